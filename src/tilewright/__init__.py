@@ -1,0 +1,1 @@
+"""Tilewright compiles plain loops to native code that runs at library speed."""

@@ -1,0 +1,1 @@
+"""Facts derived from programs: accesses, footprints, dependences, validity and matches."""

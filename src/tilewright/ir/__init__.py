@@ -1,0 +1,1 @@
+"""The one intermediate representation: nodes, index algebra, printer and reference interpreter."""

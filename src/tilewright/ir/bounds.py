@@ -1,0 +1,220 @@
+"""Bounds on indices from the ranges of their variables, and the simplifications that follow."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, cast
+
+from tilewright.ir.dtypes import INT64, is_float, limits
+from tilewright.ir.expr import FALSE, TRUE, Cast, Const, Constraint, Op, Select, Within
+from tilewright.ir.index import (
+    ZERO,
+    Atom,
+    Compound,
+    Expr,
+    Index,
+    atom_variables,
+    compound,
+    index,
+    of_atom,
+)
+from tilewright.ir.node import N
+from tilewright.ir.program import MAX_SIZE, Program
+from tilewright.ir.stmt import Axis, Iterator
+from tilewright.ir.substitute import fold
+
+Ranges = Mapping[str, tuple[Index, Index]]
+"""Each variable's least and greatest value, outermost variable first. Absent variables are unbounded."""
+
+Interval = tuple[float, float]
+"""Python integers, or infinities."""
+
+
+def ranges_of(axes: Iterable[Axis | Iterator]) -> dict[str, tuple[Index, Index]]:
+    return {axis.name: (axis.start, axis.stop - 1) for axis in axes}
+
+
+def size_ranges(program: Program) -> dict[str, tuple[Index, Index]]:
+    return {size.name: (ZERO, index(MAX_SIZE)) for size in program.sizes}
+
+
+def interval(value: Index, ranges: Ranges) -> Interval:
+    return -_ceiling(-value, ranges), _ceiling(value, ranges)
+
+
+def _ceiling(value: Index, ranges: Ranges) -> float:
+    """An upper bound. Symbolic ranges are put in first, so that `n - i` is positive for `i < n`."""
+    symbolic = {a for a, f in value.terms if isinstance(a, str) and a in ranges and ranges[a][f > 0].terms}
+    if symbolic:
+        name = next(name for name in reversed(list(ranges)) if name in symbolic)
+        factor = dict(value.terms)[name]
+        return _ceiling(value + (ranges[name][factor > 0] - index(name)) * factor, ranges)
+    direct = value.offset + sum(factor * _atom_interval(atom, ranges)[factor > 0] for atom, factor in value.terms)
+    if len(value.terms) > 1:
+        for atom, factor in value.terms:
+            if isinstance(atom, Compound) and atom.form == ("min" if factor > 0 else "max"):
+                rest = value - of_atom(atom) * factor
+                return min(direct, *(_ceiling(rest + operand * factor, ranges) for operand in atom.indices))
+    return direct
+
+
+def _atom_interval(atom: Atom, ranges: Ranges) -> Interval:
+    if isinstance(atom, str):
+        if atom not in ranges:
+            return -math.inf, math.inf
+        low, high = ranges[atom]
+        return -_ceiling(-low, ranges) if low.terms else low.offset, _ceiling(high, ranges) if high.terms else high.offset
+    if atom.form == "data":
+        return value_interval(atom.operands[0], ranges)
+    parts = [interval(operand, ranges) for operand in atom.indices]
+    match atom.form:
+        case "min":
+            return min(low for low, _ in parts), min(high for _, high in parts)
+        case "max":
+            return max(low for low, _ in parts), max(high for _, high in parts)
+        case "%":
+            top = max(parts[1][1] - 1, 0)
+            return 0, min(top, parts[0][1]) if parts[0][0] >= 0 else top
+        case "//":
+            divisors = [max(bound, 1) for bound in parts[1]]
+            corners = [a if math.isinf(a) else a // b for a in parts[0] for b in divisors]
+        case _:
+            corners = [1]
+            for part in parts:
+                corners = [a * b if a and b else 0 for a in (min(corners), max(corners)) for b in part]
+    return min(corners), max(corners)
+
+
+def value_interval(value: Expr, ranges: Ranges) -> Interval:
+    """Bounds on any integer or bool expression."""
+    match value:
+        case Index():
+            return interval(value, ranges)
+        case Const(number):
+            return number, number
+        case Within(inner, low, high):
+            own = value_interval(inner, ranges)
+            return max(own[0], value_interval(low, ranges)[0]), min(own[1], value_interval(high, ranges)[1])
+        case Op("wrap", (Within(), length)) if value.dtype == INT64:
+            return 0, value_interval(length, ranges)[1] - 1
+        case Select(_, then, otherwise):
+            lows, highs = zip(value_interval(then, ranges), value_interval(otherwise, ranges), strict=True)
+            return min(lows), max(highs)
+        case Cast(dtype, inner) if not is_float(inner.dtype):
+            own, room = value_interval(inner, ranges), limits(dtype)
+            return own if room[0] <= own[0] and own[1] <= room[1] else room
+    return limits(value.dtype)
+
+
+def extreme(value: Index, over: Ranges, context: Ranges, upper: bool) -> Index | None:
+    """A bound on `value` as the variables of `over` run through their ranges, in terms of the others.
+
+    None if there is none to be had. `context` holds the ranges of the other variables.
+    """
+    total = index(value.offset)
+    for atom, factor in value.terms:
+        bound = _atom_extreme(atom, over, context, upper == (factor > 0))
+        if bound is None:
+            return None
+        total += bound * factor
+    return total if total.variables.isdisjoint(over) else extreme(total, over, context, upper)
+
+
+def _atom_extreme(atom: Atom, over: Ranges, context: Ranges, upper: bool) -> Index | None:
+    if isinstance(atom, str):
+        return over[atom][upper] if atom in over else index(atom)
+    if atom.form != "data":
+        if atom_variables(atom).isdisjoint(over):
+            return of_atom(atom)
+        fixed_divisor = atom.form in ("//", "%") and atom.indices[1].variables.isdisjoint(over)
+        if atom.form == "%" and fixed_divisor:
+            return atom.indices[1] - 1 if upper else ZERO
+        positive = atom.form == "*" and all(interval(f, {**context, **over})[0] >= 0 for f in atom.indices)
+        if atom.form in ("min", "max") or fixed_divisor or positive:
+            operands = [extreme(operand, over, context, upper) for operand in atom.indices]
+            return None if None in operands else compound(atom.form, *operands)
+    number = _atom_interval(atom, {**context, **over})[upper]
+    return None if abs(number) > MAX_SIZE else index(int(number))
+
+
+def spread(value: Index, over: Ranges, context: Ranges) -> float:
+    """How far apart the two `extreme`s of `value` can be, whatever the other variables are."""
+    everything = {**context, **over}
+    total: float = 0
+    for atom, factor in value.part(over).terms:
+        low, high = _atom_interval(atom, everything)
+        width = high - low
+        if isinstance(atom, str):
+            if not (over[atom][0].variables | over[atom][1].variables).intersection(over):
+                width = min(width, interval(over[atom][1] - over[atom][0], everything)[1])
+        elif atom.form in ("min", "max"):
+            width = min(width, max(spread(operand, over, context) for operand in atom.indices))
+        elif atom.form == "//" and (divisor := atom.indices[1].constant):
+            inner = spread(atom.indices[0], over, context)
+            width = min(width, inner if math.isinf(inner) else -(-inner // divisor))
+        total += abs(factor) * width
+    return total
+
+
+def simplify(root: N, ranges: Ranges) -> N:
+    """An equal expression, given that every variable is inside its range."""
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, Index):
+            return _simplify_index(node, ranges, visit)
+        changed = node.map(visit)
+        node = changed if changed is node else fold(changed)
+        if isinstance(node, Constraint):
+            low, high = interval(node.index, ranges)
+            if high < 0 or (node.equality and low > 0):
+                return FALSE
+            if low >= 0 and (high == 0 or not node.equality):
+                return TRUE
+        return node
+
+    return cast(N, visit(root))
+
+
+def _simplify_index(value: Index, ranges: Ranges, visit: Any) -> Index:
+    def simpler(atom: Atom) -> Index | None:
+        if isinstance(atom, str):
+            return ranges[atom][0] if atom in ranges and ranges[atom][0] == ranges[atom][1] else None
+        whole = of_atom(atom)
+        rebuilt = whole.map(visit)
+        if rebuilt is not whole:
+            return rebuilt.replace_atoms(lambda inner: _reduce(inner, ranges))
+        return _reduce(atom, ranges)
+
+    return _recombine(value.replace_atoms(simpler))
+
+
+def _reduce(atom: Atom, ranges: Ranges) -> Index | None:
+    """A simpler form of an atom whose operands are simple already."""
+    match atom:
+        case Compound("min" | "max" as form):
+            kept = list(atom.indices)
+            for operand in atom.indices:
+                gaps = (operand - other if form == "min" else other - operand for other in kept if other != operand)
+                if any(interval(gap, ranges)[0] >= 0 for gap in gaps):
+                    kept.remove(operand)
+            return compound(form, *kept) if len(kept) < len(atom.indices) else None
+        case Compound("//" | "%" as form, (Index() as value, Index((), divisor))):
+            # Peel off a low part that stays within one multiple of a factor of the divisor.
+            for unit in sorted({divisor, *(math.gcd(divisor, f) for _, f in value.terms)} - {1}, reverse=True):
+                low = Index(tuple(term for term in value.terms if term[1] % unit), value.offset)
+                first, last = interval(low, ranges)
+                if math.isfinite(first) and math.isfinite(last) and first // unit == last // unit:
+                    low -= int(first // unit) * unit
+                    high, by = (value - low) // unit, divisor // unit
+                    return simplify(high // by, ranges) if form == "//" else simplify(high % by, ranges) * unit + low
+    return None
+
+
+def _recombine(value: Index) -> Index:
+    """Turns `d * (x // d) + x % d` back into `x`."""
+    for atom, factor in value.terms:
+        if isinstance(atom, Compound) and atom.form == "%":
+            inner, divisor = atom.indices
+            merged = value + (inner - inner // divisor * divisor - of_atom(atom)) * factor
+            if len(merged.compounds) - len(inner.compounds) < len(value.compounds) - 1:
+                return _recombine(merged)
+    return value

@@ -1,0 +1,43 @@
+"""Buffers: typed arrays with a memory and a layout."""
+
+from typing import Literal
+
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import Index, index
+from tilewright.ir.node import Record, record
+
+AxisRole = Literal["memory", "vector", "warp"]
+
+GLOBAL = "global"
+LOCAL = "local"
+REGISTER = "register"
+
+
+def coordinate(axis: int) -> Index:
+    """The variable that stands for a logical axis in a layout."""
+    return index(f"a{axis}")
+
+
+@record
+class Layout(Record):
+    """A one-to-one map from logical coordinates to stored ones, each of which is an address or a lane."""
+
+    indices: tuple[Index, ...]
+    roles: tuple[AxisRole, ...]
+
+
+@record
+class Buffer(Record):
+    """Programs index a buffer by its logical `shape`; only lowering looks at the rest.
+
+    `strides` are in elements, one for each stored axis. Without them storage is dense and row-major.
+    """
+
+    name: str
+    dtype: DType
+    shape: tuple[Index, ...]
+    memory: str = GLOBAL
+    layout: Layout | None = None
+    strides: tuple[Index, ...] | None = None
+    alignment: tuple[tuple[int, int, int], ...] = ()
+    """(stored axis, factor, offset): that axis's stride is padded until `stride % factor == offset`."""

@@ -1,0 +1,126 @@
+"""How Python arguments meet a program's parameters, and how its results go back."""
+
+import ctypes
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.errors import Error
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.dtypes import INT64, limits
+from tilewright.ir.index import ONE, Index, evaluate
+from tilewright.ir.program import (
+    MAX_SIZE,
+    REQUIRED,
+    ArrayParameter,
+    FixedParameter,
+    Program,
+    ScalarParameter,
+    SizeParameter,
+)
+
+Array = NDArray[Any]
+
+PYTHON_TYPES: dict[str, type] = {"bool": bool, "int64": int, "float64": float}
+
+
+def dense_strides(shape: Sequence[Index]) -> tuple[Index, ...]:
+    strides = [ONE]
+    for extent in reversed(shape[1:]):
+        strides.insert(0, strides[0] * extent)
+    return tuple(strides[: len(shape)])
+
+
+def argument_strides(buffer: Buffer) -> tuple[Index, ...]:
+    return dense_strides(buffer.shape) if buffer.strides is None else buffer.strides
+
+
+def address(array: Array) -> int:
+    return array.ctypes.data_as(ctypes.c_void_p).value or 0
+
+
+def same_view(a: Array, b: Array) -> bool:
+    """Whether two arrays are the same elements in the same places."""
+    if (a.dtype, a.shape) != (b.dtype, b.shape) or not a.size or address(a) != address(b):
+        return False
+    return all(x == y or extent == 1 for x, y, extent in zip(a.strides, b.strides, a.shape, strict=True))
+
+
+def scalar_type(parameter: ScalarParameter) -> type:
+    dtype = parameter.buffer.dtype
+    return PYTHON_TYPES[dtype.name] if parameter.python else dtype.type
+
+
+def complete(program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+    """One value for each parameter, with keywords and defaults put in place."""
+    names = [parameter.name for parameter in program.parameters]
+    if len(args) > len(names):
+        raise Error(f"{program.name} takes {len(names)} arguments ({', '.join(names)}), but got {len(args)}")
+    if unexpected := [name for name in kwargs if name not in names[len(args) :]]:
+        raise Error(f"{program.name} got an unexpected or repeated argument {unexpected[0]}")
+    values = (*args, *(kwargs.get(p.name, p.default) for p in program.parameters[len(args) :]))
+    if missing := [name for name, value in zip(names, values, strict=True) if value is REQUIRED]:
+        raise Error(f"{program.name} is missing the argument {missing[0]}")
+    return values
+
+
+def bind(program: Program, values: Sequence[Any]) -> tuple[dict[str, Array], dict[str, int]]:
+    """The arrays of the input buffers and the values of the sizes. Refuses arguments that do not fit."""
+    arrays: dict[str, Array] = {}
+    sizes: dict[str, int] = {}
+
+    def refuse(name: str, expected: str, got: str) -> Error:
+        return Error(f"argument {name} of {program.name} must be {expected}, but it is {got}")
+
+    for parameter, value in zip(program.parameters, values, strict=True):
+        match parameter:
+            case FixedParameter(name, fixed) if repr(value) != repr(fixed):
+                raise refuse(name, f"{fixed!r}, which this kernel is compiled for", repr(value))
+            case SizeParameter(name):
+                if type(value) is not int or not 0 <= value <= MAX_SIZE:
+                    raise refuse(name, f"an int from 0 to {MAX_SIZE}", repr(value))
+                sizes[name] = value
+            case ScalarParameter(name, buffer):
+                expected = scalar_type(parameter)
+                numpy_twin = isinstance(value, np.generic) and not parameter.python and value.dtype == buffer.dtype
+                if type(value) is not expected and not numpy_twin:
+                    raise refuse(name, f"of type {expected.__name__}", f"of type {type(value).__name__}")
+                if expected is int and not limits(INT64)[0] <= value <= limits(INT64)[1]:
+                    raise refuse(name, "an integer of 64 bits", repr(value))
+                arrays[name] = np.array(value, buffer.dtype)
+            case ArrayParameter(name, buffer):
+                if not isinstance(value, np.ndarray):
+                    raise refuse(name, "a NumPy array", f"of type {type(value).__name__}")
+                if (value.dtype, value.ndim) != (buffer.dtype, len(buffer.shape)):
+                    raise refuse(name, f"a {len(buffer.shape)}-D {buffer.dtype} array", f"{value.ndim}-D {value.dtype}")
+                if buffer.name != name and not same_view(value, arrays[buffer.name]):
+                    raise refuse(name, f"the same array as {buffer.name}", "another one")
+                arrays.setdefault(buffer.name, value)
+                steps = [max(stride // value.itemsize, 0) for stride in value.strides]
+                for symbol, number in zip((*buffer.shape, *(buffer.strides or ())), (*value.shape, *steps), strict=False):
+                    if symbol.name:
+                        sizes.setdefault(symbol.name, number)
+    for buffer in program.inputs:
+        array = arrays[buffer.name]
+        shape = tuple(evaluate(extent, sizes) for extent in buffer.shape)
+        if array.shape != shape:
+            raise refuse(buffer.name, f"of shape {shape}", f"of shape {array.shape}")
+        strides = tuple(evaluate(stride, sizes) * array.itemsize for stride in argument_strides(buffer))
+        if array.size and any(a != b and n > 1 for a, b, n in zip(array.strides, strides, shape, strict=True)):
+            raise refuse(buffer.name, f"laid out with strides {strides}", f"laid out with strides {array.strides}")
+    return arrays, sizes
+
+
+def allocate(buffer: Buffer, sizes: Mapping[str, int]) -> Array:
+    return np.empty([max(evaluate(extent, sizes), 0) for extent in buffer.shape], buffer.dtype)
+
+
+def returned(program: Program, arrays: Mapping[str, Array]) -> Any:
+    """What the call returns, given the arrays of all the program's arguments."""
+    values = []
+    for result in program.results:
+        array = arrays[result.buffer.name]
+        values.append(array if result.form == "array" else array[()] if result.form == "numpy" else array.item())
+    return tuple(values) if program.returns_tuple else values[0] if values else None

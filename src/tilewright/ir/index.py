@@ -1,0 +1,280 @@
+"""Index algebra: integer expressions as canonical sums of coefficient times atom.
+
+Indices are mathematical integers; whoever builds one makes sure that it fits 64 bits.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import lru_cache, reduce
+from typing import Any, Literal, Self, cast
+
+from tilewright.ir.dtypes import INT64, DType
+from tilewright.ir.node import Node, Record, record
+
+
+class Expr(Node):
+    """A value without side effects, except that a checked one can stop the kernel."""
+
+    __slots__ = ()
+
+    @property
+    def dtype(self) -> DType:
+        raise NotImplementedError
+
+
+Form = Literal["//", "%", "*", "min", "max", "data"]
+
+
+@record
+class Compound(Record):
+    """An atom that is not a variable. Divisors are positive; `data` holds any int64 expression."""
+
+    form: Form
+    operands: tuple[Expr, ...]
+
+    @property
+    def indices(self) -> tuple["Index", ...]:
+        return cast(tuple[Index, ...], self.operands)
+
+
+Atom = str | Compound
+
+
+@record
+class Index(Expr):
+    terms: tuple[tuple[Atom, int], ...]
+    offset: int
+
+    @property
+    def dtype(self) -> DType:
+        return INT64
+
+    @property
+    def constant(self) -> int | None:
+        return None if self.terms else self.offset
+
+    @property
+    def name(self) -> str | None:
+        """The variable that this index is, if it is just one."""
+        match self.terms:
+            case [(str(name), 1)] if not self.offset:
+                return name
+        return None
+
+    @property
+    def compounds(self) -> list[Compound]:
+        return [atom for atom, _ in self.terms if isinstance(atom, Compound)]
+
+    def coefficient(self, name: str) -> int | None:
+        """How much the index grows with a variable, or None if it is not linear in it."""
+        if any(name in atom_variables(atom) for atom in self.compounds):
+            return None
+        return next((factor for atom, factor in self.terms if atom == name), 0)
+
+    def part(self, names: Iterable[str]) -> "Index":
+        """The terms that use any of these variables."""
+        return Index(tuple(term for term in self.terms if not atom_variables(term[0]).isdisjoint(names)), 0)
+
+    def children(self) -> Iterator[Node]:
+        for atom in self.compounds:
+            yield from atom.operands
+
+    def map(self, change: Callable[[Any], Any]) -> Self:
+        def rebuilt(atom: Atom) -> Index | None:
+            if isinstance(atom, str):
+                return None
+            operands = [change(operand) for operand in atom.operands]
+            same = all(new is old for new, old in zip(operands, atom.operands, strict=True))
+            return None if same else compound(atom.form, *operands)
+
+        return cast(Self, self.replace_atoms(rebuilt))
+
+    def replace_atoms(self, change: Callable[[Atom], "Index | None"]) -> "Index":
+        """Replaces each atom for which `change` gives an index."""
+        kept: list[tuple[Atom, int]] = []
+        offset, same = self.offset, True
+        for atom, factor in self.terms:
+            if (new := change(atom)) is None:
+                kept.append((atom, factor))
+            else:
+                same = False
+                kept.extend((inner, factor * scale) for inner, scale in new.terms)
+                offset += factor * new.offset
+        return self if same else linear(kept, offset)
+
+    def _find_variables(self) -> frozenset[str]:
+        return frozenset().union(*(atom_variables(atom) for atom, _ in self.terms))
+
+    def __add__(self, other: "Index | int") -> "Index":
+        if isinstance(other, int):
+            return Index(self.terms, self.offset + other)
+        return linear(self.terms + other.terms, self.offset + other.offset)
+
+    __radd__ = __add__
+
+    def __neg__(self) -> "Index":
+        return self * -1
+
+    def __sub__(self, other: "Index | int") -> "Index":
+        return self + -other
+
+    def __rsub__(self, other: int) -> "Index":
+        return -self + other
+
+    def __mul__(self, other: "Index | int") -> "Index":
+        if isinstance(other, int):
+            return Index(tuple((atom, factor * other) for atom, factor in self.terms if other), self.offset * other)
+        products = [(_product(a, b), m * n) for a, m in self.terms for b, n in other.terms]
+        return linear(products, 0) + self * other.offset + Index(other.terms, 0) * self.offset
+
+    __rmul__ = __mul__
+
+    def __floordiv__(self, divisor: "Index | int") -> "Index":
+        if (by := index(divisor).constant) is None:
+            return self if self == ZERO else of_atom(Compound("//", (self, index(divisor))))
+        whole, rest, _, by = _divide(self, by)
+        if not rest.terms:
+            return whole
+        match rest.terms:
+            case [(Compound("//", (Index() as inner, Index((), first))), 1)]:
+                return whole + (inner + rest.offset * first) // (first * by)
+        return whole + of_atom(Compound("//", (rest, index(by))))
+
+    def __mod__(self, divisor: "Index | int") -> "Index":
+        if (by := index(divisor).constant) is None:
+            return self if self == ZERO else of_atom(Compound("%", (self, index(divisor))))
+        whole, rest, common, reduced = _divide(self, by)
+        if not rest.terms:
+            return self - whole * by
+        return of_atom(Compound("%", (rest, index(reduced)))) * common + self.offset % common
+
+
+ZERO = Index((), 0)
+ONE = Index((), 1)
+
+
+def index(value: Index | int | str) -> Index:
+    """A number or a variable's name as an index."""
+    if isinstance(value, Index):
+        return value
+    return of_atom(value) if isinstance(value, str) else Index((), value)
+
+
+def of_atom(atom: Atom) -> Index:
+    return Index(((atom, 1),), 0)
+
+
+def atom_variables(atom: Atom) -> frozenset[str]:
+    if isinstance(atom, str):
+        return frozenset((atom,))
+    return frozenset().union(*(operand.variables for operand in atom.operands))
+
+
+@lru_cache(maxsize=1 << 14)
+def _rank(atom: Atom) -> tuple[bool, str]:
+    return (False, atom) if isinstance(atom, str) else (True, repr(atom))
+
+
+def linear(terms: Iterable[tuple[Atom, int]], offset: int) -> Index:
+    factors: dict[Atom, int] = {}
+    for atom, factor in terms:
+        factors[atom] = factors.get(atom, 0) + factor
+    return Index(tuple((atom, factors[atom]) for atom in sorted(factors, key=_rank) if factors[atom]), offset)
+
+
+def _product(*atoms: Atom) -> Atom:
+    factors: list[Atom] = []
+    for atom in atoms:
+        nested = isinstance(atom, Compound) and atom.form == "*"
+        factors += [factor.terms[0][0] for factor in cast(Compound, atom).indices] if nested else [atom]
+    return Compound("*", tuple(of_atom(factor) for factor in sorted(factors, key=_rank)))
+
+
+def _divide(value: Index, by: int) -> tuple[Index, Index, int, int]:
+    """(whole, rest, common, reduced) with `value // by == whole + rest // reduced` and `by == common * reduced`."""
+    if by <= 0:
+        raise ValueError(f"an index is divided by {by}")
+    whole = Index(tuple((atom, factor // by) for atom, factor in value.terms if factor % by == 0), value.offset // by)
+    terms = [(atom, factor) for atom, factor in value.terms if factor % by]
+    common = math.gcd(by, *(factor for _, factor in terms))
+    rest = Index(tuple((atom, factor // common) for atom, factor in terms), value.offset % by // common)
+    return whole, rest, common, by // common
+
+
+def _extremum(form: Literal["min", "max"], values: Iterable[Index | int]) -> Index:
+    pick = min if form == "min" else max
+    offsets: dict[tuple[tuple[Atom, int], ...], int] = {}
+    for value in map(index, values):
+        match value.terms:
+            case [(Compound() as atom, 1)] if atom.form == form:
+                candidates = [operand + value.offset for operand in atom.indices]
+            case _:
+                candidates = [value]
+        for candidate in candidates:
+            offsets[candidate.terms] = pick(candidate.offset, offsets.get(candidate.terms, candidate.offset))
+    operands = sorted((Index(*item) for item in offsets.items()), key=lambda item: (not item.terms, repr(item)))
+    return operands[0] if len(operands) == 1 else of_atom(Compound(form, tuple(operands)))
+
+
+def least(*values: Index | int) -> Index:
+    return _extremum("min", values)
+
+
+def greatest(*values: Index | int) -> Index:
+    return _extremum("max", values)
+
+
+def datum(value: Expr) -> Index:
+    """An int64 value that is known only at run time, as an index."""
+    return value if isinstance(value, Index) else of_atom(Compound("data", (value,)))
+
+
+def product(values: Iterable[Index]) -> Index:
+    return reduce(Index.__mul__, values, ONE)
+
+
+def ceil_div(value: Index, divisor: int) -> Index:
+    return (value + (divisor - 1)) // divisor
+
+
+def compound(form: Form, *operands: Any) -> Index:
+    """The canonical index for a compound atom with new operands."""
+    match form:
+        case "//" | "%":
+            # A symbolic divisor that turns out to be zero belongs to a loop that never runs.
+            dividend, divisor = cast(tuple[Index, Index], operands)
+            divisor = ONE if divisor == ZERO else divisor
+            return dividend // divisor if form == "//" else dividend % divisor
+        case "*":
+            return product(operands)
+        case "data":
+            return datum(operands[0])
+    return _extremum(form, operands)
+
+
+def has_data(value: Index) -> bool:
+    """Whether the index depends on the contents of memory."""
+    return any(atom.form == "data" or any(map(has_data, atom.indices)) for atom in value.compounds)
+
+
+def evaluate(value: Index, values: Mapping[str, int], read: Callable[[Expr], int] | None = None) -> int:
+    """The number that an index stands for; `read` evaluates its data atoms."""
+    total = value.offset
+    for atom, factor in value.terms:
+        if isinstance(atom, str):
+            total += factor * values[atom]
+        elif atom.form == "data":
+            assert read is not None
+            total += factor * read(atom.operands[0])
+        else:
+            total += factor * _EVALUATE[atom.form]([evaluate(operand, values, read) for operand in atom.indices])
+    return total
+
+
+_EVALUATE: dict[str, Callable[[list[int]], int]] = {
+    "//": lambda pair: pair[0] // max(pair[1], 1),
+    "%": lambda pair: pair[0] % max(pair[1], 1),
+    "*": math.prod,
+    "min": min,
+    "max": max,
+}

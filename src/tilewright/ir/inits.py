@@ -1,0 +1,82 @@
+"""What a block's init means.
+
+The init runs once for each value of the iterators that do not reduce, just before the outermost loop
+that feeds a reducing one (its *anchor*). So it runs even if the reduction is empty or skips its first
+step. Conditions that involve the reduction do not apply to it.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilewright.ir.expr import conjuncts, in_range
+from tilewright.ir.index import index
+from tilewright.ir.node import N, splice
+from tilewright.ir.program import Program
+from tilewright.ir.stmt import Block, Body, Loop, Stmt, variables_of
+from tilewright.ir.substitute import Names, substitute
+
+
+def reducing_variables(block: Block) -> frozenset[str]:
+    """The variables that the block's reducing iterators are bound to."""
+    return variables_of(iterator.binding for iterator in block.iterators if iterator.kind == "reduce")
+
+
+def from_anchor(block: Block, loops: Sequence[Loop]) -> Sequence[Loop]:
+    """Those of the loops around a block that its init runs before."""
+    reducing = reducing_variables(block)
+    return loops[next((n for n, loop in enumerate(loops) if reducing.intersection(loop.names)), len(loops)) :]
+
+
+def outline(block: Block, body: Body, name: str, reducing: Iterable[str]) -> Block:
+    """A block with this body that runs once where `block` runs for all values of the `reducing` loop variables."""
+    dropped = {iterator.name for iterator in block.iterators if iterator.kind == "reduce"}
+    return Block(
+        name,
+        tuple(iterator for iterator in block.iterators if iterator.name not in dropped),
+        body,
+        tuple(condition for condition in block.domain if condition.variables.isdisjoint(dropped)),
+        tuple(condition for condition in block.predicate if condition.variables.isdisjoint(reducing)),
+        origin=body[0].origin or block.origin,
+    )
+
+
+def clone_loops(block: Block, loops: Sequence[Loop], names: Names, suffix: str) -> Stmt:
+    """The block inside renamed copies of those axes of `loops` that it uses."""
+    used = block.variables
+    renamed = {name: names.value(f"{name}_{suffix}") for loop in loops for name in loop.names if name in used}
+    nest: Stmt = substitute(block, {old: index(new) for old, new in renamed.items()})
+    for loop in reversed(loops):
+        if axes := tuple(replace(axis, name=renamed[axis.name]) for axis in loop.axes if axis.name in used):
+            nest = replace(loop, axes=axes, body=(nest,), temporaries=())
+    return nest
+
+
+def init_block(block: Block, loops: Sequence[Loop], name: str) -> Block:
+    """The init as a block of its own, still bound to the `loops` from its anchor down."""
+    assert block.init
+    reducing = reducing_variables(block).intersection(name for loop in loops for name in loop.names)
+    result = outline(block, (block.init,), name, reducing)
+    # A loop that the block ignores decides only whether it runs at all.
+    idle = [axis for loop in loops for axis in loop.axes if axis.name not in reducing | result.variables]
+    return replace(result, predicate=conjuncts(*result.predicate, *(c for a in idle for c in in_range(a.start, a.start, a.stop))))
+
+
+def separate_inits(root: N, names: Names, only: str | None = None) -> N:
+    """Turns every init, or that of the block named `only`, into a block before its anchor."""
+    before: dict[str, list[Stmt]] = {}
+
+    def visit(node: Any, loops: tuple[Loop, ...]) -> Any:
+        if isinstance(node, Loop):
+            inner = replace(node, body=splice(node.body, lambda child: visit(child, (*loops, node))))
+            return (*before.pop(node.name, ()), inner)
+        if isinstance(node, Block) and node.init and only in (None, node.name):
+            skipped = from_anchor(node, loops)
+            nest = clone_loops(init_block(node, skipped, names.block(f"{node.name}_init")), skipped, names, "init")
+            if not skipped:
+                return nest, replace(node, init=None)
+            before.setdefault(skipped[0].name, []).append(nest)
+            return replace(node, init=None)
+        return node.map(lambda child: visit(child, ())) if isinstance(node, Stmt | Program) else node
+
+    return root.map(lambda child: visit(child, ()))

@@ -1,0 +1,139 @@
+"""The reference interpreter: slow, literal, and strict about what compiled code takes on trust."""
+
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.ir import calls
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.dtypes import INT64, limits
+from tilewright.ir.expr import Cast, Const, Constraint, Exact, Junction, Load, Op, Select, Within
+from tilewright.ir.index import Expr, Index, evaluate
+from tilewright.ir.inits import separate_inits
+from tilewright.ir.operators import EXACT_OPERATORS, OPERATORS
+from tilewright.ir.program import Program
+from tilewright.ir.stmt import Axis, Block, Body, Fail, If, Leave, Loop, Stmt, Store, While
+from tilewright.ir.substitute import Names
+
+Values = dict[str, int]
+
+
+def interpret(program: Program, *args: Any, **kwargs: Any) -> Any:
+    """Runs a program on its arguments, one iteration after another, and returns its results."""
+    arrays, sizes = calls.bind(program, calls.complete(program, args, kwargs))
+    machine = _Machine(arrays, sizes)
+    with np.errstate(all="ignore"):
+        for requirement in program.requirements:
+            if not machine.value(requirement.condition, sizes):
+                raise requirement.failure.exception()
+        machine.declare((*program.arguments[len(program.inputs) :], *program.temporaries))
+        machine.run(separate_inits(program, Names(program)).body, sizes)
+    return calls.returned(program, arrays)
+
+
+class _Machine:
+    def __init__(self, arrays: dict[str, calls.Array], sizes: Values) -> None:
+        self.arrays = arrays
+        self.sizes = sizes
+        self.written: dict[str, set[tuple[int, ...]]] = {}
+
+    def declare(self, buffers: tuple[Buffer, ...]) -> None:
+        for buffer in buffers:
+            self.arrays[buffer.name] = calls.allocate(buffer, self.sizes)
+            self.written[buffer.name] = set()
+
+    def run(self, body: Body, values: Values) -> str | None:
+        """Returns the name of the block that control is leaving, if it is leaving one."""
+        for statement in body:
+            if leaving := self.step(statement, values):
+                return leaving
+        return None
+
+    def step(self, statement: Stmt, values: Values) -> str | None:
+        match statement:
+            case Store(buffer, indices, value):
+                assert value.dtype == buffer.dtype, f"{value.dtype} is stored into {buffer.name}"
+                result = self.value(value, values)
+                place = self.place(buffer, indices, values)
+                self.arrays[buffer.name][place] = result
+                self.written.get(buffer.name, set()).add(place)
+            case Loop(axes):
+                return self.iterate(statement, axes, values)
+            case Block():
+                return self.enter(statement, values)
+            case If(condition, then, otherwise):
+                return self.run(then if self.value(condition, values) else otherwise, values)
+            case While(condition, body):
+                while self.value(condition, values):
+                    if leaving := self.run(body, values):
+                        return leaving
+            case Leave(block):
+                return block
+            case Fail(failure):
+                raise failure.exception()
+        return None
+
+    def iterate(self, loop: Loop, axes: tuple[Axis, ...], values: Values) -> str | None:
+        if not axes:
+            self.declare(loop.temporaries)
+            return self.run(loop.body, values)
+        for number in range(self.number(axes[0].start, values), self.number(axes[0].stop, values)):
+            if leaving := self.iterate(loop, axes[1:], {**values, axes[0].name: number}):
+                return leaving
+        return None
+
+    def enter(self, block: Block, values: Values) -> str | None:
+        if not all(self.value(condition, values) for condition in block.predicate):
+            return None
+        inner = values | {name: self.number(binding, values) for name, binding in block.bindings.items()}
+        if not all(self.value(condition, inner) for condition in block.domain):
+            return None
+        self.declare(block.temporaries)
+        leaving = self.run(block.body, inner)
+        return None if leaving == block.name else leaving
+
+    def number(self, value: Index, values: Values) -> int:
+        return evaluate(value, values, lambda data: int(self.value(data, values)))
+
+    def place(self, buffer: Buffer, indices: tuple[Index, ...], values: Values) -> tuple[int, ...]:
+        place = tuple(self.number(value, values) for value in indices)
+        if not all(0 <= n < extent for n, extent in zip(place, self.arrays[buffer.name].shape, strict=True)):
+            raise Error(f"invalid program: {buffer.name}{list(place)} is out of bounds")
+        return place
+
+    def value(self, expr: Expr, values: Values) -> Any:
+        match expr:
+            case Index():
+                return np.int64(self.number(expr, values))
+            case Const(number, dtype):
+                return dtype.type(number)
+            case Load(buffer, indices):
+                place = self.place(buffer, indices, values)
+                if buffer.name in self.written and place not in self.written[buffer.name]:
+                    raise Error(f"invalid program: {buffer.name}{list(place)} is read before it is written")
+                return self.arrays[buffer.name][place]
+            case Cast(dtype, inner):
+                return self.value(inner, values).astype(dtype)
+            case Op(name, operands):
+                assert all(operand.dtype == operands[0].dtype for operand in operands), f"{name} mixes types"
+                assert operands[0].dtype.kind in OPERATORS[name].kinds, f"{name} of {operands[0].dtype}"
+                return OPERATORS[name].meaning(*(self.value(operand, values) for operand in operands))
+            case Select(condition, then, otherwise):
+                return self.value(then if self.value(condition, values) else otherwise, values)
+            case Constraint(inner, equality):
+                number = self.number(inner, values)
+                return np.bool_(number == 0 if equality else number >= 0)
+            case Junction(word, operands):
+                return np.bool_((all if word == "and" else any)(self.value(operand, values) for operand in operands))
+            case Within(inner, low, high, failure):
+                result = self.value(inner, values)
+                if not self.value(low, values) <= result <= self.value(high, values):
+                    raise failure.exception()
+                return result
+            case Exact(name, operands, failure):
+                result = EXACT_OPERATORS[name](*(int(self.value(operand, values)) for operand in operands))
+                if not limits(INT64)[0] <= result <= limits(INT64)[1]:
+                    raise failure.exception()
+                return np.int64(result)
+        raise TypeError(f"cannot evaluate {expr!r}")

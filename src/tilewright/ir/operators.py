@@ -1,0 +1,80 @@
+"""The scalar operators of the IR and their reference meaning on NumPy scalars.
+
+All operands of an operator have one type, which is never float16 or bfloat16. Integers wrap.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Operator:
+    arity: int
+    kinds: str
+    """The NumPy kinds of the types that it takes: b, i, u, f."""
+    meaning: Callable[..., Any]
+    predicate: bool = False
+    """Whether it gives bool rather than its operands' type."""
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if base.dtype.kind != "f" and exponent < 0:
+        return base.dtype.type(0)
+    return base**exponent
+
+
+def _through_float(function: Callable[[float], float]) -> Callable[[Any], Any]:
+    return lambda value: value.dtype.type(function(float(value)))
+
+
+_FLOAT_FUNCTIONS = (
+    "sqrt cbrt exp exp2 expm1 log log2 log10 log1p sin cos tan arcsin arccos arctan "
+    "sinh cosh tanh arcsinh arccosh arctanh floor ceil trunc rint"
+)
+
+OPERATORS: dict[str, Operator] = {
+    "add": Operator(2, "iuf", np.add),
+    "sub": Operator(2, "iuf", np.subtract),
+    "mul": Operator(2, "iuf", np.multiply),
+    "div": Operator(2, "f", np.divide),
+    "floordiv": Operator(2, "iuf", np.floor_divide),
+    "mod": Operator(2, "iuf", np.remainder),
+    "pow": Operator(2, "iuf", _power),
+    "neg": Operator(1, "iuf", np.negative),
+    "abs": Operator(1, "iuf", np.absolute),
+    # Python's: the first operand, unless the second compares greater (or less).
+    "max": Operator(2, "biuf", max),
+    "min": Operator(2, "biuf", min),
+    # NumPy's: the first two propagate a NaN and the other two ignore it.
+    **{name: Operator(2, "f", getattr(np, name)) for name in ("maximum", "minimum", "fmax", "fmin")},
+    "bitand": Operator(2, "biu", np.bitwise_and),
+    "bitor": Operator(2, "biu", np.bitwise_or),
+    "bitxor": Operator(2, "biu", np.bitwise_xor),
+    "invert": Operator(1, "iu", np.invert),
+    "lshift": Operator(2, "iu", np.left_shift),
+    "rshift": Operator(2, "iu", np.right_shift),
+    # A Python index and its axis's length, to the position that it names.
+    "wrap": Operator(2, "i", lambda value, length: value + length if value < 0 else value),
+    **{name: Operator(2, "biuf", getattr(operator, name), True) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
+    "not": Operator(1, "b", np.logical_not, True),
+    **{name: Operator(1, "f", getattr(np, name), True) for name in ("isnan", "isinf", "isfinite", "signbit")},
+    **{name: Operator(1, "f", getattr(np, name)) for name in _FLOAT_FUNCTIONS.split()},
+    **{name: Operator(2, "f", getattr(np, name)) for name in ("arctan2", "hypot", "copysign", "fmod")},
+    "erf": Operator(1, "f", _through_float(math.erf)),
+    "erfc": Operator(1, "f", _through_float(math.erfc)),
+}
+
+EXACT_OPERATORS: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "floordiv": lambda a, b: a // b if b else 0,
+    "pow": lambda a, b: a ** (min(b, 64 + b % 2)) if b >= 0 else 1 << 64,
+    "lshift": lambda a, b: a << min(b, 64) if b >= 0 else 1 << 64,
+}
+"""Python's integer operators that can leave 64 bits. A negative power or shift counts as leaving them."""

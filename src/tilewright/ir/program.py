@@ -1,0 +1,123 @@
+"""A whole program: its parameters, sizes, body and results."""
+
+from dataclasses import field
+from typing import Literal
+
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.expr import Failure
+from tilewright.ir.index import Expr
+from tilewright.ir.node import Node, Record, record
+from tilewright.ir.stmt import Block, Body, Loop, Origin, statements
+
+MAX_SIZE = 1 << 47
+"""No symbolic size exceeds this, which lets sums of sizes be proven to fit 64 bits."""
+
+REQUIRED = object()
+
+
+@record
+class Parameter(Record):
+    name: str
+    default: object = field(default=REQUIRED, kw_only=True, repr=False)
+    """Used when a call leaves the argument out; captured arrays are trailing parameters with one."""
+
+
+@record
+class ArrayParameter(Parameter):
+    """An array. One that repeats an earlier argument has that parameter's buffer."""
+
+    buffer: Buffer
+
+
+@record
+class ScalarParameter(Parameter):
+    """A number that may differ from call to call, read from a buffer without axes."""
+
+    buffer: Buffer
+    python: bool
+    """Whether it is a Python bool, int or float rather than a NumPy scalar."""
+
+
+@record
+class FixedParameter(Parameter):
+    """An argument whose value is compiled in: a number, None, a string, a dtype or a tuple of these."""
+
+    value: object
+
+    def identity(self) -> tuple[object, ...]:
+        return self.name, repr(self.value)
+
+
+@record
+class SizeParameter(Parameter):
+    """A Python integer that gives the symbolic size of the same name."""
+
+
+@record
+class Size(Record):
+    """A symbolic size, from 0 to `MAX_SIZE`. A call takes it from a shape, a stride or a `SizeParameter`."""
+
+    name: str
+    hint: int
+
+
+@record
+class Requirement(Node):
+    """A condition on the sizes that is checked before anything is written, and assumed afterwards."""
+
+    condition: Expr
+    failure: Failure
+
+
+@record
+class Result(Record):
+    """A returned array, or the NumPy or Python scalar in a buffer without axes.
+
+    The caller allocates its buffer, dense and uninitialized, unless that is a parameter's.
+    """
+
+    buffer: Buffer
+    form: Literal["array", "numpy", "python"]
+
+
+@record
+class Program(Node):
+    name: str
+    parameters: tuple[Parameter, ...]
+    body: Body
+    temporaries: tuple[Buffer, ...] = ()
+    sizes: tuple[Size, ...] = ()
+    requirements: tuple[Requirement, ...] = ()
+    results: tuple[Result, ...] = ()
+    returns_tuple: bool = False
+    strict: bool = False
+    """Whether floating-point operations must keep their order and their roundings."""
+    origin: Origin | None = field(default=None, kw_only=True)
+
+    @property
+    def inputs(self) -> tuple[Buffer, ...]:
+        """The parameters' buffers, each once."""
+        return tuple(
+            dict.fromkeys(p.buffer for p in self.parameters if isinstance(p, ArrayParameter | ScalarParameter))
+        )
+
+    @property
+    def arguments(self) -> tuple[Buffer, ...]:
+        """The buffers that the caller provides, in the order of the calling convention."""
+        return tuple(dict.fromkeys((*self.inputs, *(result.buffer for result in self.results))))
+
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        """Every buffer, by name."""
+        owners = [node for node in statements(self) if isinstance(node, Loop | Block)]
+        inner = [buffer for owner in owners for buffer in owner.temporaries]
+        return {buffer.name: buffer for buffer in (*self.arguments, *self.temporaries, *inner)}
+
+    @property
+    def hints(self) -> dict[str, int]:
+        return {size.name: size.hint for size in self.sizes}
+
+    def __str__(self) -> str:
+        from tilewright.ir.printer import program_text  # noqa: PLC0415 (the printer imports this module)
+
+        return program_text(self)

@@ -1,0 +1,199 @@
+"""Statements: stores, loops, blocks and the control flow of opaque blocks."""
+
+from collections.abc import Iterable
+from collections.abc import Iterator as Stream
+from dataclasses import field
+from typing import TYPE_CHECKING, Literal
+
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.expr import Failure, Load
+from tilewright.ir.index import Expr, Index
+from tilewright.ir.node import Node, Record, record
+
+if TYPE_CHECKING:
+    from tilewright.ir.intrinsic import Intrinsic
+
+
+@record
+class Origin(Record):
+    """A line of the user's source."""
+
+    file: str
+    line: int
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+
+@record
+class Stmt(Node):
+    origin: Origin | None = field(default=None, kw_only=True)
+
+
+Body = tuple[Stmt, ...]
+
+
+@record
+class Store(Stmt):
+    buffer: Buffer
+    indices: tuple[Index, ...]
+    value: Expr
+
+    @property
+    def target(self) -> Load:
+        return Load(self.buffer, self.indices)
+
+
+@record
+class Axis(Node):
+    """A loop variable that counts from `start` up to, but not including, `stop`."""
+
+    name: str
+    start: Index
+    stop: Index
+
+    @property
+    def extent(self) -> Index:
+        return self.stop - self.start
+
+
+LoopKind = Literal["serial", "parallel", "vector", "unrolled", "thread"]
+
+
+@record
+class Loop(Stmt):
+    """A loop over the product of its axes, the last one fastest. Only a fused loop has several.
+
+    Each iteration has its own uninitialized copy of the `temporaries`. Bounds are evaluated on entry.
+    """
+
+    axes: tuple[Axis, ...]
+    body: Body
+    kind: LoopKind = "serial"
+    thread: str | None = None
+    """The hardware axis of a `thread` loop, such as `threadIdx.x`."""
+    temporaries: tuple[Buffer, ...] = ()
+
+    @property
+    def name(self) -> str:
+        return self.axes[0].name
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(axis.name for axis in self.axes)
+
+    def _find_variables(self) -> frozenset[str]:
+        return variables_of((*self.axes, *self.body)).difference(self.names)
+
+
+IteratorKind = Literal["spatial", "reduce", "ordered"]
+
+
+@record
+class Iterator(Node):
+    """A block's own variable, with its range and its value in terms of the enclosing loops.
+
+    Instances that differ in a `spatial` iterator never conflict. Those that differ in a `reduce`
+    one conflict only by accumulating into one element. Nothing is promised of an `ordered` one.
+    """
+
+    name: str
+    start: Index
+    stop: Index
+    binding: Index
+    kind: IteratorKind = "ordered"
+
+    @property
+    def extent(self) -> Index:
+        return self.stop - self.start
+
+
+@record
+class Block(Stmt):
+    """A computation behind a signature: its body sees the iterators and sizes, but no enclosing loop.
+
+    It runs wherever `predicate` (over the enclosing loops) and `domain` (over the iterators) hold.
+    The predicate keeps the iterators inside their ranges. `init` is described in `ir.inits`.
+    """
+
+    name: str
+    iterators: tuple[Iterator, ...]
+    body: Body
+    domain: tuple[Expr, ...] = ()
+    predicate: tuple[Expr, ...] = ()
+    init: Store | None = None
+    temporaries: tuple[Buffer, ...] = ()
+    copy: bool = False
+    """Whether it only moves data, which leaves its loops to the movement scheduler."""
+    intrinsic: "Intrinsic | None" = None
+    """The instruction that does what the body says."""
+
+    @property
+    def bindings(self) -> dict[str, Index]:
+        return {iterator.name: iterator.binding for iterator in self.iterators}
+
+    @property
+    def store(self) -> Store | None:
+        """The body, if it is a single store."""
+        return self.body[0] if len(self.body) == 1 and isinstance(self.body[0], Store) else None
+
+    def _find_variables(self) -> frozenset[str]:
+        inside = variables_of((*self.body, *self.domain, *filter(None, [self.init]))).difference(self.bindings)
+        return inside | variables_of((*self.iterators, *self.predicate))
+
+
+@record
+class If(Stmt):
+    """A branch on a run-time condition: data-dependent control flow, or two versions of a subtree."""
+
+    condition: Expr
+    then: Body
+    otherwise: Body = ()
+
+
+@record
+class While(Stmt):
+    condition: Expr
+    body: Body
+
+
+@record
+class Leave(Stmt):
+    """Jumps to the end of an enclosing block: `break`, `continue` or an early `return`."""
+
+    block: str
+
+
+@record
+class Fail(Stmt):
+    failure: Failure
+
+
+def variables_of(nodes: Iterable[Node]) -> frozenset[str]:
+    return frozenset().union(*(node.variables for node in nodes))
+
+
+def bodies(node: Node) -> tuple[Body, ...]:
+    """The statement lists directly inside a node. A block's init is not among them."""
+    if isinstance(node, If):
+        return node.then, node.otherwise
+    return (getattr(node, "body", ()),)
+
+
+def statements(*roots: Node) -> Stream[Stmt]:
+    """Every statement at or under the roots, in program order, without entering expressions."""
+    for root in roots:
+        if isinstance(root, Stmt):
+            yield root
+        if isinstance(root, Block) and root.init:
+            yield root.init
+        for body in bodies(root):
+            yield from statements(*body)
+
+
+def escapes(*roots: Stmt) -> bool:
+    """Whether control can jump from inside these statements to somewhere outside them."""
+    inside = list(statements(*roots))
+    blocks = {node.name for node in inside if isinstance(node, Block)}
+    return any(isinstance(node, Leave) and node.block not in blocks for node in inside)

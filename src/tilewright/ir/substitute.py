@@ -1,0 +1,111 @@
+"""Replacing variables and buffers, and choosing names that are free."""
+
+from collections.abc import Callable, Container, Mapping
+from dataclasses import replace
+from itertools import count
+from typing import Any, cast
+
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.expr import (
+    Constraint,
+    Junction,
+    Load,
+    Op,
+    Select,
+    at_least,
+    conjunction,
+    conjuncts,
+    disjunction,
+    equal,
+    negation,
+    select,
+)
+from tilewright.ir.index import Index
+from tilewright.ir.node import N, Node, rewrite
+from tilewright.ir.program import Program
+from tilewright.ir.stmt import Block, Loop, Store, statements
+
+
+def fold(node: Node) -> Node:
+    """A condition or select whose children changed, in canonical form again."""
+    match node:
+        case Constraint(value, equality):
+            return (equal if equality else at_least)(value, 0)
+        case Junction(word, operands):
+            return (conjunction if word == "and" else disjunction)(operands)
+        case Op("not", (operand,)):
+            return negation(operand)
+        case Select(condition, then, otherwise):
+            return select(condition, then, otherwise)
+    return node
+
+
+def substitute(root: N, values: Mapping[str, Index]) -> N:
+    """Replaces free variables, all at once. Of a block, only the bindings and the predicate can use any."""
+
+    def visit(node: Any) -> Any:
+        if node.variables.isdisjoint(values):
+            return node
+        if isinstance(node, Index):
+            return node.replace_atoms(lambda atom: values.get(atom) if isinstance(atom, str) else inside(atom))
+        if isinstance(node, Block):
+            iterators = tuple(replace(iterator, binding=visit(iterator.binding)) for iterator in node.iterators)
+            return replace(node, iterators=iterators, predicate=conjuncts(*map(visit, node.predicate)))
+        return fold(node.map(visit))
+
+    def inside(atom: Any) -> Index:
+        return Index(((atom, 1),), 0).map(visit)
+
+    return cast(N, visit(root))
+
+
+def redirect(root: N, name: str, change: Callable[[tuple[Index, ...]], Load]) -> N:
+    """Sends every load from and store to the named buffer to the element that `change` gives for its indices."""
+
+    def visit(node: Node) -> Node:
+        match node:
+            case Load(buffer, indices) if buffer.name == name:
+                return change(indices)
+            case Store(buffer, indices) if buffer.name == name:
+                target = change(indices)
+                return replace(node, buffer=target.buffer, indices=target.indices)
+        return node
+
+    return rewrite(root, visit)
+
+
+def redeclare(root: N, buffer: Buffer) -> N:
+    """Replaces the temporary of the same name, in its declaration and in every access."""
+
+    def visit(node: Node) -> Node:
+        if isinstance(node, Program | Loop | Block) and any(old.name == buffer.name for old in node.temporaries):
+            return replace(node, temporaries=tuple(buffer if b.name == buffer.name else b for b in node.temporaries))
+        return node
+
+    return rewrite(redirect(root, buffer.name, lambda indices: Load(buffer, indices)), visit)
+
+
+def fresh(stem: str, taken: Container[str]) -> str:
+    return next(name for n in count() if (name := f"{stem}_{n}" if n else stem) not in taken)
+
+
+class Names:
+    """Hands out names that nothing in a program has. Blocks have a namespace of their own."""
+
+    def __init__(self, program: Program) -> None:
+        self.values = {*program.buffers, *program.hints, *(parameter.name for parameter in program.parameters)}
+        self.blocks: set[str] = set()
+        for node in statements(program):
+            if isinstance(node, Loop):
+                self.values.update(node.names)
+            elif isinstance(node, Block):
+                self.blocks.add(node.name)
+                self.values.update(node.bindings)
+
+    def value(self, stem: str) -> str:
+        self.values.add(name := fresh(stem, self.values))
+        return name
+
+    def block(self, stem: str) -> str:
+        self.blocks.add(name := fresh(stem, self.blocks))
+        return name

@@ -1,0 +1,1 @@
+"""Python loops and the block dialect, read into programs."""

@@ -1,0 +1,1 @@
+"""From blocks to flat loops over flat storage."""

@@ -1,0 +1,1 @@
+"""Checked schedule primitives and the traces that record them."""

@@ -1,0 +1,1 @@
+"""Hardware as data: memories, vector units and intrinsics."""
