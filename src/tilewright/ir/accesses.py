@@ -1,0 +1,214 @@
+"""Every load and store of a subtree, in terms of the loops around it, with the blocks' bindings applied."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tilewright.ir.bounds import Ranges, ranges_of
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.expr import Junction, Load, Select, conjuncts, in_range, is_affine, negation
+from tilewright.ir.index import Expr, Index, has_data, index
+from tilewright.ir.inits import from_anchor, init_block, reducing_variables
+from tilewright.ir.node import Node
+from tilewright.ir.reductions import reduction_of
+from tilewright.ir.stmt import Axis, Block, If, Leave, Loop, Origin, Stmt, Store, While, statements
+from tilewright.ir.substitute import substitute
+
+
+@dataclass(frozen=True)
+class Context:
+    """Where a statement stands."""
+
+    axes: tuple[Axis, ...] = ()
+    """The loop variables around it, outermost first. A `while` counts as one without an upper bound."""
+    time: tuple[Index, ...] = ()
+    """Positions in statement lists and loop variables, outermost first; programs run in its lexicographic order."""
+    conditions: tuple[Expr, ...] = ()
+    """The affine conditions under which it runs, besides the loops' bounds."""
+    certain: bool = True
+    """Whether it runs whenever those hold."""
+    blocks: tuple[Block, ...] = ()
+    bindings: tuple[tuple[str, Index], ...] = ()
+    """The innermost block's iterators in terms of the loop variables."""
+    loops: tuple[Loop, ...] = ()
+    """The loops inside that block."""
+    private: tuple[tuple[str, int], ...] = ()
+    """For each temporary in scope, how many of the `axes` lie around its declaration."""
+    origin: Origin | None = None
+    init: bool = False
+    """Whether it is a block's init. The reducing loops are then held at their first value."""
+
+    @property
+    def block(self) -> Block | None:
+        return self.blocks[-1] if self.blocks else None
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return tuple(axis.name for axis in self.axes)
+
+    @cached_property
+    def ranges(self) -> Ranges:
+        return ranges_of(self.axes)
+
+    @cached_property
+    def constraints(self) -> tuple[Expr, ...]:
+        """All that is known of the loop variables where the statement runs."""
+        bounds = (c for axis in self.axes for c in in_range(index(axis.name), axis.start, axis.stop))
+        return conjuncts(*filter(is_affine, bounds), *self.conditions)
+
+    def resolve(self, expr: Expr) -> Expr:
+        return substitute(expr, dict(self.bindings))
+
+    def resolve_index(self, value: Index) -> Index:
+        return substitute(value, dict(self.bindings))
+
+    def given(self, *conditions: Expr) -> "Context":
+        parts = conjuncts(*map(self.resolve, conditions))
+        known = tuple(filter(is_affine, parts))
+        return replace(self, conditions=self.conditions + known, certain=self.certain and len(known) == len(parts))
+
+    def declaring(self, buffers: Sequence[Buffer]) -> "Context":
+        if not buffers:
+            return self
+        return replace(self, private=self.private + tuple((buffer.name, len(self.axes)) for buffer in buffers))
+
+    def at(self, position: int) -> "Context":
+        return replace(self, time=(*self.time, index(position)))
+
+    def counting(self, axes: Sequence[Axis]) -> "Context":
+        axes = [Axis(axis.name, self.resolve_index(axis.start), self.resolve_index(axis.stop)) for axis in axes]
+        return replace(
+            self,
+            axes=(*self.axes, *axes),
+            time=(*self.time, *(index(axis.name) for axis in axes)),
+            certain=self.certain and all(is_affine(axis.start) and is_affine(axis.stop) for axis in axes),
+        )
+
+    def inside(self, node: Loop | Block) -> "Context":
+        """The context of a loop's or a block's body, given that of the loop or block."""
+        if isinstance(node, Loop):
+            inner = replace(self.counting(node.axes), loops=(*self.loops, node))
+        else:
+            bindings = tuple((name, self.resolve_index(binding)) for name, binding in node.bindings.items())
+            inner = replace(self.given(*node.predicate), blocks=(*self.blocks, node), bindings=bindings, loops=())
+            inner = inner.given(*node.domain)
+            if not node.store and any(isinstance(s, Leave) and s.block == node.name for s in statements(node)):
+                inner = replace(inner, certain=False)
+        return inner.declaring(node.temporaries)
+
+    def of_init(self, block: Block) -> "Context":
+        """The context of a block's init, given that of the block."""
+        skipped = from_anchor(block, self.loops)
+        held = reducing_variables(block).intersection(name for loop in skipped for name in loop.names)
+        axes = tuple(replace(axis, stop=axis.start + 1) if axis.name in held else axis for axis in self.axes)
+        inner = replace(self, axes=axes).inside(init_block(block, skipped, block.name))
+        return replace(inner, blocks=(*self.blocks, block), init=True).at(-1)
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    buffer: Buffer
+    indices: tuple[Index, ...]
+    write: bool
+    context: Context
+    accumulates: str | None = None
+    """The family of the reduction whose target this is."""
+
+    @property
+    def shared_axes(self) -> tuple[Axis, ...]:
+        """The loop variables that pick a private copy of the buffer."""
+        return self.context.axes[: dict(self.context.private).get(self.buffer.name, 0)]
+
+    @property
+    def exact(self) -> bool:
+        """Whether the elements that it touches are known exactly."""
+        return self.context.certain and all(map(is_affine, self.indices))
+
+
+def contexts(body: Sequence[Stmt], context: Context) -> Iterator[tuple[Stmt, Context]]:
+    """Every statement of a body and below it with its context, parents first."""
+    for position, node in enumerate(body):
+        yield from contexts_of(node, context.at(position))
+
+
+def contexts_of(node: Stmt, context: Context) -> Iterator[tuple[Stmt, Context]]:
+    if node.origin:
+        context = replace(context, origin=node.origin)
+    yield node, context
+    match node:
+        case Loop() | Block():
+            if isinstance(node, Block) and node.init:
+                yield from contexts_of(node.init, context.of_init(node))
+            yield from contexts(node.body, context.inside(node))
+        case If(condition, then, otherwise):
+            yield from contexts(then, context.given(condition).at(0))
+            yield from contexts(otherwise, context.given(negation(condition)).at(1))
+        case While(_, body):
+            yield from contexts(body, _repeating(context))
+
+
+def _repeating(context: Context) -> Context:
+    counter = Axis(f"while{len(context.axes)}'", index(0), index(1 << 62))
+    return replace(context.counting([counter]), certain=False)
+
+
+def accesses(body: Sequence[Stmt], context: Context | None = None) -> list[Access]:
+    """In program order; a store's loads come before it."""
+    return [access for node, where in contexts(body, context or Context()) for access in own_accesses(node, where)]
+
+
+def accesses_of(node: Stmt, context: Context) -> list[Access]:
+    return [access for inner, where in contexts_of(node, context) for access in own_accesses(inner, where)]
+
+
+def own_accesses(node: Stmt, context: Context) -> list[Access]:
+    """The accesses of a statement's own expressions, without those of the statements inside it."""
+    match node:
+        case Store(buffer, indices, value):
+            target = tuple(map(context.resolve_index, indices))
+            reduction = reduction_of(node)
+            family = reduction.family if reduction else None
+            own = [Access(buffer, target, False, context, family)] if reduction else []
+            read = loads(context, reduction.term if reduction else value, *indices)
+            return [*own, *read, Access(buffer, target, True, context, family)]
+        case Loop(axes):
+            return loads(context.at(-1), *axes) if any(has_data(a.start) or has_data(a.stop) for a in axes) else []
+        case If(condition):
+            return loads(context.at(-1), condition)
+        case While(condition):
+            return loads(_repeating(context).at(-1), condition)
+    return []
+
+
+def loads(context: Context, *roots: Node) -> list[Access]:
+    found: list[Access] = []
+    for node in roots:
+        match node:
+            case Load(buffer, indices):
+                found += loads(context, *indices)
+                found.append(Access(buffer, tuple(map(context.resolve_index, indices)), False, context))
+            case Select(condition, then, otherwise):
+                found += loads(context, condition)
+                found += loads(context.given(condition), then)
+                found += loads(context.given(negation(condition)), otherwise)
+            case Junction(word, operands) if not is_affine(node):
+                lazy = context
+                for operand in operands:
+                    found += loads(lazy, operand)
+                    lazy = lazy.given(operand if word == "and" else negation(operand))
+            case _:
+                found += loads(context, *node.children())
+    return found
+
+
+def by_buffer(found: Sequence[Access]) -> Mapping[str, list[Access]]:
+    groups: dict[str, list[Access]] = {}
+    for access in found:
+        groups.setdefault(access.buffer.name, []).append(access)
+    return groups
+
+
+def block_context(block: Block) -> Context:
+    """The context of a block's body, seen from its signature: the iterators stand in for loops."""
+    own = Context().counting([Axis(it.name, it.start, it.stop) for it in block.iterators])
+    return replace(own, blocks=(block,), origin=block.origin).given(*block.domain).declaring(block.temporaries)
