@@ -62,7 +62,8 @@ def _atom_interval(atom: Atom, ranges: Ranges) -> Interval:
         if atom not in ranges:
             return -math.inf, math.inf
         low, high = ranges[atom]
-        return -_ceiling(-low, ranges) if low.terms else low.offset, _ceiling(high, ranges) if high.terms else high.offset
+        floor = -_ceiling(-low, ranges) if low.terms else low.offset
+        return floor, _ceiling(high, ranges) if high.terms else high.offset
     if atom.form == "data":
         return value_interval(atom.operands[0], ranges)
     parts = [interval(operand, ranges) for operand in atom.indices]

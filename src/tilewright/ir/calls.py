@@ -99,7 +99,8 @@ def bind(program: Program, values: Sequence[Any]) -> tuple[dict[str, Array], dic
                     raise refuse(name, f"the same array as {buffer.name}", "another one")
                 arrays.setdefault(buffer.name, value)
                 steps = [max(stride // value.itemsize, 0) for stride in value.strides]
-                for symbol, number in zip((*buffer.shape, *(buffer.strides or ())), (*value.shape, *steps), strict=False):
+                symbols = (*buffer.shape, *(buffer.strides or ()))
+                for symbol, number in zip(symbols, (*value.shape, *steps), strict=False):
                     if symbol.name:
                         sizes.setdefault(symbol.name, number)
     for buffer in program.inputs:

@@ -35,7 +35,9 @@ def span(values: Sequence[tuple[Index, Ranges]], outer: Ranges, length: Index) -
         ends.append((simplify(low, outer), simplify(high, outer), spread(value, inner, outer)))
     low = simplify(least(*(end[0] for end in ends)), outer)
     high = simplify(greatest(*(end[1] for end in ends)), outer)
-    widest = max(min(interval(a[1] - b[0], outer)[1], interval(a[0] - b[0], outer)[1] + a[2]) for a in ends for b in ends)
+    widest = max(
+        min(interval(a[1] - b[0], outer)[1], interval(a[0] - b[0], outer)[1] + a[2]) for a in ends for b in ends
+    )
     if not math.isfinite(widest) or widest >= MAX_SIZE // 1024 or interval(length, outer)[1] <= widest + 1:
         return Span(low, high, length) if (low.variables | high.variables) - length.variables else whole
     return Span(low, high, index(max(int(widest) + 1, 0)))

@@ -59,7 +59,8 @@ def init_block(block: Block, loops: Sequence[Loop], name: str) -> Block:
     result = outline(block, (block.init,), name, reducing)
     # A loop that the block ignores decides only whether it runs at all.
     idle = [axis for loop in loops for axis in loop.axes if axis.name not in reducing | result.variables]
-    return replace(result, predicate=conjuncts(*result.predicate, *(c for a in idle for c in in_range(a.start, a.start, a.stop))))
+    nonempty = (condition for axis in idle for condition in in_range(axis.start, axis.start, axis.stop))
+    return replace(result, predicate=conjuncts(*result.predicate, *nonempty))
 
 
 def separate_inits(root: N, names: Names, only: str | None = None) -> N:

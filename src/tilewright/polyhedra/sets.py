@@ -90,9 +90,7 @@ def solve(conditions: Iterable[Expr]) -> dict[str, int] | None:
     return _point(_set(conditions, names, isl.Context()), names)
 
 
-def uncovered(
-    needed: Iterable[Expr], covers: Iterable[Iterable[Expr]], shared: Sequence[str]
-) -> dict[str, int] | None:
+def uncovered(needed: Iterable[Expr], covers: Iterable[Iterable[Expr]], shared: Sequence[str]) -> dict[str, int] | None:
     """Values of the `shared` variables that `needed` allows and none of `covers` does, or None.
 
     Every other variable is private to its list of conditions. Relaxed covers cover more than they should.
