@@ -1,0 +1,199 @@
+"""`tw.jit`: a Python function and the kernels compiled from it."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, overload
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+from tilewright.api.kernel import Kernel
+from tilewright.api.lock import compiler_lock
+from tilewright.api.pipeline import check_target, compile_automatically
+from tilewright.api.sizes import Dimension, SizeHistory, dimensions
+from tilewright.errors import Error
+from tilewright.ir.calls import Array, dense_strides
+from tilewright.ir.index import index
+from tilewright.language.python.translate import Place, Translation, translate
+from tilewright.language.tensor import Tensor
+from tilewright.runtime._native import Dispatcher
+from tilewright.runtime.arguments import check_plain, written_buffers
+from tilewright.runtime.executable import Call
+from tilewright.runtime.interface import Interface, name_arguments, route
+
+MAX_KERNELS = 64
+"""A function keeps this many kernels loaded. An older one comes back from the disk cache."""
+
+
+@dataclass(frozen=True)
+class Definition:
+    """All that the user says about a jitted function."""
+
+    function: Callable[..., Any]
+    dynamic: bool = False
+    strict: bool = False
+    frozen: dict[str, Array] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    @property
+    def signature(self) -> inspect.Signature:
+        """The parameters that callers pass."""
+        whole = inspect.signature(self.function)
+        return whole.replace(parameters=[p for p in whole.parameters.values() if p.name not in self.frozen])
+
+    def translate(self, arguments: Mapping[str, Any], symbolic: frozenset[Dimension] = frozenset()) -> Translation:
+        """`symbolic` are dimensions to leave open even without `dynamic`. Those of frozen arrays never are."""
+        whole = inspect.signature(self.function)
+        given = {**arguments, **self.frozen}
+        call = inspect.BoundArguments(whole, {name: given[name] for name in whole.parameters})  # type: ignore[arg-type]
+        dynamic: bool | frozenset[Dimension] = symbolic
+        if self.dynamic:
+            dynamic = frozenset(dimensions(arguments)) if self.frozen else True
+        return translate(self.function, call.args, call.kwargs, dynamic=dynamic, strict=self.strict)
+
+
+class Function(Dispatcher):
+    """Made by `tw.jit`. A call compiles a kernel for its arguments unless one fits them already."""
+
+    def __init__(self, definition: Definition) -> None:
+        for attribute in functools.WRAPPER_ASSIGNMENTS:
+            with suppress(AttributeError):
+                setattr(self, attribute, getattr(definition.function, attribute))
+        if not definition.frozen:
+            self.__wrapped__ = definition.function
+        self.__signature__ = definition.signature
+        self._definition = definition
+        self._kernels: tuple[Kernel, ...] = ()
+        """Newest first."""
+        self._history = SizeHistory()
+
+    def compile(self, /, *args: Any, **kwargs: Any) -> Kernel:
+        """The kernel for these arguments, without running it. A `tw.Tensor` may stand for an array."""
+        return self._specialize(self._name_arguments(args, kwargs))[0]
+
+    def freeze(self, /, **arrays: Array) -> "Function":
+        """A function of the remaining parameters. The arrays are copied now, and packed once for each kernel."""
+        definition = self._definition
+        frozen = dict(definition.frozen)
+        for name, array in arrays.items():
+            if name not in self.__signature__.parameters:
+                remaining = ", ".join(self.__signature__.parameters)
+                raise Error(f"cannot freeze {name}: the parameters of {definition.name} are ({remaining})")
+            frozen[name] = _snapshot(f"frozen argument {name} of {definition.name}", array)
+        return Function(replace(definition, frozen=frozen))
+
+    def __repr__(self) -> str:
+        return f"<jitted function {self._definition.name}({', '.join(self.__signature__.parameters)})>"
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        """Pickles by name where the decorator has taken the plain function's place. Kernels stay behind."""
+        function = self._definition.function
+        if getattr(sys.modules.get(function.__module__), function.__qualname__, None) is self:
+            return function.__qualname__
+        return Function, (self._definition,)
+
+    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = self._name_arguments(args, kwargs)
+        for name, value in arguments.items():
+            if isinstance(value, Tensor):
+                raise Error(f"argument {name} of {self._definition.name} is a tw.Tensor, which only .compile() takes")
+        kernel, call = self._specialize(arguments)
+        return kernel._executable.run(call)
+
+    def _name_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+        return name_arguments(self._definition.name, self.__signature__, args, kwargs)
+
+    def _specialize(self, arguments: dict[str, Any]) -> tuple[Kernel, Call]:
+        values = {name: _stand_in(value) if isinstance(value, Tensor) else value for name, value in arguments.items()}
+        known = self._kernels
+        if found := _find(known, values):
+            return found
+        with compiler_lock():
+            if self._kernels is not known and (found := _find(self._kernels, values)):
+                return found
+            kernel = self._add_kernel(arguments)
+        return kernel, kernel._executable.bind(values)
+
+    def _add_kernel(self, arguments: dict[str, Any]) -> Kernel:
+        sizes = dimensions(arguments)
+        history = self._history.including(sizes)
+        translation = self._definition.translate(arguments, history.restless.intersection(sizes))
+        kernel = compile_automatically(translation.program, self._interface(translation), self._definition.frozen)
+        self._history, self._kernels = history, (kernel, *self._kernels[: MAX_KERNELS - 1])
+        route(self, self.__signature__, [kernel._executable for kernel in _by_preference(self._kernels)])
+        return kernel
+
+    def _interface(self, translation: Translation) -> Interface:
+        program, frozen = translation.program, self._definition.frozen
+        if written := sorted(written_buffers(program).intersection(frozen)):
+            raise Error(f"cannot freeze {written[0]}: {program.name} writes to it")
+        hidden = program.parameters[len(program.parameters) - len(translation.captured) :]
+        places = {parameter.name: place for parameter, place in zip(hidden, translation.captured, strict=True)}
+        places |= {name: Place(frozen, name) for name in frozen}
+        return Interface(self.__signature__, places, tuple(translation.guards))
+
+
+def define(function: Callable[..., Any], dynamic: bool, strict: bool) -> Definition:
+    """A function that is jitted already keeps its frozen arrays and the options that it has turned on."""
+    for option, value in ("dynamic", dynamic), ("strict", strict):
+        if not isinstance(value, bool):
+            raise Error(f"{option} must be True or False, but it is {value!r}")
+    if isinstance(function, Function):
+        known = function._definition
+        return replace(known, dynamic=dynamic or known.dynamic, strict=strict or known.strict)
+    if not inspect.isfunction(function):
+        raise Error(f"expected a function defined with def, but got {function!r}")
+    return Definition(function, dynamic, strict)
+
+
+@overload
+def jit(function: Callable[..., Any], /, *, target: str = ..., dynamic: bool = ..., strict: bool = ...) -> Function: ...
+@overload
+def jit(*, target: str = ..., dynamic: bool = ..., strict: bool = ...) -> Callable[[Callable[..., Any]], Function]: ...
+def jit(
+    function: Callable[..., Any] | None = None, /, *, target: str = "cpu", dynamic: bool = False, strict: bool = False
+) -> Function | Callable[[Callable[..., Any]], Function]:
+    """Compiles a function of plain loops over NumPy arrays when it is called. Also a decorator.
+
+    `dynamic` compiles once for all sizes, taking the first ones as a hint. `strict` keeps the order and the
+    rounding of every floating-point operation.
+    """
+    check_target(target)
+    if function is None:
+        return functools.partial(jit, target=target, dynamic=dynamic, strict=strict)
+    return Function(define(function, dynamic, strict))
+
+
+def _by_preference(kernels: tuple[Kernel, ...]) -> list[Kernel]:
+    """One that is specialized for the sizes is faster than one that takes any."""
+    return sorted(kernels, key=lambda kernel: len(kernel._executable.program.sizes))
+
+
+def _find(kernels: tuple[Kernel, ...], values: dict[str, Any]) -> tuple[Kernel, Call] | None:
+    for kernel in _by_preference(kernels):
+        with suppress(Error):
+            return kernel, kernel._executable.admit(values)
+    return None
+
+
+def _snapshot(subject: str, array: object) -> Array:
+    if not isinstance(array, np.ndarray):
+        raise Error(f"{subject} must be a NumPy array, but it is of type {type(array).__name__}")
+    check_plain(subject, array)
+    copy = np.array(array, order="C")
+    copy.flags.writeable = False
+    return copy
+
+
+def _stand_in(tensor: Tensor) -> Array:
+    """An array with the tensor's geometry at an address of its own. Its elements must not be touched."""
+    element = np.empty(1, tensor.dtype)
+    strides = [stride.offset * element.itemsize for stride in dense_strides([index(n) for n in tensor.shape])]
+    return as_strided(element, tensor.shape, strides)

@@ -1,0 +1,63 @@
+"""A function compiled for one kind of arguments."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tilewright.analysis.summary import summarize
+from tilewright.api.lock import compiler_lock
+from tilewright.api.report import Report
+from tilewright.auto.default import Plan
+from tilewright.ir.program import Program
+from tilewright.runtime._native import Dispatcher
+from tilewright.runtime.executable import Executable
+from tilewright.runtime.interface import name_arguments, route
+
+
+class Kernel(Dispatcher):
+    """Made by `Function.compile` and `tw.build`. Called with the function's own arguments, which it validates."""
+
+    source: str
+    """The generated C."""
+
+    def __init__(self, executable: Executable, source: str, plan: Callable[[], Plan], threads: int) -> None:
+        self.source = source
+        self.__signature__ = executable.interface.signature
+        self._executable = executable
+        self._plan = plan
+        self._threads = threads
+        self._report: Report | None = None
+        route(self, self.__signature__, [executable])
+
+    @property
+    def program(self) -> Program:
+        """The scheduled block program."""
+        with compiler_lock():
+            return self._plan().program
+
+    @property
+    def report(self) -> Report:
+        """What was done, and why."""
+        with compiler_lock():
+            self._report = self._report or self._write_report()
+            return self._report
+
+    def __repr__(self) -> str:
+        return f"<kernel {self._executable.program.name}({', '.join(self.__signature__.parameters)})>"
+
+    def _write_report(self) -> Report:
+        plan = self._plan()
+        summary = summarize(plan.program)
+        return Report(
+            name=plan.program.name,
+            notes=plan.notes,
+            trace=str(plan.trace),
+            intrinsics=summary.intrinsics,
+            schedule_tree=summary.schedule_tree,
+            traffic=summary.traffic,
+            workspace_bytes=self._executable.workspace_bytes,
+            threads=self._threads,
+        )
+
+    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        arguments = name_arguments(self._executable.program.name, self.__signature__, args, kwargs)
+        return self._executable.run(self._executable.admit(arguments))

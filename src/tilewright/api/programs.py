@@ -1,0 +1,81 @@
+"""Block programs for experts: read from Python loops or from the block dialect, and built as they are."""
+
+import functools
+from collections.abc import Callable, Iterable
+from inspect import Parameter, Signature
+from typing import Any, overload
+
+from tilewright.analysis.normalize import normalize
+from tilewright.analysis.validate import validate
+from tilewright.api.function import define
+from tilewright.api.kernel import Kernel
+from tilewright.api.lock import compiler_lock
+from tilewright.api.pipeline import check_target, compile_as_scheduled
+from tilewright.errors import Error
+from tilewright.ir.intrinsic import Intrinsic
+from tilewright.ir.program import REQUIRED, Program
+from tilewright.language.dialect.parser import Parsed, parse_function, parse_text
+from tilewright.runtime.interface import Interface, name_arguments
+from tilewright.targets.tiles import builtin_intrinsic
+
+
+def program(
+    function: Callable[..., Any], /, *args: Any, dynamic: bool = False, strict: bool = False, **kwargs: Any
+) -> Program:
+    """The unscheduled block program of a function on these arguments. A `tw.Tensor` may stand for an array."""
+    definition = define(function, dynamic, strict)
+    arguments = name_arguments(definition.name, definition.signature, args, kwargs)
+    with compiler_lock():
+        return normalize(definition.translate(arguments).program)
+
+
+def parse(text: str, intrinsics: Iterable[Intrinsic] = ()) -> Program:
+    """Reads the block dialect, which `str(program)` prints, without executing it, and checks the program."""
+    if not isinstance(text, str):
+        raise Error(f"tw.parse takes the text of a program, but got {type(text).__name__}; tw.blocks takes a function")
+    return _checked(parse_text(text, _lookup(intrinsics), "<text>", 1))
+
+
+@overload
+def blocks(function: Callable[..., Any], /, *, intrinsics: Iterable[Intrinsic] = ...) -> Program: ...
+@overload
+def blocks(*, intrinsics: Iterable[Intrinsic] = ...) -> Callable[[Callable[..., Any]], Program]: ...
+def blocks(
+    function: Callable[..., Any] | None = None, /, *, intrinsics: Iterable[Intrinsic] = ()
+) -> Program | Callable[[Callable[..., Any]], Program]:
+    """A decorator that reads a function written in the block dialect as a program, and checks it."""
+    if function is None:
+        return functools.partial(blocks, intrinsics=tuple(intrinsics))
+    return _checked(parse_function(function, _lookup(intrinsics)))
+
+
+def build(program: Program, *, target: str = "cpu") -> Kernel:
+    """Compiles exactly the given schedule."""
+    check_target(target)
+    if not isinstance(program, Program):
+        raise Error(f"tw.build takes a program, such as a schedule's .program, but got {type(program).__name__}")
+    with compiler_lock():
+        return compile_as_scheduled(program, Interface(_signature(program)))
+
+
+def _lookup(intrinsics: Iterable[Intrinsic]) -> Callable[[str], Intrinsic | None]:
+    given = {intrinsic.name: intrinsic for intrinsic in intrinsics}
+    return lambda name: given.get(name) or builtin_intrinsic(name)
+
+
+def _checked(parsed: Parsed) -> Program:
+    with compiler_lock():
+        validate(parsed.program, parsed.declared)
+    return parsed.program
+
+
+def _signature(program: Program) -> Signature:
+    """A required parameter after an optional one can only have been keyword-only, like all that follow it."""
+    parameters: list[Parameter] = []
+    optional = by_keyword = False
+    for parameter in program.parameters:
+        required = parameter.default is REQUIRED
+        optional, by_keyword = optional or not required, by_keyword or (optional and required)
+        kind = Parameter.KEYWORD_ONLY if by_keyword else Parameter.POSITIONAL_OR_KEYWORD
+        parameters.append(Parameter(parameter.name, kind, default=Parameter.empty if required else parameter.default))
+    return Signature(parameters)

@@ -1,0 +1,46 @@
+"""Decides which sizes of a function's arguments are left symbolic."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from tilewright.language.tensor import Tensor
+
+MAX_STATIC_VALUES = 4
+"""A size is compiled in for this many different values. The next one makes it dynamic."""
+
+Dimension = tuple[str, int | None]
+"""An axis of an array parameter, or, with no axis, an integer parameter."""
+
+
+def dimensions(arguments: Mapping[str, Any]) -> dict[Dimension, int]:
+    found: dict[Dimension, int] = {}
+    for name, value in arguments.items():
+        if isinstance(value, np.ndarray | Tensor):
+            found.update({(name, axis): extent for axis, extent in enumerate(value.shape)})
+        elif type(value) is int:
+            found[name, None] = value
+    return found
+
+
+@dataclass(frozen=True)
+class SizeHistory:
+    """The values that each dimension has been compiled for."""
+
+    values: Mapping[Dimension, frozenset[int]] = field(default_factory=dict)
+
+    def including(self, sizes: Mapping[Dimension, int]) -> Self:
+        values = dict(self.values)
+        for dimension, size in sizes.items():
+            if len(seen := values.get(dimension, frozenset())) <= MAX_STATIC_VALUES:
+                values[dimension] = seen | {size}
+        return type(self)(values)
+
+    @property
+    def restless(self) -> frozenset[Dimension]:
+        """Once one dimension has changed too often, every one that has changed at all, since the rest tend to follow."""
+        if all(len(seen) <= MAX_STATIC_VALUES for seen in self.values.values()):
+            return frozenset()
+        return frozenset(dimension for dimension, seen in self.values.items() if len(seen) > 1)

@@ -1,0 +1,42 @@
+from typing import Any, Self, final
+
+from typing_extensions import disjoint_base
+
+from tilewright.ir.calls import Array
+from tilewright.ir.expr import Failure
+from tilewright.runtime.launcher import Check, ResultSlot, SizeSource
+
+@final
+class Library:
+    """A loaded kernel. It trusts its arguments, which are those of the calling convention."""
+
+    def __new__(cls, path: bytes, name: str, failures: tuple[Failure, ...], threads: int, /) -> Self: ...
+    def workspace_bytes(self, sizes: tuple[int, ...], /) -> int: ...
+    def pack(self, arrays: tuple[Array | None, ...], sizes: tuple[int, ...], /) -> None:
+        """Fills the packed region, if the kernel has one, from the frozen arrays. Comes before any run."""
+
+    def run(self, arrays: tuple[Array, ...], sizes: tuple[int, ...], /) -> None: ...
+
+@final
+class Launcher:
+    """Validates a call and runs a library on it, without entering Python."""
+
+    def __new__(
+        cls,
+        library: Library,
+        slots: int,
+        checks: tuple[Check, ...],
+        sizes: tuple[SizeSource, ...],
+        results: tuple[ResultSlot, ...],
+        returns_tuple: bool,
+        /,
+    ) -> Self: ...
+
+@disjoint_base
+class Dispatcher:
+    """Offers each call to its launchers in turn, and then to the subclass's `_call_slowly(args, kwargs)`."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
+    def _route(
+        self, launchers: tuple[Launcher, ...], keywords: tuple[str, ...], defaults: dict[str, Any], positional: int, /
+    ) -> None: ...

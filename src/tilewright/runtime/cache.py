@@ -1,0 +1,85 @@
+"""The disk cache: one checksummed file for each key, replaced atomically, so that processes need no lock."""
+
+import hashlib
+import logging
+import os
+import stat
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import platformdirs
+
+from tilewright.errors import Error
+
+SUFFIX = ".kernel"
+UNFINISHED_SUFFIX = ".partial"
+CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+logger = logging.getLogger("tilewright.cache")
+
+
+def folder() -> Path:
+    home = os.environ.get("TILEWRIGHT_HOME") or platformdirs.user_cache_dir("tilewright")
+    return Path(os.path.expanduser(home), "kernels")
+
+
+def read(key: str) -> bytes | None:
+    """What is stored under the key, unless it is damaged or someone else could have written it."""
+    try:
+        with (folder() / f"{key}{SUFFIX}").open("rb") as file:
+            status, stored = os.fstat(file.fileno()), file.read()
+    except OSError:
+        return None
+    private = status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    checksum, content = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:]
+    return content if private and checksum == _checksum(key, content) else None
+
+
+def write(key: str, content: bytes) -> None:
+    """Stores `content` if it can: a kernel runs just as well without its entry."""
+    try:
+        _replace(make_folder() / f"{key}{SUFFIX}", _checksum(key, content) + content)
+    except OSError as error:
+        logger.info("a kernel is not cached in %s: %s", folder(), error)
+
+
+def make_folder() -> Path:
+    kernels = folder()
+    for path in kernels.parent, kernels:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return kernels
+
+
+def entry_sizes() -> list[int]:
+    """The bytes of each entry."""
+    sizes = []
+    for path in folder().glob(f"*{SUFFIX}"):
+        with suppress(FileNotFoundError):
+            sizes.append(path.stat().st_size)
+    return sizes
+
+
+def clear() -> None:
+    """Removes the entries and nothing else. Kernels that are loaded keep running."""
+    try:
+        for suffix in SUFFIX, UNFINISHED_SUFFIX:
+            for path in folder().glob(f"*{suffix}"):
+                path.unlink(missing_ok=True)
+    except OSError as error:
+        raise Error(f"cannot clear the cache: {error}") from None
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
+
+
+def _replace(path: Path, content: bytes) -> None:
+    descriptor, unfinished = tempfile.mkstemp(UNFINISHED_SUFFIX, dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+        os.replace(unfinished, path)
+    except BaseException:
+        Path(unfinished).unlink(missing_ok=True)
+        raise

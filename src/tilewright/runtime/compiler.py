@@ -1,0 +1,77 @@
+"""Finds and runs the system's C compiler."""
+
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tilewright.errors import Error
+
+USUAL_NAMES = ("cc", "gcc", "clang")
+SHOWN_CHARACTERS = 4000
+
+
+@dataclass(frozen=True)
+class Compiler:
+    command: tuple[str, ...]
+    stamps: tuple[tuple[str, int, int], ...]
+    """The file, size and date of each program in the command, which change when the compiler does."""
+
+    def build(self, source: str, flags: Sequence[str]) -> bytes:
+        """The shared library made from `source`."""
+        # Not a TemporaryDirectory, which a child forked meanwhile would remove on its way out.
+        try:
+            folder = Path(tempfile.mkdtemp(prefix="tilewright-"))
+        except OSError as error:
+            raise Error(f"cannot make a folder to compile in ({error}); set TMPDIR to a writable one") from None
+        try:
+            return self._build_in(folder, source, flags)
+        except OSError as error:
+            raise Error(f"cannot compile with {shlex.join(self.command)}: {error}") from None
+        finally:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _build_in(self, folder: Path, source: str, flags: Sequence[str]) -> bytes:
+        text, library, log = folder / "kernel.c", folder / "kernel.so", folder / "log"
+        text.write_text(source, encoding="utf-8")
+        command = [*self.command, *flags, "-shared", "-fPIC", "-o", str(library), str(text), "-lm"]
+        # No pipes: a child that another thread forks would hold them open. Without close_fds, Python uses none.
+        with log.open("wb") as output:
+            status = subprocess.call(command, stdout=output, stderr=output, close_fds=False)
+        if status or not library.exists():
+            said = log.read_text(errors="replace")[:SHOWN_CHARACTERS].strip()
+            outcome = f"failed with status {status}" if status else "wrote no library"
+            raise Error(f"the C compiler {outcome}:\n  {shlex.join(command)}\n{said}")
+        return library.read_bytes()
+
+
+def find_compiler() -> Compiler:
+    """The command in `CC`, or else the first of the usual names on the path."""
+    setting = os.environ.get("CC", "")
+    try:
+        words = shlex.split(setting)
+    except ValueError as error:
+        raise Error(f"cannot read CC={setting}: {error}") from None
+    program = next(filter(None, map(shutil.which, words[:1] or USUAL_NAMES)), None)
+    if program is None:
+        missing = f"the C compiler {words[0]}, which CC names" if words else "a C compiler (cc, gcc or clang)"
+        raise Error(f"cannot find {missing}. {_how_to_install()}, or set CC to the path of one.")
+    command = (os.path.abspath(program), *words[1:])
+    # A later word may be the real compiler, as in `ccache gcc`.
+    return Compiler(command, tuple(map(_stamp, filter(None, map(shutil.which, command)))))
+
+
+def _stamp(program: str) -> tuple[str, int, int]:
+    status = os.stat(program)
+    return os.path.realpath(program), status.st_size, status.st_mtime_ns
+
+
+def _how_to_install() -> str:
+    if sys.platform == "darwin":
+        return "Install clang with `xcode-select --install`"
+    return "Install gcc or clang (`apt install gcc` on Debian and Ubuntu, `dnf install gcc` on Fedora)"

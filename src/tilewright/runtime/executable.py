@@ -1,0 +1,59 @@
+"""A loaded kernel together with the checks that make it safe to call."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from tilewright.errors import Error
+from tilewright.ir import calls
+from tilewright.ir.program import MAX_SIZE, Program
+from tilewright.runtime._native import Library
+from tilewright.runtime.arguments import check_aliasing, check_memory, written_buffers
+from tilewright.runtime.interface import Interface
+from tilewright.runtime.launcher import make_launcher
+
+
+class Call(NamedTuple):
+    """Arguments that a kernel is compiled for."""
+
+    values: dict[str, Any]
+    arrays: dict[str, calls.Array]
+    sizes: dict[str, int]
+
+
+class Executable:
+    """`launcher` takes the usual calls; `admit` and `run` take any, and say what is wrong with the bad ones."""
+
+    def __init__(self, program: Program, interface: Interface, library: Library, frozen: Mapping[str, calls.Array]):
+        self.program = program
+        self.interface = interface
+        self._library = library
+        self._written = written_buffers(program)
+        self._hints = tuple(size.hint for size in program.sizes)
+        library.pack(tuple(frozen.get(buffer.name) for buffer in program.arguments), self._hints)
+        self.launcher = make_launcher(program, self._written, interface, library)
+
+    @property
+    def workspace_bytes(self) -> int:
+        """What one call needs at the hinted sizes."""
+        return self._library.workspace_bytes(self._hints)
+
+    def admit(self, arguments: Mapping[str, Any]) -> Call:
+        """Refuses arguments, given by name, for which the code would have to be different."""
+        program = self.program
+        if changed := next((guard for guard in self.interface.guards if not guard.holds()), None):
+            raise Error(f"a value that {program.name} captures has changed since this kernel was compiled: {changed}")
+        values = {**arguments, **{name: place.get() for name, place in self.interface.places.items()}}
+        arrays, sizes = calls.bind(program, [values[parameter.name] for parameter in program.parameters])
+        if (largest := max(sizes.values(), default=0)) > MAX_SIZE:
+            raise Error(f"{program.name} is called with a size of {largest}, but the limit is {MAX_SIZE}")
+        check_aliasing(program, self._written, arrays)
+        return Call(values, arrays, sizes)
+
+    def run(self, call: Call) -> Any:
+        program = self.program
+        check_memory(program, self._written, call.values)
+        results = {buffer.name: calls.allocate(buffer, call.sizes) for buffer in program.arguments[len(program.inputs) :]}
+        arrays = call.arrays | results
+        sizes = tuple(call.sizes[size.name] for size in program.sizes)
+        self._library.run(tuple(arrays[buffer.name] for buffer in program.arguments), sizes)
+        return calls.returned(program, arrays)

@@ -1,0 +1,38 @@
+"""What callers pass to a kernel, and where its other values come from."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from inspect import Parameter, Signature
+from typing import Any
+
+from tilewright.errors import Error
+from tilewright.language.python.translate import Guard, Place
+from tilewright.runtime._native import Dispatcher, Launcher
+
+
+@dataclass(frozen=True)
+class Interface:
+    signature: Signature
+    places: Mapping[str, Place] = field(default_factory=dict)
+    """Where to find the program's parameters that the signature leaves out: captured and frozen arrays."""
+    guards: tuple[Guard, ...] = ()
+
+
+def name_arguments(name: str, signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The value of each parameter, in order."""
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise Error(f"cannot call {name}({', '.join(signature.parameters)}): {error}") from None
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def route(dispatcher: Dispatcher, signature: Signature, launchers: Sequence[Launcher]) -> None:
+    """Makes the dispatcher try these launchers on every call that fits the signature."""
+    parameters = signature.parameters.values()
+    # A parameter that takes no keyword gets one that Python's syntax cannot spell.
+    keywords = tuple(f"<{p.name}>" if p.kind == Parameter.POSITIONAL_ONLY else p.name for p in parameters)
+    defaults = {word: p.default for word, p in zip(keywords, parameters, strict=True) if p.default is not p.empty}
+    positional = sum(p.kind in (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD) for p in parameters)
+    dispatcher._route(tuple(launchers), keywords, defaults, positional)

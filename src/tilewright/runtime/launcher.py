@@ -1,0 +1,168 @@
+"""Describes a program's calling convention to the extension, which then checks calls without entering Python."""
+
+import sys
+from array import array
+from collections.abc import Iterable, Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.calls import argument_strides, scalar_type
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import Atom, Index, index
+from tilewright.ir.program import ArrayParameter, FixedParameter, Parameter, Program, Result, ScalarParameter
+from tilewright.language.python.translate import Place
+from tilewright.runtime._native import Launcher, Library
+from tilewright.runtime.interface import Interface
+
+NONE = -1
+
+
+class Kind(IntEnum):
+    ARRAY = 0
+    REPEATED_ARRAY = 1
+    SCALAR = 2
+    INTEGER_SIZE = 3
+    FIXED = 4
+    GUARD = 5
+
+
+class Operation(IntEnum):
+    CONSTANT = 0
+    SIZE = 1
+    ADD = 2
+    MULTIPLY = 3
+    DIVIDE = 4
+    REMAINDER = 5
+    LEAST = 6
+    GREATEST = 7
+
+
+OPERATIONS = {
+    "*": Operation.MULTIPLY,
+    "//": Operation.DIVIDE,
+    "%": Operation.REMAINDER,
+    "min": Operation.LEAST,
+    "max": Operation.GREATEST,
+}
+RESULT_FORMS = ("array", "numpy", "python")
+
+
+class Check(NamedTuple):
+    """A parameter or a guard. Its value is the call's argument at `position`, or else at the place `owner`, `name`."""
+
+    kind: Kind
+    position: int
+    owner: object
+    name: str
+    expected: object = None
+    """An array's dtype, a scalar's type, or the value itself."""
+    slot: int = NONE
+    """Which of `Program.arguments` it is."""
+    written: bool = False
+    geometry: bytes = b""
+    """Formulas for an array's rank, and then for each axis's extent and stride in bytes."""
+
+
+class SizeSource(NamedTuple):
+    """Where a symbolic size is read: an integer argument, or an array's extent or stride along `axis`."""
+
+    check: int
+    axis: int = NONE
+    is_stride: bool = False
+
+
+class ResultSlot(NamedTuple):
+    form: int
+    slot: int
+    check: int
+    """The parameter that holds it, if one does; otherwise it is allocated."""
+    dtype: DType
+    shape: bytes
+    """Formulas for its rank and its extents."""
+
+
+def make_launcher(program: Program, written: frozenset[str], interface: Interface, library: Library) -> Launcher | None:
+    """None for a program that returns one of its scalar parameters, whose calls all go through Python."""
+    scalars = [parameter.buffer for parameter in program.parameters if isinstance(parameter, ScalarParameter)]
+    if any(result.buffer in scalars for result in program.results):
+        return None
+    checks = [_check(program, parameter, written, interface) for parameter in program.parameters]
+    checks += [Check(Kind.GUARD, *_at(guard.place), guard.value) for guard in interface.guards]
+    sources = size_sources(program)
+    sizes = tuple(sources[size.name] for size in program.sizes)
+    results = tuple(_result(program, result) for result in program.results)
+    return Launcher(library, len(program.arguments), tuple(checks), sizes, results, program.returns_tuple)
+
+
+def size_sources(program: Program) -> dict[str, SizeSource]:
+    """Follows `ir.calls.bind`: an integer argument, or else the first extent or stride that is just the size."""
+    sources: dict[str, SizeSource] = {}
+    for number, parameter in enumerate(program.parameters):
+        if isinstance(parameter, ArrayParameter):
+            for is_stride, symbols in (False, parameter.buffer.shape), (True, parameter.buffer.strides or ()):
+                for axis, symbol in enumerate(symbols):
+                    if symbol.name:
+                        sources.setdefault(symbol.name, SizeSource(number, axis, is_stride))
+        elif not isinstance(parameter, ScalarParameter | FixedParameter):
+            sources[parameter.name] = SizeSource(number)
+    return sources
+
+
+def _at(place: Place) -> tuple[int, object, str]:
+    return NONE, place.owner, sys.intern(place.name)
+
+
+def _check(program: Program, parameter: Parameter, written: frozenset[str], interface: Interface) -> Check:
+    place = interface.places.get(parameter.name)
+    source = _at(place) if place else (list(interface.signature.parameters).index(parameter.name), None, "")
+    match parameter:
+        case ArrayParameter(name, buffer):
+            kind = Kind.ARRAY if name == buffer.name else Kind.REPEATED_ARRAY
+            slot, geometry = program.arguments.index(buffer), _encode(_geometry(buffer), program)
+            return Check(kind, *source, buffer.dtype, slot, buffer.name in written, geometry)
+        case ScalarParameter(_, buffer):
+            return Check(Kind.SCALAR, *source, scalar_type(parameter), program.arguments.index(buffer))
+        case FixedParameter(_, value):
+            return Check(Kind.FIXED, *source, value)
+    return Check(Kind.INTEGER_SIZE, *source)
+
+
+def _result(program: Program, result: Result) -> ResultSlot:
+    buffer = result.buffer
+    holders = (n for n, p in enumerate(program.parameters) if isinstance(p, ArrayParameter) and p.buffer == buffer)
+    shape = _encode((index(len(buffer.shape)), *buffer.shape), program)
+    form, slot = RESULT_FORMS.index(result.form), program.arguments.index(buffer)
+    return ResultSlot(form, slot, next(holders, NONE), buffer.dtype, shape)
+
+
+def _geometry(buffer: Buffer) -> Iterator[Index]:
+    yield index(len(buffer.shape))
+    for extent, stride in zip(buffer.shape, argument_strides(buffer), strict=True):
+        yield from (extent, stride * buffer.dtype.itemsize)
+
+
+def _encode(values: Iterable[Index], program: Program) -> bytes:
+    sizes = [size.name for size in program.sizes]
+    return array("q", [word for value in values for word in _formula(value, sizes)]).tobytes()
+
+
+def _formula(value: Index, sizes: list[str]) -> list[int]:
+    """An index over the sizes, in prefix notation."""
+    terms = [
+        _atom(atom, sizes) if factor == 1 else [Operation.MULTIPLY, Operation.CONSTANT, factor, *_atom(atom, sizes)]
+        for atom, factor in value.terms
+    ]
+    if value.offset or not terms:
+        terms.append([Operation.CONSTANT, value.offset])
+    return _fold(Operation.ADD, terms)
+
+
+def _atom(atom: Atom, sizes: list[str]) -> list[int]:
+    if isinstance(atom, str):
+        return [Operation.SIZE, sizes.index(atom)]
+    return _fold(OPERATIONS[atom.form], [_formula(operand, sizes) for operand in atom.indices])
+
+
+def _fold(operation: Operation, operands: list[list[int]]) -> list[int]:
+    return [*[operation] * (len(operands) - 1), *(word for operand in operands for word in operand)]

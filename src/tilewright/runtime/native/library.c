@@ -1,0 +1,158 @@
+/* Library: a loaded kernel, with its packed arrays. It trusts its arguments. */
+
+#include "native.h"
+
+#include <dlfcn.h>
+#include <fenv.h>
+
+#include "pool.h"
+
+typedef int (*entry_point)(void **arguments, const int64_t *sizes, void *workspace, tw_pool *pool);
+
+typedef struct {
+  PyObject_HEAD
+  void *handle;
+  entry_point kernel, pack;
+  int64_t (*workspace_bytes)(const int64_t *sizes, int threads);
+  int64_t (*packed_bytes)(const int64_t *sizes);
+  tw_region packed;
+  int threads;
+  PyObject *name, *failures;
+} library;
+
+/* Whether this thread rounds another way or flushes subnormals, as some libraries arrange for their own sake. */
+static inline bool has_unusual_floats(void) {
+#if defined(__x86_64__)
+  unsigned control;
+  __asm__ volatile("stmxcsr %0" : "=m"(control));
+  return (control & ~0x3Fu) != 0x1F80;
+#elif defined(__aarch64__)
+  uint64_t control;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(control));
+  return control != 0;
+#else
+  return true;
+#endif
+}
+
+/* The caller computes as the workers do, or results would depend on which thread took which chunk. */
+static int enter(entry_point entry, void **arguments, const int64_t *sizes, void *workspace, int threads) {
+  tw_pool pool = {tw_parallel_for, threads};
+  if (!has_unusual_floats()) return entry(arguments, sizes, workspace, &pool);
+  fenv_t own;
+  fegetenv(&own);
+  fesetenv(FE_DFL_ENV);
+  int status = entry(arguments, sizes, workspace, &pool);
+  fesetenv(&own);
+  return status;
+}
+
+static void raise_failure(library *self, int status) {
+  PyObject *failure = PyTuple_GetItem(self->failures, status - 1);
+  PyObject *exception = failure ? PyObject_CallMethod(failure, "exception", NULL) : NULL;
+  if (exception) PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
+  Py_XDECREF(exception);
+}
+
+static bool call(library *self, entry_point entry, void **arguments, Py_ssize_t count, const int64_t *sizes) {
+  tw_region workspace;
+  if (!tw_borrow_workspace(&workspace, self->workspace_bytes(sizes, self->threads), self->name)) return false;
+  arguments[count] = self->packed.address;
+  PyThreadState *state = PyEval_SaveThread();
+  int status = enter(entry, arguments, sizes, workspace.address, self->threads);
+  PyEval_RestoreThread(state);
+  tw_return_workspace(&workspace);
+  if (status) raise_failure(self, status);
+  return !status;
+}
+
+bool tw_library_run(PyObject *self, void **arguments, Py_ssize_t count, const int64_t *sizes) {
+  return call((library *)self, ((library *)self)->kernel, arguments, count, sizes);
+}
+
+static bool read_sizes(PyObject *tuple, int64_t *sizes) {
+  for (Py_ssize_t n = 0; n < PyTuple_Size(tuple); n++)
+    if ((sizes[n] = PyLong_AsLongLong(PyTuple_GetItem(tuple, n))) == -1 && PyErr_Occurred()) return false;
+  return true;
+}
+
+static PyObject *call_on_arrays(library *self, PyObject *args, bool packing) {
+  PyObject *arrays, *numbers;
+  if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &arrays, &PyTuple_Type, &numbers)) return NULL;
+  Py_ssize_t count = PyTuple_Size(arrays);
+  void *arguments[count + 1];
+  int64_t sizes[PyTuple_Size(numbers) + 1];
+  if (!read_sizes(numbers, sizes)) return NULL;
+  for (Py_ssize_t n = 0; n < count; n++) {
+    PyObject *array = PyTuple_GetItem(arrays, n);
+    arguments[n] = PyArray_Check(array) ? PyArray_DATA((PyArrayObject *)array) : NULL;
+  }
+  if (packing) {
+    tw_unmap_region(&self->packed);
+    if (!tw_map_region(&self->packed, self->packed_bytes(sizes), self->name)) return NULL;
+  }
+  return call(self, packing ? self->pack : self->kernel, arguments, count, sizes) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *library_run(library *self, PyObject *args) { return call_on_arrays(self, args, false); }
+
+static PyObject *library_pack(library *self, PyObject *args) {
+  return self->pack && self->packed_bytes ? call_on_arrays(self, args, true) : Py_NewRef(Py_None);
+}
+
+static PyObject *library_workspace_bytes(library *self, PyObject *args) {
+  PyObject *numbers;
+  if (!PyArg_ParseTuple(args, "O!", &PyTuple_Type, &numbers)) return NULL;
+  int64_t sizes[PyTuple_Size(numbers) + 1];
+  return read_sizes(numbers, sizes) ? PyLong_FromLongLong(self->workspace_bytes(sizes, self->threads)) : NULL;
+}
+
+/* Keeps the GIL, so that no other Python thread forks while the loader's lock is held. */
+static bool load(library *self, const char *path) {
+  if ((self->handle = dlopen(path, RTLD_NOW | RTLD_LOCAL))) {
+    self->pack = (entry_point)dlsym(self->handle, "tw_pack");
+    self->packed_bytes = (int64_t(*)(const int64_t *))dlsym(self->handle, "tw_packed");
+    if ((self->kernel = (entry_point)dlsym(self->handle, "tw_kernel")) &&
+        (self->workspace_bytes = (int64_t(*)(const int64_t *, int))dlsym(self->handle, "tw_workspace")))
+      return true;
+  }
+  PyErr_Format(PyExc_OSError, "%s", dlerror());
+  return false;
+}
+
+static PyObject *library_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
+  PyObject *path, *name, *failures;
+  int threads;
+  if (!PyArg_ParseTuple(args, "SUO!i", &path, &name, &PyTuple_Type, &failures, &threads)) return NULL;
+  library *self = (library *)PyType_GenericAlloc(type, 0);
+  if (!self) return NULL;
+  self->name = Py_NewRef(name);
+  self->failures = Py_NewRef(failures);
+  self->threads = threads;
+  if (!load(self, PyBytes_AsString(path))) Py_CLEAR(self);
+  return (PyObject *)self;
+}
+
+static void library_dealloc(library *self) {
+  if (self->handle) dlclose(self->handle);
+  tw_unmap_region(&self->packed);
+  /* This may have been the only kernel that needed a large one. */
+  tw_drop_idle_workspaces();
+  Py_XDECREF(self->name);
+  Py_XDECREF(self->failures);
+  tw_free_object((PyObject *)self);
+}
+
+static PyMethodDef methods[] = {
+    {"run", (PyCFunction)library_run, METH_VARARGS, NULL},
+    {"pack", (PyCFunction)library_pack, METH_VARARGS, NULL},
+    {"workspace_bytes", (PyCFunction)library_workspace_bytes, METH_VARARGS, NULL},
+    {0},
+};
+
+PyType_Spec tw_library_spec = {
+    .name = "tilewright.runtime._native.Library",
+    .basicsize = sizeof(library),
+    .flags = Py_TPFLAGS_DEFAULT,
+    .slots = (PyType_Slot[]){{Py_tp_new, library_new}, {Py_tp_dealloc, library_dealloc}, {Py_tp_methods, methods}, {0}},
+};

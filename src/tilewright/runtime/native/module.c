@@ -1,0 +1,38 @@
+/* The extension module. Its Python interface is described in _native.pyi. */
+
+#define TW_IMPORTS_NUMPY
+#include "native.h"
+
+PyObject *tw_error;
+PyTypeObject *tw_library_type, *tw_launcher_type;
+
+void tw_free_object(PyObject *self) {
+  PyTypeObject *type = Py_TYPE(self);
+  ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
+  Py_DECREF((PyObject *)type);
+}
+
+static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
+  PyTypeObject *type = (PyTypeObject *)PyType_FromSpec(spec);
+  return type && PyModule_AddType(module, type) == 0 ? type : NULL;
+}
+
+static struct PyModuleDef definition = {
+    PyModuleDef_HEAD_INIT,
+    .m_name = "tilewright.runtime._native",
+    .m_doc = "Loads kernels, validates calls and runs them on a thread pool.",
+    .m_size = -1,
+};
+
+PyMODINIT_FUNC PyInit__native(void) {
+  import_array();
+  PyObject *errors = PyImport_ImportModule("tilewright.errors");
+  tw_error = errors ? PyObject_GetAttrString(errors, "Error") : NULL;
+  Py_XDECREF(errors);
+  PyObject *module = tw_error ? PyModule_Create(&definition) : NULL;
+  if (module && (tw_library_type = add_type(module, &tw_library_spec)) &&
+      (tw_launcher_type = add_type(module, &tw_launcher_spec)) && add_type(module, &tw_dispatcher_spec))
+    return module;
+  Py_XDECREF(module);
+  return NULL;
+}

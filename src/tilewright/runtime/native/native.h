@@ -1,0 +1,79 @@
+/* What the files of the extension share. Everything declared here needs the GIL. */
+#ifndef TW_NATIVE_H
+#define TW_NATIVE_H
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
+#define PY_ARRAY_UNIQUE_SYMBOL tw_numpy_api
+#ifndef TW_IMPORTS_NUMPY
+#define NO_IMPORT_ARRAY
+#endif
+#include <numpy/arrayobject.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+/* module.c */
+
+extern PyObject *tw_error; /* tilewright.Error */
+extern PyTypeObject *tw_library_type, *tw_launcher_type;
+
+/* The last step of every tp_dealloc. */
+void tw_free_object(PyObject *self);
+
+/* memory.c: a region is page-aligned, and has no address if it is empty. */
+
+typedef struct {
+  void *address;
+  size_t bytes;
+} tw_region;
+
+/* These two raise, naming the `kernel`, and return false if there is no such memory. */
+bool tw_map_region(tw_region *region, int64_t bytes, PyObject *kernel);
+bool tw_borrow_workspace(tw_region *region, int64_t bytes, PyObject *kernel);
+void tw_unmap_region(tw_region *region);
+void tw_return_workspace(tw_region *region);
+void tw_drop_idle_workspaces(void);
+
+/* library.c */
+
+extern PyType_Spec tw_library_spec;
+
+/* Runs the kernel on `count` arguments, without the GIL; `arguments` has room for one more. False if it raised. */
+bool tw_library_run(PyObject *library, void **arguments, Py_ssize_t count, const int64_t *sizes);
+
+/* geometry.c: the formulas are made by runtime/launcher.py. */
+
+/* Reads a sequence of formulas over the sizes. */
+typedef struct {
+  const int64_t *next, *sizes;
+  bool overflowed;
+} tw_formulas;
+
+int64_t tw_evaluate(tw_formulas *formulas);
+
+/* The addresses from an array's first byte up to its last. */
+typedef struct {
+  uintptr_t start, stop;
+} tw_span;
+
+/* Whether the array has the rank, and then for each axis the extent and the stride in bytes, that come next. */
+bool tw_has_geometry(PyArrayObject *array, tw_formulas *formulas);
+tw_span tw_span_of(PyArrayObject *array);
+/* True for every view that overlaps itself, and for some that do not. */
+bool tw_may_overlap_itself(PyArrayObject *array);
+
+/* launcher.c */
+
+extern PyType_Spec tw_launcher_spec;
+
+/* Runs the kernel if a quick look shows that the arguments suit it. Otherwise returns NULL and raises nothing. */
+PyObject *tw_launcher_try(PyObject *launcher, PyObject *const *arguments, Py_ssize_t count);
+
+/* dispatcher.c */
+
+extern PyType_Spec tw_dispatcher_spec;
+
+#endif
