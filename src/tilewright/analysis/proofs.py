@@ -5,14 +5,16 @@ from collections.abc import Iterable
 from tilewright.ir.bounds import Ranges, simplify
 from tilewright.ir.expr import TRUE, at_least, conjuncts, negation
 from tilewright.ir.index import Expr, index
+from tilewright.ir.program import MAX_SIZE
 from tilewright.ir.stmt import variables_of
 from tilewright.polyhedra.sets import solve
 
 
 def range_conditions(ranges: Ranges) -> tuple[Expr, ...]:
-    return conjuncts(
-        *(c for name, (low, high) in ranges.items() for c in (at_least(index(name), low), at_least(high, index(name))))
-    )
+    """The limit on sizes is left out: it decides nothing, and such large numbers slow the solver down."""
+    lower = (at_least(index(name), low) for name, (low, _) in ranges.items())
+    upper = (at_least(high, index(name)) for name, (_, high) in ranges.items() if high.constant != MAX_SIZE)
+    return conjuncts(*lower, *upper)
 
 
 def counterexample(claim: Expr, ranges: Ranges, given: Iterable[Expr] = ()) -> dict[str, int] | None:

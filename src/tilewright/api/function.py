@@ -18,7 +18,8 @@ from tilewright.api.sizes import Dimension, SizeHistory, dimensions
 from tilewright.errors import Error
 from tilewright.ir.calls import Array, dense_strides
 from tilewright.ir.index import index
-from tilewright.language.python.translate import Place, Translation, translate
+from tilewright.language.python.captures import Place
+from tilewright.language.python.translate import Translation, translate
 from tilewright.language.tensor import Tensor
 from tilewright.runtime._native import Dispatcher
 from tilewright.runtime.arguments import check_plain, written_buffers

@@ -5,6 +5,8 @@ a condition on data may hold or not, and a product or a loaded index may be any 
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
 
 import islpy as isl
 
@@ -19,59 +21,113 @@ from tilewright.ir.expr import (
     conjuncts,
     disjunction,
     equal,
+    in_range,
+    less,
     negation,
 )
-from tilewright.ir.index import Atom, Expr, Index, has_data, index, of_atom
+from tilewright.ir.index import Atom, Expr, Index, greatest, has_data, index, of_atom
 from tilewright.ir.stmt import variables_of
 
 
-class _Formula:
-    """Writes conditions in isl's notation. Variables are numbered, because isl reserves many names."""
+Row = dict[int, int]
+"""An affine form: the coefficient of each column. Column 0 is the constant."""
+
+
+@dataclass
+class _Clause:
+    """Equalities, inequalities and choices between clauses, all of which hold."""
+
+    equalities: list[Row] = field(default_factory=list)
+    inequalities: list[Row] = field(default_factory=list)
+    choices: list[list["_Clause"]] = field(default_factory=list)
+
+
+class _System:
+    """Conditions as rows of numbers, which isl takes many times faster than text. Each compound atom is a column."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self.symbols: dict[Atom, str] = {name: f"v{n}" for n, name in enumerate(names)}
-        self.unknowns: list[str] = []
+        self.columns: dict[Atom, int] = {name: n + 1 for n, name in enumerate(names)}
+        self.width = len(names) + 1
+        self.root = _Clause()
 
-    def condition(self, condition: Expr) -> str:
+    def add(self, condition: Expr, clause: _Clause) -> _Clause:
         match condition:
-            case Const(value):
-                return "0 = 0" if value else "0 = 1"
+            case Const(False):
+                clause.inequalities.append({0: -1})
             case Constraint(value, equality):
-                return f"{self.index(value)} {'=' if equality else '>='} 0"
-            case Junction(word, operands):
-                return "(" + f" {word} ".join(map(self.condition, operands)) + ")"
+                (clause.equalities if equality else clause.inequalities).append(self.row(value))
+            case Junction("and", operands):
+                for operand in operands:
+                    self.add(operand, clause)
+            case Junction("or", operands):
+                clause.choices.append([self.add(operand, _Clause()) for operand in operands])
             case Op("not", (Constraint(value, True),)):
-                return f"{self.index(value)} != 0"
+                self.add(disjunction([less(value, 0), less(0, value)]), clause)
             case Op("not", (Constraint() | Junction() as inner,)):
-                return self.condition(negation(inner))
-        return "0 = 0"
+                self.add(negation(inner), clause)
+        return clause
 
-    def index(self, value: Index) -> str:
-        return " + ".join([*(f"{factor}*{self.atom(atom)}" for atom, factor in value.terms), str(value.offset)])
+    def row(self, value: Index) -> Row:
+        return {0: value.offset} | {self.column(atom): factor for atom, factor in value.terms}
 
-    def atom(self, atom: Atom) -> str:
-        if isinstance(atom, str) or atom in self.symbols:
-            return self.symbols[atom]
+    def column(self, atom: Atom) -> int:
+        if isinstance(atom, str) or atom in self.columns:
+            return self.columns[atom]
+        column, self.width, own = self.width, self.width + 1, of_atom(atom)
+        if has_data(own):  # memory can change between two loads of one element
+            return column
+        self.columns[atom] = column
         if atom.form in ("min", "max"):
-            return f"({atom.form}({', '.join(map(self.index, atom.indices))}))"
-        if atom.form in ("//", "%") and (divisor := atom.indices[1].constant):
-            inner = self.index(atom.indices[0])
-            return f"floor(({inner})/{divisor})" if atom.form == "//" else f"(({inner}) mod {divisor})"
-        self.unknowns.append(symbol := f"u{len(self.unknowns)}")
-        if not has_data(of_atom(atom)):  # memory can change between two loads of one element
-            self.symbols[atom] = symbol
-        return symbol
+            gaps = [operand - own if atom.form == "min" else own - operand for operand in atom.indices]
+            self.add(conjunction([*(at_least(g, 0) for g in gaps), disjunction(equal(g, 0) for g in gaps)]), self.root)
+        elif atom.form != "*":
+            value, divisor = atom.indices
+            if divisor.terms and atom.form == "%":
+                self.add(conjunction(in_range(own, 0, greatest(divisor, 1))), self.root)
+            elif atom.form == "%":
+                self.add(equal(own, value - value // divisor * divisor), self.root)
+            elif not divisor.terms:
+                self.add(conjunction(in_range(value - own * divisor, 0, divisor)), self.root)
+        return column
+
+    def points(self, clause: _Clause, space: isl.Space) -> isl.Set:
+        matrices = (self._matrix(rows, space.get_ctx()) for rows in (clause.equalities, clause.inequalities))
+        order = isl.dim_type.cst, isl.dim_type.set, isl.dim_type.param, isl.dim_type.div
+        points = isl.Set.from_basic_set(isl.BasicSet.from_constraint_matrices(space, *matrices, *order))
+        for choice in clause.choices:
+            points = points.intersect(reduce(isl.Set.union, (self.points(option, space) for option in choice)))
+            if points.n_basic_set() > _MANY_PIECES:
+                pieces = (isl.Set.from_basic_set(piece) for piece in points.get_basic_sets() if not piece.is_empty())
+                points = reduce(isl.Set.union, pieces, isl.Set.empty(space))
+        return points
+
+    def _matrix(self, rows: Sequence[Row], context: isl.Context) -> isl.Mat:
+        matrix = isl.Mat.alloc(context, 0, self.width).add_zero_rows(len(rows))
+        for n, row in enumerate(rows):
+            for column, value in row.items():
+                if value:
+                    small = abs(value) < 1 << 63
+                    number = isl.Val.int_from_si(context, value) if small else isl.Val(str(value), context)
+                    matrix = matrix.set_element_val(n, column, number)
+        return matrix
+
+
+_MANY_PIECES = 8
+
+
+def _lifted(conditions: Iterable[Expr], visible: Sequence[str], context: isl.Context) -> isl.Set:
+    """The solutions, with the `visible` variables first, and then the others and the compound atoms."""
+    conditions = tuple(conditions)
+    system = _System([*visible, *sorted(variables_of(conditions).difference(visible))])
+    for condition in conditions:
+        system.add(condition, system.root)
+    return system.points(system.root, isl.Space.set_alloc(context, 0, system.width - 1))
 
 
 def _set(conditions: Iterable[Expr], visible: Sequence[str], context: isl.Context) -> isl.Set:
     """The values of the `visible` variables for which some values of the others meet the conditions."""
-    conditions = conjuncts(*conditions)
-    hidden = sorted(variables_of(conditions).difference(visible))
-    formula = _Formula([*visible, *hidden])
-    text = " and ".join(map(formula.condition, conditions)) or "0 = 0"
-    if quantified := [*(formula.symbols[name] for name in hidden), *formula.unknowns]:
-        text = f"exists ({', '.join(quantified)} : {text})"
-    return isl.Set(f"{{ [{', '.join(formula.symbols[name] for name in visible)}] : {text} }}", context)
+    points = _lifted(conditions, visible, context)
+    return points.project_out(isl.dim_type.set, len(visible), points.dim(isl.dim_type.set) - len(visible))
 
 
 def _point(points: isl.Set, names: Sequence[str]) -> dict[str, int] | None:
@@ -87,7 +143,7 @@ def solve(conditions: Iterable[Expr]) -> dict[str, int] | None:
     if FALSE in conditions:
         return None
     names = sorted(variables_of(conditions))
-    return _point(_set(conditions, names, isl.Context()), names)
+    return _point(_lifted(conditions, names, isl.Context()), names)
 
 
 def uncovered(needed: Iterable[Expr], covers: Iterable[Iterable[Expr]], shared: Sequence[str]) -> dict[str, int] | None:

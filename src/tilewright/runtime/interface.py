@@ -6,7 +6,7 @@ from inspect import Parameter, Signature
 from typing import Any
 
 from tilewright.errors import Error
-from tilewright.language.python.translate import Guard, Place
+from tilewright.language.python.captures import Guard, Place
 from tilewright.runtime._native import Dispatcher, Launcher
 
 

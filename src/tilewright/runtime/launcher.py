@@ -11,7 +11,7 @@ from tilewright.ir.calls import argument_strides, scalar_type
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Atom, Index, index
 from tilewright.ir.program import ArrayParameter, FixedParameter, Parameter, Program, Result, ScalarParameter
-from tilewright.language.python.translate import Place
+from tilewright.language.python.captures import Place
 from tilewright.runtime._native import Launcher, Library
 from tilewright.runtime.interface import Interface
 

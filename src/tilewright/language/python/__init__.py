@@ -1,0 +1,1 @@
+"""Plain Python loops into flat programs, by running them on symbolic values."""

@@ -1,0 +1,373 @@
+"""Running the statements of one call. Calls of helpers are inlined, each with a frame of its own."""
+
+import ast
+import inspect
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from types import FunctionType
+
+from tilewright.ir.expr import FALSE, TRUE, Const, FailureKind, Load, is_affine, less, negation
+from tilewright.ir.index import Expr, Index, index
+from tilewright.ir.stmt import Axis, Block, Body, Fail, If, Leave, Loop, Stmt, While
+from tilewright.language.python import arrays
+from tilewright.language.python.builder import Builder
+from tilewright.language.python.captures import Place
+from tilewright.language.python.conversions import stored
+from tilewright.language.python.expressions import Evaluator
+from tilewright.language.python.iterations import iteration
+from tilewright.language.python.liveness import carried_variables, names_in
+from tilewright.language.python.parameters import Parameters
+from tilewright.language.python.source import Refusal, source_of
+from tilewright.language.python.values import Iteration, Scalar, Value, View, describe
+from tilewright.language.python.variables import Bindings, Home, Variables, same_value, settled
+from tilewright.language.python.views import subscript
+
+MAX_DEPTH = 24
+_RAISED: dict[type, FailureKind] = {
+    IndexError: "index",
+    ValueError: "range",
+    OverflowError: "range",
+    AssertionError: "assert",
+}
+
+
+@dataclass
+class Exit:
+    """Where `break`, `continue` or `return` goes: the end of a block, which exists only if something does."""
+
+    stem: str
+    name: str | None = None
+    paths: list[Bindings] = field(default_factory=list)
+
+    def around(self, body: Sequence[Stmt]) -> Body:
+        return (Block(self.name, (), tuple(body), origin=body[0].origin),) if self.name else tuple(body)
+
+
+class Frame:
+    def __init__(
+        self, function: FunctionType, bindings: Bindings, parameters: Parameters, path: tuple[Hashable, ...]
+    ) -> None:
+        self.function = function
+        self.parameters = parameters
+        self.builder: Builder = parameters.builder
+        self.path = path
+        """The calls and unrolled iterations that led here."""
+        self.source = source_of(function)
+        self.variables = Variables(self.builder, bindings)
+        self.evaluator = Evaluator(self)
+        self._carried = carried_variables(self.source.body)
+        self._loops: list[tuple[Exit, Exit]] = []
+        self._return = Exit(function.__name__)
+        self._results: list[Value] = []
+        self._home = Home(self.builder, self.builder.scope, "result", (path, "return"))
+
+    def run(self) -> Value:
+        builder = self.builder
+        outer = builder.origin, builder.may_have_left
+        with builder.nested(builder.context) as scope:
+            if self._body(self.source.body):
+                self._results.append(None)
+        builder.scope.body += self._return.around(scope.body)
+        if not all(same_value(self._results[0], other) for other in self._results):
+            problem = f"{self.function.__name__} returns different arrays or kinds of value on different paths"
+            raise Refusal(problem).at(self.source.origin(self.source.line))
+        builder.origin, builder.may_have_left = outer
+        return self._results[0] if self._results else None
+
+    # What expressions need
+
+    def lookup(self, name: str) -> Value:
+        code = self.function.__code__
+        if name in self.variables.bindings or name in (*code.co_varnames, *code.co_cellvars):
+            return self.variables.read(name)
+        if name in code.co_freevars and self.function.__closure__:
+            cell = self.function.__closure__[code.co_freevars.index(name)]
+            return self.parameters.capture(Place(cell, "cell_contents"), name)
+        value = self.parameters.capture(Place(self.function.__globals__, name), name)
+        if name not in self.function.__globals__ and name not in self.function.__builtins__:
+            raise Refusal(f"the name {name} is not defined")
+        return value if name in self.function.__globals__ else self.function.__builtins__[name]
+
+    def call(self, node: ast.AST, function: FunctionType, args: Sequence[Value], kw: Mapping[str, Value]) -> Value:
+        if len(self.path) > MAX_DEPTH:
+            raise Refusal(f"{function.__name__} calls itself too deeply to be inlined", "Write it as a loop.")
+        try:
+            bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kw)
+        except TypeError as error:
+            raise Refusal(f"cannot call {function.__name__}: {error}") from None
+        bound.apply_defaults()
+        bindings = {name: settled(self.builder, name, value) for name, value in bound.arguments.items()}
+        return Frame(function, bindings, self.parameters, (*self.path, node)).run()
+
+    def total(self, node: ast.GeneratorExp | ast.ListComp) -> Value:
+        """`sum(term for ...)`, as the loops that it stands for."""
+        if node not in self.builder.findings.sums:
+            self.builder.findings.sums[node] = _summation(node)
+        body = self.builder.findings.sums[node]
+        outer, origin = self.variables, self.builder.origin
+        self.variables = Variables(self.builder, dict(outer.bindings))
+        self._carried |= carried_variables([*body, ast.Return(ast.Name(_SUM, ast.Load()))])
+        self._body(body)
+        total, self.variables, self.builder.origin = self.variables.read(_SUM), outer, origin
+        return total
+
+    # Statements. Each returns whether control can reach its end.
+
+    def _body(self, nodes: Sequence[ast.stmt]) -> bool:
+        for node in nodes:
+            origin = self.builder.origin = self.source.origin(node.lineno)
+            try:
+                if not self._statement(node):
+                    return False
+            except Refusal as refusal:
+                raise refusal.at(origin) from None
+        return True
+
+    def _statement(self, node: ast.stmt) -> bool:
+        match node:
+            case ast.Assign(targets, value):
+                self._assignment(targets, value)
+            case ast.AnnAssign(target, _, ast.expr() as value):
+                self._assignment([target], value)
+            case ast.AugAssign():
+                self._update(node)
+            case ast.If():
+                return self._if(node)
+            case ast.For(orelse=[]):
+                return self._for(node)
+            case ast.While(orelse=[]):
+                return self._while(node)
+            case ast.Break() | ast.Continue():
+                return self._leave(self._loops[-1][isinstance(node, ast.Continue)])
+            case ast.Return(value):
+                return self._give(self.evaluator.value(value) if value else None, node is self.source.body[-1])
+            case ast.Assert(test, message):
+                self._assert(self.evaluator.condition(test), "assert", _message(message, "this assertion fails"))
+            case ast.Raise(ast.Call(kind, arguments)) if self.evaluator.value(kind) in _RAISED:
+                message_node = arguments[0] if arguments else None
+                self._assert(FALSE, _RAISED[self.evaluator.value(kind)], _message(message_node, "an error is raised"))
+                return False
+            case ast.Expr(value):
+                settled(self.builder, "unused", self.evaluator.value(value))
+            case ast.Pass() | ast.AnnAssign():
+                pass
+            case _:
+                raise Refusal("this statement is not supported in a kernel", _ADVICE.get(type(node), ""))
+        return True
+
+    def _assignment(self, targets: Sequence[ast.expr], node: ast.expr) -> None:
+        self.builder.naming = targets[0].id if isinstance(targets[0], ast.Name) else "array"
+        value = self.evaluator.value(node)
+        if len(targets) > 1:
+            value = settled(self.builder, "value", value)
+        for target in targets:
+            self._assign(target, value)
+
+    def _assign(self, target: ast.expr, value: Value) -> None:
+        match target:
+            case ast.Name(name):
+                self.variables.assign(name, value)
+            case ast.Tuple(parts) | ast.List(parts):
+                items = settled(self.builder, "item", self.evaluator.items(value))
+                if len(items) != len(parts):
+                    raise Refusal(f"{len(items)} values cannot be unpacked into {len(parts)} names")
+                for part, item in zip(parts, items, strict=True):
+                    self._assign(part, item)
+            case ast.Subscript(owner, key):
+                value, *place = self.evaluator.values([owner, key], [value])
+                self._store(self._place(*place), value)
+            case _:
+                raise Refusal(f"cannot assign to {ast.unparse(target)} in a kernel")
+
+    def _place(self, owner: Value, key: Value) -> Load | View:
+        if not isinstance(owner, View):
+            raise Refusal(f"cannot assign to an item of {describe(owner)}")
+        return subscript(self.builder, owner, key)
+
+    def _store(self, place: Load | View, value: Value) -> None:
+        if isinstance(place, View):
+            arrays.assign(self.builder, place, value)
+        else:
+            self.builder.store(place, stored(self.builder, value, place.dtype))
+
+    def _update(self, node: ast.AugAssign) -> None:
+        evaluator = self.evaluator
+        match node.target:
+            case ast.Name(name):
+                self.variables.assign(name, evaluator.operate(node.op, *evaluator.values([node.value], [self.lookup(name)])))
+            case ast.Subscript(owner, key):
+                owner_value, key_value = evaluator.values([owner, key])
+                place = self._place(owner_value, key_value)
+                old = Scalar(place, False) if isinstance(place, Load) else place
+                old, key_value, term = evaluator.values([node.value], [old, key_value])
+                self._store(self._place(owner_value, key_value), evaluator.operate(node.op, old, term))
+            case _:
+                raise Refusal(f"cannot assign to {ast.unparse(node.target)} in a kernel")
+
+    def _assert(self, condition: Expr, kind: FailureKind, problem: str) -> None:
+        builder = self.builder
+        if not (is_affine(condition) and builder.demand(condition, kind, problem)):
+            fail = Fail(builder.failure(kind, problem), origin=builder.origin)
+            builder.emit(fail if condition == FALSE else If(negation(condition), (fail,)))
+
+    def _leave(self, exit: Exit) -> bool:
+        exit.name = exit.name or self.builder.name(exit.stem)
+        exit.paths.append(dict(self.variables.bindings))
+        self.builder.emit(Leave(exit.name))
+        self.builder.may_have_left = True
+        return False
+
+    def _give(self, value: Value, last: bool) -> bool:
+        certain = self.builder.scope.branch_depth == self._home.scope.branch_depth and not self._loops
+        if not self._results and (last or certain):
+            self._results.append(settled(self.builder, "result", value))
+            return False
+        self._results.append(self._home.put(value))
+        return not last and self._leave(self._return)
+
+    def _if(self, node: ast.If) -> bool:
+        builder, variables = self.builder, self.variables
+        condition, origin = self.evaluator.condition(node.test), builder.origin
+        if isinstance(condition, Const):
+            return self._body(node.body if condition.value else node.orelse)
+        with variables.pinning(self._carried[node], (self.path, node)):
+            before, paths, bodies = variables.bindings, [], []
+            for given, nodes in (condition, node.body), (negation(condition), node.orelse):
+                variables.bindings = dict(before)
+                with builder.nested(builder.context.given(given), branch=True) as scope:
+                    if self._body(nodes):
+                        paths.append((given, variables.bindings))
+                bodies.append(tuple(scope.body))
+            variables.join([bindings for _, bindings in paths])
+        builder.emit(If(condition, *bodies, origin=origin))
+        if len(paths) == 1:
+            builder.context = builder.context.given(paths[0][0])
+        return bool(paths)
+
+    def _for(self, node: ast.For) -> bool:
+        builder, variables = self.builder, self.variables
+        items = ast.Tuple(node.iter.elts, ast.Load()) if isinstance(node.iter, ast.List) else node.iter
+        over, leaving = self.evaluator.value(items), Exit("loop")
+        with variables.pinning(self._carried[node], (self.path, node)):
+            with builder.nested(builder.context) as scope:
+                if isinstance(over, tuple):
+                    paths = self._unrolled(node, settled(builder, "item", over), leaving)
+                else:
+                    paths = self._counted(node, iteration(builder, over), leaving, ())
+            builder.scope.body += leaving.around(scope.body)
+            variables.join([*paths, *leaving.paths])
+        return bool(paths or leaving.paths)
+
+    def _unrolled(self, node: ast.For, items: Sequence[Value], leaving: Exit) -> list[Bindings]:
+        outer = self.path
+        for position, item in enumerate(items):
+            self.path = (*outer[:-1], (outer[-1], node, position))
+            self.builder.origin = self.source.origin(node.lineno)
+            self._assign(node.target, item)
+            paths = self._iteration(node, leaving)
+            self.path = outer
+            if not paths:
+                return []
+            self.variables.join(paths)
+        return [self.variables.bindings]
+
+    def _counted(self, node: ast.For, over: Iteration, leaving: Exit, counters: tuple[Index, ...]) -> list[Bindings]:
+        builder = self.builder
+        if len(counters) == len(over.bounds):
+            self._assign(node.target, over.item(*counters))
+            return self._iteration(node, leaving)
+        start, stop = over.bounds[len(counters)]
+        before, origin = dict(self.variables.bindings), builder.origin
+        if builder.proves(negation(less(start, stop))):
+            return [before]
+        stems = sorted(names_in(node.target, ast.Store), key=ast.unparse(node.target).index) or ["n"]
+        axis = Axis(builder.name(stems[min(len(counters), len(stems) - 1)]), start, stop)
+        with builder.nested(builder.context.counting([axis]), own_temporaries=True, branch=True) as scope:
+            paths = self._counted(node, over, leaving, (*counters, index(axis.name)))
+        builder.emit(Loop((axis,), tuple(scope.body), temporaries=tuple(scope.temporaries), origin=origin))
+        self._check_carried(node, before, paths, leaving)
+        return paths if builder.proves(less(start, stop)) else [*paths, before]
+
+    def _while(self, node: ast.While) -> bool:
+        builder, variables, leaving = self.builder, self.variables, Exit("loop")
+        with variables.pinning(self._carried[node], (self.path, node)):
+            before, origin = dict(variables.bindings), builder.origin
+            with builder.nested(replace(builder.context, certain=False), branch=True) as scope:
+                condition = self.evaluator.condition(node.test)
+                if scope.body:  # the test takes statements of its own, so it moves into the body
+                    with builder.nested(builder.context) as stop:
+                        self._leave(leaving)
+                    builder.emit(If(negation(condition), tuple(stop.body)))
+                    condition = TRUE
+                paths = self._iteration(node, leaving)
+            builder.scope.body += leaving.around([While(condition, tuple(scope.body), origin=origin)])
+            self._check_carried(node, before, paths, leaving)
+            paths = [*leaving.paths, *([] if condition == TRUE else [before, *paths])]
+            variables.join(paths)
+        return bool(paths)
+
+    def _iteration(self, node: ast.For | ast.While, leaving: Exit) -> list[Bindings]:
+        """Runs a loop's body once, and returns the paths that go on to the next iteration."""
+        builder, skipping = self.builder, Exit("step")
+        self._loops.append((leaving, skipping))
+        outer = builder.may_have_left
+        builder.may_have_left |= _can_stop(node.body)
+        with builder.nested(builder.context) as scope:
+            reached = self._body(node.body)
+        builder.scope.body += skipping.around(scope.body)
+        builder.may_have_left = outer or bool(self._return.name)
+        self._loops.pop()
+        return [*skipping.paths, *([self.variables.bindings] if reached else [])]
+
+    def _check_carried(
+        self, node: ast.stmt, before: Bindings, paths: Sequence[Bindings], leaving: Exit
+    ) -> None:
+        """Refuses an array variable that an iteration changes for the next one, or for the code after the loop."""
+        for name in sorted(self._carried[node]):
+            for value in (path[name] for path in (*paths, *leaving.paths) if name in path):
+                changed = name in before and not same_value(before[name], value)
+                if changed or (name not in before and not _is_numbers(value)):
+                    advice = "Only numbers can be carried. Index one array with a variable, as in grids[t % 2]."
+                    raise Refusal(f"the loop changes which array or object the variable {name} holds", advice)
+
+
+_SUM = "sum'"
+_ADVICE: dict[type[ast.stmt], str] = {
+    ast.For: "Replace the loop's else with a flag.",
+    ast.While: "Replace the loop's else with a flag.",
+    ast.FunctionDef: "Define the helper outside the kernel.",
+    ast.Import: "Import it outside the kernel.",
+    ast.ImportFrom: "Import it outside the kernel.",
+    ast.Global: "Return the value, or store it in an array.",
+    ast.Nonlocal: "Return the value, or store it in an array.",
+    ast.Raise: "A kernel can raise ValueError(...), IndexError(...), OverflowError(...) or AssertionError(...).",
+}
+
+
+def _is_numbers(value: Value) -> bool:
+    return all(map(_is_numbers, value)) if isinstance(value, tuple) else isinstance(value, Scalar)
+
+
+def _message(node: ast.expr | None, default: str) -> str:
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else default
+
+
+def _can_stop(nodes: Sequence[ast.stmt], own: bool = True) -> bool:
+    """Whether a loop's body can keep its later iterations from running."""
+    return any(
+        _can_stop([*node.body, *node.orelse], own and isinstance(node, ast.If))
+        if isinstance(node, ast.If | ast.For | ast.While)
+        else isinstance(node, ast.Return) or (own and isinstance(node, ast.Break))
+        for node in nodes
+    )
+
+
+def _summation(node: ast.GeneratorExp | ast.ListComp) -> list[ast.stmt]:
+    total = ast.Name(_SUM, ast.Store())
+    nest: ast.stmt = ast.AugAssign(total, ast.Add(), node.elt)
+    for clause in reversed(node.generators):
+        for test in reversed(clause.ifs):
+            nest = ast.If(test, [nest], [])
+        nest = ast.For(clause.target, clause.iter, [nest], [])
+    body = [ast.Assign([total], ast.Constant(0), lineno=node.lineno), nest]
+    return [ast.fix_missing_locations(ast.copy_location(statement, node)) for statement in body]

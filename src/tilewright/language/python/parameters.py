@@ -1,0 +1,125 @@
+"""A function's arguments and captured values, as a program's parameters and guards."""
+
+from collections.abc import Collection
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.calls import Array, dense_strides, same_view
+from tilewright.ir.dtypes import DTYPES, is_integer
+from tilewright.ir.expr import Load
+from tilewright.ir.index import Index, index
+from tilewright.ir.program import (
+    MAX_SIZE,
+    REQUIRED,
+    ArrayParameter,
+    FixedParameter,
+    Parameter,
+    ScalarParameter,
+    Size,
+    SizeParameter,
+)
+from tilewright.language.python.builder import Builder
+from tilewright.language.python.captures import Guard, Place
+from tilewright.language.python.source import Refusal
+from tilewright.language.python.values import Scalar, Value, View, is_number, scalar
+from tilewright.language.tensor import Tensor
+
+Dynamic = bool | Collection[tuple[str, int | None]]
+"""Which axes of which arrays, and (with None for the axis) which integers, are left symbolic."""
+
+_LIBRARIES = ("math", "numpy", "itertools", "ml_dtypes")
+_IMMUTABLE = (type(None), str, int, float, np.generic, np.dtype, type, FunctionType, np.ufunc, type(abs))
+
+
+class Parameters:
+    def __init__(self, builder: Builder, dynamic: Dynamic) -> None:
+        self.builder = builder
+        self.dynamic = dynamic
+        self.declared: list[Parameter] = []
+        self.guards: dict[tuple[int, str], Guard] = {}
+        self.captured: dict[tuple[int, str], tuple[Place, View]] = {}
+        self._arrays: list[tuple[Array, Buffer]] = []
+
+    def argument(self, name: str, value: Any, default: object) -> Value:
+        if isinstance(value, np.ndarray | Tensor):
+            return self._array(name, value, default, self.dynamic)
+        if not is_number(value):
+            if not _is_constant(value):
+                advice = "Pass NumPy arrays and numbers, or None, strings, dtypes, functions and tuples of these."
+                raise Refusal(f"argument {name} is of type {type(value).__name__}, which is not supported", advice)
+            self.declared.append(FixedParameter(name, value, default=default))
+            return value
+        if name in self.builder.findings.indexing:
+            if not self._is_dynamic(name, None, self.dynamic):
+                self.declared.append(FixedParameter(name, value, default=default))
+                return value
+            if type(value) is int and 0 <= value <= MAX_SIZE:
+                self.declared.append(SizeParameter(name, default=default))
+                self.builder.sizes.append(Size(name, value))
+                return Scalar(index(name), True)
+        kind = scalar(value).type
+        buffer = Buffer(name, kind.dtype, ())
+        self.declared.append(ScalarParameter(name, buffer, kind.python, default=default))
+        if is_integer(kind.dtype):
+            self.builder.sources[name] = frozenset({name})
+        return Scalar(Load(buffer, ()), kind.python)
+
+    def capture(self, place: Place, label: str) -> Value:
+        """The value at a place. An array becomes a hidden argument, and anything else is guarded."""
+        value = place.get()
+        if isinstance(value, np.ndarray):
+            if place.key not in self.captured:
+                name = self.builder.name(label.rpartition(".")[2])
+                self.captured[place.key] = place, self._array(name, value, value, False)
+            return self.captured[place.key][1]
+        if isinstance(value, list | dict | set) or (isinstance(value, tuple) and not _is_constant(value)):
+            raise Refusal(f"{label} could change without the kernel noticing", "Use a tuple of numbers or an array.")
+        if not (isinstance(place.owner, ModuleType) and place.owner.__name__ in _LIBRARIES):
+            self.guards.setdefault(place.key, Guard(place, value, label))
+        return value
+
+    def _array(self, name: str, array: Array | Tensor, default: object, dynamic: Dynamic) -> View:
+        if array.dtype not in DTYPES.values():
+            advice = f"Convert it with astype. The types are {', '.join(DTYPES)}, in the machine's byte order."
+            raise Refusal(f"the array {name} has the type {array.dtype}, which is not supported", advice)
+        twins = (buffer for other, buffer in self._arrays if isinstance(array, np.ndarray) and same_view(array, other))
+        if (buffer := next(twins, None)) is None:
+            shape = tuple(
+                self._size(f"{name}_{axis}", extent) if self._is_dynamic(name, axis, dynamic) else index(extent)
+                for axis, extent in enumerate(array.shape)
+            )
+            buffer = Buffer(name, array.dtype, shape, strides=self._strides(name, array, shape))
+            if isinstance(array, np.ndarray):
+                self._arrays.append((array, buffer))
+        self.declared.append(ArrayParameter(name, buffer, default=default))
+        return View.of(buffer, name)
+
+    def _strides(self, name: str, array: Array | Tensor, shape: tuple[Index, ...]) -> tuple[Index, ...] | None:
+        if isinstance(array, Tensor) or array.flags.c_contiguous:
+            return None
+        if array.flags.f_contiguous:
+            return dense_strides(shape[::-1])[::-1]
+        if any(stride % array.itemsize for stride in array.strides):
+            raise Refusal(f"the strides of {name} are not multiples of its element's size", "Pass a copy.")
+        symbolic = any(extent.terms for extent in shape)
+        return tuple(
+            self._size(f"{name}_stride{axis}", step) if symbolic and step > 1 else index(step)
+            for axis, step in enumerate(stride // array.itemsize for stride in array.strides)
+        )
+
+    def _size(self, stem: str, hint: int) -> Index:
+        self.builder.sizes.append(Size(name := self.builder.name(stem), hint))
+        return index(name)
+
+    @staticmethod
+    def _is_dynamic(name: str, axis: int | None, dynamic: Dynamic) -> bool:
+        return dynamic if isinstance(dynamic, bool) else (name, axis) in dynamic
+
+
+def _is_constant(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_constant, value))
+    return value is not REQUIRED and isinstance(value, _IMMUTABLE)

@@ -1,0 +1,86 @@
+"""From a function and its arguments to a flat program: loops, branches and stores, without schedulable blocks."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import FunctionType
+from typing import Any
+
+from tilewright.errors import Error
+from tilewright.ir.expr import Load
+from tilewright.ir.program import REQUIRED, Program, Result
+from tilewright.language.python.builder import Builder, Findings, Restart
+from tilewright.language.python.captures import Guard, Place
+from tilewright.language.python.frame import Frame
+from tilewright.language.python.parameters import Dynamic, Parameters
+from tilewright.language.python.source import Refusal, source_of
+from tilewright.language.python.values import Value, View, describe, is_number, scalar
+
+
+@dataclass(frozen=True)
+class Translation:
+    program: Program
+    guards: tuple[Guard, ...]
+    captured: tuple[Place, ...]
+    """Where the program's last parameters, which the function does not have, are found."""
+
+
+def translate(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    *,
+    dynamic: Dynamic = False,
+    strict: bool = False,
+) -> Translation:
+    if not isinstance(function, FunctionType):
+        raise Error(f"expected a function defined with def, but got {function!r}")
+    source = source_of(function)
+    origin, findings = source.origin(source.line), Findings()
+    while True:
+        try:
+            translation = _attempt(function, args, kwargs, Parameters(Builder(findings, origin), dynamic))
+        except Restart:
+            continue
+        except Refusal as refusal:
+            raise refusal.at(origin) from None
+        return replace(translation, program=replace(translation.program, strict=strict, origin=origin))
+
+
+def _attempt(function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any], given: Parameters) -> Translation:
+    builder, signature = given.builder, inspect.signature(function, follow_wrapped=False)
+    if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()):
+        raise Refusal("a kernel cannot take *args or **kwargs", "Name each parameter, and compile the innermost def.")
+    call = signature.bind(*args, **kwargs)
+    call.apply_defaults()
+    builder.names.update(signature.parameters)
+    bindings = {
+        name: given.argument(name, call.arguments[name], REQUIRED if formal.default is formal.empty else formal.default)
+        for name, formal in signature.parameters.items()
+    }
+    returned = Frame(function, bindings, given, ("kernel",)).run()
+    values = returned if isinstance(returned, tuple) else () if returned is None else (returned,)
+    results = tuple(_result(builder, value) for value in values)
+    program = Program(
+        function.__name__,
+        tuple(given.declared),
+        tuple(builder.scope.body),
+        tuple(buffer for buffer in builder.scope.temporaries if all(buffer != result.buffer for result in results)),
+        tuple(builder.sizes),
+        tuple(builder.requirements.values()),
+        results,
+        isinstance(returned, tuple),
+    )
+    return Translation(program, tuple(given.guards.values()), tuple(place for place, _ in given.captured.values()))
+
+
+def _result(builder: Builder, value: Value) -> Result:
+    if is_number(value):
+        kept: Load = builder.keep("result", scalar(value).expr)
+        return Result(kept.buffer, "python" if scalar(value).python else "numpy")
+    if not isinstance(value, View):
+        raise Refusal(f"a kernel returns arrays and numbers, but this one returns {describe(value)}")
+    if value != View.of(value.buffer, value.label) or value.buffer.name in builder.in_loops:
+        advice = "Return a whole array that is made outside any loop, or a copy."
+        raise Refusal(f"this view of {value.label} cannot be returned", advice)
+    return Result(value.buffer, "array")

@@ -1,0 +1,152 @@
+"""What a variable can hold while a function is translated.
+
+A value that is known now is the Python object itself. The classes here stand for the others.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.calls import PYTHON_TYPES
+from tilewright.ir.dtypes import BOOL, DTYPES, FLOAT64, INT64, DType, limits
+from tilewright.ir.expr import Load, const, constant_value, is_affine
+from tilewright.ir.index import ZERO, Expr, Index, has_data
+from tilewright.language.python.source import Refusal
+
+Value = Any
+
+
+@dataclass(frozen=True)
+class Type:
+    dtype: DType
+    python: bool
+    """Whether it is Python's bool, int or float, which gives way to a NumPy type."""
+
+    def __str__(self) -> str:
+        return PYTHON_TYPES[self.dtype.name].__name__ if self.python else self.dtype.name
+
+    def join(self, other: "Type") -> "Type":
+        """The type of a variable that may have either."""
+        if self.python == other.python:
+            try:
+                return Type(np.promote_types(self.dtype, other.dtype), self.python)
+            except TypeError:
+                return Type(np.add.resolve_dtypes((self.dtype, other.dtype, None))[0], False)
+        weak, strong = (self, other) if self.python else (other, self)
+        return Type(np.result_type(strong.dtype, PYTHON_TYPES[weak.dtype.name](0)), False)
+
+
+@dataclass(frozen=True)
+class Scalar:
+    expr: Expr
+    python: bool
+
+    @property
+    def dtype(self) -> DType:
+        return self.expr.dtype
+
+    @property
+    def type(self) -> Type:
+        return Type(self.dtype, self.python)
+
+    @property
+    def pure(self) -> bool:
+        """Whether it depends only on loop variables and sizes, so that it can be repeated wherever it is used."""
+        return not has_data(self.expr) if isinstance(self.expr, Index) else is_affine(self.expr)
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """An axis of a view. It moves by `step` along `axis` of the buffer, or nowhere if that is None."""
+
+    axis: int | None
+    step: int
+    extent: Index
+
+
+@dataclass(frozen=True)
+class View:
+    """An array, or part of one. `label` is what the user calls it."""
+
+    label: str
+    buffer: Buffer
+    corner: tuple[Index, ...]
+    dimensions: tuple[Dimension, ...]
+
+    @classmethod
+    def of(cls, buffer: Buffer, label: str | None = None) -> "View":
+        dimensions = tuple(Dimension(axis, 1, extent) for axis, extent in enumerate(buffer.shape))
+        return cls(label or buffer.name, buffer, (ZERO,) * len(dimensions), dimensions)
+
+    @property
+    def shape(self) -> tuple[Index, ...]:
+        return tuple(dimension.extent for dimension in self.dimensions)
+
+    def element(self, positions: tuple[Index, ...]) -> Load:
+        indices = list(self.corner)
+        for dimension, position in zip(self.dimensions, positions, strict=True):
+            if dimension.axis is not None:
+                indices[dimension.axis] += position * dimension.step
+        return Load(self.buffer, tuple(indices))
+
+
+@dataclass(frozen=True)
+class Iteration:
+    """What a `for` runs over: loops from each start up to each stop, and the item for their variables."""
+
+    bounds: tuple[tuple[Index, Index], ...]
+    item: Callable[..., Value]
+    reusable: bool = False
+    """Whether iterating leaves it as it was, like a range."""
+
+
+@dataclass(frozen=True)
+class Method:
+    view: View
+    name: str
+
+
+def is_number(value: Value) -> bool:
+    if isinstance(value, np.generic):
+        return value.dtype in DTYPES.values()
+    return isinstance(value, Scalar | int | float)
+
+
+def is_known(value: Value) -> bool:
+    if isinstance(value, tuple):
+        return all(map(is_known, value))
+    return not isinstance(value, Scalar | View | Iteration | Method)
+
+
+def scalar(value: Value) -> Scalar:
+    """Any number as an expression."""
+    if isinstance(value, Scalar):
+        return value
+    if not is_number(value):
+        advice = "Write a loop over its elements." if isinstance(value, View) else ""
+        raise Refusal(f"expected a number, but got {describe(value)}", advice)
+    if isinstance(value, np.generic):
+        return Scalar(const(value, value.dtype), False)
+    if isinstance(value, int) and not limits(INT64)[0] <= value <= limits(INT64)[1]:
+        raise Refusal(f"the integer {value} does not fit 64 bits", "Give it a type, as in np.uint64(...) or float(...).")
+    return Scalar(const(value, BOOL if isinstance(value, bool) else INT64 if isinstance(value, int) else FLOAT64), True)
+
+
+def number(expr: Expr, python: bool = True) -> Value:
+    """The value for an expression: the number itself if it is a constant."""
+    known = constant_value(expr)
+    return Scalar(expr, python) if known is None else known if python else expr.dtype.type(known)
+
+
+def describe(value: Value) -> str:
+    match value:
+        case View():
+            return f"the array {value.label}"
+        case Scalar():
+            return f"a value of type {value.type} that is known only at run time"
+        case Iteration() | Method():
+            return "an iterator" if isinstance(value, Iteration) else f"the method {value.name}"
+    return repr(value) if is_known(value) else "a tuple"
