@@ -21,8 +21,9 @@ from tilewright.ir.index import index
 from tilewright.language.python.captures import Place
 from tilewright.language.python.translate import Translation, translate
 from tilewright.language.tensor import Tensor
+from tilewright.ir.stmt import written_by
 from tilewright.runtime._native import Dispatcher
-from tilewright.runtime.arguments import check_plain, written_buffers
+from tilewright.runtime.arguments import check_array
 from tilewright.runtime.executable import Call
 from tilewright.runtime.interface import Interface, name_arguments, route
 
@@ -46,12 +47,12 @@ class Definition:
     @property
     def signature(self) -> inspect.Signature:
         """The parameters that callers pass."""
-        whole = inspect.signature(self.function)
+        whole = inspect.signature(self.function, follow_wrapped=False)
         return whole.replace(parameters=[p for p in whole.parameters.values() if p.name not in self.frozen])
 
     def translate(self, arguments: Mapping[str, Any], symbolic: frozenset[Dimension] = frozenset()) -> Translation:
         """`symbolic` are dimensions to leave open even without `dynamic`. Those of frozen arrays never are."""
-        whole = inspect.signature(self.function)
+        whole = inspect.signature(self.function, follow_wrapped=False)
         given = {**arguments, **self.frozen}
         call = inspect.BoundArguments(whole, {name: given[name] for name in whole.parameters})  # type: ignore[arg-type]
         dynamic: bool | frozenset[Dimension] = symbolic
@@ -68,7 +69,7 @@ class Function(Dispatcher):
             with suppress(AttributeError):
                 setattr(self, attribute, getattr(definition.function, attribute))
         if not definition.frozen:
-            self.__wrapped__ = definition.function
+            self.__wrapped__ = self.__tilewright_function__ = definition.function
         self.__signature__ = definition.signature
         self._definition = definition
         self._kernels: tuple[Kernel, ...] = ()
@@ -120,7 +121,7 @@ class Function(Dispatcher):
             if self._kernels is not known and (found := _find(self._kernels, values)):
                 return found
             kernel = self._add_kernel(arguments)
-        return kernel, kernel._executable.bind(values)
+        return kernel, kernel._executable.admit(values)
 
     def _add_kernel(self, arguments: dict[str, Any]) -> Kernel:
         sizes = dimensions(arguments)
@@ -128,12 +129,12 @@ class Function(Dispatcher):
         translation = self._definition.translate(arguments, history.restless.intersection(sizes))
         kernel = compile_automatically(translation.program, self._interface(translation), self._definition.frozen)
         self._history, self._kernels = history, (kernel, *self._kernels[: MAX_KERNELS - 1])
-        route(self, self.__signature__, [kernel._executable for kernel in _by_preference(self._kernels)])
+        route(self, self.__signature__, [kernel._executable.launcher for kernel in _by_preference(self._kernels)])
         return kernel
 
     def _interface(self, translation: Translation) -> Interface:
         program, frozen = translation.program, self._definition.frozen
-        if written := sorted(written_buffers(program).intersection(frozen)):
+        if written := sorted(written_by(program).intersection(frozen)):
             raise Error(f"cannot freeze {written[0]}: {program.name} writes to it")
         hidden = program.parameters[len(program.parameters) - len(translation.captured) :]
         places = {parameter.name: place for parameter, place in zip(hidden, translation.captured, strict=True)}
@@ -187,8 +188,9 @@ def _find(kernels: tuple[Kernel, ...], values: dict[str, Any]) -> tuple[Kernel, 
 def _snapshot(subject: str, array: object) -> Array:
     if not isinstance(array, np.ndarray):
         raise Error(f"{subject} must be a NumPy array, but it is of type {type(array).__name__}")
-    check_plain(subject, array)
-    copy = np.array(array, order="C")
+    copy = array.copy(order="C")
+    check_array(subject, copy, written=False)
+    copy = np.asarray(copy)
     copy.flags.writeable = False
     return copy
 

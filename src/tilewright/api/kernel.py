@@ -26,7 +26,7 @@ class Kernel(Dispatcher):
         self._plan = plan
         self._threads = threads
         self._report: Report | None = None
-        route(self, self.__signature__, [executable])
+        route(self, self.__signature__, [executable.launcher])
 
     @property
     def program(self) -> Program:

@@ -20,8 +20,8 @@ def dimensions(arguments: Mapping[str, Any]) -> dict[Dimension, int]:
     for name, value in arguments.items():
         if isinstance(value, np.ndarray | Tensor):
             found.update({(name, axis): extent for axis, extent in enumerate(value.shape)})
-        elif type(value) is int:
-            found[name, None] = value
+        elif type(value) is int or isinstance(value, np.integer):
+            found[name, None] = int(value)
     return found
 
 

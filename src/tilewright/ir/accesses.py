@@ -6,12 +6,13 @@ from functools import cached_property
 
 from tilewright.ir.bounds import Ranges, ranges_of
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.expr import Junction, Load, Select, conjuncts, in_range, is_affine, negation
-from tilewright.ir.index import Expr, Index, has_data, index
+from tilewright.ir.expr import Junction, Load, Select, at_least, conjuncts, in_range, is_affine, negation
+from tilewright.ir.index import ZERO, Expr, Index, has_data, index
 from tilewright.ir.inits import from_anchor, init_block, reducing_variables
 from tilewright.ir.node import Node
+from tilewright.ir.program import MAX_SIZE, Program
 from tilewright.ir.reductions import reduction_of
-from tilewright.ir.stmt import Axis, Block, If, Leave, Loop, Origin, Stmt, Store, While, statements
+from tilewright.ir.stmt import Axis, Block, Body, If, Leave, Loop, Origin, Stmt, Store, While, statements
 from tilewright.ir.substitute import substitute
 
 
@@ -37,6 +38,9 @@ class Context:
     origin: Origin | None = None
     init: bool = False
     """Whether it is a block's init. The reducing loops are then held at their first value."""
+    sizes: tuple[str, ...] = ()
+    requirements: tuple[Expr, ...] = ()
+    """What the program assumes of its sizes."""
 
     @property
     def block(self) -> Block | None:
@@ -48,13 +52,13 @@ class Context:
 
     @cached_property
     def ranges(self) -> Ranges:
-        return ranges_of(self.axes)
+        return dict.fromkeys(self.sizes, (ZERO, index(MAX_SIZE))) | ranges_of(self.axes)
 
     @cached_property
     def constraints(self) -> tuple[Expr, ...]:
         """All that is known of the loop variables where the statement runs."""
         bounds = (c for axis in self.axes for c in in_range(index(axis.name), axis.start, axis.stop))
-        return conjuncts(*filter(is_affine, bounds), *self.conditions)
+        return (*(at_least(index(size), 0) for size in self.sizes), *filter(is_affine, bounds), *self.conditions)
 
     def resolve(self, expr: Expr) -> Expr:
         return substitute(expr, dict(self.bindings))
@@ -63,6 +67,8 @@ class Context:
         return substitute(value, dict(self.bindings))
 
     def given(self, *conditions: Expr) -> "Context":
+        if not conditions:
+            return self
         parts = conjuncts(*map(self.resolve, conditions))
         known = tuple(filter(is_affine, parts))
         return replace(self, conditions=self.conditions + known, certain=self.certain and len(known) == len(parts))
@@ -90,7 +96,8 @@ class Context:
             inner = replace(self.counting(node.axes), loops=(*self.loops, node))
         else:
             bindings = tuple((name, self.resolve_index(binding)) for name, binding in node.bindings.items())
-            inner = replace(self.given(*node.predicate), blocks=(*self.blocks, node), bindings=bindings, loops=())
+            inner = replace(self.given(*node.predicate), blocks=(*self.blocks, node), loops=())
+            inner = replace(inner, bindings=bindings or self.bindings)
             inner = inner.given(*node.domain)
             if not node.store and any(isinstance(s, Leave) and s.block == node.name for s in statements(node)):
                 inner = replace(inner, certain=False)
@@ -135,16 +142,21 @@ def contexts_of(node: Stmt, context: Context) -> Iterator[tuple[Stmt, Context]]:
     if node.origin:
         context = replace(context, origin=node.origin)
     yield node, context
+    if isinstance(node, Block) and node.init:
+        yield from contexts_of(node.init, context.of_init(node))
+    for body, inner in inner_contexts(node, context):
+        yield from contexts(body, inner)
+
+
+def inner_contexts(node: Stmt, context: Context) -> list[tuple[Body, Context]]:
     match node:
         case Loop() | Block():
-            if isinstance(node, Block) and node.init:
-                yield from contexts_of(node.init, context.of_init(node))
-            yield from contexts(node.body, context.inside(node))
+            return [(node.body, context.inside(node))]
         case If(condition, then, otherwise):
-            yield from contexts(then, context.given(condition).at(0))
-            yield from contexts(otherwise, context.given(negation(condition)).at(1))
+            return [(then, context.given(condition).at(0)), (otherwise, context.given(negation(condition)).at(1))]
         case While(_, body):
-            yield from contexts(body, _repeating(context))
+            return [(body, _repeating(context))]
+    return []
 
 
 def _repeating(context: Context) -> Context:
@@ -208,7 +220,13 @@ def by_buffer(found: Sequence[Access]) -> Mapping[str, list[Access]]:
     return groups
 
 
-def block_context(block: Block) -> Context:
+def program_context(program: Program) -> Context:
+    requirements = conjuncts(*(requirement.condition for requirement in program.requirements))
+    return Context(sizes=tuple(program.hints), requirements=tuple(filter(is_affine, requirements)), origin=program.origin)
+
+
+def block_context(block: Block, outer: Context | None = None) -> Context:
     """The context of a block's body, seen from its signature: the iterators stand in for loops."""
-    own = Context().counting([Axis(it.name, it.start, it.stop) for it in block.iterators])
+    own = Context(sizes=outer.sizes, requirements=outer.requirements) if outer else Context()
+    own = own.counting([Axis(it.name, it.start, it.stop) for it in block.iterators])
     return replace(own, blocks=(block,), origin=block.origin).given(*block.domain).declaring(block.temporaries)

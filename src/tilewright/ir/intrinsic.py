@@ -1,10 +1,13 @@
 """Hardware instructions, described by what they compute."""
 
+import re
 from typing import Literal
 
 from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.node import Record, record
 from tilewright.ir.program import Program
+
+PLACEHOLDER = re.compile(r"\$(?:(?P<pointer>\w+)|\{(?P<name>\w+)\[(?P<coordinates>[\d, ]*)\]\})")
 
 
 @record
@@ -15,14 +18,15 @@ class Operand(Record):
     contiguous: int
     """How many trailing axes must be dense and row-major. Along the others, elements may lie anywhere."""
     memory: str = GLOBAL
-    """`global` takes any addressable memory. A `register` operand is held in vectors of `lanes` elements."""
+    """`global` takes any addressable memory."""
     lanes: int = 1
+    """How many elements the code takes at a time, as one vector."""
 
 
 @record
 class Intrinsic(Record):
     """In `code`, `$A` points to the first element of operand A, and `${A[1, 16]}` is the element at
-    those coordinates or, for a register operand, the vector that starts there.
+    those coordinates or, for an operand with lanes, the vector that starts there.
     """
 
     name: str
@@ -35,3 +39,13 @@ class Intrinsic(Record):
 
     def operand(self, name: str) -> Operand:
         return next(operand for operand in self.operands if operand.name == name)
+
+    @property
+    def placeholders(self) -> list[tuple[str, tuple[int, ...] | None]]:
+        """The operand and the coordinates of each `$` in the code, in order. A pointer has no coordinates."""
+        return [
+            (found["pointer"], None)
+            if found["pointer"]
+            else (found["name"], tuple(map(int, found["coordinates"].replace(",", " ").split())))
+            for found in PLACEHOLDER.finditer(self.code)
+        ]

@@ -7,7 +7,7 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Failure
 from tilewright.ir.index import Expr
 from tilewright.ir.node import Node, Record, record
-from tilewright.ir.stmt import Block, Body, Loop, Origin, statements
+from tilewright.ir.stmt import Body, Origin, temporaries_of
 
 MAX_SIZE = 1 << 47
 """No symbolic size exceeds this, which lets sums of sizes be proven to fit 64 bits."""
@@ -109,9 +109,7 @@ class Program(Node):
     @property
     def buffers(self) -> dict[str, Buffer]:
         """Every buffer, by name."""
-        owners = [node for node in statements(self) if isinstance(node, Loop | Block)]
-        inner = [buffer for owner in owners for buffer in owner.temporaries]
-        return {buffer.name: buffer for buffer in (*self.arguments, *self.temporaries, *inner)}
+        return {buffer.name: buffer for buffer in (*self.arguments, *self.temporaries, *temporaries_of(self))}
 
     @property
     def hints(self) -> dict[str, int]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Failure, Load
 from tilewright.ir.index import Expr, Index
-from tilewright.ir.node import Node, Record, record
+from tilewright.ir.node import Node, Record, find, record
 
 if TYPE_CHECKING:
     from tilewright.ir.intrinsic import Intrinsic
@@ -112,6 +112,7 @@ class Iterator(Node):
 @record
 class Block(Stmt):
     """A computation behind a signature: its body sees the iterators and sizes, but no enclosing loop.
+    A block without iterators hides nothing; it only groups statements.
 
     It runs wherever `predicate` (over the enclosing loops) and `domain` (over the iterators) hold.
     The predicate keeps the iterators inside their ranges. `init` is described in `ir.inits`.
@@ -197,3 +198,20 @@ def escapes(*roots: Stmt) -> bool:
     inside = list(statements(*roots))
     blocks = {node.name for node in inside if isinstance(node, Block)}
     return any(isinstance(node, Leave) and node.block not in blocks for node in inside)
+
+
+def written_by(*roots: Node) -> frozenset[str]:
+    return frozenset(node.buffer.name for node in statements(*roots) if isinstance(node, Store))
+
+
+def read_by(*roots: Node) -> frozenset[str]:
+    return frozenset(load.buffer.name for load in find(Load, *roots))
+
+
+def touched_by(*roots: Node) -> frozenset[str]:
+    return written_by(*roots) | read_by(*roots)
+
+
+def temporaries_of(*roots: Node) -> list[Buffer]:
+    """The temporaries that the loops and blocks at or under the roots declare."""
+    return [buffer for node in statements(*roots) if isinstance(node, Loop | Block) for buffer in node.temporaries]

@@ -20,7 +20,7 @@ from tilewright.ir.expr import (
     negation,
     select,
 )
-from tilewright.ir.index import Index
+from tilewright.ir.index import Expr, Index
 from tilewright.ir.node import N, Node, rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, Loop, Store, statements
@@ -41,14 +41,14 @@ def fold(node: Node) -> Node:
 
 
 def substitute(root: N, values: Mapping[str, Index]) -> N:
-    """Replaces free variables, all at once. Of a block, only the bindings and the predicate can use any."""
+    """Replaces free variables, all at once. A block with iterators has them only in its bindings and predicate."""
 
     def visit(node: Any) -> Any:
         if node.variables.isdisjoint(values):
             return node
         if isinstance(node, Index):
             return node.replace_atoms(lambda atom: values.get(atom) if isinstance(atom, str) else inside(atom))
-        if isinstance(node, Block):
+        if isinstance(node, Block) and node.iterators:
             iterators = tuple(replace(iterator, binding=visit(iterator.binding)) for iterator in node.iterators)
             return replace(node, iterators=iterators, predicate=conjuncts(*map(visit, node.predicate)))
         return fold(node.map(visit))
@@ -72,6 +72,15 @@ def redirect(root: N, name: str, change: Callable[[tuple[Index, ...]], Load]) ->
         return node
 
     return rewrite(root, visit)
+
+
+def exchange(root: N, old: Expr, new: Expr) -> N:
+    """Replaces every occurrence of a value expression."""
+
+    def visit(node: Any) -> Any:
+        return new if node == old else node.map(visit)
+
+    return cast(N, visit(root))
 
 
 def redeclare(root: N, buffer: Buffer) -> N:

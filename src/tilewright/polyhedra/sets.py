@@ -18,7 +18,6 @@ from tilewright.ir.expr import (
     Op,
     at_least,
     conjunction,
-    conjuncts,
     disjunction,
     equal,
     in_range,
@@ -41,14 +40,27 @@ class _Clause:
     inequalities: list[Row] = field(default_factory=list)
     choices: list[list["_Clause"]] = field(default_factory=list)
 
+    def holds(self, point: Sequence[int]) -> bool:
+        return (
+            all(sum(point[column] * value for column, value in row.items()) == 0 for row in self.equalities)
+            and all(sum(point[column] * value for column, value in row.items()) >= 0 for row in self.inequalities)
+            and all(any(option.holds(point) for option in choice) for choice in self.choices)
+        )
+
 
 class _System:
     """Conditions as rows of numbers, which isl takes many times faster than text. Each compound atom is a column."""
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self.columns: dict[Atom, int] = {name: n + 1 for n, name in enumerate(names)}
-        self.width = len(names) + 1
+    def __init__(self, conditions: Iterable[Expr], first: Sequence[str], context: isl.Context) -> None:
+        conditions = tuple(conditions)
+        self.names = [*first, *sorted(variables_of(conditions).difference(first))]
+        self.columns: dict[Atom, int] = {name: n + 1 for n, name in enumerate(self.names)}
+        self.width = len(self.names) + 1
         self.root = _Clause()
+        for condition in conditions:
+            self.add(condition, self.root)
+        self.context = context
+        self.space = isl.Space.set_alloc(context, 0, self.width - 1)
 
     def add(self, condition: Expr, clause: _Clause) -> _Clause:
         match condition:
@@ -90,60 +102,58 @@ class _System:
                 self.add(conjunction(in_range(value - own * divisor, 0, divisor)), self.root)
         return column
 
-    def points(self, clause: _Clause, space: isl.Space) -> isl.Set:
-        matrices = (self._matrix(rows, space.get_ctx()) for rows in (clause.equalities, clause.inequalities))
-        order = isl.dim_type.cst, isl.dim_type.set, isl.dim_type.param, isl.dim_type.div
-        points = isl.Set.from_basic_set(isl.BasicSet.from_constraint_matrices(space, *matrices, *order))
+    def points(self, clause: _Clause) -> isl.Set:
+        points = isl.Set.from_basic_set(self.convex(clause))
         for choice in clause.choices:
-            points = points.intersect(reduce(isl.Set.union, (self.points(option, space) for option in choice)))
-            if points.n_basic_set() > _MANY_PIECES:
-                pieces = (isl.Set.from_basic_set(piece) for piece in points.get_basic_sets() if not piece.is_empty())
-                points = reduce(isl.Set.union, pieces, isl.Set.empty(space))
+            points = points.intersect(reduce(isl.Set.union, map(self.points, choice)))
+            pieces = (isl.Set.from_basic_set(piece) for piece in points.get_basic_sets() if not piece.is_empty())
+            points = reduce(isl.Set.union, pieces, isl.Set.empty(self.space))
         return points
 
-    def _matrix(self, rows: Sequence[Row], context: isl.Context) -> isl.Mat:
-        matrix = isl.Mat.alloc(context, 0, self.width).add_zero_rows(len(rows))
+    def search(self, region: isl.BasicSet, choices: list[list[_Clause]]) -> list[int] | None:
+        """A point of the region that meets the choices. Only those that a sample breaks are ever expanded."""
+        sample = region.sample_point()
+        if sample.is_void():
+            return None
+        point = [1, *(sample.get_coordinate_val(isl.dim_type.set, n).to_python() for n in range(self.width - 1))]
+        broken = next((choice for choice in choices if not any(option.holds(point) for option in choice)), None)
+        if broken is None:
+            return point
+        rest = [choice for choice in choices if choice is not broken]
+        found = (self.search(region.intersect(self.convex(option)), option.choices + rest) for option in broken)
+        return next(filter(None, found), None)
+
+    def convex(self, clause: _Clause) -> isl.BasicSet:
+        """The clause without its choices."""
+        order = isl.dim_type.cst, isl.dim_type.set, isl.dim_type.param, isl.dim_type.div
+        matrices = map(self._matrix, (clause.equalities, clause.inequalities))
+        return isl.BasicSet.from_constraint_matrices(self.space, *matrices, *order)
+
+    def _matrix(self, rows: Sequence[Row]) -> isl.Mat:
+        matrix = isl.Mat.alloc(self.context, 0, self.width).add_zero_rows(len(rows))
         for n, row in enumerate(rows):
             for column, value in row.items():
-                if value:
-                    small = abs(value) < 1 << 63
-                    number = isl.Val.int_from_si(context, value) if small else isl.Val(str(value), context)
-                    matrix = matrix.set_element_val(n, column, number)
+                if abs(value) >= 1 << 63:
+                    matrix = matrix.set_element_val(n, column, isl.Val(str(value), self.context))
+                elif value:
+                    matrix = matrix.set_element_val(n, column, isl.Val.int_from_si(self.context, value))
         return matrix
-
-
-_MANY_PIECES = 8
-
-
-def _lifted(conditions: Iterable[Expr], visible: Sequence[str], context: isl.Context) -> isl.Set:
-    """The solutions, with the `visible` variables first, and then the others and the compound atoms."""
-    conditions = tuple(conditions)
-    system = _System([*visible, *sorted(variables_of(conditions).difference(visible))])
-    for condition in conditions:
-        system.add(condition, system.root)
-    return system.points(system.root, isl.Space.set_alloc(context, 0, system.width - 1))
 
 
 def _set(conditions: Iterable[Expr], visible: Sequence[str], context: isl.Context) -> isl.Set:
     """The values of the `visible` variables for which some values of the others meet the conditions."""
-    points = _lifted(conditions, visible, context)
-    return points.project_out(isl.dim_type.set, len(visible), points.dim(isl.dim_type.set) - len(visible))
-
-
-def _point(points: isl.Set, names: Sequence[str]) -> dict[str, int] | None:
-    point = points.sample_point()
-    if point.is_void():
-        return None
-    return {name: point.get_coordinate_val(isl.dim_type.set, n).to_python() for n, name in enumerate(names)}
+    system = _System(conditions, visible, context)
+    return system.points(system.root).project_out(isl.dim_type.set, len(visible), system.width - 1 - len(visible))
 
 
 def solve(conditions: Iterable[Expr]) -> dict[str, int] | None:
     """Values of the variables that meet all the conditions, or None if there are none."""
-    conditions = conjuncts(*conditions)
+    conditions = tuple(conditions)
     if FALSE in conditions:
         return None
-    names = sorted(variables_of(conditions))
-    return _point(_lifted(conditions, names, isl.Context()), names)
+    system = _System(conditions, (), isl.Context())
+    point = system.search(system.convex(system.root), system.root.choices)
+    return None if point is None else dict(zip(system.names, point[1:], strict=False))
 
 
 def uncovered(needed: Iterable[Expr], covers: Iterable[Iterable[Expr]], shared: Sequence[str]) -> dict[str, int] | None:
@@ -155,7 +165,10 @@ def uncovered(needed: Iterable[Expr], covers: Iterable[Iterable[Expr]], shared: 
     points = _set(needed, shared, context)
     for cover in covers:
         points = points.subtract(_set(cover, shared, context))
-    return _point(points, shared)
+    point = points.sample_point()
+    if point.is_void():
+        return None
+    return {name: point.get_coordinate_val(isl.dim_type.set, n).to_python() for n, name in enumerate(shared)}
 
 
 def project(conditions: Iterable[Expr], kept: Sequence[str], given: Iterable[Expr] = ()) -> Expr:

@@ -8,14 +8,9 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.ir.calls import Array, same_view
 from tilewright.ir.program import ArrayParameter, Program
-from tilewright.ir.stmt import Store, statements
 
 MAX_WORK = 10**7
 """Bounds NumPy's search for a shared element, which can take exponential time."""
-
-
-def written_buffers(program: Program) -> frozenset[str]:
-    return frozenset(node.buffer.name for node in statements(program) if isinstance(node, Store))
 
 
 def check_aliasing(program: Program, written: frozenset[str], arrays: Mapping[str, Array]) -> None:
@@ -33,7 +28,7 @@ def check_memory(program: Program, written: frozenset[str], arrays: Mapping[str,
     for parameter in program.parameters:
         if isinstance(parameter, ArrayParameter):
             subject = f"argument {parameter.name} of {program.name}"
-            _check_array(subject, arrays[parameter.name], parameter.buffer.name in written)
+            check_array(subject, arrays[parameter.name], parameter.buffer.name in written)
     for first, second in _rivals(program, written):
         if _share(arrays[first], arrays[second]):
             target, other = (first, second) if first in written else (second, first)
@@ -43,7 +38,7 @@ def check_memory(program: Program, written: frozenset[str], arrays: Mapping[str,
             )
 
 
-def _check_array(subject: str, array: Array, written: bool) -> None:
+def check_array(subject: str, array: Array, written: bool) -> None:
     if isinstance(array, np.ma.MaskedArray | np.matrix):
         raise Error(f"{subject} is a {type(array).__name__}, which indexes in its own way. Pass a plain NumPy array.")
     if not array.flags.aligned:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 from tilewright.errors import Error
 from tilewright.ir import calls
 from tilewright.ir.program import MAX_SIZE, Program
+from tilewright.ir.stmt import written_by
 from tilewright.runtime._native import Library
-from tilewright.runtime.arguments import check_aliasing, check_memory, written_buffers
+from tilewright.runtime.arguments import check_aliasing, check_memory
 from tilewright.runtime.interface import Interface
 from tilewright.runtime.launcher import make_launcher
 
@@ -27,7 +28,7 @@ class Executable:
         self.program = program
         self.interface = interface
         self._library = library
-        self._written = written_buffers(program)
+        self._written = written_by(program)
         self._hints = tuple(size.hint for size in program.sizes)
         library.pack(tuple(frozen.get(buffer.name) for buffer in program.arguments), self._hints)
         self.launcher = make_launcher(program, self._written, interface, library)

@@ -28,11 +28,11 @@ def name_arguments(name: str, signature: Signature, args: Sequence[Any], kwargs:
     return bound.arguments
 
 
-def route(dispatcher: Dispatcher, signature: Signature, launchers: Sequence[Launcher]) -> None:
+def route(dispatcher: Dispatcher, signature: Signature, launchers: Sequence[Launcher | None]) -> None:
     """Makes the dispatcher try these launchers on every call that fits the signature."""
     parameters = signature.parameters.values()
     # A parameter that takes no keyword gets one that Python's syntax cannot spell.
     keywords = tuple(f"<{p.name}>" if p.kind == Parameter.POSITIONAL_ONLY else p.name for p in parameters)
     defaults = {word: p.default for word, p in zip(keywords, parameters, strict=True) if p.default is not p.empty}
     positional = sum(p.kind in (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD) for p in parameters)
-    dispatcher._route(tuple(launchers), keywords, defaults, positional)
+    dispatcher._route(tuple(filter(None, launchers)), keywords, defaults, positional)

@@ -1,0 +1,88 @@
+"""Simplifying the control flow of a flat program: jumps become branches, and branches selects."""
+
+from dataclasses import replace
+from typing import Any
+
+from tilewright.ir.expr import Op, can_fail, is_affine, negation, select
+from tilewright.ir.index import Expr
+from tilewright.ir.node import splice
+from tilewright.ir.stmt import Block, Body, Fail, If, Leave, Stmt, Store, read_by, statements
+
+
+def map_bodies(node: Any, change: Any) -> Any:
+    """A statement or program with `change` applied to each list of statements directly inside it."""
+    if isinstance(node, If):
+        return replace(node, then=change(node.then), otherwise=change(node.otherwise))
+    return replace(node, body=change(node.body)) if hasattr(node, "body") else node
+
+
+def structured(body: Body) -> Body:
+    """What follows a branch that jumps away moves into its other side, where many jumps turn out to be idle."""
+    for position, node in enumerate(body):
+        if isinstance(node, If) and (rest := body[position + 1 :]) and (_jumps(node.then) or _jumps(node.otherwise)):
+            moved = replace(node, otherwise=node.otherwise + rest) if _jumps(node.then) else replace(node, then=node.then + rest)
+            body = (*body[:position], moved)
+            break
+
+    def visit(node: Stmt) -> Stmt | Body:
+        node = map_bodies(node, structured)
+        if isinstance(node, Block):
+            inner = _without_last_jump(node.body, node.name)
+            needed = any(isinstance(s, Leave) and s.block == node.name for s in statements(*inner))
+            return replace(node, body=inner) if needed else inner
+        return node
+
+    return splice(body, visit)
+
+
+def _jumps(body: Body) -> bool:
+    match body[-1:]:
+        case [If(_, then, otherwise)]:
+            return _jumps(then) and _jumps(otherwise)
+        case [Leave() | Fail()]:
+            return True
+    return False
+
+
+def _without_last_jump(body: Body, block: str) -> Body:
+    match body[-1:]:
+        case [Leave(target)] if target == block:
+            return body[:-1]
+        case [If() as branch]:
+            return (*body[:-1], map_bodies(branch, lambda side: _without_last_jump(side, block)))
+    return body
+
+
+def with_selects(body: Body) -> Body:
+    """Turns branches that only choose what one element gets into a single store."""
+    result: list[Stmt] = []
+    for node in body:
+        node = map_bodies(node, with_selects)
+        if isinstance(node, If) and not node.then:
+            node = replace(node, condition=negation(node.condition), then=node.otherwise, otherwise=())
+        match node, result[-1:]:
+            case If(condition, [Store() as first], [Store() as second]), _ if first.target == second.target:
+                node = replace(first, value=select(condition, first.value, second.value), origin=first.origin or node.origin)
+            case If(condition, [Store() as store], []), _ if extremum := _extremum(condition, store):
+                node = replace(store, value=extremum)
+            case If(condition, [Store() as store], []), [Store() as default] if _overrides(condition, store, default):
+                node = replace(store, value=select(condition, store.value, default.value))
+                result.pop()
+            case If(condition, [], []), _ if is_affine(condition):
+                continue
+        result.append(node)
+    return tuple(result)
+
+
+def _extremum(condition: Expr, store: Store) -> Expr | None:
+    """`if x > best: best = x` is exactly Python's `best = max(best, x)`."""
+    match condition:
+        case Op("gt" | "lt" as name, operands) if operands in ((store.value, store.target), (store.target, store.value)):
+            greater = (name == "gt") == (operands[0] == store.value)
+            return Op("max" if greater else "min", (store.target, store.value))
+    return None
+
+
+def _overrides(condition: Expr, store: Store, default: Store) -> bool:
+    unread = store.buffer.name not in read_by(condition, store.value, *store.indices)
+    return store.target == default.target and unread and not can_fail(default)

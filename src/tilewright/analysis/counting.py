@@ -1,0 +1,72 @@
+"""Counting the instances of a statement."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from tilewright.ir.accesses import Context
+from tilewright.ir.bounds import interval
+from tilewright.ir.expr import Const, Constraint, Junction, Op, conjuncts
+from tilewright.ir.index import Expr, Index, index
+from tilewright.ir.nests import undecided
+from tilewright.ir.substitute import substitute
+
+_AT_ONCE = 1 << 20
+"""How many points are enumerated in one array."""
+
+
+def instance_count(context: Context, hints: Mapping[str, int]) -> int:
+    """At the hinted sizes. A `while` and a loop whose bounds depend on data count as one iteration."""
+    sizes = {name: index(hint) for name, hint in hints.items()}
+    ranges = {name: (substitute(low, sizes), substitute(high, sizes)) for name, (low, high) in context.ranges.items()}
+    bounds = {name: interval(index(name), ranges) for name in context.names}
+    box = {name: range(int(low), int(high) + 1) for name, (low, high) in bounds.items() if high - low < 1 << 48}
+    known = [substitute(c, sizes) for c in context.constraints if c.variables.issubset((*box, *sizes))]
+    return _count(box, undecided(known, {name: (index(r.start), index(r.stop - 1)) for name, r in box.items()}))
+
+
+def _count(box: Mapping[str, range], conditions: Sequence[Expr]) -> int:
+    """Variables that no condition links are counted apart."""
+    if any(condition == Const(False, condition.dtype) for condition in conditions):
+        return 0
+    groups = [{name} for name in box]
+    for condition in conditions:
+        linked = [group for group in groups if group & condition.variables]
+        groups = [group for group in groups if group not in linked] + [set().union(*linked)]
+    return math.prod(
+        _enumerate({name: box[name] for name in box if name in group}, [c for c in conditions if c.variables & group])
+        for group in groups
+    )
+
+
+def _enumerate(box: Mapping[str, range], conditions: Sequence[Expr]) -> int:
+    size = math.prod(map(len, box.values()))
+    if not conditions or not size:
+        return size
+    if size > _AT_ONCE and len(box) > 1:
+        name = min(box, key=lambda name: len(box[name]))
+        rest = {other: values for other, values in box.items() if other != name}
+        return sum(_count(rest, conjuncts(*(substitute(c, {name: index(n)}) for c in conditions))) for n in box[name])
+    grid = dict(zip(box, np.ix_(*(np.arange(values.start, values.stop) for values in box.values())), strict=True))
+    holds = reduce(np.logical_and, (_on_grid(condition, grid) for condition in conditions))
+    return int(np.count_nonzero(np.broadcast_to(holds, [len(values) for values in box.values()])))
+
+
+def _on_grid(expr: Expr, grid: Mapping[str, Any]) -> Any:
+    match expr:
+        case Index(terms, offset):
+            forms = {"//": np.floor_divide, "%": np.remainder, "min": np.minimum, "max": np.maximum}
+            return offset + sum(
+                factor * (grid[a] if isinstance(a, str) else reduce(forms[a.form], (_on_grid(n, grid) for n in a.operands)))
+                for a, factor in terms
+            )
+        case Constraint(value, equality):
+            return _on_grid(value, grid) == 0 if equality else _on_grid(value, grid) >= 0
+        case Junction(word, operands):
+            return reduce(np.logical_and if word == "and" else np.logical_or, (_on_grid(n, grid) for n in operands))
+        case Op("not", (operand,)):
+            return np.logical_not(_on_grid(operand, grid))
+    return expr == Const(True, expr.dtype)

@@ -1,0 +1,207 @@
+"""Exact dependences between statement instances, and whether a new order would break one.
+
+Each question is about a pair of accesses. It is first put to `agreeing`, which knows the usual forms of
+subscripts, and then to the integer set solver. What neither can model counts as a conflict.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewright.ir.accesses import Access, Context, by_buffer
+from tilewright.ir.bounds import Ranges, interval
+from tilewright.ir.dtypes import is_float
+from tilewright.ir.expr import FALSE, conjunction, disjunction, equal, less, negation
+from tilewright.ir.index import Atom, Compound, Expr, Index, atom_variables, evaluate, has_data, index, of_atom
+from tilewright.ir.node import N
+from tilewright.ir.substitute import substitute
+from tilewright.polyhedra.sets import solve
+
+Time = Sequence[Index]
+
+
+def agreeing(values: Iterable[Index], ranges: Ranges, known: Iterable[str], free: Collection[str]) -> set[str]:
+    """The `free` variables that two points must share if they give the same values and share the `known` ones."""
+    same: set[Atom] = set(known)
+    pending = [value for value in values if not has_data(value)]
+
+    def is_same(atom: Atom) -> bool:
+        return atom in same or all(name in same or name not in free for name in atom_variables(atom))
+
+    def width(atom: Atom) -> float:
+        low, high = interval(of_atom(atom), ranges)
+        return high - low
+
+    same.update(name for name in free if width(name) <= 0)
+    while True:
+        count = len(same)
+        for value in pending:
+            terms = sorted((term for term in value.terms if not is_same(term[0])), key=lambda term: abs(term[1]))
+            # The largest term is decided if all the smaller ones together cannot make up one step of it.
+            while terms and abs(terms[-1][1]) > sum(abs(factor) * width(atom) for atom, factor in terms[:-1]):
+                same.add(terms.pop()[0])
+        for atom in [atom for atom in same if isinstance(atom, Compound) and atom.form == "%"]:
+            whole, divisor = atom.indices
+            quotient = (whole // divisor).terms
+            if whole not in pending and all(is_same(part) for part, _ in (*quotient, *divisor.terms)):
+                pending.append(whole)
+                count = -1
+        if len(same) == count:
+            return {name for name in free if name in same}
+
+
+def precedes(first: Time, second: Time) -> Expr:
+    """The condition under which one time is lexicographically before another."""
+    options: list[Expr] = []
+    prefix: list[Expr] = []
+    for a, b in zip(first, second, strict=False):
+        if a != b:
+            options.append(conjunction([*prefix, less(a, b)]))
+            prefix.append(equal(a, b))
+            if prefix[-1] == FALSE:
+                break
+    return disjunction(options)
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """Two instances that touch one element. `first` runs first."""
+
+    first: Access
+    second: Access
+    first_point: dict[str, int]
+    second_point: dict[str, int]
+
+    @property
+    def element(self) -> tuple[int, ...] | None:
+        """None where it depends on data."""
+        if any(map(has_data, (*self.first.indices, *self.second.indices))):
+            return None
+        return tuple(evaluate(value, self.first_point) for value in self.first.indices)
+
+    def distance(self, name: str) -> int:
+        return self.second_point.get(name, 0) - self.first_point.get(name, 0)
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two accesses to a buffer, in one iteration of the first `depth` axes. The second's other variables are primed."""
+
+    first: Access
+    second: Access
+    depth: int
+    same_element: bool = True
+
+    @cached_property
+    def shared(self) -> set[str]:
+        """The variables that have the same value on both sides."""
+        first, second = self.first.context, self.second.context
+        known = {*first.names[: self.depth], *(axis.name for axis in self.first.shared_axes)}
+        if not self.same_element:
+            return known
+        subscripts = [a for a, b in zip(self.first.indices, self.second.indices, strict=True) if a == b]
+        # An init holds its reducing loops still, so the other side's ranges are the wider ones.
+        ranges = {**first.ranges, **second.ranges} if first.init else {**second.ranges, **first.ranges}
+        return known | agreeing(subscripts, ranges, known, set(first.names).intersection(second.names))
+
+    @cached_property
+    def _primes(self) -> dict[str, Index]:
+        return {name: index(name + "'") for name in self.second.context.names if name not in self.shared}
+
+    def primed(self, node: N) -> N:
+        return substitute(node, self._primes)
+
+    def primed_time(self, time: Time) -> list[Index]:
+        return [self.primed(value) for value in time]
+
+    def conflict(self, *conditions: Expr) -> Conflict | None:
+        """Two instances that touch the same element and meet these conditions, if there are any."""
+        if FALSE in conditions:
+            return None
+        first, second = self.first, self.second
+        subscripts = zip(first.indices, second.indices, strict=True) if self.same_element else ()
+        meet = [equal(a, self.primed(b)) for a, b in subscripts if not has_data(a) and not has_data(b)]
+        places = (*first.context.constraints, *map(self.primed, second.context.constraints))
+        found = solve((*conditions, *meet, *dict.fromkeys(places), *first.context.requirements))
+        if found is None:
+            return None
+        sizes = first.context.sizes
+        return Conflict(
+            first,
+            second,
+            {name: found.get(name, 0) for name in (*first.context.names, *sizes)},
+            {n: found.get(n + "'" * (n in self._primes), 0) for n in (*second.context.names, *sizes)},
+        )
+
+    def commutes(self, strict: bool) -> bool:
+        """Whether both accumulate, in a way whose order may change."""
+        family = self.first.accumulates
+        return bool(family) and family == self.second.accumulates and not (strict and is_float(self.first.buffer.dtype))
+
+    @property
+    def is_own_init(self) -> bool:
+        """Whether these are an init and its own reduction, which keep their order by definition."""
+        first, second = self.first.context, self.second.context
+        block = first.block
+        if block is None or block is not second.block or not (first.init or second.init):
+            return False
+        return all(iterator.kind != "ordered" for iterator in block.iterators)
+
+
+def pairs(found: Sequence[Access], depth: int) -> Iterator[Pair]:
+    """Each ordered pair of accesses to one buffer of which one writes. The load of an accumulation is implied."""
+    for group in by_buffer([access for access in found if access.write or not access.accumulates]).values():
+        distinct = list({(a.indices, a.write, a.context.time, a.context.conditions): a for a in group}.values())
+        for first in sorted(distinct, key=lambda access: not access.write):
+            for second in sorted(distinct, key=lambda access: access.write):
+                if (first.write or second.write) and not (pair := Pair(first, second, depth)).is_own_init:
+                    yield pair
+
+
+def violation(found: Sequence[Access], outer: Context, retime: Callable[[Access], Time], strict: bool) -> Conflict | None:
+    """A dependence that would run backwards if each access, inside `outer`, ran at the time that `retime` gives."""
+    for pair in pairs(found, len(outer.axes)):
+        if pair.commutes(strict):
+            continue
+        old = pair.first.context.time, pair.primed_time(pair.second.context.time)
+        new = retime(pair.first), pair.primed_time(retime(pair.second))
+        if _differences(*old) != _differences(*new) and (bad := pair.conflict(precedes(*old), precedes(*new[::-1]))):
+            return bad
+    return None
+
+
+def _differences(first: Time, second: Time) -> list[Index]:
+    """What decides the order of two times."""
+    gaps: list[Index] = []
+    for a, b in zip(first, second, strict=False):
+        if (gap := b - a).terms:
+            gaps.append(gap)
+        elif gap.offset:
+            return [*gaps, index(1 if gap.offset > 0 else -1)]
+    return gaps
+
+
+def carried(
+    found: Sequence[Access], depth: int, names: Sequence[str], allowed: Callable[[Pair], bool] | None = None
+) -> Conflict | None:
+    """A conflict between different iterations of some axes, within one iteration of the first `depth`."""
+    for pair in pairs(found, depth):
+        if not pair.shared.issuperset(names) and not (allowed and allowed(pair)):
+            time = [index(name) for name in names]
+            if conflict := pair.conflict(precedes(time, pair.primed_time(time))):
+                return conflict
+    return None
+
+
+def any_conflict(firsts: Sequence[Access], seconds: Sequence[Access], depth: int) -> Conflict | None:
+    """An element that one of `firsts` and one of `seconds` both touch, one writing, in whichever order."""
+    groups = by_buffer(seconds)
+    for first in firsts:
+        for second in groups.get(first.buffer.name, ()):
+            if (first.write or second.write) and (conflict := Pair(first, second, depth).conflict()):
+                return conflict
+    return None
+
+
+def differ(first: Time, second: Time) -> Expr:
+    return disjunction(negation(equal(a, b)) for a, b in zip(first, second, strict=True))

@@ -1,0 +1,89 @@
+"""Whether a block's bindings and predicate reach each of its instances exactly once."""
+
+from collections.abc import Mapping
+
+from tilewright.analysis.dependences import agreeing, differ
+from tilewright.analysis.proofs import counterexample
+from tilewright.ir.expr import conjunction, equal, in_range, is_affine
+from tilewright.ir.index import Expr, Index, evaluate, index
+from tilewright.ir.nests import own_iterators
+from tilewright.ir.sites import Site
+from tilewright.ir.stmt import Block, temporaries_of, written_by
+from tilewright.ir.substitute import substitute
+from tilewright.polyhedra.sets import solve, uncovered
+
+
+def instance_problem(site: Site[Block]) -> str | None:
+    """What is wrong, at the hinted sizes. A block that writes only temporaries may skip instances that no one
+    needs, and may repeat one for each private copy of what it writes."""
+    block = site.node
+    own = [(it.name, it.start, it.stop, it.binding) for it in block.iterators]
+    if not block.predicate and own == [(it.name, it.start, it.stop, it.binding) for it in own_iterators(site.axes)]:
+        return None
+    sizes = {name: index(hint) for name, hint in site.program.hints.items()}
+    return _stray(site, sizes) or _repeated(site, sizes) or _missing(site, sizes)
+
+
+def _values(block: Block, point: Mapping[str, int], sizes: Mapping[str, Index]) -> str:
+    bindings = {name: substitute(binding, sizes) for name, binding in block.bindings.items()}
+    return ", ".join(f"{n}={evaluate(b, dict.fromkeys(b.variables, 0) | dict(point))}" for n, b in bindings.items())
+
+
+def _running(site: Site[Block], sizes: Mapping[str, Index]) -> list[Expr]:
+    return [substitute(condition, sizes) for condition in site.context.inside(site.node).constraints]
+
+
+def _stray(site: Site[Block], sizes: Mapping[str, Index]) -> str | None:
+    block, context = site.node, site.context.given(*site.node.predicate)
+    for iterator in block.iterators:
+        start, stop = (substitute(bound, block.bindings) for bound in (iterator.start, iterator.stop))
+        claim = conjunction(in_range(iterator.binding, start, stop))
+        given = (*context.conditions, *context.requirements)
+        if not is_affine(claim):
+            claim, given = substitute(claim, sizes), tuple(substitute(c, sizes) for c in (*given, *context.constraints))
+        if (point := counterexample(claim, context.ranges, given)) is not None:
+            values = _values(block, point, {})
+            return f"takes {iterator.name} out of its range, at {values}. Add a predicate with where=..."
+    return None
+
+
+def _copy_axes(site: Site[Block]) -> set[str]:
+    """The variables that tell apart the copies of everything that the block writes."""
+    context = site.context
+    outside = written_by(site.node).difference(buffer.name for buffer in temporaries_of(site.node))
+    depth = min((dict(context.private).get(name, 0) for name in outside), default=len(context.axes))
+    enclosing = [it.name for block in context.blocks for it in block.iterators]
+    return {*context.names[:depth], *enclosing, *(name for name in context.names if name.endswith("'"))}
+
+
+def _repeated(site: Site[Block], sizes: Mapping[str, Index]) -> str | None:
+    block, context = site.node, site.context
+    if not block.iterators:
+        return None
+    bindings = [substitute(binding, sizes) for binding in block.bindings.values()]
+    shared = agreeing(bindings, context.ranges, _copy_axes(site), context.names)
+    primes = {name: index(name + "'") for name in context.names if name not in shared}
+    running = _running(site, sizes)
+    same = [equal(binding, substitute(binding, primes)) for binding in bindings]
+    different = differ(list(map(index, primes)), list(primes.values()))
+    point = solve([different, *same, *running, *(substitute(condition, primes) for condition in running)])
+    return None if point is None else f"runs the instance {_values(block, point, sizes)} more than once"
+
+
+def _missing(site: Site[Block], sizes: Mapping[str, Index]) -> str | None:
+    block = site.node
+    names = {name: index(f"{name}'") for name in block.bindings}
+    ranges = [c for it in block.iterators for c in in_range(index(it.name), it.start, it.stop)]
+    needed = [substitute(substitute(condition, names), sizes) for condition in (*ranges, *block.domain)]
+    reached = [equal(names[name], substitute(binding, sizes)) for name, binding in block.bindings.items()]
+    if written_by(block).isdisjoint(buffer.name for buffer in site.program.arguments):
+        if all(iterator.kind != "reduce" for iterator in block.iterators):
+            return None
+        # Only a reduction that has begun has to be complete.
+        begun = [c for c, it in zip(reached, block.iterators, strict=True) if it.kind != "reduce"]
+        needed += [*begun, *_running(site, sizes)]
+    point = uncovered(needed, [[*reached, *_running(site, sizes)]], [f"{name}'" for name in names])
+    if point is None:
+        return None
+    values = ", ".join(f"{name}={value}" for name, value in zip(names, point.values(), strict=True))
+    return f"never runs the instance {values}. Widen the loops, or leave it out with tw.domain(...)"

@@ -1,0 +1,60 @@
+"""What a block's iterators and a loop's kind promise, derived from the accesses."""
+
+from dataclasses import replace
+from functools import lru_cache
+
+from tilewright.analysis.dependences import Conflict, Pair, carried
+from tilewright.ir.accesses import Access, Context, accesses, accesses_of, block_context
+from tilewright.ir.index import ZERO
+from tilewright.ir.stmt import Block, IteratorKind, Loop
+
+CONCURRENT = ("parallel", "vector", "thread")
+
+
+def kind_conflict(block: Block, name: str, kind: IteratorKind) -> Conflict | None:
+    """Two instances that show that an iterator is not of this kind."""
+    return None if kind == "ordered" else _kind_conflict(_essence(block), name, kind)
+
+
+def _essence(block: Block) -> Block:
+    """The block without what does not affect its kinds, so that scheduling it does not spoil the cache."""
+    iterators = tuple(replace(iterator, binding=ZERO, kind="ordered") for iterator in block.iterators)
+    return replace(block, iterators=iterators, predicate=(), init=None)
+
+
+@lru_cache(maxsize=64)
+def _own_accesses(block: Block) -> list[Access]:
+    return accesses(block.body, block_context(block))
+
+
+@lru_cache(maxsize=1 << 12)
+def _kind_conflict(block: Block, name: str, kind: IteratorKind) -> Conflict | None:
+    return carried(_own_accesses(block), 0, [name], lambda pair: kind == "reduce" and pair.commutes(False))
+
+
+def with_kinds(block: Block) -> Block:
+    """The block with the strongest kind for each iterator. With an init, those that reduce are its author's choice."""
+    kinds: tuple[IteratorKind, ...] = ("spatial", "ordered") if block.init else ("spatial", "reduce", "ordered")
+    iterators = tuple(
+        iterator
+        if block.init and iterator.kind == "reduce"
+        else replace(iterator, kind=next(kind for kind in kinds if not kind_conflict(block, iterator.name, kind)))
+        for iterator in block.iterators
+    )
+    return block if iterators == block.iterators else replace(block, iterators=iterators)
+
+
+@lru_cache(maxsize=1 << 10)
+def concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflict | None:
+    """Two iterations that cannot run at the same time in the way that the loop's kind says.
+
+    The lanes of a vector loop may all accumulate into one element, which is combined at its end.
+    """
+    found = accesses_of(loop, context)
+
+    def is_lane_reduction(pair: Pair) -> bool:
+        target = pair.first.indices
+        uniform = all(value.variables.issubset((*context.names, *context.sizes)) for value in target)
+        return loop.kind == "vector" and pair.commutes(strict) and uniform and target == pair.second.indices
+
+    return carried(found, len(context.axes), loop.names, is_lane_reduction)

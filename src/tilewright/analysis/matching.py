@@ -1,0 +1,183 @@
+"""Whether a block computes what an intrinsic's meaning does, and with which operands."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import permutations
+
+from tilewright.analysis.dependences import agreeing, any_conflict, carried
+from tilewright.ir.accesses import accesses, block_context
+from tilewright.ir.bounds import ranges_of, simplify
+from tilewright.ir.dtypes import is_float
+from tilewright.ir.expr import Cast, Load, Op, Select, conjuncts
+from tilewright.ir.index import ZERO, Expr, Index, has_data, index
+from tilewright.ir.intrinsic import Intrinsic
+from tilewright.ir.nests import axes_of, perfect_nest
+from tilewright.ir.notation import expr_text
+from tilewright.ir.reductions import commutes
+from tilewright.ir.stmt import Axis, Block, Body, Store, variables_of
+from tilewright.ir.substitute import substitute
+
+Pairs = list[tuple[Load, Load]]
+"""Accesses of a meaning, each with the workload's access in its place."""
+
+
+@dataclass(frozen=True)
+class Nest:
+    """A perfect nest, with the stores of its blocks in terms of its loops."""
+
+    axes: tuple[Axis, ...]
+    """Without those of extent 1."""
+    stores: tuple[Store, ...]
+    inits: tuple[Store | None, ...]
+    conditions: tuple[Expr, ...]
+
+
+@dataclass(frozen=True)
+class Match:
+    nest: Nest
+    elements: Mapping[str, Load]
+    """For each operand, the workload's element in terms of the operand's coordinates."""
+    accesses: Mapping[str, Load]
+    """The same in terms of the nest's loops."""
+    loops: Mapping[str, tuple[str | None, ...]]
+    """For each operand, the loop of the nest that runs along each of its axes."""
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    reason: str
+
+
+def flat_nest(body: Body) -> Nest | None:
+    loops, inner = perfect_nest(body[0]) if len(body) == 1 else ([], body)
+    units = {axis.name: axis.start for axis in axes_of(loops) if axis.extent.constant == 1}
+    stores: list[Store] = []
+    inits: list[Store | None] = []
+    guards: set[tuple[Expr, ...]] = set()
+    for node in inner:
+        block = node if isinstance(node, Block) else Block("", (), (node,))
+        if not block.store or block.temporaries or any(loop.temporaries for loop in loops):
+            return None
+        values = {name: substitute(binding, units) for name, binding in block.bindings.items()} or units
+        stores.append(substitute(block.store, values))
+        inits.append(block.init and substitute(block.init, values))
+        guards.add(conjuncts(*(substitute(c, units) for c in block.predicate), *(substitute(c, values) for c in block.domain)))
+    axes = tuple(axis for axis in axes_of(loops) if axis.name not in units)
+    return Nest(axes, tuple(stores), tuple(inits), guards.pop()) if len(guards) == 1 else None
+
+
+@lru_cache(maxsize=256)
+def match(block: Block, intrinsic: Intrinsic, strict: bool) -> Match | Mismatch:
+    """Loops may be in any order, and the operands of commutative operators too."""
+    meaning, nest = flat_nest(intrinsic.meaning.body), flat_nest(block.body)
+    if meaning is None or nest is None:
+        return Mismatch(f"{'The block' if meaning else 'Its meaning'} is not one perfect nest of loops around stores.")
+    extents = [sorted(expr_text(axis.extent) for axis in side.axes) for side in (meaning, nest)]
+    if extents[0] != extents[1] or any(axis.variables & set(ranges_of(nest.axes)) for axis in nest.axes):
+        wanted, got = (" x ".join(side) or "1" for side in extents)
+        return Mismatch(f"The instruction's loops have the extents {wanted}, and the block's {got}.")
+    if len(meaning.stores) != len(nest.stores):
+        return Mismatch(f"The instruction has {len(meaning.stores)} statements, and the block {len(nest.stores)}.")
+    for pairs in _unify_statements(meaning, nest):
+        for order in permutations(nest.axes):
+            if all(a.extent == b.extent for a, b in zip(meaning.axes, order, strict=True)):
+                found = _operands(pairs, meaning, nest, order)
+                if found:
+                    return _hazard(block, found, strict) or found
+    wanted, got = ("; ".join(f"{expr_text(s.target)} = {expr_text(s.value)}" for s in side.stores) for side in (meaning, nest))
+    return Mismatch(f"The instruction computes {wanted}, and the block {got}.")
+
+
+def _unify_statements(meaning: Nest, nest: Nest) -> Iterator[Pairs]:
+    def parts(stores: Sequence[tuple[Store, Store | None]]) -> list[Expr]:
+        return [part for store, init in stores for part in (store.target, store.value, *([init.value] if init else []))]
+
+    wanted = list(zip(meaning.stores, meaning.inits, strict=True))
+    for order in permutations(zip(nest.stores, nest.inits, strict=True)):
+        if all((a[1] is None) == (b[1] is None) for a, b in zip(wanted, order, strict=True)):
+            yield from unify_all(parts(wanted), parts(order))
+
+
+def unify_all(patterns: Sequence[Expr], values: Sequence[Expr]) -> Iterator[Pairs]:
+    if not patterns:
+        yield []
+        return
+    for first in _unify(patterns[0], values[0]):
+        for rest in unify_all(patterns[1:], values[1:]):
+            yield first + rest
+
+
+def _unify(pattern: Expr, value: Expr) -> Iterator[Pairs]:
+    if pattern.dtype != value.dtype:
+        return
+    match pattern, value:
+        case Load() as wanted, Load() as got:
+            yield [(wanted, got)]
+        case Op(name, wanted_operands) as op, Op(other, operands) if name == other:
+            yield from unify_all(wanted_operands, operands)
+            if commutes(op):
+                yield from unify_all(wanted_operands, operands[::-1])
+        case (Cast(), Cast()) | (Select(), Select()):
+            yield from unify_all(*([child for child in side.children() if isinstance(child, Expr)] for side in (pattern, value)))
+        case _ if pattern == value and not pattern.variables:
+            yield []
+
+
+def _operands(pairs: Pairs, meaning: Nest, nest: Nest, order: Sequence[Axis]) -> Match | None:
+    """Solves for each operand's elements, given which of the nest's axes stands for each of the meaning's."""
+    in_loops = {a.name: index(b.name) - b.start + a.start for a, b in zip(meaning.axes, order, strict=True)}
+    starts, ranges = {axis.name: axis.start for axis in nest.axes}, ranges_of(nest.axes)
+    elements: dict[str, Load] = {}
+    own: dict[str, Load] = {}
+    loops: dict[str, tuple[str | None, ...]] = {}
+    for wanted, got in pairs:
+        name, positions = wanted.buffer.name, [substitute(value, in_loops) for value in wanted.indices]
+        if name not in elements:
+            along = [_widest(position, nest.axes) for position in positions]
+            values = dict(starts)
+            for axis, (loop, position) in enumerate(zip(along, positions, strict=True)):
+                if loop:
+                    values[loop] = index(coordinate_name(axis)) - substitute(position, starts | {loop: ZERO})
+            elements[name], own[name], loops[name] = substitute(got, values), got, tuple(along)
+        there = substitute(elements[name], coordinates_at(positions))
+        if any(map(has_data, got.indices)) or simplify(there, ranges) != simplify(got, ranges):
+            return None
+    return Match(nest, elements, own, loops)
+
+
+def _widest(position: Index, axes: Sequence[Axis]) -> str | None:
+    steps = [axis for axis in axes if position.coefficient(axis.name) == 1]
+    return max(steps, key=lambda axis: axis.extent.offset).name if steps else None
+
+
+def _hazard(block: Block, found: Match, strict: bool) -> Mismatch | None:
+    """The code may read and write in any order, and takes its operands to be separate."""
+    nest, context = found.nest, block_context(block)
+    names, ranges = [axis.name for axis in nest.axes], {**context.ranges, **ranges_of(nest.axes)}
+    for store in nest.stores:
+        used = variables_of(store.indices).intersection(names)
+        if strict and is_float(store.buffer.dtype) and len(used) < len(names):
+            return Mismatch("The instruction may reorder a floating-point reduction, which strict=True forbids.")
+        if not agreeing(store.indices, ranges, (), names).issuperset(used):
+            return Mismatch(f"Different results of the instruction may be one element of {store.buffer.name}.")
+    inside = accesses(block.body, context)
+    if conflict := carried(inside, len(context.axes), names, lambda pair: pair.commutes(False)):
+        return Mismatch(f"The block's iterations depend on each other through {conflict.first.buffer.name}.")
+    written = [access for access in inside if access.write]
+    for store in nest.stores:
+        if sum(load.buffer == store.buffer for load in found.accesses.values()) > 1:
+            mine = [access for access in written if access.buffer == store.buffer]
+            others = [a for a in inside if a.buffer == store.buffer and not a.write and not a.accumulates]
+            if len(mine) > 1 or any_conflict(mine, others, len(context.axes)):
+                return Mismatch(f"Two operands of the instruction may share an element of {store.buffer.name}.")
+    return None
+
+
+def coordinate_name(axis: int) -> str:
+    """The variable for an axis of an operand, which no program can have."""
+    return f"axis{axis}'"
+
+
+def coordinates_at(position: Sequence[Index | int]) -> dict[str, Index]:
+    return {coordinate_name(axis): index(value) for axis, value in enumerate(position)}

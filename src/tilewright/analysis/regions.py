@@ -1,0 +1,101 @@
+"""Whether accesses stay inside their buffers, and inside the regions that their blocks declare."""
+
+from collections.abc import Iterator
+
+from tilewright.analysis.coverage import unwritten_read
+from tilewright.analysis.dependences import differ
+from tilewright.analysis.explain import conflict_text, instance_text, message
+from tilewright.analysis.instances import instance_problem
+from tilewright.analysis.kinds import CONCURRENT, concurrency_conflict, kind_conflict
+from tilewright.analysis.matching import Mismatch, match
+from tilewright.analysis.proofs import counterexample, holds, range_conditions
+from tilewright.errors import BoundsError, Error
+from tilewright.ir.accesses import Access, accesses, block_context, contexts, own_accesses, program_context
+from tilewright.ir.bounds import size_ranges
+from tilewright.ir.buffer import GLOBAL, Buffer, coordinate
+from tilewright.ir.declared import Claim, Declared
+from tilewright.ir.expr import Op, Within, at_least, conjunction, disjunction, equal, in_range, is_affine
+from tilewright.ir.index import ZERO, Atom, Compound, Expr, Index, evaluate, has_data, index
+from tilewright.ir.inits import from_anchor, reducing_variables
+from tilewright.ir.nests import axes_of, has_data_bounds
+from tilewright.ir.notation import index_text
+from tilewright.ir.program import Program, ScalarParameter
+from tilewright.ir.reductions import reduction_of
+from tilewright.ir.sites import Site, sites
+from tilewright.ir.stmt import Block, Loop, Store, escapes, read_by, statements, temporaries_of, variables_of, written_by
+from tilewright.ir.substitute import substitute
+from tilewright.polyhedra.sets import solve
+
+
+def _stray_accesses(found: list[Access]) -> Iterator[tuple[Access, int, dict[str, int]]]:
+    for access in found:
+        context = access.context
+        for axis, (value, extent) in enumerate(zip(access.indices, access.buffer.shape, strict=True)):
+            position, checked = _with_checked_variables(value)
+            known = (*context.conditions, *context.requirements, *checked)
+            if (point := counterexample(conjunction(in_range(position, 0, extent)), context.ranges, known)) is not None:
+                yield access, axis, point
+
+
+def _with_checked_variables(value: Index) -> tuple[Index, list[Expr]]:
+    """The index with a variable for each part that is checked at run time, and what the checks guarantee."""
+    facts: list[Expr] = []
+
+    def variable(atom: Atom) -> Index | None:
+        name = index(f"checked{len(facts)}'")
+        match atom:
+            case Compound("data", [Op("wrap", [Within(_, low, high), Index() as length])]):
+                if (low, high) == (-length, length - 1):
+                    facts.extend(in_range(name, 0, length))
+                    return name
+            case Compound("data", [Within(_, Index() as low, Index() as high)]):
+                facts.extend(in_range(name, low, high + 1))
+                return name
+        return None
+
+    return value.replace_atoms(variable), facts
+
+
+def check_bounds(program: Program) -> None:
+    root = program_context(program)
+    for node, context in contexts(program.body, root):
+        block = context.block
+        # A block's own signature is a smaller problem than its loops, and usually enough.
+        if isinstance(node, Store) and block and block.iterators and block.store is node:
+            if not any(_stray_accesses(own_accesses(node, block_context(block, root)))):
+                continue
+        for access, axis, point in _stray_accesses(own_accesses(node, context)):
+            value, name = access.indices[axis], access.buffer.name
+            if has_data(value) or not is_affine(value):
+                problem = f"an index into axis {axis} of {name} may be out of range"
+                raise BoundsError(message(problem, access.context.origin, "Check it with tw.within(...)."))
+            point = dict.fromkeys((*context.names, *context.sizes), 0) | point
+            problem = f"index {evaluate(value, point)} is out of range for axis {axis} of {name}"
+            raise BoundsError(message(f"{problem} at {instance_text(access.context, point)}", access.context.origin))
+
+
+def check_claim(program: Program, block: Block, claim: Claim | None, write: bool) -> None:
+    if claim is None:
+        return
+    context = block_context(block, program_context(program))
+    for access in [*(own_accesses(block.init, context) if block.init else ()), *accesses(block.body, context)]:
+        if access.write != write or access.buffer.name in dict(access.context.private):
+            continue
+        regions = [region.bounds for region in claim.regions if region.buffer == access.buffer]
+        inside = disjunction(conjunction(_inside(access, bounds)) for bounds in regions)
+        where = access.context
+        if (point := counterexample(inside, where.ranges, (*where.conditions, *where.requirements))) is not None:
+            point = dict.fromkeys((*where.names, *where.sizes), 0) | point
+            element = "" if any(map(has_data, access.indices)) else str([evaluate(n, point) for n in access.indices])
+            verb = "writes" if write else "reads"
+            problem = f"block {block.name} {verb} {access.buffer.name}{element}, which tw.{verb} leaves out"
+            raise Error(message(problem, claim.origin, f"That happens at {instance_text(where, point)}."))
+
+
+def _inside(access: Access, bounds: tuple[tuple[Index, Index], ...]) -> Iterator[Expr]:
+    """Every access is inside its buffer, so a bound at the buffer's edge holds."""
+    for value, (start, stop), extent in zip(access.indices, bounds, access.buffer.shape, strict=True):
+        if start != ZERO:
+            yield at_least(value, start)
+        if stop != extent:
+            yield at_least(stop - 1, value)

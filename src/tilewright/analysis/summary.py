@@ -1,0 +1,113 @@
+"""What a report says about a scheduled program."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from textwrap import indent
+
+from tilewright.analysis.counting import instance_count
+from tilewright.analysis.dependences import carried, pairs, precedes
+from tilewright.ir.accesses import accesses, program_context
+from tilewright.ir.expr import less
+from tilewright.ir.index import index
+from tilewright.ir.nests import axes_of, perfect_nest
+from tilewright.ir.notation import expr_text, index_text
+from tilewright.ir.program import Program
+from tilewright.ir.sites import Site, sites, top_sites
+from tilewright.ir.stmt import Block, If, Loop, Stmt, statements
+
+
+@dataclass(frozen=True)
+class Summary:
+    intrinsics: tuple[str, ...]
+    schedule_tree: str
+    traffic: Mapping[str, int]
+
+
+def summarize(program: Program) -> Summary:
+    blocks = [site.node for site in sites(program, Block)]
+    names = dict.fromkeys(block.intrinsic.name for block in blocks if block.intrinsic)
+    return Summary(tuple(names), schedule_tree(program), traffic(program))
+
+
+def traffic(program: Program) -> dict[str, int]:
+    """The bytes that copy blocks read, by the memories that they copy from and to."""
+    moved: Counter[str] = Counter()
+    for access in accesses(program.body, program_context(program)):
+        block = access.context.block
+        if block and block.copy and block.store and not access.write:
+            link = f"{access.buffer.memory}->{block.store.buffer.memory}"
+            moved[link] += instance_count(access.context, program.hints) * access.buffer.dtype.itemsize
+    return dict(moved)
+
+
+def schedule_tree(program: Program) -> str:
+    """The program as a polyhedral schedule tree. Each copy block is an extension of the domain."""
+    leaves = [site.node for site in sites(program, Block) if not site.node.copy and not _blocks_in(*site.node.body)]
+    lines = ["domain:", *(f"  {_domain(block)}" for block in leaves), *_sequence(top_sites(program))]
+    return "\n".join(lines)
+
+
+def _blocks_in(*roots: Stmt) -> list[Block]:
+    return [node for node in statements(*roots) if isinstance(node, Block)]
+
+
+def _domain(block: Block) -> str:
+    bounds = [f"{index_text(it.start)} <= {it.name} < {index_text(it.stop)}" for it in block.iterators]
+    conditions = " and ".join([*bounds, *map(expr_text, block.domain)])
+    return f"{block.name}[{', '.join(block.bindings)}]" + (f" : {conditions}" if conditions else "")
+
+
+def _nested(heading: str, lines: Sequence[str]) -> list[str]:
+    return [heading, *(indent(line, "  ") for line in lines)]
+
+
+def _sequence(children: Sequence[Site[Stmt]]) -> list[str]:
+    children = [child for child in children if _blocks_in(child.node)]
+    if len(children) <= 1:
+        return [line for child in children for line in _node(child)]
+
+    def branch(child: Site[Stmt]) -> list[str]:
+        blocks = _blocks_in(child.node)
+        word = "extension" if all(block.copy for block in blocks) else "filter"
+        return _nested(f"{word}: {', '.join(block.name for block in blocks)}", _node(child))
+
+    return _nested("sequence:", [line for child in children for line in branch(child)])
+
+
+def _node(site: Site[Stmt]) -> list[str]:
+    node, inner = site.node, list(site.children())
+    if isinstance(node, Loop):
+        loops = perfect_nest(node)[0]
+        while len(loops) > 1 and not _permutable(site, loops):
+            loops.pop()
+        last = site
+        for _ in loops[1:]:
+            last = next(last.children())
+        return _nested(f"band: {', '.join(_members(site, loops))}; permutable", _sequence(list(last.children())))
+    if isinstance(node, Block) and not _blocks_in(*node.body):
+        bindings = ", ".join(map(index_text, node.bindings.values()))
+        partial = f" where {' and '.join(map(expr_text, node.predicate))}" if node.predicate else ""
+        return [f"leaf: {node.name}[{bindings}]{partial}"]
+    if isinstance(node, Block):
+        return _nested(f"mark: {node.intrinsic.name if node.intrinsic else node.name}", _sequence(inner))
+    return _nested(f"guard: {expr_text(node.condition)}" if isinstance(node, If) else "mark: while", _sequence(inner))
+
+
+def _members(site: Site[Stmt], loops: Sequence[Loop]) -> Iterator[str]:
+    for loop in loops:
+        coincident = not carried(site.accesses, len(site.context.axes), loop.names)
+        flags = ["coincident"] * coincident + [loop.thread or loop.kind] * (loop.kind != "serial")
+        extents = " x ".join(index_text(axis.extent) for axis in loop.axes)
+        yield f"{'*'.join(loop.names)} ({', '.join([extents, *flags])})"
+
+
+def _permutable(site: Site[Stmt], loops: Sequence[Loop]) -> bool:
+    """Whether no dependence runs backwards along any of the loops."""
+    time = [index(axis.name) for axis in axes_of(loops)]
+    for pair in pairs(site.accesses, len(site.context.axes)):
+        later = pair.primed_time(time)
+        backwards = (less(b, a) for a, b in zip(time, later, strict=True))
+        if not pair.commutes(site.program.strict) and any(pair.conflict(precedes(time, later), c) for c in backwards):
+            return False
+    return True

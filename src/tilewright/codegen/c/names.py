@@ -1,0 +1,40 @@
+"""The user's names as C identifiers, and C's names for types."""
+
+import re
+
+from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, STORAGE_ONLY, DType
+from tilewright.ir.substitute import fresh
+
+_WORDS = """alignas alignof asm auto bool break case char const constexpr continue default do double else enum extern
+false float for goto i386 if inline int linux long main nullptr register restrict return short signed sizeof static
+static_assert struct switch thread_local true typedef typeof typeof_unqual union unix unsigned void volatile while NULL"""
+_RESERVED = re.compile(rf"(?:{'|'.join(_WORDS.split())}|_.*|tw_.*|.*_t|[A-Z\d_]+_(?:MAX|MIN|C|WIDTH))")
+
+
+class Identifiers:
+    def __init__(self) -> None:
+        self._known: dict[str, str] = {}
+        self._taken: set[str] = set()
+
+    def __getitem__(self, name: str) -> str:
+        if name not in self._known:
+            self._known[name] = self.new(name)
+        return self._known[name]
+
+    def new(self, stem: str) -> str:
+        """An identifier that nothing else has."""
+        stem = re.sub(r"[^A-Za-z0-9_]", "_", stem)
+        if _RESERVED.fullmatch(stem) or not stem[:1].isalpha():
+            stem = f"v{stem}_"
+        self._taken.add(name := fresh(stem, self._taken))
+        return name
+
+
+def c_type(dtype: DType) -> str:
+    """Half-precision floats are held as their bits."""
+    special = {FLOAT32: "float", FLOAT64: "double", BOOL: "uint8_t", **dict.fromkeys(STORAGE_ONLY, "uint16_t")}
+    return special.get(dtype, f"{dtype.name}_t")
+
+
+def short_name(dtype: DType) -> str:
+    return "bool" if dtype == BOOL else f"{dtype.name[0]}{'f' * (dtype.name[0] == 'b')}{dtype.itemsize * 8}"

@@ -1,0 +1,161 @@
+"""Expressions as scalar C."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from tilewright.codegen.c.names import Identifiers, c_type
+from tilewright.codegen.c.prelude import Prelude
+from tilewright.ir.bounds import Ranges, interval
+from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, STORAGE_ONLY, DType, is_float
+from tilewright.ir.expr import Cast, Const, Constraint, Exact, Failure, Junction, Load, Op, Select, Within
+from tilewright.ir.index import Atom, Expr, Index, greatest
+
+INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "bitand": "&", "bitor": "|", "bitxor": "^"}
+COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+_PREFIX = {"neg": "-", "invert": "~", "not": "!"}
+_CLASSIFIERS = ("isnan", "isinf", "isfinite", "signbit")
+
+
+def bare(text: str) -> str:
+    """An expression without the parentheses around the whole of it."""
+    if not text.startswith("(") or text.startswith("({"):
+        return text
+    depth = 0
+    for position, character in enumerate(text):
+        depth += (character == "(") - (character == ")")
+        if not depth:
+            return text[1:-1] if position == len(text) - 1 else text
+    return text
+
+
+class ScalarPrinter:
+    """Each result can be the operand of any operator."""
+
+    def __init__(self, prelude: Prelude, names: Identifiers, element: Callable[[Load], str]) -> None:
+        self.prelude = prelude
+        self.names = names
+        self.element = element
+        self.ranges: Ranges = {}
+        self.failures: dict[Failure, int] = {}
+
+    def stop(self, failure: Failure) -> str:
+        return f"return {self.failures.setdefault(failure, len(self.failures) + 1)};"
+
+    def value(self, expr: Expr) -> str:
+        match expr:
+            case Index():
+                return self.index(expr)
+            case Const(number, dtype):
+                return constant(number, dtype)
+            case Load():
+                return self.element(expr)
+            case Cast(dtype, inner):
+                return self.cast(self.value(inner), inner.dtype, dtype)
+            case Op(name, operands):
+                return self.operation(name, operands[0].dtype, *map(self.operand, operands))
+            case Select(condition, then, otherwise):
+                return f"({self.value(condition)} ? {self.operand(then)} : {self.operand(otherwise)})"
+            case Constraint(value, equality):
+                plus = Index(tuple(term for term in value.terms if term[1] > 0), max(value.offset, 0))
+                return f"({bare(self.index(plus))} {'==' if equality else '>='} {bare(self.index(plus - value))})"
+            case Junction(word, operands):
+                return f"({(' && ' if word == 'and' else ' || ').join(map(self.value, operands))})"
+            case Within(inner, low, high, failure):
+                test = f"if (!({self.value(low)} <= tw_x && tw_x <= {self.value(high)})) {self.stop(failure)}"
+                return f"({{ {c_type(inner.dtype)} tw_x = {bare(self.value(inner))}; {test} tw_x; }})"
+            case Exact(name, operands, failure):
+                function = f"__builtin_{name}_overflow" if name in INFIX else self.prelude.helper(f"tw_overflows_{name}")
+                test = f"if ({function}({', '.join(map(self.operand, operands))}, &tw_x)) {self.stop(failure)}"
+                return f"({{ int64_t tw_x; {test} tw_x; }})"
+        raise TypeError(f"cannot print {expr!r}")
+
+    def operand(self, expr: Expr) -> str:
+        """As `value`, with exactly the expression's type."""
+        text = self.value(expr)
+        return f"(int64_t){text}" if isinstance(expr, Index) and not expr.terms else text
+
+    def index(self, value: Index) -> str:
+        terms = sorted(value.terms, key=lambda term: (term[1] < 0, -abs(term[1])))
+        parts = [(f < 0, self._atom(atom) if abs(f) == 1 else f"{abs(f)} * {self._atom(atom)}") for atom, f in terms]
+        if value.offset == -(1 << 63):
+            parts.append((False, "INT64_MIN"))
+        elif value.offset or not parts:
+            parts.append((value.offset < 0, str(abs(value.offset))))
+        text = "-" * parts[0][0] + parts[0][1] + "".join(f" {'-' if minus else '+'} {part}" for minus, part in parts[1:])
+        return text if len(parts) == 1 and not parts[0][0] and (not terms or terms[0][1] == 1) else f"({text})"
+
+    def _atom(self, atom: Atom) -> str:
+        if isinstance(atom, str):
+            return self.names[atom]
+        if atom.form == "data":
+            return self.value(atom.operands[0])
+        if atom.form == "*":
+            return f"({' * '.join(map(self.index, atom.indices))})"
+        if atom.form in ("min", "max"):
+            *others, text = (bare(self.index(operand)) for operand in atom.indices)
+            for other in reversed(others):
+                text = f"{self.prelude.helper(f'tw_{atom.form}')}({other}, {text})"
+            return text
+        dividend, divisor = atom.indices
+        if interval(divisor, self.ranges)[0] < 1:
+            divisor = greatest(divisor, 1)
+        if interval(dividend, self.ranges)[0] >= 0:
+            return f"(int64_t)((uint64_t){self.index(dividend)} {atom.form[0]} {self.index(divisor)})"
+        function = self.prelude.helper("tw_floor_div" if atom.form == "//" else "tw_floor_mod")
+        return f"{function}({bare(self.index(dividend))}, {bare(self.index(divisor))})"
+
+    def cast(self, text: str, source: DType, target: DType) -> str:
+        helper = self.prelude.helper
+        if source in STORAGE_ONLY and source != target:
+            text = f"{helper('tw_from_f16' if source == FLOAT16 else 'tw_from_bf16')}({bare(text)})"
+            source = FLOAT32
+        if source == target:
+            return text
+        if target in STORAGE_ONLY:
+            single = f"{helper('tw_round_to_odd')}({bare(text)})" if (source, target) == (FLOAT64, FLOAT16) else text
+            return f"{helper('tw_to_bf16' if target == BFLOAT16 else 'tw_to_f16')}({bare(single)})"
+        if target == BOOL:
+            return f"({text} != 0)"
+        if is_float(source) and target.name == "uint64":
+            return f"({{ double tw_f = {bare(text)}; tw_f < 0 ? (uint64_t)(int64_t)tw_f : (uint64_t)tw_f; }})"
+        if is_float(source) and not is_float(target) and target.name not in ("int32", "int64"):
+            text = f"({'int64_t' if target.itemsize == 4 else 'int32_t'}){text}"
+        return f"({c_type(target)}){text}"
+
+    def operation(self, name: str, dtype: DType, *operands: str) -> str:
+        narrowing = f"({c_type(dtype)})" if dtype.itemsize < 4 and dtype != BOOL else ""
+        if name in COMPARISONS:
+            return f"({operands[0]} {COMPARISONS[name]} {operands[1]})"
+        if name in INFIX:
+            return f"{narrowing}({operands[0]} {INFIX[name]} {operands[1]})"
+        if name in _PREFIX:
+            return f"{narrowing}({_PREFIX[name]}{operands[0]})"
+        arguments = ", ".join(map(bare, operands))
+        if function := self.prelude.binary(name, dtype):
+            return f"{function}({arguments})"
+        if not is_float(dtype):
+            assert name == "abs"
+            absolute = f"({{ {c_type(dtype)} tw_a = {arguments}; ({c_type(dtype)})(tw_a < 0 ? -tw_a : tw_a); }})"
+            return absolute if dtype.kind == "i" else operands[0]
+        if name in _CLASSIFIERS:
+            return f"(__builtin_{name}({arguments}) != 0)"
+        return f"__builtin_{'fabs' if name == 'abs' else name.replace('arc', 'a')}{'f' * (dtype == FLOAT32)}({arguments})"
+
+
+def constant(number: bool | int | float, dtype: DType) -> str:
+    if dtype in STORAGE_ONLY:
+        return f"0x{int(np.array(number, dtype).view(np.uint16)):04x}"
+    suffix = "f" * (dtype == FLOAT32)
+    if not is_float(dtype):
+        if dtype.kind == "u" and dtype.itemsize >= 4:
+            return f"UINT{dtype.itemsize * 8}_C({number})"
+        text = "INT32_MIN" if number == -(1 << 31) else str(int(number))
+    elif math.isnan(number):
+        text = f'__builtin_nan{suffix}("")'
+    elif math.isinf(number):
+        text = f"{'-' * (number < 0)}__builtin_inf{suffix}()"
+    else:
+        text = str(dtype.type(number)) + suffix
+    return f"({text})" if text.startswith("-") else text

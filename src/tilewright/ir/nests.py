@@ -1,0 +1,126 @@
+"""Building and reshaping loop nests without changing what runs, or in which order."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilewright.ir.bounds import Ranges, extreme, simplify
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.expr import TRUE, Constraint, Load, at_least, conjunction, conjuncts, in_range
+from tilewright.ir.index import Expr, has_data, index
+from tilewright.ir.inits import reducing_variables
+from tilewright.ir.stmt import Axis, Block, Body, If, Iterator, Leave, Loop, Origin, Stmt, Store
+from tilewright.ir.substitute import Names, substitute
+
+
+def nest(axes: Sequence[Axis], *body: Stmt, origin: Origin | None = None) -> Body:
+    for axis in reversed(axes):
+        body = (Loop((axis,), body, origin=origin or body[0].origin),)
+    return body
+
+
+def perfect_nest(root: Stmt) -> tuple[list[Loop], Body]:
+    """The loops from `root` down for as long as each holds only the next, and the innermost one's body."""
+    loops: list[Loop] = []
+    body: Body = (root,)
+    while len(body) == 1 and isinstance(loop := body[0], Loop):
+        loops.append(loop)
+        body = loop.body
+    return loops, body
+
+
+def axes_of(loops: Iterable[Loop]) -> list[Axis]:
+    return [axis for loop in loops for axis in loop.axes]
+
+
+def guarded(body: Body, conditions: Sequence[Expr]) -> Body:
+    """The statements, running only where the conditions hold. These become the predicates of the blocks."""
+    if not conditions:
+        return body
+
+    def guard(node: Stmt) -> Stmt:
+        if isinstance(node, Block):
+            return replace(node, predicate=conjuncts(*node.predicate, *conditions))
+        if isinstance(node, Loop) and not has_data_bounds(node):
+            return replace(node, body=guarded(node.body, conditions))
+        return If(conjunction(conditions), (node,), origin=node.origin)
+
+    return tuple(map(guard, body))
+
+
+def has_data_bounds(loop: Loop) -> bool:
+    return any(has_data(axis.start) or has_data(axis.stop) for axis in loop.axes)
+
+
+def undecided(conditions: Iterable[Expr], ranges: Ranges) -> tuple[Expr, ...]:
+    """The conditions that the ranges do not already guarantee."""
+    return conjuncts(*(condition for condition in conjuncts(*conditions) if simplify(condition, ranges) != TRUE))
+
+
+def bounding_axis(axis: Axis, over: Ranges, context: Ranges) -> tuple[Axis, tuple[Expr, ...]] | None:
+    """An axis whose bounds do not depend on the variables of `over`, and the conditions that cut it back."""
+    start, stop = extreme(axis.start, over, context, False), extreme(axis.stop, over, context, True)
+    if start is None or stop is None:
+        return None
+    box = Axis(axis.name, simplify(start, context), simplify(stop, context))
+    ranges = {**context, **over, axis.name: (box.start, box.stop - 1)}
+    return box, undecided(in_range(index(axis.name), axis.start, axis.stop), ranges)
+
+
+def loosened(condition: Expr, over: Ranges, context: Ranges) -> Expr:
+    """A condition without the variables of `over` that holds if the given one does for some of their values."""
+    if condition.variables.isdisjoint(over):
+        return condition
+    if isinstance(condition, Constraint):
+        sides = [condition.index, -condition.index][: 1 + condition.equality]
+        tops = (extreme(side, over, context, True) for side in sides)
+        return conjunction(at_least(top, 0) for top in tops if top is not None)
+    return TRUE
+
+
+def own_iterators(axes: Iterable[Axis]) -> tuple[Iterator, ...]:
+    """An iterator for each axis, with its name and range."""
+    return tuple(Iterator(axis.name, axis.start, axis.stop, index(axis.name)) for axis in axes)
+
+
+def rebased(block: Block, axes: Sequence[Axis]) -> Block:
+    """The same block with one iterator for each enclosing axis. Its predicate becomes part of its domain."""
+    iterators = own_iterators(axes)
+    if not block.predicate and [replace(it, kind="ordered") for it in block.iterators] == list(iterators):
+        return block
+    reducing, values = reducing_variables(block), block.bindings
+    return replace(
+        block,
+        iterators=tuple(replace(it, kind="reduce") if it.name in reducing else it for it in iterators),
+        body=tuple(substitute(node, values) for node in block.body),
+        domain=conjuncts(*block.predicate, *(substitute(condition, values) for condition in block.domain)),
+        predicate=(),
+        init=block.init and substitute(block.init, values),
+    )
+
+
+def renamed_copy(body: Body, names: Names, suffix: str) -> Body:
+    """The statements with new names for the loops, blocks and temporaries that they define."""
+    labels: dict[str, str] = {}
+    buffers: dict[str, Buffer] = {}
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, Loop | Block):
+            fresh = tuple(replace(buffer, name=names.value(f"{buffer.name}_{suffix}")) for buffer in node.temporaries)
+            buffers.update((old.name, new) for old, new in zip(node.temporaries, fresh, strict=True))
+            node = replace(node, temporaries=fresh)
+        if isinstance(node, Loop):
+            new = {name: names.value(f"{name}_{suffix}") for name in node.names}
+            inner = {name: index(fresh_name) for name, fresh_name in new.items()}
+            axes = tuple(replace(substitute(axis, inner), name=new[axis.name]) for axis in node.axes)
+            node = replace(node, axes=axes, body=tuple(substitute(child, inner) for child in node.body))
+        elif isinstance(node, Block):
+            labels[node.name] = names.block(f"{node.name}_{suffix}")
+            node = replace(node, name=labels[node.name])
+        elif isinstance(node, Leave):
+            node = replace(node, block=labels.get(node.block, node.block))
+        elif isinstance(node, Load | Store):
+            node = replace(node, buffer=buffers.get(node.buffer.name, node.buffer))
+        return node.map(visit)
+
+    return tuple(map(visit, body))

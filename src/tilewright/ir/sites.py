@@ -1,0 +1,117 @@
+"""Finding a statement in a program, and putting others in its place."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Generic, TypeVar
+
+from tilewright.ir.accesses import Access, Context, accesses_of, block_context, inner_contexts, program_context
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.program import Program
+from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, bodies
+
+S = TypeVar("S", bound=Stmt, covariant=True)
+T = TypeVar("T", bound=Stmt)
+
+
+@dataclass(frozen=True, eq=False)
+class Site(Generic[S]):
+    """A statement and where it stands."""
+
+    program: Program
+    node: S
+    parent: "Site[Stmt] | None"
+    branch: int
+    """Which of the parent's bodies holds it."""
+    position: int
+
+    @property
+    def siblings(self) -> Body:
+        return bodies(self.parent.node if self.parent else self.program)[self.branch]
+
+    @cached_property
+    def path(self) -> tuple["Site[Stmt]", ...]:
+        """The statements around it, outermost first, and then itself."""
+        return (*(self.parent.path if self.parent else ()), self)
+
+    @cached_property
+    def scope(self) -> tuple["Site[Stmt]", ...]:
+        """The part of `path` inside the nearest enclosing block that has iterators."""
+        outer = self.parent
+        closed = outer is None or (isinstance(outer.node, Block) and bool(outer.node.iterators))
+        return (self,) if closed or outer is None else (*outer.scope, self)
+
+    @property
+    def loops(self) -> list[Loop]:
+        """The loops around it in its scope."""
+        return [site.node for site in self.scope[:-1] if isinstance(site.node, Loop)]
+
+    @cached_property
+    def context(self) -> Context:
+        """In terms of the loops of its scope, and the iterators of the block around these."""
+        if self.parent is None:
+            outer = program_context(self.program)
+        elif isinstance(block := self.parent.node, Block) and block.iterators:
+            outer = block_context(block, program_context(self.program))
+        else:
+            outer = inner_contexts(self.parent.node, self.parent.context)[self.branch][1]
+        return outer.at(self.position)
+
+    @property
+    def axes(self) -> list[Axis]:
+        """The variables that it can use besides the sizes: those of `context`, without the counters of `while`s."""
+        return [axis for axis in self.context.axes if not axis.name.endswith("'")]
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        return accesses_of(self.node, self.context)
+
+    def children(self) -> Iterator["Site[Stmt]"]:
+        for branch, body in enumerate(bodies(self.node)):
+            for position, child in enumerate(body):
+                yield Site(self.program, child, self, branch, position)
+
+    def below(self, kind: type[T]) -> list["Site[T]"]:
+        """The statements of a kind at or under this one, in program order."""
+        own: list[Any] = [self] if isinstance(self.node, kind) else []
+        return own + [site for child in self.children() for site in child.below(kind)]
+
+    def sibling(self, position: int) -> "Site[Stmt]":
+        return Site(self.program, self.siblings[position], self.parent, self.branch, position)
+
+    def replaced(self, *new: Stmt, declaring: tuple[Buffer, ...] = (), count: int = 1) -> Program:
+        """The program with `count` statements from here replaced. Temporaries go to the nearest loop or block."""
+        body = (*self.siblings[: self.position], *new, *self.siblings[self.position + count :])
+        if self.parent is None:
+            return replace(self.program, body=body, temporaries=self.program.temporaries + declaring)
+        owner: Any = self.parent.node
+        if isinstance(owner, Loop | Block):
+            return self.parent.replaced(replace(owner, body=body, temporaries=owner.temporaries + declaring))
+        field = ("then", "otherwise")[self.branch] if isinstance(owner, If) else "body"
+        return self.parent.replaced(replace(owner, **{field: body}), declaring=declaring)
+
+    def removed(self) -> Program:
+        """The program without this statement, and without the loops that held nothing else."""
+        if self.parent and isinstance(self.parent.node, Loop) and len(self.siblings) == 1:
+            return self.parent.removed()
+        return self.replaced()
+
+
+def top_sites(program: Program) -> list[Site[Stmt]]:
+    return [Site(program, node, None, 0, position) for position, node in enumerate(program.body)]
+
+
+def sites(program: Program, kind: type[T], test: Callable[[T], bool] | None = None) -> list[Site[T]]:
+    return [site for top in top_sites(program) for site in top.below(kind) if test is None or test(site.node)]
+
+
+def without_temporary(program: Program, name: str) -> Program:
+    """The program without the declaration of a temporary."""
+
+    def visit(node: Any) -> Any:
+        if any(buffer.name == name for buffer in getattr(node, "temporaries", ())):
+            return replace(node, temporaries=tuple(buffer for buffer in node.temporaries if buffer.name != name))
+        return node.map(visit) if isinstance(node, Stmt | Program) else node
+
+    result: Program = visit(program)
+    return result

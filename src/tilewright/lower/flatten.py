@@ -1,0 +1,78 @@
+"""Dissolving blocks into guarded statements and calls of intrinsics."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tilewright.analysis.branches import map_bodies
+from tilewright.analysis.matching import Match, coordinate_name, coordinates_at, match
+from tilewright.errors import Error
+from tilewright.ir.bounds import ranges_of
+from tilewright.ir.calls import dense_strides
+from tilewright.ir.expr import FALSE, TRUE, Load, conjunction, negation
+from tilewright.ir.index import ZERO, Expr, index
+from tilewright.ir.intrinsic import Intrinsic
+from tilewright.ir.nests import loosened
+from tilewright.ir.node import record, splice
+from tilewright.ir.program import Program
+from tilewright.ir.stmt import Block, Body, If, Leave, Loop, Stmt, statements
+from tilewright.ir.substitute import substitute
+from tilewright.lower.storage import Storage, offset_of
+
+
+@record
+class Call(Stmt):
+    """An intrinsic's code, with the element that each of its placeholders stands for."""
+
+    intrinsic: Intrinsic
+    elements: tuple[Load, ...]
+
+
+def flatten(program: Program, storage: Mapping[str, Storage]) -> Program:
+    def body(nodes: Body) -> Body:
+        return splice(nodes, visit)
+
+    def visit(node: Stmt) -> Stmt | Body:
+        if isinstance(node, Loop) and len(node.axes) > 1 and node.kind not in ("parallel", "thread"):
+            inner = replace(node, axes=node.axes[1:])
+            kind = "serial" if node.kind == "vector" else node.kind
+            node = replace(node, axes=node.axes[:1], body=(inner,), kind=kind, temporaries=())
+        if not isinstance(node, Block):
+            changed: Stmt = map_bodies(node, body)
+            return changed
+        inside = _called(node, storage, body(node.body), program.strict) if node.intrinsic else body(node.body)
+        inside = tuple(substitute(child, node.bindings) for child in inside)
+        if node.temporaries or any(isinstance(s, Leave) and s.block == node.name for s in statements(*inside)):
+            inside = (Block(node.name, (), inside, temporaries=node.temporaries),)
+        return when(conjunction([*node.predicate, *(substitute(c, node.bindings) for c in node.domain)]), inside)
+
+    return replace(program, body=body(program.body))
+
+
+def when(condition: Expr, then: Body, otherwise: Body = ()) -> Body:
+    if condition in (TRUE, FALSE):
+        return then if condition == TRUE else otherwise
+    return (If(condition, then, otherwise),) if then or otherwise else ()
+
+
+def _called(block: Block, storage: Mapping[str, Storage], loops: Body, strict: bool) -> Body:
+    """The instruction where its tile is full, and the block's own loops elsewhere."""
+    intrinsic = block.intrinsic
+    assert intrinsic
+    found = match(block, intrinsic, strict)
+    assert isinstance(found, Match)
+    for operand in intrinsic.operands:
+        element, shape = found.elements[operand.name], intrinsic.meaning.buffers[operand.name].shape
+        offset = offset_of(storage[element.buffer.name].element(element.indices))
+        for axis in range(len(shape) - operand.contiguous, len(shape)):
+            step = substitute(offset, {coordinate_name(axis): index(coordinate_name(axis)) + 1}) - offset
+            if shape[axis].constant != 1 and step != dense_strides(shape)[axis]:
+                raise Error(f"{intrinsic.name} needs a dense {operand.name}, but block {block.name} gives it another")
+    elements = []
+    for name, position in intrinsic.placeholders:
+        corner = (ZERO,) * len(intrinsic.meaning.buffers[name].shape)
+        elements.append(substitute(found.elements[name], coordinates_at(corner if position is None else position)))
+    inner, outer = ranges_of(found.nest.axes), ranges_of(block.iterators)
+    whole = conjunction(c for c in found.nest.conditions if c.variables.isdisjoint(inner))
+    edges = (c for c in found.nest.conditions if not c.variables.isdisjoint(inner))
+    full = conjunction(negation(loosened(negation(condition), inner, outer)) for condition in edges)
+    return when(whole, when(full, (Call(intrinsic, tuple(elements), origin=block.origin),), loops))

@@ -1,0 +1,115 @@
+"""Where each element is stored. A temporary gets room only for what one of its private copies holds."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tilewright.analysis.proofs import holds
+from tilewright.ir.accesses import Access, accesses, by_buffer, program_context
+from tilewright.ir.bounds import extreme, simplify, size_ranges
+from tilewright.ir.buffer import Buffer, coordinate
+from tilewright.ir.calls import argument_strides
+from tilewright.ir.expr import Load, conjunction, in_range
+from tilewright.ir.footprint import span
+from tilewright.ir.index import ONE, ZERO, Index, greatest, has_data
+from tilewright.ir.node import rewrite
+from tilewright.ir.program import Program
+from tilewright.ir.stmt import Block, Loop, Store
+from tilewright.ir.substitute import substitute
+
+
+@dataclass(frozen=True)
+class Storage:
+    logical: Buffer
+    buffer: Buffer
+    """With the stored extents as its shape, and with strides."""
+    corner: tuple[Index, ...]
+    """The stored coordinates of its first element, in terms of the loops around its declaration."""
+
+    def element(self, indices: Sequence[Index]) -> Load:
+        stored = _stored(self.logical, indices)
+        return Load(self.buffer, tuple(value - first for value, first in zip(stored, self.corner, strict=True)))
+
+
+def offset_of(element: Load) -> Index:
+    return sum((value * stride for value, stride in zip(element.indices, element.buffer.strides or (), strict=True)), ZERO)
+
+
+def element_count(buffer: Buffer) -> Index:
+    """The room that a temporary takes."""
+    return buffer.shape[0] * buffer.strides[0] if buffer.strides else ONE
+
+
+def _stored(buffer: Buffer, indices: Sequence[Index]) -> Sequence[Index]:
+    if not buffer.layout:
+        return indices
+    values = {str(coordinate(axis).name): value for axis, value in enumerate(indices)}
+    return [substitute(value, values) for value in buffer.layout.indices]
+
+
+def plan_storage(program: Program) -> dict[str, Storage]:
+    found = by_buffer(accesses(program.body, program_context(program)))
+    plans = {}
+    for name, buffer in program.buffers.items():
+        if buffer in program.arguments:
+            plans[name] = Storage(buffer, replace(buffer, strides=argument_strides(buffer)), (ZERO,) * len(buffer.shape))
+            continue
+        lengths = enumerate(_stored_shape(program, buffer))
+        windows = [_window(found.get(name, []), axis, length) for axis, length in lengths]
+        shape = tuple(simplify(greatest(extent, 0), size_ranges(program)) for _, extent in windows)
+        stored = Buffer(name, buffer.dtype, shape, buffer.memory, strides=_strides(buffer, shape))
+        plans[name] = Storage(buffer, stored, tuple(first for first, _ in windows))
+    return plans
+
+
+def _stored_shape(program: Program, buffer: Buffer) -> Sequence[Index]:
+    if not buffer.layout:
+        return buffer.shape
+    box = {str(coordinate(axis).name): (ZERO, extent - 1) for axis, extent in enumerate(buffer.shape)}
+    tops = [extreme(value, box, size_ranges(program), True) for value in buffer.layout.indices]
+    return [(top or ZERO) + 1 for top in tops]
+
+
+def _window(found: Sequence[Access], axis: int, length: Index) -> tuple[Index, Index]:
+    """The first coordinate and the extent of what one private copy holds along a stored axis."""
+    if not found:
+        return ZERO, ZERO
+    values = [(access, _stored(access.buffer, access.indices)[axis]) for access in found]
+    if not found[0].shared_axes or any(has_data(value) for _, value in values):
+        return ZERO, length
+    context = found[0].context
+    outer = {name: context.ranges[name] for name in (*context.sizes, *(axis.name for axis in found[0].shared_axes))}
+    written = [(value, access.context.ranges) for access, value in values if access.write]
+    window = span(written or [(value, access.context.ranges) for access, value in values], outer, length)
+    if window.extent != length and not all(
+        holds(conjunction(in_range(value, window.low, window.low + window.extent)), a.context.ranges, a.context.conditions)
+        for a, value in values
+        if not a.write
+    ):
+        window = span([(value, access.context.ranges) for access, value in values], outer, length)
+    return (ZERO, length) if window.extent == length or has_data(window.low) else (window.low, window.extent)
+
+
+def _strides(buffer: Buffer, shape: Sequence[Index]) -> tuple[Index, ...]:
+    strides: list[Index] = []
+    for axis in reversed(range(len(shape))):
+        stride = strides[0] * shape[axis + 1] if strides else ONE
+        for aligned, factor, offset in buffer.alignment:
+            if aligned == axis:
+                stride += (offset - stride) % factor
+        strides.insert(0, stride)
+    return tuple(strides)
+
+
+def physical(program: Program, storage: Mapping[str, Storage]) -> Program:
+    """A flat program with each access and declaration in terms of its storage."""
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, Load | Store):
+            element = storage[node.buffer.name].element(node.indices)
+            return replace(node, buffer=element.buffer, indices=element.indices)
+        if isinstance(node, Program | Loop | Block) and node.temporaries:
+            return replace(node, temporaries=tuple(storage[buffer.name].buffer for buffer in node.temporaries))
+        return node
+
+    return rewrite(program, visit)

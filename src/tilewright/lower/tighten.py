@@ -1,0 +1,128 @@
+"""Turning guards into loop bounds, and moving the others out of the loops that they do not depend on."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+from tilewright.analysis.branches import map_bodies
+from tilewright.ir.bounds import Ranges, ranges_of, simplify, size_ranges
+from tilewright.ir.expr import FALSE, Constraint, at_least, conjunction, conjuncts, in_range
+from tilewright.ir.index import Expr, Index, ceil_div, greatest, index, least
+from tilewright.ir.nests import has_data_bounds, undecided
+from tilewright.ir.program import Program
+from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, read_by
+from tilewright.lower.flatten import when
+
+SHORT_VECTOR_LOOP = 256
+"""A vector loop of at most this constant extent is a tile: it keeps its shape, and its guards become masks."""
+_MAX_IMPLIED = 12
+
+
+@dataclass(frozen=True)
+class _Guarded:
+    body: Body
+    guards: tuple[Expr, ...] = ()
+    """It may run only where these hold."""
+    implied: tuple[Expr, ...] = ()
+    """It does nothing unless these hold."""
+
+    @property
+    def statements(self) -> Body:
+        return when(conjunction(self.guards), self.body)
+
+
+def tighten(program: Program) -> Program:
+    return replace(program, body=_body(program.body, size_ranges(program), frozenset()).statements)
+
+
+def _body(body: Body, ranges: Ranges, lanes: frozenset[str]) -> _Guarded:
+    """`lanes` are the variables of enclosing vector loops, on which no bound may depend."""
+    parts = [part for node in body if (part := _statement(node, ranges, lanes)).body and FALSE not in part.guards]
+    if not parts:
+        return _Guarded(())
+    common = tuple(guard for guard in parts[0].guards if all(guard in part.guards for part in parts))
+    rest = [replace(part, guards=tuple(guard for guard in part.guards if guard not in common)) for part in parts]
+    merged: list[_Guarded] = []
+    for part in rest:
+        if merged and merged[-1].guards == part.guards:
+            part = _Guarded(merged.pop().body + part.body, part.guards)
+        merged.append(part)
+    implied = _weakest([(*part.guards, *part.implied) for part in parts])
+    return _Guarded(tuple(s for part in merged for s in part.statements), common, tuple(c for c in implied if c not in common))
+
+
+def _weakest(lists: Sequence[Sequence[Expr]]) -> list[Expr]:
+    """The inequalities that follow from each of the lists."""
+    tightest: list[dict[object, int]] = []
+    for conditions in lists:
+        tightest.append({})
+        for value in _inequalities(conditions):
+            tightest[-1][value.terms] = min(value.offset, tightest[-1].get(value.terms, value.offset))
+    shared = (value.terms for value in _inequalities(lists[0]) if all(value.terms in found for found in tightest))
+    return [at_least(Index(terms, max(found[terms] for found in tightest)), 0) for terms in dict.fromkeys(shared)]
+
+
+def _inequalities(conditions: Iterable[Expr]) -> list[Index]:
+    """The indices that the conditions say are not negative."""
+    constraints = (condition for condition in conditions if isinstance(condition, Constraint))
+    return [value for c in constraints for value in [c.index, -c.index][: 1 + c.equality]]
+
+
+def _statement(node: Stmt, ranges: Ranges, lanes: frozenset[str]) -> _Guarded:
+    if isinstance(node, If) and not node.otherwise and not read_by(node.condition):
+        inner = _body(node.then, ranges, lanes)
+        own = [simplify(condition, ranges) for condition in conjuncts(node.condition)]
+        return replace(inner, guards=conjuncts(*own, *inner.guards))
+    if isinstance(node, Loop) and not has_data_bounds(node):
+        return _loop(node, ranges, lanes)
+    return _Guarded((map_bodies(node, lambda body: _body(body, ranges, lanes).statements),))
+
+
+def _loop(loop: Loop, ranges: Ranges, lanes: frozenset[str]) -> _Guarded:
+    inside = {**ranges, **ranges_of(loop.axes)}
+    inner = _body(loop.body, inside, lanes.union(loop.names) if loop.kind == "vector" else lanes)
+    outside = tuple(guard for guard in inner.guards if guard.variables.isdisjoint(loop.names))
+    guards = [guard for guard in inner.guards if guard not in outside]
+    known = [*guards, *inner.implied]
+    axes: list[Axis] = []
+    for axis in reversed(loop.axes):
+        limits = [c for c in known if isinstance(c, Constraint) and c.index.coefficient(axis.name)]
+        values = _inequalities([*limits, *in_range(index(axis.name), axis.start, axis.stop)])
+        known = [*(c for c in known if axis.name not in c.variables), *_eliminate(values, axis.name)]
+        if not _keeps_its_shape(loop):
+            usable = [condition for condition in limits if condition.variables.isdisjoint(lanes)]
+            guards = [guard for guard in guards if guard not in usable]
+            axis = _bounded(axis, _inequalities(usable), ranges)
+        axes.insert(0, axis)
+    body = when(conjunction(guards), inner.body)
+    if not body:
+        return _Guarded(())
+    implied = tuple(c for c in undecided(known, ranges) if c != FALSE)[:_MAX_IMPLIED]
+    return _Guarded((replace(loop, axes=tuple(axes), body=body),), outside, implied)
+
+
+def _keeps_its_shape(loop: Loop) -> bool:
+    extent = loop.axes[0].extent.constant
+    is_tile = loop.kind == "vector" and extent is not None and extent <= SHORT_VECTOR_LOOP
+    return is_tile or loop.kind == "unrolled" or len(loop.axes) > 1
+
+
+def _sides(values: Iterable[Index], name: str) -> tuple[list[tuple[int, Index]], list[tuple[int, Index]]]:
+    """Pairs (a, b) for the lower bounds `a * name >= b`, and for the upper bounds `a * name <= b`."""
+    split = [(factor, value - index(name) * factor) for value in values if (factor := value.coefficient(name))]
+    return [(a, -rest) for a, rest in split if a > 0], [(-a, rest) for a, rest in split if a < 0]
+
+
+def _eliminate(values: Iterable[Index], name: str) -> list[Expr]:
+    lower, upper = _sides(values, name)
+    return [at_least(high * a, low * b) for a, low in lower for b, high in upper]
+
+
+def variable_bounds(values: Iterable[Index], name: str) -> tuple[list[Index], list[Index]]:
+    """The starts and the stops of a variable that follow from these indices not being negative."""
+    lower, upper = _sides(values, name)
+    return [ceil_div(low, a) for a, low in lower], [high // b + 1 for b, high in upper]
+
+
+def _bounded(axis: Axis, values: Iterable[Index], ranges: Ranges) -> Axis:
+    starts, stops = variable_bounds(values, axis.name)
+    return Axis(axis.name, simplify(greatest(axis.start, *starts), ranges), simplify(least(axis.stop, *stops), ranges))

@@ -1,0 +1,48 @@
+"""Expanding unrolled loops and loops of one iteration, and simplifying what the loops' ranges decide."""
+
+from dataclasses import replace
+
+from tilewright.analysis.branches import map_bodies
+from tilewright.ir.bounds import Ranges, interval, ranges_of, simplify, size_ranges
+from tilewright.ir.nests import has_data_bounds
+from tilewright.ir.node import splice
+from tilewright.ir.program import Program
+from tilewright.ir.stmt import Block, Body, If, Loop, Stmt, While
+from tilewright.ir.substitute import substitute
+from tilewright.lower.flatten import when
+
+
+def unroll(program: Program) -> Program:
+    return replace(program, body=simplified(program.body, size_ranges(program)))
+
+
+def simplified(body: Body, ranges: Ranges) -> Body:
+    return splice(body, lambda node: _statement(node, ranges))
+
+
+def _statement(node: Stmt, ranges: Ranges) -> Stmt | Body:
+    match node:
+        case Loop() if not has_data_bounds(node):
+            return _loop(replace(node, axes=tuple(simplify(axis, ranges) for axis in node.axes)), ranges)
+        case If(condition, then, otherwise):
+            return when(simplify(condition, ranges), simplified(then, ranges), simplified(otherwise, ranges))
+        case Loop() | Block() | While():
+            changed: Stmt = map_bodies(node, lambda body: simplified(body, ranges))
+            return changed
+    return simplify(node, ranges)
+
+
+def _loop(loop: Loop, ranges: Ranges) -> Body:
+    if any(interval(axis.extent, ranges)[1] <= 0 for axis in loop.axes):
+        return ()
+    axis = next((a for a in loop.axes if a.extent.constant == 1 or loop.kind == "unrolled"), None)
+    if axis is None:
+        body = simplified(loop.body, {**ranges, **ranges_of(loop.axes)})
+        return (replace(loop, body=body),) if body else ()
+    rest: Body = loop.body
+    if others := tuple(other for other in loop.axes if other is not axis):
+        rest = (replace(loop, axes=others),)
+    elif loop.temporaries:
+        rest = (Block(f"{loop.name}'", (), loop.body, temporaries=loop.temporaries),)
+    copies = (substitute(node, {axis.name: axis.start + n}) for n in range(axis.extent.offset) for node in rest)
+    return simplified(tuple(copies), ranges)

@@ -1,0 +1,64 @@
+"""The machine that this process runs on."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+from numpy._core._multiarray_umath import __cpu_features__
+
+from tilewright.errors import Error
+from tilewright.targets.target import INSTRUCTION_SETS, PORTABLE, Target
+
+_NEEDS = {
+    "avx512": ("AVX2", "FMA3", "F16C", "AVX512F", "AVX512VL", "AVX512BW", "AVX512DQ"),
+    "avx2": ("AVX2", "FMA3", "F16C"),
+    "neon": ("ASIMD",),
+    "portable": (),
+}
+"""What each instruction set needs, in NumPy's words."""
+
+
+def host_target() -> Target:
+    """The best instruction set that runs here, or the one that `TILEWRIGHT_ISA` names."""
+    available = [name for name in INSTRUCTION_SETS if all(map(__cpu_features__.get, _NEEDS[name]))]
+    name = os.environ.get("TILEWRIGHT_ISA") or available[0]
+    if name not in available:
+        raise Error(f"TILEWRIGHT_ISA is {name!r}, but this processor runs only {', '.join(available)}")
+    target = INSTRUCTION_SETS[name]
+    tuning = ("-mtune=native",) if "avx2" in target.features else ()
+    return replace(target, flags=target.flags + tuning, caches=_caches(), threads=thread_count())
+
+
+def thread_count() -> int:
+    if setting := os.environ.get("TILEWRIGHT_THREADS"):
+        if not setting.strip().isdecimal() or not 0 < int(setting) <= 1 << 16:
+            raise Error(f"TILEWRIGHT_THREADS must be a positive number of threads, but it is {setting!r}")
+        return int(setting)
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+@cache
+def _caches() -> tuple[int, int, int]:
+    sizes = dict(enumerate(PORTABLE.caches, 1))
+    try:
+        sizes |= _macos_caches() if sys.platform == "darwin" else _linux_caches()
+    except (OSError, ValueError, subprocess.CalledProcessError):
+        return PORTABLE.caches
+    return sizes[1], sizes[2], max(sizes[2], sizes[3])
+
+
+def _linux_caches() -> dict[int, int]:
+    return {
+        int((folder / "level").read_text()): int((folder / "size").read_text().strip().removesuffix("K")) << 10
+        for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*")
+        if (folder / "type").read_text().strip() != "Instruction"
+    }
+
+
+def _macos_caches() -> dict[int, int]:
+    """Apple's cores share their second level in groups of four."""
+    first, second = map(int, subprocess.check_output(["/usr/sbin/sysctl", "-n", "hw.l1dcachesize", "hw.l2cachesize"]).split())
+    return {1: first, 2: second // 4 if second > 2 << 20 else second}

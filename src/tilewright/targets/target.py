@@ -1,0 +1,33 @@
+"""Processors as data."""
+
+from dataclasses import dataclass
+
+from tilewright.ir.dtypes import DType
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    vector_bytes: int
+    registers: int
+    """The number of vector registers."""
+    flags: tuple[str, ...] = ()
+    """What a C compiler needs to be told in order to use the instruction set."""
+    features: tuple[str, ...] = ()
+    caches: tuple[int, int, int] = (32 << 10, 512 << 10, 8 << 20)
+    """The bytes of the first and second level data caches of one core, and of the last level."""
+    threads: int = 1
+
+    def lanes(self, dtype: DType) -> int:
+        return self.vector_bytes // dtype.itemsize
+
+
+PORTABLE = Target("portable", 16, 16)
+NEON = Target("neon", 16, 32, features=("neon",))
+AVX2 = Target("avx2", 32, 16, ("-mavx2", "-mfma", "-mf16c"), ("avx2",))
+AVX512 = Target(
+    "avx512", 64, 32, (*AVX2.flags, "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq"), ("avx2", "avx512")
+)
+
+INSTRUCTION_SETS = {target.name: target for target in (AVX512, AVX2, NEON, PORTABLE)}
+"""The best first."""
