@@ -1,1 +1,28 @@
 """Tilewright compiles plain loops to native code that runs at library speed."""
+
+from tilewright.api.function import Function, jit
+from tilewright.api.kernel import Kernel
+from tilewright.api.programs import blocks, build, parse, program
+from tilewright.api.report import Report
+from tilewright.errors import Error, ScheduleError
+from tilewright.ir.program import Program
+from tilewright.language.tensor import Tensor
+from tilewright.schedule.schedule import Schedule
+from tilewright.schedule.trace import Trace
+
+__all__ = [
+    "Error",
+    "Function",
+    "Kernel",
+    "Program",
+    "Report",
+    "Schedule",
+    "ScheduleError",
+    "Tensor",
+    "Trace",
+    "blocks",
+    "build",
+    "jit",
+    "parse",
+    "program",
+]

@@ -20,7 +20,11 @@ def structured(body: Body) -> Body:
     """What follows a branch that jumps away moves into its other side, where many jumps turn out to be idle."""
     for position, node in enumerate(body):
         if isinstance(node, If) and (rest := body[position + 1 :]) and (_jumps(node.then) or _jumps(node.otherwise)):
-            moved = replace(node, otherwise=node.otherwise + rest) if _jumps(node.then) else replace(node, then=node.then + rest)
+            moved = (
+                replace(node, otherwise=node.otherwise + rest)
+                if _jumps(node.then)
+                else replace(node, then=node.then + rest)
+            )
             body = (*body[:position], moved)
             break
 
@@ -62,7 +66,9 @@ def with_selects(body: Body) -> Body:
             node = replace(node, condition=negation(node.condition), then=node.otherwise, otherwise=())
         match node, result[-1:]:
             case If(condition, [Store() as first], [Store() as second]), _ if first.target == second.target:
-                node = replace(first, value=select(condition, first.value, second.value), origin=first.origin or node.origin)
+                node = replace(
+                    first, value=select(condition, first.value, second.value), origin=first.origin or node.origin
+                )
             case If(condition, [Store() as store], []), _ if extremum := _extremum(condition, store):
                 node = replace(store, value=extremum)
             case If(condition, [Store() as store], []), [Store() as default] if _overrides(condition, store, default):
@@ -77,7 +83,10 @@ def with_selects(body: Body) -> Body:
 def _extremum(condition: Expr, store: Store) -> Expr | None:
     """`if x > best: best = x` is exactly Python's `best = max(best, x)`."""
     match condition:
-        case Op("gt" | "lt" as name, operands) if operands in ((store.value, store.target), (store.target, store.value)):
+        case Op("gt" | "lt" as name, operands) if operands in (
+            (store.value, store.target),
+            (store.target, store.value),
+        ):
             greater = (name == "gt") == (operands[0] == store.value)
             return Op("max" if greater else "min", (store.target, store.value))
     return None

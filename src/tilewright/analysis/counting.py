@@ -60,7 +60,8 @@ def _on_grid(expr: Expr, grid: Mapping[str, Any]) -> Any:
         case Index(terms, offset):
             forms = {"//": np.floor_divide, "%": np.remainder, "min": np.minimum, "max": np.maximum}
             return offset + sum(
-                factor * (grid[a] if isinstance(a, str) else reduce(forms[a.form], (_on_grid(n, grid) for n in a.operands)))
+                factor
+                * (grid[a] if isinstance(a, str) else reduce(forms[a.form], (_on_grid(n, grid) for n in a.operands)))
                 for a, factor in terms
             )
         case Constraint(value, equality):

@@ -35,7 +35,9 @@ def first_use(read: Access, writes: Sequence[Access], sizes: dict[str, Index], d
     """
     needed = [substitute(condition, sizes) for condition in read.context.constraints]
     covers = [[substitute(condition, sizes) for condition in _cover(read, write, depth)] for write in writes]
-    guesses = [substitute(conjunction(_guess(cover, write, read)), sizes) for cover, write in zip(covers, writes, strict=True)]
+    guesses = [
+        substitute(conjunction(_guess(cover, write, read)), sizes) for cover, write in zip(covers, writes, strict=True)
+    ]
     if solve([*needed, *(negation(guess) for guess in guesses if is_affine(guess))]) is None:
         return None
     return uncovered(needed, covers, [*read.context.names, *(name for name in read.context.sizes if name not in sizes)])

@@ -158,7 +158,9 @@ def pairs(found: Sequence[Access], depth: int) -> Iterator[Pair]:
                     yield pair
 
 
-def violation(found: Sequence[Access], outer: Context, retime: Callable[[Access], Time], strict: bool) -> Conflict | None:
+def violation(
+    found: Sequence[Access], outer: Context, retime: Callable[[Access], Time], strict: bool
+) -> Conflict | None:
     """A dependence that would run backwards if each access, inside `outer`, ran at the time that `retime` gives."""
     for pair in pairs(found, len(outer.axes)):
         if pair.commutes(strict):

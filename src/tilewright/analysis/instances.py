@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from tilewright.analysis.dependences import agreeing, differ
 from tilewright.analysis.proofs import counterexample
-from tilewright.ir.expr import conjunction, equal, in_range, is_affine
+from tilewright.ir.expr import at_least, conjunction, equal, in_range, is_affine
 from tilewright.ir.index import Expr, Index, evaluate, index
 from tilewright.ir.nests import own_iterators
 from tilewright.ir.sites import Site
@@ -13,15 +13,18 @@ from tilewright.ir.substitute import substitute
 from tilewright.polyhedra.sets import solve, uncovered
 
 
-def instance_problem(site: Site[Block]) -> str | None:
-    """What is wrong, at the hinted sizes. A block that writes only temporaries may skip instances that no one
-    needs, and may repeat one for each private copy of what it writes."""
+def instance_problem(site: Site[Block], complete: bool = False) -> str | None:
+    """What is wrong, at the hinted sizes.
+
+    A block may repeat an instance for each private copy of what it writes. One that writes only temporaries
+    may skip instances that no one needs. With `complete` it may not, and the answer holds for all sizes.
+    """
     block = site.node
     own = [(it.name, it.start, it.stop, it.binding) for it in block.iterators]
     if not block.predicate and own == [(it.name, it.start, it.stop, it.binding) for it in own_iterators(site.axes)]:
         return None
-    sizes = {name: index(hint) for name, hint in site.program.hints.items()}
-    return _stray(site, sizes) or _repeated(site, sizes) or _missing(site, sizes)
+    sizes = {} if complete else {name: index(hint) for name, hint in site.program.hints.items()}
+    return _stray(site, sizes) or _repeated(site, sizes) or _missing(site, sizes, complete)
 
 
 def _values(block: Block, point: Mapping[str, int], sizes: Mapping[str, Index]) -> str:
@@ -70,20 +73,24 @@ def _repeated(site: Site[Block], sizes: Mapping[str, Index]) -> str | None:
     return None if point is None else f"runs the instance {_values(block, point, sizes)} more than once"
 
 
-def _missing(site: Site[Block], sizes: Mapping[str, Index]) -> str | None:
+def _missing(site: Site[Block], sizes: Mapping[str, Index], complete: bool) -> str | None:
     block = site.node
     names = {name: index(f"{name}'") for name in block.bindings}
     ranges = [c for it in block.iterators for c in in_range(index(it.name), it.start, it.stop)]
     needed = [substitute(substitute(condition, names), sizes) for condition in (*ranges, *block.domain)]
+    needed += [at_least(index(size), 0) for size in site.context.sizes if size not in sizes]
     reached = [equal(names[name], substitute(binding, sizes)) for name, binding in block.bindings.items()]
-    if written_by(block).isdisjoint(buffer.name for buffer in site.program.arguments):
+    if not complete and written_by(block).isdisjoint(buffer.name for buffer in site.program.arguments):
         if all(iterator.kind != "reduce" for iterator in block.iterators):
             return None
         # Only a reduction that has begun has to be complete.
         begun = [c for c, it in zip(reached, block.iterators, strict=True) if it.kind != "reduce"]
         needed += [*begun, *_running(site, sizes)]
-    point = uncovered(needed, [[*reached, *_running(site, sizes)]], [f"{name}'" for name in names])
+    shared = [*(f"{name}'" for name in names), *(size for size in site.context.sizes if size not in sizes)]
+    if not all(map(is_affine, [*reached, *(substitute(c, sizes) for c in block.predicate)])):
+        return "has bindings or a predicate that cannot be analyzed"
+    point = uncovered(needed, [[*reached, *_running(site, sizes)]], shared)
     if point is None:
         return None
-    values = ", ".join(f"{name}={value}" for name, value in zip(names, point.values(), strict=True))
+    values = ", ".join(f"{name}={value}" for name, value in zip(names, point.values(), strict=False))
     return f"never runs the instance {values}. Widen the loops, or leave it out with tw.domain(...)"

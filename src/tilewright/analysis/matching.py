@@ -40,8 +40,8 @@ class Match:
     """For each operand, the workload's element in terms of the operand's coordinates."""
     accesses: Mapping[str, Load]
     """The same in terms of the nest's loops."""
-    loops: Mapping[str, tuple[str | None, ...]]
-    """For each operand, the loop of the nest that runs along each of its axes."""
+    positions: Mapping[str, tuple[Index, ...]]
+    """For each operand, the coordinates of that access in terms of the nest's loops."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,9 @@ def flat_nest(body: Body) -> Nest | None:
         values = {name: substitute(binding, units) for name, binding in block.bindings.items()} or units
         stores.append(substitute(block.store, values))
         inits.append(block.init and substitute(block.init, values))
-        guards.add(conjuncts(*(substitute(c, units) for c in block.predicate), *(substitute(c, values) for c in block.domain)))
+        guards.add(
+            conjuncts(*(substitute(c, units) for c in block.predicate), *(substitute(c, values) for c in block.domain))
+        )
     axes = tuple(axis for axis in axes_of(loops) if axis.name not in units)
     return Nest(axes, tuple(stores), tuple(inits), guards.pop()) if len(guards) == 1 else None
 
@@ -85,7 +87,9 @@ def match(block: Block, intrinsic: Intrinsic, strict: bool) -> Match | Mismatch:
                 found = _operands(pairs, meaning, nest, order)
                 if found:
                     return _hazard(block, found, strict) or found
-    wanted, got = ("; ".join(f"{expr_text(s.target)} = {expr_text(s.value)}" for s in side.stores) for side in (meaning, nest))
+    wanted, got = (
+        "; ".join(f"{expr_text(s.target)} = {expr_text(s.value)}" for s in side.stores) for side in (meaning, nest)
+    )
     return Mismatch(f"The instruction computes {wanted}, and the block {got}.")
 
 
@@ -119,7 +123,9 @@ def _unify(pattern: Expr, value: Expr) -> Iterator[Pairs]:
             if commutes(op):
                 yield from unify_all(wanted_operands, operands[::-1])
         case (Cast(), Cast()) | (Select(), Select()):
-            yield from unify_all(*([child for child in side.children() if isinstance(child, Expr)] for side in (pattern, value)))
+            yield from unify_all(
+                *([child for child in side.children() if isinstance(child, Expr)] for side in (pattern, value))
+            )
         case _ if pattern == value and not pattern.variables:
             yield []
 
@@ -130,7 +136,7 @@ def _operands(pairs: Pairs, meaning: Nest, nest: Nest, order: Sequence[Axis]) ->
     starts, ranges = {axis.name: axis.start for axis in nest.axes}, ranges_of(nest.axes)
     elements: dict[str, Load] = {}
     own: dict[str, Load] = {}
-    loops: dict[str, tuple[str | None, ...]] = {}
+    places: dict[str, tuple[Index, ...]] = {}
     for wanted, got in pairs:
         name, positions = wanted.buffer.name, [substitute(value, in_loops) for value in wanted.indices]
         if name not in elements:
@@ -139,11 +145,11 @@ def _operands(pairs: Pairs, meaning: Nest, nest: Nest, order: Sequence[Axis]) ->
             for axis, (loop, position) in enumerate(zip(along, positions, strict=True)):
                 if loop:
                     values[loop] = index(coordinate_name(axis)) - substitute(position, starts | {loop: ZERO})
-            elements[name], own[name], loops[name] = substitute(got, values), got, tuple(along)
+            elements[name], own[name], places[name] = substitute(got, values), got, tuple(positions)
         there = substitute(elements[name], coordinates_at(positions))
         if any(map(has_data, got.indices)) or simplify(there, ranges) != simplify(got, ranges):
             return None
-    return Match(nest, elements, own, loops)
+    return Match(nest, elements, own, places)
 
 
 def _widest(position: Index, axes: Sequence[Axis]) -> str | None:

@@ -68,7 +68,9 @@ class _Blocks:
                     return self.statement(node, axes, domain)
                 return replace(node, body=self.opaque(node.body, (*axes, boxed[0]), conjuncts(*domain, *boxed[1])))
             if isinstance(node, If):
-                return replace(node, then=side(node.then, node.condition), otherwise=side(node.otherwise, negation(node.condition)))
+                return replace(
+                    node, then=side(node.then, node.condition), otherwise=side(node.otherwise, negation(node.condition))
+                )
             changed: Stmt = map_bodies(node, lambda inner: self.opaque(inner, axes, domain))
             return changed
 

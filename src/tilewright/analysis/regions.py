@@ -2,29 +2,18 @@
 
 from collections.abc import Iterator
 
-from tilewright.analysis.coverage import unwritten_read
-from tilewright.analysis.dependences import differ
-from tilewright.analysis.explain import conflict_text, instance_text, message
-from tilewright.analysis.instances import instance_problem
-from tilewright.analysis.kinds import CONCURRENT, concurrency_conflict, kind_conflict
-from tilewright.analysis.matching import Mismatch, match
-from tilewright.analysis.proofs import counterexample, holds, range_conditions
+from tilewright.analysis.explain import instance_text, message
+from tilewright.analysis.proofs import counterexample
 from tilewright.errors import BoundsError, Error
 from tilewright.ir.accesses import Access, accesses, block_context, contexts, own_accesses, program_context
-from tilewright.ir.bounds import size_ranges
-from tilewright.ir.buffer import GLOBAL, Buffer, coordinate
-from tilewright.ir.declared import Claim, Declared
-from tilewright.ir.expr import Op, Within, at_least, conjunction, disjunction, equal, in_range, is_affine
+from tilewright.ir.declared import Claim
+from tilewright.ir.expr import Op, Within, at_least, conjunction, disjunction, in_range, is_affine
 from tilewright.ir.index import ZERO, Atom, Compound, Expr, Index, evaluate, has_data, index
-from tilewright.ir.inits import from_anchor, reducing_variables
-from tilewright.ir.nests import axes_of, has_data_bounds
-from tilewright.ir.notation import index_text
-from tilewright.ir.program import Program, ScalarParameter
-from tilewright.ir.reductions import reduction_of
-from tilewright.ir.sites import Site, sites
-from tilewright.ir.stmt import Block, Loop, Store, escapes, read_by, statements, temporaries_of, variables_of, written_by
-from tilewright.ir.substitute import substitute
-from tilewright.polyhedra.sets import solve
+from tilewright.ir.program import Program
+from tilewright.ir.stmt import (
+    Block,
+    Store,
+)
 
 
 def _stray_accesses(found: list[Access]) -> Iterator[tuple[Access, int, dict[str, int]]]:

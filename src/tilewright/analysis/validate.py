@@ -1,29 +1,26 @@
 """The rules that every block program obeys, whoever wrote it."""
 
-from collections.abc import Iterator
-
 from tilewright.analysis.coverage import unwritten_read
 from tilewright.analysis.dependences import differ
-from tilewright.analysis.explain import conflict_text, instance_text, message
+from tilewright.analysis.explain import conflict_text, message
 from tilewright.analysis.instances import instance_problem
 from tilewright.analysis.kinds import CONCURRENT, concurrency_conflict, kind_conflict
 from tilewright.analysis.matching import Mismatch, match
-from tilewright.analysis.proofs import counterexample, holds, range_conditions
+from tilewright.analysis.proofs import holds, range_conditions
 from tilewright.analysis.regions import check_bounds, check_claim
-from tilewright.errors import BoundsError, Error
-from tilewright.ir.accesses import Access, accesses, block_context, contexts, own_accesses, program_context
+from tilewright.errors import Error
 from tilewright.ir.bounds import size_ranges
 from tilewright.ir.buffer import GLOBAL, Buffer, coordinate
-from tilewright.ir.declared import Claim, Declared
-from tilewright.ir.expr import Op, Within, at_least, conjunction, disjunction, equal, in_range, is_affine
-from tilewright.ir.index import ZERO, Atom, Compound, Expr, Index, evaluate, has_data, index
+from tilewright.ir.declared import Declared
+from tilewright.ir.expr import at_least, conjunction, equal
+from tilewright.ir.index import ZERO, Index, has_data, index
 from tilewright.ir.inits import from_anchor, reducing_variables
 from tilewright.ir.nests import axes_of, has_data_bounds
 from tilewright.ir.notation import index_text
 from tilewright.ir.program import Program, ScalarParameter
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site, sites
-from tilewright.ir.stmt import Block, Loop, Store, escapes, read_by, statements, temporaries_of, variables_of, written_by
+from tilewright.ir.stmt import Block, Loop, escapes, read_by, statements, temporaries_of, variables_of, written_by
 from tilewright.ir.substitute import substitute
 from tilewright.polyhedra.sets import solve
 
@@ -40,7 +37,9 @@ def validate(program: Program, declared: Declared | None = None) -> None:
     for block in sites(program, Block):
         if problem := instance_problem(block) or _kind_problem(block.node) or init_problem(block):
             raise Error(message(f"block {block.node.name} {problem}", block.node.origin))
-        if block.node.intrinsic and isinstance(outcome := match(block.node, block.node.intrinsic, program.strict), Mismatch):
+        if block.node.intrinsic and isinstance(
+            outcome := match(block.node, block.node.intrinsic, program.strict), Mismatch
+        ):
             problem = f"block {block.node.name} does not do what {block.node.intrinsic.name} does"
             raise Error(message(problem, block.node.origin, outcome.reason))
         if signature := (declared or {}).get(block.node.name):
@@ -112,7 +111,9 @@ def init_problem(site: Site[Block]) -> str | None:
         return None
     anchor = next(outer for outer in site.scope if outer.node is skipped[0])
     names = {axis.name for axis in axes_of(skipped)}
-    if not all(isinstance(outer.node, Loop) for outer in site.scope[site.scope.index(anchor) : -1]) or escapes(anchor.node):
+    if not all(isinstance(outer.node, Loop) for outer in site.scope[site.scope.index(anchor) : -1]) or escapes(
+        anchor.node
+    ):
         return "has an init, but a branch or a jump lies inside its reduction"
     if idle := [a.name for a in axes_of(skipped) if a.name not in reducing | spatial and a.extent.constant != 1]:
         return f"has an init, but loop {idle[0]} inside its reduction neither reduces nor is spatial"
@@ -144,7 +145,9 @@ def loop_problem(site: Site[Loop]) -> str | None:
         return "An iteration can break out of it."
     if conflict := concurrency_conflict(loop, site.context, site.program.strict):
         accumulates = conflict.first.accumulates and conflict.second.accumulates and not site.program.strict
-        advice = f'\nTry s.rfactor("{loop.name}"), which gives each iteration its own partial result.' * bool(accumulates)
+        advice = f'\nTry s.rfactor("{loop.name}"), which gives each iteration its own partial result.' * bool(
+            accumulates
+        )
         return f"{conflict_text(conflict)}, which would run at the same time.{advice}"
     return _thread_problem(site) if loop.kind == "thread" else None
 

@@ -18,10 +18,10 @@ from tilewright.api.sizes import Dimension, SizeHistory, dimensions
 from tilewright.errors import Error
 from tilewright.ir.calls import Array, dense_strides
 from tilewright.ir.index import index
+from tilewright.ir.stmt import written_by
 from tilewright.language.python.captures import Place
 from tilewright.language.python.translate import Translation, translate
 from tilewright.language.tensor import Tensor
-from tilewright.ir.stmt import written_by
 from tilewright.runtime._native import Dispatcher
 from tilewright.runtime.arguments import check_array
 from tilewright.runtime.executable import Call

@@ -39,7 +39,9 @@ class Report:
 
     def _repr_html_(self) -> str:
         cell = 'style="text-align: left"'
-        rows = "".join(f"<tr><th {cell}>{label}</th><td {cell}>{escape(text)}</td></tr>" for label, text in self._facts())
+        rows = "".join(
+            f"<tr><th {cell}>{label}</th><td {cell}>{escape(text)}</td></tr>" for label, text in self._facts()
+        )
         notes = "".join(f"<li>{escape(note)}</li>" for note in self.notes)
         listings = "".join(
             f"<details><summary>{title}</summary><pre>{escape(text)}</pre></details>"

@@ -222,7 +222,9 @@ def by_buffer(found: Sequence[Access]) -> Mapping[str, list[Access]]:
 
 def program_context(program: Program) -> Context:
     requirements = conjuncts(*(requirement.condition for requirement in program.requirements))
-    return Context(sizes=tuple(program.hints), requirements=tuple(filter(is_affine, requirements)), origin=program.origin)
+    return Context(
+        sizes=tuple(program.hints), requirements=tuple(filter(is_affine, requirements)), origin=program.origin
+    )
 
 
 def block_context(block: Block, outer: Context | None = None) -> Context:

@@ -7,7 +7,7 @@ from typing import Any
 from tilewright.ir.bounds import Ranges, extreme, simplify
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import TRUE, Constraint, Load, at_least, conjunction, conjuncts, in_range
-from tilewright.ir.index import Expr, has_data, index
+from tilewright.ir.index import Expr, Index, ceil_div, has_data, index
 from tilewright.ir.inits import reducing_variables
 from tilewright.ir.stmt import Axis, Block, Body, If, Iterator, Leave, Loop, Origin, Stmt, Store
 from tilewright.ir.substitute import Names, substitute
@@ -65,6 +65,18 @@ def bounding_axis(axis: Axis, over: Ranges, context: Ranges) -> tuple[Axis, tupl
     box = Axis(axis.name, simplify(start, context), simplify(stop, context))
     ranges = {**context, **over, axis.name: (box.start, box.stop - 1)}
     return box, undecided(in_range(index(axis.name), axis.start, axis.stop), ranges)
+
+
+def bound_pairs(values: Iterable[Index], name: str) -> tuple[list[tuple[int, Index]], list[tuple[int, Index]]]:
+    """Pairs (a, b) for the lower bounds `a * name >= b`, and for the upper bounds `a * name <= b`."""
+    split = [(factor, value - index(name) * factor) for value in values if (factor := value.coefficient(name))]
+    return [(a, -rest) for a, rest in split if a > 0], [(-a, rest) for a, rest in split if a < 0]
+
+
+def variable_bounds(values: Iterable[Index], name: str) -> tuple[list[Index], list[Index]]:
+    """The starts and the stops of a variable that follow from these indices not being negative."""
+    lower, upper = bound_pairs(values, name)
+    return [ceil_div(low, a) for a, low in lower], [high // b + 1 for b, high in upper]
 
 
 def loosened(condition: Expr, over: Ranges, context: Ranges) -> Expr:

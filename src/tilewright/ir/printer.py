@@ -21,8 +21,6 @@ from tilewright.ir.program import (
 from tilewright.ir.spelling import LOOPS, identifier, quoted
 from tilewright.ir.stmt import Axis, Block, Body, Fail, If, Iterator, Leave, Loop, Stmt, Store, While
 
-__all__ = ["expr_text", "program_text", "region_text", "statement_text"]
-
 _INDENT = "    "
 _WIDTH = 100
 """A block's header that is longer, not counting its indentation, gets a line for each argument."""
@@ -36,7 +34,7 @@ def program_text(program: Program) -> str:
         *filter(None, map(_parameter, program.parameters)),
         *(f"tw.require({expr_text(r.condition)}, {failure_text(r.failure)})" for r in program.requirements),
         *(_declaration("tw.result", buffer) for buffer in fresh_results),
-        *_allocations(program.temporaries),
+        *allocation_lines(program.temporaries),
         *_body(program.body, size_ranges(program)),
     ]
     results = [_result(result) for result in program.results]
@@ -88,7 +86,7 @@ def _result(result: Result) -> str:
     return identifier(result.buffer.name) + {"array": "", "numpy": "[()]", "python": ".item()"}[result.form]
 
 
-def _allocations(buffers: Iterable[Buffer]) -> list[str]:
+def allocation_lines(buffers: Iterable[Buffer]) -> list[str]:
     return [_declaration("tw.alloc", buffer) for buffer in buffers]
 
 
@@ -134,8 +132,8 @@ def _statement(statement: Stmt, sizes: Ranges) -> list[str]:
         case Store(_, _, value):
             return [f"{expr_text(statement.target)} = {value_text(value)}"]
         case Loop():
-            inside = [*_allocations(statement.temporaries), *_body(statement.body, sizes)]
-            return [f"for {', '.join(map(identifier, statement.names))} in {_space(statement)}:", *_indented(inside)]
+            inside = [*allocation_lines(statement.temporaries), *_body(statement.body, sizes)]
+            return [loop_heading(statement), *_indented(inside)]
         case Block():
             return [*_block_header(statement), *_indented(_block_body(statement, sizes))]
         case If(condition, then, otherwise):
@@ -158,6 +156,10 @@ def _otherwise(body: Body, sizes: Ranges) -> list[str]:
 
 def _bounds(axis: Axis | Iterator) -> str:
     return index_text(axis.stop) if axis.start == ZERO else f"{index_text(axis.start)}, {index_text(axis.stop)}"
+
+
+def loop_heading(loop: Loop) -> str:
+    return f"for {', '.join(map(identifier, loop.names))} in {_space(loop)}:"
 
 
 def _space(loop: Loop) -> str:
@@ -199,7 +201,7 @@ def _block_body(block: Block, sizes: Ranges) -> list[str]:
     for function, regions in zip(("tw.reads", "tw.writes"), signature(block, sizes), strict=True):
         if regions:
             lines.append(f"{function}({', '.join(map(region_text, regions))})")
-    lines += _allocations(block.temporaries)
+    lines += allocation_lines(block.temporaries)
     if block.init:
         lines += ["with tw.init():", *_indented(_statement(block.init, sizes))]
     return lines + _body(block.body, sizes)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from tilewright.analysis.branches import map_bodies
 from tilewright.analysis.matching import Match, coordinate_name, coordinates_at, match
 from tilewright.errors import Error
-from tilewright.ir.bounds import ranges_of
+from tilewright.ir.bounds import ranges_of, simplify
 from tilewright.ir.calls import dense_strides
 from tilewright.ir.expr import FALSE, TRUE, Load, conjunction, negation
 from tilewright.ir.index import ZERO, Expr, index
@@ -62,7 +62,9 @@ def _called(block: Block, storage: Mapping[str, Storage], loops: Body, strict: b
     assert isinstance(found, Match)
     for operand in intrinsic.operands:
         element, shape = found.elements[operand.name], intrinsic.meaning.buffers[operand.name].shape
-        offset = offset_of(storage[element.buffer.name].element(element.indices))
+        box = {coordinate_name(axis): (ZERO, extent - 1) for axis, extent in enumerate(shape)}
+        stored = storage[element.buffer.name].element(substitute(element, block.bindings).indices)
+        offset = simplify(offset_of(stored), box)
         for axis in range(len(shape) - operand.contiguous, len(shape)):
             step = substitute(offset, {coordinate_name(axis): index(coordinate_name(axis)) + 1}) - offset
             if shape[axis].constant != 1 and step != dense_strides(shape)[axis]:

@@ -32,7 +32,9 @@ class Storage:
 
 
 def offset_of(element: Load) -> Index:
-    return sum((value * stride for value, stride in zip(element.indices, element.buffer.strides or (), strict=True)), ZERO)
+    return sum(
+        (value * stride for value, stride in zip(element.indices, element.buffer.strides or (), strict=True)), ZERO
+    )
 
 
 def element_count(buffer: Buffer) -> Index:
@@ -52,7 +54,9 @@ def plan_storage(program: Program) -> dict[str, Storage]:
     plans = {}
     for name, buffer in program.buffers.items():
         if buffer in program.arguments:
-            plans[name] = Storage(buffer, replace(buffer, strides=argument_strides(buffer)), (ZERO,) * len(buffer.shape))
+            plans[name] = Storage(
+                buffer, replace(buffer, strides=argument_strides(buffer)), (ZERO,) * len(buffer.shape)
+            )
             continue
         lengths = enumerate(_stored_shape(program, buffer))
         windows = [_window(found.get(name, []), axis, length) for axis, length in lengths]
@@ -82,7 +86,9 @@ def _window(found: Sequence[Access], axis: int, length: Index) -> tuple[Index, I
     written = [(value, access.context.ranges) for access, value in values if access.write]
     window = span(written or [(value, access.context.ranges) for access, value in values], outer, length)
     if window.extent != length and not all(
-        holds(conjunction(in_range(value, window.low, window.low + window.extent)), a.context.ranges, a.context.conditions)
+        holds(
+            conjunction(in_range(value, window.low, window.low + window.extent)), a.context.ranges, a.context.conditions
+        )
         for a, value in values
         if not a.write
     ):

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from tilewright.analysis.branches import map_bodies
 from tilewright.ir.bounds import Ranges, ranges_of, simplify, size_ranges
 from tilewright.ir.expr import FALSE, Constraint, at_least, conjunction, conjuncts, in_range
-from tilewright.ir.index import Expr, Index, ceil_div, greatest, index, least
-from tilewright.ir.nests import has_data_bounds, undecided
+from tilewright.ir.index import Expr, Index, greatest, index, least
+from tilewright.ir.nests import bound_pairs, has_data_bounds, undecided, variable_bounds
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, read_by
 from tilewright.lower.flatten import when
@@ -47,7 +47,9 @@ def _body(body: Body, ranges: Ranges, lanes: frozenset[str]) -> _Guarded:
             part = _Guarded(merged.pop().body + part.body, part.guards)
         merged.append(part)
     implied = _weakest([(*part.guards, *part.implied) for part in parts])
-    return _Guarded(tuple(s for part in merged for s in part.statements), common, tuple(c for c in implied if c not in common))
+    return _Guarded(
+        tuple(s for part in merged for s in part.statements), common, tuple(c for c in implied if c not in common)
+    )
 
 
 def _weakest(lists: Sequence[Sequence[Expr]]) -> list[Expr]:
@@ -106,21 +108,9 @@ def _keeps_its_shape(loop: Loop) -> bool:
     return is_tile or loop.kind == "unrolled" or len(loop.axes) > 1
 
 
-def _sides(values: Iterable[Index], name: str) -> tuple[list[tuple[int, Index]], list[tuple[int, Index]]]:
-    """Pairs (a, b) for the lower bounds `a * name >= b`, and for the upper bounds `a * name <= b`."""
-    split = [(factor, value - index(name) * factor) for value in values if (factor := value.coefficient(name))]
-    return [(a, -rest) for a, rest in split if a > 0], [(-a, rest) for a, rest in split if a < 0]
-
-
 def _eliminate(values: Iterable[Index], name: str) -> list[Expr]:
-    lower, upper = _sides(values, name)
+    lower, upper = bound_pairs(values, name)
     return [at_least(high * a, low * b) for a, low in lower for b, high in upper]
-
-
-def variable_bounds(values: Iterable[Index], name: str) -> tuple[list[Index], list[Index]]:
-    """The starts and the stops of a variable that follow from these indices not being negative."""
-    lower, upper = _sides(values, name)
-    return [ceil_div(low, a) for a, low in lower], [high // b + 1 for b, high in upper]
 
 
 def _bounded(axis: Axis, values: Iterable[Index], ranges: Ranges) -> Axis:

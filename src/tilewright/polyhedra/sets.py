@@ -27,7 +27,6 @@ from tilewright.ir.expr import (
 from tilewright.ir.index import Atom, Expr, Index, greatest, has_data, index, of_atom
 from tilewright.ir.stmt import variables_of
 
-
 Row = dict[int, int]
 """An affine form: the coefficient of each column. Column 0 is the constant."""
 

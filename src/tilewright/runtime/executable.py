@@ -53,7 +53,9 @@ class Executable:
     def run(self, call: Call) -> Any:
         program = self.program
         check_memory(program, self._written, call.values)
-        results = {buffer.name: calls.allocate(buffer, call.sizes) for buffer in program.arguments[len(program.inputs) :]}
+        results = {
+            buffer.name: calls.allocate(buffer, call.sizes) for buffer in program.arguments[len(program.inputs) :]
+        }
         arrays = call.arrays | results
         sizes = tuple(call.sizes[size.name] for size in program.sizes)
         self._library.run(tuple(arrays[buffer.name] for buffer in program.arguments), sizes)

@@ -60,5 +60,7 @@ def _linux_caches() -> dict[int, int]:
 
 def _macos_caches() -> dict[int, int]:
     """Apple's cores share their second level in groups of four."""
-    first, second = map(int, subprocess.check_output(["/usr/sbin/sysctl", "-n", "hw.l1dcachesize", "hw.l2cachesize"]).split())
+    first, second = map(
+        int, subprocess.check_output(["/usr/sbin/sysctl", "-n", "hw.l1dcachesize", "hw.l2cachesize"]).split()
+    )
     return {1: first, 2: second // 4 if second > 2 << 20 else second}

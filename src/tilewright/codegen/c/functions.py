@@ -75,7 +75,11 @@ class Function:
         held = not buffer.shape or (buffer.memory == REGISTER and count and count <= _MAX_VARIABLES * lanes)
         if held and count and buffer.name not in writer.spilled:
             name = buffer.name
-            names = tuple(writer.names[f"{name}'{n}"] for n in range(count // lanes)) if buffer.shape else (writer.names[name],)
+            names = (
+                tuple(writer.names[f"{name}'{n}"] for n in range(count // lanes))
+                if buffer.shape
+                else (writer.names[name],)
+            )
             writer.variables[name] = Variables(names, lanes)
             kind = Vectors(writer.prelude, lanes).type(buffer.dtype) if lanes > 1 else c_type(buffer.dtype)
             writer.line(f"{kind} {', '.join(names)};")
@@ -157,12 +161,16 @@ class Function:
         writer, names = self.writer, self.writer.names
         own, written = {buffer.name for buffer in temporaries_of(loop)}, written_in(loop)
         buffers = {n.buffer.name: n.buffer for n in (*find(Load, loop), *find(Store, loop)) if n.buffer.name not in own}
-        fields = {names[name]: f"int64_t {names[name]}" for name in dict.fromkeys((*writer.ranges, *sorted(loop.variables)))}
+        fields = {
+            names[name]: f"int64_t {names[name]}" for name in dict.fromkeys((*writer.ranges, *sorted(loop.variables)))
+        }
         for name, buffer in buffers.items():
             if name in writer.variables and (buffer.shape or name in written):
                 raise Spill(name)
             scalar = f"{c_type(buffer.dtype)} {names[name]}"
-            fields[names[name]] = scalar if name in writer.variables else pointer_parameter(buffer, names[name], name in written)
+            fields[names[name]] = (
+                scalar if name in writer.variables else pointer_parameter(buffer, names[name], name in written)
+            )
         task = Function(writer, self.stem, None, self.task_arenas)
         extents = [simplify(greatest(axis.extent, 0), writer.ranges) for axis in loop.axes]
         lines = task._task_lines(loop, extents)
@@ -170,7 +178,9 @@ class Function:
         stem = "tw_" + names.new(f"{self.stem}_{loop.name}") + "_loop"
         tasks.append(_task_text(writer, stem, fields, task.arena, lines))
         with writer.braces():
-            writer.line(f"struct {stem}_closure tw_closure = {{{', '.join([*fields, 'tw_threads', 'tw_thread_bytes'])}}};")
+            writer.line(
+                f"struct {stem}_closure tw_closure = {{{', '.join([*fields, 'tw_threads', 'tw_thread_bytes'])}}};"
+            )
             run = f"tw_pool->parallel_for(tw_pool, {writer.text(product(extents))}, {stem}_task, &tw_closure)"
             writer.line(f"int tw_status = {run};\nif (tw_status) return tw_status;" if can_fail(loop) else f"{run};")
 

@@ -16,12 +16,12 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import BOOL, DTYPES, INT64, STORAGE_ONLY, DType, is_float
 from tilewright.ir.expr import Cast, Constraint, Junction, Load, Op, Select, at_least
 from tilewright.ir.index import Expr, Index, greatest, least
+from tilewright.ir.nests import variable_bounds
 from tilewright.ir.node import N
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.stmt import Block, Body, If, Loop, Store, read_by
 from tilewright.ir.substitute import substitute
-from tilewright.lower.tighten import variable_bounds
 
 Parts = list[str]
 INT32 = DTYPES["int32"]
@@ -54,6 +54,8 @@ class Lanes:
             writer.line(f"{self.vectors.type(self._held(buffer.dtype))} {declarators};")
         for node in body:
             match node:
+                case Store(_, _, Select(condition, then, otherwise)) if not self.varies(condition):
+                    self.body((If(condition, (replace(node, value=then),), (replace(node, value=otherwise),)),))
                 case Store():
                     self._store(node)
                 case If(condition, then, otherwise) if self.varies(condition):
@@ -68,7 +70,9 @@ class Lanes:
                             self.body(otherwise)
                 case Loop([axis], inner):
                     name = writer.names[axis.name]
-                    heading = f"for (int64_t {name} = {writer.text(axis.start)}; {name} < {writer.text(axis.stop)}; {name}++)"
+                    heading = (
+                        f"for (int64_t {name} = {writer.text(axis.start)}; {name} < {writer.text(axis.stop)}; {name}++)"
+                    )
                     with writer.braces(heading), writer.knowing(ranges_of([axis])):
                         self.body(inner, node.temporaries)
                 case Block():
@@ -92,7 +96,9 @@ class Lanes:
             reduction = reduction_of(store)
             assert reduction
             variables = variables[: len(self.starts)]
-            self._assign(variables, dtype, self.operation(reduction.combiner, dtype, variables, self.value(reduction.term)))
+            self._assign(
+                variables, dtype, self.operation(reduction.combiner, dtype, variables, self.value(reduction.term))
+            )
             return
         values = self.value(store.value)
         if store.buffer.name in self.private:
@@ -111,13 +117,17 @@ class Lanes:
                     writer.line(f"{guard}{writer.element(self._at(store.target, n, lane))} = {part}[{lane}];")
         elif self.mask and store.buffer.name not in writer.variables:
             for n, (mask_part, part) in enumerate(zip(self._mask_for(self.mask, dtype), values, strict=True)):
-                writer.line(f"{vectors.masked_store(dtype, writer.pointer(self._at(store.target, n)), mask_part, part)};")
+                writer.line(
+                    f"{vectors.masked_store(dtype, writer.pointer(self._at(store.target, n)), mask_part, part)};"
+                )
         else:
             places = [writer.vector(self._at(store.target, n), vectors.lanes) for n in range(len(values))]
             self._assign(places, DTYPES["uint8"] if dtype == BOOL and self.mask else dtype, values)
 
     def _assign(self, places: Parts, dtype: DType, values: Parts) -> None:
-        for place, value in zip(places, self.choose(self.mask, dtype, values, places) if self.mask else values, strict=True):
+        for place, value in zip(
+            places, self.choose(self.mask, dtype, values, places) if self.mask else values, strict=True
+        ):
             self.writer.line(f"{bare(place)} = {bare(value)};")
 
     # Values
@@ -126,7 +136,9 @@ class Lanes:
         vectors = self.vectors
         if not self.varies(expr):
             text = self._uniform(expr)
-            return [vectors.splat(self._held(expr.dtype), f"-({text})" if expr.dtype == BOOL else text)] * len(self.starts)
+            return [vectors.splat(self._held(expr.dtype), f"-({text})" if expr.dtype == BOOL else text)] * len(
+                self.starts
+            )
         match expr:
             case Index():
                 return self._index(expr, INT64)
@@ -189,7 +201,9 @@ class Lanes:
 
     def choose(self, mask: Parts, dtype: DType, then: Parts, otherwise: Parts) -> Parts:
         dtype = self._held(dtype)
-        return [self.vectors.select(dtype, *part) for part in zip(self._mask_for(mask, dtype), then, otherwise, strict=True)]
+        return [
+            self.vectors.select(dtype, *part) for part in zip(self._mask_for(mask, dtype), then, otherwise, strict=True)
+        ]
 
     def _index(self, value: Index, dtype: DType) -> Parts:
         def lane(part: int, n: int) -> str:
@@ -276,7 +290,9 @@ class Lanes:
             return [vectors.extremum(name, dtype, a, b) for a, b in both]
         if name in ("maximum", "minimum"):
             first, last = self.named(first, dtype), self.named(last, dtype)
-            return self.choose(self.operation("ne", dtype, last, last), dtype, last, self.operation(name[:3], dtype, first, last))
+            return self.choose(
+                self.operation("ne", dtype, last, last), dtype, last, self.operation(name[:3], dtype, first, last)
+            )
         if name == "abs" and is_float(dtype):
             bits, sign = vectors.type(mask_type(dtype.itemsize)), f"INT{8 * dtype.itemsize}_MAX"
             return [f"({vectors.type(dtype)})(({bits}){part} & {sign})" for part in first]

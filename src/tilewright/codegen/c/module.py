@@ -70,7 +70,9 @@ def _packing(program: Program, frozen: Collection[str]) -> Body:
             for node in chosen
             if written_in(node) <= (own := {buffer.name for buffer in temporaries_of(node)}) | constant
             and read_by(node) <= own.union(frozen, constant)
-            and written_in(node).isdisjoint(read_by(*(s for s in program.body[: program.body.index(node)] if s in rest)))
+            and written_in(node).isdisjoint(
+                read_by(*(s for s in program.body[: program.body.index(node)] if s in rest))
+            )
         ]
         if len(kept) == len(chosen):
             return tuple(kept)
@@ -96,7 +98,9 @@ class _Source:
             functions.append(self._function("tw_pack", f"{program.name}_pack", self.packing, ()))
         entries = [self._entry(*function) for function in functions]
         if self.packing:
-            entries.append(f"int64_t tw_packed(const int64_t *tw_sizes) {{ return {self.writer.text(self.packed.size)}; }}\n")
+            entries.append(
+                f"int64_t tw_packed(const int64_t *tw_sizes) {{ return {self.writer.text(self.packed.size)}; }}\n"
+            )
         entries.append(self._workspace())
         return "\n".join([_HEADER, *filter(None, [self.writer.prelude.text + "\n"]), *self.definitions, *entries])
 
@@ -117,15 +121,22 @@ class _Source:
         parameters += ["struct tw_pool *tw_pool", "char *tw_threads", "int64_t tw_thread_bytes"]
         name = f"tw_{writer.names.new(stem)}_body"
         body_text = "\n".join(lines)
-        self.definitions.append(f"static __attribute__((noinline)) int {name}({', '.join(parameters)}) {{\n{body_text}\n}}\n")
+        self.definitions.append(
+            f"static __attribute__((noinline)) int {name}({', '.join(parameters)}) {{\n{body_text}\n}}\n"
+        )
         return entry, name, [*places.values(), *(writer.names[size] for size in program.hints)]
 
     def _sizes(self) -> str:
-        return "".join(f"  const int64_t {self.writer.names[s]} = tw_sizes[{n}];\n" for n, s in enumerate(self.program.hints))
+        return "".join(
+            f"  const int64_t {self.writer.names[s]} = tw_sizes[{n}];\n" for n, s in enumerate(self.program.hints)
+        )
 
     def _bytes(self) -> list[str]:
         """The shared part of the workspace, and each thread's."""
-        return [self.writer.text(greatest(ZERO, *(arena.size for arena in arenas))) for arenas in (self.shared, self.private)]
+        return [
+            self.writer.text(greatest(ZERO, *(arena.size for arena in arenas)))
+            for arenas in (self.shared, self.private)
+        ]
 
     def _entry(self, entry: str, function: str, arguments: Sequence[str]) -> str:
         shared, private = self._bytes()

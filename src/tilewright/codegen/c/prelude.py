@@ -111,4 +111,6 @@ class Prelude:
             return None
         name = f"tw_{operator}_{short_name(dtype)}"
         body = bodies[operator].replace("$", "f" if dtype == FLOAT32 else "")
-        return self.define(name, lambda: re.sub(r"\bT\b", c_type(dtype), f"{INLINE} T {name}(T a, T b) {{\n  {body}\n}}"))
+        return self.define(
+            name, lambda: re.sub(r"\bT\b", c_type(dtype), f"{INLINE} T {name}(T a, T b) {{\n  {body}\n}}")
+        )

@@ -66,7 +66,9 @@ class ScalarPrinter:
                 test = f"if (!({self.value(low)} <= tw_x && tw_x <= {self.value(high)})) {self.stop(failure)}"
                 return f"({{ {c_type(inner.dtype)} tw_x = {bare(self.value(inner))}; {test} tw_x; }})"
             case Exact(name, operands, failure):
-                function = f"__builtin_{name}_overflow" if name in INFIX else self.prelude.helper(f"tw_overflows_{name}")
+                function = (
+                    f"__builtin_{name}_overflow" if name in INFIX else self.prelude.helper(f"tw_overflows_{name}")
+                )
                 test = f"if ({function}({', '.join(map(self.operand, operands))}, &tw_x)) {self.stop(failure)}"
                 return f"({{ int64_t tw_x; {test} tw_x; }})"
         raise TypeError(f"cannot print {expr!r}")
@@ -83,7 +85,9 @@ class ScalarPrinter:
             parts.append((False, "INT64_MIN"))
         elif value.offset or not parts:
             parts.append((value.offset < 0, str(abs(value.offset))))
-        text = "-" * parts[0][0] + parts[0][1] + "".join(f" {'-' if minus else '+'} {part}" for minus, part in parts[1:])
+        text = (
+            "-" * parts[0][0] + parts[0][1] + "".join(f" {'-' if minus else '+'} {part}" for minus, part in parts[1:])
+        )
         return text if len(parts) == 1 and not parts[0][0] and (not terms or terms[0][1] == 1) else f"({text})"
 
     def _atom(self, atom: Atom) -> str:
@@ -141,7 +145,9 @@ class ScalarPrinter:
             return absolute if dtype.kind == "i" else operands[0]
         if name in _CLASSIFIERS:
             return f"(__builtin_{name}({arguments}) != 0)"
-        return f"__builtin_{'fabs' if name == 'abs' else name.replace('arc', 'a')}{'f' * (dtype == FLOAT32)}({arguments})"
+        return (
+            f"__builtin_{'fabs' if name == 'abs' else name.replace('arc', 'a')}{'f' * (dtype == FLOAT32)}({arguments})"
+        )
 
 
 def constant(number: bool | int | float, dtype: DType) -> str:

@@ -10,13 +10,23 @@ from tilewright.codegen.c.vectors import Vectors, mask_type
 from tilewright.codegen.c.writer import Writer
 from tilewright.ir.bounds import Ranges, extreme, interval, ranges_of, simplify
 from tilewright.ir.dtypes import BOOL, DType
-from tilewright.ir.expr import FALSE, TRUE, Cast, Constraint, Junction, Load, Select, at_least, can_fail, conjunction, less
+from tilewright.ir.expr import (
+    FALSE,
+    TRUE,
+    Cast,
+    Constraint,
+    Load,
+    at_least,
+    can_fail,
+    conjunction,
+)
 from tilewright.ir.index import ZERO, Atom, Compound, Expr, Index, atom_variables, greatest, has_data, index, least
-from tilewright.ir.node import Node, find, walk
+from tilewright.ir.nests import variable_bounds
+from tilewright.ir.node import Node, find
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Store, read_by, statements, temporaries_of
-from tilewright.ir.substitute import fold, substitute
-from tilewright.lower.tighten import SHORT_VECTOR_LOOP, variable_bounds
+from tilewright.ir.substitute import fold
+from tilewright.lower.tighten import SHORT_VECTOR_LOOP
 from tilewright.lower.unroll import simplified
 
 _MAX_STRAIGHT = 16
@@ -48,7 +58,9 @@ def _accumulates(loop: Loop, store: Store) -> bool:
     if not reduction or store.target.variables & inner or store.buffer.dtype == BOOL:
         return False
     stores = [node for node in statements(loop) if isinstance(node, Store) and node.buffer == store.buffer]
-    families = {(other.family if (other := reduction_of(node)) else None) for node in stores if node.target == store.target}
+    families = {
+        (other.family if (other := reduction_of(node)) else None) for node in stores if node.target == store.target
+    }
     return families == {reduction.family}
 
 
@@ -64,7 +76,11 @@ def _widest(expr: Node, loop: Loop, ranges: Ranges) -> Iterator[int]:
         if loop.name not in expr.variables and read_by(expr).isdisjoint(b.name for b in temporaries_of(loop)):
             return
         yield expr.dtype.itemsize
-        if isinstance(expr, Cast) and isinstance(expr.value, Index) and max(map(abs, interval(expr.value, ranges))) < 1 << 30:
+        if (
+            isinstance(expr, Cast)
+            and isinstance(expr.value, Index)
+            and max(map(abs, interval(expr.value, ranges))) < 1 << 30
+        ):
             yield 4
             return
         if isinstance(expr, Load | Index):
@@ -108,8 +124,14 @@ def _steady(loop: Loop, ranges: Ranges) -> _Steady:
         value = visit(moving[0])
         others = [operand for operand in atom.indices if operand is not moving[0]]
         if atom.form in ("min", "max"):
-            return value if assume(*(other - value if atom.form == "min" else value - other for other in others)) else None
-        return value if atom.form == "%" and moving[0] is atom.indices[0] and assume(value, others[0] - 1 - value) else None
+            return (
+                value if assume(*(other - value if atom.form == "min" else value - other for other in others)) else None
+            )
+        return (
+            value
+            if atom.form == "%" and moving[0] is atom.indices[0] and assume(value, others[0] - 1 - value)
+            else None
+        )
 
     def visit(node: Any) -> Any:
         if axis.name not in node.variables:
@@ -154,7 +176,9 @@ class VectorLoop:
             return
         with writer.braces():
             for target, reduction in self.reductions.items():
-                self.accumulators[target] = [writer.names.new(f"{target.buffer.name}_lanes") for _ in range(self.chains)]
+                self.accumulators[target] = [
+                    writer.names.new(f"{target.buffer.name}_lanes") for _ in range(self.chains)
+                ]
                 identity = self.vectors.splat(target.dtype, writer.scalar.value(reduction.identity))
                 declarators = ", ".join(f"{name} = {identity}" for name in self.accumulators[target])
                 writer.line(f"{self.vectors.type(target.dtype)} {declarators};")
@@ -170,7 +194,9 @@ class VectorLoop:
         values = [f"{total}[{lane}]" for lane in range(self.vectors.lanes)]
         while len(values) > 1:
             half = len(values) // 2
-            values = [writer.scalar.operation(combiner, dtype, a, b) for a, b in zip(values, values[half:], strict=False)]
+            values = [
+                writer.scalar.operation(combiner, dtype, a, b) for a, b in zip(values, values[half:], strict=False)
+            ]
         element = writer.element(target)
         writer.line(f"{element} = {bare(writer.scalar.operation(combiner, dtype, element, values[0]))};")
 
@@ -193,12 +219,17 @@ class VectorLoop:
         count, done = -(-self.axis.extent.offset // lanes), 0
 
         def is_steady(first: Index, vectors: int) -> Expr:
-            return simplify(conjunction([at_least(first, steady.start), at_least(steady.stop, first + vectors * lanes)]), writer.ranges)
+            return simplify(
+                conjunction([at_least(first, steady.start), at_least(steady.stop, first + vectors * lanes)]),
+                writer.ranges,
+            )
 
         with writer.knowing(ranges_of([self.axis])):
             while done < count:
                 first = self.axis.start + done * lanes
-                group = next((n for n in range(min(self.chains, count - done), 1, -1) if is_steady(first, n) == TRUE), 1)
+                group = next(
+                    (n for n in range(min(self.chains, count - done), 1, -1) if is_steady(first, n) == TRUE), 1
+                )
                 done += group
                 condition = is_steady(first, group)
                 if condition == TRUE:
@@ -219,7 +250,9 @@ class VectorLoop:
         def steady_loops() -> None:
             for count in dict.fromkeys((self.chains, 1)):
                 if count == self.chains or has_tail or (axis.extent % (lanes * self.chains)).constant != 0:
-                    with writer.braces(f"for (; {name} <= {writer.text(steady.stop - count * lanes)}; {name} += {count * lanes})"):
+                    with writer.braces(
+                        f"for (; {name} <= {writer.text(steady.stop - count * lanes)}; {name} += {count * lanes})"
+                    ):
                         self._full(first, count)
 
         start, stop = writer.text(axis.start), writer.text(axis.stop)

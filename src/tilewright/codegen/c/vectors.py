@@ -77,7 +77,11 @@ class Vectors:
         def body() -> str:
             if self._is_x86(dtype) and (is_float(dtype) or dtype.itemsize < 8):
                 size = "bwd"[dtype.itemsize // 2] if dtype.itemsize < 8 else ""
-                code = f"v{name}{_packed(dtype)}" if is_float(dtype) else f"vp{name}{'s' if dtype.kind == 'i' else 'u'}{size}"
+                code = (
+                    f"v{name}{_packed(dtype)}"
+                    if is_float(dtype)
+                    else f"vp{name}{'s' if dtype.kind == 'i' else 'u'}{size}"
+                )
                 return f'__asm__("{code} %1, %2, %0" : "=v"(a) : "v"(a), "v"(b));\n  return a;'
             mask = f"({self.type(mask_type(dtype.itemsize))})(b {'>' if name == 'max' else '<'} a)"
             return f"return {self.select(dtype, mask, 'b', 'a')};"
@@ -124,7 +128,9 @@ class Vectors:
             if dtype.itemsize < 4 or not self._is_x86(dtype):
                 return f"for (int lane = 0; lane < {self.lanes}; lane++)\n    if (mask[lane]) p[lane] = x[lane];"
             if self.lanes * dtype.itemsize == 64:
-                return f'__asm__("{_to_predicate(dtype, 2)} %1, %0%{{%%k1%}}" : "+m"{memory} : "v"(x), "v"(mask) : "k1");'
+                return (
+                    f'__asm__("{_to_predicate(dtype, 2)} %1, %0%{{%%k1%}}" : "+m"{memory} : "v"(x), "v"(mask) : "k1");'
+                )
             return f'__asm__("vmaskmov{_packed(dtype)} %1, %2, %0" : "+m"{memory} : "x"(x), "x"(mask));'
 
         return f"{self.function('store', dtype, 'T *p, M mask, V x', body, 'void')}({pointer}, {mask}, {value})"

@@ -98,6 +98,8 @@ class Writer:
         """The vector that starts at an element, which can be read or assigned."""
         if (held := self.variables.get(element.buffer.name)) is None:
             return Vectors(self.prelude, lanes).at(element.dtype, self.pointer(element))
-        if held.lanes != lanes or (offset := self.offset(element)).constant not in range(0, len(held.names) * lanes, lanes):
+        if held.lanes != lanes or (offset := self.offset(element)).constant not in range(
+            0, len(held.names) * lanes, lanes
+        ):
             raise Spill(element.buffer.name)
         return held.names[offset.offset // lanes]

@@ -38,10 +38,18 @@ BINARY: dict[type[ast.AST], str] = {
 }
 
 _PYTHON: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in "add sub mul floordiv mod pow lshift rshift neg invert".split()},
+    **{
+        name: getattr(operator, name)
+        for name in ["add", "sub", "mul", "floordiv", "mod", "pow", "lshift", "rshift", "neg", "invert"]
+    },
     **{name: getattr(operator, name) for name in ("abs", "lt", "le", "gt", "ge", "eq", "ne")},
-    **{"div": operator.truediv, "bitand": operator.and_, "bitor": operator.or_, "bitxor": operator.xor},
-    **{"min": min, "max": max, "not": operator.not_},
+    "div": operator.truediv,
+    "bitand": operator.and_,
+    "bitor": operator.or_,
+    "bitxor": operator.xor,
+    "min": min,
+    "max": max,
+    "not": operator.not_,
 }
 _MAX_BITS = 4096
 """Integers are folded only up to this length, so that no text can keep the parser busy."""

@@ -8,7 +8,18 @@ from functools import reduce
 import numpy as np
 
 from tilewright.ir.calls import PYTHON_TYPES
-from tilewright.ir.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT64, STORAGE_ONLY, DType, is_float, is_integer, limits
+from tilewright.ir.dtypes import (
+    BOOL,
+    DTYPES,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    STORAGE_ONLY,
+    DType,
+    is_float,
+    is_integer,
+    limits,
+)
 from tilewright.ir.expr import (
     Exact,
     Op,
@@ -57,7 +68,10 @@ def operate(builder: Builder, name: str, *operands: Value) -> Value:
         return _fold(name, operands)
     if (result := _on_indices(builder, name, operands)) is not None:
         return number(result, all(scalar(operand).python for operand in operands))
-    if any(isinstance(operand, np.generic) or (not is_known(operand) and not scalar(operand).python) for operand in operands):
+    if any(
+        isinstance(operand, np.generic) or (not is_known(operand) and not scalar(operand).python)
+        for operand in operands
+    ):
         return ufunc(builder, name, *operands)
     return number(_on_python_numbers(builder, name, [scalar(operand) for operand in operands]))
 
@@ -127,7 +141,9 @@ def _on_python_numbers(builder: Builder, name: str, operands: Sequence[Scalar]) 
     if name == "rshift" and builder.interval(values[1])[0] < 0:
         values = (values[0], Within(values[1], ZERO, const(limits(INT64)[1], INT64), failure))
     if name in ("neg", "abs") and builder.interval(values[0])[0] == limits(INT64)[0]:
-        values = (Within(values[0], *(const(bound, INT64) for bound in (-limits(INT64)[1], limits(INT64)[1])), failure),)
+        values = (
+            Within(values[0], *(const(bound, INT64) for bound in (-limits(INT64)[1], limits(INT64)[1])), failure),
+        )
     if name in EXACT_OPERATORS and not _fits(builder, name, values):
         return Exact(name, values, failure)
     return _operation(builder, name, values)

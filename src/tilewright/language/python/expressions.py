@@ -24,10 +24,26 @@ from tilewright.language.python.variables import same_value, settled
 from tilewright.language.python.views import subscript
 
 OPERATOR_NAMES: dict[type[ast.AST], str] = {
-    **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
-    **{ast.Pow: "pow", ast.LShift: "lshift", ast.RShift: "rshift", ast.USub: "neg", ast.Invert: "invert"},
-    **{ast.BitAnd: "bitand", ast.BitOr: "bitor", ast.BitXor: "bitxor"},
-    **{ast.Lt: "lt", ast.LtE: "le", ast.Gt: "gt", ast.GtE: "ge", ast.Eq: "eq", ast.NotEq: "ne"},
+    ast.Add: "add",
+    ast.Sub: "sub",
+    ast.Mult: "mul",
+    ast.Div: "div",
+    ast.FloorDiv: "floordiv",
+    ast.Mod: "mod",
+    ast.Pow: "pow",
+    ast.LShift: "lshift",
+    ast.RShift: "rshift",
+    ast.USub: "neg",
+    ast.Invert: "invert",
+    ast.BitAnd: "bitand",
+    ast.BitOr: "bitor",
+    ast.BitXor: "bitxor",
+    ast.Lt: "lt",
+    ast.LtE: "le",
+    ast.Gt: "gt",
+    ast.GtE: "ge",
+    ast.Eq: "eq",
+    ast.NotEq: "ne",
 }
 
 Thunk = Callable[[], Value]
@@ -95,7 +111,9 @@ class Evaluator:
         for node in nodes:
             mark = len(body)
             value = self.value(node.value if isinstance(node, ast.Starred) else node)
-            if any(isinstance(s, Store) and s.buffer.name not in self.builder.scalars for s in statements(*body[mark:])):
+            if any(
+                isinstance(s, Store) and s.buffer.name not in self.builder.scalars for s in statements(*body[mark:])
+            ):
                 effects, body[mark:] = body[mark:], []
                 values = [settled(self.builder, "operand", item) for item in values]
                 body += effects
@@ -146,7 +164,9 @@ class Evaluator:
         kind = common_type(owner or [None])
         table = arrays.new_array(self.builder, len(owner), kind.dtype)
         for n, item in enumerate(owner):
-            self.builder.store(Load(table.buffer, (as_index(self.builder, n),)), convert(self.builder, item, kind.dtype))
+            self.builder.store(
+                Load(table.buffer, (as_index(self.builder, n),)), convert(self.builder, item, kind.dtype)
+            )
         return Scalar(self._item(table, key).expr, kind.python)
 
     def _comparisons(self, node: ast.Compare) -> Value:

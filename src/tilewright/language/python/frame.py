@@ -194,7 +194,9 @@ class Frame:
         evaluator = self.evaluator
         match node.target:
             case ast.Name(name):
-                self.variables.assign(name, evaluator.operate(node.op, *evaluator.values([node.value], [self.lookup(name)])))
+                self.variables.assign(
+                    name, evaluator.operate(node.op, *evaluator.values([node.value], [self.lookup(name)]))
+                )
             case ast.Subscript(owner, key):
                 owner_value, key_value = evaluator.values([owner, key])
                 place = self._place(owner_value, key_value)
@@ -319,9 +321,7 @@ class Frame:
         self._loops.pop()
         return [*skipping.paths, *([self.variables.bindings] if reached else [])]
 
-    def _check_carried(
-        self, node: ast.stmt, before: Bindings, paths: Sequence[Bindings], leaving: Exit
-    ) -> None:
+    def _check_carried(self, node: ast.stmt, before: Bindings, paths: Sequence[Bindings], leaving: Exit) -> None:
         """Refuses an array variable that an iteration changes for the next one, or for the code after the loop."""
         for name in sorted(self._carried[node]):
             for value in (path[name] for path in (*paths, *leaving.paths) if name in path):

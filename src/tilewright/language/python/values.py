@@ -131,7 +131,9 @@ def scalar(value: Value) -> Scalar:
     if isinstance(value, np.generic):
         return Scalar(const(value, value.dtype), False)
     if isinstance(value, int) and not limits(INT64)[0] <= value <= limits(INT64)[1]:
-        raise Refusal(f"the integer {value} does not fit 64 bits", "Give it a type, as in np.uint64(...) or float(...).")
+        raise Refusal(
+            f"the integer {value} does not fit 64 bits", "Give it a type, as in np.uint64(...) or float(...)."
+        )
     return Scalar(const(value, BOOL if isinstance(value, bool) else INT64 if isinstance(value, int) else FLOAT64), True)
 
 

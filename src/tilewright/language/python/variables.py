@@ -82,7 +82,9 @@ class Variables:
 
     def assign(self, name: str, value: Value) -> None:
         if name in self._homes:
-            self.bindings[name] = self._homes[name].put(settled(self.builder, name, value) if _is_plural(value) else value)
+            self.bindings[name] = self._homes[name].put(
+                settled(self.builder, name, value) if _is_plural(value) else value
+            )
         else:
             self.bindings[name] = settled(self.builder, name, value)
 

@@ -1,0 +1,155 @@
+"""Automatic tensorization: from a block that accumulates products to register tiles on packed operands."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.auto.contractions import factors, mappings
+from tilewright.auto.movement import schedule_copy
+from tilewright.auto.planner import Planner
+from tilewright.auto.tiling import Tiling, is_frozen, reads_in_place, tilings
+from tilewright.errors import ScheduleError
+from tilewright.ir.buffer import REGISTER
+from tilewright.ir.expr import Load, Op
+from tilewright.ir.index import Expr
+from tilewright.ir.nests import axes_of, perfect_nest
+from tilewright.ir.node import find
+from tilewright.ir.reductions import reduction_of
+from tilewright.ir.sites import sites
+from tilewright.ir.stmt import Axis, Block, Loop
+from tilewright.schedule.caching import padded_reads
+from tilewright.targets.tiles import register_tile
+
+_MAX_UNROLLED = 9
+"""Innermost reducing loops are unrolled up to this many steps."""
+
+
+def tensorize_contractions(planner: Planner) -> None:
+    for name in [site.node.name for site in sites(planner.program, Block) if factors(site)]:
+        with planner.attempt() as outcome:
+            _tensorize(planner, name)
+        if outcome.refusal:
+            planner.notes.append(f"{name} is not tensorized: {outcome.refusal.splitlines()[-1]}")
+
+
+def _own_loops(planner: Planner, block: str) -> list[Loop]:
+    """Makes the block's nest perfect from as far out as possible, and returns the loops that it has to itself."""
+    for loop in planner.schedule.loops(block):
+        with planner.attempt() as outcome:
+            if perfect_nest(planner.loop(loop).node)[1] != (planner.block(block).node,):
+                planner.schedule.fission(loop, around=block)
+        if not outcome.refusal:
+            break
+    loops: list[Loop] = []
+    for site in planner.block(block).scope[-2::-1]:
+        if not isinstance(site.node, Loop) or len(site.node.body) > 1:
+            break
+        loops.insert(0, site.node)
+    kinds = {iterator.name: iterator.kind for iterator in planner.block(block).node.iterators}
+    return loops[max((n + 1 for n, loop in enumerate(loops) if kinds.get(loop.name) == "ordered"), default=0) :]
+
+
+def _best_tiling(planner: Planner, block: str, loops: Sequence[Loop]) -> Tiling | None:
+    candidates = (
+        t for mapping in mappings(planner, planner.block(block), axes_of(loops)) for t in tilings(planner, mapping)
+    )
+    return min(candidates, key=lambda tiling: tiling.cycles, default=None)
+
+
+def _tensorize(planner: Planner, block: str) -> None:
+    s, site = planner.schedule, planner.block(block)
+    if not any(mappings(planner, site, axes_of(site.loops))):
+        raise ScheduleError("no loop indexes the result and just one of the factors, or none reduces.")
+    loops = _own_loops(planner, block)
+    store = planner.block(block).node.store
+    assert store
+    for _, load, _, _ in padded_reads(store):
+        with planner.attempt():
+            outer = s.loops(block)[: -len(loops)]
+            schedule_copy(planner, s.cache_padded(block, load.buffer.name, at=outer[-1] if outer else None))
+    if (tiling := _best_tiling(planner, block, loops)) is None:
+        raise ScheduleError("its loops cannot be separated from the statements around it.")
+    _apply(planner, block, loops, tiling)
+
+
+def _fused(planner: Planner, axes: Sequence[Axis]) -> str:
+    names = [axis.name for axis in axes]
+    return planner.schedule.fuse(*names) if len(names) > 1 else names[0]
+
+
+def _apply(planner: Planner, block: str, loops: Sequence[Loop], tiling: Tiling) -> None:
+    s, mapping = planner.schedule, tiling.mapping
+    lanes = planner.target.lanes(mapping.target.dtype)
+    context = s.loops(block)[: -len(loops)]
+    roles = [axis.name for axis in (*mapping.batch, *mapping.columns, *mapping.rows, *mapping.reducing)]
+    units = [loop.name for loop in loops if loop.name not in roles]
+    s.reorder(*units, *roles)
+    across, column_tile, column = s.split(_fused(planner, mapping.columns), tiling.column_tiles, tiling.vectors * lanes)
+    parts = s.split(_fused(planner, mapping.rows), tiling.row_tiles, tiling.rows) if mapping.rows else ()
+    down, row_tile, row = parts[:1], parts[1:2], parts[2:]
+    reducing = [axis.name for axis in mapping.reducing]
+    passes, steps = reducing[: tiling.cut], reducing[tiling.cut :]
+    if tiling.depth < planner.extent(cut := mapping.reducing[tiling.cut]) or cut.extent.terms:
+        outer, steps[0] = s.split(cut.name, tiling.depth)
+        passes.append(outer)
+    tasks = [*(axis.name for axis in mapping.batch), across, *down]
+    s.reorder(*tasks, *passes, *row_tile, column_tile, *steps, *row, column)
+
+    copies = [s.reindex(block, mapping.target.buffer.name, at=column_tile, memory=REGISTER)]
+    copies.append(f"{copies[0]}_store")
+    vector_at = None if is_frozen(planner, mapping.vector) else [*tasks, *passes][-1]
+    copies.append(_pack(planner, block, column, True, vector_at))
+    if not reads_in_place(planner, mapping) and find(Load, mapping.scalar):
+        scalar_at = None if is_frozen(planner, mapping.scalar) else [*tasks, *passes, *row_tile][-1]
+        copies.append(_pack(planner, block, column, False, scalar_at))
+    s.pad(block, *row, column)
+    intrinsic = register_tile(mapping.combiner, mapping.target.dtype, tiling.rows, tiling.vectors, lanes)
+    s.tensorize(s.blockize([*row, column][0]), intrinsic)
+
+    for name in copies:
+        schedule_copy(planner, name)
+    count = 1
+    for name in reversed(steps):
+        count *= planner.loop(name).node.axes[0].extent.constant or _MAX_UNROLLED + 1
+        if count > _MAX_UNROLLED:
+            break
+        s.unroll(name)
+    if tiling.parallel and not any(planner.loop(name).node.kind == "parallel" for name in context):
+        s.parallel(s.fuse(*tasks) if len(tasks) > 1 else tasks[0])
+    planner.finished.add(block)
+    planner.notes.append(_note(planner, block, tiling, vector_at is None))
+
+
+def _pack(planner: Planner, block: str, column: str, is_vector: bool, at: str | None) -> str:
+    """Stages the factor that does, or does not, change along the columns."""
+    site = planner.block(block)
+    store, resolve = site.node.store, site.context.inside(site.node).resolve
+    assert store and (reduction := reduction_of(store)) and isinstance(reduction.term, Op)
+    factor = next(f for f in reduction.term.operands if (column in resolve(f).variables) == is_vector)
+    load = max(find(Load, factor), key=lambda load: len(load.variables))
+    uses = [other for other in dict.fromkeys((store.target, *find(Load, store.value))) if other.buffer == load.buffer]
+    options: dict[str, Any] = {"occurrence": uses.index(load)} if uses.index(load) else {}
+    return planner.schedule.reindex(
+        block, load.buffer.name, at=at, **options, **({} if factor == load else {"factor": True})
+    )
+
+
+def _note(planner: Planner, block: str, tiling: Tiling, frozen: bool) -> str:
+    mapping, columns = tiling.mapping, tiling.vectors * planner.target.lanes(tiling.mapping.target.dtype)
+
+    def names(axes: Sequence[Axis]) -> str:
+        return ", ".join(axis.name for axis in axes) or "nothing"
+
+    def arrays(operand: Expr) -> str:
+        return " and ".join(dict.fromkeys(load.buffer.name for load in find(Load, operand)))
+
+    depth = tiling.depth * planner.extent(*mapping.reducing[tiling.cut + 1 :])
+    packing = (
+        "once, since it is frozen"
+        if frozen
+        else f"in blocks of {depth} x {columns * tiling.column_tiles} that fit the second level cache"
+    )
+    return (
+        f"{block} runs on {tiling.rows} x {columns} register tiles, with rows over {names(mapping.rows)}, columns over "
+        f"{names(mapping.columns)} and the reduction over {names(mapping.reducing)}. {arrays(mapping.vector)} is packed "
+        f"{packing}, and {arrays(mapping.scalar)} is {'read in place' if reads_in_place(planner, mapping) else 'packed by rows of tiles'}."
+    )

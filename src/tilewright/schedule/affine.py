@@ -1,0 +1,210 @@
+"""Replacing a whole nest by any affine schedule of its blocks."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from itertools import groupby
+from typing import Any
+
+from tilewright.analysis.dependences import violation
+from tilewright.analysis.explain import reversal_text
+from tilewright.ir.accesses import Access
+from tilewright.ir.bounds import Ranges, extreme, ranges_of, simplify, size_ranges
+from tilewright.ir.expr import conjuncts, equal, in_range, is_affine
+from tilewright.ir.index import ZERO, Compound, Expr, Index, greatest, index, least
+from tilewright.ir.nests import undecided
+from tilewright.ir.program import Program
+from tilewright.ir.sites import Site
+from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt
+from tilewright.ir.substitute import Names, substitute
+from tilewright.schedule.handles import movable_loop, parse_indices, refusal
+from tilewright.schedule.reshape import blocks_in_scope, hoisted, rebase_all
+
+
+@dataclass(frozen=True)
+class _Timed:
+    block: Block
+    axes: tuple[Axis, ...]
+    """Its old loops inside the nest."""
+    time: tuple[Index, ...]
+
+
+def apply_affine(
+    program: Program, loop: str, times: Mapping[str, Any], last: str | None = None
+) -> tuple[Program, tuple[str, ...]]:
+    """Rebuilds the nest of a loop, or the nests from it to the loop `last`, so that instances run in a given order.
+
+    `times` gives each block a tuple of affine expressions of its loops, as text or as a lambda. Instances run in
+    the lexicographic order of these. A position that is a constant for all blocks orders statements, and any other
+    becomes a loop. Ties keep their old order. Returns the new loops.
+
+    Before:
+        for i in range(1, 4):
+            for j in range(1, 4):
+                A[i, j] = A[i - 1, j] + A[i, j - 1]
+
+    After s.apply_affine("i", {"A": "i + j, i"}):
+    """
+    action = f"apply an affine schedule to loop {loop}"
+    program = _without_temporaries(program, loop, last or loop, action)
+    roots = _roots(program, loop, last or loop, action)
+    site, blocks = roots[0], [block for root in roots for block in blocks_in_scope(root)]
+    if not isinstance(times, Mapping) or set(times) != {block.node.name for block in blocks}:
+        raise refusal(action, site, f"It needs a time for each of: {', '.join(block.node.name for block in blocks)}.")
+    vectors = [_vector(block, times[block.node.name], action) for block in blocks]
+    length = max(map(len, vectors))
+    timed: dict[str, _Timed] = {}
+    for ordinal, (block, vector) in enumerate(zip(blocks, vectors, strict=True)):
+        own = tuple(block.axes[len(site.axes) :])
+        whole = [*vector, *[ZERO] * (length - len(vector)), index(ordinal)]
+        for axis in own:
+            if len(_basis([*whole, index(axis.name)], own)) > len(_basis(whole, own)):
+                whole.append(index(axis.name))
+        timed[block.node.name] = _Timed(
+            rebase_all(block.node, block.axes, lambda _: True, deep=False), own, tuple(whole)
+        )
+    depths = {block.node.name: len(block.context.time) for block in blocks}
+    level = len(site.context.blocks)
+
+    def retime(access: Access) -> Sequence[Index]:
+        name = access.context.blocks[level].name
+        return *timed[name].time, *access.context.time[depths[name] :]
+
+    if conflict := violation([a for root in roots for a in root.accesses], site.context, retime, program.strict):
+        raise refusal(action, site, reversal_text(conflict))
+    builder = _Builder(site, action)
+    return site.replaced(*builder.body(list(timed.values()), [], site.context.ranges), count=len(roots)), tuple(
+        builder.loops
+    )
+
+
+def _roots(program: Program, first: str, last: str, action: str) -> list[Site[Stmt]]:
+    start, stop = movable_loop(program, first, action), movable_loop(program, last, action)
+    if start.siblings is not stop.siblings or stop.position < start.position:
+        raise refusal(action, start, f"Loop {last} does not follow it in the same body.")
+    roots = [start.sibling(position) for position in range(start.position, stop.position + 1)]
+
+    def check(site: Site[Stmt]) -> None:
+        if isinstance(site.node, Loop):
+            movable_loop(program, site.node.name, action)
+            for child in site.children():
+                check(child)
+        elif not isinstance(site.node, Block):
+            raise refusal(action, site, "The nest holds a statement that is in no block.")
+        elif site.node.init:
+            raise refusal(
+                action, site, f'Block {site.node.name} has an init. Try s.decompose_reduction("{site.node.name}").'
+            )
+
+    for root in roots:
+        check(root)
+    return roots
+
+
+def _without_temporaries(program: Program, first: str, last: str, action: str) -> Program:
+    while True:
+        roots = _roots(program, first, last, action)
+        loops = [site for root in roots for site in root.below(Loop) if site.scope[0].node is root.scope[0].node]
+        owner = next((site.node for site in loops if site.node.temporaries), None)
+        if owner is None:
+            return program
+        program = hoisted(program, owner.name, owner.temporaries[0].name, action)
+
+
+def _vector(block: Site[Block], text: Any, action: str) -> list[Index]:
+    names = [axis.name for axis in block.axes]
+    formals, values = parse_indices(block.program, text, names)
+    if not set(formals) <= set(names) or not all(map(is_affine, values)):
+        raise refusal(
+            action, block, f"The time of block {block.node.name} must be affine in its loops: {', '.join(names)}."
+        )
+    return values
+
+
+def _row(value: Index, axes: Sequence[Axis]) -> list[Fraction] | None:
+    factors = [value.coefficient(axis.name) for axis in axes]
+    return None if None in factors else [Fraction(factor or 0) for factor in factors]
+
+
+def _reduced(rows: Sequence[Sequence[Fraction]], columns: int) -> list[list[Fraction]]:
+    """The rows that are left after Gauss-Jordan elimination on the first columns, in the order of their pivots."""
+    rest = [list(row) for row in rows]
+    done: list[list[Fraction]] = []
+    for column in range(columns):
+        if (pivot := next((row for row in rest if row[column]), None)) is not None:
+            rest.remove(pivot)
+            unit = [entry / pivot[column] for entry in pivot]
+            rest, done = (
+                [[a - row[column] * b for a, b in zip(row, unit, strict=True)] for row in part] for part in (rest, done)
+            )
+            done.append(unit)
+    return done
+
+
+def _basis(time: Sequence[Index], axes: Sequence[Axis]) -> dict[int, list[Fraction]]:
+    """The first positions of a time that are linearly independent, with their coefficients."""
+    basis: dict[int, list[Fraction]] = {}
+    for position, value in enumerate(time):
+        if (row := _row(value, axes)) and len(_reduced([*basis.values(), row], len(axes))) > len(basis):
+            basis[position] = row
+    return basis
+
+
+def _inverted(item: _Timed, counters: Sequence[Index]) -> tuple[dict[str, Index], list[Expr]]:
+    """The old loop variables in terms of the new, and the conditions under which an instance has this time."""
+    basis, count = _basis(item.time, item.axes), len(item.axes)
+    identity = [[Fraction(row == column) for column in range(count)] for row in range(count)]
+    inverse = _reduced([row + unit for row, unit in zip(basis.values(), identity, strict=True)], count)
+    names = [axis.name for axis in item.axes]
+    sides = [counters[position] - item.time[position] + item.time[position].part(names) for position in basis]
+    values: dict[str, Index] = {}
+    conditions: list[Expr] = []
+    for name, row in zip(names, inverse, strict=True):
+        scale = math.lcm(*(entry.denominator for entry in row[count:]))
+        total = sum((side * int(entry * scale) for side, entry in zip(sides, row[count:], strict=True)), ZERO)
+        values[name] = total // scale
+        conditions.append(equal(total % scale, 0))
+    for position, value in enumerate(item.time):
+        if position not in basis:
+            conditions += _same(counters[position], substitute(value, values))
+    for axis in item.axes:
+        conditions += in_range(values[axis.name], substitute(axis.start, values), substitute(axis.stop, values))
+    return values, conditions
+
+
+def _same(counter: Index, value: Index) -> Sequence[Expr]:
+    """A tile's number is tied to its points by inequalities, which can become loop bounds."""
+    match value.terms:
+        case [(Compound("//", (Index() as inner, Index((), size))), 1)]:
+            return in_range(inner - (counter - value.offset) * size, 0, size)
+    return [equal(counter, value)]
+
+
+class _Builder:
+    def __init__(self, site: Site[Stmt], action: str) -> None:
+        self.site, self.action = site, action
+        self.names = Names(site.program)
+        self.loops: list[str] = []
+
+    def body(self, items: list[_Timed], counters: list[Index], ranges: Ranges) -> Body:
+        depth = len(counters)
+        if len(items) == 1 and depth == len(items[0].time):
+            values, conditions = _inverted(items[0], counters)
+            return (replace(substitute(items[0].block, values), predicate=undecided(conjuncts(*conditions), ranges)),)
+        if not any(item.time[depth].terms for item in items):
+            groups = groupby(sorted(items, key=lambda item: item.time[depth].offset), lambda item: item.time[depth])
+            return tuple(node for value, group in groups for node in self.body(list(group), [*counters, value], ranges))
+        stems = {item.time[depth].name for item in items}
+        name = self.names.value((stems.pop() if len(stems) == 1 else None) or f"t{len(self.loops)}")
+        self.loops.append(name)
+        axis = Axis(name, self._bound(items, depth, False), self._bound(items, depth, True) + 1)
+        inner = self.body(items, [*counters, index(name)], {**ranges, **ranges_of([axis])})
+        return (Loop((axis,), inner, origin=self.site.node.origin),)
+
+    def _bound(self, items: Sequence[_Timed], depth: int, upper: bool) -> Index:
+        sizes = size_ranges(self.site.program)
+        ends = [extreme(item.time[depth], ranges_of((*self.site.axes, *item.axes)), sizes, upper) for item in items]
+        if None in ends:
+            raise refusal(self.action, self.site, "There is no box around the times.")
+        return simplify((greatest if upper else least)(*filter(None, ends)), sizes)

@@ -1,0 +1,236 @@
+"""Primitives that copy the box of a buffer that a tile uses into a temporary."""
+
+from collections.abc import Callable, Sequence
+
+from tilewright.analysis.coverage import first_use, unwritten_read
+from tilewright.analysis.dependences import any_conflict
+from tilewright.analysis.explain import conflict_text
+from tilewright.ir.accesses import Access, accesses
+from tilewright.ir.bounds import extreme, ranges_of, size_ranges
+from tilewright.ir.buffer import GLOBAL, LOCAL, Buffer
+from tilewright.ir.expr import (
+    Constraint,
+    Load,
+    Select,
+    at_least,
+    conjunction,
+    conjuncts,
+    in_range,
+    is_affine,
+    negation,
+    select,
+)
+from tilewright.ir.footprint import Span, footprint
+from tilewright.ir.index import ZERO, Expr, Index, has_data, index
+from tilewright.ir.nests import nest, own_iterators, undecided
+from tilewright.ir.node import find
+from tilewright.ir.program import Program
+from tilewright.ir.sites import Site
+from tilewright.ir.stmt import Axis, Block, Iterator, Stmt, Store, temporaries_of, written_by
+from tilewright.ir.substitute import Names, exchange, redirect
+from tilewright.schedule.handles import find_block, find_buffer, refusal, region_of
+from tilewright.schedule.storage import checked_memory
+
+
+def _box_copy(
+    region: Site[Stmt],
+    spans: Sequence[Span],
+    names: Names,
+    name: str,
+    store: Callable[[tuple[Index, ...]], Store],
+    shape: Sequence[Index],
+) -> Stmt:
+    """A copy block, in loops of its own, that runs `store` for each coordinate in the spans and inside `shape`."""
+    axes = [Axis(names.value(f"{name}_{n}"), ZERO, span.extent) for n, span in enumerate(spans)]
+    own = [
+        Iterator(axis.name, ZERO, n, span.low + index(axis.name))
+        for axis, span, n in zip(axes, spans, shape, strict=True)
+    ]
+    inside = [c for it in own for c in in_range(it.binding, 0, it.stop)]
+    needed = [c for it, span in zip(own, spans, strict=True) for c in in_range(index(it.name), span.low, span.high + 1)]
+    block = Block(
+        names.block(name),
+        (*own_iterators(region.axes), *own),
+        (store(tuple(index(it.name) for it in own)),),
+        undecided(needed, {**region.context.ranges, **ranges_of(own)}),
+        undecided(inside, {**region.context.ranges, **ranges_of(axes)}),
+        copy=True,
+        origin=next((inner.node.origin for inner in region.below(Block)), None),
+    )
+    return nest(axes, block)[0]
+
+
+def _reads(site: Site[Block], region: Site[Stmt], buffer: Buffer, action: str) -> list[Access]:
+    """The block's reads of a buffer, which nothing in the region may overwrite."""
+    reads = [access for access in site.accesses if access.buffer == buffer and not access.write]
+    if not reads or buffer in temporaries_of(region.node):
+        raise refusal(action, site, f"It reads no {buffer.name} that exists outside its loops.")
+    if conflict := any_conflict(reads, region.accesses, len(region.context.axes)):
+        raise refusal(action, site, f"{conflict_text(conflict)}, so a copy would be out of date.")
+    return reads
+
+
+def _finished(program: Program, source: Buffer, site: Site[Block], action: str) -> Program:
+    if source not in program.inputs and (problem := unwritten_read(program, [source.name])):
+        raise refusal(action, site, f"Afterwards, {problem}", "Try s.reindex, which copies only what is used.")
+    return program
+
+
+def cache_read(
+    program: Program, block: str, buffer: str, memory: str = LOCAL, at: str | None = None
+) -> tuple[Program, str]:
+    """Makes a block read a copy of a buffer, made before its nest or in each iteration of the loop `at`.
+
+    Returns the copy block, whose name is that of the copy.
+
+    Before:
+        for i in range(8):
+            Y[i] = X[i] + X[i + 1]
+
+    After s.split("i", 4); s.cache_read("Y", "X", at="i_outer"):
+    """
+    action = f"cache what block {block} reads"
+    site, source, names = find_block(program, block), find_buffer(program, buffer), Names(program)
+    region = region_of(site, at, action)
+    spans = footprint(_reads(site, region, source, action), region.context.ranges)
+    cache = Buffer(names.value(f"{buffer}_{checked_memory(memory)}"), source.dtype, source.shape, memory)
+    copy = _box_copy(region, spans, names, cache.name, lambda at: Store(cache, at, Load(source, at)), source.shape)
+    reading = _with_loads_from(site.node, source, cache)
+    region = region_of(find_block(site.replaced(reading), block), at, action)
+    return _finished(region.replaced(copy, region.node, declaring=(cache,)), source, site, action), find(Block, copy)[
+        0
+    ].name
+
+
+def _with_loads_from(block: Block, source: Buffer, cache: Buffer) -> Block:
+    for load in dict.fromkeys(load for load in find(Load, block) if load.buffer == source):
+        block = exchange(block, load, Load(cache, load.indices))
+    return block
+
+
+def cache_write(program: Program, block: str, memory: str = LOCAL, at: str | None = None) -> tuple[Program, str]:
+    """Makes a block write a temporary, which is copied back after its nest or in each iteration of the loop `at`.
+
+    The temporary is filled first if old values are needed. Returns the block that copies back.
+
+    Before:
+        for i in range(4):
+            for k in range(6):
+                Y[i] += X[i, k]
+
+    After s.cache_write("Y", "register", at="i"):
+    """
+    action = f"cache what block {block} writes"
+    site, names = find_block(program, block), Names(program)
+    region = region_of(site, at, action)
+    targets = written_by(site.node).difference(buffer.name for buffer in temporaries_of(region.node))
+    if len(targets) != 1:
+        raise refusal(action, site, "It must write exactly one buffer that exists outside its loops.")
+    target, ranges, depth = program.buffers[min(targets)], region.context.ranges, len(region.context.axes)
+    cache = Buffer(names.value(f"{target.name}_{checked_memory(memory)}"), target.dtype, target.shape, memory)
+    found = [access for access in region.accesses if access.buffer == target]
+    writes = [access for access in found if access.write]
+    back = _box_copy(
+        region,
+        footprint(writes, ranges),
+        names,
+        f"{cache.name}_store",
+        lambda at: Store(target, at, Load(cache, at)),
+        target.shape,
+    )
+    inner = redirect(region.node, target.name, lambda indices: Load(cache, indices))
+    staged = [access for access in accesses([inner, back], region.context) if access.buffer == cache]
+    certain = [access for access in staged if access.write and access.exact]
+    body = [inner, back]
+    if any(not read.exact or first_use(read, certain, {}, depth) is not None for read in staged if not read.write):
+        body.insert(
+            0,
+            _box_copy(
+                region,
+                footprint(found, ranges),
+                names,
+                cache.name,
+                lambda at: Store(cache, at, Load(target, at)),
+                target.shape,
+            ),
+        )
+    return _finished(region.replaced(*body, declaring=(cache,)), target, site, action), find(Block, back)[0].name
+
+
+def padded_reads(store: Store) -> list[tuple[Select, Load, Expr, tuple[Expr, ...]]]:
+    """The selects that give a constant outside a box of a buffer, with the load, the constant and the box."""
+    found = []
+    for choice in find(Select, store.value):
+        sides = (
+            (choice.then, choice.otherwise, choice.condition),
+            (choice.otherwise, choice.then, negation(choice.condition)),
+        )
+        for load, filling, condition in sides:
+            constant = not filling.variables and not find(Load, filling)
+            if isinstance(load, Load) and constant and is_affine(condition) and not any(map(has_data, load.indices)):
+                found.append((choice, load, filling, conjuncts(condition)))
+    return found
+
+
+def cache_padded(
+    program: Program, block: str, buffer: str, memory: str = GLOBAL, at: str | None = None
+) -> tuple[Program, str]:
+    """As `cache_read`, for a read that gives a constant outside the buffer: the copy includes that border.
+
+    Before:
+        for i in range(8):
+            for r in range(3):
+                Y[i] += (X[i + r - 1] if 0 <= i + r - 1 < 8 else 0.0) * W[r]
+
+    After s.cache_padded("Y", "X"):
+    """
+    action = f"cache what block {block} reads"
+    site, source, names = find_block(program, block), find_buffer(program, buffer), Names(program)
+    region, node = region_of(site, at, action), site.node
+    candidates = [item for item in padded_reads(node.store) if item[1].buffer == source] if node.store else []
+    if not candidates:
+        raise refusal(action, site, f"It has no read of the form {buffer}[...] if ... else constant.")
+    _reads(site, region, source, action)
+    choice, load, filling, conditions = candidates[0]
+    whole = [_hull(value, node, program) for value in load.indices]
+    if any(low is None or high is None for low, high in whole):
+        raise refusal(action, site, f"There is no box around what it reads of {buffer}.")
+    lows = [low or ZERO for low, _ in whole]
+    shape = tuple((high or ZERO) - low + 1 for low, (_, high) in zip(lows, whole, strict=True))
+    cache = Buffer(names.value(f"{buffer}_padded"), source.dtype, shape, checked_memory(memory))
+    tests = [_on_coordinate(condition, load, program) for condition in conditions]
+    if None in tests:
+        raise refusal(action, site, f"Its condition must compare the indices of {buffer} with constants.")
+
+    def store(at: tuple[Index, ...]) -> Store:
+        position = [value + low for value, low in zip(at, lows, strict=True)]
+        inside = [at_least(position[axis] * sign + rest, 0) for axis, sign, rest in filter(None, tests)]
+        inside += [c for value, extent in zip(position, source.shape, strict=True) for c in in_range(value, 0, extent)]
+        ranges = size_ranges(program) | {str(value.name): (ZERO, n - 1) for value, n in zip(at, shape, strict=True)}
+        return Store(cache, at, select(conjunction(undecided(inside, ranges)), Load(source, tuple(position)), filling))
+
+    reading = exchange(
+        node, choice, Load(cache, tuple(value - low for value, low in zip(load.indices, lows, strict=True)))
+    )
+    site = find_block(site.replaced(reading), block)
+    region = region_of(site, at, action)
+    spans = footprint([access for access in site.accesses if access.buffer == cache], region.context.ranges)
+    copy = _box_copy(region, spans, names, cache.name, store, shape)
+    return _finished(region.replaced(copy, region.node, declaring=(cache,)), source, site, action), find(Block, copy)[
+        0
+    ].name
+
+
+def _hull(value: Index, block: Block, program: Program) -> tuple[Index | None, Index | None]:
+    over, sizes = ranges_of(block.iterators), size_ranges(program)
+    return extreme(value, over, sizes, False), extreme(value, over, sizes, True)
+
+
+def _on_coordinate(condition: Expr, load: Load, program: Program) -> tuple[int, int, Index] | None:
+    """(axis, sign, rest) such that the condition is `sign * index + rest >= 0` for the load's index there."""
+    if isinstance(condition, Constraint) and not condition.equality:
+        for axis, value in enumerate(load.indices):
+            for sign in 1, -1:
+                if (rest := condition.index - value * sign).variables <= program.hints.keys():
+                    return axis, sign, rest
+    return None

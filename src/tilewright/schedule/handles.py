@@ -1,0 +1,116 @@
+"""From the names and numbers that a user passes to a primitive to places in the program."""
+
+import ast
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from tilewright.analysis.explain import message
+from tilewright.errors import ScheduleError
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.index import Index, has_data
+from tilewright.ir.nests import has_data_bounds
+from tilewright.ir.program import Program
+from tilewright.ir.sites import Site, sites
+from tilewright.ir.stmt import Block, Loop, Stmt, escapes
+from tilewright.language.dialect.expressions import index_of
+from tilewright.language.dialect.scope import Scope
+from tilewright.language.dialect.syntax import Refusal, items
+
+
+def refusal(action: str, site: Site[Stmt], *details: str) -> ScheduleError:
+    """`action` completes "cannot ...". The user's line is that of the first statement at the site."""
+    inner = [block.node for block in site.below(Block)]
+    origin = next((node.origin for node in (*inner, site.node) if node.origin), None)
+    return ScheduleError(message(f"cannot {action} of {site.program.name}", origin, *details))
+
+
+def find_loop(program: Program, name: str) -> Site[Loop]:
+    loops = sites(program, Loop)
+    for site in loops:
+        if name in site.node.names:
+            return site
+    known = ", ".join(site.node.name for site in loops) or "none"
+    raise ScheduleError(f"{program.name} has no loop {name!r}. Its loops are: {known}.")
+
+
+def find_block(program: Program, name: str) -> Site[Block]:
+    blocks = sites(program, Block)
+    for site in blocks:
+        if name == site.node.name:
+            return site
+    known = ", ".join(site.node.name for site in blocks) or "none"
+    raise ScheduleError(f"{program.name} has no block {name!r}. Its blocks are: {known}.")
+
+
+def find_buffer(program: Program, name: str) -> Buffer:
+    if not isinstance(name, str) or name not in program.buffers:
+        raise ScheduleError(f"{program.name} has no buffer {name!r}. Its buffers are: {', '.join(program.buffers)}.")
+    return program.buffers[name]
+
+
+def find_temporary(program: Program, name: str) -> Buffer:
+    if (buffer := find_buffer(program, name)) in program.arguments:
+        advice = "Stage it with s.cache_read or s.cache_write, and change the copy."
+        raise ScheduleError(f"the storage of {name} belongs to the caller of {program.name}. {advice}")
+    return buffer
+
+
+def movable_loop(program: Program, name: str, action: str) -> Site[Loop]:
+    """A loop whose iterations can be rearranged."""
+    site = find_loop(program, name)
+    require_movable(site, action)
+    return site
+
+
+def require_movable(site: Site[Stmt], action: str) -> None:
+    if escapes(site.node):
+        raise refusal(action, site, "A break, continue or return jumps out of it.")
+    if any(isinstance(outer.node, Loop) and has_data_bounds(outer.node) for outer in site.scope):
+        raise refusal(action, site, "Its bounds, or those of a loop around it, depend on data.")
+
+
+def region_of(block: Site[Block], at: str | None, action: str) -> Site[Stmt]:
+    """The statement directly inside the loop `at` that holds a block, or without one the block's whole nest."""
+    nest = block.scope[
+        max((n + 1 for n, s in enumerate(block.scope[:-1]) if not isinstance(s.node, Loop)), default=0) :
+    ]
+    if at is not None:
+        position = next((n for n, s in enumerate(nest) if isinstance(s.node, Loop) and at in s.node.names), None)
+        if position is None:
+            find_loop(block.program, at)
+            around = ", ".join(site.node.name for site in nest if isinstance(site.node, Loop)) or "none"
+            raise refusal(action, block, f"Loop {at} is not one of the loops around the block, which are: {around}.")
+        nest = nest[position + 1 :]
+    require_movable(block, action)
+    require_movable(nest[0], action)
+    return nest[0]
+
+
+def integer(value: Any, role: str, least: int | None = None) -> int:
+    try:
+        number = operator.index(value)
+    except TypeError:
+        raise ScheduleError(f"{role} must be an integer, but it is {value!r}") from None
+    if (least is not None and number < least) or abs(number) >= 1 << 40:
+        raise ScheduleError(
+            f"{role} must be from {-(1 << 40) if least is None else least} to 2**40, but it is {number}"
+        )
+    return number
+
+
+def parse_indices(program: Program, text: Any, variables: Collection[str]) -> tuple[Sequence[str], list[Index]]:
+    """Index expressions in Python syntax. If they are the body of a lambda, its parameters come back too."""
+    if isinstance(text, list | tuple):
+        return (), [value for item in text for value in parse_indices(program, item, variables)[1]]
+    try:
+        node = ast.parse(text if isinstance(text, str) else str(integer(text, "an index")), mode="eval").body
+        formals = [formal.arg for formal in node.args.args] if isinstance(node, ast.Lambda) else []
+        scope = Scope(sizes=frozenset(program.hints), variables=frozenset((*variables, *formals)))
+        values = [index_of(item, scope) for item in items(node.body if isinstance(node, ast.Lambda) else node)]
+    except (SyntaxError, ValueError, Refusal) as error:
+        known = ", ".join((*variables, *program.hints)) or "none"
+        raise ScheduleError(f"cannot read the index {text!r}: {error}. The variables here are: {known}.") from None
+    if any(map(has_data, values)):
+        raise ScheduleError(f"{text!r} is not an index: use +, -, *, //, %, min and max")
+    return formals, values

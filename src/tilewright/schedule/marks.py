@@ -1,0 +1,62 @@
+"""Primitives that say how a loop's iterations run. What a kind promises is checked after every step."""
+
+from dataclasses import replace
+
+from tilewright.ir.program import Program
+from tilewright.ir.stmt import LoopKind
+from tilewright.schedule.handles import find_loop
+
+
+def _marked(program: Program, loop: str, kind: LoopKind, thread: str | None = None) -> tuple[Program, None]:
+    site = find_loop(program, loop)
+    return site.replaced(replace(site.node, kind=kind, thread=thread)), None
+
+
+def parallel(program: Program, loop: str) -> tuple[Program, None]:
+    """Shares a loop's iterations among the threads. Inside another parallel loop, it runs serially.
+
+    Before:
+        for i in range(8):
+            Y[i] = X[i]
+
+    After s.parallel("i"):
+    """
+    return _marked(program, loop, "parallel")
+
+
+def vectorize(program: Program, loop: str) -> tuple[Program, None]:
+    """Runs a loop's iterations in the lanes of vectors. The extent may be anything, and the loop may reduce.
+
+    A loop with run-time checks, data-dependent indices or a `while` inside it stays scalar in the generated code.
+
+    Before:
+        for i in range(8):
+            Y[i] = X[i]
+
+    After s.vectorize("i"):
+    """
+    return _marked(program, loop, "vector")
+
+
+def unroll(program: Program, loop: str) -> tuple[Program, None]:
+    """Writes out each iteration of a loop of constant extent.
+
+    Before:
+        for i in range(4):
+            Y[i] = X[i]
+
+    After s.unroll("i"):
+    """
+    return _marked(program, loop, "unrolled")
+
+
+def bind(program: Program, loop: str, thread: str) -> tuple[Program, None]:
+    """Binds a loop to a hardware axis, from "blockIdx.x" to "threadIdx.z". On a CPU it runs as a parallel loop.
+
+    Before:
+        for i in range(8):
+            Y[i] = X[i]
+
+    After s.bind("i", "threadIdx.x"):
+    """
+    return _marked(program, loop, "thread", thread)

@@ -1,0 +1,216 @@
+"""Primitives that change the order in which instances run. Each is checked against the exact dependences."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from tilewright.analysis.dependences import Conflict, violation
+from tilewright.analysis.explain import reversal_text
+from tilewright.errors import ScheduleError
+from tilewright.ir.accesses import Access
+from tilewright.ir.bounds import ranges_of, simplify
+from tilewright.ir.expr import in_range
+from tilewright.ir.index import Index, greatest, index, least
+from tilewright.ir.nests import axes_of, guarded, perfect_nest, undecided
+from tilewright.ir.program import Program
+from tilewright.ir.sites import Site
+from tilewright.ir.stmt import Axis, Body, Loop
+from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal
+from tilewright.schedule.ranges import shift, single, skew, split
+from tilewright.schedule.reshape import boxed, distributed, hoisted, isolated, substituted
+
+_MAX_ADVISED = 4
+"""The largest skew or shift that a refusal tries for its advice."""
+
+
+def _listed(names: Sequence[str]) -> str:
+    return f"{', '.join(names[:-1])} and {names[-1]}" if len(names) > 1 else "".join(names)
+
+
+def reorder(program: Program, *loops: str) -> tuple[Program, None]:
+    """Puts loops of one nest in the given order. Those between them stay where they are.
+
+    Statements that lie between the loops first get loops of their own, as by `fission`.
+
+    Before:
+        for i in range(4):
+            for j in range(6):
+                Y[j, i] = X[j, i]
+
+    After s.reorder("j", "i"):
+    """
+    outcome = _reordered(program, loops)
+    if isinstance(outcome, Program):
+        return outcome, None
+    site, names, conflict = outcome
+    raise refusal(
+        f"reorder loops {_listed(names)}", site, reversal_text(conflict), _skew_advice(program, loops, names, conflict)
+    )
+
+
+def _reordered(program: Program, loops: Sequence[str]) -> Program | tuple[Site[Loop], list[str], Conflict]:
+    action = f"reorder loops {_listed(list(map(str, loops)))}"
+    wanted = [movable_loop(program, loop, action) for loop in loops]
+    names = [site.node.name for site in wanted]
+    current = [site.node.name for site in sorted(wanted, key=lambda site: len(site.path))]
+    if len(set(names)) < len(names):
+        raise refusal(action, wanted[0], "A loop is named twice.")
+    if wanted and not set(current[:-1]) <= {loop.name for loop in find_loop(program, current[-1]).loops}:
+        raise refusal(action, wanted[0], "They are not nested in each other within one block.")
+    moved = [old for old, new in zip(current, names, strict=True) if old != new]
+    if not moved:
+        return program
+    program = isolated(program, lambda changed: find_loop(changed, moved[-1]), moved[0], action)
+    chain = [loop.name for loop in perfect_nest(find_loop(program, moved[0]).node)[0]]
+    chain = chain[: chain.index(moved[-1]) + 1]
+    order = [dict(zip(current, names, strict=True)).get(name, name) for name in chain]
+    for name in chain:
+        program = boxed(program, name, action)
+    # A temporary stays where it is if the same loops will be around it. Otherwise it moves out until they are.
+    for depth in reversed(range(1, len(chain))):
+        if set(chain[:depth]) != set(order[:depth]):
+            for buffer in find_loop(program, chain[depth - 1]).node.temporaries:
+                program = hoisted(program, chain[depth - 1], buffer.name, action)
+    site = find_loop(program, chain[0])
+    old = perfect_nest(site.node)[0][: len(chain)]
+    new = [old[chain.index(name)] for name in order]
+    start = len(site.context.time)
+    stop, counters = start + len(axes_of(old)) + len(old) - 1, [index(axis.name) for axis in axes_of(new)]
+    if conflict := violation(
+        site.accesses, site.context, lambda a: (*counters, *a.context.time[stop:]), program.strict
+    ):
+        return site, current, conflict
+    body: Body = old[-1].body
+    for loop, place in zip(new[::-1], old[::-1], strict=True):
+        body = (replace(loop, body=body, temporaries=place.temporaries),)
+    return site.replaced(*body)
+
+
+def _skew_advice(program: Program, wanted: Sequence[str], current: Sequence[str], conflict: Conflict) -> str:
+    forward = next((name for name in current if conflict.distance(name) > 0), None)
+    backward = next((name for name in wanted if conflict.distance(name) < 0), None)
+    for factor in range(1, _MAX_ADVISED + 1) if forward and backward else ():
+        with suppress(ScheduleError):
+            if isinstance(_reordered(skew(program, str(backward), str(forward), factor)[0], wanted), Program):
+                return f'Try s.skew("{backward}", by="{forward}", factor={factor}) before reordering.'
+    return ""
+
+
+def tile(program: Program, loops: Sequence[str], sizes: Sequence[int]) -> tuple[Program, tuple[tuple[str, ...], ...]]:
+    """Splits each loop by its size, and moves the outer loops outside the inner. Returns (outer, inner) loops.
+
+    Before:
+        for i in range(8):
+            for j in range(8):
+                Y[i, j] = X[j, i]
+
+    After s.tile(["i", "j"], [2, 4]):
+    """
+    if not isinstance(loops, list | tuple) or not isinstance(sizes, list | tuple) or not 0 < len(loops) == len(sizes):
+        raise ScheduleError(f"tile takes a list of loops and a size for each, but got {loops!r} and {sizes!r}")
+    pairs = []
+    for loop, size in zip(loops, sizes, strict=True):
+        program, pair = split(program, loop, size)
+        pairs.append(pair)
+    outer, inner = zip(*pairs, strict=True)
+    return reorder(program, *outer, *inner)[0], (outer, inner)
+
+
+def reverse(program: Program, loop: str) -> tuple[Program, str]:
+    """Runs a loop's iterations backwards. Returns the loop.
+
+    Before:
+        for i in range(8):
+            Y[i] = X[i]
+
+    After s.reverse("i"):
+    """
+    action = f"reverse loop {loop}"
+    site, node = single(program, loop, action)
+    site = find_loop(site.replaced(node), node.name)
+    axis, start = node.axes[0], len(site.context.time)
+    mirror = {axis.name: axis.start + axis.stop - 1 - index(axis.name)}
+
+    def retime(access: Access) -> Sequence[Index]:
+        return -index(axis.name), *access.context.time[start + 1 :]
+
+    if conflict := violation(site.accesses, site.context, retime, program.strict):
+        raise refusal(action, site, reversal_text(conflict))
+    return site.replaced(replace(node, body=substituted(node.body, mirror))), node.name
+
+
+def fission(program: Program, loop: str, around: str | None = None) -> tuple[Program, tuple[str, ...]]:
+    """Gives each statement in a loop a loop of its own, and returns these.
+
+    With the block `around`, that block ends up alone in a perfect nest of `loop` and the loops between, which keep
+    their names. A temporary that several parts use gets an element for each iteration.
+
+    Before:
+        for i in range(8):
+            t = X[i] / 3
+            Y[i] = t
+            Z[i] = t
+
+    After s.fission("i"):
+    """
+    action = f"distribute loop {loop}"
+    site = movable_loop(program, loop, action)
+    if around is None:
+        program, names = distributed(program, loop, range(1, len(site.node.body)), 0, action)
+        return program, tuple(names)
+    if all(outer is not site.node for outer in find_block(program, around).loops):
+        raise refusal(action, site, f"It is not one of the loops around block {around}.")
+    program = isolated(program, lambda changed: find_block(changed, around), loop, action)
+    after = find_loop(program, loop).siblings
+    parts = after[site.position : len(after) - len(site.siblings) + site.position + 1]
+    return program, tuple(part.name for part in parts if isinstance(part, Loop))
+
+
+def merge(program: Program, first: str, second: str) -> tuple[Program, str]:
+    """Makes two adjacent loops one, which has the first one's name and covers both ranges.
+
+    Before:
+        for i in range(8):
+            Y[i] = X[i]
+        for j in range(1, 8):
+            Z[j] = Y[j - 1]
+
+    After s.merge("i", "j"):
+    """
+    outcome = _merged(program, first, second)
+    if isinstance(outcome, Program):
+        return outcome, find_loop(program, first).node.name
+    advice = ""
+    for amount in range(1, _MAX_ADVISED + 1):
+        if isinstance(_merged(shift(program, second, amount)[0], first, second), Program):
+            advice = f'Try s.shift("{second}", {amount}) before merging.'
+            break
+    raise refusal(f"merge loops {first} and {second}", find_loop(program, second), reversal_text(outcome), advice)
+
+
+def _merged(program: Program, first: str, second: str) -> Program | Conflict:
+    action = f"merge loops {first} and {second}"
+    first, second = (find_loop(program, name).node.name for name in (first, second))
+    for name in first, second:
+        site, node = single(program, name, action)
+        program = site.replaced(node)
+    one, other = find_loop(program, first), find_loop(program, second)
+    if one.siblings[one.position + 1 : one.position + 2] != (other.node,):
+        raise refusal(action, other, f"Loop {second} does not come directly after loop {first}.")
+    depth = len(one.context.time)
+
+    def retime(access: Access) -> Sequence[Index]:
+        time = access.context.time
+        return time[depth], time[depth - 1], *time[depth + 1 :]
+
+    if conflict := violation([*one.accesses, *other.accesses], one.context, retime, program.strict):
+        return conflict
+    a, b = one.node.axes[0], other.node.axes[0]
+    axis = simplify(Axis(a.name, least(a.start, b.start), greatest(a.stop, b.stop)), one.context.ranges)
+    ranges = {**one.context.ranges, **ranges_of([axis])}
+    body: Body = ()
+    for own, loop in (a, one.node), (b, other.node):
+        inside = undecided(in_range(index(a.name), own.start, own.stop), ranges)
+        body += guarded(substituted(loop.body, {own.name: index(a.name)}), inside)
+    temporaries = one.node.temporaries + other.node.temporaries
+    return one.replaced(replace(one.node, axes=(axis,), body=body, temporaries=temporaries), count=2)

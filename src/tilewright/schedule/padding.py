@@ -1,0 +1,244 @@
+"""Rounding a block's ragged tiles up to full ones."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+
+import numpy as np
+
+from tilewright.analysis.dependences import any_conflict
+from tilewright.analysis.explain import conflict_text
+from tilewright.analysis.proofs import holds
+from tilewright.ir.accesses import Access, accesses, loads, program_context
+from tilewright.ir.bounds import ranges_of, simplify
+from tilewright.ir.dtypes import is_float, limits
+from tilewright.ir.expr import (
+    Cast,
+    Constraint,
+    Load,
+    Op,
+    Select,
+    can_fail,
+    conjunction,
+    const,
+    constant_value,
+    in_range,
+    less,
+    negation,
+    select,
+)
+from tilewright.ir.index import Expr, Index, greatest, index, least
+from tilewright.ir.nests import loosened, undecided, variable_bounds
+from tilewright.ir.node import find
+from tilewright.ir.operators import OPERATORS
+from tilewright.ir.program import Program
+from tilewright.ir.reductions import Reduction, reduction_of
+from tilewright.ir.sites import Site, sites
+from tilewright.ir.stmt import Axis, Block, Store, variables_of, written_by
+from tilewright.ir.substitute import exchange, substitute
+from tilewright.schedule.handles import find_block, find_loop, refusal, require_movable
+from tilewright.schedule.reshape import common_path, decomposed, rebase
+
+
+def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
+    """Makes a block run over the whole of some loops, where a predicate or its domain now cuts them short.
+
+    Spare results go to spare elements of a target that `reindex` has staged. Spare terms of a reduction come from
+    staged operands that are filled so that the term is the reduction's identity: zero for a sum of products, and
+    minus infinity for a maximum. An operand that is not staged repeats its nearest element.
+
+    Before:
+        for i in range(6):
+            Y[0] = max(Y[0], X[i])
+
+    After s.split("i", 4); s.reindex("Y", "X", at="i_outer"); s.pad("Y", "i_inner"):
+    """
+    action = f"pad block {block}"
+    require_movable(find_block(program, block), action)
+    site = rebase(program, block)
+    names = {name for loop in loops for name in find_loop(program, loop).node.names}
+    axes, node, store = [axis for axis in site.axes if axis.name in names], site.node, site.node.store
+    if store is None or can_fail(node) or len(axes) < len(names) or any(axis.variables & names for axis in axes):
+        raise refusal(action, site, "It must be a single store without run-time checks, inside boxes of these loops.")
+    dropped = [condition for condition in node.domain if condition.variables & names]
+    if not dropped:
+        return program, None
+    if not all(isinstance(c, Constraint) and all(c.index.coefficient(n) is not None for n in names) for c in dropped):
+        raise refusal(action, site, "Its conditions on these loops must be linear.")
+    private = site.context.names[: dict(site.context.private).get(store.buffer.name, 0)]
+    elements = {*private, *variables_of(filter(_is_plain, store.indices)), *program.hints}
+    terms = [condition for condition in dropped if not condition.variables <= elements]
+    if node.init and len(terms) < len(dropped):
+        return pad(decomposed(program, [block]), block, *loops)
+    clamps, nonempty = _clamps(axes, dropped, site)
+    domain = undecided([*(c for c in node.domain if c not in dropped), *nonempty], site.context.ranges)
+    fillers = {load: _filler(site, load) for load in dict.fromkeys(find(Load, store.value))}
+    fillings = _fillings(site, store, fillers, terms, action) if terms else {}
+    value = store.value
+    for load, filler in fillers.items():
+        if load == store.target and filler is None and len(terms) < len(dropped):
+            raise refusal(
+                action, site, f'Spare results need somewhere to go. Try s.reindex("{block}", "{store.buffer.name}").'
+            )
+        if filler is None and load != store.target:
+            value = exchange(value, load, simplify(substitute(load, clamps), site.context.ranges))
+    padded = replace(node, body=(replace(store, value=value),), domain=domain)
+    program = site.replaced(padded)
+    for load, filler in fillers.items():
+        if filler is not None and load.variables & names:
+            program = _extended(
+                find_block(program, filler.node.name), padded, names, fillings.get(load, const(0, load.dtype)), site
+            )
+    _check_reads(
+        find_block(program, block), dropped, [load.buffer.name for load, f in fillers.items() if f], names, action
+    )
+    if spare := [condition for condition in dropped if condition not in terms]:
+        _check_spare_results(find_block(program, block), spare, action)
+    return program, None
+
+
+def _is_plain(value: Index) -> bool:
+    return len(value.terms) == 1 and (value - value.offset).name is not None
+
+
+def _clamps(axes: Sequence[Axis], dropped: Sequence[Expr], site: Site[Block]) -> tuple[dict[str, Index], list[Expr]]:
+    """For each loop the nearest value that its own conditions allow, and the conditions for there to be one."""
+    over, clamps = ranges_of(axes), {}
+    nonempty = [loosened(condition, over, site.context.ranges) for condition in dropped]
+    for axis in axes:
+        own = [c for c in dropped if isinstance(c, Constraint) and c.variables.intersection(over) == {axis.name}]
+        starts, stops = variable_bounds([v for c in own for v in [c.index, -c.index][: 1 + c.equality]], axis.name)
+        clamps[axis.name] = least(greatest(index(axis.name), *starts), *(stop - 1 for stop in stops))
+        nonempty += [less(start, stop) for start in starts for stop in stops]
+    return clamps, nonempty
+
+
+def _filler(site: Site[Block], load: Load) -> Site[Block] | None:
+    """The copy block that `reindex` made for an operand, if it is still as that left it."""
+    program, block = site.program, site.node
+    writers = sites(
+        program, Block, lambda other: other is not block and bool(other.store) and load.buffer.name in written_by(other)
+    )
+    if load.buffer in program.arguments or len(writers) != 1 or not all(map(_is_plain, load.indices)):
+        return None
+    filler, shared = writers[0], common_path(writers[0], site)
+    if filler.node.store is None or filler.node.store.target != load or filler.node.predicate or filler.node.init:
+        return None
+    if filler.path[shared].position >= site.path[shared].position or len(filler.path) - len(filler.scope) > shared:
+        return None
+    ranges, outer = ranges_of(block.iterators), site.path[shared].context.names
+    own = {axis.name: axis for axis in filler.axes if axis.name not in outer}
+    for iterator in filler.node.iterators:
+        loop = own.pop(str(iterator.binding.name), None)
+        copied = loop is not None and (loop.start, loop.stop) == (iterator.start, iterator.stop)
+        if ranges.get(iterator.name) != (iterator.start, iterator.stop - 1):
+            return None
+        if not (copied if iterator.name in load.variables else iterator.binding.name == iterator.name in outer):
+            return None
+    readers = sites(
+        program,
+        Block,
+        lambda other: bool(other.store) and other is not block and load.buffer in (n.buffer for n in find(Load, other)),
+    )
+    is_target = block.store is not None and load == block.store.target
+    private = dict(site.context.private).get(load.buffer.name, 0) == len(outer)
+    return filler if private and not own and (is_target or not readers) else None
+
+
+def _fillings(
+    site: Site[Block], store: Store, fillers: Mapping[Load, Site[Block] | None], terms: Sequence[Expr], action: str
+) -> dict[Load, Expr]:
+    """A constant for each operand, such that together they give the reduction's identity."""
+    reduction = reduction_of(store)
+    if reduction is None:
+        advice = f'Try s.reindex("{site.node.name}", "{store.buffer.name}").'
+        raise refusal(action, site, "It is not a reduction, so spare instances would overwrite its results.", advice)
+    operands = list(dict.fromkeys(find(Load, reduction.term)))
+    for load in operands:
+        filler = fillers[load]
+        if filler is None or load == store.target or not all(term in filler.node.domain for term in terms):
+            advice = f'Try s.reindex("{site.node.name}", "{load.buffer.name}").' if filler is None else ""
+            raise refusal(
+                action, site, f"{load.buffer.name} cannot be given a neutral value for the spare terms.", advice
+            )
+    for values in product(*(_candidates(load) for load in operands)):
+        filling = dict(zip(operands, values, strict=True))
+        with np.errstate(all="ignore"):
+            if _is_identity(_evaluated(reduction.term, filling), reduction):
+                return filling
+    raise refusal(action, site, "No constant operands make its term the reduction's identity.")
+
+
+def _candidates(load: Load) -> list[Expr]:
+    numbers = (0.0, -0.0, 1, math.inf, -math.inf) if is_float(load.dtype) else (0, 1, *limits(load.dtype), -1)
+    return [const(number, load.dtype) for number in numbers]
+
+
+def _evaluated(expr: Expr, filling: Mapping[Load, Expr]) -> np.generic | None:
+    expr = filling.get(expr, expr) if isinstance(expr, Load) else expr
+    if (number := constant_value(expr)) is not None:
+        result: np.generic = expr.dtype.type(number)
+        return result
+    if not isinstance(expr, Op | Cast):
+        return None
+    values = [_evaluated(child, filling) for child in expr.children() if isinstance(child, Expr)]
+    if (first := values[0]) is None or values[-1] is None:
+        return None
+    return first.astype(expr.dtype) if isinstance(expr, Cast) else OPERATORS[expr.name].meaning(*values)
+
+
+def _is_identity(value: np.generic | None, reduction: Reduction) -> bool:
+    """A sum takes either zero: they differ only for a total of negative zeros."""
+    return value is not None and bool(value == constant_value(reduction.identity))
+
+
+def _extended(filler: Site[Block], padded: Block, names: set[str], filling: Expr, site: Site[Block]) -> Program:
+    """The program with an operand's copy defined wherever the padded block reads it."""
+    block, store = filler.node, filler.node.store
+    assert store
+    ranges = site.context.ranges
+    kept = [c for c in block.domain if c.variables.isdisjoint(names) and holds(c, ranges, padded.domain)]
+    inside = conjunction(condition for condition in block.domain if condition not in kept)
+    value = select(inside, store.value, filling)
+    return filler.replaced(replace(block, body=(replace(store, value=value),), domain=tuple(kept)))
+
+
+def _check_reads(
+    site: Site[Block], dropped: Sequence[Expr], staged: Sequence[str], names: set[str], action: str
+) -> None:
+    """Clamps keep an operand among its old elements, unless a condition ties two of the loops together."""
+    store = site.node.store
+    assert store
+    if all(len(condition.variables & names) == 1 for condition in dropped) and not find(Select, store.value):
+        return
+    for read in loads(site.context.inside(site.node), store.value):
+        if read.buffer.name not in staged and read.buffer != store.buffer:
+            bounds = (
+                c for value, n in zip(read.indices, read.buffer.shape, strict=True) for c in in_range(value, 0, n)
+            )
+            known = (*read.context.conditions, *read.context.requirements)
+            if read.buffer not in site.program.inputs or not holds(conjunction(bounds), read.context.ranges, known):
+                advice = f'Try s.reindex("{site.node.name}", "{read.buffer.name}").'
+                raise refusal(action, site, f"Spare instances might read outside {read.buffer.name}.", advice)
+
+
+def _check_spare_results(site: Site[Block], spare: Sequence[Expr], action: str) -> None:
+    store = site.node.store
+    assert store
+    private = dict(site.context.private).get(store.buffer.name, 0)
+    context = site.context.inside(site.node)
+    bounds = conjunction(
+        c for value, n in zip(store.indices, store.buffer.shape, strict=True) for c in in_range(value, 0, n)
+    )
+    if store.buffer in site.program.arguments or not holds(bounds, context.ranges, context.conditions):
+        advice = f'Try s.reindex("{site.node.name}", "{store.buffer.name}").'
+        raise refusal(action, site, "Spare results need somewhere to go.", advice)
+    write = Access(store.buffer, store.indices, True, context.given(negation(conjunction(spare))))
+    owner = next((outer for outer in site.path if store.buffer in getattr(outer.node, "temporaries", ())), None)
+    everything = owner.accesses if owner else accesses(site.program.body, program_context(site.program))
+    others = [access for access in everything if not access.write and access.context.block is not site.node]
+    if (owner or site.path[0]) not in site.scope:
+        raise refusal(action, site, f"{store.buffer.name} is declared outside the enclosing block.")
+    if conflict := any_conflict([write], others, private):
+        raise refusal(action, site, f"A spare result would be used: {conflict_text(conflict)}.")

@@ -1,0 +1,267 @@
+"""Primitives that move the producer of a temporary to where its results are needed."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tilewright.analysis.branches import map_bodies
+from tilewright.analysis.coverage import first_use, unwritten_read
+from tilewright.analysis.dependences import any_conflict
+from tilewright.analysis.explain import conflict_text, instance_text
+from tilewright.ir.accesses import Access
+from tilewright.ir.bounds import ranges_of
+from tilewright.ir.expr import Load, at_least, can_fail, in_range
+from tilewright.ir.footprint import footprint, span
+from tilewright.ir.index import ZERO, Expr, Index, index
+from tilewright.ir.nests import nest, rebased, undecided
+from tilewright.ir.node import rewrite
+from tilewright.ir.program import Program
+from tilewright.ir.sites import Site, sites, without_temporary
+from tilewright.ir.stmt import (
+    Axis,
+    Block,
+    Loop,
+    Stmt,
+    Store,
+    read_by,
+    temporaries_of,
+    touched_by,
+    written_by,
+)
+from tilewright.ir.substitute import Names, substitute
+from tilewright.schedule.handles import find_block, find_loop, refusal, require_movable
+from tilewright.schedule.reshape import common_path, declared_in
+
+ROOT = "<root>"
+"""The compute location that leaves a block where it is."""
+
+
+@dataclass(frozen=True)
+class _Producer:
+    """The only block that writes a temporary, with one instance (or one reduction) for each element."""
+
+    site: Site[Block]
+    store: Store
+    shared: int
+    """How many statements lie around both it and all its readers."""
+    last: int
+    """The position of the last statement that reads the temporary, in the innermost of those."""
+
+    @property
+    def root(self) -> Site[Stmt]:
+        return self.site.path[self.shared]
+
+    @property
+    def depth(self) -> int:
+        return len(self.root.context.axes)
+
+    @property
+    def later(self) -> list[Access]:
+        return [a for n in range(self.root.position + 1, self.last + 1) for a in self.root.sibling(n).accesses]
+
+    @property
+    def fixed(self) -> dict[str, Index]:
+        """The iterators that only the shared loops feed."""
+        outer = {*self.root.context.names, *self.root.context.sizes}
+        return {name: value for name, value in self.site.node.bindings.items() if value.variables <= outer}
+
+    def solved(self) -> dict[str, tuple[int, Index]] | None:
+        """For each other iterator of the target, the axis that it runs along and the offset there."""
+        free, found = self.site.node.bindings.keys() - self.fixed.keys(), {}
+        for axis, value in enumerate(self.store.indices):
+            if names := value.variables & free:
+                if len(names) > 1 or (name := min(names)) in found or value.coefficient(name) != 1:
+                    return None
+                found[name] = axis, substitute(value - index(name), self.fixed)
+        return found
+
+
+def _producer(program: Program, name: str, action: str) -> _Producer:
+    site = find_block(program, name)
+    block, store = site.node, site.node.store
+    require_movable(site, action)
+    if store is None or can_fail(block):
+        raise refusal(action, site, "It must be a single store, without run-time checks.")
+    target = store.buffer.name
+    if store.buffer in program.arguments:
+        raise refusal(action, site, f"{target} is an output, so all of it has to be written. Try s.cache_write first.")
+    others = site.replaced()
+    if target in written_by(others):
+        raise refusal(action, site, f"Other blocks write {target} too.")
+    if not block.init and target in read_by(block):
+        raise refusal(action, site, f"It reads {target}, which it writes.")
+    readers = [
+        s for s in sites(program, Stmt) if target in _own_reads(s.node) and block not in (p.node for p in s.path)
+    ]
+    if not readers:
+        raise refusal(action, site, f"Nothing reads {target}.")
+    shared = min(common_path(site, reader) for reader in readers)
+    root = site.path[shared]
+    if not all(isinstance(s.node, Loop) for s in site.path[shared:-1]):
+        raise refusal(action, site, "It lies in a branch or a block that its readers do not lie in.")
+    if any(r.path[shared].branch != root.branch or r.path[shared].position <= root.position for r in readers):
+        raise refusal(action, site, f"Every reader of {target} must come after the block's own loops.")
+    producer = _Producer(site, store, shared, max(reader.path[shared].position for reader in readers))
+    _check_values(producer, action)
+    return producer
+
+
+def _own_reads(node: Stmt) -> frozenset[str]:
+    return read_by(map_bodies(node, lambda _: ()))
+
+
+def _check_values(producer: _Producer, action: str) -> None:
+    """Refuses unless running an instance again, at any reader, would give what that reader gets now."""
+    site, target = producer.site, producer.store.buffer
+    solved, fixed = producer.solved(), producer.fixed
+    loose = (
+        it for it in site.node.iterators if it.name not in fixed and it.kind != "reduce" and it.extent.constant != 1
+    )
+    if solved is None or any(it.name not in solved for it in loose):
+        raise refusal(action, site, f"Each index of {target.name} must be one of its iterators, plus a constant.")
+    writes = [access for access in site.accesses if access.write]
+    for read in (access for access in producer.later if access.buffer == target):
+        if producer.depth and (point := first_use(read, writes, {}, producer.depth)) is not None:
+            instance = instance_text(read.context, point)
+            raise refusal(
+                action, site, f"At {instance}, {target.name} is read from another iteration of the outer loops."
+            )
+    inputs = [access for access in site.accesses if access.buffer != target]
+    between = [access for access in (*producer.root.accesses, *producer.later) if access.write]
+    final = producer.root.sibling(producer.last).node
+    if isinstance(final, Block) and final.store and not final.init:
+        between = between[:-1]  # a store reads before it writes
+    if conflict := any_conflict(inputs, between, producer.depth):
+        raise refusal(action, site, f"{conflict_text(conflict)}, so the block would see another value later.")
+
+
+def compute_locations(program: Program, block: str) -> list[str]:
+    """The loops that a block could be computed at, outermost first."""
+    producer = _producer(program, block, f"move block {block}")
+    target, found = producer.store.buffer.name, []
+    holders = [producer.root.sibling(n) for n in range(producer.root.position + 1, producer.last + 1)]
+    while len(holders := [s for s in holders if target in read_by(s.node)]) == 1 and isinstance(
+        loop := holders[0].node, Loop
+    ):
+        if target in _own_reads(loop):
+            break
+        found.append(loop.name)
+        holders = list(holders[0].children())
+    return found
+
+
+def compute_at(program: Program, block: str, loop: str) -> tuple[Program, None]:
+    """Computes, in each iteration of a consumer's loop, just the part of a temporary that the iteration reads.
+
+    The temporary is then declared in that loop, and takes only the room of that part. Where the parts of two
+    iterations overlap, both compute the overlap.
+
+    Before:
+        T = np.empty(9, np.float32)
+        for i in range(9):
+            T[i] = X[i] * X[i]
+        for j in range(8):
+            Y[j] = T[j] + T[j + 1]
+
+    After s.split("j", 4); s.compute_at("T", "j_outer"):
+    """
+    action = f"compute block {block} at loop {loop}"
+    if loop == ROOT:
+        return program, None
+    site, producer, places = (
+        find_loop(program, loop),
+        _producer(program, block, action),
+        compute_locations(program, block),
+    )
+    target, node = producer.store.buffer, producer.site.node
+    if site.node.name not in places:
+        legal = ", ".join(places) or "none"
+        raise refusal(
+            action, producer.site, f"It is not around every reader of {target.name}. Such loops are: {legal}."
+        )
+    require_movable(site, action)
+    outer = site.context.inside(site.node).ranges
+    spans = footprint([access for access in site.accesses if access.buffer == target], outer)
+    names, solved, own = Names(program), producer.solved() or {}, producer.site.context.ranges
+    axes: list[Axis] = []
+    bindings, conditions = (
+        dict(producer.fixed),
+        [c for c in node.predicate if c.variables <= producer.root.context.ranges.keys()],
+    )
+    for iterator in node.iterators:
+        start, stop = substitute(iterator.start, bindings), substitute(iterator.stop, bindings)
+        if iterator.name in solved:
+            needed, offset = spans[solved[iterator.name][0]], solved[iterator.name][1]
+            axes.append(Axis(names.value(iterator.name), ZERO, needed.extent))
+            value = bindings[iterator.name] = needed.low - offset + index(axes[-1].name)
+            before = span([(iterator.binding, own)], producer.root.context.ranges, stop)
+            conditions += [*in_range(value, start, stop), at_least(needed.high - offset, value)]
+            conditions += in_range(value, before.low, before.high + 1) if before.low != ZERO or start == ZERO else ()
+        elif iterator.name not in bindings:
+            axes.append(Axis(names.value(iterator.name), start, stop))
+            bindings[iterator.name] = index(axes[-1].name)
+    ranges = {**outer, **ranges_of(axes)}
+    iterators = tuple(replace(iterator, binding=bindings[iterator.name]) for iterator in node.iterators)
+    moved = replace(node, iterators=iterators, predicate=undecided(conditions, ranges))
+    first = next(
+        child for child in find_loop(producer.site.removed(), loop).children() if target.name in touched_by(child.node)
+    )
+    program = declared_in(first.replaced(*nest(axes, moved), first.node), target.name, loop)
+    _check_inputs(program, producer, action)
+    return program, None
+
+
+def _check_inputs(program: Program, producer: _Producer, action: str) -> None:
+    """A box around what is needed may hold instances whose own inputs were never computed."""
+    block, old = producer.site.node, producer.site.program
+    if lost := read_by(block).intersection(buffer.name for buffer in temporaries_of(producer.root.node)):
+        raise refusal(action, producer.site, f"It reads {min(lost)}, which exists only inside its present loops.")
+    if problem := unwritten_read(program, read_by(block).difference(buffer.name for buffer in old.inputs)):
+        raise refusal(action, producer.site, f"Afterwards, {problem}")
+
+
+def compute_inline(program: Program, block: str) -> tuple[Program, None]:
+    """Replaces each read of a temporary by the expression that computes it, and removes the temporary.
+
+    Before:
+        T = np.empty(9, np.float32)
+        for i in range(9):
+            T[i] = 2 * X[i]
+        for j in range(8):
+            Y[j] = T[j] + T[j + 1]
+
+    After s.compute_inline("T"):
+    """
+    action = f"inline block {block}"
+    producer = _producer(program, block, action)
+    store, root, solved = producer.store, producer.root, producer.solved() or {}
+    if producer.site.node.init:
+        raise refusal(action, producer.site, "It is a reduction. Try s.compute_at.")
+    if lost := read_by(store).intersection(buffer.name for buffer in temporaries_of(root.node)):
+        raise refusal(action, producer.site, f"It reads {min(lost)}, which exists only inside its own loops.")
+    units = {it.name: it.start for it in producer.site.node.iterators if it.extent.constant == 1}
+
+    def value_at(indices: Sequence[Index]) -> Expr:
+        values = {name: indices[axis] - offset for name, (axis, offset) in solved.items()}
+        return substitute(store.value, units | producer.fixed | values)
+
+    placeholder = Load(store.buffer, tuple(ZERO for _ in store.indices))
+    outer = value_at(placeholder.indices).variables.difference(program.hints)
+
+    def visit(node: Any, axes: Sequence[Axis]) -> Any:
+        """Blocks that hide a loop which the value needs get an iterator for it."""
+        if store.buffer.name not in read_by(node):
+            return node
+        if isinstance(node, Block) and node.iterators:
+            if any(node.bindings.get(name) != index(name) for name in outer):
+                node = rebased(node, axes)
+            axes = [Axis(it.name, it.start, it.stop) for it in node.iterators]
+        inner = [*axes, *node.axes] if isinstance(node, Loop) else axes
+        return map_bodies(node, lambda body: tuple(visit(child, inner) for child in body))
+
+    def inlined(node: Any) -> Any:
+        return value_at(node.indices) if isinstance(node, Load) and node.buffer == store.buffer else node
+
+    later = [rewrite(visit(node, root.axes), inlined) for node in root.siblings[root.position + 1 : producer.last + 1]]
+    program = root.replaced(root.node, *later, count=len(later) + 1)
+    return without_temporary(find_block(program, block).removed(), store.buffer.name), None

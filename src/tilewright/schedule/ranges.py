@@ -1,0 +1,201 @@
+"""Primitives that change how one loop counts. None of them changes the order of the iterations."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tilewright.ir.bounds import ranges_of, simplify
+from tilewright.ir.expr import less
+from tilewright.ir.index import ZERO, Index, ceil_div, greatest, index, least
+from tilewright.ir.inits import reducing_variables
+from tilewright.ir.nests import guarded, renamed_copy, undecided
+from tilewright.ir.program import Program
+from tilewright.ir.sites import Site
+from tilewright.ir.stmt import Axis, Loop
+from tilewright.ir.substitute import Names
+from tilewright.schedule.handles import find_loop, integer, movable_loop, parse_indices, refusal
+from tilewright.schedule.reshape import (
+    as_box,
+    blocks_in_scope,
+    boxed,
+    decomposed,
+    hoisted,
+    isolated,
+    linearized,
+    rebase_all,
+    substituted,
+)
+
+
+def _reductions_over(site: Site[Loop]) -> list[str]:
+    """The blocks with an init that reduce over a loop."""
+    blocks = (inner.node for inner in blocks_in_scope(site))
+    return [block.name for block in blocks if block.init and reducing_variables(block).intersection(site.node.names)]
+
+
+def single(program: Program, loop: str, action: str) -> tuple[Site[Loop], Loop]:
+    """A loop's site, and the loop over one variable. An init cannot outlive the mixing of its loops with others."""
+    site = movable_loop(program, loop, action)
+    if len(site.node.axes) > 1:
+        blocks = [inner.node for inner in blocks_in_scope(site) if inner.node.name in _reductions_over(site)]
+        mixed = [block.name for block in blocks if not reducing_variables(block).issuperset(site.node.names)]
+        site = find_loop(decomposed(program, mixed), loop)
+    return site, linearized(site, action)
+
+
+def split(program: Program, loop: str, size: int, *sizes: int) -> tuple[Program, tuple[str, ...]]:
+    """Splits a loop into an outer one and an inner one of extent `size`, and returns them.
+
+    A size need not divide the extent: a predicate skips what is left over. Further sizes give further
+    inner loops, the last one innermost.
+
+    Before:
+        for i in range(10):
+            Y[i] = X[i]
+
+    After s.split("i", 4):
+    """
+    action = f"split loop {loop}"
+    site, node = single(program, loop, action)
+    *middle, last = (integer(n, "the size of a split", 1) for n in (size, *sizes))
+    names, axis = Names(site.program), node.axes[0]
+    outer, inner = names.value(f"{node.name}_outer"), names.value(f"{node.name}_inner")
+    count = ceil_div(axis.extent, last)
+    if count.terms and _reductions_over(site):
+        count = greatest(count, 1)  # so that a staged init has an iteration to run in
+    axes = Axis(outer, ZERO, count), Axis(inner, ZERO, index(last))
+    value = axis.start + index(outer) * last + index(inner)
+    inside = undecided([less(value, axis.stop)], {**site.context.ranges, **ranges_of(axes)})
+    body = guarded(substituted(node.body, {axis.name: value}), inside)
+    innermost = node.kind in ("vector", "unrolled")
+    inner_loop = replace(node, axes=axes[1:], body=body, kind=node.kind if innermost else "serial", thread=None)
+    outer_loop = replace(
+        node, axes=axes[:1], body=(inner_loop,), kind="serial" if innermost else node.kind, temporaries=()
+    )
+    program = site.replaced(outer_loop)
+    if not middle:
+        return program, (outer, inner)
+    program, outers = split(program, outer, *middle)
+    return program, (*outers, inner)
+
+
+def fuse(program: Program, outer: str, inner: str, *others: str) -> tuple[Program, str]:
+    """Makes directly nested loops one loop, and returns it. It answers to each of their names.
+
+    Before:
+        for i in range(4):
+            for j in range(6):
+                Y[i, j] = X[i, j]
+
+    After s.fuse("i", "j"):
+    """
+    action = f"fuse loops {outer} and {inner}"
+    first, second = movable_loop(program, outer, action), movable_loop(program, inner, action)
+    if second.parent is None or second.parent.node is not first.node:
+        raise refusal(action, second, f"Loop {inner} is not directly inside loop {outer}. Try s.reorder first.")
+    program = isolated(program, lambda changed: find_loop(changed, inner), outer, action)
+    program = boxed(boxed(program, outer, action), inner, action)
+    for buffer in find_loop(program, outer).node.temporaries:
+        program = hoisted(program, outer, buffer.name, action)
+    site, inside = find_loop(program, outer), find_loop(program, inner).node
+    kind = site.node if site.node.kind != "serial" else inside
+    program = site.replaced(replace(inside, axes=site.node.axes + inside.axes, kind=kind.kind, thread=kind.thread))
+    return fuse(program, outer, *others) if others else (program, site.node.name)
+
+
+def _offset(site: Site[Loop], node: Loop, amount: Index, action: str) -> Program:
+    axis = node.axes[0]
+    body = substituted(node.body, {axis.name: index(axis.name) - amount})
+    axis, body = as_box(site, Axis(axis.name, axis.start + amount, axis.stop + amount), body, action)
+    return site.replaced(replace(node, axes=(axis,), body=body))
+
+
+def shift(program: Program, loop: str, amount: int) -> tuple[Program, str]:
+    """Adds `amount` to a loop's variable, which lines it up with another for `merge`. Returns the loop.
+
+    Before:
+        for i in range(8):
+            Y[i] = X[i]
+
+    After s.shift("i", 2):
+    """
+    action = f"shift loop {loop}"
+    site, node = single(program, loop, action)
+    return _offset(site, node, index(integer(amount, "the amount of a shift")), action), node.name
+
+
+def skew(program: Program, loop: str, by: str, factor: int = 1) -> tuple[Program, str]:
+    """Adds `factor` times the outer loop `by` to a loop's variable, and returns the new loop.
+
+    Before:
+        for i in range(1, 4):
+            for j in range(6):
+                A[i, j] = A[i - 1, j + 1]
+
+    After s.skew("j", by="i", factor=1):
+    """
+    action = f"skew loop {loop}"
+    site, node = single(program, loop, action)
+    if not any(by in outer.names for outer in site.loops):
+        find_loop(program, by)
+        raise refusal(action, site, f"Loop {by} is not around it.")
+    site = find_loop(decomposed(site.program, _reductions_over(site)), loop)
+    amount = index(by) * integer(factor, "the factor of a skew")
+    return _offset(site, linearized(site, action), amount, action), node.name
+
+
+def partition(program: Program, loop: str, at: int | str) -> tuple[Program, tuple[str, str]]:
+    """Splits a loop's index set: one loop runs up to `at`, and a copy from there on. Returns both.
+
+    `at` may be an expression of the enclosing loops and the sizes, such as "k + 1".
+
+    Before:
+        for i in range(4):
+            for j in range(4):
+                Y[i, j] = X[j, i]
+
+    After s.partition("j", "i"):
+    """
+    action = f"partition loop {loop}"
+    site = movable_loop(program, loop, action)
+    _, points = parse_indices(program, at, [axis.name for axis in site.axes])
+    if len(points) != 1:
+        raise refusal(action, site, f"{at!r} is not one index.")
+    return _cut(program, loop, lambda _: points[0], action, keep=0)
+
+
+def peel(program: Program, loop: str, count: int = 1) -> tuple[Program, tuple[str, str]]:
+    """Gives a loop's first `count` iterations, or for a negative count its last, a loop of their own.
+
+    Returns the two loops in order. The rest keeps the loop's name.
+
+    Before:
+        for i in range(8):
+            Y[i] = X[i]
+
+    After s.peel("i", -2):
+    """
+    count = integer(count, "the number of peeled iterations")
+    return _cut(
+        program,
+        loop,
+        lambda axis: (axis.stop if count < 0 else axis.start) + count,
+        f"peel loop {loop}",
+        int(count >= 0),
+    )
+
+
+def _cut(
+    program: Program, loop: str, point: Callable[[Axis], Index], action: str, keep: int
+) -> tuple[Program, tuple[str, str]]:
+    program = decomposed(program, _reductions_over(movable_loop(program, loop, action)))
+    site, node = single(program, loop, action)
+    axis, ranges = node.axes[0], site.context.ranges
+    parts = []
+    for start, stop in (axis.start, least(axis.stop, point(axis))), (greatest(axis.start, point(axis)), axis.stop):
+        own, body = as_box(site, Axis(axis.name, simplify(start, ranges), simplify(stop, ranges)), node.body, action)
+        parts.append(replace(node, axes=(own,), body=body))
+    copy = renamed_copy((parts[1 - keep],), Names(site.program), "head" if keep else "tail")[0]
+    assert isinstance(copy, Loop)
+    parts[1 - keep] = copy
+    program = site.replaced(*(rebase_all(part, site.axes, lambda _: True, deep=False) for part in parts))
+    return program, (parts[0].name, parts[1].name)

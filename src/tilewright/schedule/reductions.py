@@ -1,0 +1,122 @@
+"""Primitives that take a reduction apart."""
+
+from dataclasses import replace
+
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.dtypes import is_float
+from tilewright.ir.expr import Load, Op
+from tilewright.ir.index import index
+from tilewright.ir.inits import from_anchor
+from tilewright.ir.nests import axes_of, nest
+from tilewright.ir.program import Program
+from tilewright.ir.reductions import reduction_of
+from tilewright.ir.sites import Site, sites
+from tilewright.ir.stmt import Block, Loop, Store, read_by
+from tilewright.ir.substitute import Names
+from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal
+from tilewright.schedule.reshape import blocks_in_scope, boxed, decomposed, isolated, rebase
+
+
+def decompose_reduction(program: Program, block: str, loop: str | None = None) -> tuple[Program, str]:
+    """Makes a block's init a block of its own, before the outermost reducing loop or before `loop`. Returns it.
+
+    Before:
+        for i in range(4):
+            Y[i] = 0
+            for k in range(6):
+                Y[i] += X[i, k]
+
+    After s.decompose_reduction("Y", "i"):
+    """
+    action = f"decompose block {block}"
+    site = find_block(program, block)
+    if not site.node.init:
+        raise refusal(action, site, "It has no init.")
+    outside = [outer.name for outer in site.loops[: len(site.loops) - len(from_anchor(site.node, site.loops)) + 1]]
+    if loop is not None and find_loop(program, loop).node.name not in outside:
+        raise refusal(action, site, f"The init must run before the reduction. It can go before: {', '.join(outside)}.")
+    known = {other.node.name for other in sites(program, Block)}
+    anchor = from_anchor(site.node, site.loops)[:1]
+    program = decomposed(program, [block])
+    if loop is not None:
+        inner = (lambda p: find_loop(p, anchor[0].name)) if anchor else (lambda p: find_block(p, block))
+        program = isolated(program, inner, loop, action)
+    return program, next(other.node.name for other in sites(program, Block) if other.node.name not in known)
+
+
+def rfactor(program: Program, loop: str, block: str | None = None) -> tuple[Program, str]:
+    """Gives each iteration of a reducing loop a partial result, so that the loop can be parallel or vectorized.
+
+    A second nest, which keeps the block's name, combines the partial results. Returns the block that computes them.
+
+    Before:
+        for k in range(12):
+            Y[0] += X[k]
+
+    After s.split("k", 4); s.rfactor("k_outer"):
+    """
+    action = f"factor the reduction over loop {loop}"
+    site = movable_loop(program, loop, action)
+    candidates = [
+        inner for inner in blocks_in_scope(site) if block in (None, inner.node.name) and _reduces(inner, site.node)
+    ]
+    if len(candidates) != 1:
+        raise refusal(
+            action, site, f"{'Name one of the blocks that reduce' if candidates else 'No block reduces'} over it."
+        )
+    name, outermost = candidates[0].node.name, _outermost(candidates[0], site)
+    program = isolated(program, lambda changed: find_block(changed, name), outermost, action)
+    for inner in find_loop(program, outermost).below(Loop):
+        program = boxed(program, inner.node.name, action)
+    inside = rebase(program, name)
+    node, store, root = inside.node, inside.node.store, find_loop(inside.program, outermost)
+    assert store and (reduction := reduction_of(store))
+    if program.strict and is_float(store.buffer.dtype):
+        raise refusal(action, inside, "That would reorder a floating-point reduction, which strict=True forbids.")
+    if any(inner.node.temporaries for inner in root.below(Loop)):
+        raise refusal(action, inside, "A temporary is declared inside the reduction.")
+    names, own = Names(program), inside.axes[len(root.axes) :]
+    factored = find_loop(program, loop).node.names
+    kept = [axis for axis in own if axis.name in factored or axis.name in store.target.variables]
+    gone = {axis.name for axis in own if axis not in kept}
+    buffer = Buffer(
+        names.value(f"{store.buffer.name}_partial"), store.buffer.dtype, tuple(axis.extent for axis in kept)
+    )
+    cell = Load(buffer, tuple(index(axis.name) - axis.start for axis in kept))
+    combine = replace(store, value=Op(reduction.family, (store.target, cell)))
+    neutral = reduction_of(combine)
+    assert neutral
+    partial = replace(
+        node,
+        name=names.block(buffer.name),
+        iterators=tuple(replace(it, kind="reduce" if it.name in gone else "ordered") for it in node.iterators),
+        body=(
+            replace(store, buffer=buffer, indices=cell.indices, value=Op(reduction.combiner, (cell, reduction.term))),
+        ),
+        init=Store(buffer, cell.indices, neutral.identity),
+    )
+    loops = {axis.name: replace(axis, name=names.value(axis.name)) for axis in kept}
+    iterators = (replace(it, binding=index(loops[it.name].name)) if it.name in loops else it for it in node.iterators)
+    total = replace(
+        node,
+        iterators=tuple(iterator for iterator in iterators if iterator.name not in gone),
+        body=(combine,),
+        domain=tuple(condition for condition in node.domain if condition.variables.isdisjoint(gone)),
+    )
+    root = find_loop(inside.replaced(partial), outermost)
+    return root.replaced(root.node, *nest(list(loops.values()), total), declaring=(buffer,)), partial.name
+
+
+def _reduces(site: Site[Block], loop: Loop) -> bool:
+    store = site.node.store
+    if not store or not (reduction := reduction_of(store)) or store.buffer.name in read_by(reduction.term):
+        return False
+    inner = site.loops[site.loops.index(loop) :]
+    used = site.context.inside(site.node).resolve(store.target).variables
+    return used.isdisjoint(loop.names) and all(store.buffer not in other.temporaries for other in inner)
+
+
+def _outermost(site: Site[Block], loop: Site[Loop]) -> str:
+    """The outermost loop of the reduction that contains `loop`."""
+    anchored = from_anchor(site.node, site.loops) if site.node.init else ()
+    return anchored[0].name if loop.node.name in (axis.name for axis in axes_of(anchored)) else loop.node.name

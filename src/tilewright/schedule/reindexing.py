@@ -1,0 +1,258 @@
+"""Staging one operand of a block in a temporary that is indexed by the block's own loops."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from tilewright.analysis.dependences import Pair, any_conflict, differ
+from tilewright.analysis.explain import conflict_text
+from tilewright.analysis.proofs import range_conditions
+from tilewright.ir.bounds import Ranges, extreme, ranges_of, simplify, size_ranges
+from tilewright.ir.buffer import GLOBAL, Buffer
+from tilewright.ir.expr import (
+    Cast,
+    Constraint,
+    Junction,
+    Load,
+    Op,
+    Select,
+    can_fail,
+    conjunction,
+    conjuncts,
+    equal,
+    is_affine,
+    less,
+    select,
+)
+from tilewright.ir.index import ZERO, Expr, Index, has_data, index
+from tilewright.ir.inits import reducing_variables
+from tilewright.ir.nests import loosened, nest, own_iterators, undecided
+from tilewright.ir.node import Node, find
+from tilewright.ir.program import Program
+from tilewright.ir.sites import Site
+from tilewright.ir.stmt import Axis, Block, Iterator, Stmt, Store, read_by, temporaries_of, variables_of
+from tilewright.ir.substitute import Names, exchange, substitute
+from tilewright.polyhedra.sets import project
+from tilewright.schedule.handles import find_block, find_buffer, parse_indices, refusal, region_of
+from tilewright.schedule.reshape import decomposed, rebase
+from tilewright.schedule.storage import checked_memory
+
+
+def reindex(
+    program: Program,
+    block: str,
+    buffer: str,
+    at: str | None = None,
+    axes: Any = None,
+    memory: str = GLOBAL,
+    occurrence: int = 0,
+    factor: bool = False,
+) -> tuple[Program, str]:
+    """Stages an operand in a dense temporary with one axis for each loop inside `at` that it depends on.
+
+    This packs a panel, gathers the patches of a convolution, or holds an accumulator in registers. `axes` gives the
+    temporary's axes in order, as loops or sums of them. `occurrence` counts the block's different accesses to the
+    buffer, its target first. With `factor`, what the block computes from the operand alone is staged with it.
+    Returns the temporary, which is also the name of the block that fills it. A target is copied back as well.
+
+    Before:
+        for i in range(4):
+            for r in range(3):
+                Y[i] += X[2 * i + r] * W[r]
+
+    After s.reindex("Y", "X", axes=["r", "i"]):
+    """
+    action = f"reindex {buffer} in block {block}"
+    site, source = find_block(program, block), find_buffer(program, buffer)
+    region_of(site, at, action)
+    if site.node.store is None or can_fail(site.node):
+        raise refusal(action, site, "It must be a single store, without run-time checks.")
+    uses = [
+        load
+        for load in dict.fromkeys((site.node.store.target, *find(Load, site.node.store.value)))
+        if load.buffer == source
+    ]
+    if type(occurrence) is not int or not 0 <= occurrence < len(uses):
+        raise refusal(action, site, f"It has {len(uses)} different accesses to {buffer}.")
+    operand: Expr = substitute(uses[occurrence], site.node.bindings)
+    if uses[occurrence] == site.node.store.target and not _init_can_move(site, region_of(site, at, action)):
+        program = decomposed(program, [block])
+    site = rebase(program, block)
+    assert site.node.store
+    if factor and operand != site.node.store.target:
+        operand = _factor_around(operand, site.node.store.value, site.node.store.buffer, program.hints) or operand
+    positions = None if axes is None else parse_indices(program, axes, [axis.name for axis in site.axes])[1]
+    return staged(site, region_of(site, at, action), operand, buffer, positions, checked_memory(memory), action)
+
+
+def _init_can_move(site: Site[Block], region: Site[Stmt]) -> bool:
+    """Whether the first copy of each element into the temporary can stand for the init."""
+    block = site.node
+    reducing = reducing_variables(block)
+    outer = [less(axis.start, axis.stop) for axis in region.axes if axis.name in reducing]
+    spatial = variables_of(iterator.binding for iterator in block.iterators if iterator.kind == "spatial")
+    inner = (axis for axis in site.axes[len(region.axes) :] if axis.extent.constant != 1)
+    return not undecided(outer, site.context.ranges) and all(axis.name in reducing | spatial for axis in inner)
+
+
+def _factor_around(operand: Expr, value: Expr, target: Buffer, sizes: Mapping[str, int]) -> Expr | None:
+    """The largest expression around an operand that depends on no other loop."""
+    if operand not in find(type(operand), value):
+        return None
+    if value.variables <= operand.variables.union(sizes) and (value == operand or target.name not in read_by(value)):
+        return value
+    parts = value.operands if isinstance(value, Op) else (value.value,) if isinstance(value, Cast) else ()
+    return next(filter(None, (_factor_around(operand, part, target, sizes) for part in parts)), None)
+
+
+@dataclass(frozen=True)
+class _Stage:
+    """The temporary's side of an operand."""
+
+    axes: tuple[Axis, ...]
+    """One for each of its axes, named after the loop that runs along it."""
+    operand: Expr
+    conditions: tuple[Expr, ...]
+    """Over `axes` and the outer loops: which elements are used."""
+
+
+def staged(
+    site: Site[Block],
+    region: Site[Stmt],
+    operand: Expr,
+    stem: str,
+    positions: Sequence[Index] | None,
+    memory: str,
+    action: str,
+) -> tuple[Program, str]:
+    """Stages an operand of a block that is bound to its loops one to one, around the statement `region`."""
+    block, store, names = site.node, site.node.store, Names(site.program)
+    assert store
+    is_target, inner = operand == store.target, site.axes[len(region.axes) :]
+    if positions is None:
+        positions = [index(a.name) for a in inner if a.name in operand.variables and a.extent.constant != 1]
+    if any(map(has_data, find(Index, operand))) or read_by(operand).intersection(
+        b.name for b in temporaries_of(region.node)
+    ):
+        raise refusal(action, site, "The operand depends on data, or exists only inside the loops.")
+    reducing = reducing_variables(block) if is_target and block.init else frozenset()
+    if not is_target and not _is_always_read(operand, store.value):
+        raise refusal(action, site, "The operand is read only under a condition. Try factor=True, or s.cache_padded.")
+    given = [c for c in block.domain if c.variables.isdisjoint(reducing)]
+    stage = _stage(site, [axis for axis in inner if axis.name not in reducing], operand, positions, given, action)
+    buffer = Buffer(
+        names.value(f"{stem}_{'tile' if is_target else 'packed'}"),
+        operand.dtype,
+        tuple(a.extent for a in stage.axes),
+        memory,
+    )
+    here = Load(buffer, tuple(index(axis.name) - axis.start for axis in stage.axes))
+    there = Load(buffer, tuple(value - axis.start for value, axis in zip(positions, stage.axes, strict=True)))
+
+    def copy(name: str, statement: Store) -> Stmt:
+        loops = [replace(axis, name=names.value(f"{name}_{n}")) for n, axis in enumerate(stage.axes)]
+        own = (Iterator(a.name, a.start, a.stop, index(loop.name)) for a, loop in zip(stage.axes, loops, strict=True))
+        iterators = (*own_iterators(region.axes), *own)
+        return nest(
+            loops, Block(names.block(name), iterators, (statement,), stage.conditions, copy=True, origin=block.origin)
+        )[0]
+
+    before, after, value = [], [], stage.operand
+    if is_target and block.init:
+        first = conjunction(equal(index(axis.name), axis.start) for axis in region.axes if axis.name in reducing)
+        units = {
+            axis.name: axis.start for axis in inner if axis.extent.constant == 1 and axis.name not in here.variables
+        }
+        value = select(first, substitute(block.init.value, units), value)
+    if not is_target or operand in find(Load, store.value):
+        before.append(copy(buffer.name, Store(buffer, here.indices, value)))
+    new = replace(store, value=exchange(store.value, operand, there))
+    if is_target:
+        assert isinstance(stage.operand, Load)
+        new = replace(new, buffer=buffer, indices=there.indices)
+        after.append(copy(f"{buffer.name}_store", Store(store.buffer, stage.operand.indices, here)))
+    changed = find_block(site.replaced(replace(block, body=(new,), init=None if is_target else block.init)), block.name)
+    around = changed.path[len(region.path) - 1]
+    program = around.replaced(*before, around.node, *after, declaring=(buffer,))
+    _check(program, [find(Block, node)[0].name for node in (*before, *after)], changed, len(region.path), action)
+    return program, buffer.name
+
+
+def _is_always_read(operand: Expr, value: Node) -> bool:
+    if value == operand:
+        return True
+    parts = list(value.children())
+    return any(_is_always_read(operand, part) for part in parts[: 1 if isinstance(value, Select | Junction) else None])
+
+
+def _stage(
+    site: Site[Block],
+    inner: Sequence[Axis],
+    operand: Expr,
+    positions: Sequence[Index],
+    given: Sequence[Expr],
+    action: str,
+) -> _Stage:
+    over, sizes = ranges_of(inner), size_ranges(site.program)
+    along = [next((a.name for a in inner if value.coefficient(a.name) == 1), None) for value in positions]
+    ends = [(extreme(value, over, sizes, False), extreme(value, over, sizes, True)) for value in positions]
+    if any(axis.variables - sizes.keys() for axis in inner) or any(v.variables - over.keys() for v in positions):
+        raise refusal(action, site, "The axes must be made of the loops inside the staging point, which must be boxes.")
+    if None in along or len(set(along)) < len(along) or any(None in pair for pair in ends):
+        raise refusal(action, site, "Each axis must grow by one with a loop of its own.")
+    axes = tuple(
+        Axis(str(name), low or ZERO, (high or ZERO) + 1) for name, (low, high) in zip(along, ends, strict=True)
+    )
+    others = {axis.name: axis.start for axis in inner if axis.name not in along}
+    values = others | {a.name: index(a.name) * 2 - substitute(v, others) for a, v in zip(axes, positions, strict=True)}
+    own = substitute(operand, values)
+    ranges = site.context.ranges
+    if simplify(substitute(own, {a.name: v for a, v in zip(axes, positions, strict=True)}), ranges) != simplify(
+        operand, ranges
+    ):
+        raise refusal(action, site, "The operand depends on more than the axes.")
+    outer = {name: bounds for name, bounds in ranges.items() if name not in over}
+    if all(value.name for value in positions):
+        conditions = _projected(given, {name: over[name] for name in others}, ranges)
+    else:
+        primes = {name: index(name + "'") for name in over}
+        links = [
+            equal(index(axis.name), substitute(value, primes)) for axis, value in zip(axes, positions, strict=True)
+        ]
+        hidden = {name + "'": bounds for name, bounds in over.items()}
+        conditions = _projected([*links, *(substitute(c, primes) for c in given)], hidden, {**outer, **ranges_of(axes)})
+    if conditions is None:
+        raise refusal(action, site, "Its conditions are too involved to tell which elements are used.")
+    return _Stage(axes, own, undecided(conditions, {**outer, **ranges_of(axes)}))
+
+
+def _projected(conditions: Sequence[Expr], hidden: Ranges, ranges: Ranges) -> list[Expr] | None:
+    """Exactly where some values of the hidden variables meet all the conditions."""
+    linked = [condition for condition in conditions if not condition.variables.isdisjoint(hidden)]
+    result = [*(c for c in conditions if c not in linked), *(less(low, high + 1) for low, high in hidden.values())]
+    if all(isinstance(c, Constraint) and not c.equality for c in linked):
+        slopes = [{c.index.coefficient(name) for c in linked if isinstance(c, Constraint)} for name in hidden]
+        if all(None not in found and len({n > 0 for n in found if n}) < 2 for found in slopes):
+            return result + [loosened(condition, hidden, ranges) for condition in linked]  # one corner suits them all
+    system = [*linked, *range_conditions(hidden)]
+    if not all(map(is_affine, system)):
+        return None
+    kept = sorted(variables_of(system).difference(hidden))
+    known = range_conditions({name: ranges[name] for name in kept})
+    return [*result, *conjuncts(project(system, kept, filter(is_affine, known)))]
+
+
+def _check(program: Program, copies: Sequence[str], changed: Site[Block], level: int, action: str) -> None:
+    """Nothing else in the region may use what is staged, and no element may be staged twice and written."""
+    region = find_block(program, changed.node.name).path[level - 1]
+    depth, own = len(region.context.axes), program.buffers.keys() - changed.program.buffers.keys()
+    for name in copies:
+        outside = [access for access in find_block(program, name).accesses if access.buffer.name not in own]
+        if conflict := any_conflict(outside, region.accesses, depth):
+            raise refusal(action, changed, f"{conflict_text(conflict)}, so a copy would be out of date.")
+        for write in (access for access in outside if access.write):
+            pair, cells = Pair(write, write, depth), [index(n) for n in write.context.names[depth:]]
+            if conflict := pair.conflict(differ(cells, pair.primed_time(cells))):
+                raise refusal(
+                    action, changed, f"{conflict_text(conflict)}, which would be different cells of the copy."
+                )

@@ -1,0 +1,194 @@
+"""The tree edits that primitives are made of. Each keeps the program's results."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+from tilewright.analysis.branches import map_bodies
+from tilewright.analysis.coverage import first_use
+from tilewright.analysis.dependences import carried, violation
+from tilewright.analysis.explain import reversal_text
+from tilewright.ir.accesses import Access
+from tilewright.ir.bounds import ranges_of, simplify, size_ranges
+from tilewright.ir.buffer import Buffer, Layout, coordinate
+from tilewright.ir.expr import Load, is_affine
+from tilewright.ir.index import ZERO, Index, greatest, index, product
+from tilewright.ir.inits import separate_inits
+from tilewright.ir.nests import bounding_axis, guarded, rebased
+from tilewright.ir.program import Program
+from tilewright.ir.sites import Site, without_temporary
+from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, temporaries_of, touched_by
+from tilewright.ir.substitute import Names, redirect, substitute
+from tilewright.schedule.handles import find_block, find_loop, refusal, require_movable
+
+
+def substituted(body: Body, values: dict[str, Index]) -> Body:
+    return tuple(substitute(node, values) for node in body)
+
+
+def as_box(site: Site[Stmt], axis: Axis, body: Body, action: str) -> tuple[Axis, Body]:
+    """An axis at the site whose bounds depend on no loop, with a body that runs in its old range."""
+    box = bounding_axis(axis, ranges_of(site.axes), size_ranges(site.program))
+    if box is None:
+        raise refusal(action, site, f"There is no box around the bounds of loop {axis.name}.")
+    return box[0], guarded(body, box[1])
+
+
+def boxed(program: Program, name: str, action: str) -> Program:
+    site = find_loop(program, name)
+    if len(site.node.axes) > 1:
+        if any(axis.variables.difference(program.hints) for axis in site.node.axes):
+            raise refusal(action, site, f"The bounds of the fused loop {name} depend on other loops.")
+        return program
+    axis, body = as_box(site, site.node.axes[0], site.node.body, action)
+    return program if axis == site.node.axes[0] else site.replaced(replace(site.node, axes=(axis,), body=body))
+
+
+def linearized(site: Site[Loop], action: str) -> Loop:
+    """A fused loop as a loop over one variable, which takes the first one's name."""
+    loop = site.node
+    if len(loop.axes) == 1:
+        return loop
+    boxed(site.program, loop.name, action)
+    ranges = size_ranges(site.program)
+    extents = [simplify(greatest(axis.extent, 0), ranges) for axis in loop.axes]
+    values, rest = {}, index(loop.name)
+    for axis, extent in zip(loop.axes[:0:-1], extents[:0:-1], strict=True):
+        divisor = extent if extent.constant != 0 else index(1)
+        values[axis.name], rest = axis.start + rest % divisor, rest // divisor
+    values[loop.name] = loop.axes[0].start + rest
+    return replace(loop, axes=(Axis(loop.name, ZERO, product(extents)),), body=substituted(loop.body, values))
+
+
+def rebase_all(node: Any, axes: Sequence[Axis], test: Callable[[Block], bool], deep: bool) -> Any:
+    """Gives the blocks that pass a test one iterator for each enclosing loop."""
+    if isinstance(node, Loop):
+        axes = [*axes, *node.axes]
+    elif isinstance(node, Block) and (node.iterators or axes):
+        if not test(node):
+            return node
+        node = rebased(node, axes)
+        if not deep:
+            return node
+    return map_bodies(node, lambda body: tuple(rebase_all(child, axes, test, deep) for child in body))
+
+
+def rebase(program: Program, name: str) -> Site[Block]:
+    site = find_block(program, name)
+    return find_block(site.replaced(rebased(site.node, site.axes)), name)
+
+
+def decomposed(program: Program, blocks: Iterable[str]) -> Program:
+    """The program with the inits of these blocks as blocks of their own."""
+    for name in blocks:
+        program = separate_inits(program, Names(program), name)
+    return program
+
+
+def expanded(site: Site[Loop], buffer: Buffer, axes: Sequence[Axis], action: str) -> tuple[Loop, Buffer]:
+    """The loop without its declaration of a temporary, and with a leading axis in that for each of `axes`."""
+    if any(axis.variables.difference(site.program.hints) for axis in axes):
+        raise refusal(action, site, f"{buffer.name} would need a copy for each iteration of a loop that is not a box.")
+    count, layout = len(axes), buffer.layout
+    if layout:
+        moved = {str(coordinate(n).name): coordinate(n + count) for n in range(len(buffer.shape))}
+        indices = (*map(coordinate, range(count)), *(substitute(value, moved) for value in layout.indices))
+        layout = Layout(indices, ("memory",) * count + layout.roles)
+    alignment = tuple((axis + count, factor, offset) for axis, factor, offset in buffer.alignment)
+    wide = replace(buffer, shape=(*(axis.extent for axis in axes), *buffer.shape), layout=layout, alignment=alignment)
+    loop: Loop = rebase_all(site.node, site.axes, lambda block: buffer.name in touched_by(block), deep=True)
+    position = tuple(index(axis.name) - axis.start for axis in axes)
+    loop = redirect(loop, buffer.name, lambda indices: Load(wide, position + indices))
+    return replace(loop, temporaries=tuple(other for other in loop.temporaries if other != buffer)), wide
+
+
+def hoisted(program: Program, loop: str, name: str, action: str) -> Program:
+    """The program with a temporary of a loop declared outside it, with room for each iteration's copy."""
+    site = find_loop(boxed(program, loop, action), loop)
+    node, wide = expanded(site, program.buffers[name], site.node.axes, action)
+    return site.replaced(node, declaring=(wide,))
+
+
+def declared_in(program: Program, name: str, loop: str) -> Program:
+    buffer = program.buffers[name]
+    site = find_loop(without_temporary(program, name), loop)
+    return site.replaced(replace(site.node, temporaries=(*site.node.temporaries, buffer)))
+
+
+def sunk(program: Program, name: str, loop: str) -> Program | None:
+    """The program with a temporary declared in a loop, if no value passes from one iteration to another."""
+    site = find_loop(program, loop)
+    buffer, inside = program.buffers[name], site.context.inside(site.node)
+    if buffer in program.arguments or name in touched_by(site.replaced()):
+        return None
+    depth = dict(inside.private).get(name)
+    if buffer in temporaries_of(*site.node.body):
+        return None
+    if depth is None and any(isinstance(outer.node, Block) and outer.node.iterators for outer in site.path):
+        return None
+    own = [access for access in site.accesses if access.buffer == buffer]
+    if carried(own, depth or 0, inside.names[depth or 0 :]):
+        certain = [access for access in own if access.write and access.exact]
+        reads = (access for access in own if not access.write)
+        if any(
+            not all(map(is_affine, r.indices)) or first_use(r, certain, {}, len(inside.axes)) is not None for r in reads
+        ):
+            return None
+    return declared_in(program, name, loop)
+
+
+def distributed(program: Program, name: str, cuts: Sequence[int], keep: int, action: str) -> tuple[Program, list[str]]:
+    """Gives each part of a loop's body, cut before these positions, a loop of its own. Part `keep` keeps the name."""
+    site = find_loop(program, name)
+    require_movable(site, action)
+    edges = [0, *cuts, len(site.node.body)]
+    spans = [slice(start, stop) for start, stop in pairwise(edges)]
+    depth = len(site.context.time)
+
+    def retime(access: Access) -> Sequence[Index]:
+        time = access.context.time
+        return index(sum(time[depth + len(site.node.axes)].offset >= cut for cut in cuts)), *time[depth:]
+
+    if conflict := violation(site.accesses, site.context, retime, program.strict):
+        raise refusal(action, site, reversal_text(conflict))
+    for buffer in site.node.temporaries:
+        if sum(buffer.name in touched_by(*site.node.body[span]) for span in spans) > 1:
+            program = hoisted(program, name, buffer.name, action)
+    site, names = find_loop(program, name), Names(program)
+    loops = []
+    for n, span in enumerate(spans):
+        body, used = site.node.body[span], touched_by(*site.node.body[span])
+        new = {old: old if n == keep else names.value(old) for old in site.node.names}
+        values = {old: index(fresh) for old, fresh in new.items()}
+        axes = tuple(replace(substitute(axis, values), name=new[axis.name]) for axis in site.node.axes)
+        temporaries = tuple(buffer for buffer in site.node.temporaries if buffer.name in used)
+        loops.append(replace(site.node, axes=axes, body=substituted(body, values), temporaries=temporaries))
+    return site.replaced(*loops), [loop.name for loop in loops]
+
+
+def isolated(program: Program, locate: Callable[[Program], Site[Stmt]], outermost: str, action: str) -> Program:
+    """Makes the loops from `outermost` down to a statement a perfect nest, by giving all else loops of its own."""
+    while True:
+        path = locate(program).scope
+        start = next(n for n, site in enumerate(path) if isinstance(site.node, Loop) and outermost in site.node.names)
+        if not all(isinstance(site.node, Loop) for site in path[start:-1]):
+            raise refusal(action, path[-1], "A branch or a while loop lies between the loops.")
+        crowded = next((site for site in path[:start:-1] if len(site.siblings) > 1), None)
+        if crowded is None or crowded.parent is None or not isinstance(crowded.parent.node, Loop):
+            return program
+        cuts = [n for n in (crowded.position, crowded.position + 1) if 0 < n < len(crowded.siblings)]
+        program, _ = distributed(program, crowded.parent.node.name, cuts, int(crowded.position > 0), action)
+
+
+def blocks_in_scope(site: Site[Stmt]) -> list[Site[Block]]:
+    """The blocks at or under a site that are bound to the loops of its scope."""
+    return [block for block in site.below(Block) if block.scope[0].node is site.scope[0].node]
+
+
+def common_path(first: Site[Stmt], second: Site[Stmt]) -> int:
+    """How many of the statements around two sites are the same."""
+    pairs = zip(first.path[:-1], second.path[:-1], strict=False)
+    return next(
+        (n for n, (a, b) in enumerate(pairs) if a.node is not b.node), min(len(first.path), len(second.path)) - 1
+    )

@@ -1,0 +1,171 @@
+"""Primitives that change where and how a temporary is stored."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilewright.analysis.dependences import Pair, precedes
+from tilewright.analysis.explain import instance_text
+from tilewright.analysis.validate import buffer_problem
+from tilewright.errors import ScheduleError
+from tilewright.ir.accesses import Access, accesses, program_context
+from tilewright.ir.buffer import GLOBAL, LOCAL, REGISTER, Buffer, Layout, coordinate
+from tilewright.ir.expr import Load, equal, less
+from tilewright.ir.index import has_data, index
+from tilewright.ir.program import Program
+from tilewright.ir.sites import sites
+from tilewright.ir.stmt import Block, touched_by
+from tilewright.ir.substitute import redeclare, redirect, substitute
+from tilewright.schedule.handles import find_temporary, integer, movable_loop, parse_indices, refusal
+from tilewright.schedule.reshape import decomposed, sunk
+
+MEMORIES = (GLOBAL, "shared", LOCAL, REGISTER)
+_MAX_ROLLED = 64
+
+
+def checked_memory(memory: str) -> str:
+    if memory not in MEMORIES:
+        raise ScheduleError(f"there is no memory {memory!r}. The memories are: {', '.join(MEMORIES)}.")
+    return memory
+
+
+def _changed(program: Program, buffer: Buffer) -> tuple[Program, None]:
+    if problem := buffer_problem(program, buffer):
+        raise ScheduleError(f"cannot change {buffer.name} of {program.name}: afterwards it {problem}")
+    return redeclare(program, buffer), None
+
+
+def _axis(buffer: Buffer, axis: int, rank: int) -> int:
+    if not -rank <= integer(axis, "an axis") < rank:
+        raise ScheduleError(f"{buffer.name} has {rank} axes, so it has no axis {axis}")
+    return axis % rank
+
+
+def set_scope(program: Program, buffer: str, memory: str) -> tuple[Program, None]:
+    """Puts a temporary in a memory: "global", "shared", "local" or "register".
+
+    On a CPU a small local temporary is on the stack. A register one is held in variables if, after unrolling and
+    vectorizing, all its indices are constants.
+
+    Before:
+        T = np.empty(4, np.float32)
+        for i in range(4):
+            T[i] = X[i]
+            Y[i] = T[i]
+
+    After s.set_scope("T", "local"):
+    """
+    return _changed(program, replace(find_temporary(program, buffer), memory=checked_memory(memory)))
+
+
+def storage_align(program: Program, buffer: str, axis: int, factor: int, offset: int = 0) -> tuple[Program, None]:
+    """Pads a temporary until the stride of a stored axis leaves `offset` when divided by `factor`.
+
+    Before:
+        T = np.empty((4, 8), np.float32)
+        for i in range(4):
+            T[i, 0] = X[i]
+            Y[i] = T[i, 0]
+
+    After s.storage_align("T", 0, 8, 1):
+    """
+    old = find_temporary(program, buffer)
+    axis, factor = (
+        _axis(old, axis, len(old.layout.indices if old.layout else old.shape)),
+        integer(factor, "a factor", 1),
+    )
+    rules = (
+        *(rule for rule in old.alignment if rule[0] != axis),
+        (axis, factor, integer(offset, "an offset", 0) % factor),
+    )
+    return _changed(program, replace(old, alignment=tuple(sorted(rules))))
+
+
+def transform_layout(program: Program, buffer: str, layout: Any) -> tuple[Program, None]:
+    """Stores a temporary in another order. `layout` is a lambda, or its text, from coordinates to stored ones.
+
+    No two elements may get the same place. Places that no element gets are padding.
+
+    Before:
+        T = np.empty((4, 8), np.float32)
+        for j in range(8):
+            T[0, j] = X[j]
+            Y[j] = T[0, j]
+
+    After s.transform_layout("T", lambda i, j: (j // 4, i, j % 4)):
+    """
+    old = find_temporary(program, buffer)
+    formals, values = parse_indices(program, layout, ())
+    if len(set(formals)) != len(old.shape):
+        raise ScheduleError(f"the layout of {buffer} must be a lambda of {len(old.shape)} coordinates")
+    indices = tuple(substitute(value, {name: coordinate(n) for n, name in enumerate(formals)}) for value in values)
+    return _changed(program, replace(old, layout=Layout(indices, ("memory",) * len(indices)), alignment=()))
+
+
+def privatize(program: Program, buffer: str, loop: str) -> tuple[Program, None]:
+    """Declares a temporary in a loop, so that it takes only the room that one iteration needs.
+
+    Each iteration must write whatever it reads of it.
+
+    Before:
+        T = np.empty(4, np.float32)
+        for i in range(8):
+            for j in range(4):
+                T[j] = X[i, j]
+            Y[i] = T[0] + T[3]
+
+    After s.privatize("T", "i"):
+    """
+    action = f"declare {buffer} in loop {loop}"
+    site = movable_loop(program, loop, action)
+    find_temporary(program, buffer)
+    if (changed := sunk(program, buffer, loop)) is None:
+        raise refusal(action, site, f"{buffer} is used outside the loop, or carries values between its iterations.")
+    return changed, None
+
+
+def roll(program: Program, buffer: str, axis: int, size: int | None = None) -> tuple[Program, int]:
+    """Makes one axis of a temporary a ring of `size` elements, by default the smallest that works. Returns the size.
+
+    Before:
+        T = np.empty(8, np.float32)
+        for i in range(8):
+            T[i] = X[i] * X[i]
+            if i >= 2:
+                Y[i] = T[i] - T[i - 2]
+
+    After s.roll("T", 0):
+    """
+    old = find_temporary(program, buffer)
+    axis = _axis(old, axis, len(old.shape))
+    program = decomposed(
+        program, [s.node.name for s in sites(program, Block) if s.node.init and buffer in touched_by(s.node)]
+    )
+    found = [access for access in accesses(program.body, program_context(program)) if access.buffer == old]
+    if old.layout or any(has_data(value) for access in found for value in access.indices):
+        raise ScheduleError(f"cannot roll {buffer} of {program.name}: it has a layout, or its indices depend on data")
+    problem = ""
+    for length in range(1, _MAX_ROLLED + 1) if size is None else [integer(size, "the size of a ring", 1)]:
+        if not (problem := _overwritten(found, axis, length, -1) and _overwritten(found, axis, length, 1)):
+            ring = replace(old, shape=(*old.shape[:axis], index(length), *old.shape[axis + 1 :]))
+            program = redirect(
+                program, buffer, lambda at: Load(ring, (*at[:axis], at[axis] % ring.shape[axis], *at[axis + 1 :]))
+            )
+            return redeclare(program, ring), length
+    raise ScheduleError(f"cannot roll axis {axis} of {buffer} in {program.name}\n{problem}")
+
+
+def _overwritten(found: Sequence[Access], axis: int, length: int, direction: int) -> str:
+    """Describes a use of an element after a later one along the axis has taken its place, if there is one."""
+    for write in (access for access in found if access.write):
+        for use in found:
+            pair = Pair(write, use, 0, same_element=False)
+            new, old = write.indices, pair.primed_time(use.indices)
+            gap = (new[axis] - old[axis]) * direction
+            others = (equal(a, b) for n, (a, b) in enumerate(zip(new, old, strict=True)) if n != axis)
+            order = precedes(write.context.time, pair.primed_time(use.context.time))
+            if conflict := pair.conflict(less(0, gap), equal(gap % length, 0), *others, order):
+                where = instance_text(use.context, conflict.second_point)
+                element = f"{write.buffer.name}{list(conflict.element or ())}"
+                return f"In a ring of {length}, {element} takes the place of an element that is still used at {where}."
+    return ""

@@ -1,0 +1,131 @@
+"""Primitives that isolate a tile as a block, and replace its inside by an instruction."""
+
+from dataclasses import replace
+
+from tilewright.analysis.matching import Match, Mismatch, coordinate_name, match
+from tilewright.errors import ScheduleError
+from tilewright.ir.bounds import simplify
+from tilewright.ir.buffer import GLOBAL, coordinate
+from tilewright.ir.calls import argument_strides, dense_strides
+from tilewright.ir.expr import Load
+from tilewright.ir.index import ZERO
+from tilewright.ir.inits import from_anchor
+from tilewright.ir.intrinsic import Intrinsic, Operand
+from tilewright.ir.nests import guarded, own_iterators
+from tilewright.ir.node import find
+from tilewright.ir.program import Program
+from tilewright.ir.sites import Site
+from tilewright.ir.stmt import Block, Loop
+from tilewright.ir.substitute import Names, substitute
+from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal
+from tilewright.schedule.reindexing import staged
+from tilewright.schedule.reshape import blocks_in_scope, decomposed, rebase, substituted
+from tilewright.targets.tiles import builtin_intrinsic
+
+
+def blockize(program: Program, loop: str) -> tuple[Program, str]:
+    """Wraps a loop in a new block, whose iterators are the enclosing loops, and returns the block.
+
+    Before:
+        for i in range(8):
+            Y[i] = X[i]
+
+    After s.split("i", 4); s.blockize("i_inner"):
+    """
+    site = movable_loop(program, loop, f"blockize loop {loop}")
+    inner = blocks_in_scope(site)
+    outer = [b.node.name for b in inner if b.node.init and set(from_anchor(b.node, b.loops)) & set(site.loops)]
+    site = find_loop(decomposed(program, outer), loop)
+    name = Names(site.program).block(f"{inner[0].node.name if inner else loop}_block")
+    return _wrapped(site, name), name
+
+
+def _wrapped(site: Site[Loop], name: str) -> Program:
+    origin = next((inner.node.origin for inner in site.below(Block)), site.node.origin)
+    return site.replaced(Block(name, own_iterators(site.axes), (site.node,), origin=origin))
+
+
+def tensorize(program: Program, block: str, intrinsic: Intrinsic | str) -> tuple[Program, None]:
+    """Has an instruction do a block's work, and adds the copies that its operands need.
+
+    The block must compute what the intrinsic's meaning does. Where a predicate cuts its tile short, its own loops
+    run instead; `pad` avoids that. A built-in intrinsic can be given by its name.
+
+    Before:
+        for i in range(2):
+            for j in range(4):
+                C[i, j] += A[i] * B[2 * j]
+
+    After s.tensorize(s.blockize("i"), "outer_add_float32_2x1x4"):
+    """
+    site = find_block(program, block)
+    instruction = builtin_intrinsic(intrinsic) if isinstance(intrinsic, str) else intrinsic
+    if not isinstance(instruction, Intrinsic):
+        raise ScheduleError(f"{intrinsic!r} is not an intrinsic, or the name of a built-in one")
+    action = f"tensorize block {block} with {instruction.name}"
+    for operand in instruction.operands:
+        found = _matched(site, instruction, action)
+        if not _suits(site, found.elements[operand.name], operand, instruction):
+            site = find_block(_with_copy(site, operand, instruction, action), block)
+    _matched(site, instruction, action)
+    return site.replaced(replace(site.node, intrinsic=instruction)), None
+
+
+def _matched(site: Site[Block], intrinsic: Intrinsic, action: str) -> Match:
+    found = match(site.node, intrinsic, site.program.strict)
+    if isinstance(found, Mismatch):
+        raise refusal(action, site, found.reason)
+    return found
+
+
+def _suits(site: Site[Block], element: Load, operand: Operand, intrinsic: Intrinsic) -> bool:
+    """Whether the operand is in the right memory, and dense where it has to be however lowering shrinks it."""
+    buffer, shape = element.buffer, intrinsic.meaning.buffers[operand.name].shape
+    if operand.memory not in (GLOBAL, buffer.memory):
+        return False
+    dense = [axis for axis in range(len(shape) - operand.contiguous, len(shape)) if shape[axis].constant != 1]
+    box = {coordinate_name(axis): (ZERO, extent - 1) for axis, extent in enumerate(shape)}
+    indices = substitute(element, site.node.bindings).indices
+    if buffer in site.program.arguments:
+        offset = sum((value * stride for value, stride in zip(indices, argument_strides(buffer), strict=True)), ZERO)
+        return all(
+            simplify(offset, box).coefficient(coordinate_name(n)) == dense_strides(shape)[n].constant for n in dense
+        )
+    if buffer.layout:
+        logical = {str(coordinate(axis).name): value for axis, value in enumerate(indices)}
+        indices = tuple(simplify(substitute(value, logical), box) for value in buffer.layout.indices)
+    if len(dense) > len(indices) or (
+        dense and (buffer.alignment and (len(dense) > 1 or buffer.alignment[-1][0] == len(indices) - 1))
+    ):
+        return False
+    lead = len(indices) - len(dense)
+    for n, axis in enumerate(dense):
+        slopes = [value.coefficient(coordinate_name(axis)) for value in indices]
+        whole = not n or (not buffer.layout and buffer.shape[lead + n] == shape[axis])
+        if slopes != [int(position == lead + n) for position in range(len(indices))] or not whole:
+            return False
+    return True
+
+
+def _with_copy(site: Site[Block], operand: Operand, intrinsic: Intrinsic, action: str) -> Program:
+    """Unwraps the block, stages an operand around its loops, and wraps these again."""
+    block = site.node
+    inner = [other.node.name for other in site.below(Block)[1:]]
+    if len(inner) != 1 or not isinstance(block.body[0], Loop) or block.temporaries:
+        raise refusal(action, site, f"Its operand {operand.name} needs a copy. Try s.reindex before blockizing.")
+    conditions = [*block.predicate, *(substitute(condition, block.bindings) for condition in block.domain)]
+    program = site.replaced(*guarded(substituted(block.body, block.bindings), conditions))
+    leaf, loop = rebase(program, inner[0]), block.body[0].name
+    found = _matched(find_block(_wrapped(find_loop(leaf.program, loop), block.name), block.name), intrinsic, action)
+    store = leaf.node.store
+    assert store
+    units = {axis.name: axis.start for axis in leaf.axes[len(site.axes) :] if axis.extent.constant == 1}
+    access = next(
+        load
+        for load in (store.target, *find(Load, store.value))
+        if substitute(load, units) == found.accesses[operand.name]
+    )
+    positions = [value for value in found.positions[operand.name] if value.terms]
+    region = find_loop(leaf.program, loop)
+    program, _ = staged(leaf, region, access, access.buffer.name, positions, operand.memory, action)
+    return _wrapped(find_loop(program, loop), block.name)

@@ -1,0 +1,176 @@
+"""The record of a schedule: the steps that were taken, with their decisions."""
+
+import inspect
+import json
+import operator
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from tilewright.errors import ScheduleError
+from tilewright.ir.index import Index, index
+from tilewright.ir.intrinsic import Intrinsic
+from tilewright.ir.notation import index_text, tuple_text
+from tilewright.ir.spelling import identifier, quoted
+from tilewright.targets.tiles import builtin_intrinsic
+
+FORMAT = "tilewright-trace"
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Draw:
+    """Stands for a value that an earlier step sampled."""
+
+    step: int
+    position: int | None
+
+    @property
+    def name(self) -> str:
+        return f"v{self.step}" if self.position is None else f"v{self.step}[{self.position}]"
+
+
+@dataclass(frozen=True)
+class Named:
+    """Stands for a user's intrinsic in a trace that was loaded."""
+
+    name: str
+
+
+class _DrawnInt(int):
+    draw: Draw
+
+
+class _DrawnStr(str):
+    draw: Draw
+
+
+def drawn(value: Any, step: int, position: int | None = None) -> Any:
+    """A sampled value that remembers its step, so that a trace can refer to it."""
+    if isinstance(value, tuple):
+        return tuple(drawn(item, step, n) for n, item in enumerate(value))
+    marked = _DrawnStr(value) if isinstance(value, str) else _DrawnInt(value)
+    marked.draw = Draw(step, position)
+    return marked
+
+
+def plain(value: Any, draws: Mapping[int, Any] | None = None) -> Any:
+    """An argument in the form that primitives take. With `draws`, the form that traces hold."""
+    match value:
+        case _DrawnInt() | _DrawnStr():
+            own = draws is not None and any(value is item for item in _items(draws.get(value.draw.step)))
+            return value.draw if own else int(value) if isinstance(value, int) else "".join(value)
+        case Intrinsic():
+            return value.name if builtin_intrinsic(value.name) == value else value
+        case None | bool() | str() | float():
+            return value
+        case list() | tuple() | range():
+            return [plain(item, draws) for item in value]
+        case Mapping():
+            return {str(key): plain(item, draws) for key, item in value.items()}
+        case _ if hasattr(value, "__index__"):
+            return operator.index(value)
+        case _ if inspect.isfunction(value):
+            return _lambda_text(value)
+    raise ScheduleError(f"a schedule step cannot take {value!r}")
+
+
+def _items(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _lambda_text(function: Any) -> str:
+    names = list(inspect.signature(function).parameters)
+    try:
+        values = [value + 0 for value in _items(function(*map(index, names)))]
+    except (TypeError, ValueError) as error:
+        raise ScheduleError(
+            f"an index map may use only +, -, *, // and % ({error}). Pass its text for min and max."
+        ) from None
+    if not all(isinstance(value, Index | int) for value in values):
+        raise ScheduleError("an index map must return integers made from its parameters")
+    return f"lambda {', '.join(names)}: {tuple_text([index_text(index(value)) for value in values])}"
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+
+    @property
+    def samples(self) -> bool:
+        return self.name.startswith("sample_")
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Prints as the Python that takes the same steps on a schedule `s`."""
+
+    steps: tuple[Step, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.steps)
+
+    def __iter__(self) -> Iterator[Step]:
+        return iter(self.steps)
+
+    def __str__(self) -> str:
+        lines = []
+        for number, step in enumerate(self.steps):
+            arguments = [*map(_python, step.args), *(f"{key}={_python(value)}" for key, value in step.kwargs.items())]
+            lines.append(f"{f'v{number} = ' * step.samples}s.{step.name}({', '.join(arguments)})")
+        return "\n".join(lines)
+
+    @property
+    def decisions(self) -> dict[int, Any]:
+        """What each sampling step decided, by its position."""
+        return {number: step.kwargs["decision"] for number, step in enumerate(self.steps) if step.samples}
+
+    def with_decision(self, position: int, decision: Any) -> Self:
+        """The trace with another decision at a sampling step. None has it drawn again."""
+        if position not in self.decisions:
+            raise ScheduleError(f"step {position} samples nothing. The sampling steps are: {list(self.decisions)}.")
+        step = replace(self.steps[position], kwargs={**self.steps[position].kwargs, "decision": plain(decision)})
+        return replace(self, steps=(*self.steps[:position], step, *self.steps[position + 1 :]))
+
+    def to_json(self) -> str:
+        steps = [{"step": step.name, "args": step.args, "kwargs": step.kwargs} for step in self.steps]
+        return json.dumps({"format": FORMAT, "version": VERSION, "steps": steps}, default=_encode, indent=1)
+
+    @classmethod
+    def from_json(cls, text: str | bytes) -> Self:
+        try:
+            saved = json.loads(text, object_hook=_decode)
+            if saved["format"] != FORMAT or saved["version"] != VERSION:
+                raise ScheduleError(
+                    f"this is version {saved['version']} of {saved['format']}, not version {VERSION} of {FORMAT}"
+                )
+            return cls(
+                tuple(Step(str(step["step"]), tuple(step["args"]), dict(step["kwargs"])) for step in saved["steps"])
+            )
+        except (KeyError, TypeError, ValueError) as error:
+            raise ScheduleError(f"this is not a saved trace: {error!r}") from None
+
+
+def _python(value: Any) -> str:
+    match value:
+        case Draw():
+            return value.name
+        case Intrinsic() | Named():
+            return identifier(value.name)
+        case str():
+            return quoted(value)
+        case list():
+            return f"[{', '.join(map(_python, value))}]"
+        case dict():
+            return f"{{{', '.join(f'{quoted(key)}: {_python(item)}' for key, item in value.items())}}}"
+    return repr(value)
+
+
+def _encode(value: Draw | Intrinsic | Named) -> dict[str, Any]:
+    return {"$draw": [value.step, value.position]} if isinstance(value, Draw) else {"$intrinsic": value.name}
+
+
+def _decode(value: dict[str, Any]) -> Any:
+    return Draw(*value["$draw"]) if "$draw" in value else Named(value["$intrinsic"]) if "$intrinsic" in value else value
