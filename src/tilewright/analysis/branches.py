@@ -3,17 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
-from tilewright.ir.expr import Op, can_fail, is_affine, negation, select
+from tilewright.ir.bounds import Ranges, ranges_of, simplify
+from tilewright.ir.expr import FALSE, TRUE, Constraint, Op, can_fail, is_affine, negation, select
 from tilewright.ir.index import Expr
+from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import splice
-from tilewright.ir.stmt import Block, Body, Fail, If, Leave, Stmt, Store, read_by, statements
-
-
-def map_bodies(node: Any, change: Any) -> Any:
-    """A statement or program with `change` applied to each list of statements directly inside it."""
-    if isinstance(node, If):
-        return replace(node, then=change(node.then), otherwise=change(node.otherwise))
-    return replace(node, body=change(node.body)) if hasattr(node, "body") else node
+from tilewright.ir.stmt import Block, Body, Fail, If, Leave, Loop, Stmt, Store, map_bodies, read_by, statements
+from tilewright.ir.substitute import fold
 
 
 def structured(body: Body) -> Body:
@@ -55,6 +51,31 @@ def _without_last_jump(body: Body, block: str) -> Body:
         case [If() as branch]:
             return (*body[:-1], map_bodies(branch, lambda side: _without_last_jump(side, block)))
     return body
+
+
+def decided(body: Body, ranges: Ranges) -> Body:
+    """Removes the conditions that always hold, or never do, inside their loops."""
+
+    def expression(node: Any) -> Any:
+        return simplify(node, ranges) if isinstance(node, Constraint) else fold(node.map(expression))
+
+    def visit(node: Stmt) -> Stmt | Body:
+        if isinstance(node, Store):
+            return node.map(expression)
+        inside = {**ranges, **ranges_of(node.axes)} if isinstance(node, Loop) and not has_data_bounds(node) else ranges
+        node = map_bodies(node, lambda inner: decided(inner, inside))
+        if not isinstance(node, If):
+            return node
+        condition = expression(node.condition)
+        return (
+            node.then
+            if condition == TRUE
+            else node.otherwise
+            if condition == FALSE
+            else replace(node, condition=condition)
+        )
+
+    return splice(body, visit)
 
 
 def with_selects(body: Body) -> Body:

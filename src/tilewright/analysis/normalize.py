@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.analysis.branches import map_bodies, structured, with_selects
+from tilewright.analysis.branches import decided, structured, with_selects
 from tilewright.analysis.coverage import unwritten_read
 from tilewright.analysis.kinds import with_kinds
 from tilewright.analysis.scalars import without_scalars
@@ -15,13 +15,13 @@ from tilewright.ir.nests import axes_of, bounding_axis, has_data_bounds, own_ite
 from tilewright.ir.node import find, splice
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import reduction_of
-from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, escapes, read_by, variables_of
+from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, escapes, map_bodies, read_by, variables_of
 from tilewright.ir.substitute import Names, substitute
 
 
 def normalize(flat: Program) -> Program:
     """Makes each store a block inside box-shaped loops. What depends on data becomes an opaque block."""
-    program = without_scalars(replace(flat, body=with_selects(structured(flat.body))))
+    program = without_scalars(replace(flat, body=with_selects(decided(structured(flat.body), size_ranges(flat)))))
     program = without_scalars(replace(program, body=with_selects(program.body)))
     arrays = [name for name, buffer in program.buffers.items() if buffer.shape and buffer not in program.inputs]
     if problem := unwritten_read(program, arrays):
@@ -71,8 +71,7 @@ class _Blocks:
                 return replace(
                     node, then=side(node.then, node.condition), otherwise=side(node.otherwise, negation(node.condition))
                 )
-            changed: Stmt = map_bodies(node, lambda inner: self.opaque(inner, axes, domain))
-            return changed
+            return map_bodies(node, lambda inner: self.opaque(inner, axes, domain))
 
         def side(inner: Body, condition: Expr) -> Body:
             return self.opaque(inner, axes, conjuncts(*domain, *filter(is_affine, conjuncts(condition))))

@@ -12,7 +12,6 @@ from tilewright.ir.index import ZERO, Atom, Compound, Expr, Index, evaluate, has
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import (
     Block,
-    Store,
 )
 
 
@@ -50,9 +49,9 @@ def check_bounds(program: Program) -> None:
     for node, context in contexts(program.body, root):
         block = context.block
         # A block's own signature is a smaller problem than its loops, and usually enough.
-        if isinstance(node, Store) and block and block.iterators and block.store is node:
-            if not any(_stray_accesses(own_accesses(node, block_context(block, root)))):
-                continue
+        alone = block and block.iterators and block.store is node
+        if block and alone and not any(_stray_accesses(own_accesses(node, block_context(block, root)))):
+            continue
         for access, axis, point in _stray_accesses(own_accesses(node, context)):
             value, name = access.indices[axis], access.buffer.name
             if has_data(value) or not is_affine(value):

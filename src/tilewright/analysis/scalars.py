@@ -1,27 +1,38 @@
 """Removing the scalar temporaries of a flat program that only name a value or accumulate an output."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
-from tilewright.analysis.branches import map_bodies
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Cast, Const, Load, Op, Select, can_fail, is_affine
 from tilewright.ir.index import Expr, Index, has_data
-from tilewright.ir.node import find
-from tilewright.ir.stmt import Axis, Body, Loop, Store, While, escapes, read_by, statements, touched_by, written_by
+from tilewright.ir.node import N, find
+from tilewright.ir.stmt import (
+    Axis,
+    Body,
+    Loop,
+    Store,
+    While,
+    escapes,
+    map_bodies,
+    read_by,
+    statements,
+    touched_by,
+    written_by,
+)
 from tilewright.ir.substitute import exchange, redirect
 
 _CHEAP = ("add", "sub", "mul", "neg")
 
 
-def without_scalars(owner: Any) -> Any:
+def without_scalars(owner: N) -> N:
     """A program or statement with as few scalar temporaries as possible."""
-    node = map_bodies(owner, lambda body: tuple(map(without_scalars, body)))
+    node: Any = map_bodies(owner, lambda body: tuple(map(without_scalars, body)))
     for rule in _inlined, _accumulated_in_place:
         for buffer in getattr(node, "temporaries", ()):
             if not buffer.shape and (body := _apply(rule, node.body, buffer)) is not None:
                 node = replace(node, body=body, temporaries=tuple(b for b in node.temporaries if b != buffer))
-    return node
+    return cast(N, node)
 
 
 def _apply(rule: Any, body: Body, buffer: Buffer) -> Body | None:

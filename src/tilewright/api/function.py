@@ -54,7 +54,7 @@ class Definition:
         """`symbolic` are dimensions to leave open even without `dynamic`. Those of frozen arrays never are."""
         whole = inspect.signature(self.function, follow_wrapped=False)
         given = {**arguments, **self.frozen}
-        call = inspect.BoundArguments(whole, {name: given[name] for name in whole.parameters})  # type: ignore[arg-type]
+        call = inspect.BoundArguments(whole, {name: given[name] for name in whole.parameters})
         dynamic: bool | frozenset[Dimension] = symbolic
         if self.dynamic:
             dynamic = frozenset(dimensions(arguments)) if self.frozen else True

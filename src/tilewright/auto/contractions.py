@@ -6,6 +6,7 @@ tile's rows or columns, one that does not index the target reduces, and any othe
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from tilewright.auto.planner import Planner
 from tilewright.ir.expr import Load, Op, can_fail
@@ -48,6 +49,10 @@ def factors(site: Site[Block]) -> tuple[str, Load, Expr, Expr] | None:
     return None
 
 
+def _step(planner: Planner, operand: Expr, axis: Axis) -> int:
+    return max((planner.stride(load, axis.name) for load in find(Load, operand)), default=0)
+
+
 def mappings(planner: Planner, site: Site[Block], axes: Sequence[Axis]) -> Iterator[Mapping]:
     """Each way to give the loops `axes` roles. Either factor can be the vector."""
     if (parts := factors(site)) is None:
@@ -60,8 +65,7 @@ def mappings(planner: Planner, site: Site[Block], axes: Sequence[Axis]) -> Itera
         columns = [axis for axis in spatial if axis.name not in scalar.variables and axis not in rows]
         reducing = [axis for axis in axes if axis not in spatial]
         if not planner.program.strict:
-            loads = find(Load, scalar)
-            reducing.sort(key=lambda axis: -max((planner.stride(load, axis.name) for load in loads), default=0))
+            reducing.sort(key=partial(_step, planner, scalar), reverse=True)
         if columns and reducing and find(Load, vector):
             for fused in dict.fromkeys((len(columns), 1)):
                 batch = [axis for axis in spatial if axis not in (*rows, *columns[-fused:])]

@@ -13,7 +13,8 @@ _COPIED_BYTES_PER_CYCLE = 8
 
 def schedule_copy(planner: Planner, block: str) -> None:
     s, site = planner.schedule, planner.block(block)
-    store, loops = site.node.store, []
+    store = site.node.store
+    loops: list[Loop] = []
     assert store
     for outer in site.scope[-2::-1]:
         if not isinstance(outer.node, Loop) or len(outer.node.body) > 1:

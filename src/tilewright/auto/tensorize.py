@@ -123,14 +123,14 @@ def _pack(planner: Planner, block: str, column: str, is_vector: bool, at: str | 
     """Stages the factor that does, or does not, change along the columns."""
     site = planner.block(block)
     store, resolve = site.node.store, site.context.inside(site.node).resolve
-    assert store and (reduction := reduction_of(store)) and isinstance(reduction.term, Op)
+    reduction = reduction_of(store) if store else None
+    assert store and reduction and isinstance(reduction.term, Op)
     factor = next(f for f in reduction.term.operands if (column in resolve(f).variables) == is_vector)
     load = max(find(Load, factor), key=lambda load: len(load.variables))
     uses = [other for other in dict.fromkeys((store.target, *find(Load, store.value))) if other.buffer == load.buffer]
     options: dict[str, Any] = {"occurrence": uses.index(load)} if uses.index(load) else {}
-    return planner.schedule.reindex(
-        block, load.buffer.name, at=at, **options, **({} if factor == load else {"factor": True})
-    )
+    options |= {} if factor == load else {"factor": True}
+    return planner.schedule.reindex(block, load.buffer.name, at=at, **options)
 
 
 def _note(planner: Planner, block: str, tiling: Tiling, frozen: bool) -> str:

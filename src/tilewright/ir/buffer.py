@@ -18,6 +18,11 @@ def coordinate(axis: int) -> Index:
     return index(f"a{axis}")
 
 
+def addresses(count: int) -> tuple[AxisRole, ...]:
+    """The roles of stored axes that are not lanes."""
+    return ("memory",) * count
+
+
 @record
 class Layout(Record):
     """A one-to-one map from logical coordinates to stored ones, each of which is an address or a lane."""

@@ -2,27 +2,51 @@
 
 from typing import Any
 
-import ml_dtypes
 import numpy as np
+
+from tilewright.errors import Error
 
 DType = np.dtype[Any]
 
 BOOL: DType = np.dtype(np.bool_)
+INT32: DType = np.dtype(np.int32)
 INT64: DType = np.dtype(np.int64)
 FLOAT16: DType = np.dtype(np.float16)
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
 
-STORAGE_ONLY = (FLOAT16, BFLOAT16)
-"""Types that are loaded, stored, selected and cast, but computed with in float32."""
-
 _INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
-DTYPES: dict[str, DType] = {dtype.name: dtype for dtype in (BOOL, *_INTEGERS, *STORAGE_ONLY, FLOAT32, FLOAT64)}
+DTYPES: dict[str, DType] = {dtype.name: dtype for dtype in (BOOL, *_INTEGERS, FLOAT16, FLOAT32, FLOAT64)}
+"""Those that NumPy itself defines."""
+
+TYPE_NAMES = (*DTYPES, "bfloat16")
+
+
+def dtype_named(name: str) -> DType:
+    if name != "bfloat16":
+        return DTYPES[name]
+    try:
+        import ml_dtypes  # noqa: PLC0415 (an extra, which is slow to load)
+    except ImportError:
+        raise Error("bfloat16 needs the ml_dtypes package. Install tilewright[bfloat16].") from None
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.type.__name__ == "bfloat16"
+
+
+def is_supported(dtype: DType) -> bool:
+    return dtype in DTYPES.values() or (is_bfloat16(dtype) and dtype.isnative)
+
+
+def is_storage_only(dtype: DType) -> bool:
+    """Whether values are loaded, stored, selected and cast in this type, but computed with in float32."""
+    return dtype == FLOAT16 or is_bfloat16(dtype)
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype.kind == "f" or dtype == BFLOAT16
+    return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 def is_integer(dtype: DType) -> bool:

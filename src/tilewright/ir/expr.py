@@ -176,7 +176,7 @@ def cast_to(dtype: DType, value: Expr) -> Expr:
 def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
     if isinstance(condition, Const):
         return then if condition.value else otherwise
-    return Select(condition, then, otherwise)
+    return then if then == otherwise and not can_fail(condition) else Select(condition, then, otherwise)
 
 
 def at_least(left: Index | int, right: Index | int) -> Expr:

@@ -7,7 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.ir.dtypes import BOOL, DTYPES, FLOAT64, is_float
+from tilewright.ir.dtypes import (
+    BOOL,
+    FLOAT64,
+    TYPE_NAMES,
+    is_float,
+)
 from tilewright.ir.expr import (
     Cast,
     Const,
@@ -85,11 +90,11 @@ def tuple_text(items: Sequence[str]) -> str:
 def python_text(value: object) -> str:
     """The value of a fixed parameter or a default."""
     match value:
-        case np.generic() if value.dtype.name in DTYPES:
+        case np.generic() if value.dtype.name in TYPE_NAMES:
             return f"{CASTS[value.dtype.name]}({value_text(const(value, value.dtype))})"
         case np.dtype():
             return f"np.dtype({quoted(value.name)})"
-        case type() if issubclass(value, np.generic) and np.dtype(value).name in DTYPES:
+        case type() if issubclass(value, np.generic) and np.dtype(value).name in TYPE_NAMES:
             return CASTS[np.dtype(value).name]
         case type():
             return value.__name__

@@ -4,7 +4,7 @@ import keyword
 import re
 import unicodedata
 
-from tilewright.ir.dtypes import DTYPES
+from tilewright.ir.dtypes import TYPE_NAMES
 from tilewright.ir.expr import FailureKind
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.stmt import LoopKind
@@ -42,7 +42,7 @@ INDEX_OPERATORS = frozenset(
 )
 """Operators whose Python spelling means index algebra when every operand is an index."""
 
-CASTS = {name: "tw.bfloat16" if name == "bfloat16" else f"np.{name}" for name in DTYPES}
+CASTS = {name: "tw.bfloat16" if name == "bfloat16" else f"np.{name}" for name in TYPE_NAMES}
 
 EXCEPTIONS: dict[FailureKind, str] = {"index": "IndexError", "range": "OverflowError", "assert": "AssertionError"}
 

@@ -1,14 +1,14 @@
 """Statements: stores, loops, blocks and the control flow of opaque blocks."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from collections.abc import Iterator as Stream
-from dataclasses import field
-from typing import TYPE_CHECKING, Literal
+from dataclasses import field, replace
+from typing import TYPE_CHECKING, Any, Literal, cast
 
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Failure, Load
 from tilewright.ir.index import Expr, Index
-from tilewright.ir.node import Node, Record, find, record
+from tilewright.ir.node import N, Node, Record, find, record
 
 if TYPE_CHECKING:
     from tilewright.ir.intrinsic import Intrinsic
@@ -180,6 +180,13 @@ def bodies(node: Node) -> tuple[Body, ...]:
     if isinstance(node, If):
         return node.then, node.otherwise
     return (getattr(node, "body", ()),)
+
+
+def map_bodies(node: N, change: Callable[[Body], Body]) -> N:
+    """A statement or program with `change` applied to each list of statements directly inside it."""
+    owner: Any = node
+    fields = ("then", "otherwise") if isinstance(node, If) else ("body",) if hasattr(node, "body") else ()
+    return cast(N, replace(owner, **{name: change(getattr(node, name)) for name in fields})) if fields else node
 
 
 def statements(*roots: Node) -> Stream[Stmt]:

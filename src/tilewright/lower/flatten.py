@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tilewright.analysis.branches import map_bodies
 from tilewright.analysis.matching import Match, coordinate_name, coordinates_at, match
 from tilewright.errors import Error
 from tilewright.ir.bounds import ranges_of, simplify
@@ -14,7 +13,7 @@ from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.nests import loosened
 from tilewright.ir.node import record, splice
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Block, Body, If, Leave, Loop, Stmt, statements
+from tilewright.ir.stmt import Block, Body, If, Leave, Loop, Stmt, map_bodies, statements
 from tilewright.ir.substitute import substitute
 from tilewright.lower.storage import Storage, offset_of
 
@@ -37,8 +36,7 @@ def flatten(program: Program, storage: Mapping[str, Storage]) -> Program:
             kind = "serial" if node.kind == "vector" else node.kind
             node = replace(node, axes=node.axes[:1], body=(inner,), kind=kind, temporaries=())
         if not isinstance(node, Block):
-            changed: Stmt = map_bodies(node, body)
-            return changed
+            return map_bodies(node, body)
         inside = _called(node, storage, body(node.body), program.strict) if node.intrinsic else body(node.body)
         inside = tuple(substitute(child, node.bindings) for child in inside)
         if node.temporaries or any(isinstance(s, Leave) and s.block == node.name for s in statements(*inside)):

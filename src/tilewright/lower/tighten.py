@@ -3,13 +3,12 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.analysis.branches import map_bodies
 from tilewright.ir.bounds import Ranges, ranges_of, simplify, size_ranges
 from tilewright.ir.expr import FALSE, Constraint, at_least, conjunction, conjuncts, in_range
 from tilewright.ir.index import Expr, Index, greatest, index, least
 from tilewright.ir.nests import bound_pairs, has_data_bounds, undecided, variable_bounds
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, read_by
+from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, map_bodies, read_by
 from tilewright.lower.flatten import when
 
 SHORT_VECTOR_LOOP = 256

@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-from tilewright.analysis.branches import map_bodies
 from tilewright.ir.bounds import Ranges, interval, ranges_of, simplify, size_ranges
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import splice
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Block, Body, If, Loop, Stmt, While
+from tilewright.ir.stmt import Block, Body, If, Loop, Stmt, While, map_bodies
 from tilewright.ir.substitute import substitute
 from tilewright.lower.flatten import when
 
@@ -27,8 +26,7 @@ def _statement(node: Stmt, ranges: Ranges) -> Stmt | Body:
         case If(condition, then, otherwise):
             return when(simplify(condition, ranges), simplified(then, ranges), simplified(otherwise, ranges))
         case Loop() | Block() | While():
-            changed: Stmt = map_bodies(node, lambda body: simplified(body, ranges))
-            return changed
+            return map_bodies(node, lambda body: simplified(body, ranges))
     return simplify(node, ranges)
 
 

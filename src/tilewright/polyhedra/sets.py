@@ -125,8 +125,8 @@ class _System:
     def convex(self, clause: _Clause) -> isl.BasicSet:
         """The clause without its choices."""
         order = isl.dim_type.cst, isl.dim_type.set, isl.dim_type.param, isl.dim_type.div
-        matrices = map(self._matrix, (clause.equalities, clause.inequalities))
-        return isl.BasicSet.from_constraint_matrices(self.space, *matrices, *order)
+        equalities, inequalities = self._matrix(clause.equalities), self._matrix(clause.inequalities)
+        return isl.BasicSet.from_constraint_matrices(self.space, equalities, inequalities, *order)
 
     def _matrix(self, rows: Sequence[Row]) -> isl.Mat:
         matrix = isl.Mat.alloc(self.context, 0, self.width).add_zero_rows(len(rows))

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from tilewright.analysis.branches import map_bodies
 from tilewright.analysis.kinds import with_kinds
 from tilewright.analysis.matching import Mismatch, match
 from tilewright.analysis.validate import init_problem, loop_problem
 from tilewright.ir.program import Program
 from tilewright.ir.sites import sites
-from tilewright.ir.stmt import Block, Loop, statements
+from tilewright.ir.stmt import Block, Loop, map_bodies, statements
 from tilewright.schedule.handles import refusal
 from tilewright.schedule.reshape import decomposed
 

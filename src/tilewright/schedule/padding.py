@@ -67,7 +67,7 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
     if not all(isinstance(c, Constraint) and all(c.index.coefficient(n) is not None for n in names) for c in dropped):
         raise refusal(action, site, "Its conditions on these loops must be linear.")
     private = site.context.names[: dict(site.context.private).get(store.buffer.name, 0)]
-    elements = {*private, *variables_of(filter(_is_plain, store.indices)), *program.hints}
+    elements = {*private, *variables_of(n for n in store.indices if _is_plain(n)), *program.hints}
     terms = [condition for condition in dropped if not condition.variables <= elements]
     if node.init and len(terms) < len(dropped):
         return pad(decomposed(program, [block]), block, *loops)
@@ -185,7 +185,8 @@ def _evaluated(expr: Expr, filling: Mapping[Load, Expr]) -> np.generic | None:
     values = [_evaluated(child, filling) for child in expr.children() if isinstance(child, Expr)]
     if (first := values[0]) is None or values[-1] is None:
         return None
-    return first.astype(expr.dtype) if isinstance(expr, Cast) else OPERATORS[expr.name].meaning(*values)
+    result = first.astype(expr.dtype) if isinstance(expr, Cast) else OPERATORS[expr.name].meaning(*values)
+    return result
 
 
 def _is_identity(value: np.generic | None, reduction: Reduction) -> bool:

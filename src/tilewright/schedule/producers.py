@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilewright.analysis.branches import map_bodies
 from tilewright.analysis.coverage import first_use, unwritten_read
 from tilewright.analysis.dependences import any_conflict
 from tilewright.analysis.explain import conflict_text, instance_text
@@ -23,6 +22,7 @@ from tilewright.ir.stmt import (
     Loop,
     Stmt,
     Store,
+    map_bodies,
     read_by,
     temporaries_of,
     touched_by,

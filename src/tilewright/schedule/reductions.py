@@ -70,7 +70,8 @@ def rfactor(program: Program, loop: str, block: str | None = None) -> tuple[Prog
         program = boxed(program, inner.node.name, action)
     inside = rebase(program, name)
     node, store, root = inside.node, inside.node.store, find_loop(inside.program, outermost)
-    assert store and (reduction := reduction_of(store))
+    reduction = reduction_of(store) if store else None
+    assert store and reduction
     if program.strict and is_float(store.buffer.dtype):
         raise refusal(action, inside, "That would reorder a floating-point reduction, which strict=True forbids.")
     if any(inner.node.temporaries for inner in root.below(Loop)):

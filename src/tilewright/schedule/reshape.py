@@ -5,20 +5,19 @@ from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
-from tilewright.analysis.branches import map_bodies
 from tilewright.analysis.coverage import first_use
 from tilewright.analysis.dependences import carried, violation
 from tilewright.analysis.explain import reversal_text
 from tilewright.ir.accesses import Access
 from tilewright.ir.bounds import ranges_of, simplify, size_ranges
-from tilewright.ir.buffer import Buffer, Layout, coordinate
+from tilewright.ir.buffer import Buffer, Layout, addresses, coordinate
 from tilewright.ir.expr import Load, is_affine
 from tilewright.ir.index import ZERO, Index, greatest, index, product
 from tilewright.ir.inits import separate_inits
 from tilewright.ir.nests import bounding_axis, guarded, rebased
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, without_temporary
-from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, temporaries_of, touched_by
+from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, map_bodies, temporaries_of, touched_by
 from tilewright.ir.substitute import Names, redirect, substitute
 from tilewright.schedule.handles import find_block, find_loop, refusal, require_movable
 
@@ -94,7 +93,7 @@ def expanded(site: Site[Loop], buffer: Buffer, axes: Sequence[Axis], action: str
     if layout:
         moved = {str(coordinate(n).name): coordinate(n + count) for n in range(len(buffer.shape))}
         indices = (*map(coordinate, range(count)), *(substitute(value, moved) for value in layout.indices))
-        layout = Layout(indices, ("memory",) * count + layout.roles)
+        layout = Layout(indices, addresses(count) + layout.roles)
     alignment = tuple((axis + count, factor, offset) for axis, factor, offset in buffer.alignment)
     wide = replace(buffer, shape=(*(axis.extent for axis in axes), *buffer.shape), layout=layout, alignment=alignment)
     loop: Loop = rebase_all(site.node, site.axes, lambda block: buffer.name in touched_by(block), deep=True)

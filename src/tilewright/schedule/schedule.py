@@ -133,7 +133,8 @@ class Schedule:
         """Takes all the steps of a trace, or none. One that was saved needs the user's `intrinsics` that it names."""
         if not isinstance(trace, Trace):
             raise ScheduleError(f"replay takes a trace, but got {type(trace).__name__}. Try tw.Trace.from_json.")
-        other, results, known = self.copy(), [], {intrinsic.name: intrinsic for intrinsic in intrinsics}
+        other, known = self.copy(), {intrinsic.name: intrinsic for intrinsic in intrinsics}
+        results: list[Any] = []
         for number, step in enumerate(trace):
             try:
                 if step.name not in STEPS:

@@ -9,7 +9,7 @@ from tilewright.analysis.explain import instance_text
 from tilewright.analysis.validate import buffer_problem
 from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import Access, accesses, program_context
-from tilewright.ir.buffer import GLOBAL, LOCAL, REGISTER, Buffer, Layout, coordinate
+from tilewright.ir.buffer import GLOBAL, LOCAL, REGISTER, Buffer, Layout, addresses, coordinate
 from tilewright.ir.expr import Load, equal, less
 from tilewright.ir.index import has_data, index
 from tilewright.ir.program import Program
@@ -99,7 +99,7 @@ def transform_layout(program: Program, buffer: str, layout: Any) -> tuple[Progra
     if len(set(formals)) != len(old.shape):
         raise ScheduleError(f"the layout of {buffer} must be a lambda of {len(old.shape)} coordinates")
     indices = tuple(substitute(value, {name: coordinate(n) for n, name in enumerate(formals)}) for value in values)
-    return _changed(program, replace(old, layout=Layout(indices, ("memory",) * len(indices)), alignment=()))
+    return _changed(program, replace(old, layout=Layout(indices, addresses(len(indices))), alignment=()))
 
 
 def privatize(program: Program, buffer: str, loop: str) -> tuple[Program, None]:
@@ -144,15 +144,14 @@ def roll(program: Program, buffer: str, axis: int, size: int | None = None) -> t
     found = [access for access in accesses(program.body, program_context(program)) if access.buffer == old]
     if old.layout or any(has_data(value) for access in found for value in access.indices):
         raise ScheduleError(f"cannot roll {buffer} of {program.name}: it has a layout, or its indices depend on data")
-    problem = ""
     for length in range(1, _MAX_ROLLED + 1) if size is None else [integer(size, "the size of a ring", 1)]:
         if not (problem := _overwritten(found, axis, length, -1) and _overwritten(found, axis, length, 1)):
-            ring = replace(old, shape=(*old.shape[:axis], index(length), *old.shape[axis + 1 :]))
-            program = redirect(
-                program, buffer, lambda at: Load(ring, (*at[:axis], at[axis] % ring.shape[axis], *at[axis + 1 :]))
-            )
-            return redeclare(program, ring), length
-    raise ScheduleError(f"cannot roll axis {axis} of {buffer} in {program.name}\n{problem}")
+            break
+    else:
+        raise ScheduleError(f"cannot roll axis {axis} of {buffer} in {program.name}\n{problem}")
+    ring = replace(old, shape=(*old.shape[:axis], index(length), *old.shape[axis + 1 :]))
+    program = redirect(program, buffer, lambda at: Load(ring, (*at[:axis], at[axis] % length, *at[axis + 1 :])))
+    return redeclare(program, ring), length
 
 
 def _overwritten(found: Sequence[Access], axis: int, length: int, direction: int) -> str:

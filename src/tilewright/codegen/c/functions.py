@@ -160,7 +160,8 @@ class Function:
         """The task is a function of what the loop uses, called through a closure."""
         writer, names = self.writer, self.writer.names
         own, written = {buffer.name for buffer in temporaries_of(loop)}, written_in(loop)
-        buffers = {n.buffer.name: n.buffer for n in (*find(Load, loop), *find(Store, loop)) if n.buffer.name not in own}
+        elements = [*find(Load, loop), *(store.target for store in find(Store, loop))]
+        buffers = {element.buffer.name: element.buffer for element in elements if element.buffer.name not in own}
         fields = {
             names[name]: f"int64_t {names[name]}" for name in dict.fromkeys((*writer.ranges, *sorted(loop.variables)))
         }

@@ -13,7 +13,15 @@ from tilewright.codegen.c.vectors import Vectors, mask_type
 from tilewright.codegen.c.writer import Writer
 from tilewright.ir.bounds import interval, ranges_of, simplify
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.dtypes import BOOL, DTYPES, INT64, STORAGE_ONLY, DType, is_float
+from tilewright.ir.dtypes import (
+    BOOL,
+    DTYPES,
+    INT32,
+    INT64,
+    DType,
+    is_float,
+    is_storage_only,
+)
 from tilewright.ir.expr import Cast, Constraint, Junction, Load, Op, Select, at_least
 from tilewright.ir.index import Expr, Index, greatest, least
 from tilewright.ir.nests import variable_bounds
@@ -24,7 +32,6 @@ from tilewright.ir.stmt import Block, Body, If, Loop, Store, read_by
 from tilewright.ir.substitute import substitute
 
 Parts = list[str]
-INT32 = DTYPES["int32"]
 
 
 @dataclass(frozen=True)
@@ -254,9 +261,9 @@ class Lanes:
         if source == BOOL:
             return self._cast([f"(-{part})" for part in parts], self.mask_dtype, target)
         inexact = is_float(source) and target.kind in "iu" and target not in (INT32, INT64)
-        if inexact and target.itemsize < 4 and source not in STORAGE_ONLY:
+        if inexact and target.itemsize < 4 and not is_storage_only(source):
             return self._cast(self._cast(parts, source, INT32), INT32, target)
-        if inexact or target == BOOL or source in STORAGE_ONLY or target in STORAGE_ONLY:
+        if inexact or target == BOOL or is_storage_only(source) or is_storage_only(target):
             return self._lanewise(target, [(parts, source)], lambda x: self.writer.scalar.cast(x, source, target))
         return [self.vectors.convert(part, source, target) for part in parts]
 

@@ -2,7 +2,13 @@
 
 import re
 
-from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, STORAGE_ONLY, DType
+from tilewright.ir.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    DType,
+    is_storage_only,
+)
 from tilewright.ir.substitute import fresh
 
 _WORDS = """alignas alignof asm auto bool break case char const constexpr continue default do double else enum extern
@@ -32,8 +38,8 @@ class Identifiers:
 
 def c_type(dtype: DType) -> str:
     """Half-precision floats are held as their bits."""
-    special = {FLOAT32: "float", FLOAT64: "double", BOOL: "uint8_t", **dict.fromkeys(STORAGE_ONLY, "uint16_t")}
-    return special.get(dtype, f"{dtype.name}_t")
+    special = {FLOAT32: "float", FLOAT64: "double", BOOL: "uint8_t"}
+    return "uint16_t" if is_storage_only(dtype) else special.get(dtype, f"{dtype.name}_t")
 
 
 def short_name(dtype: DType) -> str:

@@ -8,7 +8,16 @@ import numpy as np
 from tilewright.codegen.c.names import Identifiers, c_type
 from tilewright.codegen.c.prelude import Prelude
 from tilewright.ir.bounds import Ranges, interval
-from tilewright.ir.dtypes import BFLOAT16, BOOL, FLOAT16, FLOAT32, FLOAT64, STORAGE_ONLY, DType, is_float
+from tilewright.ir.dtypes import (
+    BOOL,
+    FLOAT16,
+    FLOAT32,
+    FLOAT64,
+    DType,
+    is_bfloat16,
+    is_float,
+    is_storage_only,
+)
 from tilewright.ir.expr import Cast, Const, Constraint, Exact, Failure, Junction, Load, Op, Select, Within
 from tilewright.ir.index import Atom, Expr, Index, greatest
 
@@ -112,14 +121,14 @@ class ScalarPrinter:
 
     def cast(self, text: str, source: DType, target: DType) -> str:
         helper = self.prelude.helper
-        if source in STORAGE_ONLY and source != target:
+        if is_storage_only(source) and source != target:
             text = f"{helper('tw_from_f16' if source == FLOAT16 else 'tw_from_bf16')}({bare(text)})"
             source = FLOAT32
         if source == target:
             return text
-        if target in STORAGE_ONLY:
+        if is_storage_only(target):
             single = f"{helper('tw_round_to_odd')}({bare(text)})" if (source, target) == (FLOAT64, FLOAT16) else text
-            return f"{helper('tw_to_bf16' if target == BFLOAT16 else 'tw_to_f16')}({bare(single)})"
+            return f"{helper('tw_to_bf16' if is_bfloat16(target) else 'tw_to_f16')}({bare(single)})"
         if target == BOOL:
             return f"({text} != 0)"
         if is_float(source) and target.name == "uint64":
@@ -151,7 +160,7 @@ class ScalarPrinter:
 
 
 def constant(number: bool | int | float, dtype: DType) -> str:
-    if dtype in STORAGE_ONLY:
+    if is_storage_only(dtype):
         return f"0x{int(np.array(number, dtype).view(np.uint16)):04x}"
     suffix = "f" * (dtype == FLOAT32)
     if not is_float(dtype):

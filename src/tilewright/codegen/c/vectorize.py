@@ -45,10 +45,8 @@ def can_vectorize(loop: Loop) -> bool:
             return False
         if isinstance(node, Loop) and (len(node.axes) > 1 or loop.name in node.axes[0].variables):
             return False
-        if isinstance(node, Store) and node.buffer.name not in private and loop.name not in node.target.variables:
-            if not _accumulates(loop, node):
-                return False
-    return True
+    shared = (node for node in statements(loop) if isinstance(node, Store) and node.buffer.name not in private)
+    return all(loop.name in store.target.variables or _accumulates(loop, store) for store in shared)
 
 
 def _accumulates(loop: Loop, store: Store) -> bool:

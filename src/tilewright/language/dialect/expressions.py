@@ -7,7 +7,14 @@ from itertools import pairwise
 import numpy as np
 
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.dtypes import BOOL, DTYPES, INT64, DType, is_integer
+from tilewright.ir.dtypes import (
+    BOOL,
+    INT64,
+    TYPE_NAMES,
+    DType,
+    dtype_named,
+    is_integer,
+)
 from tilewright.ir.expr import Cast, Const, Constraint, Exact, Junction, Load, Select, Within, cast_to, const
 from tilewright.ir.index import Expr, Index, datum, index
 from tilewright.ir.operators import EXACT_OPERATORS, OPERATORS
@@ -124,7 +131,7 @@ def _value(node: ast.expr, scope: Scope) -> Value:
 
 def _constant(node: ast.expr, scope: Scope) -> Value:
     match value := python_value(node, scope):
-        case np.generic() if value.dtype.name in DTYPES:
+        case np.generic() if value.dtype.name in TYPE_NAMES:
             return const(value, value.dtype)
         case bool():
             return Const(value, BOOL)
@@ -185,7 +192,7 @@ def _call(node: ast.Call, scope: Scope) -> Value:
     if function in _OPERATORS:
         return operation(_OPERATORS[function], _operands(node, scope, OPERATORS[_OPERATORS[function]].arity), node)
     if function in TYPES or scope.is_constant(node.func):
-        dtype = TYPES[function] if function in TYPES else dtype_of(node.func, scope)
+        dtype = dtype_named(TYPES[function]) if function in TYPES else dtype_of(node.func, scope)
         return _cast(_operands(node, scope, 1)[0], dtype)
     advice = "Values can use casts such as np.float32, NumPy's scalar functions such as np.exp, abs, min and max."
     raise Refusal(node, f"{ast.unparse(node.func)} cannot be called here", advice)

@@ -9,7 +9,15 @@ from typing import Any, TypeVar
 import numpy as np
 
 from tilewright.ir.calls import PYTHON_TYPES
-from tilewright.ir.dtypes import BOOL, DTYPES, DType, is_float, limits
+from tilewright.ir.dtypes import (
+    BOOL,
+    TYPE_NAMES,
+    DType,
+    dtype_named,
+    is_float,
+    is_supported,
+    limits,
+)
 from tilewright.ir.expr import Failure, const, constant_value
 from tilewright.ir.index import Expr
 from tilewright.ir.spelling import CASTS, EXCEPTIONS, name_of
@@ -19,7 +27,7 @@ from tilewright.language.dialect.syntax import Refusal, arguments
 T = TypeVar("T")
 Number = int | float
 
-TYPES: dict[str, DType] = {spelled: DTYPES[name] for name, spelled in CASTS.items()} | {"np.bool_": BOOL}
+TYPES = {spelled: name for name, spelled in CASTS.items()} | {"np.bool_": "bool"}
 NUMBERS = {f"{module}.{name}": getattr(math, name) for module in ("np", "math") for name in ("inf", "nan", "pi", "e")}
 
 BINARY: dict[type[ast.AST], str] = {
@@ -89,7 +97,7 @@ def python_value(node: ast.expr, scope: Scope) -> object:
         case ast.Attribute(owner, "dtype") if scope.is_buffer(owner):
             return scope.buffer(owner).dtype
         case ast.Attribute() if spelled in TYPES or spelled in NUMBERS:
-            return TYPES[spelled].type if spelled in TYPES else NUMBERS[spelled]
+            return dtype_named(TYPES[spelled]).type if spelled in TYPES else NUMBERS[spelled]
         case ast.Tuple(elements):
             return tuple(python_value(element, scope) for element in elements)
         case ast.UnaryOp(ast.USub(), operand):
@@ -98,7 +106,8 @@ def python_value(node: ast.expr, scope: Scope) -> object:
             return folded(BINARY[type(op)], [_number(left, scope), _number(right, scope)], node)
         case ast.Call() if scope.called(node) == "np.dtype":
             return dtype_of(arguments(node, ["dtype"])["dtype"], scope)
-        case ast.Call() if (dtype := TYPES.get(scope.called(node))) is not None:
+        case ast.Call() if scope.called(node) in TYPES:
+            dtype = dtype_named(TYPES[scope.called(node)])
             number = _number(arguments(node, ["value"])["value"], scope)
             return dtype.type(constant_value(converted(number, dtype, node)))
     raise Refusal(node, f"{ast.unparse(node)} is not a constant")
@@ -119,12 +128,12 @@ def literal(node: ast.expr, scope: Scope, kind: type[T]) -> T:
 
 def dtype_of(node: ast.expr, scope: Scope) -> DType:
     value = python_value(node, scope)
-    for name, dtype in DTYPES.items():
-        if isinstance(value, str | np.dtype) and str(value) == name:
-            return dtype
-        if isinstance(value, type) and value in (dtype.type, PYTHON_TYPES.get(name)):
-            return dtype
-    raise Refusal(node, f"{ast.unparse(node)} is not an element type", f"The types are: {', '.join(DTYPES)}.")
+    if isinstance(value, str | np.dtype) and str(value) in TYPE_NAMES:
+        return dtype_named(str(value))
+    is_type = isinstance(value, type) and (issubclass(value, np.generic) or value in PYTHON_TYPES.values())
+    if isinstance(value, type) and is_type and is_supported(np.dtype(value)):
+        return np.dtype(value)
+    raise Refusal(node, f"{ast.unparse(node)} is not an element type", f"The types are: {', '.join(TYPE_NAMES)}.")
 
 
 def failure_of(node: ast.expr, scope: Scope) -> Failure:

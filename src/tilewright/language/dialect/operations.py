@@ -7,7 +7,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, STORAGE_ONLY, DType, is_float, is_integer
+from tilewright.ir.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    DType,
+    is_float,
+    is_integer,
+    is_storage_only,
+)
 from tilewright.ir.expr import Const, Op, Select, at_least, equal, less, negation
 from tilewright.ir.index import Expr, Index, greatest, least
 from tilewright.ir.operators import OPERATORS
@@ -89,7 +98,7 @@ def unified(operands: Sequence[Operand], node: ast.expr) -> tuple[Expr, ...]:
 
 def _mixed(first: Operand, second: Operand, node: ast.expr) -> Refusal:
     types = [type_of(first.value), type_of(second.value)]
-    computed = [FLOAT32 if dtype in STORAGE_ONLY else dtype for dtype in types]
+    computed = [FLOAT32 if is_storage_only(dtype) else dtype for dtype in types]
     common = np.result_type(*([dtype for dtype in computed if is_float(dtype)] or computed))
     casts = [
         f"{CASTS[common.name]}({ast.unparse(operand.node)})"
@@ -106,10 +115,10 @@ def operation(name: str, operands: Sequence[Operand], node: ast.expr) -> Op:
     if name in ("maximum", "minimum") and not is_float(dtype):
         name = name[:3]
     kinds = OPERATORS[name].kinds
-    if dtype in STORAGE_ONLY or dtype.kind not in kinds:
+    if is_storage_only(dtype) or dtype.kind not in kinds:
         culprit = next((operand for operand in operands if isinstance(operand.value, Expr)), operands[0])
         better = (
-            FLOAT32 if "f" in kinds and (dtype in STORAGE_ONLY or kinds == "f") else BOOL if kinds == "b" else INT64
+            FLOAT32 if "f" in kinds and (is_storage_only(dtype) or kinds == "f") else BOOL if kinds == "b" else INT64
         )
         advice = f"Write {CASTS[better.name]}({ast.unparse(culprit.node)})."
         raise Refusal(node, f"{ast.unparse(node)} cannot be computed in {dtype}", advice)

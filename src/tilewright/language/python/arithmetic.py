@@ -14,10 +14,10 @@ from tilewright.ir.dtypes import (
     FLOAT32,
     FLOAT64,
     INT64,
-    STORAGE_ONLY,
     DType,
     is_float,
     is_integer,
+    is_storage_only,
     limits,
 )
 from tilewright.ir.expr import (
@@ -141,9 +141,7 @@ def _on_python_numbers(builder: Builder, name: str, operands: Sequence[Scalar]) 
     if name == "rshift" and builder.interval(values[1])[0] < 0:
         values = (values[0], Within(values[1], ZERO, const(limits(INT64)[1], INT64), failure))
     if name in ("neg", "abs") and builder.interval(values[0])[0] == limits(INT64)[0]:
-        values = (
-            Within(values[0], *(const(bound, INT64) for bound in (-limits(INT64)[1], limits(INT64)[1])), failure),
-        )
+        values = (Within(values[0], const(-limits(INT64)[1], INT64), const(limits(INT64)[1], INT64), failure),)
     if name in EXACT_OPERATORS and not _fits(builder, name, values):
         return Exact(name, values, failure)
     return _operation(builder, name, values)
@@ -205,7 +203,7 @@ def _compare_integers(builder: Builder, name: str, first: Value, second: Value) 
 def _operation(builder: Builder, name: str, values: Sequence[Expr]) -> Expr:
     """The operator on values of one type."""
     dtype = values[0].dtype
-    if dtype in STORAGE_ONLY:
+    if is_storage_only(dtype):
         result = _operation(builder, name, [cast_to(FLOAT32, value) for value in values])
         return result if result.dtype == BOOL else cast_to(dtype, result)
     if not is_float(dtype):

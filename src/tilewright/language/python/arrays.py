@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tilewright.ir.bounds import simplify
-from tilewright.ir.dtypes import DTYPES, DType
+from tilewright.ir.dtypes import TYPE_NAMES, DType, is_supported
 from tilewright.ir.expr import at_least, equal
 from tilewright.ir.index import ONE, ZERO, Expr, Index, index, product
 from tilewright.ir.stmt import Axis, Loop
@@ -18,8 +18,8 @@ from tilewright.language.python.views import transposed
 
 def element_type(value: Value) -> DType:
     dtype: DType | None = computed(np.dtype, value) if is_known(value) else None
-    if dtype is None or dtype not in DTYPES.values():
-        raise Refusal(f"{describe(value)} is not a supported type", f"The types are {', '.join(DTYPES)}.")
+    if dtype is None or not is_supported(dtype):
+        raise Refusal(f"{describe(value)} is not a supported type", f"The types are {', '.join(TYPE_NAMES)}.")
     return dtype
 
 
@@ -96,7 +96,8 @@ def attribute(builder: Builder, view: View, name: str) -> Value:
 def call_method(builder: Builder, method: Method, args: Sequence[Value]) -> Value:
     match method.name, args:
         case "fill", [value] if not isinstance(value, View):
-            return assign(builder, method.view, value)  # type: ignore[func-returns-value]
+            assign(builder, method.view, value)
+            return None
         case "copy", []:
             return copy_of(builder, method.view)
         case "transpose", [tuple() as order]:

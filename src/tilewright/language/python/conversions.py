@@ -6,7 +6,17 @@ from collections.abc import Callable
 import numpy as np
 
 from tilewright.errors import RangeError
-from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, STORAGE_ONLY, DType, is_float, is_integer, limits
+from tilewright.ir.dtypes import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    DType,
+    is_float,
+    is_integer,
+    is_storage_only,
+    limits,
+)
 from tilewright.ir.expr import Load, Op, Select, Within, cast_to, const, equal, negation
 from tilewright.ir.index import Expr, Index, datum
 from tilewright.language.python.builder import Builder
@@ -47,7 +57,7 @@ def _converted(builder: Builder, value: Scalar, dtype: DType, checked: bool) -> 
     expr = value.expr
     if dtype == BOOL:
         return truth(value)
-    if expr.dtype in STORAGE_ONLY and dtype != expr.dtype:
+    if is_storage_only(expr.dtype) and dtype != expr.dtype:
         expr = cast_to(FLOAT32, expr)
     if checked and is_integer(dtype) and expr.dtype != dtype:
         expr = _within(builder, expr, dtype)
@@ -60,8 +70,8 @@ def _within(builder: Builder, expr: Expr, dtype: DType) -> Expr:
     low, high = limits(dtype)
     failure = builder.failure("range", f"a value does not fit {dtype}")
     if is_float(expr.dtype):
-        bounds = (_float_inside(low - 1, expr.dtype), _float_inside(high + 1, expr.dtype))
-        return Within(expr, *(const(bound, expr.dtype) for bound in bounds), failure)
+        first, last = (const(_float_inside(bound, expr.dtype), expr.dtype) for bound in (low - 1, high + 1))
+        return Within(expr, first, last, failure)
     least, greatest = builder.interval(expr)
     if low <= least and greatest <= high:
         return expr
@@ -81,7 +91,7 @@ def truth(value: Value) -> Expr:
     expr = scalar(value).expr
     if isinstance(expr, Index):
         return negation(equal(expr, 0)) if scalar(value).pure else Op("ne", (expr, const(0, INT64)))
-    expr = cast_to(FLOAT32, expr) if expr.dtype in STORAGE_ONLY else expr
+    expr = cast_to(FLOAT32, expr) if is_storage_only(expr.dtype) else expr
     return expr if expr.dtype == BOOL else Op("ne", (expr, const(0, expr.dtype)))
 
 

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import FunctionType
 from typing import Protocol
 
@@ -177,7 +178,7 @@ class Evaluator:
                 operands[n:] = self.values([node.comparators[n]], operands[n : n + 1])
             return self._compare(node.ops[n], operands[n], operands[n + 1])
 
-        return self._junction(True, [lambda n=n: link(n) for n in range(len(node.ops))])  # type: ignore[misc]
+        return self._junction(True, [partial(link, n) for n in range(len(node.ops))])
 
     def _compare(self, op: ast.cmpop, left: Value, right: Value) -> Value:
         match op:
@@ -235,7 +236,7 @@ class Evaluator:
             case [ast.GeneratorExp() | ast.ListComp() as terms] if function is sum and not node.keywords:
                 return self.caller.total(terms)
         handler = library.handler_of(function)
-        helper = getattr(function, "__tilewright_function__", function)
+        helper: Value = getattr(function, "__tilewright_function__", function)
         if not (handler or isinstance(function, Method) or (isinstance(helper, FunctionType) and _is_users(helper))):
             advice = "Kernels can call their own helpers, and the scalar functions of Python, math and NumPy."
             raise Refusal(f"cannot compile a call of {ast.unparse(node.func)}", advice)

@@ -9,7 +9,7 @@ from functools import partial, reduce
 import numpy as np
 
 from tilewright.ir.calls import PYTHON_TYPES
-from tilewright.ir.dtypes import DTYPES, INT64, is_float
+from tilewright.ir.dtypes import DTYPES, INT64, TYPE_NAMES, is_float
 from tilewright.ir.expr import Op
 from tilewright.ir.operators import OPERATORS
 from tilewright.language.python import iterations
@@ -35,6 +35,8 @@ Handler = Callable[..., Value]
 
 
 def handler_of(function: Value) -> Handler | None:
+    if isinstance(function, type) and issubclass(function, np.generic) and function.__name__ in TYPE_NAMES:
+        return partial(_conversion, np.dtype(function), False)
     return _HANDLERS.get(id(function))
 
 
@@ -139,7 +141,6 @@ _TABLE: dict[Value, Handler] = {
     math.fabs: partial(_math, "abs"),
     math.log: _log,
     **{function: partial(_ufunc, name) for name, function in UFUNCS.items()},
-    **{dtype.type: partial(_conversion, dtype, False) for dtype in DTYPES.values()},
     **{kind: partial(_conversion, DTYPES[name], True) for name, kind in PYTHON_TYPES.items()},
     **{function: partial(_of_constants, function) for function in (np.dtype, np.finfo, np.iinfo, math.gcd, math.comb)},
     len: _length,

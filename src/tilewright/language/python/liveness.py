@@ -9,7 +9,7 @@ NONE: Names = frozenset()
 
 
 @lru_cache(maxsize=1 << 12)
-def names_in(node: ast.AST, context: type[ast.expr_context]) -> Names:
+def names_in(node: ast.AST, context: type) -> Names:
     if isinstance(node, ast.Name):
         return frozenset({node.id}) if isinstance(node.ctx, context) else NONE
     return NONE.union(*(names_in(child, context) for child in ast.iter_child_nodes(node)))

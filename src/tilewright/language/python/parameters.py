@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import Array, dense_strides, same_view
-from tilewright.ir.dtypes import DTYPES, is_integer
+from tilewright.ir.dtypes import TYPE_NAMES, is_integer, is_supported
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Index, index
 from tilewright.ir.program import (
@@ -82,8 +82,8 @@ class Parameters:
         return value
 
     def _array(self, name: str, array: Array | Tensor, default: object, dynamic: Dynamic) -> View:
-        if array.dtype not in DTYPES.values():
-            advice = f"Convert it with astype. The types are {', '.join(DTYPES)}, in the machine's byte order."
+        if not is_supported(array.dtype):
+            advice = f"Convert it with astype. The types are {', '.join(TYPE_NAMES)}, in the machine's byte order."
             raise Refusal(f"the array {name} has the type {array.dtype}, which is not supported", advice)
         twins = (buffer for other, buffer in self._arrays if isinstance(array, np.ndarray) and same_view(array, other))
         if (buffer := next(twins, None)) is None:

@@ -11,7 +11,14 @@ import numpy as np
 
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import PYTHON_TYPES
-from tilewright.ir.dtypes import BOOL, DTYPES, FLOAT64, INT64, DType, limits
+from tilewright.ir.dtypes import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    DType,
+    is_supported,
+    limits,
+)
 from tilewright.ir.expr import Load, const, constant_value, is_affine
 from tilewright.ir.index import ZERO, Expr, Index, has_data
 from tilewright.language.python.source import Refusal
@@ -111,7 +118,7 @@ class Method:
 
 def is_number(value: Value) -> bool:
     if isinstance(value, np.generic):
-        return value.dtype in DTYPES.values()
+        return is_supported(value.dtype)
     return isinstance(value, Scalar | int | float)
 
 
