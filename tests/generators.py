@@ -66,7 +66,10 @@ class ProgramWriter:
         if high - low >= size:
             return "0"
         offset = max(-low, min(choose([0, 0, 0, 1, -1, 2]), size - 1 - high))
-        return " + ".join([*(n if f == 1 else f"{f} * {n}" for n, f in terms.items()), *[str(offset)] * bool(offset)]) or "0"
+        return (
+            " + ".join([*(n if f == 1 else f"{f} * {n}" for n, f in terms.items()), *[str(offset)] * bool(offset)])
+            or "0"
+        )
 
     def element(self, scope, name=None):
         name = name or self.random.choice("AABBCV")
@@ -144,7 +147,10 @@ class ProgramWriter:
         self.line(depth, f"for {m} in range({side}):")
         self.line(depth + 1, f"for {n} in range({side}):")
         row, column = self.random.sample([m, n], 2)
-        reads = [f"{name}[{row} + {self.random.randint(0, shifts)}, {column} + {self.random.randint(0, shifts)}]" for _ in "ab"]
+        reads = [
+            f"{name}[{row} + {self.random.randint(0, shifts)}, {column} + {self.random.randint(0, shifts)}]"
+            for _ in "ab"
+        ]
         self.line(depth + 2, f"{self.random.choice('CCCA')}[{m}, {n}] = {reads[0]} - 2 * {reads[1]}")
 
     def contraction(self, scope, depth):
@@ -155,7 +161,10 @@ class ProgramWriter:
             self.line(depth + 2, f"{target} = {self.random.choice(['0', f'V[{j}]'])}")
         *_, k = self.loop(scope, depth + 2, plain=self.random.random() < 0.8)
         padded = f"(A[{i}, {i} + {k} - 2] if 0 <= {i} + {k} - 2 < 9 else 0)"
-        first, second = self.random.choice([f"A[{i}, {k}]", f"A[{k}, {i}]", padded]), self.random.choice([f"B[{k}, {j}]", f"B[{j}, {k}]"])
+        first, second = (
+            self.random.choice([f"A[{i}, {k}]", f"A[{k}, {i}]", padded]),
+            self.random.choice([f"B[{k}, {j}]", f"B[{j}, {k}]"]),
+        )
         self.line(depth + 3, f"{target} {self.random.choice('++-')}= {first} * {second}")
 
 
@@ -216,7 +225,12 @@ class StepDrawer:
         s.fission(self.loop, choose([None, self.name]))
 
     def step_merge(self, s, choose):
-        pairs = [(a.node.name, b.name) for a in sites(s.program, Loop) for b in a.siblings[a.position + 1 :][:1] if isinstance(b, Loop)]
+        pairs = [
+            (a.node.name, b.name)
+            for a in sites(s.program, Loop)
+            for b in a.siblings[a.position + 1 :][:1]
+            if isinstance(b, Loop)
+        ]
         s.merge(*choose(pairs or [(self.loop, self.loop)]))
 
     def step_peel(self, s, choose):
@@ -286,7 +300,13 @@ class StepDrawer:
         s.storage_align(self.temporary, choose([0, -1]), choose([4, 8]), choose([0, 1]))
 
     def step_transform_layout(self, s, choose):
-        layouts = ["a: (a % 2, a // 2)", "a, b: (b, a)", "a, b: (b // 4, a, b % 4)", "a, b: (a + b, b)", "a, b: a + 5 * b"]
+        layouts = [
+            "a: (a % 2, a // 2)",
+            "a, b: (b, a)",
+            "a, b: (b // 4, a, b % 4)",
+            "a, b: (a + b, b)",
+            "a, b: a + 5 * b",
+        ]
         s.transform_layout(self.temporary, f"lambda {choose(layouts)}")
 
     def step_privatize(self, s, choose):

@@ -9,6 +9,7 @@ from tilewright.ir.program import Program
 from tilewright.language.tensor import Tensor
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import Trace
+from tilewright.targets.host import host_target
 
 __all__ = [
     "Error",
@@ -22,6 +23,7 @@ __all__ = [
     "Trace",
     "blocks",
     "build",
+    "host_target",
     "jit",
     "parse",
     "program",

@@ -1,6 +1,7 @@
 """Whether a block's bindings and predicate reach each of its instances exactly once."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from tilewright.analysis.dependences import agreeing, differ
 from tilewright.analysis.proofs import counterexample
@@ -89,7 +90,9 @@ def _missing(site: Site[Block], sizes: Mapping[str, Index], complete: bool) -> s
     shared = [*(f"{name}'" for name in names), *(size for size in site.context.sizes if size not in sizes)]
     if not all(map(is_affine, [*reached, *(substitute(c, sizes) for c in block.predicate)])):
         return "has bindings or a predicate that cannot be analyzed"
-    point = uncovered(needed, [[*reached, *_running(site, sizes)]], shared)
+    # A branch around the block, or the domain of the block around it, decides whether its loops run at all.
+    inside = replace(site.context, conditions=()).inside(block).constraints
+    point = uncovered(needed, [[*reached, *(substitute(condition, sizes) for condition in inside)]], shared)
     if point is None:
         return None
     values = ", ".join(f"{name}={value}" for name, value in zip(names, point.values(), strict=False))

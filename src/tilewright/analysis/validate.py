@@ -5,7 +5,7 @@ from tilewright.analysis.dependences import differ
 from tilewright.analysis.explain import conflict_text, message
 from tilewright.analysis.instances import instance_problem
 from tilewright.analysis.kinds import CONCURRENT, concurrency_conflict, kind_conflict
-from tilewright.analysis.matching import Mismatch, match
+from tilewright.analysis.operands import intrinsic_problem
 from tilewright.analysis.proofs import holds, range_conditions
 from tilewright.analysis.regions import check_bounds, check_claim
 from tilewright.errors import Error
@@ -37,11 +37,8 @@ def validate(program: Program, declared: Declared | None = None) -> None:
     for block in sites(program, Block):
         if problem := instance_problem(block) or _kind_problem(block.node) or init_problem(block):
             raise Error(message(f"block {block.node.name} {problem}", block.node.origin))
-        if block.node.intrinsic and isinstance(
-            outcome := match(block.node, block.node.intrinsic, program.strict), Mismatch
-        ):
-            problem = f"block {block.node.name} does not do what {block.node.intrinsic.name} does"
-            raise Error(message(problem, block.node.origin, outcome.reason))
+        if problem := intrinsic_problem(block):
+            raise Error(message(f"block {block.node.name} cannot run on its intrinsic", block.node.origin, problem))
         if signature := (declared or {}).get(block.node.name):
             check_claim(program, block.node, signature.reads, write=False)
             check_claim(program, block.node, signature.writes, write=True)

@@ -48,7 +48,8 @@ class Report:
             for title, text in self._listings()
             if text.strip()
         )
-        return f"<div><h4>Kernel <code>{escape(self.name)}</code></h4><table>{rows}</table><ul>{notes}</ul>{listings}</div>"
+        heading = f"<h4>Kernel <code>{escape(self.name)}</code></h4>"
+        return f"<div>{heading}<table>{rows}</table><ul>{notes}</ul>{listings}</div>"
 
     def _facts(self) -> list[tuple[str, str]]:
         traffic = ", ".join(f"{link} {byte_count(count)}" for link, count in self.traffic.items())

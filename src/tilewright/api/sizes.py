@@ -40,7 +40,7 @@ class SizeHistory:
 
     @property
     def restless(self) -> frozenset[Dimension]:
-        """Once one dimension has changed too often, every one that has changed at all, since the rest tend to follow."""
+        """Once one dimension has changed too often, every one that has changed at all: the rest tend to follow."""
         if all(len(seen) <= MAX_STATIC_VALUES for seen in self.values.values()):
             return frozenset()
         return frozenset(dimension for dimension, seen in self.values.items() if len(seen) > 1)

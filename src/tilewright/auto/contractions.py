@@ -66,7 +66,7 @@ def mappings(planner: Planner, site: Site[Block], axes: Sequence[Axis]) -> Itera
         reducing = [axis for axis in axes if axis not in spatial]
         if not planner.program.strict:
             reducing.sort(key=partial(_step, planner, scalar), reverse=True)
-        if columns and reducing and find(Load, vector):
+        if columns and reducing and read_by(vector):
             for fused in dict.fromkeys((len(columns), 1)):
                 batch = [axis for axis in spatial if axis not in (*rows, *columns[-fused:])]
                 yield Mapping(

@@ -143,13 +143,11 @@ def _note(planner: Planner, block: str, tiling: Tiling, frozen: bool) -> str:
         return " and ".join(dict.fromkeys(load.buffer.name for load in find(Load, operand)))
 
     depth = tiling.depth * planner.extent(*mapping.reducing[tiling.cut + 1 :])
-    packing = (
-        "once, since it is frozen"
-        if frozen
-        else f"in blocks of {depth} x {columns * tiling.column_tiles} that fit the second level cache"
-    )
+    block_size = f"in blocks of {depth} x {columns * tiling.column_tiles} that fit the second level cache"
+    packing = "once, since it is frozen" if frozen else block_size
+    reading = "read in place" if reads_in_place(planner, mapping) else "packed for each row of tiles"
     return (
-        f"{block} runs on {tiling.rows} x {columns} register tiles, with rows over {names(mapping.rows)}, columns over "
-        f"{names(mapping.columns)} and the reduction over {names(mapping.reducing)}. {arrays(mapping.vector)} is packed "
-        f"{packing}, and {arrays(mapping.scalar)} is {'read in place' if reads_in_place(planner, mapping) else 'packed by rows of tiles'}."
+        f"{block} runs on {tiling.rows} x {columns} register tiles, with rows over {names(mapping.rows)}, "
+        f"columns over {names(mapping.columns)} and the reduction over {names(mapping.reducing)}. "
+        f"{arrays(mapping.vector)} is packed {packing}, and {arrays(mapping.scalar)} is {reading}."
     )

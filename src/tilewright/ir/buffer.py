@@ -20,7 +20,7 @@ def coordinate(axis: int) -> Index:
 
 def addresses(count: int) -> tuple[AxisRole, ...]:
     """The roles of stored axes that are not lanes."""
-    return ("memory",) * count
+    return tuple("memory" for _ in range(count))
 
 
 @record

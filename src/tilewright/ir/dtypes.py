@@ -1,6 +1,6 @@
 """Element types. They are NumPy's own, so that NumPy itself can be asked about promotion."""
 
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -29,7 +29,7 @@ def dtype_named(name: str) -> DType:
         import ml_dtypes  # noqa: PLC0415 (an extra, which is slow to load)
     except ImportError:
         raise Error("bfloat16 needs the ml_dtypes package. Install tilewright[bfloat16].") from None
-    return np.dtype(ml_dtypes.bfloat16)
+    return cast(DType, np.dtype(ml_dtypes.bfloat16))
 
 
 def is_bfloat16(dtype: DType) -> bool:

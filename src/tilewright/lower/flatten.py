@@ -1,21 +1,17 @@
 """Dissolving blocks into guarded statements and calls of intrinsics."""
 
-from collections.abc import Mapping
 from dataclasses import replace
 
-from tilewright.analysis.matching import Match, coordinate_name, coordinates_at, match
-from tilewright.errors import Error
-from tilewright.ir.bounds import ranges_of, simplify
-from tilewright.ir.calls import dense_strides
+from tilewright.analysis.matching import Match, coordinates_at, match
+from tilewright.ir.bounds import ranges_of
 from tilewright.ir.expr import FALSE, TRUE, Load, conjunction, negation
-from tilewright.ir.index import ZERO, Expr, index
+from tilewright.ir.index import ZERO, Expr
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.nests import loosened
 from tilewright.ir.node import record, splice
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, Body, If, Leave, Loop, Stmt, map_bodies, statements
 from tilewright.ir.substitute import substitute
-from tilewright.lower.storage import Storage, offset_of
 
 
 @record
@@ -26,7 +22,7 @@ class Call(Stmt):
     elements: tuple[Load, ...]
 
 
-def flatten(program: Program, storage: Mapping[str, Storage]) -> Program:
+def flatten(program: Program) -> Program:
     def body(nodes: Body) -> Body:
         return splice(nodes, visit)
 
@@ -37,7 +33,7 @@ def flatten(program: Program, storage: Mapping[str, Storage]) -> Program:
             node = replace(node, axes=node.axes[:1], body=(inner,), kind=kind, temporaries=())
         if not isinstance(node, Block):
             return map_bodies(node, body)
-        inside = _called(node, storage, body(node.body), program.strict) if node.intrinsic else body(node.body)
+        inside = _called(node, body(node.body), program.strict) if node.intrinsic else body(node.body)
         inside = tuple(substitute(child, node.bindings) for child in inside)
         if node.temporaries or any(isinstance(s, Leave) and s.block == node.name for s in statements(*inside)):
             inside = (Block(node.name, (), inside, temporaries=node.temporaries),)
@@ -52,21 +48,12 @@ def when(condition: Expr, then: Body, otherwise: Body = ()) -> Body:
     return (If(condition, then, otherwise),) if then or otherwise else ()
 
 
-def _called(block: Block, storage: Mapping[str, Storage], loops: Body, strict: bool) -> Body:
+def _called(block: Block, loops: Body, strict: bool) -> Body:
     """The instruction where its tile is full, and the block's own loops elsewhere."""
     intrinsic = block.intrinsic
     assert intrinsic
     found = match(block, intrinsic, strict)
     assert isinstance(found, Match)
-    for operand in intrinsic.operands:
-        element, shape = found.elements[operand.name], intrinsic.meaning.buffers[operand.name].shape
-        box = {coordinate_name(axis): (ZERO, extent - 1) for axis, extent in enumerate(shape)}
-        stored = storage[element.buffer.name].element(substitute(element, block.bindings).indices)
-        offset = simplify(offset_of(stored), box)
-        for axis in range(len(shape) - operand.contiguous, len(shape)):
-            step = substitute(offset, {coordinate_name(axis): index(coordinate_name(axis)) + 1}) - offset
-            if shape[axis].constant != 1 and step != dense_strides(shape)[axis]:
-                raise Error(f"{intrinsic.name} needs a dense {operand.name}, but block {block.name} gives it another")
     elements = []
     for name, position in intrinsic.placeholders:
         corner = (ZERO,) * len(intrinsic.meaning.buffers[name].shape)

@@ -13,7 +13,7 @@ def lower(program: Program) -> Program:
     """Afterwards no block has iterators, and every buffer has strides and no layout."""
     program = separate_inits(program, Names(program))
     storage = plan_storage(program)
-    program = flatten(program, storage)
+    program = flatten(program)
     program = physical(program, storage)
     program = tighten(program)
     return unroll(program)

@@ -45,6 +45,10 @@ def apply_affine(
                 A[i, j] = A[i - 1, j] + A[i, j - 1]
 
     After s.apply_affine("i", {"A": "i + j, i"}):
+        for t0 in range(2, 7):
+            for i_1 in range(1, 4):
+                if i_1 < t0 and t0 <= i_1 + 3:
+                    A[i_1, t0 - i_1] = A[i_1 - 1, t0 - i_1] + A[i_1, t0 - i_1 - 1]  # A
     """
     action = f"apply an affine schedule to loop {loop}"
     program = _without_temporaries(program, loop, last or loop, action)

@@ -88,6 +88,12 @@ def cache_read(
             Y[i] = X[i] + X[i + 1]
 
     After s.split("i", 4); s.cache_read("Y", "X", at="i_outer"):
+        for i_outer in range(2):
+            X_local = tw.alloc((16,), "float32", memory="local")
+            for X_local_0 in range(5):
+                X_local[4 * i_outer + X_local_0] = X[4 * i_outer + X_local_0]  # X_local
+            for i_inner in range(4):
+                Y[4 * i_outer + i_inner] = X_local[4 * i_outer + i_inner] + X_local[4 * i_outer + i_inner + 1]  # Y
     """
     action = f"cache what block {block} reads"
     site, source, names = find_block(program, block), find_buffer(program, buffer), Names(program)
@@ -119,6 +125,14 @@ def cache_write(program: Program, block: str, memory: str = LOCAL, at: str | Non
                 Y[i] += X[i, k]
 
     After s.cache_write("Y", "register", at="i"):
+        for i in range(4):
+            Y_register = tw.alloc((16,), "float32", memory="register")
+            for Y_register_0 in range(1):
+                Y_register[Y_register_0 + i] = Y[Y_register_0 + i]  # Y_register
+            for k in range(6):
+                Y_register[i] += X[i, k]  # Y
+            for Y_register_store_0 in range(1):
+                Y[Y_register_store_0 + i] = Y_register[Y_register_store_0 + i]  # Y_register_store
     """
     action = f"cache what block {block} writes"
     site, names = find_block(program, block), Names(program)
@@ -183,6 +197,12 @@ def cache_padded(
                 Y[i] += (X[i + r - 1] if 0 <= i + r - 1 < 8 else 0.0) * W[r]
 
     After s.cache_padded("Y", "X"):
+        X_padded = tw.alloc((10,), "float32")
+        for X_padded_0 in range(10):
+            X_padded[X_padded_0] = X[X_padded_0 - 1] if X_padded_0 >= 1 and X_padded_0 < 9 else 0.0  # X_padded
+        for i in range(8):
+            for r in range(3):
+                Y[i] += X_padded[i + r] * W[r]  # Y
     """
     action = f"cache what block {block} reads"
     site, source, names = find_block(program, block), find_buffer(program, buffer), Names(program)

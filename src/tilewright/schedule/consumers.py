@@ -32,6 +32,12 @@ def reverse_compute_at(program: Program, block: str, loop: str) -> tuple[Program
             Y[j] = T[j] + 1
 
     After s.split("i", 4); s.reverse_compute_at("Y", "i_outer"):
+        for i_outer in range(2):
+            T = tw.alloc((8,), "float32")
+            for i_inner in range(4):
+                T[4 * i_outer + i_inner] = X[4 * i_outer + i_inner] * X[4 * i_outer + i_inner]  # T
+            for i_inner_1 in range(4):
+                Y[4 * i_outer + i_inner_1] = T[4 * i_outer + i_inner_1] + 1.0  # Y
     """
     action = f"compute block {block} at loop {loop}"
     program = _alone(program, block, loop, action)
@@ -148,6 +154,9 @@ def reverse_compute_inline(program: Program, block: str) -> tuple[Program, None]
                 Y[k, n] = T[n, k] + 1
 
     After s.reverse_compute_inline("Y"):
+        for i in range(4):
+            for j in range(6):
+                Y[j, i] = 2.0 * X[i, j] + 1.0  # Y
     """
     action = f"inline block {block} into its producer"
     consumer = find_block(program, block)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tilewright.analysis.kinds import with_kinds
-from tilewright.analysis.matching import Mismatch, match
+from tilewright.analysis.operands import intrinsic_problem
 from tilewright.analysis.validate import init_problem, loop_problem
 from tilewright.ir.program import Program
 from tilewright.ir.sites import sites
@@ -36,8 +36,8 @@ def take_step(program: Program, step: Callable[[Program], tuple[Program, R]]) ->
                     step,
                 )
             raise refusal(f"change block {block.name}", site, f"Afterwards it {problem}.")
-        if block.intrinsic and isinstance(outcome := match(block, block.intrinsic, changed.strict), Mismatch):
-            raise refusal(f"change the tensorized block {block.name}", site, outcome.reason)
+        if problem := intrinsic_problem(site):
+            raise refusal(f"change the tensorized block {block.name}", site, problem)
     for loop in sites(changed, Loop, lambda node: node.kind != "serial"):
         if problem := loop_problem(loop):
             raise refusal(_KINDS[loop.node.kind].format(loop.node.name), loop, problem)

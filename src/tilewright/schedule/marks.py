@@ -20,6 +20,8 @@ def parallel(program: Program, loop: str) -> tuple[Program, None]:
             Y[i] = X[i]
 
     After s.parallel("i"):
+        for i in tw.parallel(8):
+            Y[i] = X[i]  # Y
     """
     return _marked(program, loop, "parallel")
 
@@ -34,6 +36,8 @@ def vectorize(program: Program, loop: str) -> tuple[Program, None]:
             Y[i] = X[i]
 
     After s.vectorize("i"):
+        for i in tw.vectorized(8):
+            Y[i] = X[i]  # Y
     """
     return _marked(program, loop, "vector")
 
@@ -46,6 +50,8 @@ def unroll(program: Program, loop: str) -> tuple[Program, None]:
             Y[i] = X[i]
 
     After s.unroll("i"):
+        for i in tw.unrolled(4):
+            Y[i] = X[i]  # Y
     """
     return _marked(program, loop, "unrolled")
 
@@ -58,5 +64,7 @@ def bind(program: Program, loop: str, thread: str) -> tuple[Program, None]:
             Y[i] = X[i]
 
     After s.bind("i", "threadIdx.x"):
+        for i in tw.thread("threadIdx.x", 8):
+            Y[i] = X[i]  # Y
     """
     return _marked(program, loop, "thread", thread)

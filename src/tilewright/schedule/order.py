@@ -38,6 +38,9 @@ def reorder(program: Program, *loops: str) -> tuple[Program, None]:
                 Y[j, i] = X[j, i]
 
     After s.reorder("j", "i"):
+        for j in range(6):
+            for i in range(4):
+                Y[j, i] = X[j, i]  # Y
     """
     outcome = _reordered(program, loops)
     if isinstance(outcome, Program):
@@ -102,9 +105,14 @@ def tile(program: Program, loops: Sequence[str], sizes: Sequence[int]) -> tuple[
     Before:
         for i in range(8):
             for j in range(8):
-                Y[i, j] = X[j, i]
+                Y[i, j] = X[j]
 
     After s.tile(["i", "j"], [2, 4]):
+        for i_outer in range(4):
+            for j_outer in range(2):
+                for i_inner in range(2):
+                    for j_inner in range(4):
+                        Y[2 * i_outer + i_inner, 4 * j_outer + j_inner] = X[4 * j_outer + j_inner]  # Y
     """
     if not isinstance(loops, list | tuple) or not isinstance(sizes, list | tuple) or not 0 < len(loops) == len(sizes):
         raise ScheduleError(f"tile takes a list of loops and a size for each, but got {loops!r} and {sizes!r}")
@@ -124,6 +132,8 @@ def reverse(program: Program, loop: str) -> tuple[Program, str]:
             Y[i] = X[i]
 
     After s.reverse("i"):
+        for i in range(8):
+            Y[7 - i] = X[7 - i]  # Y
     """
     action = f"reverse loop {loop}"
     site, node = single(program, loop, action)
@@ -152,6 +162,13 @@ def fission(program: Program, loop: str, around: str | None = None) -> tuple[Pro
             Z[i] = t
 
     After s.fission("i"):
+        t = tw.alloc((8,), "float32")
+        for i in range(8):
+            t[i] = X[i] / 3.0  # t
+        for i_1 in range(8):
+            Y[i_1] = t[i_1]  # Y
+        for i_2 in range(8):
+            Z[i_2] = t[i_2]  # Z
     """
     action = f"distribute loop {loop}"
     site = movable_loop(program, loop, action)
@@ -176,6 +193,10 @@ def merge(program: Program, first: str, second: str) -> tuple[Program, str]:
             Z[j] = Y[j - 1]
 
     After s.merge("i", "j"):
+        for i in range(8):
+            Y[i] = X[i]  # Y
+            if i >= 1:
+                Z[i] = Y[i - 1]  # Z
     """
     outcome = _merged(program, first, second)
     if isinstance(outcome, Program):

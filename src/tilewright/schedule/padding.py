@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
+from typing import cast
 
 import numpy as np
 
@@ -52,7 +53,13 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
         for i in range(6):
             Y[0] = max(Y[0], X[i])
 
-    After s.split("i", 4); s.reindex("Y", "X", at="i_outer"); s.pad("Y", "i_inner"):
+    After s.split("i", 8); s.reindex("Y", "X", at="i_outer"); s.pad("Y", "i_inner"):
+        for i_outer in range(1):
+            X_packed = tw.alloc((8,), "float32")
+            for X_packed_0 in range(8):
+                X_packed[X_packed_0] = X[8 * i_outer + X_packed_0] if 8 * i_outer + X_packed_0 < 6 else -np.inf  # X_packed
+            for i_inner in range(8):
+                Y[0] = max(Y[0], X_packed[i_inner])  # Y
     """
     action = f"pad block {block}"
     require_movable(find_block(program, block), action)
@@ -82,6 +89,12 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
                 action, site, f'Spare results need somewhere to go. Try s.reindex("{block}", "{store.buffer.name}").'
             )
         if filler is None and load != store.target:
+            if load.buffer not in program.inputs and load.buffer.name in written_by(
+                find_loop(program, axes[0].name).node
+            ):
+                raise refusal(
+                    action, site, f"{load.buffer.name} is computed inside the loops, but not for spare instances."
+                )
             value = exchange(value, load, simplify(substitute(load, clamps), site.context.ranges))
     padded = replace(node, body=(replace(store, value=value),), domain=domain)
     program = site.replaced(padded)
@@ -185,8 +198,9 @@ def _evaluated(expr: Expr, filling: Mapping[Load, Expr]) -> np.generic | None:
     values = [_evaluated(child, filling) for child in expr.children() if isinstance(child, Expr)]
     if (first := values[0]) is None or values[-1] is None:
         return None
-    result = first.astype(expr.dtype) if isinstance(expr, Cast) else OPERATORS[expr.name].meaning(*values)
-    return result
+    if isinstance(expr, Cast):
+        return cast(np.generic, first.astype(expr.dtype))
+    return cast(np.generic, OPERATORS[expr.name].meaning(*values))
 
 
 def _is_identity(value: np.generic | None, reduction: Reduction) -> bool:

@@ -164,6 +164,12 @@ def compute_at(program: Program, block: str, loop: str) -> tuple[Program, None]:
             Y[j] = T[j] + T[j + 1]
 
     After s.split("j", 4); s.compute_at("T", "j_outer"):
+        for j_outer in range(2):
+            T = tw.alloc((9,), "float32")
+            for i_1 in range(5):
+                T[4 * j_outer + i_1] = X[4 * j_outer + i_1] * X[4 * j_outer + i_1]  # T
+            for j_inner in range(4):
+                Y[4 * j_outer + j_inner] = T[4 * j_outer + j_inner] + T[4 * j_outer + j_inner + 1]  # Y
     """
     action = f"compute block {block} at loop {loop}"
     if loop == ROOT:
@@ -231,6 +237,8 @@ def compute_inline(program: Program, block: str) -> tuple[Program, None]:
             Y[j] = T[j] + T[j + 1]
 
     After s.compute_inline("T"):
+        for j in range(8):
+            Y[j] = 2.0 * X[j] + 2.0 * X[j + 1]  # Y
     """
     action = f"inline block {block}"
     producer = _producer(program, block, action)

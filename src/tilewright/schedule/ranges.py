@@ -53,6 +53,10 @@ def split(program: Program, loop: str, size: int, *sizes: int) -> tuple[Program,
             Y[i] = X[i]
 
     After s.split("i", 4):
+        for i_outer in range(3):
+            for i_inner in range(4):
+                if 4 * i_outer + i_inner < 10:
+                    Y[4 * i_outer + i_inner] = X[4 * i_outer + i_inner]  # Y
     """
     action = f"split loop {loop}"
     site, node = single(program, loop, action)
@@ -87,6 +91,8 @@ def fuse(program: Program, outer: str, inner: str, *others: str) -> tuple[Progra
                 Y[i, j] = X[i, j]
 
     After s.fuse("i", "j"):
+        for i, j in tw.grid(4, 6):
+            Y[i, j] = X[i, j]  # Y
     """
     action = f"fuse loops {outer} and {inner}"
     first, second = movable_loop(program, outer, action), movable_loop(program, inner, action)
@@ -117,6 +123,8 @@ def shift(program: Program, loop: str, amount: int) -> tuple[Program, str]:
             Y[i] = X[i]
 
     After s.shift("i", 2):
+        for i in range(2, 10):
+            Y[i - 2] = X[i - 2]  # Y
     """
     action = f"shift loop {loop}"
     site, node = single(program, loop, action)
@@ -132,6 +140,10 @@ def skew(program: Program, loop: str, by: str, factor: int = 1) -> tuple[Program
                 A[i, j] = A[i - 1, j + 1]
 
     After s.skew("j", by="i", factor=1):
+        for i in range(1, 4):
+            for j in range(1, 9):
+                if i <= j and j <= i + 5:
+                    A[i, j - i] = A[i - 1, j - i + 1]  # A
     """
     action = f"skew loop {loop}"
     site, node = single(program, loop, action)
@@ -154,6 +166,13 @@ def partition(program: Program, loop: str, at: int | str) -> tuple[Program, tupl
                 Y[i, j] = X[j, i]
 
     After s.partition("j", "i"):
+        for i in range(4):
+            for j in range(3):
+                if j < i:
+                    Y[i, j] = X[j, i]  # Y
+            for j_tail in range(4):
+                if i <= j_tail:
+                    Y[i, j_tail] = X[j_tail, i]  # Y_tail
     """
     action = f"partition loop {loop}"
     site = movable_loop(program, loop, action)
@@ -173,6 +192,10 @@ def peel(program: Program, loop: str, count: int = 1) -> tuple[Program, tuple[st
             Y[i] = X[i]
 
     After s.peel("i", -2):
+        for i in range(6):
+            Y[i] = X[i]  # Y
+        for i_tail in range(6, 8):
+            Y[i_tail] = X[i_tail]  # Y_tail
     """
     count = integer(count, "the number of peeled iterations")
     return _cut(
@@ -197,5 +220,5 @@ def _cut(
     copy = renamed_copy((parts[1 - keep],), Names(site.program), "head" if keep else "tail")[0]
     assert isinstance(copy, Loop)
     parts[1 - keep] = copy
-    program = site.replaced(*(rebase_all(part, site.axes, lambda _: True, deep=False) for part in parts))
+    program = site.replaced(*(rebase_all(part, site.axes, lambda _: True, deep=True) for part in parts))
     return program, (parts[0].name, parts[1].name)

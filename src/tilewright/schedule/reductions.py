@@ -27,6 +27,11 @@ def decompose_reduction(program: Program, block: str, loop: str | None = None) -
                 Y[i] += X[i, k]
 
     After s.decompose_reduction("Y", "i"):
+        for i_1 in range(4):
+            Y[i_1] = 0.0  # Y_init
+        for i in range(4):
+            for k in range(6):
+                Y[i] += X[i, k]  # Y
     """
     action = f"decompose block {block}"
     site = find_block(program, block)
@@ -54,6 +59,12 @@ def rfactor(program: Program, loop: str, block: str | None = None) -> tuple[Prog
             Y[0] += X[k]
 
     After s.split("k", 4); s.rfactor("k_outer"):
+        Y_partial = tw.alloc((3,), "float32")
+        for k_outer in range(3):
+            for k_inner in range(4):
+                Y_partial[k_outer] += X[4 * k_outer + k_inner]  # Y_partial, init -0.0
+        for k_outer_1 in range(3):
+            Y[0] += Y_partial[k_outer_1]  # Y
     """
     action = f"factor the reduction over loop {loop}"
     site = movable_loop(program, loop, action)

@@ -61,6 +61,13 @@ def reindex(
                 Y[i] += X[2 * i + r] * W[r]
 
     After s.reindex("Y", "X", axes=["r", "i"]):
+        X_packed = tw.alloc((3, 4), "float32")
+        for X_packed_0 in range(3):
+            for X_packed_1 in range(4):
+                X_packed[X_packed_0, X_packed_1] = X[2 * X_packed_1 + X_packed_0]  # X_packed
+        for i in range(4):
+            for r in range(3):
+                Y[i] += X_packed[r, i] * W[r]  # Y
     """
     action = f"reindex {buffer} in block {block}"
     site, source = find_block(program, block), find_buffer(program, buffer)

@@ -20,9 +20,13 @@ def sample_tile_sizes(
 
     Before:
         for i in range(12):
-            Y[i] = X[i]
+            Y[i] = 0
 
     After s.split("i", *s.sample_tile_sizes("i", 2, decision=[2, 3])):
+        for i_outer_outer in range(2):
+            for i_outer_inner in range(2):
+                for i_inner in range(3):
+                    Y[6 * i_outer_outer + 3 * i_outer_inner + i_inner] = 0.0  # Y
     """
     extent = product(axis.extent for axis in find_loop(program, loop).node.axes)
     count, room = integer(count, "the number of sizes", 1), integer(largest, "the largest tile", 1)
@@ -51,6 +55,9 @@ def sample_choice(
             Y[i] = X[i]
 
     After s.split("i", s.sample_choice([2, 4, 8], decision=1)):
+        for i_outer in range(2):
+            for i_inner in range(4):
+                Y[4 * i_outer + i_inner] = X[4 * i_outer + i_inner]  # Y
     """
     if not isinstance(options, list) or not options or not all(isinstance(option, int | str) for option in options):
         raise ScheduleError(f"the options must be a list of integers or names, but they are {options!r}")
@@ -77,5 +84,10 @@ def sample_compute_location(
             Y[j] = T[j] + 1
 
     After s.compute_at("T", s.sample_compute_location("T", decision=1)):
+        for j in range(8):
+            T = tw.alloc((8,), "float32")
+            for i_1 in range(1):
+                T[i_1 + j] = X[i_1 + j] * X[i_1 + j]  # T
+            Y[j] = T[j] + 1.0  # Y
     """
     return sample_choice(program, generator, [ROOT, *compute_locations(program, block)], decision=decision)

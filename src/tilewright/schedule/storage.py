@@ -54,6 +54,10 @@ def set_scope(program: Program, buffer: str, memory: str) -> tuple[Program, None
             Y[i] = T[i]
 
     After s.set_scope("T", "local"):
+        T = tw.alloc((4,), "float32", memory="local")
+        for i in range(4):
+            T[i] = X[i]  # T
+            Y[i] = T[i]  # Y
     """
     return _changed(program, replace(find_temporary(program, buffer), memory=checked_memory(memory)))
 
@@ -68,6 +72,10 @@ def storage_align(program: Program, buffer: str, axis: int, factor: int, offset:
             Y[i] = T[i, 0]
 
     After s.storage_align("T", 0, 8, 1):
+        T = tw.alloc((4, 8), "float32", alignment=((0, 8, 1),))
+        for i in range(4):
+            T[i, 0] = X[i]  # T
+            Y[i] = T[i, 0]  # Y
     """
     old = find_temporary(program, buffer)
     axis, factor = (
@@ -93,6 +101,10 @@ def transform_layout(program: Program, buffer: str, layout: Any) -> tuple[Progra
             Y[j] = T[0, j]
 
     After s.transform_layout("T", lambda i, j: (j // 4, i, j % 4)):
+        T = tw.alloc((4, 8), "float32", layout=lambda a0, a1: (a1 // 4, a0, a1 % 4))
+        for j in range(8):
+            T[0, j] = X[j]  # T
+            Y[j] = T[0, j]  # Y
     """
     old = find_temporary(program, buffer)
     formals, values = parse_indices(program, layout, ())
@@ -115,6 +127,11 @@ def privatize(program: Program, buffer: str, loop: str) -> tuple[Program, None]:
             Y[i] = T[0] + T[3]
 
     After s.privatize("T", "i"):
+        for i in range(8):
+            T = tw.alloc((4,), "float32")
+            for j in range(4):
+                T[j] = X[i, j]  # T
+            Y[i] = T[0] + T[3]  # Y
     """
     action = f"declare {buffer} in loop {loop}"
     site = movable_loop(program, loop, action)
@@ -135,6 +152,11 @@ def roll(program: Program, buffer: str, axis: int, size: int | None = None) -> t
                 Y[i] = T[i] - T[i - 2]
 
     After s.roll("T", 0):
+        T = tw.alloc((3,), "float32")
+        for i in range(8):
+            T[i % 3] = X[i] * X[i]  # T
+            if i >= 2:
+                Y[i] = T[i % 3] - T[(i + 1) % 3]  # Y
     """
     old = find_temporary(program, buffer)
     axis = _axis(old, axis, len(old.shape))

@@ -2,13 +2,10 @@
 
 from dataclasses import replace
 
-from tilewright.analysis.matching import Match, Mismatch, coordinate_name, match
+from tilewright.analysis.matching import Match, Mismatch, match
+from tilewright.analysis.operands import suits
 from tilewright.errors import ScheduleError
-from tilewright.ir.bounds import simplify
-from tilewright.ir.buffer import GLOBAL, coordinate
-from tilewright.ir.calls import argument_strides, dense_strides
 from tilewright.ir.expr import Load
-from tilewright.ir.index import ZERO
 from tilewright.ir.inits import from_anchor
 from tilewright.ir.intrinsic import Intrinsic, Operand
 from tilewright.ir.nests import guarded, own_iterators
@@ -31,6 +28,10 @@ def blockize(program: Program, loop: str) -> tuple[Program, str]:
             Y[i] = X[i]
 
     After s.split("i", 4); s.blockize("i_inner"):
+        for i_outer in range(2):
+            with tw.block("Y_block"):
+                for i_inner in range(4):
+                    Y[4 * i_outer + i_inner] = X[4 * i_outer + i_inner]  # Y
     """
     site = movable_loop(program, loop, f"blockize loop {loop}")
     inner = blocks_in_scope(site)
@@ -57,6 +58,20 @@ def tensorize(program: Program, block: str, intrinsic: Intrinsic | str) -> tuple
                 C[i, j] += A[i] * B[2 * j]
 
     After s.tensorize(s.blockize("i"), "outer_add_float32_2x1x4"):
+        B_packed = tw.alloc((4,), "float32")
+        C_tile = tw.alloc((2, 4), "float32", memory="register")
+        for B_packed_0 in range(4):
+            B_packed[B_packed_0] = B[2 * B_packed_0]  # B_packed
+        for C_tile_0 in range(2):
+            for C_tile_1 in range(4):
+                C_tile[C_tile_0, C_tile_1] = C[C_tile_0, C_tile_1]  # C_tile
+        with tw.block("C_block", intrinsic="outer_add_float32_2x1x4"):
+            for i in range(2):
+                for j in range(4):
+                    C_tile[i, j] += A[i] * B_packed[j]  # C
+        for C_tile_store_0 in range(2):
+            for C_tile_store_1 in range(4):
+                C[C_tile_store_0, C_tile_store_1] = C_tile[C_tile_store_0, C_tile_store_1]  # C_tile_store
     """
     site = find_block(program, block)
     instruction = builtin_intrinsic(intrinsic) if isinstance(intrinsic, str) else intrinsic
@@ -65,7 +80,7 @@ def tensorize(program: Program, block: str, intrinsic: Intrinsic | str) -> tuple
     action = f"tensorize block {block} with {instruction.name}"
     for operand in instruction.operands:
         found = _matched(site, instruction, action)
-        if not _suits(site, found.elements[operand.name], operand, instruction):
+        if not suits(site, found.elements[operand.name], operand, instruction):
             site = find_block(_with_copy(site, operand, instruction, action), block)
     _matched(site, instruction, action)
     return site.replaced(replace(site.node, intrinsic=instruction)), None
@@ -76,35 +91,6 @@ def _matched(site: Site[Block], intrinsic: Intrinsic, action: str) -> Match:
     if isinstance(found, Mismatch):
         raise refusal(action, site, found.reason)
     return found
-
-
-def _suits(site: Site[Block], element: Load, operand: Operand, intrinsic: Intrinsic) -> bool:
-    """Whether the operand is in the right memory, and dense where it has to be however lowering shrinks it."""
-    buffer, shape = element.buffer, intrinsic.meaning.buffers[operand.name].shape
-    if operand.memory not in (GLOBAL, buffer.memory):
-        return False
-    dense = [axis for axis in range(len(shape) - operand.contiguous, len(shape)) if shape[axis].constant != 1]
-    box = {coordinate_name(axis): (ZERO, extent - 1) for axis, extent in enumerate(shape)}
-    indices = substitute(element, site.node.bindings).indices
-    if buffer in site.program.arguments:
-        offset = sum((value * stride for value, stride in zip(indices, argument_strides(buffer), strict=True)), ZERO)
-        return all(
-            simplify(offset, box).coefficient(coordinate_name(n)) == dense_strides(shape)[n].constant for n in dense
-        )
-    if buffer.layout:
-        logical = {str(coordinate(axis).name): value for axis, value in enumerate(indices)}
-        indices = tuple(simplify(substitute(value, logical), box) for value in buffer.layout.indices)
-    if len(dense) > len(indices) or (
-        dense and (buffer.alignment and (len(dense) > 1 or buffer.alignment[-1][0] == len(indices) - 1))
-    ):
-        return False
-    lead = len(indices) - len(dense)
-    for n, axis in enumerate(dense):
-        slopes = [value.coefficient(coordinate_name(axis)) for value in indices]
-        whole = not n or (not buffer.layout and buffer.shape[lead + n] == shape[axis])
-        if slopes != [int(position == lead + n) for position in range(len(indices))] or not whole:
-            return False
-    return True
 
 
 def _with_copy(site: Site[Block], operand: Operand, intrinsic: Intrinsic, action: str) -> Program:

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from tilewright.ir.dtypes import DType
+import numpy as np
+from numpy.typing import DTypeLike
 
 
 @dataclass(frozen=True)
@@ -18,8 +19,9 @@ class Target:
     """The bytes of the first and second level data caches of one core, and of the last level."""
     threads: int = 1
 
-    def lanes(self, dtype: DType) -> int:
-        return self.vector_bytes // dtype.itemsize
+    def lanes(self, dtype: DTypeLike) -> int:
+        """How many elements of a type fill a vector."""
+        return self.vector_bytes // np.dtype(dtype).itemsize
 
 
 PORTABLE = Target("portable", 16, 16)

@@ -154,4 +154,5 @@ class _Source:
             if any(n.terms for n in buffer.shape) or math.prod(n.offset for n in buffer.shape) > 1 << 40:
                 checks += f"  if ({' * '.join(['(double)tw_threads', *extents])} > 0x1p52) return -1;\n"
         total = f"{shared} + tw_threads * (int64_t)({private})"
-        return f"int64_t tw_workspace(const int64_t *tw_sizes, int tw_threads) {{\n{self._sizes()}{checks}  return {total};\n}}\n"
+        heading = "int64_t tw_workspace(const int64_t *tw_sizes, int tw_threads)"
+        return f"{heading} {{\n{self._sizes()}{checks}  return {total};\n}}\n"

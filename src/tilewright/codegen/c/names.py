@@ -11,9 +11,11 @@ from tilewright.ir.dtypes import (
 )
 from tilewright.ir.substitute import fresh
 
-_WORDS = """alignas alignof asm auto bool break case char const constexpr continue default do double else enum extern
-false float for goto i386 if inline int linux long main nullptr register restrict return short signed sizeof static
-static_assert struct switch thread_local true typedef typeof typeof_unqual union unix unsigned void volatile while NULL"""
+_WORDS = """
+alignas alignof asm auto bool break case char const constexpr continue default do double else enum extern false float
+for goto i386 if inline int linux long main nullptr register restrict return short signed sizeof static static_assert
+struct switch thread_local true typedef typeof typeof_unqual union unix unsigned void volatile while NULL
+"""
 _RESERVED = re.compile(rf"(?:{'|'.join(_WORDS.split())}|_.*|tw_.*|.*_t|[A-Z\d_]+_(?:MAX|MIN|C|WIDTH))")
 
 

@@ -1,6 +1,7 @@
 """Running the statements of one call. Calls of helpers are inlined, each with a frame of its own."""
 
 import ast
+import builtins
 import inspect
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -84,9 +85,9 @@ class Frame:
             cell = self.function.__closure__[code.co_freevars.index(name)]
             return self.parameters.capture(Place(cell, "cell_contents"), name)
         value = self.parameters.capture(Place(self.function.__globals__, name), name)
-        if name not in self.function.__globals__ and name not in self.function.__builtins__:
+        if name not in self.function.__globals__ and not hasattr(builtins, name):
             raise Refusal(f"the name {name} is not defined")
-        return value if name in self.function.__globals__ else self.function.__builtins__[name]
+        return value if name in self.function.__globals__ else getattr(builtins, name)
 
     def call(self, node: ast.AST, function: FunctionType, args: Sequence[Value], kw: Mapping[str, Value]) -> Value:
         if len(self.path) > MAX_DEPTH:

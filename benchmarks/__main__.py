@@ -1,0 +1,56 @@
+"""Times Tilewright beside its peers. The status is 1 if a target is missed."""
+
+import argparse
+import os
+import statistics
+import sys
+
+from benchmarks import latency
+from benchmarks.cases import SUITES
+from benchmarks.race import OURS, race
+
+
+def run_suite(suite, only):
+    print(f"\n{suite:22}{'ours, ms':>10}{'peer, ms':>10}  {'fastest peer':14}{'ratio':>6}{'target':>8}")
+    ratios, met = [], True
+    for name, case in SUITES[suite].items():
+        if not only or any(word in name for word in only):
+            times = race(suite, name)
+            peer = min(case.peers, key=times.get)
+            ratios.append(times[peer] / times[OURS])
+            met &= ratios[-1] >= case.target
+            figures = (
+                f"{times[OURS] * 1e3:10.3f}{times[peer] * 1e3:10.3f}  {peer:14}{ratios[-1]:6.2f}{case.target:8.2f}"
+            )
+            print(f"{name:22}{figures}{'  missed' * bool(ratios[-1] < case.target)}", flush=True)
+    if ratios:
+        print(f"{'geometric mean':58}{statistics.geometric_mean(ratios):6.2f}")
+    return met
+
+
+def run_latency():
+    print(f"\n{'latency':46}{'seconds':>10}{'target':>10}")
+    rows = list(latency.measure())
+    for what, seconds, target in rows:
+        print(f"{what:46}{seconds:10.2g}{target:10.2g}{'  missed' * (seconds > target)}")
+    return all(seconds <= target for _, seconds, target in rows)
+
+
+def main():
+    known = [*SUITES, "latency"]
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(known)} (default: all)")
+    parser.add_argument("--only", nargs="+", metavar="WORD", help="the cases whose names contain one of these")
+    options = parser.parse_args()
+    if unknown := set(options.suites).difference(known):
+        parser.error(f"there is no suite {min(unknown)}")
+    # Each library gets its own choice of kernels, and reuses the memory of the results that it allocates.
+    os.environ.pop("OPENBLAS_CORETYPE", None)
+    os.environ.pop("OPENBLAS_L2_SIZE", None)
+    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(1 << 30), MALLOC_TRIM_THRESHOLD_=str(1 << 31))
+    met = [run_latency() if suite == "latency" else run_suite(suite, options.only) for suite in options.suites or known]
+    return not all(met)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,125 @@
+"""Kernels in plain Python, as users write them. The tests run them at small sizes."""
+
+import math
+
+import numpy as np
+
+# One product, spelled in many ways
+
+
+def matmul(A, B, C):
+    rows, depth = A.shape
+    for i in range(rows):
+        for j in range(C.shape[1]):
+            C[i, j] = 0.0
+            for k in range(depth):
+                C[i, j] += A[i, k] * B[k, j]
+
+
+def matmul_by_rows(A, B, C):
+    for i in range(len(C)):
+        for j in range(C.shape[1]):
+            C[i, j] = 0.0
+        for k in range(len(B)):
+            a = A[i, k]
+            for j in range(C.shape[1]):
+                C[i, j] += a * B[k, j]
+
+
+def matmul_by_outer_products(A, B, C):
+    C[:] = 0
+    for k in range(len(B)):
+        for j in range(C.shape[1]):
+            for i in range(len(C)):
+                C[i, j] = B[k, j] * A[i, k] + C[i, j]
+
+
+def matmul_with_accumulator(A, B, C):
+    for j in range(C.shape[1]):
+        for i in range(len(C)):
+            total = 0
+            for k in range(len(B)):
+                product = B[k, j] * A[i, k]
+                total = total + product
+            C[i, j] = total
+
+
+def dot(x, y):
+    return sum(a * b for a, b in zip(x, y, strict=False))
+
+
+def matmul_with_helper(A, B, C):
+    for i, row in enumerate(A):
+        for j, column in enumerate(B.T):
+            C[i, j] = dot(row, column)
+
+
+def matmul_flat(rows, columns, depth, A, B, C):
+    for i in range(rows):
+        for j in range(columns):
+            total = 0.0
+            for k in range(depth):
+                total += A[i * depth + k] * B[k * columns + j]
+            C[i * columns + j] = total
+
+
+def matmul_transposed_left(A, B, C):
+    for i, j in np.ndindex(C.shape):
+        C[i, j] = sum(A[k, i] * B[k, j] for k in range(len(A)))
+
+
+def matmul_transposed_right(A, B, C):
+    for i, j in np.ndindex(C.shape):
+        C[i, j] = sum(A[i, k] * B[j, k] for k in range(A.shape[1]))
+
+
+def matmul_transposed_result(A, B, C):
+    for j, i in np.ndindex(C.shape):
+        C[j, i] = sum(A[i, k] * B[k, j] for k in range(len(B)))
+
+
+def gemm(alpha, beta, A, B, C):
+    for i in range(len(C)):
+        for j in range(C.shape[1]):
+            C[i, j] *= beta
+        for k in range(len(B)):
+            for j in range(C.shape[1]):
+                C[i, j] += alpha * A[i, k] * B[k, j]
+
+
+# Operators
+
+
+def batched_matmul(A, B, C):
+    for n, i, j in np.ndindex(C.shape):
+        C[n, i, j] = sum(A[n, i, k] * B[n, k, j] for k in range(A.shape[2]))
+
+
+def convolution(stride=1, padding=0, dilation=1):
+    """Images are (batch, y, x, channel), and weights (y, x, input of the group, output)."""
+
+    def convolve(X, W, Y):
+        inputs, outputs = W.shape[2], W.shape[3] * W.shape[2] // X.shape[3]
+        for n, y, x, group, out in np.ndindex(*Y.shape[:3], Y.shape[3] // outputs, outputs):
+            total = 0.0
+            for dy, dx, channel in np.ndindex(W.shape[:3]):
+                row, column = stride * y + dilation * dy - padding, stride * x + dilation * dx - padding
+                outside = row < 0 or column < 0 or row >= X.shape[1] or column >= X.shape[2]
+                pixel = 0.0 if outside else X[n, row, column, inputs * group + channel]
+                total += pixel * W[dy, dx, channel, outputs * group + out]
+            Y[n, y, x, outputs * group + out] = total
+
+    return convolve
+
+
+def softmax(X, Y):
+    for row, result in zip(X, Y, strict=False):
+        largest = -math.inf
+        for x in row:
+            largest = max(largest, x)
+        total = 0.0
+        for j, x in enumerate(row):
+            result[j] = math.exp(x - largest)
+            total += result[j]
+        for j in range(len(row)):
+            result[j] /= total

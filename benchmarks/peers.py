@@ -1,0 +1,75 @@
+"""The libraries that a case is timed against. A peer takes the case's arguments and returns the call to time.
+
+Each loads its library only in the process that times it.
+"""
+
+from importlib import import_module
+
+import numpy as np
+
+from tilewright.targets.host import thread_count
+
+
+def numpy(expression):
+    return lambda *args: lambda: expression(*args)
+
+
+def torch(expression):
+    """`expression(torch, *tensors)` in eager mode, without the case's last argument."""
+
+    def prepare(*args):
+        library = import_module("torch")
+        library.set_num_threads(thread_count())
+        tensors = [library.from_numpy(array) for array in args[:-1]]
+        return lambda: expression(library, *tensors)
+
+    return prepare
+
+
+def torch_convolution(**options):
+    def prepare(x, w, _):
+        library = import_module("torch")
+        library.set_num_threads(thread_count())
+        images = library.from_numpy(x).permute(0, 3, 1, 2)
+        weights = library.from_numpy(w).permute(3, 2, 0, 1).contiguous(memory_format=library.channels_last)
+        groups = x.shape[3] // w.shape[2]
+        return lambda: library.conv2d(images, weights, groups=groups, **options).permute(0, 2, 3, 1)
+
+    return prepare
+
+
+def onnxruntime(operator, constant=(), **attributes):
+    """One operator, whose inputs at the positions `constant` may be packed ahead of time."""
+
+    def prepare(*args):
+        onnx, runtime = import_module("onnx"), import_module("onnxruntime")
+        inputs = {f"input{n}": np.ascontiguousarray(array) for n, array in enumerate(args[:-1])}
+        weights = [onnx.numpy_helper.from_array(inputs[f"input{n}"], f"input{n}") for n in constant]
+        feeds = {name: array for name, array in inputs.items() if all(name != weight.name for weight in weights)}
+
+        def declared(name, array, shape):
+            return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), shape)
+
+        node = onnx.helper.make_node(operator, list(inputs), ["output"], **attributes)
+        formals = [declared(name, array, array.shape) for name, array in feeds.items()]
+        graph = onnx.helper.make_graph([node], operator, formals, [declared("output", args[-1], None)], weights)
+        model = onnx.helper.make_model(graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid("", 21)])
+        options = runtime.SessionOptions()
+        options.intra_op_num_threads, options.log_severity_level = thread_count(), 3
+        options.add_session_config_entry("session.x64quantprecision", "1")  # otherwise 8-bit products saturate
+        session = runtime.InferenceSession(model.SerializeToString(), options)
+        return lambda: session.run(None, feeds)[0]
+
+    return prepare
+
+
+def onnxruntime_convolution(stride=1, padding=0, dilation=1):
+    """On the channels-first arrays that ONNX prescribes."""
+
+    def prepare(x, w, y):
+        geometry = {"strides": [stride] * 2, "pads": [padding] * 4, "dilations": [dilation] * 2}
+        peer = onnxruntime("Conv", [1], group=x.shape[3] // w.shape[2], **geometry)
+        call = peer(x.transpose(0, 3, 1, 2), w.transpose(3, 2, 0, 1), y)
+        return lambda: call().transpose(0, 2, 3, 1)
+
+    return prepare

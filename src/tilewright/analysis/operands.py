@@ -1,0 +1,54 @@
+"""Whether a block's buffers are stored in the way that an intrinsic needs."""
+
+from tilewright.analysis.matching import Mismatch, coordinate_name, match
+from tilewright.ir.bounds import simplify
+from tilewright.ir.buffer import GLOBAL, coordinate
+from tilewright.ir.calls import argument_strides, dense_strides
+from tilewright.ir.expr import Load
+from tilewright.ir.index import ZERO
+from tilewright.ir.intrinsic import Intrinsic, Operand
+from tilewright.ir.sites import Site
+from tilewright.ir.stmt import Block
+from tilewright.ir.substitute import substitute
+
+
+def intrinsic_problem(site: Site[Block]) -> str | None:
+    """Why a block cannot run on the intrinsic that it names."""
+    if (intrinsic := site.node.intrinsic) is None:
+        return None
+    found = match(site.node, intrinsic, site.program.strict)
+    if isinstance(found, Mismatch):
+        return found.reason
+    for operand in intrinsic.operands:
+        if not suits(site, element := found.elements[operand.name], operand, intrinsic):
+            return f"{intrinsic.name} needs {element.buffer.name} to be dense, and in {operand.memory} memory."
+    return None
+
+
+def suits(site: Site[Block], element: Load, operand: Operand, intrinsic: Intrinsic) -> bool:
+    """Whether the operand is in the right memory, and dense where it has to be however lowering shrinks it."""
+    buffer, shape = element.buffer, intrinsic.meaning.buffers[operand.name].shape
+    if operand.memory not in (GLOBAL, buffer.memory):
+        return False
+    dense = [axis for axis in range(len(shape) - operand.contiguous, len(shape)) if shape[axis].constant != 1]
+    box = {coordinate_name(axis): (ZERO, extent - 1) for axis, extent in enumerate(shape)}
+    indices = substitute(element, site.node.bindings).indices
+    if buffer in site.program.arguments:
+        offset = sum((value * stride for value, stride in zip(indices, argument_strides(buffer), strict=True)), ZERO)
+        return all(
+            simplify(offset, box).coefficient(coordinate_name(n)) == dense_strides(shape)[n].constant for n in dense
+        )
+    if buffer.layout:
+        logical = {str(coordinate(axis).name): value for axis, value in enumerate(indices)}
+        indices = tuple(simplify(substitute(value, logical), box) for value in buffer.layout.indices)
+    if len(dense) > len(indices) or (
+        dense and (buffer.alignment and (len(dense) > 1 or buffer.alignment[-1][0] == len(indices) - 1))
+    ):
+        return False
+    lead = len(indices) - len(dense)
+    for n, axis in enumerate(dense):
+        slopes = [value.coefficient(coordinate_name(axis)) for value in indices]
+        whole = not n or (not buffer.layout and buffer.shape[lead + n] == shape[axis])
+        if slopes != [int(position == lead + n) for position in range(len(indices))] or not whole:
+            return False
+    return True
