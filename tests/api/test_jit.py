@@ -137,8 +137,12 @@ def test_the_report_says_what_was_done():
 
 
 def test_hostile_names_stay_names():
-    source = "def int(float, tw_pool, é, INT64_MAX):\n    for asm in range(3):\n        _x = é\n        float[asm] = tw_pool[asm] * _x + INT64_MAX"
-    function = define(source)
+    function = define("""
+        def int(float, tw_pool, é, INT64_MAX):
+            for asm in range(3):
+                _x = é / 3
+                float[asm] = tw_pool[asm] * _x + INT64_MAX * _x
+    """)
     same(function, floats(3), floats(3), 2.0, 1.0)
     function.__name__ = "x */ #error <b>"
     assert "<b>" not in same(function, floats(3), floats(3), 2.0, 1.0).report._repr_html_()

@@ -6,7 +6,7 @@ from typing import Any
 from tilewright.auto.contractions import factors, mappings
 from tilewright.auto.movement import schedule_copy
 from tilewright.auto.planner import Planner
-from tilewright.auto.tiling import Tiling, is_frozen, reads_in_place, tilings
+from tilewright.auto.tiling import Tiling, is_contiguous, is_frozen, is_packed_whole, reads_in_place, tilings
 from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import REGISTER
 from tilewright.ir.expr import Load, Op
@@ -17,6 +17,7 @@ from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import sites
 from tilewright.ir.stmt import Axis, Block, Loop
 from tilewright.schedule.caching import padded_reads
+from tilewright.schedule.handles import region_of
 from tilewright.targets.tiles import register_tile
 
 _MAX_UNROLLED = 9
@@ -96,11 +97,23 @@ def _apply(planner: Planner, block: str, loops: Sequence[Loop], tiling: Tiling) 
 
     copies = [s.reindex(block, mapping.target.buffer.name, at=column_tile, memory=REGISTER)]
     copies.append(f"{copies[0]}_store")
+    start = context[-1] if context else None
     vector_at = None if is_frozen(planner, mapping.vector) else [*tasks, *passes][-1]
     copies.append(_pack(planner, block, column, True, vector_at))
-    if not reads_in_place(planner, mapping) and find(Load, mapping.scalar):
-        scalar_at = None if is_frozen(planner, mapping.scalar) else [*tasks, *passes, *row_tile][-1]
-        copies.append(_pack(planner, block, column, False, scalar_at))
+    if not reads_in_place(planner, mapping):
+        scalar_at = None if is_frozen(planner, mapping.scalar) else start
+        if not is_packed_whole(planner, mapping):
+            scalar_at = [*tasks, *passes, *row_tile][-1]
+        copies.append(
+            _pack(
+                planner,
+                block,
+                column,
+                False,
+                scalar_at,
+                steps * is_contiguous(planner, mapping.scalar, mapping.reducing),
+            )
+        )
     s.pad(block, *row, column)
     intrinsic = register_tile(mapping.combiner, mapping.target.dtype, tiling.rows, tiling.vectors, lanes)
     s.tensorize(s.blockize([*row, column][0]), intrinsic)
@@ -119,8 +132,8 @@ def _apply(planner: Planner, block: str, loops: Sequence[Loop], tiling: Tiling) 
     planner.notes.append(_note(planner, block, tiling, vector_at is None))
 
 
-def _pack(planner: Planner, block: str, column: str, is_vector: bool, at: str | None) -> str:
-    """Stages the factor that does, or does not, change along the columns."""
+def _pack(planner: Planner, block: str, column: str, is_vector: bool, at: str | None, last: Sequence[str] = ()) -> str:
+    """Stages the factor that does, or does not, change along the columns. The loops `last` become its last axes."""
     site = planner.block(block)
     store, resolve = site.node.store, site.context.inside(site.node).resolve
     reduction = reduction_of(store) if store else None
@@ -129,6 +142,9 @@ def _pack(planner: Planner, block: str, column: str, is_vector: bool, at: str | 
     load = max(find(Load, factor), key=lambda load: len(load.variables))
     uses = [other for other in dict.fromkeys((store.target, *find(Load, store.value))) if other.buffer == load.buffer]
     options: dict[str, Any] = {"occurrence": uses.index(load)} if uses.index(load) else {}
+    inner = site.axes[len(region_of(site, at, "").axes) :]
+    if last and (axes := [a.name for a in inner if a.name in resolve(factor).variables and a.extent.constant != 1]):
+        options["axes"] = sorted(axes, key=lambda name: name in last)
     options |= {} if factor == load else {"factor": True}
     return planner.schedule.reindex(block, load.buffer.name, at=at, **options)
 
@@ -145,7 +161,7 @@ def _note(planner: Planner, block: str, tiling: Tiling, frozen: bool) -> str:
     depth = tiling.depth * planner.extent(*mapping.reducing[tiling.cut + 1 :])
     block_size = f"in blocks of {depth} x {columns * tiling.column_tiles} that fit the second level cache"
     packing = "once, since it is frozen" if frozen else block_size
-    reading = "read in place" if reads_in_place(planner, mapping) else "packed for each row of tiles"
+    reading = "read in place" if reads_in_place(planner, mapping) else "packed"
     return (
         f"{block} runs on {tiling.rows} x {columns} register tiles, with rows over {names(mapping.rows)}, "
         f"columns over {names(mapping.columns)} and the reduction over {names(mapping.reducing)}. "

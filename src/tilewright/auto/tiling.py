@@ -64,9 +64,18 @@ def reads_in_place(planner: Planner, mapping: Mapping) -> bool:
     """Whether the broadcast factor can be read where it is: a plain load whose reduction stays on a cache line."""
     scalar = mapping.scalar
     if not isinstance(scalar, Load):
-        return False
+        return not read_by(scalar)
     step = planner.stride(scalar, mapping.reducing[-1].name) * scalar.dtype.itemsize
     return step <= 16 or step * planner.extent(*mapping.reducing) <= planner.target.caches[0] // 2
+
+
+def is_packed_whole(planner: Planner, mapping: Mapping) -> bool:
+    """Whether a broadcast factor that needs packing is packed before the tiles start, rather than by each task."""
+    axes = [
+        axis for axis in (*mapping.batch, *mapping.rows, *mapping.reducing) if axis.name in mapping.scalar.variables
+    ]
+    largest = max(math.prod(map(planner.number, load.buffer.shape)) for load in find(Load, mapping.scalar))
+    return is_frozen(planner, mapping.scalar) or (not mapping.batch and planner.extent(*axes) <= largest)
 
 
 def tilings(planner: Planner, mapping: Mapping) -> Iterator[Tiling]:
@@ -83,6 +92,7 @@ def tilings(planner: Planner, mapping: Mapping) -> Iterator[Tiling]:
     frozen = is_frozen(planner, mapping.vector)
     pack = 0 if frozen else (2 / lanes if is_dense(planner, mapping.vector, mapping.columns) else 1)
     gather = 0 if reads_in_place(planner, mapping) or is_frozen(planner, mapping.scalar) else 1
+    repeats = gather and not is_packed_whole(planner, mapping)
     spill = 2 / lanes if is_dense(planner, mapping.target, mapping.columns) else 2
     for rows, vectors in sorted(tile_shapes(target), key=compute)[:4]:
         columns = vectors * lanes
@@ -103,7 +113,11 @@ def tilings(planner: Planner, mapping: Mapping) -> Iterator[Tiling]:
                     work = (
                         tall * wide * (k * tile_cycles(dtype, rows, vectors) + passes * (rows * columns * spill + 20))
                     )
-                    work += k * wide * columns * down * pack + m * k * across * gather + far / _FAR_BYTES_PER_CYCLE / 2
+                    work += (
+                        k * wide * columns * down * pack
+                        + m * k * (across if repeats else 1) * gather
+                        + far / _FAR_BYTES_PER_CYCLE / 2
+                    )
                     work *= 1.02 if inside * rows * size > target.caches[0] // 2 else 1
                     serial = batch * (work + across * down * _TASK_CYCLES)
                     share = _largest_share(batch, (wide, column_tiles), (tall, row_tiles), target.threads)

@@ -14,6 +14,7 @@ from tilewright.ir.index import (
     Index,
     atom_variables,
     compound,
+    has_data,
     index,
     of_atom,
 )
@@ -123,7 +124,7 @@ def extreme(value: Index, over: Ranges, context: Ranges, upper: bool) -> Index |
 def _atom_extreme(atom: Atom, over: Ranges, context: Ranges, upper: bool) -> Index | None:
     if isinstance(atom, str):
         return over[atom][upper] if atom in over else index(atom)
-    if atom.form != "data":
+    if not has_data(of_atom(atom)):
         if atom_variables(atom).isdisjoint(over):
             return of_atom(atom)
         fixed_divisor = atom.form in ("//", "%") and atom.indices[1].variables.isdisjoint(over)

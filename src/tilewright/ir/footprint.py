@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tilewright.ir.accesses import Access, accesses, block_context, by_buffer, own_accesses
 from tilewright.ir.bounds import Ranges, extreme, interval, simplify, spread
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.index import ZERO, Index, greatest, index, least
+from tilewright.ir.index import ZERO, Index, greatest, has_data, index, least
 from tilewright.ir.program import MAX_SIZE
 from tilewright.ir.stmt import Block
 
@@ -32,7 +32,9 @@ def span(values: Sequence[tuple[Index, Ranges]], outer: Ranges, length: Index) -
         low, high = extreme(value, inner, outer, False), extreme(value, inner, outer, True)
         if low is None or high is None:
             return whole
-        ends.append((simplify(low, outer), simplify(high, outer), spread(value, inner, outer)))
+        ends.append(
+            (simplify(low, outer), simplify(high, outer), math.inf if has_data(value) else spread(value, inner, outer))
+        )
     low = simplify(least(*(end[0] for end in ends)), outer)
     high = simplify(greatest(*(end[1] for end in ends)), outer)
     widest = max(

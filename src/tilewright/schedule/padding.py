@@ -47,19 +47,19 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
 
     Spare results go to spare elements of a target that `reindex` has staged. Spare terms of a reduction come from
     staged operands that are filled so that the term is the reduction's identity: zero for a sum of products, and
-    minus infinity for a maximum. An operand that is not staged repeats its nearest element.
+    infinity for a minimum. An operand that is not staged repeats its nearest element.
 
     Before:
         for i in range(6):
-            Y[0] = max(Y[0], X[i])
+            Y[0] *= X[i]
 
-    After s.split("i", 8); s.reindex("Y", "X", at="i_outer"); s.pad("Y", "i_inner"):
-        for i_outer in range(1):
-            X_packed = tw.alloc((8,), "float32")
-            for X_packed_0 in range(8):
-                X_packed[X_packed_0] = X[8 * i_outer + X_packed_0] if 8 * i_outer + X_packed_0 < 6 else -np.inf  # X_packed
-            for i_inner in range(8):
-                Y[0] = max(Y[0], X_packed[i_inner])  # Y
+    After s.split("i", 4); s.reindex("Y", "X", at="i_outer"); s.pad("Y", "i_inner"):
+        for i_outer in range(2):
+            X_packed = tw.alloc((4,), "float32")
+            for X_packed_0 in range(4):
+                X_packed[X_packed_0] = X[4 * i_outer + X_packed_0] if 4 * i_outer + X_packed_0 < 6 else 1.0  # X_packed
+            for i_inner in range(4):
+                Y[0] *= X_packed[i_inner]  # Y
     """
     action = f"pad block {block}"
     require_movable(find_block(program, block), action)
@@ -76,6 +76,8 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
     private = site.context.names[: dict(site.context.private).get(store.buffer.name, 0)]
     elements = {*private, *variables_of(n for n in store.indices if _is_plain(n)), *program.hints}
     terms = [condition for condition in dropped if not condition.variables <= elements]
+    if any(term.variables & names & store.target.variables for term in terms):
+        raise refusal(action, site, "Spare results need somewhere to go.", _advice(site, store.target))
     if node.init and len(terms) < len(dropped):
         return pad(decomposed(program, [block]), block, *loops)
     clamps, nonempty = _clamps(axes, dropped, site)
@@ -85,9 +87,7 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
     value = store.value
     for load, filler in fillers.items():
         if load == store.target and filler is None and len(terms) < len(dropped):
-            raise refusal(
-                action, site, f'Spare results need somewhere to go. Try s.reindex("{block}", "{store.buffer.name}").'
-            )
+            raise refusal(action, site, "Spare results need somewhere to go.", _advice(site, load))
         if filler is None and load != store.target:
             if load.buffer not in program.inputs and load.buffer.name in written_by(
                 find_loop(program, axes[0].name).node
@@ -106,9 +106,14 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
     _check_reads(
         find_block(program, block), dropped, [load.buffer.name for load, f in fillers.items() if f], names, action
     )
+    _check_target(find_block(program, block), action)
     if spare := [condition for condition in dropped if condition not in terms]:
         _check_spare_results(find_block(program, block), spare, action)
     return program, None
+
+
+def _advice(site: Site[Block], operand: Load) -> str:
+    return f'Try s.reindex("{site.node.name}", "{operand.buffer.name}").'
 
 
 def _is_plain(value: Index) -> bool:
@@ -165,13 +170,13 @@ def _fillings(
     """A constant for each operand, such that together they give the reduction's identity."""
     reduction = reduction_of(store)
     if reduction is None:
-        advice = f'Try s.reindex("{site.node.name}", "{store.buffer.name}").'
+        advice = _advice(site, store.target)
         raise refusal(action, site, "It is not a reduction, so spare instances would overwrite its results.", advice)
     operands = list(dict.fromkeys(find(Load, reduction.term)))
     for load in operands:
         filler = fillers[load]
         if filler is None or load == store.target or not all(term in filler.node.domain for term in terms):
-            advice = f'Try s.reindex("{site.node.name}", "{load.buffer.name}").' if filler is None else ""
+            advice = _advice(site, load) if filler is None else ""
             raise refusal(
                 action, site, f"{load.buffer.name} cannot be given a neutral value for the spare terms.", advice
             )
@@ -234,21 +239,24 @@ def _check_reads(
             )
             known = (*read.context.conditions, *read.context.requirements)
             if read.buffer not in site.program.inputs or not holds(conjunction(bounds), read.context.ranges, known):
-                advice = f'Try s.reindex("{site.node.name}", "{read.buffer.name}").'
+                advice = _advice(site, Load(read.buffer, read.indices))
                 raise refusal(action, site, f"Spare instances might read outside {read.buffer.name}.", advice)
 
 
-def _check_spare_results(site: Site[Block], spare: Sequence[Expr], action: str) -> None:
-    store = site.node.store
+def _check_target(site: Site[Block], action: str) -> None:
+    store, context = site.node.store, site.context.inside(site.node)
     assert store
+    bounds = (c for value, n in zip(store.indices, store.buffer.shape, strict=True) for c in in_range(value, 0, n))
+    if not holds(conjunction(bounds), context.ranges, (*context.conditions, *context.requirements)):
+        raise refusal(action, site, "Spare results need somewhere to go.", _advice(site, store.target))
+
+
+def _check_spare_results(site: Site[Block], spare: Sequence[Expr], action: str) -> None:
+    store, context = site.node.store, site.context.inside(site.node)
+    assert store
+    if store.buffer in site.program.arguments:
+        raise refusal(action, site, "Spare results need somewhere to go.", _advice(site, store.target))
     private = dict(site.context.private).get(store.buffer.name, 0)
-    context = site.context.inside(site.node)
-    bounds = conjunction(
-        c for value, n in zip(store.indices, store.buffer.shape, strict=True) for c in in_range(value, 0, n)
-    )
-    if store.buffer in site.program.arguments or not holds(bounds, context.ranges, context.conditions):
-        advice = f'Try s.reindex("{site.node.name}", "{store.buffer.name}").'
-        raise refusal(action, site, "Spare results need somewhere to go.", advice)
     write = Access(store.buffer, store.indices, True, context.given(negation(conjunction(spare))))
     owner = next((outer for outer in site.path if store.buffer in getattr(outer.node, "temporaries", ())), None)
     everything = owner.accesses if owner else accesses(site.program.body, program_context(site.program))

@@ -22,7 +22,8 @@ SYMBOLS = {"add": "+", "sub": "-"}
 
 _UNITS = 2
 """Vector multiply-adds, and loads, that a core starts in a cycle."""
-_LATENCY = 4
+_LATENCY = 4.6
+"""Four cycles on most cores, but a tile that only just covers them stalls on every hiccup."""
 _NAME = re.compile(r"outer_(add|sub)_([a-z]+\d+)_([1-9]\d?)x([1-9]\d?)x(2|4|8|16)")
 
 
@@ -40,7 +41,7 @@ def tile_shapes(target: Target) -> list[tuple[int, int]]:
 def tile_cycles(dtype: DType, rows: int, vectors: int) -> float:
     """Bound by the multipliers, by the loads, or by the latency of one accumulator's chain."""
     multiplies = rows * vectors * (1 if is_float(dtype) else dtype.itemsize // 2)
-    return max(multiplies / _UNITS, (rows + vectors) / _UNITS, _LATENCY) + (rows + vectors) / 16
+    return max(multiplies / _UNITS, (rows + vectors) / _UNITS, _LATENCY) + (rows + 2 * vectors) / 16
 
 
 @cache

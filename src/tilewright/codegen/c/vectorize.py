@@ -16,6 +16,7 @@ from tilewright.ir.expr import (
     Cast,
     Constraint,
     Load,
+    Op,
     at_least,
     can_fail,
     conjunction,
@@ -24,7 +25,7 @@ from tilewright.ir.index import ZERO, Atom, Compound, Expr, Index, atom_variable
 from tilewright.ir.nests import variable_bounds
 from tilewright.ir.node import Node, find
 from tilewright.ir.reductions import Reduction, reduction_of
-from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Store, read_by, statements, temporaries_of
+from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Store, read_by, statements, temporaries_of, touched_by
 from tilewright.ir.substitute import fold
 from tilewright.lower.tighten import SHORT_VECTOR_LOOP
 from tilewright.lower.unroll import simplified
@@ -147,11 +148,19 @@ def _steady(loop: Loop, ranges: Ranges) -> _Steady:
     return _Steady(simplify(greatest(axis.start, *starts), ranges), simplify(least(axis.stop, *stops), ranges), body)
 
 
+def _lane_count(writer: Writer, loop: Loop, widest: int) -> int:
+    """A copy of less than one vector is cheaper in narrow moves than in a masked one."""
+    lanes, extent = writer.target.vector_bytes // widest, loop.axes[0].extent.constant
+    if extent and extent < lanes and not find(Op, loop) and touched_by(loop).isdisjoint(writer.variables):
+        return extent & -extent
+    return lanes
+
+
 class VectorLoop:
     def __init__(self, writer: Writer, loop: Loop) -> None:
         self.writer, self.loop, self.axis = writer, loop, loop.axes[0]
         widest = max(_widest(loop, loop, {**writer.ranges, **ranges_of(loop.axes)}), default=4)
-        self.vectors = Vectors(writer.prelude, writer.target.vector_bytes // widest)
+        self.vectors = Vectors(writer.prelude, _lane_count(writer, loop, widest))
         self.mask_dtype: DType = mask_type(widest)
         self.steady = _steady(loop, writer.ranges)
         private = {buffer.name for buffer in temporaries_of(loop)}
