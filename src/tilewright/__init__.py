@@ -2,8 +2,9 @@
 
 from tilewright.api.function import Function, jit
 from tilewright.api.kernel import Kernel
-from tilewright.api.programs import blocks, build, parse, program
+from tilewright.api.programs import blocks, build, dataflow, parse, program
 from tilewright.api.report import Report
+from tilewright.auto.options import Tiles
 from tilewright.errors import Error, ScheduleError
 from tilewright.ir.program import Program
 from tilewright.language.tensor import Tensor
@@ -20,9 +21,11 @@ __all__ = [
     "Schedule",
     "ScheduleError",
     "Tensor",
+    "Tiles",
     "Trace",
     "blocks",
     "build",
+    "dataflow",
     "host_target",
     "jit",
     "parse",

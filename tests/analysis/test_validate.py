@@ -66,7 +66,7 @@ def test_a_decorated_function_nests_opaque_and_schedulable_blocks():
     "old, new, problem",
     [
         (", where=3 * outer + inner < 8", "", "takes i out of its range, at i=8"),
-        ("inner < 8)", "inner < 7)", "never runs the instance i=7"),
+        ("inner < 8", "inner < 7", "never runs the instance i=7"),
         ("spatial(3 * outer", "spatial(2 * outer", "runs the instance i=[24], k=. more than once"),
         ("tw.reduce(step", "tw.spatial(step", r"declares k as spatial, but Y\[\d\] is written at"),
         ("tw.vectorized(6)", "tw.parallel(6)", "loop step cannot be parallel"),

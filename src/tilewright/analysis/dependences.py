@@ -114,15 +114,20 @@ class Pair:
     def primed_time(self, time: Time) -> list[Index]:
         return [self.primed(value) for value in time]
 
+    @cached_property
+    def meeting(self) -> tuple[Expr, ...]:
+        """The conditions for both to run, on the same element."""
+        first, second = self.first, self.second
+        subscripts = zip(first.indices, second.indices, strict=True) if self.same_element else ()
+        same = [equal(a, self.primed(b)) for a, b in subscripts if not has_data(a) and not has_data(b)]
+        return *same, *dict.fromkeys((*first.context.constraints, *map(self.primed, second.context.constraints)))
+
     def conflict(self, *conditions: Expr) -> Conflict | None:
         """Two instances that touch the same element and meet these conditions, if there are any."""
         if FALSE in conditions:
             return None
         first, second = self.first, self.second
-        subscripts = zip(first.indices, second.indices, strict=True) if self.same_element else ()
-        meet = [equal(a, self.primed(b)) for a, b in subscripts if not has_data(a) and not has_data(b)]
-        places = (*first.context.constraints, *map(self.primed, second.context.constraints))
-        found = solve((*conditions, *meet, *dict.fromkeys(places), *first.context.requirements))
+        found = solve((*conditions, *self.meeting, *first.context.requirements))
         if found is None:
             return None
         sizes = first.context.sizes

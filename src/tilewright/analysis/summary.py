@@ -1,16 +1,14 @@
 """What a report says about a scheduled program."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from textwrap import indent
 
+from tilewright.analysis.bands import Band, band_at
 from tilewright.analysis.counting import instance_count
-from tilewright.analysis.dependences import carried, pairs, precedes
+from tilewright.analysis.kinds import CONCURRENT
 from tilewright.ir.accesses import accesses, program_context
-from tilewright.ir.expr import less
-from tilewright.ir.index import index
-from tilewright.ir.nests import axes_of, perfect_nest
 from tilewright.ir.notation import expr_text, index_text
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites, top_sites
@@ -21,24 +19,24 @@ from tilewright.ir.stmt import Block, If, Loop, Stmt, statements
 class Summary:
     intrinsics: tuple[str, ...]
     schedule_tree: str
-    traffic: Mapping[str, int]
+    copies: Mapping[str, Mapping[str, int]]
+    """The bytes that each copy block reads, by the memories that it copies from and to."""
 
 
 def summarize(program: Program) -> Summary:
     blocks = [site.node for site in sites(program, Block)]
     names = dict.fromkeys(block.intrinsic.name for block in blocks if block.intrinsic)
-    return Summary(tuple(names), schedule_tree(program), traffic(program))
+    return Summary(tuple(names), schedule_tree(program), copied_bytes(program))
 
 
-def traffic(program: Program) -> dict[str, int]:
-    """The bytes that copy blocks read, by the memories that they copy from and to."""
-    moved: Counter[str] = Counter()
+def copied_bytes(program: Program) -> dict[str, dict[str, int]]:
+    moved: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for access in accesses(program.body, program_context(program)):
         block = access.context.block
         if block and block.copy and block.store and not access.write:
             link = f"{access.buffer.memory}->{block.store.buffer.memory}"
-            moved[link] += instance_count(access.context, program.hints) * access.buffer.dtype.itemsize
-    return dict(moved)
+            moved[block.name][link] += instance_count(access.context, program.hints) * access.buffer.dtype.itemsize
+    return {name: dict(+links) for name, links in moved.items()}
 
 
 def schedule_tree(program: Program) -> str:
@@ -78,13 +76,11 @@ def _sequence(children: Sequence[Site[Stmt]]) -> list[str]:
 def _node(site: Site[Stmt]) -> list[str]:
     node, inner = site.node, list(site.children())
     if isinstance(node, Loop):
-        loops = perfect_nest(node)[0]
-        while len(loops) > 1 and not _permutable(site, loops):
-            loops.pop()
-        last = site
-        for _ in loops[1:]:
+        band, last = band_at(Site(site.program, node, site.parent, site.branch, site.position)), site
+        for _ in band.loops[1:]:
             last = next(last.children())
-        return _nested(f"band: {', '.join(_members(site, loops))}; permutable", _sequence(list(last.children())))
+        heading = f"band: {', '.join(_members(band))}; permutable; options: {_options(band)}"
+        return _nested(heading, _sequence(list(last.children())))
     if isinstance(node, Block) and not _blocks_in(*node.body):
         bindings = ", ".join(map(index_text, node.bindings.values()))
         partial = f" where {' and '.join(map(expr_text, node.predicate))}" if node.predicate else ""
@@ -94,20 +90,15 @@ def _node(site: Site[Stmt]) -> list[str]:
     return _nested(f"guard: {expr_text(node.condition)}" if isinstance(node, If) else "mark: while", _sequence(inner))
 
 
-def _members(site: Site[Stmt], loops: Sequence[Loop]) -> Iterator[str]:
-    for loop in loops:
-        coincident = not carried(site.accesses, len(site.context.axes), loop.names)
-        flags = ["coincident"] * coincident + [loop.thread or loop.kind] * (loop.kind != "serial")
+def _members(band: Band) -> Iterator[str]:
+    for loop, coincident in zip(band.loops, band.coincident, strict=True):
+        flags = ["coincident"] * coincident + [loop.thread or loop.kind] * (loop.kind in CONCURRENT)
         extents = " x ".join(index_text(axis.extent) for axis in loop.axes)
         yield f"{'*'.join(loop.names)} ({', '.join([extents, *flags])})"
 
 
-def _permutable(site: Site[Stmt], loops: Sequence[Loop]) -> bool:
-    """Whether no dependence runs backwards along any of the loops."""
-    time = [index(axis.name) for axis in axes_of(loops)]
-    for pair in pairs(site.accesses, len(site.context.axes)):
-        later = pair.primed_time(time)
-        backwards = (less(b, a) for a, b in zip(time, later, strict=True))
-        if not pair.commutes(site.program.strict) and any(pair.conflict(precedes(time, later), c) for c in backwards):
-            return False
-    return True
+def _options(band: Band) -> str:
+    shapes = {"unrolled": "unroll", "guarded": "keep bounds"}
+    options = [f"{loop.part} of {loop.name}" for loop in band.loops if loop.part]
+    options += [f"{shapes[loop.kind]} {loop.name}" for loop in band.loops if loop.kind in shapes]
+    return ", ".join(options) or "none"

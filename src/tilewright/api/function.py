@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, overload
+from typing import Any, TypedDict, Unpack, overload
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
@@ -15,6 +15,7 @@ from tilewright.api.kernel import Kernel
 from tilewright.api.lock import compiler_lock
 from tilewright.api.pipeline import check_target, compile_automatically
 from tilewright.api.sizes import Dimension, SizeHistory, dimensions
+from tilewright.auto.options import DEFAULTS, Options, Tiles
 from tilewright.errors import Error
 from tilewright.ir.calls import Array, dense_strides
 from tilewright.ir.index import index
@@ -38,6 +39,7 @@ class Definition:
     function: Callable[..., Any]
     dynamic: bool = False
     strict: bool = False
+    options: Options = DEFAULTS
     frozen: dict[str, Array] = field(default_factory=dict)
 
     @property
@@ -127,7 +129,8 @@ class Function(Dispatcher):
         sizes = dimensions(arguments)
         history = self._history.including(sizes)
         translation = self._definition.translate(arguments, history.restless.intersection(sizes))
-        kernel = compile_automatically(translation.program, self._interface(translation), self._definition.frozen)
+        frozen, options = self._definition.frozen, self._definition.options
+        kernel = compile_automatically(translation.program, self._interface(translation), frozen, options)
         self._history, self._kernels = history, (kernel, *self._kernels[: MAX_KERNELS - 1])
         route(self, self.__signature__, [kernel._executable.launcher for kernel in _by_preference(self._kernels)])
         return kernel
@@ -142,35 +145,55 @@ class Function(Dispatcher):
         return Interface(self.__signature__, places, tuple(translation.guards))
 
 
-def define(function: Callable[..., Any], dynamic: bool, strict: bool) -> Definition:
+def define(function: Callable[..., Any], dynamic: bool, strict: bool, options: Options = DEFAULTS) -> Definition:
     """A function that is jitted already keeps its frozen arrays and the options that it has turned on."""
     for option, value in ("dynamic", dynamic), ("strict", strict):
         if not isinstance(value, bool):
             raise Error(f"{option} must be True or False, but it is {value!r}")
     if isinstance(function, Function):
         known = function._definition
-        return replace(known, dynamic=dynamic or known.dynamic, strict=strict or known.strict)
+        options = known.options if options == DEFAULTS else options
+        return replace(known, dynamic=dynamic or known.dynamic, strict=strict or known.strict, options=options)
     if not inspect.isfunction(function):
         raise Error(f"expected a function defined with def, but got {function!r}")
-    return Definition(function, dynamic, strict)
+    return Definition(function, dynamic, strict, options)
+
+
+class JitOptions(TypedDict, total=False):
+    target: str
+    dynamic: bool
+    strict: bool
+    fusion: str
+    tiles: str | Tiles
 
 
 @overload
-def jit(function: Callable[..., Any], /, *, target: str = ..., dynamic: bool = ..., strict: bool = ...) -> Function: ...
+def jit(function: Callable[..., Any], /, **options: Unpack[JitOptions]) -> Function: ...
 @overload
-def jit(*, target: str = ..., dynamic: bool = ..., strict: bool = ...) -> Callable[[Callable[..., Any]], Function]: ...
+def jit(**options: Unpack[JitOptions]) -> Callable[[Callable[..., Any]], Function]: ...
 def jit(
-    function: Callable[..., Any] | None = None, /, *, target: str = "cpu", dynamic: bool = False, strict: bool = False
+    function: Callable[..., Any] | None = None,
+    /,
+    *,
+    target: str = "cpu",
+    dynamic: bool = False,
+    strict: bool = False,
+    fusion: str = "auto",
+    tiles: str | Tiles = "auto",
 ) -> Function | Callable[[Callable[..., Any]], Function]:
     """Compiles a function of plain loops over NumPy arrays when it is called. Also a decorator.
 
     `dynamic` compiles once for all sizes, taking the first ones as a hint. `strict` keeps the order and the
-    rounding of every floating-point operation.
+    rounding of every floating-point operation. `fusion` is "none", "maximal", "parallel" or "tiles", and `tiles`
+    is a `tw.Tiles` or the name of a shape.
     """
     check_target(target)
-    if function is None:
-        return functools.partial(jit, target=target, dynamic=dynamic, strict=strict)
-    return Function(define(function, dynamic, strict))
+    options = Options(fusion, tiles if isinstance(tiles, Tiles) else Tiles(tiles))
+
+    def decorate(function: Callable[..., Any]) -> Function:
+        return Function(define(function, dynamic, strict, options))
+
+    return decorate if function is None else decorate(function)
 
 
 def _by_preference(kernels: tuple[Kernel, ...]) -> list[Kernel]:

@@ -53,7 +53,7 @@ class Kernel(Dispatcher):
             trace=str(plan.trace),
             intrinsics=summary.intrinsics,
             schedule_tree=summary.schedule_tree,
-            traffic=summary.traffic,
+            copies=summary.copies,
             workspace_bytes=self._executable.workspace_bytes,
             threads=self._threads,
         )

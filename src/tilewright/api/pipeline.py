@@ -7,6 +7,7 @@ from tilewright.analysis.normalize import normalize
 from tilewright.analysis.validate import validate
 from tilewright.api.kernel import Kernel
 from tilewright.auto.default import Plan, default_schedule
+from tilewright.auto.options import Options
 from tilewright.codegen.c.module import emit
 from tilewright.errors import Error
 from tilewright.ir.calls import Array
@@ -24,13 +25,13 @@ def check_target(target: object) -> None:
         raise Error(f"the target {target!r} is not supported; the only one is 'cpu'")
 
 
-def compile_automatically(flat: Program, interface: Interface, frozen: Mapping[str, Array]) -> Kernel:
+def compile_automatically(flat: Program, interface: Interface, frozen: Mapping[str, Array], options: Options) -> Kernel:
     """Normalizes and schedules what the front end made."""
 
     def plan(target: Target) -> Plan:
-        return default_schedule(normalize(flat), target, frozenset(frozen))
+        return default_schedule(normalize(flat), target, frozenset(frozen), options)
 
-    return _compile(flat, "default schedule", plan, interface, frozen)
+    return _compile(flat, f"default schedule with {options}", plan, interface, frozen)
 
 
 def compile_as_scheduled(program: Program, interface: Interface) -> Kernel:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable
 from inspect import Parameter, Signature
 from typing import Any, overload
 
+from tilewright.analysis.dataflow import program_dataflow
 from tilewright.analysis.normalize import normalize
 from tilewright.analysis.validate import validate
 from tilewright.api.function import define
@@ -15,6 +16,7 @@ from tilewright.errors import Error
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.program import REQUIRED, Program
 from tilewright.language.dialect.parser import Parsed, parse_function, parse_text
+from tilewright.polyhedra.scop import Dataflow
 from tilewright.runtime.interface import Interface, name_arguments
 from tilewright.targets.tiles import builtin_intrinsic
 
@@ -56,6 +58,14 @@ def build(program: Program, *, target: str = "cpu") -> Kernel:
         raise Error(f"tw.build takes a program, such as a schedule's .program, but got {type(program).__name__}")
     with compiler_lock():
         return compile_as_scheduled(program, Interface(_signature(program)))
+
+
+def dataflow(program: Program) -> Dataflow:
+    """The exact flow, anti and output dependences between a program's block instances, and what is live in and out."""
+    if not isinstance(program, Program):
+        raise Error(f"tw.dataflow takes what tw.program or tw.parse returns, but got {type(program).__name__}")
+    with compiler_lock():
+        return program_dataflow(program)
 
 
 def _lookup(intrinsics: Iterable[Intrinsic]) -> Callable[[str], Intrinsic | None]:

@@ -1,5 +1,6 @@
 """What the compiler did to a kernel, for people and for programs."""
 
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from html import escape
@@ -16,19 +17,25 @@ class Report:
     """The schedule's steps, as Python."""
     intrinsics: tuple[str, ...]
     schedule_tree: str
-    traffic: Mapping[str, int]
-    """The bytes that one call copies, by `source->destination`."""
+    copies: Mapping[str, Mapping[str, int]]
+    """The bytes that each copy block reads in one call, by `source->destination` memory."""
     workspace_bytes: int
     threads: int
     trials: int = 0
     """The number of measurements behind this schedule."""
+
+    @property
+    def traffic(self) -> dict[str, int]:
+        """The same for all copy blocks together."""
+        return dict(sum(map(Counter, self.copies.values()), Counter[str]()))
 
     def to_dict(self) -> dict[str, Any]:
         """The same facts, ready for JSON."""
         return vars(self) | {
             "notes": list(self.notes),
             "intrinsics": list(self.intrinsics),
-            "traffic": dict(self.traffic),
+            "traffic": self.traffic,
+            "copies": {name: dict(links) for name, links in self.copies.items()},
         }
 
     def __repr__(self) -> str:

@@ -41,11 +41,10 @@ def factors(site: Site[Block]) -> tuple[str, Load, Expr, Expr] | None:
         return None
     match reduction.term:
         case Op("mul", (first, second)) if not any(map(has_data, find(Index, store))):
-            if store.buffer.name not in read_by(reduction.term):
-                resolve = site.context.inside(site.node).resolve
-                target = resolve(store.target)
-                assert isinstance(target, Load)
-                return reduction.combiner, target, resolve(first), resolve(second)
+            resolve = site.context.inside(site.node).resolve
+            target = resolve(store.target)
+            assert isinstance(target, Load)
+            return reduction.combiner, target, resolve(first), resolve(second)
     return None
 
 
@@ -66,7 +65,13 @@ def mappings(planner: Planner, site: Site[Block], axes: Sequence[Axis]) -> Itera
         reducing = [axis for axis in axes if axis not in spatial]
         if not planner.program.strict:
             reducing.sort(key=partial(_step, planner, scalar), reverse=True)
-        if columns and reducing and read_by(vector):
+        # Packing a factor pays only if it is frozen, or is used for several rows.
+        if (
+            columns
+            and reducing
+            and read_by(vector)
+            and (rows or (planner.frozen and read_by(vector) <= planner.frozen))
+        ):
             for fused in dict.fromkeys((len(columns), 1)):
                 batch = [axis for axis in spatial if axis not in (*rows, *columns[-fused:])]
                 yield Mapping(

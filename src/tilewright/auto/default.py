@@ -3,9 +3,16 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from tilewright.auto.loops import schedule_loops
+from tilewright.auto.bands import tile_bands
+from tilewright.auto.fusion import fuse_after_tiling, inline_producers, shrink_temporaries
+from tilewright.auto.options import DEFAULTS, Options
 from tilewright.auto.planner import Planner
+from tilewright.auto.plans import plan_regions
+from tilewright.auto.points import shape_points
+from tilewright.auto.shaping import shape_tiles
+from tilewright.auto.splitting import split_index_sets
 from tilewright.auto.tensorize import tensorize_contractions
+from tilewright.auto.threads import share_loops
 from tilewright.ir.program import Program
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import Trace
@@ -20,8 +27,25 @@ class Plan:
     """The decisions and their reasons."""
 
 
-def default_schedule(program: Program, target: Target, frozen: Collection[str] = ()) -> Plan:
-    planner = Planner(Schedule(program), target, frozenset(frozen))
-    tensorize_contractions(planner)
-    schedule_loops(planner)
-    return Plan(planner.program, planner.schedule.trace, tuple(planner.notes))
+RULES = (
+    inline_producers,
+    tensorize_contractions,
+    fuse_after_tiling,
+    split_index_sets,
+    plan_regions,
+    tile_bands,
+    shrink_temporaries,
+    shape_points,
+    shrink_temporaries,
+    shape_tiles,
+    share_loops,
+)
+
+
+def default_schedule(
+    program: Program, target: Target, frozen: Collection[str] = (), options: Options = DEFAULTS
+) -> Plan:
+    planner = Planner(Schedule(program), target, frozenset(frozen), options)
+    for rule in RULES:
+        rule(planner)
+    return Plan(planner.program, planner.schedule.trace, tuple(dict.fromkeys(planner.notes)))

@@ -1,7 +1,6 @@
 """The movement scheduler: the order, vectors and threads of a copy block's own loops."""
 
-from tilewright.auto.planner import Planner
-from tilewright.auto.tiling import FORK_CYCLES
+from tilewright.auto.planner import FORK_CYCLES, Planner
 from tilewright.ir.buffer import REGISTER
 from tilewright.ir.expr import Load
 from tilewright.ir.nests import axes_of

@@ -4,18 +4,22 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
+from tilewright.auto.options import Options
 from tilewright.errors import ScheduleError
 from tilewright.ir.calls import argument_strides
-from tilewright.ir.expr import Load
+from tilewright.ir.expr import Load, Op
 from tilewright.ir.index import ZERO, Index, evaluate, has_data, index
+from tilewright.ir.node import Node, find
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Block, Loop
+from tilewright.ir.stmt import Axis, Block, Loop, Stmt, Store, bodies
 from tilewright.ir.substitute import substitute
 from tilewright.schedule.handles import find_block, find_loop
 from tilewright.schedule.schedule import Schedule
 from tilewright.targets.target import Target
 
+FORK_CYCLES = 4000
+"""What it costs to start the other threads and wait for them."""
 UNKNOWN_EXTENT = 16
 """What a loop whose bounds depend on data is taken to run for."""
 
@@ -30,9 +34,12 @@ class Planner:
     schedule: Schedule
     target: Target
     frozen: frozenset[str]
+    options: Options
     notes: list[str] = field(default_factory=list)
     finished: set[str] = field(default_factory=set)
-    """The blocks whose loops a rule has dealt with."""
+    """The blocks whose innermost loops a rule has dealt with."""
+    tiles: set[str] = field(default_factory=set)
+    """The loops that count tiles. No later rule moves a loop across one."""
 
     @property
     def program(self) -> Program:
@@ -47,12 +54,21 @@ class Planner:
     @contextmanager
     def attempt(self) -> Iterator[Attempt]:
         """If a primitive refuses, all that was done inside is undone."""
-        before, outcome = (dict(vars(self.schedule)), list(self.notes), set(self.finished)), Attempt()
+        schedule, outcome = dict(vars(self.schedule)), Attempt()
+        before = list(self.notes), set(self.finished), set(self.tiles)
         try:
             yield outcome
         except ScheduleError as error:
-            vars(self.schedule).update(before[0])
-            self.notes, self.finished, outcome.refusal = before[1], before[2], str(error)
+            vars(self.schedule).update(schedule)
+            (self.notes, self.finished, self.tiles), outcome.refusal = before, str(error)
+
+    def is_open(self, site: Site[Stmt]) -> bool:
+        """Whether no rule has dealt with a block under the site."""
+        return not any(inner.node.name in self.finished for inner in site.below(Block))
+
+    def work(self, site: Site[Stmt]) -> float:
+        """A rough estimate of the cycles that one run of a statement takes."""
+        return _work(self, site.node)
 
     def number(self, value: Index) -> int:
         """At the hinted sizes."""
@@ -78,3 +94,43 @@ class Planner:
         """How many elements apart a variable's consecutive values are. Very many, if that varies."""
         step = self.offset(load).coefficient(name)
         return 1 << 20 if step is None else abs(step)
+
+
+_CHEAP = frozenset(
+    [
+        "add",
+        "sub",
+        "mul",
+        "neg",
+        "max",
+        "min",
+        "abs",
+        "lt",
+        "le",
+        "gt",
+        "ge",
+        "eq",
+        "ne",
+        "not",
+        "bitand",
+        "bitor",
+        "bitxor",
+        "maximum",
+        "minimum",
+    ]
+)
+
+
+def arithmetic_cycles(node: Node) -> float:
+    return sum(0.5 if op.name in _CHEAP else 5 if op.name in ("div", "sqrt") else 20 for op in find(Op, node))
+
+
+def _work(planner: Planner, node: Stmt) -> float:
+    if isinstance(node, Store):
+        return 1 + arithmetic_cycles(node)
+    if isinstance(node, Block) and node.intrinsic:
+        return node.intrinsic.cycles
+    inside = sum(_work(planner, child) for body in bodies(node) for child in body)
+    return (
+        inside * planner.extent(*node.axes) / (4 if node.kind == "vector" else 1) if isinstance(node, Loop) else inside
+    )

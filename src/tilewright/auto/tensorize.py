@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from tilewright.analysis.dependences import carried
 from tilewright.auto.contractions import factors, mappings
 from tilewright.auto.movement import schedule_copy
 from tilewright.auto.planner import Planner
@@ -25,50 +26,50 @@ _MAX_UNROLLED = 9
 
 
 def tensorize_contractions(planner: Planner) -> None:
+    """Takes each contraction that can have all its loops to itself."""
     for name in [site.node.name for site in sites(planner.program, Block) if factors(site)]:
-        with planner.attempt() as outcome:
-            _tensorize(planner, name)
-        if outcome.refusal:
-            planner.notes.append(f"{name} is not tensorized: {outcome.refusal.splitlines()[-1]}")
+        site = planner.block(name)
+        if name not in planner.finished and any(mappings(planner, site, axes_of(site.loops))):
+            with planner.attempt() as outcome:
+                tensorize(planner, name, planner.schedule.loops(name), planner.target.threads)
+            if outcome.refusal:
+                planner.notes.append(f"{name} is not tensorized as a whole: {outcome.refusal.splitlines()[-1]}")
 
 
-def _own_loops(planner: Planner, block: str) -> list[Loop]:
-    """Makes the block's nest perfect from as far out as possible, and returns the loops that it has to itself."""
-    for loop in planner.schedule.loops(block):
+def _own_loops(planner: Planner, block: str, candidates: Sequence[str]) -> list[Loop]:
+    """Gives the block a perfect nest, from as far out as its instances are independent but for the reduction."""
+    for position, name in enumerate(candidates):
+        site, root = planner.block(block), planner.loop(name)
+        if carried(site.accesses, len(root.context.axes), candidates[position:], lambda pair: pair.commutes(False)):
+            continue
         with planner.attempt() as outcome:
-            if perfect_nest(planner.loop(loop).node)[1] != (planner.block(block).node,):
-                planner.schedule.fission(loop, around=block)
+            if perfect_nest(root.node)[1] != (site.node,):
+                planner.schedule.fission(name, around=block)
         if not outcome.refusal:
-            break
-    loops: list[Loop] = []
-    for site in planner.block(block).scope[-2::-1]:
-        if not isinstance(site.node, Loop) or len(site.node.body) > 1:
-            break
-        loops.insert(0, site.node)
-    kinds = {iterator.name: iterator.kind for iterator in planner.block(block).node.iterators}
-    return loops[max((n + 1 for n, loop in enumerate(loops) if kinds.get(loop.name) == "ordered"), default=0) :]
+            return perfect_nest(planner.loop(name).node)[0]
+    return []
 
 
-def _best_tiling(planner: Planner, block: str, loops: Sequence[Loop]) -> Tiling | None:
-    candidates = (
-        t for mapping in mappings(planner, planner.block(block), axes_of(loops)) for t in tilings(planner, mapping)
+def _best_tiling(planner: Planner, block: str, loops: Sequence[Loop], threads: int) -> Tiling | None:
+    found = mappings(planner, planner.block(block), axes_of(loops))
+    return min(
+        (t for mapping in found for t in tilings(planner, mapping, threads)), key=lambda t: t.cycles, default=None
     )
-    return min(candidates, key=lambda tiling: tiling.cycles, default=None)
 
 
-def _tensorize(planner: Planner, block: str) -> None:
-    s, site = planner.schedule, planner.block(block)
-    if not any(mappings(planner, site, axes_of(site.loops))):
-        raise ScheduleError("no loop indexes the result and just one of the factors, or none reduces.")
-    loops = _own_loops(planner, block)
-    store = planner.block(block).node.store
-    assert store
-    for _, load, _, _ in padded_reads(store):
+def tensorize(planner: Planner, block: str, candidates: Sequence[str], threads: int) -> None:
+    """Maps a contraction's innermost loops, at most the `candidates`, onto register tiles."""
+    s, loops = planner.schedule, _own_loops(planner, block, candidates)
+    site = planner.block(block)
+    if not any(mappings(planner, site, axes_of(loops))):
+        raise ScheduleError("its rows, columns and reduction depend on each other or on other statements.")
+    assert site.node.store
+    for _, load, _, _ in padded_reads(site.node.store):
         with planner.attempt():
             outer = s.loops(block)[: -len(loops)]
             schedule_copy(planner, s.cache_padded(block, load.buffer.name, at=outer[-1] if outer else None))
-    if (tiling := _best_tiling(planner, block, loops)) is None:
-        raise ScheduleError("its loops cannot be separated from the statements around it.")
+    if (tiling := _best_tiling(planner, block, loops, threads)) is None:
+        raise ScheduleError("no tile fits the caches.")
     _apply(planner, block, loops, tiling)
 
 
@@ -126,7 +127,7 @@ def _apply(planner: Planner, block: str, loops: Sequence[Loop], tiling: Tiling) 
         if count > _MAX_UNROLLED:
             break
         s.unroll(name)
-    if tiling.parallel and not any(planner.loop(name).node.kind == "parallel" for name in context):
+    if tiling.parallel:
         s.parallel(s.fuse(*tasks) if len(tasks) > 1 else tasks[0])
     planner.finished.add(block)
     planner.notes.append(_note(planner, block, tiling, vector_at is None))

@@ -5,15 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.auto.contractions import Mapping
-from tilewright.auto.planner import Planner
+from tilewright.auto.planner import FORK_CYCLES, Planner
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Expr
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Axis, read_by
 from tilewright.targets.tiles import tile_cycles, tile_shapes
 
-FORK_CYCLES = 4000
-"""What it costs to start the other threads and wait for them."""
 _TASK_CYCLES = 200
 _L2_SHARE = 0.55
 """How much of the second level cache a packed block may take."""
@@ -78,8 +76,8 @@ def is_packed_whole(planner: Planner, mapping: Mapping) -> bool:
     return is_frozen(planner, mapping.scalar) or (not mapping.batch and planner.extent(*axes) <= largest)
 
 
-def tilings(planner: Planner, mapping: Mapping) -> Iterator[Tiling]:
-    """The candidates, each with an estimate of its time."""
+def tilings(planner: Planner, mapping: Mapping, threads: int) -> Iterator[Tiling]:
+    """The candidates, each with an estimate of its time on this many threads."""
     target, dtype = planner.target, mapping.target.dtype
     lanes, size = target.lanes(dtype), dtype.itemsize
     batch, m, n, k = (
@@ -100,8 +98,8 @@ def tilings(planner: Planner, mapping: Mapping) -> Iterator[Tiling]:
         for cut, depth, inside in _depths(planner, mapping.reducing):
             passes = _divided(k, inside)
             room = int(target.caches[1] * _L2_SHARE) // (inside * columns * size)
-            for column_tiles in _block_sizes(wide, room, target.threads):
-                for row_tiles in _block_sizes(tall, tall, target.threads)[: 1 if target.threads == 1 else None]:
+            for column_tiles in _block_sizes(wide, room, threads):
+                for row_tiles in _block_sizes(tall, tall, threads)[: 1 if threads == 1 else None]:
                     across, down = _divided(wide, column_tiles), _divided(tall, row_tiles)
                     a, b, c = m * k * size, k * wide * columns * size, m * n * size
                     near = target.caches[1] // 2
@@ -120,7 +118,7 @@ def tilings(planner: Planner, mapping: Mapping) -> Iterator[Tiling]:
                     )
                     work *= 1.02 if inside * rows * size > target.caches[0] // 2 else 1
                     serial = batch * (work + across * down * _TASK_CYCLES)
-                    share = _largest_share(batch, (wide, column_tiles), (tall, row_tiles), target.threads)
+                    share = _largest_share(batch, (wide, column_tiles), (tall, row_tiles), threads)
                     shared = serial * share + FORK_CYCLES
                     yield Tiling(
                         mapping,

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from functools import lru_cache
 from typing import Any, cast
 
 from tilewright.ir.dtypes import INT64, is_float, limits
@@ -39,51 +40,81 @@ def size_ranges(program: Program) -> dict[str, tuple[Index, Index]]:
 
 
 def interval(value: Index, ranges: Ranges) -> Interval:
-    return -_ceiling(-value, ranges), _ceiling(value, ranges)
-
-
-def _ceiling(value: Index, ranges: Ranges) -> float:
-    """An upper bound. Symbolic ranges are put in first, so that `n - i` is positive for `i < n`."""
-    symbolic = {a for a, f in value.terms if isinstance(a, str) and a in ranges and ranges[a][f > 0].terms}
-    if symbolic:
-        name = next(name for name in reversed(list(ranges)) if name in symbolic)
-        factor = dict(value.terms)[name]
-        return _ceiling(value + (ranges[name][factor > 0] - index(name)) * factor, ranges)
-    direct = value.offset + sum(factor * _atom_interval(atom, ranges)[factor > 0] for atom, factor in value.terms)
-    if len(value.terms) > 1:
-        for atom, factor in value.terms:
-            if isinstance(atom, Compound) and atom.form == ("min" if factor > 0 else "max"):
-                rest = value - of_atom(atom) * factor
-                return min(direct, *(_ceiling(rest + operand * factor, ranges) for operand in atom.indices))
-    return direct
+    return _bounds_for(ranges).interval(value)
 
 
 def _atom_interval(atom: Atom, ranges: Ranges) -> Interval:
-    if isinstance(atom, str):
-        if atom not in ranges:
-            return -math.inf, math.inf
-        low, high = ranges[atom]
-        floor = -_ceiling(-low, ranges) if low.terms else low.offset
-        return floor, _ceiling(high, ranges) if high.terms else high.offset
-    if atom.form == "data":
-        return value_interval(atom.operands[0], ranges)
-    parts = [interval(operand, ranges) for operand in atom.indices]
-    match atom.form:
-        case "min":
-            return min(low for low, _ in parts), min(high for _, high in parts)
-        case "max":
-            return max(low for low, _ in parts), max(high for _, high in parts)
-        case "%":
-            top = max(parts[1][1] - 1, 0)
-            return 0, min(top, parts[0][1]) if parts[0][0] >= 0 else top
-        case "//":
-            divisors = [max(bound, 1) for bound in parts[1]]
-            corners = [a if math.isinf(a) else a // b for a in parts[0] for b in divisors]
-        case _:
-            corners = [1]
-            for part in parts:
-                corners = [a * b if a and b else 0 for a in (min(corners), max(corners)) for b in part]
-    return min(corners), max(corners)
+    return _bounds_for(ranges).atom(atom)
+
+
+def _bounds_for(ranges: Ranges) -> "_Bounds":
+    return _bounds_of(tuple(ranges.items()))
+
+
+@lru_cache(maxsize=256)
+def _bounds_of(ranges: tuple[tuple[str, tuple[Index, Index]], ...]) -> "_Bounds":
+    return _Bounds(dict(ranges))
+
+
+class _Bounds:
+    """Symbolic ranges are put in first, so that `n - i` is positive for `i < n`.
+
+    Each `min` and `max` is a case distinction, and only a few are followed.
+    """
+
+    def __init__(self, ranges: Ranges) -> None:
+        self.ranges = ranges
+        self.innermost_first = list(ranges)[::-1]
+        self.atoms: dict[Atom, Interval] = {}
+
+    def interval(self, value: Index) -> Interval:
+        return -self.ceiling(-value), self.ceiling(value)
+
+    def ceiling(self, value: Index, cases: int = 2) -> float:
+        ranges = self.ranges
+        best = value.offset + sum(factor * self.atom(atom)[factor > 0] for atom, factor in value.terms)
+        if len(value.terms) < 2:
+            return best
+        symbolic = {a: f for a, f in value.terms if isinstance(a, str) and a in ranges and ranges[a][f > 0].terms}
+        if name := next((name for name in self.innermost_first if name in symbolic), None):
+            bound = ranges[name][symbolic[name] > 0]
+            if cases or not bound.compounds:
+                return min(best, self.ceiling(value + (bound - index(name)) * symbolic[name], cases))
+        for atom, factor in value.terms if cases else ():
+            if isinstance(atom, Compound) and atom.form in ("min", "max"):
+                rest, pick = value - of_atom(atom) * factor, min if (atom.form == "min") == (factor > 0) else max
+                return min(best, pick(self.ceiling(rest + operand * factor, cases - 1) for operand in atom.indices))
+        return best
+
+    def atom(self, atom: Atom) -> Interval:
+        if atom not in self.atoms:
+            self.atoms[atom] = self._atom(atom)
+        return self.atoms[atom]
+
+    def _atom(self, atom: Atom) -> Interval:
+        if isinstance(atom, str):
+            if atom not in self.ranges:
+                return -math.inf, math.inf
+            return -self.ceiling(-self.ranges[atom][0]), self.ceiling(self.ranges[atom][1])
+        if atom.form == "data":
+            return value_interval(atom.operands[0], self.ranges)
+        parts = [self.interval(operand) for operand in atom.indices]
+        match atom.form:
+            case "min":
+                return min(low for low, _ in parts), min(high for _, high in parts)
+            case "max":
+                return max(low for low, _ in parts), max(high for _, high in parts)
+            case "%":
+                top = max(parts[1][1] - 1, 0)
+                return 0, min(top, parts[0][1]) if parts[0][0] >= 0 else top
+            case "//":
+                divisors = [max(bound, 1) for bound in parts[1]]
+                corners = [a if math.isinf(a) else a // b for a in parts[0] for b in divisors]
+            case _:
+                corners = [1]
+                for part in parts:
+                    corners = [a * b if a and b else 0 for a in (min(corners), max(corners)) for b in part]
+        return min(corners), max(corners)
 
 
 def value_interval(value: Expr, ranges: Ranges) -> Interval:

@@ -1,5 +1,6 @@
 """The reference interpreter: slow, literal, and strict about what compiled code takes on trust."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -19,10 +20,13 @@ from tilewright.ir.substitute import Names
 Values = dict[str, int]
 
 
-def interpret(program: Program, *args: Any, **kwargs: Any) -> Any:
-    """Runs a program on its arguments, one iteration after another, and returns its results."""
-    arrays, sizes = calls.bind(program, calls.complete(program, args, kwargs))
-    machine = _Machine(arrays, sizes)
+def interpret(program: Program, *args: Any, traffic: Counter[str] | None = None) -> Any:
+    """Runs a program on its arguments, one iteration after another, and returns its results.
+
+    `traffic` counts the bytes that copy blocks read, by `source->destination` memory.
+    """
+    arrays, sizes = calls.bind(program, calls.complete(program, args, {}))
+    machine = _Machine(arrays, sizes, Counter() if traffic is None else traffic)
     with np.errstate(all="ignore"):
         for requirement in program.requirements:
             if not machine.value(requirement.condition, sizes):
@@ -33,7 +37,10 @@ def interpret(program: Program, *args: Any, **kwargs: Any) -> Any:
 
 
 class _Machine:
-    def __init__(self, arrays: dict[str, calls.Array], sizes: Values) -> None:
+    def __init__(self, arrays: dict[str, calls.Array], sizes: Values, traffic: Counter[str]) -> None:
+        self.traffic = traffic
+        self.destination: str | None = None
+        """The memory that the running copy block writes."""
         self.arrays = arrays
         self.sizes = sizes
         self.written: dict[str, set[tuple[int, ...]]] = {}
@@ -90,7 +97,9 @@ class _Machine:
         if not all(self.value(condition, inner) for condition in block.domain):
             return None
         self.declare(block.temporaries)
+        self.destination = block.store.buffer.memory if block.copy and block.store else None
         leaving = self.run(block.body, inner)
+        self.destination = None
         return None if leaving == block.name else leaving
 
     def number(self, value: Index, values: Values) -> int:
@@ -112,6 +121,8 @@ class _Machine:
                 place = self.place(buffer, indices, values)
                 if buffer.name in self.written and place not in self.written[buffer.name]:
                     raise Error(f"invalid program: {buffer.name}{list(place)} is read before it is written")
+                if self.destination:
+                    self.traffic[f"{buffer.memory}->{self.destination}"] += buffer.dtype.itemsize
                 return self.arrays[buffer.name][place]
             case Cast(dtype, inner):
                 return self.value(inner, values).astype(dtype)

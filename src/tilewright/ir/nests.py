@@ -7,7 +7,7 @@ from typing import Any
 from tilewright.ir.bounds import Ranges, extreme, simplify
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import TRUE, Constraint, Load, at_least, conjunction, conjuncts, in_range
-from tilewright.ir.index import Expr, Index, ceil_div, has_data, index
+from tilewright.ir.index import Compound, Expr, Index, ceil_div, has_data, index, of_atom
 from tilewright.ir.inits import reducing_variables
 from tilewright.ir.stmt import Axis, Block, Body, If, Iterator, Leave, Loop, Origin, Stmt, Store
 from tilewright.ir.substitute import Names, substitute
@@ -65,6 +65,16 @@ def bounding_axis(axis: Axis, over: Ranges, context: Ranges) -> tuple[Axis, tupl
     box = Axis(axis.name, simplify(start, context), simplify(stop, context))
     ranges = {**context, **over, axis.name: (box.start, box.stop - 1)}
     return box, undecided(in_range(index(axis.name), axis.start, axis.stop), ranges)
+
+
+def convex_parts(condition: Expr) -> Expr:
+    """`x < min(a, b)` as `x < a and x < b`."""
+    if isinstance(condition, Constraint) and not condition.equality:
+        for atom, factor in condition.index.terms:
+            if isinstance(atom, Compound) and atom.form == ("min" if factor > 0 else "max"):
+                rest = condition.index - of_atom(atom) * factor
+                return conjunction(convex_parts(at_least(rest + operand * factor, 0)) for operand in atom.indices)
+    return condition
 
 
 def bound_pairs(values: Iterable[Index], name: str) -> tuple[list[tuple[int, Index]], list[tuple[int, Index]]]:

@@ -52,6 +52,7 @@ LOOPS: dict[LoopKind, str] = {
     "vector": "tw.vectorized",
     "unrolled": "tw.unrolled",
     "thread": "tw.thread",
+    "guarded": "tw.guarded",
 }
 
 _ESCAPED = "_tw_"

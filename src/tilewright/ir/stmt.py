@@ -58,7 +58,8 @@ class Axis(Node):
         return self.stop - self.start
 
 
-LoopKind = Literal["serial", "parallel", "vector", "unrolled", "thread"]
+LoopKind = Literal["serial", "parallel", "vector", "unrolled", "thread", "guarded"]
+"""A `guarded` loop is a serial one inside which lowering leaves all bounds as they are."""
 
 
 @record
@@ -74,6 +75,8 @@ class Loop(Stmt):
     thread: str | None = None
     """The hardware axis of a `thread` loop, such as `threadIdx.x`."""
     temporaries: tuple[Buffer, ...] = ()
+    part: str | None = field(default=None, kw_only=True)
+    """For reports: which part of a peeled or separated loop this is."""
 
     @property
     def name(self) -> str:

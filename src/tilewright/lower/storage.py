@@ -9,7 +9,7 @@ from tilewright.ir.accesses import Access, accesses, by_buffer, program_context
 from tilewright.ir.bounds import extreme, simplify, size_ranges
 from tilewright.ir.buffer import Buffer, coordinate
 from tilewright.ir.calls import argument_strides
-from tilewright.ir.expr import Load, conjunction, in_range
+from tilewright.ir.expr import Load, can_fail, conjunction, in_range
 from tilewright.ir.footprint import span
 from tilewright.ir.index import ONE, ZERO, Index, greatest, has_data
 from tilewright.ir.node import rewrite
@@ -27,7 +27,7 @@ class Storage:
     """The stored coordinates of its first element, in terms of the loops around its declaration."""
 
     def element(self, indices: Sequence[Index]) -> Load:
-        stored = _stored(self.logical, indices)
+        stored = _stored(self.logical, indices) if self.buffer.shape else ()
         return Load(self.buffer, tuple(value - first for value, first in zip(stored, self.corner, strict=True)))
 
 
@@ -61,6 +61,8 @@ def plan_storage(program: Program) -> dict[str, Storage]:
         lengths = enumerate(_stored_shape(program, buffer))
         windows = [_window(found.get(name, []), axis, length) for axis, length in lengths]
         shape = tuple(simplify(greatest(extent, 0), size_ranges(program)) for _, extent in windows)
+        if all(extent == ONE for extent in shape) and not any(can_fail(*a.indices) for a in found.get(name, ())):
+            shape, windows = (), []
         stored = Buffer(name, buffer.dtype, shape, buffer.memory, strides=_strides(buffer, shape))
         plans[name] = Storage(buffer, stored, tuple(first for first, _ in windows))
     return plans

@@ -1,19 +1,22 @@
 """Turning guards into loop bounds, and moving the others out of the loops that they do not depend on."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.ir.bounds import Ranges, ranges_of, simplify, size_ranges
-from tilewright.ir.expr import FALSE, Constraint, at_least, conjunction, conjuncts, in_range
+from tilewright.ir.buffer import REGISTER
+from tilewright.ir.expr import FALSE, Constraint, Load, at_least, conjunction, conjuncts, in_range
 from tilewright.ir.index import Expr, Index, greatest, index, least
-from tilewright.ir.nests import bound_pairs, has_data_bounds, undecided, variable_bounds
+from tilewright.ir.nests import bound_pairs, convex_parts, has_data_bounds, undecided, variable_bounds
+from tilewright.ir.node import find
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, map_bodies, read_by
+from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, Store, map_bodies, read_by
 from tilewright.lower.flatten import when
 
-SHORT_VECTOR_LOOP = 256
-"""A vector loop of at most this constant extent is a tile: it keeps its shape, and its guards become masks."""
-_MAX_IMPLIED = 12
+_SHORT = 32
+"""A vector loop of at most this constant extent keeps its shape, and its guards become masks."""
+_MAX_IMPLIED = 24
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,9 @@ def tighten(program: Program) -> Program:
     return replace(program, body=_body(program.body, size_ranges(program), frozenset()).statements)
 
 
-def _body(body: Body, ranges: Ranges, lanes: frozenset[str]) -> _Guarded:
-    """`lanes` are the variables of enclosing vector loops, on which no bound may depend."""
-    parts = [part for node in body if (part := _statement(node, ranges, lanes)).body and FALSE not in part.guards]
+def _body(body: Body, ranges: Ranges, fixed: frozenset[str]) -> _Guarded:
+    """No bound may come from a condition on the `fixed` variables: those of vector loops and guarded nests."""
+    parts = [part for node in body if (part := _statement(node, ranges, fixed)).body and FALSE not in part.guards]
     if not parts:
         return _Guarded(())
     common = tuple(guard for guard in parts[0].guards if all(guard in part.guards for part in parts))
@@ -68,19 +71,21 @@ def _inequalities(conditions: Iterable[Expr]) -> list[Index]:
     return [value for c in constraints for value in [c.index, -c.index][: 1 + c.equality]]
 
 
-def _statement(node: Stmt, ranges: Ranges, lanes: frozenset[str]) -> _Guarded:
+def _statement(node: Stmt, ranges: Ranges, fixed: frozenset[str]) -> _Guarded:
     if isinstance(node, If) and not node.otherwise and not read_by(node.condition):
-        inner = _body(node.then, ranges, lanes)
-        own = [simplify(condition, ranges) for condition in conjuncts(node.condition)]
+        inner = _body(node.then, ranges, fixed)
+        own = [simplify(convex_parts(condition), ranges) for condition in conjuncts(node.condition)]
         return replace(inner, guards=conjuncts(*own, *inner.guards))
     if isinstance(node, Loop) and not has_data_bounds(node):
-        return _loop(node, ranges, lanes)
-    return _Guarded((map_bodies(node, lambda body: _body(body, ranges, lanes).statements),))
+        return _loop(node, ranges, fixed)
+    return _Guarded((map_bodies(node, lambda body: _body(body, ranges, fixed).statements),))
 
 
-def _loop(loop: Loop, ranges: Ranges, lanes: frozenset[str]) -> _Guarded:
+def _loop(loop: Loop, ranges: Ranges, fixed: frozenset[str]) -> _Guarded:
     inside = {**ranges, **ranges_of(loop.axes)}
-    inner = _body(loop.body, inside, lanes.union(loop.names) if loop.kind == "vector" else lanes)
+    if loop.kind == "guarded":
+        fixed = fixed.union(axis.name for axis in find(Axis, loop))
+    inner = _body(loop.body, inside, fixed.union(loop.names) if loop.kind == "vector" else fixed)
     outside = tuple(guard for guard in inner.guards if guard.variables.isdisjoint(loop.names))
     guards = [guard for guard in inner.guards if guard not in outside]
     known = [*guards, *inner.implied]
@@ -90,7 +95,7 @@ def _loop(loop: Loop, ranges: Ranges, lanes: frozenset[str]) -> _Guarded:
         values = _inequalities([*limits, *in_range(index(axis.name), axis.start, axis.stop)])
         known = [*(c for c in known if axis.name not in c.variables), *_eliminate(values, axis.name)]
         if not _keeps_its_shape(loop):
-            usable = [condition for condition in limits if condition.variables.isdisjoint(lanes)]
+            usable = [condition for condition in limits if condition.variables.isdisjoint(fixed)]
             guards = [guard for guard in guards if guard not in usable]
             axis = _bounded(axis, _inequalities(usable), ranges)
         axes.insert(0, axis)
@@ -103,13 +108,16 @@ def _loop(loop: Loop, ranges: Ranges, lanes: frozenset[str]) -> _Guarded:
 
 def _keeps_its_shape(loop: Loop) -> bool:
     extent = loop.axes[0].extent.constant
-    is_tile = loop.kind == "vector" and extent is not None and extent <= SHORT_VECTOR_LOOP
-    return is_tile or loop.kind == "unrolled" or len(loop.axes) > 1
+    if loop.kind == "vector" and extent is not None:
+        buffers = (*(load.buffer for load in find(Load, loop)), *(store.buffer for store in find(Store, loop)))
+        return extent <= _SHORT or any(buffer.memory == REGISTER for buffer in buffers)
+    return loop.kind == "unrolled" or len(loop.axes) > 1
 
 
 def _eliminate(values: Iterable[Index], name: str) -> list[Expr]:
     lower, upper = bound_pairs(values, name)
-    return [at_least(high * a, low * b) for a, low in lower for b, high in upper]
+    gaps = (high * a - low * b for a, low in lower for b, high in upper)
+    return _weakest([[at_least(gap // (math.gcd(*(factor for _, factor in gap.terms)) or 1), 0) for gap in gaps]])
 
 
 def _bounded(axis: Axis, values: Iterable[Index], ranges: Ranges) -> Axis:

@@ -4,6 +4,7 @@ Answers are exact for quasi-affine conditions. Anything else is relaxed, so that
 a condition on data may hold or not, and a product or a loaded index may be any integer.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
@@ -153,6 +154,15 @@ def solve(conditions: Iterable[Expr]) -> dict[str, int] | None:
     system = _System(conditions, (), isl.Context())
     point = system.search(system.convex(system.root), system.root.choices)
     return None if point is None else dict(zip(system.names, point[1:], strict=False))
+
+
+def minimum(value: Index, conditions: Iterable[Expr]) -> float:
+    """The least value where the conditions hold: infinity if they never do, and minus infinity if there is none."""
+    points = _set([equal(index("least'"), value), *conditions], ["least'"], isl.Context())
+    if points.is_empty():
+        return math.inf
+    least = points.dim_min_val(0)
+    return least.to_python() if least.is_int() else -math.inf
 
 
 def uncovered(needed: Iterable[Expr], covers: Iterable[Iterable[Expr]], shared: Sequence[str]) -> dict[str, int] | None:

@@ -12,7 +12,7 @@ from tilewright.analysis.explain import reversal_text
 from tilewright.ir.accesses import Access
 from tilewright.ir.bounds import Ranges, extreme, ranges_of, simplify, size_ranges
 from tilewright.ir.expr import conjuncts, equal, in_range, is_affine
-from tilewright.ir.index import ZERO, Compound, Expr, Index, greatest, index, least
+from tilewright.ir.index import ZERO, Atom, Expr, Index, greatest, index, least
 from tilewright.ir.nests import undecided
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
@@ -157,6 +157,7 @@ def _basis(time: Sequence[Index], axes: Sequence[Axis]) -> dict[int, list[Fracti
 
 def _inverted(item: _Timed, counters: Sequence[Index]) -> tuple[dict[str, Index], list[Expr]]:
     """The old loop variables in terms of the new, and the conditions under which an instance has this time."""
+    item, ties = _with_tile_variables(item)
     basis, count = _basis(item.time, item.axes), len(item.axes)
     identity = [[Fraction(row == column) for column in range(count)] for row in range(count)]
     inverse = _reduced([row + unit for row, unit in zip(basis.values(), identity, strict=True)], count)
@@ -171,18 +172,24 @@ def _inverted(item: _Timed, counters: Sequence[Index]) -> tuple[dict[str, Index]
         conditions.append(equal(total % scale, 0))
     for position, value in enumerate(item.time):
         if position not in basis:
-            conditions += _same(counters[position], substitute(value, values))
-    for axis in item.axes:
-        conditions += in_range(values[axis.name], substitute(axis.start, values), substitute(axis.stop, values))
-    return values, conditions
+            conditions.append(equal(counters[position], substitute(value, values)))
+    return values, [*conditions, *(substitute(condition, values) for condition in ties)]
 
 
-def _same(counter: Index, value: Index) -> Sequence[Expr]:
-    """A tile's number is tied to its points by inequalities, which can become loop bounds."""
-    match value.terms:
-        case [(Compound("//", (Index() as inner, Index((), size))), 1)]:
-            return in_range(inner - (counter - value.offset) * size, 0, size)
-    return [equal(counter, value)]
+def _with_tile_variables(item: _Timed) -> tuple[_Timed, list[Expr]]:
+    """Makes each quotient in a time a variable, if the time then determines it.
+
+    Also gives the old loops' bounds, and the inequalities that tie each new variable to its points.
+    """
+    bounds = [c for axis in item.axes for c in in_range(index(axis.name), axis.start, axis.stop)]
+    atoms = dict.fromkeys(atom for value in item.time for atom in value.compounds if atom.form == "//")
+    tiles: dict[Atom, Index] = {atom: index(f"tile{n}'") for n, atom in enumerate(atoms)}
+    axes = (*item.axes, *(Axis(str(tile.name), ZERO, ZERO) for tile in tiles.values()))
+    time = tuple(value.replace_atoms(tiles.get) for value in item.time)
+    if len(_basis(time, axes)) < len(axes):
+        return item, bounds
+    ties = (c for a in atoms for c in in_range(a.indices[0] - tiles[a] * a.indices[1], 0, a.indices[1]))
+    return _Timed(item.block, axes, time), [*bounds, *ties]
 
 
 class _Builder:

@@ -12,7 +12,8 @@ from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Loop
 from tilewright.ir.substitute import Names
-from tilewright.schedule.handles import find_loop, integer, movable_loop, parse_indices, refusal
+from tilewright.polyhedra.sets import solve
+from tilewright.schedule.handles import find_block, find_loop, integer, movable_loop, parse_indices, refusal
 from tilewright.schedule.reshape import (
     as_box,
     blocks_in_scope,
@@ -21,6 +22,7 @@ from tilewright.schedule.reshape import (
     hoisted,
     isolated,
     linearized,
+    pruned,
     rebase_all,
     substituted,
 )
@@ -213,12 +215,33 @@ def _cut(
     program = decomposed(program, _reductions_over(movable_loop(program, loop, action)))
     site, node = single(program, loop, action)
     axis, ranges = node.axes[0], site.context.ranges
-    parts = []
+    parts: list[Loop] = []
     for start, stop in (axis.start, least(axis.stop, point(axis))), (greatest(axis.start, point(axis)), axis.stop):
         own, body = as_box(site, Axis(axis.name, simplify(start, ranges), simplify(stop, ranges)), node.body, action)
-        parts.append(replace(node, axes=(own,), body=body))
+        parts.append(replace(node, axes=(own,), body=body, part="peeled tail" if parts else "peeled head"))
     copy = renamed_copy((parts[1 - keep],), Names(site.program), "head" if keep else "tail")[0]
     assert isinstance(copy, Loop)
     parts[1 - keep] = copy
     program = site.replaced(*(rebase_all(part, site.axes, lambda _: True, deep=True) for part in parts))
-    return program, (parts[0].name, parts[1].name)
+    names = parts[0].name, parts[1].name
+    return pruned(pruned(_without_idle_blocks(program, names[keep], names[1 - keep]), names[0]), names[1]), names
+
+
+def _without_idle_blocks(program: Program, original: str, copy: str) -> Program:
+    """Drops each block that has no instance in its part. If that is the original, the copy takes over its name."""
+    twins = zip(
+        *([site.node for site in blocks_in_scope(find_loop(program, n))] for n in (original, copy)), strict=True
+    )
+    for first, second in twins:
+        for idle, other in (second, first), (first, second):
+            site = find_block(program, idle.name)
+            loops = [outer for outer in site.loops if outer.name in (original, copy)]
+            if idle.store and solve(site.context.inside(idle).constraints) is None:
+                holder = next(
+                    s for s in site.path[::-1] if len(s.siblings) > 1 or (s.parent and s.parent.node in loops)
+                )
+                if all(isinstance(s.node, Loop) for s in site.path[len(holder.path) - 1 : -1]):
+                    site = find_block(holder.replaced(), other.name)
+                    program = site.replaced(replace(other, name=first.name))
+                    break
+    return program

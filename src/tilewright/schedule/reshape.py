@@ -8,13 +8,14 @@ from typing import Any
 from tilewright.analysis.coverage import first_use
 from tilewright.analysis.dependences import carried, violation
 from tilewright.analysis.explain import reversal_text
+from tilewright.analysis.proofs import holds
 from tilewright.ir.accesses import Access
 from tilewright.ir.bounds import ranges_of, simplify, size_ranges
 from tilewright.ir.buffer import Buffer, Layout, addresses, coordinate
-from tilewright.ir.expr import Load, is_affine
+from tilewright.ir.expr import Load, conjuncts, is_affine
 from tilewright.ir.index import ZERO, Index, greatest, index, product
 from tilewright.ir.inits import separate_inits
-from tilewright.ir.nests import bounding_axis, guarded, rebased
+from tilewright.ir.nests import bounding_axis, convex_parts, guarded, rebased
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, without_temporary
 from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, map_bodies, temporaries_of, touched_by
@@ -76,6 +77,18 @@ def rebase_all(node: Any, axes: Sequence[Axis], test: Callable[[Block], bool], d
 def rebase(program: Program, name: str) -> Site[Block]:
     site = find_block(program, name)
     return find_block(site.replaced(rebased(site.node, site.axes)), name)
+
+
+def pruned(program: Program, loop: str) -> Program:
+    """The program with the blocks of a loop, which are bound one to one, rid of the conditions that others imply."""
+    for name in [site.node.name for site in blocks_in_scope(find_loop(program, loop))]:
+        site = find_block(program, name)
+        kept = list(conjuncts(*map(convex_parts, site.node.domain)))
+        for condition in list(kept):
+            if holds(condition, site.context.ranges, (other for other in kept if other is not condition)):
+                kept.remove(condition)
+        program = site.replaced(replace(site.node, domain=tuple(kept)))
+    return program
 
 
 def decomposed(program: Program, blocks: Iterable[str]) -> Program:

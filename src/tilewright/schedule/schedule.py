@@ -25,6 +25,7 @@ from tilewright.schedule import (
     reductions,
     reindexing,
     sampling,
+    shaping,
     storage,
     tensorizing,
 )
@@ -151,6 +152,8 @@ class Schedule:
     skew = _primitive(ranges.skew)
     partition = _primitive(ranges.partition)
     peel = _primitive(ranges.peel)
+    separate = _primitive(shaping.separate)
+    keep_bounds = _primitive(shaping.keep_bounds)
     reorder = _primitive(order.reorder)
     tile = _primitive(order.tile)
     reverse = _primitive(order.reverse)

@@ -27,7 +27,6 @@ from tilewright.ir.node import Node, find
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Store, read_by, statements, temporaries_of, touched_by
 from tilewright.ir.substitute import fold
-from tilewright.lower.tighten import SHORT_VECTOR_LOOP
 from tilewright.lower.unroll import simplified
 
 _MAX_STRAIGHT = 16
@@ -172,7 +171,7 @@ class VectorLoop:
         }
         self.accumulators: dict[Load, Parts] = {}
         extent, lanes = self.axis.extent.constant, self.vectors.lanes
-        self.is_straight = extent is not None and extent <= min(SHORT_VECTOR_LOOP, _MAX_STRAIGHT * lanes)
+        self.is_straight = extent is not None and extent <= _MAX_STRAIGHT * lanes
         waits = bool(self.reductions) or any(isinstance(node, Loop) for node in statements(*loop.body))
         self.chains = _CHAINS if waits else 1
 

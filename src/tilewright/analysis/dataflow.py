@@ -1,0 +1,39 @@
+"""Exact dataflow between the instances of a program's blocks."""
+
+from collections.abc import Iterable
+
+from tilewright.errors import Error
+from tilewright.ir.dtypes import is_float
+from tilewright.ir.inits import separate_inits
+from tilewright.ir.program import Program
+from tilewright.ir.sites import Site, sites
+from tilewright.ir.stmt import Block, Loop, Store
+from tilewright.ir.substitute import Names
+from tilewright.polyhedra.remote import NoAnswer
+from tilewright.polyhedra.scop import Dataflow, Statement, exact_dataflow
+
+_SECONDS = 60
+
+
+def as_statements(blocks: Iterable[Site[Block]]) -> list[Statement]:
+    """Blocks without inits, of one scope. Only a reduction over several loops is held back by its own order."""
+    statements = []
+    for site in blocks:
+        block, store = site.node, site.node.store
+        reducing = sum(iterator.kind == "reduce" and iterator.extent.constant != 1 for iterator in block.iterators)
+        free = store is not None and not (site.program.strict and is_float(store.buffer.dtype))
+        relaxed = free and reducing > 1 and all(iterator.kind != "ordered" for iterator in block.iterators)
+        statements.append(Statement(block.name, site.context.inside(block), site.accesses, relaxed))
+    return statements
+
+
+def program_dataflow(program: Program) -> Dataflow:
+    program = separate_inits(program, Names(program))
+    outermost = [site for site in sites(program, Block) if all(isinstance(s.node, Loop) for s in site.path[:-1])]
+    stray = (site for site in sites(program, Store) if not any(s.node is b.node for b in outermost for s in site.path))
+    if not outermost or any(stray):
+        raise Error(f"dataflow is between blocks, but {program.name} has none, or has a store or a branch outside them")
+    try:
+        return exact_dataflow(as_statements(outermost), _SECONDS)
+    except NoAnswer as error:
+        raise Error(f"cannot analyze {program.name}: {error}") from None

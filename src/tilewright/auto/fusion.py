@@ -1,0 +1,156 @@
+"""Fusing the producers of temporaries into their consumers, and giving temporaries the least room."""
+
+import math
+
+from tilewright.auto.footprints import tile_sizes
+from tilewright.auto.planner import Planner, arithmetic_cycles
+from tilewright.errors import ScheduleError
+from tilewright.ir.accesses import accesses, by_buffer, program_context
+from tilewright.ir.buffer import GLOBAL, LOCAL, REGISTER
+from tilewright.ir.expr import Load
+from tilewright.ir.footprint import footprint
+from tilewright.ir.nests import perfect_nest
+from tilewright.ir.node import find
+from tilewright.ir.sites import Site, sites, top_sites
+from tilewright.ir.stmt import Block, Loop, read_by, touched_by
+from tilewright.schedule.producers import compute_locations
+
+_STAGING_CYCLES = 3
+"""What it costs to store a value and load it again, in the units of `arithmetic_cycles`."""
+_MAX_LOADS = 24
+
+
+def _producers(planner: Planner) -> list[str]:
+    """The blocks that fill a temporary array, the last one first."""
+    program = planner.program
+    arrays = {buffer for buffer in program.buffers.values() if buffer.shape and buffer not in program.arguments}
+    found = sites(program, Block, lambda block: bool(block.store and block.store.buffer in arrays))
+    return [site.node.name for site in reversed(found) if planner.is_open(site)]
+
+
+def inline_producers(planner: Planner) -> None:
+    """Inlines a producer where computing it again for each use costs less than keeping it."""
+    if planner.options.fusion != "auto" or planner.options.tiles.shape == "overlapped":
+        return
+    for name in _producers(planner):
+        site = planner.block(name)
+        assert site.node.store
+        buffer, value = site.node.store.buffer, site.node.store.value
+        reads = [
+            a
+            for a in accesses(planner.program.body, program_context(planner.program))
+            if a.buffer == buffer and not a.write
+        ]
+        distinct = {(access.indices, access.context.time): access for access in reads}.values()
+        uses = sum(planner.extent(*access.context.axes) for access in distinct) / max(planner.extent(*site.axes), 1)
+        loads = len(set(find(Load, value)))
+        cost = arithmetic_cycles(value) + (loads - 1) / 2
+        if (
+            (uses - 1) * cost <= _STAGING_CYCLES * min(uses, 3)
+            and (uses < 4 or not cost)
+            and len(distinct) * loads <= _MAX_LOADS
+        ):
+            with planner.attempt():
+                planner.schedule.compute_inline(name)
+                planner.notes.append(f"{buffer.name} is inlined, which costs less than storing it.")
+
+
+def fuse_after_tiling(planner: Planner) -> None:
+    """Tiles a consumer, and computes in each tile what it needs of the temporaries before it, overlap included."""
+    options = planner.options
+    demanded = options.fusion == "tiles" or options.tiles.shape == "overlapped"
+    if not demanded and (options.fusion != "auto" or options.tiles.shape != "auto"):
+        return
+    for name in [site.node.name for site in reversed(top_sites(planner.program)) if isinstance(site.node, Loop)]:
+        with planner.attempt():
+            site = planner.loop(name)
+            if planner.is_open(site) and (inputs := _fusible(planner, name)):
+                large = sum(_bytes(planner, block) for block in inputs) > planner.target.caches[1] // 2
+                if demanded or large:
+                    _fuse_into(planner, site)
+
+
+def _bytes(planner: Planner, block: str) -> int:
+    store = planner.block(block).node.store
+    return math.prod(map(planner.number, store.buffer.shape)) * store.buffer.dtype.itemsize if store else 0
+
+
+def _fusible(planner: Planner, loop: str) -> list[str]:
+    """The producers outside a loop all of whose readers are inside it."""
+    found, node = [], planner.loop(loop).node
+    for name in _producers(planner):
+        site = planner.block(name)
+        if site.node.store and site.node.store.buffer.name in read_by(node) and node not in site.loops:
+            with planner.attempt():
+                found += [name] * (loop in compute_locations(planner.program, name))
+    return found
+
+
+def _fuse_into(planner: Planner, site: Site[Loop]) -> None:
+    s, given = planner.schedule, planner.options.tiles.sizes
+    loops = perfect_nest(site.node)[0]
+    reducing = {it.binding.name for block in find(Block, site.node) for it in block.iterators if it.kind != "spatial"}
+    loops = loops[: next((n for n, loop in enumerate(loops) if loop.name in reducing), len(loops))] or loops[:1]
+    stages = len(_producers(planner)) + 1
+    sizes = tile_sizes(planner, site, loops, planner.target.caches[1] // (2 * stages), whole=True)
+    sizes[0] = min(sizes[0], max(planner.extent(*loops[0].axes) // (4 * planner.target.threads), 8))
+    if given:
+        sizes = [given[min(position, len(given) - 1)] for position in range(len(loops))]
+    outer, _ = s.tile([loop.name for loop in loops], sizes)
+    fused: list[str] = []
+    refused: set[str] = set()
+    while candidates := [name for name in _fusible(planner, outer[-1]) if name not in refused]:
+        with planner.attempt() as outcome:
+            s.compute_at(candidates[0], outer[-1])
+            if not given and _repeats(planner, candidates[0]) > 1.5:
+                raise ScheduleError("too much would be computed again")
+            fused.append(candidates[0])
+        refused.update(candidates[:1] if outcome.refusal else ())
+    if not fused:
+        raise ScheduleError("nothing is fused")
+    planner.tiles.update(outer)
+    shape = " x ".join(map(str, sizes))
+    planner.notes.append(
+        f"Each tile of {shape} computes what it needs of {', '.join(reversed(fused))}, overlap included."
+    )
+
+
+def _repeats(planner: Planner, block: str) -> float:
+    """How often the average instance of a block runs, if all its tiles were full."""
+    site = planner.block(block)
+    instances = math.prod(max(planner.number(iterator.extent), 1) for iterator in site.node.iterators)
+    return planner.extent(*site.axes) / instances
+
+
+def shrink_temporaries(planner: Planner) -> None:
+    """Declares each temporary in the innermost loop that it can be, and in the innermost memory that holds it."""
+    for name in [name for name, buffer in planner.program.buffers.items() if buffer not in planner.program.arguments]:
+        users = sites(planner.program, Block, lambda block, name=name: name in touched_by(block))  # type: ignore[misc]
+        if not users or not planner.program.buffers[name].shape or any(site.node.copy for site in users):
+            continue
+        around = [
+            loop
+            for loop in users[0].loops
+            if all(loop in site.loops for site in users if site.scope[0] is site.path[0])
+        ]
+        owner = next((n + 1 for n, loop in enumerate(around) if any(b.name == name for b in loop.temporaries)), 0)
+        for loop in reversed(around[owner:]):
+            with planner.attempt() as outcome:
+                planner.schedule.privatize(name, loop.name)
+            if not outcome.refusal:
+                break
+        _place(planner, name)
+
+
+def _place(planner: Planner, name: str) -> None:
+    program = planner.program
+    found, buffer = by_buffer(accesses(program.body, program_context(program))).get(name), program.buffers[name]
+    if not found or not found[0].shared_axes:
+        return
+    outer = {n: found[0].context.ranges[n] for n in (*program.hints, *(axis.name for axis in found[0].shared_axes))}
+    extents = [span.extent.constant for span in footprint(found, outer)]
+    size = math.inf if None in extents else math.prod(filter(None, extents)) * buffer.dtype.itemsize
+    memory = REGISTER if size <= buffer.dtype.itemsize else LOCAL if size <= planner.target.caches[0] // 2 else GLOBAL
+    if memory != buffer.memory:
+        with planner.attempt():
+            planner.schedule.set_scope(name, memory)

@@ -1,0 +1,109 @@
+"""Affine plans: isl's scheduler interchanges, skews, shifts and fuses the loops of a region into bands."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from tilewright.analysis.bands import band_at
+from tilewright.analysis.dataflow import as_statements
+from tilewright.auto.planner import Planner
+from tilewright.errors import ScheduleError
+from tilewright.ir.nests import has_data_bounds, perfect_nest
+from tilewright.ir.notation import index_text
+from tilewright.ir.sites import Site, top_sites
+from tilewright.ir.stmt import Block, Loop, Stmt, escapes
+from tilewright.polyhedra.remote import NoAnswer
+from tilewright.polyhedra.scop import affine_times
+from tilewright.schedule.reshape import blocks_in_scope
+
+BUDGET_SECONDS = 2.0
+"""For each attempt of the scheduler."""
+WORTHWHILE_CYCLES = 500_000
+_MAX_STATEMENTS = 40
+
+_COMMON = {"max_coefficient": 4, "outer_coincidence": 0}
+_STRATEGIES = {
+    "none": {"serialize_sccs": 1},
+    "maximal": {"whole_component": 1, "maximize_band_depth": 0, "maximize_coincidence": 0},
+    "parallel": {"whole_component": 0, "maximize_band_depth": 1, "maximize_coincidence": 1},
+}
+
+
+def plan_regions(planner: Planner) -> None:
+    for first, last in list(_regions(planner, top_sites(planner.program))):
+        roots = _roots(planner, first, last)
+        chosen = planner.options.fusion != "auto" or planner.options.tiles.is_demanded
+        if (chosen or sum(map(planner.work, roots)) >= WORTHWHILE_CYCLES) and not _is_one_band(planner, first, last):
+            _plan(planner, first, last)
+
+
+def _is_nest(planner: Planner, site: Site[Stmt]) -> bool:
+    if not isinstance(site.node, Loop):
+        return isinstance(site.node, Block) and planner.is_open(site)
+    own = site.node.name not in planner.tiles and site.node.kind == "serial" and not has_data_bounds(site.node)
+    return own and not escapes(site.node) and all(_is_nest(planner, child) for child in site.children())
+
+
+def _regions(planner: Planner, siblings: Sequence[Site[Stmt]]) -> Iterator[tuple[str, str]]:
+    """The first and last loop of each run of nests that hold nothing but loops and blocks."""
+    for is_nest, group in groupby(siblings, lambda site: isinstance(site.node, Loop) and _is_nest(planner, site)):
+        run = list(group)
+        if is_nest:
+            names = [site.node.name for site in run if isinstance(site.node, Loop)]
+            yield names[0], names[-1]
+        for site in () if is_nest else run:
+            if not isinstance(site.node, Loop) or (site.node.kind == "serial" and site.node.name not in planner.tiles):
+                for _, children in groupby(site.children(), lambda child: child.branch):
+                    yield from (
+                        _regions(planner, list(children))
+                        if planner.is_open(site) or isinstance(site.node, Loop)
+                        else ()
+                    )
+
+
+def _roots(planner: Planner, first: str, last: str) -> list[Site[Stmt]]:
+    start, stop = planner.loop(first), planner.loop(last)
+    return [start.sibling(position) for position in range(start.position, stop.position + 1)]
+
+
+def _is_one_band(planner: Planner, first: str, last: str) -> bool:
+    """Whether the loops as written are already all that the scheduler could make them."""
+    site = planner.loop(first)
+    loops, body = perfect_nest(site.node)
+    return first == last and len(body) == 1 and len(band_at(site).loops) == len(loops)
+
+
+def _plan(planner: Planner, first: str, last: str) -> None:
+    fusion = planner.options.fusion if planner.options.fusion in _STRATEGIES else "parallel"
+    attempts = dict.fromkeys([(fusion, False), (fusion, True), ("none", True)])
+    problem = f"it has more than {_MAX_STATEMENTS} statements"
+    for strategy, simplify in (
+        attempts if sum(len(blocks_in_scope(r)) for r in _roots(planner, first, last)) <= _MAX_STATEMENTS else ()
+    ):
+        with planner.attempt() as outcome:
+            _apply(planner, first, last, strategy, simplify)
+        if not outcome.refusal:
+            fallback = f" That is a fallback: {problem}." if (strategy, simplify) != (fusion, False) else ""
+            planner.notes.append(f"isl scheduled the loops from {first} on, with fusion={strategy!r}.{fallback}")
+            return
+        problem = outcome.refusal.splitlines()[-1].rstrip(".")
+    planner.notes.append(f"The loops from {first} on fall back to their source order: {problem}.")
+
+
+def _apply(planner: Planner, first: str, last: str, strategy: str, simplify: bool) -> None:
+    s, start = planner.schedule, planner.loop(first)
+    after = len(start.siblings) - planner.loop(last).position - 1
+    for site in [site for root in _roots(planner, first, last) for site in blocks_in_scope(root) if site.node.init]:
+        s.decompose_reduction(site.node.name)
+    # An init that has moved out of a whole nest has loops of its own, or none.
+    stop = planner.loop(last)
+    roots = [stop.sibling(position) for position in range(start.position, len(stop.siblings) - after)]
+    roots = roots if isinstance(roots[0].node, Loop) else roots[1:]
+    statements = as_statements(site for root in roots for site in blocks_in_scope(root))
+    try:
+        times = affine_times(
+            statements, len(stop.context.axes), _COMMON | _STRATEGIES[strategy], simplify, BUDGET_SECONDS
+        )
+    except NoAnswer as error:
+        raise ScheduleError(str(error)) from None
+    texts = {name: ", ".join(map(index_text, time)) or "0" for name, time in times.items()}
+    s.apply_affine(next(root.node.name for root in roots if isinstance(root.node, Loop)), texts, last)

@@ -1,0 +1,157 @@
+"""Point loops: which one goes innermost for each block, and whether it runs in vectors."""
+
+from dataclasses import dataclass
+
+from tilewright.analysis.bands import is_recurrence
+from tilewright.auto.footprints import LINE_BYTES
+from tilewright.auto.planner import Planner, arithmetic_cycles
+from tilewright.errors import ScheduleError
+from tilewright.ir.expr import Load, can_fail
+from tilewright.ir.index import has_data
+from tilewright.ir.sites import Site, sites
+from tilewright.ir.stmt import Block, Loop
+
+_STRIP_BYTES = 1024
+"""How much of a long loop moves innermost. The rest stays outside, for the threads and the caches."""
+_CHAIN_CYCLES = 8
+_NEAR_LINES = 96
+"""This many cache lines at different addresses can be expected to stay in the first level cache."""
+_JAMMED = 4
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """A loop as a block's innermost one."""
+
+    loop: str
+    cycles: float
+    vector: bool
+    waits: bool
+    """Whether each iteration waits for the one before."""
+
+
+def shape_points(planner: Planner) -> None:
+    leaves = [site for site in sites(planner.program, Block) if not site.below(Loop) and site.loops]
+    for site in sorted(leaves, key=lambda site: -len(site.loops)):
+        if site.node.name not in planner.finished:
+            _shape(planner, site.node.name)
+
+
+def _movable(planner: Planner, site: Site[Block]) -> list[Loop]:
+    loops = site.loops
+    fixed = (
+        n + 1
+        for n, loop in enumerate(loops)
+        if loop.name in planner.tiles or loop.kind != "serial" or len(loop.axes) > 1
+    )
+    return loops[max(fixed, default=0) :]
+
+
+def _choice(planner: Planner, site: Site[Block], loop: Loop) -> _Choice:
+    found = [access for access in site.accesses if not access.context.init]
+    extent, depth = max(planner.extent(*loop.axes), 1), len(site.axes)
+    elements = {Load(a.buffer, a.indices): a.write for a in found if len(a.shared_axes) < depth}
+    lanes = min(planner.target.vector_bytes // max((e.dtype.itemsize for e in elements), default=4), extent)
+    waits = is_recurrence(found, loop.name, planner.program.strict)
+    arithmetic = arithmetic_cycles(site.node) + 0.5
+    scalar, vector, far = arithmetic + _CHAIN_CYCLES * waits, arithmetic / lanes, 0.0
+    for element, written in elements.items():
+        step = planner.stride(element, loop.name)
+        scalar += 0.5 if step else _CHAIN_CYCLES / 2 * (written and not waits)
+        vector += (0.75 + written) if step > 1 else 0.5 * step / lanes
+        far += 3 * (step * element.dtype.itemsize >= LINE_BYTES and extent > _NEAR_LINES)
+    plain = not can_fail(site.node) and not any(has_data(value) for element in elements for value in element.indices)
+    is_vector = plain and not waits and vector < scalar
+    return _Choice(loop.name, (vector if is_vector else scalar) + far + 8 / extent, is_vector, waits)
+
+
+def _shape(planner: Planner, block: str) -> None:
+    site = planner.block(block)
+    if not (loops := _movable(planner, site)):
+        return
+    choices = [_choice(planner, site, loop) for loop in loops]
+    present = choices[-1]
+    for choice in sorted(choices, key=lambda choice: choice.cycles * (1 if choice is present else 1.25)):
+        if choice is present and not choice.vector:
+            break
+        # Sharing a loop saves passes over the data, but only if the others like it as well.
+        for alone in (False, True) if _suits_neighbours(planner, site, choice.loop) else (True, False):
+            with planner.attempt() as outcome:
+                _move_inward(planner, block, choice, alone)
+            if not outcome.refusal:
+                return
+    if present.waits and len(loops) > 1 and any(loop.name in planner.tiles for loop in site.loops):
+        _inner_wavefront(planner, block, loops[-2].name, loops[-1].name)
+
+
+def _suits_neighbours(planner: Planner, site: Site[Block], name: str) -> bool:
+    for other in (site.sibling(position) for position in range(len(site.siblings)) if position != site.position):
+        if not isinstance(other.node, Block) or other.below(Loop):
+            return False
+        neighbour = planner.block(other.node.name)
+        cycles = {loop.name: _choice(planner, neighbour, loop).cycles for loop in _movable(planner, neighbour)}
+        if (
+            cycles[name] > 1.5 * min(cycles.values())
+            or neighbour.node.domain + neighbour.node.predicate != site.node.domain + site.node.predicate
+        ):
+            return False
+    return True
+
+
+def _move_inward(planner: Planner, block: str, choice: _Choice, alone: bool) -> None:
+    s, name, site = planner.schedule, choice.loop, planner.block(block)
+    loops = s.loops(block)
+    inner = loops[loops.index(name) + 1 :]
+    itemsize = max(access.buffer.dtype.itemsize for access in site.accesses)
+    strip = _STRIP_BYTES // itemsize if choice.vector else 16
+    if inner and planner.extent(*planner.loop(name).node.axes) > 2 * strip and not planner.tiles.intersection(loops):
+        strips, name = s.split(name, strip)
+        planner.tiles.add(strips)
+    if alone and (len(site.siblings) > 1 or inner):
+        s.fission(name, around=block)
+    elif any(isinstance(node, Loop) for node in site.siblings):
+        raise ScheduleError("other loops lie beside the block")
+    if inner:
+        s.reorder(*inner, name)
+    if choice.vector:
+        s.vectorize(name)
+        planner.notes.append(f"Loop {name} is vectorized.")
+        _jam(planner, block)
+    planner.finished.update(other.node.name for other in planner.loop(name).below(Block))
+
+
+def _jam(planner: Planner, block: str) -> None:
+    """Unrolls the next loop out into a vector loop, where that keeps what it accumulates in registers."""
+    site = planner.block(block)
+    loops, count = site.loops, planner.options.tiles.unroll
+    if len(loops) < 2 or len(loops[-2].body) > 1 or loops[-2].name in planner.tiles or loops[-2].kind != "serial":
+        return
+    outer, vector = loops[-2].name, loops[-1].name
+    if count is None:
+        targets = [Load(access.buffer, access.indices) for access in planner.loop(vector).accesses if access.write]
+        stays = all(outer not in target.variables and vector in target.variables for target in targets)
+        plain = not any(
+            outer in c.variables and vector in c.variables for c in site.context.inside(site.node).conditions
+        )
+        count = _JAMMED if stays and plain and planner.extent(*loops[-2].axes) >= 2 * _JAMMED else 1
+    if count > 1:
+        with planner.attempt():
+            _, jammed = planner.schedule.split(outer, count)
+            planner.schedule.reorder(vector, jammed)
+            planner.schedule.unroll(jammed)
+            planner.notes.append(f"{count} iterations of loop {outer} are unrolled into loop {vector}.")
+
+
+def _inner_wavefront(planner: Planner, block: str, outer: str, inner: str) -> None:
+    """Runs a tile by diagonals, whose iterations do not wait for each other."""
+    s = planner.schedule
+    for factor in 1, 2, 3:
+        with planner.attempt() as outcome:
+            s.skew(inner, by=outer, factor=factor)
+            s.reorder(inner, outer)
+            if is_recurrence(planner.block(block).accesses, outer, planner.program.strict):
+                raise ScheduleError("the diagonal still waits")
+        if not outcome.refusal:
+            planner.finished.update(site.node.name for site in planner.loop(outer).below(Block))
+            planner.notes.append(f"Loops {outer} and {inner} run by diagonals, so that iterations overlap.")
+            return

@@ -1,0 +1,101 @@
+"""Runs isl's dataflow analysis and scheduler, one request for each line of input.
+
+Nothing inside a process can interrupt isl, so this is a script of its own, which the compiler can kill.
+"""
+
+import json
+import signal
+import sys
+from typing import Any
+
+import islpy as isl
+
+
+def _dependences(sinks: isl.UnionMap, must: isl.UnionMap, may: isl.UnionMap, order: isl.UnionMap) -> isl.UnionFlow:
+    problem = isl.UnionAccessInfo.from_sink(sinks).set_must_source(must).set_may_source(may)
+    return problem.set_schedule_map(order).compute_flow()
+
+
+def dataflow(request: dict[str, Any], context: isl.Context) -> dict[str, isl.UnionMap]:
+    reads, writes, certain, order = (
+        isl.UnionMap(request[key], context) for key in ("reads", "writes", "kills", "order")
+    )
+    flow = _dependences(reads, certain, writes, order)
+    overwrites = _dependences(writes, certain, writes, order)
+    problem = isl.UnionAccessInfo.from_sink(writes).set_kill(certain).set_may_source(reads)
+    anti = problem.set_schedule_map(order).compute_flow().get_may_dependence()
+    killed = _dependences(certain, certain, writes, order).get_full_may_dependence().range_factor_range()
+    return {
+        "flow": flow.get_may_dependence(),
+        "anti": anti,
+        "output": overwrites.get_may_dependence(),
+        "live_in": flow.get_may_no_source(),
+        "live_out": writes.subtract(killed),
+    }
+
+
+def _relaxed(exact: isl.UnionMap, request: dict[str, Any], context: isl.Context) -> isl.UnionMap:
+    """The steps of a reduction may run in any order, as long as all of them keep their place among other accesses."""
+    steps, order = isl.UnionMap(request["accumulations"], context), isl.UnionMap(request["order"], context)
+    if steps.is_empty():
+        return exact
+    others = isl.UnionMap(request["others"], context)
+    meeting = steps.apply_range(others.reverse())
+    around = meeting.union(meeting.reverse()).intersect(order.lex_lt_union_map(order))
+    own = isl.UnionMap(request["reductions"], context)
+    return exact.subtract(own).union(around)
+
+
+def schedule(request: dict[str, Any], context: isl.Context) -> dict[str, list[list[int]]]:
+    """For each statement, the rows of its time: coefficients of its variables and the parameters, and a constant."""
+    domain, assumed = isl.UnionSet(request["domain"], context), isl.Set(request["context"], context)
+    found = dataflow(request, context)
+    exact = found["flow"].union(found["anti"]).union(found["output"]).intersect_params(assumed).coalesce()
+    validity = _relaxed(exact, request, context).intersect_params(assumed).coalesce()
+    if request["simplify"]:
+        exact, validity = (relation.gist_domain(domain).gist_range(domain) for relation in (exact, validity))
+    for option, value in request["options"].items():
+        getattr(context, f"set_schedule_{option}")(value)
+    problem = isl.ScheduleConstraints.on_domain(domain).set_context(assumed)
+    times = problem.set_validity(validity).set_proximity(exact).set_coincidence(exact).compute_schedule().get_map()
+    relations = times.get_map_list()
+    rows = {}
+    for relation in map(relations.get_at, range(len(relations))):
+        function = isl.PwMultiAff.from_map(relation).as_multi_aff()
+        members = map(function.get_at, range(relation.dim(isl.dim_type.out)))
+        rows[str(relation.get_tuple_name(isl.dim_type.in_))] = [
+            _row(member, request["parameters"]) for member in members
+        ]
+    return rows
+
+
+def _row(member: isl.Aff, parameters: list[str]) -> list[int]:
+    if member.dim(isl.dim_type.div) or not member.get_denominator_val().is_one():
+        raise isl.Error("the schedule is not affine")
+    own = [member.get_coefficient_val(isl.dim_type.in_, n) for n in range(member.dim(isl.dim_type.in_))]
+    places = {member.get_dim_name(isl.dim_type.param, n): n for n in range(member.dim(isl.dim_type.param))}
+    given = [
+        member.get_coefficient_val(isl.dim_type.param, places[p]).to_python() if p in places else 0 for p in parameters
+    ]
+    return [*(value.to_python() for value in own), *given, member.get_constant_val().to_python()]
+
+
+def serve() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    print("{}", flush=True)
+    for line in sys.stdin:
+        request, context = json.loads(line), isl.Context()
+        signal.alarm(int(request["seconds"]) + 2)  # ends this process if the compiler is no longer there to do it
+        try:
+            if request["task"] == "schedule":
+                answer: dict[str, Any] = {"result": schedule(request, context)}
+            else:
+                answer = {"result": {key: str(value.coalesce()) for key, value in dataflow(request, context).items()}}
+        except isl.Error as error:
+            answer = {"error": str(error)}
+        signal.alarm(0)
+        print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    serve()
