@@ -4,8 +4,9 @@ import argparse
 import os
 import statistics
 import sys
+from functools import partial
 
-from benchmarks import latency
+from benchmarks import latency, polybench
 from benchmarks.cases import SUITES
 from benchmarks.race import OURS, race
 
@@ -28,7 +29,7 @@ def run_suite(suite, only):
     return met
 
 
-def run_latency():
+def run_latency(_):
     print(f"\n{'latency':46}{'seconds':>10}{'target':>10}")
     rows = list(latency.measure())
     for what, seconds, target in rows:
@@ -37,7 +38,7 @@ def run_latency():
 
 
 def main():
-    known = [*SUITES, "latency"]
+    known = [*SUITES, "polybench", "latency"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(known)} (default: all)")
     parser.add_argument("--only", nargs="+", metavar="WORD", help="the cases whose names contain one of these")
@@ -48,7 +49,11 @@ def main():
     os.environ.pop("OPENBLAS_CORETYPE", None)
     os.environ.pop("OPENBLAS_L2_SIZE", None)
     os.environ.update(MALLOC_MMAP_THRESHOLD_=str(1 << 30), MALLOC_TRIM_THRESHOLD_=str(1 << 31))
-    met = [run_latency() if suite == "latency" else run_suite(suite, options.only) for suite in options.suites or known]
+    runners = {suite: partial(run_suite, suite) for suite in SUITES} | {
+        "polybench": polybench.run_suite,
+        "latency": run_latency,
+    }
+    met = [runners[suite](options.only) for suite in options.suites or known]
     return not all(met)
 
 

@@ -258,6 +258,15 @@ class StepDrawer:
     def step_parallel(self, s, choose):
         s.parallel(self.loop)
 
+    def step_prefetch(self, s, choose):
+        s.prefetch(self.loop, self.read, 2)
+
+    def step_separate(self, s, choose):
+        s.separate(self.loop)
+
+    def step_keep_bounds(self, s, choose):
+        s.keep_bounds(self.loop)
+
     def step_bind(self, s, choose):
         s.bind(self.loop, choose(["blockIdx.x", "threadIdx.x"]))
 

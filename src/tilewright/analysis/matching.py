@@ -1,7 +1,7 @@
 """Whether a block computes what an intrinsic's meaning does, and with which operands."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import permutations
 
@@ -9,7 +9,7 @@ from tilewright.analysis.dependences import agreeing, any_conflict, carried
 from tilewright.ir.accesses import accesses, block_context
 from tilewright.ir.bounds import ranges_of, simplify
 from tilewright.ir.dtypes import is_float
-from tilewright.ir.expr import Cast, Load, Op, Select, conjuncts
+from tilewright.ir.expr import Cast, Load, Op, Select, conjuncts, is_affine
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.nests import axes_of, perfect_nest
@@ -31,6 +31,8 @@ class Nest:
     stores: tuple[Store, ...]
     inits: tuple[Store | None, ...]
     conditions: tuple[Expr, ...]
+    assumed: tuple[Expr, ...] = ()
+    """Where these fail, the nest does something other than `stores` say."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,8 @@ def match(block: Block, intrinsic: Intrinsic, strict: bool) -> Match | Mismatch:
     meaning, nest = flat_nest(intrinsic.meaning.body), flat_nest(block.body)
     if meaning is None or nest is None:
         return Mismatch(f"{'The block' if meaning else 'Its meaning'} is not one perfect nest of loops around stores.")
+    if not any(isinstance(store.value, Select) for store in meaning.stores):
+        nest = _inside_borders(nest)
     extents = [sorted(expr_text(axis.extent) for axis in side.axes) for side in (meaning, nest)]
     if extents[0] != extents[1] or any(axis.variables & set(ranges_of(nest.axes)) for axis in nest.axes):
         wanted, got = (" x ".join(side) or "1" for side in extents)
@@ -91,6 +95,15 @@ def match(block: Block, intrinsic: Intrinsic, strict: bool) -> Match | Mismatch:
         "; ".join(f"{expr_text(s.target)} = {expr_text(s.value)}" for s in side.stores) for side in (meaning, nest)
     )
     return Mismatch(f"The instruction computes {wanted}, and the block {got}.")
+
+
+def _inside_borders(nest: Nest) -> Nest:
+    """A padded copy is a plain one wherever its whole tile is inside the source."""
+    match nest.stores:
+        case [Store(_, _, Select(condition, then, _)) as store] if is_affine(condition):
+            inner = replace(nest, stores=(replace(store, value=then),), assumed=conjuncts(*nest.assumed, condition))
+            return _inside_borders(inner)
+    return nest
 
 
 def _unify_statements(meaning: Nest, nest: Nest) -> Iterator[Pairs]:

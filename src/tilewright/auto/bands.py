@@ -65,10 +65,7 @@ def _tile(planner: Planner, site: Site[Loop], band: Band, shared: bool) -> bool:
     sizes = _given(options.sizes, band) or _sizes(planner, site, band, wants_threads)
     names = [loop.name for loop in band.loops]
     counts = [-(-planner.extent(*loop.axes) // size) for loop, size in zip(band.loops, sizes, strict=True)]
-    narrow = sorted(counts)[-2] < 2 * target.threads
-    if options.shape == "diamond" or (
-        options.shape == "auto" and wants_threads and narrow and not any(band.coincident)
-    ):
+    if options.shape == "diamond" or (options.shape == "auto" and wants_threads and not any(band.coincident)):
         with planner.attempt() as outcome:
             diamond_tiles(planner, band, sizes)
         if not outcome.refusal:

@@ -9,8 +9,8 @@ from tilewright.ir.expr import Load
 from tilewright.ir.index import Index
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Loop
+from tilewright.targets.target import LINE_BYTES
 
-LINE_BYTES = 64
 _ROW_BYTES = 4096
 """A tile's rows are at most this long, which is enough for prefetching and to amortize a loop's start."""
 _HALO = 8

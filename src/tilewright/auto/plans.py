@@ -15,7 +15,7 @@ from tilewright.polyhedra.remote import NoAnswer
 from tilewright.polyhedra.scop import affine_times
 from tilewright.schedule.reshape import blocks_in_scope
 
-BUDGET_SECONDS = 2.0
+BUDGET_SECONDS = 3.0
 """For each attempt of the scheduler."""
 WORTHWHILE_CYCLES = 500_000
 _MAX_STATEMENTS = 40

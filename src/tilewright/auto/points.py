@@ -3,13 +3,15 @@
 from dataclasses import dataclass
 
 from tilewright.analysis.bands import is_recurrence
-from tilewright.auto.footprints import LINE_BYTES
 from tilewright.auto.planner import Planner, arithmetic_cycles
 from tilewright.errors import ScheduleError
 from tilewright.ir.expr import Load, can_fail
-from tilewright.ir.index import has_data
+from tilewright.ir.index import has_data, index
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Loop
+from tilewright.ir.substitute import substitute
+from tilewright.polyhedra.sets import minimum
+from tilewright.targets.target import LINE_BYTES
 
 _STRIP_BYTES = 1024
 """How much of a long loop moves innermost. The rest stays outside, for the threads and the caches."""
@@ -47,9 +49,24 @@ def _movable(planner: Planner, site: Site[Block]) -> list[Loop]:
     return loops[max(fixed, default=0) :]
 
 
+def _run_length(planner: Planner, site: Site[Block], loop: Loop) -> int:
+    """How many instances of a block a loop typically runs, when all other loops stand still."""
+    context, extent = site.context.inside(site.node), max(planner.extent(*loop.axes), 1)
+    if not any(loop.name in condition.variables for condition in context.conditions):
+        return extent
+    hints, other = {name: index(hint) for name, hint in planner.program.hints.items()}, index(loop.name + "'")
+    known = [substitute(condition, hints) for condition in context.constraints]
+    gap = minimum(index(loop.name) - other, [*known, *(substitute(c, {loop.name: other}) for c in known)])
+    points = {other.name for other in _movable(planner, site)}
+    triangular = any(loop.name in c.variables and len(c.variables & points) > 1 for c in context.conditions)
+    triangular &= gap > -16
+    longest = int(min(max(1 - gap, 1), extent))
+    return -(-longest // 2) if triangular else longest
+
+
 def _choice(planner: Planner, site: Site[Block], loop: Loop) -> _Choice:
     found = [access for access in site.accesses if not access.context.init]
-    extent, depth = max(planner.extent(*loop.axes), 1), len(site.axes)
+    extent, depth = _run_length(planner, site, loop), len(site.axes)
     elements = {Load(a.buffer, a.indices): a.write for a in found if len(a.shared_axes) < depth}
     lanes = min(planner.target.vector_bytes // max((e.dtype.itemsize for e in elements), default=4), extent)
     waits = is_recurrence(found, loop.name, planner.program.strict)
@@ -61,7 +78,7 @@ def _choice(planner: Planner, site: Site[Block], loop: Loop) -> _Choice:
         vector += (0.75 + written) if step > 1 else 0.5 * step / lanes
         far += 3 * (step * element.dtype.itemsize >= LINE_BYTES and extent > _NEAR_LINES)
     plain = not can_fail(site.node) and not any(has_data(value) for element in elements for value in element.indices)
-    is_vector = plain and not waits and vector < scalar
+    is_vector = plain and not waits and vector < scalar and (lanes < extent or extent == planner.extent(*loop.axes))
     return _Choice(loop.name, (vector if is_vector else scalar) + far + 8 / extent, is_vector, waits)
 
 

@@ -41,6 +41,7 @@ def span(values: Sequence[tuple[Index, Ranges]], outer: Ranges, length: Index) -
         min(interval(a[1] - b[0], outer)[1], interval(a[0] - b[0], outer)[1] + a[2]) for a in ends for b in ends
     )
     if not math.isfinite(widest) or widest >= MAX_SIZE // 1024 or interval(length, outer)[1] <= widest + 1:
+        low = simplify(greatest(low, 0), outer)
         return Span(low, high, length) if (low.variables | high.variables) - length.variables else whole
     return Span(low, high, index(max(int(widest) + 1, 0)))
 

@@ -6,7 +6,7 @@ from tilewright.ir.bounds import Ranges, ranges_of, size_ranges
 from tilewright.ir.expr import conjunction
 from tilewright.ir.nests import undecided
 from tilewright.ir.notation import expr_text, value_text
-from tilewright.ir.printer import allocation_lines, loop_heading, statement_text
+from tilewright.ir.printer import allocation_lines, loop_heading, loop_preamble, statement_text
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, Body, Loop, Stmt
 from tilewright.ir.substitute import substitute
@@ -27,7 +27,7 @@ def _body(body: Body, ranges: Ranges) -> list[str]:
 def _statement(node: Stmt, ranges: Ranges) -> list[str]:
     if isinstance(node, Loop):
         inside = _body(node.body, {**ranges, **ranges_of(node.axes)})
-        return [loop_heading(node), *_indented([*allocation_lines(node.temporaries), *inside])]
+        return [loop_heading(node), *_indented([*loop_preamble(node), *inside])]
     if not isinstance(node, Block):
         return statement_text(node).splitlines()
     body = tuple(substitute(child, node.bindings) for child in node.body)

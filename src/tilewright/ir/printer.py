@@ -132,7 +132,7 @@ def _statement(statement: Stmt, sizes: Ranges) -> list[str]:
         case Store(_, _, value):
             return [f"{expr_text(statement.target)} = {value_text(value)}"]
         case Loop():
-            inside = [*allocation_lines(statement.temporaries), *_body(statement.body, sizes)]
+            inside = [*loop_preamble(statement), *_body(statement.body, sizes)]
             return [loop_heading(statement), *_indented(inside)]
         case Block():
             return [*_block_header(statement), *_indented(_block_body(statement, sizes))]
@@ -156,6 +156,11 @@ def _otherwise(body: Body, sizes: Ranges) -> list[str]:
 
 def _bounds(axis: Axis | Iterator) -> str:
     return index_text(axis.stop) if axis.start == ZERO else f"{index_text(axis.start)}, {index_text(axis.stop)}"
+
+
+def loop_preamble(loop: Loop) -> list[str]:
+    hints = [f"tw.prefetch({identifier(name)}, {distance})" for name, distance in loop.prefetches]
+    return hints + allocation_lines(loop.temporaries)
 
 
 def loop_heading(loop: Loop) -> str:

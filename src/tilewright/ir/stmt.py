@@ -75,6 +75,8 @@ class Loop(Stmt):
     thread: str | None = None
     """The hardware axis of a `thread` loop, such as `threadIdx.x`."""
     temporaries: tuple[Buffer, ...] = ()
+    prefetches: tuple[tuple[str, int], ...] = ()
+    """Hints: what vectors in the body read of an argument is fetched this many iterations ahead."""
     part: str | None = field(default=None, kw_only=True)
     """For reports: which part of a peeled or separated loop this is."""
 

@@ -60,6 +60,6 @@ def _called(block: Block, loops: Body, strict: bool) -> Body:
         elements.append(substitute(found.elements[name], coordinates_at(corner if position is None else position)))
     inner, outer = ranges_of(found.nest.axes), ranges_of(block.iterators)
     whole = conjunction(c for c in found.nest.conditions if c.variables.isdisjoint(inner))
-    edges = (c for c in found.nest.conditions if not c.variables.isdisjoint(inner))
+    edges = [*found.nest.assumed, *(c for c in found.nest.conditions if not c.variables.isdisjoint(inner))]
     full = conjunction(negation(loosened(negation(condition), inner, outer)) for condition in edges)
     return when(whole, when(full, (Call(intrinsic, tuple(elements), origin=block.origin),), loops))

@@ -17,15 +17,18 @@ from tilewright.lower.flatten import when
 _SHORT = 32
 """A vector loop of at most this constant extent keeps its shape, and its guards become masks."""
 _MAX_IMPLIED = 24
+_MAX_CASES = 8
+
+Conditions = tuple[Expr, ...]
 
 
 @dataclass(frozen=True)
 class _Guarded:
     body: Body
-    guards: tuple[Expr, ...] = ()
+    guards: Conditions = ()
     """It may run only where these hold."""
-    implied: tuple[Expr, ...] = ()
-    """It does nothing unless these hold."""
+    cases: tuple[Conditions, ...] = ((),)
+    """It does nothing unless all the conditions of one of these hold."""
 
     @property
     def statements(self) -> Body:
@@ -33,7 +36,11 @@ class _Guarded:
 
 
 def tighten(program: Program) -> Program:
-    return replace(program, body=_body(program.body, size_ranges(program), frozenset()).statements)
+    return replace(program, body=tightened(program.body, size_ranges(program)))
+
+
+def tightened(body: Body, ranges: Ranges) -> Body:
+    return _body(body, ranges, frozenset()).statements
 
 
 def _body(body: Body, ranges: Ranges, fixed: frozenset[str]) -> _Guarded:
@@ -48,10 +55,15 @@ def _body(body: Body, ranges: Ranges, fixed: frozenset[str]) -> _Guarded:
         if merged and merged[-1].guards == part.guards:
             part = _Guarded(merged.pop().body + part.body, part.guards)
         merged.append(part)
-    implied = _weakest([(*part.guards, *part.implied) for part in parts])
-    return _Guarded(
-        tuple(s for part in merged for s in part.statements), common, tuple(c for c in implied if c not in common)
-    )
+    cases = _few([(*part.guards, *case) for part in rest for case in part.cases])
+    return _Guarded(tuple(statement for part in merged for statement in part.statements), common, cases)
+
+
+def _few(cases: Sequence[Conditions]) -> tuple[Conditions, ...]:
+    """Without those that another one covers."""
+    distinct = list(dict.fromkeys(map(frozenset, cases)))
+    kept = {frozenset(case): case for case in cases if not any(other < frozenset(case) for other in distinct)}
+    return tuple(kept.values()) if len(kept) <= _MAX_CASES else (tuple(_weakest(cases)),)
 
 
 def _weakest(lists: Sequence[Sequence[Expr]]) -> list[Expr]:
@@ -88,22 +100,28 @@ def _loop(loop: Loop, ranges: Ranges, fixed: frozenset[str]) -> _Guarded:
     inner = _body(loop.body, inside, fixed.union(loop.names) if loop.kind == "vector" else fixed)
     outside = tuple(guard for guard in inner.guards if guard.variables.isdisjoint(loop.names))
     guards = [guard for guard in inner.guards if guard not in outside]
-    known = [*guards, *inner.implied]
+    cases = [(*guards, *case) for case in inner.cases]
     axes: list[Axis] = []
     for axis in reversed(loop.axes):
-        limits = [c for c in known if isinstance(c, Constraint) and c.index.coefficient(axis.name)]
-        values = _inequalities([*limits, *in_range(index(axis.name), axis.start, axis.stop)])
-        known = [*(c for c in known if axis.name not in c.variables), *_eliminate(values, axis.name)]
+        limits = [_limits(case, axis.name) for case in cases]
+        box = in_range(index(axis.name), axis.start, axis.stop)
+        cases = [
+            (*(c for c in case if axis.name not in c.variables), *_eliminate(_inequalities([*own, *box]), axis.name))
+            for case, own in zip(cases, limits, strict=True)
+        ]
         if not _keeps_its_shape(loop):
-            usable = [condition for condition in limits if condition.variables.isdisjoint(fixed)]
-            guards = [guard for guard in guards if guard not in usable]
-            axis = _bounded(axis, _inequalities(usable), ranges)
+            guards = [g for g in guards if g not in _limits(guards, axis.name) or not g.variables.isdisjoint(fixed)]
+            axis = _bounded(axis, [[c for c in own if c.variables.isdisjoint(fixed)] for own in limits], ranges)
         axes.insert(0, axis)
     body = when(conjunction(guards), inner.body)
-    if not body:
+    possible = [case[:_MAX_IMPLIED] for case in (undecided(case, ranges) for case in cases) if FALSE not in case]
+    if not body or not possible:
         return _Guarded(())
-    implied = tuple(c for c in undecided(known, ranges) if c != FALSE)[:_MAX_IMPLIED]
-    return _Guarded((replace(loop, axes=tuple(axes), body=body),), outside, implied)
+    return _Guarded((replace(loop, axes=tuple(axes), body=body),), outside, _few(possible))
+
+
+def _limits(conditions: Iterable[Expr], name: str) -> list[Expr]:
+    return [c for c in conditions if isinstance(c, Constraint) and c.index.coefficient(name)]
 
 
 def _keeps_its_shape(loop: Loop) -> bool:
@@ -120,6 +138,13 @@ def _eliminate(values: Iterable[Index], name: str) -> list[Expr]:
     return _weakest([[at_least(gap // (math.gcd(*(factor for _, factor in gap.terms)) or 1), 0) for gap in gaps]])
 
 
-def _bounded(axis: Axis, values: Iterable[Index], ranges: Ranges) -> Axis:
-    starts, stops = variable_bounds(values, axis.name)
-    return Axis(axis.name, simplify(greatest(axis.start, *starts), ranges), simplify(least(axis.stop, *stops), ranges))
+def _bounded(axis: Axis, cases: Sequence[Sequence[Expr]], ranges: Ranges) -> Axis:
+    """The axis cut down to the hull of the cases."""
+    starts, stops = variable_bounds(_inequalities(_weakest(cases)), axis.name)
+    own = [variable_bounds(_inequalities(case), axis.name) for case in cases]
+    if not starts and all(lows for lows, _ in own):
+        starts = [least(*(lows[0] for lows, _ in own))]
+    if not stops and all(highs for _, highs in own):
+        stops = [greatest(*(highs[0] for _, highs in own))]
+    start, stop = greatest(axis.start, *starts), least(axis.stop, *stops)
+    return Axis(axis.name, simplify(start, ranges), simplify(stop, ranges))

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import LoopKind
-from tilewright.schedule.handles import find_loop
+from tilewright.schedule.handles import find_buffer, find_loop, integer, refusal
 
 
 def _marked(program: Program, loop: str, kind: LoopKind, thread: str | None = None) -> tuple[Program, None]:
@@ -68,3 +68,24 @@ def bind(program: Program, loop: str, thread: str) -> tuple[Program, None]:
             Y[i] = X[i]  # Y
     """
     return _marked(program, loop, "thread", thread)
+
+
+def prefetch(program: Program, loop: str, buffer: str, distance: int = 1) -> tuple[Program, None]:
+    """Asks the processor for the whole vectors that will be read of a buffer `distance` iterations of a loop later.
+
+    Before:
+        for i in range(4):
+            for j in range(8):
+                Y[i, j] = X[i, j]
+
+    After s.vectorize("j"); s.prefetch("i", "X", 2):
+        for i in range(4):
+            tw.prefetch(X, 2)
+            for j in tw.vectorized(8):
+                Y[i, j] = X[i, j]  # Y
+    """
+    site = find_loop(program, loop)
+    if find_buffer(program, buffer) not in program.arguments:
+        raise refusal(f"prefetch {buffer} in loop {loop}", site, "Only an argument can be prefetched.")
+    hints = {**dict(site.node.prefetches), buffer: integer(distance, "the distance of a prefetch", 1)}
+    return site.replaced(replace(site.node, prefetches=tuple(hints.items()))), None

@@ -172,8 +172,10 @@ def fission(program: Program, loop: str, around: str | None = None) -> tuple[Pro
     """
     action = f"distribute loop {loop}"
     site = movable_loop(program, loop, action)
+    if around is None and len(site.node.body) < 2:
+        return program, (site.node.name,)
     if around is None:
-        program, names = distributed(program, loop, range(1, len(site.node.body)), 0, action)
+        program, names = distributed(program, loop, [[n] for n in range(len(site.node.body))], 0, action)
         return program, tuple(names)
     if all(outer is not site.node for outer in find_block(program, around).loops):
         raise refusal(action, site, f"It is not one of the loops around block {around}.")

@@ -221,6 +221,8 @@ def _extended(filler: Site[Block], padded: Block, names: set[str], filling: Expr
     kept = [c for c in block.domain if c.variables.isdisjoint(names) and holds(c, ranges, padded.domain)]
     inside = conjunction(condition for condition in block.domain if condition not in kept)
     value = select(inside, store.value, filling)
+    own = {*block.bindings, *site.context.sizes}
+    kept += [c for c in padded.domain if c not in kept and c.variables <= own and holds(c, ranges, block.domain)]
     return filler.replaced(replace(block, body=(replace(store, value=value),), domain=tuple(kept)))
 
 

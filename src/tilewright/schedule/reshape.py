@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 from tilewright.analysis.coverage import first_use
 from tilewright.analysis.dependences import carried, violation
 from tilewright.analysis.explain import reversal_text
 from tilewright.analysis.proofs import holds
+from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import Access
 from tilewright.ir.bounds import ranges_of, simplify, size_ranges
 from tilewright.ir.buffer import Buffer, Layout, addresses, coordinate
@@ -150,27 +150,30 @@ def sunk(program: Program, name: str, loop: str) -> Program | None:
     return declared_in(program, name, loop)
 
 
-def distributed(program: Program, name: str, cuts: Sequence[int], keep: int, action: str) -> tuple[Program, list[str]]:
-    """Gives each part of a loop's body, cut before these positions, a loop of its own. Part `keep` keeps the name."""
+def distributed(
+    program: Program, name: str, parts: Sequence[Sequence[int]], keep: int, action: str
+) -> tuple[Program, list[str]]:
+    """Gives each part of a loop's body, a list of positions, a loop of its own. Part `keep` keeps the name."""
     site = find_loop(program, name)
     require_movable(site, action)
-    edges = [0, *cuts, len(site.node.body)]
-    spans = [slice(start, stop) for start, stop in pairwise(edges)]
-    depth = len(site.context.time)
+    depth, rank = len(site.context.time), {position: n for n, part in enumerate(parts) for position in part}
 
     def retime(access: Access) -> Sequence[Index]:
         time = access.context.time
-        return index(sum(time[depth + len(site.node.axes)].offset >= cut for cut in cuts)), *time[depth:]
+        return index(rank[time[depth + len(site.node.axes)].offset]), *time[depth:]
+
+    def body_of(part: Sequence[int]) -> Body:
+        return tuple(site.node.body[position] for position in part)
 
     if conflict := violation(site.accesses, site.context, retime, program.strict):
         raise refusal(action, site, reversal_text(conflict))
     for buffer in site.node.temporaries:
-        if sum(buffer.name in touched_by(*site.node.body[span]) for span in spans) > 1:
+        if sum(buffer.name in touched_by(*body_of(part)) for part in parts) > 1:
             program = hoisted(program, name, buffer.name, action)
     site, names = find_loop(program, name), Names(program)
     loops = []
-    for n, span in enumerate(spans):
-        body, used = site.node.body[span], touched_by(*site.node.body[span])
+    for n, part in enumerate(parts):
+        body, used = body_of(part), touched_by(*body_of(part))
         new = {old: old if n == keep else names.value(old) for old in site.node.names}
         values = {old: index(fresh) for old, fresh in new.items()}
         axes = tuple(replace(substitute(axis, values), name=new[axis.name]) for axis in site.node.axes)
@@ -189,8 +192,21 @@ def isolated(program: Program, locate: Callable[[Program], Site[Stmt]], outermos
         crowded = next((site for site in path[:start:-1] if len(site.siblings) > 1), None)
         if crowded is None or crowded.parent is None or not isinstance(crowded.parent.node, Loop):
             return program
-        cuts = [n for n in (crowded.position, crowded.position + 1) if 0 < n < len(crowded.siblings)]
-        program, _ = distributed(program, crowded.parent.node.name, cuts, int(crowded.position > 0), action)
+        program = _set_apart(program, crowded.parent.node, crowded.position, action)
+
+
+def _set_apart(program: Program, loop: Loop, position: int, action: str) -> Program:
+    """Gives one statement the loop to itself: in its place if possible, and otherwise after or before the others."""
+    own, before, after = [position], list(range(position)), list(range(position + 1, len(loop.body)))
+    refusals = []
+    for parts in [before, own, after], [before + after, own], [own, before + after]:
+        try:
+            return distributed(
+                program, loop.name, list(filter(None, parts)), list(filter(None, parts)).index(own), action
+            )[0]
+        except ScheduleError as error:
+            refusals.append(error)
+    raise refusals[0]
 
 
 def blocks_in_scope(site: Site[Stmt]) -> list[Site[Block]]:

@@ -164,6 +164,7 @@ class Schedule:
     vectorize = _primitive(marks.vectorize)
     unroll = _primitive(marks.unroll)
     bind = _primitive(marks.bind)
+    prefetch = _primitive(marks.prefetch)
     compute_at = _primitive(producers.compute_at)
     compute_inline = _primitive(producers.compute_inline)
     reverse_compute_at = _primitive(consumers.reverse_compute_at)

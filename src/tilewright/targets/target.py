@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
+LINE_BYTES = 64
+
 
 @dataclass(frozen=True)
 class Target:

@@ -1,4 +1,4 @@
-"""The register tiles of a vector processor, declared as intrinsics.
+"""The register tiles and the transposing copies of a vector processor, declared as intrinsics.
 
 A tile adds the outer product of a column and a row to accumulators that stay in registers. Its shape is
 limited only by the register count: the accumulators, one row of vectors, and one broadcast element.
@@ -24,6 +24,7 @@ _UNITS = 2
 """Vector multiply-adds, and loads, that a core starts in a cycle."""
 _LATENCY = 4.6
 """Four cycles on most cores, but a tile that only just covers them stalls on every hiccup."""
+_TRANSPOSE = re.compile(r"transpose_([a-z]+\d+)_(2|4|8|16)")
 _NAME = re.compile(r"outer_(add|sub)_([a-z]+\d+)_([1-9]\d?)x([1-9]\d?)x(2|4|8|16)")
 
 
@@ -62,7 +63,29 @@ def register_tile(combiner: str, dtype: DType, rows: int, vectors: int, lanes: i
     return Intrinsic(name, meaning, operands, "\n".join(code), tile_cycles(dtype, rows, vectors))
 
 
+@cache
+def transposing_copy(dtype: DType, lanes: int) -> Intrinsic:
+    """`Y[i, j] = X[j, i]` on a square of vectors, by swapping ever smaller blocks between pairs of rows."""
+    i, j, shape = index("i"), index("j"), (index(lanes), index(lanes))
+    x, y, name = Buffer("X", dtype, shape), Buffer("Y", dtype, shape), f"transpose_{dtype.name}_{lanes}"
+    body = nest([Axis("i", ZERO, shape[0]), Axis("j", ZERO, shape[1])], Store(y, (i, j), Load(x, (j, i))))
+    rows = [f"tw_{lanes}_{row}" for row in range(lanes)]
+    code = [f"const __auto_type {rows[row]} = ${{X[{row}, 0]}};" for row in range(lanes)]
+    for size in (lanes >> shift for shift in range(1, lanes.bit_length())):
+        old, rows = rows, [f"tw_{size}_{row}" for row in range(lanes)]
+        for row in range(lanes):
+            picks = (f"{old[row & ~size | lane & size]}[{lane & ~size | row & size}]" for lane in range(lanes))
+            code.append(f"__typeof__({old[0]}) {rows[row]} = {{{', '.join(picks)}}};")
+    code += [f"${{Y[{row}, 0]}} = {rows[row]};" for row in range(lanes)]
+    meaning = Program(name, (ArrayParameter("X", x), ArrayParameter("Y", y)), body)
+    return Intrinsic(
+        name, meaning, (Operand("X", 1, lanes=lanes), Operand("Y", 1, lanes=lanes)), "\n".join(code), 2 * lanes
+    )
+
+
 def builtin_intrinsic(name: str) -> Intrinsic | None:
+    if (found := _TRANSPOSE.fullmatch(name)) and found[1] in (dtype.name for dtype in TILE_TYPES):
+        return transposing_copy(DTYPES[found[1]], int(found[2]))
     if (found := _NAME.fullmatch(name)) and found[2] in (dtype.name for dtype in TILE_TYPES):
         return register_tile(found[1], DTYPES[found[2]], int(found[3]), int(found[4]), int(found[5]))
     return None

@@ -11,7 +11,7 @@ from tilewright.codegen.c.writer import Spill, Variables, Writer
 from tilewright.ir.bounds import ranges_of, simplify
 from tilewright.ir.buffer import LOCAL, REGISTER, Buffer
 from tilewright.ir.expr import Load, Op, can_fail
-from tilewright.ir.index import ONE, ZERO, Index, ceil_div, greatest, has_data, product
+from tilewright.ir.index import ONE, ZERO, Index, ceil_div, greatest, has_data, index, product
 from tilewright.ir.intrinsic import PLACEHOLDER
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Block, Body, Fail, If, Leave, Loop, Stmt, Store, While, temporaries_of, written_by
@@ -104,7 +104,7 @@ class Function:
             case Loop(kind="parallel" | "thread") if self.tasks is not None:
                 self._parallel(node, self.tasks)
             case Loop(kind="vector") if can_vectorize(node):
-                VectorLoop(writer, node).write()
+                VectorLoop(writer, node, self._body).write()
             case Loop():
                 self._serial(node, 0)
             case If(condition, then, otherwise):
@@ -132,7 +132,10 @@ class Function:
 
     def _serial(self, loop: Loop, depth: int) -> None:
         if depth == len(loop.axes):
+            outer, last = self.writer.ahead, loop.axes[-1].name
+            self.writer.ahead = outer | {name: {last: index(last) + distance} for name, distance in loop.prefetches}
             self._body(loop.body, loop.temporaries)
+            self.writer.ahead = outer
             return
         writer, axis = self.writer, loop.axes[depth]
         name, start, stop = writer.names[axis.name], writer.text(axis.start), writer.text(axis.stop)

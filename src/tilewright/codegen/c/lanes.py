@@ -30,6 +30,7 @@ from tilewright.ir.operators import OPERATORS
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.stmt import Block, Body, If, Loop, Store, read_by
 from tilewright.ir.substitute import substitute
+from tilewright.targets.target import LINE_BYTES
 
 Parts = list[str]
 
@@ -240,6 +241,8 @@ class Lanes:
         if element.buffer.name in self.private:
             return self.private[element.buffer.name]
         firsts = [self._at(element, part) for part in range(len(self.starts))]
+        if not self.mask:
+            self._prefetch(element)
         if not self._is_dense(element):
             mask = self.mask and self.named(self.mask, BOOL)
 
@@ -254,6 +257,12 @@ class Lanes:
         else:
             parts = [writer.vector(first, vectors.lanes) for first in firsts]
         return [f"-{vectors.convert(part, BOOL, self.mask_dtype)}" for part in parts] if dtype == BOOL else parts
+
+    def _prefetch(self, element: Load) -> None:
+        """Once for each cache line, as far as the position in the loop tells."""
+        for part, start in enumerate(self.starts):
+            if self._is_dense(element) and start.offset * element.dtype.itemsize % LINE_BYTES == 0:
+                self.writer.prefetch(self._at(element, part))
 
     def _cast(self, parts: Parts, source: DType, target: DType) -> Parts:
         if source == target:

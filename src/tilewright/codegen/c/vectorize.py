@@ -1,6 +1,6 @@
 """Vector loops: a steady part without masks, and masked vectors at the edges."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,12 +25,27 @@ from tilewright.ir.index import ZERO, Atom, Compound, Expr, Index, atom_variable
 from tilewright.ir.nests import variable_bounds
 from tilewright.ir.node import Node, find
 from tilewright.ir.reductions import Reduction, reduction_of
-from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Store, read_by, statements, temporaries_of, touched_by
-from tilewright.ir.substitute import fold
+from tilewright.ir.stmt import (
+    Axis,
+    Block,
+    Body,
+    If,
+    Loop,
+    Store,
+    read_by,
+    statements,
+    temporaries_of,
+    touched_by,
+    written_by,
+)
+from tilewright.ir.substitute import fold, substitute
+from tilewright.lower.tighten import tightened
 from tilewright.lower.unroll import simplified
 
 _MAX_STRAIGHT = 16
 """A loop of at most this many vectors is written out."""
+_LIGHT = 16
+_LIGHT_OPERATORS = ("add", "sub", "mul", "div", "neg", "abs", "max", "min", "lt", "le", "gt", "ge", "eq", "ne")
 _CHAINS = 4
 """How many vectors are computed side by side where one has to wait for the one before."""
 
@@ -156,7 +171,8 @@ def _lane_count(writer: Writer, loop: Loop, widest: int) -> int:
 
 
 class VectorLoop:
-    def __init__(self, writer: Writer, loop: Loop) -> None:
+    def __init__(self, writer: Writer, loop: Loop, write_scalar: Callable[[Body], None]) -> None:
+        self.write_scalar = write_scalar
         self.writer, self.loop, self.axis = writer, loop, loop.axes[0]
         widest = max(_widest(loop, loop, {**writer.ranges, **ranges_of(loop.axes)}), default=4)
         self.vectors = Vectors(writer.prelude, _lane_count(writer, loop, widest))
@@ -174,11 +190,24 @@ class VectorLoop:
         self.is_straight = extent is not None and extent <= _MAX_STRAIGHT * lanes
         waits = bool(self.reductions) or any(isinstance(node, Loop) for node in statements(*loop.body))
         self.chains = _CHAINS if waits else 1
+        # Without predicate registers a masked store takes tens of cycles, which only costly arithmetic repays.
+        stays_in_memory = touched_by(loop).isdisjoint(name for name, held in writer.variables.items() if held.lanes > 1)
+        is_light = len(find(Op, loop)) <= _LIGHT and all(op.name in _LIGHT_OPERATORS for op in find(Op, loop))
+        masks_stores = any(loop.name in store.target.variables for store in stores)
+        is_cut = bool(find(If, loop)) or extent is None or extent % lanes != 0
+        self.scalar_edges = (
+            "avx512" not in writer.target.features and stays_in_memory and is_light and masks_stores and is_cut
+        )
 
     def write(self) -> None:
         writer = self.writer
         if not self.reductions:
-            self._write_straight() if self.is_straight else self._write_counted()
+            if self.is_straight:
+                self._write_straight()
+            elif aligned := self._repeatable_store():
+                self._write_overlapping(aligned)
+            else:
+                self._write_counted()
             return
         with writer.braces():
             for target, reduction in self.reductions.items():
@@ -213,7 +242,16 @@ class VectorLoop:
         starts = [first + n * self.vectors.lanes for n in range(count)]
         self._lanes(starts).body(self.steady.body, self.loop.temporaries)
 
+    def _scalar(self, start: Index, stop: Index) -> None:
+        edge = f"{self.axis.name}'edge"
+        body = tuple(substitute(node, {self.axis.name: index(edge)}) for node in self.loop.body)
+        loop = Loop((Axis(edge, start, stop),), body, temporaries=self.loop.temporaries)
+        self.write_scalar(simplified(tightened((loop,), self.writer.ranges), self.writer.ranges))
+
     def _masked(self, first: Index, is_whole: bool) -> None:
+        if self.scalar_edges:
+            self._scalar(first, least(first + self.vectors.lanes, self.axis.stop))
+            return
         lanes = self._lanes([first])
         if not is_whole:
             inside = Constraint(self.axis.stop - 1 - index(self.axis.name))
@@ -246,6 +284,39 @@ class VectorLoop:
                         self._full(first, 1)
                 with writer.braces("" if condition == FALSE else "else"):
                     self._masked(first, done * lanes <= self.axis.extent.offset)
+
+    def _repeatable_store(self) -> Load | None:
+        """A dense store of the loop, if running an iteration twice does no harm and none needs a mask."""
+        loop, steady = self.loop, self.steady
+        outputs = written_by(loop).difference(buffer.name for buffer in temporaries_of(loop))
+        if (
+            outputs & read_by(loop)
+            or (steady.start, steady.stop) != (self.axis.start, self.axis.stop)
+            or self.chains > 1
+        ):
+            return None
+        stores = (node.target for node in steady.body if isinstance(node, Store) and node.buffer.name in outputs)
+        dense = (target for target in stores if self.writer.offset(target).coefficient(loop.name) == 1)
+        return next((target for target in dense if target.buffer.name not in self.writer.variables), None)
+
+    def _write_overlapping(self, aligned: Load) -> None:
+        """The first and the last vector overlap their neighbours, so that those between are aligned in memory."""
+        writer, axis, lanes = self.writer, self.axis, self.vectors.lanes
+        name, first = writer.names[axis.name], index(axis.name)
+        with writer.braces(f"if ({writer.text(axis.extent)} >= {lanes})"), writer.knowing(ranges_of([axis])):
+            writer.line(f"int64_t {name} = {writer.text(axis.start)};")
+            writer.line(f"const int64_t tw_last = {writer.text(axis.stop - lanes)};")
+            self._full(first, 1)
+            writer.line(
+                f"{name} += {lanes} - (uintptr_t){writer.pointer(aligned)} / {aligned.dtype.itemsize} % {lanes};"
+            )
+            with writer.braces(f"for (; {name} < tw_last; {name} += {lanes})"):
+                self._full(first, 1)
+            writer.line(f"{name} = tw_last;")
+            self._full(first, 1)
+        if interval(axis.extent, writer.ranges)[0] < lanes:
+            with writer.braces("else"):
+                self._scalar(axis.start, axis.stop)
 
     def _write_counted(self) -> None:
         writer, axis, steady, lanes = self.writer, self.axis, self.steady, self.vectors.lanes

@@ -11,6 +11,7 @@ from tilewright.codegen.c.vectors import Vectors
 from tilewright.ir.bounds import Ranges, simplify
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Index
+from tilewright.ir.substitute import substitute
 from tilewright.lower.storage import offset_of
 from tilewright.targets.target import Target
 
@@ -36,6 +37,8 @@ class Writer:
     lines: list[str] = field(default_factory=list)
     depth: int = 1
     variables: dict[str, Variables] = field(default_factory=dict)
+    ahead: dict[str, dict[str, Index]] = field(default_factory=dict)
+    """For each buffer that is prefetched here, the values of the loop variables to fetch for."""
 
     def __post_init__(self) -> None:
         self.prelude = Prelude(self.target)
@@ -88,6 +91,13 @@ class Writer:
             raise Spill(name)
         position, lane = divmod(offset.offset, held.lanes)
         return held.names[position] + (f"[{lane}]" if held.lanes > 1 else "")
+
+    def prefetch(self, element: Load) -> None:
+        if later := self.ahead.get(element.buffer.name):
+            address = (
+                f"{self.names[element.buffer.name]} + {self.scalar.index(substitute(self.offset(element), later))}"
+            )
+            self.line(f"__builtin_prefetch({address});")
 
     def pointer(self, element: Load) -> str:
         if element.buffer.name in self.variables:

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
 
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.declared import Claim, DeclaredSignature
@@ -16,6 +17,7 @@ from tilewright.language.dialect.scope import Scope
 from tilewright.language.dialect.syntax import Located, Refusal, Source, arguments, new_name, positional
 
 _PLACES = {
+    "tw.prefetch": "at the start of a loop",
     "tw.alloc": "directly in a loop, a block or the function",
     **dict.fromkeys(("tw.domain", "tw.reads", "tw.writes", "tw.init"), "at the start of a block"),
     **dict.fromkeys(
@@ -115,8 +117,9 @@ class Reader:
             self.reserve(name, node, self.values)
             if name in scope.variables:
                 raise Refusal(node, f"{name} is already the name of an iterator")
-        body, temporaries = self.owning_body(node.body, scope.with_variables(loop.names))
-        return replace(loop, body=body, temporaries=temporaries)
+        hints = list(takewhile(lambda line: _keyword(line, scope) == "tw.prefetch", node.body))
+        body, temporaries = self.owning_body(node.body[len(hints) :], scope.with_variables(loop.names))
+        return replace(loop, body=body, temporaries=temporaries, prefetches=tuple(_prefetch(h, scope) for h in hints))
 
     def _block(self, node: ast.With, call: ast.Call, scope: Scope) -> Block:
         block = block_header(node, call, scope, self.lookup)
@@ -180,7 +183,7 @@ def _keyword(node: ast.stmt, scope: Scope) -> str:
 
 
 def _usage(function: str) -> str:
-    plain = function in ("tw.domain", "tw.reads", "tw.writes", "tw.require", "tw.strict")
+    plain = function in ("tw.prefetch", "tw.domain", "tw.reads", "tw.writes", "tw.require", "tw.strict")
     form = "with tw.init():" if function == "tw.init" else f"{function}(...)" if plain else f"name = {function}(...)"
     return f"Write `{form}` {_PLACES[function]}."
 
@@ -188,6 +191,13 @@ def _usage(function: str) -> str:
 def _store(target: ast.expr, value: ast.expr, scope: Scope) -> Store:
     element = element_of(target, scope)
     return Store(element.buffer, element.indices, value_as(value, scope, element.dtype))
+
+
+def _prefetch(node: ast.stmt, scope: Scope) -> tuple[str, int]:
+    if not isinstance(node, ast.Expr) or not isinstance(node.value, ast.Call):
+        raise Refusal(node, "tw.prefetch cannot be used like this", _usage("tw.prefetch"))
+    given = arguments(node.value, ["array", "distance"])
+    return scope.buffer(given["array"]).name, literal(given["distance"], scope, int)
 
 
 def _leave(call: ast.Call, scope: Scope) -> Leave:

@@ -1,0 +1,1 @@
+"""The regions of a C file between `#pragma scop` and `#pragma endscop`."""
