@@ -172,3 +172,35 @@ def test_loops_that_control_leaves_early_stay_as_they_are():
 def test_a_malformed_step_says_what_is_wrong(step, args, problem):
     s = tw.Schedule(tw.program(kernels.matmul, floats(4, 5), floats(5, 6), floats(4, 6)))
     assert problem in refusal(s, step, *args)
+
+
+def test_a_footprint_that_overhangs_its_buffer_still_covers_it():
+    source = "def f(A, B):\n    for i in range(7):\n        for j in range(7):\n            B[i, j] = A[j, i]"
+    s, verify = scheduled(source, (7, 7), (7, 7))
+    s.skew("j", by="i")
+    s.cache_read("B", "A", at="i")
+    verify()
+
+
+def test_a_part_without_terms_keeps_its_init():
+    s, verify = scheduled(
+        """
+        def f(X, Y):
+            for i in range(6):
+                Y[i] = 7
+                for k in range(i, 3):
+                    Y[i] += X[k]
+        """,
+        (3,),
+        (6,),
+    )
+    s.partition("i", 4)
+    verify()
+
+
+def test_spare_terms_cannot_move_the_target():
+    source = "def f(X, Y):\n    for i in range(10):\n        for k in range(4):\n            Y[i] += X[i, k]"
+    s, _ = scheduled(source, (10, 4), (10,))
+    outer, inner = s.split("i", 3)
+    s.reindex("Y", "X", at=outer)
+    assert "Spare results need somewhere to go" in refusal(s, "pad", "Y", inner)

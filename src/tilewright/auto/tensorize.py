@@ -115,7 +115,11 @@ def _apply(planner: Planner, block: str, loops: Sequence[Loop], tiling: Tiling) 
                 steps * is_contiguous(planner, mapping.scalar, mapping.reducing),
             )
         )
-    s.pad(block, *row, column)
+    with planner.attempt() as outcome:
+        s.pad(block, *row, column)
+    if outcome.refusal:  # spare rows might lie outside the broadcast factor
+        copies.append(_pack(planner, block, column, False, [*tasks, *passes, *row_tile][-1], steps))
+        s.pad(block, *row, column)
     intrinsic = register_tile(mapping.combiner, mapping.target.dtype, tiling.rows, tiling.vectors, lanes)
     s.tensorize(s.blockize([*row, column][0]), intrinsic)
 

@@ -236,7 +236,7 @@ def _without_idle_blocks(program: Program, original: str, copy: str) -> Program:
         for idle, other in (second, first), (first, second):
             site = find_block(program, idle.name)
             loops = [outer for outer in site.loops if outer.name in (original, copy)]
-            if idle.store and solve(site.context.inside(idle).constraints) is None:
+            if idle.store and not idle.init and solve(site.context.inside(idle).constraints) is None:
                 holder = next(
                     s for s in site.path[::-1] if len(s.siblings) > 1 or (s.parent and s.parent.node in loops)
                 )

@@ -81,7 +81,7 @@ def rebase(program: Program, name: str) -> Site[Block]:
 
 def pruned(program: Program, loop: str) -> Program:
     """The program with the blocks of a loop, which are bound one to one, rid of the conditions that others imply."""
-    for name in [site.node.name for site in blocks_in_scope(find_loop(program, loop))]:
+    for name in [site.node.name for site in blocks_in_scope(find_loop(program, loop)) if not site.node.init]:
         site = find_block(program, name)
         kept = list(conjuncts(*map(convex_parts, site.node.domain)))
         for condition in list(kept):
