@@ -24,6 +24,9 @@ class Case:
     restore: bool = False
     """Whether the kernel works in place, so that each call needs the original arguments again."""
 
+    compared: Callable = np.asarray
+    """The part of the result that all contenders compute."""
+
     def ours(self, *args):
         named = dict(zip(inspect.signature(self.kernel).parameters, args, strict=True))
         function = self.compile(self.kernel, *args)
@@ -59,6 +62,33 @@ def convolution(side, inputs, outputs, taps, groups=1, batch=1, target=0.85, **g
 
 def spelling(kernel, with_numpy=lambda a, b, c: np.matmul(a, b, out=c), arguments=None, **options):
     return Case(kernel, arguments or arrays(*[(768, 768)] * 3), {"numpy": peers.numpy(with_numpy)}, **options)
+
+
+def grids(steps, *shapes):
+    return lambda generator: [steps, *(generator.random(shape) for shape in shapes)]
+
+
+def dominant(side, *others):
+    def arguments(generator):
+        matrix = generator.random((side, side))
+        return [matrix + matrix.T + 2 * side * np.eye(side), *(generator.random(shape) for shape in others)]
+
+    return arguments
+
+
+def in_place(kernel, arguments, target, with_scipy=None, **options):
+    rivals = {"scipy": peers.scipy(with_scipy)} if with_scipy else {"numba": peers.numba(kernel)}
+    return Case(kernel, arguments, rivals, target, restore=True, **options)
+
+
+def dynamic(kernel, arguments):
+    """Compiled for sizes a tenth larger than those that it is timed at."""
+
+    def compile(kernel, *args):
+        hints = (tw.Tensor([n + n // 10 for n in a.shape], a.dtype) if isinstance(a, np.ndarray) else a for a in args)
+        return tw.jit(kernel, dynamic=True).compile(*hints)
+
+    return Case(kernel, arguments, {"specialized": peers.specialized(kernel)}, 0.8, compile=compile, restore=True)
 
 
 def tutorial_schedule(kernel, *args):
@@ -100,7 +130,37 @@ SUITES = {
             lambda alpha, beta, a, b, c: np.matmul(a, b, out=c),
             lambda generator: [1.0, 0.0, *arrays(*[(768, 768)] * 3)(generator)],
         ),
-        "dynamic": spelling(kernels.matmul, compile=lambda kernel, *_: tw.jit(kernel, dynamic=True), target=0.8),
+    },
+    "loops": {
+        "jacobi-2d": in_place(kernels.jacobi, grids(20, *[(2800, 2800)] * 2), 2.5),
+        "gauss-seidel": in_place(kernels.gauss_seidel, grids(12, (2000, 2000)), 4),
+        "unsharp-mask": in_place(kernels.unsharp_mask, arrays((3002, 4002), (3000, 4000)), 3),
+        "shortest-paths": in_place(kernels.shortest_paths, lambda g: [g.integers(1, 1000, (700, 700), np.int32)], 4),
+        "rank-k-update": in_place(
+            kernels.rank_k_update,
+            arrays((1200, 1000), (1200, 1200), dtype=np.float64),
+            0.85,
+            lambda linalg, a, c: linalg.blas.dsyrk(1, a.T, 1, c.T, trans=1, overwrite_c=1).T,
+        ),
+        "triangular-solve": in_place(
+            kernels.solve_lower,
+            dominant(1200, (1200, 1000)),
+            0.8,
+            lambda linalg, lower, x: linalg.blas.dtrsm(1, lower.T, x.T, side=1, overwrite_b=1).T,
+        ),
+        "lu": in_place(kernels.lu, dominant(1500), 0.8, lambda linalg, a: linalg.lapack.dgetrf(a.T, overwrite_a=1)[0]),
+        "cholesky": in_place(
+            kernels.cholesky,
+            dominant(1500),
+            0.8,
+            lambda linalg, a: linalg.lapack.dpotrf(a.T, clean=0, overwrite_a=1)[0].T,
+            compared=np.tril,
+        ),
+    },
+    "dynamic": {
+        "matmul": dynamic(kernels.matmul, arrays(*[(700, 700)] * 3)),
+        "jacobi-2d": dynamic(kernels.jacobi, grids(20, *[(1500, 1500)] * 2)),
+        "lu": dynamic(kernels.lu, dominant(1000)),
     },
     "tutorial": {"matmul-by-hand": spelling(kernels.matmul, compile=tutorial_schedule)},
 }

@@ -123,3 +123,80 @@ def softmax(X, Y):
             total += result[j]
         for j in range(len(row)):
             result[j] /= total
+
+
+# Loop nests that no library has, or that work in place
+
+
+def jacobi(steps, scratch, grid):
+    for _ in range(steps):
+        for old, new in (grid, scratch), (scratch, grid):
+            for y in range(1, len(grid) - 1):
+                for x in range(1, grid.shape[1] - 1):
+                    new[y, x] = (old[y, x] + old[y, x - 1] + old[y, x + 1] + old[y - 1, x] + old[y + 1, x]) * 0.2
+
+
+def gauss_seidel(steps, grid):
+    for _ in range(steps):
+        for y in range(1, len(grid) - 1):
+            for x in range(1, grid.shape[1] - 1):
+                grid[y, x] = (
+                    grid[y - 1, x + 1] + grid[y - 1, x] + grid[y, x - 1] + grid[y + 1, x - 1] + grid[y, x + 1]
+                ) / 5
+
+
+def unsharp_mask(image, result):
+    height, width = result.shape
+    rows, smooth = np.empty((height + 2, width), image.dtype), np.empty((height, width), image.dtype)
+    for y in range(height + 2):
+        for x in range(width):
+            rows[y, x] = 0.25 * (image[y, x] + image[y, x + 2]) + 0.5 * image[y, x + 1]
+    for y in range(height):
+        for x in range(width):
+            smooth[y, x] = 0.25 * (rows[y, x] + rows[y + 2, x]) + 0.5 * rows[y + 1, x]
+    for y in range(height):
+        for x in range(width):
+            result[y, x] = 2 * image[y + 1, x + 1] - smooth[y, x]
+
+
+def shortest_paths(D):
+    for k in range(len(D)):
+        for i in range(len(D)):
+            for j in range(len(D)):
+                if D[i, k] + D[k, j] < D[i, j]:
+                    D[i, j] = D[i, k] + D[k, j]
+
+
+def rank_k_update(A, C):
+    for i in range(len(C)):
+        for k in range(A.shape[1]):
+            for j in range(i + 1):
+                C[i, j] += A[i, k] * A[j, k]
+
+
+def solve_lower(L, X):
+    for k in range(len(L)):
+        for j in range(X.shape[1]):
+            X[k, j] /= L[k, k]
+        for i in range(k + 1, len(L)):
+            for j in range(X.shape[1]):
+                X[i, j] -= L[i, k] * X[k, j]
+
+
+def lu(A):
+    for k in range(len(A)):
+        for i in range(k + 1, len(A)):
+            A[i, k] /= A[k, k]
+        for i in range(k + 1, len(A)):
+            for j in range(k + 1, len(A)):
+                A[i, j] -= A[i, k] * A[k, j]
+
+
+def cholesky(A):
+    for k in range(len(A)):
+        A[k, k] = math.sqrt(A[k, k])
+        for i in range(k + 1, len(A)):
+            A[i, k] /= A[k, k]
+        for i in range(k + 1, len(A)):
+            for j in range(k + 1, i + 1):
+                A[i, j] -= A[i, k] * A[j, k]

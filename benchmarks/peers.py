@@ -3,15 +3,42 @@
 Each loads its library only in the process that times it.
 """
 
+from functools import partial
 from importlib import import_module
 
 import numpy as np
 
+import tilewright as tw
 from tilewright.targets.host import thread_count
 
 
 def numpy(expression):
     return lambda *args: lambda: expression(*args)
+
+
+def numba(kernel):
+    """The same loops under Numba. The result is the last argument."""
+
+    def prepare(*args):
+        compiled = import_module("numba").njit(kernel, fastmath=True, error_model="numpy")
+        return lambda: [compiled(*args), args[-1]][-1]
+
+    return prepare
+
+
+def scipy(expression):
+    """`expression(scipy.linalg, *arguments)`."""
+    return lambda *args: partial(expression, import_module("scipy.linalg"), *args)
+
+
+def specialized(kernel):
+    """The same loops, compiled by Tilewright for exactly these sizes."""
+
+    def prepare(*args):
+        compiled = tw.jit(kernel)
+        return lambda: [compiled(*args), args[-1]][-1]
+
+    return prepare
 
 
 def torch(expression):

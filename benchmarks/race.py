@@ -25,7 +25,7 @@ def _contend(connection, suite, name, contender):
     args = case.arguments(np.random.default_rng(1))
     originals = [(array, array.copy()) for array in args if case.restore and isinstance(array, np.ndarray)]
     call = case.peers.get(contender, case.ours)(*args)
-    connection.send(np.array(np.asarray(call())))
+    connection.send(np.array(case.compared(np.asarray(call()))))
     while connection.recv():
         times = []
         while sum(times) < TURN_SECONDS:

@@ -6,7 +6,7 @@ subscripts, and then to the integer set solver. What neither can model counts as
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from tilewright.ir.accesses import Access, Context, by_buffer
 from tilewright.ir.bounds import Ranges, interval
@@ -101,7 +101,7 @@ class Pair:
             return known
         subscripts = [a for a, b in zip(self.first.indices, self.second.indices, strict=True) if a == b]
         # An init holds its reducing loops still, so the other side's ranges are the wider ones.
-        ranges = {**first.ranges, **second.ranges} if first.init else {**second.ranges, **first.ranges}
+        ranges = second.ranges if first.init else first.ranges
         return known | agreeing(subscripts, ranges, known, set(first.names).intersection(second.names))
 
     @cached_property
@@ -120,14 +120,15 @@ class Pair:
         first, second = self.first, self.second
         subscripts = zip(first.indices, second.indices, strict=True) if self.same_element else ()
         same = [equal(a, self.primed(b)) for a, b in subscripts if not has_data(a) and not has_data(b)]
-        return *same, *dict.fromkeys((*first.context.constraints, *map(self.primed, second.context.constraints)))
+        theirs = _primed_constraints(second.context.constraints, frozenset(self._primes))
+        return *same, *dict.fromkeys((*first.context.constraints, *theirs))
 
     def conflict(self, *conditions: Expr) -> Conflict | None:
         """Two instances that touch the same element and meet these conditions, if there are any."""
         if FALSE in conditions:
             return None
         first, second = self.first, self.second
-        found = solve((*conditions, *self.meeting, *first.context.requirements))
+        found = solve((*conditions, *self.meeting), first.context.requirements)
         if found is None:
             return None
         sizes = first.context.sizes
@@ -151,6 +152,12 @@ class Pair:
         if block is None or block is not second.block or not (first.init or second.init):
             return False
         return all(iterator.kind != "ordered" for iterator in block.iterators)
+
+
+@lru_cache(maxsize=512)
+def _primed_constraints(constraints: tuple[Expr, ...], names: frozenset[str]) -> tuple[Expr, ...]:
+    primes = {name: index(name + "'") for name in names}
+    return tuple(substitute(constraint, primes) for constraint in constraints)
 
 
 def pairs(found: Sequence[Access], depth: int) -> Iterator[Pair]:

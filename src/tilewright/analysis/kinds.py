@@ -6,7 +6,7 @@ from functools import lru_cache
 from tilewright.analysis.dependences import Conflict, Pair, carried
 from tilewright.ir.accesses import Access, Context, accesses, accesses_of, block_context
 from tilewright.ir.index import ZERO
-from tilewright.ir.stmt import Block, IteratorKind, Loop
+from tilewright.ir.stmt import Block, IteratorKind, Loop, statements
 
 CONCURRENT = ("parallel", "vector", "thread")
 
@@ -23,13 +23,21 @@ def _essence(block: Block) -> Block:
 
 
 @lru_cache(maxsize=64)
-def _own_accesses(block: Block) -> list[Access]:
-    return accesses(block.body, block_context(block))
+def _own_accesses(block: Block) -> tuple[list[Access], list[Conflict]]:
+    """Also the conflicts found among them so far, each of which settles every iterator that it moves along."""
+    return accesses(block.body, block_context(block)), []
 
 
 @lru_cache(maxsize=1 << 12)
 def _kind_conflict(block: Block, name: str, kind: IteratorKind) -> Conflict | None:
-    return carried(_own_accesses(block), 0, [name], lambda pair: kind == "reduce" and pair.commutes(False))
+    def is_allowed(pair: Pair) -> bool:
+        return kind == "reduce" and pair.commutes(False)
+
+    found, seen = _own_accesses(block)
+    known = (c for c in seen if c.distance(name) and not is_allowed(Pair(c.first, c.second, 0)))
+    if (conflict := next(known, None)) is None and (conflict := carried(found, 0, [name], is_allowed)):
+        seen.append(conflict)
+    return conflict
 
 
 def with_kinds(block: Block) -> Block:
@@ -44,12 +52,18 @@ def with_kinds(block: Block) -> Block:
     return block if iterators == block.iterators else replace(block, iterators=iterators)
 
 
-@lru_cache(maxsize=1 << 10)
 def concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflict | None:
     """Two iterations that cannot run at the same time in the way that the loop's kind says.
 
     The lanes of a vector loop may all accumulate into one element, which is combined at its end.
     """
+    # Without what changes whenever a neighbour does, the answer can be remembered.
+    has_init = any(isinstance(node, Block) and node.init for node in statements(loop))
+    return _concurrency_conflict(loop, context if has_init else replace(context, time=(), loops=(), blocks=()), strict)
+
+
+@lru_cache(maxsize=1 << 10)
+def _concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflict | None:
     found = accesses_of(loop, context)
 
     def is_lane_reduction(pair: Pair) -> bool:

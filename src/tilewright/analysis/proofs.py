@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from tilewright.ir.bounds import Ranges, simplify
-from tilewright.ir.expr import TRUE, at_least, conjuncts, negation
+from tilewright.ir.expr import TRUE, Junction, at_least, conjuncts, negation
 from tilewright.ir.index import Expr, index
 from tilewright.ir.program import MAX_SIZE
 from tilewright.ir.stmt import variables_of
@@ -25,7 +25,9 @@ def counterexample(claim: Expr, ranges: Ranges, given: Iterable[Expr] = ()) -> d
     given = tuple(given)
     doubts = [part for part in conjuncts(simplify(claim, ranges)) if part not in given]
     for doubt in doubts:
-        if (found := solve((negation(doubt), *given, *range_conditions(ranges)))) is not None:
+        plain = [condition for condition in given if not isinstance(condition, Junction)]
+        choices = [condition for condition in given if isinstance(condition, Junction)]
+        if (found := solve((negation(doubt), *plain, *range_conditions(ranges)), choices)) is not None:
             return dict.fromkeys(variables_of((claim, *given)), 0) | found
     return None
 

@@ -1,4 +1,4 @@
-"""Lets one thread at a time into the compiler, since isl's context cannot be shared."""
+"""Lets one thread at a time into the compiler, so that a kernel is compiled once however many call it."""
 
 import os
 import threading

@@ -119,7 +119,10 @@ def _sizes(planner: Planner, site: Site[Loop], band: Band, wants_threads: bool) 
     sizes = tile_sizes(planner, site, band.loops, planner.target.caches[1] * 2 // 3)
     if any(isinstance(node, Loop) for node in band.loops[-1].body):
         # Loops inside the band are not tiled, so a tile's footprint is theirs whatever its shape.
-        sizes = [max(min(size, _MAX_OUTER), min(_MAX_SKEWED, planner.extent(*loop.axes))) for size, loop in zip(sizes, band.loops, strict=True)]
+        sizes = [
+            max(min(size, _MAX_OUTER), min(_MAX_SKEWED, planner.extent(*loop.axes)))
+            for size, loop in zip(sizes, band.loops, strict=True)
+        ]
     if not band.coincident[0]:
         sizes[0] = min(sizes[0], _MAX_SKEWED)
     if wants_threads and any(band.coincident):

@@ -5,7 +5,7 @@ are split off as a plain contraction. What is left is tiled again at the size of
 """
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.analysis.bands import Band
@@ -19,7 +19,7 @@ from tilewright.ir.index import Index, greatest, least
 from tilewright.ir.nests import variable_bounds
 from tilewright.ir.notation import index_text
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Block, Origin
+from tilewright.ir.stmt import Block, Origin, variables_of
 from tilewright.schedule.reshape import blocks_in_scope
 from tilewright.targets.tiles import tile_cycles, tile_shapes
 
@@ -37,7 +37,7 @@ class _Roles:
     step: str
 
 
-def _roles(planner: Planner, band: Band) -> _Roles | None:
+def _roles(planner: Planner, band: Band) -> Iterator[_Roles]:
     names = [loop.name for loop in band.loops]
     for site in blocks_in_scope(planner.loop(names[0])):
         if len(names) == 3 and site.loops[-1].name == names[-1] and (parts := factors(site)):
@@ -46,30 +46,29 @@ def _roles(planner: Planner, band: Band) -> _Roles | None:
             steps = [name for name in names if name not in spatial]
             own = [factor.variables.intersection(names) for factor in (first, second)]
             if len(steps) == 1 and all({name, *steps} in own for name in spatial):
-                return _Roles(site, spatial[0], spatial[1], steps[0])
-    return None
+                yield _Roles(site, spatial[0], spatial[1], steps[0])
 
 
 def block_contraction(planner: Planner, band: Band, wants_threads: bool) -> bool:
     """Returns whether the band has such a contraction."""
-    if (roles := _roles(planner, band)) is None or not roles.block.node.store:
+    found = list(_roles(planner, band))
+    if not found or not (roles := found[0]).block.node.store:
         return False
-    s, dtype, origin = planner.schedule, roles.block.node.store.buffer.dtype, roles.block.node.origin
+    alike = [other.block for other in found if (other.row, other.column) == (roles.row, roles.column)]
+    s, dtype, origins = planner.schedule, roles.block.node.store.buffer.dtype, {site.node.origin for site in alike}
     shapes = [shape for shape in tile_shapes(planner.target) if shape[1] <= 2 and shape[0] % 2 == 0]
     rows, vectors = min(shapes, key=lambda shape: tile_cycles(dtype, *shape) / math.prod(shape))
     small = {roles.row: rows, roles.column: vectors * planner.target.lanes(dtype)}
     unit = math.lcm(*small.values())
     side = unit * max(round(_SIDE / unit), 1)
-    bounding = [
-        name for name in small if any(name in value.variables for value in _limits(roles.block, roles.step, small))
-    ]
+    bounding = variables_of(value for site in alike for value in _limits(site, roles.step, small))
     free = {loop.name for loop, flag in zip(band.loops, band.coincident, strict=True) if flag}
     order = sorted(small, key=lambda name: name not in free)
     (first, second, steps), (*points, step) = s.tile([*order, roles.step], [side] * 3)
     planner.tiles.update((first, second, steps))
     if wants_threads and not free:
         wavefront(planner, first, second)
-    for rest in _split_off(planner, origin, steps, step, points):
+    for rest in _split_off(planner, origins, steps, step, points):
         *_, tile_step, row, column, step = s.loops(rest)
         inner = dict(zip(order, (row, column), strict=True))
         splits = {name: s.split(inner[name], small[name]) for name in order if name in bounding}
@@ -79,7 +78,7 @@ def block_contraction(planner: Planner, band: Band, wants_threads: bool) -> bool
         )
         s.reorder(*tiles, step, *points)
         planner.tiles.update((tile_step, *tiles))
-        _split_off(planner, origin, step, None, points)
+        _split_off(planner, origins, step, None, points)
     planner.notes.append(
         f"Loops {', '.join(loop.name for loop in band.loops)} run in tiles of side {side}. In each, and again in each "
         f"tile of {' x '.join(map(str, small.values()))}, the steps that all elements take are a plain contraction."
@@ -93,17 +92,18 @@ def _limits(site: Site[Block], step: str, others: Collection[str]) -> list[Index
     return [c.index for c in conditions if c.index.coefficient(step) and not c.variables.isdisjoint(others)]
 
 
-def _updates(planner: Planner, loop: str, origin: Origin | None) -> list[Site[Block]]:
-    return [site for site in blocks_in_scope(planner.loop(loop)) if site.node.origin == origin and factors(site)]
+def _updates(planner: Planner, loop: str, origins: Collection[Origin | None]) -> list[Site[Block]]:
+    return [site for site in blocks_in_scope(planner.loop(loop)) if site.node.origin in origins and factors(site)]
 
 
 def _split_off(
-    planner: Planner, origin: Origin | None, loop: str, inner: str | None, points: Sequence[str]
+    planner: Planner, origins: Collection[Origin | None], loop: str, inner: str | None, points: Sequence[str]
 ) -> list[str]:
     """Tensorizes the iterations of a reducing loop that are full for the tile. Returns the other parts' blocks."""
-    s, site = planner.schedule, _updates(planner, loop, origin)[0]
+    s, updates = planner.schedule, _updates(planner, loop, origins)
+    site, limits = updates[0], [value for update in updates for value in _limits(update, loop, points)]
     over = ranges_of(axis for axis in site.axes if axis.name in (*points, inner))
-    worst = (extreme(value, over, site.context.ranges, False) for value in _limits(site, loop, points))
+    worst = (extreme(value, over, site.context.ranges, False) for value in limits)
     starts, stops = variable_bounds([value for value in worst if value is not None], loop)
     full, others = loop, []
     if starts:
@@ -112,10 +112,10 @@ def _split_off(
     if stops:
         full, tail = s.partition(full, index_text(least(*stops)))
         others.append(tail)
-    for update in _updates(planner, full, origin)[:1]:
-        loops = s.loops(update.node.name)
+    depth = len(planner.loop(full).loops)
+    for update in _updates(planner, full, origins):
         with planner.attempt() as outcome:
-            tensorize(planner, update.node.name, loops[loops.index(full) :], threads=1)
+            tensorize(planner, update.node.name, s.loops(update.node.name)[depth:], threads=1)
         if outcome.refusal:
             planner.notes.append(f"{update.node.name} is not tensorized: {outcome.refusal.splitlines()[-1]}")
-    return [update.node.name for name in others for update in _updates(planner, name, origin)[:1]]
+    return [update.node.name for name in others for update in _updates(planner, name, origins)[:1]]

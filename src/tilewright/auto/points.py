@@ -124,6 +124,8 @@ def _move_inward(planner: Planner, block: str, choice: _Choice, alone: bool) -> 
     if inner and planner.extent(*planner.loop(name).node.axes) > 2 * strip and not planner.tiles.intersection(loops):
         strips, name = s.split(name, strip)
         planner.tiles.add(strips)
+    if alone and inner and planner.options.fusion == "maximal":
+        raise ScheduleError("that would undo the fusion")
     if alone and (len(site.siblings) > 1 or inner):
         s.fission(name, around=block)
     elif any(isinstance(node, Loop) for node in site.siblings):

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from functools import lru_cache
 from typing import Any, cast
 
 from tilewright.ir.dtypes import INT64, is_float, limits
@@ -47,13 +46,16 @@ def _atom_interval(atom: Atom, ranges: Ranges) -> Interval:
     return _bounds_for(ranges).atom(atom)
 
 
+_recent: dict[int, "_Bounds"] = {}
+"""By the identity of the ranges, which are never changed, and which each entry keeps alive."""
+
+
 def _bounds_for(ranges: Ranges) -> "_Bounds":
-    return _bounds_of(tuple(ranges.items()))
-
-
-@lru_cache(maxsize=256)
-def _bounds_of(ranges: tuple[tuple[str, tuple[Index, Index]], ...]) -> "_Bounds":
-    return _Bounds(dict(ranges))
+    if (bounds := _recent.get(id(ranges))) is None:
+        if len(_recent) > 64:
+            _recent.clear()
+        bounds = _recent[id(ranges)] = _Bounds(ranges)
+    return bounds
 
 
 class _Bounds:
@@ -66,11 +68,17 @@ class _Bounds:
         self.ranges = ranges
         self.innermost_first = list(ranges)[::-1]
         self.atoms: dict[Atom, Interval] = {}
+        self.ceilings: dict[object, float] = {}
 
     def interval(self, value: Index) -> Interval:
         return -self.ceiling(-value), self.ceiling(value)
 
     def ceiling(self, value: Index, cases: int = 2) -> float:
+        if (known := self.ceilings.get((value.terms, cases))) is None:
+            known = self.ceilings[value.terms, cases] = self._ceiling(Index(value.terms, 0), cases)
+        return known + value.offset
+
+    def _ceiling(self, value: Index, cases: int) -> float:
         ranges = self.ranges
         best = value.offset + sum(factor * self.atom(atom)[factor > 0] for atom, factor in value.terms)
         if len(value.terms) < 2:

@@ -45,6 +45,9 @@ class Index(Expr):
     terms: tuple[tuple[Atom, int], ...]
     offset: int
 
+    def identity(self) -> tuple[object, ...]:
+        return self.terms, self.offset
+
     @property
     def dtype(self) -> DType:
         return INT64
@@ -108,6 +111,8 @@ class Index(Expr):
     def __add__(self, other: "Index | int") -> "Index":
         if isinstance(other, int):
             return Index(self.terms, self.offset + other)
+        if not self.terms or not other.terms:
+            return Index(self.terms or other.terms, self.offset + other.offset)
         return linear(self.terms + other.terms, self.offset + other.offset)
 
     __radd__ = __add__
@@ -123,7 +128,9 @@ class Index(Expr):
 
     def __mul__(self, other: "Index | int") -> "Index":
         if isinstance(other, int):
-            return Index(tuple((atom, factor * other) for atom, factor in self.terms if other), self.offset * other)
+            return Index(tuple([(atom, factor * other) for atom, factor in self.terms if other]), self.offset * other)
+        if not self.terms or not other.terms:
+            return self * other.offset if self.terms else other * self.offset
         products = [(_product(a, b), m * n) for a, m in self.terms for b, n in other.terms]
         return linear(products, 0) + self * other.offset + Index(other.terms, 0) * self.offset
 
@@ -179,7 +186,7 @@ def linear(terms: Iterable[tuple[Atom, int]], offset: int) -> Index:
     factors: dict[Atom, int] = {}
     for atom, factor in terms:
         factors[atom] = factors.get(atom, 0) + factor
-    return Index(tuple((atom, factors[atom]) for atom in sorted(factors, key=_rank) if factors[atom]), offset)
+    return Index(tuple([(atom, factors[atom]) for atom in sorted(factors, key=_rank) if factors[atom]]), offset)
 
 
 def _product(*atoms: Atom) -> Atom:

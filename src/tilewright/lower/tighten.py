@@ -88,6 +88,11 @@ def _statement(node: Stmt, ranges: Ranges, fixed: frozenset[str]) -> _Guarded:
         inner = _body(node.then, ranges, fixed)
         own = [simplify(convex_parts(condition), ranges) for condition in conjuncts(node.condition)]
         return replace(inner, guards=conjuncts(*own, *inner.guards))
+    if isinstance(node, If) and not read_by(node.condition):
+        sides = [_body(side, ranges, fixed) for side in (node.then, node.otherwise)]
+        taken = zip(sides, (conjuncts(node.condition), ()), strict=True)
+        cases = [(*known, *side.guards, *case) for side, known in taken if side.body for case in side.cases]
+        return _Guarded(when(node.condition, sides[0].statements, sides[1].statements), (), _few(cases))
     if isinstance(node, Loop) and not has_data_bounds(node):
         return _loop(node, ranges, fixed)
     return _Guarded((map_bodies(node, lambda body: _body(body, ranges, fixed).statements),))

@@ -7,7 +7,7 @@ a condition on data may hold or not, and a product or a loaded index may be any 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from functools import reduce
+from functools import lru_cache, reduce
 
 import islpy as isl
 
@@ -27,6 +27,9 @@ from tilewright.ir.expr import (
 )
 from tilewright.ir.index import Atom, Expr, Index, greatest, has_data, index, of_atom
 from tilewright.ir.stmt import variables_of
+
+_CONTEXT = isl.Context()
+"""Threads can share it, because islpy holds the GIL throughout each call."""
 
 Row = dict[int, int]
 """An affine form: the coefficient of each column. Column 0 is the constant."""
@@ -51,7 +54,7 @@ class _Clause:
 class _System:
     """Conditions as rows of numbers, which isl takes many times faster than text. Each compound atom is a column."""
 
-    def __init__(self, conditions: Iterable[Expr], first: Sequence[str], context: isl.Context) -> None:
+    def __init__(self, conditions: Iterable[Expr], first: Sequence[str]) -> None:
         conditions = tuple(conditions)
         self.names = [*first, *sorted(variables_of(conditions).difference(first))]
         self.columns: dict[Atom, int] = {name: n + 1 for n, name in enumerate(self.names)}
@@ -59,8 +62,7 @@ class _System:
         self.root = _Clause()
         for condition in conditions:
             self.add(condition, self.root)
-        self.context = context
-        self.space = isl.Space.set_alloc(context, 0, self.width - 1)
+        self.space = isl.Space.set_alloc(_CONTEXT, 0, self.width - 1)
 
     def add(self, condition: Expr, clause: _Clause) -> _Clause:
         match condition:
@@ -130,35 +132,40 @@ class _System:
         return isl.BasicSet.from_constraint_matrices(self.space, equalities, inequalities, *order)
 
     def _matrix(self, rows: Sequence[Row]) -> isl.Mat:
-        matrix = isl.Mat.alloc(self.context, 0, self.width).add_zero_rows(len(rows))
+        matrix = isl.Mat.alloc(_CONTEXT, 0, self.width).add_zero_rows(len(rows))
         for n, row in enumerate(rows):
             for column, value in row.items():
-                if abs(value) >= 1 << 63:
-                    matrix = matrix.set_element_val(n, column, isl.Val(str(value), self.context))
-                elif value:
-                    matrix = matrix.set_element_val(n, column, isl.Val.int_from_si(self.context, value))
+                if value:
+                    matrix = matrix.set_element_val(n, column, _value(value))
         return matrix
 
 
-def _set(conditions: Iterable[Expr], visible: Sequence[str], context: isl.Context) -> isl.Set:
+@lru_cache(maxsize=1 << 10)
+def _value(number: int) -> isl.Val:
+    return isl.Val(str(number), _CONTEXT)
+
+
+def _set(conditions: Iterable[Expr], visible: Sequence[str]) -> isl.Set:
     """The values of the `visible` variables for which some values of the others meet the conditions."""
-    system = _System(conditions, visible, context)
+    system = _System(conditions, visible)
     return system.points(system.root).project_out(isl.dim_type.set, len(visible), system.width - 1 - len(visible))
 
 
-def solve(conditions: Iterable[Expr]) -> dict[str, int] | None:
-    """Values of the variables that meet all the conditions, or None if there are none."""
+def solve(conditions: Iterable[Expr], rarely_needed: Sequence[Expr] = ()) -> dict[str, int] | None:
+    """Values of the variables that meet all the conditions of both lists, or None if there are none."""
     conditions = tuple(conditions)
     if FALSE in conditions:
         return None
-    system = _System(conditions, (), isl.Context())
+    if rarely_needed:
+        return None if solve(conditions) is None else solve((*conditions, *rarely_needed))
+    system = _System(conditions, ())
     point = system.search(system.convex(system.root), system.root.choices)
     return None if point is None else dict(zip(system.names, point[1:], strict=False))
 
 
 def minimum(value: Index, conditions: Iterable[Expr]) -> float:
     """The least value where the conditions hold: infinity if they never do, and minus infinity if there is none."""
-    points = _set([equal(index("least'"), value), *conditions], ["least'"], isl.Context())
+    points = _set([equal(index("least'"), value), *conditions], ["least'"])
     if points.is_empty():
         return math.inf
     least = points.dim_min_val(0)
@@ -170,20 +177,22 @@ def uncovered(needed: Iterable[Expr], covers: Iterable[Iterable[Expr]], shared: 
 
     Every other variable is private to its list of conditions. Relaxed covers cover more than they should.
     """
-    context = isl.Context()
-    points = _set(needed, shared, context)
+    points = _set(needed, shared)
     for cover in covers:
-        points = points.subtract(_set(cover, shared, context))
+        points = points.subtract(_set(cover, shared))
     point = points.sample_point()
     if point.is_void():
         return None
     return {name: point.get_coordinate_val(isl.dim_type.set, n).to_python() for n, name in enumerate(shared)}
 
 
-def project(conditions: Iterable[Expr], kept: Sequence[str], given: Iterable[Expr] = ()) -> Expr:
-    """The condition on the `kept` variables under which the others have a solution, simplified by `given`."""
-    context = isl.Context()
-    points = _set(conditions, kept, context).gist(_set(given, kept, context)).compute_divs().coalesce()
+def project(conditions: Iterable[Expr], kept: Sequence[str], given: Iterable[Expr] = (), exact: bool = True) -> Expr:
+    """The condition on the `kept` variables under which the others have a solution, simplified by `given`.
+
+    Unless it is `exact`, it is a weaker one without quotients.
+    """
+    points = _set(conditions, kept).gist(_set(given, kept))
+    points = (points.compute_divs() if exact else points.remove_divs()).coalesce()
     return disjunction(
         conjunction(
             (equal if constraint.is_equality() else at_least)(_index(constraint.get_aff(), kept), 0)

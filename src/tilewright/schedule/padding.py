@@ -22,6 +22,7 @@ from tilewright.ir.expr import (
     Select,
     can_fail,
     conjunction,
+    conjuncts,
     const,
     constant_value,
     in_range,
@@ -222,7 +223,11 @@ def _extended(filler: Site[Block], padded: Block, names: set[str], filling: Expr
     inside = conjunction(condition for condition in block.domain if condition not in kept)
     value = select(inside, store.value, filling)
     own = {*block.bindings, *site.context.sizes}
-    kept += [c for c in padded.domain if c not in kept and c.variables <= own and holds(c, ranges, block.domain)]
+    over = {name: ranges[name] for name in names}
+    necessary = conjuncts(*padded.domain, *(loosened(condition, over, ranges) for condition in block.domain))
+    for condition in (c for c in necessary if c not in kept and c.variables <= own):
+        if holds(condition, ranges, block.domain) and holds(condition, ranges, padded.domain):
+            kept.append(condition)
     return filler.replaced(replace(block, body=(replace(store, value=value),), domain=tuple(kept)))
 
 

@@ -81,18 +81,17 @@ def constant(kind: str, text: str) -> Value:
 def converted(builder: Builder, value: Value, dtype: DType) -> Value:
     if dtype == BOOL:
         return Value(value.truth, BOOL)
-    widens = is_integer(dtype) and dtype.itemsize >= max(value.dtype.itemsize, 4)
-    if value.index is not None and widens:
-        return _as_index(builder, value.index, dtype)
+    if value.index is not None and is_integer(dtype) and dtype.itemsize >= 4:
+        return _as_index(builder, value.index, dtype, dtype.itemsize < value.dtype.itemsize)
     return Value(cast_to(dtype, value.exact), dtype)
 
 
-def _as_index(builder: Builder, value: Index, dtype: DType) -> Value:
-    """Signed arithmetic cannot overflow in a valid program. Unsigned arithmetic is an index if it does not wrap."""
-    if dtype.kind == "u":
-        fits = conjunction([at_least(value, 0), *[less(value, 1 << 31)] * (dtype.itemsize == 4)])
+def _as_index(builder: Builder, value: Index, dtype: DType, narrows: bool = False) -> Value:
+    """Signed arithmetic cannot overflow in a valid program. Anything else is an index if it does not wrap."""
+    if dtype.kind == "u" or narrows:
+        fits = conjunction([at_least(value, limits(dtype)[0]), *[less(value, 1 << 31)] * (dtype.itemsize == 4)])
         try:
-            if not (builder.proves(fits) or builder.demand(fits, "range", "an unsigned index wraps around")):
+            if not (builder.proves(fits) or builder.demand(fits, "range", "an index wraps around")):
                 raise Refusal("")
         except Refusal:
             return Value(cast_to(dtype, value), dtype)

@@ -82,7 +82,7 @@ def _read(unit: Unit, region: Region, builder: Builder, hints: Mapping[str, int]
 
     found = by_buffer(accesses(program.body, program_context(program)))
     rows = {
-        str(b.shape[0].name): reach(found[b.name], 0, program)
+        str(b.shape[0].name): reach(found[b.name], program)
         for b in program.inputs
         if b.shape and reader.sizes.get(b.shape[0].name or "") == ""
     }

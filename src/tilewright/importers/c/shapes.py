@@ -5,15 +5,27 @@ from dataclasses import replace
 from itertools import pairwise
 
 from tilewright.ir.accesses import Access, accesses, by_buffer, program_context
-from tilewright.ir.bounds import extreme, ranges_of, size_ranges
+from tilewright.ir.bounds import extreme, ranges_of, simplify, size_ranges
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.expr import Constraint, Load, conjunction, in_range, is_affine, negation
+from tilewright.ir.expr import (
+    FALSE,
+    Constraint,
+    Junction,
+    Load,
+    conjunction,
+    conjuncts,
+    equal,
+    in_range,
+    is_affine,
+    negation,
+)
 from tilewright.ir.index import ONE, ZERO, Expr, Index, greatest, has_data, index, least, of_atom, product
+from tilewright.ir.nests import variable_bounds
 from tilewright.ir.program import ArrayParameter, Program, Size
 from tilewright.ir.substitute import redirect, substitute
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.source import Refusal
-from tilewright.polyhedra.sets import solve
+from tilewright.polyhedra.sets import project, solve
 
 _LARGE_STRIDE = 8
 _ARRAY_HINT = 1000
@@ -107,41 +119,40 @@ def _possible(access: Access, claim: Expr) -> bool:
 
 def require_bounds(program: Program, builder: Builder) -> Program:
     """The sizes must keep each subscript inside its extent. Otherwise the original loops run."""
-    seen = set()
     for access in accesses(program.body, program_context(program)):
         builder.context, builder.origin = replace(access.context, certain=True), access.context.origin or builder.origin
         for value, extent in zip(access.indices, access.buffer.shape, strict=True):
-            if (
-                not has_data(value)
-                and (key := (value, extent, access.context.axes, access.context.conditions)) not in seen
-            ):
-                seen.add(key)
-                try:
-                    if not builder.demand(
-                        conjunction(in_range(value, 0, extent)),
-                        "index",
-                        f"a subscript of {access.buffer.name} is out of range",
-                    ):
-                        raise Refusal(f"a subscript of {access.buffer.name} is not affine")
-                except Refusal as refusal:
-                    raise refusal.at(builder.origin) from None
+            claim, subject = conjunction(in_range(value, 0, extent)), f"a subscript of {access.buffer.name}"
+            try:
+                if not _depends_on_data(access, value) and not builder.demand(
+                    claim, "index", f"{subject} is out of range"
+                ):
+                    raise Refusal(f"{subject} is not affine")
+            except Refusal as refusal:
+                raise refusal.at(builder.origin) from None
     return replace(program, requirements=tuple(builder.requirements.values()))
 
 
-def reach(found: Sequence[Access], axis: int, program: Program) -> Index:
-    """An extent that holds all the accesses along an axis, in terms of the sizes."""
-    tops = []
+def _depends_on_data(access: Access, value: Index) -> bool:
+    unknown = (axis.name for axis in access.context.axes if has_data(axis.start) or has_data(axis.stop))
+    return has_data(value) or not value.variables.isdisjoint(unknown)
+
+
+def reach(found: Sequence[Access], program: Program) -> Index:
+    """How many rows of an array the accesses need, in terms of the sizes."""
+    ends: list[Index] = []
     for access in found:
-        value, context = access.indices[axis], access.context
-        top = None if has_data(value) else extreme(value, ranges_of(context.axes), size_ranges(program), True)
-        if top is None:
-            problem = (
-                f"cannot tell how far the pointer {access.buffer.name} reaches, which is needed to rule out overlap"
-            )
-            raise Refusal(problem).at(context.origin) if context.origin else Refusal(problem)
-        limits = (c.index + value for c in context.conditions if isinstance(c, Constraint))
-        tops.append(least(top, *(limit for limit in limits if limit.variables <= program.hints.keys())) + 1)
-    return greatest(0, *tops)
+        value, context = access.indices[0], access.context
+        if _depends_on_data(access, value):
+            refusal = Refusal(f"cannot tell how far the pointer {access.buffer.name} reaches, so it may overlap others")
+            raise refusal.at(context.origin) if context.origin else refusal
+        rows = project([equal(index("row'"), value), *context.constraints], ["row'", *program.hints], exact=False)
+        for piece in rows.operands if isinstance(rows, Junction) and rows.word == "or" else [rows] * (rows != FALSE):
+            limits = (c for c in conjuncts(piece) if isinstance(c, Constraint))
+            _, stops = variable_bounds([v for c in limits for v in [c.index, -c.index][: 1 + c.equality]], "row'")
+            hull = extreme(value, ranges_of(context.axes), size_ranges(program), True)
+            ends.append(least(*stops, *([hull + 1] if hull else [])))
+    return simplify(greatest(0, *ends), size_ranges(program))
 
 
 def expected_sizes(program: Program, declared: Mapping[str, int]) -> dict[str, int]:
