@@ -167,3 +167,22 @@ def test_dataflow_is_exact():
 def test_an_unknown_option_lists_the_choices(options):
     with pytest.raises(tw.Error, match="must be one of 'auto'"):
         tw.jit(kernels.jacobi, **options)
+
+
+@pytest.fixture
+def tiny_machine(monkeypatch):
+    """Caches so small, and threads so cheap, that every rule finds small programs worth its while."""
+    monkeypatch.setenv("TILEWRIGHT_THREADS", "3")
+    monkeypatch.setattr("tilewright.targets.host._caches", lambda: (256, 1024, 4096))
+    for module in "plans", "bands", "splitting":
+        monkeypatch.setattr(f"tilewright.auto.{module}.WORTHWHILE_CYCLES", 0)
+    for module in "bands", "threads", "tiling", "movement":
+        monkeypatch.setattr(f"tilewright.auto.{module}.FORK_CYCLES", 0.01)
+
+
+@pytest.mark.parametrize("seed", range(500, 530))
+def test_random_programs_under_all_the_default_rules(seed, tiny_machine):
+    _, function, args = random_program(seed)
+    kernel = same(function, *args, dynamic=seed % 6 == 0)
+    if seed % 6:
+        tw.build(kernel.program)
