@@ -67,6 +67,7 @@ OPERATORS: dict[str, Operator] = {
     **{name: Operator(2, "f", getattr(np, name)) for name in ("arctan2", "hypot", "copysign", "fmod")},
     "erf": Operator(1, "f", _through_float(math.erf)),
     "erfc": Operator(1, "f", _through_float(math.erfc)),
+    "sigmoid": Operator(1, "f", _through_float(lambda x: math.exp(min(x, 0)) / (1 + math.exp(-abs(x))))),
 }
 
 EXACT_OPERATORS: dict[str, Callable[[int, int], int]] = {

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
+from tilewright.codegen.c.elementary import FUNCTIONS, elementary
 from tilewright.codegen.c.names import c_type
 from tilewright.codegen.c.scalar import COMPARISONS, INFIX, bare
 from tilewright.codegen.c.vectors import Vectors, mask_type
@@ -317,6 +318,12 @@ class Lanes:
             return self.operation("max", dtype, first, self.operation("neg", dtype, first))
         if is_float(dtype) and all(native := [vectors.instruction(name, dtype, part) or "" for part in first]):
             return native
+        if is_float(dtype) and name in FUNCTIONS:
+            results = [self.writer.names.new(name) for _ in first]
+            arguments = (f"&{new}, {', '.join(map(bare, part))}" for new, *part in zip(results, *operands, strict=True))
+            self.writer.line(f"{vectors.type(dtype)} {', '.join(results)};")
+            self.writer.line(f"{elementary(vectors, name, dtype, len(operands), len(first))}({', '.join(arguments)});")
+            return results
         result = BOOL if OPERATORS[name].predicate else dtype
         scalar = self.writer.scalar.operation
         return self._lanewise(result, [(parts, dtype) for parts in operands], lambda *x: scalar(name, dtype, *x))

@@ -152,6 +152,9 @@ class ScalarPrinter:
             assert name == "abs"
             absolute = f"({{ {c_type(dtype)} tw_a = {arguments}; ({c_type(dtype)})(tw_a < 0 ? -tw_a : tw_a); }})"
             return absolute if dtype.kind == "i" else operands[0]
+        if name == "sigmoid":
+            small = self.operation("exp", dtype, f"-{self.operation('abs', dtype, 'tw_a')}")
+            return f"({{ {c_type(dtype)} tw_a = {arguments}, tw_e = {small}; (tw_a < 0 ? tw_e : 1) / (1 + tw_e); }})"
         if name in _CLASSIFIERS:
             return f"(__builtin_{name}({arguments}) != 0)"
         return (

@@ -4,12 +4,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.codegen.c.elementary import FUNCTIONS, WIDENED
 from tilewright.codegen.c.lanes import Lanes, Parts
 from tilewright.codegen.c.scalar import bare
 from tilewright.codegen.c.vectors import Vectors, mask_type
 from tilewright.codegen.c.writer import Writer
 from tilewright.ir.bounds import Ranges, extreme, interval, ranges_of, simplify
-from tilewright.ir.dtypes import BOOL, DType
+from tilewright.ir.dtypes import BOOL, DType, is_float
 from tilewright.ir.expr import (
     FALSE,
     TRUE,
@@ -88,7 +89,7 @@ def _widest(expr: Node, loop: Loop, ranges: Ranges) -> Iterator[int]:
     if isinstance(expr, Expr):
         if loop.name not in expr.variables and read_by(expr).isdisjoint(b.name for b in temporaries_of(loop)):
             return
-        yield expr.dtype.itemsize
+        yield 8 if isinstance(expr, Op) and expr.name in WIDENED and is_float(expr.dtype) else expr.dtype.itemsize
         if (
             isinstance(expr, Cast)
             and isinstance(expr.value, Index)
@@ -187,9 +188,10 @@ class VectorLoop:
         }
         self.accumulators: dict[Load, Parts] = {}
         extent, lanes = self.axis.extent.constant, self.vectors.lanes
-        self.is_straight = extent is not None and extent <= _MAX_STRAIGHT * lanes
+        is_long = any(op.name in FUNCTIONS for op in find(Op, loop))
+        self.is_straight = extent is not None and extent <= (_CHAINS if is_long else _MAX_STRAIGHT) * lanes
         waits = bool(self.reductions) or any(isinstance(node, Loop) for node in statements(*loop.body))
-        self.chains = _CHAINS if waits else 1
+        self.chains = _CHAINS if waits or is_long else 1
         # Without predicate registers a masked store takes tens of cycles, which only costly arithmetic repays.
         stays_in_memory = touched_by(loop).isdisjoint(name for name, held in writer.variables.items() if held.lanes > 1)
         is_light = len(find(Op, loop)) <= _LIGHT and all(op.name in _LIGHT_OPERATORS for op in find(Op, loop))

@@ -71,6 +71,16 @@ class Vectors:
 
         return f"{self.function('select', dtype, 'M mask, V a, V b', body)}({mask}, {then}, {otherwise})"
 
+    def any(self, dtype: DType, mask: str) -> str:
+        """Whether some lane is set, in a mask for vectors of this type."""
+
+        def body() -> str:
+            if self._is_x86(dtype) and self.lanes * dtype.itemsize < 64:
+                return 'int signs;\n  __asm__("vpmovmskb %1, %0" : "=r"(signs) : "x"(mask));\n  return signs != 0;'
+            return f"return ({' | '.join(f'mask[{lane}]' for lane in range(self.lanes))}) != 0;"
+
+        return f"{self.function('any', dtype, 'M mask', body, 'int')}({mask})"
+
     def extremum(self, name: str, dtype: DType, first: str, second: str) -> str:
         """Python's `max` or `min`, which x86 has with its operands swapped."""
 

@@ -28,7 +28,7 @@ _COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": 
 _FUNCTIONS = {
     name.replace("arc", "a"): name
     for name, operator in OPERATORS.items()
-    if operator.kinds == "f" and not operator.predicate and name not in ("div", "maximum", "minimum")
+    if operator.kinds == "f" and not operator.predicate and name not in ("div", "maximum", "minimum", "sigmoid")
 } | {"pow": "pow", "fabs": "abs"}
 
 

@@ -36,7 +36,7 @@ class Scop:
 def read_scop(unit: Unit, region: Region, hints: Mapping[str, int], strict: bool) -> Scop:
     origin = Origin(str(unit.path), region.first_line, unit.lines[region.first_line - 1].strip())
     try:
-        return _read(unit, region, Builder(Findings(), origin), hints, strict)
+        return _read(unit, region, Builder(Findings(), origin, strict), hints, strict)
     except Refusal as refusal:
         raise refusal.at(origin) from None
     except c_parser.ParseError as error:

@@ -48,7 +48,8 @@ class Scope:
 
 
 class Builder:
-    def __init__(self, findings: Findings, origin: Origin) -> None:
+    def __init__(self, findings: Findings, origin: Origin, strict: bool) -> None:
+        self.strict = strict
         self.findings = findings
         self.origin = origin
         self.scope = self.outermost = Scope()

@@ -20,6 +20,7 @@ from tilewright.ir.dtypes import (
 from tilewright.ir.expr import Load, Op, Select, Within, cast_to, const, equal, negation
 from tilewright.ir.index import Expr, Index, datum
 from tilewright.language.python.builder import Builder
+from tilewright.language.python.narrowing import narrowed
 from tilewright.language.python.source import Refusal
 from tilewright.language.python.values import Scalar, Value, describe, is_known, is_number, scalar
 
@@ -57,6 +58,8 @@ def _converted(builder: Builder, value: Scalar, dtype: DType, checked: bool) -> 
     expr = value.expr
     if dtype == BOOL:
         return truth(value)
+    if value.python and (expr.dtype, dtype) == (FLOAT64, FLOAT32) and not builder.strict and (single := narrowed(expr)):
+        return single
     if is_storage_only(expr.dtype) and dtype != expr.dtype:
         expr = cast_to(FLOAT32, expr)
     if checked and is_integer(dtype) and expr.dtype != dtype:

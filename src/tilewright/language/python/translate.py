@@ -39,7 +39,7 @@ def translate(
     origin, findings = source.origin(source.line), Findings()
     while True:
         try:
-            translation = _attempt(function, args, kwargs, Parameters(Builder(findings, origin), dynamic))
+            translation = _attempt(function, args, kwargs, Parameters(Builder(findings, origin, strict), dynamic))
         except Restart:
             continue
         except Refusal as refusal:
