@@ -293,7 +293,14 @@ class StepDrawer:
 
     def step_reindex(self, s, choose):
         axes = choose([None, None, None, self.some(2), [" + ".join(self.some(2) or ["0"])]])
-        s.reindex(self.name, self.read, self.at, axes, occurrence=choose([0, 0, 1]), factor=choose([False, True]))
+        s.reindex(
+            self.name,
+            self.read,
+            self.at,
+            axes,
+            occurrence=choose([0, 0, 1]),
+            factor=choose([None, None, [1], [0], [1, 0]]),
+        )
 
     def step_pad(self, s, choose):
         outer, inner = s.split(self.loop, choose([3, 4]))

@@ -7,19 +7,20 @@ from itertools import permutations
 
 from tilewright.analysis.dependences import agreeing, any_conflict, carried
 from tilewright.ir.accesses import accesses, block_context
-from tilewright.ir.bounds import ranges_of, simplify
+from tilewright.ir.bounds import fits_type, ranges_of, simplify
 from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import Cast, Load, Op, Select, conjuncts, is_affine
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.nests import axes_of, perfect_nest
+from tilewright.ir.node import find
 from tilewright.ir.notation import expr_text
 from tilewright.ir.reductions import commutes
 from tilewright.ir.stmt import Axis, Block, Body, Store, variables_of
 from tilewright.ir.substitute import substitute
 
-Pairs = list[tuple[Load, Load]]
-"""Accesses of a meaning, each with the workload's access in its place."""
+Pairs = list[tuple[Load, Expr]]
+"""Accesses of a meaning, each with what the workload has in its place."""
 
 
 @dataclass(frozen=True)
@@ -78,50 +79,60 @@ def match(block: Block, intrinsic: Intrinsic, strict: bool) -> Match | Mismatch:
     if meaning is None or nest is None:
         return Mismatch(f"{'The block' if meaning else 'Its meaning'} is not one perfect nest of loops around stores.")
     if not any(isinstance(store.value, Select) for store in meaning.stores):
-        nest = _inside_borders(nest)
+        nest = inside_borders(nest)
     extents = [sorted(expr_text(axis.extent) for axis in side.axes) for side in (meaning, nest)]
     if extents[0] != extents[1] or any(axis.variables & set(ranges_of(nest.axes)) for axis in nest.axes):
         wanted, got = (" x ".join(side) or "1" for side in extents)
         return Mismatch(f"The instruction's loops have the extents {wanted}, and the block's {got}.")
     if len(meaning.stores) != len(nest.stores):
         return Mismatch(f"The instruction has {len(meaning.stores)} statements, and the block {len(nest.stores)}.")
-    for pairs in _unify_statements(meaning, nest):
+    for pairs in readings(meaning, nest):
         for order in permutations(nest.axes):
             if all(a.extent == b.extent for a, b in zip(meaning.axes, order, strict=True)):
                 found = _operands(pairs, meaning, nest, order)
                 if found:
                     return _hazard(block, found, strict) or found
-    wanted, got = (
-        "; ".join(f"{expr_text(s.target)} = {expr_text(s.value)}" for s in side.stores) for side in (meaning, nest)
-    )
-    return Mismatch(f"The instruction computes {wanted}, and the block {got}.")
+    return Mismatch(f"The instruction computes {formula(meaning)}, and the block {formula(nest)}.")
 
 
-def _inside_borders(nest: Nest) -> Nest:
+def formula(nest: Nest) -> str:
+    types = dict.fromkeys(load.dtype.name for store in nest.stores for load in (store.target, *find(Load, store)))
+    inits = [f"starting from {expr_text(init.value)}" for init in nest.inits if init]
+    statements = "; ".join(f"{expr_text(store.target)} = {expr_text(store.value)}" for store in nest.stores)
+    return " ".join([statements, "in", " and ".join(types), *inits])
+
+
+def inside_borders(nest: Nest) -> Nest:
     """A padded copy is a plain one wherever its whole tile is inside the source."""
     match nest.stores:
         case [Store(_, _, Select(condition, then, _)) as store] if is_affine(condition):
             inner = replace(nest, stores=(replace(store, value=then),), assumed=conjuncts(*nest.assumed, condition))
-            return _inside_borders(inner)
+            return inside_borders(inner)
     return nest
 
 
-def _unify_statements(meaning: Nest, nest: Nest) -> Iterator[Pairs]:
+def readings(meaning: Nest, nest: Nest) -> Iterator[Pairs]:
+    """Each way to see the nest's statements as the meaning's.
+
+    An operand may stand for a whole expression, which a copy could compute. If the meaning widens an integer operand,
+    that expression has the wider type, and all its values fit the operand's.
+    """
+
     def parts(stores: Sequence[tuple[Store, Store | None]]) -> list[Expr]:
         return [part for store, init in stores for part in (store.target, store.value, *([init.value] if init else []))]
 
     wanted = list(zip(meaning.stores, meaning.inits, strict=True))
     for order in permutations(zip(nest.stores, nest.inits, strict=True)):
         if all((a[1] is None) == (b[1] is None) for a, b in zip(wanted, order, strict=True)):
-            yield from unify_all(parts(wanted), parts(order))
+            yield from _unify_all(parts(wanted), parts(order))
 
 
-def unify_all(patterns: Sequence[Expr], values: Sequence[Expr]) -> Iterator[Pairs]:
+def _unify_all(patterns: Sequence[Expr], values: Sequence[Expr]) -> Iterator[Pairs]:
     if not patterns:
         yield []
         return
     for first in _unify(patterns[0], values[0]):
-        for rest in unify_all(patterns[1:], values[1:]):
+        for rest in _unify_all(patterns[1:], values[1:]):
             yield first + rest
 
 
@@ -129,14 +140,18 @@ def _unify(pattern: Expr, value: Expr) -> Iterator[Pairs]:
     if pattern.dtype != value.dtype:
         return
     match pattern, value:
-        case Load() as wanted, Load() as got:
-            yield [(wanted, got)]
+        case Load() as wanted, _:
+            yield [(wanted, value)]
+        case Cast(_, Load() as wanted), Cast(_, inner) if wanted.dtype == inner.dtype:
+            yield [(wanted, inner)]
+        case Cast(_, Load() as wanted), _:
+            yield from [[(wanted, value)]] * fits_type(value, wanted.dtype)
         case Op(name, wanted_operands) as op, Op(other, operands) if name == other:
-            yield from unify_all(wanted_operands, operands)
+            yield from _unify_all(wanted_operands, operands)
             if commutes(op):
-                yield from unify_all(wanted_operands, operands[::-1])
+                yield from _unify_all(wanted_operands, operands[::-1])
         case (Cast(), Cast()) | (Select(), Select()):
-            yield from unify_all(
+            yield from _unify_all(
                 *([child for child in side.children() if isinstance(child, Expr)] for side in (pattern, value))
             )
         case _ if pattern == value and not pattern.variables:
@@ -151,6 +166,8 @@ def _operands(pairs: Pairs, meaning: Nest, nest: Nest, order: Sequence[Axis]) ->
     own: dict[str, Load] = {}
     places: dict[str, tuple[Index, ...]] = {}
     for wanted, got in pairs:
+        if not isinstance(got, Load) or got.dtype != wanted.dtype:
+            return None
         name, positions = wanted.buffer.name, [substitute(value, in_loops) for value in wanted.indices]
         if name not in elements:
             along = [_widest(position, nest.axes) for position in positions]

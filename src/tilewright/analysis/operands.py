@@ -5,11 +5,11 @@ from tilewright.ir.bounds import simplify
 from tilewright.ir.buffer import GLOBAL, coordinate
 from tilewright.ir.calls import argument_strides, dense_strides
 from tilewright.ir.expr import Load
-from tilewright.ir.index import ZERO
+from tilewright.ir.index import ZERO, index
 from tilewright.ir.intrinsic import Intrinsic, Operand
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Block
-from tilewright.ir.substitute import substitute
+from tilewright.ir.stmt import Block, variables_of
+from tilewright.ir.substitute import behind, substitute
 
 
 def intrinsic_problem(site: Site[Block]) -> str | None:
@@ -21,7 +21,7 @@ def intrinsic_problem(site: Site[Block]) -> str | None:
         return found.reason
     for operand in intrinsic.operands:
         if not suits(site, element := found.elements[operand.name], operand, intrinsic):
-            return f"{intrinsic.name} needs {element.buffer.name} to be dense, and in {operand.memory} memory."
+            return f"{intrinsic.name} needs {element.buffer.name} in {operand.memory} memory, stored as it declares."
     return None
 
 
@@ -33,14 +33,21 @@ def suits(site: Site[Block], element: Load, operand: Operand, intrinsic: Intrins
     dense = [axis for axis in range(len(shape) - operand.contiguous, len(shape)) if shape[axis].constant != 1]
     box = {coordinate_name(axis): (ZERO, extent - 1) for axis, extent in enumerate(shape)}
     indices = substitute(element, site.node.bindings).indices
+    if operand.layout:
+        lead = len(indices) - len(shape)
+        own = (indices[lead:], buffer.shape[lead:]) == (tuple(map(index, box)), shape) and lead >= 0
+        own = own and variables_of(indices[:lead]).isdisjoint(box) and not buffer.alignment
+        return own and buffer.layout == behind(lead, operand.layout, len(shape))
     if buffer in site.program.arguments:
         offset = sum((value * stride for value, stride in zip(indices, argument_strides(buffer), strict=True)), ZERO)
-        return all(
-            simplify(offset, box).coefficient(coordinate_name(n)) == dense_strides(shape)[n].constant for n in dense
-        )
+        steps = [simplify(offset, box).coefficient(name) for name in box]
+        is_even = not operand.strided or None not in steps
+        return is_even and all(steps[n] == dense_strides(shape)[n].constant for n in dense)
     if buffer.layout:
         logical = {str(coordinate(axis).name): value for axis, value in enumerate(indices)}
         indices = tuple(simplify(substitute(value, logical), box) for value in buffer.layout.indices)
+    if operand.strided and any(value.coefficient(name) is None for value in indices for name in box):
+        return False
     if len(dense) > len(indices) or (
         dense and (buffer.alignment and (len(dense) > 1 or buffer.alignment[-1][0] == len(indices) - 1))
     ):

@@ -3,22 +3,24 @@
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, TypedDict, Unpack, overload
+from typing import Any, TypedDict, Unpack, cast, overload
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from tilewright.api.kernel import Kernel
 from tilewright.api.lock import compiler_lock
-from tilewright.api.pipeline import check_target, compile_automatically
+from tilewright.api.machine import HOST, Machine
+from tilewright.api.pipeline import compile_automatically
 from tilewright.api.sizes import Dimension, SizeHistory, dimensions
 from tilewright.auto.options import DEFAULTS, Options, Tiles
 from tilewright.errors import Error
 from tilewright.ir.calls import Array, dense_strides
 from tilewright.ir.index import index
+from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.stmt import written_by
 from tilewright.language.python.captures import Place
 from tilewright.language.python.translate import Translation, translate
@@ -40,6 +42,7 @@ class Definition:
     dynamic: bool = False
     strict: bool = False
     options: Options = DEFAULTS
+    machine: Machine = HOST
     frozen: dict[str, Array] = field(default_factory=dict)
 
     @property
@@ -129,8 +132,8 @@ class Function(Dispatcher):
         sizes = dimensions(arguments)
         history = self._history.including(sizes)
         translation = self._definition.translate(arguments, history.restless.intersection(sizes))
-        frozen, options = self._definition.frozen, self._definition.options
-        kernel = compile_automatically(translation.program, self._interface(translation), frozen, options)
+        own, interface = self._definition, self._interface(translation)
+        kernel = compile_automatically(translation.program, interface, own.frozen, own.options, own.machine)
         self._history, self._kernels = history, (kernel, *self._kernels[: MAX_KERNELS - 1])
         route(self, self.__signature__, [kernel._executable.launcher for kernel in _by_preference(self._kernels)])
         return kernel
@@ -145,7 +148,9 @@ class Function(Dispatcher):
         return Interface(self.__signature__, places, tuple(translation.guards))
 
 
-def define(function: Callable[..., Any], dynamic: bool, strict: bool, options: Options = DEFAULTS) -> Definition:
+def define(
+    function: Callable[..., Any], dynamic: bool, strict: bool, options: Options = DEFAULTS, machine: Machine = HOST
+) -> Definition:
     """A function that is jitted already keeps its frozen arrays and the options that it has turned on."""
     for option, value in ("dynamic", dynamic), ("strict", strict):
         if not isinstance(value, bool):
@@ -153,16 +158,21 @@ def define(function: Callable[..., Any], dynamic: bool, strict: bool, options: O
     if isinstance(function, Function):
         known = function._definition
         options = known.options if options == DEFAULTS else options
-        return replace(known, dynamic=dynamic or known.dynamic, strict=strict or known.strict, options=options)
+        machine = known.machine if machine == HOST else machine
+        return Definition(
+            known.function, dynamic or known.dynamic, strict or known.strict, options, machine, known.frozen
+        )
     if not inspect.isfunction(function):
         raise Error(f"expected a function defined with def, but got {function!r}")
-    return Definition(function, dynamic, strict, options)
+    return Definition(function, dynamic, strict, options, machine)
 
 
 class JitOptions(TypedDict, total=False):
     target: str
+    simulate: bool
     dynamic: bool
     strict: bool
+    intrinsics: Sequence[Intrinsic]
     fusion: str
     tiles: str | Tiles
 
@@ -176,22 +186,25 @@ def jit(
     /,
     *,
     target: str = "cpu",
+    simulate: bool = False,
     dynamic: bool = False,
     strict: bool = False,
+    intrinsics: Sequence[Intrinsic] = (),
     fusion: str = "auto",
     tiles: str | Tiles = "auto",
 ) -> Function | Callable[[Callable[..., Any]], Function]:
     """Compiles a function of plain loops over NumPy arrays when it is called. Also a decorator.
 
     `dynamic` compiles once for all sizes, taking the first ones as a hint. `strict` keeps the order and the
-    rounding of every floating-point operation. `fusion` is "none", "maximal", "parallel" or "tiles", and `tiles`
+    rounding of every floating-point operation. `intrinsics` are used wherever they match, and with `simulate` even
+    those that this processor lacks. `fusion` is "none", "maximal", "parallel" or "tiles", and `tiles`
     is a `tw.Tiles` or the name of a shape.
     """
-    check_target(target)
+    machine = Machine(target, simulate, cast(tuple[Intrinsic, ...], intrinsics))
     options = Options(fusion, tiles if isinstance(tiles, Tiles) else Tiles(tiles))
 
     def decorate(function: Callable[..., Any]) -> Function:
-        return Function(define(function, dynamic, strict, options))
+        return Function(define(function, dynamic, strict, options, machine))
 
     return decorate if function is None else decorate(function)
 

@@ -17,6 +17,7 @@ from tilewright.importers.c.preprocess import ENCODING, preprocess
 from tilewright.importers.c.rewrite import appendix, replacement
 from tilewright.importers.c.scop import read_scop
 from tilewright.targets.host import host_target
+from tilewright.targets.target import INSTRUCTION_SETS
 
 
 def optimize_file(
@@ -28,7 +29,7 @@ def optimize_file(
         raise Error(f"{source} has no region between #pragma scop and #pragma endscop")
     if output.exists() and output.samefile(source):
         raise Error(f"the output would overwrite {source}. Name another file with -o.")
-    target = replace(host, threads=max(host.threads, 2))
+    target = replace(host, threads=max(host.threads, 2), features=INSTRUCTION_SETS[host.name].features)
     scops = [read_scop(unit, region, hints, strict) for region in unit.regions]
     if unknown := set(hints).difference(*(scop.measured for scop in scops)):
         raise Error(f"--size names {min(unknown)}, which no region uses in a bound or a subscript")

@@ -1,54 +1,115 @@
 """The way from a program to loaded code."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache
 
 from tilewright.analysis.normalize import normalize
 from tilewright.analysis.validate import validate
 from tilewright.api.kernel import Kernel
+from tilewright.api.machine import Machine
+from tilewright.api.trust import code_problem
 from tilewright.auto.default import Plan, default_schedule
 from tilewright.auto.options import Options
-from tilewright.codegen.c.module import emit
+from tilewright.codegen.c.module import Module, emit
 from tilewright.errors import Error
 from tilewright.ir.calls import Array
+from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.program import Program
-from tilewright.runtime.binary import cached_binary
+from tilewright.ir.stmt import Block, statements
+from tilewright.runtime.binary import build_binary, cached_binary
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.interface import Interface
 from tilewright.schedule.trace import Trace
-from tilewright.targets.host import host_target
-from tilewright.targets.target import Target
+from tilewright.targets.catalog import builtin_intrinsic
+from tilewright.targets.target import EXTENSIONS, Target
 
 
-def check_target(target: object) -> None:
-    if target != "cpu":
-        raise Error(f"the target {target!r} is not supported; the only one is 'cpu'")
-
-
-def compile_automatically(flat: Program, interface: Interface, frozen: Mapping[str, Array], options: Options) -> Kernel:
+def compile_automatically(
+    flat: Program, interface: Interface, frozen: Mapping[str, Array], options: Options, machine: Machine
+) -> Kernel:
     """Normalizes and schedules what the front end made."""
+    host = machine.host(machine.intrinsics)
 
-    def plan(target: Target) -> Plan:
-        return default_schedule(normalize(flat), target, frozenset(frozen), options)
+    def plan() -> Plan:
+        usable = tuple(each for each in machine.intrinsics if machine.simulate or not _lacking(host, each))
+        target = replace(host, intrinsics=usable)
+        notes = [
+            f"{each.name} is not used, since {_lacking(host, each)}."
+            for each in machine.intrinsics
+            if each not in usable
+        ]
+        while True:
+            result = default_schedule(normalize(flat), target, frozenset(frozen), options)
+            if not (failed := _untrusted(result.program, host)):
+                return replace(result, notes=(*result.notes, *notes))
+            intrinsic, problem = failed
+            if intrinsic in usable or intrinsic.features[0] not in EXTENSIONS.get(host.name, ()):
+                raise _refusal(intrinsic, problem)
+            notes.append(f"{intrinsic.features[0]} is not used, since {intrinsic.name} fails its check: {problem}")
+            target = replace(target, features=tuple(f for f in target.features if f != intrinsic.features[0]))
 
-    return _compile(flat, f"default schedule with {options}", plan, interface, frozen)
+    return _compile(flat, (options, machine), plan, host, machine.intrinsics, interface, frozen)
 
 
-def compile_as_scheduled(program: Program, interface: Interface) -> Kernel:
-    def plan(_: Target) -> Plan:
+def compile_as_scheduled(program: Program, interface: Interface, machine: Machine) -> Kernel:
+    host = machine.host(used := _intrinsics(program))
+    if not machine.simulate and (missing := [each for each in used if _lacking(host, each)]):
+        advice = "With simulate=True, its meaning runs instead."
+        raise Error(f"cannot run {missing[0].name}, since {_lacking(host, missing[0])}. {advice}")
+
+    def plan() -> Plan:
         validate(program)
+        if failed := _untrusted(program, host):
+            raise _refusal(*failed)
         return Plan(program, Trace(), ("The schedule is the one that was given to tw.build.",))
 
-    return _compile(program, "given schedule", plan, interface, {})
+    return _compile(program, "given schedule", plan, host, used, interface, {})
+
+
+def _intrinsics(program: Program) -> list[Intrinsic]:
+    return list(
+        dict.fromkeys(node.intrinsic for node in statements(program) if isinstance(node, Block) and node.intrinsic)
+    )
+
+
+def _lacking(host: Target, intrinsic: Intrinsic) -> str | None:
+    missing = [feature for feature in intrinsic.features if feature not in host.features]
+    return f"this processor lacks {' and '.join(missing)}" if missing else None
+
+
+def _untrusted(program: Program, host: Target) -> tuple[Intrinsic, str] | None:
+    """The built-in intrinsics that need no feature are plain C, which the compiler is trusted with."""
+    for intrinsic in _intrinsics(program):
+        is_plain = not intrinsic.features and builtin_intrinsic(intrinsic.name) == intrinsic
+        if not is_plain and not _lacking(host, intrinsic) and (problem := code_problem(intrinsic, host)):
+            return intrinsic, problem
+    return None
+
+
+def _refusal(intrinsic: Intrinsic, problem: str) -> Error:
+    where = f" ({intrinsic.meaning.origin})" if intrinsic.meaning.origin else ""
+    return Error(f"the code of the intrinsic {intrinsic.name}{where} does not do what its meaning does: {problem}")
 
 
 def _compile(
-    program: Program, method: str, schedule: Callable[[Target], Plan], interface: Interface, frozen: Mapping[str, Array]
+    program: Program,
+    method: object,
+    schedule: Callable[[], Plan],
+    host: Target,
+    intrinsics: Sequence[Intrinsic],
+    interface: Interface,
+    frozen: Mapping[str, Array],
 ) -> Kernel:
     """For a kernel in the cache, `schedule` runs only if someone asks for its program or its report."""
-    target = host_target()
-    plan = cache(lambda: schedule(target))
-    inputs = (program, method, sorted(frozen), target)
-    binary = cached_binary(inputs, lambda: emit(plan().program, target, frozenset(frozen)))
-    executable = Executable(program, interface, binary.load(program.name, target.threads), frozen)
-    return Kernel(executable, binary.source, plan, target.threads)
+    plan = cache(schedule)
+
+    def generate() -> Module:
+        return emit(plan().program, host, frozenset(frozen))
+
+    if any(intrinsic.uses_files for intrinsic in intrinsics):
+        binary = build_binary(generate())
+    else:
+        binary = cached_binary((program, method, sorted(frozen), host), generate)
+    executable = Executable(program, interface, binary.load(program.name, host.threads), frozen)
+    return Kernel(executable, binary.source, plan, host.threads)

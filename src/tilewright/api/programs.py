@@ -11,14 +11,15 @@ from tilewright.analysis.validate import validate
 from tilewright.api.function import define
 from tilewright.api.kernel import Kernel
 from tilewright.api.lock import compiler_lock
-from tilewright.api.pipeline import check_target, compile_as_scheduled
+from tilewright.api.machine import Machine
+from tilewright.api.pipeline import compile_as_scheduled
 from tilewright.errors import Error
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.program import REQUIRED, Program
 from tilewright.language.dialect.parser import Parsed, parse_function, parse_text
 from tilewright.polyhedra.scop import Dataflow
 from tilewright.runtime.interface import Interface, name_arguments
-from tilewright.targets.tiles import builtin_intrinsic
+from tilewright.targets.catalog import builtin_intrinsic
 
 
 def program(
@@ -51,13 +52,13 @@ def blocks(
     return _checked(parse_function(function, _lookup(intrinsics)))
 
 
-def build(program: Program, *, target: str = "cpu") -> Kernel:
+def build(program: Program, *, target: str = "cpu", simulate: bool = False) -> Kernel:
     """Compiles exactly the given schedule."""
-    check_target(target)
+    machine = Machine(target, simulate)
     if not isinstance(program, Program):
         raise Error(f"tw.build takes a program, such as a schedule's .program, but got {type(program).__name__}")
     with compiler_lock():
-        return compile_as_scheduled(program, Interface(_signature(program)))
+        return compile_as_scheduled(program, Interface(_signature(program)), machine)
 
 
 def dataflow(program: Program) -> Dataflow:

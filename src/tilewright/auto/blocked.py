@@ -9,19 +9,20 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.analysis.bands import Band
-from tilewright.auto.contractions import factors
+from tilewright.auto.mappings import workload
 from tilewright.auto.planner import Planner
 from tilewright.auto.tensorize import tensorize
 from tilewright.auto.threads import wavefront
 from tilewright.ir.bounds import extreme, ranges_of
-from tilewright.ir.expr import Constraint
-from tilewright.ir.index import Index, greatest, least
+from tilewright.ir.expr import Constraint, Load, Op
+from tilewright.ir.index import Expr, Index, greatest, least
 from tilewright.ir.nests import variable_bounds
 from tilewright.ir.notation import index_text
+from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, Origin, variables_of
 from tilewright.schedule.reshape import blocks_in_scope
-from tilewright.targets.tiles import tile_cycles, tile_shapes
+from tilewright.targets.tiles import SYMBOLS, TILE_TYPES, product_cycles, product_shapes
 
 _SIDE = 96
 """About the side of a tile: large enough to amortize packing, and small enough for wide wavefronts."""
@@ -37,11 +38,22 @@ class _Roles:
     step: str
 
 
+def _factors(site: Site[Block]) -> tuple[Load, Expr, Expr] | None:
+    """The target and the factors, in terms of the loops, if the block accumulates products."""
+    nest = workload([site], site.axes)
+    match nest and reduction_of(nest.stores[0]):
+        case Reduction(combiner, Op("mul", (first, second))) if (
+            nest and combiner in SYMBOLS and first.dtype in TILE_TYPES
+        ):
+            return nest.stores[0].target, first, second
+    return None
+
+
 def _roles(planner: Planner, band: Band) -> Iterator[_Roles]:
     names = [loop.name for loop in band.loops]
     for site in blocks_in_scope(planner.loop(names[0])):
-        if len(names) == 3 and site.loops[-1].name == names[-1] and (parts := factors(site)):
-            _, target, first, second = parts
+        if len(names) == 3 and site.loops[-1].name == names[-1] and (parts := _factors(site)):
+            target, first, second = parts
             spatial = sorted(target.variables.intersection(names), key=lambda name: -planner.stride(target, name))
             steps = [name for name in names if name not in spatial]
             own = [factor.variables.intersection(names) for factor in (first, second)]
@@ -51,13 +63,13 @@ def _roles(planner: Planner, band: Band) -> Iterator[_Roles]:
 
 def block_contraction(planner: Planner, band: Band, wants_threads: bool) -> bool:
     """Returns whether the band has such a contraction."""
-    found = list(_roles(planner, band))
+    found = list(_roles(planner, band)) if all(planner.extent(*loop.axes) > 1 for loop in band.loops) else []
     if not found or not (roles := found[0]).block.node.store:
         return False
     alike = [other.block for other in found if (other.row, other.column) == (roles.row, roles.column)]
     s, dtype, origins = planner.schedule, roles.block.node.store.buffer.dtype, {site.node.origin for site in alike}
-    shapes = [shape for shape in tile_shapes(planner.target) if shape[1] <= 2 and shape[0] % 2 == 0]
-    rows, vectors = min(shapes, key=lambda shape: tile_cycles(dtype, *shape) / math.prod(shape))
+    shapes = [shape for shape in product_shapes(planner.target) if shape[1] <= 2 and shape[0] % 2 == 0]
+    rows, vectors = min(shapes, key=lambda shape: product_cycles(dtype, *shape) / math.prod(shape))
     small = {roles.row: rows, roles.column: vectors * planner.target.lanes(dtype)}
     unit = math.lcm(*small.values())
     side = unit * max(round(_SIDE / unit), 1)
@@ -93,7 +105,7 @@ def _limits(site: Site[Block], step: str, others: Collection[str]) -> list[Index
 
 
 def _updates(planner: Planner, loop: str, origins: Collection[Origin | None]) -> list[Site[Block]]:
-    return [site for site in blocks_in_scope(planner.loop(loop)) if site.node.origin in origins and factors(site)]
+    return [site for site in blocks_in_scope(planner.loop(loop)) if site.node.origin in origins and _factors(site)]
 
 
 def _split_off(
@@ -114,8 +126,5 @@ def _split_off(
         others.append(tail)
     depth = len(planner.loop(full).loops)
     for update in _updates(planner, full, origins):
-        with planner.attempt() as outcome:
-            tensorize(planner, update.node.name, s.loops(update.node.name)[depth:], threads=1)
-        if outcome.refusal:
-            planner.notes.append(f"{update.node.name} is not tensorized: {outcome.refusal.splitlines()[-1]}")
+        tensorize(planner, update.node.name, s.loops(update.node.name)[depth:], threads=1)
     return [update.node.name for name in others for update in _updates(planner, name, origins)[:1]]

@@ -11,7 +11,8 @@ from tilewright.auto.plans import plan_regions
 from tilewright.auto.points import shape_points
 from tilewright.auto.shaping import shape_tiles
 from tilewright.auto.splitting import split_index_sets
-from tilewright.auto.tensorize import tensorize_contractions
+from tilewright.auto.stages import fuse_stages
+from tilewright.auto.tensorize import explain_unused, tensorize_blocks
 from tilewright.auto.threads import share_loops
 from tilewright.ir.program import Program
 from tilewright.schedule.schedule import Schedule
@@ -29,7 +30,8 @@ class Plan:
 
 RULES = (
     inline_producers,
-    tensorize_contractions,
+    fuse_stages,
+    tensorize_blocks,
     fuse_after_tiling,
     split_index_sets,
     plan_regions,
@@ -48,4 +50,5 @@ def default_schedule(
     planner = Planner(Schedule(program), target, frozenset(frozen), options)
     for rule in RULES:
         rule(planner)
+    planner.notes += explain_unused(planner, program)
     return Plan(planner.program, planner.schedule.trace, tuple(dict.fromkeys(planner.notes)))

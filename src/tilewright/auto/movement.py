@@ -3,6 +3,8 @@
 import math
 from collections.abc import Sequence
 
+from tilewright.auto.direct import direct_cycles, run_directly
+from tilewright.auto.mappings import family_of, fits, is_copy, is_dense, mappings, workload
 from tilewright.auto.planner import FORK_CYCLES, Planner
 from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import REGISTER
@@ -10,9 +12,10 @@ from tilewright.ir.expr import Load
 from tilewright.ir.nests import axes_of
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Loop
-from tilewright.targets.tiles import TILE_TYPES, transposing_copy
+from tilewright.targets.catalog import copy_intrinsics
 
 _COPIED_BYTES_PER_CYCLE = 8
+_SHORT = 8
 _STREAM_BYTES = 4096
 """The processor's own prefetching needs about this many consecutive bytes. It is also how far ahead to fetch."""
 
@@ -43,8 +46,9 @@ def schedule_copy(planner: Planner, block: str) -> None:
         others = ordered
     cycles = planner.extent(*axes_of(loops)) * store.buffer.dtype.itemsize / _COPIED_BYTES_PER_CYCLE
     with planner.attempt() as outcome:
-        others = _transpose(planner, block, sources, others, last)
+        others = _use_instruction(planner, block, [*others, last])
     if outcome.refusal:
+        *others, last = _lengthened(planner, block, sources, [*others, last])
         s.vectorize(last)
         for load in dict.fromkeys(sources):
             _prefetch(planner, load, [*others, last])
@@ -60,25 +64,41 @@ def schedule_copy(planner: Planner, block: str) -> None:
         s.parallel(s.fuse(*others[:count]) if count > 1 else others[0])
 
 
-def _transpose(planner: Planner, block: str, sources: Sequence[Load], others: Sequence[str], last: str) -> list[str]:
-    """Copies squares of vectors where the source is dense along another loop than the last. Returns the outer loops."""
-    s, source = planner.schedule, sources[0] if len(sources) == 1 else None
-    along = next((name for name in others if source and planner.stride(source, name) == 1), None)
-    if source is None or along is None or planner.stride(source, last) == 1 or source.dtype not in TILE_TYPES:
-        raise ScheduleError("it is not a transposition")
-    lanes = planner.target.lanes(source.dtype)
-    if min(planner.extent(*planner.loop(name).node.axes) for name in (along, last)) < lanes:
-        raise ScheduleError("it is smaller than a square of vectors")
-    (rows, row), (columns, column) = s.split(along, lanes), s.split(last, lanes)
-    outer = [*(name for name in others if name != along), rows, columns]
-    s.reorder(*outer, row, column)
-    s.vectorize(column)
-    square, count = s.blockize(row), len(planner.program.buffers)
-    s.tensorize(square, transposing_copy(source.dtype, lanes))
-    if len(planner.program.buffers) > count:
-        raise ScheduleError("its rows would need a copy of their own")
-    planner.finished.add(square)
-    return outer
+def _use_instruction(planner: Planner, block: str, loops: Sequence[str]) -> list[str]:
+    """Uses the first copy instruction that can take both sides where they are. Returns the loops around it."""
+    site, target = planner.block(block), planner.target
+    nest = workload([site], [axis for axis in site.axes if axis.name in loops])
+    assert nest
+    for intrinsic in filter(is_copy, (*target.intrinsics, *copy_intrinsics(target, nest.stores[0].buffer.dtype))):
+        for mapping in mappings(planner, nest, family_of(intrinsic)):
+            if all(fits(planner, use, mapping, mapping.members[0]) for use in mapping.uses):
+                count = len(planner.program.buffers)
+                with planner.attempt():
+                    if math.isfinite(direct_cycles(planner, mapping)):
+                        outer = run_directly(planner, [block], loops, mapping)
+                        if len(planner.program.buffers) > count:
+                            raise ScheduleError("its operands would need copies of their own")
+                        return outer
+    raise ScheduleError("no copy instruction fits")
+
+
+def _lengthened(planner: Planner, block: str, sources: Sequence[Load], loops: Sequence[str]) -> list[str]:
+    """The loops, changed so that the last one is worth vectorizing."""
+    s, site, (*others, last) = planner.schedule, planner.block(block), loops
+    assert site.node.store
+    target, extent = site.context.inside(site.node).resolve(site.node.store.target), site.axes[-1].extent.constant
+    if not others or extent is None or extent >= planner.target.lanes(site.node.store.buffer.dtype) or extent > _SHORT:
+        return list(loops)
+    group = (*planner.loop(others[-1]).node.axes, site.axes[-1])
+    if not site.node.store.buffer.layout and all(
+        last in load.variables and is_dense(planner, load, group) for load in (*find(Load, target), *sources)
+    ):
+        return [*others[:-1], s.shift(s.fuse(others[-1], last), 0)]
+    if planner.extent(*group[:-1]) <= extent:
+        return list(loops)
+    s.reorder(last, others[-1])
+    s.unroll(last)
+    return [*others[:-1], others[-1]]
 
 
 def _prefetch(planner: Planner, load: Load, loops: Sequence[str]) -> None:

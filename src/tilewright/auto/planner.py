@@ -41,6 +41,10 @@ class Planner:
     tiles: set[str] = field(default_factory=set)
     """The loops that count tiles. No later rule moves a loop across one."""
 
+    strips: set[str] = field(default_factory=set)
+    """Those of them that count strips of rows, all of which use the same packed operands."""
+    _offsets: dict[Load, Index] = field(default_factory=dict)
+
     @property
     def program(self) -> Program:
         return self.schedule.program
@@ -55,12 +59,12 @@ class Planner:
     def attempt(self) -> Iterator[Attempt]:
         """If a primitive refuses, all that was done inside is undone."""
         schedule, outcome = dict(vars(self.schedule)), Attempt()
-        before = list(self.notes), set(self.finished), set(self.tiles)
+        before = list(self.notes), set(self.finished), set(self.tiles), set(self.strips)
         try:
             yield outcome
         except ScheduleError as error:
             vars(self.schedule).update(schedule)
-            (self.notes, self.finished, self.tiles), outcome.refusal = before, str(error)
+            (self.notes, self.finished, self.tiles, self.strips), outcome.refusal = before, str(error)
 
     def is_open(self, site: Site[Stmt]) -> bool:
         """Whether no rule has dealt with a block under the site."""
@@ -84,11 +88,12 @@ class Planner:
 
     def offset(self, load: Load) -> Index:
         """The element's position in memory, at the hinted sizes, before any layout."""
-        strides = (self.number(stride) for stride in argument_strides(load.buffer))
-        hints = {name: index(hint) for name, hint in self.program.hints.items()}
-        return substitute(
-            sum((value * stride for value, stride in zip(load.indices, strides, strict=True)), ZERO), hints
-        )
+        if load not in self._offsets:
+            strides = (self.number(stride) for stride in argument_strides(load.buffer))
+            hints = {name: index(hint) for name, hint in self.program.hints.items()}
+            offset = sum((value * stride for value, stride in zip(load.indices, strides, strict=True)), ZERO)
+            self._offsets[load] = substitute(offset, hints)
+        return self._offsets[load]
 
     def stride(self, load: Load, name: str) -> int:
         """How many elements apart a variable's consecutive values are. Very many, if that varies."""

@@ -5,6 +5,8 @@ from itertools import groupby
 
 from tilewright.analysis.bands import band_at
 from tilewright.analysis.dataflow import as_statements
+from tilewright.analysis.dependences import carried
+from tilewright.auto.footprints import strided_accesses, touched_bytes
 from tilewright.auto.planner import Planner
 from tilewright.errors import ScheduleError
 from tilewright.ir.nests import has_data_bounds, perfect_nest
@@ -32,7 +34,10 @@ def plan_regions(planner: Planner) -> None:
     for first, last in list(_regions(planner, top_sites(planner.program))):
         roots = _roots(planner, first, last)
         chosen = planner.options.fusion != "auto" or planner.options.tiles.is_demanded
-        if (chosen or sum(map(planner.work, roots)) >= WORTHWHILE_CYCLES) and not _is_one_band(planner, first, last):
+        pays = sum(map(planner.work, roots)) >= WORTHWHILE_CYCLES and not (
+            first == last and _is_row_wise(planner, first)
+        )
+        if (chosen or pays) and not _is_one_band(planner, first, last):
             _plan(planner, first, last)
 
 
@@ -63,6 +68,19 @@ def _regions(planner: Planner, siblings: Sequence[Site[Stmt]]) -> Iterator[tuple
 def _roots(planner: Planner, first: str, last: str) -> list[Site[Stmt]]:
     start, stop = planner.loop(first), planner.loop(last)
     return [start.sibling(position) for position in range(start.position, stop.position + 1)]
+
+
+def _is_row_wise(planner: Planner, name: str) -> bool:
+    """Whether a nest makes several passes over each of its independent rows, while that stays in the cache."""
+    loops, body = perfect_nest(planner.loop(name).node)
+    passes = [planner.loop(node.name) for node in body if isinstance(node, Loop)]
+    if len(passes) < 2 or any(
+        len(site.below(Loop)) > 1 or strided_accesses(planner, site, site.node.name) for site in passes
+    ):
+        return False
+    site, names = planner.loop(name), [loop.name for loop in loops]
+    fits = touched_bytes(planner, site, dict.fromkeys(names, 1)) <= planner.target.caches[1]
+    return fits and not carried(site.accesses, len(site.context.axes), names)
 
 
 def _is_one_band(planner: Planner, first: str, last: str) -> bool:

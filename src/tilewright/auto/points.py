@@ -35,8 +35,14 @@ class _Choice:
 def shape_points(planner: Planner) -> None:
     leaves = [site for site in sites(planner.program, Block) if not site.below(Loop) and site.loops]
     for site in sorted(leaves, key=lambda site: -len(site.loops)):
-        if site.node.name not in planner.finished:
+        if site.node.name not in planner.finished and not _is_minor(planner, planner.block(site.node.name)):
             _shape(planner, site.node.name)
+
+
+def _is_minor(planner: Planner, site: Site[Block]) -> bool:
+    """Whether a block stands beside loops that do so much more that it is not worth pulling them apart."""
+    beside = (site.sibling(n) for n, node in enumerate(site.siblings) if isinstance(node, Loop))
+    return sum(map(planner.work, beside)) > 4 * planner.work(site)
 
 
 def _movable(planner: Planner, site: Site[Block]) -> list[Loop]:

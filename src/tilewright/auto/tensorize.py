@@ -1,174 +1,195 @@
-"""Automatic tensorization: from a block that accumulates products to register tiles on packed operands."""
+"""Automatic tensorization: finding the blocks that an instruction can compute, and the best way for each."""
 
-from collections.abc import Sequence
-from typing import Any
+import math
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 from tilewright.analysis.dependences import carried
-from tilewright.auto.contractions import factors, mappings
+from tilewright.analysis.matching import Nest, formula
+from tilewright.auto.derived import derived_families
+from tilewright.auto.direct import direct_cycles, run_directly
+from tilewright.auto.feeds import is_reused
+from tilewright.auto.mappings import Mapping, family_of, mappings, meaning_of, mismatch, workload
 from tilewright.auto.movement import schedule_copy
+from tilewright.auto.packing import run_in_tiles
 from tilewright.auto.planner import Planner
-from tilewright.auto.tiling import Tiling, is_contiguous, is_frozen, is_packed_whole, reads_in_place, tilings
+from tilewright.auto.tiling import Tiling, best_tilings
 from tilewright.errors import ScheduleError
-from tilewright.ir.buffer import REGISTER
-from tilewright.ir.expr import Load, Op
-from tilewright.ir.index import Expr
+from tilewright.ir.expr import Load
 from tilewright.ir.nests import axes_of, perfect_nest
 from tilewright.ir.node import find
+from tilewright.ir.program import Program
 from tilewright.ir.reductions import reduction_of
-from tilewright.ir.sites import sites
-from tilewright.ir.stmt import Axis, Block, Loop
+from tilewright.ir.sites import Site, sites
+from tilewright.ir.stmt import Block, Loop
 from tilewright.schedule.caching import padded_reads
-from tilewright.schedule.handles import region_of
-from tilewright.targets.tiles import register_tile
+from tilewright.schedule.versions import skipped_terms
+from tilewright.targets.catalog import reduction_families
 
-_MAX_UNROLLED = 9
-"""Innermost reducing loops are unrolled up to this many steps."""
+_ATTEMPTS = 3
+_MIN_STEPS = 4
+"""A shorter reduction does not repay a tile that is derived from it."""
 
 
-def tensorize_contractions(planner: Planner) -> None:
-    """Takes each contraction that can have all its loops to itself."""
-    for name in [site.node.name for site in sites(planner.program, Block) if factors(site)]:
-        site = planner.block(name)
-        if name not in planner.finished and any(mappings(planner, site, axes_of(site.loops))):
+def tensorize_blocks(planner: Planner) -> None:
+    """Takes each block that can have its loops to itself."""
+    for name in [site.node.name for site in sites(planner.program, Block) if site.node.store and site.loops]:
+        if name not in planner.finished:
+            loops = planner.schedule.loops(name)
+            free = loops[max((n + 1 for n, loop in enumerate(loops) if loop in planner.tiles), default=0) :]
+            tensorize(planner, name, free, planner.target.threads if free == loops else 1)
+
+
+def tensorize(planner: Planner, block: str, candidates: Sequence[str], threads: int) -> None:
+    """Maps a block's innermost loops, at most the `candidates`, onto the user's instructions or else a built-in one."""
+    for declared in (True, False) if planner.target.intrinsics else (False,):
+        loops = [loop for loop in planner.block(block).loops if loop.name in candidates]
+        if loops and (found := _candidates(planner, block, loops, declared)):
+            is_shared = len(found[0].meaning.stores) > 1
+            blocks = [site.node.name for site in _companions(planner.block(block))] if is_shared else [block]
             with planner.attempt() as outcome:
-                tensorize(planner, name, planner.schedule.loops(name), planner.target.threads)
-            if outcome.refusal:
-                planner.notes.append(f"{name} is not tensorized as a whole: {outcome.refusal.splitlines()[-1]}")
+                _map(planner, blocks, _own_loops(planner, blocks, candidates), threads, declared)
+            if not outcome.refusal:
+                return
+            how = "with a declared intrinsic" if declared else "as a whole"
+            planner.notes.append(f"{block} is not tensorized {how}: {outcome.refusal.splitlines()[-1]}")
 
 
-def _own_loops(planner: Planner, block: str, candidates: Sequence[str]) -> list[Loop]:
-    """Gives the block a perfect nest, from as far out as its instances are independent but for the reduction."""
+def _companions(site: Site[Block]) -> list[Site[Block]]:
+    """All that the innermost loop holds, if that is several blocks."""
+    blocks = site.parent.below(Block) if site.parent and isinstance(site.parent.node, Loop) else []
+    return blocks if len(blocks) == len(site.siblings) > 1 and all(b.parent is site.parent for b in blocks) else []
+
+
+def _candidates(planner: Planner, block: str, loops: Sequence[Loop], declared: bool) -> list[Mapping]:
+    site, axes = planner.block(block), axes_of(loops)
+    nest = workload([site], axes)
+    if declared:
+        families = [family_of(intrinsic) for intrinsic in planner.target.intrinsics]
+        for blocks in filter(None, [workload(group, axes) if (group := _companions(site)) else None, nest]):
+            if found := [mapping for family in families for mapping in mappings(planner, blocks, family)]:
+                return found
+        return []
+    if not nest or not (reduction := reduction_of(nest.stores[0])):
+        return []
+    types = {load.dtype for load in find(Load, reduction.term)}
+    families = reduction_families(planner.target, reduction.combiner, reduction.term.dtype, types)
+    if planner.extent(*(axis for axis in axes if axis.name not in nest.stores[0].target.variables)) >= _MIN_STEPS:
+        families = [*families, *derived_families(planner, nest)]
+    return [mapping for family in families for mapping in mappings(planner, nest, family) if _pays(planner, mapping)]
+
+
+def _pays(planner: Planner, mapping: Mapping) -> bool:
+    """Tiles gain by using the vectors that they load more than once."""
+    columns = {axis.name for axis in mapping.groups[str(mapping.target.axes[-1])] if axis.extent.constant != 1}
+    wide = [use for use in mapping.inputs if use.value.variables & columns]
+    return mapping.is_plain and bool(wide) and all(is_reused(planner, mapping, use) for use in wide)
+
+
+def _own_loops(planner: Planner, blocks: Sequence[str], candidates: Sequence[str]) -> list[Loop]:
+    """Gives the blocks a perfect nest, from as far out as their instances are independent but for the reduction."""
     for position, name in enumerate(candidates):
-        site, root = planner.block(block), planner.loop(name)
-        if carried(site.accesses, len(root.context.axes), candidates[position:], lambda pair: pair.commutes(False)):
+        found, root = [planner.block(block) for block in blocks], planner.loop(name)
+        accesses = [access for site in found for access in site.accesses]
+        if carried(accesses, len(root.context.axes), candidates[position:], lambda pair: pair.commutes(False)):
             continue
+        is_perfect = perfect_nest(root.node)[1] == tuple(site.node for site in found)
         with planner.attempt() as outcome:
-            if perfect_nest(root.node)[1] != (site.node,):
-                planner.schedule.fission(name, around=block)
-        if not outcome.refusal:
+            if not is_perfect and len(blocks) == 1:
+                planner.schedule.fission(name, around=blocks[0])
+        if not outcome.refusal and (is_perfect or len(blocks) == 1):
             return perfect_nest(planner.loop(name).node)[0]
     return []
 
 
-def _best_tiling(planner: Planner, block: str, loops: Sequence[Loop], threads: int) -> Tiling | None:
-    found = mappings(planner, planner.block(block), axes_of(loops))
-    return min(
-        (t for mapping in found for t in tilings(planner, mapping, threads)), key=lambda t: t.cycles, default=None
-    )
-
-
-def tensorize(planner: Planner, block: str, candidates: Sequence[str], threads: int) -> None:
-    """Maps a contraction's innermost loops, at most the `candidates`, onto register tiles."""
-    s, loops = planner.schedule, _own_loops(planner, block, candidates)
-    site = planner.block(block)
-    if not any(mappings(planner, site, axes_of(loops))):
+def _map(planner: Planner, blocks: Sequence[str], loops: Sequence[Loop], threads: int, declared: bool) -> None:
+    block = blocks[0]
+    if not _candidates(planner, block, loops, declared):
         raise ScheduleError("its rows, columns and reduction depend on each other or on other statements.")
-    assert site.node.store
-    for _, load, _, _ in padded_reads(site.node.store):
-        with planner.attempt():
-            outer = s.loops(block)[: -len(loops)]
-            schedule_copy(planner, s.cache_padded(block, load.buffer.name, at=outer[-1] if outer else None))
-    if (tiling := _best_tiling(planner, block, loops, threads)) is None:
-        raise ScheduleError("no tile fits the caches.")
-    _apply(planner, block, loops, tiling)
+    borders = [] if len(blocks) > 1 else _pad_borders(planner, block, loops)
+    found, names = _candidates(planner, block, loops, declared), [loop.name for loop in loops]
+    tiled = [m for m in found if m.is_plain and any(is_reused(planner, m, use) for use in m.inputs)]
+    direct = [(direct_cycles(planner, mapping), mapping) for mapping in found if declared and mapping not in tiled]
+    tiled = tiled if any(math.isfinite(cycles) for cycles, _ in direct) else [m for m in found if m.is_plain]
+    ways: list[tuple[float, Callable[[], None]]] = [
+        *(
+            (t.cycles, partial(_in_tiles, planner, block, names, t, borders))
+            for t in best_tilings(planner, tiled, threads)
+        ),
+        *((c, partial(_directly, planner, blocks, names, m, borders)) for c, m in direct if math.isfinite(c)),
+    ]
+    refusal = "no tile is full, or none fits the caches."
+    for _, way in sorted(ways, key=lambda way: way[0])[:_ATTEMPTS]:
+        with planner.attempt() as outcome:
+            way()
+        if not outcome.refusal:
+            return
+        refusal = outcome.refusal
+    raise ScheduleError(refusal)
 
 
-def _fused(planner: Planner, axes: Sequence[Axis]) -> str:
-    names = [axis.name for axis in axes]
-    return planner.schedule.fuse(*names) if len(names) > 1 else names[0]
-
-
-def _apply(planner: Planner, block: str, loops: Sequence[Loop], tiling: Tiling) -> None:
-    s, mapping = planner.schedule, tiling.mapping
-    lanes = planner.target.lanes(mapping.target.dtype)
-    context = s.loops(block)[: -len(loops)]
-    roles = [axis.name for axis in (*mapping.batch, *mapping.columns, *mapping.rows, *mapping.reducing)]
-    units = [loop.name for loop in loops if loop.name not in roles]
-    s.reorder(*units, *roles)
-    across, column_tile, column = s.split(_fused(planner, mapping.columns), tiling.column_tiles, tiling.vectors * lanes)
-    parts = s.split(_fused(planner, mapping.rows), tiling.row_tiles, tiling.rows) if mapping.rows else ()
-    down, row_tile, row = parts[:1], parts[1:2], parts[2:]
-    reducing = [axis.name for axis in mapping.reducing]
-    passes, steps = reducing[: tiling.cut], reducing[tiling.cut :]
-    if tiling.depth < planner.extent(cut := mapping.reducing[tiling.cut]) or cut.extent.terms:
-        outer, steps[0] = s.split(cut.name, tiling.depth)
-        passes.append(outer)
-    tasks = [*(axis.name for axis in mapping.batch), across, *down]
-    s.reorder(*tasks, *passes, *row_tile, column_tile, *steps, *row, column)
-
-    copies = [s.reindex(block, mapping.target.buffer.name, at=column_tile, memory=REGISTER)]
-    copies.append(f"{copies[0]}_store")
-    start = context[-1] if context else None
-    vector_at = None if is_frozen(planner, mapping.vector) else [*tasks, *passes][-1]
-    copies.append(_pack(planner, block, column, True, vector_at))
-    if not reads_in_place(planner, mapping):
-        scalar_at = None if is_frozen(planner, mapping.scalar) else start
-        if not is_packed_whole(planner, mapping):
-            scalar_at = [*tasks, *passes, *row_tile][-1]
-        copies.append(
-            _pack(
-                planner,
-                block,
-                column,
-                False,
-                scalar_at,
-                steps * is_contiguous(planner, mapping.scalar, mapping.reducing),
-            )
-        )
-    with planner.attempt() as outcome:
-        s.pad(block, *row, column)
-    if outcome.refusal:  # spare rows might lie outside the broadcast factor
-        copies.append(_pack(planner, block, column, False, [*tasks, *passes, *row_tile][-1], steps))
-        s.pad(block, *row, column)
-    intrinsic = register_tile(mapping.combiner, mapping.target.dtype, tiling.rows, tiling.vectors, lanes)
-    s.tensorize(s.blockize([*row, column][0]), intrinsic)
-
-    for name in copies:
-        schedule_copy(planner, name)
-    count = 1
-    for name in reversed(steps):
-        count *= planner.loop(name).node.axes[0].extent.constant or _MAX_UNROLLED + 1
-        if count > _MAX_UNROLLED:
-            break
-        s.unroll(name)
-    if tiling.parallel:
-        s.parallel(s.fuse(*tasks) if len(tasks) > 1 else tasks[0])
-    planner.finished.add(block)
-    planner.notes.append(_note(planner, block, tiling, vector_at is None))
-
-
-def _pack(planner: Planner, block: str, column: str, is_vector: bool, at: str | None, last: Sequence[str] = ()) -> str:
-    """Stages the factor that does, or does not, change along the columns. The loops `last` become its last axes."""
+def _around(planner: Planner, block: str, count: int) -> str | None:
+    """The loop around a block's innermost loops."""
     site = planner.block(block)
-    store, resolve = site.node.store, site.context.inside(site.node).resolve
-    reduction = reduction_of(store) if store else None
-    assert store and reduction and isinstance(reduction.term, Op)
-    factor = next(f for f in reduction.term.operands if (column in resolve(f).variables) == is_vector)
-    load = max(find(Load, factor), key=lambda load: len(load.variables))
-    uses = [other for other in dict.fromkeys((store.target, *find(Load, store.value))) if other.buffer == load.buffer]
-    options: dict[str, Any] = {"occurrence": uses.index(load)} if uses.index(load) else {}
-    inner = site.axes[len(region_of(site, at, "").axes) :]
-    if last and (axes := [a.name for a in inner if a.name in resolve(factor).variables and a.extent.constant != 1]):
-        options["axes"] = sorted(axes, key=lambda name: name in last)
-    options |= {} if factor == load else {"factor": True}
-    return planner.schedule.reindex(block, load.buffer.name, at=at, **options)
+    outer = site.path[-count - 2].node if len(site.path) > count + 1 else None
+    return outer.name if isinstance(outer, Loop) else None
 
 
-def _note(planner: Planner, block: str, tiling: Tiling, frozen: bool) -> str:
-    mapping, columns = tiling.mapping, tiling.vectors * planner.target.lanes(tiling.mapping.target.dtype)
+def _pad_borders(planner: Planner, block: str, loops: Sequence[Loop]) -> list[str]:
+    """Gives each input that a window slides off a copy with a border. Returns the copies."""
+    s, site, borders = planner.schedule, planner.block(block), []
+    for load in (load for load in find(Load, *site.node.body) if skipped_terms(site, load)):
+        with planner.attempt():
+            _set_aside(planner, s.fill_skipped(block, load.buffer.name, _around(planner, block, len(loops))), "finite")
+    store = planner.block(block).node.store
+    assert store
+    for _, load, _, _ in padded_reads(store):
+        with planner.attempt():
+            borders.append(s.cache_padded(block, load.buffer.name, at=_around(planner, block, len(loops))))
+    return borders
 
-    def names(axes: Sequence[Axis]) -> str:
-        return ", ".join(axis.name for axis in axes) or "nothing"
 
-    def arrays(operand: Expr) -> str:
-        return " and ".join(dict.fromkeys(load.buffer.name for load in find(Load, operand)))
+def _set_aside(planner: Planner, block: str | None, test: str) -> None:
+    if block:
+        planner.finished.add(block)
+        planner.notes.append(f"{block} runs as plain loops instead, if a factor has numbers that are not {test}.")
 
-    depth = tiling.depth * planner.extent(*mapping.reducing[tiling.cut + 1 :])
-    block_size = f"in blocks of {depth} x {columns * tiling.column_tiles} that fit the second level cache"
-    packing = "once, since it is frozen" if frozen else block_size
-    reading = "read in place" if reads_in_place(planner, mapping) else "packed"
-    return (
-        f"{block} runs on {tiling.rows} x {columns} register tiles, with rows over {names(mapping.rows)}, "
-        f"columns over {names(mapping.columns)} and the reduction over {names(mapping.reducing)}. "
-        f"{arrays(mapping.vector)} is packed {packing}, and {arrays(mapping.scalar)} is {reading}."
-    )
+
+def _in_tiles(planner: Planner, block: str, names: Sequence[str], tiling: Tiling, borders: Sequence[str]) -> None:
+    mapping = tiling.tile.mapping
+    if mapping.family.sample.flushes:
+        arrays = list(dict.fromkeys(load.buffer.name for use in mapping.inputs for load in use.loads))
+        _set_aside(
+            planner, planner.schedule.version(block, arrays, "normal", _around(planner, block, len(names))), "normal"
+        )
+    run_in_tiles(planner, block, names, tiling, borders)
+
+
+def _directly(
+    planner: Planner, blocks: Sequence[str], names: Sequence[str], mapping: Mapping, borders: Sequence[str]
+) -> None:
+    steps = [axis.name for axis in mapping.reducing]
+    run_directly(planner, blocks, [*(name for name in names if name not in steps), *steps], mapping)
+    for name in borders:
+        schedule_copy(planner, name)
+    along = "; ".join(f"{axis} over {', '.join(a.name for a in group)}" for axis, group in mapping.groups.items())
+    planner.notes.append(f"The full tiles of {' and '.join(blocks)} run on {mapping.family.sample.name}, with {along}.")
+
+
+def explain_unused(planner: Planner, original: Program) -> Iterator[str]:
+    """Why each of the user's intrinsics that no block runs on is left out."""
+    used = {site.node.intrinsic for site in sites(planner.program, Block)}
+    blocks = [site for site in sites(original, Block) if site.node.store and site.loops]
+    for intrinsic in (intrinsic for intrinsic in planner.target.intrinsics if intrinsic not in used):
+        meaning, reasons = meaning_of(intrinsic), []
+        for site in blocks:
+            group = _companions(site) if len(meaning.stores) > 1 and _companions(site) else [site]
+            nest: Nest | None = workload(group, site.axes)
+            reason = (
+                mismatch(planner, nest, intrinsic) if nest else "has run-time checks or indices that depend on data"
+            )
+            where = f" ({site.node.origin})" if site.node.origin else ""
+            reasons.append(
+                f"{group[0].node.name}{where} {reason or 'matches, but is refused or better served, as said above'}."
+            )
+        yield " ".join([f"{intrinsic.name} is not used. It computes {formula(meaning)}.", *dict.fromkeys(reasons)])

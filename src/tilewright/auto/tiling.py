@@ -1,38 +1,40 @@
-"""The cache and register model that picks a contraction's tile sizes."""
+"""The cache and register model that picks a reduction's instruction and tile sizes."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from tilewright.auto.contractions import Mapping
+from tilewright.auto.feeds import Feed, Tile, streams, tile_of
+from tilewright.auto.mappings import Mapping, is_dense
 from tilewright.auto.planner import FORK_CYCLES, Planner
-from tilewright.ir.expr import Load
-from tilewright.ir.index import Expr
-from tilewright.ir.node import find
-from tilewright.ir.stmt import Axis, read_by
-from tilewright.targets.tiles import tile_cycles, tile_shapes
+from tilewright.targets.families import Member
 
 _TASK_CYCLES = 200
 _L2_SHARE = 0.55
 """How much of the second level cache a packed block may take."""
+
 _FAR_BYTES_PER_CYCLE = 16
 """The bandwidth from beyond the second level cache."""
+
 _MIN_DEPTH = 128
+_DIVISION_CYCLES = 5
+"""What it takes to find a row of fused loops."""
+
+_MEMBERS = 4
+_TILES = 12
+"""How many sizes of each instruction, and how many tiles in all, are worth a closer look."""
 
 
 @dataclass(frozen=True)
 class Tiling:
-    mapping: Mapping
-    rows: int
-    vectors: int
-    """The register tile has `rows` rows of this many vectors."""
+    tile: Tile
     row_tiles: int
     column_tiles: int
-    """How many register tiles a task has, each way."""
+    """How many tiles a task has, each way."""
     cut: int
-    """The reducing loops before this one are outside the packed block."""
+    """The steps before this one are outside the packed block."""
     depth: int
-    """How many iterations of that loop are inside it."""
+    """How many iterations of that step are inside it."""
     parallel: bool
     cycles: float
 
@@ -41,96 +43,88 @@ def _divided(count: int, parts: int) -> int:
     return -(-count // parts)
 
 
-def is_frozen(planner: Planner, operand: Expr) -> bool:
-    return bool(planner.frozen) and read_by(operand) <= planner.frozen
+def best_tilings(planner: Planner, mappings: Iterable[Mapping], threads: int) -> list[Tiling]:
+    """The best tiling of each promising tile, the fastest first."""
+    tiles = []
+    for mapping in mappings:
+        extents = {name: max(planner.extent(*group), 1) for name, group in mapping.groups.items()}
+
+        def compute(member: Member, extents: dict[str, int] = extents) -> float:
+            return math.prod(_divided(n, member.extents[name]) for name, n in extents.items()) * member.cycles
+
+        tiles += [tile_of(planner, mapping, member) for member in sorted(mapping.members, key=compute)[:_MEMBERS]]
+    models = sorted((_Model(planner, tile) for tile in tiles), key=lambda model: model.batch * model.work(1, 1, 1))
+    best = (min(model.tilings(threads), key=lambda tiling: tiling.cycles, default=None) for model in models[:_TILES])
+    return sorted(filter(None, best), key=lambda tiling: tiling.cycles)
 
 
-def is_contiguous(planner: Planner, operand: Expr, axes: Sequence[Axis]) -> bool:
-    """Whether the operand's loads are consecutive in memory along the last of some fused axes."""
-    loads = [load for load in find(Load, operand) if axes[-1].name in load.variables]
-    return all(planner.stride(load, axes[-1].name) == 1 for load in loads)
+class _Model:
+    def __init__(self, planner: Planner, tile: Tile) -> None:
+        self.planner, self.tile, target = planner, tile, tile.mapping.target
+        self.batch = math.prod(run.count(planner) for run in tile.batch)
+        self.tall, self.wide = tile.rows.count(planner), tile.columns.count(planner)
+        self.steps = [run.count(planner) for run in tile.steps]
+        self.calls, self.thickness = math.prod(self.steps), math.prod(run.size for run in tile.steps)
+        lanes = planner.target.lanes(target.value.dtype)
+        spill = 2 / lanes if is_dense(planner, target.value, tile.columns.group) else 2
+        self.start = tile.rows.size * tile.columns.size * spill + 20
+        if len(tile.rows.group) > 1 and any(feed.tall and feed.wide for feed in tile.feeds):
+            self.start += tile.rows.size * _DIVISION_CYCLES
+        self.result_bytes = self.tall * tile.rows.size * self.wide * tile.columns.size * target.value.dtype.itemsize
+        self.feeds = [(feed, self._elements(feed), self._packing(feed)) for feed in tile.feeds]
 
+    def _elements(self, feed: Feed) -> int:
+        """In one iteration of the batch."""
+        rows, columns = self.tall * self.tile.rows.size, self.wide * self.tile.columns.size
+        return self.calls * self.thickness * (rows if feed.tall else 1) * (columns if feed.wide else 1)
 
-def is_dense(planner: Planner, operand: Expr, axes: Sequence[Axis]) -> bool:
-    """Whether they are consecutive along all of them."""
-    loads = [load for load in find(Load, operand) if axes[-1].name in load.variables]
-    steps = [(axis.name, planner.extent(*axes[n + 1 :])) for n, axis in enumerate(axes)]
-    return all(planner.stride(load, name) == step for load in loads for name, step in steps)
+    def _packing(self, feed: Feed) -> float:
+        """The cycles for each element."""
+        planner, tile, use = self.planner, self.tile, feed.use
+        if not feed.packed or feed.frozen:
+            return 0
+        if feed.wide and self.thickness == 1:
+            is_fast = is_dense(planner, use.value, tile.columns.group)
+        else:
+            is_fast = not feed.wide and self.thickness > 1 and streams(planner, tile, use)
+        return (2 / planner.target.lanes(use.access.dtype) if is_fast else 1) / (self.batch if feed.once else 1)
 
+    def work(self, passes: int, across: int, down: int) -> float:
+        """The cycles of one iteration of the batch, in `across` by `down` tasks."""
+        near = self.planner.target.caches[1] // 2
+        work = self.tall * self.wide * (self.calls * self.tile.member.cycles + passes * self.start)
+        far = self.result_bytes * (2 * passes - 1 if self.result_bytes // (across * down) > near // 2 else 1)
+        for feed, elements, packing in self.feeds:
+            size, repeats = elements * feed.use.access.dtype.itemsize, 1 if feed.tall else down
+            repeats *= 1 if feed.wide else across
+            work += elements * packing * (1 if feed.once else repeats)
+            if feed.wide and feed.tall:
+                size = min(size, self.result_bytes) if self.tile.member.make is None else size
+            far += size * (repeats if feed.wide or size > near else 1)
+        return work + far / _FAR_BYTES_PER_CYCLE / 2
 
-def reads_in_place(planner: Planner, mapping: Mapping) -> bool:
-    """Whether the broadcast factor can be read where it is: a plain load whose reduction stays on a cache line."""
-    scalar = mapping.scalar
-    if not isinstance(scalar, Load):
-        return not read_by(scalar)
-    step = planner.stride(scalar, mapping.reducing[-1].name) * scalar.dtype.itemsize
-    return step <= 16 or step * planner.extent(*mapping.reducing) <= planner.target.caches[0] // 2
-
-
-def is_packed_whole(planner: Planner, mapping: Mapping) -> bool:
-    """Whether a broadcast factor that needs packing is packed before the tiles start, rather than by each task."""
-    axes = [
-        axis for axis in (*mapping.batch, *mapping.rows, *mapping.reducing) if axis.name in mapping.scalar.variables
-    ]
-    largest = max(math.prod(map(planner.number, load.buffer.shape)) for load in find(Load, mapping.scalar))
-    return is_frozen(planner, mapping.scalar) or (not mapping.batch and planner.extent(*axes) <= largest)
-
-
-def tilings(planner: Planner, mapping: Mapping, threads: int) -> Iterator[Tiling]:
-    """The candidates, each with an estimate of its time on this many threads."""
-    target, dtype = planner.target, mapping.target.dtype
-    lanes, size = target.lanes(dtype), dtype.itemsize
-    batch, m, n, k = (
-        max(planner.extent(*axes), 1) for axes in (mapping.batch, mapping.rows, mapping.columns, mapping.reducing)
-    )
-
-    def compute(shape: tuple[int, int]) -> float:
-        return _divided(m, shape[0]) * _divided(n, shape[1] * lanes) * tile_cycles(dtype, *shape)
-
-    frozen = is_frozen(planner, mapping.vector)
-    pack = 0 if frozen else (2 / lanes if is_dense(planner, mapping.vector, mapping.columns) else 1)
-    gather = 0 if reads_in_place(planner, mapping) or is_frozen(planner, mapping.scalar) else 1
-    repeats = gather and not is_packed_whole(planner, mapping)
-    spill = 2 / lanes if is_dense(planner, mapping.target, mapping.columns) else 2
-    for rows, vectors in sorted(tile_shapes(target), key=compute)[:4]:
-        columns = vectors * lanes
-        tall, wide = _divided(m, rows), _divided(n, columns)
-        for cut, depth, inside in _depths(planner, mapping.reducing):
-            passes = _divided(k, inside)
-            room = int(target.caches[1] * _L2_SHARE) // (inside * columns * size)
-            for column_tiles in _block_sizes(wide, room, threads):
-                for row_tiles in _block_sizes(tall, tall, threads)[: 1 if threads == 1 else None]:
-                    across, down = _divided(wide, column_tiles), _divided(tall, row_tiles)
-                    a, b, c = m * k * size, k * wide * columns * size, m * n * size
-                    near = target.caches[1] // 2
-                    far = (
-                        a * (across if a > near else 1)
-                        + b * down
-                        + c * (2 * passes - 1 if c // (across * down) > near // 2 else 1)
-                    )
-                    work = (
-                        tall * wide * (k * tile_cycles(dtype, rows, vectors) + passes * (rows * columns * spill + 20))
-                    )
-                    work += (
-                        k * wide * columns * down * pack
-                        + m * k * (across if repeats else 1) * gather
-                        + far / _FAR_BYTES_PER_CYCLE / 2
-                    )
-                    work *= 1.02 if inside * rows * size > target.caches[0] // 2 else 1
-                    serial = batch * (work + across * down * _TASK_CYCLES)
-                    share = _largest_share(batch, (wide, column_tiles), (tall, row_tiles), threads)
+    def tilings(self, threads: int) -> Iterator[Tiling]:
+        """Each with an estimate of its time on this many threads."""
+        tile, caches = self.tile, self.planner.target.caches
+        threads = 1 if tile.overlaps(tile.columns) else threads
+        free = math.prod(run.count(self.planner) for run in tile.batch if not tile.overlaps(run))
+        panel, strip = (
+            self.thickness * run.size * sum(f.use.access.dtype.itemsize for f in tile.feeds if f.wide == wide)
+            for run, wide in ((tile.columns, True), (tile.rows, False))
+        )
+        for cut, depth, inside in _depths(self.steps, self.thickness):
+            passes = _divided(self.calls, inside)
+            room = int(caches[1] * _L2_SHARE) // max(inside * panel, 1)
+            for column_tiles in _block_sizes(self.wide, room, threads):
+                for row_tiles in _block_sizes(self.tall, self.tall, threads)[
+                    : 1 if threads == 1 or tile.overlaps(tile.rows) else None
+                ]:
+                    across, down = _divided(self.wide, column_tiles), _divided(self.tall, row_tiles)
+                    work = self.work(passes, across, down) * (1.02 if inside * strip > caches[0] // 2 else 1)
+                    serial = self.batch * (work + across * down * _TASK_CYCLES)
+                    share = _largest_share(free, (self.wide, column_tiles), (self.tall, row_tiles), threads)
                     shared = serial * share + FORK_CYCLES
-                    yield Tiling(
-                        mapping,
-                        rows,
-                        vectors,
-                        row_tiles,
-                        column_tiles,
-                        cut,
-                        depth,
-                        shared < serial,
-                        min(serial, shared),
-                    )
+                    yield Tiling(tile, row_tiles, column_tiles, cut, depth, shared < serial, min(serial, shared))
 
 
 def _largest_share(batch: int, columns: tuple[int, int], rows: tuple[int, int], threads: int) -> float:
@@ -140,16 +134,15 @@ def _largest_share(batch: int, columns: tuple[int, int], rows: tuple[int, int], 
     return min(1.0, task * (_divided(tasks, threads) + 0.1))
 
 
-def _depths(planner: Planner, reducing: Sequence[Axis]) -> Iterator[tuple[int, int, int]]:
-    """(loop, its iterations in a block, all the reduction's steps in a block), from the whole reduction down."""
-    for cut, axis in enumerate(reducing):
-        extent, inner = max(planner.extent(axis), 1), max(planner.extent(*reducing[cut + 1 :]), 1)
-        parts = 1
+def _depths(steps: Sequence[int], thickness: int) -> Iterator[tuple[int, int, int]]:
+    """(step, its iterations in a block, all calls of the instruction in a block), from the whole reduction down."""
+    for cut, extent in enumerate(steps):
+        inner, parts = math.prod(steps[cut + 1 :]), 1
         while True:
             depth = _divided(extent, parts)
             if cut == 0 or depth < extent:
                 yield cut, depth, depth * inner
-            if depth * inner < 2 * _MIN_DEPTH:
+            if depth * inner * thickness < 2 * _MIN_DEPTH:
                 return
             if depth == 1:
                 break

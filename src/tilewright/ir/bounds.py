@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
-from tilewright.ir.dtypes import INT64, is_float, limits
+from tilewright.ir.dtypes import INT64, DType, is_float, is_integer, limits
 from tilewright.ir.expr import FALSE, TRUE, Cast, Const, Constraint, Op, Select, Within
 from tilewright.ir.index import (
     ZERO,
@@ -137,6 +137,10 @@ def value_interval(value: Expr, ranges: Ranges) -> Interval:
             return max(own[0], value_interval(low, ranges)[0]), min(own[1], value_interval(high, ranges)[1])
         case Op("wrap", (Within(), length)) if value.dtype == INT64:
             return 0, value_interval(length, ranges)[1] - 1
+        case Op("add" | "sub" as name, (first, second)) if value.dtype.itemsize < 8:
+            (a, b), (c, d), room = value_interval(first, ranges), value_interval(second, ranges), limits(value.dtype)
+            own = (a + c, b + d) if name == "add" else (a - d, b - c)
+            return own if room[0] <= own[0] and own[1] <= room[1] else room
         case Select(_, then, otherwise):
             lows, highs = zip(value_interval(then, ranges), value_interval(otherwise, ranges), strict=True)
             return min(lows), max(highs)
@@ -144,6 +148,14 @@ def value_interval(value: Expr, ranges: Ranges) -> Interval:
             own, room = value_interval(inner, ranges), limits(dtype)
             return own if room[0] <= own[0] and own[1] <= room[1] else room
     return limits(value.dtype)
+
+
+def fits_type(value: Expr, dtype: DType) -> bool:
+    """Whether an integer expression can be kept in another integer type without loss."""
+    if not is_integer(value.dtype) or not is_integer(dtype):
+        return False
+    (low, high), room = value_interval(value, {}), limits(dtype)
+    return room[0] <= low and high <= room[1]
 
 
 def extreme(value: Index, over: Ranges, context: Ranges, upper: bool) -> Index | None:

@@ -3,11 +3,11 @@
 import re
 from typing import Literal
 
-from tilewright.ir.buffer import GLOBAL
+from tilewright.ir.buffer import GLOBAL, Layout
 from tilewright.ir.node import Record, record
 from tilewright.ir.program import Program
 
-PLACEHOLDER = re.compile(r"\$(?:(?P<pointer>\w+)|\{(?P<name>\w+)\[(?P<coordinates>[\d, ]*)\]\})")
+PLACEHOLDER = re.compile(r"\$(?:(?P<pointer>[^\W\d]\w*)|\{(?P<name>\w+)\[(?P<coordinates>[\d, ]*)\]\})")
 
 
 @record
@@ -21,6 +21,10 @@ class Operand(Record):
     """`global` takes any addressable memory."""
     lanes: int = 1
     """How many elements the code takes at a time, as one vector."""
+    strided: bool = False
+    """Whether the elements must be evenly spaced along the axes that are not contiguous."""
+    layout: Layout | None = None
+    """The order in which all its elements are stored, if that is not row-major."""
 
 
 @record
@@ -36,6 +40,24 @@ class Intrinsic(Record):
     cycles: float = 1.0
     """The estimated time of one call in a steady stream of them."""
     scope: Literal["thread", "warp", "unit"] = "thread"
+    features: tuple[str, ...] = ()
+    """What the processor must have, in the words of Linux's /proc/cpuinfo."""
+    headers: tuple[str, ...] = ()
+    """As they follow `#include`."""
+    definitions: str = ""
+    """C that the code needs outside any function."""
+    flags: tuple[str, ...] = ()
+    link: tuple[str, ...] = ()
+    flushes: bool = False
+    """Whether it takes subnormal numbers for zero."""
+
+    def __str__(self) -> str:
+        return f"<intrinsic {self.name}>"
+
+    @property
+    def uses_files(self) -> bool:
+        """Whether what it does can change without a change in its declaration or in the compiler."""
+        return bool(self.link) or any(not header.startswith("<") for header in self.headers)
 
     def operand(self, name: str) -> Operand:
         return next(operand for operand in self.operands if operand.name == name)

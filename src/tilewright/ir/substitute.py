@@ -5,7 +5,7 @@ from dataclasses import replace
 from itertools import count
 from typing import Any, cast
 
-from tilewright.ir.buffer import Buffer
+from tilewright.ir.buffer import Buffer, Layout, addresses, coordinate
 from tilewright.ir.expr import (
     Constraint,
     Junction,
@@ -92,6 +92,13 @@ def redeclare(root: N, buffer: Buffer) -> N:
         return node
 
     return rewrite(redirect(root, buffer.name, lambda indices: Load(buffer, indices)), visit)
+
+
+def behind(count: int, layout: Layout, rank: int) -> Layout:
+    """The layout of `rank` axes as that of a buffer in which `count` plain ones come before them."""
+    moved = {str(coordinate(axis).name): coordinate(axis + count) for axis in range(rank)}
+    indices = (*map(coordinate, range(count)), *(substitute(value, moved) for value in layout.indices))
+    return Layout(indices, addresses(count) + layout.roles)
 
 
 def fresh(stem: str, taken: Container[str]) -> str:

@@ -76,7 +76,10 @@ def cached_binary(inputs: tuple[object, ...], generate: Callable[[], Module]) ->
     key = hashlib.sha256(ascii((inputs, compiler, FINGERPRINT)).encode()).hexdigest()
     if content := cache.read(key):
         return Binary.decode(content)
-    module = generate()
-    binary = Binary(module.source, module.failures, compiler.build(module.source, module.flags))
+    binary = build_binary(generate())
     cache.write(key, binary.encode())
     return binary
+
+
+def build_binary(module: Module) -> Binary:
+    return Binary(module.source, module.failures, find_compiler().build(module.source, module.flags, module.link))

@@ -6,7 +6,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,32 +23,38 @@ class Compiler:
     stamps: tuple[tuple[str, int, int], ...]
     """The file, size and date of each program in the command, which change when the compiler does."""
 
-    def build(self, source: str, flags: Sequence[str]) -> bytes:
+    def build(self, source: str, flags: Sequence[str], link: Sequence[str] = ()) -> bytes:
         """The shared library made from `source`."""
+        with self.built(source, (*flags, "-shared", "-fPIC"), link) as library:
+            return library.read_bytes()
+
+    @contextmanager
+    def built(self, source: str, flags: Sequence[str], link: Sequence[str]) -> Iterator[Path]:
+        """What the compiler makes of `source`, in a folder of its own that is removed afterwards."""
         # Not a TemporaryDirectory, which a child forked meanwhile would remove on its way out.
         try:
             folder = Path(tempfile.mkdtemp(prefix="tilewright-"))
         except OSError as error:
             raise Error(f"cannot make a folder to compile in ({error}); set TMPDIR to a writable one") from None
         try:
-            return self._build_in(folder, source, flags)
+            yield self._build_in(folder, source, flags, link)
         except OSError as error:
             raise Error(f"cannot compile with {shlex.join(self.command)}: {error}") from None
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _build_in(self, folder: Path, source: str, flags: Sequence[str]) -> bytes:
-        text, library, log = folder / "kernel.c", folder / "kernel.so", folder / "log"
+    def _build_in(self, folder: Path, source: str, flags: Sequence[str], link: Sequence[str]) -> Path:
+        text, result, log = folder / "kernel.c", folder / "kernel", folder / "log"
         text.write_text(source, encoding="utf-8")
-        command = [*self.command, *flags, "-shared", "-fPIC", "-o", str(library), str(text), "-lm"]
+        command = [*self.command, *flags, "-o", str(result), str(text), *link, "-lm"]
         # No pipes: a child that another thread forks would hold them open. Without close_fds, Python uses none.
         with log.open("wb") as output:
             status = subprocess.call(command, stdout=output, stderr=output, close_fds=False)
-        if status or not library.exists():
+        if status or not result.exists():
             said = log.read_text(errors="replace")[:SHOWN_CHARACTERS].strip()
             outcome = f"failed with status {status}" if status else "wrote no library"
             raise Error(f"the C compiler {outcome}:\n  {shlex.join(command)}\n{said}")
-        return library.read_bytes()
+        return result
 
 
 def find_compiler() -> Compiler:

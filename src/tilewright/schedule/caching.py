@@ -218,7 +218,7 @@ def cache_padded(
     lows = [low or ZERO for low, _ in whole]
     shape = tuple((high or ZERO) - low + 1 for low, (_, high) in zip(lows, whole, strict=True))
     cache = Buffer(names.value(f"{buffer}_padded"), source.dtype, shape, checked_memory(memory))
-    tests = [_on_coordinate(condition, load, program) for condition in conditions]
+    tests = [on_coordinate(condition, load, program) for condition in conditions]
     if None in tests:
         raise refusal(action, site, f"Its condition must compare the indices of {buffer} with constants.")
 
@@ -246,7 +246,7 @@ def _hull(value: Index, block: Block, program: Program) -> tuple[Index | None, I
     return extreme(value, over, sizes, False), extreme(value, over, sizes, True)
 
 
-def _on_coordinate(condition: Expr, load: Load, program: Program) -> tuple[int, int, Index] | None:
+def on_coordinate(condition: Expr, load: Load, program: Program) -> tuple[int, int, Index] | None:
     """(axis, sign, rest) such that the condition is `sign * index + rest >= 0` for the load's index there."""
     if isinstance(condition, Constraint) and not condition.equality:
         for axis, value in enumerate(load.indices):

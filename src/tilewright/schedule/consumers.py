@@ -5,10 +5,11 @@ from dataclasses import replace
 from tilewright.analysis.dependences import pairs, precedes
 from tilewright.analysis.explain import conflict_text
 from tilewright.analysis.instances import instance_problem
+from tilewright.analysis.kinds import with_kinds
 from tilewright.ir.bounds import ranges_of
 from tilewright.ir.expr import Load, equal, in_range
 from tilewright.ir.index import has_data, index
-from tilewright.ir.nests import nest, undecided
+from tilewright.ir.nests import nest, rebased, undecided
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites
@@ -49,6 +50,9 @@ def reverse_compute_at(program: Program, block: str, loop: str) -> tuple[Program
         raise refusal(action, consumer, "It reads nothing that the loop writes.")
     if problem := instance_problem(consumer, complete=True):
         raise refusal(action, consumer, f"It is already computed in parts: it {problem}.")
+    if any(it.binding.variables & set(root.context.names) and not it.binding.name for it in consumer.node.iterators):
+        # Each iterator has to belong either to the shared loops or to the block's own.
+        consumer = find_block(consumer.replaced(with_kinds(rebased(consumer.node, consumer.axes))), block)
     moved = _following(consumer, producers[-1], site, root, action)
     site = find_loop(old.replaced(), loop)
     program = site.replaced(replace(site.node, body=(*site.node.body, moved)))

@@ -72,8 +72,8 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
     dropped = [condition for condition in node.domain if condition.variables & names]
     if not dropped:
         return program, None
-    if not all(isinstance(c, Constraint) and all(c.index.coefficient(n) is not None for n in names) for c in dropped):
-        raise refusal(action, site, "Its conditions on these loops must be linear.")
+    if not all(isinstance(condition, Constraint) for condition in dropped):
+        raise refusal(action, site, "Its conditions on these loops must be comparisons of indices.")
     private = site.context.names[: dict(site.context.private).get(store.buffer.name, 0)]
     elements = {*private, *variables_of(n for n in store.indices if _is_plain(n)), *program.hints}
     terms = [condition for condition in dropped if not condition.variables <= elements]
@@ -234,10 +234,11 @@ def _extended(filler: Site[Block], padded: Block, names: set[str], filling: Expr
 def _check_reads(
     site: Site[Block], dropped: Sequence[Expr], staged: Sequence[str], names: set[str], action: str
 ) -> None:
-    """Clamps keep an operand among its old elements, unless a condition ties two of the loops together."""
+    """Clamps keep an operand among its old elements, unless a condition is not linear in just one of the loops."""
     store = site.node.store
     assert store
-    if all(len(condition.variables & names) == 1 for condition in dropped) and not find(Select, store.value):
+    slopes = [[c.index.coefficient(n) for n in c.variables & names] for c in dropped if isinstance(c, Constraint)]
+    if all(len(own) == 1 and own[0] for own in slopes) and not find(Select, store.value):
         return
     for read in loads(site.context.inside(site.node), store.value):
         if read.buffer.name not in staged and read.buffer != store.buffer:

@@ -1,22 +1,23 @@
 """Staging one operand of a block in a temporary that is indexed by the block's own loops."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.analysis.dependences import Pair, any_conflict, differ
 from tilewright.analysis.explain import conflict_text
 from tilewright.analysis.proofs import range_conditions
-from tilewright.ir.bounds import Ranges, extreme, ranges_of, simplify, size_ranges
+from tilewright.ir.bounds import Ranges, extreme, fits_type, ranges_of, simplify, size_ranges
 from tilewright.ir.buffer import GLOBAL, Buffer
+from tilewright.ir.dtypes import DTYPES, DType
 from tilewright.ir.expr import (
     Cast,
     Constraint,
     Junction,
     Load,
-    Op,
     Select,
     can_fail,
+    cast_to,
     conjunction,
     conjuncts,
     equal,
@@ -46,13 +47,15 @@ def reindex(
     axes: Any = None,
     memory: str = GLOBAL,
     occurrence: int = 0,
-    factor: bool = False,
+    factor: Sequence[int] | None = None,
+    dtype: str | None = None,
 ) -> tuple[Program, str]:
     """Stages an operand in a dense temporary with one axis for each loop inside `at` that it depends on.
 
     This packs a panel, gathers the patches of a convolution, or holds an accumulator in registers. `axes` gives the
     temporary's axes in order, as loops or sums of them. `occurrence` counts the block's different accesses to the
-    buffer, its target first. With `factor`, what the block computes from the operand alone is staged with it.
+    buffer, its target first. `factor` stages a whole expression around the access instead: `[1, 0]` is the first
+    operand of the stored value's second operand. An integer is kept as `dtype`, if that holds all its values.
     Returns the temporary, which is also the name of the block that fills it. A target is copied back as well.
 
     Before:
@@ -82,14 +85,21 @@ def reindex(
     if type(occurrence) is not int or not 0 <= occurrence < len(uses):
         raise refusal(action, site, f"It has {len(uses)} different accesses to {buffer}.")
     operand: Expr = substitute(uses[occurrence], site.node.bindings)
-    if uses[occurrence] == site.node.store.target and not _init_can_move(site, region_of(site, at, action)):
+    if (
+        factor is None
+        and uses[occurrence] == site.node.store.target
+        and not _init_can_move(site, region_of(site, at, action))
+    ):
         program = decomposed(program, [block])
     site = rebase(program, block)
     assert site.node.store
-    if factor and operand != site.node.store.target:
-        operand = _factor_around(operand, site.node.store.value, site.node.store.buffer, program.hints) or operand
+    if factor is not None:
+        operand = _part(site, site.node.store, factor, buffer, action)
+    kept = DTYPES.get(dtype) if isinstance(dtype, str) else None
+    if dtype is not None and (kept is None or operand == site.node.store.target or not fits_type(operand, kept)):
+        raise refusal(action, site, f"{dtype!r} is not an integer type that holds every value of an input.")
     positions = None if axes is None else parse_indices(program, axes, [axis.name for axis in site.axes])[1]
-    return staged(site, region_of(site, at, action), operand, buffer, positions, checked_memory(memory), action)
+    return staged(site, region_of(site, at, action), operand, buffer, positions, checked_memory(memory), action, kept)
 
 
 def _init_can_move(site: Site[Block], region: Site[Stmt]) -> bool:
@@ -102,14 +112,16 @@ def _init_can_move(site: Site[Block], region: Site[Stmt]) -> bool:
     return not undecided(outer, site.context.ranges) and all(axis.name in reducing | spatial for axis in inner)
 
 
-def _factor_around(operand: Expr, value: Expr, target: Buffer, sizes: Mapping[str, int]) -> Expr | None:
-    """The largest expression around an operand that depends on no other loop."""
-    if operand not in find(type(operand), value):
-        return None
-    if value.variables <= operand.variables.union(sizes) and (value == operand or target.name not in read_by(value)):
-        return value
-    parts = value.operands if isinstance(value, Op) else (value.value,) if isinstance(value, Cast) else ()
-    return next(filter(None, (_factor_around(operand, part, target, sizes) for part in parts)), None)
+def _part(site: Site[Block], store: Store, path: Sequence[int], buffer: str, action: str) -> Expr:
+    value = store.value
+    for position in path if isinstance(path, list | tuple) else [-1]:
+        parts = [] if isinstance(value, Load | Index) else [c for c in value.children() if isinstance(c, Expr)]
+        if type(position) is not int or position not in range(len(parts)):
+            raise refusal(action, site, f"The factor {path!r} is not a list of positions that lead to an operand.")
+        value = parts[position]
+    if buffer not in read_by(value) or store.target in find(Load, value):
+        raise refusal(action, site, f"The factor must read {buffer}, and not the block's target.")
+    return value
 
 
 @dataclass(frozen=True)
@@ -131,6 +143,7 @@ def staged(
     positions: Sequence[Index] | None,
     memory: str,
     action: str,
+    dtype: DType | None = None,
 ) -> tuple[Program, str]:
     """Stages an operand of a block that is bound to its loops one to one, around the statement `region`."""
     block, store, names = site.node, site.node.store, Names(site.program)
@@ -144,12 +157,12 @@ def staged(
         raise refusal(action, site, "The operand depends on data, or exists only inside the loops.")
     reducing = reducing_variables(block) if is_target and block.init else frozenset()
     if not is_target and not _is_always_read(operand, store.value):
-        raise refusal(action, site, "The operand is read only under a condition. Try factor=True, or s.cache_padded.")
+        raise refusal(action, site, "The operand is read only under a condition. Try a factor, or s.cache_padded.")
     given = [c for c in block.domain if c.variables.isdisjoint(reducing)]
     stage = _stage(site, [axis for axis in inner if axis.name not in reducing], operand, positions, given, action)
     buffer = Buffer(
         names.value(f"{stem}_{'tile' if is_target else 'packed'}"),
-        operand.dtype,
+        operand.dtype if dtype is None else dtype,
         tuple(a.extent for a in stage.axes),
         memory,
     )
@@ -172,8 +185,8 @@ def staged(
         }
         value = select(first, substitute(block.init.value, units), value)
     if not is_target or operand in find(Load, store.value):
-        before.append(copy(buffer.name, Store(buffer, here.indices, value)))
-    new = replace(store, value=exchange(store.value, operand, there))
+        before.append(copy(buffer.name, Store(buffer, here.indices, _converted(value, buffer.dtype))))
+    new = replace(store, value=exchange(store.value, operand, cast_to(operand.dtype, there)))
     if is_target:
         assert isinstance(stage.operand, Load)
         new = replace(new, buffer=buffer, indices=there.indices)
@@ -183,6 +196,11 @@ def staged(
     program = around.replaced(*before, around.node, *after, declaring=(buffer,))
     _check(program, [find(Block, node)[0].name for node in (*before, *after)], changed, len(region.path), action)
     return program, buffer.name
+
+
+def _converted(value: Expr, dtype: DType) -> Expr:
+    is_detour = value.dtype != dtype and isinstance(value, Cast) and fits_type(value.value, value.dtype)
+    return cast_to(dtype, value.value if is_detour and isinstance(value, Cast) else value)
 
 
 def _is_always_read(operand: Expr, value: Node) -> bool:

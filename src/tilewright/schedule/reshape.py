@@ -11,7 +11,7 @@ from tilewright.analysis.proofs import holds
 from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import Access
 from tilewright.ir.bounds import ranges_of, simplify, size_ranges
-from tilewright.ir.buffer import Buffer, Layout, addresses, coordinate
+from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load, conjuncts, is_affine
 from tilewright.ir.index import ZERO, Index, greatest, index, product
 from tilewright.ir.inits import separate_inits
@@ -19,7 +19,7 @@ from tilewright.ir.nests import bounding_axis, convex_parts, guarded, rebased
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, without_temporary
 from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, map_bodies, temporaries_of, touched_by
-from tilewright.ir.substitute import Names, redirect, substitute
+from tilewright.ir.substitute import Names, behind, redirect, substitute
 from tilewright.schedule.handles import find_block, find_loop, refusal, require_movable
 
 
@@ -102,11 +102,8 @@ def expanded(site: Site[Loop], buffer: Buffer, axes: Sequence[Axis], action: str
     """The loop without its declaration of a temporary, and with a leading axis in that for each of `axes`."""
     if any(axis.variables.difference(site.program.hints) for axis in axes):
         raise refusal(action, site, f"{buffer.name} would need a copy for each iteration of a loop that is not a box.")
-    count, layout = len(axes), buffer.layout
-    if layout:
-        moved = {str(coordinate(n).name): coordinate(n + count) for n in range(len(buffer.shape))}
-        indices = (*map(coordinate, range(count)), *(substitute(value, moved) for value in layout.indices))
-        layout = Layout(indices, addresses(count) + layout.roles)
+    count = len(axes)
+    layout = buffer.layout and behind(count, buffer.layout, len(buffer.shape))
     alignment = tuple((axis + count, factor, offset) for axis, factor, offset in buffer.alignment)
     wide = replace(buffer, shape=(*(axis.extent for axis in axes), *buffer.shape), layout=layout, alignment=alignment)
     loop: Loop = rebase_all(site.node, site.axes, lambda block: buffer.name in touched_by(block), deep=True)

@@ -28,6 +28,7 @@ from tilewright.schedule import (
     shaping,
     storage,
     tensorizing,
+    versions,
 )
 from tilewright.schedule.handles import find_block, find_buffer
 from tilewright.schedule.invariants import take_step
@@ -174,6 +175,8 @@ class Schedule:
     cache_padded = _primitive(caching.cache_padded)
     reindex = _primitive(reindexing.reindex)
     pad = _primitive(padding.pad)
+    fill_skipped = _primitive(versions.fill_skipped)
+    version = _primitive(versions.version)
     set_scope = _primitive(storage.set_scope)
     storage_align = _primitive(storage.storage_align)
     transform_layout = _primitive(storage.transform_layout)

@@ -13,11 +13,11 @@ from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, Loop
-from tilewright.ir.substitute import Names, substitute
+from tilewright.ir.substitute import Names, exchange, redeclare, substitute
 from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal
 from tilewright.schedule.reindexing import staged
 from tilewright.schedule.reshape import blocks_in_scope, decomposed, rebase, substituted
-from tilewright.targets.tiles import builtin_intrinsic
+from tilewright.targets.catalog import builtin_intrinsic
 
 
 def blockize(program: Program, loop: str) -> tuple[Program, str]:
@@ -97,21 +97,31 @@ def _with_copy(site: Site[Block], operand: Operand, intrinsic: Intrinsic, action
     """Unwraps the block, stages an operand around its loops, and wraps these again."""
     block = site.node
     inner = [other.node.name for other in site.below(Block)[1:]]
-    if len(inner) != 1 or not isinstance(block.body[0], Loop) or block.temporaries:
+    if not inner or not isinstance(block.body[0], Loop) or block.temporaries:
         raise refusal(action, site, f"Its operand {operand.name} needs a copy. Try s.reindex before blockizing.")
     conditions = [*block.predicate, *(substitute(condition, block.bindings) for condition in block.domain)]
-    program = site.replaced(*guarded(substituted(block.body, block.bindings), conditions))
-    leaf, loop = rebase(program, inner[0]), block.body[0].name
-    found = _matched(find_block(_wrapped(find_loop(leaf.program, loop), block.name), block.name), intrinsic, action)
-    store = leaf.node.store
-    assert store
-    units = {axis.name: axis.start for axis in leaf.axes[len(site.axes) :] if axis.extent.constant == 1}
-    access = next(
-        load
+    program, loop = site.replaced(*guarded(substituted(block.body, block.bindings), conditions)), block.body[0].name
+    for name in inner:
+        program = rebase(program, name).program
+    found = _matched(find_block(_wrapped(find_loop(program, loop), block.name), block.name), intrinsic, action)
+    leaves = [find_block(program, name) for name in inner]
+    units = {axis.name: axis.start for axis in leaves[0].axes[len(site.axes) :] if axis.extent.constant == 1}
+    (leaf, access), *others = {
+        leaf: load
+        for leaf in leaves
+        if (store := leaf.node.store)
         for load in (store.target, *find(Load, store.value))
         if substitute(load, units) == found.accesses[operand.name]
-    )
+    }.items()
     positions = [value for value in found.positions[operand.name] if value.terms]
-    region = find_loop(leaf.program, loop)
-    program, _ = staged(leaf, region, access, access.buffer.name, positions, operand.memory, action)
+    program, name = staged(
+        leaf, find_loop(program, loop), access, access.buffer.name, positions, operand.memory, action
+    )
+    # Staging has shown that the others only read it, and they run wherever the first does.
+    for other, own in others:
+        there = next(n for n in find(Load, find_block(program, leaf.node.name).node) if n.buffer.name == name)
+        user = find_block(program, other.node.name)
+        program = user.replaced(exchange(user.node, own, there))
+    if operand.layout:
+        program = redeclare(program, replace(program.buffers[name], layout=operand.layout))
     return _wrapped(find_loop(program, loop), block.name)

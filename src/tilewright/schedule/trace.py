@@ -12,7 +12,7 @@ from tilewright.ir.index import Index, index
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.notation import index_text, tuple_text
 from tilewright.ir.spelling import identifier, quoted
-from tilewright.targets.tiles import builtin_intrinsic
+from tilewright.targets.catalog import builtin_intrinsic
 
 FORMAT = "tilewright-trace"
 VERSION = 1

@@ -1,5 +1,6 @@
 """The machine that this process runs on."""
 
+import ctypes
 import os
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 from numpy._core._multiarray_umath import __cpu_features__
 
 from tilewright.errors import Error
-from tilewright.targets.target import INSTRUCTION_SETS, PORTABLE, Target
+from tilewright.targets.target import EXTENSIONS, INSTRUCTION_SETS, PORTABLE, Target
 
 _NEEDS = {
     "avx512": ("AVX2", "FMA3", "F16C", "AVX512F", "AVX512VL", "AVX512BW", "AVX512DQ"),
@@ -29,7 +30,38 @@ def host_target() -> Target:
         raise Error(f"TILEWRIGHT_ISA is {name!r}, but this processor runs only {', '.join(available)}")
     target = INSTRUCTION_SETS[name]
     tuning = ("-mtune=native",) if "avx2" in target.features else ()
-    return replace(target, flags=target.flags + tuning, caches=_caches(), threads=thread_count())
+    extensions = (word for word in EXTENSIONS.get(name, ()) if word in host_features())
+    features = (*target.features, *extensions)
+    return replace(target, flags=target.flags + tuning, features=features, caches=_caches(), threads=thread_count())
+
+
+@cache
+def host_features() -> frozenset[str]:
+    """What this processor has, in the words of Linux's /proc/cpuinfo."""
+    try:
+        return _macos_features() if sys.platform == "darwin" else _linux_features()
+    except (OSError, subprocess.CalledProcessError):
+        return frozenset()
+
+
+def _linux_features() -> frozenset[str]:
+    with open("/proc/cpuinfo", encoding="ascii", errors="replace") as lines:
+        line = next((line for line in lines if line.startswith(("flags", "Features"))), "")
+    features = frozenset(line.partition(":")[2].split())
+    # AMX's registers have to be asked for, by arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
+    if "amx_tile" in features and ctypes.CDLL(None).syscall(*map(ctypes.c_long, (158, 0x1023, 18))):
+        return frozenset(word for word in features if not word.startswith("amx"))
+    return features
+
+
+def _macos_features() -> frozenset[str]:
+    lines = subprocess.check_output(["/usr/sbin/sysctl", "hw.optional"], text=True).splitlines()
+    words = (
+        line.removesuffix(": 1").rpartition(".")[2].removeprefix("FEAT_").lower()
+        for line in lines
+        if line.endswith(": 1")
+    )
+    return frozenset({"dotprod": "asimddp", "advsimd": "asimd", "avx2_0": "avx2"}.get(word, word) for word in words)
 
 
 def thread_count() -> int:

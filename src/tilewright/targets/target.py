@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import DTypeLike
 
+from tilewright.ir.intrinsic import Intrinsic
+
 LINE_BYTES = 64
 
 
@@ -20,6 +22,8 @@ class Target:
     caches: tuple[int, int, int] = (32 << 10, 512 << 10, 8 << 20)
     """The bytes of the first and second level data caches of one core, and of the last level."""
     threads: int = 1
+    intrinsics: tuple[Intrinsic, ...] = ()
+    """The user's, which come before the built-in ones."""
 
     def lanes(self, dtype: DTypeLike) -> int:
         """How many elements of a type fill a vector."""
@@ -35,3 +39,10 @@ AVX512 = Target(
 
 INSTRUCTION_SETS = {target.name: target for target in (AVX512, AVX2, NEON, PORTABLE)}
 """The best first."""
+
+EXTENSIONS = {
+    "avx512": ("avx512_vnni", "avx512_bf16", "amx_int8", "amx_bf16"),
+    "avx2": ("avx_vnni",),
+    "neon": ("asimddp", "i8mm", "bf16"),
+}
+"""The further features that built-in intrinsics use, where a processor has them."""

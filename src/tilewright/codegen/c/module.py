@@ -11,15 +11,20 @@ then take a pointer to those bytes after the program's own arguments.
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from tilewright.codegen.c.functions import Arena, Function, pointer_parameter, written_in
+from tilewright.codegen.c.names import Identifiers
 from tilewright.codegen.c.writer import Spill, Writer
 from tilewright.ir.bounds import size_ranges
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Failure, can_fail, negation
 from tilewright.ir.index import ZERO, greatest
+from tilewright.ir.intrinsic import PLACEHOLDER, Intrinsic
+from tilewright.ir.node import N, find
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Body, Fail, If, read_by, temporaries_of, touched_by
+from tilewright.ir.stmt import Block, Body, Fail, If, Stmt, map_bodies, read_by, temporaries_of, touched_by
+from tilewright.lower.flatten import Call
 from tilewright.lower.pipeline import lower
 from tilewright.targets.target import Target
 
@@ -38,41 +43,74 @@ class Module:
     source: str
     flags: tuple[str, ...]
     failures: tuple[Failure, ...]
+    link: tuple[str, ...] = ()
+    """The flags that have to follow the source."""
 
 
 def emit(program: Program, target: Target, frozen: Collection[str] = ()) -> Module:
     checks = tuple(If(negation(required.condition), (Fail(required.failure),)) for required in program.requirements)
-    flat = lower(program)
+    flat = lower(_runnable(program, target))
+    intrinsics = list(dict.fromkeys(call.intrinsic for call in find(Call, flat)))
+    foreign = "\n".join(PLACEHOLDER.sub("", intrinsic.code) + intrinsic.definitions for intrinsic in intrinsics)
     packing = _packing(flat, frozen)
-    flat = replace(flat, body=checks + tuple(node for node in flat.body if not any(node is s for s in packing)))
+    flat = replace(flat, body=checks + _without(flat.body, packing))
     spilled: frozenset[str] = frozenset()
     while True:
-        writer = Writer(target, spilled)
+        writer = Writer(target, spilled, Identifiers(foreign))
         try:
             with writer.knowing(size_ranges(program)):
-                source = _Source(writer, flat, packing).text()
+                source = _Source(writer, flat, packing).text(intrinsics)
         except Spill as spill:
             spilled |= {spill.args[0]}
             continue
         contraction = f"-ffp-contract={'off' if program.strict else 'fast'}"
-        return Module(source, (*_FLAGS, contraction, *target.flags), tuple(writer.scalar.failures))
+        flags = chain(_FLAGS, [contraction], target.flags, *sorted({intrinsic.flags for intrinsic in intrinsics}))
+        link = chain(*dict.fromkeys(intrinsic.link for intrinsic in intrinsics))
+        return Module(source, tuple(flags), tuple(writer.scalar.failures), tuple(link))
+
+
+def _runnable(node: N, target: Target) -> N:
+    """An instruction that the target lacks runs through its meaning, which is the block's own body."""
+    node = map_bodies(node, lambda body: tuple(_runnable(child, target) for child in body))
+    if isinstance(node, Block) and node.intrinsic and not set(node.intrinsic.features) <= set(target.features):
+        return replace(node, intrinsic=None)
+    return node
+
+
+def _without(body: Body, gone: Body) -> Body:
+    kept = (node for node in body if not any(node is other for other in gone))
+    return tuple(replace(node, then=_without(node.then, gone)) if isinstance(node, If) else node for node in kept)
+
+
+def _in_order(body: Body) -> list[Stmt]:
+    """The statements of a body. Those of a branch count too, if nothing outside it sees what they write."""
+    order: list[Stmt] = []
+    for node in body:
+        if isinstance(node, If) and not node.condition.variables:
+            outside = touched_by(node.condition, *node.otherwise, *(other for other in body if other is not node))
+            own = [inner for inner in node.then if written_in(inner).isdisjoint(outside)]
+            order += [replace(node, then=_without(node.then, tuple(own))), *own]
+        else:
+            order.append(node)
+    return order
 
 
 def _packing(program: Program, frozen: Collection[str]) -> Body:
     """The statements that fill temporaries from frozen arrays alone."""
-    chosen = [node for node in program.body if frozen and not node.variables and not can_fail(node)]
+    order = _in_order(program.body)
+    chosen = [
+        node for node in order if frozen and not node.variables and not can_fail(node) and not isinstance(node, If)
+    ]
     temporaries = {buffer.name for buffer in program.temporaries if not any(n.variables for n in buffer.shape)}
     while True:
-        rest = [node for node in program.body if not any(node is other for other in chosen)]
+        rest = [node for node in order if not any(node is other for other in chosen)]
         constant = temporaries - written_in(*rest)
         kept = [
             node
             for node in chosen
             if written_in(node) <= (own := {buffer.name for buffer in temporaries_of(node)}) | constant
             and read_by(node) <= own.union(frozen, constant)
-            and written_in(node).isdisjoint(
-                read_by(*(s for s in program.body[: program.body.index(node)] if s in rest))
-            )
+            and written_in(node).isdisjoint(read_by(*(s for s in order[: order.index(node)] if s in rest)))
         ]
         if len(kept) == len(chosen):
             return tuple(kept)
@@ -90,7 +128,7 @@ class _Source:
         self.shared: list[Arena] = []
         self.private: list[Arena] = []
 
-    def text(self) -> str:
+    def text(self, intrinsics: Sequence[Intrinsic]) -> str:
         program = self.program
         temporaries = [buffer for buffer in program.temporaries if buffer not in self.packed.offsets]
         functions = [self._function("tw_kernel", program.name, program.body, temporaries)]
@@ -102,7 +140,11 @@ class _Source:
                 f"int64_t tw_packed(const int64_t *tw_sizes) {{ return {self.writer.text(self.packed.size)}; }}\n"
             )
         entries.append(self._workspace())
-        return "\n".join([_HEADER, *filter(None, [self.writer.prelude.text + "\n"]), *self.definitions, *entries])
+        headers = [f"#include {name}" for name in dict.fromkeys(h for each in intrinsics for h in each.headers)]
+        foreign = [*headers, *dict.fromkeys(f"{each.definitions}\n" for each in intrinsics if each.definitions)]
+        if headers or any("#" in text for text in foreign):
+            foreign += [f"#undef {name}" for name in self.writer.names.given]
+        return "\n".join([_HEADER, *foreign, self.writer.prelude.text + "\n", *self.definitions, *entries])
 
     def _function(self, entry: str, stem: str, body: Body, temporaries: Sequence[Buffer]) -> tuple[str, str, list[str]]:
         """Defines the function behind an entry point. Returns its name and what the entry point passes to it."""

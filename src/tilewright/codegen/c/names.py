@@ -20,9 +20,15 @@ _RESERVED = re.compile(rf"(?:{'|'.join(_WORDS.split())}|_.*|tw_.*|.*_t|[A-Z\d_]+
 
 
 class Identifiers:
-    def __init__(self) -> None:
+    def __init__(self, foreign: str = "") -> None:
+        """No identifier is one that occurs in the C code `foreign`."""
         self._known: dict[str, str] = {}
-        self._taken: set[str] = set()
+        self._foreign = frozenset(re.findall(r"\w+", foreign))
+        self._taken = set(self._foreign)
+
+    @property
+    def given(self) -> list[str]:
+        return sorted(self._taken - self._foreign)
 
     def __getitem__(self, name: str) -> str:
         if name not in self._known:

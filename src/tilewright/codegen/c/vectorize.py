@@ -248,7 +248,9 @@ class VectorLoop:
         edge = f"{self.axis.name}'edge"
         body = tuple(substitute(node, {self.axis.name: index(edge)}) for node in self.loop.body)
         loop = Loop((Axis(edge, start, stop),), body, temporaries=self.loop.temporaries)
-        self.write_scalar(simplified(tightened((loop,), self.writer.ranges), self.writer.ranges))
+        # A loop that is written out has no variable that a task inside it could capture.
+        with self.writer.knowing({}, forgetting={self.axis.name} - loop.variables):
+            self.write_scalar(simplified(tightened((loop,), self.writer.ranges), self.writer.ranges))
 
     def _masked(self, first: Index, is_whole: bool) -> None:
         if self.scalar_edges:

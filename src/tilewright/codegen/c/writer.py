@@ -1,6 +1,6 @@
 """The text of one C function as it is written, and how its buffers are reached."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -71,9 +71,9 @@ class Writer:
         return self.scalar.ranges
 
     @contextmanager
-    def knowing(self, ranges: Ranges) -> Iterator[None]:
+    def knowing(self, ranges: Ranges, forgetting: Collection[str] = ()) -> Iterator[None]:
         outer = self.ranges
-        self.scalar.ranges = {**outer, **ranges}
+        self.scalar.ranges = {name: bounds for name, bounds in {**outer, **ranges}.items() if name not in forgetting}
         yield
         self.scalar.ranges = outer
 

@@ -1,0 +1,91 @@
+"""Running a chain of reductions strip by strip, so that what passes between them is never whole in memory."""
+
+import math
+from collections.abc import Sequence
+
+from tilewright.auto.planner import Planner
+from tilewright.errors import ScheduleError
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.expr import Load
+from tilewright.ir.nests import perfect_nest
+from tilewright.ir.node import find
+from tilewright.ir.reductions import reduction_of
+from tilewright.ir.sites import top_sites
+from tilewright.ir.stmt import Block, Loop, Stmt, read_by, touched_by, written_by
+from tilewright.ir.substitute import substitute
+
+_STRIPS = (96, 72, 48, 24, 12)
+"""Numbers of rows that register tiles of many heights divide."""
+
+
+def fuse_stages(planner: Planner) -> None:
+    if planner.options.fusion != "auto" or planner.options.tiles.is_demanded:
+        return
+    for buffer in [b for b in planner.program.buffers.values() if b.shape and b not in planner.program.arguments]:
+        users = [site.node for site in top_sites(planner.program) if buffer.name in touched_by(site.node)]
+        nests = [node for node in users if isinstance(node, Loop)]
+        if (
+            len(nests) == len(users)
+            and _is_passed_on(buffer, nests)
+            and not planner.tiles & {n.name for n in find(Loop, *nests)}
+        ):
+            for depth in reversed(range(1, min(len(perfect_nest(node)[0]) for node in nests) + 1)):
+                with planner.attempt() as outcome:
+                    _fuse(planner, buffer, [[loop.name for loop in perfect_nest(n)[0][:depth]] for n in nests])
+                if not outcome.refusal:
+                    break
+
+
+def _contractions(*nests: Stmt) -> list[Block]:
+    """The blocks that reduce over several elements at a time."""
+    terms = ((block, reduction_of(block.store)) for block in find(Block, *nests) if block.store)
+    return [
+        block for block, found in terms if found and len({n.indices for n in find(Load, found.term) if n.indices}) > 1
+    ]
+
+
+def _is_passed_on(buffer: Buffer, nests: Sequence[Loop]) -> bool:
+    found = _contractions(*nests)
+    return len(found) > 1 and any(buffer.name in read_by(b) - written_by(b) for b in found)
+
+
+def _bytes(planner: Planner, buffer: Buffer) -> int:
+    return math.prod(map(planner.number, buffer.shape)) * buffer.dtype.itemsize
+
+
+def _fuse(planner: Planner, buffer: Buffer, nests: Sequence[Sequence[str]]) -> None:
+    """`nests` has the loops to share of each nest. The last of them runs along the rows."""
+    s, roots = planner.schedule, [planner.loop(loops[0]).node for loops in nests]
+    rows = [planner.loop(loops[-1]).node for loops in nests]
+    for loop in rows:
+        for block in _contractions(loop):
+            if block.store and loop.name not in substitute(block.store.target, block.bindings).variables:
+                raise ScheduleError("the loop reduces")
+    count, total = (
+        max(planner.extent(*axes), 1) for axes in (rows[0].axes, [*planner.loop(rows[0].name).axes, *rows[0].axes])
+    )
+    whole = _bytes(planner, buffer)
+    is_row = not any(
+        rows[0].name in a.indices[n].variables
+        for a in planner.loop(rows[0].name).accesses
+        if a.buffer == buffer
+        for n in range(len(a.indices))
+    )
+    whole *= total if is_row else 1
+    others = [_bytes(planner, planner.program.buffers[name]) for name in touched_by(*roots) if name != buffer.name]
+    if whole <= planner.target.caches[0] or (whole <= max(others, default=0) and len(nests[0]) == 1):
+        raise ScheduleError("nothing would be saved")
+    room = planner.target.caches[1] // 4
+    size = next((n for n in _STRIPS if n * whole // total <= room), _STRIPS[-2])
+    size = -(-count // -(-count // size) // _STRIPS[-1]) * _STRIPS[-1] if count > size else count
+    if is_row and buffer not in rows[0].temporaries:
+        s.privatize(buffer.name, rows[0].name)
+    shared = [[*loops[:-1], s.split(loops[-1], size)[0]] for loops in nests]
+    for first, *later in zip(*shared, strict=True):
+        for other in later:
+            s.merge(first, other)
+    if not is_row:
+        s.privatize(buffer.name, shared[0][-1])
+    planner.tiles.update(shared[0])
+    planner.strips.add(shared[0][-1])
+    planner.notes.append(f"All that uses {buffer.name} runs in strips of {size} rows, so that it holds only one strip.")

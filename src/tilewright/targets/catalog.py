@@ -1,0 +1,49 @@
+"""The built-in intrinsics: those that a target offers, and each one by its name."""
+
+import re
+from collections.abc import Collection
+from functools import lru_cache
+
+from tilewright.ir.dtypes import DTYPES, INT32, DType
+from tilewright.ir.intrinsic import Intrinsic
+from tilewright.targets.families import Family
+from tilewright.targets.products import PRODUCTS, product_family, product_tile, shapes
+from tilewright.targets.target import Target
+from tilewright.targets.tiles import SYMBOLS, TILE_TYPES, register_tile, register_tiles, transposing_copy
+
+_TRANSPOSE = re.compile(r"transpose_([a-z]+\d+)_(2|4|8|16)")
+_OUTER = re.compile(r"outer_(add|sub)_([a-z]+\d+)_([1-9]\d?)x([1-9]\d?)x(2|4|8|16)")
+_PRODUCT = re.compile(r"(\w+)_([1-9]\d?)x([1-9]\d{0,2})x([1-9]\d{0,3})_(128|256|512)")
+
+
+def reduction_families(target: Target, combiner: str, dtype: DType, inputs: Collection[DType]) -> list[Family]:
+    """Those that can accumulate into a type, from arrays of some types."""
+    narrow = frozenset(kind.name for kind in inputs if kind.itemsize <= 2)
+    return _families(target, combiner, dtype, bool(narrow) and dtype == INT32, "bfloat16" in narrow)
+
+
+@lru_cache(maxsize=64)
+def _families(target: Target, combiner: str, dtype: DType, integers: bool, floats: bool) -> list[Family]:
+    found = [register_tiles(target, combiner, dtype)] if combiner in SYMBOLS and dtype in TILE_TYPES else []
+    for stem, row in PRODUCTS.items():
+        is_offered = row.feature in target.features and target.vector_bytes in row.vector_bytes
+        if is_offered and combiner == "add" and (floats if row.first == "bfloat16" else integers):
+            found.append(product_family(target, stem))
+    return found
+
+
+def copy_intrinsics(target: Target, dtype: DType) -> list[Intrinsic]:
+    return [transposing_copy(dtype, target.lanes(dtype))] if dtype in TILE_TYPES else []
+
+
+def builtin_intrinsic(name: str) -> Intrinsic | None:
+    types = [dtype.name for dtype in TILE_TYPES]
+    if (found := _TRANSPOSE.fullmatch(name)) and found[1] in types:
+        return transposing_copy(DTYPES[found[1]], int(found[2]))
+    if (found := _OUTER.fullmatch(name)) and found[2] in types:
+        return register_tile(found[1], DTYPES[found[2]], int(found[3]), int(found[4]), int(found[5]))
+    if (found := _PRODUCT.fullmatch(name)) and (row := PRODUCTS.get(found[1])):
+        rows, columns, depth, bits = map(int, found.groups()[1:])
+        if bits // 8 in row.vector_bytes and (rows, columns, depth) in dict(shapes(row, bits // 8, 32)):
+            return product_tile(found[1], rows, columns, depth, bits // 8)
+    return None
