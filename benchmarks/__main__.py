@@ -12,7 +12,7 @@ from benchmarks.race import OURS, race
 
 
 def run_suite(suite, only):
-    print(f"\n{suite:22}{'ours, ms':>10}{'peer, ms':>10}  {'fastest peer':14}{'ratio':>6}{'target':>8}")
+    print(f"\n{suite:26}{'ours, ms':>10}{'peer, ms':>10}  {'fastest peer':14}{'ratio':>6}{'target':>8}")
     ratios, met = [], True
     for name, case in SUITES[suite].items():
         if not only or any(word in name for word in only):
@@ -23,9 +23,9 @@ def run_suite(suite, only):
             figures = (
                 f"{times[OURS] * 1e3:10.3f}{times[peer] * 1e3:10.3f}  {peer:14}{ratios[-1]:6.2f}{case.target:8.2f}"
             )
-            print(f"{name:22}{figures}{'  missed' * bool(ratios[-1] < case.target)}", flush=True)
+            print(f"{name:26}{figures}{'  missed' * bool(ratios[-1] < case.target)}", flush=True)
     if ratios:
-        print(f"{'geometric mean':58}{statistics.geometric_mean(ratios):6.2f}")
+        print(f"{'geometric mean':62}{statistics.geometric_mean(ratios):6.2f}")
     return met
 
 

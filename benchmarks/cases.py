@@ -1,9 +1,13 @@
 """What is timed, and the least speed that each case should have beside its fastest peer."""
 
 import inspect
+import math
+import random
 import runpy
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from itertools import cycle, islice
 from pathlib import Path
 
 import numpy as np
@@ -60,6 +64,87 @@ def convolution(side, inputs, outputs, taps, groups=1, batch=1, target=0.85, **g
     return Case(kernels.convolution(**geometry), arrays(*shapes), rivals, target, ("W",))
 
 
+def planar_convolution(side, inputs, outputs, taps, groups=1, target=0.85):
+    shapes = (1, inputs, side, side), (outputs, inputs // groups, taps, taps), (1, outputs, side, side)
+    rivals = {
+        "onnxruntime": peers.onnxruntime("Conv", [1], pads=[taps // 2] * 4, group=groups),
+        "torch": peers.torch(lambda torch, x, w: torch.conv2d(x, w, padding=taps // 2, groups=groups)),
+    }
+    return Case(kernels.planar_convolution, arrays(*shapes), rivals, target, ("W",))
+
+
+def channels_last(kernel, operator, shapes, order, target=0.85, **attributes):
+    """Beside ONNX Runtime on channels-first arrays. `order` gives the weights' axes that it wants first."""
+
+    def peer(x, w, y):
+        call = peers.onnxruntime(operator, [1], **attributes)(np.moveaxis(x, -1, 1), np.moveaxis(w, order, (0, 1)), y)
+        return lambda: np.moveaxis(call(), 1, -1)
+
+    return Case(kernel, arrays(*shapes), {"onnxruntime": peer}, target, ("W",))
+
+
+def integer_product(m, k, n, target=0.9):
+    def arguments(generator):
+        a, b = generator.integers(0, 256, (m, k), np.uint8), generator.integers(-128, 128, (k, n), np.int8)
+        return [a, b, np.zeros((m, n), np.int32)]
+
+    return Case(
+        kernels.widening_matmul, arguments, {"onnxruntime": peers.onnxruntime("MatMulInteger", [1])}, target, ("B",)
+    )
+
+
+def batched_product(batch, m, k, n, target=0.85):
+    rivals = {"onnxruntime": peers.onnxruntime("MatMul"), "torch": peers.torch(lambda _, a, b: a @ b)}
+    return Case(kernels.batched_matmul, arrays((batch, m, k), (batch, k, n), (batch, m, n)), rivals, target)
+
+
+def softmax(rows, width, target=0.75):
+    rivals = {"onnxruntime": peers.onnxruntime("Softmax"), "torch": peers.torch(lambda torch, x: torch.softmax(x, -1))}
+    return Case(kernels.softmax, arrays((rows, width), (rows, width)), rivals, target)
+
+
+def layer_norm(rows, width, target=0.85):
+    rivals = {
+        "onnxruntime": peers.onnxruntime("LayerNormalization", [1, 2]),
+        "torch": peers.torch(lambda torch, x, gain, bias: torch.layer_norm(x, gain.shape, gain, bias)),
+    }
+    return Case(kernels.layer_norm, arrays((rows, width), (width,), (width,), (rows, width)), rivals, target)
+
+
+def attention(heads, length, depth, target=0.9):
+    def fused(torch, *qkv):
+        return torch.nn.functional.scaled_dot_product_attention(*(part[None] for part in qkv))
+
+    return Case(kernels.attention, arrays(*[(heads, length, depth)] * 4), {"torch": peers.torch(fused)}, target)
+
+
+def sweep(count=40, target=0.7):
+    """Seeded random shapes of each family, in turns. Sizes are spread evenly over their logarithms."""
+    draw = random.Random(0)
+
+    def size(least, greatest):
+        return round(math.exp(draw.uniform(math.log(least), math.log(greatest))))
+
+    families = [
+        ("matmul", product, lambda: (size(8, 1024), size(32, 1024), size(32, 1024))),
+        ("conv", convolution, lambda: (size(7, 80), size(8, 200), size(16, 200), draw.choice([1, 3, 3, 5]))),
+        ("frozen", partial(product, frozen=True), lambda: (size(1, 256), size(128, 2048), size(128, 2048))),
+        ("batched", batched_product, lambda: (size(2, 32), size(16, 200), size(16, 200), size(16, 200))),
+        ("planar", planar_convolution, lambda: (size(7, 80), size(8, 200), size(16, 200), draw.choice([1, 3, 3, 5]))),
+        (
+            "depthwise",
+            lambda side, n, taps, **options: convolution(side, n, n, taps, n, padding=taps // 2, **options),
+            lambda: (size(7, 112), size(16, 500), draw.choice([3, 5])),
+        ),
+        ("int8", integer_product, lambda: (size(16, 512), size(64, 1024), size(64, 1024))),
+        ("softmax", softmax, lambda: (size(64, 2048), size(32, 4096))),
+        ("layer-norm", layer_norm, lambda: (size(64, 2048), size(32, 4096))),
+        ("attention", attention, lambda: (size(1, 16), size(64, 1024), draw.choice([32, 64, 80, 128]))),
+    ]
+    drawn = ((name, make, sizes()) for name, make, sizes in islice(cycle(families), count))
+    return {f"{name}-{'x'.join(map(str, sizes))}": make(*sizes, target=target) for name, make, sizes in drawn}
+
+
 def spelling(kernel, with_numpy=lambda a, b, c: np.matmul(a, b, out=c), arguments=None, **options):
     return Case(kernel, arguments or arrays(*[(768, 768)] * 3), {"numpy": peers.numpy(with_numpy)}, **options)
 
@@ -102,15 +187,51 @@ SUITES = {
         "matmul-float64": product(1000, 1200, 1100, np.float64),
         "matmul-ragged": product(127, 255, 511),
         "matmul-frozen": product(128, 768, 3072, frozen=True),
-        "matmul-batched": Case(
-            kernels.batched_matmul,
-            arrays((12, 128, 64), (12, 64, 128), (12, 128, 128)),
-            {"onnxruntime": peers.onnxruntime("MatMul"), "torch": peers.torch(lambda _, a, b: a @ b)},
-        ),
+        "matmul-batched": batched_product(12, 128, 64, 128),
         "conv-56x64": convolution(56, 64, 64, 3, padding=1),
         "conv-14x256": convolution(14, 256, 256, 3, padding=1),
         "conv-pointwise": convolution(56, 256, 64, 1),
     },
+    "operators": {
+        "matmul-skinny": product(16, 768, 768, frozen=True),
+        "vector-matrix": product(1, 4096, 4096),
+        "matrix-vector": spelling(kernels.matrix_vector, arguments=arrays((4096, 4096), (4096,), (4096,))),
+        "dot": spelling(
+            kernels.inner_product, lambda x, y, _: (x @ y)[None], lambda g: [*g.random((2, 1 << 19)), np.zeros(1)]
+        ),
+        "matmul-int8": integer_product(512, 512, 512),
+        "dense-gelu": Case(
+            kernels.dense_gelu,
+            arrays((128, 768), (768, 3072), (3072,), (128, 3072)),
+            {"onnxruntime": peers.onnxruntime("Gemm", [1, 2], then="Gelu")},
+            0.9,
+            ("B", "bias"),
+        ),
+        "min-plus": Case(kernels.min_plus, arrays(*[(512, 512)] * 3), {"numba": peers.numba(kernels.min_plus)}, 4),
+        "conv-1d": channels_last(kernels.convolution_1d, "Conv", [(1, 258, 64), (3, 64, 128), (1, 256, 128)], (-1, -2)),
+        "conv-3d": channels_last(
+            kernels.convolution_3d, "Conv", [(1, 10, 30, 30, 32), (3, 3, 3, 32, 32), (1, 8, 28, 28, 32)], (-1, -2)
+        ),
+        "conv-stem": convolution(224, 3, 64, 7, stride=2, padding=3),
+        "conv-7x512": convolution(7, 512, 512, 3, padding=1),
+        "conv-planar": planar_convolution(28, 128, 128, 3),
+        "depthwise": convolution(112, 32, 32, 3, 32, padding=1),
+        "depthwise-planar": planar_convolution(56, 144, 144, 3, 144),
+        "dilated": convolution(56, 64, 64, 3, padding=2, dilation=2),
+        "grouped": convolution(56, 64, 128, 3, 4, stride=2, padding=1),
+        "transposed": channels_last(
+            kernels.transposed_convolution,
+            "ConvTranspose",
+            [(1, 8, 8, 256), (4, 4, 256, 128), (1, 16, 16, 128)],
+            (-2, -1),
+            strides=[2, 2],
+            pads=[1] * 4,
+        ),
+        "softmax": softmax(1024, 1024),
+        "layer-norm": layer_norm(1024, 1024),
+        "attention": attention(12, 512, 64),
+    },
+    "sweep": sweep(),
     "spellings": {
         "i-j-k": spelling(kernels.matmul),
         "i-k-j": spelling(kernels.matmul_by_rows),

@@ -112,6 +112,94 @@ def convolution(stride=1, padding=0, dilation=1):
     return convolve
 
 
+def planar_convolution(X, W, Y):
+    """Images are (batch, channel, y, x), and weights (output, input of the group, y, x). Taps outside are skipped."""
+    inputs, outputs, reach = W.shape[1], len(W) * W.shape[1] // X.shape[1], W.shape[2] // 2
+    for n, group, out, y, x in np.ndindex(len(Y), len(W) // outputs, outputs, *Y.shape[2:]):
+        total = 0.0
+        for channel, dy, dx in np.ndindex(W.shape[1:]):
+            row, column = y + dy - reach, x + dx - reach
+            if 0 <= row < X.shape[2] and 0 <= column < X.shape[3]:
+                total += X[n, inputs * group + channel, row, column] * W[outputs * group + out, channel, dy, dx]
+        Y[n, outputs * group + out, y, x] = total
+
+
+def convolution_1d(X, W, Y):
+    for n, x, out in np.ndindex(Y.shape):
+        Y[n, x, out] = sum(X[n, x + dx, channel] * W[dx, channel, out] for dx, channel in np.ndindex(W.shape[:2]))
+
+
+def convolution_3d(X, W, Y):
+    for n, z, y, x, out in np.ndindex(Y.shape):
+        total = 0.0
+        for dz, dy, dx, channel in np.ndindex(W.shape[:4]):
+            total += X[n, z + dz, y + dy, x + dx, channel] * W[dz, dy, dx, channel, out]
+        Y[n, z, y, x, out] = total
+
+
+def transposed_convolution(X, W, Y):
+    """Each pixel is scattered, with a stride of 2 and a padding of 1."""
+    Y[...] = 0
+    for n, y, x, dy, dx, channel, out in np.ndindex(*X.shape[:3], *W.shape):
+        row, column = 2 * y + dy - 1, 2 * x + dx - 1
+        if 0 <= row < Y.shape[1] and 0 <= column < Y.shape[2]:
+            Y[n, row, column, out] += X[n, y, x, channel] * W[dy, dx, channel, out]
+
+
+def matrix_vector(A, x, y):
+    for i in range(len(y)):
+        y[i] = sum(A[i, k] * x[k] for k in range(len(x)))
+
+
+def widening_matmul(A, B, C):
+    """The factors are of a narrower type than the result."""
+    for i, j in np.ndindex(C.shape):
+        C[i, j] = 0
+        for k in range(len(B)):
+            C[i, j] += C.dtype.type(A[i, k]) * C.dtype.type(B[k, j])
+
+
+def dense_gelu(A, B, bias, C):
+    for i, j in np.ndindex(C.shape):
+        x = bias[j] + sum(A[i, k] * B[k, j] for k in range(len(B)))
+        C[i, j] = x / 2 * (1 + math.erf(x / math.sqrt(2)))
+
+
+def min_plus(A, B, C):
+    for i, j in np.ndindex(C.shape):
+        C[i, j] = math.inf
+        for k in range(len(B)):
+            C[i, j] = min(C[i, j], A[i, k] + B[k, j])
+
+
+def inner_product(x, y, result):
+    result[0] = sum(a * b for a, b in zip(x, y, strict=False))
+
+
+def layer_norm(X, gain, bias, Y):
+    for i, row in enumerate(X):
+        mean = sum(x for x in row) / len(row)
+        deviation = math.sqrt(sum((x - mean) ** 2 for x in row) / len(row) + 1e-5)
+        for j, x in enumerate(row):
+            Y[i, j] = (x - mean) * (1 / deviation) * gain[j] + bias[j]
+
+
+def attention(Q, K, V, Y):
+    """One row of scores at a time."""
+    scores = np.empty(K.shape[1], Q.dtype)
+    for head, query in np.ndindex(Q.shape[:2]):
+        for key in range(len(scores)):
+            scores[key] = sum(Q[head, query, d] * K[head, key, d] for d in range(Q.shape[2])) / math.sqrt(Q.shape[2])
+        largest, total = -math.inf, 0.0
+        for score in scores:
+            largest = max(largest, score)
+        for key in range(len(scores)):
+            scores[key] = math.exp(scores[key] - largest)
+            total += scores[key]
+        for d in range(V.shape[2]):
+            Y[head, query, d] = sum(scores[key] * V[head, key, d] for key in range(len(scores))) / total
+
+
 def softmax(X, Y):
     for row, result in zip(X, Y, strict=False):
         largest = -math.inf

@@ -65,8 +65,8 @@ def torch_convolution(**options):
     return prepare
 
 
-def onnxruntime(operator, constant=(), **attributes):
-    """One operator, whose inputs at the positions `constant` may be packed ahead of time."""
+def onnxruntime(operator, constant=(), then=None, **attributes):
+    """One operator, whose inputs at the positions `constant` may be packed ahead of time, and a unary one after it."""
 
     def prepare(*args):
         onnx, runtime = import_module("onnx"), import_module("onnxruntime")
@@ -77,9 +77,10 @@ def onnxruntime(operator, constant=(), **attributes):
         def declared(name, array, shape):
             return onnx.helper.make_tensor_value_info(name, onnx.helper.np_dtype_to_tensor_dtype(array.dtype), shape)
 
-        node = onnx.helper.make_node(operator, list(inputs), ["output"], **attributes)
+        nodes = [onnx.helper.make_node(operator, list(inputs), ["middle" if then else "output"], **attributes)]
+        nodes += [onnx.helper.make_node(then, ["middle"], ["output"])] if then else []
         formals = [declared(name, array, array.shape) for name, array in feeds.items()]
-        graph = onnx.helper.make_graph([node], operator, formals, [declared("output", args[-1], None)], weights)
+        graph = onnx.helper.make_graph(nodes, operator, formals, [declared("output", args[-1], None)], weights)
         model = onnx.helper.make_model(graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid("", 21)])
         options = runtime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = thread_count(), 3

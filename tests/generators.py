@@ -289,7 +289,13 @@ class StepDrawer:
         s.cache_write(self.name, choose(["local", "register"]), self.at)
 
     def step_cache_padded(self, s, choose):
-        s.cache_padded(self.name, self.read, at=self.at)
+        s.cache_padded(self.name, self.read, at=self.at, last=choose([-1, 0]))
+
+    def step_fill_skipped(self, s, choose):
+        s.fill_skipped(self.name, self.read, self.at)
+
+    def step_version(self, s, choose):
+        s.version(self.name, [self.read], choose(["finite", "normal"]), self.at)
 
     def step_reindex(self, s, choose):
         axes = choose([None, None, None, self.some(2), [" + ".join(self.some(2) or ["0"])]])

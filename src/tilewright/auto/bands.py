@@ -101,7 +101,7 @@ def _reason(planner: Planner, site: Site[Loop], band: Band, wants_threads: bool)
     for position, loop in enumerate(band.loops[:-1]):
         outside = dict.fromkeys(names[:position], 1)
         once, twice = (touched_bytes(planner, site, outside | {loop.name: n}) for n in (1, 8))
-        if once > room and twice < 3 * once:
+        if once > room and twice < 3 * once and planner.extent(*loop.axes) > 1:
             return f"what {loop.name} reuses does not fit the second level cache"
     is_leaf = not any(isinstance(node, Loop) for node in band.loops[-1].body)
     if (

@@ -3,18 +3,22 @@
 from dataclasses import dataclass
 
 from tilewright.analysis.bands import is_recurrence
+from tilewright.auto.footprints import touched_bytes
 from tilewright.auto.planner import Planner, arithmetic_cycles
 from tilewright.errors import ScheduleError
 from tilewright.ir.expr import Load, can_fail
 from tilewright.ir.index import has_data, index
 from tilewright.ir.sites import Site, sites
-from tilewright.ir.stmt import Block, Loop
+from tilewright.ir.stmt import Block, Loop, variables_of
 from tilewright.ir.substitute import substitute
 from tilewright.polyhedra.sets import minimum
 from tilewright.targets.target import LINE_BYTES
 
 _STRIP_BYTES = 1024
 """How much of a long loop moves innermost. The rest stays outside, for the threads and the caches."""
+_STREAMED_STRIPS = 8
+"""Rows that come from memory need longer runs than that for the processor's prefetching."""
+
 _CHAIN_CYCLES = 8
 _NEAR_LINES = 96
 """This many cache lines at different addresses can be expected to stay in the first level cache."""
@@ -127,7 +131,10 @@ def _move_inward(planner: Planner, block: str, choice: _Choice, alone: bool) -> 
     inner = loops[loops.index(name) + 1 :]
     itemsize = max(access.buffer.dtype.itemsize for access in site.accesses)
     strip = _STRIP_BYTES // itemsize if choice.vector else 16
-    if inner and planner.extent(*planner.loop(name).node.axes) > 2 * strip and not planner.tiles.intersection(loops):
+    if choice.vector and inner and touched_bytes(planner, planner.loop(name), {}) > planner.target.caches[1]:
+        share = -(-planner.extent(*planner.loop(name).node.axes) // planner.target.threads // strip)
+        strip *= max(min(share, _STREAMED_STRIPS), 1)
+    if inner and planner.extent(*planner.loop(name).node.axes) >= 2 * strip and not planner.tiles.intersection(loops):
         strips, name = s.split(name, strip)
         planner.tiles.add(strips)
     if alone and inner and planner.options.fusion == "maximal":
@@ -158,7 +165,10 @@ def _jam(planner: Planner, block: str) -> None:
         plain = not any(
             outer in c.variables and vector in c.variables for c in site.context.inside(site.node).conditions
         )
-        count = _JAMMED if stays and plain and planner.extent(*loops[-2].axes) >= 2 * _JAMMED else 1
+        found = planner.loop(vector).accesses
+        streams = {(a.buffer, a.indices) for a in found if variables_of(a.indices) >= {outer, vector}}
+        count = _JAMMED * (2 if len(streams) == 1 and planner.extent(*loops[-2].axes) >= 64 * _JAMMED else 1)
+        count = count if stays and plain and planner.extent(*loops[-2].axes) >= 2 * _JAMMED else 1
     if count > 1:
         with planner.attempt():
             _, jammed = planner.schedule.split(outer, count)

@@ -7,15 +7,16 @@ from tilewright.auto.planner import Planner
 from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load
+from tilewright.ir.inits import reducing_variables
 from tilewright.ir.nests import perfect_nest
 from tilewright.ir.node import find
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import top_sites
-from tilewright.ir.stmt import Block, Loop, Stmt, read_by, touched_by, written_by
-from tilewright.ir.substitute import substitute
+from tilewright.ir.stmt import Block, Loop, Stmt, read_by, touched_by, variables_of, written_by
 
-_STRIPS = (96, 72, 48, 24, 12)
-"""Numbers of rows that register tiles of many heights divide."""
+_STRIPS = (96, 72, 48)
+_STRIP_STEP = 12
+"""Register tiles of many heights divide this number of rows."""
 
 
 def fuse_stages(planner: Planner) -> None:
@@ -55,36 +56,28 @@ def _bytes(planner: Planner, buffer: Buffer) -> int:
 
 def _fuse(planner: Planner, buffer: Buffer, nests: Sequence[Sequence[str]]) -> None:
     """`nests` has the loops to share of each nest. The last of them runs along the rows."""
-    s, roots = planner.schedule, [planner.loop(loops[0]).node for loops in nests]
-    rows = [planner.loop(loops[-1]).node for loops in nests]
-    for loop in rows:
-        for block in _contractions(loop):
-            if block.store and loop.name not in substitute(block.store.target, block.bindings).variables:
-                raise ScheduleError("the loop reduces")
-    count, total = (
-        max(planner.extent(*axes), 1) for axes in (rows[0].axes, [*planner.loop(rows[0].name).axes, *rows[0].axes])
-    )
-    whole = _bytes(planner, buffer)
-    is_row = not any(
-        rows[0].name in a.indices[n].variables
-        for a in planner.loop(rows[0].name).accesses
-        if a.buffer == buffer
-        for n in range(len(a.indices))
-    )
-    whole *= total if is_row else 1
-    others = [_bytes(planner, planner.program.buffers[name]) for name in touched_by(*roots) if name != buffer.name]
-    if whole <= planner.target.caches[0] or (whole <= max(others, default=0) and len(nests[0]) == 1):
+    s, rows = planner.schedule, planner.loop(nests[0][-1])
+    for loops in nests:
+        reducing = (reducing_variables(block) for block in _contractions(planner.loop(loops[0]).node))
+        if any(names.intersection(loops) for names in reducing):
+            raise ScheduleError("one of the loops reduces")
+    count = max(planner.extent(*rows.node.axes), 1)
+    total = max(planner.extent(*rows.axes), 1) * count
+    is_one_row = all(rows.node.name not in variables_of(a.indices) for a in rows.accesses if a.buffer == buffer)
+    whole = _bytes(planner, buffer) * (total if is_one_row else 1)
+    others = touched_by(*(planner.loop(loops[0]).node for loops in nests)) - {buffer.name}
+    is_largest = all(_bytes(planner, planner.program.buffers[name]) < whole for name in others)
+    if not is_one_row and (whole <= planner.target.caches[0] or not (is_largest or rows.loops)):
         raise ScheduleError("nothing would be saved")
-    room = planner.target.caches[1] // 4
-    size = next((n for n in _STRIPS if n * whole // total <= room), _STRIPS[-2])
-    size = -(-count // -(-count // size) // _STRIPS[-1]) * _STRIPS[-1] if count > size else count
-    if is_row and buffer not in rows[0].temporaries:
-        s.privatize(buffer.name, rows[0].name)
+    size = next((n for n in _STRIPS if n * whole // total <= planner.target.caches[1] // 4), _STRIPS[-1])
+    size = min(math.ceil(count / math.ceil(count / size) / _STRIP_STEP) * _STRIP_STEP, count)
+    if is_one_row and buffer not in rows.node.temporaries:
+        s.privatize(buffer.name, rows.node.name)
     shared = [[*loops[:-1], s.split(loops[-1], size)[0]] for loops in nests]
     for first, *later in zip(*shared, strict=True):
         for other in later:
             s.merge(first, other)
-    if not is_row:
+    if not is_one_row:
         s.privatize(buffer.name, shared[0][-1])
     planner.tiles.update(shared[0])
     planner.strips.add(shared[0][-1])

@@ -27,6 +27,7 @@ from tilewright.schedule.versions import skipped_terms
 from tilewright.targets.catalog import reduction_families
 
 _ATTEMPTS = 3
+_LONG = 16
 _MIN_STEPS = 4
 """A shorter reduction does not repay a tile that is derived from it."""
 
@@ -144,8 +145,19 @@ def _pad_borders(planner: Planner, block: str, loops: Sequence[Loop]) -> list[st
     store = planner.block(block).node.store
     assert store
     for _, load, _, _ in padded_reads(store):
+        # Since it is copied anyway, it may as well be consecutive along a long reduction.
+        moving = [it.name for it in site.node.iterators if it.extent.constant != 1]
+        steps = [it.name for it in site.node.iterators if it.kind == "reduce" and planner.number(it.extent) >= _LONG]
+        last = max(
+            (
+                axis
+                for axis, value in enumerate(load.indices)
+                if any(value.coefficient(n) == 1 and value.part([n]) == value.part(moving) for n in steps)
+            ),
+            default=-1,
+        )
         with planner.attempt():
-            borders.append(s.cache_padded(block, load.buffer.name, at=_around(planner, block, len(loops))))
+            borders.append(s.cache_padded(block, load.buffer.name, at=_around(planner, block, len(loops)), last=last))
     return borders
 
 

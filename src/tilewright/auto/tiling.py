@@ -66,8 +66,13 @@ class _Model:
         self.steps = [run.count(planner) for run in tile.steps]
         self.calls, self.thickness = math.prod(self.steps), math.prod(run.size for run in tile.steps)
         lanes = planner.target.lanes(target.value.dtype)
-        spill = 2 / lanes if is_dense(planner, target.value, tile.columns.group) else 2
-        self.start = tile.rows.size * tile.columns.size * spill + 20
+        is_scattered, count = (
+            not is_dense(planner, target.value, tile.columns.group),
+            tile.rows.size * tile.columns.size,
+        )
+        self.start = count * (4 if is_scattered else 2 / lanes) + 20
+        self.first = -2 * count * is_scattered
+        """The cycles of a tile's each pass, and what its first one, which loads nothing, adds to these."""
         if len(tile.rows.group) > 1 and any(feed.tall and feed.wide for feed in tile.feeds):
             self.start += tile.rows.size * _DIVISION_CYCLES
         self.result_bytes = self.tall * tile.rows.size * self.wide * tile.columns.size * target.value.dtype.itemsize
@@ -92,7 +97,7 @@ class _Model:
     def work(self, passes: int, across: int, down: int) -> float:
         """The cycles of one iteration of the batch, in `across` by `down` tasks."""
         near = self.planner.target.caches[1] // 2
-        work = self.tall * self.wide * (self.calls * self.tile.member.cycles + passes * self.start)
+        work = self.tall * self.wide * (self.calls * self.tile.member.cycles + passes * self.start + self.first)
         far = self.result_bytes * (2 * passes - 1 if self.result_bytes // (across * down) > near // 2 else 1)
         for feed, elements, packing in self.feeds:
             size, repeats = elements * feed.use.access.dtype.itemsize, 1 if feed.tall else down
@@ -113,7 +118,7 @@ class _Model:
             for run, wide in ((tile.columns, True), (tile.rows, False))
         )
         for cut, depth, inside in _depths(self.steps, self.thickness):
-            passes = _divided(self.calls, inside)
+            passes = math.prod(self.steps[:cut]) * _divided(self.steps[cut], depth)
             room = int(caches[1] * _L2_SHARE) // max(inside * panel, 1)
             for column_tiles in _block_sizes(self.wide, room, threads):
                 for row_tiles in _block_sizes(self.tall, self.tall, threads)[

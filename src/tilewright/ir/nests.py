@@ -9,6 +9,7 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import TRUE, Constraint, Load, at_least, conjunction, conjuncts, in_range
 from tilewright.ir.index import Compound, Expr, Index, ceil_div, has_data, index, of_atom
 from tilewright.ir.inits import reducing_variables
+from tilewright.ir.node import Node
 from tilewright.ir.stmt import Axis, Block, Body, If, Iterator, Leave, Loop, Origin, Stmt, Store
 from tilewright.ir.substitute import Names, substitute
 
@@ -75,6 +76,17 @@ def convex_parts(condition: Expr) -> Expr:
                 rest = condition.index - of_atom(atom) * factor
                 return conjunction(convex_parts(at_least(rest + operand * factor, 0)) for operand in atom.indices)
     return condition
+
+
+def without_division(node: Node) -> Node:
+    """`x // 3 >= y` as `x >= 3 * y`."""
+    match node:
+        case Constraint(value, False) if len(value.compounds) == 1 and (atom := value.compounds[0]).form == "//":
+            (dividend, divisor), factor = atom.indices, dict(value.terms)[atom]
+            if abs(factor) == 1 and divisor.constant:
+                rest = (value - of_atom(atom) * factor) * divisor
+                return at_least(rest + dividend, 0) if factor > 0 else at_least(rest + divisor - 1, dividend)
+    return node
 
 
 def bound_pairs(values: Iterable[Index], name: str) -> tuple[list[tuple[int, Index]], list[tuple[int, Index]]]:

@@ -16,6 +16,8 @@ from tilewright.errors import Error
 USUAL_NAMES = ("cc", "gcc", "clang")
 SHOWN_CHARACTERS = 4000
 
+_is_gcc: dict["Compiler", bool] = {}
+
 
 @dataclass(frozen=True)
 class Compiler:
@@ -43,10 +45,19 @@ class Compiler:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
+    def _tuning(self, flags: Sequence[str], log: Path) -> list[str]:
+        """Left alone, gcc spills a tile's accumulators to carry loads between iterations, and halves some stores."""
+        if self not in _is_gcc:
+            with log.open("wb") as output:
+                subprocess.call([*self.command, "--version"], stdout=output, stderr=output, close_fds=False)
+            _is_gcc[self] = b"Free Software Foundation" in log.read_bytes()
+        whole = ["-mno-avx256-split-unaligned-load", "-mno-avx256-split-unaligned-store"] * ("-mavx2" in flags)
+        return ["-fno-predictive-commoning", *whole] if _is_gcc[self] else []
+
     def _build_in(self, folder: Path, source: str, flags: Sequence[str], link: Sequence[str]) -> Path:
         text, result, log = folder / "kernel.c", folder / "kernel", folder / "log"
         text.write_text(source, encoding="utf-8")
-        command = [*self.command, *flags, "-o", str(result), str(text), *link, "-lm"]
+        command = [*self.command, *flags, *self._tuning(flags, log), "-o", str(result), str(text), *link, "-lm"]
         # No pipes: a child that another thread forks would hold them open. Without close_fds, Python uses none.
         with log.open("wb") as output:
             status = subprocess.call(command, stdout=output, stderr=output, close_fds=False)

@@ -28,7 +28,7 @@ from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Iterator, Stmt, Store, temporaries_of, written_by
 from tilewright.ir.substitute import Names, exchange, redirect
-from tilewright.schedule.handles import find_block, find_buffer, refusal, region_of
+from tilewright.schedule.handles import find_block, find_buffer, integer, refusal, region_of
 from tilewright.schedule.storage import checked_memory
 
 
@@ -187,9 +187,11 @@ def padded_reads(store: Store) -> list[tuple[Select, Load, Expr, tuple[Expr, ...
 
 
 def cache_padded(
-    program: Program, block: str, buffer: str, memory: str = GLOBAL, at: str | None = None
+    program: Program, block: str, buffer: str, memory: str = GLOBAL, at: str | None = None, last: int = -1
 ) -> tuple[Program, str]:
     """As `cache_read`, for a read that gives a constant outside the buffer: the copy includes that border.
+
+    The buffer's axis `last` becomes the last one of the copy.
 
     Before:
         for i in range(8):
@@ -212,7 +214,10 @@ def cache_padded(
         raise refusal(action, site, f"It has no read of the form {buffer}[...] if ... else constant.")
     _reads(site, region, source, action)
     choice, load, filling, conditions = candidates[0]
-    whole = [_hull(value, node, program) for value in load.indices]
+    if not -len(load.indices) <= integer(last, "an axis") < len(load.indices):
+        raise refusal(action, site, f"{buffer} has no axis {last}.")
+    order = sorted(range(len(load.indices)), key=lambda axis: axis == last % len(load.indices))
+    whole = [_hull(load.indices[axis], node, program) for axis in order]
     if any(low is None or high is None for low, high in whole):
         raise refusal(action, site, f"There is no box around what it reads of {buffer}.")
     lows = [low or ZERO for low, _ in whole]
@@ -223,14 +228,14 @@ def cache_padded(
         raise refusal(action, site, f"Its condition must compare the indices of {buffer} with constants.")
 
     def store(at: tuple[Index, ...]) -> Store:
-        position = [value + low for value, low in zip(at, lows, strict=True)]
+        position = [at[order.index(axis)] + lows[order.index(axis)] for axis in range(len(order))]
         inside = [at_least(position[axis] * sign + rest, 0) for axis, sign, rest in filter(None, tests)]
         inside += [c for value, extent in zip(position, source.shape, strict=True) for c in in_range(value, 0, extent)]
         ranges = size_ranges(program) | {str(value.name): (ZERO, n - 1) for value, n in zip(at, shape, strict=True)}
         return Store(cache, at, select(conjunction(undecided(inside, ranges)), Load(source, tuple(position)), filling))
 
     reading = exchange(
-        node, choice, Load(cache, tuple(value - low for value, low in zip(load.indices, lows, strict=True)))
+        node, choice, Load(cache, tuple(load.indices[axis] - low for axis, low in zip(order, lows, strict=True)))
     )
     site = find_block(site.replaced(reading), block)
     region = region_of(site, at, action)

@@ -88,8 +88,8 @@ def _in_order(body: Body) -> list[Stmt]:
     for node in body:
         if isinstance(node, If) and not node.condition.variables:
             outside = touched_by(node.condition, *node.otherwise, *(other for other in body if other is not node))
-            own = [inner for inner in node.then if written_in(inner).isdisjoint(outside)]
-            order += [replace(node, then=_without(node.then, tuple(own))), *own]
+            order.append(replace(node, then=()))
+            order += (s if written_in(s).isdisjoint(outside) else If(node.condition, (s,)) for s in node.then)
         else:
             order.append(node)
     return order

@@ -23,8 +23,8 @@ from tilewright.ir.expr import (
     conjunction,
 )
 from tilewright.ir.index import ZERO, Atom, Compound, Expr, Index, atom_variables, greatest, has_data, index, least
-from tilewright.ir.nests import variable_bounds
-from tilewright.ir.node import Node, find
+from tilewright.ir.nests import variable_bounds, without_division
+from tilewright.ir.node import Node, find, rewrite
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.stmt import (
     Axis,
@@ -173,6 +173,7 @@ def _lane_count(writer: Writer, loop: Loop, widest: int) -> int:
 
 class VectorLoop:
     def __init__(self, writer: Writer, loop: Loop, write_scalar: Callable[[Body], None]) -> None:
+        loop = rewrite(loop, without_division)
         self.write_scalar = write_scalar
         self.writer, self.loop, self.axis = writer, loop, loop.axes[0]
         widest = max(_widest(loop, loop, {**writer.ranges, **ranges_of(loop.axes)}), default=4)

@@ -12,6 +12,12 @@ NONE: Names = frozenset()
 def names_in(node: ast.AST, context: type) -> Names:
     if isinstance(node, ast.Name):
         return frozenset({node.id}) if isinstance(node.ctx, context) else NONE
+    if isinstance(node, ast.GeneratorExp | ast.ListComp):  # its variables are its own
+        names = names_in(node.elt, context)
+        for clause in reversed(node.generators):
+            names = names.union(*(names_in(test, context) for test in clause.ifs)) - names_in(clause.target, ast.Store)
+            names |= names_in(clause.iter, context)
+        return names
     return NONE.union(*(names_in(child, context) for child in ast.iter_child_nodes(node)))
 
 
