@@ -9,9 +9,10 @@ import pytest
 
 import tilewright as tw
 from benchmarks import kernels
+from tilewright.codegen.c.module import emit
 from tilewright.targets.target import AVX2, AVX512, NEON
 
-from emulation import module_for, on_arm, require
+from emulation import on_arm, require, scheduled_for
 from oracle import check, floats, integers, same
 
 
@@ -50,9 +51,9 @@ def test_on_this_processor(isa, compiler, monkeypatch):
 
 
 @pytest.mark.parametrize("name", examples())
-def test_neon_under_qemu(name, tmp_path):
+def test_neon_under_qemu(name):
     function, *args = examples()[name]
-    check(on_arm(module_for(NEON, function, *args), tmp_path), function, *args)
+    check(on_arm(emit(scheduled_for(NEON, function, *args), NEON)), function, *args)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs an x86 compiler")
@@ -61,7 +62,7 @@ def test_neon_under_qemu(name, tmp_path):
 def test_x86_code_assembles_and_uses_full_vectors(target, register, compiler, tmp_path):
     require(compiler)
     for function, *args in examples().values():
-        module = module_for(target, function, *args)
+        module = emit(scheduled_for(target, function, *args), target)
         (tmp_path / "kernel.c").write_text(module.source)
         subprocess.run([compiler, *module.flags, "-save-temps", "-c", "kernel.c"], cwd=tmp_path, check=True)
         assert register in (tmp_path / "kernel.s").read_text()

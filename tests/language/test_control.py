@@ -44,7 +44,7 @@ def random_control_flow(seed):
                     lines.append(f"{pad}for {name} in {space}:")
                 else:
                     lines.append(
-                        f"{pad}{name} = 0\n{pad}while {name} < 3 and {condition(loops)}:\n{pad}    {name} += 1"
+                        f"{pad}{name} = 0\n{pad}while {name} < 3 and ({condition(loops)}):\n{pad}    {name} += 1"
                     )
                 body(depth + 1, [*loops, name], True)
             else:

@@ -204,3 +204,40 @@ def test_spare_terms_cannot_move_the_target():
     outer, inner = s.split("i", 3)
     s.reindex("Y", "X", at=outer)
     assert "Spare results need somewhere to go" in refusal(s, "pad", "Y", inner)
+
+
+def test_lanes_cannot_accumulate_into_an_element_that_their_own_iteration_reads():
+    def one_iteration(A):
+        for j in range(9):
+            for k in range(4):
+                if j == 2:
+                    A[1] += A[k]
+
+    s = tw.Schedule(tw.program(one_iteration, np.arange(4)))
+    with pytest.raises(tw.ScheduleError, match=r"A\[1\]"):
+        s.vectorize("j")
+
+
+def test_a_reduction_that_starts_again_has_no_partial_results():
+    def last_row(A, V):
+        for i in range(4):
+            V[0] = 0
+            for k in range(4):
+                V[0] += A[i, k]
+
+    with pytest.raises(tw.ScheduleError, match="No block reduces"):
+        tw.Schedule(tw.program(last_row, np.ones((4, 4)), np.ones(1))).rfactor("i")
+
+
+def test_a_parallel_loop_at_the_edge_of_a_vector_loop():
+    def copy(X, Y):
+        for i in range(3):
+            for j in range(4):
+                Y[j, i] = X[j, i]
+
+    x, y = np.arange(12).reshape(4, 3), np.zeros((4, 3), np.int64)
+    s = tw.Schedule(tw.program(copy, x, y))
+    s.vectorize("i")
+    s.parallel("j")
+    tw.build(s.program)(x, y)
+    assert (x == y).all()

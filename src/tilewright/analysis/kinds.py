@@ -3,7 +3,7 @@
 from dataclasses import replace
 from functools import lru_cache
 
-from tilewright.analysis.dependences import Conflict, Pair, carried
+from tilewright.analysis.dependences import Conflict, Pair, carried, pairs
 from tilewright.ir.accesses import Access, Context, accesses, accesses_of, block_context
 from tilewright.ir.index import ZERO
 from tilewright.ir.stmt import Block, IteratorKind, Loop, statements
@@ -66,9 +66,16 @@ def concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflict
 def _concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflict | None:
     found = accesses_of(loop, context)
 
-    def is_lane_reduction(pair: Pair) -> bool:
-        target = pair.first.indices
-        uniform = all(value.variables.issubset((*context.names, *context.sizes)) for value in target)
-        return loop.kind == "vector" and pair.commutes(strict) and uniform and target == pair.second.indices
+    depth = len(context.axes)
 
-    return carried(found, len(context.axes), loop.names, is_lane_reduction)
+    def is_in_lanes(access: Access) -> bool:
+        uniform = all(value.variables.issubset((*context.names, *context.sizes)) for value in access.indices)
+        return loop.kind == "vector" and bool(access.accumulates) and uniform and len(access.shared_axes) <= depth
+
+    def is_lane_reduction(pair: Pair) -> bool:
+        return is_in_lanes(pair.first) and pair.commutes(strict) and pair.first.indices == pair.second.indices
+
+    # The element is out of date until the lanes are combined, even for the iteration that has just added to it.
+    hidden = (pair for pair in pairs(found, depth) if is_in_lanes(pair.first) and not pair.commutes(False))
+    conflicts = (pair.conflict() for pair in hidden if not pair.second.context.init)
+    return carried(found, depth, loop.names, is_lane_reduction) or next(filter(None, conflicts), None)

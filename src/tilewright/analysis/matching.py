@@ -198,7 +198,8 @@ def _hazard(block: Block, found: Match, strict: bool) -> Mismatch | None:
         if not agreeing(store.indices, ranges, (), names).issuperset(used):
             return Mismatch(f"Different results of the instruction may be one element of {store.buffer.name}.")
     inside = accesses(block.body, context)
-    if conflict := carried(inside, len(context.axes), names, lambda pair: pair.commutes(False)):
+    updates = [access for access in inside if not (access.context.init and access.write)]
+    if conflict := carried(updates, len(context.axes), names, lambda pair: pair.commutes(False)):
         return Mismatch(f"The block's iterations depend on each other through {conflict.first.buffer.name}.")
     written = [access for access in inside if access.write]
     for store in nest.stores:

@@ -5,21 +5,22 @@ both index the same ones. Several may, and are then fused. The others stay outsi
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import combinations, product
 
 from tilewright.analysis.dependences import agreeing
 from tilewright.analysis.matching import Nest, Pairs, flat_nest, formula, inside_borders, readings
 from tilewright.auto.planner import Planner
 from tilewright.ir.bounds import ranges_of
-from tilewright.ir.expr import Load, can_fail
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.expr import Constraint, Load, can_fail
 from tilewright.ir.index import Expr, Index, has_data, index
 from tilewright.ir.intrinsic import Intrinsic, Operand
 from tilewright.ir.node import find
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, read_by, variables_of
-from tilewright.ir.substitute import substitute
+from tilewright.ir.substitute import redirect, substitute
 from tilewright.targets.families import Family, Member
 
 _MAX_CHOSEN = 4
@@ -105,7 +106,26 @@ def workload(blocks: Sequence[Site[Block]], axes: Sequence[Axis]) -> Nest | None
     stores = [substitute(site.node.store, site.node.bindings) for site in blocks if site.node.store]
     if len(stores) < len(blocks) or can_fail(*stores) or any(map(has_data, find(Index, *stores))):
         return None
-    return Nest(tuple(axes), tuple(stores), (None,) * len(stores), ())
+    # A loop that declares a temporary will give it an axis, once the blocks have that loop to themselves.
+    for name, depth in blocks[0].context.private:
+        own = [axis for axis in blocks[0].context.axes[:depth] if axis in axes]
+        if own and any(store.buffer.name == name for store in stores):
+            buffer, position = blocks[0].program.buffers[name], tuple(index(axis.name) for axis in own)
+            wide = replace(buffer, shape=(*(axis.extent for axis in own), *buffer.shape))
+            stores = [redirect(store, name, partial(_behind, wide, position)) for store in stores]
+    conditions = (substitute(condition, site.node.bindings) for site in blocks for condition in site.node.domain)
+    return Nest(tuple(axes), tuple(stores), (None,) * len(stores), tuple(conditions))
+
+
+def residues(nest: Nest) -> dict[str, int]:
+    """The loops whose remainders decide which instances run, with the divisors."""
+    equations = (c.index for c in nest.conditions if isinstance(c, Constraint) and c.equality)
+    atoms = [atom.indices for value in equations for atom in value.compounds if atom.form == "%"]
+    return {a.name: n.offset for value, n in atoms for a in nest.axes if a.name in value.variables and not n.terms}
+
+
+def _behind(buffer: Buffer, position: tuple[Index, ...], indices: tuple[Index, ...]) -> Load:
+    return Load(buffer, position + indices)
 
 
 def _uses(intrinsic: Intrinsic, meaning: Nest, nest: Nest) -> Iterator[tuple[Use, ...]]:
@@ -162,6 +182,7 @@ def _slides(use: Use, groups: dict[str, Group]) -> bool:
 def mappings(planner: Planner, nest: Nest, family: Family) -> Iterator[Mapping]:
     meaning, targets = meaning_of(family.sample), variables_of(store.target for store in nest.stores)
     places, ranges = nest.stores[0].indices, ranges_of(nest.axes)
+    uneven = [axis.name for axis in nest.axes if axis.extent.offset <= residues(nest).get(axis.name, -1)]
     apart = agreeing(places, ranges, (), targets.intersection(ranges))
     for uses in _uses(family.sample, meaning, nest):
         spatial = sorted((a for a in nest.axes if a.name in targets), key=lambda a: -_step(planner, uses[0].value, a))
@@ -171,7 +192,8 @@ def mappings(planner: Planner, nest: Nest, family: Family) -> Iterator[Mapping]:
             narrow = [use for use in uses if not use.written and use.access.variables.isdisjoint(uses[0].axes[-1:])]
             leader = (narrow or uses[::-1])[0].value
             reducing.sort(key=lambda axis, value=leader: -_step(planner, value, axis))  # type: ignore[misc]
-        for chosen in product(*(_groups(family, axis, uses, [*spatial, *reducing]) for axis in meaning.axes)):
+        whole = [axis for axis in (*spatial, *reducing) if axis.name not in uneven]
+        for chosen in product(*(_groups(family, axis, uses, whole) for axis in meaning.axes)):
             used, groups = [axis for group in chosen for axis in group], dict(zip(_names(meaning), chosen, strict=True))
             if len(set(used)) == len(used) and all(_slides(use, groups) for use in uses):
                 batch = tuple(axis for axis in spatial if axis not in used and axis.extent.constant != 1)

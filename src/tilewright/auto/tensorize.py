@@ -9,7 +9,7 @@ from tilewright.analysis.matching import Nest, formula
 from tilewright.auto.derived import derived_families
 from tilewright.auto.direct import direct_cycles, run_directly
 from tilewright.auto.feeds import is_reused
-from tilewright.auto.mappings import Mapping, family_of, mappings, meaning_of, mismatch, workload
+from tilewright.auto.mappings import Mapping, family_of, mappings, meaning_of, mismatch, residues, workload
 from tilewright.auto.movement import schedule_copy
 from tilewright.auto.packing import run_in_tiles
 from tilewright.auto.planner import Planner
@@ -91,7 +91,7 @@ def _own_loops(planner: Planner, blocks: Sequence[str], candidates: Sequence[str
     """Gives the blocks a perfect nest, from as far out as their instances are independent but for the reduction."""
     for position, name in enumerate(candidates):
         found, root = [planner.block(block) for block in blocks], planner.loop(name)
-        accesses = [access for site in found for access in site.accesses]
+        accesses = [access for site in found for access in site.accesses if not access.context.init]
         if carried(accesses, len(root.context.axes), candidates[position:], lambda pair: pair.commutes(False)):
             continue
         is_perfect = perfect_nest(root.node)[1] == tuple(site.node for site in found)
@@ -108,6 +108,11 @@ def _map(planner: Planner, blocks: Sequence[str], loops: Sequence[Loop], threads
     if not _candidates(planner, block, loops, declared):
         raise ScheduleError("its rows, columns and reduction depend on each other or on other statements.")
     borders = [] if len(blocks) > 1 else _pad_borders(planner, block, loops)
+    if nest := workload([planner.block(block)], axes_of(loops)):
+        depth = len(planner.block(block).loops) - len(loops)
+        for name, divisor in residues(nest).items():
+            planner.schedule.split(name, divisor)
+        loops = planner.block(block).loops[depth:]
     found, names = _candidates(planner, block, loops, declared), [loop.name for loop in loops]
     tiled = [m for m in found if m.is_plain and any(is_reused(planner, m, use) for use in m.inputs)]
     direct = [(direct_cycles(planner, mapping), mapping) for mapping in found if declared and mapping not in tiled]

@@ -63,7 +63,7 @@ def init_block(block: Block, loops: Sequence[Loop], name: str) -> Block:
     return replace(result, predicate=conjuncts(*result.predicate, *nonempty))
 
 
-def separate_inits(root: N, names: Names, only: str | None = None) -> N:
+def separate_inits(root: N, names: Names, only: str | None = None, keep_intrinsics: bool = False) -> N:
     """Turns every init, or that of the block named `only`, into a block before its anchor."""
     before: dict[str, list[Stmt]] = {}
 
@@ -78,6 +78,8 @@ def separate_inits(root: N, names: Names, only: str | None = None) -> N:
                 return nest, replace(node, init=None)
             before.setdefault(skipped[0].name, []).append(nest)
             return replace(node, init=None)
+        if isinstance(node, Block) and node.intrinsic and keep_intrinsics:
+            return node
         return node.map(lambda child: visit(child, ())) if isinstance(node, Stmt | Program) else node
 
     return root.map(lambda child: visit(child, ()))

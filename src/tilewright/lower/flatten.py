@@ -6,12 +6,13 @@ from tilewright.analysis.matching import Match, coordinates_at, match
 from tilewright.ir.bounds import ranges_of
 from tilewright.ir.expr import FALSE, TRUE, Load, conjunction, negation
 from tilewright.ir.index import ZERO, Expr
+from tilewright.ir.inits import separate_inits
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.nests import loosened
 from tilewright.ir.node import record, splice
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, Body, If, Leave, Loop, Stmt, map_bodies, statements
-from tilewright.ir.substitute import substitute
+from tilewright.ir.substitute import Names, substitute
 
 
 @record
@@ -23,6 +24,8 @@ class Call(Stmt):
 
 
 def flatten(program: Program) -> Program:
+    names = Names(program)
+
     def body(nodes: Body) -> Body:
         return splice(nodes, visit)
 
@@ -33,7 +36,10 @@ def flatten(program: Program) -> Program:
             node = replace(node, axes=node.axes[:1], body=(inner,), kind=kind, temporaries=())
         if not isinstance(node, Block):
             return map_bodies(node, body)
-        inside = _called(node, body(node.body), program.strict) if node.intrinsic else body(node.body)
+        if node.intrinsic:  # matching needs the inits where they are
+            inside = _called(node, body(separate_inits(node, names).body), program.strict)
+        else:
+            inside = body(node.body)
         inside = tuple(substitute(child, node.bindings) for child in inside)
         if node.temporaries or any(isinstance(s, Leave) and s.block == node.name for s in statements(*inside)):
             inside = (Block(node.name, (), inside, temporaries=node.temporaries),)

@@ -11,7 +11,7 @@ from tilewright.lower.unroll import unroll
 
 def lower(program: Program) -> Program:
     """Afterwards no block has iterators, and every buffer has strides and no layout."""
-    program = separate_inits(program, Names(program))
+    program = separate_inits(program, Names(program), keep_intrinsics=True)
     storage = plan_storage(program)
     program = flatten(program)
     program = physical(program, storage)

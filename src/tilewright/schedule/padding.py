@@ -176,7 +176,8 @@ def _fillings(
     operands = list(dict.fromkeys(find(Load, reduction.term)))
     for load in operands:
         filler = fillers[load]
-        if filler is None or load == store.target or not all(term in filler.node.domain for term in terms):
+        known = filler.node.domain if filler and load != store.target else None
+        if known is None or not all(term in known or holds(term, site.context.ranges, known) for term in terms):
             advice = _advice(site, load) if filler is None else ""
             raise refusal(
                 action, site, f"{load.buffer.name} cannot be given a neutral value for the spare terms.", advice

@@ -6,7 +6,7 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import Load, Op
 from tilewright.ir.index import index
-from tilewright.ir.inits import from_anchor
+from tilewright.ir.inits import from_anchor, reducing_variables
 from tilewright.ir.nests import axes_of, nest
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import reduction_of
@@ -125,6 +125,12 @@ def _reduces(site: Site[Block], loop: Loop) -> bool:
         return False
     inner = site.loops[site.loops.index(loop) :]
     used = site.context.inside(site.node).resolve(store.target).variables
+    if site.node.init and not reducing_variables(site.node).issuperset(
+        a.name for a in axes_of(inner) if a.name not in used and a.extent.constant != 1
+    ):
+        return False  # it starts again in each iteration
+    if site.node.init and loop not in from_anchor(site.node, site.loops):
+        return False
     return used.isdisjoint(loop.names) and all(store.buffer not in other.temporaries for other in inner)
 
 

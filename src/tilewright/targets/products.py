@@ -104,7 +104,7 @@ def shapes(row: Product, vector_bytes: int, registers: int) -> Iterator[tuple[tu
         return
     is_split = "%[t]" in row.assembly
     for tall, wide in tile_shapes(registers, 1 + is_split):
-        cycles = tile_cycles(tall, wide, 2 if is_split or row.first == "bfloat16" else 1)
+        cycles = tile_cycles(tall, wide, 2 if is_split else 1.5 if row.first == "bfloat16" else 1)
         if row.form == "dot":
             yield (tall, wide * vector_bytes // 4, row.group), cycles
         elif wide % 2 == 0:
