@@ -5,6 +5,7 @@ from tilewright.api.intrinsics import Operand, intrinsic
 from tilewright.api.kernel import Kernel
 from tilewright.api.programs import blocks, build, dataflow, parse, program
 from tilewright.api.report import Report
+from tilewright.api.tuning import sketches, tune, tune_all
 from tilewright.auto.options import Tiles
 from tilewright.errors import Error, ScheduleError
 from tilewright.ir.intrinsic import Intrinsic
@@ -13,8 +14,12 @@ from tilewright.language.tensor import Tensor
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import Trace
 from tilewright.targets.host import host_target
+from tilewright.tuner.records import export_records, import_records
+from tilewright.tuner.runs import CompilerBugWarning
+from tilewright.tuner.sketches import Sketch
 
 __all__ = [
+    "CompilerBugWarning",
     "Error",
     "Function",
     "Intrinsic",
@@ -24,15 +29,21 @@ __all__ = [
     "Report",
     "Schedule",
     "ScheduleError",
+    "Sketch",
     "Tensor",
     "Tiles",
     "Trace",
     "blocks",
     "build",
     "dataflow",
+    "export_records",
     "host_target",
+    "import_records",
     "intrinsic",
     "jit",
     "parse",
     "program",
+    "sketches",
+    "tune",
+    "tune_all",
 ]

@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 from tilewright.api.kernel import Kernel
 from tilewright.api.lock import compiler_lock
 from tilewright.api.machine import HOST, Machine
-from tilewright.api.pipeline import compile_automatically
+from tilewright.api.pipeline import compile_automatically, task_of
 from tilewright.api.sizes import Dimension, SizeHistory, dimensions
 from tilewright.auto.options import DEFAULTS, Options, Tiles
 from tilewright.errors import Error
@@ -29,6 +29,7 @@ from tilewright.runtime._native import Dispatcher
 from tilewright.runtime.arguments import check_array
 from tilewright.runtime.executable import Call
 from tilewright.runtime.interface import Interface, name_arguments, route
+from tilewright.tuner.tasks import Task
 
 MAX_KERNELS = 64
 """A function keeps this many kernels loaded. An older one comes back from the disk cache."""
@@ -137,6 +138,19 @@ class Function(Dispatcher):
         self._history, self._kernels = history, (kernel, *self._kernels[: MAX_KERNELS - 1])
         route(self, self.__signature__, [kernel._executable.launcher for kernel in _by_preference(self._kernels)])
         return kernel
+
+    def _task(self, args: Sequence[Any]) -> tuple[Task, Call]:
+        """What the tuner needs of a call. Compiling it first refuses whatever a call would."""
+        arguments, own = self._name_arguments(tuple(args), {}), self._definition
+        kernel, call = self._specialize(arguments)
+        with compiler_lock():
+            return task_of(kernel._executable.program, own.frozen, own.options, own.machine), call
+
+    def _forget(self) -> None:
+        """Drops the loaded kernels, so that the next calls look at the tuning records again."""
+        with compiler_lock():
+            self._kernels = ()
+            route(self, self.__signature__, [])
 
     def _interface(self, translation: Translation) -> Interface:
         program, frozen = translation.program, self._definition.frozen

@@ -19,12 +19,15 @@ class Kernel(Dispatcher):
     source: str
     """The generated C."""
 
-    def __init__(self, executable: Executable, source: str, plan: Callable[[], Plan], threads: int) -> None:
+    def __init__(
+        self, executable: Executable, source: str, plan: Callable[[], Plan], threads: int, trials: int
+    ) -> None:
         self.source = source
         self.__signature__ = executable.interface.signature
         self._executable = executable
         self._plan = plan
         self._threads = threads
+        self._trials = trials
         self._report: Report | None = None
         route(self, self.__signature__, [executable.launcher])
 
@@ -56,6 +59,7 @@ class Kernel(Dispatcher):
             copies=summary.copies,
             workspace_bytes=self._executable.workspace_bytes,
             threads=self._threads,
+            trials=self._trials,
         )
 
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -1,6 +1,6 @@
 """The way from a program to loaded code."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -23,33 +23,52 @@ from tilewright.runtime.interface import Interface
 from tilewright.schedule.trace import Trace
 from tilewright.targets.catalog import builtin_intrinsic
 from tilewright.targets.target import EXTENSIONS, Target
+from tilewright.tuner.recall import recall, tuned_plan
+from tilewright.tuner.tasks import Task
+
+
+def task_of(flat: Program, frozen: Collection[str], options: Options, machine: Machine) -> Task:
+    """What the rules or the tuner get to schedule."""
+    host = machine.host(machine.intrinsics)
+    usable = tuple(each for each in machine.intrinsics if machine.simulate or not _lacking(host, each))
+    return Task(normalize(flat), replace(host, intrinsics=usable), frozenset(frozen), options)
 
 
 def compile_automatically(
     flat: Program, interface: Interface, frozen: Mapping[str, Array], options: Options, machine: Machine
 ) -> Kernel:
-    """Normalizes and schedules what the front end made."""
-    host = machine.host(machine.intrinsics)
+    """Normalizes what the front end made, and gives it its tuned schedule or else the default one."""
+    host, task = machine.host(machine.intrinsics), cache(lambda: task_of(flat, frozen, options, machine))
+    recalled = recall(flat.name, task)
 
     def plan() -> Plan:
-        usable = tuple(each for each in machine.intrinsics if machine.simulate or not _lacking(host, each))
-        target = replace(host, intrinsics=usable)
-        notes = [
-            f"{each.name} is not used, since {_lacking(host, each)}."
-            for each in machine.intrinsics
-            if each not in usable
-        ]
-        while True:
-            result = default_schedule(normalize(flat), target, frozenset(frozen), options)
-            if not (failed := _untrusted(result.program, host)):
-                return replace(result, notes=(*result.notes, *notes))
-            intrinsic, problem = failed
-            if intrinsic in usable or intrinsic.features[0] not in EXTENSIONS.get(host.name, ()):
-                raise _refusal(intrinsic, problem)
-            notes.append(f"{intrinsic.features[0]} is not used, since {intrinsic.name} fails its check: {problem}")
-            target = replace(target, features=tuple(f for f in target.features if f != intrinsic.features[0]))
+        result = tuned_plan(task(), recalled, lambda tuned: _runs_here(tuned.program, host, machine))
+        result = result or _default_plan(task(), host)
+        unused = (each for each in machine.intrinsics if each not in task().target.intrinsics)
+        notes = (f"{each.name} is not used, since {_lacking(host, each)}." for each in unused)
+        return replace(result, notes=(*result.notes, *notes))
 
-    return _compile(flat, (options, machine), plan, host, machine.intrinsics, interface, frozen)
+    method = options, machine, [record.trace for record in recalled.winners]
+    return _compile(flat, method, plan, host, machine.intrinsics, interface, frozen, recalled.trials)
+
+
+def _default_plan(task: Task, host: Target) -> Plan:
+    """Without the optional instructions that fail their check."""
+    target, notes = task.target, list[str]()
+    while True:
+        result = default_schedule(task.program, target, task.frozen, task.options)
+        if not (failed := _untrusted(result.program, host)):
+            return replace(result, notes=(*result.notes, *notes))
+        intrinsic, problem = failed
+        if intrinsic in target.intrinsics or intrinsic.features[0] not in EXTENSIONS.get(host.name, ()):
+            raise _refusal(intrinsic, problem)
+        notes.append(f"{intrinsic.features[0]} is not used, since {intrinsic.name} fails its check: {problem}")
+        target = replace(target, features=tuple(f for f in target.features if f != intrinsic.features[0]))
+
+
+def _runs_here(program: Program, host: Target, machine: Machine) -> bool:
+    is_lacking = not machine.simulate and any(_lacking(host, each) for each in _intrinsics(program))
+    return not is_lacking and not _untrusted(program, host)
 
 
 def compile_as_scheduled(program: Program, interface: Interface, machine: Machine) -> Kernel:
@@ -100,6 +119,7 @@ def _compile(
     intrinsics: Sequence[Intrinsic],
     interface: Interface,
     frozen: Mapping[str, Array],
+    trials: int = 0,
 ) -> Kernel:
     """For a kernel in the cache, `schedule` runs only if someone asks for its program or its report."""
     plan = cache(schedule)
@@ -112,4 +132,4 @@ def _compile(
     else:
         binary = cached_binary((program, method, sorted(frozen), host), generate)
     executable = Executable(program, interface, binary.load(program.name, host.threads), frozen)
-    return Kernel(executable, binary.source, plan, host.threads)
+    return Kernel(executable, binary.source, plan, host.threads, trials)

@@ -65,6 +65,7 @@ class Report:
             ("threads", f"up to {self.threads}" if self.threads > 1 else "1"),
             ("workspace", byte_count(self.workspace_bytes)),
             ("traffic", traffic or "no copies"),
+            *[("trials", str(self.trials))] * bool(self.trials),
         ]
 
     def _listings(self) -> list[tuple[str, str]]:

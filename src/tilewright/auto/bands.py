@@ -1,11 +1,12 @@
 """Tiling bands, and arranging the tiles so that some of them can run at once."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilewright.analysis.bands import Band, band_at
 from tilewright.auto.blocked import block_contraction
 from tilewright.auto.diamonds import diamond_tiles
-from tilewright.auto.footprints import strided_accesses, tile_sizes, touched_bytes
+from tilewright.auto.footprints import chosen_sizes, strided_accesses, tile_sizes, touched_bytes
 from tilewright.auto.planner import FORK_CYCLES, Planner
 from tilewright.auto.plans import WORTHWHILE_CYCLES
 from tilewright.auto.threads import wavefront
@@ -56,6 +57,9 @@ def _tile(planner: Planner, site: Site[Loop], band: Band, shared: bool) -> bool:
     wants_threads = target.threads > 1 and not shared
     if len(band.loops) < 2:
         return False
+    if options.shape == "auto" and not options.sizes:
+        shapes = ("none", "rectangular", *("wavefront", "diamond") * (not any(band.coincident)))
+        options = replace(options, shape=planner.pick(site.node.name, "tile shape", "auto", shapes, structural=True))
     if options.shape == "auto" and not options.sizes and block_contraction(planner, band, wants_threads):
         return True
     reason = "that was asked for" if options.is_demanded else _reason(planner, site, band, wants_threads)
@@ -63,7 +67,9 @@ def _tile(planner: Planner, site: Site[Loop], band: Band, shared: bool) -> bool:
         if wants_threads:
             _hoist_coincident(planner, band)
         return False
-    sizes = _given(options.sizes, band) or _sizes(planner, site, band, wants_threads)
+    sizes = _given(options.sizes, band) or chosen_sizes(
+        planner, site, band.loops, _sizes(planner, site, band, wants_threads)
+    )
     names = [loop.name for loop in band.loops]
     counts = [-(-planner.extent(*loop.axes) // size) for loop, size in zip(band.loops, sizes, strict=True)]
     if options.shape == "diamond" or (options.shape == "auto" and wants_threads and not any(band.coincident)):

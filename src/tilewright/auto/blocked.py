@@ -72,7 +72,8 @@ def block_contraction(planner: Planner, band: Band, wants_threads: bool) -> bool
     rows, vectors = min(shapes, key=lambda shape: product_cycles(dtype, *shape) / math.prod(shape))
     small = {roles.row: rows, roles.column: vectors * planner.target.lanes(dtype)}
     unit = math.lcm(*small.values())
-    side = unit * max(round(_SIDE / unit), 1)
+    sides = [unit * max(round(side / unit), 1) for side in (_SIDE, 48, 72, 144, 192, 288)]
+    side = planner.pick(band.loops[0].name, "side", sides[0], dict.fromkeys(sides))
     bounding = variables_of(value for site in alike for value in _limits(site, roles.step, small))
     free = {loop.name for loop, flag in zip(band.loops, band.coincident, strict=True) if flag}
     order = sorted(small, key=lambda name: name not in free)

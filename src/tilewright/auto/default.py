@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from tilewright.auto.bands import tile_bands
+from tilewright.auto.choices import Choice
 from tilewright.auto.fusion import fuse_after_tiling, inline_producers, shrink_temporaries
 from tilewright.auto.options import DEFAULTS, Options
 from tilewright.auto.planner import Planner
@@ -26,6 +27,8 @@ class Plan:
     trace: Trace
     notes: tuple[str, ...]
     """The decisions and their reasons."""
+    choices: tuple[Choice, ...] = ()
+    """What could have been decided otherwise."""
 
 
 RULES = (
@@ -47,8 +50,12 @@ RULES = (
 def default_schedule(
     program: Program, target: Target, frozen: Collection[str] = (), options: Options = DEFAULTS
 ) -> Plan:
-    planner = Planner(Schedule(program), target, frozenset(frozen), options)
+    return apply_rules(Planner(Schedule(program), target, frozenset(frozen), options))
+
+
+def apply_rules(planner: Planner) -> Plan:
+    original = planner.program
     for rule in RULES:
         rule(planner)
-    planner.notes += explain_unused(planner, program)
-    return Plan(planner.program, planner.schedule.trace, tuple(dict.fromkeys(planner.notes)))
+    planner.notes += explain_unused(planner, original)
+    return Plan(planner.program, planner.schedule.trace, tuple(dict.fromkeys(planner.notes)), tuple(planner.choices))

@@ -1,5 +1,7 @@
 """Fusing the elementwise consumers of a reduction into its tiles, while these are in the first level cache."""
 
+from collections.abc import Mapping
+
 from tilewright.auto.planner import Planner
 from tilewright.errors import ScheduleError
 from tilewright.ir.expr import Load, can_fail
@@ -8,9 +10,11 @@ from tilewright.ir.node import find
 from tilewright.ir.stmt import Block, Loop, variables_of, written_by
 
 
-def fuse_epilogues(planner: Planner, producer: str, loop: str | None, depth: int) -> None:
-    """`producer` stores the results of each iteration of `loop`. Its nest starts at the `depth`-th loop around it."""
-    while loop and (consumer := _next_consumer(planner, producer, depth)):
+def fuse_epilogues(planner: Planner, producer: str, places: Mapping[str, str | None], depth: int) -> None:
+    """`places` names loops around the block that stores results, whose nest starts at the `depth`-th one."""
+    while consumer := _next_consumer(planner, producer, depth):
+        if not (loop := places[place := planner.pick(consumer, "place", next(iter(places)), places)]):
+            return
         with planner.attempt() as outcome:
             planner.schedule.reverse_compute_at(consumer, loop)
             if (last := planner.schedule.loops(consumer)[-1]) == loop:
@@ -20,7 +24,7 @@ def fuse_epilogues(planner: Planner, producer: str, loop: str | None, depth: int
             planner.notes.append(f"{consumer} is not fused into the tiles: {outcome.refusal.splitlines()[-1]}")
             return
         planner.finished.add(consumer)
-        planner.notes.append(f"{consumer} is computed in each tile, as soon as that is finished.")
+        planner.notes.append(f"{consumer} is computed in {place}, as soon as that is finished.")
         producer = consumer
 
 

@@ -39,6 +39,8 @@ class Feed:
     once: bool
     """Whether it is packed before the tiles start, rather than by each task."""
     frozen: bool
+    can_stay: bool
+    """Whether the instruction could read it where it is."""
 
 
 @dataclass(frozen=True)
@@ -91,14 +93,15 @@ def tile_of(planner: Planner, mapping: Mapping, member: Member) -> Tile:
         packed = not fits(planner, use, mapping, member) or any(run.is_ragged for run in steps)
         spaced = use.axes if use.operand.strided else use.axes[len(use.axes) - use.operand.contiguous :]
         packed |= any(run.is_ragged and run.axis in spaced for run in (*batch, rows))
+        can_stay = not packed
         if wide:
             packed |= frozen or (bool(rows.group) and not tall)
             is_shared = bool(batch) and not tall and not any(run.moves(use) for run in batch)
-            return Feed(use, wide, tall, packed, frozen or is_shared, frozen)
+            return Feed(use, wide, tall, packed, frozen or is_shared, frozen, can_stay)
         packed = packed or not _stays_near(planner, use, mapping.reducing)
         axes = [axis for run in (rows, *steps) for axis in run.group if axis.name in use.value.variables]
         once = frozen or (not any(run.moves(use) for run in batch) and planner.extent(*axes) <= _size(planner, use))
-        return Feed(use, wide, tall, packed, once, frozen)
+        return Feed(use, wide, tall, packed, once, frozen, can_stay)
 
     return Tile(mapping, member, batch, rows, columns, steps, tuple(map(feed, mapping.inputs)))
 

@@ -2,7 +2,7 @@
 
 import math
 
-from tilewright.auto.footprints import tile_sizes
+from tilewright.auto.footprints import chosen_sizes, tile_sizes
 from tilewright.auto.planner import Planner, arithmetic_cycles
 from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import accesses, by_buffer, program_context
@@ -45,10 +45,10 @@ def inline_producers(planner: Planner) -> None:
         uses = sum(planner.extent(*access.context.axes) for access in distinct) / max(planner.extent(*site.axes), 1)
         loads = len(set(find(Load, value)))
         cost = arithmetic_cycles(value) + (loads - 1) / 2
-        if (
-            (uses - 1) * cost <= _STAGING_CYCLES * min(uses, 3)
-            and (uses < 4 or not cost)
-            and len(distinct) * loads <= _MAX_LOADS
+        is_cheap = (uses - 1) * cost <= _STAGING_CYCLES * min(uses, 3) and (uses < 4 or not cost)
+        is_open = site.node.init is None and buffer.name not in read_by(value)
+        if is_open and planner.agrees(
+            name, "inline", is_cheap and len(distinct) * loads <= _MAX_LOADS, structural=True
         ):
             with planner.attempt():
                 planner.schedule.compute_inline(name)
@@ -66,7 +66,7 @@ def fuse_after_tiling(planner: Planner) -> None:
             site = planner.loop(name)
             if planner.is_open(site) and (inputs := _fusible(planner, name)):
                 large = sum(_bytes(planner, block) for block in inputs) > planner.target.caches[1] // 2
-                if demanded or large:
+                if demanded or planner.agrees(name, "fuse after tiling", large, structural=True):
                     _fuse_into(planner, site)
 
 
@@ -96,12 +96,14 @@ def _fuse_into(planner: Planner, site: Site[Loop]) -> None:
     sizes[0] = min(sizes[0], max(planner.extent(*loops[0].axes) // (4 * planner.target.threads), 8))
     if given:
         sizes = [given[min(position, len(given) - 1)] for position in range(len(loops))]
+    else:
+        sizes = chosen_sizes(planner, site, loops, sizes)
     outer, _ = s.tile([loop.name for loop in loops], sizes)
     fused: list[str] = []
     refused: set[str] = set()
     while candidates := [name for name in _fusible(planner, outer[-1]) if name not in refused]:
         with planner.attempt() as outcome:
-            s.compute_at(candidates[0], outer[-1])
+            s.compute_at(candidates[0], planner.pick(candidates[0], "place", outer[-1], outer))
             if not given and _repeats(planner, candidates[0]) > 1.5:
                 raise ScheduleError("too much would be computed again")
             fused.append(candidates[0])

@@ -114,4 +114,5 @@ def _prefetch(planner: Planner, load: Load, loops: Sequence[str]) -> None:
     jumps = [n for n, name in enumerate(loops[:-1]) if planner.stride(load, name) > run and extents[n] > 1]
     if jumps and run * itemsize < _STREAM_BYTES:
         distance = -(-_STREAM_BYTES // (math.prod(extents[jumps[-1] + 1 :]) * itemsize))
-        planner.schedule.prefetch(loops[jumps[-1]], load.buffer.name, distance)
+        if distance := planner.pick(loops[jumps[-1]], "prefetch", distance, (0, 2, 4, 8, 16, 32)):
+            planner.schedule.prefetch(loops[jumps[-1]], load.buffer.name, distance)

@@ -33,8 +33,9 @@ class _Loops:
     tasks: list[str]
     blocks: list[str]
     """A task's share of the batch, and its passes over the reduction."""
+    tiles: list[str]
     row_tile: list[str]
-    column_tile: list[str]
+    """The first of those, if it counts rows."""
     steps: list[str]
     inner: dict[str, str]
     """By the instruction's loops."""
@@ -54,7 +55,7 @@ def run_in_tiles(planner: Planner, block: str, names: Sequence[str], tiling: Til
     result = s.reindex(
         block,
         target.loads[0].buffer.name,
-        at=loops.last(loops.row_tile, loops.column_tile),
+        at=loops.last(loops.tiles),
         axes=_axes(planner, block, tile, loops, target, None),
         memory=target.operand.memory,
     )
@@ -78,16 +79,18 @@ def run_in_tiles(planner: Planner, block: str, names: Sequence[str], tiling: Til
     for use, name in staged.items():
         _lay_out(planner, use, name)
     _finish_tile(planner, block, tile, loops, is_cut and tile.columns.is_ragged)
-    fuse_epilogues(planner, f"{result}_store", loops.last(loops.row_tile, loops.column_tile), depth)
+    _unroll_steps(planner, tiling, loops.steps)
+    places = {"each tile": loops.last(loops.tiles), "each block": loops.last(), "afterwards": None}
+    fuse_epilogues(planner, f"{result}_store", places, depth)
     for name in *borders, *staged.values(), f"{result}_store":
         schedule_copy(planner, name)
-    if tiling.parallel and loops.tasks:
+    if tiling.blocking.parallel and loops.tasks:
         s.parallel(s.fuse(*loops.tasks) if len(loops.tasks) > 1 else loops.tasks[0])
     planner.notes.append(_note(block, tiling))
 
 
 def _split(planner: Planner, block: str, names: Sequence[str], tiling: Tiling) -> _Loops:
-    s, tile = planner.schedule, tiling.tile
+    s, tile, blocking, settings = planner.schedule, tiling.tile, tiling.blocking, tiling.settings
     context, order = s.loops(block)[: -len(names)], [axis.name for run in tile.runs for axis in run.group]
     units = [name for name in names if name not in order]
     s.reorder(*units, *order)
@@ -96,32 +99,36 @@ def _split(planner: Planner, block: str, names: Sequence[str], tiling: Tiling) -
         outer[run] = fused(planner, run.group)
         if run.axis:
             outer[run], inner[run.axis] = s.split(outer[run], run.size)
-    columns = s.split(outer[tile.columns], tiling.column_tiles) if tile.columns.group else ()
-    rows = s.split(outer[tile.rows], tiling.row_tiles) if tile.rows.group else ()
+    columns = s.split(outer[tile.columns], blocking.column_tiles) if tile.columns.group else ()
+    rows = s.split(outer[tile.rows], blocking.row_tiles) if tile.rows.group else ()
     batch, steps = ([outer[run] for run in runs] for runs in (tile.batch, tile.steps))
-    passes, steps, cut = steps[: tiling.cut], steps[tiling.cut :], tile.steps[tiling.cut]
-    if tiling.depth < cut.count(planner) or any(axis.extent.terms for axis in cut.group):
-        first, steps[0] = s.split(steps[0], tiling.depth)
+    passes, steps, cut = steps[: blocking.cut], steps[blocking.cut :], tile.steps[blocking.cut]
+    if blocking.depth < cut.count(planner) or any(axis.extent.terms for axis in cut.group):
+        first, steps[0] = s.split(steps[0], blocking.depth)
         passes.append(first)
     ordered = [outer[run] for run in tile.batch if tile.overlaps(run)]
     batch = [name for name in batch if name not in ordered]
-    tasks, passes = [*batch, *columns[:1], *rows[:1]], [*ordered, *passes]
+    blocks, tiles = [*columns[:1], *rows[:1]], [*rows[1:], *columns[1:]]
+    tasks, passes = [*batch, *blocks[:: -1 if "task order" in settings else 1]], [*ordered, *passes]
+    tiles = tiles[:: -1 if "tile order" in settings else 1]
     counts = [planner.extent(*planner.loop(name).node.axes) for name in tasks]
-    share = math.prod(counts) // (_TASKS_PER_THREAD * planner.target.threads)
+    wanted = planner.pick(block, "tasks per thread", _TASKS_PER_THREAD, (1, 2, 8, 16) * bool(batch))
+    share = math.prod(counts) // (wanted * planner.target.threads)
     if batch and (share := min(share, counts[len(batch) - 1])) > 1:
         # Neighbours in the batch often share rows of an input.
         tasks[len(batch) - 1], own = s.split(batch[-1], share)
         passes.insert(0, own)
     inner = {axis: inner[axis] for axis in tile.mapping.groups if axis in inner}
-    s.reorder(*tasks, *passes, *rows[1:], *columns[1:], *steps, *inner.values())
-    return _Loops([*context, *units], tasks, passes, [*rows[1:]], [*columns[1:]], steps, inner)
+    s.reorder(*tasks, *passes, *tiles, *steps, *inner.values())
+    return _Loops([*context, *units], tasks, passes, tiles, [name for name in tiles[:1] if name in rows], steps, inner)
 
 
 def _move_into_tasks(planner: Planner, border: str, loops: _Loops) -> None:
     """A large padded copy is made piece by piece, while each piece can stay in the cache."""
     buffer = planner.program.buffers[border]
     elements = math.prod(map(planner.number, buffer.shape))
-    if loops.tasks and elements * buffer.dtype.itemsize > planner.target.caches[1] // 2:
+    is_large = elements * buffer.dtype.itemsize > planner.target.caches[1] // 2
+    if loops.tasks and planner.agrees(border, "in each task", is_large):
         with planner.attempt():
             planner.schedule.compute_at(border, loops.tasks[-1])
             if planner.extent(*planner.block(border).axes) > _MAX_REPEATS * elements:
@@ -141,9 +148,7 @@ def _place(planner: Planner, feed: Feed, loops: _Loops) -> str | None:
         return None if is_input and count < _TASKS_PER_THREAD * planner.target.threads else context[-1]
     if feed.once and (not loops.tasks or inputs.isdisjoint(written_by(planner.loop(loops.tasks[0]).node))):
         return [None, *context][-1]
-    return loops.last(
-        loops.row_tile if feed.tall or not feed.wide else (), loops.column_tile * (feed.tall and feed.wide)
-    )
+    return loops.last(loops.tiles if feed.tall and feed.wide else () if feed.wide else loops.row_tile)
 
 
 def _axes(
@@ -184,11 +189,18 @@ def _finish_tile(planner: Planner, block: str, tile: Tile, loops: _Loops, is_par
         for name in set(s.blocks()) - before:
             planner.finished.add(name)
     planner.finished.add(block)
-    count = math.prod(run.size for run in tile.steps)
-    for name in reversed(loops.steps):
-        count *= planner.loop(name).node.axes[0].extent.constant or _MAX_UNROLLED + 1
-        if count > _MAX_UNROLLED:
-            break
+
+
+def _unroll_steps(planner: Planner, tiling: Tiling, steps: Sequence[str]) -> None:
+    s, count = planner.schedule, math.prod(run.size for run in tiling.tile.steps)
+    limit = int(tiling.settings.get("unroll", _MAX_UNROLLED))
+    for name in reversed(steps):
+        extent = planner.loop(name).node.axes[0].extent.constant
+        if not extent or (count := count * extent) > limit:
+            factor = int(tiling.settings.get("unrolled steps", 1))
+            if name == steps[-1] and factor > 1 and extent and extent % factor == 0:
+                s.unroll(s.split(name, factor)[1])
+            return
         s.unroll(name)
 
 

@@ -1,9 +1,12 @@
 """What the rules share while they build a schedule."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass, field
+from typing import TypeVar, cast
 
+from tilewright.auto.choices import Choice, Decisions, Value
 from tilewright.auto.options import Options
 from tilewright.errors import ScheduleError
 from tilewright.ir.calls import argument_strides
@@ -17,6 +20,8 @@ from tilewright.ir.substitute import substitute
 from tilewright.schedule.handles import find_block, find_loop
 from tilewright.schedule.schedule import Schedule
 from tilewright.targets.target import Target
+
+V = TypeVar("V", int, str)
 
 FORK_CYCLES = 4000
 """What it costs to start the other threads and wait for them."""
@@ -35,6 +40,10 @@ class Planner:
     target: Target
     frozen: frozenset[str]
     options: Options
+    decisions: Decisions = field(default_factory=dict)
+    explores: bool = False
+    """Whether choices should list all their options, even where that takes time."""
+    choices: list[Choice] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     finished: set[str] = field(default_factory=set)
     """The blocks whose innermost loops a rule has dealt with."""
@@ -59,12 +68,26 @@ class Planner:
     def attempt(self) -> Iterator[Attempt]:
         """If a primitive refuses, all that was done inside is undone."""
         schedule, outcome = dict(vars(self.schedule)), Attempt()
-        before = list(self.notes), set(self.finished), set(self.tiles), set(self.strips)
+        before = {name: copy(getattr(self, name)) for name in ("choices", "notes", "finished", "tiles", "strips")}
         try:
             yield outcome
         except ScheduleError as error:
             vars(self.schedule).update(schedule)
-            (self.notes, self.finished, self.tiles, self.strips), outcome.refusal = before, str(error)
+            vars(self).update(before)
+            outcome.refusal = str(error)
+
+    def choose(self, choice: Choice) -> dict[str, Value]:
+        """Notes a choice, and returns the knobs of it that are decided."""
+        self.choices.append(choice)
+        return choice.values(self.decisions)
+
+    def pick(self, name: str, knob: str, default: V, options: Iterable[V], structural: bool = False) -> V:
+        """The same for one knob, whose `default` is the rule's own answer."""
+        others = tuple(option for option in options if option != default)
+        return cast(V, self.choose(Choice(name, {knob: others}, structural)).get(knob, default))
+
+    def agrees(self, name: str, knob: str, default: bool, structural: bool = False) -> bool:
+        return self.pick(name, knob, "yes" if default else "no", ("yes", "no"), structural) == "yes"
 
     def is_open(self, site: Site[Stmt]) -> bool:
         """Whether no rule has dealt with a block under the site."""

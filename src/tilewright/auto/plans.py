@@ -32,13 +32,17 @@ _STRATEGIES = {
 
 def plan_regions(planner: Planner) -> None:
     for first, last in list(_regions(planner, top_sites(planner.program))):
-        roots = _roots(planner, first, last)
+        work = sum(map(planner.work, _roots(planner, first, last)))
         chosen = planner.options.fusion != "auto" or planner.options.tiles.is_demanded
-        pays = sum(map(planner.work, roots)) >= WORTHWHILE_CYCLES and not (
-            first == last and _is_row_wise(planner, first)
-        )
-        if (chosen or pays) and not _is_one_band(planner, first, last):
-            _plan(planner, first, last)
+        is_open = chosen or work >= WORTHWHILE_CYCLES or planner.explores or planner.decisions
+        if not is_open or _is_one_band(planner, first, last):
+            continue
+        pays = chosen or (work >= WORTHWHILE_CYCLES and not (first == last and _is_row_wise(planner, first)))
+        fusion = (planner.options.fusion if planner.options.fusion in _STRATEGIES else "parallel") if pays else "source"
+        if not chosen:
+            fusion = planner.pick(first, "affine plan", fusion, ("source", *_STRATEGIES), structural=True)
+        if fusion != "source":
+            _plan(planner, first, last, fusion)
 
 
 def _is_nest(planner: Planner, site: Site[Stmt]) -> bool:
@@ -90,8 +94,7 @@ def _is_one_band(planner: Planner, first: str, last: str) -> bool:
     return first == last and len(body) == 1 and len(band_at(site).loops) == len(loops)
 
 
-def _plan(planner: Planner, first: str, last: str) -> None:
-    fusion = planner.options.fusion if planner.options.fusion in _STRATEGIES else "parallel"
+def _plan(planner: Planner, first: str, last: str, fusion: str) -> None:
     attempts = dict.fromkeys([(fusion, False), (fusion, True), ("none", True)])
     problem = f"it has more than {_MAX_STATEMENTS} statements"
     for strategy, simplify in (

@@ -1,6 +1,6 @@
 """Point loops: which one goes innermost for each block, and whether it runs in vectors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.analysis.bands import is_recurrence
 from tilewright.auto.footprints import touched_bytes
@@ -98,8 +98,12 @@ def _shape(planner: Planner, block: str) -> None:
         return
     choices = [_choice(planner, site, loop) for loop in loops]
     present = choices[-1]
-    for choice in sorted(choices, key=lambda choice: choice.cycles * (1 if choice is present else 1.25)):
-        if choice is present and not choice.vector:
+    choices.sort(key=lambda choice: choice.cycles * (1 if choice is present else 1.25))
+    wanted = planner.pick(block, "innermost", choices[0].loop, (choice.loop for choice in choices[:3]))
+    for choice in sorted(choices, key=lambda choice: choice.loop != wanted):
+        if choice.loop == wanted and not choice.waits:
+            choice = replace(choice, vector=planner.agrees(block, "vectorize", choice.vector))
+        if choice.loop == present.loop and not choice.vector:
             break
         # Sharing a loop saves passes over the data, but only if the others like it as well.
         for alone in (False, True) if _suits_neighbours(planner, site, choice.loop) else (True, False):
@@ -134,6 +138,7 @@ def _move_inward(planner: Planner, block: str, choice: _Choice, alone: bool) -> 
     if choice.vector and inner and touched_bytes(planner, planner.loop(name), {}) > planner.target.caches[1]:
         share = -(-planner.extent(*planner.loop(name).node.axes) // planner.target.threads // strip)
         strip *= max(min(share, _STREAMED_STRIPS), 1)
+    strip = planner.pick(block, "strip", strip, (strip // 4, strip // 2, strip * 2, strip * 4) * bool(inner))
     if inner and planner.extent(*planner.loop(name).node.axes) >= 2 * strip and not planner.tiles.intersection(loops):
         strips, name = s.split(name, strip)
         planner.tiles.add(strips)
@@ -169,6 +174,7 @@ def _jam(planner: Planner, block: str) -> None:
         streams = {(a.buffer, a.indices) for a in found if variables_of(a.indices) >= {outer, vector}}
         count = _JAMMED * (2 if len(streams) == 1 and planner.extent(*loops[-2].axes) >= 64 * _JAMMED else 1)
         count = count if stays and plain and planner.extent(*loops[-2].axes) >= 2 * _JAMMED else 1
+        count = planner.pick(block, "jam", count, (1, 2, 4, 8))
     if count > 1:
         with planner.attempt():
             _, jammed = planner.schedule.split(outer, count)

@@ -70,6 +70,8 @@ def _fuse(planner: Planner, buffer: Buffer, nests: Sequence[Sequence[str]]) -> N
     if not is_one_row and (whole <= planner.target.caches[0] or not (is_largest or rows.loops)):
         raise ScheduleError("nothing would be saved")
     size = next((n for n in _STRIPS if n * whole // total <= planner.target.caches[1] // 4), _STRIPS[-1])
+    if not (size := planner.pick(buffer.name, "strip", size, (0, 12, 24, 48, 96, 192, 384), structural=True)):
+        return
     size = min(math.ceil(count / math.ceil(count / size) / _STRIP_STEP) * _STRIP_STEP, count)
     if is_one_row and buffer not in rows.node.temporaries:
         s.privatize(buffer.name, rows.node.name)

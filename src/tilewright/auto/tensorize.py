@@ -45,7 +45,8 @@ def tensorize(planner: Planner, block: str, candidates: Sequence[str], threads: 
     """Maps a block's innermost loops, at most the `candidates`, onto the user's instructions or else a built-in one."""
     for declared in (True, False) if planner.target.intrinsics else (False,):
         loops = [loop for loop in planner.block(block).loops if loop.name in candidates]
-        if loops and (found := _candidates(planner, block, loops, declared)):
+        found = _candidates(planner, block, loops, declared) if loops else []
+        if found and (declared or planner.agrees(block, "tensorize", True, structural=True)):
             is_shared = len(found[0].meaning.stores) > 1
             blocks = [site.node.name for site in _companions(planner.block(block))] if is_shared else [block]
             with planner.attempt() as outcome:
@@ -119,8 +120,8 @@ def _map(planner: Planner, blocks: Sequence[str], loops: Sequence[Loop], threads
     tiled = tiled if any(math.isfinite(cycles) for cycles, _ in direct) else [m for m in found if m.is_plain]
     ways: list[tuple[float, Callable[[], None]]] = [
         *(
-            (t.cycles, partial(_in_tiles, planner, block, names, t, borders))
-            for t in best_tilings(planner, tiled, threads)
+            (t.blocking.cycles, partial(_in_tiles, planner, block, names, t, borders))
+            for t in best_tilings(planner, block, tiled, threads)
         ),
         *((c, partial(_directly, planner, blocks, names, m, borders)) for c, m in direct if math.isfinite(c)),
     ]

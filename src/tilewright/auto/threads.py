@@ -27,7 +27,11 @@ def share_loops(planner: Planner) -> None:
 def _visit(planner: Planner, site: Site[Stmt]) -> None:
     node = site.node
     demanded = planner.options.tiles.is_demanded and isinstance(node, Loop) and node.name in planner.tiles
-    if (planner.work(site) < 4 * FORK_CYCLES and not demanded) or (isinstance(node, Loop) and node.kind == "parallel"):
+    work = planner.work(site)
+    pays = demanded or work >= 4 * FORK_CYCLES
+    if isinstance(node, Loop) and node.kind != "parallel" and FORK_CYCLES / 4 < work < 100 * FORK_CYCLES:
+        pays = planner.agrees(node.name, "parallel", pays)
+    if not pays or (isinstance(node, Loop) and node.kind == "parallel"):
         return
     has_threads = any(inner.node.kind == "parallel" for inner in site.below(Loop))
     if isinstance(node, Loop) and node.kind in ("serial", "vector"):

@@ -8,12 +8,15 @@ from typing import Annotated
 
 import typer
 
+from tilewright.api import tuning
 from tilewright.api.opt import optimize_file
 from tilewright.api.report import byte_count
 from tilewright.auto.options import FUSIONS, SHAPES, Options, Tiles
+from tilewright.cli.calls import load, read_call
 from tilewright.cli.demo import run_demo
 from tilewright.errors import Error
 from tilewright.runtime import cache as kernel_cache
+from tilewright.tuner import records as tuning_records
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -76,6 +79,51 @@ def _hints(settings: Iterable[str]) -> dict[str, int]:
             raise Error(f"--size takes NAME=VALUE with a whole number, but got {setting!r}")
         hints[name] = int(value)
     return hints
+
+
+@app.command()
+def tune(
+    file: Annotated[Path, typer.Argument(help="A Python file that defines the functions.")],
+    calls: Annotated[list[str], typer.Argument(help="Such as 'scale(float32[9, 4], 2.5)'. Several share the budget.")],
+    seconds: Annotated[float | None, typer.Option(help="The time to spend; by default a minute.")] = None,
+    trials: Annotated[int | None, typer.Option(help="The number of candidates to measure.")] = None,
+    seed: Annotated[int | None, typer.Option(help="For the search's random choices.")] = None,
+    freeze: Annotated[list[str] | None, typer.Option(help="A parameter that the program will freeze.")] = None,
+    cluster: Annotated[str | None, typer.Option(help="The address of a Dask scheduler.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="A picture to save, of the speed over the trials.")] = None,
+    sketches: Annotated[bool, typer.Option("--sketches", help="List the sketches instead of tuning.")] = False,
+) -> None:
+    """Search for faster schedules, which later calls of the functions then use."""
+    with _reporting():
+        scope = load(file)
+        parts = [read_call(text, scope, freeze or ()) for text in calls]
+        if unknown := set(freeze or ()).difference(*(function._definition.frozen for function, *_ in parts)):
+            raise Error(f"--freeze names {min(unknown)}, which is no parameter of these functions")
+        if sketches:
+            typer.echo("\n".join(str(each) for function, args, _ in parts for each in tuning.sketches(function, *args)))
+        else:
+            tuning.tune_all(parts, seconds=seconds, trials=trials, seed=seed, cluster=cluster, plot=plot, progress=True)
+
+
+@app.command()
+def records(
+    export: Annotated[Path | None, typer.Option(help="A JSON Lines file to write them all to.")] = None,
+    source: Annotated[Path | None, typer.Option("--import", help="An exported file to add.")] = None,
+) -> None:
+    """Show, export or import the tuning records."""
+    with _reporting():
+        if source:
+            typer.echo(f"imported {tuning_records.import_records(source)} new records")
+        if export:
+            typer.echo(f"exported {tuning_records.export_records(export)} records")
+        programs: dict[tuple[str, ...], list[float]] = {}
+        for record in tuning_records.everything():
+            programs.setdefault((record.name, record.program[:8], record.hardware), []).append(record.confirmed or 1)
+        typer.echo(f"{tuning_records.path()}: {len(programs)} programs")
+        for (name, key, hardware), speedups in programs.items():
+            typer.echo(
+                f"{name} ({key}): {len(speedups)} trials, {max(1, *speedups):.2f} times the default on {hardware}"
+            )
 
 
 @app.command()

@@ -76,8 +76,10 @@ def _sampler(
     function: Callable[Concatenate[Program, random.Random, P], tuple[Any, R]],
 ) -> Callable[Concatenate["Schedule", P], R]:
     def take(self: "Schedule", step: Step, args: Any, kwargs: Any) -> Any:
-        decision, value = function(self._program, self._generator, *args, **kwargs)
         count, names = len(self._trace), list(inspect.signature(function).parameters)[2:]
+        if len(args) <= names.index("decision") and kwargs.get("decision") is None:
+            kwargs["decision"] = self._decisions.get(len(self._draws))
+        decision, value = function(self._program, self._generator, *args, **kwargs)
         given = step.args[: names.index("decision")]
         self._draws = {**self._draws, count: drawn(value, count)}
         self._trace = Trace((*self._trace.steps, Step(step.name, given, {**step.kwargs, "decision": decision})))
@@ -90,15 +92,17 @@ class Schedule:
     """Loops, blocks and buffers are known by their names. A step that is refused changes nothing.
 
     `print(schedule)` shows the loops and what runs in them. `print(schedule.program)` shows everything.
+    `decisions` settles some sampling steps in advance, by how many come before them.
     """
 
-    def __init__(self, program: Program, seed: int | None = None) -> None:
+    def __init__(self, program: Program, seed: int | None = None, decisions: Mapping[int, Any] | None = None) -> None:
         if not isinstance(program, Program):
             raise ScheduleError(f"tw.Schedule takes what tw.program or tw.parse returns, not {type(program).__name__}")
         self._program = program
         self._trace = Trace()
         self._draws: Mapping[int, Any] = {}
         self._generator = random.Random(seed)
+        self._decisions = dict(decisions or {})
 
     @property
     def program(self) -> Program:

@@ -1,5 +1,6 @@
 """Families of instructions, from which the scheduler picks a size."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -36,6 +37,11 @@ class Family:
     sample: Intrinsic
     """One in whose meaning no loop has the extent 1, unless all of them have."""
     members: Sequence[Member]
+
+    @property
+    def stem(self) -> str:
+        """The name without the sizes."""
+        return re.sub(r"_\d+x\d+x.*", "", self.sample.name)
 
 
 def tile_shapes(registers: int, spare: int) -> list[tuple[int, int]]:

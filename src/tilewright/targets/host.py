@@ -2,10 +2,12 @@
 
 import ctypes
 import os
+import platform
 import subprocess
 import sys
 from dataclasses import replace
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from numpy._core._multiarray_umath import __cpu_features__
@@ -45,9 +47,8 @@ def host_features() -> frozenset[str]:
 
 
 def _linux_features() -> frozenset[str]:
-    with open("/proc/cpuinfo", encoding="ascii", errors="replace") as lines:
-        line = next((line for line in lines if line.startswith(("flags", "Features"))), "")
-    features = frozenset(line.partition(":")[2].split())
+    facts = _cpu_facts()
+    features = frozenset(facts.get("flags", facts.get("Features", "")).split())
     # AMX's registers have to be asked for, by arch_prctl(ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA).
     if "amx_tile" in features and ctypes.CDLL(None).syscall(*map(ctypes.c_long, (158, 0x1023, 18))):
         return frozenset(word for word in features if not word.startswith("amx"))
@@ -69,7 +70,30 @@ def thread_count() -> int:
         if not setting.strip().isdecimal() or not 0 < int(setting) <= 1 << 16:
             raise Error(f"TILEWRIGHT_THREADS must be a positive number of threads, but it is {setting!r}")
         return int(setting)
+    return usable_cores()
+
+
+def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+@cache
+def processor_name() -> str:
+    """Its make and model. Virtual machines often give many models one name, so the numbers are included."""
+    try:
+        if sys.platform == "darwin":
+            return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
+        facts = _cpu_facts()
+    except (OSError, subprocess.CalledProcessError):
+        return platform.machine()
+    keys = "model name", "cpu family", "model", "CPU implementer", "CPU part"
+    return " ".join(facts[key] for key in keys if key in facts) or platform.machine()
+
+
+def _cpu_facts() -> dict[str, str]:
+    """What Linux says about the first core."""
+    with open("/proc/cpuinfo", encoding="ascii", errors="replace") as lines:
+        return {key.strip(): value.strip() for key, _, value in (n.partition(":") for n in takewhile(str.strip, lines))}
 
 
 @cache

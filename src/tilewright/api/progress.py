@@ -1,0 +1,72 @@
+"""Showing how tuning goes: a bar while it runs, and a plot afterwards."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from tilewright.errors import Error
+from tilewright.tuner.runs import Budget, Run
+
+
+def summary(run: Run) -> str:
+    best = f"{run.default_seconds / run.speedup * 1e3:.4g} ms, {run.speedup:.2f} times the default's speed"
+    return f"{run.task.program.name}: {len(run.history)} trials; best {best}"
+
+
+@contextmanager
+def progress_bar(runs: Sequence[Run], budget: Budget, shown: bool | None) -> Iterator[Callable[[], None]]:
+    """Gives the function that updates it. By default it is shown only in a terminal or a notebook."""
+    from rich import console, progress  # noqa: PLC0415 (kernels should not wait for it to load)
+
+    screen, start = console.Console(stderr=True), time.monotonic()
+    columns = (
+        progress.BarColumn(),
+        progress.TaskProgressColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+    )
+    hidden = not (screen.is_terminal or screen.is_jupyter if shown is None else shown)
+    # It is drawn only between trials, so that it cannot disturb their timing.
+    with progress.Progress(*columns, console=screen, auto_refresh=False, disable=hidden) as bar:
+        line = bar.add_task("building the default schedule", total=1)
+
+        def update() -> None:
+            trials = sum(len(run.history) for run in runs)
+            done = max(trials / budget.trials, (time.monotonic() - start) / max(budget.end - start, 1e-9))
+            bar.update(line, completed=done, description="\n".join(map(summary, runs)), refresh=True)
+
+        yield update
+        bar.update(line, completed=1)
+
+
+def new_figure(file: str | PathLike[str]) -> Any:
+    """Made before tuning starts, so that what is wrong shows at once."""
+    try:
+        from matplotlib.figure import Figure  # noqa: PLC0415 (an extra)
+    except ImportError:
+        raise Error("a plot needs matplotlib. Install tilewright[plot].") from None
+    figure, path = Figure(layout="constrained"), Path(file)
+    if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes() or not path.parent.is_dir():
+        raise Error(f"cannot save a plot as {path}. Name a file such as speed.png, in a folder that exists.")
+    return figure
+
+
+def save_plot(figure: Any, runs: Sequence[Run], file: str | PathLike[str]) -> None:
+    figure.set_size_inches(8, 3.5 * len(runs))
+    for axes, run in zip(figure.subplots(len(runs), squeeze=False).flat, runs, strict=True):
+        speedups = [record.speedup or 0 for record in run.records]
+        numbers = range(1, len(speedups) + 1)
+        axes.plot(numbers, speedups, ".", color="tab:blue", label="trial (0 if it failed)")
+        axes.step(numbers, list(accumulate(speedups, max)), where="post", color="tab:blue", label="best so far")
+        axes.axhline(run.speedup, color="tab:orange", label="confirmed")
+        axes.axhline(1, color="gray", linestyle=":")
+        axes.set_title(summary(run), parse_math=False)
+        axes.set(xlabel="trials, earlier runs included", ylabel="speed beside the default")
+        axes.legend(loc="lower right")
+    try:
+        figure.savefig(file)
+    except OSError as error:
+        raise Error(f"the tuning records are stored, but the plot cannot be saved as {file}: {error}") from None

@@ -1,0 +1,119 @@
+"""`tw.tune`: searching for a faster schedule, which later calls then use."""
+
+import math
+import random
+import time
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from os import PathLike
+from typing import Any, TypedDict, Unpack
+
+from tilewright.api.function import Function, jit
+from tilewright.api.kernel import Kernel
+from tilewright.api.lock import compiler_lock
+from tilewright.api.progress import new_figure, progress_bar, save_plot
+from tilewright.errors import Error
+from tilewright.language.tensor import Tensor
+from tilewright.tuner.bench import Inputs, inputs_for
+from tilewright.tuner.cluster import ClusterLab
+from tilewright.tuner.lab import Laboratory, LocalLab
+from tilewright.tuner.runs import Budget, Run, share
+from tilewright.tuner.search import Search
+from tilewright.tuner.sketches import Rule, Sketch, list_sketches
+from tilewright.tuner.tasks import Task
+
+DEFAULT_SECONDS = 60
+_SPARE_BYTES = 4 << 30
+
+
+class TuneOptions(TypedDict, total=False):
+    seconds: float | None
+    trials: int | None
+    seed: int | None
+    rules: Sequence[Rule]
+    cluster: Any
+    memory: int | None
+    progress: bool | None
+    plot: str | PathLike[str] | None
+    guided: bool
+
+
+def tune(function: Callable[..., Any], /, *args: Any, **options: Unpack[TuneOptions]) -> Kernel:
+    """Searches for the fastest schedule on arguments like these, which it never writes to, and returns its kernel.
+
+    It stops after `seconds` or `trials`, by default after a minute. Every trial is recorded at once: a later run goes
+    on from there, and later calls of the function in any process use the best one. `tune_all` has the other options.
+    """
+    return tune_all([(function, args)], **options)[0]
+
+
+def tune_all(
+    calls: Sequence[tuple[Any, ...]],
+    /,
+    *,
+    seconds: float | None = None,
+    trials: int | None = None,
+    seed: int | None = None,
+    rules: Sequence[Rule] = (),
+    cluster: Any = None,
+    memory: int | None = None,
+    progress: bool | None = None,
+    plot: str | PathLike[str] | None = None,
+    guided: bool = True,
+) -> list[Kernel]:
+    """Shares one budget among calls, each `(function, args)` or `(function, args, count)`, by their share of the time.
+
+    `rules` add sketches. `cluster` is a Dask client or a scheduler's address. `memory` limits each worker's bytes.
+    `plot` names a picture of the speed over the trials. Without `guided`, candidates are drawn at random.
+    """
+    start = time.monotonic()
+    for name, value, kinds in ("seconds", seconds, int | float), ("trials", trials, int), ("memory", memory, int):
+        _check_positive(name, value, kinds)
+    if not isinstance(seed, int | None):
+        raise Error(f"seed must be an integer, but it is {seed!r}")
+    budget = Budget(start + (seconds or (math.inf if trials else DEFAULT_SECONDS)), trials or math.inf)
+    figure, parts = new_figure(plot) if plot else None, list(map(_parts, calls))
+    subjects: dict[str, tuple[Task, Inputs, float]] = {}
+    for function, args, count in parts:
+        task, inputs = _subject(function, args)
+        subjects[task.key] = task, inputs, count + (subjects[task.key][2] if task.key in subjects else 0)
+    needed = sum(given.values.nbytes for _, inputs, _ in subjects.values() for given in inputs.arrays.values())
+    memory, draw, runs = memory or _SPARE_BYTES + 16 * needed, random.Random(seed), list[Run]()
+    lab: Laboratory = LocalLab(memory) if cluster is None else ClusterLab(cluster, memory)
+    try:
+        with closing(lab), progress_bar(runs, budget, progress) as update:
+            for task, inputs, count in subjects.values():
+                runs.append(Run(task, inputs, lab, Search(draw.getrandbits(64), guided), rules, count))
+            share(runs, lab.width, budget, update)
+    finally:
+        for function, *_ in parts:
+            function._forget()
+    if plot and runs:
+        save_plot(figure, runs, plot)
+    return [function.compile(*args) for function, args, _ in parts]
+
+
+def sketches(function: Callable[..., Any], /, *args: Any, rules: Sequence[Rule] = ()) -> list[Sketch]:
+    """The structures of schedule that `tune` starts from, the default's first, each with its open decisions."""
+    task, _ = _parts((function, args))[0]._task(args)
+    with compiler_lock():
+        return list_sketches(task, rules)
+
+
+def _check_positive(name: str, value: Any, kinds: Any) -> None:
+    if value is not None and (isinstance(value, bool) or not isinstance(value, kinds) or not 0 < value < math.inf):
+        raise Error(f"{name} must be a positive {'integer' if kinds is int else 'number'}, but it is {value!r}")
+
+
+def _parts(call: tuple[Any, ...]) -> tuple[Function, Sequence[Any], float]:
+    if not isinstance(call, tuple) or len(call) not in (2, 3) or not isinstance(call[1], list | tuple):
+        raise Error("each call must be a tuple of a function, a tuple of its arguments and, if wanted, a count")
+    function, args, count = call[0], call[1], call[2] if len(call) > 2 else 1
+    _check_positive("the count of a call", count, int | float)
+    return function if isinstance(function, Function) else jit(function), args, count
+
+
+def _subject(function: Function, args: Sequence[Any]) -> tuple[Task, Inputs]:
+    task, call = function._task(args)
+    blank = [name for name, value in function._name_arguments(tuple(args), {}).items() if isinstance(value, Tensor)]
+    return task, inputs_for(task.program, call.arrays, call.sizes, blank)

@@ -1,0 +1,61 @@
+"""Calls as they are written on the command line, such as `matmul(float32[64, 64], "b.npy", float32[64, 64])`."""
+
+import ast
+import runpy
+import sys
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilewright.api.function import Function, jit
+from tilewright.errors import Error
+from tilewright.ir.dtypes import TYPE_NAMES, dtype_named
+from tilewright.language.tensor import Tensor
+
+
+def load(file: Path) -> dict[str, Any]:
+    """What a Python file defines. Its `if __name__ == "__main__"` part does not run."""
+    if not file.is_file():
+        raise Error(f"there is no file {file}")
+    sys.path.insert(0, str(file.resolve().parent))
+    return runpy.run_path(str(file.resolve()), run_name=file.stem)
+
+
+def read_call(text: str, scope: Mapping[str, Any], frozen: Collection[str]) -> tuple[Function, list[Any], int]:
+    """The function, its arguments, and the count that may stand before it as in `12 * f(...)`. Nothing is evaluated."""
+    try:
+        node, count = ast.parse(text.strip(), mode="eval").body, 1
+    except (SyntaxError, ValueError) as error:
+        raise Error(f"cannot read the call {text!r}: {error}") from None
+    match node:
+        case ast.BinOp(ast.Constant(int(count)), ast.Mult(), node):
+            pass
+    if not isinstance(node, ast.Call) or not isinstance(node.func, ast.Name) or node.keywords:
+        raise Error(f"{text!r} is not a call such as 'scale(float32[100, 30], 2.5)'")
+    found: Callable[..., Any] | None = scope.get(node.func.id)
+    if not callable(found):
+        raise Error(f"the file defines no function {node.func.id}")
+    function = found if isinstance(found, Function) else jit(found)
+    named = function._name_arguments(tuple(map(_argument, node.args)), {})
+    weights = {name: _filled(named.pop(name)) for name in frozen if name in named}
+    return function.freeze(**weights) if weights else function, list(named.values()), count
+
+
+def _argument(node: ast.expr) -> Any:
+    try:
+        match node:
+            case ast.Subscript(ast.Name(name), shape) if name in TYPE_NAMES:
+                return Tensor(ast.literal_eval(shape), dtype_named(name))
+            case ast.Constant(str(file)) if file.endswith(".npy"):
+                return np.load(file)
+        return ast.literal_eval(node)
+    except (OSError, ValueError, EOFError) as error:
+        advice = 'Write a number, an array such as float32[100, 30], or a file such as "x.npy".'
+        cause = "" if "malformed" in str(error) else f": {error}"
+        raise Error(f"cannot read the argument {ast.unparse(node)}{cause}. {advice}") from None
+
+
+def _filled(value: Any) -> Any:
+    return np.ones(value.shape, value.dtype) if isinstance(value, Tensor) else value

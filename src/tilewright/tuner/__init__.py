@@ -1,0 +1,1 @@
+"""The tuner: sketches, search, cost model, measurement and records."""

@@ -1,0 +1,119 @@
+"""Trials on the workers of a Dask cluster. Each runs a `LocalLab` of its own, so a crash does not take it down."""
+
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from tilewright.errors import Error
+from tilewright.runtime.binary import FINGERPRINT
+from tilewright.tuner.bench import Inputs
+from tilewright.tuner.lab import LocalLab, Order, Trial
+from tilewright.tuner.tasks import Task, hardware
+
+_POLL_SECONDS = 0.5
+_PER_MACHINE = 6
+
+_labs: dict[str, tuple[LocalLab, dict[str, Trial]]] = {}
+"""On a worker: the lab of each tuning run, with the default's trial of each task that it has admitted."""
+
+
+def _describe() -> tuple[str, str]:
+    return hardware(), FINGERPRINT
+
+
+def _admit(run: str, memory: int, task: Task, inputs: Inputs) -> Trial:
+    lab, defaults = _labs.setdefault(run, (LocalLab(memory), {}))
+    defaults[task.key] = lab.admit(task, inputs)
+    return defaults[task.key]
+
+
+def _run(run: str, order: Order) -> list[tuple[int, Trial]] | None:
+    """None if this worker has started since the task was admitted."""
+    return list(_labs[run][0].run(order)) if run in _labs and order.task in _labs[run][1] else None
+
+
+def _close(run: str) -> None:
+    if run in _labs:
+        _labs.pop(run)[0].close()
+
+
+class ClusterLab:
+    """Only one worker of each machine is used at a time, since another would disturb its timing."""
+
+    def __init__(self, cluster: Any, memory: int) -> None:
+        try:
+            import distributed  # noqa: PLC0415 (an extra)
+        except ImportError:
+            raise Error("tuning on a cluster needs Dask. Install tilewright[cluster].") from None
+        if not isinstance(cluster, str | distributed.Client):
+            raise Error(f"cluster must be a Dask client or the address of a scheduler, but it is {cluster!r}")
+        self._owns, self._dask = isinstance(cluster, str), distributed
+        try:
+            self._client: Any = distributed.Client(cluster, set_as_default=False) if self._owns else cluster  # type: ignore[no-untyped-call]
+        except (OSError, ValueError) as error:
+            raise Error(f"cannot reach the Dask scheduler at {cluster}: {error}") from None
+        self._run, self._memory = uuid.uuid4().hex, memory
+        self._tasks: dict[str, tuple[Task, Inputs]] = {}
+        self._described: dict[str, Any] = {}
+        self.width = _PER_MACHINE
+
+    def _alive(self) -> dict[str, Any]:
+        return dict(self._client.scheduler_info(n_workers=-1)["workers"])
+
+    def _workers(self) -> list[str]:
+        """One with this machine's hardware and version of Tilewright, on each machine that has any."""
+        alive = self._alive()
+        if new := [address for address in alive if address not in self._described]:
+            self._described |= self._client.run(_describe, workers=new, on_error="return")
+        matching = [address for address in alive if self._described.get(address) == _describe()]
+        if not matching:
+            seen = (self._described.get(address) for address in alive)
+            found = {f"{each[0]}, version {each[1][:8]}" if isinstance(each, tuple) else repr(each) for each in seen}
+            wanted = f"{hardware()}, version {FINGERPRINT[:8]}"
+            raise Error(f"no Dask worker has {wanted}. They have: {' | '.join(sorted(found)) or 'there are none'}")
+        workers = list({alive[address]["host"]: address for address in sorted(matching, reverse=True)}.values())
+        self.width = _PER_MACHINE * len(workers)
+        return workers
+
+    def _submit(self, worker: str, function: Any, *arguments: Any) -> Any:
+        return self._client.submit(function, self._run, *arguments, workers=[worker], pure=False)
+
+    def _answer(self, worker: str, future: Any) -> Any:
+        """None if the worker is lost. Dask would wait for it to come back."""
+        while worker in self._alive():
+            try:
+                return future.result(_POLL_SECONDS)
+            except TimeoutError:
+                continue
+            except (self._dask.KilledWorker, self._dask.CancelledError):
+                break
+        future.cancel()
+        return None
+
+    def _admit(self, worker: str, name: str) -> Trial | None:
+        trial: Trial | None = self._answer(worker, self._submit(worker, _admit, self._memory, *self._tasks[name]))
+        return trial
+
+    def admit(self, task: Task, inputs: Inputs) -> Trial:
+        self._tasks[task.key] = task.portable(), inputs
+        return self._admit(self._workers()[0], task.key) or self.admit(task, inputs)
+
+    def run(self, order: Order) -> Iterator[tuple[int, Trial]]:
+        """The share of a worker that is lost is dropped; the search proposes others."""
+        workers = self._workers()[: 1 if order.together else None]
+        shares = [replace(order, candidates=order.candidates[n :: len(workers)]) for n in range(len(workers))]
+        futures = [self._submit(worker, _run, share) for worker, share in zip(workers, shares, strict=True)]
+        for n, (worker, share, future) in enumerate(zip(workers, shares, futures, strict=True)):
+            trials = self._answer(worker, future)
+            if trials is None and worker in self._alive() and self._admit(worker, order.task):
+                trials = self._answer(worker, self._submit(worker, _run, share))
+            yield from ((n + position * len(workers), trial) for position, trial in trials or ())
+
+    def close(self) -> None:
+        with suppress(OSError):
+            workers = [address for address in self._alive() if isinstance(self._described.get(address), tuple)]
+            self._client.run(_close, self._run, workers=workers, on_error="ignore")
+        if self._owns:
+            self._client.close()

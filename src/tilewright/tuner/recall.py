@@ -1,0 +1,63 @@
+"""Finding the tuned schedule of a program."""
+
+import json
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.auto.default import Plan
+from tilewright.errors import Error
+from tilewright.schedule.schedule import Schedule
+from tilewright.schedule.trace import Trace
+from tilewright.tuner import records
+from tilewright.tuner.tasks import Task, hardware
+
+logger = logging.getLogger("tilewright.tune")
+
+
+@dataclass(frozen=True)
+class Recalled:
+    winners: Sequence[records.Record] = ()
+    trials: int = 0
+
+
+def recall(name: str, task: Callable[[], Task]) -> Recalled:
+    """`task` is made only if a function of that name has been tuned. Unreadable records never stop a kernel."""
+    try:
+        if not records.path().exists() or not (counts := records.counts(name, hardware())):
+            return Recalled()
+    except Error as error:
+        logger.warning("%s", error)
+        return Recalled()
+    key = task().key
+    try:
+        return Recalled(records.winners(name, hardware(), key), counts.get(key, 0))
+    except Error as error:
+        logger.warning("%s", error)
+        return Recalled()
+
+
+def replayed(task: Task, trace: Mapping[str, Any]) -> Schedule:
+    """A saved trace is data: each of its steps goes through its primitive's checks."""
+    schedule = Schedule(task.program)
+    schedule.replay(Trace.from_json(json.dumps(trace)), task.target.intrinsics)
+    return schedule
+
+
+def tuned_plan(task: Task, recalled: Recalled, is_usable: Callable[[Plan], bool]) -> Plan | None:
+    """From the fastest record that still replays."""
+    for record in recalled.winners:
+        try:
+            schedule = replayed(task, record.trace)
+        except Exception as error:  # an imported step may have arguments of any kind
+            logger.info("the tuning record %s of %s is skipped: %s", record.id, record.name, error)
+            continue
+        decisions = "; ".join(f"{name} = {value}" for name, value in record.decisions.items())
+        notes = (
+            f"This is the best of {recalled.trials} trials, at {record.confirmed:.2f} times the default's speed.",
+            f"It departs from the default in: {decisions}.",
+        )
+        if is_usable(plan := Plan(schedule.program, schedule.trace, notes)):
+            return plan
+    return None

@@ -1,0 +1,157 @@
+"""Evolutionary search over decisions, guided by the cost model."""
+
+import random
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from tilewright.auto.choices import Choice, Decisions, Features
+from tilewright.tuner.model import CostModel, Describer
+from tilewright.tuner.records import Record
+from tilewright.tuner.sketches import departures
+
+_POPULATION = 96
+_GENERATIONS = 4
+_PARENTS = 8
+_EXPLORATION = 0.15
+"""The share of the candidates that the model has no say in."""
+
+_SKETCH_SHARE = 3
+"""At most one in this many candidates tries a new sketch, of which most lose."""
+
+Identity = frozenset[tuple[str, object]]
+
+
+@dataclass(frozen=True)
+class Proposal:
+    decisions: Decisions
+    features: Features
+    is_new_sketch: bool
+
+
+class _Space:
+    """The candidates of one sketch."""
+
+    def __init__(self, structure: Decisions, choices: Sequence[Choice]) -> None:
+        self.structure, self.describe = structure, Describer(choices)
+        self.options = {name: values for c in choices if not c.structural for name, values in c.options.items()}
+        self.departures = [
+            {**structure, **change} for change in departures(choices) if not change.keys() <= structure.keys()
+        ]
+
+
+class Search:
+    """With `guided` off, it draws each candidate at random from the same sketches, for comparison."""
+
+    def __init__(self, seed: int, guided: bool = True) -> None:
+        self._random, self._guided = random.Random(seed), guided
+        self._spaces: dict[Identity, _Space] = {}
+        self._structural: set[str] = set()
+        self._seen: set[Identity] = set()
+        self._waiting: list[Decisions] = []
+
+    def _structure(self, decisions: Decisions) -> dict[str, int | str]:
+        return {name: value for name, value in decisions.items() if name in self._structural}
+
+    def _space(self, decisions: Decisions) -> _Space | None:
+        return self._spaces.get(frozenset(self._structure(decisions).items()))
+
+    def learn(self, decisions: Decisions, choices: Sequence[Choice]) -> None:
+        """Takes note of the sketch that some decisions have led to."""
+        self._structural.update(name for choice in choices if choice.structural for name in choice.options)
+        structure = self._structure(decisions)
+        self._spaces.setdefault(frozenset(structure.items()), _Space(structure, choices))
+
+    def start(self, tried: Iterable[Decisions], hints: Iterable[Decisions]) -> None:
+        """`hints` come first. They are what did well before, here or on similar programs."""
+        self._seen.update(frozenset(decisions.items()) for decisions in tried)
+        self._waiting = list(hints) if self._guided else []
+
+    def describe(self, decisions: Decisions) -> Features:
+        return (self._space(decisions) or self._spaces[frozenset()]).describe(decisions)
+
+    def _take(self, decisions: Decisions, chosen: list[Proposal]) -> None:
+        is_new = self._space(decisions) is None
+        if (identity := frozenset(decisions.items())) not in self._seen:
+            self._seen.add(identity)
+            chosen.append(Proposal(decisions, self.describe(decisions), is_new))
+
+    def unknown_sketches(self, records: Sequence[Record]) -> list[Decisions]:
+        """Those of the fastest earlier trials that this search has not met."""
+        structures = (
+            self._structure(record.decisions) for record in _fastest(records) if not self._space(record.decisions)
+        )
+        return [dict(identity) for identity in dict.fromkeys(frozenset(each.items()) for each in structures)]
+
+    def propose(self, count: int, records: Sequence[Record], relatives: Sequence[Record]) -> list[Proposal]:
+        """Fewer than `count` if little is left to try."""
+        chosen: list[Proposal] = []
+        while self._waiting and len(chosen) < count:
+            self._take(self._waiting.pop(0), chosen)
+        parents = [record.decisions for record in _fastest(records) if self._space(record.decisions)] or [{}]
+        sketches: list[Decisions] = [
+            d for p in ({}, *parents[:1]) if (space := self._space(p)) for d in space.departures
+        ]
+        limit = len(chosen) + max(count // _SKETCH_SHARE, 1)
+        for decisions in self._random.sample(sketches, len(sketches)):
+            if len(chosen) < min(limit, count):
+                self._take(decisions, chosen)
+        if self._guided:
+            wanted = count - sum(self._random.random() < _EXPLORATION for _ in range(count))
+            model = CostModel(records, relatives, self._random.getrandbits(30))
+            outcomes: set[tuple[str, object]] = set()
+            for decisions in self._evolved([*parents, {}], model):
+                # Near twins would teach nothing that one of them does not.
+                outcome = frozenset(
+                    (name, value) for name, value in decisions.items() if decisions.get(name) != parents[0].get(name)
+                )
+                if len(chosen) < wanted and outcome.isdisjoint(outcomes):
+                    before = len(chosen)
+                    self._take(decisions, chosen)
+                    outcomes.update(outcome if len(chosen) > before else ())
+        for _ in range(50 * count):
+            if len(chosen) < count:
+                self._take(self._mutated(self._random.choice(parents)) if self._guided else self._drawn(), chosen)
+        return chosen
+
+    def _evolved(self, parents: Sequence[Decisions], model: CostModel) -> list[Decisions]:
+        """Untried candidates, the most promising first."""
+        scores: dict[Identity, tuple[float, Decisions]] = {}
+        for _ in range(_GENERATIONS):
+            children = {frozenset(d.items()): d for d in (self._child(parents) for _ in range(_POPULATION))}
+            fresh = [decisions for identity, decisions in children.items() if identity not in scores]
+            predictions = list(model.predict(list(map(self.describe, fresh)))) if fresh else []
+            for decisions, score in zip(fresh, predictions, strict=True):
+                scores[frozenset(decisions.items())] = float(score) + self._random.gauss(0, 0.004), decisions
+            ranked = [decisions for _, decisions in sorted(scores.values(), key=lambda entry: -entry[0])]
+            parents = [*parents[:_PARENTS], *ranked[: _POPULATION // 6]]
+        return [decisions for decisions in ranked if frozenset(decisions.items()) not in self._seen]
+
+    def _child(self, parents: Sequence[Decisions]) -> Decisions:
+        first, second = self._random.choice(parents), self._random.choice(parents)
+        if self._random.random() < 0.2 and self._structure(first) == self._structure(second):
+            return {**first, **{name: value for name, value in second.items() if self._random.random() < 0.5}}
+        return self._mutated(first)
+
+    def _mutated(self, parent: Decisions) -> Decisions:
+        """With one knob turned, or left to its rule again. A size mostly moves to a neighbour."""
+        space, child = self._space(parent), dict(parent)
+        if space and space.options:
+            name = self._random.choice(list(space.options))
+            values = space.options[name]
+            if (old := child.pop(name, None)) is None or self._random.random() < 0.75:
+                if isinstance(old, int) and old in values and self._random.random() < 0.6:
+                    values = values[max(values.index(old) - 1, 0) : values.index(old) + 2]
+                child[name] = self._random.choice(values)
+        return child
+
+    def _drawn(self) -> Decisions:
+        space = self._random.choice(
+            [space for space in self._spaces.values() if space.options] or [self._spaces[frozenset()]]
+        )
+        drawn = {name: self._random.choice([None, *values]) for name, values in space.options.items()}
+        return {**space.structure, **{name: value for name, value in drawn.items() if value is not None}}
+
+
+def _fastest(records: Sequence[Record]) -> list[Record]:
+    timed = [record for record in records if record.speedup]
+    return sorted(timed, key=lambda record: -(record.confirmed or record.speedup or 0))[:_PARENTS]

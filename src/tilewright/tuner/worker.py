@@ -1,0 +1,109 @@
+"""A process that builds and times candidates, and that can be lost at the cost of one trial.
+
+It reads pickled (method, arguments) pairs from its parent, and answers each with its result or its exception.
+"""
+
+import hashlib
+import json
+import os
+import pickle
+import resource
+import shutil
+import signal
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.auto.choices import Choice, Decisions
+from tilewright.auto.default import Plan
+from tilewright.codegen.c.module import emit
+from tilewright.errors import Error
+from tilewright.runtime.binary import Binary, build_binary
+from tilewright.tuner.bench import Bench, Inputs, Timing
+from tilewright.tuner.recall import replayed
+from tilewright.tuner.sketches import complete
+from tilewright.tuner.tasks import Task
+
+
+@dataclass(frozen=True)
+class Candidate:
+    decisions: Decisions | None
+    """None if `start` is the whole schedule."""
+    start: Mapping[str, Any] | None = None
+    """A saved trace that comes before the rules."""
+    explores: bool = False
+    """Whether its choices are wanted."""
+
+
+@dataclass(frozen=True)
+class Built:
+    trace: Mapping[str, Any]
+    choices: tuple[Choice, ...]
+    code: str
+    binary: Binary | None
+    """None if the code is one of those that are known."""
+
+
+class Worker:
+    def __init__(self) -> None:
+        self._tasks: dict[str, Task] = {}
+        self._benches: dict[str, Bench] = {}
+
+    def learn(self, name: str, task: Task) -> None:
+        self._tasks[name] = task
+
+    def build(self, name: str, candidate: Candidate, known: frozenset[str]) -> Built:
+        task = self._tasks[name]
+        if candidate.decisions is None:
+            schedule = replayed(task, candidate.start or {})
+            plan = Plan(schedule.program, schedule.trace, ())
+        else:
+            plan = complete(task, candidate.start, candidate.decisions, candidate.explores)
+        module = emit(plan.program, task.target, task.frozen)
+        code = hashlib.sha256(module.source.encode()).hexdigest()[:16]
+        binary = None if code in known else build_binary(module)
+        return Built(json.loads(plan.trace.to_json()), plan.choices * candidate.explores, code, binary)
+
+    def prepare(self, name: str, inputs: Inputs, default: Binary) -> float:
+        self._benches[name] = Bench(self._tasks[name], inputs, default)
+        return self._benches[name].seconds
+
+    def measure(self, name: str, binaries: Sequence[Binary], seconds: float, best: float | None) -> list[Timing]:
+        return self._benches[name].measure(binaries, seconds, best)
+
+
+def _outlive_no_parent(parent: int, folder: str) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    shutil.rmtree(folder, ignore_errors=True)
+    os.killpg(0, signal.SIGKILL)
+
+
+def main(parent: int, memory: int) -> None:
+    if sys.platform == "linux":
+        hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+        resource.setrlimit(resource.RLIMIT_DATA, (memory if hard < 0 else min(memory, hard), hard))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    (watch := threading.Thread(target=_outlive_no_parent, args=(parent, os.environ["TMPDIR"]), daemon=True)).start()
+    worker, answers = Worker(), os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    while True:
+        try:
+            method, arguments = pickle.load(sys.stdin.buffer)
+        except (EOFError, pickle.UnpicklingError):
+            return watch.join()
+        try:
+            answer = getattr(worker, method)(*arguments)
+        except Error as error:
+            answer = Error(str(error))
+        except Exception:
+            answer = RuntimeError(traceback.format_exc(-3))
+        try:
+            pickle.dump(answer, answers)
+            answers.flush()
+        except BrokenPipeError:
+            return watch.join()
