@@ -1,5 +1,11 @@
+import inspect
+import sys
+
+import numpy as np
 from typer.testing import CliRunner
 
+import tilewright as tw
+from benchmarks import kernels
 from tilewright.cli.main import app
 
 
@@ -24,3 +30,26 @@ def test_a_refusal_is_a_message(monkeypatch):
 
 def test_the_version():
     assert run("--version").output.startswith("tilewright 0.")
+
+
+def test_tune_and_records(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    (file := tmp_path / "my kernels.py").write_text(inspect.getsource(kernels.matmul))
+    np.save(tmp_path / "b.npy", np.ones((8, 20), np.float32))
+    call = f"3 * matmul(float32[9, 8], {str(tmp_path / 'b.npy')!r}, float32[9, 20])"
+
+    def output(*words, status=0):
+        result = run(*map(str, words))
+        assert result.exit_code == status, result.output
+        return result.output
+
+    assert "C.tile: outer_add_float32" in output("tune", file, call, "--sketches")
+    assert "matmul: 3 trials" in output("tune", file, call, "--trials", 3, "--freeze", "B")
+    output("cache", "--clear")
+    assert "exported 3 records" in output("records", "--export", tmp_path / "out.jsonl")
+    assert "3 trials" in output("records", "--import", tmp_path / "out.jsonl")
+    frozen = tw.jit(kernels.matmul).freeze(B=np.zeros((8, 20), np.float32))
+    assert frozen.compile(tw.Tensor((9, 8)), tw.Tensor((9, 20))).report.trials == 3
+    assert "no function gemm" in output("tune", file, "gemm()", status=1)
+    assert "cannot read the argument print(1)" in output("tune", file, "matmul(print(1), 2, 3)", status=1)
+    assert "no parameter" in output("tune", file, call, "--freeze", "Z", status=1)

@@ -21,7 +21,7 @@ def builds(monkeypatch):
     """The sources that the C compiler is given."""
     sources, build = [], Compiler.build
     monkeypatch.setattr(
-        Compiler, "build", lambda self, source, flags: sources.append(source) or build(self, source, flags)
+        Compiler, "build", lambda self, source, *rest: sources.append(source) or build(self, source, *rest)
     )
     return sources
 

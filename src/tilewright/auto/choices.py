@@ -20,7 +20,10 @@ class Choice:
     structural: bool = False
     """Whether turning them leads to other choices, and so to another sketch."""
     describe: Callable[[Decisions], Features] | None = None
-    """From the values of some knobs to what a cost model should know of the outcome. `cycles` is its own estimate."""
+    """From the values of its knobs to what a cost model should know. `cycles` is its own estimate.
+
+    Values with the same features have the same outcome.
+    """
 
     @property
     def options(self) -> dict[str, tuple[Value, ...]]:

@@ -35,10 +35,13 @@ class Blocking:
 
 
 @dataclass(frozen=True)
-class _Input:
+class Input:
     wide: bool
     tall: bool
     once: bool
+    packed: bool
+    can_stay: bool
+    frozen: bool
     itemsize: int
     elements: int
     """In one iteration of the batch."""
@@ -75,7 +78,7 @@ class Estimate:
         )
         """The bytes that one call reads along the columns, and of its other inputs."""
 
-    def _input(self, planner: Planner, tile: Tile, feed: Feed) -> _Input:
+    def _input(self, planner: Planner, tile: Tile, feed: Feed) -> Input:
         use, elements = feed.use, self.calls * self.thickness
         elements *= (self.tall * self.rows if feed.tall else 1) * (self.wide * self.columns if feed.wide else 1)
         if feed.wide and self.thickness == 1:
@@ -84,7 +87,17 @@ class Estimate:
             is_fast = not feed.wide and self.thickness > 1 and streams(planner, tile, use)
         packing = (2 / planner.target.lanes(use.access.dtype) if is_fast else 1) / (self.batch if feed.once else 1)
         packing *= feed.packed and not feed.frozen
-        return _Input(feed.wide, feed.tall, feed.once, use.access.dtype.itemsize, elements, packing)
+        return Input(
+            feed.wide,
+            feed.tall,
+            feed.once,
+            feed.packed,
+            feed.can_stay,
+            feed.frozen,
+            use.access.dtype.itemsize,
+            elements,
+            packing,
+        )
 
     def _movement(self, passes: int, across: int, down: int) -> tuple[float, int]:
         """The cycles of packing, and the bytes from beyond the second level cache."""
@@ -173,6 +186,9 @@ class Estimate:
             "results": self.result_bytes / (across * down) / self.caches[1],
             "packing": self.batch * packing / instances,
             "traffic": self.batch * far / instances,
+            "across": across,
+            "down": down,
+            "parallel": blocking.parallel,
             "tasks": tasks / self.threads,
             "imbalance": divided(tasks, self.threads) * self.threads / tasks,
         }

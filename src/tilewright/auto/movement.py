@@ -106,6 +106,7 @@ def _prefetch(planner: Planner, load: Load, loops: Sequence[str]) -> None:
     itemsize, room = load.dtype.itemsize, planner.target.caches[1]
     extents = [planner.extent(*planner.loop(name).node.axes) for name in loops]
     is_large = math.prod(map(planner.number, load.buffer.shape)) * itemsize > room
+    is_large &= not planner.runs_once(load)
     if load.buffer not in planner.program.arguments or not is_large or math.prod(extents) * itemsize < room // 32:
         return
     run = 1

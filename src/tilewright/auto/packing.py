@@ -10,15 +10,12 @@ from tilewright.auto.feeds import Feed, Tile, streams
 from tilewright.auto.mappings import Use
 from tilewright.auto.movement import schedule_copy
 from tilewright.auto.planner import Planner
-from tilewright.auto.tiling import Tiling
+from tilewright.auto.tiling import Tiling, unrolling
 from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import coordinate
 from tilewright.ir.notation import index_text
 from tilewright.ir.stmt import read_by, written_by
 from tilewright.ir.substitute import behind
-
-_MAX_UNROLLED = 9
-"""Innermost reducing loops are unrolled up to this many steps."""
 
 _TASKS_PER_THREAD = 4
 _MAX_REPEATS = 1.4
@@ -86,6 +83,7 @@ def run_in_tiles(planner: Planner, block: str, names: Sequence[str], tiling: Til
         schedule_copy(planner, name)
     if tiling.blocking.parallel and loops.tasks:
         s.parallel(s.fuse(*loops.tasks) if len(loops.tasks) > 1 else loops.tasks[0])
+    planner.serial.update(loops.tasks[:1] * (tiling.settings.get("threads") == "serial"))
     planner.notes.append(_note(block, tiling))
 
 
@@ -192,15 +190,9 @@ def _finish_tile(planner: Planner, block: str, tile: Tile, loops: _Loops, is_par
 
 
 def _unroll_steps(planner: Planner, tiling: Tiling, steps: Sequence[str]) -> None:
-    s, count = planner.schedule, math.prod(run.size for run in tiling.tile.steps)
-    limit = int(tiling.settings.get("unroll", _MAX_UNROLLED))
-    for name in reversed(steps):
-        extent = planner.loop(name).node.axes[0].extent.constant
-        if not extent or (count := count * extent) > limit:
-            factor = int(tiling.settings.get("unrolled steps", 1))
-            if name == steps[-1] and factor > 1 and extent and extent % factor == 0:
-                s.unroll(s.split(name, factor)[1])
-            return
+    s, extents = planner.schedule, [planner.loop(name).node.axes[0].extent.constant for name in steps]
+    whole, factor = unrolling(extents, math.prod(run.size for run in tiling.tile.steps), tiling.settings)
+    for name in s.split(steps[-1], factor)[1:] if factor > 1 else steps[len(steps) - whole :]:
         s.unroll(name)
 
 
@@ -218,6 +210,6 @@ def _note(block: str, tiling: Tiling) -> str:
     )
     kind = tile.member.make().name if tile.member.make else "its own loops"
     return (
-        f"{block} runs on {tile.rows.size} x {tile.columns.size} tiles of {kind}, with rows over {rows}, "
+        f"{block} runs on {tile.rows.size} x {tile.columns.size} register tiles of {kind}, with rows over {rows}, "
         f"columns over {columns} and the reduction over {steps}. {', and '.join(map(handling, tile.feeds))}."
     )

@@ -15,7 +15,7 @@ from tilewright.ir.index import ZERO, Index, evaluate, has_data, index
 from tilewright.ir.node import Node, find
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Block, Loop, Stmt, Store, bodies
+from tilewright.ir.stmt import Axis, Block, Loop, Stmt, Store, bodies, read_by, written_by
 from tilewright.ir.substitute import substitute
 from tilewright.schedule.handles import find_block, find_loop
 from tilewright.schedule.schedule import Schedule
@@ -52,6 +52,8 @@ class Planner:
 
     strips: set[str] = field(default_factory=set)
     """Those of them that count strips of rows, all of which use the same packed operands."""
+    serial: set[str] = field(default_factory=set)
+    """The loops in which it is decided that there are no threads."""
     _offsets: dict[Load, Index] = field(default_factory=dict)
 
     @property
@@ -68,7 +70,7 @@ class Planner:
     def attempt(self) -> Iterator[Attempt]:
         """If a primitive refuses, all that was done inside is undone."""
         schedule, outcome = dict(vars(self.schedule)), Attempt()
-        before = {name: copy(getattr(self, name)) for name in ("choices", "notes", "finished", "tiles", "strips")}
+        before = {name: copy(getattr(self, name)) for name in ("choices", "notes", "finished", "tiles", "strips", "serial")}
         try:
             yield outcome
         except ScheduleError as error:
@@ -88,6 +90,10 @@ class Planner:
 
     def agrees(self, name: str, knob: str, default: bool, structural: bool = False) -> bool:
         return self.pick(name, knob, "yes" if default else "no", ("yes", "no"), structural) == "yes"
+
+    def runs_once(self, node: Node) -> bool:
+        """Whether it reads only frozen arrays, so that it runs just when the kernel is loaded."""
+        return bool(self.frozen) and bool(inputs := read_by(node) - written_by(node)) and inputs <= self.frozen
 
     def is_open(self, site: Site[Stmt]) -> bool:
         """Whether no rule has dealt with a block under the site."""

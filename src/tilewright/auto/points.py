@@ -40,7 +40,10 @@ def shape_points(planner: Planner) -> None:
     leaves = [site for site in sites(planner.program, Block) if not site.below(Loop) and site.loops]
     for site in sorted(leaves, key=lambda site: -len(site.loops)):
         if site.node.name not in planner.finished and not _is_minor(planner, planner.block(site.node.name)):
+            count = len(planner.choices)
             _shape(planner, site.node.name)
+            if planner.runs_once(site.node):
+                del planner.choices[count:]
 
 
 def _is_minor(planner: Planner, site: Site[Block]) -> bool:

@@ -27,9 +27,16 @@ def share_loops(planner: Planner) -> None:
 def _visit(planner: Planner, site: Site[Stmt]) -> None:
     node = site.node
     demanded = planner.options.tiles.is_demanded and isinstance(node, Loop) and node.name in planner.tiles
+    if isinstance(node, Loop) and node.name in planner.serial:
+        return
     work = planner.work(site)
     pays = demanded or work >= 4 * FORK_CYCLES
-    if isinstance(node, Loop) and node.kind != "parallel" and FORK_CYCLES / 4 < work < 100 * FORK_CYCLES:
+    if (
+        isinstance(node, Loop)
+        and node.kind != "parallel"
+        and FORK_CYCLES / 4 < work < 100 * FORK_CYCLES
+        and not planner.runs_once(node)
+    ):
         pays = planner.agrees(node.name, "parallel", pays)
     if not pays or (isinstance(node, Loop) and node.kind == "parallel"):
         return

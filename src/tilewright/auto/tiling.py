@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping as Table
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from tilewright.auto.choices import Choice, Decisions, Features, Value, sizes_up_to
-from tilewright.auto.estimates import Blocking, Estimate, divided
+from tilewright.auto.estimates import Blocking, Estimate, Input, divided
 from tilewright.auto.feeds import Feed, Tile, tile_of
 from tilewright.auto.mappings import Mapping
 from tilewright.auto.planner import Planner
@@ -18,6 +19,8 @@ _TILES = 12
 
 _SEARCHED = 3
 _HOPELESS = 1.5
+_MAX_UNROLLED = 9
+"""Innermost reducing loops are unrolled up to this many steps."""
 
 SETTINGS: dict[str, tuple[Value, ...]] = {
     "tile order": ("rows inside",),
@@ -87,16 +90,24 @@ def best_tilings(planner: Planner, block: str, mappings: Sequence[Mapping], thre
     }
     if not (values := planner.choose(Choice(block, knobs | SETTINGS, describe=_Outcomes(tiles, first)))):
         return [Tiling(tile, blocking, {}) for tile, _, blocking in ranked]
-    feeds = tuple(_fed(feed, values.get("wide inputs" if feed.wide else "narrow inputs")) for feed in tile.feeds)
+    feeds = tuple(replace(feed, **_handling(feed, values)) for feed in tile.feeds)
     return [Tiling(replace(tile, feeds=feeds), _decided(estimate, blocking, values), values)]
 
 
-def _fed(feed: Feed, how: Value | None) -> Feed:
-    if how is None or feed.frozen:
-        return feed
-    return replace(
-        feed, packed=how != "in place" or not feed.can_stay, once=how == "once" and not (feed.tall and feed.wide)
-    )
+def _handling(feed: Feed | Input, values: Decisions) -> dict[str, Any]:
+    how = None if feed.frozen else values.get("wide inputs" if feed.wide else "narrow inputs")
+    packed = feed.packed if how is None else how != "in place" or not feed.can_stay
+    once = feed.once if how is None else how == "once" and not (feed.tall and feed.wide)
+    return {"packed": packed, "once": once and packed}
+
+
+def unrolling(steps: Sequence[int | None], thickness: int, settings: Decisions) -> tuple[int, int]:
+    """How many of the innermost steps are unrolled whole; or if none is, by what factor the last one is."""
+    count, limit, factor = thickness, int(settings.get("unroll", _MAX_UNROLLED)), int(settings.get("unrolled steps", 1))
+    for whole, extent in enumerate(reversed(steps)):
+        if not extent or (count := count * extent) > limit:
+            return whole, factor if not whole and extent and extent % factor == 0 else 1
+    return len(steps), 1
 
 
 def _decided(estimate: Estimate, blocking: Blocking, values: Decisions) -> Blocking:
@@ -132,4 +143,15 @@ class _Outcomes:
 
     def __call__(self, values: Decisions) -> Features:
         estimate, blocking = self.tiles[str(values.get("tile", self.first))]
-        return estimate.features(_decided(estimate, blocking, values))
+        blocking = _decided(estimate, blocking, values)
+        features = dict(estimate.features(blocking))
+        whole, factor = unrolling([blocking.depth, *estimate.steps[blocking.cut + 1 :]], estimate.thickness, values)
+        for n, each in enumerate(estimate.inputs):
+            features |= {f"input {n} {name}": flag for name, flag in _handling(each, values).items()}
+        return features | {
+            "tile": list(self.tiles).index(str(values.get("tile", self.first))),
+            "whole steps": whole,
+            "unrolled steps": factor,
+            "rows inside": "tile order" in values and min(blocking.row_tiles, blocking.column_tiles) > 1,
+            "rows outside": "task order" in values and min(features["across"], features["down"]) > 1,
+        }

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from tilewright.ir.accesses import Access, Context, accesses_of, block_context, inner_contexts, program_context
 from tilewright.ir.buffer import Buffer
@@ -101,8 +101,16 @@ def top_sites(program: Program) -> list[Site[Stmt]]:
     return [Site(program, node, None, 0, position) for position, node in enumerate(program.body)]
 
 
+_recent: dict[int, tuple[Program, list[Site[Stmt]]]] = {}
+
+
 def sites(program: Program, kind: type[T], test: Callable[[T], bool] | None = None) -> list[Site[T]]:
-    return [site for top in top_sites(program) for site in top.below(kind) if test is None or test(site.node)]
+    """A step searches its program several times, so the latest programs' sites are kept with what they know."""
+    if (found := _recent.get(id(program))) is None:
+        if len(_recent) >= 8:
+            _recent.clear()
+        found = _recent[id(program)] = program, [site for top in top_sites(program) for site in top.below(Stmt)]
+    return [cast(Site[T], s) for s in found[1] if isinstance(s.node, kind) and (test is None or test(s.node))]
 
 
 def without_temporary(program: Program, name: str) -> Program:

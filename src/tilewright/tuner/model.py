@@ -38,6 +38,7 @@ class Describer:
     def __init__(self, choices: Sequence[Choice]) -> None:
         self._choices = choices
         self._known: dict[tuple[object, ...], Features] = {}
+        self.covered = {name for choice in choices if choice.describe for name in choice.options}
         self._cycles = self._estimate(self._outcomes({}))
 
     def _outcomes(self, decisions: Decisions) -> dict[str, float]:
@@ -56,7 +57,7 @@ class Describer:
     def __call__(self, decisions: Decisions) -> dict[str, float]:
         features = self._outcomes(decisions)
         features["estimate"] = math.log(self._cycles / self._estimate(features)) - _DEPARTURE * len(decisions)
-        for name, value in decisions.items():
+        for name, value in ((name, value) for name, value in decisions.items() if name not in self.covered):
             features[name] = value + 1 if isinstance(value, int) else zlib.crc32(value.encode()) % 997 + 1
         return features
 

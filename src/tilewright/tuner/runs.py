@@ -119,6 +119,9 @@ class Run:
             if proposal.is_new_sketch and trial.built and (trial.timing.outcome != "same" or revisited):
                 self._search.learn(proposal.decisions, (*self._user.choices(proposal.decisions), *trial.built.choices))
                 proposal = replace(proposal, features=self._search.describe(proposal.decisions))
+            if trial.timing.outcome == "same" and trial.built:
+                twin = next((r.decisions for r in self.records if r.code == trial.built.code), proposal.decisions)
+                self._search.note_twins(proposal.decisions, twin)
             if trial.timing.outcome not in ("same", "refused") and len(self.history) < before + count:
                 self._store(proposal, trial)
                 progress()

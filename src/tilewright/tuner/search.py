@@ -63,17 +63,24 @@ class Search:
 
     def start(self, tried: Iterable[Decisions], hints: Iterable[Decisions]) -> None:
         """`hints` come first. They are what did well before, here or on similar programs."""
-        self._seen.update(frozenset(decisions.items()) for decisions in tried)
+        self._seen.update(_identity(self.describe(decisions)) for decisions in tried)
         self._waiting = list(hints) if self._guided else []
 
     def describe(self, decisions: Decisions) -> Features:
         return (self._space(decisions) or self._spaces[frozenset()]).describe(decisions)
 
     def _take(self, decisions: Decisions, chosen: list[Proposal]) -> None:
-        is_new = self._space(decisions) is None
-        if (identity := frozenset(decisions.items())) not in self._seen:
+        if (identity := _identity(features := self.describe(decisions))) not in self._seen:
             self._seen.add(identity)
-            chosen.append(Proposal(decisions, self.describe(decisions), is_new))
+            chosen.append(Proposal(decisions, features, self._space(decisions) is None))
+
+    def note_twins(self, decisions: Decisions, twin: Decisions) -> None:
+        """Drops an option that has turned out to change nothing."""
+        changed = [(name, value) for name, value in decisions.items() if twin.get(name) != value]
+        if len(changed) == 1 and (space := self._space(decisions)) and changed[0][0] not in space.describe.covered:
+            name, value = changed[0]
+            space.options[name] = tuple(other for other in space.options.get(name, ()) if other != value)
+            space.options = {name: values for name, values in space.options.items() if values}
 
     def unknown_sketches(self, records: Sequence[Record]) -> list[Decisions]:
         """Those of the fastest earlier trials that this search has not met."""
@@ -114,17 +121,16 @@ class Search:
         return chosen
 
     def _evolved(self, parents: Sequence[Decisions], model: CostModel) -> list[Decisions]:
-        """Untried candidates, the most promising first."""
+        """The most promising first."""
         scores: dict[Identity, tuple[float, Decisions]] = {}
         for _ in range(_GENERATIONS):
-            children = {frozenset(d.items()): d for d in (self._child(parents) for _ in range(_POPULATION))}
-            fresh = [decisions for identity, decisions in children.items() if identity not in scores]
-            predictions = list(model.predict(list(map(self.describe, fresh)))) if fresh else []
-            for decisions, score in zip(fresh, predictions, strict=True):
-                scores[frozenset(decisions.items())] = float(score) + self._random.gauss(0, 0.004), decisions
+            children = sorted((self._child(parents) for _ in range(_POPULATION)), key=len)
+            features = list(map(self.describe, children))
+            for decisions, own, score in zip(children, features, model.predict(features), strict=True):
+                scores.setdefault(_identity(own), (float(score) + self._random.gauss(0, 0.004), decisions))
             ranked = [decisions for _, decisions in sorted(scores.values(), key=lambda entry: -entry[0])]
             parents = [*parents[:_PARENTS], *ranked[: _POPULATION // 6]]
-        return [decisions for decisions in ranked if frozenset(decisions.items()) not in self._seen]
+        return ranked
 
     def _child(self, parents: Sequence[Decisions]) -> Decisions:
         first, second = self._random.choice(parents), self._random.choice(parents)
@@ -150,6 +156,11 @@ class Search:
         )
         drawn = {name: self._random.choice([None, *values]) for name, values in space.options.items()}
         return {**space.structure, **{name: value for name, value in drawn.items() if value is not None}}
+
+
+def _identity(features: Features) -> Identity:
+    """Decisions that differ often come to the same, as two sizes do that both cover a loop."""
+    return frozenset(item for item in features.items() if item[0] != "estimate")
 
 
 def _fastest(records: Sequence[Record]) -> list[Record]:

@@ -3,6 +3,7 @@
 It reads pickled (method, arguments) pairs from its parent, and answers each with its result or its exception.
 """
 
+import gc
 import hashlib
 import json
 import os
@@ -89,6 +90,8 @@ def main(parent: int, memory: int) -> None:
         resource.setrlimit(resource.RLIMIT_DATA, (memory if hard < 0 else min(memory, hard), hard))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     (watch := threading.Thread(target=_outlive_no_parent, args=(parent, os.environ["TMPDIR"]), daemon=True)).start()
+    gc.freeze()
+    gc.set_threshold(100_000)  # the IR has no cycles
     worker, answers = Worker(), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     while True:

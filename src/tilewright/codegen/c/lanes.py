@@ -114,7 +114,7 @@ class Lanes:
             self._assign(self.private[store.buffer.name], dtype, values)
             return
         if dtype == BOOL:
-            values = [vectors.convert(f"-{part}", self.mask_dtype, BOOL) for part in values]
+            values = [vectors.convert(f"(-{part})", self.mask_dtype, BOOL) for part in values]
         stored = replace(self, mask_dtype=BOOL) if dtype == BOOL else self
         if len(values) > 1 or not self._is_dense(store.target):
             values = stored.named(values, dtype)
@@ -257,7 +257,7 @@ class Lanes:
             parts = [vectors.masked_load(dtype, writer.pointer(at), m) for at, m in zip(firsts, masks, strict=True)]
         else:
             parts = [writer.vector(first, vectors.lanes) for first in firsts]
-        return [f"-{vectors.convert(part, BOOL, self.mask_dtype)}" for part in parts] if dtype == BOOL else parts
+        return [f"(-{vectors.convert(part, BOOL, self.mask_dtype)})" for part in parts] if dtype == BOOL else parts
 
     def _prefetch(self, element: Load) -> None:
         """Once for each cache line, as far as the position in the loop tells."""

@@ -12,7 +12,6 @@ from tilewright.ir.dtypes import (
     BOOL,
     FLOAT16,
     FLOAT32,
-    FLOAT64,
     DType,
     is_bfloat16,
     is_float,
@@ -127,7 +126,11 @@ class ScalarPrinter:
         if source == target:
             return text
         if is_storage_only(target):
-            single = f"{helper('tw_round_to_odd')}({bare(text)})" if (source, target) == (FLOAT64, FLOAT16) else text
+            if source.kind in "iu" and source.itemsize == 8:  # what a double would drop must still break a tie
+                sticky = "(uint64_t)(tw_i >> 53) + 1 > 1 && tw_i & 4095 ? tw_i >> 12 << 12 | 2048 : tw_i"
+                text = f"({{ {c_type(source)} tw_i = {bare(text)}; {sticky}; }})"
+            is_wide = source.itemsize >= 4 and source != FLOAT32
+            single = f"{helper('tw_round_to_odd')}({bare(text)})" if is_wide else text
             return f"{helper('tw_to_bf16' if is_bfloat16(target) else 'tw_to_f16')}({bare(single)})"
         if target == BOOL:
             return f"({text} != 0)"
