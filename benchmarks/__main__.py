@@ -6,7 +6,7 @@ import statistics
 import sys
 from functools import partial
 
-from benchmarks import latency, polybench
+from benchmarks import latency, polybench, tuning
 from benchmarks.cases import SUITES
 from benchmarks.race import OURS, race
 
@@ -38,9 +38,10 @@ def run_latency(_):
 
 
 def main():
-    known = [*SUITES, "polybench", "latency"]
+    usual = [*SUITES, "polybench", "latency", "tuning"]
+    known = [*usual, "tvm"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(known)} (default: all)")
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(known)} (default: all but tvm)")
     parser.add_argument("--only", nargs="+", metavar="WORD", help="the cases whose names contain one of these")
     options = parser.parse_args()
     if unknown := set(options.suites).difference(known):
@@ -52,8 +53,10 @@ def main():
     runners = {suite: partial(run_suite, suite) for suite in SUITES} | {
         "polybench": polybench.run_suite,
         "latency": run_latency,
+        "tuning": tuning.run_suite,
+        "tvm": tuning.run_beside_tvm,
     }
-    met = [runners[suite](options.only) for suite in options.suites or known]
+    met = [runners[suite](options.only) for suite in options.suites or usual]
     return not all(met)
 
 

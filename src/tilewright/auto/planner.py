@@ -70,7 +70,9 @@ class Planner:
     def attempt(self) -> Iterator[Attempt]:
         """If a primitive refuses, all that was done inside is undone."""
         schedule, outcome = dict(vars(self.schedule)), Attempt()
-        before = {name: copy(getattr(self, name)) for name in ("choices", "notes", "finished", "tiles", "strips", "serial")}
+        before = {
+            name: copy(getattr(self, name)) for name in ("choices", "notes", "finished", "tiles", "strips", "serial")
+        }
         try:
             yield outcome
         except ScheduleError as error:
