@@ -13,6 +13,7 @@ import time
 import numpy as np
 import tvm
 from tvm import te
+from tvm.ir.utils import derived_object
 from tvm.s_tir import meta_schedule
 
 
@@ -36,7 +37,7 @@ def tuned(function, target, seconds):
     """MetaSchedule counts trials, not seconds. It gets no more candidates once the time is up."""
     deadline = time.monotonic() + seconds
 
-    @meta_schedule.derived_object
+    @derived_object
     class Timed(meta_schedule.search_strategy.PySearchStrategy):
         def __init__(self, inner):
             self.inner = inner

@@ -51,7 +51,8 @@ def assert_same(got, expected, exact=False):
         np.testing.assert_array_equal(got, expected)
         return
     tolerance = 0 if exact else {2: 2e-2, 4: 1e-4, 8: 1e-11}[expected.itemsize]
-    got, expected = got.astype(np.float64), expected.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        got, expected = got.astype(np.float64), expected.astype(np.float64)
     scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
     np.testing.assert_allclose(got, expected, rtol=0, atol=tolerance * scale)
 

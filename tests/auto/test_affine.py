@@ -176,7 +176,7 @@ def tiny_machine(monkeypatch):
     monkeypatch.setattr("tilewright.targets.host._caches", lambda: (256, 1024, 4096))
     for module in "plans", "bands", "splitting":
         monkeypatch.setattr(f"tilewright.auto.{module}.WORTHWHILE_CYCLES", 0)
-    for module in "bands", "threads", "tiling", "movement":
+    for module in "bands", "threads", "estimates", "movement":
         monkeypatch.setattr(f"tilewright.auto.{module}.FORK_CYCLES", 0.01)
 
 

@@ -20,6 +20,8 @@ from oracle import check, floats, same
 
 ROOT = Path(__file__).parents[2]
 FOREVER = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background inherits that it is ignored
 import tilewright as tw
 from benchmarks.kernels import matmul
 tw.tune(matmul, tw.Tensor((50, 40)), tw.Tensor((40, 60)), tw.Tensor((50, 60)), trials={trials}, seed={seed})
@@ -82,7 +84,10 @@ def test_a_stopped_run_loses_nothing_and_the_next_one_goes_on():
         while len(records.everything()) < count + 3 and time.monotonic() < end:
             time.sleep(0.2)
         process.send_signal(stop)
-        assert process.wait() != 0
+        try:
+            assert process.wait(60) != 0
+        finally:
+            process.kill()
     count, (function, *args) = len(records.everything()), product()
     assert same(function, *args).report.trials == count >= 6
     assert tw.tune(function, *args, trials=4).report.trials == count + 4

@@ -131,7 +131,8 @@ class Run:
     def challengers(self, margin: float) -> list[Record]:
         """The fastest that have been timed only once, if they seem to beat the champion by a margin."""
         timed = (r for r in self.records if r.outcome == "measured" and r.decisions and r.id not in self._judged)
-        fast = [record for record in timed if (record.speedup or 0) > self.speedup * margin]
+        bar = self.speedup * margin
+        fast = [record for record in timed if (record.speedup or 0) > bar]
         return sorted(fast, key=lambda record: -(record.speedup or 0))[:_FINALISTS]
 
     def judge(self, finalists: Sequence[Record], together: float, seconds: float) -> None:
