@@ -159,6 +159,23 @@ def widening_matmul(A, B, C):
             C[i, j] += C.dtype.type(A[i, k]) * C.dtype.type(B[k, j])
 
 
+def half_matmul(A, B, C):
+    """All three are of 16 bits, and the sum is of 32."""
+    for i, j in np.ndindex(C.shape):
+        C[i, j] = sum(np.float32(A[i, k]) * np.float32(B[k, j]) for k in range(len(B)))
+
+
+def half_convolution(X, W, Y):
+    """The same for images with their channels last, which keep their size."""
+    for n, y, x, out in np.ndindex(Y.shape):
+        total = np.float32(0)
+        for dy, dx, channel in np.ndindex(W.shape[:3]):
+            row, column = y + dy - len(W) // 2, x + dx - len(W) // 2
+            pixel = X[n, row, column, channel] if 0 <= row < X.shape[1] and 0 <= column < X.shape[2] else 0
+            total += np.float32(pixel) * np.float32(W[dy, dx, channel, out])
+        Y[n, y, x, out] = total
+
+
 def dense_gelu(A, B, bias, C):
     for i, j in np.ndindex(C.shape):
         x = bias[j] + sum(A[i, k] * B[k, j] for k in range(len(B)))

@@ -340,6 +340,15 @@ class StepDrawer:
     def step_decompose_reduction(self, s, choose):
         s.decompose_reduction(self.name, self.at)
 
+    def step_compose_reduction(self, s, choose):
+        if self.block.node.init and choose([0, 1]):
+            s.decompose_reduction(self.name, self.at)
+        s.compose_reduction(self.name)
+
+    def step_pipeline(self, s, choose):
+        s.reindex(self.name, self.read, at=self.at)
+        s.pipeline(self.at or self.loop, choose([1, 2, 3]))
+
     def step_rfactor(self, s, choose):
         s.rfactor(self.loop, self.name)
 

@@ -51,23 +51,23 @@ def _enumerate(box: Mapping[str, range], conditions: Sequence[Expr]) -> int:
         rest = {other: values for other, values in box.items() if other != name}
         return sum(_count(rest, conjuncts(*(substitute(c, {name: index(n)}) for c in conditions))) for n in box[name])
     grid = dict(zip(box, np.ix_(*(np.arange(values.start, values.stop) for values in box.values())), strict=True))
-    holds = reduce(np.logical_and, (_on_grid(condition, grid) for condition in conditions))
+    holds = reduce(np.logical_and, (on_grid(condition, grid) for condition in conditions))
     return int(np.count_nonzero(np.broadcast_to(holds, [len(values) for values in box.values()])))
 
 
-def _on_grid(expr: Expr, grid: Mapping[str, Any]) -> Any:
+def on_grid(expr: Expr, grid: Mapping[str, Any]) -> Any:
     match expr:
         case Index(terms, offset):
             forms = {"//": np.floor_divide, "%": np.remainder, "min": np.minimum, "max": np.maximum}
             return offset + sum(
                 factor
-                * (grid[a] if isinstance(a, str) else reduce(forms[a.form], (_on_grid(n, grid) for n in a.operands)))
+                * (grid[a] if isinstance(a, str) else reduce(forms[a.form], (on_grid(n, grid) for n in a.operands)))
                 for a, factor in terms
             )
         case Constraint(value, equality):
-            return _on_grid(value, grid) == 0 if equality else _on_grid(value, grid) >= 0
+            return on_grid(value, grid) == 0 if equality else on_grid(value, grid) >= 0
         case Junction(word, operands):
-            return reduce(np.logical_and if word == "and" else np.logical_or, (_on_grid(n, grid) for n in operands))
+            return reduce(np.logical_and if word == "and" else np.logical_or, (on_grid(n, grid) for n in operands))
         case Op("not", (operand,)):
-            return np.logical_not(_on_grid(operand, grid))
+            return np.logical_not(on_grid(operand, grid))
     return expr == Const(True, expr.dtype)

@@ -34,16 +34,16 @@ def first_use(read: Access, writes: Sequence[Access], sizes: dict[str, Index], d
     Sizes that `sizes` gives no value are left open.
     """
     needed = [substitute(condition, sizes) for condition in read.context.constraints]
-    covers = [[substitute(condition, sizes) for condition in _cover(read, write, depth)] for write in writes]
+    covers = [[substitute(condition, sizes) for condition in cover(read, write, depth)] for write in writes]
     guesses = [
-        substitute(conjunction(_guess(cover, write, read)), sizes) for cover, write in zip(covers, writes, strict=True)
+        substitute(conjunction(_guess(own, write, read)), sizes) for own, write in zip(covers, writes, strict=True)
     ]
     if solve([*needed, *(negation(guess) for guess in guesses if is_affine(guess))]) is None:
         return None
     return uncovered(needed, covers, [*read.context.names, *(name for name in read.context.sizes if name not in sizes)])
 
 
-def _cover(read: Access, write: Access, depth: int) -> list[Expr]:
+def cover(read: Access, write: Access, depth: int) -> list[Expr]:
     """When an instance of the write, with its own variables primed, comes before the read and hits its element."""
     primes = {name: index(name + "'") for name in write.context.names[max(len(write.shared_axes), depth) :]}
     subscripts = zip(read.indices, write.indices, strict=True)
@@ -54,13 +54,13 @@ def _cover(read: Access, write: Access, depth: int) -> list[Expr]:
     ]
 
 
-def _guess(cover: list[Expr], write: Access, read: Access) -> list[Expr]:
+def _guess(conditions: list[Expr], write: Access, read: Access) -> list[Expr]:
     """The cover for one likely instance of the write, which leaves no variable to eliminate."""
     primed = [name + "'" for name in write.context.names]
     for axis, name in zip(write.context.axes, primed, strict=True):
-        gaps = [c.index for c in cover if isinstance(c, Constraint) and c.equality]
+        gaps = [c.index for c in conditions if isinstance(c, Constraint) and c.equality]
         deciding = [(gap, gap.coefficient(name)) for gap in gaps if gap.variables.intersection(primed) == {name}]
         solutions = [index(name) - gap * factor for gap, factor in deciding if factor in (1, -1)]
         value = solutions[0] if solutions else index(axis.name) if axis in read.context.axes else axis.start
-        cover = [substitute(condition, {name: value}) for condition in cover]
-    return cover
+        conditions = [substitute(condition, {name: value}) for condition in conditions]
+    return conditions

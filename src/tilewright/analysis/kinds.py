@@ -52,10 +52,30 @@ def with_kinds(block: Block) -> Block:
     return block if iterators == block.iterators else replace(block, iterators=iterators)
 
 
+def _accumulates_outside(access: Access, context: Context) -> bool:
+    """Whether its element is the same throughout a loop with this context."""
+    uniform = all(value.variables.issubset((*context.names, *context.sizes)) for value in access.indices)
+    return bool(access.accumulates) and uniform and len(access.shared_axes) <= len(context.axes)
+
+
+def _has_intrinsic(loop: Loop) -> bool:
+    return any(isinstance(node, Block) and node.intrinsic for node in statements(loop))
+
+
+def shared_accumulations(loop: Loop, context: Context) -> list[list[Access]]:
+    """The stores to each element that several iterations of a loop accumulate into."""
+    groups: dict[object, list[Access]] = {}
+    for access in accesses_of(loop, context):
+        if access.write and _accumulates_outside(access, context):
+            groups.setdefault((access.buffer, access.indices), []).append(access)
+    return [group for group in groups.values() if carried(group, len(context.axes), loop.names)]
+
+
 def concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflict | None:
     """Two iterations that cannot run at the same time in the way that the loop's kind says.
 
-    The lanes of a vector loop may all accumulate into one element, which is combined at its end.
+    The lanes of a vector loop, and the threads of a block, may all accumulate into one element. Their parts are
+    combined at the loop's end.
     """
     # Without what changes whenever a neighbour does, the answer can be remembered.
     has_init = any(isinstance(node, Block) and node.init for node in statements(loop))
@@ -68,9 +88,13 @@ def _concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflic
 
     depth = len(context.axes)
 
+    if loop.kind != "vector":
+        conflict = carried(found, depth, loop.names)
+        if not conflict or not str(loop.thread).startswith("thread") or _has_intrinsic(loop):
+            return conflict
+
     def is_in_lanes(access: Access) -> bool:
-        uniform = all(value.variables.issubset((*context.names, *context.sizes)) for value in access.indices)
-        return loop.kind == "vector" and bool(access.accumulates) and uniform and len(access.shared_axes) <= depth
+        return _accumulates_outside(access, context)
 
     def is_lane_reduction(pair: Pair) -> bool:
         return is_in_lanes(pair.first) and pair.commutes(strict) and pair.first.indices == pair.second.indices

@@ -86,11 +86,10 @@ def match(block: Block, intrinsic: Intrinsic, strict: bool) -> Match | Mismatch:
         return Mismatch(f"The instruction's loops have the extents {wanted}, and the block's {got}.")
     if len(meaning.stores) != len(nest.stores):
         return Mismatch(f"The instruction has {len(meaning.stores)} statements, and the block {len(nest.stores)}.")
-    for pairs in readings(meaning, nest):
-        for order in permutations(nest.axes):
-            if all(a.extent == b.extent for a, b in zip(meaning.axes, order, strict=True)):
-                found = _operands(pairs, meaning, nest, order)
-                if found:
+    for order in permutations(nest.axes):
+        if all(a.extent == b.extent for a, b in zip(meaning.axes, order, strict=True)):
+            for pairs in readings(meaning, nest):
+                if found := _operands(pairs, meaning, nest, order):
                     return _hazard(block, found, strict) or found
     return Mismatch(f"The instruction computes {formula(meaning)}, and the block {formula(nest)}.")
 

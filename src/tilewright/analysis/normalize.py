@@ -38,7 +38,7 @@ class _Blocks:
         result: list[Stmt] = []
         for node in body:
             for new in self.statement(node, axes, domain):
-                folded = _with_init(result[-1], new) if result else None
+                folded = with_init(result[-1], new) if result else None
                 result[len(result) - bool(folded) :] = [folded or new]
         return tuple(result)
 
@@ -82,7 +82,7 @@ class _Blocks:
         return None if has_data_bounds(loop) else bounding_axis(loop.axes[0], ranges_of(axes), self.sizes)
 
 
-def _with_init(first: Stmt, second: Stmt) -> Stmt | None:
+def with_init(first: Stmt, second: Stmt) -> Stmt | None:
     """The second nest with the first as its init, if one sets exactly the elements that the other accumulates into."""
     (setting_loops, setting), (loops, updating) = perfect_nest(first), perfect_nest(second)
     match setting, updating:

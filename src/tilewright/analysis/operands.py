@@ -1,11 +1,13 @@
 """Whether a block's buffers are stored in the way that an intrinsic needs."""
 
+from collections.abc import Iterable, Sequence
+
 from tilewright.analysis.matching import Mismatch, coordinate_name, match
-from tilewright.ir.bounds import simplify
-from tilewright.ir.buffer import GLOBAL, coordinate
+from tilewright.ir.bounds import Ranges, extreme, simplify, size_ranges
+from tilewright.ir.buffer import GLOBAL, Layout, coordinate
 from tilewright.ir.calls import argument_strides, dense_strides
 from tilewright.ir.expr import Load
-from tilewright.ir.index import ZERO, index
+from tilewright.ir.index import ZERO, Index, index
 from tilewright.ir.intrinsic import Intrinsic, Operand
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, variables_of
@@ -34,10 +36,7 @@ def suits(site: Site[Block], element: Load, operand: Operand, intrinsic: Intrins
     box = {coordinate_name(axis): (ZERO, extent - 1) for axis, extent in enumerate(shape)}
     indices = substitute(element, site.node.bindings).indices
     if operand.layout:
-        lead = len(indices) - len(shape)
-        own = (indices[lead:], buffer.shape[lead:]) == (tuple(map(index, box)), shape) and lead >= 0
-        own = own and variables_of(indices[:lead]).isdisjoint(box) and not buffer.alignment
-        return own and buffer.layout == behind(lead, operand.layout, len(shape))
+        return _is_laid_out(site, Load(buffer, indices), operand.layout, box)
     if buffer in site.program.arguments:
         offset = sum((value * stride for value, stride in zip(indices, argument_strides(buffer), strict=True)), ZERO)
         steps = [simplify(offset, box).coefficient(name) for name in box]
@@ -59,3 +58,24 @@ def suits(site: Site[Block], element: Load, operand: Operand, intrinsic: Intrins
         if slopes != [int(position == lead + n) for position in range(len(indices))] or not whole:
             return False
     return True
+
+
+def _is_laid_out(site: Site[Block], element: Load, wanted: Layout, box: Ranges) -> bool:
+    """Whether the buffer's last stored axes hold exactly the operand, in its layout."""
+    buffer, layout = element.buffer, element.buffer.layout
+    if not layout or buffer.alignment or (lead := len(layout.indices) - len(wanted.indices)) < 0:
+        return False
+
+    def placed(values: Sequence[Index], at: Iterable[Index], ranges: Ranges) -> list[Index]:
+        logical = {str(coordinate(axis).name): value for axis, value in enumerate(at)}
+        return [simplify(substitute(value, logical), ranges) for value in values]
+
+    sizes, ranges = size_ranges(site.program), {**site.context.ranges, **box}
+    whole = {str(coordinate(axis).name): (ZERO, extent - 1) for axis, extent in enumerate(buffer.shape)}
+    stored, own = placed(layout.indices, element.indices, ranges), placed(wanted.indices, map(index, box), ranges)
+    tops = [extreme(value, whole, sizes, True) for value in layout.indices[lead:]]
+    is_tight = tops == [extreme(value, box, sizes, True) for value in own] or (
+        layout == behind(lead, wanted, len(box)) and buffer.shape[lead:] == tuple(high + 1 for _, high in box.values())
+    )
+    is_same = (stored[lead:], layout.roles[lead:]) == (own, wanted.roles)
+    return is_same and is_tight and variables_of(stored[:lead]).isdisjoint(box)

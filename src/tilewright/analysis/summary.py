@@ -3,16 +3,22 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from textwrap import indent
 
 from tilewright.analysis.bands import Band, band_at
 from tilewright.analysis.counting import instance_count
 from tilewright.analysis.kinds import CONCURRENT
+from tilewright.analysis.matching import coordinate_name
+from tilewright.analysis.transfers import Transfer
 from tilewright.ir.accesses import accesses, program_context
+from tilewright.ir.buffer import coordinate
+from tilewright.ir.expr import TRUE
 from tilewright.ir.notation import expr_text, index_text
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites, top_sites
 from tilewright.ir.stmt import Block, If, Loop, Stmt, statements
+from tilewright.ir.substitute import substitute
 
 
 @dataclass(frozen=True)
@@ -23,10 +29,10 @@ class Summary:
     """The bytes that each copy block reads, by the memories that it copies from and to."""
 
 
-def summarize(program: Program) -> Summary:
+def summarize(program: Program, transfers: Sequence[Transfer] = ()) -> Summary:
     blocks = [site.node for site in sites(program, Block)]
     names = dict.fromkeys(block.intrinsic.name for block in blocks if block.intrinsic)
-    return Summary(tuple(names), schedule_tree(program), copied_bytes(program))
+    return Summary(tuple(names), schedule_tree(program, transfers), copied_bytes(program))
 
 
 def copied_bytes(program: Program) -> dict[str, dict[str, int]]:
@@ -39,11 +45,26 @@ def copied_bytes(program: Program) -> dict[str, dict[str, int]]:
     return {name: dict(+links) for name, links in moved.items()}
 
 
-def schedule_tree(program: Program) -> str:
+def schedule_tree(program: Program, transfers: Sequence[Transfer]) -> str:
     """The program as a polyhedral schedule tree. Each copy block is an extension of the domain."""
     leaves = [site.node for site in sites(program, Block) if not site.node.copy and not _blocks_in(*site.node.body)]
-    lines = ["domain:", *(f"  {_domain(block)}" for block in leaves), *_sequence(top_sites(program))]
-    return "\n".join(lines)
+    lines = _sequence(top_sites(program))
+    if transfers:
+        before, after = (
+            [_extension(t) for t in transfers if t.direction == way] for way in ("to_device", "from_device")
+        )
+        lines = _nested("sequence:", [*before, *_nested("filter: domain", lines), *after])
+    return "\n".join(["domain:", *(f"  {_domain(block)}" for block in leaves), *lines])
+
+
+def _extension(transfer: Transfer) -> str:
+    names = {coordinate_name(axis): coordinate(axis) for axis in range(len(transfer.buffer.shape))}
+    part = f" : {expr_text(substitute(transfer.condition, names))}" * (transfer.condition != TRUE)
+    return f"extension: {transfer.name}[{', '.join(map(index_text, names.values()))}]{part}"
+
+
+def _level(loop: Loop) -> str | None:
+    return loop.thread and ("thread" if loop.thread.startswith("thread") else "kernel")
 
 
 def _blocks_in(*roots: Stmt) -> list[Block]:
@@ -77,10 +98,14 @@ def _node(site: Site[Stmt]) -> list[str]:
     node, inner = site.node, list(site.children())
     if isinstance(node, Loop):
         band, last = band_at(Site(site.program, node, site.parent, site.branch, site.position)), site
+        count = len(list(takewhile(lambda loop: _level(loop) == _level(node), band.loops)))
+        band = Band(band.loops[:count], band.coincident[:count])
         for _ in band.loops[1:]:
             last = next(last.children())
         heading = f"band: {', '.join(_members(band))}; permutable; options: {_options(band)}"
-        return _nested(heading, _sequence(list(last.children())))
+        lines = _nested(heading, _sequence(list(last.children())))
+        outer = [_level(around.node) for around in site.path[:-1] if isinstance(around.node, Loop)]
+        return lines if _level(node) in (None, *outer) else _nested(f"mark: {_level(node)}", lines)
     if isinstance(node, Block) and not _blocks_in(*node.body):
         bindings = ", ".join(map(index_text, node.bindings.values()))
         partial = f" where {' and '.join(map(expr_text, node.predicate))}" if node.predicate else ""

@@ -13,7 +13,7 @@ from tilewright.ir.bounds import size_ranges
 from tilewright.ir.buffer import GLOBAL, Buffer, coordinate
 from tilewright.ir.declared import Declared
 from tilewright.ir.expr import at_least, conjunction, equal
-from tilewright.ir.index import ZERO, Index, has_data, index
+from tilewright.ir.index import ZERO, Index, has_data, index, product
 from tilewright.ir.inits import from_anchor, reducing_variables
 from tilewright.ir.nests import axes_of, has_data_bounds
 from tilewright.ir.notation import index_text
@@ -163,5 +163,5 @@ def _thread_problem(site: Site[Loop]) -> str | None:
     return None
 
 
-def _extents(loop: Loop) -> list[Index]:
-    return [axis.extent for axis in loop.axes]
+def _extents(loop: Loop) -> Index:
+    return product(axis.extent for axis in loop.axes)

@@ -116,7 +116,7 @@ class Function(Dispatcher):
         return kernel._executable.run(call)
 
     def _name_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        return name_arguments(self._definition.name, self.__signature__, args, kwargs)
+        return name_arguments(self._definition.name, self.__signature__, args, kwargs, self._definition.machine.is_gpu)
 
     def _specialize(self, arguments: dict[str, Any]) -> tuple[Kernel, Call]:
         values = {name: _stand_in(value) if isinstance(value, Tensor) else value for name, value in arguments.items()}
@@ -184,6 +184,7 @@ def define(
 class JitOptions(TypedDict, total=False):
     target: str
     simulate: bool
+    tf32: bool
     dynamic: bool
     strict: bool
     intrinsics: Sequence[Intrinsic]
@@ -201,6 +202,7 @@ def jit(
     *,
     target: str = "cpu",
     simulate: bool = False,
+    tf32: bool = False,
     dynamic: bool = False,
     strict: bool = False,
     intrinsics: Sequence[Intrinsic] = (),
@@ -213,9 +215,14 @@ def jit(
     rounding of every floating-point operation. `intrinsics` are used wherever they match, and with `simulate` even
     those that this processor lacks. `fusion` is "none", "maximal", "parallel" or "tiles", and `tiles`
     is a `tw.Tiles` or the name of a shape.
+
+    With `target="cuda"` it runs on a GPU, or with `simulate` on a simulated one. `tf32` lets Tensor Cores round the
+    factors of float32 products to 11 bits.
     """
-    machine = Machine(target, simulate, cast(tuple[Intrinsic, ...], intrinsics))
+    machine = Machine(target, simulate, cast(tuple[Intrinsic, ...], intrinsics), tf32)
     options = Options(fusion, tiles if isinstance(tiles, Tiles) else Tiles(tiles))
+    if machine.is_gpu and (options.tiles != DEFAULTS.tiles or fusion not in ("auto", "none")):
+        raise Error("the target 'cuda' chooses its own tiles, and its fusion is 'auto' or 'none'. Try tw.Schedule.")
 
     def decorate(function: Callable[..., Any]) -> Function:
         return Function(define(function, dynamic, strict, options, machine))

@@ -7,17 +7,22 @@ from tilewright.analysis.summary import summarize
 from tilewright.api.lock import compiler_lock
 from tilewright.api.report import Report
 from tilewright.auto.default import Plan
+from tilewright.errors import Error
 from tilewright.ir.program import Program
+from tilewright.lower.gpu.launches import with_kernels
 from tilewright.runtime._native import Dispatcher
+from tilewright.runtime.cuda.host import Kernels
+from tilewright.runtime.cuda.pieces import moved_bytes
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.interface import name_arguments, route
+from tilewright.simulate.gpu import SimulatedGpu
 
 
 class Kernel(Dispatcher):
     """Made by `Function.compile` and `tw.build`. Called with the function's own arguments, which it validates."""
 
     source: str
-    """The generated C."""
+    """The generated C or CUDA."""
 
     def __init__(
         self, executable: Executable, source: str, plan: Callable[[], Plan], threads: int, trials: int
@@ -44,24 +49,38 @@ class Kernel(Dispatcher):
             self._report = self._report or self._write_report()
             return self._report
 
+    @property
+    def counts(self) -> dict[str, int]:
+        """What the simulator of a device has counted in the latest call."""
+        library = self._executable.library
+        if not isinstance(library, Kernels) or not isinstance(library.device, SimulatedGpu):
+            raise Error("only a kernel for a device with simulate=True has counts")
+        return dict(library.device.counts)
+
     def __repr__(self) -> str:
         return f"<kernel {self._executable.program.name}({', '.join(self.__signature__.parameters)})>"
 
     def _write_report(self) -> Report:
-        plan = self._plan()
-        summary = summarize(plan.program)
+        plan, library = self._plan(), self._executable.library
+        if isinstance(library, Kernels):
+            moves = library.transfers
+            summary = summarize(with_kernels(plan.program), moves)
+            copies = {move.name: {move.link: moved_bytes(move, plan.program.hints)} for move in moves}
+        else:
+            summary, copies = summarize(plan.program), {}
         return Report(
             name=plan.program.name,
             notes=plan.notes,
             trace=str(plan.trace),
             intrinsics=summary.intrinsics,
             schedule_tree=summary.schedule_tree,
-            copies=summary.copies,
+            copies={**copies, **summary.copies},
             workspace_bytes=self._executable.workspace_bytes,
             threads=self._threads,
             trials=self._trials,
         )
 
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments = name_arguments(self._executable.program.name, self.__signature__, args, kwargs)
+        on_gpu = isinstance(self._executable.library, Kernels)
+        arguments = name_arguments(self._executable.program.name, self.__signature__, args, kwargs, on_gpu)
         return self._executable.run(self._executable.admit(arguments))

@@ -5,34 +5,53 @@ from dataclasses import dataclass, replace
 
 from tilewright.errors import Error
 from tilewright.ir.intrinsic import Intrinsic
+from tilewright.runtime.cuda.device import present_gpu
+from tilewright.targets.gpu import SIMULATED
 from tilewright.targets.host import host_features, host_target
 from tilewright.targets.target import Target
+
+TARGETS = ("cpu", "cuda")
 
 
 @dataclass(frozen=True)
 class Machine:
     target: str = "cpu"
     simulate: bool = False
-    """Whether an instruction that the host lacks runs through its meaning."""
+    """Whether a device's code runs on the host, and an instruction that the host lacks through its meaning."""
     intrinsics: tuple[Intrinsic, ...] = ()
+    tf32: bool = False
 
     def __post_init__(self) -> None:
         given = self.intrinsics
-        if self.target != "cpu":
-            raise Error(f"the target {self.target!r} is not supported; the only one is 'cpu'")
-        if not isinstance(self.simulate, bool):
-            raise Error(f"simulate must be True or False, but it is {self.simulate!r}")
+        if self.target not in TARGETS:
+            raise Error(f"the target {self.target!r} is not supported; use {' or '.join(map(repr, TARGETS))}")
+        for option, value in ("simulate", self.simulate), ("tf32", self.tf32):
+            if not isinstance(value, bool):
+                raise Error(f"{option} must be True or False, but it is {value!r}")
         if not isinstance(given, list | tuple) or not all(isinstance(each, Intrinsic) for each in given):
             raise Error(f"intrinsics must be a list of what tw.intrinsic returns, but it is {given}")
         object.__setattr__(self, "intrinsics", tuple(dict.fromkeys(given)))
         if len({each.name for each in given}) < len(self.intrinsics):
             raise Error("two of the intrinsics have the same name, which is that of their meaning")
+        if self.is_gpu and given:
+            raise Error(f"the code of the intrinsic {given[0].name} is for a CPU, so the target 'cuda' cannot use it")
+        if self.tf32 and not self.is_gpu:
+            raise Error("tf32=True is for the target 'cuda'")
 
-    def host(self, intrinsics: Iterable[Intrinsic]) -> Target:
-        """With those features that it has of the ones that some intrinsics need."""
+    @property
+    def is_gpu(self) -> bool:
+        return self.target == "cuda"
+
+    def processor(self, intrinsics: Iterable[Intrinsic]) -> Target:
+        """What runs the code, with those features that it has of the ones that some intrinsics need."""
+        needed = [feature for each in intrinsics for feature in each.features]
+        if self.is_gpu:
+            gpu = SIMULATED if self.simulate else present_gpu()
+            return replace(gpu, features=(*gpu.features, "tf32")) if self.tf32 or "tf32" in needed else gpu
         target = host_target()
-        needed = (feature for each in intrinsics for feature in each.features if feature in host_features())
-        return replace(target, features=tuple(dict.fromkeys((*target.features, *needed))))
+        return replace(
+            target, features=tuple(dict.fromkeys((*target.features, *(f for f in needed if f in host_features()))))
+        )
 
 
 HOST = Machine()

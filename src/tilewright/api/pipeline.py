@@ -8,20 +8,21 @@ from tilewright.analysis.normalize import normalize
 from tilewright.analysis.validate import validate
 from tilewright.api.kernel import Kernel
 from tilewright.api.machine import Machine
-from tilewright.api.trust import code_problem
+from tilewright.api.trust import code_problem, gpu_problem
 from tilewright.auto.default import Plan, default_schedule
 from tilewright.auto.options import Options
-from tilewright.codegen.c.module import Module, emit
+from tilewright.backends import Compiled, build, generate, toolchain
 from tilewright.errors import Error
 from tilewright.ir.calls import Array
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, statements
-from tilewright.runtime.binary import build_binary, cached_binary
+from tilewright.runtime.binary import cached
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.interface import Interface
 from tilewright.schedule.trace import Trace
-from tilewright.targets.catalog import builtin_intrinsic
+from tilewright.targets.catalog import builtin_intrinsic, lacking
+from tilewright.targets.gpu import Gpu
 from tilewright.targets.target import EXTENSIONS, Target
 from tilewright.tuner.recall import recall, tuned_plan
 from tilewright.tuner.tasks import Task
@@ -29,61 +30,62 @@ from tilewright.tuner.tasks import Task
 
 def task_of(flat: Program, frozen: Collection[str], options: Options, machine: Machine) -> Task:
     """What the rules or the tuner get to schedule."""
-    host = machine.host(machine.intrinsics)
-    usable = tuple(each for each in machine.intrinsics if machine.simulate or not _lacking(host, each))
-    return Task(normalize(flat), replace(host, intrinsics=usable), frozenset(frozen), options)
+    processor = machine.processor(machine.intrinsics)
+    usable = tuple(each for each in machine.intrinsics if machine.simulate or not lacking(processor, each))
+    return Task(normalize(flat), replace(processor, intrinsics=usable), frozenset(frozen), options)
 
 
 def compile_automatically(
     flat: Program, interface: Interface, frozen: Mapping[str, Array], options: Options, machine: Machine
 ) -> Kernel:
     """Normalizes what the front end made, and gives it its tuned schedule or else the default one."""
-    host, task = machine.host(machine.intrinsics), cache(lambda: task_of(flat, frozen, options, machine))
-    recalled = recall(flat.name, task)
+    processor, task = machine.processor(machine.intrinsics), cache(lambda: task_of(flat, frozen, options, machine))
+    recalled = recall(flat.name, processor, task)
 
     def plan() -> Plan:
-        result = tuned_plan(task(), recalled, lambda tuned: _runs_here(tuned.program, host, machine))
-        result = result or _default_plan(task(), host)
+        result = tuned_plan(task(), recalled, lambda tuned: _runs_here(tuned.program, processor, machine))
+        result = result or _default_plan(task(), processor)
         unused = (each for each in machine.intrinsics if each not in task().target.intrinsics)
-        notes = (f"{each.name} is not used, since {_lacking(host, each)}." for each in unused)
+        notes = (f"{each.name} is not used, since {lacking(processor, each)}." for each in unused)
         return replace(result, notes=(*result.notes, *notes))
 
     method = options, machine, [record.trace for record in recalled.winners]
-    return _compile(flat, method, plan, host, machine.intrinsics, interface, frozen, recalled.trials)
+    return _compile(flat, method, plan, processor, machine.intrinsics, interface, frozen, recalled.trials)
 
 
-def _default_plan(task: Task, host: Target) -> Plan:
+def _default_plan(task: Task, processor: Target) -> Plan:
     """Without the optional instructions that fail their check."""
     target, notes = task.target, list[str]()
     while True:
         result = default_schedule(task.program, target, task.frozen, task.options)
-        if not (failed := _untrusted(result.program, host)):
+        if not (failed := _untrusted(result.program, processor)):
             return replace(result, notes=(*result.notes, *notes))
         intrinsic, problem = failed
-        if intrinsic in target.intrinsics or intrinsic.features[0] not in EXTENSIONS.get(host.name, ()):
+        optional = processor.features if isinstance(processor, Gpu) else EXTENSIONS.get(processor.name, ())
+        if intrinsic in target.intrinsics or intrinsic.features[0] not in optional:
             raise _refusal(intrinsic, problem)
         notes.append(f"{intrinsic.features[0]} is not used, since {intrinsic.name} fails its check: {problem}")
         target = replace(target, features=tuple(f for f in target.features if f != intrinsic.features[0]))
 
 
-def _runs_here(program: Program, host: Target, machine: Machine) -> bool:
-    is_lacking = not machine.simulate and any(_lacking(host, each) for each in _intrinsics(program))
-    return not is_lacking and not _untrusted(program, host)
+def _runs_here(program: Program, processor: Target, machine: Machine) -> bool:
+    is_lacking = not machine.simulate and any(lacking(processor, each) for each in _intrinsics(program))
+    return not is_lacking and not _untrusted(program, processor)
 
 
 def compile_as_scheduled(program: Program, interface: Interface, machine: Machine) -> Kernel:
-    host = machine.host(used := _intrinsics(program))
-    if not machine.simulate and (missing := [each for each in used if _lacking(host, each)]):
+    processor = machine.processor(used := _intrinsics(program))
+    if not machine.simulate and (missing := [each for each in used if lacking(processor, each)]):
         advice = "With simulate=True, its meaning runs instead."
-        raise Error(f"cannot run {missing[0].name}, since {_lacking(host, missing[0])}. {advice}")
+        raise Error(f"cannot run {missing[0].name}, since {lacking(processor, missing[0])}. {advice}")
 
     def plan() -> Plan:
         validate(program)
-        if failed := _untrusted(program, host):
+        if failed := _untrusted(program, processor):
             raise _refusal(*failed)
         return Plan(program, Trace(), ("The schedule is the one that was given to tw.build.",))
 
-    return _compile(program, "given schedule", plan, host, used, interface, {})
+    return _compile(program, "given schedule", plan, processor, used, interface, {})
 
 
 def _intrinsics(program: Program) -> list[Intrinsic]:
@@ -92,16 +94,13 @@ def _intrinsics(program: Program) -> list[Intrinsic]:
     )
 
 
-def _lacking(host: Target, intrinsic: Intrinsic) -> str | None:
-    missing = [feature for feature in intrinsic.features if feature not in host.features]
-    return f"this processor lacks {' and '.join(missing)}" if missing else None
-
-
-def _untrusted(program: Program, host: Target) -> tuple[Intrinsic, str] | None:
+def _untrusted(program: Program, processor: Target) -> tuple[Intrinsic, str] | None:
     """The built-in intrinsics that need no feature are plain C, which the compiler is trusted with."""
+    if isinstance(processor, Gpu):
+        return next(((each, why) for each in _intrinsics(program) if (why := gpu_problem(each, processor))), None)
     for intrinsic in _intrinsics(program):
         is_plain = not intrinsic.features and builtin_intrinsic(intrinsic.name) == intrinsic
-        if not is_plain and not _lacking(host, intrinsic) and (problem := code_problem(intrinsic, host)):
+        if not is_plain and not lacking(processor, intrinsic) and (problem := code_problem(intrinsic, processor)):
             return intrinsic, problem
     return None
 
@@ -115,7 +114,7 @@ def _compile(
     program: Program,
     method: object,
     schedule: Callable[[], Plan],
-    host: Target,
+    processor: Target,
     intrinsics: Sequence[Intrinsic],
     interface: Interface,
     frozen: Mapping[str, Array],
@@ -124,12 +123,12 @@ def _compile(
     """For a kernel in the cache, `schedule` runs only if someone asks for its program or its report."""
     plan = cache(schedule)
 
-    def generate() -> Module:
-        return emit(plan().program, host, frozenset(frozen))
+    def compiled() -> Compiled:
+        return build(generate(plan().program, program, processor, frozenset(frozen)))
 
     if any(intrinsic.uses_files for intrinsic in intrinsics):
-        binary = build_binary(generate())
+        binary = compiled()
     else:
-        binary = cached_binary((program, method, sorted(frozen), host), generate)
-    executable = Executable(program, interface, binary.load(program.name, host.threads), frozen)
-    return Kernel(executable, binary.source, plan, host.threads, trials)
+        binary = cached((program, method, sorted(frozen), processor, toolchain(processor)), compiled)
+    executable = Executable(program, interface, binary.load(program.name, processor.threads), frozen)
+    return Kernel(executable, binary.source, plan, processor.threads, trials)

@@ -2,28 +2,34 @@
 
 import hashlib
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
 from tilewright.analysis.normalize import normalize
+from tilewright.auto.default import default_schedule
+from tilewright.auto.mappings import is_copy
+from tilewright.backends import build, generate, toolchain
 from tilewright.codegen.c.module import emit
 from tilewright.errors import Error
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import Array, argument_strides
 from tilewright.ir.dtypes import is_bfloat16, is_float, limits
-from tilewright.ir.expr import Load
-from tilewright.ir.index import ONE
+from tilewright.ir.expr import Load, Op, cast_to
+from tilewright.ir.index import ONE, Expr
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.node import find
 from tilewright.ir.program import ArrayParameter, Program
 from tilewright.ir.stmt import Block, Loop
 from tilewright.ir.substitute import redirect
 from tilewright.runtime import cache
-from tilewright.runtime.binary import FINGERPRINT
+from tilewright.runtime.binary import FINGERPRINT, cached
 from tilewright.runtime.compiler import find_compiler
 from tilewright.runtime.standalone import run_standalone
 from tilewright.schedule.schedule import Schedule
+from tilewright.targets.families import meaning
+from tilewright.targets.gpu import Gpu
 from tilewright.targets.target import Target
 
 MARGIN = 65
@@ -47,6 +53,36 @@ def code_problem(intrinsic: Intrinsic, target: Target) -> str | None:
         return problem
     cache.write(key, b"passed")
     return None
+
+
+def gpu_problem(intrinsic: Intrinsic, gpu: Gpu) -> str | None:
+    """How small products fail on Tensor Cores, if they do. They use the copy instructions too."""
+    if gpu.simulated or is_copy(intrinsic):
+        return None
+    with suppress(_Wrong):
+        return cached((intrinsic, gpu, toolchain(gpu)), lambda: _try_products(intrinsic, gpu))
+    return "a product of small integers comes out wrong"
+
+
+class _Wrong(Exception):
+    """Being raised, it is not cached."""
+
+
+def _try_products(intrinsic: Intrinsic, gpu: Gpu) -> None:
+    generator = np.random.default_rng(0)
+    first, second, total = (buffer.dtype for buffer in intrinsic.meaning.inputs)
+
+    def update(a: Load, b: Load, c: Load) -> Expr:
+        return Op("add", (c, Op("mul", (cast_to(total, a), cast_to(total, b)))))
+
+    for left, right in ("ik", "kj"), ("ki", "jk"):
+        arrays = {"A": (first, left), "B": (second, right), "C": (total, "ij")}
+        program = normalize(meaning("check", dict.fromkeys("ijk", 128), arrays, update))
+        a, b, c = (generator.integers(0, 8, (128, 128)).astype(dtype) for dtype in (first, second, total))
+        expected = c + np.einsum(f"{left},{right}->ij", a.astype(np.int64), b.astype(np.int64))
+        build(generate(default_schedule(program, gpu).program, program, gpu)).load(program.name, 1).run((a, b, c), ())
+        if not np.array_equal(c, expected):
+            raise _Wrong
 
 
 def trial(intrinsic: Intrinsic) -> tuple[Program, Program, list[list[Array]]]:

@@ -14,6 +14,8 @@ from tilewright.api.lock import compiler_lock
 from tilewright.api.progress import new_figure, progress_bar, save_plot
 from tilewright.errors import Error
 from tilewright.language.tensor import Tensor
+from tilewright.runtime.cuda.residents import Resident
+from tilewright.targets.gpu import Gpu
 from tilewright.tuner.bench import Inputs, inputs_for
 from tilewright.tuner.cluster import ClusterLab
 from tilewright.tuner.lab import Laboratory, LocalLab
@@ -76,6 +78,8 @@ def tune_all(
     subjects: dict[str, tuple[Task, Inputs, float]] = {}
     for function, args, count in parts:
         task, inputs = _subject(function, args)
+        if isinstance(task.target, Gpu) and cluster is not None:
+            raise Error("a cluster measures only kernels for the CPU; a GPU's are tuned on this machine")
         subjects[task.key] = task, inputs, count + (subjects[task.key][2] if task.key in subjects else 0)
     needed = sum(given.values.nbytes for _, inputs, _ in subjects.values() for given in inputs.arrays.values())
     memory, draw, runs = memory or _SPARE_BYTES + 16 * needed, random.Random(seed), list[Run]()
@@ -115,5 +119,8 @@ def _parts(call: tuple[Any, ...]) -> tuple[Function, Sequence[Any], float]:
 
 def _subject(function: Function, args: Sequence[Any]) -> tuple[Task, Inputs]:
     task, call = function._task(args)
-    blank = [name for name, value in function._name_arguments(tuple(args), {}).items() if isinstance(value, Tensor)]
+    if isinstance(task.target, Gpu) and task.target.simulated:
+        raise Error("the simulator says nothing about speed, so tuning for a GPU needs one. tw.sketches works without.")
+    named = function._name_arguments(tuple(args), {})
+    blank = [name for name, value in named.items() if isinstance(value, Tensor | Resident)]
     return task, inputs_for(task.program, call.arrays, call.sizes, blank)

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from tilewright.auto.bands import tile_bands
 from tilewright.auto.choices import Choice
 from tilewright.auto.fusion import fuse_after_tiling, inline_producers, shrink_temporaries
+from tilewright.auto.gpu.nests import map_nests
+from tilewright.auto.gpu.products import map_products
 from tilewright.auto.options import DEFAULTS, Options
 from tilewright.auto.planner import Planner
 from tilewright.auto.plans import plan_regions
@@ -18,6 +20,7 @@ from tilewright.auto.threads import share_loops
 from tilewright.ir.program import Program
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import Trace
+from tilewright.targets.gpu import Gpu
 from tilewright.targets.target import Target
 
 
@@ -47,6 +50,9 @@ RULES = (
 )
 
 
+GPU_RULES = (inline_producers, map_products, split_index_sets, shrink_temporaries, map_nests)
+
+
 def default_schedule(
     program: Program, target: Target, frozen: Collection[str] = (), options: Options = DEFAULTS
 ) -> Plan:
@@ -55,7 +61,7 @@ def default_schedule(
 
 def apply_rules(planner: Planner) -> Plan:
     original = planner.program
-    for rule in RULES:
+    for rule in GPU_RULES if isinstance(planner.target, Gpu) else RULES:
         rule(planner)
     planner.notes += explain_unused(planner, original)
     return Plan(planner.program, planner.schedule.trace, tuple(dict.fromkeys(planner.notes)), tuple(planner.choices))

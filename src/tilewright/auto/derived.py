@@ -14,6 +14,7 @@ from tilewright.ir.expr import Const, Load, Op
 from tilewright.ir.index import Expr
 from tilewright.ir.intrinsic import Intrinsic, Operand
 from tilewright.ir.node import find, walk
+from tilewright.ir.program import Program
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.stmt import read_by
 from tilewright.ir.substitute import exchange
@@ -26,8 +27,21 @@ _MAX_CYCLES = 3
 
 def derived_families(planner: Planner, nest: Nest) -> Iterator[Family]:
     """One for each way in which the operands can depend on a tile's rows and columns."""
+    if nest.stores[0].buffer.dtype in TILE_TYPES:
+        yield from filter(None, (_family(planner, *reading) for reading in _readings(nest)))
+
+
+def outer_families(nest: Nest) -> Iterator[Family]:
+    """Those with one operand for the rows and one for the columns, whose tiles may have any size."""
+    for reduction, operands in _readings(nest):
+        if sorted(operands.values()) == ["i", "j"]:
+            loops = _meaning(reduction, operands, 2)
+            yield Family(Intrinsic("tile", loops, tuple(Operand(buffer.name, 0) for buffer in loops.inputs), ""), [])
+
+
+def _readings(nest: Nest) -> Iterator[tuple[Reduction, dict[Expr, str]]]:
     store = nest.stores[0]
-    if not (reduction := reduction_of(store)) or store.buffer.dtype not in TILE_TYPES:
+    if not (reduction := reduction_of(store)):
         return
     spatial = [axis.name for axis in nest.axes if axis.name in store.target.variables and axis.extent.constant != 1]
     seen = set()
@@ -36,8 +50,8 @@ def derived_families(planner: Planner, nest: Nest) -> Iterator[Family]:
         key = tuple(operands.items())
         if row != column and key not in seen and (row or len(spatial) == 1):
             seen.add(key)
-            if family := _family(planner, reduction, operands):
-                yield family
+            if all(read_by(value) and value.dtype == reduction.term.dtype for value in operands):
+                yield reduction, operands
 
 
 def _operands(value: Expr, row: str | None, column: str) -> Iterator[tuple[Expr, str]]:
@@ -50,20 +64,22 @@ def _operands(value: Expr, row: str | None, column: str) -> Iterator[tuple[Expr,
         yield value, axes
 
 
-def _family(planner: Planner, reduction: Reduction, operands: dict[Expr, str]) -> Family | None:
-    dtype, target, kinds = reduction.term.dtype, planner.target, sorted(operands.values())
-    if not all(read_by(value) and value.dtype == dtype for value in operands):
-        return None
-
+def _meaning(reduction: Reduction, operands: dict[Expr, str], columns: int) -> Program:
     def update(*elements: Load) -> Expr:
         term = reduction.term
         for value, element in sorted(zip(operands, elements, strict=False), key=lambda pair: -len(list(walk(pair[0])))):
             term = exchange(term, value, element)
         return Op(reduction.combiner, (elements[-1], term))
 
+    dtype = reduction.term.dtype
     arrays = {f"X{n}'": (dtype, axes) for n, axes in enumerate(operands.values())} | {"C'": (dtype, "ij")}
+    return meaning("tile", {"i": 2, "j": columns}, arrays, update)
+
+
+def _family(planner: Planner, reduction: Reduction, operands: dict[Expr, str]) -> Family | None:
+    dtype, target, kinds = reduction.term.dtype, planner.target, sorted(operands.values())
     lanes = target.lanes(dtype)
-    loops = meaning("tile", {"i": 2, "j": lanes}, arrays, update)
+    loops = _meaning(reduction, operands, lanes)
     is_fused = reduction.combiner in SYMBOLS and isinstance(reduction.term, Op) and reduction.term.name == "mul"
     if arithmetic_cycles(loops) > _MAX_CYCLES or (is_fused and len(find(Op, loops)) == 2 and kinds == ["i", "j"]):
         return None
@@ -76,6 +92,6 @@ def _family(planner: Planner, reduction: Reduction, operands: dict[Expr, str]) -
         )
         for rows, vectors in tile_shapes(target.registers, len(kinds) - 1 + (operations > 1) + ("ij" in kinds))
     ]
-    *inputs, result = arrays
-    stored = [Operand(name, int("j" in arrays[name][1])) for name in inputs]
+    *inputs, result = (buffer.name for buffer in loops.inputs)
+    stored = [Operand(name, int("j" in axes)) for name, axes in zip(inputs, operands.values(), strict=True)]
     return Family(Intrinsic("tile", loops, (*stored, Operand(result, 2, REGISTER, lanes)), ""), members)

@@ -89,12 +89,21 @@ def operand_paths(planner: Planner, block: str, uses: Iterable[Use]) -> dict[Use
     return {use: next(path for value, path in parts if value == use.value) for use in uses}
 
 
-def stage(planner: Planner, block: str, use: Use, path: Sequence[int], at: str | None, axes: Sequence[str]) -> str:
-    """Gives an input a copy of the type and in the memory that the instruction wants."""
+def stage(
+    planner: Planner,
+    block: str,
+    use: Use,
+    path: Sequence[int],
+    at: str | None,
+    axes: Sequence[str],
+    memory: str | None = None,
+) -> str:
+    """Gives an input a copy of the type that the instruction wants, and by default in its memory."""
     store = planner.block(block).node.store
     assert store
     if not (loads := find(Load, part_at(store.value, path))):
         raise ScheduleError("an operand has become a constant.")
-    options: dict[str, Any] = {"memory": use.operand.memory} if use.operand.memory != "global" else {}
+    memory = memory or use.operand.memory
+    options: dict[str, Any] = {"memory": memory} if memory != "global" else {}
     options |= {"dtype": use.access.dtype.name} if use.access.dtype != use.value.dtype else {}
     return planner.schedule.reindex(block, loads[0].buffer.name, at=at, axes=axes, factor=path, **options)

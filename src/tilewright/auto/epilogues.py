@@ -12,7 +12,7 @@ from tilewright.ir.stmt import Block, Loop, variables_of, written_by
 
 def fuse_epilogues(planner: Planner, producer: str, places: Mapping[str, str | None], depth: int) -> None:
     """`places` names loops around the block that stores results, whose nest starts at the `depth`-th one."""
-    while consumer := _next_consumer(planner, producer, depth):
+    while consumer := next_consumer(planner, producer, depth):
         if not (loop := places[place := planner.pick(consumer, "place", next(iter(places)), places)]):
             return
         with planner.attempt() as outcome:
@@ -28,7 +28,7 @@ def fuse_epilogues(planner: Planner, producer: str, places: Mapping[str, str | N
         producer = consumer
 
 
-def _next_consumer(planner: Planner, producer: str, depth: int) -> str | None:
+def next_consumer(planner: Planner, producer: str, depth: int) -> str | None:
     """The block of the next nest, if it uses each result once."""
     site = planner.block(producer)
     root = next((outer for outer in site.scope if isinstance(outer.node, Loop) and len(outer.loops) == depth), None)

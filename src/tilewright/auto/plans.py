@@ -45,6 +45,12 @@ def plan_regions(planner: Planner) -> None:
             _plan(planner, first, last, fusion)
 
 
+def plan_nest(planner: Planner, loop: str) -> None:
+    """Plans one nest for parallelism, if it is affine and not a band already."""
+    if _is_nest(planner, planner.loop(loop)) and not _is_one_band(planner, loop, loop):
+        _plan(planner, loop, loop, "parallel")
+
+
 def _is_nest(planner: Planner, site: Site[Stmt]) -> bool:
     if not isinstance(site.node, Loop):
         return isinstance(site.node, Block) and planner.is_open(site)

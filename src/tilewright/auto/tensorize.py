@@ -21,7 +21,7 @@ from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site, sites
-from tilewright.ir.stmt import Block, Loop
+from tilewright.ir.stmt import Block, Loop, written_by
 from tilewright.schedule.caching import padded_reads
 from tilewright.schedule.versions import skipped_terms
 from tilewright.targets.catalog import reduction_families
@@ -50,7 +50,7 @@ def tensorize(planner: Planner, block: str, candidates: Sequence[str], threads: 
             is_shared = len(found[0].meaning.stores) > 1
             blocks = [site.node.name for site in _companions(planner.block(block))] if is_shared else [block]
             with planner.attempt() as outcome:
-                _map(planner, blocks, _own_loops(planner, blocks, candidates), threads, declared)
+                _map(planner, blocks, own_loops(planner, blocks, candidates), threads, declared)
             if not outcome.refusal:
                 return
             how = "with a declared intrinsic" if declared else "as a whole"
@@ -88,7 +88,7 @@ def _pays(planner: Planner, mapping: Mapping) -> bool:
     return mapping.is_plain and bool(wide) and all(is_reused(planner, mapping, use) for use in wide)
 
 
-def _own_loops(planner: Planner, blocks: Sequence[str], candidates: Sequence[str]) -> list[Loop]:
+def own_loops(planner: Planner, blocks: Sequence[str], candidates: Sequence[str]) -> list[Loop]:
     """Gives the blocks a perfect nest, from as far out as their instances are independent but for the reduction."""
     for position, name in enumerate(candidates):
         found, root = [planner.block(block) for block in blocks], planner.loop(name)
@@ -99,6 +99,9 @@ def _own_loops(planner: Planner, blocks: Sequence[str], candidates: Sequence[str
         with planner.attempt() as outcome:
             if not is_perfect and len(blocks) == 1:
                 planner.schedule.fission(name, around=blocks[0])
+        if not is_perfect and written_by(found[0].node).isdisjoint(buffer.name for buffer in planner.program.arguments):
+            with planner.attempt():  # a scalar accumulator has become an array, with a nest that sets it
+                planner.schedule.compose_reduction(blocks[0])
         if not outcome.refusal and (is_perfect or len(blocks) == 1):
             return perfect_nest(planner.loop(name).node)[0]
     return []
@@ -135,7 +138,7 @@ def _map(planner: Planner, blocks: Sequence[str], loops: Sequence[Loop], threads
     raise ScheduleError(refusal)
 
 
-def _around(planner: Planner, block: str, count: int) -> str | None:
+def loop_around(planner: Planner, block: str, count: int) -> str | None:
     """The loop around a block's innermost loops."""
     site = planner.block(block)
     outer = site.path[-count - 2].node if len(site.path) > count + 1 else None
@@ -147,7 +150,9 @@ def _pad_borders(planner: Planner, block: str, loops: Sequence[Loop]) -> list[st
     s, site, borders = planner.schedule, planner.block(block), []
     for load in (load for load in find(Load, *site.node.body) if skipped_terms(site, load)):
         with planner.attempt():
-            _set_aside(planner, s.fill_skipped(block, load.buffer.name, _around(planner, block, len(loops))), "finite")
+            _set_aside(
+                planner, s.fill_skipped(block, load.buffer.name, loop_around(planner, block, len(loops))), "finite"
+            )
     store = planner.block(block).node.store
     assert store
     for _, load, _, _ in padded_reads(store):
@@ -163,7 +168,9 @@ def _pad_borders(planner: Planner, block: str, loops: Sequence[Loop]) -> list[st
             default=-1,
         )
         with planner.attempt():
-            borders.append(s.cache_padded(block, load.buffer.name, at=_around(planner, block, len(loops)), last=last))
+            borders.append(
+                s.cache_padded(block, load.buffer.name, at=loop_around(planner, block, len(loops)), last=last)
+            )
     return borders
 
 
@@ -178,7 +185,9 @@ def _in_tiles(planner: Planner, block: str, names: Sequence[str], tiling: Tiling
     if mapping.family.sample.flushes:
         arrays = list(dict.fromkeys(load.buffer.name for use in mapping.inputs for load in use.loads))
         _set_aside(
-            planner, planner.schedule.version(block, arrays, "normal", _around(planner, block, len(names))), "normal"
+            planner,
+            planner.schedule.version(block, arrays, "normal", loop_around(planner, block, len(names))),
+            "normal",
         )
     run_in_tiles(planner, block, names, tiling, borders)
 

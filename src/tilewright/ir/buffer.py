@@ -9,6 +9,7 @@ from tilewright.ir.node import Record, record
 AxisRole = Literal["memory", "vector", "warp"]
 
 GLOBAL = "global"
+SHARED = "shared"
 LOCAL = "local"
 REGISTER = "register"
 

@@ -26,7 +26,7 @@ def interpret(program: Program, *args: Any, traffic: Counter[str] | None = None)
     `traffic` counts the bytes that copy blocks read, by `source->destination` memory.
     """
     arrays, sizes = calls.bind(program, calls.complete(program, args, {}))
-    machine = _Machine(arrays, sizes, Counter() if traffic is None else traffic)
+    machine = Interpreter(arrays, sizes, Counter() if traffic is None else traffic)
     with np.errstate(all="ignore"):
         for requirement in program.requirements:
             if not machine.value(requirement.condition, sizes):
@@ -36,7 +36,7 @@ def interpret(program: Program, *args: Any, traffic: Counter[str] | None = None)
     return calls.returned(program, arrays)
 
 
-class _Machine:
+class Interpreter:
     def __init__(self, arrays: dict[str, calls.Array], sizes: Values, traffic: Counter[str]) -> None:
         self.traffic = traffic
         self.destination: str | None = None
@@ -111,19 +111,22 @@ class _Machine:
             raise Error(f"invalid program: {buffer.name}{list(place)} is out of bounds")
         return place
 
+    def read(self, load: Load, values: Values) -> Any:
+        buffer, place = load.buffer, self.place(load.buffer, load.indices, values)
+        if buffer.name in self.written and place not in self.written[buffer.name]:
+            raise Error(f"invalid program: {buffer.name}{list(place)} is read before it is written")
+        if self.destination:
+            self.traffic[f"{buffer.memory}->{self.destination}"] += buffer.dtype.itemsize
+        return self.arrays[buffer.name][place]
+
     def value(self, expr: Expr, values: Values) -> Any:
         match expr:
             case Index():
                 return np.int64(self.number(expr, values))
             case Const(number, dtype):
                 return dtype.type(number)
-            case Load(buffer, indices):
-                place = self.place(buffer, indices, values)
-                if buffer.name in self.written and place not in self.written[buffer.name]:
-                    raise Error(f"invalid program: {buffer.name}{list(place)} is read before it is written")
-                if self.destination:
-                    self.traffic[f"{buffer.memory}->{self.destination}"] += buffer.dtype.itemsize
-                return self.arrays[buffer.name][place]
+            case Load():
+                return self.read(expr, values)
             case Cast(dtype, inner):
                 return self.value(inner, values).astype(dtype)
             case Op(name, operands):

@@ -4,10 +4,17 @@ import re
 from typing import Literal
 
 from tilewright.ir.buffer import GLOBAL, Layout
+from tilewright.ir.index import Index
 from tilewright.ir.node import Record, record
 from tilewright.ir.program import Program
 
 PLACEHOLDER = re.compile(r"\$(?:(?P<pointer>[^\W\d]\w*)|\{(?P<name>\w+)\[(?P<coordinates>[\d, ]*)\]\})")
+
+LANE = "lane'"
+"""The variable for a thread's number in its warp."""
+
+STEP = "step'"
+"""The variable for an element's number in an operand's run."""
 
 
 @record
@@ -25,6 +32,8 @@ class Operand(Record):
     """Whether the elements must be evenly spaced along the axes that are not contiguous."""
     layout: Layout | None = None
     """The order in which all its elements are stored, if that is not row-major."""
+    start: tuple[Index, ...] | None = None
+    """If its pointer is to an aligned run of `lanes` elements: the coordinates of that, in terms of `LANE`."""
 
 
 @record
@@ -50,6 +59,8 @@ class Intrinsic(Record):
     link: tuple[str, ...] = ()
     flushes: bool = False
     """Whether it takes subnormal numbers for zero."""
+    asynchronous: bool = False
+    """Whether it only starts its work, which has to be waited for."""
 
     def __str__(self) -> str:
         return f"<intrinsic {self.name}>"

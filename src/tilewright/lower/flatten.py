@@ -2,14 +2,17 @@
 
 from dataclasses import replace
 
+from tilewright.analysis.explain import message
 from tilewright.analysis.matching import Match, coordinates_at, match
+from tilewright.errors import Error
 from tilewright.ir.bounds import ranges_of
 from tilewright.ir.expr import FALSE, TRUE, Load, conjunction, negation
-from tilewright.ir.index import ZERO, Expr
+from tilewright.ir.index import ZERO, Expr, index
 from tilewright.ir.inits import separate_inits
-from tilewright.ir.intrinsic import Intrinsic
-from tilewright.ir.nests import loosened
+from tilewright.ir.intrinsic import STEP, Intrinsic
+from tilewright.ir.nests import loosened, undecided
 from tilewright.ir.node import record, splice
+from tilewright.ir.notation import expr_text
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, Body, If, Leave, Loop, Stmt, map_bodies, statements
 from tilewright.ir.substitute import Names, substitute
@@ -62,10 +65,19 @@ def _called(block: Block, loops: Body, strict: bool) -> Body:
     assert isinstance(found, Match)
     elements = []
     for name, position in intrinsic.placeholders:
-        corner = (ZERO,) * len(intrinsic.meaning.buffers[name].shape)
+        corner, start = (ZERO,) * len(intrinsic.meaning.buffers[name].shape), intrinsic.operand(name).start
+        corner = (*start[:-1], start[-1] + index(STEP)) if start else corner
         elements.append(substitute(found.elements[name], coordinates_at(corner if position is None else position)))
     inner, outer = ranges_of(found.nest.axes), ranges_of(block.iterators)
     whole = conjunction(c for c in found.nest.conditions if c.variables.isdisjoint(inner))
     edges = [*found.nest.assumed, *(c for c in found.nest.conditions if not c.variables.isdisjoint(inner))]
     full = conjunction(negation(loosened(negation(condition), inner, outer)) for condition in edges)
-    return when(whole, when(full, (Call(intrinsic, tuple(elements), origin=block.origin),), loops))
+    if intrinsic.scope == "warp" and (partial := undecided([full], outer)):
+        problem = f"Its tile is full only if {' and '.join(map(expr_text, partial))}. Try s.pad."
+        raise Error(message(f"a warp cannot run a part of block {block.name}", block.origin, problem))
+    return when(
+        whole,
+        when(
+            TRUE if intrinsic.scope == "warp" else full, (Call(intrinsic, tuple(elements), origin=block.origin),), loops
+        ),
+    )

@@ -27,7 +27,7 @@ class Storage:
     """The stored coordinates of its first element, in terms of the loops around its declaration."""
 
     def element(self, indices: Sequence[Index]) -> Load:
-        stored = _stored(self.logical, indices) if self.buffer.shape else ()
+        stored = stored_indices(self.logical, indices) if self.buffer.shape else ()
         return Load(self.buffer, tuple(value - first for value, first in zip(stored, self.corner, strict=True)))
 
 
@@ -42,7 +42,7 @@ def element_count(buffer: Buffer) -> Index:
     return buffer.shape[0] * buffer.strides[0] if buffer.strides else ONE
 
 
-def _stored(buffer: Buffer, indices: Sequence[Index]) -> Sequence[Index]:
+def stored_indices(buffer: Buffer, indices: Sequence[Index]) -> Sequence[Index]:
     if not buffer.layout:
         return indices
     values = {str(coordinate(axis).name): value for axis, value in enumerate(indices)}
@@ -58,7 +58,7 @@ def plan_storage(program: Program) -> dict[str, Storage]:
                 buffer, replace(buffer, strides=argument_strides(buffer)), (ZERO,) * len(buffer.shape)
             )
             continue
-        lengths = enumerate(_stored_shape(program, buffer))
+        lengths = enumerate(stored_shape(program, buffer))
         windows = [_window(found.get(name, []), axis, length) for axis, length in lengths]
         shape = tuple(simplify(greatest(extent, 0), size_ranges(program)) for _, extent in windows)
         if all(extent == ONE for extent in shape) and not any(can_fail(*a.indices) for a in found.get(name, ())):
@@ -68,7 +68,7 @@ def plan_storage(program: Program) -> dict[str, Storage]:
     return plans
 
 
-def _stored_shape(program: Program, buffer: Buffer) -> Sequence[Index]:
+def stored_shape(program: Program, buffer: Buffer) -> Sequence[Index]:
     if not buffer.layout:
         return buffer.shape
     box = {str(coordinate(axis).name): (ZERO, extent - 1) for axis, extent in enumerate(buffer.shape)}
@@ -80,7 +80,7 @@ def _window(found: Sequence[Access], axis: int, length: Index) -> tuple[Index, I
     """The first coordinate and the extent of what one private copy holds along a stored axis."""
     if not found:
         return ZERO, ZERO
-    values = [(access, _stored(access.buffer, access.indices)[axis]) for access in found]
+    values = [(access, stored_indices(access.buffer, access.indices)[axis]) for access in found]
     if not found[0].shared_axes or any(has_data(value) for _, value in values):
         return ZERO, length
     context = found[0].context

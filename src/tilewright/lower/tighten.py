@@ -134,7 +134,7 @@ def _keeps_its_shape(loop: Loop) -> bool:
     if loop.kind == "vector" and extent is not None:
         buffers = (*(load.buffer for load in find(Load, loop)), *(store.buffer for store in find(Store, loop)))
         return extent <= _SHORT or any(buffer.memory == REGISTER for buffer in buffers)
-    return loop.kind == "unrolled" or len(loop.axes) > 1
+    return loop.kind == "unrolled" or len(loop.axes) > 1 or loop.thread not in (None, "blockIdx.x")
 
 
 def _eliminate(values: Iterable[Index], name: str) -> list[Expr]:

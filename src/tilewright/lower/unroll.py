@@ -34,7 +34,7 @@ def _loop(loop: Loop, ranges: Ranges) -> Body:
     if any(interval(axis.extent, ranges)[1] <= 0 for axis in loop.axes):
         return ()
     axis = next((a for a in loop.axes if a.extent.constant == 1 or loop.kind == "unrolled"), None)
-    if axis is None:
+    if axis is None or (loop.thread and len(loop.axes) == 1):
         body = simplified(loop.body, {**ranges, **ranges_of(loop.axes)})
         return (replace(loop, body=body),) if body else ()
     rest: Body = loop.body

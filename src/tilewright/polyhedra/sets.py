@@ -13,6 +13,7 @@ import islpy as isl
 
 from tilewright.ir.expr import (
     FALSE,
+    TRUE,
     Const,
     Constraint,
     Junction,
@@ -192,7 +193,28 @@ def project(conditions: Iterable[Expr], kept: Sequence[str], given: Iterable[Exp
     Unless it is `exact`, it is a weaker one without quotients.
     """
     points = _set(conditions, kept).gist(_set(given, kept))
-    points = (points.compute_divs() if exact else points.remove_divs()).coalesce()
+    return _condition(points if exact else points.remove_divs(), kept)
+
+
+def remainder(
+    parts: Iterable[tuple[Sequence[Expr], Sequence[Sequence[Expr]]]], kept: Sequence[str], given: Iterable[Expr]
+) -> Expr:
+    """The condition on the `kept` variables under which one of some lists of conditions has a solution.
+
+    Each list comes with covers, none of which the solution may meet. Their further variables are their own.
+    """
+    known = _set(given, kept)
+    total = isl.Set.empty(known.get_space())
+    for needed, covers in parts:
+        names = [*kept, *sorted(variables_of(needed).difference(kept))]
+        points = reduce(isl.Set.subtract, (_set(cover, names) for cover in covers), _set(needed, names))
+        total = total.union(points.project_out(isl.dim_type.set, len(kept), len(names) - len(kept))).coalesce()
+    total = total.intersect(known)
+    return FALSE if total.is_empty() else TRUE if known.is_subset(total) else _condition(total.gist(known), kept)
+
+
+def _condition(points: isl.Set, kept: Sequence[str]) -> Expr:
+    points = points.compute_divs().coalesce()
     return disjunction(
         conjunction(
             (equal if constraint.is_equality() else at_least)(_index(constraint.get_aff(), kept), 0)

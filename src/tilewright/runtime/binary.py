@@ -1,13 +1,13 @@
 """Compiled kernels: taken from the cache or built, then loaded."""
 
 import hashlib
-import json
 import os
+import pickle
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TypeVar, cast
 
 from tilewright.codegen.c.module import Module
 from tilewright.errors import Error
@@ -15,6 +15,8 @@ from tilewright.ir.expr import Failure
 from tilewright.runtime import cache
 from tilewright.runtime._native import Library
 from tilewright.runtime.compiler import find_compiler
+
+T = TypeVar("T")
 
 
 def fingerprint(package: Path) -> str:
@@ -39,46 +41,36 @@ class Binary:
     image: bytes
     """The shared library."""
 
-    def encode(self) -> bytes:
-        failures = [(failure.kind, failure.message) for failure in self.failures]
-        return json.dumps({"source": self.source, "failures": failures}).encode() + b"\n" + self.image
-
-    @classmethod
-    def decode(cls, content: bytes) -> Self:
-        line, _, image = content.partition(b"\n")
-        header = json.loads(line)
-        return cls(header["source"], tuple(Failure(*failure) for failure in header["failures"]), image)
-
     def load(self, name: str, threads: int) -> Library:
-        """Loads a private copy, which no later change to the cache can harm."""
-        problems = []
-        # Some systems forbid running code from the temporary folder.
-        for find_folder in tempfile.gettempdir, cache.make_folder:
-            try:
-                return self._load_from(Path(find_folder()), name, threads)
-            except OSError as error:
-                problems.append(str(error))
-        raise Error(f"cannot load the compiled code of {name}:\n  " + "\n  ".join(problems))
+        return load_image(self.image, name, lambda path: Library(os.fsencode(path), name, self.failures, threads))
 
-    def _load_from(self, folder: Path, name: str, threads: int) -> Library:
-        descriptor, path = tempfile.mkstemp(".so", "tilewright-", folder)
+
+def load_image(image: bytes, name: str, opener: Callable[[str], T]) -> T:
+    """Loads a private copy of a shared library, which no later change to the cache can harm."""
+    problems = []
+    # Some systems forbid running code from the temporary folder.
+    for find_folder in tempfile.gettempdir, cache.make_folder:
         try:
-            with open(descriptor, "wb") as file:
-                file.write(self.image)
-            return Library(os.fsencode(path), name, self.failures, threads)
-        finally:
-            os.unlink(path)
+            descriptor, path = tempfile.mkstemp(".so", "tilewright-", find_folder())
+            try:
+                with open(descriptor, "wb") as file:
+                    file.write(image)
+                return opener(path)
+            finally:
+                os.unlink(path)
+        except OSError as error:
+            problems.append(str(error))
+    raise Error(f"cannot load the compiled code of {name}:\n  " + "\n  ".join(problems))
 
 
-def cached_binary(inputs: tuple[object, ...], generate: Callable[[], Module]) -> Binary:
-    """The binary of the module that `generate` makes. The `repr` of `inputs` shows all that it is made from."""
-    compiler = find_compiler()
-    key = hashlib.sha256(ascii((inputs, compiler, FINGERPRINT)).encode()).hexdigest()
-    if content := cache.read(key):
-        return Binary.decode(content)
-    binary = build_binary(generate())
-    cache.write(key, binary.encode())
-    return binary
+def cached(inputs: tuple[object, ...], make: Callable[[], T]) -> T:
+    """What `make` returns, or has returned before. The `repr` of `inputs` shows all that it is made from."""
+    key = hashlib.sha256(ascii((inputs, FINGERPRINT)).encode()).hexdigest()
+    if content := cache.read(key):  # which is this user's own, and trusted with native code anyway
+        return cast(T, pickle.loads(content))
+    result = make()
+    cache.write(key, pickle.dumps(result))
+    return result
 
 
 def build_binary(module: Module) -> Binary:

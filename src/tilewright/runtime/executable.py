@@ -5,10 +5,13 @@ from typing import Any, NamedTuple
 
 from tilewright.errors import Error
 from tilewright.ir import calls
-from tilewright.ir.program import MAX_SIZE, Program
+from tilewright.ir.program import MAX_SIZE, Program, Result
 from tilewright.ir.stmt import written_by
 from tilewright.runtime._native import Library
 from tilewright.runtime.arguments import check_aliasing, check_memory
+from tilewright.runtime.cuda.host import Kernels
+from tilewright.runtime.cuda.pieces import geometry
+from tilewright.runtime.cuda.residents import Resident, adopted, empty_beside
 from tilewright.runtime.interface import Interface
 from tilewright.runtime.launcher import make_launcher
 
@@ -24,19 +27,23 @@ class Call(NamedTuple):
 class Executable:
     """`launcher` takes the usual calls; `admit` and `run` take any, and say what is wrong with the bad ones."""
 
-    def __init__(self, program: Program, interface: Interface, library: Library, frozen: Mapping[str, calls.Array]):
+    def __init__(
+        self, program: Program, interface: Interface, library: Library | Kernels, frozen: Mapping[str, calls.Array]
+    ):
         self.program = program
         self.interface = interface
-        self._library = library
+        self.library = library
         self._written = written_by(program)
         self._hints = tuple(size.hint for size in program.sizes)
         library.pack(tuple(frozen.get(buffer.name) for buffer in program.arguments), self._hints)
-        self.launcher = make_launcher(program, self._written, interface, library)
+        self.launcher = (
+            make_launcher(program, self._written, interface, library) if isinstance(library, Library) else None
+        )
 
     @property
     def workspace_bytes(self) -> int:
         """What one call needs at the hinted sizes."""
-        return self._library.workspace_bytes(self._hints)
+        return self.library.workspace_bytes(self._hints)
 
     def admit(self, arguments: Mapping[str, Any]) -> Call:
         """Refuses arguments, given by name, for which the code would have to be different."""
@@ -53,10 +60,12 @@ class Executable:
     def run(self, call: Call) -> Any:
         program = self.program
         check_memory(program, self._written, call.values)
-        results = {
-            buffer.name: calls.allocate(buffer, call.sizes) for buffer in program.arguments[len(program.inputs) :]
-        }
-        arrays = call.arrays | results
+        owner = next((array.owner for array in call.arrays.values() if isinstance(array, Resident)), None)
+        arrays = dict(call.arrays)
+        for buffer in program.arguments[len(program.inputs) :]:
+            is_array = Result(buffer, "array") in program.results
+            result = empty_beside(owner if is_array else None, geometry(buffer, call.sizes)[0], buffer.dtype)
+            arrays[buffer.name] = adopted(buffer.name, result)
         sizes = tuple(call.sizes[size.name] for size in program.sizes)
-        self._library.run(tuple(arrays[buffer.name] for buffer in program.arguments), sizes)
-        return calls.returned(program, arrays)
+        self.library.run(tuple(arrays[buffer.name] for buffer in program.arguments), sizes)
+        return calls.returned(program, {name: a.owner if isinstance(a, Resident) else a for name, a in arrays.items()})

@@ -8,6 +8,7 @@ from typing import Any
 from tilewright.errors import Error
 from tilewright.language.python.captures import Guard, Place
 from tilewright.runtime._native import Dispatcher, Launcher
+from tilewright.runtime.cuda.residents import adopted
 
 
 @dataclass(frozen=True)
@@ -18,13 +19,17 @@ class Interface:
     guards: tuple[Guard, ...] = ()
 
 
-def name_arguments(name: str, signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def name_arguments(
+    name: str, signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any], on_gpu: bool = False
+) -> dict[str, Any]:
     """The value of each parameter, in order."""
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
         raise Error(f"cannot call {name}({', '.join(signature.parameters)}): {error}") from None
     bound.apply_defaults()
+    if on_gpu:
+        return {key: adopted(f"argument {key} of {name}", value) for key, value in bound.arguments.items()}
     return bound.arguments
 
 

@@ -57,7 +57,9 @@ def unroll(program: Program, loop: str) -> tuple[Program, None]:
 
 
 def bind(program: Program, loop: str, thread: str) -> tuple[Program, None]:
-    """Binds a loop to a hardware axis, from "blockIdx.x" to "threadIdx.z". On a CPU it runs as a parallel loop.
+    """Binds a loop to a hardware axis, from "blockIdx.x" to "threadIdx.z". Threads, but not blocks, may reduce.
+
+    On a CPU, blocks run in parallel and the threads of each in turn.
 
     Before:
         for i in range(8):

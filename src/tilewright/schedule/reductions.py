@@ -2,19 +2,22 @@
 
 from dataclasses import replace
 
+from tilewright.analysis.kinds import with_kinds
+from tilewright.analysis.normalize import with_init
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import is_float
-from tilewright.ir.expr import Load, Op
+from tilewright.ir.expr import Load, Op, can_fail
 from tilewright.ir.index import index
 from tilewright.ir.inits import from_anchor, reducing_variables
-from tilewright.ir.nests import axes_of, nest
+from tilewright.ir.nests import axes_of, has_data_bounds, nest, perfect_nest
+from tilewright.ir.node import find, rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Loop, Store, read_by
 from tilewright.ir.substitute import Names
-from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal
-from tilewright.schedule.reshape import blocks_in_scope, boxed, decomposed, isolated, rebase
+from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal, require_movable
+from tilewright.schedule.reshape import blocks_in_scope, boxed, decomposed, isolated, rebase, rebase_all
 
 
 def decompose_reduction(program: Program, block: str, loop: str | None = None) -> tuple[Program, str]:
@@ -47,6 +50,38 @@ def decompose_reduction(program: Program, block: str, loop: str | None = None) -
         inner = (lambda p: find_loop(p, anchor[0].name)) if anchor else (lambda p: find_block(p, block))
         program = isolated(program, inner, loop, action)
     return program, next(other.node.name for other in sites(program, Block) if other.node.name not in known)
+
+
+def compose_reduction(program: Program, block: str) -> tuple[Program, None]:
+    """Makes the nest before a reduction's own its init. That must set exactly the elements that it accumulates into.
+
+    Before:
+        for i in range(4):
+            Y[i] = 0
+            for k in range(6):
+                Y[i] += X[i, k]
+
+    After s.decompose_reduction("Y", "i"); s.compose_reduction("Y"):
+        for i in range(4):
+            for k in range(6):
+                Y[i] += X[i, k]  # Y, init 0.0
+    """
+    action = f"give block {block} an init"
+    site = find_block(program, block)
+    for root in (outer for outer in site.scope[::-1] if isinstance(outer.node, Loop) and outer.position):
+        require_movable(root, action)
+        nests = (rebase_all(root.siblings[n], root.axes, bool, deep=False) for n in (root.position - 1, root.position))
+        setting, updating = (rewrite(node, lambda n: with_kinds(n) if isinstance(n, Block) else n) for node in nests)
+        is_plain = all(
+            len(loop.axes) == 1 and loop.kind == "serial" and not loop.temporaries and not has_data_bounds(loop)
+            for loop in find(Loop, setting, updating)
+        )
+        is_safe = is_plain and not can_fail(setting) and perfect_nest(root.node)[1] == (site.node,)
+        if is_safe and (folded := with_init(setting, updating)):
+            named = rewrite(folded, lambda node: replace(node, name=block) if isinstance(node, Block) else node)
+            return root.sibling(root.position - 1).replaced(named, count=2), None
+        break
+    raise refusal(action, site, "It must be alone in serial loops, after a nest that sets just what it updates.")
 
 
 def rfactor(program: Program, loop: str, block: str | None = None) -> tuple[Program, str]:

@@ -20,6 +20,7 @@ from tilewright.schedule import (
     marks,
     order,
     padding,
+    pipelining,
     producers,
     ranges,
     reductions,
@@ -181,12 +182,14 @@ class Schedule:
     pad = _primitive(padding.pad)
     fill_skipped = _primitive(versions.fill_skipped)
     version = _primitive(versions.version)
+    pipeline = _primitive(pipelining.pipeline)
     set_scope = _primitive(storage.set_scope)
     storage_align = _primitive(storage.storage_align)
     transform_layout = _primitive(storage.transform_layout)
     privatize = _primitive(storage.privatize)
     roll = _primitive(storage.roll)
     decompose_reduction = _primitive(reductions.decompose_reduction)
+    compose_reduction = _primitive(reductions.compose_reduction)
     rfactor = _primitive(reductions.rfactor)
     blockize = _primitive(tensorizing.blockize)
     tensorize = _primitive(tensorizing.tensorize)

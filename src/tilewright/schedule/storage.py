@@ -9,7 +9,7 @@ from tilewright.analysis.explain import instance_text
 from tilewright.analysis.validate import buffer_problem
 from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import Access, accesses, program_context
-from tilewright.ir.buffer import GLOBAL, LOCAL, REGISTER, Buffer, Layout, addresses, coordinate
+from tilewright.ir.buffer import GLOBAL, LOCAL, REGISTER, SHARED, Buffer, Layout, addresses, coordinate
 from tilewright.ir.expr import Load, equal, less
 from tilewright.ir.index import has_data, index
 from tilewright.ir.program import Program
@@ -19,7 +19,7 @@ from tilewright.ir.substitute import redeclare, redirect, substitute
 from tilewright.schedule.handles import find_temporary, integer, movable_loop, parse_indices, refusal
 from tilewright.schedule.reshape import decomposed, sunk
 
-MEMORIES = (GLOBAL, "shared", LOCAL, REGISTER)
+MEMORIES = (GLOBAL, SHARED, LOCAL, REGISTER)
 _MAX_ROLLED = 64
 
 
@@ -89,10 +89,11 @@ def storage_align(program: Program, buffer: str, axis: int, factor: int, offset:
     return _changed(program, replace(old, alignment=tuple(sorted(rules))))
 
 
-def transform_layout(program: Program, buffer: str, layout: Any) -> tuple[Program, None]:
+def transform_layout(program: Program, buffer: str, layout: Any, lanes: int | None = None) -> tuple[Program, None]:
     """Stores a temporary in another order. `layout` is a lambda, or its text, from coordinates to stored ones.
 
-    No two elements may get the same place. Places that no element gets are padding.
+    No two elements may get the same place. Places that no element gets are padding. The stored axis `lanes` runs
+    along the lanes of a warp, as the fragments of Tensor Cores need.
 
     Before:
         T = np.empty((4, 8), np.float32)
@@ -111,7 +112,10 @@ def transform_layout(program: Program, buffer: str, layout: Any) -> tuple[Progra
     if len(set(formals)) != len(old.shape):
         raise ScheduleError(f"the layout of {buffer} must be a lambda of {len(old.shape)} coordinates")
     indices = tuple(substitute(value, {name: coordinate(n) for n, name in enumerate(formals)}) for value in values)
-    return _changed(program, replace(old, layout=Layout(indices, addresses(len(indices))), alignment=()))
+    roles = list(addresses(len(indices)))
+    if lanes is not None:
+        roles[_axis(old, lanes, len(indices))] = "warp"
+    return _changed(program, replace(old, layout=Layout(indices, tuple(roles)), alignment=()))
 
 
 def privatize(program: Program, buffer: str, loop: str) -> tuple[Program, None]:

@@ -43,7 +43,8 @@ def blockize(program: Program, loop: str) -> tuple[Program, str]:
 
 def _wrapped(site: Site[Loop], name: str) -> Program:
     origin = next((inner.node.origin for inner in site.below(Block)), site.node.origin)
-    return site.replaced(Block(name, own_iterators(site.axes), (site.node,), origin=origin))
+    branches = site.context.conditions[len(site.scope[0].context.conditions) :]
+    return site.replaced(Block(name, own_iterators(site.axes), (site.node,), branches, origin=origin))
 
 
 def tensorize(program: Program, block: str, intrinsic: Intrinsic | str) -> tuple[Program, None]:

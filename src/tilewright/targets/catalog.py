@@ -6,7 +6,9 @@ from functools import lru_cache
 
 from tilewright.ir.dtypes import DTYPES, INT32, DType
 from tilewright.ir.intrinsic import Intrinsic
+from tilewright.targets.cores import gpu_intrinsic
 from tilewright.targets.families import Family
+from tilewright.targets.gpu import Gpu
 from tilewright.targets.products import PRODUCTS, product_family, product_tile, shapes
 from tilewright.targets.target import Target
 from tilewright.targets.tiles import SYMBOLS, TILE_TYPES, register_tile, register_tiles, transposing_copy
@@ -46,4 +48,12 @@ def builtin_intrinsic(name: str) -> Intrinsic | None:
         rows, columns, depth, bits = map(int, found.groups()[1:])
         if bits // 8 in row.vector_bytes and (rows, columns, depth) in dict(shapes(row, bits // 8, 32)):
             return product_tile(found[1], rows, columns, depth, bits // 8)
-    return None
+    return gpu_intrinsic(name)
+
+
+def lacking(target: Target, intrinsic: Intrinsic) -> str | None:
+    """Why a target cannot run an instruction."""
+    if isinstance(target, Gpu) and gpu_intrinsic(intrinsic.name) != intrinsic:
+        return "its code is not for a GPU"
+    missing = [feature for feature in intrinsic.features if feature not in target.features]
+    return f"this processor lacks {' and '.join(missing)}" if missing else None

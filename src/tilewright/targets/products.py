@@ -141,7 +141,8 @@ def _in_registers(
     row: Product, rows: int, columns: int, depth: int, vector_bytes: int
 ) -> tuple[tuple[Operand, ...], list[str]]:
     lanes, (i, j) = vector_bytes // 4, map(coordinate, range(2))
-    tall, wide, kind = *((2, 2) if row.form == "block" else (1, lanes)), "w" if row.is_arm else "v"
+    tall, wide = (2, 2) if row.form == "block" else (1, lanes)
+    kind = "w" if row.is_arm else "x" if "vex" in row.assembly else "v"  # VEX reaches only the first 16 registers
     code = [
         f"typedef int32_t tw_word __attribute__((aligned(1))), tw_words __attribute__((vector_size({vector_bytes})));",
         "typedef tw_words tw_memory_words __attribute__((aligned(1)));",

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tilewright.backends import Compiled
 from tilewright.errors import Error
 from tilewright.ir.calls import Array, address, allocate
 from tilewright.ir.dtypes import is_float
@@ -16,7 +17,8 @@ from tilewright.ir.node import walk
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import If, While, written_by
 from tilewright.runtime._native import Library
-from tilewright.runtime.binary import Binary
+from tilewright.runtime.cuda.bindings import CudaError
+from tilewright.runtime.cuda.host import Kernels
 from tilewright.tuner.tasks import Task
 
 CUT = 1.3
@@ -85,7 +87,7 @@ class Timing:
 class Bench:
     """Holds what the default schedule computes, and how much rounding alone could change that."""
 
-    def __init__(self, task: Task, inputs: Inputs, default: Binary) -> None:
+    def __init__(self, task: Task, inputs: Inputs, default: Compiled) -> None:
         program, self._task, self._inputs = task.program, task, inputs
         self._arrays = {name: argument.placed() for name, argument in inputs.arrays.items()}
         self._arrays |= {b.name: allocate(b, inputs.sizes) for b in program.arguments[len(program.inputs) :]}
@@ -101,7 +103,7 @@ class Bench:
         """Whether a call leaves the outputs as they are, so that they need no restoring between calls."""
         self._limits = self._sensitivity(default)
 
-    def _load(self, binary: Binary) -> Library:
+    def _load(self, binary: Compiled) -> Library | Kernels:
         program = self._task.program
         library = binary.load(program.name, self._task.target.threads)
         frozen = (self._arrays[b.name] if b.name in self._task.frozen else None for b in program.arguments)
@@ -112,16 +114,18 @@ class Bench:
         for name in self._outputs:
             self._arrays[name][...] = self._inputs.arrays[name].values if name in self._inputs.arrays else 7
 
-    def _run(self, library: Library) -> tuple[float, dict[str, Array]]:
+    def _run(self, library: Library | Kernels) -> tuple[float, dict[str, Array]]:
         self._restore()
         return self._once(library), {name: self._arrays[name].copy() for name in self._outputs}
 
-    def _once(self, library: Library) -> float:
+    def _once(self, library: Library | Kernels) -> float:
+        if isinstance(library, Kernels):
+            return library.time(*self._call)
         start = time.perf_counter()
         library.run(*self._call)
         return time.perf_counter() - start
 
-    def _sensitivity(self, default: Binary) -> dict[str, float]:
+    def _sensitivity(self, default: Compiled) -> dict[str, float]:
         """The largest error to accept in each output, from what moving the inputs by their last bit does."""
         generator, limits = np.random.default_rng(0), {}
         self._restore()
@@ -155,7 +159,7 @@ class Bench:
                 return f"{name}{list(place)} is {got[place]}, where the default schedule gives {expected[place]}"
         return ""
 
-    def _burst(self, library: Library) -> float:
+    def _burst(self, library: Library | Kernels) -> float:
         """A short kernel's first calls only bring its own data into the caches."""
         times: list[float] = []
         while (sum(times) < _BURST_SECONDS and len(times) < 200) or (len(times) < 2 and times[0] < 4 * _BURST_SECONDS):
@@ -164,7 +168,7 @@ class Bench:
             times.append(self._once(library))
         return statistics.median(times[len(times) // 2 :])
 
-    def measure(self, binaries: Sequence[Binary], seconds: float, best: float | None) -> list[Timing]:
+    def measure(self, binaries: Sequence[Compiled], seconds: float, best: float | None) -> list[Timing]:
         """Times candidates and the default in turns, for about this long. One that is far from `best` is cut short."""
         libraries, first = list(map(self._load, binaries)), []
         for library in libraries:
@@ -172,6 +176,8 @@ class Bench:
             try:
                 first.append(self._once(library))
                 problem = self._fault()
+            except CudaError:
+                raise
             except Error as error:
                 problem = f"it raises: {error}"
             if problem:

@@ -16,8 +16,8 @@ from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 from typing import Any, Protocol
 
+from tilewright.backends import Compiled
 from tilewright.errors import Error
-from tilewright.runtime.binary import Binary
 from tilewright.targets.host import usable_cores
 from tilewright.tuner.bench import Inputs, Timing
 from tilewright.tuner.tasks import Task
@@ -120,10 +120,10 @@ class _Process:
 class _Subject:
     task: Task
     inputs: Inputs
-    default: Binary | None = None
+    default: Compiled | None = None
     build_seconds: float = _START_SECONDS
     run_seconds: float = 1e5
-    binaries: dict[str, Binary] = field(default_factory=dict)
+    binaries: dict[str, Compiled] = field(default_factory=dict)
     """Of the recent candidates that may be timed again, by their traces."""
 
 
@@ -187,7 +187,7 @@ class LocalLab:
         finally:
             slots.put(slot)
 
-    def _measure(self, order: Order, binaries: Sequence[Binary], end: float) -> list[Timing]:
+    def _measure(self, order: Order, binaries: Sequence[Compiled], end: float) -> list[Timing]:
         subject = self._subjects[order.task]
         seconds, best = (order.together, None) if order.together else (_TRIAL_SECONDS, order.best)
         try:

@@ -10,6 +10,7 @@ from tilewright.auto.default import Plan
 from tilewright.errors import Error
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import Trace
+from tilewright.targets.target import Target
 from tilewright.tuner import records
 from tilewright.tuner.tasks import Task, hardware
 
@@ -22,17 +23,17 @@ class Recalled:
     trials: int = 0
 
 
-def recall(name: str, task: Callable[[], Task]) -> Recalled:
+def recall(name: str, target: Target, task: Callable[[], Task]) -> Recalled:
     """`task` is made only if a function of that name has been tuned. Unreadable records never stop a kernel."""
     try:
-        if not records.path().exists() or not (counts := records.counts(name, hardware())):
+        if not records.path().exists() or not (counts := records.counts(name, hardware(target))):
             return Recalled()
     except Error as error:
         logger.warning("%s", error)
         return Recalled()
     key = task().key
     try:
-        return Recalled(records.winners(name, hardware(), key), counts.get(key, 0))
+        return Recalled(records.winners(name, hardware(target), key), counts.get(key, 0))
     except Error as error:
         logger.warning("%s", error)
         return Recalled()

@@ -40,7 +40,7 @@ class Run:
     ):
         start = time.monotonic()
         self.task, self.weight, self._lab, self._search = task, weight, lab, search
-        self._user, self._keys = UserRules(task, rules), (task.program.name, hardware(), task.key)
+        self._user, self._keys = UserRules(task, rules), (task.program.name, hardware(task.target), task.key)
         self.records = records.of_program(*self._keys)
         self._relatives = records.relatives(*self._keys, task.family, _RELATIVES)
         self.history: list[Record] = []

@@ -9,6 +9,7 @@ from tilewright.ir.expr import Failure
 from tilewright.ir.node import Node, rewrite
 from tilewright.ir.program import FixedParameter, Program
 from tilewright.ir.stmt import Block, statements
+from tilewright.targets.gpu import Gpu
 from tilewright.targets.host import host_target, processor_name
 from tilewright.targets.target import Target
 
@@ -57,8 +58,10 @@ def _digest(facts: object) -> str:
     return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
 
 
-def hardware() -> str:
+def hardware(target: Target | None = None) -> str:
     """Schedules that are tuned on one machine are used on those with the same description."""
+    if isinstance(target, Gpu):
+        return f"{target.name}; {target.architecture} {' '.join(target.features[1:])}; {target.multiprocessors} SMs"
     target = host_target()
     caches = "/".join(f"{size >> 10}K" for size in target.caches[:2])
     return f"{processor_name()}; {' '.join(target.features) or target.name}; caches {caches}; {target.threads} threads"

@@ -21,9 +21,9 @@ from typing import Any
 
 from tilewright.auto.choices import Choice, Decisions
 from tilewright.auto.default import Plan
-from tilewright.codegen.c.module import emit
+from tilewright.backends import Compiled, build, generate
 from tilewright.errors import Error
-from tilewright.runtime.binary import Binary, build_binary
+from tilewright.runtime.cuda.bindings import CudaError
 from tilewright.tuner.bench import Bench, Inputs, Timing
 from tilewright.tuner.recall import replayed
 from tilewright.tuner.sketches import complete
@@ -45,7 +45,7 @@ class Built:
     trace: Mapping[str, Any]
     choices: tuple[Choice, ...]
     code: str
-    binary: Binary | None
+    binary: Compiled | None
     """None if the code is one of those that are known."""
 
 
@@ -64,16 +64,16 @@ class Worker:
             plan = Plan(schedule.program, schedule.trace, ())
         else:
             plan = complete(task, candidate.start, candidate.decisions, candidate.explores)
-        module = emit(plan.program, task.target, task.frozen)
+        module = generate(plan.program, task.program, task.target, task.frozen)
         code = hashlib.sha256(module.source.encode()).hexdigest()[:16]
-        binary = None if code in known else build_binary(module)
+        binary = None if code in known else build(module)
         return Built(json.loads(plan.trace.to_json()), plan.choices * candidate.explores, code, binary)
 
-    def prepare(self, name: str, inputs: Inputs, default: Binary) -> float:
+    def prepare(self, name: str, inputs: Inputs, default: Compiled) -> float:
         self._benches[name] = Bench(self._tasks[name], inputs, default)
         return self._benches[name].seconds
 
-    def measure(self, name: str, binaries: Sequence[Binary], seconds: float, best: float | None) -> list[Timing]:
+    def measure(self, name: str, binaries: Sequence[Compiled], seconds: float, best: float | None) -> list[Timing]:
         return self._benches[name].measure(binaries, seconds, best)
 
 
@@ -101,6 +101,8 @@ def main(parent: int, memory: int) -> None:
             return watch.join()
         try:
             answer = getattr(worker, method)(*arguments)
+        except CudaError:
+            raise  # the process may have lost the GPU for good
         except Error as error:
             answer = Error(str(error))
         except Exception:

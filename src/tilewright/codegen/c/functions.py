@@ -17,6 +17,7 @@ from tilewright.ir.node import find
 from tilewright.ir.stmt import Block, Body, Fail, If, Leave, Loop, Stmt, Store, While, temporaries_of, written_by
 from tilewright.lower.flatten import Call
 from tilewright.lower.storage import element_count
+from tilewright.targets.gpu import THREAD_LEVEL
 
 ALIGNMENT = 64
 _STACK_BYTES = {LOCAL: 32 << 10, REGISTER: 32 << 10}
@@ -101,7 +102,7 @@ class Function:
                 writer.line(f"{writer.element(node.target)} {INFIX[name]}= {bare(value(term))};")
             case Store():
                 writer.line(f"{writer.element(node.target)} = {bare(value(node.value))};")
-            case Loop(kind="parallel" | "thread") if self.tasks is not None:
+            case Loop(kind="parallel" | "thread") if self.tasks is not None and node.thread not in THREAD_LEVEL:
                 self._parallel(node, self.tasks)
             case Loop(kind="vector") if can_vectorize(node):
                 VectorLoop(writer, node, self._body).write()

@@ -26,6 +26,7 @@ from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, Body, Fail, If, Stmt, map_bodies, read_by, temporaries_of, touched_by
 from tilewright.lower.flatten import Call
 from tilewright.lower.pipeline import lower
+from tilewright.targets.catalog import lacking
 from tilewright.targets.target import Target
 
 _HEADER = """#include <stdint.h>
@@ -49,7 +50,7 @@ class Module:
 
 def emit(program: Program, target: Target, frozen: Collection[str] = ()) -> Module:
     checks = tuple(If(negation(required.condition), (Fail(required.failure),)) for required in program.requirements)
-    flat = lower(_runnable(program, target))
+    flat = lower(runnable(program, target))
     intrinsics = list(dict.fromkeys(call.intrinsic for call in find(Call, flat)))
     foreign = "\n".join(PLACEHOLDER.sub("", intrinsic.code) + intrinsic.definitions for intrinsic in intrinsics)
     packing = _packing(flat, frozen)
@@ -69,10 +70,10 @@ def emit(program: Program, target: Target, frozen: Collection[str] = ()) -> Modu
         return Module(source, tuple(flags), tuple(writer.scalar.failures), tuple(link))
 
 
-def _runnable(node: N, target: Target) -> N:
+def runnable(node: N, target: Target) -> N:
     """An instruction that the target lacks runs through its meaning, which is the block's own body."""
-    node = map_bodies(node, lambda body: tuple(_runnable(child, target) for child in body))
-    if isinstance(node, Block) and node.intrinsic and not set(node.intrinsic.features) <= set(target.features):
+    node = map_bodies(node, lambda body: tuple(runnable(child, target) for child in body))
+    if isinstance(node, Block) and node.intrinsic and lacking(target, node.intrinsic):
         return replace(node, intrinsic=None)
     return node
 

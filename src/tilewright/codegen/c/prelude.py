@@ -1,7 +1,7 @@
 """The helper functions that generated code calls. A module defines only those that it uses."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from tilewright.codegen.c.names import c_type, short_name
 from tilewright.ir.dtypes import BOOL, FLOAT32, DType, is_float
@@ -9,13 +9,14 @@ from tilewright.targets.target import Target
 
 INLINE = "static inline __attribute__((always_inline))"
 
-_INDEX_HELPERS = {
+HELPERS = {
     "tw_min": "int64_t tw_min(int64_t a, int64_t b) { return a < b ? a : b; }",
     "tw_max": "int64_t tw_max(int64_t a, int64_t b) { return a > b ? a : b; }",
     "tw_floor_div": "int64_t tw_floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }",
     "tw_floor_mod": "int64_t tw_floor_mod(int64_t a, int64_t b) { return a % b + (a % b < 0 ? b : 0); }",
     "tw_bits": "uint32_t tw_bits(float x) { union { float f; uint32_t u; } v = {x}; return v.u; }",
     "tw_float": "float tw_float(uint32_t x) { union { uint32_t u; float f; } v = {x}; return v.f; }",
+    "tw_to_u64": "uint64_t tw_to_u64(double x) { return x < 0 ? (uint64_t)(int64_t)x : (uint64_t)x; }",
     "tw_from_bf16": "float tw_from_bf16(uint16_t x) { return tw_float((uint32_t)x << 16); }",
     "tw_to_bf16": """uint16_t tw_to_bf16(float x) {
   uint32_t bits = tw_bits(x);
@@ -55,6 +56,7 @@ _INDEX_HELPERS = {
 
 _ANY = {"max": "return b > a ? b : a;", "min": "return b < a ? b : a;"}
 _FLOAT = {
+    "sigmoid": "T small = __builtin_exp$(-__builtin_fabs$(a));\n  return (a < 0 ? small : 1) / (1 + small);",
     "maximum": "return a >= b || a != a ? a : b;",
     "minimum": "return a <= b || a != a ? a : b;",
     "mod": """T rest = __builtin_fmod$(a, b);
@@ -66,6 +68,9 @@ _FLOAT = {
   return quotient - whole > 0.5 ? whole + 1 : whole;""",
 }
 _INTEGER = {
+    "abs": "return a < 0 ? (T)(0 - (uint64_t)a) : a;",
+    # What a double would drop must still break a tie.
+    "sticky": "return (uint64_t)(a >> 53) + 1 > 1 && a & 4095 ? (T)((uint64_t)a & ~4095ull) | 2048 : a;",
     "lshift": "return (uint64_t)b < 8 * sizeof a ? (T)((uint64_t)a << b) : 0;",
     "rshift": "return (uint64_t)b < 8 * sizeof a ? a >> b : a < 0 ? -1 : 0;",
     "pow": """uint64_t result = b >= 0, base = a;
@@ -81,6 +86,9 @@ _UNSIGNED = {"floordiv": "return b ? a / b : 0;", "mod": "return b ? a % b : 0;"
 
 
 class Prelude:
+    qualifiers = INLINE
+    helpers: Mapping[str, str] = HELPERS
+
     def __init__(self, target: Target) -> None:
         self.target = target
         self._definitions: dict[str, str] = {}
@@ -98,19 +106,19 @@ class Prelude:
 
     def helper(self, name: str) -> str:
         def definition() -> str:
-            for other in re.findall(r"tw_\w+", _INDEX_HELPERS[name])[1:]:
+            for other in re.findall(r"tw_\w+", self.helpers[name])[1:]:
                 self.helper(other)
-            return f"{INLINE} {_INDEX_HELPERS[name]}"
+            return f"{self.qualifiers} {self.helpers[name]}"
 
         return self.define(name, definition)
 
-    def binary(self, operator: str, dtype: DType) -> str | None:
+    def function(self, operator: str, dtype: DType) -> str | None:
         """The function for an operator that C does not have, or defines differently."""
         integer = _INTEGER | (_SIGNED if dtype.kind == "i" else _UNSIGNED)
         if operator not in (bodies := _ANY | (_FLOAT if is_float(dtype) else {} if dtype == BOOL else integer)):
             return None
         name = f"tw_{operator}_{short_name(dtype)}"
         body = bodies[operator].replace("$", "f" if dtype == FLOAT32 else "")
-        return self.define(
-            name, lambda: re.sub(r"\bT\b", c_type(dtype), f"{INLINE} T {name}(T a, T b) {{\n  {body}\n}}")
-        )
+        parameters = "T a, T b" if re.search(r"\bb\b", body) else "T a"
+        text = f"{self.qualifiers} T {name}({parameters}) {{\n  {body}\n}}"
+        return self.define(name, lambda: re.sub(r"\bT\b", c_type(dtype), text))

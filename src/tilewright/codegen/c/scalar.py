@@ -126,16 +126,15 @@ class ScalarPrinter:
         if source == target:
             return text
         if is_storage_only(target):
-            if source.kind in "iu" and source.itemsize == 8:  # what a double would drop must still break a tie
-                sticky = "(uint64_t)(tw_i >> 53) + 1 > 1 && tw_i & 4095 ? tw_i >> 12 << 12 | 2048 : tw_i"
-                text = f"({{ {c_type(source)} tw_i = {bare(text)}; {sticky}; }})"
+            if source.kind in "iu" and source.itemsize == 8:
+                text = f"{self.prelude.function('sticky', source)}({bare(text)})"
             is_wide = source.itemsize >= 4 and source != FLOAT32
             single = f"{helper('tw_round_to_odd')}({bare(text)})" if is_wide else text
             return f"{helper('tw_to_bf16' if is_bfloat16(target) else 'tw_to_f16')}({bare(single)})"
         if target == BOOL:
             return f"({text} != 0)"
         if is_float(source) and target.name == "uint64":
-            return f"({{ double tw_f = {bare(text)}; tw_f < 0 ? (uint64_t)(int64_t)tw_f : (uint64_t)tw_f; }})"
+            return f"{helper('tw_to_u64')}({bare(text)})"
         if is_float(source) and not is_float(target) and target.name not in ("int32", "int64"):
             text = f"({'int64_t' if target.itemsize == 4 else 'int32_t'}){text}"
         return f"({c_type(target)}){text}"
@@ -149,15 +148,8 @@ class ScalarPrinter:
         if name in _PREFIX:
             return f"{narrowing}({_PREFIX[name]}{operands[0]})"
         arguments = ", ".join(map(bare, operands))
-        if function := self.prelude.binary(name, dtype):
+        if function := self.prelude.function(name, dtype):
             return f"{function}({arguments})"
-        if not is_float(dtype):
-            assert name == "abs"
-            absolute = f"({{ {c_type(dtype)} tw_a = {arguments}; ({c_type(dtype)})(tw_a < 0 ? -tw_a : tw_a); }})"
-            return absolute if dtype.kind == "i" else operands[0]
-        if name == "sigmoid":
-            small = self.operation("exp", dtype, f"-{self.operation('abs', dtype, 'tw_a')}")
-            return f"({{ {c_type(dtype)} tw_a = {arguments}, tw_e = {small}; (tw_a < 0 ? tw_e : 1) / (1 + tw_e); }})"
         if name in _CLASSIFIERS:
             return f"(__builtin_{name}({arguments}) != 0)"
         return (

@@ -59,12 +59,18 @@ class Writer:
         self.line("}")
 
     @contextmanager
-    def function(self) -> Iterator[list[str]]:
+    def collecting(self) -> Iterator[list[str]]:
         """Collects the body of another function."""
         outer, self.lines, self.depth = (self.lines, self.depth), [], 1
         yield self.lines
-        self.line("return 0;")
         self.lines, self.depth = outer
+
+    @contextmanager
+    def function(self) -> Iterator[list[str]]:
+        """The same for one that returns a status."""
+        with self.collecting() as lines:
+            yield lines
+            self.line("return 0;")
 
     @property
     def ranges(self) -> Ranges:

@@ -1,0 +1,80 @@
+"""Which elements of a program's arrays have to travel to a device, and which have to come back."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from tilewright.analysis.coverage import cover
+from tilewright.analysis.matching import coordinate_name
+from tilewright.ir.accesses import Access, accesses, by_buffer, program_context
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.expr import FALSE, equal, in_range, is_affine
+from tilewright.ir.index import Expr, has_data, index
+from tilewright.ir.program import Program, ScalarParameter
+from tilewright.ir.stmt import written_by
+from tilewright.ir.substitute import substitute
+from tilewright.polyhedra.sets import remainder
+
+
+@dataclass(frozen=True)
+class Transfer:
+    buffer: Buffer
+    direction: Literal["to_device", "from_device"]
+    condition: Expr
+    """Over the buffer's coordinates and the sizes."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.direction}({self.buffer.name})"
+
+    @property
+    def link(self) -> str:
+        return "host->device" if self.direction == "to_device" else "device->host"
+
+
+def by_value(program: Program) -> frozenset[str]:
+    """The scalar arguments that travel with each launch."""
+    return frozenset(p.buffer.name for p in program.parameters if isinstance(p, ScalarParameter)) - written_by(program)
+
+
+def transfers(program: Program) -> list[Transfer]:
+    """In goes what is read before it is certainly written, and out what may be written.
+
+    An element that is written only for some data goes both ways, so that it comes back unchanged otherwise.
+    """
+    groups, found = by_buffer(accesses(program.body, program_context(program))), []
+    for buffer in (buffer for buffer in program.arguments if buffer.name not in by_value(program)):
+        group = groups.get(buffer.name, [])
+        certain = [access for access in group if access.write and access.exact]
+        writes = [(_touching(access), list[list[Expr]]()) for access in group if access.write]
+        needs = [
+            (_touching(access), [_hitting(write) if access.write else cover(access, write, 0) for write in certain])
+            for access in group
+            if access not in certain and buffer in program.inputs
+        ]
+        found += [
+            Transfer(buffer, "to_device", _elements(program, buffer, needs)),
+            Transfer(buffer, "from_device", _elements(program, buffer, writes)),
+        ]
+    return [transfer for transfer in found if transfer.condition != FALSE]
+
+
+def _coordinates(buffer: Buffer) -> list[str]:
+    return [coordinate_name(axis) for axis in range(len(buffer.shape))]
+
+
+def _touching(access: Access) -> list[Expr]:
+    places = zip(_coordinates(access.buffer), access.indices, strict=True)
+    return [*(equal(index(name), value) for name, value in places if not has_data(value)), *access.context.constraints]
+
+
+def _hitting(write: Access) -> list[Expr]:
+    primes = {name: index(name + "'") for name in write.context.names}
+    return [substitute(condition, primes) for condition in _touching(write)]
+
+
+def _elements(program: Program, buffer: Buffer, parts: Sequence[tuple[list[Expr], list[list[Expr]]]]) -> Expr:
+    names = _coordinates(buffer)
+    inside = [c for name, extent in zip(names, buffer.shape, strict=True) for c in in_range(index(name), 0, extent)]
+    known = [*inside, *program_context(program).requirements, *program_context(program).constraints]
+    return remainder(parts, [*names, *program.hints], filter(is_affine, known))

@@ -1,0 +1,118 @@
+"""What the rules for a GPU ask about a nest, at the hinted sizes."""
+
+import math
+from collections.abc import Iterable, Sequence
+from itertools import compress, takewhile
+from typing import cast
+
+from tilewright.analysis.bands import Band, band_at
+from tilewright.auto.planner import UNKNOWN_EXTENT, Planner
+from tilewright.ir.accesses import Access, Context
+from tilewright.ir.bounds import interval
+from tilewright.ir.calls import argument_strides
+from tilewright.ir.expr import Load, can_fail
+from tilewright.ir.index import ZERO, ceil_div, has_data, index
+from tilewright.ir.intrinsic import STEP
+from tilewright.ir.nests import has_data_bounds, perfect_nest
+from tilewright.ir.program import MAX_SIZE
+from tilewright.ir.sites import Site
+from tilewright.ir.stmt import Axis, Block, Loop, Stmt, escapes
+from tilewright.ir.substitute import substitute
+from tilewright.lower.gpu.vectors import WIDEST_BYTES, is_run
+from tilewright.targets.gpu import Gpu
+
+SECTOR_BYTES = 32
+"""Global memory is read in aligned pieces of this size."""
+
+
+def gpu_of(planner: Planner) -> Gpu:
+    return cast(Gpu, planner.target)
+
+
+def power_above(number: int) -> int:
+    return 1 << max(number - 1, 0).bit_length()
+
+
+def _most(planner: Planner, axes: Iterable[Axis], context: Context) -> int:
+    hints = {name: index(hint) for name, hint in planner.program.hints.items()}
+    ranges = {name: (substitute(low, hints), substitute(high, hints)) for name, (low, high) in context.ranges.items()}
+    tops = (math.inf if has_data(a.extent) else interval(substitute(a.extent, hints), ranges)[1] for a in axes)
+    return math.prod(max(int(top), 0) if top < MAX_SIZE else UNKNOWN_EXTENT for top in tops)
+
+
+def length(planner: Planner, *loops: str) -> int:
+    """The most iterations that some loops can have together."""
+    return math.prod(_most(planner, site.node.axes, site.context) for site in map(planner.loop, loops))
+
+
+def _runs(planner: Planner, access: Access, site: Site[Loop]) -> int:
+    return _most(planner, access.context.axes[len(site.context.axes) :], access.context)
+
+
+def instances(planner: Planner, loop: str) -> int:
+    """How many stores one run of a loop makes at most."""
+    site = planner.loop(loop)
+    return sum(_runs(planner, access, site) for access in site.accesses if access.write)
+
+
+def scatter(planner: Planner, nest: str, lanes: Sequence[str]) -> int:
+    """The bytes that a nest moves if, for each access, the threads of a warp lie along the best of some loops.
+
+    A partial store counts twice, since it cannot be helped by staging.
+    """
+    site, total = planner.loop(nest), 0
+    for access in (access for access in site.accesses if len(access.shared_axes) <= len(site.context.axes)):
+        load, around = Load(access.buffer, access.indices), set(lanes).intersection(access.context.names)
+        step = min((planner.stride(load, name) * load.dtype.itemsize for name in around), default=SECTOR_BYTES)
+        total += _runs(planner, access, site) * max(min(step, SECTOR_BYTES), 1) * (1 + access.write)
+    return total
+
+
+def by_scatter(planner: Planner, nest: str, loops: Sequence[str]) -> list[str]:
+    """The best for the threads of a warp comes last."""
+    return sorted(loops, key=lambda name: (length(planner, name) > 1, -scatter(planner, nest, [name])))
+
+
+def inner_loops(site: Site[Stmt]) -> list[str]:
+    """The outermost ones under a statement."""
+    return [name for c in site.children() for name in ([c.node.name] if isinstance(c.node, Loop) else inner_loops(c))]
+
+
+def band_loops(planner: Planner, loop: str) -> tuple[list[str], list[str]]:
+    """The loops of a band: those that are parallel, and the others."""
+    site = planner.loop(loop)
+    count = len(list(takewhile(lambda n: not has_data_bounds(n) and not escapes(n), perfect_nest(site.node)[0])))
+    band = band_at(site) if count else Band((), ())
+    free = [inner.name for inner in compress(band.loops[:count], band.coincident)]
+    return free, [inner.name for inner in band.loops[: count or 1] if inner.name not in free]
+
+
+def width(planner: Planner, loop: str) -> int:
+    """How many threads the widest step of a nest can keep busy."""
+    free, others = band_loops(planner, loop)
+    last = max(map(planner.loop, [*free, *others] if free else [loop]), key=lambda site: len(site.path))
+    return length(planner, *free) * max((width(planner, inner) for inner in inner_loops(last)), default=1)
+
+
+def run_length(site: Site[Stmt], loads: Iterable[Load], loop: str) -> int:
+    """How many iterations of a loop around a site can share one aligned access to each of some elements."""
+    context, moving = site.context, [load for load in loads if loop in load.variables]
+    axis = next(axis for axis in context.axes if axis.name == loop)
+    count = WIDEST_BYTES // max((load.dtype.itemsize for load in moving), default=WIDEST_BYTES)
+
+    def is_aligned(load: Load) -> bool:
+        offset = sum((n * stride for n, stride in zip(load.indices, argument_strides(load.buffer), strict=True)), ZERO)
+        ranges = {**context.ranges, loop: (ZERO, ceil_div(axis.extent, count) - 1), STEP: (ZERO, index(count - 1))}
+        return is_run(substitute(offset, {loop: axis.start + index(loop) * count + index(STEP)}), STEP, count, ranges)
+
+    while count > 1 and not all(map(is_aligned, moving)):
+        count //= 2
+    return count
+
+
+def vector_length(planner: Planner, nest: str, loop: str) -> int:
+    """The same for all arrays of a nest that is one plain store."""
+    blocks = planner.loop(nest).below(Block)
+    if len(blocks) != 1 or not blocks[0].node.store or can_fail(blocks[0].node):
+        return 1
+    return run_length(blocks[0], (Load(access.buffer, access.indices) for access in blocks[0].accesses), loop)

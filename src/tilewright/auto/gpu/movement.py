@@ -1,0 +1,76 @@
+"""The movement scheduler of a GPU: all threads of a block share each copy to or from its shared memory."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from tilewright.auto.gpu.measures import length, run_length
+from tilewright.auto.planner import Planner
+from tilewright.errors import ScheduleError
+from tilewright.ir.buffer import SHARED, coordinate
+from tilewright.ir.expr import Load
+from tilewright.ir.index import Index
+from tilewright.ir.node import find
+from tilewright.ir.notation import index_text
+from tilewright.ir.stmt import Store
+from tilewright.ir.substitute import substitute
+from tilewright.targets.catalog import lacking
+from tilewright.targets.cores import RUN_BYTES, cp_async
+from tilewright.targets.gpu import BANK_BYTES
+
+_MAX_UNROLLED = 64
+
+Threads = Mapping[str, int]
+"""The extent of each axis of a kernel's threads, the outermost first."""
+
+
+def joined(planner: Planner, loops: Sequence[str]) -> str:
+    return planner.schedule.fuse(*loops) if len(loops) > 1 else loops[0]
+
+
+def lay_out(planner: Planner, buffer: str, stored: Sequence[Index], lanes: int | None = None) -> None:
+    formals = ", ".join(index_text(coordinate(axis)) for axis in range(len(planner.program.buffers[buffer].shape)))
+    text = f"lambda {formals}: ({', '.join(map(index_text, stored))},)"
+    planner.schedule.transform_layout(buffer, text, **{} if lanes is None else {"lanes": lanes})
+
+
+def swizzle(planner: Planner, name: str) -> None:
+    """Rotates the runs of each row of a tile, so that eight rows have each of theirs in different banks."""
+    buffer, row, column = planner.program.buffers[name], coordinate(0), coordinate(1)
+    run = RUN_BYTES // buffer.dtype.itemsize
+    if (count := buffer.shape[1].offset // run) > 1:
+        turn = row // max(BANK_BYTES // RUN_BYTES // count, 1)
+        lay_out(planner, name, [row, (column // run + turn) % count, column % run])
+
+
+def cooperate(planner: Planner, block: str, rank: int, threads: Threads) -> None:
+    """Neighbouring threads take neighbouring runs of the array in global memory, in a copy with `rank` loops."""
+    s, site = planner.schedule, planner.block(block)
+    assert site.node.store
+    store = substitute(site.node.store, site.node.bindings)
+    far = [load for load in (store.target, *find(Load, store.value)) if load.buffer.memory != SHARED]
+    loops = s.loops(block)[-rank:]
+    nearest = min(loops[::-1], key=lambda name: sum(planner.stride(load, name) for load in far) or math.inf)
+    is_straight = nearest == loops[-1]
+    s.reorder(*(loops := [*(name for name in loops if name != nearest), nearest]))
+    run = math.gcd(run_length(site, far, loops[-1]), length(planner, loops[-1]))
+    if run > 1 and not store.buffer.alignment:
+        loops[-1], lanes = s.split(loops[-1], run)
+        with planner.attempt() as outcome:
+            _start_early(planner, store, lanes, is_straight)
+        if outcome.refusal:
+            s.vectorize(lanes)
+    turns, *own = s.split(joined(planner, loops), *threads.values())
+    if length(planner, turns) * run <= _MAX_UNROLLED:
+        s.unroll(turns)
+    for loop, axis in zip(own[::-1], reversed(list(threads)), strict=True):
+        s.bind(loop, axis)
+    planner.finished.add(block)
+
+
+def _start_early(planner: Planner, store: Store, lanes: str, is_straight: bool) -> None:
+    """Makes a run's copy asynchronous, which also spares the registers."""
+    program, intrinsic, sources = planner.program, cp_async(store.buffer.dtype), find(Load, store.value)
+    is_dense = all(load.buffer in (*program.arguments, *program.temporaries) for load in sources)
+    if store.buffer.memory != SHARED or not (is_dense and is_straight) or lacking(planner.target, intrinsic):
+        raise ScheduleError("no copy instruction fits")
+    planner.schedule.tensorize(planner.schedule.blockize(lanes), intrinsic.name)

@@ -1,0 +1,149 @@
+"""Dividing loop nests into kernels. The host keeps the loops around these, and one thread runs what is left."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from tilewright.auto.gpu.measures import (
+    band_loops,
+    by_scatter,
+    gpu_of,
+    inner_loops,
+    instances,
+    length,
+    power_above,
+    scatter,
+    width,
+)
+from tilewright.auto.gpu.points import map_points
+from tilewright.auto.gpu.teams import map_teams, shareable_loops
+from tilewright.auto.planner import Planner
+from tilewright.auto.plans import plan_nest
+from tilewright.errors import ScheduleError
+from tilewright.ir.nests import perfect_nest
+from tilewright.ir.sites import Site, sites, top_sites
+from tilewright.ir.stmt import Block, Loop, Stmt, While, statements
+from tilewright.lower.gpu.nodes import has_threads
+from tilewright.targets.gpu import WARP
+
+_LAUNCH = 256
+"""Fewer instances than this take one thread less time than a launch takes."""
+_ONE_BLOCK = 1 << 14
+"""The same for one block."""
+
+Way = Callable[[], Sequence[str] | None]
+"""Some steps. It returns the nests that these leave to be mapped."""
+
+
+def map_nests(planner: Planner) -> None:
+    for site in top_sites(planner.program):
+        for name in [site.node.name] if isinstance(site.node, Loop) else _worthy(planner, site):
+            _map(planner, name, may_plan=True)
+
+
+def _worthy(planner: Planner, site: Site[Stmt]) -> list[str]:
+    """The nests in a statement, unless launching them again and again costs more than it gains."""
+    inner = inner_loops(site)
+    repeats = any(isinstance(node, While) for node in statements(site.node)) or isinstance(site.node, Loop)
+    is_once = not repeats or (isinstance(site.node, Loop) and length(planner, site.node.name) <= 1)
+    return inner if is_once or has_threads(site.node) or any(instances(planner, n) >= _LAUNCH for n in inner) else []
+
+
+def _map(planner: Planner, name: str, may_plan: bool) -> None:
+    site = planner.loop(name)
+    if site.node.thread:
+        return
+    is_open = not has_threads(site.node) and planner.is_open(site) and site.node.kind == "serial"
+    for way in _ways(planner, name, may_plan) if is_open and any(band_loops(planner, name)) else ():
+        with planner.attempt() as outcome:
+            left = way()
+        if not outcome.refusal:
+            for part in left or ():
+                _map(planner, part, may_plan and getattr(way, "func", None) is not _reschedule)
+            return
+    for inner in _worthy(planner, site):
+        _map(planner, inner, may_plan)
+    if has_threads(planner.loop(name).node):
+        planner.notes += [f"Loop {name} runs on the host."] * (length(planner, name) > 1)
+    elif not site.loops and instances(planner, name) >= _LAUNCH:
+        planner.notes.append(f"Loop {name} runs in one thread, since none of its loops is both parallel and long.")
+
+
+def _ways(planner: Planner, name: str, may_plan: bool) -> Iterator[Way]:
+    """The best first."""
+    (free, others), total = band_loops(planner, name), instances(planner, name)
+    points, last = length(planner, *free), perfect_nest(planner.loop(name).node)[0][-1]
+    inside = others or inner_loops(planner.loop(free[-1]))
+    shared = shareable_loops(planner, sorted(inside, key=lambda n: len(planner.loop(n).path))[: 1 if others else None])
+    shared = [loop for loop in shared if loop not in free]
+    lanes = by_scatter(planner, name, free)[-1:]
+    is_few = points < gpu_of(planner).multiprocessors * WARP
+    in_teams = bool(shared) and scatter(planner, name, shared) < scatter(planner, name, lanes) * (2 if is_few else 1)
+    if others and len(last.body) == 1 and total >= _ONE_BLOCK:
+        yield partial(_factor, planner, name, free, others, in_teams)
+    if len(last.body) > 1 and total >= _LAUNCH:
+        is_deep = any(len(perfect_nest(node)[0]) > 1 for node in last.body)
+        is_heavy = points < gpu_of(planner).multiprocessors and total > _ONE_BLOCK * points
+        if (
+            inner_loops(planner.loop(last.name))
+            and planner.agrees(name, "fission", is_deep or is_heavy, structural=True)
+        ) or (not free and total >= _ONE_BLOCK):
+            yield partial(_distribute, planner, name)
+    if may_plan and total >= 16 * _LAUNCH and width(planner, name) < WARP and len(planner.loop(name).below(Loop)) > 1:
+        yield partial(_reschedule, planner, name)
+    if points > 1 and (points >= gpu_of(planner).multiprocessors or width(planner, name) < _ONE_BLOCK * points):
+        if shared and planner.agrees(name, "teams", in_teams, structural=True):
+            yield partial(map_teams, planner, name, free, others)
+        yield partial(map_points, planner, name, free, others)
+    elif points <= 1 < length(planner, name):
+        is_small = total <= _ONE_BLOCK * length(planner, name) and total >= 2 * WARP
+        if planner.agrees(name, "one block", is_small, structural=True):
+            yield partial(map_teams, planner, name, (), others)
+
+
+def _new_nests(planner: Planner, name: str, change: Callable[[], object]) -> list[str]:
+    """The nests that take a loop's place when some steps are taken."""
+    own = {site.node.name for site in planner.loop(name).below(Loop)}
+    outside = {site.node.name for site in sites(planner.program, Loop)} - own
+    change()
+    new = [site for site in sites(planner.program, Loop) if site.node.name not in outside]
+    return [site.node.name for site in new if not any(outer in new for outer in site.path[:-1])]
+
+
+def _factor(planner: Planner, name: str, free: Sequence[str], others: Sequence[str], in_teams: bool) -> list[str]:
+    """Cuts a long reduction with few results into parts, which a second kernel combines."""
+    s, blocks, loop = planner.schedule, planner.loop(name).below(Block), max(others, key=partial(length, planner))
+    wanted, least = (4, 2048) if in_teams else (512, WARP)
+    wanted *= gpu_of(planner).multiprocessors
+    parts = min(wanted // max(length(planner, *free), 1), length(planner, *others) // least, length(planner, loop))
+    if len(blocks) > 1 or parts < 4 or not planner.agrees(name, "partial results", True, structural=True):
+        raise ScheduleError("there are results enough")
+    size = power_above(-(-length(planner, loop) // parts))
+    nests = _new_nests(planner, name, lambda: s.rfactor(s.split(loop, size)[0], blocks[0].node.name))
+    planner.notes.append(f"The reduction over {loop} has a partial result for each {size} of its iterations.")
+    return nests
+
+
+def _distribute(planner: Planner, name: str) -> list[str]:
+    """Gives each statement in a perfect nest a nest of its own."""
+
+    def change() -> None:
+        for loop in reversed(perfect_nest(planner.loop(name).node)[0]):
+            planner.schedule.fission(loop.name)
+
+    return _new_nests(planner, name, change)
+
+
+def _reschedule(planner: Planner, name: str) -> list[str]:
+    """Has isl look for parallel loops. A band without any runs in wavefronts."""
+    s, before, nests = planner.schedule, width(planner, name), []
+    for nest in _new_nests(planner, name, partial(plan_nest, planner, name)):
+        free, band = band_loops(planner, nest)
+        if length(planner, *free) <= 1 < len(band):
+            for outer in band[:-1]:
+                s.skew(band[-1], by=outer, factor=1)
+            nest = _new_nests(planner, nest, partial(s.reorder, band[-1], *band[:-1], *free))[0]
+            planner.notes.append(f"Loops {', '.join(band)} run in wavefronts.")
+        nests.append(nest)
+    if max((width(planner, nest) for nest in nests), default=0) < 4 * before:
+        raise ScheduleError("it is no more parallel than before")
+    return nests

@@ -1,0 +1,147 @@
+"""A thread for each point of some parallel loops, or for a few of them."""
+
+import math
+from collections.abc import Sequence
+
+from tilewright.auto.gpu.measures import (
+    SECTOR_BYTES,
+    by_scatter,
+    gpu_of,
+    inner_loops,
+    length,
+    power_above,
+    vector_length,
+)
+from tilewright.auto.gpu.movement import cooperate, joined
+from tilewright.auto.planner import Planner
+from tilewright.errors import ScheduleError
+from tilewright.ir.accesses import Access, by_buffer
+from tilewright.ir.buffer import REGISTER, SHARED
+from tilewright.ir.expr import Load
+from tilewright.ir.footprint import footprint
+from tilewright.ir.reductions import reduction_of
+from tilewright.ir.sites import Site
+from tilewright.ir.stmt import Block, Loop, written_by
+from tilewright.targets.gpu import LANE_AXIS, WARP
+
+_THREADS = 256
+_TILE = 32
+"""The side of a tile whose operands are staged in shared memory."""
+_MAX_STAGED_BYTES = 16 << 10
+_MIN_REUSE = 3
+_MIN_VECTOR_POINTS = 1 << 14
+
+
+def map_points(planner: Planner, nest: str, free: Sequence[str], others: Sequence[str]) -> None:
+    """`free` and `others` are the loops of the nest's band."""
+    s, order = planner.schedule, by_scatter(planner, nest, free)
+    across = _crossing(planner, nest, order)
+    order = [*(name for name in order[:-1] if name != across), *filter(None, [across]), order[-1]]
+    s.reorder(*order, *others)
+    if across and planner.agrees(nest, "shared memory", True, structural=True):
+        with planner.attempt() as outcome:
+            _in_staged_tiles(planner, order)
+        if not outcome.refusal:
+            return
+    points, is_innermost = length(planner, *order), not inner_loops(planner.loop(order[-1]))
+    threads = min(max(power_above(points // gpu_of(planner).multiprocessors), 2 * WARP), _THREADS)
+    threads = planner.pick(nest, "threads", threads, (64, 128, 256, 512))
+    run = vector_length(planner, order[0], order[-1]) if is_innermost else 1
+    if run > 1 and planner.agrees(nest, "vectors", points >= _MIN_VECTOR_POINTS):
+        order[-1], lanes = s.split(order[-1], run)
+        s.vectorize(lanes)
+    sizes: list[int] = []
+    for name in reversed(order):
+        sizes.insert(0, _share(length(planner, name), threads // math.prod(sizes), 1 if sizes else WARP))
+    outer, inner = s.tile(order, sizes)
+    _accumulate_in_registers(planner, inner[-1])
+    _bind(planner, nest, outer, inner)
+
+
+def _bind(planner: Planner, nest: str, outer: Sequence[str], inner: Sequence[str]) -> None:
+    planner.notes.append(
+        f"Each point of the loops from {nest} on has a thread, in blocks of {length(planner, *inner)}."
+    )
+    planner.schedule.bind(joined(planner, inner), LANE_AXIS)
+    planner.schedule.bind(joined(planner, outer), "blockIdx.x")
+
+
+def _share(extent: int, room: int, least: int) -> int:
+    """How much of a loop goes into one block: as much as there is room for, unless that leaves many threads idle."""
+    if extent <= room:
+        return max(extent, 1)
+    size = power_above(room + 1) // 2
+    while size > least and -extent % size > extent // 8:
+        size //= 2
+    return size
+
+
+def _accumulate_in_registers(planner: Planner, loop: str) -> None:
+    for site in planner.loop(loop).below(Block):
+        store, inner = site.node.store, [outer.name for outer in site.loops]
+        if store and store.indices and reduction_of(store) and loop in inner[:-1]:
+            used = site.context.inside(site.node).resolve(store.target).variables
+            at = max([loop, *used.intersection(inner)], key=inner.index)
+            with planner.attempt():
+                if at != inner[-1]:
+                    planner.schedule.reindex(site.node.name, store.buffer.name, at=at, memory=REGISTER)
+
+
+def _inputs(site: Site[Loop]) -> list[tuple[str, list[Access]]]:
+    """Each block's reads of each array that the nest leaves unchanged."""
+    return [
+        (block.node.name, reads)
+        for block in site.below(Block)
+        if block.node.store
+        for name, reads in by_buffer(block.accesses).items()
+        if name not in written_by(site.node) and reads[0].indices and all(read.exact for read in reads)
+    ]
+
+
+def _is_strided(planner: Planner, reads: Sequence[Access], lanes: str, rows: str) -> bool:
+    load = Load(reads[0].buffer, reads[0].indices)
+    return planner.stride(load, lanes) * load.dtype.itemsize >= SECTOR_BYTES and planner.stride(load, rows) == 1
+
+
+def _crossing(planner: Planner, nest: str, order: Sequence[str]) -> str | None:
+    """A second loop for a tile: one along which an input is consecutive, or along which a window slides."""
+    if length(planner, order[-1]) < _TILE // 2:
+        return None
+    for rows in (name for name in order[-2::-1] if length(planner, name) >= _TILE // 2):
+        for _, reads in _inputs(planner.loop(nest)):
+            places = {value for read in reads for value in read.indices if rows in value.variables}
+            slides = len(places) > 1 or any(
+                value.variables.difference(order, planner.program.hints) for value in places
+            )
+            if slides or _is_strided(planner, reads, order[-1], rows):
+                return rows
+    return None
+
+
+def _in_staged_tiles(planner: Planner, order: Sequence[str]) -> None:
+    s, copies = planner.schedule, list[tuple[str, int]]()
+    outer, (*units, rows, lanes) = s.tile(order, [*[1] * (len(order) - 2), _TILE, _TILE])
+    site = planner.loop(outer[-1])
+    for block, reads in _inputs(site):
+        buffer, spans = reads[0].buffer, footprint(reads, site.context.inside(site.node).ranges)
+        count = math.prod(planner.number(span.extent) for span in spans)
+        distinct = {read.indices: read.context.axes[len(site.context.axes) + 1 :] for read in reads}
+        is_strided = _is_strided(planner, reads, lanes, rows) and count <= _TILE * _TILE
+        is_reused = sum(planner.extent(*axes) for axes in distinct.values()) >= _MIN_REUSE * count > _TILE * _TILE
+        fits = count * buffer.dtype.itemsize <= _MAX_STAGED_BYTES and not any(span.extent.terms for span in spans)
+        if fits and (is_strided or is_reused) and len(copies) < 3:
+            copies.append((name := s.cache_read(block, buffer.name, SHARED, outer[-1]), len(spans)))
+            if is_strided and len(spans) > 1:
+                words = max(4 // buffer.dtype.itemsize, 1)
+                s.storage_align(name, -2, 2 * words, words)
+            why = "is read across its rows" if is_strided else "is read several times"
+            planner.notes.append(f"{buffer.name} {why}, so each block stages its part in shared memory.")
+    if not copies:
+        raise ScheduleError("nothing is worth staging")
+    turns, rows = s.split(rows, _THREADS // _TILE)
+    s.reorder(*units, rows, lanes, turns)
+    _accumulate_in_registers(planner, turns)
+    s.unroll(turns)
+    for name, rank in copies:
+        cooperate(planner, name, rank, {LANE_AXIS: _THREADS})
+    _bind(planner, order[0], outer, [rows, lanes])

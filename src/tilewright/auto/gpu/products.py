@@ -1,0 +1,94 @@
+"""Finding the reductions whose operands are reused along rows and columns, and the best mapping for each."""
+
+from collections.abc import Iterator, Sequence
+
+from tilewright.analysis.matching import Nest
+from tilewright.auto.derived import outer_families
+from tilewright.auto.gpu.measures import length
+from tilewright.auto.gpu.shapes import best_shape
+from tilewright.auto.gpu.tiles import problem_of, run_in_blocks, steps_of
+from tilewright.auto.mappings import Mapping, family_of, mappings, workload
+from tilewright.auto.planner import Planner
+from tilewright.auto.tensorize import loop_around, own_loops
+from tilewright.errors import ScheduleError
+from tilewright.ir.dtypes import is_float
+from tilewright.ir.expr import Load
+from tilewright.ir.nests import axes_of
+from tilewright.ir.node import find
+from tilewright.ir.reductions import reduction_of
+from tilewright.ir.sites import sites
+from tilewright.ir.stmt import Block, Loop
+from tilewright.schedule.versions import skipped_terms
+from tilewright.targets.cores import products
+from tilewright.targets.families import Family
+
+_ATTEMPTS = 2
+_MIN_SIDE = 8
+"""A thinner product is bound by memory, so plain loops do as well."""
+
+
+def map_products(planner: Planner) -> None:
+    for block in [site.node.name for site in sites(planner.program, Block) if site.node.store and site.loops]:
+        if block in planner.finished or block not in planner.schedule.blocks():
+            continue
+        for has_cores in True, False:
+            loops = planner.block(block).loops
+            if not _candidates(planner, block, loops, has_cores):
+                continue
+            if planner.agrees(block, "tensor cores" if has_cores else "register tiles", True, structural=True):
+                with planner.attempt() as outcome:
+                    _map(planner, block, own_loops(planner, [block], [loop.name for loop in loops]), has_cores)
+                if not outcome.refusal:
+                    break
+                where = "on Tensor Cores" if has_cores else "in register tiles"
+                planner.notes.append(f"{block} does not run {where}: {outcome.refusal.splitlines()[-1]}")
+
+
+def _families(planner: Planner, nest: Nest, has_cores: bool) -> Iterator[Family]:
+    reduction = reduction_of(nest.stores[0])
+    if not reduction or (planner.program.strict and is_float(reduction.term.dtype)):
+        return
+    if has_cores:
+        yield from map(family_of, products(planner.target, {load.dtype for load in find(Load, reduction.term)}))
+    elif reduction.term.dtype.itemsize >= 4:
+        yield from outer_families(nest)
+
+
+def _candidates(planner: Planner, block: str, loops: Sequence[Loop], has_cores: bool) -> list[Mapping]:
+    """The best first."""
+    if not loops or not (nest := workload([planner.block(block)], axes_of(loops))):
+        return []
+    found = [mapping for family in _families(planner, nest, has_cores) for mapping in mappings(planner, nest, family)]
+
+    def is_usable(mapping: Mapping) -> bool:
+        groups, steps = (
+            (mapping.groups["i"], mapping.groups["j"], steps_of(mapping)),
+            {a.name for a in steps_of(mapping)},
+        )
+        has_symbols = any(len(group) > 1 and any(axis.extent.terms for axis in group) for group in groups)
+        is_thick = min(length(planner, *(axis.name for axis in group)) for group in groups) >= _MIN_SIDE
+        return (
+            mapping.is_plain and not has_symbols and is_thick and all(u.value.variables & steps for u in mapping.inputs)
+        )
+
+    def cost(mapping: Mapping) -> tuple[float, int]:
+        outer = length(planner, *(axis.name for axis in mapping.reducing if axis not in steps_of(mapping)))
+        step = planner.stride(mapping.target.loads[0], mapping.groups["j"][-1].name)
+        return best_shape(problem_of(planner, mapping)).cycles * outer * (1 if step == 1 else 1.2), step
+
+    return sorted(filter(is_usable, found), key=cost)
+
+
+def _map(planner: Planner, block: str, loops: Sequence[Loop], has_cores: bool) -> None:
+    site, refusal = planner.block(block), "its rows, columns and reduction depend on each other or on other statements."
+    for load in (load for load in find(Load, *site.node.body) if loops and skipped_terms(site, load)):
+        with planner.attempt():
+            if other := planner.schedule.fill_skipped(block, load.buffer.name, loop_around(planner, block, len(loops))):
+                planner.notes.append(f"{other} runs instead, if a factor has numbers that are not finite.")
+    for mapping in _candidates(planner, block, loops, has_cores)[:_ATTEMPTS]:
+        with planner.attempt() as outcome:
+            run_in_blocks(planner, block, [loop.name for loop in loops], mapping)
+        if not outcome.refusal:
+            return
+        refusal = outcome.refusal
+    raise ScheduleError(refusal)

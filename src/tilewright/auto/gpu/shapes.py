@@ -1,0 +1,132 @@
+"""How a block's tile of a product is divided among its threads, and which size it should have."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+
+from tilewright.auto.choices import Choice, Decisions, Features
+from tilewright.auto.planner import Planner
+from tilewright.targets.cores import RUN_BYTES, SIDE
+from tilewright.targets.gpu import LANE_AXIS, THREAD_LEVEL
+
+_SIDES = (16, 32, 64, 128, 256)
+_GRID = 16
+"""Without Tensor Cores, the threads of a block form a square with this side."""
+_MAX_RESULT_BYTES = 512
+"""Of a thread, which is half of its registers."""
+_FETCH = 24
+"""What fetching an element of an operand costs, in multiply-adds."""
+
+Part = tuple[int, str]
+"""The extent of one of the loops that a side is split into, and the axis of threads that it is bound to, if any."""
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Only numbers, so that it can travel with a choice."""
+
+    rows: int
+    columns: int
+    depth: int
+    batch: int
+    operand_bytes: int
+    result_bytes: int
+    has_cores: bool
+    multiprocessors: int
+    shared_bytes: int
+
+
+@dataclass(frozen=True)
+class Shape:
+    problem: Problem
+    rows: int
+    columns: int
+    depth: int
+    stages: int
+    warp_rows: int = 0
+    warp_columns: int = 0
+    """On Tensor Cores. Zero leaves them to the rule."""
+
+    @property
+    def step(self) -> int:
+        """How much of the depth a thread has in registers at a time."""
+        return RUN_BYTES * (1 + self.problem.has_cores) // self.problem.operand_bytes
+
+    def parts(self, is_rows: bool, runs: bool) -> list[Part]:
+        """The outermost first. `runs` says whether the side's operand is consecutive along it."""
+        side, warp = (self.rows, self.warp_rows) if is_rows else (self.columns, self.warp_columns)
+        if not self.problem.has_cores:
+            run = min(self.step, side // _GRID) if runs else 1
+            return [(side // _GRID // run, ""), (_GRID, "threadIdx.y" if is_rows else LANE_AXIS), (run, "")]
+        warp = min(warp or min(max(side // 2, SIDE), 64), side)
+        lanes = [(2, ""), (8, LANE_AXIS)] if is_rows else [(2, ""), (4, LANE_AXIS), (2, "")]
+        return [(side // warp, "threadIdx.z" if is_rows else "threadIdx.y"), (warp // SIDE, ""), *lanes]
+
+    @property
+    def threads(self) -> dict[str, int]:
+        parts = [*self.parts(True, False), *self.parts(False, False)]
+        counts = {axis: math.prod(n for n, own in parts if own == axis) for axis in reversed(THREAD_LEVEL)}
+        return {axis: count for axis, count in counts.items() if count > 1}
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * (self.rows + self.columns) * self.depth * self.problem.operand_bytes
+
+    @property
+    def blocks(self) -> int:
+        return self.problem.batch * -(-self.problem.rows // self.rows) * -(-self.problem.columns // self.columns)
+
+    @property
+    def fits(self) -> bool:
+        threads = math.prod(self.threads.values())
+        room = _MAX_RESULT_BYTES // (1 if self.problem.has_cores and threads <= 256 else 2)
+        has_registers = self.rows * self.columns * self.problem.result_bytes <= room * threads and threads <= 512
+        return has_registers and self.shared_bytes <= self.problem.shared_bytes
+
+    @property
+    def cycles(self) -> float:
+        """Of the multiprocessor that gets the most blocks, in units that suit only comparisons."""
+        waves, depth = (
+            -(-self.blocks // self.problem.multiprocessors),
+            -(-self.problem.depth // self.depth) * self.depth,
+        )
+        return waves * (depth + 32) * (self.rows * self.columns + _FETCH * (self.rows + self.columns)) / 128
+
+
+def best_shape(problem: Problem) -> Shape:
+    depth = (64 if problem.depth * problem.operand_bytes > 32 else 32) // problem.operand_bytes
+    stages = min(4 if problem.has_cores else 3, max(-(-problem.depth // depth), 1))
+    shapes = (Shape(problem, rows, columns, depth, stages) for rows, columns in product(_SIDES[:-1], repeat=2))
+    return min((shape for shape in shapes if shape.fits), key=lambda shape: shape.cycles)
+
+
+def _features(default: Shape, values: Decisions) -> Features:
+    shape = _decided(default, values)
+    sizes = {name: getattr(shape, name) for name in ("rows", "columns", "depth", "stages", "shared_bytes", "blocks")}
+    return {**sizes, **shape.threads, "cycles": shape.cycles}
+
+
+def _decided(default: Shape, values: Decisions) -> Shape:
+    """Decisions that do not fit together leave the default."""
+    shape = replace(default, **{knob.replace(" ", "_"): int(value) for knob, value in values.items()})  # type: ignore[arg-type]
+    return shape if shape.fits else default
+
+
+def chosen_shape(planner: Planner, block: str, problem: Problem) -> Shape:
+    default = best_shape(problem)
+
+    def sides(extent: int) -> Sequence[int]:
+        return [side for side in _SIDES if side < max(2 * extent, 32)]
+
+    options = {
+        "rows": sides(problem.rows),
+        "columns": sides(problem.columns),
+        "depth": [size // problem.operand_bytes for size in (32, 64, 128)],
+        "stages": range(1, 6),
+        "warp rows": _SIDES[:3] * problem.has_cores,
+        "warp columns": _SIDES[:3] * problem.has_cores,
+    }
+    knobs = {k: tuple(n for n in values if n != getattr(default, k.replace(" ", "_"))) for k, values in options.items()}
+    return _decided(default, planner.choose(Choice(block, knobs, describe=partial(_features, default))))

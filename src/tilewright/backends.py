@@ -1,0 +1,56 @@
+"""What differs between the kinds of target, from a scheduled program to loaded code."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from tilewright.codegen.c.module import Module, emit
+from tilewright.codegen.cuda.kernels import Launch
+from tilewright.codegen.cuda.module import CudaModule, emit_cuda
+from tilewright.ir.program import Program
+from tilewright.ir.stmt import statements
+from tilewright.runtime.binary import Binary, build_binary
+from tilewright.runtime.compiler import find_compiler
+from tilewright.runtime.cuda.compiler import compile_cubin, nvrtc_version
+from tilewright.runtime.cuda.device import RealGpu
+from tilewright.runtime.cuda.host import Kernels
+from tilewright.simulate.gpu import SimulatedGpu, build_simulation
+from tilewright.targets.gpu import Gpu
+from tilewright.targets.target import Target
+
+
+@dataclass(frozen=True)
+class GpuBinary:
+    module: CudaModule
+    image: bytes
+    """A cubin, or a shared library for the simulator."""
+
+    @property
+    def source(self) -> str:
+        return self.module.source
+
+    def load(self, name: str, threads: int) -> Kernels:
+        if self.module.gpu.simulated:
+            return Kernels(self.module, SimulatedGpu(self.image))
+        launches = {node.name: node.shared_bytes for node in statements(self.module.host) if isinstance(node, Launch)}
+        return Kernels(self.module, RealGpu(self.image, launches))
+
+
+Compiled = Binary | GpuBinary
+
+
+def generate(program: Program, original: Program, target: Target, frozen: Collection[str] = ()) -> Module | CudaModule:
+    """`original` is the program before it was scheduled, if there was one."""
+    return emit_cuda(program, target, original) if isinstance(target, Gpu) else emit(program, target, frozen)
+
+
+def build(module: Module | CudaModule) -> Compiled:
+    if isinstance(module, Module):
+        return build_binary(module)
+    if module.gpu.simulated:
+        return GpuBinary(module, build_simulation(module.source))
+    return GpuBinary(module, compile_cubin(module.source, module.gpu.architecture, module.host.strict).image)
+
+
+def toolchain(target: Target) -> object:
+    """Its `repr` changes when the compiler for a target does."""
+    return nvrtc_version() if isinstance(target, Gpu) and not target.simulated else find_compiler()

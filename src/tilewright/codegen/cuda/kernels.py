@@ -1,0 +1,294 @@
+"""One kernel: the text that each of its threads runs, and what a launch of it needs."""
+
+import math
+from collections.abc import Sequence
+from contextlib import nullcontext
+from itertools import groupby
+from typing import cast
+
+from tilewright.analysis.explain import message
+from tilewright.codegen.c.functions import written_in
+from tilewright.codegen.c.names import c_type
+from tilewright.codegen.c.scalar import bare
+from tilewright.codegen.c.writer import Variables, Writer
+from tilewright.codegen.cuda.scalar import STATUS, CudaPrinter
+from tilewright.errors import Error
+from tilewright.ir.bounds import extreme, ranges_of, simplify, size_ranges
+from tilewright.ir.buffer import GLOBAL, REGISTER, SHARED, Buffer
+from tilewright.ir.expr import Load, can_fail
+from tilewright.ir.index import ONE, ZERO, Index, ceil_div, greatest, has_data, index, product
+from tilewright.ir.intrinsic import LANE, PLACEHOLDER, STEP
+from tilewright.ir.nests import has_data_bounds
+from tilewright.ir.node import find, record, walk
+from tilewright.ir.program import Program
+from tilewright.ir.stmt import (
+    Block,
+    Body,
+    Fail,
+    If,
+    Leave,
+    Loop,
+    Stmt,
+    Store,
+    While,
+    statements,
+    temporaries_of,
+    variables_of,
+)
+from tilewright.ir.substitute import substitute
+from tilewright.lower.flatten import Call
+from tilewright.lower.gpu.launches import limit_problem, thread_shape
+from tilewright.lower.gpu.nodes import Barrier, Commit, Move, Wait, is_collective, is_warp_wide, iterations
+from tilewright.lower.gpu.vectors import is_run
+from tilewright.lower.storage import element_count, offset_of
+from tilewright.targets.gpu import BANK_BYTES, LANE_AXIS, MAX_THREADS, THREAD_LEVEL, WARP, Gpu
+
+_ALIGNMENT = 16
+_PRIVATE_BYTES = 2 << 10
+"""A thread's larger temporaries are in global memory."""
+
+_UNASKED_BYTES = 16 << 10
+"""How much shared memory goes to temporaries that do not ask for it."""
+
+_WORDS = {4: "uint32_t", 8: "uint2", 16: "uint4"}
+
+
+@record
+class Launch(Stmt):
+    name: str
+    extents: tuple[tuple[str, Index], ...]
+    """By hardware axis, in terms of the host's variables."""
+    shared_bytes: int
+    arrays: tuple[str, ...]
+    scalars: tuple[str, ...]
+    numbers: tuple[str, ...]
+    """The parameters in order: pointers, scalar arguments by value, and the host's variables. The status may follow."""
+    reports: bool
+
+
+class KernelWriter:
+    """`scratch` collects the temporaries that need global memory, each with its number of elements."""
+
+    def __init__(self, writer: Writer, kernel: Loop, program: Program, scratch: dict[Buffer, Index]) -> None:
+        self._writer, self._kernel, self._program, self._scratch = writer, kernel, program, scratch
+        self._printer, self._host = cast(CudaPrinter, writer.scalar), writer.ranges
+        self._extents = self._grid() | thread_shape(kernel, self._host)
+        self._free = [axis for axis, count in self._extents.items() if axis in THREAD_LEVEL and count != ONE]
+        self._memories: dict[str, str] = {}
+        self._shared: dict[str, int] = {}
+        self._shared_bytes = 0
+        self._pools: dict[str, Buffer] = {}
+        self._labels: dict[str, str] = {}
+
+    def _grid(self) -> dict[str, Index]:
+        extents, over = {}, dict[str, tuple[Index, Index]]()
+        for loop in (node for node in statements(self._kernel) if isinstance(node, Loop) and node.thread):
+            if loop.thread not in THREAD_LEVEL:
+                counts = [extreme(axis.extent, over, self._host, True) for axis in loop.axes]
+                if None in counts:
+                    raise self._refusal(f"there is no bound on the extent of loop {loop.name}")
+                extents[str(loop.thread)] = simplify(product(greatest(n or ZERO, 0) for n in counts), self._host)
+                over |= ranges_of(loop.axes)
+        return extents
+
+    def _refusal(self, problem: str) -> Error:
+        return Error(
+            message(f"cannot launch loop {self._kernel.name} of {self._program.name}: {problem}", self._kernel.origin)
+        )
+
+    def write(self, name: str) -> tuple[str, Launch]:
+        writer, kernel, names = self._writer, self._kernel, self._writer.names
+        known = {axis: count.offset for axis, count in self._extents.items() if not count.terms}
+        if problem := limit_problem(known):
+            raise self._refusal(problem)
+        # What an earlier kernel has left unfinished could keep a loop from ending.
+        is_endless = any(
+            isinstance(n, While) or (isinstance(n, Loop) and has_data_bounds(n)) for n in statements(kernel)
+        )
+        looks_back = is_endless and can_fail(self._program)
+        with writer.collecting() as lines:
+            writer.line(f"if (*(volatile int *){STATUS}) return;" * looks_back)
+            self._statement(kernel)
+        if self._shared_bytes > (room := cast(Gpu, writer.target).shared_bytes):
+            raise self._refusal(f"it needs {self._shared_bytes} bytes of shared memory, and the limit is {room}")
+        own, written = {buffer.name for buffer in temporaries_of(kernel)}, _written(kernel)
+        elements = (node for node in walk(kernel) if isinstance(node, Load | Store) and node.buffer.name not in own)
+        buffers = {node.buffer.name: node.buffer for node in elements} | self._pools
+        scalars = [name for name in buffers if name in writer.variables]
+        arrays = [name for name in buffers if name not in scalars]
+        used = kernel.variables.union(*(variables_of((*b.shape, *(b.strides or ()))) for b in buffers.values()))
+        numbers = [name for name in self._host if name in used or name in self._program.hints]
+        reports = looks_back or can_fail(kernel)
+
+        def pointer(name: str) -> str:
+            is_constant = name not in written and name not in self._pools
+            # A store by another thread would break the promise.
+            is_alone = is_constant or not find(Barrier, kernel)
+            return f"{'const ' * is_constant}{c_type(buffers[name].dtype)} *{'__restrict__ ' * is_alone}{names[name]}"
+
+        parameters = [
+            *map(pointer, arrays),
+            *(f"{c_type(buffers[name].dtype)} {names[name]}" for name in scalars),
+            *(f"{self._type(index(name))} {names[name]}" for name in numbers),
+            *[f"int *{STATUS}"] * reports,
+        ]
+        threads = product(count for axis, count in self._extents.items() if axis in THREAD_LEVEL).constant
+        heading = (
+            f'extern "C" __global__ void __launch_bounds__({threads or MAX_THREADS}) {name}({", ".join(parameters)}) {{'
+        )
+        shared = [f"  extern __shared__ __align__({_ALIGNMENT}) char tw_shared[];"] * bool(self._shared)
+        facts = tuple(self._extents.items()), self._shared_bytes, tuple(arrays), tuple(scalars), tuple(numbers), reports
+        return "\n".join([heading, *shared, *lines, "}\n"]), Launch(name, *facts, origin=kernel.origin)
+
+    def _type(self, *values: Index) -> str:
+        return "int" if self._printer.is_narrow(*values) else "int64_t"
+
+    def _declare(self, buffer: Buffer, bound: Sequence[str]) -> None:
+        """`bound` are the axes of threads that do not share it."""
+        writer, kind, name = self._writer, c_type(buffer.dtype), self._writer.names[buffer.name]
+        step = _ALIGNMENT // buffer.dtype.itemsize
+        count = simplify(ceil_div(element_count(buffer), step) * step if buffer.shape else ONE, self._host)
+        if buffer.memory == REGISTER and not count.terms and count.offset * buffer.dtype.itemsize <= _PRIVATE_BYTES:
+            self._memories[buffer.name] = REGISTER
+            writer.line(
+                f"__align__({_ALIGNMENT}) {kind} {name}[{max(count.offset, 1)}];" if buffer.shape else f"{kind} {name};"
+            )
+            writer.variables |= {} if buffer.shape else {buffer.name: Variables((name,), 1)}
+            return
+        axes = [axis for axis in self._extents if axis in THREAD_LEVEL and (axis in bound or buffer.memory == REGISTER)]
+        total = product([count, *(self._extents[axis] for axis in axes)])
+        size = math.inf if total.terms else total.offset * buffer.dtype.itemsize
+        is_small = buffer.memory != REGISTER and size + self._shared_bytes <= _UNASKED_BYTES
+        if buffer.memory == SHARED and total.terms:
+            raise self._refusal(f"the size of {buffer.name}, which is in shared memory, is not a constant")
+        if buffer.name in self._shared or buffer.memory == SHARED or is_small:
+            if buffer.name not in self._shared:
+                self._shared[buffer.name] = self._shared_bytes
+                self._shared_bytes += -(-int(size) // BANK_BYTES) * BANK_BYTES
+            self._memories[buffer.name], base = SHARED, f"({kind} *)(tw_shared + {self._shared[buffer.name]})"
+        else:
+            axes = [*(axis for axis in self._extents if axis not in THREAD_LEVEL), *axes]
+            loops = {name: bounds for name, bounds in self._host.items() if name not in self._program.hints}
+            most = (extreme(self._extents[axis], loops, size_ranges(self._program), True) for axis in axes)
+            if None in (counts := list(most)):
+                raise self._refusal(f"there is no bound on the number of copies of {buffer.name}")
+            pool = self._pools[f"{buffer.name}'"] = Buffer(f"{buffer.name}'", buffer.dtype, ())
+            self._scratch[pool] = product([count, *filter(None, counts)])
+            self._memories[buffer.name], base = GLOBAL, writer.names[pool.name]
+        copy = ""
+        for axis in axes:
+            copy = (
+                f"({copy} * {axis.replace('threadIdx', 'blockDim').replace('blockIdx', 'gridDim')} + {axis})"
+                if copy
+                else f"(int64_t){axis}"
+            )
+        writer.line(f"{kind} *const {name} = {base}{f' + {copy} * {self._printer.index(count)}' if copy else ''};")
+
+    def _body(self, body: Body, temporaries: Sequence[Buffer] = ()) -> None:
+        for buffer in temporaries:
+            self._declare(buffer, [axis for axis in self._extents if axis not in self._free])
+        for axes, group in [(axes, list(group)) for axes, group in groupby(body, self._idle_axes)]:
+            outer, self._free = self._free, [axis for axis in self._free if axis not in axes]
+            test = " && ".join(f"{axis} == 0" for axis in axes)
+            with self._writer.braces(f"if ({test})") if axes else nullcontext():
+                for node in group:
+                    self._statement(node)
+            self._free = outer
+
+    def _idle_axes(self, node: Stmt) -> list[str]:
+        """Those along which only the first thread runs a statement."""
+        if is_warp_wide(node):
+            return [axis for axis in self._free if axis != LANE_AXIS]
+        return [] if not self._free or is_collective(node) else self._free
+
+    def _statement(self, node: Stmt) -> None:
+        writer, value = self._writer, self._printer.value
+        match node:
+            case Store():
+                writer.line(f"{writer.element(node.target)} = {bare(value(node.value))};")
+            case Move(target, source, size):
+                word = _WORDS[size]
+                writer.line(f"*({word} *){writer.pointer(target)} = *(const {word} *){writer.pointer(source)};")
+            case Loop() if node.thread:
+                self._bound(node, node.thread)
+            case Loop():
+                self._serial(node, 0)
+            case If(condition, then, otherwise):
+                with writer.braces(f"if ({bare(value(condition))})"):
+                    self._body(then)
+                if otherwise:
+                    with writer.braces("else"):
+                        self._body(otherwise)
+            case While(condition, body):
+                with writer.braces(f"while ({bare(value(condition))})"):
+                    self._body(body)
+            case Block(name):
+                self._labels.pop(name, None)
+                with writer.braces():
+                    self._body(node.body, node.temporaries)
+                if name in self._labels:
+                    writer.line(f"{self._labels[name]}:;")
+            case Leave(name):
+                self._labels[name] = self._labels.get(name) or writer.names.new(f"after_{name}")
+                writer.line(f"goto {self._labels[name]};")
+            case Fail(failure):
+                writer.line(self._printer.stop(failure))
+            case Barrier(warp):
+                writer.line("__syncwarp();" if warp else "__syncthreads();")
+            case Commit():
+                writer.line('asm volatile("cp.async.commit_group;" : : : "memory");')
+            case Wait(pending):
+                writer.line(f'asm volatile("cp.async.wait_group {pending};" : : : "memory");')
+            case Call():
+                self._call(node)
+
+    def _serial(self, loop: Loop, depth: int) -> None:
+        if depth == len(loop.axes):
+            self._body(loop.body, loop.temporaries)
+            return
+        writer, axis = self._writer, loop.axes[depth]
+        name, start, stop = writer.names[axis.name], writer.text(axis.start), writer.text(axis.stop)
+        if has_data(axis.stop) or axis.stop.compounds:
+            end = writer.names[f"{axis.name}'end"]
+            start, stop = f"{start}, {end} = {stop}", end
+        known = {} if has_data(axis.start) or has_data(axis.stop) else ranges_of([axis])
+        heading = f"for ({self._type(axis.start, axis.stop)} {name} = {start}; {name} < {stop}; {name}++)"
+        with writer.braces(heading), writer.knowing(known):
+            self._serial(loop, depth + 1)
+
+    def _bound(self, loop: Loop, thread: str) -> None:
+        writer, count = self._writer, simplify(iterations(loop), self._host)
+        is_short = count != self._extents[thread]
+        outer, self._free = self._free, [axis for axis in self._free if axis != thread]
+        extents = [simplify(greatest(axis.extent, 0), writer.ranges) for axis in loop.axes]
+        test = f"if ((int64_t){thread} < {writer.text(count)})" * is_short
+        with writer.braces(test) if loop is not self._kernel or test else nullcontext():
+            for position, axis in enumerate(loop.axes):
+                inner, kind = product(extents[position + 1 :]), self._type(axis.start, axis.stop)
+                number = thread if inner == ONE else f"{thread} / {self._printer.index(inner)}"
+                number += f" % {self._printer.index(extents[position])}" if position else ""
+                value = number if axis.start == ZERO else f"{self._printer.index(axis.start)} + ({kind})({number})"
+                writer.line(
+                    f"const {kind} {writer.names[axis.name]} = {value};" * (axis.name in variables_of(loop.body))
+                )
+            with writer.knowing(ranges_of(loop.axes)):
+                self._body(loop.body, loop.temporaries)
+        self._free = outer
+
+    def _call(self, call: Call) -> None:
+        writer, intrinsic, texts = self._writer, call.intrinsic, []
+        for (name, _), element in zip(intrinsic.placeholders, call.elements, strict=True):
+            operand, buffer = intrinsic.operand(name), element.buffer.name
+            if self._memories.get(buffer, GLOBAL) != operand.memory:
+                each = ", each element used by one thread only" * (operand.memory == REGISTER)
+                raise self._refusal(f"{intrinsic.name} needs {buffer} in {operand.memory} memory{each}")
+            with writer.knowing({LANE: (ZERO, index(WARP - 1)), STEP: (ZERO, index(operand.lanes - 1))}):
+                if operand.start and not is_run(offset_of(element), STEP, operand.lanes, writer.ranges):
+                    raise self._refusal(f"{intrinsic.name} needs aligned runs of {operand.lanes} elements of {buffer}")
+                texts.append(writer.pointer(substitute(simplify(element, writer.ranges), {STEP: ZERO})))
+        remaining = iter(texts)
+        writer.line(PLACEHOLDER.sub(lambda _: next(remaining), intrinsic.code))
+
+
+def _written(kernel: Loop) -> set[str]:
+    return written_in(kernel).union(move.target.buffer.name for move in find(Move, kernel))

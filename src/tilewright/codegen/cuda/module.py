@@ -1,0 +1,110 @@
+"""A program as CUDA kernels, and what the host does with them."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from tilewright.analysis.transfers import Transfer, by_value, transfers
+from tilewright.codegen.c.module import runnable
+from tilewright.codegen.c.names import Identifiers
+from tilewright.codegen.c.writer import Variables, Writer
+from tilewright.codegen.cuda.kernels import KernelWriter
+from tilewright.codegen.cuda.scalar import HEADER, CudaPrelude, CudaPrinter, respelled
+from tilewright.ir.bounds import ranges_of, size_ranges
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.expr import Failure
+from tilewright.ir.index import Index, has_data, index
+from tilewright.ir.intrinsic import LANE
+from tilewright.ir.node import find
+from tilewright.ir.operators import OPERATORS
+from tilewright.ir.program import FixedParameter, Program
+from tilewright.ir.stmt import Loop, Stmt, map_bodies
+from tilewright.lower.flatten import Call
+from tilewright.lower.gpu.nodes import Move
+from tilewright.lower.gpu.pipeline import lower_for_gpu
+from tilewright.lower.gpu.vectors import WIDEST_BYTES
+from tilewright.lower.storage import element_count
+from tilewright.targets.gpu import Gpu
+
+_WORDS = """
+and and_eq bitand bitor catch char8_t char16_t char32_t class compl concept consteval constinit const_cast co_await
+co_return co_yield decltype delete dynamic_cast explicit export friend mutable namespace new noexcept not not_eq
+operator or or_eq private protected public reinterpret_cast requires static_cast template this throw try typeid
+typename using virtual xor xor_eq threadIdx blockIdx blockDim gridDim warpSize uint2 uint4 atomicCAS
+"""
+MATH_FUNCTIONS = tuple(
+    name.replace("arc", "a") + suffix
+    for name in (*(name for name, operator in OPERATORS.items() if operator.kinds == "f"), "fabs", "pow")
+    if name not in ("div", "maximum", "minimum", "sigmoid")
+    for suffix in (("",) if name in ("isnan", "isinf", "isfinite", "signbit") else ("", "f"))
+)
+
+
+@dataclass(frozen=True)
+class CudaModule:
+    source: str
+    failures: tuple[Failure, ...]
+    gpu: Gpu
+    host: Program
+    """Control flow around launches. Its arguments have strides."""
+    scratch: Mapping[Buffer, Index]
+    """The temporaries in global memory, each with its number of elements."""
+    transfers: tuple[Transfer, ...]
+    scalars: frozenset[str]
+    """The arguments that are passed by value."""
+    alignments: Mapping[str, int]
+    """The bytes to which the first element of an array must be aligned, where that is more than its own size."""
+
+
+class _Names(Identifiers):
+    def __getitem__(self, name: str) -> str:
+        return "(int)threadIdx.x" if name == LANE else super().__getitem__(name)
+
+    def new(self, stem: str) -> str:
+        """NVRTC defines many macros with these prefixes."""
+        return super().new(f"v{stem}" if re.match(r"cuda|CU|NV", stem) else stem)
+
+
+def emit_cuda(program: Program, gpu: Gpu, original: Program) -> CudaModule:
+    """`original` has the same meaning. Before it is scheduled, its transfers are easier to find."""
+    flat = lower_for_gpu(runnable(program, gpu))
+    writer = Writer(gpu, frozenset(), _Names(f"{_WORDS} {' '.join(MATH_FUNCTIONS)}"))
+    writer.prelude = CudaPrelude(gpu)
+    writer.scalar = CudaPrinter(writer.prelude, writer.names, writer.element)
+    for name in sorted(by_value(original)):
+        writer.variables[name] = Variables((writer.names[name],), 1)
+    kernels, scratch = list[str](), {buffer: element_count(buffer) for buffer in flat.temporaries}
+
+    def visit(node: Stmt) -> Stmt:
+        if isinstance(node, Loop) and node.thread:
+            name = "tw_" + writer.names.new(f"{program.name}_{len(kernels)}")
+            text, launch = KernelWriter(writer, node, flat, scratch).write(name)
+            kernels.append(text)
+            return launch
+        scratch.update({buffer: element_count(buffer) for buffer in getattr(node, "temporaries", ())})
+        known: dict[str, tuple[Index, Index]] = {}
+        for axis in node.axes if isinstance(node, Loop) else ():
+            is_known = not has_data(axis.start) and not has_data(axis.stop)
+            known |= ranges_of([axis]) if is_known else {axis.name: (index(-(1 << 63)), index(1 << 63))}
+        with writer.knowing(known):
+            return map_bodies(node, lambda body: tuple(map(visit, body)))
+
+    with writer.knowing(size_ranges(program)):
+        # Without the user's own objects, it can be cached and sent to other processes.
+        parameters = tuple(replace(p, default=None) for p in flat.parameters if not isinstance(p, FixedParameter))
+        host = replace(flat, parameters=parameters, body=tuple(map(visit, flat.body)))
+    wide = [(move.bytes, element) for move in find(Move, flat) for element in (move.source, move.target)]
+    wide += [(WIDEST_BYTES, element) for call in find(Call, flat) for element in call.elements]
+    alignments = {element.buffer.name: size for size, element in sorted(wide, key=lambda pair: pair[0])}
+    definitions = dict.fromkeys(call.intrinsic.definitions + "\n" for call in find(Call, flat))
+    source = respelled("\n".join([HEADER, writer.prelude.text + "\n", *definitions, *kernels]))
+    return CudaModule(
+        source,
+        tuple(writer.scalar.failures),
+        gpu,
+        host,
+        scratch,
+        tuple(transfers(original)),
+        by_value(original),
+        alignments,
+    )

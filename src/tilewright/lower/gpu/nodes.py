@@ -1,0 +1,77 @@
+"""The statements and expressions that only code for a GPU has."""
+
+from collections.abc import Sequence
+
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import Load
+from tilewright.ir.index import ZERO, Expr, Index, greatest, index, product
+from tilewright.ir.node import Node, record
+from tilewright.ir.stmt import Axis, Block, Loop, Stmt, escapes, statements
+from tilewright.lower.flatten import Call
+
+
+@record
+class Barrier(Stmt):
+    """The threads of a block, or of a warp, wait for each other and then see each other's stores."""
+
+    warp: bool
+
+
+@record
+class Commit(Stmt):
+    """Closes a group of the asynchronous copies that a thread has started."""
+
+
+@record
+class Wait(Stmt):
+    """Until at most this many of the thread's latest groups are unfinished."""
+
+    pending: int
+
+
+@record
+class Shuffled(Expr):
+    """The value that the lane has whose number differs in the bits of `mask`."""
+
+    value: Expr
+    mask: int
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+
+@record
+class Move(Stmt):
+    """Copies an aligned run of elements with one load and one store."""
+
+    target: Load
+    source: Load
+    bytes: int
+
+
+def is_warp_wide(node: Node) -> bool:
+    return isinstance(node, Block | Call) and node.intrinsic is not None and node.intrinsic.scope == "warp"
+
+
+def has_threads(*roots: Stmt) -> bool:
+    """Whether different threads do different things inside."""
+    return any((isinstance(node, Loop) and node.thread) or is_warp_wide(node) for node in statements(*roots))
+
+
+def is_collective(node: Stmt) -> bool:
+    """Whether all threads that come to a statement have to enter it. One of them runs any other."""
+    waits = isinstance(node, Commit | Wait) or any(isinstance(inner, Barrier) for inner in statements(node))
+    return waits or has_threads(node) or escapes(node)
+
+
+def flat_position(axes: Sequence[Axis]) -> Index:
+    """The number of the thread or block that runs an iteration of a bound loop."""
+    position = ZERO
+    for axis in axes:
+        position = position * axis.extent + index(axis.name) - axis.start
+    return position
+
+
+def iterations(loop: Loop) -> Index:
+    return product(greatest(axis.extent, 0) for axis in loop.axes)

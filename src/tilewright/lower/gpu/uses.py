@@ -1,0 +1,57 @@
+"""Which thread of a block makes each access."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tilewright.ir.accesses import Access, Context, contexts_of, own_accesses
+from tilewright.ir.bounds import simplify
+from tilewright.ir.index import ONE, Index
+from tilewright.ir.stmt import Loop, Stmt, Store, statements, variables_of
+from tilewright.lower.gpu.launches import thread_shape
+from tilewright.lower.gpu.nodes import flat_position, is_collective, is_warp_wide
+from tilewright.targets.gpu import LANE_AXIS, THREAD_LEVEL
+
+
+@dataclass(frozen=True)
+class Use:
+    access: Access
+    threads: Mapping[str, Index | None]
+    """The thread's number along each axis of the kernel, or None if it may be any."""
+
+
+class Threads:
+    """Those of one kernel."""
+
+    def __init__(self, kernel: Loop, context: Context) -> None:
+        self.shape = thread_shape(kernel, context.ranges)
+        bound = (node for node in statements(kernel) if isinstance(node, Loop) and node.thread in THREAD_LEVEL)
+        self._axes = {name: str(loop.thread) for loop in bound for name in loop.names}
+
+    def free(self, context: Context) -> list[str]:
+        """The axes along which several threads come to a place."""
+        bound = {self._axes.get(name) for name in context.names}
+        return [axis for axis, count in self.shape.items() if axis not in bound and count != ONE]
+
+    def is_uniform(self, context: Context) -> bool:
+        """Whether all threads of a block come to a place equally often."""
+        own = self._axes.keys() & context.names
+        bounds = variables_of((*context.axes, *context.conditions))
+        return not own or (context.certain and own.isdisjoint(bounds))
+
+    def own_uses(self, node: Stmt, context: Context) -> list[Use]:
+        """Those of a statement's own expressions."""
+        if not (found := own_accesses(node, context)):
+            return []
+        is_control, is_warp = (
+            not isinstance(node, Store) and is_collective(node),
+            any(map(is_warp_wide, context.blocks)),
+        )
+        threads: dict[str, Index | None] = {}
+        for thread in self.shape:
+            axes = [axis for axis in context.axes if self._axes.get(axis.name) == thread]
+            is_any = thread in self.free(context) and (is_control or (is_warp and thread == LANE_AXIS))
+            threads[thread] = None if is_any else simplify(flat_position(axes), context.ranges)
+        return [Use(access, threads) for access in found]
+
+    def uses(self, node: Stmt, context: Context) -> list[Use]:
+        return [use for inner, where in contexts_of(node, context) for use in self.own_uses(inner, where)]

@@ -1,0 +1,145 @@
+"""Memory, copies and launches on a GPU, through the driver."""
+
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from functools import cache
+from typing import Any, NamedTuple, Protocol
+
+from tilewright.errors import Error
+from tilewright.runtime.cuda.bindings import driver
+from tilewright.runtime.cuda.pieces import Piece
+from tilewright.targets.gpu import Gpu, gpu
+
+LEGACY_STREAM = 1
+"""The default stream, in the words of both the driver and DLPack."""
+
+
+class Place(NamedTuple):
+    """Where a call runs."""
+
+    ordinal: int = 0
+    stream: int = LEGACY_STREAM
+
+
+class Queue(Protocol):
+    """All that is asked of it happens in order. Addresses are plain numbers."""
+
+    def allocate(self, size: int, itemsize: int) -> int: ...
+
+    def free(self, start: int) -> None: ...
+
+    def copy(self, link: str, target: int, source: int, piece: Piece) -> None:
+        """`link` is as in a report's traffic. The piece lies at the same offset from both addresses."""
+
+    def launch(self, name: str, shape: Sequence[int], shared_bytes: int, parameters: int) -> None:
+        """`shape` has the grid's three extents and the block's. `parameters` points to a pointer to each."""
+
+    def wait(self) -> None: ...
+
+
+class Device(Protocol):
+    """Some loaded kernels."""
+
+    def opened(self, place: Place | None) -> AbstractContextManager[Queue]: ...
+
+    def release(self, start: int, ordinal: int) -> None:
+        """Frees memory that any stream may still be using."""
+
+
+@cache
+def _context(ordinal: int) -> Any:
+    """The primary one, which PyTorch and CuPy use as well."""
+    driver("cuInit", 0)
+    return driver("cuDevicePrimaryCtxRetain", driver("cuDeviceGet", ordinal))
+
+
+@contextmanager
+def _current(ordinal: int) -> Iterator[None]:
+    driver("cuCtxPushCurrent", _context(ordinal))
+    try:
+        yield
+    finally:
+        driver("cuCtxPopCurrent")
+
+
+@cache
+def present_gpu() -> Gpu:
+    """The first that `CUDA_VISIBLE_DEVICES` leaves."""
+    driver("cuInit", 0)
+    device = driver("cuDeviceGet", 0)
+
+    def fact(name: str) -> int:
+        attribute = getattr(driver.names.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(driver("cuDeviceGetAttribute", attribute, device))
+
+    name = driver("cuDeviceGetName", 256, device).partition(b"\0")[0].decode()
+    capability = 10 * fact("COMPUTE_CAPABILITY_MAJOR") + fact("COMPUTE_CAPABILITY_MINOR")
+    return gpu(name, capability, fact("MULTIPROCESSOR_COUNT"), fact("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
+
+
+class RealGpu:
+    """`kernels` gives the bytes of shared memory that each needs."""
+
+    def __init__(self, image: bytes, kernels: Mapping[str, int]) -> None:
+        self._image, self._kernels = image, kernels
+        self._functions: dict[int, dict[str, Any]] = {}
+
+    @contextmanager
+    def opened(self, place: Place | None) -> Iterator[Queue]:
+        ordinal, stream = place or Place()
+        with _current(ordinal):
+            if ordinal not in self._functions:
+                self._functions[ordinal] = self._load(ordinal)
+            yield _Stream(driver.names.CUstream(stream), self._functions[ordinal])
+
+    def release(self, start: int, ordinal: int) -> None:
+        with _current(ordinal):
+            driver("cuCtxSynchronize")
+            driver("cuMemFree", start)
+
+    def _load(self, ordinal: int) -> dict[str, Any]:
+        module = driver("cuModuleLoadData", self._image)
+        weakref.finalize(self, _unload, ordinal, module).atexit = False
+        functions = {name: driver("cuModuleGetFunction", module, name.encode()) for name in self._kernels}
+        attribute = driver.names.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        for name, size in self._kernels.items():
+            driver("cuFuncSetAttribute", functions[name], attribute, size)
+        return functions
+
+
+def _unload(ordinal: int, module: Any) -> None:
+    with suppress(Error), _current(ordinal):
+        driver("cuCtxSynchronize")
+        driver("cuModuleUnload", module)
+
+
+class _Stream:
+    def __init__(self, stream: Any, functions: Mapping[str, Any]) -> None:
+        self._stream, self._functions = stream, functions
+
+    def allocate(self, size: int, itemsize: int) -> int:
+        return int(driver("cuMemAllocAsync", max(size, 1), self._stream))
+
+    def free(self, start: int) -> None:
+        driver("cuMemFreeAsync", start, self._stream)
+
+    def copy(self, link: str, target: int, source: int, piece: Piece) -> None:
+        sides, target, source = link.split("->"), target + piece.start, source + piece.start
+        if piece.height == 1:
+            function = f"cuMemcpy{sides[0][0].upper()}to{sides[1][0].upper()}Async"
+            driver(function, target, source, piece.width, self._stream)
+            return
+        order = driver.names.CUDA_MEMCPY2D()
+        order.WidthInBytes, order.Height = piece.width, piece.height
+        for prefix, side, start in zip(("src", "dst"), sides, (source, target), strict=True):
+            setattr(order, f"{prefix}MemoryType", getattr(driver.names.CUmemorytype, f"CU_MEMORYTYPE_{side.upper()}"))
+            setattr(order, prefix + side.title(), start)
+            setattr(order, f"{prefix}Pitch", piece.pitch)
+        driver("cuMemcpy2DAsync", order, self._stream)
+
+    def launch(self, name: str, shape: Sequence[int], shared_bytes: int, parameters: int) -> None:
+        driver("cuLaunchKernel", self._functions[name], *shape, shared_bytes, self._stream, parameters, 0)
+
+    def wait(self) -> None:
+        driver("cuStreamSynchronize", self._stream)

@@ -1,0 +1,88 @@
+"""The elements of a transfer, as few copies that touch nothing else."""
+
+import math
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.analysis.counting import on_grid
+from tilewright.analysis.matching import coordinate_name
+from tilewright.analysis.transfers import Transfer
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.calls import Array, argument_strides
+from tilewright.ir.index import Expr, evaluate, index
+from tilewright.ir.substitute import substitute
+
+_MAX_PITCH = (1 << 31) - 1
+
+
+class Piece(NamedTuple):
+    """`height` runs of `width` bytes, `pitch` apart. `start` counts from the array's first element."""
+
+    start: int
+    width: int
+    height: int = 1
+    pitch: int = 0
+
+
+def geometry(buffer: Buffer, sizes: Mapping[str, int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape, and the strides in bytes."""
+    shape = tuple(max(evaluate(extent, sizes), 0) for extent in buffer.shape)
+    return shape, tuple(evaluate(stride, sizes) * buffer.dtype.itemsize for stride in argument_strides(buffer))
+
+
+def pieces(transfer: Transfer, sizes: Mapping[str, int]) -> tuple[Piece, ...]:
+    condition = substitute(transfer.condition, {name: index(size) for name, size in sizes.items()})
+    return _pieces(condition, *geometry(transfer.buffer, sizes), transfer.buffer.dtype.itemsize)
+
+
+def moved_bytes(transfer: Transfer, sizes: Mapping[str, int]) -> int:
+    return sum(piece.width * piece.height for piece in pieces(transfer, sizes))
+
+
+@lru_cache(maxsize=256)
+def _pieces(condition: Expr, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[Piece, ...]:
+    if not math.prod(shape):
+        return ()
+    # The innermost axes that are dense and wanted in full act as one wide element.
+    axes = sorted(range(len(shape)), key=lambda axis: (shape[axis] == 1, abs(strides[axis])))[::-1]
+    first, width = 0, itemsize
+    while axes and abs(strides[axes[-1]]) == width and coordinate_name(axes[-1]) not in condition.variables:
+        axis = axes.pop()
+        first, width = first + min(strides[axis] * (shape[axis] - 1), 0), width * shape[axis]
+    grid = dict(zip(axes, np.ix_(*(np.arange(shape[axis]) for axis in axes)), strict=True))
+    wanted = on_grid(condition, {coordinate_name(axis): values for axis, values in grid.items()})
+    wanted = np.broadcast_to(wanted, [shape[axis] for axis in axes] or [1])
+    steps = [strides[axis] for axis in axes] or [0]
+    if steps[-1] == width:
+        edges = np.diff(wanted, prepend=False, append=False).nonzero()
+        places = first + sum(position * step for position, step in zip(edges, steps, strict=True))
+        return _grouped(*_merged(np.asarray(places)[::2], np.asarray(places)[1::2]))
+    starts = np.asarray(first + sum(position * step for position, step in zip(wanted.nonzero(), steps, strict=True)))
+    return _grouped(*_merged(starts, starts + width))
+
+
+def _merged(starts: Array, stops: Array) -> tuple[Array, Array]:
+    """The starts and widths of the union of some runs."""
+    order = np.argsort(starts, kind="stable")
+    starts, stops = starts[order], np.maximum.accumulate(stops[order])
+    gaps = np.flatnonzero(starts[1:] > stops[:-1])
+    starts, stops = np.concatenate([starts[:1], starts[gaps + 1]]), np.concatenate([stops[gaps], stops[-1:]])
+    return starts, stops - starts
+
+
+def _grouped(starts: Array, widths: Array) -> tuple[Piece, ...]:
+    """Runs of one width at even distances become one piece."""
+    steps = np.diff(starts, append=0)
+    joins = np.append(widths[1:] == widths[:-1], False)[: len(starts)] & (steps <= _MAX_PITCH)
+    changes = np.flatnonzero(~joins | (steps != np.roll(steps, 1)))
+    found, first = [], 0
+    while first < len(starts):
+        last = int(changes[np.searchsorted(changes, first + 1)]) if joins[first] else first
+        found.append(
+            Piece(int(starts[first]), int(widths[first]), last - first + 1, int(steps[first]) * (last > first))
+        )
+        first = last + 1
+    return tuple(found)

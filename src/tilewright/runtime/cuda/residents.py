@@ -1,0 +1,135 @@
+"""Arrays that are on a GPU already, which come in through DLPack."""
+
+import ctypes
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.ir.calls import Array
+from tilewright.ir.dtypes import TYPE_NAMES, DType, dtype_named
+from tilewright.runtime.cuda.device import LEGACY_STREAM, Place
+
+_ON_GPU = (2, 13)
+"""DLPack's device types for CUDA's own and managed memory."""
+
+_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
+_BOOL, _READ_ONLY = 6, 1
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device", ctypes.c_int32 * 2),
+        ("rank", ctypes.c_int32),
+        ("kind", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("offset", ctypes.c_uint64),
+    )
+
+
+class _Versioned(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("manager", ctypes.c_void_p * 2),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _Tensor),
+    )
+
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+class Resident(np.ndarray[Any, Any]):
+    """A view with the address and the geometry of an array on a GPU. The host must not touch its elements."""
+
+    place: Place
+    owner: Any
+
+    def __repr__(self) -> str:
+        return f"<{self.dtype} array of shape {self.shape} on a GPU>"
+
+    __str__ = __repr__
+
+
+class _Memory:
+    """NumPy keeps this, and with it the capsule, for as long as the view."""
+
+    def __init__(self, capsule: object, interface: dict[str, Any]) -> None:
+        self.capsule, self.__array_interface__ = capsule, interface
+
+
+def adopted(subject: str, value: Any) -> Any:
+    """A `Resident` for an array on a GPU, and any other value as it is."""
+    if isinstance(value, np.ndarray | type) or not hasattr(value, "__dlpack_device__"):
+        return value
+    kind, ordinal = value.__dlpack_device__()
+    if kind not in _ON_GPU:
+        return value
+    place = Place(ordinal, _current_stream(value) or LEGACY_STREAM)
+    try:
+        capsule = value.__dlpack__(stream=place.stream, max_version=(1, 0))
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise Error(f"{subject} cannot be used in place: {error}") from None
+    name = _capsule_name(capsule)
+    pointer = _capsule_pointer(capsule, name)
+    versioned = _Versioned.from_address(pointer) if name == b"dltensor_versioned" else None
+    tensor = versioned.tensor if versioned else _Tensor.from_address(pointer)
+    type_name = "bool" if tensor.kind == _BOOL else f"{_KINDS.get(tensor.kind)}{tensor.bits}"
+    if type_name not in TYPE_NAMES or tensor.lanes != 1:
+        raise Error(f"the type of {subject} is not supported. The types are {', '.join(TYPE_NAMES)}.")
+    dtype = dtype_named(type_name)
+    interface = {
+        "version": 3,
+        "typestr": f"<u{dtype.itemsize}",
+        # NumPy takes a null pointer, which an empty array may have, for none at all.
+        "data": ((tensor.data or dtype.itemsize) + tensor.offset, bool(versioned and versioned.flags & _READ_ONLY)),
+        "shape": tuple(tensor.shape[: tensor.rank]),
+        "strides": tuple(n * dtype.itemsize for n in tensor.strides[: tensor.rank]) if tensor.strides else None,
+    }
+    view = np.asarray(_Memory(capsule, interface)).view(dtype, Resident)
+    view.place, view.owner = place, value
+    return view
+
+
+def _library(value: object) -> str | None:
+    modules = {kind.__module__.partition(".")[0] for kind in type(value).__mro__}
+    return next(iter(modules & {"torch", "cupy"}), None)
+
+
+def _current_stream(value: Any) -> int:
+    """Other libraries are asked to have their data ready for the default stream."""
+    match _library(value):
+        case "torch":
+            return int(sys.modules["torch"].cuda.current_stream(value.device).cuda_stream)
+        case "cupy":
+            return int(sys.modules["cupy"].cuda.get_current_stream(value.device.id).ptr)
+    return LEGACY_STREAM
+
+
+def empty_beside(owner: Any, shape: Sequence[int], dtype: DType) -> Any:
+    """A new array of the same library and on the same GPU, or else of NumPy."""
+    match _library(owner):
+        case "torch":
+            return owner.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
+        case "cupy":
+            with owner.device:
+                return sys.modules["cupy"].empty(shape, dtype)
+    return np.empty(shape, dtype)
+
+
+def common_place(arrays: Mapping[str, Array]) -> Place | None:
+    """None if all are on the host."""
+    places = {array.place: name for name, array in arrays.items() if isinstance(array, Resident)}
+    if len(places) > 1:
+        listed = (f"{name} on GPU {place.ordinal}, stream {place.stream:#x}" for place, name in places.items())
+        raise Error(f"the arrays of one call must share a GPU and its current stream, but it has {'; '.join(listed)}")
+    return next(iter(places), None)

@@ -1,0 +1,71 @@
+"""Software pipelining: fetching a loop's operands some iterations before they are used."""
+
+from dataclasses import replace
+from functools import partial
+from itertools import takewhile
+
+from tilewright.ir.bounds import ranges_of
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.expr import Load, at_least, can_fail, less
+from tilewright.ir.index import Index, index
+from tilewright.ir.nests import guarded, undecided
+from tilewright.ir.node import find
+from tilewright.ir.program import Program
+from tilewright.ir.stmt import Block, Loop, Stmt, read_by, written_by
+from tilewright.ir.substitute import redirect
+from tilewright.schedule.handles import find_loop, integer, movable_loop, refusal
+from tilewright.schedule.reshape import blocks_in_scope, boxed, decomposed, expanded, substituted
+
+
+def pipeline(program: Program, loop: str, stages: int) -> tuple[Program, None]:
+    """Runs the copies with which a loop starts `stages - 1` iterations early, into rings of `stages` buffers.
+
+    The copies must fill temporaries of the loop from arrays that it does not write.
+
+    Before:
+        for i in range(8):
+            Y[i] = X[i] + 1
+
+    After s.split("i", 2); s.reindex("Y", "X", at="i_outer"); s.pipeline("i_outer", 2):
+        X_packed = tw.alloc((2, 2), "float32")
+        for i_outer in range(5):
+            for X_packed_0 in range(2):
+                if i_outer < 4:
+                    X_packed[i_outer % 2, X_packed_0] = X[2 * i_outer + X_packed_0]  # X_packed
+            for i_inner in range(2):
+                if i_outer >= 1:
+                    Y[2 * i_outer + i_inner - 2] = X_packed[(i_outer + 1) % 2, i_inner] + 1.0  # Y
+    """
+    action = f"pipeline loop {loop}"
+    site = movable_loop(program, loop, action)
+    ahead = integer(stages, "the number of stages", 1) - 1
+    if site.node.kind != "serial" or len(site.node.axes) > 1:
+        raise refusal(action, site, "It must be a serial loop over one variable.")
+    program = decomposed(program, [inner.node.name for inner in blocks_in_scope(site) if inner.node.init])
+    site = find_loop(boxed(program, loop, action), loop)
+    node, axis, own = site.node, site.node.axes[0], {buffer.name for buffer in site.node.temporaries}
+    copies = list(takewhile(lambda each: written_by(each) <= own and _can_run_early(each, node), node.body))
+    rest = node.body[len(copies) :]
+    if not copies or not rest or written_by(*copies) & written_by(*rest):
+        problem = "It must start with copies, from arrays that it does not write, into temporaries that it then reads."
+        raise refusal(action, site, problem, "Try s.reindex or s.cache_read at this loop.")
+    rings: list[Buffer] = []
+    for buffer in (buffer for buffer in site.node.temporaries if buffer.name in written_by(*copies)):
+        node, wide = expanded(find_loop(site.replaced(node, declaring=tuple(rings)), loop), buffer, [axis], action)
+        rings.append(ring := replace(wide, shape=(index(stages), *wide.shape[1:])))
+        node = redirect(node, buffer.name, partial(_in_ring, ring))
+    now, whole = index(axis.name), replace(axis, stop=axis.stop + ahead)
+    late = substituted(node.body[len(copies) :], {axis.name: now - ahead})
+    ranges = {**site.context.ranges, **ranges_of([whole])}
+    body = guarded(node.body[: len(copies)], undecided([less(now, axis.stop)], ranges))
+    body += guarded(late, undecided([at_least(now - ahead, axis.start)], ranges))
+    return site.replaced(replace(node, axes=(whole,), body=body), declaring=tuple(rings)), None
+
+
+def _can_run_early(node: Stmt, loop: Loop) -> bool:
+    is_copy = all(block.copy for block in find(Block, node) if block.store) and not can_fail(node)
+    return is_copy and read_by(node).isdisjoint(written_by(loop))
+
+
+def _in_ring(ring: Buffer, indices: tuple[Index, ...]) -> Load:
+    return Load(ring, (indices[0] % ring.shape[0], *indices[1:]))

@@ -1,0 +1,1 @@
+"""Running the generated code of devices on the host."""

@@ -1,0 +1,112 @@
+"""A GPU on the host. It runs generated CUDA, and refuses what the hardware would get wrong only now and then."""
+
+import ctypes
+import threading
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from tilewright.errors import Error
+from tilewright.ir.calls import Array, address
+from tilewright.runtime.binary import cached, load_image
+from tilewright.runtime.compiler import find_compiler
+from tilewright.runtime.cuda.device import Place
+from tilewright.runtime.cuda.pieces import Piece
+from tilewright.simulate.translation import FOLDER, as_c
+
+_PARTS = ("threads.c", "memory.c", "instructions.c")
+_FLAGS = ("-std=gnu11", "-w", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-stack-protector", "-c")
+_MARGIN = 256
+"""Around each allocation. It is also their alignment."""
+
+
+class SimulationError(Error):
+    """Generated code breaks a rule of the hardware."""
+
+
+class Counts(ctypes.Structure):
+    """What kernels have done with memory. `sectors` of 32 bytes are the transactions of global memory."""
+
+    _fields_ = tuple(
+        (name, ctypes.c_uint64)
+        for name in ("loaded_bytes", "stored_bytes", "sectors", "least_sectors", "shared_requests", "bank_conflicts")
+    )
+
+
+def build_simulation(source: str) -> bytes:
+    """A shared library with the kernels and the simulator. Unoptimized, it makes exactly the accesses in the text."""
+    compiler = find_compiler()
+    with compiler.built(as_c(source), (*_FLAGS, "-O0", "-fsanitize=thread"), ()) as kernels:
+        parts = [kernels.with_name(f"{name}.o") for name in _PARTS]
+        for name, path in zip(_PARTS, parts, strict=True):
+            path.write_bytes(cached((name, compiler), partial(_compiled, name)))
+        return compiler.build("", ("-w",), [str(path) for path in (kernels, *parts)])
+
+
+def _compiled(part: str) -> bytes:
+    with find_compiler().built((FOLDER / part).read_text(), (*_FLAGS, "-O2", f"-I{FOLDER}"), ()) as result:
+        return result.read_bytes()
+
+
+class SimulatedGpu:
+    """Both a `Device` and its `Queue`. Fresh memory holds NaN, so that using it shows."""
+
+    def __init__(self, image: bytes) -> None:
+        self._library = load_image(image, "the simulated kernels", lambda path: ctypes.CDLL(path))
+        self._library.tw_launch.restype = ctypes.c_char_p
+        self._lock = threading.RLock()
+        self._memory: dict[int, tuple[Array, int, int]] = {}
+        self.counts: Counter[str] = Counter()
+        """Of the latest call."""
+
+    @contextmanager
+    def opened(self, place: Place | None) -> Iterator[Self]:
+        if place:
+            raise Error("with simulate=True, all arrays must be on the host")
+        with self._lock:
+            self.counts.clear()
+            try:
+                yield self
+            finally:
+                self._library.tw_release()
+
+    def allocate(self, size: int, itemsize: int) -> int:
+        memory = np.full(size + 3 * _MARGIN, 0xFF, np.uint8)
+        start = (address(memory) // _MARGIN + 2) * _MARGIN
+        self._memory[start] = memory, size, itemsize
+        return start
+
+    def free(self, start: int) -> None:
+        del self._memory[start]
+
+    def release(self, start: int, ordinal: int) -> None:
+        with self._lock:
+            self.free(start)
+
+    def copy(self, link: str, target: int, source: int, piece: Piece) -> None:
+        for offset in (piece.start + row * piece.pitch for row in range(piece.height)):
+            ctypes.memmove(target + offset, source + offset, piece.width)
+        self.counts[link] += piece.width * piece.height
+
+    def launch(self, name: str, shape: Sequence[int], shared_bytes: int, parameters: int) -> None:
+        facts = [n for start, (_, size, itemsize) in list(self._memory.items()) for n in (start, size, itemsize)]
+        counts = Counts()
+        problem = self._library.tw_launch(
+            getattr(self._library, f"{name}_entry"),
+            ctypes.c_void_p(parameters),
+            (ctypes.c_uint * 6)(*shape),
+            ctypes.c_size_t(shared_bytes),
+            (ctypes.c_uint64 * len(facts))(*facts),
+            ctypes.c_size_t(len(facts) // 3),
+            ctypes.byref(counts),
+        )
+        self.counts.update({field[0]: getattr(counts, field[0]) for field in Counts._fields_}, launches=1)
+        if problem:
+            raise SimulationError(f"the simulator has stopped the kernel {name}: {problem.decode()}")
+
+    def wait(self) -> None:
+        """Everything is done at once."""

@@ -1,0 +1,151 @@
+"""Products on Tensor Cores and in register tiles."""
+
+import random
+import re
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tilewright as tw
+from benchmarks import kernels
+from tilewright import backends
+from tilewright.simulate.gpu import SimulationError
+
+from gpus import assert_compiles, everywhere, needs_gpu, on_gpu, shrink
+from oracle import assert_same, floats, integers
+
+
+def halves(*shape):
+    return floats(*shape, dtype=np.float16)
+
+
+def operands(left, right, m, k, n):
+    if np.dtype(left).kind in "iu":
+        return integers(left, m, k), integers(right, k, n), integers(np.int32, m, n)
+    return floats(m, k, dtype=left), floats(k, n, dtype=right), floats(m, n)
+
+
+def product(a, b, c):
+    return a.astype(c.dtype) @ b.astype(c.dtype)
+
+
+@everywhere
+@pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
+@pytest.mark.parametrize(
+    "left, right",
+    [(np.float16,) * 2, (ml_dtypes.bfloat16,) * 2, (np.int8,) * 2, (np.uint8, np.int8), (np.float32,) * 2],
+    ids=lambda kind: kind.__name__,
+)
+def test_types_and_orders(left, right, orders, simulate, monkeypatch):
+    shrink(monkeypatch)
+    a, b, c = operands(left, right, *((128, 192, 128) if orders[0] == orders[1] else (112, 144, 80)))
+    a, b = a.copy(orders[0]), b.copy(orders[1])
+    kernel = on_gpu(kernels.widening_matmul, a, b, c, simulate=simulate, expected=product(a, b, c))
+    assert ("mma.sync" in kernel.source) == (left != np.float32)
+    assert_compiles(kernel.source)
+
+
+@everywhere
+def test_tf32_is_used_only_when_asked_for(simulate):
+    a, b, c = operands(np.float32, np.float32, 40, 50, 30)
+    kernel = tw.jit(kernels.matmul, target="cuda", simulate=simulate, tf32=True).compile(a, b, c)
+    kernel(a, b, c)
+    assert "mma_float32" in kernel.report.intrinsics
+    assert 1e-5 < abs(c - a @ b).max() < 5e-2
+    assert_compiles(kernel.source)
+
+
+@everywhere
+def test_a_convolution_gathers_its_patches_in_shared_memory(simulate, monkeypatch):
+    shrink(monkeypatch)
+    x, w, y = halves(2, 9, 9, 32), halves(3, 3, 32, 40), halves(2, 9, 9, 40)
+    windows = np.lib.stride_tricks.sliding_window_view(np.pad(x, [(0, 0), (1, 1), (1, 1), (0, 0)]), (3, 3), (1, 2))
+    expected = np.einsum("nhwcrs,rsco->nhwo", windows.astype(np.float32), w.astype(np.float32))
+    kernel = on_gpu(kernels.half_convolution, x, w, y, simulate=simulate, expected=expected)
+    assert {"mma_float16", "cp_async_float16", "ldmatrix_left_float16"} <= set(kernel.report.intrinsics)
+    assert kernel.report.workspace_bytes == 0
+    if simulate:
+        assert kernel.report.traffic["global->shared"] == kernel.counts["loaded_bytes"]
+    assert_compiles(kernel.source)
+
+
+@pytest.fixture
+def pipelined(monkeypatch):
+    shrink(monkeypatch)
+    args = halves(128, 256), halves(256, 128), halves(128, 128)
+    return on_gpu(kernels.half_matmul, *args, expected=product(*args[:2], floats(1))), args
+
+
+def test_a_pipelined_product_has_no_conflicts_and_whole_sectors(pipelined):
+    kernel, args = pipelined
+    counts, traffic = kernel.counts, kernel.report.traffic
+    assert "cp.async.wait_group 2" in kernel.source
+    assert (counts["bank_conflicts"], counts["sectors"]) == (0, sum(array.nbytes for array in args) // 32)
+    assert traffic["global->shared"] == counts["loaded_bytes"] == args[0].nbytes + args[1].nbytes
+
+
+def test_it_needs_each_of_its_barriers_and_waits(pipelined):
+    kernel, args = pipelined
+    module = kernel._executable.library.module
+    orderings = list(re.finditer(r"__syncthreads\(\);|asm volatile\(\"cp.async.(wait|commit)_group.*", module.source))
+    assert len(orderings) == 4
+    sources = [module.source[: found.start()] + module.source[found.end() :] for found in orderings]
+    for source in *sources, module.source.replace("wait_group 2", "wait_group 3"):
+        with pytest.raises(SimulationError, match=r"race|missing wait"):
+            backends.build(replace(module, source=source)).load("broken", 1).run(args, ())
+
+
+@everywhere
+@pytest.mark.parametrize("kind", [np.float16, np.float32])
+def test_the_sketches_hold_right_schedules(kind, simulate):
+    a, b, c = operands(kind, kind, 136, 200, 72)
+    draw, sources = random.Random(1), set()
+    sketches = tw.sketches(tw.jit(kernels.widening_matmul, target="cuda", simulate=simulate), a, b, c)
+    assert len(sketches) > 1
+    for sketch in *sketches, *sketches[:1] * 4:
+        decisions = {name: draw.choice(values) for name, values in sketch.options.items() if draw.random() < 0.7}
+        kernel = tw.build(sketch.program(decisions), target="cuda", simulate=simulate)
+        c[...] = 0
+        kernel(a, b, c)
+        assert_same(c, product(a, b, c))
+        sources.add(kernel.source)
+    assert len(sources) > 4
+
+
+def test_a_schedule_prints_parses_and_replays(monkeypatch):
+    shrink(monkeypatch)
+    args = operands(np.float16, np.float16, 64, 96, 64)
+    sketch = tw.sketches(tw.jit(kernels.widening_matmul, target="cuda", simulate=True), *args)[0]
+    s = tw.Schedule(tw.program(kernels.widening_matmul, *args))
+    s.replay(tw.Trace.from_json(sketch.trace.to_json()))
+    assert str(s.program) == str(sketch.program())
+    for options in {"target": "cuda"}, {"target": "cpu"}:
+        args[2][...] = 0
+        tw.build(tw.parse(str(s.program)), simulate=True, **options)(*args)
+        assert_same(args[2], product(*args))
+
+
+def test_a_warps_instruction_cannot_lie_in_a_loop_over_its_lanes():
+    s = tw.Schedule(tw.program(kernels.widening_matmul, *operands(np.float16, np.float16, 512, 16, 16)))
+    outer, inner = s.split("i", 16)
+    s.decompose_reduction("C", inner)
+    s.tensorize(s.blockize(inner), "mma_float16")
+    s.bind(outer, "threadIdx.x")
+    with pytest.raises(tw.Error, match="All lanes of a warp run its instruction together"):
+        tw.build(s.program, target="cuda", simulate=True)
+
+
+def test_tuning_needs_a_gpu():
+    with pytest.raises(tw.Error, match="says nothing about speed"):
+        tw.tune(tw.jit(kernels.matmul, target="cuda", simulate=True), floats(9, 9), floats(9, 9), floats(9, 9))
+
+
+@needs_gpu
+def test_tuning_on_hardware():
+    args = operands(np.float16, np.float16, 1024, 1024, 1024)
+    kernel = tw.tune(tw.jit(kernels.widening_matmul, target="cuda"), *args, trials=8, progress=False)
+    kernel(*args)
+    assert kernel.report.trials >= 8
+    assert_same(args[2], product(*args))
