@@ -6,7 +6,7 @@ import statistics
 import sys
 from functools import partial
 
-from benchmarks import latency, polybench, tuning
+from benchmarks import gpu, latency, polybench, tuning
 from benchmarks.cases import SUITES
 from benchmarks.race import OURS, race
 
@@ -39,9 +39,11 @@ def run_latency(_):
 
 def main():
     usual = [*SUITES, "polybench", "latency", "tuning"]
-    known = [*usual, "tvm"]
+    known = [*usual, "tvm", "gpu"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(known)} (default: all but tvm)")
+    parser.add_argument(
+        "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(known)}; by default all but the last two"
+    )
     parser.add_argument("--only", nargs="+", metavar="WORD", help="the cases whose names contain one of these")
     options = parser.parse_args()
     if unknown := set(options.suites).difference(known):
@@ -54,6 +56,7 @@ def main():
         "polybench": polybench.run_suite,
         "latency": run_latency,
         "tuning": tuning.run_suite,
+        "gpu": gpu.run_suite,
         "tvm": tuning.run_beside_tvm,
     }
     met = [runners[suite](options.only) for suite in options.suites or usual]

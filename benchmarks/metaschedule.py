@@ -9,6 +9,7 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import tvm
@@ -60,9 +61,22 @@ def tuned(function, target, seconds):
         def clone(self):
             return Timed(self.inner.clone())
 
-    strategy = Timed(meta_schedule.search_strategy.EvolutionarySearch())
+    @derived_object
+    class Builder(meta_schedule.builder.PyBuilder):
+        """The default one restarts its workers often, and each takes a long time to import TVM's intrinsics."""
+
+        def build(self, inputs):
+            with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+                return list(threads.map(built, inputs))
+
+    def built(given):
+        module = tvm.s_tir.transform.RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(given.mod)
+        path = meta_schedule.builder.local_builder.default_export(tvm.driver.build(module, target=given.target))
+        return meta_schedule.builder.BuilderResult(path, None)
+
+    options = {"strategy": Timed(meta_schedule.search_strategy.EvolutionarySearch()), "builder": Builder()}
     with tempfile.TemporaryDirectory() as folder:
-        found = meta_schedule.tune_tir(function, target, folder, 1 << 20, strategy=strategy)
+        found = meta_schedule.tune_tir(function, target, folder, 1 << 20, num_trials_per_iter=32, **options)
         return tvm.compile(meta_schedule.tir_integration.compile_tir(found, function, target).mod, target)
 
 

@@ -1,5 +1,6 @@
 """Point loops: which one goes innermost for each block, and whether it runs in vectors."""
 
+import math
 from dataclasses import dataclass, replace
 
 from tilewright.analysis.bands import is_recurrence
@@ -109,13 +110,24 @@ def _shape(planner: Planner, block: str) -> None:
         if choice.loop == present.loop and not choice.vector:
             break
         # Sharing a loop saves passes over the data, but only if the others like it as well.
-        for alone in (False, True) if _suits_neighbours(planner, site, choice.loop) else (True, False):
+        ways = (False, True) if _suits_neighbours(planner, site, choice.loop) else (True, False)
+        for alone in ways[: 1 if ways[0] and _is_outweighed(planner, site) else 2]:
             with planner.attempt() as outcome:
                 _move_inward(planner, block, choice, alone)
             if not outcome.refusal:
                 return
     if present.waits and len(loops) > 1 and any(loop.name in planner.tiles for loop in site.loops):
         _inner_wavefront(planner, block, loops[-2].name, loops[-1].name)
+
+
+def _is_outweighed(planner: Planner, site: Site[Block]) -> bool:
+    """Whether a block beside it has far more instances, as the inside of a triangle has than its diagonal."""
+
+    def volume(block: Site[Block]) -> int:
+        return math.prod(_run_length(planner, block, loop) for loop in _movable(planner, block))
+
+    beside = (planner.block(node.name) for node in site.siblings if isinstance(node, Block) and node is not site.node)
+    return any(volume(other) > 4 * volume(site) for other in beside)
 
 
 def _suits_neighbours(planner: Planner, site: Site[Block], name: str) -> bool:

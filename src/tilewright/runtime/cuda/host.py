@@ -31,6 +31,9 @@ from tilewright.targets.gpu import AXIS_LIMITS, THREAD_LEVEL
 _ALIGNMENT = 256
 """Of the first element of every array that is allocated on the device."""
 
+_NO_FAILURE = np.zeros((), INT32)
+"""The source of a copy has to outlive it."""
+
 
 class Kernels:
     """A loaded module, with the methods of the extension's `Library`."""
@@ -187,8 +190,8 @@ class _Host(Interpreter):
     def _parameters(self, launch: Launch, values: Values) -> Array:
         """Each takes 8 bytes, of which a narrower one is the first."""
         if launch.reports and self._status is None:
-            self._status, zero = self._allocate(1, INT32.itemsize), np.zeros((), INT32)
-            self.queue.copy("host->device", self._status, address(zero), Piece(0, zero.nbytes))
+            self._status = self._allocate(1, INT32.itemsize)
+            self.queue.copy("host->device", self._status, address(_NO_FAILURE), Piece(0, INT32.itemsize))
         numbers = [
             *(self.addresses.get(name, 0) for name in launch.arrays),
             *(int.from_bytes(self.arrays[name].tobytes(), "little", signed=True) for name in launch.scalars),
