@@ -18,6 +18,7 @@ CASES = {
     "for i in range(20):\n  B[i, 0] = 1\n for i in range(15):\n  B[i, 1] = B[i + 5, 0] + B[i, 2]": (15, 35),
     "for i in range(20):\n  if A[i, 0] > 0:\n   B[i, 0] = 1": (40, 20),
     "T = np.zeros(30, A.dtype)\n for i, j in np.ndindex(20, 30):\n  T[j] += A[i, j]\n B[0, 0] = T[3]": (600, 1),
+    "B[2, 5] = 1\n B[0, 0] = B[2, int(A[0, 0] > 0) + 7]": (1 + 29, 2),
     "for i in range(1, 20):\n  B[i, 0] = B[i - 1, 0] * 2": (1, 19),
 }
 
@@ -28,7 +29,7 @@ def test_the_elements_that_travel(body, simulate):
     kernel = on_gpu(define(f"def kernel(A, B):\n {body}"), floats(20, 30), floats(20, 30), simulate=simulate)
     for link, elements in zip(("host->device", "device->host"), CASES[body], strict=True):
         assert kernel.report.traffic[link] == 4 * elements
-        assert not simulate or kernel.counts[link] == 4 * elements
+        assert not simulate or kernel.counts[link] == 4 * (elements + ("tw_status" in kernel.source))
 
 
 def test_the_schedule_tree():

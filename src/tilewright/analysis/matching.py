@@ -212,7 +212,7 @@ def _hazard(block: Block, found: Match, strict: bool) -> Mismatch | None:
 
 def coordinate_name(axis: int) -> str:
     """The variable for an axis of an operand, which no program can have."""
-    return f"axis{axis}'"
+    return f"'axis{axis}"
 
 
 def coordinates_at(position: Sequence[Index | int]) -> dict[str, Index]:

@@ -1,7 +1,7 @@
 """Which elements of a program's arrays have to travel to a device, and which have to come back."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from tilewright.analysis.coverage import cover
@@ -48,7 +48,7 @@ def transfers(program: Program) -> list[Transfer]:
         certain = [access for access in group if access.write and access.exact]
         writes = [(_touching(access), list[list[Expr]]()) for access in group if access.write]
         needs = [
-            (_touching(access), [_hitting(write) if access.write else cover(access, write, 0) for write in certain])
+            (_touching(access), [_covering(write, access) for write in certain])
             for access in group
             if access not in certain and buffer in program.inputs
         ]
@@ -68,7 +68,10 @@ def _touching(access: Access) -> list[Expr]:
     return [*(equal(index(name), value) for name, value in places if not has_data(value)), *access.context.constraints]
 
 
-def _hitting(write: Access) -> list[Expr]:
+def _covering(write: Access, access: Access) -> list[Expr]:
+    """When a write hits the element at the coordinates, and does so before the access if that reads."""
+    if not access.write:
+        return cover(replace(access, indices=tuple(map(index, _coordinates(access.buffer)))), write, 0)
     primes = {name: index(name + "'") for name in write.context.names}
     return [substitute(condition, primes) for condition in _touching(write)]
 
