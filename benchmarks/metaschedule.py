@@ -1,5 +1,7 @@
 """TVM's side of the comparison of tuners. It runs as a script, in an interpreter that needs only TVM.
 
+Use apache-tvm 0.27.0 with apache-tvm-ffi 0.1.14.post0 and xgboost; later builds crash.
+
 The arguments are the workload, the seconds to tune for, and the shapes of the three arrays. The first answer is
 the seconds that tuning took. After that, each line of input is answered with the median seconds of a call.
 """
@@ -10,6 +12,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 import numpy as np
 import tvm
@@ -35,8 +38,11 @@ def convolution(x, w, shape):
 
 
 def tuned(function, target, seconds):
-    """MetaSchedule counts trials, not seconds. It gets no more candidates once the time is up."""
-    deadline = time.monotonic() + seconds
+    """MetaSchedule counts trials, not seconds. It gets no more candidates once the time is up.
+
+    Its clock starts only when it has set itself up, which takes a while.
+    """
+    start = cache(time.monotonic)
 
     @derived_object
     class Timed(meta_schedule.search_strategy.PySearchStrategy):
@@ -53,7 +59,7 @@ def tuned(function, target, seconds):
             self.inner.post_tuning()
 
         def generate_measure_candidates(self):
-            return self.inner.generate_measure_candidates() if time.monotonic() < deadline else None
+            return self.inner.generate_measure_candidates() if time.monotonic() < start() + seconds else None
 
         def notify_runner_results(self, candidates, results):
             self.inner.notify_runner_results(candidates, results)

@@ -15,7 +15,7 @@ import numpy as np
 
 import tilewright as tw
 from benchmarks import kernels
-from tilewright.api.tuning import _subject
+from tilewright.api.tuning import _subjects
 from tilewright.tuner import records
 from tilewright.tuner.lab import LocalLab, Order
 from tilewright.tuner.model import CostModel
@@ -52,7 +52,7 @@ def searched(trials, seed, guided):
 def timed_again(groups):
     """The best speedup in each group, with the three fastest of each timed together for some seconds."""
     finalists = [sorted(group, key=lambda record: -(record.speedup or 0))[:3] for group in groups]
-    task, inputs = _subject(tw.jit(PRODUCT[0]), PRODUCT[1])
+    ((task, inputs, _),) = _subjects(tw.jit(PRODUCT[0]), PRODUCT[1], 1)
     with closing(LocalLab(8 << 30)) as lab:
         lab.admit(task, inputs)
         candidates = [Candidate(None, record.trace) for group in finalists for record in group]

@@ -331,6 +331,9 @@ class StepDrawer:
         ]
         s.transform_layout(self.temporary, f"lambda {choose(layouts)}")
 
+    def step_transpose(self, s, choose):
+        s.transpose(self.temporary, choose([[1, 0], [1, 0], [2, 0, 1]]))
+
     def step_privatize(self, s, choose):
         s.privatize(self.temporary, choose(self.loops))
 

@@ -3,6 +3,7 @@
 from tilewright.api.function import Function, jit
 from tilewright.api.intrinsics import Operand, intrinsic
 from tilewright.api.kernel import Kernel
+from tilewright.api.models import CompiledModel, Model, load_onnx
 from tilewright.api.programs import blocks, build, dataflow, parse, program
 from tilewright.api.report import Report
 from tilewright.api.tuning import sketches, tune, tune_all
@@ -19,11 +20,13 @@ from tilewright.tuner.runs import CompilerBugWarning
 from tilewright.tuner.sketches import Sketch
 
 __all__ = [
+    "CompiledModel",
     "CompilerBugWarning",
     "Error",
     "Function",
     "Intrinsic",
     "Kernel",
+    "Model",
     "Operand",
     "Program",
     "Report",
@@ -41,6 +44,7 @@ __all__ = [
     "import_records",
     "intrinsic",
     "jit",
+    "load_onnx",
     "parse",
     "program",
     "sketches",

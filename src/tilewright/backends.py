@@ -28,6 +28,11 @@ class GpuBinary:
     def source(self) -> str:
         return self.module.source
 
+    @property
+    def reads(self) -> frozenset[str]:
+        """Of the frozen arrays it needs none, once it is loaded."""
+        return frozenset()
+
     def load(self, name: str, threads: int) -> Kernels:
         if self.module.gpu.simulated:
             return Kernels(self.module, SimulatedGpu(self.image))

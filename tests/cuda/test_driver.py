@@ -55,7 +55,6 @@ class Driver:
 
     def cuModuleLoadData(self, image):
         self.modules.append(SimulatedGpu(image))
-        self.modules[-1]._memory = self.memory
         return self.names.CUmodule(len(self.modules))
 
     def cuModuleGetFunction(self, module, name):
@@ -95,6 +94,7 @@ def driver(monkeypatch):
         pytest.skip("the real driver is used instead")
     names = pytest.importorskip("cuda.bindings.driver", reason="needs the extra cuda")
     fake = Driver(names)
+    monkeypatch.setattr(SimulatedGpu, "_memory", fake.memory)
     for name in (name for name in dir(names) if name.startswith("cu") and name[2].isupper()):
         monkeypatch.setattr(names, name, fake.answer(name, getattr(names, name)))
     monkeypatch.setattr(backends, "compile_cubin", lambda source, *_: Cubin(build_simulation(source), ""))

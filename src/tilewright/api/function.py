@@ -14,7 +14,7 @@ from numpy.lib.stride_tricks import as_strided
 from tilewright.api.kernel import Kernel
 from tilewright.api.lock import compiler_lock
 from tilewright.api.machine import HOST, Machine
-from tilewright.api.pipeline import compile_automatically, task_of
+from tilewright.api.pipeline import automatic_job, task_of
 from tilewright.api.sizes import Dimension, SizeHistory, dimensions
 from tilewright.auto.options import DEFAULTS, Options, Tiles
 from tilewright.errors import Error
@@ -134,7 +134,8 @@ class Function(Dispatcher):
         history = self._history.including(sizes)
         translation = self._definition.translate(arguments, history.restless.intersection(sizes))
         own, interface = self._definition, self._interface(translation)
-        kernel = compile_automatically(translation.program, interface, own.frozen, own.options, own.machine)
+        job = automatic_job(translation.program, frozenset(own.frozen), own.options, own.machine)
+        kernel = job.load(job.binary(), interface, own.frozen)
         self._history, self._kernels = history, (kernel, *self._kernels[: MAX_KERNELS - 1])
         route(self, self.__signature__, [kernel._executable.launcher for kernel in _by_preference(self._kernels)])
         return kernel

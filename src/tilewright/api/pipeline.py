@@ -1,7 +1,7 @@
 """The way from a program to loaded code."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cache
 
 from tilewright.analysis.normalize import normalize
@@ -28,6 +28,35 @@ from tilewright.tuner.recall import recall, tuned_plan
 from tilewright.tuner.tasks import Task
 
 
+@dataclass(frozen=True)
+class Job:
+    """For a kernel in the cache, `plan` runs only if someone asks for its program or its report."""
+
+    program: Program
+    method: object
+    """Its `repr` shows what else the plan depends on."""
+    plan: Callable[[], Plan]
+    processor: Target
+    intrinsics: Sequence[Intrinsic]
+    frozen: frozenset[str] = frozenset()
+    trials: int = 0
+
+    @property
+    def key(self) -> tuple[object, ...]:
+        return self.program, self.method, sorted(self.frozen), self.processor, toolchain(self.processor)
+
+    def binary(self) -> Compiled:
+        def compiled() -> Compiled:
+            return build(generate(self.plan().program, self.program, self.processor, self.frozen))
+
+        return compiled() if any(intrinsic.uses_files for intrinsic in self.intrinsics) else cached(self.key, compiled)
+
+    def load(self, binary: Compiled, interface: Interface, frozen: Mapping[str, Array]) -> Kernel:
+        threads = self.processor.threads
+        executable = Executable(self.program, interface, binary.load(self.program.name, threads), frozen)
+        return Kernel(executable, binary.source, self.plan, threads, self.trials)
+
+
 def task_of(flat: Program, frozen: Collection[str], options: Options, machine: Machine) -> Task:
     """What the rules or the tuner get to schedule."""
     processor = machine.processor(machine.intrinsics)
@@ -35,9 +64,7 @@ def task_of(flat: Program, frozen: Collection[str], options: Options, machine: M
     return Task(normalize(flat), replace(processor, intrinsics=usable), frozenset(frozen), options)
 
 
-def compile_automatically(
-    flat: Program, interface: Interface, frozen: Mapping[str, Array], options: Options, machine: Machine
-) -> Kernel:
+def automatic_job(flat: Program, frozen: frozenset[str], options: Options, machine: Machine) -> Job:
     """Normalizes what the front end made, and gives it its tuned schedule or else the default one."""
     processor, task = machine.processor(machine.intrinsics), cache(lambda: task_of(flat, frozen, options, machine))
     recalled = recall(flat.name, processor, task)
@@ -50,7 +77,7 @@ def compile_automatically(
         return replace(result, notes=(*result.notes, *notes))
 
     method = options, machine, [record.trace for record in recalled.winners]
-    return _compile(flat, method, plan, processor, machine.intrinsics, interface, frozen, recalled.trials)
+    return Job(flat, method, cache(plan), processor, machine.intrinsics, frozen, recalled.trials)
 
 
 def _default_plan(task: Task, processor: Target) -> Plan:
@@ -85,7 +112,8 @@ def compile_as_scheduled(program: Program, interface: Interface, machine: Machin
             raise _refusal(*failed)
         return Plan(program, Trace(), ("The schedule is the one that was given to tw.build.",))
 
-    return _compile(program, "given schedule", plan, processor, used, interface, {})
+    job = Job(program, "given schedule", cache(plan), processor, used)
+    return job.load(job.binary(), interface, {})
 
 
 def _intrinsics(program: Program) -> list[Intrinsic]:
@@ -108,27 +136,3 @@ def _untrusted(program: Program, processor: Target) -> tuple[Intrinsic, str] | N
 def _refusal(intrinsic: Intrinsic, problem: str) -> Error:
     where = f" ({intrinsic.meaning.origin})" if intrinsic.meaning.origin else ""
     return Error(f"the code of the intrinsic {intrinsic.name}{where} does not do what its meaning does: {problem}")
-
-
-def _compile(
-    program: Program,
-    method: object,
-    schedule: Callable[[], Plan],
-    processor: Target,
-    intrinsics: Sequence[Intrinsic],
-    interface: Interface,
-    frozen: Mapping[str, Array],
-    trials: int = 0,
-) -> Kernel:
-    """For a kernel in the cache, `schedule` runs only if someone asks for its program or its report."""
-    plan = cache(schedule)
-
-    def compiled() -> Compiled:
-        return build(generate(plan().program, program, processor, frozenset(frozen)))
-
-    if any(intrinsic.uses_files for intrinsic in intrinsics):
-        binary = compiled()
-    else:
-        binary = cached((program, method, sorted(frozen), processor, toolchain(processor)), compiled)
-    executable = Executable(program, interface, binary.load(program.name, processor.threads), frozen)
-    return Kernel(executable, binary.source, plan, processor.threads, trials)

@@ -58,7 +58,7 @@ def build(program: Program, *, target: str = "cpu", simulate: bool = False) -> K
     if not isinstance(program, Program):
         raise Error(f"tw.build takes a program, such as a schedule's .program, but got {type(program).__name__}")
     with compiler_lock():
-        return compile_as_scheduled(program, Interface(_signature(program)), machine)
+        return compile_as_scheduled(program, Interface(signature_of(program)), machine)
 
 
 def dataflow(program: Program) -> Dataflow:
@@ -80,7 +80,7 @@ def _checked(parsed: Parsed) -> Program:
     return parsed.program
 
 
-def _signature(program: Program) -> Signature:
+def signature_of(program: Program) -> Signature:
     """A required parameter after an optional one can only have been keyword-only, like all that follow it."""
     parameters: list[Parameter] = []
     optional = by_keyword = False

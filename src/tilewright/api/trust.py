@@ -60,7 +60,8 @@ def gpu_problem(intrinsic: Intrinsic, gpu: Gpu) -> str | None:
     if gpu.simulated or is_copy(intrinsic):
         return None
     with suppress(_Wrong):
-        return cached((intrinsic, gpu, toolchain(gpu)), lambda: _try_products(intrinsic, gpu))
+        cached((intrinsic, gpu, toolchain(gpu)), lambda: _try_products(intrinsic, gpu))
+        return None
     return "a product of small integers comes out wrong"
 
 
@@ -68,7 +69,7 @@ class _Wrong(Exception):
     """Being raised, it is not cached."""
 
 
-def _try_products(intrinsic: Intrinsic, gpu: Gpu) -> None:
+def _try_products(intrinsic: Intrinsic, gpu: Gpu) -> bool:
     generator = np.random.default_rng(0)
     first, second, total = (buffer.dtype for buffer in intrinsic.meaning.inputs)
 
@@ -83,6 +84,7 @@ def _try_products(intrinsic: Intrinsic, gpu: Gpu) -> None:
         build(generate(default_schedule(program, gpu).program, program, gpu)).load(program.name, 1).run((a, b, c), ())
         if not np.array_equal(c, expected):
             raise _Wrong
+    return True
 
 
 def trial(intrinsic: Intrinsic) -> tuple[Program, Program, list[list[Array]]]:

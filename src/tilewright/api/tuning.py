@@ -3,16 +3,17 @@
 import math
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from os import PathLike
 from typing import Any, TypedDict, Unpack
 
 from tilewright.api.function import Function, jit
-from tilewright.api.kernel import Kernel
 from tilewright.api.lock import compiler_lock
+from tilewright.api.models import Model
 from tilewright.api.progress import new_figure, progress_bar, save_plot
 from tilewright.errors import Error
+from tilewright.ir.calls import allocate
 from tilewright.language.tensor import Tensor
 from tilewright.runtime.cuda.residents import Resident
 from tilewright.targets.gpu import Gpu
@@ -40,11 +41,12 @@ class TuneOptions(TypedDict, total=False):
     guided: bool
 
 
-def tune(function: Callable[..., Any], /, *args: Any, **options: Unpack[TuneOptions]) -> Kernel:
+def tune(function: Callable[..., Any] | Model, /, *args: Any, **options: Unpack[TuneOptions]) -> Any:
     """Searches for the fastest schedule on arguments like these, which it never writes to, and returns its kernel.
 
     It stops after `seconds` or `trials`, by default after a minute. Every trial is recorded at once: a later run goes
     on from there, and later calls of the function in any process use the best one. `tune_all` has the other options.
+    A model and its feeds may stand for a function and its arguments; then the result is the compiled model.
     """
     return tune_all([(function, args)], **options)[0]
 
@@ -62,7 +64,7 @@ def tune_all(
     progress: bool | None = None,
     plot: str | PathLike[str] | None = None,
     guided: bool = True,
-) -> list[Kernel]:
+) -> list[Any]:
     """Shares one budget among calls, each `(function, args)` or `(function, args, count)`, by their share of the time.
 
     `rules` add sketches. `cluster` is a Dask client or a scheduler's address. `memory` limits each worker's bytes.
@@ -76,8 +78,11 @@ def tune_all(
     budget = Budget(start + (seconds or (math.inf if trials else DEFAULT_SECONDS)), trials or math.inf)
     figure, parts = new_figure(plot) if plot else None, list(map(_parts, calls))
     subjects: dict[str, tuple[Task, Inputs, float]] = {}
-    for function, args, count in parts:
-        task, inputs = _subject(function, args)
+    for task, inputs, count in (subject for part in parts for subject in _subjects(*part)):
+        if isinstance(task.target, Gpu) and task.target.simulated:
+            raise Error(
+                "the simulator says nothing about speed, so tuning for a GPU needs one. tw.sketches needs none."
+            )
         if isinstance(task.target, Gpu) and cluster is not None:
             raise Error("a cluster measures only kernels for the CPU; a GPU's are tuned on this machine")
         subjects[task.key] = task, inputs, count + (subjects[task.key][2] if task.key in subjects else 0)
@@ -109,18 +114,21 @@ def _check_positive(name: str, value: Any, kinds: Any) -> None:
         raise Error(f"{name} must be a positive {'integer' if kinds is int else 'number'}, but it is {value!r}")
 
 
-def _parts(call: tuple[Any, ...]) -> tuple[Function, Sequence[Any], float]:
+def _parts(call: tuple[Any, ...]) -> tuple[Any, Sequence[Any], float]:
     if not isinstance(call, tuple) or len(call) not in (2, 3) or not isinstance(call[1], list | tuple):
         raise Error("each call must be a tuple of a function, a tuple of its arguments and, if wanted, a count")
     function, args, count = call[0], call[1], call[2] if len(call) > 2 else 1
     _check_positive("the count of a call", count, int | float)
-    return function if isinstance(function, Function) else jit(function), args, count
+    return function if isinstance(function, Function | Model) else jit(function), args, count
 
 
-def _subject(function: Function, args: Sequence[Any]) -> tuple[Task, Inputs]:
+def _subjects(function: Function | Model, args: Sequence[Any], count: float) -> Iterator[tuple[Task, Inputs, float]]:
+    if isinstance(function, Model):
+        for task, calls in function.compile(*args)._network.tasks():
+            arrays = {buffer.name: allocate(buffer, {}) for buffer in task.program.arguments}
+            yield task, inputs_for(task.program, arrays, {}, list(arrays)), count * calls
+        return
     task, call = function._task(args)
-    if isinstance(task.target, Gpu) and task.target.simulated:
-        raise Error("the simulator says nothing about speed, so tuning for a GPU needs one. tw.sketches works without.")
     named = function._name_arguments(tuple(args), {})
     blank = [name for name, value in named.items() if isinstance(value, Tensor | Resident)]
-    return task, inputs_for(task.program, call.arrays, call.sizes, blank)
+    yield task, inputs_for(task.program, call.arrays, call.sizes, blank), count

@@ -8,6 +8,7 @@ from tilewright.auto.choices import Choice
 from tilewright.auto.fusion import fuse_after_tiling, inline_producers, shrink_temporaries
 from tilewright.auto.gpu.nests import map_nests
 from tilewright.auto.gpu.products import map_products
+from tilewright.auto.layouts import lay_out_temporaries
 from tilewright.auto.options import DEFAULTS, Options
 from tilewright.auto.planner import Planner
 from tilewright.auto.plans import plan_regions
@@ -36,6 +37,7 @@ class Plan:
 
 RULES = (
     inline_producers,
+    lay_out_temporaries,
     fuse_stages,
     tensorize_blocks,
     fuse_after_tiling,
@@ -50,7 +52,7 @@ RULES = (
 )
 
 
-GPU_RULES = (inline_producers, map_products, split_index_sets, shrink_temporaries, map_nests)
+GPU_RULES = (inline_producers, lay_out_temporaries, map_products, split_index_sets, shrink_temporaries, map_nests)
 
 
 def default_schedule(
@@ -61,7 +63,7 @@ def default_schedule(
 
 def apply_rules(planner: Planner) -> Plan:
     original = planner.program
-    for rule in GPU_RULES if isinstance(planner.target, Gpu) else RULES:
+    for rule in () if planner.options.as_written else GPU_RULES if isinstance(planner.target, Gpu) else RULES:
         rule(planner)
     planner.notes += explain_unused(planner, original)
     return Plan(planner.program, planner.schedule.trace, tuple(dict.fromkeys(planner.notes)), tuple(planner.choices))

@@ -50,6 +50,8 @@ class Tiles:
 class Options:
     fusion: str = "auto"
     tiles: Tiles = field(default_factory=Tiles)
+    as_written: bool = False
+    """Whether no rule is applied at all."""
 
     def __post_init__(self) -> None:
         _check_choice("fusion", self.fusion, FUSIONS)

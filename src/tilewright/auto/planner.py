@@ -10,7 +10,7 @@ from tilewright.auto.choices import Choice, Decisions, Value
 from tilewright.auto.options import Options
 from tilewright.errors import ScheduleError
 from tilewright.ir.calls import argument_strides
-from tilewright.ir.expr import Load, Op
+from tilewright.ir.expr import Constraint, Load, Op
 from tilewright.ir.index import ZERO, Index, evaluate, has_data, index
 from tilewright.ir.node import Node, find
 from tilewright.ir.program import Program
@@ -27,6 +27,7 @@ FORK_CYCLES = 4000
 """What it costs to start the other threads and wait for them."""
 UNKNOWN_EXTENT = 16
 """What a loop whose bounds depend on data is taken to run for."""
+_PINNED = 64
 
 
 @dataclass
@@ -167,6 +168,9 @@ def _work(planner: Planner, node: Stmt) -> float:
     if isinstance(node, Block) and node.intrinsic:
         return node.intrinsic.cycles
     inside = sum(_work(planner, child) for body in bodies(node) for child in body)
+    if isinstance(node, Block):  # an equation pins one of the loops
+        pins = (c for c in (*node.domain, *node.predicate) if isinstance(c, Constraint) and c.equality)
+        return inside / _PINNED if any(not pin.index.compounds for pin in pins) else inside
     return (
         inside * planner.extent(*node.axes) / (4 if node.kind == "vector" else 1) if isinstance(node, Loop) else inside
     )

@@ -35,6 +35,8 @@ class _Choice:
     vector: bool
     waits: bool
     """Whether each iteration waits for the one before."""
+    crosses: bool
+    """Whether it runs across the rows of an array, and so keeps a cache line of each in use."""
 
 
 def shape_points(planner: Planner) -> None:
@@ -93,7 +95,12 @@ def _choice(planner: Planner, site: Site[Block], loop: Loop) -> _Choice:
         far += 3 * (step * element.dtype.itemsize >= LINE_BYTES and extent > _NEAR_LINES)
     plain = not can_fail(site.node) and not any(has_data(value) for element in elements for value in element.indices)
     is_vector = plain and not waits and vector < scalar and (lanes < extent or extent == planner.extent(*loop.axes))
-    return _Choice(loop.name, (vector if is_vector else scalar) + far + 8 / extent, is_vector, waits)
+    return _Choice(loop.name, (vector if is_vector else scalar) + far + 8 / extent, is_vector, waits, far > 0)
+
+
+def point_cycles(planner: Planner, site: Site[Block]) -> float:
+    """An estimate for one instance of a block, with its best loop innermost."""
+    return min(_choice(planner, site, loop).cycles for loop in site.loops)
 
 
 def _shape(planner: Planner, block: str) -> None:
@@ -149,8 +156,13 @@ def _move_inward(planner: Planner, block: str, choice: _Choice, alone: bool) -> 
     loops = s.loops(block)
     inner = loops[loops.index(name) + 1 :]
     itemsize = max(access.buffer.dtype.itemsize for access in site.accesses)
-    strip = _STRIP_BYTES // itemsize if choice.vector else 16
-    if choice.vector and inner and touched_bytes(planner, planner.loop(name), {}) > planner.target.caches[1]:
+    strip = _STRIP_BYTES // itemsize if choice.vector and not choice.crosses else 16
+    if (
+        choice.vector
+        and not choice.crosses
+        and inner
+        and touched_bytes(planner, planner.loop(name), {}) > planner.target.caches[1]
+    ):
         share = -(-planner.extent(*planner.loop(name).node.axes) // planner.target.threads // strip)
         strip *= max(min(share, _STREAMED_STRIPS), 1)
     strip = planner.pick(block, "strip", strip, (strip // 4, strip // 2, strip * 2, strip * 4) * bool(inner))

@@ -10,6 +10,7 @@ from tilewright.ir.expr import Load
 from tilewright.ir.inits import reducing_variables
 from tilewright.ir.nests import perfect_nest
 from tilewright.ir.node import find
+from tilewright.ir.program import Program
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import top_sites
 from tilewright.ir.stmt import Block, Loop, Stmt, read_by, touched_by, variables_of, written_by
@@ -23,7 +24,8 @@ def fuse_stages(planner: Planner) -> None:
     if planner.options.fusion != "auto" or planner.options.tiles.is_demanded:
         return
     for buffer in [b for b in planner.program.buffers.values() if b.shape and b not in planner.program.arguments]:
-        users = [site.node for site in top_sites(planner.program) if buffer.name in touched_by(site.node)]
+        linked = _linked(planner.program, buffer)
+        users = [site.node for site in top_sites(planner.program) if touched_by(site.node).intersection(linked)]
         nests = [node for node in users if isinstance(node, Loop)]
         if (
             len(nests) == len(users)
@@ -32,9 +34,22 @@ def fuse_stages(planner: Planner) -> None:
         ):
             for depth in reversed(range(1, min(len(perfect_nest(node)[0]) for node in nests) + 1)):
                 with planner.attempt() as outcome:
-                    _fuse(planner, buffer, [[loop.name for loop in perfect_nest(n)[0][:depth]] for n in nests])
+                    _fuse(planner, linked, [[loop.name for loop in perfect_nest(n)[0][:depth]] for n in nests])
                 if not outcome.refusal:
                     break
+
+
+def _linked(program: Program, buffer: Buffer) -> list[str]:
+    """A temporary, and the others of its shape that it is made from."""
+    alike = {other.name for other in program.temporaries if other.shape == buffer.shape}
+    found = [buffer.name]
+    for node in reversed(program.body):
+        found += sorted((read_by(node) & alike).difference(found)) if written_by(node).intersection(found) else []
+    return found
+
+
+def has_contraction(*nests: Stmt) -> bool:
+    return bool(_contractions(*nests))
 
 
 def _contractions(*nests: Stmt) -> list[Block]:
@@ -54,9 +69,9 @@ def _bytes(planner: Planner, buffer: Buffer) -> int:
     return math.prod(map(planner.number, buffer.shape)) * buffer.dtype.itemsize
 
 
-def _fuse(planner: Planner, buffer: Buffer, nests: Sequence[Sequence[str]]) -> None:
+def _fuse(planner: Planner, linked: Sequence[str], nests: Sequence[Sequence[str]]) -> None:
     """`nests` has the loops to share of each nest. The last of them runs along the rows."""
-    s, rows = planner.schedule, planner.loop(nests[0][-1])
+    s, rows, buffer = planner.schedule, planner.loop(nests[0][-1]), planner.program.buffers[linked[-1]]
     for loops in nests:
         reducing = (reducing_variables(block) for block in _contractions(planner.loop(loops[0]).node))
         if any(names.intersection(loops) for names in reducing):
@@ -65,7 +80,7 @@ def _fuse(planner: Planner, buffer: Buffer, nests: Sequence[Sequence[str]]) -> N
     total = max(planner.extent(*rows.axes), 1) * count
     is_one_row = all(rows.node.name not in variables_of(a.indices) for a in rows.accesses if a.buffer == buffer)
     whole = _bytes(planner, buffer) * (total if is_one_row else 1)
-    others = touched_by(*(planner.loop(loops[0]).node for loops in nests)) - {buffer.name}
+    others = touched_by(*(planner.loop(loops[0]).node for loops in nests)) - {*linked}
     is_largest = all(_bytes(planner, planner.program.buffers[name]) < whole for name in others)
     if not is_one_row and (whole <= planner.target.caches[0] or not (is_largest or rows.loops)):
         raise ScheduleError("nothing would be saved")
@@ -79,8 +94,8 @@ def _fuse(planner: Planner, buffer: Buffer, nests: Sequence[Sequence[str]]) -> N
     for first, *later in zip(*shared, strict=True):
         for other in later:
             s.merge(first, other)
-    if not is_one_row:
-        s.privatize(buffer.name, shared[0][-1])
+    for name in linked if not is_one_row else ():
+        s.privatize(name, shared[0][-1])
     planner.tiles.update(shared[0])
     planner.strips.add(shared[0][-1])
     planner.notes.append(f"All that uses {buffer.name} runs in strips of {size} rows, so that it holds only one strip.")

@@ -57,6 +57,12 @@ def tensorize(planner: Planner, block: str, candidates: Sequence[str], threads: 
             planner.notes.append(f"{block} is not tensorized {how}: {outcome.refusal.splitlines()[-1]}")
 
 
+def tensorized_cycles(planner: Planner, site: Site[Block]) -> float | None:
+    """An estimate for a block with all its loops to itself, if a built-in instruction suits it."""
+    found = _candidates(planner, site.node.name, site.loops, False)
+    return next((t.blocking.cycles for t in best_tilings(planner, site.node.name, found, planner.target.threads)), None)
+
+
 def _companions(site: Site[Block]) -> list[Site[Block]]:
     """All that the innermost loop holds, if that is several blocks."""
     blocks = site.parent.below(Block) if site.parent and isinstance(site.parent.node, Loop) else []

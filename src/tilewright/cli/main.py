@@ -4,21 +4,33 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated
+from statistics import median
+from timeit import repeat
+from typing import Annotated, Any
 
 import typer
 
 from tilewright.api import tuning
+from tilewright.api.models import load_onnx
 from tilewright.api.opt import optimize_file
 from tilewright.api.report import byte_count
 from tilewright.auto.options import FUSIONS, SHAPES, Options, Tiles
 from tilewright.cli.calls import load, read_call
 from tilewright.cli.demo import run_demo
+from tilewright.cli.models import read_feeds, save_outputs
 from tilewright.errors import Error
 from tilewright.runtime import cache as kernel_cache
 from tilewright.tuner import records as tuning_records
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+_Inputs = Annotated[
+    list[str] | None,
+    typer.Option("-i", "--input", help="NAME=FILE.npy, NAME=1x3x224x224 or SYMBOL=8. Other inputs are made up."),
+]
+_Target = Annotated[str, typer.Option(help="cpu or cuda.")]
+_Simulate = Annotated[bool, typer.Option("--simulate", help="Run a device's code on the host.")]
 
 
 @contextmanager
@@ -83,8 +95,11 @@ def _hints(settings: Iterable[str]) -> dict[str, int]:
 
 @app.command()
 def tune(
-    file: Annotated[Path, typer.Argument(help="A Python file that defines the functions.")],
-    calls: Annotated[list[str], typer.Argument(help="Such as 'scale(float32[9, 4], 2.5)'. Several share the budget.")],
+    file: Annotated[Path, typer.Argument(help="A Python file that defines the functions, or an ONNX model.")],
+    calls: Annotated[
+        list[str] | None, typer.Argument(help="Such as 'scale(float32[9, 4], 2.5)'. Several share the budget.")
+    ] = None,
+    inputs: _Inputs = None,
     seconds: Annotated[float | None, typer.Option(help="The time to spend; by default a minute.")] = None,
     trials: Annotated[int | None, typer.Option(help="The number of candidates to measure.")] = None,
     seed: Annotated[int | None, typer.Option(help="For the search's random choices.")] = None,
@@ -95,6 +110,12 @@ def tune(
 ) -> None:
     """Search for faster schedules, which later calls of the functions then use."""
     with _reporting():
+        options: Any = {"seconds": seconds, "trials": trials, "seed": seed, "cluster": cluster, "plot": plot}
+        if file.suffix == ".onnx":
+            tuning.tune(model := load_onnx(file), read_feeds(model, inputs or ()), progress=True, **options)
+            return
+        if not calls:
+            raise Error("name a call to tune, such as 'scale(float32[9, 4], 2.5)'")
         scope = load(file)
         parts = [read_call(text, scope, freeze or ()) for text in calls]
         if unknown := set(freeze or ()).difference(*(function._definition.frozen for function, *_ in parts)):
@@ -102,7 +123,50 @@ def tune(
         if sketches:
             typer.echo("\n".join(str(each) for function, args, _ in parts for each in tuning.sketches(function, *args)))
         else:
-            tuning.tune_all(parts, seconds=seconds, trials=trials, seed=seed, cluster=cluster, plot=plot, progress=True)
+            tuning.tune_all(parts, progress=True, **options)
+
+
+@app.command()
+def run(
+    file: Annotated[Path, typer.Argument(help="An ONNX model.")],
+    inputs: _Inputs = None,
+    output: Annotated[Path | None, typer.Option("-o", "--output", help="An .npz file for the outputs.")] = None,
+    target: _Target = "cpu",
+    simulate: _Simulate = False,
+) -> None:
+    """Compile a model, run it, and time it."""
+    with _reporting():
+        model = load_onnx(file, target=target, simulate=simulate)
+        compiled = model.compile(feeds := read_feeds(model, inputs or ()))
+        results = compiled(feeds)
+        for declared, array in zip(model.outputs, results, strict=True):
+            typer.echo(f"{declared.name}: {array.dtype}{list(array.shape)}")
+        if output:
+            save_outputs(output, model, results)
+        if not simulate:
+            typer.echo(f"{median(repeat(lambda: compiled(feeds), number=1, repeat=9)) * 1e3:.3f} ms a run")
+
+
+@app.command()
+def explain(
+    file: Annotated[Path, typer.Argument(help="An ONNX model.")],
+    inputs: _Inputs = None,
+    kernel: Annotated[str | None, typer.Option(help="A node in the table, whose kernel to explain.")] = None,
+    target: _Target = "cpu",
+    simulate: _Simulate = False,
+) -> None:
+    """Show a model's kernels with their times, and the conversions of layout that are left."""
+    with _reporting():
+        model = load_onnx(file, target=target, simulate=simulate)
+        compiled = model.compile(feeds := read_feeds(model, inputs or ()))
+        if kernel is None:
+            typer.echo(compiled.report if simulate else compiled.profile(feeds))
+        elif found := [stop.kernel.report for stop in compiled.report.stops if stop.label == kernel]:
+            typer.echo("\n\n".join(map(str, found)))
+        else:
+            raise Error(
+                f"no kernel is listed under the node {kernel!r}. Without --kernel, the table shows those that are."
+            )
 
 
 @app.command()

@@ -1,6 +1,6 @@
 """Replacing variables and buffers, and choosing names that are free."""
 
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from itertools import count
 from typing import Any, cast
@@ -92,6 +92,12 @@ def redeclare(root: N, buffer: Buffer) -> N:
         return node
 
     return rewrite(redirect(root, buffer.name, lambda indices: Load(buffer, indices)), visit)
+
+
+def transposed(program: Program, name: str, order: Sequence[int]) -> Program:
+    """With the axes of a dense buffer in another order."""
+    new = replace(old := program.buffers[name], shape=tuple(old.shape[axis] for axis in order))
+    return redeclare(redirect(program, name, lambda at: Load(new, tuple(at[axis] for axis in order))), new)
 
 
 def behind(count: int, layout: Layout, rank: int) -> Layout:

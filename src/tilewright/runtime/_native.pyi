@@ -18,6 +18,15 @@ class Library:
     def run(self, arrays: tuple[Array, ...], sizes: tuple[int, ...], /) -> None: ...
 
 @final
+class Chain:
+    """Kernels without sizes, which one call runs in order. `runtime/chains.py` makes it. It trusts its arguments."""
+
+    def __new__(
+        cls, name: str, libraries: tuple[Library, ...], slots: bytes, arena: int, workspace: int, arguments: int, /
+    ) -> Self: ...
+    def run(self, arrays: tuple[Array | None, ...], seconds: Array = ..., /) -> None: ...
+
+@final
 class Launcher:
     """Validates a call and runs a library on it, without entering Python."""
 

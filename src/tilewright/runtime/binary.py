@@ -7,7 +7,7 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from tilewright.codegen.c.module import Module
 from tilewright.errors import Error
@@ -40,6 +40,7 @@ class Binary:
     failures: tuple[Failure, ...]
     image: bytes
     """The shared library."""
+    reads: frozenset[str]
 
     def load(self, name: str, threads: int) -> Library:
         return load_image(self.image, name, lambda path: Library(os.fsencode(path), name, self.failures, threads))
@@ -63,15 +64,23 @@ def load_image(image: bytes, name: str, opener: Callable[[str], T]) -> T:
     raise Error(f"cannot load the compiled code of {name}:\n  " + "\n  ".join(problems))
 
 
+def _digest(inputs: tuple[object, ...]) -> str:
+    return hashlib.sha256(ascii((inputs, FINGERPRINT)).encode()).hexdigest()
+
+
+def stored(inputs: tuple[object, ...]) -> Any:
+    """What `cached` has kept, or None. An entry is this user's own, and trusted with native code anyway."""
+    return pickle.loads(content) if (content := cache.read(_digest(inputs))) else None
+
+
 def cached(inputs: tuple[object, ...], make: Callable[[], T]) -> T:
     """What `make` returns, or has returned before. The `repr` of `inputs` shows all that it is made from."""
-    key = hashlib.sha256(ascii((inputs, FINGERPRINT)).encode()).hexdigest()
-    if content := cache.read(key):  # which is this user's own, and trusted with native code anyway
-        return cast(T, pickle.loads(content))
-    result = make()
-    cache.write(key, pickle.dumps(result))
-    return result
+    if (result := stored(inputs)) is None:
+        cache.write(_digest(inputs), pickle.dumps(result := make()))
+    return cast(T, result)
 
 
 def build_binary(module: Module) -> Binary:
-    return Binary(module.source, module.failures, find_compiler().build(module.source, module.flags, module.link))
+    return Binary(
+        module.source, module.failures, find_compiler().build(module.source, module.flags, module.link), module.reads
+    )

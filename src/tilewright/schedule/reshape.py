@@ -113,9 +113,14 @@ def expanded(site: Site[Loop], buffer: Buffer, axes: Sequence[Axis], action: str
 
 
 def hoisted(program: Program, loop: str, name: str, action: str) -> Program:
-    """The program with a temporary of a loop declared outside it, with room for each iteration's copy."""
+    """The program with a temporary of a loop declared outside it, with room for each iteration's copy.
+
+    Iterations that use different elements anyway need no further axis.
+    """
     site = find_loop(boxed(program, loop, action), loop)
-    node, wide = expanded(site, program.buffers[name], site.node.axes, action)
+    places = [access.indices for access in site.accesses if access.buffer.name == name]
+    apart = {values[0].name for values in zip(*places, strict=True) if len(set(values)) == 1}
+    node, wide = expanded(site, program.buffers[name], [a for a in site.node.axes if a.name not in apart], action)
     return site.replaced(node, declaring=(wide,))
 
 

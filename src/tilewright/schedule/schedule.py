@@ -186,6 +186,7 @@ class Schedule:
     set_scope = _primitive(storage.set_scope)
     storage_align = _primitive(storage.storage_align)
     transform_layout = _primitive(storage.transform_layout)
+    transpose = _primitive(storage.transpose)
     privatize = _primitive(storage.privatize)
     roll = _primitive(storage.roll)
     decompose_reduction = _primitive(reductions.decompose_reduction)

@@ -15,7 +15,7 @@ from tilewright.ir.index import has_data, index
 from tilewright.ir.program import Program
 from tilewright.ir.sites import sites
 from tilewright.ir.stmt import Block, touched_by
-from tilewright.ir.substitute import redeclare, redirect, substitute
+from tilewright.ir.substitute import redeclare, redirect, substitute, transposed
 from tilewright.schedule.handles import find_temporary, integer, movable_loop, parse_indices, refusal
 from tilewright.schedule.reshape import decomposed, sunk
 
@@ -116,6 +116,28 @@ def transform_layout(program: Program, buffer: str, layout: Any, lanes: int | No
     if lanes is not None:
         roles[_axis(old, lanes, len(indices))] = "warp"
     return _changed(program, replace(old, layout=Layout(indices, tuple(roles)), alignment=()))
+
+
+def transpose(program: Program, buffer: str, order: Sequence[int]) -> tuple[Program, None]:
+    """Puts the axes of a temporary in another order, in its shape and in all its subscripts.
+
+    Before:
+        T = np.empty((4, 8), np.float32)
+        for j in range(8):
+            T[0, j] = X[j]
+            Y[j] = T[0, j]
+
+    After s.transpose("T", [1, 0]):
+        T = tw.alloc((8, 4), "float32")
+        for j in range(8):
+            T[j, 0] = X[j]  # T
+            Y[j] = T[j, 0]  # Y
+    """
+    old = find_temporary(program, buffer)
+    axes = [integer(axis, "an axis") for axis in order] if isinstance(order, list | tuple) else None
+    if axes is None or sorted(axes) != list(range(len(old.shape))) or old.layout or old.alignment or old.strides:
+        raise ScheduleError(f"{order!r} is not an order of the axes of {buffer}, or that has a layout already")
+    return transposed(program, buffer, axes), None
 
 
 def privatize(program: Program, buffer: str, loop: str) -> tuple[Program, None]:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from tilewright.errors import Error
 from tilewright.ir.calls import Array, address
 from tilewright.runtime.binary import cached, load_image
 from tilewright.runtime.compiler import find_compiler
-from tilewright.runtime.cuda.device import Place
+from tilewright.runtime.cuda.device import IN_SIMULATOR, Place
 from tilewright.runtime.cuda.pieces import Piece
 from tilewright.simulate.translation import FOLDER, as_c
 
@@ -55,17 +55,19 @@ def _compiled(part: str) -> bytes:
 class SimulatedGpu:
     """Both a `Device` and its `Queue`. Fresh memory holds NaN, so that using it shows."""
 
+    _lock = threading.RLock()
+    _memory: ClassVar[dict[int, tuple[Array, int, int]]] = {}
+    """All kernels see the same memory, as on a real GPU."""
+
     def __init__(self, image: bytes) -> None:
         self._library = load_image(image, "the simulated kernels", lambda path: ctypes.CDLL(path))
         self._library.tw_launch.restype = ctypes.c_char_p
-        self._lock = threading.RLock()
-        self._memory: dict[int, tuple[Array, int, int]] = {}
         self.counts: Counter[str] = Counter()
         """Of the latest call."""
 
     @contextmanager
     def opened(self, place: Place | None) -> Iterator[Self]:
-        if place:
+        if place not in (None, IN_SIMULATOR):
             raise Error("with simulate=True, all arrays must be on the host")
         with self._lock:
             self.counts.clear()

@@ -1,25 +1,17 @@
 """Worker processes on this machine. They build side by side, and then one of them times while the others rest."""
 
-import os
-import pickle
-import select
-import shutil
-import signal
-import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
-from typing import Any, Protocol
+from typing import Protocol
 
 from tilewright.backends import Compiled
 from tilewright.errors import Error
 from tilewright.targets.host import usable_cores
 from tilewright.tuner.bench import Inputs, Timing
+from tilewright.tuner.processes import Lost, Process
 from tilewright.tuner.tasks import Task
 from tilewright.tuner.worker import Built, Candidate
 
@@ -67,55 +59,6 @@ class Laboratory(Protocol):
     def close(self) -> None: ...
 
 
-class Lost(Exception):
-    """The worker has `crashed` or `hung`."""
-
-
-class _Process:
-    def __init__(self, memory: int) -> None:
-        self.folder = tempfile.mkdtemp(prefix="tilewright-")
-        settings = {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": self.folder, "OPENBLAS_NUM_THREADS": "1"}
-        self.process = subprocess.Popen(
-            [sys.executable, "-P", "-c", f"from tilewright.tuner.worker import main; main({os.getpid()}, {memory})"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | settings,
-            start_new_session=True,
-        )
-        self.tasks: set[str] = set()
-        self.benches: set[str] = set()
-
-    def call(self, seconds: float, method: str, *arguments: Any) -> Any:
-        stdin, stdout = self.process.stdin, self.process.stdout
-        assert stdin and stdout
-        try:
-            pickle.dump((method, arguments), stdin)
-            stdin.flush()
-            (poll := select.poll()).register(stdout, select.POLLIN)
-            if not poll.poll(min(max(seconds, 0), 1e6) * 1000):
-                raise Lost("hung", f"no answer within {seconds:.1f} s")
-            answer = pickle.load(stdout)
-        except (OSError, EOFError, ValueError, pickle.UnpicklingError):
-            raise Lost("crashed", f"its process ended with status {self.stop()}") from None
-        except Lost:
-            self.stop()
-            raise
-        if isinstance(answer, Exception):
-            raise answer
-        return answer
-
-    def stop(self) -> int:
-        """Also ends the compiler that it may be running."""
-        if self.process.returncode is None:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.process.pid, signal.SIGKILL)
-        with suppress(OSError), self.process:
-            pass
-        shutil.rmtree(self.folder, ignore_errors=True)
-        return self.process.wait()
-
-
 @dataclass
 class _Subject:
     task: Task
@@ -133,20 +76,20 @@ class LocalLab:
     def __init__(self, memory: int) -> None:
         self._memory, self._closed = memory, False
         self._subjects: dict[str, _Subject] = {}
-        self._processes: list[_Process | None] = [None] * min(usable_cores(), _MAX_WORKERS)
+        self._processes: list[Process | None] = [None] * min(usable_cores(), _MAX_WORKERS)
         self.width = max(3 * len(self._processes), 6)
 
-    def _process(self, slot: int, name: str) -> _Process:
+    def _process(self, slot: int, name: str) -> Process:
         if self._closed:
             raise Lost("crashed", "tuning has ended")
         if (process := self._processes[slot]) is None or process.process.returncode is not None:
-            process = self._processes[slot] = _Process(self._memory)
+            process = self._processes[slot] = Process(self._memory)
         if name not in process.tasks:
             process.call(_START_SECONDS, "learn", name, self._subjects[name].task)
             process.tasks.add(name)
         return process
 
-    def _bench(self, name: str) -> _Process:
+    def _bench(self, name: str) -> Process:
         process, subject = self._process(0, name), self._subjects[name]
         if name not in process.benches:
             subject.run_seconds = process.call(1e6, "prepare", name, subject.inputs, subject.default)
@@ -156,7 +99,7 @@ class LocalLab:
     def admit(self, task: Task, inputs: Inputs) -> Trial:
         subject = self._subjects[task.key] = _Subject(task.portable(), inputs)
         for slot in (slot for slot, process in enumerate(self._processes) if process is None):
-            self._processes[slot] = _Process(self._memory)
+            self._processes[slot] = Process(self._memory)
         try:
             process, start = self._process(0, task.key), time.monotonic()
             built: Built = process.call(1e6, "build", task.key, Candidate({}, explores=True), frozenset())

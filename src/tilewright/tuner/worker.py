@@ -15,7 +15,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +53,9 @@ class Worker:
     def __init__(self) -> None:
         self._tasks: dict[str, Task] = {}
         self._benches: dict[str, Bench] = {}
+
+    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
 
     def learn(self, name: str, task: Task) -> None:
         self._tasks[name] = task

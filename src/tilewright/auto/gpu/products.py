@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.analysis.matching import Nest
 from tilewright.auto.derived import outer_families
-from tilewright.auto.gpu.measures import length
+from tilewright.auto.gpu.measures import gpu_of, length, run_length, scatter
 from tilewright.auto.gpu.shapes import best_shape
 from tilewright.auto.gpu.tiles import problem_of, run_in_blocks, steps_of
 from tilewright.auto.mappings import Mapping, family_of, mappings, workload
@@ -16,7 +16,7 @@ from tilewright.ir.expr import Load
 from tilewright.ir.nests import axes_of
 from tilewright.ir.node import find
 from tilewright.ir.reductions import reduction_of
-from tilewright.ir.sites import sites
+from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Loop
 from tilewright.schedule.versions import skipped_terms
 from tilewright.targets.cores import products
@@ -42,6 +42,20 @@ def map_products(planner: Planner) -> None:
                     break
                 where = "on Tensor Cores" if has_cores else "in register tiles"
                 planner.notes.append(f"{block} does not run {where}: {outcome.refusal.splitlines()[-1]}")
+
+
+def gpu_cycles(planner: Planner, site: Site[Block]) -> float:
+    """A rough estimate for a block, by how well its operands can be fetched."""
+    loops, multiprocessors = [loop.name for loop in site.loops], gpu_of(planner).multiprocessors
+    for has_cores in True, False:
+        for mapping in _candidates(planner, site.node.name, site.loops, has_cores)[:1]:
+            last = [group[-1].name for group in (*mapping.groups.values(), steps_of(mapping))]
+            runs = [
+                max(run_length(site, use.loads, name) for name in last if name in use.value.variables)
+                for use in mapping.uses
+            ]
+            return best_shape(problem_of(planner, mapping)).cycles * (1 + runs.count(1) / 2)
+    return min(scatter(planner, loops[0], [name]) for name in loops) / 16 / multiprocessors
 
 
 def _families(planner: Planner, nest: Nest, has_cores: bool) -> Iterator[Family]:

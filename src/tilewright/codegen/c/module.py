@@ -46,6 +46,8 @@ class Module:
     failures: tuple[Failure, ...]
     link: tuple[str, ...] = ()
     """The flags that have to follow the source."""
+    reads: frozenset[str] = frozenset()
+    """The arrays that a call still needs once the packing is done."""
 
 
 def emit(program: Program, target: Target, frozen: Collection[str] = ()) -> Module:
@@ -67,7 +69,7 @@ def emit(program: Program, target: Target, frozen: Collection[str] = ()) -> Modu
         contraction = f"-ffp-contract={'off' if program.strict else 'fast'}"
         flags = chain(_FLAGS, [contraction], target.flags, *sorted({intrinsic.flags for intrinsic in intrinsics}))
         link = chain(*dict.fromkeys(intrinsic.link for intrinsic in intrinsics))
-        return Module(source, tuple(flags), tuple(writer.scalar.failures), tuple(link))
+        return Module(source, tuple(flags), tuple(writer.scalar.failures), tuple(link), touched_by(*flat.body))
 
 
 def runnable(node: N, target: Target) -> N:

@@ -22,6 +22,9 @@ class Place(NamedTuple):
     stream: int = LEGACY_STREAM
 
 
+IN_SIMULATOR = Place(-1)
+
+
 class Queue(Protocol):
     """All that is asked of it happens in order. Addresses are plain numbers."""
 

@@ -87,16 +87,26 @@ def adopted(subject: str, value: Any) -> Any:
     if type_name not in TYPE_NAMES or tensor.lanes != 1:
         raise Error(f"the type of {subject} is not supported. The types are {', '.join(TYPE_NAMES)}.")
     dtype = dtype_named(type_name)
-    interface = {
-        "version": 3,
-        "typestr": f"<u{dtype.itemsize}",
-        # NumPy takes a null pointer, which an empty array may have, for none at all.
-        "data": ((tensor.data or dtype.itemsize) + tensor.offset, bool(versioned and versioned.flags & _READ_ONLY)),
-        "shape": tuple(tensor.shape[: tensor.rank]),
-        "strides": tuple(n * dtype.itemsize for n in tensor.strides[: tensor.rank]) if tensor.strides else None,
-    }
-    view = np.asarray(_Memory(capsule, interface)).view(dtype, Resident)
-    view.place, view.owner = place, value
+    strides = tuple(n * dtype.itemsize for n in tensor.strides[: tensor.rank]) if tensor.strides else None
+    view = resident(
+        (tensor.data or 0) + tensor.offset, tuple(tensor.shape[: tensor.rank]), strides, dtype, place, capsule
+    )
+    view.flags.writeable, view.owner = not (versioned and versioned.flags & _READ_ONLY), value
+    return view
+
+
+def resident(
+    start: int,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...] | None,
+    dtype: DType,
+    place: Place,
+    keeper: object = None,
+) -> Resident:
+    # NumPy takes a null pointer, which an empty array may have, for none at all.
+    interface = {"version": 3, "typestr": f"<u{dtype.itemsize}", "data": (start or dtype.itemsize, False)}
+    view = np.asarray(_Memory(keeper, interface | {"shape": shape, "strides": strides})).view(dtype, Resident)
+    view.place = place
     return view
 
 

@@ -47,8 +47,8 @@ static int enter(entry_point entry, void **arguments, const int64_t *sizes, void
   return status;
 }
 
-static void raise_failure(library *self, int status) {
-  PyObject *failure = PyTuple_GetItem(self->failures, status - 1);
+void tw_library_raise(PyObject *self, int status) {
+  PyObject *failure = PyTuple_GetItem(((library *)self)->failures, status - 1);
   PyObject *exception = failure ? PyObject_CallMethod(failure, "exception", NULL) : NULL;
   if (exception) PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
   Py_XDECREF(exception);
@@ -62,12 +62,18 @@ static bool call(library *self, entry_point entry, void **arguments, Py_ssize_t 
   int status = enter(entry, arguments, sizes, workspace.address, self->threads);
   PyEval_RestoreThread(state);
   tw_return_workspace(&workspace);
-  if (status) raise_failure(self, status);
+  if (status) tw_library_raise((PyObject *)self, status);
   return !status;
 }
 
 bool tw_library_run(PyObject *self, void **arguments, Py_ssize_t count, const int64_t *sizes) {
   return call((library *)self, ((library *)self)->kernel, arguments, count, sizes);
+}
+
+int tw_library_enter(PyObject *object, void **arguments, Py_ssize_t count, void *workspace) {
+  library *self = (library *)object;
+  arguments[count] = self->packed.address;
+  return enter(self->kernel, arguments, NULL, workspace, self->threads);
 }
 
 static bool read_sizes(PyObject *tuple, int64_t *sizes) {

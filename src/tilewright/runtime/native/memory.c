@@ -6,6 +6,7 @@
 
 enum {
   HUGE_PAGE = 2 << 20,
+  LARGEST_PAGE = 64 << 10,
   LARGE_WORKSPACE = 128 << 10,
   MAX_IDLE = 64,
 };
@@ -20,7 +21,7 @@ static char *map(size_t bytes) {
   return address == MAP_FAILED ? NULL : address;
 }
 
-/* `bytes` is a multiple of the huge page, which the system uses only at aligned addresses. */
+/* The system uses huge pages only at aligned addresses. */
 static char *map_huge(size_t bytes) {
   char *start = map(bytes + HUGE_PAGE);
   if (!start) return NULL;
@@ -41,7 +42,7 @@ bool tw_map_region(tw_region *region, int64_t bytes, PyObject *kernel) {
     return false;
   }
   bool huge = bytes >= HUGE_PAGE / 2;
-  size_t length = huge ? round_up((size_t)bytes, HUGE_PAGE) : (size_t)bytes;
+  size_t length = huge ? round_up((size_t)bytes, bytes < HUGE_PAGE ? HUGE_PAGE : LARGEST_PAGE) : (size_t)bytes;
   char *address = huge ? map_huge(length) : map(length);
   if (!address) {
     PyErr_Format(tw_error, "cannot allocate the %lld bytes of working memory that %U needs", (long long)bytes, kernel);

@@ -31,7 +31,8 @@ PyMODINIT_FUNC PyInit__native(void) {
   Py_XDECREF(errors);
   PyObject *module = tw_error ? PyModule_Create(&definition) : NULL;
   if (module && (tw_library_type = add_type(module, &tw_library_spec)) &&
-      (tw_launcher_type = add_type(module, &tw_launcher_spec)) && add_type(module, &tw_dispatcher_spec))
+      (tw_launcher_type = add_type(module, &tw_launcher_spec)) && add_type(module, &tw_dispatcher_spec) &&
+      add_type(module, &tw_chain_spec))
     return module;
   Py_XDECREF(module);
   return NULL;

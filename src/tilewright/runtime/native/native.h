@@ -44,6 +44,14 @@ extern PyType_Spec tw_library_spec;
 /* Runs the kernel on `count` arguments, without the GIL; `arguments` has room for one more. False if it raised. */
 bool tw_library_run(PyObject *library, void **arguments, Py_ssize_t count, const int64_t *sizes);
 
+/* The same for a kernel without sizes, in two steps. The first needs no GIL, and returns the kernel's status. */
+int tw_library_enter(PyObject *library, void **arguments, Py_ssize_t count, void *workspace);
+void tw_library_raise(PyObject *library, int status);
+
+/* chain.c */
+
+extern PyType_Spec tw_chain_spec;
+
 /* geometry.c: the formulas are made by runtime/launcher.py. */
 
 /* Reads a sequence of formulas over the sizes. */

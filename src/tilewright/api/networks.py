@@ -1,0 +1,141 @@
+"""A graph, compiled: its kernels, their arena, and one call that runs them all."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilewright.analysis.normalize import normalize
+from tilewright.api.builders import Builder, Errand, builders
+from tilewright.api.kernel import Kernel
+from tilewright.api.machine import Machine
+from tilewright.api.pipeline import automatic_job, task_of
+from tilewright.api.programs import signature_of
+from tilewright.auto.offers import Offer, offers_of
+from tilewright.auto.options import DEFAULTS, Options
+from tilewright.backends import Compiled
+from tilewright.graph.arena import lifetimes, plan_arena
+from tilewright.graph.plan import plain, plan_steps
+from tilewright.graph.programs import Call
+from tilewright.graph.values import Graph, Value
+from tilewright.ir.accesses import accesses
+from tilewright.ir.calls import Array
+from tilewright.ir.program import Program
+from tilewright.runtime.binary import cached
+from tilewright.runtime.chains import chained
+from tilewright.runtime.interface import Interface
+from tilewright.targets.target import Target
+from tilewright.tuner.tasks import Task
+
+_SMALL = 1 << 11
+"""Scheduling a kernel with fewer instances takes far longer than it could ever save."""
+_WORTH_TUNING = 0.005
+
+
+def _instances(program: Program) -> int:
+    stores = (access for access in accesses(program.body) if access.write)
+    return sum(math.prod(axis.extent.constant or 1 for axis in store.context.axes) for store in stores)
+
+
+def _options(call: Call, machine: Machine) -> Options:
+    return Options(as_written=True) if _instances(call.program) < _SMALL and not machine.is_gpu else DEFAULTS
+
+
+def _offers(flat: Program, target: Target, frozen: Sequence[str]) -> list[Offer[str]]:
+    movable = [buffer.name for buffer in flat.arguments if buffer.name not in frozen]
+    return cached(("offers", flat, target, frozen), lambda: offers_of(normalize(flat), target, frozen, movable))
+
+
+def _survey(build: Builder, machine: Machine, calls: Sequence[Call]) -> list[list[Offer[str]]]:
+    target, errands = machine.processor(()), {}
+    for call in (call for call in calls if _instances(call.program) >= _SMALL):
+        arguments = call.program, target, sorted(call.frozen)
+        errands[call.program] = Errand(("offers", *arguments), _offers, arguments, True)
+    found = dict(zip(errands, build("choosing layouts", list(errands.values())), strict=True))
+
+    def plain(call: Call) -> list[Offer[str]]:
+        return [
+            Offer(0, {n: tuple(range(len(value.axes))) for n, value in call.named.items() if not value.is_constant})
+        ]
+
+    return [found.get(call.program) or plain(call) for call in calls]
+
+
+def _binary(*arguments: Any) -> Compiled:
+    return automatic_job(*arguments).binary()
+
+
+@dataclass(frozen=True)
+class Stop:
+    """One call of a kernel in a run."""
+
+    label: str
+    """The user's name for the node that does most of its work."""
+    kernel: Kernel
+    is_conversion: bool
+
+
+class Network:
+    """It takes the arrays of `inputs` in order, dense and of the right types and shapes."""
+
+    def __init__(
+        self,
+        name: str,
+        graph: Graph,
+        inputs: Sequence[Value],
+        outputs: Sequence[Value],
+        machine: Machine,
+        across: bool,
+        progress: bool | None,
+    ) -> None:
+        self.name, self._machine = name, machine
+        made = [value for value in dict.fromkeys(outputs) if not value.is_constant and value not in inputs]
+        with builders(progress) as build:
+            steps = plan_steps(graph, made, partial(_survey, build, machine), across)
+            keys = [(step.call.program, step.call.frozen, _options(step.call, machine), machine) for step in steps]
+            jobs = {key: automatic_job(*key) for key in dict.fromkeys(keys)}
+            errands = [Errand(job.key, _binary, key, not key[2].as_written) for key, job in jobs.items()]
+            binaries = dict(zip(jobs, build("compiling kernels", errands), strict=True))
+        self._counts = Counter(key for key in keys if not key[2].as_written)
+        bases = {plain(value): base for base, value in enumerate((*inputs, *made), 1)}
+        inner = [[each for each in step.operands if each not in bases and not each[0].is_constant] for step in steps]
+        lives = lifetimes(inner)
+        offsets, self.arena_bytes = plan_arena({each: each[0].size * each[0].dtype.itemsize for each in lives}, lives)
+        self._constants: list[Array | None] = [None]
+        self.stops, slots = list[Stop](), []
+        for step, key in zip(steps, keys, strict=True):
+            call = step.call
+            frozen = {name: np.require(graph.elements(call.named[name]), requirements="C") for name in call.frozen}
+            kernel = jobs[key].load(binaries[key], Interface(signature_of(call.program)), frozen)
+            self.stops.append(Stop(call.label, kernel, step.is_conversion))
+            own = []
+            for parameter, operand in zip(call.named, step.operands, strict=True):
+                if parameter not in frozen:
+                    own.append((bases[operand], 0) if operand in bases else (0, offsets[operand]))
+                elif parameter in binaries[key].reads:
+                    self._constants.append(frozen[parameter])
+                    own.append((len(bases) + len(self._constants), 0))
+                else:
+                    own.append((len(bases) + 1, 0))
+            slots.append(own)
+        libraries = [stop.kernel._executable.library for stop in self.stops]
+        self._chain = chained(name, libraries, slots, self.arena_bytes, range(len(inputs) + 1, len(bases) + 1))
+        self._made = [(value.shape, value.dtype) for value in made]
+        self._sources = [graph.elements(v) if v.is_constant else bases[plain(v)] - 1 for v in outputs]
+        self._fresh = [value in made and value not in outputs[:n] for n, value in enumerate(outputs)]
+
+    def run(self, inputs: Sequence[Array], seconds: Array | None = None) -> list[Array]:
+        """`seconds` receives the time of each stop."""
+        arrays = [*inputs, *(np.empty(shape, dtype) for shape, dtype in self._made)]
+        self._chain.run((*arrays, *self._constants), *([] if seconds is None else [seconds]))
+        found = (arrays[source] if isinstance(source, int) else source for source in self._sources)
+        return [array if is_fresh else array.copy() for array, is_fresh in zip(found, self._fresh, strict=True)]
+
+    def tasks(self) -> list[tuple[Task, int]]:
+        """The kernels that do nearly all the work, each with the number of its calls in a run."""
+        work = {key: count * _instances(key[0]) for key, count in self._counts.items()}
+        return [(task_of(*key), self._counts[key]) for key in work if work[key] >= _WORTH_TUNING * sum(work.values())]

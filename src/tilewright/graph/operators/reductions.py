@@ -1,0 +1,117 @@
+"""Reductions over axes, and the normalizations that are made of them."""
+
+import math
+from collections.abc import Sequence
+
+from tilewright.graph.operators.shapes import axes_in, changed, reshape
+from tilewright.graph.terms import Term, require, where
+from tilewright.graph.values import Indices, Value, looped, reduced
+from tilewright.ir.calls import Array
+from tilewright.ir.dtypes import FLOAT64, INT64, is_float
+
+
+def reduce_axes(x: Value, combiner: str, axes: Sequence[int]) -> Value:
+    """The axes stay, with one element each."""
+    axes = sorted(axes_in(axes, x.rank))
+    if combiner in ("maximum", "minimum") and not is_float(x.dtype):
+        combiner = combiner[:3]
+
+    def term(at: Indices, step: Indices) -> Term:
+        return x[[step[axes.index(axis)] if axis in axes else value for axis, value in enumerate(at)]]
+
+    shape = [1 if axis in axes else extent for axis, extent in enumerate(x.shape)]
+    return reduced(shape, combiner, [x.shape[axis] for axis in axes], term)
+
+
+def mean(x: Value, axes: Sequence[int]) -> Value:
+    wide = x.widened() if is_float(x.dtype) else x.astype(FLOAT64)
+    return (reduce_axes(wide, "add", axes) / math.prod(x.shape[axis] for axis in axes_in(axes, x.rank))).astype(x.dtype)
+
+
+def _lowered(x: Value, axes: Sequence[int]) -> Value:
+    return x.widened() - reduce_axes(x.widened(), "max", axes)
+
+
+def softmax(x: Value, axes: Sequence[int]) -> Value:
+    weights = _lowered(x, axes).apply("exp")
+    return (weights * (1 / reduce_axes(weights, "add", axes))).astype(x.dtype)
+
+
+def log_softmax(x: Value, axes: Sequence[int]) -> Value:
+    lowered = _lowered(x, axes)
+    return (lowered - reduce_axes(lowered.apply("exp"), "add", axes).apply("log")).astype(x.dtype)
+
+
+def log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
+    wide = x.widened() if is_float(x.dtype) else x.astype(FLOAT64)
+    top = reduce_axes(wide, "max", axes)
+    top = where(top.apply("isfinite"), top, 0)
+    return (reduce_axes((wide - top).apply("exp"), "add", axes).apply("log") + top).astype(x.dtype)
+
+
+def standardized(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
+    """Also the mean, and the inverse of the standard deviation. All are at least float32."""
+    centered = x.widened() - (middle := mean(x.widened(), axes))
+    scale = 1 / (mean(centered * centered, axes) + epsilon).apply("sqrt")
+    return centered * scale, middle, scale
+
+
+def position_of(x: Value, extreme: Value, axis: int, last: bool) -> Value:
+    """Where along an axis each extreme is. A NaN counts as one."""
+    require(x.shape[axis], "its axis is empty")
+
+    def term(at: Indices, step: Indices) -> Term:
+        own = x[changed(at, axis, *step)]
+        hits = own.apply("eq", extreme[at]) | own.apply("ne", own)
+        return where(hits, Term(step[0]), 0 if last else x.shape[axis] - 1)
+
+    return reduced(extreme.shape, "max" if last else "min", [x.shape[axis]], term)
+
+
+def _as_columns(x: Value, axis: int) -> Value:
+    return reshape(x, [math.prod(x.shape[:axis]), x.shape[axis], math.prod(x.shape[axis + 1 :])])
+
+
+def running(x: Value, axis: int, multiplies: bool, exclusive: bool, backward: bool) -> Value:
+    """Cumulative sums or products."""
+    source, count = _as_columns(x.widened(), axis), x.shape[axis]
+    first, step = (count - 1, -1) if backward else (0, 1)
+
+    def cumulate(X: Array, Y: Array) -> None:
+        for i in range(X.shape[0]):
+            for j in range(X.shape[2]):
+                Y[i, first, j] = multiplies if exclusive else X[i, first, j]
+            for n in range(1, count):
+                for j in range(X.shape[2]):
+                    k = first + n * step
+                    term = X[i, k - step * exclusive, j]
+                    Y[i, k, j] = Y[i, k - step, j] * term if multiplies else Y[i, k - step, j] + term
+
+    return (
+        reshape(looped(cumulate, [source], (source.shape, source.dtype))[0], x.shape).astype(x.dtype) if x.size else x
+    )
+
+
+def _select_top(X: Array, ranks: Array) -> None:
+    """Keeps the best so far sorted. Among equal ones the earlier stays ahead."""
+    count = ranks.shape[1]
+    for i in range(X.shape[0]):
+        for j in range(X.shape[2]):
+            for n in range(X.shape[1]):
+                place = min(n, count)
+                while place > 0 and X[i, ranks[i, place - 1, j], j] < X[i, n, j]:
+                    if place < count:
+                        ranks[i, place, j] = ranks[i, place - 1, j]
+                    place -= 1
+                if place < count:
+                    ranks[i, place, j] = n
+
+
+def top_positions(x: Value, axis: int, count: int, largest: bool) -> Value:
+    require(0 <= count <= x.shape[axis], f"it cannot take {count} of {x.shape[axis]} elements")
+    keys = _as_columns(x.widened(), axis)
+    if is_float(keys.dtype):
+        keys = keys.apply("fmin", math.inf)  # NaN sorts last in NumPy, and so here
+    keys = keys if largest else -keys if is_float(keys.dtype) else ~keys
+    (ranks,) = looped(_select_top, [keys], (changed(keys.shape, 1, count), INT64))
+    return reshape(ranks, changed(x.shape, axis, count))

@@ -1,0 +1,75 @@
+"""The passes over a graph, in order: from its outputs to a list of kernel calls."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilewright.auto.layouts import choose_layouts
+from tilewright.auto.offers import Offer, Order
+from tilewright.graph.algebra import fold_scales
+from tilewright.graph.fusion import groups_of
+from tilewright.graph.programs import Call, call_of, conversion
+from tilewright.graph.stages import stages_of
+from tilewright.graph.values import Graph, Routine, Value
+
+Stored = tuple[Value, Order]
+"""A value in one layout."""
+
+Survey = Callable[[Sequence[Call]], list[list[Offer[str]]]]
+"""Finds the layouts that each program offers."""
+
+
+@dataclass(frozen=True)
+class Step:
+    call: Call
+    operands: tuple[Stored, ...]
+
+    @property
+    def is_conversion(self) -> bool:
+        return len(self.operands) == 2 and self.operands[0][0] is self.operands[1][0]
+
+
+def plain(value: Value) -> Stored:
+    """As users pass and get it."""
+    return value, tuple(range(len(value.axes)))
+
+
+def plan_steps(graph: Graph, outputs: Sequence[Value], survey: Survey, across: bool = True) -> list[Step]:
+    """Outputs must be values of their own. Without `across`, each kernel converts from and to plain layouts."""
+    with graph.building():
+        fold_scales(graph, outputs)
+    groups = groups_of(graph, stages_of(graph, outputs), outputs)
+    calls = [call_of(graph, group, {}) for group in groups]
+    found = iter(survey([call for call, group in zip(calls, groups, strict=True) if not isinstance(group, Routine)]))
+    offers: list[list[Offer[Value]]] = []
+    for call, group in zip(calls, groups, strict=True):
+        if isinstance(group, Routine):
+            offers.append([Offer(0, dict(plain(value) for value in call.values if not value.is_constant))])
+        else:
+            offers.append(
+                [Offer(o.cycles, {call.named[n]: order for n, order in o.orders.items()}) for o in next(found)]
+            )
+    values = {value for call in calls for value in call.values if not value.is_constant}
+    is_given = {value: value in outputs or (value.formula is None and not value.routine) for value in values}
+    fixed = dict(plain(value) for value in values if is_given[value] or not across)
+    layouts, taken = choose_layouts(offers, fixed, {value: value.size * value.dtype.itemsize for value in values})
+    steps: list[Step] = []
+    present = {plain(value) for value in values if is_given[value] and value not in outputs}
+
+    def provide(value: Value, source: Order, target: Order) -> None:
+        if (value, target) not in present:
+            call = Call(conversion(value, source, target), (value, value), value.label)
+            steps.append(Step(call, ((value, source), (value, target))))
+            present.add((value, target))
+
+    for group, offer in zip(groups, taken, strict=True):
+        call = call_of(graph, group, offer.orders)
+        operands = tuple((value, offer.orders.get(value, plain(value)[1])) for value in call.values)
+        results = group.outputs if isinstance(group, Routine) else call.values[-1:]
+        for value, order in operands:
+            if value not in results and not value.is_constant:
+                provide(value, layouts.get(value, order), order)
+        steps.append(Step(call, operands))
+        present.update(operands)
+        for value, order in operands[-len(results) :]:
+            provide(value, order, layouts.get(value, order))
+    return steps

@@ -1,0 +1,150 @@
+"""A group of stages as a program of loops. Groups that do the same to other values get equal programs."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.auto.offers import Order
+from tilewright.graph.folding import starting_value
+from tilewright.graph.fusion import Group, Nest
+from tilewright.graph.stages import Stage, digits, is_view
+from tilewright.graph.values import Graph, Routine, Value
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.expr import Load, Op, Select, can_fail, const
+from tilewright.ir.index import ZERO, index
+from tilewright.ir.nests import nest
+from tilewright.ir.node import rewrite
+from tilewright.ir.program import ArrayParameter, Program
+from tilewright.ir.stmt import Axis, Body, Loop, Store
+from tilewright.ir.substitute import substitute
+from tilewright.lower.unroll import simplified
+from tilewright.schedule.reshape import substituted
+
+Orders = Mapping[Value, Order]
+
+_MAX_NAMED = 4
+
+
+@dataclass(frozen=True)
+class Call:
+    """A program with the value for each of its parameters."""
+
+    program: Program
+    values: tuple[Value, ...]
+    label: str
+
+    @property
+    def frozen(self) -> frozenset[str]:
+        return frozenset(name for name, value in self.named.items() if value.is_constant)
+
+    @property
+    def named(self) -> dict[str, Value]:
+        return dict(zip((parameter.name for parameter in self.program.parameters), self.values, strict=True))
+
+
+def call_of(graph: Graph, group: Group | Routine, orders: Orders) -> Call:
+    """A value's axes of one element are left out, and the others are stored in its order, if it has one."""
+    if isinstance(group, Routine):
+        return Call(group.program, (*group.inputs, *group.outputs), group.outputs[0].label)
+    writer, result = _Writer(graph, orders), group[-1].root.value
+    temporaries = tuple(writer.declare(nest.root.value, "T") for nest in group[:-1])
+    output = writer.declare(result, "Y")
+    body = tuple(statement for nest in group for statement in writer.nest(nest))
+    sources = sorted(
+        (v for nest in group for stage in nest.stages for v in stage.sources), key=lambda v: int(v.name[1:])
+    )
+    words = list(
+        dict.fromkeys(
+            value.operator for value in sources if value.combiner or (value.formula and not is_view(value.formula))
+        )
+    )
+    buffers = {**writer.inputs, result: output}
+    parameters = tuple(ArrayParameter(buffer.name, buffer) for buffer in buffers.values())
+    program = Program("_".join(words[:_MAX_NAMED]) or "copy", parameters, body, temporaries)
+    main = max((stage.value for nest in group for stage in nest.stages), key=lambda value: value.instances)
+    return Call(program, tuple(buffers), main.label)
+
+
+def conversion(value: Value, source: Order, target: Order) -> Program:
+    extents = list(value.axes.values())
+    before, after = (
+        Load(Buffer(name, value.dtype, tuple(index(extents[n]) for n in order)), tuple(index(f"i{n}") for n in order))
+        for name, order in (("X", source), ("Y", target))
+    )
+    body = nest([Axis(f"i{n}", ZERO, index(extents[n])) for n in target], Store(after.buffer, after.indices, before))
+    return Program("convert", tuple(ArrayParameter(load.buffer.name, load.buffer) for load in (before, after)), body)
+
+
+class _Writer:
+    def __init__(self, graph: Graph, orders: Orders) -> None:
+        self._graph, self._orders, self._counts = graph, orders, Counter[str]()
+        self._places: dict[Value, tuple[Buffer, list[int]]] = {}
+        """Each buffer, with the value's axis for each of its own."""
+        self.inputs: dict[Value, Buffer] = {}
+
+    def _name(self, stem: str) -> str:
+        self._counts[stem] += 1
+        return f"{stem}{self._counts[stem] - 1}"
+
+    def _in_order(self, value: Value) -> list[str]:
+        names = list(value.axes)
+        return [names[n] for n in self._orders.get(value, range(len(names)))]
+
+    def declare(self, value: Value, stem: str, without: Sequence[str] = ()) -> Buffer:
+        axes = [int(name[1:]) for name in self._in_order(value) if name not in without]
+        buffer = Buffer(self._name(stem), value.dtype, tuple(index(value.shape[axis]) for axis in axes))
+        self._places[value] = buffer, axes
+        return buffer
+
+    def _element(self, node: Any) -> Any:
+        if not isinstance(node, Load):
+            return node
+        if (value := self._graph.values[node.buffer.name]) not in self._places:
+            self.inputs[value] = self.declare(value, "W" if value.is_constant else "X")
+        buffer, axes = self._places[value]
+        # An axis of one element is gone, but its index may still have to be checked.
+        checks = sum((n for axis, n in enumerate(node.indices) if axis not in axes and can_fail(n)), ZERO)
+        element = Load(buffer, tuple(node.indices[axis] for axis in axes))
+        return element if checks == ZERO else Select(Op("eq", (checks, ZERO)), element, const(0, buffer.dtype))
+
+    def nest(self, own: Nest) -> Body:
+        root = own.root.value
+        positions = [own.shared[own.root].index(n) for n in self._in_order(root) if n in own.shared[own.root]]
+        shared = {position: self._name("i") for position in positions}
+        private = tuple(self.declare(stage.value, "T", own.shared[stage]) for stage in own.stages[:-1])
+        body: Body = ()
+        for stage in own.stages:
+            body += self._stage(stage, {own.shared[stage][position]: name for position, name in shared.items()})
+        loops = {name: own.extents[position] for position, name in shared.items()} or {self._name("i"): 1}
+        return self._loops(loops, body, private)
+
+    def _stage(self, stage: Stage, shared: Mapping[str, str]) -> Body:
+        value = stage.value
+        own = {name: self._name("j") for name in self._in_order(value) if name not in shared}
+        steps = {name: self._name("k") for name in value.steps}
+        names = {old: index(new) for old, new in {**shared, **own, **steps}.items()}
+        target, formula = (
+            substitute(rewrite(e, self._element), names) for e in (Load(value.buffer, value.own), stage.formula)
+        )
+        assert isinstance(target, Load)
+        body: Body = (Store(target.buffer, target.indices, formula),)
+        if value.combiner:
+            start = Store(target.buffer, target.indices, starting_value(value.combiner, formula))
+            update = Store(target.buffer, target.indices, Op(value.combiner, (target, formula)))
+            body = (start, *self._loops({new: value.steps[old] for old, new in steps.items()}, (update,)))
+        return self._loops({new: value.axes[old] for old, new in own.items()}, body)
+
+    def _loops(self, loops: dict[str, int], body: Body, temporaries: tuple[Buffer, ...] = ()) -> Body:
+        """Loops are split where a reshape has left quotients and remainders of their variables."""
+        while split := digits(loops, *body):
+            (name, factor), low = split, self._name(split[0][0])
+            parts = {name: loops[name] // factor, low: factor}
+            loops = {
+                new: n for old, extent in loops.items() for new, n in (parts if old == name else {old: extent}).items()
+            }
+            ranges = {own: (ZERO, index(extent - 1)) for own, extent in loops.items()}
+            body = simplified(substituted(body, {name: index(name) * factor + index(low)}), ranges)
+        for name, extent in reversed(loops.items()):
+            body, temporaries = (Loop((Axis(name, ZERO, index(extent)),), body, temporaries=temporaries),), ()
+        return body

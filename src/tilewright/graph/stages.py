@@ -1,0 +1,132 @@
+"""Which values are stored. The formulas of all others are inlined into their readers'."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tilewright.graph.values import Graph, Routine, Value
+from tilewright.ir.bounds import simplify
+from tilewright.ir.expr import Const, Load, Select, can_fail, is_affine
+from tilewright.ir.index import ZERO, Expr, Index, has_data, index
+from tilewright.ir.node import Node, find, rewrite, walk
+from tilewright.ir.stmt import read_by
+from tilewright.ir.substitute import fold, substitute
+
+_MAX_NODES = 400
+"""Of a formula that others are inlined into."""
+
+
+@dataclass(eq=False)
+class Stage:
+    """A value that a kernel computes, in terms of inputs, constants and other such values."""
+
+    value: Value
+    formula: Expr
+    sources: list[Value]
+    """It, and the values that are inlined into it."""
+
+    @property
+    def loads(self) -> list[Load]:
+        return list(dict.fromkeys(find(Load, self.formula)))
+
+    @property
+    def is_contraction(self) -> bool:
+        """Whether it reduces, and reads the elements of some large operand again and again."""
+        loops = self.value.axes | self.value.steps
+        moving = [load for load in self.loads if not load.variables.isdisjoint(self.value.steps)]
+        slides = any(
+            len(n.variables) > 1 and n.variables & self.value.steps.keys() and n.variables & self.value.axes.keys()
+            for load in moving
+            for n in load.indices
+        )
+        return slides or (len(moving) > 1 and any(not load.variables.issuperset(loops) for load in moving))
+
+
+def is_view(formula: Expr) -> bool:
+    """Whether it only picks elements, by their indices."""
+    if isinstance(formula, Select) and is_affine(formula.condition):
+        return is_view(formula.then) and is_view(formula.otherwise)
+    return (
+        not find(Load, formula)
+        if isinstance(formula, Const | Index)
+        else isinstance(formula, Load) and not any(map(has_data, formula.indices))
+    )
+
+
+def digits(loops: Mapping[str, int], *roots: Node) -> tuple[str, int] | None:
+    """A loop, and a factor by which to split it, so that a quotient or a remainder goes away."""
+    for atom in (atom for value in find(Index, *roots) for atom in value.compounds if atom.form in ("//", "%")):
+        dividend, divisor = atom.indices[0], atom.indices[1].offset
+        for name, step in dividend.terms:
+            factor = divisor // math.gcd(divisor, step)
+            if isinstance(name, str) and 1 < factor < loops.get(name, 0) and loops[name] % factor == 0:
+                return name, factor
+    return None
+
+
+def _is_regular(formula: Expr, loops: dict[str, int]) -> bool:
+    while split := digits(loops, formula):
+        name, factor = split
+        loops = loops | {name: loops[name] // factor, (low := f"{name}'{len(loops)}"): factor}
+        ranges = {own: (ZERO, index(extent - 1)) for own, extent in loops.items()}
+        formula = simplify(substitute(formula, {name: index(name) * factor + index(low)}), ranges)
+    return not any(value.compounds for value in find(Index, formula))
+
+
+def _inlined(stage: Stage, value: Value) -> Expr:
+    def visit(node: Any) -> Any:
+        return value.at(node.indices) if isinstance(node, Load) and node.buffer == value.buffer else fold(node)
+
+    return simplify(rewrite(stage.formula, visit), stage.value.ranges)
+
+
+def _can_go(value: Value, readers: Mapping[Stage, Expr]) -> bool:
+    """`readers` has their formulas with the value inlined."""
+    assert value.formula is not None
+    if any(sum(1 for _ in walk(formula)) > _MAX_NODES for formula in readers.values()):
+        return False
+    uses = [(stage, load) for stage in readers for load in stage.loads if load.buffer == value.buffer]
+    if any(can_fail(*load.indices) for _, load in uses) and not isinstance(value.formula, Load):
+        return False  # the checks could get lost
+    if is_view(value.formula):
+        reusing = [stage for stage in readers if stage.is_contraction]
+        return (
+            len(set(find(Load, value.formula))) <= 1
+            and all(_is_regular(readers[stage], stage.value.axes | stage.value.steps) for stage in reusing)
+            if reusing
+            else True
+        )
+    return not value.is_constant and len(uses) == 1 and uses[0][0].value.instances <= value.size
+
+
+def stages_of(graph: Graph, outputs: Sequence[Value]) -> list[Stage | Routine]:
+    """In order. What is left out is an input, or a constant to be folded."""
+    found: list[Stage | Routine] = []
+    readers: defaultdict[Value, list[Stage]] = defaultdict(list)
+    whole = set(outputs)
+
+    def note(stage: Stage, formula: Expr) -> None:
+        for read in graph.read_by(formula):
+            readers[read] += [stage] * (stage not in readers[read])
+
+    live = graph.behind(outputs)
+    for value in reversed([*(v for v in live if v.is_constant), *(v for v in live if not v.is_constant)]):
+        own = [stage for stage in readers[value] if value.name in read_by(stage.formula)]
+        if not own and value not in whole:
+            continue
+        if value.routine and value.routine not in found:
+            found.append(value.routine)
+            whole.update(value.routine.inputs)
+        if value.formula is None:
+            continue
+        if value not in whole and not value.combiner and _can_go(value, new := {s: _inlined(s, value) for s in own}):
+            for stage, formula in new.items():
+                stage.formula = formula
+                stage.sources.append(value)
+                note(stage, value.formula)
+        elif not value.is_constant:
+            found.append(stage := Stage(value, value.formula, [value]))
+            note(stage, value.formula)
+    return found[::-1]

@@ -1,0 +1,153 @@
+"""Arithmetic in Python's notation, on single elements and on whole tensors alike."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from tilewright.errors import Error
+from tilewright.ir.dtypes import BOOL, FLOAT32, INT64, DType, is_integer, is_storage_only
+from tilewright.ir.expr import Failure, Op, Within, cast_to, conjunction, const, in_range, select
+from tilewright.ir.index import Expr, Index, datum, index
+from tilewright.ir.operators import OPERATORS
+
+Number = bool | int | float
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise Error(problem)
+
+
+class Arithmetic(ABC):
+    """Operands must have one type, which a Python number takes on."""
+
+    dtype: DType
+
+    @abstractmethod
+    def lift(self, function: Callable[..., "Term"], *operands: Any) -> Self:
+        """Applies a function of terms to operands of this kind, and numbers."""
+
+    def apply(self, name: str, *others: Self | Number) -> Self:
+        """One of the IR's operators."""
+        return self.lift(partial(_operation, name), self, *others)
+
+    def astype(self, dtype: DType) -> Self:
+        return self if dtype == self.dtype else self.lift(lambda term: Term(cast_to(dtype, term.expr)), self)
+
+    def widened(self) -> Self:
+        """In the type that it is computed with."""
+        return self.astype(FLOAT32) if is_storage_only(self.dtype) else self
+
+    def __add__(self, other: Self | Number) -> Self:
+        return self.apply("add", other)
+
+    def __sub__(self, other: Self | Number) -> Self:
+        return self.apply("sub", other)
+
+    def __mul__(self, other: Self | Number) -> Self:
+        return self.apply("mul", other)
+
+    def __truediv__(self, other: Self | Number) -> Self:
+        return self.apply("div", other)
+
+    def __and__(self, other: Self | Number) -> Self:
+        return self.apply("bitand", other)
+
+    def __or__(self, other: Self | Number) -> Self:
+        return self.apply("bitor", other)
+
+    def __lt__(self, other: Self | Number) -> Self:
+        return self.apply("lt", other)
+
+    def __le__(self, other: Self | Number) -> Self:
+        return self.apply("le", other)
+
+    def __gt__(self, other: Self | Number) -> Self:
+        return self.apply("gt", other)
+
+    def __ge__(self, other: Self | Number) -> Self:
+        return self.apply("ge", other)
+
+    def __radd__(self, other: Number) -> Self:
+        return self + other
+
+    def __rmul__(self, other: Number) -> Self:
+        return self * other
+
+    def __rsub__(self, other: Number) -> Self:
+        return self.lift(partial(_operation, "sub"), other, self)
+
+    def __rtruediv__(self, other: Number) -> Self:
+        return self.lift(partial(_operation, "div"), other, self)
+
+    def __neg__(self) -> Self:
+        return self.apply("neg")
+
+    def __abs__(self) -> Self:
+        return self.apply("abs")
+
+    def __invert__(self) -> Self:
+        return self.apply("not" if self.dtype == BOOL else "invert")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a value of a graph has no truth yet")
+
+
+A = TypeVar("A", bound=Arithmetic)
+
+
+@dataclass(frozen=True)
+class Term(Arithmetic):
+    """One element."""
+
+    expr: Expr
+
+    @property
+    def dtype(self) -> DType:  # type: ignore[override]
+        return self.expr.dtype
+
+    def lift(self, function: Callable[..., "Term"], *operands: Any) -> "Term":
+        return function(*operands)
+
+    def position(self, length: int) -> Index:
+        """As an index that is checked at run time, and may count from the end."""
+        require(is_integer(self.dtype), f"indices must be integers, but they are {self.dtype}")
+        failure = Failure("index", f"an index is out of range for an axis of length {length}")
+        checked = Within(cast_to(INT64, self.expr), index(-length), index(length - 1), failure)
+        return datum(Op("wrap", (checked, index(length))))
+
+    def as_index(self) -> Index:
+        """The same for one that is in range by construction."""
+        return datum(cast_to(INT64, self.expr))
+
+
+def number(value: Number, dtype: DType) -> Term:
+    return Term(const(value, dtype))
+
+
+def _alike(*operands: Term | Number) -> list[Expr]:
+    dtypes = list(dict.fromkeys(operand.dtype for operand in operands if isinstance(operand, Term)))
+    require(len(dtypes) == 1, f"its operands must have one type, but they are {' and '.join(map(str, dtypes))}")
+    return [operand.expr if isinstance(operand, Term) else const(operand, dtypes[0]) for operand in operands]
+
+
+def _operation(name: str, *operands: Term | Number) -> Term:
+    values = _alike(*operands)
+    dtype, operator = values[0].dtype, OPERATORS[name]
+    wide = FLOAT32 if is_storage_only(dtype) else dtype
+    require(wide.kind in operator.kinds, f"it does not take {dtype}")
+    result = Op(name, tuple(cast_to(wide, value) for value in values))
+    return Term(result if operator.predicate else cast_to(dtype, result))
+
+
+def where(condition: A, then: A | Number, otherwise: A | Number) -> A:
+    """For terms, only the side that is picked is evaluated."""
+    require(condition.dtype == BOOL, f"a condition must be bool, but it is {condition.dtype}")
+    return condition.lift(lambda test, *sides: Term(select(test.expr, *_alike(*sides))), condition, then, otherwise)
+
+
+def inside(*bounds: tuple[Index, int, int]) -> Term:
+    """Whether each index lies from a start up to a stop."""
+    return Term(conjunction(condition for value, start, stop in bounds for condition in in_range(value, start, stop)))

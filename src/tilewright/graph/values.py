@@ -1,0 +1,309 @@
+"""The tensors of a graph. Each is an input, a constant, a formula for its elements, or the result of some loops."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tilewright.analysis.proofs import holds
+from tilewright.errors import Error
+from tilewright.graph.folding import evaluated, starting_value
+from tilewright.graph.terms import Arithmetic, Number, Term, require
+from tilewright.ir.accesses import Context, loads
+from tilewright.ir.bounds import Ranges, simplify
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.calls import Array
+from tilewright.ir.dtypes import TYPE_NAMES, DType, is_float, is_supported
+from tilewright.ir.expr import Const, Load, can_fail, conjunction, const, in_range
+from tilewright.ir.index import ZERO, Expr, Index, has_data, index
+from tilewright.ir.interpreter import interpret
+from tilewright.ir.node import find
+from tilewright.ir.operators import OPERATORS
+from tilewright.ir.program import Program
+from tilewright.ir.stmt import Axis
+from tilewright.ir.substitute import substitute
+from tilewright.language.python.translate import translate
+from tilewright.language.tensor import Tensor
+
+Shape = tuple[int, ...]
+Indices = tuple[Index, ...]
+
+_FOLDED_AT_ONCE = 1 << 12
+_MAX_FOLDED_TERMS = 1 << 24
+"""A longer reduction of constants is left to a kernel."""
+_MAX_STEERING = 1 << 12
+"""The most elements of an input whose values a shape may depend on."""
+_MAX_ELEMENTS = 1 << 40
+
+_current: ContextVar["Graph"] = ContextVar("graph")
+
+
+@dataclass(eq=False)
+class Value(Arithmetic):
+    """A formula is over the variables of `axes`. With a `combiner`, it is a term of a reduction over `steps`."""
+
+    buffer: Buffer
+    shape: Shape
+    dtype: DType
+    label: str
+    """The user's name for what made it."""
+    operator: str
+    formula: Expr | None = None
+    combiner: str | None = None
+    depths: Shape = ()
+    routine: "Routine | None" = None
+    array: Array | None = field(default=None, repr=False)
+    """A constant's elements, or an input's in the call that is being compiled."""
+    is_constant: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.buffer.name
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def instances(self) -> int:
+        return self.size * math.prod(self.depths)
+
+    @property
+    def axes(self) -> dict[str, int]:
+        return _axes("i", self.shape)
+
+    @property
+    def steps(self) -> dict[str, int]:
+        return _axes("k", self.depths)
+
+    @property
+    def ranges(self) -> Ranges:
+        return _ranges(self.axes | self.steps)
+
+    @property
+    def own(self) -> Indices:
+        return _variables("i", self.shape)
+
+    def at(self, indices: Sequence[Index]) -> Expr:
+        """Its formula for other indices."""
+        assert self.formula is not None
+        return substitute(self.formula, {f"i{axis}": value for axis, value in enumerate(indices)})
+
+    def __getitem__(self, key: Index | int | Sequence[Index | int]) -> Term:
+        indices = tuple(map(index, key if isinstance(key, Sequence) else (key,)))
+        require(len(indices) == self.rank, f"an operand has {self.rank} axes, where {len(indices)} are expected")
+        if self.is_constant and self.array is not None and self.size == 1 and not can_fail(*indices):
+            return Term(const(self.array.flat[0], self.dtype))
+        return Term(Load(self.buffer, indices))
+
+    def broadcast(self, indices: Sequence[Index]) -> Term:
+        """Its element for one of a larger tensor."""
+        own = indices[len(indices) - self.rank :]
+        return self[[ZERO if extent == 1 else value for extent, value in zip(self.shape, own, strict=True)]]
+
+    def lift(self, function: Callable[..., Term], *operands: Any) -> "Value":
+        return pointwise(function, *operands)
+
+
+@dataclass(eq=False)
+class Routine:
+    """Loops in Python. The program's parameters are the inputs and then the outputs."""
+
+    program: Program
+    inputs: Sequence[Value]
+    outputs: list[Value]
+
+
+def _axes(stem: str, shape: Shape) -> dict[str, int]:
+    """An axis of one element has no variable."""
+    return {f"{stem}{axis}": extent for axis, extent in enumerate(shape) if extent != 1}
+
+
+def _variables(stem: str, shape: Shape) -> Indices:
+    return tuple(ZERO if extent == 1 else index(f"{stem}{axis}") for axis, extent in enumerate(shape))
+
+
+def _ranges(axes: Mapping[str, int]) -> Ranges:
+    return {name: (ZERO, index(extent - 1)) for name, extent in axes.items()}
+
+
+class Graph:
+    """Values are made inside `with graph.building()`. Equal formulas become one value."""
+
+    def __init__(self) -> None:
+        self.values: dict[str, Value] = {}
+        """Each comes after those that it reads."""
+        self.steering: set[Value] = set()
+        """The inputs whose elements have been compiled in."""
+        self.label, self.operator = "", "copy"
+        self._known: dict[object, Value] = {}
+
+    @contextmanager
+    def building(self) -> Iterator[None]:
+        token = _current.set(self)
+        try:
+            yield
+        finally:
+            _current.reset(token)
+
+    def add(self, key: object, shape: Sequence[int], dtype: DType, **facts: Any) -> Value:
+        """Returns the earlier value with this key, unless that is None."""
+        if key in self._known:
+            return self._known[key]
+        shape = tuple(map(int, shape))
+        require(min(shape, default=0) >= 0, f"its result would have the shape {shape}")
+        require(math.prod(max(n, 1) for n in shape) <= _MAX_ELEMENTS, f"the shape {shape} is too large")
+        require(is_supported(dtype), f"the type {dtype} is not supported. The types are {', '.join(TYPE_NAMES)}")
+        buffer = Buffer(f"v{len(self.values)}", dtype, tuple(map(index, shape)))
+        value = self.values[buffer.name] = Value(buffer, shape, dtype, self.label, self.operator, **facts)
+        if key is not None:
+            self._known[key] = value
+        return value
+
+    def read_by(self, formula: Expr) -> list[Value]:
+        return [self.values[name] for name in dict.fromkeys(load.buffer.name for load in find(Load, formula))]
+
+    def inputs_of(self, value: Value) -> Sequence[Value]:
+        return (
+            value.routine.inputs if value.routine else self.read_by(value.formula) if value.formula is not None else ()
+        )
+
+    def behind(self, roots: Sequence[Value]) -> list[Value]:
+        """Some values and all that they are made from, in order."""
+        found, pending = set(roots), list(roots)
+        while pending:
+            new = set(self.inputs_of(pending.pop())) - found
+            found |= new
+            pending += new
+        return sorted(found, key=lambda value: int(value.name[1:]))
+
+    def is_discrete(self, value: Value) -> bool:
+        """Whether it depends on no input but a few integers, whose values are likely to recur."""
+        inputs = (each for each in self.behind([value]) if not each.is_constant and not self.inputs_of(each))
+        return all(
+            each.array is not None and each.size <= _MAX_STEERING and not is_float(each.dtype) for each in inputs
+        )
+
+    def elements(self, value: Value) -> Array:
+        """Computes a value now, from constants and small inputs."""
+        arrays: dict[str, Array] = {}
+        for each in self.behind([value]):
+            if each.routine:
+                outputs = {output.name: np.empty(output.shape, output.dtype) for output in each.routine.outputs}
+                inputs = (
+                    np.ascontiguousarray(arrays[given.name]).reshape(given.shape) for given in each.routine.inputs
+                )
+                interpret(each.routine.program, *inputs, *outputs.values())
+                arrays |= outputs
+            elif each.formula is not None:
+                arrays[each.name] = evaluated(each.formula, each.shape, each.combiner, each.depths, arrays)
+            else:
+                problem = f"a shape or a branch depends on the elements of the input {each.label}"
+                require(each.array is not None, f"{problem}, so that must be an array")
+                require(each.is_constant or each.size <= _MAX_STEERING, f"{problem}, which has too many to compile in")
+                arrays[each.name] = np.asarray(each.array)
+                self.steering.update([each] * (not each.is_constant))
+        return arrays[value.name]
+
+
+def current_graph() -> Graph:
+    return _current.get()
+
+
+def constant(array: Any, dtype: DType | None = None) -> Value:
+    """The array must never change."""
+    array = np.asarray(array, dtype)
+    key = (array.shape, array.dtype, array.tobytes()) if array.size <= _FOLDED_AT_ONCE else None
+    return current_graph().add(key, array.shape, array.dtype, array=array, is_constant=True)
+
+
+def compute(shape: Sequence[int], element: Callable[[Indices], Term]) -> Value:
+    return _defined(tuple(shape), element(_variables("i", tuple(shape))).expr, None, ())
+
+
+def reduced(
+    shape: Sequence[int], combiner: str, depths: Sequence[int], term: Callable[[Indices, Indices], Term]
+) -> Value:
+    """`term` takes the indices of a result and of a step. A type of 16 bits is combined in float32."""
+    element = term(_variables("i", tuple(shape)), _variables("k", tuple(depths)))
+    formula = element.widened().expr
+    require(formula.dtype.kind in OPERATORS[combiner].kinds, f"it does not take {element.dtype}")
+    if not math.prod(depths):
+        return compute(shape, lambda _: Term(starting_value(combiner, formula)).astype(element.dtype))
+    is_single = math.prod(depths) == 1
+    total = _defined(tuple(shape), formula, *((None, ()) if is_single else (combiner, tuple(depths))))
+    return total.astype(element.dtype)
+
+
+def _defined(shape: Shape, formula: Expr, combiner: str | None, depths: Shape) -> Value:
+    graph = current_graph()
+    if min(shape, default=1) <= 0:
+        require(min(shape) == 0, f"its result would have the shape {shape}")
+        return constant(np.empty(shape, formula.dtype))
+    axes = _axes("i", shape) | _axes("k", depths)
+    formula = simplify(formula, _ranges(axes))
+    _check_bounds(formula, axes)
+    inputs = graph.read_by(formula)
+    if (
+        not combiner
+        and isinstance(formula, Load)
+        and (inputs[-1].shape, formula.indices) == (shape, _variables("i", shape))
+    ):
+        return graph.values[formula.buffer.name]
+    terms = math.prod(axes.values())
+    is_constant = all(value.is_constant for value in inputs) and (not combiner or terms <= _MAX_FOLDED_TERMS)
+    facts = {"formula": formula, "combiner": combiner, "depths": depths, "is_constant": is_constant}
+    value = graph.add((shape, formula, combiner, depths), shape, formula.dtype, **facts)
+    is_small = terms <= _FOLDED_AT_ONCE and all(each.array is not None for each in inputs)
+    return constant(graph.elements(value)) if is_constant and is_small and not isinstance(formula, Const) else value
+
+
+def _check_bounds(formula: Expr, axes: Mapping[str, int]) -> None:
+    """Whatever an operator's definition forgets to ask of its operands, no kernel reads outside them."""
+    context = Context().counting([Axis(name, ZERO, index(extent)) for name, extent in axes.items()])
+    for read in loads(context, formula):
+        for value, extent in zip(read.indices, read.buffer.shape, strict=True):
+            fits = has_data(value) or holds(
+                conjunction(in_range(value, 0, extent)), context.ranges, read.context.conditions
+            )
+            require(fits, f"an operand of shape {tuple(n.offset for n in read.buffer.shape)} is too small")
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise Error(f"the shapes {' and '.join(map(str, shapes))} cannot be broadcast") from None
+
+
+def pointwise(function: Callable[..., Term], *operands: Value | Number) -> Value:
+    """With NumPy's broadcasting. It moves ahead of a rearrangement, so that it can join the kernel before that."""
+    graph, values = current_graph(), [operand for operand in operands if isinstance(operand, Value)]
+    shape = broadcast_shape(*(value.shape for value in values))
+    large = {value for value in values if value.size != 1 or not value.is_constant}
+    if len(large) == 1 and isinstance(view := (only := large.pop()).formula, Load) and not only.combiner:
+        source = graph.values[view.buffer.name]
+        if only.shape == shape and source.size == only.size and not any(map(has_data, view.indices)):
+            scalars = {n: constant(graph.elements(n).reshape(())) for n in values if n is not only}
+            result = pointwise(
+                function, *((scalars | {only: source})[n] if isinstance(n, Value) else n for n in operands)
+            )
+            return compute(shape, lambda _: result[view.indices])
+    return compute(shape, lambda at: function(*(n.broadcast(at) if isinstance(n, Value) else n for n in operands)))
+
+
+def looped(function: Callable[..., None], inputs: Sequence[Value], *outputs: tuple[Shape, DType]) -> list[Value]:
+    """The outputs of a function of loops, which takes the inputs and then these."""
+    graph = current_graph()
+    stand_ins = [*(Tensor(value.shape, value.dtype) for value in inputs), *(Tensor(*output) for output in outputs)]
+    routine = Routine(translate(function, stand_ins, {}).program, inputs, [])
+    routine.outputs += (graph.add(None, shape, dtype, routine=routine) for shape, dtype in outputs)
+    return routine.outputs

@@ -1,0 +1,1 @@
+"""ONNX models into graphs. This package needs the extra "onnx"."""

@@ -1,0 +1,51 @@
+"""A model and the inputs of one call, as a graph."""
+
+from collections.abc import Mapping, Sequence
+
+import onnx
+
+from tilewright.graph.terms import require
+from tilewright.graph.values import Graph, Value
+from tilewright.importers.onnx.nodes import Scope, opsets_of
+from tilewright.importers.onnx.reading import Source
+from tilewright.ir.calls import Array
+from tilewright.language.tensor import Tensor
+
+
+def graph_of(
+    source: Source, feeds: Mapping[str, Array | Tensor], names: Sequence[str]
+) -> tuple[Graph, dict[str, Value], list[Value]]:
+    """Also returns the value of each feed, and those with the `names`."""
+    graph, proto, inputs = Graph(), source.proto, {}
+    with graph.building():
+        for graph.label, feed in feeds.items():
+            inputs[graph.label] = graph.add(
+                None, feed.shape, feed.dtype, array=None if isinstance(feed, Tensor) else feed
+            )
+        functions = {(own.domain, own.name, own.overload): own for own in proto.functions}
+        scope = Scope({**source.weights, **inputs}, opsets_of(proto), functions)
+        scope.run(_needed(proto.graph.node, names))
+        for name in names:
+            require(scope.values.get(name) is not None, f"no node gives the output {name}")
+        outputs = scope.results(names)
+    for declared in (declared for declared in source.outputs if declared.name in names and declared.dtype is not None):
+        dtype = outputs[names.index(declared.name)].dtype
+        require(
+            dtype == declared.dtype, f"the output {declared.name} is declared as {declared.dtype}, but it is {dtype}"
+        )
+    return graph, inputs, outputs
+
+
+def _reads(node: onnx.NodeProto) -> set[str]:
+    bodies = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    results = (info.name for body in bodies for info in body.output)
+    return set(node.input).union(results, *(_reads(inner) for body in bodies for inner in body.node))
+
+
+def _needed(nodes: Sequence[onnx.NodeProto], names: Sequence[str]) -> list[onnx.NodeProto]:
+    wanted, found = set(names), []
+    for node in reversed(nodes):
+        if wanted.intersection(filter(None, node.output)):
+            wanted |= _reads(node)
+            found.append(node)
+    return found[::-1]

@@ -1,0 +1,65 @@
+"""Running a model's kernels one after another. What passes between them lies in an arena of each call's own."""
+
+from array import array
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
+from typing import cast
+
+from tilewright.ir.calls import Array, address
+from tilewright.runtime._native import Chain, Library
+from tilewright.runtime.cuda.device import IN_SIMULATOR, Place
+from tilewright.runtime.cuda.host import Kernels
+from tilewright.runtime.cuda.pieces import Piece, geometry
+from tilewright.runtime.cuda.residents import resident
+
+Slot = tuple[int, int]
+"""Where an argument is: a base and an offset. Base 0 is the arena, and the others are the arrays of a call."""
+
+_PAGE_BYTES = 4096
+
+
+def chained(
+    name: str,
+    libraries: Sequence[Library | Kernels],
+    slots: Sequence[Sequence[Slot]],
+    arena_bytes: int,
+    outputs: Collection[int],
+) -> "Chain | GpuChain":
+    if libraries and isinstance(libraries[0], Kernels):
+        return GpuChain(cast(Sequence[Kernels], libraries), slots, arena_bytes, outputs)
+    words = array("q", (word for own in slots for word in (len(own), *(n for slot in own for n in slot))))
+    workspace = max((library.workspace_bytes(()) for library in libraries), default=0)
+    sizes = -(-arena_bytes // _PAGE_BYTES) * _PAGE_BYTES, workspace, max(map(len, slots), default=0)
+    return Chain(name, tuple(cast(Sequence[Library], libraries)), words.tobytes(), *sizes)
+
+
+class GpuChain:
+    """The arena is on the GPU. A call's inputs go there first, and its outputs come back last."""
+
+    def __init__(
+        self, kernels: Sequence[Kernels], slots: Sequence[Sequence[Slot]], arena_bytes: int, outputs: Collection[int]
+    ) -> None:
+        self._kernels, self._slots, self._arena_bytes, self._outputs = kernels, slots, arena_bytes, outputs
+
+    def run(self, arrays: tuple[Array | None, ...], seconds: Array | None = None, /) -> None:
+        place = IN_SIMULATOR if self._kernels[0].module.gpu.simulated else Place()
+        given = {base: each for base, each in enumerate(arrays, 1) if each is not None}
+        with self._kernels[0].device.opened(place) as queue, ExitStack() as cleanup:
+            bases = {}
+            for base, size in (0, self._arena_bytes), *((base, each.nbytes) for base, each in given.items()):
+                bases[base] = queue.allocate(size, 1)
+                cleanup.callback(queue.free, bases[base])
+            for base in given.keys() - self._outputs:
+                queue.copy("host->device", bases[base], address(given[base]), Piece(0, given[base].nbytes))
+            for step, (kernels, slots) in enumerate(zip(self._kernels, self._slots, strict=True)):
+                views = tuple(
+                    resident(bases.get(base, 0) + offset, *geometry(buffer, {}), buffer.dtype, place)
+                    for buffer, (base, offset) in zip(kernels.module.host.arguments, slots, strict=True)
+                )
+                if seconds is None:
+                    kernels.run(views, ())
+                else:
+                    seconds[step] = kernels.time(views, ())
+            for base in self._outputs:
+                queue.copy("device->host", address(given[base]), bases[base], Piece(0, given[base].nbytes))
+            queue.wait()
