@@ -6,7 +6,7 @@ import statistics
 import sys
 from functools import partial
 
-from benchmarks import gpu, latency, polybench, tuning
+from benchmarks import gpu, latency, models, polybench, tuning
 from benchmarks.cases import SUITES
 from benchmarks.race import OURS, race
 
@@ -29,16 +29,16 @@ def run_suite(suite, only):
     return met
 
 
-def run_latency(_):
-    print(f"\n{'latency':46}{'seconds':>10}{'target':>10}")
-    rows = list(latency.measure())
-    for what, seconds, target in rows:
-        print(f"{what:46}{seconds:10.2g}{target:10.2g}{'  missed' * (seconds > target)}")
-    return all(seconds <= target for _, seconds, target in rows)
+def run_limits(title, measure, _):
+    print(f"\n{title:46}{'measured':>10}{'limit':>10}")
+    rows = list(measure())
+    for what, figure, limit in rows:
+        print(f"{what:46}{figure:10.3g}{limit:10.2g}{'  missed' * (figure > limit)}")
+    return all(figure <= limit for _, figure, limit in rows)
 
 
 def main():
-    usual = [*SUITES, "polybench", "latency", "tuning"]
+    usual = [*SUITES, "polybench", "latency", "loading", "tuning"]
     known = [*usual, "tvm", "gpu"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
@@ -54,7 +54,8 @@ def main():
     os.environ.update(MALLOC_MMAP_THRESHOLD_=str(1 << 30), MALLOC_TRIM_THRESHOLD_=str(1 << 31))
     runners = {suite: partial(run_suite, suite) for suite in SUITES} | {
         "polybench": polybench.run_suite,
-        "latency": run_latency,
+        "latency": partial(run_limits, "latency, s", latency.measure),
+        "loading": partial(run_limits, "loading", models.measure_loading),
         "tuning": tuning.run_suite,
         "gpu": gpu.run_suite,
         "tvm": tuning.run_beside_tvm,

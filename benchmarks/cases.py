@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import tilewright as tw
-from benchmarks import kernels, peers
+from benchmarks import kernels, models, peers
 
 
 @dataclass(frozen=True)
@@ -284,4 +284,5 @@ SUITES = {
         "lu": dynamic(kernels.lu, dominant(1000)),
     },
     "tutorial": {"matmul-by-hand": spelling(kernels.matmul, compile=tutorial_schedule)},
+    **models.SUITES,
 }

@@ -55,6 +55,13 @@ def test_epilogues_residuals_and_batch_normalization_leave_no_kernels():
     assert len(first.program.arguments) == 4, "the scale is in the weights"
 
 
+@pytest.mark.parametrize("side, pads", [(24, [1, 1, 1, 1]), (23, [0, 2, 1, 0]), (12, [1, 1, 1, 1])])
+def test_a_wide_convolution_saves_multiplications(side, pads):
+    text = f"g (float[1, 128, {side}, {side}] x) => (float[n, c, h, w] y) {{ y = Conv <pads = {pads}> (x, f, bias) }}"
+    compiled = agrees(model_of(text, f=(128, 128, 3, 3), bias=(128,)))
+    assert len([name for name in names(compiled) if name != "convert"]) >= 3, "two transforms and the products"
+
+
 def test_a_transformer_layer_in_old_operators():
     text = """g (float[1, 96, 64] x) => (float[1, 96, 64] y) {
         middle = ReduceMean <axes = [-1]> (x)

@@ -136,7 +136,8 @@ class Model:
             return found
 
     def _build(self, names: Sequence[str], arrays: Mapping[str, Array | Tensor]) -> CompiledModel:
-        graph, inputs, outputs = import_module("tilewright.importers.onnx.graphs").graph_of(self._source, arrays, names)
+        graphs = import_module("tilewright.importers.onnx.graphs")
+        graph, inputs, outputs = graphs.graph_of(self._source, arrays, names, not self._machine.is_gpu)
         settings = self._machine, self._across, self._progress
         network = Network(self._source.name, graph, list(inputs.values()), outputs, *settings)
         steering = {name: value.array.tobytes() for name, value in inputs.items() if value in graph.steering}

@@ -138,7 +138,9 @@ def _ranges(axes: Mapping[str, int]) -> Ranges:
 class Graph:
     """Values are made inside `with graph.building()`. Equal formulas become one value."""
 
-    def __init__(self) -> None:
+    def __init__(self, saves_products: bool = False) -> None:
+        self.saves_products = saves_products
+        """Whether it is for a target on which fewer multiplications are worth more traffic."""
         self.values: dict[str, Value] = {}
         """Each comes after those that it reads."""
         self.steering: set[Value] = set()

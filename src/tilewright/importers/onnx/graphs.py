@@ -13,10 +13,10 @@ from tilewright.language.tensor import Tensor
 
 
 def graph_of(
-    source: Source, feeds: Mapping[str, Array | Tensor], names: Sequence[str]
+    source: Source, feeds: Mapping[str, Array | Tensor], names: Sequence[str], saves_products: bool
 ) -> tuple[Graph, dict[str, Value], list[Value]]:
     """Also returns the value of each feed, and those with the `names`."""
-    graph, proto, inputs = Graph(), source.proto, {}
+    graph, proto, inputs = Graph(saves_products), source.proto, {}
     with graph.building():
         for graph.label, feed in feeds.items():
             inputs[graph.label] = graph.add(

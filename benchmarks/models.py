@@ -1,0 +1,139 @@
+"""Published networks, beside ONNX Runtime. They are exported from the Transformers library, which downloads them."""
+
+import multiprocessing
+import os
+import resource
+import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import platformdirs
+
+import tilewright as tw
+from tilewright.targets.host import thread_count
+
+FOLDER = platformdirs.user_cache_path("tilewright-benchmarks")
+
+
+def picture(generator):
+    return {"pixel_values": generator.standard_normal((1, 3, 224, 224), np.float32)}
+
+
+def sentence(generator):
+    return {"input_ids": generator.integers(1000, 20000, (1, 128)), "attention_mask": np.ones((1, 128), np.int64)}
+
+
+def published(kind, name):
+    return lambda: getattr(import_module("transformers"), kind).from_pretrained(name)
+
+
+def random_mobilenet():
+    """Its statistics come from one batch, without which its activations would fade to zero."""
+    torch, transformers = import_module("torch"), import_module("transformers")
+    torch.manual_seed(0)
+    network = transformers.MobileNetV2ForImageClassification(transformers.MobileNetV2Config(num_labels=1000))
+    torch.optim.swa_utils.update_bn([torch.randn(2, 3, 224, 224)], network)
+    return network
+
+
+NETWORKS = {
+    "resnet-50": (published("AutoModelForImageClassification", "microsoft/resnet-50"), picture),
+    "mobilenet-v2": (random_mobilenet, picture),
+    "minilm": (published("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"), sentence),
+    "bert-base": (published("AutoModel", "google-bert/bert-base-uncased"), sentence),
+    "vit-base": (published("AutoModelForImageClassification", "google/vit-base-patch16-224"), picture),
+}
+
+
+def torch_module(name, feeds):
+    """It takes the feeds in order, and returns the network's first output."""
+    torch = import_module("torch")
+
+    class Positional(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.network = NETWORKS[name][0]()
+
+        def forward(self, *inputs):
+            return self.network(**dict(zip(feeds, inputs, strict=True)))[0]
+
+    return Positional().eval(), tuple(torch.from_numpy(array) for array in feeds.values())
+
+
+def _export(name, feeds, path):
+    with tempfile.TemporaryDirectory(dir=FOLDER) as scratch:
+        draft = Path(scratch, path.name)
+        import_module("torch").onnx.export(*torch_module(name, feeds), draft, input_names=list(feeds), dynamo=False)
+        draft.replace(path)
+
+
+def _elsewhere(function, *args):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(function, args)
+
+
+def onnx_file(name, feeds):
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    if not (path := FOLDER / f"{name}.onnx").exists():
+        _elsewhere(_export, name, feeds, path)
+    return path
+
+
+def tilewright(name, feeds, **options):
+    model = tw.load_onnx(onnx_file(name, feeds), progress=False, **options)
+    return lambda: model.run(None, feeds)[0]
+
+
+def onnxruntime(name, feeds):
+    runtime = import_module("onnxruntime")
+    options = runtime.SessionOptions()
+    options.intra_op_num_threads = thread_count()
+    session = runtime.InferenceSession(onnx_file(name, feeds), options)
+    return lambda: session.run(None, feeds)[0]
+
+
+@dataclass(frozen=True)
+class Network:
+    """It stands for a `Case` in a race."""
+
+    name: str
+    ours: Callable
+    peers: dict[str, Callable]
+    target: float
+    restore = False
+    compared = staticmethod(np.asarray)
+
+    def arguments(self, generator):
+        return self.name, NETWORKS[self.name][1](generator)
+
+
+SUITES = {
+    "models": {name: Network(name, tilewright, {"onnxruntime": onnxruntime}, 0.9) for name in NETWORKS},
+    "layouts": {
+        name: Network(name, tilewright, {"by operator": partial(tilewright, layouts="operator")}, 1)
+        for name in ("resnet-50", "mobilenet-v2")
+    },
+}
+
+
+def _first_run(contender, home, *args):
+    os.environ["TILEWRIGHT_HOME"] = home
+    start = time.perf_counter()
+    contender(*args)()
+    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def measure_loading():
+    """(what, figure, the most that it should be)."""
+    args = "resnet-50", picture(np.random.default_rng(0))
+    onnx_file(*args)
+    with tempfile.TemporaryDirectory() as home:
+        cold, cached, peer = (_elsewhere(_first_run, who, home, *args) for who in (tilewright, tilewright, onnxruntime))
+    yield "first run of ResNet-50, s", cold[0], 60
+    yield "the same from the cache, in a new process, s", cached[0], 3
+    yield "its peak memory over ONNX Runtime's", max(cold[1], cached[1]) / peer[1], 1.5
