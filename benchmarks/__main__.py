@@ -6,7 +6,7 @@ import statistics
 import sys
 from functools import partial
 
-from benchmarks import gpu, latency, models, polybench, tuning
+from benchmarks import accelerators, gpu, latency, models, polybench, tuning
 from benchmarks.cases import SUITES
 from benchmarks.race import OURS, race
 
@@ -38,7 +38,7 @@ def run_limits(title, measure, _):
 
 
 def main():
-    usual = [*SUITES, "polybench", "latency", "loading", "tuning"]
+    usual = [*SUITES, "polybench", "latency", "loading", "accelerators", "tuning"]
     known = [*usual, "tvm", "gpu"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
@@ -56,6 +56,7 @@ def main():
         "polybench": polybench.run_suite,
         "latency": partial(run_limits, "latency, s", latency.measure),
         "loading": partial(run_limits, "loading", models.measure_loading),
+        "accelerators": partial(run_limits, "simulated cycles over the busiest pipe's", accelerators.measure),
         "tuning": tuning.run_suite,
         "gpu": gpu.run_suite,
         "tvm": tuning.run_beside_tvm,

@@ -14,6 +14,9 @@ from tilewright.ir.program import Program
 from tilewright.language.tensor import Tensor
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import Trace
+from tilewright.targets.accelerator import Accelerator as Target
+from tilewright.targets.accelerator import Copy, Link, MatrixUnit, Memory, ScalarUnit, VectorUnit
+from tilewright.targets.chips import chip
 from tilewright.targets.host import host_target
 from tilewright.tuner.records import export_records, import_records
 from tilewright.tuner.runs import CompilerBugWarning
@@ -22,22 +25,30 @@ from tilewright.tuner.sketches import Sketch
 __all__ = [
     "CompiledModel",
     "CompilerBugWarning",
+    "Copy",
     "Error",
     "Function",
     "Intrinsic",
     "Kernel",
+    "Link",
+    "MatrixUnit",
+    "Memory",
     "Model",
     "Operand",
     "Program",
     "Report",
+    "ScalarUnit",
     "Schedule",
     "ScheduleError",
     "Sketch",
+    "Target",
     "Tensor",
     "Tiles",
     "Trace",
+    "VectorUnit",
     "blocks",
     "build",
+    "chip",
     "dataflow",
     "export_records",
     "host_target",

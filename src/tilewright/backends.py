@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from tilewright.codegen.c.module import Module, emit
 from tilewright.codegen.cuda.kernels import Launch
 from tilewright.codegen.cuda.module import CudaModule, emit_cuda
+from tilewright.codegen.pallas.module import PallasModule, emit_pallas
+from tilewright.codegen.pipes import PipesModule, emit_pipes
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import statements
 from tilewright.runtime.binary import Binary, build_binary
@@ -13,7 +15,11 @@ from tilewright.runtime.compiler import find_compiler
 from tilewright.runtime.cuda.compiler import compile_cubin, nvrtc_version
 from tilewright.runtime.cuda.device import RealGpu
 from tilewright.runtime.cuda.host import Kernels
+from tilewright.runtime.hosted import Hosted
+from tilewright.runtime.pallas import PallasKernel
 from tilewright.simulate.gpu import SimulatedGpu, build_simulation
+from tilewright.simulate.pipes.machine import SimulatedAccelerator
+from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.gpu import Gpu
 from tilewright.targets.target import Target
 
@@ -40,15 +46,36 @@ class GpuBinary:
         return Kernels(self.module, RealGpu(self.image, launches))
 
 
-Compiled = Binary | GpuBinary
+@dataclass(frozen=True)
+class AcceleratorBinary:
+    module: PipesModule | PallasModule
+
+    @property
+    def source(self) -> str:
+        return self.module.source
+
+    @property
+    def reads(self) -> frozenset[str]:
+        return frozenset()
+
+    def load(self, name: str, threads: int) -> Hosted:
+        return SimulatedAccelerator(self.module) if isinstance(self.module, PipesModule) else PallasKernel(self.module)
 
 
-def generate(program: Program, original: Program, target: Target, frozen: Collection[str] = ()) -> Module | CudaModule:
+Generated = Module | CudaModule | PipesModule | PallasModule
+Compiled = Binary | GpuBinary | AcceleratorBinary
+
+
+def generate(program: Program, original: Program, target: Target, frozen: Collection[str] = ()) -> Generated:
     """`original` is the program before it was scheduled, if there was one."""
+    if isinstance(target, Accelerator):
+        return emit_pallas(program, target) if target.language == "pallas" else emit_pipes(program, target)
     return emit_cuda(program, target, original) if isinstance(target, Gpu) else emit(program, target, frozen)
 
 
-def build(module: Module | CudaModule) -> Compiled:
+def build(module: Generated) -> Compiled:
+    if isinstance(module, PipesModule | PallasModule):
+        return AcceleratorBinary(module)
     if isinstance(module, Module):
         return build_binary(module)
     if module.gpu.simulated:
@@ -58,4 +85,6 @@ def build(module: Module | CudaModule) -> Compiled:
 
 def toolchain(target: Target) -> object:
     """Its `repr` changes when the compiler for a target does."""
+    if isinstance(target, Accelerator):
+        return None
     return nvrtc_version() if isinstance(target, Gpu) and not target.simulated else find_compiler()

@@ -92,7 +92,7 @@ def test_an_instruction_that_fails_its_check_is_left_out(monkeypatch):
     if tw.host_target().name == "portable":
         pytest.skip("this processor has no optional instructions")
     feature = PRODUCTS[stem].feature
-    monkeypatch.setattr(pipeline.Machine, "host", lambda *_: target_for(stem))
+    monkeypatch.setattr(pipeline.Machine, "processor", lambda *_: target_for(stem))
     monkeypatch.setattr(pipeline, "code_problem", lambda each, _: "it is wrong" * (feature in each.features))
     args = integers(np.int8, 9, 32), integers(np.int8, 32, 21), integers(np.int32, 9, 21)
     kernel = tw.jit(kernels.widening_matmul).compile(*args)

@@ -1,8 +1,8 @@
 """What a report says about a scheduled program."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import takewhile
 from textwrap import indent
 
@@ -13,7 +13,9 @@ from tilewright.analysis.matching import coordinate_name
 from tilewright.analysis.transfers import Transfer
 from tilewright.ir.accesses import accesses, program_context
 from tilewright.ir.buffer import coordinate
-from tilewright.ir.expr import TRUE
+from tilewright.ir.expr import TRUE, is_affine
+from tilewright.ir.nests import perfect_nest
+from tilewright.ir.node import rewrite
 from tilewright.ir.notation import expr_text, index_text
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites, top_sites
@@ -29,13 +31,25 @@ class Summary:
     """The bytes that each copy block reads, by the memories that it copies from and to."""
 
 
-def summarize(program: Program, transfers: Sequence[Transfer] = ()) -> Summary:
+Marks = Callable[[Block], str | None]
+"""Where a block runs, if that is worth saying."""
+
+
+def _no_mark(block: Block) -> None:
+    return None
+
+
+def summarize(program: Program, transfers: Sequence[Transfer] = (), marks: Marks = _no_mark) -> Summary:
     blocks = [site.node for site in sites(program, Block)]
     names = dict.fromkeys(block.intrinsic.name for block in blocks if block.intrinsic)
-    return Summary(tuple(names), schedule_tree(program, transfers), copied_bytes(program))
+    return Summary(tuple(names), schedule_tree(program, transfers, marks), copied_bytes(program))
 
 
 def copied_bytes(program: Program) -> dict[str, dict[str, int]]:
+    """Of two versions, it counts the usual one."""
+    program = rewrite(
+        program, lambda n: replace(n, otherwise=()) if isinstance(n, If) and not is_affine(n.condition) else n
+    )
     moved: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for access in accesses(program.body, program_context(program)):
         block = access.context.block
@@ -45,10 +59,10 @@ def copied_bytes(program: Program) -> dict[str, dict[str, int]]:
     return {name: dict(+links) for name, links in moved.items()}
 
 
-def schedule_tree(program: Program, transfers: Sequence[Transfer]) -> str:
+def schedule_tree(program: Program, transfers: Sequence[Transfer], marks: Marks) -> str:
     """The program as a polyhedral schedule tree. Each copy block is an extension of the domain."""
     leaves = [site.node for site in sites(program, Block) if not site.node.copy and not _blocks_in(*site.node.body)]
-    lines = _sequence(top_sites(program))
+    lines = _sequence(top_sites(program), marks)
     if transfers:
         before, after = (
             [_extension(t) for t in transfers if t.direction == way] for way in ("to_device", "from_device")
@@ -81,21 +95,23 @@ def _nested(heading: str, lines: Sequence[str]) -> list[str]:
     return [heading, *(indent(line, "  ") for line in lines)]
 
 
-def _sequence(children: Sequence[Site[Stmt]]) -> list[str]:
+def _sequence(children: Sequence[Site[Stmt]], marks: Marks) -> list[str]:
     children = [child for child in children if _blocks_in(child.node)]
     if len(children) <= 1:
-        return [line for child in children for line in _node(child)]
+        return [line for child in children for line in _node(child, marks)]
 
     def branch(child: Site[Stmt]) -> list[str]:
         blocks = _blocks_in(child.node)
         word = "extension" if all(block.copy for block in blocks) else "filter"
-        return _nested(f"{word}: {', '.join(block.name for block in blocks)}", _node(child))
+        return _nested(f"{word}: {', '.join(block.name for block in blocks)}", _node(child, marks))
 
     return _nested("sequence:", [line for child in children for line in branch(child)])
 
 
-def _node(site: Site[Stmt]) -> list[str]:
-    node, inner = site.node, list(site.children())
+def _node(site: Site[Stmt], marks: Marks) -> list[str]:
+    node = site.node
+    if len(body := perfect_nest(node)[1]) == 1 and isinstance(body[0], Block) and (mark := marks(body[0])):
+        return _nested(f"mark: {mark}", _node(site, _no_mark))
     if isinstance(node, Loop):
         band, last = band_at(Site(site.program, node, site.parent, site.branch, site.position)), site
         count = len(list(takewhile(lambda loop: _level(loop) == _level(node), band.loops)))
@@ -103,16 +119,17 @@ def _node(site: Site[Stmt]) -> list[str]:
         for _ in band.loops[1:]:
             last = next(last.children())
         heading = f"band: {', '.join(_members(band))}; permutable; options: {_options(band)}"
-        lines = _nested(heading, _sequence(list(last.children())))
+        lines = _nested(heading, _sequence(list(last.children()), marks))
         outer = [_level(around.node) for around in site.path[:-1] if isinstance(around.node, Loop)]
         return lines if _level(node) in (None, *outer) else _nested(f"mark: {_level(node)}", lines)
     if isinstance(node, Block) and not _blocks_in(*node.body):
         bindings = ", ".join(map(index_text, node.bindings.values()))
         partial = f" where {' and '.join(map(expr_text, node.predicate))}" if node.predicate else ""
         return [f"leaf: {node.name}[{bindings}]{partial}"]
+    inner = _sequence(list(site.children()), marks)
     if isinstance(node, Block):
-        return _nested(f"mark: {node.intrinsic.name if node.intrinsic else node.name}", _sequence(inner))
-    return _nested(f"guard: {expr_text(node.condition)}" if isinstance(node, If) else "mark: while", _sequence(inner))
+        return _nested(f"mark: {node.intrinsic.name if node.intrinsic else node.name}", inner)
+    return _nested(f"guard: {expr_text(node.condition)}" if isinstance(node, If) else "mark: while", inner)
 
 
 def _members(band: Band) -> Iterator[str]:

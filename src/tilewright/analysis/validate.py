@@ -24,7 +24,7 @@ from tilewright.ir.stmt import Block, Loop, escapes, read_by, statements, tempor
 from tilewright.ir.substitute import substitute
 from tilewright.polyhedra.sets import solve
 
-THREAD_AXES = tuple(f"{level}.{axis}" for level in ("blockIdx", "threadIdx") for axis in "xyz")
+THREAD_AXES = (*(f"{level}.{axis}" for level in ("blockIdx", "threadIdx") for axis in "xyz"), "core")
 MAX_UNROLLED = 4096
 """How many copies of a statement unrolling may make."""
 

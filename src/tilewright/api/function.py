@@ -29,6 +29,7 @@ from tilewright.runtime._native import Dispatcher
 from tilewright.runtime.arguments import check_array
 from tilewright.runtime.executable import Call
 from tilewright.runtime.interface import Interface, name_arguments, route
+from tilewright.targets.accelerator import Accelerator
 from tilewright.tuner.tasks import Task
 
 MAX_KERNELS = 64
@@ -132,7 +133,8 @@ class Function(Dispatcher):
     def _add_kernel(self, arguments: dict[str, Any]) -> Kernel:
         sizes = dimensions(arguments)
         history = self._history.including(sizes)
-        translation = self._definition.translate(arguments, history.restless.intersection(sizes))
+        restless = history.restless.intersection(() if self._definition.machine.is_accelerator else sizes)
+        translation = self._definition.translate(arguments, restless)
         own, interface = self._definition, self._interface(translation)
         job = automatic_job(translation.program, frozenset(own.frozen), own.options, own.machine)
         kernel = job.load(job.binary(), interface, own.frozen)
@@ -183,7 +185,7 @@ def define(
 
 
 class JitOptions(TypedDict, total=False):
-    target: str
+    target: str | Accelerator
     simulate: bool
     tf32: bool
     dynamic: bool
@@ -201,7 +203,7 @@ def jit(
     function: Callable[..., Any] | None = None,
     /,
     *,
-    target: str = "cpu",
+    target: str | Accelerator = "cpu",
     simulate: bool = False,
     tf32: bool = False,
     dynamic: bool = False,
@@ -217,13 +219,13 @@ def jit(
     those that this processor lacks. `fusion` is "none", "maximal", "parallel" or "tiles", and `tiles`
     is a `tw.Tiles` or the name of a shape.
 
-    With `target="cuda"` it runs on a GPU, or with `simulate` on a simulated one. `tf32` lets Tensor Cores round the
-    factors of float32 products to 11 bits.
+    `target` is "cpu", "cuda", "davinci", "tpu" or a `tw.Target`, and `simulate` runs a device's code on the host.
+    `tf32` lets Tensor Cores round the factors of float32 products to 11 bits.
     """
     machine = Machine(target, simulate, cast(tuple[Intrinsic, ...], intrinsics), tf32)
     options = Options(fusion, tiles if isinstance(tiles, Tiles) else Tiles(tiles))
-    if machine.is_gpu and (options.tiles != DEFAULTS.tiles or fusion not in ("auto", "none")):
-        raise Error("the target 'cuda' chooses its own tiles, and its fusion is 'auto' or 'none'. Try tw.Schedule.")
+    if not machine.is_cpu and (options.tiles != DEFAULTS.tiles or fusion not in ("auto", "none")):
+        raise Error("a device chooses its own tiles, and its fusion is 'auto' or 'none'. Try tw.Schedule.")
 
     def decorate(function: Callable[..., Any]) -> Function:
         return Function(define(function, dynamic, strict, options, machine))

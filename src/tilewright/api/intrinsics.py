@@ -48,7 +48,7 @@ def intrinsic(
     meaning: Callable[..., Any],
     /,
     *args: Any,
-    c: str,
+    c: str = "",
     operands: Mapping[str, Operand] | None = None,
     features: Iterable[str] = (),
     include: Iterable[str | PathLike[str]] = (),
@@ -61,7 +61,8 @@ def intrinsic(
 
     In the statements `c`, `$A` points to operand A, `${A[1, 2]}` is an element, and `${A.stride[0]}` counts the
     elements between rows. `include` has system headers such as "<immintrin.h>", or paths. `flags` and `link` go to the
-    C compiler before and after the source. `cycles` ranks it among several intrinsics that match.
+    C compiler before and after the source. `cycles` ranks it among several intrinsics that match. One for a
+    `tw.MatrixUnit` needs no code.
     """
     loops, given = program(meaning, *args), dict(operands or {})
     try:

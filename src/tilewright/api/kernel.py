@@ -1,6 +1,9 @@
 """A function compiled for one kind of arguments."""
 
+import json
 from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from tilewright.analysis.summary import summarize
@@ -10,19 +13,22 @@ from tilewright.auto.default import Plan
 from tilewright.errors import Error
 from tilewright.ir.program import Program
 from tilewright.lower.gpu.launches import with_kernels
+from tilewright.lower.units.summary import summarize_on_units
 from tilewright.runtime._native import Dispatcher
 from tilewright.runtime.cuda.host import Kernels
 from tilewright.runtime.cuda.pieces import moved_bytes
 from tilewright.runtime.executable import Executable
+from tilewright.runtime.hosted import Hosted
 from tilewright.runtime.interface import name_arguments, route
 from tilewright.simulate.gpu import SimulatedGpu
+from tilewright.simulate.pipes.machine import SimulatedAccelerator
 
 
 class Kernel(Dispatcher):
     """Made by `Function.compile` and `tw.build`. Called with the function's own arguments, which it validates."""
 
     source: str
-    """The generated C or CUDA."""
+    """The generated C, CUDA, Pallas or listing of instructions."""
 
     def __init__(
         self, executable: Executable, source: str, plan: Callable[[], Plan], threads: int, trials: int
@@ -53,9 +59,19 @@ class Kernel(Dispatcher):
     def counts(self) -> dict[str, int]:
         """What the simulator of a device has counted in the latest call."""
         library = self._executable.library
-        if not isinstance(library, Kernels) or not isinstance(library.device, SimulatedGpu):
-            raise Error("only a kernel for a device with simulate=True has counts")
-        return dict(library.device.counts)
+        simulator = library.device if isinstance(library, Kernels) else library
+        if not isinstance(simulator, SimulatedGpu | SimulatedAccelerator):
+            raise Error("only a kernel for a GPU or an accelerator other than a TPU, with simulate=True, has counts")
+        return dict(simulator.counts)
+
+    def save_timeline(self, path: str | PathLike[str]) -> None:
+        """Writes what each pipe of a simulated accelerator did in the latest call, as a trace for Perfetto."""
+        if not isinstance(library := self._executable.library, SimulatedAccelerator) or not library.counts:
+            raise Error("only a kernel that has run on an accelerator's simulator has a timeline")
+        try:
+            Path(path).write_text(json.dumps(library.timeline()))
+        except OSError as error:
+            raise Error(f"cannot write {path}: {error.strerror}") from None
 
     def __repr__(self) -> str:
         return f"<kernel {self._executable.program.name}({', '.join(self.__signature__.parameters)})>"
@@ -66,6 +82,8 @@ class Kernel(Dispatcher):
             moves = library.transfers
             summary = summarize(with_kernels(plan.program), moves)
             copies = {move.name: {move.link: moved_bytes(move, plan.program.hints)} for move in moves}
+        elif isinstance(library, Hosted):
+            summary, copies = summarize_on_units(plan.program, library.target), {}
         else:
             summary, copies = summarize(plan.program), {}
         return Report(

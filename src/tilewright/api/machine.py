@@ -6,16 +6,19 @@ from dataclasses import dataclass, replace
 from tilewright.errors import Error
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.runtime.cuda.device import present_gpu
+from tilewright.runtime.pallas import require_device
+from tilewright.targets.accelerator import Accelerator
+from tilewright.targets.chips import CHIPS, chip
 from tilewright.targets.gpu import SIMULATED
 from tilewright.targets.host import host_features, host_target
 from tilewright.targets.target import Target
 
-TARGETS = ("cpu", "cuda")
+TARGETS = ("cpu", "cuda", *CHIPS)
 
 
 @dataclass(frozen=True)
 class Machine:
-    target: str = "cpu"
+    target: str | Accelerator = "cpu"
     simulate: bool = False
     """Whether a device's code runs on the host, and an instruction that the host lacks through its meaning."""
     intrinsics: tuple[Intrinsic, ...] = ()
@@ -23,8 +26,10 @@ class Machine:
 
     def __post_init__(self) -> None:
         given = self.intrinsics
-        if self.target not in TARGETS:
-            raise Error(f"the target {self.target!r} is not supported; use {' or '.join(map(repr, TARGETS))}")
+        if not isinstance(self.target, Accelerator) and self.target not in TARGETS:
+            raise Error(
+                f"the target {self.target!r} is not supported; use {', '.join(map(repr, TARGETS))} or a tw.Target"
+            )
         for option, value in ("simulate", self.simulate), ("tf32", self.tf32):
             if not isinstance(value, bool):
                 raise Error(f"{option} must be True or False, but it is {value!r}")
@@ -33,18 +38,32 @@ class Machine:
         object.__setattr__(self, "intrinsics", tuple(dict.fromkeys(given)))
         if len({each.name for each in given}) < len(self.intrinsics):
             raise Error("two of the intrinsics have the same name, which is that of their meaning")
-        if self.is_gpu and given:
-            raise Error(f"the code of the intrinsic {given[0].name} is for a CPU, so the target 'cuda' cannot use it")
+        if not self.is_cpu and given:
+            problem = f"the code of the intrinsic {given[0].name} is for a CPU, so this target cannot use it."
+            raise Error(problem + " An accelerator's intrinsics belong to its tw.MatrixUnit." * (not self.is_gpu))
         if self.tf32 and not self.is_gpu:
             raise Error("tf32=True is for the target 'cuda'")
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.target == "cpu"
 
     @property
     def is_gpu(self) -> bool:
         return self.target == "cuda"
 
+    @property
+    def is_accelerator(self) -> bool:
+        return not self.is_cpu and not self.is_gpu
+
     def processor(self, intrinsics: Iterable[Intrinsic]) -> Target:
         """What runs the code, with those features that it has of the ones that some intrinsics need."""
         needed = [feature for each in intrinsics for feature in each.features]
+        if self.is_accelerator:
+            described = self.target if isinstance(self.target, Accelerator) else chip(self.target)
+            if not self.simulate:
+                require_device(described)
+            return replace(described, simulated=self.simulate)
         if self.is_gpu:
             gpu = SIMULATED if self.simulate else present_gpu()
             return replace(gpu, features=(*gpu.features, "tf32")) if self.tf32 or "tf32" in needed else gpu

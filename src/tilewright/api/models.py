@@ -16,6 +16,7 @@ from tilewright.api.networks import Network
 from tilewright.errors import Error
 from tilewright.ir.calls import Array
 from tilewright.language.tensor import Tensor
+from tilewright.targets.accelerator import Accelerator
 
 if TYPE_CHECKING:
     from tilewright.importers.onnx.reading import Declared, Source
@@ -137,7 +138,7 @@ class Model:
 
     def _build(self, names: Sequence[str], arrays: Mapping[str, Array | Tensor]) -> CompiledModel:
         graphs = import_module("tilewright.importers.onnx.graphs")
-        graph, inputs, outputs = graphs.graph_of(self._source, arrays, names, not self._machine.is_gpu)
+        graph, inputs, outputs = graphs.graph_of(self._source, arrays, names, self._machine.is_cpu)
         settings = self._machine, self._across, self._progress
         network = Network(self._source.name, graph, list(inputs.values()), outputs, *settings)
         steering = {name: value.array.tobytes() for name, value in inputs.items() if value in graph.steering}
@@ -179,7 +180,7 @@ def load_onnx(
     model: str | os.PathLike[str] | bytes | Any,
     /,
     *,
-    target: str = "cpu",
+    target: str | Accelerator = "cpu",
     simulate: bool = False,
     tf32: bool = False,
     layouts: str = "graph",

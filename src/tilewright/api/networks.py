@@ -42,7 +42,7 @@ def _instances(program: Program) -> int:
 
 
 def _options(call: Call, machine: Machine) -> Options:
-    return Options(as_written=True) if _instances(call.program) < _SMALL and not machine.is_gpu else DEFAULTS
+    return Options(as_written=True) if _instances(call.program) < _SMALL and machine.is_cpu else DEFAULTS
 
 
 def _offers(flat: Program, target: Target, frozen: Sequence[str]) -> list[Offer[str]]:
@@ -52,7 +52,7 @@ def _offers(flat: Program, target: Target, frozen: Sequence[str]) -> list[Offer[
 
 def _survey(build: Builder, machine: Machine, calls: Sequence[Call]) -> list[list[Offer[str]]]:
     target, errands = machine.processor(()), {}
-    for call in (call for call in calls if _instances(call.program) >= _SMALL):
+    for call in (call for call in calls if _instances(call.program) >= _SMALL and not machine.is_accelerator):
         arguments = call.program, target, sorted(call.frozen)
         errands[call.program] = Errand(("offers", *arguments), _offers, arguments, True)
     found = dict(zip(errands, build("choosing layouts", list(errands.values())), strict=True))

@@ -21,6 +21,7 @@ from tilewright.runtime.binary import cached
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.interface import Interface
 from tilewright.schedule.trace import Trace
+from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.catalog import builtin_intrinsic, lacking
 from tilewright.targets.gpu import Gpu
 from tilewright.targets.target import EXTENSIONS, Target
@@ -124,6 +125,8 @@ def _intrinsics(program: Program) -> list[Intrinsic]:
 
 def _untrusted(program: Program, processor: Target) -> tuple[Intrinsic, str] | None:
     """The built-in intrinsics that need no feature are plain C, which the compiler is trusted with."""
+    if isinstance(processor, Accelerator):
+        return None
     if isinstance(processor, Gpu):
         return next(((each, why) for each in _intrinsics(program) if (why := gpu_problem(each, processor))), None)
     for intrinsic in _intrinsics(program):

@@ -19,6 +19,7 @@ from tilewright.ir.program import REQUIRED, Program
 from tilewright.language.dialect.parser import Parsed, parse_function, parse_text
 from tilewright.polyhedra.scop import Dataflow
 from tilewright.runtime.interface import Interface, name_arguments
+from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.catalog import builtin_intrinsic
 
 
@@ -52,7 +53,7 @@ def blocks(
     return _checked(parse_function(function, _lookup(intrinsics)))
 
 
-def build(program: Program, *, target: str = "cpu", simulate: bool = False) -> Kernel:
+def build(program: Program, *, target: str | Accelerator = "cpu", simulate: bool = False) -> Kernel:
     """Compiles exactly the given schedule."""
     machine = Machine(target, simulate)
     if not isinstance(program, Program):

@@ -16,6 +16,7 @@ from tilewright.errors import Error
 from tilewright.ir.calls import allocate
 from tilewright.language.tensor import Tensor
 from tilewright.runtime.cuda.residents import Resident
+from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.gpu import Gpu
 from tilewright.tuner.bench import Inputs, inputs_for
 from tilewright.tuner.cluster import ClusterLab
@@ -79,12 +80,15 @@ def tune_all(
     figure, parts = new_figure(plot) if plot else None, list(map(_parts, calls))
     subjects: dict[str, tuple[Task, Inputs, float]] = {}
     for task, inputs, count in (subject for part in parts for subject in _subjects(*part)):
-        if isinstance(task.target, Gpu) and task.target.simulated:
+        target = task.target
+        if isinstance(target, Accelerator) and target.language == "pallas":
+            raise Error("kernels for a TPU cannot be tuned. tw.sketches lists what could be decided otherwise.")
+        if isinstance(target, Gpu) and target.simulated:
             raise Error(
                 "the simulator says nothing about speed, so tuning for a GPU needs one. tw.sketches needs none."
             )
-        if isinstance(task.target, Gpu) and cluster is not None:
-            raise Error("a cluster measures only kernels for the CPU; a GPU's are tuned on this machine")
+        if isinstance(target, Gpu | Accelerator) and cluster is not None:
+            raise Error("a cluster measures only kernels for the CPU; a device's are tuned on this machine")
         subjects[task.key] = task, inputs, count + (subjects[task.key][2] if task.key in subjects else 0)
     needed = sum(given.values.nbytes for _, inputs, _ in subjects.values() for given in inputs.arrays.values())
     memory, draw, runs = memory or _SPARE_BYTES + 16 * needed, random.Random(seed), list[Run]()

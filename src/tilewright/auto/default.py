@@ -18,9 +18,11 @@ from tilewright.auto.splitting import split_index_sets
 from tilewright.auto.stages import fuse_stages
 from tilewright.auto.tensorize import explain_unused, tensorize_blocks
 from tilewright.auto.threads import share_loops
+from tilewright.auto.units import nests as units
 from tilewright.ir.program import Program
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import Trace
+from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.gpu import Gpu
 from tilewright.targets.target import Target
 
@@ -54,6 +56,10 @@ RULES = (
 
 GPU_RULES = (inline_producers, lay_out_temporaries, map_products, split_index_sets, shrink_temporaries, map_nests)
 
+ACCELERATOR_RULES = (inline_producers, units.fill_borders, units.merge_nests, units.map_nests)
+
+_RULES = {Target: RULES, Gpu: GPU_RULES, Accelerator: ACCELERATOR_RULES}
+
 
 def default_schedule(
     program: Program, target: Target, frozen: Collection[str] = (), options: Options = DEFAULTS
@@ -63,7 +69,7 @@ def default_schedule(
 
 def apply_rules(planner: Planner) -> Plan:
     original = planner.program
-    for rule in () if planner.options.as_written else GPU_RULES if isinstance(planner.target, Gpu) else RULES:
+    for rule in () if planner.options.as_written else _RULES[type(planner.target)]:
         rule(planner)
-    planner.notes += explain_unused(planner, original)
+    planner.notes += () if isinstance(planner.target, Accelerator) else explain_unused(planner, original)
     return Plan(planner.program, planner.schedule.trace, tuple(dict.fromkeys(planner.notes)), tuple(planner.choices))

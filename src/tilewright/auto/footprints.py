@@ -1,7 +1,7 @@
 """Estimates of how much memory a tile touches, and the tile sizes that follow."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.auto.choices import Choice, Decisions, Features, sizes_up_to
@@ -29,12 +29,12 @@ class _Side:
 class Footprint:
     """What a nest touches, as a function of how often its loops run. It holds only numbers."""
 
-    def __init__(self, planner: Planner, site: Site[Loop]) -> None:
+    def __init__(self, planner: Planner, site: Site[Loop], counts: Callable[[Access], bool] = bool) -> None:
         depth = len(site.context.axes)
         self.extents: dict[str, int] = {}
         self.boxes: list[tuple[int, list[_Side]]] = []
         groups: dict[object, list[Access]] = {}
-        for access in (access for access in site.accesses if len(access.shared_axes) <= depth):
+        for access in (access for access in site.accesses if len(access.shared_axes) <= depth and counts(access)):
             groups.setdefault((access.buffer, *(value.terms for value in access.indices)), []).append(access)
         for same in groups.values():
             buffer, inner, sides = same[0].buffer, same[0].context.axes[depth:], []

@@ -64,7 +64,7 @@ def fuse_after_tiling(planner: Planner) -> None:
     for name in [site.node.name for site in reversed(top_sites(planner.program)) if isinstance(site.node, Loop)]:
         with planner.attempt():
             site = planner.loop(name)
-            if planner.is_open(site) and (inputs := _fusible(planner, name)):
+            if planner.is_open(site) and (inputs := fusible(planner, name)):
                 large = sum(_bytes(planner, block) for block in inputs) > planner.target.caches[1] // 2
                 if demanded or planner.agrees(name, "fuse after tiling", large, structural=True):
                     _fuse_into(planner, site)
@@ -75,7 +75,7 @@ def _bytes(planner: Planner, block: str) -> int:
     return math.prod(map(planner.number, store.buffer.shape)) * store.buffer.dtype.itemsize if store else 0
 
 
-def _fusible(planner: Planner, loop: str) -> list[str]:
+def fusible(planner: Planner, loop: str) -> list[str]:
     """The producers outside a loop all of whose readers are inside it."""
     found, node = [], planner.loop(loop).node
     for name in _producers(planner):
@@ -101,7 +101,7 @@ def _fuse_into(planner: Planner, site: Site[Loop]) -> None:
     outer, _ = s.tile([loop.name for loop in loops], sizes)
     fused: list[str] = []
     refused: set[str] = set()
-    while candidates := [name for name in _fusible(planner, outer[-1]) if name not in refused]:
+    while candidates := [name for name in fusible(planner, outer[-1]) if name not in refused]:
         with planner.attempt() as outcome:
             s.compute_at(candidates[0], planner.pick(candidates[0], "place", outer[-1], outer))
             if not given and _repeats(planner, candidates[0]) > 1.5:

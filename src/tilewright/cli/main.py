@@ -29,7 +29,7 @@ _Inputs = Annotated[
     list[str] | None,
     typer.Option("-i", "--input", help="NAME=FILE.npy, NAME=1x3x224x224 or SYMBOL=8. Other inputs are made up."),
 ]
-_Target = Annotated[str, typer.Option(help="cpu or cuda.")]
+_Target = Annotated[str, typer.Option(help="cpu, cuda, davinci or tpu.")]
 _Simulate = Annotated[bool, typer.Option("--simulate", help="Run a device's code on the host.")]
 
 

@@ -141,6 +141,9 @@ def value_interval(value: Expr, ranges: Ranges) -> Interval:
             (a, b), (c, d), room = value_interval(first, ranges), value_interval(second, ranges), limits(value.dtype)
             own = (a + c, b + d) if name == "add" else (a - d, b - c)
             return own if room[0] <= own[0] and own[1] <= room[1] else room
+        case Op("max" | "min" as name, operands):
+            lows, highs = zip(*(value_interval(operand, ranges) for operand in operands), strict=True)
+            return (max(lows), max(highs)) if name == "max" else (min(lows), min(highs))
         case Select(_, then, otherwise):
             lows, highs = zip(value_interval(then, ranges), value_interval(otherwise, ranges), strict=True)
             return min(lows), max(highs)

@@ -5,12 +5,17 @@ from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from typing import cast
 
+import numpy as np
+
+from tilewright.errors import Error
 from tilewright.ir.calls import Array, address
 from tilewright.runtime._native import Chain, Library
 from tilewright.runtime.cuda.device import IN_SIMULATOR, Place
 from tilewright.runtime.cuda.host import Kernels
 from tilewright.runtime.cuda.pieces import Piece, geometry
 from tilewright.runtime.cuda.residents import resident
+from tilewright.runtime.executable import Loaded
+from tilewright.runtime.hosted import Hosted
 
 Slot = tuple[int, int]
 """Where an argument is: a base and an offset. Base 0 is the arena, and the others are the arrays of a call."""
@@ -20,17 +25,35 @@ _PAGE_BYTES = 4096
 
 def chained(
     name: str,
-    libraries: Sequence[Library | Kernels],
+    libraries: Sequence[Loaded],
     slots: Sequence[Sequence[Slot]],
     arena_bytes: int,
     outputs: Collection[int],
-) -> "Chain | GpuChain":
+) -> "Chain | GpuChain | HostedChain":
+    if libraries and isinstance(libraries[0], Hosted):
+        return HostedChain(cast(Sequence[Hosted], libraries), slots, arena_bytes)
     if libraries and isinstance(libraries[0], Kernels):
         return GpuChain(cast(Sequence[Kernels], libraries), slots, arena_bytes, outputs)
     words = array("q", (word for own in slots for word in (len(own), *(n for slot in own for n in slot))))
     workspace = max((library.workspace_bytes(()) for library in libraries), default=0)
     sizes = -(-arena_bytes // _PAGE_BYTES) * _PAGE_BYTES, workspace, max(map(len, slots), default=0)
     return Chain(name, tuple(cast(Sequence[Library], libraries)), words.tobytes(), *sizes)
+
+
+class HostedChain:
+    def __init__(self, kernels: Sequence[Hosted], slots: Sequence[Sequence[Slot]], arena_bytes: int) -> None:
+        self._kernels, self._slots, self._arena_bytes = kernels, slots, arena_bytes
+
+    def run(self, arrays: tuple[Array | None, ...], seconds: Array | None = None, /) -> None:
+        if seconds is not None:
+            raise Error("a model on an accelerator has no profile. In the simulator, each kernel has its counts.")
+        bases = np.empty(self._arena_bytes, np.uint8), *arrays
+        for kernel, slots in zip(self._kernels, self._slots, strict=True):
+            views: list[Array] = [
+                np.ndarray(geometry(buffer, {})[0], buffer.dtype, bases[base], offset)
+                for buffer, (base, offset) in zip(kernel.program.arguments, slots, strict=True)
+            ]
+            kernel.run(views, ())
 
 
 class GpuChain:

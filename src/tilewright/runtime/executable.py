@@ -12,8 +12,11 @@ from tilewright.runtime.arguments import check_aliasing, check_memory
 from tilewright.runtime.cuda.host import Kernels
 from tilewright.runtime.cuda.pieces import geometry
 from tilewright.runtime.cuda.residents import Resident, adopted, empty_beside
+from tilewright.runtime.hosted import Hosted
 from tilewright.runtime.interface import Interface
 from tilewright.runtime.launcher import make_launcher
+
+Loaded = Library | Kernels | Hosted
 
 
 class Call(NamedTuple):
@@ -27,9 +30,7 @@ class Call(NamedTuple):
 class Executable:
     """`launcher` takes the usual calls; `admit` and `run` take any, and say what is wrong with the bad ones."""
 
-    def __init__(
-        self, program: Program, interface: Interface, library: Library | Kernels, frozen: Mapping[str, calls.Array]
-    ):
+    def __init__(self, program: Program, interface: Interface, library: Loaded, frozen: Mapping[str, calls.Array]):
         self.program = program
         self.interface = interface
         self.library = library

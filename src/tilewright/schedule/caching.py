@@ -26,7 +26,7 @@ from tilewright.ir.nests import nest, own_iterators, undecided
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Block, Iterator, Stmt, Store, temporaries_of, written_by
+from tilewright.ir.stmt import Axis, Block, Iterator, Stmt, Store, escapes, temporaries_of, touched_by, written_by
 from tilewright.ir.substitute import Names, exchange, redirect
 from tilewright.schedule.handles import find_block, find_buffer, integer, refusal, region_of
 from tilewright.schedule.storage import checked_memory
@@ -135,40 +135,71 @@ def cache_write(program: Program, block: str, memory: str = LOCAL, at: str | Non
                 Y[Y_register_store_0 + i] = Y_register[Y_register_store_0 + i]  # Y_register_store
     """
     action = f"cache what block {block} writes"
-    site, names = find_block(program, block), Names(program)
+    site = find_block(program, block)
     region = region_of(site, at, action)
     targets = written_by(site.node).difference(buffer.name for buffer in temporaries_of(region.node))
     if len(targets) != 1:
         raise refusal(action, site, "It must write exactly one buffer that exists outside its loops.")
-    target, ranges, depth = program.buffers[min(targets)], region.context.ranges, len(region.context.axes)
-    cache = Buffer(names.value(f"{target.name}_{checked_memory(memory)}"), target.dtype, target.shape, memory)
-    found = [access for access in region.accesses if access.buffer == target]
+    program, copies = _cached(site, [region], program.buffers[min(targets)], memory, action)
+    return program, copies[-1]
+
+
+def cache(
+    program: Program, buffer: str, memory: str, first: str, last: str | None = None, at: str | None = None
+) -> tuple[Program, tuple[str, ...]]:
+    """Makes all blocks from `first` to `last` use one copy of a buffer, in each iteration of the loop `at`.
+
+    It is filled if old values are needed, and copied back if it is written. Returns the blocks that do these.
+
+    Before:
+        for i in range(4):
+            Y[i] = X[i] + 1
+            Z[i] = X[i] * 2
+
+    After s.cache("X", "UB", "Y", "Z", at="i"):
+        for i in range(4):
+            X_UB = tw.alloc((16,), "float32", memory="UB")
+            for X_UB_0 in range(1):
+                X_UB[X_UB_0 + i] = X[X_UB_0 + i]  # X_UB
+            Y[i] = X_UB[i] + 1.0  # Y
+            Z[i] = X_UB[i] * 2.0  # Z
+    """
+    action = f"cache {buffer} from block {first} on"
+    site, source = find_block(program, first), find_buffer(program, buffer)
+    start, end = (region_of(find_block(program, name), at, action) for name in (first, last or first))
+    if start.siblings is not end.siblings or start.position > end.position:
+        raise refusal(action, site, f"Block {last} does not come after it in the same loop.")
+    regions = [start.sibling(position) for position in range(start.position, end.position + 1)]
+    nodes = [region.node for region in regions]
+    if buffer not in touched_by(*nodes) or source in temporaries_of(*nodes) or escapes(*nodes):
+        raise refusal(action, site, f"They use no {buffer} that exists outside their loops, or a jump leaves them.")
+    return _cached(site, regions, source, memory, action)
+
+
+def _cached(
+    site: Site[Block], regions: Sequence[Site[Stmt]], source: Buffer, memory: str, action: str
+) -> tuple[Program, tuple[str, ...]]:
+    region, names = regions[0], Names(site.program)
+    ranges, depth = region.context.ranges, len(region.context.axes)
+    copy = Buffer(names.value(f"{source.name}_{checked_memory(memory)}"), source.dtype, source.shape, memory)
+    found = [access for own in regions for access in own.accesses if access.buffer == source]
+
+    def move(touched: Sequence[Access], name: str, origin: Buffer, destination: Buffer) -> list[Stmt]:
+        spans = footprint(touched, ranges)
+        return [
+            _box_copy(region, spans, names, name, lambda at: Store(destination, at, Load(origin, at)), source.shape)
+        ]
+
     writes = [access for access in found if access.write]
-    back = _box_copy(
-        region,
-        footprint(writes, ranges),
-        names,
-        f"{cache.name}_store",
-        lambda at: Store(target, at, Load(cache, at)),
-        target.shape,
-    )
-    inner = redirect(region.node, target.name, lambda indices: Load(cache, indices))
-    staged = [access for access in accesses([inner, back], region.context) if access.buffer == cache]
+    back = move(writes, f"{copy.name}_store", copy, source) if writes else []
+    inner = [redirect(own.node, source.name, lambda indices: Load(copy, indices)) for own in regions]
+    staged = [access for access in accesses([*inner, *back], region.context) if access.buffer == copy]
     certain = [access for access in staged if access.write and access.exact]
-    body = [inner, back]
-    if any(not read.exact or first_use(read, certain, {}, depth) is not None for read in staged if not read.write):
-        body.insert(
-            0,
-            _box_copy(
-                region,
-                footprint(found, ranges),
-                names,
-                cache.name,
-                lambda at: Store(cache, at, Load(target, at)),
-                target.shape,
-            ),
-        )
-    return _finished(region.replaced(*body, declaring=(cache,)), target, site, action), find(Block, back)[0].name
+    reads = (read for read in staged if not read.write)
+    is_needed = any(not read.exact or first_use(read, certain, {}, depth) is not None for read in reads)
+    fill = move(found, copy.name, source, copy) if is_needed else []
+    program = region.replaced(*fill, *inner, *back, declaring=(copy,), count=len(regions))
+    return _finished(program, source, site, action), tuple(block.name for block in find(Block, *fill, *back))
 
 
 def padded_reads(store: Store) -> list[tuple[Select, Load, Expr, tuple[Expr, ...]]]:

@@ -57,9 +57,9 @@ def unroll(program: Program, loop: str) -> tuple[Program, None]:
 
 
 def bind(program: Program, loop: str, thread: str) -> tuple[Program, None]:
-    """Binds a loop to a hardware axis, from "blockIdx.x" to "threadIdx.z". Threads, but not blocks, may reduce.
+    """Binds a loop to a hardware axis, from "blockIdx.x" to "threadIdx.z", or to an accelerator's "core".
 
-    On a CPU, blocks run in parallel and the threads of each in turn.
+    Only threads may reduce. On a CPU, blocks and cores run in parallel and the threads of each block in turn.
 
     Before:
         for i in range(8):

@@ -177,6 +177,7 @@ class Schedule:
     reverse_compute_inline = _primitive(consumers.reverse_compute_inline)
     cache_read = _primitive(caching.cache_read)
     cache_write = _primitive(caching.cache_write)
+    cache = _primitive(caching.cache)
     cache_padded = _primitive(caching.cache_padded)
     reindex = _primitive(reindexing.reindex)
     pad = _primitive(padding.pad)

@@ -24,8 +24,9 @@ _MAX_ROLLED = 64
 
 
 def checked_memory(memory: str) -> str:
-    if memory not in MEMORIES:
-        raise ScheduleError(f"there is no memory {memory!r}. The memories are: {', '.join(MEMORIES)}.")
+    if memory not in MEMORIES and not (isinstance(memory, str) and memory.isidentifier() and memory[0].isupper()):
+        known = f"{', '.join(MEMORIES)}, and an accelerator's own, which start with a capital letter"
+        raise ScheduleError(f"there is no memory {memory!r}. The memories are: {known}.")
     return memory
 
 
@@ -42,7 +43,7 @@ def _axis(buffer: Buffer, axis: int, rank: int) -> int:
 
 
 def set_scope(program: Program, buffer: str, memory: str) -> tuple[Program, None]:
-    """Puts a temporary in a memory: "global", "shared", "local" or "register".
+    """Puts a temporary in a memory: "global", "shared", "local", "register", or one of an accelerator such as "UB".
 
     On a CPU a small local temporary is on the stack. A register one is held in variables if, after unrolling and
     vectorizing, all its indices are constants.

@@ -6,6 +6,8 @@ from functools import lru_cache
 
 from tilewright.ir.dtypes import DTYPES, INT32, DType
 from tilewright.ir.intrinsic import Intrinsic
+from tilewright.targets.accelerator import Accelerator
+from tilewright.targets.chips import chip_intrinsic
 from tilewright.targets.cores import gpu_intrinsic
 from tilewright.targets.families import Family
 from tilewright.targets.gpu import Gpu
@@ -48,11 +50,15 @@ def builtin_intrinsic(name: str) -> Intrinsic | None:
         rows, columns, depth, bits = map(int, found.groups()[1:])
         if bits // 8 in row.vector_bytes and (rows, columns, depth) in dict(shapes(row, bits // 8, 32)):
             return product_tile(found[1], rows, columns, depth, bits // 8)
-    return gpu_intrinsic(name)
+    return gpu_intrinsic(name) or chip_intrinsic(name)
 
 
 def lacking(target: Target, intrinsic: Intrinsic) -> str | None:
     """Why a target cannot run an instruction."""
+    if isinstance(target, Accelerator):
+        return None if intrinsic in target.intrinsics else f"{target.name} has no unit for it"
+    if not intrinsic.code:
+        return "it has no code"
     if isinstance(target, Gpu) and gpu_intrinsic(intrinsic.name) != intrinsic:
         return "its code is not for a GPU"
     missing = [feature for feature in intrinsic.features if feature not in target.features]

@@ -16,9 +16,10 @@ from tilewright.ir.index import Index, has_data
 from tilewright.ir.node import walk
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import If, While, written_by
-from tilewright.runtime._native import Library
 from tilewright.runtime.cuda.bindings import CudaError
 from tilewright.runtime.cuda.host import Kernels
+from tilewright.runtime.executable import Loaded
+from tilewright.simulate.pipes.machine import SimulatedAccelerator
 from tilewright.tuner.tasks import Task
 
 CUT = 1.3
@@ -103,7 +104,7 @@ class Bench:
         """Whether a call leaves the outputs as they are, so that they need no restoring between calls."""
         self._limits = self._sensitivity(default)
 
-    def _load(self, binary: Compiled) -> Library | Kernels:
+    def _load(self, binary: Compiled) -> Loaded:
         program = self._task.program
         library = binary.load(program.name, self._task.target.threads)
         frozen = (self._arrays[b.name] if b.name in self._task.frozen else None for b in program.arguments)
@@ -114,16 +115,16 @@ class Bench:
         for name in self._outputs:
             self._arrays[name][...] = self._inputs.arrays[name].values if name in self._inputs.arrays else 7
 
-    def _run(self, library: Library | Kernels) -> tuple[float, dict[str, Array]]:
+    def _run(self, library: Loaded) -> tuple[float, dict[str, Array]]:
         self._restore()
         return self._once(library), {name: self._arrays[name].copy() for name in self._outputs}
 
-    def _once(self, library: Library | Kernels) -> float:
+    def _once(self, library: Loaded) -> float:
         if isinstance(library, Kernels):
             return library.time(*self._call)
         start = time.perf_counter()
         library.run(*self._call)
-        return time.perf_counter() - start
+        return library.seconds() if isinstance(library, SimulatedAccelerator) else time.perf_counter() - start
 
     def _sensitivity(self, default: Compiled) -> dict[str, float]:
         """The largest error to accept in each output, from what moving the inputs by their last bit does."""
@@ -159,7 +160,7 @@ class Bench:
                 return f"{name}{list(place)} is {got[place]}, where the default schedule gives {expected[place]}"
         return ""
 
-    def _burst(self, library: Library | Kernels) -> float:
+    def _burst(self, library: Loaded) -> float:
         """A short kernel's first calls only bring its own data into the caches."""
         times: list[float] = []
         while (sum(times) < _BURST_SECONDS and len(times) < 200) or (len(times) < 2 and times[0] < 4 * _BURST_SECONDS):
@@ -182,6 +183,8 @@ class Bench:
                 problem = f"it raises: {error}"
             if problem:
                 return [Timing("wrong", problem=problem) if each is library else Timing("cut") for each in libraries]
+        if isinstance(self._default, SimulatedAccelerator):  # its cycles are the same each time
+            return [Timing("measured", each, self.seconds / each) for each in first]
         if best and first[0] > 3 * self.seconds + 0.01:
             return [Timing("cut", first[0], self.seconds / first[0])]
         end, turns = time.perf_counter() + seconds, list[list[float]]()

@@ -9,6 +9,7 @@ from tilewright.ir.expr import Failure
 from tilewright.ir.node import Node, rewrite
 from tilewright.ir.program import FixedParameter, Program
 from tilewright.ir.stmt import Block, statements
+from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.gpu import Gpu
 from tilewright.targets.host import host_target, processor_name
 from tilewright.targets.target import Target
@@ -60,6 +61,9 @@ def _digest(facts: object) -> str:
 
 def hardware(target: Target | None = None) -> str:
     """Schedules that are tuned on one machine are used on those with the same description."""
+    if isinstance(target, Accelerator):
+        parts = target.memories, target.links, target.units, target.cores, target.flag_ids
+        return f"{target.name}{', simulated' * target.simulated}; {_digest(parts)[:8]}"
     if isinstance(target, Gpu):
         return f"{target.name}; {target.architecture} {' '.join(target.features[1:])}; {target.multiprocessors} SMs"
     target = host_target()

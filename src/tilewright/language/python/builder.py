@@ -66,6 +66,8 @@ class Builder:
         """Whether a jump may have skipped this point, which `context` cannot tell."""
         self.definitions: dict[str, list[Expr]] = {}
         """The values stored in each scalar temporary."""
+        self.singles: dict[Expr, Expr] = {}
+        """For a variable with a Python float, one with the same computed in float32. An unused one is dropped."""
         self.sources: dict[str, frozenset[str]] = {}
         """The integer parameters that each scalar is computed from, as long as nothing else goes into it."""
 

@@ -54,12 +54,21 @@ def stored(builder: Builder, value: Value, dtype: DType) -> Expr:
     return _converted(builder, source, dtype, source.python or dtype.kind == "i")
 
 
+def in_float32(builder: Builder, expr: Expr) -> Expr | None:
+    """As `narrowed`, but it also looks into variables."""
+    match expr:
+        case Op("div", (dividend, Load(buffer) as divisor)) if divisor in builder.singles:
+            if isinstance(whole := narrowed(Op("div", (dividend, builder.definitions[buffer.name][0]))), Op):
+                return Op("div", (whole.operands[0], builder.singles[divisor]))
+    return builder.singles.get(expr) or narrowed(expr)
+
+
 def _converted(builder: Builder, value: Scalar, dtype: DType, checked: bool) -> Expr:
     expr = value.expr
     if dtype == BOOL:
         return truth(value)
-    if value.python and (expr.dtype, dtype) == (FLOAT64, FLOAT32) and not builder.strict and (single := narrowed(expr)):
-        return single
+    if value.python and (expr.dtype, dtype) == (FLOAT64, FLOAT32) and not builder.strict:
+        return in_float32(builder, expr) or cast_to(dtype, expr)
     if is_storage_only(expr.dtype) and dtype != expr.dtype:
         expr = cast_to(FLOAT32, expr)
     if checked and is_integer(dtype) and expr.dtype != dtype:

@@ -48,6 +48,8 @@ def _exact(value: Expr) -> Expr | None:
 def _is_harmless(op: Op) -> bool:
     """Whether an operation with a constant cannot magnify what its other operand has lost to rounding or range."""
     match op.operands:
+        case (first, Op("sqrt", (radicand,))) if op.name == "div":  # the root of a float32 is a moderate number
+            return bool(_exact(first) and _exact(radicand))
         case (Const(number), other) | (other, Const(number)) if isinstance(other, Op):
             if op.name == "mul":
                 return abs(number) <= 1 and _is_bounded(other)

@@ -8,10 +8,11 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from tilewright.ir.expr import Load
+from tilewright.ir.dtypes import FLOAT64
+from tilewright.ir.expr import Load, Op
 from tilewright.language.python.arithmetic import common_type
 from tilewright.language.python.builder import Builder, Restart, Scope
-from tilewright.language.python.conversions import convert
+from tilewright.language.python.conversions import convert, in_float32
 from tilewright.language.python.source import Refusal
 from tilewright.language.python.values import Iteration, Scalar, Value, is_known, is_number
 
@@ -64,7 +65,15 @@ def settled(builder: Builder, stem: str, value: Value) -> Value:
     if isinstance(value, Iteration) and not value.reusable:
         raise Refusal("an iterator cannot be kept in a variable", "Write it in the for statement.")
     if isinstance(value, Scalar) and not value.pure:
-        return Scalar(builder.keep(stem, value.expr), value.python)
+        kept = builder.keep(stem, value.expr)
+        if (
+            value.python
+            and value.dtype == FLOAT64
+            and isinstance(value.expr, Op)
+            and (single := in_float32(builder, value.expr))
+        ):
+            builder.singles[kept] = builder.keep(stem, single)
+        return Scalar(kept, value.python)
     return value
 
 

@@ -1,0 +1,1 @@
+"""From blocks on an accelerator's units to instructions on its pipes."""

@@ -1,0 +1,1 @@
+"""An accelerator on the host, driven by its description."""

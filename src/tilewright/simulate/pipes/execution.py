@@ -1,0 +1,176 @@
+"""What one instruction does to its buffers, computed for its whole box at once."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache, reduce
+from typing import Any
+
+import numpy as np
+
+from tilewright.analysis.counting import on_grid
+from tilewright.ir.calls import Array, dense_strides
+from tilewright.ir.expr import Cast, Const, Junction, Load, Op, Select, conjunction, constant_value, is_affine
+from tilewright.ir.index import ZERO, Expr, evaluate, index
+from tilewright.ir.operators import OPERATORS
+from tilewright.ir.reductions import Reduction, reduction_of
+from tilewright.lower.units.boxes import bounds_of, rectangle
+from tilewright.lower.units.nodes import Instruction
+from tilewright.lower.units.operations import SCRATCH
+from tilewright.simulate.pipes.memory import Fault, Moment, Storage
+
+_ON_ARRAYS: dict[str, Callable[..., Any]] = {
+    "max": lambda a, b: np.where(b > a, b, a),
+    "min": lambda a, b: np.where(b < a, b, a),
+    "pow": lambda a, b: a**b if a.dtype.kind == "f" else np.where(b < 0, a.dtype.type(0), a ** np.maximum(b, 0)),
+    "wrap": lambda a, b: np.where(a < 0, a + b, a),
+    **{
+        name: lambda a, one=OPERATORS[name].meaning: np.array([one(x) for x in a.flat], a.dtype).reshape(a.shape)
+        for name in ("erf", "erfc", "sigmoid")
+    },
+}
+_FOLDS = {"max": np.fmax, "min": np.fmin}
+"""Python's keep their first operand unless the second compares, so a NaN among the terms does not count."""
+
+_bounds = lru_cache(maxsize=1 << 10)(bounds_of)
+_rectangle = lru_cache(maxsize=1 << 10)(rectangle)
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """Some elements of a buffer, and their places in an instruction's box."""
+
+    key: tuple[Any, ...]
+    shape: tuple[int, ...]
+    """The box's, with 1 for the axes along which the element stays the same."""
+    order: tuple[int, ...] = ()
+    """The axes of a view, in the box's order."""
+    mask: Array | None = None
+
+    def spread(self, values: Array) -> Array:
+        if self.mask is None:
+            return values.transpose(self.order).reshape(self.shape)
+        whole = np.zeros(self.shape, values.dtype)
+        whole[self.mask] = values
+        return whole
+
+    def gathered(self, values: Array) -> Array:
+        whole = np.broadcast_to(values, self.shape)
+        if self.mask is not None:
+            return np.asarray(whole[self.mask])
+        extents = [extent for extent in self.shape if extent != 1]
+        return whole.reshape(extents).transpose(np.argsort(self.order))
+
+
+class Execution:
+    """`extents` are those of the box that the conditions leave, and `loaded` counts the bytes that it reads."""
+
+    def __init__(
+        self, node: Instruction, values: Mapping[str, int], storage: Mapping[str, Storage], now: Moment
+    ) -> None:
+        self.node, self._values, self._storage, self._now, self.loaded = node, values, storage, now, 0
+        self._bounds = _bounds(node.axes, node.conditions)
+        self._ranges = {a.name: range(evaluate(a.start, values), evaluate(a.stop, values)) for a in self._bounds.axes}
+        self.extents = tuple(map(len, self._ranges.values()))
+        grids = np.ix_(*(np.arange(own.start, own.stop) for own in self._ranges.values()))
+        self._grid = {**values, **dict(zip(self._ranges, grids, strict=True))}
+
+    @property
+    def is_empty(self) -> bool:
+        return not all(self.extents) or not on_grid(conjunction(self._bounds.guards), self._values)
+
+    def run(self) -> None:
+        store, mask = self.node.store, None
+        if self._bounds.mask:
+            mask = self._shaped(on_grid(conjunction(self._bounds.mask), self._grid))
+        idle = tuple(n for n, name in enumerate(self._ranges) if name not in store.target.variables)
+        if idle and (reduction := reduction_of(store)):
+            total = self._folded(reduction, idle, mask)
+            value = _apply(reduction.combiner, self._value(store.target, mask), total)
+        else:
+            value = self._value(store.value, mask)
+        selection = self._selected(store.target, mask)
+        self._storage[store.buffer.name].write(selection.key, selection.gathered(value), self._now)
+
+    def _shaped(self, values: Any) -> Array:
+        array = np.asarray(values)
+        return array if array.ndim else array.reshape((1,) * len(self.extents))
+
+    def _folded(self, reduction: Reduction, idle: tuple[int, ...], mask: Array | None) -> Array:
+        term, everything = reduction.term, range(len(self.extents))
+        shape = [1 if n in idle else extent for n, extent in enumerate(self.extents)]
+        if mask is None and reduction.family == "add" and isinstance(term, Op) and term.name == "mul":
+            factors = [self._value(factor, None) for factor in term.operands]
+            if np.broadcast_shapes(*(factor.shape for factor in factors)) == self.extents:
+                parts = (part for f in factors for part in (f.squeeze(), [n for n in everything if f.shape[n] != 1]))
+                kept = [n for n in everything if shape[n] != 1]
+                return np.asarray(np.einsum(*parts, kept, optimize=True)).reshape(shape)
+        terms = np.broadcast_to(self._value(term, mask), self.extents)
+        if mask is not None:
+            terms = np.where(mask, terms, term.dtype.type(constant_value(reduction.identity)))
+        fold: Any = _FOLDS.get(reduction.family) or OPERATORS[reduction.family].meaning
+        return np.asarray(fold.reduce(terms, idle, term.dtype, keepdims=True, initial=None))
+
+    def _value(self, value: Expr, mask: Array | None) -> Array:
+        match value:
+            case Const(number, dtype):
+                return self._shaped(dtype.type(number))
+            case Load(buffer):
+                selection = self._selected(value, mask)
+                found = selection.spread(self._storage[buffer.name].read(selection.key, self._now))
+                used = np.broadcast_to(True if mask is None else mask, self.extents)
+                self.loaded += (used.size if mask is None else int(np.count_nonzero(used))) * buffer.dtype.itemsize
+                return found
+            case Cast(dtype, inner):
+                return self._value(inner, mask).astype(dtype)
+            case Select(condition, then, otherwise):
+                picks = self._value(condition, mask)
+                masks = [side if mask is None else side & mask for side in (picks, ~picks)]
+                return np.where(
+                    picks, *map(self._value, (then, otherwise), masks if is_affine(condition) else [mask] * 2)
+                )
+            case _ if is_affine(value):
+                return self._shaped(on_grid(value, self._grid))
+            case Op(name, operands):
+                return _apply(name, *(self._value(operand, mask) for operand in operands))
+            case Junction(word, operands):
+                parts = (self._value(operand, mask) for operand in operands)
+                return reduce(np.logical_and if word == "and" else np.logical_or, parts)
+        raise Fault(f"{self.node.name} cannot compute {value!r}")
+
+    def _selected(self, load: Load, mask: Array | None) -> _Selection:
+        room, indices = self._storage[load.buffer.name].data.shape, load.indices
+        shape = tuple(len(own) if name in load.variables else 1 for name, own in self._ranges.items())
+        if load.buffer.name.startswith(SCRATCH):
+            indices = (
+                ZERO,
+                sum((a * b for a, b in zip(indices, dense_strides(load.buffer.shape), strict=True)), index(0)),
+            )
+        if mask is None and (sides := _rectangle(Load(load.buffer, indices), tuple(self._ranges))) is not None:
+            key, axes = list[int | slice](), []
+            for side, extent in zip(sides, room, strict=True):
+                own = self._ranges[side.axis] if side.axis else range(1)
+                first, last = (evaluate(side.start, self._values) + side.step * n for n in (own[0], own[-1]))
+                self._check_inside(load, first, last, extent)
+                key.append(slice(first, last + 1, side.step) if len(own) > 1 else first)
+                axes += [list(self._ranges).index(str(side.axis))] if len(own) > 1 else []
+            return _Selection((*key, ...), shape, tuple(np.argsort(axes).tolist()))
+        used = np.ones(shape, bool) if mask is None else mask
+        same = tuple(n for n, extent in enumerate(shape) if extent == 1)
+        used = np.broadcast_to(used.any(same, keepdims=True), shape)
+        places = [np.broadcast_to(on_grid(value, self._grid), shape)[used] for value in indices]
+        for place, extent in zip(places, room, strict=True):
+            self._check_inside(load, place.min(initial=0), place.max(initial=0), extent)
+        return _Selection(tuple(places) or (np.array(used.any()),), shape, mask=used)
+
+    def _check_inside(self, load: Load, first: int, last: int, extent: int) -> None:
+        if first < 0 or last >= extent:
+            raise Fault(f"{self.node.name} overflows {load.buffer.name}: it reaches {first} to {last} of {extent}")
+
+    @property
+    def points(self) -> int:
+        return math.prod(self.extents)
+
+
+def _apply(name: str, *operands: Array) -> Array:
+    return np.asarray((_ON_ARRAYS.get(name) or OPERATORS[name].meaning)(*operands))

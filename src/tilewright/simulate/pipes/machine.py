@@ -1,0 +1,210 @@
+"""Running a program's tasks, each on the asynchronous pipes of a core."""
+
+from collections import Counter, deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+
+from tilewright.analysis.explain import message
+from tilewright.codegen.pipes import PipesModule
+from tilewright.ir.calls import Array, allocate
+from tilewright.ir.index import evaluate
+from tilewright.ir.interpreter import Interpreter
+from tilewright.ir.node import find
+from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, written_by
+from tilewright.lower.units.instructions import scalars_of
+from tilewright.lower.units.nodes import Barrier, Flag, Instruction, Serial, Tasks
+from tilewright.runtime.hosted import Hosted
+from tilewright.simulate.pipes.execution import Execution
+from tilewright.simulate.pipes.memory import Fault, Moment, Storage
+from tilewright.simulate.pipes.rules import check_instruction, check_rooms, cycles
+from tilewright.targets.accelerator import Accelerator, Link
+
+Values = Mapping[str, int]
+
+
+@dataclass(frozen=True)
+class Event:
+    core: int
+    pipe: str
+    name: str
+    buffer: str
+    start: int
+    cycles: int
+
+
+class SimulatedAccelerator(Hosted):
+    """`counts` and `events` are those of the latest call."""
+
+    def __init__(self, module: PipesModule) -> None:
+        super().__init__(module.program, module.target)
+        self.counts, self.events = dict[str, int](), list[Event]()
+
+    def compute(self, arrays: Mapping[str, Array]) -> None:
+        call, program = _Call(self.target), self.program
+        written, scalars = written_by(program), frozenset(buffer.name for buffer in scalars_of(program))
+        for buffer in *program.arguments, *program.temporaries:
+            data, is_given = arrays.get(buffer.name), buffer in program.inputs
+            data = allocate(buffer, {}) if data is None else data
+            call.storage[buffer.name] = Storage(buffer.name, data, is_given, is_given and buffer.name not in written)
+        for tasks in find(Tasks, program):
+            check_rooms(tasks, self.target)
+        for instruction in find(Instruction, program):
+            check_instruction(instruction, scalars, self.target)
+        with np.errstate(all="ignore"):
+            for node, values in call.unrolled(program.body, {}):
+                call.run(cast(Tasks, node), values)
+        busy = Counter[tuple[int, str]]()
+        for event in call.events:
+            busy[event.core, event.pipe] += event.cycles
+        loads = {f"{pipe} busy": max(n for (_, own), n in busy.items() if own == pipe) for _, pipe in busy}
+        self.counts, self.events = {"cycles": call.time, **loads, **+call.moved}, call.events
+
+    def seconds(self) -> float:
+        return max(self.counts["cycles"], 1) / self.target.gigahertz / 1e9
+
+    def timeline(self) -> dict[str, Any]:
+        """As trace events, with a process for each core, a thread for each pipe, and cycles for microseconds."""
+        pipes, cores = self.target.pipes, sorted({event.core for event in self.events})
+        names = [("process_name", core, 0, f"core {core}") for core in cores]
+        names += [("thread_name", core, n, pipe) for core in cores for n, pipe in enumerate(pipes, 1)]
+        labels = ({"ph": "M", "name": kind, "pid": p + 1, "tid": t, "args": {"name": n}} for kind, p, t, n in names)
+        spans = (
+            {"ph": "X", "name": f"{e.name} {e.buffer}", "pid": e.core + 1, "tid": pipes.index(e.pipe) + 1}
+            | {"ts": e.start, "dur": e.cycles}
+            for e in self.events
+        )
+        return {"traceEvents": [*labels, *spans]}
+
+
+class _Element:
+    """A buffer as the scalar unit sees it."""
+
+    def __init__(self, storage: Storage, now: Moment, counter: Counter[str]) -> None:
+        self.storage, self.now, self.counter, self.shape = storage, now, counter, storage.data.shape
+
+    def __getitem__(self, place: tuple[int, ...]) -> Any:
+        self.counter["accesses"] += 1
+        return self.storage.read((*place, ...), self.now)[()]
+
+    def __setitem__(self, place: tuple[int, ...], value: Any) -> None:
+        self.counter["accesses"] += 1
+        self.storage.write((*place, ...), value, self.now)
+
+
+class _Call:
+    def __init__(self, target: Accelerator) -> None:
+        self.target, self.now = target, Moment(target.pipes)
+        self.storage, self.moved, self.events, self.time = dict[str, Storage](), Counter[str](), list[Event](), 0
+
+    def unrolled(self, body: Body, values: Values) -> Iterator[tuple[Stmt, Values]]:
+        for node in body:
+            if isinstance(node, Loop):
+                for inner in _points(node.axes, values):
+                    yield from self.unrolled(node.body, inner)
+            elif isinstance(node, If):
+                arrays = {name: storage.data for name, storage in self.storage.items()}
+                holds = Interpreter(arrays, {}, Counter()).value(node.condition, dict(values))
+                yield from self.unrolled(node.then if holds else node.otherwise, values)
+            else:
+                yield node, values
+
+    def run(self, tasks: Tasks, values: Values) -> None:
+        times, self.now.floor = [self.time] * self.target.cores, self.now.tick
+        for number, inner in enumerate(_points(tasks.axes, values)):
+            self.storage |= {r.buffer.name: Storage(r.buffer.name, allocate(r.buffer, {})) for r in tasks.rooms}
+            core, self.now.start = number % len(times), self.now.tick
+            times[core] = _Core(self, core, times[core]).run(list(self.unrolled(tasks.body, inner)))
+        self.time = max(times)
+
+
+def _points(axes: Sequence[Axis], values: Values) -> Iterator[Values]:
+    if not axes:
+        yield values
+        return
+    for number in range(evaluate(axes[0].start, values), evaluate(axes[0].stop, values)):
+        yield from _points(axes[1:], {**values, axes[0].name: number})
+
+
+class _Core:
+    """Each pipe runs as far ahead as its flags let it."""
+
+    def __init__(self, call: _Call, number: int, time: int) -> None:
+        self.call, self.number, self.pipes = call, number, call.target.pipes
+        self.clocks = np.full((len(self.pipes),) * 2, call.now.tick, np.int32)
+        self.free, self.done = [time] * len(self.pipes), [time] * len(self.pipes)
+        """When each pipe can start an instruction, and when all that it has started is finished."""
+        self.flags: dict[tuple[str, str, int], tuple[Array, int]] = {}
+        self.cleared: dict[tuple[str, str, int], int] = {}
+
+    def run(self, stream: Sequence[tuple[Stmt, Values]]) -> int:
+        """Returns the time at the end."""
+        queues = [deque(item for item in stream if getattr(item[0], "pipe", pipe) == pipe) for pipe in self.pipes]
+        while waiting := sum(map(len, queues)):
+            for pipe, queue in enumerate(queues):
+                while queue and self.step(pipe, *queue[0]):
+                    queue.popleft()
+            if all(queue and isinstance(queue[0][0], Barrier) for queue in queues):
+                self.clocks[:], self.free = self.clocks.max(0), [max(self.done + self.free)] * len(queues)
+                for queue in queues:
+                    queue.popleft()
+            if waiting == sum(map(len, queues)):
+                flag = next(queue[0][0] for queue in queues if queue and isinstance(queue[0][0], Flag))
+                raise Fault(f"a deadlock: {flag.target} waits for a flag that {flag.source} never sets")
+        for source, target, number in self.flags:
+            raise Fault(f"flag {number} from {source} to {target} is left set, which would mislead the next task")
+        return max(self.done + self.free)
+
+    def step(self, pipe: int, node: Stmt, values: Values) -> bool:
+        """False if it has to wait."""
+        if isinstance(node, Barrier):
+            return False
+        now = self.call.now
+        now.pipe, now.tick, now.clock = pipe, now.tick + 1, self.clocks[pipe]
+        now.clock[pipe] = now.tick
+        if isinstance(node, Flag):
+            return self.signal(pipe, node, (node.source, node.target, evaluate(node.number, values)))
+        try:
+            self.serial(node, values) if isinstance(node, Serial) else self.execute(cast(Instruction, node), values)
+        except Fault as fault:
+            raise Fault(message(f"on core {self.number}, {fault}", node.origin)) from None
+        return True
+
+    def signal(self, pipe: int, node: Flag, key: tuple[str, str, int]) -> bool:
+        if not 0 <= key[2] < self.call.target.flag_ids:
+            raise Fault(f"{self.call.target.name} has no flag {key[2]}")
+        if node.word == "set":
+            if key in self.flags or self.cleared.get(key, 0) > self.clocks[pipe, self.pipes.index(node.target)]:
+                raise Fault(f"a hazard: {node.source} sets flag {key[2]} again before {node.target} has waited for it")
+            self.flags[key] = self.clocks[pipe].copy(), max(self.free[pipe], self.done[pipe])
+        elif key in self.flags:
+            clock, time = self.flags.pop(key)
+            np.maximum(self.clocks[pipe], clock, out=self.clocks[pipe])
+            self.free[pipe], self.cleared[key] = max(self.free[pipe], time), self.call.now.tick
+        else:
+            return False
+        return True
+
+    def execute(self, node: Instruction, values: Values) -> None:
+        call = self.call
+        if not (execution := Execution(node, values, call.storage, call.now)).is_empty:
+            execution.run()
+            call.moved.update({str(node.place): execution.loaded} if isinstance(node.place, Link) else {})
+            self.spend(node.name, node.store.buffer.name, cycles(execution, call.target), node.place.latency)
+
+    def serial(self, node: Serial, values: Values) -> None:
+        call, counter = self.call, Counter[str]()
+        arrays: Any = {name: _Element(storage, call.now, counter) for name, storage in call.storage.items()}
+        Interpreter(arrays, {}, Counter()).run(node.body, dict(values))
+        assert call.target.scalar
+        self.spend(
+            "scalar", ", ".join(sorted(written_by(node))), counter["accesses"] * call.target.scalar.cycles_per_access, 0
+        )
+
+    def spend(self, name: str, buffer: str, count: int, latency: int) -> None:
+        pipe = self.call.now.pipe
+        self.call.events.append(Event(self.number, self.pipes[pipe], name, buffer, self.free[pipe], count))
+        self.free[pipe] += count
+        self.done[pipe] = max(self.done[pipe], self.free[pipe] + latency)

@@ -1,0 +1,258 @@
+"""Accelerators with scratchpads and several units, as data."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal
+
+from tilewright.errors import Error
+from tilewright.ir.buffer import GLOBAL
+from tilewright.ir.dtypes import TYPE_NAMES
+from tilewright.ir.intrinsic import Intrinsic
+from tilewright.targets.target import Target
+
+CORE_AXIS = "core"
+"""What a loop is bound to if its iterations run on different cores."""
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise Error(f"cannot describe the accelerator: {problem}")
+
+
+def _check(part: Any, names: Sequence[str] = (), counts: Sequence[str] = ()) -> None:
+    """Some fields of a part must be identifiers, and others positive integers."""
+    kind = type(part).__name__
+    for name, value in ((name, getattr(part, name)) for name in names):
+        _require(isinstance(value, str) and value.isidentifier(), f"the {name} of a {kind} is {value!r}, not a name")
+    for name, value in ((name, getattr(part, name)) for name in counts):
+        _require(type(value) is int and value > 0, f"the {name} of a {kind} is {value!r}, not a positive integer")
+    latency = getattr(part, "latency", 0)
+    _require(type(latency) is int and latency >= 0, f"the latency of a {kind} is {latency!r}, not a number of cycles")
+
+
+def _hold(part: Any, name: str, kinds: Any) -> None:
+    """Keeps a field as a tuple."""
+    items = getattr(part, name)
+    is_right = isinstance(items, list | tuple) and all(isinstance(item, kinds) for item in items)
+    _require(is_right, f"the {name} of a {type(part).__name__} must be a list of such, but they are {items!r}")
+    object.__setattr__(part, name, tuple(items))
+
+
+@dataclass(frozen=True)
+class Memory:
+    """Each core has its own, except for the main memory. Its name starts with a capital letter."""
+
+    name: str
+    capacity: int = 1 << 40
+    _: KW_ONLY
+    alignment: int = 1
+    """Buffers start at multiples of this many bytes."""
+    rows: int = 1
+    row_bytes: int = 1
+    """A buffer's last two axes are stored in whole tiles of `rows` by `row_bytes`."""
+
+    def __post_init__(self) -> None:
+        _check(self, ["name"], ["capacity", "alignment", "rows", "row_bytes"])
+        _require(self.name[0].isupper(), f"the name of the memory {self.name} must start with a capital letter")
+
+    def tile(self, itemsize: int) -> tuple[int, int]:
+        return self.rows, max(self.row_bytes // itemsize, 1)
+
+    def room(self, shape: Sequence[int], itemsize: int) -> int:
+        """The bytes that a buffer takes."""
+        *outer, rows, columns = 1, 1, *shape
+        whole = (-(-extent // side) * side for extent, side in zip((rows, columns), self.tile(itemsize), strict=True))
+        return -(-math.prod((*outer, *whole, itemsize)) // self.alignment) * self.alignment
+
+
+@dataclass(frozen=True)
+class Copy:
+    """An instruction of a link. Any can move a box of one buffer to a box of another, into that memory's layout."""
+
+    name: str = "copy"
+    _: KW_ONLY
+    strides: bool = False
+    """Whether it can step and transpose."""
+    pads: bool = False
+    """Whether it can put a constant around what it reads."""
+    windows: bool = False
+    """Whether it can gather the patches of an image into a matrix: img2col."""
+
+    def __post_init__(self) -> None:
+        _check(self, ["name"])
+
+
+@dataclass(frozen=True)
+class Link:
+    source: str
+    target: str
+    _: KW_ONLY
+    pipe: str
+    """Each pipe runs its instructions in order, and apart from the other pipes."""
+    bytes_per_cycle: int
+    latency: int = 0
+    """The further cycles until a result can be used, during which the pipe goes on."""
+    burst: int = 1
+    """A run of consecutive elements takes the time of a multiple of this many bytes."""
+    copies: Sequence[Copy] = (Copy(),)
+
+    def __post_init__(self) -> None:
+        _check(self, ["source", "target", "pipe"], ["bytes_per_cycle", "burst"])
+        _hold(self, "copies", Copy)
+        _require(self.source != self.target and bool(self.copies), f"{self} needs two memories and an instruction")
+
+    def __str__(self) -> str:
+        return f"{self.source}->{self.target}"
+
+    def copy(self, needs: frozenset[str]) -> Copy | None:
+        return next((copy for copy in self.copies if all(getattr(copy, need) for need in needs)), None)
+
+
+@dataclass(frozen=True)
+class VectorUnit:
+    """It does one elementwise operation or reduction at a time, on boxes in one memory."""
+
+    name: str
+    _: KW_ONLY
+    pipe: str
+    memory: str
+    bytes_per_cycle: int
+    dtypes: Sequence[str]
+    lacks: Sequence[str] = ()
+    """Operations that it cannot do, by NumPy's names."""
+    latency: int = 0
+
+    def __post_init__(self) -> None:
+        _check(self, ["name", "pipe", "memory"], ["bytes_per_cycle"])
+        _hold(self, "dtypes", str)
+        _hold(self, "lacks", str)
+        _require(set(self.dtypes) <= set(TYPE_NAMES), f"the dtypes of {self.name} must be among {TYPE_NAMES}")
+
+
+@dataclass(frozen=True)
+class MatrixUnit:
+    """Its intrinsics accumulate products. Each of their operands names its memory, whose layout it has."""
+
+    name: str
+    _: KW_ONLY
+    pipe: str
+    intrinsics: Sequence[Intrinsic]
+    latency: int = 0
+
+    def __post_init__(self) -> None:
+        _check(self, ["name", "pipe"])
+        _hold(self, "intrinsics", Intrinsic)
+        own = (
+            replace(each, operands=tuple(replace(o, contiguous=0) for o in each.operands)) for each in self.intrinsics
+        )
+        object.__setattr__(self, "intrinsics", tuple(replace(each, scope="unit") for each in own))
+
+
+@dataclass(frozen=True)
+class ScalarUnit:
+    """It runs any statement, an element at a time."""
+
+    name: str
+    _: KW_ONLY
+    pipe: str
+    memories: Sequence[str]
+    cycles_per_access: int = 8
+
+    def __post_init__(self) -> None:
+        _check(self, ["name", "pipe"], ["cycles_per_access"])
+        _hold(self, "memories", str)
+
+
+Unit = VectorUnit | MatrixUnit | ScalarUnit
+
+
+@dataclass(frozen=True)
+class Accelerator(Target):
+    """A machine whose units compute only in memories of their own. The first memory is the main one.
+
+    Its code is a listing of instructions for the simulator, or with `language="pallas"` a kernel for JAX.
+    """
+
+    vector_bytes: int = field(default=32, kw_only=True, repr=False)
+    registers: int = field(default=1, kw_only=True, repr=False)
+    _: KW_ONLY
+    memories: Sequence[Memory]
+    links: Sequence[Link]
+    units: Sequence[Unit]
+    cores: int = 1
+    flag_ids: int = 8
+    """How many flags each pipe has toward each other one."""
+    gigahertz: float = 1.0
+    language: Literal["pipes", "pallas"] = "pipes"
+    simulated: bool = False
+
+    def __post_init__(self) -> None:
+        _check(self, counts=["cores", "flag_ids"])
+        _require(isinstance(self.name, str) and self.name.isprintable(), f"its name is {self.name!r}")
+        _require(isinstance(self.gigahertz, int | float) and self.gigahertz > 0, "gigahertz must be positive")
+        for name, kinds in ("memories", Memory), ("links", Link), ("units", Unit):
+            _hold(self, name, kinds)
+        own = (each for unit in self.units if isinstance(unit, MatrixUnit) for each in unit.intrinsics)
+        object.__setattr__(self, "intrinsics", tuple(own))
+        names = [memory.name for memory in self.memories]
+        for words in names, list(map(str, self.links)), [each.name for each in self.intrinsics]:
+            twice = [word for word in words if words.count(word) > 1]
+            _require(not twice, f"it has {min(twice, default='')} twice")
+        scalars = [unit for unit in self.units if isinstance(unit, ScalarUnit)]
+        _require(
+            sum(isinstance(unit, VectorUnit) for unit in self.units) == 1 and len(scalars) <= 1,
+            "it needs one vector unit, and at most one scalar unit",
+        )
+        operands = [self.vector.memory, *(operand.memory for each in self.intrinsics for operand in each.operands)]
+        ends = (end for link in self.links for end in (link.source, link.target))
+        for name in *operands, *ends, *(name for unit in scalars for name in unit.memories):
+            _require(name in names, f"{name} is not one of its memories, which are: {', '.join(names)}")
+        _require(names[0] not in operands, f"only a scalar unit can compute in the main memory, {names[0]}")
+        for source, target in (names[0], self.vector.memory), (self.vector.memory, names[0]):
+            _require(bool(self.route(source, target)), f"no links lead from {source} to {target}")
+        is_plain = self.cores == 1 and len(names) == 2 and not scalars
+        _require(self.language == "pipes" or (self.language == "pallas" and is_plain), _LANGUAGES)
+
+    @cached_property
+    def vector(self) -> VectorUnit:
+        return next(unit for unit in self.units if isinstance(unit, VectorUnit))
+
+    @cached_property
+    def scalar(self) -> ScalarUnit | None:
+        return next((unit for unit in self.units if isinstance(unit, ScalarUnit)), None)
+
+    @cached_property
+    def pipes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(part.pipe for part in (*self.links, *self.units)))
+
+    def matrix_unit(self, intrinsic: Intrinsic) -> MatrixUnit | None:
+        return next((u for u in self.units if isinstance(u, MatrixUnit) and intrinsic in u.intrinsics), None)
+
+    def named(self, scope: str) -> str:
+        """A program calls the main memory `global`."""
+        return self.memories[0].name if scope == GLOBAL else scope
+
+    def scope(self, name: str) -> str:
+        return GLOBAL if name == self.memories[0].name else name
+
+    def memory(self, scope: str) -> Memory:
+        if found := next((memory for memory in self.memories if memory.name == self.named(scope)), None):
+            return found
+        raise Error(f"{self.name} has no memory {scope}. It has: {', '.join(each.name for each in self.memories)}.")
+
+    def link(self, source: str, target: str) -> Link | None:
+        ends = self.named(source), self.named(target)
+        return next((link for link in self.links if (link.source, link.target) == ends), None)
+
+    def route(self, source: str, target: str) -> tuple[Link, ...]:
+        """The fewest links from one memory to another; none if there is no way."""
+        routes: dict[str, tuple[Link, ...]] = {self.named(source): ()}
+        for _ in self.memories:
+            for link in [link for link in self.links if link.source in routes]:
+                routes.setdefault(link.target, (*routes[link.source], link))
+        return routes.get(self.named(target), ())
+
+
+_LANGUAGES = "its language must be 'pipes', or 'pallas' with one core, two memories and no scalar unit"

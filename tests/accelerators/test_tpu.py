@@ -1,0 +1,102 @@
+"""Each kernel runs in Pallas's interpreter, which looks for races, and is lowered for a TPU."""
+
+import math
+import re
+from dataclasses import replace
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tilewright as tw
+from benchmarks import accelerators, kernels
+from tilewright.runtime.pallas import PallasKernel
+
+from oracle import floats, integers, same
+
+jax = pytest.importorskip("jax")
+
+
+def on_tpu(function, *args, target="tpu"):
+    kernel = same(function, *args, target=target, simulate=True)
+    module, scope = kernel._executable.library.module, {}
+    exec(kernel.source, scope)
+    shapes = [((1,), each.dtype) for each in module.uniforms]
+    shapes += [(tuple(n.offset for n in b.shape) or (1,), b.dtype) for b in module.inputs]
+    given = (jax.ShapeDtypeStruct(shape, np.int32 if dtype.kind == "b" else dtype) for shape, dtype in shapes)
+    device = jax.sharding.AbstractDevice(device_kind=module.target.name, num_cores=1, platform="tpu")
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), (), abstract_device=device)):
+        assert "tpu_custom_call" in jax.export.export(jax.jit(scope["call"]), platforms=["tpu"])(*given).mlir_module()
+    return kernel
+
+
+def with_room(size):
+    base = tw.chip("tpu")
+    return replace(base, memories=[base.memories[0], replace(base.memories[1], capacity=size)])
+
+
+@pytest.mark.parametrize("target", ["tpu-v2", "tpu-v3"])
+def test_a_float32_product_keeps_its_precision(target):
+    kernel = on_tpu(kernels.matmul, floats(20, 30), floats(30, 40), floats(20, 40), target=target)
+    assert "Precision.HIGHEST" in kernel.source and kernel.report.intrinsics == ("mxu_float32",)
+    assert kernel.report.traffic == {"HBM->VMEM": 4 * 30 * (20 + 40), "VMEM->HBM": 4 * 20 * 40}
+
+
+def test_bfloat16():
+    a, b = (floats(*shape, dtype=ml_dtypes.bfloat16) for shape in ((16, 40), (40, 24)))
+    assert on_tpu(accelerators.matmul, a, b, floats(16, 24)).report.intrinsics == ("mxu_bfloat16",)
+
+
+def test_ragged_tiles_are_fetched_ahead():
+    a, b, c = floats(100, 300), floats(300, 140), floats(100, 140)
+    kernel = tw.jit(kernels.matmul, target=with_room(600 << 10), simulate=True).compile(a, b, c)
+    kernel(a, b, c)
+    np.testing.assert_allclose(c, a @ b, atol=1e-3)
+    assert "DMA((2,))" in kernel.source
+    assert all(int(n) % 128 == 0 for n in re.findall(r"[ABC]\.at\[pl.ds\([^[]*?, pl.ds\(\((\d+) \*", kernel.source))
+    module = kernel._executable.library.module
+    with pytest.raises(tw.Error, match="race"):
+        PallasKernel(replace(module, source=module.source.replace("dma.wait()", "pass"))).compute(
+            {"A": a, "B": b, "C": c}
+        )
+
+
+@pytest.mark.parametrize(
+    "function, shapes",
+    [
+        (kernels.softmax, [(20, 140)] * 2),
+        (kernels.layer_norm, [(9, 37), (37,), (37,), (9, 37)]),
+        (kernels.convolution(stride=2, padding=1), [(1, 9, 9, 8), (3, 3, 8, 16), (1, 5, 5, 16)]),
+        (kernels.planar_convolution, [(1, 3, 7, 9), (4, 3, 3, 3), (1, 4, 7, 9)]),
+        (kernels.attention, [(2, 11, 8)] * 4),
+        (kernels.unsharp_mask, [(21, 39), (19, 37)]),
+    ],
+)
+def test_operators(function, shapes):
+    on_tpu(function, *(floats(*shape) for shape in shapes))
+
+
+def test_numbers_bools_integers_and_a_result():
+    def mixed(X, N, scale, flags):
+        total = np.float32(0)
+        for i in range(len(X)):
+            flags[i] = X[i] > 0 and N[i] % 3 != N[i] // 5
+            total += np.float32(math.erf(X[i])) * (scale / 2) + np.float32(i)
+        return total
+
+    on_tpu(mixed, floats(200), integers(np.int32, 200, low=-20, high=20), 0.3, np.zeros(200, bool))
+
+
+def test_refusals():
+    def gather(X, where, Y):
+        for i in range(len(Y)):
+            Y[i] = X[where[i]]
+
+    wide = floats(4, 4, dtype=np.float64)
+    with pytest.raises(tw.Error, match=r"(?s)computes in float64.*kernels.py"):
+        tw.jit(kernels.softmax, target="tpu", simulate=True)(wide, wide.copy())
+    with pytest.raises(tw.Error, match="depends on data"):
+        tw.jit(gather, target="tpu", simulate=True)(floats(4), np.zeros(4, np.int32), floats(4))
+    if jax.default_backend() != "tpu":
+        with pytest.raises(tw.Error, match="finds no TPU"):
+            tw.jit(kernels.softmax, target="tpu")(floats(4, 4), floats(4, 4))
