@@ -4,28 +4,39 @@ import argparse
 import os
 import statistics
 import sys
+from collections import defaultdict
 from functools import partial
 
 from benchmarks import accelerators, gpu, latency, models, polybench, tuning
 from benchmarks.cases import SUITES
 from benchmarks.race import OURS, race
 
+MEANS = {"arrays": {"numpy": (0.85, 5), "numba": (0, 2)}}
+"""The least ratio to a peer that a suite should have, and the least geometric mean."""
+
 
 def run_suite(suite, only):
     print(f"\n{suite:26}{'ours, ms':>10}{'peer, ms':>10}  {'fastest peer':14}{'ratio':>6}{'target':>8}")
-    ratios, met = [], True
+    ratios, met, each = [], True, defaultdict(list)
     for name, case in SUITES[suite].items():
         if not only or any(word in name for word in only):
             times = race(suite, name)
             peer = min(case.peers, key=times.get)
             ratios.append(times[peer] / times[OURS])
+            for own in case.peers:
+                each[own].append(times[own] / times[OURS])
             met &= ratios[-1] >= case.target
             figures = (
                 f"{times[OURS] * 1e3:10.3f}{times[peer] * 1e3:10.3f}  {peer:14}{ratios[-1]:6.2f}{case.target:8.2f}"
             )
-            print(f"{name:26}{figures}{'  missed' * bool(ratios[-1] < case.target)}", flush=True)
+            others = "".join(f"  {own} {each[own][-1]:.2f}" for own in case.peers if own != peer)
+            print(f"{name:26}{figures}{'  missed' * bool(ratios[-1] < case.target)}{others}", flush=True)
     if ratios:
         print(f"{'geometric mean':62}{statistics.geometric_mean(ratios):6.2f}")
+    for own, (least, mean) in MEANS.get(suite, {}).items() if ratios else ():
+        found = min(each[own]), statistics.geometric_mean(each[own])
+        met &= (is_met := found[0] >= least and found[1] >= mean)
+        print(f"beside {own}: at least {found[0]:.2f}, and {found[1]:.2f} in the mean{'  missed' * (not is_met)}")
     return met
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 import tilewright as tw
+from benchmarks import arrays as array_programs
 from benchmarks import kernels, models, peers
 
 
@@ -284,5 +285,6 @@ SUITES = {
         "lu": dynamic(kernels.lu, dominant(1000)),
     },
     "tutorial": {"matmul-by-hand": spelling(kernels.matmul, compile=tutorial_schedule)},
+    "arrays": array_programs.CASES,
     **models.SUITES,
 }

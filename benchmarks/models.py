@@ -97,6 +97,15 @@ def onnxruntime(name, feeds):
     return lambda: session.run(None, feeds)[0]
 
 
+def in_torch(backend, name, feeds):
+    """Through `torch.compile`, or without a backend in eager mode."""
+    torch = import_module("torch")
+    torch.set_num_threads(thread_count())
+    module, tensors = torch_module(name, feeds)
+    run = torch.no_grad(torch.compile(module, backend=backend) if backend else module)
+    return lambda: run(*tensors)
+
+
 @dataclass(frozen=True)
 class Network:
     """It stands for a `Case` in a race."""
@@ -114,6 +123,15 @@ class Network:
 
 SUITES = {
     "models": {name: Network(name, tilewright, {"onnxruntime": onnxruntime}, 0.9) for name in NETWORKS},
+    "torch": {
+        name: Network(
+            name,
+            partial(in_torch, "tilewright"),
+            {"eager": partial(in_torch, None), "inductor": partial(in_torch, "inductor")},
+            1.15,
+        )
+        for name in ("resnet-50", "bert-base")
+    },
     "layouts": {
         name: Network(name, tilewright, {"by operator": partial(tilewright, layouts="operator")}, 1)
         for name in ("resnet-50", "mobilenet-v2")

@@ -1,11 +1,13 @@
 """Tilewright compiles plain loops to native code that runs at library speed."""
 
+from tilewright.api.einsum import einsum
 from tilewright.api.function import Function, jit
 from tilewright.api.intrinsics import Operand, intrinsic
 from tilewright.api.kernel import Kernel
 from tilewright.api.models import CompiledModel, Model, load_onnx
 from tilewright.api.programs import blocks, build, dataflow, parse, program
 from tilewright.api.report import Report
+from tilewright.api.torch_operators import torch_operator
 from tilewright.api.tuning import sketches, tune, tune_all
 from tilewright.auto.options import Tiles
 from tilewright.errors import Error, ScheduleError
@@ -50,6 +52,7 @@ __all__ = [
     "build",
     "chip",
     "dataflow",
+    "einsum",
     "export_records",
     "host_target",
     "import_records",
@@ -59,6 +62,7 @@ __all__ = [
     "parse",
     "program",
     "sketches",
+    "torch_operator",
     "tune",
     "tune_all",
 ]

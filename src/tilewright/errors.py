@@ -19,3 +19,8 @@ class RangeError(Error, OverflowError, ValueError):
 
 class KernelAssertionError(Error, AssertionError):
     """An `assert` in a kernel that does not hold."""
+
+
+def require(condition: object, problem: str) -> None:
+    if not condition:
+        raise Error(problem)

@@ -18,7 +18,7 @@ from tilewright.api.pipeline import automatic_job, task_of
 from tilewright.api.sizes import Dimension, SizeHistory, dimensions
 from tilewright.auto.options import DEFAULTS, Options, Tiles
 from tilewright.errors import Error
-from tilewright.ir.calls import Array, dense_strides
+from tilewright.ir.calls import Array, dense_strides, same_view
 from tilewright.ir.index import index
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.stmt import written_by
@@ -28,7 +28,8 @@ from tilewright.language.tensor import Tensor
 from tilewright.runtime._native import Dispatcher
 from tilewright.runtime.arguments import check_array
 from tilewright.runtime.executable import Call
-from tilewright.runtime.interface import Interface, name_arguments, route
+from tilewright.runtime.interface import Interface, call_on_tensors, name_arguments, route
+from tilewright.runtime.tensors import array_of, is_tensor
 from tilewright.targets.accelerator import Accelerator
 from tilewright.tuner.tasks import Task
 
@@ -109,6 +110,10 @@ class Function(Dispatcher):
         return Function, (self._definition,)
 
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if any(map(is_tensor, (*args, *kwargs.values()))):
+            return call_on_tensors(
+                self, args, kwargs, lambda: {n for k in self._kernels for n in k._executable.written}
+            )
         arguments = self._name_arguments(args, kwargs)
         for name, value in arguments.items():
             if isinstance(value, Tensor):
@@ -130,14 +135,18 @@ class Function(Dispatcher):
             kernel = self._add_kernel(arguments)
         return kernel, kernel._executable.admit(values)
 
-    def _add_kernel(self, arguments: dict[str, Any]) -> Kernel:
+    def _add_kernel(self, arguments: dict[str, Any], symbolic: frozenset[Dimension] = frozenset()) -> Kernel:
         sizes = dimensions(arguments)
         history = self._history.including(sizes)
-        restless = history.restless.intersection(() if self._definition.machine.is_accelerator else sizes)
-        translation = self._definition.translate(arguments, restless)
+        symbolic |= history.restless.intersection(() if self._definition.machine.is_accelerator else sizes)
+        try:
+            translation = self._definition.translate(arguments, symbolic)
+        except Error:  # some code works only for known sizes
+            translation = self._definition.translate(arguments, symbolic := frozenset())
         own, interface = self._definition, self._interface(translation)
         job = automatic_job(translation.program, frozenset(own.frozen), own.options, own.machine)
         kernel = job.load(job.binary(), interface, own.frozen)
+        kernel._recipe = _recompiled, (self, _sketches(arguments), symbolic)
         self._history, self._kernels = history, (kernel, *self._kernels[: MAX_KERNELS - 1])
         route(self, self.__signature__, [kernel._executable.launcher for kernel in _by_preference(self._kernels)])
         return kernel
@@ -233,6 +242,32 @@ def jit(
     return decorate if function is None else decorate(function)
 
 
+@dataclass(frozen=True)
+class _Sketch:
+    """An array's geometry, and the first parameter that has the same array."""
+
+    tensor: Tensor
+    strides: tuple[int, ...]
+    owner: str
+
+
+def _sketches(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
+    owners = {
+        name: next((n for n, other in arrays.items() if same_view(array, other)), name)
+        for name, array in arrays.items()
+    }
+    return {**arguments, **{n: _Sketch(Tensor(a.shape, a.dtype), a.strides, owners[n]) for n, a in arrays.items()}}
+
+
+def _recompiled(function: Function, sketches: Mapping[str, Any], symbolic: frozenset[Dimension]) -> Kernel:
+    arrays = {
+        name: _stand_in(each.tensor, each.strides) for name, each in sketches.items() if isinstance(each, _Sketch)
+    }
+    with compiler_lock():
+        return function._add_kernel({**sketches, **{name: arrays[sketches[name].owner] for name in arrays}}, symbolic)
+
+
 def _by_preference(kernels: tuple[Kernel, ...]) -> list[Kernel]:
     """One that is specialized for the sizes is faster than one that takes any."""
     return sorted(kernels, key=lambda kernel: len(kernel._executable.program.sizes))
@@ -245,7 +280,8 @@ def _find(kernels: tuple[Kernel, ...], values: dict[str, Any]) -> tuple[Kernel, 
     return None
 
 
-def _snapshot(subject: str, array: object) -> Array:
+def _snapshot(subject: str, array: Any) -> Array:
+    array = array_of(array.detach()) if is_tensor(array) else array
     if not isinstance(array, np.ndarray):
         raise Error(f"{subject} must be a NumPy array, but it is of type {type(array).__name__}")
     copy = array.copy(order="C")
@@ -255,8 +291,10 @@ def _snapshot(subject: str, array: object) -> Array:
     return copy
 
 
-def _stand_in(tensor: Tensor) -> Array:
+def _stand_in(tensor: Tensor, strides: Sequence[int] | None = None) -> Array:
     """An array with the tensor's geometry at an address of its own. Its elements must not be touched."""
     element = np.empty(1, tensor.dtype)
-    strides = [stride.offset * element.itemsize for stride in dense_strides([index(n) for n in tensor.shape])]
+    strides = strides or [
+        stride.offset * element.itemsize for stride in dense_strides([index(n) for n in tensor.shape])
+    ]
     return as_strided(element, tensor.shape, strides)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.analysis.summary import summarize
+from tilewright.api.export import Emitter, export_kernel
 from tilewright.api.lock import compiler_lock
 from tilewright.api.report import Report
 from tilewright.auto.default import Plan
@@ -19,7 +20,8 @@ from tilewright.runtime.cuda.host import Kernels
 from tilewright.runtime.cuda.pieces import moved_bytes
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.hosted import Hosted
-from tilewright.runtime.interface import name_arguments, route
+from tilewright.runtime.interface import call_on_tensors, name_arguments, route
+from tilewright.runtime.tensors import is_tensor
 from tilewright.simulate.gpu import SimulatedGpu
 from tilewright.simulate.pipes.machine import SimulatedAccelerator
 
@@ -29,9 +31,10 @@ class Kernel(Dispatcher):
 
     source: str
     """The generated C, CUDA, Pallas or listing of instructions."""
+    _recipe: tuple[Any, ...]
 
     def __init__(
-        self, executable: Executable, source: str, plan: Callable[[], Plan], threads: int, trials: int
+        self, executable: Executable, source: str, plan: Callable[[], Plan], threads: int, trials: int, emit: Emitter
     ) -> None:
         self.source = source
         self.__signature__ = executable.interface.signature
@@ -39,6 +42,7 @@ class Kernel(Dispatcher):
         self._plan = plan
         self._threads = threads
         self._trials = trials
+        self._emit = emit
         self._report: Report | None = None
         route(self, self.__signature__, [executable.launcher])
 
@@ -73,6 +77,17 @@ class Kernel(Dispatcher):
         except OSError as error:
             raise Error(f"cannot write {path}: {error.strerror}") from None
 
+    def export(self, folder: str | PathLike[str], *, cpu: str | None = None, name: str | None = None) -> list[Path]:
+        """Writes a header, C and any weights, for this processor or a named one. Returns the files."""
+        with compiler_lock():
+            return export_kernel(self._executable.program, self._executable.interface, self._emit, folder, cpu, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Where it arrives, it is compiled again or found in the cache."""
+        if not hasattr(self, "_recipe"):
+            raise Error("a model's kernel cannot be pickled by itself")
+        return self._recipe
+
     def __repr__(self) -> str:
         return f"<kernel {self._executable.program.name}({', '.join(self.__signature__.parameters)})>"
 
@@ -99,6 +114,8 @@ class Kernel(Dispatcher):
         )
 
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if any(map(is_tensor, (*args, *kwargs.values()))):
+            return call_on_tensors(self, args, kwargs, lambda: self._executable.written)
         on_gpu = isinstance(self._executable.library, Kernels)
         arguments = name_arguments(self._executable.program.name, self.__signature__, args, kwargs, on_gpu)
         return self._executable.run(self._executable.admit(arguments))

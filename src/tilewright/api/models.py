@@ -4,16 +4,19 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib import import_module
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tilewright.api.export import array_formal, formal_names, save, start
 from tilewright.api.kernel import Kernel
 from tilewright.api.lock import compiler_lock
 from tilewright.api.machine import Machine
 from tilewright.api.model_report import ModelReport
 from tilewright.api.networks import Network
 from tilewright.errors import Error
+from tilewright.graph.values import Value
 from tilewright.ir.calls import Array
 from tilewright.language.tensor import Tensor
 from tilewright.targets.accelerator import Accelerator
@@ -37,6 +40,7 @@ class CompiledModel:
     _signature: tuple[object, ...]
     _steering: Mapping[str, bytes]
     """The inputs whose elements are compiled in."""
+    _outputs: Sequence[str]
 
     @property
     def report(self) -> ModelReport:
@@ -58,6 +62,22 @@ class CompiledModel:
         for row in seconds:
             self._network.run(inputs, row)
         return replace(self.report, seconds=np.median(seconds[1:], axis=0).tolist())
+
+    def export(self, folder: str | os.PathLike[str], *, cpu: str | None = None, name: str | None = None) -> list[Path]:
+        """As a kernel's. The function takes the inputs and then the outputs."""
+        network, names = self._network, formal_names()
+        bundle, target = start(names.new(Path(network.name).stem) if name is None else name, cpu)
+
+        def formal(label: str, value: Value, is_written: bool) -> str:
+            return array_formal(bundle, names, label, value.dtype, ", ".join(map(str, value.shape)), is_written)
+
+        inputs = {value.label: formal(value.label, value, False) for value in network.inputs}
+        outputs = [formal(label, value, True) for label, value in zip(self._outputs, network.outputs, strict=True)]
+        for label, content in self._steering.items():
+            bundle.checks.append(f"!memcmp({inputs[label]}, {bundle.add_weights(content)}, {len(content)})")
+        with compiler_lock():
+            network.export(bundle, target, list(inputs.values()), outputs)
+        return save(bundle, folder)
 
     def __repr__(self) -> str:
         return f"<compiled model {self._network.name} of {len(self._network.stops)} kernels>"
@@ -142,7 +162,7 @@ class Model:
         settings = self._machine, self._across, self._progress
         network = Network(self._source.name, graph, list(inputs.values()), outputs, *settings)
         steering = {name: value.array.tobytes() for name, value in inputs.items() if value in graph.steering}
-        return CompiledModel(self._source, network, _signature(arrays), steering)
+        return CompiledModel(self._source, network, _signature(arrays), steering, names)
 
 
 def _arrays(source: "Source", feeds: Feeds, runs: bool) -> dict[str, Array | Tensor]:

@@ -4,7 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from tilewright.api.programs import signature_of
 from tilewright.auto.offers import Offer, offers_of
 from tilewright.auto.options import DEFAULTS, Options
 from tilewright.backends import Compiled
+from tilewright.codegen.c.bundle import Bundle, Step
+from tilewright.codegen.c.module import Module
 from tilewright.graph.arena import lifetimes, plan_arena
 from tilewright.graph.plan import plain, plan_steps
 from tilewright.graph.programs import Call
@@ -92,7 +94,7 @@ class Network:
         across: bool,
         progress: bool | None,
     ) -> None:
-        self.name, self._machine = name, machine
+        self.name, self.inputs, self.outputs = name, inputs, outputs
         made = [value for value in dict.fromkeys(outputs) if not value.is_constant and value not in inputs]
         with builders(progress) as build:
             steps = plan_steps(graph, made, partial(_survey, build, machine), across)
@@ -124,6 +126,7 @@ class Network:
             slots.append(own)
         libraries = [stop.kernel._executable.library for stop in self.stops]
         self._chain = chained(name, libraries, slots, self.arena_bytes, range(len(inputs) + 1, len(bases) + 1))
+        self._graph, self._calls, self._slots = graph, [step.call for step in steps], slots
         self._made = [(value.shape, value.dtype) for value in made]
         self._sources = [graph.elements(v) if v.is_constant else bases[plain(v)] - 1 for v in outputs]
         self._fresh = [value in made and value not in outputs[:n] for n, value in enumerate(outputs)]
@@ -134,6 +137,28 @@ class Network:
         self._chain.run((*arrays, *self._constants), *([] if seconds is None else [seconds]))
         found = (arrays[source] if isinstance(source, int) else source for source in self._sources)
         return [array if is_fresh else array.copy() for array, is_fresh in zip(found, self._fresh, strict=True)]
+
+    def export(self, bundle: Bundle, target: Target | None, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+        """Adds its steps. `inputs` and `outputs` are the function's pointers."""
+        made = {
+            source: own for source, own, is_fresh in zip(self._sources, outputs, self._fresh, strict=True) if is_fresh
+        }
+        bases = ["tw_arena", *inputs, *(made[len(inputs) + n] for n in range(len(self._made)))]
+        modules: dict[object, Module] = {}
+        stored = cache(lambda value: bundle.add_weights(self._graph.elements(value).tobytes()))
+        for stop, call, slots in zip(self.stops, self._calls, self._slots, strict=True):
+            key = call.program, call.frozen
+            module = modules[key] = modules.get(key) or stop.kernel._emit(target)
+            constants = [stored(value) if name in call.frozen else "0" for name, value in call.named.items()]
+            places = (
+                f"(char *){bases[base]} + {offset}" if known == "0" else known
+                for known, (base, offset) in zip(constants, slots, strict=True)
+            )
+            bundle.steps.append(Step(module, list(places), constants))
+        for source, own, value, is_fresh in zip(self._sources, outputs, self.outputs, self._fresh, strict=True):
+            origin = bases[source + 1] if isinstance(source, int) else bundle.add_weights(source.tobytes())
+            bundle.copies += [f"memcpy({own}, {origin}, {value.size * value.dtype.itemsize})"] * (not is_fresh)
+        bundle.arena_bytes = self.arena_bytes
 
     def tasks(self) -> list[tuple[Task, int]]:
         """The kernels that do nearly all the work, each with the number of its calls in a run."""

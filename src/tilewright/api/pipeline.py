@@ -12,6 +12,7 @@ from tilewright.api.trust import code_problem, gpu_problem
 from tilewright.auto.default import Plan, default_schedule
 from tilewright.auto.options import Options
 from tilewright.backends import Compiled, build, generate, toolchain
+from tilewright.codegen.c.module import Module, emit
 from tilewright.errors import Error
 from tilewright.ir.calls import Array
 from tilewright.ir.intrinsic import Intrinsic
@@ -41,6 +42,8 @@ class Job:
     intrinsics: Sequence[Intrinsic]
     frozen: frozenset[str] = frozenset()
     trials: int = 0
+    plan_for: Callable[[Target], Plan] | None = None
+    """For another processor. Without it, the schedule is the same everywhere."""
 
     @property
     def key(self) -> tuple[object, ...]:
@@ -55,7 +58,18 @@ class Job:
     def load(self, binary: Compiled, interface: Interface, frozen: Mapping[str, Array]) -> Kernel:
         threads = self.processor.threads
         executable = Executable(self.program, interface, binary.load(self.program.name, threads), frozen)
-        return Kernel(executable, binary.source, self.plan, threads, self.trials)
+        return Kernel(executable, binary.source, self.plan, threads, self.trials, self.module_for)
+
+    def module_for(self, other: Target | None) -> Module:
+        """To be exported. AMX is left out, since it needs the operating system's permission."""
+        if type(self.processor) is not Target:
+            raise Error(
+                f"only a kernel for a CPU can be exported, but {self.program.name} is for {self.processor.name}"
+            )
+        target = other or self.processor
+        target = replace(target, features=tuple(word for word in target.features if not word.startswith("amx")))
+        plan = self.plan_for(target) if self.plan_for and target != self.processor else self.plan()
+        return emit(plan.program, target, self.frozen)
 
 
 def task_of(flat: Program, frozen: Collection[str], options: Options, machine: Machine) -> Task:
@@ -77,8 +91,12 @@ def automatic_job(flat: Program, frozen: frozenset[str], options: Options, machi
         notes = (f"{each.name} is not used, since {lacking(processor, each)}." for each in unused)
         return replace(result, notes=(*result.notes, *notes))
 
+    def plan_for(other: Target) -> Plan:
+        usable = tuple(each for each in machine.intrinsics if each.features and not lacking(other, each))
+        return default_schedule(task().program, replace(other, intrinsics=usable), frozen, options)
+
     method = options, machine, [record.trace for record in recalled.winners]
-    return Job(flat, method, cache(plan), processor, machine.intrinsics, frozen, recalled.trials)
+    return Job(flat, method, cache(plan), processor, machine.intrinsics, frozen, recalled.trials, plan_for)
 
 
 def _default_plan(task: Task, processor: Target) -> Plan:

@@ -59,7 +59,9 @@ def build(program: Program, *, target: str | Accelerator = "cpu", simulate: bool
     if not isinstance(program, Program):
         raise Error(f"tw.build takes a program, such as a schedule's .program, but got {type(program).__name__}")
     with compiler_lock():
-        return compile_as_scheduled(program, Interface(signature_of(program)), machine)
+        kernel = compile_as_scheduled(program, Interface(signature_of(program)), machine)
+    kernel._recipe = functools.partial(build, target=target, simulate=simulate), (program,)
+    return kernel
 
 
 def dataflow(program: Program) -> Dataflow:

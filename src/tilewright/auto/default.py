@@ -1,11 +1,11 @@
 """The schedule that a kernel gets without hints or tuning."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.auto.bands import tile_bands
 from tilewright.auto.choices import Choice
-from tilewright.auto.fusion import fuse_after_tiling, inline_producers, shrink_temporaries
+from tilewright.auto.fusion import fuse_after_tiling, inline_producers, room_for, shrink_temporaries
 from tilewright.auto.gpu.nests import map_nests
 from tilewright.auto.gpu.products import map_products
 from tilewright.auto.layouts import lay_out_temporaries
@@ -13,6 +13,7 @@ from tilewright.auto.options import DEFAULTS, Options
 from tilewright.auto.planner import Planner
 from tilewright.auto.plans import plan_regions
 from tilewright.auto.points import shape_points
+from tilewright.auto.rows import merge_rows
 from tilewright.auto.shaping import shape_tiles
 from tilewright.auto.splitting import split_index_sets
 from tilewright.auto.stages import fuse_stages
@@ -37,11 +38,14 @@ class Plan:
     """What could have been decided otherwise."""
 
 
+_SPARE_BYTES = 128 << 20
+
 RULES = (
     inline_producers,
     lay_out_temporaries,
     fuse_stages,
     tensorize_blocks,
+    merge_rows,
     fuse_after_tiling,
     split_index_sets,
     plan_regions,
@@ -68,6 +72,17 @@ def default_schedule(
 
 
 def apply_rules(planner: Planner) -> Plan:
+    """If expanding temporaries has cost far more memory than the program has, it starts again with a limit."""
+    original, again = planner.program, replace(planner, schedule=planner.schedule.copy(), **planner.progress())
+    plan = _applied(planner)
+    limit = max(_SPARE_BYTES, 4 * sum(map(planner.bytes, original.buffers.values())))
+    grown = (b for name, b in plan.program.buffers.items() if name in original.buffers and planner.bytes(b) > limit)
+    if any(room_for(planner, buffer.name) > limit for buffer in grown):
+        return _applied(replace(again, expansion_limit=limit))
+    return plan
+
+
+def _applied(planner: Planner) -> Plan:
     original = planner.program
     for rule in () if planner.options.as_written else _RULES[type(planner.target)]:
         rule(planner)

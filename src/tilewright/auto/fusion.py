@@ -72,7 +72,7 @@ def fuse_after_tiling(planner: Planner) -> None:
 
 def _bytes(planner: Planner, block: str) -> int:
     store = planner.block(block).node.store
-    return math.prod(map(planner.number, store.buffer.shape)) * store.buffer.dtype.itemsize if store else 0
+    return planner.bytes(store.buffer) if store else 0
 
 
 def fusible(planner: Planner, loop: str) -> list[str]:
@@ -144,14 +144,21 @@ def shrink_temporaries(planner: Planner) -> None:
         _place(planner, name)
 
 
-def _place(planner: Planner, name: str) -> None:
+def room_for(planner: Planner, name: str) -> float:
+    """The bytes of one copy of a temporary: infinite if no loop declares it, or if they depend on the sizes."""
     program = planner.program
     found, buffer = by_buffer(accesses(program.body, program_context(program))).get(name), program.buffers[name]
     if not found or not found[0].shared_axes:
-        return
+        return math.inf if found else 0
     outer = {n: found[0].context.ranges[n] for n in (*program.hints, *(axis.name for axis in found[0].shared_axes))}
     extents = [span.extent.constant for span in footprint(found, outer)]
-    size = math.inf if None in extents else math.prod(filter(None, extents)) * buffer.dtype.itemsize
+    return math.inf if None in extents else math.prod(filter(None, extents)) * buffer.dtype.itemsize
+
+
+def _place(planner: Planner, name: str) -> None:
+    buffer = planner.program.buffers[name]
+    if buffer in planner.program.temporaries or not (size := room_for(planner, name)):
+        return
     memory = REGISTER if size <= buffer.dtype.itemsize else LOCAL if size <= planner.target.caches[0] // 2 else GLOBAL
     if memory != buffer.memory:
         with planner.attempt():

@@ -1,14 +1,16 @@
 """What the rules share while they build a schedule."""
 
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import dataclass, field
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 from tilewright.auto.choices import Choice, Decisions, Value
 from tilewright.auto.options import Options
 from tilewright.errors import ScheduleError
+from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import argument_strides
 from tilewright.ir.expr import Constraint, Load, Op
 from tilewright.ir.index import ZERO, Index, evaluate, has_data, index
@@ -55,6 +57,8 @@ class Planner:
     """Those of them that count strips of rows, all of which use the same packed operands."""
     serial: set[str] = field(default_factory=set)
     """The loops in which it is decided that there are no threads."""
+    expansion_limit: float = math.inf
+    """An attempt is undone if it leaves a temporary with a shape of more bytes."""
     _offsets: dict[Load, Index] = field(default_factory=dict)
 
     @property
@@ -71,15 +75,27 @@ class Planner:
     def attempt(self) -> Iterator[Attempt]:
         """If a primitive refuses, all that was done inside is undone."""
         schedule, outcome = dict(vars(self.schedule)), Attempt()
-        before = {
-            name: copy(getattr(self, name)) for name in ("choices", "notes", "finished", "tiles", "strips", "serial")
-        }
+        before = self.progress()
         try:
             yield outcome
+            if (
+                self.expansion_limit < math.inf
+                and max(map(self.bytes, self.program.buffers.values())) > self.expansion_limit
+            ):
+                raise ScheduleError("a temporary would need too much memory.")
         except ScheduleError as error:
             vars(self.schedule).update(schedule)
             vars(self).update(before)
             outcome.refusal = str(error)
+
+    def progress(self) -> dict[str, Any]:
+        """A copy of what the rules have noted so far."""
+        return {
+            name: copy(getattr(self, name)) for name in ("choices", "notes", "finished", "tiles", "strips", "serial")
+        }
+
+    def bytes(self, buffer: Buffer) -> int:
+        return math.prod(map(self.number, buffer.shape)) * buffer.dtype.itemsize
 
     def choose(self, choice: Choice) -> dict[str, Value]:
         """Notes a choice, and returns the knobs of it that are decided."""

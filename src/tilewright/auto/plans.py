@@ -37,7 +37,7 @@ def plan_regions(planner: Planner) -> None:
         is_open = chosen or work >= WORTHWHILE_CYCLES or planner.explores or planner.decisions
         if not is_open or _is_one_band(planner, first, last):
             continue
-        pays = chosen or (work >= WORTHWHILE_CYCLES and not (first == last and _is_row_wise(planner, first)))
+        pays = chosen or (work >= WORTHWHILE_CYCLES and not (first == last and _is_fine(planner, first)))
         fusion = (planner.options.fusion if planner.options.fusion in _STRATEGIES else "parallel") if pays else "source"
         if not chosen:
             fusion = planner.pick(first, "affine plan", fusion, ("source", *_STRATEGIES), structural=True)
@@ -80,6 +80,22 @@ def _roots(planner: Planner, first: str, last: str) -> list[Site[Stmt]]:
     return [start.sibling(position) for position in range(start.position, stop.position + 1)]
 
 
+def _is_fine(planner: Planner, name: str) -> bool:
+    return _is_row_wise(planner, name) or _sweeps_in_cache(planner, name)
+
+
+def _sweeps_in_cache(planner: Planner, name: str) -> bool:
+    """Whether a loop repeats parallel nests over arrays that stay in the cache, so that skewing would gain nothing."""
+    site, target = planner.loop(name), planner.target
+    if len(site.node.body) < 2 or touched_bytes(planner, site, {}) > target.caches[1] * target.threads:
+        return False
+    nests = [(perfect_nest(node), planner.loop(node.name)) for node in site.node.body if isinstance(node, Loop)]
+    return bool(nests) and all(
+        len(body) == 1 and not body[0].domain and sum(band_at(inner).coincident) == len(loops)  # type: ignore[attr-defined]
+        for (loops, body), inner in nests
+    )
+
+
 def _is_row_wise(planner: Planner, name: str) -> bool:
     """Whether a nest makes several passes over each of its independent rows, while that stays in the cache."""
     loops, body = perfect_nest(planner.loop(name).node)
@@ -116,7 +132,19 @@ def _plan(planner: Planner, first: str, last: str, fusion: str) -> None:
     planner.notes.append(f"The loops from {first} on fall back to their source order: {problem}.")
 
 
+def _reuse_arrays(planner: Planner, first: str, last: str) -> None:
+    """A plan gives a temporary a copy for each iteration. In a time loop, a large one is better off with just one."""
+    largest = max(map(planner.bytes, planner.program.buffers.values()))
+    for name in [site.node.name for root in _roots(planner, first, last) for site in root.below(Loop)][::-1]:
+        site = planner.loop(name)
+        count = planner.extent(*site.axes[len(planner.loop(first).axes) :], *site.node.axes)
+        large = [b.name for b in site.node.temporaries if b.shape and count * planner.bytes(b) > 2 * largest]
+        for buffer in large if large and not band_at(site).coincident[0] else ():
+            planner.schedule.hoist(buffer)
+
+
 def _apply(planner: Planner, first: str, last: str, strategy: str, simplify: bool) -> None:
+    _reuse_arrays(planner, first, last)
     s, start = planner.schedule, planner.loop(first)
     after = len(start.siblings) - planner.loop(last).position - 1
     for site in [site for root in _roots(planner, first, last) for site in blocks_in_scope(root) if site.node.init]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from tilewright.analysis.bands import band_at
 from tilewright.auto.planner import Planner
 from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import Buffer
@@ -65,10 +66,6 @@ def _is_passed_on(buffer: Buffer, nests: Sequence[Loop]) -> bool:
     return len(found) > 1 and any(buffer.name in read_by(b) - written_by(b) for b in found)
 
 
-def _bytes(planner: Planner, buffer: Buffer) -> int:
-    return math.prod(map(planner.number, buffer.shape)) * buffer.dtype.itemsize
-
-
 def _fuse(planner: Planner, linked: Sequence[str], nests: Sequence[Sequence[str]]) -> None:
     """`nests` has the loops to share of each nest. The last of them runs along the rows."""
     s, rows, buffer = planner.schedule, planner.loop(nests[0][-1]), planner.program.buffers[linked[-1]]
@@ -79,9 +76,11 @@ def _fuse(planner: Planner, linked: Sequence[str], nests: Sequence[Sequence[str]
     count = max(planner.extent(*rows.node.axes), 1)
     total = max(planner.extent(*rows.axes), 1) * count
     is_one_row = all(rows.node.name not in variables_of(a.indices) for a in rows.accesses if a.buffer == buffer)
-    whole = _bytes(planner, buffer) * (total if is_one_row else 1)
+    whole = planner.bytes(buffer) * (total if is_one_row else 1)
     others = touched_by(*(planner.loop(loops[0]).node for loops in nests)) - {*linked}
-    is_largest = all(_bytes(planner, planner.program.buffers[name]) < whole for name in others)
+    is_largest = all(planner.bytes(planner.program.buffers[name]) < whole for name in others)
+    if buffer in rows.node.temporaries and not band_at(rows).coincident[0]:
+        raise ScheduleError("the rows depend on each other")
     if not is_one_row and (whole <= planner.target.caches[0] or not (is_largest or rows.loops)):
         raise ScheduleError("nothing would be saved")
     size = next((n for n in _STRIPS if n * whole // total <= planner.target.caches[1] // 4), _STRIPS[-1])

@@ -3,13 +3,14 @@
 import ast
 import runpy
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tilewright.api.function import Function, jit
+from tilewright.api.kernel import Kernel
 from tilewright.errors import Error
 from tilewright.ir.dtypes import TYPE_NAMES, dtype_named
 from tilewright.language.tensor import Tensor
@@ -23,7 +24,9 @@ def load(file: Path) -> dict[str, Any]:
     return runpy.run_path(str(file.resolve()), run_name=file.stem)
 
 
-def read_call(text: str, scope: Mapping[str, Any], frozen: Collection[str]) -> tuple[Function, list[Any], int]:
+def read_call(
+    text: str, scope: Mapping[str, Any], frozen: Collection[str], needs_weights: bool = False
+) -> tuple[Function, list[Any], int]:
     """The function, its arguments, and the count that may stand before it as in `12 * f(...)`. Nothing is evaluated."""
     try:
         node, count = ast.parse(text.strip(), mode="eval").body, 1
@@ -39,8 +42,25 @@ def read_call(text: str, scope: Mapping[str, Any], frozen: Collection[str]) -> t
         raise Error(f"the file defines no function {node.func.id}")
     function = found if isinstance(found, Function) else jit(found)
     named = function._name_arguments(tuple(map(_argument, node.args)), {})
+    if needs_weights and (blank := [name for name in frozen if isinstance(named.get(name), Tensor)]):
+        raise Error(f'the frozen argument {blank[0]} needs its elements. Give it as a file, such as "w.npy".')
     weights = {name: _filled(named.pop(name)) for name in frozen if name in named}
     return function.freeze(**weights) if weights else function, list(named.values()), count
+
+
+def check_frozen(names: Collection[str], functions: Sequence[Function]) -> None:
+    if unknown := set(names).difference(*(function._definition.frozen for function in functions)):
+        raise Error(f"--freeze names {min(unknown)}, which is no parameter of these functions")
+
+
+def compile_call(
+    file: Path, text: str | None, frozen: Collection[str], needs_weights: bool = False, **options: Any
+) -> Kernel:
+    if text is None:
+        raise Error("name a call of one of the file's functions, such as 'scale(float32[9, 4], 2.5)'")
+    function, args, _ = read_call(text, load(file), frozen, needs_weights)
+    check_frozen(frozen, [function])
+    return jit(function, **options).compile(*args)
 
 
 def _argument(node: ast.expr) -> Any:

@@ -11,15 +11,17 @@ from typing import Annotated, Any
 import typer
 
 from tilewright.api import tuning
-from tilewright.api.models import load_onnx
+from tilewright.api.kernel import Kernel
+from tilewright.api.models import CompiledModel, load_onnx
 from tilewright.api.opt import optimize_file
 from tilewright.api.report import byte_count
 from tilewright.auto.options import FUSIONS, SHAPES, Options, Tiles
-from tilewright.cli.calls import load, read_call
+from tilewright.cli.calls import check_frozen, compile_call, load, read_call
 from tilewright.cli.demo import run_demo
 from tilewright.cli.models import read_feeds, save_outputs
 from tilewright.errors import Error
 from tilewright.runtime import cache as kernel_cache
+from tilewright.targets.cpus import CPUS
 from tilewright.tuner import records as tuning_records
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -118,8 +120,7 @@ def tune(
             raise Error("name a call to tune, such as 'scale(float32[9, 4], 2.5)'")
         scope = load(file)
         parts = [read_call(text, scope, freeze or ()) for text in calls]
-        if unknown := set(freeze or ()).difference(*(function._definition.frozen for function, *_ in parts)):
-            raise Error(f"--freeze names {min(unknown)}, which is no parameter of these functions")
+        check_frozen(freeze or (), [function for function, *_ in parts])
         if sketches:
             typer.echo("\n".join(str(each) for function, args, _ in parts for each in tuning.sketches(function, *args)))
         else:
@@ -167,6 +168,25 @@ def explain(
             raise Error(
                 f"no kernel is listed under the node {kernel!r}. Without --kernel, the table shows those that are."
             )
+
+
+@app.command()
+def export(
+    file: Annotated[Path, typer.Argument(help="A Python file that defines the function, or an ONNX model.")],
+    output: Annotated[Path, typer.Option("-o", "--output", help="The folder to write to.")],
+    call: Annotated[str | None, typer.Argument(help="Such as 'scale(float32[9, 4], 2.5)'.")] = None,
+    inputs: _Inputs = None,
+    freeze: Annotated[list[str] | None, typer.Option(help="A parameter to build in, given as a .npy file.")] = None,
+    cpu: Annotated[str | None, typer.Option(help=f"By default this one, or else: {', '.join(CPUS)}.")] = None,
+    name: Annotated[str | None, typer.Option(help="Of the C function, if not the kernel's or the model's.")] = None,
+) -> None:
+    """Write a kernel or a model as C that runs without Python."""
+    with _reporting():
+        if file.suffix == ".onnx":
+            compiled: CompiledModel | Kernel = (model := load_onnx(file)).compile(read_feeds(model, inputs or ()))
+        else:
+            compiled = compile_call(file, call, freeze or (), needs_weights=True)
+        typer.echo("\n".join(map(str, compiled.export(output, cpu=cpu, name=name))))
 
 
 @app.command()

@@ -6,18 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from tilewright.errors import Error
+from tilewright.errors import require
 from tilewright.ir.dtypes import BOOL, FLOAT32, INT64, DType, is_integer, is_storage_only
 from tilewright.ir.expr import Failure, Op, Within, cast_to, conjunction, const, in_range, select
 from tilewright.ir.index import Expr, Index, datum, index
 from tilewright.ir.operators import OPERATORS
 
 Number = bool | int | float
-
-
-def require(condition: object, problem: str) -> None:
-    if not condition:
-        raise Error(problem)
 
 
 class Arithmetic(ABC):

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.analysis.proofs import holds
-from tilewright.errors import Error
+from tilewright.errors import Error, require
 from tilewright.graph.folding import evaluated, starting_value
-from tilewright.graph.terms import Arithmetic, Number, Term, require
+from tilewright.graph.terms import Arithmetic, Number, Term
 from tilewright.ir.accesses import Context, loads
 from tilewright.ir.bounds import Ranges, simplify
 from tilewright.ir.buffer import Buffer

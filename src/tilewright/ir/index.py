@@ -285,3 +285,24 @@ _EVALUATE: dict[str, Callable[[list[int]], int]] = {
     "min": min,
     "max": max,
 }
+
+
+def in_quotients(value: Index) -> Index:
+    """Without remainders and nested quotients, so that the digits of a number cancel."""
+
+    def plain(atom: Atom) -> Index | None:
+        match atom:
+            case Compound("%", (Index() as dividend, Index((), divisor))):
+                return in_quotients(dividend - dividend // divisor * divisor)
+            case Compound("//", (Index() as dividend, Index((), divisor))):
+                dividend = in_quotients(dividend)
+                if inner := next(
+                    (a for a, n in dividend.terms if isinstance(a, Compound) and (a.form, n) == ("//", 1)), None
+                ):
+                    part, first = inner.indices
+                    if first.constant:
+                        return in_quotients(((dividend - of_atom(inner)) * first + part) // (first.offset * divisor))
+                return dividend // divisor
+        return None
+
+    return value.replace_atoms(plain)

@@ -6,6 +6,9 @@ from tilewright.ir.calls import Array
 from tilewright.ir.expr import Failure
 from tilewright.runtime.launcher import Check, ResultSlot, SizeSource
 
+def borrow_threads(address: int, /) -> None:
+    """Runs all later jobs of this process through the `GOMP_parallel` at that address."""
+
 @final
 class Library:
     """A loaded kernel. It trusts its arguments, which are those of the calling convention."""

@@ -34,11 +34,11 @@ class Executable:
         self.program = program
         self.interface = interface
         self.library = library
-        self._written = written_by(program)
+        self.written = written_by(program)
         self._hints = tuple(size.hint for size in program.sizes)
         library.pack(tuple(frozen.get(buffer.name) for buffer in program.arguments), self._hints)
         self.launcher = (
-            make_launcher(program, self._written, interface, library) if isinstance(library, Library) else None
+            make_launcher(program, self.written, interface, library) if isinstance(library, Library) else None
         )
 
     @property
@@ -55,12 +55,12 @@ class Executable:
         arrays, sizes = calls.bind(program, [values[parameter.name] for parameter in program.parameters])
         if (largest := max(sizes.values(), default=0)) > MAX_SIZE:
             raise Error(f"{program.name} is called with a size of {largest}, but the limit is {MAX_SIZE}")
-        check_aliasing(program, self._written, arrays)
+        check_aliasing(program, self.written, arrays)
         return Call(values, arrays, sizes)
 
     def run(self, call: Call) -> Any:
         program = self.program
-        check_memory(program, self._written, call.values)
+        check_memory(program, self.written, call.values)
         owner = next((array.owner for array in call.arrays.values() if isinstance(array, Resident)), None)
         arrays = dict(call.arrays)
         for buffer in program.arguments[len(program.inputs) :]:

@@ -1,6 +1,6 @@
 """What callers pass to a kernel, and where its other values come from."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from inspect import Parameter, Signature
 from typing import Any
@@ -9,6 +9,7 @@ from tilewright.errors import Error
 from tilewright.language.python.captures import Guard, Place
 from tilewright.runtime._native import Dispatcher, Launcher
 from tilewright.runtime.cuda.residents import adopted
+from tilewright.runtime.tensors import array_of, as_arrays, is_tensor, mark_changed
 
 
 @dataclass(frozen=True)
@@ -28,9 +29,24 @@ def name_arguments(
     except TypeError as error:
         raise Error(f"cannot call {name}({', '.join(signature.parameters)}): {error}") from None
     bound.apply_defaults()
+    if any(map(is_tensor, bound.arguments.values())):
+        bound.arguments.update({key: array_of(v.detach()) for key, v in bound.arguments.items() if is_tensor(v)})
     if on_gpu:
         return {key: adopted(f"argument {key} of {name}", value) for key, value in bound.arguments.items()}
     return bound.arguments
+
+
+def call_on_tensors(
+    function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], written: Callable[[], Collection[str]]
+) -> Any:
+    """Calls it again on arrays over the tensors' memory. `written` names parameters, once it is compiled."""
+    given = [*args, *kwargs.values()]
+    arrays, wrap = as_arrays(given)
+    try:
+        return wrap(function(*arrays[: len(args)], **dict(zip(kwargs, arrays[len(args) :], strict=True))))
+    finally:
+        names, changed = [*[*function.__signature__.parameters][: len(args)], *kwargs], written()
+        mark_changed(value for name, value in zip(names, given, strict=False) if name in changed)
 
 
 def route(dispatcher: Dispatcher, signature: Signature, launchers: Sequence[Launcher | None]) -> None:

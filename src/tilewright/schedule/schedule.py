@@ -189,6 +189,7 @@ class Schedule:
     transform_layout = _primitive(storage.transform_layout)
     transpose = _primitive(storage.transpose)
     privatize = _primitive(storage.privatize)
+    hoist = _primitive(storage.hoist)
     roll = _primitive(storage.roll)
     decompose_reduction = _primitive(reductions.decompose_reduction)
     compose_reduction = _primitive(reductions.compose_reduction)

@@ -14,7 +14,7 @@ from tilewright.ir.expr import Load, equal, less
 from tilewright.ir.index import has_data, index
 from tilewright.ir.program import Program
 from tilewright.ir.sites import sites
-from tilewright.ir.stmt import Block, touched_by
+from tilewright.ir.stmt import Block, Loop, touched_by
 from tilewright.ir.substitute import redeclare, redirect, substitute, transposed
 from tilewright.schedule.handles import find_temporary, integer, movable_loop, parse_indices, refusal
 from tilewright.schedule.reshape import decomposed, sunk
@@ -166,6 +166,33 @@ def privatize(program: Program, buffer: str, loop: str) -> tuple[Program, None]:
     if (changed := sunk(program, buffer, loop)) is None:
         raise refusal(action, site, f"{buffer} is used outside the loop, or carries values between its iterations.")
     return changed, None
+
+
+def hoist(program: Program, buffer: str) -> tuple[Program, None]:
+    """Declares a loop's temporary around that loop, whose iterations then share it.
+
+    Before:
+        for i in range(8):
+            T = np.empty(4, np.float32)
+            for j in range(4):
+                T[j] = X[i, j]
+            Y[i] = T[0] + T[3]
+
+    After s.hoist("T"):
+        T = tw.alloc((4,), "float32")
+        for i in range(8):
+            for j in range(4):
+                T[j] = X[i, j]  # T
+            Y[i] = T[0] + T[3]  # Y
+    """
+    own = find_temporary(program, buffer)
+    if not (owners := sites(program, Loop, lambda loop: own in loop.temporaries)):
+        raise ScheduleError(f"cannot hoist {buffer} of {program.name}: no loop declares it")
+    site = owners[0]
+    if site.node.kind != "serial":
+        raise refusal(f"hoist {buffer}", site, f"Loop {site.node.name} is not serial.")
+    bare = replace(site.node, temporaries=tuple(other for other in site.node.temporaries if other != own))
+    return site.replaced(bare, declaring=(own,)), None
 
 
 def roll(program: Program, buffer: str, axis: int, size: int | None = None) -> tuple[Program, int]:

@@ -144,8 +144,9 @@ def _in_registers(
     tall, wide = (2, 2) if row.form == "block" else (1, lanes)
     kind = "w" if row.is_arm else "x" if "vex" in row.assembly else "v"  # VEX reaches only the first 16 registers
     code = [
-        f"typedef int32_t tw_word __attribute__((aligned(1))), tw_words __attribute__((vector_size({vector_bytes})));",
-        "typedef tw_words tw_memory_words __attribute__((aligned(1)));",
+        "typedef int32_t tw_word __attribute__((aligned(1), may_alias));",
+        f"typedef int32_t tw_words __attribute__((vector_size({vector_bytes})));",
+        "typedef tw_words tw_memory_words __attribute__((aligned(1), may_alias));",
         *(f"const tw_words tw_b{n} = *(const tw_memory_words *)&${{B[{n}, 0]}};" for n in range(0, columns, wide)),
     ]
     spare = f', [t] "=&{kind}"(tw_t)' * ("%[t]" in row.assembly)

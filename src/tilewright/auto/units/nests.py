@@ -9,6 +9,7 @@ from tilewright.analysis.bands import band_at
 from tilewright.auto.footprints import Footprint
 from tilewright.auto.fusion import fusible
 from tilewright.auto.planner import Planner
+from tilewright.auto.rows import merge_parallel
 from tilewright.auto.tensorize import own_loops
 from tilewright.auto.units.measures import Allowance, accelerator_of, box_bytes, length
 from tilewright.auto.units.products import candidates, map_product
@@ -46,21 +47,10 @@ def merge_nests(planner: Planner) -> None:
     """Neighbours that pass on an array share their outer loops, as far as these stay parallel."""
     position = 0
     while planner.options.fusion == "auto" and position + 1 < len(planner.program.body):
-        pair = first, second = planner.program.body[position : position + 2]
-        merged, linked = 0, sorted(written_by(first) & touched_by(second))
-        if linked and planner.agrees(linked[0], "stays on the chip", True, structural=True):
-            for one, other in zip(*(perfect_nest(node)[0] for node in pair), strict=False):
-                with planner.attempt() as outcome:
-                    is_alike = [(a.start, a.stop) for a in one.axes] == [(a.start, a.stop) for a in other.axes]
-                    if (
-                        not is_alike
-                        or not band_at(planner.loop(planner.schedule.merge(one.name, other.name))).coincident[0]
-                    ):
-                        raise ScheduleError("they differ, or are not parallel together")
-                if outcome.refusal:
-                    break
-                merged += 1
-        position += not merged
+        first, second = planner.program.body[position : position + 2]
+        linked = sorted(written_by(first) & touched_by(second))
+        is_wanted = linked and planner.agrees(linked[0], "stays on the chip", True, structural=True)
+        position += not (is_wanted and merge_parallel(planner, perfect_nest(first)[0], perfect_nest(second)[0]))
 
 
 def _roots(found: Sequence[Site[Stmt]]) -> Iterator[Site[Stmt]]:

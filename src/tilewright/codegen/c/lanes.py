@@ -9,7 +9,7 @@ from functools import partial
 
 from tilewright.codegen.c.elementary import FUNCTIONS, elementary
 from tilewright.codegen.c.names import c_type
-from tilewright.codegen.c.scalar import COMPARISONS, INFIX, bare
+from tilewright.codegen.c.scalar import COMPARISONS, INFIX, WRAPPING, bare
 from tilewright.codegen.c.vectors import Vectors, mask_type
 from tilewright.codegen.c.writer import Writer
 from tilewright.ir.bounds import interval, ranges_of, simplify
@@ -293,6 +293,10 @@ class Lanes:
         both = list(zip(first, last, strict=True))
         if dtype == BOOL and name in ("max", "min"):
             return self.operation("bitor" if name == "max" else "bitand", dtype, *operands)
+        if name in WRAPPING and dtype.kind == "i":
+            unsigned = DTYPES[f"u{dtype.name}"]
+            plain = ([f"({vectors.type(unsigned)}){part}" for part in operand] for operand in operands)
+            return [f"({vectors.type(dtype)}){part}" for part in self.operation(name, unsigned, *plain)]
         if name in INFIX:
             return [f"({a} {INFIX[name]} {b})" for a, b in both]
         if name in COMPARISONS:

@@ -48,6 +48,7 @@ class Module:
     """The flags that have to follow the source."""
     reads: frozenset[str] = frozenset()
     """The arrays that a call still needs once the packing is done."""
+    packs: bool = False
 
 
 def emit(program: Program, target: Target, frozen: Collection[str] = ()) -> Module:
@@ -69,7 +70,9 @@ def emit(program: Program, target: Target, frozen: Collection[str] = ()) -> Modu
         contraction = f"-ffp-contract={'off' if program.strict else 'fast'}"
         flags = chain(_FLAGS, [contraction], target.flags, *sorted({intrinsic.flags for intrinsic in intrinsics}))
         link = chain(*dict.fromkeys(intrinsic.link for intrinsic in intrinsics))
-        return Module(source, tuple(flags), tuple(writer.scalar.failures), tuple(link), touched_by(*flat.body))
+        return Module(
+            source, tuple(flags), tuple(writer.scalar.failures), tuple(link), touched_by(*flat.body), bool(packing)
+        )
 
 
 def runnable(node: N, target: Target) -> N:

@@ -15,6 +15,7 @@ from tilewright.ir.dtypes import (
     DType,
     is_bfloat16,
     is_float,
+    is_integer,
     is_storage_only,
 )
 from tilewright.ir.expr import Cast, Const, Constraint, Exact, Failure, Junction, Load, Op, Select, Within
@@ -22,6 +23,8 @@ from tilewright.ir.index import Atom, Expr, Index, greatest
 
 INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "bitand": "&", "bitor": "|", "bitxor": "^"}
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
+WRAPPING = {"add": "+", "sub": "-", "mul": "*", "neg": "-"}
+"""On integers these are done without a sign, which C lets wrap."""
 _PREFIX = {"neg": "-", "invert": "~", "not": "!"}
 _CLASSIFIERS = ("isnan", "isinf", "isfinite", "signbit")
 
@@ -140,6 +143,9 @@ class ScalarPrinter:
         return f"({c_type(target)}){text}"
 
     def operation(self, name: str, dtype: DType, *operands: str) -> str:
+        if name in WRAPPING and is_integer(dtype):
+            *first, last = (f"(uint{max(dtype.itemsize * 8, 32)}_t){operand}" for operand in operands)
+            return f"({c_type(dtype)})({' '.join([*first, WRAPPING[name], last])})"
         narrowing = f"({c_type(dtype)})" if dtype.itemsize < 4 and dtype != BOOL else ""
         if name in COMPARISONS:
             return f"({operands[0]} {COMPARISONS[name]} {operands[1]})"

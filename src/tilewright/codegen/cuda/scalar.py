@@ -7,7 +7,7 @@ from tilewright.codegen.c.names import c_type
 from tilewright.codegen.c.prelude import HELPERS, Prelude
 from tilewright.codegen.c.scalar import ScalarPrinter, bare
 from tilewright.ir.bounds import interval
-from tilewright.ir.dtypes import DTYPES, DType, is_integer
+from tilewright.ir.dtypes import DTYPES
 from tilewright.ir.expr import Exact, Failure, Within
 from tilewright.ir.index import Atom, Expr, Index, of_atom
 from tilewright.ir.operators import EXACT_OPERATORS
@@ -78,7 +78,6 @@ _SPELLINGS = {
     "INT64_MIN": "(-0x7fffffffffffffffll - 1)",
     "INT32_MIN": "(-0x7fffffff - 1)",
 }
-_WRAPPING = {"add": "+", "sub": "-", "mul": "*", "neg": "-"}
 
 
 def respelled(text: str) -> str:
@@ -147,9 +146,3 @@ class CudaPrinter(ScalarPrinter):
                 dividend, divisor = map(self.index, atom.indices)
                 return f"{widening or '(int)'}((unsigned){dividend} {atom.form[0]} {divisor})"
         return "(int)" * (not self._is_wide) + super()._atom(atom)
-
-    def operation(self, name: str, dtype: DType, *operands: str) -> str:
-        if name not in _WRAPPING or not is_integer(dtype):
-            return super().operation(name, dtype, *operands)
-        *first, last = (f"(uint{max(dtype.itemsize * 8, 32)}_t){operand}" for operand in operands)
-        return f"({c_type(dtype)})({' '.join([*first, _WRAPPING[name], last])})"

@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
+from tilewright.errors import require
 from tilewright.graph.operators.shapes import changed, full, linear_position, reshape, sliced
-from tilewright.graph.terms import Term, require
+from tilewright.graph.terms import Term
 from tilewright.graph.values import Indices, Value, compute, current_graph, looped
 from tilewright.ir.calls import Array
 from tilewright.ir.dtypes import INT64, is_float

@@ -1,14 +1,12 @@
 """Sums of products."""
 
-import re
 from collections.abc import Callable, Sequence
 from functools import reduce
-from string import ascii_letters
 
-import numpy as np
-
-from tilewright.graph.terms import Term, require
+from tilewright.errors import require
+from tilewright.graph.terms import Term
 from tilewright.graph.values import Indices, Value, broadcast_shape, reduced
+from tilewright.language.contractions import steps, subscripts
 
 Widening = Callable[[Term, Indices], Term]
 """From an operand's element and its indices to a factor."""
@@ -35,7 +33,7 @@ def matmul(a: Value, b: Value, first: Widening = widened, second: Widening = wid
 
 def einsum(equation: str, operands: Sequence[Value]) -> Value:
     """As NumPy's, two operands at a time in the order that NumPy finds."""
-    inputs, output = _letters(equation, [operand.rank for operand in operands])
+    inputs, output = subscripts(equation, [operand.rank for operand in operands])
     extents: dict[str, int] = {}
     for letter, extent in (
         pair for own, x in zip(inputs, operands, strict=True) for pair in zip(own, x.shape, strict=True)
@@ -44,17 +42,11 @@ def einsum(equation: str, operands: Sequence[Value]) -> Value:
             1 in (extent, extents.get(letter, 1)) or extent == extents[letter], f"the axes {letter} differ in length"
         )
         extents[letter] = extents.get(letter, 1) if extent == 1 else extent
-    shapes = (np.broadcast_to(np.float32(0), operand.shape) for operand in operands)
-    path = np.einsum_path(f"{','.join(inputs)}->{output}", *shapes, optimize=("greedy", 1 << 40))[0][1:]
     pending = [(letters, operand.widened()) for letters, operand in zip(inputs, operands, strict=True)]
-    for positions in path:
-        taken = [pending.pop(n) for n in sorted(positions, reverse=True)][::-1]
-        letters, later = (
-            dict.fromkeys("".join(own for own, _ in taken)),
-            "".join([output, *(own for own, _ in pending)]),
-        )
-        kept = "".join(letter for letter in letters if letter in later) if pending else output
-        pending.append((kept, _contracted(taken, kept, [letter for letter in letters if letter not in kept], extents)))
+    for positions, kept in steps(inputs, output, [operand.shape for operand in operands]):
+        taken = [pending.pop(n) for n in positions[::-1]][::-1]
+        summed = [letter for letter in dict.fromkeys("".join(own for own, _ in taken)) if letter not in kept]
+        pending.append((kept, _contracted(taken, kept, summed, extents)))
     return pending[0][1].astype(operands[0].dtype)
 
 
@@ -64,20 +56,3 @@ def _contracted(factors: Sequence[tuple[str, Value]], kept: str, summed: list[st
         return reduce(Term.__mul__, (x.broadcast([places[letter] for letter in own]) for own, x in factors))
 
     return reduced([extents[letter] for letter in kept], "add", [extents[letter] for letter in summed], term)
-
-
-def _letters(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
-    """The subscripts of the operands and of the result, with letters for each ellipsis."""
-    left, arrow, right = equation.replace(" ", "").partition("->")
-    parts = left.split(",")
-    is_valid = all(re.fullmatch(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*", part) for part in (*parts, right))
-    require(is_valid and len(parts) == len(ranks), f"{equation!r} is not an equation for {len(ranks)} operands")
-    hidden = [rank - len(part.replace("...", "")) for part, rank in zip(parts, ranks, strict=True)]
-    fits = all(count == 0 or (count > 0 and "..." in part) for part, count in zip(parts, hidden, strict=True))
-    require(fits, f"{equation!r} does not fit operands with {', '.join(map(str, ranks))} axes")
-    spare = "".join(letter for letter in ascii_letters if letter not in equation)[: max(hidden)]
-    inputs = [part.replace("...", spare[len(spare) - count :]) for part, count in zip(parts, hidden, strict=True)]
-    once = "".join(sorted(letter for letter in set(left) if letter.isalpha() and left.count(letter) == 1))
-    output = right.replace("...", spare) if arrow else spare + once
-    require(len(set(output)) == len(output) and set(output) <= set("".join(inputs)), f"{equation!r} has a bad result")
-    return inputs, output

@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from tilewright.errors import require
 from tilewright.graph.operators.shapes import axes_in, changed, reshape
-from tilewright.graph.terms import Term, require, where
+from tilewright.graph.terms import Term, where
 from tilewright.graph.values import Indices, Value, looped, reduced
 from tilewright.ir.calls import Array
 from tilewright.ir.dtypes import FLOAT64, INT64, is_float

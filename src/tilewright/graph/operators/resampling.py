@@ -5,9 +5,10 @@ from typing import cast
 
 import numpy as np
 
+from tilewright.errors import require
 from tilewright.graph.operators.elementwise import clip
 from tilewright.graph.operators.shapes import changed, pick, stack
-from tilewright.graph.terms import Number, Term, number, require, where
+from tilewright.graph.terms import Number, Term, number, where
 from tilewright.graph.values import Indices, Value, compute, constant, pointwise, reduced
 from tilewright.ir.calls import Array
 from tilewright.ir.dtypes import BOOL, INT64

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from itertools import accumulate
 from typing import TypeVar
 
-from tilewright.graph.terms import Number, Term, inside, number, require, where
+from tilewright.errors import require
+from tilewright.graph.terms import Number, Term, inside, number, where
 from tilewright.graph.values import Indices, Value, broadcast_shape, compute
 from tilewright.ir.dtypes import INT64, DType
 from tilewright.ir.expr import less

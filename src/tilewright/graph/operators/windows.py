@@ -4,10 +4,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from tilewright.errors import require
 from tilewright.graph.folding import starting_value
 from tilewright.graph.operators.products import Widening, widened
 from tilewright.graph.operators.shapes import linear_position, pad, unraveled
-from tilewright.graph.terms import Number, Term, inside, number, require, where
+from tilewright.graph.terms import Number, Term, inside, number, where
 from tilewright.graph.values import Indices, Value, compute, reduced
 from tilewright.ir.index import Index
 

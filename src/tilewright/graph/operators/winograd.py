@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from tilewright.graph.operators.shapes import pad
-from tilewright.graph.operators.windows import Window
+from tilewright.graph.operators.windows import Window, convolve
 from tilewright.graph.terms import Term
-from tilewright.graph.values import Indices, Value, compute, constant, reduced
+from tilewright.graph.values import Indices, Value, compute, constant, current_graph, reduced
 from tilewright.ir.calls import Array
 from tilewright.ir.dtypes import FLOAT32, FLOAT64
 
@@ -35,7 +35,13 @@ def _matrices(side: int) -> tuple[Array, Array, Array]:
     return evaluation(side).T, evaluation(3), np.linalg.inv(evaluation(side + 2)).T.round(12)
 
 
-def tile_side(x: Value, w: Value, windows: Sequence[Window]) -> int | None:
+def fastest_convolution(x: Value, w: Value, windows: Sequence[Window], groups: int) -> Value:
+    if current_graph().saves_products and groups == 1 and x.rank == 4 and (side := _tile_side(x, w, windows)):
+        return _in_tiles(x, w, windows, side)
+    return convolve(x, w, windows, groups)
+
+
+def _tile_side(x: Value, w: Value, windows: Sequence[Window]) -> int | None:
     """None if that does not apply, or is not clearly faster."""
     shapes = [(window.taps, window.stride, window.dilation) for window in windows]
     if shapes != [(3, 1, 1)] * 2 or x.dtype != FLOAT32 or not w.is_constant or w.shape[1:] != (x.shape[1], 3, 3):
@@ -52,7 +58,7 @@ def tile_side(x: Value, w: Value, windows: Sequence[Window]) -> int | None:
     return min([None, *_POINTS], key=cost)
 
 
-def convolve_in_tiles(x: Value, w: Value, windows: Sequence[Window], side: int) -> Value:
+def _in_tiles(x: Value, w: Value, windows: Sequence[Window], side: int) -> Value:
     (a, g, b), patch, (outputs, inputs, _, _) = _matrices(side), side + 2, w.shape
     counts = [window.count(extent) for window, extent in zip(windows, x.shape[2:], strict=True)]
     grid, before = [x.shape[0], *(-(-count // side) for count in counts)], [window.before for window in windows]

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from tilewright.errors import Error
+from tilewright.errors import Error, require
 from tilewright.graph.operators.shapes import full, move_axis, pick, reshape, stack
-from tilewright.graph.terms import require, where
+from tilewright.graph.terms import where
 from tilewright.graph.values import Value, constant, current_graph
 from tilewright.importers.onnx.registry import converts, numbers, single
 from tilewright.ir.dtypes import INT64

@@ -3,9 +3,10 @@
 import math
 from functools import partial, reduce
 
+from tilewright.errors import require
 from tilewright.graph.operators import elementwise as ops
 from tilewright.graph.operators.shapes import full
-from tilewright.graph.terms import require, where
+from tilewright.graph.terms import where
 from tilewright.graph.values import Value
 from tilewright.importers.onnx.registry import CONVERTERS, converts, element_type, one_of, single
 from tilewright.ir.dtypes import BOOL

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import onnx
 
-from tilewright.graph.terms import require
+from tilewright.errors import require
 from tilewright.graph.values import Graph, Value
 from tilewright.importers.onnx.nodes import Scope, opsets_of
 from tilewright.importers.onnx.reading import Source

@@ -13,8 +13,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, defs, helper, numpy_helper
 
-from tilewright.errors import Error
-from tilewright.graph.terms import require
+from tilewright.errors import Error, require
 from tilewright.graph.values import Value, constant, current_graph
 from tilewright.importers.onnx.registry import CONVERTERS
 from tilewright.ir.calls import Array

@@ -4,11 +4,11 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.errors import require
 from tilewright.graph.operators.elementwise import saturated
 from tilewright.graph.operators.products import Widening, matmul
 from tilewright.graph.operators.shapes import along, axis_of, changed, reshape
 from tilewright.graph.operators.windows import convolve
-from tilewright.graph.terms import require
 from tilewright.graph.values import Value, compute, constant
 from tilewright.importers.onnx.registry import converts, element_type, numbers
 from tilewright.importers.onnx.windows import windows_for

@@ -12,8 +12,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import checker, external_data_helper, numpy_helper
 
-from tilewright.errors import Error
-from tilewright.graph.terms import require
+from tilewright.errors import Error, require
 from tilewright.importers.onnx.nodes import (
     OLDEST_OPSET,
     Functions,

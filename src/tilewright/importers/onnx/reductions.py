@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from tilewright.errors import require
 from tilewright.graph.operators import products, reductions
 from tilewright.graph.operators.indexing import gather_elements
 from tilewright.graph.operators.reductions import mean, reduce_axes, standardized
 from tilewright.graph.operators.shapes import along, axis_of, reshape, squeeze, transpose
 from tilewright.graph.operators.windows import Window, pool
-from tilewright.graph.terms import Term, require, where
+from tilewright.graph.terms import Term, where
 from tilewright.graph.values import Value, compute
 from tilewright.importers.onnx.registry import CONVERTERS, converts, element_type, numbers, one_of, single
 from tilewright.ir.dtypes import FLOAT64, is_float, is_integer

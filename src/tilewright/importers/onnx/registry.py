@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from onnx import TensorProto
 
-from tilewright.graph.terms import require
+from tilewright.errors import require
 from tilewright.graph.values import Value, current_graph
 from tilewright.ir.dtypes import TYPE_NAMES, DType, dtype_named, is_float
 

@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.errors import require
 from tilewright.graph.operators.elementwise import saturated
 from tilewright.graph.operators.resampling import filter_along, sample, take_along
 from tilewright.graph.operators.shapes import along, axes_in
-from tilewright.graph.terms import require, where
+from tilewright.graph.terms import where
 from tilewright.graph.values import Value, constant
 from tilewright.importers.onnx.registry import converts, numbers, one_of
 from tilewright.ir.calls import Array

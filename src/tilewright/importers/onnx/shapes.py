@@ -6,10 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.errors import require
 from tilewright.graph.operators import indexing, shapes
 from tilewright.graph.operators.elementwise import clip
 from tilewright.graph.operators.shapes import axes_in, axis_of, changed
-from tilewright.graph.terms import Term, inside, number, require, where
+from tilewright.graph.terms import Term, inside, number, where
 from tilewright.graph.values import Indices, Value, compute, constant
 from tilewright.importers.onnx.registry import converts, element_type, numbers, one_of, single
 from tilewright.ir.calls import Array

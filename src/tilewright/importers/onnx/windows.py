@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from tilewright.errors import require
 from tilewright.graph.operators import windows as ops
 from tilewright.graph.operators.indexing import scatter_rows
 from tilewright.graph.operators.shapes import along, full, reshape
 from tilewright.graph.operators.windows import Window
-from tilewright.graph.operators.winograd import convolve_in_tiles, tile_side
-from tilewright.graph.terms import require
-from tilewright.graph.values import Value, current_graph
+from tilewright.graph.operators.winograd import fastest_convolution
+from tilewright.graph.values import Value
 from tilewright.importers.onnx.registry import converts, numbers, one_of
 from tilewright.ir.dtypes import DType
 
@@ -54,9 +54,7 @@ def _biased(total: Value, bias: Value | None, dtype: DType) -> Value:
 @converts("Conv")
 def conv(x: Value, w: Value, bias: Value | None = None, *, group: int = 1, **geometry: Any) -> Value:
     windows = windows_for(x.shape[2:], **{"kernel_shape": w.shape[2:], **geometry})
-    if current_graph().saves_products and group == 1 and x.rank == 4 and (side := tile_side(x, w, windows)):
-        return _biased(convolve_in_tiles(x, w, windows, side), bias, x.dtype)
-    return _biased(ops.convolve(x, w, windows, group), bias, x.dtype)
+    return _biased(fastest_convolution(x, w, windows, group), bias, x.dtype)
 
 
 @converts("ConvTranspose")

@@ -1,7 +1,7 @@
 """The program that a translation is building, and what is known at the point that it has reached."""
 
 import ast
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
@@ -10,12 +10,12 @@ from tilewright.ir.accesses import Context
 from tilewright.ir.bounds import Interval, Ranges, value_interval
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import TRUE, Failure, FailureKind, Load, is_affine, negation
-from tilewright.ir.index import ZERO, Expr, Index, index
+from tilewright.ir.expr import FALSE, TRUE, Failure, FailureKind, Load, is_affine, negation
+from tilewright.ir.index import ZERO, Expr, Index, evaluate, has_data, index
 from tilewright.ir.node import find
 from tilewright.ir.program import MAX_SIZE, Requirement, Size
-from tilewright.ir.stmt import Origin, Stmt, Store
-from tilewright.ir.substitute import fresh
+from tilewright.ir.stmt import Fail, If, Origin, Stmt, Store
+from tilewright.ir.substitute import fresh, substitute
 from tilewright.language.python.source import Refusal, located
 from tilewright.language.python.values import Type
 from tilewright.polyhedra.sets import project
@@ -35,6 +35,12 @@ class Findings:
     """The integer parameters that indices or bounds depend on."""
     sums: dict[ast.AST, list[ast.stmt]] = field(default_factory=dict)
     """The loops that each `sum` stands for."""
+    sizes: dict[str, Index] = field(default_factory=dict)
+    """The symbolic extents that broadcasting ties to others."""
+    arrays: dict[Hashable, dict[str, tuple[tuple[Index, ...], DType]]] = field(default_factory=dict)
+    """The variables that each loop gives a new array, with its shape and type."""
+    periods: dict[Hashable, int] = field(default_factory=dict)
+    """After how many iterations a loop that swaps arrays is back where it started."""
 
 
 @dataclass
@@ -60,6 +66,16 @@ class Builder:
         self.scalars: set[str] = set()
         """The temporaries that hold variables."""
         self.in_loops: set[str] = set()
+        self.arrays: set[str] = set()
+        """The temporaries that hold arrays."""
+        self.unordered: set[str] = set()
+        """Those of them that NumPy might not store row by row."""
+        self.updated: list[str] = []
+        """The buffer of each of the user's own stores so far."""
+        self.sealed: dict[str, Refusal] = {}
+        """The buffers that have a copy where NumPy would share them, so that no store to either may follow."""
+        self.integers: set[str] = set()
+        """The sizes that are parameters of their own."""
         self.sizes: list[Size] = []
         self.requirements: dict[Expr, Requirement] = {}
         self.may_have_left = False
@@ -94,8 +110,7 @@ class Builder:
         buffer = Buffer(self.name(stem.rstrip("'")), dtype, shape or ())
         temporaries = (scope or self.scope).temporaries
         temporaries.append(buffer)
-        if shape is None:
-            self.scalars.add(buffer.name)
+        (self.scalars if shape is None else self.arrays).add(buffer.name)
         if temporaries is not self.outermost.temporaries:
             self.in_loops.add(buffer.name)
         return buffer
@@ -106,6 +121,42 @@ class Builder:
         self.sources[target.buffer.name] = self.parameters_in(value)
         return target
 
+    def update(self, buffer: Buffer) -> None:
+        """Comes before each store that the user has written."""
+        if buffer.name in self.sealed:
+            raise self.sealed[buffer.name]
+        self.updated.append(buffer.name)
+
+    def seal(self, buffers: Iterable[Buffer], refusal: Refusal, since: int | None = None) -> None:
+        """In a loop, the stores `since` its start also follow."""
+        for buffer in buffers:
+            if since is not None and buffer.name in self.updated[since:]:
+                raise refusal
+            self.sealed[buffer.name] = refusal
+
+    def hint(self, value: Index) -> int | None:
+        """At the sizes of the first call, if it depends on nothing else."""
+        hints = {size.name: size.hint for size in self.sizes}
+        return evaluate(value, hints) if value.variables <= hints.keys() and not has_data(value) else None
+
+    def tie(self, first: Index, second: Index) -> None:
+        """Starts again with one symbolic extent less, if that makes two equal that are so in the first call."""
+        gap = first - second
+        free = [
+            size.name for size in self.sizes if size.name not in self.integers and gap.coefficient(size.name) in (1, -1)
+        ]
+        if free and self.hint(gap) == 0:
+            values = {free[-1]: index(free[-1]) - gap * (gap.coefficient(free[-1]) or 0)}
+            self.findings.sizes = {name: substitute(n, values) for name, n in self.findings.sizes.items()} | values
+            self.findings.arrays.clear()
+            raise Restart
+
+    def check(self, claim: Expr, kind: FailureKind, problem: str) -> None:
+        """Makes sure of a condition, as early as possible."""
+        if not (is_affine(claim) and self.demand(claim, kind, problem)):
+            fail = Fail(self.failure(kind, problem), origin=self.origin)
+            self.emit(fail if claim == FALSE else If(negation(claim), (fail,)))
+
     def parameters_in(self, value: Expr) -> frozenset[str]:
         return frozenset().union(*(self.sources.get(load.buffer.name, ()) for load in find(Load, value)))
 
@@ -113,6 +164,7 @@ class Builder:
         """Starts again, with the integer parameters that `value` depends on as constants or sizes."""
         if new := self.parameters_in(value) - self.findings.indexing:
             self.findings.indexing |= new
+            self.findings.arrays.clear()
             raise Restart
 
     @contextmanager

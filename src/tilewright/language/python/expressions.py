@@ -12,15 +12,16 @@ from tilewright.errors import BoundsError
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Const, Load, conjunction, disjunction, negation
 from tilewright.ir.index import Expr
-from tilewright.ir.stmt import If, Store, statements
+from tilewright.ir.stmt import If, Store
 from tilewright.language.python import arrays, library
 from tilewright.language.python.arithmetic import choice, common_type, logical_not, operate
 from tilewright.language.python.builder import Builder, Scope
 from tilewright.language.python.captures import Place
 from tilewright.language.python.conversions import as_index, computed, convert, truth
+from tilewright.language.python.numpy import elementwise, products
 from tilewright.language.python.parameters import Parameters
 from tilewright.language.python.source import Refusal
-from tilewright.language.python.values import Method, Scalar, Value, View, describe, is_known, is_number, number, scalar
+from tilewright.language.python.values import Scalar, Value, View, describe, is_known, is_number, number, scalar
 from tilewright.language.python.variables import same_value, settled
 from tilewright.language.python.views import subscript
 
@@ -67,7 +68,6 @@ class Evaluator:
         self.builder = caller.builder
 
     def value(self, node: ast.expr) -> Value:
-        builder = self.builder
         match node:
             case ast.Constant(value):
                 return value
@@ -78,15 +78,15 @@ class Evaluator:
             case ast.Attribute(owner, name):
                 return self._attribute(self.value(owner), name, ast.unparse(node))
             case ast.Subscript(owner, key):
-                return self._item(*self.values([owner, key]))
+                return self._item(*self.values([owner, literal(key)]))
             case ast.Slice(start, stop, step):
                 return slice(*self.values([part or ast.Constant(None) for part in (start, stop, step)]))
-            case ast.BinOp(left, op, right) if type(op) in OPERATOR_NAMES:
+            case ast.BinOp(left, op, right):
                 return self.operate(op, *self.values([left, right]))
             case ast.UnaryOp(ast.Not(), operand):
                 return logical_not(number(self.condition(operand)))
             case ast.UnaryOp(ast.UAdd(), operand):
-                return operate(builder, "mul", self.value(operand), 1)
+                return self.operate(ast.Mult(), self.value(operand), 1)
             case ast.UnaryOp(op, operand):
                 return self.operate(op, self.value(operand))
             case ast.Compare():
@@ -97,7 +97,9 @@ class Evaluator:
                 return self._either(self.condition(test), self._thunk(then), self._thunk(otherwise))
             case ast.Call():
                 return self._call(node)
-        advice = "Use a tuple or np.empty." if isinstance(node, ast.List | ast.ListComp) else "Write it as loops."
+        advice = (
+            "Use a tuple, np.array or np.empty." if isinstance(node, ast.List | ast.ListComp) else "Write it as loops."
+        )
         raise Refusal(f"{ast.unparse(node)} is not supported in a kernel", advice)
 
     def condition(self, node: ast.expr) -> Expr:
@@ -110,11 +112,9 @@ class Evaluator:
         """Evaluates left to right. What comes before a call that writes to an array is read before that call."""
         values, body = list(earlier), self.builder.scope.body
         for node in nodes:
-            mark = len(body)
+            mark, stores = len(body), len(self.builder.updated)
             value = self.value(node.value if isinstance(node, ast.Starred) else node)
-            if any(
-                isinstance(s, Store) and s.buffer.name not in self.builder.scalars for s in statements(*body[mark:])
-            ):
+            if len(self.builder.updated) > stores:
                 effects, body[mark:] = body[mark:], []
                 values = [settled(self.builder, "operand", item) for item in values]
                 body += effects
@@ -129,20 +129,22 @@ class Evaluator:
         return value
 
     def operate(self, op: ast.AST, *operands: Value) -> Value:
+        if isinstance(op, ast.MatMult):
+            return products.matmul(self.builder, *operands)
         if type(op) not in OPERATOR_NAMES:
             raise Refusal("this operator is not supported in a kernel", "Write it as loops.")
         if isinstance(op, ast.Add) and all(isinstance(operand, tuple) for operand in operands):
             return operands[0] + operands[1]
+        if any(isinstance(operand, View) for operand in operands):
+            return elementwise.operator(self.builder, OPERATOR_NAMES[type(op)], *operands)
         return operate(self.builder, OPERATOR_NAMES[type(op)], *operands)
 
     def _thunk(self, node: ast.expr) -> Thunk:
         return lambda: self.value(node)
 
     def _attribute(self, owner: Value, name: str, label: str) -> Value:
-        if isinstance(owner, View):
-            return arrays.attribute(self.builder, owner, name)
-        if isinstance(owner, Scalar) and not owner.python and name == "dtype":
-            return owner.dtype
+        if isinstance(owner, View | np.ufunc) or (isinstance(owner, Scalar) and not owner.python):
+            return library.attribute(self.builder, owner, name)
         if not is_known(owner) or not hasattr(owner, name):
             raise Refusal(f"{describe(owner)} has no attribute {name} that a kernel can use")
         if isinstance(owner, np.dtype | np.generic | np.finfo | np.iinfo | tuple):
@@ -151,8 +153,7 @@ class Evaluator:
 
     def _item(self, owner: Value, key: Value) -> Value:
         if isinstance(owner, View):
-            part = subscript(self.builder, owner, key)
-            return Scalar(part, False) if isinstance(part, Load) else part
+            return subscript(self.builder, owner, key)
         if not isinstance(owner, tuple):
             raise Refusal(f"cannot index {describe(owner)}")
         if isinstance(key, slice):
@@ -163,12 +164,7 @@ class Evaluator:
                 raise Refusal(f"index {position.offset} is out of range for {len(owner)} items", kind=BoundsError)
             return owner[position.offset]
         kind = common_type(owner or [None])
-        table = arrays.new_array(self.builder, len(owner), kind.dtype)
-        for n, item in enumerate(owner):
-            self.builder.store(
-                Load(table.buffer, (as_index(self.builder, n),)), convert(self.builder, item, kind.dtype)
-            )
-        return Scalar(self._item(table, key).expr, kind.python)
+        return Scalar(self._item(arrays.table(self.builder, owner, kind.dtype), key).expr, kind.python)
 
     def _comparisons(self, node: ast.Compare) -> Value:
         operands = self.values([node.left, node.comparators[0]])
@@ -237,19 +233,31 @@ class Evaluator:
                 return self.caller.total(terms)
         handler = library.handler_of(function)
         helper: Value = getattr(function, "__tilewright_function__", function)
-        if not (handler or isinstance(function, Method) or (isinstance(helper, FunctionType) and _is_users(helper))):
-            advice = "Kernels can call their own helpers, and the scalar functions of Python, math and NumPy."
+        if not (handler or (isinstance(helper, FunctionType) and _is_users(helper))):
+            advice = (
+                "Kernels can call their own helpers, and the functions of Python, math and NumPy that the manual lists."
+            )
             raise Refusal(f"cannot compile a call of {ast.unparse(node.func)}", advice)
         names = [keyword.arg or "**" for keyword in node.keywords]
-        shapes = [ast.Tuple(arg.elts, ast.Load()) if isinstance(arg, ast.List) else arg for arg in node.args]
-        values = self.values([*shapes, *(keyword.value for keyword in node.keywords)])
+        given = [*node.args, *(keyword.value for keyword in node.keywords)]
+        values = self.values(list(map(_as_tuples, given)) if handler else given)
         args = values[: len(values) - len(names)]
         keywords = dict(zip(names, values[len(args) :], strict=True))
         if handler:
             return library.call(self.builder, handler, args, keywords)
-        if isinstance(function, Method):
-            return arrays.call_method(self.builder, function, [*args, *keywords.items()])
         return self.caller.call(node, helper, args, keywords)
+
+
+def _as_tuples(node: ast.expr) -> ast.expr:
+    """NumPy's functions take a list as they take a tuple."""
+    return ast.Tuple(list(map(_as_tuples, node.elts)), ast.Load()) if isinstance(node, ast.List | ast.Tuple) else node
+
+
+def literal(key: ast.expr) -> ast.expr:
+    """A list in a subscript is an array of indices, as a tuple inside a tuple is."""
+    if isinstance(key, ast.List):
+        key = ast.Tuple([key], ast.Load())
+    return _as_tuples(key)
 
 
 def _is_users(function: FunctionType) -> bool:

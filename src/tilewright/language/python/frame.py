@@ -3,18 +3,21 @@
 import ast
 import builtins
 import inspect
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from types import FunctionType
+from typing import cast
 
-from tilewright.ir.expr import FALSE, TRUE, Const, FailureKind, Load, is_affine, less, negation
-from tilewright.ir.index import Expr, Index, index
-from tilewright.ir.stmt import Axis, Block, Body, Fail, If, Leave, Loop, Stmt, While
+from tilewright.ir.expr import FALSE, TRUE, Const, FailureKind, Load, less, negation
+from tilewright.ir.index import ONE, ZERO, Index, index
+from tilewright.ir.stmt import Axis, Block, Body, If, Leave, Loop, Stmt, While
 from tilewright.language.python import arrays
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.captures import Place
+from tilewright.language.python.carrying import Carrier
 from tilewright.language.python.conversions import stored
-from tilewright.language.python.expressions import Evaluator
+from tilewright.language.python.expressions import Evaluator, literal
 from tilewright.language.python.iterations import iteration
 from tilewright.language.python.liveness import carried_variables, names_in
 from tilewright.language.python.parameters import Parameters
@@ -39,6 +42,7 @@ class Exit:
     stem: str
     name: str | None = None
     paths: list[Bindings] = field(default_factory=list)
+    carrier: Carrier | None = None
 
     def around(self, body: Sequence[Stmt]) -> Body:
         return (Block(self.name, (), tuple(body), origin=body[0].origin),) if self.name else tuple(body)
@@ -58,6 +62,7 @@ class Frame:
         self.evaluator = Evaluator(self)
         self._carried = carried_variables(self.source.body)
         self._loops: list[tuple[Exit, Exit]] = []
+        self._inherited = frozenset(self.builder.arrays)
         self._return = Exit(function.__name__)
         self._results: list[Value] = []
         self._home = Home(self.builder, self.builder.scope, "result", (path, "return"))
@@ -143,10 +148,12 @@ class Frame:
             case ast.Return(value):
                 return self._give(self.evaluator.value(value) if value else None, node is self.source.body[-1])
             case ast.Assert(test, message):
-                self._assert(self.evaluator.condition(test), "assert", _message(message, "this assertion fails"))
+                self.builder.check(self.evaluator.condition(test), "assert", _message(message, "this assertion fails"))
             case ast.Raise(ast.Call(kind, arguments)) if self.evaluator.value(kind) in _RAISED:
                 message_node = arguments[0] if arguments else None
-                self._assert(FALSE, _RAISED[self.evaluator.value(kind)], _message(message_node, "an error is raised"))
+                self.builder.check(
+                    FALSE, _RAISED[self.evaluator.value(kind)], _message(message_node, "an error is raised")
+                )
                 return False
             case ast.Expr(value):
                 settled(self.builder, "unused", self.evaluator.value(value))
@@ -175,45 +182,56 @@ class Frame:
                 for part, item in zip(parts, items, strict=True):
                     self._assign(part, item)
             case ast.Subscript(owner, key):
-                value, *place = self.evaluator.values([owner, key], [value])
+                value, *place = self.evaluator.values([owner, literal(key)], [value])
                 self._store(self._place(*place), value)
             case _:
                 raise Refusal(f"cannot assign to {ast.unparse(target)} in a kernel")
 
-    def _place(self, owner: Value, key: Value) -> Load | View:
+    def _place(self, owner: Value, key: Value) -> Scalar | View:
         if not isinstance(owner, View):
             raise Refusal(f"cannot assign to an item of {describe(owner)}")
+        arrays.check_writable(self.builder, owner := arrays.in_memory(self.builder, owner))
         return subscript(self.builder, owner, key)
 
-    def _store(self, place: Load | View, value: Value) -> None:
+    def _store(self, place: Scalar | View, value: Value) -> None:
         if isinstance(place, View):
-            arrays.assign(self.builder, place, value)
-        else:
-            self.builder.store(place, stored(self.builder, value, place.dtype))
+            arrays.update(self.builder, place, value)
+            return
+        assert isinstance(place.expr, Load)
+        is_single = isinstance(value, View) and not value.shape
+        self.builder.store(
+            place.expr, stored(self.builder, Scalar(value.value, False) if is_single else value, place.dtype)
+        )
 
     def _update(self, node: ast.AugAssign) -> None:
-        evaluator = self.evaluator
+        evaluator, self.builder.naming = self.evaluator, "array"
         match node.target:
             case ast.Name(name):
-                self.variables.assign(
-                    name, evaluator.operate(node.op, *evaluator.values([node.value], [self.lookup(name)]))
-                )
+                old, term = evaluator.values([node.value], [self.lookup(name)])
+                if isinstance(old, View):
+                    arrays.update(self.builder, old, evaluator.operate(node.op, old, term), casting="same_kind")
+                else:
+                    self.variables.assign(name, evaluator.operate(node.op, old, term))
             case ast.Subscript(owner, key):
-                owner_value, key_value = evaluator.values([owner, key])
+                owner_value, key_value = evaluator.values([owner, literal(key)])
                 place = self._place(owner_value, key_value)
-                old = Scalar(place, False) if isinstance(place, Load) else place
-                old, key_value, term = evaluator.values([node.value], [old, key_value])
-                self._store(self._place(owner_value, key_value), evaluator.operate(node.op, old, term))
+                old, key_value, term = evaluator.values([node.value], [place, key_value])
+                new = evaluator.operate(node.op, old, term)
+                if isinstance(place, View):
+                    arrays.update(
+                        self.builder,
+                        place if old is place else cast(View, self._place(owner_value, key_value)),
+                        new,
+                        casting="same_kind",
+                    )
+                else:
+                    self._store(self._place(owner_value, key_value), new)
             case _:
                 raise Refusal(f"cannot assign to {ast.unparse(node.target)} in a kernel")
 
-    def _assert(self, condition: Expr, kind: FailureKind, problem: str) -> None:
-        builder = self.builder
-        if not (is_affine(condition) and builder.demand(condition, kind, problem)):
-            fail = Fail(builder.failure(kind, problem), origin=builder.origin)
-            builder.emit(fail if condition == FALSE else If(negation(condition), (fail,)))
-
     def _leave(self, exit: Exit) -> bool:
+        if exit.carrier:
+            exit.carrier.hand_over(self.variables.bindings)
         exit.name = exit.name or self.builder.name(exit.stem)
         exit.paths.append(dict(self.variables.bindings))
         self.builder.emit(Leave(exit.name))
@@ -235,14 +253,21 @@ class Frame:
             return self._body(node.body if condition.value else node.orelse)
         with variables.pinning(self._carried[node], (self.path, node)):
             before, paths, bodies = variables.bindings, [], []
+            carrier = self._carrier(node)
             for given, nodes in (condition, node.body), (negation(condition), node.orelse):
                 variables.bindings = dict(before)
                 with builder.nested(builder.context.given(given), branch=True) as scope:
                     if self._body(nodes):
                         paths.append((given, variables.bindings))
-                bodies.append(tuple(scope.body))
+                bodies.append(scope.body)
+            builder.origin = origin
+            if len(paths) == 2 and carrier.join([bindings for _, bindings in paths]):
+                for (given, bindings), body in zip(paths, bodies, strict=True):
+                    with builder.nested(builder.context.given(given), branch=True) as scope:
+                        carrier.hand_over(bindings)
+                    body += scope.body
             variables.join([bindings for _, bindings in paths])
-        builder.emit(If(condition, *bodies, origin=origin))
+        builder.emit(If(condition, *map(tuple, bodies), origin=origin))
         if len(paths) == 1:
             builder.context = builder.context.given(paths[0][0])
         return bool(paths)
@@ -251,12 +276,13 @@ class Frame:
         builder, variables = self.builder, self.variables
         items = ast.Tuple(node.iter.elts, ast.Load()) if isinstance(node.iter, ast.List) else node.iter
         over, leaving = self.evaluator.value(items), Exit("loop")
+        zeros = [name for name, value in variables.bindings.items() if type(value) in (int, float) and not value]
         with variables.pinning(self._carried[node], (self.path, node)):
             with builder.nested(builder.context) as scope:
                 if isinstance(over, tuple):
                     paths = self._unrolled(node, settled(builder, "item", over), leaving)
                 else:
-                    paths = self._counted(node, iteration(builder, over), leaving, ())
+                    paths = self._repeated(node, iteration(builder, over), leaving, zeros)
             builder.scope.body += leaving.around(scope.body)
             variables.join([*paths, *leaving.paths])
         return bool(paths or leaving.paths)
@@ -266,19 +292,51 @@ class Frame:
         for position, item in enumerate(items):
             self.path = (*outer[:-1], (outer[-1], node, position))
             self.builder.origin = self.source.origin(node.lineno)
-            self._assign(node.target, item)
-            paths = self._iteration(node, leaving)
+            paths = self._once(node, leaving, item)
             self.path = outer
             if not paths:
                 return []
             self.variables.join(paths)
         return [self.variables.bindings]
 
-    def _counted(self, node: ast.For, over: Iteration, leaving: Exit, counters: tuple[Index, ...]) -> list[Bindings]:
+    def _once(self, node: ast.For, leaving: Exit, item: Value) -> list[Bindings]:
+        self._assign(node.target, item)
+        return self._iteration(node, leaving)
+
+    def _carrier(self, node: ast.stmt) -> Carrier:
+        dead = names_in(node, ast.Store) - self._carried[node]
+        return Carrier(self.builder, (self.path, node), self._carried[node], dead, self._inherited)
+
+    def _repeated(self, node: ast.For, over: Iteration, leaving: Exit, zeros: Sequence[str]) -> list[Bindings]:
+        """A loop that swaps arrays is unrolled until each variable has its own again."""
+        leaving.carrier = carrier = self._carrier(node)
+        (start, stop), *others = over.bounds or [(ZERO, ONE)]
+        count = None if others else (stop - start).constant
+        is_entered = not others and self.builder.proves(less(start, stop))
+        carrier.enter(self.variables.bindings, count is not None, zeros if is_entered else ())
+        if count is None or not (period := self.builder.findings.periods.get(carrier.key)):
+            return self._counted(node, over, leaving, (), partial(self._once, node, leaving))
+
+        def run(first: Index, length: int) -> list[Bindings]:
+            return self._unrolled(node, [over.item(start + first + n) for n in range(length)], leaving)
+
+        whole = Iteration(((ZERO, index(count // period)),), lambda n: n)
+        if not (paths := self._counted(node, whole, leaving, (), lambda n: run(n * period, period))):
+            return []
+        self.variables.join(paths)
+        return run(index(count // period * period), max(count, 0) % period)
+
+    def _counted(
+        self,
+        node: ast.For,
+        over: Iteration,
+        leaving: Exit,
+        counters: tuple[Index, ...],
+        run: Callable[[Value], list[Bindings]],
+    ) -> list[Bindings]:
         builder = self.builder
         if len(counters) == len(over.bounds):
-            self._assign(node.target, over.item(*counters))
-            return self._iteration(node, leaving)
+            return run(over.item(*counters))
         start, stop = over.bounds[len(counters)]
         before, origin = dict(self.variables.bindings), builder.origin
         if builder.proves(negation(less(start, stop))):
@@ -286,14 +344,17 @@ class Frame:
         stems = sorted(names_in(node.target, ast.Store), key=ast.unparse(node.target).index) or ["n"]
         axis = Axis(builder.name(stems[min(len(counters), len(stems) - 1)]), start, stop)
         with builder.nested(builder.context.counting([axis]), own_temporaries=True, branch=True) as scope:
-            paths = self._counted(node, over, leaving, (*counters, index(axis.name)))
+            paths = self._counted(node, over, leaving, (*counters, index(axis.name)), run)
         builder.emit(Loop((axis,), tuple(scope.body), temporaries=tuple(scope.temporaries), origin=origin))
-        self._check_carried(node, before, paths, leaving)
+        assert leaving.carrier
+        leaving.carrier.check(before, paths, leaving.paths)
         return paths if builder.proves(less(start, stop)) else [*paths, before]
 
     def _while(self, node: ast.While) -> bool:
         builder, variables, leaving = self.builder, self.variables, Exit("loop")
         with variables.pinning(self._carried[node], (self.path, node)):
+            leaving.carrier = carrier = self._carrier(node)
+            carrier.enter(variables.bindings, can_unroll=False)
             before, origin = dict(variables.bindings), builder.origin
             with builder.nested(replace(builder.context, certain=False), branch=True) as scope:
                 condition = self.evaluator.condition(node.test)
@@ -304,32 +365,25 @@ class Frame:
                     condition = TRUE
                 paths = self._iteration(node, leaving)
             builder.scope.body += leaving.around([While(condition, tuple(scope.body), origin=origin)])
-            self._check_carried(node, before, paths, leaving)
+            carrier.check(before, paths, leaving.paths)
             paths = [*leaving.paths, *([] if condition == TRUE else [before, *paths])]
             variables.join(paths)
         return bool(paths)
 
     def _iteration(self, node: ast.For | ast.While, leaving: Exit) -> list[Bindings]:
         """Runs a loop's body once, and returns the paths that go on to the next iteration."""
-        builder, skipping = self.builder, Exit("step")
+        builder, skipping = self.builder, Exit("step", carrier=leaving.carrier)
         self._loops.append((leaving, skipping))
         outer = builder.may_have_left
         builder.may_have_left |= _can_stop(node.body)
         with builder.nested(builder.context) as scope:
-            reached = self._body(node.body)
+            if (reached := self._body(node.body)) and leaving.carrier:
+                builder.origin = self.source.origin(node.lineno)
+                leaving.carrier.hand_over(self.variables.bindings)
         builder.scope.body += skipping.around(scope.body)
         builder.may_have_left = outer or bool(self._return.name)
         self._loops.pop()
         return [*skipping.paths, *([self.variables.bindings] if reached else [])]
-
-    def _check_carried(self, node: ast.stmt, before: Bindings, paths: Sequence[Bindings], leaving: Exit) -> None:
-        """Refuses an array variable that an iteration changes for the next one, or for the code after the loop."""
-        for name in sorted(self._carried[node]):
-            for value in (path[name] for path in (*paths, *leaving.paths) if name in path):
-                changed = name in before and not same_value(before[name], value)
-                if changed or (name not in before and not _is_numbers(value)):
-                    advice = "Only numbers can be carried. Index one array with a variable, as in grids[t % 2]."
-                    raise Refusal(f"the loop changes which array or object the variable {name} holds", advice)
 
 
 _SUM = "sum'"
@@ -343,10 +397,6 @@ _ADVICE: dict[type[ast.stmt], str] = {
     ast.Nonlocal: "Return the value, or store it in an array.",
     ast.Raise: "A kernel can raise ValueError(...), IndexError(...), OverflowError(...) or AssertionError(...).",
 }
-
-
-def _is_numbers(value: Value) -> bool:
-    return all(map(_is_numbers, value)) if isinstance(value, tuple) else isinstance(value, Scalar)
 
 
 def _message(node: ast.expr | None, default: str) -> str:

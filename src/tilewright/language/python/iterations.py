@@ -1,12 +1,11 @@
 """What loops can run over."""
 
-from tilewright.ir.expr import Load
-from tilewright.ir.index import ZERO, Index, datum, has_data, least
+from tilewright.ir.index import ZERO, Index, least
 from tilewright.language.python.arithmetic import operate
+from tilewright.language.python.arrays import as_array, fixed_index, in_memory
 from tilewright.language.python.builder import Builder
-from tilewright.language.python.conversions import as_index
 from tilewright.language.python.source import Refusal
-from tilewright.language.python.values import Iteration, Scalar, Value, View, describe, number
+from tilewright.language.python.values import Iteration, Value, View, describe, number
 from tilewright.language.python.views import constant_step, subscript
 
 
@@ -16,19 +15,18 @@ def iteration(builder: Builder, value: Value) -> Iteration:
     if isinstance(value, range):
         return over_range(builder, value.start, value.stop, value.step)
     if isinstance(value, View) and value.shape:
+        array = in_memory(builder, as_array(builder, value))
 
         def item(position: Index) -> Value:
-            part = subscript(builder, value, number(position))
-            return Scalar(part, False) if isinstance(part, Load) else part
+            return subscript(builder, array, number(position))
 
-        return Iteration(((ZERO, value.shape[0]),), item, reusable=True)
+        return Iteration(((ZERO, array.shape[0]),), item, reusable=True)
     advice = "Loop over a range, an array or a tuple, or over enumerate, zip, reversed or np.ndindex of these."
     raise Refusal(f"cannot loop over {describe(value)}", advice)
 
 
 def _bound(builder: Builder, value: Value) -> Index:
-    bound = as_index(builder, value, "a loop's bound")
-    return datum(builder.keep("bound", bound)) if has_data(bound) else bound
+    return fixed_index(builder, value, "a loop's bound")
 
 
 def over_range(builder: Builder, *args: Value) -> Iteration:

@@ -10,34 +10,34 @@ import numpy as np
 
 from tilewright.ir.calls import PYTHON_TYPES
 from tilewright.ir.dtypes import DTYPES, INT64, TYPE_NAMES, is_float
-from tilewright.ir.expr import Op
 from tilewright.ir.operators import OPERATORS
 from tilewright.language.python import iterations
-from tilewright.language.python.arithmetic import (
-    UFUNCS,
-    choice,
-    extremum,
-    logical_not,
-    math_function,
-    operate,
-    to_type,
-    ufunc,
-)
-from tilewright.language.python.arrays import copy_of, element_type, new_array
+from tilewright.language.python.arithmetic import extremum, math_function, operate, to_type
+from tilewright.language.python.arrays import as_array
 from tilewright.language.python.builder import Builder
-from tilewright.language.python.conversions import computed, truth
+from tilewright.language.python.conversions import computed
+from tilewright.language.python.numpy import creation, elementwise, products, reductions, shapes  # noqa: F401 (they register)
+from tilewright.language.python.numpy.registry import ATTRIBUTES, FUNCTIONS, METHODS, UFUNC_METHODS, Handler
 from tilewright.language.python.source import Refusal
-from tilewright.language.python.values import Scalar, Value, View, describe, is_known, number, scalar
-from tilewright.language.python.views import transposed
-
-Handler = Callable[..., Value]
-"""Takes the builder, and then the function's own arguments."""
+from tilewright.language.python.values import Method, Scalar, Value, View, is_known, number, scalar
 
 
 def handler_of(function: Value) -> Handler | None:
+    if isinstance(function, Method):
+        handler = (UFUNC_METHODS if isinstance(function.owner, np.ufunc) else METHODS)[function.name]
+        return lambda builder, *args, **keywords: call(builder, handler, (function.owner, *args), keywords)
     if isinstance(function, type) and issubclass(function, np.generic) and function.__name__ in TYPE_NAMES:
         return partial(_conversion, np.dtype(function), False)
-    return _HANDLERS.get(id(function))
+    return _HANDLERS.get(id(getattr(function, "__tilewright_as__", function)))
+
+
+def attribute(builder: Builder, owner: View | Scalar | np.ufunc, name: str) -> Value:
+    if name in (UFUNC_METHODS if isinstance(owner, np.ufunc) else METHODS):
+        return Method(owner, name)
+    if name not in ATTRIBUTES or isinstance(owner, np.ufunc):
+        known = UFUNC_METHODS if isinstance(owner, np.ufunc) else {**ATTRIBUTES, **METHODS}
+        raise Refusal(f"the attribute {name} is not supported", f"Kernels can use: {', '.join(sorted(known))}.")
+    return ATTRIBUTES[name](builder, owner)
 
 
 def call(builder: Builder, handler: Handler, args: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
@@ -48,21 +48,29 @@ def call(builder: Builder, handler: Handler, args: Sequence[Value], keywords: Ma
     return handler(builder, *args, **keywords)
 
 
-def _array(value: Value) -> View:
-    if not isinstance(value, View):
-        raise Refusal(f"expected an array, but got {describe(value)}")
-    return value
-
-
-def _length(_: Builder, value: Value, /) -> Value:
-    return number(value.shape[0]) if isinstance(value, View) and value.shape else computed(len, value)
+def _length(builder: Builder, value: Value, /) -> Value:
+    return (
+        number(as_array(builder, value).shape[0]) if isinstance(value, View) and value.shape else computed(len, value)
+    )
 
 
 def _extremum(name: str, builder: Builder, first: Value, /, *others: Value) -> Value:
     values = (first, *others) if others else first
+    if isinstance(values, View) and values.rank == 1:
+        return reductions.first_extreme(builder, name, values)
     if not isinstance(values, tuple) or not values:
-        raise Refusal(f"{name} takes two numbers or more", f"For an array, write a loop with best = {name}(best, x).")
+        raise Refusal(f"{name} takes two numbers or more, or a vector", f"For a larger array, use np.{name}.")
     return reduce(partial(extremum, builder, name), values)
+
+
+def _sum(builder: Builder, values: Value, /, start: Value = 0) -> Value:
+    items = values if isinstance(values, tuple) else (reductions.total(builder, values, 0),)
+    return reduce(partial(_either_kind, "add", builder), items, start)
+
+
+def _either_kind(name: str, builder: Builder, /, *operands: Value) -> Value:
+    is_array = any(isinstance(operand, View) for operand in operands)
+    return (elementwise.operator if is_array else operate)(builder, name, *operands)
 
 
 def _rounded(name: str, builder: Builder, value: Value, /) -> Value:
@@ -78,51 +86,13 @@ def _log(builder: Builder, value: Value, base: Value = None, /) -> Value:
     return natural if base is None else operate(builder, "div", natural, math_function(builder, "log", base))
 
 
-def _ufunc(name: str, builder: Builder, /, *operands: Value) -> Value:
-    if len(operands) != OPERATORS[name].arity:
-        raise Refusal(f"np.{UFUNCS[name].__name__} takes {OPERATORS[name].arity} numbers, but got {len(operands)}")
-    return logical_not(operands[0], False) if name == "not" else ufunc(builder, name, *operands)
-
-
 def _math(name: str, builder: Builder, /, *operands: Value) -> Value:
     return math_function(builder, name, *operands)
 
 
-def _logical(name: str, _: Builder, first: Value, second: Value, /) -> Value:
-    return Scalar(Op(name, (truth(first), truth(second))), False)
-
-
-def _where(builder: Builder, condition: Value, then: Value, otherwise: Value, /) -> Value:
-    return Scalar(scalar(choice(builder, truth(condition), then, otherwise)).expr, False)
-
-
-def _sign(builder: Builder, value: Value, /) -> Value:
-    dtype = scalar(value).dtype
-    zero, one = dtype.type(0), dtype.type(1)
-    result = choice(builder, truth(operate(builder, "eq", value, zero)), zero, value)
-    if dtype.kind != "u":
-        result = choice(builder, truth(operate(builder, "lt", value, zero)), dtype.type(-1), result)
-    return choice(builder, truth(operate(builder, "gt", value, zero)), one, result)
-
-
-def _new(fill: Value, builder: Builder, shape: Value, dtype: Value = None) -> View:
-    return new_array(builder, shape, element_type(dtype), fill)
-
-
-def _new_like(fill: Value, builder: Builder, model: Value, /, dtype: Value = None) -> View:
-    shape = tuple(map(number, _array(model).shape))
-    return _new(fill, builder, shape, model.buffer.dtype if dtype is None else dtype)
-
-
-def _full(builder: Builder, shape: Value, fill_value: Value, dtype: Value = None) -> View:
-    return _new(scalar(fill_value), builder, shape, scalar(fill_value).dtype if dtype is None else dtype)
-
-
-def _full_like(builder: Builder, model: Value, /, fill_value: Value, dtype: Value = None) -> View:
-    return _new_like(scalar(fill_value), builder, model, dtype)
-
-
 def _conversion(dtype: Value, python: bool, builder: Builder, value: Value = 0, /) -> Value:
+    if isinstance(value, View | tuple) and not python:
+        return creation.as_type(builder, value, dtype)
     return to_type(builder, value, dtype, python)
 
 
@@ -140,14 +110,17 @@ _TABLE: dict[Value, Handler] = {
     **{function: partial(_rounded, name) for function, name in _ROUNDING.items()},
     math.fabs: partial(_math, "abs"),
     math.log: _log,
-    **{function: partial(_ufunc, name) for name, function in UFUNCS.items()},
     **{kind: partial(_conversion, DTYPES[name], True) for name, kind in PYTHON_TYPES.items()},
-    **{function: partial(_of_constants, function) for function in (np.dtype, np.finfo, np.iinfo, math.gcd, math.comb)},
+    **{
+        function: partial(_of_constants, function)
+        for function in (np.dtype, np.result_type, np.finfo, np.iinfo, math.gcd, math.comb)
+    },
     len: _length,
     max: partial(_extremum, "max"),
     min: partial(_extremum, "min"),
-    abs: lambda builder, value, /: operate(builder, "abs", value),
-    pow: lambda builder, base, exp: operate(builder, "pow", base, exp),
+    sum: _sum,
+    abs: lambda builder, value, /: _either_kind("abs", builder, value),
+    pow: lambda builder, base, exp: _either_kind("pow", builder, base, exp),
     divmod: lambda builder, a, b, /: (operate(builder, "floordiv", a, b), operate(builder, "mod", a, b)),
     range: iterations.over_range,
     reversed: iterations.over_reversed,
@@ -155,22 +128,6 @@ _TABLE: dict[Value, Handler] = {
     zip: iterations.over_zip,
     itertools.product: iterations.over_product,
     np.ndindex: iterations.over_ndindex,
-    np.logical_and: partial(_logical, "bitand"),
-    np.logical_or: partial(_logical, "bitor"),
-    np.logical_xor: partial(_logical, "bitxor"),
-    np.where: _where,
-    np.sign: _sign,
-    np.square: lambda builder, value, /: ufunc(builder, "mul", value, value),
-    np.clip: lambda builder, a, low, high, /: ufunc(builder, "minimum", ufunc(builder, "maximum", a, low), high),
-    np.empty: partial(_new, None),
-    np.zeros: partial(_new, 0),
-    np.ones: partial(_new, 1),
-    np.full: _full,
-    np.empty_like: partial(_new_like, None),
-    np.zeros_like: partial(_new_like, 0),
-    np.ones_like: partial(_new_like, 1),
-    np.full_like: _full_like,
-    np.copy: lambda builder, a, /: copy_of(builder, _array(a)),
-    np.transpose: lambda _, a, axes=None: transposed(_array(a), axes),
+    **FUNCTIONS,
 }
 _HANDLERS = {id(function): handler for function, handler in _TABLE.items()}

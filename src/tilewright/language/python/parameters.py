@@ -59,6 +59,7 @@ class Parameters:
             if type(value) is int and 0 <= value <= MAX_SIZE:
                 self.declared.append(SizeParameter(name, default=default))
                 self.builder.sizes.append(Size(name, value))
+                self.builder.integers.add(name)
                 return Scalar(index(name), True)
         kind = scalar(value).type
         buffer = Buffer(name, kind.dtype, ())
@@ -111,7 +112,9 @@ class Parameters:
         )
 
     def _size(self, stem: str, hint: int) -> Index:
-        self.builder.sizes.append(Size(name := self.builder.name(stem), hint))
+        if (name := self.builder.name(stem)) in self.builder.findings.sizes:
+            return self.builder.findings.sizes[name]
+        self.builder.sizes.append(Size(name, hint))
         return index(name)
 
     @staticmethod

@@ -8,7 +8,9 @@ from typing import Any
 
 from tilewright.errors import Error
 from tilewright.ir.expr import Load
+from tilewright.ir.index import has_data
 from tilewright.ir.program import REQUIRED, Program, Result
+from tilewright.language.python.arrays import as_array, copy_of
 from tilewright.language.python.builder import Builder, Findings, Restart
 from tilewright.language.python.captures import Guard, Place
 from tilewright.language.python.frame import Frame
@@ -80,7 +82,18 @@ def _result(builder: Builder, value: Value) -> Result:
         return Result(kept.buffer, "python" if scalar(value).python else "numpy")
     if not isinstance(value, View):
         raise Refusal(f"a kernel returns arrays and numbers, but this one returns {describe(value)}")
-    if value != View.of(value.buffer, value.label) or value.buffer.name in builder.in_loops:
-        advice = "Return a whole array that is made outside any loop, or a copy."
-        raise Refusal(f"this view of {value.label} cannot be returned", advice)
+    value = as_array(builder, value)
+    if value.buffer.name in builder.in_loops:
+        advice = "Assign it to a variable, and return that after the loop."
+        raise Refusal(f"{value.label} is made inside a loop, and cannot be returned from there", advice)
+    if value != View.of(value.buffer, value.label):
+        if value.buffer.name not in builder.arrays:
+            raise Refusal(f"this view of {value.label} cannot be returned", "Return the whole array, or a copy.")
+        if not all(
+            extent.variables <= {size.name for size in builder.sizes} and not has_data(extent) for extent in value.shape
+        ):
+            raise Refusal(
+                f"the shape of {value.label} depends on data, so it cannot be returned", "Return its length too."
+            )
+        value = copy_of(builder, value, "result")
     return Result(value.buffer, "array")

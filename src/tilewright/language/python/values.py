@@ -3,8 +3,8 @@
 A value that is known now is the Python object itself. The classes here stand for the others.
 """
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,8 @@ from tilewright.ir.dtypes import (
     limits,
 )
 from tilewright.ir.expr import Load, const, constant_value, is_affine
-from tilewright.ir.index import ZERO, Expr, Index, has_data
+from tilewright.ir.index import ONE, ZERO, Expr, Index, has_data, index
+from tilewright.ir.substitute import substitute
 from tilewright.language.python.source import Refusal
 
 Value = Any
@@ -65,39 +66,60 @@ class Scalar:
         return not has_data(self.expr) if isinstance(self.expr, Index) else is_affine(self.expr)
 
 
-@dataclass(frozen=True)
-class Dimension:
-    """An axis of a view. It moves by `step` along `axis` of the buffer, or nowhere if that is None."""
+def position(axis: int) -> Index:
+    """The variable that stands for an axis in a view's formula."""
+    return index(f"n{axis}'")
 
-    axis: int | None
-    step: int
-    extent: Index
+
+def positions(rank: int) -> tuple[Index, ...]:
+    return tuple(map(position, range(rank)))
 
 
 @dataclass(frozen=True)
 class View:
-    """An array, or part of one. `label` is what the user calls it."""
+    """An array, as a formula for its element. `label` is what the user calls it."""
 
     label: str
-    buffer: Buffer
-    corner: tuple[Index, ...]
-    dimensions: tuple[Dimension, ...]
+    shape: tuple[Index, ...]
+    value: Expr
+    is_stored: bool = False
+    """Whether it is part of a buffer. Otherwise it is still to be computed, before its statement ends."""
+    is_writable: bool = True
+    mask: Expr | None = None
+    """With one, it stands for just the elements at which that holds, as `x[x > 0]` does."""
 
     @classmethod
     def of(cls, buffer: Buffer, label: str | None = None) -> "View":
-        dimensions = tuple(Dimension(axis, 1, extent) for axis, extent in enumerate(buffer.shape))
-        return cls(label or buffer.name, buffer, (ZERO,) * len(dimensions), dimensions)
+        return cls(label or buffer.name, buffer.shape, Load(buffer, positions(len(buffer.shape))), True)
 
     @property
-    def shape(self) -> tuple[Index, ...]:
-        return tuple(dimension.extent for dimension in self.dimensions)
+    def dtype(self) -> DType:
+        return self.value.dtype
 
-    def element(self, positions: tuple[Index, ...]) -> Load:
-        indices = list(self.corner)
-        for dimension, position in zip(self.dimensions, positions, strict=True):
-            if dimension.axis is not None:
-                indices[dimension.axis] += position * dimension.step
-        return Load(self.buffer, tuple(indices))
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def buffer(self) -> Buffer:
+        assert isinstance(self.value, Load)
+        return self.value.buffer
+
+    def element(self, at: Sequence[Index]) -> Expr:
+        return placed(self.value, at)
+
+    def broadcast(self, at: Sequence[Index]) -> Expr:
+        """Its element for one of a larger array."""
+        own = at[len(at) - self.rank :]
+        return self.element([ZERO if extent == ONE else value for extent, value in zip(self.shape, own, strict=True)])
+
+    def mapped(self, shape: Sequence[Index], at: Sequence[Index]) -> "View":
+        """The view whose element at `positions` is this one's at `at`."""
+        return replace(self, shape=tuple(shape), value=self.element(at))
+
+
+def placed(formula: Expr, at: Sequence[Index]) -> Expr:
+    return substitute(formula, {str(position(axis).name): value for axis, value in enumerate(at)})
 
 
 @dataclass(frozen=True)
@@ -112,7 +134,7 @@ class Iteration:
 
 @dataclass(frozen=True)
 class Method:
-    view: View
+    owner: Value
     name: str
 
 
@@ -133,7 +155,9 @@ def scalar(value: Value) -> Scalar:
     if isinstance(value, Scalar):
         return value
     if not is_number(value):
-        advice = "Write a loop over its elements." if isinstance(value, View) else ""
+        advice = (
+            "Use any(), all(), a function of NumPy, or a loop over its elements." if isinstance(value, View) else ""
+        )
         raise Refusal(f"expected a number, but got {describe(value)}", advice)
     if isinstance(value, np.generic):
         return Scalar(const(value, value.dtype), False)

@@ -11,10 +11,11 @@ from dataclasses import dataclass, field
 from tilewright.ir.dtypes import FLOAT64
 from tilewright.ir.expr import Load, Op
 from tilewright.language.python.arithmetic import common_type
+from tilewright.language.python.arrays import in_memory
 from tilewright.language.python.builder import Builder, Restart, Scope
 from tilewright.language.python.conversions import convert, in_float32
 from tilewright.language.python.source import Refusal
-from tilewright.language.python.values import Iteration, Scalar, Value, is_known, is_number
+from tilewright.language.python.values import Iteration, Scalar, Value, View, is_known, is_number
 
 Bindings = dict[str, Value]
 
@@ -64,6 +65,8 @@ def settled(builder: Builder, stem: str, value: Value) -> Value:
         return tuple(settled(builder, stem, item) for item in value)
     if isinstance(value, Iteration) and not value.reusable:
         raise Refusal("an iterator cannot be kept in a variable", "Write it in the for statement.")
+    if isinstance(value, View):
+        return in_memory(builder, value, stem)
     if isinstance(value, Scalar) and not value.pure:
         kept = builder.keep(stem, value.expr)
         if (
@@ -115,7 +118,7 @@ class Variables:
 
 
 def _is_plural(value: Value) -> bool:
-    return isinstance(value, tuple | Iteration)
+    return isinstance(value, tuple | Iteration | View)
 
 
 def same_value(first: Value, second: Value) -> bool:
@@ -131,5 +134,5 @@ def _joined(name: str, paths: Sequence[Bindings]) -> Value:
     if all(same_value(first, other) for other in others):
         return first
     unusable = (value for value in (first, *others) if isinstance(value, Unusable))
-    advice = "Only numbers can be chosen at run time. Index one array with a variable instead."
+    advice = "Give the arrays one shape and type, or index one array with a variable."
     return next(unusable, Unusable("holds different arrays or objects depending on the path taken", advice))

@@ -2,46 +2,85 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from types import EllipsisType, NoneType
 
 from tilewright.errors import BoundsError
 from tilewright.ir.bounds import simplify
-from tilewright.ir.expr import Load, Op, Within, at_least, conjunction, in_range, less
+from tilewright.ir.dtypes import BOOL, is_integer
+from tilewright.ir.expr import Op, Select, Within, at_least, conjunction, disjunction, in_range, less
 from tilewright.ir.index import ONE, ZERO, Index, ceil_div, datum, greatest, has_data, index, least
 from tilewright.ir.notation import expr_text
+from tilewright.ir.stmt import read_by
+from tilewright.language.python.arrays import as_array, box, broadcast_shape, copy_of, fixed_index, same_extent
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.conversions import as_index
 from tilewright.language.python.source import Refusal
-from tilewright.language.python.values import Dimension, Value, View
+from tilewright.language.python.values import Scalar, Value, View, position, positions
 
 
-def subscript(builder: Builder, view: View, key: Value) -> Load | View:
+def subscript(builder: Builder, view: View, key: Value) -> Scalar | View:
     keys = list(key) if isinstance(key, tuple) else [key]
+    view = as_array(builder, view)
+    if len(keys) == 1 and isinstance(keys[0], View) and keys[0].dtype == BOOL:
+        return _masked(builder, view, as_array(builder, keys[0]))
     used = sum(key is not None and key is not Ellipsis for key in keys)
-    if used > len(view.dimensions) or sum(key is Ellipsis for key in keys) > 1:
-        problem = f"{view.label} has {len(view.dimensions)} axes, but it is given {used} indices"
-        raise Refusal(problem, kind=BoundsError)
-    is_element = used == len(keys) == len(view.dimensions) and not any(isinstance(key, slice) for key in keys)
+    if used > view.rank or sum(key is Ellipsis for key in keys) > 1:
+        raise Refusal(f"{view.label} has {view.rank} axes, but it is given {used} indices", kind=BoundsError)
+    keys = [_index_array(builder, key, view) if isinstance(key, View | tuple) else key for key in keys]
+    arrays = [key for key in keys if isinstance(key, View)]
+    is_element = used == len(keys) == view.rank and not any(isinstance(key, slice | View) for key in keys)
+    picks = [n for n, key in enumerate(keys) if not isinstance(key, slice | NoneType | EllipsisType)]
+    are_together = bool(picks) and picks[-1] - picks[0] == len(picks) - 1
     gap = next((n for n, key in enumerate(keys) if key is Ellipsis), len(keys))
-    keys[gap : gap + 1] = [slice(None)] * (len(view.dimensions) - used)
-    remaining = iter(enumerate(view.dimensions))
-    positions: list[Index] = []
-    dimensions: list[Dimension] = []
+    keys[gap : gap + 1] = [slice(None)] * (view.rank - used)
+    picked = broadcast_shape(builder, arrays)
+    shape, at, start = list(() if are_together else picked), list[Index](), None if are_together else 0
     for key in keys:
         if key is None:
-            dimensions.append(Dimension(None, 0, ONE))
-            continue
-        axis, dimension = next(remaining)
-        if isinstance(key, slice):
-            start, step, extent = _slice(builder, key, dimension.extent)
-            positions.append(start)
-            dimensions.append(Dimension(dimension.axis, dimension.step * step, extent))
+            shape.append(ONE)
+        elif isinstance(key, slice):
+            first, step, extent = _slice(builder, key, view.shape[len(at)])
+            at.append(first + position(len(shape)) * step)
+            shape.append(extent)
         else:
-            positions.append(_position(builder, as_index(builder, key), view, axis, is_element))
-    element = view.element(tuple(positions))
-    return element if is_element else replace(view, corner=element.indices, dimensions=tuple(dimensions))
+            if start is None:
+                start, shape = len(shape), [*shape, *picked]
+            own = positions(start + len(picked))[start:]
+            at.append(_position(builder, key, own, picked, view, len(at), is_element))
+    if is_element:
+        return Scalar(view.element(at), False)
+    return replace(view.mapped(shape, at), is_stored=view.is_stored and not arrays)
 
 
-def _position(builder: Builder, value: Index, view: View, axis: int, used_now: bool) -> Index:
+def _index_array(builder: Builder, key: Value, view: View) -> Value:
+    array = as_array(builder, key)
+    if not is_integer(array.dtype):
+        advice = "A mask must be the only index." if array.dtype == BOOL else "Convert it with astype."
+        raise Refusal(f"an array of indices must hold integers, but {array.label} is {array.dtype}", advice)
+    if not array.shape:
+        return Scalar(array.value, False)
+    return copy_of(builder, array) if read_by(array.value) & read_by(view.value) else array
+
+
+def _masked(builder: Builder, view: View, mask: View) -> View:
+    if mask.rank > view.rank:
+        raise Refusal(f"the mask {mask.label} has more axes than {view.label}", kind=BoundsError)
+    for first, second in zip(mask.shape, view.shape, strict=False):
+        same_extent(builder, first, second, f"the mask {mask.label} does not have the shape of {view.label}", "index")
+    return replace(view, is_stored=False, mask=mask.value)
+
+
+def _position(
+    builder: Builder, key: Value, own: Sequence[Index], picked: Sequence[Index], view: View, axis: int, used_now: bool
+) -> Index:
+    """If the key is an array, `own` are the positions in the shape `picked` that it is broadcast to."""
+    if not isinstance(key, View):
+        return _checked(builder, as_index(builder, key), view, axis, used_now)
+    with builder.nested(builder.context.counting(box(own, picked))):
+        return _checked(builder, as_index(builder, Scalar(key.broadcast(own), False)), view, axis, True)
+
+
+def _checked(builder: Builder, value: Index, view: View, axis: int, used_now: bool) -> Index:
     length = view.shape[axis]
     if builder.proves(conjunction(in_range(value, 0, length))):
         return value
@@ -59,23 +98,28 @@ def _position(builder: Builder, value: Index, view: View, axis: int, used_now: b
 def _slice(builder: Builder, key: slice, length: Index) -> tuple[Index, int, Index]:
     """The first position, the step and the number of elements."""
     step = 1 if key.step is None else constant_step(builder, key.step)
-    low, high = (ZERO, length) if step > 0 else (index(-1), length - 1)
 
     def bound(value: Value, default: Index) -> Index:
         if value is None:
             return default
-        position = as_index(builder, value)
-        if not builder.proves(at_least(position, 0)):
-            if not builder.proves(less(position, 0)):
-                raise Refusal("this slice's bound may or may not be negative", "Wrap it in max(..., 0).")
-            position += length
-        if has_data(position):
-            raise Refusal("a slice's bounds cannot depend on data", "Loop over range(start, stop) instead.")
-        if builder.proves(conjunction(in_range(position, low, high + 1))):
-            return position
-        return simplify(least(greatest(position, low), high), builder.ranges)
+        given = fixed_index(builder, value, "a slice's bound")
+        if builder.proves(less(given, 0)):
+            return given + length
+        if builder.proves(disjunction([at_least(given, 0), less(given + length, int(step > 0))])):
+            return given
+        return datum(builder.keep("bound", Select(Op("lt", (given, ZERO)), given + length, given)))
 
-    start, stop = bound(key.start, low if step > 0 else high), bound(key.stop, high if step > 0 else low)
+    def above(value: Index, limit: Index) -> Index:
+        return value if builder.proves(at_least(value, limit)) else simplify(greatest(value, limit), builder.ranges)
+
+    def below(value: Index, limit: Index) -> Index:
+        return value if builder.proves(at_least(limit, value)) else simplify(least(value, limit), builder.ranges)
+
+    # A bound beyond the other end leaves no elements, so it needs no cutting.
+    if step > 0:
+        start, stop = above(bound(key.start, ZERO), ZERO), below(bound(key.stop, length), length)
+    else:
+        start, stop = below(bound(key.start, length - 1), length - 1), above(bound(key.stop, index(-1)), index(-1))
     return start, step, step_count(builder, start, stop, step)
 
 
@@ -92,8 +136,11 @@ def step_count(builder: Builder, start: Index, stop: Index, step: int) -> Index:
 
 
 def transposed(view: View, order: Sequence[int] | None = None) -> View:
-    rank = len(view.dimensions)
+    rank = view.rank
     order = range(rank)[::-1] if order is None else order
-    if not all(type(axis) is int and -rank <= axis < rank for axis in order) or len({a % rank for a in order}) != rank:
+    if not all(type(axis) is int and -rank <= axis < rank for axis in order) or sorted(a % rank for a in order) != list(
+        range(rank)
+    ):
         raise Refusal(f"{tuple(order)} is not an order of the {rank} axes of {view.label}")
-    return replace(view, dimensions=tuple(view.dimensions[axis] for axis in order))
+    order = [axis % rank for axis in order]
+    return view.mapped([view.shape[axis] for axis in order], [position(order.index(axis)) for axis in range(rank)])

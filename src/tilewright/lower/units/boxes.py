@@ -7,7 +7,7 @@ from tilewright.ir.bounds import ranges_of, simplify
 from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.calls import dense_strides
 from tilewright.ir.expr import Constraint, Load, Select, conjuncts, constant_value, is_affine
-from tilewright.ir.index import ZERO, Atom, Compound, Expr, Index, greatest, has_data, index, least, of_atom
+from tilewright.ir.index import ZERO, Expr, Index, greatest, has_data, in_quotients, index, least
 from tilewright.ir.nests import convex_parts, variable_bounds, without_division
 from tilewright.ir.stmt import Axis, Store
 from tilewright.ir.substitute import substitute
@@ -62,28 +62,7 @@ def bounds_of(axes: Sequence[Axis], conditions: Sequence[Expr]) -> Bounds:
 def position(load: Load, axes: Sequence[Axis]) -> Index:
     """In a dense buffer. A device's copy of an argument is one."""
     steps = zip(load.indices, dense_strides(load.buffer.shape), strict=True)
-    return simplify(_in_quotients(sum((value * stride for value, stride in steps), ZERO)), ranges_of(axes))
-
-
-def _in_quotients(value: Index) -> Index:
-    """Without remainders and nested quotients, so that the digits of a fused loop cancel."""
-
-    def plain(atom: Atom) -> Index | None:
-        match atom:
-            case Compound("%", (Index() as dividend, Index((), divisor))):
-                return _in_quotients(dividend - dividend // divisor * divisor)
-            case Compound("//", (Index() as dividend, Index((), divisor))):
-                dividend = _in_quotients(dividend)
-                if inner := next(
-                    (a for a, n in dividend.terms if isinstance(a, Compound) and (a.form, n) == ("//", 1)), None
-                ):
-                    part, first = inner.indices
-                    if first.constant:
-                        return _in_quotients(((dividend - of_atom(inner)) * first + part) // (first.offset * divisor))
-                return dividend // divisor
-        return None
-
-    return value.replace_atoms(plain)
+    return simplify(in_quotients(sum((value * stride for value, stride in steps), ZERO)), ranges_of(axes))
 
 
 def padded_source(value: Expr) -> Load | None:

@@ -3,6 +3,8 @@
 #define TW_IMPORTS_NUMPY
 #include "native.h"
 
+#include "pool.h"
+
 PyObject *tw_error;
 PyTypeObject *tw_library_type, *tw_launcher_type;
 
@@ -17,11 +19,23 @@ static PyTypeObject *add_type(PyObject *module, PyType_Spec *spec) {
   return type && PyModule_AddType(module, type) == 0 ? type : NULL;
 }
 
+static PyObject *borrow_threads(PyObject *Py_UNUSED(module), PyObject *address) {
+  tw_team team = (tw_team)PyLong_AsVoidPtr(address);
+  if (PyErr_Occurred()) return NULL;
+  PyThreadState *state = PyEval_SaveThread();
+  tw_borrow_threads(team);
+  PyEval_RestoreThread(state);
+  return Py_NewRef(Py_None);
+}
+
+static PyMethodDef functions[] = {{"borrow_threads", borrow_threads, METH_O, NULL}, {0}};
+
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
     .m_name = "tilewright.runtime._native",
     .m_doc = "Loads kernels, validates calls and runs them on a thread pool.",
     .m_size = -1,
+    .m_methods = functions,
 };
 
 PyMODINIT_FUNC PyInit__native(void) {

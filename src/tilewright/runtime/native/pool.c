@@ -55,6 +55,9 @@ static struct {
 static struct {
   _Alignas(LINE_BYTES) atomic_bool busy;
   int seated; /* belongs to whoever set `busy` */
+  _Atomic tw_team team;
+  atomic_int workers;
+  bool is_child;
 } pool;
 
 /* Waiting */
@@ -159,17 +162,53 @@ static void *serve(void *seat) {
   fesetenv(FE_DFL_ENV);
   for (;;) {
     wait_until_due(thread);
+    if (atomic_load(&pool.team)) break;
     work(thread, 1);
   }
+  atomic_fetch_sub(&pool.workers, 1);
   return NULL;
+}
+
+typedef struct {
+  atomic_int joined;
+  int threads;
+} visit;
+
+/* A member of a borrowed team takes the next seat. The team may be smaller than was asked for. */
+static void join(void *data) {
+  visit *own = data;
+  fenv_t before;
+  fegetenv(&before);
+  fesetenv(FE_DFL_ENV);
+  int thread = atomic_fetch_add(&own->joined, 1);
+  if (thread < own->threads) work(thread, own->threads);
+  fesetenv(&before);
 }
 
 /* Starting */
 
+/* OpenMP's threads do not survive a fork, and it would wait for them. */
+void tw_borrow_threads(tw_team team) {
+  if (pool.is_child || !team) return;
+  while (atomic_exchange(&pool.busy, true)) sched_yield();
+  if (!atomic_exchange(&pool.team, team)) {
+    /* A share that admits no thread makes each worker look up, and leave. */
+    for (int thread = 1; thread < pool.seated; thread++) {
+      atomic_store(&seats[thread].share, ((share){0, 1, 0}));
+      wake(thread);
+    }
+    while (atomic_load(&pool.workers)) sched_yield();
+  }
+  atomic_store(&pool.busy, false);
+}
+
 /* Only the thread that forked lives on in the child, which starts workers of its own when it needs them. */
 static void forget_workers(void) {
-  memset(seats, 0, sizeof seats[0] * (size_t)pool.seated);
+  memset(seats, 0, sizeof seats);
   pool.seated = 0;
+  pool.is_child = true;
+  atomic_store(&pool.workers, 0);
+  atomic_store(&pool.team, NULL);
   atomic_store(&pool.busy, false);
 }
 
@@ -186,6 +225,7 @@ static bool start_worker(struct seat *seat) {
   pthread_sigmask(SIG_SETMASK, &all, &before);
   pthread_t worker;
   bool started = !pthread_create(&worker, &attributes, serve, seat);
+  atomic_fetch_add(&pool.workers, started);
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   pthread_attr_destroy(&attributes);
   return started;
@@ -207,7 +247,8 @@ int tw_parallel_for(tw_pool *request, int64_t count, tw_task task, void *closure
   int threads = count < request->threads ? (int)count : request->threads;
   if (threads <= 1 || atomic_exchange(&pool.busy, true)) return task(closure, 0, count, 0);
 
-  threads = seat_threads(threads);
+  tw_team team = atomic_load(&pool.team);
+  threads = team ? (threads < MAX_THREADS ? threads : MAX_THREADS) : seat_threads(threads);
   int chunks = count < threads * CHUNKS_PER_THREAD ? (int)count : threads * CHUNKS_PER_THREAD;
   job.task = task;
   job.closure = closure;
@@ -220,10 +261,13 @@ int tw_parallel_for(tw_pool *request, int64_t count, tw_task task, void *closure
     atomic_store_explicit(&seats[thread].share, own, memory_order_release);
   }
   atomic_thread_fence(memory_order_seq_cst);
-  for (int thread = 1; thread < threads; thread++) wake(thread);
-
-  work(0, threads);
-  wait_until_due(0);
+  if (team) {
+    team(join, &(visit){.threads = threads}, (unsigned)threads, 0);
+  } else {
+    for (int thread = 1; thread < threads; thread++) wake(thread);
+    work(0, threads);
+    wait_until_due(0);
+  }
   uint64_t failure = atomic_load(&job.failure);
   atomic_store_explicit(&pool.busy, false, memory_order_release);
   return failure == NO_FAILURE ? 0 : (int)(uint32_t)failure;

@@ -15,4 +15,8 @@ typedef struct tw_pool {
    values of `thread`, below `pool->threads`. Returns 0, or the result of the first range that failed. */
 int tw_parallel_for(tw_pool *pool, int64_t count, tw_task task, void *closure);
 
+/* GNU OpenMP's GOMP_parallel. From now until a fork, jobs run on its threads. */
+typedef void (*tw_team)(void (*work)(void *), void *data, unsigned threads, unsigned flags);
+void tw_borrow_threads(tw_team team);
+
 #endif
