@@ -172,8 +172,9 @@ def test_a_frozen_array_is_freed_with_its_kernel(driver):
 
 def test_arrays_on_the_device_are_used_in_place_on_their_stream(driver, monkeypatch):
     stream = SimpleNamespace(cuda_stream=0x700)
-    monkeypatch.setitem(sys.modules, "torch", SimpleNamespace(cuda=SimpleNamespace(current_stream=lambda _: stream)))
-    tensor = type("Tensor", (Foreign,), {"__module__": "torch", "device": None})
+    tensor = type("Tensor", (Foreign,), {"__module__": "torch", "device": None, "is_cpu": False})
+    torch = SimpleNamespace(Tensor=tensor, cuda=SimpleNamespace(current_stream=lambda _: stream))
+    monkeypatch.setitem(sys.modules, "torch", torch)
     a, b, c = (tensor(driver, floats(16, 16)) for _ in range(3))
     tw.jit(kernels.matmul, target="cuda")(a, b, c)
     assert_same(c.array, a.array @ b.array)

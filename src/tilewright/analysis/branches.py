@@ -8,6 +8,7 @@ from tilewright.ir.expr import FALSE, TRUE, Constraint, Op, can_fail, is_affine,
 from tilewright.ir.index import Expr
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import splice
+from tilewright.ir.reductions import reduction_of
 from tilewright.ir.stmt import Block, Body, Fail, If, Leave, Loop, Stmt, Store, map_bodies, read_by, statements
 from tilewright.ir.substitute import fold
 
@@ -95,6 +96,8 @@ def with_selects(body: Body) -> Body:
             case If(condition, [Store() as store], []), [Store() as default] if _overrides(condition, store, default):
                 node = replace(store, value=select(condition, store.value, default.value))
                 result.pop()
+            case If(condition, [Store(indices=()) as store], []), _ if total := _masked_sum(condition, store):
+                node = replace(store, value=total)
             case If(condition, [], []), _ if is_affine(condition):
                 continue
         result.append(node)
@@ -111,6 +114,14 @@ def _extremum(condition: Expr, store: Store) -> Expr | None:
             greater = (name == "gt") == (operands[0] == store.value)
             return Op("max" if greater else "min", (store.target, store.value))
     return None
+
+
+def _masked_sum(condition: Expr, store: Store) -> Expr | None:
+    """`if test: total += x` adds the identity where the test fails."""
+    reduction = reduction_of(store)
+    if is_affine(condition) or not reduction or reduction.combiner != "add" or store.buffer.name in read_by(condition):
+        return None
+    return Op("add", (store.target, select(condition, reduction.term, reduction.identity)))
 
 
 def _overrides(condition: Expr, store: Store, default: Store) -> bool:

@@ -4,16 +4,25 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.analysis.branches import decided, structured, with_selects
+from tilewright.analysis.coordinates import without_short_loops
 from tilewright.analysis.coverage import unwritten_read
 from tilewright.analysis.kinds import with_kinds
 from tilewright.analysis.scalars import without_scalars
 from tilewright.errors import Error
 from tilewright.ir.bounds import ranges_of, size_ranges
-from tilewright.ir.expr import Load, conjuncts, is_affine, negation
-from tilewright.ir.index import Expr, Index, has_data, index
-from tilewright.ir.nests import axes_of, bounding_axis, has_data_bounds, own_iterators, perfect_nest
+from tilewright.ir.expr import Load, conjunction, conjuncts, in_range, is_affine, negation
+from tilewright.ir.index import ZERO, Compound, Expr, Index, has_data, index, of_atom
+from tilewright.ir.nests import (
+    axes_of,
+    bounding_axis,
+    convex_parts,
+    has_data_bounds,
+    own_iterators,
+    perfect_nest,
+    undecided,
+)
 from tilewright.ir.node import find, splice
-from tilewright.ir.program import Program
+from tilewright.ir.program import MAX_SIZE, Program
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, escapes, map_bodies, read_by, variables_of
 from tilewright.ir.substitute import Names, substitute
@@ -22,10 +31,11 @@ from tilewright.ir.substitute import Names, substitute
 def normalize(flat: Program) -> Program:
     """Makes each store a block inside box-shaped loops. What depends on data becomes an opaque block."""
     program = without_scalars(replace(flat, body=with_selects(decided(structured(flat.body), size_ranges(flat)))))
-    program = without_scalars(replace(program, body=with_selects(program.body)))
     arrays = [name for name, buffer in program.buffers.items() if buffer.shape and buffer not in program.inputs]
     if problem := unwritten_read(program, arrays):
         raise Error(f"{problem}\nWrite it first, or make the array with np.zeros.")
+    program = without_short_loops(without_scalars(replace(program, body=with_selects(program.body))))
+    program = without_scalars(replace(program, body=with_selects(program.body)))
     return replace(program, body=_Blocks(program).body(program.body, (), ()))
 
 
@@ -43,7 +53,7 @@ class _Blocks:
         return tuple(result)
 
     def statement(self, node: Stmt, axes: tuple[Axis, ...], domain: tuple[Expr, ...]) -> Body:
-        match node:
+        match node := self.sliding(node, axes):
             case If(condition, then, otherwise) if is_affine(condition):
                 sides = (then, condition), (otherwise, negation(condition))
                 return tuple(s for side, given in sides for s in self.body(side, axes, conjuncts(*domain, given)))
@@ -78,8 +88,35 @@ class _Blocks:
 
         return splice(body, visit)
 
+    def sliding(self, node: Stmt, axes: tuple[Axis, ...]) -> Stmt:
+        """A loop over a short window that moves with outer loops counts from the window's start."""
+        if not isinstance(node, Loop) or not (boxed := self.box(node, axes)) or not boxed[1]:
+            return node
+        (axis,), extent = node.axes, boxed[0].extent.constant or MAX_SIZE
+        windows = [
+            (width, first)
+            for first in _operands(axis.start, "max")
+            for last in _operands(axis.stop, "min")
+            if (width := (last - first).constant) and 0 < 2 * width <= extent and first.variables - self.sizes.keys()
+        ]
+        if not windows:
+            return node
+        width, first = min(windows, key=lambda window: window[0])
+        own, place = Axis(axis.name, ZERO, index(width)), first + index(axis.name)
+        body = tuple(substitute(child, {axis.name: place}) for child in node.body)
+        bounds = conjuncts(*map(convex_parts, in_range(place, axis.start, axis.stop)))
+        inside = undecided(bounds, {**self.sizes, **ranges_of((*axes, own))})
+        return replace(node, axes=(own,), body=(If(conjunction(inside), body, origin=node.origin),) if inside else body)
+
     def box(self, loop: Loop, axes: tuple[Axis, ...]) -> tuple[Axis, tuple[Expr, ...]] | None:
         return None if has_data_bounds(loop) else bounding_axis(loop.axes[0], ranges_of(axes), self.sizes)
+
+
+def _operands(bound: Index, form: str) -> list[Index]:
+    for atom, factor in bound.terms:
+        if isinstance(atom, Compound) and atom.form == form and factor == 1:
+            return [bound - of_atom(atom) + operand for operand in atom.indices]
+    return [bound]
 
 
 def with_init(first: Stmt, second: Stmt) -> Stmt | None:

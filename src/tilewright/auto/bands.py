@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.analysis.bands import Band, band_at
+from tilewright.analysis.dependences import carried
 from tilewright.auto.blocked import block_contraction
 from tilewright.auto.diamonds import diamond_tiles
 from tilewright.auto.footprints import chosen_sizes, strided_accesses, tile_sizes, touched_bytes
@@ -117,7 +118,9 @@ def _reason(planner: Planner, site: Site[Loop], band: Band, wants_threads: bool)
     ):
         return "some access is strided whichever loop is innermost"
     if wants_threads and not any(band.coincident) and planner.work(site) > 2000 * FORK_CYCLES:
-        return "only wavefronts of tiles are parallel"
+        strict = planner.program.strict
+        is_reduction = not carried(site.accesses, len(site.context.axes), names, lambda pair: pair.commutes(strict))
+        return None if is_reduction else "only wavefronts of tiles are parallel"
     return None
 
 

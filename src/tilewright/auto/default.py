@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from tilewright.auto.bands import tile_bands
+from tilewright.auto.borders import peel_borders
 from tilewright.auto.choices import Choice
 from tilewright.auto.fusion import fuse_after_tiling, inline_producers, room_for, shrink_temporaries
 from tilewright.auto.gpu.nests import map_nests
@@ -45,6 +46,7 @@ RULES = (
     lay_out_temporaries,
     fuse_stages,
     tensorize_blocks,
+    peel_borders,
     merge_rows,
     fuse_after_tiling,
     split_index_sets,

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
-from tilewright.analysis.bands import band_at
+from tilewright.analysis.bands import band_at, is_recurrence
 from tilewright.analysis.dataflow import as_statements
-from tilewright.analysis.dependences import carried
+from tilewright.analysis.dependences import Pair, carried
 from tilewright.auto.footprints import strided_accesses, touched_bytes
 from tilewright.auto.planner import Planner
 from tilewright.errors import ScheduleError
+from tilewright.ir.index import Index
 from tilewright.ir.nests import has_data_bounds, perfect_nest
 from tilewright.ir.notation import index_text
 from tilewright.ir.sites import Site, top_sites
@@ -21,6 +22,8 @@ BUDGET_SECONDS = 3.0
 """For each attempt of the scheduler."""
 WORTHWHILE_CYCLES = 500_000
 _MAX_STATEMENTS = 40
+_MAX_RING = 8
+"""A smaller modulus picks one of a few arrays, as in `grids[t % 2]`."""
 
 _COMMON = {"max_coefficient": 4, "outer_coincidence": 0}
 _STRATEGIES = {
@@ -37,7 +40,9 @@ def plan_regions(planner: Planner) -> None:
         is_open = chosen or work >= WORTHWHILE_CYCLES or planner.explores or planner.decisions
         if not is_open or _is_one_band(planner, first, last):
             continue
-        pays = chosen or (work >= WORTHWHILE_CYCLES and not (first == last and _is_fine(planner, first)))
+        reason = None if chosen or work < WORTHWHILE_CYCLES else _reason_to_keep(planner, first, last)
+        planner.notes += [f"The loops from {first} on keep their order, since {reason}."] * bool(reason)
+        pays = chosen or (work >= WORTHWHILE_CYCLES and not reason)
         fusion = (planner.options.fusion if planner.options.fusion in _STRATEGIES else "parallel") if pays else "source"
         if not chosen:
             fusion = planner.pick(first, "affine plan", fusion, ("source", *_STRATEGIES), structural=True)
@@ -80,8 +85,45 @@ def _roots(planner: Planner, first: str, last: str) -> list[Site[Stmt]]:
     return [start.sibling(position) for position in range(start.position, stop.position + 1)]
 
 
-def _is_fine(planner: Planner, name: str) -> bool:
-    return _is_row_wise(planner, name) or _sweeps_in_cache(planner, name)
+def _reason_to_keep(planner: Planner, first: str, last: str) -> str | None:
+    """Why a plan would gain nothing."""
+    roots = _roots(planner, first, last)
+    if first == last and _is_row_wise(planner, first):
+        return "they already work on a row at a time"
+    if first == last and _sweeps_in_cache(planner, first):
+        return "their sweeps are parallel and stay in the cache"
+    if any(_wraps(planner, value) for root in roots for access in root.accesses for value in access.indices):
+        return "an index is clamped or wraps around, which the scheduler cannot skew across"
+    if _is_ready(planner, roots):
+        return "their work vectorizes as it is, and stays in the cache"
+    return None
+
+
+def _wraps(planner: Planner, value: Index) -> bool:
+    return any(
+        atom.form in ("min", "max") or (atom.form == "%" and planner.number(atom.indices[1]) > _MAX_RING)
+        for atom in value.compounds
+    )
+
+
+def _is_ready(planner: Planner, roots: Sequence[Site[Stmt]]) -> bool:
+    """Whether nearly all the work is in innermost loops with scalar variables, which a plan would make arrays of."""
+    loops = [planner.loop(site.node.name) for root in roots for site in root.below(Loop)]
+    total, ready = sum(map(planner.work, roots)), 0.0
+    room = planner.target.caches[1] * planner.target.threads
+
+    def commutes(pair: Pair) -> bool:
+        return pair.commutes(planner.program.strict)
+
+    for site in (site for site in loops if len(site.below(Loop)) == 1):
+        name, outer = site.node.name, [planner.loop(loop.name) for loop in site.loops]
+        if not site.node.temporaries or strided_accesses(planner, site, name) or planner.extent(*site.node.axes) < 16:
+            continue
+        if is_recurrence(site.accesses, name, planner.program.strict) or touched_bytes(planner, site, {}) > room:
+            continue
+        if any(not carried(s.accesses, len(s.context.axes), s.node.names, commutes) for s in outer):
+            ready += planner.work(site) * planner.extent(*site.axes[len(roots[0].axes) :])
+    return ready > 0.9 * total
 
 
 def _sweeps_in_cache(planner: Planner, name: str) -> bool:

@@ -7,10 +7,11 @@ from tilewright.analysis.bands import is_recurrence
 from tilewright.auto.footprints import touched_bytes
 from tilewright.auto.planner import Planner, arithmetic_cycles
 from tilewright.errors import ScheduleError
-from tilewright.ir.expr import Load, can_fail
+from tilewright.ir.expr import Exact, Load
 from tilewright.ir.index import has_data, index
+from tilewright.ir.node import find
 from tilewright.ir.sites import Site, sites
-from tilewright.ir.stmt import Block, Loop, variables_of
+from tilewright.ir.stmt import Block, Fail, Loop, variables_of
 from tilewright.ir.substitute import substitute
 from tilewright.polyhedra.sets import minimum
 from tilewright.targets.target import LINE_BYTES
@@ -93,7 +94,11 @@ def _choice(planner: Planner, site: Site[Block], loop: Loop) -> _Choice:
         scalar += 0.5 if step else _CHAIN_CYCLES / 2 * (written and not waits)
         vector += (0.75 + written) if step > 1 else 0.5 * step / lanes
         far += 3 * (step * element.dtype.itemsize >= LINE_BYTES and extent > _NEAR_LINES)
-    plain = not can_fail(site.node) and not any(has_data(value) for element in elements for value in element.indices)
+    plain = (
+        not find(Exact, site.node)
+        and not find(Fail, site.node)
+        and not any(has_data(value) for element in elements for value in element.indices)
+    )
     is_vector = plain and not waits and vector < scalar and (lanes < extent or extent == planner.extent(*loop.axes))
     return _Choice(loop.name, (vector if is_vector else scalar) + far + 8 / extent, is_vector, waits, far > 0)
 
@@ -117,7 +122,8 @@ def _shape(planner: Planner, block: str) -> None:
         if choice.loop == present.loop and not choice.vector:
             break
         # Sharing a loop saves passes over the data, but only if the others like it as well.
-        ways = (False, True) if _suits_neighbours(planner, site, choice.loop) else (True, False)
+        has_variables = choice.loop == present.loop and any(not buffer.shape for buffer in loops[-1].temporaries)
+        ways = (False, True) if has_variables or _suits_neighbours(planner, site, choice.loop) else (True, False)
         for alone in ways[: 1 if ways[0] and _is_outweighed(planner, site) else 2]:
             with planner.attempt() as outcome:
                 _move_inward(planner, block, choice, alone)

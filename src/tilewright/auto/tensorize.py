@@ -9,13 +9,14 @@ from tilewright.analysis.matching import Nest, formula
 from tilewright.auto.derived import derived_families
 from tilewright.auto.direct import direct_cycles, run_directly
 from tilewright.auto.feeds import is_reused
-from tilewright.auto.mappings import Mapping, family_of, mappings, meaning_of, mismatch, residues, workload
+from tilewright.auto.mappings import Mapping, Use, family_of, mappings, meaning_of, mismatch, residues, workload
 from tilewright.auto.movement import schedule_copy
 from tilewright.auto.packing import run_in_tiles
 from tilewright.auto.planner import Planner
 from tilewright.auto.tiling import Tiling, best_tilings
 from tilewright.errors import ScheduleError
 from tilewright.ir.expr import Load
+from tilewright.ir.index import of_atom
 from tilewright.ir.nests import axes_of, perfect_nest
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
@@ -91,7 +92,16 @@ def _pays(planner: Planner, mapping: Mapping) -> bool:
     """Tiles gain by using the vectors that they load more than once."""
     columns = {axis.name for axis in mapping.groups[str(mapping.target.axes[-1])] if axis.extent.constant != 1}
     wide = [use for use in mapping.inputs if use.value.variables & columns]
+    if any(_is_gathered(mapping, use, columns) for use in wide):
+        return False
     return mapping.is_plain and bool(wide) and all(is_reused(planner, mapping, use) for use in wide)
+
+
+def _is_gathered(mapping: Mapping, use: Use, columns: set[str]) -> bool:
+    """Whether each instance would need its own copy of an element, since the index is clamped or wraps."""
+    moving = {a.name for group in (*mapping.groups.values(), mapping.reducing) for a in group if a.extent.constant != 1}
+    atoms = (atom for load in use.loads for value in load.indices for atom in value.compounds)
+    return moving <= use.value.variables and any(of_atom(atom).variables & columns for atom in atoms)
 
 
 def own_loops(planner: Planner, blocks: Sequence[str], candidates: Sequence[str]) -> list[Loop]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tilewright.auto.planner import FORK_CYCLES, Planner
 from tilewright.ir.nests import axes_of, perfect_nest
 from tilewright.ir.sites import Site, top_sites
-from tilewright.ir.stmt import Block, Loop, Stmt, variables_of
+from tilewright.ir.stmt import Loop, Stmt, variables_of
 
 _TASKS_PER_THREAD = 8
 
@@ -58,25 +58,24 @@ def _visit(planner: Planner, site: Site[Stmt]) -> None:
 
 def _share_reductions(planner: Planner, site: Site[Stmt]) -> bool:
     """Gives each task a partial result, if all that a nest does is to reduce into a few elements."""
-    s, node, blocks = planner.schedule, site.node, [inner.node for inner in site.below(Block)]
+    s, node = planner.schedule, site.node
     assert isinstance(node, Loop)
-    writes = [access for access in site.accesses if access.write and not access.context.init]
+    writes = [a for a in site.accesses if a.write and not a.context.init and len(a.shared_axes) <= len(site.axes)]
+    blocks = list(dict.fromkeys(write.context.block.name for write in writes if write.context.block))
     cells = sum(
         planner.extent(*(a for a in w.context.axes[len(site.axes) :] if a.name in variables_of(w.indices)))
         for w in writes
     )
-    if not all(w.accumulates and node.name not in variables_of(w.indices) for w in writes):
+    if not writes or not all(w.accumulates and node.name not in variables_of(w.indices) for w in writes):
         return False
     if planner.work(site) < 10 * FORK_CYCLES + 20 * _TASKS_PER_THREAD * planner.target.threads * cells:
         return False
     size = -(-planner.extent(*node.axes) // (_TASKS_PER_THREAD * planner.target.threads))
     with planner.attempt() as outcome:
-        for block in blocks:
-            loop = s.loops(block.name)[len(site.loops)]
-            if len(blocks) > 1:
-                s.fission(loop, around=block.name)
-            tasks, _ = s.split(loop, -(-size // 64) * 64 if node.kind == "vector" else size)
-            s.rfactor(tasks, block.name)
+        s.split(node.name, -(-size // 64) * 64 if node.kind == "vector" else size)
+        # Blocks that reduce into one array get loops of their own.
+        partials = [s.rfactor(s.loops(block)[len(site.loops)], block) for block in blocks]
+        for tasks in dict.fromkeys(s.loops(block)[len(site.loops)] for block in partials):
             s.parallel(tasks)
         planner.notes.append(f"The reduction over {node.name} is parallel, with a partial result for each task.")
     return not outcome.refusal

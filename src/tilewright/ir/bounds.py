@@ -1,6 +1,7 @@
 """Bounds on indices from the ranges of their variables, and the simplifications that follow."""
 
 import math
+import operator
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
@@ -137,10 +138,10 @@ def value_interval(value: Expr, ranges: Ranges) -> Interval:
             return max(own[0], value_interval(low, ranges)[0]), min(own[1], value_interval(high, ranges)[1])
         case Op("wrap", (Within(), length)) if value.dtype == INT64:
             return 0, value_interval(length, ranges)[1] - 1
-        case Op("add" | "sub" as name, (first, second)) if value.dtype.itemsize < 8:
-            (a, b), (c, d), room = value_interval(first, ranges), value_interval(second, ranges), limits(value.dtype)
-            own = (a + c, b + d) if name == "add" else (a - d, b - c)
-            return own if room[0] <= own[0] and own[1] <= room[1] else room
+        case Op("add" | "sub" | "mul" as name, (first, second)) if is_integer(value.dtype):
+            sides, room = (value_interval(first, ranges), value_interval(second, ranges)), limits(value.dtype)
+            corners = [getattr(operator, name)(a, b) for a in sides[0] for b in sides[1]]
+            return (min(corners), max(corners)) if all(room[0] <= n <= room[1] for n in corners) else room
         case Op("max" | "min" as name, operands):
             lows, highs = zip(*(value_interval(operand, ranges) for operand in operands), strict=True)
             return (max(lows), max(highs)) if name == "max" else (min(lows), min(highs))
@@ -262,6 +263,10 @@ def _reduce(atom: Atom, ranges: Ranges) -> Index | None:
                     low -= int(first // unit) * unit
                     high, by = (value - low) // unit, divisor // unit
                     return simplify(high // by, ranges) if form == "//" else simplify(high % by, ranges) * unit + low
+        case Compound("%", (Index() as value, Index() as modulus)):
+            for rest in value, value + modulus, value - modulus:
+                if interval(rest, ranges)[0] >= 0 and interval(modulus - rest, ranges)[0] > 0:
+                    return rest
     return None
 
 

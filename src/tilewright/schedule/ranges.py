@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
-from tilewright.ir.bounds import ranges_of, simplify
+from tilewright.ir.bounds import Ranges, ranges_of, simplify, size_ranges
 from tilewright.ir.expr import less
 from tilewright.ir.index import ZERO, Index, ceil_div, greatest, index, least
 from tilewright.ir.inits import reducing_variables
 from tilewright.ir.nests import guarded, renamed_copy, undecided
+from tilewright.ir.node import Node, find, rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Loop
+from tilewright.ir.stmt import Axis, Block, Loop
 from tilewright.ir.substitute import Names
 from tilewright.polyhedra.sets import solve
 from tilewright.schedule.handles import find_block, find_loop, integer, movable_loop, parse_indices, refusal
@@ -222,9 +224,17 @@ def _cut(
     copy = renamed_copy((parts[1 - keep],), Names(site.program), "head" if keep else "tail")[0]
     assert isinstance(copy, Loop)
     parts[1 - keep] = copy
-    program = site.replaced(*(rebase_all(part, site.axes, lambda _: True, deep=True) for part in parts))
+    rebased = (rebase_all(part, site.axes, lambda _: True, deep=True) for part in parts)
+    program = site.replaced(*(rewrite(part, partial(_with_simple_indices, size_ranges(program))) for part in rebased))
     names = parts[0].name, parts[1].name
     return pruned(pruned(_without_idle_blocks(program, names[keep], names[1 - keep]), names[0]), names[1]), names
+
+
+def _with_simple_indices(sizes: Ranges, node: Node) -> Node:
+    """In its part of a loop, a block may need no clamp or remainder."""
+    if not isinstance(node, Block) or not node.store or not any(value.compounds for value in find(Index, node.store)):
+        return node
+    return replace(node, body=(simplify(node.store, {**sizes, **ranges_of(node.iterators)}),))
 
 
 def _without_idle_blocks(program: Program, original: str, copy: str) -> Program:

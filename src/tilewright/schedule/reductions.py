@@ -14,7 +14,7 @@ from tilewright.ir.node import find, rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site, sites
-from tilewright.ir.stmt import Block, Loop, Store, read_by
+from tilewright.ir.stmt import Block, Loop, Store, read_by, touched_by, written_by
 from tilewright.ir.substitute import Names
 from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal, require_movable
 from tilewright.schedule.reshape import blocks_in_scope, boxed, decomposed, isolated, rebase, rebase_all
@@ -111,7 +111,9 @@ def rfactor(program: Program, loop: str, block: str | None = None) -> tuple[Prog
             action, site, f"{'Name one of the blocks that reduce' if candidates else 'No block reduces'} over it."
         )
     name, outermost = candidates[0].node.name, _outermost(candidates[0], site)
-    program = isolated(program, lambda changed: find_block(changed, name), outermost, action)
+    beside = (other.node for other in find_loop(program, outermost).below(Block) if other.node.name != name)
+    if written_by(candidates[0].node) & touched_by(*beside):
+        program = isolated(program, lambda changed: find_block(changed, name), outermost, action)
     for inner in find_loop(program, outermost).below(Loop):
         program = boxed(program, inner.node.name, action)
     inside = rebase(program, name)
@@ -120,8 +122,8 @@ def rfactor(program: Program, loop: str, block: str | None = None) -> tuple[Prog
     assert store and reduction
     if program.strict and is_float(store.buffer.dtype):
         raise refusal(action, inside, "That would reorder a floating-point reduction, which strict=True forbids.")
-    if any(inner.node.temporaries for inner in root.below(Loop)):
-        raise refusal(action, inside, "A temporary is declared inside the reduction.")
+    if any(store.buffer in inner.node.temporaries for inner in root.below(Loop)):
+        raise refusal(action, inside, f"{store.buffer.name} is declared inside the reduction.")
     names, own = Names(program), inside.axes[len(root.axes) :]
     factored = find_loop(program, loop).node.names
     kept = [axis for axis in own if axis.name in factored or axis.name in store.target.variables]

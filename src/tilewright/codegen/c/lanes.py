@@ -23,7 +23,7 @@ from tilewright.ir.dtypes import (
     is_float,
     is_storage_only,
 )
-from tilewright.ir.expr import Cast, Constraint, Junction, Load, Op, Select, at_least
+from tilewright.ir.expr import Cast, Constraint, Junction, Load, Op, Select, Within, at_least, can_fail
 from tilewright.ir.index import Expr, Index, greatest, least
 from tilewright.ir.nests import variable_bounds
 from tilewright.ir.node import N
@@ -172,7 +172,21 @@ class Lanes:
                 return result
             case Constraint():
                 return self._constraint(expr)
+            case Within():
+                return self._checked(expr)
         raise TypeError(f"cannot vectorize {expr!r}")
+
+    def _checked(self, check: Within) -> Parts:
+        dtype = check.dtype
+        values = self.named(self.value(check.value), dtype)
+        above, below = (
+            self.operation("le", dtype, self.value(check.low), values),
+            self.operation("le", dtype, values, self.value(check.high)),
+        )
+        outside = self.under([f"~({a} & {b})" for a, b in zip(above, below, strict=True)]).mask or ()
+        test = self.vectors.any(self.mask_dtype, " | ".join(outside))
+        self.writer.line(f"if (__builtin_expect({test}, 0)) {self.writer.scalar.stop(check.failure)}")
+        return values
 
     def _lazily(self, mask: Parts, expr: Expr) -> Parts:
         """A value that is needed only in some lanes. Loads that are safe in all of them need no mask."""
@@ -183,7 +197,7 @@ class Lanes:
         if isinstance(expr, Load):
             limits = zip(expr.indices, expr.buffer.shape, strict=True)
             return all(interval(n, ranges)[0] >= 0 and interval(extent - n, ranges)[0] > 0 for n, extent in limits)
-        return all(self._is_safe(child) for child in expr.children() if isinstance(child, Expr))
+        return not can_fail(expr) and all(self._is_safe(child) for child in expr.children() if isinstance(child, Expr))
 
     def _uniform(self, expr: Expr) -> str:
         """A value that all lanes share. It is not loaded unless some lane needs it."""

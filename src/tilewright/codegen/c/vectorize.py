@@ -16,10 +16,10 @@ from tilewright.ir.expr import (
     TRUE,
     Cast,
     Constraint,
+    Exact,
     Load,
     Op,
     at_least,
-    can_fail,
     conjunction,
 )
 from tilewright.ir.index import ZERO, Atom, Compound, Expr, Index, atom_variables, greatest, has_data, index, least
@@ -54,7 +54,11 @@ _CHAINS = 4
 def can_vectorize(loop: Loop) -> bool:
     """Whether each lane can run the same statements. Otherwise the loop stays scalar."""
     private = {buffer.name for buffer in temporaries_of(loop)}
-    if can_fail(loop) or any(buffer.shape for buffer in temporaries_of(loop)) or any(map(has_data, find(Index, loop))):
+    if (
+        find(Exact, loop)
+        or any(buffer.shape for buffer in temporaries_of(loop))
+        or any(map(has_data, find(Index, loop)))
+    ):
         return False
     for node in statements(*loop.body):
         if not isinstance(node, Store | If | Loop | Block):

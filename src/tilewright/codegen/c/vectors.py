@@ -77,6 +77,9 @@ class Vectors:
         def body() -> str:
             if self._is_x86(dtype) and self.lanes * dtype.itemsize < 64:
                 return 'int signs;\n  __asm__("vpmovmskb %1, %0" : "=r"(signs) : "x"(mask));\n  return signs != 0;'
+            if self._is_x86(dtype):
+                code = r'"vptestmd %1, %1, %%k1\n\tkmovw %%k1, %0" : "=r"(set) : "v"(mask) : "k1"'
+                return f"int set;\n  __asm__({code});\n  return set != 0;"
             return f"return ({' | '.join(f'mask[{lane}]' for lane in range(self.lanes))}) != 0;"
 
         return f"{self.function('any', dtype, 'M mask', body, 'int')}({mask})"

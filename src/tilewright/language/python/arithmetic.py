@@ -28,6 +28,7 @@ from tilewright.ir.expr import (
     cast_to,
     conjunction,
     const,
+    constant_value,
     disjunction,
     equal,
     is_affine,
@@ -58,6 +59,7 @@ _COMPARISONS: dict[str, Callable[[Index, Index], Expr]] = {
 }
 _ON_BOOLS = {"add": "bitor", "mul": "bitand", "invert": "not"}
 _ON_INTEGERS = {"maximum": "max", "minimum": "min", "fmax": "max", "fmin": "min"}
+_MAX_POWER = 4
 _INDEX_LIMIT = 1 << 61
 """Indices stay below this, so that sums and differences of a few of them fit 64 bits."""
 
@@ -214,9 +216,26 @@ def _operation(builder: Builder, name: str, values: Sequence[Expr]) -> Expr:
             return const(name == "isfinite", BOOL)
     if name == "pow" and values[1] == const(2, dtype):
         return Op("mul", (values[0], values[0]))
+    if name == "pow" and is_float(dtype) and not builder.strict and (power := _small_power(*values)):
+        return power
     if dtype.kind not in OPERATORS[name].kinds:
         raise Refusal(f"the operator {name} is not supported for {dtype}")
     return Op(name, tuple(values))
+
+
+def _small_power(base: Expr, exponent: Expr) -> Expr | None:
+    """By products, quotients and a root. No partial result is further from 1 than the last."""
+    power, dtype = constant_value(exponent), base.dtype
+    if power is None or not 0 < abs(power) <= _MAX_POWER or power * 2 % 1:
+        return None
+    whole, result = int(abs(power)), base
+    if power % 1:  # pow takes -0 and -inf for positive
+        base = select(Op("eq", (base, const(-math.inf, dtype))), const(math.inf, dtype), base)
+        result, whole = Op("abs", (Op("sqrt", (base,)),)), whole + 1
+        base = Op("abs", (base,))
+    result = result if power > 0 else Op("div", (const(1, dtype), result))
+    factor = base if power > 0 else Op("div", (const(1, dtype), base))
+    return reduce(lambda product, _: Op("mul", (product, factor)), range(whole - 1), result)
 
 
 def common_type(values: Sequence[Value]) -> Type:

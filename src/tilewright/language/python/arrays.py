@@ -19,6 +19,8 @@ from tilewright.language.python.builder import Builder
 from tilewright.language.python.conversions import as_index, computed, convert, stored
 from tilewright.language.python.source import Refusal
 from tilewright.language.python.values import (
+    COMPLEX_ADVICE,
+    Iteration,
     Scalar,
     Value,
     View,
@@ -26,6 +28,7 @@ from tilewright.language.python.values import (
     is_known,
     is_number,
     placed,
+    position,
     positions,
     scalar,
 )
@@ -36,14 +39,25 @@ Shape = tuple[Index, ...]
 def element_type(value: Value) -> DType:
     dtype: DType | None = computed(np.dtype, value) if is_known(value) else None
     if dtype is None or not is_supported(dtype):
-        raise Refusal(f"{describe(value)} is not a supported type", f"The types are {', '.join(TYPE_NAMES)}.")
+        raise Refusal(f"{describe(value)} is not a supported type", type_advice(dtype))
     return dtype
+
+
+def type_advice(dtype: DType | None) -> str:
+    if dtype is not None and dtype.kind == "c":
+        return COMPLEX_ADVICE
+    return f"The types are {', '.join(TYPE_NAMES)}, in the machine's byte order."
 
 
 def as_array(builder: Builder, value: Value) -> View:
     """A number, or a tuple of numbers or of arrays, becomes one."""
     if isinstance(value, tuple):
         return table(builder, value)
+    if isinstance(value, Iteration) and value.reusable:  # a range
+        (start, stop), count = value.bounds[0], greatest(value.bounds[0][1] - value.bounds[0][0], 0)
+        with builder.nested(builder.context.counting([Axis(str(position(0).name), start, stop)])):
+            item = scalar(value.item(position(0))).expr
+        return View("the range", (simplify(count, builder.ranges),), placed(item, [position(0) + start]))
     if is_number(value):
         return View("a number", (), steady(builder, scalar(value)).expr)
     if not isinstance(value, View):

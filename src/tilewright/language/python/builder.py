@@ -17,7 +17,7 @@ from tilewright.ir.program import MAX_SIZE, Requirement, Size
 from tilewright.ir.stmt import Fail, If, Origin, Stmt, Store
 from tilewright.ir.substitute import fresh, substitute
 from tilewright.language.python.source import Refusal, located
-from tilewright.language.python.values import Type
+from tilewright.language.python.values import Type, Value, View
 from tilewright.polyhedra.sets import project
 
 
@@ -30,15 +30,15 @@ class Findings:
     """What earlier attempts have learned."""
 
     types: dict[Hashable, Type] = field(default_factory=dict)
-    """The type of each variable that is assigned in several places."""
+    """The type of each list, and of each variable that is assigned in several places."""
     indexing: set[str] = field(default_factory=set)
     """The integer parameters that indices or bounds depend on."""
-    sums: dict[ast.AST, list[ast.stmt]] = field(default_factory=dict)
-    """The loops that each `sum` stands for."""
+    bodies: dict[ast.AST, list[ast.stmt]] = field(default_factory=dict)
+    """The statements that a lambda, or a call such as `sum(term for ...)`, stands for."""
     sizes: dict[str, Index] = field(default_factory=dict)
     """The symbolic extents that broadcasting ties to others."""
-    arrays: dict[Hashable, dict[str, tuple[tuple[Index, ...], DType]]] = field(default_factory=dict)
-    """The variables that each loop gives a new array, with its shape and type."""
+    arrays: dict[Hashable, dict[str, tuple[tuple[Index, ...], DType | Type]]] = field(default_factory=dict)
+    """The variables that each loop gives a new array, with its shape and type. A `Type` is that of a list."""
     periods: dict[Hashable, int] = field(default_factory=dict)
     """After how many iterations a loop that swaps arrays is back where it started."""
 
@@ -68,8 +68,10 @@ class Builder:
         self.in_loops: set[str] = set()
         self.arrays: set[str] = set()
         """The temporaries that hold arrays."""
+        self.lists: dict[str, Hashable] = {}
+        """Those of them that hold lists, with the key of each one's type."""
         self.unordered: set[str] = set()
-        """Those of them that NumPy might not store row by row."""
+        """Those that NumPy might not store row by row."""
         self.updated: list[str] = []
         """The buffer of each of the user's own stores so far."""
         self.sealed: dict[str, Refusal] = {}
@@ -90,6 +92,11 @@ class Builder:
     @property
     def ranges(self) -> Ranges:
         return {**{size.name: (ZERO, index(MAX_SIZE)) for size in self.sizes}, **self.context.ranges}
+
+    def list_type(self, value: Value) -> Type | None:
+        """Of the items, if it is a list in a buffer."""
+        is_list = isinstance(value, View) and value.is_stored and value.buffer.name in self.lists
+        return self.findings.types[self.lists[value.buffer.name]] if is_list else None
 
     def name(self, stem: str) -> str:
         self.names.add(name := fresh(stem, self.names))

@@ -9,12 +9,14 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.dtypes import DType
 from tilewright.ir.index import has_data
 from tilewright.ir.stmt import variables_of
-from tilewright.language.python.arrays import allocated, assign, copy_of, same_shape
+from tilewright.language.python import lists
+from tilewright.language.python.arrays import Shape, allocated, assign, copy_of, same_shape
 from tilewright.language.python.builder import Builder, Restart
 from tilewright.language.python.source import Refusal
-from tilewright.language.python.values import Scalar, Value, View, describe
+from tilewright.language.python.values import Listed, Scalar, Type, Value, View, describe
 from tilewright.language.python.variables import Bindings, same_value
 
 _ADVICE = "Assign into it, as in x[:] = ..., or index one array with a variable, as in grids[t % 2]."
@@ -52,7 +54,7 @@ class Carrier:
         """Before a loop. Sums of arrays may start from the number 0, which the variables in `zeros` hold."""
         builder, self.can_unroll, self.since = self.builder, can_unroll, len(self.builder.updated)
         for name, (shape, dtype) in builder.findings.arrays.get(self.key, {}).items():
-            self.homes[name] = home = allocated(builder, shape, dtype, name)
+            home = self._house(name, shape, dtype)
             if name in zeros:
                 assign(builder, home, 0)
                 bindings[name] = home
@@ -63,15 +65,26 @@ class Carrier:
         for name in sorted(self.carried):
             first, second = (path.get(name) for path in paths)
             if _is_plain(first) and _is_plain(second) and first != second and isinstance(first, View):
-                self.homes[name] = allocated(self.builder, first.shape, first.dtype, name)
+                self._house(name, first.shape, self.builder.list_type(first) or first.dtype)
         return bool(self.homes)
+
+    def _house(self, name: str, shape: Shape, kind: DType | Type) -> View:
+        if isinstance(kind, Type):
+            self.homes[name] = lists.new(self.builder, (self.key, name, list), shape, kind, name)
+        else:
+            self.homes[name] = allocated(self.builder, shape, kind, name)
+        return self.homes[name]
 
     def hand_over(self, bindings: Bindings) -> None:
         builder = self.builder
         moved = {name: bindings[name] for name, home in self.homes.items() if bindings.get(name, home) != home}
         for name, value in moved.items():
             home = self.homes[name]
-            if not _is_plain(value) or value.dtype != home.dtype:
+            if (is_list := lists.is_list(builder, home)) != lists.is_list(builder, value):
+                raise Refusal(f"the variable {name} holds a list, and also something else", "Use arrays throughout.")
+            if is_list and isinstance(value, Listed):
+                raise Refusal(f"the variable {name} holds different lists, one of them written out", "Use arrays.")
+            if not _is_plain(value) or (value.dtype != home.dtype and not is_list):
                 own = f"an array of {value.dtype}" if _is_plain(value) else describe(value)
                 raise Refusal(
                     f"the variable {name} holds an array of {home.dtype}, and also {own}", "Give it one type."
@@ -85,9 +98,16 @@ class Carrier:
             builder.unordered.add(home.buffer.name)
         homes = [home.buffer for home in self.homes.values()]
         first = [name for name, value in moved.items() if value.buffer in homes]
-        moved |= {name: copy_of(builder, moved[name], name) for name in first[1:]}
+        for name in first[1:]:
+            is_list = lists.is_list(builder, value := moved[name])
+            moved[name] = (
+                lists.copy(builder, (self.key, name, "copy"), value) if is_list else copy_of(builder, value, name)
+            )
         for name in dict.fromkeys([*first[:1], *moved]):
-            assign(builder, self.homes[name], moved[name])
+            if lists.is_list(builder, moved[name]):
+                lists.put(builder, self.homes[name], (), moved[name])
+            else:
+                assign(builder, self.homes[name], moved[name])
             bindings[name] = self.homes[name]
 
     def _is_shared(self, name: str, bindings: Bindings) -> bool:
@@ -121,7 +141,7 @@ class Carrier:
                     "Only numbers, and arrays of one shape and type, can be carried from one iteration to the next."
                 )
                 raise Refusal(f"the loop changes what the variable {name} holds", advice)
-            findings.arrays.setdefault(self.key, {})[name] = value.shape, value.dtype
+            findings.arrays.setdefault(self.key, {})[name] = value.shape, self.builder.list_type(value) or value.dtype
         raise Restart
 
 

@@ -1,7 +1,7 @@
 """Evaluating Python expressions."""
 
 import ast
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from types import FunctionType
 from typing import Protocol
@@ -13,16 +13,32 @@ from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Const, Load, conjunction, disjunction, negation
 from tilewright.ir.index import Expr
 from tilewright.ir.stmt import If, Store
-from tilewright.language.python import arrays, library
+from tilewright.language.python import arrays, library, lists
 from tilewright.language.python.arithmetic import choice, common_type, logical_not, operate
 from tilewright.language.python.builder import Builder, Scope
 from tilewright.language.python.captures import Place
+from tilewright.language.python.comprehensions import FOLDS, Comprehension, collected
 from tilewright.language.python.conversions import as_index, computed, convert, truth
+from tilewright.language.python.iterations import iteration
 from tilewright.language.python.numpy import elementwise, products
+from tilewright.language.python.numpy.written import WRITTEN_METHODS
 from tilewright.language.python.parameters import Parameters
 from tilewright.language.python.source import Refusal
-from tilewright.language.python.values import Scalar, Value, View, describe, is_known, is_number, number, scalar
-from tilewright.language.python.variables import same_value, settled
+from tilewright.language.python.values import (
+    Closure,
+    Listed,
+    Method,
+    Scalar,
+    Value,
+    View,
+    describe,
+    is_known,
+    is_number,
+    like,
+    number,
+    scalar,
+)
+from tilewright.language.python.variables import Bindings, same_value, settled
 from tilewright.language.python.views import subscript
 
 OPERATOR_NAMES: dict[type[ast.AST], str] = {
@@ -56,10 +72,13 @@ class Caller(Protocol):
 
     builder: Builder
     parameters: Parameters
+    path: tuple[Hashable, ...]
 
     def lookup(self, name: str) -> Value: ...
     def call(self, node: ast.AST, function: FunctionType, args: Sequence[Value], kw: Mapping[str, Value]) -> Value: ...
-    def total(self, node: ast.GeneratorExp | ast.ListComp) -> Value: ...
+    def closure(self, node: ast.Lambda) -> Closure: ...
+    def folded(self, call: ast.AST, function: object, terms: Comprehension, given: Bindings) -> Value: ...
+    def item(self, target: ast.expr, value: Value, label: Hashable, compute: Thunk) -> Value: ...
 
 
 class Evaluator:
@@ -75,14 +94,20 @@ class Evaluator:
                 return self.caller.lookup(name)
             case ast.Tuple(items):
                 return tuple(self.values(items))
+            case ast.List(items):
+                return Listed(self.values(items))
+            case ast.ListComp():
+                return self._comprehension(node, True)
+            case ast.Lambda():
+                return self.caller.closure(node)
             case ast.Attribute(owner, name):
                 return self._attribute(self.value(owner), name, ast.unparse(node))
             case ast.Subscript(owner, key):
-                return self._item(*self.values([owner, literal(key)]))
+                return self._subscript(node, *self.values([owner, key]))
             case ast.Slice(start, stop, step):
                 return slice(*self.values([part or ast.Constant(None) for part in (start, stop, step)]))
             case ast.BinOp(left, op, right):
-                return self.operate(op, *self.values([left, right]))
+                return self._binary(node, op, *self.values([left, right]))
             case ast.UnaryOp(ast.Not(), operand):
                 return logical_not(number(self.condition(operand)))
             case ast.UnaryOp(ast.UAdd(), operand):
@@ -97,10 +122,7 @@ class Evaluator:
                 return self._either(self.condition(test), self._thunk(then), self._thunk(otherwise))
             case ast.Call():
                 return self._call(node)
-        advice = (
-            "Use a tuple, np.array or np.empty." if isinstance(node, ast.List | ast.ListComp) else "Write it as loops."
-        )
-        raise Refusal(f"{ast.unparse(node)} is not supported in a kernel", advice)
+        raise Refusal(f"{ast.unparse(node)} is not supported in a kernel", "Write it with loops, numbers and arrays.")
 
     def condition(self, node: ast.expr) -> Expr:
         if isinstance(node, ast.BoolOp):
@@ -108,12 +130,15 @@ class Evaluator:
             return truth(self._junction(isinstance(node.op, ast.And), tests))
         return truth(self.value(node))
 
-    def values(self, nodes: Sequence[ast.expr], earlier: Sequence[Value] = ()) -> list[Value]:
+    def values(self, nodes: Sequence[ast.expr], earlier: Sequence[Value] = (), reads_only: bool = False) -> list[Value]:
         """Evaluates left to right. What comes before a call that writes to an array is read before that call."""
         values, body = list(earlier), self.builder.scope.body
         for node in nodes:
             mark, stores = len(body), len(self.builder.updated)
-            value = self.value(node.value if isinstance(node, ast.Starred) else node)
+            if reads_only and isinstance(node, ast.GeneratorExp | ast.ListComp):
+                value = self._comprehension(node, False)
+            else:
+                value = self.value(node.value if isinstance(node, ast.Starred) else node)
             if len(self.builder.updated) > stores:
                 effects, body[mark:] = body[mark:], []
                 values = [settled(self.builder, "operand", item) for item in values]
@@ -128,7 +153,24 @@ class Evaluator:
             raise Refusal(f"cannot unpack {describe(value)}")
         return value
 
+    def _binary(self, node: ast.expr, op: ast.operator, first: Value, second: Value) -> Value:
+        builder, key = self.builder, (self.caller.path, node)
+        items, other = (first, second) if lists.is_list(builder, first) else (second, first)
+        if lists.is_list(builder, items) and not self._is_numpys(other):
+            if isinstance(op, ast.Add):
+                return lists.joined(builder, key, first, second)
+            if isinstance(op, ast.Mult):
+                return lists.repeated(builder, key, items, other)
+        return self.operate(op, first, second)
+
+    def _is_numpys(self, value: Value) -> bool:
+        return isinstance(value, View) and not lists.is_list(self.builder, value)
+
     def operate(self, op: ast.AST, *operands: Value) -> Value:
+        if any(lists.is_list(self.builder, each) for each in operands):
+            if not any(map(self._is_numpys, operands)):
+                raise Refusal("this operator is not supported for a list", "Convert it with np.array.")
+            operands = lists.as_operand(self.builder, operands)
         if isinstance(op, ast.MatMult):
             return products.matmul(self.builder, *operands)
         if type(op) not in OPERATOR_NAMES:
@@ -143,6 +185,12 @@ class Evaluator:
         return lambda: self.value(node)
 
     def _attribute(self, owner: Value, name: str, label: str) -> Value:
+        if lists.is_list(self.builder, owner):
+            if name != "copy":
+                raise Refusal(f"the method {name} of lists is not supported in a kernel", lists.ADVICE)
+            return Method(owner, name)
+        if isinstance(owner, View) and name in WRITTEN_METHODS:
+            return Method(owner, name)
         if isinstance(owner, View | np.ufunc) or (isinstance(owner, Scalar) and not owner.python):
             return library.attribute(self.builder, owner, name)
         if not is_known(owner) or not hasattr(owner, name):
@@ -151,20 +199,46 @@ class Evaluator:
             return getattr(owner, name)
         return self.caller.parameters.capture(Place(owner, name), label)
 
+    def _subscript(self, node: ast.expr, owner: Value, key: Value) -> Value:
+        if not self.builder.list_type(owner):
+            return self._item(owner, key)
+        part = lists.part(self.builder, owner, key)
+        return lists.shallow_copy(self.builder, (self.caller.path, node), part) if isinstance(key, slice) else part
+
     def _item(self, owner: Value, key: Value) -> Value:
         if isinstance(owner, View):
             return subscript(self.builder, owner, key)
         if not isinstance(owner, tuple):
             raise Refusal(f"cannot index {describe(owner)}")
         if isinstance(key, slice):
-            return computed(owner.__getitem__, key)
+            return like(owner, computed(owner.__getitem__, key))
         position = as_index(self.builder, key)
         if position.constant is not None:
             if not -len(owner) <= position.offset < len(owner):
                 raise Refusal(f"index {position.offset} is out of range for {len(owner)} items", kind=BoundsError)
             return owner[position.offset]
+        if owner and all(isinstance(row, tuple) and len(row) == len(owner[0]) for row in owner):
+            return like(owner[0], (self._item(column, key) for column in zip(*owner, strict=True)))
         kind = common_type(owner or [None])
         return Scalar(self._item(arrays.table(self.builder, owner, kind.dtype), key).expr, kind.python)
+
+    def _comprehension(self, node: Comprehension, as_list: bool) -> Value:
+        """Unless it is wanted `as_list`, it is an argument of a function that only reads it."""
+        if len(node.generators) > 1 or node.generators[0].ifs:
+            advice = "Only sum, any and all take one with several clauses. Otherwise write loops."
+            raise Refusal("a comprehension can have only one for, and no if", advice)
+        clause, caller = node.generators[0], self.caller
+
+        def item(value: Value, number: int | None = None) -> Value:
+            result = caller.item(clause.target, value, (node, number), self._thunk(node.elt))
+            is_row = as_list and number is None and lists.is_list(self.builder, result)
+            if is_row and not is_fresh(node.elt, len(lists.shape_of(result))):
+                raise Refusal("the rows of this list would be shared", "Make each anew, as in [0] * n.")
+            return result
+
+        if isinstance(over := self.value(clause.iter), tuple):
+            return Listed(item(value, n) for n, value in enumerate(settled(self.builder, "item", over)))
+        return collected(self.builder, (caller.path, node), iteration(self.builder, over), item, as_list)
 
     def _comparisons(self, node: ast.Compare) -> Value:
         operands = self.values([node.left, node.comparators[0]])
@@ -184,6 +258,8 @@ class Evaluator:
                 found = number(disjunction(truth(self._compare(ast.Eq(), left, item)) for item in right))
                 return found if isinstance(op, ast.In) else logical_not(found)
             case ast.Eq() | ast.NotEq() if isinstance(left, tuple) and isinstance(right, tuple):
+                if isinstance(left, Listed) != isinstance(right, Listed):
+                    return isinstance(op, ast.NotEq)
                 pairs = (truth(self._compare(ast.Eq(), a, b)) for a, b in zip(left, right, strict=True))
                 same = len(left) == len(right) and number(conjunction(pairs))
                 return same if isinstance(op, ast.Eq) else logical_not(same)
@@ -216,7 +292,7 @@ class Evaluator:
 
     def _select(self, condition: Expr, first: Value, second: Value) -> Value:
         if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
-            return tuple(self._select(condition, a, b) for a, b in zip(first, second, strict=True))
+            return like(first, (self._select(condition, a, b) for a, b in zip(first, second, strict=True)))
         if not is_number(first) and same_value(first, second):
             return first
         then, otherwise = scalar(first), scalar(second)
@@ -227,38 +303,63 @@ class Evaluator:
         return choice(self.builder, condition, first, second)
 
     def _call(self, node: ast.Call) -> Value:
-        function = self.value(node.func)
-        match node.args:
-            case [ast.GeneratorExp() | ast.ListComp() as terms] if function is sum and not node.keywords:
-                return self.caller.total(terms)
-        handler = library.handler_of(function)
-        helper: Value = getattr(function, "__tilewright_function__", function)
-        if not (handler or (isinstance(helper, FunctionType) and _is_users(helper))):
-            advice = (
-                "Kernels can call their own helpers, and the functions of Python, math and NumPy that the manual lists."
-            )
-            raise Refusal(f"cannot compile a call of {ast.unparse(node.func)}", advice)
+        function, caller, builder = self.value(node.func), self.caller, self.builder
+        is_fold = any(function is own for own in FOLDS) and len(node.args) == 1 and not node.keywords
+        if is_fold and isinstance(terms := node.args[0], ast.GeneratorExp | ast.ListComp):
+            return caller.folded(node, function, terms, {})
+        handler, helper = library.handler_of(function), library.helper_of(function)
+        if not (handler or helper or is_fold or function is list or isinstance(function, Closure)):
+            raise Refusal(f"cannot compile a call of {ast.unparse(node.func)}", library.advice_on(function))
         names = [keyword.arg or "**" for keyword in node.keywords]
-        given = [*node.args, *(keyword.value for keyword in node.keywords)]
-        values = self.values(list(map(_as_tuples, given)) if handler else given)
+        reads_only = bool(handler) or function is list
+        values = self.values([*node.args, *(keyword.value for keyword in node.keywords)], reads_only=reads_only)
         args = values[: len(values) - len(names)]
         keywords = dict(zip(names, values[len(args) :], strict=True))
-        if handler:
-            return library.call(self.builder, handler, args, keywords)
-        return self.caller.call(node, helper, args, keywords)
+        if is_fold and not (function is sum and self._is_numpys(args[0])):
+            return caller.folded(node, function, _each_item(node), {_ITEMS: args[0]})
+        if function is list or (isinstance(function, Method) and lists.is_list(builder, function.owner)):
+            return self._listed(node, *([function.owner] if isinstance(function, Method) else args))
+        if isinstance(function, Closure):
+            return function.run(caller, node, args, keywords)
+        if helper:
+            return caller.call(
+                node, helper, [function.owner, *args] if isinstance(function, Method) else args, keywords
+            )
+        assert handler
+        if getattr(function, "__module__", None) not in ("builtins", "itertools"):
+            args, keywords = (
+                lists.as_operand(builder, tuple(args)),
+                {k: lists.as_operand(builder, v) for k, v in keywords.items()},
+            )
+        return library.call(builder, handler, args, keywords)
+
+    def _listed(self, node: ast.Call, items: Value = (), *others: Value) -> Value:
+        if others:
+            raise Refusal("list takes one argument")
+        if isinstance(items, tuple):
+            return Listed(items)
+        if lists.is_list(self.builder, items):
+            return lists.shallow_copy(self.builder, (self.caller.path, node), items)
+        return collected(self.builder, (self.caller.path, node), iteration(self.builder, items), lambda x: x, True)
 
 
-def _as_tuples(node: ast.expr) -> ast.expr:
-    """NumPy's functions take a list as they take a tuple."""
-    return ast.Tuple(list(map(_as_tuples, node.elts)), ast.Load()) if isinstance(node, ast.List | ast.Tuple) else node
+_ITEMS = "items'"
 
 
-def literal(key: ast.expr) -> ast.expr:
-    """A list in a subscript is an array of indices, as a tuple inside a tuple is."""
-    if isinstance(key, ast.List):
-        key = ast.Tuple([key], ast.Load())
-    return _as_tuples(key)
+def _each_item(place: ast.AST) -> Comprehension:
+    clause = ast.comprehension(ast.Name("item", ast.Store()), ast.Name(_ITEMS, ast.Load()), [], 0)
+    return ast.copy_location(ast.GeneratorExp(ast.Name("item", ast.Load()), [clause]), place)
 
 
-def _is_users(function: FunctionType) -> bool:
-    return (function.__module__ or "").partition(".")[0] != "numpy"
+def is_fresh(node: ast.expr, depth: int) -> bool:
+    """Whether an expression makes a list that nothing else refers to, and so on down for the lists inside it."""
+    match node:
+        case _ if not depth:
+            return True
+        case ast.List(items):
+            return all(is_fresh(item, depth - 1) for item in items)
+        case ast.ListComp(item):
+            return is_fresh(item, depth - 1)
+        case ast.Subscript(_, ast.Slice()) | ast.BinOp() | ast.Call(ast.Name("list") | ast.Attribute(_, "copy")):
+            return depth == 1
+    return False

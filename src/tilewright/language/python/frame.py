@@ -3,7 +3,8 @@
 import ast
 import builtins
 import inspect
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import FunctionType
@@ -11,18 +12,20 @@ from typing import cast
 
 from tilewright.ir.expr import FALSE, TRUE, Const, FailureKind, Load, less, negation
 from tilewright.ir.index import ONE, ZERO, Index, index
-from tilewright.ir.stmt import Axis, Block, Body, If, Leave, Loop, Stmt, While
-from tilewright.language.python import arrays
+from tilewright.ir.stmt import Axis, Block, Body, If, Leave, Loop, Origin, Stmt, While
+from tilewright.language.python import arrays, lists
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.captures import Place
 from tilewright.language.python.carrying import Carrier
+from tilewright.language.python.comprehensions import TOTAL, Comprehension, folding
 from tilewright.language.python.conversions import stored
-from tilewright.language.python.expressions import Evaluator, literal
+from tilewright.language.python.expressions import Evaluator, is_fresh
 from tilewright.language.python.iterations import iteration
-from tilewright.language.python.liveness import carried_variables, names_in
+from tilewright.language.python.liveness import carried_variables, changed_names, names_in, own_names
+from tilewright.language.python.numpy import written
 from tilewright.language.python.parameters import Parameters
-from tilewright.language.python.source import Refusal, source_of
-from tilewright.language.python.values import Iteration, Scalar, Value, View, describe
+from tilewright.language.python.source import Refusal, Source, source_of
+from tilewright.language.python.values import Closure, Iteration, Listed, Scalar, Value, View, describe
 from tilewright.language.python.variables import Bindings, Home, Variables, same_value, settled
 from tilewright.language.python.views import subscript
 
@@ -48,22 +51,42 @@ class Exit:
         return (Block(self.name, (), tuple(body), origin=body[0].origin),) if self.name else tuple(body)
 
 
+@dataclass(frozen=True)
+class Inner:
+    """A function that is defined inside another."""
+
+    name: str
+    source: Source
+    own: frozenset[str]
+    """Its local variables."""
+    outside: Callable[[str], Value]
+
+
 class Frame:
     def __init__(
-        self, function: FunctionType, bindings: Bindings, parameters: Parameters, path: tuple[Hashable, ...]
+        self,
+        function: FunctionType,
+        bindings: Bindings,
+        parameters: Parameters,
+        path: tuple[Hashable, ...],
+        inner: Inner | None = None,
     ) -> None:
+        """With `inner`, it runs that function, which stands inside `function`."""
         self.function = function
         self.parameters = parameters
         self.builder: Builder = parameters.builder
         self.path = path
         """The calls and unrolled iterations that led here."""
-        self.source = source_of(function)
+        self._inner = inner
+        self.source = inner.source if inner else source_of(function)
+        self._name = inner.name if inner else function.__name__
+        self._changed = changed_names(self.source.body)
         self.variables = Variables(self.builder, bindings)
         self.evaluator = Evaluator(self)
         self._carried = carried_variables(self.source.body)
         self._loops: list[tuple[Exit, Exit]] = []
         self._inherited = frozenset(self.builder.arrays)
-        self._return = Exit(function.__name__)
+        self._return = Exit(self._name.strip("<>"))
         self._results: list[Value] = []
         self._home = Home(self.builder, self.builder.scope, "result", (path, "return"))
 
@@ -75,17 +98,21 @@ class Frame:
                 self._results.append(None)
         builder.scope.body += self._return.around(scope.body)
         if not all(same_value(self._results[0], other) for other in self._results):
-            problem = f"{self.function.__name__} returns different arrays or kinds of value on different paths"
-            raise Refusal(problem).at(self.source.origin(self.source.line))
+            problem = f"{self._name} returns different arrays or kinds of value on different paths"
+            raise Refusal(problem).at(self._origin(self.source.line))
         builder.origin, builder.may_have_left = outer
         return self._results[0] if self._results else None
 
     # What expressions need
 
-    def lookup(self, name: str) -> Value:
-        code = self.function.__code__
-        if name in self.variables.bindings or name in (*code.co_varnames, *code.co_cellvars):
-            return self.variables.read(name)
+    def lookup(self, name: str, variables: Variables | None = None) -> Value:
+        code, variables = self.function.__code__, variables or self.variables
+        if name in variables.bindings or name in (
+            self._inner.own if self._inner else code.co_varnames + code.co_cellvars
+        ):
+            return variables.read(name)
+        if self._inner:
+            return self._inner.outside(name)
         if name in code.co_freevars and self.function.__closure__:
             cell = self.function.__closure__[code.co_freevars.index(name)]
             return self.parameters.capture(Place(cell, "cell_contents"), name)
@@ -95,33 +122,78 @@ class Frame:
         return value if name in self.function.__globals__ else getattr(builtins, name)
 
     def call(self, node: ast.AST, function: FunctionType, args: Sequence[Value], kw: Mapping[str, Value]) -> Value:
-        if len(self.path) > MAX_DEPTH:
-            raise Refusal(f"{function.__name__} calls itself too deeply to be inlined", "Write it as a loop.")
-        try:
-            bound = inspect.signature(function, follow_wrapped=False).bind(*args, **kw)
-        except TypeError as error:
-            raise Refusal(f"cannot call {function.__name__}: {error}") from None
-        bound.apply_defaults()
-        bindings = {name: settled(self.builder, name, value) for name, value in bound.arguments.items()}
+        bindings = self._bound(function.__name__, inspect.signature(function, follow_wrapped=False), args, kw)
         return Frame(function, bindings, self.parameters, (*self.path, node)).run()
 
-    def total(self, node: ast.GeneratorExp | ast.ListComp) -> Value:
-        """`sum(term for ...)`, as the loops that it stands for."""
-        if node not in self.builder.findings.sums:
-            self.builder.findings.sums[node] = _summation(node)
-        body = self.builder.findings.sums[node]
+    def _bound(
+        self, name: str, signature: inspect.Signature, args: Sequence[Value], kw: Mapping[str, Value]
+    ) -> Bindings:
+        if len(self.path) > MAX_DEPTH:
+            raise Refusal(f"{name} calls itself too deeply to be inlined", "Write it as a loop.")
+        try:
+            bound = signature.bind(*args, **kw)
+        except TypeError as error:
+            raise Refusal(f"cannot call {name}: {error}") from None
+        bound.apply_defaults()
+        return {name: settled(self.builder, name, value) for name, value in bound.arguments.items()}
+
+    def closure(self, node: ast.FunctionDef | ast.Lambda) -> Closure:
+        formals, name = node.args, getattr(node, "name", "<lambda>")
+        if formals.vararg or formals.kwarg or formals.kwonlyargs or getattr(node, "decorator_list", None):
+            raise Refusal("a function inside a kernel takes plain parameters and no decorator", "Define it outside.")
+        names = [each.arg for each in (*formals.posonlyargs, *formals.args)]
+        given = settled(self.builder, "default", tuple(self.evaluator.values(formals.defaults)))
+        defaults = [*[inspect.Parameter.empty] * (len(names) - len(given)), *given]
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        signature = inspect.Signature(
+            [inspect.Parameter(n, kind, default=d) for n, d in zip(names, defaults, strict=True)]
+        )
+        body: list[ast.stmt] = (
+            node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node)]
+        )
+        source = replace(self.source, line=node.lineno, body=self.builder.findings.bodies.setdefault(node, body))
+        inner = Inner(name, source, own_names(node), partial(self.lookup, variables=self.variables))
+
+        def run(caller: Frame, call: ast.AST, args: Sequence[Value], kw: Mapping[str, Value]) -> Value:
+            bindings = caller._bound(name, signature, args, kw)
+            return Frame(self.function, bindings, self.parameters, (*caller.path, call), inner).run()
+
+        return Closure(name, run)
+
+    def folded(self, call: ast.AST, function: object, terms: Comprehension, given: Bindings) -> Value:
+        """`sum(term for ...)` and the like. The terms can see the `given` variables too."""
+        body = self.builder.findings.bodies.setdefault(call, folding(function, terms))
+        self._carried |= carried_variables([*body, ast.Return(ast.Name(TOTAL, ast.Load()))])
+        with self._scope(given):
+            self._body(body)
+            return self.variables.read(TOTAL)
+
+    def item(self, target: ast.expr, value: Value, label: Hashable, compute: Callable[[], Value]) -> Value:
+        """One item of a comprehension."""
+        outer = self.path
+        self.path = (*outer[:-1], (outer[-1], label))
+        with self._scope({}):
+            self._assign(target, value)
+            result = settled(self.builder, "item", compute())
+        self.path = outer
+        return result
+
+    @contextmanager
+    def _scope(self, given: Bindings) -> Iterator[None]:
         outer, origin = self.variables, self.builder.origin
-        self.variables = Variables(self.builder, dict(outer.bindings))
-        self._carried |= carried_variables([*body, ast.Return(ast.Name(_SUM, ast.Load()))])
-        self._body(body)
-        total, self.variables, self.builder.origin = self.variables.read(_SUM), outer, origin
-        return total
+        self.variables = Variables(self.builder, outer.bindings | given)
+        yield
+        self.variables, self.builder.origin = outer, origin
+
+    def _origin(self, line: int) -> Origin:
+        """Our own functions count as the user's line that calls them."""
+        return self.builder.origin if self.function.__module__ == written.__name__ else self.source.origin(line)
 
     # Statements. Each returns whether control can reach its end.
 
     def _body(self, nodes: Sequence[ast.stmt]) -> bool:
         for node in nodes:
-            origin = self.builder.origin = self.source.origin(node.lineno)
+            origin = self.builder.origin = self._origin(node.lineno)
             try:
                 if not self._statement(node):
                     return False
@@ -157,6 +229,8 @@ class Frame:
                 return False
             case ast.Expr(value):
                 settled(self.builder, "unused", self.evaluator.value(value))
+            case ast.FunctionDef(name):
+                self.variables.assign(name, self.closure(node))
             case ast.Pass() | ast.AnnAssign():
                 pass
             case _:
@@ -165,15 +239,29 @@ class Frame:
 
     def _assignment(self, targets: Sequence[ast.expr], node: ast.expr) -> None:
         self.builder.naming = targets[0].id if isinstance(targets[0], ast.Name) else "array"
-        value = self.evaluator.value(node)
+        value = self._changeable(targets, node, self.evaluator.value(node))
         if len(targets) > 1:
             value = settled(self.builder, "value", value)
         for target in targets:
-            self._assign(target, value)
+            if isinstance(target, ast.Name) and isinstance(node, ast.Lambda):
+                self.variables.assign(target.id, value)
+            else:
+                self._assign(target, value)
+
+    def _changeable(self, targets: Sequence[ast.expr], node: ast.expr, value: Value) -> Value:
+        """A new list gets a buffer if it is to be changed."""
+        match targets, node:
+            case [ast.Tuple(parts)], ast.Tuple(nodes) if len(parts) == len(nodes) == len(value):
+                return tuple(self._changeable([p], n, v) for p, n, v in zip(parts, nodes, value, strict=True))
+        is_changed = any(isinstance(target, ast.Name) and target.id in self._changed for target in targets)
+        if is_changed and isinstance(value, Listed) and is_fresh(node, len(lists.shape_of(value))):
+            return lists.copy(self.builder, (self.path, node, "changed"), value)
+        return value
 
     def _assign(self, target: ast.expr, value: Value) -> None:
         match target:
             case ast.Name(name):
+                _check_kept(value)
                 self.variables.assign(name, value)
             case ast.Tuple(parts) | ast.List(parts):
                 items = settled(self.builder, "item", self.evaluator.items(value))
@@ -182,19 +270,26 @@ class Frame:
                 for part, item in zip(parts, items, strict=True):
                     self._assign(part, item)
             case ast.Subscript(owner, key):
-                value, *place = self.evaluator.values([owner, literal(key)], [value])
-                self._store(self._place(*place), value)
+                value, *place = self.evaluator.values([owner, key], [value])
+                self._store(place[0], place[1], value)
             case _:
                 raise Refusal(f"cannot assign to {ast.unparse(target)} in a kernel")
 
     def _place(self, owner: Value, key: Value) -> Scalar | View:
+        if isinstance(owner, Listed):
+            raise Refusal("this list cannot be changed here", "Make it with np.array or np.zeros.")
         if not isinstance(owner, View):
             raise Refusal(f"cannot assign to an item of {describe(owner)}")
+        if lists.is_list(self.builder, owner):
+            return lists.part(self.builder, owner, key)
         arrays.check_writable(self.builder, owner := arrays.in_memory(self.builder, owner))
         return subscript(self.builder, owner, key)
 
-    def _store(self, place: Scalar | View, value: Value) -> None:
-        if isinstance(place, View):
+    def _store(self, owner: Value, key: Value, value: Value) -> None:
+        if self.builder.list_type(owner):
+            lists.store(self.builder, owner, key, value)
+            return
+        if isinstance(place := self._place(owner, key), View):
             arrays.update(self.builder, place, value)
             return
         assert isinstance(place.expr, Load)
@@ -208,14 +303,16 @@ class Frame:
         match node.target:
             case ast.Name(name):
                 old, term = evaluator.values([node.value], [self.lookup(name)])
+                self._check_updated(old)
                 if isinstance(old, View):
                     arrays.update(self.builder, old, evaluator.operate(node.op, old, term), casting="same_kind")
                 else:
                     self.variables.assign(name, evaluator.operate(node.op, old, term))
             case ast.Subscript(owner, key):
-                owner_value, key_value = evaluator.values([owner, literal(key)])
+                owner_value, key_value = evaluator.values([owner, key])
                 place = self._place(owner_value, key_value)
                 old, key_value, term = evaluator.values([node.value], [place, key_value])
+                self._check_updated(place)
                 new = evaluator.operate(node.op, old, term)
                 if isinstance(place, View):
                     arrays.update(
@@ -225,9 +322,13 @@ class Frame:
                         casting="same_kind",
                     )
                 else:
-                    self._store(self._place(owner_value, key_value), new)
+                    self._store(owner_value, key_value, new)
             case _:
                 raise Refusal(f"cannot assign to {ast.unparse(node.target)} in a kernel")
+
+    def _check_updated(self, value: Value) -> None:
+        if lists.is_list(self.builder, value):
+            raise Refusal("a list cannot grow in a kernel", lists.ADVICE)
 
     def _leave(self, exit: Exit) -> bool:
         if exit.carrier:
@@ -239,6 +340,7 @@ class Frame:
         return False
 
     def _give(self, value: Value, last: bool) -> bool:
+        _check_kept(value)
         certain = self.builder.scope.branch_depth == self._home.scope.branch_depth and not self._loops
         if not self._results and (last or certain):
             self._results.append(settled(self.builder, "result", value))
@@ -274,8 +376,7 @@ class Frame:
 
     def _for(self, node: ast.For) -> bool:
         builder, variables = self.builder, self.variables
-        items = ast.Tuple(node.iter.elts, ast.Load()) if isinstance(node.iter, ast.List) else node.iter
-        over, leaving = self.evaluator.value(items), Exit("loop")
+        over, leaving = self.evaluator.value(node.iter), Exit("loop")
         zeros = [name for name, value in variables.bindings.items() if type(value) in (int, float) and not value]
         with variables.pinning(self._carried[node], (self.path, node)):
             with builder.nested(builder.context) as scope:
@@ -291,7 +392,7 @@ class Frame:
         outer = self.path
         for position, item in enumerate(items):
             self.path = (*outer[:-1], (outer[-1], node, position))
-            self.builder.origin = self.source.origin(node.lineno)
+            self.builder.origin = self._origin(node.lineno)
             paths = self._once(node, leaving, item)
             self.path = outer
             if not paths:
@@ -378,7 +479,7 @@ class Frame:
         builder.may_have_left |= _can_stop(node.body)
         with builder.nested(builder.context) as scope:
             if (reached := self._body(node.body)) and leaving.carrier:
-                builder.origin = self.source.origin(node.lineno)
+                builder.origin = self._origin(node.lineno)
                 leaving.carrier.hand_over(self.variables.bindings)
         builder.scope.body += skipping.around(scope.body)
         builder.may_have_left = outer or bool(self._return.name)
@@ -386,17 +487,23 @@ class Frame:
         return [*skipping.paths, *([self.variables.bindings] if reached else [])]
 
 
-_SUM = "sum'"
 _ADVICE: dict[type[ast.stmt], str] = {
     ast.For: "Replace the loop's else with a flag.",
     ast.While: "Replace the loop's else with a flag.",
-    ast.FunctionDef: "Define the helper outside the kernel.",
     ast.Import: "Import it outside the kernel.",
     ast.ImportFrom: "Import it outside the kernel.",
     ast.Global: "Return the value, or store it in an array.",
     ast.Nonlocal: "Return the value, or store it in an array.",
     ast.Raise: "A kernel can raise ValueError(...), IndexError(...), OverflowError(...) or AssertionError(...).",
 }
+
+
+def _check_kept(value: Value) -> None:
+    """What an inner function reads is known only where it goes by its own name."""
+    if isinstance(value, Closure):
+        raise Refusal(f"the inner function {value.name} can only be called, or passed to another function")
+    for item in value if isinstance(value, tuple) else ():
+        _check_kept(item)
 
 
 def _message(node: ast.expr | None, default: str) -> str:
@@ -411,14 +518,3 @@ def _can_stop(nodes: Sequence[ast.stmt], own: bool = True) -> bool:
         else isinstance(node, ast.Return) or (own and isinstance(node, ast.Break))
         for node in nodes
     )
-
-
-def _summation(node: ast.GeneratorExp | ast.ListComp) -> list[ast.stmt]:
-    total = ast.Name(_SUM, ast.Store())
-    nest: ast.stmt = ast.AugAssign(total, ast.Add(), node.elt)
-    for clause in reversed(node.generators):
-        for test in reversed(clause.ifs):
-            nest = ast.If(test, [nest], [])
-        nest = ast.For(clause.target, clause.iter, [nest], [])
-    body = [ast.Assign([total], ast.Constant(0), lineno=node.lineno), nest]
-    return [ast.fix_missing_locations(ast.copy_location(statement, node)) for statement in body]

@@ -1,12 +1,14 @@
 """What loops can run over."""
 
-from tilewright.ir.index import ZERO, Index, least
+from tilewright.ir.expr import Op
+from tilewright.ir.index import ONE, ZERO, Index, datum, least
 from tilewright.language.python.arithmetic import operate
 from tilewright.language.python.arrays import as_array, fixed_index, in_memory
 from tilewright.language.python.builder import Builder
+from tilewright.language.python.conversions import truth
 from tilewright.language.python.source import Refusal
-from tilewright.language.python.values import Iteration, Value, View, describe, number
-from tilewright.language.python.views import constant_step, subscript
+from tilewright.language.python.values import Iteration, Value, View, describe, number, scalar
+from tilewright.language.python.views import subscript
 
 
 def iteration(builder: Builder, value: Value) -> Iteration:
@@ -20,7 +22,7 @@ def iteration(builder: Builder, value: Value) -> Iteration:
         def item(position: Index) -> Value:
             return subscript(builder, array, number(position))
 
-        return Iteration(((ZERO, array.shape[0]),), item, reusable=True)
+        return Iteration(((ZERO, array.shape[0]),), item)
     advice = "Loop over a range, an array or a tuple, or over enumerate, zip, reversed or np.ndindex of these."
     raise Refusal(f"cannot loop over {describe(value)}", advice)
 
@@ -33,11 +35,21 @@ def over_range(builder: Builder, *args: Value) -> Iteration:
     if not 1 <= len(args) <= 3:
         raise Refusal(f"range takes one to three arguments, but got {len(args)}")
     start, stop = (_bound(builder, value) for value in (args[:2] if len(args) > 1 else (0, *args)))
-    step = constant_step(builder, args[2]) if len(args) == 3 else 1
+    stride = fixed_index(builder, args[2], "a step") if len(args) == 3 else ONE
+    if not (step := stride.constant):
+        return _over_strides(builder, start, stop, stride)
     if step == 1:
         return Iteration(((start, stop),), number, reusable=True)
     count = ((stop - start if step > 0 else start - stop) + abs(step) - 1) // abs(step)
     return Iteration(((ZERO, count),), lambda n: number(start + n * step), reusable=True)
+
+
+def _over_strides(builder: Builder, start: Index, stop: Index, stride: Index) -> Iteration:
+    """With a step that is known only at run time."""
+    builder.check(truth(number(stride)), "range", "the step of a range must not be zero")
+    steps = operate(builder, "floordiv", operate(builder, "sub", number(start), number(stop)), number(stride))
+    count = datum(builder.keep("count", scalar(operate(builder, "neg", steps)).expr))
+    return Iteration(((ZERO, count),), lambda n: number(start + datum(Op("mul", (n, stride)))), reusable=True)
 
 
 def _single(builder: Builder, value: Value) -> tuple[Index, Index, Iteration]:

@@ -3,8 +3,11 @@
 import inspect
 import itertools
 import math
+import random
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
+from types import FunctionType
+from typing import cast
 
 import numpy as np
 
@@ -18,17 +21,39 @@ from tilewright.language.python.builder import Builder
 from tilewright.language.python.conversions import computed
 from tilewright.language.python.numpy import creation, elementwise, products, reductions, shapes  # noqa: F401 (they register)
 from tilewright.language.python.numpy.registry import ATTRIBUTES, FUNCTIONS, METHODS, UFUNC_METHODS, Handler
+from tilewright.language.python.numpy.written import WRITTEN, WRITTEN_METHODS
 from tilewright.language.python.source import Refusal
 from tilewright.language.python.values import Method, Scalar, Value, View, is_known, number, scalar
 
 
 def handler_of(function: Value) -> Handler | None:
     if isinstance(function, Method):
+        if function.name in WRITTEN_METHODS:
+            return None
         handler = (UFUNC_METHODS if isinstance(function.owner, np.ufunc) else METHODS)[function.name]
         return lambda builder, *args, **keywords: call(builder, handler, (function.owner, *args), keywords)
     if isinstance(function, type) and issubclass(function, np.generic) and function.__name__ in TYPE_NAMES:
         return partial(_conversion, np.dtype(function), False)
     return _HANDLERS.get(id(getattr(function, "__tilewright_as__", function)))
+
+
+def helper_of(function: Value) -> FunctionType | None:
+    """What is inlined for a call: a user's function, or ours for one of NumPy's."""
+    if isinstance(function, Method):
+        return cast(FunctionType | None, WRITTEN_METHODS.get(function.name))
+    helper = next((ours for theirs, ours in WRITTEN.items() if theirs is function), None)
+    helper = helper or getattr(function, "__tilewright_function__", function)
+    is_plain = isinstance(helper, FunctionType) and (helper.__module__ or "").partition(".")[0] != "numpy"
+    return cast(FunctionType, helper) if is_plain and not handler_of(function) else None
+
+
+def advice_on(function: Value) -> str:
+    """For one that kernels cannot call."""
+    if isinstance(getattr(function, "__self__", None), np.random.RandomState | np.random.Generator | random.Random):
+        return "Draw the numbers outside the kernel, and pass them in an array."
+    if function is print:
+        return "Return the values, or call the plain function, which is the jitted one's __wrapped__."
+    return "Kernels can call their own helpers, and the functions of Python, math and NumPy that the manual lists."
 
 
 def attribute(builder: Builder, owner: View | Scalar | np.ufunc, name: str) -> Value:
@@ -57,7 +82,8 @@ def _length(builder: Builder, value: Value, /) -> Value:
 def _extremum(name: str, builder: Builder, first: Value, /, *others: Value) -> Value:
     values = (first, *others) if others else first
     if isinstance(values, View) and values.rank == 1:
-        return reductions.first_extreme(builder, name, values)
+        kind = builder.list_type(values)
+        return Scalar(scalar(reductions.first_extreme(builder, name, values)).expr, bool(kind and kind.python))
     if not isinstance(values, tuple) or not values:
         raise Refusal(f"{name} takes two numbers or more, or a vector", f"For a larger array, use np.{name}.")
     return reduce(partial(extremum, builder, name), values)

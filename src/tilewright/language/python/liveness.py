@@ -18,46 +18,89 @@ def names_in(node: ast.AST, context: type) -> Names:
             names = names.union(*(names_in(test, context) for test in clause.ifs)) - names_in(clause.target, ast.Store)
             names |= names_in(clause.iter, context)
         return names
+    if isinstance(node, ast.FunctionDef | ast.Lambda):
+        if context is ast.Store:
+            return frozenset({node.name}) if isinstance(node, ast.FunctionDef) else NONE
+        read = NONE.union(*(names_in(part, context) for part in _parts(node)))
+        return (read - own_names(node)) | names_in(node.args, context)
     return NONE.union(*(names_in(child, context) for child in ast.iter_child_nodes(node)))
+
+
+def _parts(node: ast.FunctionDef | ast.Lambda) -> Sequence[ast.AST]:
+    return node.body if isinstance(node, ast.FunctionDef) else [node.body]
+
+
+def own_names(node: ast.FunctionDef | ast.Lambda) -> Names:
+    """The local variables of a function."""
+    formals = (each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg))
+    return frozenset(formals).union(*(names_in(part, ast.Store) for part in _parts(node)))
+
+
+def changed_names(body: Sequence[ast.stmt]) -> Names:
+    """The variables whose items are assigned to."""
+    found = set()
+    for node in (node for statement in body for node in ast.walk(statement)):
+        if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            while isinstance(node, ast.Subscript):
+                node = node.value
+            found |= {node.id} if isinstance(node, ast.Name) else set()
+    return frozenset(found)
 
 
 def carried_variables(body: Sequence[ast.stmt]) -> dict[ast.stmt, Names]:
     """For each loop or `if`, the variables that it assigns and that a later iteration or statement may read."""
-    carried: dict[ast.stmt, Names] = {}
-    _before_all(body, NONE, (NONE, NONE), carried)
-    return carried
+    liveness = _Liveness(body)
+    liveness.before(body, NONE, (NONE, NONE), True)
+    return liveness.carried
 
 
-def _before_all(
-    nodes: Sequence[ast.stmt], live: Names, exits: tuple[Names, Names], carried: dict[ast.stmt, Names] | None
-) -> Names:
-    """What is live before some statements, given what is after them, after a `break` and after a `continue`."""
-    for node in reversed(nodes):
-        read, written = names_in(node, ast.Load), names_in(node, ast.Store)
-        match node:
-            case ast.If(test, then, otherwise):
-                if carried is not None:
-                    carried[node] = live & written
-                sides = (_before_all(side, live, exits, carried) for side in (then, otherwise))
-                live = names_in(test, ast.Load).union(*sides)
-            case ast.For(iter=header) | ast.While(test=header):
-                targets = names_in(node.target, ast.Store) if isinstance(node, ast.For) else NONE
-                head = live if isinstance(node, ast.For) else live | names_in(header, ast.Load)
-                head |= _before_all(node.body, head, (live, head), None) - targets
-                if carried is not None:
-                    carried[node] = head & written
-                    _before_all(node.body, head, (live, head), carried)
-                live = head | names_in(header, ast.Load)
-            case ast.Break() | ast.Continue():
-                live = exits[isinstance(node, ast.Continue)]
-            case ast.Return():
-                live = read
-            case ast.AugAssign(target):
-                live = live | names_in(target, ast.Store) | read
-            case ast.Assign(targets=places):
-                live = live.difference(*(names_in(place, ast.Store) for place in places)) | read
-            case ast.AnnAssign(target, _, ast.expr()):
-                live = live - names_in(target, ast.Store) | read
-            case _:
-                live |= read
-    return live
+class _Liveness:
+    def __init__(self, body: Sequence[ast.stmt]) -> None:
+        self.carried: dict[ast.stmt, Names] = {}
+        self._closures: dict[str, Names] = {}
+        """Naming an inner function reads what that reads."""
+        for node in (node for statement in body for node in ast.walk(statement)):
+            if isinstance(node, ast.FunctionDef) or (
+                isinstance(node, ast.Assign) and isinstance(node.value, ast.Lambda)
+            ):
+                for name in names_in(node, ast.Store):
+                    self._closures[name] = self._closures.get(name, NONE) | names_in(node, ast.Load)
+
+    def _read(self, node: ast.AST) -> Names:
+        names = names_in(node, ast.Load)
+        while (more := names.union(*(self._closures.get(name, NONE) for name in names))) != names:
+            names = more
+        return names
+
+    def before(self, nodes: Sequence[ast.stmt], live: Names, exits: tuple[Names, Names], notes: bool) -> Names:
+        """What is live before some statements, given what is after them, after a `break` and after a `continue`."""
+        for node in reversed(nodes):
+            written = names_in(node, ast.Store)
+            match node:
+                case ast.If(test, then, otherwise):
+                    if notes:
+                        self.carried[node] = live & written
+                    live = self._read(test).union(
+                        *(self.before(side, live, exits, notes) for side in (then, otherwise))
+                    )
+                case ast.For(iter=header) | ast.While(test=header):
+                    targets = names_in(node.target, ast.Store) if isinstance(node, ast.For) else NONE
+                    head = live if isinstance(node, ast.For) else live | self._read(header)
+                    head |= self.before(node.body, head, (live, head), False) - targets
+                    if notes:
+                        self.carried[node] = head & written
+                        self.before(node.body, head, (live, head), True)
+                    live = head | self._read(header)
+                case ast.Break() | ast.Continue():
+                    live = exits[isinstance(node, ast.Continue)]
+                case ast.Return():
+                    live = self._read(node)
+                case ast.AugAssign():
+                    live = live | written | self._read(node)
+                case ast.FunctionDef(args=formals) | ast.Assign(value=ast.Lambda(args=formals)):
+                    live = live - written | self._read(formals)
+                case ast.Assign() | ast.AnnAssign(value=ast.expr()):
+                    live = live - written | self._read(node)
+                case _:
+                    live |= self._read(node)
+        return live

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import Array, dense_strides, same_view
-from tilewright.ir.dtypes import TYPE_NAMES, is_integer, is_supported
+from tilewright.ir.dtypes import is_integer, is_supported
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Index, index
 from tilewright.ir.program import (
@@ -21,6 +21,7 @@ from tilewright.ir.program import (
     Size,
     SizeParameter,
 )
+from tilewright.language.python.arrays import type_advice
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.captures import Guard, Place
 from tilewright.language.python.source import Refusal
@@ -77,15 +78,18 @@ class Parameters:
                 self.captured[place.key] = place, self._array(name, value, value, False)
             return self.captured[place.key][1]
         if isinstance(value, list | dict | set) or (isinstance(value, tuple) and not _is_constant(value)):
-            raise Refusal(f"{label} could change without the kernel noticing", "Use a tuple of numbers or an array.")
+            raise Refusal(
+                f"{label} could change without the kernel noticing", "Make it a tuple of numbers, or an array."
+            )
         if not (isinstance(place.owner, ModuleType) and place.owner.__name__ in _LIBRARIES):
             self.guards.setdefault(place.key, Guard(place, value, label))
         return value
 
     def _array(self, name: str, array: Array | Tensor, default: object, dynamic: Dynamic) -> View:
         if not is_supported(array.dtype):
-            advice = f"Convert it with astype. The types are {', '.join(TYPE_NAMES)}, in the machine's byte order."
-            raise Refusal(f"the array {name} has the type {array.dtype}, which is not supported", advice)
+            raise Refusal(
+                f"the array {name} has the type {array.dtype}, which is not supported", type_advice(array.dtype)
+            )
         twins = (buffer for other, buffer in self._arrays if isinstance(array, np.ndarray) and same_view(array, other))
         if (buffer := next(twins, None)) is None:
             shape = tuple(

@@ -14,6 +14,7 @@ from tilewright.language.python.arrays import as_array, copy_of
 from tilewright.language.python.builder import Builder, Findings, Restart
 from tilewright.language.python.captures import Guard, Place
 from tilewright.language.python.frame import Frame
+from tilewright.language.python.lists import is_list
 from tilewright.language.python.parameters import Dynamic, Parameters
 from tilewright.language.python.source import Refusal, source_of
 from tilewright.language.python.values import Value, View, describe, is_number, scalar
@@ -61,7 +62,7 @@ def _attempt(function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, A
         for name, formal in signature.parameters.items()
     }
     returned = Frame(function, bindings, given, ("kernel",)).run()
-    values = returned if isinstance(returned, tuple) else () if returned is None else (returned,)
+    values = returned if type(returned) is tuple else () if returned is None else (returned,)
     results = tuple(_result(builder, value) for value in values)
     program = Program(
         function.__name__,
@@ -80,6 +81,8 @@ def _result(builder: Builder, value: Value) -> Result:
     if is_number(value):
         kept: Load = builder.keep("result", scalar(value).expr)
         return Result(kept.buffer, "python" if scalar(value).python else "numpy")
+    if is_list(builder, value):
+        raise Refusal("a kernel cannot return a list", "Return np.array(...) of it, or a tuple.")
     if not isinstance(value, View):
         raise Refusal(f"a kernel returns arrays and numbers, but this one returns {describe(value)}")
     value = as_array(builder, value)

@@ -3,7 +3,7 @@
 A value that is known now is the Python object itself. The classes here stand for the others.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -25,6 +25,8 @@ from tilewright.ir.substitute import substitute
 from tilewright.language.python.source import Refusal
 
 Value = Any
+
+COMPLEX_ADVICE = "Compute with real and imaginary parts. A caller can pass z.real and z.imag, which are views."
 
 
 @dataclass(frozen=True)
@@ -132,6 +134,22 @@ class Iteration:
     """Whether iterating leaves it as it was, like a range."""
 
 
+class Listed(tuple[Value, ...]):
+    """A list that is written out, and that nothing changes."""
+
+
+def like(model: tuple[Value, ...], items: Iterable[Value]) -> tuple[Value, ...]:
+    return Listed(items) if isinstance(model, Listed) else tuple(items)
+
+
+@dataclass(frozen=True, eq=False)
+class Closure:
+    """A function that is defined inside a kernel. `run` takes the place of the call, and the arguments."""
+
+    name: str
+    run: Callable[..., Value]
+
+
 @dataclass(frozen=True)
 class Method:
     owner: Value
@@ -147,13 +165,15 @@ def is_number(value: Value) -> bool:
 def is_known(value: Value) -> bool:
     if isinstance(value, tuple):
         return all(map(is_known, value))
-    return not isinstance(value, Scalar | View | Iteration | Method)
+    return not isinstance(value, Scalar | View | Iteration | Method | Closure)
 
 
 def scalar(value: Value) -> Scalar:
     """Any number as an expression."""
     if isinstance(value, Scalar):
         return value
+    if isinstance(value, complex | np.complexfloating):
+        raise Refusal("complex numbers are not supported", COMPLEX_ADVICE)
     if not is_number(value):
         advice = (
             "Use any(), all(), a function of NumPy, or a loop over its elements." if isinstance(value, View) else ""
@@ -182,4 +202,6 @@ def describe(value: Value) -> str:
             return f"a value of type {value.type} that is known only at run time"
         case Iteration() | Method():
             return "an iterator" if isinstance(value, Iteration) else f"the method {value.name}"
+        case Closure() | Listed():
+            return "a list" if isinstance(value, Listed) else f"the function {value.name}"
     return repr(value) if is_known(value) else "a tuple"

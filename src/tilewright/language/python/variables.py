@@ -15,7 +15,7 @@ from tilewright.language.python.arrays import in_memory
 from tilewright.language.python.builder import Builder, Restart, Scope
 from tilewright.language.python.conversions import convert, in_float32
 from tilewright.language.python.source import Refusal
-from tilewright.language.python.values import Iteration, Scalar, Value, View, is_known, is_number
+from tilewright.language.python.values import Iteration, Scalar, Value, View, is_known, is_number, like
 
 Bindings = dict[str, Value]
 
@@ -44,7 +44,7 @@ class Home:
         """Stores the numbers in a value, and returns it with these read from here."""
         if isinstance(value, tuple):
             homes = (Home(self.builder, self.scope, self.stem, (self.key, n)) for n in range(len(value)))
-            return tuple(self.items.setdefault(n, home).put(value[n]) for n, home in enumerate(homes))
+            return like(value, (self.items.setdefault(n, home).put(value[n]) for n, home in enumerate(homes)))
         if not is_number(value):
             return value
         builder, types = self.builder, self.builder.findings.types
@@ -62,7 +62,7 @@ class Home:
 def settled(builder: Builder, stem: str, value: Value) -> Value:
     """A value that later stores cannot change."""
     if isinstance(value, tuple) and not is_known(value):
-        return tuple(settled(builder, stem, item) for item in value)
+        return like(value, (settled(builder, stem, item) for item in value))
     if isinstance(value, Iteration) and not value.reusable:
         raise Refusal("an iterator cannot be kept in a variable", "Write it in the for statement.")
     if isinstance(value, View):
@@ -123,7 +123,7 @@ def _is_plural(value: Value) -> bool:
 
 def same_value(first: Value, second: Value) -> bool:
     if isinstance(first, tuple) and isinstance(second, tuple):
-        return len(first) == len(second) and all(map(same_value, first, second))
+        return type(first) is type(second) and len(first) == len(second) and all(map(same_value, first, second))
     return first is second or (type(first) is type(second) and not is_known(first) and bool(first == second))
 
 

@@ -15,18 +15,18 @@ from tilewright.language.python.arrays import as_array, box, broadcast_shape, co
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.conversions import as_index
 from tilewright.language.python.source import Refusal
-from tilewright.language.python.values import Scalar, Value, View, position, positions
+from tilewright.language.python.values import Iteration, Listed, Scalar, Value, View, position, positions
 
 
 def subscript(builder: Builder, view: View, key: Value) -> Scalar | View:
-    keys = list(key) if isinstance(key, tuple) else [key]
+    keys = list(key) if isinstance(key, tuple) and not isinstance(key, Listed) else [key]
     view = as_array(builder, view)
     if len(keys) == 1 and isinstance(keys[0], View) and keys[0].dtype == BOOL:
         return _masked(builder, view, as_array(builder, keys[0]))
     used = sum(key is not None and key is not Ellipsis for key in keys)
     if used > view.rank or sum(key is Ellipsis for key in keys) > 1:
         raise Refusal(f"{view.label} has {view.rank} axes, but it is given {used} indices", kind=BoundsError)
-    keys = [_index_array(builder, key, view) if isinstance(key, View | tuple) else key for key in keys]
+    keys = [_index_array(builder, key, view) if isinstance(key, View | tuple | Iteration) else key for key in keys]
     arrays = [key for key in keys if isinstance(key, View)]
     is_element = used == len(keys) == view.rank and not any(isinstance(key, slice | View) for key in keys)
     picks = [n for n, key in enumerate(keys) if not isinstance(key, slice | NoneType | EllipsisType)]
@@ -40,7 +40,8 @@ def subscript(builder: Builder, view: View, key: Value) -> Scalar | View:
             shape.append(ONE)
         elif isinstance(key, slice):
             first, step, extent = _slice(builder, key, view.shape[len(at)])
-            at.append(first + position(len(shape)) * step)
+            along = position(len(shape))
+            at.append(first + (along * step if step.constant else datum(Op("mul", (along, step)))))
             shape.append(extent)
         else:
             if start is None:
@@ -48,7 +49,7 @@ def subscript(builder: Builder, view: View, key: Value) -> Scalar | View:
             own = positions(start + len(picked))[start:]
             at.append(_position(builder, key, own, picked, view, len(at), is_element))
     if is_element:
-        return Scalar(view.element(at), False)
+        return Scalar(view.element(at), bool((kind := builder.list_type(view)) and kind.python))
     return replace(view.mapped(shape, at), is_stored=view.is_stored and not arrays)
 
 
@@ -95,9 +96,12 @@ def _checked(builder: Builder, value: Index, view: View, axis: int, used_now: bo
     return datum(Op("wrap", (Within(value, -length, length - 1, failure), length)))
 
 
-def _slice(builder: Builder, key: slice, length: Index) -> tuple[Index, int, Index]:
+def _slice(builder: Builder, key: slice, length: Index) -> tuple[Index, Index, Index]:
     """The first position, the step and the number of elements."""
-    step = 1 if key.step is None else constant_step(builder, key.step)
+    stride = ONE if key.step is None else fixed_index(builder, key.step, "a step")
+    if not (step := stride.constant or 0):
+        step = -1 if builder.proves(less(stride, 0)) else 1
+        builder.check(at_least(stride * step, 1), "range", "a slice's step must not be zero or of changing sign")
 
     def bound(value: Value, default: Index) -> Index:
         if value is None:
@@ -120,7 +124,11 @@ def _slice(builder: Builder, key: slice, length: Index) -> tuple[Index, int, Ind
         start, stop = above(bound(key.start, ZERO), ZERO), below(bound(key.stop, length), length)
     else:
         start, stop = below(bound(key.start, length - 1), length - 1), above(bound(key.stop, index(-1)), index(-1))
-    return start, step, step_count(builder, start, stop, step)
+    if stride.constant:
+        return start, stride, step_count(builder, start, stop, step)
+    distance = step_count(builder, start, stop, step)
+    count = datum(builder.keep("count", Op("neg", (Op("floordiv", (-distance, stride * step)),))))
+    return start, stride, least(greatest(count, 0), length)
 
 
 def constant_step(builder: Builder, value: Value) -> int:

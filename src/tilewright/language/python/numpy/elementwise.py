@@ -1,7 +1,7 @@
 """Functions of single numbers, applied to arrays with broadcasting. They are computed where their result is used."""
 
 from collections.abc import Callable
-from functools import partial, reduce
+from functools import partial
 
 import numpy as np
 
@@ -54,15 +54,13 @@ def _operation(builder: Builder, name: str, *operands: Value) -> Value:
 
 
 def _power(builder: Builder, name: str, base: Value, exponent: Value) -> Value:
-    """As NumPy does for arrays, it takes roots and small powers the short way."""
+    """As NumPy does for arrays, it takes roots and reciprocals the short way."""
     result = scalar(ufunc(builder, name, base, exponent))
     if type(exponent) not in (int, float) or not is_float(result.dtype) or is_storage_only(result.dtype):
         return result
     base = Scalar(convert(builder, base, result.dtype), False)
     if exponent in (0.5, -1):
         return ufunc(builder, "sqrt", base) if exponent == 0.5 else ufunc(builder, "div", 1, base)
-    if exponent in (3, 4) and not builder.strict:
-        return reduce(partial(ufunc, builder, "mul"), [base] * int(exponent))
     return result
 
 

@@ -1,0 +1,165 @@
+"""Python's lists of numbers, which keep their length in a kernel.
+
+One that is written out and never changed is a `Listed`, whose items stay apart. Any other is a view of a buffer that
+`Builder.lists` knows. Like a variable, it has one type, which holds all that is stored in it.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+
+from tilewright.ir.expr import Load
+from tilewright.ir.index import ZERO, Index, greatest, index
+from tilewright.language.python.arithmetic import common_type
+from tilewright.language.python.arrays import (
+    Shape,
+    allocated,
+    assign,
+    fill,
+    fixed_index,
+    same_shape,
+    steady,
+    table,
+)
+from tilewright.language.python.builder import Builder, Restart
+from tilewright.language.python.conversions import convert
+from tilewright.language.python.source import Refusal
+from tilewright.language.python.values import (
+    Listed,
+    Scalar,
+    Type,
+    Value,
+    View,
+    describe,
+    is_number,
+    position,
+    positions,
+)
+from tilewright.language.python.views import subscript
+
+_SHORT = 8
+"""A repeated list of this many items is still written out."""
+
+ADVICE = "Make it at its full length, as in [0] * n or np.zeros(n), and assign to its items."
+
+
+def is_list(builder: Builder, value: Value) -> bool:
+    return isinstance(value, Listed) or builder.list_type(value) is not None
+
+
+def type_of(builder: Builder, *values: Value) -> Type:
+    """Of numbers, and of those in lists."""
+    kinds = [
+        type_of(builder, *value) if isinstance(value, Listed) else builder.list_type(value) or _number_type(value)
+        for value in values
+    ]
+    if not kinds:
+        raise Refusal("a list cannot grow in a kernel", ADVICE)
+    return Type.join(kinds[0], type_of(builder, *values[1:])) if len(set(kinds)) > 1 else kinds[0]
+
+
+def _number_type(value: Value) -> Type:
+    if not is_number(value):
+        raise Refusal(f"this list can hold only numbers or lists of numbers, not {describe(value)}", "Use an array.")
+    return common_type([value])
+
+
+def shape_of(value: Value) -> Shape:
+    if isinstance(value, Listed):
+        if len(rows := set(map(shape_of, value))) > 1:
+            raise Refusal("the rows of this list must have one length")
+        return index(len(value)), *next(iter(rows), ())
+    return value.shape if isinstance(value, View) else ()
+
+
+def new(builder: Builder, key: Hashable, shape: Shape, kind: Type, stem: str | None = None) -> View:
+    types = builder.findings.types
+    types[key] = types.get(key, kind).join(kind)
+    view = allocated(builder, shape, types[key].dtype, stem)
+    builder.lists[view.buffer.name] = key
+    return view
+
+
+def put(builder: Builder, owner: View, at: Sequence[Index], value: Value) -> None:
+    """Copies a number or a list into a part of a list. If that needs a wider type, the translation starts again."""
+    key, types = builder.lists[owner.buffer.name], builder.findings.types
+    if (joined := types[key].join(type_of(builder, value))) != types[key]:
+        types[key] = joined
+        builder.findings.arrays.clear()
+        raise Restart
+    part = owner.mapped(owner.shape[len(at) :], [*at, *positions(owner.rank - len(at))])
+    same_shape(builder, part.shape, shape_of(value), "a list keeps its shape in a kernel, so these must agree")
+    if isinstance(value, Listed):
+        for number, item in enumerate(value):
+            put(builder, owner, [*at, index(number)], item)
+    elif isinstance(value, View):
+        assign(builder, part, value)
+    else:
+        assert isinstance(part.value, Load)
+        builder.store(part.value, convert(builder, value, owner.dtype))
+
+
+def copy(builder: Builder, key: Hashable, value: Value) -> View:
+    """Of a list of lists, the rows are copied too."""
+    put(builder, result := new(builder, key, shape_of(value), type_of(builder, value)), (), value)
+    return result
+
+
+def _flat(value: Value) -> Value:
+    if len(shape_of(value)) > 1:
+        raise Refusal("this would share rows between lists", "Write a comprehension, or use an array.")
+    return value
+
+
+def shallow_copy(builder: Builder, key: Hashable, value: Value) -> Value:
+    return value if isinstance(value, Listed) else copy(builder, key, _flat(value))
+
+
+def part(builder: Builder, owner: View, key: Value) -> Scalar | View:
+    if isinstance(key, tuple | View) or key is None or key is Ellipsis:
+        raise Refusal("a list takes one integer or a slice as its index", "Write x[i][j], or use an array.")
+    return subscript(builder, owner, key)
+
+
+def store(builder: Builder, owner: View, key: Value, value: Value) -> None:
+    builder.update(owner.buffer)
+    place = part(builder, owner, key)
+    if owner.rank > 1:
+        raise Refusal("a row of a list cannot be replaced in a kernel", "Assign to its items, or use an array.")
+    if isinstance(place, Scalar):
+        put(builder, replace(owner, shape=(), value=place.expr), (), value)
+    else:
+        put(builder, place, (), value)
+
+
+def joined(builder: Builder, key: Hashable, first: Value, second: Value) -> Value:
+    if not (is_list(builder, first) and is_list(builder, second)):
+        raise Refusal("only a list can be added to a list", "For arithmetic on its items, use np.array.")
+    if isinstance(first, Listed) and isinstance(second, Listed):
+        return Listed((*first, *second))
+    (head,), (tail,) = (shape_of(_flat(each)) for each in (first, second))
+    result = new(builder, key, (head + tail,), type_of(builder, first, second))
+    put(builder, result.mapped([head], [position(0)]), (), first)
+    put(builder, result.mapped([tail], [position(0) + head]), (), second)
+    return result
+
+
+def repeated(builder: Builder, key: Hashable, items: Value, times: Value) -> Value:
+    count = fixed_index(builder, times, "the count that a list is multiplied by")
+    if isinstance(items, Listed) and count.constant is not None and count.offset * len(items) <= _SHORT:
+        return Listed(tuple(items) * count.offset)
+    if not isinstance(_flat(items), Listed):
+        raise Refusal("only a list that is written out can be repeated", "For arithmetic on its items, use np.array.")
+    count = count if builder.interval(count)[0] >= 0 else greatest(count, ZERO)
+    result = new(builder, key, (count * len(items),), type_of(builder, items))
+    if len(items) == 1:
+        fill(builder, result, convert(builder, steady(builder, items[0]), result.dtype))
+    else:
+        fill(builder, result, table(builder, items, result.dtype).element([position(0) % len(items)]))
+    return result
+
+
+def as_operand(builder: Builder, value: Value) -> Value:
+    """NumPy copies a list into an array."""
+    if isinstance(value, tuple):
+        return tuple(as_operand(builder, item) for item in value) if type(value) in (tuple, Listed) else value
+    return replace(value, is_stored=False) if is_list(builder, value) else value
