@@ -337,6 +337,14 @@ class StepDrawer:
     def step_privatize(self, s, choose):
         s.privatize(self.temporary, choose(self.loops))
 
+    def step_hoist(self, s, choose):
+        if choose([0, 1]):
+            s.privatize(self.temporary, choose(self.loops))
+        s.hoist(self.temporary)
+
+    def step_cache(self, s, choose):
+        s.cache(self.read, "local", self.name, choose([None, *s.blocks()]), self.at)
+
     def step_roll(self, s, choose):
         s.roll(self.temporary, choose([0, -1]), choose([1, 2, 3, 5]))
 

@@ -99,7 +99,7 @@ REFUSED = {
     "return A[:0].max()": "no elements",
     "return A.sum(2)": "no axis 2",
     "if A > 0: v[0] = 1": "any\\(\\), all\\(\\)",
-    "return np.sort(v)": "cannot compile a call of np.sort",
+    "return np.unique(v)": "cannot compile a call of np.unique",
     "A.diagonal()[0] = 1": "read-only",
     "return (np.int8(N) * np.int8(N)).sum()": "would wrap around",
     "x = v\n    for _ in range(3):\n        x[0] = 0\n        x = x + 1": "has another name and is changed",

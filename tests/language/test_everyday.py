@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.oracle import define, floats, integers, same
+
+from oracle import define, floats, integers, same
 
 BODIES = {
     "a list by rows": """

@@ -55,9 +55,10 @@ def test_epilogues_residuals_and_batch_normalization_leave_no_kernels():
     assert len(first.program.arguments) == 4, "the scale is in the weights"
 
 
-@pytest.mark.parametrize("side, pads", [(24, [1, 1, 1, 1]), (23, [0, 2, 1, 0]), (12, [1, 1, 1, 1])])
-def test_a_wide_convolution_saves_multiplications(side, pads):
-    text = f"g (float[1, 128, {side}, {side}] x) => (float[n, c, h, w] y) {{ y = Conv <pads = {pads}> (x, f, bias) }}"
+@pytest.mark.parametrize("batch, side, pads", [(1, 24, [1, 1, 1, 1]), (1, 23, [0, 2, 1, 0]), (4, 12, [1, 1, 1, 1])])
+def test_a_wide_convolution_saves_multiplications(batch, side, pads):
+    node = f"y = Conv <pads = {pads}> (x, f, bias)"
+    text = f"g (float[{batch}, 128, {side}, {side}] x) => (float[n, c, h, w] y) {{ {node} }}"
     compiled = agrees(model_of(text, f=(128, 128, 3, 3), bias=(128,)))
     assert len([name for name in names(compiled) if name != "convert"]) >= 3, "two transforms and the products"
 

@@ -1,5 +1,6 @@
 """The disk cache and the compiler behind it."""
 
+import os
 import shutil
 
 import pytest
@@ -67,6 +68,19 @@ def test_an_entry_that_others_can_write_is_not_loaded(builds):
 def test_kernels_run_without_a_usable_cache(home):
     home.write_text("a file where the folder should be")
     same(double, floats(9))
+
+
+def test_the_entries_that_went_unused_the_longest_make_room(monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_MIB", "1")
+    (abandoned := cache.make_folder() / "killed.partial").touch()
+    os.utime(abandoned, (0, 0))
+    for number in range(30):
+        cache.write(f"key{number}", bytes(100_000))
+        os.utime(cache.folder() / f"key{number}.kernel", (number + 1, number + 1))
+        assert cache.read("key0")
+        assert sum(cache.entry_sizes()) <= 1 << 20
+    assert [number for number in range(30) if cache.read(f"key{number}")] == [0, *range(21, 30)]
+    assert not abandoned.exists()
 
 
 def test_a_missing_compiler_is_named(monkeypatch):

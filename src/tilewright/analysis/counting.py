@@ -14,18 +14,23 @@ from tilewright.ir.index import Expr, Index, index
 from tilewright.ir.nests import undecided
 from tilewright.ir.substitute import substitute
 
+_FORMS = {"//": np.floor_divide, "%": np.remainder, "min": np.minimum, "max": np.maximum, "*": np.multiply}
 _AT_ONCE = 1 << 20
 """How many points are enumerated in one array."""
 
 
 def instance_count(context: Context, hints: Mapping[str, int]) -> int:
     """At the hinted sizes. A `while` and a loop whose bounds depend on data count as one iteration."""
+    return _count(*box_and_conditions(context, hints))
+
+
+def box_and_conditions(context: Context, hints: Mapping[str, int]) -> tuple[dict[str, range], list[Expr]]:
     sizes = {name: index(hint) for name, hint in hints.items()}
     ranges = {name: (substitute(low, sizes), substitute(high, sizes)) for name, (low, high) in context.ranges.items()}
     bounds = {name: interval(index(name), ranges) for name in context.names}
     box = {name: range(int(low), int(high) + 1) for name, (low, high) in bounds.items() if high - low < 1 << 48}
     known = [substitute(c, sizes) for c in context.constraints if c.variables.issubset((*box, *sizes))]
-    return _count(box, undecided(known, {name: (index(r.start), index(r.stop - 1)) for name, r in box.items()}))
+    return box, list(undecided(known, {name: (index(r.start), index(r.stop - 1)) for name, r in box.items()}))
 
 
 def _count(box: Mapping[str, range], conditions: Sequence[Expr]) -> int:
@@ -58,10 +63,9 @@ def _enumerate(box: Mapping[str, range], conditions: Sequence[Expr]) -> int:
 def on_grid(expr: Expr, grid: Mapping[str, Any]) -> Any:
     match expr:
         case Index(terms, offset):
-            forms = {"//": np.floor_divide, "%": np.remainder, "min": np.minimum, "max": np.maximum}
             return offset + sum(
                 factor
-                * (grid[a] if isinstance(a, str) else reduce(forms[a.form], (on_grid(n, grid) for n in a.operands)))
+                * (grid[a] if isinstance(a, str) else reduce(_FORMS[a.form], (on_grid(n, grid) for n in a.operands)))
                 for a, factor in terms
             )
         case Constraint(value, equality):

@@ -14,6 +14,7 @@ from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import FALSE, conjunction, disjunction, equal, less, negation
 from tilewright.ir.index import Atom, Compound, Expr, Index, atom_variables, evaluate, has_data, index, of_atom
 from tilewright.ir.node import N
+from tilewright.ir.stmt import variables_of
 from tilewright.ir.substitute import substitute
 from tilewright.polyhedra.sets import solve
 
@@ -131,7 +132,8 @@ class Pair:
         found = solve((*conditions, *self.meeting), first.context.requirements)
         if found is None:
             return None
-        sizes = first.context.sizes
+        free = variables_of((*first.indices, *second.indices)).difference(first.context.names, second.context.names)
+        sizes = (*first.context.sizes, *sorted(free))
         return Conflict(
             first,
             second,

@@ -6,8 +6,9 @@ from dataclasses import replace
 from tilewright.analysis.dependences import agreeing, differ
 from tilewright.analysis.proofs import counterexample
 from tilewright.ir.expr import at_least, conjunction, equal, in_range, is_affine
-from tilewright.ir.index import Expr, Index, evaluate, index
+from tilewright.ir.index import Expr, Index, evaluate, has_data, index
 from tilewright.ir.nests import own_iterators
+from tilewright.ir.notation import index_text
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, temporaries_of, written_by
 from tilewright.ir.substitute import substitute
@@ -30,7 +31,10 @@ def instance_problem(site: Site[Block], complete: bool = False) -> str | None:
 
 def _values(block: Block, point: Mapping[str, int], sizes: Mapping[str, Index]) -> str:
     bindings = {name: substitute(binding, sizes) for name, binding in block.bindings.items()}
-    return ", ".join(f"{n}={evaluate(b, dict.fromkeys(b.variables, 0) | dict(point))}" for n, b in bindings.items())
+    return ", ".join(
+        f"{name}={index_text(own) if has_data(own) else evaluate(own, dict.fromkeys(own.variables, 0) | dict(point))}"
+        for name, own in bindings.items()
+    )
 
 
 def _running(site: Site[Block], sizes: Mapping[str, Index]) -> list[Expr]:

@@ -23,6 +23,8 @@ from tilewright.ir.stmt import (
 from tilewright.ir.substitute import exchange, redirect
 
 _CHEAP = ("add", "sub", "mul", "neg")
+_MAX_OPERATORS = 48
+"""A larger value keeps its variable, so that a chain of them does not become one deep expression."""
 
 
 def without_scalars(owner: N) -> N:
@@ -59,7 +61,11 @@ def _inlined(run: Body, buffer: Buffer) -> Body | None:
     if not isinstance(definition, Store) or definition.buffer != buffer or buffer.name in written_by(*users):
         return None
     value, variable = definition.value, definition.target
-    if can_fail(value) or any(buffer.name in read_by(axis) for axis in find(Axis, *users)):
+    if (
+        len(find(Op, value)) > _MAX_OPERATORS
+        or can_fail(value)
+        or any(buffer.name in read_by(axis) for axis in find(Axis, *users))
+    ):
         return None
     # The last user may overwrite what the value reads if it is a store, which reads first.
     if read_by(value) & written_by(*(users[:-1] if users and isinstance(users[-1], Store) else users)):

@@ -1,20 +1,19 @@
 """A function compiled for one kind of arguments."""
 
 import json
-from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilewright.analysis.summary import summarize
-from tilewright.api.export import Emitter, export_kernel
+from tilewright.api.export import export_kernel
 from tilewright.api.lock import compiler_lock
 from tilewright.api.report import Report
-from tilewright.auto.default import Plan
 from tilewright.errors import Error
 from tilewright.ir.program import Program
 from tilewright.lower.gpu.launches import with_kernels
 from tilewright.lower.units.summary import summarize_on_units
+from tilewright.reports.listings import script
 from tilewright.runtime._native import Dispatcher
 from tilewright.runtime.cuda.host import Kernels
 from tilewright.runtime.cuda.pieces import moved_bytes
@@ -24,6 +23,10 @@ from tilewright.runtime.interface import call_on_tensors, name_arguments, route
 from tilewright.runtime.tensors import is_tensor
 from tilewright.simulate.gpu import SimulatedGpu
 from tilewright.simulate.pipes.machine import SimulatedAccelerator
+from tilewright.targets.target import Target
+
+if TYPE_CHECKING:
+    from tilewright.api.pipeline import Job
 
 
 class Kernel(Dispatcher):
@@ -33,16 +36,11 @@ class Kernel(Dispatcher):
     """The generated C, CUDA, Pallas or listing of instructions."""
     _recipe: tuple[Any, ...]
 
-    def __init__(
-        self, executable: Executable, source: str, plan: Callable[[], Plan], threads: int, trials: int, emit: Emitter
-    ) -> None:
+    def __init__(self, executable: Executable, source: str, job: "Job") -> None:
         self.source = source
         self.__signature__ = executable.interface.signature
         self._executable = executable
-        self._plan = plan
-        self._threads = threads
-        self._trials = trials
-        self._emit = emit
+        self._job = job
         self._report: Report | None = None
         route(self, self.__signature__, [executable.launcher])
 
@@ -50,7 +48,7 @@ class Kernel(Dispatcher):
     def program(self) -> Program:
         """The scheduled block program."""
         with compiler_lock():
-            return self._plan().program
+            return self._job.plan().program
 
     @property
     def report(self) -> Report:
@@ -80,7 +78,8 @@ class Kernel(Dispatcher):
     def export(self, folder: str | PathLike[str], *, cpu: str | None = None, name: str | None = None) -> list[Path]:
         """Writes a header, C and any weights, for this processor or a named one. Returns the files."""
         with compiler_lock():
-            return export_kernel(self._executable.program, self._executable.interface, self._emit, folder, cpu, name)
+            executable = self._executable
+            return export_kernel(executable.program, executable.interface, self._job.module_for, folder, cpu, name)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Where it arrives, it is compiled again or found in the cache."""
@@ -92,7 +91,8 @@ class Kernel(Dispatcher):
         return f"<kernel {self._executable.program.name}({', '.join(self.__signature__.parameters)})>"
 
     def _write_report(self) -> Report:
-        plan, library = self._plan(), self._executable.library
+        job, library, interface = self._job, self._executable.library, self._executable.interface
+        plan, original = job.plan(), job.original()
         if isinstance(library, Kernels):
             moves = library.transfers
             summary = summarize(with_kernels(plan.program), moves)
@@ -101,16 +101,20 @@ class Kernel(Dispatcher):
             summary, copies = summarize_on_units(plan.program, library.target), {}
         else:
             summary, copies = summarize(plan.program), {}
+        keywords = [p.name for p in interface.signature.parameters.values() if p.kind == p.KEYWORD_ONLY]
+        hidden = interface.places.keys() - job.frozen
         return Report(
-            name=plan.program.name,
-            notes=plan.notes,
-            trace=str(plan.trace),
+            original,
+            plan,
+            job.processor.caches if type(job.processor) is Target else (),
+            schedule=script(original, plan.trace, keywords, hidden, job.machine.as_arguments()) * bool(plan.trace),
             intrinsics=summary.intrinsics,
             schedule_tree=summary.schedule_tree,
             copies={**copies, **summary.copies},
             workspace_bytes=self._executable.workspace_bytes,
-            threads=self._threads,
-            trials=self._trials,
+            threads=job.processor.threads,
+            trials=job.trials,
+            code=self.source,
         )
 
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

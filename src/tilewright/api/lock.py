@@ -2,12 +2,18 @@
 
 import os
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from tilewright.limits import within_stack
 
 _lock = threading.RLock()
 
 
-def compiler_lock() -> threading.RLock:
-    return _lock
+@contextmanager
+def compiler_lock() -> Iterator[None]:
+    with _lock, within_stack():
+        yield
 
 
 def _renew() -> None:

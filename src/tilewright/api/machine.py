@@ -56,6 +56,11 @@ class Machine:
     def is_accelerator(self) -> bool:
         return not self.is_cpu and not self.is_gpu
 
+    def as_arguments(self) -> str:
+        """For `tw.build`."""
+        target = f'"{self.target}"' if isinstance(self.target, str) else "target"
+        return f", target={target}" * (not self.is_cpu) + ", simulate=True" * self.simulate
+
     def processor(self, intrinsics: Iterable[Intrinsic]) -> Target:
         """What runs the code, with those features that it has of the ones that some intrinsics need."""
         needed = [feature for each in intrinsics for feature in each.features]

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from html import escape
 from textwrap import indent
 from typing import Any
 
@@ -11,6 +10,7 @@ from tilewright.api.kernel import Kernel
 from tilewright.api.networks import Stop
 from tilewright.api.report import Report, byte_count
 from tilewright.ir.program import Program
+from tilewright.reports.pages import Section, as_text, for_notebook
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,7 +34,7 @@ class ModelReport:
 
     @property
     def trials(self) -> int:
-        return sum(kernel._trials for kernel in self._distinct.values())
+        return sum(kernel._job.trials for kernel in self._distinct.values())
 
     @property
     def _distinct(self) -> dict[Program, Kernel]:
@@ -78,20 +78,21 @@ class ModelReport:
         }
 
     def __repr__(self) -> str:
-        converted = ", ".join(stop.label for stop in self.stops if stop.is_conversion)
-        lines = [
-            f"Model {self.name}",
-            f"  kernels             {len(self.stops)} calls of {len(self._distinct)} different ones",
-            f"  layout conversions  {self.layout_conversions}" + f", of {converted}" * bool(converted),
-            f"  workspace           {byte_count(self.workspace_bytes)}",
-            *[f"  time                {sum(self.seconds or ()) * 1e3:.3f} ms"] * bool(self.seconds),
-            "",
-            f"  {'ms' * bool(self.seconds):>8}  {'kernel':32}{'result, as stored':20}node",
-        ]
-        for row in self._rows():
-            time = f"{row['seconds'] * 1e3:.3f}" if self.seconds else ""
-            lines.append(f"  {time:>8}  {row['kernel']:31} {' x '.join(map(str, row['shape'])):19} {row['node']}")
-        return "\n".join(lines)
+        return as_text(self._sections())
 
     def _repr_html_(self) -> str:
-        return f"<pre>{escape(repr(self))}</pre>"
+        return for_notebook(self._sections())
+
+    def _sections(self) -> list[Section]:
+        converted = ", ".join(stop.label for stop in self.stops if stop.is_conversion)
+        facts = [
+            f"kernels\t{len(self.stops)} calls of {len(self._distinct)} different ones",
+            f"layout conversions\t{self.layout_conversions}" + f", of {converted}" * bool(converted),
+            f"workspace\t{byte_count(self.workspace_bytes)}",
+            *[f"time\t{sum(self.seconds or ()) * 1e3:.3f} ms"] * bool(self.seconds),
+        ]
+        lines = [f"{'ms' * bool(self.seconds):>8}  {'kernel':32}{'result, as stored':20}node"]
+        for row in self._rows():
+            time = f"{row['seconds'] * 1e3:.3f}" if self.seconds else ""
+            lines.append(f"{time:>8}  {row['kernel']:31} {' x '.join(map(str, row['shape'])):19} {row['node']}")
+        return [Section(f"Model {self.name}", "table", facts), Section("Kernels", "listing", lines)]

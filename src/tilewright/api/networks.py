@@ -148,7 +148,7 @@ class Network:
         stored = cache(lambda value: bundle.add_weights(self._graph.elements(value).tobytes()))
         for stop, call, slots in zip(self.stops, self._calls, self._slots, strict=True):
             key = call.program, call.frozen
-            module = modules[key] = modules.get(key) or stop.kernel._emit(target)
+            module = modules[key] = modules.get(key) or stop.kernel._job.module_for(target)
             constants = [stored(value) if name in call.frozen else "0" for name, value in call.named.items()]
             places = (
                 f"(char *){bases[base]} + {offset}" if known == "0" else known

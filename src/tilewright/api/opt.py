@@ -13,13 +13,15 @@ from tilewright.auto.default import default_schedule
 from tilewright.auto.options import Options
 from tilewright.codegen.c.module import emit
 from tilewright.errors import Error
-from tilewright.importers.c.preprocess import ENCODING, preprocess
+from tilewright.importers.c.preprocess import ENCODING, as_written, preprocess
 from tilewright.importers.c.rewrite import appendix, replacement
 from tilewright.importers.c.scop import read_scop
+from tilewright.limits import within_stack
 from tilewright.targets.host import host_target
 from tilewright.targets.target import INSTRUCTION_SETS
 
 
+@within_stack()
 def optimize_file(
     source: Path, output: Path, flags: Sequence[str], hints: Mapping[str, int], options: Options, strict: bool
 ) -> list[str]:
@@ -30,7 +32,10 @@ def optimize_file(
     if output.exists() and output.samefile(source):
         raise Error(f"the output would overwrite {source}. Name another file with -o.")
     target = replace(host, threads=max(host.threads, 2), features=INSTRUCTION_SETS[host.name].features)
-    scops = [read_scop(unit, region, hints, strict) for region in unit.regions]
+    try:
+        scops = [read_scop(unit, region, hints, strict) for region in unit.regions]
+    except Error as error:
+        raise type(error)(as_written(str(error))) from None
     if unknown := set(hints).difference(*(scop.measured for scop in scops)):
         raise Error(f"--size names {min(unknown)}, which no region uses in a bound or a subscript")
     lines, added, notes = list(unit.lines), [], []
@@ -41,13 +46,13 @@ def optimize_file(
         identity = f"{source.absolute()} {region.first_line} {module.source}"
         prefix = f"tw{hashlib.sha256(ascii(identity).encode()).hexdigest()[:8]}_"
         lines[region.first_line - 1 : region.last_line] = [
-            replacement(unit, region, scop, prefix),
+            as_written(replacement(unit, region, scop, prefix)),
             *[""] * (region.last_line - region.first_line),
         ]
-        added.append(appendix(unit, region, scop, module, target, prefix))
+        added.append(as_written(appendix(unit, region, scop, module, target, prefix)))
         notes += [f"{source}:{region.first_line}: {note}" for note in plan.notes]
-    _write(output, "".join([*lines, *added]).encode(ENCODING))
-    return notes
+    _write(output, "".join([*lines, *added]).encode(*ENCODING))
+    return list(map(as_written, notes))
 
 
 def _write(path: Path, content: bytes) -> None:

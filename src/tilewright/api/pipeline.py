@@ -37,7 +37,10 @@ class Job:
     program: Program
     method: object
     """Its `repr` shows what else the plan depends on."""
+    original: Callable[[], Program]
+    """What the plan starts from."""
     plan: Callable[[], Plan]
+    machine: Machine
     processor: Target
     intrinsics: Sequence[Intrinsic]
     frozen: frozenset[str] = frozenset()
@@ -56,9 +59,8 @@ class Job:
         return compiled() if any(intrinsic.uses_files for intrinsic in self.intrinsics) else cached(self.key, compiled)
 
     def load(self, binary: Compiled, interface: Interface, frozen: Mapping[str, Array]) -> Kernel:
-        threads = self.processor.threads
-        executable = Executable(self.program, interface, binary.load(self.program.name, threads), frozen)
-        return Kernel(executable, binary.source, self.plan, threads, self.trials, self.module_for)
+        library = binary.load(self.program.name, self.processor.threads)
+        return Kernel(Executable(self.program, interface, library, frozen), binary.source, self)
 
     def module_for(self, other: Target | None) -> Module:
         """To be exported. AMX is left out, since it needs the operating system's permission."""
@@ -96,7 +98,18 @@ def automatic_job(flat: Program, frozen: frozenset[str], options: Options, machi
         return default_schedule(task().program, replace(other, intrinsics=usable), frozen, options)
 
     method = options, machine, [record.trace for record in recalled.winners]
-    return Job(flat, method, cache(plan), processor, machine.intrinsics, frozen, recalled.trials, plan_for)
+    return Job(
+        flat,
+        method,
+        lambda: task().program,
+        cache(plan),
+        machine,
+        processor,
+        machine.intrinsics,
+        frozen,
+        recalled.trials,
+        plan_for,
+    )
 
 
 def _default_plan(task: Task, processor: Target) -> Plan:
@@ -131,7 +144,7 @@ def compile_as_scheduled(program: Program, interface: Interface, machine: Machin
             raise _refusal(*failed)
         return Plan(program, Trace(), ("The schedule is the one that was given to tw.build.",))
 
-    job = Job(program, "given schedule", cache(plan), processor, used)
+    job = Job(program, "given schedule", lambda: program, cache(plan), machine, processor, used)
     return job.load(job.binary(), interface, {})
 
 

@@ -3,73 +3,134 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
-from html import escape
-from textwrap import indent
+from functools import cached_property
 from typing import Any
+
+from tilewright.api.lock import compiler_lock
+from tilewright.auto.default import Plan
+from tilewright.ir.program import Program
+from tilewright.reports.dependences import dependence_lines
+from tilewright.reports.listings import source_lines
+from tilewright.reports.pages import Section, as_text, for_notebook
+from tilewright.reports.volumes import cache_traffic, operation_count
+
+_KEYS = (
+    *("name", "source", "dependences", "notes", "alternatives", "intrinsics", "trace", "schedule", "schedule_tree"),
+    *("traffic", "copies", "cache_traffic", "operations", "workspace_bytes", "threads", "trials", "code"),
+)
 
 
 @dataclass(frozen=True, repr=False)
 class Report:
-    name: str
-    notes: tuple[str, ...]
-    """The scheduler's decisions and their reasons."""
-    trace: str
-    """The schedule's steps, as Python."""
+    _original: Program
+    _plan: Plan
+    _caches: tuple[int, ...]
+    """Of a CPU."""
+    schedule: str
+    """Python that builds the same kernel."""
     intrinsics: tuple[str, ...]
     schedule_tree: str
     copies: Mapping[str, Mapping[str, int]]
     """The bytes that each copy block reads in one call, by `source->destination` memory."""
     workspace_bytes: int
     threads: int
-    trials: int = 0
+    trials: int
     """The number of measurements behind this schedule."""
+    code: str
+
+    @property
+    def name(self) -> str:
+        return self._original.name
+
+    @property
+    def source(self) -> str:
+        """The user's function with its line numbers, or else the block program."""
+        return "\n".join(source_lines(self._original) or [str(self._original)])
+
+    @cached_property
+    def dependences(self) -> tuple[str, ...]:
+        with compiler_lock():
+            return tuple(dependence_lines(self._original))
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        """The scheduler's decisions and their reasons."""
+        return self._plan.notes
+
+    @property
+    def alternatives(self) -> tuple[str, ...]:
+        """What else it looked at, and why that lost."""
+        return self._plan.alternatives
+
+    @property
+    def trace(self) -> str:
+        """The schedule's steps, as Python."""
+        return str(self._plan.trace)
 
     @property
     def traffic(self) -> dict[str, int]:
-        """The same for all copy blocks together."""
+        """The bytes of all copy blocks together."""
         return dict(sum(map(Counter, self.copies.values()), Counter[str]()))
 
+    @cached_property
+    def cache_traffic(self) -> dict[str, int]:
+        """An estimate of the bytes that enter each of a CPU's caches in a call that finds them cold."""
+        with compiler_lock():
+            return cache_traffic(self._plan.program, self._caches) if self._caches else {}
+
+    @cached_property
+    def operations(self) -> int:
+        """An estimate of the arithmetic in the source."""
+        return operation_count(self._original)
+
+    @property
+    def summary(self) -> str:
+        """Just the main facts and the decisions."""
+        return as_text([self._facts(), Section("Decisions", "list", self.notes)])
+
     def to_dict(self) -> dict[str, Any]:
-        """The same facts, ready for JSON."""
-        return vars(self) | {
-            "notes": list(self.notes),
-            "intrinsics": list(self.intrinsics),
-            "traffic": self.traffic,
-            "copies": {name: dict(links) for name, links in self.copies.items()},
-        }
+        """All facts, ready for JSON."""
+        facts = {key: getattr(self, key) for key in _KEYS}
+        return {key: list(value) if isinstance(value, tuple) else value for key, value in facts.items()}
 
     def __repr__(self) -> str:
-        facts = "\n".join(f"{label:12}{value}" for label, value in self._facts())
-        notes = "\n".join(f"- {note}" for note in self.notes)
-        sections = [(f"Kernel {self.name}", facts), ("Decisions", notes), *self._listings()]
-        return "\n\n".join(f"{title}\n{indent(text.rstrip(), '  ')}" for title, text in sections if text.strip())
+        return as_text(self._sections())
 
     def _repr_html_(self) -> str:
-        cell = 'style="text-align: left"'
-        rows = "".join(
-            f"<tr><th {cell}>{label}</th><td {cell}>{escape(text)}</td></tr>" for label, text in self._facts()
-        )
-        notes = "".join(f"<li>{escape(note)}</li>" for note in self.notes)
-        listings = "".join(
-            f"<details><summary>{title}</summary><pre>{escape(text)}</pre></details>"
-            for title, text in self._listings()
-            if text.strip()
-        )
-        heading = f"<h4>Kernel <code>{escape(self.name)}</code></h4>"
-        return f"<div>{heading}<table>{rows}</table><ul>{notes}</ul>{listings}</div>"
+        return for_notebook(self._sections())
 
-    def _facts(self) -> list[tuple[str, str]]:
+    def _facts(self) -> Section:
         traffic = ", ".join(f"{link} {byte_count(count)}" for link, count in self.traffic.items())
-        return [
-            ("intrinsics", ", ".join(self.intrinsics) or "none"),
-            ("threads", f"up to {self.threads}" if self.threads > 1 else "1"),
-            ("workspace", byte_count(self.workspace_bytes)),
-            ("traffic", traffic or "no copies"),
-            *[("trials", str(self.trials))] * bool(self.trials),
+        lines = [
+            f"intrinsics\t{', '.join(self.intrinsics) or 'none'}",
+            f"threads\t{'up to ' * (self.threads > 1)}{self.threads}",
+            f"workspace\t{byte_count(self.workspace_bytes)}",
+            f"traffic\t{traffic or 'no copies'}",
+            *[f"trials\t{self.trials}"] * bool(self.trials),
         ]
+        return Section(f"Kernel {self.name}", "table", lines)
 
-    def _listings(self) -> list[tuple[str, str]]:
-        return [("Steps", self.trace), ("Schedule tree", self.schedule_tree)]
+    def _sections(self) -> list[Section]:
+        origin = self._original.origin
+        traffic = [
+            *(
+                f"{link}\t{byte_count(n)}, by {name}"
+                for name, links in self.copies.items()
+                for link, n in links.items()
+            ),
+            *(f"{level}\tabout {byte_count(count)}" for level, count in self.cache_traffic.items()),
+        ]
+        return [
+            self._facts(),
+            Section(f"Source ({origin})" if origin else "Source", "listing", self.source.splitlines()),
+            Section("Dependences", "listing", self.dependences),
+            Section("Decisions", "list", self.notes),
+            Section("Alternatives", "list", self.alternatives),
+            Section("Schedule", "listing", self.schedule.splitlines()),
+            Section("Schedule tree", "listing", self.schedule_tree.splitlines()),
+            Section("Traffic", "table", traffic),
+            Section("Generated code", "listing", self.code.splitlines()),
+        ]
 
 
 def byte_count(count: int) -> str:

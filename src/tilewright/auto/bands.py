@@ -64,6 +64,11 @@ def _tile(planner: Planner, site: Site[Loop], band: Band, shared: bool) -> bool:
     if options.shape == "auto" and not options.sizes and block_contraction(planner, band, wants_threads):
         return True
     reason = "that was asked for" if options.is_demanded else _reason(planner, site, band, wants_threads)
+    if not reason:
+        loops = ", ".join(loop.name for loop in band.loops)
+        planner.alternatives.append(
+            f"Tiles would gain nothing for {loops}: what these reuse stays in the cache anyway."
+        )
     if options.shape == "none" or not reason:
         if wants_threads:
             _hoist_coincident(planner, band)
@@ -80,9 +85,10 @@ def _tile(planner: Planner, site: Site[Loop], band: Band, shared: bool) -> bool:
             planner.notes.append(
                 f"Loops {', '.join(names)} run in diamond tiles that start concurrently, since {reason}."
             )
+            planner.alternatives.append("Wavefronts of skewed tiles would leave threads idle at the start and the end.")
             return True
-        if options.shape == "diamond":
-            planner.notes.append(f"Loops {', '.join(names)} have no diamond tiles: {outcome.refusal.splitlines()[-1]}")
+        lines = planner.notes if options.shape == "diamond" else planner.alternatives
+        lines.append(f"Loops {', '.join(names)} have no diamond tiles: {outcome.refusal.splitlines()[-1]}")
     outer, points = planner.schedule.tile(names, sizes)
     planner.tiles.update(outer)
     inner = _given(options.inner_sizes, band) or _inner_sizes(planner, site, band)

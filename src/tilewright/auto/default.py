@@ -37,6 +37,8 @@ class Plan:
     """The decisions and their reasons."""
     choices: tuple[Choice, ...] = ()
     """What could have been decided otherwise."""
+    alternatives: tuple[str, ...] = ()
+    """Why some of that lost."""
 
 
 _SPARE_BYTES = 128 << 20
@@ -89,4 +91,5 @@ def _applied(planner: Planner) -> Plan:
     for rule in () if planner.options.as_written else _RULES[type(planner.target)]:
         rule(planner)
     planner.notes += () if isinstance(planner.target, Accelerator) else explain_unused(planner, original)
-    return Plan(planner.program, planner.schedule.trace, tuple(dict.fromkeys(planner.notes)), tuple(planner.choices))
+    notes, alternatives = (tuple(dict.fromkeys(lines)) for lines in (planner.notes, planner.alternatives))
+    return Plan(planner.program, planner.schedule.trace, notes, tuple(planner.choices), alternatives)

@@ -1,18 +1,18 @@
 """Fusing the producers of temporaries into their consumers, and giving temporaries the least room."""
 
 import math
+from functools import partial
 
 from tilewright.auto.footprints import chosen_sizes, tile_sizes
 from tilewright.auto.planner import Planner, arithmetic_cycles
 from tilewright.errors import ScheduleError
-from tilewright.ir.accesses import accesses, by_buffer, program_context
 from tilewright.ir.buffer import GLOBAL, LOCAL, REGISTER
 from tilewright.ir.expr import Load
 from tilewright.ir.footprint import footprint
 from tilewright.ir.nests import perfect_nest
 from tilewright.ir.node import find
-from tilewright.ir.sites import Site, sites, top_sites
-from tilewright.ir.stmt import Block, Loop, read_by, touched_by
+from tilewright.ir.sites import Site, accesses_to, sites, top_sites
+from tilewright.ir.stmt import Block, Loop, Stmt, read_by, touched_by
 from tilewright.schedule.producers import compute_locations
 
 _STAGING_CYCLES = 3
@@ -36,11 +36,7 @@ def inline_producers(planner: Planner) -> None:
         site = planner.block(name)
         assert site.node.store
         buffer, value = site.node.store.buffer, site.node.store.value
-        reads = [
-            a
-            for a in accesses(planner.program.body, program_context(planner.program))
-            if a.buffer == buffer and not a.write
-        ]
+        reads = [access for access in accesses_to(planner.program, buffer.name) if not access.write]
         distinct = {(access.indices, access.context.time): access for access in reads}.values()
         uses = sum(planner.extent(*access.context.axes) for access in distinct) / max(planner.extent(*site.axes), 1)
         loads = len(set(find(Load, value)))
@@ -53,6 +49,8 @@ def inline_producers(planner: Planner) -> None:
             with planner.attempt():
                 planner.schedule.compute_inline(name)
                 planner.notes.append(f"{buffer.name} is inlined, which costs less than storing it.")
+        elif is_open and uses > 1:
+            planner.alternatives.append(f"Inlined, each element of {buffer.name} would be computed {uses:.3g} times.")
 
 
 def fuse_after_tiling(planner: Planner) -> None:
@@ -127,7 +125,7 @@ def _repeats(planner: Planner, block: str) -> float:
 def shrink_temporaries(planner: Planner) -> None:
     """Declares each temporary in the innermost loop that it can be, and in the innermost memory that holds it."""
     for name in [name for name, buffer in planner.program.buffers.items() if buffer not in planner.program.arguments]:
-        users = sites(planner.program, Block, lambda block, name=name: name in touched_by(block))  # type: ignore[misc]
+        users = sites(planner.program, Block, uses := partial(_uses, name), uses)
         if not users or not planner.program.buffers[name].shape or any(site.node.copy for site in users):
             continue
         around = [
@@ -144,10 +142,14 @@ def shrink_temporaries(planner: Planner) -> None:
         _place(planner, name)
 
 
+def _uses(name: str, node: Stmt) -> bool:
+    return name in touched_by(node)
+
+
 def room_for(planner: Planner, name: str) -> float:
     """The bytes of one copy of a temporary: infinite if no loop declares it, or if they depend on the sizes."""
     program = planner.program
-    found, buffer = by_buffer(accesses(program.body, program_context(program))).get(name), program.buffers[name]
+    found, buffer = accesses_to(program, name), program.buffers[name]
     if not found or not found[0].shared_axes:
         return math.inf if found else 0
     outer = {n: found[0].context.ranges[n] for n in (*program.hints, *(axis.name for axis in found[0].shared_axes))}

@@ -63,6 +63,12 @@ class Mapping:
     overlapping: frozenset[str]
     """The loops that index a target, but whose iterations may share elements of it, as in a scatter."""
 
+    def label(self, member: Member | None = None) -> str:
+        """The instruction, and the loops along each of its own with that one's extent."""
+        extents = {name: f":{member.extents[name]}" if member else "" for name in self.groups}
+        groups = (f"{'*'.join(a.name for a in group) or 1}{extents[n]}" for n, group in self.groups.items())
+        return " ".join([self.family.stem, *groups])
+
     @property
     def target(self) -> Use:
         return self.uses[0]

@@ -30,6 +30,7 @@ FORK_CYCLES = 4000
 UNKNOWN_EXTENT = 16
 """What a loop whose bounds depend on data is taken to run for."""
 _PINNED = 64
+_LOSERS = 4
 
 
 @dataclass
@@ -48,6 +49,7 @@ class Planner:
     """Whether choices should list all their options, even where that takes time."""
     choices: list[Choice] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    alternatives: list[str] = field(default_factory=list)
     finished: set[str] = field(default_factory=set)
     """The blocks whose innermost loops a rule has dealt with."""
     tiles: set[str] = field(default_factory=set)
@@ -90,9 +92,16 @@ class Planner:
 
     def progress(self) -> dict[str, Any]:
         """A copy of what the rules have noted so far."""
-        return {
-            name: copy(getattr(self, name)) for name in ("choices", "notes", "finished", "tiles", "strips", "serial")
-        }
+        names = "choices", "notes", "alternatives", "finished", "tiles", "strips", "serial"
+        return {name: copy(getattr(self, name)) for name in names}
+
+    def compare(self, subject: str, winner: tuple[str, float], others: Iterable[tuple[str, float | str]]) -> None:
+        """Notes why the best few others lost: by their estimated cycles, or by a refusal."""
+        losers = [(name, cost) for name, cost in dict(others).items() if name != winner[0]][:_LOSERS]
+        times = [f"{cost / max(winner[1], 1e-9):.2f} for {name}" for name, cost in losers if not isinstance(cost, str)]
+        refusals = [f"{name} is refused: {cost.splitlines()[-1]}" for name, cost in losers if isinstance(cost, str)]
+        words = [*[f"The estimated times against that are {'; '.join(times)}."] * bool(times), *refusals]
+        self.alternatives += [" ".join([f"For {subject}, {winner[0]} won.", *words])] * bool(losers)
 
     def bytes(self, buffer: Buffer) -> int:
         return math.prod(map(self.number, buffer.shape)) * buffer.dtype.itemsize

@@ -41,7 +41,7 @@ def plan_regions(planner: Planner) -> None:
         if not is_open or _is_one_band(planner, first, last):
             continue
         reason = None if chosen or work < WORTHWHILE_CYCLES else _reason_to_keep(planner, first, last)
-        planner.notes += [f"The loops from {first} on keep their order, since {reason}."] * bool(reason)
+        planner.alternatives += [f"isl is not asked to plan the loops from {first} on, since {reason}."] * bool(reason)
         pays = chosen or (work >= WORTHWHILE_CYCLES and not reason)
         fusion = (planner.options.fusion if planner.options.fusion in _STRATEGIES else "parallel") if pays else "source"
         if not chosen:
@@ -168,6 +168,9 @@ def _plan(planner: Planner, first: str, last: str, fusion: str) -> None:
             _apply(planner, first, last, strategy, simplify)
         if not outcome.refusal:
             fallback = f" That is a fallback: {problem}." if (strategy, simplify) != (fusion, False) else ""
+            planner.alternatives.append(
+                f"As written, the loops from {first} on are no band, so they could not be tiled."
+            )
             planner.notes.append(f"isl scheduled the loops from {first} on, with fusion={strategy!r}.{fallback}")
             return
         problem = outcome.refusal.splitlines()[-1].rstrip(".")

@@ -115,6 +115,7 @@ def _shape(planner: Planner, block: str) -> None:
     choices = [_choice(planner, site, loop) for loop in loops]
     present = choices[-1]
     choices.sort(key=lambda choice: choice.cycles * (1 if choice is present else 1.25))
+    verdicts: dict[str, float | str] = {choice.loop: choice.cycles for choice in choices}
     wanted = planner.pick(block, "innermost", choices[0].loop, (choice.loop for choice in choices[:3]))
     for choice in sorted(choices, key=lambda choice: choice.loop != wanted):
         if choice.loop == wanted and not choice.waits:
@@ -128,7 +129,9 @@ def _shape(planner: Planner, block: str) -> None:
             with planner.attempt() as outcome:
                 _move_inward(planner, block, choice, alone)
             if not outcome.refusal:
+                planner.compare(f"the innermost loop of {block}", (choice.loop, choice.cycles), verdicts.items())
                 return
+            verdicts[choice.loop] = outcome.refusal
     if present.waits and len(loops) > 1 and any(loop.name in planner.tiles for loop in site.loops):
         _inner_wavefront(planner, block, loops[-2].name, loops[-1].name)
 

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 
 from tilewright.analysis.bands import band_at
 from tilewright.auto.planner import Planner
+from tilewright.auto.stages import MAX_FUSED
 from tilewright.errors import ScheduleError
 from tilewright.ir.expr import Load
 from tilewright.ir.nests import perfect_nest
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Loop, Stmt, read_by, written_by
+from tilewright.ir.substitute import defined_names
 
 _MIN_ROW = 16
 
@@ -32,7 +34,7 @@ def merge_rows(planner: Planner) -> None:
     if planner.options.fusion != "auto" or planner.options.tiles.is_demanded:
         return
     for name in [site.node.name for site in sites(planner.program, Loop)]:
-        site = next(iter(sites(planner.program, Loop, lambda loop, name=name: loop.name == name)), None)  # type: ignore[misc]
+        site = _surviving(planner, name)
         while (
             site
             and (pair := _passes(planner, site))
@@ -44,12 +46,19 @@ def merge_rows(planner: Planner) -> None:
             site = planner.loop(name)
 
 
+def _surviving(planner: Planner, name: str) -> Site[Loop] | None:
+    found = sites(planner.program, Loop, lambda loop: loop.name == name, lambda nest: name in defined_names(nest)[0])
+    return next(iter(found), None)
+
+
 def _passes(planner: Planner, site: Site[Loop]) -> tuple[Sequence[Loop], Sequence[Loop]] | None:
     """The loops over the rows of a nest and of the next one, if that reads a temporary that the first writes."""
     if site.position + 1 == len(site.siblings) or not isinstance(site.siblings[site.position + 1], Loop):
         return None
     pair = site, site.sibling(site.position + 1)
     passed = (written_by(site.node) & read_by(pair[1].node)).difference(b.name for b in planner.program.arguments)
+    if len(site.below(Block)) >= MAX_FUSED:
+        return None
     if not passed or not all(map(planner.is_open, pair)) or not any(_reduces_rows(planner, each) for each in pair):
         return None
     first, second = (_rows(planner, each) for each in pair)

@@ -16,6 +16,8 @@ from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import top_sites
 from tilewright.ir.stmt import Block, Loop, Stmt, read_by, touched_by, variables_of, written_by
 
+MAX_FUSED = 12
+"""Longer chains of nests gain no more, and every later step would have to check all of them."""
 _STRIPS = (96, 72, 48)
 _STRIP_STEP = 12
 """Register tiles of many heights divide this number of rows."""
@@ -29,7 +31,7 @@ def fuse_stages(planner: Planner) -> None:
         users = [site.node for site in top_sites(planner.program) if touched_by(site.node).intersection(linked)]
         nests = [node for node in users if isinstance(node, Loop)]
         if (
-            len(nests) == len(users)
+            len(nests) == len(users) <= MAX_FUSED
             and _is_passed_on(buffer, nests)
             and not planner.tiles & {n.name for n in find(Loop, *nests)}
         ):

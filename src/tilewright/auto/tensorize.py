@@ -137,20 +137,30 @@ def _map(planner: Planner, blocks: Sequence[str], loops: Sequence[Loop], threads
     tiled = [m for m in found if m.is_plain and any(is_reused(planner, m, use) for use in m.inputs)]
     direct = [(direct_cycles(planner, mapping), mapping) for mapping in found if declared and mapping not in tiled]
     tiled = tiled if any(math.isfinite(cycles) for cycles, _ in direct) else [m for m in found if m.is_plain]
-    ways: list[tuple[float, Callable[[], None]]] = [
+    ways: list[tuple[float, str, Callable[[], None]]] = [
         *(
-            (t.blocking.cycles, partial(_in_tiles, planner, block, names, t, borders))
+            (
+                t.blocking.cycles,
+                t.tile.mapping.label(t.tile.member),
+                partial(_in_tiles, planner, block, names, t, borders),
+            )
             for t in best_tilings(planner, block, tiled, threads)
         ),
-        *((c, partial(_directly, planner, blocks, names, m, borders)) for c, m in direct if math.isfinite(c)),
+        *(
+            (cycles, f"{m.label(m.members[0])} in place", partial(_directly, planner, blocks, names, m, borders))
+            for cycles, m in direct
+            if math.isfinite(cycles)
+        ),
     ]
-    refusal = "no tile is full, or none fits the caches."
-    for _, way in sorted(ways, key=lambda way: way[0])[:_ATTEMPTS]:
+    ways.sort(key=lambda way: way[0])
+    refusal, verdicts = "no tile is full, or none fits the caches.", dict[str, float | str]((w[1], w[0]) for w in ways)
+    for cycles, label, way in ways[:_ATTEMPTS]:
         with planner.attempt() as outcome:
             way()
         if not outcome.refusal:
+            planner.compare(f"the instruction and the tile of {block}", (label, cycles), verdicts.items())
             return
-        refusal = outcome.refusal
+        verdicts[label] = refusal = outcome.refusal
     raise ScheduleError(refusal)
 
 

@@ -41,11 +41,6 @@ class Tiling:
     settings: Decisions
 
 
-def _label(mapping: Mapping, member: Member) -> str:
-    groups = (f"{'*'.join(a.name for a in group) or 1}:{member.extents[n]}" for n, group in mapping.groups.items())
-    return " ".join([mapping.family.stem, *groups])
-
-
 def _ranked(
     planner: Planner, mappings: Sequence[Mapping], threads: int, scale: int
 ) -> list[tuple[Tile, Estimate, Blocking]]:
@@ -69,7 +64,7 @@ def best_tilings(planner: Planner, block: str, mappings: Sequence[Mapping], thre
     """The best tiling of each promising tile, the fastest first; or just the one that is decided."""
     wanted = planner.decisions.get(f"{block}.tile")
     named = [
-        tile_of(planner, m, member) for m in mappings for member in m.members if wanted and _label(m, member) == wanted
+        tile_of(planner, m, member) for m in mappings for member in m.members if wanted and m.label(member) == wanted
     ]
     ranked = [(tile, e, best) for tile in named[:1] for e in [Estimate(planner, tile, threads)] if (best := e.best())]
     if not (ranked := ranked or _ranked(planner, mappings, threads, 1)):
@@ -77,11 +72,11 @@ def best_tilings(planner: Planner, block: str, mappings: Sequence[Mapping], thre
     tile, estimate, blocking = ranked[0]
     others = _ranked(planner, mappings, threads, _SEARCHED) if planner.explores else []
     tiles = {
-        _label(t.mapping, t.member): (e, b)
+        t.mapping.label(t.member): (e, b)
         for t, e, b in (*others[::-1], ranked[0])
         if b.cycles <= _HOPELESS * blocking.cycles
     }
-    first = _label(tile.mapping, tile.member)
+    first = tile.mapping.label(tile.member)
     knobs: dict[str, tuple[Value, ...]] = {
         "tile": tuple(tiles),
         "height": sizes_up_to(estimate.tall * estimate.rows) * estimate.splits_rows,

@@ -55,12 +55,12 @@ def check_frozen(names: Collection[str], functions: Sequence[Function]) -> None:
 
 def compile_call(
     file: Path, text: str | None, frozen: Collection[str], needs_weights: bool = False, **options: Any
-) -> Kernel:
+) -> tuple[Kernel, list[Any]]:
     if text is None:
         raise Error("name a call of one of the file's functions, such as 'scale(float32[9, 4], 2.5)'")
     function, args, _ = read_call(text, load(file), frozen, needs_weights)
     check_frozen(frozen, [function])
-    return jit(function, **options).compile(*args)
+    return jit(function, **options).compile(*args), args
 
 
 def _argument(node: ast.expr) -> Any:

@@ -18,6 +18,7 @@ from tilewright.api.report import byte_count
 from tilewright.auto.options import FUSIONS, SHAPES, Options, Tiles
 from tilewright.cli.calls import check_frozen, compile_call, load, read_call
 from tilewright.cli.demo import run_demo
+from tilewright.cli.explain import explain_function, explain_model
 from tilewright.cli.models import read_feeds, save_outputs
 from tilewright.errors import Error
 from tilewright.runtime import cache as kernel_cache
@@ -150,24 +151,23 @@ def run(
 
 @app.command()
 def explain(
-    file: Annotated[Path, typer.Argument(help="An ONNX model.")],
+    file: Annotated[Path, typer.Argument(help="A Python file that defines the function, or an ONNX model.")],
+    call: Annotated[str | None, typer.Argument(help="Such as 'scale(float32[9, 4], 2.5)'.")] = None,
     inputs: _Inputs = None,
-    kernel: Annotated[str | None, typer.Option(help="A node in the table, whose kernel to explain.")] = None,
+    kernel: Annotated[str | None, typer.Option(help="A node of the model, whose kernel to explain.")] = None,
+    freeze: Annotated[list[str] | None, typer.Option(help="A parameter that the program will freeze.")] = None,
+    html: Annotated[Path | None, typer.Option(help="A page to write, with a roofline and the tiles.")] = None,
+    brief: Annotated[bool, typer.Option("--brief", help="Print only the main facts and the decisions.")] = False,
     target: _Target = "cpu",
     simulate: _Simulate = False,
 ) -> None:
-    """Show a model's kernels with their times, and the conversions of layout that are left."""
+    """Show how a function is compiled and why, or a model's kernels with their times."""
     with _reporting():
-        model = load_onnx(file, target=target, simulate=simulate)
-        compiled = model.compile(feeds := read_feeds(model, inputs or ()))
-        if kernel is None:
-            typer.echo(compiled.report if simulate else compiled.profile(feeds))
-        elif found := [stop.kernel.report for stop in compiled.report.stops if stop.label == kernel]:
-            typer.echo("\n\n".join(map(str, found)))
+        machine = {"target": target, "simulate": simulate}
+        if file.suffix == ".onnx":
+            typer.echo(explain_model(file, inputs or (), kernel, html, brief, **machine))
         else:
-            raise Error(
-                f"no kernel is listed under the node {kernel!r}. Without --kernel, the table shows those that are."
-            )
+            typer.echo(explain_function(file, call, freeze or (), html, brief, **machine))
 
 
 @app.command()
@@ -185,7 +185,7 @@ def export(
         if file.suffix == ".onnx":
             compiled: CompiledModel | Kernel = (model := load_onnx(file)).compile(read_feeds(model, inputs or ()))
         else:
-            compiled = compile_call(file, call, freeze or (), needs_weights=True)
+            compiled = compile_call(file, call, freeze or (), needs_weights=True)[0]
         typer.echo("\n".join(map(str, compiled.export(output, cpu=cpu, name=name))))
 
 
@@ -211,10 +211,10 @@ def records(
 
 
 @app.command()
-def cache(clear: Annotated[bool, typer.Option("--clear", help="Remove the compiled kernels.")] = False) -> None:
+def cache(clear: Annotated[bool, typer.Option("--clear", help="Remove them. Tuning records stay.")] = False) -> None:
     """Show where compiled kernels are kept, and how much room they take."""
     with _reporting():
         if clear:
             kernel_cache.clear()
-        sizes = kernel_cache.entry_sizes()
-        typer.echo(f"{kernel_cache.folder()}: {len(sizes)} kernels, {byte_count(sum(sizes))}")
+        sizes, most = kernel_cache.entry_sizes(), byte_count(kernel_cache.limit())
+        typer.echo(f"{kernel_cache.folder()}: {len(sizes)} kernels, {byte_count(sum(sizes))} of at most {most}")

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import wraps
 from typing import Any, ClassVar, Self, TypeVar, cast, dataclass_transform
 
 T = TypeVar("T")
+N = TypeVar("N", bound="Node")
 
 
 class Record:
@@ -33,7 +35,8 @@ class Record:
 class Node(Record):
     """A record that traversals enter. Buffers and intrinsics are plain records, so they are leaves."""
 
-    __slots__ = ("_variables",)
+    __slots__ = ("_facts", "_variables")
+    _facts: dict[object, Any]
     _variables: frozenset[str]
 
     def children(self) -> Iterator["Node"]:
@@ -77,6 +80,23 @@ def record(cls: type[T]) -> type[T]:
     return dataclass(frozen=True, slots=True, eq=False)(cls)
 
 
+def remembered(function: Callable[[N], T]) -> Callable[[N], T]:
+    """Computes a fact once for each node. Most nodes outlive many steps of a schedule."""
+
+    @wraps(function)
+    def known(node: N) -> T:
+        try:
+            return cast(T, node._facts[function])
+        except AttributeError:
+            object.__setattr__(node, "_facts", {})
+        except KeyError:
+            pass
+        fact = node._facts[function] = function(node)
+        return fact
+
+    return known
+
+
 def splice(nodes: tuple[T, ...], change: Callable[[T], T | tuple[T, ...]]) -> tuple[T, ...]:
     """Replaces each node by one node or several; returns `nodes` itself if none changed."""
     result: list[T] = []
@@ -102,9 +122,6 @@ def walk(*roots: Node) -> Iterator[Node]:
 
 def find(kind: type[T], *roots: Node) -> list[T]:
     return [node for node in walk(*roots) if isinstance(node, kind)]
-
-
-N = TypeVar("N", bound=Node)
 
 
 def rewrite(root: N, change: Callable[[Any], Any]) -> N:

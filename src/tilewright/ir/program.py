@@ -1,12 +1,13 @@
 """A whole program: its parameters, sizes, body and results."""
 
+from collections.abc import Mapping
 from dataclasses import field
 from typing import Literal
 
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Failure
 from tilewright.ir.index import Expr
-from tilewright.ir.node import Node, Record, record
+from tilewright.ir.node import Node, Record, record, remembered
 from tilewright.ir.stmt import Body, Origin, temporaries_of
 
 MAX_SIZE = 1 << 47
@@ -107,7 +108,8 @@ class Program(Node):
         return tuple(dict.fromkeys((*self.inputs, *(result.buffer for result in self.results))))
 
     @property
-    def buffers(self) -> dict[str, Buffer]:
+    @remembered
+    def buffers(self) -> Mapping[str, Buffer]:
         """Every buffer, by name."""
         return {buffer.name: buffer for buffer in (*self.arguments, *self.temporaries, *temporaries_of(self))}
 

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar, cast
 from tilewright.ir.accesses import Access, Context, accesses_of, block_context, inner_contexts, program_context
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, bodies
+from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, bodies, touched_by
 
 S = TypeVar("S", bound=Stmt, covariant=True)
 T = TypeVar("T", bound=Stmt)
@@ -76,6 +76,10 @@ class Site(Generic[S]):
         own: list[Any] = [self] if isinstance(self.node, kind) else []
         return own + [site for child in self.children() for site in child.below(kind)]
 
+    @cached_property
+    def everything(self) -> list["Site[Stmt]"]:
+        return self.below(Stmt)
+
     def sibling(self, position: int) -> "Site[Stmt]":
         return Site(self.program, self.siblings[position], self.parent, self.branch, position)
 
@@ -97,20 +101,30 @@ class Site(Generic[S]):
         return self.replaced()
 
 
-def top_sites(program: Program) -> list[Site[Stmt]]:
-    return [Site(program, node, None, 0, position) for position, node in enumerate(program.body)]
-
-
 _recent: dict[int, tuple[Program, list[Site[Stmt]]]] = {}
 
 
-def sites(program: Program, kind: type[T], test: Callable[[T], bool] | None = None) -> list[Site[T]]:
+def top_sites(program: Program) -> list[Site[Stmt]]:
     """A step searches its program several times, so the latest programs' sites are kept with what they know."""
     if (found := _recent.get(id(program))) is None:
         if len(_recent) >= 8:
             _recent.clear()
-        found = _recent[id(program)] = program, [site for top in top_sites(program) for site in top.below(Stmt)]
-    return [cast(Site[T], s) for s in found[1] if isinstance(s.node, kind) and (test is None or test(s.node))]
+        found = _recent[id(program)] = program, [Site(program, node, None, 0, n) for n, node in enumerate(program.body)]
+    return list(found[1])
+
+
+def sites(
+    program: Program, kind: type[T], test: Callable[[T], bool] | None = None, nests: Callable[[Stmt], bool] = bool
+) -> list[Site[T]]:
+    """Only the outermost statements that `nests` accepts are searched."""
+    found = (site for top in top_sites(program) if nests(top.node) for site in top.everything)
+    return [cast(Site[T], s) for s in found if isinstance(s.node, kind) and (test is None or test(s.node))]
+
+
+def accesses_to(program: Program, name: str) -> list[Access]:
+    """Those of one buffer, in program order."""
+    nests = (top for top in top_sites(program) if name in touched_by(top.node))
+    return [access for top in nests for access in top.accesses if access.buffer.name == name]
 
 
 def without_temporary(program: Program, name: str) -> Program:

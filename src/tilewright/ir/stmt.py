@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, cast
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Failure, Load
 from tilewright.ir.index import Expr, Index
-from tilewright.ir.node import N, Node, Record, find, record
+from tilewright.ir.node import N, Node, Record, record, remembered
 
 if TYPE_CHECKING:
     from tilewright.ir.intrinsic import Intrinsic
@@ -212,18 +212,35 @@ def escapes(*roots: Stmt) -> bool:
     return any(isinstance(node, Leave) and node.block not in blocks for node in inside)
 
 
+@remembered
+def _written(node: Node) -> frozenset[str]:
+    own = [node] if isinstance(node, Store) else [node.init] if isinstance(node, Block) and node.init else []
+    return frozenset(store.buffer.name for store in own).union(*(written_by(*body) for body in bodies(node)))
+
+
 def written_by(*roots: Node) -> frozenset[str]:
-    return frozenset(node.buffer.name for node in statements(*roots) if isinstance(node, Store))
+    return frozenset().union(*map(_written, roots))
+
+
+@remembered
+def _read(node: Node) -> frozenset[str]:
+    return read_by(*node.children()).union([node.buffer.name] if isinstance(node, Load) else ())
 
 
 def read_by(*roots: Node) -> frozenset[str]:
-    return frozenset(load.buffer.name for load in find(Load, *roots))
+    return frozenset().union(*map(_read, roots))
 
 
 def touched_by(*roots: Node) -> frozenset[str]:
     return written_by(*roots) | read_by(*roots)
 
 
+@remembered
+def _declared(node: Node) -> list[Buffer]:
+    own = node.temporaries if isinstance(node, Loop | Block) else ()
+    return [*own, *(buffer for body in bodies(node) for buffer in temporaries_of(*body))]
+
+
 def temporaries_of(*roots: Node) -> list[Buffer]:
     """The temporaries that the loops and blocks at or under the roots declare."""
-    return [buffer for node in statements(*roots) if isinstance(node, Loop | Block) for buffer in node.temporaries]
+    return [buffer for root in roots for buffer in _declared(root)]

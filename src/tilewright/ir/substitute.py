@@ -21,9 +21,9 @@ from tilewright.ir.expr import (
     select,
 )
 from tilewright.ir.index import Expr, Index
-from tilewright.ir.node import N, Node, rewrite
+from tilewright.ir.node import N, Node, remembered, rewrite
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Block, Loop, Store, statements
+from tilewright.ir.stmt import Block, Loop, Store, statements, touched_by
 
 
 def fold(node: Node) -> Node:
@@ -63,7 +63,7 @@ def redirect(root: N, name: str, change: Callable[[tuple[Index, ...]], Load]) ->
     """Sends every load from and store to the named buffer to the element that `change` gives for its indices."""
 
     def visit(node: Node) -> Node:
-        match node:
+        match node := node.map(visit) if name in touched_by(node) else node:
             case Load(buffer, indices) if buffer.name == name:
                 return change(indices)
             case Store(buffer, indices) if buffer.name == name:
@@ -71,7 +71,7 @@ def redirect(root: N, name: str, change: Callable[[tuple[Index, ...]], Load]) ->
                 return replace(node, buffer=target.buffer, indices=target.indices)
         return node
 
-    return rewrite(root, visit)
+    return cast(N, visit(root))
 
 
 def exchange(root: N, old: Expr, new: Expr) -> N:
@@ -111,18 +111,23 @@ def fresh(stem: str, taken: Container[str]) -> str:
     return next(name for n in count() if (name := f"{stem}_{n}" if n else stem) not in taken)
 
 
+@remembered
+def defined_names(root: Node) -> tuple[frozenset[str], frozenset[str]]:
+    """Of the loop variables and iterators, and of the blocks."""
+    loops = [name for node in statements(root) if isinstance(node, Loop) for name in node.names]
+    blocks = [node for node in statements(root) if isinstance(node, Block)]
+    return frozenset(loops).union(*(block.bindings for block in blocks)), frozenset(block.name for block in blocks)
+
+
 class Names:
     """Hands out names that nothing in a program has. Blocks have a namespace of their own."""
 
     def __init__(self, program: Program) -> None:
         self.values = {*program.buffers, *program.hints, *(parameter.name for parameter in program.parameters)}
         self.blocks: set[str] = set()
-        for node in statements(program):
-            if isinstance(node, Loop):
-                self.values.update(node.names)
-            elif isinstance(node, Block):
-                self.blocks.add(node.name)
-                self.values.update(node.bindings)
+        for values, blocks in map(defined_names, program.body):
+            self.values |= values
+            self.blocks |= blocks
 
     def value(self, stem: str) -> str:
         self.values.add(name := fresh(stem, self.values))

@@ -2,9 +2,11 @@
 
 import hashlib
 import logging
+import math
 import os
 import stat
 import tempfile
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,6 +17,13 @@ from tilewright.errors import Error
 SUFFIX = ".kernel"
 UNFINISHED_SUFFIX = ".partial"
 CHECKSUM_BYTES = hashlib.sha256().digest_size
+
+_DEFAULT_MIB = 512
+_CHECKS = 32
+"""A process looks at the cache's size on its first write, and then this often while it writes as much as the limit."""
+_ABANDONED_SECONDS = 3600
+
+_unchecked: float = math.inf
 
 logger = logging.getLogger("tilewright.cache")
 
@@ -29,6 +38,8 @@ def read(key: str) -> bytes | None:
     try:
         with (folder() / f"{key}{SUFFIX}").open("rb") as file:
             status, stored = os.fstat(file.fileno()), file.read()
+            with suppress(OSError):
+                os.utime(file.fileno())
     except OSError:
         return None
     private = status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
@@ -38,8 +49,13 @@ def read(key: str) -> bytes | None:
 
 def write(key: str, content: bytes) -> None:
     """Stores `content` if it can: a kernel runs just as well without its entry."""
+    global _unchecked
+    most = limit()
     try:
         _replace(make_folder() / f"{key}{SUFFIX}", _checksum(key, content) + content)
+        if (_unchecked := _unchecked + len(content)) > most // _CHECKS:
+            _unchecked = 0
+            _trim(most)
     except OSError as error:
         logger.info("a kernel is not cached in %s: %s", folder(), error)
 
@@ -51,13 +67,37 @@ def make_folder() -> Path:
     return kernels
 
 
+def limit() -> int:
+    """In bytes."""
+    setting = os.environ.get("TILEWRIGHT_CACHE_MIB") or str(_DEFAULT_MIB)
+    if not setting.strip().isdecimal():
+        raise Error(f"TILEWRIGHT_CACHE_MIB must be a whole number of MiB, but it is {setting!r}")
+    return int(setting) << 20
+
+
+def _files(suffix: str) -> dict[Path, os.stat_result]:
+    """Other processes may be removing some."""
+    found = {}
+    for path in folder().glob(f"*{suffix}"):
+        with suppress(FileNotFoundError):
+            found[path] = path.stat()
+    return found
+
+
 def entry_sizes() -> list[int]:
     """The bytes of each entry."""
-    sizes = []
-    for path in folder().glob(f"*{SUFFIX}"):
-        with suppress(FileNotFoundError):
-            sizes.append(path.stat().st_size)
-    return sizes
+    return [status.st_size for status in _files(SUFFIX).values()]
+
+
+def _trim(most: int) -> None:
+    """Removes the entries that have gone unused the longest, and what killed processes have left unfinished."""
+    for path, status in _files(UNFINISHED_SUFFIX).items():
+        if status.st_mtime < time.time() - _ABANDONED_SECONDS:
+            path.unlink(missing_ok=True)
+    room = most - most // _CHECKS
+    for path, status in sorted(_files(SUFFIX).items(), key=lambda entry: -entry[1].st_mtime_ns):
+        if (room := room - status.st_size) < 0:
+            path.unlink(missing_ok=True)
 
 
 def clear() -> None:

@@ -13,6 +13,7 @@ from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Loop, Stmt, escapes
+from tilewright.ir.substitute import defined_names
 from tilewright.language.dialect.expressions import index_of
 from tilewright.language.dialect.scope import Scope
 from tilewright.language.dialect.syntax import Refusal, items
@@ -26,20 +27,18 @@ def refusal(action: str, site: Site[Stmt], *details: str) -> ScheduleError:
 
 
 def find_loop(program: Program, name: str) -> Site[Loop]:
-    loops = sites(program, Loop)
-    for site in loops:
+    for site in sites(program, Loop, nests=lambda nest: isinstance(name, str) and name in defined_names(nest)[0]):
         if name in site.node.names:
             return site
-    known = ", ".join(site.node.name for site in loops) or "none"
+    known = ", ".join(site.node.name for site in sites(program, Loop)) or "none"
     raise ScheduleError(f"{program.name} has no loop {name!r}. Its loops are: {known}.")
 
 
 def find_block(program: Program, name: str) -> Site[Block]:
-    blocks = sites(program, Block)
-    for site in blocks:
+    for site in sites(program, Block, nests=lambda nest: isinstance(name, str) and name in defined_names(nest)[1]):
         if name == site.node.name:
             return site
-    known = ", ".join(site.node.name for site in blocks) or "none"
+    known = ", ".join(site.node.name for site in sites(program, Block)) or "none"
     raise ScheduleError(f"{program.name} has no block {name!r}. Its blocks are: {known}.")
 
 

@@ -50,9 +50,13 @@ def _method(function: Callable[..., Any], hidden: int, take: Callable[..., Any])
     @functools.wraps(function)
     def method(self: "Schedule", /, *args: Any, **kwargs: Any) -> Any:
         try:
-            signature.replace(parameters=own).bind(*args, **kwargs)
+            given = signature.replace(parameters=own).bind(*args, **kwargs).arguments
         except TypeError as error:
             raise ScheduleError(f"cannot call {function.__name__}({', '.join(p.name for p in own)}): {error}") from None
+        for formal in (formal for formal in own if formal.name in given and formal.annotation in (str, str | None)):
+            for value in given[formal.name] if formal.kind == formal.VAR_POSITIONAL else [given[formal.name]]:
+                if not isinstance(value, formal.annotation):
+                    raise ScheduleError(f"the {formal.name} of {function.__name__} must be a name, but got {value!r}")
         step = Step(function.__name__, tuple(plain(args, self._draws)), plain(kwargs, self._draws))
         return take(self, step, plain(args), plain(kwargs))
 

@@ -8,12 +8,12 @@ from tilewright.analysis.dependences import Pair, precedes
 from tilewright.analysis.explain import instance_text
 from tilewright.analysis.validate import buffer_problem
 from tilewright.errors import ScheduleError
-from tilewright.ir.accesses import Access, accesses, program_context
+from tilewright.ir.accesses import Access
 from tilewright.ir.buffer import GLOBAL, LOCAL, REGISTER, SHARED, Buffer, Layout, addresses, coordinate
 from tilewright.ir.expr import Load, equal, less
 from tilewright.ir.index import has_data, index
 from tilewright.ir.program import Program
-from tilewright.ir.sites import sites
+from tilewright.ir.sites import accesses_to, sites
 from tilewright.ir.stmt import Block, Loop, touched_by
 from tilewright.ir.substitute import redeclare, redirect, substitute, transposed
 from tilewright.schedule.handles import find_temporary, integer, movable_loop, parse_indices, refusal
@@ -217,7 +217,7 @@ def roll(program: Program, buffer: str, axis: int, size: int | None = None) -> t
     program = decomposed(
         program, [s.node.name for s in sites(program, Block) if s.node.init and buffer in touched_by(s.node)]
     )
-    found = [access for access in accesses(program.body, program_context(program)) if access.buffer == old]
+    found = accesses_to(program, old.name)
     if old.layout or any(has_data(value) for access in found for value in access.indices):
         raise ScheduleError(f"cannot roll {buffer} of {program.name}: it has a layout, or its indices depend on data")
     for length in range(1, _MAX_ROLLED + 1) if size is None else [integer(size, "the size of a ring", 1)]:

@@ -12,6 +12,7 @@ from tilewright.ir.index import Index, index
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.notation import index_text, tuple_text
 from tilewright.ir.spelling import identifier, quoted
+from tilewright.limits import check_length, too_deep
 from tilewright.targets.catalog import builtin_intrinsic
 
 FORMAT = "tilewright-trace"
@@ -141,7 +142,10 @@ class Trace:
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         try:
+            check_length("this trace", len(text))
             saved = json.loads(text, object_hook=_decode)
+            if too_deep([saved], _parts):
+                raise ValueError("it is nested too deeply")
             if saved["format"] != FORMAT or saved["version"] != VERSION:
                 raise ScheduleError(
                     f"this is version {saved['version']} of {saved['format']}, not version {VERSION} of {FORMAT}"
@@ -149,7 +153,7 @@ class Trace:
             return cls(
                 tuple(Step(str(step["step"]), tuple(step["args"]), dict(step["kwargs"])) for step in saved["steps"])
             )
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, TypeError, ValueError, RecursionError) as error:
             raise ScheduleError(f"this is not a saved trace: {error!r}") from None
 
 
@@ -173,4 +177,14 @@ def _encode(value: Draw | Intrinsic | Named) -> dict[str, Any]:
 
 
 def _decode(value: dict[str, Any]) -> Any:
-    return Draw(*value["$draw"]) if "$draw" in value else Named(value["$intrinsic"]) if "$intrinsic" in value else value
+    match value:
+        case {"$draw": [int(step), int() | None as position]}:
+            return Draw(step, position)
+        case {"$intrinsic": str(name)}:
+            return Named(name)
+    return value
+
+
+def _parts(value: Any) -> list[Any]:
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return [item for item in items if isinstance(item, list | dict)]

@@ -1,6 +1,7 @@
 """Finding the reductions whose operands are reused along rows and columns, and the best mapping for each."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from tilewright.analysis.matching import Nest
 from tilewright.auto.derived import outer_families
@@ -85,12 +86,13 @@ def _candidates(planner: Planner, block: str, loops: Sequence[Loop], has_cores: 
             mapping.is_plain and not has_symbols and is_thick and all(u.value.variables & steps for u in mapping.inputs)
         )
 
-    def cost(mapping: Mapping) -> tuple[float, int]:
-        outer = length(planner, *(axis.name for axis in mapping.reducing if axis not in steps_of(mapping)))
-        step = planner.stride(mapping.target.loads[0], mapping.groups["j"][-1].name)
-        return best_shape(problem_of(planner, mapping)).cycles * outer * (1 if step == 1 else 1.2), step
+    return sorted(filter(is_usable, found), key=partial(_cost, planner))
 
-    return sorted(filter(is_usable, found), key=cost)
+
+def _cost(planner: Planner, mapping: Mapping) -> tuple[float, int]:
+    outer = length(planner, *(axis.name for axis in mapping.reducing if axis not in steps_of(mapping)))
+    step = planner.stride(mapping.target.loads[0], mapping.groups["j"][-1].name)
+    return best_shape(problem_of(planner, mapping)).cycles * outer * (1 if step == 1 else 1.2), step
 
 
 def _map(planner: Planner, block: str, loops: Sequence[Loop], has_cores: bool) -> None:
@@ -99,10 +101,13 @@ def _map(planner: Planner, block: str, loops: Sequence[Loop], has_cores: bool) -
         with planner.attempt():
             if other := planner.schedule.fill_skipped(block, load.buffer.name, loop_around(planner, block, len(loops))):
                 planner.notes.append(f"{other} runs instead, if a factor has numbers that are not finite.")
-    for mapping in _candidates(planner, block, loops, has_cores)[:_ATTEMPTS]:
+    found = [(m, m.label(), _cost(planner, m)[0]) for m in _candidates(planner, block, loops, has_cores)]
+    verdicts: dict[str, float | str] = {label: cycles for _, label, cycles in found}
+    for mapping, label, cycles in found[:_ATTEMPTS]:
         with planner.attempt() as outcome:
             run_in_blocks(planner, block, [loop.name for loop in loops], mapping)
         if not outcome.refusal:
+            planner.compare(f"the mapping of {block}", (label, cycles), verdicts.items())
             return
-        refusal = outcome.refusal
+        verdicts[label] = refusal = outcome.refusal
     raise ScheduleError(refusal)

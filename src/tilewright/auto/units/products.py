@@ -164,6 +164,9 @@ def map_product(planner: Planner, block: str, loops: Sequence[str], allowance: A
         _run_in_tiles(planner, block, loops, replace(shape, sizes=sizes), allowance, is_summed)
     if outcome.refusal:
         planner.notes.append(f"{block} does not run on a matrix unit: {outcome.refusal.splitlines()[-1]}")
+    else:
+        winner, *others = ((s.mapping.label(s.mapping.members[0]), s.cycles) for s in (shape, *found))
+        planner.compare(f"the mapping of {block}", winner, others)
     return not outcome.refusal
 
 

@@ -75,6 +75,8 @@ def constant(kind: str, text: str) -> Value:
     signs = ["u"] if "u" in suffix else ["", "u"] if digits[0] == "0" else [""]
     candidates = [DTYPES[f"{sign}int{bits}"] for bits in (32, 64)["l" in suffix :] for sign in signs]
     dtype = next((dtype for dtype in candidates if number <= limits(dtype)[1]), DTYPES["uint64"])
+    if number > limits(dtype)[1]:
+        raise Refusal(f"the constant {text} does not fit its type")
     return Value(index(number) if number < 1 << 31 else const(dtype.type(number), dtype), dtype)
 
 

@@ -8,10 +8,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from tilewright.errors import Error
+from tilewright.limits import MAX_FILE_BYTES, check_length
 from tilewright.runtime.compiler import find_compiler
 
-ENCODING = "latin-1"
-"""Gives each byte a character, so that whatever is outside the regions is written back as it was."""
+ENCODING = "utf-8", "surrogateescape"
+"""Keeps every byte, so that whatever is outside the regions is written back as it was."""
+
+_FOREIGN = re.compile(r"\\u([0-9a-fA-F]{4})|\\U([0-9a-fA-F]{8})|[^\0-\x7f]")
+_SPELLED = re.compile(r"U([0-9a-f]{6})_tw")
 
 _TOKEN = re.compile(
     r"""(?:[LuU8]*)(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')|\.?\d(?:[eEpP][+-]|[\w.])*|\w+"""
@@ -46,13 +50,25 @@ class Unit:
     macros: frozenset[str]
 
 
+def _in_ascii(text: str) -> str:
+    """The parser takes no other letters in names."""
+    return _FOREIGN.sub(lambda m: f"U{int(m[1] or m[2], 16) if m[1] or m[2] else ord(m[0]):06x}_tw", text)
+
+
+def as_written(text: str) -> str:
+    """With the user's own letters again."""
+    return _SPELLED.sub(lambda found: chr(int(found[1], 16)), text)
+
+
 def preprocess(path: Path, flags: Sequence[str]) -> Unit:
     try:
-        lines = re.findall(r"[^\n]*\n|[^\n]+", path.read_bytes().decode(ENCODING))
+        with path.open("rb") as file:
+            check_length(str(path), len(content := file.read(MAX_FILE_BYTES + 1)))
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
+    lines = re.findall(r"[^\n]*\n|[^\n]+", content.decode(*ENCODING))
     command = [*find_compiler().command, "-E", "-dD", "-x", "c", *flags, str(path.absolute())]
-    done = subprocess.run(command, capture_output=True, encoding=ENCODING)
+    done = subprocess.run(command, capture_output=True, encoding=ENCODING[0], errors=ENCODING[1])
     if done.returncode:
         raise Error(f"cannot preprocess {path}:\n{done.stderr.strip()}")
     tokens: list[Token] = []
@@ -70,9 +86,9 @@ def preprocess(path: Path, flags: Sequence[str]) -> Unit:
             regions += [Region(opened[0], number, opened[1], len(tokens))] if opened else []
             opened = None if opened else (number, len(tokens))
         elif text.lstrip().startswith("#"):
-            macros.update(re.findall(r"^#define (\w+)", text))
+            macros.update(re.findall(r"^#define (\w+)", _in_ascii(text)))
         else:
-            tokens += (Token(word, number * is_own) for word in _TOKEN.findall(text))
+            tokens += (Token(word, number * is_own) for word in _TOKEN.findall(_in_ascii(text)))
     if opened:
         raise Error(f"#pragma scop has no #pragma endscop ({path}:{opened[0]})")
     return Unit(path, lines, tokens, regions, frozenset(macros))

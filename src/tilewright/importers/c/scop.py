@@ -17,6 +17,7 @@ from tilewright.ir.program import ArrayParameter, Program, Size
 from tilewright.ir.stmt import Origin, touched_by, written_by
 from tilewright.language.python.builder import Builder, Findings
 from tilewright.language.python.source import Refusal
+from tilewright.limits import TOO_DEEP, too_deep
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ def read_scop(unit: Unit, region: Region, hints: Mapping[str, int], strict: bool
         return _read(unit, region, Builder(Findings(), origin, strict), hints, strict)
     except Refusal as refusal:
         raise refusal.at(origin) from None
+    except RecursionError:
+        raise Refusal(TOO_DEEP).at(origin) from None
     except c_parser.ParseError as error:
         found = re.search(r":(\d+)(?::\d+)?: (.*)", str(error))
         line = min(max(int(found[1]), region.first_line), region.last_line) if found else region.first_line
@@ -54,6 +57,8 @@ def _read(unit: Unit, region: Region, builder: Builder, hints: Mapping[str, int]
             raise Refusal("a region cannot hold preprocessor directives", "Move it outside.").at(place)
     surroundings = Surroundings(unit, region)
     body = surroundings.parse_region(unit.tokens[region.start : region.stop])
+    if too_deep([body], iter):
+        raise Refusal(TOO_DEEP, "Keep parts of it in variables.")
     for node in body.block_items or ():
         if isinstance(node, c_ast.Decl) and node.name in surroundings.words[region.stop : surroundings.function.stop]:
             raise Refusal(f"{node.name} is declared in the region and used after it", "Declare it before the region.")

@@ -63,6 +63,7 @@ class Reader:
             self.builder.origin = Origin(str(self.unit.path), line, self.unit.lines[line - 1].strip())
         origin = self.builder.origin
         try:
+            self.builder.count_statement()
             self._statement(node)
         except Refusal as refusal:
             raise refusal.at(origin) from None

@@ -6,6 +6,7 @@ Scopes, ranks and types are checked here. Whether the program is valid is a ques
 import ast
 import inspect
 import re
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from tilewright.language.dialect.headers import Lookup
 from tilewright.language.dialect.scope import Scope
 from tilewright.language.dialect.statements import Reader, is_blank
 from tilewright.language.dialect.syntax import Refusal, Source
+from tilewright.limits import MAX_STATEMENTS, TOO_DEEP, TOO_LONG, check_length, too_deep
 
 Intrinsics = Iterable[Intrinsic] | Lookup
 
@@ -34,6 +36,7 @@ def parse_text(text: str, intrinsics: Intrinsics = (), file: str = "<text>", fir
     """Reads one `def`. It may be indented, and imports around it are ignored."""
     if not isinstance(text, str):
         raise Error(f"a block program is parsed from a str, not from {type(text).__name__}")
+    check_length("the text of this block program", len(text))
     return _parse(_source(text, file, first_line), intrinsics, {}, None)
 
 
@@ -66,7 +69,7 @@ def _captured(function: FunctionType) -> dict[str, object]:
 
 def _source(text: str, file: str, first_line: int) -> Source:
     """The text from the second line on. The first is an `if` for indented text: dedenting would alter strings."""
-    lines = re.split(r"\r\n|\r|\n", text)
+    lines = re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff"))
     code = next((line for line in lines if line.strip() and not line.lstrip().startswith("#")), "")
     return Source(file, ["if True:" if code[:1].isspace() else "", *lines], first_line - 1)
 
@@ -81,12 +84,20 @@ def _parse(
     except Refusal as refusal:
         raise source.error(refusal.line, refusal.problem, refusal.advice) from None
     except (RecursionError, MemoryError):
-        raise source.error(2, "this block program is nested too deeply to read") from None
+        raise source.error(2, TOO_DEEP) from None
+
+
+def _check_size(function: ast.FunctionDef) -> None:
+    if path := too_deep(list[ast.AST]([function]), ast.iter_child_nodes):
+        raise Refusal(next(node for node in reversed(path) if isinstance(node, ast.stmt)), TOO_DEEP)
+    if sum(isinstance(node, ast.Assign | ast.AugAssign) for node in ast.walk(function)) > MAX_STATEMENTS:
+        raise Refusal(function, TOO_LONG)
 
 
 def _definition(source: Source) -> ast.FunctionDef:
     try:
-        nodes = ast.parse("\n".join(source.lines), source.file).body
+        with warnings.catch_warnings(action="ignore"):
+            nodes = ast.parse("\n".join(source.lines), source.file).body
     except (SyntaxError, ValueError) as error:
         problem = re.sub(r" (\(detected at|on) line \d+\)?", "", getattr(error, "msg", str(error)))
         raise source.error(getattr(error, "lineno", None) or 2, f"this is not Python syntax: {problem}") from None
@@ -94,6 +105,7 @@ def _definition(source: Source) -> ast.FunctionDef:
         nodes = [*nodes[0].body, *nodes[0].orelse, *nodes[1:]]
     match [node for node in nodes if not is_blank(node) and not isinstance(node, ast.Import | ast.ImportFrom)]:
         case [ast.FunctionDef() as function]:
+            _check_size(function)
             return function
         case [ast.FunctionDef(), extra, *_] | [extra, *_]:
             raise Refusal(extra, "a block program is one def, with nothing beside it but imports")

@@ -18,6 +18,7 @@ from tilewright.ir.stmt import Fail, If, Origin, Stmt, Store
 from tilewright.ir.substitute import fresh, substitute
 from tilewright.language.python.source import Refusal, located
 from tilewright.language.python.values import Type, Value, View
+from tilewright.limits import MAX_LOOP_DEPTH, MAX_STATEMENTS, TOO_LONG
 from tilewright.polyhedra.sets import project
 
 
@@ -60,6 +61,7 @@ class Builder:
         self.origin = origin
         self.scope = self.outermost = Scope()
         self.context = Context()
+        self.statements = 0
         self.names: set[str] = set()
         self.naming = "array"
         """The variable that the current statement assigns, after which a new array is named."""
@@ -101,6 +103,14 @@ class Builder:
     def name(self, stem: str) -> str:
         self.names.add(name := fresh(stem, self.names))
         return name
+
+    def count_statement(self) -> None:
+        """For each of the user's, every time that it is translated."""
+        self.statements += 1
+        if self.statements > MAX_STATEMENTS:
+            raise Refusal(f"{TOO_LONG}, with its helpers inlined", "Use loops, or split it into several kernels.")
+        if len(self.context.axes) > MAX_LOOP_DEPTH:
+            raise Refusal(f"this lies inside more than {MAX_LOOP_DEPTH} loops")
 
     def emit(self, statement: Stmt) -> None:
         self.scope.body.append(statement if statement.origin else replace(statement, origin=self.origin))

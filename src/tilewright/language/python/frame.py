@@ -195,6 +195,7 @@ class Frame:
         for node in nodes:
             origin = self.builder.origin = self._origin(node.lineno)
             try:
+                self.builder.count_statement()
                 if not self._statement(node):
                     return False
             except Refusal as refusal:

@@ -11,6 +11,7 @@ from types import CodeType, FunctionType
 
 from tilewright.errors import Error
 from tilewright.ir.stmt import Origin
+from tilewright.limits import MAX_STATEMENTS, TOO_DEEP, TOO_LONG, too_deep
 
 
 class Refusal(Exception):
@@ -57,6 +58,11 @@ def _read(code: CodeType, file: str, lines: tuple[str, ...]) -> Source:
     comparable = os.path.isfile(file) and "@pytest_ar" not in code.co_names
     if not found or (comparable and _essence(code) not in (_essence(c) for c in codes if c.co_name == code.co_name)):
         raise Error(f"the file of {subject} has changed since it was imported. Import it again.")
+    if path := too_deep(found, ast.iter_child_nodes):
+        line = next(node.lineno for node in reversed(path) if isinstance(node, ast.stmt | ast.Lambda))
+        raise Refusal(TOO_DEEP, "Keep parts of it in variables.").at(Origin(file, line, lines[line - 1].strip()[:120]))
+    if sum(isinstance(node, ast.stmt) for node in ast.walk(found[0])) > MAX_STATEMENTS:
+        raise Error(f"{TOO_LONG}: {subject}. Use loops, or split it into several kernels.")
     match found:
         case [ast.FunctionDef(body=body) as node]:
             return Source(file, lines, node.lineno, body)

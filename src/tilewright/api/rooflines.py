@@ -1,0 +1,96 @@
+"""Reports as pages, with times and roofs that are measured on this machine."""
+
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from tilewright.api.function import jit
+from tilewright.api.model_report import ModelReport
+from tilewright.api.report import Report
+from tilewright.reports.charts import Mark, Roofs
+from tilewright.reports.pages import Section, page, roofline_figure, tile_figures
+from tilewright.reports.tiles import tile_levels
+from tilewright.reports.volumes import LEVELS, is_double
+from tilewright.targets.host import host_target
+
+_SECONDS = 0.3
+_MAX_STREAM_BYTES = 512 << 20
+
+
+def best_time(run: Callable[[], object], prepare: Callable[[], object] = object) -> float:
+    times, deadline = list[float](), time.perf_counter() + _SECONDS
+    while len(times) < 2 or time.perf_counter() < deadline:
+        prepare()
+        start = time.perf_counter()
+        run()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def _product(a: Any, b: Any, c: Any) -> None:
+    c[:] = a @ b
+
+
+def _stream(x: Any) -> None:
+    x += 1
+
+
+@cache
+def _roofs(is_wide: bool) -> Roofs:
+    target, dtype = host_target(), np.float64 if is_wide else np.float32
+    a, b, c = (
+        np.ones(shape, dtype) for shape in ((384 * target.threads, 256), (256, 256), (384 * target.threads, 256))
+    )
+    product, stream = jit(_product).freeze(b=b).compile(a, c), jit(_stream)
+    second = target.caches[1] * target.threads
+    sizes = (
+        second // 2,
+        max(min(target.caches[2] // 2, 4 * second), second),
+        min(8 * target.caches[2], _MAX_STREAM_BYTES),
+    )
+    bandwidths = {}
+    for level, size in zip(LEVELS, sizes, strict=True):
+        kernel = stream.compile(x := np.ones(size // 4, np.float32))
+        bandwidths[level] = size / best_time(lambda: kernel(x))  # noqa: B023
+    return Roofs(2 * a.size * len(b) / best_time(lambda: product(a, c)), bandwidths)
+
+
+def _marks(report: Report, label: str, seconds: float | None, levels: Sequence[str]) -> list[Mark]:
+    count, traffic = report.operations, report.cache_traffic
+    rate = count / seconds if seconds else None
+    return [Mark(label, level, count / traffic[level], rate) for level in levels if count and traffic.get(level)]
+
+
+def kernel_page(report: Report, seconds: float | None) -> str:
+    """`seconds` is the time of a call, if that is known."""
+    first, *others = report._sections()
+    figures = [tile_figures(tile_levels(report._plan.program))]
+    if seconds:
+        speed = f"time\t{seconds * 1e3:.3g} ms, at about {report.operations / seconds / 1e9:.3g} GOP/s"
+        first = replace(first, lines=[speed, *first.lines])
+    if report.cache_traffic:
+        caption = (
+            "The kernel has a dot for each cache, which lies under the roof of its color if the caches start cold."
+        )
+        caption += " It was not timed, so the rings show the most that it could reach." * (not seconds)
+        marks = _marks(report, report.name, seconds, LEVELS)
+        figures.insert(0, roofline_figure(_roofs(is_double(report._original)), marks, caption))
+    return page(f"Kernel {report.name}", [first, *others], figures)
+
+
+def model_page(report: ModelReport) -> str:
+    times: Sequence[float | None] = report.seconds or [None] * len(report.stops)
+    runs = list(zip(report.stops, report.reports, times, strict=True))
+    marks = [mark for stop, own, seconds in runs for mark in _marks(own, stop.label, seconds, LEVELS[1:2])]
+    sections, figures = report._sections(), []
+    if marks:
+        figures.append(roofline_figure(_roofs(False), marks, "Each dot is a kernel. Point at one for its node."))
+    if runs:
+        stop, busiest, _ = max(runs, key=lambda run: run[2] or run[1].operations)
+        figures.append(tile_figures(tile_levels(busiest._plan.program)))
+        sections.insert(1, Section(f"The busiest kernel, of node {stop.label}", "list", busiest.notes))
+    return page(f"Model {report.name}", sections, figures)

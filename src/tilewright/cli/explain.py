@@ -1,0 +1,77 @@
+"""`tilewright explain`, for a function and for a model."""
+
+import copy
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tilewright.api.kernel import Kernel
+from tilewright.api.models import load_onnx
+from tilewright.api.rooflines import best_time, kernel_page, model_page
+from tilewright.cli.calls import compile_call
+from tilewright.cli.models import read_feeds
+from tilewright.errors import Error
+from tilewright.ir.dtypes import is_float
+from tilewright.ir.index import Index, has_data
+from tilewright.ir.node import walk
+from tilewright.ir.stmt import While
+from tilewright.language.tensor import Tensor
+
+
+def explain_function(
+    file: Path, call: str | None, frozen: Collection[str], html: Path | None, brief: bool, **options: Any
+) -> str:
+    kernel, args = compile_call(file, call, frozen, **options)
+    if html:
+        return _save(html, kernel_page(kernel.report, _time(kernel, args) if kernel.report.cache_traffic else None))
+    return kernel.report.summary if brief else str(kernel.report)
+
+
+def _time(kernel: Kernel, args: Sequence[Any]) -> float | None:
+    """On made-up elements where none are given, unless these would steer the kernel."""
+    is_steered = any(isinstance(n, While) or (isinstance(n, Index) and has_data(n)) for n in walk(kernel.program))
+    if is_steered and any(isinstance(each, Tensor) for each in args):
+        return None
+    generator = np.random.default_rng(0)
+
+    def filled(tensor: Tensor) -> Any:
+        return np.asarray(generator.uniform(0.5, 1.5 if is_float(tensor.dtype) else 9, tensor.shape), tensor.dtype)
+
+    values = [filled(each) if isinstance(each, Tensor) else each for each in args]
+    copies = copy.deepcopy(values)
+
+    def restore() -> None:
+        for own, value in zip(copies, values, strict=True):
+            if isinstance(own, np.ndarray):
+                own[...] = value
+
+    try:
+        return best_time(lambda: kernel(*copies), restore)
+    except Error:
+        return None
+
+
+def explain_model(
+    file: Path, inputs: Sequence[str], node: str | None, html: Path | None, brief: bool, **options: Any
+) -> str:
+    model = load_onnx(file, **options)
+    compiled = model.compile(feeds := read_feeds(model, inputs))
+    report = compiled.report if options.get("simulate") or (node and not html) else compiled.profile(feeds)
+    if node is None:
+        return _save(html, model_page(report)) if html else str(report)
+    if not (found := [number for number, stop in enumerate(report.stops) if stop.label == node]):
+        raise Error(f"no kernel is listed under the node {node!r}. Without --kernel, the table shows those that are.")
+    reports = [report.stops[number].kernel.report for number in found]
+    if html:
+        return _save(html, kernel_page(reports[-1], report.seconds[found[-1]] if report.seconds else None))
+    return "\n\n".join(each.summary if brief else str(each) for each in reports)
+
+
+def _save(file: Path, page: str) -> str:
+    try:
+        file.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise Error(f"cannot write {file}: {error.strerror}") from None
+    return str(file)

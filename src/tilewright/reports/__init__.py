@@ -1,0 +1,1 @@
+"""What is said and drawn about a program and its schedule."""

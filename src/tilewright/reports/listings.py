@@ -1,0 +1,51 @@
+"""The user's source, and the schedule as a script."""
+
+import inspect
+import linecache
+from collections.abc import Collection
+from textwrap import dedent
+
+import numpy as np
+
+from tilewright.ir.calls import PYTHON_TYPES
+from tilewright.ir.index import evaluate
+from tilewright.ir.program import ArrayParameter, FixedParameter, Parameter, Program, ScalarParameter
+from tilewright.schedule.trace import Trace
+
+
+def source_lines(program: Program) -> list[str] | None:
+    """Of the function that a program comes from, with their numbers, if its file still has it."""
+    origin = program.origin
+    lines = linecache.getlines(origin.file)[origin.line - 1 :] if origin else []
+    if not origin or not lines or lines[0].strip() != origin.text or not origin.text.startswith("def "):
+        return None
+    own = dedent("".join(inspect.getblock(lines))).splitlines()
+    return [f"{number:4}  {line}".rstrip() for number, line in enumerate(own, origin.line)]
+
+
+def script(program: Program, trace: Trace, keywords: Collection[str], hidden: Collection[str], build: str) -> str:
+    """Runs beside the function. `keywords` are its keyword-only parameters, and `hidden` what it captures."""
+    if source_lines(program) is None:
+        start = "tw.parse(source)  # the text under Source"
+        return f"program = {start}\ns = tw.Schedule(program)\n{trace}\nkernel = tw.build(s.program{build})"
+    given = [p for p in program.parameters if p.name not in hidden]
+    arguments = [f"{p.name}=" * (p.name in keywords) + _example(program, p) for p in given]
+    options = [*["dynamic=True"] * bool(program.sizes), *["strict=True"] * program.strict]
+    start = f"tw.program({', '.join([program.name, *arguments, *options])})"
+    return "\n".join(filter(None, [f"s = tw.Schedule({start})", str(trace), f"kernel = tw.build(s.program{build})"]))
+
+
+def _example(program: Program, parameter: Parameter) -> str:
+    """An array that a `tw.Tensor` cannot stand for goes by its parameter's name."""
+    match parameter:
+        case ArrayParameter(name, buffer):
+            is_shared = sum(getattr(other, "buffer", None) == buffer for other in program.parameters) > 1
+            shape = tuple(evaluate(extent, program.hints) for extent in buffer.shape)
+            return buffer.name if buffer.strides or is_shared else f'tw.Tensor({shape}, "{buffer.dtype}")'
+        case ScalarParameter(name, buffer, python):
+            return repr(PYTHON_TYPES[buffer.dtype.name](1)) if python else f"np.{buffer.dtype}(1)"
+        case FixedParameter(name, value):
+            if isinstance(value, np.dtype) or getattr(np, getattr(value, "__name__", ""), None) is value is not None:
+                return f"np.{getattr(value, '__name__', repr(value))}"
+            return getattr(value, "__name__", name).replace("<lambda>", name) if callable(value) else repr(value)
+    return str(program.hints[parameter.name])

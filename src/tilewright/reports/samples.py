@@ -1,0 +1,55 @@
+"""Random instances of a statement, for estimates and pictures that take the same time at any size."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.analysis.counting import box_and_conditions, on_grid
+from tilewright.ir.accesses import Context
+from tilewright.ir.expr import Constraint
+from tilewright.ir.index import Index, index
+from tilewright.ir.substitute import substitute
+
+
+@dataclass(frozen=True)
+class Sample:
+    points: Mapping[str, Any]
+    """The values of each loop and each size."""
+    weights: Any
+    """How many instances each point stands for."""
+
+    @property
+    def instances(self) -> float:
+        return float(self.weights.sum())
+
+    def values(self, value: Index) -> Any:
+        return np.broadcast_to(on_grid(value, self.points), self.weights.shape)
+
+    def typical(self) -> dict[str, range]:
+        """One of the points, as a box."""
+        chosen = np.searchsorted(np.cumsum(self.weights), self.instances / 2)
+        return {name: range(own[chosen], own[chosen] + 1) for name, own in self.points.items()}
+
+
+def sample(context: Context, hints: Mapping[str, int], count: int, within: Mapping[str, range] | None = None) -> Sample:
+    """Each loop, from the innermost, is drawn from the values that the ones before leave it."""
+    box, conditions = box_and_conditions(context, hints)
+    box |= {name: own for name, own in (within or {}).items() if name in box}
+    generator, weights = np.random.default_rng(0), np.full(count, 1 / count)
+    points: dict[str, Any] = {name: np.full(count, hint) for name, hint in hints.items()}
+    for name in sorted(box, key=lambda name: len(box[name]) == 1)[::-1]:
+        low, high = np.full(count, box[name].start), np.full(count, box[name].stop - 1)
+        for condition in (c for c in conditions if isinstance(c, Constraint) and c.variables - points.keys() == {name}):
+            for side in (condition.index, -condition.index)[: 1 + condition.equality]:
+                if step := side.coefficient(name):
+                    rest = on_grid(substitute(side, {name: index(0)}), points)
+                    low, high = (
+                        (np.maximum(low, -(rest // step)), high) if step > 0 else (low, np.minimum(high, rest // -step))
+                    )
+        points[name] = generator.integers(low, np.maximum(high, low) + 1)
+        weights = weights * np.maximum(high - low + 1, 0)
+    for each in conditions:
+        weights = weights * on_grid(each, points)
+    return Sample({name: own[weights > 0] for name, own in points.items()}, weights[weights > 0])

@@ -1,0 +1,106 @@
+"""Estimates of a program's arithmetic, and of the bytes that enter each cache."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+import numpy as np
+
+from tilewright.ir.accesses import Access, Context, accesses, contexts, inner_contexts, program_context
+from tilewright.ir.dtypes import is_float
+from tilewright.ir.expr import Op, is_affine
+from tilewright.ir.index import evaluate, has_data
+from tilewright.ir.node import find
+from tilewright.ir.program import Program
+from tilewright.ir.stmt import If, Loop, Stmt, Store
+from tilewright.reports.samples import sample
+from tilewright.targets.target import LINE_BYTES
+
+LEVELS = "L2->L1", "L3->L2", "memory->L3"
+_SAMPLES = 1 << 12
+
+
+def operation_count(program: Program) -> int:
+    """Each operator or function counts once. A loop whose length depends on data counts as one iteration."""
+    found = contexts(program.body, program_context(program))
+    stores = [(len(find(Op, node.value)), context) for node, context in found if isinstance(node, Store)]
+    return round(sum(n * sample(context, program.hints, _SAMPLES).instances for n, context in stores if n))
+
+
+def is_double(program: Program) -> bool:
+    """Whether its largest array of floats has 64 bits to an element."""
+    floats = [buffer for buffer in program.arguments if is_float(buffer.dtype)]
+    largest = max(floats, key=lambda b: math.prod(evaluate(n, program.hints) for n in b.shape), default=None)
+    return largest is not None and largest.dtype.itemsize == 8
+
+
+def cache_traffic(program: Program, caches: Sequence[int]) -> dict[str, int]:
+    """Whatever fits a cache is taken to enter it once, for each run of the outermost loop whose iterations fit."""
+    root = _Region(program.hints, program.body, program_context(program))
+    return {name: round(root.traffic(room)) for name, room in zip(LEVELS, caches, strict=True)}
+
+
+class _Region:
+    """Statements that run one after the other, seen in a typical iteration of the loops around them."""
+
+    def __init__(self, hints: Mapping[str, int], body: Sequence[Stmt], context: Context) -> None:
+        self.hints, self.body, self.context = hints, body, context
+        self.found = [access for access in accesses(body, context) if access.indices]
+        statements = {id(a.context): a.context for a in self.found if a.write} or {0: context}
+        samples = [(sample(own, hints, _SAMPLES), own) for own in statements.values()]
+        self.whole, self.busiest = max(samples, key=lambda each: each[0].instances)
+
+    @cached_property
+    def _held(self) -> dict[str, range]:
+        return {name: own for name, own in self.whole.typical().items() if name in self.context.names}
+
+    @cached_property
+    def _bytes(self) -> tuple[int, int]:
+        """Of what is declared outside, and of one copy of what is declared inside."""
+        groups: dict[object, list[Access]] = {}
+        for access in self.found:
+            groups.setdefault((access.buffer, *(value.terms for value in access.indices)), []).append(access)
+        totals: tuple[dict[str, int], dict[str, int]] = {}, {}
+        for first, *_ in groups.values():
+            buffer, seen = first.buffer, sample(first.context, self.hints, _SAMPLES, self._held)
+            if not seen.instances:
+                continue
+            if is_private := len(first.shared_axes) > len(self.context.axes):
+                around = {axis.name for axis in first.shared_axes}
+                seen = sample(
+                    first.context, self.hints, _SAMPLES, {n: r for n, r in seen.typical().items() if n in around}
+                )
+            lengths = [evaluate(extent, self.hints) for extent in buffer.shape]
+            *rows, last = (
+                length
+                if has_data(value) or not value.variables <= seen.points.keys()
+                else int(np.ptp(seen.values(value))) + 1
+                for value, length in zip(first.indices, lengths, strict=True)
+            )
+            own = min(
+                math.prod(rows) * max(last * buffer.dtype.itemsize, LINE_BYTES), round(seen.instances) * LINE_BYTES
+            )
+            sums = totals[is_private]
+            sums[buffer.name] = min(sums.get(buffer.name, 0) + own, math.prod(lengths) * buffer.dtype.itemsize)
+        return sum(totals[0].values()), sum(totals[1].values())
+
+    @cached_property
+    def _parts(self) -> list["_Region"]:
+        if len(self.body) != 1:
+            return [_Region(self.hints, (node,), self.context) for node in self.body]
+        inner = inner_contexts(node := self.body[0], self.context)
+        usual = inner[:1] if isinstance(node, If) and not is_affine(node.condition) else inner
+        return [_Region(self.hints, body, context) for body, context in usual]
+
+    def _fits(self, room: int) -> bool:
+        return not self.whole.instances or sum(self._bytes) <= room
+
+    def traffic(self, room: int) -> float:
+        """In all its runs together."""
+        if not self.whole.instances:
+            return 0
+        is_loop = len(self.body) == 1 and isinstance(self.body[0], Loop)
+        if self._fits(room) or not self._parts or (is_loop and self._parts[0]._fits(room)):
+            each = sample(self.busiest, self.hints, _SAMPLES, self._held).instances
+            return self._bytes[0] * self.whole.instances / max(each, 1)
+        return sum(part.traffic(room) for part in self._parts)
