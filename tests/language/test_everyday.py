@@ -192,6 +192,26 @@ def test_a_window_with_clipped_bounds_is_tensorized():
     assert same(convolve, floats(16, 9, 10), floats(32, 16, 3, 3), floats(32, 9, 10)).report.intrinsics
 
 
+def test_a_loop_of_one_less_than_a_symbolic_size_can_give_a_tile_its_rows():
+    def gram(X, C):
+        for a in range(len(C)):
+            for b in range(a + 1, len(C)):
+                C[a, b] = sum(X[i, a] * X[i, b] for i in range(len(X)))
+
+    assert "over nothing" not in same(gram, floats(40, 70), floats(70, 70), dynamic=True).report.summary
+
+
+def test_a_long_sum_with_a_variable_needs_no_array_for_it():
+    def squares(X):
+        total = 0.0
+        for x in X:
+            gap = np.sqrt(x) - 1
+            total += gap * gap
+        return total
+
+    assert tw.jit(squares).compile(tw.Tensor(1 << 22)).report.workspace_bytes < 1 << 16
+
+
 def test_a_loop_over_particles_is_vectorized_rather_than_their_coordinates():
     def forces(P, F):
         for i in range(len(P)):

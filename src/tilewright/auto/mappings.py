@@ -4,6 +4,7 @@ Loops are told apart only by which operands they index: a workload's loop can ru
 both index the same ones. Several may, and are then fused. The others stay outside.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -188,7 +189,8 @@ def _slides(use: Use, groups: dict[str, Group]) -> bool:
 def mappings(planner: Planner, nest: Nest, family: Family) -> Iterator[Mapping]:
     meaning, targets = meaning_of(family.sample), variables_of(store.target for store in nest.stores)
     places, ranges = nest.stores[0].indices, ranges_of(nest.axes)
-    uneven = [axis.name for axis in nest.axes if axis.extent.offset <= residues(nest).get(axis.name, -1)]
+    divisors = residues(nest)
+    uneven = [axis.name for axis in nest.axes if (axis.extent.constant or math.inf) <= divisors.get(axis.name, 0)]
     apart = agreeing(places, ranges, (), targets.intersection(ranges))
     for uses in _uses(family.sample, meaning, nest):
         spatial = sorted((a for a in nest.axes if a.name in targets), key=lambda a: -_step(planner, uses[0].value, a))

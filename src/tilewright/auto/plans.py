@@ -95,7 +95,7 @@ def _reason_to_keep(planner: Planner, first: str, last: str) -> str | None:
     if any(_wraps(planner, value) for root in roots for access in root.accesses for value in access.indices):
         return "an index is clamped or wraps around, which the scheduler cannot skew across"
     if _is_ready(planner, roots):
-        return "their work vectorizes as it is, and stays in the cache"
+        return "their work vectorizes as it is, and what it reuses stays in the cache"
     return None
 
 
@@ -116,12 +116,13 @@ def _is_ready(planner: Planner, roots: Sequence[Site[Stmt]]) -> bool:
         return pair.commutes(planner.program.strict)
 
     for site in (site for site in loops if len(site.below(Loop)) == 1):
-        name, outer = site.node.name, [planner.loop(loop.name) for loop in site.loops]
+        name, nest = site.node.name, [planner.loop(loop.name) for loop in site.loops] or [site]
         if not site.node.temporaries or strided_accesses(planner, site, name) or planner.extent(*site.node.axes) < 16:
             continue
-        if is_recurrence(site.accesses, name, planner.program.strict) or touched_bytes(planner, site, {}) > room:
+        ordered = [s for s in nest if carried(s.accesses, len(s.context.axes), s.node.names, commutes)]
+        if len(ordered) == len(nest) or is_recurrence(site.accesses, name, planner.program.strict):
             continue
-        if any(not carried(s.accesses, len(s.context.axes), s.node.names, commutes) for s in outer):
+        if not site.loops or all(touched_bytes(planner, each, {}) <= room for each in (*ordered, site)):
             ready += planner.work(site) * planner.extent(*site.axes[len(roots[0].axes) :])
     return ready > 0.9 * total
 

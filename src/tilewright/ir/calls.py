@@ -1,6 +1,5 @@
 """How Python arguments meet a program's parameters, and how its results go back."""
 
-import ctypes
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -38,7 +37,7 @@ def argument_strides(buffer: Buffer) -> tuple[Index, ...]:
 
 
 def address(array: Array) -> int:
-    return array.ctypes.data_as(ctypes.c_void_p).value or 0
+    return int(array.ctypes.data)
 
 
 def same_view(a: Array, b: Array) -> bool:

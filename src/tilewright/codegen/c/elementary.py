@@ -142,9 +142,12 @@ def _power_of_two(s: _Steps, biased: str) -> str:
 
 
 def _exp(s: _Steps, x: str, tail: str = "") -> str:
-    """Scaling in two halves reaches the subnormal numbers and infinity."""
+    """Without an instruction for it, scaling in two halves reaches the subnormal numbers and infinity."""
     low, high = (-104, 89) if s.dtype == FLOAT32 else (-746, 710)
-    q, count = _exponential(s, s.bounded("min", s.bounded("max", x, low), high), 2, tail)
+    x, scale = s.bounded("min", s.bounded("max", x, low), high), s.vectors.scaling(s.dtype)
+    q, count = _exponential(s, x, 0 if scale else 2, tail)
+    if scale:
+        return s.let("exp", f"{scale}({q} + 1, ({s.floats}){count} - {s.number(1.5 * 2**s.info.nmant)})")
     half = s.let("half", f"{count} >> 1", s.bits)
     first, second = _power_of_two(s, half), _power_of_two(s, f"{count} - {half}")
     return s.let("exp", f"({q} * {first} + {first}) * {second}")

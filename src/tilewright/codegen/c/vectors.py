@@ -120,6 +120,13 @@ class Vectors:
         body = f"__asm__({code});\n  return x;"
         return f"{self.function(name, dtype, 'V x', lambda: body)}({value})"
 
+    def scaling(self, dtype: DType) -> str | None:
+        """A function for `x * 2**n` with a float n, if that is one instruction."""
+        if "avx512" not in self.prelude.target.features or not self._is_x86(dtype):
+            return None
+        body = f'__asm__("vscalef{_packed(dtype)} %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));\n  return x;'
+        return self.function("scale", dtype, "V x, V n", lambda: body)
+
     def masked_load(self, dtype: DType, pointer: str, mask: str) -> str:
         """Touches only the lanes of the mask. The others are zero."""
 
