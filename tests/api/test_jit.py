@@ -96,6 +96,13 @@ def test_a_size_that_keeps_changing_stops_causing_compiles():
         f(floats(3), 4)
 
 
+def test_sizes_that_keep_changing_are_scheduled_for_larger_ones():
+    f = tw.jit(kernels.matmul)
+    for n in 1, 2, 3, 4, 5, 6, 70:
+        check(f, kernels.matmul, floats(n, n), floats(n, n), floats(n, n))
+    assert min(f.compile(*[tw.Tensor((900, 900))] * 3).program.hints.values()) >= 256
+
+
 def test_a_dynamic_kernel_serves_every_size():
     kernel = tw.jit(kernels.matmul, dynamic=True).compile(*[tw.Tensor((300, 300)) for _ in range(3)])
     for m, k, n in (0, 3, 2), (3, 0, 2), (1, 1, 1), (13, 400, 7), (31, 5, 70):

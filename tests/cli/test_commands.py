@@ -28,6 +28,11 @@ def test_a_refusal_is_a_message(monkeypatch):
     assert "cannot find the C compiler no-such-compiler" in result.output
 
 
+def test_a_file_that_is_not_python_is_named(tmp_path):
+    (file := tmp_path / "broken.py").write_text("x = 1\ndef f(:")
+    assert f"cannot read {file}:2 as Python" in run("explain", str(file), "f()").output
+
+
 def test_the_version():
     assert run("--version").output.startswith("tilewright 0.")
 

@@ -12,9 +12,9 @@ from tilewright.ir.bounds import interval
 from tilewright.ir.expr import Const, Constraint, Junction, Op, conjuncts
 from tilewright.ir.index import Expr, Index, index
 from tilewright.ir.nests import undecided
+from tilewright.ir.operators import INDEX_FORMS
 from tilewright.ir.substitute import substitute
 
-_FORMS = {"//": np.floor_divide, "%": np.remainder, "min": np.minimum, "max": np.maximum, "*": np.multiply}
 _AT_ONCE = 1 << 20
 """How many points are enumerated in one array."""
 
@@ -65,7 +65,11 @@ def on_grid(expr: Expr, grid: Mapping[str, Any]) -> Any:
         case Index(terms, offset):
             return offset + sum(
                 factor
-                * (grid[a] if isinstance(a, str) else reduce(_FORMS[a.form], (on_grid(n, grid) for n in a.operands)))
+                * (
+                    grid[a]
+                    if isinstance(a, str)
+                    else reduce(INDEX_FORMS[a.form], (on_grid(n, grid) for n in a.operands))
+                )
                 for a, factor in terms
             )
         case Constraint(value, equality):

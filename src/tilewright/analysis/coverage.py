@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence
 
 from tilewright.analysis.dependences import precedes
-from tilewright.analysis.explain import element_text, instance_text, message
+from tilewright.analysis.messages import element_text, instance_text, message
 from tilewright.ir.accesses import Access, accesses, by_buffer, program_context
 from tilewright.ir.expr import Constraint, conjunction, equal, is_affine, negation
 from tilewright.ir.index import Expr, Index, evaluate, has_data, index

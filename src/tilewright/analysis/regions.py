@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tilewright.analysis.explain import instance_text, message
+from tilewright.analysis.messages import instance_text, message
 from tilewright.analysis.proofs import counterexample
 from tilewright.errors import BoundsError, Error
 from tilewright.ir.accesses import Access, accesses, block_context, contexts, own_accesses, program_context

@@ -2,9 +2,9 @@
 
 from tilewright.analysis.coverage import unwritten_read
 from tilewright.analysis.dependences import differ
-from tilewright.analysis.explain import conflict_text, message
 from tilewright.analysis.instances import instance_problem
 from tilewright.analysis.kinds import CONCURRENT, concurrency_conflict, kind_conflict
+from tilewright.analysis.messages import conflict_text, message
 from tilewright.analysis.operands import intrinsic_problem
 from tilewright.analysis.proofs import holds, range_conditions
 from tilewright.analysis.regions import check_bounds, check_claim

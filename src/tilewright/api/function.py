@@ -15,7 +15,7 @@ from tilewright.api.kernel import Kernel
 from tilewright.api.lock import compiler_lock
 from tilewright.api.machine import HOST, Machine
 from tilewright.api.pipeline import automatic_job, task_of
-from tilewright.api.sizes import Dimension, SizeHistory, dimensions
+from tilewright.api.sizes import Dimension, SizeHistory, dimensions, expecting_growth
 from tilewright.auto.options import DEFAULTS, Options, Tiles
 from tilewright.errors import Error
 from tilewright.ir.calls import Array, dense_strides, same_view
@@ -144,7 +144,8 @@ class Function(Dispatcher):
         except Error:  # some code works only for known sizes
             translation = self._definition.translate(arguments, symbolic := frozenset())
         own, interface = self._definition, self._interface(translation)
-        job = automatic_job(translation.program, frozenset(own.frozen), own.options, own.machine)
+        program = translation.program if own.dynamic else expecting_growth(translation.program)
+        job = automatic_job(program, frozenset(own.frozen), own.options, own.machine)
         kernel = job.load(job.binary(), interface, own.frozen)
         kernel._recipe = _recompiled, (self, _sketches(arguments), symbolic)
         self._history, self._kernels = history, (kernel, *self._kernels[: MAX_KERNELS - 1])

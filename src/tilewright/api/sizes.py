@@ -1,15 +1,17 @@
 """Decides which sizes of a function's arguments are left symbolic."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
 
+from tilewright.ir.program import Program
 from tilewright.language.tensor import Tensor
 
 MAX_STATIC_VALUES = 4
 """A size is compiled in for this many different values. The next one makes it dynamic."""
+_LEAST_HINT = 256
 
 Dimension = tuple[str, int | None]
 """An axis of an array parameter, or, with no axis, an integer parameter."""
@@ -23,6 +25,12 @@ def dimensions(arguments: Mapping[str, Any]) -> dict[Dimension, int]:
         elif type(value) is int or isinstance(value, np.integer):
             found[name, None] = int(value)
     return found
+
+
+def expecting_growth(program: Program) -> Program:
+    """Sizes that keep changing may well grow, and a schedule for tiny ones has neither tiles nor threads."""
+    factor = -(-_LEAST_HINT // max([1, *program.hints.values()]))
+    return replace(program, sizes=tuple(replace(size, hint=size.hint * factor) for size in program.sizes))
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,10 @@ def load(file: Path) -> dict[str, Any]:
     if not file.is_file():
         raise Error(f"there is no file {file}")
     sys.path.insert(0, str(file.resolve().parent))
-    return runpy.run_path(str(file.resolve()), run_name=file.stem)
+    try:
+        return runpy.run_path(str(file.resolve()), run_name=file.stem)
+    except SyntaxError as error:
+        raise Error(f"cannot read {error.filename or file}:{error.lineno or 1} as Python: {error.msg}") from None
 
 
 def read_call(

@@ -1,7 +1,7 @@
 """Evaluating a formula while compiling, for all its elements at once."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import reduce
+from collections.abc import Mapping, Sequence
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -9,23 +9,8 @@ import numpy as np
 from tilewright.ir.calls import Array
 from tilewright.ir.expr import Cast, Const, Constraint, Junction, Load, Op, Select, Within, const, constant_value
 from tilewright.ir.index import Atom, Expr, Index
-from tilewright.ir.operators import OPERATORS
+from tilewright.ir.operators import INDEX_FORMS, folding, on_arrays
 from tilewright.ir.reductions import Reduction
-
-_ON_ARRAYS: dict[str, Callable[..., Any]] = {
-    "max": lambda a, b: np.where(b > a, b, a),
-    "min": lambda a, b: np.where(b < a, b, a),
-    "wrap": lambda value, length: np.where(value < 0, value + length, value),
-    **{name: np.vectorize(OPERATORS[name].meaning) for name in ("erf", "erfc", "sigmoid", "pow")},
-}
-_COMBINERS: dict[str, Any] = {"max": np.fmax, "min": np.fmin}
-_FORMS: dict[str, Any] = {
-    "//": np.floor_divide,
-    "%": np.remainder,
-    "*": np.multiply,
-    "min": np.minimum,
-    "max": np.maximum,
-}
 
 
 def starting_value(combiner: str, term: Expr) -> Expr:
@@ -41,9 +26,7 @@ def evaluated(
         terms = np.broadcast_to(_Evaluation(grid, arrays).value(formula, True), (*shape, *depths))
         if combiner:
             start, steps = constant_value(starting_value(combiner, formula)), tuple(range(len(shape), terms.ndim))
-            terms = _COMBINERS.get(combiner, OPERATORS[combiner].meaning).reduce(
-                terms, steps, formula.dtype, initial=start
-            )
+            terms = folding(combiner).reduce(terms, steps, formula.dtype, initial=start)
     return np.asarray(terms)
 
 
@@ -68,7 +51,7 @@ class _Evaluation:
             case Cast(dtype, inner):
                 return np.asarray(self.value(inner, active)).astype(dtype)
             case Op(name, operands):
-                meaning = _ON_ARRAYS.get(name, OPERATORS[name].meaning)
+                meaning = partial(on_arrays, name)
                 return np.asarray(meaning(*(self.value(operand, active) for operand in operands)), expr.dtype)
             case Select(condition, then, otherwise):
                 test = np.asarray(self.value(condition, active))
@@ -89,4 +72,4 @@ class _Evaluation:
         if isinstance(atom, str):
             return self._grid[atom]
         operands = [self.value(operand, active) for operand in atom.operands]
-        return operands[0] if atom.form == "data" else reduce(_FORMS[atom.form], operands)
+        return operands[0] if atom.form == "data" else reduce(INDEX_FORMS[atom.form], operands)

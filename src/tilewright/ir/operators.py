@@ -70,6 +70,36 @@ OPERATORS: dict[str, Operator] = {
     "sigmoid": Operator(1, "f", _through_float(lambda x: math.exp(min(x, 0)) / (1 + math.exp(-abs(x))))),
 }
 
+_ON_ARRAYS: dict[str, Callable[..., Any]] = {
+    "max": lambda a, b: np.where(b > a, b, a),
+    "min": lambda a, b: np.where(b < a, b, a),
+    "pow": lambda a, b: a**b if a.dtype.kind == "f" else np.where(b < 0, a.dtype.type(0), a ** np.maximum(b, 0)),
+    "wrap": lambda a, b: np.where(a < 0, a + b, a),
+    **{
+        name: lambda a, one=OPERATORS[name].meaning: np.array([one(x) for x in a.flat], a.dtype).reshape(a.shape)
+        for name in ("erf", "erfc", "sigmoid")
+    },
+}
+
+INDEX_FORMS: dict[str, Any] = {
+    "//": np.floor_divide,
+    "%": np.remainder,
+    "*": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+}
+"""The compound atoms of indices, on arrays."""
+
+
+def on_arrays(name: str, *operands: Any) -> Any:
+    return (_ON_ARRAYS.get(name) or OPERATORS[name].meaning)(*map(np.asarray, operands))
+
+
+def folding(name: str) -> Any:
+    """The ufunc that reduces as an operator does. Python's `max` and `min` pass over a NaN among the terms."""
+    return {"max": np.fmax, "min": np.fmin}.get(name) or OPERATORS[name].meaning
+
+
 EXACT_OPERATORS: dict[str, Callable[[int, int], int]] = {
     "add": operator.add,
     "sub": operator.sub,

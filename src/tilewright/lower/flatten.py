@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from tilewright.analysis.explain import message
 from tilewright.analysis.matching import Match, coordinates_at, match
+from tilewright.analysis.messages import message
 from tilewright.errors import Error
 from tilewright.ir.bounds import ranges_of
 from tilewright.ir.expr import FALSE, TRUE, Load, conjunction, negation

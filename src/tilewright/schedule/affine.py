@@ -8,7 +8,7 @@ from itertools import groupby
 from typing import Any
 
 from tilewright.analysis.dependences import violation
-from tilewright.analysis.explain import reversal_text
+from tilewright.analysis.messages import reversal_text
 from tilewright.ir.accesses import Access
 from tilewright.ir.bounds import Ranges, extreme, ranges_of, simplify, size_ranges
 from tilewright.ir.expr import conjuncts, equal, in_range, is_affine

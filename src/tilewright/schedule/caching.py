@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from tilewright.analysis.coverage import first_use, unwritten_read
 from tilewright.analysis.dependences import any_conflict
-from tilewright.analysis.explain import conflict_text
+from tilewright.analysis.messages import conflict_text
 from tilewright.ir.accesses import Access, accesses
 from tilewright.ir.bounds import extreme, ranges_of, size_ranges
 from tilewright.ir.buffer import GLOBAL, LOCAL, Buffer

@@ -3,9 +3,9 @@
 from dataclasses import replace
 
 from tilewright.analysis.dependences import pairs, precedes
-from tilewright.analysis.explain import conflict_text
 from tilewright.analysis.instances import instance_problem
 from tilewright.analysis.kinds import with_kinds
+from tilewright.analysis.messages import conflict_text
 from tilewright.ir.bounds import ranges_of
 from tilewright.ir.expr import Load, equal, in_range
 from tilewright.ir.index import has_data, index

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from tilewright.analysis.explain import message
+from tilewright.analysis.messages import message
 from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.index import Index, has_data

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tilewright.analysis.dependences import Conflict, violation
-from tilewright.analysis.explain import reversal_text
+from tilewright.analysis.messages import reversal_text
 from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import Access
 from tilewright.ir.bounds import ranges_of, simplify

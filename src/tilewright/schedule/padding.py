@@ -9,7 +9,7 @@ from typing import cast
 import numpy as np
 
 from tilewright.analysis.dependences import any_conflict
-from tilewright.analysis.explain import conflict_text
+from tilewright.analysis.messages import conflict_text
 from tilewright.analysis.proofs import holds
 from tilewright.ir.accesses import Access, accesses, loads, program_context
 from tilewright.ir.bounds import ranges_of, simplify

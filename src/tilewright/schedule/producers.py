@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright.analysis.coverage import first_use, unwritten_read
 from tilewright.analysis.dependences import any_conflict
-from tilewright.analysis.explain import conflict_text, instance_text
+from tilewright.analysis.messages import conflict_text, instance_text
 from tilewright.ir.accesses import Access
 from tilewright.ir.bounds import ranges_of
 from tilewright.ir.expr import Load, at_least, can_fail, in_range

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.analysis.dependences import Pair, any_conflict, differ
-from tilewright.analysis.explain import conflict_text
+from tilewright.analysis.messages import conflict_text
 from tilewright.analysis.proofs import range_conditions
 from tilewright.ir.bounds import Ranges, extreme, fits_type, ranges_of, simplify, size_ranges
 from tilewright.ir.buffer import GLOBAL, Buffer

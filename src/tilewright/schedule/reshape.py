@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright.analysis.coverage import first_use
 from tilewright.analysis.dependences import carried, violation
-from tilewright.analysis.explain import reversal_text
+from tilewright.analysis.messages import reversal_text
 from tilewright.analysis.proofs import holds
 from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import Access

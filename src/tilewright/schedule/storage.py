@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.analysis.dependences import Pair, precedes
-from tilewright.analysis.explain import instance_text
+from tilewright.analysis.messages import instance_text
 from tilewright.analysis.validate import buffer_problem
 from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import Access

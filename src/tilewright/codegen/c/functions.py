@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from tilewright.codegen.c.control import ControlFlow
 from tilewright.codegen.c.names import c_type
 from tilewright.codegen.c.scalar import INFIX, bare
 from tilewright.codegen.c.vectorize import VectorLoop, can_vectorize
@@ -14,7 +15,7 @@ from tilewright.ir.expr import Load, Op, can_fail
 from tilewright.ir.index import ONE, ZERO, Index, ceil_div, greatest, has_data, index, product
 from tilewright.ir.intrinsic import PLACEHOLDER
 from tilewright.ir.node import find
-from tilewright.ir.stmt import Block, Body, Fail, If, Leave, Loop, Stmt, Store, While, temporaries_of, written_by
+from tilewright.ir.stmt import Body, Loop, Stmt, Store, temporaries_of, written_by
 from tilewright.lower.flatten import Call
 from tilewright.lower.storage import element_count
 from tilewright.targets.gpu import THREAD_LEVEL
@@ -52,17 +53,16 @@ def written_in(*roots: Stmt) -> set[str]:
     return written
 
 
-class Function:
+class Function(ControlFlow):
     """Writes the statements of one function. The temporaries that are not on its stack are in `arena`."""
 
     def __init__(self, writer: Writer, stem: str, tasks: list[str] | None, task_arenas: list[Arena]) -> None:
-        self.writer = writer
+        super().__init__(writer)
         self.stem = stem
         self.tasks = tasks
         """The definitions of the tasks so far. None inside a task, where parallel loops run serially."""
         self.task_arenas = task_arenas
         self.arena = Arena()
-        self._labels: dict[str, str] = {}
 
     def lines(self, body: Body, temporaries: Sequence[Buffer] = ()) -> list[str]:
         with self.writer.function() as lines:
@@ -100,52 +100,20 @@ class Function:
         match node:
             case Store(_, _, Op(name, (first, term))) if name in INFIX and first == node.target and not can_fail(node):
                 writer.line(f"{writer.element(node.target)} {INFIX[name]}= {bare(value(term))};")
-            case Store():
-                writer.line(f"{writer.element(node.target)} = {bare(value(node.value))};")
             case Loop(kind="parallel" | "thread") if self.tasks is not None and node.thread not in THREAD_LEVEL:
                 self._parallel(node, self.tasks)
             case Loop(kind="vector") if can_vectorize(node):
                 VectorLoop(writer, node, self._body).write()
-            case Loop():
-                self._serial(node, 0)
-            case If(condition, then, otherwise):
-                with writer.braces(f"if ({bare(value(condition))})"):
-                    self._body(then)
-                if otherwise:
-                    with writer.braces("else"):
-                        self._body(otherwise)
-            case While(condition, body):
-                with writer.braces(f"while ({bare(value(condition))})"):
-                    self._body(body)
-            case Block(name):
-                self._labels.pop(name, None)
-                with writer.braces():
-                    self._body(node.body, node.temporaries)
-                if name in self._labels:
-                    writer.line(f"{self._labels[name]}:;")
-            case Leave(name):
-                self._labels[name] = self._labels.get(name) or writer.names.new(f"after_{name}")
-                writer.line(f"goto {self._labels[name]};")
-            case Fail(failure):
-                writer.line(writer.scalar.stop(failure))
             case Call():
                 self._call(node)
+            case _:
+                self._plain(node)
 
-    def _serial(self, loop: Loop, depth: int) -> None:
-        if depth == len(loop.axes):
-            outer, last = self.writer.ahead, loop.axes[-1].name
-            self.writer.ahead = outer | {name: {last: index(last) + distance} for name, distance in loop.prefetches}
-            self._body(loop.body, loop.temporaries)
-            self.writer.ahead = outer
-            return
-        writer, axis = self.writer, loop.axes[depth]
-        name, start, stop = writer.names[axis.name], writer.text(axis.start), writer.text(axis.stop)
-        if has_data(axis.stop) or axis.stop.compounds:
-            end = writer.names[f"{axis.name}'end"]
-            start, stop = f"{start}, {end} = {stop}", end
-        known = {} if has_data(axis.start) or has_data(axis.stop) else ranges_of([axis])
-        with writer.braces(f"for (int64_t {name} = {start}; {name} < {stop}; {name}++)"), writer.knowing(known):
-            self._serial(loop, depth + 1)
+    def _iteration(self, loop: Loop) -> None:
+        outer, last = self.writer.ahead, loop.axes[-1].name
+        self.writer.ahead = outer | {name: {last: index(last) + distance} for name, distance in loop.prefetches}
+        self._body(loop.body, loop.temporaries)
+        self.writer.ahead = outer
 
     def _call(self, call: Call) -> None:
         writer, intrinsic = self.writer, call.intrinsic

@@ -6,27 +6,23 @@ from contextlib import nullcontext
 from itertools import groupby
 from typing import cast
 
-from tilewright.analysis.explain import message
+from tilewright.analysis.messages import message
+from tilewright.codegen.c.control import ControlFlow
 from tilewright.codegen.c.functions import written_in
 from tilewright.codegen.c.names import c_type
-from tilewright.codegen.c.scalar import bare
 from tilewright.codegen.c.writer import Variables, Writer
 from tilewright.codegen.cuda.scalar import STATUS, CudaPrinter
 from tilewright.errors import Error
 from tilewright.ir.bounds import extreme, ranges_of, simplify, size_ranges
 from tilewright.ir.buffer import GLOBAL, REGISTER, SHARED, Buffer
 from tilewright.ir.expr import Load, can_fail
-from tilewright.ir.index import ONE, ZERO, Index, ceil_div, greatest, has_data, index, product
+from tilewright.ir.index import ONE, ZERO, Index, ceil_div, greatest, index, product
 from tilewright.ir.intrinsic import LANE, PLACEHOLDER, STEP
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import find, record, walk
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import (
-    Block,
     Body,
-    Fail,
-    If,
-    Leave,
     Loop,
     Stmt,
     Store,
@@ -66,11 +62,12 @@ class Launch(Stmt):
     reports: bool
 
 
-class KernelWriter:
+class KernelWriter(ControlFlow):
     """`scratch` collects the temporaries that need global memory, each with its number of elements."""
 
     def __init__(self, writer: Writer, kernel: Loop, program: Program, scratch: dict[Buffer, Index]) -> None:
-        self._writer, self._kernel, self._program, self._scratch = writer, kernel, program, scratch
+        super().__init__(writer)
+        self._kernel, self._program, self._scratch = kernel, program, scratch
         self._printer, self._host = cast(CudaPrinter, writer.scalar), writer.ranges
         self._extents = self._grid() | thread_shape(kernel, self._host)
         self._free = [axis for axis, count in self._extents.items() if axis in THREAD_LEVEL and count != ONE]
@@ -78,7 +75,6 @@ class KernelWriter:
         self._shared: dict[str, int] = {}
         self._shared_bytes = 0
         self._pools: dict[str, Buffer] = {}
-        self._labels: dict[str, str] = {}
 
     def _grid(self) -> dict[str, Index]:
         extents, over = {}, dict[str, tuple[Index, Index]]()
@@ -97,7 +93,7 @@ class KernelWriter:
         )
 
     def write(self, name: str) -> tuple[str, Launch]:
-        writer, kernel, names = self._writer, self._kernel, self._writer.names
+        writer, kernel, names = self.writer, self._kernel, self.writer.names
         known = {axis: count.offset for axis, count in self._extents.items() if not count.terms}
         if problem := limit_problem(known):
             raise self._refusal(problem)
@@ -145,7 +141,7 @@ class KernelWriter:
 
     def _declare(self, buffer: Buffer, bound: Sequence[str]) -> None:
         """`bound` are the axes of threads that do not share it."""
-        writer, kind, name = self._writer, c_type(buffer.dtype), self._writer.names[buffer.name]
+        writer, kind, name = self.writer, c_type(buffer.dtype), self.writer.names[buffer.name]
         step = _ALIGNMENT // buffer.dtype.itemsize
         count = simplify(ceil_div(element_count(buffer), step) * step if buffer.shape else ONE, self._host)
         if buffer.memory == REGISTER and not count.terms and count.offset * buffer.dtype.itemsize <= _PRIVATE_BYTES:
@@ -190,7 +186,7 @@ class KernelWriter:
         for axes, group in [(axes, list(group)) for axes, group in groupby(body, self._idle_axes)]:
             outer, self._free = self._free, [axis for axis in self._free if axis not in axes]
             test = " && ".join(f"{axis} == 0" for axis in axes)
-            with self._writer.braces(f"if ({test})") if axes else nullcontext():
+            with self.writer.braces(f"if ({test})") if axes else nullcontext():
                 for node in group:
                     self._statement(node)
             self._free = outer
@@ -202,37 +198,13 @@ class KernelWriter:
         return [] if not self._free or is_collective(node) else self._free
 
     def _statement(self, node: Stmt) -> None:
-        writer, value = self._writer, self._printer.value
+        writer = self.writer
         match node:
-            case Store():
-                writer.line(f"{writer.element(node.target)} = {bare(value(node.value))};")
             case Move(target, source, size):
                 word = _WORDS[size]
                 writer.line(f"*({word} *){writer.pointer(target)} = *(const {word} *){writer.pointer(source)};")
             case Loop() if node.thread:
                 self._bound(node, node.thread)
-            case Loop():
-                self._serial(node, 0)
-            case If(condition, then, otherwise):
-                with writer.braces(f"if ({bare(value(condition))})"):
-                    self._body(then)
-                if otherwise:
-                    with writer.braces("else"):
-                        self._body(otherwise)
-            case While(condition, body):
-                with writer.braces(f"while ({bare(value(condition))})"):
-                    self._body(body)
-            case Block(name):
-                self._labels.pop(name, None)
-                with writer.braces():
-                    self._body(node.body, node.temporaries)
-                if name in self._labels:
-                    writer.line(f"{self._labels[name]}:;")
-            case Leave(name):
-                self._labels[name] = self._labels.get(name) or writer.names.new(f"after_{name}")
-                writer.line(f"goto {self._labels[name]};")
-            case Fail(failure):
-                writer.line(self._printer.stop(failure))
             case Barrier(warp):
                 writer.line("__syncwarp();" if warp else "__syncthreads();")
             case Commit():
@@ -241,23 +213,11 @@ class KernelWriter:
                 writer.line(f'asm volatile("cp.async.wait_group {pending};" : : : "memory");')
             case Call():
                 self._call(node)
-
-    def _serial(self, loop: Loop, depth: int) -> None:
-        if depth == len(loop.axes):
-            self._body(loop.body, loop.temporaries)
-            return
-        writer, axis = self._writer, loop.axes[depth]
-        name, start, stop = writer.names[axis.name], writer.text(axis.start), writer.text(axis.stop)
-        if has_data(axis.stop) or axis.stop.compounds:
-            end = writer.names[f"{axis.name}'end"]
-            start, stop = f"{start}, {end} = {stop}", end
-        known = {} if has_data(axis.start) or has_data(axis.stop) else ranges_of([axis])
-        heading = f"for ({self._type(axis.start, axis.stop)} {name} = {start}; {name} < {stop}; {name}++)"
-        with writer.braces(heading), writer.knowing(known):
-            self._serial(loop, depth + 1)
+            case _:
+                self._plain(node)
 
     def _bound(self, loop: Loop, thread: str) -> None:
-        writer, count = self._writer, simplify(iterations(loop), self._host)
+        writer, count = self.writer, simplify(iterations(loop), self._host)
         is_short = count != self._extents[thread]
         outer, self._free = self._free, [axis for axis in self._free if axis != thread]
         extents = [simplify(greatest(axis.extent, 0), writer.ranges) for axis in loop.axes]
@@ -276,7 +236,7 @@ class KernelWriter:
         self._free = outer
 
     def _call(self, call: Call) -> None:
-        writer, intrinsic, texts = self._writer, call.intrinsic, []
+        writer, intrinsic, texts = self.writer, call.intrinsic, []
         for (name, _), element in zip(intrinsic.placeholders, call.elements, strict=True):
             operand, buffer = intrinsic.operand(name), element.buffer.name
             if self._memories.get(buffer, GLOBAL) != operand.memory:

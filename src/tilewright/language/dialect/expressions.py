@@ -19,7 +19,7 @@ from tilewright.ir.expr import Cast, Const, Constraint, Exact, Junction, Load, S
 from tilewright.ir.index import Expr, Index, datum, index
 from tilewright.ir.operators import EXACT_OPERATORS, OPERATORS
 from tilewright.ir.spelling import FUNCTIONS, name_of
-from tilewright.language.dialect.literals import BINARY, TYPES, dtype_of, failure_of, literal, python_value
+from tilewright.language.dialect.literals import TYPES, dtype_of, failure_of, literal, python_value
 from tilewright.language.dialect.operations import (
     Choice,
     Operand,
@@ -33,16 +33,9 @@ from tilewright.language.dialect.operations import (
 )
 from tilewright.language.dialect.scope import Scope
 from tilewright.language.dialect.syntax import Refusal, arguments, items, positional
+from tilewright.language.symbols import BINARY, COMPARISONS
 
 _UNARY: dict[type[ast.AST], str] = {ast.USub: "neg", ast.Invert: "invert", ast.Not: "not"}
-_COMPARISONS: dict[type[ast.AST], str] = {
-    ast.Lt: "lt",
-    ast.LtE: "le",
-    ast.Gt: "gt",
-    ast.GtE: "ge",
-    ast.Eq: "eq",
-    ast.NotEq: "ne",
-}
 _OPERATORS = {spelled: name for name, spelled in FUNCTIONS.items()} | {"np.absolute": "abs", "np.mod": "mod"}
 
 
@@ -148,10 +141,10 @@ def _extent(buffer: Buffer, node: ast.expr, scope: Scope) -> Index:
 
 
 def _comparisons(node: ast.Compare, scope: Scope) -> tuple[Expr, ...]:
-    if any(type(op) not in _COMPARISONS for op in node.ops):
+    if any(type(op) not in COMPARISONS for op in node.ops):
         raise Refusal(node, "the block dialect has no `is` and no `in`", "Compare with ==, < or <=.")
     pairs = pairwise(_operand(side, scope) for side in (node.left, *node.comparators))
-    links = (python_operation(_COMPARISONS[type(op)], pair, node) for op, pair in zip(node.ops, pairs, strict=True))
+    links = (python_operation(COMPARISONS[type(op)], pair, node) for op, pair in zip(node.ops, pairs, strict=True))
     return tuple(adapted(Operand(link, node), BOOL) for link in links)
 
 

@@ -23,27 +23,13 @@ from tilewright.ir.index import Expr
 from tilewright.ir.spelling import CASTS, EXCEPTIONS, name_of
 from tilewright.language.dialect.scope import Scope
 from tilewright.language.dialect.syntax import Refusal, arguments
+from tilewright.language.symbols import BINARY
 
 T = TypeVar("T")
 Number = int | float
 
 TYPES = {spelled: name for name, spelled in CASTS.items()} | {"np.bool_": "bool"}
 NUMBERS = {f"{module}.{name}": getattr(math, name) for module in ("np", "math") for name in ("inf", "nan", "pi", "e")}
-
-BINARY: dict[type[ast.AST], str] = {
-    ast.Add: "add",
-    ast.Sub: "sub",
-    ast.Mult: "mul",
-    ast.Div: "div",
-    ast.FloorDiv: "floordiv",
-    ast.Mod: "mod",
-    ast.Pow: "pow",
-    ast.BitAnd: "bitand",
-    ast.BitOr: "bitor",
-    ast.BitXor: "bitxor",
-    ast.LShift: "lshift",
-    ast.RShift: "rshift",
-}
 
 _PYTHON: dict[str, Callable[..., Any]] = {
     **{

@@ -202,6 +202,11 @@ def _compare_integers(builder: Builder, name: str, first: Value, second: Value) 
     return select(negative, const(if_negative, BOOL), Op(name, (cast_to(wide, left), cast_to(wide, right))))
 
 
+def operator_for(name: str, dtype: DType) -> str:
+    """The IR's name for one of NumPy's functions on a type."""
+    return name if is_float(dtype) else _ON_INTEGERS.get(name, _ON_BOOLS.get(name, name) if dtype == BOOL else name)
+
+
 def _operation(builder: Builder, name: str, values: Sequence[Expr]) -> Expr:
     """The operator on values of one type."""
     dtype = values[0].dtype
@@ -209,7 +214,7 @@ def _operation(builder: Builder, name: str, values: Sequence[Expr]) -> Expr:
         result = _operation(builder, name, [cast_to(FLOAT32, value) for value in values])
         return result if result.dtype == BOOL else cast_to(dtype, result)
     if not is_float(dtype):
-        name = _ON_INTEGERS.get(name, _ON_BOOLS.get(name, name) if dtype == BOOL else name)
+        name = operator_for(name, dtype)
         if name in ("floor", "ceil", "trunc") or (name == "abs" and dtype == BOOL):
             return values[0]
         if name in ("isnan", "isinf", "isfinite"):

@@ -38,41 +38,20 @@ from tilewright.language.python.values import (
     number,
     scalar,
 )
-from tilewright.language.python.variables import Bindings, same_value, settled
+from tilewright.language.python.variables import Bindings, Variables, same_value, settled
 from tilewright.language.python.views import subscript
-
-OPERATOR_NAMES: dict[type[ast.AST], str] = {
-    ast.Add: "add",
-    ast.Sub: "sub",
-    ast.Mult: "mul",
-    ast.Div: "div",
-    ast.FloorDiv: "floordiv",
-    ast.Mod: "mod",
-    ast.Pow: "pow",
-    ast.LShift: "lshift",
-    ast.RShift: "rshift",
-    ast.USub: "neg",
-    ast.Invert: "invert",
-    ast.BitAnd: "bitand",
-    ast.BitOr: "bitor",
-    ast.BitXor: "bitxor",
-    ast.Lt: "lt",
-    ast.LtE: "le",
-    ast.Gt: "gt",
-    ast.GtE: "ge",
-    ast.Eq: "eq",
-    ast.NotEq: "ne",
-}
+from tilewright.language.symbols import OPERATOR_NAMES
 
 Thunk = Callable[[], Value]
 
 
 class Caller(Protocol):
-    """The running function, as its expressions see it."""
+    """The running function, as its expressions and assignments see it."""
 
     builder: Builder
     parameters: Parameters
     path: tuple[Hashable, ...]
+    variables: Variables
 
     def lookup(self, name: str) -> Value: ...
     def call(self, node: ast.AST, function: FunctionType, args: Sequence[Value], kw: Mapping[str, Value]) -> Value: ...

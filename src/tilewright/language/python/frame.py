@@ -8,26 +8,23 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import FunctionType
-from typing import cast
 
-from tilewright.ir.expr import FALSE, TRUE, Const, FailureKind, Load, less, negation
+from tilewright.ir.expr import FALSE, TRUE, Const, FailureKind, less, negation
 from tilewright.ir.index import ONE, ZERO, Index, index
 from tilewright.ir.stmt import Axis, Block, Body, If, Leave, Loop, Origin, Stmt, While
-from tilewright.language.python import arrays, lists
+from tilewright.language.python.assignments import Assignments, check_kept
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.captures import Place
 from tilewright.language.python.carrying import Carrier
 from tilewright.language.python.comprehensions import TOTAL, Comprehension, folding
-from tilewright.language.python.conversions import stored
-from tilewright.language.python.expressions import Evaluator, is_fresh
+from tilewright.language.python.expressions import Evaluator
 from tilewright.language.python.iterations import iteration
 from tilewright.language.python.liveness import carried_variables, changed_names, names_in, own_names
 from tilewright.language.python.numpy import written
 from tilewright.language.python.parameters import Parameters
 from tilewright.language.python.source import Refusal, Source, source_of
-from tilewright.language.python.values import Closure, Iteration, Listed, Scalar, Value, View, describe
+from tilewright.language.python.values import Closure, Iteration, Value
 from tilewright.language.python.variables import Bindings, Home, Variables, same_value, settled
-from tilewright.language.python.views import subscript
 
 MAX_DEPTH = 24
 _RAISED: dict[type, FailureKind] = {
@@ -80,9 +77,9 @@ class Frame:
         self._inner = inner
         self.source = inner.source if inner else source_of(function)
         self._name = inner.name if inner else function.__name__
-        self._changed = changed_names(self.source.body)
         self.variables = Variables(self.builder, bindings)
         self.evaluator = Evaluator(self)
+        self._assignments = Assignments(self, self.evaluator, changed_names(self.source.body))
         self._carried = carried_variables(self.source.body)
         self._loops: list[tuple[Exit, Exit]] = []
         self._inherited = frozenset(self.builder.arrays)
@@ -173,7 +170,7 @@ class Frame:
         outer = self.path
         self.path = (*outer[:-1], (outer[-1], label))
         with self._scope({}):
-            self._assign(target, value)
+            self._assignments.assign(target, value)
             result = settled(self.builder, "item", compute())
         self.path = outer
         return result
@@ -205,11 +202,11 @@ class Frame:
     def _statement(self, node: ast.stmt) -> bool:
         match node:
             case ast.Assign(targets, value):
-                self._assignment(targets, value)
+                self._assignments.statement(targets, value)
             case ast.AnnAssign(target, _, ast.expr() as value):
-                self._assignment([target], value)
+                self._assignments.statement([target], value)
             case ast.AugAssign():
-                self._update(node)
+                self._assignments.update(node)
             case ast.If():
                 return self._if(node)
             case ast.For(orelse=[]):
@@ -238,99 +235,6 @@ class Frame:
                 raise Refusal("this statement is not supported in a kernel", _ADVICE.get(type(node), ""))
         return True
 
-    def _assignment(self, targets: Sequence[ast.expr], node: ast.expr) -> None:
-        self.builder.naming = targets[0].id if isinstance(targets[0], ast.Name) else "array"
-        value = self._changeable(targets, node, self.evaluator.value(node))
-        if len(targets) > 1:
-            value = settled(self.builder, "value", value)
-        for target in targets:
-            if isinstance(target, ast.Name) and isinstance(node, ast.Lambda):
-                self.variables.assign(target.id, value)
-            else:
-                self._assign(target, value)
-
-    def _changeable(self, targets: Sequence[ast.expr], node: ast.expr, value: Value) -> Value:
-        """A new list gets a buffer if it is to be changed."""
-        match targets, node:
-            case [ast.Tuple(parts)], ast.Tuple(nodes) if len(parts) == len(nodes) == len(value):
-                return tuple(self._changeable([p], n, v) for p, n, v in zip(parts, nodes, value, strict=True))
-        is_changed = any(isinstance(target, ast.Name) and target.id in self._changed for target in targets)
-        if is_changed and isinstance(value, Listed) and is_fresh(node, len(lists.shape_of(value))):
-            return lists.copy(self.builder, (self.path, node, "changed"), value)
-        return value
-
-    def _assign(self, target: ast.expr, value: Value) -> None:
-        match target:
-            case ast.Name(name):
-                _check_kept(value)
-                self.variables.assign(name, value)
-            case ast.Tuple(parts) | ast.List(parts):
-                items = settled(self.builder, "item", self.evaluator.items(value))
-                if len(items) != len(parts):
-                    raise Refusal(f"{len(items)} values cannot be unpacked into {len(parts)} names")
-                for part, item in zip(parts, items, strict=True):
-                    self._assign(part, item)
-            case ast.Subscript(owner, key):
-                value, *place = self.evaluator.values([owner, key], [value])
-                self._store(place[0], place[1], value)
-            case _:
-                raise Refusal(f"cannot assign to {ast.unparse(target)} in a kernel")
-
-    def _place(self, owner: Value, key: Value) -> Scalar | View:
-        if isinstance(owner, Listed):
-            raise Refusal("this list cannot be changed here", "Make it with np.array or np.zeros.")
-        if not isinstance(owner, View):
-            raise Refusal(f"cannot assign to an item of {describe(owner)}")
-        if lists.is_list(self.builder, owner):
-            return lists.part(self.builder, owner, key)
-        arrays.check_writable(self.builder, owner := arrays.in_memory(self.builder, owner))
-        return subscript(self.builder, owner, key)
-
-    def _store(self, owner: Value, key: Value, value: Value) -> None:
-        if self.builder.list_type(owner):
-            lists.store(self.builder, owner, key, value)
-            return
-        if isinstance(place := self._place(owner, key), View):
-            arrays.update(self.builder, place, value)
-            return
-        assert isinstance(place.expr, Load)
-        is_single = isinstance(value, View) and not value.shape
-        self.builder.store(
-            place.expr, stored(self.builder, Scalar(value.value, False) if is_single else value, place.dtype)
-        )
-
-    def _update(self, node: ast.AugAssign) -> None:
-        evaluator, self.builder.naming = self.evaluator, "array"
-        match node.target:
-            case ast.Name(name):
-                old, term = evaluator.values([node.value], [self.lookup(name)])
-                self._check_updated(old)
-                if isinstance(old, View):
-                    arrays.update(self.builder, old, evaluator.operate(node.op, old, term), casting="same_kind")
-                else:
-                    self.variables.assign(name, evaluator.operate(node.op, old, term))
-            case ast.Subscript(owner, key):
-                owner_value, key_value = evaluator.values([owner, key])
-                place = self._place(owner_value, key_value)
-                old, key_value, term = evaluator.values([node.value], [place, key_value])
-                self._check_updated(place)
-                new = evaluator.operate(node.op, old, term)
-                if isinstance(place, View):
-                    arrays.update(
-                        self.builder,
-                        place if old is place else cast(View, self._place(owner_value, key_value)),
-                        new,
-                        casting="same_kind",
-                    )
-                else:
-                    self._store(owner_value, key_value, new)
-            case _:
-                raise Refusal(f"cannot assign to {ast.unparse(node.target)} in a kernel")
-
-    def _check_updated(self, value: Value) -> None:
-        if lists.is_list(self.builder, value):
-            raise Refusal("a list cannot grow in a kernel", lists.ADVICE)
-
     def _leave(self, exit: Exit) -> bool:
         if exit.carrier:
             exit.carrier.hand_over(self.variables.bindings)
@@ -341,7 +245,7 @@ class Frame:
         return False
 
     def _give(self, value: Value, last: bool) -> bool:
-        _check_kept(value)
+        check_kept(value)
         certain = self.builder.scope.branch_depth == self._home.scope.branch_depth and not self._loops
         if not self._results and (last or certain):
             self._results.append(settled(self.builder, "result", value))
@@ -402,7 +306,7 @@ class Frame:
         return [self.variables.bindings]
 
     def _once(self, node: ast.For, leaving: Exit, item: Value) -> list[Bindings]:
-        self._assign(node.target, item)
+        self._assignments.assign(node.target, item)
         return self._iteration(node, leaving)
 
     def _carrier(self, node: ast.stmt) -> Carrier:
@@ -497,14 +401,6 @@ _ADVICE: dict[type[ast.stmt], str] = {
     ast.Nonlocal: "Return the value, or store it in an array.",
     ast.Raise: "A kernel can raise ValueError(...), IndexError(...), OverflowError(...) or AssertionError(...).",
 }
-
-
-def _check_kept(value: Value) -> None:
-    """What an inner function reads is known only where it goes by its own name."""
-    if isinstance(value, Closure):
-        raise Refusal(f"the inner function {value.name} can only be called, or passed to another function")
-    for item in value if isinstance(value, tuple) else ():
-        _check_kept(item)
 
 
 def _message(node: ast.expr | None, default: str) -> str:

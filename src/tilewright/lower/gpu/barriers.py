@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import cast
 
 from tilewright.analysis.dependences import Pair, carried, precedes
-from tilewright.analysis.explain import message
+from tilewright.analysis.messages import message
 from tilewright.errors import Error
 from tilewright.ir.accesses import Access, Context, inner_contexts
 from tilewright.ir.buffer import REGISTER

@@ -7,7 +7,7 @@ from functools import reduce
 from itertools import groupby
 from typing import cast
 
-from tilewright.analysis.explain import message
+from tilewright.analysis.messages import message
 from tilewright.errors import Error
 from tilewright.ir.bounds import Ranges, simplify, size_ranges
 from tilewright.ir.buffer import GLOBAL

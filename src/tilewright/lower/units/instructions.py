@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.analysis.dependences import carried
-from tilewright.analysis.explain import message
+from tilewright.analysis.messages import message
 from tilewright.errors import Error
 from tilewright.ir.accesses import Context, accesses
 from tilewright.ir.bounds import ranges_of, simplify

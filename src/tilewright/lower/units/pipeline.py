@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from tilewright.analysis.explain import message
+from tilewright.analysis.messages import message
 from tilewright.errors import Error
 from tilewright.ir.accesses import Context
 from tilewright.ir.bounds import ranges_of

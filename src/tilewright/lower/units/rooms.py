@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.analysis.explain import message
+from tilewright.analysis.messages import message
 from tilewright.errors import Error
 from tilewright.ir.accesses import Access, Context
 from tilewright.ir.bounds import Ranges, interval, simplify

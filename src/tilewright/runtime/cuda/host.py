@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.analysis.explain import message
+from tilewright.analysis.messages import message
 from tilewright.analysis.transfers import Transfer
 from tilewright.codegen.cuda.kernels import Launch
 from tilewright.codegen.cuda.module import CudaModule

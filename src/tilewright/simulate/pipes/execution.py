@@ -1,7 +1,7 @@
 """What one instruction does to its buffers, computed for its whole box at once."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache, reduce
 from typing import Any
@@ -12,25 +12,12 @@ from tilewright.analysis.counting import on_grid
 from tilewright.ir.calls import Array, dense_strides
 from tilewright.ir.expr import Cast, Const, Junction, Load, Op, Select, conjunction, constant_value, is_affine
 from tilewright.ir.index import ZERO, Expr, evaluate, index
-from tilewright.ir.operators import OPERATORS
+from tilewright.ir.operators import folding, on_arrays
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.lower.units.boxes import bounds_of, rectangle
 from tilewright.lower.units.nodes import Instruction
 from tilewright.lower.units.operations import SCRATCH
 from tilewright.simulate.pipes.memory import Fault, Moment, Storage
-
-_ON_ARRAYS: dict[str, Callable[..., Any]] = {
-    "max": lambda a, b: np.where(b > a, b, a),
-    "min": lambda a, b: np.where(b < a, b, a),
-    "pow": lambda a, b: a**b if a.dtype.kind == "f" else np.where(b < 0, a.dtype.type(0), a ** np.maximum(b, 0)),
-    "wrap": lambda a, b: np.where(a < 0, a + b, a),
-    **{
-        name: lambda a, one=OPERATORS[name].meaning: np.array([one(x) for x in a.flat], a.dtype).reshape(a.shape)
-        for name in ("erf", "erfc", "sigmoid")
-    },
-}
-_FOLDS = {"max": np.fmax, "min": np.fmin}
-"""Python's keep their first operand unless the second compares, so a NaN among the terms does not count."""
 
 _bounds = lru_cache(maxsize=1 << 10)(bounds_of)
 _rectangle = lru_cache(maxsize=1 << 10)(rectangle)
@@ -108,7 +95,7 @@ class Execution:
         terms = np.broadcast_to(self._value(term, mask), self.extents)
         if mask is not None:
             terms = np.where(mask, terms, term.dtype.type(constant_value(reduction.identity)))
-        fold: Any = _FOLDS.get(reduction.family) or OPERATORS[reduction.family].meaning
+        fold = folding(reduction.family)
         return np.asarray(fold.reduce(terms, idle, term.dtype, keepdims=True, initial=None))
 
     def _value(self, value: Expr, mask: Array | None) -> Array:
@@ -173,4 +160,4 @@ class Execution:
 
 
 def _apply(name: str, *operands: Array) -> Array:
-    return np.asarray((_ON_ARRAYS.get(name) or OPERATORS[name].meaning)(*operands))
+    return np.asarray(on_arrays(name, *operands))

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from tilewright.analysis.explain import message
+from tilewright.analysis.messages import message
 from tilewright.codegen.pipes import PipesModule
 from tilewright.ir.calls import Array, allocate
 from tilewright.ir.index import evaluate

@@ -12,7 +12,7 @@ from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, is_float,
 from tilewright.ir.expr import Load, Op, Select, at_least, cast_to, conjunction, const
 from tilewright.ir.index import ZERO, Expr, Index, greatest, least, product
 from tilewright.ir.reductions import Reduction
-from tilewright.language.python.arithmetic import UFUNCS, extremum, operate, ufunc
+from tilewright.language.python.arithmetic import UFUNCS, extremum, operate, operator_for, ufunc
 from tilewright.language.python.arrays import (
     Shape,
     allocated,
@@ -42,12 +42,7 @@ from tilewright.language.python.numpy.shapes import flattened, with_axes
 from tilewright.language.python.source import Refusal
 from tilewright.language.python.values import Scalar, Value, View, is_known, number, placed, positions, scalar
 
-_ON_BOOLS = {"add": "bitor", "mul": "bitand"}
-_ON_INTEGERS = {"maximum": "max", "minimum": "min", "fmax": "max", "fmin": "min"}
-
-
-def _combiner(name: str, dtype: DType) -> str:
-    return name if is_float(dtype) else _ON_INTEGERS.get(name, _ON_BOOLS.get(name, name) if dtype == BOOL else name)
+_EXTREMES = "maximum", "minimum", "fmax", "fmin"
 
 
 def folded(
@@ -62,7 +57,7 @@ def folded(
         if shape
         else View("the result", (), Load(builder.allocate("total", wide), ()))
     )
-    combiner = _combiner(name, wide)
+    combiner = operator_for(name, wide)
 
     def element(at: Shape) -> None:
         cell = cast(Load, result.element(at))
@@ -89,12 +84,12 @@ def reduced(builder: Builder, name: str, a: Value, axis: Value, dtype: DType, ke
     if name == "add" and dtype.itemsize > view.dtype.itemsize and is_narrow_product(builder, view.value):
         raise narrow_product_refusal(view.dtype, dtype)
     formula = truth(Scalar(view.value, False)) if dtype == BOOL else convert(builder, Scalar(view.value, False), dtype)
-    if name in _ON_INTEGERS:
+    if name in _EXTREMES:
         builder.check(_is_filled(builder, view, axes), "range", "there is no maximum or minimum of no elements")
     if view.mask is not None:
         if keepdims is not False:
             raise Refusal("keepdims is not supported for what a mask selects")
-        formula = Select(view.mask, formula, Reduction(_combiner(name, dtype), formula).identity)
+        formula = Select(view.mask, formula, Reduction(operator_for(name, dtype), formula).identity)
 
     def term(at: Shape, steps: Shape) -> Expr:
         return placed(formula, [steps[axes.index(n)] if n in axes else at[kept.index(n)] for n in range(view.rank)])
@@ -252,7 +247,7 @@ handles(np.argmin, "argmin")(partial(_position, "minimum"))
 def _running(name: str, builder: Builder, a: Value, axis: Value = None, dtype: Value = None) -> Value:
     view = flattened(builder, as_array(builder, a)) if axis is None else as_array(builder, a)
     own, along = (
-        _type_of(builder, view, dtype, np.sum if name in _ON_BOOLS else np.max),
+        _type_of(builder, view, dtype, np.sum if name in ("add", "mul") else np.max),
         axis_of(builder, axis or 0, view.rank),
     )
     if name == "add" and own.itemsize > view.dtype.itemsize and is_narrow_product(builder, view.value):
