@@ -152,7 +152,8 @@ def test_hostile_names_stay_names():
     """)
     same(function, floats(3), floats(3), 2.0, 1.0)
     function.__name__ = "x */ #error <b>"
-    assert "<b>" not in same(function, floats(3), floats(3), 2.0, 1.0).report._repr_html_()
+    page = same(function, floats(3), floats(3), 2.0, 1.0).report._repr_html_()
+    assert "#error &lt;b&gt;" in page and "#error <b>" not in page
 
 
 def test_threads_share_a_function_and_get_the_same_bits(monkeypatch):

@@ -170,7 +170,7 @@ def test_names_stay_text(dense):
         node.name = '*/ #error "<b>%s\n'
     report = tw.load_onnx(dense).compile({"x": floats(2, 48)}).report
     assert "<b>" in str(report)
-    assert "<b>" not in report._repr_html_()
+    assert "&lt;b&gt;%s" in report._repr_html_() and "<b>%s" not in report._repr_html_()
 
 
 def test_the_commands(dense, tmp_path):

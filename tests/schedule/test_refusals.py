@@ -166,7 +166,7 @@ def test_loops_that_control_leaves_early_stay_as_they_are():
         ("tensorize", ("C", "outer_add_float32_2x1x4"), "extents 2 x 4"),
         ("tensorize", ("C", "missing"), "not an intrinsic"),
         ("bind", ("i", "gridIdx"), "not one of"),
-        ("vectorize", (object(),), "cannot take"),
+        ("vectorize", (object(),), "must be a name"),
     ],
 )
 def test_a_malformed_step_says_what_is_wrong(step, args, problem):
