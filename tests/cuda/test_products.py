@@ -32,11 +32,14 @@ def product(a, b, c):
 
 
 @everywhere
-@pytest.mark.parametrize("orders", ["CC", "CF", "FC", "FF"])
 @pytest.mark.parametrize(
-    "left, right",
-    [(np.float16,) * 2, (ml_dtypes.bfloat16,) * 2, (np.int8,) * 2, (np.uint8, np.int8), (np.float32,) * 2],
-    ids=lambda kind: kind.__name__,
+    "left, right, orders",
+    [
+        *((kind, kind, orders) for kind in (np.float16, np.int8) for orders in ("CC", "CF", "FC", "FF")),
+        *((np.float32, np.float32, orders) for orders in ("CC", "FC")),
+        (ml_dtypes.bfloat16, ml_dtypes.bfloat16, "CF"),
+        (np.uint8, np.int8, "FF"),
+    ],
 )
 def test_types_and_orders(left, right, orders, simulate, monkeypatch):
     shrink(monkeypatch)

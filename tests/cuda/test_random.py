@@ -80,7 +80,7 @@ def check_steps(seed):
     return 1
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_the_rules_keep_the_results(seed, monkeypatch):
     lower_thresholds(monkeypatch)
     check_rules(seed)

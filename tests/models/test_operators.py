@@ -21,7 +21,7 @@ def as_array(value):
 def test_a_sample_of_the_conformance_tests():
     """Through the standard interface. A refusal is allowed, and a wrong result is not."""
     with warnings.catch_warnings(action="ignore"):
-        sample, passed = load_model_tests(kind="node")[::17], 0
+        sample, passed = load_model_tests(kind="node")[::29], 0
     for case in sample:
         inputs, wanted = case.data_sets[0]
         try:

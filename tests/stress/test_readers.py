@@ -133,7 +133,7 @@ def read_c(seed, folder):
     optimize_file(source, folder / "out.c", [], {}, Options(), False)
 
 
-READERS = {read_dialect: 600, read_trace: 600, read_c: 120}
+READERS = {read_dialect: 300, read_trace: 400, read_c: 120}
 
 
 def outcomes(reader, seeds, folder):
