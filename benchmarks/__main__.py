@@ -44,7 +44,7 @@ def run_limits(title, measure, _):
     print(f"\n{title:46}{'measured':>10}{'limit':>10}")
     rows = list(measure())
     for what, figure, limit in rows:
-        print(f"{what:46}{figure:10.3g}{limit:10.2g}{'  missed' * (figure > limit)}")
+        print(f"{what:46}{figure:10.3g}{limit:10.3g}{'  missed' * (figure > limit)}")
     return all(figure <= limit for _, figure, limit in rows)
 
 
