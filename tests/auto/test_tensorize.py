@@ -43,6 +43,16 @@ def test_every_spelling_is_tensorized(function, dynamic):
         check(tw.build(tw.parse(str(kernel.program))), function, *args)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("m, k, n", [(301, 803, 130), (768, 768, 768), (70, 1001, 515)])
+def test_transposed_factors_that_are_large_enough_to_be_packed(m, k, n, dynamic):
+    a, b = floats(k, m), floats(k, n)
+    tw.jit(kernels.matmul_transposed_left, dynamic=dynamic)(a, b, c := floats(m, n))
+    np.testing.assert_allclose(c, a.T @ b, atol=2e-3)
+    tw.jit(kernels.matmul_transposed_result, dynamic=dynamic)(a.T.copy(), b, c := floats(n, m))
+    np.testing.assert_allclose(c, b.T @ a, atol=2e-3)
+
+
 @pytest.mark.parametrize("seed", range(16))
 def test_random_sizes_types_and_thread_counts(seed, monkeypatch):
     draw = random.Random(seed)

@@ -81,11 +81,14 @@ class Estimate:
     def _input(self, planner: Planner, tile: Tile, feed: Feed) -> Input:
         use, elements = feed.use, self.calls * self.thickness
         elements *= (self.tall * self.rows if feed.tall else 1) * (self.wide * self.columns if feed.wide else 1)
-        if feed.wide and self.thickness == 1:
+        lanes = planner.target.lanes(use.access.dtype)
+        if self.thickness > 1:
+            is_fast = not feed.wide and streams(planner, tile, use)
+        elif feed.wide:
             is_fast = is_dense(planner, use.value, tile.columns.group)
         else:
-            is_fast = not feed.wide and self.thickness > 1 and streams(planner, tile, use)
-        packing = (2 / planner.target.lanes(use.access.dtype) if is_fast else 1) / (self.batch if feed.once else 1)
+            is_fast, lanes = feed.tall and is_dense(planner, use.value, tile.rows.group), min(lanes, self.rows)
+        packing = (2 / lanes if is_fast else 1) / (self.batch if feed.once else 1)
         packing *= feed.packed and not feed.frozen
         return Input(
             feed.wide,

@@ -16,6 +16,8 @@ from tilewright.targets.catalog import copy_intrinsics
 
 _COPIED_BYTES_PER_CYCLE = 8
 _SHORT = 8
+_PANEL_ROWS = 16
+"""So many short runs fill whole cache lines, and so many rows can be read side by side."""
 _STREAM_BYTES = 4096
 """The processor's own prefetching needs about this many consecutive bytes. It is also how far ahead to fetch."""
 
@@ -94,11 +96,26 @@ def _lengthened(planner: Planner, block: str, sources: Sequence[Load], loops: Se
         last in load.variables and is_dense(planner, load, group) for load in (*find(Load, target), *sources)
     ):
         return [*others[:-1], s.shift(s.fuse(others[-1], last), 0)]
+    assert isinstance(target, Load)
+    if jumping := _panel_loop(planner, target, sources, loops):
+        others[others.index(jumping)], inner = s.split(jumping, _PANEL_ROWS)
+        s.reorder(*others, inner)
+        return [*others, inner, last]
     if planner.extent(*group[:-1]) <= extent:
         return list(loops)
     s.reorder(last, others[-1])
     s.unroll(last)
     return [*others[:-1], others[-1]]
+
+
+def _panel_loop(planner: Planner, target: Load, sources: Sequence[Load], loops: Sequence[str]) -> str | None:
+    """Where short runs are read in order and written far apart: the long loop along which they would be adjacent."""
+    *outer, _, last = loops
+    run = planner.extent(*planner.loop(last).node.axes)
+    if target.buffer.layout or any(planner.stride(load, last) != 1 for load in (target, *sources)):
+        return None
+    adjacent = (name for name in outer if planner.stride(target, name) == run)
+    return next((name for name in adjacent if planner.extent(*planner.loop(name).node.axes) > _PANEL_ROWS), None)
 
 
 def _prefetch(planner: Planner, load: Load, loops: Sequence[str]) -> None:
