@@ -29,6 +29,13 @@ def test_a_page(page, tmp_path, monkeypatch):
             ), printed.getvalue()
 
 
+def test_links_lead_somewhere():
+    for page in *ROOT.glob("*.md"), *ROOT.glob("docs/*.md"):
+        for file, anchor in re.findall(r"\]\(([\w./]+\.\w+|(?=#))(?:#([\w-]+))?\)", page.read_text()):
+            titles = re.findall(r"^#+ (.*)", (page.parent / file if file else page).read_text(), re.MULTILINE)
+            assert not anchor or anchor in [title.lower().replace(" ", "-") for title in titles], (page.name, anchor)
+
+
 def test_the_tutorial_builds_the_schedule_that_the_benchmark_times(capsys):
     example = ROOT / "examples" / "schedule_matmul.py"
     runpy.run_path(str(example), run_name="__main__")
