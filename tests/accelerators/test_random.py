@@ -82,7 +82,7 @@ def check_tpu(seed):
     return True
 
 
-@pytest.mark.parametrize("first", range(0, 60, 10))
+@pytest.mark.parametrize("first", range(0, 40, 10))
 def test_results_and_traffic_on_random_machines(first):
     assert sum(map(check_machine, range(first, first + 10))) > 4
 

@@ -145,8 +145,9 @@ def test_a_region_that_cannot_be_modelled_touches_nothing(region, problem, tmp_p
     assert (tmp_path / "out.c").read_text() == "precious"
 
 
-@pytest.mark.parametrize("name", polybench.KERNELS)
+@pytest.mark.parametrize("name", polybench.KERNELS[::2])
 def test_polybench(name, tmp_path):
+    """A sample. The benchmark checks the results of all."""
     require("gcc")
     shrink = "-DSHRINK=5"
     source, command = polybench.optimized(name, tmp_path, shrink), ["gcc", "-O2", shrink]

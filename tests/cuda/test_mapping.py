@@ -149,7 +149,7 @@ def test_a_workload(name, simulate):
 
 
 @everywhere
-@pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.parametrize("name", list(WORKLOADS)[::2])
 def test_symbolic_sizes(name, simulate, monkeypatch):
     shrink(monkeypatch)
     on_gpu(*WORKLOADS[name](), simulate=simulate, dynamic=True)

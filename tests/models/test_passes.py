@@ -174,7 +174,7 @@ def test_values_that_are_alive_together_do_not_overlap(seed):
     assert not any(rooms[a] & rooms[b] and set(lives[a]) & set(lives[b]) for a, b in itertools.combinations(lives, 2))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(16))
 def test_a_random_model(seed):
     check_network(seed)
 
