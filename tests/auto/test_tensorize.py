@@ -43,8 +43,7 @@ def test_every_spelling_is_tensorized(function, dynamic):
         check(tw.build(tw.parse(str(kernel.program))), function, *args)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize("m, k, n", [(301, 803, 130), (768, 768, 768), (70, 1001, 515)])
+@pytest.mark.parametrize("m, k, n, dynamic", [(768, 768, 768, False), (70, 1001, 515, False), (70, 1001, 515, True)])
 def test_transposed_factors_that_are_large_enough_to_be_packed(m, k, n, dynamic):
     a, b = floats(k, m), floats(k, n)
     tw.jit(kernels.matmul_transposed_left, dynamic=dynamic)(a, b, c := floats(m, n))

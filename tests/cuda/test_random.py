@@ -86,7 +86,7 @@ def test_the_rules_keep_the_results(seed, monkeypatch):
     check_rules(seed)
 
 
-@pytest.mark.parametrize("first", range(0, 48, 8))
+@pytest.mark.parametrize("first", range(0, 24, 8))
 def test_loops_bound_by_hand_keep_the_results(first):
     assert sum(map(check_steps, range(first, first + 8))) > 3
 

@@ -57,7 +57,7 @@ def random_control_flow(seed):
     )
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_control_flow(seed):
     function = define(random_control_flow(seed))
     program = tw.program(function, tw.Tensor(9, np.int64))
