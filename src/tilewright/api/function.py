@@ -11,6 +11,7 @@ from typing import Any, TypedDict, Unpack, cast, overload
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from tilewright.api.float_mode import DEFAULT_MODE, FloatMode
 from tilewright.api.kernel import Kernel
 from tilewright.api.lock import compiler_lock
 from tilewright.api.machine import HOST, Machine
@@ -43,7 +44,7 @@ class Definition:
 
     function: Callable[..., Any]
     dynamic: bool = False
-    strict: bool = False
+    mode: FloatMode = DEFAULT_MODE
     options: Options = DEFAULTS
     machine: Machine = HOST
     frozen: dict[str, Array] = field(default_factory=dict)
@@ -66,7 +67,8 @@ class Definition:
         dynamic: bool | frozenset[Dimension] = symbolic
         if self.dynamic:
             dynamic = frozenset(dimensions(arguments)) if self.frozen else True
-        return translate(self.function, call.args, call.kwargs, dynamic=dynamic, strict=self.strict)
+        translation = translate(self.function, call.args, call.kwargs, dynamic=dynamic, strict=self.mode.strict)
+        return replace(translation, program=self.mode.applied_to(translation.program))
 
 
 class Function(Dispatcher):
@@ -176,22 +178,20 @@ class Function(Dispatcher):
 
 
 def define(
-    function: Callable[..., Any], dynamic: bool, strict: bool, options: Options = DEFAULTS, machine: Machine = HOST
+    function: Callable[..., Any], dynamic: bool, mode: FloatMode, options: Options = DEFAULTS, machine: Machine = HOST
 ) -> Definition:
     """A function that is jitted already keeps its frozen arrays and the options that it has turned on."""
-    for option, value in ("dynamic", dynamic), ("strict", strict):
-        if not isinstance(value, bool):
-            raise Error(f"{option} must be True or False, but it is {value!r}")
+    if not isinstance(dynamic, bool):
+        raise Error(f"dynamic must be True or False, but it is {dynamic!r}")
     if isinstance(function, Function):
         known = function._definition
         options = known.options if options == DEFAULTS else options
         machine = known.machine if machine == HOST else machine
-        return Definition(
-            known.function, dynamic or known.dynamic, strict or known.strict, options, machine, known.frozen
-        )
+        mode = known.mode if mode == DEFAULT_MODE else mode
+        return Definition(known.function, dynamic or known.dynamic, mode, options, machine, known.frozen)
     if not inspect.isfunction(function):
         raise Error(f"expected a function defined with def, but got {function!r}")
-    return Definition(function, dynamic, strict, options, machine)
+    return Definition(function, dynamic, mode, options, machine)
 
 
 class JitOptions(TypedDict, total=False):
@@ -200,6 +200,7 @@ class JitOptions(TypedDict, total=False):
     tf32: bool
     dynamic: bool
     strict: bool
+    fastmath: bool
     intrinsics: Sequence[Intrinsic]
     fusion: str
     tiles: str | Tiles
@@ -218,6 +219,7 @@ def jit(
     tf32: bool = False,
     dynamic: bool = False,
     strict: bool = False,
+    fastmath: bool = False,
     intrinsics: Sequence[Intrinsic] = (),
     fusion: str = "auto",
     tiles: str | Tiles = "auto",
@@ -225,20 +227,21 @@ def jit(
     """Compiles a function of plain loops over NumPy arrays when it is called. Also a decorator.
 
     `dynamic` compiles once for all sizes, taking the first ones as a hint. `strict` keeps the order and the
-    rounding of every floating-point operation. `intrinsics` are used wherever they match, and with `simulate` even
-    those that this processor lacks. `fusion` is "none", "maximal", "parallel" or "tiles", and `tiles`
-    is a `tw.Tiles` or the name of a shape.
+    rounding of every floating-point operation, and `fastmath` lets any product fuse into an addition. `intrinsics`
+    are used wherever they match, and with `simulate` even those that this processor lacks. `fusion` is "none",
+    "maximal", "parallel" or "tiles", and `tiles` is a `tw.Tiles` or the name of a shape.
 
     `target` is "cpu", "cuda", "davinci", "tpu" or a `tw.Target`, and `simulate` runs a device's code on the host.
     `tf32` lets Tensor Cores round the factors of float32 products to 11 bits.
     """
     machine = Machine(target, simulate, cast(tuple[Intrinsic, ...], intrinsics), tf32)
+    mode = FloatMode(strict, fastmath)
     options = Options(fusion, tiles if isinstance(tiles, Tiles) else Tiles(tiles))
     if not machine.is_cpu and (options.tiles != DEFAULTS.tiles or fusion not in ("auto", "none")):
         raise Error("a device chooses its own tiles, and its fusion is 'auto' or 'none'. Try tw.Schedule.")
 
     def decorate(function: Callable[..., Any]) -> Function:
-        return Function(define(function, dynamic, strict, options, machine))
+        return Function(define(function, dynamic, mode, options, machine))
 
     return decorate if function is None else decorate(function)
 

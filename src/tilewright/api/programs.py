@@ -8,6 +8,7 @@ from typing import Any, overload
 from tilewright.analysis.dataflow import program_dataflow
 from tilewright.analysis.normalize import normalize
 from tilewright.analysis.validate import validate
+from tilewright.api.float_mode import FloatMode
 from tilewright.api.function import define
 from tilewright.api.kernel import Kernel
 from tilewright.api.lock import compiler_lock
@@ -24,10 +25,16 @@ from tilewright.targets.catalog import builtin_intrinsic
 
 
 def program(
-    function: Callable[..., Any], /, *args: Any, dynamic: bool = False, strict: bool = False, **kwargs: Any
+    function: Callable[..., Any],
+    /,
+    *args: Any,
+    dynamic: bool = False,
+    strict: bool = False,
+    fastmath: bool = False,
+    **kwargs: Any,
 ) -> Program:
     """The unscheduled block program of a function on these arguments. A `tw.Tensor` may stand for an array."""
-    definition = define(function, dynamic, strict)
+    definition = define(function, dynamic, FloatMode(strict, fastmath))
     arguments = name_arguments(definition.name, definition.signature, args, kwargs)
     with compiler_lock():
         return normalize(definition.translate(arguments).program)

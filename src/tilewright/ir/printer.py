@@ -30,6 +30,7 @@ def program_text(program: Program) -> str:
     fresh_results = program.arguments[len(program.inputs) :]
     lines = [
         *(["tw.strict()"] if program.strict else []),
+        *(["tw.fastmath()"] if program.fastmath else []),
         *(f"{identifier(size.name)} = tw.size({size.hint})" for size in program.sizes),
         *filter(None, map(_parameter, program.parameters)),
         *(f"tw.require({expr_text(r.condition)}, {failure_text(r.failure)})" for r in program.requirements),

@@ -93,6 +93,8 @@ class Program(Node):
     returns_tuple: bool = False
     strict: bool = False
     """Whether floating-point operations must keep their order and their roundings."""
+    fastmath: bool = False
+    """Whether any product may fuse into the addition that takes it, and not only a term of a sum over a loop."""
     origin: Origin | None = field(default=None, kw_only=True)
 
     @property

@@ -30,7 +30,11 @@ def script(program: Program, trace: Trace, keywords: Collection[str], hidden: Co
         return f"program = {start}\ns = tw.Schedule(program)\n{trace}\nkernel = tw.build(s.program{build})"
     given = [p for p in program.parameters if p.name not in hidden]
     arguments = [f"{p.name}=" * (p.name in keywords) + _example(program, p) for p in given]
-    options = [*["dynamic=True"] * bool(program.sizes), *["strict=True"] * program.strict]
+    options = [
+        *["dynamic=True"] * bool(program.sizes),
+        *["strict=True"] * program.strict,
+        *["fastmath=True"] * program.fastmath,
+    ]
     start = f"tw.program({', '.join([program.name, *arguments, *options])})"
     return "\n".join(filter(None, [f"s = tw.Schedule({start})", str(trace), f"kernel = tw.build(s.program{build})"]))
 

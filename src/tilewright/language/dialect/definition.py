@@ -85,7 +85,10 @@ class _Definition:
                 self.program = replace(program, requirements=(*program.requirements, _requirement(call, scope)))
             case ast.Expr(ast.Call() as call) if scope.called(call) == "tw.strict":
                 arguments(call, [])
-                self.program = replace(program, strict=True)
+                self.program = replace(program, strict=True, fastmath=False)
+            case ast.Expr(ast.Call() as call) if scope.called(call) == "tw.fastmath":
+                arguments(call, [])
+                self.program = replace(program, fastmath=not program.strict)
             case _:
                 self.program = replace(program, body=program.body + self.reader.body([node], scope))
 

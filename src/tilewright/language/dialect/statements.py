@@ -21,7 +21,17 @@ _PLACES = {
     "tw.alloc": "directly in a loop, a block or the function",
     **dict.fromkeys(("tw.domain", "tw.reads", "tw.writes", "tw.init"), "at the start of a block"),
     **dict.fromkeys(
-        ("tw.array", "tw.scalar", "tw.fixed", "tw.same", "tw.size", "tw.result", "tw.require", "tw.strict"),
+        (
+            "tw.array",
+            "tw.scalar",
+            "tw.fixed",
+            "tw.same",
+            "tw.size",
+            "tw.result",
+            "tw.require",
+            "tw.strict",
+            "tw.fastmath",
+        ),
         "directly in the function",
     ),
 }
@@ -183,7 +193,7 @@ def _keyword(node: ast.stmt, scope: Scope) -> str:
 
 
 def _usage(function: str) -> str:
-    plain = function in ("tw.prefetch", "tw.domain", "tw.reads", "tw.writes", "tw.require", "tw.strict")
+    plain = function in ("tw.prefetch", "tw.domain", "tw.reads", "tw.writes", "tw.require", "tw.strict", "tw.fastmath")
     form = "with tw.init():" if function == "tw.init" else f"{function}(...)" if plain else f"name = {function}(...)"
     return f"Write `{form}` {_PLACES[function]}."
 

@@ -47,7 +47,7 @@ def translate(
             continue
         except Refusal as refusal:
             raise refusal.at(origin) from None
-        return replace(translation, program=replace(translation.program, strict=strict, origin=origin))
+        return replace(translation, program=replace(translation.program, origin=origin))
 
 
 def _attempt(function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any], given: Parameters) -> Translation:
