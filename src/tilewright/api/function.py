@@ -11,7 +11,6 @@ from typing import Any, TypedDict, Unpack, cast, overload
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tilewright.api.float_mode import DEFAULT_MODE, FloatMode
 from tilewright.api.kernel import Kernel
 from tilewright.api.lock import compiler_lock
 from tilewright.api.machine import HOST, Machine
@@ -20,6 +19,7 @@ from tilewright.api.sizes import Dimension, SizeHistory, dimensions, expecting_g
 from tilewright.auto.options import DEFAULTS, Options, Tiles
 from tilewright.errors import Error
 from tilewright.ir.calls import Array, dense_strides, same_view
+from tilewright.ir.float_mode import DEFAULT_MODE, FloatMode
 from tilewright.ir.index import index
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.stmt import written_by

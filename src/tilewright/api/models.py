@@ -16,8 +16,9 @@ from tilewright.api.machine import Machine
 from tilewright.api.model_report import ModelReport
 from tilewright.api.networks import Network
 from tilewright.errors import Error
-from tilewright.graph.values import Value
+from tilewright.graph.values import Graph, Value
 from tilewright.ir.calls import Array
+from tilewright.ir.float_mode import FloatMode
 from tilewright.language.tensor import Tensor
 from tilewright.targets.accelerator import Accelerator
 
@@ -101,7 +102,10 @@ def _signature(arrays: Mapping[str, Array | Tensor]) -> tuple[object, ...]:
 class Model:
     """Made by `tw.load_onnx`. A run compiles it for the shapes of its inputs, unless that has been done."""
 
-    def __init__(self, source: "Source", machine: Machine, across: bool, progress: bool | None) -> None:
+    def __init__(
+        self, source: "Source", machine: Machine, mode: FloatMode, across: bool, progress: bool | None
+    ) -> None:
+        self._mode = mode
         self._source, self._machine, self._across, self._progress = source, machine, across, progress
         self._compiled: tuple[tuple[tuple[str, ...], CompiledModel], ...] = ()
         """Newest first, each with the names of its outputs."""
@@ -158,7 +162,8 @@ class Model:
 
     def _build(self, names: Sequence[str], arrays: Mapping[str, Array | Tensor]) -> CompiledModel:
         graphs = import_module("tilewright.importers.onnx.graphs")
-        graph, inputs, outputs = graphs.graph_of(self._source, arrays, names, self._machine.is_cpu)
+        graph = Graph(self._machine.is_cpu, self._mode)
+        inputs, outputs = graphs.add_model(graph, self._source, arrays, names)
         settings = self._machine, self._across, self._progress
         network = Network(self._source.name, graph, list(inputs.values()), outputs, *settings)
         steering = {name: value.array.tobytes() for name, value in inputs.items() if value in graph.steering}
@@ -203,19 +208,23 @@ def load_onnx(
     target: str | Accelerator = "cpu",
     simulate: bool = False,
     tf32: bool = False,
+    strict: bool = False,
+    fastmath: bool = False,
     layouts: str = "graph",
     progress: bool | None = None,
 ) -> Model:
     """Reads an ONNX model from a path, bytes or a `ModelProto`. It is compiled when it is first run.
 
+    `strict=True` rewrites no arithmetic, and `fastmath=True` allows rewrites that can lose accuracy or overflow.
     With `layouts="operator"`, each kernel converts from and to the model's own layouts. The progress bar is shown by
     default only in a terminal or a notebook.
     """
     machine = Machine(target, simulate, (), tf32)
+    mode = FloatMode(strict, fastmath)
     if layouts not in ("graph", "operator"):
         raise Error(f"layouts must be 'graph' or 'operator', but it is {layouts!r}")
     try:
         reading = import_module("tilewright.importers.onnx.reading")
     except ModuleNotFoundError as error:
         raise Error(f'models need the package {error.name}. Install it with the extra "onnx" of tilewright.') from None
-    return Model(reading.read_model(model), machine, layouts == "graph", progress)
+    return Model(reading.read_model(model), machine, mode, layouts == "graph", progress)

@@ -8,13 +8,13 @@ from typing import Any, overload
 from tilewright.analysis.dataflow import program_dataflow
 from tilewright.analysis.normalize import normalize
 from tilewright.analysis.validate import validate
-from tilewright.api.float_mode import FloatMode
 from tilewright.api.function import define
 from tilewright.api.kernel import Kernel
 from tilewright.api.lock import compiler_lock
 from tilewright.api.machine import Machine
 from tilewright.api.pipeline import compile_as_scheduled
 from tilewright.errors import Error
+from tilewright.ir.float_mode import FloatMode
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.program import REQUIRED, Program
 from tilewright.language.dialect.parser import Parsed, parse_function, parse_text

@@ -35,8 +35,9 @@ def plain(value: Value) -> Stored:
 
 def plan_steps(graph: Graph, outputs: Sequence[Value], survey: Survey, across: bool = True) -> list[Step]:
     """Outputs must be values of their own. Without `across`, each kernel converts from and to plain layouts."""
-    with graph.building():
-        fold_scales(graph, outputs)
+    if not graph.mode.strict:
+        with graph.building():
+            fold_scales(graph, outputs)
     groups = groups_of(graph, stages_of(graph, outputs), outputs)
     calls = [call_of(graph, group, {}) for group in groups]
     found = iter(survey([call for call, group in zip(calls, groups, strict=True) if not isinstance(group, Routine)]))

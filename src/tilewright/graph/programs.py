@@ -46,7 +46,7 @@ class Call:
 def call_of(graph: Graph, group: Group | Routine, orders: Orders) -> Call:
     """A value's axes of one element are left out, and the others are stored in its order, if it has one."""
     if isinstance(group, Routine):
-        return Call(group.program, (*group.inputs, *group.outputs), group.outputs[0].label)
+        return Call(graph.mode.applied_to(group.program), (*group.inputs, *group.outputs), group.outputs[0].label)
     writer, result = _Writer(graph, orders), group[-1].root.value
     temporaries = tuple(writer.declare(nest.root.value, "T") for nest in group[:-1])
     output = writer.declare(result, "Y")
@@ -63,7 +63,7 @@ def call_of(graph: Graph, group: Group | Routine, orders: Orders) -> Call:
     parameters = tuple(ArrayParameter(buffer.name, buffer) for buffer in buffers.values())
     program = Program("_".join(words[:_MAX_NAMED]) or "copy", parameters, body, temporaries)
     main = max((stage.value for nest in group for stage in nest.stages), key=lambda value: value.instances)
-    return Call(program, tuple(buffers), main.label)
+    return Call(graph.mode.applied_to(program), tuple(buffers), main.label)
 
 
 def conversion(value: Value, source: Order, target: Order) -> Program:

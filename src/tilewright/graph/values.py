@@ -19,6 +19,7 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import Array
 from tilewright.ir.dtypes import TYPE_NAMES, DType, is_float, is_supported
 from tilewright.ir.expr import Const, Load, can_fail, conjunction, const, in_range
+from tilewright.ir.float_mode import DEFAULT_MODE, FloatMode
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
 from tilewright.ir.interpreter import interpret
 from tilewright.ir.node import find
@@ -138,9 +139,11 @@ def _ranges(axes: Mapping[str, int]) -> Ranges:
 class Graph:
     """Values are made inside `with graph.building()`. Equal formulas become one value."""
 
-    def __init__(self, saves_products: bool = False) -> None:
+    def __init__(self, saves_products: bool = False, mode: FloatMode = DEFAULT_MODE) -> None:
         self.saves_products = saves_products
         """Whether it is for a target on which fewer multiplications are worth more traffic."""
+        self.mode = mode
+        """It decides which rewrites are allowed, and holds for each kernel."""
         self.values: dict[str, Value] = {}
         """Each comes after those that it reads."""
         self.steering: set[Value] = set()

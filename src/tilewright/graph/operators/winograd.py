@@ -55,7 +55,9 @@ def _tile_side(x: Value, w: Value, windows: Sequence[Window]) -> int | None:
         transforms = inputs * (points + _TERMS_PER_ELEMENT) + outputs * (side**2 + _TERMS_PER_ELEMENT)
         return points * (inputs * outputs * (tiles + 4 * _TERMS_PER_BYTE) + tiles * transforms)
 
-    return min([None, *_POINTS], key=cost)
+    mode = current_graph().mode
+    sides = () if mode.strict else (2, 4) if mode.fastmath else (2,)
+    return min([None, *sides], key=cost)
 
 
 def _in_tiles(x: Value, w: Value, windows: Sequence[Window], side: int) -> Value:

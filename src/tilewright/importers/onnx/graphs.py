@@ -12,11 +12,11 @@ from tilewright.ir.calls import Array
 from tilewright.language.tensor import Tensor
 
 
-def graph_of(
-    source: Source, feeds: Mapping[str, Array | Tensor], names: Sequence[str], saves_products: bool
-) -> tuple[Graph, dict[str, Value], list[Value]]:
-    """Also returns the value of each feed, and those with the `names`."""
-    graph, proto, inputs = Graph(saves_products), source.proto, {}
+def add_model(
+    graph: Graph, source: Source, feeds: Mapping[str, Array | Tensor], names: Sequence[str]
+) -> tuple[dict[str, Value], list[Value]]:
+    """Adds a model's nodes to a graph. Returns the value of each feed, and those with the `names`."""
+    proto, inputs = source.proto, {}
     with graph.building():
         for graph.label, feed in feeds.items():
             inputs[graph.label] = graph.add(
@@ -33,7 +33,7 @@ def graph_of(
         require(
             dtype == declared.dtype, f"the output {declared.name} is declared as {declared.dtype}, but it is {dtype}"
         )
-    return graph, inputs, outputs
+    return inputs, outputs
 
 
 def _reads(node: onnx.NodeProto) -> set[str]:
