@@ -8,10 +8,12 @@ from typing import Any
 from tilewright.auto.offers import Order
 from tilewright.graph.folding import starting_value
 from tilewright.graph.fusion import Group, Nest
+from tilewright.graph.precision import without_narrowing
 from tilewright.graph.stages import Stage, digits, is_view
 from tilewright.graph.values import Graph, Routine, Value
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.expr import Load, Op, Select, can_fail, const
+from tilewright.ir.dtypes import FLOAT32, is_storage_only
+from tilewright.ir.expr import Load, Op, Select, can_fail, cast_to, const
 from tilewright.ir.index import ZERO, index
 from tilewright.ir.nests import nest
 from tilewright.ir.node import rewrite
@@ -47,7 +49,7 @@ def call_of(graph: Graph, group: Group | Routine, orders: Orders) -> Call:
     """A value's axes of one element are left out, and the others are stored in its order, if it has one."""
     if isinstance(group, Routine):
         return Call(graph.mode.applied_to(group.program), (*group.inputs, *group.outputs), group.outputs[0].label)
-    writer, result = _Writer(graph, orders), group[-1].root.value
+    writer, result = _Writer(graph, orders, _kept_wide(graph, group)), group[-1].root.value
     temporaries = tuple(writer.declare(nest.root.value, "T") for nest in group[:-1])
     output = writer.declare(result, "Y")
     body = tuple(statement for nest in group for statement in writer.nest(nest))
@@ -66,6 +68,13 @@ def call_of(graph: Graph, group: Group | Routine, orders: Orders) -> Call:
     return Call(graph.mode.applied_to(program), tuple(buffers), main.label)
 
 
+def _kept_wide(graph: Graph, group: Group) -> set[Value]:
+    """The 16-bit values that stay inside a kernel, except for the factors that a matrix unit may want."""
+    stages = [stage for nest in group for stage in nest.stages]
+    factors = {value for stage in stages if stage.is_contraction for value in graph.read_by(stage.formula)}
+    return {stage.value for stage in stages[:-1] if is_storage_only(stage.value.dtype)} - factors
+
+
 def conversion(value: Value, source: Order, target: Order) -> Program:
     extents = list(value.axes.values())
     before, after = (
@@ -77,7 +86,8 @@ def conversion(value: Value, source: Order, target: Order) -> Program:
 
 
 class _Writer:
-    def __init__(self, graph: Graph, orders: Orders) -> None:
+    def __init__(self, graph: Graph, orders: Orders, wide: set[Value]) -> None:
+        self._wide = wide
         self._graph, self._orders, self._counts = graph, orders, Counter[str]()
         self._places: dict[Value, tuple[Buffer, list[int]]] = {}
         """Each buffer, with the value's axis for each of its own."""
@@ -93,7 +103,8 @@ class _Writer:
 
     def declare(self, value: Value, stem: str, without: Sequence[str] = ()) -> Buffer:
         axes = [int(name[1:]) for name in self._in_order(value) if name not in without]
-        buffer = Buffer(self._name(stem), value.dtype, tuple(index(value.shape[axis]) for axis in axes))
+        dtype = FLOAT32 if value in self._wide else value.dtype
+        buffer = Buffer(self._name(stem), dtype, tuple(index(value.shape[axis]) for axis in axes))
         self._places[value] = buffer, axes
         return buffer
 
@@ -105,8 +116,8 @@ class _Writer:
         buffer, axes = self._places[value]
         # An axis of one element is gone, but its index may still have to be checked.
         checks = sum((n for axis, n in enumerate(node.indices) if axis not in axes and can_fail(n)), ZERO)
-        element = Load(buffer, tuple(node.indices[axis] for axis in axes))
-        return element if checks == ZERO else Select(Op("eq", (checks, ZERO)), element, const(0, buffer.dtype))
+        element = cast_to(value.dtype, Load(buffer, tuple(node.indices[axis] for axis in axes)))
+        return element if checks == ZERO else Select(Op("eq", (checks, ZERO)), element, const(0, value.dtype))
 
     def nest(self, own: Nest) -> Body:
         root = own.root.value
@@ -124,10 +135,10 @@ class _Writer:
         own = {name: self._name("j") for name in self._in_order(value) if name not in shared}
         steps = {name: self._name("k") for name in value.steps}
         names = {old: index(new) for old, new in {**shared, **own, **steps}.items()}
-        target, formula = (
-            substitute(rewrite(e, self._element), names) for e in (Load(value.buffer, value.own), stage.formula)
-        )
-        assert isinstance(target, Load)
+        buffer, axes = self._places[value]
+        target = substitute(Load(buffer, tuple(value.own[axis] for axis in axes)), names)
+        formula = substitute(rewrite(stage.formula, self._element), names)
+        formula = without_narrowing(cast_to(buffer.dtype, formula))
         body: Body = (Store(target.buffer, target.indices, formula),)
         if value.combiner:
             start = Store(target.buffer, target.indices, starting_value(value.combiner, formula))

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from tilewright.errors import require
+from tilewright.graph.precision import Rounding
 from tilewright.ir.dtypes import BOOL, FLOAT32, INT64, DType, is_integer, is_storage_only
 from tilewright.ir.expr import Failure, Op, Within, cast_to, conjunction, const, in_range, select
 from tilewright.ir.index import Expr, Index, datum, index
@@ -29,7 +30,14 @@ class Arithmetic(ABC):
         return self.lift(partial(_operation, name), self, *others)
 
     def astype(self, dtype: DType) -> Self:
+        """Converts an operator's operand or result. A wider float is rounded to 16 bits only if it is stored."""
         return self if dtype == self.dtype else self.lift(lambda term: Term(cast_to(dtype, term.expr)), self)
+
+    def cast(self, dtype: DType) -> Self:
+        """Converts as the model asks, which always rounds."""
+        if dtype == self.dtype or not is_storage_only(dtype):
+            return self.astype(dtype)
+        return self.lift(lambda term: Term(Rounding(dtype, term.expr)), self)
 
     def widened(self) -> Self:
         """In the type that it is computed with."""
@@ -133,6 +141,8 @@ def _operation(name: str, *operands: Term | Number) -> Term:
     dtype, operator = values[0].dtype, OPERATORS[name]
     wide = FLOAT32 if is_storage_only(dtype) else dtype
     require(wide.kind in operator.kinds, f"it does not take {dtype}")
+    if not operator.predicate:
+        values = [each.expr if isinstance(each, Term) else const(each, wide) for each in operands]
     result = Op(name, tuple(cast_to(wide, value) for value in values))
     return Term(result if operator.predicate else cast_to(dtype, result))
 

@@ -76,12 +76,12 @@ def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> V
 @converts("Cast")
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     """The last two attributes concern only types of 8 bits that are not supported."""
-    return x.astype(element_type(to))
+    return x.cast(element_type(to))
 
 
 @converts("CastLike")
 def cast_like(x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return x.astype(like.dtype)
+    return x.cast(like.dtype)
 
 
 @converts("Dropout")

@@ -38,7 +38,8 @@ def quantize(
     dtype = zero.dtype if zero is not None else element_type(output_dtype) if output_dtype else np.dtype(np.uint8)
     require(is_integer(dtype) and dtype.itemsize <= 2, f"it does not give {dtype}")
     own = element_type(precision) if precision else scale.dtype if is_float(scale.dtype) else FLOAT64
-    steps = (x.astype(own) / _spread(scale, x, axis, block_size).astype(own)).widened().apply("rint")
+    steps = (x.cast(own).widened() / _spread(scale, x, axis, block_size).cast(own).widened()).cast(own)
+    steps = steps.widened().apply("rint")
     return saturated(steps if zero is None else steps + _spread(zero, x, axis, block_size).astype(steps.dtype), dtype)
 
 

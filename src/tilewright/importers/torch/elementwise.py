@@ -114,6 +114,11 @@ def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -
     return where(x > 0, wide(x) * scale, (wide(x) * input_scale).apply("expm1") * (alpha * scale))
 
 
-@converts("_to_copy", "clone", "alias", "detach", "lift_fresh_copy")
+@converts("_to_copy")
+def _cast(x: Value, **_: Any) -> Value:
+    return x.cast(result_type.get())
+
+
+@converts("clone", "alias", "detach", "lift_fresh_copy")
 def _same(x: Value, **_: Any) -> Value:
     return x
