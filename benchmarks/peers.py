@@ -9,7 +9,7 @@ from importlib import import_module
 import numpy as np
 
 import tilewright as tw
-from tilewright.targets.host import thread_count
+from tilewright.targets.host import host_features, thread_count
 
 
 def numpy(expression):
@@ -84,7 +84,9 @@ def onnxruntime(operator, constant=(), then=None, **attributes):
         model = onnx.helper.make_model(graph, ir_version=10, opset_imports=[onnx.helper.make_opsetid("", 21)])
         options = runtime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = thread_count(), 3
-        options.add_session_config_entry("session.x64quantprecision", "1")  # otherwise 8-bit products saturate
+        # 8-bit products saturate unless this is set or the processor has VNNI, where the setting only costs time.
+        if host_features().isdisjoint({"avx512_vnni", "avx_vnni"}):
+            options.add_session_config_entry("session.x64quantprecision", "1")
         session = runtime.InferenceSession(model.SerializeToString(), options)
         return lambda: session.run(None, feeds)[0]
 
