@@ -10,7 +10,7 @@ from tilewright.analysis.dependences import precedes
 from tilewright.ir.bounds import extreme, simplify
 from tilewright.ir.calls import argument_strides
 from tilewright.ir.dtypes import TYPE_NAMES, DType, is_supported
-from tilewright.ir.expr import FailureKind, Load, Select, at_least, conjunction, const, equal, negation
+from tilewright.ir.expr import FailureKind, Load, Select, at_least, conjunction, const, disjunction, equal, negation
 from tilewright.ir.index import ONE, ZERO, Compound, Expr, Index, datum, greatest, has_data, index
 from tilewright.ir.node import find
 from tilewright.ir.notation import index_text, tuple_text
@@ -123,7 +123,7 @@ def unclamped(extent: Index) -> Index:
 
 
 def same_extent(builder: Builder, first: Index, second: Index, problem: str, kind: FailureKind = "range") -> None:
-    if first != second and not builder.proves(equal(first, second)):
+    if first != second and builder.counterexample(equal(first, second)) is not None:
         builder.tie(unclamped(first), unclamped(second))
         builder.check(equal(first, second), kind, problem)
 
@@ -143,6 +143,8 @@ def broadcast_extent(builder: Builder, first: Index, second: Index, problem: str
         if builder.hint(own) == 1 and builder.hint(other) != 1:
             builder.tie(unclamped(own), ONE)
     same_extent(builder, first, second, problem)
+    if builder.is_on_sizes(agree := equal(first, second)):  # a known extent of 1 would be broadcast
+        builder.assume(disjunction([agree, conjunction(negation(equal(own, 1)) for own in (first, second))]))
     return second if first.terms and not second.terms else first
 
 

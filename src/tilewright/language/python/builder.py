@@ -9,10 +9,12 @@ from tilewright.analysis.proofs import counterexample, range_conditions
 from tilewright.ir.accesses import Context
 from tilewright.ir.bounds import Interval, Ranges, value_interval
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.conditions import holds_at, is_on_sizes
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import FALSE, TRUE, Failure, FailureKind, Load, is_affine, negation
 from tilewright.ir.index import ZERO, Expr, Index, evaluate, has_data, index
 from tilewright.ir.node import find
+from tilewright.ir.notation import expr_text
 from tilewright.ir.program import MAX_SIZE, Requirement, Size
 from tilewright.ir.stmt import Fail, If, Origin, Stmt, Store
 from tilewright.ir.substitute import fresh, substitute
@@ -55,8 +57,10 @@ class Scope:
 
 
 class Builder:
-    def __init__(self, findings: Findings, origin: Origin, strict: bool) -> None:
+    def __init__(self, findings: Findings, origin: Origin, strict: bool, speculates: bool = False) -> None:
         self.strict = strict
+        self.speculates = speculates
+        """Whether it decides every question about the sizes as for their hints, and requires the same of each call."""
         self.findings = findings
         self.origin = origin
         self.scope = self.outermost = Scope()
@@ -82,6 +86,8 @@ class Builder:
         """The sizes that are parameters of their own."""
         self.sizes: list[Size] = []
         self.requirements: dict[Expr, Requirement] = {}
+        self.assumptions: list[Expr] = []
+        """Without speculation, the conditions under which known sizes would decide every question as the hints do."""
         self.may_have_left = False
         """Whether a jump may have skipped this point, which `context` cannot tell."""
         self.definitions: dict[str, list[Expr]] = {}
@@ -93,7 +99,11 @@ class Builder:
 
     @property
     def ranges(self) -> Ranges:
-        return {**{size.name: (ZERO, index(MAX_SIZE)) for size in self.sizes}, **self.context.ranges}
+        return {**self._size_ranges, **self.context.ranges}
+
+    @property
+    def _size_ranges(self) -> Ranges:
+        return {size.name: (ZERO, index(MAX_SIZE)) for size in self.sizes}
 
     def list_type(self, value: Value) -> Type | None:
         """Of the items, if it is a list in a buffer."""
@@ -170,7 +180,7 @@ class Builder:
 
     def check(self, claim: Expr, kind: FailureKind, problem: str) -> None:
         """Makes sure of a condition, as early as possible."""
-        if not (is_affine(claim) and self.demand(claim, kind, problem)):
+        if not (self.demand(claim, kind, problem) if is_affine(claim) else self._speculates_on(claim)):
             fail = Fail(self.failure(kind, problem), origin=self.origin)
             self.emit(fail if claim == FALSE else If(negation(claim), (fail,)))
 
@@ -203,7 +213,46 @@ class Builder:
         return None if claim == TRUE else counterexample(claim, self.ranges, given)
 
     def proves(self, claim: Expr) -> bool:
-        return self.counterexample(claim) is None
+        return self.counterexample(claim) is None or self._speculates_on(claim)
+
+    def decided(self, condition: Expr) -> Expr:
+        """The condition of a branch. Under speculation, one on the sizes alone is a constant."""
+        if not self.is_on_sizes(condition):
+            return condition
+        holds = self._outcome(condition)
+        return (TRUE if holds else FALSE) if self.speculates else condition
+
+    def is_on_sizes(self, condition: Expr) -> bool:
+        return is_on_sizes(condition, [size.name for size in self.sizes])
+
+    def assume(self, condition: Expr) -> None:
+        """Notes a condition on the sizes, outside which the program may differ from one for known sizes."""
+        if not self.speculates:
+            self.assumptions.append(condition)
+            return
+        problem = f"this kernel is compiled for sizes with {expr_text(condition)}"
+        if not holds_at(condition, {size.name: size.hint for size in self.sizes}):
+            raise Refusal(problem)
+        if counterexample(condition, self._size_ranges, self.requirements) is not None:
+            self.requirements.setdefault(condition, Requirement(condition, self.failure("range", problem)))
+
+    def _outcome(self, condition: Expr) -> bool:
+        """Whether a condition on the sizes holds at their hints. The answer is assumed from now on."""
+        holds = holds_at(condition, {size.name: size.hint for size in self.sizes})
+        self.assume(condition if holds else negation(condition))
+        return holds
+
+    def _speculates_on(self, claim: Expr) -> bool:
+        """Whether a claim that cannot be proven for all sizes may be relied on, because it holds at their hints."""
+        if self.is_on_sizes(claim):
+            return self._outcome(claim) and self.speculates
+        if not (self.speculates and self.sizes and is_affine(claim)):
+            return False
+        return self._outcome(negation(self._sizes_that_break(claim)))
+
+    def _sizes_that_break(self, claim: Expr) -> Expr:
+        limits = range_conditions(self._size_ranges)
+        return project((negation(claim), *self.context.constraints, *limits), list(self._size_ranges), limits)
 
     def failure(self, kind: FailureKind, problem: str) -> Failure:
         return Failure(kind, located(problem, self.origin))
@@ -213,10 +262,8 @@ class Builder:
         if (example := self.counterexample(claim)) is None:
             return True
         if self.may_have_left or not self.context.certain or not is_affine(claim):
-            return False
-        sizes = [size.name for size in self.sizes]
-        limits = range_conditions({name: self.ranges[name] for name in sizes})
-        bad = project((negation(claim), *self.context.constraints, *limits), sizes, limits) if sizes else TRUE
+            return self._speculates_on(claim)
+        bad = self._sizes_that_break(claim) if self.sizes else TRUE
         if bad == TRUE:
             values = [f"{name}={example[name]}" for name in self.context.names if name in claim.variables]
             where = f" at {', '.join(values)}" if values else ""

@@ -107,7 +107,7 @@ class Evaluator:
         if isinstance(node, ast.BoolOp):
             tests = [lambda operand=operand: number(self.condition(operand)) for operand in node.values]
             return truth(self._junction(isinstance(node.op, ast.And), tests))
-        return truth(self.value(node))
+        return self.builder.decided(truth(self.value(node)))
 
     def values(self, nodes: Sequence[ast.expr], earlier: Sequence[Value] = (), reads_only: bool = False) -> list[Value]:
         """Evaluates left to right. What comes before a call that writes to an array is read before that call."""
@@ -249,7 +249,7 @@ class Evaluator:
         if len(operands) == 1:
             return first
         sides = [lambda: self._junction(is_and, operands[1:]), lambda: first]
-        return self._either(truth(first), *(sides if is_and else sides[::-1]))
+        return self._either(self.builder.decided(truth(first)), *(sides if is_and else sides[::-1]))
 
     def _either(self, condition: Expr, then: Thunk, otherwise: Thunk) -> Value:
         """Evaluates only the side that the condition picks."""
