@@ -2,15 +2,20 @@
 
 import functools
 import inspect
+import operator
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from itertools import chain
+from types import FunctionType
 from typing import Any, TypedDict, Unpack, cast, overload
 
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
+from tilewright.api.autoreload import follow_autoreload
+from tilewright.api.definition import Definition
 from tilewright.api.kernel import Kernel
 from tilewright.api.lock import compiler_lock
 from tilewright.api.machine import HOST, Machine
@@ -19,14 +24,18 @@ from tilewright.api.sizes import Dimension, SizeHistory, dimensions, expecting_g
 from tilewright.auto.options import DEFAULTS, Options, Tiles
 from tilewright.errors import Error
 from tilewright.ir.calls import Array, dense_strides, same_view
+from tilewright.ir.conditions import slack
+from tilewright.ir.expr import disjunction
 from tilewright.ir.float_mode import DEFAULT_MODE, FloatMode
-from tilewright.ir.index import index
+from tilewright.ir.index import Expr, Index, evaluate, index
 from tilewright.ir.intrinsic import Intrinsic
+from tilewright.ir.program import Program
 from tilewright.ir.stmt import written_by
 from tilewright.language.python.captures import Place
-from tilewright.language.python.translate import Translation, translate
+from tilewright.language.python.definitions import remember_text
+from tilewright.language.python.translate import Translation
 from tilewright.language.tensor import Tensor
-from tilewright.runtime._native import Dispatcher
+from tilewright.runtime._native import Dispatcher, Launcher
 from tilewright.runtime.arguments import check_array
 from tilewright.runtime.executable import Call
 from tilewright.runtime.interface import Interface, call_on_tensors, name_arguments, route
@@ -39,56 +48,66 @@ MAX_KERNELS = 64
 
 
 @dataclass(frozen=True)
-class Definition:
-    """All that the user says about a jitted function."""
+class _Variant:
+    """A kernel, with the sizes for which it is known to do what a kernel for just those sizes would."""
 
-    function: Callable[..., Any]
-    dynamic: bool = False
-    mode: FloatMode = DEFAULT_MODE
-    options: Options = DEFAULTS
-    machine: Machine = HOST
-    frozen: dict[str, Array] = field(default_factory=dict)
+    kernel: Kernel
+    condition: Expr
 
-    @property
-    def name(self) -> str:
-        return self.function.__name__
+    @functools.cached_property
+    def launcher(self) -> Launcher | None:
+        return self.kernel._executable.launcher(self.condition)
 
-    @property
-    def signature(self) -> inspect.Signature:
-        """The parameters that callers pass."""
-        whole = inspect.signature(self.function, follow_wrapped=False)
-        return whole.replace(parameters=[p for p in whole.parameters.values() if p.name not in self.frozen])
+    @functools.cached_property
+    def _slack(self) -> Index:
+        return slack(self.condition)
 
-    def translate(self, arguments: Mapping[str, Any], symbolic: frozenset[Dimension] = frozenset()) -> Translation:
-        """`symbolic` are dimensions to leave open even without `dynamic`. Those of frozen arrays never are."""
-        whole = inspect.signature(self.function, follow_wrapped=False)
-        given = {**arguments, **self.frozen}
-        call = inspect.BoundArguments(whole, {name: given[name] for name in whole.parameters})
-        dynamic: bool | frozenset[Dimension] = symbolic
-        if self.dynamic:
-            dynamic = frozenset(dimensions(arguments)) if self.frozen else True
-        translation = translate(self.function, call.args, call.kwargs, dynamic=dynamic, strict=self.mode.strict)
-        return replace(translation, program=self.mode.applied_to(translation.program))
+    def admit(self, values: Mapping[str, Any]) -> Call | None:
+        """The call, if the kernel takes these arguments at any sizes."""
+        with suppress(Error):
+            return self.kernel._executable.admit(values)
+        return None
+
+    def covers(self, call: Call) -> bool:
+        return evaluate(self._slack, call.sizes) >= 0
+
+
+def _forwarded(attribute: str) -> Any:
+    """A property that reads and writes the plain function's attribute."""
+    return property(
+        lambda self: getattr(self.__wrapped__, attribute),
+        lambda self, value: setattr(self.__wrapped__, attribute, value),
+    )
 
 
 class Function(Dispatcher):
     """Made by `tw.jit`. A call compiles a kernel for its arguments unless one fits them already."""
 
+    # `functools.wraps` copies an instance's dictionary, and a wrapper must not be taken for this function.
+    __slots__ = ("__dict__", "__weakref__", "_code", "_definition", "_history", "_kernels", "_signature")
+
+    __code__ = _forwarded("__code__")
+    __defaults__ = _forwarded("__defaults__")
+    __kwdefaults__ = _forwarded("__kwdefaults__")
+
     def __init__(self, definition: Definition) -> None:
-        for attribute in functools.WRAPPER_ASSIGNMENTS:
-            with suppress(AttributeError):
-                setattr(self, attribute, getattr(definition.function, attribute))
-        if not definition.frozen:
-            self.__wrapped__ = self.__tilewright_function__ = definition.function
-        self.__signature__ = definition.signature
-        self._definition = definition
-        self._kernels: tuple[Kernel, ...] = ()
-        """Newest first."""
-        self._history = SizeHistory()
+        self._define(definition)
+        remember_text(cast(FunctionType, definition.function))
+        follow_autoreload(Function, _reloaded)
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        self._follow_edits()
+        return self._signature
+
+    @property
+    def __tilewright_function__(self) -> Callable[..., Any]:
+        """What a kernel inlines for a call of this function."""
+        return self.__wrapped__
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Kernel:
         """The kernel for these arguments, without running it. A `tw.Tensor` may stand for an array."""
-        return self._specialize(self._name_arguments(args, kwargs))[0]
+        return self._specialize(self._name_arguments(args, kwargs), runs=False)[0]
 
     def freeze(self, /, **arrays: Array) -> "Function":
         """A function of the remaining parameters. The arrays are copied now, and packed once for each kernel."""
@@ -114,7 +133,7 @@ class Function(Dispatcher):
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if any(map(is_tensor, (*args, *kwargs.values()))):
             return call_on_tensors(
-                self, args, kwargs, lambda: {n for k in self._kernels for n in k._executable.written}
+                self, args, kwargs, lambda: {n for k in self._kernels for n in k.kernel._executable.written}
             )
         arguments = self._name_arguments(args, kwargs)
         for name, value in arguments.items():
@@ -126,33 +145,56 @@ class Function(Dispatcher):
     def _name_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return name_arguments(self._definition.name, self.__signature__, args, kwargs, self._definition.machine.is_gpu)
 
-    def _specialize(self, arguments: dict[str, Any]) -> tuple[Kernel, Call]:
-        values = {name: _stand_in(value) if isinstance(value, Tensor) else value for name, value in arguments.items()}
-        known = self._kernels
+    def _define(self, definition: Definition) -> None:
+        for attribute in functools.WRAPPER_ASSIGNMENTS:
+            with suppress(AttributeError):
+                setattr(self, attribute, getattr(definition.function, attribute))
+        if not definition.frozen:
+            self.__wrapped__ = definition.function
+        self._definition, self._signature, self._history = definition, definition.signature, SizeHistory()
+        self._keep(())
+        self._code = _code_of(definition)
+
+    def _follow_edits(self) -> None:
+        """Starts afresh once the plain function's code or defaults have been replaced."""
+        now = _code_of(self._definition)
+        if len(now) != len(self._code) or any(map(operator.is_not, now, self._code)):
+            with compiler_lock():
+                self._define(self._definition)
+
+    def _keep(self, kernels: tuple[_Variant, ...]) -> None:
+        """The newest comes first."""
+        self._kernels = kernels[:MAX_KERNELS]
+        route(self, self._signature, [each.launcher for each in _by_preference(self._kernels)])
+
+    def _specialize(self, arguments: dict[str, Any], runs: bool = True) -> tuple[Kernel, Call]:
+        known, values = self._kernels, _with_stand_ins(arguments)
         if found := _find(known, values):
             return found
         with compiler_lock():
             if self._kernels is not known and (found := _find(self._kernels, values)):
                 return found
-            kernel = self._add_kernel(arguments)
+            kernel = self._add_kernel(arguments, runs=runs)
         return kernel, kernel._executable.admit(values)
 
-    def _add_kernel(self, arguments: dict[str, Any], symbolic: frozenset[Dimension] = frozenset()) -> Kernel:
-        sizes = dimensions(arguments)
+    def _add_kernel(
+        self, arguments: dict[str, Any], changing: frozenset[Dimension] = frozenset(), runs: bool = False
+    ) -> Kernel:
+        own, sizes = self._definition, dimensions(arguments)
         history = self._history.including(sizes)
-        symbolic |= history.restless.intersection(() if self._definition.machine.is_accelerator else sizes)
-        try:
-            translation = self._definition.translate(arguments, symbolic)
-        except Error:  # some code works only for known sizes
-            translation = self._definition.translate(arguments, symbolic := frozenset())
-        own, interface = self._definition, self._interface(translation)
-        program = translation.program if own.dynamic else expecting_growth(translation.program)
-        job = automatic_job(program, frozenset(own.frozen), own.options, own.machine)
-        kernel = job.load(job.binary(), interface, own.frozen)
-        kernel._recipe = _recompiled, (self, _sketches(arguments), symbolic)
-        self._history, self._kernels = history, (kernel, *self._kernels[: MAX_KERNELS - 1])
-        route(self, self.__signature__, [kernel._executable.launcher for kernel in _by_preference(self._kernels)])
-        return kernel
+        changing |= history.changing.intersection(() if own.machine.is_accelerator else sizes)
+        translation = own.translate_call(arguments, changing, runs)
+        if twin := _twin(self._kernels, translation.program, _with_stand_ins(arguments)):
+            variant = _Variant(twin.kernel, disjunction([twin.condition, translation.condition]))
+        else:
+            interface = self._interface(translation)
+            program = translation.program if own.dynamic else expecting_growth(translation.program)
+            job = automatic_job(program, frozenset(own.frozen), own.options, own.machine)
+            variant = _Variant(job.load(job.binary(), interface, own.frozen), translation.condition)
+            variant.kernel._recipe = _recompiled, (self, _sketches(arguments), changing)
+        self._history = history
+        self._keep((variant, *(each for each in self._kernels if each is not twin)))
+        return variant.kernel
 
     def _task(self, args: Sequence[Any]) -> tuple[Task, Call]:
         """What the tuner needs of a call. Compiling it first refuses whatever a call would."""
@@ -164,8 +206,7 @@ class Function(Dispatcher):
     def _forget(self) -> None:
         """Drops the loaded kernels, so that the next calls look at the tuning records again."""
         with compiler_lock():
-            self._kernels = ()
-            route(self, self.__signature__, [])
+            self._keep(())
 
     def _interface(self, translation: Translation) -> Interface:
         program, frozen = translation.program, self._definition.frozen
@@ -174,7 +215,21 @@ class Function(Dispatcher):
         hidden = program.parameters[len(program.parameters) - len(translation.captured) :]
         places = {parameter.name: place for parameter, place in zip(hidden, translation.captured, strict=True)}
         places |= {name: Place(frozen, name) for name in frozen}
-        return Interface(self.__signature__, places, tuple(translation.guards))
+        return Interface(self._signature, places, translation.guards, translation.magnitudes)
+
+
+def _code_of(definition: Definition) -> tuple[object, ...]:
+    function = definition.function
+    return function.__code__, function.__defaults__, *chain(*(function.__kwdefaults__ or {}).items())
+
+
+def _reloaded(old: Function, new: Function) -> None:
+    """The old plain function is updated too, since functions that were frozen from `old` have it."""
+    with compiler_lock():
+        for attribute in "__code__", "__defaults__", "__kwdefaults__":
+            with suppress(ValueError):  # the new code has another closure
+                setattr(old._definition.function, attribute, getattr(new._definition.function, attribute))
+        old._define(new._definition)
 
 
 def define(
@@ -264,24 +319,41 @@ def _sketches(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {**arguments, **{n: _Sketch(Tensor(a.shape, a.dtype), a.strides, owners[n]) for n, a in arrays.items()}}
 
 
-def _recompiled(function: Function, sketches: Mapping[str, Any], symbolic: frozenset[Dimension]) -> Kernel:
+def _recompiled(function: Function, sketches: Mapping[str, Any], changing: frozenset[Dimension]) -> Kernel:
     arrays = {
         name: _stand_in(each.tensor, each.strides) for name, each in sketches.items() if isinstance(each, _Sketch)
     }
     with compiler_lock():
-        return function._add_kernel({**sketches, **{name: arrays[sketches[name].owner] for name in arrays}}, symbolic)
+        return function._add_kernel({**sketches, **{name: arrays[sketches[name].owner] for name in arrays}}, changing)
 
 
-def _by_preference(kernels: tuple[Kernel, ...]) -> list[Kernel]:
+def _by_preference(kernels: tuple[_Variant, ...]) -> list[_Variant]:
     """One that is specialized for the sizes is faster than one that takes any."""
-    return sorted(kernels, key=lambda kernel: len(kernel._executable.program.sizes))
+    return sorted(kernels, key=lambda each: len(each.kernel._executable.program.sizes))
 
 
-def _find(kernels: tuple[Kernel, ...], values: dict[str, Any]) -> tuple[Kernel, Call] | None:
-    for kernel in _by_preference(kernels):
-        with suppress(Error):
-            return kernel, kernel._executable.admit(values)
+def _find(kernels: tuple[_Variant, ...], values: dict[str, Any]) -> tuple[Kernel, Call] | None:
+    for variant in _by_preference(kernels):
+        if (call := variant.admit(values)) and variant.covers(call):
+            return variant.kernel, call
     return None
+
+
+def _twin(kernels: tuple[_Variant, ...], program: Program, values: dict[str, Any]) -> _Variant | None:
+    """A kernel that takes the arguments, and whose program differs from this one only in its hints."""
+    for variant in kernels:
+        own = variant.kernel._executable.program
+        if (
+            own.hints.keys() == program.hints.keys()
+            and own == replace(program, sizes=own.sizes)
+            and variant.admit(values)
+        ):
+            return variant
+    return None
+
+
+def _with_stand_ins(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: _stand_in(value) if isinstance(value, Tensor) else value for name, value in arguments.items()}
 
 
 def _snapshot(subject: str, array: Any) -> Array:

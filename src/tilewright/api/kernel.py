@@ -42,7 +42,7 @@ class Kernel(Dispatcher):
         self._executable = executable
         self._job = job
         self._report: Report | None = None
-        route(self, self.__signature__, [executable.launcher])
+        route(self, self.__signature__, [executable.launcher()])
 
     @property
     def program(self) -> Program:

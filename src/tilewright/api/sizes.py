@@ -6,7 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from tilewright.ir.program import Program
+from tilewright.ir.index import evaluate
+from tilewright.ir.program import ArrayParameter, Program
 from tilewright.language.tensor import Tensor
 
 MAX_STATIC_VALUES = 4
@@ -25,6 +26,22 @@ def dimensions(arguments: Mapping[str, Any]) -> dict[Dimension, int]:
         elif type(value) is int or isinstance(value, np.integer):
             found[name, None] = int(value)
     return found
+
+
+def agree(opened: Program, known: Program) -> bool:
+    """Whether a program with open sizes, at their hints, returns the same kinds of results as one for known sizes."""
+    return _outline(opened) == _outline(known)
+
+
+def _outline(program: Program) -> list[object]:
+    """With the shape and type of each result, it shows which argument or earlier result is the same array."""
+    arrays = [parameter.buffer for parameter in program.parameters if isinstance(parameter, ArrayParameter)]
+    arrays += [result.buffer for result in program.results]
+    outline: list[object] = [program.returns_tuple]
+    for result in program.results:
+        shape = [max(evaluate(extent, program.hints), 0) for extent in result.buffer.shape]
+        outline.append((result.form, result.buffer.dtype, shape, arrays.index(result.buffer)))
+    return outline
 
 
 def expecting_growth(program: Program) -> Program:
@@ -47,7 +64,7 @@ class SizeHistory:
         return type(self)(values)
 
     @property
-    def restless(self) -> frozenset[Dimension]:
+    def changing(self) -> frozenset[Dimension]:
         """Once one dimension has changed too often, every one that has changed at all: the rest tend to follow."""
         if all(len(seen) <= MAX_STATIC_VALUES for seen in self.values.values()):
             return frozenset()

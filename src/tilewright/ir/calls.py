@@ -47,6 +47,15 @@ def same_view(a: Array, b: Array) -> bool:
     return all(x == y or extent == 1 for x, y, extent in zip(a.strides, b.strides, a.shape, strict=True))
 
 
+def same_constant(first: object, second: object) -> bool:
+    """Whether code with one value compiled in is right for the other."""
+    if first is second or type(first) is not type(second):
+        return first is second
+    if isinstance(first, tuple) and isinstance(second, tuple):
+        return len(first) == len(second) and all(map(same_constant, first, second))
+    return isinstance(first, int | float | str | np.generic | np.dtype) and repr(first) == repr(second)
+
+
 def scalar_type(parameter: ScalarParameter) -> type:
     dtype = parameter.buffer.dtype
     return PYTHON_TYPES[dtype.name] if parameter.python else dtype.type
@@ -75,7 +84,7 @@ def bind(program: Program, values: Sequence[Any]) -> tuple[dict[str, Array], dic
 
     for parameter, value in zip(program.parameters, values, strict=True):
         match parameter:
-            case FixedParameter(name, fixed) if repr(value) != repr(fixed):
+            case FixedParameter(name, fixed) if not same_constant(value, fixed):
                 raise refuse(name, f"{fixed!r}, which this kernel is compiled for", repr(value))
             case SizeParameter(name):
                 if type(value) is not int or not 0 <= value <= MAX_SIZE:

@@ -41,6 +41,7 @@ class Launcher:
         sizes: tuple[SizeSource, ...],
         results: tuple[ResultSlot, ...],
         returns_tuple: bool,
+        condition: bytes,
         /,
     ) -> Self: ...
 

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple
 
 from tilewright.errors import Error
 from tilewright.ir import calls
+from tilewright.ir.expr import TRUE
+from tilewright.ir.index import Expr
 from tilewright.ir.program import MAX_SIZE, Program, Result
 from tilewright.ir.stmt import written_by
-from tilewright.runtime._native import Library
+from tilewright.runtime._native import Launcher, Library
 from tilewright.runtime.arguments import check_aliasing, check_memory
 from tilewright.runtime.cuda.host import Kernels
 from tilewright.runtime.cuda.pieces import geometry
@@ -37,9 +39,12 @@ class Executable:
         self.written = written_by(program)
         self._hints = tuple(size.hint for size in program.sizes)
         library.pack(tuple(frozen.get(buffer.name) for buffer in program.arguments), self._hints)
-        self.launcher = (
-            make_launcher(program, self.written, interface, library) if isinstance(library, Library) else None
-        )
+
+    def launcher(self, condition: Expr = TRUE) -> Launcher | None:
+        """Takes the usual calls whose sizes meet a condition, without entering Python."""
+        if not isinstance(self.library, Library):
+            return None
+        return make_launcher(self.program, self.written, self.interface, self.library, condition)
 
     @property
     def workspace_bytes(self) -> int:
@@ -51,7 +56,7 @@ class Executable:
         program = self.program
         if changed := next((guard for guard in self.interface.guards if not guard.holds()), None):
             raise Error(f"a value that {program.name} captures has changed since this kernel was compiled: {changed}")
-        values = {**arguments, **{name: place.get() for name, place in self.interface.places.items()}}
+        values = self.interface.values(arguments)
         arrays, sizes = calls.bind(program, [values[parameter.name] for parameter in program.parameters])
         if (largest := max(sizes.values(), default=0)) > MAX_SIZE:
             raise Error(f"{program.name} is called with a size of {largest}, but the limit is {MAX_SIZE}")

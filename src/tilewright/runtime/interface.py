@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewright.errors import Error
 from tilewright.language.python.captures import Guard, Place
+from tilewright.language.python.parameters import Magnitude
 from tilewright.runtime._native import Dispatcher, Launcher
 from tilewright.runtime.cuda.residents import adopted
 from tilewright.runtime.tensors import array_of, as_arrays, is_tensor, mark_changed
@@ -18,6 +19,19 @@ class Interface:
     places: Mapping[str, Place] = field(default_factory=dict)
     """Where to find the program's parameters that the signature leaves out: captured and frozen arrays."""
     guards: tuple[Guard, ...] = ()
+    magnitudes: Mapping[str, Magnitude] = field(default_factory=dict)
+    """The program's integer parameters that are derived from an argument."""
+
+    def values(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        """Those of all the program's parameters."""
+        values = {**arguments, **{name: place.get() for name, place in self.places.items()}}
+        for name, source in self.magnitudes.items():
+            given = arguments[source.parameter]
+            if type(given) is not source.type or int(given) * source.sign < 0:
+                expected = f"an {source.type.__name__} of {'at most' if source.sign < 0 else 'at least'} 0"
+                raise Error(f"argument {source.parameter} must be {expected} for this kernel, but it is {given!r}")
+            values[name] = abs(int(given))
+        return values
 
 
 def name_arguments(

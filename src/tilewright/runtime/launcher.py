@@ -8,10 +8,12 @@ from typing import NamedTuple
 
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import argument_strides, scalar_type
+from tilewright.ir.conditions import slack
 from tilewright.ir.dtypes import DType
-from tilewright.ir.index import Atom, Index, index
+from tilewright.ir.index import Atom, Expr, Index, index
 from tilewright.ir.program import ArrayParameter, FixedParameter, Parameter, Program, Result, ScalarParameter
 from tilewright.language.python.captures import Place
+from tilewright.language.python.parameters import Magnitude
 from tilewright.runtime._native import Launcher, Library
 from tilewright.runtime.interface import Interface
 
@@ -23,8 +25,9 @@ class Kind(IntEnum):
     REPEATED_ARRAY = 1
     SCALAR = 2
     INTEGER_SIZE = 3
-    FIXED = 4
-    GUARD = 5
+    NEGATED_SIZE = 4
+    FIXED = 5
+    GUARD = 6
 
 
 class Operation(IntEnum):
@@ -82,7 +85,9 @@ class ResultSlot(NamedTuple):
     """Formulas for its rank and its extents."""
 
 
-def make_launcher(program: Program, written: frozenset[str], interface: Interface, library: Library) -> Launcher | None:
+def make_launcher(
+    program: Program, written: frozenset[str], interface: Interface, library: Library, condition: Expr
+) -> Launcher | None:
     """None for a program that returns one of its scalar parameters, whose calls all go through Python."""
     scalars = [parameter.buffer for parameter in program.parameters if isinstance(parameter, ScalarParameter)]
     if any(result.buffer in scalars for result in program.results):
@@ -92,7 +97,15 @@ def make_launcher(program: Program, written: frozenset[str], interface: Interfac
     sources = size_sources(program)
     sizes = tuple(sources[size.name] for size in program.sizes)
     results = tuple(_result(program, result) for result in program.results)
-    return Launcher(library, len(program.arguments), tuple(checks), sizes, results, program.returns_tuple)
+    return Launcher(
+        library,
+        len(program.arguments),
+        tuple(checks),
+        sizes,
+        results,
+        program.returns_tuple,
+        _encode([slack(condition)], program),
+    )
 
 
 def size_sources(program: Program) -> dict[str, SizeSource]:
@@ -115,7 +128,8 @@ def _at(place: Place) -> tuple[int, object, str]:
 
 def _check(program: Program, parameter: Parameter, written: frozenset[str], interface: Interface) -> Check:
     place = interface.places.get(parameter.name)
-    source = _at(place) if place else (list(interface.signature.parameters).index(parameter.name), None, "")
+    given = interface.magnitudes.get(parameter.name, Magnitude(parameter.name, int, 1))
+    source = _at(place) if place else (list(interface.signature.parameters).index(given.parameter), None, "")
     match parameter:
         case ArrayParameter(name, buffer):
             kind = Kind.ARRAY if name == buffer.name else Kind.REPEATED_ARRAY
@@ -125,7 +139,7 @@ def _check(program: Program, parameter: Parameter, written: frozenset[str], inte
             return Check(Kind.SCALAR, *source, scalar_type(parameter), program.arguments.index(buffer))
         case FixedParameter(_, value):
             return Check(Kind.FIXED, *source, value)
-    return Check(Kind.INTEGER_SIZE, *source)
+    return Check(Kind.INTEGER_SIZE if given.sign > 0 else Kind.NEGATED_SIZE, *source, given.type)
 
 
 def _result(program: Program, result: Result) -> ResultSlot:

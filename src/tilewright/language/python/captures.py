@@ -1,9 +1,10 @@
 """Values that a function takes from its module, its closure or an object's attributes."""
 
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
-import numpy as np
+from tilewright.ir.calls import same_constant
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,15 +36,15 @@ class Guard:
     label: str
 
     def holds(self) -> bool:
-        return _same(self.place.get(), self.value)
+        return same_constant(self.place.get(), self.value)
 
     def __str__(self) -> str:
         return f"{self.label} was {self.value!r} and is {self.place.get()!r}"
 
 
-def _same(first: object, second: object) -> bool:
-    if first is second or type(first) is not type(second):
-        return first is second
-    if isinstance(first, tuple) and isinstance(second, tuple):
-        return len(first) == len(second) and all(map(_same, first, second))
-    return isinstance(first, int | float | str | np.generic | np.dtype) and repr(first) == repr(second)
+def code_guards(function: FunctionType) -> list[Guard]:
+    """For what a tool that reloads code replaces in place. A default that is added cannot change a valid call."""
+    name, keywords = function.__name__, function.__kwdefaults__ or {}
+    attributes = (each for each in ("__code__", "__defaults__", "__kwdefaults__") if getattr(function, each))
+    guards = [Guard(Place(function, each), getattr(function, each), f"{name}.{each}") for each in attributes]
+    return guards + [Guard(Place(keywords, key), value, f"{name}'s default {key}") for key, value in keywords.items()]

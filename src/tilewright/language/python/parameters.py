@@ -1,6 +1,7 @@
 """A function's arguments and captured values, as a program's parameters and guards."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -23,7 +24,8 @@ from tilewright.ir.program import (
 )
 from tilewright.language.python.arrays import type_advice
 from tilewright.language.python.builder import Builder
-from tilewright.language.python.captures import Guard, Place
+from tilewright.language.python.captures import Guard, Place, code_guards
+from tilewright.language.python.library import helper_of
 from tilewright.language.python.source import Refusal
 from tilewright.language.python.values import Scalar, Value, View, is_number, scalar
 from tilewright.language.tensor import Tensor
@@ -35,6 +37,15 @@ _LIBRARIES = ("math", "numpy", "itertools", "ml_dtypes")
 _IMMUTABLE = (type(None), str, int, float, np.generic, np.dtype, type, FunctionType, np.ufunc, type(abs))
 
 
+@dataclass(frozen=True)
+class Magnitude:
+    """The argument behind a size, where that is a negative integer or one of NumPy's."""
+
+    parameter: str
+    type: type[int | np.int64]
+    sign: int
+
+
 class Parameters:
     def __init__(self, builder: Builder, dynamic: Dynamic) -> None:
         self.builder = builder
@@ -42,6 +53,7 @@ class Parameters:
         self.declared: list[Parameter] = []
         self.guards: dict[tuple[int, str], Guard] = {}
         self.captured: dict[tuple[int, str], tuple[Place, View]] = {}
+        self.magnitudes: dict[str, Magnitude] = {}
         self._arrays: list[tuple[Array, Buffer]] = []
 
     def argument(self, name: str, value: Any, default: object) -> Value:
@@ -52,22 +64,46 @@ class Parameters:
                 advice = "Pass NumPy arrays and numbers, or None, strings, dtypes, functions and tuples of these."
                 raise Refusal(f"argument {name} is of type {type(value).__name__}, which is not supported", advice)
             self.declared.append(FixedParameter(name, value, default=default))
+            self.watch(value)
             return value
         if name in self.builder.findings.indexing:
             if not self._is_dynamic(name, None, self.dynamic):
                 self.declared.append(FixedParameter(name, value, default=default))
                 return value
             if type(value) is int and 0 <= value <= MAX_SIZE:
-                self.declared.append(SizeParameter(name, default=default))
-                self.builder.sizes.append(Size(name, value))
-                self.builder.integers.add(name)
-                return Scalar(index(name), True)
+                return Scalar(self._integer(name, value, default), True)
+            if self.builder.speculates and type(value) in (int, np.int64) and abs(int(value)) <= MAX_SIZE:
+                return self._magnitude(name, value)
         kind = scalar(value).type
         buffer = Buffer(name, kind.dtype, ())
         self.declared.append(ScalarParameter(name, buffer, kind.python, default=default))
         if is_integer(kind.dtype):
             self.builder.sources[name] = frozenset({name})
         return Scalar(Load(buffer, ()), kind.python)
+
+    def _integer(self, name: str, hint: int, default: object = REQUIRED) -> Index:
+        self.declared.append(SizeParameter(name, default=default))
+        self.builder.sizes.append(Size(name, hint))
+        self.builder.integers.add(name)
+        return index(name)
+
+    def _magnitude(self, name: str, value: int | np.int64) -> Scalar:
+        sign = -1 if value < 0 else 1
+        size = self.builder.name(f"minus_{name}") if sign < 0 else name
+        self.magnitudes[size] = Magnitude(name, type(value), sign)
+        return Scalar(self._integer(size, abs(int(value))) * sign, type(value) is int)
+
+    def watch(self, value: object) -> None:
+        """Makes each call check that no function in a constant has been given other code or defaults."""
+        if isinstance(value, tuple):
+            for item in value:
+                self.watch(item)
+        elif (
+            callable(value) and (helper := helper_of(value)) and not (helper.__module__ or "").startswith("tilewright.")
+        ):
+            for guard in code_guards(helper):
+                if self.guards.setdefault(guard.place.key, guard) is guard:
+                    self.watch(guard.value)
 
     def capture(self, place: Place, label: str) -> Value:
         """The value at a place. An array becomes a hidden argument, and anything else is guarded."""
@@ -83,6 +119,7 @@ class Parameters:
             )
         if not (isinstance(place.owner, ModuleType) and place.owner.__name__ in _LIBRARIES):
             self.guards.setdefault(place.key, Guard(place, value, label))
+            self.watch(value)
         return value
 
     def _array(self, name: str, array: Array | Tensor, default: object, dynamic: Dynamic) -> View:

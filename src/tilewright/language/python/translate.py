@@ -7,15 +7,16 @@ from types import FunctionType
 from typing import Any
 
 from tilewright.errors import Error
-from tilewright.ir.expr import Load
-from tilewright.ir.index import has_data
+from tilewright.ir.expr import Load, conjunction
+from tilewright.ir.index import Expr, has_data
 from tilewright.ir.program import REQUIRED, Program, Result
 from tilewright.language.python.arrays import as_array, copy_of
 from tilewright.language.python.builder import Builder, Findings, Restart
 from tilewright.language.python.captures import Guard, Place
 from tilewright.language.python.frame import Frame
 from tilewright.language.python.lists import is_list
-from tilewright.language.python.parameters import Dynamic, Parameters
+from tilewright.language.python.overflows import safe_sizes
+from tilewright.language.python.parameters import Dynamic, Magnitude, Parameters
 from tilewright.language.python.source import Refusal, source_of
 from tilewright.language.python.values import Value, View, describe, is_number, scalar
 
@@ -26,6 +27,19 @@ class Translation:
     guards: tuple[Guard, ...]
     captured: tuple[Place, ...]
     """Where the program's last parameters, which the function does not have, are found."""
+    magnitudes: Mapping[str, Magnitude]
+    assumption: Expr
+    """The sizes for which it is known to agree with a translation for known sizes, if it does so at the hints."""
+
+    @property
+    def requirement(self) -> Expr:
+        """The sizes on which the program runs at all."""
+        return conjunction(each.condition for each in self.program.requirements)
+
+    @property
+    def condition(self) -> Expr:
+        """The sizes that it is right for."""
+        return conjunction([self.requirement, self.assumption])
 
 
 def translate(
@@ -35,14 +49,17 @@ def translate(
     *,
     dynamic: Dynamic = False,
     strict: bool = False,
+    speculates: bool = False,
 ) -> Translation:
+    """With `speculates`, the program requires sizes that take the same paths through the function as these do."""
     if not isinstance(function, FunctionType):
         raise Error(f"expected a function defined with def, but got {function!r}")
     source = source_of(function)
     origin, findings = source.origin(source.line), Findings()
     while True:
+        builder = Builder(findings, origin, strict, speculates)
         try:
-            translation = _attempt(function, args, kwargs, Parameters(Builder(findings, origin, strict), dynamic))
+            translation = _attempt(function, args, kwargs, Parameters(builder, dynamic))
         except Restart:
             continue
         except Refusal as refusal:
@@ -56,6 +73,7 @@ def _attempt(function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, A
         raise Refusal("a kernel cannot take *args or **kwargs", "Name each parameter, and compile the innermost def.")
     call = signature.bind(*args, **kwargs)
     call.apply_defaults()
+    given.watch(function)
     builder.names.update(signature.parameters)
     bindings = {
         name: given.argument(name, call.arguments[name], REQUIRED if formal.default is formal.empty else formal.default)
@@ -64,6 +82,8 @@ def _attempt(function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, A
     returned = Frame(function, bindings, given, ("kernel",)).run()
     values = returned if type(returned) is tuple else () if returned is None else (returned,)
     results = tuple(_result(builder, value) for value in values)
+    if builder.sizes:
+        builder.assume(safe_sizes(builder))
     program = Program(
         function.__name__,
         tuple(given.declared),
@@ -74,7 +94,10 @@ def _attempt(function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, A
         results,
         isinstance(returned, tuple),
     )
-    return Translation(program, tuple(given.guards.values()), tuple(place for place, _ in given.captured.values()))
+    captured = tuple(place for place, _ in given.captured.values())
+    return Translation(
+        program, tuple(given.guards.values()), captured, given.magnitudes, conjunction(builder.assumptions)
+    )
 
 
 def _result(builder: Builder, value: Value) -> Result:

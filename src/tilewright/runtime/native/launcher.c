@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-enum { ARRAY, REPEATED_ARRAY, SCALAR, INTEGER_SIZE, FIXED, GUARD };
+enum { ARRAY, REPEATED_ARRAY, SCALAR, INTEGER_SIZE, NEGATED_SIZE, FIXED, GUARD };
 enum { AS_ARRAY, AS_NUMPY_SCALAR, AS_PYTHON_SCALAR };
 
 #define MAX_SIZE (INT64_C(1) << 47)
@@ -34,6 +34,7 @@ typedef struct {
   check *checks;
   size_source *sizes;
   result *results;
+  const int64_t *condition; /* a formula that is negative for the sizes to decline */
   int check_count, size_count, result_count, slot_count, returns_tuple;
 } launcher;
 
@@ -119,7 +120,10 @@ static bool admit(const check *check, PyObject *value, frame *frame, int64_t *sc
     frame->pointers[check->slot] = scalar;
     return (PyObject *)Py_TYPE(value) == check->expected && unbox(value, scalar);
   case INTEGER_SIZE:
-    return PyLong_CheckExact(value) && unbox(value, scalar);
+    return (PyObject *)Py_TYPE(value) == check->expected && unbox(value, scalar);
+  case NEGATED_SIZE:
+    return (PyObject *)Py_TYPE(value) == check->expected && unbox(value, scalar) &&
+           !__builtin_sub_overflow(0, *scalar, scalar);
   default:
     return is_same(value, check->expected);
   }
@@ -155,7 +159,8 @@ static bool match_geometry(launcher *self, frame *frame) {
     if (self->checks[n].kind <= REPEATED_ARRAY && !tw_has_geometry((PyArrayObject *)frame->values[n], &formulas))
       return false;
   }
-  return true;
+  tw_formulas condition = {self->condition, frame->sizes, false};
+  return tw_evaluate(&condition) >= 0 && !condition.overflowed;
 }
 
 static bool are_apart(launcher *self, const frame *frame, int parameter_count) {
@@ -284,8 +289,9 @@ static PyObject *launcher_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
   if (!self) return NULL;
   self->description = Py_NewRef(args);
   PyObject *checks, *sizes, *results;
-  if (!PyArg_ParseTuple(args, "O!iO!O!O!p", tw_library_type, &self->library, &self->slot_count, &PyTuple_Type, &checks,
-                        &PyTuple_Type, &sizes, &PyTuple_Type, &results, &self->returns_tuple) ||
+  Py_ssize_t length;
+  if (!PyArg_ParseTuple(args, "O!iO!O!O!py#", tw_library_type, &self->library, &self->slot_count, &PyTuple_Type, &checks,
+                        &PyTuple_Type, &sizes, &PyTuple_Type, &results, &self->returns_tuple, &self->condition, &length) ||
       !(self->checks = read_all(checks, sizeof(check), read_check, &self->check_count)) ||
       !(self->sizes = read_all(sizes, sizeof(size_source), read_size_source, &self->size_count)) ||
       !(self->results = read_all(results, sizeof(result), read_result, &self->result_count)))

@@ -1,0 +1,167 @@
+"""Finding the text that a function was compiled from.
+
+A file may have changed since it was imported, a line may hold several lambdas, and a tool that reloads code may
+give it other line numbers. So a definition is taken for the function's only if it compiles to the same instructions.
+"""
+
+import __future__
+
+import ast
+import dis
+import linecache
+import tokenize
+import warnings
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import lru_cache
+from inspect import CO_NESTED
+from types import CodeType, FunctionType
+
+from tilewright.errors import Error
+
+Lines = tuple[str, ...]
+Definition = ast.FunctionDef | ast.Lambda
+
+_FUTURE = __future__.annotations.compiler_flag
+_LAYOUT = ("NOP", "EXTENDED_ARG")
+"""These depend on where the lines break."""
+_REWRITTEN_BY_PYTEST = "@pytest_ar"
+
+_versions: defaultdict[str, deque[Lines]] = defaultdict(lambda: deque(maxlen=8))
+"""The texts that each file has been seen with, the latest first."""
+
+
+def remember_text(function: FunctionType) -> None:
+    """Reads a function's file now, so that the function can still be compiled after the file is edited."""
+    file = function.__code__.co_filename
+    _remember(file, linecache.getlines(file, function.__globals__))
+    # linecache notices an edit only by the file's size and date, and only when it is asked.
+    with suppress(OSError, SyntaxError, ValueError), tokenize.open(file) as text:
+        _remember(file, [line.removesuffix("\n") + "\n" for line in text])
+
+
+def _remember(file: str, lines: list[str]) -> None:
+    if lines and tuple(lines) not in _versions[file]:
+        _versions[file].appendleft(tuple(lines))
+
+
+def definition_of(function: FunctionType) -> tuple[Lines, Definition]:
+    """The text of its file, and its own syntax in that."""
+    code = function.__code__
+    if not (found := _in_known_texts(code)):
+        remember_text(function)
+        found = _in_known_texts(code)
+    if found:
+        return found
+    subject = f"{code.co_name} ({code.co_filename}:{code.co_firstlineno})"
+    if not _versions[code.co_filename]:
+        raise Error(f"the source of {subject} is not available. Define it in a file or a notebook.")
+    raise Error(f"the file of {subject} has changed since it was imported. Import it again.")
+
+
+def _in_known_texts(code: CodeType) -> tuple[Lines, Definition] | None:
+    """Of several that mean the same, the one in the function's own place gives the right lines to messages."""
+    found = [(lines, node) for lines in _versions[code.co_filename] if (node := _match(code, lines))]
+    return min(found, key=lambda pair: _first_line(pair[1]) != code.co_firstlineno, default=None)
+
+
+@lru_cache(maxsize=1024)
+def _match(code: CodeType, lines: Lines) -> Definition | None:
+    """Python compiles a file whole and a notebook's cell by statements, which changes how methods are called."""
+    tree, flags = _parsed(lines), code.co_flags & _FUTURE
+    owners = [top for top in tree.body if code.co_name in _names_in(top)]
+    for unit in (tree, *owners) if owners else ():
+        candidates = [(node, own) for node, own in _compiled(unit, flags) if own.co_name == code.co_name]
+        nearest = sorted(candidates, key=lambda pair: abs(_first_line(pair[0]) - code.co_firstlineno))
+        if found := next((node for node, own in nearest if _is_same(code, own, node)), None):
+            return found
+    return None
+
+
+@lru_cache(maxsize=64)
+def _parsed(lines: Lines) -> ast.Module:
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return ast.parse("".join(lines))
+    except (SyntaxError, ValueError):
+        return ast.Module([], [])
+
+
+@lru_cache(maxsize=4096)
+def _names_in(top: ast.stmt) -> frozenset[str]:
+    return frozenset(getattr(node, "name", "<lambda>") for node in ast.walk(top) if isinstance(node, Definition))
+
+
+@lru_cache(maxsize=64)
+def _compiled(unit: ast.Module | ast.stmt, flags: int) -> list[tuple[Definition, CodeType]]:
+    """Each definition with its code. To tell them apart, each lambda is compiled with a line number of its own."""
+    module = unit if isinstance(unit, ast.Module) else ast.Module([unit], [])
+    nodes = [node for node in ast.walk(module) if isinstance(node, Definition)]
+    places = {node: (node.lineno, node.end_lineno) for node in nodes if isinstance(node, ast.Lambda)}
+    try:
+        for line, node in enumerate(places, (module.body[-1].end_lineno or 0) + 1):
+            node.lineno, node.end_lineno = line, line + 1
+        by_line = {_first_line(node): node for node in nodes}
+        with warnings.catch_warnings(action="ignore"):
+            whole = compile(module, "", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+    except SyntaxError:
+        return []
+    finally:
+        for node, place in places.items():
+            node.lineno, node.end_lineno = place
+    return [(by_line[code.co_firstlineno], code) for code in _codes(whole) if code.co_firstlineno in by_line]
+
+
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _codes(constant)
+
+
+def _first_line(node: Definition) -> int:
+    return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
+
+
+def _is_same(running: CodeType, candidate: CodeType, node: Definition) -> bool:
+    """pytest rewrites the assertions of a test module, so there only the other lines can be compared."""
+    if any(_REWRITTEN_BY_PYTEST in code.co_names for code in (running, *_codes(running))):
+        asserts = (each for each in ast.walk(node) if isinstance(each, ast.Assert))
+        skipped = {line for each in asserts for line in range(each.lineno, (each.end_lineno or 0) + 1)}
+        return _outline(running, skipped) == _outline(candidate, skipped)
+    return _meaning(running) == _meaning(candidate)
+
+
+def _meaning(code: CodeType) -> tuple[object, ...]:
+    """All that decides what the code does, without its places in the text."""
+    steps, numbers = list[dis.Instruction](), dict[int, int]()
+    for step in dis.get_instructions(code):
+        numbers[step.offset] = len(steps)
+        if step.opname not in _LAYOUT:
+            steps.append(step)
+    actions = [(step.opname, numbers[step.argval] if step.opcode in dis.hasjrel else _operand(step)) for step in steps]
+    counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
+    return actions, counts, code.co_varnames, code.co_freevars, code.co_flags & ~(CO_NESTED | _FUTURE)
+
+
+def _operand(step: dis.Instruction) -> object:
+    """A constant's `repr` keeps 1 apart from 1.0 and True, and 0.0 from -0.0."""
+    match step.argval:
+        case CodeType() as inner:
+            return _meaning(inner)
+        case frozenset() as items:
+            return sorted(map(repr, items))
+    return step.argrepr, repr(step.argval)
+
+
+def _outline(code: CodeType, skipped: set[int]) -> set[tuple[object, ...]]:
+    """The names, constants and operators of the other lines, each with its place."""
+    steps = (step for each in (code, *_codes(code)) for step in dis.get_instructions(each))
+    return {
+        (step.positions, _operand(step))
+        for step in steps
+        if step.positions and step.positions.lineno not in skipped and step.argrepr
+        if step.opcode not in dis.hasjrel and not isinstance(step.argval, CodeType | None) and "@" not in step.argrepr
+        if step.positions.col_offset != step.positions.end_col_offset
+    }
