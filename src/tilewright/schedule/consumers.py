@@ -1,14 +1,15 @@
 """Primitives that move a consumer to where its input is produced."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.analysis.dependences import pairs, precedes
 from tilewright.analysis.instances import instance_problem
 from tilewright.analysis.kinds import with_kinds
 from tilewright.analysis.messages import conflict_text
-from tilewright.ir.bounds import ranges_of
+from tilewright.ir.bounds import Ranges, ranges_of, simplify
 from tilewright.ir.expr import Load, equal, in_range
-from tilewright.ir.index import has_data, index
+from tilewright.ir.index import ZERO, Index, has_data, index
 from tilewright.ir.nests import nest, rebased, undecided
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
@@ -125,6 +126,8 @@ def _following(consumer: Site[Block], producer: Site[Block], site: Site[Loop], r
                 )
                 raise refusal(action, consumer, f"It reduces over the elements of {store.buffer.name}. {advice}")
             bindings[name] = substitute(element, clones) - substitute(position - index(name), bindings)
+        elif len(free) > 1 and free == position.variables and all(kinds.get(name) == "spatial" for name in free):
+            bindings |= _digits(position, substitute(element, clones), site.context.inside(site.node).ranges, axes)
     used = variables_of(bindings.values())
     spare = [axis for axis in site.context.inside(site.node).axes[len(root.context.axes) :] if axis.name not in used]
     hidden = {axis.name for axis in (*inner, *spare) if axis.name not in clones}
@@ -143,6 +146,17 @@ def _following(consumer: Site[Block], producer: Site[Block], site: Site[Loop], r
     iterators = tuple(replace(iterator, binding=bindings[iterator.name]) for iterator in block.iterators)
     ranges = {**site.context.inside(site.node).ranges, **ranges_of(axes)}
     return nest(axes, replace(block, iterators=iterators, predicate=undecided(conditions, ranges)))[0]
+
+
+def _digits(position: Index, element: Index, ranges: Ranges, axes: Sequence[Axis]) -> dict[str, Index]:
+    """The iterators of a subscript such as `2 * i + j`, for one element. Empty unless they come out affine."""
+    found, rest = {}, element - position.offset
+    for name, step in sorted(position.terms, key=lambda term: -term[1]):
+        if not isinstance(name, str) or step < 0:
+            return {}
+        found[name] = simplify(rest // step, {**ranges, **ranges_of(axes)})
+        rest -= found[name] * step
+    return {} if rest != ZERO or any(digit.compounds for digit in found.values()) else found
 
 
 def reverse_compute_inline(program: Program, block: str) -> tuple[Program, None]:
