@@ -51,8 +51,6 @@ def test_epilogues_residuals_and_batch_normalization_leave_no_kernels():
     found = [name for name in names(compiled) if name != "convert"]
     assert len(found) == 6
     assert found[:3] == ["conv_batchnormalization_relu", "maxpool", "conv_add_relu"]
-    first = compiled.kernels[names(compiled).index(found[0])]
-    assert len(first.program.arguments) == 4, "the scale is in the weights"
 
 
 @pytest.mark.parametrize("batch, side, pads", [(1, 24, [1, 1, 1, 1]), (1, 23, [0, 2, 1, 0]), (4, 12, [1, 1, 1, 1])])

@@ -1,4 +1,7 @@
-"""Folding a constant factor after a sum of products into its weights, as for a batch normalization."""
+"""Folding a constant factor after a sum of products into its weights, as for a batch normalization.
+
+That can overflow, and makes sums of integers inexact, so it needs `fastmath=True`.
+"""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +15,10 @@ from tilewright.ir.substitute import substitute
 
 
 def fold_scales(graph: Graph, outputs: Sequence[Value]) -> None:
-    """It changes values in place, which only that factor's product reads."""
+    """Folds constant scales into the weights of the product before them.
+
+    It changes values in place, but only those that nothing else reads.
+    """
     live = graph.behind(outputs)
     readers = Counter([*outputs, *(read for value in live for read in graph.inputs_of(value))])
 

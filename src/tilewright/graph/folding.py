@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.ir.calls import Array
+from tilewright.ir.dtypes import FLOAT64, is_float
 from tilewright.ir.expr import Cast, Const, Constraint, Junction, Load, Op, Select, Within, const, constant_value
 from tilewright.ir.index import Atom, Expr, Index
 from tilewright.ir.operators import INDEX_FORMS, folding, on_arrays
@@ -26,7 +27,9 @@ def evaluated(
         terms = np.broadcast_to(_Evaluation(grid, arrays).value(formula, True), (*shape, *depths))
         if combiner:
             start, steps = constant_value(starting_value(combiner, formula)), tuple(range(len(shape), terms.ndim))
-            terms = folding(combiner).reduce(terms, steps, formula.dtype, initial=start)
+            # NumPy's sums are pairwise only along the last axis.
+            wide = FLOAT64 if combiner == "add" and is_float(formula.dtype) else formula.dtype
+            terms = folding(combiner).reduce(terms, steps, wide, initial=start).astype(formula.dtype)
     return np.asarray(terms)
 
 

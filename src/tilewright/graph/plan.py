@@ -35,7 +35,7 @@ def plain(value: Value) -> Stored:
 
 def plan_steps(graph: Graph, outputs: Sequence[Value], survey: Survey, across: bool = True) -> list[Step]:
     """Outputs must be values of their own. Without `across`, each kernel converts from and to plain layouts."""
-    if not graph.mode.strict:
+    if graph.mode.fastmath:
         with graph.building():
             fold_scales(graph, outputs)
     groups = groups_of(graph, stages_of(graph, outputs), outputs)

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from tilewright.errors import require
 from tilewright.graph.operators.shapes import axes_in, changed, reshape
 from tilewright.graph.terms import Term, where
-from tilewright.graph.values import Indices, Value, looped, reduced
+from tilewright.graph.values import Indices, Value, current_graph, looped, reduced
 from tilewright.ir.calls import Array
 from tilewright.ir.dtypes import FLOAT64, INT64, is_float
 
@@ -33,9 +34,14 @@ def _lowered(x: Value, axes: Sequence[int]) -> Value:
     return x.widened() - reduce_axes(x.widened(), "max", axes)
 
 
+def _quotient(x: Value, divisor: Value) -> Value:
+    """Divides by a value that many elements share, and whose inverse is a normal number."""
+    return x / divisor if current_graph().mode.strict else x * (1 / divisor)
+
+
 def softmax(x: Value, axes: Sequence[int]) -> Value:
     weights = _lowered(x, axes).apply("exp")
-    return (weights * (1 / reduce_axes(weights, "add", axes))).astype(x.dtype)
+    return _quotient(weights, reduce_axes(weights, "add", axes)).astype(x.dtype)
 
 
 def log_softmax(x: Value, axes: Sequence[int]) -> Value:
@@ -53,8 +59,19 @@ def log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
 def standardized(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
     """Also the mean, and the inverse of the standard deviation. All are at least float32."""
     centered = x.widened() - (middle := mean(x.widened(), axes))
-    scale = 1 / (mean(centered * centered, axes) + epsilon).apply("sqrt")
-    return centered * scale, middle, scale
+    deviation = (mean(centered * centered, axes) + epsilon).apply("sqrt")
+    return _quotient(centered, deviation), middle, 1 / deviation
+
+
+def batch_normalized(x: Value, middle: Value, variance: Value, epsilon: float, scale: Value, bias: Value) -> Value:
+    """Normalizes with given statistics. The operands have one type, and are broadcast."""
+    mode, deviation = current_graph().mode, (variance + epsilon).apply("sqrt")
+    if mode.strict:
+        return (x - middle) / deviation * scale + bias
+    factor = scale / deviation
+    if mode.fastmath:
+        return x * factor + (bias - middle * factor)
+    return (x - middle) * factor + bias
 
 
 def position_of(x: Value, extreme: Value, axis: int, last: bool) -> Value:
@@ -93,26 +110,30 @@ def running(x: Value, axis: int, multiplies: bool, exclusive: bool, backward: bo
     )
 
 
-def _select_top(X: Array, ranks: Array) -> None:
-    """Keeps the best so far sorted. Among equal ones the earlier stays ahead."""
-    count = ranks.shape[1]
-    for i in range(X.shape[0]):
-        for j in range(X.shape[2]):
-            for n in range(X.shape[1]):
-                place = min(n, count)
-                while place > 0 and X[i, ranks[i, place - 1, j], j] < X[i, n, j]:
-                    if place < count:
-                        ranks[i, place, j] = ranks[i, place - 1, j]
-                    place -= 1
-                if place < count:
-                    ranks[i, place, j] = n
+def _is_above(a: Any, b: Any) -> Any:
+    """Compares as sorting does, where NaN lies above infinity."""
+    return not a <= b and b == b
 
 
 def top_positions(x: Value, axis: int, count: int, largest: bool) -> Value:
     require(0 <= count <= x.shape[axis], f"it cannot take {count} of {x.shape[axis]} elements")
     keys = _as_columns(x.widened(), axis)
-    if is_float(keys.dtype):
-        keys = keys.apply("fmin", math.inf)  # NaN sorts last in NumPy, and so here
-    keys = keys if largest else -keys if is_float(keys.dtype) else ~keys
-    (ranks,) = looped(_select_top, [keys], (changed(keys.shape, 1, count), INT64))
+
+    def precedes(a: Any, b: Any) -> Any:
+        return _is_above(a, b) if largest else _is_above(b, a)
+
+    def select_top(X: Array, ranks: Array) -> None:
+        """Keeps the best so far sorted. Among equal ones the earlier stays ahead."""
+        for i in range(X.shape[0]):
+            for j in range(X.shape[2]):
+                for n in range(X.shape[1]):
+                    place = min(n, count)
+                    while place > 0 and precedes(X[i, n, j], X[i, ranks[i, place - 1, j], j]):
+                        if place < count:
+                            ranks[i, place, j] = ranks[i, place - 1, j]
+                        place -= 1
+                    if place < count:
+                        ranks[i, place, j] = n
+
+    (ranks,) = looped(select_top, [keys], (changed(keys.shape, 1, count), INT64))
     return reshape(ranks, changed(x.shape, axis, count))

@@ -23,12 +23,16 @@ def take_along(x: Value, axis: int, positions: Array) -> Value:
     return compute(shape, lambda at: x[changed(at, axis, table[at[axis]].as_index())])
 
 
-def filter_along(x: Value, axis: int, positions: Array, weights: Array) -> Value:
-    """Each result is a weighted sum of some elements. Both tables have a row for each."""
+def filter_along(x: Value, axis: int, positions: Array, weights: Array, is_ragged: bool = False) -> Value:
+    """Each result is a weighted sum of some elements. Both tables have a row for each.
+
+    With `is_ragged`, a weight of zero only fills its row up, and must not pass a NaN on.
+    """
     table, factors = constant(positions, INT64), constant(weights, x.dtype)
 
     def term(at: Indices, tap: Indices) -> Term:
-        return x[changed(at, axis, table[at[axis], *tap].as_index())] * factors[at[axis], *tap]
+        element, factor = x[changed(at, axis, table[at[axis], *tap].as_index())], factors[at[axis], *tap]
+        return (where(factor.apply("ne", 0), element, 0) if is_ragged else element) * factor
 
     return reduced(changed(x.shape, axis, len(positions)), "add", positions.shape[1:], term)
 

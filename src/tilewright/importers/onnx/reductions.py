@@ -128,6 +128,23 @@ def instance_normalization(x: Value, scale: Value, bias: Value, *, epsilon: floa
     return (standardized(x, range(2, x.rank), epsilon)[0] * scale + bias).astype(x.dtype)
 
 
+@converts("GroupNormalization")
+def group_normalization(
+    x: Value, scale: Value, bias: Value, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
+) -> Value:
+    """ONNX's own definition subtracts the square of the mean from the mean square, which cancels."""
+    grouped = reshape(x, (x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:]))
+    result = reshape(standardized(grouped, range(2, grouped.rank), epsilon)[0], x.shape)
+    return (result * along(scale.widened(), 1, x.rank) + along(bias.widened(), 1, x.rank)).astype(x.dtype)
+
+
+@converts("MeanVarianceNormalization")
+def mean_variance_normalization(x: Value, *, axes: Sequence[int] = (0, 2, 3)) -> Value:
+    """ONNX's own definition cancels as that of `GroupNormalization` does."""
+    centered = x.widened() - mean(x.widened(), axes)
+    return (centered / (mean(centered * centered, axes).apply("sqrt") + 1e-9)).astype(x.dtype)
+
+
 @converts("BatchNormalization")
 def batch_normalization(
     x: Value,
@@ -145,9 +162,8 @@ def batch_normalization(
     if training_mode:
         centered = wide - (middle := mean(wide, axes))
         variance = mean(centered * centered, axes)
-    factor = scale / (variance + epsilon).apply("sqrt")
     running = (old * momentum + new * (1 - momentum) for old, new in zip(known, (middle, variance), strict=True))
-    result = wide * factor + (bias - middle * factor)
+    result = reductions.batch_normalized(wide, middle, variance, epsilon, scale, bias)
     return [result.astype(x.dtype), *(reshape(each, [-1]).astype(given[-1].dtype) for each in running)]
 
 
