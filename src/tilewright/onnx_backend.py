@@ -11,6 +11,8 @@ from tilewright.api.models import Model, load_onnx
 from tilewright.errors import Error
 from tilewright.runtime.cuda.device import present_gpu
 
+_OPTIONS = "simulate", "tf32", "strict", "fastmath", "layouts", "progress"
+
 
 class Prepared(base.BackendRep):
     def __init__(self, model: Model) -> None:
@@ -32,7 +34,7 @@ class Backend(base.Backend):
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> Prepared:
         """The options are those of `tw.load_onnx`. Others, such as a test runner's tolerances, are ignored."""
-        known = {name: options[name] for name in ("simulate", "tf32", "layouts", "progress") if name in options}
+        known = {name: options[name] for name in _OPTIONS if name in options}
         return Prepared(load_onnx(model, target=device.lower().removesuffix(":0"), **known))
 
     @classmethod

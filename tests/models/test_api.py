@@ -1,6 +1,7 @@
 """Loading and running models, and what happens to bad ones."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -163,6 +164,21 @@ def test_external_data_stay_in_the_models_folder(dense, tmp_path, location):
     else:
         with pytest.raises(tw.Error, match="tensor w"):
             tw.load_onnx(folder / "m.onnx")
+
+
+@pytest.mark.parametrize("links", [["m.onnx", "data/w.bin"], ["data/w.bin"]])
+def test_external_data_in_the_cache_of_a_model_hub(dense, tmp_path, links):
+    wanted, folder = expected(dense, feeds := {"x": floats(2, 48)}), tmp_path / "snapshots/main/onnx"
+    (folder / "data").mkdir(parents=True)
+    (tmp_path / "blobs").mkdir()
+    onnx.save(dense, folder / "m.onnx", save_as_external_data=True, location="data/w.bin")
+    for number, name in enumerate(links):
+        blob = (folder / name).rename(tmp_path / "blobs" / str(number))
+        (folder / name).symlink_to(os.path.relpath(blob, (folder / name).parent))
+    assert_same(tuple(tw.load_onnx(folder / "m.onnx").run(None, feeds)), tuple(wanted))
+    blob.write_bytes(b"1234")
+    with pytest.raises(tw.Error, match="too short"):
+        tw.load_onnx(folder / "m.onnx")
 
 
 def test_names_stay_text(dense):

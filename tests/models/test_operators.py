@@ -11,7 +11,7 @@ import tilewright as tw
 from tilewright import onnx_backend
 
 from networks import agrees, model_of
-from oracle import floats, integers
+from oracle import assert_same, floats, integers
 
 
 def as_array(value):
@@ -48,16 +48,27 @@ def test_softmax_means_what_its_opset_says(opset):
     agrees(model_of("g (float[2, 3, 4] x) => (float[2, 3, 4] y) { y = Softmax <axis = 1> (x) }", opset))
 
 
-def test_an_old_model_runs_unless_its_operators_have_changed():
-    agrees(model_of("g (float[2, 5] x) => (bool[2, 5] y) { n = IsNaN (x)\n y = Not (n) }", 9))
-    with pytest.raises(tw.Error, match=r"Clip before opset 11 \(try onnx.version_converter\): y"):
-        tw.load_onnx(model_of("g (float[2] x) => (float[2] y) { y = Clip <min = 0.0> (x) }", 8))
-
-
 @pytest.mark.parametrize("counts", [0, 1])
 def test_an_average_over_a_window_beyond_the_padding(counts):
     window = f"kernel_shape = [3], strides = [2], pads = [1, 1], ceil_mode = 1, count_include_pad = {counts}"
     agrees(model_of(f"g (float[1, 2, 6] x) => (float[1, 2, 4] y) {{ y = AveragePool <{window}> (x) }}"))
+
+
+def test_a_pooled_window_of_nothing_but_nan():
+    text = """g (float[1, 1, 6] x) => (float[1, 1, 4] y, int64[1, 1, 4] at) {
+        y, at = MaxPool <kernel_shape = [2], strides = [2], pads = [1, 1]> (x)
+    }"""
+    agrees(model_of(text), {"x": np.float32([[[-np.inf, np.nan, np.nan, 1, np.nan, np.nan]]])}, exact=True)
+
+
+def test_normalizations_of_data_with_a_large_mean():
+    text = """g (float[1, 4, 1, 64] x) => (float[1, 4, 1, 64] y, float[1, 4, 1, 64] z) {
+        y = GroupNormalization <num_groups = 4> (x, one, zero)
+        z = MeanVarianceNormalization (x)
+    }"""
+    x = np.resize(np.float32([-1, 1]), (1, 4, 1, 64))
+    for y in tw.load_onnx(model_of(text, one=np.ones(4, "f"), zero=np.zeros(4, "f"))).run(None, {"x": x + 10_000}):
+        assert_same(y, x)
 
 
 def test_quantized_operators_are_exact():

@@ -7,7 +7,7 @@ from tilewright.errors import require
 from tilewright.graph.operators import elementwise as ops
 from tilewright.graph.operators.shapes import full
 from tilewright.graph.terms import where
-from tilewright.graph.values import Value
+from tilewright.graph.values import Value, constant
 from tilewright.importers.onnx.registry import CONVERTERS, converts, element_type, one_of, single
 from tilewright.ir.dtypes import BOOL
 
@@ -49,6 +49,16 @@ CONVERTERS.update(
 @converts("Clip")
 def clip(x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     return ops.clip(x, low, high)
+
+
+@converts("LeakyRelu")
+def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
+    return where(x < 0, constant(alpha, x.widened().dtype) * x.widened(), x.widened()).astype(x.dtype)
+
+
+@converts("PRelu")
+def parametric_relu(x: Value, slope: Value) -> Value:
+    return where(x < 0, slope * x, x)
 
 
 @converts("Gelu")

@@ -15,15 +15,16 @@ from onnx import AttributeProto, defs, helper, numpy_helper
 
 from tilewright.errors import Error, require
 from tilewright.graph.values import Value, constant, current_graph
-from tilewright.importers.onnx.registry import CONVERTERS
+from tilewright.importers.onnx.registry import CONVERTERS, OLD_CONVERTERS, Converter
 from tilewright.ir.calls import Array
 
-for _module in "control", "elementwise", "quantized", "recurrent", "reductions", "resampling", "shapes", "windows":
+_MODULES = "control elementwise old_opsets quantized recurrent reductions resampling shapes windows"
+for _module in _MODULES.split():
     import_module(f"{__package__}.{_module}")
 
 Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
 
-OLDEST_OPSET, NEWEST_OPSET = 11, 29
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
 """An operator may have meant something else before, or may do so later."""
 
 _MAX_DEPTH = 64
@@ -45,18 +46,18 @@ def schema_of(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Any:
         return None
 
 
-def _is_converted(schema: Any) -> bool:
-    if not schema or schema.domain or schema.name not in CONVERTERS or schema.since_version > NEWEST_OPSET:
-        return False
-    return bool(
-        defs.get_schema(schema.name, max(schema.since_version, OLDEST_OPSET)).since_version == schema.since_version
-    )
+def _converter(schema: Any) -> Converter | None:
+    if not schema or schema.domain or schema.since_version > NEWEST_OPSET:
+        return None
+    if defs.get_schema(schema.name, max(schema.since_version, OLDEST_OPSET)).since_version != schema.since_version:
+        return None
+    return OLD_CONVERTERS.get((schema.name, schema.since_version)) or CONVERTERS.get(schema.name)
 
 
 def is_supported_node(node: onnx.NodeProto, opsets: Mapping[str, int], functions: Functions) -> bool:
     schema = schema_of(node, opsets)
     is_function = bool(schema) and (schema.has_function or schema.has_context_dependent_function)
-    return (node.domain, node.op_type, node.overload) in functions or is_function or _is_converted(schema)
+    return (node.domain, node.op_type, node.overload) in functions or is_function or bool(_converter(schema))
 
 
 def dense(sparse: onnx.SparseTensorProto) -> Array:
@@ -71,8 +72,8 @@ def _function(text: bytes) -> onnx.FunctionProto:
 
 
 @cache
-def _keywords(operator: str) -> frozenset[str]:
-    return frozenset(inspect.signature(CONVERTERS[operator]).parameters)
+def _keywords(converter: Converter) -> frozenset[str]:
+    return frozenset(inspect.signature(converter).parameters)
 
 
 @dataclass(frozen=True)
@@ -123,13 +124,13 @@ class Scope:
             return self._call(function, inputs, {a.name: a for a in function.attribute_proto} | attributes)
         require(is_supported_node(node, self.opsets, {}), "this operator is not supported")
         schema = schema_of(node, self.opsets)
-        if not _is_converted(schema):
+        if not (converter := _converter(schema)):
             defaults = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
             return self._call(self._definition(schema, node, inputs, attributes), inputs, defaults | attributes)
         facts = {"opset": self.opsets[""], "outputs": len(node.output)}
         keywords = {name: self._attribute(attribute) for name, attribute in attributes.items()}
-        keywords |= {name: fact for name, fact in facts.items() if name in _keywords(node.op_type)}
-        result = CONVERTERS[node.op_type](*inputs, **keywords)
+        keywords |= {name: fact for name, fact in facts.items() if name in _keywords(converter)}
+        result = converter(*inputs, **keywords)
         return [result] if isinstance(result, Value) else result
 
     def _definition(

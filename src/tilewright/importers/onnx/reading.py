@@ -50,25 +50,23 @@ class Source:
 
 def read_model(given: Any) -> Source:
     """From a path, the bytes of a file, or a `ModelProto`, which is left as it is."""
-    name, folder = (
-        (os.fspath(given), Path(given).parent) if isinstance(given, str | os.PathLike) else ("the model", None)
-    )
+    name, file = (os.fspath(given), Path(given)) if isinstance(given, str | os.PathLike) else ("the model", None)
     try:
         whole = _parsed(given)
         require(whole.HasField("graph") and whole.opset_import, "it has no graph or no opset, so it may be cut short")
-        weights = {tensor.name: _array(tensor, folder) for tensor in whole.graph.initializer}
+        weights = {tensor.name: _array(tensor, file) for tensor in whole.graph.initializer}
         weights |= {sparse.values.name: dense(sparse) for sparse in whole.graph.sparse_initializer}
         proto = onnx.ModelProto(ir_version=whole.ir_version, opset_import=whole.opset_import, functions=whole.functions)
         graph = whole.graph
         proto.graph.CopyFrom(onnx.GraphProto(name=graph.name, node=graph.node, input=graph.input, output=graph.output))
         for tensor in _tensors([*proto.graph.node, *(node for own in proto.functions for node in own.node)]):
             if external_data_helper.uses_external_data(tensor):
-                tensor.CopyFrom(numpy_helper.from_array(_array(tensor, folder), tensor.name))
+                tensor.CopyFrom(numpy_helper.from_array(_array(tensor, file), tensor.name))
         inputs, outputs = (tuple(map(_declared, side)) for side in (graph.input, graph.output))
         _check_nodes(proto)
     except Error as error:
         raise Error(f"cannot load {name}: {error}") from None
-    return Source(Path(name).stem if folder else graph.name or "model", proto, weights, inputs, outputs)
+    return Source(Path(name).stem if file else graph.name or "model", proto, weights, inputs, outputs)
 
 
 def _parsed(given: Any) -> onnx.ModelProto:
@@ -83,23 +81,39 @@ def _parsed(given: Any) -> onnx.ModelProto:
         raise Error(f"it is truncated, damaged or no ONNX file ({error})") from None
 
 
-def _array(tensor: onnx.TensorProto, folder: Path | None) -> Array:
+def _array(tensor: onnx.TensorProto, file: Path | None) -> Array:
     try:
         if external_data_helper.uses_external_data(tensor):
-            location = external_data_helper.ExternalDataInfo(tensor).location
-            require(
-                folder, f"the tensor {tensor.name} is in the file {location}, so the model must be given by its path"
-            )
-            assert folder
-            is_inside = Path(os.path.abspath(folder / location)).is_relative_to(os.path.abspath(folder))
-            require(is_inside, f"the tensor {tensor.name} is in {location}, which is outside the model's folder")
-            copy = onnx.TensorProto()  # reading fills it, and would keep the bytes for as long as the model
-            copy.CopyFrom(tensor)
-            tensor = copy
-        array = np.require(numpy_helper.to_array(tensor, os.fspath(folder or "")), requirements=["C", "A"])
-    except (checker.ValidationError, OSError, ValueError, TypeError, KeyError) as error:
+            content = _external_bytes(tensor, file)
+            tensor = onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=content)
+        array = np.require(numpy_helper.to_array(tensor), requirements=["C", "A"])
+    except (checker.ValidationError, OSError, RuntimeError, ValueError, TypeError, KeyError) as error:
         raise Error(f"cannot read the tensor {tensor.name} of shape {tuple(tensor.dims)}: {error}") from None
     return array.reshape(tuple(tensor.dims))
+
+
+def _external_bytes(tensor: onnx.TensorProto, file: Path | None) -> bytes:
+    """Reads a tensor that is stored beside the model's `file`.
+
+    A model must not get at other files of the user's. So a symbolic link may lead only to the model's folder, to where
+    the model itself really is, or into the `blobs` of a model hub's cache.
+    """
+    info = external_data_helper.ExternalDataInfo(tensor)
+    subject, location = f"the tensor {tensor.name} is in {info.location}", Path(os.path.normpath(info.location))
+    if file is None:
+        raise Error(f"{subject}, so the model must be given by its path")
+    require(not location.anchor and ".." not in location.parts, f"{subject}, which is outside the model's folder")
+    real = (file.parent / location).resolve(strict=True)
+    is_near = real.is_relative_to(file.parent.resolve()) or real.is_relative_to(file.resolve().parent)
+    is_cached = "blobs" in real.parent.parts[-2:]
+    require(is_near or is_cached, f"{subject}, which is a link to {real}, outside the model's folder")
+    require(real.is_file(), f"{subject}, which is not a file")
+    start = info.offset or 0
+    length = real.stat().st_size - start if info.length is None else info.length
+    require(start <= start + length <= real.stat().st_size, f"{subject}, which is too short")
+    with real.open("rb") as stream:
+        stream.seek(start)
+        return stream.read(length)
 
 
 def _graphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:

@@ -15,12 +15,24 @@ from tilewright.ir.dtypes import TYPE_NAMES, DType, dtype_named, is_float
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-CONVERTERS: dict[str, Callable[..., Value | Sequence[Value | None]]] = {}
+Converter = Callable[..., Value | Sequence[Value | None]]
+
+CONVERTERS: dict[str, Converter] = {}
+OLD_CONVERTERS: dict[tuple[str, int], Converter] = {}
+"""For the versions of an operator that take other inputs or attributes, each by the opset that brought it."""
 
 
 def converts(*names: str) -> Callable[[F], F]:
     def register(function: F) -> F:
         CONVERTERS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def converts_old(name: str, *versions: int) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        OLD_CONVERTERS.update({(name, version): function for version in versions})
         return function
 
     return register
