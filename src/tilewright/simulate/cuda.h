@@ -6,6 +6,7 @@ typedef unsigned uint4 __attribute__((vector_size(16)));
 
 tw_triple tw_position(int which);
 void tw_barrier(int is_warp);
+void tw_step(void);
 unsigned long long tw_shuffle(unsigned long long bits, int mask);
 int atomicCAS(int *place, int expected, int value);
 extern char tw_shared[];
@@ -21,6 +22,9 @@ void tw_ptx_exit(unsigned long long *operands);
 enum { tw_f16, tw_bf16, tw_tf32, tw_f32, tw_s8, tw_u8 };
 
 #ifndef TW_SIMULATOR
+/* Each iteration is a chance for Ctrl-C. */
+#define for(...) for (__VA_ARGS__) if (tw_step(), 0); else
+#define while(...) while (tw_step(), (__VA_ARGS__))
 #define threadIdx tw_position(0)
 #define blockIdx tw_position(1)
 #define blockDim tw_position(2)

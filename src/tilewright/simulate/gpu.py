@@ -22,6 +22,9 @@ _PARTS = ("threads.c", "memory.c", "instructions.c")
 _FLAGS = ("-std=gnu11", "-w", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-stack-protector", "-c")
 _MARGIN = 256
 """Around each allocation. It is also their alignment."""
+_API = ctypes.pythonapi.PyEval_SaveThread, ctypes.pythonapi.PyEval_RestoreThread, ctypes.pythonapi.PyErr_CheckSignals
+_PYTHON = (ctypes.c_void_p * len(_API))(*(ctypes.cast(function, ctypes.c_void_p) for function in _API))
+"""With these, a launch releases the GIL by itself, and takes it now and then to run signal handlers."""
 
 
 class SimulationError(Error):
@@ -60,7 +63,7 @@ class SimulatedGpu:
     """All kernels see the same memory, as on a real GPU."""
 
     def __init__(self, image: bytes) -> None:
-        self._library = load_image(image, "the simulated kernels", lambda path: ctypes.CDLL(path))
+        self._library = load_image(image, "the simulated kernels", lambda path: ctypes.PyDLL(path))
         self._library.tw_launch.restype = ctypes.c_char_p
         self.counts: Counter[str] = Counter()
         """Of the latest call."""
@@ -105,6 +108,7 @@ class SimulatedGpu:
             (ctypes.c_uint64 * len(facts))(*facts),
             ctypes.c_size_t(len(facts) // 3),
             ctypes.byref(counts),
+            _PYTHON,
         )
         self.counts.update({field[0]: getattr(counts, field[0]) for field in Counts._fields_}, launches=1)
         if problem:

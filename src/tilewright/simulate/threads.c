@@ -7,10 +7,14 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <time.h>
 #include <ucontext.h>
 #include "simulator.h"
 
-enum { STACK_BYTES = 256 << 10 };
+enum { STACK_BYTES = 256 << 10, STEPS_PER_POLL = 4096, POLLS_PER_SECOND = 5, WANTS_POLL = 2 };
+
+/* The functions of Python's C API with which a launch releases the GIL and runs signal handlers. */
+struct python { void *(*save_thread)(void); void (*restore_thread)(void *); int (*check_signals)(void); };
 
 struct thread *threads, *running;
 struct counts *counts;
@@ -21,6 +25,8 @@ static tw_triple block, block_shape, grid_shape;
 static unsigned thread_count, fiber_count;
 static void (*kernel)(void **);
 static void **parameters;
+static const struct python *python;
+static void *python_state;
 
 tw_triple tw_position(int which) {
   unsigned n = running - threads;
@@ -45,9 +51,31 @@ static void pause_thread(int state, void *site) {
   if (!_setjmp(running->place)) _longjmp(scheduler, 1);
 }
 
+/* Python's handlers need more stack than a fiber has, so the scheduler runs them. */
+void tw_step(void) {
+  static unsigned steps;
+  if (++steps % STEPS_PER_POLL) return;
+  if (!_setjmp(running->place)) _longjmp(scheduler, WANTS_POLL);
+}
+
+/* Ends the launch if a signal handler raises. */
+static void poll_signals(void) {
+  static long long last;
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  long long tick = (long long)now.tv_sec * POLLS_PER_SECOND + now.tv_nsec / (1000000000 / POLLS_PER_SECOND);
+  if (tick == last) return;
+  last = tick;
+  python->restore_thread(python_state);
+  int status = python->check_signals();
+  python->save_thread();
+  if (status) _longjmp(launcher, 1);
+}
+
 static void fiber(void) {
   for (;;) {
     pause_thread(DONE, NULL);
+    tw_step();
     kernel(parameters);
   }
 }
@@ -91,7 +119,12 @@ void tw_ptx_exit(unsigned long long *operands) { _longjmp(launcher, 1); }
 
 static void resume(struct thread *thread) {
   running = thread;
-  if (!_setjmp(scheduler)) _longjmp(thread->place, 1);
+  switch (_setjmp(scheduler)) {
+  case WANTS_POLL:
+    poll_signals(); /* falls through */
+  case 0:
+    _longjmp(running->place, 1);
+  }
 }
 
 static void run_warp(struct thread *first, struct thread *end) {
@@ -122,12 +155,15 @@ void tw_release(void) {
   threads = NULL, fiber_count = 0;
 }
 
-/* Returns what is wrong with the kernel, or an empty text. */
+/* Returns what is wrong with the kernel, or an empty text. It is called with the GIL. */
 const char *tw_launch(void (*entry)(void **), void **values, const tw_triple shape[2], size_t shared_bytes,
-                      const struct region *regions, size_t region_count, struct counts *totals) {
+                      const struct region *regions, size_t region_count, struct counts *totals,
+                      const struct python *api) {
   kernel = entry, parameters = values, grid_shape = shape[0], block_shape = shape[1], counts = totals;
   thread_count = block_shape.x * block_shape.y * block_shape.z, problem[0] = 0;
   if (!threads && !(threads = calloc(MAX_THREADS, sizeof *threads))) return "there is no memory for the threads";
+  python = api;
+  python_state = python->save_thread();
   if (_setjmp(launcher)) {
     tw_release();
   } else {
@@ -139,5 +175,6 @@ const char *tw_launch(void (*entry)(void **), void **values, const tw_triple sha
         for (block.x = 0; block.x < grid_shape.x; block.x++) run_block();
   }
   close_memory();
+  python->restore_thread(python_state);
   return problem;
 }
