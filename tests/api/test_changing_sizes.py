@@ -9,6 +9,7 @@ import sys
 
 import numpy as np
 import pytest
+
 import tilewright as tw
 from tilewright.api import sizes
 from tilewright.runtime import cache
@@ -18,15 +19,28 @@ from oracle import assert_same, define, reference
 BOUNDS = ["", "", "", "1", "2", "-1", "-2", "5", "k", "-k", "k + 1", "n // 2", "n - 1", "m"]
 COUNTS = ["k", "n", "m", "abs(k)", "n - 2", "n // 2", "min(n, m)", "k % 3", "n - k", "1"]
 TESTS = ["n > 3", "k", "k < 0", "n == m", "n % 2", "not m", "n > k and m", "flag", "flag and n", "x.sum() > 0"]
-NUMBERS = ["2", "0.5", "n", "k", "1 / (n + 1)", "n / m", "max(n, 1.5)", "2 ** abs(k)", "n ** 3 * m ** 9 / 7", "np.int32(k)"]
+NUMBERS = [
+    "2",
+    "0.5",
+    "n",
+    "k",
+    "1 / (n + 1)",
+    "n / m",
+    "max(n, 1.5)",
+    "2 ** abs(k)",
+    "n ** 3 * m ** 9 / 7",
+    "np.int32(k)",
+]
 VECTORS = """
-{v}[{b}:{b}] | {v}[{b}:{b}] | {v}[:1] | {v}[-1:] | {v}[::2] | {v}[::-1] | {v}[::k] | {v} + {v} | {v} * {v} | {v} - {v}[:1]
-{v} * {s} | A[{c}] | A[:, {c}] | A[{b}:{b}].sum(0) | A.sum(1) | A.ravel() | (A * {v}).sum(1) | (A - A[:1]).sum(0) | A @ {v}
-np.ones({c}) | np.arange({c}) | np.concatenate(({v}, {v})) | np.diff({v}) | np.cumsum({v}) | np.roll({v}, k) | np.sort({v})
-{v}.reshape(-1, 2).sum(1) | {v}.reshape(k, -1).sum(0) | np.pad({v}, {c}) | np.pad({v}, 2, mode="{mode}") | np.tile({v}, {c})
-np.repeat({v}, {c}) | np.where({v} > 0, {v}, {v}) | A[:k].squeeze() | np.diagonal(A) | A.max(1) | A.mean(0) | np.triu(A, k).sum(0)
-np.broadcast_to({v}, ({c},)) | np.linspace(0, 1, {c}) | np.convolve({v}, {v}) | np.outer({v}, {v}).sum(0) | np.eye({c}).sum(1)
-np.einsum("ij,j->i", A, {v}) | np.lib.stride_tricks.sliding_window_view({v}, {c}).sum(1) | {v}[np.arange({c})] | A[:, :1].ravel()
+{v}[{b}:{b}] | {v}[{b}:{b}] | {v}[:1] | {v}[-1:] | {v}[::2] | {v}[::-1] | {v}[::k] | {v} + {v} | {v} * {v}
+{v} - {v}[:1] | {v} * {s} | A[{c}] | A[:, {c}] | A[{b}:{b}].sum(0) | A.sum(1) | A.ravel() | (A * {v}).sum(1)
+(A - A[:1]).sum(0) | A @ {v} | np.ones({c}) | np.arange({c}) | np.concatenate(({v}, {v})) | np.diff({v})
+np.cumsum({v}) | np.roll({v}, k) | np.sort({v}) | {v}.reshape(-1, 2).sum(1) | {v}.reshape(k, -1).sum(0)
+np.pad({v}, {c}) | np.pad({v}, 2, mode="{mode}") | np.tile({v}, {c}) | np.repeat({v}, {c})
+np.where({v} > 0, {v}, {v}) | A[:k].squeeze() | np.diagonal(A) | A.max(1) | A.mean(0) | np.triu(A, k).sum(0)
+np.broadcast_to({v}, ({c},)) | np.linspace(0, 1, {c}) | np.convolve({v}, {v}) | np.outer({v}, {v}).sum(0)
+np.eye({c}).sum(1) | np.einsum("ij,j->i", A, {v}) | np.lib.stride_tricks.sliding_window_view({v}, {c}).sum(1)
+{v}[np.arange({c})] | A[:, :1].ravel()
 """
 STATEMENTS = [
     "v = {v}",
@@ -83,8 +97,9 @@ def random_calls(rng, count):
 
 def outcome(function, args):
     """The arguments afterwards and the result, or the exception."""
+    x, *others = copy.deepcopy(args)
+    after = x if args[0].flags.c_contiguous else np.repeat(x, 2)[::2], *others
     try:
-        after = tuple(np.repeat(a, 2)[::2] if isinstance(a, np.ndarray) and not a.flags.c_contiguous else copy.copy(a) for a in args)
         with np.errstate(all="ignore"):
             return after, function(*after)
     except tw.Error as error:

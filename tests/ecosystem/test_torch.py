@@ -156,6 +156,7 @@ import os, time, numpy as np, torch, tilewright as tw
 double, x = tw.jit(lambda x: x * 2), torch.ones(1 << 20)
 torch.set_num_threads(2)
 x.exp()
+tw.jit(lambda n: n + 1)(1)  # starts the thread that watches for Ctrl-C
 before = len(os.listdir("/proc/self/task"))
 double(x.numpy())
 assert double(x).sum() == 2 << 20

@@ -9,11 +9,19 @@ from tilewright.runtime.launcher import Check, ResultSlot, SizeSource
 def borrow_threads(address: int, /) -> None:
     """Runs all later jobs of this process through the `GOMP_parallel` at that address."""
 
+def cpu_quota(root: bytes, /) -> int | None:
+    """The processors that the control groups allow this process, rounded up. /proc and /sys lie under `root`."""
+
+def usable_cpus() -> int:
+    """How many processors this process may run on, within that quota."""
+
 @final
 class Library:
     """A loaded kernel. It trusts its arguments, which are those of the calling convention."""
 
-    def __new__(cls, path: bytes, name: str, failures: tuple[Failure, ...], threads: int, /) -> Self: ...
+    def __new__(
+        cls, path: bytes, name: str, failures: tuple[Failure, ...], threads: int, can_unwind: bool, /
+    ) -> Self: ...
     def workspace_bytes(self, sizes: tuple[int, ...], /) -> int: ...
     def pack(self, arrays: tuple[Array | None, ...], sizes: tuple[int, ...], /) -> None:
         """Fills the packed region, if the kernel has one, from the frozen arrays. Comes before any run."""

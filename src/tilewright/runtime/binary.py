@@ -3,6 +3,7 @@
 import hashlib
 import os
 import pickle
+import re
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ from tilewright.runtime._native import Library
 from tilewright.runtime.compiler import find_compiler
 
 T = TypeVar("T")
+
+_LIBRARY_HEADER = re.compile(r"#\s*include(?!\s*<(\w*intrin|arm_\w+|std(int|def|bool)|limits|float|math|string)\.h>)")
+"""Any but those that offer only types, instructions and functions without state."""
 
 
 def fingerprint(package: Path) -> str:
@@ -41,9 +45,13 @@ class Binary:
     image: bytes
     """The shared library."""
     reads: frozenset[str]
+    can_unwind: bool
+    """Whether it may be abandoned at any instruction. Code that calls a library may hold that library's locks."""
 
     def load(self, name: str, threads: int) -> Library:
-        return load_image(self.image, name, lambda path: Library(os.fsencode(path), name, self.failures, threads))
+        return load_image(
+            self.image, name, lambda path: Library(os.fsencode(path), name, self.failures, threads, self.can_unwind)
+        )
 
 
 def load_image(image: bytes, name: str, opener: Callable[[str], T]) -> T:
@@ -81,6 +89,6 @@ def cached(inputs: tuple[object, ...], make: Callable[[], T]) -> T:
 
 
 def build_binary(module: Module) -> Binary:
-    return Binary(
-        module.source, module.failures, find_compiler().build(module.source, module.flags, module.link), module.reads
-    )
+    image = find_compiler().build(module.source, module.flags, module.link)
+    can_unwind = not module.link and not _LIBRARY_HEADER.search(module.source)
+    return Binary(module.source, module.failures, image, module.reads, can_unwind)

@@ -13,6 +13,7 @@ from pathlib import Path
 from numpy._core._multiarray_umath import __cpu_features__
 
 from tilewright.errors import Error
+from tilewright.runtime._native import usable_cpus
 from tilewright.targets.target import EXTENSIONS, INSTRUCTION_SETS, PORTABLE, Target
 
 _NEEDS = {
@@ -74,7 +75,8 @@ def thread_count() -> int:
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    """Those that this process may run on, within a container's quota. Exported C counts them with the same code."""
+    return usable_cpus()
 
 
 @cache

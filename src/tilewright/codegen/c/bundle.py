@@ -15,6 +15,8 @@ ALIGNMENT = 64
 _MACROS = {"-mavx2": "__AVX2__", "-mfma": "__FMA__", "-mf16c": "__F16C__"}
 _MACROS |= {f"-mavx512{part}": f"__AVX512{part.upper()}__" for part in ("f", "vl", "bw", "dq")}
 _ENTRIES = ("tw_kernel", "tw_workspace", "tw_pack", "tw_packed")
+_POOL_FILES = ("pool.h", "pool.c", "cpus.c")
+_POOL_FUNCTIONS = ("parallel_for", "pause_jobs", "start_thread", "borrow_threads", "cpu_quota", "usable_cpus")
 
 
 @dataclass(frozen=True)
@@ -113,13 +115,13 @@ class Bundle:
 
     def _entry(self) -> str:
         name, modules, native = self.name, self.modules, files("tilewright.runtime") / "native"
-        pool = "\n".join((native / file).read_text() for file in ("pool.h", "pool.c")).replace('#include "pool.h"', "")
+        pool = "\n".join((native / file).read_text() for file in _POOL_FILES).replace('#include "pool.h"', "")
         firsts = [sum(len(module.failures) for module in modules[:n]) for n in range(len(modules))]
         messages = [failure.message for module in modules for failure in module.failures]
         formals = ", ".join(f"{formal.type}a{n}" for n, formal in enumerate(self.formals)) or "void"
         parts = [
             "#undef _GNU_SOURCE\n#define _GNU_SOURCE",
-            *(f"#define tw_{word} tw_{word}_{name}" for word in ("parallel_for", "borrow_threads", "entry")),
+            *(f"#define tw_{word} tw_{word}_{name}" for word in (*_POOL_FUNCTIONS, "entry")),
             f"#define {name} tw_other_{name}" * bool(re.search(rf"^(static [^(=]*|}} )\b{name}\b", pool, re.MULTILINE)),
             pool,
             f'#define TW_WEIGHTS_SYMBOL "tw_weights_{name}"' * bool(self.weights),
@@ -170,6 +172,7 @@ class Bundle:
             [
                 *lines,
                 *(f"if (!tw_status) {copy};" for copy in self.copies),
+                "tw_pause_jobs();",
                 "tw_give_back(tw_arena);",
                 "return tw_status;",
             ]

@@ -52,9 +52,9 @@ static PyObject *chain_run(chain *self, PyObject *args) {
     bases[0] = memory.address;
     double *seconds = times ? PyArray_DATA((PyArrayObject *)times) : NULL;
     int status = 0;
-    PyThreadState *state = PyEval_SaveThread();
+    PyThreadState *state = tw_begin_call();
     Py_ssize_t done = run_all(self, libraries, count, bases, seconds, &status);
-    PyEval_RestoreThread(state);
+    tw_end_call(state);
     tw_return_workspace(&memory);
     if (status) tw_library_raise(libraries[done], status);
   }

@@ -1,7 +1,6 @@
 /* What an exported function needs besides the pool: its weights, their packing, and a workspace for each call. */
 
 #include <stdlib.h>
-#include <unistd.h>
 
 /* Named only to the linker, the function cannot collide with anything in this file. */
 #define TW_TEXT(x) #x
@@ -40,7 +39,7 @@ extern const char tw_weights[] __asm__(TW_WEIGHTS_SYMBOL) __attribute__((visibil
 
 enum { TW_ALIGNMENT = 64 };
 
-static tw_pool tw_threads = {tw_parallel_for, 1};
+static tw_pool tw_threads = {tw_parallel_for, 1, NULL};
 
 /* The latest call's workspace, whose pages are already mapped. Its size comes before its first byte. */
 static _Atomic(char *) tw_spare;
@@ -77,8 +76,8 @@ static int tw_start(int (*prepare)(void)) {
   pthread_mutex_lock(&lock);
   if (!atomic_load(&is_ready)) {
     const char *setting = getenv("TILEWRIGHT_THREADS");
-    long count = setting && atol(setting) > 0 ? atol(setting) : sysconf(_SC_NPROCESSORS_ONLN);
-    tw_threads.threads = count < 1 ? 1 : count < MAX_THREADS ? (int)count : MAX_THREADS;
+    long count = setting && atol(setting) > 0 ? atol(setting) : tw_usable_cpus();
+    tw_threads.threads = count < TW_MAX_THREADS ? (int)count : TW_MAX_THREADS;
     atomic_store(&is_ready, !(status = prepare()));
   }
   pthread_mutex_unlock(&lock);

@@ -5,18 +5,14 @@
 #include <dlfcn.h>
 #include <fenv.h>
 
-#include "pool.h"
-
-typedef int (*entry_point)(void **arguments, const int64_t *sizes, void *workspace, tw_pool *pool);
-
 typedef struct {
   PyObject_HEAD
   void *handle;
-  entry_point kernel, pack;
+  tw_entry_point kernel, pack;
   int64_t (*workspace_bytes)(const int64_t *sizes, int threads);
   int64_t (*packed_bytes)(const int64_t *sizes);
   tw_region packed;
-  int threads;
+  int threads, can_unwind;
   PyObject *name, *failures;
 } library;
 
@@ -36,31 +32,33 @@ static inline bool has_unusual_floats(void) {
 }
 
 /* The caller computes as the workers do, or results would depend on which thread took which chunk. */
-static int enter(entry_point entry, void **arguments, const int64_t *sizes, void *workspace, int threads) {
-  tw_pool pool = {tw_parallel_for, threads};
-  if (!has_unusual_floats()) return entry(arguments, sizes, workspace, &pool);
+static int enter(const library *self, tw_entry_point entry, void **arguments, const int64_t *sizes, void *workspace) {
   fenv_t own;
-  fegetenv(&own);
-  fesetenv(FE_DFL_ENV);
-  int status = entry(arguments, sizes, workspace, &pool);
-  fesetenv(&own);
+  bool is_unusual = has_unusual_floats();
+  if (is_unusual) {
+    fegetenv(&own);
+    fesetenv(FE_DFL_ENV);
+  }
+  int status = tw_run_kernel(entry, arguments, sizes, workspace, self->threads, self->can_unwind);
+  if (is_unusual) fesetenv(&own);
   return status;
 }
 
 void tw_library_raise(PyObject *self, int status) {
+  if (status == TW_INTERRUPTED) return;
   PyObject *failure = PyTuple_GetItem(((library *)self)->failures, status - 1);
   PyObject *exception = failure ? PyObject_CallMethod(failure, "exception", NULL) : NULL;
   if (exception) PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
   Py_XDECREF(exception);
 }
 
-static bool call(library *self, entry_point entry, void **arguments, Py_ssize_t count, const int64_t *sizes) {
+static bool call(library *self, tw_entry_point entry, void **arguments, Py_ssize_t count, const int64_t *sizes) {
   tw_region workspace;
   if (!tw_borrow_workspace(&workspace, self->workspace_bytes(sizes, self->threads), self->name)) return false;
   arguments[count] = self->packed.address;
-  PyThreadState *state = PyEval_SaveThread();
-  int status = enter(entry, arguments, sizes, workspace.address, self->threads);
-  PyEval_RestoreThread(state);
+  PyThreadState *state = tw_begin_call();
+  int status = enter(self, entry, arguments, sizes, workspace.address);
+  tw_end_call(state);
   tw_return_workspace(&workspace);
   if (status) tw_library_raise((PyObject *)self, status);
   return !status;
@@ -73,7 +71,7 @@ bool tw_library_run(PyObject *self, void **arguments, Py_ssize_t count, const in
 int tw_library_enter(PyObject *object, void **arguments, Py_ssize_t count, void *workspace) {
   library *self = (library *)object;
   arguments[count] = self->packed.address;
-  return enter(self->kernel, arguments, NULL, workspace, self->threads);
+  return enter(self, self->kernel, arguments, NULL, workspace);
 }
 
 static bool read_sizes(PyObject *tuple, int64_t *sizes) {
@@ -116,9 +114,9 @@ static PyObject *library_workspace_bytes(library *self, PyObject *args) {
 /* Keeps the GIL, so that no other Python thread forks while the loader's lock is held. */
 static bool load(library *self, const char *path) {
   if ((self->handle = dlopen(path, RTLD_NOW | RTLD_LOCAL))) {
-    self->pack = (entry_point)dlsym(self->handle, "tw_pack");
+    self->pack = (tw_entry_point)dlsym(self->handle, "tw_pack");
     self->packed_bytes = (int64_t(*)(const int64_t *))dlsym(self->handle, "tw_packed");
-    if ((self->kernel = (entry_point)dlsym(self->handle, "tw_kernel")) &&
+    if ((self->kernel = (tw_entry_point)dlsym(self->handle, "tw_kernel")) &&
         (self->workspace_bytes = (int64_t(*)(const int64_t *, int))dlsym(self->handle, "tw_workspace")))
       return true;
   }
@@ -128,13 +126,14 @@ static bool load(library *self, const char *path) {
 
 static PyObject *library_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
   PyObject *path, *name, *failures;
-  int threads;
-  if (!PyArg_ParseTuple(args, "SUO!i", &path, &name, &PyTuple_Type, &failures, &threads)) return NULL;
+  int threads, can_unwind;
+  if (!PyArg_ParseTuple(args, "SUO!ip", &path, &name, &PyTuple_Type, &failures, &threads, &can_unwind)) return NULL;
   library *self = (library *)PyType_GenericAlloc(type, 0);
   if (!self) return NULL;
   self->name = Py_NewRef(name);
   self->failures = Py_NewRef(failures);
   self->threads = threads;
+  self->can_unwind = can_unwind;
   if (!load(self, PyBytes_AsString(path))) Py_CLEAR(self);
   return (PyObject *)self;
 }

@@ -3,8 +3,6 @@
 #define TW_IMPORTS_NUMPY
 #include "native.h"
 
-#include "pool.h"
-
 PyObject *tw_error;
 PyTypeObject *tw_library_type, *tw_launcher_type;
 
@@ -28,7 +26,23 @@ static PyObject *borrow_threads(PyObject *Py_UNUSED(module), PyObject *address) 
   return Py_NewRef(Py_None);
 }
 
-static PyMethodDef functions[] = {{"borrow_threads", borrow_threads, METH_O, NULL}, {0}};
+static PyObject *cpu_quota(PyObject *Py_UNUSED(module), PyObject *root) {
+  const char *path = PyBytes_AsString(root);
+  if (!path) return NULL;
+  int quota = tw_cpu_quota(path);
+  return quota == INT_MAX ? Py_NewRef(Py_None) : PyLong_FromLong(quota);
+}
+
+static PyObject *usable_cpus(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(args)) {
+  return PyLong_FromLong(tw_usable_cpus());
+}
+
+static PyMethodDef functions[] = {
+    {"borrow_threads", borrow_threads, METH_O, NULL},
+    {"cpu_quota", cpu_quota, METH_O, NULL},
+    {"usable_cpus", usable_cpus, METH_NOARGS, NULL},
+    {0},
+};
 
 static struct PyModuleDef definition = {
     PyModuleDef_HEAD_INIT,
@@ -43,7 +57,7 @@ PyMODINIT_FUNC PyInit__native(void) {
   PyObject *errors = PyImport_ImportModule("tilewright.errors");
   tw_error = errors ? PyObject_GetAttrString(errors, "Error") : NULL;
   Py_XDECREF(errors);
-  PyObject *module = tw_error ? PyModule_Create(&definition) : NULL;
+  PyObject *module = tw_error && tw_prepare_interrupts() ? PyModule_Create(&definition) : NULL;
   if (module && (tw_library_type = add_type(module, &tw_library_spec)) &&
       (tw_launcher_type = add_type(module, &tw_launcher_spec)) && add_type(module, &tw_dispatcher_spec) &&
       add_type(module, &tw_chain_spec))

@@ -1,4 +1,4 @@
-/* What the files of the extension share. Everything declared here needs the GIL. */
+/* What the files of the extension share. Everything declared here needs the GIL, unless it says otherwise. */
 #ifndef TW_NATIVE_H
 #define TW_NATIVE_H
 
@@ -14,6 +14,8 @@
 #include <numpy/arrayobject.h>
 #include <stdbool.h>
 #include <stdint.h>
+
+#include "pool.h"
 
 /* module.c */
 
@@ -37,6 +39,23 @@ void tw_unmap_region(tw_region *region);
 void tw_return_workspace(tw_region *region);
 void tw_drop_idle_workspaces(void);
 
+/* interrupts.c */
+
+typedef int (*tw_entry_point)(void **arguments, const int64_t *sizes, void *workspace, tw_pool *pool);
+
+/* The status of a kernel that was stopped because a signal handler has raised. The exception is set. */
+enum { TW_INTERRUPTED = -1 };
+
+bool tw_prepare_interrupts(void);
+
+/* These two release the GIL and take it again. Kernels run between them. */
+PyThreadState *tw_begin_call(void);
+void tw_end_call(PyThreadState *state);
+
+/* Needs no GIL. Unless the kernel `can_unwind` at any instruction, it stops only between the chunks of its loops. */
+int tw_run_kernel(tw_entry_point entry, void **arguments, const int64_t *sizes, void *workspace, int threads,
+                  bool can_unwind);
+
 /* library.c */
 
 extern PyType_Spec tw_library_spec;
@@ -44,7 +63,7 @@ extern PyType_Spec tw_library_spec;
 /* Runs the kernel on `count` arguments, without the GIL; `arguments` has room for one more. False if it raised. */
 bool tw_library_run(PyObject *library, void **arguments, Py_ssize_t count, const int64_t *sizes);
 
-/* The same for a kernel without sizes, in two steps. The first needs no GIL, and returns the kernel's status. */
+/* The same for a kernel without sizes, in two steps. The first follows `tw_begin_call`, and returns the status. */
 int tw_library_enter(PyObject *library, void **arguments, Py_ssize_t count, void *workspace);
 void tw_library_raise(PyObject *library, int status);
 

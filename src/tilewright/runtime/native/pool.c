@@ -17,12 +17,14 @@
 #include <time.h>
 
 enum {
-  MAX_THREADS = 512,
   CHUNKS_PER_THREAD = 32,
   STACK_BYTES = 4 << 20,
   LINE_BYTES = 128,
+  ALWAYS_SPIN_NANOSECONDS = 5000,
   YIELD_AFTER_NANOSECONDS = 20000,
-  SLEEP_AFTER_NANOSECONDS = 1000000,
+  WAKE_UP_NANOSECONDS = 100000,
+  MOST_SPIN_NANOSECONDS = 1000000,
+  NAP_NANOSECONDS = 50000000,
 };
 
 #define NO_FAILURE UINT64_MAX
@@ -34,7 +36,7 @@ typedef struct {
   uint32_t threads;
 } share;
 
-_Static_assert(MAX_THREADS * CHUNKS_PER_THREAD <= UINT16_MAX, "a chunk's number must fit a share");
+_Static_assert(TW_MAX_THREADS * CHUNKS_PER_THREAD <= UINT16_MAX, "a chunk's number must fit a share");
 
 /* Thread 0 is the caller. */
 static struct seat {
@@ -42,7 +44,7 @@ static struct seat {
   atomic_bool asleep;
   pthread_mutex_t lock;
   pthread_cond_t alarm;
-} seats[MAX_THREADS];
+} seats[TW_MAX_THREADS];
 
 static struct {
   _Alignas(LINE_BYTES) tw_task task;
@@ -59,6 +61,13 @@ static struct {
   atomic_int workers;
   bool is_child;
 } pool;
+
+/* How long idle workers spin. Calls from several threads may mix these up, which costs only time. */
+static struct {
+  _Alignas(LINE_BYTES) _Atomic int64_t limit;
+  _Alignas(LINE_BYTES) _Atomic int64_t began; /* the first job of the running call, or 0 between calls */
+  _Atomic int64_t ended, gaps[2];             /* the end of the last call, and the last two pauses between calls */
+} spinning;
 
 /* Waiting */
 
@@ -91,18 +100,27 @@ static bool spin(int thread) {
     }
     int64_t now = nanoseconds();
     if (!start) start = now;
-    if (now - start > SLEEP_AFTER_NANOSECONDS) return false;
+    if (now - start > MOST_SPIN_NANOSECONDS) return false;
+    if (thread && now - start > ALWAYS_SPIN_NANOSECONDS && now - start > spinning.limit) return false;
     /* The thread that this one waits for may need this very CPU. */
     if (now - start > YIELD_AFTER_NANOSECONDS) sched_yield();
   }
 }
 
 /* May return early. No wake-up is lost: this sets `asleep` before it looks, and `wake` is called after the change. */
-static void doze(int thread) {
+static void doze(int thread, bool briefly) {
   struct seat *seat = &seats[thread];
   pthread_mutex_lock(&seat->lock);
   atomic_store(&seat->asleep, true);
-  if (!is_due(thread)) pthread_cond_wait(&seat->alarm, &seat->lock);
+  if (!is_due(thread) && briefly) {
+    struct timespec end;
+    clock_gettime(CLOCK_REALTIME, &end);
+    end.tv_sec += (end.tv_nsec + NAP_NANOSECONDS) / 1000000000;
+    end.tv_nsec = (end.tv_nsec + NAP_NANOSECONDS) % 1000000000;
+    pthread_cond_timedwait(&seat->alarm, &seat->lock, &end);
+  } else if (!is_due(thread)) {
+    pthread_cond_wait(&seat->alarm, &seat->lock);
+  }
   atomic_store(&seat->asleep, false);
   pthread_mutex_unlock(&seat->lock);
 }
@@ -116,8 +134,38 @@ static void wake(int thread) {
   pthread_cond_signal(&seat->alarm);
 }
 
-static void wait_until_due(int thread) {
-  while (!spin(thread)) doze(thread);
+static void wait_for_chunks(int thread) {
+  while (!spin(thread)) doze(thread, false);
+}
+
+static void wait_for_workers(const tw_pool *request) {
+  if (spin(0)) return;
+  while (!is_due(0)) {
+    if (request->while_waiting) request->while_waiting();
+    doze(0, request->while_waiting);
+  }
+}
+
+/* Within a call, workers spin for the longest time. */
+static void note_job(void) {
+  if (atomic_load_explicit(&spinning.began, memory_order_relaxed)) return;
+  int64_t now = nanoseconds();
+  atomic_store_explicit(&spinning.began, now, memory_order_relaxed);
+  atomic_store_explicit(&spinning.gaps[1], spinning.gaps[0], memory_order_relaxed);
+  atomic_store_explicit(&spinning.gaps[0], now - spinning.ended, memory_order_relaxed);
+  atomic_store_explicit(&spinning.limit, MOST_SPIN_NANOSECONDS, memory_order_relaxed);
+}
+
+/* Spinning is worth about as long as the call has worked, plus a wake-up, and only if a recent pause was that short. */
+void tw_pause_jobs(void) {
+  int64_t began = atomic_load_explicit(&spinning.began, memory_order_relaxed);
+  if (!began) return;
+  int64_t now = nanoseconds(), worth = WAKE_UP_NANOSECONDS + now - began;
+  if (worth > MOST_SPIN_NANOSECONDS) worth = MOST_SPIN_NANOSECONDS;
+  bool pays = spinning.gaps[0] < worth || spinning.gaps[1] < worth;
+  atomic_store_explicit(&spinning.limit, pays ? worth : 0, memory_order_relaxed);
+  atomic_store_explicit(&spinning.ended, now, memory_order_relaxed);
+  atomic_store_explicit(&spinning.began, 0, memory_order_relaxed);
 }
 
 /* Working */
@@ -161,7 +209,7 @@ static void *serve(void *seat) {
   int thread = (int)((struct seat *)seat - seats);
   fesetenv(FE_DFL_ENV);
   for (;;) {
-    wait_until_due(thread);
+    wait_for_chunks(thread);
     if (atomic_load(&pool.team)) break;
     work(thread, 1);
   }
@@ -170,8 +218,10 @@ static void *serve(void *seat) {
 }
 
 typedef struct {
-  atomic_int joined;
+  const tw_pool *request;
+  pthread_t caller;
   int threads;
+  atomic_int joined;
 } visit;
 
 /* A member of a borrowed team takes the next seat. The team may be smaller than was asked for. */
@@ -180,8 +230,9 @@ static void join(void *data) {
   fenv_t before;
   fegetenv(&before);
   fesetenv(FE_DFL_ENV);
-  int thread = atomic_fetch_add(&own->joined, 1);
+  int thread = pthread_equal(pthread_self(), own->caller) ? 0 : atomic_fetch_add(&own->joined, 1) + 1;
   if (thread < own->threads) work(thread, own->threads);
+  if (thread == 0) wait_for_workers(own->request);
   fesetenv(&before);
 }
 
@@ -214,8 +265,7 @@ static void forget_workers(void) {
 
 __attribute__((constructor)) static void watch_for_forks(void) { pthread_atfork(NULL, NULL, forget_workers); }
 
-/* Workers inherit a mask that blocks every signal, which leaves signals to the application's threads. */
-static bool start_worker(struct seat *seat) {
+bool tw_start_thread(void *(*routine)(void *), void *data) {
   pthread_attr_t attributes;
   if (pthread_attr_init(&attributes)) return false;
   pthread_attr_setstacksize(&attributes, STACK_BYTES);
@@ -223,9 +273,8 @@ static bool start_worker(struct seat *seat) {
   sigset_t all, before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  pthread_t worker;
-  bool started = !pthread_create(&worker, &attributes, serve, seat);
-  atomic_fetch_add(&pool.workers, started);
+  pthread_t thread;
+  bool started = !pthread_create(&thread, &attributes, routine, data);
   pthread_sigmask(SIG_SETMASK, &before, NULL);
   pthread_attr_destroy(&attributes);
   return started;
@@ -233,11 +282,13 @@ static bool start_worker(struct seat *seat) {
 
 /* Returns how many of the wanted threads exist. */
 static int seat_threads(int wanted) {
-  if (wanted > MAX_THREADS) wanted = MAX_THREADS;
+  if (wanted > TW_MAX_THREADS) wanted = TW_MAX_THREADS;
   for (; pool.seated < wanted; pool.seated++) {
     struct seat *seat = &seats[pool.seated];
     *seat = (struct seat){.lock = PTHREAD_MUTEX_INITIALIZER, .alarm = PTHREAD_COND_INITIALIZER};
-    if (pool.seated && !start_worker(seat)) return pool.seated;
+    if (!pool.seated) continue;
+    if (!tw_start_thread(serve, seat)) return pool.seated;
+    atomic_fetch_add(&pool.workers, 1);
   }
   return wanted;
 }
@@ -248,7 +299,9 @@ int tw_parallel_for(tw_pool *request, int64_t count, tw_task task, void *closure
   if (threads <= 1 || atomic_exchange(&pool.busy, true)) return task(closure, 0, count, 0);
 
   tw_team team = atomic_load(&pool.team);
-  threads = team ? (threads < MAX_THREADS ? threads : MAX_THREADS) : seat_threads(threads);
+  int seated = seat_threads(team ? 1 : threads);
+  threads = !team ? seated : threads < TW_MAX_THREADS ? threads : TW_MAX_THREADS;
+  note_job();
   int chunks = count < threads * CHUNKS_PER_THREAD ? (int)count : threads * CHUNKS_PER_THREAD;
   job.task = task;
   job.closure = closure;
@@ -262,11 +315,11 @@ int tw_parallel_for(tw_pool *request, int64_t count, tw_task task, void *closure
   }
   atomic_thread_fence(memory_order_seq_cst);
   if (team) {
-    team(join, &(visit){.threads = threads}, (unsigned)threads, 0);
+    team(join, &(visit){request, pthread_self(), threads, 0}, (unsigned)threads, 0);
   } else {
     for (int thread = 1; thread < threads; thread++) wake(thread);
     work(0, threads);
-    wait_until_due(0);
+    wait_for_workers(request);
   }
   uint64_t failure = atomic_load(&job.failure);
   atomic_store_explicit(&pool.busy, false, memory_order_release);
