@@ -51,6 +51,26 @@ def agrees(model, feeds=None, exact=False, **options):
     return compiled
 
 
+_NESTED = """g (float[2] scores, int64[12] places, float[12, 64] x) => (float[12, 64] y) {
+    first, second = Split <num_outputs = 2> (scores)
+    is_outer = Greater (first, zero)
+    y = If (is_outer) <then_branch = outer () => (float[12, 64] a) {
+        is_inner = Greater (second, zero)
+        [product] p = MatMul (x, w)
+        a = If (is_inner) <then_branch = inner () => (float[12, 64] b) { [lookup] b = Gather (p, places) },
+                           else_branch = rest () => (float[12, 64] c) { c = Identity (p) }>
+    }, else_branch = other () => (float[12, 64] d) { [again] q = MatMul (x, w)  d = Neg (q) }>
+}"""
+
+
+def nested_branches():
+    return model_of(_NESTED, zero=np.float32(0), w=(64, 64))
+
+
+def branch_feeds(first, second, place=99):
+    return {"scores": np.float32([first, second]), "places": np.full(12, place), "x": floats(12, 64)}
+
+
 class NetworkWriter:
     """Each step takes images of shape (batch, channel, y, x) that earlier ones have made."""
 

@@ -13,7 +13,7 @@ from benchmarks import kernels
 from tilewright.cli.main import app
 
 from emulation import require
-from networks import expected, feeds_for, model_of
+from networks import branch_feeds, expected, feeds_for, model_of, nested_branches
 from oracle import assert_same, define, floats, integers
 
 
@@ -113,3 +113,13 @@ def test_refusals(tmp_path):
     x, y = floats(3), floats(3)
     assert loaded(kernel.export(tmp_path, name="work")).work(at(x), at(y)) == 0
     assert_same(y, x + 1)
+
+
+def test_exported_branches(tmp_path):
+    files = tw.load_onnx(model := nested_branches()).compile(branch_feeds(0, 0)).export(tmp_path, name="choose")
+    library, y = loaded(files), np.empty((12, 64), np.float32)
+    for feeds in branch_feeds(1, 1, 3), branch_feeds(-1, 1), branch_feeds(1, -1):
+        assert library.choose(*map(at, feeds.values()), at(y)) == 0
+        assert_same(y, expected(model, feeds)[0])
+    feeds = branch_feeds(1, 1)
+    assert library.choose(*map(at, feeds.values()), at(y)) > 0

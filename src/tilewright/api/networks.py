@@ -21,14 +21,14 @@ from tilewright.backends import Compiled
 from tilewright.codegen.c.bundle import Bundle, Step
 from tilewright.codegen.c.module import Module
 from tilewright.graph.arena import lifetimes, plan_arena
-from tilewright.graph.plan import plain, plan_steps
+from tilewright.graph.plan import Stored, plain, plan_steps
 from tilewright.graph.programs import Call
 from tilewright.graph.values import Graph, Value
 from tilewright.ir.accesses import accesses
 from tilewright.ir.calls import Array
 from tilewright.ir.program import Program
 from tilewright.runtime.binary import cached
-from tilewright.runtime.chains import chained
+from tilewright.runtime.chains import Link, Slot, chained
 from tilewright.runtime.interface import Interface
 from tilewright.targets.target import Target
 from tilewright.tuner.tasks import Task
@@ -104,11 +104,16 @@ class Network:
             binaries = dict(zip(jobs, build("compiling kernels", errands), strict=True))
         self._counts = Counter(key for key in keys if not key[2].as_written)
         bases = {plain(value): base for base, value in enumerate((*inputs, *made), 1)}
-        inner = [[each for each in step.operands if each not in bases and not each[0].is_constant] for step in steps]
+        uses = ([*step.operands, *(plain(condition) for condition, _ in step.guard)] for step in steps)
+        inner = [[each for each in used if each not in bases and not each[0].is_constant] for used in uses]
         lives = lifetimes(inner)
         offsets, self.arena_bytes = plan_arena({each: each[0].size * each[0].dtype.itemsize for each in lives}, lives)
+
+        def slot(stored: Stored) -> Slot:
+            return (bases[stored], 0) if stored in bases else (0, offsets[stored])
+
         self._constants: list[Array | None] = [None]
-        self.stops, slots = list[Stop](), []
+        self.stops, links = list[Stop](), list[Link]()
         for step, key in zip(steps, keys, strict=True):
             call = step.call
             frozen = {name: np.require(graph.elements(call.named[name]), requirements="C") for name in call.frozen}
@@ -117,22 +122,22 @@ class Network:
             own = []
             for parameter, operand in zip(call.named, step.operands, strict=True):
                 if parameter not in frozen:
-                    own.append((bases[operand], 0) if operand in bases else (0, offsets[operand]))
+                    own.append(slot(operand))
                 elif parameter in binaries[key].reads:
                     self._constants.append(frozen[parameter])
                     own.append((len(bases) + len(self._constants), 0))
                 else:
                     own.append((len(bases) + 1, 0))
-            slots.append(own)
+            links.append(Link(own, [(slot(plain(condition)), wanted) for condition, wanted in step.guard]))
         libraries = [stop.kernel._executable.library for stop in self.stops]
-        self._chain = chained(name, libraries, slots, self.arena_bytes, range(len(inputs) + 1, len(bases) + 1))
-        self._graph, self._calls, self._slots = graph, [step.call for step in steps], slots
+        self._chain = chained(name, libraries, links, self.arena_bytes, range(len(inputs) + 1, len(bases) + 1))
+        self._graph, self._calls, self._links = graph, [step.call for step in steps], links
         self._made = [(value.shape, value.dtype) for value in made]
         self._sources = [graph.elements(v) if v.is_constant else bases[plain(v)] - 1 for v in outputs]
         self._fresh = [value in made and value not in outputs[:n] for n, value in enumerate(outputs)]
 
     def run(self, inputs: Sequence[Array], seconds: Array | None = None) -> list[Array]:
-        """`seconds` receives the time of each stop."""
+        """`seconds` receives the time of each stop that runs."""
         arrays = [*inputs, *(np.empty(shape, dtype) for shape, dtype in self._made)]
         self._chain.run((*arrays, *self._constants), *([] if seconds is None else [seconds]))
         found = (arrays[source] if isinstance(source, int) else source for source in self._sources)
@@ -146,15 +151,19 @@ class Network:
         bases = ["tw_arena", *inputs, *(made[len(inputs) + n] for n in range(len(self._made)))]
         modules: dict[object, Module] = {}
         stored = cache(lambda value: bundle.add_weights(self._graph.elements(value).tobytes()))
-        for stop, call, slots in zip(self.stops, self._calls, self._slots, strict=True):
+
+        def place(slot: Slot) -> str:
+            return f"(char *){bases[slot[0]]} + {slot[1]}"
+
+        for stop, call, link in zip(self.stops, self._calls, self._links, strict=True):
             key = call.program, call.frozen
             module = modules[key] = modules.get(key) or stop.kernel._job.module_for(target)
             constants = [stored(value) if name in call.frozen else "0" for name, value in call.named.items()]
-            places = (
-                f"(char *){bases[base]} + {offset}" if known == "0" else known
-                for known, (base, offset) in zip(constants, slots, strict=True)
-            )
-            bundle.steps.append(Step(module, list(places), constants))
+            places = [
+                place(own) if known == "0" else known for known, own in zip(constants, link.arguments, strict=True)
+            ]
+            conditions = [f"*({place(own)}) {'!=' if wanted else '=='} 0" for own, wanted in link.conditions]
+            bundle.steps.append(Step(module, places, constants, conditions=conditions))
         for source, own, value, is_fresh in zip(self._sources, outputs, self.outputs, self._fresh, strict=True):
             origin = bases[source + 1] if isinstance(source, int) else bundle.add_weights(source.tobytes())
             bundle.copies += [f"memcpy({own}, {origin}, {value.size * value.dtype.itemsize})"] * (not is_fresh)

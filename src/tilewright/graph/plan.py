@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from tilewright.auto.layouts import choose_layouts
 from tilewright.auto.offers import Offer, Order
 from tilewright.graph.algebra import fold_scales
+from tilewright.graph.branches import stored_for_branches
 from tilewright.graph.fusion import groups_of
 from tilewright.graph.programs import Call, call_of, conversion
 from tilewright.graph.stages import stages_of
-from tilewright.graph.values import Graph, Routine, Value
+from tilewright.graph.values import Graph, Guard, Routine, Value, is_within
 
 Stored = tuple[Value, Order]
 """A value in one layout."""
@@ -22,6 +23,7 @@ Survey = Callable[[Sequence[Call]], list[list[Offer[str]]]]
 class Step:
     call: Call
     operands: tuple[Stored, ...]
+    guard: Guard
 
     @property
     def is_conversion(self) -> bool:
@@ -35,10 +37,11 @@ def plain(value: Value) -> Stored:
 
 def plan_steps(graph: Graph, outputs: Sequence[Value], survey: Survey, across: bool = True) -> list[Step]:
     """Outputs must be values of their own. Without `across`, each kernel converts from and to plain layouts."""
+    stored = [*outputs, *stored_for_branches(graph, outputs)]
     if graph.mode.fastmath:
         with graph.building():
-            fold_scales(graph, outputs)
-    groups = groups_of(graph, stages_of(graph, outputs), outputs)
+            fold_scales(graph, stored)
+    groups = groups_of(graph, stages_of(graph, stored), stored)
     calls = [call_of(graph, group, {}) for group in groups]
     found = iter(survey([call for call, group in zip(calls, groups, strict=True) if not isinstance(group, Routine)]))
     offers: list[list[Offer[Value]]] = []
@@ -54,23 +57,25 @@ def plan_steps(graph: Graph, outputs: Sequence[Value], survey: Survey, across: b
     fixed = dict(plain(value) for value in values if is_given[value] or not across)
     layouts, taken = choose_layouts(offers, fixed, {value: value.size * value.dtype.itemsize for value in values})
     steps: list[Step] = []
-    present = {plain(value) for value in values if is_given[value] and value not in outputs}
+    present = {plain(value): value.guard for value in values if is_given[value] and value not in outputs}
 
-    def provide(value: Value, source: Order, target: Order) -> None:
-        if (value, target) not in present:
+    def provide(value: Value, source: Order, target: Order, guard: Guard) -> None:
+        guard = guard if is_within(guard, value.guard) else value.guard
+        if (value, target) not in present or not is_within(guard, present[value, target]):
             call = Call(conversion(value, source, target), (value, value), value.label)
-            steps.append(Step(call, ((value, source), (value, target))))
-            present.add((value, target))
+            steps.append(Step(call, ((value, source), (value, target)), guard))
+            present[value, target] = guard
 
     for group, offer in zip(groups, taken, strict=True):
         call = call_of(graph, group, offer.orders)
         operands = tuple((value, offer.orders.get(value, plain(value)[1])) for value in call.values)
         results = group.outputs if isinstance(group, Routine) else call.values[-1:]
+        guard = results[0].guard
         for value, order in operands:
             if value not in results and not value.is_constant:
-                provide(value, layouts.get(value, order), order)
-        steps.append(Step(call, operands))
-        present.update(operands)
+                provide(value, layouts.get(value, order), order, guard)
+        steps.append(Step(call, operands, guard))
         for value, order in operands[-len(results) :]:
-            provide(value, order, layouts.get(value, order))
+            present[value, order] = guard
+            provide(value, order, layouts.get(value, order), guard)
     return steps

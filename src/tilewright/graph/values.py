@@ -32,12 +32,16 @@ from tilewright.language.tensor import Tensor
 
 Shape = tuple[int, ...]
 Indices = tuple[Index, ...]
+Guard = tuple[tuple["Value", bool], ...]
+"""The branches around something, from the outermost. Each is a condition, and the truth for which it is taken."""
 
 _FOLDED_AT_ONCE = 1 << 12
 _MAX_FOLDED_TERMS = 1 << 24
 """A longer reduction of constants is left to a kernel."""
 _MAX_STEERING = 1 << 12
 """The most elements of an input whose values a shape may depend on."""
+_MAX_DISCRETE = 8
+"""The most elements of an input that is taken for a setting, and not for data."""
 _MAX_ELEMENTS = 1 << 40
 
 _current: ContextVar["Graph"] = ContextVar("graph")
@@ -60,6 +64,7 @@ class Value(Arithmetic):
     array: Array | None = field(default=None, repr=False)
     """A constant's elements, or an input's in the call that is being compiled."""
     is_constant: bool = False
+    guard: Guard = ()
 
     @property
     def name(self) -> str:
@@ -123,6 +128,11 @@ class Routine:
     outputs: list[Value]
 
 
+def is_within(inner: Guard, outer: Guard) -> bool:
+    """Whether each run that meets the first guard meets the second."""
+    return inner[: len(outer)] == outer
+
+
 def _axes(stem: str, shape: Shape) -> dict[str, int]:
     """An axis of one element has no variable."""
     return {f"{stem}{axis}": extent for axis, extent in enumerate(shape) if extent != 1}
@@ -148,6 +158,10 @@ class Graph:
         """Each comes after those that it reads."""
         self.steering: set[Value] = set()
         """The inputs whose elements have been compiled in."""
+        self.checks: list[Value] = []
+        """The values that are computed only because that may fail."""
+        self.guard: Guard = ()
+        """Of the values that are being made."""
         self.label, self.operator = "", "copy"
         self._known: dict[object, Value] = {}
 
@@ -160,8 +174,8 @@ class Graph:
             _current.reset(token)
 
     def add(self, key: object, shape: Sequence[int], dtype: DType, **facts: Any) -> Value:
-        """Returns the earlier value with this key, unless that is None."""
-        if key in self._known:
+        """Returns the earlier value with this key, unless that is None or the value is another branch's."""
+        if key in self._known and is_within(self.guard, self._known[key].guard):
             return self._known[key]
         shape = tuple(map(int, shape))
         require(min(shape, default=0) >= 0, f"its result would have the shape {shape}")
@@ -169,6 +183,8 @@ class Graph:
         require(is_supported(dtype), f"the type {dtype} is not supported. The types are {', '.join(TYPE_NAMES)}")
         buffer = Buffer(f"v{len(self.values)}", dtype, tuple(map(index, shape)))
         value = self.values[buffer.name] = Value(buffer, shape, dtype, self.label, self.operator, **facts)
+        if not value.is_constant:
+            value.guard = self.guard
         if key is not None:
             self._known[key] = value
         return value
@@ -194,14 +210,18 @@ class Graph:
         """Whether it depends on no input but a few integers, whose values are likely to recur."""
         inputs = (each for each in self.behind([value]) if not each.is_constant and not self.inputs_of(each))
         return all(
-            each.array is not None and each.size <= _MAX_STEERING and not is_float(each.dtype) for each in inputs
+            each.array is not None and each.size <= _MAX_DISCRETE and not is_float(each.dtype) for each in inputs
         )
 
     def elements(self, value: Value) -> Array:
         """Computes a value now, from constants and small inputs."""
         arrays: dict[str, Array] = {}
-        for each in self.behind([value]):
-            if each.routine:
+        needed = self.behind([value])
+        self._steer([each for each in needed if not each.is_constant and each.formula is None and not each.routine])
+        for each in needed:
+            if any(own.name in arrays and bool(arrays[own.name]) != wanted for own, wanted in each.guard):
+                arrays[each.name] = np.zeros(each.shape, each.dtype)
+            elif each.routine:
                 outputs = {output.name: np.empty(output.shape, output.dtype) for output in each.routine.outputs}
                 inputs = (
                     np.ascontiguousarray(arrays[given.name]).reshape(given.shape) for given in each.routine.inputs
@@ -211,12 +231,16 @@ class Graph:
             elif each.formula is not None:
                 arrays[each.name] = evaluated(each.formula, each.shape, each.combiner, each.depths, arrays)
             else:
-                problem = f"a shape or a branch depends on the elements of the input {each.label}"
-                require(each.array is not None, f"{problem}, so that must be an array")
-                require(each.is_constant or each.size <= _MAX_STEERING, f"{problem}, which has too many to compile in")
                 arrays[each.name] = np.asarray(each.array)
-                self.steering.update([each] * (not each.is_constant))
         return arrays[value.name]
+
+    def _steer(self, inputs: Sequence[Value]) -> None:
+        problem = "a shape or a branch depends on the elements of the input"
+        for each in inputs:
+            require(each.size <= _MAX_STEERING, f"{problem} {each.label}, which has too many to compile in")
+        self.steering.update(inputs)
+        for each in inputs:
+            require(each.array is not None, f"{problem} {each.label}, so that must be an array")
 
 
 def current_graph() -> Graph:
@@ -268,7 +292,10 @@ def _defined(shape: Shape, formula: Expr, combiner: str | None, depths: Shape) -
     facts = {"formula": formula, "combiner": combiner, "depths": depths, "is_constant": is_constant}
     value = graph.add((shape, formula, combiner, depths), shape, formula.dtype, **facts)
     is_small = terms <= _FOLDED_AT_ONCE and all(each.array is not None for each in inputs)
-    return constant(graph.elements(value)) if is_constant and is_small and not isinstance(formula, Const) else value
+    is_urgent = bool(graph.guard) and can_fail(formula)  # the error would be the branch's
+    if is_constant and (is_small or is_urgent) and not isinstance(formula, Const):
+        return constant(graph.elements(value))
+    return value
 
 
 def _check_bounds(formula: Expr, axes: Mapping[str, int]) -> None:

@@ -1,8 +1,9 @@
 """Running a model's kernels one after another. What passes between them lies in an arena of each call's own."""
 
 from array import array
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
@@ -23,35 +24,63 @@ Slot = tuple[int, int]
 _PAGE_BYTES = 4096
 
 
+@dataclass(frozen=True)
+class Link:
+    """One kernel's call in a chain."""
+
+    arguments: Sequence[Slot]
+    conditions: Sequence[tuple[Slot, bool]]
+    """It is skipped unless each of these bools is as given. One is valid only if those before it hold."""
+
+    def words(self) -> list[int]:
+        """As `chain.c` reads it."""
+        conditions = (word for slot, wanted in self.conditions for word in (*slot, int(wanted)))
+        arguments = (word for slot in self.arguments for word in slot)
+        return [len(self.conditions), *conditions, len(self.arguments), *arguments]
+
+    def runs(self, truth: Callable[[Slot], bool]) -> bool:
+        return all(truth(slot) == wanted for slot, wanted in self.conditions)
+
+
 def chained(
     name: str,
     libraries: Sequence[Loaded],
-    slots: Sequence[Sequence[Slot]],
+    links: Sequence[Link],
     arena_bytes: int,
     outputs: Collection[int],
 ) -> "Chain | GpuChain | HostedChain":
     if libraries and isinstance(libraries[0], Hosted):
-        return HostedChain(cast(Sequence[Hosted], libraries), slots, arena_bytes)
+        return HostedChain(cast(Sequence[Hosted], libraries), links, arena_bytes)
     if libraries and isinstance(libraries[0], Kernels):
-        return GpuChain(cast(Sequence[Kernels], libraries), slots, arena_bytes, outputs)
-    words = array("q", (word for own in slots for word in (len(own), *(n for slot in own for n in slot))))
+        return GpuChain(cast(Sequence[Kernels], libraries), links, arena_bytes, outputs)
+    words = array("q", (word for link in links for word in link.words()))
     workspace = max((library.workspace_bytes(()) for library in libraries), default=0)
-    sizes = -(-arena_bytes // _PAGE_BYTES) * _PAGE_BYTES, workspace, max(map(len, slots), default=0)
+    sizes = (
+        -(-arena_bytes // _PAGE_BYTES) * _PAGE_BYTES,
+        workspace,
+        max((len(link.arguments) for link in links), default=0),
+    )
     return Chain(name, tuple(cast(Sequence[Library], libraries)), words.tobytes(), *sizes)
 
 
 class HostedChain:
-    def __init__(self, kernels: Sequence[Hosted], slots: Sequence[Sequence[Slot]], arena_bytes: int) -> None:
-        self._kernels, self._slots, self._arena_bytes = kernels, slots, arena_bytes
+    def __init__(self, kernels: Sequence[Hosted], links: Sequence[Link], arena_bytes: int) -> None:
+        self._kernels, self._links, self._arena_bytes = kernels, links, arena_bytes
 
     def run(self, arrays: tuple[Array | None, ...], seconds: Array | None = None, /) -> None:
         if seconds is not None:
             raise Error("a model on an accelerator has no profile. In the simulator, each kernel has its counts.")
         bases = np.empty(self._arena_bytes, np.uint8), *arrays
-        for kernel, slots in zip(self._kernels, self._slots, strict=True):
+
+        def truth(slot: Slot) -> bool:
+            return bool(np.ndarray((), np.uint8, bases[slot[0]], slot[1]))
+
+        for kernel, link in zip(self._kernels, self._links, strict=True):
+            if not link.runs(truth):
+                continue
             views: list[Array] = [
                 np.ndarray(geometry(buffer, {})[0], buffer.dtype, bases[base], offset)
-                for buffer, (base, offset) in zip(kernel.program.arguments, slots, strict=True)
+                for buffer, (base, offset) in zip(kernel.program.arguments, link.arguments, strict=True)
             ]
             kernel.run(views, ())
 
@@ -60,9 +89,9 @@ class GpuChain:
     """The arena is on the GPU. A call's inputs go there first, and its outputs come back last."""
 
     def __init__(
-        self, kernels: Sequence[Kernels], slots: Sequence[Sequence[Slot]], arena_bytes: int, outputs: Collection[int]
+        self, kernels: Sequence[Kernels], links: Sequence[Link], arena_bytes: int, outputs: Collection[int]
     ) -> None:
-        self._kernels, self._slots, self._arena_bytes, self._outputs = kernels, slots, arena_bytes, outputs
+        self._kernels, self._links, self._arena_bytes, self._outputs = kernels, links, arena_bytes, outputs
 
     def run(self, arrays: tuple[Array | None, ...], seconds: Array | None = None, /) -> None:
         place = IN_SIMULATOR if self._kernels[0].module.gpu.simulated else Place()
@@ -74,10 +103,22 @@ class GpuChain:
                 cleanup.callback(queue.free, bases[base])
             for base in given.keys() - self._outputs:
                 queue.copy("host->device", bases[base], address(given[base]), Piece(0, given[base].nbytes))
-            for step, (kernels, slots) in enumerate(zip(self._kernels, self._slots, strict=True)):
+
+            def truth(slot: Slot) -> bool:
+                byte = np.zeros(1, np.uint8)
+                queue.copy("device->host", address(byte), bases[slot[0]] + slot[1], Piece(0, 1))
+                queue.wait()
+                return bool(byte[0])
+
+            runs, latest = True, None
+            for step, (kernels, link) in enumerate(zip(self._kernels, self._links, strict=True)):
+                if link.conditions != latest:
+                    runs, latest = link.runs(truth), link.conditions
+                if not runs:
+                    continue
                 views = tuple(
                     resident(bases.get(base, 0) + offset, *geometry(buffer, {}), buffer.dtype, place)
-                    for buffer, (base, offset) in zip(kernels.module.host.arguments, slots, strict=True)
+                    for buffer, (base, offset) in zip(kernels.module.host.arguments, link.arguments, strict=True)
                 )
                 if seconds is None:
                     kernels.run(views, ())

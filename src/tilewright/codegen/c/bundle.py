@@ -38,6 +38,8 @@ class Step:
     """The same for its packing, with 0 for what is not known by then."""
     sizes: Sequence[str] = ()
     hints: Sequence[int] = ()
+    conditions: Sequence[str] = ()
+    """In C. The call is skipped unless all hold."""
 
 
 @dataclass
@@ -165,6 +167,8 @@ class Bundle:
         lines.append(f"if (!tw_arena) return {OUT_OF_MEMORY};")
         for n, (step, suffix) in enumerate(pairs):
             arguments = _pointers([*step.arguments, f"tw_packs[{n}]"])
+            if step.conditions:
+                lines.append(f"if (!tw_status && {' && '.join(step.conditions)})")
             lines.append(
                 f"TW_RUN({suffix}, {offsets[step.module]}, {_sizes(step.sizes)}, tw_arena + {arena}, {arguments});"
             )

@@ -1,29 +1,36 @@
-"""ONNX's If, Loop and Scan. They are unrolled while compiling."""
+"""ONNX's If, Loop and Scan. The last two are unrolled while compiling."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from dataclasses import dataclass
+
+import onnx
 
 from tilewright.errors import Error, require
-from tilewright.graph.operators.shapes import full, move_axis, pick, reshape, stack
-from tilewright.graph.terms import where
+from tilewright.graph.branches import branched
+from tilewright.graph.operators.shapes import full, move_axis, pick, stack
 from tilewright.graph.values import Value, constant, current_graph
-from tilewright.importers.onnx.registry import converts, numbers, single
+from tilewright.importers.onnx.registry import converts, element_type, numbers, single
 from tilewright.ir.dtypes import INT64
-
-Body = Callable[..., list[Value]]
 
 MAX_ITERATIONS = 1000
 
 
+@dataclass(frozen=True)
+class Body:
+    """A subgraph, which is called with its inputs."""
+
+    build: Callable[..., list[Value]]
+    outputs: Sequence[onnx.ValueInfoProto]
+
+    def __call__(self, *inputs: Value) -> list[Value]:
+        return self.build(*inputs)
+
+
 @converts("If")
 def branch(condition: Value, *, then_branch: Body, else_branch: Body) -> list[Value]:
-    """Unless the condition is worth compiling in, or the branches differ in shape, both of them run."""
-    if not current_graph().is_discrete(condition):
-        with suppress(Error):
-            pairs = list(zip(then_branch(), else_branch(), strict=True))
-            if all(a.shape == b.shape for a, b in pairs):
-                return [where(reshape(condition, ()), *pair) for pair in pairs]
-    return (then_branch if single(condition) else else_branch)()
+    """The condition is compiled in if it is a setting, or if the branches differ in shape."""
+    results = None if current_graph().is_discrete(condition) else branched(condition, then_branch, else_branch)
+    return results or (then_branch if single(condition) else else_branch)()
 
 
 def _stacked(rows: Sequence[Sequence[Value]]) -> list[Value]:
@@ -42,9 +49,21 @@ def loop(
         state = tuple(results[: len(state)])
         rows.append(results[len(state) :])
     if not rows and outputs > len(state):
-        unused = body(constant(0, INT64), goes, *state)[1 + len(state) :]
-        return [*state, *(full((0, *value.shape), 0, value.dtype) for value in unused)]
+        return [*state, *_no_rows(body, goes, state)]
     return [*state, *_stacked(rows)]
+
+
+def _no_rows(body: Body, goes: Value, state: Sequence[Value]) -> list[Value]:
+    """What a loop without iterations collects. If its body fails on these inputs, the declared types count."""
+    checks = current_graph().checks
+    count = len(checks)
+    try:
+        kinds = [(value.shape, value.dtype) for value in body(constant(0, INT64), goes, *state)[1 + len(state) :]]
+    except Error:
+        declared = (info.type.tensor_type for info in body.outputs[1 + len(state) :])
+        kinds = [(tuple(n.dim_value for n in own.shape.dim), element_type(own.elem_type)) for own in declared]
+    del checks[count:]
+    return [full((0, *shape), 0, dtype) for shape, dtype in kinds]
 
 
 @converts("Scan")

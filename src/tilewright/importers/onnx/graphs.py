@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-import onnx
-
 from tilewright.errors import require
 from tilewright.graph.values import Graph, Value
-from tilewright.importers.onnx.nodes import Scope, opsets_of
+from tilewright.importers.onnx.nodes import Scope, needed_nodes, opsets_of
 from tilewright.importers.onnx.reading import Source
 from tilewright.ir.calls import Array
 from tilewright.language.tensor import Tensor
@@ -24,7 +22,7 @@ def add_model(
             )
         functions = {(own.domain, own.name, own.overload): own for own in proto.functions}
         scope = Scope({**source.weights, **inputs}, opsets_of(proto), functions)
-        scope.run(_needed(proto.graph.node, names))
+        scope.run(needed_nodes(proto.graph.node, names))
         for name in names:
             require(scope.values.get(name) is not None, f"no node gives the output {name}")
         outputs = scope.results(names)
@@ -34,18 +32,3 @@ def add_model(
             dtype == declared.dtype, f"the output {declared.name} is declared as {declared.dtype}, but it is {dtype}"
         )
     return inputs, outputs
-
-
-def _reads(node: onnx.NodeProto) -> set[str]:
-    bodies = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
-    results = (info.name for body in bodies for info in body.output)
-    return set(node.input).union(results, *(_reads(inner) for body in bodies for inner in body.node))
-
-
-def _needed(nodes: Sequence[onnx.NodeProto], names: Sequence[str]) -> list[onnx.NodeProto]:
-    wanted, found = set(names), []
-    for node in reversed(nodes):
-        if wanted.intersection(filter(None, node.output)):
-            wanted |= _reads(node)
-            found.append(node)
-    return found[::-1]

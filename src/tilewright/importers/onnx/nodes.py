@@ -15,10 +15,11 @@ from onnx import AttributeProto, defs, helper, numpy_helper
 
 from tilewright.errors import Error, require
 from tilewright.graph.values import Value, constant, current_graph
+from tilewright.importers.onnx.control import Body
 from tilewright.importers.onnx.registry import CONVERTERS, OLD_CONVERTERS, Converter
 from tilewright.ir.calls import Array
 
-_MODULES = "control elementwise old_opsets quantized recurrent reductions resampling shapes windows"
+_MODULES = "elementwise old_opsets quantized recurrent reductions resampling shapes windows"
 for _module in _MODULES.split():
     import_module(f"{__package__}.{_module}")
 
@@ -65,6 +66,21 @@ def dense(sparse: onnx.SparseTensorProto) -> Array:
     array = np.zeros(tuple(sparse.dims), values.dtype)
     array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape)] = values
     return array
+
+
+def _reads(node: onnx.NodeProto) -> set[str]:
+    bodies = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    results = (info.name for body in bodies for info in body.output)
+    return set(node.input).union(results, *(_reads(inner) for body in bodies for inner in body.node))
+
+
+def needed_nodes(nodes: Sequence[onnx.NodeProto], names: Sequence[str]) -> list[onnx.NodeProto]:
+    wanted, found = set(names), []
+    for node in reversed(nodes):
+        if wanted.intersection(filter(None, node.output)):
+            wanted |= _reads(node)
+            found.append(node)
+    return found[::-1]
 
 
 def _function(text: bytes) -> onnx.FunctionProto:
@@ -173,8 +189,9 @@ class Scope:
         require(len(inputs) <= len(graph.input), f"its body takes {len(graph.input)} inputs, and not {len(inputs)}")
         own |= {info.name: value for info, value in zip(graph.input, inputs, strict=False)}
         inner = replace(self, values=ChainMap(own, self.values), depth=self.depth + 1)
-        inner.run(graph.node)
-        return inner.results([info.name for info in graph.output])
+        names = [info.name for info in graph.output]
+        inner.run(needed_nodes(graph.node, names))
+        return inner.results(names)
 
     def _attribute(self, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)
@@ -188,5 +205,5 @@ class Scope:
             case AttributeProto.SPARSE_TENSOR:
                 return dense(value)
             case AttributeProto.GRAPH:
-                return partial(self._subgraph, value)
+                return Body(partial(self._subgraph, value), value.output)
         return value

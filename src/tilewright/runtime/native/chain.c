@@ -8,7 +8,8 @@
 typedef struct {
   PyObject_HEAD
   PyObject *libraries, *name;
-  /* For each kernel the number of its arguments, and for each of these a base and an offset. Base 0 is the arena. */
+  /* For each kernel the number of its conditions, each as a base, an offset and the truth that the kernel needs there.
+     Then the number of its arguments, each as a base and an offset. Base 0 is the arena. */
   int64_t *slots;
   int64_t arena_bytes, workspace_bytes, most_arguments;
 } chain;
@@ -25,8 +26,11 @@ static Py_ssize_t run_all(const chain *self, PyObject **libraries, Py_ssize_t co
   void *arguments[self->most_arguments + 1];
   const int64_t *next = self->slots;
   for (Py_ssize_t step = 0; step < count; step++) {
+    int runs = 1;
+    for (int64_t left = *next++; left > 0; left--, next += 3) runs = runs && (bases[next[0]][next[1]] != 0) == next[2];
     int64_t own = *next++;
     for (int64_t n = 0; n < own; n++, next += 2) arguments[n] = bases[next[0]] ? bases[next[0]] + next[1] : NULL;
+    if (!runs) continue;
     double start = seconds ? now() : 0;
     if ((*status = tw_library_enter(libraries[step], arguments, own, bases[0] + self->arena_bytes))) return step;
     if (seconds) seconds[step] = now() - start;

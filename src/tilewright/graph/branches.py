@@ -1,0 +1,82 @@
+"""Branches on a condition that is known only when a model runs.
+
+A value that is made in a branch has a guard, and a run skips each kernel whose guard does not hold.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from tilewright.errors import Error, require
+from tilewright.graph.terms import Term, where
+from tilewright.graph.values import Graph, Value, compute, current_graph, is_within
+from tilewright.ir.dtypes import BOOL, INT64
+from tilewright.ir.expr import Failure, Within
+from tilewright.ir.index import index
+
+Branch = Callable[[], list[Value]]
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    """What a branch gives, or why it cannot be compiled."""
+
+    results: list[Value]
+    error: Error | None = None
+
+
+def branched(condition: Value, then: Branch, otherwise: Branch) -> list[Value] | None:
+    """The results of the branch that a run takes, or None if their shapes depend on which that is.
+
+    A branch that cannot be compiled for these inputs is an error only in a run that takes it.
+    """
+    require(condition.dtype == BOOL and condition.size == 1, "its condition must be one bool")
+    graph = current_graph()
+    count = len(graph.checks)
+    first, second = _attempt(condition, True, then), _attempt(condition, False, otherwise)
+    if first.error and second.error:
+        raise first.error
+    if error := first.error or second.error:
+        _check(condition, not first.error, f"the node {graph.label} takes a branch that cannot run: {error}")
+        return first.results or second.results
+    if [value.shape for value in first.results] != [value.shape for value in second.results]:
+        del graph.checks[count:]
+        return None
+    return [_merged(condition, *pair) for pair in zip(first.results, second.results, strict=True)]
+
+
+def _attempt(condition: Value, wanted: bool, branch: Branch) -> _Outcome:
+    graph = current_graph()
+    outer, count = graph.guard, len(graph.checks)
+    graph.guard = (*outer, (condition, wanted))
+    try:
+        return _Outcome(branch())
+    except Error as error:
+        if any(value.array is None for value in graph.steering):
+            raise  # a stand-in is at fault, and a run would get an array
+        del graph.checks[count:]
+        return _Outcome([], error)
+    finally:
+        graph.guard = outer
+
+
+def _check(condition: Value, wanted: bool, message: str) -> None:
+    truth, allowed = condition[[0] * condition.rank].astype(INT64), index(int(wanted))
+    checked = Term(Within(truth.expr, allowed, allowed, Failure("assert", message)))
+    current_graph().checks.append(compute((), lambda _: checked))
+
+
+def _merged(condition: Value, first: Value, second: Value) -> Value:
+    return compute(first.shape, lambda at: where(condition[[0] * condition.rank], first[at], second[at]))
+
+
+def stored_for_branches(graph: Graph, outputs: Sequence[Value]) -> list[Value]:
+    """The values that must be a kernel's result: checks, conditions, and what leaves a branch."""
+    kept = list(graph.checks)
+    while True:
+        live = graph.behind([*outputs, *kept])
+        conditions = dict.fromkeys(condition for value in live for condition, _ in value.guard)
+        kept += conditions
+        if conditions.keys() <= set(live):
+            break
+    kept += (read for value in live for read in graph.inputs_of(value) if not is_within(value.guard, read.guard))
+    return list(dict.fromkeys(kept))
