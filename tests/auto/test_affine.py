@@ -14,6 +14,9 @@ from benchmarks import kernels
 from tilewright.auto import plans
 from tilewright.auto.options import BOUNDS, FUSIONS, SHAPES
 from tilewright.ir.interpreter import interpret
+from tilewright.polyhedra import remote
+from tilewright.polyhedra.remote import Limits
+from tilewright.runtime import cache
 
 from generators import random_program
 from oracle import assert_same, check, floats, integers, same
@@ -122,10 +125,27 @@ def test_a_dynamic_stencil_serves_every_size():
         check(kernel, kernels.jacobi, steps, doubles(rows, columns), doubles(rows, columns))
 
 
-def test_a_scheduler_that_runs_out_of_time_leaves_the_source_order(monkeypatch):
-    monkeypatch.setattr(plans, "BUDGET_SECONDS", 1e-4)
+@pytest.mark.parametrize("limits, entries", [(Limits(100, 30), 1), (Limits(0, 1e-4), 0)])
+def test_a_fallback_is_cached_only_if_it_would_recur(limits, entries, monkeypatch):
+    monkeypatch.setattr(plans, "LIMITS", limits)
     kernel = same(kernels.jacobi, 3, doubles(9, 9), doubles(9, 9), fusion="maximal")
-    assert "fall back to their source order: isl did not finish" in notes(kernel)
+    assert "isl did not finish within" in notes(kernel)
+    assert len(cache.entry_sizes()) == entries
+
+
+@pytest.mark.parametrize("deaths", [1, 99])
+def test_a_scheduler_that_dies_is_started_again(deaths, monkeypatch):
+    exchange, count = remote._Worker.exchange, itertools.count()
+
+    def dying(worker, request):
+        if next(count) < deaths:
+            worker.process.kill()
+        return exchange(worker, request)
+
+    monkeypatch.setattr(remote._Worker, "exchange", dying)
+    kernel = same(kernels.jacobi, 3, doubles(9, 9), doubles(9, 9), fusion="maximal")
+    assert ("fall" in notes(kernel)) == (deaths > 1)
+    assert len(cache.entry_sizes()) == (deaths == 1)
 
 
 @pytest.mark.parametrize(

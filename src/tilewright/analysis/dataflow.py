@@ -9,10 +9,10 @@ from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Loop, Store
 from tilewright.ir.substitute import Names
-from tilewright.polyhedra.remote import NoAnswer
+from tilewright.polyhedra.remote import Limits, NoAnswer
 from tilewright.polyhedra.scop import Dataflow, Statement, exact_dataflow
 
-_SECONDS = 60
+_LIMITS = Limits(operations=0, cpu_seconds=60)
 
 
 def as_statements(blocks: Iterable[Site[Block]]) -> list[Statement]:
@@ -34,6 +34,6 @@ def program_dataflow(program: Program) -> Dataflow:
     if not outermost or any(stray):
         raise Error(f"dataflow is between blocks, but {program.name} has none, or has a store or a branch outside them")
     try:
-        return exact_dataflow(as_statements(outermost), _SECONDS)
+        return exact_dataflow(as_statements(outermost), _LIMITS)
     except NoAnswer as error:
         raise Error(f"cannot analyze {program.name}: {error}") from None

@@ -25,7 +25,7 @@ from tilewright.ir.stmt import Block, Loop
 from tilewright.ir.substitute import redirect
 from tilewright.runtime import cache
 from tilewright.runtime.binary import FINGERPRINT, cached
-from tilewright.runtime.compiler import find_compiler
+from tilewright.runtime.compiler import ResourceError, find_compiler
 from tilewright.runtime.standalone import run_standalone
 from tilewright.schedule.schedule import Schedule
 from tilewright.targets.families import meaning
@@ -47,6 +47,8 @@ def code_problem(intrinsic: Intrinsic, target: Target) -> str | None:
     plain, tensorized, calls = trial(intrinsic)
     try:
         expected, got = (run_standalone(compiler, emit(p, target), calls, MARGIN) for p in (plain, tensorized))
+    except ResourceError:  # a kernel without the instruction would be cached for good
+        raise
     except Error as error:
         return str(error)
     if problem := difference(plain, expected, got):

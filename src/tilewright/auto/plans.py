@@ -14,12 +14,12 @@ from tilewright.ir.nests import has_data_bounds, perfect_nest
 from tilewright.ir.notation import index_text
 from tilewright.ir.sites import Site, top_sites
 from tilewright.ir.stmt import Block, Loop, Stmt, escapes
-from tilewright.polyhedra.remote import NoAnswer
+from tilewright.polyhedra.remote import Limits, NoAnswer
 from tilewright.polyhedra.scop import affine_times
 from tilewright.schedule.reshape import blocks_in_scope
 
-BUDGET_SECONDS = 3.0
-"""For each attempt of the scheduler."""
+LIMITS = Limits(operations=10_000_000, cpu_seconds=30)
+"""For each attempt of the scheduler. No kernel of PolyBench takes a quarter of these operations."""
 WORTHWHILE_CYCLES = 500_000
 _MAX_STATEMENTS = 40
 _MAX_RING = 8
@@ -201,9 +201,7 @@ def _apply(planner: Planner, first: str, last: str, strategy: str, simplify: boo
     roots = roots if isinstance(roots[0].node, Loop) else roots[1:]
     statements = as_statements(site for root in roots for site in blocks_in_scope(root))
     try:
-        times = affine_times(
-            statements, len(stop.context.axes), _COMMON | _STRATEGIES[strategy], simplify, BUDGET_SECONDS
-        )
+        times = affine_times(statements, len(stop.context.axes), _COMMON | _STRATEGIES[strategy], simplify, LIMITS)
     except NoAnswer as error:
         raise ScheduleError(str(error)) from None
     texts = {name: ", ".join(map(index_text, time)) or "0" for name, time in times.items()}

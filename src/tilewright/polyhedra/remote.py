@@ -1,19 +1,29 @@
-"""Asking the worker process, within a time limit."""
+"""Asking the worker process, within limits that do not depend on how busy the machine is."""
 
 import atexit
 import json
 import os
-import select
+import signal
 import subprocess
 import sys
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-_START_SECONDS = 60
+_ATTEMPTS = 2
+
+
+@dataclass(frozen=True)
+class Limits:
+    operations: int
+    """As isl counts them, which is the same in every run. 0 is no limit."""
+    cpu_seconds: float
+    """A backstop for the work that isl does not count."""
 
 
 class NoAnswer(Exception):
-    """isl failed, or took too long."""
+    """isl failed, or reached a limit."""
 
 
 class _Worker:
@@ -29,41 +39,64 @@ class _Worker:
         )
         atexit.register(self.stop)
 
-    def exchange(self, request: dict[str, Any] | None, seconds: float) -> dict[str, Any]:
+    def exchange(self, request: dict[str, Any]) -> dict[str, Any] | None:
+        """None if the process ends without an answer."""
         stdin, stdout = self.process.stdin, self.process.stdout
         assert stdin and stdout
-        if request:
+        with suppress(BrokenPipeError):
             print(json.dumps(request), file=stdin, flush=True)
-        if not select.select([stdout], [], [], seconds)[0]:
-            raise NoAnswer(f"isl did not finish within {seconds:g} s")
-        answer: dict[str, Any] = json.loads(stdout.readline())
+        if not (line := stdout.readline()).endswith("\n"):
+            return None
+        answer: dict[str, Any] = json.loads(line)
         return answer
 
     def stop(self) -> None:
         atexit.unregister(self.stop)
         if self.owner == os.getpid():
-            with self.process:
+            with suppress(BrokenPipeError), self.process:
                 self.process.kill()
 
 
 _idle: list[_Worker] = []
+_lost: list[str] = []
 
 
-def ask(request: dict[str, Any], seconds: float) -> Any:
-    """A worker is kept for the next request only if it answers this one."""
+def lost_answers() -> int:
+    """How many requests have failed for reasons that may not recur. What was decided after one must not be cached."""
+    return len(_lost)
+
+
+def ask(request: dict[str, Any], limits: Limits) -> Any:
+    """A worker that dies is replaced, unless it has reached the backstop."""
+    for _ in range(_ATTEMPTS):
+        try:
+            answer, status = _ask_once(request | asdict(limits))
+        except (OSError, ValueError) as error:
+            problem = f"isl's process failed: {error}"
+            continue
+        if answer and "error" in answer:
+            raise NoAnswer(answer["error"])
+        if answer:
+            return answer["result"]
+        if status == -signal.SIGPROF:
+            problem = f"isl did not finish within {limits.cpu_seconds:g} s of CPU time"
+            break
+        problem = f"isl's process ended with status {status}"
+    _lost.append(problem)
+    raise NoAnswer(problem)
+
+
+def _ask_once(request: dict[str, Any]) -> tuple[dict[str, Any] | None, int | None]:
+    """The answer and the worker's exit status. It is kept for the next request only if it answers this one."""
     worker = _idle.pop() if _idle else None
+    if worker is None or worker.owner != os.getpid() or worker.process.poll() is not None:
+        worker = _Worker()
+    answer = None
     try:
-        if worker is None or worker.owner != os.getpid() or worker.process.poll() is not None:
-            worker = _Worker()
-            worker.exchange(None, _START_SECONDS)
-        answer = worker.exchange(request | {"seconds": seconds}, seconds)
-    except BaseException as error:
-        if worker:
+        answer = worker.exchange(request)
+    finally:
+        if answer:
+            _idle.append(worker)
+        else:
             worker.stop()
-        if isinstance(error, OSError | ValueError):
-            raise NoAnswer(f"isl's process failed: {error}") from None
-        raise
-    _idle.append(worker)
-    if "error" in answer:
-        raise NoAnswer(f"isl failed: {answer['error']}")
-    return answer["result"]
+    return answer, worker.process.returncode

@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.ir.accesses import Access, Context
 from tilewright.ir.expr import Const, Constraint, Junction, Op, is_affine, negation
 from tilewright.ir.index import ZERO, Atom, Expr, Index, index
-from tilewright.polyhedra.remote import ask
+from tilewright.polyhedra.remote import Limits, ask
 
 _LARGE = 16
 """A constant beyond this is taken for a size."""
@@ -140,11 +140,11 @@ class _Problem:
 
 
 def affine_times(
-    statements: Sequence[Statement], outer: int, options: Mapping[str, int], simplify: bool, seconds: float
+    statements: Sequence[Statement], outer: int, options: Mapping[str, int], simplify: bool, limits: Limits
 ) -> dict[str, list[Index]]:
     """A time for each statement, from isl's scheduler. It holds only for large sizes, so it has to be checked."""
     problem = _Problem(statements, outer, generalize=True)
-    rows = ask(problem.request() | {"task": "schedule", "options": options, "simplify": simplify}, seconds)
+    rows = ask(problem.request() | {"task": "schedule", "options": options, "simplify": simplify}, limits)
     times = {}
     for number, statement in enumerate(statements):
         values = [*map(index, problem.variables(statement)), *map(index, problem.parameters), index(1)]
@@ -153,9 +153,9 @@ def affine_times(
     return times
 
 
-def exact_dataflow(statements: Sequence[Statement], seconds: float) -> Dataflow:
+def exact_dataflow(statements: Sequence[Statement], limits: Limits) -> Dataflow:
     problem = _Problem(statements, 0, generalize=False)
-    relations = ask(problem.request() | {"task": "dataflow"}, seconds)
+    relations = ask(problem.request() | {"task": "dataflow"}, limits)
     names = {f"S{n}": statement.name for n, statement in enumerate(statements)}
     names |= {symbol: str(key) for table in (problem.parameters, problem.buffers) for key, symbol in table.items()}
     return Dataflow(

@@ -1,6 +1,7 @@
 """Runs isl's dataflow analysis and scheduler, one request for each line of input.
 
-Nothing inside a process can interrupt isl, so this is a script of its own, which the compiler can kill.
+isl's count of operations does not bound all of its work, and nothing inside a process can interrupt the rest.
+So this is a script of its own, which a timer on its CPU time ends.
 """
 
 import json
@@ -80,20 +81,37 @@ def _row(member: isl.Aff, parameters: list[str]) -> list[int]:
     return [*(value.to_python() for value in own), *given, member.get_constant_val().to_python()]
 
 
+def _is_spent(context: isl.Context) -> bool:
+    """Once the operations have run out, the smallest one fails. The first failure may have named another cause."""
+    try:
+        isl.Val.zero(context)
+    except isl.Error:
+        return True
+    return False
+
+
+def _answer(request: dict[str, Any]) -> dict[str, Any]:
+    context = isl.Context()
+    context.set_max_operations(request["operations"])
+    try:
+        if request["task"] == "schedule":
+            return {"result": schedule(request, context)}
+        return {"result": {key: str(value.coalesce()) for key, value in dataflow(request, context).items()}}
+    except isl.Error as error:
+        if _is_spent(context):
+            return {"error": f"isl did not finish within {request['operations']:,} operations"}
+        return {"error": f"isl failed: {error}"}
+
+
 def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    print("{}", flush=True)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
     for line in sys.stdin:
-        request, context = json.loads(line), isl.Context()
-        signal.alarm(int(request["seconds"]) + 2)  # ends this process if the compiler is no longer there to do it
-        try:
-            if request["task"] == "schedule":
-                answer: dict[str, Any] = {"result": schedule(request, context)}
-            else:
-                answer = {"result": {key: str(value.coalesce()) for key, value in dataflow(request, context).items()}}
-        except isl.Error as error:
-            answer = {"error": str(error)}
-        signal.alarm(0)
+        request = json.loads(line)
+        signal.setitimer(signal.ITIMER_PROF, request["cpu_seconds"])
+        answer = _answer(request)
+        signal.setitimer(signal.ITIMER_PROF, 0)
         print(json.dumps(answer), flush=True)
 
 

@@ -13,6 +13,7 @@ from typing import Any, TypeVar, cast
 from tilewright.codegen.c.module import Module
 from tilewright.errors import Error
 from tilewright.ir.expr import Failure
+from tilewright.polyhedra.remote import lost_answers
 from tilewright.runtime import cache
 from tilewright.runtime._native import Library
 from tilewright.runtime.compiler import find_compiler
@@ -82,9 +83,15 @@ def stored(inputs: tuple[object, ...]) -> Any:
 
 
 def cached(inputs: tuple[object, ...], make: Callable[[], T]) -> T:
-    """What `make` returns, or has returned before. The `repr` of `inputs` shows all that it is made from."""
+    """What `make` returns, or has returned before. The `repr` of `inputs` shows all that it is made from.
+
+    A result that lacks one of isl's answers by accident is not kept, since another run would do better.
+    """
     if (result := stored(inputs)) is None:
-        cache.write(_digest(inputs), pickle.dumps(result := make()))
+        lost = lost_answers()
+        result = make()
+        if lost_answers() == lost:
+            cache.write(_digest(inputs), pickle.dumps(result))
     return cast(T, result)
 
 

@@ -1,6 +1,7 @@
 """Finds and runs the system's C compiler."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -15,8 +16,17 @@ from tilewright.errors import Error
 
 USUAL_NAMES = ("cc", "gcc", "clang")
 SHOWN_CHARACTERS = 4000
+_EXHAUSTED = re.compile(
+    r"Killed|Terminated|out of memory|memory exhausted|Cannot allocate|No space left|quota exceeded|limit exceeded"
+    r"|temporarily unavailable|Too many open files"
+)
+"""What a compiler says when the machine stops it."""
 
 _is_gcc: dict["Compiler", bool] = {}
+
+
+class ResourceError(Error):
+    """A tool has run out of memory, disk or time, or was killed. That says nothing about the code that it was given."""
 
 
 @dataclass(frozen=True)
@@ -37,11 +47,11 @@ class Compiler:
         try:
             folder = Path(tempfile.mkdtemp(prefix="tilewright-"))
         except OSError as error:
-            raise Error(f"cannot make a folder to compile in ({error}); set TMPDIR to a writable one") from None
+            raise ResourceError(f"cannot make a folder to compile in ({error}); set TMPDIR to a writable one") from None
         try:
             yield self._build_in(folder, source, flags, link)
         except OSError as error:
-            raise Error(f"cannot compile with {shlex.join(self.command)}: {error}") from None
+            raise ResourceError(f"cannot compile with {shlex.join(self.command)}: {error}") from None
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -64,7 +74,8 @@ class Compiler:
         if status or not result.exists():
             said = log.read_text(errors="replace")[:SHOWN_CHARACTERS].strip()
             outcome = f"failed with status {status}" if status else "wrote no library"
-            raise Error(f"the C compiler {outcome}:\n  {shlex.join(command)}\n{said}")
+            kind = ResourceError if status < 0 or _EXHAUSTED.search(said) else Error
+            raise kind(f"the C compiler {outcome}:\n  {shlex.join(command)}\n{said}")
         return result
 
 
