@@ -7,11 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilewright.api.machine import HOST, Machine
-from tilewright.api.sizes import Dimension, agree, dimensions
+from tilewright.api.sizes import Dimension, agree, dimensions, is_reliable
 from tilewright.auto.options import DEFAULTS, Options
 from tilewright.errors import Error
 from tilewright.ir.calls import Array
 from tilewright.ir.conditions import holds_at
+from tilewright.ir.expr import FALSE
 from tilewright.ir.float_mode import DEFAULT_MODE, FloatMode
 from tilewright.language.python.translate import Translation, translate
 
@@ -59,7 +60,10 @@ class Definition:
             with suppress(Error):  # some code works only for known sizes
                 opened = self._translate(arguments, symbolic, speculates)
                 if holds_at(opened.condition, opened.program.hints) and agree(opened.program, known.program):
-                    return opened
+                    if is_reliable(opened.program, known.program):
+                        return opened
+                    if not runs and not speculates:  # the kernel for all sizes is handed out, but takes no calls
+                        return replace(opened, assumption=FALSE)
         return known
 
     def _attempts(

@@ -6,8 +6,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from tilewright.ir.conditions import is_on_sizes
+from tilewright.ir.expr import Constraint
 from tilewright.ir.index import evaluate
-from tilewright.ir.program import ArrayParameter, Program
+from tilewright.ir.node import find
+from tilewright.ir.program import ArrayParameter, FixedParameter, Program, ScalarParameter
+from tilewright.ir.stmt import Fail, If, Origin, statements
 from tilewright.language.tensor import Tensor
 
 MAX_STATIC_VALUES = 4
@@ -31,6 +35,32 @@ def dimensions(arguments: Mapping[str, Any]) -> dict[Dimension, int]:
 def agree(opened: Program, known: Program) -> bool:
     """Whether a program with open sizes, at their hints, returns the same kinds of results as one for known sizes."""
     return _outline(opened) == _outline(known)
+
+
+def is_reliable(opened: Program, known: Program) -> bool:
+    """Whether agreeing at the hints shows that they agree wherever the translation's assumptions hold.
+
+    Assumptions cannot speak of values that only the running kernel has. One of those may be an extent of 1, which
+    known sizes would broadcast, or an integer argument that picks the type of a returned number.
+    """
+    kinds = {parameter.name: type(parameter) for parameter in known.parameters}
+    passed = (parameter.name for parameter in opened.parameters if isinstance(parameter, ScalarParameter))
+    returns_numbers = any(result.form != "array" for result in opened.results)
+    if returns_numbers and any(kinds[name] is FixedParameter for name in passed):
+        return False
+    return _late_checks(opened) <= _late_checks(known)
+
+
+def _late_checks(program: Program) -> set[Origin | None]:
+    """The lines that compare extents while the kernel runs, apart from those that compare only its sizes."""
+    return {
+        fail.origin
+        for branch in statements(program)
+        if isinstance(branch, If) and find(Constraint, branch.condition)
+        if not is_on_sizes(branch.condition, program.hints)
+        for fail in branch.then
+        if isinstance(fail, Fail) and fail.failure.kind == "range"
+    }
 
 
 def _outline(program: Program) -> list[object]:

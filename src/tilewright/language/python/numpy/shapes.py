@@ -200,7 +200,7 @@ def reshape(builder: Builder, a: Value, /, shape: Value) -> View:
     left, right = list(view.shape), []
     for extent in known:
         left.remove(extent) if extent in left else right.append(extent)
-    if len(known) + 1 == len(extents) and ZERO not in known:
+    if len(known) + 1 == len(extents) and all(n.terms or n.offset > 0 for n in known):
         right.append(missing := simplify(product(left) // product(right), builder.ranges))
         known.insert(extents.index(index(-1)), missing)
     if len(known) != len(extents):
