@@ -36,15 +36,16 @@ def test_the_other_branch_takes_no_time():
 
 
 @pytest.mark.parametrize(
-    "then, words",
+    "then, words, target",
     [
-        ("a = Gather (x, far)", "out of range"),
-        ("rows = GatherElements (table, many)  p = ReduceSum (rows)  a = Add (x, p)", "out of range"),
-        ("a = MatMul (x, x)", "cannot multiply"),
+        ("a = Gather (x, far)", "out of range", "cuda"),
+        ("rows = GatherElements (table, many)  p = ReduceSum (rows)  a = Add (x, p)", "out of range", "cpu"),
+        ("a = MatMul (x, x)", "cannot multiply", "davinci"),
     ],
 )
-def test_a_branch_that_cannot_be_compiled_fails_only_if_it_is_taken(then, words):
-    model = tw.load_onnx(choice(then, far=[9, 1], table=(2, 5000), many=np.full((2, 5000), 7)))
+def test_a_branch_that_cannot_be_compiled_fails_only_if_it_is_taken(then, words, target):
+    proto = choice(then, far=[9, 1], table=(2, 5000), many=np.full((2, 5000), 7))
+    model = tw.load_onnx(proto, target=target, simulate=target != "cpu")
     x = floats(2, 8)
     assert_same(model.run(None, {"scores": -np.ones(5000, "f"), "x": x})[0], -x)
     with pytest.raises(tw.Error, match=words):

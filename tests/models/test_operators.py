@@ -71,6 +71,16 @@ def test_normalizations_of_data_with_a_large_mean():
         assert_same(y, x)
 
 
+def test_constants_with_axes_of_one_element_on_an_accelerator():
+    text = """g (float[4, 16, 64] x) => (float[4, 16, 8] y) {
+        a = Add (x, row)
+        b = Mul (a, column)
+        turned = Transpose <perm = [0, 2, 1]> (w)
+        y = MatMul (b, turned)
+    }"""
+    agrees(model_of(text, row=(1, 64), column=(4, 1, 1), w=(1, 8, 64)), target="davinci", simulate=True)
+
+
 def test_quantized_operators_are_exact():
     text = """g (uint8[1, 16, 9, 9] x) => (int32[1, 24, 9, 9] sums, uint8[1, 24, 9, 9] y, int32[1, 16, 9, 20] z) {
         sums = ConvInteger <pads = [1, 1, 1, 1]> (x, w, zero, zero)

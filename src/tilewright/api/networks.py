@@ -67,6 +67,12 @@ def _survey(build: Builder, machine: Machine, calls: Sequence[Call]) -> list[lis
     return [found.get(call.program) or plain(call) for call in calls]
 
 
+def _constant_for(graph: Graph, call: Call, parameter: str) -> Array:
+    """A constant's elements in the shape of its buffer, which may lack the axes of one element."""
+    shape = [extent.offset for extent in call.program.buffers[parameter].shape]
+    return np.require(graph.elements(call.named[parameter]), requirements="C").reshape(shape)
+
+
 def _binary(*arguments: Any) -> Compiled:
     return automatic_job(*arguments).binary()
 
@@ -116,7 +122,7 @@ class Network:
         self.stops, links = list[Stop](), list[Link]()
         for step, key in zip(steps, keys, strict=True):
             call = step.call
-            frozen = {name: np.require(graph.elements(call.named[name]), requirements="C") for name in call.frozen}
+            frozen = {name: _constant_for(graph, call, name) for name in call.frozen}
             kernel = jobs[key].load(binaries[key], Interface(signature_of(call.program)), frozen)
             self.stops.append(Stop(call.label, kernel, step.is_conversion))
             own = []

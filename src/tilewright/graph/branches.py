@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright.errors import Error, require
-from tilewright.graph.terms import Term, where
-from tilewright.graph.values import Graph, Value, compute, current_graph, is_within
-from tilewright.ir.dtypes import BOOL, INT64
-from tilewright.ir.expr import Failure, Within
-from tilewright.ir.index import index
+from tilewright.graph.terms import where
+from tilewright.graph.values import Graph, Routine, Value, compute, current_graph, is_within
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.dtypes import BOOL, INT32
+from tilewright.ir.expr import FALSE, Failure, const
+from tilewright.ir.program import ArrayParameter, Program, Requirement
+from tilewright.ir.stmt import Store
 
 Branch = Callable[[], list[Value]]
 
@@ -35,8 +37,7 @@ def branched(condition: Value, then: Branch, otherwise: Branch) -> list[Value] |
     first, second = _attempt(condition, True, then), _attempt(condition, False, otherwise)
     if first.error and second.error:
         raise first.error
-    if error := first.error or second.error:
-        _check(condition, not first.error, f"the node {graph.label} takes a branch that cannot run: {error}")
+    if first.error or second.error:
         return first.results or second.results
     if [value.shape for value in first.results] != [value.shape for value in second.results]:
         del graph.checks[count:]
@@ -53,16 +54,21 @@ def _attempt(condition: Value, wanted: bool, branch: Branch) -> _Outcome:
     except Error as error:
         if any(value.array is None for value in graph.steering):
             raise  # a stand-in is at fault, and a run would get an array
-        del graph.checks[count:]
+        graph.checks[count:] = [_failing(error)]
         return _Outcome([], error)
     finally:
         graph.guard = outer
 
 
-def _check(condition: Value, wanted: bool, message: str) -> None:
-    truth, allowed = condition[[0] * condition.rank].astype(INT64), index(int(wanted))
-    checked = Term(Within(truth.expr, allowed, allowed, Failure("assert", message)))
-    current_graph().checks.append(compute((), lambda _: checked))
+def _failing(error: Error) -> Value:
+    """The result of a kernel that only reports an error. Each target checks a program's requirements."""
+    graph, result = current_graph(), Buffer("Y", INT32, ())
+    failure = Failure("assert", f"the node {graph.label} takes a branch that cannot run: {error}")
+    body = (Store(result, (), const(0, INT32)),)
+    program = Program("fail", (ArrayParameter("Y", result),), body, requirements=(Requirement(FALSE, failure),))
+    routine = Routine(program, [], [])
+    routine.outputs.append(graph.add(None, (), INT32, routine=routine))
+    return routine.outputs[0]
 
 
 def _merged(condition: Value, first: Value, second: Value) -> Value:

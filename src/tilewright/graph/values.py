@@ -159,7 +159,7 @@ class Graph:
         self.steering: set[Value] = set()
         """The inputs whose elements have been compiled in."""
         self.checks: list[Value] = []
-        """The values that are computed only because that may fail."""
+        """The values that are computed only to raise the error of a branch."""
         self.guard: Guard = ()
         """Of the values that are being made."""
         self.label, self.operator = "", "copy"
