@@ -1,6 +1,6 @@
 """Small ONNX models, written in ONNX's own text form or drawn at random. ONNX Runtime is the reference.
 
-Run as a script, it checks random models: `python tests/networks.py FIRST_SEED COUNT`.
+Run as a script, it checks random models: `python tests/networks.py FIRST_SEED COUNT [TARGET]`.
 """
 
 import math
@@ -199,22 +199,34 @@ class NetworkWriter:
 
 
 def check_network(seed, **options):
+    """Also with one pixel spoilt, which must not reach the results that it leaves alone in ONNX Runtime."""
     writer = NetworkWriter(seed)
     try:
-        agrees(writer.model(), **options)
+        feeds = feeds_for(model := writer.model())
+        compiled, clean = agrees(model, feeds, **options), expected(model, feeds)
+        has_maximum = any("Max" in line for line in writer.lines)  # where ONNX Runtime loses some NaNs
+        feeds["x"].flat[writer.random.randrange(feeds["x"].size)] = -9999 if has_maximum else np.nan
+        for got, spoilt, wanted in zip(compiled(feeds), expected(model, feeds), clean, strict=True):
+            assert_same(np.where(spoilt == wanted, got, wanted), wanted)
     except Exception as error:
         error.add_note("\n".join([f"seed {seed}", *writer.lines, str(writer.shapes)]))
         raise
 
 
-if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
+def check_seeds(check):
+    """Runs a check for the seeds and the simulated target on the command line."""
+    first, count, *target = sys.argv[1:]
+    options = {"target": target[0], "simulate": True} if target else {}
     failures = 0
-    for seed in range(first, first + count):
+    for seed in range(int(first), int(first) + int(count)):
         try:
-            check_network(seed)
+            check(seed, **options)
         except Exception:
             failures += 1
             traceback.print_exc(limit=-3)
     print(f"seeds {first} to {seed}: {failures} failures")
     sys.exit(bool(failures))
+
+
+if __name__ == "__main__":
+    check_seeds(check_network)
