@@ -39,7 +39,7 @@ def shrink(monkeypatch, multiprocessors=1):
 
 def assert_compiles(source):
     for architecture in ("sm_80", "sm_90") * HAS_NVRTC:
-        log = compile_cubin(source, architecture, strict=False).log
+        log = compile_cubin(source, architecture, fastmath=False).log
         assert set(re.findall(r"(\d+) bytes spill", log)) == {"0"}, log
 
 

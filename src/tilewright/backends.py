@@ -80,7 +80,7 @@ def build(module: Generated) -> Compiled:
         return build_binary(module)
     if module.gpu.simulated:
         return GpuBinary(module, build_simulation(module.source))
-    return GpuBinary(module, compile_cubin(module.source, module.gpu.architecture, module.host.strict).image)
+    return GpuBinary(module, compile_cubin(module.source, module.gpu.architecture, module.host.fastmath).image)
 
 
 def toolchain(target: Target) -> object:

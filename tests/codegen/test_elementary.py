@@ -22,7 +22,7 @@ REFERENCES = {
 }
 
 
-def kernel(name, dtype, count, strict):
+def kernel(name, dtype, count):
     function = f"{'tw' if name in REFERENCES else 'np'}.{'power' if name == 'pow' else name}"
     array = f'tw.array(({count},), "{np.dtype(dtype).name}")'
     text = f"""
@@ -30,7 +30,6 @@ def apply(X, P, Y):
     X = {array}
     P = {array}
     Y = {array}
-    {"tw.strict()" * strict}
     for i in tw.vectorized({count}):
         Y[i] = {function}(X[i]{", P[i]" * (name == "pow")})
 """
@@ -55,11 +54,11 @@ def arguments(name, dtype, count):
     return x, p
 
 
-def worst_error(name, dtype, count, strict=False):
+def worst_error(name, dtype, count):
     with np.errstate(all="ignore"):
         x, p = arguments(name, dtype, count)
         wide, got = np.float64 if dtype == np.float32 else np.longdouble, np.empty_like(x)
-        compiled = kernel(name, dtype, len(x), strict)
+        compiled = kernel(name, dtype, len(x))
         assert f"tw_{name}4_" in compiled.source
         compiled(x, p, got)
         exact = x.astype(wide) ** p if name == "pow" else (REFERENCES.get(name) or getattr(np, name))(x.astype(wide))
@@ -71,14 +70,14 @@ def worst_error(name, dtype, count, strict=False):
         return float(np.max((abs(got - exact) / spacing)[finite]))
 
 
-@pytest.mark.parametrize("isa, strict", [("", False), ("portable", True)], ids=["native", "portable-unfused"])
+@pytest.mark.parametrize("isa", ["", "portable"], ids=["native", "portable-unfused"])
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
 @pytest.mark.parametrize("name", BOUNDS)
-def test_errors_are_bounded(name, dtype, isa, strict, monkeypatch):
+def test_errors_are_bounded(name, dtype, isa, monkeypatch):
     if np.finfo(dtype).eps <= np.finfo(np.longdouble).eps:
         pytest.skip("this platform has no type wider than float64 to compare with")
     monkeypatch.setenv("TILEWRIGHT_ISA", isa)
-    assert worst_error(name, dtype, 20_001, strict) <= BOUNDS[name]
+    assert worst_error(name, dtype, 20_001) <= BOUNDS[name]
 
 
 def elementwise(expression):
@@ -126,5 +125,5 @@ def test_a_sigmoid_outside_a_vector_loop():
 
 if __name__ == "__main__":
     for name in BOUNDS:
-        errors = [worst_error(name, t, int(sys.argv[1]), s) for t in (np.float32, np.float64) for s in (False, True)]
+        errors = [worst_error(name, dtype, int(sys.argv[1])) for dtype in (np.float32, np.float64)]
         print(name, *(f"{error:.2f}" for error in errors))

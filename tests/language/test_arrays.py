@@ -140,3 +140,13 @@ def test_array_statements_are_fused_and_tensorized():
 
     report = same(layer, floats(64, 48), floats(48, 80), floats(80)).report
     assert report.intrinsics and any("as soon as that is finished" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda", "davinci"])
+def test_a_true_element_may_be_any_byte(target):
+    def uses(mask, other, x):
+        other &= mask
+        return (mask * x).sum(), np.where(mask == other, x, 0), ~mask, mask ^ (x > 0)
+
+    mask, other = (integers(np.uint8, 70) * (floats(70) > 0) for _ in range(2))
+    same(uses, mask.view(bool), other.view(bool), floats(70), target=target, simulate=True)

@@ -16,6 +16,7 @@ from tilewright.errors import Error
 from tilewright.importers.c.preprocess import ENCODING, as_written, preprocess
 from tilewright.importers.c.rewrite import appendix, replacement
 from tilewright.importers.c.scop import read_scop
+from tilewright.ir.float_mode import FloatMode
 from tilewright.limits import within_stack
 from tilewright.targets.host import host_target
 from tilewright.targets.target import INSTRUCTION_SETS
@@ -23,7 +24,7 @@ from tilewright.targets.target import INSTRUCTION_SETS
 
 @within_stack()
 def optimize_file(
-    source: Path, output: Path, flags: Sequence[str], hints: Mapping[str, int], options: Options, strict: bool
+    source: Path, output: Path, flags: Sequence[str], hints: Mapping[str, int], options: Options, mode: FloatMode
 ) -> list[str]:
     """Writes `output` only if every region can be modelled. Returns the decisions."""
     unit, host = preprocess(source, flags), host_target()
@@ -33,14 +34,14 @@ def optimize_file(
         raise Error(f"the output would overwrite {source}. Name another file with -o.")
     target = replace(host, threads=max(host.threads, 2), features=INSTRUCTION_SETS[host.name].features)
     try:
-        scops = [read_scop(unit, region, hints, strict) for region in unit.regions]
+        scops = [read_scop(unit, region, hints, mode.strict) for region in unit.regions]
     except Error as error:
         raise type(error)(as_written(str(error))) from None
     if unknown := set(hints).difference(*(scop.measured for scop in scops)):
         raise Error(f"--size names {min(unknown)}, which no region uses in a bound or a subscript")
     lines, added, notes = list(unit.lines), [], []
     for region, scop in zip(unit.regions, scops, strict=True):
-        plan = default_schedule(normalize(scop.program), target, options=options)
+        plan = default_schedule(normalize(mode.applied_to(scop.program)), target, options=options)
         module = emit(plan.program, target)
         # Files that are linked together must not share a name.
         identity = f"{source.absolute()} {region.first_line} {module.source}"

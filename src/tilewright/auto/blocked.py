@@ -16,13 +16,14 @@ from tilewright.auto.threads import wavefront
 from tilewright.ir.bounds import extreme, ranges_of
 from tilewright.ir.expr import Constraint, Load, Op
 from tilewright.ir.index import Expr, Index, greatest, least
+from tilewright.ir.intrinsic import MULTIPLY_ADD
 from tilewright.ir.nests import variable_bounds
 from tilewright.ir.notation import index_text
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, Origin, variables_of
 from tilewright.schedule.reshape import blocks_in_scope
-from tilewright.targets.tiles import SYMBOLS, TILE_TYPES, product_cycles, product_shapes
+from tilewright.targets.tiles import TILE_TYPES, product_cycles, product_shapes
 
 _SIDE = 96
 """About the side of a tile: large enough to amortize packing, and small enough for wide wavefronts."""
@@ -43,7 +44,7 @@ def _factors(site: Site[Block]) -> tuple[Load, Expr, Expr] | None:
     nest = workload([site], site.axes)
     match nest and reduction_of(nest.stores[0]):
         case Reduction(combiner, Op("mul", (first, second))) if (
-            nest and combiner in SYMBOLS and first.dtype in TILE_TYPES
+            nest and combiner in MULTIPLY_ADD and first.dtype in TILE_TYPES
         ):
             return nest.stores[0].target, first, second
     return None

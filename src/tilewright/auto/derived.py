@@ -12,14 +12,14 @@ from tilewright.ir.buffer import REGISTER
 from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import Const, Load, Op
 from tilewright.ir.index import Expr
-from tilewright.ir.intrinsic import Intrinsic, Operand
+from tilewright.ir.intrinsic import MULTIPLY_ADD, Intrinsic, Operand
 from tilewright.ir.node import find, walk
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.stmt import read_by
 from tilewright.ir.substitute import exchange
 from tilewright.targets.families import UNITS, Family, Member, meaning, tile_cycles, tile_shapes
-from tilewright.targets.tiles import SYMBOLS, TILE_TYPES
+from tilewright.targets.tiles import TILE_TYPES
 
 _MAX_CYCLES = 3
 """A longer term hides the cost of loading its operands anyway."""
@@ -80,7 +80,7 @@ def _family(planner: Planner, reduction: Reduction, operands: dict[Expr, str]) -
     dtype, target, kinds = reduction.term.dtype, planner.target, sorted(operands.values())
     lanes = target.lanes(dtype)
     loops = _meaning(reduction, operands, lanes)
-    is_fused = reduction.combiner in SYMBOLS and isinstance(reduction.term, Op) and reduction.term.name == "mul"
+    is_fused = reduction.combiner in MULTIPLY_ADD and isinstance(reduction.term, Op) and reduction.term.name == "mul"
     if arithmetic_cycles(loops) > _MAX_CYCLES or (is_fused and len(find(Op, loops)) == 2 and kinds == ["i", "j"]):
         return None
     operations = arithmetic_cycles(loops) * UNITS - (is_fused and is_float(dtype))

@@ -17,6 +17,8 @@ _FAR_BYTES_PER_CYCLE = 16
 """The bandwidth from beyond the second level cache."""
 
 _MIN_DEPTH = 128
+_MAX_LONG_DEPTH = 2048
+"""The terms in one pass of a long sum."""
 _DIVISION_CYCLES = 5
 """What it takes to find a row of fused loops."""
 
@@ -61,6 +63,7 @@ class Estimate:
         self.tall, self.wide = tile.rows.count(planner), tile.columns.count(planner)
         self.steps = [run.count(planner) for run in tile.steps]
         self.calls, self.thickness = math.prod(self.steps), math.prod(run.size for run in tile.steps)
+        self.most_terms = _MAX_LONG_DEPTH if tile.is_long_sum else math.inf
         self.instances = planner.extent(*(axis for run in tile.runs for axis in run.group))
         self.threads = 1 if tile.overlaps(tile.columns) else threads
         self.free_batch = math.prod(run.count(planner) for run in tile.batch if not tile.overlaps(run))
@@ -155,7 +158,7 @@ class Estimate:
             parts = 1
             while True:
                 depth = divided(extent, parts)
-                if cut == 0 or depth < extent:
+                if (cut == 0 or depth < extent) and self.inside(cut, depth) * self.thickness <= self.most_terms:
                     yield cut, depth
                 if self.inside(cut, depth) * self.thickness < least:
                     return

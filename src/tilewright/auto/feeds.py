@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 from tilewright.auto.mappings import Group, Mapping, Use, fits, is_dense
 from tilewright.auto.planner import Planner
+from tilewright.ir.index import product
+from tilewright.ir.reductions import LONG_TILE_SUM
 from tilewright.ir.stmt import Axis, read_by
 from tilewright.targets.families import Member
 
@@ -54,6 +56,8 @@ class Tile:
     columns: Run
     steps: tuple[Run, ...]
     feeds: tuple[Feed, ...]
+    is_long_sum: bool
+    """Whether it may add so many floats that each pass has to start from zero, to keep their low bits."""
 
     def overlaps(self, run: Run) -> bool:
         return any(axis.name in self.mapping.overlapping for axis in run.group)
@@ -103,7 +107,9 @@ def tile_of(planner: Planner, mapping: Mapping, member: Member) -> Tile:
         once = frozen or (not any(run.moves(use) for run in batch) and planner.extent(*axes) <= _size(planner, use))
         return Feed(use, wide, tall, packed, once, frozen, can_stay)
 
-    return Tile(mapping, member, batch, rows, columns, steps, tuple(map(feed, mapping.inputs)))
+    terms = product(axis.extent for axis in mapping.reducing).constant
+    is_long = mapping.is_free_sum and (terms is None or terms > LONG_TILE_SUM)
+    return Tile(mapping, member, batch, rows, columns, steps, tuple(map(feed, mapping.inputs)), is_long)
 
 
 def _stays_near(planner: Planner, use: Use, reducing: tuple[Axis, ...]) -> bool:

@@ -19,6 +19,7 @@ from tilewright.ir.expr import Constraint, Load, can_fail
 from tilewright.ir.index import Expr, Index, has_data, index
 from tilewright.ir.intrinsic import Intrinsic, Operand
 from tilewright.ir.node import find
+from tilewright.ir.reductions import is_free_sum
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, read_by, variables_of
 from tilewright.ir.substitute import redirect, substitute
@@ -63,6 +64,8 @@ class Mapping:
     """All loops that do not, in the order in which they should run."""
     overlapping: frozenset[str]
     """The loops that index a target, but whose iterations may share elements of it, as in a scatter."""
+    is_free_sum: bool
+    """Whether the workload adds floats, whose terms may be grouped for accuracy."""
 
     def label(self, member: Member | None = None) -> str:
         """The instruction, and the loops along each of its own with that one's extent."""
@@ -216,6 +219,7 @@ def mappings(planner: Planner, nest: Nest, family: Family) -> Iterator[Mapping]:
                         batch,
                         steps,
                         frozenset(along.union(a.name for a in batch) - apart),
+                        is_free_sum(nest.stores[0], planner.program.strict),
                     )
 
 

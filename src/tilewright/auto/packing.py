@@ -55,6 +55,7 @@ def run_in_tiles(planner: Planner, block: str, names: Sequence[str], tiling: Til
         at=loops.last(loops.tiles),
         axes=_axes(planner, block, tile, loops, target, None),
         memory=target.operand.memory,
+        partial=tile.is_long_sum,
     )
     staged = {target: result}
 

@@ -21,6 +21,7 @@ from tilewright.cli.demo import run_demo
 from tilewright.cli.explain import explain_function, explain_model
 from tilewright.cli.models import read_feeds, save_outputs
 from tilewright.errors import Error
+from tilewright.ir.float_mode import FloatMode
 from tilewright.runtime import cache as kernel_cache
 from tilewright.targets.cpus import CPUS
 from tilewright.tuner import records as tuning_records
@@ -52,6 +53,10 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
+Strict = Annotated[bool, typer.Option("--strict", help="Keep the order and the rounding of floating-point operations.")]
+FastMath = Annotated[bool, typer.Option("--fastmath", help="Let any product fuse into an addition.")]
+
+
 @app.callback()
 def main(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
@@ -75,13 +80,15 @@ def opt(
     size: Annotated[list[str] | None, typer.Option(help="A variable's typical value, as NAME=VALUE.")] = None,
     fusion: Annotated[str, typer.Option(help=f"One of {', '.join(FUSIONS)}.")] = "auto",
     tiles: Annotated[str, typer.Option(help=f"One of {', '.join(SHAPES)}.")] = "auto",
-    strict: Annotated[bool, typer.Option("--strict", help="Keep the order of floating-point operations.")] = False,
+    strict: Strict = False,
+    fastmath: FastMath = False,
     verbose: Annotated[bool, typer.Option("-v", "--verbose", help="Print the decisions.")] = False,
 ) -> None:
     """Optimize the marked loop nests of a C file."""
     with _reporting():
         flags = [*(f"-I{folder}" for folder in include or ()), *(f"-D{macro}" for macro in define or ())]
-        notes = optimize_file(source, output, flags, _hints(size or ()), Options(fusion, Tiles(tiles)), strict)
+        options, mode = Options(fusion, Tiles(tiles)), FloatMode(strict, fastmath)
+        notes = optimize_file(source, output, flags, _hints(size or ()), options, mode)
         if verbose:
             typer.echo("\n".join(notes))
 

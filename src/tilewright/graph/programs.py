@@ -142,7 +142,12 @@ class _Writer:
         body: Body = (Store(target.buffer, target.indices, formula),)
         if value.combiner:
             start = Store(target.buffer, target.indices, starting_value(value.combiner, formula))
-            update = Store(target.buffer, target.indices, Op(value.combiner, (target, formula)))
+            update = Store(
+                target.buffer,
+                target.indices,
+                Op(value.combiner, (target, formula)),
+                is_array_sum=True,
+            )
             body = (start, *self._loops({new: value.steps[old] for old, new in steps.items()}, (update,)))
         return self._loops({new: value.axes[old] for old, new in own.items()}, body)
 

@@ -10,6 +10,10 @@ from tilewright.ir.program import Program
 
 PLACEHOLDER = re.compile(r"\$(?:(?P<pointer>[^\W\d]\w*)|\{(?P<name>\w+)\[(?P<coordinates>[\d, ]*)\]\})")
 
+MULTIPLY_ADD = {"add": "tw_multiply_add", "sub": "tw_multiply_sub"}
+"""In an intrinsic's code: functions of `(a, b, c)` for `c + a * b` and `c - a * b`, on vectors of its last operand.
+They round once where the processor and the program allow it."""
+
 LANE = "lane'"
 """The variable for a thread's number in its warp."""
 

@@ -10,6 +10,9 @@ from tilewright.ir.stmt import Store
 
 COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum", "fmax", "fmin", "bitand", "bitor", "bitxor"})
 
+LONG_TILE_SUM = 8192
+"""A tile of a matrix product adds at most this many terms in a row. A longer sum is cut into runs."""
+
 
 @dataclass(frozen=True)
 class Reduction:
@@ -48,3 +51,14 @@ def reduction_of(store: Store) -> Reduction | None:
                 return None
             return None if any(map(has_data, store.indices)) else Reduction(name, term)
     return None
+
+
+def term_of(store: Store) -> Expr | None:
+    """What a store adds to or subtracts from its floating-point target, if that is all it does."""
+    reduction = reduction_of(store) if is_float(store.buffer.dtype) else None
+    return reduction.term if reduction and reduction.family == "add" else None
+
+
+def is_free_sum(store: Store, strict: bool) -> bool:
+    """Whether a store is a step of a floating-point sum whose terms may be grouped for accuracy."""
+    return term_of(store) is not None and (store.is_array_sum or not strict)

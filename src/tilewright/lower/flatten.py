@@ -24,6 +24,8 @@ class Call(Stmt):
 
     intrinsic: Intrinsic
     elements: tuple[Load, ...]
+    may_fuse: bool = False
+    """Whether its products are terms of a sum over a loop, and so need not be rounded."""
 
 
 def flatten(program: Program) -> Program:

@@ -15,11 +15,13 @@ from tilewright.ir.expr import (
     Constraint,
     Junction,
     Load,
+    Op,
     Select,
     can_fail,
     cast_to,
     conjunction,
     conjuncts,
+    const,
     equal,
     is_affine,
     less,
@@ -30,6 +32,7 @@ from tilewright.ir.inits import reducing_variables
 from tilewright.ir.nests import loosened, nest, own_iterators, undecided
 from tilewright.ir.node import Node, find
 from tilewright.ir.program import Program
+from tilewright.ir.reductions import is_free_sum
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Iterator, Stmt, Store, read_by, temporaries_of, variables_of
 from tilewright.ir.substitute import Names, exchange, substitute
@@ -49,6 +52,7 @@ def reindex(
     occurrence: int = 0,
     factor: Sequence[int] | None = None,
     dtype: str | None = None,
+    partial: bool = False,
 ) -> tuple[Program, str]:
     """Stages an operand in a dense temporary with one axis for each loop inside `at` that it depends on.
 
@@ -56,7 +60,8 @@ def reindex(
     temporary's axes in order, as loops or sums of them. `occurrence` counts the block's different accesses to the
     buffer, its target first. `factor` stages a whole expression around the access instead: `[1, 0]` is the first
     operand of the stored value's second operand. An integer is kept as `dtype`, if that holds all its values.
-    Returns the temporary, which is also the name of the block that fills it. A target is copied back as well.
+    Returns the temporary, which is also the name of the block that fills it. A target is copied back as well. With
+    `partial`, the temporary of a sum starts at zero and is added to the target, which keeps a long sum accurate.
 
     Before:
         for i in range(4):
@@ -99,7 +104,10 @@ def reindex(
     if dtype is not None and (kept is None or operand == site.node.store.target or not fits_type(operand, kept)):
         raise refusal(action, site, f"{dtype!r} is not an integer type that holds every value of an input.")
     positions = None if axes is None else parse_indices(program, axes, [axis.name for axis in site.axes])[1]
-    return staged(site, region_of(site, at, action), operand, buffer, positions, checked_memory(memory), action, kept)
+    if partial and (operand != site.node.store.target or not is_free_sum(site.node.store, program.strict)):
+        raise refusal(action, site, "Only the target of a floating-point sum whose order is free can be partial.")
+    region = region_of(site, at, action)
+    return staged(site, region, operand, buffer, positions, checked_memory(memory), action, kept, bool(partial))
 
 
 def _init_can_move(site: Site[Block], region: Site[Stmt]) -> bool:
@@ -144,6 +152,7 @@ def staged(
     memory: str,
     action: str,
     dtype: DType | None = None,
+    partial: bool = False,
 ) -> tuple[Program, str]:
     """Stages an operand of a block that is bound to its loops one to one, around the statement `region`."""
     block, store, names = site.node, site.node.store, Names(site.program)
@@ -185,17 +194,26 @@ def staged(
         }
         value = select(first, substitute(block.init.value, units), value)
     if not is_target or operand in find(Load, store.value):
-        before.append(copy(buffer.name, Store(buffer, here.indices, _converted(value, buffer.dtype))))
+        start = const(-0.0, buffer.dtype) if partial else _converted(value, buffer.dtype)
+        before.append(copy(buffer.name, Store(buffer, here.indices, start)))
     new = replace(store, value=exchange(store.value, operand, cast_to(operand.dtype, there)))
     if is_target:
         assert isinstance(stage.operand, Load)
         new = replace(new, buffer=buffer, indices=there.indices)
-        after.append(copy(f"{buffer.name}_store", Store(store.buffer, stage.operand.indices, here)))
+        result = _plus(value, here) if partial else here
+        after.append(copy(f"{buffer.name}_store", replace(store, indices=stage.operand.indices, value=result)))
     changed = find_block(site.replaced(replace(block, body=(new,), init=None if is_target else block.init)), block.name)
     around = changed.path[len(region.path) - 1]
     program = around.replaced(*before, around.node, *after, declaring=(buffer,))
     _check(program, [find(Block, node)[0].name for node in (*before, *after)], changed, len(region.path), action)
     return program, buffer.name
+
+
+def _plus(value: Expr, term: Expr) -> Expr:
+    """Each side of a choice between the init and the target gets the term, so that one of them is a plain sum."""
+    if isinstance(value, Select) and is_affine(value.condition):
+        return Select(value.condition, Op("add", (value.then, term)), Op("add", (value.otherwise, term)))
+    return Op("add", (value, term))
 
 
 def _converted(value: Expr, dtype: DType) -> Expr:

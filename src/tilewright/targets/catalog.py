@@ -5,7 +5,7 @@ from collections.abc import Collection
 from functools import lru_cache
 
 from tilewright.ir.dtypes import DTYPES, INT32, DType
-from tilewright.ir.intrinsic import Intrinsic
+from tilewright.ir.intrinsic import MULTIPLY_ADD, Intrinsic
 from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.chips import chip_intrinsic
 from tilewright.targets.cores import gpu_intrinsic
@@ -13,7 +13,7 @@ from tilewright.targets.families import Family
 from tilewright.targets.gpu import Gpu
 from tilewright.targets.products import PRODUCTS, product_family, product_tile, shapes
 from tilewright.targets.target import Target
-from tilewright.targets.tiles import SYMBOLS, TILE_TYPES, register_tile, register_tiles, transposing_copy
+from tilewright.targets.tiles import TILE_TYPES, register_tile, register_tiles, transposing_copy
 
 _TRANSPOSE = re.compile(r"transpose_([a-z]+\d+)_(2|4|8|16)")
 _OUTER = re.compile(r"outer_(add|sub)_([a-z]+\d+)_([1-9]\d?)x([1-9]\d?)x(2|4|8|16)")
@@ -28,7 +28,7 @@ def reduction_families(target: Target, combiner: str, dtype: DType, inputs: Coll
 
 @lru_cache(maxsize=64)
 def _families(target: Target, combiner: str, dtype: DType, integers: bool, floats: bool) -> list[Family]:
-    found = [register_tiles(target, combiner, dtype)] if combiner in SYMBOLS and dtype in TILE_TYPES else []
+    found = [register_tiles(target, combiner, dtype)] if combiner in MULTIPLY_ADD and dtype in TILE_TYPES else []
     for stem, row in PRODUCTS.items():
         is_offered = row.feature in target.features and target.vector_bytes in row.vector_bytes
         if is_offered and combiner == "add" and (floats if row.first == "bfloat16" else integers):

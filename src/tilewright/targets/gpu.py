@@ -33,6 +33,10 @@ class Gpu(Target):
     simulated: bool = False
 
     @property
+    def has_fma(self) -> bool:
+        return True
+
+    @property
     def architecture(self) -> str:
         return f"sm_{self.capability}"
 

@@ -25,6 +25,11 @@ class Target:
     intrinsics: tuple[Intrinsic, ...] = ()
     """The user's, which come before the built-in ones."""
 
+    @property
+    def has_fma(self) -> bool:
+        """Whether one instruction multiplies and adds with a single rounding."""
+        return "avx2" in self.features or "neon" in self.features
+
     def lanes(self, dtype: DTypeLike) -> int:
         """How many elements of a type fill a vector."""
         return self.vector_bytes // np.dtype(dtype).itemsize

@@ -9,12 +9,11 @@ from functools import cache, partial
 from tilewright.ir.buffer import REGISTER
 from tilewright.ir.dtypes import DTYPES, DType, is_float
 from tilewright.ir.expr import Op
-from tilewright.ir.intrinsic import Intrinsic, Operand
+from tilewright.ir.intrinsic import MULTIPLY_ADD, Intrinsic, Operand
 from tilewright.targets.families import Family, Member, meaning, tile_cycles, tile_shapes
 from tilewright.targets.target import Target
 
 TILE_TYPES = tuple(DTYPES[name] for name in ("float32", "float64", "int32", "int64", "uint32", "uint64"))
-SYMBOLS = {"add": "+", "sub": "-"}
 
 
 def product_cycles(dtype: DType, rows: int, vectors: int) -> float:
@@ -23,7 +22,7 @@ def product_cycles(dtype: DType, rows: int, vectors: int) -> float:
 
 def product_shapes(target: Target) -> list[tuple[int, int]]:
     """Without fused multiply-add, the product needs a register too."""
-    return tile_shapes(target.registers, 2 if target.name == "portable" else 1)
+    return tile_shapes(target.registers, 1 if target.has_fma else 2)
 
 
 def register_tiles(target: Target, combiner: str, dtype: DType) -> Family:
@@ -49,8 +48,11 @@ def register_tile(combiner: str, dtype: DType, rows: int, vectors: int, lanes: i
     )
     code = [f"const __auto_type tw_b{v} = ${{B[{v * lanes}]}};" for v in range(vectors)]
     for row in range(rows):
-        code.append(f"const __auto_type tw_a{row} = ${{A[{row}]}};")
-        code += [f"${{C[{row}, {v * lanes}]}} {SYMBOLS[combiner]}= tw_a{row} * tw_b{v};" for v in range(vectors)]
+        # Subtracting zeros copies a number to every lane, and keeps the sign of a zero.
+        code.append(f"const __auto_type tw_a{row} = ${{A[{row}]}} - (__typeof__(tw_b0)){{0}};")
+        for v in range(vectors):
+            total = f"${{C[{row}, {v * lanes}]}}"
+            code.append(f"{total} = {MULTIPLY_ADD[combiner]}(tw_a{row}, tw_b{v}, {total});")
     operands = (Operand("A", 0), Operand("B", 1, lanes=lanes), Operand("C", 2, REGISTER, lanes))
     return Intrinsic(name, loops, operands, "\n".join(code), product_cycles(dtype, rows, vectors))
 

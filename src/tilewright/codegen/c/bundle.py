@@ -100,16 +100,11 @@ class Bundle:
         return "\n\n".join(parts) + "\n"
 
     def _kernel(self, number: int, module: Module) -> str:
-        contraction = "off" if "-ffp-contract=off" in module.flags else "fast"
         needed = " || ".join(f"!defined({_MACROS[flag]})" for flag in self.flags if flag in _MACROS)
         check = [f"#if {needed}", f"#error compile this with {' '.join(filter(_MACROS.get, self.flags))}", "#endif"]
         lines = [
             *check * bool(needed),
-            "#ifdef __clang__",
-            f"#pragma clang fp contract({contraction})",
-            "#else",
-            f'#pragma GCC optimize("O2", "fp-contract={contraction}", "no-predictive-commoning")',
-            "#endif",
+            module.pragmas,
             *(f'#pragma GCC diagnostic ignored "-W{word}"' for word in ("unused-variable", "unused-parameter")),
             *(f"#define {entry} {entry}_{self.name}_{number}" for entry in _ENTRIES),
         ]

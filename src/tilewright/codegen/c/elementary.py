@@ -1,5 +1,6 @@
 """Elementary functions on vectors, as straight-line C that is accurate with or without fused multiply-add.
 
+The fused steps are spelled out, so a function gives the same bits wherever it is inlined.
 A helper takes several vectors and does each step for all of them before the next, which hides the steps' latency.
 Polynomials are Taylor series, except for the tables below: those are weighted least-squares fits at Chebyshev points.
 """
@@ -7,12 +8,20 @@ Polynomials are Taylor series, except for the tables below: those are weighted l
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
+from functools import partial
 
 import numpy as np
 
+from tilewright.codegen.c.names import c_type, short_name
+from tilewright.codegen.c.prelude import Prelude
 from tilewright.codegen.c.scalar import constant
 from tilewright.codegen.c.vectors import Vectors, mask_type
-from tilewright.ir.dtypes import DTYPES, FLOAT32, FLOAT64, DType
+from tilewright.ir.dtypes import DTYPES, FLOAT32, FLOAT64, DType, is_float
+from tilewright.ir.expr import Op
+from tilewright.ir.node import find
+from tilewright.ir.operators import OPERATORS
+from tilewright.ir.program import Program
+from tilewright.ir.stmt import Loop, statements
 
 WIDENED = ("sin", "cos", "pow")
 """For float32 these compute in float64, with shorter series."""
@@ -81,6 +90,11 @@ class _Steps:
     def all(self, value: float) -> str:
         return self.vectors.splat(self.dtype, self.number(value))
 
+    def fma(self, first: str | float, second: str | float, third: str | float) -> str:
+        """`first * second + third`, in one instruction if there is one."""
+        operands = (each if isinstance(each, str) else self.all(each) for each in (first, second, third))
+        return f"{self.vectors.multiply_add('add', self.dtype)}({', '.join(operands)})"
+
     def pattern(self, value: float) -> int:
         return int(np.array(value, self.dtype).view(f"uint{self.info.bits}"))
 
@@ -107,9 +121,9 @@ class _Steps:
         return self.let("signed", f"({self.floats})(({self.bits}){x} ^ ({flips}))")
 
     def polynomial(self, x: str, coefficients: Sequence[float]) -> str:
-        total = self.number(coefficients[-1])
+        total = self.all(coefficients[-1])
         for coefficient in coefficients[-2::-1]:
-            total = self.let("p", f"{total} * {x} + {self.number(coefficient)}")
+            total = self.let("p", self.fma(total, x, coefficient))
         return total
 
     def terms(self, single: int, double: int) -> range:
@@ -117,11 +131,11 @@ class _Steps:
 
     def reduced(self, x: str, period: Sequence[float], offset: int = 0) -> tuple[str, str]:
         """What is left of x after the nearest multiple of a period, and bits that end in that number plus `offset`."""
-        rounder = self.number(1.5 * 2**self.info.nmant + offset)
-        shifted = self.let("shifted", f"{x} * {self.number(1 / sum(period))} + {rounder}")
-        count = self.let("count", f"{shifted} - {rounder}")
+        rounder = 1.5 * 2**self.info.nmant + offset
+        shifted = self.let("shifted", self.fma(x, 1 / sum(period), rounder))
+        count = self.let("count", f"{shifted} - {self.number(rounder)}")
         for piece in period:
-            x = self.let("rest", f"{x} - {count} * {self.number(piece)}")
+            x = self.let("rest", self.fma(count, -piece, x))
         return x, f"({self.bits}){shifted}"
 
     @property
@@ -134,7 +148,7 @@ def _exponential(s: _Steps, x: str, biases: int, tail: str = "") -> tuple[str, s
     rest, count = s.reduced(x, s.log_2, biases * (s.info.maxexp - 1))
     rest = s.let("rest", f"{rest} + {tail}") if tail else rest
     series = _EXP if s.dtype == FLOAT32 else [1 / math.factorial(n + 2) for n in s.terms(7, 12)]
-    return s.let("q", f"{rest} * {rest} * {s.polynomial(rest, series)} + {rest}"), count
+    return s.let("q", s.fma(f"{rest} * {rest}", s.polynomial(rest, series), rest)), count
 
 
 def _power_of_two(s: _Steps, biased: str) -> str:
@@ -150,7 +164,7 @@ def _exp(s: _Steps, x: str, tail: str = "") -> str:
         return s.let("exp", f"{scale}({q} + 1, ({s.floats}){count} - {s.number(1.5 * 2**s.info.nmant)})")
     half = s.let("half", f"{count} >> 1", s.bits)
     first, second = _power_of_two(s, half), _power_of_two(s, f"{count} - {half}")
-    return s.let("exp", f"({q} * {first} + {first}) * {second}")
+    return s.let("exp", f"{s.fma(q, first, first)} * {second}")
 
 
 def _sigmoid(s: _Steps, x: str) -> str:
@@ -162,16 +176,16 @@ def _tanh(s: _Steps, x: str) -> str:
     size = s.bounded("min", s.magnitude(x), 20)
     q, count = _exponential(s, s.let("twice", f"{size} + {size}"), 1)
     scale = _power_of_two(s, count)
-    grown = s.let("expm1", f"{q} * {scale} + ({scale} - 1)")
+    grown = s.let("expm1", s.fma(q, scale, f"{scale} - 1"))
     return s.flipped(s.let("tanh", f"{grown} / ({grown} + 2)"), x)
 
 
 def _erf(s: _Steps, x: str) -> str:
     size = s.bounded("min", s.magnitude(x), 4 if s.dtype == FLOAT32 else 6)
-    near = s.let("near", f"{size} * {s.polynomial(s.let('square', f'{size} * {size}'), _ERF_NEAR[s.dtype])} + {size}")
+    near = s.let("near", s.fma(size, s.polynomial(s.let("square", f"{size} * {size}"), _ERF_NEAR[s.dtype]), size))
     q, count = _exponential(s, s.polynomial(s.let("beyond", f"{size} - 1"), _ERF_FAR[s.dtype]), 1)
     scale = _power_of_two(s, count)
-    return s.flipped(s.where(f"{size} < 1", near, f"(1 - {scale}) - {q} * {scale}"), x)
+    return s.flipped(s.where(f"{size} < 1", near, s.fma(f"-{q}", scale, f"1 - {scale}")), x)
 
 
 def _mantissa(s: _Steps, x: str) -> tuple[str, str]:
@@ -192,20 +206,21 @@ def _log_limits(s: _Steps, x: str, usual: str) -> str:
 
 def _log(s: _Steps, x: str) -> str:
     """log(1 + f) is 2 * atanh(f / (2 + f))."""
-    (f, e), (high, low) = _mantissa(s, x), map(s.number, s.log_2)
+    (f, e), (high, low) = _mantissa(s, x), s.log_2
     ratio = s.let("ratio", f"{f} / (2 + {f})")
     square = s.let("square", f"{ratio} * {ratio}")
     series = s.polynomial(square, [2 / (2 * n + 3) for n in s.terms(4 if s.dtype == FLOAT32 else 6, 10)])
-    rest = s.let("rest", f"{e} * {low} - {ratio} * ({f} - {square} * {series})")
-    return _log_limits(s, x, s.let("log", f"{e} * {high} + ({f} + {rest})"))
+    rest = s.let("rest", s.fma(e, low, f"{ratio} * {s.fma(square, series, f'-{f}')}"))
+    return _log_limits(s, x, s.let("log", s.fma(e, high, f"{f} + {rest}")))
 
 
 def _long_log(s: _Steps, x: str) -> tuple[str, str]:
     """log(x) to about 64 bits, as 26 leading ones and the rest. The series starts from a number with an exact cube."""
     (f, e), (high, low) = _mantissa(s, x), map(s.number, s.log_2)
     ratio, leading = s.head(s.let("ratio", f"{f} / (2 + {f})"), 17), s.head(f, 32)
-    error = f"({f} - 2 * {ratio}) - {ratio} * {leading} - {ratio} * ({f} - {leading})"
-    gap = s.let("gap", f"({error}) / (2 + {f} - {ratio} * {f})")
+    minus = s.let("minus", f"-{ratio}")
+    error = s.fma(minus, f"{f} - {leading}", s.fma(minus, leading, s.fma(minus, 2, f)))
+    gap = s.let("gap", f"{error} / {s.fma(minus, f, f'2 + {f}')}")
     square = s.let("square", f"{ratio} * {ratio}")
     cube = s.let("cube", f"{square} * {ratio}")
     third = s.head(s.let("third", f"{cube} * {s.number(1 / 3)}"), 26)
@@ -250,7 +265,7 @@ def _circular(s: _Steps, x: str, name: str) -> str:
     square = s.let("square", f"{rest} * {rest}")
     sine = s.polynomial(square, [(-1) ** (n + 1) / math.factorial(2 * n + 3) for n in s.terms(4, 8)])
     cosine = s.polynomial(square, [(-1) ** (n + 1) / math.factorial(2 * n + 2) for n in s.terms(5, 8)])
-    value = s.where(f"-({quadrant} & 1)", f"{square} * {cosine} + 1", f"{rest} * {square} * {sine} + {rest}")
+    value = s.where(f"-({quadrant} & 1)", s.fma(square, cosine, 1), s.fma(f"{rest} * {square}", sine, rest))
     value = s.flipped(value, f"{quadrant} << {s.info.bits - 2}" + f" ^ ({s.bits}){x}" * (name == "sin"))
     huge = s.let("huge", f"({s.masks})({size} > {s.number(_LARGEST_ANGLE)})", s.masks)
     s.lines.append(
@@ -286,3 +301,26 @@ def elementary(vectors: Vectors, name: str, dtype: DType, arity: int, count: int
 
     parameters = ", ".join(f"V *result_{n}, {', '.join(f'V {x}_{n}' for x in operands)}" for n in range(count))
     return vectors.function(f"{name}{count}", dtype, parameters, body, "void")
+
+
+def _scalar_form(prelude: Prelude, name: str, dtype: DType) -> str:
+    vectors, kind = Vectors(prelude, 16 // dtype.itemsize), c_type(dtype)
+    function, operands = f"tw_{name}_{short_name(dtype)}_scalar", "xy"[: OPERATORS[name].arity]
+    parameters = ", ".join(f"{kind} {x}" for x in operands)
+    arguments = ", ".join(vectors.splat(dtype, x) for x in operands)
+    text = f"""static __attribute__((const, noinline)) {kind} {function}({parameters}) {{
+  {vectors.type(dtype)} result;
+  {elementary(vectors, name, dtype, len(operands), 1)}(&result, {arguments});
+  return result[0];
+}}"""
+    return prelude.define(function, lambda: text)
+
+
+def scalar_forms(prelude: Prelude, program: Program) -> dict[tuple[str, DType], Callable[[], str]]:
+    """For each function that a vector loop uses, a way to define it on one number.
+
+    The C library's would differ in the last place, and a value that is computed twice must have the same bits.
+    """
+    loops = (node for node in statements(program) if isinstance(node, Loop) and node.kind == "vector")
+    used = {(op.name, op.dtype) for op in find(Op, *loops) if op.name in FUNCTIONS and is_float(op.dtype)}
+    return {key: partial(_scalar_form, prelude, *key) for key in used}

@@ -11,12 +11,14 @@ from tilewright.codegen.c.vectors import Vectors
 from tilewright.codegen.c.writer import Spill, Variables, Writer
 from tilewright.ir.bounds import ranges_of, simplify
 from tilewright.ir.buffer import LOCAL, REGISTER, Buffer
+from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Load, Op, can_fail
 from tilewright.ir.index import ONE, ZERO, Index, ceil_div, greatest, has_data, index, product
-from tilewright.ir.intrinsic import PLACEHOLDER
+from tilewright.ir.intrinsic import MULTIPLY_ADD, PLACEHOLDER
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Body, Loop, Stmt, Store, temporaries_of, written_by
 from tilewright.lower.flatten import Call
+from tilewright.lower.multiply_add import FusedProduct
 from tilewright.lower.storage import element_count
 from tilewright.targets.gpu import THREAD_LEVEL
 
@@ -51,6 +53,13 @@ def written_in(*roots: Stmt) -> set[str]:
         uses = zip(call.intrinsic.placeholders, call.elements, strict=True)
         written.update(element.buffer.name for (name, _), element in uses if name in outputs)
     return written
+
+
+def _is_compound_assignment(store: Store) -> bool:
+    match store.value:
+        case Op(name, (first, term)) if name in INFIX and first == store.target:
+            return store.buffer.dtype != BOOL and not isinstance(term, FusedProduct) and not can_fail(store)
+    return False
 
 
 class Function(ControlFlow):
@@ -98,7 +107,7 @@ class Function(ControlFlow):
     def _statement(self, node: Stmt) -> None:
         writer, value = self.writer, self.writer.scalar.value
         match node:
-            case Store(_, _, Op(name, (first, term))) if name in INFIX and first == node.target and not can_fail(node):
+            case Store(_, _, Op(name, (_, term))) if _is_compound_assignment(node):
                 writer.line(f"{writer.element(node.target)} {INFIX[name]}= {bare(value(term))};")
             case Loop(kind="parallel" | "thread") if self.tasks is not None and node.thread not in THREAD_LEVEL:
                 self._parallel(node, self.tasks)
@@ -124,9 +133,13 @@ class Function(ControlFlow):
                 texts.append(f"({writer.pointer(element)})")
             else:
                 texts.append(writer.vector(element, lanes) if lanes > 1 else writer.element(element))
-        remaining = iter(texts)
+        remaining, code, total = iter(texts), intrinsic.code, intrinsic.operands[-1]
+        for combiner, word in MULTIPLY_ADD.items():
+            if word in code:
+                vectors, dtype = Vectors(writer.prelude, total.lanes), intrinsic.meaning.buffers[total.name].dtype
+                code = code.replace(word, vectors.multiply_add(combiner, dtype, call.may_fuse))
         with writer.braces():
-            writer.line(PLACEHOLDER.sub(lambda _: next(remaining), intrinsic.code).strip())
+            writer.line(PLACEHOLDER.sub(lambda _: next(remaining), code).strip())
 
     def _parallel(self, loop: Loop, tasks: list[str]) -> None:
         """The task is a function of what the loop uses, called through a closure."""

@@ -31,6 +31,7 @@ from tilewright.ir.operators import OPERATORS
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.stmt import Block, Body, If, Loop, Store, read_by
 from tilewright.ir.substitute import substitute
+from tilewright.lower.multiply_add import FusedProduct
 from tilewright.targets.target import LINE_BYTES
 
 Parts = list[str]
@@ -105,9 +106,7 @@ class Lanes:
             reduction = reduction_of(store)
             assert reduction
             variables = variables[: len(self.starts)]
-            self._assign(
-                variables, dtype, self.operation(reduction.combiner, dtype, variables, self.value(reduction.term))
-            )
+            self._assign(variables, dtype, self._updated(variables, reduction.combiner, reduction.term))
             return
         values = self.value(store.value)
         if store.buffer.name in self.private:
@@ -133,6 +132,12 @@ class Lanes:
             places = [writer.vector(self._at(store.target, n), vectors.lanes) for n in range(len(values))]
             self._assign(places, DTYPES["uint8"] if dtype == BOOL and self.mask else dtype, values)
 
+    def _updated(self, totals: Parts, combiner: str, term: Expr) -> Parts:
+        if not isinstance(term, FusedProduct):
+            return self.operation(combiner, term.dtype, totals, self.value(term))
+        function, parts = self.vectors.multiply_add(combiner, term.dtype), [*map(self.value, term.operands), totals]
+        return [f"{function}({', '.join(map(bare, part))})" for part in zip(*parts, strict=True)]
+
     def _assign(self, places: Parts, dtype: DType, values: Parts) -> None:
         for place, value in zip(
             places, self.choose(self.mask, dtype, values, places) if self.mask else values, strict=True
@@ -157,6 +162,8 @@ class Lanes:
                 return self._cast(self._index(inner, INT32), INT32, dtype)
             case Cast(dtype, inner):
                 return self._cast(self.value(inner), inner.dtype, dtype)
+            case Op("add" | "sub" as name, (total, FusedProduct() as term)):
+                return self._updated(self.value(total), name, term)
             case Op(name, operands):
                 return self.operation(name, operands[0].dtype, *map(self.value, operands))
             case Select(condition, then, otherwise):
@@ -271,7 +278,11 @@ class Lanes:
             parts = [vectors.masked_load(dtype, writer.pointer(at), m) for at, m in zip(firsts, masks, strict=True)]
         else:
             parts = [writer.vector(first, vectors.lanes) for first in firsts]
-        return [f"(-{vectors.convert(part, BOOL, self.mask_dtype)})" for part in parts] if dtype == BOOL else parts
+        if dtype != BOOL:
+            return parts
+        # A true element may be any byte but zero.
+        widened = (vectors.convert(part, BOOL, self.mask_dtype) for part in parts)
+        return [f"({vectors.type(self.mask_dtype)})({part} != 0)" for part in widened]
 
     def _prefetch(self, element: Load) -> None:
         """Once for each cache line, as far as the position in the loop tells."""

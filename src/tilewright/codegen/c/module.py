@@ -11,10 +11,13 @@ then take a pointer to those bytes after the program's own arguments.
 import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 
+from tilewright.codegen.c.elementary import scalar_forms
 from tilewright.codegen.c.functions import Arena, Function, pointer_parameter, written_in
 from tilewright.codegen.c.names import Identifiers
+from tilewright.codegen.c.vectorize import vector_run
 from tilewright.codegen.c.writer import Spill, Writer
 from tilewright.ir.bounds import size_ranges
 from tilewright.ir.buffer import Buffer
@@ -50,10 +53,21 @@ class Module:
     """The arrays that a call still needs once the packing is done."""
     packs: bool = False
 
+    @property
+    def pragmas(self) -> str:
+        """What stands in for `flags` where the user's own command line compiles the source."""
+        contraction = "off" if "-ffp-contract=off" in self.flags else "fast"
+        return f"""#ifdef __clang__
+#pragma clang fp contract({contraction})
+#else
+#pragma GCC optimize("O2", "fp-contract={contraction}", "no-predictive-commoning")
+#endif
+"""
+
 
 def emit(program: Program, target: Target, frozen: Collection[str] = ()) -> Module:
     checks = tuple(If(negation(required.condition), (Fail(required.failure),)) for required in program.requirements)
-    flat = lower(runnable(program, target))
+    flat = lower(runnable(program, target), partial(vector_run, target))
     intrinsics = list(dict.fromkeys(call.intrinsic for call in find(Call, flat)))
     foreign = "\n".join(PLACEHOLDER.sub("", intrinsic.code) + intrinsic.definitions for intrinsic in intrinsics)
     packing = _packing(flat, frozen)
@@ -61,13 +75,14 @@ def emit(program: Program, target: Target, frozen: Collection[str] = ()) -> Modu
     spilled: frozenset[str] = frozenset()
     while True:
         writer = Writer(target, spilled, Identifiers(foreign))
+        writer.scalar.own_functions = scalar_forms(writer.prelude, flat)
         try:
             with writer.knowing(size_ranges(program)):
                 source = _Source(writer, flat, packing).text(intrinsics)
         except Spill as spill:
             spilled |= {spill.args[0]}
             continue
-        contraction = f"-ffp-contract={'off' if program.strict else 'fast'}"
+        contraction = f"-ffp-contract={'fast' if program.fastmath else 'off'}"
         flags = chain(_FLAGS, [contraction], target.flags, *sorted({intrinsic.flags for intrinsic in intrinsics}))
         link = chain(*dict.fromkeys(intrinsic.link for intrinsic in intrinsics))
         return Module(

@@ -1,7 +1,7 @@
 """Expressions as scalar C."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from tilewright.ir.dtypes import (
 )
 from tilewright.ir.expr import Cast, Const, Constraint, Exact, Failure, Junction, Load, Op, Select, Within
 from tilewright.ir.index import Atom, Expr, Index, greatest
+from tilewright.lower.multiply_add import FusedProduct
 
 INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "bitand": "&", "bitor": "|", "bitxor": "^"}
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
@@ -50,6 +51,8 @@ class ScalarPrinter:
         self.element = element
         self.ranges: Ranges = {}
         self.failures: dict[Failure, int] = {}
+        self.own_functions: Mapping[tuple[str, DType], Callable[[], str]] = {}
+        """Math functions that are not taken from the C library. Each entry defines one, and gives its name."""
 
     def stop(self, failure: Failure) -> str:
         return f"return {self.failures.setdefault(failure, len(self.failures) + 1)};"
@@ -61,7 +64,11 @@ class ScalarPrinter:
             case Const(number, dtype):
                 return constant(number, dtype)
             case Load():
-                return self.element(expr)
+                # A true element of an array may be any byte but zero.
+                return f"({self.element(expr)} != 0)" if expr.dtype == BOOL else self.element(expr)
+            case Op("add" | "sub" as name, (total, FusedProduct(_, (first, second)))) if self.prelude.target.has_fma:
+                factor = self.operation("neg", expr.dtype, self.value(first)) if name == "sub" else self.value(first)
+                return self.operation("fma", expr.dtype, factor, self.value(second), self.value(total))
             case Cast(dtype, inner):
                 return self.cast(self.value(inner), inner.dtype, dtype)
             case Op(name, operands):
@@ -154,6 +161,8 @@ class ScalarPrinter:
         if name in _PREFIX:
             return f"{narrowing}({_PREFIX[name]}{operands[0]})"
         arguments = ", ".join(map(bare, operands))
+        if define := self.own_functions.get((name, dtype)):
+            return f"{define()}({arguments})"
         if function := self.prelude.function(name, dtype):
             return f"{function}({arguments})"
         if name in _CLASSIFIERS:

@@ -42,6 +42,7 @@ from tilewright.ir.stmt import (
 from tilewright.ir.substitute import fold, substitute
 from tilewright.lower.tighten import tightened
 from tilewright.lower.unroll import simplified
+from tilewright.targets.target import Target
 
 _MAX_STRAIGHT = 16
 """A loop of at most this many vectors is written out."""
@@ -67,6 +68,11 @@ def can_vectorize(loop: Loop) -> bool:
             return False
     shared = (node for node in statements(loop) if isinstance(node, Store) and node.buffer.name not in private)
     return all(loop.name in store.target.variables or _accumulates(loop, store) for store in shared)
+
+
+def vector_run(target: Target, loop: Loop) -> int | None:
+    """How many iterations put a few hundred terms into each lane of a sum. None if the loop stays scalar."""
+    return _CHAINS * target.lanes("float32") * 256 if can_vectorize(loop) else None
 
 
 def _accumulates(loop: Loop, store: Store) -> bool:

@@ -120,6 +120,26 @@ class Vectors:
         body = f"__asm__({code});\n  return x;"
         return f"{self.function(name, dtype, 'V x', lambda: body)}({value})"
 
+    def multiply_add(self, combiner: str, dtype: DType, fused: bool = True) -> str:
+        """A function of `(a, b, c)` for `c + a * b` or `c - a * b`, which rounds once if `fused` and if it can."""
+
+        def body() -> str:
+            plain, size = f"return c {'+' if combiner == 'add' else '-'} a * b;", self.lanes * dtype.itemsize
+            if not fused or not is_float(dtype) or not self.prelude.target.has_fma:
+                return plain
+            sign = "-" if combiner == "sub" else ""
+            if self._is_x86(dtype):
+                stem = f"__builtin_ia32_vf{'n' if combiner == 'sub' else ''}madd{_packed(dtype)}"
+                call = {16: f"{stem}(a, b, c)", 32: f"{stem}256(a, b, c)", 64: f"{stem}512_mask(a, b, c, -1, 4)"}[size]
+            elif "neon" in self.prelude.target.features and size == 16:
+                call = f"__builtin_aarch64_fma{'v4sf' if dtype == FLOAT32 else 'v2df'}({sign}a, b, c)"
+            else:
+                scalar = f"__builtin_fma{'f' if dtype == FLOAT32 else ''}"
+                call = self.of(dtype, lambda n: f"{scalar}({sign}a[{n}], b[{n}], c[{n}])")
+            return f"#ifdef __clang__\n  #pragma clang fp contract(on)\n  {plain}\n  #else\n  return {call};\n  #endif"
+
+        return self.function(f"{'fused' if fused else 'multiply'}_{combiner}", dtype, "V a, V b, V c", body)
+
     def scaling(self, dtype: DType) -> str | None:
         """A function for `x * 2**n` with a float n, if that is one instruction."""
         if "avx512" not in self.prelude.target.features or not self._is_x86(dtype):

@@ -34,7 +34,7 @@ typename using virtual xor xor_eq threadIdx blockIdx blockDim gridDim warpSize u
 """
 MATH_FUNCTIONS = tuple(
     name.replace("arc", "a") + suffix
-    for name in (*(name for name, operator in OPERATORS.items() if operator.kinds == "f"), "fabs", "pow")
+    for name in (*(name for name, operator in OPERATORS.items() if operator.kinds == "f"), "fabs", "pow", "fma")
     if name not in ("div", "maximum", "minimum", "sigmoid")
     for suffix in (("",) if name in ("isnan", "isinf", "isfinite", "signbit") else ("", "f"))
 )

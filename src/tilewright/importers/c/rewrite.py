@@ -27,6 +27,15 @@ cast-qual cast-align missing-prototypes parentheses-equality tautological-compar
 
 _SIGNATURE = "int tw_run(void **tw_arguments, const void **tw_watched, long long *tw_given, const char *tw_text)"
 
+_WITH_OPTIONS = Template("""#ifndef __clang__
+#pragma GCC push_options
+#endif
+$pragmas$code
+#ifndef __clang__
+#pragma GCC pop_options
+#endif
+""")
+
 _FOR_TARGET = Template("""#ifdef __clang__
 #pragma clang attribute push(__attribute__((target("$features"))), apply_to = function)
 #else
@@ -138,6 +147,7 @@ def appendix(unit: Unit, region: Region, scop: Scop, module: Module, target: Tar
     )
     features = ",".join(_features(target))
     kernel = module.source.removeprefix(include := "#include <stdint.h>\n")
+    kernel = _WITH_OPTIONS.substitute(pragmas=module.pragmas, code=kernel)
     if features:
         kernel = _FOR_TARGET.substitute(features=features, code=kernel)
     code = f"{include}{kernel}{helpers}{runner}"

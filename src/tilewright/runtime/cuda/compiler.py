@@ -16,9 +16,9 @@ def nvrtc_version() -> tuple[int, int]:
     return tuple(nvrtc.names.nvrtcVersion()[1:])
 
 
-def compile_cubin(source: str, architecture: str, strict: bool) -> Cubin:
+def compile_cubin(source: str, architecture: str, fastmath: bool) -> Cubin:
     """By default NVRTC keeps subnormal numbers, and rounds quotients and roots correctly."""
-    options = [f"--gpu-architecture={architecture}", f"--fmad={str(not strict).lower()}", "--ptxas-options=-v", "-w"]
+    options = [f"--gpu-architecture={architecture}", f"--fmad={str(fastmath).lower()}", "--ptxas-options=-v", "-w"]
     program = nvrtc("nvrtcCreateProgram", source.encode(), b"kernels.cu", 0, [], [])
 
     def fetched(what: str) -> bytes:

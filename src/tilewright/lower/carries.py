@@ -1,0 +1,105 @@
+"""The second variable of a compensated sum, and the statements that move the total into it and back."""
+
+import math
+from dataclasses import dataclass
+
+from tilewright.ir.buffer import REGISTER, Buffer
+from tilewright.ir.calls import dense_strides
+from tilewright.ir.dtypes import BOOL, DType
+from tilewright.ir.expr import FALSE, TRUE, Load, Op, Select, const, negation
+from tilewright.ir.index import (
+    Expr,
+    Index,
+    greatest,
+    index,
+)
+from tilewright.ir.stmt import (
+    Axis,
+    Block,
+    Body,
+    If,
+    Loop,
+    LoopKind,
+    Stmt,
+    Store,
+    map_bodies,
+)
+from tilewright.ir.substitute import Names
+from tilewright.lower.flatten import when
+
+
+@dataclass(frozen=True)
+class Sum:
+    """The additions to one target inside a statement."""
+
+    target: Load
+    terms: Index
+    """At most how many an element gets, in terms of the sizes."""
+    nest: Stmt
+    """Loops and conditions around one store, which visit elements that the statement may add to and no others."""
+    box: tuple[tuple[Axis, LoopKind], ...] = ()
+    """Bounds in terms of the sizes for the loops of `nest`."""
+
+    @property
+    def is_tile(self) -> bool:
+        """Whether the totals fill the registers, so that moving them costs much."""
+        return self.target.buffer.memory == REGISTER and bool(self.target.indices)
+
+
+class Carry:
+    """Holds what has been moved out of a sum's totals. If it is an array, it is not touched until the first move."""
+
+    def __init__(self, found: Sum, names: Names) -> None:
+        self.found, self.names = found, names
+        stem, dtype = found.target.buffer.name, found.target.dtype
+        self.zero = const(-0.0, dtype)
+        if found.box:
+            shape = tuple(greatest(axis.extent, 0) for axis, _ in found.box)
+            buffer = Buffer(names.value(f"{stem}_carried"), dtype, shape, strides=dense_strides(shape))
+            self.cell = Load(buffer, tuple(index(axis.name) - axis.start for axis, _ in found.box))
+            self.is_used: Load | None = new_scalar(names, f"{stem}_is_carried", BOOL)
+        else:
+            self.cell, self.is_used = new_scalar(names, f"{stem}_carried", dtype), None
+
+    @property
+    def temporaries(self) -> list[Buffer]:
+        return [place.buffer for place in (self.cell, self.is_used) if place]
+
+    def clear(self) -> Stmt:
+        return assign(self.is_used, FALSE) if self.is_used else assign(self.cell, self.zero)
+
+    def move(self) -> Body:
+        """Adds each total to its cell, and leaves in the total what that addition has rounded off."""
+        total, cell = self.found.target, self.cell
+        moved = new_scalar(self.names, f"{total.buffer.name}_moved", total.dtype)
+        is_finite = Op("lt", (Op("abs", (moved,)), const(math.inf, moved.dtype)))
+        rest = Select(is_finite, Op("sub", (total, Op("sub", (moved, cell)))), self.zero)
+        steps = assign(moved, Op("add", (cell, total))), assign(total, rest), assign(cell, moved)
+        block = Block(self.names.block("move"), (), steps, temporaries=(moved.buffer,))
+
+        def filled(node: Stmt) -> Stmt:
+            return block if isinstance(node, Store) else map_bodies(node, lambda body: tuple(map(filled, body)))
+
+        if not self.is_used:
+            return (filled(self.found.nest),)
+        first = self._everywhere(assign(cell, self.zero)), assign(self.is_used, TRUE)
+        return If(negation(self.is_used), first), filled(self.found.nest)
+
+    def finish(self) -> Body:
+        """Adds the cells back. Only an element that something has moved out of is touched: the others may not exist."""
+        total = self.found.target
+        back = If(Op("ne", (self.cell, self.zero)), (assign(total, Op("add", (total, self.cell))),))
+        return when(self.is_used or TRUE, (self._everywhere(back),))
+
+    def _everywhere(self, node: Stmt) -> Stmt:
+        for axis, kind in reversed(self.found.box):
+            node = Loop((axis,), (node,), kind)
+        return node
+
+
+def new_scalar(names: Names, stem: str, dtype: DType) -> Load:
+    return Load(Buffer(names.value(stem), dtype, (), REGISTER, strides=()), ())
+
+
+def assign(place: Load, value: Expr) -> Store:
+    return Store(place.buffer, place.indices, value)

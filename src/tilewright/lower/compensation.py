@@ -1,0 +1,247 @@
+"""Keeps long floating-point sums accurate, in whatever order the schedule has put their terms.
+
+A total that has grown far above its terms loses their low bits. So every few hundred terms it moves into a second
+variable, and what that addition rounds off stays behind, as in Kahan's summation. The error is then that of one short
+run, however long the sum. The statements that add the terms stay as they are.
+
+    for k in range(n):                  carried = -0.0
+        total += X[k]                   for k in range(n):
+                                            if k > 0 and k % 251 == 0:
+                                                moved = carried + total
+                                                total -= moved - carried
+                                                carried = moved
+                                            total += X[k]
+                                        total += carried
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilewright.ir.bounds import Ranges, interval, ranges_of, simplify, size_ranges
+from tilewright.ir.dtypes import INT64
+from tilewright.ir.expr import conjunction, conjuncts, equal, less, negation
+from tilewright.ir.index import (
+    ONE,
+    ZERO,
+    Expr,
+    Index,
+    ceil_div,
+    datum,
+    evaluate,
+    has_data,
+    index,
+    least,
+    product,
+)
+from tilewright.ir.nests import bounding_axis, has_data_bounds
+from tilewright.ir.node import splice
+from tilewright.ir.program import Program
+from tilewright.ir.reductions import LONG_TILE_SUM, is_free_sum
+from tilewright.ir.stmt import (
+    Axis,
+    Block,
+    Body,
+    If,
+    Leave,
+    Loop,
+    LoopKind,
+    Stmt,
+    Store,
+    While,
+    map_bodies,
+    read_by,
+    statements,
+    temporaries_of,
+)
+from tilewright.ir.substitute import Names, substitute
+from tilewright.lower.carries import Carry, Sum, assign, new_scalar
+from tilewright.lower.flatten import when
+from tilewright.lower.sums import watched_iterations
+
+_LONG_SUM = 512
+"""A sum of at most this many terms is left alone."""
+
+_RUN = 251
+_TILE_RUN = 2039
+"""The terms between two moves. Being prime, they do not fall in step with a condition such as `k % 2`."""
+
+_UNKNOWN = index(1 << 30)
+"""Stands for a number of iterations that depends on data."""
+
+VectorRun = Callable[[Loop], int | None]
+"""How many iterations of a loop may add up in its lanes at a time. None if the loop does not run in vectors."""
+
+
+def compensate_sums(program: Program, vector_run: VectorRun) -> Program:
+    """For a flat program over physical storage."""
+    body, _ = _Compensation(program, vector_run).body(program.body, size_ranges(program), None)
+    return replace(program, body=body)
+
+
+class _Compensation:
+    def __init__(self, program: Program, vector_run: VectorRun) -> None:
+        self.program, self.vector_run, self.names = program, vector_run, Names(program)
+        self.sizes = size_ranges(program)
+
+    def body(self, body: Body, ranges: Ranges, vector: Loop | None) -> tuple[Body, list[Sum]]:
+        """The statements with their long sums compensated, and the sums that may go on in a loop around them.
+
+        `vector` is the vector loop that they are in.
+        """
+        sums: dict[Stmt, Sum] = {}
+
+        def visit(node: Stmt) -> Stmt:
+            node, found = self.statement(node, ranges, vector)
+            for each in found:
+                known = sums.get(each.nest)
+                sums[each.nest] = replace(each, terms=each.terms + known.terms) if known else each
+            return node
+
+        return splice(body, visit), list(sums.values())
+
+    def statement(self, node: Stmt, ranges: Ranges, vector: Loop | None) -> tuple[Stmt, list[Sum]]:
+        match node:
+            case Store() if is_free_sum(node, self.program.strict):
+                return node, [Sum(node.target, ONE, assign(node.target, node.target))]
+            case If(condition):
+                then, first = self.body(node.then, ranges, vector)
+                otherwise, second = self.body(node.otherwise, ranges, vector)
+                sums = [*_under(condition, first), *_under(negation(condition), second)]
+                return replace(node, then=then, otherwise=otherwise), sums
+            case Block():
+                body, sums = self.body(node.body, ranges, vector)
+                return replace(node, body=body), [each for each in sums if each.target.buffer not in node.temporaries]
+            case While():
+                body, sums = self.body(node.body, ranges, vector)
+                return self.compensated(node, replace(node, body=body), sums, _UNKNOWN, vector)
+            case Loop():
+                return self.loop(node, ranges, vector)
+        return node, []
+
+    def loop(self, loop: Loop, ranges: Ranges, vector: Loop | None) -> tuple[Stmt, list[Sum]]:
+        inside = ranges if has_data_bounds(loop) else {**ranges, **ranges_of(loop.axes)}
+        run = self.vector_run(loop) if loop.kind == "vector" else None
+        body, sums = self.body(loop.body, inside, loop if run else vector)
+        node: Stmt = (rebuilt := replace(loop, body=body))
+        sums = [each for each in sums if each.target.buffer not in loop.temporaries and not loop.thread]
+        reducing = [each for each in sums if each.target.variables.isdisjoint(loop.names)]
+        sums = [each for each in sums if not each.target.variables.isdisjoint(loop.names)]
+        if reducing:
+            box = self.box(Axis(loop.name, ZERO, loop.axes[0].extent), ranges)
+            extent = box.stop if box else _UNKNOWN
+            if not run:
+                node, reducing = self.compensated(loop, rebuilt, reducing, extent, vector)
+            elif interval(extent, self.sizes)[1] > run:
+                node = self.in_chunks(rebuilt, run, _once(reducing), ceil_div(extent, run), inside)
+                reducing = [replace(each, terms=ceil_div(extent, run)) for each in reducing]
+            else:
+                reducing = _once(reducing)
+        sums += reducing
+        for axis in reversed(loop.axes):
+            sums = self.around(sums, axis, loop.kind, inside)
+        return node, sums
+
+    def box(self, axis: Axis, ranges: Ranges) -> Axis | None:
+        """An axis that holds this one in every iteration of the loops around it."""
+        if has_data(axis.start) or has_data(axis.stop):
+            return None
+        boxed = bounding_axis(axis, {name: ranges[name] for name in ranges if name not in self.sizes}, self.sizes)
+        return boxed[0] if boxed and boxed[0].variables <= self.sizes.keys() else None
+
+    def in_chunks(self, loop: Loop, run: int, sums: Sequence[Sum], count: Index, ranges: Ranges) -> Stmt:
+        """Cuts a vector loop into at most `count` short ones, each of which adds its lanes to the totals."""
+        (axis,), chunk = loop.axes, self.names.value(f"{loop.name}_chunk")
+        start = axis.start + index(chunk) * run
+        inner = Axis(axis.name, start, least(start + run, axis.stop))
+        chunks = Loop((Axis(chunk, ZERO, ceil_div(axis.extent, run)),), (replace(loop, axes=(inner,)),))
+        return self.compensated(loop, chunks, self.around(sums, inner, loop.kind, ranges), count, None)[0]
+
+    def around(self, sums: Sequence[Sum], axis: Axis, kind: LoopKind, ranges: Ranges) -> list[Sum]:
+        """The sums as seen from outside a loop, without those whose elements can no longer be listed."""
+        return [outside for each in sums if (outside := self.outside(each, axis, kind, ranges))]
+
+    def outside(self, found: Sum, axis: Axis, kind: LoopKind, ranges: Ranges) -> Sum | None:
+        if axis.name not in found.target.variables:
+            if has_data(axis.start) or has_data(axis.stop):
+                return None if axis.name in found.nest.variables else found
+            nest = when(less(axis.start, axis.stop), (substitute(found.nest, {axis.name: axis.start}),))
+            return replace(found, nest=nest[0]) if nest else None
+        if not (box := self.box(axis, ranges)):
+            return None
+        is_vector = kind == "vector" and any(value.coefficient(axis.name) for value in found.target.indices)
+        if not is_vector and not found.is_tile:
+            kind = "serial"
+        return replace(found, nest=Loop((axis,), (found.nest,), kind), box=((box, kind), *found.box))
+
+    def compensated(
+        self, original: Loop | While, loop: Loop | While, sums: Sequence[Sum], extent: Index, vector: Loop | None
+    ) -> tuple[Stmt, list[Sum]]:
+        """`loop` has at most `extent` iterations, each of which adds to the same elements as those of `original`."""
+        long = [each for each in sums if self.is_long(each, extent) and self.has_room(each, original, vector)]
+        watched = {each: watched_iterations(original, each.target, self.program.hints) for each in long}
+        allowed = {"first", "last"} if isinstance(original, Loop) and original.kind != "vector" else set()
+        carries = {each: Carry(each, self.names) for each in long if watched[each] <= allowed}
+        sums = [replace(each, terms=each.terms * extent) for each in sums]
+        if not carries:
+            return loop, sums
+        before = [carry.clear() for carry in carries.values()]
+        after = [node for carry in carries.values() for node in carry.finish()]
+        temporaries = [buffer for carry in carries.values() for buffer in carry.temporaries]
+        first = list[Stmt]()
+        if isinstance(loop, While):
+            count = new_scalar(self.names, "iteration", INT64)
+            temporaries.append(count.buffer)
+            before.append(assign(count, index(-1)))
+            first.append(assign(count, datum(count) + 1))
+            position = datum(count)
+        else:
+            start = loop.axes[0].start
+            position = index(loop.name) - (ZERO if has_data(start) else start)
+        for each, carry in carries.items():
+            run = _TILE_RUN if each.is_tile else _RUN
+            terms = simplify(least(each.terms, run), self.sizes)
+            first += when(conjunction([less(position * terms % run, terms), less(0, position)]), carry.move())
+            if isinstance(loop, Loop) and "last" in watched[each]:
+                first += when(equal(position, loop.axes[0].extent - 1), (*carry.finish(), carry.clear()))
+        loop = _before_leaving(replace(loop, body=(*first, *loop.body)), tuple(after))
+        return Block(self.names.block("sum"), (), (*before, loop, *after), temporaries=tuple(temporaries)), sums
+
+    def is_long(self, found: Sum, extent: Index) -> bool:
+        most = interval(found.terms * extent, self.sizes)[1]
+        return extent != ONE and most > (LONG_TILE_SUM if found.is_tile else _LONG_SUM)
+
+    def has_room(self, found: Sum, loop: Loop | While, vector: Loop | None) -> bool:
+        """Whether a second variable for the totals can be had, and is cheap."""
+        target, hints = found.target, self.program.hints
+        if isinstance(loop, Loop) and loop.kind == "parallel":
+            return False
+        if vector and found.box:
+            return False  # lanes have no arrays of their own
+        if vector and vector.name not in target.variables and target.buffer not in temporaries_of(vector):
+            return False  # the lanes hold the total
+        cells = product(axis.extent for axis, _ in found.box)
+        # Many more cells than elements mean that the loops visit each element many times.
+        return evaluate(cells, hints) <= 4 * evaluate(product(target.buffer.shape), hints) + _LONG_SUM
+
+
+def _once(sums: Iterable[Sum]) -> list[Sum]:
+    return [replace(each, terms=ONE) for each in sums]
+
+
+def _under(condition: Expr, sums: Iterable[Sum]) -> list[Sum]:
+    """Conditions on data are left out: the dependences hold whichever way they go, and a move changes no total."""
+    known = conjunction(part for part in conjuncts(condition) if not read_by(part))
+    return [replace(each, nest=nest) for each in sums for nest in when(known, (each.nest,))]
+
+
+def _before_leaving(loop: Any, last: Body) -> Any:
+    """With `last` in front of each jump out of the loop."""
+    inside = {node.name for node in statements(loop) if isinstance(node, Block)}
+
+    def visit(node: Stmt) -> Stmt | Body:
+        if isinstance(node, Leave) and node.block not in inside:
+            return (*last, node)
+        return map_bodies(node, lambda body: splice(body, visit))
+
+    return visit(loop)

@@ -1,0 +1,84 @@
+"""Finding the accesses in a flat program that could see the unfinished total of a floating-point sum."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from tilewright.analysis.proofs import holds
+from tilewright.ir.accesses import Context, contexts, loads, own_accesses
+from tilewright.ir.expr import Load, Select, at_least, is_affine
+from tilewright.ir.index import index
+from tilewright.ir.nests import has_data_bounds
+from tilewright.ir.node import Node, find, remembered
+from tilewright.ir.program import Program
+from tilewright.ir.reductions import term_of
+from tilewright.ir.stmt import Axis, If, Loop, Stmt, Store, While, map_bodies, statements
+from tilewright.lower.flatten import Call
+
+
+def split_operands(call: Call) -> tuple[list[Load], list[Load]]:
+    """The elements that an intrinsic only adds to, and its other ones."""
+    stores = [store for store in statements(call.intrinsic.meaning) if isinstance(store, Store)]
+    totals = {store.buffer.name for store in stores} - {store.buffer.name for store in stores if not term_of(store)}
+    uses = list(zip(call.intrinsic.placeholders, call.elements, strict=True))
+    return [at for (name, _), at in uses if name in totals], [at for (name, _), at in uses if name not in totals]
+
+
+@remembered
+def other_accesses(node: Node) -> Mapping[str, frozenset[Load]]:
+    """By buffer, the elements that a statement reads or writes other than by adding to them."""
+    if isinstance(node, Store):
+        term = term_of(node)
+        return _by_buffer(find(Load, term) if term else find(Load, node.target, node.value))
+    if isinstance(node, Call):
+        return _by_buffer(split_operands(node)[1])
+    if not isinstance(node, Stmt):
+        return _by_buffer(find(Load, node))
+    return _by_buffer([load for child in node.children() for loads in other_accesses(child).values() for load in loads])
+
+
+def _by_buffer(elements: list[Load]) -> dict[str, frozenset[Load]]:
+    groups: dict[str, set[Load]] = {}
+    for element in elements:
+        groups.setdefault(element.buffer.name, set()).add(element)
+    return {name: frozenset(group) for name, group in groups.items()}
+
+
+def is_apart(first: Load, second: Load, moving: frozenset[str]) -> bool:
+    """Whether two accesses to a buffer are to different elements, whatever values the `moving` variables take."""
+    pairs = zip(first.indices, second.indices, strict=True)
+    return any((one - other).constant and one.variables.isdisjoint(moving) for one, other in pairs)
+
+
+def watched_iterations(loop: Loop | While, total: Load, sizes: Iterable[str]) -> set[str]:
+    """In which of a loop's iterations something other than an addition may touch a total: first, last or any."""
+    others = other_accesses(loop).get(total.buffer.name, ())
+    moving = frozenset(axis.name for axis in find(Axis, loop)) if others else frozenset()
+    if all(is_apart(other, total, moving) for other in others):
+        return set()
+    if isinstance(loop, While) or has_data_bounds(loop):
+        return {"any"}
+    (axis,), found = loop.axes, set[str]()
+    ends = {"first": at_least(axis.start, index(axis.name)), "last": at_least(index(axis.name), axis.stop - 1)}
+    for node, context in contexts(loop.body, Context(sizes=tuple(sizes)).counting(loop.axes)):
+        own = loads(context, *split_operands(node)[1]) if isinstance(node, Call) else own_accesses(node, context)
+        for access in own:
+            is_other = access.buffer == total.buffer and access.accumulates != "add"
+            if is_other and not is_apart(Load(access.buffer, access.indices), total, moving):
+                known = access.context.ranges, access.context.conditions
+                found.add(next((end for end, claim in ends.items() if holds(claim, *known)), "any"))
+                if "any" in found:
+                    return found
+    return found
+
+
+def expose_sums(program: Program) -> Program:
+    """Turns `Y = a if k == 0 else Y + b` into a branch, so that the addition is a statement of its own."""
+
+    def visit(node: Stmt) -> Stmt:
+        if isinstance(node, Store) and isinstance(value := node.value, Select) and is_affine(value.condition):
+            then, otherwise = replace(node, value=value.then), replace(node, value=value.otherwise)
+            if term_of(then) or term_of(otherwise):
+                return If(value.condition, (then,), (otherwise,))
+        return map_bodies(node, lambda body: tuple(map(visit, body)))
+
+    return replace(program, body=tuple(map(visit, program.body)))
