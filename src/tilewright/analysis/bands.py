@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.analysis.dependences import pairs, precedes
+from tilewright.analysis.dependences import pairs_across, precedes
 from tilewright.ir.accesses import Access
 from tilewright.ir.expr import equal, less
 from tilewright.ir.index import index
-from tilewright.ir.nests import perfect_nest
+from tilewright.ir.nests import axes_of, perfect_nest
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Loop
 
@@ -23,7 +23,9 @@ def band_at(site: Site[Loop]) -> Band:
     """The longest band that starts with a loop."""
     loops = perfect_nest(site.node)[0]
     count, moving = len(loops), set()
-    for pair in pairs(site.accesses, len(site.context.axes)):
+    for pair in pairs_across(site.accesses, len(site.context.axes), [axis.name for axis in axes_of(loops)]):
+        if count == 1 and 0 in moving:
+            break
         order = precedes(pair.first.context.time, pair.primed_time(pair.second.context.time))
         for position, loop in enumerate(loops[:count]):
             if pair.shared.issuperset(loop.names):
@@ -42,8 +44,8 @@ def band_at(site: Site[Loop]) -> Band:
 
 def is_recurrence(found: Sequence[Access], name: str, strict: bool) -> bool:
     """Whether instances that differ in just one loop depend on each other, other than as a free reduction."""
-    for pair in pairs(found, 0):
-        if name not in pair.shared and not pair.commutes(strict):
+    for pair in pairs_across(found, 0, [name]):
+        if not pair.commutes(strict):
             others = (index(n) for n in pair.first.context.names if n != name and n in pair.second.context.names)
             if pair.conflict(less(index(name), pair.primed(index(name))), *(equal(n, pair.primed(n)) for n in others)):
                 return True

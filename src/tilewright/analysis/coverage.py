@@ -1,31 +1,73 @@
 """Whether each element that is read has been written before."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import accumulate, islice
+from typing import Any
+
+import numpy as np
 
 from tilewright.analysis.dependences import precedes
 from tilewright.analysis.messages import element_text, instance_text, message
-from tilewright.ir.accesses import Access, accesses, by_buffer, program_context
+from tilewright.ir.accesses import Access, by_buffer
+from tilewright.ir.bounds import interval
 from tilewright.ir.expr import Constraint, conjunction, equal, is_affine, negation
 from tilewright.ir.index import Expr, Index, evaluate, has_data, index
 from tilewright.ir.program import Program
+from tilewright.ir.sites import top_sites
+from tilewright.ir.stmt import touched_by
 from tilewright.ir.substitute import substitute
 from tilewright.polyhedra.sets import solve, uncovered
+
+_FEW = 3
+"""More writes than these are sorted out before the solver sees them."""
+_MAX_GUESSES = 16
+"""The search among guesses recurses for each one."""
 
 
 def unwritten_read(program: Program, names: Collection[str]) -> str | None:
     """Describes a read of one of these buffers that certainly comes before any write, at the hinted sizes."""
-    if not names:
-        return None
     sizes = {name: index(hint) for name, hint in program.hints.items()}
-    for name, group in by_buffer(accesses(program.body, program_context(program))).items():
-        writes = [access for access in group if access.write]
-        for read in (access for access in group if name in names and not access.write and access.exact):
-            if (point := first_use(read, writes, sizes)) is not None:
+    users = (site for site in top_sites(program) if any(name in names for name in touched_by(site.node)))
+    for name, group in by_buffer(a for site in users for a in site.accesses).items():
+        for read, attempts in _likely_writes(group) if name in names else ():
+            if (point := _first_unwritten(read, attempts, sizes)) is not None:
                 element = tuple(evaluate(value, point | program.hints) for value in read.indices)
                 instance = instance_text(read.context, point | program.hints)
                 problem = f"{element_text(name, element)} read at {instance} before anything has written it"
                 return message(problem, read.context.origin)
     return None
+
+
+def _likely_writes(group: Sequence[Access]) -> Iterator[tuple[Access, Iterator[list[Access]]]]:
+    """Each exact read of a buffer, with ever longer lists of the writes that may have set its elements."""
+    writes = [access for access in group if access.write]
+    boxes = np.array([_box(write) for write in writes]) if len(writes) > _FEW else None
+
+    def attempts(read: Access, earlier: int) -> Iterator[list[Access]]:
+        if boxes is None:
+            yield writes
+            return
+        low, high = _box(read).T
+        near = np.flatnonzero(((boxes[..., 0] <= high) & (low <= boxes[..., 1])).all(axis=1))
+        yield [writes[n] for n in (*near[:1], *near[near < earlier][-1:])]
+        yield [writes[n] for n in near]
+
+    for access, earlier in zip(group, accumulate(access.write for access in group), strict=True):
+        if not access.write and access.exact:
+            yield access, attempts(access, earlier)
+
+
+def _box(access: Access) -> Any:
+    """The least and the greatest value of each subscript."""
+    return np.array([interval(value, access.context.ranges) for value in access.indices], float).reshape(-1, 2)
+
+
+def _first_unwritten(read: Access, attempts: Iterable[list[Access]], sizes: dict[str, Index]) -> dict[str, int] | None:
+    point = None
+    for writes in attempts:
+        if (point := first_use(read, writes, sizes)) is None:
+            break
+    return point
 
 
 def first_use(read: Access, writes: Sequence[Access], sizes: dict[str, Index], depth: int = 0) -> dict[str, int] | None:
@@ -35,9 +77,8 @@ def first_use(read: Access, writes: Sequence[Access], sizes: dict[str, Index], d
     """
     needed = [substitute(condition, sizes) for condition in read.context.constraints]
     covers = [[substitute(condition, sizes) for condition in cover(read, write, depth)] for write in writes]
-    guesses = [
-        substitute(conjunction(_guess(own, write, read)), sizes) for own, write in zip(covers, writes, strict=True)
-    ]
+    likely = islice(zip(covers, writes, strict=True), _MAX_GUESSES)
+    guesses = [substitute(conjunction(_guess(own, write, read)), sizes) for own, write in likely]
     if solve([*needed, *(negation(guess) for guess in guesses if is_affine(guess))]) is None:
         return None
     return uncovered(needed, covers, [*read.context.names, *(name for name in read.context.sizes if name not in sizes)])

@@ -4,11 +4,13 @@ Each question is about a pair of accesses. It is first put to `agreeing`, which 
 subscripts, and then to the integer set solver. What neither can model counts as a conflict.
 """
 
+import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
+from itertools import chain, product
 
-from tilewright.ir.accesses import Access, Context, by_buffer
+from tilewright.ir.accesses import Access, by_buffer
 from tilewright.ir.bounds import Ranges, interval
 from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import FALSE, conjunction, disjunction, equal, less, negation
@@ -19,6 +21,9 @@ from tilewright.ir.substitute import substitute
 from tilewright.polyhedra.sets import solve
 
 Time = Sequence[Index]
+
+_FEW = 2
+"""This many accesses to a buffer are quicker to compare in pairs than as a group."""
 
 
 def agreeing(values: Iterable[Index], ranges: Ranges, known: Iterable[str], free: Collection[str]) -> set[str]:
@@ -162,21 +167,61 @@ def _primed_constraints(constraints: tuple[Expr, ...], names: frozenset[str]) ->
     return tuple(substitute(constraint, primes) for constraint in constraints)
 
 
-def pairs(found: Sequence[Access], depth: int) -> Iterator[Pair]:
-    """Each ordered pair of accesses to one buffer of which one writes. The load of an accumulation is implied."""
-    for group in by_buffer([access for access in found if access.write or not access.accumulates]).values():
-        distinct = list({(a.indices, a.write, a.context.time, a.context.conditions): a for a in group}.values())
-        for first in sorted(distinct, key=lambda access: not access.write):
-            for second in sorted(distinct, key=lambda access: access.write):
-                if (first.write or second.write) and not (pair := Pair(first, second, depth)).is_own_init:
+def pairs(
+    found: Iterable[Access], depth: int, place: Callable[[Access], object] = lambda access: access.context.time
+) -> Iterator[Pair]:
+    """Each ordered pair of accesses that may meet, of which one writes. The load of an accumulation is implied.
+
+    Of the accesses that have one `place` and differ only in their statement, the first stands for all.
+    """
+    for group in by_buffer(access for access in found if access.write or not access.accumulates).values():
+        if not any(access.write for access in group):
+            continue
+        distinct: dict[object, Access] = {}
+        for access in group:
+            distinct.setdefault((place(access), _instances(access)), access)
+        for part in _by_residue(list(distinct.values())):
+            writes, reads = [a for a in part if a.write], [a for a in part if not a.write]
+            for first, second in chain(product(writes, reads + writes), product(reads, writes)):
+                if not (pair := Pair(first, second, depth)).is_own_init:
                     yield pair
 
 
-def violation(
-    found: Sequence[Access], outer: Context, retime: Callable[[Access], Time], strict: bool
-) -> Conflict | None:
-    """A dependence that would run backwards if each access, inside `outer`, ran at the time that `retime` gives."""
-    for pair in pairs(found, len(outer.axes)):
+def _instances(access: Access) -> tuple[object, ...]:
+    """All that a dependence depends on, but for the order of the statements."""
+    context, block = access.context, access.context.block
+    reduction = (block.name, context.init) if block and block.init else None
+    return access.indices, access.write, access.accumulates, context.axes, context.conditions, reduction
+
+
+def _by_residue(group: list[Access]) -> Iterable[list[Access]]:
+    """The greatest common divisor test: `A[2 * i]` and `A[2 * j + 1]` never meet, nor do `A[0]` and `A[1]`."""
+    subscripts = zip(*(access.indices for access in group), strict=True)
+    steps = [math.gcd(*(factor for value in values for _, factor in value.terms)) for values in subscripts]
+    parts: dict[object, list[Access]] = {}
+    for access in group:
+        residues = (n.offset % step if step else n.offset for n, step in zip(access.indices, steps, strict=True))
+        parts.setdefault(tuple(residues), []).append(access)
+    return parts.values()
+
+
+def pairs_across(found: Sequence[Access], depth: int, names: Collection[str]) -> Iterator[Pair]:
+    """The pairs that may meet in different iterations of some axes. The order of statements does not matter there."""
+    for group in by_buffer(found).values():
+        if len(group) <= _FEW or not _stays_in_iteration(group, depth, names):
+            yield from (pair for pair in pairs(group, depth, lambda _: None) if not pair.shared.issuperset(names))
+
+
+def _stays_in_iteration(group: Sequence[Access], depth: int, names: Collection[str]) -> bool:
+    """Whether the subscripts that all the accesses have in common decide these axes."""
+    common = (values[0] for values in zip(*(access.indices for access in group), strict=True) if len(set(values)) == 1)
+    model = replace(min(group, key=lambda access: access.context.init), indices=tuple(common))
+    return Pair(model, model, depth).shared.issuperset(names)
+
+
+def violation(candidates: Iterable[Pair], retime: Callable[[Access], Time], strict: bool) -> Conflict | None:
+    """A dependence that would run backwards if each access ran at the time that `retime` gives."""
+    for pair in candidates:
         if pair.commutes(strict):
             continue
         old = pair.first.context.time, pair.primed_time(pair.second.context.time)
@@ -201,8 +246,8 @@ def carried(
     found: Sequence[Access], depth: int, names: Sequence[str], allowed: Callable[[Pair], bool] | None = None
 ) -> Conflict | None:
     """A conflict between different iterations of some axes, within one iteration of the first `depth`."""
-    for pair in pairs(found, depth):
-        if not pair.shared.issuperset(names) and not (allowed and allowed(pair)):
+    for pair in pairs_across(found, depth, names):
+        if not (allowed and allowed(pair)):
             time = [index(name) for name in names]
             if conflict := pair.conflict(precedes(time, pair.primed_time(time))):
                 return conflict

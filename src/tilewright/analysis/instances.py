@@ -59,7 +59,7 @@ def _copy_axes(site: Site[Block]) -> set[str]:
     """The variables that tell apart the copies of everything that the block writes."""
     context = site.context
     outside = written_by(site.node).difference(buffer.name for buffer in temporaries_of(site.node))
-    depth = min((dict(context.private).get(name, 0) for name in outside), default=len(context.axes))
+    depth = min((context.private_depth(name) or 0 for name in outside), default=len(context.axes))
     enclosing = [it.name for block in context.blocks for it in block.iterators]
     return {*context.names[:depth], *enclosing, *(name for name in context.names if name.endswith("'"))}
 

@@ -6,7 +6,8 @@ from functools import lru_cache
 from tilewright.analysis.dependences import Conflict, Pair, carried, pairs
 from tilewright.ir.accesses import Access, Context, accesses, accesses_of, block_context
 from tilewright.ir.index import ZERO
-from tilewright.ir.stmt import Block, IteratorKind, Loop, statements
+from tilewright.ir.node import remembered
+from tilewright.ir.stmt import Block, IteratorKind, Loop, read_by, statements
 
 CONCURRENT = ("parallel", "vector", "thread")
 
@@ -16,10 +17,14 @@ def kind_conflict(block: Block, name: str, kind: IteratorKind) -> Conflict | Non
     return None if kind == "ordered" else _kind_conflict(_essence(block), name, kind)
 
 
+@remembered
 def _essence(block: Block) -> Block:
     """The block without what does not affect its kinds, so that scheduling it does not spoil the cache."""
     iterators = tuple(replace(iterator, binding=ZERO, kind="ordered") for iterator in block.iterators)
-    return replace(block, iterators=iterators, predicate=(), init=None)
+    body, store = block.body, block.store
+    if store and store.buffer.name not in read_by(store):
+        body = (replace(store, value=ZERO),)
+    return replace(block, iterators=iterators, body=body, predicate=(), init=None)
 
 
 @lru_cache(maxsize=64)
@@ -100,6 +105,8 @@ def _concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflic
         return is_in_lanes(pair.first) and pair.commutes(strict) and pair.first.indices == pair.second.indices
 
     # The element is out of date until the lanes are combined, even for the iteration that has just added to it.
-    hidden = (pair for pair in pairs(found, depth) if is_in_lanes(pair.first) and not pair.commutes(False))
+    totals = {access.buffer for access in found if is_in_lanes(access)}
+    uses = pairs((access for access in found if access.buffer in totals), depth, lambda _: None)
+    hidden = (pair for pair in uses if is_in_lanes(pair.first) and not pair.commutes(False))
     conflicts = (pair.conflict() for pair in hidden if not pair.second.context.init)
     return carried(found, depth, loop.names, is_lane_reduction) or next(filter(None, conflicts), None)

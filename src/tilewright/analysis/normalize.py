@@ -31,7 +31,7 @@ from tilewright.ir.substitute import Names, substitute
 def normalize(flat: Program) -> Program:
     """Makes each store a block inside box-shaped loops. What depends on data becomes an opaque block."""
     program = without_scalars(replace(flat, body=with_selects(decided(structured(flat.body), size_ranges(flat)))))
-    arrays = [name for name, buffer in program.buffers.items() if buffer.shape and buffer not in program.inputs]
+    arrays = {name for name, buffer in program.buffers.items() if buffer.shape} - {b.name for b in program.inputs}
     if problem := unwritten_read(program, arrays):
         raise Error(f"{problem}\nWrite it first, or make the array with np.zeros.")
     program = without_short_loops(without_scalars(replace(program, body=with_selects(program.body))))

@@ -67,7 +67,7 @@ def check_claim(program: Program, block: Block, claim: Claim | None, write: bool
         return
     context = block_context(block, program_context(program))
     for access in [*(own_accesses(block.init, context) if block.init else ()), *accesses(block.body, context)]:
-        if access.write != write or access.buffer.name in dict(access.context.private):
+        if access.write != write or access.context.private_depth(access.buffer.name) is not None:
             continue
         regions = [region.bounds for region in claim.regions if region.buffer == access.buffer]
         inside = disjunction(conjunction(_inside(access, bounds)) for bounds in regions)

@@ -1,40 +1,80 @@
 """Removing the scalar temporaries of a flat program that only name a value or accumulate an output."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Cast, Const, Load, Op, Select, can_fail, is_affine
+from tilewright.ir.growth import is_intricate
 from tilewright.ir.index import Expr, Index, has_data
-from tilewright.ir.node import N, find
+from tilewright.ir.node import N, Node, find, height, node_count, remembered
+from tilewright.ir.sections import sections, shared_buffers
 from tilewright.ir.stmt import (
-    Axis,
     Body,
     Loop,
+    Stmt,
     Store,
     While,
+    bodies,
     escapes,
+    header,
     map_bodies,
     read_by,
     statements,
     touched_by,
     written_by,
 )
-from tilewright.ir.substitute import exchange, redirect
+from tilewright.ir.substitute import redirect, replace_loads
+from tilewright.limits import MAX_NESTING
 
 _CHEAP = ("add", "sub", "mul", "neg")
 _MAX_OPERATORS = 48
 """A larger value keeps its variable, so that a chain of them does not become one deep expression."""
+_MAX_STATEMENTS = 256
+"""A longer body is treated in sections, since each scalar costs a search through the statements."""
+_MAX_SHARED = 32
+"""How many of the scalars that sections share are tried."""
 
 
 def without_scalars(owner: N) -> N:
     """A program or statement with as few scalar temporaries as possible."""
     node: Any = map_bodies(owner, lambda body: tuple(map(without_scalars, body)))
-    for rule in _inlined, _accumulated_in_place:
-        for buffer in getattr(node, "temporaries", ()):
-            if not buffer.shape and (body := _apply(rule, node.body, buffer)) is not None:
-                node = replace(node, body=body, temporaries=tuple(b for b in node.temporaries if b != buffer))
+    if scalars := [buffer for buffer in getattr(node, "temporaries", ()) if not buffer.shape]:
+        used = touched_by(*(body := _without(node.body, scalars)))
+        node = replace(node, body=body, temporaries=tuple(b for b in node.temporaries if b.shape or b.name in used))
     return cast(N, node)
+
+
+def _without(body: Body, scalars: Sequence[Buffer]) -> Body:
+    """The scalars are used nowhere else."""
+    if scalars and sum(map(_length, body)) > _MAX_STATEMENTS:
+        body, scalars = _in_parts(body, scalars)
+    for rule in _inlined, _accumulated_in_place:
+        for buffer in scalars:
+            if (changed := _apply(rule, body, buffer)) is not None:
+                body = changed
+    return body
+
+
+def _in_parts(body: Body, scalars: Sequence[Buffer]) -> tuple[Body, Sequence[Buffer]]:
+    """Treats each section or branch with the scalars that it alone uses. Also returns some of the others."""
+    if len(body) == 1 and isinstance(body[0], Loop | While):
+        return body, ()
+    parts = sections(body, _MAX_STATEMENTS, _length, lambda _: 1) if len(body) > 1 else bodies(body[0])
+    shared = shared_buffers(parts if len(body) > 1 else [*parts, (header(body[0]),)])
+
+    def treated(part: Body) -> Body:
+        own = touched_by(*part) - shared
+        return _without(part, [buffer for buffer in scalars if buffer.name in own])
+
+    body = tuple(node for part in parts for node in treated(part)) if len(body) > 1 else (map_bodies(body[0], treated),)
+    return body, [buffer for buffer in scalars if buffer.name in shared][:_MAX_SHARED]
+
+
+@remembered
+def _length(node: Stmt) -> int:
+    return 1 + sum(_length(inner) for body in bodies(node) for inner in body)
 
 
 def _apply(rule: Any, body: Body, buffer: Buffer) -> Body | None:
@@ -60,20 +100,24 @@ def _inlined(run: Body, buffer: Buffer) -> Body | None:
     definition, *users = run
     if not isinstance(definition, Store) or definition.buffer != buffer or buffer.name in written_by(*users):
         return None
-    value, variable = definition.value, definition.target
-    if (
-        len(find(Op, value)) > _MAX_OPERATORS
-        or can_fail(value)
-        or any(buffer.name in read_by(axis) for axis in find(Axis, *users))
-    ):
+    value = definition.value
+    if len(find(Op, value)) > _MAX_OPERATORS or height(value) > MAX_NESTING // 2 or can_fail(value):
+        return None
+    readers = [node for node in users if buffer.name in read_by(node)]
+    loops = [node for node in statements(*readers) if isinstance(node, Loop | While) and buffer.name in read_by(node)]
+    if any(isinstance(loop, Loop) and buffer.name in read_by(*loop.axes) for loop in loops):
         return None
     # The last user may overwrite what the value reads if it is a store, which reads first.
     if read_by(value) & written_by(*(users[:-1] if users and isinstance(users[-1], Store) else users)):
         return None
-    repeated = any(isinstance(node, Loop | While) and buffer.name in read_by(node) for node in statements(*users))
-    if (repeated or find(Load, *users).count(variable) > 1) and _cost(value) > 2:
+    if _cost(value) > 2 and (loops or _load_count(readers, buffer) > 1):
         return None
-    return tuple(exchange(node, variable, value) for node in users)
+    return tuple(replace_loads(node, buffer.name, lambda _: value) for node in users)
+
+
+def _load_count(roots: Iterable[Node], buffer: Buffer) -> int:
+    readers = (node for node in roots if buffer.name in read_by(node))
+    return sum(1 if isinstance(n, Load) and n.buffer == buffer else _load_count(n.children(), buffer) for n in readers)
 
 
 def _cost(value: Expr) -> float:
@@ -81,7 +125,9 @@ def _cost(value: Expr) -> float:
     match value:
         case Load(_, indices) if not any(map(has_data, indices)):
             return 0
-        case Const() | Index():
+        case Const():
+            return 0
+        case Index() if node_count(value) <= _MAX_OPERATORS and not is_intricate(value):
             return 0
         case Cast(_, inner):
             return _cost(inner)

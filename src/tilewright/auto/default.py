@@ -6,15 +6,17 @@ from dataclasses import dataclass, replace
 from tilewright.auto.bands import tile_bands
 from tilewright.auto.borders import peel_borders
 from tilewright.auto.choices import Choice
-from tilewright.auto.fusion import fuse_after_tiling, inline_producers, room_for, shrink_temporaries
+from tilewright.auto.fusion import fuse_after_tiling, room_for, shrink_temporaries
 from tilewright.auto.gpu.nests import map_nests
 from tilewright.auto.gpu.products import map_products
+from tilewright.auto.inlining import inline_producers
 from tilewright.auto.layouts import lay_out_temporaries
 from tilewright.auto.options import DEFAULTS, Options
 from tilewright.auto.planner import Planner
 from tilewright.auto.plans import plan_regions
 from tilewright.auto.points import shape_points
 from tilewright.auto.rows import merge_rows
+from tilewright.auto.sections import in_sections
 from tilewright.auto.shaping import shape_tiles
 from tilewright.auto.splitting import split_index_sets
 from tilewright.auto.stages import fuse_stages
@@ -86,10 +88,15 @@ def apply_rules(planner: Planner) -> Plan:
     return plan
 
 
+def _apply_each(planner: Planner) -> None:
+    for rule in _RULES[type(planner.target)]:
+        rule(planner)
+
+
 def _applied(planner: Planner) -> Plan:
     original = planner.program
-    for rule in () if planner.options.as_written else _RULES[type(planner.target)]:
-        rule(planner)
+    if not planner.options.as_written:
+        in_sections(planner, _apply_each)
     planner.notes += () if isinstance(planner.target, Accelerator) else explain_unused(planner, original)
     notes, alternatives = (tuple(dict.fromkeys(lines)) for lines in (planner.notes, planner.alternatives))
     return Plan(planner.program, planner.schedule.trace, notes, tuple(planner.choices), alternatives)

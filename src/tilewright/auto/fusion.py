@@ -4,10 +4,9 @@ import math
 from functools import partial
 
 from tilewright.auto.footprints import chosen_sizes, tile_sizes
-from tilewright.auto.planner import Planner, arithmetic_cycles
+from tilewright.auto.planner import Planner
 from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import GLOBAL, LOCAL, REGISTER
-from tilewright.ir.expr import Load
 from tilewright.ir.footprint import footprint
 from tilewright.ir.nests import perfect_nest
 from tilewright.ir.node import find
@@ -15,42 +14,13 @@ from tilewright.ir.sites import Site, accesses_to, sites, top_sites
 from tilewright.ir.stmt import Block, Loop, Stmt, read_by, touched_by
 from tilewright.schedule.producers import compute_locations
 
-_STAGING_CYCLES = 3
-"""What it costs to store a value and load it again, in the units of `arithmetic_cycles`."""
-_MAX_LOADS = 24
 
-
-def _producers(planner: Planner) -> list[str]:
+def open_producers(planner: Planner) -> list[str]:
     """The blocks that fill a temporary array, the last one first."""
     program = planner.program
     arrays = {buffer for buffer in program.buffers.values() if buffer.shape and buffer not in program.arguments}
     found = sites(program, Block, lambda block: bool(block.store and block.store.buffer in arrays))
     return [site.node.name for site in reversed(found) if planner.is_open(site)]
-
-
-def inline_producers(planner: Planner) -> None:
-    """Inlines a producer where computing it again for each use costs less than keeping it."""
-    if planner.options.fusion != "auto" or planner.options.tiles.shape == "overlapped":
-        return
-    for name in _producers(planner):
-        site = planner.block(name)
-        assert site.node.store
-        buffer, value = site.node.store.buffer, site.node.store.value
-        reads = [access for access in accesses_to(planner.program, buffer.name) if not access.write]
-        distinct = {(access.indices, access.context.time): access for access in reads}.values()
-        uses = sum(planner.extent(*access.context.axes) for access in distinct) / max(planner.extent(*site.axes), 1)
-        loads = len(set(find(Load, value)))
-        cost = arithmetic_cycles(value) + (loads - 1) / 2
-        is_cheap = (uses - 1) * cost <= _STAGING_CYCLES * min(uses, 3) and (uses < 4 or not cost)
-        is_open = site.node.init is None and buffer.name not in read_by(value)
-        if is_open and planner.agrees(
-            name, "inline", is_cheap and len(distinct) * loads <= _MAX_LOADS, structural=True
-        ):
-            with planner.attempt():
-                planner.schedule.compute_inline(name)
-                planner.notes.append(f"{buffer.name} is inlined, which costs less than storing it.")
-        elif is_open and uses > 1:
-            planner.alternatives.append(f"Inlined, each element of {buffer.name} would be computed {uses:.3g} times.")
 
 
 def fuse_after_tiling(planner: Planner) -> None:
@@ -76,7 +46,7 @@ def _bytes(planner: Planner, block: str) -> int:
 def fusible(planner: Planner, loop: str) -> list[str]:
     """The producers outside a loop all of whose readers are inside it."""
     found, node = [], planner.loop(loop).node
-    for name in _producers(planner):
+    for name in open_producers(planner):
         site = planner.block(name)
         if site.node.store and site.node.store.buffer.name in read_by(node) and node not in site.loops:
             with planner.attempt():
@@ -89,7 +59,7 @@ def _fuse_into(planner: Planner, site: Site[Loop]) -> None:
     loops = perfect_nest(site.node)[0]
     reducing = {it.binding.name for block in find(Block, site.node) for it in block.iterators if it.kind != "spatial"}
     loops = loops[: next((n for n, loop in enumerate(loops) if loop.name in reducing), len(loops))] or loops[:1]
-    stages = len(_producers(planner)) + 1
+    stages = len(open_producers(planner)) + 1
     sizes = tile_sizes(planner, site, loops, planner.target.caches[1] // (2 * stages), whole=True)
     sizes[0] = min(sizes[0], max(planner.extent(*loops[0].axes) // (4 * planner.target.threads), 8))
     if given:

@@ -117,9 +117,9 @@ def workload(blocks: Sequence[Site[Block]], axes: Sequence[Axis]) -> Nest | None
     if len(stores) < len(blocks) or can_fail(*stores) or any(map(has_data, find(Index, *stores))):
         return None
     # A loop that declares a temporary will give it an axis, once the blocks have that loop to themselves.
-    for name, depth in blocks[0].context.private:
-        own = [axis for axis in blocks[0].context.axes[:depth] if axis in axes]
-        if own and any(store.buffer.name == name for store in stores):
+    context = blocks[0].context
+    for name in dict.fromkeys(store.buffer.name for store in stores):
+        if own := [axis for axis in context.axes[: context.private_depth(name) or 0] if axis in axes]:
             buffer, position = blocks[0].program.buffers[name], tuple(index(axis.name) for axis in own)
             wide = replace(buffer, shape=(*(axis.extent for axis in own), *buffer.shape))
             stores = [redirect(store, name, partial(_behind, wide, position)) for store in stores]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar, cast
 
 from tilewright.auto.choices import Choice, Decisions, Value
@@ -14,11 +14,11 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import argument_strides
 from tilewright.ir.expr import Constraint, Load, Op
 from tilewright.ir.index import ZERO, Index, evaluate, has_data, index
-from tilewright.ir.node import Node, find
+from tilewright.ir.node import Node, find, remembered
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Loop, Stmt, Store, bodies, read_by, written_by
-from tilewright.ir.substitute import substitute
+from tilewright.ir.substitute import defined_names, substitute
 from tilewright.schedule.handles import find_block, find_loop
 from tilewright.schedule.schedule import Schedule
 from tilewright.targets.target import Target
@@ -95,6 +95,20 @@ class Planner:
         names = "choices", "notes", "alternatives", "finished", "tiles", "strips", "serial"
         return {name: copy(getattr(self, name)) for name in names}
 
+    def for_schedule(self, schedule: Schedule) -> "Planner":
+        """A planner for a part of the program, with the same settings and without the notes so far."""
+        loops, blocks = defined_names(schedule.program)
+        marks = {name: getattr(self, name) & loops for name in ("tiles", "strips", "serial")}
+        return replace(
+            self, schedule=schedule, choices=[], notes=[], alternatives=[], finished=self.finished & blocks, **marks
+        )
+
+    def include(self, part: "Planner") -> None:
+        """Takes over what the rules have noted for a part of the program."""
+        self.choices += part.choices
+        self.notes += part.notes
+        self.alternatives += part.alternatives
+
     def compare(self, subject: str, winner: tuple[str, float], others: Iterable[tuple[str, float | str]]) -> None:
         """Notes why the best few others lost: by their estimated cycles, or by a refusal."""
         losers = [(name, cost) for name, cost in dict(others).items() if name != winner[0]][:_LOSERS]
@@ -125,7 +139,7 @@ class Planner:
 
     def is_open(self, site: Site[Stmt]) -> bool:
         """Whether no rule has dealt with a block under the site."""
-        return not any(inner.node.name in self.finished for inner in site.below(Block))
+        return self.finished.isdisjoint(defined_names(site.node)[1])
 
     def work(self, site: Site[Stmt]) -> float:
         """A rough estimate of the cycles that one run of a statement takes."""
@@ -183,6 +197,7 @@ _CHEAP = frozenset(
 )
 
 
+@remembered
 def arithmetic_cycles(node: Node) -> float:
     return sum(0.5 if op.name in _CHEAP else 5 if op.name in ("div", "sqrt") else 20 for op in find(Op, node))
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from tilewright.analysis.bands import is_recurrence
 from tilewright.auto.footprints import touched_bytes
@@ -25,6 +26,8 @@ _CHAIN_CYCLES = 8
 _NEAR_LINES = 96
 """This many cache lines at different addresses can be expected to stay in the first level cache."""
 _JAMMED = 4
+_MAX_NEIGHBOURS = 8
+"""How many of the blocks beside it each block is compared with."""
 
 
 @dataclass(frozen=True)
@@ -143,7 +146,8 @@ def _is_outweighed(planner: Planner, site: Site[Block]) -> bool:
         return math.prod(_run_length(planner, block, loop) for loop in _movable(planner, block))
 
     beside = (planner.block(node.name) for node in site.siblings if isinstance(node, Block) and node is not site.node)
-    return any(volume(other) > 4 * volume(site) for other in beside)
+    least = 4 * volume(site)
+    return any(volume(other) > least for other in islice(beside, _MAX_NEIGHBOURS))
 
 
 def _suits_neighbours(planner: Planner, site: Site[Block], name: str) -> bool:

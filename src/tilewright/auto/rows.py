@@ -47,7 +47,7 @@ def merge_rows(planner: Planner) -> None:
 
 
 def _surviving(planner: Planner, name: str) -> Site[Loop] | None:
-    found = sites(planner.program, Loop, lambda loop: loop.name == name, lambda nest: name in defined_names(nest)[0])
+    found = sites(planner.program, Loop, lambda loop: loop.name == name, lambda node: name in defined_names(node)[0])
     return next(iter(found), None)
 
 

@@ -1,6 +1,6 @@
 """Index-set splitting: a loop whose dependences all pass through one iteration is parallel on either side of it."""
 
-from tilewright.analysis.dependences import Pair, pairs, precedes
+from tilewright.analysis.dependences import Pair, pairs_across, precedes
 from tilewright.auto.planner import Planner
 from tilewright.auto.plans import WORTHWHILE_CYCLES
 from tilewright.ir.expr import equal, negation
@@ -27,7 +27,7 @@ def _pivot(site: Site[Loop]) -> Index | None:
     name, outer = site.node.name, site.context.ranges.keys()
     if len(site.node.axes) > 1:
         return None
-    moving = [pair for pair in pairs(site.accesses, len(site.context.axes)) if name not in pair.shared]
+    moving = list(pairs_across(site.accesses, len(site.context.axes), [name]))
     for pair in (pair for pair in moving if pair.first.write):
         for written, used in zip(pair.first.indices, pair.second.indices, strict=True):
             point = used - written + index(name)

@@ -14,7 +14,7 @@ from tilewright.ir.printer import statement_text
 from tilewright.ir.program import Program
 from tilewright.ir.spelling import identifier
 from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, Store
-from tilewright.ir.substitute import fresh, substitute
+from tilewright.ir.substitute import Namespace, substitute
 from tilewright.lower.units.boxes import bounds_of
 from tilewright.lower.units.nodes import Flag, Instruction, Room, Serial, Tasks
 from tilewright.lower.units.operations import SCRATCH
@@ -85,7 +85,7 @@ def _statement(node: Stmt, ranges: Ranges, target: Accelerator) -> list[str]:
 
 
 def _instruction(node: Instruction, ranges: Ranges) -> str:
-    letters = {name: fresh("xyzuvw"[n % 6] + "_" * (n // 6), ranges) for n, name in enumerate(node.names)}
+    letters = {name: Namespace(ranges).new("xyzuvw"[n % 6] + "_" * (n // 6)) for n, name in enumerate(node.names)}
     inside, bounds = {**ranges, **ranges_of(node.axes)}, bounds_of(node.axes, node.conditions)
 
     def tidy(part: N) -> N:

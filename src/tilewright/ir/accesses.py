@@ -1,6 +1,6 @@
 """Every load and store of a subtree, in terms of the loops around it, with the blocks' bindings applied."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -9,10 +9,10 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Junction, Load, Select, at_least, conjuncts, in_range, is_affine, negation
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
 from tilewright.ir.inits import from_anchor, init_block, reducing_variables
-from tilewright.ir.node import Node
+from tilewright.ir.node import Node, remembered
 from tilewright.ir.program import MAX_SIZE, Program
 from tilewright.ir.reductions import reduction_of
-from tilewright.ir.stmt import Axis, Block, Body, If, Leave, Loop, Origin, Stmt, Store, While, statements
+from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Origin, Stmt, Store, While, jump_targets
 from tilewright.ir.substitute import substitute
 
 
@@ -33,8 +33,8 @@ class Context:
     """The innermost block's iterators in terms of the loop variables."""
     loops: tuple[Loop, ...] = ()
     """The loops inside that block."""
-    private: tuple[tuple[str, int], ...] = ()
-    """For each temporary in scope, how many of the `axes` lie around its declaration."""
+    private: tuple[tuple[frozenset[str], int], ...] = ()
+    """The temporaries of each loop and block around it, with how many of the `axes` lie around their declaration."""
     origin: Origin | None = None
     init: bool = False
     """Whether it is a block's init. The reducing loops are then held at their first value."""
@@ -60,11 +60,16 @@ class Context:
         bounds = (c for axis in self.axes for c in in_range(index(axis.name), axis.start, axis.stop))
         return (*(at_least(index(size), 0) for size in self.sizes), *filter(is_affine, bounds), *self.conditions)
 
+    @cached_property
+    def _values(self) -> dict[str, Index]:
+        """The bindings but for those of an iterator to the loop of its own name, which are the most."""
+        return {name: value for name, value in self.bindings if value.name != name}
+
     def resolve(self, expr: Expr) -> Expr:
-        return substitute(expr, dict(self.bindings))
+        return substitute(expr, self._values)
 
     def resolve_index(self, value: Index) -> Index:
-        return substitute(value, dict(self.bindings))
+        return substitute(value, self._values)
 
     def given(self, *conditions: Expr) -> "Context":
         if not conditions:
@@ -76,7 +81,12 @@ class Context:
     def declaring(self, buffers: Sequence[Buffer]) -> "Context":
         if not buffers:
             return self
-        return replace(self, private=self.private + tuple((buffer.name, len(self.axes)) for buffer in buffers))
+        names = frozenset([buffer.name for buffer in buffers])
+        return replace(self, private=(*self.private, (names, len(self.axes))))
+
+    def private_depth(self, buffer: str) -> int | None:
+        """How many axes lie around a temporary's declaration. None unless a statement around this one declares it."""
+        return next((depth for names, depth in self.private if buffer in names), None)
 
     def at(self, position: int) -> "Context":
         return replace(self, time=(*self.time, index(position)))
@@ -99,7 +109,7 @@ class Context:
             inner = replace(self.given(*node.predicate), blocks=(*self.blocks, node), loops=())
             inner = replace(inner, bindings=bindings or self.bindings)
             inner = inner.given(*node.domain)
-            if not node.store and any(isinstance(s, Leave) and s.block == node.name for s in statements(node)):
+            if not node.store and any(node.name in jump_targets(inner) for inner in node.body):
                 inner = replace(inner, certain=False)
         return inner.declaring(node.temporaries)
 
@@ -124,7 +134,7 @@ class Access:
     @property
     def shared_axes(self) -> tuple[Axis, ...]:
         """The loop variables that pick a private copy of the buffer."""
-        return self.context.axes[: dict(self.context.private).get(self.buffer.name, 0)]
+        return self.context.axes[: self.context.private_depth(self.buffer.name) or 0]
 
     @property
     def exact(self) -> bool:
@@ -132,20 +142,23 @@ class Access:
         return self.context.certain and all(map(is_affine, self.indices))
 
 
-def contexts(body: Sequence[Stmt], context: Context) -> Iterator[tuple[Stmt, Context]]:
-    """Every statement of a body and below it with its context, parents first."""
+def contexts(
+    body: Sequence[Stmt], context: Context, enters: Callable[[Stmt], bool] = bool
+) -> Iterator[tuple[Stmt, Context]]:
+    """Every statement of a body and below it with its context, parents first. What `enters` rejects is skipped."""
     for position, node in enumerate(body):
-        yield from contexts_of(node, context.at(position))
+        if enters(node):
+            yield from contexts_of(node, context.at(position), enters)
 
 
-def contexts_of(node: Stmt, context: Context) -> Iterator[tuple[Stmt, Context]]:
-    if node.origin:
+def contexts_of(node: Stmt, context: Context, enters: Callable[[Stmt], bool] = bool) -> Iterator[tuple[Stmt, Context]]:
+    if node.origin and node.origin is not context.origin:
         context = replace(context, origin=node.origin)
     yield node, context
     if isinstance(node, Block) and node.init:
         yield from contexts_of(node.init, context.of_init(node))
     for body, inner in inner_contexts(node, context):
-        yield from contexts(body, inner)
+        yield from contexts(body, inner, enters)
 
 
 def inner_contexts(node: Stmt, context: Context) -> list[tuple[Body, Context]]:
@@ -213,13 +226,14 @@ def loads(context: Context, *roots: Node) -> list[Access]:
     return found
 
 
-def by_buffer(found: Sequence[Access]) -> Mapping[str, list[Access]]:
+def by_buffer(found: Iterable[Access]) -> Mapping[str, list[Access]]:
     groups: dict[str, list[Access]] = {}
     for access in found:
         groups.setdefault(access.buffer.name, []).append(access)
     return groups
 
 
+@remembered
 def program_context(program: Program) -> Context:
     requirements = conjuncts(*(requirement.condition for requirement in program.requirements))
     return Context(

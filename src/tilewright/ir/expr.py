@@ -9,7 +9,7 @@ from tilewright import errors
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import BOOL, INT64, DType, is_float
 from tilewright.ir.index import Expr, Index, index
-from tilewright.ir.node import Node, Record, record, walk
+from tilewright.ir.node import Node, Record, record, remembered, walk
 from tilewright.ir.operators import OPERATORS
 
 FailureKind = Literal["index", "range", "assert"]
@@ -243,9 +243,15 @@ def negation(condition: Expr) -> Expr:
 
 def can_fail(*roots: Node) -> bool:
     """Whether evaluating these can stop the kernel, so that they may be neither skipped nor speculated."""
-    return any(hasattr(node, "failure") for node in walk(*roots))
+    return any(map(_can_fail, roots))
 
 
+@remembered
+def _can_fail(node: Node) -> bool:
+    return hasattr(node, "failure") or any(map(_can_fail, node.children()))
+
+
+@remembered
 def is_affine(root: Expr) -> bool:
     """Whether an index or a condition is quasi-affine, so that the integer set solver is exact on it."""
     for node in walk(root):

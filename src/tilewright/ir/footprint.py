@@ -64,7 +64,7 @@ def signature(block: Block, sizes: Ranges) -> tuple[list[Region], list[Region]]:
     """The regions that one instance of a block may read and write, in terms of its iterators."""
     context = block_context(block)
     found = [*(own_accesses(block.init, context) if block.init else ()), *accesses(block.body, context)]
-    visible = [access for access in found if access.buffer.name not in dict(access.context.private)]
+    visible = [access for access in found if access.context.private_depth(access.buffer.name) is None]
 
     def regions(write: bool) -> list[Region]:
         groups = by_buffer([access for access in visible if access.write == write])

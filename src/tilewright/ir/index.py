@@ -4,7 +4,7 @@ Indices are mathematical integers; whoever builds one makes sure that it fits 64
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import lru_cache, reduce
 from typing import Any, Literal, Self, cast
 
@@ -78,9 +78,8 @@ class Index(Expr):
         """The terms that use any of these variables."""
         return Index(tuple(term for term in self.terms if not atom_variables(term[0]).isdisjoint(names)), 0)
 
-    def children(self) -> Iterator[Node]:
-        for atom in self.compounds:
-            yield from atom.operands
+    def children(self) -> list[Node]:
+        return [operand for atom, _ in self.terms if isinstance(atom, Compound) for operand in atom.operands]
 
     def map(self, change: Callable[[Any], Any]) -> Self:
         def rebuilt(atom: Atom) -> Index | None:

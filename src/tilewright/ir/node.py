@@ -39,13 +39,15 @@ class Node(Record):
     _facts: dict[object, Any]
     _variables: frozenset[str]
 
-    def children(self) -> Iterator["Node"]:
+    def children(self) -> list["Node"]:
+        found: list[Node] = []
         for name in self.__match_args__:
             value = getattr(self, name)
             if isinstance(value, Node):
-                yield value
-            elif type(value) is tuple:
-                yield from (item for item in value if isinstance(item, Node))
+                found.append(value)
+            elif type(value) is tuple and value and isinstance(value[0], Node):
+                found += value
+        return found
 
     def map(self, change: Callable[[Any], Any]) -> Self:
         """This node with `change` applied to each child. A child in a tuple may become a tuple of nodes."""
@@ -97,6 +99,18 @@ def remembered(function: Callable[[N], T]) -> Callable[[N], T]:
     return known
 
 
+@remembered
+def node_count(root: Node) -> int:
+    """How many nodes a traversal visits, which counts a shared one each time."""
+    return 1 + sum(map(node_count, root.children()))
+
+
+@remembered
+def height(root: Node) -> int:
+    """How deep a traversal recurses."""
+    return 1 + max(map(height, root.children()), default=0)
+
+
 def splice(nodes: tuple[T, ...], change: Callable[[T], T | tuple[T, ...]]) -> tuple[T, ...]:
     """Replaces each node by one node or several; returns `nodes` itself if none changed."""
     result: list[T] = []
@@ -117,7 +131,7 @@ def walk(*roots: Node) -> Iterator[Node]:
     while pending:
         node = pending.pop()
         yield node
-        pending.extend(reversed(list(node.children())))
+        pending.extend(reversed(node.children()))
 
 
 def find(kind: type[T], *roots: Node) -> list[T]:

@@ -1,6 +1,6 @@
 """A whole program: its parameters, sizes, body and results."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import field
 from typing import Literal
 
@@ -96,8 +96,11 @@ class Program(Node):
     fastmath: bool = False
     """Whether any product may fuse into the addition that takes it, and not only a term of a sum over a loop."""
     origin: Origin | None = field(default=None, kw_only=True)
+    reserved: tuple[Container[str], Container[str]] = field(default=((), ()), kw_only=True, repr=False)
+    """For a section of a longer program, the names that the other sections give to values and to blocks."""
 
     @property
+    @remembered
     def inputs(self) -> tuple[Buffer, ...]:
         """The parameters' buffers, each once."""
         return tuple(
@@ -105,6 +108,7 @@ class Program(Node):
         )
 
     @property
+    @remembered
     def arguments(self) -> tuple[Buffer, ...]:
         """The buffers that the caller provides, in the order of the calling convention."""
         return tuple(dict.fromkeys((*self.inputs, *(result.buffer for result in self.results))))

@@ -1,14 +1,24 @@
 """Finding a statement in a program, and putting others in its place."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Generic, TypeVar, cast
+from itertools import compress, count
+from typing import Any, Generic, TypeVar
 
-from tilewright.ir.accesses import Access, Context, accesses_of, block_context, inner_contexts, program_context
+from tilewright.ir.accesses import (
+    Access,
+    Context,
+    accesses_of,
+    block_context,
+    contexts_of,
+    inner_contexts,
+    own_accesses,
+    program_context,
+)
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, bodies, touched_by
+from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, bodies, temporaries_of, touched_by
 
 S = TypeVar("S", bound=Stmt, covariant=True)
 T = TypeVar("T", bound=Stmt)
@@ -24,6 +34,8 @@ class Site(Generic[S]):
     branch: int
     """Which of the parent's bodies holds it."""
     position: int
+    _children: dict[tuple[int, int], "Site[Stmt]"] = field(default_factory=dict, init=False, repr=False)
+    """Those that have been asked for, each with what it knows."""
 
     @property
     def siblings(self) -> Body:
@@ -49,13 +61,14 @@ class Site(Generic[S]):
     @cached_property
     def context(self) -> Context:
         """In terms of the loops of its scope, and the iterators of the block around these."""
-        if self.parent is None:
-            outer = program_context(self.program)
-        elif isinstance(block := self.parent.node, Block) and block.iterators:
-            outer = block_context(block, program_context(self.program))
-        else:
-            outer = inner_contexts(self.parent.node, self.parent.context)[self.branch][1]
+        outer = self.parent._inner_contexts[self.branch] if self.parent else program_context(self.program)
         return outer.at(self.position)
+
+    @cached_property
+    def _inner_contexts(self) -> list[Context]:
+        if isinstance(self.node, Block) and self.node.iterators:
+            return [block_context(self.node, program_context(self.program))]
+        return [context for _, context in inner_contexts(self.node, self.context)]
 
     @property
     def axes(self) -> list[Axis]:
@@ -66,22 +79,26 @@ class Site(Generic[S]):
     def accesses(self) -> list[Access]:
         return accesses_of(self.node, self.context)
 
-    def children(self) -> Iterator["Site[Stmt]"]:
+    def children(self, test: Callable[[Stmt], bool] = bool) -> Iterator["Site[Stmt]"]:
         for branch, body in enumerate(bodies(self.node)):
-            for position, child in enumerate(body):
-                yield Site(self.program, child, self, branch, position)
+            for position in compress(count(), map(test, body)):
+                yield self._child(branch, position)
 
-    def below(self, kind: type[T]) -> list["Site[T]"]:
-        """The statements of a kind at or under this one, in program order."""
-        own: list[Any] = [self] if isinstance(self.node, kind) else []
-        return own + [site for child in self.children() for site in child.below(kind)]
+    def _child(self, branch: int, position: int) -> "Site[Stmt]":
+        if (child := self._children.get((branch, position))) is None:
+            node = bodies(self.node)[branch][position]
+            child = self._children[branch, position] = Site(self.program, node, self, branch, position)
+        return child
 
-    @cached_property
-    def everything(self) -> list["Site[Stmt]"]:
-        return self.below(Stmt)
+    def below(self, kind: type[T], enters: Callable[[Stmt], bool] = bool) -> list["Site[T]"]:
+        """The statements of a kind at or under this one, in program order. Those that `enters` rejects are skipped."""
+        found: list[Any] = [self] if isinstance(self.node, kind) else []
+        for child in self.children(enters):
+            found += child.below(kind, enters)
+        return found
 
     def sibling(self, position: int) -> "Site[Stmt]":
-        return Site(self.program, self.siblings[position], self.parent, self.branch, position)
+        return self.parent._child(self.branch, position) if self.parent else top_sites(self.program)[position]
 
     def replaced(self, *new: Stmt, declaring: tuple[Buffer, ...] = (), count: int = 1) -> Program:
         """The program with `count` statements from here replaced. Temporaries go to the nearest loop or block."""
@@ -91,8 +108,8 @@ class Site(Generic[S]):
         owner: Any = self.parent.node
         if isinstance(owner, Loop | Block):
             return self.parent.replaced(replace(owner, body=body, temporaries=owner.temporaries + declaring))
-        field = ("then", "otherwise")[self.branch] if isinstance(owner, If) else "body"
-        return self.parent.replaced(replace(owner, **{field: body}), declaring=declaring)
+        part = ("then", "otherwise")[self.branch] if isinstance(owner, If) else "body"
+        return self.parent.replaced(replace(owner, **{part: body}), declaring=declaring)
 
     def removed(self) -> Program:
         """The program without this statement, and without the loops that held nothing else."""
@@ -114,17 +131,21 @@ def top_sites(program: Program) -> list[Site[Stmt]]:
 
 
 def sites(
-    program: Program, kind: type[T], test: Callable[[T], bool] | None = None, nests: Callable[[Stmt], bool] = bool
+    program: Program, kind: type[T], test: Callable[[T], bool] | None = None, enters: Callable[[Stmt], bool] = bool
 ) -> list[Site[T]]:
-    """Only the outermost statements that `nests` accepts are searched."""
-    found = (site for top in top_sites(program) if nests(top.node) for site in top.everything)
-    return [cast(Site[T], s) for s in found if isinstance(s.node, kind) and (test is None or test(s.node))]
+    """The statements of a kind that pass a test. One that `enters` rejects is skipped, with all that it holds."""
+    found = (site for top in top_sites(program) if enters(top.node) for site in top.below(kind, enters))
+    return [site for site in found if test is None or test(site.node)]
 
 
 def accesses_to(program: Program, name: str) -> list[Access]:
     """Those of one buffer, in program order."""
-    nests = (top for top in top_sites(program) if name in touched_by(top.node))
-    return [access for top in nests for access in top.accesses if access.buffer.name == name]
+
+    def uses(node: Stmt) -> bool:
+        return name in touched_by(node)
+
+    users = (each for top in top_sites(program) if uses(top.node) for each in contexts_of(top.node, top.context, uses))
+    return [access for user in users for access in own_accesses(*user) if access.buffer.name == name]
 
 
 def without_temporary(program: Program, name: str) -> Program:
@@ -133,7 +154,7 @@ def without_temporary(program: Program, name: str) -> Program:
     def visit(node: Any) -> Any:
         if any(buffer.name == name for buffer in getattr(node, "temporaries", ())):
             return replace(node, temporaries=tuple(buffer for buffer in node.temporaries if buffer.name != name))
-        return node.map(visit) if isinstance(node, Stmt | Program) else node
+        return node.map(visit) if any(buffer.name == name for buffer in temporaries_of(node)) else node
 
     result: Program = visit(program)
     return result

@@ -196,6 +196,11 @@ def map_bodies(node: N, change: Callable[[Body], Body]) -> N:
     return cast(N, replace(owner, **{name: change(getattr(node, name)) for name in fields})) if fields else node
 
 
+def header(node: Stmt) -> Stmt:
+    """A statement without the statements inside it."""
+    return map_bodies(node, lambda _: ())
+
+
 def statements(*roots: Node) -> Stream[Stmt]:
     """Every statement at or under the roots, in program order, without entering expressions."""
     for root in roots:
@@ -207,11 +212,23 @@ def statements(*roots: Node) -> Stream[Stmt]:
             yield from statements(*body)
 
 
+@remembered
+def jump_targets(root: Node) -> frozenset[str]:
+    """The blocks around a statement to whose ends it can jump."""
+    if isinstance(root, Leave):
+        return frozenset([root.block])
+    inner = frozenset[str]().union(*(jump_targets(node) for body in bodies(root) for node in body))
+    return inner - {root.name} if isinstance(root, Block) else inner
+
+
 def escapes(*roots: Stmt) -> bool:
     """Whether control can jump from inside these statements to somewhere outside them."""
-    inside = list(statements(*roots))
-    blocks = {node.name for node in inside if isinstance(node, Block)}
-    return any(isinstance(node, Leave) and node.block not in blocks for node in inside)
+    return any(map(jump_targets, roots))
+
+
+def _union(fact: Callable[[Node], frozenset[str]], roots: tuple[Node, ...]) -> frozenset[str]:
+    """The set of a single root is not copied, so that asking it for one name takes constant time."""
+    return fact(roots[0]) if len(roots) == 1 else frozenset().union(*map(fact, roots))
 
 
 @remembered
@@ -221,7 +238,7 @@ def _written(node: Node) -> frozenset[str]:
 
 
 def written_by(*roots: Node) -> frozenset[str]:
-    return frozenset().union(*map(_written, roots))
+    return _union(_written, roots)
 
 
 @remembered
@@ -230,11 +247,16 @@ def _read(node: Node) -> frozenset[str]:
 
 
 def read_by(*roots: Node) -> frozenset[str]:
-    return frozenset().union(*map(_read, roots))
+    return _union(_read, roots)
+
+
+@remembered
+def _touched(node: Node) -> frozenset[str]:
+    return _written(node) | _read(node)
 
 
 def touched_by(*roots: Node) -> frozenset[str]:
-    return written_by(*roots) | read_by(*roots)
+    return _union(_touched, roots)
 
 
 @remembered

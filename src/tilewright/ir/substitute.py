@@ -1,8 +1,7 @@
 """Replacing variables and buffers, and choosing names that are free."""
 
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import count
 from typing import Any, cast
 
 from tilewright.ir.buffer import Buffer, Layout, addresses, coordinate
@@ -21,9 +20,9 @@ from tilewright.ir.expr import (
     select,
 )
 from tilewright.ir.index import Expr, Index
-from tilewright.ir.node import N, Node, remembered, rewrite
+from tilewright.ir.node import N, Node, remembered
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Block, Loop, Store, statements, touched_by
+from tilewright.ir.stmt import Block, Loop, Store, bodies, read_by, temporaries_of, touched_by
 
 
 def fold(node: Node) -> Node:
@@ -56,7 +55,7 @@ def substitute(root: N, values: Mapping[str, Index]) -> N:
     def inside(atom: Any) -> Index:
         return Index(((atom, 1),), 0).map(visit)
 
-    return cast(N, visit(root))
+    return cast(N, visit(root)) if values else root
 
 
 def redirect(root: N, name: str, change: Callable[[tuple[Index, ...]], Load]) -> N:
@@ -70,6 +69,18 @@ def redirect(root: N, name: str, change: Callable[[tuple[Index, ...]], Load]) ->
                 target = change(indices)
                 return replace(node, buffer=target.buffer, indices=target.indices)
         return node
+
+    return cast(N, visit(root))
+
+
+def replace_loads(root: N, name: str, change: Callable[[Load], Expr]) -> N:
+    """Replaces every load from the named buffer by the value that `change` gives for it."""
+
+    def visit(node: Node) -> Node:
+        if name not in read_by(node):
+            return node
+        node = node.map(visit)
+        return change(node) if isinstance(node, Load) and node.buffer.name == name else node
 
     return cast(N, visit(root))
 
@@ -89,9 +100,9 @@ def redeclare(root: N, buffer: Buffer) -> N:
     def visit(node: Node) -> Node:
         if isinstance(node, Program | Loop | Block) and any(old.name == buffer.name for old in node.temporaries):
             return replace(node, temporaries=tuple(buffer if b.name == buffer.name else b for b in node.temporaries))
-        return node
+        return node.map(visit) if any(old.name == buffer.name for old in temporaries_of(node)) else node
 
-    return rewrite(redirect(root, buffer.name, lambda indices: Load(buffer, indices)), visit)
+    return cast(N, visit(redirect(root, buffer.name, lambda indices: Load(buffer, indices))))
 
 
 def transposed(program: Program, name: str, order: Sequence[int]) -> Program:
@@ -107,32 +118,47 @@ def behind(count: int, layout: Layout, rank: int) -> Layout:
     return Layout(indices, addresses(count) + layout.roles)
 
 
-def fresh(stem: str, taken: Container[str]) -> str:
-    return next(name for n in count() if (name := f"{stem}_{n}" if n else stem) not in taken)
+class Namespace:
+    """Hands out names that are not taken: the stem itself, or else the stem with the lowest free number."""
+
+    def __init__(self, taken: Iterable[str] = (), reserved: Container[str] = ()) -> None:
+        """`reserved` names are taken too. They are not copied, so there may be many."""
+        self.taken, self._reserved = set(taken), reserved
+        self._numbers: dict[str, int] = {}
+        """Where the last search for each stem ended."""
+
+    def new(self, stem: str) -> str:
+        number = self._numbers.get(stem, 0)
+        while (name := f"{stem}_{number}" if number else stem) in self.taken or name in self._reserved:
+            number += 1
+        self._numbers[stem] = number
+        self.taken.add(name)
+        return name
 
 
 @remembered
 def defined_names(root: Node) -> tuple[frozenset[str], frozenset[str]]:
     """Of the loop variables and iterators, and of the blocks."""
-    loops = [name for node in statements(root) if isinstance(node, Loop) for name in node.names]
-    blocks = [node for node in statements(root) if isinstance(node, Block)]
-    return frozenset(loops).union(*(block.bindings for block in blocks)), frozenset(block.name for block in blocks)
+    inner = [defined_names(node) for body in bodies(root) for node in body]
+    variables = root.names if isinstance(root, Loop) else root.bindings if isinstance(root, Block) else ()
+    blocks = [root.name] if isinstance(root, Block) else []
+    return frozenset(variables).union(*[own for own, _ in inner]), frozenset(blocks).union(*[own for _, own in inner])
+
+
+def taken_names(program: Program) -> tuple[frozenset[str], frozenset[str]]:
+    """The names of a program's variables, buffers, sizes and parameters, and those of its blocks."""
+    variables, blocks = defined_names(program)
+    return variables.union(program.buffers, program.hints, (each.name for each in program.parameters)), blocks
 
 
 class Names:
     """Hands out names that nothing in a program has. Blocks have a namespace of their own."""
 
     def __init__(self, program: Program) -> None:
-        self.values = {*program.buffers, *program.hints, *(parameter.name for parameter in program.parameters)}
-        self.blocks: set[str] = set()
-        for values, blocks in map(defined_names, program.body):
-            self.values |= values
-            self.blocks |= blocks
+        self._values, self._blocks = map(Namespace, taken_names(program), program.reserved)
 
     def value(self, stem: str) -> str:
-        self.values.add(name := fresh(stem, self.values))
-        return name
+        return self._values.new(stem)
 
     def block(self, stem: str) -> str:
-        self.blocks.add(name := fresh(stem, self.blocks))
-        return name
+        return self._blocks.new(stem)

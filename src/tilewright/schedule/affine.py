@@ -7,7 +7,7 @@ from fractions import Fraction
 from itertools import groupby
 from typing import Any
 
-from tilewright.analysis.dependences import violation
+from tilewright.analysis.dependences import pairs, violation
 from tilewright.analysis.messages import reversal_text
 from tilewright.ir.accesses import Access
 from tilewright.ir.bounds import Ranges, extreme, ranges_of, simplify, size_ranges
@@ -75,7 +75,8 @@ def apply_affine(
         name = access.context.blocks[level].name
         return *timed[name].time, *access.context.time[depths[name] :]
 
-    if conflict := violation([a for root in roots for a in root.accesses], site.context, retime, program.strict):
+    candidates = pairs((access for root in roots for access in root.accesses), len(site.context.axes))
+    if conflict := violation(candidates, retime, program.strict):
         raise refusal(action, site, reversal_text(conflict))
     builder = _Builder(site, action)
     return site.replaced(*builder.body(list(timed.values()), [], site.context.ranges), count=len(roots)), tuple(

@@ -185,4 +185,4 @@ def reverse_compute_inline(program: Program, block: str) -> tuple[Program, None]
     producer = producers[-1]
     if producer.parent and isinstance(loop := producer.parent.node, Loop) and loop not in consumer.loops:
         program, _ = reverse_compute_at(program, block, loop.name)
-    return compute_inline(program, producer.node.name)
+    return compute_inline(program, producer.node.name)[0], None

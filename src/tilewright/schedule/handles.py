@@ -27,7 +27,7 @@ def refusal(action: str, site: Site[Stmt], *details: str) -> ScheduleError:
 
 
 def find_loop(program: Program, name: str) -> Site[Loop]:
-    for site in sites(program, Loop, nests=lambda nest: isinstance(name, str) and name in defined_names(nest)[0]):
+    for site in sites(program, Loop, enters=lambda node: isinstance(name, str) and name in defined_names(node)[0]):
         if name in site.node.names:
             return site
     known = ", ".join(site.node.name for site in sites(program, Loop)) or "none"
@@ -35,7 +35,7 @@ def find_loop(program: Program, name: str) -> Site[Loop]:
 
 
 def find_block(program: Program, name: str) -> Site[Block]:
-    for site in sites(program, Block, nests=lambda nest: isinstance(name, str) and name in defined_names(nest)[1]):
+    for site in sites(program, Block, enters=lambda node: isinstance(name, str) and name in defined_names(node)[1]):
         if name == site.node.name:
             return site
     known = ", ".join(site.node.name for site in sites(program, Block)) or "none"

@@ -6,9 +6,11 @@ from typing import Any, TypeVar
 from tilewright.analysis.kinds import with_kinds
 from tilewright.analysis.operands import intrinsic_problem
 from tilewright.analysis.validate import init_problem, loop_problem
+from tilewright.ir.inits import reducing_variables
+from tilewright.ir.node import Node, remembered
 from tilewright.ir.program import Program
 from tilewright.ir.sites import sites
-from tilewright.ir.stmt import Block, Loop, Stmt, map_bodies, statements
+from tilewright.ir.stmt import Block, Body, Loop, Stmt, bodies, header, map_bodies, statements
 from tilewright.schedule.handles import refusal
 from tilewright.schedule.reshape import decomposed
 
@@ -25,14 +27,13 @@ _KINDS = {
 def take_step(program: Program, step: Callable[[Program], tuple[Program, R]]) -> tuple[Program, R]:
     """Takes a step and checks its outcome. An init that the step would disturb becomes a block of its own first."""
     changed, result = step(program)
-    old, kept = set(map(id, program.body)), set(map(id, changed.body))
-    replaced = statements(*(nest for nest in program.body if id(nest) not in kept))
-    changed = _with_kinds(changed, {*old, *map(id, replaced)})
+    undisturbed = _undisturbed(program, changed)
 
-    def is_new(nest: Stmt) -> bool:
-        return id(nest) not in old
+    def is_new(node: Stmt) -> bool:
+        return id(node) not in undisturbed
 
-    for site in sites(changed, Block, nests=is_new):
+    changed = _with_kinds(changed, undisturbed | {id(site.node) for site in sites(program, Stmt, enters=is_new)})
+    for site in sites(changed, Block, enters=is_new):
         block = site.node
         if problem := init_problem(site):
             if inits := {node.name for node in statements(program) if isinstance(node, Block) and node.init}:
@@ -49,8 +50,32 @@ def take_step(program: Program, step: Callable[[Program], tuple[Program, R]]) ->
     return changed, result
 
 
+def _undisturbed(before: Node, after: Node) -> set[int]:
+    """The identities of the statements that a step has left as they were, inside the same loops."""
+    found: set[int] = set()
+    for old, new in zip(bodies(before), bodies(after), strict=True):
+        found |= (kept := set(map(id, old)).intersection(map(id, new)))
+        if len(old) == len(new) == len(kept) + 1:
+            first, second = (next(node for node in body if id(node) not in kept) for body in (old, new))
+            if header(first) == header(second) and not _is_anchor(second):
+                found |= _undisturbed(first, second)
+    return found
+
+
+def _is_anchor(node: Stmt) -> bool:
+    """Whether an init runs before this loop, so that it depends on every statement inside."""
+    return isinstance(node, Loop) and not _reducing(node).isdisjoint(node.names)
+
+
+@remembered
+def _reducing(node: Stmt) -> frozenset[str]:
+    own = reducing_variables(node) if isinstance(node, Block) and node.init else frozenset()
+    return own.union(*(_reducing(inner) for body in bodies(node) for inner in body))
+
+
 def _with_kinds(node: Any, unchanged: set[int]) -> Any:
-    if id(node) in unchanged:
-        return node
-    node = map_bodies(node, lambda body: tuple(_with_kinds(child, unchanged) for child in body))
+    def visit(body: Body) -> Body:
+        return tuple([child if id(child) in unchanged else _with_kinds(child, unchanged) for child in body])
+
+    node = map_bodies(node, visit)
     return with_kinds(node) if isinstance(node, Block) else node

@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import LoopKind
 from tilewright.schedule.handles import find_buffer, find_loop, integer, refusal
@@ -87,7 +88,16 @@ def prefetch(program: Program, loop: str, buffer: str, distance: int = 1) -> tup
                 Y[i, j] = X[i, j]  # Y
     """
     site = find_loop(program, loop)
-    if find_buffer(program, buffer) not in program.arguments:
-        raise refusal(f"prefetch {buffer} in loop {loop}", site, "Only an argument can be prefetched.")
+    array = find_buffer(program, buffer)
+    if (
+        array
+        not in (
+            *program.arguments,
+            *program.temporaries,
+        )
+        or array.memory != GLOBAL
+    ):
+        reason = "Only an array in global memory that no loop declares can be prefetched."
+        raise refusal(f"prefetch {buffer} in loop {loop}", site, reason)
     hints = {**dict(site.node.prefetches), buffer: integer(distance, "the distance of a prefetch", 1)}
     return site.replaced(replace(site.node, prefetches=tuple(hints.items()))), None

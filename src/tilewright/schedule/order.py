@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from tilewright.analysis.dependences import Conflict, violation
+from tilewright.analysis.dependences import Conflict, pairs, pairs_across, violation
 from tilewright.analysis.messages import reversal_text
 from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import Access
@@ -14,7 +14,7 @@ from tilewright.ir.index import Index, greatest, index, least
 from tilewright.ir.nests import axes_of, guarded, perfect_nest, undecided
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Body, Loop
+from tilewright.ir.stmt import Axis, Body, Loop, touched_by
 from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal
 from tilewright.schedule.ranges import shift, single, skew, split
 from tilewright.schedule.reshape import boxed, distributed, hoisted, isolated, substituted
@@ -79,9 +79,8 @@ def _reordered(program: Program, loops: Sequence[str]) -> Program | tuple[Site[L
     new = [old[chain.index(name)] for name in order]
     start = len(site.context.time)
     stop, counters = start + len(axes_of(old)) + len(old) - 1, [index(axis.name) for axis in axes_of(new)]
-    if conflict := violation(
-        site.accesses, site.context, lambda a: (*counters, *a.context.time[stop:]), program.strict
-    ):
+    candidates = pairs_across(site.accesses, len(site.context.axes), [axis.name for axis in axes_of(old)])
+    if conflict := violation(candidates, lambda a: (*counters, *a.context.time[stop:]), program.strict):
         return site, current, conflict
     body: Body = old[-1].body
     for loop, place in zip(new[::-1], old[::-1], strict=True):
@@ -144,7 +143,7 @@ def reverse(program: Program, loop: str) -> tuple[Program, str]:
     def retime(access: Access) -> Sequence[Index]:
         return -index(axis.name), *access.context.time[start + 1 :]
 
-    if conflict := violation(site.accesses, site.context, retime, program.strict):
+    if conflict := violation(pairs_across(site.accesses, len(site.context.axes), [axis.name]), retime, program.strict):
         raise refusal(action, site, reversal_text(conflict))
     return site.replaced(replace(node, body=substituted(node.body, mirror))), node.name
 
@@ -226,7 +225,10 @@ def _merged(program: Program, first: str, second: str) -> Program | Conflict:
         time = access.context.time
         return time[depth], time[depth - 1], *time[depth + 1 :]
 
-    if conflict := violation([*one.accesses, *other.accesses], one.context, retime, program.strict):
+    shared = touched_by(one.node) & touched_by(other.node)
+    found = (access for access in (*one.accesses, *other.accesses) if access.buffer.name in shared)
+    candidates = pairs(found, len(one.context.axes), lambda access: access.context.time[depth - 1])
+    if conflict := violation(candidates, retime, program.strict):
         return conflict
     a, b = one.node.axes[0], other.node.axes[0]
     axis = simplify(Axis(a.name, least(a.start, b.start), greatest(a.stop, b.stop)), one.context.ranges)

@@ -74,7 +74,7 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
         return program, None
     if not all(isinstance(condition, Constraint) for condition in dropped):
         raise refusal(action, site, "Its conditions on these loops must be comparisons of indices.")
-    private = site.context.names[: dict(site.context.private).get(store.buffer.name, 0)]
+    private = site.context.names[: site.context.private_depth(store.buffer.name) or 0]
     elements = {*private, *variables_of(n for n in store.indices if _is_plain(n)), *program.hints}
     terms = [condition for condition in dropped if not condition.variables <= elements]
     if any(term.variables & names & store.target.variables for term in terms):
@@ -161,7 +161,7 @@ def _filler(site: Site[Block], load: Load) -> Site[Block] | None:
         lambda other: bool(other.store) and other is not block and load.buffer in (n.buffer for n in find(Load, other)),
     )
     is_target = block.store is not None and load == block.store.target
-    private = dict(site.context.private).get(load.buffer.name, 0) == len(outer)
+    private = (site.context.private_depth(load.buffer.name) or 0) == len(outer)
     return filler if private and not own and (is_target or not readers) else None
 
 
@@ -265,7 +265,7 @@ def _check_spare_results(site: Site[Block], spare: Sequence[Expr], action: str) 
     assert store
     if store.buffer in site.program.arguments:
         raise refusal(action, site, "Spare results need somewhere to go.", _advice(site, store.target))
-    private = dict(site.context.private).get(store.buffer.name, 0)
+    private = site.context.private_depth(store.buffer.name) or 0
     write = Access(store.buffer, store.indices, True, context.given(negation(conjunction(spare))))
     owner = next((outer for outer in site.path if store.buffer in getattr(outer.node, "temporaries", ())), None)
     everything = owner.accesses if owner else accesses(site.program.body, program_context(site.program))

@@ -1,19 +1,20 @@
 """Primitives that move the producer of a temporary to where its results are needed."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from tilewright.analysis.coverage import first_use, unwritten_read
 from tilewright.analysis.dependences import any_conflict
 from tilewright.analysis.messages import conflict_text, instance_text
-from tilewright.ir.accesses import Access
+from tilewright.ir.accesses import Access, Context, loads
 from tilewright.ir.bounds import ranges_of
+from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load, at_least, can_fail, in_range
 from tilewright.ir.footprint import footprint, span
 from tilewright.ir.index import ZERO, Expr, Index, index
 from tilewright.ir.nests import nest, rebased, undecided
-from tilewright.ir.node import rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites, without_temporary
 from tilewright.ir.stmt import (
@@ -22,13 +23,14 @@ from tilewright.ir.stmt import (
     Loop,
     Stmt,
     Store,
+    header,
     map_bodies,
     read_by,
     temporaries_of,
     touched_by,
     written_by,
 )
-from tilewright.ir.substitute import Names, substitute
+from tilewright.ir.substitute import Names, exchange, replace_loads, substitute
 from tilewright.schedule.handles import find_block, find_loop, refusal, require_movable
 from tilewright.schedule.reshape import common_path, declared_in
 
@@ -55,9 +57,10 @@ class _Producer:
     def depth(self) -> int:
         return len(self.root.context.axes)
 
-    @property
-    def later(self) -> list[Access]:
-        return [a for n in range(self.root.position + 1, self.last + 1) for a in self.root.sibling(n).accesses]
+    def later(self, test: Callable[[Stmt], object]) -> list[Access]:
+        """The accesses of the statements after its own, up to the last reader, that pass a test."""
+        following = map(self.root.sibling, range(self.root.position + 1, self.last + 1))
+        return [access for site in following if test(site.node) for access in site.accesses]
 
     @property
     def fixed(self) -> dict[str, Index]:
@@ -85,14 +88,12 @@ def _producer(program: Program, name: str, action: str) -> _Producer:
     target = store.buffer.name
     if store.buffer in program.arguments:
         raise refusal(action, site, f"{target} is an output, so all of it has to be written. Try s.cache_write first.")
-    others = site.replaced()
-    if target in written_by(others):
+    users = sites(program, Stmt, enters=lambda node: node is not block and target in touched_by(node))
+    if any(target in written_by(header(user.node)) for user in users):
         raise refusal(action, site, f"Other blocks write {target} too.")
     if not block.init and target in read_by(block):
         raise refusal(action, site, f"It reads {target}, which it writes.")
-    readers = [
-        s for s in sites(program, Stmt) if target in _own_reads(s.node) and block not in (p.node for p in s.path)
-    ]
+    readers = [user for user in users if target in read_by(header(user.node))]
     if not readers:
         raise refusal(action, site, f"Nothing reads {target}.")
     shared = min(common_path(site, reader) for reader in readers)
@@ -106,10 +107,6 @@ def _producer(program: Program, name: str, action: str) -> _Producer:
     return producer
 
 
-def _own_reads(node: Stmt) -> frozenset[str]:
-    return read_by(map_bodies(node, lambda _: ()))
-
-
 def _check_values(producer: _Producer, action: str) -> None:
     """Refuses unless running an instance again, at any reader, would give what that reader gets now."""
     site, target = producer.site, producer.store.buffer
@@ -120,17 +117,17 @@ def _check_values(producer: _Producer, action: str) -> None:
     if solved is None or any(it.name not in solved for it in loose):
         raise refusal(action, site, f"Each index of {target.name} must be one of its iterators, plus a constant.")
     writes = [access for access in site.accesses if access.write]
-    for read in (access for access in producer.later if access.buffer == target):
-        if producer.depth and (point := first_use(read, writes, {}, producer.depth)) is not None:
+    for read in producer.later(lambda node: target.name in read_by(node)) if producer.depth else ():
+        if read.buffer == target and (point := first_use(read, writes, {}, producer.depth)) is not None:
             instance = instance_text(read.context, point)
             raise refusal(
                 action, site, f"At {instance}, {target.name} is read from another iteration of the outer loops."
             )
     inputs = [access for access in site.accesses if access.buffer != target]
-    between = [access for access in (*producer.root.accesses, *producer.later) if access.write]
     final = producer.root.sibling(producer.last).node
-    if isinstance(final, Block) and final.store and not final.init:
-        between = between[:-1]  # a store reads before it writes
+    reads_first = isinstance(final, Block) and final.store and not final.init
+    later = producer.later(lambda node: written_by(node) & read_by(site.node) and not (reads_first and node is final))
+    between = [access for access in (*producer.root.accesses, *later) if access.write]
     if conflict := any_conflict(inputs, between, producer.depth):
         raise refusal(action, site, f"{conflict_text(conflict)}, so the block would see another value later.")
 
@@ -143,7 +140,7 @@ def compute_locations(program: Program, block: str) -> list[str]:
     while len(holders := [s for s in holders if target in read_by(s.node)]) == 1 and isinstance(
         loop := holders[0].node, Loop
     ):
-        if target in _own_reads(loop):
+        if target in read_by(header(loop)):
             break
         found.append(loop.name)
         holders = list(holders[0].children())
@@ -226,8 +223,11 @@ def _check_inputs(program: Program, producer: _Producer, action: str) -> None:
         raise refusal(action, producer.site, f"Afterwards, {problem}")
 
 
-def compute_inline(program: Program, block: str) -> tuple[Program, None]:
+def compute_inline(program: Program, block: str, named: bool = False) -> tuple[Program, tuple[str, ...]]:
     """Replaces each read of a temporary by the expression that computes it, and removes the temporary.
+
+    With `named`, a loop computes each element that it always reads just once, into a variable. Returns the blocks that
+    set these variables.
 
     Before:
         T = np.empty(9, np.float32)
@@ -267,9 +267,53 @@ def compute_inline(program: Program, block: str) -> tuple[Program, None]:
         inner = [*axes, *node.axes] if isinstance(node, Loop) else axes
         return map_bodies(node, lambda body: tuple(visit(child, inner) for child in body))
 
-    def inlined(node: Any) -> Any:
-        return value_at(node.indices) if isinstance(node, Load) and node.buffer == store.buffer else node
-
-    later = [rewrite(visit(node, root.axes), inlined) for node in root.siblings[root.position + 1 : producer.last + 1]]
+    inlined = cache(lambda load: value_at(load.indices))
+    readers = root.siblings[root.position + 1 : producer.last + 1]
+    setters: list[str] = []
+    if named:
+        names = Names(program)
+        readers = tuple(_through_variables(node, store, names, setters) for node in readers)
+    later = [replace_loads(visit(node, root.axes), store.buffer.name, inlined) for node in readers]
     program = root.replaced(root.node, *later, count=len(later) + 1)
-    return without_temporary(find_block(program, block).removed(), store.buffer.name), None
+    return without_temporary(find_block(program, block).removed(), store.buffer.name), tuple(setters)
+
+
+def _through_variables(node: Stmt, producer: Store, names: Names, setters: list[str]) -> Stmt:
+    """Makes the blocks in each loop read a temporary's elements through variables, which the new `setters` load."""
+    buffer = producer.buffer
+    if buffer.name not in read_by(node):
+        return node
+    node = map_bodies(node, lambda body: tuple(_through_variables(child, producer, names, setters) for child in body))
+    if not isinstance(node, Loop):
+        return node
+    variables: dict[object, Buffer] = {}
+    body: list[Stmt] = []
+    for child in node.body:
+        if isinstance(child, Block) and child.store and not child.intrinsic and buffer.name in read_by(child):
+            store, bindings = child.store, child.bindings
+            conditions = (*child.predicate, *(substitute(condition, bindings) for condition in child.domain))
+            for load in _always_read(store, buffer):
+                if (key := (substitute(load, bindings), conditions)) not in variables:
+                    variables[key] = Buffer(names.value(buffer.name), buffer.dtype, ())
+                    setters.append(names.block(buffer.name))
+                    setting = Store(variables[key], (), load, origin=producer.origin)
+                    body.append(
+                        Block(
+                            setters[-1],
+                            child.iterators,
+                            (setting,),
+                            child.domain,
+                            child.predicate,
+                            origin=producer.origin,
+                        )
+                    )
+                store = exchange(store, load, Load(variables[key], ()))
+            child = replace(child, body=(store,))
+        body.append(child)
+    return replace(node, body=tuple(body), temporaries=(*node.temporaries, *variables.values()))
+
+
+def _always_read(store: Store, buffer: Buffer) -> list[Load]:
+    """The elements of a buffer that a store reads whatever the conditions in it say."""
+    reads = (read for read in loads(Context(), store.value, *store.indices) if read.buffer == buffer and read.exact)
+    return list(dict.fromkeys(Load(buffer, read.indices) for read in reads if not read.context.conditions))

@@ -1,11 +1,13 @@
 """The tree edits that primitives are made of. Each keeps the program's results."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from itertools import accumulate
 from typing import Any
 
 from tilewright.analysis.coverage import first_use
-from tilewright.analysis.dependences import carried, violation
+from tilewright.analysis.dependences import carried, pairs, violation
 from tilewright.analysis.messages import reversal_text
 from tilewright.analysis.proofs import holds
 from tilewright.errors import ScheduleError
@@ -136,7 +138,7 @@ def sunk(program: Program, name: str, loop: str) -> Program | None:
     buffer, inside = program.buffers[name], site.context.inside(site.node)
     if buffer in program.arguments or name in touched_by(site.replaced()):
         return None
-    depth = dict(inside.private).get(name)
+    depth = inside.private_depth(name)
     if buffer in temporaries_of(*site.node.body):
         return None
     if depth is None and any(isinstance(outer.node, Block) and outer.node.iterators for outer in site.path):
@@ -160,17 +162,24 @@ def distributed(
     require_movable(site, action)
     depth, rank = len(site.context.time), {position: n for n, part in enumerate(parts) for position in part}
 
+    runs = list(accumulate(rank[position] != rank.get(position - 1) for position in range(len(rank))))
+
+    def position_of(access: Access) -> int:
+        return access.context.time[depth + len(site.node.axes)].offset
+
     def retime(access: Access) -> Sequence[Index]:
-        time = access.context.time
-        return index(rank[time[depth + len(site.node.axes)].offset]), *time[depth:]
+        return index(rank[position_of(access)]), *access.context.time[depth:]
 
     def body_of(part: Sequence[int]) -> Body:
         return tuple(site.node.body[position] for position in part)
 
-    if conflict := violation(site.accesses, site.context, retime, program.strict):
+    candidates = pairs(site.accesses, len(site.context.axes), lambda access: runs[position_of(access)])
+    parted = (pair for pair in candidates if rank[position_of(pair.first)] != rank[position_of(pair.second)])
+    if conflict := violation(parted, retime, program.strict):
         raise refusal(action, site, reversal_text(conflict))
+    users = Counter(used for part in parts for used in touched_by(*body_of(part)))
     for buffer in site.node.temporaries:
-        if sum(buffer.name in touched_by(*body_of(part)) for part in parts) > 1:
+        if users[buffer.name] > 1:
             program = hoisted(program, name, buffer.name, action)
     site, names = find_loop(program, name), Names(program)
     loops = []

@@ -46,11 +46,12 @@ def _method(function: Callable[..., Any], hidden: int, take: Callable[..., Any])
     """A method that passes a step's arguments, as plain data, to `take`. Users do not pass the first `hidden`."""
     signature = inspect.signature(function)
     own = list(signature.parameters.values())[hidden:]
+    public = signature.replace(parameters=own)
 
     @functools.wraps(function)
     def method(self: "Schedule", /, *args: Any, **kwargs: Any) -> Any:
         try:
-            given = signature.replace(parameters=own).bind(*args, **kwargs).arguments
+            given = public.bind(*args, **kwargs).arguments
         except TypeError as error:
             raise ScheduleError(f"cannot call {function.__name__}({', '.join(p.name for p in own)}): {error}") from None
         for formal in (formal for formal in own if formal.name in given and formal.annotation in (str, str | None)):
@@ -128,6 +129,10 @@ class Schedule:
         other = copy.copy(self)
         other._generator = copy.copy(self._generator)
         return other
+
+    def _adopt(self, program: Program, steps: Iterable[Step]) -> None:
+        """Goes on from a program that other schedules have made of this one's parts, by these steps."""
+        self._program, self._trace = program, Trace((*self._trace.steps, *steps))
 
     def blocks(self, writes: str | None = None, reads: str | None = None) -> list[str]:
         """The blocks, in program order: all of them, or those that write or read a buffer."""

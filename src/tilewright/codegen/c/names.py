@@ -9,7 +9,7 @@ from tilewright.ir.dtypes import (
     DType,
     is_storage_only,
 )
-from tilewright.ir.substitute import fresh
+from tilewright.ir.substitute import Namespace
 
 _WORDS = """
 alignas alignof asm auto bool break case char const constexpr continue default do double else enum extern false float
@@ -24,11 +24,11 @@ class Identifiers:
         """No identifier is one that occurs in the C code `foreign`."""
         self._known: dict[str, str] = {}
         self._foreign = frozenset(re.findall(r"\w+", foreign))
-        self._taken = set(self._foreign)
+        self._names = Namespace(self._foreign)
 
     @property
     def given(self) -> list[str]:
-        return sorted(self._taken - self._foreign)
+        return sorted(self._names.taken - self._foreign)
 
     def __getitem__(self, name: str) -> str:
         if name not in self._known:
@@ -40,8 +40,7 @@ class Identifiers:
         stem = re.sub(r"[^A-Za-z0-9_]", "_", stem)
         if _RESERVED.fullmatch(stem) or not stem[:1].isalpha():
             stem = f"v{stem}_"
-        self._taken.add(name := fresh(stem, self._taken))
-        return name
+        return self._names.new(stem)
 
 
 def c_type(dtype: DType) -> str:

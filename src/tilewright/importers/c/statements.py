@@ -54,7 +54,7 @@ class Reader:
         self.sizes: dict[str, str] = {}
         """The C expression for each size."""
         self.scope: ChainMap[str, Value | Buffer] = ChainMap()
-        builder.names.update(node.name for node in walk(body) if isinstance(node, c_ast.ID))
+        builder.names.taken.update(node.name for node in walk(body) if isinstance(node, c_ast.ID))
         self._loop_names: set[str] = set()
 
     def statement(self, node: Any) -> None:

@@ -36,6 +36,7 @@ from tilewright.ir.expr import (
     negation,
     select,
 )
+from tilewright.ir.growth import is_intricate
 from tilewright.ir.index import ZERO, Expr, Index, greatest, least
 from tilewright.ir.operators import EXACT_OPERATORS, OPERATORS
 from tilewright.ir.spelling import FUNCTIONS
@@ -127,6 +128,8 @@ def _on_indices(builder: Builder, name: str, operands: Sequence[Value]) -> Expr 
             result = first % (last.offset + 1)
         case _:
             return None
+    if is_intricate(result):
+        return None
     parts = [result, *(Index((term,), 0) for term in result.terms)]
     return result if all(max(map(abs, builder.interval(part))) < _INDEX_LIMIT for part in parts) else None
 

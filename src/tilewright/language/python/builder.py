@@ -17,7 +17,7 @@ from tilewright.ir.node import find
 from tilewright.ir.notation import expr_text
 from tilewright.ir.program import MAX_SIZE, Requirement, Size
 from tilewright.ir.stmt import Fail, If, Origin, Stmt, Store
-from tilewright.ir.substitute import fresh, substitute
+from tilewright.ir.substitute import Namespace, substitute
 from tilewright.language.python.source import Refusal, located
 from tilewright.language.python.values import Type, Value, View
 from tilewright.limits import MAX_LOOP_DEPTH, MAX_STATEMENTS, TOO_LONG
@@ -66,7 +66,7 @@ class Builder:
         self.scope = self.outermost = Scope()
         self.context = Context()
         self.statements = 0
-        self.names: set[str] = set()
+        self.names = Namespace()
         self.naming = "array"
         """The variable that the current statement assigns, after which a new array is named."""
         self.scalars: set[str] = set()
@@ -111,8 +111,7 @@ class Builder:
         return self.findings.types[self.lists[value.buffer.name]] if is_list else None
 
     def name(self, stem: str) -> str:
-        self.names.add(name := fresh(stem, self.names))
-        return name
+        return self.names.new(stem)
 
     def count_statement(self) -> None:
         """For each of the user's, every time that it is translated."""

@@ -74,7 +74,7 @@ def _attempt(function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, A
     call = signature.bind(*args, **kwargs)
     call.apply_defaults()
     given.watch(function)
-    builder.names.update(signature.parameters)
+    builder.names.taken.update(signature.parameters)
     bindings = {
         name: given.argument(name, call.arguments[name], REQUIRED if formal.default is formal.empty else formal.default)
         for name, formal in signature.parameters.items()

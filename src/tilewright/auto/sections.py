@@ -1,0 +1,63 @@
+"""Scheduling a long program a section at a time, since a rule's work grows faster than what it looks at."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from tilewright.auto.planner import Planner
+from tilewright.ir.program import ArrayParameter, Program, ScalarParameter
+from tilewright.ir.sections import sections, shared_buffers
+from tilewright.ir.stmt import Body, Stmt, touched_by
+from tilewright.ir.substitute import defined_names, taken_names
+from tilewright.schedule.schedule import Schedule
+from tilewright.schedule.trace import Step
+
+MAX_BLOCKS = 96
+"""Of a section. Nothing is fused across its ends, which costs one more pass over memory for all these blocks."""
+
+
+def in_sections(planner: Planner, rules: Callable[[Planner], None]) -> None:
+    """Applies rules to each section as a program of its own. Their steps also make a trace for the whole."""
+    whole = planner.program
+    sizes = {buffer.name: planner.bytes(buffer) for buffer in whole.temporaries}
+    bodies = sections(whole.body, MAX_BLOCKS, _block_count, lambda name: sizes.get(name, 0))
+    if len(bodies) == 1:
+        rules(planner)
+        return
+    shared = shared_buffers(bodies)
+    parts = [_section(whole, body, shared) for body in bodies]
+    # What no section declares for itself keeps its name throughout.
+    private = touched_by(whole) - shared
+    rest = replace(whole, body=(), temporaries=tuple(b for b in whole.temporaries if b.name not in private))
+    names = [taken_names(part) for part in (*parts, rest)]
+    steps: list[Step] = []
+    for number, part in enumerate(parts):
+        others = [*names[:number], *names[number + 1 :]]
+        values, blocks = (frozenset[str]().union(*kind) for kind in zip(*others, strict=True))
+        own = planner.for_schedule(Schedule(replace(part, reserved=(values, blocks))))
+        rules(own)
+        planner.include(own)
+        parts[number], names[number] = own.program, taken_names(own.program)
+        steps += own.schedule.trace.steps
+    body = tuple(node for part in parts for node in part.body)
+    temporaries = tuple(buffer for part in (rest, *parts) for buffer in part.temporaries)
+    planner.schedule._adopt(replace(whole, body=body, temporaries=temporaries), steps)
+
+
+def _block_count(node: Stmt) -> int:
+    return len(defined_names(node)[1])
+
+
+def _section(whole: Program, body: Body, shared: set[str]) -> Program:
+    """The temporaries that it shares with other sections become parameters, which no primitive changes."""
+    used = touched_by(*body)
+    temporaries = [buffer for buffer in whole.temporaries if buffer.name in used]
+    given = (
+        p for p in whole.parameters if not isinstance(p, ArrayParameter | ScalarParameter) or p.buffer.name in used
+    )
+    return replace(
+        whole,
+        parameters=(*given, *(ArrayParameter(buffer.name, buffer) for buffer in temporaries if buffer.name in shared)),
+        body=body,
+        temporaries=tuple(buffer for buffer in temporaries if buffer.name not in shared),
+        results=tuple(result for result in whole.results if result.buffer.name in used),
+    )

@@ -1,0 +1,41 @@
+"""Bounds on what substitution builds, so that a chain of statements does not become one deep or exponential formula."""
+
+from tilewright.ir.expr import Load
+from tilewright.ir.index import Index
+from tilewright.ir.node import Node, height, node_count, remembered
+
+_MAX_HEIGHT = 48
+_MAX_OPERATORS = 96
+_MAX_COMPOUNDS = 12
+
+
+def grows_too_much(before: Node, after: Node, value: Node, may_repeat: bool = True) -> bool:
+    """Whether inlining a value has made a formula too deep, an index intricate, or the whole large by repetition.
+
+    Without `may_repeat`, any repetition is too much.
+    """
+    if height(after) > max(_MAX_HEIGHT, height(before)):
+        return True
+    if is_intricate(after) and _compounds(after) > max(_compounds(before), _compounds(value)):
+        return True
+    repeats = node_count(after) > node_count(before) + node_count(value)
+    return repeats and (not may_repeat or _operators(after) > _MAX_OPERATORS)
+
+
+def is_intricate(node: Node) -> bool:
+    """Whether an index in it has so many quotients, remainders and extrema that no more should be built on it."""
+    return _compounds(node) > _MAX_COMPOUNDS
+
+
+@remembered
+def _operators(node: Node) -> int:
+    children = node.children()
+    return (bool(children) and not isinstance(node, Load | Index)) + sum(map(_operators, children))
+
+
+@remembered
+def _compounds(node: Node) -> int:
+    """The most that any one index has."""
+    if isinstance(node, Index):
+        return sum((atom.form != "data") + sum(map(_compounds, atom.operands)) for atom in node.compounds)
+    return max(map(_compounds, node.children()), default=0)

@@ -1,0 +1,48 @@
+"""Cutting a long list of statements into sections, so that a pass that compares statements stays linear overall."""
+
+from bisect import bisect_left, bisect_right
+from collections import Counter
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+from tilewright.ir.stmt import Body, Stmt, touched_by
+
+
+def sections(body: Body, limit: int, length: Callable[[Stmt], int], cost: Callable[[str], float]) -> list[Body]:
+    """Runs of statements whose `length` is within a limit, but for a single statement that exceeds it.
+
+    Each cut lies where the buffers that are used on both its sides have the least `cost`.
+    """
+    totals = [0, *accumulate(map(length, body))]
+    if totals[-1] <= limit:
+        return [body]
+    prices, found, start = _prices(body, cost), [], 0
+    while start < len(body):
+        stop = max(bisect_right(totals, totals[start] + limit) - 1, start + 1)
+        if stop < len(body):
+            earliest = min(bisect_left(totals, totals[start] + limit / 2), stop)
+            stop = min(reversed(range(earliest, stop + 1)), key=prices.__getitem__)
+        found.append(body[start:stop])
+        start = stop
+    return found
+
+
+def _prices(body: Body, cost: Callable[[str], float]) -> list[float]:
+    """Of a cut before each statement."""
+    first: dict[str, int] = {}
+    last: dict[str, int] = {}
+    for position, node in enumerate(body):
+        for name in touched_by(node):
+            first.setdefault(name, position)
+            last[name] = position
+    changes = [0.0] * (len(body) + 1)
+    for name, position in first.items():
+        changes[position + 1] += cost(name)
+        changes[last[name] + 1] -= cost(name)
+    return list(accumulate(changes))
+
+
+def shared_buffers(parts: Sequence[Body]) -> set[str]:
+    """Those that more than one part uses."""
+    users = Counter(name for part in parts for name in touched_by(*part))
+    return {name for name, count in users.items() if count > 1}
