@@ -1,10 +1,17 @@
 """A long sum is accurate whatever its form. Constant terms are the worst case, since every rounding errs one way."""
 
+import itertools
+import os
+
 import numpy as np
 import pytest
 
 import tilewright as tw
+from tilewright.auto import feeds
+from tilewright.codegen.c import module, vectorize
+from tilewright.lower import compensation
 
+from generators import check_schedules, random_program
 from oracle import define, floats, same
 
 TERM = np.float32(0.1)
@@ -116,3 +123,20 @@ def test_strict_loops_keep_their_order():
         exact=True,
         strict=True,
     )
+
+
+def float_seeds(count):
+    return list(
+        itertools.islice((seed for seed in itertools.count() if random_program(seed)[2][0].dtype == float), count)
+    )
+
+
+@pytest.mark.parametrize("seed", float_seeds(int(os.environ.get("SEEDS", 6))))
+def test_random_programs_in_which_every_sum_counts_as_long(seed, monkeypatch):
+    for name, limit in ("_LONG_SUM", 1), ("LONG_TILE_SUM", 1), ("_RUN", 3), ("_TILE_RUN", 3):
+        monkeypatch.setattr(compensation, name, limit)
+    monkeypatch.setattr(feeds, "LONG_TILE_SUM", 1)
+    monkeypatch.setattr(module, "vector_run", lambda _, loop: 4 if vectorize.can_vectorize(loop) else None)
+    _, function, args = random_program(seed)
+    same(function, *args, dynamic=seed % 2 == 0)
+    check_schedules(seed, steps=4, thorough=False)
