@@ -30,6 +30,11 @@ def test_elementwise_arithmetic_has_the_bits_of_numpy(options):
     same(integrate, *floats(2, 37), exact=True, **options)
 
 
+def test_a_simulated_tpu_rounds_each_product():
+    pytest.importorskip("jax")
+    same(lambda a, b: a * a - b * b + a / 3, *floats(2, 8, 128), exact=True, target="tpu", simulate=True)
+
+
 def test_terms_of_sums_fuse():
     if not tw.host_target().has_fma:
         pytest.skip("this processor has no fused multiply-add")

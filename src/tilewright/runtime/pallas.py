@@ -17,6 +17,9 @@ from tilewright.ir.interpreter import Interpreter
 from tilewright.runtime.hosted import Hosted
 from tilewright.targets.accelerator import Accelerator
 
+_AS_WRITTEN = {"xla_backend_optimization_level": 0, "xla_disable_hlo_passes": "algsimp"}
+"""On a CPU, XLA would fuse products into additions and turn a division into a product."""
+
 _interpreter = threading.Lock()
 """JAX keeps the state of its interpreter in globals."""
 
@@ -41,7 +44,8 @@ class PallasKernel(Hosted):
         self.module, tpu, scope = module, _jax("jax.experimental.pallas.tpu"), dict[str, Any]()
         exec(compile(module.source, f"<pallas {module.program.name}>", "exec"), scope)
         checks = tpu.InterpretParams(detect_races=True, dma_execution_mode="eager", uninitialized_memory="nan")
-        self._call = _jax().jit(partial(scope["call"], interpret=module.target.simulated and checks))
+        call = partial(scope["call"], interpret=module.target.simulated and checks)
+        self._call = _jax().jit(call, compiler_options=_AS_WRITTEN if module.target.simulated else None)
 
     def compute(self, arrays: Mapping[str, Array]) -> None:
         module, host = self.module, Interpreter(dict(arrays), {}, Counter())
