@@ -47,7 +47,7 @@ STATEMENTS = [
     "if {t}:\n    s = s + {v}.sum()",
     "if {t}:\n    s = {s}",
     "if {t}:\n    y[{b}:{b}] = {v}",
-    "if {t}:\n    return v * 1, s",
+    "if {t}:\n    v = v * 2",
     "s = {s} if {t} else {s}",
     "s = {v}.max()",
     "s = s + x[{c}]",

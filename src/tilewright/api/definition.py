@@ -7,12 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilewright.api.machine import HOST, Machine
-from tilewright.api.sizes import Dimension, agree, dimensions, is_reliable
+from tilewright.api.sizes import Dimension, agree, dimensions, is_allocatable, is_reliable, same_sides
 from tilewright.auto.options import DEFAULTS, Options
 from tilewright.errors import Error
 from tilewright.ir.calls import Array
 from tilewright.ir.conditions import holds_at
-from tilewright.ir.expr import FALSE
+from tilewright.ir.expr import FALSE, conjunction
 from tilewright.ir.float_mode import DEFAULT_MODE, FloatMode
 from tilewright.language.python.translate import Translation, translate
 
@@ -50,18 +50,19 @@ class Definition:
         try:
             known = self._translate(arguments, frozenset())
         except Error:
-            if self.dynamic:
+            if self.dynamic:  # known sizes can be refused for code that the call never reaches
                 with suppress(Error):
                     general = self.translate(arguments)
-                    if not runs or holds_at(general.requirement, general.program.hints):
-                        return general
+                    can_run = holds_at(general.requirement, general.program.hints) and is_allocatable(general.program)
+                    if can_run or not runs:
+                        return replace(general, assumption=FALSE)
             raise
         for symbolic, speculates in self._attempts(dimensions(arguments), changing):
             with suppress(Error):  # some code works only for known sizes
                 opened = self._translate(arguments, symbolic, speculates)
                 if holds_at(opened.condition, opened.program.hints) and agree(opened.program, known.program):
                     if is_reliable(opened.program, known.program):
-                        return opened
+                        return replace(opened, assumption=conjunction([opened.assumption, same_sides(opened.program)]))
                     if not runs and not speculates:  # the kernel for all sizes is handed out, but takes no calls
                         return replace(opened, assumption=FALSE)
         return known

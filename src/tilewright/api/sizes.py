@@ -1,22 +1,25 @@
 """Decides which sizes of a function's arguments are left symbolic."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import permutations
 from typing import Any, Self
 
 import numpy as np
 
-from tilewright.ir.conditions import is_on_sizes
-from tilewright.ir.expr import Constraint
-from tilewright.ir.index import evaluate
+from tilewright.ir.conditions import holds_at, is_on_sizes
+from tilewright.ir.expr import Cast, Const, Constraint, Op, conjunction, less, negation
+from tilewright.ir.index import Expr, Index, evaluate, has_data
 from tilewright.ir.node import find
-from tilewright.ir.program import ArrayParameter, FixedParameter, Program, ScalarParameter
+from tilewright.ir.program import MAX_SIZE, ArrayParameter, FixedParameter, Program, ScalarParameter
 from tilewright.ir.stmt import Fail, If, Origin, statements
 from tilewright.language.tensor import Tensor
 
 MAX_STATIC_VALUES = 4
 """A size is compiled in for this many different values. The next one makes it dynamic."""
 _LEAST_HINT = 256
+_COMPARING = ("max", "min", "lt", "le", "gt", "ge", "eq", "ne")
 
 Dimension = tuple[str, int | None]
 """An axis of an array parameter, or, with no axis, an integer parameter."""
@@ -48,7 +51,28 @@ def is_reliable(opened: Program, known: Program) -> bool:
     returns_numbers = any(result.form != "array" for result in opened.results)
     if returns_numbers and any(kinds[name] is FixedParameter for name in passed):
         return False
-    return _late_checks(opened) <= _late_checks(known)
+    return is_allocatable(opened) and _late_checks(opened) <= _late_checks(known)
+
+
+def is_allocatable(program: Program) -> bool:
+    """A temporary whose extent depends on data may have got room for the largest possible size."""
+    extents = (n for buffer in program.buffers.values() for n in buffer.shape if n.variables <= program.hints.keys())
+    return all(evaluate(extent, program.hints) < MAX_SIZE // 4 for extent in extents if not has_data(extent))
+
+
+def same_sides(program: Program) -> Expr:
+    """The sizes that compare with each float constant as the hints do. `max(n, 1.5)` has the type of the larger."""
+    conditions = []
+    for op in find(Op, *program.body):
+        if op.name not in _COMPARING:
+            continue
+        for pair in permutations(op.operands, 2):
+            match pair:
+                case Cast(_, Index() as size), Const(float(bound)) if abs(bound) <= MAX_SIZE:
+                    sides = less(size, math.ceil(bound)), less(math.floor(bound), size)
+                    own = (side for side in sides if is_on_sizes(side, program.hints))
+                    conditions += [side if holds_at(side, program.hints) else negation(side) for side in own]
+    return conjunction(conditions)
 
 
 def _late_checks(program: Program) -> set[Origin | None]:

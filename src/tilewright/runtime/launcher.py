@@ -10,6 +10,7 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import argument_strides, scalar_type
 from tilewright.ir.conditions import slack
 from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import Junction
 from tilewright.ir.index import Atom, Expr, Index, index
 from tilewright.ir.program import ArrayParameter, FixedParameter, Parameter, Program, Result, ScalarParameter
 from tilewright.language.python.captures import Place
@@ -104,7 +105,7 @@ def make_launcher(
         sizes,
         results,
         program.returns_tuple,
-        _encode([slack(condition)], program),
+        _choice(condition, program),
     )
 
 
@@ -154,6 +155,12 @@ def _geometry(buffer: Buffer) -> Iterator[Index]:
     yield index(len(buffer.shape))
     for extent, stride in zip(buffer.shape, argument_strides(buffer), strict=True):
         yield from (extent, stride * buffer.dtype.itemsize)
+
+
+def _choice(condition: Expr, program: Program) -> bytes:
+    """A count, and that many formulas, of which one must not be negative."""
+    options = condition.operands if isinstance(condition, Junction) and condition.word == "or" else (condition,)
+    return _encode([index(len(options)), *map(slack, options)], program)
 
 
 def _encode(values: Iterable[Index], program: Program) -> bytes:

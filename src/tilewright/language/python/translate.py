@@ -109,6 +109,9 @@ def _result(builder: Builder, value: Value) -> Result:
     if not isinstance(value, View):
         raise Refusal(f"a kernel returns arrays and numbers, but this one returns {describe(value)}")
     value = as_array(builder, value)
+    if not value.is_stored:
+        advice = "Assign it to one variable on each path, and return that at the end."
+        raise Refusal("an array that is computed cannot be returned from several places", advice)
     if value.buffer.name in builder.in_loops:
         advice = "Assign it to a variable, and return that after the loop."
         raise Refusal(f"{value.label} is made inside a loop, and cannot be returned from there", advice)

@@ -34,7 +34,7 @@ typedef struct {
   check *checks;
   size_source *sizes;
   result *results;
-  const int64_t *condition; /* a formula that is negative for the sizes to decline */
+  const int64_t *condition; /* a count of formulas, of which one is not negative for the sizes to take */
   int check_count, size_count, result_count, slot_count, returns_tuple;
 } launcher;
 
@@ -160,7 +160,9 @@ static bool match_geometry(launcher *self, frame *frame) {
       return false;
   }
   tw_formulas condition = {self->condition, frame->sizes, false};
-  return tw_evaluate(&condition) >= 0 && !condition.overflowed;
+  for (int64_t options = tw_evaluate(&condition); options; options--)
+    if (tw_evaluate(&condition) >= 0) return !condition.overflowed;
+  return false;
 }
 
 static bool are_apart(launcher *self, const frame *frame, int parameter_count) {
