@@ -1,7 +1,7 @@
 """`torch.compile(model, backend="tilewright")`."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -12,55 +12,104 @@ from torch.fx.node import map_arg
 
 from tilewright.api.torch_operators import REGISTERED
 from tilewright.api.torch_runs import CompiledRun, run_eagerly
-from tilewright.importers.torch.nodes import decompositions, runs_of
+from tilewright.importers.torch.decompositions import eager_definitions
+from tilewright.importers.torch.nodes import problems_of, runs_of
+from tilewright.importers.torch.storage import relax_views
+from tilewright.importers.torch.tracing import is_number
+from tilewright.importers.torch.writes import keep_layouts, writes_and_reads_storage, written_inputs
+from tilewright.ir.float_mode import FloatMode
+from tilewright.runtime.tensors import overlaps_another, overlaps_itself
 
 logger = logging.getLogger("tilewright.fallback")
 
+Compiled = Callable[..., Any]
 
-def backend(module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
+
+def backend(
+    module: GraphModule, examples: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
+) -> Compiled:
+    """Compiles a graph for `torch.compile`.
+
+    The options are `strict` and `fastmath`, as for `tw.jit`. Inductor's options and `mode` have no effect.
+    """
+    float_mode = FloatMode(**{name: value for name, value in (options or {}).items() if name in ("strict", "fastmath")})
     if torch.is_grad_enabled() and any(isinstance(each, torch.Tensor) and each.requires_grad for each in examples):
         return _with_gradients(module, examples)
-    options = {"inference_compiler": _compile, "decompositions": decompositions()}
-    compiler = aot_autograd(fw_compiler=_with_gradients, bw_compiler=_as_it_is, **options)
-    return cast(Callable[..., Any], compiler(module, examples))
+    written = written_inputs(module)
+    if _overlap(examples, written):
+        return _in_pytorch(module, "writes to an input that overlaps itself or another")
+    if writes_and_reads_storage(module):
+        return _in_pytorch(module, "has both in-place writes and operators that depend on strides")
+    keep_layouts(module)
+    compiler = aot_autograd(
+        fw_compiler=_with_gradients, bw_compiler=_as_it_is, inference_compiler=partial(_compile, float_mode)
+    )
+    with eager_definitions():
+        compiled = cast(Compiled, compiler(module, examples))
+    if not written:
+        return compiled
+
+    def call(*args: Any) -> Any:
+        """The traced graph takes its inputs to be apart, and Dynamo does not check that they still are."""
+        return (module.forward if _overlap(args, written) else compiled)(*args)
+
+    return call
 
 
-def _as_it_is(module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-    return cast(Callable[..., Any], module.forward)
+def _overlap(args: Sequence[Any], written: Collection[int]) -> bool:
+    return overlaps_another(args, written) or any(overlaps_itself(args[n]) for n in written)
 
 
-def _with_gradients(module: GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-    logger.warning("A graph needs gradients, so it runs in PyTorch. For inference, call it under torch.no_grad().")
-    return _as_it_is(module, examples)
+def _as_it_is(module: GraphModule, _: Sequence[Any]) -> Compiled:
+    return cast(Compiled, module.forward)
 
 
-def _compile(module: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-    graph, problems = module.graph, dict[Node, str]()
-    runs = runs_of(graph, problems)
-    foreign = {node: why for node, why in problems.items() if not _is_bookkeeping(node)}
-    if names := dict.fromkeys(f"{node.target}{f' ({why})' * bool(why)}" for node, why in foreign.items()):
-        logger.warning("These operators run in PyTorch: %s.", ", ".join(names))
-    parameters = [node for node in graph.nodes if node.op == "placeholder"]
+def _in_pytorch(module: GraphModule, reason: str) -> Compiled:
+    logger.warning("A graph runs in PyTorch, since it %s.", reason)
+    return cast(Compiled, module.forward)
+
+
+def _with_gradients(module: GraphModule, _: Sequence[Any]) -> Compiled:
+    return _in_pytorch(module, "needs gradients. For inference, call it under torch.no_grad()")
+
+
+def _compile(mode: FloatMode, module: GraphModule, _: Sequence[Any]) -> Compiled:
+    graph, metadata = module.graph, torch._guards.TracingContext.get().fw_metadata
+    outputs = graph.output_node().args[0]
+    results = [each for each in outputs[metadata.num_mutated_inp_runtime_indices :] if isinstance(each, Node)]
+    relax_views(graph)
+    problems = problems_of(graph, results)
+    _report(problems)
+    parameters = graph.find_nodes(op="placeholder")
     attributes = {
         node: torch.fx.graph_module._get_attr(module, str(node.target)) for node in graph.find_nodes(op="get_attr")
     }
-    static = {
-        parameters[n] for n in torch._guards.TracingContext.get().fw_metadata.static_input_indices
-    } | attributes.keys()
-    steps = [CompiledRun(run, static) if run.is_ours else partial(run_eagerly, run.nodes) for run in runs]
+    static = {parameters[n] for n in metadata.static_input_indices} | attributes.keys()
+    steps = [
+        CompiledRun(run, static, mode) if run.is_ours else partial(run_eagerly, run) for run in runs_of(graph, problems)
+    ]
 
     def call(args: list[Any]) -> Any:
         values = attributes | dict(zip(parameters, args, strict=True))
         for step in steps:
             step(values)
-        return map_arg(graph.output_node().args[0], values.__getitem__)
+        return map_arg(outputs, values.__getitem__)
 
     call._boxed_call = True  # type: ignore[attr-defined]
     return call
 
 
-def _is_bookkeeping(node: Node) -> bool:
-    """Or a kernel of ours, which PyTorch only calls."""
-    return "assert" in str(node.target) or any(
-        getattr(each, "_name", None) in REGISTERED for each in (node.target, *node.args[:1])
+def _report(problems: Mapping[Node, str]) -> None:
+    names = dict.fromkeys(
+        f"{node.target} ({problem})" if problem else str(node.target)
+        for node, problem in problems.items()
+        if not _is_bookkeeping(node)
     )
+    if names:
+        logger.warning("These operators run in PyTorch: %s.", ", ".join(names))
+
+
+def _is_bookkeeping(node: Node) -> bool:
+    """Whether it is arithmetic on sizes, an assertion, or a kernel of ours that PyTorch only calls."""
+    is_own = any(getattr(each, "_name", None) in REGISTERED for each in (node.target, *node.args[:1]))
+    return is_own or is_number(node) or "assert" in str(node.target)

@@ -3,31 +3,32 @@
 import logging
 from collections.abc import Collection, Hashable, MutableMapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
+from torch._prims_common import is_non_overlapping_and_dense_or_false
 from torch.fx import Node
 from torch.fx.node import map_arg
+from torch.utils._python_dispatch import _disable_current_modes
 
-from tilewright.api.function import jit
-from tilewright.api.kernel import Kernel
+from tilewright.api.checksums import checksum
 from tilewright.api.lock import compiler_lock
 from tilewright.api.machine import HOST
 from tilewright.api.networks import Network
-from tilewright.errors import Error
+from tilewright.errors import BoundsError, Error
 from tilewright.graph.operators.shapes import transpose
 from tilewright.graph.values import Graph, Value, constant
-from tilewright.importers.torch.nodes import Run, convert
-from tilewright.ir.calls import Array, address
-from tilewright.language.tensor import Tensor
+from tilewright.importers.torch.nodes import Run
+from tilewright.importers.torch.registry import torch_type
+from tilewright.importers.torch.tracing import Tracer
+from tilewright.ir.calls import Array
+from tilewright.ir.float_mode import FloatMode
 from tilewright.runtime.tensors import array_of, share_threads, tensor_of
 
 Values = MutableMapping[Node, Any]
 
 _MAX_KEPT = 32
-_SHARED_BYTES = 1 << 16
 _MAX_REBUILDS = 3
 """Weights that have changed this often are ordinary inputs from then on."""
 _PREPARING = ("convolution", "_native_batch_norm_legit_no_training")
@@ -36,88 +37,110 @@ _PREPARING = ("convolution", "_native_batch_norm_legit_no_training")
 logger = logging.getLogger("tilewright.fallback")
 
 
-def run_eagerly(nodes: Sequence[Node], values: Values) -> None:
-    for node in nodes:
-        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
-        values[node] = node.target(*args, **kwargs)
+def run_eagerly(run: Run, values: Values) -> None:
+    """Adds the outputs of a run to the values."""
+    own = dict[Node, Any]()
+    for node, unneeded in run.last_uses.items():
+        args, kwargs = map_arg((node.args, node.kwargs), lambda given: own[given] if given in own else values[given])
+        own[node] = node.target(*args, **kwargs)
+        for given in unneeded:
+            del own[given]
+    values.update(own)
 
 
-def _checksum(words: Array) -> Any:
-    """Each word is mixed with its position, so that neither a swap nor opposite changes cancel."""
-    total = np.uint64(0)
-    for n in range(len(words)):
-        word = words[n] + np.int64(n).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-        mixed = (word ^ word >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93)
-        total += mixed ^ mixed >> np.uint64(29)
-    return total
-
-
-@cache
-def _checksum_kernel(typical: int) -> Kernel:
-    return jit(_checksum, dynamic=True).compile(Tensor(typical, np.uint64))
-
-
-def _digest(array: Array) -> int:
-    """PyTorch's own counter misses a change through `.data` or NumPy, so every call looks at the bytes."""
-    flat = array.reshape(-1).view(np.uint8)
-    start = min(-address(flat) % 8, len(flat))
-    stop = start + (len(flat) - start) // 8 * 8
-    kernel = _checksum_kernel(1 << 20 if stop - start > _SHARED_BYTES else 1 << 8)
-    return hash((int(kernel(flat[start:stop].view(np.uint64))), flat[:start].tobytes(), flat[stop:].tobytes()))
-
-
-def _order(strides: Sequence[Any]) -> tuple[int, ...]:
+def _order(strides: Sequence[int]) -> list[int]:
     """The axes, from the outermost in memory."""
-    steps = [step.node.hint if isinstance(step, torch.SymInt) else step for step in strides]
-    return tuple(sorted(range(len(steps)), key=lambda axis: -steps[axis]))
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
 
 
 def _inverse(order: Sequence[int]) -> list[int]:
     return sorted(range(len(order)), key=order.__getitem__)
 
 
-def _dense(tensor: torch.Tensor) -> tuple[Array, tuple[int, ...] | None]:
-    """Its elements with the axes in the order of memory, and that order if it is unusual. Only gaps cost a copy."""
-    if (array := array_of(tensor)).flags.c_contiguous:
-        return array, None
-    order = _order(array.strides)
-    return np.require(array.transpose(order), requirements="C"), order
+def _input_order(tensor: torch.Tensor) -> Sequence[int]:
+    return range(tensor.ndim) if tensor.is_contiguous() else _order(tensor.stride())
+
+
+def _dense(tensor: torch.Tensor) -> Array:
+    """Its elements with the axes in the order of memory. Only gaps and overlaps cost a copy."""
+    array = array_of(tensor)
+    if not array.flags.c_contiguous:
+        array = array.transpose(_input_order(tensor))
+    return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+
+
+def _result_strides(expected: torch.Tensor) -> tuple[int, ...]:
+    """Those of eager mode's result. Gaps that nobody can see, as in the new contents of a sliced input, are closed."""
+    dense = expected if is_non_overlapping_and_dense_or_false(expected) else torch.empty_like(expected)
+    return tuple(dense.stride())
+
+
+@dataclass(frozen=True)
+class _Result:
+    node: Node
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def tensor(self, array: Array) -> torch.Tensor:
+        """The array has the axes in the order of memory. An empty tensor can be resized, as `out=` does."""
+        if not array.size:
+            return torch.empty_strided(self.shape, self.strides, dtype=torch_type(array.dtype), device="cpu")
+        byte_strides = [stride * array.itemsize for stride in self.strides]
+        return cast(torch.Tensor, tensor_of(np.ndarray(self.shape, array.dtype, array, 0, byte_strides)))
 
 
 @dataclass(frozen=True)
 class _Version:
+    """A run for certain shapes, strides, numbers and weights."""
+
     network: Network
-    digests: Sequence[int]
+    """It gives the results, and then the conditions under which eager mode raises."""
+    checksums: Sequence[Hashable]
     numbers: dict[Node, Any]
-    results: dict[Node, list[int]]
-    """Each comes with what turns its axes back from the order of memory."""
+    results: Sequence[_Result]
     fed: Sequence[Node]
+
+    def run(self, arrays: dict[Node, Array], values: Values) -> bool:
+        """Adds its outputs to the values, unless eager mode would raise. Returns whether it has."""
+        try:
+            found = self.network.run([arrays[node] for node in self.fed])
+        except BoundsError:
+            return False
+        if any(found[len(self.results) :]):
+            return False
+        values.update(self.numbers)
+        for result, array in zip(self.results, found, strict=False):
+            values[result.node] = result.tensor(array)
+        return True
 
 
 class CompiledRun:
-    def __init__(self, run: Run, static: Collection[Node]) -> None:
-        self._run, self._inputs, self._rebuilds = run, run.inputs, 0
-        self._weights = [node for node in self._inputs if node in static and any(map(_prepares, node.users))]
+    """Computes the outputs of a run. On bad data PyTorch runs it again, and raises its own exception."""
+
+    def __init__(self, run: Run, static: Collection[Node], mode: FloatMode) -> None:
+        self._run = run
+        self._mode = mode
+        self._inputs = run.inputs
+        self._tensors = [node for node in self._inputs if isinstance(node.meta.get("val"), torch.Tensor)]
+        self._weights = [node for node in self._tensors if node in static and any(map(_prepares, node.users))]
+        self._rebuilds = 0
         self._versions: dict[Hashable, _Version | None] = {}
         share_threads()
 
     def __call__(self, values: Values) -> None:
         with torch.no_grad():
-            arrays = {node: _dense(values[node]) for node in self._inputs if isinstance(values[node], torch.Tensor)}
-        key = tuple((arrays[n][0].shape, arrays[n][1]) if n in arrays else repr(values[n]) for n in self._inputs)
-        digests, version = [_digest(arrays[node][0]) for node in self._weights], self._versions.get(key)
-        if key not in self._versions or (version and version.digests != digests):
+            arrays = {node: _dense(values[node]) for node in self._tensors}
+        key = tuple((arrays[n].shape, values[n].stride()) if n in arrays else repr(values[n]) for n in self._inputs)
+        version = self._versions.get(key)
+        # PyTorch's own counter misses a change through `.data` or NumPy, so every call looks at the bytes.
+        checksums = [checksum(arrays[node]) for node in self._weights]
+        if key not in self._versions or (version and version.checksums != checksums):
             with compiler_lock():
                 version = self._add(key, values, arrays)
-        if version is None:
-            run_eagerly(self._run.nodes, values)
-            return
-        found = version.network.run([np.require(arrays[node][0], requirements="A") for node in version.fed])
-        values.update(version.numbers)
-        for (node, order), array in zip(version.results.items(), found, strict=True):
-            values[node] = tensor_of(array.transpose(order))
+        if version is None or not version.run(arrays, values):
+            run_eagerly(self._run, values)
 
-    def _add(self, key: Hashable, values: Values, arrays: dict[Node, tuple[Array, Any]]) -> _Version | None:
+    def _add(self, key: Hashable, values: Values, arrays: dict[Node, Array]) -> _Version | None:
         self._rebuilds += key in self._versions
         if self._rebuilds == _MAX_REBUILDS:
             self._weights, self._versions, self._rebuilds = [], {}, self._rebuilds + 1
@@ -125,36 +148,38 @@ class CompiledRun:
         self._versions = dict([*self._versions.items()][1 - _MAX_KEPT :]) | {key: version}
         return version
 
-    def _build(self, values: Values, arrays: dict[Node, tuple[Array, Any]]) -> _Version | None:
-        graph, known, fed = (
-            Graph(saves_products=True),
-            {node: values[node] for node in self._inputs},
-            dict[Node, Value](),
-        )
-        digests = [_digest(arrays[node][0]) for node in self._weights]
-        copies = {node: arrays[node][0].copy() for node in self._weights}
+    def _build(self, values: Values, arrays: dict[Node, Array]) -> _Version | None:
+        """PyTorch runs it first. That shows the strides of the results, and raises for arguments that it rejects."""
+        expected = dict(values)
+        run_eagerly(self._run, expected)
+        graph = Graph(saves_products=True, mode=self._mode)
+        known = {node: values[node] for node in self._inputs}
+        fed = dict[Node, Value]()
+        outputs, results = [], []
         try:
-            with graph.building():
-                for node, (array, order) in arrays.items():
+            with _disable_current_modes(), graph.building():
+                tracer = Tracer()
+                for node, array in arrays.items():
                     graph.label = node.name
-                    value = (
-                        constant(copies[node])
-                        if node in copies
-                        else fed.setdefault(node, graph.add(None, array.shape, array.dtype))
-                    )
-                    known[node] = value if order is None else transpose(value, _inverse(order))
+                    if node in self._weights:
+                        stored = constant(array.copy())
+                    else:
+                        stored = fed[node] = graph.add(None, array.shape, array.dtype)
+                    known[node] = tracer.fake_input(transpose(stored, _inverse(_input_order(values[node]))))
                 for node in self._run.nodes:
-                    known[node] = convert(node, known)
-                tensors = [node for node in self._run.outputs if isinstance(known[node], Value)]
-                orders = {node: _order(node.meta["val"].stride()) for node in tensors}
-                outputs = [transpose(known[node], order) for node, order in orders.items()]
+                    known[node] = tracer.run(node, known)
+                for node in self._run.outputs:
+                    if isinstance(fake := known[node], torch.Tensor):
+                        strides = _result_strides(expected[node])
+                        outputs.append(transpose(tracer.value_of(fake), _order(strides)))
+                        results.append(_Result(node, tuple(fake.shape), strides))
         except Error as error:
             logger.warning("A graph runs in PyTorch for these shapes, since at %s %s.", graph.label, error)
             return None
+        outputs += dict.fromkeys(tracer.errors)
         network = Network("graph", graph, list(fed.values()), outputs, HOST, across=True, progress=None)
-        numbers = {node: known[node] for node in self._run.outputs if node not in orders}
-        results = {node: _inverse(order) for node, order in orders.items()}
-        return _Version(network, digests, numbers, results, list(fed))
+        numbers = {node: known[node] for node in self._run.outputs if not isinstance(known[node], torch.Tensor)}
+        return _Version(network, [checksum(arrays[node]) for node in self._weights], numbers, results, list(fed))
 
 
 def _prepares(node: Node) -> bool:

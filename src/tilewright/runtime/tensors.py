@@ -3,7 +3,7 @@
 import ctypes
 import multiprocessing
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any
@@ -32,12 +32,14 @@ def share_threads() -> None:
 
 
 def array_of(tensor: Any) -> Array:
+    """An array over a tensor's memory. A view whose negation is still pending has no such array, and is copied."""
     torch = sys.modules["torch"]
     if tensor.requires_grad and torch.is_grad_enabled():
         raise Error(
             "a kernel computes no gradients. Call it under torch.no_grad(), or register it as a custom operator."
         )
     tensor = tensor.detach() if tensor.requires_grad else tensor
+    tensor = tensor.resolve_neg()
     try:
         if tensor.dtype == torch.bfloat16:
             return np.asarray(tensor.view(torch.int16).numpy().view(dtype_named("bfloat16")))
@@ -67,6 +69,10 @@ def as_arrays(values: Sequence[Any]) -> tuple[Sequence[Any], Callable[[Any], Any
         return values, lambda result: result
     share_threads()
     arrays = [array_of(value) if is_tensor(value) else value for value in values]
+    for copied in (value for value in values if is_tensor(value) and value.is_neg()):
+        for value, array in zip(values, arrays, strict=True):
+            if is_tensor(value) and overlaps_another([copied, value], [0]):
+                array.flags.writeable = False  # the copy and the memory would disagree after a write
 
     def wrap(result: Any) -> Any:
         if isinstance(result, tuple):
@@ -75,6 +81,44 @@ def as_arrays(values: Sequence[Any]) -> tuple[Sequence[Any], Callable[[Any], Any
         return tensor_of(result) if given is None else given
 
     return arrays, wrap
+
+
+def _addresses(tensor: Any) -> range:
+    """From the first byte of a tensor's elements to the last."""
+    count = tensor.numel()
+    if not count or tensor.layout != sys.modules["torch"].strided or tensor.is_nested:
+        return range(0)
+    if not tensor.is_contiguous():
+        count = 1 + sum((extent - 1) * stride for extent, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    start = tensor.const_data_ptr()
+    return range(start, start + count * tensor.itemsize if start else 0)  # a wrapper subclass has no memory
+
+
+def overlaps_itself(tensor: Any) -> bool:
+    """Whether two of its elements may have one address, as after `expand` or `unfold`."""
+    if tensor.layout != sys.modules["torch"].strided or tensor.is_nested or tensor.is_contiguous():
+        return False
+    reach = 0
+    for stride, extent in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if extent > 1 and stride <= reach:
+            return True
+        reach += (extent - 1) * stride
+    return False
+
+
+def overlaps_another(values: Sequence[Any], positions: Collection[int]) -> bool:
+    """Whether a tensor at one of some positions may share memory with any other among the values."""
+    if not positions:
+        return False
+    spans = [_addresses(value) if is_tensor(value) else range(0) for value in values]
+    reach = chosen_reach = 0
+    for start, stop, is_chosen in sorted((s.start, s.stop, n in positions) for n, s in enumerate(spans) if s):
+        if start < (reach if is_chosen else chosen_reach):
+            return True
+        reach = max(reach, stop)
+        if is_chosen:
+            chosen_reach = max(chosen_reach, stop)
+    return False
 
 
 def mark_changed(values: Iterable[Any]) -> None:

@@ -1,60 +1,50 @@
-"""Reading the nodes of an FX graph, and cutting it where PyTorch has to step in."""
+"""Cutting an FX graph into the runs that we compile and those that PyTorch has to execute."""
 
 import operator
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_aggregate, map_arg
+from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.errors import Error, require
-from tilewright.graph.values import Graph, Value, current_graph
-from tilewright.importers.torch import elementwise, reductions, shapes  # noqa: F401 (they register)
-from tilewright.importers.torch.registry import converter_of, element_type, result_type
-
-_WHOLE = ("_scaled_dot_product_flash_attention_for_cpu", "_native_batch_norm_legit_no_training", "_unsafe_view", "fill")
-
-
-def decompositions() -> dict[Any, Any]:
-    """To core ATen, except for some operators that fuse better as they are."""
-    table = torch._decomp.core_aten_decompositions()
-    return {op: rule for op, rule in table.items() if getattr(op, "__name__", "").partition(".")[0] not in _WHOLE}
+from tilewright.graph.values import Graph, current_graph
+from tilewright.importers.torch.registry import element_type
+from tilewright.importers.torch.storage import exposed_copies, is_view, reads_layout
+from tilewright.importers.torch.tracing import Tracer, UnknownOperatorError, is_number, is_strided_on_cpu
 
 
-def is_number(node: Node) -> bool:
-    """Whether it is arithmetic on sizes."""
-    is_python = not isinstance(node.target, torch._ops.OperatorBase) or "sym_" in str(node.target)
-    kinds = torch.SymInt | torch.SymFloat | torch.SymBool | int | float
-    return is_python and node.target is not operator.getitem and isinstance(node.meta.get("val"), kinds)
+@dataclass(frozen=True)
+class Run:
+    """Consecutive nodes that are all ours or all PyTorch's, with the views that they read."""
+
+    nodes: Sequence[Node]
+    is_ours: bool
+    outputs: Sequence[Node]
+    """Those that are read later. None of ours is a view, so each has a storage of its own."""
+
+    @property
+    def inputs(self) -> list[Node]:
+        return _inputs(self.nodes)
+
+    @cached_property
+    def last_uses(self) -> dict[Node, list[Node]]:
+        """For each node, those of the run that are not needed after it."""
+        last_readers = {given: node for node in self.nodes for given in node.all_input_nodes}
+        found: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in set(self.nodes).difference(self.outputs):
+            found[last_readers.get(node, node)].append(node)
+        return found
 
 
-def convert(node: Node, known: Mapping[Node, Any]) -> Any:
-    """A value, a number, or a tuple of those results that are supported."""
-    args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
-    if node.target is operator.getitem:
-        return args[0][args[1]]
-    if is_number(node):
-        if "sym_size" in str(node.target):
-            return args[0].shape[args[1]]
-        require(not any(isinstance(each, Value) for each in args), "it asks how a tensor is stored")
-        return node.target(*args, **kwargs)
-    converter, expected = converter_of(node.target), node.meta.get("val")
-    if converter is None:
-        raise Error("")
-    graph, kinds = current_graph(), expected if isinstance(expected, list | tuple) else [expected]
-    require(all(each.is_cpu and each.layout == torch.strided for each in kinds), "it is not on the CPU")
-    graph.label, graph.operator = node.name, str(node.target).split(".")[1].strip("_")
-    token = result_type.set(element_type(kinds[0].dtype))
-    try:
-        found = converter(*args, **kwargs)
-    finally:
-        result_type.reset(token)
-    if isinstance(found, Value):
-        return found.astype(element_type(kinds[0].dtype))
-    return tuple(value.astype(element_type(kind.dtype)) for value, kind in zip(found, kinds, strict=False))
+def _inputs(nodes: Sequence[Node]) -> list[Node]:
+    own = set(nodes)
+    return list(dict.fromkeys(given for node in nodes for given in node.all_input_nodes if given not in own))
 
 
 def _hint(number: Any) -> Any:
@@ -63,56 +53,97 @@ def _hint(number: Any) -> Any:
     return hint
 
 
-def _stand_in(example: Any) -> Any:
+def _stand_in(tracer: Tracer, example: Any) -> Any:
     if not isinstance(example, torch.Tensor):
         return _hint(example)
-    require(example.is_cpu and example.layout == torch.strided, "it is not on the CPU")
-    return current_graph().add(None, list(map(_hint, example.shape)), element_type(example.dtype))
+    require(is_strided_on_cpu(example), "it is not on the CPU")
+    return tracer.fake_input(current_graph().add(None, list(map(_hint, example.shape)), element_type(example.dtype)))
 
 
-def problem_with(node: Node) -> str | None:
+def _used_items(node: Node) -> list[Node]:
+    return [user for user in node.users if user.target is operator.getitem and user.users]
+
+
+def _problem_with(tracer: Tracer, node: Node) -> str | None:
     """Why it is left to PyTorch, from a trial at the sizes of the first call. Empty if we lack its operator."""
+    if not (isinstance(node.target, torch._ops.OpOverload) or is_number(node)) or reads_layout(node):
+        return ""
     try:
         with Graph().building():
-            known = {each: map_aggregate(each.meta.get("val"), _stand_in) for each in node.all_input_nodes}
-            found, expected = convert(node, known), map_aggregate(node.meta.get("val"), _stand_in)
-    except (Error, TypeError) as error:
+            known = {
+                given: map_aggregate(given.meta.get("val"), lambda example: _stand_in(tracer, example))
+                for given in node.all_input_nodes
+            }
+            known[node] = tracer.run(node, known)
+            for item in _used_items(node):
+                tracer.value_of(tracer.run(item, known))
+    except UnknownOperatorError:
+        return ""
+    except Error as error:
         return str(error)
-    if isinstance(found, tuple):
-        if any(user.users and user.args[1] >= len(found) for user in node.users):
-            return "another of its results is used"
-        found, expected = found[0], expected[0]
-    return None if getattr(found, "shape", ()) == getattr(expected, "shape", ()) else "its shape is unusual"
+    return None
 
 
-@dataclass(frozen=True)
-class Run:
-    """Consecutive nodes that are all ours or all PyTorch's."""
-
-    nodes: Sequence[Node]
-    is_ours: bool
-
-    @property
-    def inputs(self) -> list[Node]:
-        own = set(self.nodes)
-        return list(dict.fromkeys(given for node in self.nodes for given in node.all_input_nodes if given not in own))
-
-    @property
-    def outputs(self) -> list[Node]:
-        own = set(self.nodes)
-        return [node for node in self.nodes if not own.issuperset(node.users)]
+def problems_of(graph: torch.fx.Graph, results: Iterable[Node]) -> dict[Node, str]:
+    """The nodes that are left to PyTorch, each with the reason. `results` are the outputs that the caller sees."""
+    exposed, problems = exposed_copies(graph, results), {}
+    with _disable_current_modes():
+        tracer = Tracer()
+        for node in graph.nodes:
+            if node.op == "call_function" and node.target is not operator.getitem:
+                problem = "the rest of its storage can be seen" if node in exposed else _problem_with(tracer, node)
+                if problem is not None:
+                    problems[node] = problem
+    return problems
 
 
-def runs_of(graph: torch.fx.Graph, problems: MutableMapping[Node, str]) -> list[Run]:
-    """Fills in why each of PyTorch's nodes is so. An item of a tuple goes with what makes it."""
-    ordered, ours = dict[Node, None](), set[Node]()
-    for node in (node for node in graph.nodes if node.op == "call_function" and node not in ordered):
-        items = [user for user in node.users if user.target is operator.getitem and user.users]
-        if node.target is operator.getitem and not node.users:
-            continue
-        ordered |= dict.fromkeys([node, *items])
-        if (problem := "" if node.target is operator.getitem else problem_with(node)) is None:
-            ours.update([node, *items])
-        elif not is_number(node) and node.target is not operator.getitem:
-            problems[node] = problem
-    return [Run(list(nodes), is_ours) for is_ours, nodes in groupby(ordered, ours.__contains__)]
+def _ownership(graph: torch.fx.Graph, problems: Collection[Node]) -> dict[Node, bool]:
+    """Whether each node is ours, in order. The items of a tuple follow what makes it."""
+    found = dict[Node, bool]()
+    for node in graph.nodes:
+        if node.op == "call_function" and node not in found:
+            if node.target is not operator.getitem:
+                found |= dict.fromkeys([node, *_used_items(node)], node not in problems)
+            elif node.users:
+                found[node] = False
+    return found
+
+
+def _with_views(nodes: Sequence[Node], views: Collection[Node], places: Mapping[Node, int]) -> list[Node]:
+    """Some nodes and those of the views that they read, in order."""
+    found, pending = set(nodes), list(nodes)
+    while pending:
+        new = {given for given in pending.pop().all_input_nodes if given in views} - found
+        found |= new
+        pending += new
+    return sorted(found, key=places.__getitem__)
+
+
+def runs_of(graph: torch.fx.Graph, problems: Collection[Node]) -> list[Run]:
+    """Cuts a graph into runs.
+
+    A view that we can compile belongs to each run that reads it. In ours it is an index map. For other operators and
+    for the caller, PyTorch makes it from its base, so that it has the storage, strides and offset of eager mode.
+    """
+    is_ours = _ownership(graph, problems) | {graph.output_node(): False}
+    places = {node: place for place, node in enumerate(is_ours)}
+    views = {node for node in is_ours if is_ours[node] and is_view(node)}
+    unmade = set(views)
+    groups = []
+    for is_compiled, group in groupby((node for node in is_ours if node not in views), is_ours.__getitem__):
+        own = list(group)
+        if is_compiled and not all(map(is_number, own)):
+            groups.append((_with_views(own, views, places), True))
+        else:
+            nodes = _with_views(own, unmade, places)
+            unmade.difference_update(nodes)
+            groups.append((nodes, False))
+    read = {given for nodes, _ in groups for given in _inputs(nodes)}.union(graph.output_node().all_input_nodes)
+    return [
+        Run(
+            [node for node in nodes if node.op != "output"],
+            is_compiled,
+            [node for node in nodes if node in read and not (is_compiled and node in views)],
+        )
+        for nodes, is_compiled in groups
+    ]

@@ -16,8 +16,8 @@ from tilewright.graph.operators.windows import Window
 from tilewright.graph.operators.winograd import fastest_convolution
 from tilewright.graph.terms import Term, inside, where
 from tilewright.graph.values import Indices, Value, compute, constant, reduced
-from tilewright.importers.torch.registry import CONVERTERS, converts, typed, wide
-from tilewright.ir.dtypes import BOOL, is_float
+from tilewright.importers.torch.registry import CONVERTERS, converts, result_type, typed, unrounded, wide
+from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, is_float
 
 
 def _axes(x: Value, dims: Any) -> list[int]:
@@ -30,13 +30,14 @@ def _kept(result: Value, axes: Sequence[int], keepdim: bool) -> Value:
 
 
 def _reduce(combiner: str, x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
-    return _kept(
-        mean(wide(x), axes := _axes(x, dim))
-        if combiner == "mean"
-        else reduce_axes(wide(x), combiner, axes := _axes(x, dim)),
-        axes,
-        keepdim,
-    )
+    axes = _axes(x, dim)
+    return _kept(reduce_axes(wide(x), combiner, axes), axes, keepdim)
+
+
+@converts("mean")
+def _mean(x: Value, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
+    axes = _axes(x, dim)
+    return _kept(mean(unrounded(x), axes), axes, keepdim)
 
 
 def _position(combiner: str, x: Value, dim: int | None = None, keepdim: bool = False) -> tuple[Value, Value]:
@@ -47,7 +48,7 @@ def _position(combiner: str, x: Value, dim: int | None = None, keepdim: bool = F
     return reshape(extreme, shape), reshape(place, shape)
 
 
-_COMBINERS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum", "mean": "mean"}
+_COMBINERS = {"sum": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
 CONVERTERS.update({name: partial(_reduce, combiner) for name, combiner in _COMBINERS.items()})
 CONVERTERS.update(
     {
@@ -59,11 +60,19 @@ CONVERTERS.update(
         "argmin": lambda *args, **options: _position("minimum", *args, **options)[1],
         "_softmax": lambda x, dim, _: reductions.softmax(x, _axes(x, dim)),
         "_log_softmax": lambda x, dim, _: reductions.log_softmax(x, _axes(x, dim)),
-        "cumsum": lambda x, dim, dtype=None: reductions.running(typed(x), axis_of(dim, x.rank), False, False, False),
         "mm.default": matmul,
         "bmm.default": matmul,
     }
 )
+
+
+def _cumulate(multiplies: bool, x: Value, dim: int, dtype: Any = None) -> Value:
+    """As in eager mode, float32 is accumulated in float64 and 16-bit floats in float32."""
+    terms = typed(x).astype(FLOAT64) if result_type() == FLOAT32 else typed(x)
+    return reductions.running(terms, axis_of(dim, x.rank), multiplies, False, False)
+
+
+CONVERTERS.update({"cumsum": partial(_cumulate, False), "cumprod": partial(_cumulate, True)})
 
 
 @converts("any")
@@ -75,16 +84,28 @@ def _any(x: Value, dim: Any = None, keepdim: bool = False) -> Value:
 @converts("linalg_vector_norm")
 def _norm(x: Value, ord: float = 2, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Value:
     require(ord in (1, 2, math.inf), f"its order is {ord}")
-    if ord == 2:
-        return _reduce("add", wide(x) * wide(x), dim, keepdim).apply("sqrt")
-    return _reduce("add" if ord == 1 else "maximum", abs(wide(x)), dim, keepdim)
+    axes = _axes(x, dim)
+    if ord == 2 and math.prod(x.shape[axis] for axis in axes) != 1:
+        return _kept(reduce_axes(wide(x) * wide(x), "add", axes).apply("sqrt"), axes, keepdim)
+    return _kept(reduce_axes(abs(wide(x)), "maximum" if ord == math.inf else "add", axes), axes, keepdim)
 
 
-@converts("var.correction")
-def _variance(x: Value, dim: Any = None, *, correction: float | None = None, keepdim: bool = False) -> Value:
-    gaps = wide(x) - mean(wide(x), axes := _axes(x, dim))
+@converts("var.correction", "var_mean.correction")
+def _variance(
+    x: Value, dim: Any = None, *, correction: float | None = None, keepdim: bool = False
+) -> tuple[Value, Value]:
+    """Also the mean. Eager mode computes both in float64."""
+    axes = _axes(x, dim)
+    middle = mean(x.astype(FLOAT64), axes)
+    gaps = x.astype(FLOAT64) - middle
     count = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
-    return _kept(reduce_axes(gaps * gaps, "add", axes) / max(count, 0), axes, keepdim)
+    return _kept(reduce_axes(gaps * gaps, "add", axes) / max(count, 0), axes, keepdim), _kept(middle, axes, keepdim)
+
+
+@converts("std.correction", "std_mean.correction")
+def _deviation(*args: Any, **options: Any) -> tuple[Value, Value]:
+    variance, middle = _variance(*args, **options)
+    return variance.apply("sqrt"), middle
 
 
 @converts("addmm.default")

@@ -2,13 +2,26 @@
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
 
 from tilewright.errors import require
-from tilewright.graph.values import Value, constant
-from tilewright.ir.dtypes import TYPE_NAMES, DType, dtype_named
+from tilewright.graph.operators.reductions import reduce_axes
+from tilewright.graph.values import Value, constant, current_graph
+from tilewright.ir.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    TYPE_NAMES,
+    DType,
+    dtype_named,
+    is_float,
+    is_integer,
+    is_storage_only,
+)
 
 Converter = Callable[..., Any]
 C = TypeVar("C", bound=Converter)
@@ -16,8 +29,18 @@ C = TypeVar("C", bound=Converter)
 CONVERTERS: dict[str, Converter] = {}
 """By the name of an operator, or of one of its overloads."""
 
-result_type: ContextVar[DType] = ContextVar("result_type")
-"""What PyTorch says of the current operator's first result, which settles its rules of promotion."""
+
+@dataclass(frozen=True)
+class Conversion:
+    """What a converter knows beside its arguments."""
+
+    result_type: DType
+    """What PyTorch says of the operator's first result, which settles its rules of promotion."""
+    errors: list[Value]
+    """The graph's conditions under which eager mode raises."""
+
+
+conversion: ContextVar[Conversion] = ContextVar("conversion")
 
 
 def converts(*names: str) -> Callable[[C], C]:
@@ -28,10 +51,11 @@ def converts(*names: str) -> Callable[[C], C]:
     return register
 
 
-def converter_of(target: object) -> Converter | None:
-    if not isinstance(target, torch._ops.OpOverload) or target.namespace != "aten":
+def converter_of(target: torch._ops.OpOverload) -> Converter | None:
+    if target.namespace not in ("aten", "prims"):
         return None
-    return CONVERTERS.get(target.__name__) or CONVERTERS.get(target.__name__.partition(".")[0])
+    prefix = "" if target.namespace == "aten" else "prims."
+    return CONVERTERS.get(prefix + target.__name__) or CONVERTERS.get(prefix + target.overloadpacket.__name__)
 
 
 def element_type(dtype: torch.dtype) -> DType:
@@ -39,12 +63,43 @@ def element_type(dtype: torch.dtype) -> DType:
     return dtype_named(name)
 
 
+def torch_type(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+def result_type() -> DType:
+    return conversion.get().result_type
+
+
+def math_type() -> DType:
+    """The type that the result is computed in."""
+    return FLOAT32 if is_storage_only(result_type()) else result_type()
+
+
 def typed(operand: Any, dtype: DType | None = None) -> Value:
-    """A value or a number in a type, by default the result's."""
-    dtype = result_type.get() if dtype is None else dtype
-    return (operand if isinstance(operand, Value) else constant(operand)).astype(dtype)
+    """Casts a value or a number as PyTorch does, by default to the result's type."""
+    dtype = result_type() if dtype is None else dtype
+    value = operand if isinstance(operand, Value) else constant(operand)
+    if is_float(value.dtype) and is_integer(dtype) and dtype.itemsize < INT32.itemsize:
+        value = value.astype(INT64 if value.dtype == FLOAT64 else INT32)  # so that it wraps
+    return value.cast(dtype)
 
 
 def wide(operand: Any) -> Value:
-    """In the type that the result is computed with."""
-    return typed(operand, typed(0).widened().dtype) if not isinstance(operand, Value) else typed(operand).widened()
+    """An operand that is rounded to the result's type, in the type that it is computed with."""
+    return typed(operand).widened()
+
+
+def unrounded(operand: Any) -> Value:
+    """An operand in the type that the result is computed in, which may hold more than the result's."""
+    return typed(operand, math_type())
+
+
+def raises_if(condition: Value) -> None:
+    """Notes that eager mode raises if any element is true, even one that no result of the graph depends on."""
+    found = reduce_axes(condition, "bitor", range(condition.rank))
+    if found.is_constant:
+        require(not current_graph().elements(found).any(), "its constant operands are out of range")
+    else:
+        conversion.get().errors.append(found)

@@ -1,17 +1,23 @@
 """ATen's operators that make and move elements."""
 
-import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
+
+import torch
 
 from tilewright.errors import require
 from tilewright.graph.operators import indexing
 from tilewright.graph.operators import shapes as ops
 from tilewright.graph.operators.shapes import axis_of, changed
 from tilewright.graph.terms import Term, inside, where
-from tilewright.graph.values import Indices, Value, broadcast_shape, compute
-from tilewright.importers.torch.registry import CONVERTERS, converts, result_type, typed
-from tilewright.ir.dtypes import FLOAT64, INT64, is_integer
+from tilewright.graph.values import Indices, Value, broadcast_shape, compute, constant
+from tilewright.importers.torch.registry import CONVERTERS, converts, raises_if, result_type, torch_type, typed
+from tilewright.ir.dtypes import INT64, is_integer
+from tilewright.runtime.tensors import array_of
+
+_EXACT_FLOATS = 1 << 24
+"""float32 holds each integer below this."""
 
 
 def _filled(shape: Sequence[int], number: Any) -> Value:
@@ -22,6 +28,7 @@ CONVERTERS.update(
     {
         "view.default": ops.reshape,
         "_unsafe_view": ops.reshape,
+        "reshape": ops.reshape,
         "permute": lambda x, dims: ops.transpose(x, ops.axes_in(dims, x.rank)),
         "unsqueeze": lambda x, dim: ops.unsqueeze(x, [dim]),
         "split_with_sizes": lambda x, sizes, dim=0: ops.split(x, axis_of(dim, x.rank), sizes),
@@ -30,21 +37,30 @@ CONVERTERS.update(
         "full_like": lambda x, fill_value, **_: _filled(x.shape, fill_value),
         "fill": lambda x, value: _filled(x.shape, value),
         "scalar_tensor": lambda number, **_: typed(number),
+        "empty_like": lambda x, **_: _filled(x.shape, 0),
         "empty.memory_format": lambda size, **_: _filled(size, 0),
-        "gather": lambda x, dim, index, sparse_grad=False: indexing.gather_elements(
-            x, _from_zero(index), axis_of(dim, x.rank)
-        ),
-        "embedding": lambda weight, indices, *_: indexing.gather(weight, _from_zero(indices), 0),
-        "index_select": lambda x, dim, index: indexing.gather(
-            x, _from_zero(ops.reshape(index, [-1])), axis_of(dim, x.rank)
-        ),
+        "embedding": lambda weight, indices, *_: _index_select(weight, 0, indices),
+        "index_select": lambda x, dim, index: _index_select(x, dim, ops.reshape(index, [-1])),
     }
 )
 
 
-def _from_zero(indices: Value) -> Value:
-    """These may not count from the end, so a negative one becomes one that is out of range."""
-    return where(indices < 0, 1 << 62, indices.astype(INT64))
+def _check_indices(indices: Value, start: int, stop: int) -> None:
+    places = indices.astype(INT64)
+    raises_if((places < start) | (places >= stop))
+
+
+def _index_select(x: Value, dim: int, index: Value) -> Value:
+    axis = axis_of(dim, x.rank)
+    _check_indices(index, 0, x.shape[axis])
+    return indexing.gather(x, index, axis)
+
+
+@converts("gather")
+def _gather(x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
+    axis = axis_of(dim, x.rank)
+    _check_indices(index, 0, x.shape[axis])
+    return indexing.gather_elements(x, index, axis)
 
 
 @converts("expand")
@@ -83,7 +99,7 @@ def _concatenate(parts: Sequence[Value], dim: int = 0) -> Value:
 @converts("constant_pad_nd")
 def _pad(x: Value, pad: Sequence[int], value: float = 0) -> Value:
     before, after = ([0] * (x.rank - len(pad) // 2) + [*pad[side::2]][::-1] for side in (0, 1))
-    return ops.pad(x, before, after, value)
+    return ops.pad(x, before, after, typed(value))
 
 
 @converts("slice_scatter")
@@ -106,21 +122,30 @@ def _select_scatter(x: Value, source: Value, dim: int, index: int) -> Value:
     return _slice_scatter(x, ops.unsqueeze(source, [axis_of(dim, x.rank)]), dim, first, first + 1)
 
 
-@converts("arange.start_step")
-def _arange(start: Any, end: Any, step: Any = 1, **_: Any) -> Value:
-    is_whole = all(isinstance(number, int) for number in (start, end, step))
-    require(is_whole or not is_integer(result_type.get()), "it counts integers in fractions")
-    own, count = (
-        INT64 if is_whole else FLOAT64,
-        len(range(start, end, step)) if is_whole else math.ceil((end - start) / step),
-    )
-    return compute([max(count, 0)], lambda at: Term(at[0]).astype(own) * step + start)
+def _evaluated(function: Any, *args: Any, **_: Any) -> Value:
+    """A constant that PyTorch computes, since its roundings depend on the type and on the width of the vectors."""
+    require(not any(isinstance(each, Value) for each in args), "its ends are tensors")
+    return constant(array_of(function(*args, dtype=torch_type(result_type()), device="cpu")))
+
+
+CONVERTERS.update({name: partial(_evaluated, getattr(torch, name)) for name in ("linspace", "logspace")})
+
+
+@converts("arange")
+def _arange(*numbers: Any, **_: Any) -> Value:
+    is_exact = is_integer(result_type()) or result_type().itemsize >= 4
+    if not is_exact or not all(type(each) is int and abs(each) < _EXACT_FLOATS for each in numbers):
+        return _evaluated(torch.arange, *numbers)
+    places = range(*numbers)
+    return compute([len(places)], lambda at: Term(at[0] * places.step + places.start))
 
 
 @converts("index.Tensor", "_unsafe_index")
 def _index(x: Value, indices: Sequence[Value | None]) -> Value:
     picks = {axis: each for axis, each in enumerate(indices) if each is not None}
     require(all(each.dtype.kind == "i" for each in picks.values()), "a mask makes its shape depend on data")
+    for axis, each in picks.items():
+        _check_indices(each, -x.shape[axis], x.shape[axis])
     picked, others = (
         broadcast_shape(*(each.shape for each in picks.values())),
         [n for n in range(x.rank) if n not in picks],
