@@ -17,6 +17,10 @@ class RangeError(Error, OverflowError, ValueError):
     """A number that its type cannot hold; Python raises either base class for one."""
 
 
+class DivisionError(Error, ZeroDivisionError):
+    """A Python integer is divided by zero."""
+
+
 class KernelAssertionError(Error, AssertionError):
     """An `assert` in a kernel that does not hold."""
 

@@ -12,12 +12,13 @@ from tilewright.ir.node import find
 
 from oracle import define, floats, same
 
-BOUNDS = {"exp": 1.5, "log": 1.5, "tanh": 3.5, "erf": 2, "sigmoid": 3, "sin": 2.5, "cos": 2.5, "pow": 1.5}
+BOUNDS = {"exp": 1.5, "log": 1.5, "tanh": 3.5, "erf": 2, "erfc": 5.5, "sigmoid": 3, "sin": 2.5, "cos": 2.5, "pow": 1.5}
 """In units of the last place, as docs/language.md gives them."""
 
 SPECIAL = [0.0, 1.0, 2.0, 3.0, 0.5, 1.5, math.inf, math.nan, 88.72, 88.73, 103.9, 104.1, 709.7, 709.8, 745.1, 745.2]
 REFERENCES = {
     "erf": lambda x: np.vectorize(math.erf)(x.astype(np.float64)),
+    "erfc": lambda x: np.vectorize(math.erfc)(x.astype(np.float64)),
     "sigmoid": lambda x: np.exp(np.minimum(x, 0)) / (1 + np.exp(-abs(x))),
 }
 
@@ -100,6 +101,11 @@ def computes_in_float64(function, **options):
         ("math.exp(x) / math.exp(x - 1)", False),
         ("math.exp(x) * 1e-30", False),
         ("math.exp(x) - 1", False),
+        ("1 - math.cos(x)", False),
+        ("math.tanh(x) - 1", False),
+        ("1 - math.tanh(x)", True),
+        ("1 + math.erf(x)", True),
+        ("abs(float(x)) + 0.1", False),
         ("float(x) * float(x) / float(x)", False),
     ],
 )
@@ -107,7 +113,7 @@ def test_python_floats_narrow_only_where_range_and_digits_allow(expression, narr
     function = elementwise(expression)
     assert computes_in_float64(function) != narrows
     assert computes_in_float64(function, strict=True)
-    x = np.array([-100, -95, -1, 1e-6, 2, 30, 88, 95, 140] * 5, np.float32)
+    x = np.array([-100, -95, -3.5, -1, 1e-6, 2, 8, 30, 88, 95, 140] * 5, np.float32)
     got, expected = np.empty((2, len(x)), np.float32)
     tw.jit(function)(x, got)
     with np.errstate(all="ignore"):

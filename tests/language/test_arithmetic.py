@@ -172,14 +172,22 @@ def test_division_by_zero_gives_numpy_values():
         return a / b, a // b, a % b, math.sqrt(a - 9), 1 / 0
 
     assert repr(tw.jit(divide)(1.0, 0.0)) == "(inf, inf, nan, nan, inf)"
-    assert repr(tw.jit(divide)(9, 0)) == "(inf, 0, 0, 0.0, inf)"
+    assert tw.jit(divide)(np.int64(9), 0) == (math.inf, 0, 0, 0, math.inf)
+
+
+@pytest.mark.parametrize("text", ["a // b", "a % b", "divmod(a, b)[0]", "a // 0 if a else 0"])
+def test_a_python_integer_divided_by_zero_raises(text):
+    compiled = tw.jit(define(f"def f(a, b):\n    return {text}"))
+    assert compiled(0, -2) == 0
+    with pytest.raises(ZeroDivisionError, match="divided by zero"):
+        compiled(9, 0)
 
 
 @pytest.mark.parametrize(
     "body", ["Y[0] += X[i] * X[i]", "p = X[i] * X[i]; Y[0] = Y[0] + p", "t += X[i] * X[i]; Y[0] = t"]
 )
 def test_a_narrow_product_is_not_accumulated_into_a_wider_type(body):
-    function = define(f"def f(X, Y):\n    t = 0\n    for i in range(len(X)):\n        {body}")
+    function = define(f"def f(X, Y):\n    t = np.int16(0)\n    for i in range(len(X)):\n        {body}")
     with pytest.raises(tw.Error, match=r"np\.int32\(a\) \* np\.int32\(b\)"):
         tw.jit(function)(integers(np.int16, 5), integers(np.int32, 1))
     same(function, integers(np.int16, 5), integers(np.int16, 1))

@@ -129,7 +129,8 @@ def allocate(buffer: Buffer, sizes: Mapping[str, int]) -> Array:
 def returned(program: Program, arrays: Mapping[str, Array]) -> Any:
     """What the call returns, given the arrays of all the program's arguments."""
     values = []
-    for result in program.results:
+    for given in program.results:
+        result = next((other for flag, other in given.alternatives if arrays[flag.name].item()), given)
         array = arrays[result.buffer.name]
         values.append(array if result.form == "array" else array[()] if result.form == "numpy" else array.item())
     return tuple(values) if program.returns_tuple else values[0] if values else None

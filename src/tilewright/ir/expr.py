@@ -12,10 +12,11 @@ from tilewright.ir.index import Expr, Index, index
 from tilewright.ir.node import Node, Record, record, remembered, walk
 from tilewright.ir.operators import OPERATORS
 
-FailureKind = Literal["index", "range", "assert"]
+FailureKind = Literal["index", "range", "division", "assert"]
 FAILURES: dict[FailureKind, type[errors.Error]] = {
     "index": errors.BoundsError,
     "range": errors.RangeError,
+    "division": errors.DivisionError,
     "assert": errors.KernelAssertionError,
 }
 

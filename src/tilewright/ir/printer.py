@@ -84,7 +84,8 @@ def _parameter(parameter: Parameter) -> str | None:
 
 
 def _result(result: Result) -> str:
-    return identifier(result.buffer.name) + {"array": "", "numpy": "[()]", "python": ".item()"}[result.form]
+    others = "".join(f"{_result(other)} if {identifier(flag.name)}[()] else " for flag, other in result.alternatives)
+    return others + identifier(result.buffer.name) + {"array": "", "numpy": "[()]", "python": ".item()"}[result.form]
 
 
 def allocation_lines(buffers: Iterable[Buffer]) -> list[str]:

@@ -79,6 +79,12 @@ class Result(Record):
 
     buffer: Buffer
     form: Literal["array", "numpy", "python"]
+    alternatives: tuple[tuple[Buffer, "Result"], ...] = ()
+    """Numbers of other types, each after its flag. The first whose flag is true is returned instead."""
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.buffer, *(buffer for flag, other in self.alternatives for buffer in (flag, other.buffer))
 
 
 @record
@@ -111,7 +117,7 @@ class Program(Node):
     @remembered
     def arguments(self) -> tuple[Buffer, ...]:
         """The buffers that the caller provides, in the order of the calling convention."""
-        return tuple(dict.fromkeys((*self.inputs, *(result.buffer for result in self.results))))
+        return tuple(dict.fromkeys((*self.inputs, *(buffer for result in self.results for buffer in result.buffers))))
 
     @property
     @remembered

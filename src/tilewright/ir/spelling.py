@@ -44,7 +44,12 @@ INDEX_OPERATORS = frozenset(
 
 CASTS = {name: "tw.bfloat16" if name == "bfloat16" else f"np.{name}" for name in TYPE_NAMES}
 
-EXCEPTIONS: dict[FailureKind, str] = {"index": "IndexError", "range": "OverflowError", "assert": "AssertionError"}
+EXCEPTIONS: dict[FailureKind, str] = {
+    "index": "IndexError",
+    "range": "OverflowError",
+    "division": "ZeroDivisionError",
+    "assert": "AssertionError",
+}
 
 LOOPS: dict[LoopKind, str] = {
     "serial": "range",

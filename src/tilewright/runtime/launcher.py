@@ -49,7 +49,7 @@ OPERATIONS = {
     "min": Operation.LEAST,
     "max": Operation.GREATEST,
 }
-RESULT_FORMS = ("array", "numpy", "python")
+RESULT_FORMS = ("array", "numpy", "python", "flag")
 
 
 class Check(NamedTuple):
@@ -91,13 +91,13 @@ def make_launcher(
 ) -> Launcher | None:
     """None for a program that returns one of its scalar parameters, whose calls all go through Python."""
     scalars = [parameter.buffer for parameter in program.parameters if isinstance(parameter, ScalarParameter)]
-    if any(result.buffer in scalars for result in program.results):
+    if any(buffer in scalars for result in program.results for buffer in result.buffers):
         return None
     checks = [_check(program, parameter, written, interface) for parameter in program.parameters]
     checks += [Check(Kind.GUARD, *_at(guard.place), guard.value) for guard in interface.guards]
     sources = size_sources(program)
     sizes = tuple(sources[size.name] for size in program.sizes)
-    results = tuple(_result(program, result) for result in program.results)
+    results = tuple(slot for result in program.results for slot in _result_slots(program, result))
     return Launcher(
         library,
         len(program.arguments),
@@ -143,12 +143,19 @@ def _check(program: Program, parameter: Parameter, written: frozenset[str], inte
     return Check(Kind.INTEGER_SIZE if given.sign > 0 else Kind.NEGATED_SIZE, *source, given.type)
 
 
-def _result(program: Program, result: Result) -> ResultSlot:
-    buffer = result.buffer
+def _result_slots(program: Program, result: Result) -> Iterator[ResultSlot]:
+    for flag, other in result.alternatives:
+        yield _result_slot(program, flag, "flag")
+        yield _result_slot(program, other.buffer, other.form)
+    yield _result_slot(program, result.buffer, result.form)
+
+
+def _result_slot(program: Program, buffer: Buffer, form: str) -> ResultSlot:
     holders = (n for n, p in enumerate(program.parameters) if isinstance(p, ArrayParameter) and p.buffer == buffer)
     shape = _encode((index(len(buffer.shape)), *buffer.shape), program)
-    form, slot = RESULT_FORMS.index(result.form), program.arguments.index(buffer)
-    return ResultSlot(form, slot, next(holders, NONE), buffer.dtype, shape)
+    return ResultSlot(
+        RESULT_FORMS.index(form), program.arguments.index(buffer), next(holders, NONE), buffer.dtype, shape
+    )
 
 
 def _geometry(buffer: Buffer) -> Iterator[Index]:

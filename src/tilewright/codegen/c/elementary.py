@@ -2,7 +2,7 @@
 
 The fused steps are spelled out, so a function gives the same bits wherever it is inlined.
 A helper takes several vectors and does each step for all of them before the next, which hides the steps' latency.
-Polynomials are Taylor series, except for the tables below: those are weighted least-squares fits at Chebyshev points.
+Polynomials are Taylor series, except for the tables below: those are fits at Chebyshev points.
 """
 
 import math
@@ -54,6 +54,23 @@ _ERF_FAR = {
     ),
 }
 """log(erfc(x)) in terms of x - 1, up to where erf(x) rounds to 1."""
+
+_ERFC = {
+    FLOAT32: (
+        1.0215827, -0.687160938, 0.279472628, -0.036435608, -0.0215135476, 0.00643105644, 0.00307681041,
+        -0.000707082202, -0.000563434307, -7.22638467e-05,
+    ),
+    FLOAT64: (
+        1.021582705242023, -0.6871606844138107, 0.2794720925560551, -0.03644223150686653, -0.021510661889505175,
+        0.006479185067224512, 0.003090612059619391, -0.0008372960525566662, -0.0006630735099608614,
+        3.437132827841658e-05, 0.00014447077014474884, 3.414961962082508e-05, -2.1696188180113063e-05,
+        -1.612404176535002e-05, -1.1264619816394563e-06, 3.652653951273225e-06, 2.006658729733532e-06,
+        -1.4396370397472251e-08, -5.841353342745599e-07, -3.051009797000878e-07, 1.7320311003509217e-08,
+        9.74199235772727e-08, 3.8310731008226267e-08, -6.895925734990516e-09, -8.961272592219717e-09,
+        -1.9093442555635606e-09,
+    ),
+}
+"""erfc(x) * exp(x**2) * (x + 2) in terms of (x - 2) / (x + 2), up to where erfc(x) rounds to 0."""
 # fmt: on
 
 _LOG_2 = Fraction("0.69314718055994530941723212145817656807550013436025525")
@@ -188,6 +205,17 @@ def _erf(s: _Steps, x: str) -> str:
     return s.flipped(s.where(f"{size} < 1", near, s.fma(f"-{q}", scale, f"1 - {scale}")), x)
 
 
+def _erfc(s: _Steps, x: str) -> str:
+    """The exponential would magnify the rounding error of the square, so that is carried along."""
+    size = s.bounded("min", s.magnitude(x), 10.5 if s.dtype == FLOAT32 else 27.5)
+    head, square = s.head(size, (s.info.nmant + 1) // 2), s.let("square", f"{size} * {size}")
+    tail = s.let("tail", s.fma(f"({head} - {size})", f"({head} + {size})", s.fma(f"-{head}", head, square)))
+    inverse = s.let("inverse", f"1 / ({size} + 2)")
+    factor = s.polynomial(s.let("ratio", f"({size} - 2) * {inverse}"), _ERFC[s.dtype])
+    small = s.let("erfc", f"{factor} * {inverse} * {_exp(s, s.let('minus', f'-{square}'), tail)}")
+    return s.where(f"{x} < 0", f"2 - {small}", small)
+
+
 def _mantissa(s: _Steps, x: str) -> tuple[str, str]:
     """(f, e) with x = (1 + f) * 2**e, and 1 + f within a factor of sqrt(2) of 1."""
     digits, root = s.info.nmant, s.pattern(math.sqrt(0.5))
@@ -280,6 +308,7 @@ FUNCTIONS: dict[str, Callable[..., str]] = {
     "log": _log,
     "tanh": _tanh,
     "erf": _erf,
+    "erfc": _erfc,
     "sigmoid": _sigmoid,
     "sin": lambda s, x: _circular(s, x, "sin"),
     "cos": lambda s, x: _circular(s, x, "cos"),

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Failure
 from tilewright.ir.program import (
     MAX_SIZE,
@@ -143,12 +144,10 @@ class _Definition:
         if node is None or (isinstance(node, ast.Constant) and node.value is None):
             return
         results = tuple(_result(item, self.scope) for item in items(node))
-        for result in results:
-            if result.buffer in self.program.temporaries:
-                raise Refusal(
-                    node, f"the temporary {result.buffer.name} cannot be returned", "Declare it with tw.result."
-                )
-            self.unreturned.pop(result.buffer.name, None)
+        for buffer in (buffer for result in results for buffer in result.buffers):
+            if buffer in self.program.temporaries:
+                raise Refusal(node, f"the temporary {buffer.name} cannot be returned", "Declare it with tw.result.")
+            self.unreturned.pop(buffer.name, None)
         self.program = replace(self.program, results=results, returns_tuple=isinstance(node, ast.Tuple))
 
     def finished(self, defaults: Mapping[str, object]) -> Program:
@@ -186,5 +185,9 @@ def _result(node: ast.expr, scope: Scope) -> Result:
             return Result(element_of(node, scope).buffer, "numpy")
         case ast.Call(ast.Attribute(ast.Name() as owner, "item"), [], []):
             return Result(element_of(owner, scope).buffer, "python")
+        case ast.IfExp(ast.Subscript(_, ast.Tuple([])) as test, then, otherwise):
+            flag, first, rest = element_of(test, scope).buffer, _result(then, scope), _result(otherwise, scope)
+            if flag.dtype == BOOL and "array" not in (first.form, rest.form) and not first.alternatives:
+                return replace(rest, alternatives=((flag, first), *rest.alternatives))
     advice = "Return a buffer Y, or the scalar in one without axes: Y[()] for NumPy's and Y.item() for Python's."
     raise Refusal(node, f"{ast.unparse(node)} cannot be returned", advice)

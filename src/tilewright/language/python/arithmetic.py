@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -21,10 +21,12 @@ from tilewright.ir.dtypes import (
     limits,
 )
 from tilewright.ir.expr import (
+    Const,
     Exact,
     Op,
     Within,
     at_least,
+    can_fail,
     cast_to,
     conjunction,
     const,
@@ -37,13 +39,26 @@ from tilewright.ir.expr import (
     select,
 )
 from tilewright.ir.growth import is_intricate
-from tilewright.ir.index import ZERO, Expr, Index, greatest, least
+from tilewright.ir.index import ONE, ZERO, Expr, Index, datum, greatest, index, least
 from tilewright.ir.operators import EXACT_OPERATORS, OPERATORS
 from tilewright.ir.spelling import FUNCTIONS
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.conversions import computed, convert, is_narrow_product, narrow_product_refusal, truth
+from tilewright.language.python.exactness import Exactness
+from tilewright.language.python.mixed import Outcome, by_cases, either, represented, storage_for, with_cases
 from tilewright.language.python.source import Refusal
-from tilewright.language.python.values import Scalar, Type, Value, is_known, is_number, number, scalar
+from tilewright.language.python.values import (
+    Case,
+    Scalar,
+    Type,
+    Value,
+    is_known,
+    is_mixed,
+    is_number,
+    number,
+    scalar,
+    type_of,
+)
 
 UFUNCS: dict[str, np.ufunc] = {
     name: getattr(np, spelled.removeprefix("np.")) for name, spelled in FUNCTIONS.items() if spelled.startswith("np.")
@@ -58,6 +73,7 @@ _COMPARISONS: dict[str, Callable[[Index, Index], Expr]] = {
     "eq": equal,
     "ne": lambda a, b: negation(equal(a, b)),
 }
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 _ON_BOOLS = {"add": "bitor", "mul": "bitand", "invert": "not"}
 _ON_INTEGERS = {"maximum": "max", "minimum": "min", "fmax": "max", "fmin": "min"}
 _MAX_POWER = 4
@@ -67,6 +83,10 @@ _INDEX_LIMIT = 1 << 61
 
 def operate(builder: Builder, name: str, *operands: Value) -> Value:
     """Python's operator."""
+    if any(map(is_mixed, operands)):
+        return _on_cases(builder, name, operands)
+    if name in ("floordiv", "mod") and all(isinstance(each, int) for each in operands) and not operands[1]:
+        return number(_on_python_numbers(builder, name, [scalar(each) for each in operands]))
     if all(map(is_known, operands)):
         return _fold(name, operands)
     if (result := _on_indices(builder, name, operands)) is not None:
@@ -77,6 +97,20 @@ def operate(builder: Builder, name: str, *operands: Value) -> Value:
     ):
         return ufunc(builder, name, *operands)
     return number(_on_python_numbers(builder, name, [scalar(operand) for operand in operands]))
+
+
+def _on_cases(builder: Builder, name: str, operands: Sequence[Value]) -> Value:
+    """The starting value of a total is not divided if it remains only where Python would raise for a count of zero."""
+    total, count = operands[0], operands[-1]
+    if name == "div" and is_mixed(total) and not is_mixed(count) and type_of(count) == Type(INT64, True):
+        divisor = datum(scalar(count).expr)
+
+        def raises(case: Case) -> bool:
+            claim = disjunction([negation(case.condition), equal(divisor, 0)])
+            return type_of(case.value).python and is_affine(claim) and builder.counterexample(claim) is None
+
+        operands = with_cases(total, [case for case in total.cases if not raises(case)] or total.cases), count
+    return by_cases(builder, partial(operate, builder, name), *operands)
 
 
 def _fold(name: str, operands: Sequence[Value]) -> Value:
@@ -137,12 +171,19 @@ def _on_indices(builder: Builder, name: str, operands: Sequence[Value]) -> Expr 
 def _on_python_numbers(builder: Builder, name: str, operands: Sequence[Scalar]) -> Expr:
     dtypes = {operand.dtype for operand in operands}
     exponent = operands[-1].expr
+    if name in _COMPARISONS and dtypes == {INT64, FLOAT64}:
+        whole, real = operands if operands[0].dtype == INT64 else operands[::-1]
+        known = constant_value(real.expr)
+        if not Exactness(builder).holds(FLOAT64, whole) and (known is None or 2**53 <= abs(known) <= 2**63):
+            return _compare_exactly(name if whole is operands[0] else _MIRRORED.get(name, name), whole.expr, real.expr)
     if FLOAT64 in dtypes or name == "div" or (name == "pow" and builder.interval(exponent)[1] < 0):
         return _operation(builder, name, [cast_to(FLOAT64, operand.expr) for operand in operands])
     if dtypes == {BOOL} and name in ("bitand", "bitor", "bitxor"):
         return Op(name, tuple(operand.expr for operand in operands))
     values = tuple(cast_to(INT64, operand.expr) for operand in operands)
     failure = builder.failure("range", "an integer does not fit 64 bits, or a power or shift is negative")
+    if name in ("floordiv", "mod"):
+        values = (values[0], _divisor(builder, values[1]))
     if name == "rshift" and builder.interval(values[1])[0] < 0:
         values = (values[0], Within(values[1], ZERO, const(limits(INT64)[1], INT64), failure))
     if name in ("neg", "abs") and builder.interval(values[0])[0] == limits(INT64)[0]:
@@ -150,6 +191,17 @@ def _on_python_numbers(builder: Builder, name: str, operands: Sequence[Scalar]) 
     if name in EXACT_OPERATORS and not _fits(builder, name, values):
         return Exact(name, values, failure)
     return _operation(builder, name, values)
+
+
+def _divisor(builder: Builder, value: Expr) -> Expr:
+    """Python raises for an integer zero, where NumPy gives an ordinary number."""
+    low, high = builder.interval(value)
+    is_pure = isinstance(value, Index) and is_affine(value)
+    if not low <= 0 <= high or (is_pure and builder.proves(negation(equal(datum(value), 0)))):
+        return value
+    failure = builder.failure("division", "an integer is divided by zero")
+    positive = Within(value, ONE, index(limits(INT64)[1]), failure)
+    return positive if low >= 0 else select(Op("lt", (value, ZERO)), value, positive)
 
 
 def _fits(builder: Builder, name: str, values: Sequence[Expr]) -> bool:
@@ -165,9 +217,13 @@ def _fits(builder: Builder, name: str, values: Sequence[Expr]) -> bool:
 def ufunc(builder: Builder, name: str, *operands: Value) -> Value:
     """NumPy's function, whose result is never a Python number."""
     function = UFUNCS[name]
+    if any(map(is_mixed, operands)):
+        return by_cases(builder, partial(ufunc, builder, name), *operands)
     if all(is_known(operand) and is_number(operand) for operand in operands):
         return computed(function, *operands)
-    types = [_type_of(operand) for operand in operands]
+    types = [type_of(operand) for operand in operands]
+    if name in _COMPARISONS and (decided := _beyond_type(name, *operands)) is not None:
+        return np.bool_(decided)
     if name in _COMPARISONS and all(is_integer(t.dtype) for t in types):
         return number(_compare_integers(builder, name, *operands), False)
     given = [PYTHON_TYPES[t.dtype.name] if t.python and t.dtype != BOOL else t.dtype for t in types]
@@ -187,8 +243,24 @@ def ufunc(builder: Builder, name: str, *operands: Value) -> Value:
     return number(_operation(builder, name, values), False)
 
 
-def _type_of(value: Value) -> Type:
-    return Type(INT64, True) if type(value) is int else scalar(value).type
+def _beyond_type(name: str, first: Value, second: Value) -> bool | None:
+    """The comparison of an integer with a constant far outside its type, such as `inf`."""
+    own, constant = (second, first) if is_known(first) else (first, second)
+    if not is_known(constant) or is_known(own) or not is_integer(own.dtype) or can_fail(own.expr):
+        return None
+    low, high = limits(own.dtype)
+    if not (float(constant) < float(low) or float(constant) > float(high)):
+        return None
+    return bool(getattr(operator, name)(*((constant, 0) if constant is first else (0, constant))))
+
+
+def _compare_exactly(name: str, whole: Expr, real: Expr) -> Expr:
+    """Python compares an integer with a float by value, even if converting it would round."""
+    rounded, top = cast_to(FLOAT64, whole), const(2.0**63, FLOAT64)
+    if_tied = select(
+        Op("lt", (real, top)), Op(name, (whole, cast_to(INT64, real))), const(getattr(operator, name)(0, 1), BOOL)
+    )
+    return select(Op("eq", (rounded, real)), if_tied, Op(name, (rounded, real)))
 
 
 def _compare_integers(builder: Builder, name: str, first: Value, second: Value) -> Expr:
@@ -246,23 +318,32 @@ def _small_power(base: Expr, exponent: Expr) -> Expr | None:
     return reduce(lambda product, _: Op("mul", (product, factor)), range(whole - 1), result)
 
 
-def common_type(values: Sequence[Value]) -> Type:
-    return reduce(Type.join, map(_type_of, values))
-
-
 def extremum(builder: Builder, name: str, first: Value, second: Value) -> Value:
-    """Python's `max` or `min`."""
+    """Python's `max` or `min`, which gives one of its operands as it is."""
+    if is_mixed(first) or is_mixed(second):
+        return by_cases(builder, partial(extremum, builder, name), first, second)
     if is_known(first) and is_known(second):
         return computed(max if name == "max" else min, first, second)
-    joined = common_type([first, second])
-    if (result := _on_indices(builder, name, (first, second))) is None:
-        result = _operation(builder, name, [convert(builder, value, joined.dtype) for value in (first, second)])
-    return number(result, joined.python)
-
-
-def choice(builder: Builder, condition: Expr, then: Value, otherwise: Value) -> Value:
-    joined = common_type([then, otherwise])
-    return number(select(condition, *(convert(builder, v, joined.dtype) for v in (then, otherwise))), joined.python)
+    storage, comparison = storage_for(builder, [first, second]), "gt" if name == "max" else "lt"
+    if type_of(first) == type_of(second):
+        values = [convert(builder, value, storage.dtype) for value in (first, second)]
+        return number(_on_indices(builder, name, (first, second)) or _operation(builder, name, values), storage.python)
+    if not type_of(first).python or not type_of(second).python:
+        is_second = truth(ufunc(builder, comparison, second, first))
+    else:
+        is_second = _on_python_numbers(builder, comparison, [scalar(second), scalar(first)])
+    if isinstance(is_second, Const):
+        return second if is_second.value else first
+    values, exactness = [represented(builder, value, storage.dtype) for value in (first, second)], Exactness(builder)
+    are_integers = not any(is_float(type_of(value).dtype) for value in (first, second))
+    if are_integers and all(exactness.holds(storage.dtype, value) for value in (first, second)):
+        result = _on_indices(builder, name, (first, second)) or _operation(builder, name, values)
+    elif exactness.same(is_second, _operation(builder, comparison, values[::-1])):
+        result = _operation(builder, name, values)
+    else:
+        result = select(is_second, *values[::-1])
+    outcomes = Outcome(negation(is_second), first), Outcome(is_second, second)
+    return either(builder, Scalar(result, storage.python), outcomes)
 
 
 def logical_not(value: Value, python: bool = True) -> Value:
@@ -281,6 +362,8 @@ def math_function(builder: Builder, name: str, *operands: Value) -> Value:
 
 def to_type(builder: Builder, value: Value, dtype: DType, python: bool) -> Value:
     """`int(value)`, `np.float32(value)` and the like."""
+    if is_mixed(value):
+        return by_cases(builder, lambda each: to_type(builder, each, dtype, python), value)
     if is_known(value):
         return computed(PYTHON_TYPES[dtype.name] if python else dtype.type, value)
     return number(convert(builder, Scalar(scalar(value).expr, python or scalar(value).python), dtype), python)

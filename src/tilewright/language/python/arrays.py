@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.analysis.dependences import precedes
 from tilewright.ir.bounds import extreme, simplify
 from tilewright.ir.calls import argument_strides
-from tilewright.ir.dtypes import TYPE_NAMES, DType, is_supported
+from tilewright.ir.dtypes import TYPE_NAMES, DType, is_float, is_supported
 from tilewright.ir.expr import FailureKind, Load, Select, at_least, conjunction, const, disjunction, equal, negation
 from tilewright.ir.index import ONE, ZERO, Compound, Expr, Index, datum, greatest, has_data, index
 from tilewright.ir.node import find
@@ -17,11 +17,13 @@ from tilewright.ir.notation import index_text, tuple_text
 from tilewright.ir.stmt import Axis, Loop
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.conversions import as_index, computed, convert, stored
+from tilewright.language.python.mixed import ambiguity, as_one_type, kept_cases
 from tilewright.language.python.source import Refusal
 from tilewright.language.python.values import (
     COMPLEX_ADVICE,
     Iteration,
     Scalar,
+    Type,
     Value,
     View,
     describe,
@@ -51,6 +53,8 @@ def type_advice(dtype: DType | None) -> str:
 
 def as_array(builder: Builder, value: Value) -> View:
     """A number, or a tuple of numbers or of arrays, becomes one."""
+    if isinstance(value, View) and not all(is_float(dtype) for _, dtype in value.types):
+        raise ambiguity(value.label, [Type(dtype, False) for _, dtype in value.types])
     if isinstance(value, tuple):
         return table(builder, value)
     if isinstance(value, Iteration) and value.reusable:  # a range
@@ -59,7 +63,7 @@ def as_array(builder: Builder, value: Value) -> View:
             item = scalar(value.item(position(0))).expr
         return View("the range", (simplify(count, builder.ranges),), placed(item, [position(0) + start]))
     if is_number(value):
-        return View("a number", (), steady(builder, scalar(value)).expr)
+        return View("a number", (), steady(builder, scalar(as_one_type(value, "this number"))).expr)
     if not isinstance(value, View):
         raise Refusal(f"expected an array, but got {describe(value)}")
     if value.mask is not None:
@@ -78,10 +82,12 @@ def steady(builder: Builder, value: Value) -> Value:
         or (isinstance(value.expr, Load) and value.expr.buffer.name in builder.scalars)
     ):
         return value
-    return Scalar(builder.keep("operand", value.expr), value.python)
+    kept = Scalar(builder.keep("operand", value.expr), value.python)
+    return kept_cases(builder, value, kept) if value.cases else kept
 
 
 def table(builder: Builder, items: Sequence[Value], dtype: DType | None = None) -> View:
+    items = [as_one_type(item, "an item of this array") for item in items] if dtype is None else items
     rows = [item if is_number(item) else as_array(builder, item) for item in items]
     own = [row.dtype if isinstance(row, View) else scalar(row).dtype for row in rows] or [np.dtype(float)]
     shapes = [row.shape if isinstance(row, View) else () for row in rows] or [()]
@@ -227,14 +233,14 @@ def for_each(
         builder.emit(Loop((axis,), tuple(scope.body), temporaries=tuple(scope.temporaries)))
 
 
-def fill(builder: Builder, target: View, formula: Expr) -> None:
+def fill(builder: Builder, target: View, formula: Expr, stem: str = "i") -> None:
     """Stores element by element."""
 
     def store(at: Shape) -> None:
         place, value = (simplify(placed(part, at), builder.ranges) for part in (target.value, formula))
         builder.store(cast(Load, place), value)
 
-    for_each(builder, target.shape, origins(builder, target.shape, positions(target.rank), target.value), "i", store)
+    for_each(builder, target.shape, origins(builder, target.shape, positions(target.rank), target.value), stem, store)
 
 
 def is_row_major(builder: Builder, view: View) -> bool:
@@ -263,7 +269,7 @@ def copy_of(builder: Builder, view: View, stem: str | None = None, keeps_order: 
     fill(builder, result, view.value if view.mask is None else Select(view.mask, view.value, const(0, view.dtype)))
     if keeps_order and not is_row_major(builder, view):
         builder.unordered.add(result.buffer.name)
-    return result
+    return replace(result, types=view.types)
 
 
 def in_memory(builder: Builder, view: View, stem: str | None = None) -> View:
@@ -283,6 +289,8 @@ def in_memory(builder: Builder, view: View, stem: str | None = None) -> View:
 def check_writable(builder: Builder, view: View) -> None:
     if not view.is_writable:
         raise Refusal(f"this view of {view.label} is read-only in NumPy")
+    if view.types:
+        raise ambiguity(view.label, [Type(dtype, False) for _, dtype in view.types])
     builder.update(view.buffer)
 
 
@@ -307,7 +315,7 @@ def assign(builder: Builder, target: View, value: Value) -> None:
         formula = formula if is_known(value) else builder.keep("filling", formula)
     else:
         is_masked_alike = isinstance(value, View) and value.mask is not None and value.mask == target.mask
-        source = value if isinstance(value, View) and is_masked_alike else as_array(builder, value)
+        source = value if isinstance(value, View) and is_masked_alike else as_array(builder, untyped(value))
         if target.mask is not None and not is_masked_alike and any(extent != ONE for extent in source.shape):
             advice = "Select both sides with the same mask, or use np.where."
             raise Refusal(f"the number of elements that a mask selects from {target.label} depends on data", advice)
@@ -317,6 +325,11 @@ def assign(builder: Builder, target: View, value: Value) -> None:
     if _is_overtaken(builder, target, formula):
         formula = copy_of(builder, View(target.label, target.shape, formula), f"{target.buffer.name}_new").value
     fill(builder, target, formula)
+
+
+def untyped(value: Value) -> Value:
+    """An array of which only the values matter, and not which of several types it has."""
+    return replace(value, types=()) if isinstance(value, View) else value
 
 
 def _converted(builder: Builder, value: Expr, dtype: DType) -> Expr:

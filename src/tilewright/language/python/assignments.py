@@ -6,9 +6,12 @@ from typing import cast
 
 from tilewright.ir.expr import Load
 from tilewright.language.python import arrays, lists
+from tilewright.language.python.comprehensions import TOTAL
 from tilewright.language.python.conversions import stored
 from tilewright.language.python.expressions import Caller, Evaluator, is_fresh
+from tilewright.language.python.liveness import names_in
 from tilewright.language.python.source import Refusal
+from tilewright.language.python.totals import check_sum, note_start
 from tilewright.language.python.values import Closure, Listed, Scalar, Value, View, describe
 from tilewright.language.python.variables import settled
 from tilewright.language.python.views import subscript
@@ -18,10 +21,15 @@ class Assignments:
     def __init__(self, frame: Caller, evaluator: Evaluator, changed: Collection[str]) -> None:
         """`changed` are the function's variables whose items it assigns to."""
         self.frame, self.builder, self.evaluator, self._changed = frame, frame.builder, evaluator, changed
+        self._read: Collection[str] = ()
+        """The variables that the current statement reads."""
+        for name, value in frame.variables.bindings.items():
+            note_start(self.builder, (self, name), value, False)
 
     def statement(self, targets: Sequence[ast.expr], node: ast.expr) -> None:
         self.builder.naming = targets[0].id if isinstance(targets[0], ast.Name) else "array"
         value = self._changeable(targets, node, self.evaluator.value(node))
+        self._read = names_in(node, ast.Load)
         if len(targets) > 1:
             value = settled(self.builder, "value", value)
         for target in targets:
@@ -29,6 +37,7 @@ class Assignments:
                 self.frame.variables.assign(target.id, value)
             else:
                 self.assign(target, value)
+        self._read = ()
 
     def _changeable(self, targets: Sequence[ast.expr], node: ast.expr, value: Value) -> Value:
         """A new list gets a buffer if it is to be changed."""
@@ -44,7 +53,7 @@ class Assignments:
         match target:
             case ast.Name(name):
                 check_kept(value)
-                self.frame.variables.assign(name, value)
+                self._bind(name, value, name in self._read)
             case ast.Tuple(parts) | ast.List(parts):
                 items = settled(self.builder, "item", self.evaluator.items(value))
                 if len(items) != len(parts):
@@ -56,6 +65,16 @@ class Assignments:
                 self._store(place[0], place[1], value)
             case _:
                 raise Refusal(f"cannot assign to {ast.unparse(target)} in a kernel")
+
+    def _bind(self, name: str, value: Value, reads_itself: bool) -> None:
+        builder, variables, key = self.builder, self.frame.variables, (self, name)
+        label = "this sum" if name == TOTAL else f"the total {name}"
+        is_sum = reads_itself and check_sum(builder, key, label, variables.bindings.get(name), value)
+        if not is_sum and not variables.is_pinned(name):
+            builder.totals.pop(key, None)
+        if not (reads_itself and variables.is_pinned(name)):
+            note_start(builder, key, value, variables.is_pinned(name))
+        variables.assign(name, value)
 
     def _place(self, owner: Value, key: Value) -> Scalar | View:
         if isinstance(owner, Listed):
@@ -89,7 +108,7 @@ class Assignments:
                 if isinstance(old, View):
                     arrays.update(self.builder, old, evaluator.operate(node.op, old, term), casting="same_kind")
                 else:
-                    self.frame.variables.assign(name, evaluator.operate(node.op, old, term))
+                    self._bind(name, evaluator.operate(node.op, old, term), True)
             case ast.Subscript(owner, key):
                 owner_value, key_value = evaluator.values([owner, key])
                 place = self._place(owner_value, key_value)

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import reduce
 
 from tilewright.analysis.proofs import counterexample, range_conditions
 from tilewright.ir.accesses import Context
@@ -19,7 +20,7 @@ from tilewright.ir.program import MAX_SIZE, Requirement, Size
 from tilewright.ir.stmt import Fail, If, Origin, Stmt, Store
 from tilewright.ir.substitute import Namespace, substitute
 from tilewright.language.python.source import Refusal, located
-from tilewright.language.python.values import Type, Value, View
+from tilewright.language.python.values import Type, Value, Variant, View
 from tilewright.limits import MAX_LOOP_DEPTH, MAX_STATEMENTS, TOO_LONG
 from tilewright.polyhedra.sets import project
 
@@ -29,11 +30,29 @@ class Restart(Exception):
 
 
 @dataclass
+class Contents:
+    """What a list, or a variable that is assigned in several places, gets."""
+
+    storage: Type
+    types: set[Type] = field(default_factory=set)
+    variants: dict[Variant, bool] = field(default_factory=dict)
+    """If there are several types: the cases, and whether the storage type holds each exactly."""
+    repeated: dict[Hashable, set[Variant]] = field(default_factory=dict)
+    """Those with which an iteration of each loop can end."""
+
+    def forget_cases(self) -> None:
+        self.storage = reduce(Type.join, sorted(self.types, key=lambda own: (own.python, str(own))) or [self.storage])
+        self.variants.clear()
+        self.repeated.clear()
+
+
+@dataclass
 class Findings:
     """What earlier attempts have learned."""
 
-    types: dict[Hashable, Type] = field(default_factory=dict)
-    """The type of each list, and of each variable that is assigned in several places."""
+    contents: dict[Hashable, Contents] = field(default_factory=dict)
+    has_new_types: bool = False
+    """Whether the last attempt found some, or a new constant, so that the cases that it found may be too general."""
     indexing: set[str] = field(default_factory=set)
     """The integer parameters that indices or bounds depend on."""
     bodies: dict[ast.AST, list[ast.stmt]] = field(default_factory=dict)
@@ -44,6 +63,16 @@ class Findings:
     """The variables that each loop gives a new array, with its shape and type. A `Type` is that of a list."""
     periods: dict[Hashable, int] = field(default_factory=dict)
     """After how many iterations a loop that swaps arrays is back where it started."""
+
+
+@dataclass
+class Total:
+    """A variable, or the items of a list, that started as a Python integer."""
+
+    reach: Interval
+    """The bounds of its value, with what has been added to it so far."""
+    depth: int
+    """How many loops lie around its start."""
 
 
 @dataclass
@@ -62,6 +91,11 @@ class Builder:
         self.speculates = speculates
         """Whether it decides every question about the sizes as for their hints, and requires the same of each call."""
         self.findings = findings
+        for contents in findings.contents.values() if findings.has_new_types else ():
+            contents.forget_cases()
+        findings.has_new_types = False
+        self.is_outdated = False
+        """Whether this attempt has learned too late of a type or a case. It goes on only to learn more."""
         self.origin = origin
         self.scope = self.outermost = Scope()
         self.context = Context()
@@ -71,11 +105,15 @@ class Builder:
         """The variable that the current statement assigns, after which a new array is named."""
         self.scalars: set[str] = set()
         """The temporaries that hold variables."""
+        self.optional: set[str] = set()
+        """Those that tell the cases of a number apart, and are removed unless that is needed."""
+        self._companions: dict[Hashable, Buffer] = {}
+        self._declarations: dict[str, list[Buffer]] = {}
         self.in_loops: set[str] = set()
         self.arrays: set[str] = set()
         """The temporaries that hold arrays."""
         self.lists: dict[str, Hashable] = {}
-        """Those of them that hold lists, with the key of each one's type."""
+        """Those of them that hold lists, with the key of each one's contents."""
         self.unordered: set[str] = set()
         """Those that NumPy might not store row by row."""
         self.updated: list[str] = []
@@ -92,10 +130,13 @@ class Builder:
         """Whether a jump may have skipped this point, which `context` cannot tell."""
         self.definitions: dict[str, list[Expr]] = {}
         """The values stored in each scalar temporary."""
+        self.totals: dict[Hashable, Total] = {}
+        self.trip_counts: list[float] = []
+        """How often each of the user's loops around this point can repeat."""
         self.singles: dict[Expr, Expr] = {}
         """For a variable with a Python float, one with the same computed in float32. An unused one is dropped."""
         self.sources: dict[str, frozenset[str]] = {}
-        """The integer parameters that each scalar is computed from, as long as nothing else goes into it."""
+        """For each scalar that is assigned only once, the integer parameters that it is computed from."""
 
     @property
     def ranges(self) -> Ranges:
@@ -108,7 +149,7 @@ class Builder:
     def list_type(self, value: Value) -> Type | None:
         """Of the items, if it is a list in a buffer."""
         is_list = isinstance(value, View) and value.is_stored and value.buffer.name in self.lists
-        return self.findings.types[self.lists[value.buffer.name]] if is_list else None
+        return self.findings.contents[self.lists[value.buffer.name]].storage if is_list else None
 
     def name(self, stem: str) -> str:
         return self.names.new(stem)
@@ -136,6 +177,7 @@ class Builder:
         buffer = Buffer(self.name(stem.rstrip("'")), dtype, shape or ())
         temporaries = (scope or self.scope).temporaries
         temporaries.append(buffer)
+        self._declarations[buffer.name] = temporaries
         (self.scalars if shape is None else self.arrays).add(buffer.name)
         if temporaries is not self.outermost.temporaries:
             self.in_loops.add(buffer.name)
@@ -146,6 +188,23 @@ class Builder:
         self.store(target := Load(self.allocate(stem, value.dtype), ()), value)
         self.sources[target.buffer.name] = self.parameters_in(value)
         return target
+
+    def keep_optional(self, value: Expr) -> Load:
+        kept = self.keep("case_part", value)
+        self.optional.add(kept.buffer.name)
+        return kept
+
+    def companion(self, buffer: Buffer, key: Hashable, role: str, dtype: DType) -> Buffer:
+        """An optional temporary with the shape and the scope of another."""
+        if (buffer, key, role) not in self._companions:
+            new = self._companions[buffer, key, role] = Buffer(self.name(f"{buffer.name}_{role}"), dtype, buffer.shape)
+            self._declarations[buffer.name].append(new)
+            self.optional.add(new.name)
+        return self._companions[buffer, key, role]
+
+    def restart_if_outdated(self) -> None:
+        if self.is_outdated:
+            raise Restart
 
     def update(self, buffer: Buffer) -> None:
         """Comes before each store that the user has written."""
@@ -190,6 +249,7 @@ class Builder:
         """Starts again, with the integer parameters that `value` depends on as constants or sizes."""
         if new := self.parameters_in(value) - self.findings.indexing:
             self.findings.indexing |= new
+            self.findings.has_new_types = True
             self.findings.arrays.clear()
             raise Restart
 

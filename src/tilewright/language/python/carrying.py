@@ -129,6 +129,7 @@ class Carrier:
         }
         if not changed:
             return
+        self.builder.restart_if_outdated()
         findings = self.builder.findings
         can_unroll = self.can_unroll and len(paths) == 1 and not exits and self.key not in findings.periods
         if can_unroll and (period := _period({name: before.get(name) for name in changed}, changed)):

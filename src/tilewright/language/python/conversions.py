@@ -9,7 +9,6 @@ from tilewright.errors import RangeError
 from tilewright.ir.dtypes import (
     BOOL,
     FLOAT32,
-    FLOAT64,
     INT64,
     DType,
     is_float,
@@ -17,12 +16,21 @@ from tilewright.ir.dtypes import (
     is_storage_only,
     limits,
 )
-from tilewright.ir.expr import Load, Op, Select, Within, cast_to, const, equal, negation
+from tilewright.ir.expr import Load, Op, Select, Within, cast_to, const, equal, negation, select
 from tilewright.ir.index import Expr, Index, datum
 from tilewright.language.python.builder import Builder
-from tilewright.language.python.narrowing import narrowed
+from tilewright.language.python.mixed import as_expression, in_storage, represented
 from tilewright.language.python.source import Refusal
-from tilewright.language.python.values import Scalar, Value, describe, is_known, is_number, scalar
+from tilewright.language.python.values import (
+    Scalar,
+    Value,
+    describe,
+    is_known,
+    is_mixed,
+    is_narrow,
+    is_number,
+    scalar,
+)
 
 
 def computed(function: Callable[..., Value], *args: Value) -> Value:
@@ -40,6 +48,8 @@ def convert(builder: Builder, value: Value, dtype: DType) -> Expr:
     """As `dtype(value)`, or as an operand of that type: a Python number must fit, and a NumPy one wraps."""
     if is_known(value) and is_number(value):
         return const(computed(dtype.type, value), dtype)
+    if is_mixed(value):
+        return as_expression(builder, lambda each: convert(builder, each, dtype), value)
     return _converted(builder, scalar(value), dtype, scalar(value).python)
 
 
@@ -51,31 +61,18 @@ def stored(builder: Builder, value: Value, dtype: DType) -> Expr:
     source = scalar(value)
     if dtype.itemsize > source.dtype.itemsize and _sums_narrow_products(builder, source.expr):
         raise narrow_product_refusal(source.dtype, dtype)
+    if is_mixed(value):
+        return as_expression(builder, lambda each: stored(builder, each, dtype), value)
     return _converted(builder, source, dtype, source.python or dtype.kind == "i")
 
 
-def in_float32(builder: Builder, expr: Expr) -> Expr | None:
-    """As `narrowed`, but it also looks into variables."""
-    match expr:
-        case Op("div", (dividend, Load(buffer) as divisor)) if divisor in builder.singles:
-            if isinstance(whole := narrowed(Op("div", (dividend, builder.definitions[buffer.name][0]))), Op):
-                return Op("div", (whole.operands[0], builder.singles[divisor]))
-    return builder.singles.get(expr) or narrowed(expr)
-
-
 def _converted(builder: Builder, value: Scalar, dtype: DType, checked: bool) -> Expr:
-    expr = value.expr
     if dtype == BOOL:
         return truth(value)
-    if value.python and (expr.dtype, dtype) == (FLOAT64, FLOAT32) and not builder.strict:
-        return in_float32(builder, expr) or cast_to(dtype, expr)
-    if is_storage_only(expr.dtype) and dtype != expr.dtype:
-        expr = cast_to(FLOAT32, expr)
-    if checked and is_integer(dtype) and expr.dtype != dtype:
-        expr = _within(builder, expr, dtype)
-    if value.python and is_integer(expr.dtype) and is_float(dtype) and max(map(abs, builder.interval(expr))) > 1 << 53:
-        expr = cast_to(FLOAT64, expr)  # NumPy rounds a Python integer twice
-    return cast_to(dtype, expr)
+    if checked and is_integer(dtype) and value.dtype != dtype:
+        expr = cast_to(FLOAT32, value.expr) if is_storage_only(value.dtype) else value.expr
+        return cast_to(dtype, _within(builder, expr, dtype))
+    return represented(builder, value, dtype)
 
 
 def _within(builder: Builder, expr: Expr, dtype: DType) -> Expr:
@@ -100,6 +97,11 @@ def _float_inside(bound: int, dtype: DType) -> float:
 def truth(value: Value) -> Expr:
     if is_known(value):
         return const(computed(bool, value), BOOL)
+    if is_mixed(value):
+        result = truth(in_storage(value))
+        for case in value.cases:
+            result = result if case.is_exact else select(case.condition, truth(case.value), result)
+        return result
     expr = scalar(value).expr
     if isinstance(expr, Index):
         return negation(equal(expr, 0)) if scalar(value).pure else Op("ne", (expr, const(0, INT64)))
@@ -108,6 +110,10 @@ def truth(value: Value) -> Expr:
 
 
 def as_index(builder: Builder, value: Value, role: str = "an index") -> Index:
+    if is_mixed(value):
+        if is_integer(value.dtype) and all(case.is_exact for case in value.cases):
+            return as_index(builder, in_storage(value), role)
+        return datum(as_expression(builder, lambda each: as_index(builder, each, role), value))
     if not is_number(value) or not is_integer(scalar(value).dtype):
         advice = "Use // or int(...)." if is_number(value) else ""
         raise Refusal(f"{role} must be an integer, but this is {describe(value)}", advice)
@@ -118,7 +124,7 @@ def as_index(builder: Builder, value: Value, role: str = "an index") -> Index:
 
 def is_narrow_product(builder: Builder, expr: Expr, seen: frozenset[str] = frozenset()) -> bool:
     """Whether it is a product of 8- or 16-bit integers, or a sum of such."""
-    if not is_integer(expr.dtype) or expr.dtype.itemsize > 2:
+    if not is_narrow(expr.dtype):
         return False
     match expr:
         case Op("mul", _):

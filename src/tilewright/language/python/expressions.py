@@ -10,16 +10,17 @@ import numpy as np
 
 from tilewright.errors import BoundsError
 from tilewright.ir.dtypes import BOOL
-from tilewright.ir.expr import Const, Load, conjunction, disjunction, negation
+from tilewright.ir.expr import Const, Load, conjunction, disjunction, is_affine, negation
 from tilewright.ir.index import Expr
-from tilewright.ir.stmt import If, Store
-from tilewright.language.python import arrays, library, lists
-from tilewright.language.python.arithmetic import choice, common_type, logical_not, operate
+from tilewright.ir.stmt import If
+from tilewright.language.python import library, lists
+from tilewright.language.python.arithmetic import logical_not, operate
 from tilewright.language.python.builder import Builder, Scope
 from tilewright.language.python.captures import Place
 from tilewright.language.python.comprehensions import FOLDS, Comprehension, collected
-from tilewright.language.python.conversions import as_index, computed, convert, truth
+from tilewright.language.python.conversions import as_index, computed, truth
 from tilewright.language.python.iterations import iteration
+from tilewright.language.python.mixed import Outcome, as_one_type, choice, either, kept_cases, represented, storage_for
 from tilewright.language.python.numpy import elementwise, products
 from tilewright.language.python.numpy.written import WRITTEN_METHODS
 from tilewright.language.python.parameters import Parameters
@@ -33,6 +34,7 @@ from tilewright.language.python.values import (
     View,
     describe,
     is_known,
+    is_mixed,
     is_number,
     like,
     number,
@@ -170,6 +172,8 @@ class Evaluator:
             return Method(owner, name)
         if isinstance(owner, View) and name in WRITTEN_METHODS:
             return Method(owner, name)
+        if is_mixed(owner):
+            owner = as_one_type(owner, label.rpartition(".")[0])
         if isinstance(owner, View | np.ufunc) or (isinstance(owner, Scalar) and not owner.python):
             return library.attribute(self.builder, owner, name)
         if not is_known(owner) or not hasattr(owner, name):
@@ -198,8 +202,7 @@ class Evaluator:
             return owner[position.offset]
         if owner and all(isinstance(row, tuple) and len(row) == len(owner[0]) for row in owner):
             return like(owner[0], (self._item(column, key) for column in zip(*owner, strict=True)))
-        kind = common_type(owner or [None])
-        return Scalar(self._item(arrays.table(self.builder, owner, kind.dtype), key).expr, kind.python)
+        return lists.item_at(self.builder, owner or [None], key)
 
     def _comprehension(self, node: Comprehension, as_list: bool) -> Value:
         """Unless it is wanted `as_list`, it is an argument of a function that only reads it."""
@@ -263,11 +266,20 @@ class Evaluator:
         (first, _), (second, _) = sides
         if not any(scope.body for _, scope in sides):
             return self._select(condition, first, second)
-        kind = common_type([first, second])
-        result = Load(builder.allocate("chosen", kind.dtype), ())
-        bodies = [(*scope.body, Store(result.buffer, (), convert(builder, v, kind.dtype))) for v, scope in sides]
-        builder.emit(If(condition, *bodies))
-        return Scalar(result, kind.python)
+        storage = storage_for(builder, [first, second])
+        result = Load(builder.allocate("chosen", storage.dtype), ())
+        stored, taken = (
+            Scalar(result, storage.python),
+            condition if is_affine(condition) else builder.keep_optional(condition),
+        )
+        outcomes = []
+        for given, (value, scope) in zip((taken, negation(taken)), sides, strict=True):
+            with builder.nested(builder.context) as ending:
+                builder.store(result, represented(builder, value, storage.dtype))
+                outcomes.append(Outcome(given, kept_cases(builder, value, stored)))
+            scope.body += ending.body
+        builder.emit(If(condition, *(tuple(scope.body) for _, scope in sides)))
+        return either(builder, stored, outcomes)
 
     def _select(self, condition: Expr, first: Value, second: Value) -> Value:
         if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
@@ -278,7 +290,8 @@ class Evaluator:
         if then.dtype == otherwise.dtype == BOOL and condition in (then.expr, otherwise.expr):
             join = conjunction if otherwise.expr == condition else disjunction
             other = then if otherwise.expr == condition else otherwise
-            return number(join([condition, other.expr]), then.python and otherwise.python)
+            stored = Scalar(join([condition, other.expr]), then.python and otherwise.python)
+            return either(self.builder, stored, [Outcome(condition, first), Outcome(negation(condition), second)])
         return choice(self.builder, condition, first, second)
 
     def _call(self, node: ast.Call) -> Value:
@@ -291,7 +304,8 @@ class Evaluator:
             raise Refusal(f"cannot compile a call of {ast.unparse(node.func)}", library.advice_on(function))
         names = [keyword.arg or "**" for keyword in node.keywords]
         reads_only = bool(handler) or function is list
-        values = self.values([*node.args, *(keyword.value for keyword in node.keywords)], reads_only=reads_only)
+        function, *values = self.values([*node.args, *(each.value for each in node.keywords)], [function], reads_only)
+        handler = library.handler_of(function)
         args = values[: len(values) - len(names)]
         keywords = dict(zip(names, values[len(args) :], strict=True))
         if is_fold and not (function is sum and self._is_numpys(args[0])):

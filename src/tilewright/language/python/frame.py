@@ -3,15 +3,17 @@
 import ast
 import builtins
 import inspect
+import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import FunctionType
 
-from tilewright.ir.expr import FALSE, TRUE, Const, FailureKind, less, negation
+from tilewright.ir.expr import FALSE, TRUE, Const, FailureKind, at_least, disjunction, is_affine, less, negation
 from tilewright.ir.index import ONE, ZERO, Index, index
 from tilewright.ir.stmt import Axis, Block, Body, If, Leave, Loop, Origin, Stmt, While
+from tilewright.language.python.arithmetic import extremum
 from tilewright.language.python.assignments import Assignments, check_kept
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.captures import Place
@@ -23,7 +25,7 @@ from tilewright.language.python.liveness import carried_variables, changed_names
 from tilewright.language.python.numpy import written
 from tilewright.language.python.parameters import Parameters
 from tilewright.language.python.source import Refusal, Source, source_of
-from tilewright.language.python.values import Closure, Iteration, Value
+from tilewright.language.python.values import Closure, Iteration, Value, is_mixed
 from tilewright.language.python.variables import Bindings, Home, Variables, same_value, settled
 
 MAX_DEPTH = 24
@@ -31,6 +33,7 @@ _RAISED: dict[type, FailureKind] = {
     IndexError: "index",
     ValueError: "range",
     OverflowError: "range",
+    ZeroDivisionError: "division",
     AssertionError: "assert",
 }
 
@@ -94,11 +97,13 @@ class Frame:
             if self._body(self.source.body):
                 self._results.append(None)
         builder.scope.body += self._return.around(scope.body)
-        if not all(same_value(self._results[0], other) for other in self._results):
+        results = self._home.joined(self._results) if len(self._results) > 1 else self._results
+        if not all(same_value(results[0], other) for other in results):
+            builder.restart_if_outdated()
             problem = f"{self._name} returns different arrays or kinds of value on different paths"
             raise Refusal(problem).at(self._origin(self.source.line))
         builder.origin, builder.may_have_left = outer
-        return self._results[0] if self._results else None
+        return results[0] if results else None
 
     # What expressions need
 
@@ -196,6 +201,7 @@ class Frame:
                 if not self._statement(node):
                     return False
             except Refusal as refusal:
+                self.builder.restart_if_outdated()
                 raise refusal.at(origin) from None
         return True
 
@@ -255,6 +261,8 @@ class Frame:
 
     def _if(self, node: ast.If) -> bool:
         builder, variables = self.builder, self.variables
+        if self._improves_extremum(node):
+            return True
         condition, origin = self.evaluator.condition(node.test), builder.origin
         if isinstance(condition, Const):
             return self._body(node.body if condition.value else node.orelse)
@@ -279,18 +287,40 @@ class Frame:
             builder.context = builder.context.given(paths[0][0])
         return bool(paths)
 
+    def _improves_extremum(self, node: ast.If) -> bool:
+        """Runs `if x > best: best = x` as `best = max(best, x)`, which stays a reduction if `best` has cases."""
+        match node:
+            case ast.If(
+                ast.Compare(left, [ast.Gt() | ast.Lt() as op], [right]), [ast.Assign([ast.Name(name)], new)], []
+            ) if is_mixed(self.variables.bindings.get(name)) and name in self._carried[node]:
+                sides, wanted = [ast.unparse(left), ast.unparse(right)], [ast.unparse(new), name]
+                calls = (each.func for each in ast.walk(new) if isinstance(each, ast.Call))
+                if wanted not in (sides, sides[::-1]) or any(ast.unparse(each) != "abs" for each in calls):
+                    return False
+                function = "max" if isinstance(op, ast.Gt) == (sides == wanted) else "min"
+                with self.variables.pinning([name], (self.path, node)):
+                    best = self.variables.read(name)
+                    self.variables.assign(name, extremum(self.builder, function, best, self.evaluator.value(new)))
+                return True
+        return False
+
     def _for(self, node: ast.For) -> bool:
         builder, variables = self.builder, self.variables
         over, leaving = self.evaluator.value(node.iter), Exit("loop")
         zeros = [name for name, value in variables.bindings.items() if type(value) in (int, float) and not value]
         with variables.pinning(self._carried[node], (self.path, node)):
+            before = dict(variables.bindings)
             with builder.nested(builder.context) as scope:
                 if isinstance(over, tuple):
                     paths = self._unrolled(node, settled(builder, "item", over), leaving)
                 else:
-                    paths = self._repeated(node, iteration(builder, over), leaving, zeros)
+                    paths = self._repeated(node, over := iteration(builder, over), leaving, zeros)
             builder.scope.body += leaving.around(scope.body)
             variables.join([*paths, *leaving.paths])
+            if isinstance(over, Iteration) and not leaving.paths:
+                is_skipped = disjunction(at_least(*bounds) for bounds in over.bounds)
+                if is_affine(is_skipped) and len(paths) > 1 and (self.path, node) not in builder.findings.periods:
+                    variables.end_loop((self.path, node), self._carried[node], before, is_skipped)
         return bool(paths or leaving.paths)
 
     def _unrolled(self, node: ast.For, items: Sequence[Value], leaving: Exit) -> list[Bindings]:
@@ -342,7 +372,11 @@ class Frame:
     ) -> list[Bindings]:
         builder = self.builder
         if len(counters) == len(over.bounds):
-            return run(over.item(*counters))
+            key = self.path, node
+            self.variables.start_iteration(key, self._carried[node])
+            paths = run(over.item(*counters))
+            self.variables.end_iteration(key, self._carried[node], paths)
+            return paths
         start, stop = over.bounds[len(counters)]
         before, origin = dict(self.variables.bindings), builder.origin
         if builder.proves(negation(less(start, stop))):
@@ -350,7 +384,9 @@ class Frame:
         stems = sorted(names_in(node.target, ast.Store), key=ast.unparse(node.target).index) or ["n"]
         axis = Axis(builder.name(stems[min(len(counters), len(stems) - 1)]), start, stop)
         with builder.nested(builder.context.counting([axis]), own_temporaries=True, branch=True) as scope:
+            builder.trip_counts.append(builder.interval(stop - start)[1])
             paths = self._counted(node, over, leaving, (*counters, index(axis.name)), run)
+            builder.trip_counts.pop()
         builder.emit(Loop((axis,), tuple(scope.body), temporaries=tuple(scope.temporaries), origin=origin))
         assert leaving.carrier
         leaving.carrier.check(before, paths, leaving.paths)
@@ -361,6 +397,7 @@ class Frame:
         with variables.pinning(self._carried[node], (self.path, node)):
             leaving.carrier = carrier = self._carrier(node)
             carrier.enter(variables.bindings, can_unroll=False)
+            variables.start_iteration(carrier.key, self._carried[node])
             before, origin = dict(variables.bindings), builder.origin
             with builder.nested(replace(builder.context, certain=False), branch=True) as scope:
                 condition = self.evaluator.condition(node.test)
@@ -369,8 +406,11 @@ class Frame:
                         self._leave(leaving)
                     builder.emit(If(negation(condition), tuple(stop.body)))
                     condition = TRUE
+                builder.trip_counts.append(math.inf)
                 paths = self._iteration(node, leaving)
+                builder.trip_counts.pop()
             builder.scope.body += leaving.around([While(condition, tuple(scope.body), origin=origin)])
+            variables.end_iteration(carrier.key, self._carried[node], paths)
             carrier.check(before, paths, leaving.paths)
             paths = [*leaving.paths, *([] if condition == TRUE else [before, *paths])]
             variables.join(paths)
@@ -399,7 +439,7 @@ _ADVICE: dict[type[ast.stmt], str] = {
     ast.ImportFrom: "Import it outside the kernel.",
     ast.Global: "Return the value, or store it in an array.",
     ast.Nonlocal: "Return the value, or store it in an array.",
-    ast.Raise: "A kernel can raise ValueError(...), IndexError(...), OverflowError(...) or AssertionError(...).",
+    ast.Raise: "A kernel can raise ValueError(...), IndexError, OverflowError, ZeroDivisionError or AssertionError.",
 }
 
 

@@ -1,7 +1,7 @@
 """What loops can run over."""
 
 from tilewright.ir.expr import Op
-from tilewright.ir.index import ONE, ZERO, Index, datum, least
+from tilewright.ir.index import ONE, ZERO, Index, datum, has_data, least
 from tilewright.language.python.arithmetic import operate
 from tilewright.language.python.arrays import as_array, fixed_index, in_memory
 from tilewright.language.python.builder import Builder
@@ -47,7 +47,11 @@ def over_range(builder: Builder, *args: Value) -> Iteration:
 def _over_strides(builder: Builder, start: Index, stop: Index, stride: Index) -> Iteration:
     """With a step that is known only at run time."""
     builder.check(truth(number(stride)), "range", "the step of a range must not be zero")
-    steps = operate(builder, "floordiv", operate(builder, "sub", number(start), number(stop)), number(stride))
+    distance = operate(builder, "sub", number(start), number(stop))
+    if has_data(stride):
+        steps = number(Op("floordiv", (scalar(distance).expr, stride)))
+    else:
+        steps = operate(builder, "floordiv", distance, number(stride))
     count = datum(builder.keep("count", scalar(operate(builder, "neg", steps)).expr))
     return Iteration(((ZERO, count),), lambda n: number(start + datum(Op("mul", (n, stride)))), reusable=True)
 

@@ -12,9 +12,9 @@ from typing import cast
 import numpy as np
 
 from tilewright.ir.calls import PYTHON_TYPES
-from tilewright.ir.dtypes import DTYPES, INT64, TYPE_NAMES, is_float
+from tilewright.ir.dtypes import DTYPES, TYPE_NAMES
 from tilewright.ir.operators import OPERATORS
-from tilewright.language.python import iterations
+from tilewright.language.python import iterations, rounding
 from tilewright.language.python.arithmetic import extremum, math_function, operate, to_type
 from tilewright.language.python.arrays import as_array
 from tilewright.language.python.builder import Builder
@@ -23,7 +23,18 @@ from tilewright.language.python.numpy import creation, elementwise, products, re
 from tilewright.language.python.numpy.registry import ATTRIBUTES, FUNCTIONS, METHODS, UFUNC_METHODS, Handler
 from tilewright.language.python.numpy.written import WRITTEN, WRITTEN_METHODS
 from tilewright.language.python.source import Refusal
-from tilewright.language.python.values import Method, Scalar, Value, View, is_known, number, scalar
+from tilewright.language.python.totals import checked_reach, start_of, term_bounds
+from tilewright.language.python.values import (
+    Method,
+    Scalar,
+    Value,
+    View,
+    common_type,
+    is_known,
+    is_narrow,
+    number,
+    scalar,
+)
 
 
 def handler_of(function: Value) -> Handler | None:
@@ -90,21 +101,31 @@ def _extremum(name: str, builder: Builder, first: Value, /, *others: Value) -> V
 
 
 def _sum(builder: Builder, values: Value, /, start: Value = 0) -> Value:
-    items = values if isinstance(values, tuple) else (reductions.total(builder, values, 0),)
-    return reduce(partial(_either_kind, "add", builder), items, start)
+    """Unlike `np.sum`, it adds integers in their own type."""
+    if isinstance(values, tuple):
+        return reduce(partial(_added, builder, start_of(builder, start) is not None), values, start)
+    view = as_array(builder, values)
+    dtype = common_type([_element(view), _element(start)]).dtype
+    if is_narrow(dtype) and (bounds := start_of(builder, start)) and view.shape:
+        checked_reach("this sum", dtype, bounds, term_bounds(builder, view.value), builder.interval(view.shape[0])[1])
+    return _either_kind("add", builder, start, reductions.total(builder, view, 0, dtype))
+
+
+def _added(builder: Builder, is_checked: bool, total: Value, term: Value) -> Value:
+    result = _either_kind("add", builder, total, term)
+    if is_checked and isinstance(result, Scalar | View) and is_narrow(result.dtype):
+        first, second = (term_bounds(builder, _element(each).expr) for each in (total, term))
+        checked_reach("this sum", result.dtype, first, second, 1)
+    return result
+
+
+def _element(value: Value) -> Scalar:
+    return Scalar(value.value, False) if isinstance(value, View) else scalar(value)
 
 
 def _either_kind(name: str, builder: Builder, /, *operands: Value) -> Value:
     is_array = any(isinstance(operand, View) for operand in operands)
     return (elementwise.operator if is_array else operate)(builder, name, *operands)
-
-
-def _rounded(name: str, builder: Builder, value: Value, /) -> Value:
-    """`round`, `math.floor` and the like, which give Python integers."""
-    if is_known(value):
-        return computed(round if name == "rint" else getattr(math, name), value)
-    exact = not is_float(scalar(value).dtype)
-    return to_type(builder, value if exact else math_function(builder, name, value), INT64, True)
 
 
 def _log(builder: Builder, value: Value, base: Value = None, /) -> Value:
@@ -129,11 +150,11 @@ def _of_constants(function: Callable[..., Value], _: Builder, /, *args: Value) -
 
 
 _MATH = {name.replace("arc", "a"): name for name in OPERATORS if hasattr(math, name.replace("arc", "a"))}
-_ROUNDING = {math.floor: "floor", math.ceil: "ceil", math.trunc: "trunc", round: "rint"}
+_ROUNDING = {math.floor: "floor", math.ceil: "ceil", math.trunc: "trunc"}
 
 _TABLE: dict[Value, Handler] = {
     **{getattr(math, spelled): partial(_math, name) for spelled, name in _MATH.items()},
-    **{function: partial(_rounded, name) for function, name in _ROUNDING.items()},
+    **{function: partial(rounding.to_integer, name) for function, name in _ROUNDING.items()},
     math.fabs: partial(_math, "abs"),
     math.log: _log,
     **{kind: partial(_conversion, DTYPES[name], True) for name, kind in PYTHON_TYPES.items()},

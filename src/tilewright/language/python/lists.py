@@ -1,15 +1,16 @@
 """Python's lists of numbers, which keep their length in a kernel.
 
 One that is written out and never changed is a `Listed`, whose items stay apart. Any other is a view of a buffer that
-`Builder.lists` knows. Like a variable, it has one type, which holds all that is stored in it.
+`Builder.lists` knows. Like a variable, each of its items is a slot.
 """
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
+from typing import cast
 
-from tilewright.ir.expr import Load
+from tilewright.ir.expr import Load, Op
 from tilewright.ir.index import ZERO, Index, greatest, index
-from tilewright.language.python.arithmetic import common_type
+from tilewright.ir.stmt import read_by
 from tilewright.language.python.arrays import (
     Shape,
     allocated,
@@ -20,21 +21,28 @@ from tilewright.language.python.arrays import (
     steady,
     table,
 )
-from tilewright.language.python.builder import Builder, Restart
-from tilewright.language.python.conversions import convert
+from tilewright.language.python.builder import Builder, Contents, Restart
+from tilewright.language.python.mixed import Outcome, as_one_type, either, represented, storage_for
+from tilewright.language.python.slots import Slot, learn
 from tilewright.language.python.source import Refusal
+from tilewright.language.python.totals import check_sum, note_start
 from tilewright.language.python.values import (
     Listed,
     Scalar,
     Type,
     Value,
+    Variant,
     View,
+    cases_of,
+    common_type,
     describe,
     is_number,
+    number,
     position,
     positions,
+    scalar,
 )
-from tilewright.language.python.views import subscript
+from tilewright.language.python.views import element_of, subscript
 
 _SHORT = 8
 """A repeated list of this many items is still written out."""
@@ -72,30 +80,48 @@ def shape_of(value: Value) -> Shape:
 
 
 def new(builder: Builder, key: Hashable, shape: Shape, kind: Type, stem: str | None = None) -> View:
-    types = builder.findings.types
-    types[key] = types.get(key, kind).join(kind)
-    view = allocated(builder, shape, types[key].dtype, stem)
+    """`kind` is its storage type, until what is put into it shows otherwise."""
+    view = allocated(builder, shape, builder.findings.contents.setdefault(key, Contents(kind)).storage.dtype, stem)
     builder.lists[view.buffer.name] = key
     return view
 
 
 def put(builder: Builder, owner: View, at: Sequence[Index], value: Value) -> None:
-    """Copies a number or a list into a part of a list. If that needs a wider type, the translation starts again."""
-    key, types = builder.lists[owner.buffer.name], builder.findings.types
-    if (joined := types[key].join(type_of(builder, value))) != types[key]:
-        types[key] = joined
-        builder.findings.arrays.clear()
-        raise Restart
+    """Copies a number or a list into a part of a list."""
+    type_of(builder, value)
     part = owner.mapped(owner.shape[len(at) :], [*at, *positions(owner.rank - len(at))])
     same_shape(builder, part.shape, shape_of(value), "a list keeps its shape in a kernel, so these must agree")
     if isinstance(value, Listed):
-        for number, item in enumerate(value):
-            put(builder, owner, [*at, index(number)], item)
+        for n, item in enumerate(value):
+            put(builder, owner, [*at, index(n)], item)
     elif isinstance(value, View):
-        assign(builder, part, value)
+        _fill(builder, part, element_of(builder, value, positions(value.rank)))
     else:
-        assert isinstance(part.value, Load)
-        builder.store(part.value, convert(builder, value, owner.dtype))
+        _slot(builder, part, value).write(value)
+
+
+def _slot(builder: Builder, part: View, value: Value) -> Slot:
+    """If the number that it is to get needs another storage type, the translation starts again."""
+    key = builder.lists[part.buffer.name]
+    before = builder.findings.contents[key].storage
+    if learn(builder, key, value) != before or before.dtype != part.dtype:
+        builder.findings.arrays.clear()
+        raise Restart
+    if part.buffer.name not in builder.updated:
+        note_start(builder, key, value, key in builder.totals)
+    assert isinstance(part.value, Load)
+    return Slot(builder, key, part.value)
+
+
+def _fill(builder: Builder, part: View, item: Value) -> None:
+    """`item` is a formula for each item."""
+    slot = _slot(builder, part, item)
+    stores = [(View("", part.shape, place), formula) for place, formula in slot.optional_stores(item)]
+    if part.buffer.name in read_by(scalar(item).expr) and stores:
+        raise Refusal("items of several types cannot move within their list", "Use an array.")
+    assign(builder, part, View("the items", part.shape, slot.stored_value(item)))
+    for target, formula in stores:
+        fill(builder, target, formula, "case_item")
 
 
 def copy(builder: Builder, key: Hashable, value: Value) -> View:
@@ -126,6 +152,7 @@ def store(builder: Builder, owner: View, key: Value, value: Value) -> None:
     if owner.rank > 1:
         raise Refusal("a row of a list cannot be replaced in a kernel", "Assign to its items, or use an array.")
     if isinstance(place, Scalar):
+        check_sum(builder, builder.lists[owner.buffer.name], f"an item of {owner.label}", place, value)
         put(builder, replace(owner, shape=(), value=place.expr), (), value)
     else:
         put(builder, place, (), value)
@@ -152,14 +179,27 @@ def repeated(builder: Builder, key: Hashable, items: Value, times: Value) -> Val
     count = count if builder.interval(count)[0] >= 0 else greatest(count, ZERO)
     result = new(builder, key, (count * len(items),), type_of(builder, items))
     if len(items) == 1:
-        fill(builder, result, convert(builder, steady(builder, items[0]), result.dtype))
+        _fill(builder, result, steady(builder, items[0]))
     else:
-        fill(builder, result, table(builder, items, result.dtype).element([position(0) % len(items)]))
+        _fill(builder, result, item_at(builder, items, number(position(0) % len(items))))
     return result
+
+
+def item_at(builder: Builder, items: Sequence[Value], key: Value) -> Value:
+    """One of some numbers, at a position that is known only at run time."""
+    storage = storage_for(builder, items)
+    is_mixed = len({Variant.of(case.value).type for item in items for case in cases_of(item)}) > 1
+    entries = [number(represented(builder, item, storage.dtype), False) for item in items] if is_mixed else items
+    entry = scalar(subscript(builder, table(builder, entries, storage.dtype), key)).expr
+    stored, (place,) = Scalar(entry, storage.python), cast(Load, entry).indices
+    return either(builder, stored, (Outcome(Op("eq", (place, index(n))), item) for n, item in enumerate(items)))
 
 
 def as_operand(builder: Builder, value: Value) -> Value:
     """NumPy copies a list into an array."""
     if isinstance(value, tuple):
         return tuple(as_operand(builder, item) for item in value) if type(value) in (tuple, Listed) else value
-    return replace(value, is_stored=False) if is_list(builder, value) else value
+    if not is_list(builder, value):
+        return value
+    as_one_type(element_of(builder, value, positions(value.rank)), f"the items of {value.label}")
+    return replace(value, is_stored=False)

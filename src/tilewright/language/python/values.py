@@ -3,8 +3,9 @@
 A value that is known now is the Python object itself. The classes here stand for the others.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -16,10 +17,11 @@ from tilewright.ir.dtypes import (
     FLOAT64,
     INT64,
     DType,
+    is_integer,
     is_supported,
     limits,
 )
-from tilewright.ir.expr import Load, const, constant_value, is_affine
+from tilewright.ir.expr import TRUE, Load, const, constant_value, is_affine
 from tilewright.ir.index import ONE, ZERO, Expr, Index, has_data, index
 from tilewright.ir.substitute import substitute
 from tilewright.language.python.source import Refusal
@@ -27,6 +29,9 @@ from tilewright.language.python.source import Refusal
 Value = Any
 
 COMPLEX_ADVICE = "Compute with real and imaginary parts. A caller can pass z.real and z.imag, which are views."
+
+MAX_CONSTANTS = 3
+"""How many constants of one type are told apart among the cases of a number."""
 
 
 @dataclass(frozen=True)
@@ -39,7 +44,7 @@ class Type:
         return PYTHON_TYPES[self.dtype.name].__name__ if self.python else self.dtype.name
 
     def join(self, other: "Type") -> "Type":
-        """The type of a variable that may have either."""
+        """NumPy's promotion of the two."""
         if self.python == other.python:
             try:
                 return Type(np.promote_types(self.dtype, other.dtype), self.python)
@@ -50,9 +55,45 @@ class Type:
 
 
 @dataclass(frozen=True)
+class Case:
+    """One of the things that a number may be, if its type depends on the path taken."""
+
+    condition: Expr
+    value: Value
+    """A number of one type."""
+    is_exact: bool = True
+    """Whether the storage type holds it exactly."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What is known of a case wherever it occurs: its type, and its value if that is a constant of Python's."""
+
+    type: Type
+    spelling: str = ""
+    constant: Value = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, value: Value) -> "Variant":
+        is_constant = not isinstance(value, Scalar | np.generic)
+        return cls(type_of(value), repr(value), value) if is_constant else cls(type_of(value))
+
+    @property
+    def is_constant(self) -> bool:
+        return self.constant is not None
+
+    def among(self, others: Collection["Variant"]) -> "Variant":
+        """Without its constant, if it is new and the others have enough of its type."""
+        is_full = sum(other.is_constant and other.type == self.type for other in others) >= MAX_CONSTANTS
+        return Variant(self.type) if is_full and self not in others else self
+
+
+@dataclass(frozen=True)
 class Scalar:
     expr: Expr
     python: bool
+    cases: tuple[Case, ...] = field(default=(), compare=False)
+    """If its type depends on the path taken. `expr` then has a storage type, as `mixed` explains."""
 
     @property
     def dtype(self) -> DType:
@@ -89,6 +130,8 @@ class View:
     is_writable: bool = True
     mask: Expr | None = None
     """With one, it stands for just the elements at which that holds, as `x[x > 0]` does."""
+    types: tuple[tuple[Expr, DType], ...] = ()
+    """If its type depends on the path taken: each with its condition. `value` then has one that holds them all."""
 
     @classmethod
     def of(cls, buffer: Buffer, label: str | None = None) -> "View":
@@ -165,6 +208,8 @@ def is_number(value: Value) -> bool:
 def is_known(value: Value) -> bool:
     if isinstance(value, tuple):
         return all(map(is_known, value))
+    if isinstance(value, slice):
+        return is_known((value.start, value.stop, value.step))
     return not isinstance(value, Scalar | View | Iteration | Method | Closure)
 
 
@@ -188,6 +233,27 @@ def scalar(value: Value) -> Scalar:
     return Scalar(const(value, BOOL if isinstance(value, bool) else INT64 if isinstance(value, int) else FLOAT64), True)
 
 
+def type_of(value: Value) -> Type:
+    return Type(INT64, True) if type(value) is int else scalar(value).type
+
+
+def common_type(values: Iterable[Value]) -> Type:
+    return reduce(Type.join, map(type_of, values))
+
+
+def is_narrow(dtype: DType) -> bool:
+    """Whether it is an 8- or 16-bit integer type."""
+    return is_integer(dtype) and dtype.itemsize <= 2
+
+
+def is_mixed(value: Value) -> bool:
+    return isinstance(value, Scalar) and bool(value.cases)
+
+
+def cases_of(value: Value) -> tuple[Case, ...]:
+    return value.cases if is_mixed(value) else (Case(TRUE, value),)
+
+
 def number(expr: Expr, python: bool = True) -> Value:
     """The value for an expression: the number itself if it is a constant."""
     known = constant_value(expr)
@@ -199,7 +265,8 @@ def describe(value: Value) -> str:
         case View():
             return f"the array {value.label}"
         case Scalar():
-            return f"a value of type {value.type} that is known only at run time"
+            types = dict.fromkeys(str(type_of(case.value)) for case in cases_of(value))
+            return f"a value of type {' or '.join(types)} that is known only at run time"
         case Iteration() | Method():
             return "an iterator" if isinstance(value, Iteration) else f"the method {value.name}"
         case Closure() | Listed():

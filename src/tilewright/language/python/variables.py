@@ -4,18 +4,22 @@ Each assignment gets a temporary of its own, unless its value is pure. Inside a 
 a variable to later code, the variable is *pinned* instead: all its assignments go to one temporary, its home.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import product
 
 from tilewright.ir.dtypes import FLOAT64
 from tilewright.ir.expr import Load, Op
-from tilewright.language.python.arithmetic import common_type
+from tilewright.ir.index import Expr
+from tilewright.ir.stmt import variables_of
 from tilewright.language.python.arrays import in_memory
-from tilewright.language.python.builder import Builder, Restart, Scope
-from tilewright.language.python.conversions import convert, in_float32
+from tilewright.language.python.builder import Builder, Scope
+from tilewright.language.python.mixed import kept_cases
+from tilewright.language.python.narrowing import single_of
+from tilewright.language.python.slots import Slot, learn
 from tilewright.language.python.source import Refusal
-from tilewright.language.python.values import Iteration, Scalar, Value, View, is_known, is_number, like
+from tilewright.language.python.values import Iteration, Method, Scalar, Type, Value, View, is_known, is_number, like
 
 Bindings = dict[str, Value]
 
@@ -36,7 +40,7 @@ class Home:
     scope: Scope
     stem: str
     key: Hashable
-    value: Scalar | None = None
+    slot: Slot | None = None
     items: dict[int, "Home"] = field(default_factory=dict)
     """The homes of a tuple's items."""
 
@@ -47,37 +51,55 @@ class Home:
             return like(value, (self.items.setdefault(n, home).put(value[n]) for n, home in enumerate(homes)))
         if not is_number(value):
             return value
-        builder, types = self.builder, self.builder.findings.types
-        own = common_type([value])
-        types[self.key] = joined = types.get(self.key, own).join(own)
-        if self.value is None:
-            self.value = Scalar(Load(builder.allocate(self.stem, joined.dtype, scope=self.scope), ()), joined.python)
-        if self.value.type != joined:
-            raise Restart
-        assert isinstance(self.value.expr, Load)
-        builder.store(self.value.expr, convert(builder, value, joined.dtype))
-        return self.value
+        builder, storage = self.builder, learn(self.builder, self.key, value)
+        if self.slot is None or self.slot.place.dtype != storage.dtype:
+            self.slot = Slot(builder, self.key, Load(builder.allocate(self.stem, storage.dtype, scope=self.scope), ()))
+        self.slot.write(value)
+        return self.slot.read(self.slot.variants_of(value))
+
+    def revised(self, values: Sequence[Value], revise: Callable[[Slot, Sequence[Value]], Value]) -> list[Value]:
+        """Given what it holds on several paths, replaces each number by what `revise` makes of it on all paths."""
+        if all(isinstance(value, tuple) and len(value) == len(values[0]) for value in values):
+            columns = [
+                self.items[n].revised(column, revise) if n in self.items else column
+                for n, column in enumerate(zip(*values, strict=True))
+            ]
+            return [like(value, (column[path] for column in columns)) for path, value in enumerate(values)]
+        if self.slot is None or not all(isinstance(value, Scalar) for value in values):
+            return list(values)
+        return [revise(self.slot, values)] * len(values)
+
+    def joined(self, values: Sequence[Value]) -> list[Value]:
+        """Where paths meet, each number has the cases that it has on any of them."""
+
+        def revise(slot: Slot, numbers: Sequence[Value]) -> Value:
+            conditions = variables_of(case.condition for case in numbers[0].cases)
+            if all(each is numbers[0] for each in numbers) and conditions <= self.builder.ranges.keys():
+                return numbers[0]
+            return slot.read(slot.variants_of(*numbers))
+
+        return self.revised(values, revise)
 
 
 def settled(builder: Builder, stem: str, value: Value) -> Value:
     """A value that later stores cannot change."""
     if isinstance(value, tuple) and not is_known(value):
         return like(value, (settled(builder, stem, item) for item in value))
+    if isinstance(value, slice):
+        return slice(*settled(builder, stem, (value.start, value.stop, value.step)))
+    if isinstance(value, Method):
+        return Method(settled(builder, stem, value.owner), value.name)
     if isinstance(value, Iteration) and not value.reusable:
         raise Refusal("an iterator cannot be kept in a variable", "Write it in the for statement.")
     if isinstance(value, View):
         return in_memory(builder, value, stem)
-    if isinstance(value, Scalar) and not value.pure:
-        kept = builder.keep(stem, value.expr)
-        if (
-            value.python
-            and value.dtype == FLOAT64
-            and isinstance(value.expr, Op)
-            and (single := in_float32(builder, value.expr))
-        ):
-            builder.singles[kept] = builder.keep(stem, single)
-        return Scalar(kept, value.python)
-    return value
+    if not isinstance(value, Scalar):
+        return value
+    kept = Scalar(value.expr if value.pure else builder.keep(stem, value.expr), value.python)
+    is_python_float = value.type == Type(FLOAT64, True) and isinstance(value.expr, Op)
+    if is_python_float and (single := single_of(builder, value.expr)):
+        builder.singles[kept.expr] = builder.keep(stem, single)
+    return kept_cases(builder, value, kept) if value.cases else kept
 
 
 class Variables:
@@ -100,6 +122,9 @@ class Variables:
         else:
             self.bindings[name] = settled(self.builder, name, value)
 
+    def is_pinned(self, name: str) -> bool:
+        return name in self._homes
+
     @contextmanager
     def pinning(self, names: Iterable[str], key: Hashable) -> Iterator[None]:
         new = sorted(set(names).difference(self._homes))
@@ -114,25 +139,56 @@ class Variables:
     def join(self, paths: Sequence[Bindings]) -> None:
         """Continues from where these paths meet."""
         names = {name for path in paths for name in path}
-        self.bindings = {name: _joined(name, paths) for name in names}
+        self.bindings = {name: self._joined(name, paths) for name in names}
+
+    def _joined(self, name: str, paths: Sequence[Bindings]) -> Value:
+        if not all(name in path for path in paths):
+            return Unusable("may have no value here", "Give it one before the loop or the if statement.")
+        values = [path[name] for path in paths]
+        first, *others = self._homes[name].joined(values) if name in self._homes else values
+        if all(same_value(first, other) for other in others):
+            return first
+        unusable = (value for value in (first, *others) if isinstance(value, Unusable))
+        advice = "Give the arrays one shape and type, or index one array with a variable."
+        return next(unusable, Unusable("holds different arrays or objects depending on the path taken", advice))
+
+    # The cases of the variables that a loop carries
+
+    def start_iteration(self, loop: Hashable, names: Iterable[str]) -> None:
+        """A variable is as it was before the loop, or as an earlier iteration has left it."""
+
+        def revise(slot: Slot, numbers: Sequence[Value]) -> Value:
+            return slot.read(slot.variants_of(*numbers) | slot.repeated(loop))
+
+        for name in self.bindings.keys() & names:
+            (self.bindings[name],) = self._homes[name].revised([self.bindings[name]], revise)
+
+    def end_iteration(self, loop: Hashable, names: Iterable[str], paths: Sequence[Bindings]) -> None:
+        def note(slot: Slot, numbers: Sequence[Value]) -> None:
+            self.builder.is_outdated |= not slot.variants_of(*numbers) <= slot.repeated(loop)
+            slot.repeated(loop).update(slot.variants_of(*numbers))
+
+        for name, path in product(names, paths):
+            self._homes[name].revised([path.get(name)], note)
+
+    def end_loop(self, loop: Hashable, names: Iterable[str], before: Bindings, is_skipped: Expr) -> None:
+        """A starting value that each iteration replaces remains exactly if the loop, which has no break, is empty."""
+
+        def revise(slot: Slot, numbers: Sequence[Value]) -> Value:
+            start = slot.variants_of(numbers[1])
+            if len(start) > 1 or start <= slot.repeated(loop):
+                return numbers[0]
+            return slot.read(slot.variants_of(numbers[0]), dict.fromkeys(start, is_skipped))
+
+        for name in (self.bindings.keys() & before.keys()).intersection(names):
+            self.bindings[name], _ = self._homes[name].revised([self.bindings[name], before[name]], revise)
 
 
 def _is_plural(value: Value) -> bool:
-    return isinstance(value, tuple | Iteration | View)
+    return isinstance(value, tuple | Iteration | Method | View)
 
 
 def same_value(first: Value, second: Value) -> bool:
     if isinstance(first, tuple) and isinstance(second, tuple):
         return type(first) is type(second) and len(first) == len(second) and all(map(same_value, first, second))
     return first is second or (type(first) is type(second) and not is_known(first) and bool(first == second))
-
-
-def _joined(name: str, paths: Sequence[Bindings]) -> Value:
-    if not all(name in path for path in paths):
-        return Unusable("may have no value here", "Give it one before the loop or the if statement.")
-    first, *others = (path[name] for path in paths)
-    if all(same_value(first, other) for other in others):
-        return first
-    unusable = (value for value in (first, *others) if isinstance(value, Unusable))
-    advice = "Give the arrays one shape and type, or index one array with a variable."
-    return next(unusable, Unusable("holds different arrays or objects depending on the path taken", advice))

@@ -3,24 +3,31 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from types import EllipsisType, NoneType
+from typing import cast
 
 from tilewright.errors import BoundsError
 from tilewright.ir.bounds import simplify
 from tilewright.ir.dtypes import BOOL, is_integer
-from tilewright.ir.expr import Op, Select, Within, at_least, conjunction, disjunction, in_range, less
+from tilewright.ir.expr import Load, Op, Select, Within, at_least, conjunction, disjunction, in_range, less
 from tilewright.ir.index import ONE, ZERO, Index, ceil_div, datum, greatest, has_data, index, least
 from tilewright.ir.notation import expr_text
 from tilewright.ir.stmt import read_by
-from tilewright.language.python.arrays import as_array, box, broadcast_shape, copy_of, fixed_index, same_extent
+from tilewright.language.python.arrays import as_array, box, broadcast_shape, copy_of, fixed_index, same_extent, untyped
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.conversions import as_index
+from tilewright.language.python.mixed import typed_element
+from tilewright.language.python.slots import Slot
 from tilewright.language.python.source import Refusal
 from tilewright.language.python.values import Iteration, Listed, Scalar, Value, View, position, positions
 
 
 def subscript(builder: Builder, view: View, key: Value) -> Scalar | View:
     keys = list(key) if isinstance(key, tuple) and not isinstance(key, Listed) else [key]
-    view = as_array(builder, view)
+    view = (
+        replace(as_array(builder, untyped(view)), types=view.types)
+        if isinstance(view, View)
+        else as_array(builder, view)
+    )
     if len(keys) == 1 and isinstance(keys[0], View) and keys[0].dtype == BOOL:
         return _masked(builder, view, as_array(builder, keys[0]))
     used = sum(key is not None and key is not Ellipsis for key in keys)
@@ -49,12 +56,19 @@ def subscript(builder: Builder, view: View, key: Value) -> Scalar | View:
             own = positions(start + len(picked))[start:]
             at.append(_position(builder, key, own, picked, view, len(at), is_element))
     if is_element:
-        return Scalar(view.element(at), bool((kind := builder.list_type(view)) and kind.python))
+        return element_of(builder, view, at)
     return replace(view.mapped(shape, at), is_stored=view.is_stored and not arrays)
 
 
+def element_of(builder: Builder, view: View, at: Sequence[Index]) -> Scalar:
+    """Of an array or of a list."""
+    if builder.list_type(view):
+        return Slot(builder, builder.lists[view.buffer.name], cast(Load, view.element(at))).read()
+    return typed_element(view, view.element(at))
+
+
 def _index_array(builder: Builder, key: Value, view: View) -> Value:
-    array = as_array(builder, key)
+    array = as_array(builder, untyped(key))
     if not is_integer(array.dtype):
         advice = "A mask must be the only index." if array.dtype == BOOL else "Convert it with astype."
         raise Refusal(f"an array of indices must hold integers, but {array.label} is {array.dtype}", advice)
@@ -75,22 +89,26 @@ def _position(
     builder: Builder, key: Value, own: Sequence[Index], picked: Sequence[Index], view: View, axis: int, used_now: bool
 ) -> Index:
     """If the key is an array, `own` are the positions in the shape `picked` that it is broadcast to."""
+    length, name = view.shape[axis], f"axis {axis} of {view.label}"
     if not isinstance(key, View):
-        return _checked(builder, as_index(builder, key), view, axis, used_now)
+        return _checked(builder, as_index(builder, key), length, name, used_now)
     with builder.nested(builder.context.counting(box(own, picked))):
-        return _checked(builder, as_index(builder, Scalar(key.broadcast(own), False)), view, axis, True)
+        return _checked(builder, as_index(builder, Scalar(key.broadcast(own), False)), length, name, True)
 
 
-def _checked(builder: Builder, value: Index, view: View, axis: int, used_now: bool) -> Index:
-    length = view.shape[axis]
-    if builder.proves(conjunction(in_range(value, 0, length))):
+def _checked(builder: Builder, value: Index, length: Index, name: str, used_now: bool) -> Index:
+    """A position along an axis. Unless it is `used_now`, it is evaluated here, since a view stays where it was made."""
+    is_inside = builder.proves(conjunction(in_range(value, 0, length)))
+    if is_inside and (used_now or read_by(value) <= builder.sources.keys()):
         return value
-    problem = f"an index is out of range for axis {axis} of {view.label}, whose length is {expr_text(length)}"
+    problem = f"an index is out of range for {name}, whose length is {expr_text(length)}"
     if not has_data(value) and builder.demand(conjunction(in_range(value, -length, length)), "index", problem):
         if builder.proves(at_least(value, 0)):
             return value
         return value + length if builder.proves(less(value, 0)) else value % length
     failure = builder.failure("index", problem)
+    if is_inside:
+        return datum(Within(builder.keep("position", value), ZERO, length - 1, failure))
     if not used_now:
         value = datum(builder.keep("position", Within(value, -length, length - 1, failure)))
     return datum(Op("wrap", (Within(value, -length, length - 1, failure), length)))

@@ -8,7 +8,7 @@
 #include <string.h>
 
 enum { ARRAY, REPEATED_ARRAY, SCALAR, INTEGER_SIZE, NEGATED_SIZE, FIXED, GUARD };
-enum { AS_ARRAY, AS_NUMPY_SCALAR, AS_PYTHON_SCALAR };
+enum { AS_ARRAY, AS_NUMPY_SCALAR, AS_PYTHON_SCALAR, AS_FLAG };
 
 #define MAX_SIZE (INT64_C(1) << 47)
 
@@ -208,11 +208,24 @@ static PyObject *present(const result *result, PyObject *holder) {
                                          : PyArray_GETITEM(array, PyArray_DATA(array));
 }
 
+/* Moves past the alternatives for one returned value, each after its flag, and past the result that ends them. */
+static const result *next_chosen(const result **next, PyObject **allocated) {
+  const result *chosen = NULL;
+  for (; (*next)->form == AS_FLAG; *next += 2)
+    if (!chosen && *(const bool *)PyArray_DATA((PyArrayObject *)allocated[(*next)->slot])) chosen = *next + 1;
+  const result *last = (*next)++;
+  return chosen ? chosen : last;
+}
+
 static PyObject *present_all(launcher *self, const frame *frame, PyObject **allocated) {
-  PyObject *tuple = self->returns_tuple ? PyTuple_New(self->result_count) : NULL;
+  int count = self->result_count;
+  for (int n = 0; n < self->result_count; n++)
+    if (self->results[n].form == AS_FLAG) count -= 2;
+  PyObject *tuple = self->returns_tuple ? PyTuple_New(count) : NULL;
   if (self->returns_tuple && !tuple) return NULL;
-  for (int n = 0; n < self->result_count; n++) {
-    const result *result = &self->results[n];
+  const result *next = self->results;
+  for (int n = 0; n < count; n++) {
+    const result *result = next_chosen(&next, allocated);
     PyObject *value = present(result, result->check >= 0 ? frame->values[result->check] : allocated[result->slot]);
     if (!tuple) return value;
     if (!value || PyTuple_SetItem(tuple, n, value)) {

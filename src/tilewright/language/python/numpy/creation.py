@@ -8,7 +8,7 @@ import numpy as np
 from tilewright.ir.dtypes import BOOL, INT64, is_integer
 from tilewright.ir.expr import at_least, cast_to, conjunction, const, equal, select
 from tilewright.ir.index import ONE, ZERO, index
-from tilewright.language.python.arithmetic import common_type, extremum, operate
+from tilewright.language.python.arithmetic import extremum, operate
 from tilewright.language.python.arrays import (
     allocated,
     as_array,
@@ -30,7 +30,7 @@ from tilewright.language.python.numpy.elementwise import lifted, operator
 from tilewright.language.python.numpy.registry import handles, known_flag, known_integer
 from tilewright.language.python.numpy.shapes import diagonal, flattened, with_axes
 from tilewright.language.python.source import Refusal
-from tilewright.language.python.values import Scalar, Value, View, is_known, number, position, scalar
+from tilewright.language.python.values import Scalar, Value, View, common_type, is_known, number, position, scalar
 from tilewright.language.python.views import constant_step, step_count
 
 

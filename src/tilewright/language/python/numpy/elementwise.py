@@ -1,21 +1,34 @@
 """Functions of single numbers, applied to arrays with broadcasting. They are computed where their result is used."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from tilewright.ir.dtypes import BOOL, is_float, is_storage_only
-from tilewright.ir.expr import Cast, Load, Op
-from tilewright.ir.index import ONE
+from tilewright.ir.dtypes import INT64, DType, is_float, is_integer, is_storage_only, limits
+from tilewright.ir.expr import Cast, Load, Op, select
+from tilewright.ir.index import ONE, Expr
 from tilewright.ir.operators import OPERATORS
-from tilewright.language.python.arithmetic import UFUNCS, choice, logical_not, operate, ufunc
+from tilewright.language.python.arithmetic import UFUNCS, extremum, logical_not, operate, ufunc
 from tilewright.language.python.arrays import as_array, broadcast_shape, copy_of, steady
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.conversions import convert, truth
-from tilewright.language.python.numpy.registry import FUNCTIONS, handles, into, known_integer
+from tilewright.language.python.mixed import array_of, by_cases, typed_element
+from tilewright.language.python.numpy.registry import FUNCTIONS, handles, into
 from tilewright.language.python.source import Refusal
-from tilewright.language.python.values import Scalar, Value, View, positions, scalar
+from tilewright.language.python.values import (
+    Scalar,
+    Type,
+    Value,
+    View,
+    common_type,
+    is_known,
+    number,
+    positions,
+    scalar,
+    type_of,
+)
 
 
 def is_plain(view: View) -> bool:
@@ -27,7 +40,7 @@ def is_plain(view: View) -> bool:
 def lifted(builder: Builder, function: Callable[..., Value], *operands: Value) -> Value:
     operands = tuple(as_array(builder, each) if isinstance(each, tuple) else each for each in operands)
     if not (views := [each for each in operands if isinstance(each, View)]):
-        return function(*operands)
+        return by_cases(builder, function, *operands)
     masks = {view.mask for view in views if view.shape}
     if len(masks) > 1:
         advice = "Select all operands with one mask that has a name, or use np.where."
@@ -37,26 +50,32 @@ def lifted(builder: Builder, function: Callable[..., Value], *operands: Value) -
         if isinstance(each, View):
             is_repeated = sum(n != ONE for n in each.shape) < sum(n != ONE for n in shape)
             each = copy_of(builder, each) if is_repeated and not is_plain(each) and each.mask is None else each
-            each = Scalar(each.broadcast(positions(len(shape))), False)
+            each = typed_element(each, each.broadcast(positions(len(shape))))
         elif isinstance(each, Scalar):
             each = steady(builder, each)
         elements.append(each)
-    value = scalar(function(*elements)).expr
-    return View("the result", shape, value, mask=next(iter(masks), None)) if shape else Scalar(value, False)
+    result = by_cases(builder, function, *elements)
+    if not shape:
+        return by_cases(builder, lambda each: Scalar(scalar(each).expr, False), result)
+    return replace(array_of(builder, shape, result), mask=next(iter(masks), None))
 
 
 def operator(builder: Builder, name: str, *operands: Value) -> Value:
-    return lifted(builder, partial(_power if name == "pow" else _operation, builder, name), *operands)
+    return lifted(builder, partial(_operation, builder, name), *operands)
 
 
 def _operation(builder: Builder, name: str, *operands: Value) -> Value:
+    if name == "pow":
+        return _power(builder, *operands)
     return logical_not(operands[0], False) if name == "not" else ufunc(builder, name, *operands)
 
 
-def _power(builder: Builder, name: str, base: Value, exponent: Value) -> Value:
+def _power(builder: Builder, base: Value, exponent: Value) -> Value:
     """As NumPy does for arrays, it takes roots and reciprocals the short way."""
-    result = scalar(ufunc(builder, name, base, exponent))
-    if type(exponent) not in (int, float) or not is_float(result.dtype) or is_storage_only(result.dtype):
+    result = ufunc(builder, "pow", base, exponent)
+    if is_known(result):
+        return result
+    if not is_known(exponent) or not is_float(result.dtype) or is_storage_only(result.dtype):
         return result
     base = Scalar(convert(builder, base, result.dtype), False)
     if exponent in (0.5, -1):
@@ -86,13 +105,19 @@ def _logical(name: str, _: Builder, first: Value, second: Value) -> Value:
     return Scalar(Op(name, (truth(first), truth(second))), False)
 
 
+def _choice(builder: Builder, condition: Expr, then: Value, otherwise: Value) -> Value:
+    """As `np.where` makes it, in the promoted type."""
+    dtype = common_type([then, otherwise]).dtype
+    return number(select(condition, *(convert(builder, side, dtype) for side in (then, otherwise))), False)
+
+
 def _sign(builder: Builder, value: Value) -> Value:
     dtype = scalar(value).dtype
     zero, one = dtype.type(0), dtype.type(1)
-    result = choice(builder, truth(operate(builder, "eq", value, zero)), zero, value)
+    result = _choice(builder, truth(operate(builder, "eq", value, zero)), zero, value)
     if dtype.kind != "u":
-        result = choice(builder, truth(operate(builder, "lt", value, zero)), dtype.type(-1), result)
-    return choice(builder, truth(operate(builder, "gt", value, zero)), one, result)
+        result = _choice(builder, truth(operate(builder, "lt", value, zero)), dtype.type(-1), result)
+    return _choice(builder, truth(operate(builder, "gt", value, zero)), one, result)
 
 
 def _as_float(builder: Builder, value: Value) -> Value:
@@ -103,7 +128,7 @@ def _as_float(builder: Builder, value: Value) -> Value:
 def _log_add_exp(builder: Builder, first: Value, second: Value) -> Value:
     call = partial(ufunc, builder)
     top, gap = call("maximum", first, second), call("neg", call("abs", call("sub", first, second)))
-    gap = choice(builder, truth(call("eq", first, second)), 0, gap)
+    gap = _choice(builder, truth(call("eq", first, second)), 0, gap)
     return call("add", top, call("log1p", call("exp", gap)))
 
 
@@ -136,7 +161,7 @@ _floats_only(np.logaddexp, _log_add_exp, 2)
 @handles(np.where)
 def where(builder: Builder, condition: Value, then: Value, otherwise: Value, /) -> Value:
     def element(test: Value, *sides: Value) -> Value:
-        return Scalar(scalar(choice(builder, truth(test), *sides)).expr, False)
+        return _choice(builder, truth(test), *sides)
 
     return lifted(builder, element, condition, then, otherwise)
 
@@ -152,19 +177,25 @@ def clip(
     min: Value = None,
     max: Value = None,
 ) -> Value:
-    for name, limits in ("maximum", (a_min, min)), ("minimum", (a_max, max)):
-        for limit in (limit for limit in limits if limit is not None):
-            a = operator(builder, name, a, limit)
-    return into(builder, out, a)
+    def element(value: Value, *given: Value) -> Value:
+        value = Scalar(scalar(value).expr, False)
+        given = tuple(_limit(builder, name, value.dtype, limit) for name, limit in zip(names, given, strict=True))
+        dtype = common_type([value, *given]).dtype
+        result: Value = Scalar(convert(builder, value, dtype), False)
+        for name, limit in zip(names, given, strict=True):
+            result = ufunc(builder, name, result, number(convert(builder, limit, dtype), False))
+        return result
+
+    pairs = ("maximum", a_min), ("maximum", min), ("minimum", a_max), ("minimum", max)
+    names = [name for name, limit in pairs if limit is not None]
+    return into(builder, out, lifted(builder, element, a, *(limit for _, limit in pairs if limit is not None)))
 
 
-@handles(np.round, np.around, "round")
-def rounded(builder: Builder, a: Value, decimals: Value = 0) -> Value:
-    dtype, digits = as_array(builder, a).dtype, known_integer(builder, decimals, "the number of decimals")
-    if not is_float(dtype) and (digits < 0 or dtype == BOOL):
-        raise Refusal(f"np.round is not supported for {dtype} here", "Convert it to a float first.")
-    if not is_float(dtype) or not digits:
-        return operator(builder, "rint", a) if is_float(dtype) else operator(builder, "mul", a, 1)
-    there, back = ("mul", "div") if digits > 0 else ("div", "mul")
-    scale = 10.0 ** abs(digits)
-    return operator(builder, back, operator(builder, "rint", operator(builder, there, a, scale)), scale)
+def _limit(builder: Builder, name: str, dtype: DType, limit: Value) -> Value:
+    """A Python integer that lies beyond the end of the type that it limits has no effect."""
+    if not is_integer(dtype) or type_of(limit) != Type(INT64, True):
+        return limit
+    low, high = limits(dtype)
+    if name == "maximum":
+        return extremum(builder, "max", limit, low)
+    return limit if not is_known(limit) and high > limits(INT64)[1] else extremum(builder, "min", limit, high)

@@ -1,0 +1,70 @@
+"""What a kernel returns."""
+
+from dataclasses import replace
+
+from tilewright.ir.dtypes import DType, is_float
+from tilewright.ir.expr import TRUE
+from tilewright.ir.index import Expr, has_data
+from tilewright.ir.program import Result
+from tilewright.language.python.arrays import as_array, copy_of, untyped
+from tilewright.language.python.builder import Builder
+from tilewright.language.python.lists import is_list
+from tilewright.language.python.mixed import guarded, in_storage
+from tilewright.language.python.source import Refusal
+from tilewright.language.python.values import (
+    Case,
+    Value,
+    View,
+    cases_of,
+    describe,
+    is_known,
+    is_number,
+    scalar,
+    type_of,
+)
+
+
+def result_of(builder: Builder, value: Value) -> Result:
+    if is_number(value):
+        return _number(builder, value)
+    if is_list(builder, value):
+        raise Refusal("a kernel cannot return a list", "Return np.array(...) of it, or a tuple.")
+    if not isinstance(value, View):
+        raise Refusal(f"a kernel returns arrays and numbers, but this one returns {describe(value)}")
+    value = as_array(builder, untyped(value))
+    if value.buffer.name in builder.in_loops:
+        advice = "Assign it to a variable, and return that after the loop."
+        raise Refusal(f"{value.label} is made inside a loop, and cannot be returned from there", advice)
+    if value != View.of(value.buffer, value.label):
+        if value.buffer.name not in builder.arrays:
+            raise Refusal(f"this view of {value.label} cannot be returned", "Return the whole array, or a copy.")
+        if not all(
+            extent.variables <= {size.name for size in builder.sizes} and not has_data(extent) for extent in value.shape
+        ):
+            raise Refusal(
+                f"the shape of {value.label} depends on data, so it cannot be returned", "Return its length too."
+            )
+        value = copy_of(builder, value, "result")
+    return Result(value.buffer, "array")
+
+
+def _number(builder: Builder, value: Value) -> Result:
+    """A case is returned apart if the storage type would change it. A constant such as 0 may come back as 0.0."""
+    apart = [case for case in cases_of(value) if not _is_returned_as(type_of(value).dtype, case)]
+    last = apart.pop() if len(apart) == len(cases_of(value)) else Case(TRUE, in_storage(value))
+    alternatives = tuple(
+        (builder.keep("is_result", case.condition).buffer, _plain(builder, case.value, case.condition))
+        for case in apart
+    )
+    return replace(_plain(builder, last.value, last.condition), alternatives=alternatives)
+
+
+def _is_returned_as(dtype: DType, case: Case) -> bool:
+    own = type_of(case.value)
+    is_alike = own.dtype == dtype or (own.python and is_float(own.dtype) == is_float(dtype))
+    return case.is_exact and (is_known(case.value) or is_alike)
+
+
+def _plain(builder: Builder, value: Value, condition: Expr) -> Result:
+    kept = builder.keep("result", guarded(condition, scalar(value).expr))
+    return Result(kept.buffer, "python" if scalar(value).python else "numpy")

@@ -1,0 +1,111 @@
+"""Refusing a total that starts as a Python integer, takes an 8- or 16-bit type from its terms, and can then wrap."""
+
+import math
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import cache
+
+from tilewright.ir.bounds import Interval
+from tilewright.ir.dtypes import DType, is_float, is_integer, limits
+from tilewright.ir.expr import Cast, Load, Op, Select, Within, constant_value
+from tilewright.ir.index import Expr
+from tilewright.language.python.builder import Builder, Total
+from tilewright.language.python.source import Refusal
+from tilewright.language.python.values import Scalar, Value, View, cases_of, is_known, is_narrow, is_number, type_of
+
+
+def start_of(builder: Builder, value: Value) -> Interval | None:
+    """The bounds of a number that is a Python integer on every path."""
+    types = [type_of(case.value) for case in cases_of(value)] if is_number(value) else []
+    if not types or any(is_float(own.dtype) or not own.python for own in types):
+        return None
+    values = [case.value for case in cases_of(value)]
+    bounds = [bound for each in values for bound in ((each,) if is_known(each) else builder.interval(each.expr))]
+    return min(bounds), max(bounds)
+
+
+def note_start(builder: Builder, key: Hashable, value: Value, is_carried: bool) -> None:
+    """For each value that a variable or a list gets. One that `is_carried` may keep an earlier value instead."""
+    earlier = builder.totals.get(key) if is_carried else None
+    if (start := start_of(builder, value)) is None:
+        return
+    if earlier:
+        earlier.reach = min(earlier.reach[0], start[0]), max(earlier.reach[1], start[1])
+    else:
+        builder.totals[key] = Total(start, len(builder.trip_counts))
+
+
+def check_sum(builder: Builder, key: Hashable, name: str, old: Value, new: Value) -> bool:
+    """For an assignment that reads its own target. Returns whether that adds to a total."""
+    if key not in builder.totals or not is_number(old) or not isinstance(new, Scalar | View):
+        return False
+    dtypes = [new.dtype] if isinstance(new, View) else [type_of(case.value).dtype for case in cases_of(new)]
+    if (narrow := next(filter(is_narrow, dtypes), None)) is None:
+        return False
+    total, step = builder.totals[key], _Sum(builder, old).growth(new.value if isinstance(new, View) else new.expr)
+    if step is None:
+        return False
+    count = math.prod(builder.trip_counts[total.depth :])
+    total.reach = checked_reach(name, narrow, total.reach, step, count)
+    return True
+
+
+def checked_reach(name: str, dtype: DType, start: Interval, step: Interval, count: float) -> Interval:
+    """The bounds of a total after up to `count` steps."""
+    low = start[0] + (step[0] * count if step[0] < 0 else 0)
+    high = start[1] + (step[1] * count if step[1] > 0 else 0)
+    if limits(dtype)[0] <= low and high <= limits(dtype)[1]:
+        return low, high
+    raise Refusal(
+        f"{name} starts as a Python integer, but takes the type {dtype} from its terms, and would wrap around",
+        f"Widen each term or factor first, as in int(x), or x.astype(np.int64) for an array. "
+        f"To keep the wrapping, start from np.{dtype}(0).",
+    )
+
+
+def term_bounds(builder: Builder, expr: Expr) -> Interval:
+    """Also knows the ways to cut a few bits from a number."""
+    match _defined(builder, expr):
+        case Op("bitand" | "mod" | "rshift" | "floordiv" as name, (first, second)) if (constant_value(second) or 0) > 0:
+            by, (low, high) = int(constant_value(second) or 0), term_bounds(builder, first)
+            if name in ("bitand", "mod"):
+                return 0, by - (name == "mod")
+            by = by if name == "floordiv" else 1 << min(by, 64)
+            return low // by, high // by
+        case defined:
+            return builder.interval(defined)
+
+
+def _defined(builder: Builder, expr: Expr) -> Expr:
+    """What a temporary that is assigned once stands for."""
+    is_kept = isinstance(expr, Load) and expr.buffer.name in builder.sources and expr.buffer.name in builder.definitions
+    return builder.definitions[expr.buffer.name][0] if isinstance(expr, Load) and is_kept else expr
+
+
+@dataclass(eq=False)
+class _Sum:
+    builder: Builder
+    old: Value
+
+    def __post_init__(self) -> None:
+        self.growth = cache(self._growth)
+
+    def _growth(self, expr: Expr) -> Interval | None:
+        """By how much an expression exceeds the old value, if it is a sum with that among its terms."""
+        if constant_value(expr) == self.old if is_known(self.old) else expr == self.old.expr:
+            return 0, 0
+        match _defined(self.builder, expr):
+            case Cast(_, inner) | Within(inner):
+                return self.growth(inner)
+            case Select(_, then, otherwise) if sides := list(filter(None, map(self.growth, (then, otherwise)))):
+                return min(low for low, _ in sides), max(high for _, high in sides)
+            case Op("add" | "sub" as name, (first, second)) if is_integer(expr.dtype):
+                if name == "add" and not self.growth(first):
+                    first, second = second, first
+                if not (so_far := self.growth(first)):
+                    return None
+                low, high = term_bounds(self.builder, second)
+                return (so_far[0] + low, so_far[1] + high) if name == "add" else (so_far[0] - high, so_far[1] - low)
+            case Load() as other if other != expr:
+                return self.growth(other)
+        return None

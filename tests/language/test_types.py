@@ -1,0 +1,206 @@
+"""A variable's type never changes a value, and a view stays where it was made."""
+
+import math
+
+import numpy as np
+import pytest
+from mixed_programs import bits, check_seed
+
+import tilewright as tw
+from tilewright.ir.interpreter import interpret
+
+from oracle import define, reference
+
+TIMES = [1_700_000_000_123_456_790, 1_700_000_000_123_456_789, 1_700_000_000_123_456_791]
+
+
+def kernel(body):
+    return define("def kernel(X, Y):\n    " + body.strip().replace("\n", "\n    "))
+
+
+def agree(body, x, y=(0.0, 0.0, 0.0), *, compiled=False, **options):
+    """The same numbers as CPython, bit for bit."""
+    function, args = kernel(body), (np.array(x), np.array(y))
+    after, expected = reference(function, *args)
+    if compiled:
+        result = tw.jit(function, **options)(*args)
+    else:
+        result = interpret(tw.program(function, *args, **options), *args)
+    assert bits((*args, result)) == bits((*after, expected))
+    return result
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_programs(seed):
+    check_seed(seed, compiles=seed < 2)
+
+
+CASES = {
+    "return min(X[0], 100) * 3, min(X[1], 100) * 3, max(X[0], -1), min(X[0], 1000)": np.uint8([200, 90]),
+    "for i in range(2):\n v = X[i]\n if v >= 0: v = int(v)\n Y[i] = v * 1000": np.int32([3_000_000, -3_000_000]),
+    "for i in range(2): Y[i] = (X[i] if i else np.int64(X[i])) * 1000": np.int32([3_000_000] * 2),
+    "for i in range(2): Y[i] = (X[i] if i else np.float32(0.1)) + 1": np.int32([2**24 + 1] * 2),
+    "for i in range(2): Y[i] = (X[i] or 0.1) * 3": np.float32([0, 0.1]),
+    "for i in range(2): Y[i] = -max(X[i], 0)": np.float32([-1, 0]),
+    "for i in range(2): Y[i] = (X[i] or i > 0) + True": np.array([False, True]),
+    "for i in range(2): Y[i] = (X[i] > 0 and i >= 0) + True": np.array([0, 1]),
+    "def f(v):\n if v > 9: return 300\n return v\nreturn f(X[0]) * 2, f(X[1]) * 100": np.uint8([10, 3]),
+    "t = [250] * 12\nt[1] = X[0]\nu = t[:]\nreturn u[0] * 2, u[1] * 2, max(u), min(t)": np.uint8([200]),
+    "return (0.1, X[0], 2**53 + 1)[int(Y[0])], (0.1, X[0], 2**53 + 1)[int(Y[0]) + 2]": np.float32([1]),
+    "n = int(X[0])\nreturn n > float(n), n == 2.0**53, max(float(n), n), min(n, math.inf)": [2**53 + 1],
+    "k = 1 if Y[0] == 0 else np.int64(1)\nZ = X * k\nreturn Z * 2, Z[0] * 2": np.uint8([200]),
+    "return sum(X), sum(X, 0.5), sum(X, np.int64(0))": np.int32([2**31 - 1, 2]),
+}
+
+
+@pytest.mark.parametrize("body", CASES)
+def test_each_path_gives_pythons_value(body):
+    agree(body, CASES[body])
+
+
+@pytest.mark.parametrize("start", ["np.inf", "1e30", "2**63 - 1"])
+@pytest.mark.parametrize("step", ["best = min(best, x)", "if x < best: best = x", "if x <= best: best, k = x, k + 1"])
+def test_a_search_keeps_the_type_of_what_it_finds(start, step):
+    body = f"best, k = {start}, 0\nfor x in X:\n if x > 5:\n  {step}\nreturn best, k"
+    for x in np.array(TIMES), np.uint64(TIMES), np.float32([9, 7]), np.float32([1]), np.array([1]):
+        assert type(agree(body, x)[0]) is x.dtype.type or len(x) == 1
+
+
+def test_a_result_has_the_type_of_its_path():
+    search = tw.jit(kernel("best = np.inf\nfor x in X:\n if 0 < x < best: best = x\nreturn 1, best, 2"), dynamic=True)
+    for _ in range(2):
+        assert repr(search(np.array(TIMES), 0)) == repr((1, np.int64(min(TIMES)), 2))
+        assert repr(search(-np.array(TIMES), 0)) == "(1, inf, 2)"
+    program = tw.program(search.__wrapped__, np.array(TIMES), 0)
+    assert interpret(tw.parse(str(program)), -np.array(TIMES), 0) == (1, math.inf, 2)
+
+
+@pytest.mark.parametrize(
+    "body, dtype",
+    [
+        ("t = 0\nfor x in X: t += x\nreturn t", np.int32),
+        ("t = 0.0\nfor x in X: t += x\nreturn math.sqrt(t / len(X) + 1e-5)", np.float32),
+        ("t, n = 0.0, 0\nfor x in X:\n if x > 0: t, n = t + x, n + 1\nreturn t / n", np.float32),
+        ("best = -np.inf\nfor x in X: best = max(best, x)\nreturn best", np.float32),
+        ("best = -1\nfor x in X:\n if x > best: best = x\nreturn best", np.uint8),
+        ("for i in range(len(X)): Y[i] = min(max(X[i], 0), 255) * 2", np.float32),
+    ],
+)
+def test_ordinary_programs_need_no_flags(body, dtype):
+    array = tw.Tensor(99, dtype)
+    assert "_is_" not in str(tw.program(kernel(body), array, array, dynamic=True))
+
+
+@pytest.mark.parametrize("start, dtype", [("np.inf", np.int64), ("1e30", np.float32), ("256", np.uint8)])
+def test_a_search_with_flags_is_still_vectorized(start, dtype):
+    function = kernel(f"best = {start}\nfor x in X:\n if x < best: best = x\nreturn best")
+    compiled, x = tw.jit(function, dynamic=True), np.arange(200, 9, -1).astype(dtype)
+    assert any("is vectorized" in note for note in compiled.compile(x, 0).report.notes)
+    assert (compiled(x, 0), compiled(x[:0], 0)) == (10, function(x[:0], 0))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "Y[:] = np.array([min(X[0], 100), X[1], X[2]]) * 3",
+        "Y[:] = np.full(3, X[0] or 100) * 3",
+        "return (X * (1 if X[0] else np.int64(2))).sum()",
+    ],
+)
+def test_an_array_must_have_one_type(body):
+    with pytest.raises(tw.Error, match=r"(?s)depending on the path taken.*as in np\."):
+        tw.program(kernel(body), np.uint8([1, 2, 3]), np.zeros(3))
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = 0\nfor x in X: t += x",
+        "t = 0\nfor x in X: t = x + t",
+        "t = 0\nfor x in X: t -= x",
+        "t, n = 0, 0\nfor x in X: t, n = t + x, n + 1",
+        "t = 0\nfor x in X: t = t + x if x > 3 else t",
+        "t = i = 0\nwhile i < 2: t += X[i] & 1; i += 1",
+        "t = 0\nt += X[0]\nt += X[1]",
+        "t = 0\nfor row in X.reshape(3, 3): t = t + row",
+        "t = [0] * 3\nfor i, x in enumerate(X): t[i % 3] += x",
+        "t = sum(X)",
+        "t = sum(X.reshape(3, 3), 1)",
+        "t = sum(x for x in X)",
+        "t = sum([x for x in X])",
+        "t = sum([X[0], X[1]])",
+        "t = sum((X[0], X[1]), 0)",
+    ],
+)
+@pytest.mark.parametrize("dtype", ["uint8", "int16"])
+def test_a_narrow_total_that_can_wrap_is_refused(body, dtype):
+    with pytest.raises(tw.Error, match=rf"(?s)would wrap around.*int\(x\).*np\.{dtype}\(0\)"):
+        tw.program(kernel(body + "\nY[:] = t"), tw.Tensor(9, dtype), tw.Tensor(3))
+
+
+def test_a_narrow_total_works_if_it_says_what_it_means_or_cannot_wrap():
+    body = """
+wide, wrapped, odd, masked, real = 0, np.uint8(0), 0, 0, 0.0
+for x in X:
+    wide += int(x)
+    wrapped += x
+    odd += x & 1
+    masked = (masked + x) & 0xFF
+    real += x
+return wide, wrapped, odd, masked, real, sum(X, np.uint8(0)), sum(X >> 6), sum(X > 3), sum(int(x) for x in X)
+"""
+    agree(body, np.uint8([200, 101, 255]))
+
+
+VIEWS = [
+    "k = int(Y[0]) > 0\nfor _ in range(3):\n old = X[int(k)]\n k = not k\n X[int(k)] += old",
+    "old = X[int(X[0, 0] > 0)]\nX[0, 0] = 0\nreturn old[1]",
+    "X[int(X[0, 0] == 0)] = 0\nX[int(X[0, 0] != 0)] = 5",
+    "for x in X[int(X[1, 0] > 0)]:\n X[1, 0] = 0\n Y[0] += x",
+    "part = X[int(X[0, 0]) :, :: int(X[0, 1])]\nX[0] = 0\nreturn part.sum()",
+    "def clear():\n X[0, 0] = 0\n return 1\nreturn X[X[0, 0] :, clear()].sum()",
+    "def clear():\n X[0] = 0\n return X[1]\nreturn (X[0] + 1).dot(clear())",
+    "total = (X + 1).sum\nX[:] = 0\nreturn total()",
+    "pair = X[0, 0], X[0] * 2, X[0] > 1, X[X[0, :1]]\nX[:] = 0\nreturn pair",
+    "for i in range(X[0, 2]):\n X[0, 2] = 0\n Y[i] = 1",
+]
+
+
+@pytest.mark.parametrize("body", VIEWS)
+def test_a_value_is_fixed_when_it_is_made(body):
+    agree(body, [[1, 2, 3], [4, 5, 6]])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int16, np.uint64, np.float32])
+def test_clip_ignores_limits_beyond_the_type(dtype):
+    body = """
+low, high = int(Y[0]), int(Y[1])
+ways = np.clip(X, -70000, 70000), X.clip(None, 2**70), np.clip(X, low, high), X.clip(min=low), np.clip(X, None, None)
+return *ways, np.clip(X[2], -1, 256), np.clip(X, 0.5, high), np.clip(X, 9, 3), np.clip(low, 0, 5)
+"""
+    for limits in [-70000, 70000], [1, 100]:
+        function, x = kernel(body), np.array([0, 7, 200], dtype)
+        assert [each.dtype for each in agree(body, x, limits)] == [each.dtype for each in function(x, limits)]
+
+
+def test_rounding_to_digits():
+    body = """
+for i, x in enumerate(X):
+    Y[0, i], Y[1, i], Y[2, i] = round(float(x), 2), round(float(x), -2), round(float(x), ndigits=i % 45 - 22)
+    Y[3, i], Y[4, i], Y[5, i] = round(x, 2), round(np.float32(x), -1), np.round(x, i % 5 - 2)
+    if abs(x) < 1e9:
+        Y[6, i], Y[7, i], Y[8, i] = round(int(x), -1), round(np.int32(x), -1), round(int(x), i % 5 - 3)
+"""
+    generator = np.random.default_rng(0)
+    special = [2.675, -0.001, 0.125, 0.375, 250, -350, 15, 25, -25, 1e300, 5e-324, math.inf, math.nan, 2.0**52 + 1]
+    scattered = generator.standard_normal(2000) * 10.0 ** generator.integers(-22, 25, 2000)
+    x = np.concatenate(
+        [special, np.arange(-500, 500) / 100 + 0.005, np.nextafter(np.arange(50, 900, 100.0), 0), scattered]
+    )
+    agree(body, x, np.zeros((9, len(x))), compiled=True)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_squares_and_roots_have_numpys_bits(dtype):
+    body = "return X**2, X**0.5, X**-1, np.power(X, 0.5), np.power(X, 2), X[0] ** 0.5, X[1] ** 0.5, X[2] ** 2"
+    agree(body, np.array([-0.0, -np.inf, 0.1, 3, 1e-30, np.nan] * 4, dtype), compiled=True)
