@@ -150,3 +150,11 @@ def test_a_true_element_may_be_any_byte(target):
 
     mask, other = (integers(np.uint8, 70) * (floats(70) > 0) for _ in range(2))
     same(uses, mask.view(bool), other.view(bool), floats(70), target=target, simulate=True)
+
+
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_products_of_floats_keep_their_order(target):
+    def products(x):
+        return x.prod(), x.prod(axis=1), x.reshape(-1, 3).prod(axis=0)
+
+    same(products, np.tile(np.float32([2.0**100, 2.0**-100]), (300, 300)), exact=True, target=target, simulate=True)

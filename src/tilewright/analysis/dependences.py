@@ -149,7 +149,8 @@ class Pair:
     def commutes(self, strict: bool) -> bool:
         """Whether both accumulate, in a way whose order may change."""
         family = self.first.accumulates
-        return bool(family) and family == self.second.accumulates and not (strict and is_float(self.first.buffer.dtype))
+        is_ordered = self.first.is_ordered or (strict and is_float(self.first.buffer.dtype))
+        return bool(family) and family == self.second.accumulates and not is_ordered
 
     @property
     def is_own_init(self) -> bool:

@@ -8,14 +8,13 @@ from itertools import permutations
 from tilewright.analysis.dependences import agreeing, any_conflict, carried
 from tilewright.ir.accesses import accesses, block_context
 from tilewright.ir.bounds import fits_type, ranges_of, simplify
-from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import Cast, Load, Op, Select, conjuncts, is_affine
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.nests import axes_of, perfect_nest
 from tilewright.ir.node import find
 from tilewright.ir.notation import expr_text
-from tilewright.ir.reductions import commutes
+from tilewright.ir.reductions import commutes, keeps_order
 from tilewright.ir.stmt import Axis, Block, Body, Store, variables_of
 from tilewright.ir.substitute import substitute
 
@@ -192,7 +191,7 @@ def _hazard(block: Block, found: Match, strict: bool) -> Mismatch | None:
     names, ranges = [axis.name for axis in nest.axes], {**context.ranges, **ranges_of(nest.axes)}
     for store in nest.stores:
         used = variables_of(store.indices).intersection(names)
-        if strict and is_float(store.buffer.dtype) and len(used) < len(names):
+        if keeps_order(store, strict) and len(used) < len(names):
             return Mismatch("The instruction may reorder a floating-point reduction, which strict=True forbids.")
         if not agreeing(store.indices, ranges, (), names).issuperset(used):
             return Mismatch(f"Different results of the instruction may be one element of {store.buffer.name}.")

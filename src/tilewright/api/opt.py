@@ -17,6 +17,7 @@ from tilewright.importers.c.preprocess import ENCODING, as_written, preprocess
 from tilewright.importers.c.rewrite import appendix, replacement
 from tilewright.importers.c.scop import read_scop
 from tilewright.ir.float_mode import FloatMode
+from tilewright.ir.reductions import with_ordered_products
 from tilewright.limits import within_stack
 from tilewright.targets.host import host_target
 from tilewright.targets.target import INSTRUCTION_SETS
@@ -41,7 +42,9 @@ def optimize_file(
         raise Error(f"--size names {min(unknown)}, which no region uses in a bound or a subscript")
     lines, added, notes = list(unit.lines), [], []
     for region, scop in zip(unit.regions, scops, strict=True):
-        plan = default_schedule(normalize(mode.applied_to(scop.program)), target, options=options)
+        plan = default_schedule(
+            with_ordered_products(normalize(mode.applied_to(scop.program))), target, options=options
+        )
         module = emit(plan.program, target)
         # Files that are linked together must not share a name.
         identity = f"{source.absolute()} {region.first_line} {module.source}"

@@ -17,6 +17,7 @@ from tilewright.errors import Error
 from tilewright.ir.calls import Array
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.program import Program
+from tilewright.ir.reductions import with_ordered_products
 from tilewright.ir.stmt import Block, statements
 from tilewright.runtime.binary import cached
 from tilewright.runtime.executable import Executable
@@ -78,7 +79,9 @@ def task_of(flat: Program, frozen: Collection[str], options: Options, machine: M
     """What the rules or the tuner get to schedule."""
     processor = machine.processor(machine.intrinsics)
     usable = tuple(each for each in machine.intrinsics if machine.simulate or not lacking(processor, each))
-    return Task(normalize(flat), replace(processor, intrinsics=usable), frozenset(frozen), options)
+    return Task(
+        with_ordered_products(normalize(flat)), replace(processor, intrinsics=usable), frozenset(frozen), options
+    )
 
 
 def automatic_job(flat: Program, frozen: frozenset[str], options: Options, machine: Machine) -> Job:

@@ -130,6 +130,8 @@ class Access:
     context: Context
     accumulates: str | None = None
     """The family of the reduction whose target this is."""
+    is_ordered: bool = False
+    """Whether that reduction keeps its order in any program."""
 
     @property
     def shared_axes(self) -> tuple[Axis, ...]:
@@ -193,9 +195,9 @@ def own_accesses(node: Stmt, context: Context) -> list[Access]:
             target = tuple(map(context.resolve_index, indices))
             reduction = reduction_of(node)
             family = reduction.family if reduction else None
-            own = [Access(buffer, target, False, context, family)] if reduction else []
+            own = [Access(buffer, target, False, context, family, node.is_ordered)] if reduction else []
             read = loads(context, reduction.term if reduction else value, *indices)
-            return [*own, *read, Access(buffer, target, True, context, family)]
+            return [*own, *read, Access(buffer, target, True, context, family, node.is_ordered)]
         case Loop(axes):
             return loads(context.at(-1), *axes) if any(has_data(a.start) or has_data(a.stop) for a in axes) else []
         case If(condition):

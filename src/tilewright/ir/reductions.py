@@ -1,12 +1,13 @@
 """Recognizing stores that accumulate in an order that does not matter."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tilewright.ir.dtypes import is_float, limits
 from tilewright.ir.expr import Op, const
 from tilewright.ir.index import Expr, has_data
-from tilewright.ir.stmt import Store
+from tilewright.ir.node import N, splice
+from tilewright.ir.stmt import Store, map_bodies
 
 COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum", "fmax", "fmin", "bitand", "bitor", "bitxor"})
 
@@ -62,3 +63,17 @@ def term_of(store: Store) -> Expr | None:
 def is_free_sum(store: Store, strict: bool) -> bool:
     """Whether a store is a step of a floating-point sum whose terms may be grouped for accuracy."""
     return term_of(store) is not None and (store.is_array_sum or not strict)
+
+
+def keeps_order(store: Store, strict: bool) -> bool:
+    """Whether the steps of a reduction must run in their order."""
+    return store.is_ordered or (strict and is_float(store.buffer.dtype))
+
+
+def with_ordered_products(root: N) -> N:
+    """Fixes the order of each product of floats, which in another might overflow or vanish."""
+    if not isinstance(root, Store):
+        return map_bodies(root, lambda body: splice(body, with_ordered_products))
+    reduction = reduction_of(root)
+    is_product = reduction and reduction.combiner == "mul" and is_float(root.buffer.dtype)
+    return replace(root, is_ordered=True) if is_product else root

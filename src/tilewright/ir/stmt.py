@@ -39,6 +39,8 @@ class Store(Stmt):
     buffer: Buffer
     indices: tuple[Index, ...]
     value: Expr
+    is_ordered: bool = False
+    """Whether it is a step of a reduction that no schedule may reorder, even without `strict`."""
     is_array_sum: bool = field(default=False, kw_only=True)
     """Whether it is a step of an array operation. If that is a sum, it has no order for `strict` to keep."""
 

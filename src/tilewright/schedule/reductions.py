@@ -5,14 +5,13 @@ from dataclasses import replace
 from tilewright.analysis.kinds import with_kinds
 from tilewright.analysis.normalize import with_init
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import Load, Op, can_fail
 from tilewright.ir.index import index
 from tilewright.ir.inits import from_anchor, reducing_variables
 from tilewright.ir.nests import axes_of, has_data_bounds, nest, perfect_nest
 from tilewright.ir.node import find, rewrite
 from tilewright.ir.program import Program
-from tilewright.ir.reductions import reduction_of
+from tilewright.ir.reductions import keeps_order, reduction_of
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Loop, Store, read_by, touched_by, written_by
 from tilewright.ir.substitute import Names
@@ -120,7 +119,7 @@ def rfactor(program: Program, loop: str, block: str | None = None) -> tuple[Prog
     node, store, root = inside.node, inside.node.store, find_loop(inside.program, outermost)
     reduction = reduction_of(store) if store else None
     assert store and reduction
-    if program.strict and is_float(store.buffer.dtype):
+    if keeps_order(store, program.strict):
         raise refusal(action, inside, "That would reorder a floating-point reduction, which strict=True forbids.")
     if any(store.buffer in inner.node.temporaries for inner in root.below(Loop)):
         raise refusal(action, inside, f"{store.buffer.name} is declared inside the reduction.")

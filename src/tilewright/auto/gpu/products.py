@@ -12,11 +12,10 @@ from tilewright.auto.mappings import Mapping, family_of, mappings, workload
 from tilewright.auto.planner import Planner
 from tilewright.auto.tensorize import loop_around, own_loops
 from tilewright.errors import ScheduleError
-from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import Load
 from tilewright.ir.nests import axes_of
 from tilewright.ir.node import find
-from tilewright.ir.reductions import reduction_of
+from tilewright.ir.reductions import keeps_order, reduction_of
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Loop
 from tilewright.schedule.versions import skipped_terms
@@ -61,7 +60,7 @@ def gpu_cycles(planner: Planner, site: Site[Block]) -> float:
 
 def _families(planner: Planner, nest: Nest, has_cores: bool) -> Iterator[Family]:
     reduction = reduction_of(nest.stores[0])
-    if not reduction or (planner.program.strict and is_float(reduction.term.dtype)):
+    if not reduction or keeps_order(nest.stores[0], planner.program.strict):
         return
     if has_cores:
         yield from map(family_of, products(planner.target, {load.dtype for load in find(Load, reduction.term)}))

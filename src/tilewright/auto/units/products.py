@@ -14,9 +14,9 @@ from tilewright.auto.units.measures import Allowance, accelerator_of, length
 from tilewright.auto.units.routes import route
 from tilewright.auto.units.tiles import bind_to_cores, granule, share_among_cores
 from tilewright.errors import ScheduleError
-from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import constant_value
 from tilewright.ir.nests import axes_of
+from tilewright.ir.reductions import keeps_order
 from tilewright.ir.stmt import Block
 from tilewright.lower.units.boxes import padded_source, position
 
@@ -39,7 +39,7 @@ class Shape:
 def candidates(planner: Planner, block: str, loops: Sequence[str]) -> list[Mapping]:
     site, target = planner.block(block), accelerator_of(planner)
     nest = workload([site], axes_of(planner.loop(name).node for name in loops))
-    if not nest or (planner.program.strict and is_float(nest.stores[0].buffer.dtype)):
+    if not nest or keeps_order(nest.stores[0], planner.program.strict):
         return []
     found = (mapping for each in target.intrinsics for mapping in mappings(planner, nest, family_of(each)))
     return [

@@ -9,10 +9,9 @@ from tilewright.auto.planner import Planner
 from tilewright.auto.units.measures import Allowance, accelerator_of, length
 from tilewright.auto.units.routes import route
 from tilewright.auto.units.tiles import Sizes, bind_to_cores, share_among_cores, split_into_tiles, tile_sizes
-from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import Cast, Load, Op, Select
 from tilewright.ir.node import walk
-from tilewright.ir.reductions import reduction_of
+from tilewright.ir.reductions import keeps_order, reduction_of
 from tilewright.ir.stmt import Store
 from tilewright.ir.substitute import substitute
 from tilewright.lower.units.boxes import rectangle
@@ -67,7 +66,7 @@ def _point_order(
 ) -> tuple[list[str], list[str]]:
     """The loops that repeat an instruction, and those that are its box, with the consecutive one last."""
     loads = [store.target, *(node for node in walk(store.value) if isinstance(node, Load))]
-    is_ordered = planner.program.strict and is_float(store.buffer.dtype)
+    is_ordered = keeps_order(store, planner.program.strict)
     box: list[str] = []
     for name in sorted(loops, key=lambda name: (name not in parallel, -length(planner, name))):
         if (name in parallel or not is_ordered) and all(rectangle(load, [*box, name]) is not None for load in loads):
