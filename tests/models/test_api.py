@@ -201,6 +201,7 @@ def test_the_commands(dense, tmp_path):
     assert_same(np.load(tmp_path / "out.npz")["z"], expected(dense, {"x": x})[1])
     assert "layout conversions  0" in command("explain", file, "-i", "batch=64").output
     assert "register tiles" in command("explain", file, "-i", "x=64x48", "--kernel", "first").output
+    assert "only one can be given" in command("run", file, "--strict", "--fastmath").output
     result = command("run", file)
     assert result.exit_code == 1
     assert "the shape of x is batchx48" in result.output

@@ -54,7 +54,7 @@ def _print_version(wanted: bool) -> None:
 
 
 Strict = Annotated[bool, typer.Option("--strict", help="Keep the order and the rounding of floating-point operations.")]
-FastMath = Annotated[bool, typer.Option("--fastmath", help="Let any product fuse into an addition.")]
+FastMath = Annotated[bool, typer.Option("--fastmath", help="Fuse products anywhere, and rewrite more of a model.")]
 
 
 @app.callback()
@@ -117,13 +117,18 @@ def tune(
     cluster: Annotated[str | None, typer.Option(help="The address of a Dask scheduler.")] = None,
     plot: Annotated[Path | None, typer.Option(help="A picture to save, of the speed over the trials.")] = None,
     sketches: Annotated[bool, typer.Option("--sketches", help="List the sketches instead of tuning.")] = False,
+    strict: Strict = False,
+    fastmath: FastMath = False,
 ) -> None:
     """Search for faster schedules, which later calls of the functions then use."""
     with _reporting():
         options: Any = {"seconds": seconds, "trials": trials, "seed": seed, "cluster": cluster, "plot": plot}
         if file.suffix == ".onnx":
-            tuning.tune(model := load_onnx(file), read_feeds(model, inputs or ()), progress=True, **options)
+            model = load_onnx(file, strict=strict, fastmath=fastmath)
+            tuning.tune(model, read_feeds(model, inputs or ()), progress=True, **options)
             return
+        if strict or fastmath:
+            raise Error("--strict and --fastmath are for a model. Give a function these options in its tw.jit.")
         if not calls:
             raise Error("name a call to tune, such as 'scale(float32[9, 4], 2.5)'")
         scope = load(file)
@@ -142,10 +147,12 @@ def run(
     output: Annotated[Path | None, typer.Option("-o", "--output", help="An .npz file for the outputs.")] = None,
     target: _Target = "cpu",
     simulate: _Simulate = False,
+    strict: Strict = False,
+    fastmath: FastMath = False,
 ) -> None:
     """Compile a model, run it, and time it."""
     with _reporting():
-        model = load_onnx(file, target=target, simulate=simulate)
+        model = load_onnx(file, target=target, simulate=simulate, strict=strict, fastmath=fastmath)
         compiled = model.compile(feeds := read_feeds(model, inputs or ()))
         results = compiled(feeds)
         for declared, array in zip(model.outputs, results, strict=True):
@@ -167,14 +174,16 @@ def explain(
     brief: Annotated[bool, typer.Option("--brief", help="Print only the main facts and the decisions.")] = False,
     target: _Target = "cpu",
     simulate: _Simulate = False,
+    strict: Strict = False,
+    fastmath: FastMath = False,
 ) -> None:
     """Show how a function is compiled and why, or a model's kernels with their times."""
     with _reporting():
-        machine = {"target": target, "simulate": simulate}
+        options = {"target": target, "simulate": simulate, "strict": strict, "fastmath": fastmath}
         if file.suffix == ".onnx":
-            typer.echo(explain_model(file, inputs or (), kernel, html, brief, **machine))
+            typer.echo(explain_model(file, inputs or (), kernel, html, brief, **options))
         else:
-            typer.echo(explain_function(file, call, freeze or (), html, brief, **machine))
+            typer.echo(explain_function(file, call, freeze or (), html, brief, **options))
 
 
 @app.command()
@@ -186,13 +195,17 @@ def export(
     freeze: Annotated[list[str] | None, typer.Option(help="A parameter to build in, given as a .npy file.")] = None,
     cpu: Annotated[str | None, typer.Option(help=f"By default this one, or else: {', '.join(CPUS)}.")] = None,
     name: Annotated[str | None, typer.Option(help="Of the C function, if not the kernel's or the model's.")] = None,
+    strict: Strict = False,
+    fastmath: FastMath = False,
 ) -> None:
     """Write a kernel or a model as C that runs without Python."""
     with _reporting():
+        options: dict[str, Any] = {"strict": strict, "fastmath": fastmath}
         if file.suffix == ".onnx":
-            compiled: CompiledModel | Kernel = (model := load_onnx(file)).compile(read_feeds(model, inputs or ()))
+            model = load_onnx(file, **options)
+            compiled: CompiledModel | Kernel = model.compile(read_feeds(model, inputs or ()))
         else:
-            compiled = compile_call(file, call, freeze or (), needs_weights=True)[0]
+            compiled = compile_call(file, call, freeze or (), needs_weights=True, **options)[0]
         typer.echo("\n".join(map(str, compiled.export(output, cpu=cpu, name=name))))
 
 
