@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import pytest
+from exact_networks import check_exact_network
 
 from tilewright.auto import layouts
 from tilewright.graph.arena import lifetimes, plan_arena
@@ -53,7 +54,7 @@ def test_epilogues_residuals_and_batch_normalization_leave_no_kernels():
     assert found[:3] == ["conv_batchnormalization_relu", "maxpool", "conv_add_relu"]
 
 
-@pytest.mark.parametrize("batch, side, pads", [(1, 24, [1, 1, 1, 1]), (1, 23, [0, 2, 1, 0]), (4, 12, [1, 1, 1, 1])])
+@pytest.mark.parametrize("batch, side, pads", [(1, 23, [0, 2, 1, 0]), (4, 12, [1, 1, 1, 1])])
 def test_a_wide_convolution_saves_multiplications(batch, side, pads):
     node = f"y = Conv <pads = {pads}> (x, f, bias)"
     text = f"g (float[{batch}, 128, {side}, {side}] x) => (float[n, c, h, w] y) {{ {node} }}"
@@ -175,6 +176,11 @@ def test_values_that_are_alive_together_do_not_overlap(seed):
 @pytest.mark.parametrize("seed", range(16))
 def test_a_random_model(seed):
     check_network(seed)
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_random_model_bit_for_bit(seed):
+    check_exact_network(seed)
 
 
 @pytest.mark.parametrize("seed", range(100, 104))

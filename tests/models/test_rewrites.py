@@ -5,6 +5,10 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import tilewright as tw
+from tilewright.graph.operators.windows import Window
+from tilewright.graph.operators.winograd import fastest_convolution
+from tilewright.graph.values import Graph, constant
+from tilewright.ir.float_mode import FloatMode
 
 from networks import agrees, model_of
 from oracle import assert_same, floats, integers
@@ -21,17 +25,20 @@ def convolved(x, w):
     return np.tensordot(w.astype(float), patches(x), [(1, 2, 3), (0, 3, 4)])[None]
 
 
-def multiplications(weights, **options):
-    """How many kernels convolve, which is one without Winograd's tiles."""
-    compiled = tw.load_onnx(model_of(WIDE, w=weights), **options).compile({"x": tw.Tensor((1, 96, 21, 22))})
-    return sum(kernel._job.program.name == "conv" for kernel in compiled.kernels)
+def points_in_a_tile(w, side=22, **options):
+    """It is 0 without tiles. Nothing is compiled."""
+    graph = Graph(saves_products=True, mode=FloatMode(**options))
+    with graph.building():
+        x = graph.add(None, (1, w.shape[1], side - 1, side), w.dtype)
+        fastest_convolution(x, constant(w), [Window(3, before=1, after=1)] * 2, 1)
+    return max((value.shape[0] for value in graph.values.values() if value.rank == 5), default=0)
 
 
-def test_a_pixel_reaches_only_the_windows_that_hold_it():
-    x, w = floats(1, 96, 21, 22), floats(96, 96, 3, 3) / 2000
+def test_small_tiles_are_exact_and_spread_no_pixel():
+    x, w = floats(1, 96, 21, 22), integers(np.int8, 96, 96, 3, 3, low=-9, high=9).astype(np.float32) / 2**13
     model = tw.load_onnx(model_of(WIDE, w=w))
     (clean,) = model.run(None, {"x": x})
-    assert multiplications(w) > 1
+    assert points_in_a_tile(w) == 16
     for filler in np.nan, np.inf, -9999, 1e20, LOWEST:
         spoilt = x.copy()
         spoilt[0, :, [0, 4, 9, 14, 20], [0, 9, 4, 14, 21]] = spoilt[0, 5, 17, 7] = filler
@@ -44,18 +51,15 @@ def test_a_pixel_reaches_only_the_windows_that_hold_it():
             assert not np.isfinite(y[..., is_reached]).any()
     no_data = np.full_like(x, LOWEST)
     assert_same(model.run(None, {"x": no_data})[0], convolved(no_data, w).astype(np.float32))
-
-
-def test_sums_of_small_integers_are_exact():
-    x, w = (integers(np.int8, *shape, low=-9, high=9).astype(np.float32) for shape in [(1, 96, 21, 22), (96, 96, 3, 3)])
-    assert_same(tw.load_onnx(model_of(WIDE, w=w)).run(None, {"x": x})[0], convolved(x, w).astype(np.float32), True)
+    counts = integers(np.int8, *x.shape, low=0, high=9).astype(np.float32)
+    assert_same(model.run(None, {"x": counts})[0], convolved(counts, w).astype(np.float32), exact=True)
 
 
 def test_who_gets_tiles():
-    w = floats(96, 96, 3, 3)
-    assert multiplications(w, strict=True) == 1
+    w = floats(192, 192, 3, 3)
+    assert [points_in_a_tile(w, 33, **mode) for mode in ({"strict": True}, {}, {"fastmath": True})] == [0, 16, 36]
     w[3, 4, 1, 1] = np.inf
-    assert multiplications(w) == 1
+    assert not points_in_a_tile(w, 33)
 
 
 def test_large_tiles_with_fastmath():

@@ -193,6 +193,8 @@ _CHEAP = frozenset(
         "bitxor",
         "maximum",
         "minimum",
+        "fmax",
+        "fmin",
     ]
 )
 

@@ -339,6 +339,11 @@ class Lanes:
             return self.choose(
                 self.operation("ne", dtype, last, last), dtype, last, self.operation(name[:3], dtype, first, last)
             )
+        if name in ("fmax", "fmin"):
+            first, last = self.named(first, dtype), self.named(last, dtype)
+            return self.choose(
+                self.operation("ne", dtype, first, first), dtype, last, self.operation(name[1:], dtype, first, last)
+            )
         if name == "abs" and is_float(dtype):
             bits, sign = vectors.type(mask_type(dtype.itemsize)), f"INT{8 * dtype.itemsize}_MAX"
             return [f"({vectors.type(dtype)})(({bits}){part} & {sign})" for part in first]

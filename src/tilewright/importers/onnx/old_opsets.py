@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.graph.operators.elementwise import clip
 from tilewright.graph.operators.shapes import full, pad, pick, reshape, sliced, stack
-from tilewright.graph.values import Value, compute, constant
+from tilewright.graph.values import Value, constant
 from tilewright.importers.onnx import control, reductions, resampling, shapes
 from tilewright.importers.onnx.registry import converts_old, numbers, one_of
 from tilewright.ir.dtypes import FLOAT32, INT64
@@ -65,14 +65,6 @@ def batch_normalization_by_element(x: Value, *given: Value, outputs: int, spatia
     """Without `spatial`, each element of a sample has statistics of its own."""
     flat = x if spatial else reshape(x, [x.shape[0], given[0].size])
     return reshape(reductions.batch_normalization(flat, *given, outputs=outputs, opset=7, **others)[0], x.shape)
-
-
-@converts_old("GroupNormalization", 18)
-def group_normalization_by_group(x: Value, scale: Value, bias: Value, *, num_groups: int, **others: Any) -> Value:
-    def for_channels(given: Value) -> Value:
-        return compute([x.shape[1]], lambda at: given[at[0] // (x.shape[1] // num_groups)])
-
-    return reductions.group_normalization(x, for_channels(scale), for_channels(bias), num_groups=num_groups, **others)
 
 
 @converts_old("Scan", 8)

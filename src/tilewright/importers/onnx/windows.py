@@ -13,7 +13,7 @@ from tilewright.graph.operators.windows import Window
 from tilewright.graph.operators.winograd import fastest_convolution
 from tilewright.graph.values import Value
 from tilewright.importers.onnx.registry import converts, numbers, one_of
-from tilewright.ir.dtypes import DType
+from tilewright.ir.dtypes import DType, is_float
 
 Ints = Sequence[int] | None
 
@@ -84,7 +84,9 @@ def conv_transpose(
 
 @converts("MaxPool")
 def max_pool(x: Value, *, outputs: int, storage_order: int = 0, **geometry: Any) -> list[Value]:
-    tops = ops.pool(x, windows := windows_for(x.shape[2:], **geometry), "max")
+    """As in ONNX's reference, a NaN is passed over unless a window holds nothing else."""
+    windows = windows_for(x.shape[2:], **geometry)
+    tops = ops.pool(x, windows, "fmax" if is_float(x.dtype) else "max")
     return [tops, ops.pooled_positions(x, windows, tops, bool(storage_order))] if outputs > 1 else [tops]
 
 
