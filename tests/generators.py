@@ -94,7 +94,7 @@ class ProgramWriter:
         if roll < 0.5:
             return f"{self.random.choice(['min', 'max'])}({first}, {second})"
         if self.dtype == np.float64:
-            return f"(0.25 * {first} {self.random.choice('+-')} 0.5 * {second})"
+            return f"(0.3 * {first} {self.random.choice('+-')} 0.45 * {second})"
         return f"({first} {self.random.choice('++-*')} {second})"
 
     def statement(self, scope, depth, scalars):
@@ -172,6 +172,11 @@ def random_program(seed, opaque=True):
     writer = ProgramWriter(seed, opaque)
     source = writer.source()
     return source, define(source), writer.arguments()
+
+
+def has_sums(source):
+    """Without any, a kernel gives CPython's bits."""
+    return "+=" in source or "-=" in source
 
 
 class StepDrawer:
@@ -397,7 +402,7 @@ def check_schedules(seed, steps=6, tries=30, counts=None, thorough=True):
                 continue
             got = copy.deepcopy(args)
             tw.build(drawer.s.program)(*got)
-            assert_same(tuple(got), expected)
+            assert_same(tuple(got), expected, exact=not has_sums(source))
             if thorough:
                 _check_forms(drawer.s, function, args, expected)
         except Exception as error:

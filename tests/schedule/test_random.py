@@ -6,7 +6,7 @@ import tilewright as tw
 from tilewright.analysis import validate
 from tilewright.schedule import order, producers, reshape
 
-from generators import STEPS, check_schedules, random_program
+from generators import STEPS, check_schedules, has_sums, random_program
 from oracle import same
 
 
@@ -21,8 +21,8 @@ def test_every_primitive_is_drawn():
 
 @pytest.mark.parametrize("seed", range(200, 240))
 def test_default_schedules_keep_the_results(seed):
-    _, function, args = random_program(seed)
-    same(function, *args, dynamic=seed % 5 == 0)
+    source, function, args = random_program(seed)
+    same(function, *args, exact=not has_sums(source), dynamic=seed % 5 == 0)
 
 
 @pytest.mark.parametrize(

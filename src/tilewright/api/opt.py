@@ -42,9 +42,8 @@ def optimize_file(
         raise Error(f"--size names {min(unknown)}, which no region uses in a bound or a subscript")
     lines, added, notes = list(unit.lines), [], []
     for region, scop in zip(unit.regions, scops, strict=True):
-        plan = default_schedule(
-            with_ordered_products(normalize(mode.applied_to(scop.program))), target, options=options
-        )
+        program = with_ordered_products(normalize(mode.applied_to(scop.program)))
+        plan = default_schedule(program, target, options=options)
         module = emit(plan.program, target)
         # Files that are linked together must not share a name.
         identity = f"{source.absolute()} {region.first_line} {module.source}"

@@ -79,9 +79,8 @@ def task_of(flat: Program, frozen: Collection[str], options: Options, machine: M
     """What the rules or the tuner get to schedule."""
     processor = machine.processor(machine.intrinsics)
     usable = tuple(each for each in machine.intrinsics if machine.simulate or not lacking(processor, each))
-    return Task(
-        with_ordered_products(normalize(flat)), replace(processor, intrinsics=usable), frozenset(frozen), options
-    )
+    program = with_ordered_products(normalize(flat))
+    return Task(program, replace(processor, intrinsics=usable), frozenset(frozen), options)
 
 
 def automatic_job(flat: Program, frozen: frozenset[str], options: Options, machine: Machine) -> Job:

@@ -120,10 +120,9 @@ def _following(consumer: Site[Block], producer: Site[Block], site: Site[Loop], r
     for position, element in zip(reads[0].indices, written, strict=True):
         free = position.variables.intersection(block.bindings).difference(bindings)
         if len(free) == 1 and position.coefficient(name := min(free)) == 1:
-            if kinds.get(name) == "reduce" and (block.init or site.program.strict):
-                advice = (
-                    f'Try s.decompose_reduction("{block.name}").' if block.init else "strict=True keeps their order."
-                )
+            is_ordered = site.program.strict or (block.store and block.store.is_ordered)
+            if kinds.get(name) == "reduce" and (block.init or is_ordered):
+                advice = f'Try s.decompose_reduction("{block.name}").' if block.init else "Their order must be kept."
                 raise refusal(action, consumer, f"It reduces over the elements of {store.buffer.name}. {advice}")
             bindings[name] = substitute(element, clones) - substitute(position - index(name), bindings)
         elif len(free) > 1 and free == position.variables and all(kinds.get(name) == "spatial" for name in free):
