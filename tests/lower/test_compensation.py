@@ -85,6 +85,12 @@ def test_devices(target):
     np.testing.assert_allclose([total / 2, *columns], len(x) * float(TERM), rtol=TOLERANCE)
 
 
+def test_a_long_product_with_few_results_on_a_gpu():
+    x = np.full((20_000, 8), TERM)
+    gram = tw.jit(lambda x: x.T @ x, target="cuda", simulate=True)(x)
+    np.testing.assert_allclose(gram, len(x) * float(TERM) ** 2, rtol=TOLERANCE)
+
+
 def test_infinities_and_nans_survive():
     def sums(x):
         return x.sum(axis=0), x[:, 0].sum()

@@ -15,7 +15,7 @@ from tilewright.errors import ScheduleError
 from tilewright.ir.expr import Load
 from tilewright.ir.nests import axes_of
 from tilewright.ir.node import find
-from tilewright.ir.reductions import keeps_order, reduction_of
+from tilewright.ir.reductions import LONG_TILE_SUM, keeps_order, reduction_of
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Loop
 from tilewright.schedule.versions import skipped_terms
@@ -25,6 +25,8 @@ from tilewright.targets.families import Family
 _ATTEMPTS = 2
 _MIN_SIDE = 8
 """A thinner product is bound by memory, so plain loops do as well."""
+_FEW_RESULTS = 128 * 128
+"""A long sum with no more would keep few blocks busy. Plain loops share it among all threads, and keep it accurate."""
 
 
 def map_products(planner: Planner) -> None:
@@ -75,6 +77,10 @@ def _candidates(planner: Planner, block: str, loops: Sequence[Loop], has_cores: 
     found = [mapping for family in _families(planner, nest, has_cores) for mapping in mappings(planner, nest, family)]
 
     def is_usable(mapping: Mapping) -> bool:
+        if mapping.is_free_sum and planner.extent(*mapping.reducing) > LONG_TILE_SUM:
+            results = planner.extent(*mapping.batch, *mapping.groups["i"], *mapping.groups["j"])
+            if results <= _FEW_RESULTS:
+                return False
         groups, steps = (
             (mapping.groups["i"], mapping.groups["j"], steps_of(mapping)),
             {a.name for a in steps_of(mapping)},
