@@ -15,7 +15,7 @@ from tilewright.importers.torch.registry import (
     CONVERTERS,
     converts,
     element_type,
-    raises_if,
+    raises_outside,
     result_type,
     torch_type,
     typed,
@@ -91,7 +91,7 @@ def _is_scalar(operand: Any) -> bool:
 def _divisor(y: Any, is_rounded: bool = True) -> Value:
     divisor = wide(y) if is_rounded else unrounded(y)
     if not is_float(divisor.dtype):
-        raises_if(divisor.apply("eq", 0))
+        raises_outside(divisor, 1, 1 << 64)
     return divisor
 
 

@@ -26,6 +26,9 @@ from tilewright.ir.dtypes import (
 Converter = Callable[..., Any]
 C = TypeVar("C", bound=Converter)
 
+_UINT64 = dtype_named("uint64")
+_MODULUS = 1 << 64
+
 CONVERTERS: dict[str, Converter] = {}
 """By the name of an operator, or of one of its overloads."""
 
@@ -96,9 +99,15 @@ def unrounded(operand: Any) -> Value:
     return typed(operand, math_type())
 
 
-def raises_if(condition: Value) -> None:
-    """Notes that eager mode raises if any element is true, even one that no result of the graph depends on."""
-    found = reduce_axes(condition, "bitor", range(condition.rank))
+def raises_outside(integers: Value, start: int, stop: int) -> None:
+    """Notes that eager mode raises unless each element is in a range, even one that no result depends on.
+
+    The range is taken modulo 2**64, which makes the test one maximum.
+    """
+    if not integers.size:
+        return
+    distances = integers.astype(INT64).astype(_UINT64) - start % _MODULUS
+    found = reduce_axes(distances, "max", range(integers.rank)) >= stop - start
     if found.is_constant:
         require(not current_graph().elements(found).any(), "its constant operands are out of range")
     else:

@@ -12,8 +12,8 @@ from tilewright.graph.operators import shapes as ops
 from tilewright.graph.operators.shapes import axis_of, changed
 from tilewright.graph.terms import Term, inside, where
 from tilewright.graph.values import Indices, Value, broadcast_shape, compute, constant
-from tilewright.importers.torch.registry import CONVERTERS, converts, raises_if, result_type, torch_type, typed
-from tilewright.ir.dtypes import INT64, is_integer
+from tilewright.importers.torch.registry import CONVERTERS, converts, raises_outside, result_type, torch_type, typed
+from tilewright.ir.dtypes import is_integer
 from tilewright.runtime.tensors import array_of
 
 _EXACT_FLOATS = 1 << 24
@@ -45,21 +45,16 @@ CONVERTERS.update(
 )
 
 
-def _check_indices(indices: Value, start: int, stop: int) -> None:
-    places = indices.astype(INT64)
-    raises_if((places < start) | (places >= stop))
-
-
 def _index_select(x: Value, dim: int, index: Value) -> Value:
     axis = axis_of(dim, x.rank)
-    _check_indices(index, 0, x.shape[axis])
+    raises_outside(index, 0, x.shape[axis])
     return indexing.gather(x, index, axis)
 
 
 @converts("gather")
 def _gather(x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
     axis = axis_of(dim, x.rank)
-    _check_indices(index, 0, x.shape[axis])
+    raises_outside(index, 0, x.shape[axis])
     return indexing.gather_elements(x, index, axis)
 
 
@@ -145,7 +140,7 @@ def _index(x: Value, indices: Sequence[Value | None]) -> Value:
     picks = {axis: each for axis, each in enumerate(indices) if each is not None}
     require(all(each.dtype.kind == "i" for each in picks.values()), "a mask makes its shape depend on data")
     for axis, each in picks.items():
-        _check_indices(each, -x.shape[axis], x.shape[axis])
+        raises_outside(each, -x.shape[axis], x.shape[axis])
     picked, others = (
         broadcast_shape(*(each.shape for each in picks.values())),
         [n for n in range(x.rank) if n not in picks],
