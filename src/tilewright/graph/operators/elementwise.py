@@ -50,7 +50,7 @@ def power(x: A, y: A) -> A:
 
 
 def sign(x: A) -> A:
-    return where(x > 0, x.lift(lambda _: number(1, x.dtype), x), where(x < 0, -1, abs(x)))
+    return where(x > 0, x.lift(lambda _: number(1, x.dtype), x), where(x < 0, -1, x.apply("abs")))
 
 
 def softplus(x: A) -> A:

@@ -149,7 +149,7 @@ def _by_taps(x: Value, w: Value, windows: Sequence[Window], groups: int) -> Valu
     products = reduced([*taps, x.shape[0], channels, *x.shape[2:]], "add", [inputs], product)
 
     def term(at: Indices, steps: Indices) -> Term:
-        own, pixels, bounds = [], [], []
+        own, pixels, bounds = [], [], list[tuple[Index, int, int]]()
         for n, extent, result, step in zip(windows, x.shape[2:], at[2:], steps, strict=True):
             distance = result % n.stride + step * n.stride
             own.append(distance // n.dilation)
