@@ -9,6 +9,7 @@ from tilewright.errors import require
 from tilewright.graph.operators import windows as ops
 from tilewright.graph.operators.indexing import scatter_rows
 from tilewright.graph.operators.shapes import along, full, reshape
+from tilewright.graph.operators.transposed import convolve_transposed
 from tilewright.graph.operators.windows import Window
 from tilewright.graph.operators.winograd import fastest_convolution
 from tilewright.graph.values import Value
@@ -79,7 +80,7 @@ def conv_transpose(
             for w, total in totals
         ]
     windows = [replace(window, after=window.after - more) for window, more in zip(windows, extra, strict=True)]
-    return _biased(ops.convolve_transposed(x, w, windows, group), bias, x.dtype)
+    return _biased(convolve_transposed(x, w, windows, group), bias, x.dtype)
 
 
 @converts("MaxPool")

@@ -12,6 +12,7 @@ from tilewright.graph.operators import reductions, windows
 from tilewright.graph.operators.products import matmul
 from tilewright.graph.operators.reductions import mean, reduce_axes, standardized
 from tilewright.graph.operators.shapes import along, axis_of, changed, move_axis, reshape, squeeze, unsqueeze
+from tilewright.graph.operators.transposed import convolve_transposed
 from tilewright.graph.operators.windows import Window
 from tilewright.graph.operators.winograd import fastest_convolution
 from tilewright.graph.terms import Term, inside, where
@@ -196,9 +197,7 @@ def _convolution(
         w.shape[2:], *(_for_each(each, w.rank - 2) for each in (stride, dilation, padding, extra)), strict=True
     )
     own = [Window(taps, step, gap, side, side - more * transposed) for taps, step, gap, side, more in settings]
-    return _affine(
-        (windows.convolve_transposed if transposed else fastest_convolution)(x, w, own, groups), None, bias, 1
-    )
+    return _affine((convolve_transposed if transposed else fastest_convolution)(x, w, own, groups), None, bias, 1)
 
 
 def _pooling(rank: int, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool) -> list[Window]:
