@@ -36,7 +36,8 @@ F.embedding(places, {a}) | {a}.select_scatter({a}[0], 0, -1) | {a}.slice_scatter
 """
 ROUNDED = """
 {a} + {b} | {a} - {b} | {a} * {b} | {a} * 0.3 | {a} / {b} | {a} / 7e4 | {a} + 3 | {a} // {b} | {a} % {b} | {a}.fmod({b})
-{a} // 2 | {a} * {b}.flatten()[1] | {a} / ({b} != 0).sum() | {a} ** 2 | {a}.abs().sqrt() | {a} * {a} - {b} * {b}
+{a} // 2 | {a} * {b}.flatten()[1] | {a} / ({b} != 0).sum() | {a} ** 2 | {a}.abs().sqrt()
+{a}.float() * {a} - {b}.float() * {b}
 """
 APPROXIMATE = """
 {a}.abs().sum(-1) | {a}.abs().mean(0) | {a}.norm() | {a}.std(-1) | {a}.var(0) | {a}.abs().cumsum(-1) | {a}.softmax(-1)
