@@ -112,16 +112,18 @@ def check_seed(seed, compiles=True):
     draw = random.Random(seed)
     function, types = define(source := random_source(draw)), list(map(np.dtype, draw.choices(TYPES, k=2)))
     result_type = draw.choice([np.float64, np.float64, np.float32, np.int64])
+    integer = draw.choice([0, 3, 100, -2, 1000, 2**53 + 1])
+    options = {"dynamic": seed % 3 == 0, "strict": "+=" in source}  # a sum over a loop may round otherwise
 
     def arguments():
         x, y = (awkward(draw, dtype, LENGTH) for dtype in types)
         counts, grid = np.array([draw.randrange(3), draw.randrange(2)]), awkward(draw, types[0], 4).reshape(2, 2)
-        numbers = draw.choice([0, 3, -2, 1000, 2**53 + 1]), draw.choice([0.1, -2.0, 1e300, 2.0**53])
+        numbers = integer, draw.choice([0.1, -2.0, 1e300, 2.0**53])
         return x, y, counts, grid, np.zeros((7, LENGTH), result_type), *numbers
 
     try:
-        program = tw.program(function, *arguments(), dynamic=seed % 3 == 0)
-        run = tw.jit(function, dynamic=seed % 3 == 0) if compiles else lambda *args: interpret(program, *args)
+        program = tw.program(function, *arguments(), **options)
+        run = tw.jit(function, **options) if compiles else lambda *args: interpret(program, *args)
     except tw.Error:
         return 0
     compared = 0

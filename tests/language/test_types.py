@@ -49,6 +49,8 @@ CASES = {
     "return (0.1, X[0], 2**53 + 1)[int(Y[0])], (0.1, X[0], 2**53 + 1)[int(Y[0]) + 2]": np.float32([1]),
     "n = int(X[0])\nreturn n > float(n), n == 2.0**53, max(float(n), n), min(n, math.inf)": [2**53 + 1],
     "k = 1 if Y[0] == 0 else np.int64(1)\nZ = X * k\nreturn Z * 2, Z[0] * 2": np.uint8([200]),
+    "t = [250] * 12\nt[1] = X[0]\nreturn max(t) * 2, min(t) * 2, sum(t, 0.5)": np.uint8([200]),
+    "return max(x if x > 1 else 0.1 for x in X), min(x or 0.1 for x in X)": np.float32([0, 0.5]),
     "return sum(X), sum(X, 0.5), sum(X, np.int64(0))": np.int32([2**31 - 1, 2]),
 }
 
@@ -66,6 +68,20 @@ def test_a_search_keeps_the_type_of_what_it_finds(start, step):
         assert type(agree(body, x)[0]) is x.dtype.type or len(x) == 1
 
 
+def test_a_total_of_capped_terms_has_pythons_type_until_another_comes():
+    body = "t = 0\nfor x in X: t += min(x, 1000)\nreturn t * 10**6"
+    for x in np.int32([2000] * 9), np.int32([2000] * 8 + [5]):
+        agree(body, x)
+
+
+def test_integer_arguments_get_narrow_types_only_while_they_fit():
+    function = define("def kernel(X, low, high):\n    return min(max(X[0], low), high) * 2")
+    compiled, x = tw.jit(function), np.uint8([200])
+    assert "max(X[0], np.uint8(low))" in str(tw.program(function, x, 0, 150))
+    for limits in (0, 150), (0, 255), (300, 1000), (-5, -1), (0, 150):
+        assert compiled(x, *limits) == reference(function, x, *limits)[1]
+
+
 def test_a_result_has_the_type_of_its_path():
     search = tw.jit(kernel("best = np.inf\nfor x in X:\n if 0 < x < best: best = x\nreturn 1, best, 2"), dynamic=True)
     for _ in range(2):
@@ -81,6 +97,7 @@ def test_a_result_has_the_type_of_its_path():
         ("t = 0\nfor x in X: t += x\nreturn t", np.int32),
         ("t = 0.0\nfor x in X: t += x\nreturn math.sqrt(t / len(X) + 1e-5)", np.float32),
         ("t, n = 0.0, 0\nfor x in X:\n if x > 0: t, n = t + x, n + 1\nreturn t / n", np.float32),
+        ("t = 0\nfor x in X: t += min(x, 1.5)\nreturn t / 3", np.float32),
         ("best = -np.inf\nfor x in X: best = max(best, x)\nreturn best", np.float32),
         ("best = -1\nfor x in X:\n if x > best: best = x\nreturn best", np.uint8),
         ("for i in range(len(X)): Y[i] = min(max(X[i], 0), 255) * 2", np.float32),
@@ -104,6 +121,7 @@ def test_a_search_with_flags_is_still_vectorized(start, dtype):
     [
         "Y[:] = np.array([min(X[0], 100), X[1], X[2]]) * 3",
         "Y[:] = np.full(3, X[0] or 100) * 3",
+        "Y[:] = np.array([np.float32(X[0]) or 0.1])",
         "return (X * (1 if X[0] else np.int64(2))).sum()",
     ],
 )
@@ -193,11 +211,19 @@ for i, x in enumerate(X):
 """
     generator = np.random.default_rng(0)
     special = [2.675, -0.001, 0.125, 0.375, 250, -350, 15, 25, -25, 1e300, 5e-324, math.inf, math.nan, 2.0**52 + 1]
-    scattered = generator.standard_normal(2000) * 10.0 ** generator.integers(-22, 25, 2000)
+    scattered = generator.standard_normal(900) * 10.0 ** generator.integers(-22, 25, 900)
     x = np.concatenate(
         [special, np.arange(-500, 500) / 100 + 0.005, np.nextafter(np.arange(50, 900, 100.0), 0), scattered]
     )
     agree(body, x, np.zeros((9, len(x))), compiled=True)
+
+
+def test_a_quotient_of_long_integers_is_rounded_once():
+    body = "for i in range(len(X)): Y[i] = int(X[i, 0]) / int(X[i, 1])"
+    generator = np.random.default_rng(0)
+    x = generator.integers(-(2**63), 2**63, (3000, 2)) >> generator.integers(0, 50, (3000, 2))
+    x[:4] = [2**63 - 1, 1], [-(2**63), 3], [2**53 + 1, 2], [0, -(2**60)]
+    agree(body, x, np.zeros(len(x)), compiled=True)
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])

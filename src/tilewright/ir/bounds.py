@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 from tilewright.ir.dtypes import INT64, DType, is_float, is_integer, limits
-from tilewright.ir.expr import FALSE, TRUE, Cast, Const, Constraint, Op, Select, Within
+from tilewright.ir.expr import FALSE, TRUE, Cast, Const, Constraint, Load, Op, Select, Within
 from tilewright.ir.index import (
     ZERO,
     Atom,
@@ -126,6 +126,11 @@ class _Bounds:
         return min(corners), max(corners)
 
 
+def content_of(buffer: str) -> str:
+    """The key under which ranges may give constant bounds for the number in a buffer without axes."""
+    return f"{buffer}[()]"
+
+
 def value_interval(value: Expr, ranges: Ranges) -> Interval:
     """Bounds on any integer or bool expression."""
     match value:
@@ -133,6 +138,8 @@ def value_interval(value: Expr, ranges: Ranges) -> Interval:
             return interval(value, ranges)
         case Const(number):
             return number, number
+        case Load(buffer, ()) if (bounds := ranges.get(content_of(buffer.name))) is not None:
+            return bounds[0].offset, bounds[1].offset
         case Within(inner, low, high):
             own = value_interval(inner, ranges)
             return max(own[0], value_interval(low, ranges)[0]), min(own[1], value_interval(high, ranges)[1])

@@ -97,6 +97,8 @@ def bind(program: Program, values: Sequence[Any]) -> tuple[dict[str, Array], dic
                     raise refuse(name, f"of type {expected.__name__}", f"of type {type(value).__name__}")
                 if expected is int and not limits(INT64)[0] <= value <= limits(INT64)[1]:
                     raise refuse(name, "an integer of 64 bits", repr(value))
+                if (bounds := parameter.bounds) and not bounds[0] <= value <= bounds[1]:
+                    raise refuse(name, f"from {bounds[0]} to {bounds[1]}, as this kernel is compiled for", repr(value))
                 arrays[name] = np.array(value, buffer.dtype)
             case ArrayParameter(name, buffer):
                 if not isinstance(value, np.ndarray):

@@ -37,6 +37,8 @@ class ScalarParameter(Parameter):
     buffer: Buffer
     python: bool
     """Whether it is a Python bool, int or float rather than a NumPy scalar."""
+    bounds: tuple[int, int] | None = field(default=None, kw_only=True)
+    """For a Python int that the program checks against these. A call with another value needs another program."""
 
 
 @record

@@ -29,6 +29,7 @@ class Kind(IntEnum):
     NEGATED_SIZE = 4
     FIXED = 5
     GUARD = 6
+    BOUNDED_INTEGER = 7
 
 
 class Operation(IntEnum):
@@ -65,7 +66,7 @@ class Check(NamedTuple):
     """Which of `Program.arguments` it is."""
     written: bool = False
     geometry: bytes = b""
-    """Formulas for an array's rank, and then for each axis's extent and stride in bytes."""
+    """Formulas for an array's rank, and then for each axis's extent and stride in bytes; or an integer's bounds."""
 
 
 class SizeSource(NamedTuple):
@@ -136,6 +137,9 @@ def _check(program: Program, parameter: Parameter, written: frozenset[str], inte
             kind = Kind.ARRAY if name == buffer.name else Kind.REPEATED_ARRAY
             slot, geometry = program.arguments.index(buffer), _encode(_geometry(buffer), program)
             return Check(kind, *source, buffer.dtype, slot, buffer.name in written, geometry)
+        case ScalarParameter(_, buffer, bounds=tuple(bounds)):
+            limits = _encode(map(index, bounds), program)
+            return Check(Kind.BOUNDED_INTEGER, *source, int, program.arguments.index(buffer), geometry=limits)
         case ScalarParameter(_, buffer):
             return Check(Kind.SCALAR, *source, scalar_type(parameter), program.arguments.index(buffer))
         case FixedParameter(_, value):

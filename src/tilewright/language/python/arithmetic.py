@@ -52,6 +52,7 @@ from tilewright.language.python.values import (
     Scalar,
     Type,
     Value,
+    cases_of,
     is_known,
     is_mixed,
     is_number,
@@ -59,6 +60,7 @@ from tilewright.language.python.values import (
     scalar,
     type_of,
 )
+from tilewright.language.python.wide_numbers import exact_comparison, integer_quotient
 
 UFUNCS: dict[str, np.ufunc] = {
     name: getattr(np, spelled.removeprefix("np.")) for name, spelled in FUNCTIONS.items() if spelled.startswith("np.")
@@ -175,8 +177,10 @@ def _on_python_numbers(builder: Builder, name: str, operands: Sequence[Scalar]) 
         whole, real = operands if operands[0].dtype == INT64 else operands[::-1]
         known = constant_value(real.expr)
         if not Exactness(builder).holds(FLOAT64, whole) and (known is None or 2**53 <= abs(known) <= 2**63):
-            return _compare_exactly(name if whole is operands[0] else _MIRRORED.get(name, name), whole.expr, real.expr)
-    if FLOAT64 in dtypes or name == "div" or (name == "pow" and builder.interval(exponent)[1] < 0):
+            return exact_comparison(name if whole is operands[0] else _MIRRORED.get(name, name), whole.expr, real.expr)
+    if name == "div" and FLOAT64 not in dtypes:
+        return integer_quotient(builder, *(operand.expr for operand in operands))
+    if FLOAT64 in dtypes or (name == "pow" and builder.interval(exponent)[1] < 0):
         return _operation(builder, name, [cast_to(FLOAT64, operand.expr) for operand in operands])
     if dtypes == {BOOL} and name in ("bitand", "bitor", "bitxor"):
         return Op(name, tuple(operand.expr for operand in operands))
@@ -252,15 +256,6 @@ def _beyond_type(name: str, first: Value, second: Value) -> bool | None:
     if not (float(constant) < float(low) or float(constant) > float(high)):
         return None
     return bool(getattr(operator, name)(*((constant, 0) if constant is first else (0, constant))))
-
-
-def _compare_exactly(name: str, whole: Expr, real: Expr) -> Expr:
-    """Python compares an integer with a float by value, even if converting it would round."""
-    rounded, top = cast_to(FLOAT64, whole), const(2.0**63, FLOAT64)
-    if_tied = select(
-        Op("lt", (real, top)), Op(name, (whole, cast_to(INT64, real))), const(getattr(operator, name)(0, 1), BOOL)
-    )
-    return select(Op("eq", (rounded, real)), if_tied, Op(name, (rounded, real)))
 
 
 def _compare_integers(builder: Builder, name: str, first: Value, second: Value) -> Expr:
@@ -352,6 +347,8 @@ def logical_not(value: Value, python: bool = True) -> Value:
 
 def math_function(builder: Builder, name: str, *operands: Value) -> Value:
     """A function of Python's `math`, which works on and gives Python floats."""
+    if not all(case.is_exact for operand in operands for case in cases_of(operand)):
+        return by_cases(builder, partial(math_function, builder, name), *operands)
     values = [convert(builder, operand, FLOAT64) for operand in operands]
     if len(values) != OPERATORS[name].arity:
         raise Refusal(f"this function takes {OPERATORS[name].arity} arguments, but got {len(values)}")

@@ -11,10 +11,11 @@ from tilewright.language.python.conversions import stored
 from tilewright.language.python.expressions import Caller, Evaluator, is_fresh
 from tilewright.language.python.liveness import names_in
 from tilewright.language.python.source import Refusal
-from tilewright.language.python.totals import check_sum, note_start
-from tilewright.language.python.values import Closure, Listed, Scalar, Value, View, describe
+from tilewright.language.python.totals import check_sum, note_start, with_term
+from tilewright.language.python.values import Closure, Listed, Scalar, Value, View, describe, is_number
 from tilewright.language.python.variables import settled
 from tilewright.language.python.views import subscript
+from tilewright.language.symbols import OPERATOR_NAMES
 
 
 class Assignments:
@@ -28,7 +29,13 @@ class Assignments:
 
     def statement(self, targets: Sequence[ast.expr], node: ast.expr) -> None:
         self.builder.naming = targets[0].id if isinstance(targets[0], ast.Name) else "array"
-        value = self._changeable(targets, node, self.evaluator.value(node))
+        match targets, node:
+            case [ast.Name(name)], ast.BinOp(ast.Name(first) as total, ast.Add() | ast.Sub() as op, term) if (
+                name == first and self._is_carried(name)
+            ):
+                value = self._operation(name, op, *self.evaluator.values([total, term]))
+            case _:
+                value = self._changeable(targets, node, self.evaluator.value(node))
         self._read = names_in(node, ast.Load)
         if len(targets) > 1:
             value = settled(self.builder, "value", value)
@@ -66,9 +73,19 @@ class Assignments:
             case _:
                 raise Refusal(f"cannot assign to {ast.unparse(target)} in a kernel")
 
+    def _is_carried(self, name: str) -> bool:
+        variables = self.frame.variables
+        return variables.is_pinned(name) and is_number(variables.bindings.get(name))
+
+    def _operation(self, name: str, op: ast.operator, old: Value, term: Value) -> Value:
+        """For a variable that gets the result."""
+        is_sum = isinstance(op, ast.Add | ast.Sub) and self._is_carried(name)
+        total = with_term(self.builder, (self, name), OPERATOR_NAMES[type(op)], old, term) if is_sum else None
+        return self.evaluator.operate(op, old, term) if total is None else total
+
     def _bind(self, name: str, value: Value, reads_itself: bool) -> None:
         builder, variables, key = self.builder, self.frame.variables, (self, name)
-        label = "this sum" if name == TOTAL else f"the total {name}"
+        label = "this sum" if name == TOTAL else f"the variable {name}"
         is_sum = reads_itself and check_sum(builder, key, label, variables.bindings.get(name), value)
         if not is_sum and not variables.is_pinned(name):
             builder.totals.pop(key, None)
@@ -108,7 +125,7 @@ class Assignments:
                 if isinstance(old, View):
                     arrays.update(self.builder, old, evaluator.operate(node.op, old, term), casting="same_kind")
                 else:
-                    self._bind(name, evaluator.operate(node.op, old, term), True)
+                    self._bind(name, self._operation(name, node.op, old, term), True)
             case ast.Subscript(owner, key):
                 owner_value, key_value = evaluator.values([owner, key])
                 place = self._place(owner_value, key_value)

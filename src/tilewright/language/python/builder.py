@@ -8,10 +8,10 @@ from functools import reduce
 
 from tilewright.analysis.proofs import counterexample, range_conditions
 from tilewright.ir.accesses import Context
-from tilewright.ir.bounds import Interval, Ranges, value_interval
+from tilewright.ir.bounds import Interval, Ranges, content_of, value_interval
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.conditions import holds_at, is_on_sizes
-from tilewright.ir.dtypes import DType
+from tilewright.ir.dtypes import INT64, DType, limits
 from tilewright.ir.expr import FALSE, TRUE, Failure, FailureKind, Load, is_affine, negation
 from tilewright.ir.index import ZERO, Expr, Index, evaluate, has_data, index
 from tilewright.ir.node import find
@@ -41,9 +41,10 @@ class Contents:
     """Those with which an iteration of each loop can end."""
 
     def forget_cases(self) -> None:
+        """Forgets those of Python's types, which may turn out to be constants."""
         self.storage = reduce(Type.join, sorted(self.types, key=lambda own: (own.python, str(own))) or [self.storage])
-        self.variants.clear()
-        self.repeated.clear()
+        self.variants = {variant: True for variant in self.variants if not variant.type.python}
+        self.repeated = {loop: variants & self.variants.keys() for loop, variants in self.repeated.items()}
 
 
 @dataclass
@@ -55,6 +56,8 @@ class Findings:
     """Whether the last attempt found some, or a new constant, so that the cases that it found may be too general."""
     indexing: set[str] = field(default_factory=set)
     """The integer parameters that indices or bounds depend on."""
+    bounds: dict[str, tuple[int, int]] = field(default_factory=dict)
+    """For the Python integer parameters that meet narrower types in a variable, the range of those types."""
     bodies: dict[ast.AST, list[ast.stmt]] = field(default_factory=dict)
     """The statements that a lambda, or a call such as `sum(term for ...)`, stands for."""
     sizes: dict[str, Index] = field(default_factory=dict)
@@ -107,6 +110,8 @@ class Builder:
         """The temporaries that hold variables."""
         self.optional: set[str] = set()
         """Those that tell the cases of a number apart, and are removed unless that is needed."""
+        self.flags: set[str] = set()
+        """The optional ones that say whether a variable has a certain case, and are set before it is carried."""
         self._companions: dict[Hashable, Buffer] = {}
         self._declarations: dict[str, list[Buffer]] = {}
         self.in_loops: set[str] = set()
@@ -130,6 +135,8 @@ class Builder:
         """Whether a jump may have skipped this point, which `context` cannot tell."""
         self.definitions: dict[str, list[Expr]] = {}
         """The values stored in each scalar temporary."""
+        self._bounds: dict[str, tuple[Index, Index]] = {}
+        """Of the parameters that are checked against their `Findings.bounds`, and of what is computed from them."""
         self.totals: dict[Hashable, Total] = {}
         self.trip_counts: list[float] = []
         """How often each of the user's loops around this point can repeat."""
@@ -186,7 +193,9 @@ class Builder:
     def keep(self, stem: str, value: Expr) -> Load:
         """Evaluates an expression here, into a temporary that nothing else writes."""
         self.store(target := Load(self.allocate(stem, value.dtype), ()), value)
-        self.sources[target.buffer.name] = self.parameters_in(value)
+        self.sources[target.buffer.name] = parameters = self.parameters_in(value)
+        if value.dtype == INT64 and any(content_of(name) in self._bounds for name in parameters):
+            self.bound(target.buffer, self.interval(value))
         return target
 
     def keep_optional(self, value: Expr) -> Load:
@@ -245,6 +254,25 @@ class Builder:
     def parameters_in(self, value: Expr) -> frozenset[str]:
         return frozenset().union(*(self.sources.get(load.buffer.name, ()) for load in find(Load, value)))
 
+    def bound(self, buffer: Buffer, bounds: Interval) -> None:
+        """Notes the bounds of an int64 that is assigned only once."""
+        low, high = (index(int(min(max(bound, limits(INT64)[0]), limits(INT64)[1]))) for bound in bounds)
+        self._bounds[content_of(buffer.name)] = low, high
+
+    def narrow(self, value: Expr, dtype: DType) -> None:
+        """Starts again, for the calls in which the integer parameters that `value` is made of fit a type."""
+        if not all(self.sources.get(load.buffer.name) for load in find(Load, value)):
+            return
+        found, (low, high) = self.findings.bounds, limits(dtype)
+        before = dict(found)
+        for name in self.parameters_in(value):
+            old = found.get(name, limits(INT64))
+            found[name] = max(low, old[0]), min(high, old[1])
+        if found != before:
+            self.findings.has_new_types = True
+            self.findings.arrays.clear()
+            raise Restart
+
     def specialize(self, value: Expr) -> None:
         """Starts again, with the integer parameters that `value` depends on as constants or sizes."""
         if new := self.parameters_in(value) - self.findings.indexing:
@@ -265,7 +293,7 @@ class Builder:
             self.scope, self.context = outer
 
     def interval(self, value: Expr) -> Interval:
-        return value_interval(value, self.ranges)
+        return value_interval(value, {**self.ranges, **self._bounds} if self._bounds else self.ranges)
 
     def counterexample(self, claim: Expr) -> dict[str, int] | None:
         given = (*self.context.conditions, *self.requirements)

@@ -4,15 +4,16 @@ import ast
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
 from types import FunctionType
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
 
 from tilewright.errors import BoundsError
 from tilewright.ir.dtypes import BOOL
-from tilewright.ir.expr import Const, Load, conjunction, disjunction, is_affine, negation
+from tilewright.ir.expr import Const, Load, conjunction, const, disjunction, is_affine, negation
 from tilewright.ir.index import Expr
-from tilewright.ir.stmt import If
+from tilewright.ir.node import find
+from tilewright.ir.stmt import If, Store
 from tilewright.language.python import library, lists
 from tilewright.language.python.arithmetic import logical_not, operate
 from tilewright.language.python.builder import Builder, Scope
@@ -22,7 +23,7 @@ from tilewright.language.python.conversions import as_index, computed, truth
 from tilewright.language.python.iterations import iteration
 from tilewright.language.python.mixed import Outcome, as_one_type, choice, either, kept_cases, represented, storage_for
 from tilewright.language.python.numpy import elementwise, products
-from tilewright.language.python.numpy.written import WRITTEN_METHODS
+from tilewright.language.python.numpy.written import ITEM_BY_ITEM, WRITTEN_METHODS
 from tilewright.language.python.parameters import Parameters
 from tilewright.language.python.source import Refusal
 from tilewright.language.python.values import (
@@ -278,6 +279,8 @@ class Evaluator:
                 builder.store(result, represented(builder, value, storage.dtype))
                 outcomes.append(Outcome(given, kept_cases(builder, value, stored)))
             scope.body += ending.body
+            for part in find(Store, *ending.body[1:]):  # later code may read those of both sides
+                builder.emit(Store(part.buffer, (), const(0, part.buffer.dtype)))
         builder.emit(If(condition, *(tuple(scope.body) for _, scope in sides)))
         return either(builder, stored, outcomes)
 
@@ -312,6 +315,9 @@ class Evaluator:
             return caller.folded(node, function, _each_item(node), {_ITEMS: args[0]})
         if function is list or (isinstance(function, Method) and lists.is_list(builder, function.owner)):
             return self._listed(node, *([function.owner] if isinstance(function, Method) else args))
+        in_turn = next((ours for theirs, ours in ITEM_BY_ITEM.items() if theirs is function), None)
+        if in_turn and args and lists.has_several_types(builder, args[0]):
+            helper = cast(FunctionType, in_turn)
         if isinstance(function, Closure):
             return function.run(caller, node, args, keywords)
         if helper:

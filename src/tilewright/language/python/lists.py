@@ -54,6 +54,11 @@ def is_list(builder: Builder, value: Value) -> bool:
     return isinstance(value, Listed) or builder.list_type(value) is not None
 
 
+def has_several_types(builder: Builder, value: Value) -> bool:
+    """Whether it is a list in a buffer whose items do."""
+    return bool(builder.list_type(value)) and len(builder.findings.contents[builder.lists[value.buffer.name]].types) > 1
+
+
 def type_of(builder: Builder, *values: Value) -> Type:
     """Of numbers, and of those in lists."""
     kinds = [

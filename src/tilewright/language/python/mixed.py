@@ -51,6 +51,9 @@ from tilewright.language.python.values import (
     type_of,
 )
 
+_MAX_CONSTANTS = 12
+"""How many constants of one type are told apart among the cases of a number."""
+
 _LARGE = 64
 """A part of a case with more nodes gets a temporary, since each further operation would repeat it."""
 
@@ -78,6 +81,8 @@ def widened(builder: Builder, storage: Type, value: Value) -> Type:
     """An integer type grows until it also holds another integer, if any does."""
     if not is_integer(storage.dtype) or is_float(type_of(value).dtype):
         return storage
+    if not is_known(value) and value.python and not Exactness(builder).holds(storage.dtype, value):
+        builder.narrow(value.expr, storage.dtype)
     bounds = (int(value),) if is_known(value) else builder.interval(value.expr)
     for dtype in storage.dtype, *map(np.dtype, (np.int16, np.int32, np.int64)):
         room = np.iinfo(dtype)
@@ -123,7 +128,7 @@ def either(builder: Builder, stored: Scalar, outcomes: Iterable[Outcome]) -> Val
             return number(stored.expr, own.python)
     groups: dict[Variant, list[Case]] = {}
     for case in cases:
-        groups.setdefault(Variant.of(case.value).among(groups), []).append(case)
+        groups.setdefault(Variant.of(case.value).among(groups, _MAX_CONSTANTS), []).append(case)
     merged = [_merged(builder, stored, variant, group) for variant, group in groups.items()]
     return with_cases(stored, merged)
 
@@ -202,9 +207,7 @@ def as_one_type(value: Value, role: str) -> Value:
     if len(set(types)) == 1:
         return value.cases[0].value if len(types) == 1 else read_back(value, types[0])
     wraps_early = any(is_narrow(own.dtype) for own in types)
-    if wraps_early or not all(
-        case.is_exact or (is_known(case.value) and is_float(value.dtype)) for case in value.cases
-    ):
+    if wraps_early or not all(case.is_exact for case in value.cases):
         raise ambiguity(role, types)
     return in_storage(value)
 

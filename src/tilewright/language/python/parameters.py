@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import Array, dense_strides, same_view
 from tilewright.ir.dtypes import is_integer, is_supported
-from tilewright.ir.expr import Load
+from tilewright.ir.expr import Load, Op, conjunction
 from tilewright.ir.index import Index, index
 from tilewright.ir.program import (
     MAX_SIZE,
@@ -76,10 +76,22 @@ class Parameters:
                 return self._magnitude(name, value)
         kind = scalar(value).type
         buffer = Buffer(name, kind.dtype, ())
-        self.declared.append(ScalarParameter(name, buffer, kind.python, default=default))
+        bounds = self.builder.findings.bounds.get(name)
+        if bounds and type(value) is int and bounds[0] <= value <= bounds[1]:
+            self._check_bounds(buffer, *bounds)
+        else:
+            bounds = None
+        self.declared.append(ScalarParameter(name, buffer, kind.python, default=default, bounds=bounds))
         if is_integer(kind.dtype):
             self.builder.sources[name] = frozenset({name})
         return Scalar(Load(buffer, ()), kind.python)
+
+    def _check_bounds(self, buffer: Buffer, low: int, high: int) -> None:
+        """An integer that fits the narrow types which it meets can be kept in them, which is several times faster."""
+        value, problem = Load(buffer, ()), f"this kernel is compiled for {buffer.name} from {low} to {high}"
+        fits = conjunction([Op("ge", (value, index(low))), Op("le", (value, index(high)))])
+        self.builder.check(fits, "range", problem)
+        self.builder.bound(buffer, (low, high))
 
     def _integer(self, name: str, hint: int, default: object = REQUIRED) -> Index:
         self.declared.append(SizeParameter(name, default=default))

@@ -1,16 +1,34 @@
-"""Removing the optional temporaries that nothing needs from a flat program."""
+"""Making the optional temporaries of a flat program cost little: most go, and the others leave the branches."""
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import replace
 from typing import Any
 
+from tilewright.ir.expr import Op, can_fail, const, constant_value, less, negation, select
+from tilewright.ir.index import Expr
 from tilewright.ir.node import splice
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Body, If, Loop, Stmt, Store, While, map_bodies, read_by, statements
+from tilewright.ir.stmt import (
+    Body,
+    If,
+    Loop,
+    Stmt,
+    Store,
+    While,
+    escapes,
+    map_bodies,
+    read_by,
+    statements,
+    touched_by,
+    written_by,
+)
 
 
-def without_unused(program: Program, optional: Set[str]) -> Program:
-    """An `optional` buffer stays if a statement reads it that is not itself a store to one that goes."""
+def without_unused(program: Program, optional: Set[str], flags: Set[str]) -> Program:
+    """An `optional` buffer stays if a statement reads it that is not itself a store to one that goes.
+
+    The `flags` among them hold 0 or 1.
+    """
     sources: dict[str, set[str]] = {}
     pending: list[str] = []
     for node in statements(*program.body):
@@ -40,7 +58,53 @@ def without_unused(program: Program, optional: Set[str]) -> Program:
             return () if node.buffer.name in unused else node
         result: Stmt = pruned(node)
         is_emptied = isinstance(node, Loop) and isinstance(result, Loop) and node.body and not result.body
-        return () if is_emptied else result
+        return () if is_emptied else _with_flags_outside(result, flags)
 
-    result: Program = pruned(program) if unused else program
+    result: Program = pruned(program) if optional else program
     return result
+
+
+def _with_flags_outside(node: Stmt, flags: Set[str]) -> Body:
+    """A flag that a branch or a loop only clears is cleared before it, which leaves a conditional sum as it was."""
+    match node:
+        case If(condition, then, otherwise) if not can_fail(condition):
+            first, then = _clearings(node, then, condition, flags)
+            second, otherwise = _clearings(node, otherwise, negation(condition), flags)
+            return *first, *second, replace(node, then=then, otherwise=otherwise)
+        case Loop([axis], body) if not can_fail(axis) and not read_by(axis):
+            own = flags - {buffer.name for buffer in node.temporaries}
+            first, body = _clearings(node, body, less(axis.start, axis.stop), own)
+            return *first, replace(node, body=body)
+    return (node,)
+
+
+def _clearings(owner: Stmt, body: Body, runs: Expr, flags: Set[str]) -> tuple[Body, Body]:
+    """The stores that can stand before the owner of a body, which `runs` under a condition, and what remains."""
+    moved: list[Stmt] = []
+    kept: list[Stmt] = []
+    for node in body:
+        mask = _mask(node, flags)
+        if mask and isinstance(node, Store) and _is_movable(owner, kept, node, mask):
+            moved.append(replace(node, value=Op("bitand", (node.target, select(runs, mask, const(1, mask.dtype))))))
+        else:
+            kept.append(node)
+    return tuple(moved), tuple(kept)
+
+
+def _mask(node: Stmt, flags: Set[str]) -> Expr | None:
+    """What a store that can only clear a flag combines it with."""
+    if not isinstance(node, Store) or node.buffer.name not in flags or node.indices:
+        return None
+    match node.value:
+        case Op("bitand", (flag, mask)) if flag == node.target:
+            return mask
+    return node.value if constant_value(node.value) == 0 else None
+
+
+def _is_movable(owner: Stmt, earlier: Sequence[Stmt], store: Store, mask: Expr) -> bool:
+    others = [node for node in owner.children() if node is not store]
+    if store.buffer.name in touched_by(*others, mask) or escapes(*earlier) or can_fail(mask):
+        return False
+    if isinstance(owner, Loop):
+        return mask.variables.isdisjoint(owner.names) and written_by(owner).isdisjoint(read_by(mask))
+    return written_by(*earlier).isdisjoint(read_by(mask))

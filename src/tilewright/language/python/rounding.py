@@ -1,6 +1,5 @@
 """Rounding to integers and to decimal digits, in which Python and NumPy differ."""
 
-import itertools
 import math
 from functools import partial
 
@@ -18,6 +17,7 @@ from tilewright.language.python.numpy.elementwise import lifted
 from tilewright.language.python.numpy.registry import handles, into
 from tilewright.language.python.source import Refusal
 from tilewright.language.python.values import Scalar, Value, is_known, number, scalar, type_of
+from tilewright.language.python.wide_numbers import product_error
 
 _MAX_DIGITS = 22
 """Up to here, a power of ten is a float64."""
@@ -106,22 +106,10 @@ def _float(builder: Builder, digits: Value, scale: Value, value: Value) -> Value
         whole = choice(builder, conjunction([truth(is_tie), truth(error)]), decided, nearest)
         return choice(builder, truth(do("lt", call("abs", scaled), 2.0**53)), do(back, whole, scale), value)
 
+    def error_of(factor: Value) -> Value:
+        return number(product_error(scalar(factor).expr, scalar(scale).expr))
+
     product, quotient = (steady(builder, do(name, value, scale)) for name in ("mul", "div"))
-    to_tenths = result(product, _product_error(builder, value, scale), "div")
-    rest = do("sub", do("sub", value, do("mul", quotient, scale)), _product_error(builder, quotient, scale))
+    to_tenths = result(product, error_of(value), "div")
+    rest = do("sub", do("sub", value, do("mul", quotient, scale)), error_of(quotient))
     return choice(builder, truth(do("lt", digits, 0)), result(quotient, rest, "mul"), to_tenths)
-
-
-def _product_error(builder: Builder, first: Value, second: Value) -> Value:
-    """What rounding takes from a product of two floats, by Dekker's method: halves of factors multiply exactly."""
-    do = partial(operate, builder)
-
-    def halves(value: Value) -> tuple[Value, Value]:
-        shifted = do("mul", value, 2.0**27 + 1)
-        high = steady(builder, do("sub", shifted, do("sub", shifted, value)))
-        return high, do("sub", value, high)
-
-    error = do("neg", do("mul", first, second))
-    for a, b in itertools.product(halves(first), halves(second)):
-        error = do("add", error, do("mul", a, b))
-    return error

@@ -1,15 +1,19 @@
 """Memory that several assignments share: a variable that a loop or a branch carries, or the items of a list.
 
 If it gets numbers of several types, each case has a flag beside it, and a buffer of its own unless the storage type
-holds it exactly. These are optional, so they remain only if something needs to tell the cases apart.
+holds it exactly. These are optional, so they remain only if something needs to tell the cases apart. A variable's
+flag is an integer as wide as its storage type, so that both fill a vector alike.
 """
 
 from collections.abc import Collection, Hashable, Mapping
 from dataclasses import dataclass
 
-from tilewright.ir.dtypes import BOOL, is_float, is_integer, is_storage_only
-from tilewright.ir.expr import Junction, Load, Op, const, constant_value, disjunction, select
+import numpy as np
+
+from tilewright.ir.dtypes import is_float, is_integer, is_storage_only
+from tilewright.ir.expr import Load, Op, can_fail, conjunction, conjuncts, const, disjunction, select
 from tilewright.ir.index import Expr
+from tilewright.ir.stmt import read_by
 from tilewright.language.python.builder import Builder, Contents
 from tilewright.language.python.conversions import convert
 from tilewright.language.python.exactness import Exactness
@@ -26,6 +30,9 @@ from tilewright.language.python.values import (
     type_of,
 )
 
+_MAX_CONSTANTS = 3
+"""How many constants of one type a slot tells apart. Each may take another translation to find."""
+
 
 def learn(builder: Builder, key: Hashable, value: Value) -> Type:
     """Notes a number that a slot gets, and returns the slot's storage type."""
@@ -40,7 +47,7 @@ def learn(builder: Builder, key: Hashable, value: Value) -> Type:
         return contents.storage
     before = contents.storage, dict(contents.variants)
     for case in cases:
-        variant = Variant.of(case.value).among(contents.variants)
+        variant = _variant(case, contents.variants)
         contents.variants.setdefault(variant, True)
         contents.storage = _storage(builder, contents, value, case)
         contents.variants[variant] &= is_held(builder, case, value, contents.storage.dtype)
@@ -48,6 +55,10 @@ def learn(builder: Builder, key: Hashable, value: Value) -> Type:
         contents.variants = dict.fromkeys(contents.variants, True)
     builder.is_outdated |= (contents.storage, contents.variants) != before
     return contents.storage
+
+
+def _variant(case: Case, known: Collection[Variant]) -> Variant:
+    return Variant.of(case.value).among(known, _MAX_CONSTANTS)
 
 
 def _storage(builder: Builder, contents: Contents, owner: Value, case: Case) -> Type:
@@ -80,7 +91,7 @@ class Slot:
     def variants_of(self, *values: Value) -> set[Variant]:
         """Of numbers that this slot has got."""
         known = self._contents.variants
-        return {Variant.of(case.value).among(known) for each in values for case in cases_of(each)} & known.keys()
+        return {_variant(case, known) for each in values for case in cases_of(each)} & known.keys()
 
     def repeated(self, loop: Hashable) -> set[Variant]:
         """The variants with which an iteration of a loop is known to end."""
@@ -115,12 +126,17 @@ class Slot:
         are_exact = all(self._contents.variants[each] for each in variants)
         if is_comparable and are_exact and not any(may_equal(other) for other in variants if other != variant):
             return Op("eq", (self.place, const(constant, self.place.dtype)))
-        return self._beside(variant, is_flag=True)
+        return _is_set(self._beside(variant, is_flag=True))
 
     def _beside(self, variant: Variant, is_flag: bool) -> Load:
         role = f"is_{variant.type}" if is_flag else f"as_{variant.type}"
-        dtype = BOOL if is_flag else variant.type.dtype
+        width = 1 if self.place.indices else self.place.dtype.itemsize
+        dtype = np.dtype(f"int{8 * width}") if is_flag else variant.type.dtype
         return Load(self.builder.companion(self.place.buffer, variant, role, dtype), self.place.indices)
+
+    @property
+    def flags(self) -> list[str]:
+        return [self._beside(variant, is_flag=True).buffer.name for variant in self._contents.variants]
 
     def stored_value(self, value: Value) -> Expr:
         conversion = convert if len(self._contents.types) == 1 else represented
@@ -129,10 +145,10 @@ class Slot:
     def optional_stores(self, value: Value) -> list[tuple[Load, Expr]]:
         """What goes into the flags and the buffers of the cases."""
         stores, variants = [], self._contents.variants
-        for variant, is_exact in variants.items():
-            own = [case for case in cases_of(value) if Variant.of(case.value).among(variants) == variant]
+        for variant, is_exact in () if self.builder.is_outdated else variants.items():
+            own = [case for case in cases_of(value) if _variant(case, variants) == variant]
             flag = self._beside(variant, is_flag=True)
-            stores.append((flag, _as_reduction(flag, disjunction(case.condition for case in own))))
+            stores.append((flag, _flag_value(flag, disjunction(case.condition for case in own))))
             if not is_exact and not variant.is_constant:
                 expr = const(0, variant.type.dtype)
                 for case in own:
@@ -142,19 +158,25 @@ class Slot:
 
     def write(self, value: Value) -> None:
         """Everything is read before anything is written."""
-        builder = self.builder
+        builder, stores = self.builder, self.optional_stores(value)
+        written = {self.place.buffer.name, *(target.buffer.name for target, _ in stores)}
         stores = [
-            (target, expr if constant_value(expr) is not None else builder.keep_optional(expr))
-            for target, expr in self.optional_stores(value)
+            (target, builder.keep_optional(expr) if read_by(expr) & (written - {target.buffer.name}) else expr)
+            for target, expr in stores
         ]
         builder.store(self.place, self.stored_value(value))
         for target, expr in stores:
             builder.store(target, expr)
 
 
-def _as_reduction(flag: Load, condition: Expr) -> Expr:
-    """`flag and test` as `flag & test`, so that a search which clears the flag is still a reduction."""
-    match condition:
-        case Junction("and", (first, test)) if first == flag:
-            return Op("bitand", (flag, test))
-    return condition
+def _is_set(flag: Load) -> Expr:
+    return Op("ne", (flag, const(0, flag.dtype)))
+
+
+def _flag_value(flag: Load, condition: Expr) -> Expr:
+    """`flag and test` becomes `flag & test`, so that a search which clears the flag is still a reduction."""
+    one, zero, tests = const(1, flag.dtype), const(0, flag.dtype), list(conjuncts(condition))
+    if _is_set(flag) not in tests or can_fail(condition):
+        return select(condition, one, zero)
+    tests.remove(_is_set(flag))
+    return Op("bitand", (flag, select(conjunction(tests), one, zero)))

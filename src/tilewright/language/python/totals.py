@@ -1,17 +1,36 @@
-"""Refusing a total that starts as a Python integer, takes an 8- or 16-bit type from its terms, and can then wrap."""
+"""Totals that start as Python numbers and take a NumPy type from their terms.
+
+One that would wrap in 8 or 16 bits is refused. One with a Python constant among its terms is kept a plain reduction.
+"""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache
 
 from tilewright.ir.bounds import Interval
-from tilewright.ir.dtypes import DType, is_float, is_integer, limits
-from tilewright.ir.expr import Cast, Load, Op, Select, Within, constant_value
+from tilewright.ir.dtypes import INT64, DType, is_float, is_integer, limits
+from tilewright.ir.expr import TRUE, Cast, Load, Op, Select, Within, conjunction, constant_value, disjunction
 from tilewright.ir.index import Expr
+from tilewright.language.python.arithmetic import operate
 from tilewright.language.python.builder import Builder, Total
+from tilewright.language.python.mixed import in_storage, read_back, represented, with_cases
 from tilewright.language.python.source import Refusal
-from tilewright.language.python.values import Scalar, Value, View, cases_of, is_known, is_narrow, is_number, type_of
+from tilewright.language.python.values import (
+    Case,
+    Scalar,
+    Type,
+    Value,
+    View,
+    cases_of,
+    is_known,
+    is_mixed,
+    is_narrow,
+    is_number,
+    type_of,
+)
+
+_MODERATE = 2.0**64
 
 
 def start_of(builder: Builder, value: Value) -> Interval | None:
@@ -61,6 +80,41 @@ def checked_reach(name: str, dtype: DType, start: Interval, step: Interval, coun
         f"Widen each term or factor first, as in int(x), or x.astype(np.int64) for an array. "
         f"To keep the wrapping, start from np.{dtype}(0).",
     )
+
+
+def with_term(builder: Builder, key: Hashable, name: str, total: Value, term: Value) -> Value | None:
+    """`total + term` or `total - term` in a loop, if the term is a NumPy number or a constant, as `min(x, 1)` is.
+
+    The total then stays a Python number until its first NumPy term. A float sum may round in another way anyway, so it
+    has the NumPy type throughout. An integer one is held in that type if it fits.
+    """
+    if not is_mixed(term) or not is_number(total) or not builder.trip_counts:
+        return None
+    constants = [case.value for case in term.cases if type_of(case.value).python]
+    storage, values = type_of(term), [case.value for case in (*term.cases, *cases_of(total))]
+    has_one_type = {type_of(each) for each in values if not type_of(each).python} == {storage}
+    if not all(map(is_known, constants)) or not any(constants) or not has_one_type or storage.dtype.itemsize < 4:
+        return None
+    stored = operate(builder, name, Scalar(represented(builder, total, storage.dtype), False), in_storage(term))
+    if is_float(storage.dtype):
+        is_moderate = all(abs(each) < _MODERATE or not math.isfinite(each) for each in filter(is_known, values))
+        return stored if is_moderate and not builder.strict else None
+    if not _fits(builder, builder.totals.get(key), total, constants, storage.dtype):
+        return None
+    is_python = conjunction(
+        disjunction(case.condition for case in cases_of(each) if type_of(case.value).python) for each in (total, term)
+    )
+    return with_cases(stored, [Case(is_python, read_back(stored, Type(INT64, True))), Case(TRUE, stored)])
+
+
+def _fits(builder: Builder, known: Total | None, total: Value, constants: Sequence[Value], dtype: DType) -> bool:
+    """Whether a total of nothing but Python's integers stays within a signed type."""
+    are_integers = all(type(each) is int for each in constants) and not is_float(type_of(total).dtype)
+    if not known or not are_integers or dtype.kind != "i" or not all(case.is_exact for case in cases_of(total)):
+        return False
+    step = max(map(abs, constants)) * math.prod(builder.trip_counts[known.depth :])
+    known.reach = known.reach[0] - step, known.reach[1] + step
+    return max(map(abs, known.reach)) <= limits(dtype)[1]
 
 
 def term_bounds(builder: Builder, expr: Expr) -> Interval:

@@ -95,7 +95,7 @@ def _attempt(function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, A
         results,
         isinstance(returned, tuple),
     )
-    program = without_unused(program, builder.optional)
+    program = without_unused(program, builder.optional, builder.flags)
     captured = tuple(place for place, _ in given.captured.values())
     return Translation(
         program, tuple(given.guards.values()), captured, given.magnitudes, conjunction(builder.assumptions)

@@ -30,9 +30,6 @@ Value = Any
 
 COMPLEX_ADVICE = "Compute with real and imaginary parts. A caller can pass z.real and z.imag, which are views."
 
-MAX_CONSTANTS = 3
-"""How many constants of one type are told apart among the cases of a number."""
-
 
 @dataclass(frozen=True)
 class Type:
@@ -82,10 +79,10 @@ class Variant:
     def is_constant(self) -> bool:
         return self.constant is not None
 
-    def among(self, others: Collection["Variant"]) -> "Variant":
-        """Without its constant, if it is new and the others have enough of its type."""
-        is_full = sum(other.is_constant and other.type == self.type for other in others) >= MAX_CONSTANTS
-        return Variant(self.type) if is_full and self not in others else self
+    def among(self, others: Collection["Variant"], limit: int) -> "Variant":
+        """Without its constant, if the others have any number of its type already, or `limit` other constants."""
+        count = sum(other.is_constant and other.type == self.type and other != self for other in others)
+        return Variant(self.type) if count >= limit or Variant(self.type) in others else self
 
 
 @dataclass(frozen=True)

@@ -55,6 +55,8 @@ class Home:
         if self.slot is None or self.slot.place.dtype != storage.dtype:
             self.slot = Slot(builder, self.key, Load(builder.allocate(self.stem, storage.dtype, scope=self.scope), ()))
         self.slot.write(value)
+        if builder.scope is self.scope and not builder.is_outdated:
+            builder.flags.update(self.slot.flags)
         return self.slot.read(self.slot.variants_of(value))
 
     def revised(self, values: Sequence[Value], revise: Callable[[Slot, Sequence[Value]], Value]) -> list[Value]:

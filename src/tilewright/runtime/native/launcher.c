@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-enum { ARRAY, REPEATED_ARRAY, SCALAR, INTEGER_SIZE, NEGATED_SIZE, FIXED, GUARD };
+enum { ARRAY, REPEATED_ARRAY, SCALAR, INTEGER_SIZE, NEGATED_SIZE, FIXED, GUARD, BOUNDED_INTEGER };
 enum { AS_ARRAY, AS_NUMPY_SCALAR, AS_PYTHON_SCALAR, AS_FLAG };
 
 #define MAX_SIZE (INT64_C(1) << 47)
@@ -119,6 +119,12 @@ static bool admit(const check *check, PyObject *value, frame *frame, int64_t *sc
   case SCALAR:
     frame->pointers[check->slot] = scalar;
     return (PyObject *)Py_TYPE(value) == check->expected && unbox(value, scalar);
+  case BOUNDED_INTEGER: {
+    tw_formulas bounds = {check->geometry, NULL, false};
+    frame->pointers[check->slot] = scalar;
+    return (PyObject *)Py_TYPE(value) == check->expected && unbox(value, scalar) && tw_evaluate(&bounds) <= *scalar &&
+           *scalar <= tw_evaluate(&bounds);
+  }
   case INTEGER_SIZE:
     return (PyObject *)Py_TYPE(value) == check->expected && unbox(value, scalar);
   case NEGATED_SIZE:

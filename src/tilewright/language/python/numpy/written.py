@@ -1,4 +1,4 @@
-"""Functions of NumPy that are themselves kernels. They are inlined like a user's helpers."""
+"""Functions of NumPy and Python that are themselves kernels. They are inlined like a user's helpers."""
 
 from collections.abc import Callable
 from typing import Any
@@ -126,6 +126,29 @@ def convolve(a: Any, v: Any, mode: Any = "full") -> Any:
                 result[n] += result.dtype.type(signal[n + skipped - tap]) * result.dtype.type(taps[tap])
     return result
 
+
+def _first_extreme(items: Any, function: Any) -> Any:
+    if len(items) == 0:
+        raise ValueError("there is no maximum or minimum of no elements")
+    best = items[0]
+    for item in items:
+        best = function(best, item)
+    return best
+
+
+def _sum_in_turn(items: Any, start: Any) -> Any:
+    total = start
+    for item in items:
+        total = total + item
+    return total
+
+
+ITEM_BY_ITEM: dict[object, Callable[..., Any]] = {
+    max: lambda items: _first_extreme(items, max),
+    min: lambda items: _first_extreme(items, min),
+    sum: _sum_in_turn,
+}
+"""Python's functions, for a list whose items have several types."""
 
 WRITTEN: dict[object, Callable[..., Any]] = {
     np.sort: sort,
