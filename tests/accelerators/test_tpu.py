@@ -87,6 +87,17 @@ def test_numbers_bools_integers_and_a_result():
     on_tpu(mixed, floats(200), integers(np.int32, 200, low=-20, high=20), 0.3, np.zeros(200, bool))
 
 
+def test_gelu_and_a_starting_value_that_float32_would_round():
+    def smallest(X):
+        best = 1e30
+        for i in range(len(X)):
+            X[i] = 0.5 * X[i] * (1 + math.erf(X[i] * 0.7))
+            best = min(best, X[i])
+        return best
+
+    on_tpu(smallest, floats(200))
+
+
 def test_refusals():
     def gather(X, where, Y):
         for i in range(len(Y)):

@@ -87,6 +87,7 @@ def test_a_result_has_the_type_of_its_path():
     for _ in range(2):
         assert repr(search(np.array(TIMES), 0)) == repr((1, np.int64(min(TIMES)), 2))
         assert repr(search(-np.array(TIMES), 0)) == "(1, inf, 2)"
+    agree("return X[0] if X[0] > 1 else float(X[1]) / 3", np.float32([0, 1]), compiled=True)
     program = tw.program(search.__wrapped__, np.array(TIMES), 0)
     assert interpret(tw.parse(str(program)), -np.array(TIMES), 0) == (1, math.inf, 2)
 

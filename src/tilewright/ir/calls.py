@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 from tilewright.errors import Error
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import INT64, limits
-from tilewright.ir.index import ONE, Index, evaluate
+from tilewright.ir.expr import constant_value
+from tilewright.ir.index import ONE, Expr, Index, evaluate
 from tilewright.ir.program import (
     MAX_SIZE,
     REQUIRED,
     ArrayParameter,
     FixedParameter,
     Program,
+    Result,
     ScalarParameter,
     SizeParameter,
 )
@@ -130,9 +132,15 @@ def allocate(buffer: Buffer, sizes: Mapping[str, int]) -> Array:
 
 def returned(program: Program, arrays: Mapping[str, Array]) -> Any:
     """What the call returns, given the arrays of all the program's arguments."""
-    values = []
-    for given in program.results:
-        result = next((other for flag, other in given.alternatives if arrays[flag.name].item()), given)
-        array = arrays[result.buffer.name]
-        values.append(array if result.form == "array" else array[()] if result.form == "numpy" else array.item())
+    values = [_result_value(result, arrays) for result in program.results]
     return tuple(values) if program.returns_tuple else values[0] if values else None
+
+
+def _result_value(result: Result | Expr, arrays: Mapping[str, Array]) -> Any:
+    if not isinstance(result, Result):
+        return constant_value(result)
+    for flag, other in result.alternatives:
+        if arrays[flag.name].item():
+            return _result_value(other, arrays)
+    array = arrays[result.buffer.name]
+    return array if result.form == "array" else array[()] if result.form == "numpy" else array.item()

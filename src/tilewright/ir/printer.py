@@ -6,7 +6,7 @@ from itertools import takewhile
 from tilewright.ir.bounds import Ranges, size_ranges
 from tilewright.ir.buffer import GLOBAL, Buffer, Layout, coordinate
 from tilewright.ir.calls import scalar_type
-from tilewright.ir.expr import Junction, Op
+from tilewright.ir.expr import Junction, Op, constant_value
 from tilewright.ir.footprint import Region, signature
 from tilewright.ir.index import ZERO, Expr, Index
 from tilewright.ir.notation import INFIX, expr_text, failure_text, index_text, python_text, tuple_text, value_text
@@ -83,7 +83,9 @@ def _parameter(parameter: Parameter) -> str | None:
     return None
 
 
-def _result(result: Result) -> str:
+def _result(result: Result | Expr) -> str:
+    if not isinstance(result, Result):
+        return python_text(constant_value(result))
     others = "".join(f"{_result(other)} if {identifier(flag.name)}[()] else " for flag, other in result.alternatives)
     return others + identifier(result.buffer.name) + {"array": "", "numpy": "[()]", "python": ".item()"}[result.form]
 

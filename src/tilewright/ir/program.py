@@ -81,12 +81,15 @@ class Result(Record):
 
     buffer: Buffer
     form: Literal["array", "numpy", "python"]
-    alternatives: tuple[tuple[Buffer, "Result"], ...] = ()
-    """Numbers of other types, each after its flag. The first whose flag is true is returned instead."""
+    alternatives: tuple[tuple[Buffer, "Result | Expr"], ...] = ()
+    """Other numbers, each after its flag. The first whose flag is true is returned instead, a constant as Python's."""
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
-        return self.buffer, *(buffer for flag, other in self.alternatives for buffer in (flag, other.buffer))
+        buffers = [self.buffer]
+        for flag, other in self.alternatives:
+            buffers += (flag, other.buffer) if isinstance(other, Result) else (flag,)
+        return tuple(buffers)
 
 
 @record

@@ -9,8 +9,7 @@ from typing import NamedTuple
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import argument_strides, scalar_type
 from tilewright.ir.conditions import slack
-from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import Junction
+from tilewright.ir.expr import Junction, constant_value
 from tilewright.ir.index import Atom, Expr, Index, index
 from tilewright.ir.program import ArrayParameter, FixedParameter, Parameter, Program, Result, ScalarParameter
 from tilewright.language.python.captures import Place
@@ -50,7 +49,7 @@ OPERATIONS = {
     "min": Operation.LEAST,
     "max": Operation.GREATEST,
 }
-RESULT_FORMS = ("array", "numpy", "python", "flag")
+RESULT_FORMS = ("array", "numpy", "python", "flag", "constant")
 
 
 class Check(NamedTuple):
@@ -82,7 +81,8 @@ class ResultSlot(NamedTuple):
     slot: int
     check: int
     """The parameter that holds it, if one does; otherwise it is allocated."""
-    dtype: DType
+    content: object
+    """Its dtype, or the constant itself."""
     shape: bytes
     """Formulas for its rank and its extents."""
 
@@ -150,7 +150,10 @@ def _check(program: Program, parameter: Parameter, written: frozenset[str], inte
 def _result_slots(program: Program, result: Result) -> Iterator[ResultSlot]:
     for flag, other in result.alternatives:
         yield _result_slot(program, flag, "flag")
-        yield _result_slot(program, other.buffer, other.form)
+        if isinstance(other, Result):
+            yield _result_slot(program, other.buffer, other.form)
+        else:
+            yield ResultSlot(RESULT_FORMS.index("constant"), NONE, NONE, constant_value(other), b"")
     yield _result_slot(program, result.buffer, result.form)
 
 

@@ -12,7 +12,7 @@ from tilewright.ir.intrinsic import Intrinsic, Operand
 from tilewright.targets.accelerator import Accelerator, Copy, Link, MatrixUnit, Memory, ScalarUnit, VectorUnit
 from tilewright.targets.families import meaning
 
-_NOT_IN_PALLAS = "cbrt expm1 erfc sinh cosh arcsin arccos arctan arcsinh arccosh arctanh"
+_NOT_IN_PALLAS = "cbrt expm1 sinh cosh arcsin arccos arctan arcsinh arccosh arctanh"
 _KIB = 1 << 10
 _INTEGERS = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32")
 

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from textwrap import indent
 from typing import cast
 
+from tilewright.codegen.c.elementary import _ERFC as ERFC_SERIES
 from tilewright.codegen.pallas.values import Values, numbers, operation, reshaped, stored_type, type_text
 from tilewright.ir.buffer import GLOBAL, Buffer
-from tilewright.ir.dtypes import is_float
+from tilewright.ir.dtypes import FLOAT32, is_float
 from tilewright.ir.expr import Cast, Load, Op, conjunction, less
 from tilewright.ir.index import ONE, ZERO, Expr, index
 from tilewright.ir.node import find, rewrite, walk
@@ -27,6 +28,15 @@ from jax import numpy as jnp
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 """
+_ERFC = f"""def erfc(x):
+    size = jnp.minimum(jnp.abs(x), 10.5)
+    ratio, factor = (size - 2) / (size + 2), 0.0
+    for coefficient in {ERFC_SERIES[FLOAT32][::-1]}:
+        factor = factor * ratio + coefficient
+    small = jnp.exp(-size * size) * factor / (size + 2)
+    return jnp.where(x < 0, 2 - small, small)"""
+"""Pallas lowers none for a TPU."""
+
 _IN_HBM = "[pl.BlockSpec(memory_space=pl.ANY)]"
 _FOLDS = {"add": "jnp.sum", "mul": "jnp.prod", "bitand": "jnp.bitwise_and.reduce", "bitor": "jnp.bitwise_or.reduce"}
 _FOLDS |= {"bitxor": "jnp.bitwise_xor.reduce", "maximum": "jnp.max", "minimum": "jnp.min"}
@@ -64,7 +74,8 @@ def emit_pallas(scheduled: Program, target: Accelerator) -> PallasModule:
     ]
     call = ["return pl.pallas_call(", *(f"    {option}," for option in options), ")(*arrays)"]
     parts = _nested(f"def kernel({', '.join(formals)}):", body), _nested("def call(*arrays, interpret=False):", call)
-    source = "\n\n\n".join([_IMPORTS.strip(), *("\n".join(lines) for lines in parts)]) + "\n"
+    helpers = [_ERFC] if any(op.name == "erfc" for op in find(Op, program)) else []
+    source = "\n\n\n".join([_IMPORTS.strip(), *helpers, *("\n".join(lines) for lines in parts)]) + "\n"
     return PallasModule(program, target, source, tuple(values.uniforms), tuple(inputs), tuple(outputs))
 
 

@@ -15,7 +15,7 @@ from tilewright.ir.stmt import Axis
 from tilewright.lower.units.boxes import Side, rectangle
 from tilewright.lower.units.instructions import is_uniform
 
-_TAKEN = " ".join([*keyword.kwlist, "jax jnp lax pl pltpu kernel call interpret dma slice float _"])
+_TAKEN = " ".join([*keyword.kwlist, "jax jnp lax pl pltpu kernel call interpret dma erfc slice float _"])
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "bitand": "&", "bitor": "|", "bitxor": "^"}
 _INFIX |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _FORMS = {
@@ -26,7 +26,7 @@ _FORMS = {
     "min": "jnp.where({1} < {0}, {1}, {0})",
     "wrap": "jnp.where({0} < 0, {0} + {1}, {0})",
     "erf": "lax.erf({0})",
-    "erfc": "lax.erfc({0})",
+    "erfc": "erfc({0})",
     "sigmoid": "lax.logistic({0})",
     "pow": "jnp.power({0}, {1})",
     "lshift": "jnp.left_shift({0}, {1})",

@@ -4,9 +4,12 @@ import ast
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Failure
+from tilewright.ir.index import Expr
 from tilewright.ir.program import (
     MAX_SIZE,
     REQUIRED,
@@ -23,7 +26,7 @@ from tilewright.ir.program import (
 from tilewright.ir.spelling import name_of
 from tilewright.language.dialect.buffers import STORAGE, buffer_of, with_storage
 from tilewright.language.dialect.expressions import condition_of, element_of
-from tilewright.language.dialect.literals import dtype_of, failure_of, literal, python_value
+from tilewright.language.dialect.literals import converted, dtype_of, failure_of, literal, python_value
 from tilewright.language.dialect.scope import Scope
 from tilewright.language.dialect.statements import Reader
 from tilewright.language.dialect.syntax import Refusal, arguments, items, new_name
@@ -186,8 +189,17 @@ def _result(node: ast.expr, scope: Scope) -> Result:
         case ast.Call(ast.Attribute(ast.Name() as owner, "item"), [], []):
             return Result(element_of(owner, scope).buffer, "python")
         case ast.IfExp(ast.Subscript(_, ast.Tuple([])) as test, then, otherwise):
-            flag, first, rest = element_of(test, scope).buffer, _result(then, scope), _result(otherwise, scope)
-            if flag.dtype == BOOL and "array" not in (first.form, rest.form) and not first.alternatives:
-                return replace(rest, alternatives=((flag, first), *rest.alternatives))
+            flag, rest = element_of(test, scope).buffer, _result(otherwise, scope)
+            if flag.dtype == BOOL and rest.form != "array":
+                return replace(rest, alternatives=((flag, _alternative(then, scope)), *rest.alternatives))
     advice = "Return a buffer Y, or the scalar in one without axes: Y[()] for NumPy's and Y.item() for Python's."
     raise Refusal(node, f"{ast.unparse(node)} cannot be returned", advice)
+
+
+def _alternative(node: ast.expr, scope: Scope) -> Result | Expr:
+    if isinstance(node, ast.Subscript) or (isinstance(node, ast.Call) and not node.args):
+        return _result(node, scope)
+    value = python_value(node, scope)
+    if not isinstance(value, int | float) or isinstance(value, np.generic):
+        raise Refusal(node, f"{ast.unparse(node)} cannot be returned", "Return a scalar or a Python number here.")
+    return converted(value, np.dtype(type(value)), node)

@@ -235,7 +235,11 @@ def typed_element(view: View, element: Expr) -> Scalar:
 
 def ambiguity(role: str, types: Sequence[Type]) -> Refusal:
     names = sorted(set(map(str, types)))
-    advice = f"Give it one type on every path, as in np.{reduce(Type.join, types).dtype.name}(...)."
+    integers = [own for own in types if is_integer(own.dtype) and not own.python]
+    cast = reduce(Type.join, integers or types).dtype.name
+    advice = f"Give its numbers one type on every path, as in np.{cast}(...)."
+    if integers and any(is_float(own.dtype) for own in types):
+        advice += f" A search through integers can start from np.{cast}(np.iinfo(np.{cast}).max)."
     return Refusal(f"the type of {role} is {' or '.join(names)}, depending on the path taken", advice)
 
 

@@ -85,7 +85,7 @@ def _clearings(owner: Stmt, body: Body, runs: Expr, flags: Set[str]) -> tuple[Bo
     for node in body:
         mask = _mask(node, flags)
         if mask and isinstance(node, Store) and _is_movable(owner, kept, node, mask):
-            moved.append(replace(node, value=Op("bitand", (node.target, select(runs, mask, const(1, mask.dtype))))))
+            moved.append(replace(node, value=Op("min", (node.target, select(runs, mask, const(1, mask.dtype))))))
         else:
             kept.append(node)
     return tuple(moved), tuple(kept)
@@ -96,7 +96,7 @@ def _mask(node: Stmt, flags: Set[str]) -> Expr | None:
     if not isinstance(node, Store) or node.buffer.name not in flags or node.indices:
         return None
     match node.value:
-        case Op("bitand", (flag, mask)) if flag == node.target:
+        case Op("min", (flag, mask)) if flag == node.target:
             return mask
     return node.value if constant_value(node.value) == 0 else None
 

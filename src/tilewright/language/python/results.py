@@ -52,10 +52,7 @@ def _number(builder: Builder, value: Value) -> Result:
     """A case is returned apart if the storage type would change it. A constant such as 0 may come back as 0.0."""
     apart = [case for case in cases_of(value) if not _is_returned_as(type_of(value).dtype, case)]
     last = apart.pop() if len(apart) == len(cases_of(value)) else Case(TRUE, in_storage(value))
-    alternatives = tuple(
-        (builder.keep("is_result", case.condition).buffer, _plain(builder, case.value, case.condition))
-        for case in apart
-    )
+    alternatives = tuple((builder.keep("is_result", case.condition).buffer, _other(builder, case)) for case in apart)
     return replace(_plain(builder, last.value, last.condition), alternatives=alternatives)
 
 
@@ -63,6 +60,11 @@ def _is_returned_as(dtype: DType, case: Case) -> bool:
     own = type_of(case.value)
     is_alike = own.dtype == dtype or (own.python and is_float(own.dtype) == is_float(dtype))
     return case.is_exact and (is_known(case.value) or is_alike)
+
+
+def _other(builder: Builder, case: Case) -> Result | Expr:
+    is_constant = is_known(case.value) and type_of(case.value).python
+    return scalar(case.value).expr if is_constant else _plain(builder, case.value, case.condition)
 
 
 def _plain(builder: Builder, value: Value, condition: Expr) -> Result:

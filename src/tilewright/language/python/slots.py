@@ -174,9 +174,9 @@ def _is_set(flag: Load) -> Expr:
 
 
 def _flag_value(flag: Load, condition: Expr) -> Expr:
-    """`flag and test` becomes `flag & test`, so that a search which clears the flag is still a reduction."""
+    """`flag and test` becomes `min(flag, test)`, so that a search which clears the flag is still a reduction."""
     one, zero, tests = const(1, flag.dtype), const(0, flag.dtype), list(conjuncts(condition))
     if _is_set(flag) not in tests or can_fail(condition):
         return select(condition, one, zero)
     tests.remove(_is_set(flag))
-    return Op("bitand", (flag, select(conjunction(tests), one, zero)))
+    return Op("min", (flag, select(conjunction(tests), one, zero)))

@@ -8,7 +8,7 @@
 #include <string.h>
 
 enum { ARRAY, REPEATED_ARRAY, SCALAR, INTEGER_SIZE, NEGATED_SIZE, FIXED, GUARD, BOUNDED_INTEGER };
-enum { AS_ARRAY, AS_NUMPY_SCALAR, AS_PYTHON_SCALAR, AS_FLAG };
+enum { AS_ARRAY, AS_NUMPY_SCALAR, AS_PYTHON_SCALAR, AS_FLAG, AS_CONSTANT };
 
 #define MAX_SIZE (INT64_C(1) << 47)
 
@@ -24,7 +24,7 @@ typedef struct {
 
 typedef struct {
   int form, slot, check;
-  PyObject *dtype;
+  PyObject *content;
   const int64_t *shape;
 } result;
 
@@ -204,7 +204,7 @@ static PyObject *allocate(const result *result, const int64_t *sizes) {
   for (int axis = 0; axis < rank; axis++)
     if ((shape[axis] = tw_evaluate(&formulas)) < 0) shape[axis] = 0;
   if (formulas.overflowed) return PyErr_NoMemory();
-  return PyArray_Empty(rank, shape, (PyArray_Descr *)Py_NewRef(result->dtype), 0);
+  return PyArray_Empty(rank, shape, (PyArray_Descr *)Py_NewRef(result->content), 0);
 }
 
 static PyObject *present(const result *result, PyObject *holder) {
@@ -232,7 +232,9 @@ static PyObject *present_all(launcher *self, const frame *frame, PyObject **allo
   const result *next = self->results;
   for (int n = 0; n < count; n++) {
     const result *result = next_chosen(&next, allocated);
-    PyObject *value = present(result, result->check >= 0 ? frame->values[result->check] : allocated[result->slot]);
+    PyObject *value = result->form == AS_CONSTANT
+                          ? Py_NewRef(result->content)
+                          : present(result, result->check >= 0 ? frame->values[result->check] : allocated[result->slot]);
     if (!tuple) return value;
     if (!value || PyTuple_SetItem(tuple, n, value)) {
       Py_DECREF(tuple);
@@ -248,7 +250,7 @@ static PyObject *run(launcher *self, frame *frame) {
   bool ready = true;
   for (int n = 0; ready && n < self->result_count; n++) {
     const result *result = &self->results[n];
-    if (result->check >= 0 || allocated[result->slot]) continue;
+    if (result->form == AS_CONSTANT || result->check >= 0 || allocated[result->slot]) continue;
     if ((ready = (allocated[result->slot] = allocate(result, frame->sizes))))
       frame->pointers[result->slot] = PyArray_DATA((PyArrayObject *)allocated[result->slot]);
   }
@@ -289,8 +291,7 @@ static bool read_size_source(PyObject *tuple, void *target) {
 static bool read_result(PyObject *tuple, void *target) {
   result *r = target;
   Py_ssize_t length;
-  return PyArg_ParseTuple(tuple, "iiiO!y#", &r->form, &r->slot, &r->check, &PyArrayDescr_Type, &r->dtype, &r->shape,
-                          &length);
+  return PyArg_ParseTuple(tuple, "iiiOy#", &r->form, &r->slot, &r->check, &r->content, &r->shape, &length);
 }
 
 static void *read_all(PyObject *tuples, size_t item_bytes, bool (*read)(PyObject *, void *), int *count) {
