@@ -74,6 +74,13 @@ def test_a_total_of_capped_terms_has_pythons_type_until_another_comes():
         agree(body, x)
 
 
+def test_a_constant_case_is_not_cut_to_64_bits():
+    with pytest.raises(OverflowError):
+        agree("return int(X[0] or 1e30)", [0.0])
+    with pytest.raises(tw.Error, match="does not fit 64 bits"):
+        agree("return 5 if X[0] else 10**30", [0.0])
+
+
 def test_integer_arguments_get_narrow_types_only_while_they_fit():
     function = define("def kernel(X, low, high):\n    return min(max(X[0], low), high) * 2")
     compiled, x = tw.jit(function), np.uint8([200])

@@ -7,13 +7,14 @@ other cases test their conditions at run time.
 """
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import reduce
 from itertools import islice, product
 from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.ir.dtypes import FLOAT32, FLOAT64, DType, is_float, is_integer, is_storage_only
+from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT64, DType, is_float, is_integer, is_storage_only, limits
 from tilewright.ir.expr import (
     FALSE,
     TRUE,
@@ -125,6 +126,8 @@ def either(builder: Builder, stored: Scalar, outcomes: Iterable[Outcome]) -> Val
     if len(types := {type_of(case.value) for case in cases}) == 1:
         own = types.pop()
         if own.dtype == stored.dtype:
+            for case in cases:
+                scalar(case.value)  # which refuses an integer of over 64 bits
             return number(stored.expr, own.python)
     groups: dict[Variant, list[Case]] = {}
     for case in cases:
@@ -303,11 +306,12 @@ def _combinations(builder: Builder, operands: Sequence[Value]) -> list[tuple[Exp
 
 
 def _applied(function: Callable[..., Value], values: Sequence[Value]) -> Value:
-    """A constant case for which Python raises is an error only if it holds at run time."""
-    try:
-        return function(*values)
-    except Refusal:
-        return function(*(scalar(value) if is_number(value) else value for value in values))
+    """A constant case for which Python raises, or leaves 64 bits, is an error only if it holds at run time."""
+    with suppress(Refusal):
+        result = function(*values)
+        if type(result) is not int or limits(INT64)[0] <= result <= limits(INT64)[1]:
+            return result
+    return function(*(scalar(value) if is_number(value) else value for value in values))
 
 
 def _attempted(function: Callable[..., Value], values: Sequence[Value]) -> Value | None:
