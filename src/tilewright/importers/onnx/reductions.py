@@ -139,10 +139,11 @@ def group_normalization(
 
 
 @converts("MeanVarianceNormalization")
-def mean_variance_normalization(x: Value, *, axes: Sequence[int] = (0, 2, 3)) -> Value:
-    """ONNX's own definition cancels as that of `GroupNormalization` does."""
+def mean_variance_normalization(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    """ONNX's older definitions cancel as that of `GroupNormalization` does."""
+    axes = axes or range(x.rank)
     centered = x.widened() - mean(x.widened(), axes)
-    return (centered / (mean(centered * centered, axes).apply("sqrt") + 1e-9)).astype(x.dtype)
+    return (centered / (mean(centered * centered, axes).apply("sqrt") + epsilon)).astype(x.dtype)
 
 
 @converts("BatchNormalization")
