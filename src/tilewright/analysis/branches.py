@@ -12,11 +12,16 @@ from tilewright.ir.reductions import reduction_of
 from tilewright.ir.stmt import Block, Body, Fail, If, Leave, Loop, Stmt, Store, map_bodies, read_by, statements
 from tilewright.ir.substitute import fold
 
+_MAX_MOVES = 64
+"""Each one nests the rest of a body a level deeper. Further jumps stay jumps."""
 
-def structured(body: Body) -> Body:
+
+def structured(body: Body, moves: int = _MAX_MOVES) -> Body:
     """What follows a branch that jumps away moves into its other side, where many jumps turn out to be idle."""
-    for position, node in enumerate(body):
-        if isinstance(node, If) and (rest := body[position + 1 :]) and (_jumps(node.then) or _jumps(node.otherwise)):
+    for position, node in enumerate(body[:-1] if moves else ()):
+        if isinstance(node, If) and (_jumps(node.then) or _jumps(node.otherwise)):
+            rest = body[position + 1 :]
+            moves -= 1
             moved = (
                 replace(node, otherwise=node.otherwise + rest)
                 if _jumps(node.then)
@@ -26,7 +31,7 @@ def structured(body: Body) -> Body:
             break
 
     def visit(node: Stmt) -> Stmt | Body:
-        node = map_bodies(node, structured)
+        node = map_bodies(node, lambda inner: structured(inner, moves))
         if isinstance(node, Block):
             inner = _without_last_jump(node.body, node.name)
             needed = any(isinstance(s, Leave) and s.block == node.name for s in statements(*inner))

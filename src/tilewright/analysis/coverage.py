@@ -11,10 +11,10 @@ from tilewright.analysis.messages import element_text, instance_text, message
 from tilewright.ir.accesses import Access, by_buffer
 from tilewright.ir.bounds import interval
 from tilewright.ir.expr import Constraint, conjunction, equal, is_affine, negation
-from tilewright.ir.index import Expr, Index, evaluate, has_data, index
+from tilewright.ir.index import ZERO, Expr, Index, evaluate, has_data, index
 from tilewright.ir.program import Program
 from tilewright.ir.sites import top_sites
-from tilewright.ir.stmt import touched_by
+from tilewright.ir.stmt import Axis, touched_by
 from tilewright.ir.substitute import substitute
 from tilewright.polyhedra.sets import solve, uncovered
 
@@ -27,7 +27,7 @@ _MAX_GUESSES = 16
 def unwritten_read(program: Program, names: Collection[str]) -> str | None:
     """Describes a read of one of these buffers that certainly comes before any write, at the hinted sizes."""
     sizes = {name: index(hint) for name, hint in program.hints.items()}
-    users = (site for site in top_sites(program) if any(name in names for name in touched_by(site.node)))
+    users = top_sites(program, lambda node: any(name in names for name in touched_by(node)))
     for name, group in by_buffer(a for site in users for a in site.accesses).items():
         for read, attempts in _likely_writes(group) if name in names else ():
             if (point := _first_unwritten(read, attempts, sizes)) is not None:
@@ -75,6 +75,8 @@ def first_use(read: Access, writes: Sequence[Access], sizes: dict[str, Index], d
 
     Sizes that `sizes` gives no value are left open.
     """
+    if not depth and any(_fills_before(write, read) for write in writes):
+        return None
     needed = [substitute(condition, sizes) for condition in read.context.constraints]
     covers = [[substitute(condition, sizes) for condition in cover(read, write, depth)] for write in writes]
     likely = islice(zip(covers, writes, strict=True), _MAX_GUESSES)
@@ -82,6 +84,16 @@ def first_use(read: Access, writes: Sequence[Access], sizes: dict[str, Index], d
     if solve([*needed, *(negation(guess) for guess in guesses if is_affine(guess))]) is None:
         return None
     return uncovered(needed, covers, [*read.context.names, *(name for name in read.context.sizes if name not in sizes)])
+
+
+def _fills_before(write: Access, read: Access) -> bool:
+    """Whether an earlier nest plainly sets every element, as each statement of array code does."""
+    context = write.context
+    whole = [
+        Axis(str(value.name), ZERO, extent) for value, extent in zip(write.indices, write.buffer.shape, strict=True)
+    ]
+    is_earlier = bool(context.time and read.context.time) and context.time[0].offset < read.context.time[0].offset
+    return is_earlier and not context.conditions and not write.shared_axes and list(context.axes) == whole
 
 
 def cover(read: Access, write: Access, depth: int) -> list[Expr]:

@@ -24,6 +24,8 @@ Time = Sequence[Index]
 
 _FEW = 2
 """This many accesses to a buffer are quicker to compare in pairs than as a group."""
+_MANY = 8
+"""More than this many are worth sorting by their ranges."""
 
 
 def agreeing(values: Iterable[Index], ranges: Ranges, known: Iterable[str], free: Collection[str]) -> set[str]:
@@ -181,7 +183,7 @@ def pairs(
         distinct: dict[object, Access] = {}
         for access in group:
             distinct.setdefault((place(access), _instances(access)), access)
-        for part in _by_residue(list(distinct.values())):
+        for part in (part for alike in _by_residue(list(distinct.values())) for part in _by_range(alike)):
             writes, reads = [a for a in part if a.write], [a for a in part if not a.write]
             for first, second in chain(product(writes, reads + writes), product(reads, writes)):
                 if not (pair := Pair(first, second, depth)).is_own_init:
@@ -204,6 +206,24 @@ def _by_residue(group: list[Access]) -> Iterable[list[Access]]:
         residues = (n.offset % step if step else n.offset for n, step in zip(access.indices, steps, strict=True))
         parts.setdefault(tuple(residues), []).append(access)
     return parts.values()
+
+
+def _by_range(group: list[Access]) -> list[list[Access]]:
+    """Parts whose subscripts lie apart along some axis, as those of the slices of an array do."""
+    parts = [group]
+    for axis in range(len(group[0].indices) if len(group) > _MANY else 0):
+        spans = {access: interval(access.indices[axis], access.context.ranges) for access in group}
+        runs: list[list[Access]] = []
+        for part in parts:
+            end = None
+            for access in sorted(part, key=spans.__getitem__):
+                low, high = spans[access]
+                if end is None or low > end:
+                    runs.append([])
+                runs[-1].append(access)
+                end = high if end is None else max(end, high)
+        parts = runs
+    return parts
 
 
 def pairs_across(found: Sequence[Access], depth: int, names: Collection[str]) -> Iterator[Pair]:

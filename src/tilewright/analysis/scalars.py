@@ -48,7 +48,7 @@ def without_scalars(owner: N) -> N:
 
 def _without(body: Body, scalars: Sequence[Buffer]) -> Body:
     """The scalars are used nowhere else."""
-    if scalars and sum(map(_length, body)) > _MAX_STATEMENTS:
+    if scalars and _is_long(body):
         body, scalars = _in_parts(body, scalars)
     for rule in _inlined, _accumulated_in_place:
         for buffer in scalars:
@@ -72,9 +72,18 @@ def _in_parts(body: Body, scalars: Sequence[Buffer]) -> tuple[Body, Sequence[Buf
     return body, [buffer for buffer in scalars if buffer.name in shared][:_MAX_SHARED]
 
 
+def _is_long(body: Body) -> bool:
+    return len(body) > _MAX_STATEMENTS or any(map(_holds_long_body, body))
+
+
 @remembered
+def _holds_long_body(node: Stmt) -> bool:
+    return any(map(_is_long, bodies(node)))
+
+
 def _length(node: Stmt) -> int:
-    return 1 + sum(_length(inner) for body in bodies(node) for inner in body)
+    """A statement that holds a long body fills a section."""
+    return _MAX_STATEMENTS if _holds_long_body(node) else 1
 
 
 def _apply(rule: Any, body: Body, buffer: Buffer) -> Body | None:

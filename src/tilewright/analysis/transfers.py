@@ -15,6 +15,9 @@ from tilewright.ir.stmt import written_by
 from tilewright.ir.substitute import substitute
 from tilewright.polyhedra.sets import remainder
 
+_MAX_COVERS = 16
+"""How many writes each read is compared with. What only later ones cover travels although it need not."""
+
 
 @dataclass(frozen=True)
 class Transfer:
@@ -45,12 +48,12 @@ def transfers(program: Program) -> list[Transfer]:
     groups, found = by_buffer(accesses(program.body, program_context(program))), []
     for buffer in (buffer for buffer in program.arguments if buffer.name not in by_value(program)):
         group = groups.get(buffer.name, [])
-        certain = [access for access in group if access.write and access.exact]
+        certain = [access for access in group if access.write and access.exact][:_MAX_COVERS]
         writes = [(_touching(access), list[list[Expr]]()) for access in group if access.write]
         needs = [
             (_touching(access), [_covering(write, access) for write in certain])
             for access in group
-            if access not in certain and buffer in program.inputs
+            if not (access.write and access.exact) and buffer in program.inputs
         ]
         found += [
             Transfer(buffer, "to_device", _elements(program, buffer, needs)),

@@ -119,7 +119,7 @@ def init_problem(site: Site[Block]) -> str | None:
     inputs = read_by(block.init)
     if any(buffer.name in inputs or buffer == store.buffer for buffer in temporaries_of(anchor.node)):
         return "has an init that uses a temporary declared inside its reduction"
-    for access in anchor.accesses:
+    for access in anchor.uses(inputs | {store.buffer.name}):
         foreign = access.context.block is not block
         if foreign and (access.buffer == store.buffer or (access.write and access.buffer.name in inputs)):
             return f"has an init, but another statement inside its reduction uses {access.buffer.name}"

@@ -1,5 +1,6 @@
 """Lets one thread at a time into the compiler, so that a kernel is compiled once however many call it."""
 
+import gc
 import os
 import threading
 from collections.abc import Iterator
@@ -7,13 +8,26 @@ from contextlib import contextmanager
 
 from tilewright.limits import within_stack
 
+_ALLOCATIONS_PER_COLLECTION = 100_000
+
 _lock = threading.RLock()
 
 
 @contextmanager
 def compiler_lock() -> Iterator[None]:
-    with _lock, within_stack():
+    with _lock, within_stack(), _collecting_seldom():
         yield
+
+
+@contextmanager
+def _collecting_seldom() -> Iterator[None]:
+    """Searching the many nodes of a long program for cycles would take a third of its compile time."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], _ALLOCATIONS_PER_COLLECTION))
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 def _renew() -> None:

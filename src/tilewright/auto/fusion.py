@@ -94,9 +94,9 @@ def _repeats(planner: Planner, block: str) -> float:
 
 def shrink_temporaries(planner: Planner) -> None:
     """Declares each temporary in the innermost loop that it can be, and in the innermost memory that holds it."""
-    for name in [name for name, buffer in planner.program.buffers.items() if buffer not in planner.program.arguments]:
+    for name in [b.name for b in planner.program.buffers.values() if b.shape and b not in planner.program.arguments]:
         users = sites(planner.program, Block, uses := partial(_uses, name), uses)
-        if not users or not planner.program.buffers[name].shape or any(site.node.copy for site in users):
+        if not users or any(site.node.copy for site in users):
             continue
         around = [
             loop

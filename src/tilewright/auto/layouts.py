@@ -72,7 +72,7 @@ def by_elimination(costs: Costs, counts: Sequence[int]) -> list[int] | None:
     def scope_of(n: int) -> tuple[int, ...]:
         return tuple(sorted({n}.union(*(scope for scope, _ in tables[n]))))
 
-    decided, sizes = [], {n: math.prod(counts[m] for m in scope_of(n)) for n in tables}
+    decided, sizes = [], {n: math.prod(counts[m] for m in scope_of(n)) for n in tables if counts[n] > 1}
     while sizes:
         if sizes.pop(n := min(sizes, key=sizes.__getitem__)) > _MAX_TABLE:
             return None

@@ -62,6 +62,8 @@ class Planner:
     expansion_limit: float = math.inf
     """An attempt is undone if it leaves a temporary with a shape of more bytes."""
     _offsets: dict[Load, Index] = field(default_factory=dict)
+    _works: dict[int, tuple[Stmt, float]] = field(default_factory=dict)
+    """By the identity of the statement, which each entry keeps alive."""
 
     @property
     def program(self) -> Program:
@@ -143,7 +145,12 @@ class Planner:
 
     def work(self, site: Site[Stmt]) -> float:
         """A rough estimate of the cycles that one run of a statement takes."""
-        return _work(self, site.node)
+        return self._work(site.node)
+
+    def _work(self, node: Stmt) -> float:
+        if (known := self._works.get(id(node))) is None:
+            known = self._works[id(node)] = node, _work(self, node)
+        return known[1]
 
     def number(self, value: Index) -> int:
         """At the hinted sizes."""
@@ -209,7 +216,7 @@ def _work(planner: Planner, node: Stmt) -> float:
         return 1 + arithmetic_cycles(node)
     if isinstance(node, Block) and node.intrinsic:
         return node.intrinsic.cycles
-    inside = sum(_work(planner, child) for body in bodies(node) for child in body)
+    inside = sum(planner._work(child) for body in bodies(node) for child in body)
     if isinstance(node, Block):  # an equation pins one of the loops
         pins = (c for c in (*node.domain, *node.predicate) if isinstance(c, Constraint) and c.equality)
         return inside / _PINNED if any(not pin.index.compounds for pin in pins) else inside

@@ -1,6 +1,7 @@
 """Point loops: which one goes innermost for each block, and whether it runs in vectors."""
 
 import math
+from collections import Counter
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -9,6 +10,7 @@ from tilewright.auto.footprints import touched_bytes
 from tilewright.auto.planner import Planner, arithmetic_cycles
 from tilewright.errors import ScheduleError
 from tilewright.ir.expr import Exact, Load
+from tilewright.ir.growth import is_intricate
 from tilewright.ir.index import has_data, index
 from tilewright.ir.node import find
 from tilewright.ir.sites import Site, sites
@@ -26,6 +28,9 @@ _CHAIN_CYCLES = 8
 _NEAR_LINES = 96
 """This many cache lines at different addresses can be expected to stay in the first level cache."""
 _JAMMED = 4
+_LONG_BODY = 64
+_MAX_TRIES = 8
+"""For the blocks of a loop with a longer body than that, where each try checks all of them."""
 _MAX_NEIGHBOURS = 8
 """How many of the blocks beside it each block is compared with."""
 
@@ -45,8 +50,15 @@ class _Choice:
 
 def shape_points(planner: Planner) -> None:
     leaves = [site for site in sites(planner.program, Block) if not site.below(Loop) and site.loops]
+    tries = Counter[str]()
     for site in sorted(leaves, key=lambda site: -len(site.loops)):
-        if site.node.name not in planner.finished and not _is_minor(planner, planner.block(site.node.name)):
+        if site.node.name in planner.finished:
+            continue
+        present, loop = planner.block(site.node.name), site.loops[-1].name
+        if len(present.siblings) > _LONG_BODY and tries[loop] >= _MAX_TRIES:
+            continue
+        if not _is_minor(planner, present):
+            tries[loop] += 1
             count = len(planner.choices)
             _shape(planner, site.node.name)
             if planner.runs_once(site.node):
@@ -100,6 +112,7 @@ def _choice(planner: Planner, site: Site[Block], loop: Loop) -> _Choice:
     plain = (
         not find(Exact, site.node)
         and not find(Fail, site.node)
+        and not is_intricate(site.node)
         and not any(has_data(value) for element in elements for value in element.indices)
     )
     is_vector = plain and not waits and vector < scalar and (lanes < extent or extent == planner.extent(*loop.axes))
@@ -154,14 +167,20 @@ def _suits_neighbours(planner: Planner, site: Site[Block], name: str) -> bool:
     for other in (site.sibling(position) for position in range(len(site.siblings)) if position != site.position):
         if not isinstance(other.node, Block) or other.below(Loop):
             return False
+        if other.node.domain + other.node.predicate != site.node.domain + site.node.predicate:
+            return False
+        if other.position >= _LONG_BODY:
+            continue
         neighbour = planner.block(other.node.name)
         cycles = {loop.name: _choice(planner, neighbour, loop).cycles for loop in _movable(planner, neighbour)}
-        if (
-            cycles[name] > 1.5 * min(cycles.values())
-            or neighbour.node.domain + neighbour.node.predicate != site.node.domain + site.node.predicate
-        ):
+        if cycles[name] > 1.5 * min(cycles.values()):
             return False
     return True
+
+
+def _has_many_cases(site: Site[Block]) -> bool:
+    """Whether the blocks beside it have so many domains that they are better pulled apart at once than one by one."""
+    return len({node.domain for node in site.siblings if isinstance(node, Block)}) > 2 * _MAX_NEIGHBOURS
 
 
 def _move_inward(planner: Planner, block: str, choice: _Choice, alone: bool) -> None:
@@ -184,6 +203,9 @@ def _move_inward(planner: Planner, block: str, choice: _Choice, alone: bool) -> 
         planner.tiles.add(strips)
     if alone and inner and planner.options.fusion == "maximal":
         raise ScheduleError("that would undo the fusion")
+    if alone and not inner and not site.position and _has_many_cases(site):
+        with planner.attempt():
+            s.fission(name)
     if alone and (len(site.siblings) > 1 or inner):
         s.fission(name, around=block)
     elif any(isinstance(node, Loop) for node in site.siblings):

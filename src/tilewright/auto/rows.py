@@ -9,9 +9,8 @@ from tilewright.errors import ScheduleError
 from tilewright.ir.expr import Load
 from tilewright.ir.nests import perfect_nest
 from tilewright.ir.reductions import reduction_of
-from tilewright.ir.sites import Site, sites
+from tilewright.ir.sites import Site, named, sites
 from tilewright.ir.stmt import Block, Loop, Stmt, read_by, written_by
-from tilewright.ir.substitute import defined_names
 
 _MIN_ROW = 16
 
@@ -34,7 +33,7 @@ def merge_rows(planner: Planner) -> None:
     if planner.options.fusion != "auto" or planner.options.tiles.is_demanded:
         return
     for name in [site.node.name for site in sites(planner.program, Loop)]:
-        site = _surviving(planner, name)
+        site = named(planner.program, Loop, name)
         while (
             site
             and (pair := _passes(planner, site))
@@ -44,11 +43,6 @@ def merge_rows(planner: Planner) -> None:
                 break
             planner.notes.append(f"The passes from {name} on run a row at a time.")
             site = planner.loop(name)
-
-
-def _surviving(planner: Planner, name: str) -> Site[Loop] | None:
-    found = sites(planner.program, Loop, lambda loop: loop.name == name, lambda node: name in defined_names(node)[0])
-    return next(iter(found), None)
 
 
 def _passes(planner: Planner, site: Site[Loop]) -> tuple[Sequence[Loop], Sequence[Loop]] | None:

@@ -25,7 +25,7 @@ def split_index_sets(planner: Planner) -> None:
 
 def _pivot(site: Site[Loop]) -> Index | None:
     name, outer = site.node.name, site.context.ranges.keys()
-    if len(site.node.axes) > 1:
+    if len(site.node.axes) > 1 or not site.context.axes:
         return None
     moving = list(pairs_across(site.accesses, len(site.context.axes), [name]))
     for pair in (pair for pair in moving if pair.first.write):

@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from tilewright.graph.stages import Stage
 from tilewright.graph.values import Graph, Routine, Value
 
+_MAX_STAGES = 32
+"""Of a nest. A longer one gains no more, and takes longer than its parts to schedule."""
+
 
 @dataclass(eq=False)
 class Nest:
@@ -86,6 +89,8 @@ def _alignment(shared: Mapping[Stage, list[str]], value: Value) -> dict[int, str
 
 def _join(nest: Nest, stage: Stage) -> bool:
     """A contraction takes an epilogue. Other stages need only share some loops, such as those over rows."""
+    if len(nest.shared) >= _MAX_STAGES:
+        return False
     axes = _alignment(nest.shared, stage.value)
     if nest.contraction or (not axes and nest.extents):
         return False

@@ -4,18 +4,25 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+from tilewright.auto.planner import arithmetic_cycles
 from tilewright.graph.values import Graph, Routine, Value
+from tilewright.ir.accesses import Context, loads
 from tilewright.ir.bounds import simplify
-from tilewright.ir.expr import Const, Load, Select, can_fail, is_affine
+from tilewright.ir.expr import Const, Constraint, Load, Select, can_fail, is_affine
+from tilewright.ir.growth import grows_too_much
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
-from tilewright.ir.node import Node, find, rewrite, walk
+from tilewright.ir.nests import variable_bounds
+from tilewright.ir.node import Node, find, node_count, remembered, rewrite
 from tilewright.ir.stmt import read_by
 from tilewright.ir.substitute import fold, substitute
 
 _MAX_NODES = 400
 """Of a formula that others are inlined into."""
+_FEW_PARTS = 8
+_CHEAP_CYCLES = 2
 
 
 @dataclass(eq=False)
@@ -26,10 +33,12 @@ class Stage:
     formula: Expr
     sources: list[Value]
     """It, and the values that are inlined into it."""
+    may_repeat: bool = True
+    """Whether it takes in a value that it uses several times. It does not in a chain that has grown too much once."""
 
     @property
     def loads(self) -> list[Load]:
-        return list(dict.fromkeys(find(Load, self.formula)))
+        return _distinct_loads(self.formula)
 
     @property
     def is_contraction(self) -> bool:
@@ -42,6 +51,11 @@ class Stage:
             for n in load.indices
         )
         return slides or (len(moving) > 1 and any(not load.variables.issuperset(loops) for load in moving))
+
+
+@remembered
+def _distinct_loads(formula: Expr) -> list[Load]:
+    return list(dict.fromkeys(find(Load, formula)))
 
 
 def is_view(formula: Expr) -> bool:
@@ -76,17 +90,26 @@ def _is_regular(formula: Expr, loops: dict[str, int]) -> bool:
 
 
 def _inlined(stage: Stage, value: Value) -> Expr:
+    element = cache(value.at)
+
     def visit(node: Any) -> Any:
-        return value.at(node.indices) if isinstance(node, Load) and node.buffer == value.buffer else fold(node)
+        return element(node.indices) if isinstance(node, Load) and node.buffer == value.buffer else fold(node)
 
     return simplify(rewrite(stage.formula, visit), stage.value.ranges)
+
+
+def _is_too_large(value: Value, readers: Mapping[Stage, Expr]) -> bool:
+    """`readers` has their formulas with the value inlined."""
+    assert value.formula is not None
+    return any(
+        node_count(formula) > _MAX_NODES or grows_too_much(stage.formula, formula, value.formula, stage.may_repeat)
+        for stage, formula in readers.items()
+    )
 
 
 def _can_go(value: Value, readers: Mapping[Stage, Expr]) -> bool:
     """`readers` has their formulas with the value inlined."""
     assert value.formula is not None
-    if any(sum(1 for _ in walk(formula)) > _MAX_NODES for formula in readers.values()):
-        return False
     uses = [(stage, load) for stage in readers for load in stage.loads if load.buffer == value.buffer]
     if any(can_fail(*load.indices) for _, load in uses) and not isinstance(value.formula, Load):
         return False  # the checks could get lost
@@ -98,18 +121,37 @@ def _can_go(value: Value, readers: Mapping[Stage, Expr]) -> bool:
             if reusing
             else True
         )
-    return not value.is_constant and len(uses) == 1 and uses[0][0].value.instances <= value.size
+    return not value.is_constant and len(uses) == 1 and _evaluations(uses[0][0], value) <= value.size
+
+
+def _evaluations(stage: Stage, value: Value) -> int:
+    """How often a stage reads a value. Conditions count only for the cheap parts of a long concatenation.
+
+    Vectors may compute all the parts, but a kernel for each would cost more.
+    """
+    assert value.formula is not None
+    if len(stage.loads) <= _FEW_PARTS or arithmetic_cycles(value.formula) > _CHEAP_CYCLES:
+        return stage.value.instances
+    total = 0
+    for read in (read for read in loads(Context(), stage.formula) if read.buffer == value.buffer):
+        limits = [c.index for c in read.context.conditions if isinstance(c, Constraint) and len(c.variables) == 1]
+        bounds = ((n, *variable_bounds(limits, name)) for name, n in (stage.value.axes | stage.value.steps).items())
+        total += math.prod(
+            min([extent, *(stop.offset for stop in stops)]) - max([0, *(start.offset for start in starts)])
+            for extent, starts, stops in bounds
+        )
+    return min(total, stage.value.instances)
 
 
 def stages_of(graph: Graph, outputs: Sequence[Value]) -> list[Stage | Routine]:
     """In order. What is left out is an input, or a constant to be folded."""
-    found: list[Stage | Routine] = []
-    readers: defaultdict[Value, list[Stage]] = defaultdict(list)
+    found: dict[Stage | Routine, None] = {}
+    readers: defaultdict[Value, dict[Stage, None]] = defaultdict(dict)
     whole = set(outputs)
 
     def note(stage: Stage, formula: Expr) -> None:
         for read in graph.read_by(formula):
-            readers[read] += [stage] * (stage not in readers[read])
+            readers[read][stage] = None
 
     live = graph.behind(outputs)
     for value in reversed([*(v for v in live if v.is_constant), *(v for v in live if not v.is_constant)]):
@@ -117,16 +159,18 @@ def stages_of(graph: Graph, outputs: Sequence[Value]) -> list[Stage | Routine]:
         if not own and value not in whole:
             continue
         if value.routine and value.routine not in found:
-            found.append(value.routine)
+            found[value.routine] = None
             whole.update(value.routine.inputs)
         if value.formula is None:
             continue
-        if value not in whole and not value.combiner and _can_go(value, new := {s: _inlined(s, value) for s in own}):
+        new = {} if value in whole or value.combiner else {stage: _inlined(stage, value) for stage in own}
+        can_go = bool(new) and _can_go(value, new)
+        if can_go and not _is_too_large(value, new):
             for stage, formula in new.items():
                 stage.formula = formula
                 stage.sources.append(value)
                 note(stage, value.formula)
         elif not value.is_constant:
-            found.append(stage := Stage(value, value.formula, [value]))
+            found[stage := Stage(value, value.formula, [value], may_repeat=not can_go)] = None
             note(stage, value.formula)
-    return found[::-1]
+    return list(reversed(found))

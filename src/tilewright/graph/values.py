@@ -43,6 +43,8 @@ _MAX_STEERING = 1 << 12
 _MAX_DISCRETE = 8
 """The most elements of an input that is taken for a setting, and not for data."""
 _MAX_ELEMENTS = 1 << 40
+_MAX_PASSED = 8
+"""How many rearrangements a pointwise operator moves ahead of. Each one has to be made again."""
 
 _current: ContextVar["Graph"] = ContextVar("graph")
 
@@ -317,17 +319,20 @@ def broadcast_shape(*shapes: Shape) -> Shape:
 
 
 def pointwise(function: Callable[..., Term], *operands: Value | Number) -> Value:
-    """With NumPy's broadcasting. It moves ahead of a rearrangement, so that it can join the kernel before that."""
+    """With NumPy's broadcasting. It moves ahead of rearrangements, so that it can join the kernel before these."""
+    return _pointwise(function, operands, _MAX_PASSED)
+
+
+def _pointwise(function: Callable[..., Term], operands: Sequence[Value | Number], passes: int) -> Value:
     graph, values = current_graph(), [operand for operand in operands if isinstance(operand, Value)]
     shape = broadcast_shape(*(value.shape for value in values))
     large = {value for value in values if value.size != 1 or not value.is_constant}
-    if len(large) == 1 and isinstance(view := (only := large.pop()).formula, Load) and not only.combiner:
+    if passes and len(large) == 1 and isinstance(view := (only := large.pop()).formula, Load) and not only.combiner:
         source = graph.values[view.buffer.name]
         if only.shape == shape and source.size == only.size and not any(map(has_data, view.indices)):
             scalars = {n: constant(graph.elements(n).reshape(())) for n in values if n is not only}
-            result = pointwise(
-                function, *((scalars | {only: source})[n] if isinstance(n, Value) else n for n in operands)
-            )
+            earlier = [(scalars | {only: source})[n] if isinstance(n, Value) else n for n in operands]
+            result = _pointwise(function, earlier, passes - 1)
             return compute(shape, lambda _: result[view.indices])
     return compute(shape, lambda at: function(*(n.broadcast(at) if isinstance(n, Value) else n for n in operands)))
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from tilewright.ir.bounds import Ranges, ranges_of
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.expr import Junction, Load, Select, at_least, conjuncts, in_range, is_affine, negation
+from tilewright.ir.expr import Constraint, Junction, Load, Select, at_least, conjuncts, in_range, is_affine, negation
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
 from tilewright.ir.inits import from_anchor, init_block, reducing_variables
 from tilewright.ir.node import Node, remembered
@@ -74,7 +74,7 @@ class Context:
     def given(self, *conditions: Expr) -> "Context":
         if not conditions:
             return self
-        parts = conjuncts(*map(self.resolve, conditions))
+        parts = conjuncts(*map(self.resolve, _tightest(conditions)))
         known = tuple(filter(is_affine, parts))
         return replace(self, conditions=self.conditions + known, certain=self.certain and len(known) == len(parts))
 
@@ -120,6 +120,19 @@ class Context:
         axes = tuple(replace(axis, stop=axis.start + 1) if axis.name in held else axis for axis in self.axes)
         inner = replace(self, axes=axes).inside(init_block(block, skipped, block.name))
         return replace(inner, blocks=(*self.blocks, block), init=True).at(-1)
+
+
+def _tightest(conditions: Sequence[Expr]) -> Iterable[Expr]:
+    """Without the bounds that another one implies, of which a chain of `elif`s leaves many."""
+    kept: dict[object, Expr] = {}
+    for condition in conditions:
+        if not isinstance(condition, Constraint) or condition.equality:
+            kept[condition] = condition
+        elif not isinstance(other := kept.get(terms := condition.index.terms), Constraint) or (
+            condition.index.offset < other.index.offset
+        ):
+            kept[terms] = condition
+    return kept.values()
 
 
 @dataclass(frozen=True, eq=False)

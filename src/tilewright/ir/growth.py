@@ -1,12 +1,16 @@
 """Bounds on what substitution builds, so that a chain of statements does not become one deep or exponential formula."""
 
-from tilewright.ir.expr import Load
+from tilewright.ir.expr import Cast, Op, Select
 from tilewright.ir.index import Index
 from tilewright.ir.node import Node, height, node_count, remembered
 
 _MAX_HEIGHT = 48
-_MAX_OPERATORS = 96
+_MAX_OPERATORS = 160
+_MAX_WRITTEN_OPERATORS = 512
+"""More than the longest sum that a user may write usually has."""
 _MAX_COMPOUNDS = 12
+_MATH = frozenset({"exp", "log", "sin", "cos", "tanh", "erf", "sigmoid", "pow"})
+_MATH_OPERATORS = 6
 
 
 def grows_too_much(before: Node, after: Node, value: Node, may_repeat: bool = True) -> bool:
@@ -22,6 +26,11 @@ def grows_too_much(before: Node, after: Node, value: Node, may_repeat: bool = Tr
     return repeats and (not may_repeat or _operators(after) > _MAX_OPERATORS)
 
 
+def is_oversized(formula: Node) -> bool:
+    """Whether a formula is so large that it should be computed before another one is built on it."""
+    return is_intricate(formula) or _operators(formula) > _MAX_WRITTEN_OPERATORS
+
+
 def is_intricate(node: Node) -> bool:
     """Whether an index in it has so many quotients, remainders and extrema that no more should be built on it."""
     return _compounds(node) > _MAX_COMPOUNDS
@@ -29,8 +38,9 @@ def is_intricate(node: Node) -> bool:
 
 @remembered
 def _operators(node: Node) -> int:
-    children = node.children()
-    return (bool(children) and not isinstance(node, Load | Index)) + sum(map(_operators, children))
+    """A math function counts as several."""
+    own = _MATH_OPERATORS if isinstance(node, Op) and node.name in _MATH else isinstance(node, Op | Cast | Select)
+    return own + sum(map(_operators, node.children()))
 
 
 @remembered

@@ -88,12 +88,12 @@ def remembered(function: Callable[[N], T]) -> Callable[[N], T]:
     @wraps(function)
     def known(node: N) -> T:
         try:
-            return cast(T, node._facts[function])
+            facts = node._facts
         except AttributeError:
-            object.__setattr__(node, "_facts", {})
-        except KeyError:
-            pass
-        fact = node._facts[function] = function(node)
+            object.__setattr__(node, "_facts", facts := {})
+        if function not in facts:
+            facts[function] = function(node)
+        fact: T = facts[function]
         return fact
 
     return known

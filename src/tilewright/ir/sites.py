@@ -1,6 +1,6 @@
 """Finding a statement in a program, and putting others in its place."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import compress, count
@@ -17,6 +17,7 @@ from tilewright.ir.accesses import (
     program_context,
 )
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.node import Node, remembered
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, bodies, temporaries_of, touched_by
 
@@ -79,6 +80,15 @@ class Site(Generic[S]):
     def accesses(self) -> list[Access]:
         return accesses_of(self.node, self.context)
 
+    def uses(self, buffers: Set[str]) -> list[Access]:
+        """Its accesses to some buffers. The statements that have none cost no time."""
+
+        def enters(node: Stmt) -> bool:
+            return not buffers.isdisjoint(touched_by(node))
+
+        users = contexts_of(self.node, self.context, enters) if enters(self.node) else ()
+        return [access for user in users for access in own_accesses(*user) if access.buffer.name in buffers]
+
     def children(self, test: Callable[[Stmt], bool] = bool) -> Iterator["Site[Stmt]"]:
         for branch, body in enumerate(bodies(self.node)):
             for position in compress(count(), map(test, body)):
@@ -98,7 +108,7 @@ class Site(Generic[S]):
         return found
 
     def sibling(self, position: int) -> "Site[Stmt]":
-        return self.parent._child(self.branch, position) if self.parent else top_sites(self.program)[position]
+        return self.parent._child(self.branch, position) if self.parent else _top_site(self.program, position)
 
     def replaced(self, *new: Stmt, declaring: tuple[Buffer, ...] = (), count: int = 1) -> Program:
         """The program with `count` statements from here replaced. Temporaries go to the nearest loop or block."""
@@ -118,34 +128,69 @@ class Site(Generic[S]):
         return self.replaced()
 
 
-_recent: dict[int, tuple[Program, list[Site[Stmt]]]] = {}
+_recent: dict[int, tuple[Program, dict[int, Site[Stmt]]]] = {}
 
 
-def top_sites(program: Program) -> list[Site[Stmt]]:
+def _top_site(program: Program, position: int) -> Site[Stmt]:
     """A step searches its program several times, so the latest programs' sites are kept with what they know."""
     if (found := _recent.get(id(program))) is None:
         if len(_recent) >= 8:
             _recent.clear()
-        found = _recent[id(program)] = program, [Site(program, node, None, 0, n) for n, node in enumerate(program.body)]
-    return list(found[1])
+        found = _recent[id(program)] = program, {}
+    if position not in (known := found[1]):
+        known[position] = Site(program, program.body[position], None, 0, position)
+    return known[position]
+
+
+def top_sites(program: Program, test: Callable[[Stmt], bool] = bool) -> list[Site[Stmt]]:
+    return [_top_site(program, position) for position in compress(count(), map(test, program.body))]
 
 
 def sites(
     program: Program, kind: type[T], test: Callable[[T], bool] | None = None, enters: Callable[[Stmt], bool] = bool
 ) -> list[Site[T]]:
     """The statements of a kind that pass a test. One that `enters` rejects is skipped, with all that it holds."""
-    found = (site for top in top_sites(program) if enters(top.node) for site in top.below(kind, enters))
+    found = (site for top in top_sites(program, enters) for site in top.below(kind, enters))
     return [site for site in found if test is None or test(site.node)]
+
+
+Label = tuple[type[Stmt], str]
+
+
+@remembered
+def _labels(node: Node) -> dict[Label, tuple[int, int]]:
+    """For each loop variable and block under a node, the branch and position of the first statement that has it."""
+    found: dict[Label, tuple[int, int]] = {}
+    for branch, body in reversed(list(enumerate(bodies(node)))):
+        for position in reversed(range(len(body))):
+            found.update(dict.fromkeys(_all_labels(body[position]), (branch, position)))
+    return found
+
+
+@remembered
+def _all_labels(node: Stmt) -> list[Label]:
+    return [*_own_labels(node), *_labels(node)]
+
+
+def _own_labels(node: Stmt) -> list[Label]:
+    if isinstance(node, Loop):
+        return [(Loop, name) for name in node.names]
+    return [(Block, node.name)] if isinstance(node, Block) else []
+
+
+def named(program: Program, kind: type[T], name: str) -> Site[T] | None:
+    """The block of this name, or the loop that has this variable."""
+    if (place := _labels(program).get(label := (kind, name))) is None:
+        return None
+    site: Site[Any] = _top_site(program, place[1])
+    while label not in _own_labels(site.node):
+        site = site._child(*_labels(site.node)[label])
+    return site
 
 
 def accesses_to(program: Program, name: str) -> list[Access]:
     """Those of one buffer, in program order."""
-
-    def uses(node: Stmt) -> bool:
-        return name in touched_by(node)
-
-    users = (each for top in top_sites(program) if uses(top.node) for each in contexts_of(top.node, top.context, uses))
-    return [access for user in users for access in own_accesses(*user) if access.buffer.name == name]
+    return [access for top in top_sites(program, lambda node: name in touched_by(node)) for access in top.uses({name})]
 
 
 def without_temporary(program: Program, name: str) -> Program:

@@ -245,7 +245,7 @@ def written_by(*roots: Node) -> frozenset[str]:
 
 @remembered
 def _read(node: Node) -> frozenset[str]:
-    return read_by(*node.children()).union([node.buffer.name] if isinstance(node, Load) else ())
+    return frozenset([node.buffer.name] if isinstance(node, Load) else ()).union(*map(_read, node.children()))
 
 
 def read_by(*roots: Node) -> frozenset[str]:

@@ -11,9 +11,8 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.index import Index, has_data
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.program import Program
-from tilewright.ir.sites import Site, sites
+from tilewright.ir.sites import Site, named, sites
 from tilewright.ir.stmt import Block, Loop, Stmt, escapes
-from tilewright.ir.substitute import defined_names
 from tilewright.language.dialect.expressions import index_of
 from tilewright.language.dialect.scope import Scope
 from tilewright.language.dialect.syntax import Refusal, items
@@ -27,17 +26,15 @@ def refusal(action: str, site: Site[Stmt], *details: str) -> ScheduleError:
 
 
 def find_loop(program: Program, name: str) -> Site[Loop]:
-    for site in sites(program, Loop, enters=lambda node: isinstance(name, str) and name in defined_names(node)[0]):
-        if name in site.node.names:
-            return site
+    if isinstance(name, str) and (site := named(program, Loop, name)):
+        return site
     known = ", ".join(site.node.name for site in sites(program, Loop)) or "none"
     raise ScheduleError(f"{program.name} has no loop {name!r}. Its loops are: {known}.")
 
 
 def find_block(program: Program, name: str) -> Site[Block]:
-    for site in sites(program, Block, enters=lambda node: isinstance(name, str) and name in defined_names(node)[1]):
-        if name == site.node.name:
-            return site
+    if isinstance(name, str) and (site := named(program, Block, name)):
+        return site
     known = ", ".join(site.node.name for site in sites(program, Block)) or "none"
     raise ScheduleError(f"{program.name} has no block {name!r}. Its blocks are: {known}.")
 

@@ -1,6 +1,7 @@
 """What must hold after every step, whichever primitive took it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, TypeVar
 
 from tilewright.analysis.kinds import with_kinds
@@ -10,7 +11,7 @@ from tilewright.ir.inits import reducing_variables
 from tilewright.ir.node import Node, remembered
 from tilewright.ir.program import Program
 from tilewright.ir.sites import sites
-from tilewright.ir.stmt import Block, Body, Loop, Stmt, bodies, header, map_bodies, statements
+from tilewright.ir.stmt import Block, Body, Loop, Stmt, bodies, header, map_bodies, statements, touched_by
 from tilewright.schedule.handles import refusal
 from tilewright.schedule.reshape import decomposed
 
@@ -50,16 +51,31 @@ def take_step(program: Program, step: Callable[[Program], tuple[Program, R]]) ->
     return changed, result
 
 
-def _undisturbed(before: Node, after: Node) -> set[int]:
-    """The identities of the statements that a step has left as they were, inside the same loops."""
+def _undisturbed(before: Node, after: Node, redeclared: frozenset[str] = frozenset()) -> set[int]:
+    """The identities of the statements that a step has left as they were, inside the same loops and declarations."""
     found: set[int] = set()
     for old, new in zip(bodies(before), bodies(after), strict=True):
-        found |= (kept := set(map(id, old)).intersection(map(id, new)))
+        kept = set(map(id, old)).intersection(map(id, new))
+        found |= (
+            kept.difference(id(node) for node in new if not redeclared.isdisjoint(touched_by(node)))
+            if redeclared
+            else kept
+        )
         if len(old) == len(new) == len(kept) + 1:
             first, second = (next(node for node in body if id(node) not in kept) for body in (old, new))
-            if header(first) == header(second) and not _is_anchor(second):
-                found |= _undisturbed(first, second)
+            if _frame(first) == _frame(second) and not _is_anchor(second):
+                found |= _undisturbed(first, second, redeclared | _redeclared(first, second))
     return found
+
+
+def _frame(node: Stmt) -> Stmt:
+    return replace(node, body=(), temporaries=()) if isinstance(node, Loop | Block) else header(node)
+
+
+def _redeclared(first: Stmt, second: Stmt) -> set[str]:
+    """The temporaries that only one of the two declares."""
+    old, new = ({id(buffer): buffer for buffer in getattr(node, "temporaries", ())} for node in (first, second))
+    return {(old | new)[key].name for key in old.keys() ^ new.keys()}
 
 
 def _is_anchor(node: Stmt) -> bool:

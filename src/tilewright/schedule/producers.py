@@ -1,6 +1,6 @@
 """Primitives that move the producer of a temporary to where its results are needed."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -57,10 +57,10 @@ class _Producer:
     def depth(self) -> int:
         return len(self.root.context.axes)
 
-    def later(self, test: Callable[[Stmt], object]) -> list[Access]:
-        """The accesses of the statements after its own, up to the last reader, that pass a test."""
+    def later(self, buffers: Set[str]) -> list[Access]:
+        """The accesses to some buffers after its own loops, up to the last reader."""
         following = map(self.root.sibling, range(self.root.position + 1, self.last + 1))
-        return [access for site in following if test(site.node) for access in site.accesses]
+        return [access for site in following for access in site.uses(buffers)]
 
     @property
     def fixed(self) -> dict[str, Index]:
@@ -117,17 +117,20 @@ def _check_values(producer: _Producer, action: str) -> None:
     if solved is None or any(it.name not in solved for it in loose):
         raise refusal(action, site, f"Each index of {target.name} must be one of its iterators, plus a constant.")
     writes = [access for access in site.accesses if access.write]
-    for read in producer.later(lambda node: target.name in read_by(node)) if producer.depth else ():
-        if read.buffer == target and (point := first_use(read, writes, {}, producer.depth)) is not None:
+    for read in producer.later({target.name}) if producer.depth else ():
+        if (point := first_use(read, writes, {}, producer.depth)) is not None:
             instance = instance_text(read.context, point)
             raise refusal(
                 action, site, f"At {instance}, {target.name} is read from another iteration of the outer loops."
             )
     inputs = [access for access in site.accesses if access.buffer != target]
     final = producer.root.sibling(producer.last).node
-    reads_first = isinstance(final, Block) and final.store and not final.init
-    later = producer.later(lambda node: written_by(node) & read_by(site.node) and not (reads_first and node is final))
-    between = [access for access in (*producer.root.accesses, *later) if access.write]
+    changed = (read_by(site.node) - {target.name}) & written_by(
+        *producer.root.siblings[producer.root.position : producer.last + 1]
+    )
+    between = [access for access in (*producer.root.uses(changed), *producer.later(changed)) if access.write]
+    if isinstance(final, Block) and final.store and not final.init:  # a store reads before it writes
+        between = [access for access in between if access.context.block is not final]
     if conflict := any_conflict(inputs, between, producer.depth):
         raise refusal(action, site, f"{conflict_text(conflict)}, so the block would see another value later.")
 
@@ -184,7 +187,7 @@ def compute_at(program: Program, block: str, loop: str) -> tuple[Program, None]:
         )
     require_movable(site, action)
     outer = site.context.inside(site.node).ranges
-    spans = footprint([access for access in site.accesses if access.buffer == target], outer)
+    spans = footprint(site.uses({target.name}), outer)
     names, solved, own = Names(program), producer.solved() or {}, producer.site.context.ranges
     axes: list[Axis] = []
     bindings, conditions = (

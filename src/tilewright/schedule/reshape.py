@@ -120,7 +120,7 @@ def hoisted(program: Program, loop: str, name: str, action: str) -> Program:
     Iterations that use different elements anyway need no further axis.
     """
     site = find_loop(boxed(program, loop, action), loop)
-    places = [access.indices for access in site.accesses if access.buffer.name == name]
+    places = [access.indices for access in site.uses({name})]
     apart = {values[0].name for values in zip(*places, strict=True) if len(set(values)) == 1}
     node, wide = expanded(site, program.buffers[name], [a for a in site.node.axes if a.name not in apart], action)
     return site.replaced(node, declaring=(wide,))
@@ -143,7 +143,7 @@ def sunk(program: Program, name: str, loop: str) -> Program | None:
         return None
     if depth is None and any(isinstance(outer.node, Block) and outer.node.iterators for outer in site.path):
         return None
-    own = [access for access in site.accesses if access.buffer == buffer]
+    own = site.uses({name})
     if carried(own, depth or 0, inside.names[depth or 0 :]):
         certain = [access for access in own if access.write and access.exact]
         reads = (access for access in own if not access.write)

@@ -94,7 +94,7 @@ def main(parent: int, memory: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     (watch := threading.Thread(target=_outlive_no_parent, args=(parent, os.environ["TMPDIR"]), daemon=True)).start()
     gc.freeze()
-    gc.set_threshold(100_000)  # the IR has no cycles
+    gc.set_threshold(100_000)  # the compiler makes few cycles
     worker, answers = Worker(), os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     while True:

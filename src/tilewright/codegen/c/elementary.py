@@ -316,6 +316,10 @@ FUNCTIONS: dict[str, Callable[..., str]] = {
 }
 
 
+_MAX_INLINED = 192
+"""Copies of one function in a kernel, each of which takes the C compiler some milliseconds. Further uses call it."""
+
+
 def elementary(vectors: Vectors, name: str, dtype: DType, arity: int, count: int) -> str:
     """A helper for `count` vectors. For each in turn, it takes a pointer to the result and then the operands."""
     operands, inner = "xy"[:arity], FLOAT64 if name in WIDENED else dtype
@@ -329,7 +333,9 @@ def elementary(vectors: Vectors, name: str, dtype: DType, arity: int, count: int
         return "\n  ".join(line.replace("@", str(n)) for line in steps.lines for n in range(count))
 
     parameters = ", ".join(f"V *result_{n}, {', '.join(f'V {x}_{n}' for x in operands)}" for n in range(count))
-    return vectors.function(f"{name}{count}", dtype, parameters, body, "void")
+    vectors.prelude.calls[name] += count
+    inline = vectors.prelude.calls[name] <= _MAX_INLINED
+    return vectors.function(f"{name}{count}{'' if inline else '_called'}", dtype, parameters, body, "void", inline)
 
 
 def _scalar_form(prelude: Prelude, name: str, dtype: DType) -> str:

@@ -1,6 +1,7 @@
 """The helper functions that generated code calls. A module defines only those that it uses."""
 
 import re
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 from tilewright.codegen.c.names import c_type, short_name
@@ -8,6 +9,7 @@ from tilewright.ir.dtypes import BOOL, FLOAT32, DType, is_float
 from tilewright.targets.target import Target
 
 INLINE = "static inline __attribute__((always_inline))"
+OUT_OF_LINE = "static __attribute__((noinline))"
 
 HELPERS = {
     "tw_min": "int64_t tw_min(int64_t a, int64_t b) { return a < b ? a : b; }",
@@ -92,6 +94,8 @@ class Prelude:
     def __init__(self, target: Target) -> None:
         self.target = target
         self._definitions: dict[str, str] = {}
+        self.calls = Counter[str]()
+        """Of each math function so far."""
 
     @property
     def text(self) -> str:

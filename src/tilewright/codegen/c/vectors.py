@@ -6,7 +6,7 @@ A mask is a vector of signed integers, each all ones or all zeros.
 from collections.abc import Callable
 
 from tilewright.codegen.c.names import c_type, short_name
-from tilewright.codegen.c.prelude import INLINE, Prelude
+from tilewright.codegen.c.prelude import INLINE, OUT_OF_LINE, Prelude
 from tilewright.ir.dtypes import DTYPES, FLOAT32, DType, is_float
 
 
@@ -39,14 +39,16 @@ class Vectors:
     def of(self, dtype: DType, lane: Callable[[int], str]) -> str:
         return f"({self.type(dtype)}){{{', '.join(map(lane, range(self.lanes)))}}}"
 
-    def function(self, stem: str, dtype: DType, parameters: str, body: Callable[[], str], result: str = "") -> str:
+    def function(
+        self, stem: str, dtype: DType, parameters: str, body: Callable[[], str], result: str = "", inline: bool = True
+    ) -> str:
         """Defines a helper. In `parameters`, T is the element type, V the vector type and M its mask type."""
         name = f"tw_{stem}_{self._suffix(dtype)}"
 
         def definition() -> str:
             types = {"T": c_type(dtype), "V": self.type(dtype), "M": self.type(mask_type(dtype.itemsize))}
             formals = " ".join(types.get(word, word) for word in parameters.split())
-            return f"{INLINE} {result or types['V']} {name}({formals}) {{\n  {body()}\n}}"
+            return f"{INLINE if inline else OUT_OF_LINE} {result or types['V']} {name}({formals}) {{\n  {body()}\n}}"
 
         return self.prelude.define(name, definition)
 

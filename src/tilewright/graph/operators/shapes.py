@@ -14,6 +14,9 @@ from tilewright.ir.index import ZERO, Index, greatest, least
 
 T = TypeVar("T")
 
+_MAX_PARTS = 32
+"""That one formula chooses from. More are joined in groups first."""
+
 
 def axis_of(axis: int, rank: int) -> int:
     require(-rank <= axis < rank, f"there is no axis {axis} among {rank}")
@@ -103,6 +106,8 @@ def concatenate(parts: Sequence[Value], axis: int) -> Value:
     kinds = {(part.rank, changed(part.shape, axis), part.dtype) for part in parts}
     require(len(kinds) == 1, f"it cannot join {' and '.join(f'{p.dtype}{list(p.shape)}' for p in parts)}")
     parts = [part for part in parts if part.shape[axis]] or parts[:1]
+    while len(parts) > _MAX_PARTS:
+        parts = [concatenate(parts[n : n + _MAX_PARTS], axis) for n in range(0, len(parts), _MAX_PARTS)]
     starts = [0, *accumulate(part.shape[axis] for part in parts)]
 
     def element(at: Indices, first: int, stop: int) -> Term:

@@ -11,6 +11,7 @@ from tilewright.ir.bounds import extreme, simplify
 from tilewright.ir.calls import argument_strides
 from tilewright.ir.dtypes import TYPE_NAMES, DType, is_float, is_supported
 from tilewright.ir.expr import FailureKind, Load, Select, at_least, conjunction, const, disjunction, equal, negation
+from tilewright.ir.growth import is_oversized
 from tilewright.ir.index import ONE, ZERO, Compound, Expr, Index, datum, greatest, has_data, index
 from tilewright.ir.node import find
 from tilewright.ir.notation import index_text, tuple_text
@@ -71,7 +72,7 @@ def as_array(builder: Builder, value: Value) -> View:
             "It can be computed with elementwise, reduced, or assigned under the same mask. Otherwise use np.where."
         )
         raise Refusal(f"the length of this selection from {value.label} depends on data", advice)
-    return value
+    return in_memory(builder, value) if is_oversized(value.value) else value
 
 
 def steady(builder: Builder, value: Value) -> Value:

@@ -8,10 +8,11 @@ import numpy as np
 
 from tilewright.ir.dtypes import INT64, DType, is_float, is_integer, is_storage_only, limits
 from tilewright.ir.expr import Cast, Load, Op, select
+from tilewright.ir.growth import is_oversized
 from tilewright.ir.index import ONE, Expr
 from tilewright.ir.operators import OPERATORS
 from tilewright.language.python.arithmetic import UFUNCS, extremum, logical_not, operate, ufunc
-from tilewright.language.python.arrays import as_array, broadcast_shape, copy_of, steady
+from tilewright.language.python.arrays import as_array, broadcast_shape, copy_of, in_memory, steady
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.conversions import convert, truth
 from tilewright.language.python.mixed import array_of, by_cases, typed_element
@@ -37,8 +38,17 @@ def is_plain(view: View) -> bool:
     return not value.variables or (isinstance(value, Load) and not any(n.compounds for n in value.indices))
 
 
+def _operand(builder: Builder, value: Value) -> Value:
+    """A function may repeat its operand, so a large one is computed first."""
+    if isinstance(value, Scalar):
+        return steady(builder, value) if is_oversized(value.expr) else value
+    if isinstance(value, View):
+        return in_memory(builder, value) if is_oversized(value.value) else value
+    return as_array(builder, value) if isinstance(value, tuple) else value
+
+
 def lifted(builder: Builder, function: Callable[..., Value], *operands: Value) -> Value:
-    operands = tuple(as_array(builder, each) if isinstance(each, tuple) else each for each in operands)
+    operands = tuple(_operand(builder, each) for each in operands)
     if not (views := [each for each in operands if isinstance(each, View)]):
         return by_cases(builder, function, *operands)
     masks = {view.mask for view in views if view.shape}

@@ -9,8 +9,10 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tilewright.ir.bounds import ranges_of, simplify
+from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import argument_strides
 from tilewright.ir.expr import Load, at_least, conjunction, const, in_range, select
+from tilewright.ir.growth import is_intricate
 from tilewright.ir.index import ONE, ZERO, Index, greatest, in_quotients, index, least, product
 from tilewright.language.python.arrays import (
     Shape,
@@ -19,6 +21,8 @@ from tilewright.language.python.arrays import (
     assign,
     box,
     broadcast_to,
+    copy_of,
+    in_memory,
     is_row_major,
     same_extent,
     same_shape,
@@ -41,6 +45,9 @@ from tilewright.language.python.numpy.registry import (
 from tilewright.language.python.source import Refusal
 from tilewright.language.python.values import Scalar, Value, View, is_known, number, position, positions
 from tilewright.language.python.views import subscript, transposed
+
+_MAX_FUSED_DIFFERENCES = 4
+"""Each one doubles the formula."""
 
 ATTRIBUTES.update(
     shape=lambda builder, a: tuple(number(simplify(n, builder.ranges)) for n in as_array(builder, a).shape),
@@ -177,7 +184,7 @@ def _reshaped(builder: Builder, view: View, shape: Shape) -> View:
         at[n] = digit if n == old[0] or view.shape[n] == ZERO else digit % view.shape[n]
     ranges = {**builder.ranges, **ranges_of(box(positions(len(shape)), shape))}
     result = view.mapped(shape, [simplify(value, ranges) for value in at])
-    if not view.is_stored or len(old) < 2 or not isinstance(load := result.value, Load):
+    if not view.is_stored or not isinstance(load := result.value, Load) or (len(old) < 2 and not is_intricate(load)):
         return result
     offset = sum((a * b for a, b in zip(load.indices, argument_strides(load.buffer), strict=True)), ZERO)
     offset = simplify(in_quotients(offset), ranges)
@@ -186,9 +193,22 @@ def _reshaped(builder: Builder, view: View, shape: Shape) -> View:
         not is_even and any(n.terms for n in (*view.shape, *load.buffer.shape))
     ):
         problem = f"{view.label} is changed after a reshape, which NumPy may or may not have copied"
-        builder.seal([load.buffer], Refusal(problem, "Reshape a copy of it."))
+        if is_intricate(load):  # Nothing may change either from here on, so a copy is as good.
+            result = copy_of(builder, result)
+            builder.unordered.add(result.buffer.name)
+        builder.seal([load.buffer, result.buffer], Refusal(problem, "Reshape a copy of it."))
         return result
+    if is_even and is_intricate(load):
+        return replace(
+            result, value=_element_at(load.buffer, offset) if load.buffer.strides is None else simplify(load, ranges)
+        )
     return result if is_even else _copied(result)
+
+
+def _element_at(buffer: Buffer, offset: Index) -> Load:
+    """Of a dense buffer."""
+    steps = zip(argument_strides(buffer), buffer.shape, strict=True)
+    return Load(buffer, tuple(offset // step % extent for step, extent in steps))
 
 
 @handles(np.reshape)
@@ -374,7 +394,9 @@ def _take(builder: Builder, a: Value, indices: Value, axis: Value = None) -> Val
 def _diff(builder: Builder, a: Value, n: Value = 1, axis: Value = -1) -> Value:
     view = as_array(builder, a)
     outer = (slice(None),) * axis_of(builder, axis, view.rank)
-    for _ in range(known_integer(builder, n, "the order of a difference")):
+    for order in range(known_integer(builder, n, "the order of a difference")):
+        if order >= _MAX_FUSED_DIFFERENCES:
+            view = in_memory(builder, view)
         sides = (subscript(builder, view, (*outer, part)) for part in (slice(1, None), slice(None, -1)))
         view = operator(builder, "ne" if view.dtype.kind == "b" else "sub", *sides)
     return view
