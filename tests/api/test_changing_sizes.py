@@ -186,6 +186,13 @@ def test_a_dynamic_function_compiles_once_for_paths_that_agree():
     assert len(cache.entry_sizes()) == 1
 
 
+def test_an_unknown_extent_beside_a_zero_is_refused_for_open_sizes_too():
+    compiled = tw.jit(lambda x, k: x.reshape(k, -1) * 1, dynamic=True)
+    assert compiled(np.ones(6), 2).shape == (2, 3)
+    with pytest.raises(ValueError, match="cannot take the shape"):
+        compiled(np.ones(0), 0)
+
+
 if __name__ == "__main__":
     sizes.MAX_STATIC_VALUES, start = 1, int(sys.argv[1])
     for number in range(start, start + int(sys.argv[2])):

@@ -8,12 +8,13 @@ from itertools import accumulate
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from tilewright.errors import RangeError
 from tilewright.ir.bounds import ranges_of, simplify
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import argument_strides
 from tilewright.ir.expr import Load, at_least, conjunction, const, in_range, select
 from tilewright.ir.growth import is_intricate
-from tilewright.ir.index import ONE, ZERO, Index, greatest, in_quotients, index, least, product
+from tilewright.ir.index import ONE, ZERO, Index, greatest, has_data, in_quotients, index, least, product
 from tilewright.language.python.arrays import (
     Shape,
     allocated,
@@ -221,10 +222,11 @@ def reshape(builder: Builder, a: Value, /, shape: Value) -> View:
     for extent in known:
         left.remove(extent) if extent in left else right.append(extent)
     if len(known) + 1 == len(extents) and all(n.terms or n.offset > 0 for n in known):
+        builder.check(conjunction(at_least(n, 1) for n in known if not has_data(n)), "range", problem)
         right.append(missing := simplify(product(left) // product(right), builder.ranges))
         known.insert(extents.index(index(-1)), missing)
     if len(known) != len(extents):
-        raise Refusal(problem)
+        raise Refusal(problem, kind=RangeError)
     if ZERO not in known or ZERO not in view.shape:
         same_extent(builder, product(left), product(right), problem)
     return _reshaped(builder, view, tuple(known))
