@@ -12,11 +12,12 @@ from tilewright.analysis import scalars
 from tilewright.auto import sections
 from tilewright.auto.default import default_schedule
 from tilewright.cli.main import app
+from tilewright.ir.node import node_count
 from tilewright.ir.stmt import Loop, statements
 from tilewright.targets.host import host_target
 
 from networks import expected, model_of
-from oracle import define, same
+from oracle import define, integers, same
 
 SQUARE = np.linspace(0.2, 0.7, 2304, dtype=np.float32).reshape(48, 48)
 
@@ -138,6 +139,17 @@ def test_the_steps_for_sections_replay_on_the_whole(short_sections):
     schedule.replay(plan.trace)
     assert schedule.program.body == plan.program.body
     assert schedule.program.buffers == plan.program.buffers
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint16, np.int32, np.uint64])
+def test_a_hash_shifts_whole_vectors(dtype):
+    function = define("def f(x):\n" + lines("x = x ^ (x >> 3)\nx = x + (x << 5)", 2, 4) + "    return x")
+    assert "tw_lane++" not in same(function, integers(dtype, 256), exact=True).source
+
+
+def test_nested_squares_of_a_number():
+    function = in_loop("x = " + "(1 - " * 16 + "x" + ") ** 2" * 16, 1)
+    assert node_count(tw.program(function, SQUARE)) < 5000
 
 
 def test_many_jumps_in_a_row():

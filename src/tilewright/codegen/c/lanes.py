@@ -23,7 +23,7 @@ from tilewright.ir.dtypes import (
     is_float,
     is_storage_only,
 )
-from tilewright.ir.expr import Cast, Constraint, Junction, Load, Op, Select, Within, at_least, can_fail
+from tilewright.ir.expr import Cast, Constraint, Junction, Load, Op, Select, Within, at_least, can_fail, constant_value
 from tilewright.ir.index import Expr, Index, greatest, least
 from tilewright.ir.nests import variable_bounds
 from tilewright.ir.node import N
@@ -164,6 +164,8 @@ class Lanes:
                 return self._cast(self.value(inner), inner.dtype, dtype)
             case Op("add" | "sub" as name, (total, FusedProduct() as term)):
                 return self._updated(self.value(total), name, term)
+            case Op("lshift" | "rshift" as name, (inner, by)) if constant_value(by) in range(8 * inner.dtype.itemsize):
+                return self._shifted(name, inner, f"{constant_value(by)}")
             case Op(name, operands):
                 return self.operation(name, operands[0].dtype, *map(self.value, operands))
             case Select(condition, then, otherwise):
@@ -301,6 +303,13 @@ class Lanes:
         if inexact or target == BOOL or is_storage_only(source) or is_storage_only(target):
             return self._lanewise(target, [(parts, source)], lambda x: self.writer.scalar.cast(x, source, target))
         return [self.vectors.convert(part, source, target) for part in parts]
+
+    def _shifted(self, name: str, value: Expr, amount: str) -> Parts:
+        """By less than the type's width. C defines a left shift for all values only if they are unsigned."""
+        if name == "rshift":
+            return [f"({part} >> {amount})" for part in self.value(value)]
+        own, unsigned = self.vectors.type(value.dtype), self.vectors.type(DTYPES[f"uint{8 * value.dtype.itemsize}"])
+        return [f"({own})(({unsigned}){part} << {amount})" for part in self.value(value)]
 
     def _lanewise(self, dtype: DType, operands: Sequence[tuple[Parts, DType]], scalar: Callable[..., str]) -> Parts:
         """Applies scalar code to each lane."""

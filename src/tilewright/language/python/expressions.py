@@ -161,7 +161,8 @@ class Evaluator:
             return operands[0] + operands[1]
         if any(isinstance(operand, View) for operand in operands):
             return elementwise.operator(self.builder, OPERATOR_NAMES[type(op)], *operands)
-        return operate(self.builder, OPERATOR_NAMES[type(op)], *operands)
+        numbers = (elementwise.bounded(self.builder, operand) for operand in operands)
+        return operate(self.builder, OPERATOR_NAMES[type(op)], *numbers)
 
     def _thunk(self, node: ast.expr) -> Thunk:
         return lambda: self.value(node)

@@ -38,17 +38,19 @@ def is_plain(view: View) -> bool:
     return not value.variables or (isinstance(value, Load) and not any(n.compounds for n in value.indices))
 
 
-def _operand(builder: Builder, value: Value) -> Value:
-    """A function may repeat its operand, so a large one is computed first."""
-    if isinstance(value, Scalar):
-        return steady(builder, value) if is_oversized(value.expr) else value
-    if isinstance(value, View):
-        return in_memory(builder, value) if is_oversized(value.value) else value
-    return as_array(builder, value) if isinstance(value, tuple) else value
+def bounded(builder: Builder, value: Value) -> Value:
+    """An operand that is computed first if it is large, since a function may repeat it."""
+    if isinstance(value, Scalar) and is_oversized(value.expr):
+        return steady(builder, value)
+    if isinstance(value, View) and is_oversized(value.value):
+        return in_memory(builder, value)
+    return value
 
 
 def lifted(builder: Builder, function: Callable[..., Value], *operands: Value) -> Value:
-    operands = tuple(_operand(builder, each) for each in operands)
+    operands = tuple(
+        as_array(builder, each) if isinstance(each, tuple) else bounded(builder, each) for each in operands
+    )
     if not (views := [each for each in operands if isinstance(each, View)]):
         return by_cases(builder, function, *operands)
     masks = {view.mask for view in views if view.shape}
