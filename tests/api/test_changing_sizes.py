@@ -193,6 +193,13 @@ def test_an_unknown_extent_beside_a_zero_is_refused_for_open_sizes_too():
         compiled(np.ones(0), 0)
 
 
+def test_a_negative_count_fails_only_in_a_branch_that_is_taken():
+    compiled = tw.jit(lambda x, k, flag: np.repeat(x, k).sum() if flag else x[0])
+    assert compiled(np.ones(3), -1, False) == 1
+    with pytest.raises(ValueError, match="negative extent"):
+        compiled(np.ones(3), -1, True)
+
+
 if __name__ == "__main__":
     sizes.MAX_STATIC_VALUES, start = 1, int(sys.argv[1])
     for number in range(start, start + int(sys.argv[2])):

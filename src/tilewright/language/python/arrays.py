@@ -114,7 +114,8 @@ def shape_of(builder: Builder, given: Value) -> Shape:
     shape = tuple(fixed_index(builder, n, "an extent") for n in (given if isinstance(given, tuple) else (given,)))
     for extent in shape:
         builder.check(at_least(extent, 0), "range", "the shape of a new array has a negative extent")
-    return shape
+    # A negative constant gets here in a branch that may not be taken, and nothing after its check runs.
+    return tuple(extent if extent.terms or extent.offset >= 0 else ZERO for extent in shape)
 
 
 def shape_text(shape: Shape) -> str:
