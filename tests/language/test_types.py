@@ -150,6 +150,8 @@ def test_an_array_must_have_one_type(body):
         "t = 0\nt += X[0]\nt += X[1]",
         "t = 0\nfor row in X.reshape(3, 3): t = t + row",
         "t = [0] * 3\nfor i, x in enumerate(X): t[i % 3] += x",
+        "t = 0\nfor x in X: t += min(x, 100)",
+        "t = 0\nfor x in X:\n if x > 3: t += x\n else: t += 1",
         "t = sum(X)",
         "t = sum(X.reshape(3, 3), 1)",
         "t = sum(x for x in X)",
@@ -173,7 +175,10 @@ for x in X:
     odd += x & 1
     masked = (masked + x) & 0xFF
     real += x
-return wide, wrapped, odd, masked, real, sum(X, np.uint8(0)), sum(X >> 6), sum(X > 3), sum(int(x) for x in X)
+top = 0
+for x in X: top = max(top, x)
+for x in X: top -= x
+return top, wide, wrapped, odd, masked, real, sum(X, np.uint8(0)), sum(X >> 6), sum(X > 3), sum(int(x) for x in X)
 """
     agree(body, np.uint8([200, 101, 255]))
 

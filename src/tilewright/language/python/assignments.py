@@ -12,7 +12,18 @@ from tilewright.language.python.expressions import Caller, Evaluator, is_fresh
 from tilewright.language.python.liveness import names_in
 from tilewright.language.python.source import Refusal
 from tilewright.language.python.totals import check_sum, note_start, with_term
-from tilewright.language.python.values import Closure, Listed, Scalar, Value, View, describe, is_number
+from tilewright.language.python.values import (
+    Closure,
+    Listed,
+    Scalar,
+    Value,
+    View,
+    cases_of,
+    describe,
+    is_narrow,
+    is_number,
+    type_of,
+)
 from tilewright.language.python.variables import settled
 from tilewright.language.python.views import subscript
 from tilewright.language.symbols import OPERATOR_NAMES
@@ -87,7 +98,8 @@ class Assignments:
         builder, variables, key = self.builder, self.frame.variables, (self, name)
         label = "this sum" if name == TOTAL else f"the variable {name}"
         is_sum = reads_itself and check_sum(builder, key, label, variables.bindings.get(name), value)
-        if not is_sum and not variables.is_pinned(name):
+        is_replaced = is_number(value) and any(is_narrow(type_of(case.value).dtype) for case in cases_of(value))
+        if not is_sum and (is_replaced or not variables.is_pinned(name)):
             builder.totals.pop(key, None)
         if not (reads_itself and variables.is_pinned(name)):
             note_start(builder, key, value, variables.is_pinned(name))

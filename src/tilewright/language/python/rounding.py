@@ -7,7 +7,6 @@ import numpy as np
 
 from tilewright.ir.dtypes import BOOL, INT64, is_float
 from tilewright.ir.expr import conjunction
-from tilewright.language.python import lists
 from tilewright.language.python.arithmetic import math_function, operate, to_type, ufunc
 from tilewright.language.python.arrays import fixed_index, steady
 from tilewright.language.python.builder import Builder
@@ -62,9 +61,12 @@ def _scale(builder: Builder, given: Value) -> tuple[Value, Value]:
     size = operate(builder, "abs", digits)
     problem = f"a kernel rounds to at most {_MAX_DIGITS} digits on either side of the point"
     builder.check(truth(operate(builder, "le", size, _MAX_DIGITS)), "range", problem)
-    if is_known(size):
-        return digits, float(10 ** min(size, _MAX_DIGITS))
-    return digits, steady(builder, lists.item_at(builder, [float(10**n) for n in range(_MAX_DIGITS + 1)], size))
+    scale: Value = 1.0
+    size = size if is_known(size) else Scalar(builder.keep("digits", size.expr), True)
+    for bit in range(_MAX_DIGITS.bit_length()):
+        is_set = truth(operate(builder, "bitand", size, 1 << bit))
+        scale = operate(builder, "mul", scale, choice(builder, is_set, float(10 ** (1 << bit)), 1.0))
+    return digits, steady(builder, scale)
 
 
 def _as_numpy_does(builder: Builder, digits: Value, scale: Value, value: Value) -> Value:
