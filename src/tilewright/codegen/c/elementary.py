@@ -55,7 +55,7 @@ _ERF_FAR = {
 }
 """log(erfc(x)) in terms of x - 1, up to where erf(x) rounds to 1."""
 
-_ERFC = {
+ERFC_SERIES = {
     FLOAT32: (
         1.0215827, -0.687160938, 0.279472628, -0.036435608, -0.0215135476, 0.00643105644, 0.00307681041,
         -0.000707082202, -0.000563434307, -7.22638467e-05,
@@ -211,7 +211,7 @@ def _erfc(s: _Steps, x: str) -> str:
     head, square = s.head(size, (s.info.nmant + 1) // 2), s.let("square", f"{size} * {size}")
     tail = s.let("tail", s.fma(f"({head} - {size})", f"({head} + {size})", s.fma(f"-{head}", head, square)))
     inverse = s.let("inverse", f"1 / ({size} + 2)")
-    factor = s.polynomial(s.let("ratio", f"({size} - 2) * {inverse}"), _ERFC[s.dtype])
+    factor = s.polynomial(s.let("ratio", f"({size} - 2) * {inverse}"), ERFC_SERIES[s.dtype])
     small = s.let("erfc", f"{factor} * {inverse} * {_exp(s, s.let('minus', f'-{square}'), tail)}")
     return s.where(f"{x} < 0", f"2 - {small}", small)
 
