@@ -172,10 +172,10 @@ class Builder:
     def emit(self, statement: Stmt) -> None:
         self.scope.body.append(statement if statement.origin else replace(statement, origin=self.origin))
 
-    def store(self, target: Load, value: Expr) -> None:
+    def store(self, target: Load, value: Expr, is_array_sum: bool = False) -> None:
         if not target.indices:
             self.definitions.setdefault(target.buffer.name, []).append(value)
-        self.emit(Store(target.buffer, target.indices, value))
+        self.emit(Store(target.buffer, target.indices, value, is_array_sum=is_array_sum))
 
     def allocate(
         self, stem: str, dtype: DType, shape: tuple[Index, ...] | None = None, scope: Scope | None = None

@@ -12,7 +12,6 @@ from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, is_float,
 from tilewright.ir.expr import Load, Op, Select, at_least, cast_to, conjunction, const
 from tilewright.ir.index import ZERO, Expr, Index, greatest, least, product
 from tilewright.ir.reductions import Reduction
-from tilewright.ir.stmt import Store
 from tilewright.language.python.arithmetic import UFUNCS, extremum, operate, operator_for, ufunc
 from tilewright.language.python.arrays import (
     Shape,
@@ -64,8 +63,8 @@ def folded(
         cell = cast(Load, result.element(at))
 
         def step(steps: Shape) -> None:
-            builder.store(cell, Op(combiner, (cell, cast_to(wide, simplify(term(at, steps), builder.ranges)))))
-            builder.emit(replace(cast(Store, builder.scope.body.pop()), is_array_sum=True))
+            value = cast_to(wide, simplify(term(at, steps), builder.ranges))
+            builder.store(cell, Op(combiner, (cell, value)), is_array_sum=True)
 
         builder.store(cell, const(0, wide) if combiner == "add" else Reduction(combiner, cell).identity)
         for_each(builder, depths, starts[len(shape) :], "k", step)
