@@ -13,7 +13,7 @@ from tilewright.ir.node import find
 from oracle import define, floats, same
 
 BOUNDS = {"exp": 1.5, "log": 1.5, "tanh": 3.5, "erf": 2, "erfc": 5.5, "sigmoid": 3, "sin": 2.5, "cos": 2.5, "pow": 1.5}
-"""In units of the last place, as docs/language.md gives them."""
+"""In units of the last place, as docs/floats.md gives them."""
 
 SPECIAL = [0.0, 1.0, 2.0, 3.0, 0.5, 1.5, math.inf, math.nan, 88.72, 88.73, 103.9, 104.1, 709.7, 709.8, 745.1, 745.2]
 REFERENCES = {
