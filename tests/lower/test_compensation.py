@@ -74,6 +74,25 @@ def test_arrays(options):
         np.testing.assert_allclose(got, expected, rtol=4 * TOLERANCE)
 
 
+def test_other_spellings():
+    def sums(X):
+        pairs, chosen, signed, rows = 0, 0, 0, np.zeros(50, X.dtype)
+        for k in range(0, len(X), 2):
+            pairs = pairs + X[k] + X[k + 1]
+        for x in X:
+            chosen = chosen + x if x > 0 else chosen
+        for x in X:
+            if x > 1:
+                signed -= x
+            else:
+                signed = x + signed
+        for row in X.reshape(-1, 50):
+            rows = rows + row
+        return pairs, chosen, signed, rows.sum()
+
+    np.testing.assert_allclose(tw.jit(sums)(np.full(3_000_000, TERM)), 3e6 * float(TERM), rtol=TOLERANCE)
+
+
 def test_float64_too():
     np.testing.assert_allclose(tw.jit(lambda x: x.sum())(np.full(10_000_000, 0.1)), 1e6, rtol=2e-14)
 

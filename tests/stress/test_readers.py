@@ -16,6 +16,7 @@ import tilewright as tw
 from benchmarks import kernels
 from tilewright.api.opt import optimize_file
 from tilewright.auto.options import Options
+from tilewright.ir.float_mode import FloatMode
 
 from generators import StepDrawer, random_program
 
@@ -130,7 +131,7 @@ def read_trace(seed, folder):
 
 def read_c(seed, folder):
     (source := folder / "in.c").write_text(mangled(C_FILE, random.Random(seed), C_FILE.index("  for") * (seed % 4 > 0)))
-    optimize_file(source, folder / "out.c", [], {}, Options(), False)
+    optimize_file(source, folder / "out.c", [], {}, Options(), FloatMode())
 
 
 READERS = {read_dialect: 300, read_trace: 400, read_c: 120}

@@ -19,7 +19,7 @@ from tilewright.ir.expr import Constraint, Load, can_fail
 from tilewright.ir.index import Expr, Index, has_data, index
 from tilewright.ir.intrinsic import Intrinsic, Operand
 from tilewright.ir.node import find
-from tilewright.ir.reductions import is_free_sum
+from tilewright.ir.reductions import is_free_sum, term_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, read_by, variables_of
 from tilewright.ir.substitute import redirect, substitute
@@ -219,7 +219,7 @@ def mappings(planner: Planner, nest: Nest, family: Family) -> Iterator[Mapping]:
                         batch,
                         steps,
                         frozenset(along.union(a.name for a in batch) - apart),
-                        is_free_sum(nest.stores[0], planner.program.strict),
+                        bool(term_of(nest.stores[0])) and is_free_sum(nest.stores[0], planner.program.strict),
                     )
 
 

@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass, replace
 
 from tilewright.ir.dtypes import is_float, limits
-from tilewright.ir.expr import Op, const
+from tilewright.ir.expr import Load, Op, Select, const
 from tilewright.ir.index import Expr, has_data
 from tilewright.ir.node import N, splice
-from tilewright.ir.stmt import Store, map_bodies
+from tilewright.ir.stmt import Block, Store, map_bodies
 
 COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum", "fmax", "fmin", "bitand", "bitor", "bitxor"})
 
@@ -60,9 +60,29 @@ def term_of(store: Store) -> Expr | None:
     return reduction.term if reduction and reduction.family == "add" else None
 
 
+def addends(store: Store) -> list[Expr] | None:
+    """The rest of a store's value, if on every path it only adds to its floating-point target, as in `t + a - b`."""
+
+    def beside(value: Expr) -> list[Expr] | None:
+        match value:
+            case Load() if value == store.target:
+                return []
+            case Op("add" | "sub" as name, (first, second)):
+                if (rest := beside(first)) is not None:
+                    return [*rest, second]
+                if name == "add" and (rest := beside(second)) is not None:
+                    return [first, *rest]
+            case Select(condition, then, otherwise):
+                if (one := beside(then)) is not None and (other := beside(otherwise)) is not None:
+                    return [condition, *one, *other]
+        return None
+
+    return beside(store.value) if is_float(store.buffer.dtype) and not any(map(has_data, store.indices)) else None
+
+
 def is_free_sum(store: Store, strict: bool) -> bool:
     """Whether a store is a step of a floating-point sum whose terms may be grouped for accuracy."""
-    return term_of(store) is not None and (store.is_array_sum or not strict)
+    return bool(addends(store)) and (store.is_array_sum or not strict)
 
 
 def keeps_order(store: Store, strict: bool) -> bool:
@@ -72,8 +92,10 @@ def keeps_order(store: Store, strict: bool) -> bool:
 
 def with_ordered_products(root: N) -> N:
     """Fixes the order of each product of floats, which in another might overflow or vanish."""
-    if not isinstance(root, Store):
+    if not isinstance(root, Block) or not (store := root.store):
         return map_bodies(root, lambda body: splice(body, with_ordered_products))
-    reduction = reduction_of(root)
-    is_product = reduction and reduction.combiner == "mul" and is_float(root.buffer.dtype)
-    return replace(root, is_ordered=True) if is_product else root
+    reduction = reduction_of(store)
+    is_product = reduction and reduction.combiner == "mul" and is_float(store.buffer.dtype)
+    if is_product and any(iterator.kind != "spatial" for iterator in root.iterators):
+        return replace(root, body=(replace(store, is_ordered=True),))
+    return root

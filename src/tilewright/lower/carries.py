@@ -89,11 +89,12 @@ class Carry:
         """Adds the cells back. Only an element that something has moved out of is touched: the others may not exist."""
         total = self.found.target
         back = If(Op("ne", (self.cell, self.zero)), (assign(total, Op("add", (total, self.cell))),))
-        return when(self.is_used or TRUE, (self._everywhere(back),))
+        # A masked store anywhere in a function keeps gcc from holding that array's elements in registers.
+        return when(self.is_used or TRUE, (self._everywhere(back, is_serial=not self.found.is_tile),))
 
-    def _everywhere(self, node: Stmt) -> Stmt:
+    def _everywhere(self, node: Stmt, is_serial: bool = False) -> Stmt:
         for axis, kind in reversed(self.found.box):
-            node = Loop((axis,), (node,), kind)
+            node = Loop((axis,), (node,), "serial" if is_serial else kind)
         return node
 
 

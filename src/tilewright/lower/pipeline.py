@@ -7,7 +7,7 @@ from tilewright.lower.compensation import VectorRun, compensate_sums
 from tilewright.lower.flatten import flatten
 from tilewright.lower.multiply_add import mark_fused_products
 from tilewright.lower.storage import physical, plan_storage
-from tilewright.lower.sums import expose_sums
+from tilewright.lower.sums import expose_sums, forward_sums
 from tilewright.lower.tighten import tighten
 from tilewright.lower.unroll import unroll
 
@@ -21,5 +21,6 @@ def lower(program: Program, vector_run: VectorRun = lambda _: None) -> Program:
     program = mark_fused_products(program)
     program = physical(program, storage)
     program = tighten(program)
+    program = forward_sums(program)
     program = compensate_sums(program, vector_run)
     return unroll(program)

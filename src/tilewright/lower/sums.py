@@ -1,17 +1,19 @@
 """Finding the accesses in a flat program that could see the unfinished total of a floating-point sum."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cache
 
 from tilewright.analysis.proofs import holds
-from tilewright.ir.accesses import Context, contexts, loads, own_accesses
-from tilewright.ir.expr import Load, Select, at_least, is_affine
+from tilewright.ir.accesses import Access, Context, contexts, loads, own_accesses
+from tilewright.ir.expr import Load, Select, at_least, can_fail, is_affine
 from tilewright.ir.index import index
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import Node, find, remembered
 from tilewright.ir.program import Program
-from tilewright.ir.reductions import term_of
-from tilewright.ir.stmt import Axis, If, Loop, Stmt, Store, While, map_bodies, statements
+from tilewright.ir.reductions import addends, term_of
+from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, Store, While, map_bodies, statements
 from tilewright.lower.flatten import Call
 
 
@@ -27,8 +29,7 @@ def split_operands(call: Call) -> tuple[list[Load], list[Load]]:
 def other_accesses(node: Node) -> Mapping[str, frozenset[Load]]:
     """By buffer, the elements that a statement reads or writes other than by adding to them."""
     if isinstance(node, Store):
-        term = term_of(node)
-        return _by_buffer(find(Load, term) if term else find(Load, node.target, node.value))
+        return _by_buffer(find(Load, *(addends(node) or (node.target, node.value))))
     if isinstance(node, Call):
         return _by_buffer(split_operands(node)[1])
     if not isinstance(node, Stmt):
@@ -60,15 +61,41 @@ def watched_iterations(loop: Loop | While, total: Load, sizes: Iterable[str]) ->
     (axis,), found = loop.axes, set[str]()
     ends = {"first": at_least(axis.start, index(axis.name)), "last": at_least(index(axis.name), axis.stop - 1)}
     for node, context in contexts(loop.body, Context(sizes=tuple(sizes)).counting(loop.axes)):
-        own = loads(context, *split_operands(node)[1]) if isinstance(node, Call) else own_accesses(node, context)
-        for access in own:
-            is_other = access.buffer == total.buffer and access.accumulates != "add"
-            if is_other and not is_apart(Load(access.buffer, access.indices), total, moving):
+        for access in _other_accesses_of(node, context):
+            if access.buffer == total.buffer and not is_apart(Load(access.buffer, access.indices), total, moving):
                 known = access.context.ranges, access.context.conditions
                 found.add(next((end for end, claim in ends.items() if holds(claim, *known)), "any"))
                 if "any" in found:
                     return found
     return found
+
+
+def _other_accesses_of(node: Stmt, context: Context) -> list[Access]:
+    if isinstance(node, Call):
+        return loads(context, *split_operands(node)[1])
+    if isinstance(node, Store) and (rest := addends(node)):
+        return loads(context, *rest)
+    return own_accesses(node, context)
+
+
+def forward_sums(program: Program) -> Program:
+    """Turns `T = Y + a; Y = T` into `Y = Y + a`, if nothing else reads `T`."""
+    arguments = {buffer.name for buffer in program.arguments}
+    reads = cache(lambda: Counter(load.buffer.name for load in find(Load, program)))
+
+    def visit(body: Body) -> Body:
+        result: list[Stmt] = []
+        for node in body:
+            match node, result[-1:]:
+                case Store(), [Store(buffer) as first] if node.value == first.target and buffer.name not in arguments:
+                    merged = replace(node, value=first.value)
+                    if addends(merged) and not can_fail(first.target) and reads()[buffer.name] == 1:
+                        result[-1] = merged
+                        continue
+            result.append(map_bodies(node, visit))
+        return tuple(result)
+
+    return map_bodies(program, visit)
 
 
 def expose_sums(program: Program) -> Program:

@@ -32,7 +32,7 @@ from tilewright.ir.inits import reducing_variables
 from tilewright.ir.nests import loosened, nest, own_iterators, undecided
 from tilewright.ir.node import Node, find
 from tilewright.ir.program import Program
-from tilewright.ir.reductions import is_free_sum
+from tilewright.ir.reductions import is_free_sum, term_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Iterator, Stmt, Store, read_by, temporaries_of, variables_of
 from tilewright.ir.substitute import Names, exchange, substitute
@@ -104,7 +104,8 @@ def reindex(
     if dtype is not None and (kept is None or operand == site.node.store.target or not fits_type(operand, kept)):
         raise refusal(action, site, f"{dtype!r} is not an integer type that holds every value of an input.")
     positions = None if axes is None else parse_indices(program, axes, [axis.name for axis in site.axes])[1]
-    if partial and (operand != site.node.store.target or not is_free_sum(site.node.store, program.strict)):
+    is_sum = term_of(site.node.store) and is_free_sum(site.node.store, program.strict)
+    if partial and (operand != site.node.store.target or not is_sum):
         raise refusal(action, site, "Only the target of a floating-point sum whose order is free can be partial.")
     region = region_of(site, at, action)
     return staged(site, region, operand, buffer, positions, checked_memory(memory), action, kept, bool(partial))
