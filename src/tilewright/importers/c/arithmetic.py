@@ -187,7 +187,8 @@ def call(builder: Builder, name: str, args: list[Value]) -> Value:
     elif name in _FUNCTIONS or name.removesuffix("f") in _FUNCTIONS:
         operator, dtype = (_FUNCTIONS[name], FLOAT64) if name in _FUNCTIONS else (_FUNCTIONS[name[:-1]], FLOAT32)
     else:
-        raise Refusal(f"a call of {name} cannot be modelled", "A region can call the functions of math.h.")
+        advice = f"A region can call abs, and these functions of math.h: {', '.join(sorted(_FUNCTIONS))}."
+        raise Refusal(f"a call of {name.removeprefix('__builtin_')} cannot be modelled", advice)
     if len(args) != OPERATORS[operator].arity:
         raise Refusal(f"{name} takes {OPERATORS[operator].arity} arguments")
     return Value(Op(operator, tuple(converted(builder, arg, dtype).exact for arg in args)), dtype)
