@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tilewright.ir.buffer import REGISTER, Buffer
 from tilewright.ir.calls import dense_strides
 from tilewright.ir.dtypes import BOOL, DType
-from tilewright.ir.expr import FALSE, TRUE, Load, Op, Select, const, negation
+from tilewright.ir.expr import FALSE, TRUE, Load, Op, Select, conjunction, const, in_range, negation
 from tilewright.ir.index import (
     Expr,
     Index,
@@ -39,6 +39,8 @@ class Sum:
     """Loops and conditions around one store, which visit elements that the statement may add to and no others."""
     box: tuple[tuple[Axis, LoopKind], ...] = ()
     """Bounds in terms of the sizes for the loops of `nest`."""
+    is_exact: bool = True
+    """Whether `nest` has all the conditions. One on data, or a jump, may be what keeps an index inside its array."""
 
     @property
     def is_tile(self) -> bool:
@@ -75,7 +77,10 @@ class Carry:
         is_finite = Op("lt", (Op("abs", (moved,)), const(math.inf, moved.dtype)))
         rest = Select(is_finite, Op("sub", (total, Op("sub", (moved, cell)))), self.zero)
         steps = assign(moved, Op("add", (cell, total))), assign(total, rest), assign(cell, moved)
-        block = Block(self.names.block("move"), (), steps, temporaries=(moved.buffer,))
+        block: Stmt = Block(self.names.block("move"), (), steps, temporaries=(moved.buffer,))
+        if total.indices and not self.found.is_exact:
+            limits = zip(total.indices, total.buffer.shape, strict=True)
+            block = If(conjunction(c for value, extent in limits for c in in_range(value, 0, extent)), (block,))
 
         def filled(node: Stmt) -> Stmt:
             return block if isinstance(node, Store) else map_bodies(node, lambda body: tuple(map(filled, body)))

@@ -16,7 +16,6 @@ run, however long the sum. The statements that add the terms stay as they are.
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
-from typing import Any
 
 from tilewright.ir.bounds import Ranges, interval, ranges_of, simplify, size_ranges
 from tilewright.ir.dtypes import INT64
@@ -49,6 +48,7 @@ from tilewright.ir.stmt import (
     Stmt,
     Store,
     While,
+    jump_targets,
     map_bodies,
     read_by,
     statements,
@@ -66,8 +66,8 @@ _RUN = 251
 _TILE_RUN = 2039
 """The terms between two moves. Being prime, they do not fall in step with a condition such as `k % 2`."""
 
-_UNKNOWN = index(1 << 30)
-"""Stands for a number of iterations that depends on data."""
+_MANY = index(2 * LONG_TILE_SUM)
+"""Counts of terms stop here. It also stands for a number of iterations that depends on data."""
 
 VectorRun = Callable[[Loop], int | None]
 """How many iterations of a loop may add up in its lanes at a time. None if the loop does not run in vectors."""
@@ -111,10 +111,14 @@ class _Compensation:
                 return replace(node, then=then, otherwise=otherwise), sums
             case Block():
                 body, sums = self.body(node.body, ranges, vector)
-                return replace(node, body=body), [each for each in sums if each.target.buffer not in node.temporaries]
+                sums = [each for each in sums if each.target.buffer not in node.temporaries]
+                if any(map(jump_targets, node.body)):
+                    sums = [replace(each, is_exact=False) for each in sums]
+                return replace(node, body=body), sums
             case While():
                 body, sums = self.body(node.body, ranges, vector)
-                return self.compensated(node, replace(node, body=body), sums, _UNKNOWN, vector)
+                sums = [replace(each, is_exact=False) for each in sums]
+                return self.compensated(node, replace(node, body=body), sums, _MANY, vector)
             case Loop():
                 return self.loop(node, ranges, vector)
         return node, []
@@ -129,7 +133,7 @@ class _Compensation:
         sums = [each for each in sums if not each.target.variables.isdisjoint(loop.names)]
         if reducing:
             box = self.box(Axis(loop.name, ZERO, loop.axes[0].extent), ranges)
-            extent = box.stop if box else _UNKNOWN
+            extent = box.stop if box else _MANY
             if not run:
                 node, reducing = self.compensated(loop, rebuilt, reducing, extent, vector)
             elif interval(extent, self.sizes)[1] > run:
@@ -164,7 +168,7 @@ class _Compensation:
     def outside(self, found: Sum, axis: Axis, kind: LoopKind, ranges: Ranges) -> Sum | None:
         if axis.name not in found.target.variables:
             if has_data(axis.start) or has_data(axis.stop):
-                return None if axis.name in found.nest.variables else found
+                return None if axis.name in found.nest.variables else replace(found, is_exact=False)
             nest = when(less(axis.start, axis.stop), (substitute(found.nest, {axis.name: axis.start}),))
             return replace(found, nest=nest[0]) if nest else None
         if not (box := self.box(axis, ranges)):
@@ -182,7 +186,7 @@ class _Compensation:
         watched = {each: watched_iterations(original, each.target, self.program.hints) for each in long}
         allowed = {"first", "last"} if isinstance(original, Loop) and original.kind != "vector" else set()
         carries = {each: Carry(each, self.names) for each in long if watched[each] <= allowed}
-        sums = [replace(each, terms=each.terms * extent) for each in sums]
+        sums = [replace(each, terms=least(each.terms * extent, _MANY)) for each in sums]
         if not carries:
             return loop, sums
         before = [carry.clear() for carry in carries.values()]
@@ -232,10 +236,15 @@ def _once(sums: Iterable[Sum]) -> list[Sum]:
 def _under(condition: Expr, sums: Iterable[Sum]) -> list[Sum]:
     """Conditions on data are left out: the dependences hold whichever way they go, and a move changes no total."""
     known = conjunction(part for part in conjuncts(condition) if not read_by(part))
-    return [replace(each, nest=nest) for each in sums for nest in when(known, (each.nest,))]
+    is_exact = not read_by(condition)
+    return [
+        replace(each, nest=nest, is_exact=each.is_exact and is_exact)
+        for each in sums
+        for nest in when(known, (each.nest,))
+    ]
 
 
-def _before_leaving(loop: Any, last: Body) -> Any:
+def _before_leaving(loop: Loop | While, last: Body) -> Loop | While:
     """With `last` in front of each jump out of the loop."""
     inside = {node.name for node in statements(loop) if isinstance(node, Block)}
 
@@ -244,4 +253,4 @@ def _before_leaving(loop: Any, last: Body) -> Any:
             return (*last, node)
         return map_bodies(node, lambda body: splice(body, visit))
 
-    return visit(loop)
+    return replace(loop, body=splice(loop.body, visit))
