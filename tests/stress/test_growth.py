@@ -63,6 +63,7 @@ def checked(function, **options):
         "x, y = x * x - y * y, x * y + 0.1",
         "x = x.reshape(36, 64).T.reshape(48, 48).T",
         "x += y",
+        "x[1:] = x[:-1] * 0.5",
     ],
 )
 def test_array_statements(text, short_sections):

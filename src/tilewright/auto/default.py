@@ -23,6 +23,7 @@ from tilewright.auto.stages import fuse_stages
 from tilewright.auto.tensorize import explain_unused, tensorize_blocks
 from tilewright.auto.threads import share_loops
 from tilewright.auto.units import nests as units
+from tilewright.auto.updates import merge_updates
 from tilewright.ir.program import Program
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import Trace
@@ -55,6 +56,7 @@ RULES = (
     fuse_after_tiling,
     split_index_sets,
     plan_regions,
+    merge_updates,
     tile_bands,
     shrink_temporaries,
     shape_points,
@@ -64,7 +66,15 @@ RULES = (
 )
 
 
-GPU_RULES = (inline_producers, lay_out_temporaries, map_products, split_index_sets, shrink_temporaries, map_nests)
+GPU_RULES = (
+    inline_producers,
+    lay_out_temporaries,
+    map_products,
+    split_index_sets,
+    merge_updates,
+    shrink_temporaries,
+    map_nests,
+)
 
 ACCELERATOR_RULES = (inline_producers, units.fill_borders, units.merge_nests, units.map_nests)
 

@@ -12,7 +12,7 @@ from tilewright.errors import ScheduleError
 from tilewright.ir.expr import Exact, Load
 from tilewright.ir.growth import is_intricate
 from tilewright.ir.index import has_data, index
-from tilewright.ir.node import find
+from tilewright.ir.node import walk
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Fail, Loop, variables_of
 from tilewright.ir.substitute import substitute
@@ -109,14 +109,14 @@ def _choice(planner: Planner, site: Site[Block], loop: Loop) -> _Choice:
         scalar += 0.5 if step else _CHAIN_CYCLES / 2 * (written and not waits)
         vector += (0.75 + written) if step > 1 else 0.5 * step / lanes
         far += 3 * (step * element.dtype.itemsize >= LINE_BYTES and extent > _NEAR_LINES)
-    plain = (
-        not find(Exact, site.node)
-        and not find(Fail, site.node)
-        and not is_intricate(site.node)
-        and not any(has_data(value) for element in elements for value in element.indices)
-    )
+    plain = is_plain(site.node) and not any(has_data(value) for element in elements for value in element.indices)
     is_vector = plain and not waits and vector < scalar and (lanes < extent or extent == planner.extent(*loop.axes))
     return _Choice(loop.name, (vector if is_vector else scalar) + far + 8 / extent, is_vector, waits, far > 0)
+
+
+def is_plain(block: Block) -> bool:
+    """Whether its operations and the forms of its indices have vector code."""
+    return not any(isinstance(node, Exact | Fail) for node in walk(block)) and not is_intricate(block)
 
 
 def point_cycles(planner: Planner, site: Site[Block]) -> float:

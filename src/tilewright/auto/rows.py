@@ -15,17 +15,18 @@ from tilewright.ir.stmt import Block, Loop, Stmt, read_by, written_by
 _MIN_ROW = 16
 
 
-def merge_parallel(planner: Planner, first: Sequence[Loop], second: Sequence[Loop]) -> int:
-    """Merges the loops of two nests from the outside, while these are alike and stay parallel. Returns how many."""
-    for count, (one, other) in enumerate(zip(first, second, strict=False)):
+def merge_parallel(planner: Planner, *nests: Sequence[Loop]) -> int:
+    """Merges the loops of adjacent nests from the outside, while they are alike and stay parallel. Returns how many."""
+    for count, loops in enumerate(zip(*nests, strict=False)):
         with planner.attempt() as outcome:
-            if [(a.start, a.stop) for a in one.axes] != [(a.start, a.stop) for a in other.axes]:
+            if len({tuple((axis.start, axis.stop) for axis in loop.axes) for loop in loops}) > 1:
                 raise ScheduleError("their bounds differ")
-            if not band_at(planner.loop(planner.schedule.merge(one.name, other.name))).coincident[0]:
+            merged = planner.schedule.merge(*(loop.name for loop in loops))
+            if not band_at(planner.loop(merged)).coincident[0]:
                 raise ScheduleError("they are not parallel together")
         if outcome.refusal:
             return count
-    return min(len(first), len(second))
+    return min(map(len, nests))
 
 
 def merge_rows(planner: Planner) -> None:

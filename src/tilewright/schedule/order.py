@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
+from itertools import pairwise
 
 from tilewright.analysis.dependences import Conflict, pairs, pairs_across, violation
 from tilewright.analysis.messages import reversal_text
@@ -13,8 +15,9 @@ from tilewright.ir.expr import in_range
 from tilewright.ir.index import Index, greatest, index, least
 from tilewright.ir.nests import axes_of, guarded, perfect_nest, undecided
 from tilewright.ir.program import Program
+from tilewright.ir.sections import shared_buffers
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Body, Loop, touched_by
+from tilewright.ir.stmt import Axis, Body, Loop
 from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal
 from tilewright.schedule.ranges import shift, single, skew, split
 from tilewright.schedule.reshape import boxed, distributed, hoisted, isolated, substituted
@@ -184,8 +187,8 @@ def fission(program: Program, loop: str, around: str | None = None) -> tuple[Pro
     return program, tuple(part.name for part in parts if isinstance(part, Loop))
 
 
-def merge(program: Program, first: str, second: str) -> tuple[Program, str]:
-    """Makes two adjacent loops one, which has the first one's name and covers both ranges.
+def merge(program: Program, first: str, second: str, *others: str) -> tuple[Program, str]:
+    """Makes adjacent loops one, which has the first one's name and covers all their ranges.
 
     Before:
         for i in range(8):
@@ -199,43 +202,61 @@ def merge(program: Program, first: str, second: str) -> tuple[Program, str]:
             if i >= 1:
                 Z[i] = Y[i - 1]  # Z
     """
-    outcome = _merged(program, first, second)
+    outcome = _merged(program, first, second, *others)
     if isinstance(outcome, Program):
         return outcome, find_loop(program, first).node.name
     advice = ""
-    for amount in range(1, _MAX_ADVISED + 1):
+    for amount in () if others else range(1, _MAX_ADVISED + 1):
         if isinstance(_merged(shift(program, second, amount)[0], first, second), Program):
             advice = f'Try s.shift("{second}", {amount}) before merging.'
             break
-    raise refusal(f"merge loops {first} and {second}", find_loop(program, second), reversal_text(outcome), advice)
+    action = f"merge loops {_listed((first, second, *others))}"
+    raise refusal(action, find_loop(program, second), reversal_text(outcome), advice)
 
 
-def _merged(program: Program, first: str, second: str) -> Program | Conflict:
-    action = f"merge loops {first} and {second}"
-    first, second = (find_loop(program, name).node.name for name in (first, second))
-    for name in first, second:
+def _merged(program: Program, *loops: str) -> Program | Conflict:
+    action = f"merge loops {_listed(loops)}"
+    names = [find_loop(program, name).node.name for name in loops]
+    for name in names:
         site, node = single(program, name, action)
-        program = site.replaced(node)
-    one, other = find_loop(program, first), find_loop(program, second)
-    if one.siblings[one.position + 1 : one.position + 2] != (other.node,):
-        raise refusal(action, other, f"Loop {second} does not come directly after loop {first}.")
-    depth = len(one.context.time)
+        program = program if node is site.node else site.replaced(node)
+    parts = [find_loop(program, name) for name in names]
+    for one, other in pairwise(parts):
+        if one.siblings[one.position + 1 : one.position + 2] != (other.node,):
+            raise refusal(action, other, f"Loop {other.node.name} does not come directly after loop {one.node.name}.")
+    merged = parts[0].replaced(_joined(parts), count=len(parts))
+    # Many loops have too many pairs of statements to compare, and usually no element that two iterations share.
+    if len(parts) > 2:
+        site = find_loop(merged, names[0])
+        if not any(pairs_across(site.accesses, len(site.context.axes), names[:1])):
+            return merged
+    return _merge_conflict(parts) or merged
+
+
+def _merge_conflict(parts: Sequence[Site[Loop]]) -> Conflict | None:
+    context = parts[0].context
+    depth = len(context.time)
 
     def retime(access: Access) -> Sequence[Index]:
         time = access.context.time
         return time[depth], time[depth - 1], *time[depth + 1 :]
 
-    shared = touched_by(one.node) & touched_by(other.node)
-    found = (access for access in (*one.accesses, *other.accesses) if access.buffer.name in shared)
-    candidates = pairs(found, len(one.context.axes), lambda access: access.context.time[depth - 1])
-    if conflict := violation(candidates, retime, program.strict):
-        return conflict
-    a, b = one.node.axes[0], other.node.axes[0]
-    axis = simplify(Axis(a.name, least(a.start, b.start), greatest(a.stop, b.stop)), one.context.ranges)
-    ranges = {**one.context.ranges, **ranges_of([axis])}
+    shared = shared_buffers([(part.node,) for part in parts])
+    found = (access for part in parts for access in part.accesses if access.buffer.name in shared)
+    candidates = pairs(found, len(context.axes), lambda access: access.context.time[depth - 1])
+    return violation(candidates, retime, parts[0].program.strict)
+
+
+def _joined(parts: Sequence[Site[Loop]]) -> Loop:
+    """One loop over all their ranges, in which each body runs in its own."""
+    loops, context = [part.node for part in parts], parts[0].context
+    axes, name = axes_of(loops), loops[0].name
+    start, stop = reduce(least, (own.start for own in axes)), reduce(greatest, (own.stop for own in axes))
+    axis = simplify(Axis(name, start, stop), context.ranges)
+    ranges = {**context.ranges, **ranges_of([axis])}
     body: Body = ()
-    for own, loop in (a, one.node), (b, other.node):
-        inside = undecided(in_range(index(a.name), own.start, own.stop), ranges)
-        body += guarded(substituted(loop.body, {own.name: index(a.name)}), inside)
-    temporaries = one.node.temporaries + other.node.temporaries
-    return one.replaced(replace(one.node, axes=(axis,), body=body, temporaries=temporaries), count=2)
+    for own, loop in zip(axes, loops, strict=True):
+        inside = undecided(in_range(index(name), own.start, own.stop), ranges)
+        body += guarded(substituted(loop.body, {own.name: index(name)}), inside)
+    temporaries = tuple(buffer for loop in loops for buffer in loop.temporaries)
+    return replace(loops[0], axes=(axis,), body=body, temporaries=temporaries)
