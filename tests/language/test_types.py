@@ -51,6 +51,7 @@ CASES = {
     "k = 1 if Y[0] == 0 else np.int64(1)\nZ = X * k\nreturn Z * 2, Z[0] * 2": np.uint8([200]),
     "t = [250] * 12\nt[1] = X[0]\nreturn max(t) * 2, min(t) * 2, sum(t, 0.5)": np.uint8([200]),
     "return max(x if x > 1 else 0.1 for x in X), min(x or 0.1 for x in X)": np.float32([0, 0.5]),
+    "Y[:] = [x or 0.1 for x in X]": np.float32([0, 0.1, 2]),
     "return sum(X), sum(X, 0.5), sum(X, np.int64(0))": np.int32([2**31 - 1, 2]),
 }
 
@@ -124,12 +125,59 @@ def test_a_search_with_flags_is_still_vectorized(start, dtype):
     assert (compiled(x, 0), compiled(x[:0], 0)) == (10, function(x[:0], 0))
 
 
+NEW_ARRAYS = [
+    "Z = np.array([max(x, 0) for x in X])\nreturn Z * Z, (Z * Z).max(), Z[0] * Z[0], len(Z), Z.shape[0]",
+    "return np.asarray([x if x > 0 else 0.0 for x in X]) / 3, np.array([x if x > 0 else np.nan for x in X]) / 3",
+    "t = [max(x, 0) for x in X]\nreturn X * t, np.multiply(t, t), np.where(X > 9, t, X) * X",
+    "return np.array([max(X[0], 0), max(X[1], 0)]) * X[0], np.array([[max(X[1], 0)], [X[0]]]) * X[0]",
+    "return np.full(2, max(X[1], 0)) * X[0], np.asarray(max(X[1], 0)) * X[0]",
+    "return np.array([[max(x, 0) for x in X] for _ in range(2)]).min(0) * X[0]",
+    "return np.array([(max(x, 0), x) for x in X]) * X[0], np.argmax([max(x, 0) for x in X])",
+    "for i, z in enumerate(np.array([max(x, 0) for x in X])): Y[i] = z * z",
+    "Z = np.array([max(x, 0) for x in X], dtype=X.dtype)\nZ[0] += 1\nreturn Z * Z",
+]
+
+
+@pytest.mark.parametrize("body", NEW_ARRAYS)
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_a_new_array_has_the_type_that_its_items_promote_to(body, dtype):
+    for x in [50_001, -3, 70_001], [50_001, 7, 70_001]:
+        agree(body, np.array(x, dtype))
+
+
+def test_a_returned_array_has_the_type_of_its_path():
+    body = "t = [0.0] * 3\nfor i, x in enumerate(X): t[i] += x\nZ = np.array(t)\nreturn Z, Z / Z.sum(), Z.mean()"
+    function = kernel(body)
+    compiled = tw.jit(function, dynamic=True)
+    for x in [np.float32([1, 2, 3]), np.float32([1, 2])] * 2:
+        assert repr(compiled(x, 0)) == repr(function(x, 0))
+        assert repr(interpret(tw.parse(str(tw.program(function, x, 0))), x, 0)) == repr(function(x, 0))
+
+
+def test_a_sum_of_an_array_of_either_integer_type():
+    body = "Z = np.array([max(x, 0) for x in X])\nreturn (Z * Z).sum()"
+    agree(body, np.int32([50_000, -3, 70_000]), compiled=True)
+    agree(body, np.int32([50_000, 3, 70_000]))
+
+
+def test_one_certain_float_decides_the_type_of_an_array():
+    agree("return np.array([X[i] - X[i - 1] if i else np.nan for i in range(len(X))])", TIMES, dynamic=True)
+    agree("return np.array([X[i] if i < 2 else 0.5 for i in range(3)]), np.array([0.5, X[0] or 0.1])", TIMES)
+    with pytest.raises(tw.Error, match=r"as in np\.float64\(\.\.\.\)\.$"):
+        agree("return np.array([x if x > 0 else np.nan for x in X])", TIMES)
+    agree("return np.array([np.float64(x if x > 0 else np.nan) for x in X])", TIMES)
+
+
 @pytest.mark.parametrize(
     "body",
     [
-        "Y[:] = np.array([min(X[0], 100), X[1], X[2]]) * 3",
-        "Y[:] = np.full(3, X[0] or 100) * 3",
-        "Y[:] = np.array([np.float32(X[0]) or 0.1])",
+        "Z = np.array([min(x, 100) for x in X])\nZ[0] = 300",
+        "Z = np.full(3, X[0] or 100)\nZ += 200",
+        "Z = np.array([max(y, 0) for y in Y])\nZ[0] = 0.5",
+        "Y[:] = np.stack([min(X[0], 100), X[1], X[2]]) * 3",
+        "Y[:] = np.concatenate([X[:1], [min(x, 100) for x in X[1:]]]) * 3",
+        "return np.zeros(3, np.array([X[0] or 1]).dtype)",
+        "Z = X * np.int64(1)\nif X[0]: Z = np.array([min(x, 100) for x in X])\nreturn Z * 3",
         "return (X * (1 if X[0] else np.int64(2))).sum()",
     ],
 )
@@ -152,6 +200,13 @@ def test_an_array_must_have_one_type(body):
         "t = [0] * 3\nfor i, x in enumerate(X): t[i % 3] += x",
         "t = 0\nfor x in X: t += min(x, 100)",
         "t = 0\nfor x in X:\n if x > 3: t += x\n else: t += 1",
+        "t = 0\nfor x in X: t += x\nt = t & 0x1FFFF",
+        "t = 0\nfor x in X: t += x\nt = t // 9 & 127",
+        "t = 0\nfor x in X: t += x\nt //= 9\nt &= 127",
+        "t = 0\nfor x in X: t += x\nX[0] = t",
+        "t = 0\nfor x in X: t += x\nt %= 127",
+        "t = 0\nfor i in range(9): t += (X[i] & 1) << 2 * i",
+        "t = sum(X) % 127",
         "t = sum(X)",
         "t = sum(X.reshape(3, 3), 1)",
         "t = sum(x for x in X)",
@@ -162,7 +217,7 @@ def test_an_array_must_have_one_type(body):
 )
 @pytest.mark.parametrize("dtype", ["uint8", "int16"])
 def test_a_narrow_total_that_can_wrap_is_refused(body, dtype):
-    with pytest.raises(tw.Error, match=rf"(?s)would wrap around.*int\(x\).*np\.{dtype}\(0\)"):
+    with pytest.raises(tw.Error, match=rf"(?s)could wrap around.*int\(x\).*np\.{dtype}\(0\)"):
         tw.program(kernel(body + "\nY[:] = t"), tw.Tensor(9, dtype), tw.Tensor(3))
 
 
@@ -181,6 +236,39 @@ for x in X: top -= x
 return top, wide, wrapped, odd, masked, real, sum(X, np.uint8(0)), sum(X >> 6), sum(X > 3), sum(int(x) for x in X)
 """
     agree(body, np.uint8([200, 101, 255]))
+
+
+HARMLESS_TOTALS = [
+    "t, v = 0, X[0]\nwhile v: t += v & 1; v >>= 1\nreturn t",
+    "t, v = 0, X[0]\nwhile v > 0: t += v % 10; v = v // 10\nreturn t",
+    "t = 0\nfor i in range(7): t += (X[i] & 1) << i\nreturn t",
+    "t = 0\nfor x in X: t += (x - t) >> 3\nreturn t",
+    "t = 0\nfor x in X:\n gap = x - t\n t = t + gap // 8\nreturn t",
+    "t, mask = 0, 0xFF\nfor x in X: t += x\nreturn t & mask, int(t) % 256, -t & 15",
+    "t = 0\nfor x in X:\n t += x\n t &= 0xFF\nreturn t",
+    "t = 0\nfor i, x in enumerate(X):\n t += x\n X[i] = t",
+    "return sum(X) & 0xFF, sum(x for x in X) % 16, sum((X[0], X[1])) & 1",
+]
+
+
+@pytest.mark.parametrize("body", HARMLESS_TOTALS)
+def test_a_narrow_total_works_if_wrapping_can_have_no_effect(body):
+    for dtype in np.uint8, np.int16:
+        agree(body, np.array([201, 101, 255, 3, 77, 254, 9], dtype))
+
+
+def test_a_product_that_is_narrow_on_some_paths_only_is_not_refused():
+    agree("for i in range(3): Y[i] = min(X[i], 2.5) * 100 + (X[i] or 2.5)", np.uint8([0, 2, 200]))
+
+
+def test_searching_and_counting_convert_as_numpy_does():
+    body = f"return np.searchsorted(X, {min(TIMES) + 1}), np.searchsorted(X.astype(np.int64), X, 'right')"
+    agree(body, np.uint64(sorted(TIMES)))
+    agree("return np.bincount(X > 1, minlength=2), np.searchsorted(X, max(X[1], 2))", np.int32([1, 2, 3]))
+
+
+def test_angles():
+    agree("return math.radians(X[0]), math.degrees(X[1]), math.radians(45)", np.float32([33.3, 0.7]))
 
 
 VIEWS = [

@@ -32,7 +32,7 @@ def torch_operator(name: str, function: Callable[..., Any], /, *examples: Any) -
         )
     if any(result.alternatives for result in program.results):
         advice = "Convert it to one, as in np.float32(...)."
-        raise Error(f"{program.name} returns a number whose type depends on the path taken. {advice}")
+        raise Error(f"{program.name} returns a value whose type depends on the path taken. {advice}")
     if others := [
         key for key, value in arguments.items() if key not in arrays and type(value) not in (bool, int, float, str)
     ]:

@@ -59,5 +59,5 @@ def _section(whole: Program, body: Body, shared: set[str]) -> Program:
         parameters=(*given, *(ArrayParameter(buffer.name, buffer) for buffer in temporaries if buffer.name in shared)),
         body=body,
         temporaries=tuple(buffer for buffer in temporaries if buffer.name not in shared),
-        results=tuple(result for result in whole.results if result.buffer.name in used),
+        results=tuple(result for result in whole.results if any(each.name in used for each in result.buffers)),
     )

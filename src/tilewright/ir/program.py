@@ -82,7 +82,7 @@ class Result(Record):
     buffer: Buffer
     form: Literal["array", "numpy", "python"]
     alternatives: tuple[tuple[Buffer, "Result | Expr"], ...] = ()
-    """Other numbers, each after its flag. The first whose flag is true is returned instead, a constant as Python's."""
+    """Other values, each after its flag. The first whose flag is true is returned instead, a constant as Python's."""
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
@@ -90,6 +90,12 @@ class Result(Record):
         for flag, other in self.alternatives:
             buffers += (flag, other.buffer) if isinstance(other, Result) else (flag,)
         return tuple(buffers)
+
+    @property
+    def arrays(self) -> tuple[Buffer, ...]:
+        """The buffers that may be returned whole."""
+        results = self, *(other for _, other in self.alternatives)
+        return tuple(each.buffer for each in results if isinstance(each, Result) and each.form == "array")
 
 
 @record

@@ -7,7 +7,7 @@ from tilewright.errors import Error
 from tilewright.ir import calls
 from tilewright.ir.expr import TRUE
 from tilewright.ir.index import Expr
-from tilewright.ir.program import MAX_SIZE, Program, Result
+from tilewright.ir.program import MAX_SIZE, Program
 from tilewright.ir.stmt import written_by
 from tilewright.runtime._native import Launcher, Library
 from tilewright.runtime.arguments import check_aliasing, check_memory
@@ -69,7 +69,7 @@ class Executable:
         owner = next((array.owner for array in call.arrays.values() if isinstance(array, Resident)), None)
         arrays = dict(call.arrays)
         for buffer in program.arguments[len(program.inputs) :]:
-            is_array = Result(buffer, "array") in program.results
+            is_array = any(buffer in result.arrays for result in program.results)
             result = empty_beside(owner if is_array else None, geometry(buffer, call.sizes)[0], buffer.dtype)
             arrays[buffer.name] = adopted(buffer.name, result)
         sizes = tuple(call.sizes[size.name] for size in program.sizes)

@@ -190,14 +190,14 @@ def _result(node: ast.expr, scope: Scope) -> Result:
             return Result(element_of(owner, scope).buffer, "python")
         case ast.IfExp(ast.Subscript(_, ast.Tuple([])) as test, then, otherwise):
             flag, rest = element_of(test, scope).buffer, _result(otherwise, scope)
-            if flag.dtype == BOOL and rest.form != "array":
+            if flag.dtype == BOOL:
                 return replace(rest, alternatives=((flag, _alternative(then, scope)), *rest.alternatives))
     advice = "Return a buffer Y, or the scalar in one without axes: Y[()] for NumPy's and Y.item() for Python's."
     raise Refusal(node, f"{ast.unparse(node)} cannot be returned", advice)
 
 
 def _alternative(node: ast.expr, scope: Scope) -> Result | Expr:
-    if isinstance(node, ast.Subscript) or (isinstance(node, ast.Call) and not node.args):
+    if isinstance(node, ast.Name | ast.Subscript) or (isinstance(node, ast.Call) and not node.args):
         return _result(node, scope)
     value = python_value(node, scope)
     if not isinstance(value, int | float) or isinstance(value, np.generic):

@@ -83,7 +83,7 @@ _INDEX_LIMIT = 1 << 61
 """Indices stay below this, so that sums and differences of a few of them fit 64 bits."""
 
 
-def operate(builder: Builder, name: str, *operands: Value) -> Value:
+def operate(builder: Builder, name: str, *operands: Value, checks_products: bool = True) -> Value:
     """Python's operator."""
     if any(map(is_mixed, operands)):
         return _on_cases(builder, name, operands)
@@ -97,7 +97,7 @@ def operate(builder: Builder, name: str, *operands: Value) -> Value:
         isinstance(operand, np.generic) or (not is_known(operand) and not scalar(operand).python)
         for operand in operands
     ):
-        return ufunc(builder, name, *operands)
+        return ufunc(builder, name, *operands, checks_products=checks_products)
     return number(_on_python_numbers(builder, name, [scalar(operand) for operand in operands]))
 
 
@@ -112,7 +112,9 @@ def _on_cases(builder: Builder, name: str, operands: Sequence[Value]) -> Value:
             return type_of(case.value).python and is_affine(claim) and builder.counterexample(claim) is None
 
         operands = with_cases(total, [case for case in total.cases if not raises(case)] or total.cases), count
-    return by_cases(builder, partial(operate, builder, name), *operands)
+    # A product that is narrow on only some paths, as `min(pixel, 2.5) * 100` is, does not count as a narrow product.
+    checks = any(isinstance(each, Scalar) and is_narrow_product(builder, each.expr) for each in operands)
+    return by_cases(builder, partial(operate, builder, name, checks_products=checks), *operands)
 
 
 def _fold(name: str, operands: Sequence[Value]) -> Value:
@@ -218,7 +220,7 @@ def _fits(builder: Builder, name: str, values: Sequence[Expr]) -> bool:
     return max(map(abs, corners)) <= limits(INT64)[1]
 
 
-def ufunc(builder: Builder, name: str, *operands: Value) -> Value:
+def ufunc(builder: Builder, name: str, *operands: Value, checks_products: bool = True) -> Value:
     """NumPy's function, whose result is never a Python number."""
     function = UFUNCS[name]
     if any(map(is_mixed, operands)):
@@ -235,7 +237,7 @@ def ufunc(builder: Builder, name: str, *operands: Value) -> Value:
         *inputs, output = function.resolve_dtypes((*given, None))
     except TypeError:
         raise Refusal(f"NumPy has no {function.__name__} for {' and '.join(map(str, types))}") from None
-    if name in ("add", "sub"):
+    if name in ("add", "sub") and checks_products:
         for operand in operands:
             narrow = isinstance(operand, Scalar) and is_narrow_product(builder, operand.expr)
             if narrow and output.itemsize > operand.dtype.itemsize:

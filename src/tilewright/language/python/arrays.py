@@ -10,7 +10,19 @@ from tilewright.analysis.dependences import precedes
 from tilewright.ir.bounds import extreme, simplify
 from tilewright.ir.calls import argument_strides
 from tilewright.ir.dtypes import TYPE_NAMES, DType, is_float, is_supported
-from tilewright.ir.expr import FailureKind, Load, Select, at_least, conjunction, const, disjunction, equal, negation
+from tilewright.ir.expr import (
+    FALSE,
+    TRUE,
+    FailureKind,
+    Load,
+    Select,
+    at_least,
+    conjunction,
+    const,
+    disjunction,
+    equal,
+    negation,
+)
 from tilewright.ir.growth import is_oversized
 from tilewright.ir.index import ONE, ZERO, Compound, Expr, Index, datum, greatest, has_data, index
 from tilewright.ir.node import find
@@ -18,13 +30,12 @@ from tilewright.ir.notation import index_text, tuple_text
 from tilewright.ir.stmt import Axis, Loop
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.conversions import as_index, computed, convert, stored
-from tilewright.language.python.mixed import ambiguity, as_one_type, kept_cases
+from tilewright.language.python.mixed import kept_cases, presence_in, promotion, represented
 from tilewright.language.python.source import Refusal
 from tilewright.language.python.values import (
     COMPLEX_ADVICE,
     Iteration,
     Scalar,
-    Type,
     Value,
     View,
     describe,
@@ -53,9 +64,23 @@ def type_advice(dtype: DType | None) -> str:
 
 
 def as_array(builder: Builder, value: Value) -> View:
-    """A number, or a tuple of numbers or of arrays, becomes one."""
-    if isinstance(value, View) and not all(is_float(dtype) for _, dtype in value.types):
-        raise ambiguity(value.label, [Type(dtype, False) for _, dtype in value.types])
+    """A number, or a tuple of numbers or of arrays, becomes one. Only a float type may depend on the path."""
+    check_type(view := typed_array(builder, value))
+    return view
+
+
+def check_type(view: View) -> None:
+    if not all(is_float(dtype) for _, dtype in view.types):
+        names = " or ".join(sorted(dtype.name for _, dtype in view.types))
+        raise Refusal(f"the type of {view.label} is {names}, depending on the path taken", _cast_advice(view))
+
+
+def _cast_advice(view: View) -> str:
+    return f"Give the array one type where it is made, as in np.array(..., dtype=np.{view.dtype.name})."
+
+
+def typed_array(builder: Builder, value: Value) -> View:
+    """As `as_array`, for a caller that keeps the array's `types`, or needs only its values."""
     if isinstance(value, tuple):
         return table(builder, value)
     if isinstance(value, Iteration) and value.reusable:  # a range
@@ -64,7 +89,9 @@ def as_array(builder: Builder, value: Value) -> View:
             item = scalar(value.item(position(0))).expr
         return View("the range", (simplify(count, builder.ranges),), placed(item, [position(0) + start]))
     if is_number(value):
-        return View("a number", (), steady(builder, scalar(as_one_type(value, "this number"))).expr)
+        value = steady(builder, scalar(value))
+        dtype, types = promotion(builder, "this number", [value], presence_in(value))
+        return View("a number", (), represented(builder, value, dtype), types=types)
     if not isinstance(value, View):
         raise Refusal(f"expected an array, but got {describe(value)}")
     if value.mask is not None:
@@ -88,16 +115,19 @@ def steady(builder: Builder, value: Value) -> Value:
 
 
 def table(builder: Builder, items: Sequence[Value], dtype: DType | None = None) -> View:
-    items = [as_one_type(item, "an item of this array") for item in items] if dtype is None else items
-    rows = [item if is_number(item) else as_array(builder, item) for item in items]
-    own = [row.dtype if isinstance(row, View) else scalar(row).dtype for row in rows] or [np.dtype(float)]
+    rows = [item if is_number(item) else typed_array(builder, item) for item in items]
+    presence: dict[DType, Expr] = {}
+    for row in rows or [0.0]:
+        for own, condition in presence_in(row).items():
+            presence[own] = TRUE if condition == TRUE else disjunction([presence.get(own, FALSE), condition])
+    dtype, types = promotion(builder, "this array", rows, presence) if dtype is None else (dtype, ())
     shapes = [row.shape if isinstance(row, View) else () for row in rows] or [()]
     for shape in shapes:
         same_shape(builder, shapes[0], shape, "the rows of an array must have one shape")
-    result = allocated(builder, (index(len(rows)), *shapes[0]), np.result_type(*own) if dtype is None else dtype)
+    result = allocated(builder, (index(len(rows)), *shapes[0]), dtype)
     for number, row in enumerate(rows):
         assign(builder, result.mapped(shapes[0], (index(number), *positions(len(shapes[0])))), row)
-    return result
+    return replace(result, types=types)
 
 
 # Shapes
@@ -292,7 +322,8 @@ def check_writable(builder: Builder, view: View) -> None:
     if not view.is_writable:
         raise Refusal(f"this view of {view.label} is read-only in NumPy")
     if view.types:
-        raise ambiguity(view.label, [Type(dtype, False) for _, dtype in view.types])
+        problem = f"{view.label} cannot be changed, since it has another type depending on the path taken"
+        raise Refusal(problem, _cast_advice(view))
     builder.update(view.buffer)
 
 
@@ -317,7 +348,7 @@ def assign(builder: Builder, target: View, value: Value) -> None:
         formula = formula if is_known(value) else builder.keep("filling", formula)
     else:
         is_masked_alike = isinstance(value, View) and value.mask is not None and value.mask == target.mask
-        source = value if isinstance(value, View) and is_masked_alike else as_array(builder, untyped(value))
+        source = value if isinstance(value, View) and is_masked_alike else typed_array(builder, value)
         if target.mask is not None and not is_masked_alike and any(extent != ONE for extent in source.shape):
             advice = "Select both sides with the same mask, or use np.where."
             raise Refusal(f"the number of elements that a mask selects from {target.label} depends on data", advice)

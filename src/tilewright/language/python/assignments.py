@@ -9,7 +9,7 @@ from tilewright.language.python import arrays, lists
 from tilewright.language.python.comprehensions import TOTAL
 from tilewright.language.python.conversions import stored
 from tilewright.language.python.expressions import Caller, Evaluator, is_fresh
-from tilewright.language.python.liveness import names_in
+from tilewright.language.python.liveness import changed_names, names_in
 from tilewright.language.python.source import Refusal
 from tilewright.language.python.totals import check_sum, note_start, with_term
 from tilewright.language.python.values import (
@@ -26,13 +26,14 @@ from tilewright.language.python.values import (
 )
 from tilewright.language.python.variables import settled
 from tilewright.language.python.views import subscript
+from tilewright.language.python.wrapping import Uses
 from tilewright.language.symbols import OPERATOR_NAMES
 
 
 class Assignments:
-    def __init__(self, frame: Caller, evaluator: Evaluator, changed: Collection[str]) -> None:
-        """`changed` are the function's variables whose items it assigns to."""
-        self.frame, self.builder, self.evaluator, self._changed = frame, frame.builder, evaluator, changed
+    def __init__(self, frame: Caller, evaluator: Evaluator, body: Sequence[ast.stmt]) -> None:
+        self.frame, self.builder, self.evaluator, self._changed = frame, frame.builder, evaluator, changed_names(body)
+        self._uses = Uses(body, frame.lookup)
         self._read: Collection[str] = ()
         """The variables that the current statement reads."""
         for name, value in frame.variables.bindings.items():
@@ -71,7 +72,7 @@ class Assignments:
         match target:
             case ast.Name(name):
                 check_kept(value)
-                self._bind(name, value, name in self._read)
+                self._bind(name, value, name in self._read, target)
             case ast.Tuple(parts) | ast.List(parts):
                 items = settled(self.builder, "item", self.evaluator.items(value))
                 if len(items) != len(parts):
@@ -94,10 +95,14 @@ class Assignments:
         total = with_term(self.builder, (self, name), OPERATOR_NAMES[type(op)], old, term) if is_sum else None
         return self.evaluator.operate(op, old, term) if total is None else total
 
-    def _bind(self, name: str, value: Value, reads_itself: bool) -> None:
+    def _bind(self, name: str, value: Value, reads_itself: bool, target: ast.expr) -> None:
         builder, variables, key = self.builder, self.frame.variables, (self, name)
         label = "this sum" if name == TOTAL else f"the variable {name}"
-        is_sum = reads_itself and check_sum(builder, key, label, variables.bindings.get(name), value)
+
+        def used_bits() -> float:
+            return builder.used_bits if name == TOTAL else self._uses.bits(name, target.lineno)
+
+        is_sum = reads_itself and check_sum(builder, key, label, variables.bindings.get(name), value, used_bits)
         is_replaced = is_number(value) and any(is_narrow(type_of(case.value).dtype) for case in cases_of(value))
         if not is_sum and (is_replaced or not variables.is_pinned(name)):
             builder.totals.pop(key, None)
@@ -120,7 +125,8 @@ class Assignments:
             lists.store(self.builder, owner, key, value)
             return
         if isinstance(place := self._place(owner, key), View):
-            arrays.update(self.builder, place, value)
+            is_mixed = lists.has_several_types(self.builder, value)
+            arrays.update(self.builder, place, lists.stored_as(self.builder, value, place.dtype) if is_mixed else value)
             return
         assert isinstance(place.expr, Load)
         is_single = isinstance(value, View) and not value.shape
@@ -137,7 +143,7 @@ class Assignments:
                 if isinstance(old, View):
                     arrays.update(self.builder, old, evaluator.operate(node.op, old, term), casting="same_kind")
                 else:
-                    self._bind(name, self._operation(name, node.op, old, term), True)
+                    self._bind(name, self._operation(name, node.op, old, term), True, node.target)
             case ast.Subscript(owner, key):
                 owner_value, key_value = evaluator.values([owner, key])
                 place = self._place(owner_value, key_value)

@@ -1,6 +1,7 @@
 """The program that a translation is building, and what is known at the point that it has reached."""
 
 import ast
+import math
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -119,6 +120,8 @@ class Builder:
         """The temporaries that hold arrays."""
         self.lists: dict[str, Hashable] = {}
         """Those of them that hold lists, with the key of each one's contents."""
+        self.certain_types: dict[str, set[DType]] = {}
+        """For a list that nothing can change, the types that some item certainly has."""
         self.unordered: set[str] = set()
         """Those that NumPy might not store row by row."""
         self.updated: list[str] = []
@@ -138,6 +141,8 @@ class Builder:
         self._bounds: dict[str, tuple[Index, Index]] = {}
         """Of the parameters that are checked against their `Findings.bounds`, and of what is computed from them."""
         self.totals: dict[Hashable, Total] = {}
+        self.used_bits = math.inf
+        """How many low bits are used of the call of `sum` that is being translated."""
         self.trip_counts: list[float] = []
         """How often each of the user's loops around this point can repeat."""
         self.singles: dict[Expr, Expr] = {}

@@ -13,7 +13,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.index import has_data
 from tilewright.ir.stmt import variables_of
 from tilewright.language.python import lists
-from tilewright.language.python.arrays import Shape, allocated, assign, copy_of, same_shape
+from tilewright.language.python.arrays import Shape, allocated, assign, check_type, copy_of, same_shape
 from tilewright.language.python.builder import Builder, Restart
 from tilewright.language.python.source import Refusal
 from tilewright.language.python.values import Listed, Scalar, Type, Value, View, describe
@@ -89,6 +89,7 @@ class Carrier:
                 raise Refusal(
                     f"the variable {name} holds an array of {home.dtype}, and also {own}", "Give it one type."
                 )
+            check_type(value)
             same_shape(
                 builder, home.shape, value.shape, f"the arrays that the variable {name} holds must have one shape"
             )

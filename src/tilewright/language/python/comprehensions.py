@@ -3,13 +3,17 @@
 import ast
 from collections.abc import Callable, Hashable
 
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import is_affine, less
 from tilewright.ir.index import ZERO, greatest, has_data, index
 from tilewright.ir.stmt import Axis, Loop, variables_of
+from tilewright.ir.substitute import substitute
 from tilewright.language.python import lists
 from tilewright.language.python.arrays import allocated, as_array, assign
 from tilewright.language.python.builder import Builder
+from tilewright.language.python.mixed import presence_in
 from tilewright.language.python.source import Refusal
-from tilewright.language.python.values import Iteration, Value, View, is_number, positions
+from tilewright.language.python.values import Iteration, Listed, Value, View, is_mixed, is_number, positions
 from tilewright.language.python.variables import settled
 
 Comprehension = ast.GeneratorExp | ast.ListComp
@@ -43,10 +47,13 @@ def collected(builder: Builder, key: Hashable, over: Iteration, item: Callable[[
         raise Refusal("a product of ranges can only be looped over directly")
     (start, stop), stem = over.bounds[0], builder.naming
     axis = Axis(builder.name("n"), start, stop)
+    is_argument = not as_list
     context, at = builder.context.counting([axis]), index(axis.name) - start
     with builder.nested(context, own_temporaries=True, branch=True) as scope:
         value = settled(builder, "item", item(over.item(index(axis.name))))
-        as_list = as_list or is_number(value)
+        if is_argument and isinstance(value, tuple) and any(map(is_mixed, value)):
+            value, as_list = Listed(value), True
+        as_list = as_list or is_number(value) or lists.has_several_types(builder, value)
         value = value if as_list else as_array(builder, value)
     count = stop - start if builder.interval(stop - start)[0] >= 0 else greatest(stop - start, ZERO)
     shape = count, *lists.shape_of(value)
@@ -54,6 +61,8 @@ def collected(builder: Builder, key: Hashable, over: Iteration, item: Callable[[
         raise Refusal("the items of a comprehension must have one shape")
     if as_list:
         result = lists.new(builder, key, shape, lists.type_of(builder, value), stem)
+        if is_argument and is_number(value):
+            builder.certain_types[result.buffer.name] = _certain_types(builder, axis, value)
     else:
         result = allocated(builder, shape, value.dtype, stem)
     with builder.nested(context, own_temporaries=True) as storing:
@@ -63,3 +72,14 @@ def collected(builder: Builder, key: Hashable, over: Iteration, item: Callable[[
             assign(builder, result.mapped(shape[1:], [at, *positions(len(shape) - 1)]), value)
     builder.emit(Loop((axis,), (*scope.body, *storing.body), temporaries=(*scope.temporaries, *storing.temporaries)))
     return result
+
+
+def _certain_types(builder: Builder, axis: Axis, item: Value) -> set[DType]:
+    """Those of the first item and of the last."""
+    with builder.nested(builder.context.given(less(axis.start, axis.stop))):
+        return {
+            dtype
+            for dtype, condition in presence_in(item).items()
+            for end in (axis.start, axis.stop - 1)
+            if is_affine(condition) and builder.counterexample(substitute(condition, {axis.name: end})) is None
+        }

@@ -43,6 +43,7 @@ from tilewright.language.python.values import (
 )
 from tilewright.language.python.variables import Bindings, Variables, same_value, settled
 from tilewright.language.python.views import subscript
+from tilewright.language.python.wrapping import kept_bits
 from tilewright.language.symbols import OPERATOR_NAMES
 
 Thunk = Callable[[], Value]
@@ -88,6 +89,11 @@ class Evaluator:
                 return self._subscript(node, *self.values([owner, key]))
             case ast.Slice(start, stop, step):
                 return slice(*self.values([part or ast.Constant(None) for part in (start, stop, step)]))
+            case ast.BinOp(ast.Call(ast.Name("sum")) as left, op, ast.Constant(mask)):
+                outer, self.builder.used_bits = self.builder.used_bits, kept_bits(op, mask)
+                total = self.value(left)
+                self.builder.used_bits = outer
+                return self._binary(node, op, total, mask)
             case ast.BinOp(left, op, right):
                 return self._binary(node, op, *self.values([left, right]))
             case ast.UnaryOp(ast.Not(), operand):

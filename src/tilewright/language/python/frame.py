@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from types import FunctionType
 
+from tilewright.ir.dtypes import is_integer
 from tilewright.ir.expr import FALSE, TRUE, Const, FailureKind, at_least, disjunction, is_affine, less, negation
 from tilewright.ir.index import ONE, ZERO, Index, index
 from tilewright.ir.stmt import Axis, Block, Body, If, Leave, Loop, Origin, Stmt, While
@@ -21,12 +22,13 @@ from tilewright.language.python.carrying import Carrier
 from tilewright.language.python.comprehensions import TOTAL, Comprehension, folding
 from tilewright.language.python.expressions import Evaluator
 from tilewright.language.python.iterations import iteration
-from tilewright.language.python.liveness import carried_variables, changed_names, names_in, own_names
+from tilewright.language.python.liveness import carried_variables, names_in, own_names
 from tilewright.language.python.numpy import written
 from tilewright.language.python.parameters import Parameters
 from tilewright.language.python.source import Refusal, Source, source_of
-from tilewright.language.python.values import Closure, Iteration, Value, is_mixed
+from tilewright.language.python.values import Closure, Iteration, Value, cases_of, is_mixed, is_number, type_of
 from tilewright.language.python.variables import Bindings, Home, Variables, same_value, settled
+from tilewright.language.python.wrapping import shifted_out
 
 MAX_DEPTH = 24
 _RAISED: dict[type, FailureKind] = {
@@ -82,7 +84,7 @@ class Frame:
         self._name = inner.name if inner else function.__name__
         self.variables = Variables(self.builder, bindings)
         self.evaluator = Evaluator(self)
-        self._assignments = Assignments(self, self.evaluator, changed_names(self.source.body))
+        self._assignments = Assignments(self, self.evaluator, self.source.body)
         self._carried = carried_variables(self.source.body)
         self._loops: list[tuple[Exit, Exit]] = []
         self._inherited = frozenset(self.builder.arrays)
@@ -406,7 +408,7 @@ class Frame:
                         self._leave(leaving)
                     builder.emit(If(negation(condition), tuple(stop.body)))
                     condition = TRUE
-                builder.trip_counts.append(math.inf)
+                builder.trip_counts.append(self._most_repeats(node))
                 paths = self._iteration(node, leaving)
                 builder.trip_counts.pop()
             builder.scope.body += leaving.around([While(condition, tuple(scope.body), origin=origin)])
@@ -415,6 +417,11 @@ class Frame:
             paths = [*leaving.paths, *([] if condition == TRUE else [before, *paths])]
             variables.join(paths)
         return bool(paths)
+
+    def _most_repeats(self, node: ast.While) -> float:
+        value = self.variables.bindings.get(shifted_out(node) or "")
+        dtypes = [type_of(case.value).dtype for case in cases_of(value)] if is_number(value) else []
+        return max((8 * dtype.itemsize if is_integer(dtype) else math.inf for dtype in dtypes), default=math.inf)
 
     def _iteration(self, node: ast.For | ast.While, leaving: Exit) -> list[Bindings]:
         """Runs a loop's body once, and returns the paths that go on to the next iteration."""

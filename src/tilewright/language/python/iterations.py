@@ -3,7 +3,7 @@
 from tilewright.ir.expr import Op
 from tilewright.ir.index import ONE, ZERO, Index, datum, has_data, least
 from tilewright.language.python.arithmetic import operate
-from tilewright.language.python.arrays import as_array, fixed_index, in_memory
+from tilewright.language.python.arrays import fixed_index, in_memory, typed_array
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.conversions import truth
 from tilewright.language.python.source import Refusal
@@ -17,7 +17,7 @@ def iteration(builder: Builder, value: Value) -> Iteration:
     if isinstance(value, range):
         return over_range(builder, value.start, value.stop, value.step)
     if isinstance(value, View) and value.shape:
-        array = in_memory(builder, as_array(builder, value))
+        array = in_memory(builder, typed_array(builder, value))
 
         def item(position: Index) -> Value:
             return subscript(builder, array, number(position))

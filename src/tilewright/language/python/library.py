@@ -12,11 +12,11 @@ from typing import cast
 import numpy as np
 
 from tilewright.ir.calls import PYTHON_TYPES
-from tilewright.ir.dtypes import DTYPES, TYPE_NAMES
+from tilewright.ir.dtypes import DTYPES, FLOAT64, TYPE_NAMES
 from tilewright.ir.operators import OPERATORS
 from tilewright.language.python import iterations, rounding
 from tilewright.language.python.arithmetic import extremum, math_function, operate, to_type
-from tilewright.language.python.arrays import as_array
+from tilewright.language.python.arrays import as_array, typed_array
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.conversions import computed
 from tilewright.language.python.numpy import creation, elementwise, products, reductions, shapes  # noqa: F401 (they register)
@@ -86,7 +86,9 @@ def call(builder: Builder, handler: Handler, args: Sequence[Value], keywords: Ma
 
 def _length(builder: Builder, value: Value, /) -> Value:
     return (
-        number(as_array(builder, value).shape[0]) if isinstance(value, View) and value.shape else computed(len, value)
+        number(typed_array(builder, value).shape[0])
+        if isinstance(value, View) and value.shape
+        else computed(len, value)
     )
 
 
@@ -107,7 +109,14 @@ def _sum(builder: Builder, values: Value, /, start: Value = 0) -> Value:
     view = as_array(builder, values)
     dtype = common_type([_element(view), _element(start)]).dtype
     if is_narrow(dtype) and (bounds := start_of(builder, start)) and view.shape:
-        checked_reach("this sum", dtype, bounds, term_bounds(builder, view.value), builder.interval(view.shape[0])[1])
+        checked_reach(
+            "this sum",
+            dtype,
+            bounds,
+            term_bounds(builder, view.value),
+            builder.interval(view.shape[0])[1],
+            builder.used_bits,
+        )
     return _either_kind("add", builder, start, reductions.total(builder, view, 0, dtype))
 
 
@@ -115,7 +124,7 @@ def _added(builder: Builder, is_checked: bool, total: Value, term: Value) -> Val
     result = _either_kind("add", builder, total, term)
     if is_checked and isinstance(result, Scalar | View) and is_narrow(result.dtype):
         first, second = (term_bounds(builder, _element(each).expr) for each in (total, term))
-        checked_reach("this sum", result.dtype, first, second, 1)
+        checked_reach("this sum", result.dtype, first, second, 1, builder.used_bits)
     return result
 
 
@@ -131,6 +140,10 @@ def _either_kind(name: str, builder: Builder, /, *operands: Value) -> Value:
 def _log(builder: Builder, value: Value, base: Value = None, /) -> Value:
     natural = math_function(builder, "log", value)
     return natural if base is None else operate(builder, "div", natural, math_function(builder, "log", base))
+
+
+def _scaled(factor: float, builder: Builder, value: Value, /) -> Value:
+    return operate(builder, "mul", to_type(builder, value, FLOAT64, True), factor)
 
 
 def _math(name: str, builder: Builder, /, *operands: Value) -> Value:
@@ -157,6 +170,8 @@ _TABLE: dict[Value, Handler] = {
     **{function: partial(rounding.to_integer, name) for function, name in _ROUNDING.items()},
     math.fabs: partial(_math, "abs"),
     math.log: _log,
+    math.radians: partial(_scaled, math.pi / 180),
+    math.degrees: partial(_scaled, 180 / math.pi),
     **{kind: partial(_conversion, DTYPES[name], True) for name, kind in PYTHON_TYPES.items()},
     **{
         function: partial(_of_constants, function)

@@ -8,8 +8,9 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import cast
 
-from tilewright.ir.expr import Load, Op
-from tilewright.ir.index import ZERO, Index, greatest, index
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import FALSE, TRUE, Load, Op, disjunction
+from tilewright.ir.index import ZERO, Expr, Index, greatest, index
 from tilewright.ir.stmt import read_by
 from tilewright.language.python.arrays import (
     Shape,
@@ -17,12 +18,14 @@ from tilewright.language.python.arrays import (
     assign,
     fill,
     fixed_index,
+    for_each,
     same_shape,
     steady,
     table,
 )
 from tilewright.language.python.builder import Builder, Contents, Restart
-from tilewright.language.python.mixed import Outcome, as_one_type, either, represented, storage_for
+from tilewright.language.python.conversions import stored
+from tilewright.language.python.mixed import Outcome, either, presence_in, promotion, represented, storage_for
 from tilewright.language.python.slots import Slot, learn
 from tilewright.language.python.source import Refusal
 from tilewright.language.python.totals import check_sum, note_start
@@ -38,6 +41,7 @@ from tilewright.language.python.values import (
     describe,
     is_number,
     number,
+    placed,
     position,
     positions,
     scalar,
@@ -200,11 +204,36 @@ def item_at(builder: Builder, items: Sequence[Value], key: Value) -> Value:
     return either(builder, stored, (Outcome(Op("eq", (place, index(n))), item) for n, item in enumerate(items)))
 
 
+def stored_as(builder: Builder, items: View, dtype: DType) -> View:
+    """The items of a list, each converted from its own type for a store into an array."""
+    return View(items.label, items.shape, stored(builder, element_of(builder, items, positions(items.rank)), dtype))
+
+
 def as_operand(builder: Builder, value: Value) -> Value:
     """NumPy copies a list into an array."""
     if isinstance(value, tuple):
         return tuple(as_operand(builder, item) for item in value) if type(value) in (tuple, Listed) else value
     if not is_list(builder, value):
         return value
-    as_one_type(element_of(builder, value, positions(value.rank)), f"the items of {value.label}")
-    return replace(value, is_stored=False)
+    if not has_several_types(builder, value):
+        return replace(value, is_stored=False)
+    item, certain = element_of(builder, value, positions(value.rank)), builder.certain_types.get(value.buffer.name, ())
+    presence = {
+        dtype: TRUE if dtype in certain or condition == TRUE else _anywhere(builder, value.shape, condition)
+        for dtype, condition in presence_in(item).items()
+    }
+    dtype, types = promotion(builder, "this array", [item], presence)
+    return View(value.label, value.shape, represented(builder, item, dtype), types=types)
+
+
+def _anywhere(builder: Builder, shape: Shape, condition: Expr) -> Expr:
+    """Whether a formula holds for some item. It is computed only if something needs it."""
+    found = Load(builder.allocate("case_found", FALSE.dtype), ())
+    builder.optional.add(found.buffer.name)
+    builder.store(found, FALSE)
+
+    def note(at: Shape) -> None:
+        builder.store(found, disjunction([found, placed(condition, at)]))
+
+    for_each(builder, shape, (ZERO,) * len(shape), "case_item", note)
+    return found

@@ -6,10 +6,10 @@ The latter stands for all the cases in which it provably gives the same number, 
 other cases test their conditions at run time.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import reduce
-from itertools import islice, product
+from itertools import compress, islice, product
 from typing import NamedTuple
 
 import numpy as np
@@ -203,7 +203,7 @@ def choice(builder: Builder, condition: Expr, then: Value, otherwise: Value) -> 
 
 
 def as_one_type(value: Value, role: str) -> Value:
-    """A number in its storage type, where the type itself is needed, as for a new array."""
+    """A number in its storage type, where the type itself is needed, as for its attributes."""
     if not is_mixed(value):
         return value
     types = [type_of(case.value) for case in value.cases]
@@ -223,10 +223,48 @@ def array_of(builder: Builder, shape: tuple[Index, ...], element: Value) -> View
     if len(dtypes) == 1:
         return View("the result", shape, represented(builder, element, widest))
     if not all(is_held(builder, case, element, widest) for case in cases):
-        raise ambiguity("this array", [Type(dtype, False) for dtype in dtypes])
+        raise ambiguity("this array", [Type(dtype, False) for dtype in dtypes], widest)
     conditions = (disjunction(case.condition for case in cases if type_of(case.value).dtype == own) for own in dtypes)
     kept = (condition if is_affine(condition) else builder.keep_optional(condition) for condition in conditions)
     return View("the result", shape, represented(builder, element, widest), types=tuple(zip(kept, dtypes, strict=True)))
+
+
+def presence_in(value: Value) -> dict[DType, Expr]:
+    """The types that a number or an array brings to a new array, each with its condition."""
+    if isinstance(value, View):
+        return {dtype: condition for condition, dtype in value.types} or {value.dtype: TRUE}
+    found: dict[DType, list[Expr]] = {}
+    for case in cases_of(value):
+        found.setdefault(type_of(case.value).dtype, []).append(case.condition)
+    return {dtype: disjunction(conditions) if len(found) > 1 else TRUE for dtype, conditions in found.items()}
+
+
+def promotion(
+    builder: Builder, role: str, items: Sequence[Value], presence: Mapping[DType, Expr]
+) -> tuple[DType, tuple[tuple[Expr, DType], ...]]:
+    """The storage type and the `View.types` of a new array. NumPy promotes the types of the items that it finds.
+
+    An array of floats counts as float64 where all its items happen to be Python's integer constants.
+    """
+    found: dict[DType, list[Expr]] = {}
+    for flags in product((True, False), repeat=len(presence)):
+        tests = (test if flag else negation(test) for test, flag in zip(presence.values(), flags, strict=True))
+        if any(flags) and (condition := conjunction(tests)) != FALSE:
+            own = reduce(Type.join, (Type(dtype, False) for dtype in compress(presence, flags))).dtype
+            found.setdefault(own, []).append(condition)
+    widest = reduce(Type.join, (Type(dtype, False) for dtype in found)).dtype
+    if len(found) == 1:
+        return widest, ()
+    elements = [typed_element(item, item.value) if isinstance(item, View) else item for item in items]
+    cases = [(case, element) for element in elements for case in cases_of(element)]
+    if not all(is_held(builder, case, element, widest) for case, element in cases):
+        raise ambiguity(role, [type_of(case.value) for case, _ in cases], widest)
+    integers = [case.value for case, _ in cases if type_of(case.value).dtype == INT64]
+    if widest == FLOAT64 and INT64 in found and all(type(each) is int for each in integers):
+        found[FLOAT64] += found.pop(INT64)
+    conditions = map(disjunction, found.values())
+    kept = (condition if is_affine(condition) else builder.keep_optional(condition) for condition in conditions)
+    return widest, tuple(zip(kept, found, strict=True))
 
 
 def typed_element(view: View, element: Expr) -> Scalar:
@@ -236,12 +274,12 @@ def typed_element(view: View, element: Expr) -> Scalar:
     return with_cases(stored, cases) if cases else stored
 
 
-def ambiguity(role: str, types: Sequence[Type]) -> Refusal:
+def ambiguity(role: str, types: Sequence[Type], wanted: DType | None = None) -> Refusal:
     names = sorted(set(map(str, types)))
     integers = [own for own in types if is_integer(own.dtype) and not own.python]
-    cast = reduce(Type.join, integers or types).dtype.name
+    cast = (reduce(Type.join, integers or types).dtype if wanted is None else wanted).name
     advice = f"Give its numbers one type on every path, as in np.{cast}(...)."
-    if integers and any(is_float(own.dtype) for own in types):
+    if wanted is None and integers and any(is_float(own.dtype) for own in types):
         advice += f" A search through integers can start from np.{cast}(np.iinfo(np.{cast}).max)."
     return Refusal(f"the type of {role} is {' or '.join(names)}, depending on the path taken", advice)
 

@@ -6,13 +6,14 @@ from tilewright.ir.dtypes import DType, is_float
 from tilewright.ir.expr import TRUE
 from tilewright.ir.index import Expr, has_data
 from tilewright.ir.program import Result
-from tilewright.language.python.arrays import as_array, copy_of, untyped
+from tilewright.language.python.arrays import copy_of, typed_array, untyped
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.lists import is_list
-from tilewright.language.python.mixed import guarded, in_storage
+from tilewright.language.python.mixed import guarded, in_storage, represented
 from tilewright.language.python.source import Refusal
 from tilewright.language.python.values import (
     Case,
+    Scalar,
     Value,
     View,
     cases_of,
@@ -31,11 +32,11 @@ def result_of(builder: Builder, value: Value) -> Result:
         raise Refusal("a kernel cannot return a list", "Return np.array(...) of it, or a tuple.")
     if not isinstance(value, View):
         raise Refusal(f"a kernel returns arrays and numbers, but this one returns {describe(value)}")
-    value = as_array(builder, untyped(value))
+    value = typed_array(builder, value)
     if value.buffer.name in builder.in_loops:
         advice = "Assign it to a variable, and return that after the loop."
         raise Refusal(f"{value.label} is made inside a loop, and cannot be returned from there", advice)
-    if value != View.of(value.buffer, value.label):
+    if untyped(value) != View.of(value.buffer, value.label):
         if value.buffer.name not in builder.arrays:
             raise Refusal(f"this view of {value.label} cannot be returned", "Return the whole array, or a copy.")
         if not all(
@@ -45,7 +46,17 @@ def result_of(builder: Builder, value: Value) -> Result:
                 f"the shape of {value.label} depends on data, so it cannot be returned", "Return its length too."
             )
         value = copy_of(builder, value, "result")
-    return Result(value.buffer, "array")
+    others = ((condition, dtype) for condition, dtype in value.types if dtype != value.dtype)
+    alternatives = tuple(
+        (builder.keep("is_result", test).buffer, _array_as(builder, value, own)) for test, own in others
+    )
+    return Result(value.buffer, "array", alternatives)
+
+
+def _array_as(builder: Builder, view: View, dtype: DType) -> Result:
+    """A copy in one of its narrower types."""
+    element = represented(builder, Scalar(view.value, False), dtype)
+    return Result(copy_of(builder, View(view.label, view.shape, element), "result").buffer, "array")
 
 
 def _number(builder: Builder, value: Value) -> Result:

@@ -1,17 +1,19 @@
 """Totals that start as Python numbers and take a NumPy type from their terms.
 
-One that would wrap in 8 or 16 bits is refused. One with a Python constant among its terms is kept a plain reduction.
+One that could wrap in 8 or 16 bits is refused, unless only those bits are used.
+One with a Python constant among its terms is kept a plain reduction.
 """
 
 import math
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 
 from tilewright.ir.bounds import Interval
 from tilewright.ir.dtypes import INT64, DType, is_float, is_integer, limits
 from tilewright.ir.expr import TRUE, Cast, Load, Op, Select, Within, conjunction, constant_value, disjunction
 from tilewright.ir.index import Expr
+from tilewright.ir.node import find
 from tilewright.language.python.arithmetic import operate
 from tilewright.language.python.builder import Builder, Total
 from tilewright.language.python.mixed import in_storage, read_back, represented, with_cases
@@ -31,6 +33,7 @@ from tilewright.language.python.values import (
 )
 
 _MODERATE = 2.0**64
+_SHORT = 16
 
 
 def start_of(builder: Builder, value: Value) -> Interval | None:
@@ -54,29 +57,51 @@ def note_start(builder: Builder, key: Hashable, value: Value, is_carried: bool) 
         builder.totals[key] = Total(start, len(builder.trip_counts))
 
 
-def check_sum(builder: Builder, key: Hashable, name: str, old: Value, new: Value) -> bool:
+def check_sum(
+    builder: Builder,
+    key: Hashable,
+    name: str,
+    old: Value,
+    new: Value,
+    used_bits: Callable[[], float] = lambda: math.inf,
+) -> bool:
     """For an assignment that reads its own target. Returns whether that adds to a total."""
     if key not in builder.totals or not is_number(old) or not isinstance(new, Scalar | View):
         return False
     dtypes = [new.dtype] if isinstance(new, View) else [type_of(case.value).dtype for case in cases_of(new)]
     if (narrow := next(filter(is_narrow, dtypes), None)) is None:
         return False
-    total, step = builder.totals[key], _Sum(builder, old).growth(new.value if isinstance(new, View) else new.expr)
-    if step is None:
+    total, expr = builder.totals[key], new.value if isinstance(new, View) else new.expr
+    if (step := _Sum(builder, old).growth(expr)) is None:
         return False
-    count = math.prod(builder.trip_counts[total.depth :])
-    total.reach = checked_reach(name, narrow, total.reach, step, count)
+    counts = builder.trip_counts[total.depth :]
+    if counts and (steps := _steps_of_short_loop(builder, old, expr, counts[-1])):
+        step, counts = (sum(min(low, 0) for low, _ in steps), sum(max(high, 0) for _, high in steps)), counts[:-1]
+    total.reach = checked_reach(name, narrow, total.reach, step, math.prod(counts), used_bits())
     return True
 
 
-def checked_reach(name: str, dtype: DType, start: Interval, step: Interval, count: float) -> Interval:
+def _steps_of_short_loop(builder: Builder, old: Value, new: Expr, count: float) -> list[Interval]:
+    """The growth in each iteration of the innermost loop, since a term such as `bit << i` has other bounds in each."""
+    axis = builder.context.axes[-1] if builder.context.axes else None
+    if axis is None or count > _SHORT or (axis.stop - axis.start).constant != count:
+        return []
+    steps = []
+    for n in range(int(count)):
+        one = replace(axis, start=axis.start + n, stop=axis.start + n + 1)
+        with builder.nested(replace(builder.context, axes=(*builder.context.axes[:-1], one))):
+            steps.append(_Sum(builder, old).growth(new) or (0, 0))
+    return steps
+
+
+def checked_reach(name: str, dtype: DType, start: Interval, step: Interval, count: float, used_bits: float) -> Interval:
     """The bounds of a total after up to `count` steps."""
     low = start[0] + (step[0] * count if step[0] < 0 else 0)
     high = start[1] + (step[1] * count if step[1] > 0 else 0)
-    if limits(dtype)[0] <= low and high <= limits(dtype)[1]:
+    if (limits(dtype)[0] <= low and high <= limits(dtype)[1]) or used_bits <= 8 * dtype.itemsize:
         return low, high
     raise Refusal(
-        f"{name} starts as a Python integer, but takes the type {dtype} from its terms, and would wrap around",
+        f"{name} starts as a Python integer, but takes the type {dtype} from its terms, and could wrap around",
         f"Widen each term or factor first, as in int(x), or x.astype(np.int64) for an array. "
         f"To keep the wrapping, start from np.{dtype}(0).",
     )
@@ -126,6 +151,10 @@ def term_bounds(builder: Builder, expr: Expr) -> Interval:
                 return 0, by - (name == "mod")
             by = by if name == "floordiv" else 1 << min(by, 64)
             return low // by, high // by
+        case Op("lshift", (first, second)) as shift:
+            (low, high), (least, most) = term_bounds(builder, first), builder.interval(second)
+            fits = min(low, least) >= 0 and most < 64 and high * 2**most <= limits(shift.dtype)[1]
+            return (low * 2**least, high * 2**most) if fits else limits(shift.dtype)
         case defined:
             return builder.interval(defined)
 
@@ -143,6 +172,14 @@ class _Sum:
 
     def __post_init__(self) -> None:
         self.growth = cache(self._growth)
+        self.reads_old = cache(self._reads_old)
+
+    def _reads_old(self, expr: Expr) -> bool:
+        """A term that does so makes a recurrence, such as a filter, and no total."""
+        return not is_known(self.old) and any(
+            load == self.old.expr or ((own := _defined(self.builder, load)) != load and self.reads_old(own))
+            for load in find(Load, expr)
+        )
 
     def _growth(self, expr: Expr) -> Interval | None:
         """By how much an expression exceeds the old value, if it is a sum with that among its terms."""
@@ -156,7 +193,7 @@ class _Sum:
             case Op("add" | "sub" as name, (first, second)) if is_integer(expr.dtype):
                 if name == "add" and not self.growth(first):
                     first, second = second, first
-                if not (so_far := self.growth(first)):
+                if not (so_far := self.growth(first)) or self.reads_old(second):
                     return None
                 low, high = term_bounds(self.builder, second)
                 return (so_far[0] + low, so_far[1] + high) if name == "add" else (so_far[0] - high, so_far[1] - low)

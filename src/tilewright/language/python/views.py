@@ -12,7 +12,15 @@ from tilewright.ir.expr import Load, Op, Select, Within, at_least, conjunction, 
 from tilewright.ir.index import ONE, ZERO, Index, ceil_div, datum, greatest, has_data, index, least
 from tilewright.ir.notation import expr_text
 from tilewright.ir.stmt import read_by
-from tilewright.language.python.arrays import as_array, box, broadcast_shape, copy_of, fixed_index, same_extent, untyped
+from tilewright.language.python.arrays import (
+    as_array,
+    box,
+    broadcast_shape,
+    copy_of,
+    fixed_index,
+    same_extent,
+    typed_array,
+)
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.conversions import as_index
 from tilewright.language.python.mixed import typed_element
@@ -23,11 +31,7 @@ from tilewright.language.python.values import Iteration, Listed, Scalar, Value, 
 
 def subscript(builder: Builder, view: View, key: Value) -> Scalar | View:
     keys = list(key) if isinstance(key, tuple) and not isinstance(key, Listed) else [key]
-    view = (
-        replace(as_array(builder, untyped(view)), types=view.types)
-        if isinstance(view, View)
-        else as_array(builder, view)
-    )
+    view = typed_array(builder, view)
     if len(keys) == 1 and isinstance(keys[0], View) and keys[0].dtype == BOOL:
         return _masked(builder, view, as_array(builder, keys[0]))
     used = sum(key is not None and key is not Ellipsis for key in keys)
@@ -68,7 +72,7 @@ def element_of(builder: Builder, view: View, at: Sequence[Index]) -> Scalar:
 
 
 def _index_array(builder: Builder, key: Value, view: View) -> Value:
-    array = as_array(builder, untyped(key))
+    array = typed_array(builder, key)
     if not is_integer(array.dtype):
         advice = "A mask must be the only index." if array.dtype == BOOL else "Convert it with astype."
         raise Refusal(f"an array of indices must hold integers, but {array.label} is {array.dtype}", advice)

@@ -22,6 +22,7 @@ from tilewright.language.python.arrays import (
     shape_of,
     steady,
     table,
+    typed_array,
     update,
 )
 from tilewright.language.python.builder import Builder
@@ -65,7 +66,10 @@ handles(np.ndarray)(partial(_new, None))
 
 @handles(np.full)
 def _full(builder: Builder, shape: Value, fill_value: Value, dtype: Value = None) -> View:
-    return _new(fill_value, builder, shape, as_array(builder, fill_value).dtype if dtype is None else dtype)
+    if dtype is not None:
+        return _new(fill_value, builder, shape, dtype)
+    model = typed_array(builder, fill_value)
+    return replace(_new(fill_value, builder, shape, model.dtype), types=model.types)
 
 
 @handles(np.full_like)
@@ -109,9 +113,8 @@ def _item(builder: Builder, a: Value, /) -> Value:
 
 @handles("astype")
 def as_type(builder: Builder, a: Value, /, dtype: Value, *, copy: Value = True) -> Value:
-    if as_dtype(view := table(builder, a) if isinstance(a, tuple) else a) == (
-        own := element_type(dtype)
-    ) and not known_flag(copy, "copy"):
+    view, own = table(builder, a) if isinstance(a, tuple) else a, element_type(dtype)
+    if as_dtype(view) == own and not known_flag(copy, "copy") and not (isinstance(view, View) and view.types):
         return view
     return lifted(builder, lambda x: Scalar(convert(builder, Scalar(scalar(x).expr, False), own), False), view)
 
@@ -119,7 +122,9 @@ def as_type(builder: Builder, a: Value, /, dtype: Value, *, copy: Value = True) 
 def _array(copies: bool, builder: Builder, given: Value, /, dtype: Value = None) -> View:
     if isinstance(given, tuple):
         return table(builder, given, None if dtype is None else element_type(dtype))
-    view = as_array(builder, given)
+    view = typed_array(builder, given)
+    if view.types and dtype is None:
+        return copy_of(builder, view) if copies else view
     return as_array(builder, as_type(builder, view, view.dtype if dtype is None else dtype, copy=copies))
 
 

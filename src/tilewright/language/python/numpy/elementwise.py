@@ -12,7 +12,7 @@ from tilewright.ir.growth import is_oversized
 from tilewright.ir.index import ONE, Expr
 from tilewright.ir.operators import OPERATORS
 from tilewright.language.python.arithmetic import UFUNCS, extremum, logical_not, operate, ufunc
-from tilewright.language.python.arrays import as_array, broadcast_shape, copy_of, in_memory, steady
+from tilewright.language.python.arrays import broadcast_shape, copy_of, in_memory, steady, typed_array
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.conversions import convert, truth
 from tilewright.language.python.mixed import array_of, by_cases, typed_element
@@ -49,7 +49,7 @@ def bounded(builder: Builder, value: Value) -> Value:
 
 def lifted(builder: Builder, function: Callable[..., Value], *operands: Value) -> Value:
     operands = tuple(
-        as_array(builder, each) if isinstance(each, tuple) else bounded(builder, each) for each in operands
+        typed_array(builder, each) if isinstance(each, tuple) else bounded(builder, each) for each in operands
     )
     if not (views := [each for each in operands if isinstance(each, View)]):
         return by_cases(builder, function, *operands)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import cast
 
 import numpy as np
@@ -24,9 +24,13 @@ from tilewright.language.python.arrays import (
     in_memory,
     is_row_major,
     origins,
+    steady,
+    typed_array,
+    untyped,
 )
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.conversions import convert, is_narrow_product, narrow_product_refusal, truth
+from tilewright.language.python.mixed import choice
 from tilewright.language.python.numpy.creation import as_type
 from tilewright.language.python.numpy.elementwise import lifted, operator
 from tilewright.language.python.numpy.registry import (
@@ -123,7 +127,27 @@ def _type_of(builder: Builder, a: Value, dtype: Value, default: Callable[..., Va
 def total(
     builder: Builder, a: Value, axis: Value = None, dtype: Value = None, out: Value = None, keepdims: Value = False
 ) -> Value:
-    return into(builder, out, reduced(builder, "add", a, axis, _type_of(builder, a, dtype, np.sum), keepdims))
+    if isinstance(a, View) and all(own.kind in "bi" for _, own in a.types):  # each sums to an int64
+        a = untyped(a)
+    result = reduced(builder, "add", a, axis, _type_of(builder, a, dtype, np.sum), keepdims)
+    return into(builder, out, _in_types_of(builder, a, result) if dtype is None else result)
+
+
+def _in_types_of(builder: Builder, a: Value, result: Value) -> Value:
+    """A result that is computed in the widest type of an array, in the type that the array has on each path."""
+    if not isinstance(a, View) or not a.types:
+        return result
+
+    def rounded(value: Value) -> Value:
+        def step(rest: Value, entry: tuple[Expr, DType]) -> Value:
+            return choice(builder, entry[0], Scalar(convert(builder, value, entry[1]), False), rest)
+
+        return reduce(step, (entry for entry in a.types if entry[1] != a.dtype), value)
+
+    if not isinstance(result, View):
+        return rounded(steady(builder, result))
+    result = in_memory(builder, result)
+    return replace(result, value=scalar(rounded(Scalar(result.value, False))).expr, is_stored=False, types=a.types)
 
 
 @handles(np.prod, "prod")
@@ -142,7 +166,8 @@ def _simple(
     out: Value = None,
     keepdims: Value = False,
 ) -> Value:
-    return into(builder, out, reduced(builder, name, a, axis, _type_of(builder, a, dtype, np.max), keepdims))
+    result = reduced(builder, name, untyped(a), axis, _type_of(builder, a, dtype, np.max), keepdims)
+    return into(builder, out, _in_types_of(builder, a, result) if dtype is None else result)
 
 
 handles(np.max, np.amax, "max")(partial(_simple, "maximum", None))
@@ -169,7 +194,10 @@ def first_extreme(builder: Builder, name: str, vector: View) -> Value:
 def mean(
     builder: Builder, a: Value, axis: Value = None, dtype: Value = None, out: Value = None, keepdims: Value = False
 ) -> Value:
-    return into(builder, out, _averaged(builder, _selection(builder, a, axis), axis, dtype, keepdims, 0))
+    if isinstance(a, View) and not any(is_float(own) for _, own in a.types):  # each gives a float64
+        a = untyped(a)
+    result = _averaged(builder, _selection(builder, a, axis), axis, dtype, keepdims, 0)
+    return into(builder, out, _in_types_of(builder, a, result) if dtype is None else result)
 
 
 def _averaged(builder: Builder, view: View, axis: Value, dtype: Value, keepdims: Value, lost: Value) -> Value:
@@ -225,7 +253,7 @@ def _norm(builder: Builder, x: Value, ord: Value = None, axis: Value = None, kee
 
 def _position(name: str, builder: Builder, a: Value, axis: Value = None, *, keepdims: Value = False) -> Value:
     """Of the first extreme. A NaN counts as one."""
-    given = as_array(builder, a)
+    given = untyped(typed_array(builder, a))
     view = in_memory(builder, given) if not isinstance(given.value, Load) else given
     axes, at = (
         axes_of(builder, axis if axis is None else axis_of(builder, axis, view.rank), view.rank),

@@ -22,6 +22,7 @@ from tilewright.language.python.arrays import (
     assign,
     box,
     broadcast_to,
+    check_type,
     copy_of,
     in_memory,
     is_row_major,
@@ -30,6 +31,7 @@ from tilewright.language.python.arrays import (
     shape_of,
     shape_text,
     steady,
+    typed_array,
 )
 from tilewright.language.python.builder import Builder
 from tilewright.language.python.conversions import as_index, computed, stored
@@ -50,11 +52,18 @@ from tilewright.language.python.views import subscript, transposed
 _MAX_FUSED_DIFFERENCES = 4
 """Each one doubles the formula."""
 
+
+def _dtype(a: Value) -> Value:
+    if isinstance(a, View):
+        check_type(a)
+    return a.dtype
+
+
 ATTRIBUTES.update(
-    shape=lambda builder, a: tuple(number(simplify(n, builder.ranges)) for n in as_array(builder, a).shape),
-    ndim=lambda builder, a: as_array(builder, a).rank,
-    size=lambda builder, a: number(product(as_array(builder, a).shape)),
-    dtype=lambda _, a: a.dtype,
+    shape=lambda builder, a: tuple(number(simplify(n, builder.ranges)) for n in typed_array(builder, a).shape),
+    ndim=lambda builder, a: typed_array(builder, a).rank,
+    size=lambda builder, a: number(product(typed_array(builder, a).shape)),
+    dtype=lambda _, a: _dtype(a),
     itemsize=lambda _, a: a.dtype.itemsize,
     T=lambda builder, a: transposed(as_array(builder, a)),
     mT=lambda builder, a: METHODS["swapaxes"](builder, a, -1, -2),
@@ -193,7 +202,7 @@ def _reshaped(builder: Builder, view: View, shape: Shape) -> View:
     if load.buffer.name in builder.unordered or (
         not is_even and any(n.terms for n in (*view.shape, *load.buffer.shape))
     ):
-        problem = f"{view.label} is changed after a reshape, which NumPy may or may not have copied"
+        problem = "this array is changed after a reshape, which NumPy may or may not have copied"
         if is_intricate(load):  # Nothing may change either from here on, so a copy is as good.
             result = copy_of(builder, result)
             builder.unordered.add(result.buffer.name)
@@ -246,14 +255,14 @@ def flattened(builder: Builder, a: Value, /) -> View:
 @handles(np.ravel, "ravel")
 def _ravel(builder: Builder, a: Value) -> View:
     """Only consecutive elements are shared."""
-    result = _reshaped(builder, view := as_array(builder, a), (product(view.shape),))
+    result = _reshaped(builder, view := typed_array(builder, a), (product(view.shape),))
     if not result.is_stored or not isinstance(load := result.value, Load) or load.buffer.name in builder.sealed:
         return result
     offset = in_quotients(sum((a * b for a, b in zip(load.indices, argument_strides(load.buffer), strict=True)), ZERO))
     if load.buffer.name in builder.unordered or (
         result.shape[0].terms and offset.coefficient(str(position(0).name)) != 1
     ):
-        problem = f"{view.label} is changed after a ravel, which NumPy may or may not have copied"
+        problem = "this array is changed after a ravel, which NumPy may or may not have copied"
         builder.seal([load.buffer], Refusal(problem, "Use flatten."))
         return result
     return result if offset.coefficient(str(position(0).name)) in (0, 1) else _copied(result)

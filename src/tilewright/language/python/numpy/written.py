@@ -42,10 +42,15 @@ def _exchange_sort(keys: Any) -> None:
             keys[place], keys[place + 1] = (b, a) if _before(b, a) else (a, b)
 
 
+def _of_one_type(result: Any) -> Any:
+    """So that it can be changed, even if its float type depends on the path taken."""
+    return result.astype(result.dtype, copy=False)
+
+
 def _rows(a: Any, axis: Any) -> Any:
     if axis is None:
-        return np.asarray(a).flatten()
-    return np.moveaxis(a, axis, -1).copy()
+        return _of_one_type(np.asarray(a).flatten())
+    return _of_one_type(np.moveaxis(a, axis, -1).copy())
 
 
 def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
@@ -83,6 +88,8 @@ def searchsorted(a: Any, v: Any, side: Any = "left") -> Any:
     keys, values = np.asarray(a), np.ravel(v)
     places = np.empty(len(values), np.int64)
     for number, value in enumerate(values):
+        if np.uint64 in (keys.dtype, value.dtype) and "i" in (keys.dtype.kind, value.dtype.kind):
+            value = np.float64(value)  # their common type, in which NumPy searches
         low, high = 0, len(keys)
         while low < high:
             middle = (low + high) // 2
@@ -99,7 +106,7 @@ def bincount(x: Any, /, weights: Any = None, *, minlength: Any) -> Any:
     for number, value in enumerate(np.asarray(x)):
         if value < 0 or value >= minlength:
             raise ValueError("in a kernel, np.bincount takes only numbers from 0 to below its minlength")
-        counts[value] += 1 if weights is None else weights[number]
+        counts[int(value) if value.dtype == np.bool_ else value] += 1 if weights is None else weights[number]
     return counts
 
 
