@@ -51,7 +51,8 @@ def test_small_tiles_are_exact_and_spread_no_pixel():
             assert not np.isfinite(y[..., is_reached]).any()
     no_data = np.full_like(x, LOWEST)
     assert_same(model.run(None, {"x": no_data})[0], convolved(no_data, w).astype(np.float32))
-    counts = integers(np.int8, *x.shape, low=0, high=9).astype(np.float32)
+    largest = 2**18 // np.abs(w * 2**13).sum((1, 2, 3)).max()  # the manual's bound
+    counts = largest - integers(np.int8, *x.shape, low=0, high=9).astype(np.float32)
     assert_same(model.run(None, {"x": counts})[0], convolved(counts, w).astype(np.float32), exact=True)
 
 
@@ -112,3 +113,36 @@ def test_nan_is_the_greatest_for_top_k(largest):
     text = f"g (float[2, 6] x) => (int64[2, 5] at) {{ y, at = TopK <largest = {largest}> (x, count) }}"
     wanted = [[2, 4, 0, 1, 5], [2, 4, 5, 0, 1]] if largest else np.argsort(x, kind="stable")[:, :5].tolist()
     assert tw.load_onnx(model_of(text, count=[5])).run(None, {"x": x})[0].tolist() == wanted
+
+
+@pytest.mark.parametrize(
+    "node",
+    [
+        "LayerNormalization <axis = 2> (x, one)",
+        "InstanceNormalization (x, ones, zeros)",
+        "GroupNormalization <num_groups = 6> (x, ones, zeros)",
+        "MeanVarianceNormalization (x)",
+    ],
+)
+def test_a_flat_input_is_normalized_to_zero(node):
+    text = f"g (float[1, 6, 30, 100] x) => (float[1, 6, 30, 100] y) {{ y = {node} }}"
+    model = tw.load_onnx(model_of(text, one=np.ones(100, "f"), ones=np.ones(6, "f"), zeros=np.zeros(6, "f")))
+    x = np.float32([0.7, 254.9, -1234.567, 101325.3, 1e20, LOWEST]).repeat(3000).reshape(1, 6, 30, 100)
+    assert not model.run(None, {"x": x})[0].any()
+
+
+def test_the_mean_of_a_row_that_starts_with_an_outlier():
+    text = "g (float[3, 50000] x) => (float[3, 1] middle) { y, middle = LayerNormalization (x, one) }"
+    x = np.zeros((3, 50_000), np.float32)
+    x[:2, 0], x[2] = [1234.567, 1e36], np.inf
+    (middle,) = tw.load_onnx(model_of(text, one=np.ones(50_000, "f"))).run(None, {"x": x})
+    assert_same(middle, x[:, :1] / 50_000, exact=True)
+
+
+def test_a_long_chain_of_choices():
+    """Each step adds to a number or takes from it, exactly, so that no step can be lost unnoticed."""
+    step = "c{n} = Greater (v{n}, top)  a{n} = Sub (v{n}, down)  b{n} = Add (v{n}, up)  v{m} = Where (c{n}, a{n}, b{n})"
+    nodes = "\n".join(step.format(n=n, m=n + 1) for n in range(80))
+    numbers = {"top": np.float32(500), "down": np.float32(484), "up": np.float32(37)}
+    model = model_of(f"g (float[999] v0) => (float[999] v80) {{ {nodes} }}", **numbers)
+    agrees(model, {"v0": np.arange(999, dtype=np.float32)}, exact=True)

@@ -1,33 +1,56 @@
 """Reductions over axes, and the normalizations that are made of them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright.errors import require
 from tilewright.graph.operators.shapes import axes_in, changed, reshape
 from tilewright.graph.terms import Term, where
-from tilewright.graph.values import Indices, Value, current_graph, looped, reduced
+from tilewright.graph.values import Indices, Shape, Value, compute, current_graph, looped, reduced
 from tilewright.ir.calls import Array
 from tilewright.ir.dtypes import FLOAT64, INT64, is_float
 
 
 def reduce_axes(x: Value, combiner: str, axes: Sequence[int]) -> Value:
     """The axes stay, with one element each."""
-    axes = sorted(axes_in(axes, x.rank))
     if combiner in ("maximum", "minimum") and not is_float(x.dtype):
         combiner = combiner[:3]
+    return _reduce_elements(x.shape, combiner, sorted(axes_in(axes, x.rank)), x.__getitem__)
 
+
+def _reduce_elements(shape: Shape, combiner: str, axes: Sequence[int], element: Callable[[Indices], Term]) -> Value:
     def term(at: Indices, step: Indices) -> Term:
-        return x[[step[axes.index(axis)] if axis in axes else value for axis, value in enumerate(at)]]
+        return element(tuple(step[axes.index(axis)] if axis in axes else value for axis, value in enumerate(at)))
 
-    shape = [1 if axis in axes else extent for axis, extent in enumerate(x.shape)]
-    return reduced(shape, combiner, [x.shape[axis] for axis in axes], term)
+    kept = [1 if axis in axes else extent for axis, extent in enumerate(shape)]
+    return reduced(kept, combiner, [shape[axis] for axis in axes], term)
 
 
 def mean(x: Value, axes: Sequence[int]) -> Value:
     wide = x.widened() if is_float(x.dtype) else x.astype(FLOAT64)
     return (reduce_axes(wide, "add", axes) / math.prod(x.shape[axis] for axis in axes_in(axes, x.rank))).astype(x.dtype)
+
+
+def centered(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
+    """Subtracts the mean from floats, and also returns it. Both are at least float32.
+
+    Equal elements must give exactly zero, since a normalization magnifies what is left. So if the first element equals
+    the middle one, the sum is taken of the differences from it. Those from an outlier would make the sum less accurate.
+    """
+    wide, axes = x.widened(), sorted(axes_in(axes, x.rank))
+    if not wide.size:
+        return wide, mean(wide, axes)
+    count = math.prod(x.shape[axis] for axis in axes)
+
+    def pivot(at: Indices) -> Term:
+        first = wide[[0 if axis in axes else value for axis, value in enumerate(at)]]
+        second = wide[[x.shape[axis] // 2 if axis in axes else value for axis, value in enumerate(at)]]
+        return where((first - second).apply("eq", 0), first, 0)  # false for infinities
+
+    total = _reduce_elements(x.shape, "add", axes, lambda at: wide[at] - pivot(at))
+    middle = compute(total.shape, lambda at: pivot(at) + total[at] / count)
+    return wide - middle, middle
 
 
 def _lowered(x: Value, axes: Sequence[int]) -> Value:
@@ -58,9 +81,9 @@ def log_sum_exp(x: Value, axes: Sequence[int]) -> Value:
 
 def standardized(x: Value, axes: Sequence[int], epsilon: float) -> tuple[Value, Value, Value]:
     """Also the mean, and the inverse of the standard deviation. All are at least float32."""
-    centered = x.widened() - (middle := mean(x.widened(), axes))
-    deviation = (mean(centered * centered, axes) + epsilon).apply("sqrt")
-    return _quotient(centered, deviation), middle, 1 / deviation
+    gaps, middle = centered(x, axes)
+    deviation = (mean(gaps * gaps, axes) + epsilon).apply("sqrt")
+    return _quotient(gaps, deviation), middle, 1 / deviation
 
 
 def batch_normalized(x: Value, middle: Value, variance: Value, epsilon: float, scale: Value, bias: Value) -> Value:

@@ -6,7 +6,7 @@ from functools import partial
 from tilewright.errors import require
 from tilewright.graph.operators import products, reductions
 from tilewright.graph.operators.indexing import gather_elements
-from tilewright.graph.operators.reductions import mean, reduce_axes, standardized
+from tilewright.graph.operators.reductions import centered, mean, reduce_axes, standardized
 from tilewright.graph.operators.shapes import along, axis_of, reshape, squeeze, transpose
 from tilewright.graph.operators.windows import Window, pool
 from tilewright.graph.terms import Term, where
@@ -142,8 +142,8 @@ def group_normalization(
 def mean_variance_normalization(x: Value, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Value:
     """ONNX's older definitions cancel as that of `GroupNormalization` does."""
     axes = axes or range(x.rank)
-    centered = x.widened() - mean(x.widened(), axes)
-    return (centered / (mean(centered * centered, axes).apply("sqrt") + epsilon)).astype(x.dtype)
+    gaps, _ = centered(x, axes)
+    return (gaps / (mean(gaps * gaps, axes).apply("sqrt") + epsilon)).astype(x.dtype)
 
 
 @converts("BatchNormalization")
@@ -161,8 +161,8 @@ def batch_normalization(
     scale, bias, *known = (along(each.astype(wide.dtype), min(x.rank - 1, 1), x.rank) for each in given)
     middle, variance = known
     if training_mode:
-        centered = wide - (middle := mean(wide, axes))
-        variance = mean(centered * centered, axes)
+        gaps, middle = centered(wide, axes)
+        variance = mean(gaps * gaps, axes)
     running = (old * momentum + new * (1 - momentum) for old, new in zip(known, (middle, variance), strict=True))
     result = reductions.batch_normalized(wide, middle, variance, epsilon, scale, bias)
     return [result.astype(x.dtype), *(reshape(each, [-1]).astype(given[-1].dtype) for each in running)]

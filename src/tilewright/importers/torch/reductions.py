@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.errors import require
 from tilewright.graph.operators import reductions, windows
 from tilewright.graph.operators.products import matmul
-from tilewright.graph.operators.reductions import mean, reduce_axes, standardized
+from tilewright.graph.operators.reductions import centered, mean, reduce_axes, standardized
 from tilewright.graph.operators.shapes import along, axis_of, changed, move_axis, reshape, squeeze, unsqueeze
 from tilewright.graph.operators.transposed import convolve_transposed
 from tilewright.graph.operators.windows import Window
@@ -97,8 +97,7 @@ def _variance(
 ) -> tuple[Value, Value]:
     """Also the mean. Eager mode computes both in float64."""
     axes = _axes(x, dim)
-    middle = mean(x.astype(FLOAT64), axes)
-    gaps = x.astype(FLOAT64) - middle
+    gaps, middle = centered(x.astype(FLOAT64), axes)
     count = math.prod(x.shape[axis] for axis in axes) - (1 if correction is None else correction)
     return _kept(reduce_axes(gaps * gaps, "add", axes) / max(count, 0), axes, keepdim), _kept(middle, axes, keepdim)
 
