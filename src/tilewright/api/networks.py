@@ -68,9 +68,10 @@ def _survey(build: Builder, machine: Machine, calls: Sequence[Call]) -> list[lis
 
 
 def _constant_for(graph: Graph, call: Call, parameter: str) -> Array:
-    """A constant's elements in the shape of its buffer, which may lack the axes of one element."""
-    shape = [extent.offset for extent in call.program.buffers[parameter].shape]
-    return np.require(graph.elements(call.named[parameter]), requirements="C").reshape(shape)
+    """A constant's elements in the type and the shape of its buffer, which may lack the axes of one element."""
+    buffer = call.program.buffers[parameter]
+    elements = np.require(graph.elements(call.named[parameter], buffer.dtype), requirements="C")
+    return elements.reshape([extent.offset for extent in buffer.shape])
 
 
 def _binary(*arguments: Any) -> Compiled:
@@ -156,7 +157,7 @@ class Network:
         }
         bases = ["tw_arena", *inputs, *(made[len(inputs) + n] for n in range(len(self._made)))]
         modules: dict[object, Module] = {}
-        stored = cache(lambda value: bundle.add_weights(self._graph.elements(value).tobytes()))
+        stored = cache(lambda value, dtype: bundle.add_weights(self._graph.elements(value, dtype).tobytes()))
 
         def place(slot: Slot) -> str:
             return f"(char *){bases[slot[0]]} + {slot[1]}"
@@ -164,7 +165,10 @@ class Network:
         for stop, call, link in zip(self.stops, self._calls, self._links, strict=True):
             key = call.program, call.frozen
             module = modules[key] = modules.get(key) or stop.kernel._job.module_for(target)
-            constants = [stored(value) if name in call.frozen else "0" for name, value in call.named.items()]
+            constants = [
+                stored(value, call.program.buffers[name].dtype) if name in call.frozen else "0"
+                for name, value in call.named.items()
+            ]
             places = [
                 place(own) if known == "0" else known for known, own in zip(constants, link.arguments, strict=True)
             ]

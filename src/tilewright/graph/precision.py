@@ -1,13 +1,15 @@
 """Computing 16-bit floats in float32 between a kernel's loads and its stores.
 
 Each operator casts its result back to 16 bits. Where a kernel goes on computing with that result, the cast is dropped.
+Constants are folded by the same rule. With `strict=True`, each such cast is a `Rounding`.
 """
 
+from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
 from tilewright.ir.dtypes import FLOAT32, is_float, is_storage_only
-from tilewright.ir.expr import Cast, Select, cast_to
+from tilewright.ir.expr import Cast, Load, Select, cast_to
 from tilewright.ir.index import Expr
 from tilewright.ir.node import record, rewrite
 
@@ -20,6 +22,31 @@ class Rounding(Cast):
 def without_narrowing(formula: Expr) -> Expr:
     """Drops the casts to 16 bits whose results are only converted again. A `Rounding` becomes a plain cast."""
     return rewrite(rewrite(formula, _skip_narrowing), _plain)
+
+
+def always_rounding(formula: Expr) -> Expr:
+    """Makes each cast to 16 bits take place."""
+
+    def visit(node: Any) -> Any:
+        return Rounding(node.type, node.value) if isinstance(node, Cast) and is_storage_only(node.type) else node
+
+    return rewrite(formula, visit)
+
+
+def with_wide_loads(formula: Expr, names: Container[str]) -> Expr:
+    """Reads some 16-bit buffers as ones that hold their elements in float32."""
+
+    def visit(node: Any) -> Any:
+        if isinstance(node, Load) and node.buffer.name in names:
+            return Cast(node.dtype, Load(replace(node.buffer, dtype=FLOAT32), node.indices))
+        return node
+
+    return rewrite(formula, visit)
+
+
+def has_excess_precision(formula: Expr) -> bool:
+    """Whether it gives a 16-bit float that is known more precisely than its type holds."""
+    return _before_narrowing(formula) is not None
 
 
 def _skip_narrowing(node: Any) -> Any:

@@ -69,10 +69,15 @@ def call_of(graph: Graph, group: Group | Routine, orders: Orders) -> Call:
 
 
 def _kept_wide(graph: Graph, group: Group) -> set[Value]:
-    """The 16-bit values that stay inside a kernel, except for the factors that a matrix unit may want."""
+    """The 16-bit values that a kernel holds in float32.
+
+    They are those that stay inside it and the unrounded constants, except for the factors that a matrix unit may want.
+    """
     stages = [stage for nest in group for stage in nest.stages]
     factors = {value for stage in stages if stage.is_contraction for value in graph.read_by(stage.formula)}
-    return {stage.value for stage in stages[:-1] if is_storage_only(stage.value.dtype)} - factors
+    inner = {stage.value for stage in stages[:-1] if is_storage_only(stage.value.dtype)}
+    operands = {value for stage in stages for value in graph.read_by(stage.formula)}
+    return (inner | {value for value in operands if value.is_constant and value.is_unrounded}) - factors
 
 
 def conversion(value: Value, source: Order, target: Order) -> Program:

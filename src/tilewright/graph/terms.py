@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 from tilewright.errors import require
 from tilewright.graph.precision import Rounding
 from tilewright.ir.dtypes import BOOL, FLOAT32, INT64, DType, is_integer, is_storage_only
-from tilewright.ir.expr import Failure, Op, Within, cast_to, conjunction, const, in_range, select
+from tilewright.ir.expr import Cast, Const, Failure, Op, Within, cast_to, conjunction, const, in_range, select
 from tilewright.ir.index import Expr, Index, datum, index
 from tilewright.ir.operators import OPERATORS
 
@@ -31,7 +31,7 @@ class Arithmetic(ABC):
 
     def astype(self, dtype: DType) -> Self:
         """Converts an operator's operand or result. A wider float is rounded to 16 bits only if it is stored."""
-        return self if dtype == self.dtype else self.lift(lambda term: Term(cast_to(dtype, term.expr)), self)
+        return self if dtype == self.dtype else self.lift(partial(_converted, dtype), self)
 
     def cast(self, dtype: DType) -> Self:
         """Converts as the model asks, which always rounds."""
@@ -128,6 +128,14 @@ class Term(Arithmetic):
 
 def number(value: Number, dtype: DType) -> Term:
     return Term(const(value, dtype))
+
+
+def _converted(dtype: DType, term: Term) -> Term:
+    """A known number stays as it is if 16 bits do not hold it."""
+    result = cast_to(dtype, term.expr)
+    if is_storage_only(dtype) and isinstance(term.expr, Const) and cast_to(term.dtype, result) != term.expr:
+        return Term(Cast(dtype, term.expr))
+    return Term(result)
 
 
 def _alike(*operands: Term | Number) -> list[Expr]:

@@ -12,13 +12,14 @@ import numpy as np
 from tilewright.analysis.proofs import holds
 from tilewright.errors import Error, require
 from tilewright.graph.folding import evaluated, starting_value
+from tilewright.graph.precision import always_rounding, has_excess_precision, with_wide_loads, without_narrowing
 from tilewright.graph.terms import Arithmetic, Number, Term
 from tilewright.ir.accesses import Context, loads
 from tilewright.ir.bounds import Ranges, simplify
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import Array
-from tilewright.ir.dtypes import TYPE_NAMES, DType, is_float, is_supported
-from tilewright.ir.expr import Const, Load, can_fail, conjunction, const, in_range
+from tilewright.ir.dtypes import FLOAT32, TYPE_NAMES, DType, is_float, is_storage_only, is_supported
+from tilewright.ir.expr import Const, Load, can_fail, cast_to, conjunction, const, in_range
 from tilewright.ir.float_mode import DEFAULT_MODE, FloatMode
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
 from tilewright.ir.interpreter import interpret
@@ -66,6 +67,8 @@ class Value(Arithmetic):
     array: Array | None = field(default=None, repr=False)
     """A constant's elements, or an input's in the call that is being compiled."""
     is_constant: bool = False
+    is_unrounded: bool = False
+    """Whether its type has 16 bits, but its elements are computed, and held in `array`, in float32."""
     guard: Guard = ()
 
     @property
@@ -109,7 +112,7 @@ class Value(Arithmetic):
         indices = tuple(map(index, key if isinstance(key, Sequence) else (key,)))
         require(len(indices) == self.rank, f"an operand has {self.rank} axes, where {len(indices)} are expected")
         if self.is_constant and self.array is not None and self.size == 1 and not can_fail(*indices):
-            return Term(const(self.array.flat[0], self.dtype))
+            return Term(const(self.array.flat[0], self.array.dtype)).astype(self.dtype)
         return Term(Load(self.buffer, indices))
 
     def broadcast(self, indices: Sequence[Index]) -> Term:
@@ -215,8 +218,13 @@ class Graph:
             each.array is not None and each.size <= _MAX_DISCRETE and not is_float(each.dtype) for each in inputs
         )
 
-    def elements(self, value: Value) -> Array:
-        """Computes a value now, from constants and small inputs."""
+    def reading_unrounded(self, formula: Expr) -> Expr:
+        """The formula, with loads that show which 16-bit operands are known in float32."""
+        names = {value.name for value in self.read_by(formula) if value.is_unrounded}
+        return with_wide_loads(formula, names) if names else formula
+
+    def elements(self, value: Value, dtype: DType | None = None) -> Array:
+        """Computes a value now, from constants and small inputs. An unrounded one may be asked for in float32."""
         arrays: dict[str, Array] = {}
         needed = self.behind([value])
         self._steer([each for each in needed if not each.is_constant and each.formula is None and not each.routine])
@@ -226,15 +234,18 @@ class Graph:
             elif each.routine:
                 outputs = {output.name: np.empty(output.shape, output.dtype) for output in each.routine.outputs}
                 inputs = (
-                    np.ascontiguousarray(arrays[given.name]).reshape(given.shape) for given in each.routine.inputs
+                    np.ascontiguousarray(_converted(arrays[given.name], given.dtype)).reshape(given.shape)
+                    for given in each.routine.inputs
                 )
                 interpret(each.routine.program, *inputs, *outputs.values())
                 arrays |= outputs
             elif each.formula is not None:
-                arrays[each.name] = evaluated(each.formula, each.shape, each.combiner, each.depths, arrays)
+                formula = self.reading_unrounded(each.formula)
+                formula = without_narrowing(cast_to(FLOAT32, formula) if each.is_unrounded else formula)
+                arrays[each.name] = evaluated(formula, each.shape, each.combiner, each.depths, arrays)
             else:
                 arrays[each.name] = np.asarray(each.array)
-        return arrays[value.name]
+        return _converted(arrays[value.name], value.dtype if dtype is None else dtype)
 
     def _steer(self, inputs: Sequence[Value]) -> None:
         problem = "a shape or a branch depends on the elements of the input"
@@ -243,6 +254,11 @@ class Graph:
         self.steering.update(inputs)
         for each in inputs:
             require(each.array is not None, f"{problem} {each.label}, so that must be an array")
+
+
+def _converted(array: Array, dtype: DType) -> Array:
+    with np.errstate(all="ignore"):
+        return array.astype(dtype, copy=False)
 
 
 def current_graph() -> Graph:
@@ -254,6 +270,17 @@ def constant(array: Any, dtype: DType | None = None) -> Value:
     array = np.asarray(array, dtype)
     key = (array.shape, array.dtype, array.tobytes()) if array.size <= _FOLDED_AT_ONCE else None
     return current_graph().add(key, array.shape, array.dtype, array=array, is_constant=True)
+
+
+def _folded(value: Value, shape: Shape) -> Value:
+    """A constant with a value's elements, which stay unrounded if they are."""
+    graph = current_graph()
+    array = graph.elements(value, FLOAT32 if value.is_unrounded else None).reshape(shape)
+    rounded = _converted(array, value.dtype)
+    if not value.is_unrounded or np.array_equal(array, rounded):
+        return constant(rounded)
+    key = (shape, value.dtype, "unrounded", array.tobytes())
+    return graph.add(key, shape, value.dtype, array=array, is_constant=True, is_unrounded=True)
 
 
 def compute(shape: Sequence[int], element: Callable[[Indices], Term]) -> Value:
@@ -280,7 +307,7 @@ def _defined(shape: Shape, formula: Expr, combiner: str | None, depths: Shape) -
         require(min(shape) == 0, f"its result would have the shape {shape}")
         return constant(np.empty(shape, formula.dtype))
     axes = _axes("i", shape) | _axes("k", depths)
-    formula = simplify(formula, _ranges(axes))
+    formula = simplify(always_rounding(formula) if graph.mode.strict else formula, _ranges(axes))
     _check_bounds(formula, axes)
     inputs = graph.read_by(formula)
     if (
@@ -292,11 +319,12 @@ def _defined(shape: Shape, formula: Expr, combiner: str | None, depths: Shape) -
     terms = math.prod(axes.values())
     is_constant = all(value.is_constant for value in inputs) and (not combiner or terms <= _MAX_FOLDED_TERMS)
     facts = {"formula": formula, "combiner": combiner, "depths": depths, "is_constant": is_constant}
+    facts["is_unrounded"] = is_storage_only(formula.dtype) and has_excess_precision(graph.reading_unrounded(formula))
     value = graph.add((shape, formula, combiner, depths), shape, formula.dtype, **facts)
     is_small = terms <= _FOLDED_AT_ONCE and all(each.array is not None for each in inputs)
     is_urgent = bool(graph.guard) and can_fail(formula)  # the error would be the branch's
     if is_constant and (is_small or is_urgent) and not isinstance(formula, Const):
-        return constant(graph.elements(value))
+        return _folded(value, shape)
     return value
 
 
@@ -330,7 +358,7 @@ def _pointwise(function: Callable[..., Term], operands: Sequence[Value | Number]
     if passes and len(large) == 1 and isinstance(view := (only := large.pop()).formula, Load) and not only.combiner:
         source = graph.values[view.buffer.name]
         if only.shape == shape and source.size == only.size and not any(map(has_data, view.indices)):
-            scalars = {n: constant(graph.elements(n).reshape(())) for n in values if n is not only}
+            scalars = {n: _folded(n, ()) for n in values if n is not only}
             earlier = [(scalars | {only: source})[n] if isinstance(n, Value) else n for n in operands]
             result = _pointwise(function, earlier, passes - 1)
             return compute(shape, lambda _: result[view.indices])
