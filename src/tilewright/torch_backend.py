@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
+from difflib import get_close_matches
 from functools import partial
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ from torch.fx.node import map_arg
 
 from tilewright.api.torch_operators import REGISTERED
 from tilewright.api.torch_runs import CompiledRun, run_eagerly
+from tilewright.errors import Error
 from tilewright.importers.torch.decompositions import eager_definitions
 from tilewright.importers.torch.nodes import problems_of, runs_of
 from tilewright.importers.torch.storage import relax_views
@@ -24,6 +26,8 @@ logger = logging.getLogger("tilewright.fallback")
 
 Compiled = Callable[..., Any]
 
+_OPTIONS = "strict", "fastmath"
+
 
 def backend(
     module: GraphModule, examples: Sequence[Any], mode: str | None = None, options: Mapping[str, Any] | None = None
@@ -32,7 +36,7 @@ def backend(
 
     The options are `strict` and `fastmath`, as for `tw.jit`. Inductor's options and `mode` have no effect.
     """
-    float_mode = FloatMode(**{name: value for name, value in (options or {}).items() if name in ("strict", "fastmath")})
+    float_mode = _float_mode(options or {})
     if torch.is_grad_enabled() and any(isinstance(each, torch.Tensor) and each.requires_grad for each in examples):
         return _with_gradients(module, examples)
     written = written_inputs(module)
@@ -54,6 +58,16 @@ def backend(
         return (module.forward if _overlap(args, written) else compiled)(*args)
 
     return call
+
+
+def _float_mode(options: Mapping[str, Any]) -> FloatMode:
+    """Reads our options, and refuses a name that Inductor does not know either."""
+    for name in (str(name) for name in options if name not in _OPTIONS):
+        if name.replace("-", "_") not in (others := torch._inductor.list_options()):
+            problem = f"there is no option {name!r}. The options are 'strict' and 'fastmath'; Inductor's are ignored."
+            close = get_close_matches(name, [*_OPTIONS, *others], 1)
+            raise Error(f"{problem} Did you mean {close[0]!r}?" if close else problem)
+    return FloatMode(**{name: options[name] for name in _OPTIONS if name in options})
 
 
 def _overlap(args: Sequence[Any], written: Collection[int]) -> bool:

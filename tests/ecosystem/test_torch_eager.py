@@ -115,6 +115,31 @@ def test_16_bit_floats():
     agrees(results, lambda: [torch.tensor([300.0, 400.0, -900.0]).half(), torch.tensor(100_000)], tolerance=1e-6)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_strict_rounds_after_every_operator(dtype):
+    def results(x, keep):
+        masked = x + (1 - keep) * torch.finfo(dtype).min
+        return masked.softmax(-1), x + 4096 - 4096, (x / 10 * 10).frac(), x * (torch.full_like(x, 0.1) * 3)
+
+    run = compiled(results, options={"strict": True})
+    agrees(results, lambda: [(grid() / 3).to(dtype), torch.zeros(4, 6, dtype=dtype)], run)
+
+
+def test_flat_inputs_have_no_variance():
+    def results(x):
+        return F.layer_norm(x, [768]), F.group_norm(x, 2), (x.double() / 3).std(-1)
+
+    assert not any(each.any() for each in compiled(results)(torch.full((2, 4, 768), 101325.3)))
+
+
+def test_attention_with_a_row_that_is_masked_altogether():
+    def results(q, keep):
+        added = torch.zeros(4, 4).masked_fill(~keep, -math.inf)
+        return [F.scaled_dot_product_attention(x, x, x, mask) for x in (q, q[0]) for mask in (keep, added)]
+
+    agrees(results, lambda: [grid()[None, None] / 24, torch.ones(4, 4).tril(-1).bool()], tolerance=1e-5)
+
+
 def test_totals_in_float64():
     def results(steps, large):
         return (
@@ -186,6 +211,8 @@ def test_modes_and_options():
     assert compiled(legs, options={"fastmath": True})(x, x.clone())[0].abs().max() < 1e-5
     with pytest.raises(Exception, match="only one can be given"):
         compiled(legs, options={"fastmath": True, "strict": True})(x, x)
+    with pytest.raises(Exception, match=r"no option 'stric'.*Did you mean 'strict'"):
+        compiled(legs, options={"stric": True})(x, x)
 
 
 def test_the_checksum_sees_signs_and_swaps():
