@@ -22,6 +22,9 @@ _EXHAUSTED = re.compile(
 )
 """What a compiler says when the machine stops it."""
 
+_GCSE_LIMIT = "--param=max-gcse-memory=1024"
+"""In a function with hundreds of loops, gcc's global elimination of subexpressions would take most of its time."""
+
 _is_gcc: dict["Compiler", bool] = {}
 
 
@@ -62,7 +65,7 @@ class Compiler:
                 subprocess.call([*self.command, "--version"], stdout=output, stderr=output, close_fds=False)
             _is_gcc[self] = b"Free Software Foundation" in log.read_bytes()
         whole = ["-mno-avx256-split-unaligned-load", "-mno-avx256-split-unaligned-store"] * ("-mavx2" in flags)
-        return ["-fno-predictive-commoning", *whole] if _is_gcc[self] else []
+        return ["-fno-predictive-commoning", _GCSE_LIMIT, *whole] if _is_gcc[self] else []
 
     def _build_in(self, folder: Path, source: str, flags: Sequence[str], link: Sequence[str]) -> Path:
         text, result, log = folder / "kernel.c", folder / "kernel", folder / "log"
