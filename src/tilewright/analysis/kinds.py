@@ -5,16 +5,27 @@ from functools import lru_cache
 
 from tilewright.analysis.dependences import Conflict, Pair, carried, pairs
 from tilewright.ir.accesses import Access, Context, accesses, accesses_of, block_context
+from tilewright.ir.expr import Load
 from tilewright.ir.index import ZERO
-from tilewright.ir.node import remembered
-from tilewright.ir.stmt import Block, IteratorKind, Loop, read_by, statements
+from tilewright.ir.node import find, remembered
+from tilewright.ir.stmt import Block, IteratorKind, Loop, Store, read_by, statements
 
 CONCURRENT = ("parallel", "vector", "thread")
 
 
 def kind_conflict(block: Block, name: str, kind: IteratorKind) -> Conflict | None:
     """Two instances that show that an iterator is not of this kind."""
-    return None if kind == "ordered" else _kind_conflict(_essence(block), name, kind)
+    if kind == "ordered" or (block.store and name in _separating(block.store)):
+        return None
+    return _kind_conflict(_essence(block), name, kind)
+
+
+@remembered
+def _separating(store: Store) -> set[str]:
+    """The variables that alone make up a subscript which all of a store's uses of its own buffer share."""
+    own = [load.indices for load in find(Load, store) if load.buffer.name == store.buffer.name]
+    shared = (values[0] for values in zip(store.indices, *own, strict=True) if len(set(values)) == 1)
+    return {name for value in shared if (name := (value - value.offset).name)}
 
 
 @remembered

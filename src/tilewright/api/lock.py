@@ -21,7 +21,7 @@ def compiler_lock() -> Iterator[None]:
 
 @contextmanager
 def _collecting_seldom() -> Iterator[None]:
-    """Searching the many nodes of a long program for cycles would take a third of its compile time."""
+    """Searching the many nodes of a long program for cycles so often would add a tenth to its compile time."""
     before = gc.get_threshold()
     gc.set_threshold(before[0] and max(before[0], _ALLOCATIONS_PER_COLLECTION))
     try:

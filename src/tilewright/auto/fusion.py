@@ -11,15 +11,20 @@ from tilewright.ir.footprint import footprint
 from tilewright.ir.nests import perfect_nest
 from tilewright.ir.node import find
 from tilewright.ir.sites import Site, accesses_to, sites, top_sites
-from tilewright.ir.stmt import Block, Loop, Stmt, read_by, touched_by
+from tilewright.ir.stmt import Block, Loop, Stmt, read_by, touched_by, written_by
 from tilewright.schedule.producers import compute_locations
 
 
-def open_producers(planner: Planner) -> list[str]:
-    """The blocks that fill a temporary array, the last one first."""
+def open_producers(planner: Planner, reader: Stmt | None = None) -> list[str]:
+    """The blocks that fill a temporary array, the last one first. With a `reader`, only those whose array it reads."""
     program = planner.program
-    arrays = {buffer for buffer in program.buffers.values() if buffer.shape and buffer not in program.arguments}
-    found = sites(program, Block, lambda block: bool(block.store and block.store.buffer in arrays))
+    buffers = (program.buffers[name] for name in (read_by(reader) if reader else program.buffers))
+    arrays = {buffer.name for buffer in buffers if buffer.shape and buffer not in program.arguments}
+
+    def fills(node: Stmt) -> bool:
+        return not arrays.isdisjoint(written_by(node))
+
+    found = sites(program, Block, lambda block: bool(block.store), fills) if arrays else []
     return [site.node.name for site in reversed(found) if planner.is_open(site)]
 
 
@@ -46,9 +51,8 @@ def _bytes(planner: Planner, block: str) -> int:
 def fusible(planner: Planner, loop: str) -> list[str]:
     """The producers outside a loop all of whose readers are inside it."""
     found, node = [], planner.loop(loop).node
-    for name in open_producers(planner):
-        site = planner.block(name)
-        if site.node.store and site.node.store.buffer.name in read_by(node) and node not in site.loops:
+    for name in open_producers(planner, node):
+        if node not in planner.block(name).loops:
             with planner.attempt():
                 found += [name] * (loop in compute_locations(planner.program, name))
     return found

@@ -72,6 +72,8 @@ def _companions(site: Site[Block]) -> list[Site[Block]]:
 
 def _candidates(planner: Planner, block: str, loops: Sequence[Loop], declared: bool) -> list[Mapping]:
     site, axes = planner.block(block), axes_of(loops)
+    if not declared and not (site.node.store and reduction_of(site.node.store)):
+        return []
     nest = workload([site], axes)
     if declared:
         families = [family_of(intrinsic) for intrinsic in planner.target.intrinsics]

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any, cast
 
 from tilewright.ir.dtypes import INT64, DType, is_float, is_integer, limits
@@ -221,21 +222,18 @@ def spread(value: Index, over: Ranges, context: Ranges) -> float:
 
 def simplify(root: N, ranges: Ranges) -> N:
     """An equal expression, given that every variable is inside its range."""
-
-    def visit(node: Any) -> Any:
-        if isinstance(node, Index):
-            return _simplify_index(node, ranges, visit)
-        changed = node.map(visit)
-        node = changed if changed is node else fold(changed)
-        if isinstance(node, Constraint):
-            low, high = interval(node.index, ranges)
-            if high < 0 or (node.equality and low > 0):
-                return FALSE
-            if low >= 0 and (high == 0 or not node.equality):
-                return TRUE
-        return node
-
-    return cast(N, visit(root))
+    visit = partial(simplify, ranges=ranges)
+    if isinstance(root, Index):
+        return cast(N, _simplify_index(root, ranges, visit))
+    changed = root.map(visit)
+    node = root if changed is root else fold(changed)
+    if isinstance(node, Constraint):
+        low, high = interval(node.index, ranges)
+        if high < 0 or (node.equality and low > 0):
+            return cast(N, FALSE)
+        if low >= 0 and (high == 0 or not node.equality):
+            return cast(N, TRUE)
+    return cast(N, node)
 
 
 def _simplify_index(value: Index, ranges: Ranges, visit: Any) -> Index:

@@ -120,6 +120,8 @@ class Index(Expr):
         return self * -1
 
     def __sub__(self, other: "Index | int") -> "Index":
+        if isinstance(other, Index) and other.terms in ((), self.terms):
+            return Index(() if other.terms else self.terms, self.offset - other.offset)
         return self + -other
 
     def __rsub__(self, other: int) -> "Index":
@@ -127,6 +129,8 @@ class Index(Expr):
 
     def __mul__(self, other: "Index | int") -> "Index":
         if isinstance(other, int):
+            if other == 1:
+                return self
             return Index(tuple([(atom, factor * other) for atom, factor in self.terms if other]), self.offset * other)
         if not self.terms or not other.terms:
             return self * other.offset if self.terms else other * self.offset
@@ -166,6 +170,7 @@ def index(value: Index | int | str) -> Index:
     return of_atom(value) if isinstance(value, str) else Index((), value)
 
 
+@lru_cache(maxsize=1 << 12)
 def of_atom(atom: Atom) -> Index:
     return Index(((atom, 1),), 0)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from tilewright.ir.buffer import Buffer, Layout, addresses, coordinate
@@ -19,7 +20,7 @@ from tilewright.ir.expr import (
     negation,
     select,
 )
-from tilewright.ir.index import Expr, Index
+from tilewright.ir.index import Expr, Index, of_atom
 from tilewright.ir.node import N, Node, remembered
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, Loop, Store, bodies, read_by, temporaries_of, touched_by
@@ -41,21 +42,22 @@ def fold(node: Node) -> Node:
 
 def substitute(root: N, values: Mapping[str, Index]) -> N:
     """Replaces free variables, all at once. A block with iterators has them only in its bindings and predicate."""
+    return cast(N, _substituted(values, root)) if values else root
 
-    def visit(node: Any) -> Any:
-        if node.variables.isdisjoint(values):
-            return node
-        if isinstance(node, Index):
-            return node.replace_atoms(lambda atom: values.get(atom) if isinstance(atom, str) else inside(atom))
-        if isinstance(node, Block) and node.iterators:
-            iterators = tuple(replace(iterator, binding=visit(iterator.binding)) for iterator in node.iterators)
-            return replace(node, iterators=iterators, predicate=conjuncts(*map(visit, node.predicate)))
-        return fold(node.map(visit))
 
-    def inside(atom: Any) -> Index:
-        return Index(((atom, 1),), 0).map(visit)
-
-    return cast(N, visit(root)) if values else root
+def _substituted(values: Mapping[str, Index], node: Any) -> Any:
+    """It is no closure, since one that calls itself is left for the garbage collector after each use."""
+    if node.variables.isdisjoint(values):
+        return node
+    if isinstance(node, Index) and (name := node.name):
+        return values[name]
+    visit = partial(_substituted, values)
+    if isinstance(node, Index):
+        return node.replace_atoms(lambda atom: values.get(atom) if isinstance(atom, str) else of_atom(atom).map(visit))
+    if isinstance(node, Block) and node.iterators:
+        iterators = tuple(replace(iterator, binding=visit(iterator.binding)) for iterator in node.iterators)
+        return replace(node, iterators=iterators, predicate=conjuncts(*map(visit, node.predicate)))
+    return fold(node.map(visit))
 
 
 def redirect(root: N, name: str, change: Callable[[tuple[Index, ...]], Load]) -> N:

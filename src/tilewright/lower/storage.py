@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 from tilewright.analysis.proofs import holds
@@ -31,6 +32,7 @@ class Storage:
         return Load(self.buffer, tuple(value - first for value, first in zip(stored, self.corner, strict=True)))
 
 
+@lru_cache(maxsize=1 << 10)
 def offset_of(element: Load) -> Index:
     return sum(
         (value * stride for value, stride in zip(element.indices, element.buffer.strides or (), strict=True)), ZERO

@@ -1,6 +1,7 @@
 """The user's names as C identifiers, and C's names for types."""
 
 import re
+from functools import cache
 
 from tilewright.ir.dtypes import (
     BOOL,
@@ -49,5 +50,6 @@ def c_type(dtype: DType) -> str:
     return "uint16_t" if is_storage_only(dtype) else special.get(dtype, f"{dtype.name}_t")
 
 
+@cache
 def short_name(dtype: DType) -> str:
     return "bool" if dtype == BOOL else f"{dtype.name[0]}{'f' * (dtype.name[0] == 'b')}{dtype.itemsize * 8}"
