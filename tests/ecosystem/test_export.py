@@ -123,3 +123,11 @@ def test_exported_branches(tmp_path):
         assert_same(y, expected(model, feeds)[0])
     feeds = branch_feeds(1, 1)
     assert library.choose(*map(at, feeds.values()), at(y)) > 0
+
+
+def test_an_exported_constant_stays_unrounded(tmp_path):
+    text = "g (float16[2] x) => (float16[2] y) { square = Mul (k, k)  y = Div (x, square) }"
+    x, y = np.float16([45000, 40000]), np.empty(2, np.float16)
+    files = tw.load_onnx(model_of(text, k=np.float16([300, 400]))).compile({"x": x}).export(tmp_path, name="divide")
+    assert loaded(files).divide(at(x), at(y)) == 0
+    assert_same(y, np.float16([0.5, 0.25]))
