@@ -19,7 +19,7 @@ from dataclasses import replace
 
 from tilewright.ir.bounds import Ranges, interval, ranges_of, simplify, size_ranges
 from tilewright.ir.dtypes import INT64
-from tilewright.ir.expr import conjunction, conjuncts, equal, less, negation
+from tilewright.ir.expr import at_least, conjunction, conjuncts, equal, less, negation
 from tilewright.ir.index import (
     ONE,
     ZERO,
@@ -28,6 +28,7 @@ from tilewright.ir.index import (
     ceil_div,
     datum,
     evaluate,
+    greatest,
     has_data,
     index,
     least,
@@ -136,6 +137,9 @@ class _Compensation:
             extent = box.stop if box else _MANY
             if not run:
                 node, reducing = self.compensated(loop, rebuilt, reducing, extent, vector)
+                if node is not rebuilt and _is_innermost(loop) and loop.axes[0].extent.terms:
+                    # Short rows, as in a sparse matrix, should not pay for counting their terms.
+                    node = If(at_least(_RUN, loop.axes[0].extent), (rebuilt,), (node,))
             elif interval(extent, self.sizes)[1] > run:
                 node = self.in_chunks(rebuilt, run, _once(reducing), ceil_div(extent, run), inside)
                 reducing = [replace(each, terms=ceil_div(extent, run)) for each in reducing]
@@ -201,7 +205,7 @@ class _Compensation:
             position = datum(count)
         else:
             start = loop.axes[0].start
-            position = index(loop.name) - (ZERO if has_data(start) else start)
+            position = greatest(index(loop.name), 0) if has_data(start) else index(loop.name) - start
         for each, carry in carries.items():
             run = _TILE_RUN if each.is_tile else _RUN
             terms = simplify(least(each.terms, run), self.sizes)
@@ -227,6 +231,10 @@ class _Compensation:
         cells = product(axis.extent for axis, _ in found.box)
         # Many more cells than elements mean that the loops visit each element many times.
         return evaluate(cells, hints) <= 4 * evaluate(product(target.buffer.shape), hints) + _LONG_SUM
+
+
+def _is_innermost(loop: Loop) -> bool:
+    return not any(isinstance(node, Loop | While) for node in statements(*loop.body))
 
 
 def _once(sums: Iterable[Sum]) -> list[Sum]:
