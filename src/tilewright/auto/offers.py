@@ -39,6 +39,8 @@ class Offer(Generic[K]):
 
 def offers_of(program: Program, target: Target, frozen: Collection[str], movable: Collection[str]) -> list[Offer[str]]:
     """The first keeps the `movable` arrays as they are. Each other one has another loop run along the vectors."""
+    if type(target) is Target:  # the price of a conversion is that on two threads, and would look too low beside one
+        target = replace(target, threads=max(target.threads, 2))
     planner = Planner(Schedule(program), target, frozenset(frozen), DEFAULTS)
     plain = {name: tuple(range(len(program.buffers[name].shape))) for name in movable}
     blocks = [site for site in sites(program, Block) if site.node.store and site.loops]
