@@ -53,6 +53,13 @@ def test_they_stay_apart_without_fusion():
     assert passes(tw.jit(updates, fusion="none").compile(X, Y)) == 4
 
 
+def test_a_long_run_over_large_arrays_needs_no_plan():
+    function = define("def f(x, y):\n" + "    x += 1\n    y *= 0.5\n" * 12)
+    kernel = same(function, np.ones((300, 300)), np.ones((300, 300)), exact=True)
+    assert passes(kernel) == 1
+    assert not any("isl" in note for note in kernel.report.notes)
+
+
 def test_one_pass_in_each_step_of_a_loop():
     def relax(x, y):
         while x[0, 0] < 9:

@@ -8,6 +8,7 @@ from tilewright.analysis.dataflow import as_statements
 from tilewright.analysis.dependences import Pair, carried
 from tilewright.auto.footprints import strided_accesses, touched_bytes
 from tilewright.auto.planner import Planner
+from tilewright.auto.updates import are_aligned
 from tilewright.errors import ScheduleError
 from tilewright.ir.index import Index
 from tilewright.ir.nests import has_data_bounds, perfect_nest
@@ -22,6 +23,8 @@ LIMITS = Limits(operations=10_000_000, cpu_seconds=30)
 """For each attempt of the scheduler. No kernel of PolyBench takes a quarter of these operations."""
 WORTHWHILE_CYCLES = 500_000
 _MAX_STATEMENTS = 40
+_MAX_ELEMENTWISE = 8
+"""More nests over the same elements have so many dependences that the scheduler takes seconds."""
 _MAX_RING = 8
 """A smaller modulus picks one of a few arrays, as in `grids[t % 2]`."""
 
@@ -92,6 +95,8 @@ def _reason_to_keep(planner: Planner, first: str, last: str) -> str | None:
         return "they already work on a row at a time"
     if first == last and _sweeps_in_cache(planner, first):
         return "their sweeps are parallel and stay in the cache"
+    if len(roots) > _MAX_ELEMENTWISE and are_aligned(planner, roots):
+        return "they are elementwise, and can be merged as they are"
     if any(_wraps(planner, value) for root in roots for access in root.accesses for value in access.indices):
         return "an index is clamped or wraps around, which the scheduler cannot skew across"
     if _is_ready(planner, roots):

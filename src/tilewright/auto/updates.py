@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tilewright.auto.planner import Planner
+from tilewright.auto.planner import Planner, arithmetic_cycles
 from tilewright.auto.points import is_plain
 from tilewright.auto.rows import merge_parallel
 from tilewright.ir.index import Index, has_data, index
@@ -12,8 +12,8 @@ from tilewright.ir.sites import Site, top_sites
 from tilewright.ir.stmt import Block, Loop, Stmt, read_by, written_by
 from tilewright.ir.substitute import substitute
 
-_MAX_BLOCKS = 32
-"""In a longer chain of operations, the processor could not overlap one iteration with the next."""
+_MAX_CYCLES = 36
+"""In a longer chain, such as of two math functions, the processor could not overlap one iteration with the next."""
 
 
 @dataclass
@@ -27,15 +27,27 @@ class _Run:
     written: set[str]
 
     @property
-    def block_count(self) -> int:
-        return sum(len(loops[-1].body) for loops in self.nests)
+    def cycles(self) -> float:
+        return sum(max(arithmetic_cycles(block), 1) for loops in self.nests for block in loops[-1].body)
+
+    @property
+    def updates(self) -> bool:
+        """Whether its last statement changes an array in place."""
+        last = self.nests[-1][-1].body[-1]
+        return not written_by(last).isdisjoint(read_by(last))
 
     def accepts(self, other: "_Run") -> bool:
-        """Whether one writes an array that the other uses, and both use each such array at the same element."""
-        if self.bounds != other.bounds or self.block_count + other.block_count > _MAX_BLOCKS:
-            return False
-        passed = self.subscripts.keys() & other.subscripts.keys() & (self.written | other.written)
-        return bool(passed) and all(len(self.subscripts[name] | other.subscripts[name]) == 1 for name in passed)
+        """Whether they can and should share their loops: an array passes between them, or both update theirs."""
+        is_related = bool(self._passed(other)) or (self.updates and other.updates)
+        return is_related and self.is_aligned(other) and self.cycles + other.cycles <= _MAX_CYCLES
+
+    def is_aligned(self, other: "_Run") -> bool:
+        """Whether their loops are alike, and both use each array that passes between them at the same element."""
+        same = (len(self.subscripts[name] | other.subscripts[name]) == 1 for name in self._passed(other))
+        return self.bounds == other.bounds and all(same)
+
+    def _passed(self, other: "_Run") -> set[str]:
+        return self.subscripts.keys() & other.subscripts.keys() & (self.written | other.written)
 
     def extend(self, other: "_Run") -> None:
         self.nests += other.nests
@@ -52,6 +64,16 @@ def merge_updates(planner: Planner) -> None:
         name = run.nests[0][0].name
         if planner.agrees(name, "one pass", True, structural=True) and merge_parallel(planner, *run.nests):
             planner.notes.append(f"The {len(run.nests)} elementwise nests from {name} on make one pass over memory.")
+
+
+def are_aligned(planner: Planner, nests: Sequence[Site[Stmt]]) -> bool:
+    """Whether adjacent nests are all elementwise, and nothing passes from one element to another."""
+    whole, *others = (_elementwise(planner, site) for site in nests)
+    for own in others:
+        if not (whole and own and whole.is_aligned(own)):
+            return False
+        whole.extend(own)
+    return whole is not None
 
 
 def _runs(planner: Planner, siblings: Sequence[Site[Stmt]]) -> Iterator[_Run]:
