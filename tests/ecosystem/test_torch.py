@@ -167,3 +167,15 @@ if not (child := os.fork()):
 assert os.waitpid(child, 0)[1] == 0
 """)
     subprocess.run([sys.executable, script], check=True, timeout=120, env=os.environ | {"TILEWRIGHT_THREADS": "2"})
+
+
+def test_misaligned_weights_that_keep_changing():
+    layer, x = torch.nn.Conv2d(2, 3, 3, bias=False).eval(), torch.randn(1, 2, 6, 6)
+    mapped = torch.frombuffer(bytearray(1 + 4 * 54), dtype=torch.float32, offset=1)
+    layer.weight.data = mapped.view(3, 2, 3, 3)
+    fast = torch.compile(layer, backend="tilewright")
+    with torch.no_grad():
+        for _ in range(5):
+            weights = torch.randn(3, 2, 3, 3)
+            mapped.numpy()[:] = weights.flatten().numpy()
+            torch.testing.assert_close(fast(x), torch.nn.functional.conv2d(x, weights))

@@ -61,12 +61,15 @@ def _input_order(tensor: torch.Tensor) -> Sequence[int]:
     return range(tensor.ndim) if tensor.is_contiguous() else _order(tensor.stride())
 
 
-def _dense(tensor: torch.Tensor) -> Array:
-    """Its elements with the axes in the order of memory. Only gaps and overlaps cost a copy."""
+def _dense(tensor: torch.Tensor, is_weight: bool) -> Array:
+    """Its elements with the axes in the order of memory. Only gaps, overlaps and misalignment cost a copy.
+
+    A weight that is compiled in may be misaligned, as in a mapped checkpoint, since only its bytes are looked at.
+    """
     array = array_of(tensor)
     if not array.flags.c_contiguous:
         array = array.transpose(_input_order(tensor))
-    return array if array.flags.c_contiguous and array.flags.aligned else array.copy()
+    return array if array.flags.c_contiguous and (is_weight or array.flags.aligned) else array.copy()
 
 
 def _result_strides(expected: torch.Tensor) -> tuple[int, ...]:
@@ -122,14 +125,14 @@ class CompiledRun:
         self._mode = mode
         self._inputs = run.inputs
         self._tensors = [node for node in self._inputs if isinstance(node.meta.get("val"), torch.Tensor)]
-        self._weights = [node for node in self._tensors if node in static and any(map(_prepares, node.users))]
+        self._weights = dict.fromkeys(n for n in self._tensors if n in static and any(map(_prepares, n.users)))
         self._rebuilds = 0
         self._versions: dict[Hashable, _Version | None] = {}
         share_threads()
 
     def __call__(self, values: Values) -> None:
         with torch.no_grad():
-            arrays = {node: _dense(values[node]) for node in self._tensors}
+            arrays = {node: _dense(values[node], node in self._weights) for node in self._tensors}
         key = tuple((arrays[n].shape, values[n].stride()) if n in arrays else repr(values[n]) for n in self._inputs)
         version = self._versions.get(key)
         # PyTorch's own counter misses a change through `.data` or NumPy, so every call looks at the bytes.
@@ -143,7 +146,8 @@ class CompiledRun:
     def _add(self, key: Hashable, values: Values, arrays: dict[Node, Array]) -> _Version | None:
         self._rebuilds += key in self._versions
         if self._rebuilds == _MAX_REBUILDS:
-            self._weights, self._versions, self._rebuilds = [], {}, self._rebuilds + 1
+            self._weights, self._versions, self._rebuilds = {}, {}, self._rebuilds + 1
+            arrays |= {node: _dense(values[node], False) for node in arrays}
         version = self._build(values, arrays)
         self._versions = dict([*self._versions.items()][1 - _MAX_KEPT :]) | {key: version}
         return version

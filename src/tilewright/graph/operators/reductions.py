@@ -10,6 +10,7 @@ from tilewright.graph.terms import Term, where
 from tilewright.graph.values import Indices, Shape, Value, compute, current_graph, looped, reduced
 from tilewright.ir.calls import Array
 from tilewright.ir.dtypes import FLOAT64, INT64, is_float
+from tilewright.ir.index import Index
 
 
 def reduce_axes(x: Value, combiner: str, axes: Sequence[int]) -> Value:
@@ -44,13 +45,18 @@ def centered(x: Value, axes: Sequence[int]) -> tuple[Value, Value]:
     count = math.prod(x.shape[axis] for axis in axes)
 
     def pivot(at: Indices) -> Term:
-        first = wide[[0 if axis in axes else value for axis, value in enumerate(at)]]
+        first = wide[_outside(at, axes)]
         second = wide[[x.shape[axis] // 2 if axis in axes else value for axis, value in enumerate(at)]]
         return where((first - second).apply("eq", 0), first, 0)  # false for infinities
 
-    total = _reduce_elements(x.shape, "add", axes, lambda at: wide[at] - pivot(at))
-    middle = compute(total.shape, lambda at: pivot(at) + total[at] / count)
+    pivots = compute([1 if axis in axes else extent for axis, extent in enumerate(x.shape)], pivot)
+    total = _reduce_elements(x.shape, "add", axes, lambda at: wide[at] - pivots[_outside(at, axes)])
+    middle = compute(total.shape, lambda at: pivots[at] + total[at] / count)
     return wide - middle, middle
+
+
+def _outside(at: Indices, axes: Sequence[int]) -> list[Index | int]:
+    return [0 if axis in axes else value for axis, value in enumerate(at)]
 
 
 def _lowered(x: Value, axes: Sequence[int]) -> Value:
