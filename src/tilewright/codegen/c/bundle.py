@@ -104,7 +104,7 @@ class Bundle:
         check = [f"#if {needed}", f"#error compile this with {' '.join(filter(_MACROS.get, self.flags))}", "#endif"]
         lines = [
             *check * bool(needed),
-            module.pragmas,
+            module.pragmas("O2", "no-predictive-commoning"),
             *(f'#pragma GCC diagnostic ignored "-W{word}"' for word in ("unused-variable", "unused-parameter")),
             *(f"#define {entry} {entry}_{self.name}_{number}" for entry in _ENTRIES),
         ]

@@ -53,14 +53,14 @@ class Module:
     """The arrays that a call still needs once the packing is done."""
     packs: bool = False
 
-    @property
-    def pragmas(self) -> str:
-        """What stands in for `flags` where the user's own command line compiles the source."""
+    def pragmas(self, *gcc_options: str) -> str:
+        """Fixes which products fuse, where the user's own command line compiles the source."""
         contraction = "off" if "-ffp-contract=off" in self.flags else "fast"
+        options = ", ".join(f'"{option}"' for option in (*gcc_options, f"fp-contract={contraction}"))
         return f"""#ifdef __clang__
 #pragma clang fp contract({contraction})
 #else
-#pragma GCC optimize("O2", "fp-contract={contraction}", "no-predictive-commoning")
+#pragma GCC optimize({options})
 #endif
 """
 

@@ -147,7 +147,7 @@ def appendix(unit: Unit, region: Region, scop: Scop, module: Module, target: Tar
     )
     features = ",".join(_features(target))
     kernel = module.source.removeprefix(include := "#include <stdint.h>\n")
-    kernel = _WITH_OPTIONS.substitute(pragmas=module.pragmas, code=kernel)
+    kernel = _WITH_OPTIONS.substitute(pragmas=module.pragmas(), code=kernel)
     if features:
         kernel = _FOR_TARGET.substitute(features=features, code=kernel)
     code = f"{include}{kernel}{helpers}{runner}"
