@@ -7,7 +7,7 @@ from tilewright.lower.compensation import VectorRun, compensate_sums
 from tilewright.lower.flatten import flatten
 from tilewright.lower.multiply_add import mark_fused_products
 from tilewright.lower.storage import physical, plan_storage
-from tilewright.lower.sums import expose_sums, forward_sums
+from tilewright.lower.sum_forms import expose_sums, forward_sums
 from tilewright.lower.tighten import tighten
 from tilewright.lower.unroll import unroll
 
