@@ -90,7 +90,7 @@ def seconds(torch, call):
 
 
 def run_suite(only):
-    tests = [sys.executable, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses=8", "-k", "hardware", "tests/cuda"]
+    tests = [sys.executable, "-m", "pytest", "-q", "-n", "auto", "--maxprocesses=8", "-k", "hardware", "tests"]
     torch = import_module("torch")
     if not torch.cuda.is_available():
         sys.exit("the suite gpu needs an NVIDIA GPU, and a build of PyTorch for it")

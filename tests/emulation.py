@@ -4,9 +4,9 @@ import shutil
 
 import pytest
 
-from tilewright.analysis.normalize import normalize
-from tilewright.auto.default import default_schedule
-from tilewright.language.python.translate import translate
+from tilewright.auto.rules import default_schedule
+from tilewright.frontend.python.translate import translate
+from tilewright.normalize.blocks import normalize
 from tilewright.runtime.compiler import Compiler
 from tilewright.runtime.standalone import run_standalone
 

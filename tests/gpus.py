@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 import tilewright as tw
-from tilewright.api import machine
+from tilewright.driver import machine
 from tilewright.runtime.cuda.compiler import compile_cubin
 from tilewright.runtime.cuda.device import present_gpu
 

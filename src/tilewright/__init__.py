@@ -13,7 +13,7 @@ from tilewright.auto.options import Tiles
 from tilewright.errors import Error, ScheduleError
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.program import Program
-from tilewright.language.tensor import Tensor
+from tilewright.ir.tensor import Tensor
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import Trace
 from tilewright.targets.accelerator import Accelerator as Target

@@ -12,13 +12,13 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from tilewright.api.torch_operators import REGISTERED
-from tilewright.api.torch_runs import CompiledRun, run_eagerly
+from tilewright.driver.torch_runs import CompiledRun, run_eagerly
 from tilewright.errors import Error
-from tilewright.importers.torch.decompositions import eager_definitions
-from tilewright.importers.torch.nodes import problems_of, runs_of
-from tilewright.importers.torch.storage import relax_views
-from tilewright.importers.torch.tracing import is_number
-from tilewright.importers.torch.writes import keep_layouts, writes_and_reads_storage, written_inputs
+from tilewright.frontend.torch.decompositions import eager_definitions
+from tilewright.frontend.torch.nodes import problems_of, runs_of
+from tilewright.frontend.torch.storage import relax_views
+from tilewright.frontend.torch.tracing import is_number
+from tilewright.frontend.torch.writes import keep_layouts, writes_and_reads_storage, written_inputs
 from tilewright.ir.float_mode import FloatMode
 from tilewright.runtime.tensors import overlaps_another, overlaps_itself
 

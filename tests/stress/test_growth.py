@@ -8,12 +8,12 @@ import pytest
 from typer.testing import CliRunner
 
 import tilewright as tw
-from tilewright.analysis import scalars
 from tilewright.auto import sections
-from tilewright.auto.default import default_schedule
+from tilewright.auto.rules import default_schedule
 from tilewright.cli.main import app
 from tilewright.ir.node import node_count
 from tilewright.ir.stmt import Loop, statements
+from tilewright.normalize import scalars
 from tilewright.targets.host import host_target
 
 from networks import expected, model_of

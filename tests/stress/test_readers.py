@@ -14,8 +14,8 @@ import pytest
 
 import tilewright as tw
 from benchmarks import kernels
-from tilewright.api.opt import optimize_file
 from tilewright.auto.options import Options
+from tilewright.driver.opt import optimize_file
 from tilewright.ir.float_mode import FloatMode
 
 from generators import StepDrawer, random_program

@@ -9,8 +9,9 @@ import pytest
 
 import tilewright as tw
 from benchmarks import kernels
-from tilewright.api import pipeline, trust
 from tilewright.codegen.c.module import emit
+from tilewright.driver import pipeline
+from tilewright.driver import verify_intrinsics as trust
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Block
 from tilewright.runtime.compiler import Compiler

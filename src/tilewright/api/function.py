@@ -14,15 +14,18 @@ from typing import Any, TypedDict, Unpack, cast, overload
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tilewright.api.autoreload import follow_autoreload
-from tilewright.api.definition import Definition
 from tilewright.api.kernel import Kernel
-from tilewright.api.lock import compiler_lock
-from tilewright.api.machine import HOST, Machine
-from tilewright.api.pipeline import automatic_job, task_of
-from tilewright.api.sizes import Dimension, SizeHistory, dimensions, expecting_growth
 from tilewright.auto.options import DEFAULTS, Options, Tiles
+from tilewright.driver.autoreload import follow_autoreload
+from tilewright.driver.definition import Definition
+from tilewright.driver.lock import compiler_lock
+from tilewright.driver.machine import HOST, Machine
+from tilewright.driver.pipeline import automatic_job, task_of
+from tilewright.driver.sizes import Dimension, SizeHistory, dimensions, expecting_growth
 from tilewright.errors import Error
+from tilewright.frontend.python.captures import Place
+from tilewright.frontend.python.definitions import remember_text
+from tilewright.frontend.python.translate import Translation
 from tilewright.ir.calls import Array, dense_strides, same_view
 from tilewright.ir.conditions import slack
 from tilewright.ir.expr import disjunction
@@ -31,10 +34,7 @@ from tilewright.ir.index import Expr, Index, evaluate, index
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import written_by
-from tilewright.language.python.captures import Place
-from tilewright.language.python.definitions import remember_text
-from tilewright.language.python.translate import Translation
-from tilewright.language.tensor import Tensor
+from tilewright.ir.tensor import Tensor
 from tilewright.runtime._native import Dispatcher, Launcher
 from tilewright.runtime.arguments import check_array
 from tilewright.runtime.executable import Call

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright.analysis.summary import summarize
 from tilewright.api.export import export_kernel
-from tilewright.api.lock import compiler_lock
 from tilewright.api.report import Report
+from tilewright.driver.lock import compiler_lock
 from tilewright.errors import Error
 from tilewright.ir.program import Program
+from tilewright.lower.accelerator.summary import summarize_on_units
 from tilewright.lower.gpu.launches import with_kernels
-from tilewright.lower.units.summary import summarize_on_units
 from tilewright.reports.listings import script
 from tilewright.runtime._native import Dispatcher
 from tilewright.runtime.cuda.host import Kernels
@@ -26,7 +26,7 @@ from tilewright.simulate.pipes.machine import SimulatedAccelerator
 from tilewright.targets.target import Target
 
 if TYPE_CHECKING:
-    from tilewright.api.pipeline import Job
+    from tilewright.driver.pipeline import Job
 
 
 class Kernel(Dispatcher):

@@ -11,19 +11,19 @@ import numpy as np
 
 from tilewright.api.export import array_formal, formal_names, save, start
 from tilewright.api.kernel import Kernel
-from tilewright.api.lock import compiler_lock
-from tilewright.api.machine import Machine
 from tilewright.api.model_report import ModelReport
-from tilewright.api.networks import Network
+from tilewright.arrays.values import Graph, Value
+from tilewright.driver.lock import compiler_lock
+from tilewright.driver.machine import Machine
+from tilewright.driver.networks import Network
 from tilewright.errors import Error
-from tilewright.graph.values import Graph, Value
 from tilewright.ir.calls import Array
 from tilewright.ir.float_mode import FloatMode
-from tilewright.language.tensor import Tensor
+from tilewright.ir.tensor import Tensor
 from tilewright.targets.accelerator import Accelerator
 
 if TYPE_CHECKING:
-    from tilewright.importers.onnx.reading import Declared, Source
+    from tilewright.frontend.onnx.reading import Declared, Source
 
 Feeds = Mapping[str, Any]
 
@@ -161,7 +161,7 @@ class Model:
             return found
 
     def _build(self, names: Sequence[str], arrays: Mapping[str, Array | Tensor]) -> CompiledModel:
-        graphs = import_module("tilewright.importers.onnx.graphs")
+        graphs = import_module("tilewright.frontend.onnx.graphs")
         graph = Graph(self._machine.is_cpu, self._mode)
         inputs, outputs = graphs.add_model(graph, self._source, arrays, names)
         settings = self._machine, self._across, self._progress
@@ -224,7 +224,7 @@ def load_onnx(
     if layouts not in ("graph", "operator"):
         raise Error(f"layouts must be 'graph' or 'operator', but it is {layouts!r}")
     try:
-        reading = import_module("tilewright.importers.onnx.reading")
+        reading = import_module("tilewright.frontend.onnx.reading")
     except ModuleNotFoundError as error:
         raise Error(f'models need the package {error.name}. Install it with the extra "onnx" of tilewright.') from None
     return Model(reading.read_model(model), machine, mode, layouts == "graph", progress)

@@ -6,18 +6,18 @@ from inspect import Parameter, Signature
 from typing import Any, overload
 
 from tilewright.analysis.dataflow import program_dataflow
-from tilewright.analysis.normalize import normalize
 from tilewright.analysis.validate import validate
 from tilewright.api.function import define
 from tilewright.api.kernel import Kernel
-from tilewright.api.lock import compiler_lock
-from tilewright.api.machine import Machine
-from tilewright.api.pipeline import compile_as_scheduled
+from tilewright.dialect.parser import Parsed, parse_function, parse_text
+from tilewright.driver.lock import compiler_lock
+from tilewright.driver.machine import Machine
+from tilewright.driver.pipeline import compile_as_scheduled
 from tilewright.errors import Error
 from tilewright.ir.float_mode import FloatMode
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.program import REQUIRED, Program
-from tilewright.language.dialect.parser import Parsed, parse_function, parse_text
+from tilewright.normalize.blocks import normalize
 from tilewright.polyhedra.scop import Dataflow
 from tilewright.runtime.interface import Interface, name_arguments
 from tilewright.targets.accelerator import Accelerator

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from tilewright.api.lock import compiler_lock
-from tilewright.auto.default import Plan
+from tilewright.auto.rules import Plan
+from tilewright.driver.lock import compiler_lock
 from tilewright.ir.program import Program
 from tilewright.reports.dependences import dependence_lines
 from tilewright.reports.listings import source_lines

@@ -11,7 +11,7 @@ from tilewright.errors import Error
 from tilewright.ir.dtypes import dtype_named
 from tilewright.ir.program import ArrayParameter
 from tilewright.ir.stmt import written_by
-from tilewright.language.tensor import Tensor
+from tilewright.ir.tensor import Tensor
 from tilewright.runtime.tensors import tensor_of
 
 REGISTERED: set[str] = set()

@@ -9,12 +9,12 @@ from os import PathLike
 from typing import Any, TypedDict, Unpack
 
 from tilewright.api.function import Function, jit
-from tilewright.api.lock import compiler_lock
 from tilewright.api.models import Model
-from tilewright.api.progress import new_figure, progress_bar, save_plot
+from tilewright.driver.lock import compiler_lock
+from tilewright.driver.progress import new_figure, progress_bar, save_plot
 from tilewright.errors import Error
 from tilewright.ir.calls import allocate
-from tilewright.language.tensor import Tensor
+from tilewright.ir.tensor import Tensor
 from tilewright.runtime.cuda.residents import Resident
 from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.gpu import Gpu

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.auto.context import Planner
+from tilewright.auto.fusion.stages import has_contraction
 from tilewright.auto.offers import K, Offer, Order, offers_of
-from tilewright.auto.planner import Planner
-from tilewright.auto.stages import has_contraction
 from tilewright.ir.stmt import Loop, touched_by
 
 _BYTES_PER_CYCLE = 8

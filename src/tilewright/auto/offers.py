@@ -4,11 +4,11 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
+from tilewright.auto.context import Planner
+from tilewright.auto.contraction.tensorize import tensorized_cycles
+from tilewright.auto.cpu.points import point_cycles
 from tilewright.auto.gpu.products import gpu_cycles
 from tilewright.auto.options import DEFAULTS
-from tilewright.auto.planner import Planner
-from tilewright.auto.points import point_cycles
-from tilewright.auto.tensorize import tensorized_cycles
 from tilewright.ir.accesses import Access, accesses, program_context
 from tilewright.ir.expr import Select, is_affine
 from tilewright.ir.node import rewrite

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from tilewright.auto.planner import Planner
+from tilewright.auto.context import Planner
 from tilewright.ir.program import ArrayParameter, Program, ScalarParameter
 from tilewright.ir.sections import sections, shared_buffers
 from tilewright.ir.stmt import Body, Stmt, touched_by

@@ -13,7 +13,7 @@ from tilewright.api.function import Function, jit
 from tilewright.api.kernel import Kernel
 from tilewright.errors import Error
 from tilewright.ir.dtypes import TYPE_NAMES, dtype_named
-from tilewright.language.tensor import Tensor
+from tilewright.ir.tensor import Tensor
 
 
 def load(file: Path) -> dict[str, Any]:

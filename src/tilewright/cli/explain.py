@@ -17,7 +17,7 @@ from tilewright.ir.dtypes import is_float
 from tilewright.ir.index import Index, has_data
 from tilewright.ir.node import walk
 from tilewright.ir.stmt import While
-from tilewright.language.tensor import Tensor
+from tilewright.ir.tensor import Tensor
 
 
 def explain_function(

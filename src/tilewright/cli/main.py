@@ -13,13 +13,13 @@ import typer
 from tilewright.api import tuning
 from tilewright.api.kernel import Kernel
 from tilewright.api.models import CompiledModel, load_onnx
-from tilewright.api.opt import optimize_file
 from tilewright.api.report import byte_count
 from tilewright.auto.options import FUSIONS, SHAPES, Options, Tiles
 from tilewright.cli.calls import check_frozen, compile_call, load, read_call
 from tilewright.cli.demo import run_demo
 from tilewright.cli.explain import explain_function, explain_model
 from tilewright.cli.models import read_feeds, save_outputs
+from tilewright.driver.opt import optimize_file
 from tilewright.errors import Error
 from tilewright.ir.float_mode import FloatMode
 from tilewright.runtime import cache as kernel_cache

@@ -15,10 +15,10 @@ from tilewright.ir.program import Program
 from tilewright.ir.spelling import identifier
 from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, Store
 from tilewright.ir.substitute import Namespace, substitute
-from tilewright.lower.units.boxes import bounds_of
-from tilewright.lower.units.nodes import Flag, Instruction, Room, Serial, Tasks
-from tilewright.lower.units.operations import SCRATCH
-from tilewright.lower.units.pipeline import lower_for_units
+from tilewright.lower.accelerator.boxes import bounds_of
+from tilewright.lower.accelerator.nodes import Flag, Instruction, Room, Serial, Tasks
+from tilewright.lower.accelerator.operations import SCRATCH
+from tilewright.lower.accelerator.pipeline import lower_for_units
 from tilewright.targets.accelerator import Accelerator
 
 

@@ -6,8 +6,8 @@ That can overflow, and makes sums of integers inexact, so it needs `fastmath=Tru
 from collections import Counter
 from collections.abc import Sequence
 
-from tilewright.graph.terms import Term
-from tilewright.graph.values import Graph, Indices, Value, compute
+from tilewright.arrays.terms import Term
+from tilewright.arrays.values import Graph, Indices, Value, compute
 from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import Const, Load, Op
 from tilewright.ir.index import Expr

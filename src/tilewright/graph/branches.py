@@ -6,9 +6,9 @@ A value that is made in a branch has a guard, and a run skips each kernel whose 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tilewright.arrays.terms import where
+from tilewright.arrays.values import Graph, Routine, Value, compute, current_graph, is_within
 from tilewright.errors import Error, require
-from tilewright.graph.terms import where
-from tilewright.graph.values import Graph, Routine, Value, compute, current_graph, is_within
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import BOOL, INT32
 from tilewright.ir.expr import FALSE, Failure, const

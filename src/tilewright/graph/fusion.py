@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tilewright.arrays.values import Graph, Routine, Value
 from tilewright.graph.stages import Stage
-from tilewright.graph.values import Graph, Routine, Value
 
 _MAX_STAGES = 32
 """Of a nest. A longer one gains no more, and takes longer than its parts to schedule."""

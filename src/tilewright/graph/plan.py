@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tilewright.arrays.values import Graph, Guard, Routine, Value, is_within
 from tilewright.auto.layouts import choose_layouts
 from tilewright.auto.offers import Offer, Order
 from tilewright.graph.algebra import fold_scales
@@ -10,7 +11,6 @@ from tilewright.graph.branches import stored_for_branches
 from tilewright.graph.fusion import groups_of
 from tilewright.graph.programs import Call, call_of, conversion
 from tilewright.graph.stages import stages_of
-from tilewright.graph.values import Graph, Guard, Routine, Value, is_within
 
 Stored = tuple[Value, Order]
 """A value in one layout."""

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.arrays.values import Graph, Routine, Value
 from tilewright.auto.offers import Order
 from tilewright.graph.folding import starting_value
 from tilewright.graph.fusion import Group, Nest
 from tilewright.graph.precision import without_narrowing
 from tilewright.graph.stages import Stage, digits, is_view
-from tilewright.graph.values import Graph, Routine, Value
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import FLOAT32, is_storage_only
 from tilewright.ir.expr import Load, Op, Select, can_fail, cast_to, const

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from tilewright.auto.planner import arithmetic_cycles
-from tilewright.graph.values import Graph, Routine, Value
+from tilewright.arrays.values import Graph, Routine, Value
+from tilewright.auto.context import arithmetic_cycles
 from tilewright.ir.accesses import Context, loads
 from tilewright.ir.bounds import simplify
 from tilewright.ir.expr import Const, Constraint, Load, Select, can_fail, is_affine

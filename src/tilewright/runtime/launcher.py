@@ -6,14 +6,14 @@ from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
+from tilewright.frontend.python.captures import Place
+from tilewright.frontend.python.parameters import Magnitude
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import argument_strides, scalar_type
 from tilewright.ir.conditions import slack
 from tilewright.ir.expr import Junction, constant_value
 from tilewright.ir.index import Atom, Expr, Index, index
 from tilewright.ir.program import ArrayParameter, FixedParameter, Parameter, Program, Result, ScalarParameter
-from tilewright.language.python.captures import Place
-from tilewright.language.python.parameters import Magnitude
 from tilewright.runtime._native import Launcher, Library
 from tilewright.runtime.interface import Interface
 

@@ -6,6 +6,9 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from tilewright.analysis.messages import message
+from tilewright.dialect.expressions import index_of
+from tilewright.dialect.scope import Scope
+from tilewright.dialect.syntax import Refusal, items
 from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.index import Index, has_data
@@ -13,9 +16,6 @@ from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, named, sites
 from tilewright.ir.stmt import Block, Loop, Stmt, escapes
-from tilewright.language.dialect.expressions import index_of
-from tilewright.language.dialect.scope import Scope
-from tilewright.language.dialect.syntax import Refusal, items
 
 
 def refusal(action: str, site: Site[Stmt], *details: str) -> ScheduleError:

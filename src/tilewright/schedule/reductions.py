@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from tilewright.analysis.kinds import with_kinds
-from tilewright.analysis.normalize import with_init
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load, Op, can_fail
 from tilewright.ir.index import index
@@ -15,6 +14,7 @@ from tilewright.ir.reductions import keeps_order, reduction_of
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Loop, Store, read_by, touched_by, written_by
 from tilewright.ir.substitute import Names
+from tilewright.normalize.blocks import with_init
 from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal, require_movable
 from tilewright.schedule.reshape import blocks_in_scope, boxed, decomposed, isolated, rebase, rebase_all
 

@@ -8,11 +8,11 @@ from tilewright.ir.dtypes import DTYPES, INT32, DType
 from tilewright.ir.intrinsic import MULTIPLY_ADD, Intrinsic
 from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.chips import chip_intrinsic
-from tilewright.targets.cores import gpu_intrinsic
 from tilewright.targets.families import Family
 from tilewright.targets.gpu import Gpu
 from tilewright.targets.products import PRODUCTS, product_family, product_tile, shapes
 from tilewright.targets.target import Target
+from tilewright.targets.tensor_cores import gpu_intrinsic
 from tilewright.targets.tiles import TILE_TYPES, register_tile, register_tiles, transposing_copy
 
 _TRANSPOSE = re.compile(r"transpose_([a-z]+\d+)_(2|4|8|16)")

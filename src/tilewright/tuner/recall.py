@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.auto.default import Plan
+from tilewright.auto.rules import Plan
 from tilewright.errors import Error
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import Trace

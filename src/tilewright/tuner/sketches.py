@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.auto.choices import Choice, Decisions, Value
-from tilewright.auto.default import Plan, apply_rules
-from tilewright.auto.planner import Planner
+from tilewright.auto.context import Planner
+from tilewright.auto.rules import Plan, apply_rules
 from tilewright.errors import Error, ScheduleError
 from tilewright.ir.program import Program
 from tilewright.ir.sites import sites

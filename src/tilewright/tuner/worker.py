@@ -20,7 +20,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.auto.choices import Choice, Decisions
-from tilewright.auto.default import Plan
+from tilewright.auto.rules import Plan
 from tilewright.backends import Compiled, build, generate
 from tilewright.errors import Error
 from tilewright.runtime.cuda.bindings import CudaError

@@ -6,7 +6,7 @@ from itertools import compress, takewhile
 from typing import cast
 
 from tilewright.analysis.bands import Band, band_at
-from tilewright.auto.planner import UNKNOWN_EXTENT, Planner
+from tilewright.auto.context import UNKNOWN_EXTENT, Planner
 from tilewright.ir.accesses import Access, Context
 from tilewright.ir.bounds import interval
 from tilewright.ir.calls import argument_strides

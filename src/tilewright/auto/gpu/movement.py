@@ -3,8 +3,8 @@
 import math
 from collections.abc import Mapping, Sequence
 
+from tilewright.auto.context import Planner
 from tilewright.auto.gpu.measures import length, run_length
-from tilewright.auto.planner import Planner
 from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import SHARED, coordinate
 from tilewright.ir.expr import Load
@@ -14,8 +14,8 @@ from tilewright.ir.notation import index_text
 from tilewright.ir.stmt import Store
 from tilewright.ir.substitute import substitute
 from tilewright.targets.catalog import lacking
-from tilewright.targets.cores import RUN_BYTES, cp_async
 from tilewright.targets.gpu import BANK_BYTES
+from tilewright.targets.tensor_cores import RUN_BYTES, cp_async
 
 _MAX_UNROLLED = 64
 

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+from tilewright.auto.affine.plans import plan_nest
+from tilewright.auto.context import Planner
 from tilewright.auto.gpu.measures import (
     band_loops,
     by_scatter,
@@ -16,8 +18,6 @@ from tilewright.auto.gpu.measures import (
 )
 from tilewright.auto.gpu.points import map_points
 from tilewright.auto.gpu.teams import map_teams, shareable_loops
-from tilewright.auto.planner import Planner
-from tilewright.auto.plans import plan_nest
 from tilewright.errors import ScheduleError
 from tilewright.ir.nests import perfect_nest
 from tilewright.ir.sites import Site, sites, top_sites

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from tilewright.auto.context import Planner
 from tilewright.auto.gpu.measures import (
     SECTOR_BYTES,
     by_scatter,
@@ -13,7 +14,6 @@ from tilewright.auto.gpu.measures import (
     vector_length,
 )
 from tilewright.auto.gpu.movement import cooperate, joined
-from tilewright.auto.planner import Planner
 from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import Access, by_buffer
 from tilewright.ir.buffer import REGISTER, SHARED

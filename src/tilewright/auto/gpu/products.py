@@ -4,13 +4,13 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from tilewright.analysis.matching import Nest
-from tilewright.auto.derived import outer_families
+from tilewright.auto.context import Planner
+from tilewright.auto.contraction.derived import outer_families
+from tilewright.auto.contraction.mappings import Mapping, family_of, mappings, workload
+from tilewright.auto.contraction.tensorize import loop_around, own_loops
 from tilewright.auto.gpu.measures import gpu_of, length, run_length, scatter
 from tilewright.auto.gpu.shapes import best_shape
 from tilewright.auto.gpu.tiles import problem_of, run_in_blocks, steps_of
-from tilewright.auto.mappings import Mapping, family_of, mappings, workload
-from tilewright.auto.planner import Planner
-from tilewright.auto.tensorize import loop_around, own_loops
 from tilewright.errors import ScheduleError
 from tilewright.ir.expr import Load
 from tilewright.ir.nests import axes_of
@@ -19,8 +19,8 @@ from tilewright.ir.reductions import LONG_TILE_SUM, keeps_order, reduction_of
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Loop
 from tilewright.schedule.versions import skipped_terms
-from tilewright.targets.cores import products
 from tilewright.targets.families import Family
+from tilewright.targets.tensor_cores import products
 
 _ATTEMPTS = 2
 _MIN_SIDE = 8

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from tilewright.auto.context import Planner
 from tilewright.auto.gpu.measures import (
     band_loops,
     by_scatter,
@@ -13,7 +14,6 @@ from tilewright.auto.gpu.measures import (
     width,
 )
 from tilewright.auto.gpu.movement import joined
-from tilewright.auto.planner import Planner
 from tilewright.errors import ScheduleError
 from tilewright.ir.nests import has_data_bounds, perfect_nest
 from tilewright.ir.stmt import Loop, variables_of

@@ -5,20 +5,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from tilewright.auto.direct import fused, operand_paths, stage
-from tilewright.auto.epilogues import next_consumer
+from tilewright.auto.context import Planner
+from tilewright.auto.contraction.direct import fused, operand_paths, stage
+from tilewright.auto.contraction.mappings import Group, Mapping, Use
+from tilewright.auto.fusion.epilogues import next_consumer
 from tilewright.auto.gpu.measures import gpu_of, length
 from tilewright.auto.gpu.movement import cooperate, joined, lay_out, swizzle
 from tilewright.auto.gpu.shapes import Part, Problem, Shape, chosen_shape
-from tilewright.auto.mappings import Group, Mapping, Use
-from tilewright.auto.planner import Planner
 from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import REGISTER, SHARED, coordinate
 from tilewright.ir.index import Index
 from tilewright.ir.stmt import Block
 from tilewright.ir.substitute import behind, substitute
-from tilewright.targets.cores import ACCUMULATOR, SIDE, fragment, ldmatrix
 from tilewright.targets.gpu import THREAD_LEVEL
+from tilewright.targets.tensor_cores import ACCUMULATOR, SIDE, fragment, ldmatrix
 
 _BAND = 8
 """Blocks that start together cover this many rows of tiles, so that they share operands in the last cache."""

@@ -16,10 +16,10 @@ from tilewright.ir.program import Program
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.stmt import Body, If, Loop, Stmt, Store, read_by, touched_by, written_by
 from tilewright.ir.substitute import substitute
-from tilewright.lower.units.boxes import bounds_of
-from tilewright.lower.units.instructions import scalars_of
-from tilewright.lower.units.nodes import Instruction, Tasks
-from tilewright.lower.units.pipeline import lower_for_units
+from tilewright.lower.accelerator.boxes import bounds_of
+from tilewright.lower.accelerator.instructions import scalars_of
+from tilewright.lower.accelerator.nodes import Instruction, Tasks
+from tilewright.lower.accelerator.pipeline import lower_for_units
 from tilewright.targets.accelerator import Accelerator, Link, MatrixUnit
 
 _IMPORTS = """import jax

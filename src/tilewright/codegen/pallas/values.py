@@ -12,8 +12,8 @@ from tilewright.ir.index import Atom, Expr, Index
 from tilewright.ir.node import find
 from tilewright.ir.notation import tuple_text
 from tilewright.ir.stmt import Axis
-from tilewright.lower.units.boxes import Side, rectangle
-from tilewright.lower.units.instructions import is_uniform
+from tilewright.lower.accelerator.boxes import Side, rectangle
+from tilewright.lower.accelerator.instructions import is_uniform
 
 _TAKEN = " ".join([*keyword.kwlist, "jax jnp lax pl pltpu kernel call interpret dma erfc slice float _"])
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "bitand": "&", "bitor": "|", "bitxor": "^"}

@@ -14,9 +14,9 @@ from tilewright.ir.expr import Cast, Const, Junction, Load, Op, Select, conjunct
 from tilewright.ir.index import ZERO, Expr, evaluate, index
 from tilewright.ir.operators import folding, on_arrays
 from tilewright.ir.reductions import Reduction, reduction_of
-from tilewright.lower.units.boxes import bounds_of, rectangle
-from tilewright.lower.units.nodes import Instruction
-from tilewright.lower.units.operations import SCRATCH
+from tilewright.lower.accelerator.boxes import bounds_of, rectangle
+from tilewright.lower.accelerator.nodes import Instruction
+from tilewright.lower.accelerator.operations import SCRATCH
 from tilewright.simulate.pipes.memory import Fault, Moment, Storage
 
 _bounds = lru_cache(maxsize=1 << 10)(bounds_of)

@@ -14,8 +14,8 @@ from tilewright.ir.index import evaluate
 from tilewright.ir.interpreter import Interpreter
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, written_by
-from tilewright.lower.units.instructions import scalars_of
-from tilewright.lower.units.nodes import Barrier, Flag, Instruction, Serial, Tasks
+from tilewright.lower.accelerator.instructions import scalars_of
+from tilewright.lower.accelerator.nodes import Barrier, Flag, Instruction, Serial, Tasks
 from tilewright.runtime.hosted import Hosted
 from tilewright.simulate.pipes.execution import Execution
 from tilewright.simulate.pipes.memory import Fault, Moment, Storage

@@ -7,8 +7,8 @@ from tilewright.ir.expr import Load
 from tilewright.ir.index import Index
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Loop
-from tilewright.lower.units.boxes import copy_needs, position
-from tilewright.lower.units.nodes import Instruction, Tasks
+from tilewright.lower.accelerator.boxes import copy_needs, position
+from tilewright.lower.accelerator.nodes import Instruction, Tasks
 from tilewright.simulate.pipes.execution import Execution
 from tilewright.simulate.pipes.memory import Fault
 from tilewright.targets.accelerator import Accelerator, Link, VectorUnit

@@ -1,0 +1,146 @@
+"""Convolutions of 3 x 3 with fewer multiplications, by Winograd's minimal filtering.
+
+A tile of results is `A (U * V)`, where `V = B d` comes from a patch of the image and `U = G g` from the weights.
+
+With tiles of 2 x 2, `A` and `B` only add and subtract, and each result is computed from its own window alone. With
+tiles of 4 x 4, the pixels outside a window only cancel up to rounding, so those need `fastmath=True`.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilewright.arrays.shapes import along, pad
+from tilewright.arrays.terms import Term
+from tilewright.arrays.values import Indices, Value, compute, constant, current_graph, reduced
+from tilewright.arrays.windows import Window, convolve
+from tilewright.ir.calls import Array
+from tilewright.ir.dtypes import FLOAT32, FLOAT64
+from tilewright.ir.index import Index, greatest, least
+
+_POINTS = (0, 1, -1, 2, -0.5)
+"""A large tile evaluates the filter here and at infinity. Mixing 2 and 1/2 keeps rounding errors small."""
+
+_TERMS_PER_BYTE = 4
+"""Multiply-adds that a core does while a byte of weights comes from memory."""
+_TERMS_PER_ELEMENT = 16
+"""And while it stores an element between two steps and loads it again."""
+_CACHE_BYTES = 16 << 20
+"""More elements than fit here take twice as long."""
+_TRANSFORM_TERMS = {2: (4, 3), 4: (72, 32)}
+"""By the side of a tile, what a point costs in each transform. The large tile's run at half a product's rate."""
+_MIN_GAIN = 1.3
+
+_MAX_NORM = 2.0**16
+"""Of an output's weights. Scaling larger ones down would let the products of small pixels underflow."""
+
+
+def fastest_convolution(x: Value, w: Value, windows: Sequence[Window], groups: int) -> Value:
+    """As `convolve`, in tiles where that is faster and the graph's mode allows it."""
+    side = _tile_side(x, w, windows) if current_graph().saves_products and groups == 1 and x.rank == 4 else None
+    if side is None:
+        return convolve(x, w, windows, groups)
+    norms = np.abs(current_graph().elements(w)).sum((1, 2, 3), FLOAT64)
+    if not np.all(norms <= _MAX_NORM):
+        return convolve(x, w, windows, groups)
+    counts = [window.count(extent) for window, extent in zip(windows, x.shape[2:], strict=True)]
+    grid = [x.shape[0], *(-(-count // side) for count in counts)]
+    before = [window.before for window in windows]
+    after = [tiles * side + 2 - low - extent for tiles, low, extent in zip(grid[1:], before, x.shape[2:], strict=True)]
+    image = pad(x, [0, 0, *before], [0, 0, *after])
+    whole = _in_small_tiles(image, w, grid, norms) if side == 2 else _in_large_tiles(image, w, grid)
+    return compute([*whole.shape[:2], *counts], whole.__getitem__)
+
+
+def _tile_side(x: Value, w: Value, windows: Sequence[Window]) -> int | None:
+    """None if that does not apply, or is not clearly faster."""
+    shapes = [(window.taps, window.stride, window.dilation) for window in windows]
+    if shapes != [(3, 1, 1)] * 2 or x.dtype != FLOAT32 or not w.is_constant or w.shape[1:] != (x.shape[1], 3, 3):
+        return None
+    (outputs, inputs, _, _), counts = w.shape, [n.count(extent) for n, extent in zip(windows, x.shape[2:], strict=True)]
+
+    def cost(side: int | None) -> float:
+        if side is None:
+            return 9 * inputs * outputs * max(x.shape[0] * math.prod(counts), 4 * _TERMS_PER_BYTE) / _MIN_GAIN
+        tiles, points = x.shape[0] * math.prod(-(-count // side) for count in counts), (side + 2) ** 2
+        into, back = _TRANSFORM_TERMS[side]
+        is_cached = tiles * points * (inputs + outputs) * x.dtype.itemsize <= _CACHE_BYTES
+        passing = _TERMS_PER_ELEMENT if is_cached else 2 * _TERMS_PER_ELEMENT
+        transforms = inputs * (into + passing) + outputs * (back + passing)
+        return points * (inputs * outputs * (tiles + 4 * _TERMS_PER_BYTE) + tiles * transforms)
+
+    mode = current_graph().mode
+    sides = () if mode.strict else (2, 4) if mode.fastmath else (2,)
+    return min([None, *sides], key=cost)
+
+
+def _products(points: Value, wide: Value, g: Array) -> Value:
+    """`U * V`, summed over the inputs. `points` is `V`, with the axes (point, batch, row, column, input)."""
+    factors, patch, (outputs, inputs, _, _) = constant(g, FLOAT64), len(g), wide.shape
+    rows = reduced(
+        [patch, 3, inputs, outputs], "add", [3], lambda at, k: factors[at[0], *k] * wide[at[3], at[2], *k, at[1]]
+    )
+    weights = reduced(
+        [patch**2, inputs, outputs],
+        "add",
+        [3],
+        lambda at, k: factors[at[0] % patch, *k] * rows[at[0] // patch, *k, *at[1:]],
+    ).astype(points.dtype)
+    return reduced(
+        [*points.shape[:4], outputs], "add", [inputs], lambda at, k: points[*at[:4], *k] * weights[at[0], *k, at[4]]
+    )
+
+
+def _in_small_tiles(image: Value, w: Value, grid: Sequence[int], norms: Array) -> Value:
+    """Convolves in tiles of 2 x 2. `norms` has the sum of each output's absolute weights.
+
+    Along one axis the points are d0 - d2, d1 + d2, d1 - d2 and d1 - d3. The results are m0 + m1 + m2 and m1 - m2 - m3.
+    No term has the coefficient zero, which would pass a NaN on. Powers of two keep every partial sum below the largest
+    pixel, so that only a result can overflow.
+    """
+    g = np.array([[2, 0, 0], [1, 1, 1], [-1, 1, -1], [0, 0, 2]]) / 2
+    spread = constant([[0.5, -0.5], [0.5, 0.5], [0.5, -0.5], [0.5, -0.5]], FLOAT32)
+    gathered = constant([[1, 1, 1], [1, -1, -1]], FLOAT32)
+    scales = np.ldexp(8.0, np.frexp(norms)[1].clip(-100))
+
+    def pixel(tile: Index, point: Index, term: Index) -> Index:
+        return tile * 2 + greatest(least(point, term * 2 + 1), term * 2)
+
+    def to_points(at: Indices, k: Indices) -> Term:
+        point, n, y, z, channel = at
+        sign = spread[point // 4, k[0]] * spread[point % 4, k[1]]
+        return sign * image[n, channel, pixel(y, point // 4, k[0]), pixel(z, point % 4, k[1])]
+
+    points = reduced([16, *grid, w.shape[1]], "add", [2, 2], to_points)
+    sums = _products(points, w.astype(FLOAT64) / along(constant(scales), 0, 4), g)
+
+    def to_results(at: Indices, k: Indices) -> Term:
+        n, channel, y, z = at
+        point = (y % 2 + k[0]) * 4 + z % 2 + k[1]
+        return gathered[y % 2, k[0]] * gathered[z % 2, k[1]] * sums[point, n, y // 2, z // 2, channel]
+
+    whole = reduced([grid[0], w.shape[0], grid[1] * 2, grid[2] * 2], "add", [3, 3], to_results)
+    return whole * along(constant(scales * 4, FLOAT32), 1, 4)
+
+
+def _in_large_tiles(image: Value, w: Value, grid: Sequence[int]) -> Value:
+    """Convolves in tiles of 4 x 4. The matrices evaluate and interpolate polynomials, for both axes at once."""
+
+    def evaluation(terms: int) -> Array:
+        return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+
+    a, b = evaluation(4).T, np.linalg.inv(evaluation(6)).T.round(12)
+    spread, gathered = constant(np.kron(b, b), FLOAT32), constant(np.kron(a, a), FLOAT32)
+
+    def to_points(at: Indices, k: Indices) -> Term:
+        point, n, y, z, channel = at
+        return spread[point, k[0] * 6 + k[1]] * image[n, channel, y * 4 + k[0], z * 4 + k[1]]
+
+    sums = _products(reduced([36, *grid, w.shape[1]], "add", [6, 6], to_points), w.astype(FLOAT64), evaluation(3))
+
+    def to_results(at: Indices, k: Indices) -> Term:
+        n, channel, y, z = at
+        return gathered[y % 4 * 4 + z % 4, *k] * sums[*k, n, y // 4, z // 4, channel]
+
+    return reduced([grid[0], w.shape[0], grid[1] * 4, grid[2] * 4], "add", [36], to_results)

@@ -1,0 +1,231 @@
+"""Placing a program's nests on an accelerator, so that what passes between their blocks stays on the chip."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import takewhile
+
+from tilewright.analysis.bands import band_at
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes, length
+from tilewright.auto.accelerator.products import candidates, map_product
+from tilewright.auto.accelerator.routes import route_new
+from tilewright.auto.accelerator.tiles import Sizes, bind_to_cores, share_among_cores, split_into_tiles, tile_sizes
+from tilewright.auto.accelerator.vectors import map_vectors
+from tilewright.auto.affine.tile_sizes import Footprint
+from tilewright.auto.context import Planner
+from tilewright.auto.contraction.tensorize import own_loops
+from tilewright.auto.fusion.producers import fusible
+from tilewright.auto.fusion.rows import merge_parallel
+from tilewright.errors import Error, ScheduleError
+from tilewright.ir.accesses import by_buffer
+from tilewright.ir.buffer import GLOBAL
+from tilewright.ir.expr import Load
+from tilewright.ir.nests import has_data_bounds, perfect_nest
+from tilewright.ir.node import find
+from tilewright.ir.sites import Site, top_sites
+from tilewright.ir.stmt import Block, If, Loop, Stmt, escapes, temporaries_of, touched_by, written_by
+from tilewright.ir.substitute import defined_names
+from tilewright.lower.accelerator.instructions import scalars_of, vector_problem
+from tilewright.lower.accelerator.pipeline import lower_for_units
+from tilewright.schedule.versions import skipped_terms
+
+_MAX_MERGED = 24
+"""Blocks in a nest. More would save little traffic, and each merge checks them all."""
+_SHARES = (0.5, 0.3, 0.12, 0.03)
+"""Half of each memory leaves room for second copies. Where the estimates were too low, a nest tries with less."""
+
+
+def fill_borders(planner: Planner) -> None:
+    """A matrix unit cannot skip terms. The choice between the versions needs a scalar unit."""
+    for name in planner.schedule.blocks() if accelerator_of(planner).scalar else ():
+        site = planner.block(name)
+        loads = [load for load in find(Load, *site.node.body) if skipped_terms(site, load)]
+        if loads and len(site.path) == len(site.scope) and candidates(planner, name, [n.name for n in site.loops]):
+            with planner.attempt():
+                if other := planner.schedule.fill_skipped(name, loads[0].buffer.name):
+                    planner.notes.append(f"{other} runs instead, if a factor has numbers that are not finite.")
+
+
+def merge_nests(planner: Planner) -> None:
+    """Neighbours that pass on an array share their outer loops, as far as these stay parallel."""
+    position = 0
+    while planner.options.fusion == "auto" and position + 1 < len(planner.program.body):
+        first, second = planner.program.body[position : position + 2]
+        linked = sorted(written_by(first) & touched_by(second))
+        has_room = len(defined_names(first)[1]) < _MAX_MERGED
+        is_wanted = linked and has_room and planner.agrees(linked[0], "stays on the chip", True, structural=True)
+        position += not (is_wanted and merge_parallel(planner, perfect_nest(first)[0], perfect_nest(second)[0]))
+
+
+def _roots(found: Sequence[Site[Stmt]]) -> Iterator[Site[Stmt]]:
+    for site in found:
+        yield from _roots(list(site.children())) if isinstance(site.node, If) else [site]
+
+
+def map_nests(planner: Planner) -> None:
+    """The last comes first, since it may take in its producers. What cannot be placed is left to the scalar unit."""
+    target = accelerator_of(planner)
+    for name in [_blocks(site)[0] for site in _roots(top_sites(planner.program)) if _blocks(site)][::-1]:
+        root = next((site for site in _roots(top_sites(planner.program)) if name in _blocks(site)), None)
+        if root is None or name in planner.finished:
+            continue
+        known = set(planner.schedule.blocks()).difference(_blocks(root))
+        for share in _SHARES:
+            with planner.attempt() as outcome:
+                _place(planner, root, Allowance(share, target.cores))
+                _check_room(planner, known)
+            if not outcome.refusal:
+                break
+        else:
+            if not target.scalar:
+                raise Error(f"cannot compile {planner.program.name}: {outcome.refusal}")
+            planner.notes.append(f"{name} is left to the scalar unit: {outcome.refusal}")
+
+
+def _blocks(site: Site[Stmt]) -> list[str]:
+    """The outermost ones at or under a statement."""
+    return (
+        [site.node.name] if isinstance(site.node, Block) else [n for child in site.children() for n in _blocks(child)]
+    )
+
+
+def _check_room(planner: Planner, others: set[str]) -> None:
+    body = tuple(site.node for site in _roots(top_sites(planner.program)) if not others.issuperset(_blocks(site)))
+    try:
+        lower_for_units(replace(planner.program, body=body), accelerator_of(planner))
+    except Error as error:
+        raise ScheduleError(str(error)) from None
+
+
+def _has_unit(planner: Planner, block: str) -> bool:
+    """Other than the scalar one."""
+    site = planner.block(block)
+    problem = vector_problem(site.node, accelerator_of(planner).vector, scalars_of(planner.program))
+    return not problem or bool(candidates(planner, block, [loop.name for loop in site.loops]))
+
+
+def _place(planner: Planner, site: Site[Stmt], allowance: Allowance) -> None:
+    blocks, depth = _blocks(site), len(site.loops)
+    if not any(_has_unit(planner, name) for name in blocks):
+        return
+    if not isinstance(site.node, Loop):
+        _place_blocks(planner, blocks, depth, allowance)
+        return
+    loops = list(takewhile(lambda loop: not has_data_bounds(loop) and not escapes(loop), perfect_nest(site.node)[0]))
+    band = band_at(planner.loop(site.node.name))
+    parallel = [loop.name for loop, _ in takewhile(lambda pair: pair[1], zip(loops, band.coincident, strict=False))]
+    producers = fusible(planner, parallel[-1]) if parallel and planner.options.fusion == "auto" else []
+    if len(blocks) == 1 and not producers and len(own_loops(planner, blocks, [n.name for n in loops])) == len(loops):
+        _place_blocks(planner, blocks, depth, allowance)
+    elif parallel:
+        _place_group(planner, parallel, allowance)
+    elif _fits_whole(planner, site, allowance) or len(loops) < 1:
+        _keep_shared(planner, blocks, depth, replace(allowance, cores=1), everything=True)
+        _place_blocks(planner, blocks, depth, replace(allowance, cores=1))
+    elif len(blocks) > 1 and _can_distribute(planner, site.node.name):
+        _place_blocks(planner, blocks, depth, allowance)
+    else:
+        for first in [_blocks(child)[0] for child in site.children()]:
+            child = planner.block(first).scope[len(site.scope)]
+            _place(planner, child, replace(allowance, floor=depth + 1) if allowance.cores > 1 else allowance)
+
+
+def _can_distribute(planner: Planner, loop: str) -> bool:
+    """Whether each block under a loop can have all its loops to itself."""
+    site = planner.loop(loop)
+    with planner.attempt() as outcome:
+        for name in _blocks(site):
+            names = planner.schedule.loops(name)[len(site.loops) :] if name in planner.schedule.blocks() else []
+            if names and len(own_loops(planner, [name], names)) < len(names):
+                raise ScheduleError("it is part of a recurrence")
+    return not outcome.refusal
+
+
+def _fits_whole(planner: Planner, site: Site[Stmt], allowance: Allowance) -> bool:
+    target = accelerator_of(planner)
+    groups, memory = by_buffer(site.accesses).values(), target.memory(target.vector.memory)
+    total = sum(box_bytes(planner, found, len(site.context.axes), memory.name) for found in groups)
+    return total <= memory.capacity * allowance.share
+
+
+def _place_group(planner: Planner, loops: Sequence[str], allowance: Allowance) -> None:
+    """Tiles some parallel loops, and runs each block on a whole tile in turn."""
+    s, site = planner.schedule, planner.loop(loops[0])
+    blocks = _blocks(site)
+    below = len(s.loops(blocks[0])) - len(site.loops) - len(loops)
+    shared = {
+        name for name in touched_by(site.node) if sum(name in touched_by(planner.block(b).node) for b in blocks) > 1
+    }
+    shared |= {name for block in fusible(planner, loops[-1]) for name in written_by(planner.block(block).node)}
+    kept = Footprint(planner, site, lambda access: access.buffer.name in shared)
+    each = sum(math.prod(map(planner.number, b.shape)) * b.dtype.itemsize for b in temporaries_of(site.node))
+    found = (candidates(planner, name, s.loops(name)[len(site.loops) :]) for name in blocks)
+    multiple = max((min(mapping.members[0].extents.values()) for own in found for mapping in own), default=1)
+
+    def needed(sizes: Sizes) -> float:
+        return 2 * (kept.bytes(sizes) + each * math.prod(sizes.values()))
+
+    sizes = tile_sizes(planner, loops, loops, needed, allowance, multiple)
+    tiles, points = split_into_tiles(planner, sizes)
+    if not tiles:
+        tiles[loops[0]], points[loops[0]] = s.split(loops[0], max(length(planner, loops[0]), 1))
+    if len(order := [*tiles.values(), *(points[name] for name in loops if name in points)]) > 1:
+        s.reorder(*order)
+    cores, allowance = share_among_cores(planner, list(tiles.values()), allowance)
+    last = s.loops(blocks[0])[depth := len(s.loops(blocks[0])) - below - len(points) - 1]
+    refused = set[str]()
+    while planner.options.fusion == "auto" and (names := sorted(set(fusible(planner, last)) - refused)):
+        refused.add(names[0])
+        with planner.attempt():
+            s.compute_at(names[0], last)
+    blocks = _blocks(planner.loop(last))
+    for name in blocks:
+        if name in s.blocks():
+            own_loops(planner, [name], s.loops(name)[depth + 1 :])
+    planner.finished.update(blocks := _blocks(planner.loop(last)))
+    left = _keep_shared(planner, blocks, depth + 1, allowance)
+    streaming = [n for n in blocks if any(a.buffer.memory == GLOBAL for a in planner.block(n).accesses)]
+    _place_blocks(planner, blocks, depth + 1, replace(allowance, share=left / max(len(streaming), 1)))
+    bind_to_cores(planner, cores)
+
+
+def _keep_shared(
+    planner: Planner, blocks: Sequence[str], depth: int, allowance: Allowance, everything: bool = False
+) -> float:
+    """Keeps what several blocks use in the vector unit's memory, the smallest first. Returns the share that is left."""
+    s, target, scalars = planner.schedule, accelerator_of(planner), scalars_of(planner.program)
+    memory, first = target.memory(target.vector.memory), planner.block(blocks[0])
+    at, axes = first.loops[depth - 1].name if depth else None, sum(len(loop.axes) for loop in first.loops[:depth])
+    groups = by_buffer([access for name in blocks for access in planner.block(name).accesses])
+    users = {name: [b for b in blocks if name in touched_by(planner.block(b).node)] for name in groups}
+    wanted = [n for n, own in groups.items() if (everything or len(users[n]) > 1) and own[0].buffer not in scalars]
+    sizes = {n: box_bytes(planner, groups[n], max(axes, len(groups[n][0].shared_axes)), memory.name) for n in wanted}
+    free = whole = memory.capacity * allowance.share
+    for name in sorted(wanted, key=sizes.__getitem__):
+        if free - sizes[name] < whole / 4 * (not everything) or planner.program.buffers[name].memory != GLOBAL:
+            continue
+        is_inside = len(groups[name][0].shared_axes) >= max(axes, 1)
+        with planner.attempt() as outcome:
+            if not is_inside:
+                s.privatize(name, at or "")
+            s.set_scope(name, memory.name)
+        if outcome.refusal:
+            with planner.attempt() as outcome:
+                known = s.blocks()
+                s.cache(name, memory.name, users[name][0], users[name][-1], at=at)
+                route_new(planner, known, allowance)
+        else:
+            planner.notes.append(f"{name} stays in {memory.name}.")
+        free -= 0 if outcome.refusal else sizes[name]
+    return free / memory.capacity
+
+
+def _place_blocks(planner: Planner, blocks: Sequence[str], depth: int, allowance: Allowance) -> None:
+    """Each gets as many of its loops to itself as it can, below the first `depth`."""
+    s = planner.schedule
+    nests = {name: own_loops(planner, [name], s.loops(name)[depth:]) for name in blocks if name in s.blocks()}
+    for name in (name for name in nests if name in s.blocks() and _has_unit(planner, name)):
+        loops = [loop.name for loop in nests[name]]
+        own = allowance if len(s.loops(name)) - len(loops) == depth else replace(allowance, cores=1)
+        if not loops or not map_product(planner, name, loops, own):
+            map_vectors(planner, name, loops, own)

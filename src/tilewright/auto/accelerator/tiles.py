@@ -1,0 +1,117 @@
+"""Tiles that fit the vector unit's memory, and their distribution over the cores."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of, length, rate
+from tilewright.auto.affine.tile_sizes import Footprint
+from tilewright.auto.choices import Choice, sizes_up_to
+from tilewright.auto.context import Planner
+from tilewright.ir.buffer import GLOBAL
+from tilewright.ir.sites import Site
+from tilewright.ir.stmt import Stmt
+from tilewright.targets.accelerator import CORE_AXIS
+
+Sizes = Mapping[str, int]
+
+_TILE_CYCLES = 64
+"""What starting a tile's instructions is taken to cost."""
+
+
+def granule(planner: Planner, site: Site[Stmt], name: str) -> int:
+    """The tile sizes of a loop that waste nothing of the memory's own tiles are multiples of this."""
+    target = accelerator_of(planner)
+    memory = target.memory(target.vector.memory)
+    sides = (zip(a.indices[::-1], memory.tile(a.buffer.dtype.itemsize)[::-1], strict=False) for a in site.accesses)
+    return max((side for own in sides for value, side in own if name in value.variables), default=1)
+
+
+def tile_sizes(
+    planner: Planner,
+    loops: Sequence[str],
+    parallel: Sequence[str],
+    needed: Callable[[Sizes], float],
+    allowance: Allowance,
+    multiple: int = 1,
+) -> dict[str, int]:
+    """Shrinks the loop that costs least, until a tile's `needed` bytes fit and there is nothing more to gain."""
+    target, site = accelerator_of(planner), planner.loop(loops[0])
+    footprint, extents = Footprint(planner, site), {name: max(length(planner, name), 1) for name in loops}
+    granules = {name: max(granule(planner, site, name), multiple) for name in loops}
+    room, speed = (
+        target.memory(target.vector.memory).capacity * allowance.share,
+        rate(target, GLOBAL, target.vector.memory),
+    )
+    work = planner.work(site) / math.prod(extents.values()) * 4 / target.vector.bytes_per_cycle
+
+    def cycles(sizes: Sizes) -> float:
+        counts = {name: -(-extents[name] // size) for name, size in sizes.items()}
+        tasks = math.prod(counts[name] for name in parallel)
+        turns = -(-tasks // allowance.cores) * math.prod(counts.values()) // tasks
+        points = math.prod(size if size == extents[n] else max(size, granules[n]) for n, size in sizes.items())
+        return turns * (footprint.bytes(sizes) / speed + points * work + _TILE_CYCLES)
+
+    def smaller(sizes: Sizes, name: str) -> dict[str, int]:
+        half, unit = -(-sizes[name] // 2), granules[name]
+        return {**sizes, name: -(-half // unit) * unit if sizes[name] > unit else half}
+
+    sizes = extents
+    while options := [smaller(sizes, name) for name in loops if sizes[name] > 1]:
+        if (before := needed(sizes)) > room:
+            options = [option for option in options if needed(option) < before]
+        else:
+            options = [option for option in options if cycles(option) < 0.95 * cycles(sizes)]
+        if not options:
+            break
+        sizes = min(options, key=cycles)
+    knobs = {name: sizes_up_to(extent, 2) for name, extent in extents.items() if extent > 1}
+    values = planner.choose(Choice(f"tiles of {loops[0]}", knobs))
+    return {name: min(int(values.get(name, size)), extents[name]) for name, size in sizes.items()}
+
+
+def split_into_tiles(planner: Planner, sizes: Sizes) -> tuple[dict[str, str], dict[str, str]]:
+    """By the loop that they come from: the loops that count tiles, and those inside a tile. Either may be missing."""
+    tiles, points = {}, {}
+    for name, size in sizes.items():
+        if size >= length(planner, name):
+            points[name] = name
+        elif size == 1:
+            tiles[name] = name
+        else:
+            tiles[name], points[name] = planner.schedule.split(name, size)
+    return tiles, points
+
+
+def share_among_cores(planner: Planner, tiles: Sequence[str], allowance: Allowance) -> tuple[str | None, Allowance]:
+    """Splits a loop over cores off some adjacent parallel loops. Returns it, and what is allowed inside it."""
+    s, extents = planner.schedule, [length(planner, name) for name in tiles]
+
+    @cache
+    def turns(first: int, cores: int) -> tuple[int, tuple[int, ...]]:
+        """The fewest for each core, and how many of them each loop has. Outer loops are given away first."""
+        if first == len(extents):
+            return 1, ()
+        splits = ((-(-extents[first] // n), turns(first + 1, cores // n)) for n in range(1, cores + 1))
+        return min((own * rest[0], (own, *rest[1])) for own, rest in splits)
+
+    outer, inner = list[str | None](), list[str | None]()
+    for name, extent, own in zip(tiles, extents, turns(0, allowance.cores)[1], strict=True):
+        parts = (None, name) if own >= extent else (name, None) if own == 1 else s.split(name, own)
+        outer, inner = [*outer, parts[0]], [*inner, parts[1]]
+    if not (shared := list(filter(None, outer))):
+        return None, replace(allowance, cores=1)
+    if len(order := [*shared, *filter(None, inner)]) > 1:
+        s.reorder(*order)
+    loop = s.fuse(*shared) if len(shared) > 1 else shared[0]
+    return loop, Allowance(allowance.share, 1, len(planner.loop(loop).loops) + 1)
+
+
+def bind_to_cores(planner: Planner, loop: str | None) -> None:
+    """It comes last, since it has to hold for the copies too."""
+    if loop:
+        with planner.attempt() as outcome:
+            planner.schedule.bind(loop, CORE_AXIS)
+        if outcome.refusal:
+            planner.notes.append(f"The tiles of {loop} run on one core: {outcome.refusal.splitlines()[-1]}")

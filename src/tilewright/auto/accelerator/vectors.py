@@ -1,0 +1,75 @@
+"""Streaming a block's tiles through the vector unit."""
+
+import math
+from collections.abc import Sequence
+
+from tilewright.analysis.dependences import agreeing
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of, length
+from tilewright.auto.accelerator.routes import route
+from tilewright.auto.accelerator.tiles import Sizes, bind_to_cores, share_among_cores, split_into_tiles, tile_sizes
+from tilewright.auto.affine.tile_sizes import Footprint
+from tilewright.auto.context import Planner
+from tilewright.ir.expr import Cast, Load, Op, Select
+from tilewright.ir.node import walk
+from tilewright.ir.reductions import keeps_order, reduction_of
+from tilewright.ir.stmt import Store
+from tilewright.ir.substitute import substitute
+from tilewright.lower.accelerator.boxes import rectangle
+
+
+def scratch_bytes(store: Store, sizes: Sizes) -> int:
+    """An estimate for the intermediate values of a tile."""
+    reduction = reduction_of(store)
+    root = (
+        reduction.term if reduction and isinstance(reduction.term, Op) and reduction.term.name == "mul" else store.value
+    )
+    inner = [node for child in root.children() for node in walk(child) if isinstance(node, Op | Cast | Select)]
+    counts = [math.prod(size for name, size in sizes.items() if name in node.variables) for node in inner]
+    return 4 * max(counts, default=0) * min(len(counts), 3)
+
+
+def map_vectors(planner: Planner, block: str, loops: Sequence[str], allowance: Allowance) -> None:
+    """`loops` are the innermost ones around the block. They carry no dependence but its reduction."""
+    s, target, site = planner.schedule, accelerator_of(planner), planner.block(block)
+    assert site.node.store
+    store, memory = substitute(site.node.store, site.node.bindings), target.vector.memory
+    if not loops:
+        route(planner, block, 0, allowance)
+        return
+    parallel = [name for name in loops if name in agreeing(store.indices, site.context.ranges, (), loops)]
+    reducing, order = [name for name in loops if name not in parallel], _point_order(planner, store, loops, parallel)
+    streamed = Footprint(planner, planner.loop(loops[0]), lambda access: access.buffer.memory != memory)
+
+    def needed(sizes: Sizes) -> float:
+        inside = {name: sizes[name] for name in order[1]}
+        return streamed.bytes(sizes) + scratch_bytes(store, inside) * (target.language == "pipes") / 2
+
+    sizes = tile_sizes(planner, loops, parallel, needed, allowance)
+    tiles, points = split_into_tiles(planner, sizes)
+    outer, inner = (
+        [tiles[n] for n in parallel if n in tiles],
+        [points[n] for part in order for n in part if n in points],
+    )
+    if len(everything := [*outer, *(tiles[n] for n in reducing if n in tiles), *inner]) > 1:
+        s.reorder(*everything)
+    cores, allowance = share_among_cores(planner, outer, allowance)
+    route(planner, block, len(inner), allowance)
+    if planner.block(block).node.init and not any(name in tiles for name in reducing):
+        s.decompose_reduction(block, inner[0])
+    bind_to_cores(planner, cores)
+    shape = " x ".join(str(size) for name, size in sizes.items() if size > 1) or "1"
+    planner.notes.append(f"{block} runs on the {target.vector.name} unit, in tiles of {shape}.")
+
+
+def _point_order(
+    planner: Planner, store: Store, loops: Sequence[str], parallel: Sequence[str]
+) -> tuple[list[str], list[str]]:
+    """The loops that repeat an instruction, and those that are its box, with the consecutive one last."""
+    loads = [store.target, *(node for node in walk(store.value) if isinstance(node, Load))]
+    is_ordered = keeps_order(store, planner.program.strict)
+    box: list[str] = []
+    for name in sorted(loops, key=lambda name: (name not in parallel, -length(planner, name))):
+        if (name in parallel or not is_ordered) and all(rectangle(load, [*box, name]) is not None for load in loads):
+            box.append(name)
+    box.sort(key=lambda name: -sum(planner.stride(load, name) for load in loads))
+    return [name for name in loops if name not in box], box

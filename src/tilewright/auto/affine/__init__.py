@@ -1,0 +1,1 @@
+"""Rules for any affine nest: polyhedral plans, tiles, wavefronts and index-set splitting."""

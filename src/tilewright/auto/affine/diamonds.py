@@ -1,0 +1,66 @@
+"""Diamond tiles, all of which along the start of the time loop can begin at once.
+
+A band gives one side of the dependence cone: its second loop. The other side is the steepest
+`slope * first - second + shift` along which no dependence runs backwards, with a shift for each block.
+"""
+
+import math
+from collections.abc import Sequence
+from itertools import product
+
+from tilewright.analysis.bands import Band
+from tilewright.analysis.dependences import pairs, precedes
+from tilewright.auto.context import Planner
+from tilewright.errors import ScheduleError
+from tilewright.ir.index import Index, index
+from tilewright.ir.notation import index_text
+from tilewright.ir.sites import Site
+from tilewright.ir.stmt import Loop
+from tilewright.polyhedra.sets import minimum
+from tilewright.schedule.reshape import blocks_in_scope
+
+_MAX_SLOPE = 8
+
+
+def diamond_tiles(planner: Planner, band: Band, sizes: Sequence[int]) -> None:
+    s, site = planner.schedule, planner.loop(band.loops[0].name)
+    if any(band.coincident) or any(len(loop.axes) > 1 for loop in band.loops):
+        raise ScheduleError("one of them is parallel as it is.")
+    for block in blocks_in_scope(site):
+        if block.node.init:
+            s.decompose_reduction(block.node.name)
+    site = planner.loop(band.loops[0].name)
+    first, second, *others = (index(loop.name) for loop in band.loops)
+    for slope in range(1, _MAX_SLOPE + 1):
+        if (shifts := _shifts(site, first * slope - second)) is not None:
+            break
+    else:
+        raise ScheduleError("their dependences do not lie in a narrow cone.")
+    side, times = sizes[1] if planner.options.tiles.sizes else _side(planner, band, sizes), {}
+    for block in blocks_in_scope(site):
+        rising, falling = second // side, (first * slope - second + shifts[block.node.name]) // side
+        tiles = [rising + falling, rising, *(value // size for value, size in zip(others, sizes[2:], strict=True))]
+        times[block.node.name] = ", ".join(map(index_text, [*tiles, *block.context.time[len(site.context.time) :]]))
+    planner.tiles.update(s.apply_affine(site.node.name, times)[: len(band.loops)])
+
+
+def _side(planner: Planner, band: Band, sizes: Sequence[int]) -> int:
+    """A diamond is on average half as wide as its side. There must be a few for each thread."""
+    limit = planner.extent(*band.loops[1].axes) // (4 * planner.target.threads)
+    return max(min(2 * sizes[1], limit), 4)
+
+
+def _shifts(site: Site[Loop], side: Index) -> dict[str, int] | None:
+    """A shift for each block that keeps `side` from falling along any dependence, by Bellman and Ford."""
+    level, shifts = len(site.context.blocks), {block.node.name: 0 for block in blocks_in_scope(site)}
+    slack: dict[tuple[str, str], float] = {}
+    for pair in pairs(site.accesses, len(site.context.axes)):
+        first, second = pair.first.context, pair.second.context
+        order = precedes(first.time, pair.primed_time(second.time))
+        edge = first.blocks[level].name, second.blocks[level].name
+        slack[edge] = min(slack.get(edge, math.inf), minimum(pair.primed(side) - side, (order, *pair.meeting)))
+        if slack[edge] < -_MAX_SLOPE * 4:
+            return None
+    for _, ((source, sink), room) in product(range(len(shifts)), slack.items()):
+        shifts[sink] = int(max(shifts[sink], shifts[source] - room))
+    return shifts if all(room + shifts[sink] >= shifts[source] for (source, sink), room in slack.items()) else None

@@ -1,0 +1,115 @@
+"""Estimates of how much memory a tile touches, and the tile sizes that follow."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tilewright.auto.choices import Choice, Decisions, Features, sizes_up_to
+from tilewright.auto.context import Planner
+from tilewright.ir.accesses import Access
+from tilewright.ir.expr import Load
+from tilewright.ir.sites import Site
+from tilewright.ir.stmt import Loop
+from tilewright.targets.target import LINE_BYTES
+
+_ROW_BYTES = 4096
+"""A tile's rows are at most this long, which is enough for prefetching and to amortize a loop's start."""
+_HALO = 8
+
+
+@dataclass(frozen=True)
+class _Side:
+    """One axis of the box that similar accesses touch."""
+
+    length: int
+    halo: int
+    steps: Mapping[str, int]
+
+
+class Footprint:
+    """What a nest touches, as a function of how often its loops run. It holds only numbers."""
+
+    def __init__(self, planner: Planner, site: Site[Loop], counts: Callable[[Access], bool] = bool) -> None:
+        depth = len(site.context.axes)
+        self.extents: dict[str, int] = {}
+        self.boxes: list[tuple[int, list[_Side]]] = []
+        groups: dict[object, list[Access]] = {}
+        for access in (access for access in site.accesses if len(access.shared_axes) <= depth and counts(access)):
+            groups.setdefault((access.buffer, *(value.terms for value in access.indices)), []).append(access)
+        for same in groups.values():
+            buffer, inner, sides = same[0].buffer, same[0].context.axes[depth:], []
+            self.extents |= {axis.name: planner.extent(axis) for axis in inner}
+            for position, value in enumerate(same[0].indices):
+                length, offsets = planner.number(buffer.shape[position]), [a.indices[position].offset for a in same]
+                steps = {a.name: length if (n := value.coefficient(a.name)) is None else abs(n) for a in inner}
+                sides.append(_Side(length, min(max(offsets) - min(offsets), _HALO), steps))
+            self.boxes.append((buffer.dtype.itemsize, sides))
+
+    def bytes(self, counts: Mapping[str, int]) -> int:
+        """When some loops run this often, and the others in full."""
+        runs, total = {**self.extents, **counts}, 0
+        for itemsize, sides in self.boxes:
+            reaches = (sum(step * (runs[name] - 1) for name, step in side.steps.items()) for side in sides)
+            *outer, last = 1, *(min(s.length, reach + s.halo + 1) for s, reach in zip(sides, reaches, strict=True))
+            total += math.prod(outer) * max(last * itemsize, LINE_BYTES)
+        return total
+
+
+def touched_bytes(planner: Planner, site: Site[Loop], counts: Mapping[str, int]) -> int:
+    return Footprint(planner, site).bytes(counts)
+
+
+@dataclass(frozen=True)
+class _Outcomes:
+    footprint: Footprint
+    sizes: Mapping[str, int]
+    extents: Mapping[str, int]
+    caches: tuple[int, int, int]
+    threads: int
+
+    def __call__(self, values: Decisions) -> Features:
+        sizes = {name: min(int(values.get(name, size)), self.extents[name]) for name, size in self.sizes.items()}
+        counts = [-(-self.extents[name] // size) for name, size in sizes.items()]
+        whole, first = self.footprint.bytes(sizes), self.footprint.bytes(sizes | {next(iter(sizes)): 1})
+        return {
+            **{f"size {n}": size for n, size in enumerate(sizes.values())},
+            **{f"tasks {n}": count / self.threads for n, count in enumerate(counts)},
+            "instances": math.prod(sizes.values()),
+            "tile": whole / self.caches[1],
+            "slice": first / self.caches[1],
+            "traffic": whole * math.prod(counts) / math.prod(self.extents.values()),
+        }
+
+
+def chosen_sizes(planner: Planner, site: Site[Loop], loops: Sequence[Loop], sizes: Sequence[int]) -> list[int]:
+    """A rule's tile sizes, with those in their place that are decided."""
+    extents = {loop.name: max(planner.extent(*loop.axes), 1) for loop in loops}
+    own, target = dict(zip(extents, sizes, strict=True)), planner.target
+    outcomes = _Outcomes(Footprint(planner, site), own, extents, target.caches, target.threads)
+    knobs = {name: sizes_up_to(extent, 2) for name, extent in extents.items()}
+    values = planner.choose(Choice(f"tiles of {site.node.name}", knobs, describe=outcomes))
+    return [int(values.get(name, size)) for name, size in own.items()]
+
+
+def strided_accesses(planner: Planner, site: Site[Loop], name: str) -> int:
+    """How many of the innermost accesses jump to another cache line with each iteration of a loop."""
+    deepest = max((len(access.context.axes) for access in site.accesses), default=0)
+    elements = {Load(a.buffer, a.indices) for a in site.accesses if len(a.context.axes) == deepest}
+    return sum(planner.stride(element, name) * element.dtype.itemsize >= LINE_BYTES for element in elements)
+
+
+def tile_sizes(planner: Planner, site: Site[Loop], loops: Sequence[Loop], room: int, whole: bool = False) -> list[int]:
+    """Sizes for a band such that a tile fits in `room` bytes: the `whole` of it, or an iteration of its first loop."""
+    extents = {loop.name: max(planner.extent(*loop.axes), 1) for loop in loops}
+    along = min(reversed(extents), key=lambda name: strided_accesses(planner, site, name))
+    itemsize = max(access.buffer.dtype.itemsize for access in site.accesses)
+    is_square = strided_accesses(planner, site, along) > 0
+    # A skewed loop's box is wider than any row.
+    row = max((planner.number(access.buffer.shape[-1]) for access in site.accesses if access.indices), default=1)
+    long = extents[along] if row * itemsize <= _ROW_BYTES else _ROW_BYTES // itemsize
+    footprint = Footprint(planner, site)
+    for side in 256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8, 6, 4:
+        sizes = {name: long if name == along and not is_square else side for name in extents}
+        if footprint.bytes(sizes | ({} if is_square or whole else {loops[0].name: 1})) <= room:
+            break
+    return [min(sizes[name], extent) for name, extent in extents.items()]

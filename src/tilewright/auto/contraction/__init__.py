@@ -1,0 +1,1 @@
+"""Finding contractions, and mapping them onto instructions on any target."""

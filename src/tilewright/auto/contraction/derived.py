@@ -1,0 +1,97 @@
+"""Register tiles for a reduction that no instruction knows, such as a depthwise convolution or a min-plus product.
+
+Their meaning is the block's own statement, and their code its own loops, unrolled and vectorized.
+"""
+
+from collections.abc import Iterator
+from itertools import product
+
+from tilewright.analysis.matching import Nest
+from tilewright.auto.context import Planner, arithmetic_cycles
+from tilewright.ir.buffer import REGISTER
+from tilewright.ir.dtypes import is_float
+from tilewright.ir.expr import Const, Load, Op
+from tilewright.ir.index import Expr
+from tilewright.ir.intrinsic import MULTIPLY_ADD, Intrinsic, Operand
+from tilewright.ir.node import find, walk
+from tilewright.ir.program import Program
+from tilewright.ir.reductions import Reduction, reduction_of
+from tilewright.ir.stmt import read_by
+from tilewright.ir.substitute import exchange
+from tilewright.targets.families import UNITS, Family, Member, meaning, tile_cycles, tile_shapes
+from tilewright.targets.tiles import TILE_TYPES
+
+_MAX_CYCLES = 3
+"""A longer term hides the cost of loading its operands anyway."""
+
+
+def derived_families(planner: Planner, nest: Nest) -> Iterator[Family]:
+    """One for each way in which the operands can depend on a tile's rows and columns."""
+    if nest.stores[0].buffer.dtype in TILE_TYPES:
+        yield from filter(None, (_family(planner, *reading) for reading in _readings(nest)))
+
+
+def outer_families(nest: Nest) -> Iterator[Family]:
+    """Those with one operand for the rows and one for the columns, whose tiles may have any size."""
+    for reduction, operands in _readings(nest):
+        if sorted(operands.values()) == ["i", "j"]:
+            loops = _meaning(reduction, operands, 2)
+            yield Family(Intrinsic("tile", loops, tuple(Operand(buffer.name, 0) for buffer in loops.inputs), ""), [])
+
+
+def _readings(nest: Nest) -> Iterator[tuple[Reduction, dict[Expr, str]]]:
+    store = nest.stores[0]
+    if not (reduction := reduction_of(store)):
+        return
+    spatial = [axis.name for axis in nest.axes if axis.name in store.target.variables and axis.extent.constant != 1]
+    seen = set()
+    for row, column in product([*spatial, None], spatial):
+        operands = dict(_operands(reduction.term, row, column))
+        key = tuple(operands.items())
+        if row != column and key not in seen and (row or len(spatial) == 1):
+            seen.add(key)
+            if all(read_by(value) and value.dtype == reduction.term.dtype for value in operands):
+                yield reduction, operands
+
+
+def _operands(value: Expr, row: str | None, column: str) -> Iterator[tuple[Expr, str]]:
+    """The largest parts that do not change both ways, each with the tile's loops that it depends on."""
+    axes = "i" * (row in value.variables) + "j" * (column in value.variables)
+    if isinstance(value, Op) and (axes == "ij" or (axes == "j" and row is None)):
+        for operand in value.operands:
+            yield from _operands(operand, row, column)
+    elif not isinstance(value, Const):
+        yield value, axes
+
+
+def _meaning(reduction: Reduction, operands: dict[Expr, str], columns: int) -> Program:
+    def update(*elements: Load) -> Expr:
+        term = reduction.term
+        for value, element in sorted(zip(operands, elements, strict=False), key=lambda pair: -len(list(walk(pair[0])))):
+            term = exchange(term, value, element)
+        return Op(reduction.combiner, (elements[-1], term))
+
+    dtype = reduction.term.dtype
+    arrays = {f"X{n}'": (dtype, axes) for n, axes in enumerate(operands.values())} | {"C'": (dtype, "ij")}
+    return meaning("tile", {"i": 2, "j": columns}, arrays, update)
+
+
+def _family(planner: Planner, reduction: Reduction, operands: dict[Expr, str]) -> Family | None:
+    dtype, target, kinds = reduction.term.dtype, planner.target, sorted(operands.values())
+    lanes = target.lanes(dtype)
+    loops = _meaning(reduction, operands, lanes)
+    is_fused = reduction.combiner in MULTIPLY_ADD and isinstance(reduction.term, Op) and reduction.term.name == "mul"
+    if arithmetic_cycles(loops) > _MAX_CYCLES or (is_fused and len(find(Op, loops)) == 2 and kinds == ["i", "j"]):
+        return None
+    operations = arithmetic_cycles(loops) * UNITS - (is_fused and is_float(dtype))
+    members = [
+        Member(
+            {"i": rows, "j": vectors * lanes},
+            tile_cycles(rows, vectors, operations, sum(rows ** ("i" in k) * vectors ** ("j" in k) for k in kinds)),
+            None,
+        )
+        for rows, vectors in tile_shapes(target.registers, len(kinds) - 1 + (operations > 1) + ("ij" in kinds))
+    ]
+    *inputs, result = (buffer.name for buffer in loops.inputs)
+    stored = [Operand(name, int("j" in axes)) for name, axes in zip(inputs, operands.values(), strict=True)]
+    return Family(Intrinsic("tile", loops, (*stored, Operand(result, 2, REGISTER, lanes)), ""), members)

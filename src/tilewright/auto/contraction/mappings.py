@@ -1,0 +1,270 @@
+"""The ways to map the loops around some blocks onto an instruction's.
+
+Loops are told apart only by which operands they index: a workload's loop can run along an instruction's loop if
+both index the same ones. Several may, and are then fused. The others stay outside.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import combinations, product
+
+from tilewright.analysis.dependences import agreeing
+from tilewright.analysis.matching import Nest, Pairs, flat_nest, formula, inside_borders, readings
+from tilewright.auto.context import Planner
+from tilewright.ir.bounds import ranges_of
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.expr import Constraint, Load, can_fail
+from tilewright.ir.index import Expr, Index, has_data, index
+from tilewright.ir.intrinsic import Intrinsic, Operand
+from tilewright.ir.node import find
+from tilewright.ir.reductions import is_free_sum, term_of
+from tilewright.ir.sites import Site
+from tilewright.ir.stmt import Axis, Block, read_by, variables_of
+from tilewright.ir.substitute import redirect, substitute
+from tilewright.targets.families import Family, Member
+
+_MAX_CHOSEN = 4
+"""Any subset of this many loops may be fused. Of more, only the innermost ones."""
+
+Group = tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class Use:
+    """An access of an instruction's meaning, and what the workload has in its place."""
+
+    operand: Operand
+    access: Load
+    value: Expr
+    written: bool
+
+    @cached_property
+    def axes(self) -> list[str | None]:
+        """The instruction's loop along each of the operand's axes, but None for a sliding window."""
+        return [value.name for value in self.access.indices if value.terms]
+
+    @property
+    def loads(self) -> list[Load]:
+        return find(Load, self.value)
+
+
+@dataclass(frozen=True, eq=False)
+class Mapping:
+    family: Family
+    meaning: Nest
+    uses: tuple[Use, ...]
+    """The first is a target."""
+    groups: dict[str, Group]
+    """For each of the instruction's loops, those that are fused along it."""
+    batch: Group
+    """The other loops that index a target."""
+    reducing: Group
+    """All loops that do not, in the order in which they should run."""
+    overlapping: frozenset[str]
+    """The loops that index a target, but whose iterations may share elements of it, as in a scatter."""
+    is_free_sum: bool
+    """Whether the workload adds floats, whose terms may be grouped for accuracy."""
+
+    def label(self, member: Member | None = None) -> str:
+        """The instruction, and the loops along each of its own with that one's extent."""
+        extents = {name: f":{member.extents[name]}" if member else "" for name in self.groups}
+        groups = (f"{'*'.join(a.name for a in group) or 1}{extents[n]}" for n, group in self.groups.items())
+        return " ".join([self.family.stem, *groups])
+
+    @property
+    def target(self) -> Use:
+        return self.uses[0]
+
+    @property
+    def inputs(self) -> list[Use]:
+        return [use for use in self.uses if not use.written]
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is one reduction whose operands can each be staged and padded."""
+        once = len({use.operand for use in self.uses}) == len(self.uses) and len(self.meaning.stores) == 1
+        is_whole = all(None not in use.axes and len(set(use.axes)) == len(use.axes) for use in self.uses)
+        accumulates = self.meaning.stores[0].target in find(Load, self.meaning.stores[0].value)
+        return once and is_whole and accumulates and bool(self.reducing) and not any(self.meaning.inits)
+
+    @property
+    def members(self) -> list[Member]:
+        """Those that need no loop which the workload lacks."""
+        empty = [name for name, group in self.groups.items() if not group]
+        return [member for member in self.family.members if all(member.extents[name] == 1 for name in empty)]
+
+
+def family_of(intrinsic: Intrinsic) -> Family:
+    extents = {axis.name: axis.extent.offset for axis in meaning_of(intrinsic).axes}
+    return Family(intrinsic, [Member(extents, intrinsic.cycles, lambda: intrinsic)])
+
+
+def meaning_of(intrinsic: Intrinsic) -> Nest:
+    nest = flat_nest(intrinsic.meaning.body)
+    assert nest
+    return nest
+
+
+def is_copy(intrinsic: Intrinsic) -> bool:
+    return all(isinstance(store.value, Load) for store in meaning_of(intrinsic).stores)
+
+
+def workload(blocks: Sequence[Site[Block]], axes: Sequence[Axis]) -> Nest | None:
+    """Blocks that lie side by side in some loops, if each is a plain store."""
+    stores = [substitute(site.node.store, site.node.bindings) for site in blocks if site.node.store]
+    if len(stores) < len(blocks) or can_fail(*stores) or any(map(has_data, find(Index, *stores))):
+        return None
+    # A loop that declares a temporary will give it an axis, once the blocks have that loop to themselves.
+    context = blocks[0].context
+    for name in dict.fromkeys(store.buffer.name for store in stores):
+        if own := [axis for axis in context.axes[: context.private_depth(name) or 0] if axis in axes]:
+            buffer, position = blocks[0].program.buffers[name], tuple(index(axis.name) for axis in own)
+            wide = replace(buffer, shape=(*(axis.extent for axis in own), *buffer.shape))
+            stores = [redirect(store, name, partial(_behind, wide, position)) for store in stores]
+    conditions = (substitute(condition, site.node.bindings) for site in blocks for condition in site.node.domain)
+    return Nest(tuple(axes), tuple(stores), (None,) * len(stores), tuple(conditions))
+
+
+def residues(nest: Nest) -> dict[str, int]:
+    """The loops whose remainders decide which instances run, with the divisors."""
+    equations = (c.index for c in nest.conditions if isinstance(c, Constraint) and c.equality)
+    atoms = [atom.indices for value in equations for atom in value.compounds if atom.form == "%"]
+    return {a.name: n.offset for value, n in atoms for a in nest.axes if a.name in value.variables and not n.terms}
+
+
+def _behind(buffer: Buffer, position: tuple[Index, ...], indices: tuple[Index, ...]) -> Load:
+    return Load(buffer, position + indices)
+
+
+def _uses(intrinsic: Intrinsic, meaning: Nest, nest: Nest) -> Iterator[tuple[Use, ...]]:
+    """An instruction's init is left for `tensorize` to compare."""
+    targets, own = [store.target for store in meaning.stores], [store.target for store in nest.stores]
+    bare = Nest(meaning.axes, meaning.stores, (None,) * len(targets), ())
+
+    def is_usable(pairs: Pairs) -> bool:
+        computed = [value for access, value in pairs if not isinstance(value, Load) or value.dtype != access.dtype]
+        if computed and (len(targets) > 1 or is_copy(intrinsic)):
+            return False
+        return len(dict(pairs)) == len(pairs) and all(
+            read_by(value) and (access in targets or set(own).isdisjoint(find(Load, value))) for access, value in pairs
+        )
+
+    if len(targets) == len(own):
+        found = readings(bare, inside_borders(nest) if is_copy(intrinsic) else nest)
+        for pairs in filter(is_usable, map(list, dict.fromkeys(tuple(dict.fromkeys(pairs)) for pairs in found))):
+            yield tuple(Use(intrinsic.operand(a.buffer.name), a, value, a in targets) for a, value in pairs)
+
+
+def _alike(axis: Axis, uses: Sequence[Use], axes: Sequence[Axis]) -> list[Axis]:
+    return [a for a in axes if all((a.name in u.value.variables) == (axis.name in u.access.variables) for u in uses)]
+
+
+def _step(planner: Planner, value: Expr, axis: Axis) -> int:
+    return max((planner.stride(load, axis.name) for load in find(Load, value)), default=0)
+
+
+def _groups(family: Family, axis: Axis, uses: Sequence[Use], axes: Sequence[Axis]) -> list[Group]:
+    """The largest come first."""
+    alike = _alike(axis, uses, axes)
+    long = [other for other in alike if other.extent.constant != 1]
+    if not long:
+        return [()] if any(member.extents[axis.name] == 1 for member in family.members) else [(a,) for a in alike[-1:]]
+    if any(None in use.axes and axis.name in use.access.variables for use in uses) or is_copy(family.sample):
+        return [(other,) for other in reversed(long)]
+    if len(long) > _MAX_CHOSEN:
+        return [tuple(long[n:]) for n in range(len(long))]
+    return [group for n in range(len(long), 0, -1) for group in reversed(list(combinations(long, n)))]
+
+
+def _slides(use: Use, groups: dict[str, Group]) -> bool:
+    """Whether steps along two loops that cancel in the instruction's index do so in the workload's."""
+    for position in use.access.indices:
+        for first, second in combinations([name for name in groups if position.coefficient(name)], 2):
+            steps = {first: position.coefficient(second) or 0, second: -(position.coefficient(first) or 0)}
+            moved = {axis.name: index(axis.name) + step for name, step in steps.items() for axis in groups[name]}
+            if substitute(use.value, moved) != use.value:
+                return False
+    return True
+
+
+def mappings(planner: Planner, nest: Nest, family: Family) -> Iterator[Mapping]:
+    meaning, targets = meaning_of(family.sample), variables_of(store.target for store in nest.stores)
+    places, ranges = nest.stores[0].indices, ranges_of(nest.axes)
+    divisors = residues(nest)
+    uneven = [axis.name for axis in nest.axes if (axis.extent.constant or math.inf) <= divisors.get(axis.name, 0)]
+    apart = agreeing(places, ranges, (), targets.intersection(ranges))
+    for uses in _uses(family.sample, meaning, nest):
+        spatial = sorted((a for a in nest.axes if a.name in targets), key=lambda a: -_step(planner, uses[0].value, a))
+        reducing = [axis for axis in nest.axes if axis.name not in targets]
+        if not planner.program.strict:
+            # An input that is the same along the target's last axis is read element by element, so it leads.
+            narrow = [use for use in uses if not use.written and use.access.variables.isdisjoint(uses[0].axes[-1:])]
+            leader = (narrow or uses[::-1])[0].value
+            reducing.sort(key=lambda axis, value=leader: -_step(planner, value, axis))  # type: ignore[misc]
+        whole = [axis for axis in (*spatial, *reducing) if axis.name not in uneven]
+        for chosen in product(*(_groups(family, axis, uses, whole) for axis in meaning.axes)):
+            used, groups = [axis for group in chosen for axis in group], dict(zip(_names(meaning), chosen, strict=True))
+            if len(set(used)) == len(used) and all(_slides(use, groups) for use in uses):
+                batch = tuple(axis for axis in spatial if axis not in used and axis.extent.constant != 1)
+                steps = tuple(axis for axis in reducing if axis in used or axis.extent.constant != 1)
+                along = {axis.name for axis in used if axis in spatial}
+                if agreeing(places, ranges, (), along) == along:
+                    yield Mapping(
+                        family,
+                        meaning,
+                        uses,
+                        groups,
+                        batch,
+                        steps,
+                        frozenset(along.union(a.name for a in batch) - apart),
+                        bool(term_of(nest.stores[0])) and is_free_sum(nest.stores[0], planner.program.strict),
+                    )
+
+
+def _names(nest: Nest) -> list[str]:
+    return [axis.name for axis in nest.axes]
+
+
+def mismatch(planner: Planner, nest: Nest, intrinsic: Intrinsic) -> str | None:
+    """Why there is no mapping, as the end of a sentence about the blocks."""
+    family, meaning = family_of(intrinsic), meaning_of(intrinsic)
+    if any(mappings(planner, nest, family)):
+        return None
+    if not (found := list(_uses(intrinsic, meaning, nest))):
+        return f"computes {formula(nest)}"
+    for axis in meaning.axes:
+        if not _alike(axis, found[0], nest.axes):
+            names = " and ".join(
+                dict.fromkeys(u.loads[0].buffer.name for u in found[0] if axis.name in u.access.variables)
+            )
+            return f"has no loop that indexes just {names}, to run along the instruction's {axis.name}"
+    return "has too few loops, or none that slide as the instruction's window does"
+
+
+def is_dense(planner: Planner, value: Expr, group: Group, step: int = 1) -> bool:
+    """Whether the loads that move with some fused loops are `step` elements apart along them."""
+    loads = [load for load in find(Load, value) if group and group[-1].name in load.variables]
+    steps = [(axis.name, step * planner.extent(*group[n + 1 :])) for n, axis in enumerate(group)]
+    return all(planner.offset(load).coefficient(name) == wanted for load in loads for name, wanted in steps)
+
+
+def fits(planner: Planner, use: Use, mapping: Mapping, member: Member) -> bool:
+    """Whether a full tile of an operand can be expected to serve where it lies."""
+    load, operand = use.value, use.operand
+    if not isinstance(load, Load) or load.dtype != use.access.dtype or operand.layout or load.buffer.layout:
+        return False
+    if operand.memory not in ("global", load.buffer.memory):
+        return False
+    step, is_argument = 1, load.buffer in planner.program.arguments
+    for distance, position in enumerate(reversed(use.access.indices)):
+        names = [name for name in mapping.groups if name in position.variables and member.extents[name] > 1]
+        for group in (mapping.groups[name] for name in names):
+            if distance < operand.contiguous:
+                if not is_dense(planner, load, group, step) or not (is_argument or (step == 1 and len(group) == 1)):
+                    return False
+            elif operand.strided and len(group) > 1:
+                return False
+        step *= sum(member.extents[name] - 1 for name in names) + 1
+    return True

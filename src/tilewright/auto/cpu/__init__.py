@@ -1,0 +1,1 @@
+"""Rules for a CPU: cache blocks, packing, vectors and threads."""

@@ -1,0 +1,260 @@
+"""Point loops: which one goes innermost for each block, and whether it runs in vectors."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from tilewright.analysis.bands import is_recurrence
+from tilewright.auto.affine.tile_sizes import touched_bytes
+from tilewright.auto.context import Planner, arithmetic_cycles
+from tilewright.errors import ScheduleError
+from tilewright.ir.expr import Exact, Load
+from tilewright.ir.growth import is_intricate
+from tilewright.ir.index import has_data, index
+from tilewright.ir.node import walk
+from tilewright.ir.sites import Site, sites
+from tilewright.ir.stmt import Block, Fail, Loop, variables_of
+from tilewright.ir.substitute import substitute
+from tilewright.polyhedra.sets import minimum
+from tilewright.targets.target import LINE_BYTES
+
+_STRIP_BYTES = 1024
+"""How much of a long loop moves innermost. The rest stays outside, for the threads and the caches."""
+_STREAMED_STRIPS = 8
+"""Rows that come from memory need longer runs than that for the processor's prefetching."""
+
+_CHAIN_CYCLES = 8
+_NEAR_LINES = 96
+"""This many cache lines at different addresses can be expected to stay in the first level cache."""
+_JAMMED = 4
+_LONG_BODY = 64
+_MAX_TRIES = 8
+"""For the blocks of a loop with a longer body than that, where each try checks all of them."""
+_MAX_NEIGHBOURS = 8
+"""How many of the blocks beside it each block is compared with."""
+
+
+@dataclass(frozen=True)
+class _Choice:
+    """A loop as a block's innermost one."""
+
+    loop: str
+    cycles: float
+    vector: bool
+    waits: bool
+    """Whether each iteration waits for the one before."""
+    crosses: bool
+    """Whether it runs across the rows of an array, and so keeps a cache line of each in use."""
+
+
+def shape_points(planner: Planner) -> None:
+    leaves = [site for site in sites(planner.program, Block) if not site.below(Loop) and site.loops]
+    tries = Counter[str]()
+    for site in sorted(leaves, key=lambda site: -len(site.loops)):
+        if site.node.name in planner.finished:
+            continue
+        present, loop = planner.block(site.node.name), site.loops[-1].name
+        if len(present.siblings) > _LONG_BODY and tries[loop] >= _MAX_TRIES:
+            continue
+        if not _is_minor(planner, present):
+            tries[loop] += 1
+            count = len(planner.choices)
+            _shape(planner, site.node.name)
+            if planner.runs_once(site.node):
+                del planner.choices[count:]
+
+
+def _is_minor(planner: Planner, site: Site[Block]) -> bool:
+    """Whether a block stands beside loops that do so much more that it is not worth pulling them apart."""
+    beside = (site.sibling(n) for n, node in enumerate(site.siblings) if isinstance(node, Loop))
+    return sum(map(planner.work, beside)) > 4 * planner.work(site)
+
+
+def _movable(planner: Planner, site: Site[Block]) -> list[Loop]:
+    loops = site.loops
+    fixed = (
+        n + 1
+        for n, loop in enumerate(loops)
+        if loop.name in planner.tiles or loop.kind != "serial" or len(loop.axes) > 1
+    )
+    return loops[max(fixed, default=0) :]
+
+
+def _run_length(planner: Planner, site: Site[Block], loop: Loop) -> int:
+    """How many instances of a block a loop typically runs, when all other loops stand still."""
+    context, extent = site.context.inside(site.node), max(planner.extent(*loop.axes), 1)
+    if not any(loop.name in condition.variables for condition in context.conditions):
+        return extent
+    hints, other = {name: index(hint) for name, hint in planner.program.hints.items()}, index(loop.name + "'")
+    known = [substitute(condition, hints) for condition in context.constraints]
+    gap = minimum(index(loop.name) - other, [*known, *(substitute(c, {loop.name: other}) for c in known)])
+    points = {other.name for other in _movable(planner, site)}
+    triangular = any(loop.name in c.variables and len(c.variables & points) > 1 for c in context.conditions)
+    triangular &= gap > -16
+    longest = int(min(max(1 - gap, 1), extent))
+    return -(-longest // 2) if triangular else longest
+
+
+def _choice(planner: Planner, site: Site[Block], loop: Loop) -> _Choice:
+    found = [access for access in site.accesses if not access.context.init]
+    extent, depth = _run_length(planner, site, loop), len(site.axes)
+    elements = {Load(a.buffer, a.indices): a.write for a in found if len(a.shared_axes) < depth}
+    lanes = min(planner.target.vector_bytes // max((e.dtype.itemsize for e in elements), default=4), extent)
+    waits = is_recurrence(found, loop.name, planner.program.strict)
+    arithmetic = arithmetic_cycles(site.node) + 0.5
+    scalar, vector, far = arithmetic + _CHAIN_CYCLES * waits, arithmetic / lanes, 0.0
+    for element, written in elements.items():
+        step = planner.stride(element, loop.name)
+        scalar += 0.5 if step else _CHAIN_CYCLES / 2 * (written and not waits)
+        vector += (0.75 + written) if step > 1 else 0.5 * step / lanes
+        far += 3 * (step * element.dtype.itemsize >= LINE_BYTES and extent > _NEAR_LINES)
+    plain = is_plain(site.node) and not any(has_data(value) for element in elements for value in element.indices)
+    is_vector = plain and not waits and vector < scalar and (lanes < extent or extent == planner.extent(*loop.axes))
+    return _Choice(loop.name, (vector if is_vector else scalar) + far + 8 / extent, is_vector, waits, far > 0)
+
+
+def is_plain(block: Block) -> bool:
+    """Whether its operations and the forms of its indices have vector code."""
+    return not any(isinstance(node, Exact | Fail) for node in walk(block)) and not is_intricate(block)
+
+
+def point_cycles(planner: Planner, site: Site[Block]) -> float:
+    """An estimate for one instance of a block, with its best loop innermost."""
+    return min(_choice(planner, site, loop).cycles for loop in site.loops)
+
+
+def _shape(planner: Planner, block: str) -> None:
+    site = planner.block(block)
+    if not (loops := _movable(planner, site)):
+        return
+    choices = [_choice(planner, site, loop) for loop in loops]
+    present = choices[-1]
+    choices.sort(key=lambda choice: choice.cycles * (1 if choice is present else 1.25))
+    verdicts: dict[str, float | str] = {choice.loop: choice.cycles for choice in choices}
+    wanted = planner.pick(block, "innermost", choices[0].loop, (choice.loop for choice in choices[:3]))
+    for choice in sorted(choices, key=lambda choice: choice.loop != wanted):
+        if choice.loop == wanted and not choice.waits:
+            choice = replace(choice, vector=planner.agrees(block, "vectorize", choice.vector))
+        if choice.loop == present.loop and not choice.vector:
+            break
+        # Sharing a loop saves passes over the data, but only if the others like it as well.
+        has_variables = choice.loop == present.loop and any(not buffer.shape for buffer in loops[-1].temporaries)
+        ways = (False, True) if has_variables or _suits_neighbours(planner, site, choice.loop) else (True, False)
+        for alone in ways[: 1 if ways[0] and _is_outweighed(planner, site) else 2]:
+            with planner.attempt() as outcome:
+                _move_inward(planner, block, choice, alone)
+            if not outcome.refusal:
+                planner.compare(f"the innermost loop of {block}", (choice.loop, choice.cycles), verdicts.items())
+                return
+            verdicts[choice.loop] = outcome.refusal
+    if present.waits and len(loops) > 1 and any(loop.name in planner.tiles for loop in site.loops):
+        _inner_wavefront(planner, block, loops[-2].name, loops[-1].name)
+
+
+def _is_outweighed(planner: Planner, site: Site[Block]) -> bool:
+    """Whether a block beside it has far more instances, as the inside of a triangle has than its diagonal."""
+
+    def volume(block: Site[Block]) -> int:
+        return math.prod(_run_length(planner, block, loop) for loop in _movable(planner, block))
+
+    beside = (planner.block(node.name) for node in site.siblings if isinstance(node, Block) and node is not site.node)
+    least = 4 * volume(site)
+    return any(volume(other) > least for other in islice(beside, _MAX_NEIGHBOURS))
+
+
+def _suits_neighbours(planner: Planner, site: Site[Block], name: str) -> bool:
+    for other in (site.sibling(position) for position in range(len(site.siblings)) if position != site.position):
+        if not isinstance(other.node, Block) or other.below(Loop):
+            return False
+        if other.node.domain + other.node.predicate != site.node.domain + site.node.predicate:
+            return False
+        if other.position >= _LONG_BODY:
+            continue
+        neighbour = planner.block(other.node.name)
+        cycles = {loop.name: _choice(planner, neighbour, loop).cycles for loop in _movable(planner, neighbour)}
+        if cycles[name] > 1.5 * min(cycles.values()):
+            return False
+    return True
+
+
+def _has_many_cases(site: Site[Block]) -> bool:
+    """Whether the blocks beside it have so many domains that they are better pulled apart at once than one by one."""
+    return len({node.domain for node in site.siblings if isinstance(node, Block)}) > 2 * _MAX_NEIGHBOURS
+
+
+def _move_inward(planner: Planner, block: str, choice: _Choice, alone: bool) -> None:
+    s, name, site = planner.schedule, choice.loop, planner.block(block)
+    loops = s.loops(block)
+    inner = loops[loops.index(name) + 1 :]
+    itemsize = max(access.buffer.dtype.itemsize for access in site.accesses)
+    strip = _STRIP_BYTES // itemsize if choice.vector and not choice.crosses else 16
+    if (
+        choice.vector
+        and not choice.crosses
+        and inner
+        and touched_bytes(planner, planner.loop(name), {}) > planner.target.caches[1]
+    ):
+        share = -(-planner.extent(*planner.loop(name).node.axes) // planner.target.threads // strip)
+        strip *= max(min(share, _STREAMED_STRIPS), 1)
+    strip = planner.pick(block, "strip", strip, (strip // 4, strip // 2, strip * 2, strip * 4) * bool(inner))
+    if inner and planner.extent(*planner.loop(name).node.axes) >= 2 * strip and not planner.tiles.intersection(loops):
+        strips, name = s.split(name, strip)
+        planner.tiles.add(strips)
+    if alone and inner and planner.options.fusion == "maximal":
+        raise ScheduleError("that would undo the fusion")
+    if alone and not inner and not site.position and _has_many_cases(site):
+        with planner.attempt():
+            s.fission(name)
+    if alone and (len(site.siblings) > 1 or inner):
+        s.fission(name, around=block)
+    elif any(isinstance(node, Loop) for node in site.siblings):
+        raise ScheduleError("other loops lie beside the block")
+    if inner:
+        s.reorder(*inner, name)
+    if choice.vector:
+        s.vectorize(name)
+        planner.notes.append(f"Loop {name} is vectorized.")
+        _jam(planner, block)
+    planner.finished.update(other.node.name for other in planner.loop(name).below(Block))
+
+
+def _jam(planner: Planner, block: str) -> None:
+    """Unrolls the next loop out into a vector loop, where that keeps what it accumulates in registers."""
+    site = planner.block(block)
+    loops, count = site.loops, planner.options.tiles.unroll
+    if len(loops) < 2 or len(loops[-2].body) > 1 or loops[-2].name in planner.tiles or loops[-2].kind != "serial":
+        return
+    outer, vector = loops[-2].name, loops[-1].name
+    if count is None:
+        targets = [Load(access.buffer, access.indices) for access in planner.loop(vector).accesses if access.write]
+        stays = all(outer not in target.variables and vector in target.variables for target in targets)
+        plain = not any(
+            outer in c.variables and vector in c.variables for c in site.context.inside(site.node).conditions
+        )
+        found = planner.loop(vector).accesses
+        streams = {(a.buffer, a.indices) for a in found if variables_of(a.indices) >= {outer, vector}}
+        count = _JAMMED * (2 if len(streams) == 1 and planner.extent(*loops[-2].axes) >= 64 * _JAMMED else 1)
+        count = count if stays and plain and planner.extent(*loops[-2].axes) >= 2 * _JAMMED else 1
+        count = planner.pick(block, "jam", count, (1, 2, 4, 8))
+    if count > 1:
+        with planner.attempt():
+            _, jammed = planner.schedule.split(outer, count)
+            planner.schedule.reorder(vector, jammed)
+            planner.schedule.unroll(jammed)
+            planner.notes.append(f"{count} iterations of loop {outer} are unrolled into loop {vector}.")
+
+
+def _inner_wavefront(planner: Planner, block: str, outer: str, inner: str) -> None:
+    """Runs a tile by diagonals, whose iterations do not wait for each other."""
+    s = planner.schedule
+    for factor in 1, 2, 3:
+        with planner.attempt() as outcome:
+            s.skew(inner, by=outer, factor=factor)
+            s.reorder(inner, outer)
+            if is_recurrence(planner.block(block).accesses, outer, planner.program.strict):
+                raise ScheduleError("the diagonal still waits")
+        if not outcome.refusal:
+            planner.finished.update(site.node.name for site in planner.loop(outer).below(Block))
+            planner.notes.append(f"Loops {outer} and {inner} run by diagonals, so that iterations overlap.")
+            return

@@ -1,0 +1,112 @@
+"""The schedule that a kernel gets without hints or tuning."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+
+from tilewright.auto.accelerator import nests as units
+from tilewright.auto.affine.bands import tile_bands
+from tilewright.auto.affine.borders import peel_borders
+from tilewright.auto.affine.full_tiles import shape_tiles
+from tilewright.auto.affine.plans import plan_regions
+from tilewright.auto.affine.splitting import split_index_sets
+from tilewright.auto.choices import Choice
+from tilewright.auto.context import Planner
+from tilewright.auto.contraction.tensorize import explain_unused, tensorize_blocks
+from tilewright.auto.cpu.points import shape_points
+from tilewright.auto.cpu.threads import share_loops
+from tilewright.auto.fusion.inlining import inline_producers
+from tilewright.auto.fusion.producers import fuse_after_tiling, room_for, shrink_temporaries
+from tilewright.auto.fusion.rows import merge_rows
+from tilewright.auto.fusion.stages import fuse_stages
+from tilewright.auto.fusion.updates import merge_updates
+from tilewright.auto.gpu.nests import map_nests
+from tilewright.auto.gpu.products import map_products
+from tilewright.auto.layouts import lay_out_temporaries
+from tilewright.auto.options import DEFAULTS, Options
+from tilewright.auto.sections import in_sections
+from tilewright.ir.program import Program
+from tilewright.schedule.schedule import Schedule
+from tilewright.schedule.trace import Trace
+from tilewright.targets.accelerator import Accelerator
+from tilewright.targets.gpu import Gpu
+from tilewright.targets.target import Target
+
+
+@dataclass(frozen=True)
+class Plan:
+    program: Program
+    trace: Trace
+    notes: tuple[str, ...]
+    """The decisions and their reasons."""
+    choices: tuple[Choice, ...] = ()
+    """What could have been decided otherwise."""
+    alternatives: tuple[str, ...] = ()
+    """Why some of that lost."""
+
+
+_SPARE_BYTES = 128 << 20
+
+RULES = (
+    inline_producers,
+    lay_out_temporaries,
+    fuse_stages,
+    tensorize_blocks,
+    peel_borders,
+    merge_rows,
+    fuse_after_tiling,
+    split_index_sets,
+    plan_regions,
+    merge_updates,
+    tile_bands,
+    shrink_temporaries,
+    shape_points,
+    shrink_temporaries,
+    shape_tiles,
+    share_loops,
+)
+
+
+GPU_RULES = (
+    inline_producers,
+    lay_out_temporaries,
+    map_products,
+    split_index_sets,
+    merge_updates,
+    shrink_temporaries,
+    map_nests,
+)
+
+ACCELERATOR_RULES = (inline_producers, units.fill_borders, units.merge_nests, units.map_nests)
+
+_RULES = {Target: RULES, Gpu: GPU_RULES, Accelerator: ACCELERATOR_RULES}
+
+
+def default_schedule(
+    program: Program, target: Target, frozen: Collection[str] = (), options: Options = DEFAULTS
+) -> Plan:
+    return apply_rules(Planner(Schedule(program), target, frozenset(frozen), options))
+
+
+def apply_rules(planner: Planner) -> Plan:
+    """If expanding temporaries has cost far more memory than the program has, it starts again with a limit."""
+    original, again = planner.program, replace(planner, schedule=planner.schedule.copy(), **planner.progress())
+    plan = _applied(planner)
+    limit = max(_SPARE_BYTES, 4 * sum(map(planner.bytes, original.buffers.values())))
+    grown = (b for name, b in plan.program.buffers.items() if name in original.buffers and planner.bytes(b) > limit)
+    if any(room_for(planner, buffer.name) > limit for buffer in grown):
+        return _applied(replace(again, expansion_limit=limit))
+    return plan
+
+
+def _apply_each(planner: Planner) -> None:
+    for rule in _RULES[type(planner.target)]:
+        rule(planner)
+
+
+def _applied(planner: Planner) -> Plan:
+    original = planner.program
+    if not planner.options.as_written:
+        in_sections(planner, _apply_each)
+    planner.notes += () if isinstance(planner.target, Accelerator) else explain_unused(planner, original)
+    notes, alternatives = (tuple(dict.fromkeys(lines)) for lines in (planner.notes, planner.alternatives))
+    return Plan(planner.program, planner.schedule.trace, notes, tuple(planner.choices), alternatives)

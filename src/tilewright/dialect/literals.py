@@ -1,0 +1,130 @@
+"""Python values that are known while parsing: numbers, strings, types and tuples of them."""
+
+import ast
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from tilewright.dialect.scope import Scope
+from tilewright.dialect.symbols import BINARY
+from tilewright.dialect.syntax import Refusal, arguments
+from tilewright.ir.calls import PYTHON_TYPES
+from tilewright.ir.dtypes import (
+    BOOL,
+    TYPE_NAMES,
+    DType,
+    dtype_named,
+    is_float,
+    is_supported,
+    limits,
+)
+from tilewright.ir.expr import Failure, const, constant_value
+from tilewright.ir.index import Expr
+from tilewright.ir.spelling import CASTS, EXCEPTIONS, name_of
+
+T = TypeVar("T")
+Number = int | float
+
+TYPES = {spelled: name for name, spelled in CASTS.items()} | {"np.bool_": "bool"}
+NUMBERS = {f"{module}.{name}": getattr(math, name) for module in ("np", "math") for name in ("inf", "nan", "pi", "e")}
+
+_PYTHON: dict[str, Callable[..., Any]] = {
+    **{
+        name: getattr(operator, name)
+        for name in ["add", "sub", "mul", "floordiv", "mod", "pow", "lshift", "rshift", "neg", "invert"]
+    },
+    **{name: getattr(operator, name) for name in ("abs", "lt", "le", "gt", "ge", "eq", "ne")},
+    "div": operator.truediv,
+    "bitand": operator.and_,
+    "bitor": operator.or_,
+    "bitxor": operator.xor,
+    "min": min,
+    "max": max,
+    "not": operator.not_,
+}
+_MAX_BITS = 4096
+"""Integers are folded only up to this length, so that no text can keep the parser busy."""
+
+
+def folded(name: str, numbers: Sequence[Number], node: ast.expr) -> Number:
+    """What Python makes of an operator on numbers."""
+    too_long = any(isinstance(number, int) and number.bit_length() > _MAX_BITS for number in numbers)
+    if too_long or (name in ("pow", "lshift") and isinstance(numbers[1], int) and numbers[1] > _MAX_BITS):
+        raise Refusal(node, "this constant is too large")
+    try:
+        result = _PYTHON[name](*numbers)
+    except (ArithmeticError, TypeError, ValueError) as error:
+        raise Refusal(node, f"{ast.unparse(node)} has no value: {error}") from None
+    if not isinstance(result, Number):
+        raise Refusal(node, f"{ast.unparse(node)} is not a real number")
+    return result
+
+
+def converted(number: Number, dtype: DType, node: ast.expr) -> Expr:
+    """A number as a constant of this type. A float is rounded or truncated; an integer must fit."""
+    low, high = limits(dtype) if dtype.kind in "iu" else (-(1 << 1023), 1 << 1023)
+    if (isinstance(number, int) or dtype.kind in "iu") and not low <= number <= high:
+        raise Refusal(node, f"{ast.unparse(node)} does not fit {dtype}")
+    return const(float(number) if is_float(dtype) else bool(number) if dtype == BOOL else int(number), dtype)
+
+
+def python_value(node: ast.expr, scope: Scope) -> object:
+    spelled = scope.qualified(node)
+    match node:
+        case ast.Constant(value):
+            return value
+        case ast.Name(name) if scope.is_constant(node):
+            return scope.constants[name_of(name)]
+        case ast.Name("bool" | "int" | "float" as name):
+            return {"bool": bool, "int": int, "float": float}[name]
+        case ast.Attribute(owner, "dtype") if scope.is_buffer(owner):
+            return scope.buffer(owner).dtype
+        case ast.Attribute() if spelled in TYPES or spelled in NUMBERS:
+            return dtype_named(TYPES[spelled]).type if spelled in TYPES else NUMBERS[spelled]
+        case ast.Tuple(elements):
+            return tuple(python_value(element, scope) for element in elements)
+        case ast.UnaryOp(ast.USub(), operand):
+            return folded("neg", [_number(operand, scope)], node)
+        case ast.BinOp(left, op, right) if type(op) in BINARY:
+            return folded(BINARY[type(op)], [_number(left, scope), _number(right, scope)], node)
+        case ast.Call() if scope.called(node) == "np.dtype":
+            return dtype_of(arguments(node, ["dtype"])["dtype"], scope)
+        case ast.Call() if scope.called(node) in TYPES:
+            dtype = dtype_named(TYPES[scope.called(node)])
+            number = _number(arguments(node, ["value"])["value"], scope)
+            return dtype.type(constant_value(converted(number, dtype, node)))
+    raise Refusal(node, f"{ast.unparse(node)} is not a constant")
+
+
+def _number(node: ast.expr, scope: Scope) -> Number:
+    if isinstance(value := python_value(node, scope), Number):
+        return value
+    raise Refusal(node, f"{ast.unparse(node)} is not a number")
+
+
+def literal(node: ast.expr, scope: Scope, kind: type[T]) -> T:
+    """A constant of this Python type."""
+    if isinstance(value := python_value(node, scope), kind):
+        return value
+    raise Refusal(node, f"{ast.unparse(node)} is not of type {kind.__name__}")
+
+
+def dtype_of(node: ast.expr, scope: Scope) -> DType:
+    value = python_value(node, scope)
+    if isinstance(value, str | np.dtype) and str(value) in TYPE_NAMES:
+        return dtype_named(str(value))
+    is_type = isinstance(value, type) and (issubclass(value, np.generic) or value in PYTHON_TYPES.values())
+    if isinstance(value, type) and is_type and is_supported(np.dtype(value)):
+        return np.dtype(value)
+    raise Refusal(node, f"{ast.unparse(node)} is not an element type", f"The types are: {', '.join(TYPE_NAMES)}.")
+
+
+def failure_of(node: ast.expr, scope: Scope) -> Failure:
+    for kind, exception in EXCEPTIONS.items():
+        if isinstance(node, ast.Call) and scope.called(node) == exception:
+            return Failure(kind, literal(arguments(node, ["message"])["message"], scope, str))
+    advice = f"Write one of {', '.join(EXCEPTIONS.values())}, with a message."
+    raise Refusal(node, f"a kernel cannot raise {ast.unparse(node)}", advice)

@@ -1,0 +1,217 @@
+"""Reading statements: stores, loops, blocks and control flow."""
+
+import ast
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import takewhile
+
+from tilewright.dialect.buffers import buffer_of, region_of
+from tilewright.dialect.expressions import condition_of, conditions_of, element_of, value_as
+from tilewright.dialect.headers import Lookup, block_header, loop_header
+from tilewright.dialect.literals import failure_of, literal
+from tilewright.dialect.scope import Scope
+from tilewright.dialect.syntax import Located, Refusal, Source, arguments, new_name, positional
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.declared import Claim, DeclaredSignature
+from tilewright.ir.expr import Failure, negation
+from tilewright.ir.stmt import Block, Body, Fail, If, Leave, Loop, Stmt, Store, While
+
+_PLACES = {
+    "tw.prefetch": "at the start of a loop",
+    "tw.alloc": "directly in a loop, a block or the function",
+    **dict.fromkeys(("tw.domain", "tw.reads", "tw.writes", "tw.init"), "at the start of a block"),
+    **dict.fromkeys(
+        (
+            "tw.array",
+            "tw.scalar",
+            "tw.fixed",
+            "tw.same",
+            "tw.size",
+            "tw.result",
+            "tw.require",
+            "tw.strict",
+            "tw.fastmath",
+        ),
+        "directly in the function",
+    ),
+}
+"""Where each part of the dialect that is not a statement belongs."""
+
+
+@dataclass
+class Reader:
+    """Reads the statements of one program, and remembers what is the same for all of them."""
+
+    source: Source
+    lookup: Lookup
+    declared: dict[str, DeclaredSignature] = field(default_factory=dict)
+    values: dict[str, int] = field(default_factory=dict)
+    """The line that declares each size, buffer and loop."""
+    blocks: dict[str, int] = field(default_factory=dict)
+
+    def reserve(self, name: str, node: Located, taken: dict[str, int]) -> None:
+        if name in taken:
+            problem = f"the name {name} is taken by line {self.source.origin(taken[name]).line}"
+            raise Refusal(node, problem, "Schedules find loops, blocks and buffers by name, so each needs its own.")
+        taken[name] = node.lineno
+
+    def declare(self, node: ast.Assign, scope: Scope) -> str:
+        """Reserves the name on the left of a declaration."""
+        if len(node.targets) > 1:
+            raise Refusal(node, "a declaration has one name")
+        self.reserve(name := new_name(node.targets[0]), node, self.values)
+        if name in scope.variables:
+            raise Refusal(node, f"{name} is already the name of an iterator")
+        return name
+
+    def allocation(self, node: ast.stmt, scope: Scope) -> Buffer | None:
+        """The temporary that a statement declares, if it does."""
+        match node:
+            case ast.Assign(_, ast.Call() as call) if scope.called(call) == "tw.alloc":
+                return buffer_of(self.declare(node, scope), call, scope)
+        return None
+
+    def body(self, nodes: Sequence[ast.stmt], scope: Scope) -> Body:
+        return tuple(self.statement(node, scope) for node in nodes if not is_blank(node))
+
+    def owning_body(self, nodes: Sequence[ast.stmt], scope: Scope) -> tuple[Body, tuple[Buffer, ...]]:
+        """A body that may declare temporaries, and those."""
+        body: list[Stmt] = []
+        temporaries: list[Buffer] = []
+        for node in nodes:
+            if buffer := self.allocation(node, scope):
+                temporaries.append(buffer)
+                scope = scope.with_buffer(buffer.name, buffer)
+            else:
+                body += self.body([node], scope)
+        return tuple(body), tuple(temporaries)
+
+    def statement(self, node: ast.stmt, scope: Scope) -> Stmt:
+        function = _keyword(node, scope)
+        if function in _PLACES:
+            raise Refusal(node, f"{function} cannot be used like this", _usage(function))
+        return replace(self._statement(node, scope), origin=self.source.origin(node.lineno))
+
+    def _statement(self, node: ast.stmt, scope: Scope) -> Stmt:
+        match node:
+            case ast.Assign([target], value):
+                return _store(target, value, scope)
+            case ast.AugAssign(target, op, value):
+                return _store(target, ast.copy_location(ast.BinOp(target, op, value), node), scope)
+            case ast.For(orelse=[]):
+                return self._loop(node, scope)
+            case ast.With([ast.withitem(ast.Call() as call)]) if scope.called(call) == "tw.block":
+                return self._block(node, call, scope)
+            case ast.If(test, then, otherwise):
+                return If(condition_of(test, scope), self.body(then, scope), self.body(otherwise, scope))
+            case ast.While(test, body, []):
+                return While(condition_of(test, scope), self.body(body, scope))
+            case ast.Expr(ast.Call() as call) if scope.called(call) == "tw.leave":
+                return _leave(call, scope)
+            case ast.Raise(ast.expr() as exception, None):
+                return Fail(failure_of(exception, scope))
+            case ast.Assert(test, message):
+                failure = Failure("assert", literal(message, scope, str) if message else ast.unparse(node))
+                fail = Fail(failure, origin=self.source.origin(node.lineno))
+                return If(negation(condition_of(test, scope)), (fail,))
+            case ast.Break() | ast.Continue() | ast.Return():
+                advice = (
+                    'Put a block around what is skipped, and write tw.leave("its name"). Only the last line returns.'
+                )
+                raise Refusal(node, "the block dialect cannot jump like this", advice)
+        raise Refusal(node, "this is not a statement of the block dialect")
+
+    def _loop(self, node: ast.For, scope: Scope) -> Loop:
+        loop = loop_header(node, scope)
+        for name in loop.names:
+            self.reserve(name, node, self.values)
+            if name in scope.variables:
+                raise Refusal(node, f"{name} is already the name of an iterator")
+        hints = list(takewhile(lambda line: _keyword(line, scope) == "tw.prefetch", node.body))
+        body, temporaries = self.owning_body(node.body[len(hints) :], scope.with_variables(loop.names))
+        return replace(loop, body=body, temporaries=temporaries, prefetches=tuple(_prefetch(h, scope) for h in hints))
+
+    def _block(self, node: ast.With, call: ast.Call, scope: Scope) -> Block:
+        block = block_header(node, call, scope, self.lookup)
+        self.reserve(block.name, node, self.blocks)
+        if block.iterators:
+            reason = f"Block {block.name} sees only its own iterators and the sizes. Bind an iterator to it."
+            scope = scope.hiding(scope.variables, reason).with_variables(block.bindings)
+        scope = replace(scope, blocks=(*scope.blocks, block.name))
+        rest = [inner for inner in node.body if not is_blank(inner)]
+        while rest and (extended := self._preamble(block, rest[0], scope)):
+            block, rest = extended, rest[1:]
+            scope = replace(scope, buffers={**scope.buffers, **{buffer.name: buffer for buffer in block.temporaries}})
+        body, temporaries = self.owning_body(rest, scope)
+        return replace(block, body=body, temporaries=block.temporaries + temporaries)
+
+    def _preamble(self, block: Block, node: ast.stmt, scope: Scope) -> Block | None:
+        """The block with what this line adds to it, or None if its body starts here."""
+        if buffer := self.allocation(node, scope):
+            return replace(block, temporaries=(*block.temporaries, buffer))
+        match node, _keyword(node, scope):
+            case ast.Expr(ast.Call() as call), "tw.domain":
+                conditions = (c for argument in positional(call) for c in conditions_of(argument, scope))
+                return replace(block, domain=(*block.domain, *conditions))
+            case ast.Expr(ast.Call() as call), "tw.reads" | "tw.writes":
+                self._claim(block.name, call, scope)
+                return block
+            case ast.With([ast.withitem(ast.Call() as call, None)], body), "tw.init":
+                arguments(call, [])
+                return replace(block, init=self._init(block, body, scope))
+        return None
+
+    def _claim(self, block: str, call: ast.Call, scope: Scope) -> None:
+        old, reads = self.declared.get(block, DeclaredSignature()), scope.called(call) == "tw.reads"
+        if old.reads if reads else old.writes:
+            raise Refusal(call, f"block {block} has a second {scope.called(call)}", "List all the regions in one.")
+        claim = Claim(tuple(region_of(region, scope) for region in positional(call)), self.source.origin(call.lineno))
+        self.declared[block] = replace(old, reads=claim) if reads else replace(old, writes=claim)
+
+    def _init(self, block: Block, nodes: Sequence[ast.stmt], scope: Scope) -> Store:
+        reducing = [iterator.name for iterator in block.iterators if iterator.kind == "reduce"]
+        match self.body(nodes, scope.hiding(reducing, "An init runs once for all values of the reducing iterators.")):
+            case [Store() as store] if not block.init:
+                return store
+        raise Refusal(nodes[0], "a block has at most one init, which is a single store")
+
+
+def is_blank(node: ast.stmt) -> bool:
+    """Whether it is `pass` or a docstring."""
+    match node:
+        case ast.Pass() | ast.Expr(ast.Constant(str())):
+            return True
+    return False
+
+
+def _keyword(node: ast.stmt, scope: Scope) -> str:
+    """The function whose call makes up a statement, its right side or its `with`."""
+    match node:
+        case ast.Expr(value) | ast.Assign(_, value) | ast.With([ast.withitem(value)]):
+            return scope.called(value)
+    return ""
+
+
+def _usage(function: str) -> str:
+    plain = function in ("tw.prefetch", "tw.domain", "tw.reads", "tw.writes", "tw.require", "tw.strict", "tw.fastmath")
+    form = "with tw.init():" if function == "tw.init" else f"{function}(...)" if plain else f"name = {function}(...)"
+    return f"Write `{form}` {_PLACES[function]}."
+
+
+def _store(target: ast.expr, value: ast.expr, scope: Scope) -> Store:
+    element = element_of(target, scope)
+    return Store(element.buffer, element.indices, value_as(value, scope, element.dtype))
+
+
+def _prefetch(node: ast.stmt, scope: Scope) -> tuple[str, int]:
+    if not isinstance(node, ast.Expr) or not isinstance(node.value, ast.Call):
+        raise Refusal(node, "tw.prefetch cannot be used like this", _usage("tw.prefetch"))
+    given = arguments(node.value, ["array", "distance"])
+    return scope.buffer(given["array"]).name, literal(given["distance"], scope, int)
+
+
+def _leave(call: ast.Call, scope: Scope) -> Leave:
+    name = literal(arguments(call, ["block"])["block"], scope, str)
+    if name not in scope.blocks:
+        raise Refusal(call, f"no block around this line is named {name}")
+    return Leave(name)

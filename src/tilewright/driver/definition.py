@@ -1,0 +1,91 @@
+"""A jitted function as the user has defined it, and the choice of a translation for a call."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from tilewright.auto.options import DEFAULTS, Options
+from tilewright.driver.machine import HOST, Machine
+from tilewright.driver.sizes import Dimension, agree, dimensions, is_allocatable, is_reliable, same_sides
+from tilewright.errors import Error
+from tilewright.frontend.python.translate import Translation, translate
+from tilewright.ir.calls import Array
+from tilewright.ir.conditions import holds_at
+from tilewright.ir.expr import FALSE, conjunction
+from tilewright.ir.float_mode import DEFAULT_MODE, FloatMode
+
+
+@dataclass(frozen=True)
+class Definition:
+    """All that the user says about a jitted function."""
+
+    function: Callable[..., Any]
+    dynamic: bool = False
+    mode: FloatMode = DEFAULT_MODE
+    options: Options = DEFAULTS
+    machine: Machine = HOST
+    frozen: dict[str, Array] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.function.__name__
+
+    @property
+    def signature(self) -> inspect.Signature:
+        """The parameters that callers pass."""
+        whole = inspect.signature(self.function, follow_wrapped=False)
+        return whole.replace(parameters=[p for p in whole.parameters.values() if p.name not in self.frozen])
+
+    def translate(self, arguments: Mapping[str, Any]) -> Translation:
+        """For these sizes, or with `dynamic` for all. Those of frozen arrays are always known."""
+        return self._translate(arguments, frozenset(dimensions(arguments) if self.dynamic else ()))
+
+    def translate_call(self, arguments: Mapping[str, Any], changing: frozenset[Dimension], runs: bool) -> Translation:
+        """The most general translation that does with these arguments what one for their known sizes does.
+
+        It leaves the `changing` dimensions open if it can. Unless the call `runs`, dynamic sizes are only hints.
+        """
+        try:
+            known = self._translate(arguments, frozenset())
+        except Error:
+            if self.dynamic:  # known sizes can be refused for code that the call never reaches
+                with suppress(Error):
+                    general = self.translate(arguments)
+                    can_run = holds_at(general.requirement, general.program.hints) and is_allocatable(general.program)
+                    if can_run or not runs:
+                        return replace(general, assumption=FALSE)
+            raise
+        for symbolic, speculates in self._attempts(dimensions(arguments), changing):
+            with suppress(Error):  # some code works only for known sizes
+                opened = self._translate(arguments, symbolic, speculates)
+                if holds_at(opened.condition, opened.program.hints) and agree(opened.program, known.program):
+                    if is_reliable(opened.program, known.program):
+                        return replace(opened, assumption=conjunction([opened.assumption, same_sides(opened.program)]))
+                    if not runs and not speculates:  # the kernel for all sizes is handed out, but takes no calls
+                        return replace(opened, assumption=FALSE)
+        return known
+
+    def _attempts(
+        self, sizes: Mapping[Dimension, int], changing: frozenset[Dimension]
+    ) -> Iterator[tuple[frozenset[Dimension], bool]]:
+        """The dimensions to leave open, and whether to speculate on them, from the most general way on."""
+        if self.dynamic:
+            changing = frozenset(sizes)
+            yield changing, False
+        long = frozenset(dimension for dimension in changing if abs(sizes[dimension]) > 1)
+        for symbolic in dict.fromkeys((changing, long)):
+            if symbolic:
+                yield symbolic, True
+
+    def _translate(
+        self, arguments: Mapping[str, Any], symbolic: frozenset[Dimension], speculates: bool = False
+    ) -> Translation:
+        whole = inspect.signature(self.function, follow_wrapped=False)
+        given = {**arguments, **self.frozen}
+        call = inspect.BoundArguments(whole, {name: given[name] for name in whole.parameters})
+        translation = translate(
+            self.function, call.args, call.kwargs, dynamic=symbolic, strict=self.mode.strict, speculates=speculates
+        )
+        return replace(translation, program=self.mode.applied_to(translation.program))

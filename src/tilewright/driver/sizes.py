@@ -1,0 +1,125 @@
+"""Decides which sizes of a function's arguments are left symbolic."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import permutations
+from typing import Any, Self
+
+import numpy as np
+
+from tilewright.ir.conditions import holds_at, is_on_sizes
+from tilewright.ir.expr import Cast, Const, Constraint, Op, conjunction, less, negation
+from tilewright.ir.index import Expr, Index, evaluate, has_data
+from tilewright.ir.node import find
+from tilewright.ir.program import MAX_SIZE, ArrayParameter, FixedParameter, Program, ScalarParameter
+from tilewright.ir.stmt import Fail, If, Origin, statements
+from tilewright.ir.tensor import Tensor
+
+MAX_STATIC_VALUES = 4
+"""A size is compiled in for this many different values. The next one makes it dynamic."""
+_LEAST_HINT = 256
+_COMPARING = ("max", "min", "lt", "le", "gt", "ge", "eq", "ne")
+
+Dimension = tuple[str, int | None]
+"""An axis of an array parameter, or, with no axis, an integer parameter."""
+
+
+def dimensions(arguments: Mapping[str, Any]) -> dict[Dimension, int]:
+    found: dict[Dimension, int] = {}
+    for name, value in arguments.items():
+        if isinstance(value, np.ndarray | Tensor):
+            found.update({(name, axis): extent for axis, extent in enumerate(value.shape)})
+        elif type(value) is int or isinstance(value, np.integer):
+            found[name, None] = int(value)
+    return found
+
+
+def agree(opened: Program, known: Program) -> bool:
+    """Whether a program with open sizes, at their hints, returns the same kinds of results as one for known sizes."""
+    return _outline(opened) == _outline(known)
+
+
+def is_reliable(opened: Program, known: Program) -> bool:
+    """Whether agreeing at the hints shows that they agree wherever the translation's assumptions hold.
+
+    Assumptions cannot speak of values that only the running kernel has. One of those may be an extent of 1, which
+    known sizes would broadcast, or an integer argument that picks the type of a returned number.
+    """
+    kinds = {parameter.name: type(parameter) for parameter in known.parameters}
+    passed = (parameter.name for parameter in opened.parameters if isinstance(parameter, ScalarParameter))
+    returns_numbers = any(result.form != "array" for result in opened.results)
+    if returns_numbers and any(kinds[name] is FixedParameter for name in passed):
+        return False
+    return is_allocatable(opened) and _late_checks(opened) <= _late_checks(known)
+
+
+def is_allocatable(program: Program) -> bool:
+    """A temporary whose extent depends on data may have got room for the largest possible size."""
+    extents = (n for buffer in program.buffers.values() for n in buffer.shape if n.variables <= program.hints.keys())
+    return all(evaluate(extent, program.hints) < MAX_SIZE // 4 for extent in extents if not has_data(extent))
+
+
+def same_sides(program: Program) -> Expr:
+    """The sizes that compare with each float constant as the hints do. `max(n, 1.5)` has the type of the larger."""
+    conditions = []
+    for op in find(Op, *program.body):
+        if op.name not in _COMPARING:
+            continue
+        for pair in permutations(op.operands, 2):
+            match pair:
+                case Cast(_, Index() as size), Const(float(bound)) if abs(bound) <= MAX_SIZE:
+                    sides = less(size, math.ceil(bound)), less(math.floor(bound), size)
+                    own = (side for side in sides if is_on_sizes(side, program.hints))
+                    conditions += [side if holds_at(side, program.hints) else negation(side) for side in own]
+    return conjunction(conditions)
+
+
+def _late_checks(program: Program) -> set[Origin | None]:
+    """The lines that compare extents while the kernel runs, apart from those that compare only its sizes."""
+    return {
+        fail.origin
+        for branch in statements(program)
+        if isinstance(branch, If) and find(Constraint, branch.condition)
+        if not is_on_sizes(branch.condition, program.hints)
+        for fail in branch.then
+        if isinstance(fail, Fail) and fail.failure.kind == "range"
+    }
+
+
+def _outline(program: Program) -> list[object]:
+    """With the shape and type of each result, it shows which argument or earlier result is the same array."""
+    arrays = [parameter.buffer for parameter in program.parameters if isinstance(parameter, ArrayParameter)]
+    arrays += [result.buffer for result in program.results]
+    outline: list[object] = [program.returns_tuple]
+    for result in program.results:
+        shape = [max(evaluate(extent, program.hints), 0) for extent in result.buffer.shape]
+        outline.append((result.form, result.buffer.dtype, shape, arrays.index(result.buffer)))
+    return outline
+
+
+def expecting_growth(program: Program) -> Program:
+    """Sizes that keep changing may well grow, and a schedule for tiny ones has neither tiles nor threads."""
+    factor = -(-_LEAST_HINT // max([1, *program.hints.values()]))
+    return replace(program, sizes=tuple(replace(size, hint=size.hint * factor) for size in program.sizes))
+
+
+@dataclass(frozen=True)
+class SizeHistory:
+    """The values that each dimension has been compiled for."""
+
+    values: Mapping[Dimension, frozenset[int]] = field(default_factory=dict)
+
+    def including(self, sizes: Mapping[Dimension, int]) -> Self:
+        values = dict(self.values)
+        for dimension, size in sizes.items():
+            if len(seen := values.get(dimension, frozenset())) <= MAX_STATIC_VALUES:
+                values[dimension] = seen | {size}
+        return type(self)(values)
+
+    @property
+    def changing(self) -> frozenset[Dimension]:
+        """Once one dimension has changed too often, every one that has changed at all: the rest tend to follow."""
+        if all(len(seen) <= MAX_STATIC_VALUES for seen in self.values.values()):
+            return frozenset()
+        return frozenset(dimension for dimension, seen in self.values.items() if len(seen) > 1)

@@ -1,0 +1,190 @@
+"""Consecutive nodes of a PyTorch graph as networks, one for each combination of shapes and weights."""
+
+import logging
+from collections.abc import Collection, Hashable, MutableMapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import numpy as np
+import torch
+from torch._prims_common import is_non_overlapping_and_dense_or_false
+from torch.fx import Node
+from torch.fx.node import map_arg
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tilewright.arrays.shapes import transpose
+from tilewright.arrays.values import Graph, Value, constant
+from tilewright.driver.checksums import checksum
+from tilewright.driver.lock import compiler_lock
+from tilewright.driver.machine import HOST
+from tilewright.driver.networks import Network
+from tilewright.errors import BoundsError, Error
+from tilewright.frontend.torch.nodes import Run
+from tilewright.frontend.torch.registry import torch_type
+from tilewright.frontend.torch.tracing import Tracer
+from tilewright.ir.calls import Array
+from tilewright.ir.float_mode import FloatMode
+from tilewright.runtime.tensors import array_of, share_threads, tensor_of
+
+Values = MutableMapping[Node, Any]
+
+_MAX_KEPT = 32
+_MAX_REBUILDS = 3
+"""Weights that have changed this often are ordinary inputs from then on."""
+_PREPARING = ("convolution", "_native_batch_norm_legit_no_training")
+"""The operators whose weights are worth folding and packing ahead of time. Others read theirs in place."""
+
+logger = logging.getLogger("tilewright.fallback")
+
+
+def run_eagerly(run: Run, values: Values) -> None:
+    """Adds the outputs of a run to the values."""
+    own = dict[Node, Any]()
+    for node, unneeded in run.last_uses.items():
+        args, kwargs = map_arg((node.args, node.kwargs), lambda given: own[given] if given in own else values[given])
+        own[node] = node.target(*args, **kwargs)
+        for given in unneeded:
+            del own[given]
+    values.update(own)
+
+
+def _order(strides: Sequence[int]) -> list[int]:
+    """The axes, from the outermost in memory."""
+    return sorted(range(len(strides)), key=lambda axis: -strides[axis])
+
+
+def _inverse(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+def _input_order(tensor: torch.Tensor) -> Sequence[int]:
+    return range(tensor.ndim) if tensor.is_contiguous() else _order(tensor.stride())
+
+
+def _dense(tensor: torch.Tensor, is_weight: bool) -> Array:
+    """Its elements with the axes in the order of memory. Only gaps, overlaps and misalignment cost a copy.
+
+    A weight that is compiled in may be misaligned, as in a mapped checkpoint, since only its bytes are looked at.
+    """
+    array = array_of(tensor)
+    if not array.flags.c_contiguous:
+        array = array.transpose(_input_order(tensor))
+    return array if array.flags.c_contiguous and (is_weight or array.flags.aligned) else array.copy()
+
+
+def _result_strides(expected: torch.Tensor) -> tuple[int, ...]:
+    """Those of eager mode's result. Gaps that nobody can see, as in the new contents of a sliced input, are closed."""
+    dense = expected if is_non_overlapping_and_dense_or_false(expected) else torch.empty_like(expected)
+    return tuple(dense.stride())
+
+
+@dataclass(frozen=True)
+class _Result:
+    node: Node
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    def tensor(self, array: Array) -> torch.Tensor:
+        """The array has the axes in the order of memory. An empty tensor can be resized, as `out=` does."""
+        if not array.size:
+            return torch.empty_strided(self.shape, self.strides, dtype=torch_type(array.dtype), device="cpu")
+        byte_strides = [stride * array.itemsize for stride in self.strides]
+        return cast(torch.Tensor, tensor_of(np.ndarray(self.shape, array.dtype, array, 0, byte_strides)))
+
+
+@dataclass(frozen=True)
+class _Version:
+    """A run for certain shapes, strides, numbers and weights."""
+
+    network: Network
+    """It gives the results, and then the conditions under which eager mode raises."""
+    checksums: Sequence[Hashable]
+    numbers: dict[Node, Any]
+    results: Sequence[_Result]
+    fed: Sequence[Node]
+
+    def run(self, arrays: dict[Node, Array], values: Values) -> bool:
+        """Adds its outputs to the values, unless eager mode would raise. Returns whether it has."""
+        try:
+            found = self.network.run([arrays[node] for node in self.fed])
+        except BoundsError:
+            return False
+        if any(found[len(self.results) :]):
+            return False
+        values.update(self.numbers)
+        for result, array in zip(self.results, found, strict=False):
+            values[result.node] = result.tensor(array)
+        return True
+
+
+class CompiledRun:
+    """Computes the outputs of a run. On bad data PyTorch runs it again, and raises its own exception."""
+
+    def __init__(self, run: Run, static: Collection[Node], mode: FloatMode) -> None:
+        self._run = run
+        self._mode = mode
+        self._inputs = run.inputs
+        self._tensors = [node for node in self._inputs if isinstance(node.meta.get("val"), torch.Tensor)]
+        self._weights = dict.fromkeys(n for n in self._tensors if n in static and any(map(_prepares, n.users)))
+        self._rebuilds = 0
+        self._versions: dict[Hashable, _Version | None] = {}
+        share_threads()
+
+    def __call__(self, values: Values) -> None:
+        with torch.no_grad():
+            arrays = {node: _dense(values[node], node in self._weights) for node in self._tensors}
+        key = tuple((arrays[n].shape, values[n].stride()) if n in arrays else repr(values[n]) for n in self._inputs)
+        version = self._versions.get(key)
+        # PyTorch's own counter misses a change through `.data` or NumPy, so every call looks at the bytes.
+        checksums = [checksum(arrays[node]) for node in self._weights]
+        if key not in self._versions or (version and version.checksums != checksums):
+            with compiler_lock():
+                version = self._add(key, values, arrays)
+        if version is None or not version.run(arrays, values):
+            run_eagerly(self._run, values)
+
+    def _add(self, key: Hashable, values: Values, arrays: dict[Node, Array]) -> _Version | None:
+        self._rebuilds += key in self._versions
+        if self._rebuilds == _MAX_REBUILDS:
+            self._weights, self._versions, self._rebuilds = {}, {}, self._rebuilds + 1
+            arrays |= {node: _dense(values[node], False) for node in arrays}
+        version = self._build(values, arrays)
+        self._versions = dict([*self._versions.items()][1 - _MAX_KEPT :]) | {key: version}
+        return version
+
+    def _build(self, values: Values, arrays: dict[Node, Array]) -> _Version | None:
+        """PyTorch runs it first. That shows the strides of the results, and raises for arguments that it rejects."""
+        expected = dict(values)
+        run_eagerly(self._run, expected)
+        graph = Graph(saves_products=True, mode=self._mode)
+        known = {node: values[node] for node in self._inputs}
+        fed = dict[Node, Value]()
+        outputs, results = [], []
+        try:
+            with _disable_current_modes(), graph.building():
+                tracer = Tracer()
+                for node, array in arrays.items():
+                    graph.label = node.name
+                    if node in self._weights:
+                        stored = constant(array.copy())
+                    else:
+                        stored = fed[node] = graph.add(None, array.shape, array.dtype)
+                    known[node] = tracer.fake_input(transpose(stored, _inverse(_input_order(values[node]))))
+                for node in self._run.nodes:
+                    known[node] = tracer.run(node, known)
+                for node in self._run.outputs:
+                    if isinstance(fake := known[node], torch.Tensor):
+                        strides = _result_strides(expected[node])
+                        outputs.append(transpose(tracer.value_of(fake), _order(strides)))
+                        results.append(_Result(node, tuple(fake.shape), strides))
+        except Error as error:
+            logger.warning("A graph runs in PyTorch for these shapes, since at %s %s.", graph.label, error)
+            return None
+        outputs += dict.fromkeys(tracer.errors)
+        network = Network("graph", graph, list(fed.values()), outputs, HOST, across=True, progress=None)
+        numbers = {node: known[node] for node in self._run.outputs if not isinstance(known[node], torch.Tensor)}
+        return _Version(network, [checksum(arrays[node]) for node in self._weights], numbers, results, list(fed))
+
+
+def _prepares(node: Node) -> bool:
+    return str(node.target).startswith(tuple(f"aten.{name}." for name in _PREPARING))

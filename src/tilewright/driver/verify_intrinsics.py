@@ -1,0 +1,148 @@
+"""Checking an intrinsic's code against its meaning on this machine, before a kernel relies on it."""
+
+import hashlib
+import math
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from tilewright.auto.contraction.mappings import is_copy
+from tilewright.auto.rules import default_schedule
+from tilewright.backends import build, generate, toolchain
+from tilewright.codegen.c.module import emit
+from tilewright.errors import Error
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.calls import Array, argument_strides
+from tilewright.ir.dtypes import is_bfloat16, is_float, limits
+from tilewright.ir.expr import Load, Op, cast_to
+from tilewright.ir.index import ONE, Expr
+from tilewright.ir.intrinsic import Intrinsic
+from tilewright.ir.node import find
+from tilewright.ir.program import ArrayParameter, Program
+from tilewright.ir.stmt import Block, Loop
+from tilewright.ir.substitute import redirect
+from tilewright.normalize.blocks import normalize
+from tilewright.runtime import cache
+from tilewright.runtime.binary import FINGERPRINT, cached
+from tilewright.runtime.compiler import ResourceError, find_compiler
+from tilewright.runtime.standalone import run_standalone
+from tilewright.schedule.schedule import Schedule
+from tilewright.targets.families import meaning
+from tilewright.targets.gpu import Gpu
+from tilewright.targets.target import Target
+
+MARGIN = 65
+"""Elements around each operand. They show a stray store, and being odd in number, a load that assumes alignment."""
+
+_TOLERANCES = {2: 4e-3, 4: 1e-5, 8: 1e-13}
+
+
+def code_problem(intrinsic: Intrinsic, target: Target) -> str | None:
+    """How the code fails, if it does. A pass is remembered in the cache."""
+    compiler = find_compiler()
+    key = hashlib.sha256(ascii((intrinsic, target.flags, target.features, compiler, FINGERPRINT)).encode()).hexdigest()
+    if not intrinsic.uses_files and cache.read(key):
+        return None
+    plain, tensorized, calls = trial(intrinsic)
+    try:
+        expected, got = (run_standalone(compiler, emit(p, target), calls, MARGIN) for p in (plain, tensorized))
+    except ResourceError:  # a kernel without the instruction would be cached for good
+        raise
+    except Error as error:
+        return str(error)
+    if problem := difference(plain, expected, got):
+        return problem
+    cache.write(key, b"passed")
+    return None
+
+
+def gpu_problem(intrinsic: Intrinsic, gpu: Gpu) -> str | None:
+    """How small products fail on Tensor Cores, if they do. They use the copy instructions too."""
+    if gpu.simulated or is_copy(intrinsic):
+        return None
+    with suppress(_Wrong):
+        cached((intrinsic, gpu, toolchain(gpu)), lambda: _try_products(intrinsic, gpu))
+        return None
+    return "a product of small integers comes out wrong"
+
+
+class _Wrong(Exception):
+    """Being raised, it is not cached."""
+
+
+def _try_products(intrinsic: Intrinsic, gpu: Gpu) -> bool:
+    generator = np.random.default_rng(0)
+    first, second, total = (buffer.dtype for buffer in intrinsic.meaning.inputs)
+
+    def update(a: Load, b: Load, c: Load) -> Expr:
+        return Op("add", (c, Op("mul", (cast_to(total, a), cast_to(total, b)))))
+
+    for left, right in ("ik", "kj"), ("ki", "jk"):
+        arrays = {"A": (first, left), "B": (second, right), "C": (total, "ij")}
+        program = normalize(meaning("check", dict.fromkeys("ijk", 128), arrays, update))
+        a, b, c = (generator.integers(0, 8, (128, 128)).astype(dtype) for dtype in (first, second, total))
+        expected = c + np.einsum(f"{left},{right}->ij", a.astype(np.int64), b.astype(np.int64))
+        build(generate(default_schedule(program, gpu).program, program, gpu)).load(program.name, 1).run((a, b, c), ())
+        if not np.array_equal(c, expected):
+            raise _Wrong
+    return True
+
+
+def trial(intrinsic: Intrinsic) -> tuple[Program, Program, list[list[Array]]]:
+    """The meaning, the same with the instruction in its place, and flat arrays with margins for several calls."""
+    plain = intrinsic.meaning if find(Block, intrinsic.meaning) else normalize(intrinsic.meaning)
+    for buffer in plain.inputs:
+        spaced = _spaced(buffer, intrinsic.operand(buffer.name).contiguous)
+        plain = redirect(plain, buffer.name, lambda indices, spaced=spaced: Load(spaced, indices))  # type: ignore[misc]
+        others = (p if p.name != buffer.name else ArrayParameter(p.name, spaced) for p in plain.parameters)
+        plain = replace(plain, parameters=tuple(others))
+    s = Schedule(plain)
+    s.tensorize(s.blockize(find(Loop, plain)[0].name), intrinsic)
+    generator = np.random.default_rng(0)
+    kinds = "random", "random", "small", "special", "least", "greatest", "extreme"
+    return plain, s.program, [[_values(generator, buffer, kind) for buffer in plain.inputs] for kind in kinds]
+
+
+def _spaced(buffer: Buffer, contiguous: int) -> Buffer:
+    """With gaps along each axis that may have them."""
+    strides, step = [], ONE
+    for distance, extent in enumerate(reversed(buffer.shape)):
+        strides.append(step := step + 2 * (distance >= contiguous))
+        step *= extent
+    return replace(buffer, strides=tuple(reversed(strides)))
+
+
+def _values(generator: np.random.Generator, buffer: Buffer, kind: str) -> Array:
+    dtype, reaches = buffer.dtype, zip(buffer.shape, argument_strides(buffer), strict=True)
+    count = 1 + sum((extent.offset - 1) * stride.offset for extent, stride in reaches) + 2 * MARGIN
+    if kind == "small":
+        return generator.integers(1, 5, count).astype(dtype)
+    if is_float(dtype):
+        values = generator.standard_normal(count)
+        if kind in ("special", "extreme"):
+            places = generator.integers(MARGIN, count - MARGIN, 3)
+            values[places] = (math.inf, -math.inf, 0) if kind == "extreme" else (0, math.inf, math.nan)
+        return (-abs(values) if kind == "least" else abs(values) if kind == "greatest" else values).astype(dtype)
+    low, high = limits(dtype)
+    if kind in ("random", "special"):
+        return generator.integers(low, high, count, dtype, endpoint=True)
+    return generator.choice(np.array({"least": [low], "greatest": [high]}.get(kind, [low, high]), dtype), count)
+
+
+def difference(program: Program, expected: list[list[Array]], got: list[list[Array]]) -> str | None:
+    for call in zip(expected, got, strict=True):
+        for buffer, wanted, actual in zip(program.inputs, *call, strict=True):
+            if is_float(buffer.dtype):
+                tolerance = 3e-2 if is_bfloat16(buffer.dtype) else _TOLERANCES[buffer.dtype.itemsize]
+                wanted, actual = wanted.astype(np.float64), actual.astype(np.float64)
+                scale = np.abs(wanted[np.isfinite(wanted)]).max()
+                wrong = ~np.isclose(actual, wanted, rtol=0, atol=tolerance * scale, equal_nan=True)
+            else:
+                wrong = actual != wanted
+            if wrong.any():
+                n = int(wrong.argmax())
+                if not MARGIN <= n < len(wrong) - MARGIN:
+                    return f"it writes outside {buffer.name}"
+                return f"at offset {n - MARGIN} of {buffer.name}, it gives {actual[n]:.10g} for {wanted[n]:.10g}"
+    return None

@@ -1,0 +1,218 @@
+"""New arrays, copies and conversions."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from tilewright.frontend.numpy.elementwise import lifted, operator
+from tilewright.frontend.numpy.registry import handles, known_flag, known_integer
+from tilewright.frontend.numpy.shapes import diagonal, flattened, with_axes
+from tilewright.frontend.python.arithmetic import extremum, operate
+from tilewright.frontend.python.arrays import (
+    allocated,
+    as_array,
+    as_dtype,
+    assign,
+    broadcast_shape,
+    broadcast_to,
+    copy_of,
+    element_type,
+    is_row_major,
+    shape_of,
+    steady,
+    table,
+    typed_array,
+    update,
+)
+from tilewright.frontend.python.builder import Builder
+from tilewright.frontend.python.conversions import as_index, computed, convert
+from tilewright.frontend.python.source import Refusal
+from tilewright.frontend.python.values import Scalar, Value, View, common_type, is_known, number, position, scalar
+from tilewright.frontend.python.views import constant_step, step_count
+from tilewright.ir.dtypes import BOOL, INT64, is_integer
+from tilewright.ir.expr import at_least, cast_to, conjunction, const, equal, select
+from tilewright.ir.index import ONE, ZERO, index
+
+
+def _new(filling: Value, builder: Builder, shape: Value, dtype: Value = None) -> View:
+    result = allocated(builder, shape_of(builder, shape), element_type(dtype))
+    if filling is not None:
+        assign(builder, result, filling)
+    return result
+
+
+def _new_like(filling: Value, builder: Builder, model: Value, /, dtype: Value = None, *, shape: Value = None) -> View:
+    view = as_array(builder, model)
+    result = _new(
+        filling,
+        builder,
+        tuple(map(number, view.shape)) if shape is None else shape,
+        view.dtype if dtype is None else dtype,
+    )
+    builder.unordered.update([result.buffer.name] * (not is_row_major(builder, view)))
+    return result
+
+
+for _filling, _plain, _like in (
+    (None, np.empty, np.empty_like),
+    (0, np.zeros, np.zeros_like),
+    (1, np.ones, np.ones_like),
+):
+    handles(_plain)(partial(_new, _filling))
+    handles(_like)(partial(_new_like, _filling))
+handles(np.ndarray)(partial(_new, None))
+
+
+@handles(np.full)
+def _full(builder: Builder, shape: Value, fill_value: Value, dtype: Value = None) -> View:
+    if dtype is not None:
+        return _new(fill_value, builder, shape, dtype)
+    model = typed_array(builder, fill_value)
+    return replace(_new(fill_value, builder, shape, model.dtype), types=model.types)
+
+
+@handles(np.full_like)
+def _full_like(builder: Builder, model: Value, /, fill_value: Value, dtype: Value = None) -> View:
+    return _new_like(fill_value, builder, model, dtype)
+
+
+@handles("fill")
+def _fill(builder: Builder, a: Value, value: Value, /) -> None:
+    _copy_to(builder, a, scalar(value) if not is_known(value) else value)
+
+
+@handles(np.copyto)
+def _copy_to(builder: Builder, dst: Value, src: Value) -> None:
+    if (view := as_array(builder, dst)).is_stored:
+        update(builder, view, src, "same_kind" if isinstance(src, View) else "unsafe")
+
+
+@handles(np.fill_diagonal)
+def _fill_diagonal(builder: Builder, a: Value, val: Value) -> None:
+    if (view := as_array(builder, a)).rank != 2:
+        raise Refusal("np.fill_diagonal is supported for matrices")
+    _copy_to(builder, replace(diagonal(builder, view), is_writable=view.is_writable), val)
+
+
+@handles("copy")
+def _copy(builder: Builder, a: Value, /) -> Value:
+    if isinstance(a, Scalar):
+        return a
+    return replace(a, is_stored=False) if a.mask is not None else copy_of(builder, a)
+
+
+@handles("item")
+def _item(builder: Builder, a: Value, /) -> Value:
+    view = as_array(builder, a)
+    if any(extent != ONE for extent in view.shape):
+        raise Refusal(f"item() needs an array of one element, but {view.label} may have more")
+    dtype = np.dtype({"b": bool, "i": int, "u": int}.get(view.dtype.kind, float))
+    return Scalar(convert(builder, Scalar(view.element([ZERO] * view.rank), dtype == INT64), dtype), True)
+
+
+@handles("astype")
+def as_type(builder: Builder, a: Value, /, dtype: Value, *, copy: Value = True) -> Value:
+    view, own = table(builder, a) if isinstance(a, tuple) else a, element_type(dtype)
+    if as_dtype(view) == own and not known_flag(copy, "copy") and not (isinstance(view, View) and view.types):
+        return view
+    return lifted(builder, lambda x: Scalar(convert(builder, Scalar(scalar(x).expr, False), own), False), view)
+
+
+def _array(copies: bool, builder: Builder, given: Value, /, dtype: Value = None) -> View:
+    if isinstance(given, tuple):
+        return table(builder, given, None if dtype is None else element_type(dtype))
+    view = typed_array(builder, given)
+    if view.types and dtype is None:
+        return copy_of(builder, view) if copies else view
+    return as_array(builder, as_type(builder, view, view.dtype if dtype is None else dtype, copy=copies))
+
+
+handles(np.array, np.copy)(partial(_array, True))
+handles(np.asarray)(partial(_array, False))
+
+
+@handles(np.ascontiguousarray)
+def _contiguous(builder: Builder, a: Value, dtype: Value = None) -> View:
+    view = _array(False, builder, a, dtype)
+    view = with_axes(view, range(1 - view.rank))
+    if (view.is_stored and view != View.of(view.buffer, view.label)) or (
+        view.is_stored and (view.buffer.strides or view.buffer.name in builder.unordered)
+    ):
+        problem = f"{view.label} is changed after np.ascontiguousarray, which may or may not have copied it"
+        builder.seal([view.buffer], Refusal(problem, "Use copy()."))
+    return view
+
+
+@handles(np.arange)
+def _arange(builder: Builder, first: Value, stop: Value = None, step: Value = 1, dtype: Value = None) -> View:
+    given = (0, first, step) if stop is None else (first, stop, step)
+    if all(is_integer(scalar(each).dtype) for each in given):
+        start, end = (as_index(builder, steady(builder, each)) for each in given[:2])
+        stride = constant_step(builder, step)
+        own = (
+            computed(np.result_type, INT64, *(scalar(each).dtype for each in given))
+            if dtype is None
+            else element_type(dtype)
+        )
+        return View("the range", (step_count(builder, start, end, stride),), cast_to(own, position(0) * stride + start))
+    if not is_known(given):
+        raise Refusal("the length of a range of floats must be known when the kernel is compiled", "Use np.linspace.")
+    known = computed(np.arange, *given, None if dtype is None else element_type(dtype))
+    counts = View("the range", (index(len(known)),), cast_to(known.dtype, position(0)))
+    if len(known) < 2:
+        return table(builder, tuple(known), known.dtype)
+    return as_array(builder, operator(builder, "add", known[0], operator(builder, "mul", counts, known[1] - known[0])))
+
+
+@handles(np.linspace)
+def _linspace(
+    builder: Builder, start: Value, stop: Value, num: Value = 50, endpoint: Value = True, dtype: Value = None
+) -> Value:
+    (count,), closed = shape_of(builder, num), known_flag(endpoint, "endpoint")
+    own = common_type([start, stop, 0.0]).dtype
+    low, high = (steady(builder, number(convert(builder, each, own), False)) for each in (start, stop))
+    step = operate(
+        builder, "div", operate(builder, "sub", high, low), extremum(builder, "max", number(count - closed), 1)
+    )
+    steps = operator(builder, "add", operator(builder, "mul", View("", (count,), cast_to(own, position(0))), step), low)
+    last = conjunction([equal(position(0), count - 1), at_least(count, 2), const(closed, BOOL)])
+    view = View("the range", (count,), select(last, scalar(high).expr, steps.value))
+    if dtype is None:
+        return view
+    return as_type(builder, operator(builder, "floor", view) if is_integer(element_type(dtype)) else view, dtype)
+
+
+@handles(np.eye)
+def _eye(builder: Builder, N: Value, M: Value = None, k: Value = 0, dtype: Value = None) -> View:
+    own, shift = element_type(dtype), as_index(builder, steady(builder, k), "a diagonal")
+    value = select(equal(position(1), position(0) + shift), const(1, own), const(0, own))
+    return View("the identity", shape_of(builder, (N, N if M is None else M)), value)
+
+
+handles(np.identity)(lambda builder, n, dtype=None: _eye(builder, n, dtype=dtype))
+
+
+@handles(np.diag)
+def _diag(builder: Builder, v: Value, k: Value = 0) -> View:
+    view, shift = as_array(builder, v), known_integer(builder, k, "a diagonal")
+    if view.rank == 2:
+        return diagonal(builder, view, shift)
+    if view.rank != 1:
+        raise Refusal("np.diag takes a vector or a matrix")
+    value = select(
+        equal(position(1), position(0) + shift), view.element([position(int(shift < 0))]), const(0, view.dtype)
+    )
+    return View(view.label, (view.shape[0] + abs(shift),) * 2, value)
+
+
+@handles(np.meshgrid)
+def _meshgrid(builder: Builder, /, *vectors: Value, indexing: Value = "xy") -> tuple[View, ...]:
+    if indexing not in ("xy", "ij"):
+        raise Refusal("the indexing of np.meshgrid must be 'xy' or 'ij'")
+    axes = [1 - n if indexing == "xy" and n < 2 <= len(vectors) else n for n in range(len(vectors))]
+    views = [
+        with_axes(flattened(builder, each), [n for n in range(len(axes)) if n != own])
+        for each, own in zip(vectors, axes, strict=True)
+    ]
+    return tuple(broadcast_to(builder, view, broadcast_shape(builder, views)) for view in views)

@@ -1,0 +1,209 @@
+"""Going through a model's nodes, and expanding those that ONNX or the model defines as functions of others."""
+
+import inspect
+import re
+from collections import ChainMap
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache, partial
+from importlib import import_module
+from typing import Any, cast
+
+import numpy as np
+import onnx
+from onnx import AttributeProto, defs, helper, numpy_helper
+
+from tilewright.arrays.values import Value, constant, current_graph
+from tilewright.errors import Error, require
+from tilewright.frontend.onnx.control import Body
+from tilewright.frontend.onnx.registry import CONVERTERS, OLD_CONVERTERS, Converter
+from tilewright.ir.calls import Array
+
+_MODULES = "elementwise old_opsets quantized recurrent reductions resampling shapes windows"
+for _module in _MODULES.split():
+    import_module(f"{__package__}.{_module}")
+
+Functions = Mapping[tuple[str, str, str], onnx.FunctionProto]
+
+OLDEST_OPSET, NEWEST_OPSET = 7, 29
+"""An operator may have meant something else before, or may do so later."""
+
+_MAX_DEPTH = 64
+
+
+def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    return {opset.domain.removeprefix("ai.onnx") and opset.domain: opset.version for opset in owner.opset_import}
+
+
+def node_label(node: onnx.NodeProto) -> str:
+    return str(node.name or next(filter(None, node.output), node.op_type))
+
+
+def schema_of(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Any:
+    domain = node.domain.removeprefix("ai.onnx") and node.domain
+    try:
+        return defs.get_schema(node.op_type, opsets.get(domain, 0), domain)
+    except defs.SchemaError:
+        return None
+
+
+def _converter(schema: Any) -> Converter | None:
+    if not schema or schema.domain or schema.since_version > NEWEST_OPSET:
+        return None
+    if defs.get_schema(schema.name, max(schema.since_version, OLDEST_OPSET)).since_version != schema.since_version:
+        return None
+    return OLD_CONVERTERS.get((schema.name, schema.since_version)) or CONVERTERS.get(schema.name)
+
+
+def is_supported_node(node: onnx.NodeProto, opsets: Mapping[str, int], functions: Functions) -> bool:
+    schema = schema_of(node, opsets)
+    is_function = bool(schema) and (schema.has_function or schema.has_context_dependent_function)
+    return (node.domain, node.op_type, node.overload) in functions or is_function or bool(_converter(schema))
+
+
+def dense(sparse: onnx.SparseTensorProto) -> Array:
+    values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
+    array = np.zeros(tuple(sparse.dims), values.dtype)
+    array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape)] = values
+    return array
+
+
+def _reads(node: onnx.NodeProto) -> set[str]:
+    bodies = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+    results = (info.name for body in bodies for info in body.output)
+    return set(node.input).union(results, *(_reads(inner) for body in bodies for inner in body.node))
+
+
+def needed_nodes(nodes: Sequence[onnx.NodeProto], names: Sequence[str]) -> list[onnx.NodeProto]:
+    wanted, found = set(names), []
+    for node in reversed(nodes):
+        if wanted.intersection(filter(None, node.output)):
+            wanted |= _reads(node)
+            found.append(node)
+    return found[::-1]
+
+
+def _function(text: bytes) -> onnx.FunctionProto:
+    return cast(onnx.FunctionProto, onnx.FunctionProto.FromString(text))
+
+
+@cache
+def _keywords(converter: Converter) -> frozenset[str]:
+    return frozenset(inspect.signature(converter).parameters)
+
+
+@dataclass(frozen=True)
+class Scope:
+    values: MutableMapping[str, Value | Array | None]
+    """A weight becomes a value when it is first used."""
+    opsets: Mapping[str, int]
+    functions: Functions
+    attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
+    """Of the node whose function this is the inside of."""
+    depth: int = 0
+
+    def value(self, name: str) -> Value | None:
+        if not name:
+            return None
+        require(name in self.values, f"it needs {name}, which no earlier node, input or weight gives")
+        if isinstance(found := self.values[name], np.ndarray):
+            found = self.values[name] = constant(found)
+        return found
+
+    def results(self, names: Iterable[str]) -> list[Value]:
+        found = {name: self.value(name) for name in names}
+        return [value for value in map(found.get, names) if value is not None]
+
+    def run(self, nodes: Iterable[onnx.NodeProto]) -> None:
+        graph = current_graph()
+        for node in nodes:
+            if not self.depth:
+                graph.label, graph.operator = node_label(node), re.sub(r"[^a-z0-9]", "", node.op_type.lower()) or "node"
+            try:
+                require(self.depth < _MAX_DEPTH, "its functions or subgraphs are nested too deeply")
+                results = self._node(node, [self.value(name) for name in node.input])
+                require(
+                    not any(node.output[len(results) :]), f"it has {len(node.output)} outputs, and not {len(results)}"
+                )
+            except (Error, ArithmeticError, LookupError, TypeError, ValueError, AttributeError) as error:
+                if self.depth:
+                    raise Error(f"in {node.op_type}, {error}") from error
+                known = (self.values.get(name) for name in node.input)
+                given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in known if x is not None)
+                raise Error(f"cannot compile the node {node_label(node)}, {node.op_type}({given}): {error}") from error
+            self.values.update(zip(node.output, results, strict=False))
+
+    def _node(self, node: onnx.NodeProto, inputs: list[Value | None]) -> Sequence[Value | None]:
+        given = ((a.name, self.attributes.get(a.ref_attr_name) if a.ref_attr_name else a) for a in node.attribute)
+        attributes = {name: attribute for name, attribute in given if attribute is not None}
+        if function := self.functions.get((node.domain, node.op_type, node.overload)):
+            return self._call(function, inputs, {a.name: a for a in function.attribute_proto} | attributes)
+        require(is_supported_node(node, self.opsets, {}), "this operator is not supported")
+        schema = schema_of(node, self.opsets)
+        if not (converter := _converter(schema)):
+            defaults = {name: a.default_value for name, a in schema.attributes.items() if a.default_value.type}
+            return self._call(self._definition(schema, node, inputs, attributes), inputs, defaults | attributes)
+        facts = {"opset": self.opsets[""], "outputs": len(node.output)}
+        keywords = {name: self._attribute(attribute) for name, attribute in attributes.items()}
+        keywords |= {name: fact for name, fact in facts.items() if name in _keywords(converter)}
+        result = converter(*inputs, **keywords)
+        return [result] if isinstance(result, Value) else result
+
+    def _definition(
+        self,
+        schema: Any,
+        node: onnx.NodeProto,
+        inputs: Sequence[Value | None],
+        attributes: Mapping[str, AttributeProto],
+    ) -> onnx.FunctionProto:
+        fixed, varying = schema.function_opset_versions, schema.context_dependent_function_opset_versions
+        versions = sorted([*fixed, *varying])
+        version = max((n for n in versions if n <= self.opsets[schema.domain]), default=versions[0])
+        if version not in varying:
+            return _function(schema.get_function_with_opset_version(version))
+        names = [name if value is not None else "" for name, value in zip(node.input, inputs, strict=True)]
+        own = helper.make_node(node.op_type, names, node.output, domain=node.domain)
+        for name, attribute in attributes.items():
+            own.attribute.append(attribute)
+            own.attribute[-1].name = name
+        types = [
+            b""
+            if x is None
+            else helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape).SerializeToString()
+            for x in inputs
+        ]
+        text = schema.get_context_dependent_function_with_opset_version(version, own.SerializeToString(), types)
+        require(text, "ONNX has no definition of it for these inputs and attributes")
+        return _function(text)
+
+    def _call(
+        self, function: onnx.FunctionProto, inputs: Sequence[Value | None], attributes: Mapping[str, AttributeProto]
+    ) -> list[Value | None]:
+        values: dict[str, Any] = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
+        inner = Scope(values, {**self.opsets, **opsets_of(function)}, self.functions, attributes, self.depth + 1)
+        inner.run(function.node)
+        return [inner.value(name) if name in values else None for name in function.output]
+
+    def _subgraph(self, graph: onnx.GraphProto, *inputs: Value) -> list[Value]:
+        own: dict[str, Any] = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        require(len(inputs) <= len(graph.input), f"its body takes {len(graph.input)} inputs, and not {len(inputs)}")
+        own |= {info.name: value for info, value in zip(graph.input, inputs, strict=False)}
+        inner = replace(self, values=ChainMap(own, self.values), depth=self.depth + 1)
+        names = [info.name for info in graph.output]
+        inner.run(needed_nodes(graph.node, names))
+        return inner.results(names)
+
+    def _attribute(self, attribute: AttributeProto) -> Any:
+        value = helper.get_attribute_value(attribute)
+        match attribute.type:
+            case AttributeProto.STRING:
+                return value.decode()
+            case AttributeProto.STRINGS:
+                return [text.decode() for text in value]
+            case AttributeProto.TENSOR:
+                return numpy_helper.to_array(value)
+            case AttributeProto.SPARSE_TENSOR:
+                return dense(value)
+            case AttributeProto.GRAPH:
+                return Body(partial(self._subgraph, value), value.output)
+        return value

@@ -1,0 +1,169 @@
+"""Reading a model, and refusing one that is damaged or that uses what is not supported."""
+
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+from onnx import checker, external_data_helper, numpy_helper
+
+from tilewright.errors import Error, require
+from tilewright.frontend.onnx.nodes import (
+    OLDEST_OPSET,
+    Functions,
+    dense,
+    is_supported_node,
+    node_label,
+    opsets_of,
+)
+from tilewright.frontend.onnx.registry import element_type
+from tilewright.ir.calls import Array
+from tilewright.ir.dtypes import DType
+
+_LISTED = 3
+
+
+@dataclass(frozen=True)
+class Declared:
+    """An input or an output. An extent is a number, a symbol's name, or None if it may be anything."""
+
+    name: str
+    dtype: DType | None
+    shape: tuple[int | str | None, ...] | None
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    proto: onnx.ModelProto
+    """Without the weights."""
+    weights: Mapping[str, Array]
+    inputs: tuple[Declared, ...]
+    """One that is also among the weights need not be given."""
+    outputs: tuple[Declared, ...]
+
+
+def read_model(given: Any) -> Source:
+    """From a path, the bytes of a file, or a `ModelProto`, which is left as it is."""
+    name, file = (os.fspath(given), Path(given)) if isinstance(given, str | os.PathLike) else ("the model", None)
+    try:
+        whole = _parsed(given)
+        require(whole.HasField("graph") and whole.opset_import, "it has no graph or no opset, so it may be cut short")
+        weights = {tensor.name: _array(tensor, file) for tensor in whole.graph.initializer}
+        weights |= {sparse.values.name: dense(sparse) for sparse in whole.graph.sparse_initializer}
+        proto = onnx.ModelProto(ir_version=whole.ir_version, opset_import=whole.opset_import, functions=whole.functions)
+        graph = whole.graph
+        proto.graph.CopyFrom(onnx.GraphProto(name=graph.name, node=graph.node, input=graph.input, output=graph.output))
+        for tensor in _tensors([*proto.graph.node, *(node for own in proto.functions for node in own.node)]):
+            if external_data_helper.uses_external_data(tensor):
+                tensor.CopyFrom(numpy_helper.from_array(_array(tensor, file), tensor.name))
+        inputs, outputs = (tuple(map(_declared, side)) for side in (graph.input, graph.output))
+        _check_nodes(proto)
+    except Error as error:
+        raise Error(f"cannot load {name}: {error}") from None
+    return Source(Path(name).stem if file else graph.name or "model", proto, weights, inputs, outputs)
+
+
+def _parsed(given: Any) -> onnx.ModelProto:
+    if isinstance(given, onnx.ModelProto):
+        return given
+    require(isinstance(given, str | os.PathLike | bytes), f"expected a path, bytes or a ModelProto, not {type(given)}")
+    try:
+        return onnx.load_model_from_string(given if isinstance(given, bytes) else Path(given).read_bytes())
+    except OSError as error:
+        raise Error(error.strerror) from None
+    except DecodeError as error:
+        raise Error(f"it is truncated, damaged or no ONNX file ({error})") from None
+
+
+def _array(tensor: onnx.TensorProto, file: Path | None) -> Array:
+    try:
+        if external_data_helper.uses_external_data(tensor):
+            content = _external_bytes(tensor, file)
+            tensor = onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=content)
+        array = np.require(numpy_helper.to_array(tensor), requirements=["C", "A"])
+    except (checker.ValidationError, OSError, RuntimeError, ValueError, TypeError, KeyError) as error:
+        raise Error(f"cannot read the tensor {tensor.name} of shape {tuple(tensor.dims)}: {error}") from None
+    return array.reshape(tuple(tensor.dims))
+
+
+def _external_bytes(tensor: onnx.TensorProto, file: Path | None) -> bytes:
+    """Reads a tensor that is stored beside the model's `file`.
+
+    A model must not get at other files of the user's. So a symbolic link may lead only to the model's folder, to where
+    the model itself really is, or into the `blobs` of a model hub's cache.
+    """
+    info = external_data_helper.ExternalDataInfo(tensor)
+    subject, location = f"the tensor {tensor.name} is in {info.location}", Path(os.path.normpath(info.location))
+    if file is None:
+        raise Error(f"{subject}, so the model must be given by its path")
+    require(not location.anchor and ".." not in location.parts, f"{subject}, which is outside the model's folder")
+    real = (file.parent / location).resolve(strict=True)
+    is_near = real.is_relative_to(file.parent.resolve()) or real.is_relative_to(file.resolve().parent)
+    is_cached = "blobs" in real.parent.parts[-2:]
+    require(is_near or is_cached, f"{subject}, which is a link to {real}, outside the model's folder")
+    require(real.is_file(), f"{subject}, which is not a file")
+    start = info.offset or 0
+    length = real.stat().st_size - start if info.length is None else info.length
+    require(start <= start + length <= real.stat().st_size, f"{subject}, which is too short")
+    with real.open("rb") as stream:
+        stream.seek(start)
+        return stream.read(length)
+
+
+def _graphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:
+    for graph in (attribute.g for node in nodes for attribute in node.attribute if attribute.HasField("g")):
+        yield graph
+        yield from _graphs(graph.node)
+
+
+def _all_nodes(nodes: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    return [*nodes, *(node for graph in _graphs(nodes) for node in graph.node)]
+
+
+def _tensors(nodes: list[onnx.NodeProto]) -> list[onnx.TensorProto]:
+    attributes = (attribute.t for node in _all_nodes(nodes) for attribute in node.attribute if attribute.HasField("t"))
+    return [*attributes, *(tensor for graph in _graphs(nodes) for tensor in graph.initializer)]
+
+
+def _declared(info: onnx.ValueInfoProto) -> Declared:
+    kind, tensor = info.type.WhichOneof("value"), info.type.tensor_type
+    require(
+        kind in (None, "tensor_type"), f"{info.name} is a {str(kind).removesuffix('_type')}; only tensors are supported"
+    )
+    try:
+        dtype = element_type(tensor.elem_type) if tensor.elem_type else None
+    except Error as error:
+        raise Error(f"{info.name}: {error}") from None
+    extents = (
+        n.dim_value if n.HasField("dim_value") and n.dim_value >= 0 else n.dim_param or None for n in tensor.shape.dim
+    )
+    return Declared(info.name, dtype, tuple(extents) if tensor.HasField("shape") else None)
+
+
+def _check_nodes(proto: onnx.ModelProto) -> None:
+    functions: Functions = {(own.domain, own.name, own.overload): own for own in proto.functions}
+    missing: defaultdict[str, list[str]] = defaultdict(list)
+    for owner, nodes in (proto, proto.graph.node), *((own, own.node) for own in proto.functions):
+        context = checker.C.CheckerContext()
+        context.ir_version, context.opset_imports = proto.ir_version, opsets_of(owner)
+        for node in _all_nodes(nodes):
+            if not is_supported_node(node, opsets_of(owner), functions):
+                is_old = is_supported_node(node, {"": OLDEST_OPSET}, {}) and opsets_of(owner).get("", 0) < OLDEST_OPSET
+                why = f" before opset {OLDEST_OPSET} (try onnx.version_converter)" * is_old
+                missing[".".join(filter(None, [node.domain, node.op_type])) + why].append(node_label(node))
+            elif owner is proto and not any(_graphs([node])):
+                try:
+                    checker.check_node(node, context)
+                except checker.ValidationError as error:
+                    raise Error(f"the node {node_label(node)} is inconsistent: {error}") from None
+    lines = (
+        f"  {name}: {', '.join(nodes[:_LISTED])}" + f" and {len(nodes) - _LISTED} more" * (len(nodes) > _LISTED)
+        for name, nodes in sorted(missing.items())
+    )
+    require(not missing, "\n".join(["these operators are not supported, each with its nodes:", *lines]))

@@ -1,0 +1,383 @@
+"""Whole arrays inside a kernel: making them, matching their shapes, and assigning to them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Literal, cast
+
+import numpy as np
+
+from tilewright.analysis.dependences import precedes
+from tilewright.frontend.python.builder import Builder
+from tilewright.frontend.python.conversions import as_index, computed, convert, stored
+from tilewright.frontend.python.mixed import kept_cases, presence_in, promotion, represented
+from tilewright.frontend.python.source import Refusal
+from tilewright.frontend.python.values import (
+    COMPLEX_ADVICE,
+    Iteration,
+    Scalar,
+    Value,
+    View,
+    describe,
+    is_known,
+    is_number,
+    placed,
+    position,
+    positions,
+    scalar,
+)
+from tilewright.ir.bounds import extreme, simplify
+from tilewright.ir.calls import argument_strides
+from tilewright.ir.dtypes import TYPE_NAMES, DType, is_float, is_supported
+from tilewright.ir.expr import (
+    FALSE,
+    TRUE,
+    FailureKind,
+    Load,
+    Select,
+    at_least,
+    conjunction,
+    const,
+    disjunction,
+    equal,
+    negation,
+)
+from tilewright.ir.growth import is_oversized
+from tilewright.ir.index import ONE, ZERO, Compound, Expr, Index, datum, greatest, has_data, index
+from tilewright.ir.node import find
+from tilewright.ir.notation import index_text, tuple_text
+from tilewright.ir.stmt import Axis, Loop
+
+Shape = tuple[Index, ...]
+
+
+def element_type(value: Value) -> DType:
+    dtype: DType | None = computed(np.dtype, value) if is_known(value) else None
+    if dtype is None or not is_supported(dtype):
+        raise Refusal(f"{describe(value)} is not a supported type", type_advice(dtype))
+    return dtype
+
+
+def type_advice(dtype: DType | None) -> str:
+    if dtype is not None and dtype.kind == "c":
+        return COMPLEX_ADVICE
+    return f"The types are {', '.join(TYPE_NAMES)}, in the machine's byte order."
+
+
+def as_array(builder: Builder, value: Value) -> View:
+    """A number, or a tuple of numbers or of arrays, becomes one. Only a float type may depend on the path."""
+    check_type(view := typed_array(builder, value))
+    return view
+
+
+def check_type(view: View) -> None:
+    if not all(is_float(dtype) for _, dtype in view.types):
+        names = " or ".join(sorted(dtype.name for _, dtype in view.types))
+        raise Refusal(f"the type of {view.label} is {names}, depending on the path taken", _cast_advice(view))
+
+
+def _cast_advice(view: View) -> str:
+    return f"Give the array one type where it is made, as in np.array(..., dtype=np.{view.dtype.name})."
+
+
+def typed_array(builder: Builder, value: Value) -> View:
+    """As `as_array`, for a caller that keeps the array's `types`, or needs only its values."""
+    if isinstance(value, tuple):
+        return table(builder, value)
+    if isinstance(value, Iteration) and value.reusable:  # a range
+        (start, stop), count = value.bounds[0], greatest(value.bounds[0][1] - value.bounds[0][0], 0)
+        with builder.nested(builder.context.counting([Axis(str(position(0).name), start, stop)])):
+            item = scalar(value.item(position(0))).expr
+        return View("the range", (simplify(count, builder.ranges),), placed(item, [position(0) + start]))
+    if is_number(value):
+        value = steady(builder, scalar(value))
+        dtype, types = promotion(builder, "this number", [value], presence_in(value))
+        return View("a number", (), represented(builder, value, dtype), types=types)
+    if not isinstance(value, View):
+        raise Refusal(f"expected an array, but got {describe(value)}")
+    if value.mask is not None:
+        advice = (
+            "It can be computed with elementwise, reduced, or assigned under the same mask. Otherwise use np.where."
+        )
+        raise Refusal(f"the length of this selection from {value.label} depends on data", advice)
+    return in_memory(builder, value) if is_oversized(value.value) else value
+
+
+def steady(builder: Builder, value: Value) -> Value:
+    """A number is evaluated here, rather than for each element."""
+    if (
+        not isinstance(value, Scalar)
+        or value.pure
+        or (isinstance(value.expr, Load) and value.expr.buffer.name in builder.scalars)
+    ):
+        return value
+    kept = Scalar(builder.keep("operand", value.expr), value.python)
+    return kept_cases(builder, value, kept) if value.cases else kept
+
+
+def table(builder: Builder, items: Sequence[Value], dtype: DType | None = None) -> View:
+    rows = [item if is_number(item) else typed_array(builder, item) for item in items]
+    presence: dict[DType, Expr] = {}
+    for row in rows or [0.0]:
+        for own, condition in presence_in(row).items():
+            presence[own] = TRUE if condition == TRUE else disjunction([presence.get(own, FALSE), condition])
+    dtype, types = promotion(builder, "this array", rows, presence) if dtype is None else (dtype, ())
+    shapes = [row.shape if isinstance(row, View) else () for row in rows] or [()]
+    for shape in shapes:
+        same_shape(builder, shapes[0], shape, "the rows of an array must have one shape")
+    result = allocated(builder, (index(len(rows)), *shapes[0]), dtype)
+    for number, row in enumerate(rows):
+        assign(builder, result.mapped(shapes[0], (index(number), *positions(len(shapes[0])))), row)
+    return replace(result, types=types)
+
+
+# Shapes
+
+
+def fixed_index(builder: Builder, value: Value, role: str) -> Index:
+    """One that later stores cannot change."""
+    given = as_index(builder, value, role)
+    return datum(builder.keep("bound", given)) if has_data(given) else given
+
+
+def shape_of(builder: Builder, given: Value) -> Shape:
+    """From an integer or a tuple of them."""
+    shape = tuple(fixed_index(builder, n, "an extent") for n in (given if isinstance(given, tuple) else (given,)))
+    for extent in shape:
+        builder.check(at_least(extent, 0), "range", "the shape of a new array has a negative extent")
+    # A negative constant gets here in a branch that may not be taken, and nothing after its check runs.
+    return tuple(extent if extent.terms or extent.offset >= 0 else ZERO for extent in shape)
+
+
+def shape_text(shape: Shape) -> str:
+    return tuple_text(list(map(index_text, shape)))
+
+
+def unclamped(extent: Index) -> Index:
+    """A count without its `max(..., 0)`, which a loop does not need."""
+    match extent.terms:
+        case [(Compound("max", (Index() as count, Index((), 0))), 1)] if not extent.offset:
+            return count
+    return extent
+
+
+def same_extent(builder: Builder, first: Index, second: Index, problem: str, kind: FailureKind = "range") -> None:
+    if first != second and builder.counterexample(equal(first, second)) is not None:
+        builder.tie(unclamped(first), unclamped(second))
+        builder.check(equal(first, second), kind, problem)
+
+
+def same_shape(builder: Builder, first: Shape, second: Shape, problem: str) -> None:
+    problem = f"{problem}, but they are {shape_text(first)} and {shape_text(second)}"
+    if len(first) != len(second):
+        raise Refusal(problem)
+    for pair in zip(first, second, strict=True):
+        same_extent(builder, *pair, problem)
+
+
+def broadcast_extent(builder: Builder, first: Index, second: Index, problem: str) -> Index:
+    for own, other in (first, second), (second, first):
+        if own == ONE:
+            return other
+        if builder.hint(own) == 1 and builder.hint(other) != 1:
+            builder.tie(unclamped(own), ONE)
+    same_extent(builder, first, second, problem)
+    if builder.is_on_sizes(agree := equal(first, second)):  # a known extent of 1 would be broadcast
+        builder.assume(disjunction([agree, conjunction(negation(equal(own, 1)) for own in (first, second))]))
+    return second if first.terms and not second.terms else first
+
+
+def broadcast_shape(builder: Builder, views: Sequence[View]) -> Shape:
+    shape: Shape = ()
+    for view in views:
+        problem = f"the shapes {shape_text(shape)} and {shape_text(view.shape)} cannot be broadcast together"
+        pair = [(ONE,) * (max(len(shape), view.rank) - len(own)) + own for own in (shape, view.shape)]
+        shape = tuple(broadcast_extent(builder, a, b, problem) for a, b in zip(*pair, strict=True))
+    return shape
+
+
+def broadcast_to(builder: Builder, view: View, shape: Shape) -> View:
+    problem = f"{view.label}, of shape {shape_text(view.shape)}, does not fit the shape {shape_text(shape)}"
+    padded = (ONE,) * (view.rank - len(shape)) + shape
+    for own, wanted in zip(view.shape[::-1], padded[::-1], strict=False):
+        if broadcast_extent(builder, own, wanted, problem) != wanted:
+            same_extent(builder, own, wanted, problem)
+    at = (ZERO,) * (view.rank - len(shape)) + positions(len(shape))
+    return replace(view, shape=shape, value=view.broadcast(at))
+
+
+def box(at: Sequence[Index], shape: Sequence[Index]) -> list[Axis]:
+    return [Axis(str(value.name), ZERO, extent) for value, extent in zip(at, shape, strict=True)]
+
+
+# Memory
+
+
+def origins(builder: Builder, shape: Shape, at: Sequence[Index], *formulas: Expr) -> Shape:
+    """For each position, where the slice that it runs along starts, if that and its length change in a loop.
+
+    Counting from there makes `A[i, i:]` the triangle that it is.
+    """
+    indices, loops = [n for load in find(Load, *formulas) for n in load.indices], set(builder.context.names)
+
+    def origin(own: Index) -> Index:
+        starts = {value - own for value in indices if own.name in value.variables}
+        start = min(starts, key=lambda n: n.offset, default=ZERO)
+        is_one = (
+            len({n.terms for n in starts}) == 1 and start.variables <= loops and start.variables and not start.compounds
+        )
+        return start if is_one and builder.proves(at_least(start, 0)) else ZERO
+
+    return tuple(
+        origin(own) if n.variables & loops and not has_data(n) else ZERO for own, n in zip(at, shape, strict=True)
+    )
+
+
+def allocated(builder: Builder, shape: Shape, dtype: DType, stem: str | None = None, starts: Shape = ()) -> View:
+    """A shape that changes from one iteration to the next gets the room for its largest, from `starts` on."""
+    starts = starts or (ZERO,) * len(shape)
+    sizes = {size.name: builder.ranges[size.name] for size in builder.sizes}
+    loops = {name: bounds for name, bounds in builder.ranges.items() if name not in sizes}
+    room = []
+    for extent in (
+        start + unclamped(extent) if start.terms else extent for start, extent in zip(starts, shape, strict=True)
+    ):
+        most = extreme(extent, loops, sizes, True)
+        if most is None or has_data(most):
+            advice = "Allocate the largest shape that is needed, and use a part of it."
+            raise Refusal("the shape of this array depends on data, and has no known limit", advice)
+        room.append(extent if most == extent else simplify(greatest(most, 0), sizes))
+    whole = View.of(builder.allocate(stem or builder.naming, dtype, tuple(room)))
+    return whole.mapped(shape, [start + own for start, own in zip(starts, positions(len(shape)), strict=True)])
+
+
+def for_each(
+    builder: Builder, shape: Shape, starts: Shape, stem: str, body: Callable[[Shape], None], *outer: Index
+) -> None:
+    """Its loops count from the `starts`, and `body` gets positions that count from zero."""
+    if len(outer) == len(shape):
+        body(outer)
+    elif (extent := shape[len(outer)]) == ONE:
+        for_each(builder, shape, starts, stem, body, *outer, ZERO)
+    elif extent != ZERO:
+        axis = Axis(builder.name(stem), start := starts[len(outer)], start + unclamped(extent))
+        with builder.nested(builder.context.counting([axis]), own_temporaries=True) as scope:
+            for_each(builder, shape, starts, stem, body, *outer, index(axis.name) - start)
+        builder.emit(Loop((axis,), tuple(scope.body), temporaries=tuple(scope.temporaries)))
+
+
+def fill(builder: Builder, target: View, formula: Expr, stem: str = "i") -> None:
+    """Stores element by element."""
+
+    def store(at: Shape) -> None:
+        place, value = (simplify(placed(part, at), builder.ranges) for part in (target.value, formula))
+        builder.store(cast(Load, place), value)
+
+    for_each(builder, target.shape, origins(builder, target.shape, positions(target.rank), target.value), stem, store)
+
+
+def is_row_major(builder: Builder, view: View) -> bool:
+    """Whether NumPy would certainly store what it computes from a view row by row."""
+    for load in find(Load, view.value):
+        offset = sum(
+            (a * (builder.hint(b) or 0) for a, b in zip(load.indices, argument_strides(load.buffer), strict=True)), ZERO
+        )
+        steps = [
+            offset.coefficient(str(value.name))
+            for value, n in zip(positions(view.rank), view.shape, strict=True)
+            if n != ONE
+        ]
+        moving = [abs(step) for step in steps if step]
+        if len(steps) > 1 and (
+            None in steps or moving != sorted(moving)[::-1] or load.buffer.name in builder.unordered
+        ):
+            return False
+    return True
+
+
+def copy_of(builder: Builder, view: View, stem: str | None = None, keeps_order: bool = False) -> View:
+    result = allocated(
+        builder, view.shape, view.dtype, stem, origins(builder, view.shape, positions(view.rank), view.value)
+    )
+    fill(builder, result, view.value if view.mask is None else Select(view.mask, view.value, const(0, view.dtype)))
+    if keeps_order and not is_row_major(builder, view):
+        builder.unordered.add(result.buffer.name)
+    return replace(result, types=view.types)
+
+
+def in_memory(builder: Builder, view: View, stem: str | None = None) -> View:
+    """So that later stores to what it is computed from do not change it."""
+    if view.is_stored:
+        return view
+    result = copy_of(builder, view, stem, keeps_order=True)
+    if (mask := view.mask) is None:
+        return result
+    if not isinstance(mask, Load):
+        mask = copy_of(builder, View("mask", view.shape, mask), "mask").value
+    problem = f"a mask is changed while the selection {result.label} from it may be in use"
+    builder.seal([cast(Load, mask).buffer], Refusal(problem, "Select with a copy of the mask."))
+    return replace(result, mask=mask)
+
+
+def check_writable(builder: Builder, view: View) -> None:
+    if not view.is_writable:
+        raise Refusal(f"this view of {view.label} is read-only in NumPy")
+    if view.types:
+        problem = f"{view.label} cannot be changed, since it has another type depending on the path taken"
+        raise Refusal(problem, _cast_advice(view))
+    builder.update(view.buffer)
+
+
+def update(builder: Builder, target: View, value: Value, casting: Literal["same_kind", "unsafe"] = "unsafe") -> None:
+    """The user's `target[...] = value`."""
+    check_writable(builder, target)
+    if casting != "unsafe" and not np.can_cast(own := as_dtype(value), target.dtype, casting):
+        raise Refusal(
+            f"NumPy does not put a result of type {own} into {target.label}, which is {target.dtype}", "Use astype."
+        )
+    assign(builder, target, value)
+
+
+def as_dtype(value: Value) -> DType:
+    return value.dtype if isinstance(value, View) else scalar(value).dtype
+
+
+def assign(builder: Builder, target: View, value: Value) -> None:
+    """All of the right side is read before anything is written."""
+    if not isinstance(value, View | tuple):
+        formula = stored(builder, value, target.dtype)
+        formula = formula if is_known(value) else builder.keep("filling", formula)
+    else:
+        is_masked_alike = isinstance(value, View) and value.mask is not None and value.mask == target.mask
+        source = value if isinstance(value, View) and is_masked_alike else typed_array(builder, value)
+        if target.mask is not None and not is_masked_alike and any(extent != ONE for extent in source.shape):
+            advice = "Select both sides with the same mask, or use np.where."
+            raise Refusal(f"the number of elements that a mask selects from {target.label} depends on data", advice)
+        formula = _converted(builder, broadcast_to(builder, source, target.shape).value, target.dtype)
+    if target.mask is not None:
+        formula = Select(target.mask, formula, target.value)
+    if _is_overtaken(builder, target, formula):
+        formula = copy_of(builder, View(target.label, target.shape, formula), f"{target.buffer.name}_new").value
+    fill(builder, target, formula)
+
+
+def untyped(value: Value) -> Value:
+    """An array of which only the values matter, and not which of several types it has."""
+    return replace(value, types=()) if isinstance(value, View) else value
+
+
+def _converted(builder: Builder, value: Expr, dtype: DType) -> Expr:
+    return convert(builder, Scalar(value, False), dtype)
+
+
+def _is_overtaken(builder: Builder, target: View, formula: Expr) -> bool:
+    """Whether a store element by element could change what is read for a later element."""
+    now = positions(target.rank)
+    earlier = tuple(index(f"m{axis}'") for axis in range(target.rank))
+    written = cast(Load, target.element(earlier)).indices
+    with builder.nested(builder.context.counting([*box(now, target.shape), *box(earlier, target.shape)])):
+        for load in dict.fromkeys(load for load in find(Load, formula) if load.buffer == target.buffer):
+            gaps = (a - b for a, b in zip(written, load.indices, strict=True))
+            meets = conjunction([precedes(earlier, now), *(equal(gap, 0) for gap in gaps if not has_data(gap))])
+            if not builder.proves(negation(meets)):
+                return True
+    return False

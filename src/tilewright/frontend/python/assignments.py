@@ -1,0 +1,175 @@
+"""Assigning to variables, elements, slices and the items of lists."""
+
+import ast
+from collections.abc import Collection, Sequence
+from typing import cast
+
+from tilewright.dialect.symbols import OPERATOR_NAMES
+from tilewright.frontend.python import arrays, lists
+from tilewright.frontend.python.comprehensions import TOTAL
+from tilewright.frontend.python.conversions import stored
+from tilewright.frontend.python.expressions import Caller, Evaluator, is_fresh
+from tilewright.frontend.python.liveness import changed_names, names_in
+from tilewright.frontend.python.source import Refusal
+from tilewright.frontend.python.totals import check_sum, note_start, with_term
+from tilewright.frontend.python.values import (
+    Closure,
+    Listed,
+    Scalar,
+    Value,
+    View,
+    cases_of,
+    describe,
+    is_narrow,
+    is_number,
+    type_of,
+)
+from tilewright.frontend.python.variables import settled
+from tilewright.frontend.python.views import subscript
+from tilewright.frontend.python.wrapping import Uses
+from tilewright.ir.expr import Load
+
+
+class Assignments:
+    def __init__(self, frame: Caller, evaluator: Evaluator, body: Sequence[ast.stmt]) -> None:
+        self.frame, self.builder, self.evaluator, self._changed = frame, frame.builder, evaluator, changed_names(body)
+        self._uses = Uses(body, frame.lookup)
+        self._read: Collection[str] = ()
+        """The variables that the current statement reads."""
+        for name, value in frame.variables.bindings.items():
+            note_start(self.builder, (self, name), value, False)
+
+    def statement(self, targets: Sequence[ast.expr], node: ast.expr) -> None:
+        self.builder.naming = targets[0].id if isinstance(targets[0], ast.Name) else "array"
+        match targets, node:
+            case [ast.Name(name)], ast.BinOp(ast.Name(first) as total, ast.Add() | ast.Sub() as op, term) if (
+                name == first and self._is_carried(name)
+            ):
+                value = self._operation(name, op, *self.evaluator.values([total, term]))
+            case _:
+                value = self._changeable(targets, node, self.evaluator.value(node))
+        self._read = names_in(node, ast.Load)
+        if len(targets) > 1:
+            value = settled(self.builder, "value", value)
+        for target in targets:
+            if isinstance(target, ast.Name) and isinstance(node, ast.Lambda):
+                self.frame.variables.assign(target.id, value)
+            else:
+                self.assign(target, value)
+        self._read = ()
+
+    def _changeable(self, targets: Sequence[ast.expr], node: ast.expr, value: Value) -> Value:
+        """A new list gets a buffer if it is to be changed."""
+        match targets, node:
+            case [ast.Tuple(parts)], ast.Tuple(nodes) if len(parts) == len(nodes) == len(value):
+                return tuple(self._changeable([p], n, v) for p, n, v in zip(parts, nodes, value, strict=True))
+        is_changed = any(isinstance(target, ast.Name) and target.id in self._changed for target in targets)
+        if is_changed and isinstance(value, Listed) and is_fresh(node, len(lists.shape_of(value))):
+            return lists.copy(self.builder, (self.frame.path, node, "changed"), value)
+        return value
+
+    def assign(self, target: ast.expr, value: Value) -> None:
+        match target:
+            case ast.Name(name):
+                check_kept(value)
+                self._bind(name, value, name in self._read, target)
+            case ast.Tuple(parts) | ast.List(parts):
+                items = settled(self.builder, "item", self.evaluator.items(value))
+                if len(items) != len(parts):
+                    raise Refusal(f"{len(items)} values cannot be unpacked into {len(parts)} names")
+                for part, item in zip(parts, items, strict=True):
+                    self.assign(part, item)
+            case ast.Subscript(owner, key):
+                value, *place = self.evaluator.values([owner, key], [value])
+                self._store(place[0], place[1], value)
+            case _:
+                raise Refusal(f"cannot assign to {ast.unparse(target)} in a kernel")
+
+    def _is_carried(self, name: str) -> bool:
+        variables = self.frame.variables
+        return variables.is_pinned(name) and is_number(variables.bindings.get(name))
+
+    def _operation(self, name: str, op: ast.operator, old: Value, term: Value) -> Value:
+        """For a variable that gets the result."""
+        is_sum = isinstance(op, ast.Add | ast.Sub) and self._is_carried(name)
+        total = with_term(self.builder, (self, name), OPERATOR_NAMES[type(op)], old, term) if is_sum else None
+        return self.evaluator.operate(op, old, term) if total is None else total
+
+    def _bind(self, name: str, value: Value, reads_itself: bool, target: ast.expr) -> None:
+        builder, variables, key = self.builder, self.frame.variables, (self, name)
+        label = "this sum" if name == TOTAL else f"the variable {name}"
+
+        def used_bits() -> float:
+            return builder.used_bits if name == TOTAL else self._uses.bits(name, target.lineno)
+
+        is_sum = reads_itself and check_sum(builder, key, label, variables.bindings.get(name), value, used_bits)
+        is_replaced = is_number(value) and any(is_narrow(type_of(case.value).dtype) for case in cases_of(value))
+        if not is_sum and (is_replaced or not variables.is_pinned(name)):
+            builder.totals.pop(key, None)
+        if not (reads_itself and variables.is_pinned(name)):
+            note_start(builder, key, value, variables.is_pinned(name))
+        variables.assign(name, value)
+
+    def _place(self, owner: Value, key: Value) -> Scalar | View:
+        if isinstance(owner, Listed):
+            raise Refusal("this list cannot be changed here", "Make it with np.array or np.zeros.")
+        if not isinstance(owner, View):
+            raise Refusal(f"cannot assign to an item of {describe(owner)}")
+        if lists.is_list(self.builder, owner):
+            return lists.part(self.builder, owner, key)
+        arrays.check_writable(self.builder, owner := arrays.in_memory(self.builder, owner))
+        return subscript(self.builder, owner, key)
+
+    def _store(self, owner: Value, key: Value, value: Value) -> None:
+        if self.builder.list_type(owner):
+            lists.store(self.builder, owner, key, value)
+            return
+        if isinstance(place := self._place(owner, key), View):
+            is_mixed = lists.has_several_types(self.builder, value)
+            arrays.update(self.builder, place, lists.stored_as(self.builder, value, place.dtype) if is_mixed else value)
+            return
+        assert isinstance(place.expr, Load)
+        is_single = isinstance(value, View) and not value.shape
+        self.builder.store(
+            place.expr, stored(self.builder, Scalar(value.value, False) if is_single else value, place.dtype)
+        )
+
+    def update(self, node: ast.AugAssign) -> None:
+        evaluator, self.builder.naming = self.evaluator, "array"
+        match node.target:
+            case ast.Name(name):
+                old, term = evaluator.values([node.value], [self.frame.lookup(name)])
+                self._check_updated(old)
+                if isinstance(old, View):
+                    arrays.update(self.builder, old, evaluator.operate(node.op, old, term), casting="same_kind")
+                else:
+                    self._bind(name, self._operation(name, node.op, old, term), True, node.target)
+            case ast.Subscript(owner, key):
+                owner_value, key_value = evaluator.values([owner, key])
+                place = self._place(owner_value, key_value)
+                old, key_value, term = evaluator.values([node.value], [place, key_value])
+                self._check_updated(place)
+                new = evaluator.operate(node.op, old, term)
+                if isinstance(place, View):
+                    arrays.update(
+                        self.builder,
+                        place if old is place else cast(View, self._place(owner_value, key_value)),
+                        new,
+                        casting="same_kind",
+                    )
+                else:
+                    self._store(owner_value, key_value, new)
+            case _:
+                raise Refusal(f"cannot assign to {ast.unparse(node.target)} in a kernel")
+
+    def _check_updated(self, value: Value) -> None:
+        if lists.is_list(self.builder, value):
+            raise Refusal("a list cannot grow in a kernel", lists.ADVICE)
+
+
+def check_kept(value: Value) -> None:
+    """What an inner function reads is known only where it goes by its own name."""
+    if isinstance(value, Closure):
+        raise Refusal(f"the inner function {value.name} can only be called, or passed to another function")
+    for item in value if isinstance(value, tuple) else ():
+        check_kept(item)

@@ -1,0 +1,160 @@
+"""Variables that a loop or a branch gives another array.
+
+Such a variable gets a buffer of its own, its home, into which each path copies at its end. NumPy would share where this
+copies, so if the array has another owner, neither may be changed afterwards.
+"""
+
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+from tilewright.frontend.python import lists
+from tilewright.frontend.python.arrays import Shape, allocated, assign, check_type, copy_of, same_shape
+from tilewright.frontend.python.builder import Builder, Restart
+from tilewright.frontend.python.source import Refusal
+from tilewright.frontend.python.values import Listed, Scalar, Type, Value, View, describe
+from tilewright.frontend.python.variables import Bindings, same_value
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import has_data
+from tilewright.ir.stmt import variables_of
+
+_ADVICE = "Assign into it, as in x[:] = ..., or index one array with a variable, as in grids[t % 2]."
+
+
+def _buffers(value: Value) -> Iterator[Buffer]:
+    if isinstance(value, tuple):
+        yield from (buffer for item in value for buffer in _buffers(item))
+    elif isinstance(value, View):
+        yield value.buffer
+
+
+def _is_numbers(value: Value) -> bool:
+    return all(map(_is_numbers, value)) if isinstance(value, tuple) else isinstance(value, Scalar)
+
+
+def _is_plain(value: Value) -> bool:
+    return isinstance(value, View) and value.mask is None
+
+
+@dataclass
+class Carrier:
+    builder: Builder
+    key: Hashable
+    carried: Collection[str]
+    dead: Collection[str]
+    """The variables that it assigns, but that are not read afterwards."""
+    inherited: Collection[str]
+    """The temporaries that callers may know."""
+    homes: dict[str, View] = field(default_factory=dict)
+    since: int | None = None
+    can_unroll: bool = False
+
+    def enter(self, bindings: Bindings, can_unroll: bool, zeros: Collection[str] = ()) -> None:
+        """Before a loop. Sums of arrays may start from the number 0, which the variables in `zeros` hold."""
+        builder, self.can_unroll, self.since = self.builder, can_unroll, len(self.builder.updated)
+        for name, (shape, dtype) in builder.findings.arrays.get(self.key, {}).items():
+            home = self._house(name, shape, dtype)
+            if name in zeros:
+                assign(builder, home, 0)
+                bindings[name] = home
+        self.hand_over(bindings)
+
+    def join(self, paths: Sequence[Bindings]) -> bool:
+        """After a branch. Returns whether the paths have something to hand over."""
+        for name in sorted(self.carried):
+            first, second = (path.get(name) for path in paths)
+            if _is_plain(first) and _is_plain(second) and first != second and isinstance(first, View):
+                self._house(name, first.shape, self.builder.list_type(first) or first.dtype)
+        return bool(self.homes)
+
+    def _house(self, name: str, shape: Shape, kind: DType | Type) -> View:
+        if isinstance(kind, Type):
+            self.homes[name] = lists.new(self.builder, (self.key, name, list), shape, kind, name)
+        else:
+            self.homes[name] = allocated(self.builder, shape, kind, name)
+        return self.homes[name]
+
+    def hand_over(self, bindings: Bindings) -> None:
+        builder = self.builder
+        moved = {name: bindings[name] for name, home in self.homes.items() if bindings.get(name, home) != home}
+        for name, value in moved.items():
+            home = self.homes[name]
+            if (is_list := lists.is_list(builder, home)) != lists.is_list(builder, value):
+                raise Refusal(f"the variable {name} holds a list, and also something else", "Use arrays throughout.")
+            if is_list and isinstance(value, Listed):
+                raise Refusal(f"the variable {name} holds different lists, one of them written out", "Use arrays.")
+            if not _is_plain(value) or (value.dtype != home.dtype and not is_list):
+                own = f"an array of {value.dtype}" if _is_plain(value) else describe(value)
+                raise Refusal(
+                    f"the variable {name} holds an array of {home.dtype}, and also {own}", "Give it one type."
+                )
+            check_type(value)
+            same_shape(
+                builder, home.shape, value.shape, f"the arrays that the variable {name} holds must have one shape"
+            )
+            if self._is_shared(name, bindings):
+                problem = f"the variable {name} holds different arrays, one of which has another name and is changed"
+                builder.seal([value.buffer, home.buffer], Refusal(problem, _ADVICE), self.since)
+            builder.unordered.add(home.buffer.name)
+        homes = [home.buffer for home in self.homes.values()]
+        first = [name for name, value in moved.items() if value.buffer in homes]
+        for name in first[1:]:
+            is_list = lists.is_list(builder, value := moved[name])
+            moved[name] = (
+                lists.copy(builder, (self.key, name, "copy"), value) if is_list else copy_of(builder, value, name)
+            )
+        for name in dict.fromkeys([*first[:1], *moved]):
+            if lists.is_list(builder, moved[name]):
+                lists.put(builder, self.homes[name], (), moved[name])
+            else:
+                assign(builder, self.homes[name], moved[name])
+            bindings[name] = self.homes[name]
+
+    def _is_shared(self, name: str, bindings: Bindings) -> bool:
+        buffer, builder = bindings[name].buffer, self.builder
+        if buffer.name not in builder.arrays or buffer.name in self.inherited or buffer.name in builder.sealed:
+            return True
+        return any(
+            buffer in _buffers(value) for other, value in bindings.items() if other != name and other not in self.dead
+        )
+
+    def check(self, before: Bindings, paths: Sequence[Bindings], exits: Sequence[Bindings]) -> None:
+        """After a loop. Starts again if it has changed a variable that has no home."""
+        changed = {
+            name: path[name]
+            for name in sorted(self.carried)
+            for path in (*paths, *exits)
+            if name in path and name not in self.homes
+            if not (same_value(before[name], path[name]) if name in before else _is_numbers(path[name]))
+        }
+        if not changed:
+            return
+        self.builder.restart_if_outdated()
+        findings = self.builder.findings
+        can_unroll = self.can_unroll and len(paths) == 1 and not exits and self.key not in findings.periods
+        if can_unroll and (period := _period({name: before.get(name) for name in changed}, changed)):
+            findings.periods[self.key] = period
+            raise Restart
+        known = {*self.builder.context.names, *(size.name for size in self.builder.sizes)}
+        for name, value in changed.items():
+            if not _is_plain(value) or not variables_of(value.shape) <= known or any(map(has_data, value.shape)):
+                advice = (
+                    "Only numbers, and arrays of one shape and type, can be carried from one iteration to the next."
+                )
+                raise Refusal(f"the loop changes what the variable {name} holds", advice)
+            findings.arrays.setdefault(self.key, {})[name] = value.shape, self.builder.list_type(value) or value.dtype
+        raise Restart
+
+
+def _period(before: Bindings, after: Bindings) -> int | None:
+    """If an iteration only permutes some arrays, how many restore them."""
+    sources = {name: next((other for other in before if before[other] == value), None) for name, value in after.items()}
+    if set(sources.values()) != set(sources) or not all(map(_is_plain, after.values())):
+        return None
+    current = dict(sources)
+    for period in count(1):
+        if all(name == source for name, source in current.items()):
+            return period
+        current = {name: sources[str(source)] for name, source in current.items()}
+    return None

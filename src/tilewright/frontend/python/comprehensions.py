@@ -1,0 +1,85 @@
+"""Comprehensions and generator expressions, as the loops that they stand for."""
+
+import ast
+from collections.abc import Callable, Hashable
+
+from tilewright.frontend.python import lists
+from tilewright.frontend.python.arrays import allocated, as_array, assign
+from tilewright.frontend.python.builder import Builder
+from tilewright.frontend.python.mixed import presence_in
+from tilewright.frontend.python.source import Refusal
+from tilewright.frontend.python.values import Iteration, Listed, Value, View, is_mixed, is_number, positions
+from tilewright.frontend.python.variables import settled
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import is_affine, less
+from tilewright.ir.index import ZERO, greatest, has_data, index
+from tilewright.ir.stmt import Axis, Loop, variables_of
+from tilewright.ir.substitute import substitute
+
+Comprehension = ast.GeneratorExp | ast.ListComp
+
+TOTAL = "total'"
+FOLDS = {sum: 0, any: False, all: True}
+"""The functions that take any generator, with what they start from."""
+
+
+def folding(function: object, node: Comprehension) -> list[ast.stmt]:
+    """Statements that leave the result in `TOTAL`. As in Python, no term is evaluated once that is decided."""
+    total, target = ast.Name(TOTAL, ast.Load()), ast.Name(TOTAL, ast.Store())
+    nest: ast.stmt = ast.AugAssign(target, ast.Add(), node.elt)
+    if function is not sum:
+        truth = ast.UnaryOp(ast.Not(), ast.UnaryOp(ast.Not(), node.elt))
+        nest = ast.Assign([target], ast.BoolOp(ast.Or() if function is any else ast.And(), [total, truth]), lineno=0)
+    for clause in reversed(node.generators):
+        for test in reversed(clause.ifs):
+            nest = ast.If(test, [nest], [])
+        nest = ast.For(clause.target, clause.iter, [nest], [])
+    start = next(value for own, value in FOLDS.items() if own is function)
+    body = [ast.Assign([target], ast.Constant(start), lineno=0), nest]
+    for statement in (inner for outer in body for inner in ast.walk(outer) if isinstance(inner, ast.stmt)):
+        ast.copy_location(statement, node)
+    return body
+
+
+def collected(builder: Builder, key: Hashable, over: Iteration, item: Callable[[Value], Value], as_list: bool) -> View:
+    """The `item` for each value. Unless it is wanted `as_list`, the result is an array, and the items may be too."""
+    if len(over.bounds) != 1:
+        raise Refusal("a product of ranges can only be looped over directly")
+    (start, stop), stem = over.bounds[0], builder.naming
+    axis = Axis(builder.name("n"), start, stop)
+    is_argument = not as_list
+    context, at = builder.context.counting([axis]), index(axis.name) - start
+    with builder.nested(context, own_temporaries=True, branch=True) as scope:
+        value = settled(builder, "item", item(over.item(index(axis.name))))
+        if is_argument and isinstance(value, tuple) and any(map(is_mixed, value)):
+            value, as_list = Listed(value), True
+        as_list = as_list or is_number(value) or lists.has_several_types(builder, value)
+        value = value if as_list else as_array(builder, value)
+    count = stop - start if builder.interval(stop - start)[0] >= 0 else greatest(stop - start, ZERO)
+    shape = count, *lists.shape_of(value)
+    if not variables_of(shape[1:]) <= builder.ranges.keys() or any(map(has_data, shape[1:])):
+        raise Refusal("the items of a comprehension must have one shape")
+    if as_list:
+        result = lists.new(builder, key, shape, lists.type_of(builder, value), stem)
+        if is_argument and is_number(value):
+            builder.certain_types[result.buffer.name] = _certain_types(builder, axis, value)
+    else:
+        result = allocated(builder, shape, value.dtype, stem)
+    with builder.nested(context, own_temporaries=True) as storing:
+        if as_list:
+            lists.put(builder, result, [at], value)
+        else:
+            assign(builder, result.mapped(shape[1:], [at, *positions(len(shape) - 1)]), value)
+    builder.emit(Loop((axis,), (*scope.body, *storing.body), temporaries=(*scope.temporaries, *storing.temporaries)))
+    return result
+
+
+def _certain_types(builder: Builder, axis: Axis, item: Value) -> set[DType]:
+    """Those of the first item and of the last."""
+    with builder.nested(builder.context.given(less(axis.start, axis.stop))):
+        return {
+            dtype
+            for dtype, condition in presence_in(item).items()
+            for end in (axis.start, axis.stop - 1)
+            if is_affine(condition) and builder.counterexample(substitute(condition, {axis.name: end})) is None
+        }

@@ -1,0 +1,371 @@
+"""Evaluating Python expressions."""
+
+import ast
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from types import FunctionType
+from typing import Protocol, cast
+
+import numpy as np
+
+from tilewright.dialect.symbols import OPERATOR_NAMES
+from tilewright.errors import BoundsError
+from tilewright.frontend.numpy import elementwise, products
+from tilewright.frontend.numpy.written import ITEM_BY_ITEM, WRITTEN_METHODS
+from tilewright.frontend.python import library, lists
+from tilewright.frontend.python.arithmetic import logical_not, operate
+from tilewright.frontend.python.builder import Builder, Scope
+from tilewright.frontend.python.captures import Place
+from tilewright.frontend.python.comprehensions import FOLDS, Comprehension, collected
+from tilewright.frontend.python.conversions import as_index, computed, truth
+from tilewright.frontend.python.iterations import iteration
+from tilewright.frontend.python.mixed import Outcome, as_one_type, choice, either, kept_cases, represented, storage_for
+from tilewright.frontend.python.parameters import Parameters
+from tilewright.frontend.python.source import Refusal
+from tilewright.frontend.python.values import (
+    Closure,
+    Listed,
+    Method,
+    Scalar,
+    Value,
+    View,
+    describe,
+    is_known,
+    is_mixed,
+    is_number,
+    like,
+    number,
+    scalar,
+)
+from tilewright.frontend.python.variables import Bindings, Variables, same_value, settled
+from tilewright.frontend.python.views import subscript
+from tilewright.frontend.python.wrapping import kept_bits
+from tilewright.ir.dtypes import BOOL
+from tilewright.ir.expr import Const, Load, conjunction, const, disjunction, is_affine, negation
+from tilewright.ir.index import Expr
+from tilewright.ir.node import find
+from tilewright.ir.stmt import If, Store
+
+Thunk = Callable[[], Value]
+
+
+class Caller(Protocol):
+    """The running function, as its expressions and assignments see it."""
+
+    builder: Builder
+    parameters: Parameters
+    path: tuple[Hashable, ...]
+    variables: Variables
+
+    def lookup(self, name: str) -> Value: ...
+    def call(self, node: ast.AST, function: FunctionType, args: Sequence[Value], kw: Mapping[str, Value]) -> Value: ...
+    def closure(self, node: ast.Lambda) -> Closure: ...
+    def folded(self, call: ast.AST, function: object, terms: Comprehension, given: Bindings) -> Value: ...
+    def item(self, target: ast.expr, value: Value, label: Hashable, compute: Thunk) -> Value: ...
+
+
+class Evaluator:
+    def __init__(self, caller: Caller) -> None:
+        self.caller = caller
+        self.builder = caller.builder
+
+    def value(self, node: ast.expr) -> Value:
+        match node:
+            case ast.Constant(value):
+                return value
+            case ast.Name(name):
+                return self.caller.lookup(name)
+            case ast.Tuple(items):
+                return tuple(self.values(items))
+            case ast.List(items):
+                return Listed(self.values(items))
+            case ast.ListComp():
+                return self._comprehension(node, True)
+            case ast.Lambda():
+                return self.caller.closure(node)
+            case ast.Attribute(owner, name):
+                return self._attribute(self.value(owner), name, ast.unparse(node))
+            case ast.Subscript(owner, key):
+                return self._subscript(node, *self.values([owner, key]))
+            case ast.Slice(start, stop, step):
+                return slice(*self.values([part or ast.Constant(None) for part in (start, stop, step)]))
+            case ast.BinOp(ast.Call(ast.Name("sum")) as left, op, ast.Constant(mask)):
+                outer, self.builder.used_bits = self.builder.used_bits, kept_bits(op, mask)
+                total = self.value(left)
+                self.builder.used_bits = outer
+                return self._binary(node, op, total, mask)
+            case ast.BinOp(left, op, right):
+                return self._binary(node, op, *self.values([left, right]))
+            case ast.UnaryOp(ast.Not(), operand):
+                return logical_not(number(self.condition(operand)))
+            case ast.UnaryOp(ast.UAdd(), operand):
+                return self.operate(ast.Mult(), self.value(operand), 1)
+            case ast.UnaryOp(op, operand):
+                return self.operate(op, self.value(operand))
+            case ast.Compare():
+                return self._comparisons(node)
+            case ast.BoolOp(op, operands):
+                return self._junction(isinstance(op, ast.And), [self._thunk(operand) for operand in operands])
+            case ast.IfExp(test, then, otherwise):
+                return self._either(self.condition(test), self._thunk(then), self._thunk(otherwise))
+            case ast.Call():
+                return self._call(node)
+        raise Refusal(f"{ast.unparse(node)} is not supported in a kernel", "Write it with loops, numbers and arrays.")
+
+    def condition(self, node: ast.expr) -> Expr:
+        if isinstance(node, ast.BoolOp):
+            tests = [lambda operand=operand: number(self.condition(operand)) for operand in node.values]
+            return truth(self._junction(isinstance(node.op, ast.And), tests))
+        return self.builder.decided(truth(self.value(node)))
+
+    def values(self, nodes: Sequence[ast.expr], earlier: Sequence[Value] = (), reads_only: bool = False) -> list[Value]:
+        """Evaluates left to right. What comes before a call that writes to an array is read before that call."""
+        values, body = list(earlier), self.builder.scope.body
+        for node in nodes:
+            mark, stores = len(body), len(self.builder.updated)
+            if reads_only and isinstance(node, ast.GeneratorExp | ast.ListComp):
+                value = self._comprehension(node, False)
+            else:
+                value = self.value(node.value if isinstance(node, ast.Starred) else node)
+            if len(self.builder.updated) > stores:
+                effects, body[mark:] = body[mark:], []
+                values = [settled(self.builder, "operand", item) for item in values]
+                body += effects
+            values += self.items(value) if isinstance(node, ast.Starred) else [value]
+        return values
+
+    def items(self, value: Value) -> tuple[Value, ...]:
+        if isinstance(value, View) and value.shape and (length := value.shape[0].constant) is not None:
+            return tuple(self._item(value, n) for n in range(length))
+        if not isinstance(value, tuple):
+            raise Refusal(f"cannot unpack {describe(value)}")
+        return value
+
+    def _binary(self, node: ast.expr, op: ast.operator, first: Value, second: Value) -> Value:
+        builder, key = self.builder, (self.caller.path, node)
+        items, other = (first, second) if lists.is_list(builder, first) else (second, first)
+        if lists.is_list(builder, items) and not self._is_numpys(other):
+            if isinstance(op, ast.Add):
+                return lists.joined(builder, key, first, second)
+            if isinstance(op, ast.Mult):
+                return lists.repeated(builder, key, items, other)
+        return self.operate(op, first, second)
+
+    def _is_numpys(self, value: Value) -> bool:
+        return isinstance(value, View) and not lists.is_list(self.builder, value)
+
+    def operate(self, op: ast.AST, *operands: Value) -> Value:
+        if any(lists.is_list(self.builder, each) for each in operands):
+            if not any(map(self._is_numpys, operands)):
+                raise Refusal("this operator is not supported for a list", "Convert it with np.array.")
+            operands = lists.as_operand(self.builder, operands)
+        if isinstance(op, ast.MatMult):
+            return products.matmul(self.builder, *operands)
+        if type(op) not in OPERATOR_NAMES:
+            raise Refusal("this operator is not supported in a kernel", "Write it as loops.")
+        if isinstance(op, ast.Add) and all(isinstance(operand, tuple) for operand in operands):
+            return operands[0] + operands[1]
+        if any(isinstance(operand, View) for operand in operands):
+            return elementwise.operator(self.builder, OPERATOR_NAMES[type(op)], *operands)
+        numbers = (elementwise.bounded(self.builder, operand) for operand in operands)
+        return operate(self.builder, OPERATOR_NAMES[type(op)], *numbers)
+
+    def _thunk(self, node: ast.expr) -> Thunk:
+        return lambda: self.value(node)
+
+    def _attribute(self, owner: Value, name: str, label: str) -> Value:
+        if lists.is_list(self.builder, owner):
+            if name != "copy":
+                raise Refusal(f"the method {name} of lists is not supported in a kernel", lists.ADVICE)
+            return Method(owner, name)
+        if isinstance(owner, View) and name in WRITTEN_METHODS:
+            return Method(owner, name)
+        if is_mixed(owner):
+            owner = as_one_type(owner, label.rpartition(".")[0])
+        if isinstance(owner, View | np.ufunc) or (isinstance(owner, Scalar) and not owner.python):
+            return library.attribute(self.builder, owner, name)
+        if not is_known(owner) or not hasattr(owner, name):
+            raise Refusal(f"{describe(owner)} has no attribute {name} that a kernel can use")
+        if isinstance(owner, np.dtype | np.generic | np.finfo | np.iinfo | tuple):
+            return getattr(owner, name)
+        return self.caller.parameters.capture(Place(owner, name), label)
+
+    def _subscript(self, node: ast.expr, owner: Value, key: Value) -> Value:
+        if not self.builder.list_type(owner):
+            return self._item(owner, key)
+        part = lists.part(self.builder, owner, key)
+        return lists.shallow_copy(self.builder, (self.caller.path, node), part) if isinstance(key, slice) else part
+
+    def _item(self, owner: Value, key: Value) -> Value:
+        if isinstance(owner, View):
+            return subscript(self.builder, owner, key)
+        if not isinstance(owner, tuple):
+            raise Refusal(f"cannot index {describe(owner)}")
+        if isinstance(key, slice):
+            return like(owner, computed(owner.__getitem__, key))
+        position = as_index(self.builder, key)
+        if position.constant is not None:
+            if not -len(owner) <= position.offset < len(owner):
+                raise Refusal(f"index {position.offset} is out of range for {len(owner)} items", kind=BoundsError)
+            return owner[position.offset]
+        if owner and all(isinstance(row, tuple) and len(row) == len(owner[0]) for row in owner):
+            return like(owner[0], (self._item(column, key) for column in zip(*owner, strict=True)))
+        return lists.item_at(self.builder, owner or [None], key)
+
+    def _comprehension(self, node: Comprehension, as_list: bool) -> Value:
+        """Unless it is wanted `as_list`, it is an argument of a function that only reads it."""
+        if len(node.generators) > 1 or node.generators[0].ifs:
+            advice = "Only sum, any and all take one with several clauses. Otherwise write loops."
+            raise Refusal("a comprehension can have only one for, and no if", advice)
+        clause, caller = node.generators[0], self.caller
+
+        def item(value: Value, number: int | None = None) -> Value:
+            result = caller.item(clause.target, value, (node, number), self._thunk(node.elt))
+            is_row = as_list and number is None and lists.is_list(self.builder, result)
+            if is_row and not is_fresh(node.elt, len(lists.shape_of(result))):
+                raise Refusal("the rows of this list would be shared", "Make each anew, as in [0] * n.")
+            return result
+
+        if isinstance(over := self.value(clause.iter), tuple):
+            return Listed(item(value, n) for n, value in enumerate(settled(self.builder, "item", over)))
+        return collected(self.builder, (caller.path, node), iteration(self.builder, over), item, as_list)
+
+    def _comparisons(self, node: ast.Compare) -> Value:
+        operands = self.values([node.left, node.comparators[0]])
+
+        def link(n: int) -> Value:
+            if n:
+                operands[n:] = self.values([node.comparators[n]], operands[n : n + 1])
+            return self._compare(node.ops[n], operands[n], operands[n + 1])
+
+        return self._junction(True, [partial(link, n) for n in range(len(node.ops))])
+
+    def _compare(self, op: ast.cmpop, left: Value, right: Value) -> Value:
+        match op:
+            case ast.Is() | ast.IsNot() if left is None or right is None:
+                return (left is right) == isinstance(op, ast.Is)
+            case ast.In() | ast.NotIn() if isinstance(right, tuple):
+                found = number(disjunction(truth(self._compare(ast.Eq(), left, item)) for item in right))
+                return found if isinstance(op, ast.In) else logical_not(found)
+            case ast.Eq() | ast.NotEq() if isinstance(left, tuple) and isinstance(right, tuple):
+                if isinstance(left, Listed) != isinstance(right, Listed):
+                    return isinstance(op, ast.NotEq)
+                pairs = (truth(self._compare(ast.Eq(), a, b)) for a, b in zip(left, right, strict=True))
+                same = len(left) == len(right) and number(conjunction(pairs))
+                return same if isinstance(op, ast.Eq) else logical_not(same)
+        return self.operate(op, left, right)
+
+    def _junction(self, is_and: bool, operands: Sequence[Thunk]) -> Value:
+        first = operands[0]()
+        if len(operands) == 1:
+            return first
+        sides = [lambda: self._junction(is_and, operands[1:]), lambda: first]
+        return self._either(self.builder.decided(truth(first)), *(sides if is_and else sides[::-1]))
+
+    def _either(self, condition: Expr, then: Thunk, otherwise: Thunk) -> Value:
+        """Evaluates only the side that the condition picks."""
+        if isinstance(condition, Const):
+            return then() if condition.value else otherwise()
+        builder = self.builder
+        sides: list[tuple[Value, Scope]] = []
+        for given, thunk in (condition, then), (negation(condition), otherwise):
+            with builder.nested(builder.context.given(given)) as scope:
+                sides.append((thunk(), scope))
+        (first, _), (second, _) = sides
+        if not any(scope.body for _, scope in sides):
+            return self._select(condition, first, second)
+        storage = storage_for(builder, [first, second])
+        result = Load(builder.allocate("chosen", storage.dtype), ())
+        stored, taken = (
+            Scalar(result, storage.python),
+            condition if is_affine(condition) else builder.keep_optional(condition),
+        )
+        outcomes = []
+        for given, (value, scope) in zip((taken, negation(taken)), sides, strict=True):
+            with builder.nested(builder.context) as ending:
+                builder.store(result, represented(builder, value, storage.dtype))
+                outcomes.append(Outcome(given, kept_cases(builder, value, stored)))
+            scope.body += ending.body
+            for part in find(Store, *ending.body[1:]):  # later code may read those of both sides
+                builder.emit(Store(part.buffer, (), const(0, part.buffer.dtype)))
+        builder.emit(If(condition, *(tuple(scope.body) for _, scope in sides)))
+        return either(builder, stored, outcomes)
+
+    def _select(self, condition: Expr, first: Value, second: Value) -> Value:
+        if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
+            return like(first, (self._select(condition, a, b) for a, b in zip(first, second, strict=True)))
+        if not is_number(first) and same_value(first, second):
+            return first
+        then, otherwise = scalar(first), scalar(second)
+        if then.dtype == otherwise.dtype == BOOL and condition in (then.expr, otherwise.expr):
+            join = conjunction if otherwise.expr == condition else disjunction
+            other = then if otherwise.expr == condition else otherwise
+            stored = Scalar(join([condition, other.expr]), then.python and otherwise.python)
+            return either(self.builder, stored, [Outcome(condition, first), Outcome(negation(condition), second)])
+        return choice(self.builder, condition, first, second)
+
+    def _call(self, node: ast.Call) -> Value:
+        function, caller, builder = self.value(node.func), self.caller, self.builder
+        is_fold = any(function is own for own in FOLDS) and len(node.args) == 1 and not node.keywords
+        if is_fold and isinstance(terms := node.args[0], ast.GeneratorExp | ast.ListComp):
+            return caller.folded(node, function, terms, {})
+        handler, helper = library.handler_of(function), library.helper_of(function)
+        if not (handler or helper or is_fold or function is list or isinstance(function, Closure)):
+            raise Refusal(f"cannot compile a call of {ast.unparse(node.func)}", library.advice_on(function))
+        names = [keyword.arg or "**" for keyword in node.keywords]
+        reads_only = bool(handler) or function is list
+        function, *values = self.values([*node.args, *(each.value for each in node.keywords)], [function], reads_only)
+        handler = library.handler_of(function)
+        args = values[: len(values) - len(names)]
+        keywords = dict(zip(names, values[len(args) :], strict=True))
+        if is_fold and not (function is sum and self._is_numpys(args[0])):
+            return caller.folded(node, function, _each_item(node), {_ITEMS: args[0]})
+        if function is list or (isinstance(function, Method) and lists.is_list(builder, function.owner)):
+            return self._listed(node, *([function.owner] if isinstance(function, Method) else args))
+        in_turn = next((ours for theirs, ours in ITEM_BY_ITEM.items() if theirs is function), None)
+        if in_turn and args and lists.has_several_types(builder, args[0]):
+            helper = cast(FunctionType, in_turn)
+        if isinstance(function, Closure):
+            return function.run(caller, node, args, keywords)
+        if helper:
+            return caller.call(
+                node, helper, [function.owner, *args] if isinstance(function, Method) else args, keywords
+            )
+        assert handler
+        if getattr(function, "__module__", None) not in ("builtins", "itertools"):
+            args, keywords = (
+                lists.as_operand(builder, tuple(args)),
+                {k: lists.as_operand(builder, v) for k, v in keywords.items()},
+            )
+        return library.call(builder, handler, args, keywords)
+
+    def _listed(self, node: ast.Call, items: Value = (), *others: Value) -> Value:
+        if others:
+            raise Refusal("list takes one argument")
+        if isinstance(items, tuple):
+            return Listed(items)
+        if lists.is_list(self.builder, items):
+            return lists.shallow_copy(self.builder, (self.caller.path, node), items)
+        return collected(self.builder, (self.caller.path, node), iteration(self.builder, items), lambda x: x, True)
+
+
+_ITEMS = "items'"
+
+
+def _each_item(place: ast.AST) -> Comprehension:
+    clause = ast.comprehension(ast.Name("item", ast.Store()), ast.Name(_ITEMS, ast.Load()), [], 0)
+    return ast.copy_location(ast.GeneratorExp(ast.Name("item", ast.Load()), [clause]), place)
+
+
+def is_fresh(node: ast.expr, depth: int) -> bool:
+    """Whether an expression makes a list that nothing else refers to, and so on down for the lists inside it."""
+    match node:
+        case _ if not depth:
+            return True
+        case ast.List(items):
+            return all(is_fresh(item, depth - 1) for item in items)
+        case ast.ListComp(item):
+            return is_fresh(item, depth - 1)
+        case ast.Subscript(_, ast.Slice()) | ast.BinOp() | ast.Call(ast.Name("list") | ast.Attribute(_, "copy")):
+            return depth == 1
+    return False

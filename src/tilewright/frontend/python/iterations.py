@@ -1,0 +1,107 @@
+"""What loops can run over."""
+
+from tilewright.frontend.python.arithmetic import operate
+from tilewright.frontend.python.arrays import fixed_index, in_memory, typed_array
+from tilewright.frontend.python.builder import Builder
+from tilewright.frontend.python.conversions import truth
+from tilewright.frontend.python.source import Refusal
+from tilewright.frontend.python.values import Iteration, Value, View, describe, number, scalar
+from tilewright.frontend.python.views import subscript
+from tilewright.ir.expr import Op
+from tilewright.ir.index import ONE, ZERO, Index, datum, has_data, least
+
+
+def iteration(builder: Builder, value: Value) -> Iteration:
+    if isinstance(value, Iteration):
+        return value
+    if isinstance(value, range):
+        return over_range(builder, value.start, value.stop, value.step)
+    if isinstance(value, View) and value.shape:
+        array = in_memory(builder, typed_array(builder, value))
+
+        def item(position: Index) -> Value:
+            return subscript(builder, array, number(position))
+
+        return Iteration(((ZERO, array.shape[0]),), item)
+    advice = "Loop over a range, an array or a tuple, or over enumerate, zip, reversed or np.ndindex of these."
+    raise Refusal(f"cannot loop over {describe(value)}", advice)
+
+
+def _bound(builder: Builder, value: Value) -> Index:
+    return fixed_index(builder, value, "a loop's bound")
+
+
+def over_range(builder: Builder, *args: Value) -> Iteration:
+    if not 1 <= len(args) <= 3:
+        raise Refusal(f"range takes one to three arguments, but got {len(args)}")
+    start, stop = (_bound(builder, value) for value in (args[:2] if len(args) > 1 else (0, *args)))
+    stride = fixed_index(builder, args[2], "a step") if len(args) == 3 else ONE
+    if not (step := stride.constant):
+        return _over_strides(builder, start, stop, stride)
+    if step == 1:
+        return Iteration(((start, stop),), number, reusable=True)
+    count = ((stop - start if step > 0 else start - stop) + abs(step) - 1) // abs(step)
+    return Iteration(((ZERO, count),), lambda n: number(start + n * step), reusable=True)
+
+
+def _over_strides(builder: Builder, start: Index, stop: Index, stride: Index) -> Iteration:
+    """With a step that is known only at run time."""
+    builder.check(truth(number(stride)), "range", "the step of a range must not be zero")
+    distance = operate(builder, "sub", number(start), number(stop))
+    if has_data(stride):
+        steps = number(Op("floordiv", (scalar(distance).expr, stride)))
+    else:
+        steps = operate(builder, "floordiv", distance, number(stride))
+    count = datum(builder.keep("count", scalar(operate(builder, "neg", steps)).expr))
+    return Iteration(((ZERO, count),), lambda n: number(start + datum(Op("mul", (n, stride)))), reusable=True)
+
+
+def _single(builder: Builder, value: Value) -> tuple[Index, Index, Iteration]:
+    inner = iteration(builder, value)
+    if len(inner.bounds) != 1:
+        raise Refusal("a product of ranges can only be looped over directly")
+    return *inner.bounds[0], inner
+
+
+def over_reversed(builder: Builder, value: Value) -> Value:
+    if isinstance(value, tuple):
+        return value[::-1]
+    start, stop, inner = _single(builder, value)
+    return Iteration(((ZERO, stop - start),), lambda n: inner.item(stop - 1 - n))
+
+
+def over_enumerate(builder: Builder, value: Value, start: Value = 0) -> Value:
+    if isinstance(value, tuple):
+        return tuple((operate(builder, "add", n, start), item) for n, item in enumerate(value))
+    low, high, inner = _single(builder, value)
+    first = _bound(builder, start)
+    return Iteration(((low, high),), lambda n: (number(n - low + first), inner.item(n)))
+
+
+def over_zip(builder: Builder, *values: Value, strict: Value = False) -> Value:
+    if all(isinstance(value, tuple) for value in values):
+        lengths: set[object] = set(map(len, values))
+        result: Value = tuple(zip(*values, strict=False))
+    else:
+        parts = [_single(builder, value) for value in values]
+        counts = [stop - start for start, stop, _ in parts]
+        lengths = set(counts)
+        result = Iteration(((ZERO, least(*counts)),), lambda n: tuple(part.item(n + at) for at, _, part in parts))
+    if strict is not False and len(lengths) > 1:
+        raise Refusal("the arguments of a strict zip must have the same length")
+    return result
+
+
+def over_product(builder: Builder, *values: Value) -> Iteration:
+    parts = [_single(builder, value) for value in values]
+    if any(isinstance(value, View) for value in values):
+        raise Refusal("itertools.product is supported only for ranges")
+    return Iteration(
+        tuple((start, stop) for start, stop, _ in parts),
+        lambda *positions: tuple(part.item(n) for n, (_, _, part) in zip(positions, parts, strict=True)),
+    )
+
+
+def over_ndindex(builder: Builder, *shape: Value) -> Iteration:
+    extents = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
+    return over_product(builder, *(over_range(builder, extent) for extent in extents))

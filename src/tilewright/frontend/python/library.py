@@ -1,0 +1,195 @@
+"""The functions of Python, `math` and NumPy that kernels can call."""
+
+import inspect
+import itertools
+import math
+import random
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
+from types import FunctionType
+from typing import cast
+
+import numpy as np
+
+from tilewright.frontend.numpy import creation, elementwise, products, reductions, shapes  # noqa: F401 (they register)
+from tilewright.frontend.numpy.registry import ATTRIBUTES, FUNCTIONS, METHODS, UFUNC_METHODS, Handler
+from tilewright.frontend.numpy.written import WRITTEN, WRITTEN_METHODS
+from tilewright.frontend.python import iterations, rounding
+from tilewright.frontend.python.arithmetic import extremum, math_function, operate, to_type
+from tilewright.frontend.python.arrays import as_array, typed_array
+from tilewright.frontend.python.builder import Builder
+from tilewright.frontend.python.conversions import computed
+from tilewright.frontend.python.source import Refusal
+from tilewright.frontend.python.totals import checked_reach, start_of, term_bounds
+from tilewright.frontend.python.values import (
+    Method,
+    Scalar,
+    Value,
+    View,
+    common_type,
+    is_known,
+    is_narrow,
+    number,
+    scalar,
+)
+from tilewright.ir.calls import PYTHON_TYPES
+from tilewright.ir.dtypes import DTYPES, FLOAT64, TYPE_NAMES
+from tilewright.ir.operators import OPERATORS
+
+
+def handler_of(function: Value) -> Handler | None:
+    if isinstance(function, Method):
+        if function.name in WRITTEN_METHODS:
+            return None
+        handler = (UFUNC_METHODS if isinstance(function.owner, np.ufunc) else METHODS)[function.name]
+        return lambda builder, *args, **keywords: call(builder, handler, (function.owner, *args), keywords)
+    if isinstance(function, type) and issubclass(function, np.generic) and function.__name__ in TYPE_NAMES:
+        return partial(_conversion, np.dtype(function), False)
+    return _HANDLERS.get(id(getattr(function, "__tilewright_as__", function)))
+
+
+def helper_of(function: Value) -> FunctionType | None:
+    """What is inlined for a call: a user's function, or ours for one of NumPy's."""
+    if isinstance(function, Method):
+        return cast(FunctionType | None, WRITTEN_METHODS.get(function.name))
+    helper = next((ours for theirs, ours in WRITTEN.items() if theirs is function), None)
+    helper = helper or getattr(function, "__tilewright_function__", function)
+    is_plain = isinstance(helper, FunctionType) and (helper.__module__ or "").partition(".")[0] != "numpy"
+    return cast(FunctionType, helper) if is_plain and not handler_of(function) else None
+
+
+def advice_on(function: Value) -> str:
+    """For one that kernels cannot call."""
+    if isinstance(getattr(function, "__self__", None), np.random.RandomState | np.random.Generator | random.Random):
+        return "Draw the numbers outside the kernel, and pass them in an array."
+    if function is print:
+        return "Return the values, or call the plain function, which is the jitted one's __wrapped__."
+    return "Kernels can call their own helpers, and the functions of Python, math and NumPy that the manual lists."
+
+
+def attribute(builder: Builder, owner: View | Scalar | np.ufunc, name: str) -> Value:
+    if name in (UFUNC_METHODS if isinstance(owner, np.ufunc) else METHODS):
+        return Method(owner, name)
+    if name not in ATTRIBUTES or isinstance(owner, np.ufunc):
+        known = UFUNC_METHODS if isinstance(owner, np.ufunc) else {**ATTRIBUTES, **METHODS}
+        raise Refusal(f"the attribute {name} is not supported", f"Kernels can use: {', '.join(sorted(known))}.")
+    return ATTRIBUTES[name](builder, owner)
+
+
+def call(builder: Builder, handler: Handler, args: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
+    try:
+        inspect.signature(handler).bind(builder, *args, **keywords)
+    except TypeError as error:
+        raise Refusal(f"this call is not supported: {error}") from None
+    return handler(builder, *args, **keywords)
+
+
+def _length(builder: Builder, value: Value, /) -> Value:
+    return (
+        number(typed_array(builder, value).shape[0])
+        if isinstance(value, View) and value.shape
+        else computed(len, value)
+    )
+
+
+def _extremum(name: str, builder: Builder, first: Value, /, *others: Value) -> Value:
+    values = (first, *others) if others else first
+    if isinstance(values, View) and values.rank == 1:
+        kind = builder.list_type(values)
+        return Scalar(scalar(reductions.first_extreme(builder, name, values)).expr, bool(kind and kind.python))
+    if not isinstance(values, tuple) or not values:
+        raise Refusal(f"{name} takes two numbers or more, or a vector", f"For a larger array, use np.{name}.")
+    return reduce(partial(extremum, builder, name), values)
+
+
+def _sum(builder: Builder, values: Value, /, start: Value = 0) -> Value:
+    """Unlike `np.sum`, it adds integers in their own type."""
+    if isinstance(values, tuple):
+        return reduce(partial(_added, builder, start_of(builder, start) is not None), values, start)
+    view = as_array(builder, values)
+    dtype = common_type([_element(view), _element(start)]).dtype
+    if is_narrow(dtype) and (bounds := start_of(builder, start)) and view.shape:
+        checked_reach(
+            "this sum",
+            dtype,
+            bounds,
+            term_bounds(builder, view.value),
+            builder.interval(view.shape[0])[1],
+            builder.used_bits,
+        )
+    return _either_kind("add", builder, start, reductions.total(builder, view, 0, dtype))
+
+
+def _added(builder: Builder, is_checked: bool, total: Value, term: Value) -> Value:
+    result = _either_kind("add", builder, total, term)
+    if is_checked and isinstance(result, Scalar | View) and is_narrow(result.dtype):
+        first, second = (term_bounds(builder, _element(each).expr) for each in (total, term))
+        checked_reach("this sum", result.dtype, first, second, 1, builder.used_bits)
+    return result
+
+
+def _element(value: Value) -> Scalar:
+    return Scalar(value.value, False) if isinstance(value, View) else scalar(value)
+
+
+def _either_kind(name: str, builder: Builder, /, *operands: Value) -> Value:
+    is_array = any(isinstance(operand, View) for operand in operands)
+    return (elementwise.operator if is_array else operate)(builder, name, *operands)
+
+
+def _log(builder: Builder, value: Value, base: Value = None, /) -> Value:
+    natural = math_function(builder, "log", value)
+    return natural if base is None else operate(builder, "div", natural, math_function(builder, "log", base))
+
+
+def _scaled(factor: float, builder: Builder, value: Value, /) -> Value:
+    return operate(builder, "mul", to_type(builder, value, FLOAT64, True), factor)
+
+
+def _math(name: str, builder: Builder, /, *operands: Value) -> Value:
+    return math_function(builder, name, *operands)
+
+
+def _conversion(dtype: Value, python: bool, builder: Builder, value: Value = 0, /) -> Value:
+    if isinstance(value, View | tuple) and not python:
+        return creation.as_type(builder, value, dtype)
+    return to_type(builder, value, dtype, python)
+
+
+def _of_constants(function: Callable[..., Value], _: Builder, /, *args: Value) -> Value:
+    if not all(map(is_known, args)):
+        raise Refusal(f"the arguments of {function.__name__} must be known when the kernel is compiled")
+    return computed(function, *args)
+
+
+_MATH = {name.replace("arc", "a"): name for name in OPERATORS if hasattr(math, name.replace("arc", "a"))}
+_ROUNDING = {math.floor: "floor", math.ceil: "ceil", math.trunc: "trunc"}
+
+_TABLE: dict[Value, Handler] = {
+    **{getattr(math, spelled): partial(_math, name) for spelled, name in _MATH.items()},
+    **{function: partial(rounding.to_integer, name) for function, name in _ROUNDING.items()},
+    math.fabs: partial(_math, "abs"),
+    math.log: _log,
+    math.radians: partial(_scaled, math.pi / 180),
+    math.degrees: partial(_scaled, 180 / math.pi),
+    **{kind: partial(_conversion, DTYPES[name], True) for name, kind in PYTHON_TYPES.items()},
+    **{
+        function: partial(_of_constants, function)
+        for function in (np.dtype, np.result_type, np.finfo, np.iinfo, math.gcd, math.comb)
+    },
+    len: _length,
+    max: partial(_extremum, "max"),
+    min: partial(_extremum, "min"),
+    sum: _sum,
+    abs: lambda builder, value, /: _either_kind("abs", builder, value),
+    pow: lambda builder, base, exp: _either_kind("pow", builder, base, exp),
+    divmod: lambda builder, a, b, /: (operate(builder, "floordiv", a, b), operate(builder, "mod", a, b)),
+    range: iterations.over_range,
+    reversed: iterations.over_reversed,
+    enumerate: iterations.over_enumerate,
+    zip: iterations.over_zip,
+    itertools.product: iterations.over_product,
+    np.ndindex: iterations.over_ndindex,
+    **FUNCTIONS,
+}
+_HANDLERS = {id(function): handler for function, handler in _TABLE.items()}

@@ -1,0 +1,239 @@
+"""Python's lists of numbers, which keep their length in a kernel.
+
+One that is written out and never changed is a `Listed`, whose items stay apart. Any other is a view of a buffer that
+`Builder.lists` knows. Like a variable, each of its items is a slot.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import cast
+
+from tilewright.frontend.python.arrays import (
+    Shape,
+    allocated,
+    assign,
+    fill,
+    fixed_index,
+    for_each,
+    same_shape,
+    steady,
+    table,
+)
+from tilewright.frontend.python.builder import Builder, Contents, Restart
+from tilewright.frontend.python.conversions import stored
+from tilewright.frontend.python.mixed import Outcome, either, presence_in, promotion, represented, storage_for
+from tilewright.frontend.python.slots import Slot, learn
+from tilewright.frontend.python.source import Refusal
+from tilewright.frontend.python.totals import check_sum, note_start
+from tilewright.frontend.python.values import (
+    Listed,
+    Scalar,
+    Type,
+    Value,
+    Variant,
+    View,
+    cases_of,
+    common_type,
+    describe,
+    is_number,
+    number,
+    placed,
+    position,
+    positions,
+    scalar,
+)
+from tilewright.frontend.python.views import element_of, subscript
+from tilewright.ir.dtypes import DType
+from tilewright.ir.expr import FALSE, TRUE, Load, Op, disjunction
+from tilewright.ir.index import ZERO, Expr, Index, greatest, index
+from tilewright.ir.stmt import read_by
+
+_SHORT = 8
+"""A repeated list of this many items is still written out."""
+
+ADVICE = "Make it at its full length, as in [0] * n or np.zeros(n), and assign to its items."
+
+
+def is_list(builder: Builder, value: Value) -> bool:
+    return isinstance(value, Listed) or builder.list_type(value) is not None
+
+
+def has_several_types(builder: Builder, value: Value) -> bool:
+    """Whether it is a list in a buffer whose items do."""
+    return bool(builder.list_type(value)) and len(builder.findings.contents[builder.lists[value.buffer.name]].types) > 1
+
+
+def type_of(builder: Builder, *values: Value) -> Type:
+    """Of numbers, and of those in lists."""
+    kinds = [
+        type_of(builder, *value) if isinstance(value, Listed) else builder.list_type(value) or _number_type(value)
+        for value in values
+    ]
+    if not kinds:
+        raise Refusal("a list cannot grow in a kernel", ADVICE)
+    return Type.join(kinds[0], type_of(builder, *values[1:])) if len(set(kinds)) > 1 else kinds[0]
+
+
+def _number_type(value: Value) -> Type:
+    if not is_number(value):
+        raise Refusal(f"this list can hold only numbers or lists of numbers, not {describe(value)}", "Use an array.")
+    return common_type([value])
+
+
+def shape_of(value: Value) -> Shape:
+    if isinstance(value, Listed):
+        if len(rows := set(map(shape_of, value))) > 1:
+            raise Refusal("the rows of this list must have one length")
+        return index(len(value)), *next(iter(rows), ())
+    return value.shape if isinstance(value, View) else ()
+
+
+def new(builder: Builder, key: Hashable, shape: Shape, kind: Type, stem: str | None = None) -> View:
+    """`kind` is its storage type, until what is put into it shows otherwise."""
+    view = allocated(builder, shape, builder.findings.contents.setdefault(key, Contents(kind)).storage.dtype, stem)
+    builder.lists[view.buffer.name] = key
+    return view
+
+
+def put(builder: Builder, owner: View, at: Sequence[Index], value: Value) -> None:
+    """Copies a number or a list into a part of a list."""
+    type_of(builder, value)
+    part = owner.mapped(owner.shape[len(at) :], [*at, *positions(owner.rank - len(at))])
+    same_shape(builder, part.shape, shape_of(value), "a list keeps its shape in a kernel, so these must agree")
+    if isinstance(value, Listed):
+        for n, item in enumerate(value):
+            put(builder, owner, [*at, index(n)], item)
+    elif isinstance(value, View):
+        _fill(builder, part, element_of(builder, value, positions(value.rank)))
+    else:
+        _slot(builder, part, value).write(value)
+
+
+def _slot(builder: Builder, part: View, value: Value) -> Slot:
+    """If the number that it is to get needs another storage type, the translation starts again."""
+    key = builder.lists[part.buffer.name]
+    before = builder.findings.contents[key].storage
+    if learn(builder, key, value) != before or before.dtype != part.dtype:
+        builder.findings.arrays.clear()
+        raise Restart
+    if part.buffer.name not in builder.updated:
+        note_start(builder, key, value, key in builder.totals)
+    assert isinstance(part.value, Load)
+    return Slot(builder, key, part.value)
+
+
+def _fill(builder: Builder, part: View, item: Value) -> None:
+    """`item` is a formula for each item."""
+    slot = _slot(builder, part, item)
+    stores = [(View("", part.shape, place), formula) for place, formula in slot.optional_stores(item)]
+    if part.buffer.name in read_by(scalar(item).expr) and stores:
+        raise Refusal("items of several types cannot move within their list", "Use an array.")
+    assign(builder, part, View("the items", part.shape, slot.stored_value(item)))
+    for target, formula in stores:
+        fill(builder, target, formula, "case_item")
+
+
+def copy(builder: Builder, key: Hashable, value: Value) -> View:
+    """Of a list of lists, the rows are copied too."""
+    put(builder, result := new(builder, key, shape_of(value), type_of(builder, value)), (), value)
+    return result
+
+
+def _flat(value: Value) -> Value:
+    if len(shape_of(value)) > 1:
+        raise Refusal("this would share rows between lists", "Write a comprehension, or use an array.")
+    return value
+
+
+def shallow_copy(builder: Builder, key: Hashable, value: Value) -> Value:
+    return value if isinstance(value, Listed) else copy(builder, key, _flat(value))
+
+
+def part(builder: Builder, owner: View, key: Value) -> Scalar | View:
+    if isinstance(key, tuple | View) or key is None or key is Ellipsis:
+        raise Refusal("a list takes one integer or a slice as its index", "Write x[i][j], or use an array.")
+    return subscript(builder, owner, key)
+
+
+def store(builder: Builder, owner: View, key: Value, value: Value) -> None:
+    builder.update(owner.buffer)
+    place = part(builder, owner, key)
+    if owner.rank > 1:
+        raise Refusal("a row of a list cannot be replaced in a kernel", "Assign to its items, or use an array.")
+    if isinstance(place, Scalar):
+        check_sum(builder, builder.lists[owner.buffer.name], f"an item of {owner.label}", place, value)
+        put(builder, replace(owner, shape=(), value=place.expr), (), value)
+    else:
+        put(builder, place, (), value)
+
+
+def joined(builder: Builder, key: Hashable, first: Value, second: Value) -> Value:
+    if not (is_list(builder, first) and is_list(builder, second)):
+        raise Refusal("only a list can be added to a list", "For arithmetic on its items, use np.array.")
+    if isinstance(first, Listed) and isinstance(second, Listed):
+        return Listed((*first, *second))
+    (head,), (tail,) = (shape_of(_flat(each)) for each in (first, second))
+    result = new(builder, key, (head + tail,), type_of(builder, first, second))
+    put(builder, result.mapped([head], [position(0)]), (), first)
+    put(builder, result.mapped([tail], [position(0) + head]), (), second)
+    return result
+
+
+def repeated(builder: Builder, key: Hashable, items: Value, times: Value) -> Value:
+    count = fixed_index(builder, times, "the count that a list is multiplied by")
+    if isinstance(items, Listed) and count.constant is not None and count.offset * len(items) <= _SHORT:
+        return Listed(tuple(items) * count.offset)
+    if not isinstance(_flat(items), Listed):
+        raise Refusal("only a list that is written out can be repeated", "For arithmetic on its items, use np.array.")
+    count = count if builder.interval(count)[0] >= 0 else greatest(count, ZERO)
+    result = new(builder, key, (count * len(items),), type_of(builder, items))
+    if len(items) == 1:
+        _fill(builder, result, steady(builder, items[0]))
+    else:
+        _fill(builder, result, item_at(builder, items, number(position(0) % len(items))))
+    return result
+
+
+def item_at(builder: Builder, items: Sequence[Value], key: Value) -> Value:
+    """One of some numbers, at a position that is known only at run time."""
+    storage = storage_for(builder, items)
+    is_mixed = len({Variant.of(case.value).type for item in items for case in cases_of(item)}) > 1
+    entries = [number(represented(builder, item, storage.dtype), False) for item in items] if is_mixed else items
+    entry = scalar(subscript(builder, table(builder, entries, storage.dtype), key)).expr
+    stored, (place,) = Scalar(entry, storage.python), cast(Load, entry).indices
+    return either(builder, stored, (Outcome(Op("eq", (place, index(n))), item) for n, item in enumerate(items)))
+
+
+def stored_as(builder: Builder, items: View, dtype: DType) -> View:
+    """The items of a list, each converted from its own type for a store into an array."""
+    return View(items.label, items.shape, stored(builder, element_of(builder, items, positions(items.rank)), dtype))
+
+
+def as_operand(builder: Builder, value: Value) -> Value:
+    """NumPy copies a list into an array."""
+    if isinstance(value, tuple):
+        return tuple(as_operand(builder, item) for item in value) if type(value) in (tuple, Listed) else value
+    if not is_list(builder, value):
+        return value
+    if not has_several_types(builder, value):
+        return replace(value, is_stored=False)
+    item, certain = element_of(builder, value, positions(value.rank)), builder.certain_types.get(value.buffer.name, ())
+    presence = {
+        dtype: TRUE if dtype in certain or condition == TRUE else _anywhere(builder, value.shape, condition)
+        for dtype, condition in presence_in(item).items()
+    }
+    dtype, types = promotion(builder, "this array", [item], presence)
+    return View(value.label, value.shape, represented(builder, item, dtype), types=types)
+
+
+def _anywhere(builder: Builder, shape: Shape, condition: Expr) -> Expr:
+    """Whether a formula holds for some item. It is computed only if something needs it."""
+    found = Load(builder.allocate("case_found", FALSE.dtype), ())
+    builder.optional.add(found.buffer.name)
+    builder.store(found, FALSE)
+
+    def note(at: Shape) -> None:
+        builder.store(found, disjunction([found, placed(condition, at)]))
+
+    for_each(builder, shape, (ZERO,) * len(shape), "case_item", note)
+    return found

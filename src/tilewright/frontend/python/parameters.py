@@ -1,0 +1,181 @@
+"""A function's arguments and captured values, as a program's parameters and guards."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from tilewright.frontend.python.arrays import type_advice
+from tilewright.frontend.python.builder import Builder
+from tilewright.frontend.python.captures import Guard, Place, code_guards
+from tilewright.frontend.python.library import helper_of
+from tilewright.frontend.python.source import Refusal
+from tilewright.frontend.python.values import Scalar, Value, View, is_number, scalar
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.calls import Array, dense_strides, same_view
+from tilewright.ir.dtypes import is_integer, is_supported
+from tilewright.ir.expr import Load, Op, conjunction
+from tilewright.ir.index import Index, index
+from tilewright.ir.program import (
+    MAX_SIZE,
+    REQUIRED,
+    ArrayParameter,
+    FixedParameter,
+    Parameter,
+    ScalarParameter,
+    Size,
+    SizeParameter,
+)
+from tilewright.ir.tensor import Tensor
+
+Dynamic = bool | Collection[tuple[str, int | None]]
+"""Which axes of which arrays, and (with None for the axis) which integers, are left symbolic."""
+
+_LIBRARIES = ("math", "numpy", "itertools", "ml_dtypes")
+_IMMUTABLE = (type(None), str, int, float, np.generic, np.dtype, type, FunctionType, np.ufunc, type(abs))
+
+
+@dataclass(frozen=True)
+class Magnitude:
+    """The argument behind a size, where that is a negative integer or one of NumPy's."""
+
+    parameter: str
+    type: type[int | np.int64]
+    sign: int
+
+
+class Parameters:
+    def __init__(self, builder: Builder, dynamic: Dynamic) -> None:
+        self.builder = builder
+        self.dynamic = dynamic
+        self.declared: list[Parameter] = []
+        self.guards: dict[tuple[int, str], Guard] = {}
+        self.captured: dict[tuple[int, str], tuple[Place, View]] = {}
+        self.magnitudes: dict[str, Magnitude] = {}
+        self._arrays: list[tuple[Array, Buffer]] = []
+
+    def argument(self, name: str, value: Any, default: object) -> Value:
+        if isinstance(value, np.ndarray | Tensor):
+            return self._array(name, value, default, self.dynamic)
+        if not is_number(value):
+            if not _is_constant(value):
+                advice = "Pass NumPy arrays and numbers, or None, strings, dtypes, functions and tuples of these."
+                raise Refusal(f"argument {name} is of type {type(value).__name__}, which is not supported", advice)
+            self.declared.append(FixedParameter(name, value, default=default))
+            self.watch(value)
+            return value
+        if name in self.builder.findings.indexing:
+            if not self._is_dynamic(name, None, self.dynamic):
+                self.declared.append(FixedParameter(name, value, default=default))
+                return value
+            if type(value) is int and 0 <= value <= MAX_SIZE:
+                return Scalar(self._integer(name, value, default), True)
+            if self.builder.speculates and type(value) in (int, np.int64) and abs(int(value)) <= MAX_SIZE:
+                return self._magnitude(name, value)
+        kind = scalar(value).type
+        buffer = Buffer(name, kind.dtype, ())
+        bounds = self.builder.findings.bounds.get(name)
+        if bounds and type(value) is int and bounds[0] <= value <= bounds[1]:
+            self._check_bounds(buffer, *bounds)
+        else:
+            bounds = None
+        self.declared.append(ScalarParameter(name, buffer, kind.python, default=default, bounds=bounds))
+        if is_integer(kind.dtype):
+            self.builder.sources[name] = frozenset({name})
+        return Scalar(Load(buffer, ()), kind.python)
+
+    def _check_bounds(self, buffer: Buffer, low: int, high: int) -> None:
+        """An integer that fits the narrow types which it meets can be kept in them, which is several times faster."""
+        value, problem = Load(buffer, ()), f"this kernel is compiled for {buffer.name} from {low} to {high}"
+        fits = conjunction([Op("ge", (value, index(low))), Op("le", (value, index(high)))])
+        self.builder.check(fits, "range", problem)
+        self.builder.bound(buffer, (low, high))
+
+    def _integer(self, name: str, hint: int, default: object = REQUIRED) -> Index:
+        self.declared.append(SizeParameter(name, default=default))
+        self.builder.sizes.append(Size(name, hint))
+        self.builder.integers.add(name)
+        return index(name)
+
+    def _magnitude(self, name: str, value: int | np.int64) -> Scalar:
+        sign = -1 if value < 0 else 1
+        size = self.builder.name(f"minus_{name}") if sign < 0 else name
+        self.magnitudes[size] = Magnitude(name, type(value), sign)
+        return Scalar(self._integer(size, abs(int(value))) * sign, type(value) is int)
+
+    def watch(self, value: object) -> None:
+        """Makes each call check that no function in a constant has been given other code or defaults."""
+        if isinstance(value, tuple):
+            for item in value:
+                self.watch(item)
+        elif (
+            callable(value) and (helper := helper_of(value)) and not (helper.__module__ or "").startswith("tilewright.")
+        ):
+            for guard in code_guards(helper):
+                if self.guards.setdefault(guard.place.key, guard) is guard:
+                    self.watch(guard.value)
+
+    def capture(self, place: Place, label: str) -> Value:
+        """The value at a place. An array becomes a hidden argument, and anything else is guarded."""
+        value = place.get()
+        if isinstance(value, np.ndarray):
+            if place.key not in self.captured:
+                name = self.builder.name(label.rpartition(".")[2])
+                self.captured[place.key] = place, self._array(name, value, value, False)
+            return self.captured[place.key][1]
+        if isinstance(value, list | dict | set) or (isinstance(value, tuple) and not _is_constant(value)):
+            raise Refusal(
+                f"{label} could change without the kernel noticing", "Make it a tuple of numbers, or an array."
+            )
+        if not (isinstance(place.owner, ModuleType) and place.owner.__name__ in _LIBRARIES):
+            self.guards.setdefault(place.key, Guard(place, value, label))
+            self.watch(value)
+        return value
+
+    def _array(self, name: str, array: Array | Tensor, default: object, dynamic: Dynamic) -> View:
+        if not is_supported(array.dtype):
+            raise Refusal(
+                f"the array {name} has the type {array.dtype}, which is not supported", type_advice(array.dtype)
+            )
+        twins = (buffer for other, buffer in self._arrays if isinstance(array, np.ndarray) and same_view(array, other))
+        if (buffer := next(twins, None)) is None:
+            shape = tuple(
+                self._size(f"{name}_{axis}", extent) if self._is_dynamic(name, axis, dynamic) else index(extent)
+                for axis, extent in enumerate(array.shape)
+            )
+            buffer = Buffer(name, array.dtype, shape, strides=self._strides(name, array, shape))
+            if isinstance(array, np.ndarray):
+                self._arrays.append((array, buffer))
+        self.declared.append(ArrayParameter(name, buffer, default=default))
+        return View.of(buffer, name)
+
+    def _strides(self, name: str, array: Array | Tensor, shape: tuple[Index, ...]) -> tuple[Index, ...] | None:
+        if isinstance(array, Tensor) or array.flags.c_contiguous:
+            return None
+        if array.flags.f_contiguous:
+            return dense_strides(shape[::-1])[::-1]
+        if any(stride % array.itemsize for stride in array.strides):
+            raise Refusal(f"the strides of {name} are not multiples of its element's size", "Pass a copy.")
+        symbolic = any(extent.terms for extent in shape)
+        return tuple(
+            self._size(f"{name}_stride{axis}", step) if symbolic and step > 1 else index(step)
+            for axis, step in enumerate(stride // array.itemsize for stride in array.strides)
+        )
+
+    def _size(self, stem: str, hint: int) -> Index:
+        if (name := self.builder.name(stem)) in self.builder.findings.sizes:
+            return self.builder.findings.sizes[name]
+        self.builder.sizes.append(Size(name, hint))
+        return index(name)
+
+    @staticmethod
+    def _is_dynamic(name: str, axis: int | None, dynamic: Dynamic) -> bool:
+        return dynamic if isinstance(dynamic, bool) else (name, axis) in dynamic
+
+
+def _is_constant(value: object) -> bool:
+    if isinstance(value, tuple):
+        return all(map(_is_constant, value))
+    return value is not REQUIRED and isinstance(value, _IMMUTABLE)

@@ -1,0 +1,102 @@
+"""From a function and its arguments to a flat program: loops, branches and stores, without schedulable blocks."""
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from types import FunctionType
+from typing import Any
+
+from tilewright.errors import Error
+from tilewright.frontend.python.builder import Builder, Findings, Restart
+from tilewright.frontend.python.captures import Guard, Place
+from tilewright.frontend.python.frame import Frame
+from tilewright.frontend.python.overflows import safe_sizes
+from tilewright.frontend.python.parameters import Dynamic, Magnitude, Parameters
+from tilewright.frontend.python.pruning import without_unused
+from tilewright.frontend.python.results import result_of
+from tilewright.frontend.python.source import Refusal, source_of
+from tilewright.ir.expr import conjunction
+from tilewright.ir.index import Expr
+from tilewright.ir.program import REQUIRED, Program
+
+
+@dataclass(frozen=True)
+class Translation:
+    program: Program
+    guards: tuple[Guard, ...]
+    captured: tuple[Place, ...]
+    """Where the program's last parameters, which the function does not have, are found."""
+    magnitudes: Mapping[str, Magnitude]
+    assumption: Expr
+    """The sizes for which it is known to agree with a translation for known sizes, if it does so at the hints."""
+
+    @property
+    def requirement(self) -> Expr:
+        """The sizes on which the program runs at all."""
+        return conjunction(each.condition for each in self.program.requirements)
+
+    @property
+    def condition(self) -> Expr:
+        """The sizes that it is right for."""
+        return conjunction([self.requirement, self.assumption])
+
+
+def translate(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    *,
+    dynamic: Dynamic = False,
+    strict: bool = False,
+    speculates: bool = False,
+) -> Translation:
+    """With `speculates`, the program requires sizes that take the same paths through the function as these do."""
+    if not isinstance(function, FunctionType):
+        raise Error(f"expected a function defined with def, but got {function!r}")
+    source = source_of(function)
+    origin, findings = source.origin(source.line), Findings()
+    while True:
+        builder = Builder(findings, origin, strict, speculates)
+        try:
+            translation = _attempt(function, args, kwargs, Parameters(builder, dynamic))
+        except Restart:
+            continue
+        except Refusal as refusal:
+            raise refusal.at(origin) from None
+        return replace(translation, program=replace(translation.program, origin=origin))
+
+
+def _attempt(function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any], given: Parameters) -> Translation:
+    builder, signature = given.builder, inspect.signature(function, follow_wrapped=False)
+    if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()):
+        raise Refusal("a kernel cannot take *args or **kwargs", "Name each parameter, and compile the innermost def.")
+    call = signature.bind(*args, **kwargs)
+    call.apply_defaults()
+    given.watch(function)
+    builder.names.taken.update(signature.parameters)
+    bindings = {
+        name: given.argument(name, call.arguments[name], REQUIRED if formal.default is formal.empty else formal.default)
+        for name, formal in signature.parameters.items()
+    }
+    returned = Frame(function, bindings, given, ("kernel",)).run()
+    values = returned if type(returned) is tuple else () if returned is None else (returned,)
+    builder.restart_if_outdated()
+    results = tuple(result_of(builder, value) for value in values)
+    returned_buffers = {buffer for result in results for buffer in result.buffers}
+    if builder.sizes:
+        builder.assume(safe_sizes(builder))
+    program = Program(
+        function.__name__,
+        tuple(given.declared),
+        tuple(builder.scope.body),
+        tuple(buffer for buffer in builder.scope.temporaries if buffer not in returned_buffers),
+        tuple(builder.sizes),
+        tuple(builder.requirements.values()),
+        results,
+        isinstance(returned, tuple),
+    )
+    program = without_unused(program, builder.optional, builder.flags)
+    captured = tuple(place for place, _ in given.captured.values())
+    return Translation(
+        program, tuple(given.guards.values()), captured, given.magnitudes, conjunction(builder.assumptions)
+    )

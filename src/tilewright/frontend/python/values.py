@@ -1,0 +1,271 @@
+"""What a variable can hold while a function is translated.
+
+A value that is known now is the Python object itself. The classes here stand for the others.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from tilewright.frontend.python.source import Refusal
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.calls import PYTHON_TYPES
+from tilewright.ir.dtypes import (
+    BOOL,
+    FLOAT64,
+    INT64,
+    DType,
+    is_integer,
+    is_supported,
+    limits,
+)
+from tilewright.ir.expr import TRUE, Load, const, constant_value, is_affine
+from tilewright.ir.index import ONE, ZERO, Expr, Index, has_data, index
+from tilewright.ir.substitute import substitute
+
+Value = Any
+
+COMPLEX_ADVICE = "Compute with real and imaginary parts. A caller can pass z.real and z.imag, which are views."
+
+
+@dataclass(frozen=True)
+class Type:
+    dtype: DType
+    python: bool
+    """Whether it is Python's bool, int or float, which gives way to a NumPy type."""
+
+    def __str__(self) -> str:
+        return PYTHON_TYPES[self.dtype.name].__name__ if self.python else self.dtype.name
+
+    def join(self, other: "Type") -> "Type":
+        """NumPy's promotion of the two."""
+        if self.python == other.python:
+            try:
+                return Type(np.promote_types(self.dtype, other.dtype), self.python)
+            except TypeError:
+                return Type(np.add.resolve_dtypes((self.dtype, other.dtype, None))[0], False)
+        weak, strong = (self, other) if self.python else (other, self)
+        return Type(np.result_type(strong.dtype, PYTHON_TYPES[weak.dtype.name](0)), False)
+
+
+@dataclass(frozen=True)
+class Case:
+    """One of the things that a number may be, if its type depends on the path taken."""
+
+    condition: Expr
+    value: Value
+    """A number of one type."""
+    is_exact: bool = True
+    """Whether the storage type holds it exactly."""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What is known of a case wherever it occurs: its type, and its value if that is a constant of Python's."""
+
+    type: Type
+    spelling: str = ""
+    constant: Value = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, value: Value) -> "Variant":
+        is_constant = not isinstance(value, Scalar | np.generic)
+        return cls(type_of(value), repr(value), value) if is_constant else cls(type_of(value))
+
+    @property
+    def is_constant(self) -> bool:
+        return self.constant is not None
+
+    def among(self, others: Collection["Variant"], limit: int) -> "Variant":
+        """Without its constant, if the others have any number of its type already, or `limit` other constants."""
+        count = sum(other.is_constant and other.type == self.type and other != self for other in others)
+        return Variant(self.type) if count >= limit or Variant(self.type) in others else self
+
+
+@dataclass(frozen=True)
+class Scalar:
+    expr: Expr
+    python: bool
+    cases: tuple[Case, ...] = field(default=(), compare=False)
+    """If its type depends on the path taken. `expr` then has a storage type, as `mixed` explains."""
+
+    @property
+    def dtype(self) -> DType:
+        return self.expr.dtype
+
+    @property
+    def type(self) -> Type:
+        return Type(self.dtype, self.python)
+
+    @property
+    def pure(self) -> bool:
+        """Whether it depends only on loop variables and sizes, so that it can be repeated wherever it is used."""
+        return not has_data(self.expr) if isinstance(self.expr, Index) else is_affine(self.expr)
+
+
+def position(axis: int) -> Index:
+    """The variable that stands for an axis in a view's formula."""
+    return index(f"n{axis}'")
+
+
+def positions(rank: int) -> tuple[Index, ...]:
+    return tuple(map(position, range(rank)))
+
+
+@dataclass(frozen=True)
+class View:
+    """An array, as a formula for its element. `label` is what the user calls it."""
+
+    label: str
+    shape: tuple[Index, ...]
+    value: Expr
+    is_stored: bool = False
+    """Whether it is part of a buffer. Otherwise it is still to be computed, before its statement ends."""
+    is_writable: bool = True
+    mask: Expr | None = None
+    """With one, it stands for just the elements at which that holds, as `x[x > 0]` does."""
+    types: tuple[tuple[Expr, DType], ...] = ()
+    """If its type depends on the path taken: each with its condition. `value` then has one that holds them all."""
+
+    @classmethod
+    def of(cls, buffer: Buffer, label: str | None = None) -> "View":
+        return cls(label or buffer.name, buffer.shape, Load(buffer, positions(len(buffer.shape))), True)
+
+    @property
+    def dtype(self) -> DType:
+        return self.value.dtype
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def buffer(self) -> Buffer:
+        assert isinstance(self.value, Load)
+        return self.value.buffer
+
+    def element(self, at: Sequence[Index]) -> Expr:
+        return placed(self.value, at)
+
+    def broadcast(self, at: Sequence[Index]) -> Expr:
+        """Its element for one of a larger array."""
+        own = at[len(at) - self.rank :]
+        return self.element([ZERO if extent == ONE else value for extent, value in zip(self.shape, own, strict=True)])
+
+    def mapped(self, shape: Sequence[Index], at: Sequence[Index]) -> "View":
+        """The view whose element at `positions` is this one's at `at`."""
+        return replace(self, shape=tuple(shape), value=self.element(at))
+
+
+def placed(formula: Expr, at: Sequence[Index]) -> Expr:
+    return substitute(formula, {str(position(axis).name): value for axis, value in enumerate(at)})
+
+
+@dataclass(frozen=True)
+class Iteration:
+    """What a `for` runs over: loops from each start up to each stop, and the item for their variables."""
+
+    bounds: tuple[tuple[Index, Index], ...]
+    item: Callable[..., Value]
+    reusable: bool = False
+    """Whether iterating leaves it as it was, like a range."""
+
+
+class Listed(tuple[Value, ...]):
+    """A list that is written out, and that nothing changes."""
+
+
+def like(model: tuple[Value, ...], items: Iterable[Value]) -> tuple[Value, ...]:
+    return Listed(items) if isinstance(model, Listed) else tuple(items)
+
+
+@dataclass(frozen=True, eq=False)
+class Closure:
+    """A function that is defined inside a kernel. `run` takes the place of the call, and the arguments."""
+
+    name: str
+    run: Callable[..., Value]
+
+
+@dataclass(frozen=True)
+class Method:
+    owner: Value
+    name: str
+
+
+def is_number(value: Value) -> bool:
+    if isinstance(value, np.generic):
+        return is_supported(value.dtype)
+    return isinstance(value, Scalar | int | float)
+
+
+def is_known(value: Value) -> bool:
+    if isinstance(value, tuple):
+        return all(map(is_known, value))
+    if isinstance(value, slice):
+        return is_known((value.start, value.stop, value.step))
+    return not isinstance(value, Scalar | View | Iteration | Method | Closure)
+
+
+def scalar(value: Value) -> Scalar:
+    """Any number as an expression."""
+    if isinstance(value, Scalar):
+        return value
+    if isinstance(value, complex | np.complexfloating):
+        raise Refusal("complex numbers are not supported", COMPLEX_ADVICE)
+    if not is_number(value):
+        advice = (
+            "Use any(), all(), a function of NumPy, or a loop over its elements." if isinstance(value, View) else ""
+        )
+        raise Refusal(f"expected a number, but got {describe(value)}", advice)
+    if isinstance(value, np.generic):
+        return Scalar(const(value, value.dtype), False)
+    if isinstance(value, int) and not limits(INT64)[0] <= value <= limits(INT64)[1]:
+        raise Refusal(
+            f"the integer {value} does not fit 64 bits", "Give it a type, as in np.uint64(...) or float(...)."
+        )
+    return Scalar(const(value, BOOL if isinstance(value, bool) else INT64 if isinstance(value, int) else FLOAT64), True)
+
+
+def type_of(value: Value) -> Type:
+    return Type(INT64, True) if type(value) is int else scalar(value).type
+
+
+def common_type(values: Iterable[Value]) -> Type:
+    return reduce(Type.join, map(type_of, values))
+
+
+def is_narrow(dtype: DType) -> bool:
+    """Whether it is an 8- or 16-bit integer type."""
+    return is_integer(dtype) and dtype.itemsize <= 2
+
+
+def is_mixed(value: Value) -> bool:
+    return isinstance(value, Scalar) and bool(value.cases)
+
+
+def cases_of(value: Value) -> tuple[Case, ...]:
+    return value.cases if is_mixed(value) else (Case(TRUE, value),)
+
+
+def number(expr: Expr, python: bool = True) -> Value:
+    """The value for an expression: the number itself if it is a constant."""
+    known = constant_value(expr)
+    return Scalar(expr, python) if known is None else known if python else expr.dtype.type(known)
+
+
+def describe(value: Value) -> str:
+    match value:
+        case View():
+            return f"the array {value.label}"
+        case Scalar():
+            types = dict.fromkeys(str(type_of(case.value)) for case in cases_of(value))
+            return f"a value of type {' or '.join(types)} that is known only at run time"
+        case Iteration() | Method():
+            return "an iterator" if isinstance(value, Iteration) else f"the method {value.name}"
+        case Closure() | Listed():
+            return "a list" if isinstance(value, Listed) else f"the function {value.name}"
+    return repr(value) if is_known(value) else "a tuple"

@@ -1,0 +1,158 @@
+"""ATen's functions of single elements."""
+
+import math
+from functools import partial
+from typing import Any
+
+import torch
+
+from tilewright.arrays import elementwise as ops
+from tilewright.arrays.shapes import expand, full
+from tilewright.arrays.terms import where
+from tilewright.arrays.values import Value
+from tilewright.errors import require
+from tilewright.frontend.torch.registry import (
+    CONVERTERS,
+    converts,
+    element_type,
+    raises_outside,
+    result_type,
+    torch_type,
+    typed,
+    unrounded,
+    wide,
+)
+from tilewright.ir.dtypes import BOOL, FLOAT16, is_float, is_storage_only
+
+_SAME = "abs neg sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh erf erfc sigmoid copysign hypot"
+_RENAMED = {name: f"arc{name[1:]}" for name in ("asin", "acos", "atan", "asinh", "acosh", "atanh", "atan2")}
+_RENAMED |= {"bitwise_and": "bitand", "bitwise_or": "bitor", "bitwise_xor": "bitxor"}
+
+
+def _operation(name: str, first: Any, *others: Any) -> Value:
+    return wide(first).apply(name, *map(wide, others))
+
+
+def _rounding(name: str, x: Value) -> Value:
+    return x.apply(name) if is_float(x.dtype) else x
+
+
+def _comparison(name: str, x: Value, y: Any) -> Value:
+    def stand_in(operand: Any) -> Any:
+        is_value = isinstance(operand, Value)
+        return torch.empty([1] * bool(operand.rank), dtype=torch_type(operand.dtype)) if is_value else operand
+
+    dtype = element_type(torch.result_type(stand_in(x), stand_in(y)))
+    return typed(x, dtype).apply(name, typed(y, dtype))
+
+
+def _truth(x: Value) -> Value:
+    return x if x.dtype == BOOL else x.apply("ne", 0)
+
+
+CONVERTERS.update({name: partial(_operation, own) for name, own in ({n: n for n in _SAME.split()} | _RENAMED).items()})
+CONVERTERS.update({name: partial(_rounding, name) for name in ("floor", "ceil", "trunc")})
+CONVERTERS.update({name: partial(_comparison, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")})
+CONVERTERS.update(
+    {
+        "round.default": partial(_rounding, "rint"),
+        "rsqrt": lambda x: 1 / wide(x).apply("sqrt"),
+        "reciprocal": lambda x: 1 / wide(x),
+        "sign": lambda x: where(x.apply("ne", x), 0, ops.sign(x)),
+        "relu": lambda x: ops.clip(x, 0, None),
+        "gelu": lambda x, approximate="none": ops.gelu(x, approximate == "tanh"),
+        "leaky_relu": lambda x, negative_slope=0.01: where(x > 0, wide(x), wide(x) * negative_slope),
+        "maximum": lambda x, y: ops.maximum(typed(x), typed(y)),
+        "minimum": lambda x, y: ops.minimum(typed(x), typed(y)),
+        "remainder": lambda x, y: wide(x).apply("mod", _divisor(y)),
+        "fmod": lambda x, y: ops.remainder(wide(x), _divisor(y)),
+        "where.self": lambda condition, x, y: where(condition, typed(x), typed(y)),
+        "isnan": lambda x: x.apply("ne", x),
+        "isinf": lambda x: x.apply("isinf") if is_float(x.dtype) else full(x.shape, False, BOOL),
+        "bitwise_not": lambda x: ~x,
+        "logical_not": lambda x: ~_truth(x),
+        "logical_and": lambda x, y: _truth(x) & _truth(y),
+        "logical_or": lambda x, y: _truth(x) | _truth(y),
+        "logical_xor": lambda x, y: _truth(x).apply("bitxor", _truth(y)),
+        "copy": lambda x, source, non_blocking=False: expand(typed(source), x.shape),
+    }
+)
+
+
+def _scaled(y: Any, alpha: float) -> Value:
+    return wide(y) if alpha == 1 else wide(y) * wide(alpha)
+
+
+def _is_scalar(operand: Any) -> bool:
+    """Eager mode does not round such a second factor or divisor to 16 bits, as it does all other operands."""
+    return not isinstance(operand, Value) or operand.size == 1
+
+
+def _divisor(y: Any, is_rounded: bool = True) -> Value:
+    divisor = wide(y) if is_rounded else unrounded(y)
+    if not is_float(divisor.dtype):
+        raises_outside(divisor, 1, 1 << 64)
+    return divisor
+
+
+@converts("add")
+def _add(x: Any, y: Any, alpha: float = 1) -> Value:
+    return wide(x).apply("bitor" if result_type() == BOOL else "add", _scaled(y, alpha))
+
+
+@converts("sub")
+def _subtract(x: Any, y: Any, alpha: float = 1) -> Value:
+    return wide(x) - _scaled(y, alpha)
+
+
+@converts("mul")
+def _multiply(x: Any, y: Any) -> Value:
+    return wide(x).apply("bitand" if result_type() == BOOL else "mul", unrounded(y) if _is_scalar(y) else wide(y))
+
+
+@converts("div")
+def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Value:
+    if rounding_mode and is_storage_only(result_type()):
+        require(_is_scalar(y), "eager mode rounds its steps to 16 bits")
+    divisor = _divisor(y, is_rounded=not _is_scalar(y))
+    if rounding_mode == "floor":
+        return wide(x).apply("floordiv", divisor)
+    quotient = ops.divide(wide(x), divisor)
+    return _rounding("trunc", quotient) if rounding_mode else quotient
+
+
+@converts("floor_divide")
+def _floor_divide(x: Any, y: Any) -> Value:
+    return _divide(x, y, "floor")
+
+
+@converts("pow")
+def _power(x: Any, y: Any) -> Value:
+    require(is_float(result_type()) or (isinstance(y, int) and y >= 0), "an integer's exponent may be negative")
+    if not isinstance(y, Value) and y in (0.5, -0.5):
+        root = wide(x).apply("sqrt")
+        if result_type() == FLOAT16:  # for which eager mode has no such shortcut
+            root = where(wide(x).apply("eq", -math.inf), math.inf, abs(root))
+        return root if y > 0 else 1 / root
+    return ops.power(wide(x), wide(y))
+
+
+@converts("clamp")
+def _clamp(x: Value, min: Any = None, max: Any = None) -> Value:
+    result = typed(x) if min is None else ops.maximum(typed(x), typed(min))
+    return result if max is None else ops.minimum(result, typed(max))
+
+
+@converts("hardtanh")
+def _hardtanh(x: Value, min_val: float = -1, max_val: float = 1) -> Value:
+    return ops.clip(x, typed(min_val), typed(max_val))
+
+
+@converts("elu")
+def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
+    return where(x > 0, wide(x) * scale, (wide(x) * input_scale).apply("expm1") * (alpha * scale))
+
+
+@converts("_to_copy", "prims.convert_element_type", "prims.copy_strided", "clone", "alias", "detach", "lift_fresh_copy")
+def _cast(x: Value, *_: Any, **__: Any) -> Value:
+    return typed(x)

@@ -1,0 +1,149 @@
+"""Cutting an FX graph into the runs that we compile and those that PyTorch has to execute."""
+
+import operator
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.fx.node import map_aggregate
+from torch.utils._python_dispatch import _disable_current_modes
+
+from tilewright.arrays.values import Graph, current_graph
+from tilewright.errors import Error, require
+from tilewright.frontend.torch.registry import element_type
+from tilewright.frontend.torch.storage import exposed_copies, is_view, reads_layout
+from tilewright.frontend.torch.tracing import Tracer, UnknownOperatorError, is_number, is_strided_on_cpu
+
+
+@dataclass(frozen=True)
+class Run:
+    """Consecutive nodes that are all ours or all PyTorch's, with the views that they read."""
+
+    nodes: Sequence[Node]
+    is_ours: bool
+    outputs: Sequence[Node]
+    """Those that are read later. None of ours is a view, so each has a storage of its own."""
+
+    @property
+    def inputs(self) -> list[Node]:
+        return _inputs(self.nodes)
+
+    @cached_property
+    def last_uses(self) -> dict[Node, list[Node]]:
+        """For each node, those of the run that are not needed after it."""
+        last_readers = {given: node for node in self.nodes for given in node.all_input_nodes}
+        found: dict[Node, list[Node]] = {node: [] for node in self.nodes}
+        for node in set(self.nodes).difference(self.outputs):
+            found[last_readers.get(node, node)].append(node)
+        return found
+
+
+def _inputs(nodes: Sequence[Node]) -> list[Node]:
+    own = set(nodes)
+    return list(dict.fromkeys(given for node in nodes for given in node.all_input_nodes if given not in own))
+
+
+def _hint(number: Any) -> Any:
+    hint = number.node.hint if isinstance(number, torch.SymInt | torch.SymFloat | torch.SymBool) else number
+    require(hint is not None or number is None, "a shape depends on data")
+    return hint
+
+
+def _stand_in(tracer: Tracer, example: Any) -> Any:
+    if not isinstance(example, torch.Tensor):
+        return _hint(example)
+    require(is_strided_on_cpu(example), "it is not on the CPU")
+    return tracer.fake_input(current_graph().add(None, list(map(_hint, example.shape)), element_type(example.dtype)))
+
+
+def _used_items(node: Node) -> list[Node]:
+    return [user for user in node.users if user.target is operator.getitem and user.users]
+
+
+def _problem_with(tracer: Tracer, node: Node) -> str | None:
+    """Why it is left to PyTorch, from a trial at the sizes of the first call. Empty if we lack its operator."""
+    if not (isinstance(node.target, torch._ops.OpOverload) or is_number(node)) or reads_layout(node):
+        return ""
+    try:
+        with Graph().building():
+            known = {
+                given: map_aggregate(given.meta.get("val"), lambda example: _stand_in(tracer, example))
+                for given in node.all_input_nodes
+            }
+            known[node] = tracer.run(node, known)
+            for item in _used_items(node):
+                tracer.value_of(tracer.run(item, known))
+    except UnknownOperatorError:
+        return ""
+    except Error as error:
+        return str(error)
+    return None
+
+
+def problems_of(graph: torch.fx.Graph, results: Iterable[Node]) -> dict[Node, str]:
+    """The nodes that are left to PyTorch, each with the reason. `results` are the outputs that the caller sees."""
+    exposed, problems = exposed_copies(graph, results), {}
+    with _disable_current_modes():
+        tracer = Tracer()
+        for node in graph.nodes:
+            if node.op == "call_function" and node.target is not operator.getitem:
+                problem = "the rest of its storage can be seen" if node in exposed else _problem_with(tracer, node)
+                if problem is not None:
+                    problems[node] = problem
+    return problems
+
+
+def _ownership(graph: torch.fx.Graph, problems: Collection[Node]) -> dict[Node, bool]:
+    """Whether each node is ours, in order. The items of a tuple follow what makes it."""
+    found = dict[Node, bool]()
+    for node in graph.nodes:
+        if node.op == "call_function" and node not in found:
+            if node.target is not operator.getitem:
+                found |= dict.fromkeys([node, *_used_items(node)], node not in problems)
+            elif node.users:
+                found[node] = False
+    return found
+
+
+def _with_views(nodes: Sequence[Node], views: Collection[Node], places: Mapping[Node, int]) -> list[Node]:
+    """Some nodes and those of the views that they read, in order."""
+    found, pending = set(nodes), list(nodes)
+    while pending:
+        new = {given for given in pending.pop().all_input_nodes if given in views} - found
+        found |= new
+        pending += new
+    return sorted(found, key=places.__getitem__)
+
+
+def runs_of(graph: torch.fx.Graph, problems: Collection[Node]) -> list[Run]:
+    """Cuts a graph into runs.
+
+    A view that we can compile belongs to each run that reads it. In ours it is an index map. For other operators and
+    for the caller, PyTorch makes it from its base, so that it has the storage, strides and offset of eager mode.
+    """
+    is_ours = _ownership(graph, problems) | {graph.output_node(): False}
+    places = {node: place for place, node in enumerate(is_ours)}
+    views = {node for node in is_ours if is_ours[node] and is_view(node)}
+    unmade = set(views)
+    groups = []
+    for is_compiled, group in groupby((node for node in is_ours if node not in views), is_ours.__getitem__):
+        own = list(group)
+        if is_compiled and not all(map(is_number, own)):
+            groups.append((_with_views(own, views, places), True))
+        else:
+            nodes = _with_views(own, unmade, places)
+            unmade.difference_update(nodes)
+            groups.append((nodes, False))
+    read = {given for nodes, _ in groups for given in _inputs(nodes)}.union(graph.output_node().all_input_nodes)
+    return [
+        Run(
+            [node for node in nodes if node.op != "output"],
+            is_compiled,
+            [node for node in nodes if node in read and not (is_compiled and node in views)],
+        )
+        for nodes, is_compiled in groups
+    ]

@@ -1,0 +1,114 @@
+"""The table of ATen operators. A converter takes the operator's own arguments, with values for its tensors."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from tilewright.arrays.reductions import reduce_axes
+from tilewright.arrays.values import Value, constant, current_graph
+from tilewright.errors import require
+from tilewright.ir.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    INT32,
+    INT64,
+    TYPE_NAMES,
+    DType,
+    dtype_named,
+    is_float,
+    is_integer,
+    is_storage_only,
+)
+
+Converter = Callable[..., Any]
+C = TypeVar("C", bound=Converter)
+
+_UINT64 = dtype_named("uint64")
+_MODULUS = 1 << 64
+
+CONVERTERS: dict[str, Converter] = {}
+"""By the name of an operator, or of one of its overloads."""
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """What a converter knows beside its arguments."""
+
+    result_type: DType
+    """What PyTorch says of the operator's first result, which settles its rules of promotion."""
+    errors: list[Value]
+    """The graph's conditions under which eager mode raises."""
+
+
+conversion: ContextVar[Conversion] = ContextVar("conversion")
+
+
+def converts(*names: str) -> Callable[[C], C]:
+    def register(converter: C) -> C:
+        CONVERTERS.update(dict.fromkeys(names, converter))
+        return converter
+
+    return register
+
+
+def converter_of(target: torch._ops.OpOverload) -> Converter | None:
+    if target.namespace not in ("aten", "prims"):
+        return None
+    prefix = "" if target.namespace == "aten" else "prims."
+    return CONVERTERS.get(prefix + target.__name__) or CONVERTERS.get(prefix + target.overloadpacket.__name__)
+
+
+def element_type(dtype: torch.dtype) -> DType:
+    require((name := str(dtype).removeprefix("torch.")) in TYPE_NAMES, f"its type is {name}")
+    return dtype_named(name)
+
+
+def torch_type(dtype: DType) -> torch.dtype:
+    found: torch.dtype = getattr(torch, dtype.name)
+    return found
+
+
+def result_type() -> DType:
+    return conversion.get().result_type
+
+
+def math_type() -> DType:
+    """The type that the result is computed in."""
+    return FLOAT32 if is_storage_only(result_type()) else result_type()
+
+
+def typed(operand: Any, dtype: DType | None = None) -> Value:
+    """Casts a value or a number as PyTorch does, by default to the result's type."""
+    dtype = result_type() if dtype is None else dtype
+    value = operand if isinstance(operand, Value) else constant(operand)
+    if is_float(value.dtype) and is_integer(dtype) and dtype.itemsize < INT32.itemsize:
+        value = value.astype(INT64 if value.dtype == FLOAT64 else INT32)  # so that it wraps
+    return value.cast(dtype)
+
+
+def wide(operand: Any) -> Value:
+    """An operand that is rounded to the result's type, in the type that it is computed with."""
+    return typed(operand).widened()
+
+
+def unrounded(operand: Any) -> Value:
+    """An operand in the type that the result is computed in, which may hold more than the result's."""
+    return typed(operand, math_type())
+
+
+def raises_outside(integers: Value, start: int, stop: int) -> None:
+    """Notes that eager mode raises unless each element is in a range, even one that no result depends on.
+
+    The range is taken modulo 2**64, which makes the test one maximum.
+    """
+    if not integers.size:
+        return
+    distances = integers.astype(INT64).astype(_UINT64) - start % _MODULUS
+    found = reduce_axes(distances, "max", range(integers.rank)) >= stop - start
+    if found.is_constant:
+        require(not current_graph().elements(found).any(), "its constant operands are out of range")
+    else:
+        conversion.get().errors.append(found)

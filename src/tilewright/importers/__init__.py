@@ -1,1 +1,0 @@
-"""Programs in other languages, as flat programs."""

@@ -1,1 +1,0 @@
-"""Python loops and the block dialect, read into programs."""

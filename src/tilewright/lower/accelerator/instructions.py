@@ -1,0 +1,203 @@
+"""Giving each block to the link or the unit that reaches its buffers, with as many of its loops as that can take."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.analysis.dependences import carried
+from tilewright.analysis.messages import message
+from tilewright.errors import Error
+from tilewright.ir.accesses import Context, accesses
+from tilewright.ir.bounds import ranges_of, simplify
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.expr import Load, Op, Select, can_fail, conjunction, conjuncts, constant_value, is_affine, negation
+from tilewright.ir.index import ZERO, Expr, Index, index
+from tilewright.ir.nests import axes_of, has_data_bounds, nest, perfect_nest, undecided
+from tilewright.ir.node import Node, find, walk
+from tilewright.ir.program import Program, ScalarParameter
+from tilewright.ir.reductions import reduction_of
+from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, statements, temporaries_of
+from tilewright.ir.substitute import substitute
+from tilewright.lower.accelerator.boxes import copy_needs, padded_source, rectangle
+from tilewright.lower.accelerator.nodes import Instruction, Serial
+from tilewright.lower.flatten import flatten
+from tilewright.targets.accelerator import Accelerator, Link, MatrixUnit, VectorUnit
+
+_ADVICE = "Python's floats and the functions of math are float64. Use np.float32(x) and NumPy's functions."
+
+
+def scalars_of(program: Program) -> frozenset[Buffer]:
+    """The numbers that come with a call. Any instruction can take them, and what is computed from them alone."""
+    return frozenset(parameter.buffer for parameter in program.parameters if isinstance(parameter, ScalarParameter))
+
+
+def is_uniform(value: Node, scalars: frozenset[Buffer]) -> bool:
+    return not value.variables and all(load.buffer in scalars for load in find(Load, value))
+
+
+def operands_of(root: Node, scalars: frozenset[Buffer]) -> list[Buffer]:
+    return list(dict.fromkeys(n.buffer for n in walk(root) if isinstance(n, Load | Store) and n.buffer not in scalars))
+
+
+def vector_problem(block: Block, unit: VectorUnit, scalars: frozenset[Buffer]) -> str | None:
+    """Why the vector unit cannot run a block, wherever its operands are."""
+
+    def types(value: Node) -> list[str]:
+        """Positions count as small integers, but what is computed from them does not."""
+        if isinstance(value, Expr) and (is_uniform(value, scalars) or is_affine(value)):
+            return []
+        own = [value.dtype.name] if isinstance(value, Expr) else []
+        compared = [value.operands[0].dtype.name] if isinstance(value, Op) else []
+        return [*own, *compared, *(name for child in value.children() for name in types(child))]
+
+    if not (store := block.store):
+        return "its control flow depends on data"
+    if can_fail(block) or not all(map(is_affine, (*find(Index, block), *block.domain, *block.predicate))):
+        return "it has an index that depends on data, or needs a check at run time"
+    if lacked := [op.name for op in find(Op, block) if op.name in unit.lacks and not is_uniform(op, scalars)]:
+        return f"it needs {lacked[0]}"
+    used = [store.buffer.dtype.name, *types(store.value), *(types(block.init.value) if block.init else ())]
+    return next((f"it computes in {name}" for name in used if name not in unit.dtypes), None)
+
+
+class Selector:
+    def __init__(self, program: Program, target: Accelerator) -> None:
+        self.program, self.target, self.scalars = program, target, scalars_of(program)
+
+    def body(self, body: Body, context: Context) -> Body:
+        return tuple(new for node in body for new in self.statement(node, context))
+
+    def statement(self, node: Stmt, context: Context) -> Body:
+        blocks = [block for block in statements(node) if isinstance(block, Block) and (block.store or block.intrinsic)]
+        if not any(map(self.place_of, blocks)):
+            return (self.serial(node),)
+        match node, perfect_nest(node):
+            case _, (loops, [Block() as block]) if place := self.place_of(block):
+                return self.instruction(loops, block, place, context)
+            case Loop(), _ if not has_data_bounds(node):
+                return (replace(node, body=self.body(node.body, context.inside(node))),)
+            case If(condition, then, otherwise), _ if is_affine(condition):
+                sides = (condition, then), (negation(condition), otherwise)
+                return tuple(If(c, self.body(side, context.given(c)), origin=node.origin) for c, side in sides if side)
+        return (self.serial(node),)
+
+    def place_of(self, block: Block) -> Link | VectorUnit | MatrixUnit | None:
+        target, store = self.target, block.store
+        if block.intrinsic:
+            return target.matrix_unit(block.intrinsic)
+        if not store:
+            return None
+        memories = {buffer.memory for buffer in operands_of(block, self.scalars)}
+        if memories == {target.vector.memory}:
+            return None if vector_problem(block, target.vector, self.scalars) else target.vector
+        if block.copy and len(memories) == 2 and (source := padded_source(store.value)):
+            return target.link(source.buffer.memory, store.buffer.memory)
+        owners = (each for each in target.intrinsics for own in each.operands if {own.memory} == memories)
+        return next(map(target.matrix_unit, owners), None) if _is_constant(store.value) else None
+
+    def serial(self, node: Stmt) -> Serial:
+        target, own = self.target, temporaries_of(node)
+        buffers = [buffer for buffer in operands_of(node, self.scalars) if buffer not in own]
+        if target.scalar and all(target.named(buffer.memory) in target.scalar.memories for buffer in buffers):
+            return Serial(target.scalar.pipe, flatten(replace(self.program, body=(node,))).body, origin=node.origin)
+        blocks = [block for block in find(Block, node) if not self.place_of(block)]
+        places = ", ".join(f"{buffer.name} is in {target.named(buffer.memory)}" for buffer in buffers)
+        problems = ((block, vector_problem(block, target.vector, self.scalars)) for block in blocks)
+        block, problem = next((pair for pair in problems if pair[1]), (next(iter(blocks), node), places))
+        raise Error(
+            message(
+                f"{target.name} has no unit or link for this, since {problem}",
+                block.origin,
+                _ADVICE * str(problem).endswith("float64"),
+            )
+        )
+
+    def instruction(
+        self, loops: Sequence[Loop], block: Block, place: Link | VectorUnit | MatrixUnit, context: Context
+    ) -> Body:
+        own, store, conditions = _dissolved(block)
+        count = len(loops)
+        while count and self.can_take(
+            loops[count - 1 :], place, own, store, conditions, _inside(context, loops, count - 1)
+        ):
+            count -= 1
+        outer = _inside(context, loops, count)
+        axes, store, conditions = _coalesced([*axes_of(loops[count:]), *own], store, conditions, outer)
+        if isinstance(place, Link):
+            if (copy := place.copy(needs := copy_needs(store, axes, conditions) or frozenset())) is None:
+                problem = f"no instruction of the link {place} has {' and '.join(sorted(needs))}"
+                raise Error(message(problem, block.origin, "Rearrange the data on the vector unit."))
+            name = copy.name
+        else:
+            name = block.intrinsic.name if block.intrinsic else "clear" if isinstance(place, MatrixUnit) else "vector"
+        body: Body = (Instruction(name, place, axes, conditions, (store,), origin=block.origin),)
+        for loop in reversed(loops[:count]):
+            body = (replace(loop, body=body),)
+        return body
+
+    def can_take(
+        self,
+        loops: Sequence[Loop],
+        place: Link | VectorUnit | MatrixUnit,
+        own: Sequence[Axis],
+        store: Store,
+        conditions: Sequence[Expr],
+        context: Context,
+    ) -> bool:
+        axes = [*axes_of(loops), *own]
+        if loops[0].temporaries or any(axis.variables for axis in axes):
+            return False
+        found = accesses(nest(axes, If(conjunction(conditions), (store,))), context)
+        if carried(found, len(context.axes), [a.name for a in axes], lambda pair: pair.commutes(self.program.strict)):
+            return False
+        short, store, conditions = _coalesced(axes, store, conditions, context)
+        if isinstance(place, Link):
+            return place.copy(copy_needs(store, short, conditions) or frozenset()) is not None
+        names = [axis.name for axis in short]
+        is_whole = bool(reduction_of(store)) or store.target.variables.issuperset(names)
+        return is_whole and all(rectangle(load, names) is not None for load in (store.target, *find(Load, store)))
+
+
+def _is_constant(value: Expr) -> bool:
+    if isinstance(value, Select) and is_affine(value.condition):
+        return _is_constant(value.then) and _is_constant(value.otherwise)
+    return constant_value(value) is not None
+
+
+def _inside(context: Context, loops: Sequence[Loop], count: int) -> Context:
+    for loop in loops[:count]:
+        context = context.inside(loop)
+    return context
+
+
+def _dissolved(block: Block) -> tuple[list[Axis], Store, tuple[Expr, ...]]:
+    """The loops inside a block, its store and all its conditions, in terms of the loops."""
+    if block.store:
+        axes, store, inner = list[Axis](), block.store, tuple[Expr, ...]()
+    else:
+        loops, body = perfect_nest(block.body[0])
+        if len(block.body) > 1 or len(body) > 1 or not isinstance(body[0], Block) or body[0].init:
+            raise Error(message(f"a matrix unit only accumulates, but block {block.name} does more", block.origin))
+        axes, store, inner = _dissolved(body[0])
+        axes = [*axes_of(loops), *axes]
+    conditions = (*block.predicate, *(substitute(c, block.bindings) for c in (*block.domain, *inner)))
+    return axes, substitute(store, block.bindings), conjuncts(*conditions)
+
+
+def _coalesced(
+    axes: Sequence[Axis], store: Store, conditions: Sequence[Expr], context: Context
+) -> tuple[tuple[Axis, ...], Store, tuple[Expr, ...]]:
+    """With the fewest axes, each from zero. Two that only occur as the digits of one number become one."""
+    moved = {axis.name: axis.start + (0 if axis.extent.constant == 1 else index(axis.name)) for axis in axes}
+    extents = {axis.name: axis.extent for axis in axes if axis.extent.constant != 1}
+
+    def box() -> tuple[Axis, ...]:
+        return tuple(Axis(name, ZERO, extent) for name, extent in extents.items())
+
+    whole = simplify(substitute(If(conjunction(conditions), (store,)), moved), {**context.ranges, **ranges_of(box())})
+    for high, low in [(high, low) for low in extents for high in extents if high != low]:
+        if high in extents and low in extents and low in whole.variables:
+            merged = substitute(whole, {high: ZERO})
+            if substitute(merged, {low: index(high) * extents[low] + index(low)}) == whole:
+                whole, extents[low] = merged, extents[low] * extents.pop(high)
+    assert isinstance(whole.then[0], Store)
+    return box(), whole.then[0], undecided([whole.condition], {**context.ranges, **ranges_of(box())})

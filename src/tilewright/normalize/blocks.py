@@ -1,0 +1,165 @@
+"""From the front end's flat loops to the block program that schedules start from."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.analysis.coverage import unwritten_read
+from tilewright.analysis.kinds import with_kinds
+from tilewright.errors import Error
+from tilewright.ir.bounds import ranges_of, size_ranges
+from tilewright.ir.expr import Load, conjunction, conjuncts, in_range, is_affine, negation
+from tilewright.ir.index import ZERO, Compound, Expr, Index, has_data, index, of_atom
+from tilewright.ir.nests import (
+    axes_of,
+    bounding_axis,
+    convex_parts,
+    has_data_bounds,
+    own_iterators,
+    perfect_nest,
+    undecided,
+)
+from tilewright.ir.node import find, splice
+from tilewright.ir.program import MAX_SIZE, Program
+from tilewright.ir.reductions import reduction_of
+from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, escapes, map_bodies, read_by, variables_of
+from tilewright.ir.substitute import Names, substitute
+from tilewright.normalize.branches import decided, structured, with_selects
+from tilewright.normalize.scalars import without_scalars
+from tilewright.normalize.unroll_short import without_short_loops
+
+
+def normalize(flat: Program) -> Program:
+    """Makes each store a block inside box-shaped loops. What depends on data becomes an opaque block."""
+    program = without_scalars(replace(flat, body=with_selects(decided(structured(flat.body), size_ranges(flat)))))
+    arrays = {name for name, buffer in program.buffers.items() if buffer.shape} - {b.name for b in program.inputs}
+    if problem := unwritten_read(program, arrays):
+        raise Error(f"{problem}\nWrite it first, or make the array with np.zeros.")
+    program = without_short_loops(without_scalars(replace(program, body=with_selects(program.body))))
+    program = without_scalars(replace(program, body=with_selects(program.body)))
+    return replace(program, body=_Blocks(program).body(program.body, (), ()))
+
+
+class _Blocks:
+    def __init__(self, program: Program) -> None:
+        self.names = Names(program)
+        self.sizes = size_ranges(program)
+
+    def body(self, body: Body, axes: tuple[Axis, ...], domain: tuple[Expr, ...]) -> Body:
+        result: list[Stmt] = []
+        for node in body:
+            for new in self.statement(node, axes, domain):
+                folded = with_init(result[-1], new) if result else None
+                result[len(result) - bool(folded) :] = [folded or new]
+        return tuple(result)
+
+    def statement(self, node: Stmt, axes: tuple[Axis, ...], domain: tuple[Expr, ...]) -> Body:
+        match node := self.sliding(node, axes):
+            case If(condition, then, otherwise) if is_affine(condition):
+                sides = (then, condition), (otherwise, negation(condition))
+                return tuple(s for side, given in sides for s in self.body(side, axes, conjuncts(*domain, given)))
+            case Loop() if boxed := self.box(node, axes):
+                inner = self.body(node.body, (*axes, boxed[0]), conjuncts(*domain, *boxed[1]))
+                return (replace(node, axes=(boxed[0],), body=inner),) if inner else ()
+        if isinstance(node, Block):
+            block = replace(node, body=self.opaque(node.body, axes, domain))
+        else:
+            stem = node.buffer.name if isinstance(node, Store) else type(node).__name__.lower() + "_block"
+            block = Block(self.names.block(stem), (), self.opaque((node,), axes, domain), origin=node.origin)
+        return (with_kinds(replace(block, iterators=own_iterators(axes), domain=domain)),)
+
+    def opaque(self, body: Body, axes: tuple[Axis, ...], domain: tuple[Expr, ...]) -> Body:
+        """The inside of an opaque block, where each loop nest that control cannot jump out of is schedulable again."""
+
+        def visit(node: Stmt) -> Stmt | Body:
+            if isinstance(node, Loop):
+                if not (boxed := self.box(node, axes)):
+                    return node
+                if not escapes(node):
+                    return self.statement(node, axes, domain)
+                return replace(node, body=self.opaque(node.body, (*axes, boxed[0]), conjuncts(*domain, *boxed[1])))
+            if isinstance(node, If):
+                return replace(
+                    node, then=side(node.then, node.condition), otherwise=side(node.otherwise, negation(node.condition))
+                )
+            return map_bodies(node, lambda inner: self.opaque(inner, axes, domain))
+
+        def side(inner: Body, condition: Expr) -> Body:
+            return self.opaque(inner, axes, conjuncts(*domain, *filter(is_affine, conjuncts(condition))))
+
+        return splice(body, visit)
+
+    def sliding(self, node: Stmt, axes: tuple[Axis, ...]) -> Stmt:
+        """A loop over a short window that moves with outer loops counts from the window's start."""
+        if not isinstance(node, Loop) or not (boxed := self.box(node, axes)) or not boxed[1]:
+            return node
+        (axis,), extent = node.axes, boxed[0].extent.constant or MAX_SIZE
+        windows = [
+            (width, first)
+            for first in _operands(axis.start, "max")
+            for last in _operands(axis.stop, "min")
+            if (width := (last - first).constant) and 0 < 2 * width <= extent and first.variables - self.sizes.keys()
+        ]
+        if not windows:
+            return node
+        width, first = min(windows, key=lambda window: window[0])
+        own, place = Axis(axis.name, ZERO, index(width)), first + index(axis.name)
+        body = tuple(substitute(child, {axis.name: place}) for child in node.body)
+        bounds = conjuncts(*map(convex_parts, in_range(place, axis.start, axis.stop)))
+        inside = undecided(bounds, {**self.sizes, **ranges_of((*axes, own))})
+        return replace(node, axes=(own,), body=(If(conjunction(inside), body, origin=node.origin),) if inside else body)
+
+    def box(self, loop: Loop, axes: tuple[Axis, ...]) -> tuple[Axis, tuple[Expr, ...]] | None:
+        return None if has_data_bounds(loop) else bounding_axis(loop.axes[0], ranges_of(axes), self.sizes)
+
+
+def _operands(bound: Index, form: str) -> list[Index]:
+    for atom, factor in bound.terms:
+        if isinstance(atom, Compound) and atom.form == form and factor == 1:
+            return [bound - of_atom(atom) + operand for operand in atom.indices]
+    return [bound]
+
+
+def with_init(first: Stmt, second: Stmt) -> Stmt | None:
+    """The second nest with the first as its init, if one sets exactly the elements that the other accumulates into."""
+    (setting_loops, setting), (loops, updating) = perfect_nest(first), perfect_nest(second)
+    match setting, updating:
+        case [Block(init=None) as setter], [Block(init=None) as block] if setter.store and block.store:
+            init, store = setter.store, block.store
+        case _:
+            return None
+    reduction, own = reduction_of(store), axes_of(loops)
+    if not reduction or init.buffer != store.buffer or store.buffer.name in read_by(reduction.term):
+        return None
+    if any(load.buffer == init.buffer and load != init.target for load in find(Load, init.value)):
+        return None
+    kinds = {iterator.name: iterator.kind for iterator in block.iterators}
+    reducing = {axis.name for axis in own if axis.name not in variables_of(store.indices)}
+    spatial = [axis for axis in own if axis.name not in reducing]
+    if not reducing or not store.indices or any(kinds[axis.name] != "spatial" for axis in spatial):
+        return None
+    renaming = _matching_axes(axes_of(setting_loops), spatial, init.indices, store.indices)
+    if renaming is None or any(loop.temporaries for loop in setting_loops):
+        return None
+    domain = {condition for condition in block.domain if condition.variables.isdisjoint(reducing)}
+    if domain != {substitute(condition, renaming) for condition in setter.domain}:
+        return None
+    iterators = tuple(replace(it, kind="reduce" if it.name in reducing else "ordered") for it in block.iterators)
+    folded: Stmt = with_kinds(replace(block, name=setter.name, iterators=iterators, init=substitute(init, renaming)))
+    for loop in reversed(loops):
+        folded = replace(loop, body=(folded,))
+    return folded
+
+
+def _matching_axes(
+    old: Sequence[Axis], new: Sequence[Axis], old_indices: Sequence[Index], new_indices: Sequence[Index]
+) -> dict[str, Index] | None:
+    """The renaming of axes under which two subscripts are the same, if there is one."""
+
+    def role(axis: Axis, indices: Sequence[Index]) -> tuple[object, ...]:
+        return axis.start, axis.stop, *(value.coefficient(axis.name) for value in indices)
+
+    partners = {role(axis, new_indices): axis.name for axis in new}
+    renaming = {axis.name: index(partners.get(role(axis, old_indices), "")) for axis in old}
+    one_to_one = sorted(str(value.name) for value in renaming.values()) == sorted(axis.name for axis in new)
+    same = [substitute(value, renaming) for value in old_indices] == list(new_indices)
+    return renaming if one_to_one and same and not any(map(has_data, old_indices)) else None
