@@ -23,7 +23,6 @@ from tilewright.driver.machine import HOST, Machine
 from tilewright.driver.pipeline import automatic_job, task_of
 from tilewright.driver.sizes import Dimension, SizeHistory, dimensions, expecting_growth
 from tilewright.errors import Error
-from tilewright.frontend.python.captures import Place
 from tilewright.frontend.python.definitions import remember_text
 from tilewright.frontend.python.translate import Translation
 from tilewright.ir.calls import Array, dense_strides, same_view
@@ -37,6 +36,7 @@ from tilewright.ir.stmt import written_by
 from tilewright.ir.tensor import Tensor
 from tilewright.runtime._native import Dispatcher, Launcher
 from tilewright.runtime.arguments import check_array
+from tilewright.runtime.captures import Place
 from tilewright.runtime.executable import Call
 from tilewright.runtime.interface import Interface, call_on_tensors, name_arguments, route
 from tilewright.runtime.tensors import array_of, is_tensor

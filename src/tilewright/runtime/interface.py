@@ -6,9 +6,8 @@ from inspect import Parameter, Signature
 from typing import Any
 
 from tilewright.errors import Error
-from tilewright.frontend.python.captures import Guard, Place
-from tilewright.frontend.python.parameters import Magnitude
 from tilewright.runtime._native import Dispatcher, Launcher
+from tilewright.runtime.captures import Guard, Magnitude, Place
 from tilewright.runtime.cuda.residents import adopted
 from tilewright.runtime.tensors import array_of, as_arrays, is_tensor, mark_changed
 

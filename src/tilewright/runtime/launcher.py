@@ -6,8 +6,6 @@ from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
-from tilewright.frontend.python.captures import Place
-from tilewright.frontend.python.parameters import Magnitude
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import argument_strides, scalar_type
 from tilewright.ir.conditions import slack
@@ -15,6 +13,7 @@ from tilewright.ir.expr import Junction, constant_value
 from tilewright.ir.index import Atom, Expr, Index, index
 from tilewright.ir.program import ArrayParameter, FixedParameter, Parameter, Program, Result, ScalarParameter
 from tilewright.runtime._native import Launcher, Library
+from tilewright.runtime.captures import Magnitude, Place
 from tilewright.runtime.interface import Interface
 
 NONE = -1

@@ -15,7 +15,6 @@ from tilewright.frontend.numpy.written import ITEM_BY_ITEM, WRITTEN_METHODS
 from tilewright.frontend.python import library, lists
 from tilewright.frontend.python.arithmetic import logical_not, operate
 from tilewright.frontend.python.builder import Builder, Scope
-from tilewright.frontend.python.captures import Place
 from tilewright.frontend.python.comprehensions import FOLDS, Comprehension, collected
 from tilewright.frontend.python.conversions import as_index, computed, truth
 from tilewright.frontend.python.iterations import iteration
@@ -45,6 +44,7 @@ from tilewright.ir.expr import Const, Load, conjunction, const, disjunction, is_
 from tilewright.ir.index import Expr
 from tilewright.ir.node import find
 from tilewright.ir.stmt import If, Store
+from tilewright.runtime.captures import Place
 
 Thunk = Callable[[], Value]
 

@@ -14,7 +14,6 @@ from tilewright.frontend.numpy import written
 from tilewright.frontend.python.arithmetic import extremum
 from tilewright.frontend.python.assignments import Assignments, check_kept
 from tilewright.frontend.python.builder import Builder
-from tilewright.frontend.python.captures import Place
 from tilewright.frontend.python.carrying import Carrier
 from tilewright.frontend.python.comprehensions import TOTAL, Comprehension, folding
 from tilewright.frontend.python.expressions import Evaluator
@@ -29,6 +28,7 @@ from tilewright.ir.dtypes import is_integer
 from tilewright.ir.expr import FALSE, TRUE, Const, FailureKind, at_least, disjunction, is_affine, less, negation
 from tilewright.ir.index import ONE, ZERO, Index, index
 from tilewright.ir.stmt import Axis, Block, Body, If, Leave, Loop, Origin, Stmt, While
+from tilewright.runtime.captures import Place
 
 MAX_DEPTH = 24
 _RAISED: dict[type, FailureKind] = {

@@ -1,7 +1,6 @@
 """A function's arguments and captured values, as a program's parameters and guards."""
 
 from collections.abc import Collection
-from dataclasses import dataclass
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -9,7 +8,6 @@ import numpy as np
 
 from tilewright.frontend.python.arrays import type_advice
 from tilewright.frontend.python.builder import Builder
-from tilewright.frontend.python.captures import Guard, Place, code_guards
 from tilewright.frontend.python.library import helper_of
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Scalar, Value, View, is_number, scalar
@@ -29,21 +27,13 @@ from tilewright.ir.program import (
     SizeParameter,
 )
 from tilewright.ir.tensor import Tensor
+from tilewright.runtime.captures import Guard, Magnitude, Place, code_guards
 
 Dynamic = bool | Collection[tuple[str, int | None]]
 """Which axes of which arrays, and (with None for the axis) which integers, are left symbolic."""
 
 _LIBRARIES = ("math", "numpy", "itertools", "ml_dtypes")
 _IMMUTABLE = (type(None), str, int, float, np.generic, np.dtype, type, FunctionType, np.ufunc, type(abs))
-
-
-@dataclass(frozen=True)
-class Magnitude:
-    """The argument behind a size, where that is a negative integer or one of NumPy's."""
-
-    parameter: str
-    type: type[int | np.int64]
-    sign: int
 
 
 class Parameters:

@@ -1,15 +1,17 @@
-"""Values that a function takes from its module, its closure or an object's attributes."""
+"""Describes the values that a call reads besides its plain arguments: globals, closures and attributes."""
 
 from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
+
+import numpy as np
 
 from tilewright.ir.calls import same_constant
 
 
 @dataclass(frozen=True, eq=False)
 class Place:
-    """An entry of a dictionary or an attribute. It holds None while it is missing."""
+    """Refers to an entry of a dictionary or to an attribute. Its value is None while it is missing."""
 
     owner: Any
     name: str
@@ -29,7 +31,7 @@ class Place:
 
 @dataclass(frozen=True, eq=False)
 class Guard:
-    """A captured value that is compiled in, so that each call has to check it."""
+    """Records a captured value that is compiled in, so that each call can check that it is unchanged."""
 
     place: Place
     value: object
@@ -42,8 +44,17 @@ class Guard:
         return f"{self.label} was {self.value!r} and is {self.place.get()!r}"
 
 
+@dataclass(frozen=True)
+class Magnitude:
+    """Says which argument a size is the absolute value of, where that is a negative integer or one of NumPy's."""
+
+    parameter: str
+    type: type[int | np.int64]
+    sign: int
+
+
 def code_guards(function: FunctionType) -> list[Guard]:
-    """For what a tool that reloads code replaces in place. A default that is added cannot change a valid call."""
+    """Guards the code and the defaults, which a reloading tool replaces in place. A new default changes no call."""
     name, keywords = function.__name__, function.__kwdefaults__ or {}
     attributes = (each for each in ("__code__", "__defaults__", "__kwdefaults__") if getattr(function, each))
     guards = [Guard(Place(function, each), getattr(function, each), f"{name}.{each}") for each in attributes]
