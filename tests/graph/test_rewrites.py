@@ -5,9 +5,9 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import tilewright as tw
-from tilewright.arrays.values import Graph, constant
 from tilewright.arrays.windows import Window
 from tilewright.arrays.winograd import fastest_convolution
+from tilewright.graph.values import Graph, constant
 from tilewright.ir.float_mode import FloatMode
 
 from networks import agrees, model_of

@@ -7,11 +7,11 @@ import numpy as np
 
 from tilewright.arrays import products
 from tilewright.arrays.einsum import equation_of
-from tilewright.arrays.values import Graph
 from tilewright.driver.lock import compiler_lock
 from tilewright.driver.machine import HOST
 from tilewright.driver.networks import Network
 from tilewright.errors import Error
+from tilewright.graph.values import Graph
 from tilewright.ir.dtypes import BOOL, INT64, DType
 from tilewright.runtime.tensors import as_arrays, mark_changed
 

@@ -12,11 +12,11 @@ import numpy as np
 from tilewright.api.export import array_formal, formal_names, save, start
 from tilewright.api.kernel import Kernel
 from tilewright.api.model_report import ModelReport
-from tilewright.arrays.values import Graph, Value
 from tilewright.driver.lock import compiler_lock
 from tilewright.driver.machine import Machine
 from tilewright.driver.networks import Network
 from tilewright.errors import Error
+from tilewright.graph.values import Graph, Value
 from tilewright.ir.calls import Array
 from tilewright.ir.float_mode import FloatMode
 from tilewright.ir.tensor import Tensor

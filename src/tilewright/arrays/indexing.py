@@ -6,8 +6,8 @@ import numpy as np
 
 from tilewright.arrays.shapes import changed, full, linear_position, reshape, sliced
 from tilewright.arrays.terms import Term
-from tilewright.arrays.values import Indices, Value, compute, current_graph, looped
 from tilewright.errors import require
+from tilewright.graph.values import Indices, Value, compute, current_graph, looped
 from tilewright.ir.calls import Array
 from tilewright.ir.dtypes import INT64, is_float
 

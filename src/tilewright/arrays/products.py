@@ -5,8 +5,8 @@ from functools import reduce
 
 from tilewright.arrays.einsum import steps, subscripts
 from tilewright.arrays.terms import Term
-from tilewright.arrays.values import Indices, Value, broadcast_shape, reduced
 from tilewright.errors import require
+from tilewright.graph.values import Indices, Value, broadcast_shape, reduced
 
 Widening = Callable[[Term, Indices], Term]
 """From an operand's element and its indices to a factor."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.arrays.values import Value, looped
+from tilewright.graph.values import Value, looped
 from tilewright.ir.calls import Array
 
 Activation = Callable[[Any], Any]

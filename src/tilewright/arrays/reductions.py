@@ -6,8 +6,8 @@ from typing import Any
 
 from tilewright.arrays.shapes import axes_in, changed, reshape
 from tilewright.arrays.terms import Term, where
-from tilewright.arrays.values import Indices, Shape, Value, compute, current_graph, looped, reduced
 from tilewright.errors import require
+from tilewright.graph.values import Indices, Shape, Value, compute, current_graph, looped, reduced
 from tilewright.ir.calls import Array
 from tilewright.ir.dtypes import FLOAT64, INT64, is_float
 from tilewright.ir.index import Index

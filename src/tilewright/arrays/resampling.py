@@ -8,8 +8,8 @@ import numpy as np
 from tilewright.arrays.elementwise import clip
 from tilewright.arrays.shapes import changed, pick, stack
 from tilewright.arrays.terms import Number, Term, number, where
-from tilewright.arrays.values import Indices, Value, compute, constant, pointwise, reduced
 from tilewright.errors import require
+from tilewright.graph.values import Indices, Value, compute, constant, pointwise, reduced
 from tilewright.ir.calls import Array
 from tilewright.ir.dtypes import BOOL, INT64
 

@@ -6,8 +6,8 @@ from itertools import accumulate
 from typing import TypeVar
 
 from tilewright.arrays.terms import Number, Term, inside, number, where
-from tilewright.arrays.values import Indices, Value, broadcast_shape, compute
 from tilewright.errors import require
+from tilewright.graph.values import Indices, Value, broadcast_shape, compute
 from tilewright.ir.dtypes import INT64, DType
 from tilewright.ir.expr import less
 from tilewright.ir.index import ZERO, Index, greatest, least

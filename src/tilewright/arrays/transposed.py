@@ -7,9 +7,9 @@ import numpy as np
 
 from tilewright.arrays.shapes import concatenate, full, pad, reshape, unraveled
 from tilewright.arrays.terms import Term, inside, where
-from tilewright.arrays.values import Indices, Value, compute, current_graph, reduced
 from tilewright.arrays.windows import Window, convolve
 from tilewright.errors import require
+from tilewright.graph.values import Indices, Value, compute, current_graph, reduced
 from tilewright.ir.index import Index
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from tilewright.arrays.products import Widening, widened
 from tilewright.arrays.shapes import linear_position, unraveled
 from tilewright.arrays.terms import Number, Term, inside, number, where
-from tilewright.arrays.values import Indices, Value, compute, reduced
 from tilewright.errors import require
 from tilewright.graph.folding import starting_value
+from tilewright.graph.values import Indices, Value, compute, reduced
 from tilewright.ir.index import Index
 
 

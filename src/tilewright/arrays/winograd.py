@@ -13,8 +13,8 @@ import numpy as np
 
 from tilewright.arrays.shapes import along, pad
 from tilewright.arrays.terms import Term
-from tilewright.arrays.values import Indices, Value, compute, constant, current_graph, reduced
 from tilewright.arrays.windows import Window, convolve
+from tilewright.graph.values import Indices, Value, compute, constant, current_graph, reduced
 from tilewright.ir.calls import Array
 from tilewright.ir.dtypes import FLOAT32, FLOAT64
 from tilewright.ir.index import Index, greatest, least

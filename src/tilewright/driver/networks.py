@@ -11,7 +11,6 @@ import numpy as np
 
 from tilewright.api.kernel import Kernel
 from tilewright.api.programs import signature_of
-from tilewright.arrays.values import Graph, Value
 from tilewright.auto.offers import Offer, offers_of
 from tilewright.auto.options import DEFAULTS, Options
 from tilewright.backends import Compiled
@@ -23,6 +22,7 @@ from tilewright.driver.pipeline import automatic_job, task_of
 from tilewright.graph.arena import lifetimes, plan_arena
 from tilewright.graph.plan import Stored, plain, plan_steps
 from tilewright.graph.programs import Call
+from tilewright.graph.values import Graph, Value
 from tilewright.ir.accesses import accesses
 from tilewright.ir.calls import Array
 from tilewright.ir.program import Program

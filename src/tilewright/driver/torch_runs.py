@@ -13,7 +13,6 @@ from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.arrays.shapes import transpose
-from tilewright.arrays.values import Graph, Value, constant
 from tilewright.driver.checksums import checksum
 from tilewright.driver.lock import compiler_lock
 from tilewright.driver.machine import HOST
@@ -22,6 +21,7 @@ from tilewright.errors import BoundsError, Error
 from tilewright.frontend.torch.nodes import Run
 from tilewright.frontend.torch.registry import torch_type
 from tilewright.frontend.torch.tracing import Tracer
+from tilewright.graph.values import Graph, Value, constant
 from tilewright.ir.calls import Array
 from tilewright.ir.float_mode import FloatMode
 from tilewright.runtime.tensors import array_of, share_threads, tensor_of

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from tilewright.arrays.terms import Term
-from tilewright.arrays.values import Graph, Indices, Value, compute
+from tilewright.graph.values import Graph, Indices, Value, compute
 from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import Const, Load, Op
 from tilewright.ir.index import Expr

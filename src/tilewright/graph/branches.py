@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tilewright.arrays.terms import where
-from tilewright.arrays.values import Graph, Routine, Value, compute, current_graph, is_within
 from tilewright.errors import Error, require
+from tilewright.graph.values import Graph, Routine, Value, compute, current_graph, is_within
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import BOOL, INT32
 from tilewright.ir.expr import FALSE, Failure, const

@@ -4,8 +4,9 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from tilewright.arrays.values import Graph, Routine, Value
 from tilewright.graph.stages import Stage
+from tilewright.graph.values import Graph, Routine, Value
+from tilewright.ir.index import Index
 
 _MAX_STAGES = 32
 """Of a nest. A longer one gains no more, and takes longer than its parts to schedule."""
@@ -31,7 +32,7 @@ class Nest:
         return next((stage for stage in self.shared if stage.is_contraction), None)
 
     @property
-    def extents(self) -> list[int]:
+    def extents(self) -> list[Index]:
         return [self.root.value.axes[name] for name in self.shared[self.root]]
 
 
@@ -77,7 +78,7 @@ def _alignment(shared: Mapping[Stage, list[str]], value: Value) -> dict[int, str
     return {
         position: f"i{axis}"
         for position in range(len(next(iter(shared.values()))))
-        for axis, extent in enumerate(value.shape)
+        for axis, extent in enumerate(value.buffer.shape)
         if all(
             load.indices[axis].name == (own := shared[stage][position])
             and stage.value.axes[own] == extent

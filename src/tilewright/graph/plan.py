@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilewright.arrays.values import Graph, Guard, Routine, Value, is_within
 from tilewright.auto.layouts import choose_layouts
 from tilewright.auto.offers import Offer, Order
 from tilewright.graph.algebra import fold_scales
@@ -11,6 +10,7 @@ from tilewright.graph.branches import stored_for_branches
 from tilewright.graph.fusion import groups_of
 from tilewright.graph.programs import Call, call_of, conversion
 from tilewright.graph.stages import stages_of
+from tilewright.graph.values import Graph, Guard, Routine, Value, is_within
 
 Stored = tuple[Value, Order]
 """A value in one layout."""
@@ -55,7 +55,7 @@ def plan_steps(graph: Graph, outputs: Sequence[Value], survey: Survey, across: b
     values = {value for call in calls for value in call.values if not value.is_constant}
     is_given = {value: value in outputs or (value.formula is None and not value.routine) for value in values}
     fixed = dict(plain(value) for value in values if is_given[value] or not across)
-    layouts, taken = choose_layouts(offers, fixed, {value: value.size * value.dtype.itemsize for value in values})
+    layouts, taken = choose_layouts(offers, fixed, {value: value.nbytes for value in values})
     steps: list[Step] = []
     present = {plain(value): value.guard for value in values if is_given[value] and value not in outputs}
 

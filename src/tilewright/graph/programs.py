@@ -5,16 +5,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.arrays.values import Graph, Routine, Value
 from tilewright.auto.offers import Order
 from tilewright.graph.folding import starting_value
 from tilewright.graph.fusion import Group, Nest
 from tilewright.graph.precision import without_narrowing
 from tilewright.graph.stages import Stage, digits, is_view
+from tilewright.graph.values import Graph, Routine, Value, loop_ranges
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import FLOAT32, is_storage_only
 from tilewright.ir.expr import Load, Op, Select, can_fail, cast_to, const
-from tilewright.ir.index import ZERO, index
+from tilewright.ir.index import ONE, ZERO, Index, index
 from tilewright.ir.nests import nest
 from tilewright.ir.node import rewrite
 from tilewright.ir.program import ArrayParameter, Program
@@ -83,10 +83,10 @@ def _kept_wide(graph: Graph, group: Group) -> set[Value]:
 def conversion(value: Value, source: Order, target: Order) -> Program:
     extents = list(value.axes.values())
     before, after = (
-        Load(Buffer(name, value.dtype, tuple(index(extents[n]) for n in order)), tuple(index(f"i{n}") for n in order))
+        Load(Buffer(name, value.dtype, tuple(extents[n] for n in order)), tuple(index(f"i{n}") for n in order))
         for name, order in (("X", source), ("Y", target))
     )
-    body = nest([Axis(f"i{n}", ZERO, index(extents[n])) for n in target], Store(after.buffer, after.indices, before))
+    body = nest([Axis(f"i{n}", ZERO, extents[n]) for n in target], Store(after.buffer, after.indices, before))
     return Program("convert", tuple(ArrayParameter(load.buffer.name, load.buffer) for load in (before, after)), body)
 
 
@@ -109,7 +109,7 @@ class _Writer:
     def declare(self, value: Value, stem: str, without: Sequence[str] = ()) -> Buffer:
         axes = [int(name[1:]) for name in self._in_order(value) if name not in without]
         dtype = FLOAT32 if value in self._wide else value.dtype
-        buffer = Buffer(self._name(stem), dtype, tuple(index(value.shape[axis]) for axis in axes))
+        buffer = Buffer(self._name(stem), dtype, tuple(value.buffer.shape[axis] for axis in axes))
         self._places[value] = buffer, axes
         return buffer
 
@@ -132,7 +132,7 @@ class _Writer:
         body: Body = ()
         for stage in own.stages:
             body += self._stage(stage, {own.shared[stage][position]: name for position, name in shared.items()})
-        loops = {name: own.extents[position] for position, name in shared.items()} or {self._name("i"): 1}
+        loops = {name: own.extents[position] for position, name in shared.items()} or {self._name("i"): ONE}
         return self._loops(loops, body, private)
 
     def _stage(self, stage: Stage, shared: Mapping[str, str]) -> Body:
@@ -156,16 +156,15 @@ class _Writer:
             body = (start, *self._loops({new: value.steps[old] for old, new in steps.items()}, (update,)))
         return self._loops({new: value.axes[old] for old, new in own.items()}, body)
 
-    def _loops(self, loops: dict[str, int], body: Body, temporaries: tuple[Buffer, ...] = ()) -> Body:
+    def _loops(self, loops: dict[str, Index], body: Body, temporaries: tuple[Buffer, ...] = ()) -> Body:
         """Loops are split where a reshape has left quotients and remainders of their variables."""
         while split := digits(loops, *body):
             (name, factor), low = split, self._name(split[0][0])
-            parts = {name: loops[name] // factor, low: factor}
+            parts = {name: loops[name] // factor, low: index(factor)}
             loops = {
                 new: n for old, extent in loops.items() for new, n in (parts if old == name else {old: extent}).items()
             }
-            ranges = {own: (ZERO, index(extent - 1)) for own, extent in loops.items()}
-            body = simplified(substituted(body, {name: index(name) * factor + index(low)}), ranges)
+            body = simplified(substituted(body, {name: index(name) * factor + index(low)}), loop_ranges(loops))
         for name, extent in reversed(loops.items()):
-            body, temporaries = (Loop((Axis(name, ZERO, index(extent)),), body, temporaries=temporaries),), ()
+            body, temporaries = (Loop((Axis(name, ZERO, extent),), body, temporaries=temporaries),), ()
         return body

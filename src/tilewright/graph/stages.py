@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from tilewright.arrays.values import Graph, Routine, Value
 from tilewright.auto.context import arithmetic_cycles
+from tilewright.graph.values import Graph, Routine, Value, loop_ranges
 from tilewright.ir.accesses import Context, loads
 from tilewright.ir.bounds import simplify
 from tilewright.ir.expr import Const, Constraint, Load, Select, can_fail, is_affine
@@ -69,23 +69,26 @@ def is_view(formula: Expr) -> bool:
     )
 
 
-def digits(loops: Mapping[str, int], *roots: Node) -> tuple[str, int] | None:
+def digits(loops: Mapping[str, Index], *roots: Node) -> tuple[str, int] | None:
     """A loop, and a factor by which to split it, so that a quotient or a remainder goes away."""
     for atom in (atom for value in find(Index, *roots) for atom in value.compounds if atom.form in ("//", "%")):
         dividend, divisor = atom.indices[0], atom.indices[1].offset
         for name, step in dividend.terms:
             factor = divisor // math.gcd(divisor, step)
-            if isinstance(name, str) and 1 < factor < loops.get(name, 0) and loops[name] % factor == 0:
+            if isinstance(name, str) and factor > 1 and _splits(loops.get(name), factor):
                 return name, factor
     return None
 
 
-def _is_regular(formula: Expr, loops: dict[str, int]) -> bool:
+def _splits(extent: Index | None, factor: int) -> bool:
+    return extent is not None and extent != index(factor) and extent % factor == ZERO
+
+
+def _is_regular(formula: Expr, loops: dict[str, Index]) -> bool:
     while split := digits(loops, formula):
         name, factor = split
-        loops = loops | {name: loops[name] // factor, (low := f"{name}'{len(loops)}"): factor}
-        ranges = {own: (ZERO, index(extent - 1)) for own, extent in loops.items()}
-        formula = simplify(substitute(formula, {name: index(name) * factor + index(low)}), ranges)
+        loops = loops | {name: loops[name] // factor, (low := f"{name}'{len(loops)}"): index(factor)}
+        formula = simplify(substitute(formula, {name: index(name) * factor + index(low)}), loop_ranges(loops))
     return not any(value.compounds for value in find(Index, formula))
 
 
@@ -121,7 +124,7 @@ def _can_go(value: Value, readers: Mapping[Stage, Expr]) -> bool:
             if reusing
             else True
         )
-    return not value.is_constant and len(uses) == 1 and _evaluations(uses[0][0], value) <= value.size
+    return not value.is_constant and len(uses) == 1 and _evaluations(uses[0][0], value) <= value.element_count
 
 
 def _evaluations(stage: Stage, value: Value) -> int:
@@ -137,7 +140,7 @@ def _evaluations(stage: Stage, value: Value) -> int:
         limits = [c.index for c in read.context.conditions if isinstance(c, Constraint) and len(c.variables) == 1]
         bounds = ((n, *variable_bounds(limits, name)) for name, n in (stage.value.axes | stage.value.steps).items())
         total += math.prod(
-            min([extent, *(stop.offset for stop in stops)]) - max([0, *(start.offset for start in starts)])
+            min(map(value.hint, [extent, *stops])) - max([0, *map(value.hint, starts)])
             for extent, starts, stops in bounds
         )
     return min(total, stage.value.instances)

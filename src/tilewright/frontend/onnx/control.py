@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import onnx
 
 from tilewright.arrays.shapes import full, move_axis, pick, stack
-from tilewright.arrays.values import Value, constant, current_graph
 from tilewright.errors import Error, require
 from tilewright.frontend.onnx.registry import converts, element_type, numbers, single
 from tilewright.graph.branches import branched
+from tilewright.graph.values import Value, constant, current_graph
 from tilewright.ir.dtypes import INT64
 
 MAX_ITERATIONS = 1000

@@ -6,9 +6,9 @@ from functools import partial, reduce
 from tilewright.arrays import elementwise as ops
 from tilewright.arrays.shapes import full
 from tilewright.arrays.terms import where
-from tilewright.arrays.values import Value, constant
 from tilewright.errors import require
 from tilewright.frontend.onnx.registry import CONVERTERS, converts, element_type, one_of, single
+from tilewright.graph.values import Value, constant
 from tilewright.ir.dtypes import BOOL
 
 _DIRECT = {

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from tilewright.arrays.values import Graph, Value
 from tilewright.errors import require
 from tilewright.frontend.onnx.nodes import Scope, needed_nodes, opsets_of
 from tilewright.frontend.onnx.reading import Source
+from tilewright.graph.values import Graph, Value
 from tilewright.ir.calls import Array
 from tilewright.ir.tensor import Tensor
 

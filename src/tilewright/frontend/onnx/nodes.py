@@ -13,10 +13,10 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, defs, helper, numpy_helper
 
-from tilewright.arrays.values import Value, constant, current_graph
 from tilewright.errors import Error, require
 from tilewright.frontend.onnx.control import Body
 from tilewright.frontend.onnx.registry import CONVERTERS, OLD_CONVERTERS, Converter
+from tilewright.graph.values import Value, constant, current_graph
 from tilewright.ir.calls import Array
 
 _MODULES = "elementwise old_opsets quantized recurrent reductions resampling shapes windows"

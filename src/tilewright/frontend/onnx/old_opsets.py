@@ -7,9 +7,9 @@ import numpy as np
 
 from tilewright.arrays.elementwise import clip
 from tilewright.arrays.shapes import full, pad, pick, reshape, sliced, stack
-from tilewright.arrays.values import Value, constant
 from tilewright.frontend.onnx import control, reductions, resampling, shapes
 from tilewright.frontend.onnx.registry import converts_old, numbers, one_of
+from tilewright.graph.values import Value, constant
 from tilewright.ir.dtypes import FLOAT32, INT64
 
 _LARGEST = float(np.finfo(np.float32).max)

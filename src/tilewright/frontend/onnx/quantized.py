@@ -7,11 +7,11 @@ import numpy as np
 from tilewright.arrays.elementwise import saturated
 from tilewright.arrays.products import Widening, matmul
 from tilewright.arrays.shapes import along, axis_of, changed, reshape
-from tilewright.arrays.values import Value, compute, constant
 from tilewright.arrays.windows import convolve
 from tilewright.errors import require
 from tilewright.frontend.onnx.registry import converts, element_type, numbers
 from tilewright.frontend.onnx.windows import windows_for
+from tilewright.graph.values import Value, compute, constant
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT32, is_float, is_integer
 
 

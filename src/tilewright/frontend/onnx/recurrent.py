@@ -7,8 +7,8 @@ from functools import partial
 from tilewright.arrays.products import matmul
 from tilewright.arrays.recurrent import recur, relu, sigmoid
 from tilewright.arrays.shapes import concatenate, full, move_axis, pick, reshape, split, stack, transpose
-from tilewright.arrays.values import Value
 from tilewright.frontend.onnx.registry import CONVERTERS, one_of
+from tilewright.graph.values import Value
 from tilewright.ir.dtypes import INT32
 
 _ACTIVATIONS = {"sigmoid": sigmoid, "tanh": math.tanh, "relu": relu}

@@ -8,10 +8,10 @@ from tilewright.arrays.indexing import gather_elements
 from tilewright.arrays.reductions import centered, mean, reduce_axes, standardized
 from tilewright.arrays.shapes import along, axis_of, reshape, squeeze, transpose
 from tilewright.arrays.terms import Term, where
-from tilewright.arrays.values import Value, compute
 from tilewright.arrays.windows import Window, pool
 from tilewright.errors import require
 from tilewright.frontend.onnx.registry import CONVERTERS, converts, element_type, numbers, one_of, single
+from tilewright.graph.values import Value, compute
 from tilewright.ir.dtypes import FLOAT64, is_float, is_integer
 
 Reducer = Callable[[Value, Sequence[int]], Value]

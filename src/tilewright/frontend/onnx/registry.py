@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 
 from onnx import TensorProto
 
-from tilewright.arrays.values import Value, current_graph
 from tilewright.errors import require
+from tilewright.graph.values import Value, current_graph
 from tilewright.ir.dtypes import TYPE_NAMES, DType, dtype_named, is_float
 
 F = TypeVar("F", bound=Callable[..., Any])

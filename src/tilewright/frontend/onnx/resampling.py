@@ -9,9 +9,9 @@ from tilewright.arrays.elementwise import saturated
 from tilewright.arrays.resampling import filter_along, sample, take_along
 from tilewright.arrays.shapes import along, axes_in
 from tilewright.arrays.terms import where
-from tilewright.arrays.values import Value, constant
 from tilewright.errors import require
 from tilewright.frontend.onnx.registry import converts, numbers, one_of
+from tilewright.graph.values import Value, constant
 from tilewright.ir.calls import Array
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, DType, is_float
 

@@ -10,9 +10,9 @@ from tilewright.arrays import indexing, shapes
 from tilewright.arrays.elementwise import clip
 from tilewright.arrays.shapes import axes_in, axis_of, changed
 from tilewright.arrays.terms import Term, inside, number, where
-from tilewright.arrays.values import Indices, Value, compute, constant
 from tilewright.errors import require
 from tilewright.frontend.onnx.registry import converts, element_type, numbers, one_of, single
+from tilewright.graph.values import Indices, Value, compute, constant
 from tilewright.ir.calls import Array
 from tilewright.ir.dtypes import FLOAT32, INT64, is_float
 

@@ -9,11 +9,11 @@ from tilewright.arrays import windows as ops
 from tilewright.arrays.indexing import scatter_rows
 from tilewright.arrays.shapes import along, full, reshape
 from tilewright.arrays.transposed import convolve_transposed
-from tilewright.arrays.values import Value
 from tilewright.arrays.windows import Window
 from tilewright.arrays.winograd import fastest_convolution
 from tilewright.errors import require
 from tilewright.frontend.onnx.registry import converts, numbers, one_of
+from tilewright.graph.values import Value
 from tilewright.ir.dtypes import DType, is_float
 
 Ints = Sequence[int] | None

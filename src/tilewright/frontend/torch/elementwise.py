@@ -9,7 +9,6 @@ import torch
 from tilewright.arrays import elementwise as ops
 from tilewright.arrays.shapes import expand, full
 from tilewright.arrays.terms import where
-from tilewright.arrays.values import Value
 from tilewright.errors import require
 from tilewright.frontend.torch.registry import (
     CONVERTERS,
@@ -22,6 +21,7 @@ from tilewright.frontend.torch.registry import (
     unrounded,
     wide,
 )
+from tilewright.graph.values import Value
 from tilewright.ir.dtypes import BOOL, FLOAT16, is_float, is_storage_only
 
 _SAME = "abs neg sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh erf erfc sigmoid copysign hypot"

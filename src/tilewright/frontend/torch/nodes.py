@@ -12,11 +12,11 @@ from torch.fx import Node
 from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tilewright.arrays.values import Graph, current_graph
 from tilewright.errors import Error, require
 from tilewright.frontend.torch.registry import element_type
 from tilewright.frontend.torch.storage import exposed_copies, is_view, reads_layout
 from tilewright.frontend.torch.tracing import Tracer, UnknownOperatorError, is_number, is_strided_on_cpu
+from tilewright.graph.values import Graph, current_graph
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,11 @@ from tilewright.arrays.reductions import centered, mean, reduce_axes, standardiz
 from tilewright.arrays.shapes import along, axis_of, changed, move_axis, reshape, squeeze, unsqueeze
 from tilewright.arrays.terms import Term, inside, where
 from tilewright.arrays.transposed import convolve_transposed
-from tilewright.arrays.values import Indices, Value, compute, constant, reduced
 from tilewright.arrays.windows import Window
 from tilewright.arrays.winograd import fastest_convolution
 from tilewright.errors import require
 from tilewright.frontend.torch.registry import CONVERTERS, converts, result_type, typed, unrounded, wide
+from tilewright.graph.values import Indices, Value, compute, constant, reduced
 from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, is_float
 
 

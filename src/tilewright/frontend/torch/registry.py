@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 
 from tilewright.arrays.reductions import reduce_axes
-from tilewright.arrays.values import Value, constant, current_graph
 from tilewright.errors import require
+from tilewright.graph.values import Value, constant, current_graph
 from tilewright.ir.dtypes import (
     FLOAT32,
     FLOAT64,

@@ -9,9 +9,9 @@ import torch
 
 from tilewright.arrays.resampling import take_along
 from tilewright.arrays.shapes import along
-from tilewright.arrays.values import Value, constant
 from tilewright.errors import require
 from tilewright.frontend.torch.registry import CONVERTERS, converts, torch_type
+from tilewright.graph.values import Value, constant
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, DType, is_float
 
 _AMBIGUOUS = "eager mode picks its pixels by their type and layout at this scale"

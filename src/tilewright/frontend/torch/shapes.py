@@ -10,9 +10,9 @@ from tilewright.arrays import indexing
 from tilewright.arrays import shapes as ops
 from tilewright.arrays.shapes import axis_of, changed
 from tilewright.arrays.terms import Term, inside, where
-from tilewright.arrays.values import Indices, Value, broadcast_shape, compute, constant
 from tilewright.errors import require
 from tilewright.frontend.torch.registry import CONVERTERS, converts, raises_outside, result_type, torch_type, typed
+from tilewright.graph.values import Indices, Value, broadcast_shape, compute, constant
 from tilewright.ir.dtypes import is_integer
 from tilewright.runtime.tensors import array_of
 

@@ -12,7 +12,6 @@ from torch.fx.node import map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tilewright.arrays.values import Value, constant, current_graph
 from tilewright.errors import Error, require
 from tilewright.frontend.torch import elementwise, reductions, resampling, shapes  # noqa: F401 (they register)
 from tilewright.frontend.torch.decompositions import decompositions
@@ -24,6 +23,7 @@ from tilewright.frontend.torch.registry import (
     element_type,
     torch_type,
 )
+from tilewright.graph.values import Value, constant, current_graph
 from tilewright.runtime.tensors import array_of
 
 _BAD_ARGUMENTS = (AssertionError, IndexError, RuntimeError, TypeError, ValueError)

@@ -22,11 +22,11 @@ from tilewright.ir.calls import Array
 from tilewright.ir.dtypes import FLOAT32, TYPE_NAMES, DType, is_float, is_storage_only, is_supported
 from tilewright.ir.expr import Const, Load, can_fail, cast_to, conjunction, const, in_range
 from tilewright.ir.float_mode import DEFAULT_MODE, FloatMode
-from tilewright.ir.index import ZERO, Expr, Index, has_data, index
+from tilewright.ir.index import ZERO, Expr, Index, evaluate, has_data, index
 from tilewright.ir.interpreter import interpret
 from tilewright.ir.node import find
 from tilewright.ir.operators import OPERATORS
-from tilewright.ir.program import Program
+from tilewright.ir.program import MAX_SIZE, Program
 from tilewright.ir.stmt import Axis
 from tilewright.ir.substitute import substitute
 from tilewright.ir.tensor import Tensor
@@ -70,6 +70,8 @@ class Value(Arithmetic):
     is_unrounded: bool = False
     """Whether its type has 16 bits, but its elements are computed, and held in `array`, in float32."""
     guard: Guard = ()
+    hints: Mapping[str, int] = field(default_factory=dict, repr=False)
+    """The expected value of each symbolic size of its graph."""
 
     @property
     def name(self) -> str:
@@ -85,19 +87,34 @@ class Value(Arithmetic):
 
     @property
     def instances(self) -> int:
-        return self.size * math.prod(self.depths)
+        """How often its formula is evaluated, at the expected sizes."""
+        return math.prod(map(self.hint, (self.axes | self.steps).values()))
 
     @property
-    def axes(self) -> dict[str, int]:
+    def element_count(self) -> int:
+        """The number of its elements at the expected sizes."""
+        return math.prod(map(self.hint, self.axes.values()))
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it takes at the expected sizes."""
+        return self.element_count * self.dtype.itemsize
+
+    def hint(self, extent: Index) -> int:
+        """Evaluates an extent at the expected sizes, for estimates of cost."""
+        return evaluate(extent, self.hints)
+
+    @property
+    def axes(self) -> dict[str, Index]:
         return _axes("i", self.shape)
 
     @property
-    def steps(self) -> dict[str, int]:
+    def steps(self) -> dict[str, Index]:
         return _axes("k", self.depths)
 
     @property
     def ranges(self) -> Ranges:
-        return _ranges(self.axes | self.steps)
+        return loop_ranges(self.axes | self.steps)
 
     @property
     def own(self) -> Indices:
@@ -138,17 +155,19 @@ def is_within(inner: Guard, outer: Guard) -> bool:
     return inner[: len(outer)] == outer
 
 
-def _axes(stem: str, shape: Shape) -> dict[str, int]:
+def _axes(stem: str, shape: Shape) -> dict[str, Index]:
     """An axis of one element has no variable."""
-    return {f"{stem}{axis}": extent for axis, extent in enumerate(shape) if extent != 1}
+    return {f"{stem}{axis}": index(extent) for axis, extent in enumerate(shape) if extent != 1}
 
 
 def _variables(stem: str, shape: Shape) -> Indices:
     return tuple(ZERO if extent == 1 else index(f"{stem}{axis}") for axis, extent in enumerate(shape))
 
 
-def _ranges(axes: Mapping[str, int]) -> Ranges:
-    return {name: (ZERO, index(extent - 1)) for name, extent in axes.items()}
+def loop_ranges(loops: Mapping[str, Index]) -> Ranges:
+    """Returns the ranges of loops with these extents, and of the symbolic sizes in them."""
+    sizes = sorted(frozenset().union(*(extent.variables for extent in loops.values())))
+    return dict.fromkeys(sizes, (ZERO, index(MAX_SIZE))) | {name: (ZERO, n - 1) for name, n in loops.items()}
 
 
 class Graph:
@@ -307,7 +326,7 @@ def _defined(shape: Shape, formula: Expr, combiner: str | None, depths: Shape) -
         require(min(shape) == 0, f"its result would have the shape {shape}")
         return constant(np.empty(shape, formula.dtype))
     axes = _axes("i", shape) | _axes("k", depths)
-    formula = simplify(always_rounding(formula) if graph.mode.strict else formula, _ranges(axes))
+    formula = simplify(always_rounding(formula) if graph.mode.strict else formula, loop_ranges(axes))
     _check_bounds(formula, axes)
     inputs = graph.read_by(formula)
     if (
@@ -316,7 +335,7 @@ def _defined(shape: Shape, formula: Expr, combiner: str | None, depths: Shape) -
         and (inputs[-1].shape, formula.indices) == (shape, _variables("i", shape))
     ):
         return graph.values[formula.buffer.name]
-    terms = math.prod(axes.values())
+    terms = math.prod((*shape, *depths))
     is_constant = all(value.is_constant for value in inputs) and (not combiner or terms <= _MAX_FOLDED_TERMS)
     facts = {"formula": formula, "combiner": combiner, "depths": depths, "is_constant": is_constant}
     facts["is_unrounded"] = is_storage_only(formula.dtype) and has_excess_precision(graph.reading_unrounded(formula))
@@ -328,9 +347,9 @@ def _defined(shape: Shape, formula: Expr, combiner: str | None, depths: Shape) -
     return value
 
 
-def _check_bounds(formula: Expr, axes: Mapping[str, int]) -> None:
+def _check_bounds(formula: Expr, axes: Mapping[str, Index]) -> None:
     """Whatever an operator's definition forgets to ask of its operands, no kernel reads outside them."""
-    context = Context().counting([Axis(name, ZERO, index(extent)) for name, extent in axes.items()])
+    context = Context().counting([Axis(name, ZERO, extent) for name, extent in axes.items()])
     for read in loads(context, formula):
         for value, extent in zip(read.indices, read.buffer.shape, strict=True):
             fits = has_data(value) or holds(
