@@ -20,8 +20,9 @@ from tilewright.runtime.pallas import PallasKernel
 from tilewright.simulate.gpu import SimulatedGpu, build_simulation
 from tilewright.simulate.pipes.machine import SimulatedAccelerator
 from tilewright.targets.accelerator import Accelerator
+from tilewright.targets.base import Target
+from tilewright.targets.cpu import Cpu
 from tilewright.targets.gpu import Gpu
-from tilewright.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,10 @@ def generate(program: Program, original: Program, target: Target, frozen: Collec
     """`original` is the program before it was scheduled, if there was one."""
     if isinstance(target, Accelerator):
         return emit_pallas(program, target) if target.language == "pallas" else emit_pipes(program, target)
-    return emit_cuda(program, target, original) if isinstance(target, Gpu) else emit(program, target, frozen)
+    if isinstance(target, Gpu):
+        return emit_cuda(program, target, original)
+    assert isinstance(target, Cpu)
+    return emit(program, target, frozen)
 
 
 def build(module: Generated) -> Compiled:

@@ -10,7 +10,7 @@ import pytest
 import tilewright as tw
 from benchmarks import kernels
 from tilewright.codegen.c.module import emit
-from tilewright.targets.target import AVX2, AVX512, NEON
+from tilewright.targets.cpu import AVX2, AVX512, NEON
 
 from emulation import on_arm, require, scheduled_for
 from oracle import check, floats, integers, same

@@ -14,7 +14,7 @@ from tilewright.ir.dtypes import dtype_named
 from tilewright.ir.index import evaluate
 from tilewright.runtime.cuda.pieces import Piece
 from tilewright.simulate.gpu import SimulatedGpu, SimulationError, build_simulation
-from tilewright.targets import tensor_cores as cores
+from tilewright.targets.intrinsics import tensor_cores as cores
 
 
 def launch(body, threads=64, blocks=1, definitions=""):

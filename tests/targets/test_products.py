@@ -15,8 +15,8 @@ from tilewright.driver import verify_intrinsics as trust
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Block
 from tilewright.runtime.compiler import Compiler
-from tilewright.targets.products import PRODUCTS, product_family
-from tilewright.targets.target import AVX2, AVX512, NEON
+from tilewright.targets.cpu import AVX2, AVX512, NEON
+from tilewright.targets.intrinsics.dot_products import PRODUCTS, product_family
 
 from emulation import on_arm, require, run_on_arm, scheduled_for
 from oracle import assert_same, floats, integers

@@ -19,17 +19,16 @@ from tilewright.ir.notation import index_text
 from tilewright.ir.program import MAX_SIZE, ArrayParameter, FixedParameter, Program, ScalarParameter, SizeParameter
 from tilewright.ir.stmt import written_by
 from tilewright.runtime.interface import Interface
-from tilewright.targets.cpus import cpu_named
+from tilewright.targets.cpu import Cpu, cpu_named
 from tilewright.targets.host import processor_name
-from tilewright.targets.target import Target
 
-Emitter = Callable[[Target | None], Module]
+Emitter = Callable[[Cpu | None], Module]
 """A kernel's C for a processor, or for this one."""
 
 _NOT_IN_HEADERS = "class new delete this template namespace operator private public virtual I errno complex and or not"
 
 
-def start(name: str, cpu: str | None) -> tuple[Bundle, Target | None]:
+def start(name: str, cpu: str | None) -> tuple[Bundle, Cpu | None]:
     target = None if cpu is None else cpu_named(cpu)
     is_word = isinstance(name, str) and bool(re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII))
     if not is_word or formal_names().new(name) != name or hasattr(ctypes.CDLL(None), name):

@@ -25,7 +25,7 @@ from tilewright.ir.substitute import substitute
 from tilewright.schedule.handles import parse_indices
 from tilewright.schedule.storage import checked_memory
 from tilewright.schedule.trace import plain
-from tilewright.targets.catalog import builtin_intrinsic
+from tilewright.targets.intrinsics.catalog import builtin_intrinsic
 
 _STRIDE = re.compile(r"\$\{(\w+)\.stride\[(\d+)\]\}")
 _HEADER = re.compile(r'<[\w./+-]+>|"[^"\\\n]+"')

@@ -23,7 +23,7 @@ from tilewright.runtime.interface import call_on_tensors, name_arguments, route
 from tilewright.runtime.tensors import is_tensor
 from tilewright.simulate.gpu import SimulatedGpu
 from tilewright.simulate.pipes.machine import SimulatedAccelerator
-from tilewright.targets.target import Target
+from tilewright.targets.cpu import Cpu
 
 if TYPE_CHECKING:
     from tilewright.driver.pipeline import Job
@@ -106,7 +106,7 @@ class Kernel(Dispatcher):
         return Report(
             original,
             plan,
-            job.processor.caches if type(job.processor) is Target else (),
+            job.processor.caches if isinstance(job.processor, Cpu) else (),
             schedule=script(original, plan.trace, keywords, hidden, job.machine.as_arguments()) * bool(plan.trace),
             intrinsics=summary.intrinsics,
             schedule_tree=summary.schedule_tree,

@@ -21,7 +21,7 @@ from tilewright.normalize.blocks import normalize
 from tilewright.polyhedra.scop import Dataflow
 from tilewright.runtime.interface import Interface, name_arguments
 from tilewright.targets.accelerator import Accelerator
-from tilewright.targets.catalog import builtin_intrinsic
+from tilewright.targets.intrinsics.catalog import builtin_intrinsic
 
 
 def program(

@@ -12,24 +12,21 @@ from tilewright.auto.options import Options
 from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import argument_strides
-from tilewright.ir.expr import Constraint, Load, Op
+from tilewright.ir.expr import Load
 from tilewright.ir.index import ZERO, Index, evaluate, has_data, index
-from tilewright.ir.node import Node, find, remembered
+from tilewright.ir.node import Node
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Block, Loop, Stmt, Store, bodies, read_by, written_by
+from tilewright.ir.stmt import Axis, Block, Loop, Stmt, read_by, written_by
 from tilewright.ir.substitute import defined_names, substitute
 from tilewright.schedule.handles import find_block, find_loop
 from tilewright.schedule.schedule import Schedule
-from tilewright.targets.target import Target
+from tilewright.targets.base import Target
 
 V = TypeVar("V", int, str)
 
-FORK_CYCLES = 4000
-"""What it costs to start the other threads and wait for them."""
 UNKNOWN_EXTENT = 16
 """What a loop whose bounds depend on data is taken to run for."""
-_PINNED = 64
 _LOSERS = 4
 
 
@@ -62,8 +59,8 @@ class Planner:
     expansion_limit: float = math.inf
     """An attempt is undone if it leaves a temporary with a shape of more bytes."""
     _offsets: dict[Load, Index] = field(default_factory=dict)
-    _works: dict[int, tuple[Stmt, float]] = field(default_factory=dict)
-    """By the identity of the statement, which each entry keeps alive."""
+    estimates: dict[Stmt, float] = field(default_factory=dict)
+    """The cycles of the statements that the cost model has looked at."""
 
     @property
     def program(self) -> Program:
@@ -143,15 +140,6 @@ class Planner:
         """Whether no rule has dealt with a block under the site."""
         return self.finished.isdisjoint(defined_names(site.node)[1])
 
-    def work(self, site: Site[Stmt]) -> float:
-        """A rough estimate of the cycles that one run of a statement takes."""
-        return self._work(site.node)
-
-    def _work(self, node: Stmt) -> float:
-        if (known := self._works.get(id(node))) is None:
-            known = self._works[id(node)] = node, _work(self, node)
-        return known[1]
-
     def number(self, value: Index) -> int:
         """At the hinted sizes."""
         if has_data(value) or not value.variables <= self.program.hints.keys():
@@ -177,49 +165,3 @@ class Planner:
         """How many elements apart a variable's consecutive values are. Very many, if that varies."""
         step = self.offset(load).coefficient(name)
         return 1 << 20 if step is None else abs(step)
-
-
-_CHEAP = frozenset(
-    [
-        "add",
-        "sub",
-        "mul",
-        "neg",
-        "max",
-        "min",
-        "abs",
-        "lt",
-        "le",
-        "gt",
-        "ge",
-        "eq",
-        "ne",
-        "not",
-        "bitand",
-        "bitor",
-        "bitxor",
-        "maximum",
-        "minimum",
-        "fmax",
-        "fmin",
-    ]
-)
-
-
-@remembered
-def arithmetic_cycles(node: Node) -> float:
-    return sum(0.5 if op.name in _CHEAP else 5 if op.name in ("div", "sqrt") else 20 for op in find(Op, node))
-
-
-def _work(planner: Planner, node: Stmt) -> float:
-    if isinstance(node, Store):
-        return 1 + arithmetic_cycles(node)
-    if isinstance(node, Block) and node.intrinsic:
-        return node.intrinsic.cycles
-    inside = sum(planner._work(child) for body in bodies(node) for child in body)
-    if isinstance(node, Block):  # an equation pins one of the loops
-        pins = (c for c in (*node.domain, *node.predicate) if isinstance(c, Constraint) and c.equality)
-        return inside / _PINNED if any(not pin.index.compounds for pin in pins) else inside
-    return (
-        inside * planner.extent(*node.axes) / (4 if node.kind == "vector" else 1) if isinstance(node, Loop) else inside
-    )

@@ -17,8 +17,9 @@ from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block
 from tilewright.ir.substitute import transposed
 from tilewright.schedule.schedule import Schedule
+from tilewright.targets.base import Target
+from tilewright.targets.cpu import Cpu
 from tilewright.targets.gpu import Gpu
-from tilewright.targets.target import Target
 
 Order = tuple[int, ...]
 """An array's axes, from the one with the longest stride."""
@@ -39,7 +40,7 @@ class Offer(Generic[K]):
 
 def offers_of(program: Program, target: Target, frozen: Collection[str], movable: Collection[str]) -> list[Offer[str]]:
     """The first keeps the `movable` arrays as they are. Each other one has another loop run along the vectors."""
-    if type(target) is Target:  # the price of a conversion is that on two threads, and would look too low beside one
+    if isinstance(target, Cpu):  # the price of a conversion is that on two threads, and would look too low beside one
         target = replace(target, threads=max(target.threads, 2))
     planner = Planner(Schedule(program), target, frozenset(frozen), DEFAULTS)
     plain = {name: tuple(range(len(program.buffers[name].shape))) for name in movable}

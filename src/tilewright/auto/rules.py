@@ -28,8 +28,9 @@ from tilewright.ir.program import Program
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import Trace
 from tilewright.targets.accelerator import Accelerator
+from tilewright.targets.base import Target
+from tilewright.targets.cpu import Cpu
 from tilewright.targets.gpu import Gpu
-from tilewright.targets.target import Target
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ GPU_RULES = (
 
 ACCELERATOR_RULES = (inline_producers, units.fill_borders, units.merge_nests, units.map_nests)
 
-_RULES = {Target: RULES, Gpu: GPU_RULES, Accelerator: ACCELERATOR_RULES}
+_RULES = {Cpu: RULES, Gpu: GPU_RULES, Accelerator: ACCELERATOR_RULES}
 
 
 def default_schedule(

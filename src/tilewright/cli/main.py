@@ -23,7 +23,7 @@ from tilewright.driver.opt import optimize_file
 from tilewright.errors import Error
 from tilewright.ir.float_mode import FloatMode
 from tilewright.runtime import cache as kernel_cache
-from tilewright.targets.cpus import CPUS
+from tilewright.targets.cpu import CPUS
 from tilewright.tuner import records as tuning_records
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)

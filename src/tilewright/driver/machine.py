@@ -8,10 +8,10 @@ from tilewright.ir.intrinsic import Intrinsic
 from tilewright.runtime.cuda.device import present_gpu
 from tilewright.runtime.pallas import require_device
 from tilewright.targets.accelerator import Accelerator
+from tilewright.targets.base import Target
 from tilewright.targets.chips import CHIPS, chip
 from tilewright.targets.gpu import SIMULATED
 from tilewright.targets.host import host_features, host_target
-from tilewright.targets.target import Target
 
 TARGETS = ("cpu", "cuda", *CHIPS)
 

@@ -30,7 +30,8 @@ from tilewright.normalize.blocks import normalize
 from tilewright.runtime.binary import cached
 from tilewright.runtime.chains import Link, Slot, chained
 from tilewright.runtime.interface import Interface
-from tilewright.targets.target import Target
+from tilewright.targets.base import Target
+from tilewright.targets.cpu import Cpu
 from tilewright.tuner.tasks import Task
 
 _SMALL = 1 << 11
@@ -150,7 +151,7 @@ class Network:
         found = (arrays[source] if isinstance(source, int) else source for source in self._sources)
         return [array if is_fresh else array.copy() for array, is_fresh in zip(found, self._fresh, strict=True)]
 
-    def export(self, bundle: Bundle, target: Target | None, inputs: Sequence[str], outputs: Sequence[str]) -> None:
+    def export(self, bundle: Bundle, target: Cpu | None, inputs: Sequence[str], outputs: Sequence[str]) -> None:
         """Adds its steps. `inputs` and `outputs` are the function's pointers."""
         made = {
             source: own for source, own, is_fresh in zip(self._sources, outputs, self._fresh, strict=True) if is_fresh

@@ -19,8 +19,8 @@ from tilewright.ir.float_mode import FloatMode
 from tilewright.ir.reductions import with_ordered_products
 from tilewright.limits import within_stack
 from tilewright.normalize.blocks import normalize
+from tilewright.targets.cpu import INSTRUCTION_SETS
 from tilewright.targets.host import host_target
-from tilewright.targets.target import INSTRUCTION_SETS
 
 
 @within_stack()

@@ -24,9 +24,10 @@ from tilewright.runtime.executable import Executable
 from tilewright.runtime.interface import Interface
 from tilewright.schedule.trace import Trace
 from tilewright.targets.accelerator import Accelerator
-from tilewright.targets.catalog import builtin_intrinsic, lacking
+from tilewright.targets.base import Target
+from tilewright.targets.cpu import EXTENSIONS, Cpu
 from tilewright.targets.gpu import Gpu
-from tilewright.targets.target import EXTENSIONS, Target
+from tilewright.targets.intrinsics.catalog import builtin_intrinsic, lacking
 from tilewright.tuner.recall import recall, tuned_plan
 from tilewright.tuner.tasks import Task
 
@@ -63,9 +64,9 @@ class Job:
         library = binary.load(self.program.name, self.processor.threads)
         return Kernel(Executable(self.program, interface, library, frozen), binary.source, self)
 
-    def module_for(self, other: Target | None) -> Module:
+    def module_for(self, other: Cpu | None) -> Module:
         """To be exported. AMX is left out, since it needs the operating system's permission."""
-        if type(self.processor) is not Target:
+        if not isinstance(self.processor, Cpu):
             raise Error(
                 f"only a kernel for a CPU can be exported, but {self.program.name} is for {self.processor.name}"
             )
@@ -162,6 +163,7 @@ def _untrusted(program: Program, processor: Target) -> tuple[Intrinsic, str] | N
         return None
     if isinstance(processor, Gpu):
         return next(((each, why) for each in _intrinsics(program) if (why := gpu_problem(each, processor))), None)
+    assert isinstance(processor, Cpu)
     for intrinsic in _intrinsics(program):
         is_plain = not intrinsic.features and builtin_intrinsic(intrinsic.name) == intrinsic
         if not is_plain and not lacking(processor, intrinsic) and (problem := code_problem(intrinsic, processor)):

@@ -28,9 +28,9 @@ from tilewright.runtime.binary import FINGERPRINT, cached
 from tilewright.runtime.compiler import ResourceError, find_compiler
 from tilewright.runtime.standalone import run_standalone
 from tilewright.schedule.schedule import Schedule
-from tilewright.targets.families import meaning
+from tilewright.targets.cpu import Cpu
 from tilewright.targets.gpu import Gpu
-from tilewright.targets.target import Target
+from tilewright.targets.intrinsics.families import meaning
 
 MARGIN = 65
 """Elements around each operand. They show a stray store, and being odd in number, a load that assumes alignment."""
@@ -38,7 +38,7 @@ MARGIN = 65
 _TOLERANCES = {2: 4e-3, 4: 1e-5, 8: 1e-13}
 
 
-def code_problem(intrinsic: Intrinsic, target: Target) -> str | None:
+def code_problem(intrinsic: Intrinsic, target: Cpu) -> str | None:
     """How the code fails, if it does. A pass is remembered in the cache."""
     compiler = find_compiler()
     key = hashlib.sha256(ascii((intrinsic, target.flags, target.features, compiler, FINGERPRINT)).encode()).hexdigest()

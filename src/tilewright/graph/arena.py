@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Mapping, Sequence
 from typing import TypeVar
 
-from tilewright.targets.target import LINE_BYTES
+from tilewright.targets.base import LINE_BYTES
 
 K = TypeVar("K", bound=Hashable)
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from tilewright.auto.context import arithmetic_cycles
+from tilewright.auto.cost import arithmetic_cycles
 from tilewright.graph.values import Graph, Routine, Value, loop_ranges
 from tilewright.ir.accesses import Context, loads
 from tilewright.ir.bounds import simplify
@@ -18,6 +18,7 @@ from tilewright.ir.nests import variable_bounds
 from tilewright.ir.node import Node, find, node_count, remembered, rewrite
 from tilewright.ir.stmt import read_by
 from tilewright.ir.substitute import fold, substitute
+from tilewright.targets.cpu import PORTABLE
 
 _MAX_NODES = 400
 """Of a formula that others are inlined into."""
@@ -133,7 +134,7 @@ def _evaluations(stage: Stage, value: Value) -> int:
     Vectors may compute all the parts, but a kernel for each would cost more.
     """
     assert value.formula is not None
-    if len(stage.loads) <= _FEW_PARTS or arithmetic_cycles(value.formula) > _CHEAP_CYCLES:
+    if len(stage.loads) <= _FEW_PARTS or arithmetic_cycles(PORTABLE, value.formula) > _CHEAP_CYCLES:
         return stage.value.instances
     total = 0
     for read in (read for read in loads(Context(), stage.formula) if read.buffer == value.buffer):

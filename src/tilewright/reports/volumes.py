@@ -14,7 +14,7 @@ from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import If, Loop, Stmt, Store
 from tilewright.reports.samples import sample
-from tilewright.targets.target import LINE_BYTES
+from tilewright.targets.base import LINE_BYTES
 
 LEVELS = "L2->L1", "L3->L2", "memory->L3"
 _SAMPLES = 1 << 12

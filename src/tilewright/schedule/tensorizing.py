@@ -17,7 +17,7 @@ from tilewright.ir.substitute import Names, exchange, redeclare, substitute
 from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal
 from tilewright.schedule.reindexing import staged
 from tilewright.schedule.reshape import blocks_in_scope, decomposed, rebase, substituted
-from tilewright.targets.catalog import builtin_intrinsic
+from tilewright.targets.intrinsics.catalog import builtin_intrinsic
 
 
 def blockize(program: Program, loop: str) -> tuple[Program, str]:

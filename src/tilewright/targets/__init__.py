@@ -1,1 +1,1 @@
-"""Hardware as data: memories, vector units and intrinsics."""
+"""Describes the hardware as data: memories, rates, latencies and instructions."""

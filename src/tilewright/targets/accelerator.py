@@ -10,7 +10,7 @@ from tilewright.errors import Error
 from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.dtypes import TYPE_NAMES
 from tilewright.ir.intrinsic import Intrinsic
-from tilewright.targets.target import Target
+from tilewright.targets.base import Core, MemoryLevel, Target
 
 CORE_AXIS = "core"
 """What a loop is bound to if its iterations run on different cores."""
@@ -175,8 +175,11 @@ class Accelerator(Target):
     Its code is a listing of instructions for the simulator, or with `language="pallas"` a kernel for JAX.
     """
 
-    vector_bytes: int = field(default=32, kw_only=True, repr=False)
-    registers: int = field(default=1, kw_only=True, repr=False)
+    vector_bytes: int = field(init=False, repr=False)
+    registers: int = field(default=0, init=False, repr=False)
+    core: Core = field(init=False, repr=False)
+    levels: tuple[MemoryLevel, ...] = field(init=False, repr=False)
+    """These four follow from the vector unit and the links that feed it."""
     _: KW_ONLY
     memories: Sequence[Memory]
     links: Sequence[Link]
@@ -214,6 +217,21 @@ class Accelerator(Target):
             _require(bool(self.route(source, target)), f"no links lead from {source} to {target}")
         is_plain = self.cores == 1 and len(names) == 2 and not scalars
         _require(self.language == "pipes" or (self.language == "pallas" and is_plain), _LANGUAGES)
+        self._derive_rates()
+
+    def _derive_rates(self) -> None:
+        unit, main = self.vector, self.memories[0]
+        route = self.route(main.name, unit.memory)
+        latency = sum(link.latency for link in route)
+        near = MemoryLevel(unit.memory, self.memory(unit.memory).capacity, unit.bytes_per_cycle, unit.latency)
+        far = MemoryLevel(main.name, main.capacity, min(link.bytes_per_cycle for link in route), latency)
+        object.__setattr__(self, "vector_bytes", unit.bytes_per_cycle)
+        object.__setattr__(self, "core", Core(latency=unit.latency, fork_cycles=latency))
+        object.__setattr__(self, "levels", (near, far))
+
+    @property
+    def workers(self) -> int:
+        return self.cores
 
     @cached_property
     def vector(self) -> VectorUnit:

@@ -10,7 +10,7 @@ from tilewright.ir.dtypes import dtype_named
 from tilewright.ir.expr import Op, cast_to
 from tilewright.ir.intrinsic import Intrinsic, Operand
 from tilewright.targets.accelerator import Accelerator, Copy, Link, MatrixUnit, Memory, ScalarUnit, VectorUnit
-from tilewright.targets.families import meaning
+from tilewright.targets.intrinsics.families import meaning
 
 _NOT_IN_PALLAS = "cbrt expm1 sinh cosh arcsin arccos arctan arcsinh arccosh arctanh"
 _KIB = 1 << 10

@@ -1,8 +1,8 @@
-"""NVIDIA GPUs as data."""
+"""Describes NVIDIA GPUs."""
 
 from dataclasses import dataclass
 
-from tilewright.targets.target import Target
+from tilewright.targets.base import UNLIMITED, Core, MemoryLevel, Target
 
 WARP = 32
 BANK_BYTES = 128
@@ -23,28 +23,58 @@ AXIS_LIMITS = {
 THREAD_LEVEL = tuple(axis for axis in AXIS_LIMITS if axis.startswith("thread"))
 
 
-@dataclass(frozen=True)
+_MULTIPROCESSOR = Core(
+    arithmetic_ports=4,
+    load_ports=1,
+    store_ports=1,
+    division_cycles=2,
+    function_cycles=5,
+    fork_cycles=5000,
+    task_cycles=400,
+)
+"""A multiprocessor counts as one core, and the threads of a warp as the lanes of its ports."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Gpu(Target):
-    capability: int = 80
+    """Describes an NVIDIA GPU. Its `vector_bytes` and `registers` are those of one thread."""
+
+    capability: int
     """The compute capability, times ten."""
-    multiprocessors: int = 108
-    shared_bytes: int = 99 << 10
-    """The most that one block can ask for."""
+    multiprocessors: int
+    shared_bytes: int
+    """The most shared memory that one block can ask for."""
     simulated: bool = False
 
     @property
-    def has_fma(self) -> bool:
-        return True
+    def workers(self) -> int:
+        return self.multiprocessors
 
     @property
     def architecture(self) -> str:
+        """Returns the name by which CUDA's compiler knows the compute capability."""
         return f"sm_{self.capability}"
 
 
 def gpu(name: str, capability: int, multiprocessors: int, shared_bytes: int, simulated: bool = False) -> Gpu:
-    features = ("sm_80",) * (capability >= 80)
-    facts = capability, multiprocessors, shared_bytes, simulated
-    return Gpu(name, 16, 255, (), features, Target.caches, 1, (), *facts)
+    """Describes a GPU from what its driver says. The rates are estimates that fit cards from Ampere on."""
+    levels = (
+        MemoryLevel("L1", 32 << 10, BANK_BYTES, 30),
+        MemoryLevel("L2", 4 << 20, 32, 250),
+        MemoryLevel("global", UNLIMITED, 12, 600),
+    )
+    return Gpu(
+        name,
+        vector_bytes=16,
+        registers=255,
+        core=_MULTIPROCESSOR,
+        levels=levels,
+        features=("sm_80",) if capability >= 80 else (),
+        capability=capability,
+        multiprocessors=multiprocessors,
+        shared_bytes=shared_bytes,
+        simulated=simulated,
+    )
 
 
 SIMULATED = gpu("simulated GPU", 80, 108, 99 << 10, simulated=True)

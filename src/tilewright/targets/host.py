@@ -5,6 +5,7 @@ import os
 import platform
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from itertools import takewhile
@@ -14,7 +15,8 @@ from numpy._core._multiarray_umath import __cpu_features__
 
 from tilewright.errors import Error
 from tilewright.runtime._native import usable_cpus
-from tilewright.targets.target import EXTENSIONS, INSTRUCTION_SETS, PORTABLE, Target
+from tilewright.targets.cpu import EXTENSIONS, INSTRUCTION_SETS, Cpu
+from tilewright.targets.microarchitectures import identify
 
 _NEEDS = {
     "avx512": ("AVX2", "FMA3", "F16C", "AVX512F", "AVX512VL", "AVX512BW", "AVX512DQ"),
@@ -25,17 +27,17 @@ _NEEDS = {
 """What each instruction set needs, in NumPy's words."""
 
 
-def host_target() -> Target:
+def host_target() -> Cpu:
     """The best instruction set that runs here, or the one that `TILEWRIGHT_ISA` names."""
     available = [name for name in INSTRUCTION_SETS if all(map(__cpu_features__.get, _NEEDS[name]))]
     name = os.environ.get("TILEWRIGHT_ISA") or available[0]
     if name not in available:
         raise Error(f"TILEWRIGHT_ISA is {name!r}, but this processor runs only {', '.join(available)}")
-    target = INSTRUCTION_SETS[name]
+    target = INSTRUCTION_SETS[name].built_as(_microarchitecture(), _caches())
     tuning = ("-mtune=native",) if "avx2" in target.features else ()
     extensions = (word for word in EXTENSIONS.get(name, ()) if word in host_features())
     features = (*target.features, *extensions)
-    return replace(target, flags=target.flags + tuning, features=features, caches=_caches(), threads=thread_count())
+    return replace(target, flags=target.flags + tuning, features=features, threads=thread_count())
 
 
 @cache
@@ -99,13 +101,21 @@ def _cpu_facts() -> dict[str, str]:
 
 
 @cache
-def _caches() -> tuple[int, int, int]:
-    sizes = dict(enumerate(PORTABLE.caches, 1))
+def _microarchitecture() -> str:
+    if sys.platform == "darwin":
+        return "apple-m1" if platform.machine() == "arm64" else "generic"
     try:
+        return identify(_cpu_facts())
+    except OSError:
+        return "generic"
+
+
+@cache
+def _caches() -> tuple[int, ...]:
+    sizes = dict(enumerate(INSTRUCTION_SETS["portable"].caches, 1))
+    with suppress(OSError, ValueError, subprocess.CalledProcessError):
         sizes |= _macos_caches() if sys.platform == "darwin" else _linux_caches()
-    except (OSError, ValueError, subprocess.CalledProcessError):
-        return PORTABLE.caches
-    return sizes[1], sizes[2], max(sizes[2], sizes[3])
+    return sizes[1], sizes[2], sizes[3]
 
 
 def _linux_caches() -> dict[int, int]:

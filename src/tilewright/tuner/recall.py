@@ -10,7 +10,7 @@ from tilewright.auto.rules import Plan
 from tilewright.errors import Error
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import Trace
-from tilewright.targets.target import Target
+from tilewright.targets.base import Target
 from tilewright.tuner import records
 from tilewright.tuner.tasks import Task, hardware
 

@@ -10,9 +10,9 @@ from tilewright.ir.node import Node, rewrite
 from tilewright.ir.program import FixedParameter, Program
 from tilewright.ir.stmt import Block, statements
 from tilewright.targets.accelerator import Accelerator
+from tilewright.targets.base import Target
 from tilewright.targets.gpu import Gpu
 from tilewright.targets.host import host_target, processor_name
-from tilewright.targets.target import Target
 
 
 @dataclass(frozen=True)

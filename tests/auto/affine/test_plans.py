@@ -4,6 +4,7 @@ import itertools
 import random
 import re
 from collections import Counter
+from dataclasses import replace
 
 import islpy as isl
 import numpy as np
@@ -17,6 +18,7 @@ from tilewright.ir.interpreter import interpret
 from tilewright.polyhedra import remote
 from tilewright.polyhedra.remote import Limits
 from tilewright.runtime import cache
+from tilewright.targets.microarchitectures import MICROARCHITECTURES
 
 from generators import random_program
 from oracle import assert_same, check, floats, integers, same
@@ -195,9 +197,10 @@ def tiny_machine(monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_THREADS", "3")
     monkeypatch.setattr("tilewright.targets.host._caches", lambda: (256, 1024, 4096))
     for module in "plans", "bands", "splitting":
-        monkeypatch.setattr(f"tilewright.auto.{module}.WORTHWHILE_CYCLES", 0)
-    for module in "bands", "threads", "estimates", "movement":
-        monkeypatch.setattr(f"tilewright.auto.{module}.FORK_CYCLES", 0.01)
+        monkeypatch.setattr(f"tilewright.auto.affine.{module}.WORTHWHILE_CYCLES", 0)
+    generic = MICROARCHITECTURES["generic"]
+    monkeypatch.setitem(MICROARCHITECTURES, "tiny", replace(generic, core=replace(generic.core, fork_cycles=0.01)))
+    monkeypatch.setattr("tilewright.targets.host._microarchitecture", lambda: "tiny")
 
 
 @pytest.mark.parametrize("seed", range(500, 530))

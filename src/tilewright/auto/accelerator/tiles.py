@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
+from tilewright.auto import cost
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of, length, rate
 from tilewright.auto.affine.tile_sizes import Footprint
 from tilewright.auto.choices import Choice, sizes_up_to
@@ -44,7 +45,7 @@ def tile_sizes(
         target.memory(target.vector.memory).capacity * allowance.share,
         rate(target, GLOBAL, target.vector.memory),
     )
-    work = planner.work(site) / math.prod(extents.values()) * 4 / target.vector.bytes_per_cycle
+    work = cost.work(planner, site.node) / math.prod(extents.values()) * 4 / target.vector.bytes_per_cycle
 
     def cycles(sizes: Sizes) -> float:
         counts = {name: -(-extents[name] // size) for name, size in sizes.items()}

@@ -8,8 +8,9 @@ from tilewright.analysis.dependences import carried
 from tilewright.auto.affine.diamonds import diamond_tiles
 from tilewright.auto.affine.plans import WORTHWHILE_CYCLES
 from tilewright.auto.affine.tile_sizes import chosen_sizes, strided_accesses, tile_sizes, touched_bytes
-from tilewright.auto.context import FORK_CYCLES, Planner
+from tilewright.auto.context import Planner
 from tilewright.auto.contraction.blocked import block_contraction
+from tilewright.auto.cost import work
 from tilewright.auto.cpu.threads import wavefront
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.sites import Site, top_sites
@@ -32,7 +33,7 @@ def _visit(planner: Planner, children: Sequence[Site[Stmt]], shared: bool) -> No
             _visit(planner, list(child.children()), shared)
         elif node.kind == "serial" and node.name not in planner.tiles:
             site = planner.loop(node.name)
-            if planner.work(site) < WORTHWHILE_CYCLES and not planner.options.tiles.is_demanded:
+            if work(planner, site.node) < WORTHWHILE_CYCLES and not planner.options.tiles.is_demanded:
                 continue
             if not planner.is_open(site) or escapes(node) or has_data_bounds(node):
                 _visit(planner, list(site.children()), shared)
@@ -123,7 +124,7 @@ def _reason(planner: Planner, site: Site[Loop], band: Band, wants_threads: bool)
         and touched_bytes(planner, site, {}) > room
     ):
         return "some access is strided whichever loop is innermost"
-    if wants_threads and not any(band.coincident) and planner.work(site) > 2000 * FORK_CYCLES:
+    if wants_threads and not any(band.coincident) and work(planner, site.node) > 2000 * planner.target.core.fork_cycles:
         strict = planner.program.strict
         is_reduction = not carried(site.accesses, len(site.context.axes), names, lambda pair: pair.commutes(strict))
         return None if is_reduction else "only wavefronts of tiles are parallel"

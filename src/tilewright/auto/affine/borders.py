@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from tilewright.auto.context import FORK_CYCLES, Planner
+from tilewright.auto.context import Planner
+from tilewright.auto.cost import work
 from tilewright.ir.bounds import Ranges, extreme
 from tilewright.ir.index import Compound, Index, ceil_div, has_data, index, of_atom
 from tilewright.ir.notation import index_text
@@ -13,7 +14,11 @@ _LEAST_INSIDE = 12
 
 
 def peel_borders(planner: Planner) -> None:
-    worthy = (s for s in sites(planner.program, Loop) if planner.is_open(s) and planner.work(s.path[0]) > FORK_CYCLES)
+    worthy = (
+        s
+        for s in sites(planner.program, Loop)
+        if planner.is_open(s) and work(planner, s.path[0].node) > planner.target.core.fork_cycles
+    )
     for name, (start, stop) in reversed([(s.node.name, ends) for s in worthy if (ends := _inside(planner, s))]):
         with planner.attempt():
             axis, rest = planner.loop(name).node.axes[0], name

@@ -6,6 +6,7 @@ from itertools import groupby
 from tilewright.analysis.bands import band_at, is_recurrence
 from tilewright.analysis.dataflow import as_statements
 from tilewright.analysis.dependences import Pair, carried
+from tilewright.auto import cost
 from tilewright.auto.affine.tile_sizes import strided_accesses, touched_bytes
 from tilewright.auto.context import Planner
 from tilewright.auto.fusion.updates import are_aligned
@@ -38,7 +39,7 @@ _STRATEGIES = {
 
 def plan_regions(planner: Planner) -> None:
     for first, last in list(_regions(planner, top_sites(planner.program))):
-        work = sum(map(planner.work, _roots(planner, first, last)))
+        work = sum(cost.work(planner, root.node) for root in _roots(planner, first, last))
         chosen = planner.options.fusion != "auto" or planner.options.tiles.is_demanded
         is_open = chosen or work >= WORTHWHILE_CYCLES or planner.explores or planner.decisions
         if not is_open or _is_one_band(planner, first, last):
@@ -114,7 +115,7 @@ def _wraps(planner: Planner, value: Index) -> bool:
 def _is_ready(planner: Planner, roots: Sequence[Site[Stmt]]) -> bool:
     """Whether nearly all the work is in innermost loops with scalar variables, which a plan would make arrays of."""
     loops = [planner.loop(site.node.name) for root in roots for site in root.below(Loop)]
-    total, ready = sum(map(planner.work, roots)), 0.0
+    total, ready = sum(cost.work(planner, root.node) for root in roots), 0.0
     room = planner.target.caches[1] * planner.target.threads
 
     def commutes(pair: Pair) -> bool:
@@ -128,7 +129,7 @@ def _is_ready(planner: Planner, roots: Sequence[Site[Stmt]]) -> bool:
         if len(ordered) == len(nest) or is_recurrence(site.accesses, name, planner.program.strict):
             continue
         if not site.loops or all(touched_bytes(planner, each, {}) <= room for each in (*ordered, site)):
-            ready += planner.work(site) * planner.extent(*site.axes[len(roots[0].axes) :])
+            ready += cost.work(planner, site.node) * planner.extent(*site.axes[len(roots[0].axes) :])
     return ready > 0.9 * total
 
 

@@ -3,6 +3,7 @@
 from tilewright.analysis.dependences import Pair, pairs_across, precedes
 from tilewright.auto.affine.plans import WORTHWHILE_CYCLES
 from tilewright.auto.context import Planner
+from tilewright.auto.cost import work
 from tilewright.ir.expr import equal, negation
 from tilewright.ir.index import Index, has_data, index
 from tilewright.ir.notation import index_text
@@ -11,7 +12,7 @@ from tilewright.ir.stmt import Loop
 
 
 def split_index_sets(planner: Planner) -> None:
-    worthy = (s for s in sites(planner.program, Loop) if planner.work(s.path[0]) >= WORTHWHILE_CYCLES)
+    worthy = (s for s in sites(planner.program, Loop) if work(planner, s.path[0].node) >= WORTHWHILE_CYCLES)
     found = [(site.node.name, point) for site in worthy if planner.is_open(site) and (point := _pivot(site))]
     for name, point in reversed(found):
         with planner.attempt():

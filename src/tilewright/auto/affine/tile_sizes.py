@@ -10,7 +10,7 @@ from tilewright.ir.accesses import Access
 from tilewright.ir.expr import Load
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Loop
-from tilewright.targets.target import LINE_BYTES
+from tilewright.targets.base import LINE_BYTES
 
 _ROW_BYTES = 4096
 """A tile's rows are at most this long, which is enough for prefetching and to amortize a loop's start."""
@@ -64,7 +64,7 @@ class _Outcomes:
     footprint: Footprint
     sizes: Mapping[str, int]
     extents: Mapping[str, int]
-    caches: tuple[int, int, int]
+    caches: tuple[int, ...]
     threads: int
 
     def __call__(self, values: Decisions) -> Features:

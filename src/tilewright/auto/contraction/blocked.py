@@ -23,7 +23,7 @@ from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, Origin, variables_of
 from tilewright.schedule.reshape import blocks_in_scope
-from tilewright.targets.tiles import TILE_TYPES, product_cycles, product_shapes
+from tilewright.targets.intrinsics.register_tiles import TILE_TYPES, product_cycles, product_shapes
 
 _SIDE = 96
 """About the side of a tile: large enough to amortize packing, and small enough for wide wavefronts."""

@@ -7,7 +7,8 @@ from collections.abc import Iterator
 from itertools import product
 
 from tilewright.analysis.matching import Nest
-from tilewright.auto.context import Planner, arithmetic_cycles
+from tilewright.auto.context import Planner
+from tilewright.auto.cost import arithmetic_cycles
 from tilewright.ir.buffer import REGISTER
 from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import Const, Load, Op
@@ -18,8 +19,8 @@ from tilewright.ir.program import Program
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.stmt import read_by
 from tilewright.ir.substitute import exchange
-from tilewright.targets.families import UNITS, Family, Member, meaning, tile_cycles, tile_shapes
-from tilewright.targets.tiles import TILE_TYPES
+from tilewright.targets.intrinsics.families import UNITS, Family, Member, meaning, tile_cycles, tile_shapes
+from tilewright.targets.intrinsics.register_tiles import TILE_TYPES
 
 _MAX_CYCLES = 3
 """A longer term hides the cost of loading its operands anyway."""
@@ -81,9 +82,11 @@ def _family(planner: Planner, reduction: Reduction, operands: dict[Expr, str]) -
     lanes = target.lanes(dtype)
     loops = _meaning(reduction, operands, lanes)
     is_fused = reduction.combiner in MULTIPLY_ADD and isinstance(reduction.term, Op) and reduction.term.name == "mul"
-    if arithmetic_cycles(loops) > _MAX_CYCLES or (is_fused and len(find(Op, loops)) == 2 and kinds == ["i", "j"]):
+    if arithmetic_cycles(planner.target, loops) > _MAX_CYCLES or (
+        is_fused and len(find(Op, loops)) == 2 and kinds == ["i", "j"]
+    ):
         return None
-    operations = arithmetic_cycles(loops) * UNITS - (is_fused and is_float(dtype))
+    operations = arithmetic_cycles(planner.target, loops) * UNITS - (is_fused and is_float(dtype))
     members = [
         Member(
             {"i": rows, "j": vectors * lanes},

@@ -23,7 +23,7 @@ from tilewright.ir.reductions import is_free_sum, term_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, read_by, variables_of
 from tilewright.ir.substitute import redirect, substitute
-from tilewright.targets.families import Family, Member
+from tilewright.targets.intrinsics.families import Family, Member
 
 _MAX_CHOSEN = 4
 """Any subset of this many loops may be fused. Of more, only the innermost ones."""

@@ -34,7 +34,7 @@ from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Loop, written_by
 from tilewright.schedule.caching import padded_reads
 from tilewright.schedule.versions import skipped_terms
-from tilewright.targets.catalog import reduction_families
+from tilewright.targets.intrinsics.catalog import reduction_families
 
 _ATTEMPTS = 3
 _LONG = 16

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.auto.choices import Features
-from tilewright.auto.context import FORK_CYCLES, Planner
+from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import is_dense
 from tilewright.auto.cpu.feeds import Feed, Tile, streams
 
@@ -58,6 +58,7 @@ def divided(count: int, parts: int) -> int:
 class Estimate:
     def __init__(self, planner: Planner, tile: Tile, threads: int) -> None:
         target, self.caches = tile.mapping.target.value, planner.target.caches
+        self.core = planner.target.core
         self.rows, self.columns, self.call_cycles = tile.rows.size, tile.columns.size, tile.member.cycles
         self.batch = math.prod(run.count(planner) for run in tile.batch)
         self.tall, self.wide = tile.rows.count(planner), tile.columns.count(planner)
@@ -138,7 +139,10 @@ class Estimate:
         )
         serial = self.batch * (work + across * down * _TASK_CYCLES)
         task = column_tiles * row_tiles / (self.free_batch * self.wide * self.tall)
-        shared = serial * min(1.0, task * (divided(self.free_batch * across * down, self.threads) + 0.1)) + FORK_CYCLES
+        shared = (
+            serial * min(1.0, task * (divided(self.free_batch * across * down, self.threads) + 0.1))
+            + self.core.fork_cycles
+        )
         return Blocking(row_tiles, column_tiles, cut, depth, shared < serial, min(serial, shared))
 
     def best(self) -> Blocking | None:

@@ -8,7 +8,7 @@ from tilewright.auto.contraction.mappings import Group, Mapping, Use, fits, is_d
 from tilewright.ir.index import product
 from tilewright.ir.reductions import LONG_TILE_SUM
 from tilewright.ir.stmt import Axis, read_by
-from tilewright.targets.families import Member
+from tilewright.targets.intrinsics.families import Member
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tilewright.auto.context import FORK_CYCLES, Planner
+from tilewright.auto.context import Planner
 from tilewright.auto.contraction.direct import direct_cycles, run_directly
 from tilewright.auto.contraction.mappings import family_of, fits, is_copy, is_dense, mappings, workload
 from tilewright.errors import ScheduleError
@@ -12,7 +12,7 @@ from tilewright.ir.expr import Load
 from tilewright.ir.nests import axes_of
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Loop
-from tilewright.targets.catalog import copy_intrinsics
+from tilewright.targets.intrinsics.catalog import copy_intrinsics
 
 _COPIED_BYTES_PER_CYCLE = 8
 _SHORT = 8
@@ -54,7 +54,12 @@ def schedule_copy(planner: Planner, block: str) -> None:
         s.vectorize(last)
         for load in dict.fromkeys(sources):
             _prefetch(planner, load, [*others, last])
-    if others and len(site.loops) == len(loops) and planner.target.threads > 1 and cycles > 3 * FORK_CYCLES:
+    if (
+        others
+        and len(site.loops) == len(loops)
+        and planner.target.threads > 1
+        and cycles > 3 * planner.target.core.fork_cycles
+    ):
         count = next(
             (
                 n

@@ -7,7 +7,8 @@ from itertools import islice
 
 from tilewright.analysis.bands import is_recurrence
 from tilewright.auto.affine.tile_sizes import touched_bytes
-from tilewright.auto.context import Planner, arithmetic_cycles
+from tilewright.auto.context import Planner
+from tilewright.auto.cost import arithmetic_cycles, work
 from tilewright.errors import ScheduleError
 from tilewright.ir.expr import Exact, Load
 from tilewright.ir.growth import is_intricate
@@ -17,7 +18,7 @@ from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Fail, Loop, variables_of
 from tilewright.ir.substitute import substitute
 from tilewright.polyhedra.sets import minimum
-from tilewright.targets.target import LINE_BYTES
+from tilewright.targets.base import LINE_BYTES
 
 _STRIP_BYTES = 1024
 """How much of a long loop moves innermost. The rest stays outside, for the threads and the caches."""
@@ -68,7 +69,7 @@ def shape_points(planner: Planner) -> None:
 def _is_minor(planner: Planner, site: Site[Block]) -> bool:
     """Whether a block stands beside loops that do so much more that it is not worth pulling them apart."""
     beside = (site.sibling(n) for n, node in enumerate(site.siblings) if isinstance(node, Loop))
-    return sum(map(planner.work, beside)) > 4 * planner.work(site)
+    return sum(work(planner, other.node) for other in beside) > 4 * work(planner, site.node)
 
 
 def _movable(planner: Planner, site: Site[Block]) -> list[Loop]:
@@ -102,7 +103,7 @@ def _choice(planner: Planner, site: Site[Block], loop: Loop) -> _Choice:
     elements = {Load(a.buffer, a.indices): a.write for a in found if len(a.shared_axes) < depth}
     lanes = min(planner.target.vector_bytes // max((e.dtype.itemsize for e in elements), default=4), extent)
     waits = is_recurrence(found, loop.name, planner.program.strict)
-    arithmetic = arithmetic_cycles(site.node) + 0.5
+    arithmetic = arithmetic_cycles(planner.target, site.node) + 0.5
     scalar, vector, far = arithmetic + _CHAIN_CYCLES * waits, arithmetic / lanes, 0.0
     for element, written in elements.items():
         step = planner.stride(element, loop.name)

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from tilewright.auto.context import FORK_CYCLES, Planner
+from tilewright.auto import cost
+from tilewright.auto.context import Planner
 from tilewright.ir.nests import axes_of, perfect_nest
 from tilewright.ir.sites import Site, top_sites
 from tilewright.ir.stmt import Loop, Stmt, variables_of
@@ -29,12 +30,12 @@ def _visit(planner: Planner, site: Site[Stmt]) -> None:
     demanded = planner.options.tiles.is_demanded and isinstance(node, Loop) and node.name in planner.tiles
     if isinstance(node, Loop) and node.name in planner.serial:
         return
-    work = planner.work(site)
-    pays = demanded or work >= 4 * FORK_CYCLES
+    work = cost.work(planner, site.node)
+    pays = demanded or work >= 4 * planner.target.core.fork_cycles
     if (
         isinstance(node, Loop)
         and node.kind != "parallel"
-        and FORK_CYCLES / 4 < work < 100 * FORK_CYCLES
+        and planner.target.core.fork_cycles / 4 < work < 100 * planner.target.core.fork_cycles
         and not planner.runs_once(node)
     ):
         pays = planner.agrees(node.name, "parallel", pays)
@@ -68,7 +69,10 @@ def _share_reductions(planner: Planner, site: Site[Stmt]) -> bool:
     )
     if not writes or not all(w.accumulates and node.name not in variables_of(w.indices) for w in writes):
         return False
-    if planner.work(site) < 10 * FORK_CYCLES + 20 * _TASKS_PER_THREAD * planner.target.threads * cells:
+    if (
+        cost.work(planner, site.node)
+        < 10 * planner.target.core.fork_cycles + 20 * _TASKS_PER_THREAD * planner.target.threads * cells
+    ):
         return False
     size = -(-planner.extent(*node.axes) // (_TASKS_PER_THREAD * planner.target.threads))
     with planner.attempt() as outcome:

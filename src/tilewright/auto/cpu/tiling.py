@@ -11,7 +11,7 @@ from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import Mapping
 from tilewright.auto.cpu.estimates import Blocking, Estimate, Input, divided
 from tilewright.auto.cpu.feeds import Feed, Tile, tile_of
-from tilewright.targets.families import Member
+from tilewright.targets.intrinsics.families import Member
 
 _MEMBERS = 4
 _TILES = 12

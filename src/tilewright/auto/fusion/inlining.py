@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from tilewright.auto.context import Planner, arithmetic_cycles
+from tilewright.auto.context import Planner
+from tilewright.auto.cost import arithmetic_cycles
 from tilewright.auto.fusion.producers import open_producers
 from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import Access
@@ -38,7 +39,7 @@ def inline_producers(planner: Planner) -> None:
         distinct = {(a.indices, a.context.names if in_chain else a.context.time): a for a in reads}.values()
         uses = sum(planner.extent(*access.context.axes) for access in distinct) / max(planner.extent(*site.axes), 1)
         loads = len(set(find(Load, value)))
-        cost = arithmetic_cycles(value) + (loads - 1) / 2
+        cost = arithmetic_cycles(planner.target, value) + (loads - 1) / 2
         is_cheap = (uses - 1) * cost <= _STAGING_CYCLES * min(uses, 3) and (uses < 4 or not cost)
         if not planner.agrees(name, "inline", is_cheap and len(distinct) * loads <= _MAX_LOADS, structural=True):
             if uses > 1:

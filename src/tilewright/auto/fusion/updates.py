@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from tilewright.auto.context import Planner, arithmetic_cycles
+from tilewright.auto.context import Planner
+from tilewright.auto.cost import arithmetic_cycles
 from tilewright.auto.cpu.points import is_plain
 from tilewright.auto.fusion.rows import merge_parallel
 from tilewright.ir.index import Index, has_data, index
@@ -11,6 +12,7 @@ from tilewright.ir.nests import axes_of, has_data_bounds, perfect_nest
 from tilewright.ir.sites import Site, top_sites
 from tilewright.ir.stmt import Block, Loop, Stmt, read_by, written_by
 from tilewright.ir.substitute import substitute
+from tilewright.targets.base import Target
 
 _MAX_CYCLES = 36
 """In a longer chain, such as of two math functions, the processor could not overlap one iteration with the next."""
@@ -20,6 +22,7 @@ _MAX_CYCLES = 36
 class _Run:
     """Adjacent nests of elementwise blocks that can share all their loops."""
 
+    target: Target
     nests: list[list[Loop]]
     bounds: list[tuple[Index, Index]]
     subscripts: dict[str, set[tuple[Index, ...]]]
@@ -28,7 +31,7 @@ class _Run:
 
     @property
     def cycles(self) -> float:
-        return sum(max(arithmetic_cycles(block), 1) for loops in self.nests for block in loops[-1].body)
+        return sum(max(arithmetic_cycles(self.target, b), 1) for loops in self.nests for b in loops[-1].body)
 
     @property
     def updates(self) -> bool:
@@ -105,7 +108,9 @@ def _elementwise(planner: Planner, site: Site[Stmt]) -> _Run | None:
         if any(map(has_data, access.indices)):
             return None
         subscripts.setdefault(access.buffer.name, set()).add(tuple(substitute(n, depths) for n in access.indices))
-    return _Run([loops], [(axis.start, axis.stop) for axis in axes], subscripts, set(written_by(site.node)))
+    return _Run(
+        planner.target, [loops], [(axis.start, axis.stop) for axis in axes], subscripts, set(written_by(site.node))
+    )
 
 
 def _is_elementwise(node: Stmt) -> bool:

@@ -13,9 +13,9 @@ from tilewright.ir.node import find
 from tilewright.ir.notation import index_text
 from tilewright.ir.stmt import Store
 from tilewright.ir.substitute import substitute
-from tilewright.targets.catalog import lacking
 from tilewright.targets.gpu import BANK_BYTES
-from tilewright.targets.tensor_cores import RUN_BYTES, cp_async
+from tilewright.targets.intrinsics.catalog import lacking
+from tilewright.targets.intrinsics.tensor_cores import RUN_BYTES, cp_async
 
 _MAX_UNROLLED = 64
 

@@ -19,8 +19,8 @@ from tilewright.ir.reductions import LONG_TILE_SUM, keeps_order, reduction_of
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Loop
 from tilewright.schedule.versions import skipped_terms
-from tilewright.targets.families import Family
-from tilewright.targets.tensor_cores import products
+from tilewright.targets.intrinsics.families import Family
+from tilewright.targets.intrinsics.tensor_cores import products
 
 _ATTEMPTS = 2
 _MIN_SIDE = 8

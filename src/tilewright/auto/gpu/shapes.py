@@ -9,7 +9,7 @@ from itertools import product
 from tilewright.auto.choices import Choice, Decisions, Features
 from tilewright.auto.context import Planner
 from tilewright.targets.gpu import LANE_AXIS, THREAD_LEVEL
-from tilewright.targets.tensor_cores import RUN_BYTES, SIDE
+from tilewright.targets.intrinsics.tensor_cores import RUN_BYTES, SIDE
 
 _SIDES = (16, 32, 64, 128, 256)
 _GRID = 16

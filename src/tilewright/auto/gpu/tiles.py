@@ -18,7 +18,7 @@ from tilewright.ir.index import Index
 from tilewright.ir.stmt import Block
 from tilewright.ir.substitute import behind, substitute
 from tilewright.targets.gpu import THREAD_LEVEL
-from tilewright.targets.tensor_cores import ACCUMULATOR, SIDE, fragment, ldmatrix
+from tilewright.targets.intrinsics.tensor_cores import ACCUMULATOR, SIDE, fragment, ldmatrix
 
 _BAND = 8
 """Blocks that start together cover this many rows of tiles, so that they share operands in the last cache."""

@@ -32,7 +32,7 @@ from tilewright.ir.reductions import reduction_of
 from tilewright.ir.stmt import Block, Body, If, Loop, Store, read_by
 from tilewright.ir.substitute import substitute
 from tilewright.lower.multiply_add import FusedProduct
-from tilewright.targets.target import LINE_BYTES
+from tilewright.targets.base import LINE_BYTES
 
 Parts = list[str]
 

@@ -29,8 +29,9 @@ from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, Body, Fail, If, Stmt, map_bodies, read_by, temporaries_of, touched_by
 from tilewright.lower.flatten import Call
 from tilewright.lower.pipeline import lower
-from tilewright.targets.catalog import lacking
-from tilewright.targets.target import Target
+from tilewright.targets.base import Target
+from tilewright.targets.cpu import Cpu
+from tilewright.targets.intrinsics.catalog import lacking
 
 _HEADER = """#include <stdint.h>
 
@@ -65,7 +66,7 @@ class Module:
 """
 
 
-def emit(program: Program, target: Target, frozen: Collection[str] = ()) -> Module:
+def emit(program: Program, target: Cpu, frozen: Collection[str] = ()) -> Module:
     checks = tuple(If(negation(required.condition), (Fail(required.failure),)) for required in program.requirements)
     flat = lower(runnable(program, target), partial(vector_run, target))
     intrinsics = list(dict.fromkeys(call.intrinsic for call in find(Call, flat)))

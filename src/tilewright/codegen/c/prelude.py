@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 
 from tilewright.codegen.c.names import c_type, short_name
 from tilewright.ir.dtypes import BOOL, FLOAT32, DType, is_float
-from tilewright.targets.target import Target
+from tilewright.targets.base import Target
 
 INLINE = "static inline __attribute__((always_inline))"
 OUT_OF_LINE = "static __attribute__((noinline))"

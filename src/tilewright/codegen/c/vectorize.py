@@ -42,7 +42,7 @@ from tilewright.ir.stmt import (
 from tilewright.ir.substitute import fold, substitute
 from tilewright.lower.tighten import tightened
 from tilewright.lower.unroll import simplified
-from tilewright.targets.target import Target
+from tilewright.targets.base import Target
 
 _MAX_STRAIGHT = 16
 """A loop of at most this many vectors is written out."""

@@ -13,7 +13,7 @@ from tilewright.ir.expr import Load
 from tilewright.ir.index import Index
 from tilewright.ir.substitute import substitute
 from tilewright.lower.storage import offset_of
-from tilewright.targets.target import Target
+from tilewright.targets.base import Target
 
 
 class Spill(Exception):

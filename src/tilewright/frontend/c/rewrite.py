@@ -17,7 +17,7 @@ from tilewright.codegen.c.scalar import ScalarPrinter
 from tilewright.frontend.c.preprocess import Region, Unit
 from tilewright.frontend.c.scop import Scop
 from tilewright.ir.stmt import written_by
-from tilewright.targets.target import Target
+from tilewright.targets.cpu import Cpu
 
 _IGNORED_WARNINGS = """
 pragmas unknown-warning-option unknown-pragmas pedantic unused-parameter unused-variable unused-function
@@ -137,7 +137,7 @@ def _assertions(scop: Scop) -> Iterator[str]:
         yield f'_Static_assert({" && ".join(claims)}, "the type of {name} has changed: run tilewright opt again");'
 
 
-def appendix(unit: Unit, region: Region, scop: Scop, module: Module, target: Target, prefix: str) -> str:
+def appendix(unit: Unit, region: Region, scop: Scop, module: Module, target: Cpu, prefix: str) -> str:
     text = "".join(token.text for token in unit.tokens[region.start : region.stop]).replace(" ", "")
     prelude = Prelude(target)
     checks = "\n".join(f"  {line}" for line in _checks(scop, target, prelude))
@@ -169,11 +169,11 @@ def appendix(unit: Unit, region: Region, scop: Scop, module: Module, target: Tar
     )
 
 
-def _features(target: Target) -> list[str]:
+def _features(target: Cpu) -> list[str]:
     return [flag.removeprefix("-m") for flag in target.flags if "=" not in flag]
 
 
-def _checks(scop: Scop, target: Target, prelude: Prelude) -> Iterator[str]:
+def _checks(scop: Scop, target: Cpu, prelude: Prelude) -> Iterator[str]:
     program, names = scop.program, Identifiers()
     printer = ScalarPrinter(prelude, names, lambda _: "")
     for feature in (feature for feature in _features(target) if feature != "f16c"):

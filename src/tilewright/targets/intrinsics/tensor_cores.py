@@ -13,8 +13,8 @@ from tilewright.ir.dtypes import FLOAT32, INT32, TYPE_NAMES, DType, dtype_named,
 from tilewright.ir.expr import Op, cast_to
 from tilewright.ir.index import ZERO, index
 from tilewright.ir.intrinsic import LANE, Intrinsic, Operand
-from tilewright.targets.families import meaning
-from tilewright.targets.target import Target
+from tilewright.targets.base import Target
+from tilewright.targets.intrinsics.families import meaning
 
 SIDE = 16
 RUN_BYTES = 16

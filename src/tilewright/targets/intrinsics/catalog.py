@@ -7,13 +7,13 @@ from functools import lru_cache
 from tilewright.ir.dtypes import DTYPES, INT32, DType
 from tilewright.ir.intrinsic import MULTIPLY_ADD, Intrinsic
 from tilewright.targets.accelerator import Accelerator
+from tilewright.targets.base import Target
 from tilewright.targets.chips import chip_intrinsic
-from tilewright.targets.families import Family
 from tilewright.targets.gpu import Gpu
-from tilewright.targets.products import PRODUCTS, product_family, product_tile, shapes
-from tilewright.targets.target import Target
-from tilewright.targets.tensor_cores import gpu_intrinsic
-from tilewright.targets.tiles import TILE_TYPES, register_tile, register_tiles, transposing_copy
+from tilewright.targets.intrinsics.dot_products import PRODUCTS, product_family, product_tile, shapes
+from tilewright.targets.intrinsics.families import Family
+from tilewright.targets.intrinsics.register_tiles import TILE_TYPES, register_tile, register_tiles, transposing_copy
+from tilewright.targets.intrinsics.tensor_cores import gpu_intrinsic
 
 _TRANSPOSE = re.compile(r"transpose_([a-z]+\d+)_(2|4|8|16)")
 _OUTER = re.compile(r"outer_(add|sub)_([a-z]+\d+)_([1-9]\d?)x([1-9]\d?)x(2|4|8|16)")

@@ -10,8 +10,8 @@ from tilewright.ir.buffer import REGISTER
 from tilewright.ir.dtypes import DTYPES, DType, is_float
 from tilewright.ir.expr import Op
 from tilewright.ir.intrinsic import MULTIPLY_ADD, Intrinsic, Operand
-from tilewright.targets.families import Family, Member, meaning, tile_cycles, tile_shapes
-from tilewright.targets.target import Target
+from tilewright.targets.base import Target
+from tilewright.targets.intrinsics.families import Family, Member, meaning, tile_cycles, tile_shapes
 
 TILE_TYPES = tuple(DTYPES[name] for name in ("float32", "float64", "int32", "int64", "uint32", "uint64"))
 

@@ -13,8 +13,8 @@ from tilewright.ir.buffer import REGISTER, Layout, addresses, coordinate
 from tilewright.ir.dtypes import FLOAT32, INT32, dtype_named
 from tilewright.ir.expr import Cast, Op
 from tilewright.ir.intrinsic import Intrinsic, Operand
-from tilewright.targets.families import Family, Member, meaning, tile_cycles, tile_shapes
-from tilewright.targets.target import Target
+from tilewright.targets.base import Target
+from tilewright.targets.intrinsics.families import Family, Member, meaning, tile_cycles, tile_shapes
 
 _ARM = "-march=armv8.2-a+dotprod"
 _FLAGS = {"asimddp": (_ARM,), "i8mm": (f"{_ARM}+i8mm+bf16",), "bf16": (f"{_ARM}+i8mm+bf16",)}
