@@ -6,7 +6,7 @@ import tilewright as tw
 
 
 def multiply_8x8(inputs, weights, sums):
-    """What its systolic array does in eight cycles."""
+    """The meaning of the matrix instruction: what the systolic array computes in eight cycles."""
     for i, j, k in np.ndindex(8, 8, 8):
         sums[i, j] += np.int32(inputs[i, k]) * np.int32(weights[k, j])
 
