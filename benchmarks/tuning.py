@@ -16,9 +16,9 @@ import numpy as np
 import tilewright as tw
 from benchmarks import kernels
 from tilewright.api.tuning import _subjects
-from tilewright.tuner import records
-from tilewright.tuner.lab import LocalLab, Order
-from tilewright.tuner.model import CostModel
+from tilewright.records import database
+from tilewright.tuner.learned_model import LearnedModel
+from tilewright.tuner.runners import Batch, LocalRunner
 from tilewright.tuner.worker import Candidate
 
 PRODUCT = kernels.matmul, [tw.Tensor(shape) for shape in ((256, 384), (384, 400), (256, 400))]
@@ -46,17 +46,17 @@ def searched(trials, seed, guided):
     with fresh_records():
         start = time.monotonic()
         tw.tune(PRODUCT[0], *PRODUCT[1], trials=trials, seed=seed, guided=guided)
-        return records.everything()[1:], time.monotonic() - start
+        return database.everything()[1:], time.monotonic() - start
 
 
 def timed_again(groups):
     """The best speedup in each group, with the three fastest of each timed together for some seconds."""
     finalists = [sorted(group, key=lambda record: -(record.speedup or 0))[:3] for group in groups]
     ((task, inputs, _),) = _subjects(tw.jit(PRODUCT[0]), PRODUCT[1], 1)
-    with closing(LocalLab(8 << 30)) as lab:
-        lab.admit(task, inputs)
+    with closing(LocalRunner(8 << 30)) as runner:
+        runner.register(task, inputs)
         candidates = [Candidate(None, record.trace) for group in finalists for record in group]
-        trials = dict(lab.run(Order(task.key, candidates, 600, together=3)))
+        trials = dict(runner.run(Batch(task.key, candidates, 600, together=3)))
     return [max(trials[3 * n + k].timing.speedup for k in range(3)) for n in range(len(groups))]
 
 
@@ -66,7 +66,7 @@ def rank_correlation(trials):
     predicted, measured = [], []
     for fold in range(5):
         held, known = trials[fold::5], [record for n, record in enumerate(trials) if n % 5 != fold]
-        predicted += list(CostModel(known).predict([record.features for record in held]))
+        predicted += list(LearnedModel(known).predict([record.features for record in held]))
         measured += [record.speedup or 0 for record in held]
     return import_module("scipy.stats").spearmanr(predicted, measured).statistic
 

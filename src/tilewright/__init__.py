@@ -6,7 +6,6 @@ from tilewright.api.intrinsics import Operand, intrinsic
 from tilewright.api.kernel import Kernel
 from tilewright.api.models import CompiledModel, Model, load_onnx
 from tilewright.api.programs import blocks, build, dataflow, parse, program
-from tilewright.api.report import Report
 from tilewright.api.torch_operators import torch_operator
 from tilewright.api.tuning import sketches, tune, tune_all
 from tilewright.auto.options import Tiles
@@ -14,15 +13,16 @@ from tilewright.errors import Error, ScheduleError
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.program import Program
 from tilewright.ir.tensor import Tensor
+from tilewright.records.database import export_records, import_records
+from tilewright.reports.kernel import Report
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import Trace
 from tilewright.targets.accelerator import Accelerator as Target
 from tilewright.targets.accelerator import Copy, Link, MatrixUnit, Memory, ScalarUnit, VectorUnit
 from tilewright.targets.chips import chip
 from tilewright.targets.host import host_target
-from tilewright.tuner.records import export_records, import_records
-from tilewright.tuner.runs import CompilerBugWarning
 from tilewright.tuner.sketches import Sketch
+from tilewright.tuner.task_scheduler import CompilerBugWarning
 
 __all__ = [
     "CompiledModel",

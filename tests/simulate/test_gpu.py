@@ -12,7 +12,7 @@ from tilewright.codegen.cuda.scalar import HEADER
 from tilewright.ir.calls import address
 from tilewright.ir.dtypes import dtype_named
 from tilewright.ir.index import evaluate
-from tilewright.runtime.cuda.pieces import Piece
+from tilewright.runtime.cuda.copies import StridedCopy
 from tilewright.simulate.gpu import SimulatedGpu, SimulationError, build_simulation
 from tilewright.targets.intrinsics import tensor_cores as cores
 
@@ -26,9 +26,9 @@ def launch(body, threads=64, blocks=1, definitions=""):
     with gpu.opened(None):
         slot = np.array([gpu.allocate(x.nbytes, 4)])
         pointers = np.array([address(slot)])
-        gpu.copy("in", int(slot[0]), address(x), Piece(0, x.nbytes))
+        gpu.copy("in", int(slot[0]), address(x), StridedCopy(0, x.nbytes))
         gpu.launch("kernel", (blocks, 1, 1, threads, 1, 1), 8192, address(pointers))
-        gpu.copy("out", address(x), int(slot[0]), Piece(0, x.nbytes))
+        gpu.copy("out", address(x), int(slot[0]), StridedCopy(0, x.nbytes))
     return x, gpu.counts
 
 

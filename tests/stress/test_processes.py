@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 
 import tilewright as tw
 from tilewright.cli.main import app
+from tilewright.records import database
 from tilewright.runtime import cache
-from tilewright.tuner import records
 
 from oracle import floats
 
@@ -80,7 +80,7 @@ def test_compiles_that_are_killed_leave_nothing_wrong_behind(start):
 
 def test_a_full_disk_is_named_and_costs_no_record(start):
     finish(start("tw.tune(product, np.ones((30, 30)), np.ones((30, 30)), trials=2)"))
-    kept = records.everything()
+    kept = database.everything()
     attempts = """
 for size in 0, 3000, 12000, 1 << 30:
     limit_files(size)
@@ -93,7 +93,7 @@ for size in 0, 3000, 12000, 1 << 30:
     output = finish(start(attempts)).splitlines()
     assert "21" in output
     assert any(line.startswith("refused: cannot") for line in output)
-    assert [record.id for record in records.everything()[: len(kept)]] == [record.id for record in kept]
+    assert [record.id for record in database.everything()[: len(kept)]] == [record.id for record in kept]
 
 
 def test_a_cache_that_cannot_be_written_is_still_read(monkeypatch):
@@ -111,9 +111,9 @@ def test_a_cache_that_cannot_be_written_is_still_read(monkeypatch):
 
 def test_clearing_the_cache_keeps_the_records(start):
     finish(start("tw.tune(product, np.ones((30, 30)), np.ones((30, 30)), trials=2)"))
-    kept = records.everything()
+    kept = database.everything()
     assert "0 kernels, 0 bytes of at most 512.0 MiB" in CliRunner().invoke(app, ["cache", "--clear"]).output
-    assert records.everything() == kept != []
+    assert database.everything() == kept != []
 
 
 def test_a_million_calls_leak_nothing():

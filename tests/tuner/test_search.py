@@ -9,7 +9,7 @@ import pytest
 import tilewright as tw
 from benchmarks import kernels
 from tilewright.auto.choices import Choice
-from tilewright.tuner.records import Record
+from tilewright.records.database import Record
 from tilewright.tuner.search import Search
 
 from oracle import check, floats

@@ -14,7 +14,7 @@ import pytest
 
 import tilewright as tw
 from benchmarks import kernels
-from tilewright.tuner import records
+from tilewright.records import database
 
 from oracle import check, floats, same
 
@@ -63,35 +63,35 @@ def test_a_slow_default_is_beaten_here_and_in_later_calls(monkeypatch):
 
 
 def test_arguments_of_every_kind_are_left_alone():
-    def scaled(X, order, W, Y, scale, mode="plain", activate=lambda x: max(x, 0)):
+    def scaled(X, batch, W, Y, scale, mode="plain", activate=lambda x: max(x, 0)):
         total = 0.0
         for i, j in np.ndindex(Y.shape):
-            Y[i, j] += activate(scale * X[order[i], j] * W[j])
+            Y[i, j] += activate(scale * X[batch[i], j] * W[j])
             total += Y[i, j]
         return total
 
-    x, order, w, y = floats(9, 80)[::-1, ::2], np.arange(9)[::-1].copy(), floats(40), floats(40, 9).T
+    x, batch, w, y = floats(9, 80)[::-1, ::2], np.arange(9)[::-1].copy(), floats(40), floats(40, 9).T
     saved = y.copy()
-    kernel = tw.tune(tw.jit(scaled).freeze(W=w), x, order, y, 1.5, trials=3)
+    kernel = tw.tune(tw.jit(scaled).freeze(W=w), x, batch, y, 1.5, trials=3)
     assert (y == saved).all()
     assert kernel.report.trials > 1
-    check(lambda x, order, _, y, scale: kernel(x, order, y, scale), scaled, x, order, w, y, 1.5)
+    check(lambda x, batch, _, y, scale: kernel(x, batch, y, scale), scaled, x, batch, w, y, 1.5)
 
 
 def test_a_stopped_run_loses_nothing_and_the_next_one_goes_on():
     for stop in signal.SIGINT, signal.SIGKILL:
-        count, process, end = len(records.everything()), start(10_000), time.monotonic() + 200
-        while len(records.everything()) < count + 3 and time.monotonic() < end:
+        count, process, end = len(database.everything()), start(10_000), time.monotonic() + 200
+        while len(database.everything()) < count + 3 and time.monotonic() < end:
             time.sleep(0.2)
         process.send_signal(stop)
         try:
             assert process.wait(60) != 0
         finally:
             process.kill()
-    count, (function, *args) = len(records.everything()), product()
+    count, (function, *args) = len(database.everything()), product()
     assert same(function, *args).report.trials == count >= 6
     assert tw.tune(function, *args, trials=4).report.trials == count + 4
-    assert len({record.code for record in records.everything()}) == count + 4
+    assert len({record.code for record in database.everything()}) == count + 4
 
 
 def test_two_processes_tune_at_once():
@@ -102,10 +102,10 @@ def test_two_processes_tune_at_once():
 def test_similar_programs_lend_their_best_decisions():
     function, *args = product()
     tw.tune(function, *args, trials=1)
-    (default,) = records.everything()
-    records.add([replace(default, id="best", decisions={"C.unrolled steps": 2}, confirmed=1.2)], {})
+    (default,) = database.everything()
+    database.add([replace(default, id="best", decisions={"C.unrolled steps": 2}, confirmed=1.2)], {})
     tw.tune(function, floats(70, 40), floats(40, 90), floats(70, 90), trials=2)
-    assert records.everything()[-1].decisions == {"C.unrolled steps": 2}
+    assert database.everything()[-1].decisions == {"C.unrolled steps": 2}
 
 
 def test_a_budget_goes_where_the_time_is(tmp_path):
@@ -163,7 +163,7 @@ os.execvp("cc", ["cc", *sys.argv[1:]])
             kernel = tw.tune(function, *args, trials=7, seed=0)
     else:
         kernel = tw.tune(function, *args, trials=7, seed=0)
-    outcomes = [record.outcome for record in records.everything()]
+    outcomes = [record.outcome for record in database.everything()]
     assert (len(outcomes), outcomes.count(outcome)) == (7, 1)
     check(kernel, function, *args)
 
@@ -181,7 +181,7 @@ def test_on_a_cluster_that_loses_a_worker():
 
         def watch():
             end = time.monotonic() + 200
-            while len(records.everything()) < 3 and time.monotonic() < end:
+            while len(database.everything()) < 3 and time.monotonic() < end:
                 time.sleep(0.1)
             os.kill(pids[first], signal.SIGKILL)
 
@@ -191,7 +191,9 @@ def test_on_a_cluster_that_loses_a_worker():
             killed.result()
         assert kernel.report.trials == 16
         check(kernel, function, *args)
-        assert not any(client.run(lambda: len(sys.modules["tilewright.tuner.cluster"]._labs), workers=[odd]).values())
+        assert not any(
+            client.run(lambda: len(sys.modules["tilewright.tuner.cluster"]._runners), workers=[odd]).values()
+        )
         client.run(lambda: os.environ.update(TILEWRIGHT_THREADS="77"))
         with pytest.raises(tw.Error, match=r"no Dask worker has.*77 threads"):
             tw.tune(function, *args, trials=2, cluster=client)

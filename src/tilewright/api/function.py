@@ -34,14 +34,14 @@ from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import written_by
 from tilewright.ir.tensor import Tensor
+from tilewright.records.tasks import Task
 from tilewright.runtime._native import Dispatcher, Launcher
 from tilewright.runtime.arguments import check_array
 from tilewright.runtime.captures import Place
-from tilewright.runtime.executable import Call
+from tilewright.runtime.executable import CheckedCall
 from tilewright.runtime.interface import Interface, call_on_tensors, name_arguments, route
 from tilewright.runtime.tensors import array_of, is_tensor
 from tilewright.targets.accelerator import Accelerator
-from tilewright.tuner.tasks import Task
 
 MAX_KERNELS = 64
 """A function keeps this many kernels loaded. An older one comes back from the disk cache."""
@@ -62,13 +62,13 @@ class _Variant:
     def _slack(self) -> Index:
         return slack(self.condition)
 
-    def admit(self, values: Mapping[str, Any]) -> Call | None:
+    def bind(self, values: Mapping[str, Any]) -> CheckedCall | None:
         """The call, if the kernel takes these arguments at any sizes."""
         with suppress(Error):
-            return self.kernel._executable.admit(values)
+            return self.kernel._executable.bind(values)
         return None
 
-    def covers(self, call: Call) -> bool:
+    def covers(self, call: CheckedCall) -> bool:
         return evaluate(self._slack, call.sizes) >= 0
 
 
@@ -167,7 +167,7 @@ class Function(Dispatcher):
         self._kernels = kernels[:MAX_KERNELS]
         route(self, self._signature, [each.launcher for each in _by_preference(self._kernels)])
 
-    def _specialize(self, arguments: dict[str, Any], runs: bool = True) -> tuple[Kernel, Call]:
+    def _specialize(self, arguments: dict[str, Any], runs: bool = True) -> tuple[Kernel, CheckedCall]:
         known, values = self._kernels, _with_stand_ins(arguments)
         if found := _find(known, values):
             return found
@@ -175,7 +175,7 @@ class Function(Dispatcher):
             if self._kernels is not known and (found := _find(self._kernels, values)):
                 return found
             kernel = self._add_kernel(arguments, runs=runs)
-        return kernel, kernel._executable.admit(values)
+        return kernel, kernel._executable.bind(values)
 
     def _add_kernel(
         self, arguments: dict[str, Any], changing: frozenset[Dimension] = frozenset(), runs: bool = False
@@ -196,7 +196,7 @@ class Function(Dispatcher):
         self._keep((variant, *(each for each in self._kernels if each is not twin)))
         return variant.kernel
 
-    def _task(self, args: Sequence[Any]) -> tuple[Task, Call]:
+    def _task(self, args: Sequence[Any]) -> tuple[Task, CheckedCall]:
         """What the tuner needs of a call. Compiling it first refuses whatever a call would."""
         arguments, own = self._name_arguments(tuple(args), {}), self._definition
         kernel, call = self._specialize(arguments)
@@ -332,9 +332,9 @@ def _by_preference(kernels: tuple[_Variant, ...]) -> list[_Variant]:
     return sorted(kernels, key=lambda each: len(each.kernel._executable.program.sizes))
 
 
-def _find(kernels: tuple[_Variant, ...], values: dict[str, Any]) -> tuple[Kernel, Call] | None:
+def _find(kernels: tuple[_Variant, ...], values: dict[str, Any]) -> tuple[Kernel, CheckedCall] | None:
     for variant in _by_preference(kernels):
-        if (call := variant.admit(values)) and variant.covers(call):
+        if (call := variant.bind(values)) and variant.covers(call):
             return variant.kernel, call
     return None
 
@@ -346,7 +346,7 @@ def _twin(kernels: tuple[_Variant, ...], program: Program, values: dict[str, Any
         if (
             own.hints.keys() == program.hints.keys()
             and own == replace(program, sizes=own.sizes)
-            and variant.admit(values)
+            and variant.bind(values)
         ):
             return variant
     return None

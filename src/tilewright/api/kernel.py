@@ -6,19 +6,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tilewright.analysis.summary import summarize
-from tilewright.api.export import export_kernel
-from tilewright.api.report import Report
+from tilewright.driver.export import export_kernel
 from tilewright.driver.lock import compiler_lock
 from tilewright.errors import Error
 from tilewright.ir.program import Program
 from tilewright.lower.accelerator.summary import summarize_on_units
 from tilewright.lower.gpu.launches import with_kernels
+from tilewright.reports.kernel import Report
 from tilewright.reports.listings import script
 from tilewright.runtime._native import Dispatcher
-from tilewright.runtime.cuda.host import Kernels
-from tilewright.runtime.cuda.pieces import moved_bytes
+from tilewright.runtime.accelerator import AcceleratorKernel
+from tilewright.runtime.cuda.copies import moved_bytes
+from tilewright.runtime.cuda.library import CudaLibrary
 from tilewright.runtime.executable import Executable
-from tilewright.runtime.hosted import Hosted
 from tilewright.runtime.interface import call_on_tensors, name_arguments, route
 from tilewright.runtime.tensors import is_tensor
 from tilewright.simulate.gpu import SimulatedGpu
@@ -61,7 +61,7 @@ class Kernel(Dispatcher):
     def counts(self) -> dict[str, int]:
         """What the simulator of a device has counted in the latest call."""
         library = self._executable.library
-        simulator = library.device if isinstance(library, Kernels) else library
+        simulator = library.device if isinstance(library, CudaLibrary) else library
         if not isinstance(simulator, SimulatedGpu | SimulatedAccelerator):
             raise Error("only a kernel for a GPU or an accelerator other than a TPU, with simulate=True, has counts")
         return dict(simulator.counts)
@@ -93,11 +93,11 @@ class Kernel(Dispatcher):
     def _write_report(self) -> Report:
         job, library, interface = self._job, self._executable.library, self._executable.interface
         plan, original = job.plan(), job.original()
-        if isinstance(library, Kernels):
+        if isinstance(library, CudaLibrary):
             moves = library.transfers
             summary = summarize(with_kernels(plan.program), moves)
             copies = {move.name: {move.link: moved_bytes(move, plan.program.hints)} for move in moves}
-        elif isinstance(library, Hosted):
+        elif isinstance(library, AcceleratorKernel):
             summary, copies = summarize_on_units(plan.program, library.target), {}
         else:
             summary, copies = summarize(plan.program), {}
@@ -120,6 +120,6 @@ class Kernel(Dispatcher):
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if any(map(is_tensor, (*args, *kwargs.values()))):
             return call_on_tensors(self, args, kwargs, lambda: self._executable.written)
-        on_gpu = isinstance(self._executable.library, Kernels)
+        on_gpu = isinstance(self._executable.library, CudaLibrary)
         arguments = name_arguments(self._executable.program.name, self.__signature__, args, kwargs, on_gpu)
-        return self._executable.run(self._executable.admit(arguments))
+        return self._executable.run(self._executable.bind(arguments))

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewright.api.export import array_formal, formal_names, save, start
 from tilewright.api.kernel import Kernel
-from tilewright.api.model_report import ModelReport
+from tilewright.driver.export import array_formal, formal_names, save, start
 from tilewright.driver.lock import compiler_lock
 from tilewright.driver.machine import Machine
 from tilewright.driver.networks import Network
@@ -20,6 +19,7 @@ from tilewright.graph.values import Graph, Value
 from tilewright.ir.calls import Array
 from tilewright.ir.float_mode import FloatMode
 from tilewright.ir.tensor import Tensor
+from tilewright.reports.model import ModelReport
 from tilewright.targets.accelerator import Accelerator
 
 if TYPE_CHECKING:

@@ -15,16 +15,16 @@ from tilewright.driver.progress import new_figure, progress_bar, save_plot
 from tilewright.errors import Error
 from tilewright.ir.calls import allocate
 from tilewright.ir.tensor import Tensor
-from tilewright.runtime.cuda.residents import Resident
+from tilewright.records.tasks import Task
+from tilewright.runtime.cuda.device_arrays import DeviceArray
 from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.gpu import Gpu
-from tilewright.tuner.bench import Inputs, inputs_for
-from tilewright.tuner.cluster import ClusterLab
-from tilewright.tuner.lab import Laboratory, LocalLab
-from tilewright.tuner.runs import Budget, Run, share
+from tilewright.tuner.cluster import ClusterRunner
+from tilewright.tuner.measure import BenchmarkInputs, inputs_for
+from tilewright.tuner.runners import LocalRunner, Runner
 from tilewright.tuner.search import Search
 from tilewright.tuner.sketches import Rule, Sketch, list_sketches
-from tilewright.tuner.tasks import Task
+from tilewright.tuner.task_scheduler import Budget, TaskTuner, share
 
 DEFAULT_SECONDS = 60
 _SPARE_BYTES = 4 << 30
@@ -78,7 +78,7 @@ def tune_all(
         raise Error(f"seed must be an integer, but it is {seed!r}")
     budget = Budget(start + (seconds or (math.inf if trials else DEFAULT_SECONDS)), trials or math.inf)
     figure, parts = new_figure(plot) if plot else None, list(map(_parts, calls))
-    subjects: dict[str, tuple[Task, Inputs, float]] = {}
+    subjects: dict[str, tuple[Task, BenchmarkInputs, float]] = {}
     for task, inputs, count in (subject for part in parts for subject in _subjects(*part)):
         target = task.target
         if isinstance(target, Accelerator) and target.language == "pallas":
@@ -91,13 +91,13 @@ def tune_all(
             raise Error("a cluster measures only kernels for the CPU; a device's are tuned on this machine")
         subjects[task.key] = task, inputs, count + (subjects[task.key][2] if task.key in subjects else 0)
     needed = sum(given.values.nbytes for _, inputs, _ in subjects.values() for given in inputs.arrays.values())
-    memory, draw, runs = memory or _SPARE_BYTES + 16 * needed, random.Random(seed), list[Run]()
-    lab: Laboratory = LocalLab(memory) if cluster is None else ClusterLab(cluster, memory)
+    memory, draw, runs = memory or _SPARE_BYTES + 16 * needed, random.Random(seed), list[TaskTuner]()
+    runner: Runner = LocalRunner(memory) if cluster is None else ClusterRunner(cluster, memory)
     try:
-        with closing(lab), progress_bar(runs, budget, progress) as update:
+        with closing(runner), progress_bar(runs, budget, progress) as update:
             for task, inputs, count in subjects.values():
-                runs.append(Run(task, inputs, lab, Search(draw.getrandbits(64), guided), rules, count))
-            share(runs, lab.width, budget, update)
+                runs.append(TaskTuner(task, inputs, runner, Search(draw.getrandbits(64), guided), rules, count))
+            share(runs, runner.width, budget, update)
     finally:
         for function, *_ in parts:
             function._forget()
@@ -126,7 +126,9 @@ def _parts(call: tuple[Any, ...]) -> tuple[Any, Sequence[Any], float]:
     return function if isinstance(function, Function | Model) else jit(function), args, count
 
 
-def _subjects(function: Function | Model, args: Sequence[Any], count: float) -> Iterator[tuple[Task, Inputs, float]]:
+def _subjects(
+    function: Function | Model, args: Sequence[Any], count: float
+) -> Iterator[tuple[Task, BenchmarkInputs, float]]:
     if isinstance(function, Model):
         for task, calls in function.compile(*args)._network.tasks():
             arrays = {buffer.name: allocate(buffer, {}) for buffer in task.program.arguments}
@@ -134,5 +136,5 @@ def _subjects(function: Function | Model, args: Sequence[Any], count: float) -> 
         return
     task, call = function._task(args)
     named = function._name_arguments(tuple(args), {})
-    blank = [name for name, value in named.items() if isinstance(value, Tensor | Resident)]
+    blank = [name for name, value in named.items() if isinstance(value, Tensor | DeviceArray)]
     yield task, inputs_for(task.program, call.arrays, call.sizes, blank), count

@@ -9,7 +9,6 @@ import numpy as np
 
 from tilewright.api.kernel import Kernel
 from tilewright.api.models import load_onnx
-from tilewright.api.rooflines import best_time, kernel_page, model_page
 from tilewright.cli.calls import compile_call
 from tilewright.cli.models import read_feeds
 from tilewright.errors import Error
@@ -18,6 +17,7 @@ from tilewright.ir.index import Index, has_data
 from tilewright.ir.node import walk
 from tilewright.ir.stmt import While
 from tilewright.ir.tensor import Tensor
+from tilewright.reports.rooflines import best_time, kernel_page, model_page
 
 
 def explain_function(

@@ -13,7 +13,6 @@ import typer
 from tilewright.api import tuning
 from tilewright.api.kernel import Kernel
 from tilewright.api.models import CompiledModel, load_onnx
-from tilewright.api.report import byte_count
 from tilewright.auto.options import FUSIONS, SHAPES, Options, Tiles
 from tilewright.cli.calls import check_frozen, compile_call, load, read_call
 from tilewright.cli.demo import run_demo
@@ -22,9 +21,10 @@ from tilewright.cli.models import read_feeds, save_outputs
 from tilewright.driver.opt import optimize_file
 from tilewright.errors import Error
 from tilewright.ir.float_mode import FloatMode
+from tilewright.records import database as tuning_records
+from tilewright.reports.kernel import byte_count
 from tilewright.runtime import cache as kernel_cache
 from tilewright.targets.cpu import CPUS
-from tilewright.tuner import records as tuning_records
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 

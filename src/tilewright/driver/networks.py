@@ -13,11 +13,11 @@ from tilewright.api.kernel import Kernel
 from tilewright.api.programs import signature_of
 from tilewright.auto.offers import Offer, offers_of
 from tilewright.auto.options import DEFAULTS, Options
-from tilewright.backends import Compiled
 from tilewright.codegen.c.bundle import Bundle, Step
 from tilewright.codegen.c.module import Module
-from tilewright.driver.jobs import Builder, Errand, builders
+from tilewright.driver.backends import Compiled
 from tilewright.driver.machine import Machine
+from tilewright.driver.parallel import Builder, Errand, builders
 from tilewright.driver.pipeline import automatic_job, task_of
 from tilewright.graph.arena import lifetimes, plan_arena
 from tilewright.graph.plan import Stored, plain, plan_steps
@@ -27,12 +27,12 @@ from tilewright.ir.accesses import accesses
 from tilewright.ir.calls import Array
 from tilewright.ir.program import Program
 from tilewright.normalize.blocks import normalize
+from tilewright.records.tasks import Task
 from tilewright.runtime.binary import cached
-from tilewright.runtime.chains import Link, Slot, chained
+from tilewright.runtime.chains import ChainEntry, Slot, chained
 from tilewright.runtime.interface import Interface
 from tilewright.targets.base import Target
 from tilewright.targets.cpu import Cpu
-from tilewright.tuner.tasks import Task
 
 _SMALL = 1 << 11
 """Scheduling a kernel with fewer instances takes far longer than it could ever save."""
@@ -121,7 +121,7 @@ class Network:
             return (bases[stored], 0) if stored in bases else (0, offsets[stored])
 
         self._constants: list[Array | None] = [None]
-        self.stops, links = list[Stop](), list[Link]()
+        self.stops, links = list[Stop](), list[ChainEntry]()
         for step, key in zip(steps, keys, strict=True):
             call = step.call
             frozen = {name: _constant_for(graph, call, name) for name in call.frozen}
@@ -136,7 +136,7 @@ class Network:
                     own.append((len(bases) + len(self._constants), 0))
                 else:
                     own.append((len(bases) + 1, 0))
-            links.append(Link(own, [(slot(plain(condition)), wanted) for condition, wanted in step.guard]))
+            links.append(ChainEntry(own, [(slot(plain(condition)), wanted) for condition, wanted in step.guard]))
         libraries = [stop.kernel._executable.library for stop in self.stops]
         self._chain = chained(name, libraries, links, self.arena_bytes, range(len(inputs) + 1, len(bases) + 1))
         self._graph, self._calls, self._links = graph, [step.call for step in steps], links

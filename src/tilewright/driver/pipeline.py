@@ -8,8 +8,8 @@ from tilewright.analysis.validate import validate
 from tilewright.api.kernel import Kernel
 from tilewright.auto.options import Options
 from tilewright.auto.rules import Plan, default_schedule
-from tilewright.backends import Compiled, build, generate, toolchain
 from tilewright.codegen.c.module import Module, emit
+from tilewright.driver.backends import Compiled, build, generate, toolchain
 from tilewright.driver.machine import Machine
 from tilewright.driver.verify_intrinsics import code_problem, gpu_problem
 from tilewright.errors import Error
@@ -19,6 +19,8 @@ from tilewright.ir.program import Program
 from tilewright.ir.reductions import with_ordered_products
 from tilewright.ir.stmt import Block, statements
 from tilewright.normalize.blocks import normalize
+from tilewright.records.replay import recall, tuned_plan
+from tilewright.records.tasks import Task
 from tilewright.runtime.binary import cached
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.interface import Interface
@@ -28,8 +30,6 @@ from tilewright.targets.base import Target
 from tilewright.targets.cpu import EXTENSIONS, Cpu
 from tilewright.targets.gpu import Gpu
 from tilewright.targets.intrinsics.catalog import builtin_intrinsic, lacking
-from tilewright.tuner.recall import recall, tuned_plan
-from tilewright.tuner.tasks import Task
 
 
 @dataclass(frozen=True)

@@ -9,18 +9,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tilewright.errors import Error
-from tilewright.tuner.runs import Budget, Run
+from tilewright.tuner.task_scheduler import Budget, TaskTuner
 
 T = TypeVar("T")
 
 
-def summary(run: Run) -> str:
+def summary(run: TaskTuner) -> str:
     best = f"{run.default_seconds / run.speedup * 1e3:.4g} ms, {run.speedup:.2f} times the default's speed"
     return f"{run.task.program.name}: {len(run.history)} trials; best {best}"
 
 
 @contextmanager
-def progress_bar(runs: Sequence[Run], budget: Budget, shown: bool | None) -> Iterator[Callable[[], None]]:
+def progress_bar(runs: Sequence[TaskTuner], budget: Budget, shown: bool | None) -> Iterator[Callable[[], None]]:
     """Gives the function that updates it. By default it is shown only in a terminal or a notebook."""
     from rich import console, progress  # noqa: PLC0415 (kernels should not wait for it to load)
 
@@ -67,7 +67,7 @@ def new_figure(file: str | PathLike[str]) -> Any:
     return figure
 
 
-def save_plot(figure: Any, runs: Sequence[Run], file: str | PathLike[str]) -> None:
+def save_plot(figure: Any, runs: Sequence[TaskTuner], file: str | PathLike[str]) -> None:
     figure.set_size_inches(8, 3.5 * len(runs))
     for axes, run in zip(figure.subplots(len(runs), squeeze=False).flat, runs, strict=True):
         speedups = [record.speedup or 0 for record in run.records]

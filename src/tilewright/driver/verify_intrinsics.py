@@ -9,8 +9,8 @@ import numpy as np
 
 from tilewright.auto.contraction.mappings import is_copy
 from tilewright.auto.rules import default_schedule
-from tilewright.backends import build, generate, toolchain
 from tilewright.codegen.c.module import emit
+from tilewright.driver.backends import build, generate, toolchain
 from tilewright.errors import Error
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import Array, argument_strides

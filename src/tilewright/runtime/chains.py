@@ -11,12 +11,12 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.ir.calls import Array, address
 from tilewright.runtime._native import Chain, Library
-from tilewright.runtime.cuda.device import IN_SIMULATOR, Place
-from tilewright.runtime.cuda.host import Kernels
-from tilewright.runtime.cuda.pieces import Piece, geometry
-from tilewright.runtime.cuda.residents import resident
+from tilewright.runtime.accelerator import AcceleratorKernel
+from tilewright.runtime.cuda.copies import StridedCopy, geometry
+from tilewright.runtime.cuda.device import IN_SIMULATOR, DeviceStream
+from tilewright.runtime.cuda.device_arrays import device_array
+from tilewright.runtime.cuda.library import CudaLibrary
 from tilewright.runtime.executable import Loaded
-from tilewright.runtime.hosted import Hosted
 
 Slot = tuple[int, int]
 """Where an argument is: a base and an offset. Base 0 is the arena, and the others are the arrays of a call."""
@@ -25,7 +25,7 @@ _PAGE_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class Link:
+class ChainEntry:
     """One kernel's call in a chain."""
 
     arguments: Sequence[Slot]
@@ -45,14 +45,14 @@ class Link:
 def chained(
     name: str,
     libraries: Sequence[Loaded],
-    links: Sequence[Link],
+    links: Sequence[ChainEntry],
     arena_bytes: int,
     outputs: Collection[int],
-) -> "Chain | GpuChain | HostedChain":
-    if libraries and isinstance(libraries[0], Hosted):
-        return HostedChain(cast(Sequence[Hosted], libraries), links, arena_bytes)
-    if libraries and isinstance(libraries[0], Kernels):
-        return GpuChain(cast(Sequence[Kernels], libraries), links, arena_bytes, outputs)
+) -> "Chain | GpuChain | AcceleratorChain":
+    if libraries and isinstance(libraries[0], AcceleratorKernel):
+        return AcceleratorChain(cast(Sequence[AcceleratorKernel], libraries), links, arena_bytes)
+    if libraries and isinstance(libraries[0], CudaLibrary):
+        return GpuChain(cast(Sequence[CudaLibrary], libraries), links, arena_bytes, outputs)
     words = array("q", (word for link in links for word in link.words()))
     workspace = max((library.workspace_bytes(()) for library in libraries), default=0)
     sizes = (
@@ -63,8 +63,8 @@ def chained(
     return Chain(name, tuple(cast(Sequence[Library], libraries)), words.tobytes(), *sizes)
 
 
-class HostedChain:
-    def __init__(self, kernels: Sequence[Hosted], links: Sequence[Link], arena_bytes: int) -> None:
+class AcceleratorChain:
+    def __init__(self, kernels: Sequence[AcceleratorKernel], links: Sequence[ChainEntry], arena_bytes: int) -> None:
         self._kernels, self._links, self._arena_bytes = kernels, links, arena_bytes
 
     def run(self, arrays: tuple[Array | None, ...], seconds: Array | None = None, /) -> None:
@@ -89,12 +89,12 @@ class GpuChain:
     """The arena is on the GPU. A call's inputs go there first, and its outputs come back last."""
 
     def __init__(
-        self, kernels: Sequence[Kernels], links: Sequence[Link], arena_bytes: int, outputs: Collection[int]
+        self, kernels: Sequence[CudaLibrary], links: Sequence[ChainEntry], arena_bytes: int, outputs: Collection[int]
     ) -> None:
         self._kernels, self._links, self._arena_bytes, self._outputs = kernels, links, arena_bytes, outputs
 
     def run(self, arrays: tuple[Array | None, ...], seconds: Array | None = None, /) -> None:
-        place = IN_SIMULATOR if self._kernels[0].module.gpu.simulated else Place()
+        place = IN_SIMULATOR if self._kernels[0].module.gpu.simulated else DeviceStream()
         given = {base: each for base, each in enumerate(arrays, 1) if each is not None}
         with self._kernels[0].device.opened(place) as queue, ExitStack() as cleanup:
             bases = {}
@@ -102,11 +102,11 @@ class GpuChain:
                 bases[base] = queue.allocate(size, 1)
                 cleanup.callback(queue.free, bases[base])
             for base in given.keys() - self._outputs:
-                queue.copy("host->device", bases[base], address(given[base]), Piece(0, given[base].nbytes))
+                queue.copy("host->device", bases[base], address(given[base]), StridedCopy(0, given[base].nbytes))
 
             def truth(slot: Slot) -> bool:
                 byte = np.zeros(1, np.uint8)
-                queue.copy("device->host", address(byte), bases[slot[0]] + slot[1], Piece(0, 1))
+                queue.copy("device->host", address(byte), bases[slot[0]] + slot[1], StridedCopy(0, 1))
                 queue.wait()
                 return bool(byte[0])
 
@@ -117,7 +117,7 @@ class GpuChain:
                 if not runs:
                     continue
                 views = tuple(
-                    resident(bases.get(base, 0) + offset, *geometry(buffer, {}), buffer.dtype, place)
+                    device_array(bases.get(base, 0) + offset, *geometry(buffer, {}), buffer.dtype, place)
                     for buffer, (base, offset) in zip(kernels.module.host.arguments, link.arguments, strict=True)
                 )
                 if seconds is None:
@@ -125,5 +125,5 @@ class GpuChain:
                 else:
                     seconds[step] = kernels.time(views, ())
             for base in self._outputs:
-                queue.copy("device->host", address(given[base]), bases[base], Piece(0, given[base].nbytes))
+                queue.copy("device->host", address(given[base]), bases[base], StridedCopy(0, given[base].nbytes))
             queue.wait()

@@ -10,18 +10,18 @@ from tilewright.ir.index import Expr
 from tilewright.ir.program import MAX_SIZE, Program
 from tilewright.ir.stmt import written_by
 from tilewright.runtime._native import Launcher, Library
+from tilewright.runtime.accelerator import AcceleratorKernel
 from tilewright.runtime.arguments import check_aliasing, check_memory
-from tilewright.runtime.cuda.host import Kernels
-from tilewright.runtime.cuda.pieces import geometry
-from tilewright.runtime.cuda.residents import Resident, adopted, empty_beside
-from tilewright.runtime.hosted import Hosted
+from tilewright.runtime.cuda.copies import geometry
+from tilewright.runtime.cuda.device_arrays import DeviceArray, as_device_array, empty_beside
+from tilewright.runtime.cuda.library import CudaLibrary
 from tilewright.runtime.interface import Interface
 from tilewright.runtime.launcher import make_launcher
 
-Loaded = Library | Kernels | Hosted
+Loaded = Library | CudaLibrary | AcceleratorKernel
 
 
-class Call(NamedTuple):
+class CheckedCall(NamedTuple):
     """Arguments that a kernel is compiled for."""
 
     values: dict[str, Any]
@@ -30,7 +30,7 @@ class Call(NamedTuple):
 
 
 class Executable:
-    """`launcher` takes the usual calls; `admit` and `run` take any, and say what is wrong with the bad ones."""
+    """`launcher` takes the usual calls; `bind` and `run` take any, and say what is wrong with the bad ones."""
 
     def __init__(self, program: Program, interface: Interface, library: Loaded, frozen: Mapping[str, calls.Array]):
         self.program = program
@@ -51,7 +51,7 @@ class Executable:
         """What one call needs at the hinted sizes."""
         return self.library.workspace_bytes(self._hints)
 
-    def admit(self, arguments: Mapping[str, Any]) -> Call:
+    def bind(self, arguments: Mapping[str, Any]) -> CheckedCall:
         """Refuses arguments, given by name, for which the code would have to be different."""
         program = self.program
         if changed := next((guard for guard in self.interface.guards if not guard.holds()), None):
@@ -61,17 +61,19 @@ class Executable:
         if (largest := max(sizes.values(), default=0)) > MAX_SIZE:
             raise Error(f"{program.name} is called with a size of {largest}, but the limit is {MAX_SIZE}")
         check_aliasing(program, self.written, arrays)
-        return Call(values, arrays, sizes)
+        return CheckedCall(values, arrays, sizes)
 
-    def run(self, call: Call) -> Any:
+    def run(self, call: CheckedCall) -> Any:
         program = self.program
         check_memory(program, self.written, call.values)
-        owner = next((array.owner for array in call.arrays.values() if isinstance(array, Resident)), None)
+        owner = next((array.owner for array in call.arrays.values() if isinstance(array, DeviceArray)), None)
         arrays = dict(call.arrays)
         for buffer in program.arguments[len(program.inputs) :]:
             is_array = any(buffer in result.arrays for result in program.results)
             result = empty_beside(owner if is_array else None, geometry(buffer, call.sizes)[0], buffer.dtype)
-            arrays[buffer.name] = adopted(buffer.name, result)
+            arrays[buffer.name] = as_device_array(buffer.name, result)
         sizes = tuple(call.sizes[size.name] for size in program.sizes)
         self.library.run(tuple(arrays[buffer.name] for buffer in program.arguments), sizes)
-        return calls.returned(program, {name: a.owner if isinstance(a, Resident) else a for name, a in arrays.items()})
+        return calls.returned(
+            program, {name: a.owner if isinstance(a, DeviceArray) else a for name, a in arrays.items()}
+        )

@@ -8,7 +8,7 @@ from typing import Any
 from tilewright.errors import Error
 from tilewright.runtime._native import Dispatcher, Launcher
 from tilewright.runtime.captures import Guard, Magnitude, Place
-from tilewright.runtime.cuda.residents import adopted
+from tilewright.runtime.cuda.device_arrays import as_device_array
 from tilewright.runtime.tensors import array_of, as_arrays, is_tensor, mark_changed
 
 
@@ -45,7 +45,7 @@ def name_arguments(
     if any(map(is_tensor, bound.arguments.values())):
         bound.arguments.update({key: array_of(v.detach()) for key, v in bound.arguments.items() if is_tensor(v)})
     if on_gpu:
-        return {key: adopted(f"argument {key} of {name}", value) for key, value in bound.arguments.items()}
+        return {key: as_device_array(f"argument {key} of {name}", value) for key, value in bound.arguments.items()}
     return bound.arguments
 
 

@@ -14,7 +14,7 @@ from tilewright.codegen.pallas.values import stored_type
 from tilewright.errors import Error
 from tilewright.ir.calls import Array
 from tilewright.ir.interpreter import Interpreter
-from tilewright.runtime.hosted import Hosted
+from tilewright.runtime.accelerator import AcceleratorKernel
 from tilewright.targets.accelerator import Accelerator
 
 _AS_WRITTEN = {"xla_backend_optimization_level": 0, "xla_disable_hlo_passes": "algsimp"}
@@ -38,7 +38,7 @@ def require_device(target: Accelerator) -> None:
         raise Error("JAX finds no TPU. With simulate=True, the kernel runs in its interpreter.")
 
 
-class PallasKernel(Hosted):
+class PallasKernel(AcceleratorKernel):
     def __init__(self, module: PallasModule) -> None:
         super().__init__(module.program, module.target)
         self.module, tpu, scope = module, _jax("jax.experimental.pallas.tpu"), dict[str, Any]()

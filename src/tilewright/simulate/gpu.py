@@ -14,8 +14,8 @@ from tilewright.errors import Error
 from tilewright.ir.calls import Array, address
 from tilewright.runtime.binary import cached, load_image
 from tilewright.runtime.compiler import find_compiler
-from tilewright.runtime.cuda.device import IN_SIMULATOR, Place
-from tilewright.runtime.cuda.pieces import Piece
+from tilewright.runtime.cuda.copies import StridedCopy
+from tilewright.runtime.cuda.device import IN_SIMULATOR, DeviceStream
 from tilewright.simulate.translation import FOLDER, as_c
 
 _PARTS = ("threads.c", "memory.c", "instructions.c")
@@ -69,7 +69,7 @@ class SimulatedGpu:
         """Of the latest call."""
 
     @contextmanager
-    def opened(self, place: Place | None) -> Iterator[Self]:
+    def opened(self, place: DeviceStream | None) -> Iterator[Self]:
         if place not in (None, IN_SIMULATOR):
             raise Error("with simulate=True, all arrays must be on the host")
         with self._lock:
@@ -92,7 +92,7 @@ class SimulatedGpu:
         with self._lock:
             self.free(start)
 
-    def copy(self, link: str, target: int, source: int, piece: Piece) -> None:
+    def copy(self, link: str, target: int, source: int, piece: StridedCopy) -> None:
         for offset in (piece.start + row * piece.pitch for row in range(piece.height)):
             ctypes.memmove(target + offset, source + offset, piece.width)
         self.counts[link] += piece.width * piece.height

@@ -1,4 +1,4 @@
-"""Trials on the workers of a Dask cluster. Each runs a `LocalLab` of its own, so a crash does not take it down."""
+"""Trials on the workers of a Dask cluster. Each runs a `LocalRunner` of its own, so a crash does not take it down."""
 
 import uuid
 from collections.abc import Iterator
@@ -7,15 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.errors import Error
+from tilewright.records.tasks import Task, hardware
 from tilewright.runtime.binary import FINGERPRINT
-from tilewright.tuner.bench import Inputs
-from tilewright.tuner.lab import LocalLab, Order, Trial
-from tilewright.tuner.tasks import Task, hardware
+from tilewright.tuner.measure import BenchmarkInputs
+from tilewright.tuner.runners import Batch, LocalRunner, Trial
 
 _POLL_SECONDS = 0.5
 _PER_MACHINE = 6
 
-_labs: dict[str, tuple[LocalLab, dict[str, Trial]]] = {}
+_runners: dict[str, tuple[LocalRunner, dict[str, Trial]]] = {}
 """On a worker: the lab of each tuning run, with the default's trial of each task that it has admitted."""
 
 
@@ -23,23 +23,23 @@ def _describe() -> tuple[str, str]:
     return hardware(), FINGERPRINT
 
 
-def _admit(run: str, memory: int, task: Task, inputs: Inputs) -> Trial:
-    lab, defaults = _labs.setdefault(run, (LocalLab(memory), {}))
-    defaults[task.key] = lab.admit(task, inputs)
+def _register(run: str, memory: int, task: Task, inputs: BenchmarkInputs) -> Trial:
+    runner, defaults = _runners.setdefault(run, (LocalRunner(memory), {}))
+    defaults[task.key] = runner.register(task, inputs)
     return defaults[task.key]
 
 
-def _run(run: str, order: Order) -> list[tuple[int, Trial]] | None:
+def _run(run: str, batch: Batch) -> list[tuple[int, Trial]] | None:
     """None if this worker has started since the task was admitted."""
-    return list(_labs[run][0].run(order)) if run in _labs and order.task in _labs[run][1] else None
+    return list(_runners[run][0].run(batch)) if run in _runners and batch.task in _runners[run][1] else None
 
 
 def _close(run: str) -> None:
-    if run in _labs:
-        _labs.pop(run)[0].close()
+    if run in _runners:
+        _runners.pop(run)[0].close()
 
 
-class ClusterLab:
+class ClusterRunner:
     """Only one worker of each machine is used at a time, since another would disturb its timing."""
 
     def __init__(self, cluster: Any, memory: int) -> None:
@@ -55,7 +55,7 @@ class ClusterLab:
         except (OSError, ValueError) as error:
             raise Error(f"cannot reach the Dask scheduler at {cluster}: {error}") from None
         self._run, self._memory = uuid.uuid4().hex, memory
-        self._tasks: dict[str, tuple[Task, Inputs]] = {}
+        self._tasks: dict[str, tuple[Task, BenchmarkInputs]] = {}
         self._described: dict[str, Any] = {}
         self.width = _PER_MACHINE
 
@@ -92,22 +92,22 @@ class ClusterLab:
         future.cancel()
         return None
 
-    def _admit(self, worker: str, name: str) -> Trial | None:
-        trial: Trial | None = self._answer(worker, self._submit(worker, _admit, self._memory, *self._tasks[name]))
+    def _register(self, worker: str, name: str) -> Trial | None:
+        trial: Trial | None = self._answer(worker, self._submit(worker, _register, self._memory, *self._tasks[name]))
         return trial
 
-    def admit(self, task: Task, inputs: Inputs) -> Trial:
+    def register(self, task: Task, inputs: BenchmarkInputs) -> Trial:
         self._tasks[task.key] = task.portable(), inputs
-        return self._admit(self._workers()[0], task.key) or self.admit(task, inputs)
+        return self._register(self._workers()[0], task.key) or self.register(task, inputs)
 
-    def run(self, order: Order) -> Iterator[tuple[int, Trial]]:
+    def run(self, batch: Batch) -> Iterator[tuple[int, Trial]]:
         """The share of a worker that is lost is dropped; the search proposes others."""
-        workers = self._workers()[: 1 if order.together else None]
-        shares = [replace(order, candidates=order.candidates[n :: len(workers)]) for n in range(len(workers))]
+        workers = self._workers()[: 1 if batch.together else None]
+        shares = [replace(batch, candidates=batch.candidates[n :: len(workers)]) for n in range(len(workers))]
         futures = [self._submit(worker, _run, share) for worker, share in zip(workers, shares, strict=True)]
         for n, (worker, share, future) in enumerate(zip(workers, shares, futures, strict=True)):
             trials = self._answer(worker, future)
-            if trials is None and worker in self._alive() and self._admit(worker, order.task):
+            if trials is None and worker in self._alive() and self._register(worker, batch.task):
                 trials = self._answer(worker, self._submit(worker, _run, share))
             yield from ((n + position * len(workers), trial) for position, trial in trials or ())
 

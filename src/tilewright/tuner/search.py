@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tilewright.auto.choices import Choice, Decisions, Features
-from tilewright.tuner.model import CostModel, Describer
-from tilewright.tuner.records import Record
+from tilewright.records.database import Record
+from tilewright.tuner.learned_model import FeatureExtractor, LearnedModel
 from tilewright.tuner.sketches import departures
 
 _POPULATION = 96
@@ -32,7 +32,7 @@ class _Space:
     """The candidates of one sketch."""
 
     def __init__(self, structure: Decisions, choices: Sequence[Choice]) -> None:
-        self.structure, self.describe = structure, Describer(choices)
+        self.structure, self.describe = structure, FeatureExtractor(choices)
         self.options = {name: values for c in choices if not c.structural for name, values in c.options.items()}
         self.departures = [
             {**structure, **change} for change in departures(choices) if not change.keys() <= structure.keys()
@@ -104,7 +104,7 @@ class Search:
                 self._take(decisions, chosen)
         if self._guided:
             wanted = count - sum(self._random.random() < _EXPLORATION for _ in range(count))
-            model = CostModel(records, relatives, self._random.getrandbits(30))
+            model = LearnedModel(records, relatives, self._random.getrandbits(30))
             outcomes: set[tuple[str, object]] = set()
             for decisions in self._evolved([*parents, {}], model):
                 # Near twins would teach nothing that one of them does not.
@@ -120,7 +120,7 @@ class Search:
                 self._take(self._mutated(self._random.choice(parents)) if self._guided else self._drawn(), chosen)
         return chosen
 
-    def _evolved(self, parents: Sequence[Decisions], model: CostModel) -> list[Decisions]:
+    def _evolved(self, parents: Sequence[Decisions], model: LearnedModel) -> list[Decisions]:
         """The most promising first."""
         scores: dict[Identity, tuple[float, Decisions]] = {}
         for _ in range(_GENERATIONS):

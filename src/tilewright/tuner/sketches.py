@@ -12,10 +12,10 @@ from tilewright.errors import Error, ScheduleError
 from tilewright.ir.program import Program
 from tilewright.ir.sites import sites
 from tilewright.ir.stmt import Block
+from tilewright.records.replay import replayed
+from tilewright.records.tasks import Task
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import Trace
-from tilewright.tuner.recall import replayed
-from tilewright.tuner.tasks import Task
 
 Rule = Callable[[Schedule], object]
 """A user's rule. It takes steps on a schedule, and leaves decisions open by sampling them."""

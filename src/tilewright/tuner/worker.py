@@ -21,13 +21,13 @@ from typing import Any
 
 from tilewright.auto.choices import Choice, Decisions
 from tilewright.auto.rules import Plan
-from tilewright.backends import Compiled, build, generate
+from tilewright.driver.backends import Compiled, build, generate
 from tilewright.errors import Error
+from tilewright.records.replay import replayed
+from tilewright.records.tasks import Task
 from tilewright.runtime.cuda.bindings import CudaError
-from tilewright.tuner.bench import Bench, Inputs, Timing
-from tilewright.tuner.recall import replayed
+from tilewright.tuner.measure import Benchmark, BenchmarkInputs, Timing
 from tilewright.tuner.sketches import complete
-from tilewright.tuner.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Candidate:
 
 
 @dataclass(frozen=True)
-class Built:
+class BuildResult:
     trace: Mapping[str, Any]
     choices: tuple[Choice, ...]
     code: str
@@ -52,7 +52,7 @@ class Built:
 class Worker:
     def __init__(self) -> None:
         self._tasks: dict[str, Task] = {}
-        self._benches: dict[str, Bench] = {}
+        self._benches: dict[str, Benchmark] = {}
 
     def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
         return function(*arguments)
@@ -60,7 +60,7 @@ class Worker:
     def learn(self, name: str, task: Task) -> None:
         self._tasks[name] = task
 
-    def build(self, name: str, candidate: Candidate, known: frozenset[str]) -> Built:
+    def build(self, name: str, candidate: Candidate, known: frozenset[str]) -> BuildResult:
         task = self._tasks[name]
         if candidate.decisions is None:
             schedule = replayed(task, candidate.start or {})
@@ -70,10 +70,10 @@ class Worker:
         module = generate(plan.program, task.program, task.target, task.frozen)
         code = hashlib.sha256(module.source.encode()).hexdigest()[:16]
         binary = None if code in known else build(module)
-        return Built(json.loads(plan.trace.to_json()), plan.choices * candidate.explores, code, binary)
+        return BuildResult(json.loads(plan.trace.to_json()), plan.choices * candidate.explores, code, binary)
 
-    def prepare(self, name: str, inputs: Inputs, default: Compiled) -> float:
-        self._benches[name] = Bench(self._tasks[name], inputs, default)
+    def prepare(self, name: str, inputs: BenchmarkInputs, default: Compiled) -> float:
+        self._benches[name] = Benchmark(self._tasks[name], inputs, default)
         return self._benches[name].seconds
 
     def measure(self, name: str, binaries: Sequence[Compiled], seconds: float, best: float | None) -> list[Timing]:

@@ -10,7 +10,7 @@ import pytest
 
 import tilewright as tw
 from benchmarks import kernels
-from tilewright import backends
+from tilewright.driver import backends
 from tilewright.simulate.gpu import SimulationError
 
 from gpus import assert_compiles, everywhere, needs_gpu, on_gpu, shrink

@@ -10,10 +10,10 @@ import pytest
 
 import tilewright as tw
 from benchmarks import kernels
-from tilewright import backends
+from tilewright.driver import backends
 from tilewright.runtime.cuda import device
 from tilewright.runtime.cuda.compiler import Cubin
-from tilewright.runtime.cuda.pieces import Piece
+from tilewright.runtime.cuda.copies import StridedCopy
 from tilewright.simulate.gpu import SimulatedGpu, build_simulation
 
 from gpus import HAS_GPU, needs_gpu, needs_nvrtc
@@ -77,7 +77,7 @@ class Driver:
         target = int(order.dstHost if order.dstMemoryType == host else order.dstDevice)
         source = int(order.srcHost if order.srcMemoryType == host else order.srcDevice)
         assert order.srcPitch == order.dstPitch >= order.WidthInBytes
-        self.modules[0].copy("", target, source, Piece(0, order.WidthInBytes, order.Height, order.srcPitch))
+        self.modules[0].copy("", target, source, StridedCopy(0, order.WidthInBytes, order.Height, order.srcPitch))
 
     def cuLaunchKernel(self, function, *args):
         gpu, name = self.functions[int(function) - 1]

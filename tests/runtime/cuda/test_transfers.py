@@ -7,7 +7,7 @@ import tilewright as tw
 from benchmarks import kernels
 from tilewright.analysis.transfers import transfers
 from tilewright.ir.calls import address
-from tilewright.runtime.cuda.pieces import pieces
+from tilewright.runtime.cuda.copies import pieces
 
 from gpus import everywhere, on_gpu
 from oracle import assert_same, define, floats

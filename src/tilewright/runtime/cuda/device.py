@@ -8,21 +8,21 @@ from typing import Any, NamedTuple, Protocol
 
 from tilewright.errors import Error
 from tilewright.runtime.cuda.bindings import driver
-from tilewright.runtime.cuda.pieces import Piece
+from tilewright.runtime.cuda.copies import StridedCopy
 from tilewright.targets.gpu import Gpu, gpu
 
 LEGACY_STREAM = 1
 """The default stream, in the words of both the driver and DLPack."""
 
 
-class Place(NamedTuple):
+class DeviceStream(NamedTuple):
     """Where a call runs."""
 
     ordinal: int = 0
     stream: int = LEGACY_STREAM
 
 
-IN_SIMULATOR = Place(-1)
+IN_SIMULATOR = DeviceStream(-1)
 
 
 class Queue(Protocol):
@@ -32,7 +32,7 @@ class Queue(Protocol):
 
     def free(self, start: int) -> None: ...
 
-    def copy(self, link: str, target: int, source: int, piece: Piece) -> None:
+    def copy(self, link: str, target: int, source: int, piece: StridedCopy) -> None:
         """`link` is as in a report's traffic. The piece lies at the same offset from both addresses."""
 
     def launch(self, name: str, shape: Sequence[int], shared_bytes: int, parameters: int) -> None:
@@ -44,7 +44,7 @@ class Queue(Protocol):
 class Device(Protocol):
     """Some loaded kernels."""
 
-    def opened(self, place: Place | None) -> AbstractContextManager[Queue]: ...
+    def opened(self, place: DeviceStream | None) -> AbstractContextManager[Queue]: ...
 
     def release(self, start: int, ordinal: int) -> None:
         """Frees memory that any stream may still be using."""
@@ -89,8 +89,8 @@ class RealGpu:
         self._functions: dict[int, dict[str, Any]] = {}
 
     @contextmanager
-    def opened(self, place: Place | None) -> Iterator[Queue]:
-        ordinal, stream = place or Place()
+    def opened(self, place: DeviceStream | None) -> Iterator[Queue]:
+        ordinal, stream = place or DeviceStream()
         with _current(ordinal):
             if ordinal not in self._functions:
                 self._functions[ordinal] = self._load(ordinal)
@@ -127,7 +127,7 @@ class _Stream:
     def free(self, start: int) -> None:
         driver("cuMemFreeAsync", start, self._stream)
 
-    def copy(self, link: str, target: int, source: int, piece: Piece) -> None:
+    def copy(self, link: str, target: int, source: int, piece: StridedCopy) -> None:
         sides, target, source = link.split("->"), target + piece.start, source + piece.start
         if piece.height == 1:
             function = f"cuMemcpy{sides[0][0].upper()}to{sides[1][0].upper()}Async"

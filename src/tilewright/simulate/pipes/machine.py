@@ -16,7 +16,7 @@ from tilewright.ir.node import find
 from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, written_by
 from tilewright.lower.accelerator.instructions import scalars_of
 from tilewright.lower.accelerator.nodes import Barrier, Flag, Instruction, Serial, Tasks
-from tilewright.runtime.hosted import Hosted
+from tilewright.runtime.accelerator import AcceleratorKernel
 from tilewright.simulate.pipes.execution import Execution
 from tilewright.simulate.pipes.memory import Fault, Moment, Storage
 from tilewright.simulate.pipes.rules import check_instruction, check_rooms, cycles
@@ -35,7 +35,7 @@ class Event:
     cycles: int
 
 
-class SimulatedAccelerator(Hosted):
+class SimulatedAccelerator(AcceleratorKernel):
     """`counts` and `events` are those of the latest call."""
 
     def __init__(self, module: PipesModule) -> None:

@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.ir.calls import Array
 from tilewright.ir.dtypes import TYPE_NAMES, DType, dtype_named
-from tilewright.runtime.cuda.device import LEGACY_STREAM, Place
+from tilewright.runtime.cuda.device import LEGACY_STREAM, DeviceStream
 
 _ON_GPU = (2, 13)
 """DLPack's device types for CUDA's own and managed memory."""
@@ -48,10 +48,10 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-class Resident(np.ndarray[Any, Any]):
+class DeviceArray(np.ndarray[Any, Any]):
     """A view with the address and the geometry of an array on a GPU. The host must not touch its elements."""
 
-    place: Place
+    place: DeviceStream
     owner: Any
 
     def __repr__(self) -> str:
@@ -67,14 +67,14 @@ class _Memory:
         self.capsule, self.__array_interface__ = capsule, interface
 
 
-def adopted(subject: str, value: Any) -> Any:
-    """A `Resident` for an array on a GPU, and any other value as it is."""
+def as_device_array(subject: str, value: Any) -> Any:
+    """A `DeviceArray` for an array on a GPU, and any other value as it is."""
     if isinstance(value, np.ndarray | type) or not hasattr(value, "__dlpack_device__"):
         return value
     kind, ordinal = value.__dlpack_device__()
     if kind not in _ON_GPU:
         return value
-    place = Place(ordinal, _current_stream(value) or LEGACY_STREAM)
+    place = DeviceStream(ordinal, _current_stream(value) or LEGACY_STREAM)
     try:
         capsule = value.__dlpack__(stream=place.stream, max_version=(1, 0))
     except (BufferError, RuntimeError, TypeError) as error:
@@ -88,24 +88,24 @@ def adopted(subject: str, value: Any) -> Any:
         raise Error(f"the type of {subject} is not supported. The types are {', '.join(TYPE_NAMES)}.")
     dtype = dtype_named(type_name)
     strides = tuple(n * dtype.itemsize for n in tensor.strides[: tensor.rank]) if tensor.strides else None
-    view = resident(
+    view = device_array(
         (tensor.data or 0) + tensor.offset, tuple(tensor.shape[: tensor.rank]), strides, dtype, place, capsule
     )
     view.flags.writeable, view.owner = not (versioned and versioned.flags & _READ_ONLY), value
     return view
 
 
-def resident(
+def device_array(
     start: int,
     shape: tuple[int, ...],
     strides: tuple[int, ...] | None,
     dtype: DType,
-    place: Place,
+    place: DeviceStream,
     keeper: object = None,
-) -> Resident:
+) -> DeviceArray:
     # NumPy takes a null pointer, which an empty array may have, for none at all.
     interface = {"version": 3, "typestr": f"<u{dtype.itemsize}", "data": (start or dtype.itemsize, False)}
-    view = np.asarray(_Memory(keeper, interface | {"shape": shape, "strides": strides})).view(dtype, Resident)
+    view = np.asarray(_Memory(keeper, interface | {"shape": shape, "strides": strides})).view(dtype, DeviceArray)
     view.place = place
     return view
 
@@ -136,9 +136,9 @@ def empty_beside(owner: Any, shape: Sequence[int], dtype: DType) -> Any:
     return np.empty(shape, dtype)
 
 
-def common_place(arrays: Mapping[str, Array]) -> Place | None:
+def common_stream(arrays: Mapping[str, Array]) -> DeviceStream | None:
     """None if all are on the host."""
-    places = {array.place: name for name, array in arrays.items() if isinstance(array, Resident)}
+    places = {array.place: name for name, array in arrays.items() if isinstance(array, DeviceArray)}
     if len(places) > 1:
         listed = (f"{name} on GPU {place.ordinal}, stream {place.stream:#x}" for place, name in places.items())
         raise Error(f"the arrays of one call must share a GPU and its current stream, but it has {'; '.join(listed)}")

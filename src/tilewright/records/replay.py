@@ -8,35 +8,35 @@ from typing import Any
 
 from tilewright.auto.rules import Plan
 from tilewright.errors import Error
+from tilewright.records import database
+from tilewright.records.tasks import Task, hardware
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import Trace
 from tilewright.targets.base import Target
-from tilewright.tuner import records
-from tilewright.tuner.tasks import Task, hardware
 
 logger = logging.getLogger("tilewright.tune")
 
 
 @dataclass(frozen=True)
-class Recalled:
-    winners: Sequence[records.Record] = ()
+class TunedSchedules:
+    winners: Sequence[database.Record] = ()
     trials: int = 0
 
 
-def recall(name: str, target: Target, task: Callable[[], Task]) -> Recalled:
+def recall(name: str, target: Target, task: Callable[[], Task]) -> TunedSchedules:
     """`task` is made only if a function of that name has been tuned. Unreadable records never stop a kernel."""
     try:
-        if not records.path().exists() or not (counts := records.counts(name, hardware(target))):
-            return Recalled()
+        if not database.path().exists() or not (counts := database.counts(name, hardware(target))):
+            return TunedSchedules()
     except Error as error:
         logger.warning("%s", error)
-        return Recalled()
+        return TunedSchedules()
     key = task().key
     try:
-        return Recalled(records.winners(name, hardware(target), key), counts.get(key, 0))
+        return TunedSchedules(database.winners(name, hardware(target), key), counts.get(key, 0))
     except Error as error:
         logger.warning("%s", error)
-        return Recalled()
+        return TunedSchedules()
 
 
 def replayed(task: Task, trace: Mapping[str, Any]) -> Schedule:
@@ -46,7 +46,7 @@ def replayed(task: Task, trace: Mapping[str, Any]) -> Schedule:
     return schedule
 
 
-def tuned_plan(task: Task, recalled: Recalled, is_usable: Callable[[Plan], bool]) -> Plan | None:
+def tuned_plan(task: Task, recalled: TunedSchedules, is_usable: Callable[[Plan], bool]) -> Plan | None:
     """From the fastest record that still replays."""
     for record in recalled.winners:
         try:

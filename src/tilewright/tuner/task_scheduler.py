@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.errors import ScheduleError
-from tilewright.tuner import records
-from tilewright.tuner.bench import Inputs
-from tilewright.tuner.lab import Laboratory, Order, Trial
-from tilewright.tuner.records import Record
+from tilewright.records import database
+from tilewright.records.database import Record
+from tilewright.records.tasks import Task, hardware
+from tilewright.tuner.measure import BenchmarkInputs
+from tilewright.tuner.runners import Batch, Runner, Trial
 from tilewright.tuner.search import Proposal, Search
 from tilewright.tuner.sketches import Rule, UserRules
-from tilewright.tuner.tasks import Task, hardware
 from tilewright.tuner.worker import Candidate
 
 logger = logging.getLogger("tilewright.tune")
@@ -32,20 +32,20 @@ class CompilerBugWarning(RuntimeWarning):
     """A candidate that every primitive accepted gave a wrong result."""
 
 
-class Run:
+class TaskTuner:
     """The tuning of one task. It goes on from whatever the records hold."""
 
     def __init__(
-        self, task: Task, inputs: Inputs, lab: Laboratory, search: Search, rules: Sequence[Rule], weight: float
+        self, task: Task, inputs: BenchmarkInputs, runner: Runner, search: Search, rules: Sequence[Rule], weight: float
     ):
         start = time.monotonic()
-        self.task, self.weight, self._lab, self._search = task, weight, lab, search
+        self.task, self.weight, self._runner, self._search = task, weight, runner, search
         self._user, self._keys = UserRules(task, rules), (task.program.name, hardware(task.target), task.key)
-        self.records = records.of_program(*self._keys)
-        self._relatives = records.relatives(*self._keys, task.family, _RELATIVES)
+        self.records = database.of_program(*self._keys)
+        self._relatives = database.relatives(*self._keys, task.family, _RELATIVES)
         self.history: list[Record] = []
         """This run's trials."""
-        default = lab.admit(task, inputs)
+        default = runner.register(task, inputs)
         assert default.built and default.timing.seconds
         self.default_seconds, self._known = (
             default.timing.seconds,
@@ -84,7 +84,7 @@ class Run:
             name, key, self.task.family, machine, timing.outcome, built.trace if built else {},
             proposal.decisions, proposal.features, built.code if built else "", timing.seconds, timing.speedup,
         )  # fmt: skip
-        records.add([record], {key: self.task.text})
+        database.add([record], {key: self.task.text})
         self.records.append(record)
         self.history.append(record)
         self._known.add(record.code)
@@ -111,10 +111,10 @@ class Run:
                 proposals.append(proposal)
             except ScheduleError as error:
                 logger.debug("a candidate is refused: %s", error)
-        order = Order(
+        batch = Batch(
             self.task.key, candidates, seconds - (time.monotonic() - start), frozenset(self._known), self.speedup
         )
-        for position, trial in self._lab.run(order):
+        for position, trial in self._runner.run(batch):
             proposal = proposals[position]
             if proposal.is_new_sketch and trial.built and (trial.timing.outcome != "same" or revisited):
                 self._search.learn(proposal.decisions, (*self._user.choices(proposal.decisions), *trial.built.choices))
@@ -138,8 +138,8 @@ class Run:
     def judge(self, finalists: Sequence[Record], together: float, seconds: float) -> None:
         """Times finalists again beside the default and the champion. Only what wins here is ever used."""
         start, field = time.monotonic(), list({r.id: r for r in (*filter(None, [self.champion]), *finalists)}.values())
-        order = Order(self.task.key, [Candidate(None, record.trace) for record in field], seconds, together=together)
-        timings = {field[position].id: trial.timing for position, trial in self._lab.run(order)}
+        batch = Batch(self.task.key, [Candidate(None, record.trace) for record in field], seconds, together=together)
+        timings = {field[position].id: trial.timing for position, trial in self._runner.run(batch)}
         self._judged.update(record.id for record in finalists if record.id in timings)
         speedups = {id: timing.speedup for id, timing in timings.items() if timing.speedup}
         if speedups and (not self.champion or self.champion.id in timings):
@@ -147,7 +147,7 @@ class Run:
             top, others = max(speedups.values()), (r for r in self.records if r.confirmed and r.id not in timings)
             speedups |= {r.id: min(r.confirmed or 0, top * 0.99) for r in others}
             speedups = {id: speedup if speedup >= _GAIN else min(speedup, 1) for id, speedup in speedups.items()}
-            records.confirm(speedups)
+            database.confirm(speedups)
             self.records = [replace(r, confirmed=speedups.get(r.id, r.confirmed)) for r in self.records]
         self.spent += time.monotonic() - start
 
@@ -164,7 +164,7 @@ class Budget:
     trials: float
 
 
-def share(runs: Sequence[Run], width: int, budget: Budget, progress: Callable[[], None]) -> None:
+def share(runs: Sequence[TaskTuner], width: int, budget: Budget, progress: Callable[[], None]) -> None:
     """Gives each batch to the task that has had the least for its share of the time that all of them take."""
     reserve = sum(run.final_seconds * 1.3 + run.setup_seconds * 0.6 for run in runs)
     reserve, judging = min(reserve, (budget.end - time.monotonic()) / 3), 0.0

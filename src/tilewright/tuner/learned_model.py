@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.auto.choices import Choice, Decisions, Features
-from tilewright.tuner.records import Record
+from tilewright.records.database import Record
 
 _LEAST_TRIALS = 8
 _WORST = math.log(0.4)
@@ -32,7 +32,7 @@ _PARAMETERS = {
 _TREES = 60
 
 
-class Describer:
+class FeatureExtractor:
     """Gives the features of the candidates of one sketch."""
 
     def __init__(self, choices: Sequence[Choice]) -> None:
@@ -62,7 +62,7 @@ class Describer:
         return features
 
 
-class CostModel:
+class LearnedModel:
     """Predicts the logarithm of a candidate's speedup over the default."""
 
     def __init__(self, own: Sequence[Record], relatives: Sequence[Record] = (), seed: int = 0) -> None:

@@ -23,9 +23,9 @@ from tilewright.ir.interpreter import Interpreter, Values
 from tilewright.ir.stmt import Stmt
 from tilewright.lower.gpu.launches import limit_problem
 from tilewright.lower.storage import offset_of
-from tilewright.runtime.cuda.device import Device, Place, Queue
-from tilewright.runtime.cuda.pieces import Piece, geometry, pieces
-from tilewright.runtime.cuda.residents import Resident, common_place
+from tilewright.runtime.cuda.copies import StridedCopy, geometry, pieces
+from tilewright.runtime.cuda.device import Device, DeviceStream, Queue
+from tilewright.runtime.cuda.device_arrays import DeviceArray, common_stream
 from tilewright.targets.gpu import AXIS_LIMITS, THREAD_LEVEL
 
 _ALIGNMENT = 256
@@ -35,7 +35,7 @@ _NO_FAILURE = np.zeros((), INT32)
 """The source of a copy has to outlive it."""
 
 
-class Kernels:
+class CudaLibrary:
     """A loaded module, with the methods of the extension's `Library`."""
 
     def __init__(self, module: CudaModule, device: Device) -> None:
@@ -74,7 +74,7 @@ class Kernels:
     def _prepared(self, given: Sequence[Array], numbers: Sequence[int]) -> Iterator["_Host"]:
         module, program = self.module, self.module.host
         arrays = {buffer.name: array for buffer, array in zip(program.arguments, given, strict=True)}
-        sizes, place = dict(zip(program.hints, numbers, strict=True)), common_place(arrays)
+        sizes, place = dict(zip(program.hints, numbers, strict=True)), common_stream(arrays)
         with self.device.opened(place) as queue, ExitStack() as cleanup, np.errstate(all="ignore"):
             host = _Host(module, queue, cleanup, arrays, sizes)
             for requirement in program.requirements:
@@ -84,8 +84,8 @@ class Kernels:
             for buffer in program.arguments:
                 array = arrays[buffer.name]
                 if buffer.name in self._frozen:
-                    host.addresses[buffer.name] = self._resident(buffer, host, (place or Place()).ordinal)
-                elif isinstance(array, Resident) and not address(array) % module.alignments.get(buffer.name, 1):
+                    host.addresses[buffer.name] = self._resident(buffer, host, (place or DeviceStream()).ordinal)
+                elif isinstance(array, DeviceArray) and not address(array) % module.alignments.get(buffer.name, 1):
                     host.addresses[buffer.name] = address(array)
                 elif any(transfer.buffer.name == buffer.name for transfer in module.transfers):
                     start, host.addresses[buffer.name] = _mirror(queue, buffer, sizes)
@@ -95,7 +95,7 @@ class Kernels:
             yield host
             host.check()
             host.transfer("from_device", mirrors)
-            if place is None or not all(isinstance(arrays[name], Resident) for name in mirrors):
+            if place is None or not all(isinstance(arrays[name], DeviceArray) for name in mirrors):
                 queue.wait()
 
     def _resident(self, buffer: Buffer, host: "_Host", ordinal: int) -> int:
@@ -105,7 +105,7 @@ class Kernels:
             start = host.queue.allocate(array.nbytes, array.itemsize)
             weakref.finalize(self, _release, self.device, start, ordinal).atexit = False
             if array.size:
-                host.queue.copy("host->device", start, address(array), Piece(0, array.nbytes))
+                host.queue.copy("host->device", start, address(array), StridedCopy(0, array.nbytes))
             host.queue.wait()
             self._kept[buffer.name, ordinal] = start
         return self._kept[buffer.name, ordinal]
@@ -148,14 +148,14 @@ class _Host(Interpreter):
         for transfer in self._module.transfers:
             if transfer.direction == direction and (name := transfer.buffer.name) in names:
                 array, step = self.arrays[name], 1 if direction == "to_device" else -1
-                link = "->".join(["device" if isinstance(array, Resident) else "host", "device"][::step])
+                link = "->".join(["device" if isinstance(array, DeviceArray) else "host", "device"][::step])
                 source, target = (address(array), self.addresses[name])[::step]
                 for piece in pieces(transfer, self.sizes):
                     self.queue.copy(link, target, source, piece)
 
     def _fetch(self, source: int, dtype: DType) -> Any:
         value = np.empty((), dtype)
-        self.queue.copy("device->host", address(value), source, Piece(0, dtype.itemsize))
+        self.queue.copy("device->host", address(value), source, StridedCopy(0, dtype.itemsize))
         self.queue.wait()
         return value[()]
 
@@ -191,7 +191,7 @@ class _Host(Interpreter):
         """Each takes 8 bytes, of which a narrower one is the first."""
         if launch.reports and self._status is None:
             self._status = self._allocate(1, INT32.itemsize)
-            self.queue.copy("host->device", self._status, address(_NO_FAILURE), Piece(0, INT32.itemsize))
+            self.queue.copy("host->device", self._status, address(_NO_FAILURE), StridedCopy(0, INT32.itemsize))
         numbers = [
             *(self.addresses.get(name, 0) for name in launch.arrays),
             *(int.from_bytes(self.arrays[name].tobytes(), "little", signed=True) for name in launch.scalars),

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.api.function import jit
-from tilewright.api.model_report import ModelReport
-from tilewright.api.report import Report
 from tilewright.reports.charts import Mark, Roofs
+from tilewright.reports.kernel import Report
+from tilewright.reports.model import ModelReport
 from tilewright.reports.pages import Section, page, roofline_figure, tile_figures
 from tilewright.reports.tiles import tile_levels
 from tilewright.reports.volumes import LEVELS, is_double

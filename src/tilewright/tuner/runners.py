@@ -7,13 +7,13 @@ from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 from typing import Protocol
 
-from tilewright.backends import Compiled
+from tilewright.driver.backends import Compiled
 from tilewright.errors import Error
+from tilewright.records.tasks import Task
 from tilewright.targets.host import usable_cores
-from tilewright.tuner.bench import Inputs, Timing
+from tilewright.tuner.measure import BenchmarkInputs, Timing
 from tilewright.tuner.processes import Lost, Process
-from tilewright.tuner.tasks import Task
-from tilewright.tuner.worker import Built, Candidate
+from tilewright.tuner.worker import BuildResult, Candidate
 
 _MAX_WORKERS = 16
 _START_SECONDS = 120
@@ -28,11 +28,11 @@ class Trial:
     """`timing.outcome` may also be `refused` or `same`, and then nothing was run."""
 
     timing: Timing
-    built: Built | None = None
+    built: BuildResult | None = None
 
 
 @dataclass(frozen=True)
-class Order:
+class Batch:
     """Candidates for one task."""
 
     task: str
@@ -46,14 +46,14 @@ class Order:
     """If not zero, the candidates are timed against each other for this long, and none is cut short."""
 
 
-class Laboratory(Protocol):
+class Runner(Protocol):
     width: int
     """How many candidates keep it busy."""
 
-    def admit(self, task: Task, inputs: Inputs) -> Trial:
+    def register(self, task: Task, inputs: BenchmarkInputs) -> Trial:
         """Returns the trial of the default schedule."""
 
-    def run(self, order: Order) -> Iterator[tuple[int, Trial]]:
+    def run(self, batch: Batch) -> Iterator[tuple[int, Trial]]:
         """Each candidate's position and trial, as soon as there is one."""
 
     def close(self) -> None: ...
@@ -62,7 +62,7 @@ class Laboratory(Protocol):
 @dataclass
 class _Subject:
     task: Task
-    inputs: Inputs
+    inputs: BenchmarkInputs
     default: Compiled | None = None
     build_seconds: float = _START_SECONDS
     run_seconds: float = 1e5
@@ -70,7 +70,7 @@ class _Subject:
     """Of the recent candidates that may be timed again, by their traces."""
 
 
-class LocalLab:
+class LocalRunner:
     """It opens no port: the workers talk through pipes."""
 
     def __init__(self, memory: int) -> None:
@@ -96,13 +96,13 @@ class LocalLab:
             process.benches.add(name)
         return process
 
-    def admit(self, task: Task, inputs: Inputs) -> Trial:
+    def register(self, task: Task, inputs: BenchmarkInputs) -> Trial:
         subject = self._subjects[task.key] = _Subject(task.portable(), inputs)
         for slot in (slot for slot, process in enumerate(self._processes) if process is None):
             self._processes[slot] = Process(self._memory)
         try:
             process, start = self._process(0, task.key), time.monotonic()
-            built: Built = process.call(1e6, "build", task.key, Candidate({}, explores=True), frozenset())
+            built: BuildResult = process.call(1e6, "build", task.key, Candidate({}, explores=True), frozenset())
             subject.default, subject.build_seconds = built.binary, time.monotonic() - start
             self._bench(task.key)
         except (Lost, RuntimeError) as error:
@@ -110,16 +110,16 @@ class LocalLab:
             raise Error(f"cannot run the default schedule of {task.program.name}: {error.args[-1]}\n{advice}") from None
         return Trial(Timing("measured", subject.run_seconds, 1.0), replace(built, binary=None))
 
-    def _build(self, order: Order, candidate: Candidate, end: float, slots: SimpleQueue[int]) -> Trial | None:
-        subject = self._subjects[order.task]
+    def _build(self, batch: Batch, candidate: Candidate, end: float, slots: SimpleQueue[int]) -> Trial | None:
+        subject = self._subjects[batch.task]
         if candidate.decisions is None and (binary := subject.binaries.get(repr(candidate.start))):
-            return Trial(Timing("built"), Built(candidate.start or {}, (), "", binary))
+            return Trial(Timing("built"), BuildResult(candidate.start or {}, (), "", binary))
         slot, limit = slots.get(), 20 + 10 * subject.build_seconds
         try:
             if time.monotonic() >= end:
                 return None
-            process = self._process(slot, order.task)
-            built = process.call(min(limit, end - time.monotonic()), "build", order.task, candidate, order.known)
+            process = self._process(slot, batch.task)
+            built = process.call(min(limit, end - time.monotonic()), "build", batch.task, candidate, batch.known)
             return Trial(Timing("built" if built.binary else "same"), built)
         except Error as error:
             return Trial(Timing("refused", problem=str(error)))
@@ -130,43 +130,43 @@ class LocalLab:
         finally:
             slots.put(slot)
 
-    def _measure(self, order: Order, binaries: Sequence[Compiled], end: float) -> list[Timing]:
-        subject = self._subjects[order.task]
-        seconds, best = (order.together, None) if order.together else (_TRIAL_SECONDS, order.best)
+    def _measure(self, batch: Batch, binaries: Sequence[Compiled], end: float) -> list[Timing]:
+        subject = self._subjects[batch.task]
+        seconds, best = (batch.together, None) if batch.together else (_TRIAL_SECONDS, batch.best)
         try:
-            process = self._bench(order.task)
+            process = self._bench(batch.task)
             limit = seconds + (_HANG_SECONDS + _HANG_FACTOR * subject.run_seconds) * len(binaries)
             return list(
-                process.call(min(limit, end - time.monotonic()), "measure", order.task, binaries, seconds, best)
+                process.call(min(limit, end - time.monotonic()), "measure", batch.task, binaries, seconds, best)
             )
         except Lost as lost:
             return [Timing(lost.args[0], problem=lost.args[1])] * len(binaries) * (time.monotonic() < end)
         except (Error, RuntimeError) as error:
             return [Timing("crashed", problem=str(error))] * len(binaries)
 
-    def run(self, order: Order) -> Iterator[tuple[int, Trial]]:
-        end, subject, slots = time.monotonic() + order.seconds, self._subjects[order.task], SimpleQueue[int]()
+    def run(self, batch: Batch) -> Iterator[tuple[int, Trial]]:
+        end, subject, slots = time.monotonic() + batch.seconds, self._subjects[batch.task], SimpleQueue[int]()
         for slot in range(len(self._processes)):
             slots.put(slot)
         # What is built has to be timed as well.
-        stop = end - min(len(order.candidates) * (_TRIAL_SECONDS + 5 * subject.run_seconds), order.seconds / 2)
+        stop = end - min(len(batch.candidates) * (_TRIAL_SECONDS + 5 * subject.run_seconds), batch.seconds / 2)
         with ThreadPoolExecutor(len(self._processes)) as threads:
             try:
-                trials = list(threads.map(lambda each: self._build(order, each, stop, slots), order.candidates))
+                trials = list(threads.map(lambda each: self._build(batch, each, stop, slots), batch.candidates))
             except BaseException:
                 self.close()
                 raise
         ready, seen = [], set()
         for position, trial in ((position, trial) for position, trial in enumerate(trials) if trial):
-            if trial.built and trial.built.binary and (order.together or trial.built.code not in seen):
+            if trial.built and trial.built.binary and (batch.together or trial.built.code not in seen):
                 ready.append((position, trial.built, trial.built.binary))
                 seen.add(trial.built.code)
             else:
                 yield position, Trial(Timing("same"), trial.built) if trial.timing.outcome == "built" else trial
-        for group in filter(None, [ready]) if order.together else ([entry] for entry in ready):
-            timings = self._measure(order, [binary for *_, binary in group], end) if time.monotonic() < end else []
+        for group in filter(None, [ready]) if batch.together else ([entry] for entry in ready):
+            timings = self._measure(batch, [binary for *_, binary in group], end) if time.monotonic() < end else []
             for (position, built, binary), timing in zip(group, timings, strict=False):
-                if (timing.speedup or 0) > 0.95 * order.best:
+                if (timing.speedup or 0) > 0.95 * batch.best:
                     subject.binaries = dict([*subject.binaries.items()][-64:]) | {repr(built.trace): binary}
                 yield position, Trial(timing, replace(built, binary=None))
 

@@ -18,7 +18,7 @@ from tilewright.ir.substitute import substitute
 _MAX_PITCH = (1 << 31) - 1
 
 
-class Piece(NamedTuple):
+class StridedCopy(NamedTuple):
     """`height` runs of `width` bytes, `pitch` apart. `start` counts from the array's first element."""
 
     start: int
@@ -33,7 +33,7 @@ def geometry(buffer: Buffer, sizes: Mapping[str, int]) -> tuple[tuple[int, ...],
     return shape, tuple(evaluate(stride, sizes) * buffer.dtype.itemsize for stride in argument_strides(buffer))
 
 
-def pieces(transfer: Transfer, sizes: Mapping[str, int]) -> tuple[Piece, ...]:
+def pieces(transfer: Transfer, sizes: Mapping[str, int]) -> tuple[StridedCopy, ...]:
     condition = substitute(transfer.condition, {name: index(size) for name, size in sizes.items()})
     return _pieces(condition, *geometry(transfer.buffer, sizes), transfer.buffer.dtype.itemsize)
 
@@ -43,7 +43,9 @@ def moved_bytes(transfer: Transfer, sizes: Mapping[str, int]) -> int:
 
 
 @lru_cache(maxsize=256)
-def _pieces(condition: Expr, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[Piece, ...]:
+def _pieces(
+    condition: Expr, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int
+) -> tuple[StridedCopy, ...]:
     if not math.prod(shape):
         return ()
     # The innermost axes that are dense and wanted in full act as one wide element.
@@ -73,7 +75,7 @@ def _merged(starts: Array, stops: Array) -> tuple[Array, Array]:
     return starts, stops - starts
 
 
-def _grouped(starts: Array, widths: Array) -> tuple[Piece, ...]:
+def _grouped(starts: Array, widths: Array) -> tuple[StridedCopy, ...]:
     """Runs of one width at even distances become one piece."""
     steps = np.diff(starts, append=0)
     joins = np.append(widths[1:] == widths[:-1], False)[: len(starts)] & (steps <= _MAX_PITCH)
@@ -82,7 +84,7 @@ def _grouped(starts: Array, widths: Array) -> tuple[Piece, ...]:
     while first < len(starts):
         last = int(changes[np.searchsorted(changes, first + 1)]) if joins[first] else first
         found.append(
-            Piece(int(starts[first]), int(widths[first]), last - first + 1, int(steps[first]) * (last > first))
+            StridedCopy(int(starts[first]), int(widths[first]), last - first + 1, int(steps[first]) * (last > first))
         )
         first = last + 1
     return tuple(found)

@@ -9,7 +9,7 @@ from tilewright.ir.program import Program
 from tilewright.targets.accelerator import Accelerator
 
 
-class Hosted:
+class AcceleratorKernel:
     """It is called like a native library. `program` is lowered."""
 
     def __init__(self, program: Program, target: Accelerator) -> None:

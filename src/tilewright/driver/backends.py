@@ -10,12 +10,12 @@ from tilewright.codegen.pallas.module import PallasModule, emit_pallas
 from tilewright.codegen.pipes import PipesModule, emit_pipes
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import statements
+from tilewright.runtime.accelerator import AcceleratorKernel
 from tilewright.runtime.binary import Binary, build_binary
 from tilewright.runtime.compiler import find_compiler
 from tilewright.runtime.cuda.compiler import compile_cubin, nvrtc_version
 from tilewright.runtime.cuda.device import RealGpu
-from tilewright.runtime.cuda.host import Kernels
-from tilewright.runtime.hosted import Hosted
+from tilewright.runtime.cuda.library import CudaLibrary
 from tilewright.runtime.pallas import PallasKernel
 from tilewright.simulate.gpu import SimulatedGpu, build_simulation
 from tilewright.simulate.pipes.machine import SimulatedAccelerator
@@ -40,11 +40,11 @@ class GpuBinary:
         """Of the frozen arrays it needs none, once it is loaded."""
         return frozenset()
 
-    def load(self, name: str, threads: int) -> Kernels:
+    def load(self, name: str, threads: int) -> CudaLibrary:
         if self.module.gpu.simulated:
-            return Kernels(self.module, SimulatedGpu(self.image))
+            return CudaLibrary(self.module, SimulatedGpu(self.image))
         launches = {node.name: node.shared_bytes for node in statements(self.module.host) if isinstance(node, Launch)}
-        return Kernels(self.module, RealGpu(self.image, launches))
+        return CudaLibrary(self.module, RealGpu(self.image, launches))
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,7 @@ class AcceleratorBinary:
     def reads(self) -> frozenset[str]:
         return frozenset()
 
-    def load(self, name: str, threads: int) -> Hosted:
+    def load(self, name: str, threads: int) -> AcceleratorKernel:
         return SimulatedAccelerator(self.module) if isinstance(self.module, PipesModule) else PallasKernel(self.module)
 
 

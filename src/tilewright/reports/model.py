@@ -7,9 +7,9 @@ from textwrap import indent
 from typing import Any
 
 from tilewright.api.kernel import Kernel
-from tilewright.api.report import Report, byte_count
 from tilewright.driver.networks import Stop
 from tilewright.ir.program import Program
+from tilewright.reports.kernel import Report, byte_count
 from tilewright.reports.pages import Section, as_text, for_notebook
 
 

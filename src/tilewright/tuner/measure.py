@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.backends import Compiled
+from tilewright.driver.backends import Compiled
 from tilewright.errors import Error
 from tilewright.ir.calls import Array, address, allocate
 from tilewright.ir.dtypes import is_float
@@ -16,11 +16,11 @@ from tilewright.ir.index import Index, has_data
 from tilewright.ir.node import walk
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import If, While, written_by
+from tilewright.records.tasks import Task
 from tilewright.runtime.cuda.bindings import CudaError
-from tilewright.runtime.cuda.host import Kernels
+from tilewright.runtime.cuda.library import CudaLibrary
 from tilewright.runtime.executable import Loaded
 from tilewright.simulate.pipes.machine import SimulatedAccelerator
-from tilewright.tuner.tasks import Task
 
 CUT = 1.3
 """A candidate that takes this many times as long as the best one is not timed further."""
@@ -31,7 +31,7 @@ _TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-10}
 
 
 @dataclass(frozen=True)
-class Argument:
+class SavedArray:
     """An array's values, apart from the geometry that its speed depends on."""
 
     values: Array
@@ -50,12 +50,14 @@ class Argument:
 
 
 @dataclass(frozen=True)
-class Inputs:
-    arrays: Mapping[str, Argument]
+class BenchmarkInputs:
+    arrays: Mapping[str, SavedArray]
     sizes: Mapping[str, int]
 
 
-def inputs_for(program: Program, arrays: Mapping[str, Array], sizes: Mapping[str, int], blank: Sequence[str]) -> Inputs:
+def inputs_for(
+    program: Program, arrays: Mapping[str, Array], sizes: Mapping[str, int], blank: Sequence[str]
+) -> BenchmarkInputs:
     """Copies of the arrays. Those named in `blank` have only a shape.
 
     Where values do not steer the program, they are changed so that a fault shows: a constant array hides a wrong index,
@@ -73,8 +75,8 @@ def inputs_for(program: Program, arrays: Mapping[str, Array], sizes: Mapping[str
         elif name in written_by(program) and not is_steered:
             with np.errstate(all="ignore"):
                 values = np.asarray(values * 1.01 if is_float(array.dtype) else values ^ True, array.dtype)
-        given[name] = Argument(values, array.strides, address(array) % 64)
-    return Inputs(given, sizes)
+        given[name] = SavedArray(values, array.strides, address(array) % 64)
+    return BenchmarkInputs(given, sizes)
 
 
 @dataclass(frozen=True)
@@ -85,10 +87,10 @@ class Timing:
     problem: str = ""
 
 
-class Bench:
+class Benchmark:
     """Holds what the default schedule computes, and how much rounding alone could change that."""
 
-    def __init__(self, task: Task, inputs: Inputs, default: Compiled) -> None:
+    def __init__(self, task: Task, inputs: BenchmarkInputs, default: Compiled) -> None:
         program, self._task, self._inputs = task.program, task, inputs
         self._arrays = {name: argument.placed() for name, argument in inputs.arrays.items()}
         self._arrays |= {b.name: allocate(b, inputs.sizes) for b in program.arguments[len(program.inputs) :]}
@@ -120,7 +122,7 @@ class Bench:
         return self._once(library), {name: self._arrays[name].copy() for name in self._outputs}
 
     def _once(self, library: Loaded) -> float:
-        if isinstance(library, Kernels):
+        if isinstance(library, CudaLibrary):
             return library.time(*self._call)
         start = time.perf_counter()
         library.run(*self._call)

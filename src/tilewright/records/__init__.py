@@ -1,0 +1,1 @@
+"""Stores the results of tuning, and finds the tuned schedule of a program."""
