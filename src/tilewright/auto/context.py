@@ -1,11 +1,11 @@
 """What the rules share while they build a schedule."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from copy import copy
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar, cast
+from enum import Flag, auto
+from typing import TypeVar, cast
 
 from tilewright.auto.choices import Choice, Decisions, Value
 from tilewright.auto.options import Options
@@ -19,7 +19,7 @@ from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Loop, Stmt, read_by, written_by
 from tilewright.ir.substitute import defined_names, substitute
-from tilewright.schedule.handles import find_block, find_loop
+from tilewright.schedule.handles import MalformedStep, find_block, find_loop
 from tilewright.schedule.schedule import Schedule
 from tilewright.targets.base import Target
 
@@ -30,13 +30,48 @@ UNKNOWN_EXTENT = 16
 _LOSERS = 4
 
 
+class Declined(Exception):
+    """Raised by a rule inside an attempt whose steps are legal, but would not pay."""
+
+
 @dataclass
 class Attempt:
+    """The outcome of some steps that a rule has tried."""
+
     refusal: str | None = None
+    """Why they were undone, in one line. None if they stand."""
+    is_illegal: bool = False
+    """Whether a primitive refused one of them. Otherwise the rule itself declined."""
+
+
+class LoopRole(Flag):
+    """What a rule has made a loop for, which later rules must respect."""
+
+    NONE = 0
+    TILES = auto()
+    """The loop counts tiles, so no other loop may move across it."""
+    STRIPS = auto()
+    """The loop counts strips of rows, all of which use the same packed operands."""
+    SERIAL = auto()
+    """Neither the loop nor any inside it is to run on threads."""
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What the rules have decided so far, beside the steps that they took."""
+
+    choices: tuple[Choice, ...] = ()
+    notes: tuple[str, ...] = ()
+    alternatives: tuple[str, ...] = ()
+    roles: Mapping[str, LoopRole] = field(default_factory=dict)
+    finished: frozenset[str] = frozenset()
+    """The blocks whose innermost loops need no further rule."""
 
 
 @dataclass
 class Planner:
+    """The context in which rules build one schedule: its target, its options, and what has been decided."""
+
     schedule: Schedule
     target: Target
     frozen: frozenset[str]
@@ -44,18 +79,7 @@ class Planner:
     decisions: Decisions = field(default_factory=dict)
     explores: bool = False
     """Whether choices should list all their options, even where that takes time."""
-    choices: list[Choice] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    alternatives: list[str] = field(default_factory=list)
-    finished: set[str] = field(default_factory=set)
-    """The blocks whose innermost loops a rule has dealt with."""
-    tiles: set[str] = field(default_factory=set)
-    """The loops that count tiles. No later rule moves a loop across one."""
-
-    strips: set[str] = field(default_factory=set)
-    """Those of them that count strips of rows, all of which use the same packed operands."""
-    serial: set[str] = field(default_factory=set)
-    """The loops in which it is decided that there are no threads."""
+    progress: Progress = field(default_factory=Progress)
     expansion_limit: float = math.inf
     """An attempt is undone if it leaves a temporary with a shape of more bytes."""
     _offsets: dict[Load, Index] = field(default_factory=dict)
@@ -73,55 +97,104 @@ class Planner:
         return find_loop(self.program, name)
 
     @contextmanager
-    def attempt(self) -> Iterator[Attempt]:
-        """If a primitive refuses, all that was done inside is undone."""
-        schedule, outcome = dict(vars(self.schedule)), Attempt()
-        before = self.progress()
+    def attempt(self, subject: str | None = None) -> Iterator[Attempt]:
+        """Undoes all that is done inside, if a step is illegal or the rule raises `Declined`.
+
+        The report then says so, given a `subject` such as "Tiling loop i".
+        """
+        schedule, progress = self.schedule.copy(), self.progress
+        outcome = Attempt()
         try:
             yield outcome
-            if (
-                self.expansion_limit < math.inf
-                and max(map(self.bytes, self.program.buffers.values())) > self.expansion_limit
-            ):
-                raise ScheduleError("a temporary would need too much memory.")
-        except ScheduleError as error:
-            vars(self.schedule).update(schedule)
-            vars(self).update(before)
-            outcome.refusal = str(error)
+            if self.expansion_limit < max(map(self.bytes, self._limited_buffers()), default=0):
+                raise Declined("a temporary would need too much memory.")
+        except MalformedStep:
+            raise
+        except (ScheduleError, Declined) as error:
+            vars(self.schedule).update(vars(schedule))
+            self.progress = progress
+            outcome.refusal = str(error).splitlines()[-1]
+            outcome.is_illegal = isinstance(error, ScheduleError)
+            if subject:
+                verdict = "is illegal" if outcome.is_illegal else "does not pay"
+                self.note_alternative(f"{subject} {verdict}: {outcome.refusal.rstrip('.')}.")
 
-    def progress(self) -> dict[str, Any]:
-        """A copy of what the rules have noted so far."""
-        names = "choices", "notes", "alternatives", "finished", "tiles", "strips", "serial"
-        return {name: copy(getattr(self, name)) for name in names}
+    def _limited_buffers(self) -> Iterable[Buffer]:
+        return self.program.buffers.values() if self.expansion_limit < math.inf else ()
 
-    def for_schedule(self, schedule: Schedule) -> "Planner":
-        """A planner for a part of the program, with the same settings and without the notes so far."""
-        loops, blocks = defined_names(schedule.program)
-        marks = {name: getattr(self, name) & loops for name in ("tiles", "strips", "serial")}
-        return replace(
-            self, schedule=schedule, choices=[], notes=[], alternatives=[], finished=self.finished & blocks, **marks
-        )
+    def note(self, decision: str) -> None:
+        """Adds a decision and its reason to the report."""
+        self.progress = replace(self.progress, notes=(*self.progress.notes, decision))
+
+    def note_alternative(self, reason: str) -> None:
+        """Adds to the report why something else was not done."""
+        self.progress = replace(self.progress, alternatives=(*self.progress.alternatives, reason))
+
+    def assign(self, role: LoopRole, *loops: str) -> None:
+        """Gives some loops a role, beside any that they have."""
+        roles = self.progress.roles
+        added = {loop: roles.get(loop, LoopRole.NONE) | role for loop in loops}
+        self.progress = replace(self.progress, roles={**roles, **added})
+
+    def has_role(self, role: LoopRole, *loops: str) -> bool:
+        """Whether any of the loops has a role."""
+        return any(role in self.progress.roles.get(loop, LoopRole.NONE) for loop in loops)
+
+    def counts_tiles(self, *loops: str) -> bool:
+        """Whether any of the loops counts tiles."""
+        return self.has_role(LoopRole.TILES, *loops)
+
+    def finish(self, *blocks: str) -> None:
+        """Keeps later rules away from the innermost loops of some blocks."""
+        self.progress = replace(self.progress, finished=self.progress.finished.union(blocks))
+
+    def is_finished(self, block: str) -> bool:
+        """Whether a rule has scheduled a block's innermost loops."""
+        return block in self.progress.finished
 
     def include(self, part: "Planner") -> None:
-        """Takes over what the rules have noted for a part of the program."""
-        self.choices += part.choices
-        self.notes += part.notes
-        self.alternatives += part.alternatives
+        """Takes over what the rules have noted for a section of the program."""
+        own, other = self.progress, part.progress
+        self.progress = replace(
+            own,
+            choices=own.choices + other.choices,
+            notes=own.notes + other.notes,
+            alternatives=own.alternatives + other.alternatives,
+        )
+
+    def for_schedule(self, schedule: Schedule) -> "Planner":
+        """Makes a planner for a section of the program, with the same settings and without the notes so far."""
+        loops, blocks = defined_names(schedule.program)
+        roles = {loop: role for loop, role in self.progress.roles.items() if loop in loops}
+        return replace(
+            self, schedule=schedule, progress=Progress(roles=roles, finished=self.progress.finished & blocks)
+        )
 
     def compare(self, subject: str, winner: tuple[str, float], others: Iterable[tuple[str, float | str]]) -> None:
         """Notes why the best few others lost: by their estimated cycles, or by a refusal."""
         losers = [(name, cost) for name, cost in dict(others).items() if name != winner[0]][:_LOSERS]
+        if not losers:
+            return
+        sentences = [f"For {subject}, {winner[0]} won."]
         times = [f"{cost / max(winner[1], 1e-9):.2f} for {name}" for name, cost in losers if not isinstance(cost, str)]
-        refusals = [f"{name} is refused: {cost.splitlines()[-1]}" for name, cost in losers if isinstance(cost, str)]
-        words = [*[f"The estimated times against that are {'; '.join(times)}."] * bool(times), *refusals]
-        self.alternatives += [" ".join([f"For {subject}, {winner[0]} won.", *words])] * bool(losers)
+        if times:
+            sentences.append(f"The estimated times against that are {'; '.join(times)}.")
+        sentences += [f"{name} is refused: {cost}" for name, cost in losers if isinstance(cost, str)]
+        self.note_alternative(" ".join(sentences))
+
+    @contextmanager
+    def without_choices(self) -> Iterator[None]:
+        """Keeps the choices that are made inside from the tuner."""
+        choices = self.progress.choices
+        yield
+        self.progress = replace(self.progress, choices=choices)
 
     def bytes(self, buffer: Buffer) -> int:
         return math.prod(map(self.number, buffer.shape)) * buffer.dtype.itemsize
 
     def choose(self, choice: Choice) -> dict[str, Value]:
         """Notes a choice, and returns the knobs of it that are decided."""
-        self.choices.append(choice)
+        self.progress = replace(self.progress, choices=(*self.progress.choices, choice))
         return choice.values(self.decisions)
 
     def pick(self, name: str, knob: str, default: V, options: Iterable[V], structural: bool = False) -> V:
@@ -138,7 +211,7 @@ class Planner:
 
     def is_open(self, site: Site[Stmt]) -> bool:
         """Whether no rule has dealt with a block under the site."""
-        return self.finished.isdisjoint(defined_names(site.node)[1])
+        return self.progress.finished.isdisjoint(defined_names(site.node)[1])
 
     def number(self, value: Index) -> int:
         """At the hinted sizes."""

@@ -133,4 +133,4 @@ def lay_out_temporaries(planner: Planner) -> None:
         if order != tuple(sorted(order)) and planner.agrees(name, "transposed", True, structural=True):
             with planner.attempt():
                 planner.schedule.transpose(name, order)
-                planner.notes.append(f"The axes of {name} are stored in the order {order}, which suits its users best.")
+                planner.note(f"The axes of {name} are stored in the order {order}, which suits its users best.")

@@ -25,6 +25,7 @@ from tilewright.auto.layouts import lay_out_temporaries
 from tilewright.auto.options import DEFAULTS, Options
 from tilewright.auto.sections import in_sections
 from tilewright.ir.program import Program
+from tilewright.schedule.handles import MalformedStep
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import Trace
 from tilewright.targets.accelerator import Accelerator
@@ -90,7 +91,7 @@ def default_schedule(
 
 def apply_rules(planner: Planner) -> Plan:
     """If expanding temporaries has cost far more memory than the program has, it starts again with a limit."""
-    original, again = planner.program, replace(planner, schedule=planner.schedule.copy(), **planner.progress())
+    original, again = planner.program, replace(planner, schedule=planner.schedule.copy())
     plan = _applied(planner)
     limit = max(_SPARE_BYTES, 4 * sum(map(planner.bytes, original.buffers.values())))
     grown = (b for name, b in plan.program.buffers.items() if name in original.buffers and planner.bytes(b) > limit)
@@ -101,13 +102,19 @@ def apply_rules(planner: Planner) -> Plan:
 
 def _apply_each(planner: Planner) -> None:
     for rule in _RULES[type(planner.target)]:
-        rule(planner)
+        try:
+            rule(planner)
+        except MalformedStep as error:  # not a tw.Error, which would pass for a refusal of the user's program
+            raise RuntimeError(f"the scheduling rule {rule.__name__} has a bug: {error}") from error
 
 
 def _applied(planner: Planner) -> Plan:
     original = planner.program
     if not planner.options.as_written:
         in_sections(planner, _apply_each)
-    planner.notes += () if isinstance(planner.target, Accelerator) else explain_unused(planner, original)
-    notes, alternatives = (tuple(dict.fromkeys(lines)) for lines in (planner.notes, planner.alternatives))
-    return Plan(planner.program, planner.schedule.trace, notes, tuple(planner.choices), alternatives)
+    if not isinstance(planner.target, Accelerator):
+        for reason in explain_unused(planner, original):
+            planner.note(reason)
+    progress = planner.progress
+    notes, alternatives = (tuple(dict.fromkeys(lines)) for lines in (progress.notes, progress.alternatives))
+    return Plan(planner.program, planner.schedule.trace, notes, progress.choices, alternatives)

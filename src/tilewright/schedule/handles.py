@@ -3,19 +3,40 @@
 import ast
 import operator
 from collections.abc import Collection, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 from tilewright.analysis.messages import message
 from tilewright.dialect.expressions import index_of
 from tilewright.dialect.scope import Scope
 from tilewright.dialect.syntax import Refusal, items
 from tilewright.errors import ScheduleError
-from tilewright.ir.buffer import Buffer
+from tilewright.ir.buffer import Buffer, coordinate
 from tilewright.ir.index import Index, has_data
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, named, sites
 from tilewright.ir.stmt import Block, Loop, Stmt, escapes
+
+
+class MalformedStep(ScheduleError):
+    """A step names something that does not exist, or has an argument of the wrong kind.
+
+    Unlike an illegal step, this is always its caller's mistake, so no automatic rule may catch it.
+    """
+
+
+@dataclass(frozen=True)
+class IndexMap:
+    """A function from a buffer's coordinates to indices, as `transform_layout` takes it."""
+
+    parameters: tuple[str, ...]
+    indices: tuple[Index, ...]
+
+    @classmethod
+    def of_coordinates(cls, rank: int, indices: Sequence[Index]) -> Self:
+        """Builds the map whose indices are written in terms of `ir.buffer.coordinate`."""
+        return cls(tuple(str(coordinate(axis).name) for axis in range(rank)), tuple(indices))
 
 
 def refusal(action: str, site: Site[Stmt], *details: str) -> ScheduleError:
@@ -29,19 +50,19 @@ def find_loop(program: Program, name: str) -> Site[Loop]:
     if isinstance(name, str) and (site := named(program, Loop, name)):
         return site
     known = ", ".join(site.node.name for site in sites(program, Loop)) or "none"
-    raise ScheduleError(f"{program.name} has no loop {name!r}. Its loops are: {known}.")
+    raise MalformedStep(f"{program.name} has no loop {name!r}. Its loops are: {known}.")
 
 
 def find_block(program: Program, name: str) -> Site[Block]:
     if isinstance(name, str) and (site := named(program, Block, name)):
         return site
     known = ", ".join(site.node.name for site in sites(program, Block)) or "none"
-    raise ScheduleError(f"{program.name} has no block {name!r}. Its blocks are: {known}.")
+    raise MalformedStep(f"{program.name} has no block {name!r}. Its blocks are: {known}.")
 
 
 def find_buffer(program: Program, name: str) -> Buffer:
     if not isinstance(name, str) or name not in program.buffers:
-        raise ScheduleError(f"{program.name} has no buffer {name!r}. Its buffers are: {', '.join(program.buffers)}.")
+        raise MalformedStep(f"{program.name} has no buffer {name!r}. Its buffers are: {', '.join(program.buffers)}.")
     return program.buffers[name]
 
 
@@ -87,16 +108,24 @@ def integer(value: Any, role: str, least: int | None = None) -> int:
     try:
         number = operator.index(value)
     except TypeError:
-        raise ScheduleError(f"{role} must be an integer, but it is {value!r}") from None
+        raise MalformedStep(f"{role} must be an integer, but it is {value!r}") from None
     if (least is not None and number < least) or abs(number) >= 1 << 40:
-        raise ScheduleError(
+        raise MalformedStep(
             f"{role} must be from {-(1 << 40) if least is None else least} to 2**40, but it is {number}"
         )
     return number
 
 
 def parse_indices(program: Program, text: Any, variables: Collection[str]) -> tuple[Sequence[str], list[Index]]:
-    """Index expressions in Python syntax. If they are the body of a lambda, its parameters come back too."""
+    """Reads a step's argument as index expressions. Those of a map or a lambda come back with its parameters."""
+    if isinstance(text, IndexMap):
+        return text.parameters, parse_indices(program, text.indices, (*variables, *text.parameters))[1]
+    if isinstance(text, Index):
+        if unknown := text.variables.difference(variables, program.hints):
+            raise MalformedStep(f"an index uses {', '.join(sorted(unknown))}, which cannot be used here.")
+        if has_data(text):
+            raise ScheduleError("an index depends on data.")
+        return (), [text]
     if isinstance(text, list | tuple):
         return (), [value for item in text for value in parse_indices(program, item, variables)[1]]
     try:
@@ -106,7 +135,7 @@ def parse_indices(program: Program, text: Any, variables: Collection[str]) -> tu
         values = [index_of(item, scope) for item in items(node.body if isinstance(node, ast.Lambda) else node)]
     except (SyntaxError, ValueError, Refusal) as error:
         known = ", ".join((*variables, *program.hints)) or "none"
-        raise ScheduleError(f"cannot read the index {text!r}: {error}. The variables here are: {known}.") from None
+        raise MalformedStep(f"cannot read the index {text!r}: {error}. The variables here are: {known}.") from None
     if any(map(has_data, values)):
         raise ScheduleError(f"{text!r} is not an index: use +, -, *, //, %, min and max")
     return formals, values

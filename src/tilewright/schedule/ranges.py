@@ -159,7 +159,7 @@ def skew(program: Program, loop: str, by: str, factor: int = 1) -> tuple[Program
     return _offset(site, linearized(site, action), amount, action), node.name
 
 
-def partition(program: Program, loop: str, at: int | str) -> tuple[Program, tuple[str, str]]:
+def partition(program: Program, loop: str, at: int | str | Index) -> tuple[Program, tuple[str, str]]:
     """Splits a loop's index set: one loop runs up to `at`, and a copy from there on. Returns both.
 
     `at` may be an expression of the enclosing loops and the sizes, such as "k + 1".

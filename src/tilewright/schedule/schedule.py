@@ -31,7 +31,7 @@ from tilewright.schedule import (
     tensorizing,
     versions,
 )
-from tilewright.schedule.handles import find_block, find_buffer
+from tilewright.schedule.handles import MalformedStep, find_block, find_buffer
 from tilewright.schedule.invariants import take_step
 from tilewright.schedule.trace import Draw, Named, Step, Trace, drawn, plain
 
@@ -53,11 +53,11 @@ def _method(function: Callable[..., Any], hidden: int, take: Callable[..., Any])
         try:
             given = public.bind(*args, **kwargs).arguments
         except TypeError as error:
-            raise ScheduleError(f"cannot call {function.__name__}({', '.join(p.name for p in own)}): {error}") from None
+            raise MalformedStep(f"cannot call {function.__name__}({', '.join(p.name for p in own)}): {error}") from None
         for formal in (formal for formal in own if formal.name in given and formal.annotation in (str, str | None)):
             for value in given[formal.name] if formal.kind == formal.VAR_POSITIONAL else [given[formal.name]]:
                 if not isinstance(value, formal.annotation):
-                    raise ScheduleError(f"the {formal.name} of {function.__name__} must be a name, but got {value!r}")
+                    raise MalformedStep(f"the {formal.name} of {function.__name__} must be a name, but got {value!r}")
         step = Step(function.__name__, tuple(plain(args, self._draws)), plain(kwargs, self._draws))
         return take(self, step, plain(args), plain(kwargs))
 

@@ -13,6 +13,8 @@ from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.notation import index_text, tuple_text
 from tilewright.ir.spelling import identifier, quoted
 from tilewright.limits import check_length, too_deep
+from tilewright.schedule.handles import IndexMap
+from tilewright.schedule.handles import MalformedStep
 from tilewright.targets.intrinsics.catalog import builtin_intrinsic
 
 FORMAT = "tilewright-trace"
@@ -61,6 +63,11 @@ def plain(value: Any, draws: Mapping[int, Any] | None = None) -> Any:
         case _DrawnInt() | _DrawnStr():
             own = draws is not None and any(value is item for item in _items(draws.get(value.draw.step)))
             return value.draw if own else int(value) if isinstance(value, int) else "".join(value)
+        case Index():
+            return value if draws is None else index_text(value)
+        case IndexMap(parameters, indices):
+            text = f"lambda {', '.join(parameters)}: {tuple_text([index_text(each) for each in indices])}"
+            return value if draws is None else text
         case Intrinsic():
             return value.name if builtin_intrinsic(value.name) == value else value
         case None | bool() | str() | float():
@@ -72,15 +79,15 @@ def plain(value: Any, draws: Mapping[int, Any] | None = None) -> Any:
         case _ if hasattr(value, "__index__"):
             return operator.index(value)
         case _ if inspect.isfunction(value):
-            return _lambda_text(value)
-    raise ScheduleError(f"a schedule step cannot take {value!r}")
+            return plain(_index_map(value), draws)
+    raise MalformedStep(f"a schedule step cannot take {value!r}")
 
 
 def _items(value: Any) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,)
 
 
-def _lambda_text(function: Any) -> str:
+def _index_map(function: Any) -> IndexMap:
     names = list(inspect.signature(function).parameters)
     try:
         values = [value + 0 for value in _items(function(*map(index, names)))]
@@ -90,7 +97,7 @@ def _lambda_text(function: Any) -> str:
         ) from None
     if not all(isinstance(value, Index | int) for value in values):
         raise ScheduleError("an index map must return integers made from its parameters")
-    return f"lambda {', '.join(names)}: {tuple_text([index_text(index(value)) for value in values])}"
+    return IndexMap(tuple(names), tuple(map(index, values)))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.auto.choices import Choice, Decisions, Value
-from tilewright.auto.context import Planner
+from tilewright.auto.context import LoopRole, Planner
 from tilewright.auto.rules import Plan, apply_rules
 from tilewright.errors import Error, ScheduleError
 from tilewright.ir.program import Program
@@ -33,8 +33,8 @@ def complete(task: Task, start: Mapping[str, Any] | None, decisions: Decisions, 
         before = {(site.node, *((n.axes, n.kind) for n in site.loops)) for site in sites(task.program, Block)}
         for site in sites(schedule.program, Block):
             if (site.node, *((n.axes, n.kind) for n in site.loops)) not in before:
-                planner.finished.add(site.node.name)
-                planner.tiles.update(loop.name for loop in site.loops)
+                planner.finish(site.node.name)
+                planner.assign(LoopRole.TILES, *(loop.name for loop in site.loops))
     return apply_rules(planner)
 
 

@@ -43,7 +43,7 @@ def fill_borders(planner: Planner) -> None:
         if loads and len(site.path) == len(site.scope) and candidates(planner, name, [n.name for n in site.loops]):
             with planner.attempt():
                 if other := planner.schedule.fill_skipped(name, loads[0].buffer.name):
-                    planner.notes.append(f"{other} runs instead, if a factor has numbers that are not finite.")
+                    planner.note(f"{other} runs instead, if a factor has numbers that are not finite.")
 
 
 def merge_nests(planner: Planner) -> None:
@@ -67,7 +67,7 @@ def map_nests(planner: Planner) -> None:
     target = accelerator_of(planner)
     for name in [_blocks(site)[0] for site in _roots(top_sites(planner.program)) if _blocks(site)][::-1]:
         root = next((site for site in _roots(top_sites(planner.program)) if name in _blocks(site)), None)
-        if root is None or name in planner.finished:
+        if root is None or planner.is_finished(name):
             continue
         known = set(planner.schedule.blocks()).difference(_blocks(root))
         for share in _SHARES:
@@ -79,7 +79,7 @@ def map_nests(planner: Planner) -> None:
         else:
             if not target.scalar:
                 raise Error(f"cannot compile {planner.program.name}: {outcome.refusal}")
-            planner.notes.append(f"{name} is left to the scalar unit: {outcome.refusal}")
+            planner.note(f"{name} is left to the scalar unit: {outcome.refusal}")
 
 
 def _blocks(site: Site[Stmt]) -> list[str]:
@@ -182,7 +182,8 @@ def _place_group(planner: Planner, loops: Sequence[str], allowance: Allowance) -
     for name in blocks:
         if name in s.blocks():
             own_loops(planner, [name], s.loops(name)[depth + 1 :])
-    planner.finished.update(blocks := _blocks(planner.loop(last)))
+    blocks = _blocks(planner.loop(last))
+    planner.finish(*blocks)
     left = _keep_shared(planner, blocks, depth + 1, allowance)
     streaming = [n for n in blocks if any(a.buffer.memory == GLOBAL for a in planner.block(n).accesses)]
     _place_blocks(planner, blocks, depth + 1, replace(allowance, share=left / max(len(streaming), 1)))
@@ -215,7 +216,7 @@ def _keep_shared(
                 s.cache(name, memory.name, users[name][0], users[name][-1], at=at)
                 route_new(planner, known, allowance)
         else:
-            planner.notes.append(f"{name} stays in {memory.name}.")
+            planner.note(f"{name} stays in {memory.name}.")
         free -= 0 if outcome.refusal else sizes[name]
     return free / memory.capacity
 

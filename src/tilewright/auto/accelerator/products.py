@@ -163,7 +163,7 @@ def map_product(planner: Planner, block: str, loops: Sequence[str], allowance: A
     with planner.attempt() as outcome:
         _run_in_tiles(planner, block, loops, replace(shape, sizes=sizes), allowance, is_summed)
     if outcome.refusal:
-        planner.notes.append(f"{block} does not run on a matrix unit: {outcome.refusal.splitlines()[-1]}")
+        planner.note(f"{block} does not run on a matrix unit: {outcome.refusal}")
     else:
         winner, *others = ((s.mapping.label(s.mapping.members[0]), s.cycles) for s in (shape, *found))
         planner.compare(f"the mapping of {block}", winner, others)
@@ -213,7 +213,7 @@ def _run_in_tiles(
     if is_summed:
         route(planner, total, len(s.loops(total)) - s.loops(total).index(at) - 1, allowance)
     bind_to_cores(planner, cores)
-    planner.notes.append(_note(planner, total, shape))
+    planner.note(_note(planner, total, shape))
 
 
 def _target_of(planner: Planner, block: str) -> str:

@@ -115,4 +115,4 @@ def bind_to_cores(planner: Planner, loop: str | None) -> None:
         with planner.attempt() as outcome:
             planner.schedule.bind(loop, CORE_AXIS)
         if outcome.refusal:
-            planner.notes.append(f"The tiles of {loop} run on one core: {outcome.refusal.splitlines()[-1]}")
+            planner.note(f"The tiles of {loop} run on one core: {outcome.refusal}")

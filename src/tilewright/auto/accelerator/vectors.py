@@ -58,7 +58,7 @@ def map_vectors(planner: Planner, block: str, loops: Sequence[str], allowance: A
         s.decompose_reduction(block, inner[0])
     bind_to_cores(planner, cores)
     shape = " x ".join(str(size) for name, size in sizes.items() if size > 1) or "1"
-    planner.notes.append(f"{block} runs on the {target.vector.name} unit, in tiles of {shape}.")
+    planner.note(f"{block} runs on the {target.vector.name} unit, in tiles of {shape}.")
 
 
 def _point_order(

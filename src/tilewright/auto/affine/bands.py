@@ -8,6 +8,7 @@ from tilewright.analysis.dependences import carried
 from tilewright.auto.affine.diamonds import diamond_tiles
 from tilewright.auto.affine.plans import WORTHWHILE_CYCLES
 from tilewright.auto.affine.tile_sizes import chosen_sizes, strided_accesses, tile_sizes, touched_bytes
+from tilewright.auto.context import LoopRole
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.blocked import block_contraction
 from tilewright.auto.cost import work
@@ -31,7 +32,7 @@ def _visit(planner: Planner, children: Sequence[Site[Stmt]], shared: bool) -> No
         node = child.node
         if not isinstance(node, Loop):
             _visit(planner, list(child.children()), shared)
-        elif node.kind == "serial" and node.name not in planner.tiles:
+        elif node.kind == "serial" and not planner.counts_tiles(node.name):
             site = planner.loop(node.name)
             if work(planner, site.node) < WORTHWHILE_CYCLES and not planner.options.tiles.is_demanded:
                 continue
@@ -44,7 +45,7 @@ def _visit(planner: Planner, children: Sequence[Site[Stmt]], shared: bool) -> No
                 if _tile(planner, site, band, shared):
                     continue
             if outcome.refusal:
-                planner.notes.append(f"The band of {node.name} is not tiled: {outcome.refusal.splitlines()[-1]}")
+                planner.note(f"The band of {node.name} is not tiled: {outcome.refusal}")
             _visit(planner, inner, shared or _has_threads(planner, band))
 
 
@@ -67,9 +68,7 @@ def _tile(planner: Planner, site: Site[Loop], band: Band, shared: bool) -> bool:
     reason = "that was asked for" if options.is_demanded else _reason(planner, site, band, wants_threads)
     if not reason:
         loops = ", ".join(loop.name for loop in band.loops)
-        planner.alternatives.append(
-            f"Tiles would gain nothing for {loops}: what these reuse stays in the cache anyway."
-        )
+        planner.note_alternative(f"Tiles would gain nothing for {loops}: what these reuse stays in the cache anyway.")
     if options.shape == "none" or not reason:
         if wants_threads:
             _hoist_coincident(planner, band)
@@ -83,20 +82,18 @@ def _tile(planner: Planner, site: Site[Loop], band: Band, shared: bool) -> bool:
         with planner.attempt() as outcome:
             diamond_tiles(planner, band, sizes)
         if not outcome.refusal:
-            planner.notes.append(
-                f"Loops {', '.join(names)} run in diamond tiles that start concurrently, since {reason}."
-            )
-            planner.alternatives.append("Wavefronts of skewed tiles would leave threads idle at the start and the end.")
+            planner.note(f"Loops {', '.join(names)} run in diamond tiles that start concurrently, since {reason}.")
+            planner.note_alternative("Wavefronts of skewed tiles would leave threads idle at the start and the end.")
             return True
-        lines = planner.notes if options.shape == "diamond" else planner.alternatives
-        lines.append(f"Loops {', '.join(names)} have no diamond tiles: {outcome.refusal.splitlines()[-1]}")
+        note = planner.note if options.shape == "diamond" else planner.note_alternative
+        note(f"Loops {', '.join(names)} have no diamond tiles: {outcome.refusal}")
     outer, points = planner.schedule.tile(names, sizes)
-    planner.tiles.update(outer)
+    planner.assign(LoopRole.TILES, *outer)
     inner = _given(options.inner_sizes, band) or _inner_sizes(planner, site, band)
     if inner:
-        planner.tiles.update(planner.schedule.tile(points, inner)[0])
+        planner.assign(LoopRole.TILES, *(planner.schedule.tile(points, inner)[0]))
     levels = " and then ".join(" x ".join(map(str, level)) for level in (sizes, inner) if level)
-    planner.notes.append(f"Loops {', '.join(names)} run in tiles of {levels}, since {reason}.")
+    planner.note(f"Loops {', '.join(names)} run in tiles of {levels}, since {reason}.")
     free = [name for name, count, flag in zip(outer, counts, band.coincident, strict=True) if flag and count > 1]
     if free and options.shape != "wavefront":
         planner.schedule.reorder(*free, *(name for name in outer if name not in free))
@@ -166,4 +163,4 @@ def _hoist_coincident(planner: Planner, band: Band) -> None:
     share = -(-planner.extent(*loop.axes) // planner.target.threads)
     strips, _ = planner.schedule.split(loop.name, -(-share // 16) * 16 if share > 16 else share)
     planner.schedule.reorder(strips, *(other.name for other in band.loops[: band.loops.index(loop)]))
-    planner.tiles.add(strips)
+    planner.assign(LoopRole.TILES, strips)

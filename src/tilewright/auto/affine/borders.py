@@ -6,7 +6,6 @@ from tilewright.auto.context import Planner
 from tilewright.auto.cost import work
 from tilewright.ir.bounds import Ranges, extreme
 from tilewright.ir.index import Compound, Index, ceil_div, has_data, index, of_atom
-from tilewright.ir.notation import index_text
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Loop
 
@@ -23,10 +22,10 @@ def peel_borders(planner: Planner) -> None:
         with planner.attempt():
             axis, rest = planner.loop(name).node.axes[0], name
             if start != axis.start:
-                _, rest = planner.schedule.partition(rest, index_text(start))
+                _, rest = planner.schedule.partition(rest, start)
             if stop != axis.stop:
-                planner.schedule.partition(rest, index_text(stop))
-            planner.notes.append(f"The ends of loop {name} are peeled, so that no index inside is clamped or wraps.")
+                planner.schedule.partition(rest, stop)
+            planner.note(f"The ends of loop {name} are peeled, so that no index inside is clamped or wraps.")
 
 
 def _inside(planner: Planner, site: Site[Loop]) -> tuple[Index, Index] | None:

@@ -10,10 +10,8 @@ from itertools import product
 
 from tilewright.analysis.bands import Band
 from tilewright.analysis.dependences import pairs, precedes
-from tilewright.auto.context import Planner
-from tilewright.errors import ScheduleError
+from tilewright.auto.context import Declined, LoopRole, Planner
 from tilewright.ir.index import Index, index
-from tilewright.ir.notation import index_text
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Loop
 from tilewright.polyhedra.sets import minimum
@@ -25,7 +23,7 @@ _MAX_SLOPE = 8
 def diamond_tiles(planner: Planner, band: Band, sizes: Sequence[int]) -> None:
     s, site = planner.schedule, planner.loop(band.loops[0].name)
     if any(band.coincident) or any(len(loop.axes) > 1 for loop in band.loops):
-        raise ScheduleError("one of them is parallel as it is.")
+        raise Declined("one of them is parallel as it is.")
     for block in blocks_in_scope(site):
         if block.node.init:
             s.decompose_reduction(block.node.name)
@@ -35,13 +33,13 @@ def diamond_tiles(planner: Planner, band: Band, sizes: Sequence[int]) -> None:
         if (shifts := _shifts(site, first * slope - second)) is not None:
             break
     else:
-        raise ScheduleError("their dependences do not lie in a narrow cone.")
+        raise Declined("their dependences do not lie in a narrow cone.")
     side, times = sizes[1] if planner.options.tiles.sizes else _side(planner, band, sizes), {}
     for block in blocks_in_scope(site):
         rising, falling = second // side, (first * slope - second + shifts[block.node.name]) // side
         tiles = [rising + falling, rising, *(value // size for value, size in zip(others, sizes[2:], strict=True))]
-        times[block.node.name] = ", ".join(map(index_text, [*tiles, *block.context.time[len(site.context.time) :]]))
-    planner.tiles.update(s.apply_affine(site.node.name, times)[: len(band.loops)])
+        times[block.node.name] = [*tiles, *block.context.time[len(site.context.time) :]]
+    planner.assign(LoopRole.TILES, *(s.apply_affine(site.node.name, times)[: len(band.loops)]))
 
 
 def _side(planner: Planner, band: Band, sizes: Sequence[int]) -> int:

@@ -9,12 +9,12 @@ def shape_tiles(planner: Planner) -> None:
     bounds = planner.options.tiles.bounds
     if bounds == "tight":
         return
-    for site in sites(planner.program, Loop, lambda loop: loop.name not in planner.tiles):
-        is_first = bool(site.loops) and site.loops[-1].name in planner.tiles
-        if is_first and not any(inner.node.name in planner.tiles for inner in site.below(Loop)):
+    for site in sites(planner.program, Loop, lambda loop: not planner.counts_tiles(loop.name)):
+        is_first = bool(site.loops) and planner.counts_tiles(site.loops[-1].name)
+        if is_first and not any(planner.counts_tiles(inner.node.name) for inner in site.below(Loop)):
             parts: tuple[str, ...] = (site.node.name,)
             with planner.attempt():
                 parts = planner.schedule.separate(site.node.name)
-                planner.notes.append(f"The full tiles of {site.node.name} have loops of their own.")
+                planner.note(f"The full tiles of {site.node.name} have loops of their own.")
             if bounds == "plain" and site.node.kind == "serial":
                 planner.schedule.keep_bounds(parts[-1])

@@ -8,12 +8,10 @@ from tilewright.analysis.dataflow import as_statements
 from tilewright.analysis.dependences import Pair, carried
 from tilewright.auto import cost
 from tilewright.auto.affine.tile_sizes import strided_accesses, touched_bytes
-from tilewright.auto.context import Planner
+from tilewright.auto.context import Declined, Planner
 from tilewright.auto.fusion.updates import are_aligned
-from tilewright.errors import ScheduleError
-from tilewright.ir.index import Index
+from tilewright.ir.index import ZERO, Index
 from tilewright.ir.nests import has_data_bounds, perfect_nest
-from tilewright.ir.notation import index_text
 from tilewright.ir.sites import Site, top_sites
 from tilewright.ir.stmt import Block, Loop, Stmt, escapes
 from tilewright.polyhedra.remote import Limits, NoAnswer
@@ -45,7 +43,8 @@ def plan_regions(planner: Planner) -> None:
         if not is_open or _is_one_band(planner, first, last):
             continue
         reason = None if chosen or work < WORTHWHILE_CYCLES else _reason_to_keep(planner, first, last)
-        planner.alternatives += [f"isl is not asked to plan the loops from {first} on, since {reason}."] * bool(reason)
+        if reason:
+            planner.note_alternative(f"isl is not asked to plan the loops from {first} on, since {reason}.")
         pays = chosen or (work >= WORTHWHILE_CYCLES and not reason)
         fusion = (planner.options.fusion if planner.options.fusion in _STRATEGIES else "parallel") if pays else "source"
         if not chosen:
@@ -63,7 +62,7 @@ def plan_nest(planner: Planner, loop: str) -> None:
 def _is_nest(planner: Planner, site: Site[Stmt]) -> bool:
     if not isinstance(site.node, Loop):
         return isinstance(site.node, Block) and planner.is_open(site)
-    own = site.node.name not in planner.tiles and site.node.kind == "serial" and not has_data_bounds(site.node)
+    own = not planner.counts_tiles(site.node.name) and site.node.kind == "serial" and not has_data_bounds(site.node)
     return own and not escapes(site.node) and all(_is_nest(planner, child) for child in site.children())
 
 
@@ -75,7 +74,9 @@ def _regions(planner: Planner, siblings: Sequence[Site[Stmt]]) -> Iterator[tuple
             names = [site.node.name for site in run if isinstance(site.node, Loop)]
             yield names[0], names[-1]
         for site in () if is_nest else run:
-            if not isinstance(site.node, Loop) or (site.node.kind == "serial" and site.node.name not in planner.tiles):
+            if not isinstance(site.node, Loop) or (
+                site.node.kind == "serial" and not planner.counts_tiles(site.node.name)
+            ):
                 for _, children in groupby(site.children(), lambda child: child.branch):
                     yield from (
                         _regions(planner, list(children))
@@ -175,13 +176,11 @@ def _plan(planner: Planner, first: str, last: str, fusion: str) -> None:
             _apply(planner, first, last, strategy, simplify)
         if not outcome.refusal:
             fallback = f" That is a fallback: {problem}." if (strategy, simplify) != (fusion, False) else ""
-            planner.alternatives.append(
-                f"As written, the loops from {first} on are no band, so they could not be tiled."
-            )
-            planner.notes.append(f"isl scheduled the loops from {first} on, with fusion={strategy!r}.{fallback}")
+            planner.note_alternative(f"As written, the loops from {first} on are no band, so they could not be tiled.")
+            planner.note(f"isl scheduled the loops from {first} on, with fusion={strategy!r}.{fallback}")
             return
-        problem = outcome.refusal.splitlines()[-1].rstrip(".")
-    planner.notes.append(f"The loops from {first} on fall back to their source order: {problem}.")
+        problem = outcome.refusal.rstrip(".")
+    planner.note(f"The loops from {first} on fall back to their source order: {problem}.")
 
 
 def _reuse_arrays(planner: Planner, first: str, last: str) -> None:
@@ -209,6 +208,6 @@ def _apply(planner: Planner, first: str, last: str, strategy: str, simplify: boo
     try:
         times = affine_times(statements, len(stop.context.axes), _COMMON | _STRATEGIES[strategy], simplify, LIMITS)
     except NoAnswer as error:
-        raise ScheduleError(str(error)) from None
-    texts = {name: ", ".join(map(index_text, time)) or "0" for name, time in times.items()}
-    s.apply_affine(next(root.node.name for root in roots if isinstance(root.node, Loop)), texts, last)
+        raise Declined(str(error)) from None
+    times = {name: time or [ZERO] for name, time in times.items()}
+    s.apply_affine(next(root.node.name for root in roots if isinstance(root.node, Loop)), times, last)

@@ -2,6 +2,7 @@
 
 from tilewright.analysis.dependences import Pair, pairs_across, precedes
 from tilewright.auto.affine.plans import WORTHWHILE_CYCLES
+from tilewright.auto.context import LoopRole
 from tilewright.auto.context import Planner
 from tilewright.auto.cost import work
 from tilewright.ir.expr import equal, negation
@@ -16,12 +17,12 @@ def split_index_sets(planner: Planner) -> None:
     found = [(site.node.name, point) for site in worthy if planner.is_open(site) and (point := _pivot(site))]
     for name, point in reversed(found):
         with planner.attempt():
-            _, rest = planner.schedule.partition(name, index_text(point))
-            planner.schedule.partition(rest, index_text(point + 1))
-            planner.tiles.update(loop.name for loop in planner.loop(name).loops if loop.name in point.variables)
-            planner.notes.append(
-                f"Loop {name} is split at {index_text(point)}, which all its dependences pass through."
+            _, rest = planner.schedule.partition(name, point)
+            planner.schedule.partition(rest, point + 1)
+            planner.assign(
+                LoopRole.TILES, *(loop.name for loop in planner.loop(name).loops if loop.name in point.variables)
             )
+            planner.note(f"Loop {name} is split at {index_text(point)}, which all its dependences pass through.")
 
 
 def _pivot(site: Site[Loop]) -> Index | None:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.analysis.bands import Band
-from tilewright.auto.context import Planner
+from tilewright.auto.context import LoopRole, Planner
 from tilewright.auto.contraction.mappings import workload
 from tilewright.auto.contraction.tensorize import tensorize
 from tilewright.auto.cpu.threads import wavefront
@@ -18,7 +18,6 @@ from tilewright.ir.expr import Constraint, Load, Op
 from tilewright.ir.index import Expr, Index, greatest, least
 from tilewright.ir.intrinsic import MULTIPLY_ADD
 from tilewright.ir.nests import variable_bounds
-from tilewright.ir.notation import index_text
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, Origin, variables_of
@@ -79,7 +78,7 @@ def block_contraction(planner: Planner, band: Band, wants_threads: bool) -> bool
     free = {loop.name for loop, flag in zip(band.loops, band.coincident, strict=True) if flag}
     order = sorted(small, key=lambda name: name not in free)
     (first, second, steps), (*points, step) = s.tile([*order, roles.step], [side] * 3)
-    planner.tiles.update((first, second, steps))
+    planner.assign(LoopRole.TILES, first, second, steps)
     if wants_threads and not free:
         wavefront(planner, first, second)
     for rest in _split_off(planner, origins, steps, step, points):
@@ -91,9 +90,9 @@ def block_contraction(planner: Planner, band: Band, wants_threads: bool) -> bool
             [splits[n][1] if n in splits else inner[n] for n in order],
         )
         s.reorder(*tiles, step, *points)
-        planner.tiles.update((tile_step, *tiles))
+        planner.assign(LoopRole.TILES, tile_step, *tiles)
         _split_off(planner, origins, step, None, points)
-    planner.notes.append(
+    planner.note(
         f"Loops {', '.join(loop.name for loop in band.loops)} run in tiles of side {side}. In each, and again in each "
         f"tile of {' x '.join(map(str, small.values()))}, the steps that all elements take are a plain contraction."
     )
@@ -121,10 +120,10 @@ def _split_off(
     starts, stops = variable_bounds([value for value in worst if value is not None], loop)
     full, others = loop, []
     if starts:
-        head, full = s.partition(full, index_text(greatest(*starts)))
+        head, full = s.partition(full, greatest(*starts))
         others.append(head)
     if stops:
-        full, tail = s.partition(full, index_text(least(*stops)))
+        full, tail = s.partition(full, least(*stops))
         others.append(tail)
     depth = len(planner.loop(full).loops)
     for update in _updates(planner, full, origins):

@@ -4,13 +4,11 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from tilewright.auto.context import Planner
+from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.mappings import Group, Mapping, Use, fits
-from tilewright.errors import ScheduleError
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Expr, Index, index
 from tilewright.ir.node import find
-from tilewright.ir.notation import index_text
 from tilewright.ir.substitute import substitute
 
 _LEFTOVER_CYCLES = 2
@@ -58,15 +56,13 @@ def run_directly(planner: Planner, blocks: Sequence[str], loops: Sequence[str], 
             positions = (
                 substitute(value, {name: index(loop) for name, loop in inner.items()}) for value in use.access.indices
             )
-            axes = [index_text(value) for value in positions if value.terms]
-            planner.finished.add(
-                stage(planner, blocks[0], use, path, [None, *s.loops(blocks[0])[: -len(inner)]][-1], axes)
-            )
+            axes = [value for value in positions if value.terms]
+            planner.finish(stage(planner, blocks[0], use, path, [None, *s.loops(blocks[0])[: -len(inner)]][-1], axes))
     with planner.attempt():
         s.vectorize([*inner.values()][-1])
     before = set(s.blocks())
     s.tensorize(s.blockize(next(iter(inner.values()))), member.make())
-    planner.finished.update(blocks, set(s.blocks()) - before)
+    planner.finish(*blocks, *(set(s.blocks()) - before))
     return outer
 
 
@@ -95,14 +91,14 @@ def stage(
     use: Use,
     path: Sequence[int],
     at: str | None,
-    axes: Sequence[str],
+    axes: Sequence[str | Index],
     memory: str | None = None,
 ) -> str:
     """Gives an input a copy of the type that the instruction wants, and by default in its memory."""
     store = planner.block(block).node.store
     assert store
     if not (loads := find(Load, part_at(store.value, path))):
-        raise ScheduleError("an operand has become a constant.")
+        raise Declined("an operand has become a constant.")
     memory = memory or use.operand.memory
     options: dict[str, Any] = {"memory": memory} if memory != "global" else {}
     options |= {"dtype": use.access.dtype.name} if use.access.dtype != use.value.dtype else {}

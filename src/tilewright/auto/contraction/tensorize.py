@@ -6,7 +6,7 @@ from functools import partial
 
 from tilewright.analysis.dependences import carried
 from tilewright.analysis.matching import Nest, formula
-from tilewright.auto.context import Planner
+from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.derived import derived_families
 from tilewright.auto.contraction.direct import direct_cycles, run_directly
 from tilewright.auto.contraction.mappings import (
@@ -23,7 +23,6 @@ from tilewright.auto.cpu.feeds import is_reused
 from tilewright.auto.cpu.movement import schedule_copy
 from tilewright.auto.cpu.packing import run_in_tiles
 from tilewright.auto.cpu.tiling import Tiling, best_tilings
-from tilewright.errors import ScheduleError
 from tilewright.ir.expr import Load
 from tilewright.ir.index import of_atom
 from tilewright.ir.nests import axes_of, perfect_nest
@@ -45,9 +44,9 @@ _MIN_STEPS = 4
 def tensorize_blocks(planner: Planner) -> None:
     """Takes each block that can have its loops to itself."""
     for name in [site.node.name for site in sites(planner.program, Block) if site.node.store and site.loops]:
-        if name not in planner.finished:
+        if not planner.is_finished(name):
             loops = planner.schedule.loops(name)
-            free = loops[max((n + 1 for n, loop in enumerate(loops) if loop in planner.tiles), default=0) :]
+            free = loops[max((n + 1 for n, loop in enumerate(loops) if planner.counts_tiles(loop)), default=0) :]
             tensorize(planner, name, free, planner.target.threads if free == loops else 1)
 
 
@@ -64,7 +63,7 @@ def tensorize(planner: Planner, block: str, candidates: Sequence[str], threads: 
             if not outcome.refusal:
                 return
             how = "with a declared intrinsic" if declared else "as a whole"
-            planner.notes.append(f"{block} is not tensorized {how}: {outcome.refusal.splitlines()[-1]}")
+            planner.note(f"{block} is not tensorized {how}: {outcome.refusal}")
 
 
 def tensorized_cycles(planner: Planner, site: Site[Block]) -> float | None:
@@ -137,7 +136,7 @@ def own_loops(planner: Planner, blocks: Sequence[str], candidates: Sequence[str]
 def _map(planner: Planner, blocks: Sequence[str], loops: Sequence[Loop], threads: int, declared: bool) -> None:
     block = blocks[0]
     if not _candidates(planner, block, loops, declared):
-        raise ScheduleError("its rows, columns and reduction depend on each other or on other statements.")
+        raise Declined("its rows, columns and reduction depend on each other or on other statements.")
     borders = [] if len(blocks) > 1 else _pad_borders(planner, block, loops)
     if nest := workload([planner.block(block)], axes_of(loops)):
         depth = len(planner.block(block).loops) - len(loops)
@@ -172,7 +171,7 @@ def _map(planner: Planner, blocks: Sequence[str], loops: Sequence[Loop], threads
             planner.compare(f"the instruction and the tile of {block}", (label, cycles), verdicts.items())
             return
         verdicts[label] = refusal = outcome.refusal
-    raise ScheduleError(refusal)
+    raise Declined(refusal)
 
 
 def loop_around(planner: Planner, block: str, count: int) -> str | None:
@@ -213,8 +212,8 @@ def _pad_borders(planner: Planner, block: str, loops: Sequence[Loop]) -> list[st
 
 def _set_aside(planner: Planner, block: str | None, test: str) -> None:
     if block:
-        planner.finished.add(block)
-        planner.notes.append(f"{block} runs as plain loops instead, if a factor has numbers that are not {test}.")
+        planner.finish(block)
+        planner.note(f"{block} runs as plain loops instead, if a factor has numbers that are not {test}.")
 
 
 def _in_tiles(planner: Planner, block: str, names: Sequence[str], tiling: Tiling, borders: Sequence[str]) -> None:
@@ -237,7 +236,7 @@ def _directly(
     for name in borders:
         schedule_copy(planner, name)
     along = "; ".join(f"{axis} over {', '.join(a.name for a in group)}" for axis, group in mapping.groups.items())
-    planner.notes.append(f"The full tiles of {' and '.join(blocks)} run on {mapping.family.sample.name}, with {along}.")
+    planner.note(f"The full tiles of {' and '.join(blocks)} run on {mapping.family.sample.name}, with {along}.")
 
 
 def explain_unused(planner: Planner, original: Program) -> Iterator[str]:

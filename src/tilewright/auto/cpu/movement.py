@@ -3,10 +3,10 @@
 import math
 from collections.abc import Sequence
 
+from tilewright.auto.context import Declined
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.direct import direct_cycles, run_directly
 from tilewright.auto.contraction.mappings import family_of, fits, is_copy, is_dense, mappings, workload
-from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import REGISTER
 from tilewright.ir.expr import Load
 from tilewright.ir.nests import axes_of
@@ -31,7 +31,7 @@ def schedule_copy(planner: Planner, block: str) -> None:
         if not isinstance(outer.node, Loop) or len(outer.node.body) > 1:
             break
         loops.insert(0, outer.node)
-    planner.finished.add(block)
+    planner.finish(block)
     if not loops:
         return
     *others, last = (loop.name for loop in loops)
@@ -84,9 +84,9 @@ def _use_instruction(planner: Planner, block: str, loops: Sequence[str]) -> list
                     if math.isfinite(direct_cycles(planner, mapping)):
                         outer = run_directly(planner, [block], loops, mapping)
                         if len(planner.program.buffers) > count:
-                            raise ScheduleError("its operands would need copies of their own")
+                            raise Declined("its operands would need copies of their own")
                         return outer
-    raise ScheduleError("no copy instruction fits")
+    raise Declined("no copy instruction fits")
 
 
 def _lengthened(planner: Planner, block: str, sources: Sequence[Load], loops: Sequence[str]) -> list[str]:

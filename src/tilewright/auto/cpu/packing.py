@@ -4,18 +4,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tilewright.auto.context import Planner
+from tilewright.auto.context import Declined, LoopRole, Planner
 from tilewright.auto.contraction.direct import fused, operand_paths, part_at, stage
 from tilewright.auto.contraction.mappings import Use
 from tilewright.auto.cpu.feeds import Feed, Tile, streams
 from tilewright.auto.cpu.movement import schedule_copy
 from tilewright.auto.cpu.tiling import Tiling, unrolling
 from tilewright.auto.fusion.epilogues import fuse_epilogues
-from tilewright.errors import ScheduleError
-from tilewright.ir.buffer import coordinate
-from tilewright.ir.notation import index_text
 from tilewright.ir.stmt import read_by, written_by
 from tilewright.ir.substitute import behind
+from tilewright.schedule.handles import IndexMap
 
 _TASKS_PER_THREAD = 4
 _MAX_REPEATS = 1.4
@@ -84,8 +82,9 @@ def run_in_tiles(planner: Planner, block: str, names: Sequence[str], tiling: Til
         schedule_copy(planner, name)
     if tiling.blocking.parallel and loops.tasks:
         s.parallel(s.fuse(*loops.tasks) if len(loops.tasks) > 1 else loops.tasks[0])
-    planner.serial.update(loops.tasks[:1] * (tiling.settings.get("threads") == "serial"))
-    planner.notes.append(_note(block, tiling))
+    if tiling.settings.get("threads") == "serial":
+        planner.assign(LoopRole.SERIAL, *loops.tasks[:1])
+    planner.note(_note(block, tiling))
 
 
 def _split(planner: Planner, block: str, names: Sequence[str], tiling: Tiling) -> _Loops:
@@ -131,7 +130,7 @@ def _move_into_tasks(planner: Planner, border: str, loops: _Loops) -> None:
         with planner.attempt():
             planner.schedule.compute_at(border, loops.tasks[-1])
             if planner.extent(*planner.block(border).axes) > _MAX_REPEATS * elements:
-                raise ScheduleError("too much would be copied again")
+                raise Declined("too much would be copied again")
 
 
 def _place(planner: Planner, feed: Feed, loops: _Loops) -> str | None:
@@ -139,7 +138,7 @@ def _place(planner: Planner, feed: Feed, loops: _Loops) -> str | None:
     if feed.frozen:
         return None
     context, inputs = list(loops.context), read_by(feed.use.value)
-    strips = [name for name in context if name in planner.strips]
+    strips = [name for name in context if planner.has_role(LoopRole.STRIPS, name)]
     if strips and feed.wide and not feed.tall and inputs.isdisjoint(written_by(planner.loop(strips[-1]).node)):
         context = context[: context.index(strips[-1])]
         count = math.prod(planner.extent(*planner.loop(name).node.axes) for name in context)
@@ -170,9 +169,8 @@ def _axes(
 def _lay_out(planner: Planner, use: Use, name: str) -> None:
     if use.operand.layout:
         rank, own = len(planner.program.buffers[name].shape), len(use.axes)
-        stored = ", ".join(map(index_text, behind(rank - own, use.operand.layout, own).indices))
-        formals = ", ".join(index_text(coordinate(axis)) for axis in range(rank))
-        planner.schedule.transform_layout(name, f"lambda {formals}: ({stored},)")
+        stored = behind(rank - own, use.operand.layout, own).indices
+        planner.schedule.transform_layout(name, IndexMap.of_coordinates(rank, stored))
 
 
 def _finish_tile(planner: Planner, block: str, tile: Tile, loops: _Loops, is_partial: bool) -> None:
@@ -186,8 +184,8 @@ def _finish_tile(planner: Planner, block: str, tile: Tile, loops: _Loops, is_par
         before = set(s.blocks())
         s.tensorize(s.blockize(inner[0]), tile.member.make())
         for name in set(s.blocks()) - before:
-            planner.finished.add(name)
-    planner.finished.add(block)
+            planner.finish(name)
+    planner.finish(block)
 
 
 def _unroll_steps(planner: Planner, tiling: Tiling, steps: Sequence[str]) -> None:

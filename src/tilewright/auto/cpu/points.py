@@ -2,14 +2,17 @@
 
 import math
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from itertools import islice
 
 from tilewright.analysis.bands import is_recurrence
 from tilewright.auto.affine.tile_sizes import touched_bytes
+from tilewright.auto.context import Declined
+from tilewright.auto.context import LoopRole
 from tilewright.auto.context import Planner
-from tilewright.auto.cost import arithmetic_cycles, work
-from tilewright.errors import ScheduleError
+from tilewright.auto.cost import arithmetic_cycles
+from tilewright.auto.cost import work
 from tilewright.ir.expr import Exact, Load
 from tilewright.ir.growth import is_intricate
 from tilewright.ir.index import has_data, index
@@ -53,17 +56,15 @@ def shape_points(planner: Planner) -> None:
     leaves = [site for site in sites(planner.program, Block) if not site.below(Loop) and site.loops]
     tries = Counter[str]()
     for site in sorted(leaves, key=lambda site: -len(site.loops)):
-        if site.node.name in planner.finished:
+        if planner.is_finished(site.node.name):
             continue
         present, loop = planner.block(site.node.name), site.loops[-1].name
         if len(present.siblings) > _LONG_BODY and tries[loop] >= _MAX_TRIES:
             continue
         if not _is_minor(planner, present):
             tries[loop] += 1
-            count = len(planner.choices)
-            _shape(planner, site.node.name)
-            if planner.runs_once(site.node):
-                del planner.choices[count:]
+            with planner.without_choices() if planner.runs_once(site.node) else nullcontext():
+                _shape(planner, site.node.name)
 
 
 def _is_minor(planner: Planner, site: Site[Block]) -> bool:
@@ -77,7 +78,7 @@ def _movable(planner: Planner, site: Site[Block]) -> list[Loop]:
     fixed = (
         n + 1
         for n, loop in enumerate(loops)
-        if loop.name in planner.tiles or loop.kind != "serial" or len(loop.axes) > 1
+        if planner.counts_tiles(loop.name) or loop.kind != "serial" or len(loop.axes) > 1
     )
     return loops[max(fixed, default=0) :]
 
@@ -149,7 +150,7 @@ def _shape(planner: Planner, block: str) -> None:
                 planner.compare(f"the innermost loop of {block}", (choice.loop, choice.cycles), verdicts.items())
                 return
             verdicts[choice.loop] = outcome.refusal
-    if present.waits and len(loops) > 1 and any(loop.name in planner.tiles for loop in site.loops):
+    if present.waits and len(loops) > 1 and any(planner.counts_tiles(loop.name) for loop in site.loops):
         _inner_wavefront(planner, block, loops[-2].name, loops[-1].name)
 
 
@@ -199,32 +200,32 @@ def _move_inward(planner: Planner, block: str, choice: _Choice, alone: bool) -> 
         share = -(-planner.extent(*planner.loop(name).node.axes) // planner.target.threads // strip)
         strip *= max(min(share, _STREAMED_STRIPS), 1)
     strip = planner.pick(block, "strip", strip, (strip // 4, strip // 2, strip * 2, strip * 4) * bool(inner))
-    if inner and planner.extent(*planner.loop(name).node.axes) >= 2 * strip and not planner.tiles.intersection(loops):
+    if inner and planner.extent(*planner.loop(name).node.axes) >= 2 * strip and not planner.counts_tiles(*loops):
         strips, name = s.split(name, strip)
-        planner.tiles.add(strips)
+        planner.assign(LoopRole.TILES, strips)
     if alone and inner and planner.options.fusion == "maximal":
-        raise ScheduleError("that would undo the fusion")
+        raise Declined("that would undo the fusion")
     if alone and not inner and not site.position and _has_many_cases(site):
         with planner.attempt():
             s.fission(name)
     if alone and (len(site.siblings) > 1 or inner):
         s.fission(name, around=block)
     elif any(isinstance(node, Loop) for node in site.siblings):
-        raise ScheduleError("other loops lie beside the block")
+        raise Declined("other loops lie beside the block")
     if inner:
         s.reorder(*inner, name)
     if choice.vector:
         s.vectorize(name)
-        planner.notes.append(f"Loop {name} is vectorized.")
+        planner.note(f"Loop {name} is vectorized.")
         _jam(planner, block)
-    planner.finished.update(other.node.name for other in planner.loop(name).below(Block))
+    planner.finish(*(other.node.name for other in planner.loop(name).below(Block)))
 
 
 def _jam(planner: Planner, block: str) -> None:
     """Unrolls the next loop out into a vector loop, where that keeps what it accumulates in registers."""
     site = planner.block(block)
     loops, count = site.loops, planner.options.tiles.unroll
-    if len(loops) < 2 or len(loops[-2].body) > 1 or loops[-2].name in planner.tiles or loops[-2].kind != "serial":
+    if len(loops) < 2 or len(loops[-2].body) > 1 or planner.counts_tiles(loops[-2].name) or loops[-2].kind != "serial":
         return
     outer, vector = loops[-2].name, loops[-1].name
     if count is None:
@@ -243,7 +244,7 @@ def _jam(planner: Planner, block: str) -> None:
             _, jammed = planner.schedule.split(outer, count)
             planner.schedule.reorder(vector, jammed)
             planner.schedule.unroll(jammed)
-            planner.notes.append(f"{count} iterations of loop {outer} are unrolled into loop {vector}.")
+            planner.note(f"{count} iterations of loop {outer} are unrolled into loop {vector}.")
 
 
 def _inner_wavefront(planner: Planner, block: str, outer: str, inner: str) -> None:
@@ -254,8 +255,8 @@ def _inner_wavefront(planner: Planner, block: str, outer: str, inner: str) -> No
             s.skew(inner, by=outer, factor=factor)
             s.reorder(inner, outer)
             if is_recurrence(planner.block(block).accesses, outer, planner.program.strict):
-                raise ScheduleError("the diagonal still waits")
+                raise Declined("the diagonal still waits")
         if not outcome.refusal:
-            planner.finished.update(site.node.name for site in planner.loop(outer).below(Block))
-            planner.notes.append(f"Loops {outer} and {inner} run by diagonals, so that iterations overlap.")
+            planner.finish(*(site.node.name for site in planner.loop(outer).below(Block)))
+            planner.note(f"Loops {outer} and {inner} run by diagonals, so that iterations overlap.")
             return

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.auto import cost
+from tilewright.auto.context import LoopRole
 from tilewright.auto.context import Planner
 from tilewright.ir.nests import axes_of, perfect_nest
 from tilewright.ir.sites import Site, top_sites
@@ -15,7 +16,7 @@ def wavefront(planner: Planner, outer: str, inner: str) -> None:
     """Runs the tiles of two loops of a band by diagonals. Those of one diagonal, along `outer`, are independent."""
     planner.schedule.skew(inner, by=outer, factor=1)
     planner.schedule.reorder(inner, outer)
-    planner.notes.append(f"The tiles of {outer} and {inner} run in wavefronts.")
+    planner.note(f"The tiles of {outer} and {inner} run in wavefronts.")
 
 
 def share_loops(planner: Planner) -> None:
@@ -27,8 +28,8 @@ def share_loops(planner: Planner) -> None:
 
 def _visit(planner: Planner, site: Site[Stmt]) -> None:
     node = site.node
-    demanded = planner.options.tiles.is_demanded and isinstance(node, Loop) and node.name in planner.tiles
-    if isinstance(node, Loop) and node.name in planner.serial:
+    demanded = planner.options.tiles.is_demanded and isinstance(node, Loop) and planner.counts_tiles(node.name)
+    if isinstance(node, Loop) and planner.has_role(LoopRole.SERIAL, node.name):
         return
     work = cost.work(planner, site.node)
     pays = demanded or work >= 4 * planner.target.core.fork_cycles
@@ -48,7 +49,7 @@ def _visit(planner: Planner, site: Site[Stmt]) -> None:
             with planner.attempt() as outcome:
                 _share(planner, perfect_nest(node)[0])
             if not outcome.refusal:
-                planner.notes.append(f"Loop {node.name} is parallel.")
+                planner.note(f"Loop {node.name} is parallel.")
                 return
         if extent >= 2 * planner.target.threads and not has_threads and _share_reductions(planner, site):
             return
@@ -81,7 +82,7 @@ def _share_reductions(planner: Planner, site: Site[Stmt]) -> bool:
         partials = [s.rfactor(s.loops(block)[len(site.loops)], block) for block in blocks]
         for tasks in dict.fromkeys(s.loops(block)[len(site.loops)] for block in partials):
             s.parallel(tasks)
-        planner.notes.append(f"The reduction over {node.name} is parallel, with a partial result for each task.")
+        planner.note(f"The reduction over {node.name} is parallel, with a partial result for each task.")
     return not outcome.refusal
 
 
@@ -93,7 +94,7 @@ def _share(planner: Planner, loops: Sequence[Loop]) -> None:
     s.parallel(name)
     for count, loop in enumerate(loops[1:], 1):
         # Only a plain box of tiles or rows gains from more tasks; a fused loop's bounds cannot be tightened.
-        is_plain = (loop.name in planner.tiles) == (name in planner.tiles) and loop.kind == "serial"
+        is_plain = (planner.counts_tiles(loop.name)) == (planner.counts_tiles(name)) and loop.kind == "serial"
         if not is_plain or planner.extent(*axes_of(loops[:count])) >= wanted:
             return
         with planner.attempt() as outcome:

@@ -2,8 +2,7 @@
 
 from collections.abc import Mapping
 
-from tilewright.auto.context import Planner
-from tilewright.errors import ScheduleError
+from tilewright.auto.context import Declined, Planner
 from tilewright.ir.expr import Load, can_fail
 from tilewright.ir.nests import perfect_nest
 from tilewright.ir.node import find
@@ -18,13 +17,13 @@ def fuse_epilogues(planner: Planner, producer: str, places: Mapping[str, str | N
         with planner.attempt() as outcome:
             planner.schedule.reverse_compute_at(consumer, loop)
             if (last := planner.schedule.loops(consumer)[-1]) == loop:
-                raise ScheduleError("the tile has one result")
+                raise Declined("the tile has one result")
             planner.schedule.vectorize(last)
         if outcome.refusal:
-            planner.notes.append(f"{consumer} is not fused into the tiles: {outcome.refusal.splitlines()[-1]}")
+            planner.note(f"{consumer} is not fused into the tiles: {outcome.refusal}")
             return
-        planner.finished.add(consumer)
-        planner.notes.append(f"{consumer} is computed in {place}, as soon as that is finished.")
+        planner.finish(consumer)
+        planner.note(f"{consumer} is computed in {place}, as soon as that is finished.")
         producer = consumer
 
 
@@ -41,4 +40,4 @@ def next_consumer(planner: Planner, producer: str, depth: int) -> str | None:
     own = [it for it in block.iterators if it.binding.variables & {n for loop in loops for n in loop.names}]
     varying = [it for it in own if it.extent.constant != 1]
     is_elementwise = len(reads) == 1 and all(it.kind == "spatial" and it.name in variables_of(reads) for it in varying)
-    return block.name if is_elementwise and block.name not in planner.finished else None
+    return block.name if is_elementwise and not planner.is_finished(block.name) else None

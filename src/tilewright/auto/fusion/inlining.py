@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from tilewright.auto.context import Declined
 from tilewright.auto.context import Planner
 from tilewright.auto.cost import arithmetic_cycles
 from tilewright.auto.fusion.producers import open_producers
-from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import Access
 from tilewright.ir.expr import Load
 from tilewright.ir.growth import grows_too_much
@@ -43,9 +43,7 @@ def inline_producers(planner: Planner) -> None:
         is_cheap = (uses - 1) * cost <= _STAGING_CYCLES * min(uses, 3) and (uses < 4 or not cost)
         if not planner.agrees(name, "inline", is_cheap and len(distinct) * loads <= _MAX_LOADS, structural=True):
             if uses > 1:
-                planner.alternatives.append(
-                    f"Inlined, each element of {buffer.name} would be computed {uses:.3g} times."
-                )
+                planner.note_alternative(f"Inlined, each element of {buffer.name} would be computed {uses:.3g} times.")
             continue
         for named in (True,) if in_chain and len(reads) > len(distinct) else (False, True):
             with planner.attempt() as outcome:
@@ -65,7 +63,7 @@ def _inline(planner: Planner, producer: Block, reads: Sequence[Access], named: b
     new = schedule.compute_inline(producer.name, named=True) if named else schedule.compute_inline(producer.name)
     changes = [*((old, old.name) for old in readers), *((readers[0], name) for name in new)]
     if any(grows_too_much(old, planner.block(name).node, producer.store.value) for old, name in changes):
-        raise ScheduleError(_TOO_LARGE)
+        raise Declined(_TOO_LARGE)
     how = "becomes a variable in its readers' loops" if new else "is inlined"
-    planner.notes.append(f"{producer.store.buffer.name} {how}, which costs less than storing it.")
+    planner.note(f"{producer.store.buffer.name} {how}, which costs less than storing it.")
     return new

@@ -4,8 +4,7 @@ import math
 from functools import partial
 
 from tilewright.auto.affine.tile_sizes import chosen_sizes, tile_sizes
-from tilewright.auto.context import Planner
-from tilewright.errors import ScheduleError
+from tilewright.auto.context import Declined, LoopRole, Planner
 from tilewright.ir.buffer import GLOBAL, LOCAL, REGISTER
 from tilewright.ir.footprint import footprint
 from tilewright.ir.nests import perfect_nest
@@ -77,16 +76,14 @@ def _fuse_into(planner: Planner, site: Site[Loop]) -> None:
         with planner.attempt() as outcome:
             s.compute_at(candidates[0], planner.pick(candidates[0], "place", outer[-1], outer))
             if not given and _repeats(planner, candidates[0]) > 1.5:
-                raise ScheduleError("too much would be computed again")
+                raise Declined("too much would be computed again")
             fused.append(candidates[0])
         refused.update(candidates[:1] if outcome.refusal else ())
     if not fused:
-        raise ScheduleError("nothing is fused")
-    planner.tiles.update(outer)
+        raise Declined("nothing is fused")
+    planner.assign(LoopRole.TILES, *outer)
     shape = " x ".join(map(str, sizes))
-    planner.notes.append(
-        f"Each tile of {shape} computes what it needs of {', '.join(reversed(fused))}, overlap included."
-    )
+    planner.note(f"Each tile of {shape} computes what it needs of {', '.join(reversed(fused))}, overlap included.")
 
 
 def _repeats(planner: Planner, block: str) -> float:

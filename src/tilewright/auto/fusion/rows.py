@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 
 from tilewright.analysis.bands import band_at
-from tilewright.auto.context import Planner
+from tilewright.auto.context import Declined, Planner
 from tilewright.auto.fusion.stages import MAX_FUSED
-from tilewright.errors import ScheduleError
 from tilewright.ir.expr import Load
 from tilewright.ir.nests import perfect_nest
 from tilewright.ir.reductions import reduction_of
@@ -20,10 +19,10 @@ def merge_parallel(planner: Planner, *nests: Sequence[Loop]) -> int:
     for count, loops in enumerate(zip(*nests, strict=False)):
         with planner.attempt() as outcome:
             if len({tuple((axis.start, axis.stop) for axis in loop.axes) for loop in loops}) > 1:
-                raise ScheduleError("their bounds differ")
+                raise Declined("their bounds differ")
             merged = planner.schedule.merge(*(loop.name for loop in loops))
             if not band_at(planner.loop(merged)).coincident[0]:
-                raise ScheduleError("they are not parallel together")
+                raise Declined("they are not parallel together")
         if outcome.refusal:
             return count
     return min(map(len, nests))
@@ -42,7 +41,7 @@ def merge_rows(planner: Planner) -> None:
         ):
             if not merge_parallel(planner, *pair):
                 break
-            planner.notes.append(f"The passes from {name} on run a row at a time.")
+            planner.note(f"The passes from {name} on run a row at a time.")
             site = planner.loop(name)
 
 
@@ -57,7 +56,9 @@ def _passes(planner: Planner, site: Site[Loop]) -> tuple[Sequence[Loop], Sequenc
     if not passed or not all(map(planner.is_open, pair)) or not any(_reduces_rows(planner, each) for each in pair):
         return None
     first, second = (_rows(planner, each) for each in pair)
-    return (first, second) if first and second and planner.tiles.isdisjoint(n.name for n in (*first, *second)) else None
+    return (
+        (first, second) if first and second and not planner.counts_tiles(*(n.name for n in (*first, *second))) else None
+    )
 
 
 def _rows(planner: Planner, site: Site[Stmt]) -> Sequence[Loop]:

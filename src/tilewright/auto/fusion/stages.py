@@ -4,8 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tilewright.analysis.bands import band_at
-from tilewright.auto.context import Planner
-from tilewright.errors import ScheduleError
+from tilewright.auto.context import Declined, LoopRole, Planner
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load
 from tilewright.ir.inits import reducing_variables
@@ -33,7 +32,7 @@ def fuse_stages(planner: Planner) -> None:
         if (
             len(nests) == len(users) <= MAX_FUSED
             and _is_passed_on(buffer, nests)
-            and not planner.tiles & {n.name for n in find(Loop, *nests)}
+            and not planner.counts_tiles(*(n.name for n in find(Loop, *nests)))
         ):
             for depth in reversed(range(1, min(len(perfect_nest(node)[0]) for node in nests) + 1)):
                 with planner.attempt() as outcome:
@@ -74,7 +73,7 @@ def _fuse(planner: Planner, linked: Sequence[str], nests: Sequence[Sequence[str]
     for loops in nests:
         reducing = (reducing_variables(block) for block in _contractions(planner.loop(loops[0]).node))
         if any(names.intersection(loops) for names in reducing):
-            raise ScheduleError("one of the loops reduces")
+            raise Declined("one of the loops reduces")
     count = max(planner.extent(*rows.node.axes), 1)
     total = max(planner.extent(*rows.axes), 1) * count
     is_one_row = all(rows.node.name not in variables_of(a.indices) for a in rows.accesses if a.buffer == buffer)
@@ -82,9 +81,9 @@ def _fuse(planner: Planner, linked: Sequence[str], nests: Sequence[Sequence[str]
     others = touched_by(*(planner.loop(loops[0]).node for loops in nests)) - {*linked}
     is_largest = all(planner.bytes(planner.program.buffers[name]) < whole for name in others)
     if buffer in rows.node.temporaries and not band_at(rows).coincident[0]:
-        raise ScheduleError("the rows depend on each other")
+        raise Declined("the rows depend on each other")
     if not is_one_row and (whole <= planner.target.caches[0] or not (is_largest or rows.loops)):
-        raise ScheduleError("nothing would be saved")
+        raise Declined("nothing would be saved")
     size = next((n for n in _STRIPS if n * whole // total <= planner.target.caches[1] // 4), _STRIPS[-1])
     if not (size := planner.pick(buffer.name, "strip", size, (0, 12, 24, 48, 96, 192, 384), structural=True)):
         return
@@ -97,6 +96,6 @@ def _fuse(planner: Planner, linked: Sequence[str], nests: Sequence[Sequence[str]
             s.merge(first, other)
     for name in linked if not is_one_row else ():
         s.privatize(name, shared[0][-1])
-    planner.tiles.update(shared[0])
-    planner.strips.add(shared[0][-1])
-    planner.notes.append(f"All that uses {buffer.name} runs in strips of {size} rows, so that it holds only one strip.")
+    planner.assign(LoopRole.TILES, *shared[0])
+    planner.assign(LoopRole.STRIPS, shared[0][-1])
+    planner.note(f"All that uses {buffer.name} runs in strips of {size} rows, so that it holds only one strip.")

@@ -66,7 +66,7 @@ def merge_updates(planner: Planner) -> None:
     for run in [run for run in _runs(planner, top_sites(planner.program)) if len(run.nests) > 1]:
         name = run.nests[0][0].name
         if planner.agrees(name, "one pass", True, structural=True) and merge_parallel(planner, *run.nests):
-            planner.notes.append(f"The {len(run.nests)} elementwise nests from {name} on make one pass over memory.")
+            planner.note(f"The {len(run.nests)} elementwise nests from {name} on make one pass over memory.")
 
 
 def are_aligned(planner: Planner, nests: Sequence[Site[Stmt]]) -> bool:
@@ -99,7 +99,7 @@ def _elementwise(planner: Planner, site: Site[Stmt]) -> _Run | None:
     loops, body = perfect_nest(site.node)
     if not loops or not planner.is_open(site) or not all(map(_is_elementwise, body)):
         return None
-    if any(loop.kind != "serial" or loop.name in planner.tiles or has_data_bounds(loop) for loop in loops):
+    if any(loop.kind != "serial" or planner.counts_tiles(loop.name) or has_data_bounds(loop) for loop in loops):
         return None
     axes = axes_of(loops)
     depths = {axis.name: index(f"{depth}'") for depth, axis in enumerate(axes)}

@@ -3,16 +3,15 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from tilewright.auto.context import Planner
+from tilewright.auto.context import Declined, Planner
 from tilewright.auto.gpu.measures import length, run_length
-from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import SHARED, coordinate
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Index
 from tilewright.ir.node import find
-from tilewright.ir.notation import index_text
 from tilewright.ir.stmt import Store
 from tilewright.ir.substitute import substitute
+from tilewright.schedule.handles import IndexMap
 from tilewright.targets.gpu import BANK_BYTES
 from tilewright.targets.intrinsics.catalog import lacking
 from tilewright.targets.intrinsics.tensor_cores import RUN_BYTES, cp_async
@@ -28,9 +27,8 @@ def joined(planner: Planner, loops: Sequence[str]) -> str:
 
 
 def lay_out(planner: Planner, buffer: str, stored: Sequence[Index], lanes: int | None = None) -> None:
-    formals = ", ".join(index_text(coordinate(axis)) for axis in range(len(planner.program.buffers[buffer].shape)))
-    text = f"lambda {formals}: ({', '.join(map(index_text, stored))},)"
-    planner.schedule.transform_layout(buffer, text, **{} if lanes is None else {"lanes": lanes})
+    layout = IndexMap.of_coordinates(len(planner.program.buffers[buffer].shape), stored)
+    planner.schedule.transform_layout(buffer, layout, **{} if lanes is None else {"lanes": lanes})
 
 
 def swizzle(planner: Planner, name: str) -> None:
@@ -64,7 +62,7 @@ def cooperate(planner: Planner, block: str, rank: int, threads: Threads) -> None
         s.unroll(turns)
     for loop, axis in zip(own[::-1], reversed(list(threads)), strict=True):
         s.bind(loop, axis)
-    planner.finished.add(block)
+    planner.finish(block)
 
 
 def _start_early(planner: Planner, store: Store, lanes: str, is_straight: bool) -> None:
@@ -72,5 +70,5 @@ def _start_early(planner: Planner, store: Store, lanes: str, is_straight: bool) 
     program, intrinsic, sources = planner.program, cp_async(store.buffer.dtype), find(Load, store.value)
     is_dense = all(load.buffer in (*program.arguments, *program.temporaries) for load in sources)
     if store.buffer.memory != SHARED or not (is_dense and is_straight) or lacking(planner.target, intrinsic):
-        raise ScheduleError("no copy instruction fits")
+        raise Declined("no copy instruction fits")
     planner.schedule.tensorize(planner.schedule.blockize(lanes), intrinsic.name)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from tilewright.auto.affine.plans import plan_nest
-from tilewright.auto.context import Planner
+from tilewright.auto.context import Declined, Planner
 from tilewright.auto.gpu.measures import (
     band_loops,
     by_scatter,
@@ -18,7 +18,6 @@ from tilewright.auto.gpu.measures import (
 )
 from tilewright.auto.gpu.points import map_points
 from tilewright.auto.gpu.teams import map_teams, shareable_loops
-from tilewright.errors import ScheduleError
 from tilewright.ir.nests import perfect_nest
 from tilewright.ir.sites import Site, sites, top_sites
 from tilewright.ir.stmt import Block, Loop, Stmt, While, statements
@@ -63,9 +62,10 @@ def _map(planner: Planner, name: str, may_plan: bool) -> None:
     for inner in _worthy(planner, site):
         _map(planner, inner, may_plan)
     if has_threads(planner.loop(name).node):
-        planner.notes += [f"Loop {name} runs on the host."] * (length(planner, name) > 1)
+        if length(planner, name) > 1:
+            planner.note(f"Loop {name} runs on the host.")
     elif not site.loops and instances(planner, name) >= _LAUNCH:
-        planner.notes.append(f"Loop {name} runs in one thread, since none of its loops is both parallel and long.")
+        planner.note(f"Loop {name} runs in one thread, since none of its loops is both parallel and long.")
 
 
 def _ways(planner: Planner, name: str, may_plan: bool) -> Iterator[Way]:
@@ -116,10 +116,10 @@ def _factor(planner: Planner, name: str, free: Sequence[str], others: Sequence[s
     wanted *= gpu_of(planner).multiprocessors
     parts = min(wanted // max(length(planner, *free), 1), length(planner, *others) // least, length(planner, loop))
     if len(blocks) > 1 or parts < 4 or not planner.agrees(name, "partial results", True, structural=True):
-        raise ScheduleError("there are results enough")
+        raise Declined("there are results enough")
     size = power_above(-(-length(planner, loop) // parts))
     nests = _new_nests(planner, name, lambda: s.rfactor(s.split(loop, size)[0], blocks[0].node.name))
-    planner.notes.append(f"The reduction over {loop} has a partial result for each {size} of its iterations.")
+    planner.note(f"The reduction over {loop} has a partial result for each {size} of its iterations.")
     return nests
 
 
@@ -142,8 +142,8 @@ def _reschedule(planner: Planner, name: str) -> list[str]:
             for outer in band[:-1]:
                 s.skew(band[-1], by=outer, factor=1)
             nest = _new_nests(planner, nest, partial(s.reorder, band[-1], *band[:-1], *free))[0]
-            planner.notes.append(f"Loops {', '.join(band)} run in wavefronts.")
+            planner.note(f"Loops {', '.join(band)} run in wavefronts.")
         nests.append(nest)
     if max((width(planner, nest) for nest in nests), default=0) < 4 * before:
-        raise ScheduleError("it is no more parallel than before")
+        raise Declined("it is no more parallel than before")
     return nests

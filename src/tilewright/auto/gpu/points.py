@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tilewright.auto.context import Planner
+from tilewright.auto.context import Declined, Planner
 from tilewright.auto.gpu.measures import (
     SECTOR_BYTES,
     by_scatter,
@@ -14,7 +14,6 @@ from tilewright.auto.gpu.measures import (
     vector_length,
 )
 from tilewright.auto.gpu.movement import cooperate, joined
-from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import Access, by_buffer
 from tilewright.ir.buffer import REGISTER, SHARED
 from tilewright.ir.expr import Load
@@ -59,9 +58,7 @@ def map_points(planner: Planner, nest: str, free: Sequence[str], others: Sequenc
 
 
 def _bind(planner: Planner, nest: str, outer: Sequence[str], inner: Sequence[str]) -> None:
-    planner.notes.append(
-        f"Each point of the loops from {nest} on has a thread, in blocks of {length(planner, *inner)}."
-    )
+    planner.note(f"Each point of the loops from {nest} on has a thread, in blocks of {length(planner, *inner)}.")
     planner.schedule.bind(joined(planner, inner), LANE_AXIS)
     planner.schedule.bind(joined(planner, outer), "blockIdx.x")
 
@@ -135,9 +132,9 @@ def _in_staged_tiles(planner: Planner, order: Sequence[str]) -> None:
                 words = max(4 // buffer.dtype.itemsize, 1)
                 s.storage_align(name, -2, 2 * words, words)
             why = "is read across its rows" if is_strided else "is read several times"
-            planner.notes.append(f"{buffer.name} {why}, so each block stages its part in shared memory.")
+            planner.note(f"{buffer.name} {why}, so each block stages its part in shared memory.")
     if not copies:
-        raise ScheduleError("nothing is worth staging")
+        raise Declined("nothing is worth staging")
     turns, rows = s.split(rows, _THREADS // _TILE)
     s.reorder(*units, rows, lanes, turns)
     _accumulate_in_registers(planner, turns)

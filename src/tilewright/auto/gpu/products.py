@@ -4,14 +4,13 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 
 from tilewright.analysis.matching import Nest
-from tilewright.auto.context import Planner
+from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.derived import outer_families
 from tilewright.auto.contraction.mappings import Mapping, family_of, mappings, workload
 from tilewright.auto.contraction.tensorize import loop_around, own_loops
 from tilewright.auto.gpu.measures import gpu_of, length, run_length, scatter
 from tilewright.auto.gpu.shapes import best_shape
 from tilewright.auto.gpu.tiles import problem_of, run_in_blocks, steps_of
-from tilewright.errors import ScheduleError
 from tilewright.ir.expr import Load
 from tilewright.ir.nests import axes_of
 from tilewright.ir.node import find
@@ -31,7 +30,7 @@ _FEW_RESULTS = 128 * 128
 
 def map_products(planner: Planner) -> None:
     for block in [site.node.name for site in sites(planner.program, Block) if site.node.store and site.loops]:
-        if block in planner.finished or block not in planner.schedule.blocks():
+        if planner.is_finished(block) or block not in planner.schedule.blocks():
             continue
         for has_cores in True, False:
             loops = planner.block(block).loops
@@ -43,7 +42,7 @@ def map_products(planner: Planner) -> None:
                 if not outcome.refusal:
                     break
                 where = "on Tensor Cores" if has_cores else "in register tiles"
-                planner.notes.append(f"{block} does not run {where}: {outcome.refusal.splitlines()[-1]}")
+                planner.note(f"{block} does not run {where}: {outcome.refusal}")
 
 
 def gpu_cycles(planner: Planner, site: Site[Block]) -> float:
@@ -105,7 +104,7 @@ def _map(planner: Planner, block: str, loops: Sequence[Loop], has_cores: bool) -
     for load in (load for load in find(Load, *site.node.body) if loops and skipped_terms(site, load)):
         with planner.attempt():
             if other := planner.schedule.fill_skipped(block, load.buffer.name, loop_around(planner, block, len(loops))):
-                planner.notes.append(f"{other} runs instead, if a factor has numbers that are not finite.")
+                planner.note(f"{other} runs instead, if a factor has numbers that are not finite.")
     found = [(m, m.label(), _cost(planner, m)[0]) for m in _candidates(planner, block, loops, has_cores)]
     verdicts: dict[str, float | str] = {label: cycles for _, label, cycles in found}
     for mapping, label, cycles in found[:_ATTEMPTS]:
@@ -115,4 +114,4 @@ def _map(planner: Planner, block: str, loops: Sequence[Loop], has_cores: bool) -
             planner.compare(f"the mapping of {block}", (label, cycles), verdicts.items())
             return
         verdicts[label] = refusal = outcome.refusal
-    raise ScheduleError(refusal)
+    raise Declined(refusal)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from tilewright.auto.context import Planner
+from tilewright.auto.context import Declined, Planner
 from tilewright.auto.gpu.measures import (
     band_loops,
     by_scatter,
@@ -14,7 +14,6 @@ from tilewright.auto.gpu.measures import (
     width,
 )
 from tilewright.auto.gpu.movement import joined
-from tilewright.errors import ScheduleError
 from tilewright.ir.nests import has_data_bounds, perfect_nest
 from tilewright.ir.stmt import Loop, variables_of
 from tilewright.targets.gpu import LANE_AXIS, WARP
@@ -36,7 +35,7 @@ def map_teams(planner: Planner, nest: str, free: Sequence[str], others: Sequence
     if free:
         s.reorder(*free, *others)
     elif any(axis.extent.terms for axis in planner.loop(nest).node.axes):
-        raise ScheduleError("its extent is not a constant")
+        raise Declined("its extent is not a constant")
     else:
         free = s.split(nest, max(length(planner, nest), 1))[:1]
     inner = inner_loops(planner.loop(free[-1]))
@@ -46,13 +45,13 @@ def map_teams(planner: Planner, nest: str, free: Sequence[str], others: Sequence
     threads = min(max(power_above(longest // (32 if is_crowded else 2)), WARP), 256)
     threads = planner.pick(nest, "threads", threads, (32, 64, 128, 256, 512))
     if not sum(_share(planner, name, threads) for name in inner):
-        raise ScheduleError("no loop inside it can be shared")
+        raise Declined("no loop inside it can be shared")
     if threads == WARP and points > _WARPS:
         *free, warps = *free[:-1], *s.split(free[-1], _WARPS)
         s.bind(warps, "threadIdx.y")
     s.bind(joined(planner, free), "blockIdx.x")
     who = f"Each point of the loops from {nest} on" if points > 1 else f"Loop {nest} is one block, which"
-    planner.notes.append(f"{who} has {threads} threads that share the loops inside.")
+    planner.note(f"{who} has {threads} threads that share the loops inside.")
 
 
 def _share(planner: Planner, loop: str, threads: int) -> bool:

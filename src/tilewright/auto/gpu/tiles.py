@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from tilewright.auto.context import Planner
+from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.direct import fused, operand_paths, stage
 from tilewright.auto.contraction.mappings import Group, Mapping, Use
 from tilewright.auto.fusion.epilogues import next_consumer
 from tilewright.auto.gpu.measures import gpu_of, length
 from tilewright.auto.gpu.movement import cooperate, joined, lay_out, swizzle
 from tilewright.auto.gpu.shapes import Part, Problem, Shape, chosen_shape
-from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import REGISTER, SHARED, coordinate
 from tilewright.ir.index import Index
 from tilewright.ir.stmt import Block
@@ -81,8 +80,8 @@ def run_in_blocks(planner: Planner, block: str, names: Sequence[str], mapping: M
         cooperate(planner, name, 2, shape.threads)
     _bind(planner, binds)
     s.bind(joined(planner, grid), "blockIdx.x")
-    planner.finished.update(site.node.name for site in planner.loop(grid[0]).below(Block))
-    planner.notes.append(_note(block, mapping, shape))
+    planner.finish(*(site.node.name for site in planner.loop(grid[0]).below(Block)))
+    planner.note(_note(block, mapping, shape))
 
 
 def _split(
@@ -131,7 +130,7 @@ def _with_epilogues(planner: Planner, store: str, level: int) -> str:
         with planner.attempt() as outcome:
             planner.schedule.compute_inline(last)
         store, last = consumer if last == store and not outcome.refusal else store, consumer
-        planner.notes.append(f"{consumer} is computed from the registers that hold each result.")
+        planner.note(f"{consumer} is computed from the registers that hold each result.")
     return store
 
 
@@ -146,7 +145,7 @@ def _leave_through_shared(planner: Planner, store: str, at: str, shape: Shape) -
             loops = planner.schedule.loops(store)[-2:]
             swizzle(planner, name := planner.schedule.reindex(store, buffer.name, at=at, axes=loops, memory=SHARED))
             if name in planner.schedule.blocks():
-                raise ScheduleError("the old values would have to be fetched as well")
+                raise Declined("the old values would have to be fetched as well")
             return [f"{name}_store"]
     return []
 
