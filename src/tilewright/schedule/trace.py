@@ -13,8 +13,7 @@ from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.notation import index_text, tuple_text
 from tilewright.ir.spelling import identifier, quoted
 from tilewright.limits import check_length, too_deep
-from tilewright.schedule.handles import IndexMap
-from tilewright.schedule.handles import MalformedStep
+from tilewright.schedule.handles import IndexMap, MalformedStep
 from tilewright.targets.intrinsics.catalog import builtin_intrinsic
 
 FORMAT = "tilewright-trace"

@@ -12,7 +12,7 @@ from tilewright.auto.accelerator.routes import route_new
 from tilewright.auto.accelerator.tiles import Sizes, bind_to_cores, share_among_cores, split_into_tiles, tile_sizes
 from tilewright.auto.accelerator.vectors import map_vectors
 from tilewright.auto.affine.tile_sizes import Footprint
-from tilewright.auto.context import Planner
+from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.tensorize import own_loops
 from tilewright.auto.fusion.producers import fusible
 from tilewright.auto.fusion.rows import merge_parallel
@@ -208,7 +208,9 @@ def _keep_shared(
         is_inside = len(groups[name][0].shared_axes) >= max(axes, 1)
         with planner.attempt() as outcome:
             if not is_inside:
-                s.privatize(name, at or "")
+                if not at:
+                    raise Declined("no loop lies around all its users.")
+                s.privatize(name, at)
             s.set_scope(name, memory.name)
         if outcome.refusal:
             with planner.attempt() as outcome:

@@ -8,8 +8,7 @@ from tilewright.analysis.dependences import carried
 from tilewright.auto.affine.diamonds import diamond_tiles
 from tilewright.auto.affine.plans import WORTHWHILE_CYCLES
 from tilewright.auto.affine.tile_sizes import chosen_sizes, strided_accesses, tile_sizes, touched_bytes
-from tilewright.auto.context import LoopRole
-from tilewright.auto.context import Planner
+from tilewright.auto.context import LoopRole, Planner
 from tilewright.auto.contraction.blocked import block_contraction
 from tilewright.auto.cost import work
 from tilewright.auto.cpu.threads import wavefront

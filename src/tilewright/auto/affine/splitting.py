@@ -2,8 +2,7 @@
 
 from tilewright.analysis.dependences import Pair, pairs_across, precedes
 from tilewright.auto.affine.plans import WORTHWHILE_CYCLES
-from tilewright.auto.context import LoopRole
-from tilewright.auto.context import Planner
+from tilewright.auto.context import LoopRole, Planner
 from tilewright.auto.cost import work
 from tilewright.ir.expr import equal, negation
 from tilewright.ir.index import Index, has_data, index

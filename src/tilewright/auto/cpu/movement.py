@@ -3,8 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tilewright.auto.context import Declined
-from tilewright.auto.context import Planner
+from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.direct import direct_cycles, run_directly
 from tilewright.auto.contraction.mappings import family_of, fits, is_copy, is_dense, mappings, workload
 from tilewright.ir.buffer import REGISTER

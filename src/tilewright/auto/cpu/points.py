@@ -8,11 +8,8 @@ from itertools import islice
 
 from tilewright.analysis.bands import is_recurrence
 from tilewright.auto.affine.tile_sizes import touched_bytes
-from tilewright.auto.context import Declined
-from tilewright.auto.context import LoopRole
-from tilewright.auto.context import Planner
-from tilewright.auto.cost import arithmetic_cycles
-from tilewright.auto.cost import work
+from tilewright.auto.context import Declined, LoopRole, Planner
+from tilewright.auto.cost import arithmetic_cycles, work
 from tilewright.ir.expr import Exact, Load
 from tilewright.ir.growth import is_intricate
 from tilewright.ir.index import has_data, index

@@ -3,8 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.auto import cost
-from tilewright.auto.context import LoopRole
-from tilewright.auto.context import Planner
+from tilewright.auto.context import LoopRole, Planner
 from tilewright.ir.nests import axes_of, perfect_nest
 from tilewright.ir.sites import Site, top_sites
 from tilewright.ir.stmt import Loop, Stmt, variables_of

@@ -2,8 +2,7 @@
 
 from collections.abc import Sequence
 
-from tilewright.auto.context import Declined
-from tilewright.auto.context import Planner
+from tilewright.auto.context import Declined, Planner
 from tilewright.auto.cost import arithmetic_cycles
 from tilewright.auto.fusion.producers import open_producers
 from tilewright.ir.accesses import Access

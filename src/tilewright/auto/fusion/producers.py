@@ -9,7 +9,7 @@ from tilewright.ir.buffer import GLOBAL, LOCAL, REGISTER
 from tilewright.ir.footprint import footprint
 from tilewright.ir.nests import perfect_nest
 from tilewright.ir.node import find
-from tilewright.ir.sites import Site, accesses_to, sites, top_sites
+from tilewright.ir.sites import Site, accesses_to, named, sites, top_sites
 from tilewright.ir.stmt import Block, Loop, Stmt, read_by, touched_by, written_by
 from tilewright.schedule.producers import compute_locations
 
@@ -35,8 +35,8 @@ def fuse_after_tiling(planner: Planner) -> None:
         return
     for name in [site.node.name for site in reversed(top_sites(planner.program)) if isinstance(site.node, Loop)]:
         with planner.attempt():
-            site = planner.loop(name)
-            if planner.is_open(site) and (inputs := fusible(planner, name)):
+            site = named(planner.program, Loop, name)  # it may have been fused into a later nest
+            if site and planner.is_open(site) and (inputs := fusible(planner, name)):
                 large = sum(_bytes(planner, block) for block in inputs) > planner.target.caches[1] // 2
                 if demanded or planner.agrees(name, "fuse after tiling", large, structural=True):
                     _fuse_into(planner, site)
