@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright.auto.cpu import feeds
+from tilewright.auto.cpu import register_tiles as feeds
 from tilewright.codegen.c import module, vectorize
 from tilewright.lower import compensation
 

@@ -23,7 +23,7 @@ Pairs = list[tuple[Load, Expr]]
 
 
 @dataclass(frozen=True)
-class Nest:
+class FlatNest:
     """A perfect nest, with the stores of its blocks in terms of its loops."""
 
     axes: tuple[Axis, ...]
@@ -37,7 +37,7 @@ class Nest:
 
 @dataclass(frozen=True)
 class Match:
-    nest: Nest
+    nest: FlatNest
     elements: Mapping[str, Load]
     """For each operand, the workload's element in terms of the operand's coordinates."""
     accesses: Mapping[str, Load]
@@ -51,7 +51,7 @@ class Mismatch:
     reason: str
 
 
-def flat_nest(body: Body) -> Nest | None:
+def flat_nest(body: Body) -> FlatNest | None:
     loops, inner = perfect_nest(body[0]) if len(body) == 1 else ([], body)
     units = {axis.name: axis.start for axis in axes_of(loops) if axis.extent.constant == 1}
     stores: list[Store] = []
@@ -68,7 +68,7 @@ def flat_nest(body: Body) -> Nest | None:
             conjuncts(*(substitute(c, units) for c in block.predicate), *(substitute(c, values) for c in block.domain))
         )
     axes = tuple(axis for axis in axes_of(loops) if axis.name not in units)
-    return Nest(axes, tuple(stores), tuple(inits), guards.pop()) if len(guards) == 1 else None
+    return FlatNest(axes, tuple(stores), tuple(inits), guards.pop()) if len(guards) == 1 else None
 
 
 @lru_cache(maxsize=256)
@@ -93,14 +93,14 @@ def match(block: Block, intrinsic: Intrinsic, strict: bool) -> Match | Mismatch:
     return Mismatch(f"The instruction computes {formula(meaning)}, and the block {formula(nest)}.")
 
 
-def formula(nest: Nest) -> str:
+def formula(nest: FlatNest) -> str:
     types = dict.fromkeys(load.dtype.name for store in nest.stores for load in (store.target, *find(Load, store)))
     inits = [f"starting from {expr_text(init.value)}" for init in nest.inits if init]
     statements = "; ".join(f"{expr_text(store.target)} = {expr_text(store.value)}" for store in nest.stores)
     return " ".join([statements, "in", " and ".join(types), *inits])
 
 
-def inside_borders(nest: Nest) -> Nest:
+def inside_borders(nest: FlatNest) -> FlatNest:
     """A padded copy is a plain one wherever its whole tile is inside the source."""
     match nest.stores:
         case [Store(_, _, Select(condition, then, _)) as store] if is_affine(condition):
@@ -109,7 +109,7 @@ def inside_borders(nest: Nest) -> Nest:
     return nest
 
 
-def readings(meaning: Nest, nest: Nest) -> Iterator[Pairs]:
+def readings(meaning: FlatNest, nest: FlatNest) -> Iterator[Pairs]:
     """Each way to see the nest's statements as the meaning's.
 
     An operand may stand for a whole expression, which a copy could compute. If the meaning widens an integer operand,
@@ -156,7 +156,7 @@ def _unify(pattern: Expr, value: Expr) -> Iterator[Pairs]:
             yield []
 
 
-def _operands(pairs: Pairs, meaning: Nest, nest: Nest, order: Sequence[Axis]) -> Match | None:
+def _operands(pairs: Pairs, meaning: FlatNest, nest: FlatNest, order: Sequence[Axis]) -> Match | None:
     """Solves for each operand's elements, given which of the nest's axes stands for each of the meaning's."""
     in_loops = {a.name: index(b.name) - b.start + a.start for a, b in zip(meaning.axes, order, strict=True)}
     starts, ranges = {axis.name: axis.start for axis in nest.axes}, ranges_of(nest.axes)

@@ -12,7 +12,7 @@ from tilewright.auto.accelerator.routes import route
 from tilewright.auto.accelerator.tiles import bind_to_cores, granule, share_among_cores
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.direct import fused, operand_paths, stage
-from tilewright.auto.contraction.mappings import Group, Mapping, Use, family_of, mappings, workload
+from tilewright.auto.contraction.mappings import Group, LoopMapping, MappedOperand, family_of, mappings, workload
 from tilewright.errors import ScheduleError
 from tilewright.ir.expr import constant_value
 from tilewright.ir.nests import axes_of
@@ -30,13 +30,13 @@ _MAX_WASTE = 512
 class Shape:
     """A mapping, and the size of a tile along each of its instruction's loops."""
 
-    mapping: Mapping
+    mapping: LoopMapping
     sizes: dict[str, int]
     cycles: float
     options: dict[str, list[int]]
 
 
-def candidates(planner: Planner, block: str, loops: Sequence[str]) -> list[Mapping]:
+def candidates(planner: Planner, block: str, loops: Sequence[str]) -> list[LoopMapping]:
     site, target = planner.block(block), accelerator_of(planner)
     nest = workload([site], axes_of(planner.loop(name).node for name in loops))
     if not nest or keeps_order(nest.stores[0], planner.program.strict):
@@ -47,7 +47,7 @@ def candidates(planner: Planner, block: str, loops: Sequence[str]) -> list[Mappi
     ]
 
 
-def _can_feed(planner: Planner, mapping: Mapping) -> bool:
+def _can_feed(planner: Planner, mapping: LoopMapping) -> bool:
     """Fused loops need img2col on the last link, and a target in which they are consecutive."""
     target, extents = accelerator_of(planner), mapping.members[0].extents
     filled = math.prod(min(planner.extent(*group) / extents[name], 1) for name, group in mapping.groups.items())
@@ -67,7 +67,7 @@ def _can_feed(planner: Planner, mapping: Mapping) -> bool:
     return True
 
 
-def _is_consecutive(planner: Planner, use: Use, group: Group) -> bool:
+def _is_consecutive(planner: Planner, use: MappedOperand, group: Group) -> bool:
     steps = [position(use.loads[0], ()).coefficient(axis.name) or 0 for axis in group]
     return all(step == steps[-1] * planner.extent(*group[n + 1 :]) for n, step in enumerate(steps))
 
@@ -85,7 +85,7 @@ def _sizes(planner: Planner, group: Group, unit: int, reduces: bool) -> list[int
     return boxes if reduces and boxes else sizes
 
 
-def best_shape(planner: Planner, mapping: Mapping, allowance: Allowance, is_summed: bool) -> Shape:
+def best_shape(planner: Planner, mapping: LoopMapping, allowance: Allowance, is_summed: bool) -> Shape:
     """The time is that of the busiest pipe, and of filling and draining the pipeline once."""
     target, member = accelerator_of(planner), mapping.members[0]
     extents = {name: planner.extent(*group) for name, group in mapping.groups.items()}
@@ -129,17 +129,17 @@ def best_shape(planner: Planner, mapping: Mapping, allowance: Allowance, is_summ
     return Shape(mapping, {n: own[k] for (n, own), k in zip(options.items(), best, strict=True)}, cycles[best], options)
 
 
-def _is_transposed(planner: Planner, mapping: Mapping, use: Use) -> bool:
+def _is_transposed(planner: Planner, mapping: LoopMapping, use: MappedOperand) -> bool:
     return planner.stride(use.loads[0], mapping.groups[str(use.axes[-1])][-1].name) != 1
 
 
-def _run_bytes(planner: Planner, mapping: Mapping, use: Use) -> int:
+def _run_bytes(planner: Planner, mapping: LoopMapping, use: MappedOperand) -> int:
     groups = (group for name, group in mapping.groups.items() if name in use.axes)
     runs = (planner.extent(*group) for group in groups if planner.stride(use.loads[0], group[-1].name) == 1)
     return max(runs, default=1) * use.access.dtype.itemsize
 
 
-def _distinct(planner: Planner, mapping: Mapping, use: Use, size: dict[str, Any], turns: Any) -> Any:
+def _distinct(planner: Planner, mapping: LoopMapping, use: MappedOperand, size: dict[str, Any], turns: Any) -> Any:
     """What part of an operand's tiles comes from afar, given that windows overlap and that a core can keep one."""
     axes = {axis for group in (*mapping.groups.values(), mapping.batch, mapping.reducing) for axis in group}
     used = planner.extent(*(axis for axis in axes if axis.name in use.value.variables))

@@ -6,7 +6,7 @@ Their meaning is the block's own statement, and their code its own loops, unroll
 from collections.abc import Iterator
 from itertools import product
 
-from tilewright.analysis.matching import Nest
+from tilewright.analysis.matching import FlatNest
 from tilewright.auto.context import Planner
 from tilewright.auto.cost import arithmetic_cycles
 from tilewright.ir.buffer import REGISTER
@@ -26,13 +26,13 @@ _MAX_CYCLES = 3
 """A longer term hides the cost of loading its operands anyway."""
 
 
-def derived_families(planner: Planner, nest: Nest) -> Iterator[Family]:
+def derived_families(planner: Planner, nest: FlatNest) -> Iterator[Family]:
     """One for each way in which the operands can depend on a tile's rows and columns."""
     if nest.stores[0].buffer.dtype in TILE_TYPES:
         yield from filter(None, (_family(planner, *reading) for reading in _readings(nest)))
 
 
-def outer_families(nest: Nest) -> Iterator[Family]:
+def outer_families(nest: FlatNest) -> Iterator[Family]:
     """Those with one operand for the rows and one for the columns, whose tiles may have any size."""
     for reduction, operands in _readings(nest):
         if sorted(operands.values()) == ["i", "j"]:
@@ -40,7 +40,7 @@ def outer_families(nest: Nest) -> Iterator[Family]:
             yield Family(Intrinsic("tile", loops, tuple(Operand(buffer.name, 0) for buffer in loops.inputs), ""), [])
 
 
-def _readings(nest: Nest) -> Iterator[tuple[Reduction, dict[Expr, str]]]:
+def _readings(nest: FlatNest) -> Iterator[tuple[Reduction, dict[Expr, str]]]:
     store = nest.stores[0]
     if not (reduction := reduction_of(store)):
         return

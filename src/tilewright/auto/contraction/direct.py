@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tilewright.auto.context import Declined, Planner
-from tilewright.auto.contraction.mappings import Group, Mapping, Use, fits
+from tilewright.auto.contraction.mappings import Group, LoopMapping, MappedOperand, fits
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Expr, Index, index
 from tilewright.ir.node import find
@@ -15,7 +15,7 @@ _LEFTOVER_CYCLES = 2
 """What an instance outside the full tiles costs."""
 
 
-def direct_cycles(planner: Planner, mapping: Mapping) -> float:
+def direct_cycles(planner: Planner, mapping: LoopMapping) -> float:
     """Infinite if no tile is full."""
     member = mapping.members[0]
     counts = [planner.extent(*group) // member.extents[name] for name, group in mapping.groups.items()]
@@ -33,7 +33,7 @@ def fused(planner: Planner, group: Group) -> str:
     return planner.schedule.fuse(*names) if len(names) > 1 else names[0]
 
 
-def run_directly(planner: Planner, blocks: Sequence[str], loops: Sequence[str], mapping: Mapping) -> list[str]:
+def run_directly(planner: Planner, blocks: Sequence[str], loops: Sequence[str], mapping: LoopMapping) -> list[str]:
     """`loops` are the innermost ones around the blocks, in the order wanted. Returns those outside the instruction."""
     s, member = planner.schedule, mapping.members[0]
     assert member.make
@@ -77,7 +77,7 @@ def part_at(value: Expr, path: Sequence[int]) -> Expr:
     return next((part for part, where in _parts(value) if where == tuple(path)), value)
 
 
-def operand_paths(planner: Planner, block: str, uses: Iterable[Use]) -> dict[Use, tuple[int, ...]]:
+def operand_paths(planner: Planner, block: str, uses: Iterable[MappedOperand]) -> dict[MappedOperand, tuple[int, ...]]:
     """Where each operand stands in the block's value, which no change to its loops affects."""
     node = planner.block(block).node
     assert node.store
@@ -88,7 +88,7 @@ def operand_paths(planner: Planner, block: str, uses: Iterable[Use]) -> dict[Use
 def stage(
     planner: Planner,
     block: str,
-    use: Use,
+    use: MappedOperand,
     path: Sequence[int],
     at: str | None,
     axes: Sequence[str | Index],

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from itertools import combinations, product
 
 from tilewright.analysis.dependences import agreeing
-from tilewright.analysis.matching import Nest, Pairs, flat_nest, formula, inside_borders, readings
+from tilewright.analysis.matching import FlatNest, Pairs, flat_nest, formula, inside_borders, readings
 from tilewright.auto.context import Planner
 from tilewright.ir.bounds import ranges_of
 from tilewright.ir.buffer import Buffer
@@ -32,7 +32,7 @@ Group = tuple[Axis, ...]
 
 
 @dataclass(frozen=True)
-class Use:
+class MappedOperand:
     """An access of an instruction's meaning, and what the workload has in its place."""
 
     operand: Operand
@@ -51,10 +51,10 @@ class Use:
 
 
 @dataclass(frozen=True, eq=False)
-class Mapping:
+class LoopMapping:
     family: Family
-    meaning: Nest
-    uses: tuple[Use, ...]
+    meaning: FlatNest
+    uses: tuple[MappedOperand, ...]
     """The first is a target."""
     groups: dict[str, Group]
     """For each of the instruction's loops, those that are fused along it."""
@@ -74,11 +74,11 @@ class Mapping:
         return " ".join([self.family.stem, *groups])
 
     @property
-    def target(self) -> Use:
+    def target(self) -> MappedOperand:
         return self.uses[0]
 
     @property
-    def inputs(self) -> list[Use]:
+    def inputs(self) -> list[MappedOperand]:
         return [use for use in self.uses if not use.written]
 
     @property
@@ -101,7 +101,7 @@ def family_of(intrinsic: Intrinsic) -> Family:
     return Family(intrinsic, [Member(extents, intrinsic.cycles, lambda: intrinsic)])
 
 
-def meaning_of(intrinsic: Intrinsic) -> Nest:
+def meaning_of(intrinsic: Intrinsic) -> FlatNest:
     nest = flat_nest(intrinsic.meaning.body)
     assert nest
     return nest
@@ -111,7 +111,7 @@ def is_copy(intrinsic: Intrinsic) -> bool:
     return all(isinstance(store.value, Load) for store in meaning_of(intrinsic).stores)
 
 
-def workload(blocks: Sequence[Site[Block]], axes: Sequence[Axis]) -> Nest | None:
+def workload(blocks: Sequence[Site[Block]], axes: Sequence[Axis]) -> FlatNest | None:
     """Blocks that lie side by side in some loops, if each is a plain store."""
     stores = [substitute(site.node.store, site.node.bindings) for site in blocks if site.node.store]
     if len(stores) < len(blocks) or can_fail(*stores) or any(map(has_data, find(Index, *stores))):
@@ -124,10 +124,10 @@ def workload(blocks: Sequence[Site[Block]], axes: Sequence[Axis]) -> Nest | None
             wide = replace(buffer, shape=(*(axis.extent for axis in own), *buffer.shape))
             stores = [redirect(store, name, partial(_behind, wide, position)) for store in stores]
     conditions = (substitute(condition, site.node.bindings) for site in blocks for condition in site.node.domain)
-    return Nest(tuple(axes), tuple(stores), (None,) * len(stores), tuple(conditions))
+    return FlatNest(tuple(axes), tuple(stores), (None,) * len(stores), tuple(conditions))
 
 
-def residues(nest: Nest) -> dict[str, int]:
+def residues(nest: FlatNest) -> dict[str, int]:
     """The loops whose remainders decide which instances run, with the divisors."""
     equations = (c.index for c in nest.conditions if isinstance(c, Constraint) and c.equality)
     atoms = [atom.indices for value in equations for atom in value.compounds if atom.form == "%"]
@@ -138,10 +138,10 @@ def _behind(buffer: Buffer, position: tuple[Index, ...], indices: tuple[Index, .
     return Load(buffer, position + indices)
 
 
-def _uses(intrinsic: Intrinsic, meaning: Nest, nest: Nest) -> Iterator[tuple[Use, ...]]:
+def _uses(intrinsic: Intrinsic, meaning: FlatNest, nest: FlatNest) -> Iterator[tuple[MappedOperand, ...]]:
     """An instruction's init is left for `tensorize` to compare."""
     targets, own = [store.target for store in meaning.stores], [store.target for store in nest.stores]
-    bare = Nest(meaning.axes, meaning.stores, (None,) * len(targets), ())
+    bare = FlatNest(meaning.axes, meaning.stores, (None,) * len(targets), ())
 
     def is_usable(pairs: Pairs) -> bool:
         computed = [value for access, value in pairs if not isinstance(value, Load) or value.dtype != access.dtype]
@@ -154,10 +154,10 @@ def _uses(intrinsic: Intrinsic, meaning: Nest, nest: Nest) -> Iterator[tuple[Use
     if len(targets) == len(own):
         found = readings(bare, inside_borders(nest) if is_copy(intrinsic) else nest)
         for pairs in filter(is_usable, map(list, dict.fromkeys(tuple(dict.fromkeys(pairs)) for pairs in found))):
-            yield tuple(Use(intrinsic.operand(a.buffer.name), a, value, a in targets) for a, value in pairs)
+            yield tuple(MappedOperand(intrinsic.operand(a.buffer.name), a, value, a in targets) for a, value in pairs)
 
 
-def _alike(axis: Axis, uses: Sequence[Use], axes: Sequence[Axis]) -> list[Axis]:
+def _alike(axis: Axis, uses: Sequence[MappedOperand], axes: Sequence[Axis]) -> list[Axis]:
     return [a for a in axes if all((a.name in u.value.variables) == (axis.name in u.access.variables) for u in uses)]
 
 
@@ -165,7 +165,7 @@ def _step(planner: Planner, value: Expr, axis: Axis) -> int:
     return max((planner.stride(load, axis.name) for load in find(Load, value)), default=0)
 
 
-def _groups(family: Family, axis: Axis, uses: Sequence[Use], axes: Sequence[Axis]) -> list[Group]:
+def _groups(family: Family, axis: Axis, uses: Sequence[MappedOperand], axes: Sequence[Axis]) -> list[Group]:
     """The largest come first."""
     alike = _alike(axis, uses, axes)
     long = [other for other in alike if other.extent.constant != 1]
@@ -178,7 +178,7 @@ def _groups(family: Family, axis: Axis, uses: Sequence[Use], axes: Sequence[Axis
     return [group for n in range(len(long), 0, -1) for group in reversed(list(combinations(long, n)))]
 
 
-def _slides(use: Use, groups: dict[str, Group]) -> bool:
+def _slides(use: MappedOperand, groups: dict[str, Group]) -> bool:
     """Whether steps along two loops that cancel in the instruction's index do so in the workload's."""
     for position in use.access.indices:
         for first, second in combinations([name for name in groups if position.coefficient(name)], 2):
@@ -189,7 +189,7 @@ def _slides(use: Use, groups: dict[str, Group]) -> bool:
     return True
 
 
-def mappings(planner: Planner, nest: Nest, family: Family) -> Iterator[Mapping]:
+def mappings(planner: Planner, nest: FlatNest, family: Family) -> Iterator[LoopMapping]:
     meaning, targets = meaning_of(family.sample), variables_of(store.target for store in nest.stores)
     places, ranges = nest.stores[0].indices, ranges_of(nest.axes)
     divisors = residues(nest)
@@ -211,7 +211,7 @@ def mappings(planner: Planner, nest: Nest, family: Family) -> Iterator[Mapping]:
                 steps = tuple(axis for axis in reducing if axis in used or axis.extent.constant != 1)
                 along = {axis.name for axis in used if axis in spatial}
                 if agreeing(places, ranges, (), along) == along:
-                    yield Mapping(
+                    yield LoopMapping(
                         family,
                         meaning,
                         uses,
@@ -223,11 +223,11 @@ def mappings(planner: Planner, nest: Nest, family: Family) -> Iterator[Mapping]:
                     )
 
 
-def _names(nest: Nest) -> list[str]:
+def _names(nest: FlatNest) -> list[str]:
     return [axis.name for axis in nest.axes]
 
 
-def mismatch(planner: Planner, nest: Nest, intrinsic: Intrinsic) -> str | None:
+def mismatch(planner: Planner, nest: FlatNest, intrinsic: Intrinsic) -> str | None:
     """Why there is no mapping, as the end of a sentence about the blocks."""
     family, meaning = family_of(intrinsic), meaning_of(intrinsic)
     if any(mappings(planner, nest, family)):
@@ -250,7 +250,7 @@ def is_dense(planner: Planner, value: Expr, group: Group, step: int = 1) -> bool
     return all(planner.offset(load).coefficient(name) == wanted for load in loads for name, wanted in steps)
 
 
-def fits(planner: Planner, use: Use, mapping: Mapping, member: Member) -> bool:
+def fits(planner: Planner, use: MappedOperand, mapping: LoopMapping, member: Member) -> bool:
     """Whether a full tile of an operand can be expected to serve where it lies."""
     load, operand = use.value, use.operand
     if not isinstance(load, Load) or load.dtype != use.access.dtype or operand.layout or load.buffer.layout:

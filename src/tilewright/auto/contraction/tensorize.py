@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from tilewright.analysis.dependences import carried
-from tilewright.analysis.matching import Nest, formula
+from tilewright.analysis.matching import FlatNest, formula
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.derived import derived_families
 from tilewright.auto.contraction.direct import direct_cycles, run_directly
 from tilewright.auto.contraction.mappings import (
-    Mapping,
-    Use,
+    LoopMapping,
+    MappedOperand,
     family_of,
     mappings,
     meaning_of,
@@ -19,9 +19,9 @@ from tilewright.auto.contraction.mappings import (
     residues,
     workload,
 )
-from tilewright.auto.cpu.feeds import is_reused
 from tilewright.auto.cpu.movement import schedule_copy
 from tilewright.auto.cpu.packing import run_in_tiles
+from tilewright.auto.cpu.register_tiles import is_reused
 from tilewright.auto.cpu.tiling import Tiling, best_tilings
 from tilewright.ir.expr import Load
 from tilewright.ir.index import of_atom
@@ -78,7 +78,7 @@ def _companions(site: Site[Block]) -> list[Site[Block]]:
     return blocks if len(blocks) == len(site.siblings) > 1 and all(b.parent is site.parent for b in blocks) else []
 
 
-def _candidates(planner: Planner, block: str, loops: Sequence[Loop], declared: bool) -> list[Mapping]:
+def _candidates(planner: Planner, block: str, loops: Sequence[Loop], declared: bool) -> list[LoopMapping]:
     site, axes = planner.block(block), axes_of(loops)
     if not declared and not (site.node.store and reduction_of(site.node.store)):
         return []
@@ -98,7 +98,7 @@ def _candidates(planner: Planner, block: str, loops: Sequence[Loop], declared: b
     return [mapping for family in families for mapping in mappings(planner, nest, family) if _pays(planner, mapping)]
 
 
-def _pays(planner: Planner, mapping: Mapping) -> bool:
+def _pays(planner: Planner, mapping: LoopMapping) -> bool:
     """Tiles gain by using the vectors that they load more than once."""
     columns = {axis.name for axis in mapping.groups[str(mapping.target.axes[-1])] if axis.extent.constant != 1}
     wide = [use for use in mapping.inputs if use.value.variables & columns]
@@ -107,7 +107,7 @@ def _pays(planner: Planner, mapping: Mapping) -> bool:
     return mapping.is_plain and bool(wide) and all(is_reused(planner, mapping, use) for use in wide)
 
 
-def _is_gathered(mapping: Mapping, use: Use, columns: set[str]) -> bool:
+def _is_gathered(mapping: LoopMapping, use: MappedOperand, columns: set[str]) -> bool:
     """Whether each instance would need its own copy of an element, since the index is clamped or wraps."""
     moving = {a.name for group in (*mapping.groups.values(), mapping.reducing) for a in group if a.extent.constant != 1}
     atoms = (atom for load in use.loads for value in load.indices for atom in value.compounds)
@@ -229,7 +229,7 @@ def _in_tiles(planner: Planner, block: str, names: Sequence[str], tiling: Tiling
 
 
 def _directly(
-    planner: Planner, blocks: Sequence[str], names: Sequence[str], mapping: Mapping, borders: Sequence[str]
+    planner: Planner, blocks: Sequence[str], names: Sequence[str], mapping: LoopMapping, borders: Sequence[str]
 ) -> None:
     steps = [axis.name for axis in mapping.reducing]
     run_directly(planner, blocks, [*(name for name in names if name not in steps), *steps], mapping)
@@ -247,7 +247,7 @@ def explain_unused(planner: Planner, original: Program) -> Iterator[str]:
         meaning, reasons = meaning_of(intrinsic), []
         for site in blocks:
             group = _companions(site) if len(meaning.stores) > 1 and _companions(site) else [site]
-            nest: Nest | None = workload(group, site.axes)
+            nest: FlatNest | None = workload(group, site.axes)
             reason = (
                 mismatch(planner, nest, intrinsic) if nest else "has run-time checks or indices that depend on data"
             )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tilewright.auto.choices import Features
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import is_dense
-from tilewright.auto.cpu.feeds import Feed, Tile, streams
+from tilewright.auto.cpu.register_tiles import RegisterTile, TileInput, streams
 
 _TASK_CYCLES = 200
 _L2_SHARE = 0.55
@@ -56,7 +56,7 @@ def divided(count: int, parts: int) -> int:
 
 
 class Estimate:
-    def __init__(self, planner: Planner, tile: Tile, threads: int) -> None:
+    def __init__(self, planner: Planner, tile: RegisterTile, threads: int) -> None:
         target, self.caches = tile.mapping.target.value, planner.target.caches
         self.core = planner.target.core
         self.rows, self.columns, self.call_cycles = tile.rows.size, tile.columns.size, tile.member.cycles
@@ -82,7 +82,7 @@ class Estimate:
         )
         """The bytes that one call reads along the columns, and of its other inputs."""
 
-    def _input(self, planner: Planner, tile: Tile, feed: Feed) -> Input:
+    def _input(self, planner: Planner, tile: RegisterTile, feed: TileInput) -> Input:
         use, elements = feed.use, self.calls * self.thickness
         elements *= (self.tall * self.rows if feed.tall else 1) * (self.wide * self.columns if feed.wide else 1)
         lanes = planner.target.lanes(use.access.dtype)

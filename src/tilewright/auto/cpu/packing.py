@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 
 from tilewright.auto.context import Declined, LoopRole, Planner
 from tilewright.auto.contraction.direct import fused, operand_paths, part_at, stage
-from tilewright.auto.contraction.mappings import Use
-from tilewright.auto.cpu.feeds import Feed, Tile, streams
+from tilewright.auto.contraction.mappings import MappedOperand
 from tilewright.auto.cpu.movement import schedule_copy
+from tilewright.auto.cpu.register_tiles import RegisterTile, TileInput, streams
 from tilewright.auto.cpu.tiling import Tiling, unrolling
 from tilewright.auto.fusion.epilogues import fuse_epilogues
 from tilewright.ir.stmt import read_by, written_by
@@ -57,7 +57,7 @@ def run_in_tiles(planner: Planner, block: str, names: Sequence[str], tiling: Til
     )
     staged = {target: result}
 
-    def pack(feed: Feed) -> None:
+    def pack(feed: TileInput) -> None:
         at = _place(planner, feed, loops)
         axes = _axes(planner, block, tile, loops, feed.use, at, paths[feed.use])
         staged[feed.use] = stage(planner, block, feed.use, paths[feed.use], at, axes)
@@ -133,7 +133,7 @@ def _move_into_tasks(planner: Planner, border: str, loops: _Loops) -> None:
                 raise Declined("too much would be copied again")
 
 
-def _place(planner: Planner, feed: Feed, loops: _Loops) -> str | None:
+def _place(planner: Planner, feed: TileInput, loops: _Loops) -> str | None:
     """The loop in each iteration of which an input is packed."""
     if feed.frozen:
         return None
@@ -150,7 +150,13 @@ def _place(planner: Planner, feed: Feed, loops: _Loops) -> str | None:
 
 
 def _axes(
-    planner: Planner, block: str, tile: Tile, loops: _Loops, use: Use, at: str | None, path: Sequence[int] = ()
+    planner: Planner,
+    block: str,
+    tile: RegisterTile,
+    loops: _Loops,
+    use: MappedOperand,
+    at: str | None,
+    path: Sequence[int] = (),
 ) -> list[str]:
     """The instruction's own axes come last, unless their order is free and the input streams along the steps."""
     site, own = planner.block(block), [loops.inner[name] for name in use.axes if name in loops.inner]
@@ -166,14 +172,14 @@ def _axes(
     return [*(name for name in moving if name not in last), *(name for name in last if name in moving)]
 
 
-def _lay_out(planner: Planner, use: Use, name: str) -> None:
+def _lay_out(planner: Planner, use: MappedOperand, name: str) -> None:
     if use.operand.layout:
         rank, own = len(planner.program.buffers[name].shape), len(use.axes)
         stored = behind(rank - own, use.operand.layout, own).indices
         planner.schedule.transform_layout(name, IndexMap.of_coordinates(rank, stored))
 
 
-def _finish_tile(planner: Planner, block: str, tile: Tile, loops: _Loops, is_partial: bool) -> None:
+def _finish_tile(planner: Planner, block: str, tile: RegisterTile, loops: _Loops, is_partial: bool) -> None:
     s, inner = planner.schedule, list(loops.inner.values())
     if tile.columns.group and (is_partial or not tile.member.make):
         for axis, loop in loops.inner.items():
@@ -198,7 +204,7 @@ def _unroll_steps(planner: Planner, tiling: Tiling, steps: Sequence[str]) -> Non
 def _note(block: str, tiling: Tiling) -> str:
     tile = tiling.tile
 
-    def handling(feed: Feed) -> str:
+    def handling(feed: TileInput) -> str:
         arrays = " and ".join(dict.fromkeys(load.buffer.name for load in feed.use.loads))
         when = "once, since it is frozen" if feed.frozen else "once" if feed.once else "in blocks that fit the caches"
         return f"{arrays} is packed {when}" if feed.packed else f"{arrays} is read in place"

@@ -8,9 +8,9 @@ from typing import Any
 
 from tilewright.auto.choices import Choice, Decisions, Features, Value, sizes_up_to
 from tilewright.auto.context import Planner
-from tilewright.auto.contraction.mappings import Mapping
+from tilewright.auto.contraction.mappings import LoopMapping
 from tilewright.auto.cpu.estimates import Blocking, Estimate, Input, divided
-from tilewright.auto.cpu.feeds import Feed, Tile, tile_of
+from tilewright.auto.cpu.register_tiles import RegisterTile, TileInput, tile_of
 from tilewright.targets.intrinsics.families import Member
 
 _MEMBERS = 4
@@ -36,14 +36,14 @@ SETTINGS: dict[str, tuple[Value, ...]] = {
 
 @dataclass(frozen=True)
 class Tiling:
-    tile: Tile
+    tile: RegisterTile
     blocking: Blocking
     settings: Decisions
 
 
 def _ranked(
-    planner: Planner, mappings: Sequence[Mapping], threads: int, scale: int
-) -> list[tuple[Tile, Estimate, Blocking]]:
+    planner: Planner, mappings: Sequence[LoopMapping], threads: int, scale: int
+) -> list[tuple[RegisterTile, Estimate, Blocking]]:
     tiles = []
     for mapping in mappings:
         extents = {name: max(planner.extent(*group), 1) for name, group in mapping.groups.items()}
@@ -60,7 +60,7 @@ def _ranked(
     return sorted(found, key=lambda entry: entry[2].cycles)
 
 
-def best_tilings(planner: Planner, block: str, mappings: Sequence[Mapping], threads: int) -> list[Tiling]:
+def best_tilings(planner: Planner, block: str, mappings: Sequence[LoopMapping], threads: int) -> list[Tiling]:
     """The best tiling of each promising tile, the fastest first; or just the one that is decided."""
     wanted = planner.decisions.get(f"{block}.tile")
     named = [
@@ -89,7 +89,7 @@ def best_tilings(planner: Planner, block: str, mappings: Sequence[Mapping], thre
     return [Tiling(replace(tile, feeds=feeds), _decided(estimate, blocking, values), values)]
 
 
-def _handling(feed: Feed | Input, values: Decisions) -> dict[str, Any]:
+def _handling(feed: TileInput | Input, values: Decisions) -> dict[str, Any]:
     how = None if feed.frozen else values.get("wide inputs" if feed.wide else "narrow inputs")
     packed = feed.packed if how is None else how != "in place" or not feed.can_stay
     once = feed.once if how is None else how == "once" and not (feed.tall and feed.wide)

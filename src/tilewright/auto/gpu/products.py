@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 from functools import partial
 
-from tilewright.analysis.matching import Nest
+from tilewright.analysis.matching import FlatNest
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.derived import outer_families
-from tilewright.auto.contraction.mappings import Mapping, family_of, mappings, workload
+from tilewright.auto.contraction.mappings import LoopMapping, family_of, mappings, workload
 from tilewright.auto.contraction.tensorize import loop_around, own_loops
 from tilewright.auto.gpu.measures import gpu_of, length, run_length, scatter
 from tilewright.auto.gpu.shapes import best_shape
@@ -59,7 +59,7 @@ def gpu_cycles(planner: Planner, site: Site[Block]) -> float:
     return min(scatter(planner, loops[0], [name]) for name in loops) / 16 / multiprocessors
 
 
-def _families(planner: Planner, nest: Nest, has_cores: bool) -> Iterator[Family]:
+def _families(planner: Planner, nest: FlatNest, has_cores: bool) -> Iterator[Family]:
     reduction = reduction_of(nest.stores[0])
     if not reduction or keeps_order(nest.stores[0], planner.program.strict):
         return
@@ -69,13 +69,13 @@ def _families(planner: Planner, nest: Nest, has_cores: bool) -> Iterator[Family]
         yield from outer_families(nest)
 
 
-def _candidates(planner: Planner, block: str, loops: Sequence[Loop], has_cores: bool) -> list[Mapping]:
+def _candidates(planner: Planner, block: str, loops: Sequence[Loop], has_cores: bool) -> list[LoopMapping]:
     """The best first."""
     if not loops or not (nest := workload([planner.block(block)], axes_of(loops))):
         return []
     found = [mapping for family in _families(planner, nest, has_cores) for mapping in mappings(planner, nest, family)]
 
-    def is_usable(mapping: Mapping) -> bool:
+    def is_usable(mapping: LoopMapping) -> bool:
         if mapping.is_free_sum and planner.extent(*mapping.reducing) > LONG_TILE_SUM:
             results = planner.extent(*mapping.batch, *mapping.groups["i"], *mapping.groups["j"])
             if results <= _FEW_RESULTS:
@@ -93,7 +93,7 @@ def _candidates(planner: Planner, block: str, loops: Sequence[Loop], has_cores: 
     return sorted(filter(is_usable, found), key=partial(_cost, planner))
 
 
-def _cost(planner: Planner, mapping: Mapping) -> tuple[float, int]:
+def _cost(planner: Planner, mapping: LoopMapping) -> tuple[float, int]:
     outer = length(planner, *(axis.name for axis in mapping.reducing if axis not in steps_of(mapping)))
     step = planner.stride(mapping.target.loads[0], mapping.groups["j"][-1].name)
     return best_shape(problem_of(planner, mapping)).cycles * outer * (1 if step == 1 else 1.2), step

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.direct import fused, operand_paths, stage
-from tilewright.auto.contraction.mappings import Group, Mapping, Use
+from tilewright.auto.contraction.mappings import Group, LoopMapping, MappedOperand
 from tilewright.auto.fusion.epilogues import next_consumer
 from tilewright.auto.gpu.measures import gpu_of, length
 from tilewright.auto.gpu.movement import cooperate, joined, lay_out, swizzle
@@ -23,14 +23,14 @@ _BAND = 8
 """Blocks that start together cover this many rows of tiles, so that they share operands in the last cache."""
 
 
-def steps_of(mapping: Mapping) -> Group:
+def steps_of(mapping: LoopMapping) -> Group:
     """The reducing loops that are fused into the depth of a tile."""
     if "k" in mapping.groups:
         return mapping.groups["k"]
     return mapping.reducing[-1:] if any(axis.extent.terms for axis in mapping.reducing) else mapping.reducing
 
 
-def problem_of(planner: Planner, mapping: Mapping) -> Problem:
+def problem_of(planner: Planner, mapping: LoopMapping) -> Problem:
     groups = mapping.groups["i"], mapping.groups["j"], steps_of(mapping), mapping.batch
     rows, columns, depth, batch = (length(planner, *(axis.name for axis in group)) for group in groups)
     sizes, gpu = (use.access.dtype.itemsize for use in (mapping.inputs[0], mapping.target)), gpu_of(planner)
@@ -41,7 +41,7 @@ def problem_of(planner: Planner, mapping: Mapping) -> Problem:
 class _Side:
     """The rows or the columns of a tile, and the operand that runs along them."""
 
-    use: Use
+    use: MappedOperand
     loop: str
     runs: bool
     """Whether the operand is consecutive along the side in shared memory, rather than along the depth."""
@@ -51,7 +51,7 @@ class _Side:
         return [depth, *own] if self.runs else [*own, depth]
 
 
-def run_in_blocks(planner: Planner, block: str, names: Sequence[str], mapping: Mapping) -> None:
+def run_in_blocks(planner: Planner, block: str, names: Sequence[str], mapping: LoopMapping) -> None:
     """`names` are the innermost loops around the block."""
     s, shape = planner.schedule, chosen_shape(planner, block, problem_of(planner, mapping))
     paths, level = operand_paths(planner, block, mapping.inputs), len(s.loops(block)) - len(names)
@@ -85,7 +85,7 @@ def run_in_blocks(planner: Planner, block: str, names: Sequence[str], mapping: M
 
 
 def _split(
-    planner: Planner, block: str, names: Sequence[str], mapping: Mapping, shape: Shape
+    planner: Planner, block: str, names: Sequence[str], mapping: LoopMapping, shape: Shape
 ) -> tuple[list[str], str, list[str]]:
     """Returns the loops that count blocks, the one that counts steps, and the tile's rows, columns and depth."""
     s, groups = planner.schedule, (mapping.groups["i"], mapping.groups["j"], steps_of(mapping))
@@ -106,7 +106,7 @@ def _split(
     return grid, steps, list(inner)
 
 
-def _side(planner: Planner, mapping: Mapping, shape: Shape, name: str, loop: str) -> _Side:
+def _side(planner: Planner, mapping: LoopMapping, shape: Shape, name: str, loop: str) -> _Side:
     use = next(use for use in mapping.inputs if name in use.axes)
     along, deep = (
         max(planner.stride(load, group[-1].name) for load in use.loads) or math.inf
@@ -201,11 +201,11 @@ def _distribute(planner: Planner, block: str, sides: Sequence[_Side]) -> None:
 def _on_threads(
     planner: Planner,
     block: str,
-    mapping: Mapping,
+    mapping: LoopMapping,
     shape: Shape,
     sides: Sequence[_Side],
     depth: str,
-    paths: dict[Use, tuple[int, ...]],
+    paths: dict[MappedOperand, tuple[int, ...]],
 ) -> list[tuple[str, str]]:
     s = planner.schedule
     bound, own = _divided(planner, [side.loop for side in sides], sides)
@@ -222,11 +222,11 @@ def _on_threads(
 def _on_cores(
     planner: Planner,
     block: str,
-    mapping: Mapping,
+    mapping: LoopMapping,
     shape: Shape,
     sides: Sequence[_Side],
     depth: str,
-    paths: dict[Use, tuple[int, ...]],
+    paths: dict[MappedOperand, tuple[int, ...]],
 ) -> list[tuple[str, str]]:
     s = planner.schedule
     warps, tiles, points = zip(*(s.split(side.loop, side.parts[1][0], SIDE) for side in sides), strict=True)
@@ -247,7 +247,7 @@ def _on_cores(
     return [(name, side.parts[0][1]) for name, side in zip(warps, sides, strict=True)]
 
 
-def _note(block: str, mapping: Mapping, shape: Shape) -> str:
+def _note(block: str, mapping: LoopMapping, shape: Shape) -> str:
     rows, columns, steps = (
         ", ".join(axis.name for axis in group)
         for group in (mapping.groups["i"], mapping.groups["j"], steps_of(mapping))

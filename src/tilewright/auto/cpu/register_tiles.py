@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from tilewright.auto.context import Planner
-from tilewright.auto.contraction.mappings import Group, Mapping, Use, fits, is_dense
+from tilewright.auto.contraction.mappings import Group, LoopMapping, MappedOperand, fits, is_dense
 from tilewright.ir.index import product
 from tilewright.ir.reductions import LONG_TILE_SUM
 from tilewright.ir.stmt import Axis, read_by
@@ -12,7 +12,7 @@ from tilewright.targets.intrinsics.families import Member
 
 
 @dataclass(frozen=True)
-class Run:
+class TiledLoop:
     """Loops that are fused, and then split by the extent of one of the instruction's loops, if they run along one."""
 
     group: Group
@@ -27,13 +27,13 @@ class Run:
         extents = [axis.extent.constant for axis in self.group]
         return self.size > 1 and (None in extents or math.prod(filter(None, extents)) % self.size > 0)
 
-    def moves(self, use: Use) -> bool:
+    def moves(self, use: MappedOperand) -> bool:
         return any(axis.name in use.value.variables for axis in self.group)
 
 
 @dataclass(frozen=True)
-class Feed:
-    use: Use
+class TileInput:
+    use: MappedOperand
     wide: bool
     tall: bool
     """Whether it changes along the tile's columns, and along its rows."""
@@ -46,52 +46,52 @@ class Feed:
 
 
 @dataclass(frozen=True)
-class Tile:
+class RegisterTile:
     """A mapping with the instruction's size chosen. Columns run along its target's last axis."""
 
-    mapping: Mapping
+    mapping: LoopMapping
     member: Member
-    batch: tuple[Run, ...]
-    rows: Run
-    columns: Run
-    steps: tuple[Run, ...]
-    feeds: tuple[Feed, ...]
+    batch: tuple[TiledLoop, ...]
+    rows: TiledLoop
+    columns: TiledLoop
+    steps: tuple[TiledLoop, ...]
+    feeds: tuple[TileInput, ...]
     is_long_sum: bool
     """Whether it may add so many floats that each pass has to start from zero, to keep their low bits."""
 
-    def overlaps(self, run: Run) -> bool:
+    def overlaps(self, run: TiledLoop) -> bool:
         return any(axis.name in self.mapping.overlapping for axis in run.group)
 
     @property
-    def runs(self) -> list[Run]:
+    def runs(self) -> list[TiledLoop]:
         return [run for run in (*self.batch, self.columns, self.rows, *self.steps) if run.group]
 
 
-def _size(planner: Planner, use: Use) -> int:
+def _size(planner: Planner, use: MappedOperand) -> int:
     return max(math.prod(map(planner.number, load.buffer.shape)) for load in use.loads)
 
 
-def _is_frozen(planner: Planner, use: Use) -> bool:
+def _is_frozen(planner: Planner, use: MappedOperand) -> bool:
     return bool(planner.frozen) and read_by(use.value) <= planner.frozen
 
 
-def is_reused(planner: Planner, mapping: Mapping, use: Use) -> bool:
+def is_reused(planner: Planner, mapping: LoopMapping, use: MappedOperand) -> bool:
     """Whether tiling can save loads of an input, or it can be packed for free."""
     axes = {*mapping.batch, *mapping.reducing, *(axis for group in mapping.groups.values() for axis in group)}
     idle = [axis for axis in axes if axis.name not in use.value.variables]
     return _is_frozen(planner, use) or planner.extent(*idle) > 1 or planner.extent(*axes) >= 2 * _size(planner, use)
 
 
-def tile_of(planner: Planner, mapping: Mapping, member: Member) -> Tile:
-    along = {name: Run(group, name, member.extents[name]) for name, group in mapping.groups.items()}
-    *others, rows, columns = Run(()), Run(()), *(along[str(name)] for name in mapping.target.axes)
+def tile_of(planner: Planner, mapping: LoopMapping, member: Member) -> RegisterTile:
+    along = {name: TiledLoop(group, name, member.extents[name]) for name, group in mapping.groups.items()}
+    *others, rows, columns = TiledLoop(()), TiledLoop(()), *(along[str(name)] for name in mapping.target.axes)
     by_last = {run.group[-1]: run for run in along.values() if run.group}
     fused = [axis for run in by_last.values() for axis in run.group[:-1]]
-    steps = tuple(by_last.get(axis, Run((axis,))) for axis in mapping.reducing if axis not in fused)
+    steps = tuple(by_last.get(axis, TiledLoop((axis,))) for axis in mapping.reducing if axis not in fused)
     outside = sorted(mapping.batch, key=lambda axis: axis.name in mapping.overlapping)
-    batch = (*(Run((axis,)) for axis in outside), *(run for run in others if run.group))
+    batch = (*(TiledLoop((axis,)) for axis in outside), *(run for run in others if run.group))
 
-    def feed(use: Use) -> Feed:
+    def feed(use: MappedOperand) -> TileInput:
         wide, tall, frozen = columns.moves(use), rows.moves(use), _is_frozen(planner, use)
         # Spare terms need a neutral value, and repeating the last row breaks the spacing of rows.
         packed = not fits(planner, use, mapping, member) or any(run.is_ragged for run in steps)
@@ -101,23 +101,23 @@ def tile_of(planner: Planner, mapping: Mapping, member: Member) -> Tile:
         if wide:
             packed |= frozen or (bool(rows.group) and not tall)
             is_shared = bool(batch) and not tall and not any(run.moves(use) for run in batch)
-            return Feed(use, wide, tall, packed, frozen or is_shared, frozen, can_stay)
+            return TileInput(use, wide, tall, packed, frozen or is_shared, frozen, can_stay)
         packed = packed or not _stays_near(planner, use, mapping.reducing)
         axes = [axis for run in (rows, *steps) for axis in run.group if axis.name in use.value.variables]
         once = frozen or (not any(run.moves(use) for run in batch) and planner.extent(*axes) <= _size(planner, use))
-        return Feed(use, wide, tall, packed, once, frozen, can_stay)
+        return TileInput(use, wide, tall, packed, once, frozen, can_stay)
 
     terms = product(axis.extent for axis in mapping.reducing).constant
     is_long = mapping.is_free_sum and (terms is None or terms > LONG_TILE_SUM)
-    return Tile(mapping, member, batch, rows, columns, steps, tuple(map(feed, mapping.inputs)), is_long)
+    return RegisterTile(mapping, member, batch, rows, columns, steps, tuple(map(feed, mapping.inputs)), is_long)
 
 
-def _stays_near(planner: Planner, use: Use, reducing: tuple[Axis, ...]) -> bool:
+def _stays_near(planner: Planner, use: MappedOperand, reducing: tuple[Axis, ...]) -> bool:
     """Whether the steps of the reduction stay on a cache line of a load, or at least in the first level cache."""
     step = planner.stride(use.loads[0], reducing[-1].name) * use.value.dtype.itemsize
     return step <= 16 or step * planner.extent(*reducing) <= planner.target.caches[0] // 2
 
 
-def streams(planner: Planner, tile: Tile, use: Use) -> bool:
+def streams(planner: Planner, tile: RegisterTile, use: MappedOperand) -> bool:
     """Whether an input is consecutive in memory along the last step."""
     return is_dense(planner, use.value, tile.steps[-1].group[-1:])
