@@ -2,17 +2,15 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from functools import reduce
-from typing import Any
 
 import numpy as np
 
 from tilewright.ir.accesses import Context
 from tilewright.ir.bounds import interval
-from tilewright.ir.expr import Const, Constraint, Junction, Op, conjuncts
-from tilewright.ir.index import Expr, Index, index
+from tilewright.ir.evaluator import grid, value_at
+from tilewright.ir.expr import Const, conjunction, conjuncts
+from tilewright.ir.index import Expr, index
 from tilewright.ir.nests import undecided
-from tilewright.ir.operators import INDEX_FORMS
 from tilewright.ir.substitute import substitute
 
 _AT_ONCE = 1 << 20
@@ -55,27 +53,5 @@ def _enumerate(box: Mapping[str, range], conditions: Sequence[Expr]) -> int:
         name = min(box, key=lambda name: len(box[name]))
         rest = {other: values for other, values in box.items() if other != name}
         return sum(_count(rest, conjuncts(*(substitute(c, {name: index(n)}) for c in conditions))) for n in box[name])
-    grid = dict(zip(box, np.ix_(*(np.arange(values.start, values.stop) for values in box.values())), strict=True))
-    holds = reduce(np.logical_and, (on_grid(condition, grid) for condition in conditions))
+    holds = value_at(conjunction(conditions), grid(box))
     return int(np.count_nonzero(np.broadcast_to(holds, [len(values) for values in box.values()])))
-
-
-def on_grid(expr: Expr, grid: Mapping[str, Any]) -> Any:
-    match expr:
-        case Index(terms, offset):
-            return offset + sum(
-                factor
-                * (
-                    grid[a]
-                    if isinstance(a, str)
-                    else reduce(INDEX_FORMS[a.form], (on_grid(n, grid) for n in a.operands))
-                )
-                for a, factor in terms
-            )
-        case Constraint(value, equality):
-            return on_grid(value, grid) == 0 if equality else on_grid(value, grid) >= 0
-        case Junction(word, operands):
-            return reduce(np.logical_and if word == "and" else np.logical_or, (on_grid(n, grid) for n in operands))
-        case Op("not", (operand,)):
-            return np.logical_not(on_grid(operand, grid))
-    return expr == Const(True, expr.dtype)

@@ -7,9 +7,9 @@ from tilewright.arrays.products import Widening, widened
 from tilewright.arrays.shapes import linear_position, unraveled
 from tilewright.arrays.terms import Number, Term, inside, number, where
 from tilewright.errors import require
-from tilewright.graph.folding import starting_value
 from tilewright.graph.values import Indices, Value, compute, reduced
 from tilewright.ir.index import Index
+from tilewright.ir.reductions import starting_value
 
 
 @dataclass(frozen=True)

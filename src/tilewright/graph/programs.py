@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.auto.offers import Order
-from tilewright.graph.folding import starting_value
 from tilewright.graph.fusion import Group, Nest
 from tilewright.graph.precision import without_narrowing
 from tilewright.graph.stages import Stage, digits, is_view
@@ -18,6 +17,7 @@ from tilewright.ir.index import ONE, ZERO, Index, index
 from tilewright.ir.nests import nest
 from tilewright.ir.node import rewrite
 from tilewright.ir.program import ArrayParameter, Program
+from tilewright.ir.reductions import starting_value
 from tilewright.ir.stmt import Axis, Body, Loop, Store
 from tilewright.ir.substitute import substitute
 from tilewright.lower.unroll import simplified

@@ -13,7 +13,7 @@ from tilewright.analysis.proofs import holds
 from tilewright.arrays.terms import Arithmetic, Number, Term
 from tilewright.errors import Error, require
 from tilewright.frontend.python.translate import translate
-from tilewright.graph.folding import evaluated, starting_value
+from tilewright.graph.folding import evaluated
 from tilewright.graph.precision import always_rounding, has_excess_precision, with_wide_loads, without_narrowing
 from tilewright.ir.accesses import Context, loads
 from tilewright.ir.bounds import Ranges, simplify
@@ -27,6 +27,7 @@ from tilewright.ir.interpreter import interpret
 from tilewright.ir.node import find
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.program import MAX_SIZE, Program
+from tilewright.ir.reductions import starting_value
 from tilewright.ir.stmt import Axis
 from tilewright.ir.substitute import substitute
 from tilewright.ir.tensor import Tensor

@@ -8,11 +8,11 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.ir import calls
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.dtypes import INT64, limits
-from tilewright.ir.expr import Cast, Const, Constraint, Exact, Junction, Load, Op, Select, Within
-from tilewright.ir.index import Expr, Index, evaluate
+from tilewright.ir.evaluator import Evaluator, Points
+from tilewright.ir.expr import Load, Op
+from tilewright.ir.index import Index, evaluate
 from tilewright.ir.inits import separate_inits
-from tilewright.ir.operators import EXACT_OPERATORS, OPERATORS
+from tilewright.ir.operators import OPERATORS
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Axis, Block, Body, Fail, If, Leave, Loop, Stmt, Store, While
 from tilewright.ir.substitute import Names
@@ -36,7 +36,9 @@ def interpret(program: Program, *args: Any, traffic: Counter[str] | None = None)
     return calls.returned(program, arrays)
 
 
-class Interpreter:
+class Interpreter(Evaluator):
+    """Runs statements on NumPy arrays, one element at a time."""
+
     def __init__(self, arrays: dict[str, calls.Array], sizes: Values, traffic: Counter[str]) -> None:
         self.traffic = traffic
         self.destination: str | None = None
@@ -62,9 +64,9 @@ class Interpreter:
             case Store(buffer, indices, value):
                 assert value.dtype == buffer.dtype, f"{value.dtype} is stored into {buffer.name}"
                 result = self.value(value, values)
-                place = self.place(buffer, indices, values)
-                self.arrays[buffer.name][place] = result
-                self.written.get(buffer.name, set()).add(place)
+                position = self._position(buffer, indices, values)
+                self.arrays[buffer.name][position] = result
+                self.written.get(buffer.name, set()).add(position)
             case Loop(axes):
                 return self.iterate(statement, axes, values)
             case Block():
@@ -102,52 +104,27 @@ class Interpreter:
         self.destination = None
         return None if leaving == block.name else leaving
 
-    def number(self, value: Index, values: Values) -> int:
+    def number(self, value: Index, values: Points) -> int:
+        """Evaluates an index."""
         return evaluate(value, values, lambda data: int(self.value(data, values)))
 
-    def place(self, buffer: Buffer, indices: tuple[Index, ...], values: Values) -> tuple[int, ...]:
-        place = tuple(self.number(value, values) for value in indices)
-        if not all(0 <= n < extent for n, extent in zip(place, self.arrays[buffer.name].shape, strict=True)):
-            raise Error(f"invalid program: {buffer.name}{list(place)} is out of bounds")
-        return place
+    def _position(self, buffer: Buffer, indices: tuple[Index, ...], values: Points) -> tuple[int, ...]:
+        position = tuple(self.number(value, values) for value in indices)
+        if not all(0 <= n < extent for n, extent in zip(position, self.arrays[buffer.name].shape, strict=True)):
+            raise Error(f"invalid program: {buffer.name}{list(position)} is out of bounds")
+        return position
 
-    def read(self, load: Load, values: Values) -> Any:
-        buffer, place = load.buffer, self.place(load.buffer, load.indices, values)
-        if buffer.name in self.written and place not in self.written[buffer.name]:
-            raise Error(f"invalid program: {buffer.name}{list(place)} is read before it is written")
+    def load(self, load: Load, points: Points, active: Any) -> Any:
+        buffer = load.buffer
+        position = self._position(buffer, load.indices, points)
+        if buffer.name in self.written and position not in self.written[buffer.name]:
+            raise Error(f"invalid program: {buffer.name}{list(position)} is read before it is written")
         if self.destination:
             self.traffic[f"{buffer.memory}->{self.destination}"] += buffer.dtype.itemsize
-        return self.arrays[buffer.name][place]
+        return self.arrays[buffer.name][position]
 
-    def value(self, expr: Expr, values: Values) -> Any:
-        match expr:
-            case Index():
-                return np.int64(self.number(expr, values))
-            case Const(number, dtype):
-                return dtype.type(number)
-            case Load():
-                return self.read(expr, values)
-            case Cast(dtype, inner):
-                return self.value(inner, values).astype(dtype)
-            case Op(name, operands):
-                assert all(operand.dtype == operands[0].dtype for operand in operands), f"{name} mixes types"
-                assert operands[0].dtype.kind in OPERATORS[name].kinds, f"{name} of {operands[0].dtype}"
-                return OPERATORS[name].meaning(*(self.value(operand, values) for operand in operands))
-            case Select(condition, then, otherwise):
-                return self.value(then if self.value(condition, values) else otherwise, values)
-            case Constraint(inner, equality):
-                number = self.number(inner, values)
-                return np.bool_(number == 0 if equality else number >= 0)
-            case Junction(word, operands):
-                return np.bool_((all if word == "and" else any)(self.value(operand, values) for operand in operands))
-            case Within(inner, low, high, failure):
-                result = self.value(inner, values)
-                if not self.value(low, values) <= result <= self.value(high, values):
-                    raise failure.exception()
-                return result
-            case Exact(name, operands, failure):
-                result = EXACT_OPERATORS[name](*(int(self.value(operand, values)) for operand in operands))
-                if not limits(INT64)[0] <= result <= limits(INT64)[1]:
-                    raise failure.exception()
-                return np.int64(result)
-        raise TypeError(f"cannot evaluate {expr!r}")
+    def apply(self, op: Op, operands: list[Any]) -> Any:
+        dtype = op.operands[0].dtype
+        assert all(operand.dtype == dtype for operand in op.operands), f"{op.name} mixes types"
+        assert dtype.kind in OPERATORS[op.name].kinds, f"{op.name} of {dtype}"
+        return super().apply(op, operands)

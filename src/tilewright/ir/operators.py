@@ -1,4 +1,4 @@
-"""The scalar operators of the IR and their reference meaning on NumPy scalars.
+"""The scalar operators of the IR and their reference meaning on NumPy scalars and arrays.
 
 All operands of an operator have one type, which is never float16 or bfloat16. Integers wrap.
 """
@@ -22,14 +22,19 @@ class Operator:
     """Whether it gives bool rather than its operands' type."""
 
 
+def _where(condition: Any, then: Any, otherwise: Any) -> Any:
+    return np.where(condition, then, otherwise)[()]
+
+
 def _power(base: Any, exponent: Any) -> Any:
-    if base.dtype.kind != "f" and exponent < 0:
-        return base.dtype.type(0)
-    return base**exponent
+    if base.dtype.kind == "f":
+        return base**exponent
+    return _where(exponent < 0, base.dtype.type(0), base ** np.maximum(exponent, 0))
 
 
 def _through_float(function: Callable[[float], float]) -> Callable[[Any], Any]:
-    return lambda value: value.dtype.type(function(float(value)))
+    on_each = np.frompyfunc(function, 1, 1)
+    return lambda value: np.asarray(on_each(value), np.float64).astype(value.dtype)[()]
 
 
 _FLOAT_FUNCTIONS = (
@@ -48,8 +53,8 @@ OPERATORS: dict[str, Operator] = {
     "neg": Operator(1, "iuf", np.negative),
     "abs": Operator(1, "iuf", np.absolute),
     # Python's: the first operand, unless the second compares greater (or less).
-    "max": Operator(2, "biuf", max),
-    "min": Operator(2, "biuf", min),
+    "max": Operator(2, "biuf", lambda a, b: _where(b > a, b, a)),
+    "min": Operator(2, "biuf", lambda a, b: _where(b < a, b, a)),
     # NumPy's: the first two propagate a NaN and the other two ignore it.
     **{name: Operator(2, "f", getattr(np, name)) for name in ("maximum", "minimum", "fmax", "fmin")},
     "bitand": Operator(2, "biu", np.bitwise_and),
@@ -59,7 +64,7 @@ OPERATORS: dict[str, Operator] = {
     "lshift": Operator(2, "iu", np.left_shift),
     "rshift": Operator(2, "iu", np.right_shift),
     # A Python index and its axis's length, to the position that it names.
-    "wrap": Operator(2, "i", lambda value, length: value + length if value < 0 else value),
+    "wrap": Operator(2, "i", lambda value, length: _where(value < 0, value + length, value)),
     **{name: Operator(2, "biuf", getattr(operator, name), True) for name in ("lt", "le", "gt", "ge", "eq", "ne")},
     "not": Operator(1, "b", np.logical_not, True),
     **{name: Operator(1, "f", getattr(np, name), True) for name in ("isnan", "isinf", "isfinite", "signbit")},
@@ -70,33 +75,9 @@ OPERATORS: dict[str, Operator] = {
     "sigmoid": Operator(1, "f", _through_float(lambda x: math.exp(min(x, 0)) / (1 + math.exp(-abs(x))))),
 }
 
-_ON_ARRAYS: dict[str, Callable[..., Any]] = {
-    "max": lambda a, b: np.where(b > a, b, a),
-    "min": lambda a, b: np.where(b < a, b, a),
-    "pow": lambda a, b: a**b if a.dtype.kind == "f" else np.where(b < 0, a.dtype.type(0), a ** np.maximum(b, 0)),
-    "wrap": lambda a, b: np.where(a < 0, a + b, a),
-    **{
-        name: lambda a, one=OPERATORS[name].meaning: np.array([one(x) for x in a.flat], a.dtype).reshape(a.shape)
-        for name in ("erf", "erfc", "sigmoid")
-    },
-}
 
-INDEX_FORMS: dict[str, Any] = {
-    "//": np.floor_divide,
-    "%": np.remainder,
-    "*": np.multiply,
-    "min": np.minimum,
-    "max": np.maximum,
-}
-"""The compound atoms of indices, on arrays."""
-
-
-def on_arrays(name: str, *operands: Any) -> Any:
-    return (_ON_ARRAYS.get(name) or OPERATORS[name].meaning)(*map(np.asarray, operands))
-
-
-def folding(name: str) -> Any:
-    """The ufunc that reduces as an operator does. Python's `max` and `min` pass over a NaN among the terms."""
+def reducing_ufunc(name: str) -> Any:
+    """Returns the ufunc that reduces as an operator does. Python's `max` and `min` pass over a NaN among the terms."""
     return {"max": np.fmax, "min": np.fmin}.get(name) or OPERATORS[name].meaning
 
 

@@ -36,6 +36,11 @@ class Reduction:
         return const((values | {"fmax": math.nan, "fmin": math.nan}).get(self.combiner, 0), dtype)
 
 
+def starting_value(combiner: str, term: Expr) -> Expr:
+    """Returns what an array reduction starts from: its identity, except that an empty sum is +0.0, as in NumPy."""
+    return const(0, term.dtype) if combiner == "add" else Reduction(combiner, term).identity
+
+
 def commutes(op: Op) -> bool:
     """Python's `max` and `min` do not, on floats: they keep their first operand if either is NaN."""
     return op.name in COMMUTATIVE or (op.name in ("max", "min") and not is_float(op.dtype))

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.analysis.counting import box_and_conditions, on_grid
+from tilewright.analysis.counting import box_and_conditions
 from tilewright.ir.accesses import Context
+from tilewright.ir.evaluator import value_at
 from tilewright.ir.expr import Constraint
 from tilewright.ir.index import Index, index
 from tilewright.ir.substitute import substitute
@@ -25,7 +26,7 @@ class Sample:
         return float(self.weights.sum())
 
     def values(self, value: Index) -> Any:
-        return np.broadcast_to(on_grid(value, self.points), self.weights.shape)
+        return np.broadcast_to(value_at(value, self.points), self.weights.shape)
 
     def typical(self) -> dict[str, range]:
         """One of the points, as a box."""
@@ -44,12 +45,12 @@ def sample(context: Context, hints: Mapping[str, int], count: int, within: Mappi
         for condition in (c for c in conditions if isinstance(c, Constraint) and c.variables - points.keys() == {name}):
             for side in (condition.index, -condition.index)[: 1 + condition.equality]:
                 if step := side.coefficient(name):
-                    rest = on_grid(substitute(side, {name: index(0)}), points)
+                    rest = value_at(substitute(side, {name: index(0)}), points)
                     low, high = (
                         (np.maximum(low, -(rest // step)), high) if step > 0 else (low, np.minimum(high, rest // -step))
                     )
         points[name] = generator.integers(low, np.maximum(high, low) + 1)
         weights = weights * np.maximum(high - low + 1, 0)
     for each in conditions:
-        weights = weights * on_grid(each, points)
+        weights = weights * value_at(each, points)
     return Sample({name: own[weights > 0] for name, own in points.items()}, weights[weights > 0])

@@ -1,10 +1,9 @@
 """Kernels for an accelerator, which are started from Python."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from tilewright.ir.calls import Array
-from tilewright.ir.interpreter import Interpreter
+from tilewright.ir.evaluator import value_at
 from tilewright.ir.program import Program
 from tilewright.targets.accelerator import Accelerator
 
@@ -29,7 +28,7 @@ class AcceleratorKernel:
 
     def run(self, arrays: Sequence[Array], sizes: Sequence[int]) -> None:
         for requirement in self.program.requirements:
-            if not Interpreter({}, {}, Counter()).value(requirement.condition, {}):
+            if not value_at(requirement.condition, {}):
                 raise requirement.failure.exception()
         given = zip(self.program.arguments, arrays, self._frozen, strict=True)
         self.compute({buffer.name: array if own is None else own for buffer, array, own in given})

@@ -4,7 +4,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
-from typing import cast
 
 import numpy as np
 
@@ -14,11 +13,10 @@ from tilewright.analysis.proofs import holds
 from tilewright.ir.accesses import Access, accesses, loads, program_context
 from tilewright.ir.bounds import ranges_of, simplify
 from tilewright.ir.dtypes import is_float, limits
+from tilewright.ir.evaluator import value_at
 from tilewright.ir.expr import (
-    Cast,
     Constraint,
     Load,
-    Op,
     Select,
     can_fail,
     conjunction,
@@ -32,8 +30,7 @@ from tilewright.ir.expr import (
 )
 from tilewright.ir.index import Expr, Index, greatest, index, least
 from tilewright.ir.nests import loosened, undecided, variable_bounds
-from tilewright.ir.node import find
-from tilewright.ir.operators import OPERATORS
+from tilewright.ir.node import find, rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.sites import Site, sites
@@ -195,19 +192,10 @@ def _candidates(load: Load) -> list[Expr]:
     return [const(number, load.dtype) for number in numbers]
 
 
-def _evaluated(expr: Expr, filling: Mapping[Load, Expr]) -> np.generic | None:
-    expr = filling.get(expr, expr) if isinstance(expr, Load) else expr
-    if (number := constant_value(expr)) is not None:
-        result: np.generic = expr.dtype.type(number)
-        return result
-    if not isinstance(expr, Op | Cast):
-        return None
-    values = [_evaluated(child, filling) for child in expr.children() if isinstance(child, Expr)]
-    if (first := values[0]) is None or values[-1] is None:
-        return None
-    if isinstance(expr, Cast):
-        return cast(np.generic, first.astype(expr.dtype))
-    return cast(np.generic, OPERATORS[expr.name].meaning(*values))
+def _evaluated(term: Expr, filling: Mapping[Load, Expr]) -> np.generic | None:
+    """Evaluates a term with constants for some of its loads. None if it depends on anything else."""
+    filled = rewrite(term, lambda node: filling.get(node, node) if isinstance(node, Load) else node)
+    return None if filled.variables or find(Load, filled) or can_fail(filled) else value_at(filled, {})
 
 
 def _is_identity(value: np.generic | None, reduction: Reduction) -> bool:

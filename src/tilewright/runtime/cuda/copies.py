@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.analysis.counting import on_grid
 from tilewright.analysis.matching import coordinate_name
 from tilewright.analysis.transfers import Transfer
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import Array, argument_strides
+from tilewright.ir.evaluator import value_at
 from tilewright.ir.index import Expr, evaluate, index
 from tilewright.ir.substitute import substitute
 
@@ -55,7 +55,7 @@ def _pieces(
         axis = axes.pop()
         first, width = first + min(strides[axis] * (shape[axis] - 1), 0), width * shape[axis]
     grid = dict(zip(axes, np.ix_(*(np.arange(shape[axis]) for axis in axes)), strict=True))
-    wanted = on_grid(condition, {coordinate_name(axis): values for axis, values in grid.items()})
+    wanted = value_at(condition, {coordinate_name(axis): values for axis, values in grid.items()})
     wanted = np.broadcast_to(wanted, [shape[axis] for axis in axes] or [1])
     steps = [strides[axis] for axis in axes] or [0]
     if steps[-1] == width:

@@ -17,6 +17,7 @@ from tilewright.errors import Error
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import Array, address
 from tilewright.ir.dtypes import INT32, INT64, DType
+from tilewright.ir.evaluator import Points
 from tilewright.ir.expr import Load
 from tilewright.ir.index import evaluate
 from tilewright.ir.interpreter import Interpreter, Values
@@ -167,11 +168,11 @@ class _Host(Interpreter):
     def declare(self, buffers: tuple[Buffer, ...]) -> None:
         """All temporaries have their room from the start."""
 
-    def read(self, load: Load, values: Values) -> Any:
+    def load(self, load: Load, points: Points, active: Any) -> Any:
         if load.buffer.name in self._module.scalars:
             return self.arrays[load.buffer.name][()]
         self.check()
-        offset = self.number(offset_of(load), values) * load.dtype.itemsize
+        offset = self.number(offset_of(load), points) * load.dtype.itemsize
         return self._fetch(self.addresses[load.buffer.name] + offset, load.dtype)
 
     def step(self, statement: Stmt, values: Values) -> str | None:

@@ -3,16 +3,16 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache, reduce
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from tilewright.analysis.counting import on_grid
 from tilewright.ir.calls import Array, dense_strides
-from tilewright.ir.expr import Cast, Const, Junction, Load, Op, Select, conjunction, constant_value, is_affine
+from tilewright.ir.evaluator import Evaluator, Points, grid, value_at
+from tilewright.ir.expr import Junction, Load, Op, Select, conjunction, constant_value, is_affine
 from tilewright.ir.index import ZERO, Expr, evaluate, index
-from tilewright.ir.operators import folding, on_arrays
+from tilewright.ir.operators import OPERATORS, reducing_ufunc
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.lower.accelerator.boxes import bounds_of, rectangle
 from tilewright.lower.accelerator.nodes import Instruction
@@ -49,7 +49,7 @@ class _Selection:
         return whole.reshape(extents).transpose(np.argsort(self.order))
 
 
-class Execution:
+class Execution(Evaluator):
     """`extents` are those of the box that the conditions leave, and `loaded` counts the bytes that it reads."""
 
     def __init__(
@@ -59,21 +59,20 @@ class Execution:
         self._bounds = _bounds(node.axes, node.conditions)
         self._ranges = {a.name: range(evaluate(a.start, values), evaluate(a.stop, values)) for a in self._bounds.axes}
         self.extents = tuple(map(len, self._ranges.values()))
-        grids = np.ix_(*(np.arange(own.start, own.stop) for own in self._ranges.values()))
-        self._grid = {**values, **dict(zip(self._ranges, grids, strict=True))}
+        self._grid = {**values, **grid(self._ranges)}
 
     @property
     def is_empty(self) -> bool:
-        return not all(self.extents) or not on_grid(conjunction(self._bounds.guards), self._values)
+        return not all(self.extents) or not value_at(conjunction(self._bounds.guards), self._values)
 
     def run(self) -> None:
         store, mask = self.node.store, None
         if self._bounds.mask:
-            mask = self._shaped(on_grid(conjunction(self._bounds.mask), self._grid))
+            mask = self._shaped(value_at(conjunction(self._bounds.mask), self._grid))
         idle = tuple(n for n, name in enumerate(self._ranges) if name not in store.target.variables)
         if idle and (reduction := reduction_of(store)):
             total = self._folded(reduction, idle, mask)
-            value = _apply(reduction.combiner, self._value(store.target, mask), total)
+            value = OPERATORS[reduction.combiner].meaning(self._value(store.target, mask), total)
         else:
             value = self._value(store.value, mask)
         selection = self._selected(store.target, mask)
@@ -95,35 +94,22 @@ class Execution:
         terms = np.broadcast_to(self._value(term, mask), self.extents)
         if mask is not None:
             terms = np.where(mask, terms, term.dtype.type(constant_value(reduction.identity)))
-        fold = folding(reduction.family)
+        fold = reducing_ufunc(reduction.family)
         return np.asarray(fold.reduce(terms, idle, term.dtype, keepdims=True, initial=None))
 
     def _value(self, value: Expr, mask: Array | None) -> Array:
-        match value:
-            case Const(number, dtype):
-                return self._shaped(dtype.type(number))
-            case Load(buffer):
-                selection = self._selected(value, mask)
-                found = selection.spread(self._storage[buffer.name].read(selection.key, self._now))
-                used = np.broadcast_to(True if mask is None else mask, self.extents)
-                self.loaded += (used.size if mask is None else int(np.count_nonzero(used))) * buffer.dtype.itemsize
-                return found
-            case Cast(dtype, inner):
-                return self._value(inner, mask).astype(dtype)
-            case Select(condition, then, otherwise):
-                picks = self._value(condition, mask)
-                masks = [side if mask is None else side & mask for side in (picks, ~picks)]
-                return np.where(
-                    picks, *map(self._value, (then, otherwise), masks if is_affine(condition) else [mask] * 2)
-                )
-            case _ if is_affine(value):
-                return self._shaped(on_grid(value, self._grid))
-            case Op(name, operands):
-                return _apply(name, *(self._value(operand, mask) for operand in operands))
-            case Junction(word, operands):
-                parts = (self._value(operand, mask) for operand in operands)
-                return reduce(np.logical_and if word == "and" else np.logical_or, parts)
-        raise Fault(f"{self.node.name} cannot compute {value!r}")
+        return self._shaped(self.value(value, self._grid, mask))
+
+    def load(self, load: Load, points: Points, active: Any) -> Any:
+        selection = self._selected(load, active)
+        found = selection.spread(self._storage[load.buffer.name].read(selection.key, self._now))
+        count = self.points if active is None else int(np.count_nonzero(np.broadcast_to(active, self.extents)))
+        self.loaded += count * load.dtype.itemsize
+        return found
+
+    def short_circuits(self, expr: Select | Junction) -> bool:
+        """Only a condition on indices masks a load. For one on data, the hardware reads both sides."""
+        return isinstance(expr, Select) and is_affine(expr.condition)
 
     def _selected(self, load: Load, mask: Array | None) -> _Selection:
         room, indices = self._storage[load.buffer.name].data.shape, load.indices
@@ -145,7 +131,7 @@ class Execution:
         used = np.ones(shape, bool) if mask is None else mask
         same = tuple(n for n, extent in enumerate(shape) if extent == 1)
         used = np.broadcast_to(used.any(same, keepdims=True), shape)
-        places = [np.broadcast_to(on_grid(value, self._grid), shape)[used] for value in indices]
+        places = [np.broadcast_to(value_at(value, self._grid), shape)[used] for value in indices]
         for place, extent in zip(places, room, strict=True):
             self._check_inside(load, place.min(initial=0), place.max(initial=0), extent)
         return _Selection(tuple(places) or (np.array(used.any()),), shape, mask=used)
@@ -157,7 +143,3 @@ class Execution:
     @property
     def points(self) -> int:
         return math.prod(self.extents)
-
-
-def _apply(name: str, *operands: Array) -> Array:
-    return np.asarray(on_arrays(name, *operands))
