@@ -4,7 +4,7 @@ from typing import Literal
 
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Index, index
-from tilewright.ir.node import Record, record
+from tilewright.ir.records import Interned, record
 
 AxisRole = Literal["memory", "vector", "warp"]
 
@@ -25,7 +25,7 @@ def addresses(count: int) -> tuple[AxisRole, ...]:
 
 
 @record
-class Layout(Record):
+class Layout(Interned):
     """A one-to-one map from logical coordinates to stored ones, each of which is an address or a lane."""
 
     indices: tuple[Index, ...]
@@ -33,7 +33,7 @@ class Layout(Record):
 
 
 @record
-class Buffer(Record):
+class Buffer(Interned):
     """Programs index a buffer by its logical `shape`; only lowering looks at the rest.
 
     `strides` are in elements, one for each stored axis. Without them storage is dense and row-major.

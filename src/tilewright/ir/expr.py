@@ -1,16 +1,19 @@
 """Value expressions and conditions. Every conversion is an explicit `Cast`."""
 
+import math
 from collections.abc import Iterable
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 
 from tilewright import errors
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.caching import lazy_property, memoized, remembered
 from tilewright.ir.dtypes import BOOL, INT64, DType, is_float
 from tilewright.ir.index import Expr, Index, index
-from tilewright.ir.node import Node, Record, record, remembered, walk
+from tilewright.ir.node import Node
 from tilewright.ir.operators import OPERATORS
+from tilewright.ir.records import Interned, intern, record
 
 FailureKind = Literal["index", "range", "division", "assert"]
 FAILURES: dict[FailureKind, type[errors.Error]] = {
@@ -22,7 +25,7 @@ FAILURES: dict[FailureKind, type[errors.Error]] = {
 
 
 @record
-class Failure(Record):
+class Failure(Interned):
     """An error that a running kernel can report."""
 
     kind: FailureKind
@@ -39,12 +42,17 @@ class Const(Expr):
     value: bool | int | float
     type: DType
 
+    def __new__(cls, value: bool | int | float, type: DType) -> Self:
+        """Skips the cache of recent records, which compares numbers as Python does."""
+        return intern(cls, value, type)  # type: ignore[no-any-return]
+
     @property
     def dtype(self) -> DType:
         return self.type
 
     def identity(self) -> tuple[object, ...]:
-        return repr(self.value), self.type  # keeps -0.0 apart from 0.0, and NaN equal to itself
+        """Keeps -0.0 apart from 0.0 and True apart from 1. A NaN equals any other of its sign."""
+        return repr(self.value), math.copysign(1, self.value), self.type
 
 
 @record
@@ -78,7 +86,7 @@ class Op(Expr):
     name: str
     operands: tuple[Expr, ...]
 
-    @property
+    @lazy_property
     def dtype(self) -> DType:
         return BOOL if OPERATORS[self.name].predicate else self.operands[0].dtype
 
@@ -151,6 +159,11 @@ TRUE = Const(True, BOOL)
 FALSE = Const(False, BOOL)
 
 
+def truth(holds: bool) -> Const:
+    """Returns `TRUE` or `FALSE`."""
+    return TRUE if holds else FALSE
+
+
 def const(value: Any, dtype: DType) -> Expr:
     """A number as a constant, converted as `Cast` would."""
     with np.errstate(all="ignore"):
@@ -180,46 +193,54 @@ def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
     return then if then == otherwise and not can_fail(condition) else Select(condition, then, otherwise)
 
 
+@memoized
 def at_least(left: Index | int, right: Index | int) -> Expr:
     difference = index(left) - right
-    return Constraint(difference) if difference.terms else Const(difference.offset >= 0, BOOL)
+    return Constraint(difference) if difference.terms else truth(difference.offset >= 0)
 
 
+@memoized
 def less(left: Index | int, right: Index | int) -> Expr:
     return at_least(right, left + 1)
 
 
+@memoized
 def equal(left: Index | int, right: Index | int) -> Expr:
     difference = index(left) - right
     if not difference.terms:
-        return Const(difference.offset == 0, BOOL)
+        return truth(difference.offset == 0)
     return Constraint(difference if difference.terms[0][1] > 0 else -difference, True)
 
 
+@memoized
 def in_range(value: Index, start: Index | int, stop: Index | int) -> tuple[Expr, ...]:
     return conjuncts(at_least(value, start), less(value, stop))
 
 
-def _junction(word: Literal["and", "or"], operands: Iterable[Expr]) -> Expr:
+@memoized
+def _junction(word: Literal["and", "or"], operands: tuple[Expr, ...]) -> Expr:
     neutral, decisive = (TRUE, FALSE) if word == "and" else (FALSE, TRUE)
     kept: dict[Expr, None] = {}
     for operand in operands:
         if operand == decisive:
             return Junction(word, (*kept, decisive)) if can_fail(*kept) else decisive
-        nested = isinstance(operand, Junction) and operand.word == word
-        kept.update(dict.fromkeys(operand.operands if nested and isinstance(operand, Junction) else (operand,)))
+        if isinstance(operand, Junction) and operand.word == word:
+            kept.update(dict.fromkeys(operand.operands))
+        else:
+            kept[operand] = None
     kept.pop(neutral, None)
     return Junction(word, tuple(kept)) if len(kept) > 1 else next(iter(kept), neutral)
 
 
 def conjunction(operands: Iterable[Expr]) -> Expr:
-    return _junction("and", operands)
+    return _junction("and", tuple(operands))
 
 
 def disjunction(operands: Iterable[Expr]) -> Expr:
-    return _junction("or", operands)
+    return _junction("or", tuple(operands))
 
 
+@memoized
 def conjuncts(*conditions: Expr) -> tuple[Expr, ...]:
     """The conditions as a flat list in which each must hold; empty if they always do."""
     match conjunction(conditions):
@@ -229,14 +250,15 @@ def conjuncts(*conditions: Expr) -> tuple[Expr, ...]:
             return () if condition == TRUE else (condition,)
 
 
+@memoized
 def negation(condition: Expr) -> Expr:
     match condition:
         case Const(value):
-            return Const(not value, BOOL)
+            return truth(not value)
         case Constraint(value, False):
             return less(value, 0)
         case Junction(word, operands):
-            return _junction("or" if word == "and" else "and", map(negation, operands))
+            return _junction("or" if word == "and" else "and", tuple(map(negation, operands)))
         case Op("not", (operand,)):
             return operand
     return Op("not", (condition,))
@@ -253,16 +275,15 @@ def _can_fail(node: Node) -> bool:
 
 
 @remembered
-def is_affine(root: Expr) -> bool:
+def is_affine(root: Node) -> bool:
     """Whether an index or a condition is quasi-affine, so that the integer set solver is exact on it."""
-    for node in walk(root):
-        match node:
-            case Index():
-                for atom in node.compounds:
-                    if atom.form in ("*", "data") or (atom.form in ("//", "%") and atom.indices[1].terms):
-                        return False
-            case Constraint() | Junction() | Op("not") | Const():
-                pass
-            case _:
-                return False
-    return True
+    match root:
+        case Index():
+            for atom in root.compounds:
+                if atom.form in ("*", "data") or (atom.form in ("//", "%") and atom.indices[1].terms):
+                    return False
+        case Constraint() | Junction() | Op("not") | Const():
+            pass
+        case _:
+            return False
+    return all(map(is_affine, root.children()))

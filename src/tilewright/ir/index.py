@@ -5,14 +5,16 @@ Indices are mathematical integers; whoever builds one makes sure that it fits 64
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import lru_cache, reduce
+from functools import reduce
 from typing import Any, Literal, Self, cast
 
+from tilewright.ir.caching import lazy_property, memoized, remembered
 from tilewright.ir.dtypes import INT64, DType
-from tilewright.ir.node import Node, Record, record
+from tilewright.ir.node import Node, union
+from tilewright.ir.records import Interned, record
 
 
-class Expr(Node):
+class Expr(Interned, Node):
     """A value without side effects, except that a checked one can stop the kernel."""
 
     __slots__ = ()
@@ -21,12 +23,17 @@ class Expr(Node):
     def dtype(self) -> DType:
         raise NotImplementedError
 
+    @remembered
+    def __repr__(self) -> str:
+        """Is kept, because the order of an index's terms is that of their texts."""
+        return super().__repr__()
+
 
 Form = Literal["//", "%", "*", "min", "max", "data"]
 
 
 @record
-class Compound(Record):
+class Compound(Interned):
     """An atom that is not a variable. Divisors are positive; `data` holds any int64 expression."""
 
     form: Form
@@ -34,7 +41,11 @@ class Compound(Record):
 
     @property
     def indices(self) -> tuple["Index", ...]:
-        return cast(tuple[Index, ...], self.operands)
+        return self.operands  # type: ignore[return-value]
+
+    @lazy_property
+    def variables(self) -> frozenset[str]:
+        return union([operand.variables for operand in self.operands])
 
 
 Atom = str | Compound
@@ -45,9 +56,6 @@ class Index(Expr):
     terms: tuple[tuple[Atom, int], ...]
     offset: int
 
-    def identity(self) -> tuple[object, ...]:
-        return self.terms, self.offset
-
     @property
     def dtype(self) -> DType:
         return INT64
@@ -56,7 +64,7 @@ class Index(Expr):
     def constant(self) -> int | None:
         return None if self.terms else self.offset
 
-    @property
+    @lazy_property
     def name(self) -> str | None:
         """The variable that this index is, if it is just one."""
         match self.terms:
@@ -64,24 +72,31 @@ class Index(Expr):
                 return name
         return None
 
-    @property
-    def compounds(self) -> list[Compound]:
-        return [atom for atom, _ in self.terms if isinstance(atom, Compound)]
+    @lazy_property
+    def compounds(self) -> tuple[Compound, ...]:
+        return tuple([atom for atom, _ in self.terms if isinstance(atom, Compound)])
 
     def coefficient(self, name: str) -> int | None:
         """How much the index grows with a variable, or None if it is not linear in it."""
-        if any(name in atom_variables(atom) for atom in self.compounds):
-            return None
-        return next((factor for atom, factor in self.terms if atom == name), 0)
+        return self._coefficients.get(name, 0)
+
+    @lazy_property
+    def _coefficients(self) -> dict[Atom, int | None]:
+        nonlinear = [name for atom in self.compounds for name in atom.variables]
+        return {**dict(self.terms), **dict.fromkeys(nonlinear)}
 
     def part(self, names: Iterable[str]) -> "Index":
         """The terms that use any of these variables."""
         return Index(tuple(term for term in self.terms if not atom_variables(term[0]).isdisjoint(names)), 0)
 
-    def children(self) -> list[Node]:
-        return [operand for atom, _ in self.terms if isinstance(atom, Compound) for operand in atom.operands]
+    @lazy_property
+    def _children(self) -> tuple[Node, ...]:
+        return tuple([operand for atom in self.compounds for operand in atom.operands])
 
     def map(self, change: Callable[[Any], Any]) -> Self:
+        if not self.compounds:
+            return self
+
         def rebuilt(atom: Atom) -> Index | None:
             if isinstance(atom, str):
                 return None
@@ -105,8 +120,10 @@ class Index(Expr):
         return self if same else linear(kept, offset)
 
     def _find_variables(self) -> frozenset[str]:
-        return frozenset().union(*(atom_variables(atom) for atom, _ in self.terms))
+        names = frozenset([atom for atom, _ in self.terms if isinstance(atom, str)])
+        return union([names, *[atom.variables for atom in self.compounds]]) if self.compounds else names
 
+    @memoized
     def __add__(self, other: "Index | int") -> "Index":
         if isinstance(other, int):
             return Index(self.terms, self.offset + other)
@@ -116,9 +133,11 @@ class Index(Expr):
 
     __radd__ = __add__
 
+    @memoized
     def __neg__(self) -> "Index":
         return self * -1
 
+    @memoized
     def __sub__(self, other: "Index | int") -> "Index":
         if isinstance(other, Index) and other.terms in ((), self.terms):
             return Index(() if other.terms else self.terms, self.offset - other.offset)
@@ -127,6 +146,7 @@ class Index(Expr):
     def __rsub__(self, other: int) -> "Index":
         return -self + other
 
+    @memoized
     def __mul__(self, other: "Index | int") -> "Index":
         if isinstance(other, int):
             if other == 1:
@@ -139,6 +159,7 @@ class Index(Expr):
 
     __rmul__ = __mul__
 
+    @memoized
     def __floordiv__(self, divisor: "Index | int") -> "Index":
         if (by := index(divisor).constant) is None:
             return self if self == ZERO else of_atom(Compound("//", (self, index(divisor))))
@@ -150,6 +171,7 @@ class Index(Expr):
                 return whole + (inner + rest.offset * first) // (first * by)
         return whole + of_atom(Compound("//", (rest, index(by))))
 
+    @memoized
     def __mod__(self, divisor: "Index | int") -> "Index":
         if (by := index(divisor).constant) is None:
             return self if self == ZERO else of_atom(Compound("%", (self, index(divisor))))
@@ -163,6 +185,7 @@ ZERO = Index((), 0)
 ONE = Index((), 1)
 
 
+@memoized
 def index(value: Index | int | str) -> Index:
     """A number or a variable's name as an index."""
     if isinstance(value, Index):
@@ -170,18 +193,16 @@ def index(value: Index | int | str) -> Index:
     return of_atom(value) if isinstance(value, str) else Index((), value)
 
 
-@lru_cache(maxsize=1 << 12)
+@memoized
 def of_atom(atom: Atom) -> Index:
     return Index(((atom, 1),), 0)
 
 
 def atom_variables(atom: Atom) -> frozenset[str]:
-    if isinstance(atom, str):
-        return frozenset((atom,))
-    return frozenset().union(*(operand.variables for operand in atom.operands))
+    return frozenset((atom,)) if isinstance(atom, str) else atom.variables
 
 
-@lru_cache(maxsize=1 << 14)
+@memoized
 def _rank(atom: Atom) -> tuple[bool, str]:
     return (False, atom) if isinstance(atom, str) else (True, repr(atom))
 
@@ -212,7 +233,8 @@ def _divide(value: Index, by: int) -> tuple[Index, Index, int, int]:
     return whole, rest, common, by // common
 
 
-def _extremum(form: Literal["min", "max"], values: Iterable[Index | int]) -> Index:
+@memoized
+def _extremum(form: Literal["min", "max"], values: tuple[Index | int, ...]) -> Index:
     pick = min if form == "min" else max
     offsets: dict[tuple[tuple[Atom, int], ...], int] = {}
     for value in map(index, values):
@@ -263,6 +285,7 @@ def compound(form: Form, *operands: Any) -> Index:
     return _extremum(form, operands)
 
 
+@remembered
 def has_data(value: Index) -> bool:
     """Whether the index depends on the contents of memory."""
     return any(atom.form == "data" or any(map(has_data, atom.indices)) for atom in value.compounds)
@@ -291,6 +314,7 @@ _EVALUATE: dict[str, Callable[[list[int]], int]] = {
 }
 
 
+@memoized
 def in_quotients(value: Index) -> Index:
     """Without remainders and nested quotients, so that the digits of a number cancel."""
 

@@ -156,6 +156,8 @@ def _shortest(constant: Const) -> float:
 
 def _literal(number: float) -> _Phrase:
     text = repr(number).replace("inf", "np.inf").replace("nan", "np.nan")
+    if math.isnan(number) and math.copysign(1, number) < 0:
+        text = "-np.nan"
     return _Phrase(text, Level.SIGN if text.startswith("-") else Level.ATOM)
 
 

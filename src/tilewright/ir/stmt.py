@@ -6,16 +6,18 @@ from dataclasses import field, replace
 from typing import TYPE_CHECKING, Any, Literal, cast
 
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.caching import lazy_property, remembered
 from tilewright.ir.expr import Failure, Load
 from tilewright.ir.index import Expr, Index
-from tilewright.ir.node import N, Node, Record, record, remembered
+from tilewright.ir.node import N, Node, union
+from tilewright.ir.records import Interned, record
 
 if TYPE_CHECKING:
     from tilewright.ir.intrinsic import Intrinsic
 
 
 @record
-class Origin(Record):
+class Origin(Interned):
     """A line of the user's source."""
 
     file: str
@@ -44,13 +46,13 @@ class Store(Stmt):
     is_array_sum: bool = field(default=False, kw_only=True)
     """Whether it is a step of an array operation. If that is a sum, it has no order for `strict` to keep."""
 
-    @property
+    @lazy_property
     def target(self) -> Load:
         return Load(self.buffer, self.indices)
 
 
 @record
-class Axis(Node):
+class Axis(Interned, Node):
     """A loop variable that counts from `start` up to, but not including, `stop`."""
 
     name: str
@@ -88,7 +90,7 @@ class Loop(Stmt):
     def name(self) -> str:
         return self.axes[0].name
 
-    @property
+    @lazy_property
     def names(self) -> tuple[str, ...]:
         return tuple(axis.name for axis in self.axes)
 
@@ -100,7 +102,7 @@ IteratorKind = Literal["spatial", "reduce", "ordered"]
 
 
 @record
-class Iterator(Node):
+class Iterator(Interned, Node):
     """A block's own variable, with its range and its value in terms of the enclosing loops.
 
     Instances that differ in a `spatial` iterator never conflict. Those that differ in a `reduce`
@@ -143,7 +145,7 @@ class Block(Stmt):
     def bindings(self) -> dict[str, Index]:
         return {iterator.name: iterator.binding for iterator in self.iterators}
 
-    @property
+    @lazy_property
     def store(self) -> Store | None:
         """The body, if it is a single store."""
         return self.body[0] if len(self.body) == 1 and isinstance(self.body[0], Store) else None
@@ -181,7 +183,7 @@ class Fail(Stmt):
 
 
 def variables_of(nodes: Iterable[Node]) -> frozenset[str]:
-    return frozenset().union(*(node.variables for node in nodes))
+    return union([node.variables for node in nodes])
 
 
 def bodies(node: Node) -> tuple[Body, ...]:
