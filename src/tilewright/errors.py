@@ -2,29 +2,30 @@
 
 
 class Error(Exception):
-    """A refusal: the program, its arguments or the environment cannot be used as they are."""
+    """Signals that a program, its arguments or the environment cannot be used. All of our errors derive from it."""
 
 
 class ScheduleError(Error):
-    """A schedule step that is malformed or would change the program's results."""
+    """Signals a schedule step that is malformed or would change the program's results."""
 
 
 class BoundsError(Error, IndexError):
-    """An index outside its array."""
+    """Signals an index outside its array."""
 
 
 class RangeError(Error, OverflowError, ValueError):
-    """A number that its type cannot hold; Python raises either base class for one."""
+    """Signals a number that does not fit its type. Python raises either base class for that."""
 
 
 class DivisionError(Error, ZeroDivisionError):
-    """A Python integer is divided by zero."""
+    """Signals the division of a Python integer by zero."""
 
 
 class KernelAssertionError(Error, AssertionError):
-    """An `assert` in a kernel that does not hold."""
+    """Signals that an `assert` in a kernel failed."""
 
 
 def require(condition: object, problem: str) -> None:
+    """Raises an `Error` with the text `problem` unless the condition holds."""
     if not condition:
         raise Error(problem)

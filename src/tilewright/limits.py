@@ -1,4 +1,4 @@
-"""How large an input may be. Each limit lies far above real use, and is checked before the work that it bounds."""
+"""Limits on the size of inputs. Each lies far above real use, and is checked before the work that it bounds."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -9,25 +9,27 @@ from tilewright.errors import Error
 T = TypeVar("T")
 
 MAX_FILE_BYTES = 16 << 20
-"""Of a C file, the text of a block program, or a saved trace."""
+"""The largest C file, text of a block program, or saved trace."""
 MAX_STATEMENTS = 10_000
-"""In one kernel, once its helpers are inlined and its loops over tuples written out."""
+"""The most statements in one kernel, after inlining its helpers and unrolling its loops over tuples."""
 MAX_LOOP_DEPTH = 40
 MAX_NESTING = 160
-"""Of statements and operators together. Each term of a sum and each `elif` is one level."""
+"""The deepest nesting of statements and operators together. Each term of a sum and each `elif` is one level."""
 
 TOO_DEEP = f"this is nested more than {MAX_NESTING} levels deep, where each term of a sum counts as one"
 TOO_LONG = f"this kernel has more than {MAX_STATEMENTS} statements"
 
 
 def check_length(subject: str, count: int) -> None:
+    """Refuses a text of `count` bytes if it is longer than `MAX_FILE_BYTES`."""
     if count > MAX_FILE_BYTES:
         raise Error(f"{subject} is larger than the limit of {MAX_FILE_BYTES >> 20} MiB")
 
 
 def too_deep(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[T] | None:
-    """The path to a node of a syntax tree that lies past the limit. It needs no recursion."""
-    path, pending = list[T](), [iter(roots)]
+    """Returns a path in a syntax tree that is longer than `MAX_NESTING`, or None. It uses no recursion."""
+    path: list[T] = []
+    pending = [iter(roots)]
     while pending:
         if (node := next(pending[-1], None)) is None:
             del pending[-1], path[-1:]
@@ -41,7 +43,10 @@ def too_deep(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[T
 
 @contextmanager
 def within_stack() -> Iterator[None]:
-    """Inlining can nest what the limit let pass, and the caller may be deep in Python's stack already."""
+    """Turns a `RecursionError` into an `Error` with advice.
+
+    `MAX_NESTING` does not rule one out, since inlining adds depth and the caller may already be deep in Python's stack.
+    """
     try:
         yield
     except RecursionError:

@@ -1,1 +1,1 @@
-"""The block dialect: the IR written in Python syntax, which is read and never run."""
+"""The parser of the block dialect, which is the IR written in Python syntax. `parser.py` is the entry point."""

@@ -1,4 +1,4 @@
-"""Reading the declarations of buffers, and regions of them."""
+"""Parsing the declarations of buffers, and the regions in `tw.reads` and `tw.writes`."""
 
 import ast
 from collections.abc import Mapping
@@ -7,33 +7,33 @@ from dataclasses import replace
 from tilewright.dialect.expressions import index_of, subscripted
 from tilewright.dialect.literals import dtype_of, literal, python_value
 from tilewright.dialect.scope import Scope
-from tilewright.dialect.syntax import Refusal, arguments, items
+from tilewright.dialect.syntax import ParseError, arguments, items
 from tilewright.ir.buffer import GLOBAL, AxisRole, Buffer, Layout, coordinate
 from tilewright.ir.declared import DeclaredRegion
 from tilewright.ir.index import ZERO, Index, has_data, index
 from tilewright.ir.spelling import name_of
 from tilewright.ir.substitute import substitute
 
-STORAGE = ("memory", "layout", "strides", "alignment")
+STORAGE_OPTIONS = ("memory", "layout", "strides", "alignment")
 _LANES: dict[str, AxisRole] = {"tw.vector": "vector", "tw.warp": "warp"}
 
 
 def buffer_of(name: str, call: ast.Call, scope: Scope) -> Buffer:
-    """The buffer that `tw.array`, `tw.alloc` or `tw.result` declares."""
-    given = arguments(call, ["shape", "dtype"], STORAGE)
+    """Parses the buffer that `tw.array`, `tw.alloc` or `tw.result` declares."""
+    given = arguments(call, ["shape", "dtype"], STORAGE_OPTIONS)
     shape = _indices(given["shape"], scope)
     if any(extent.constant is not None and extent.constant < 0 for extent in shape):
-        raise Refusal(given["shape"], f"the shape of {name} has a negative extent")
+        raise ParseError(given["shape"], f"the shape of {name} has a negative extent")
     return with_storage(Buffer(name, dtype_of(given["dtype"], scope), shape), given, scope)
 
 
 def with_storage(buffer: Buffer, given: Mapping[str, ast.expr], scope: Scope) -> Buffer:
-    """The buffer with those of the `STORAGE` options that are given."""
+    """Applies those of the `STORAGE_OPTIONS` options that are given to a buffer."""
     layout = _layout(given["layout"], len(buffer.shape), scope) if "layout" in given else None
     rank = len(layout.indices if layout else buffer.shape)
     strides = _indices(given["strides"], scope) if "strides" in given else None
     if strides is not None and len(strides) != rank:
-        raise Refusal(given["strides"], f"{buffer.name} needs {rank} strides, one for each stored axis")
+        raise ParseError(given["strides"], f"{buffer.name} needs {rank} strides, one for each stored axis")
     return replace(
         buffer,
         memory=literal(given["memory"], scope, str) if "memory" in given else GLOBAL,
@@ -48,7 +48,7 @@ def _indices(node: ast.expr, scope: Scope) -> tuple[Index, ...]:
         return scope.buffer(node.value).shape
     if scope.is_constant(node) and isinstance(numbers := python_value(node, scope), tuple):
         if any(type(number) is not int for number in numbers):
-            raise Refusal(node, f"{ast.unparse(node)} is not a tuple of ints")
+            raise ParseError(node, f"{ast.unparse(node)} is not a tuple of ints")
         return tuple(map(index, numbers))
     return tuple(index_of(item, scope) for item in items(node))
 
@@ -56,7 +56,7 @@ def _indices(node: ast.expr, scope: Scope) -> tuple[Index, ...]:
 def _layout(node: ast.expr, rank: int, scope: Scope) -> Layout:
     if not isinstance(node, ast.Lambda) or len({formal.arg for formal in node.args.args}) != rank:
         advice = "For a matrix in panels of 16 columns, write layout=lambda i, j: (j // 16, i, j % 16)."
-        raise Refusal(node, f"this layout must be a lambda of {rank} coordinates", advice)
+        raise ParseError(node, f"this layout must be a lambda of {rank} coordinates", advice)
     logical = {name_of(formal.arg): coordinate(axis) for axis, formal in enumerate(node.args.args)}
     inside = scope.hiding(scope.variables, "A layout sees only its coordinates and the sizes.").with_variables(logical)
     indices: list[Index] = []
@@ -66,7 +66,7 @@ def _layout(node: ast.expr, rank: int, scope: Scope) -> Layout:
         stored = arguments(item, ["index"])["index"] if isinstance(item, ast.Call) and roles[-1] != "memory" else item
         indices.append(substitute(index_of(stored, inside), logical))
         if has_data(indices[-1]):
-            raise Refusal(item, "a layout cannot depend on data")
+            raise ParseError(item, "a layout cannot depend on data")
     return Layout(tuple(indices), tuple(roles))
 
 
@@ -78,12 +78,12 @@ def _alignment(node: ast.expr, rank: int, scope: Scope) -> tuple[tuple[int, int,
                 rules.append((axis, factor, offset))
             case _:
                 advice = "Write alignment=((axis, factor, offset), ...) with a stored axis and 0 <= offset < factor."
-                raise Refusal(node, f"{rule!r} is not an alignment", advice)
+                raise ParseError(node, f"{rule!r} is not an alignment", advice)
     return tuple(rules)
 
 
 def region_of(node: ast.expr, scope: Scope) -> DeclaredRegion:
-    """A buffer with an index or a slice for each axis, or all of it."""
+    """Parses a region: a buffer with an index or a slice for each axis, or a bare name for the whole buffer."""
     if isinstance(node, ast.Name):
         return DeclaredRegion(scope.buffer(node), tuple((ZERO, extent) for extent in scope.buffer(node).shape))
     buffer, subscripts = subscripted(node, scope)
@@ -95,5 +95,5 @@ def _span(node: ast.expr, extent: Index, scope: Scope) -> tuple[Index, Index]:
         point = index_of(node, scope)
         return point, point + 1
     if node.step:
-        raise Refusal(node, "a region is a box, so its slices have no step")
+        raise ParseError(node, "a region is a box, so its slices have no step")
     return index_of(node.lower, scope) if node.lower else ZERO, index_of(node.upper, scope) if node.upper else extent

@@ -1,4 +1,4 @@
-"""Reading a whole `def`: its parameters, sizes, requirements and results, and then its statements."""
+"""Parsing a whole `def`: its parameters, sizes, requirements, statements and results."""
 
 import ast
 from collections.abc import Mapping
@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from tilewright.dialect.buffers import STORAGE, buffer_of, with_storage
+from tilewright.dialect.buffers import STORAGE_OPTIONS, buffer_of, with_storage
 from tilewright.dialect.expressions import condition_of, element_of
-from tilewright.dialect.literals import converted, dtype_of, failure_of, literal, python_value
+from tilewright.dialect.literals import dtype_of, failure_of, literal, python_value, typed_constant
 from tilewright.dialect.scope import Scope
-from tilewright.dialect.statements import Reader
-from tilewright.dialect.syntax import Refusal, arguments, items, new_name
+from tilewright.dialect.statements import StatementParser
+from tilewright.dialect.syntax import ParseError, arguments, items, new_name
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Failure
@@ -37,14 +37,19 @@ DEFAULT_HINT = 256
 _PARAMETERS = ("tw.array", "tw.scalar", "tw.fixed", "tw.same")
 
 
-def program_of(node: ast.FunctionDef, reader: Reader, scope: Scope, defaults: Mapping[str, object] | None) -> Program:
-    """`defaults` are those of a function that Python has defined already; otherwise they are read too."""
+def program_of(
+    node: ast.FunctionDef, parser: StatementParser, scope: Scope, defaults: Mapping[str, object] | None
+) -> Program:
+    """Parses a `def` into a program.
+
+    `defaults` are the default arguments, if Python has evaluated them already. With None, they are parsed too.
+    """
     formals = _formals(node)
     if defaults is None:
         pairs = zip(reversed(formals), reversed(node.args.defaults), strict=False)
         defaults = {name: python_value(default, scope) for name, default in pairs}
-    empty = Program(name_of(node.name), (), (), origin=reader.source.origin(node.lineno))
-    definition = _Definition(reader, scope, formals, empty)
+    empty = Program(name_of(node.name), (), (), origin=parser.source.origin(node.lineno))
+    definition = _FunctionParser(parser, scope, formals, empty)
     *lines, last = node.body
     for line in lines:
         definition.read(line)
@@ -57,18 +62,18 @@ def program_of(node: ast.FunctionDef, reader: Reader, scope: Scope, defaults: Ma
 
 def _formals(node: ast.FunctionDef) -> dict[str, ast.arg]:
     if node.args.vararg or node.args.kwarg or node.args.kwonlyargs or node.args.posonlyargs:
-        raise Refusal(node, "a block program has only plain parameters, without *, ** or /")
+        raise ParseError(node, "a block program has only plain parameters, without *, ** or /")
     formals = {name_of(formal.arg): formal for formal in node.args.args}
     if len(formals) < len(node.args.args):
-        raise Refusal(node, "a parameter is named twice")
+        raise ParseError(node, "a parameter is named twice")
     return formals
 
 
 @dataclass
-class _Definition:
-    """A program as far as it has been read."""
+class _FunctionParser:
+    """Builds a program from the top-level lines of its `def`, one at a time."""
 
-    reader: Reader
+    parser: StatementParser
     scope: Scope
     formals: Mapping[str, ast.arg]
     program: Program
@@ -94,20 +99,21 @@ class _Definition:
                 arguments(call, [])
                 self.program = replace(program, fastmath=not program.strict)
             case _:
-                self.program = replace(program, body=program.body + self.reader.body([node], scope))
+                self.program = replace(program, body=program.body + self.parser.body([node], scope))
 
     def _add_size(self, node: ast.Assign, call: ast.Call) -> None:
-        name, given = self.reader.declare(node, self.scope), arguments(call, [], ["hint"])
+        name = self.parser.declare(node, self.scope)
+        given = arguments(call, [], ["hint"])
         hint = literal(given["hint"], self.scope, int) if given else DEFAULT_HINT
         if not 0 <= hint <= MAX_SIZE:
-            raise Refusal(call, f"a size is from 0 to {MAX_SIZE}, and so is its hint")
+            raise ParseError(call, f"a size is from 0 to {MAX_SIZE}, and so is its hint")
         if name in self.formals:
             self.parameters.setdefault(name, SizeParameter(name))
         self.program = replace(self.program, sizes=(*self.program.sizes, Size(name, hint)))
         self.scope = replace(self.scope, sizes=self.scope.sizes | {name})
 
     def _add_buffer(self, node: ast.Assign, call: ast.Call) -> None:
-        buffer = buffer_of(self.reader.declare(node, self.scope), call, self.scope)
+        buffer = buffer_of(self.parser.declare(node, self.scope), call, self.scope)
         if self.scope.called(call) == "tw.result":
             self.unreturned[buffer.name] = node
         else:
@@ -115,32 +121,34 @@ class _Definition:
         self.scope = self.scope.with_buffer(buffer.name, buffer)
 
     def _add_parameter(self, node: ast.Assign, call: ast.Call) -> None:
-        function, name = self.scope.called(call), new_name(node.targets[0])
+        function = self.scope.called(call)
+        name = new_name(node.targets[0])
         if name not in self.formals:
             advice = "Add it to the def, or declare a temporary with tw.alloc."
-            raise Refusal(node, f"{name} is not a parameter of {self.program.name}", advice)
+            raise ParseError(node, f"{name} is not a parameter of {self.program.name}", advice)
         if name in self.parameters or len(node.targets) > 1:
-            raise Refusal(node, f"the parameter {name} needs exactly one declaration of its own")
+            raise ParseError(node, f"the parameter {name} needs exactly one declaration of its own")
         if function == "tw.fixed":
             value = python_value(arguments(call, ["value"])["value"], self.scope)
             self.parameters[name] = FixedParameter(name, value)
             self.scope = replace(self.scope, constants={**self.scope.constants, name: value})
             return
-        self.reader.declare(node, self.scope)
+        self.parser.declare(node, self.scope)
         parameter: ArrayParameter | ScalarParameter
         if function == "tw.scalar":
             parameter = _scalar(name, call, self.scope)
         else:
-            buffer = self._repeated(name, call) if function == "tw.same" else buffer_of(name, call, self.scope)
+            buffer = self._aliased_buffer(name, call) if function == "tw.same" else buffer_of(name, call, self.scope)
             parameter = ArrayParameter(name, buffer)
         self.parameters[name] = parameter
         self.scope = self.scope.with_buffer(name, parameter.buffer)
 
-    def _repeated(self, name: str, call: ast.Call) -> Buffer:
-        buffer, order = self.scope.buffer(arguments(call, ["array"])["array"]), list(self.formals)
+    def _aliased_buffer(self, name: str, call: ast.Call) -> Buffer:
+        buffer = self.scope.buffer(arguments(call, ["array"])["array"])
+        order = list(self.formals)
         is_array = isinstance(self.parameters.get(buffer.name), ArrayParameter)
         if not is_array or order.index(buffer.name) > order.index(name):
-            raise Refusal(call, f"tw.same takes an array parameter that comes before {name}")
+            raise ParseError(call, f"tw.same takes an array parameter that comes before {name}")
         return buffer
 
     def read_results(self, node: ast.expr | None) -> None:
@@ -149,7 +157,7 @@ class _Definition:
         results = tuple(_result(item, self.scope) for item in items(node))
         for buffer in (buffer for result in results for buffer in result.buffers):
             if buffer in self.program.temporaries:
-                raise Refusal(node, f"the temporary {buffer.name} cannot be returned", "Declare it with tw.result.")
+                raise ParseError(node, f"the temporary {buffer.name} cannot be returned", "Declare it with tw.result.")
             self.unreturned.pop(buffer.name, None)
         self.program = replace(self.program, results=results, returns_tuple=isinstance(node, ast.Tuple))
 
@@ -157,15 +165,15 @@ class _Definition:
         for name, formal in self.formals.items():
             if name not in self.parameters:
                 advice = f"Declare it with tw.size or one of {', '.join(_PARAMETERS)}."
-                raise Refusal(formal, f"the parameter {name} is not declared", advice)
+                raise ParseError(formal, f"the parameter {name} is not declared", advice)
         for name, node in self.unreturned.items():
-            raise Refusal(node, f"the result {name} is never returned", "Return it, or declare it with tw.alloc.")
+            raise ParseError(node, f"the result {name} is never returned", "Return it, or declare it with tw.alloc.")
         parameters = (replace(self.parameters[name], default=defaults.get(name, REQUIRED)) for name in self.formals)
         return replace(self.program, parameters=tuple(parameters))
 
 
 def _scalar(name: str, call: ast.Call, scope: Scope) -> ScalarParameter:
-    given = arguments(call, ["type"], STORAGE)
+    given = arguments(call, ["type"], STORAGE_OPTIONS)
     buffer = with_storage(Buffer(name, dtype_of(given["type"], scope), ()), given, scope)
     kind = python_value(given["type"], scope)
     return ScalarParameter(name, buffer, any(kind is python for python in (bool, int, float)))
@@ -173,7 +181,8 @@ def _scalar(name: str, call: ast.Call, scope: Scope) -> ScalarParameter:
 
 def _requirement(call: ast.Call, scope: Scope) -> Requirement:
     given = arguments(call, ["condition"], ["error"])
-    condition, error = condition_of(given["condition"], scope), given.get("error")
+    condition = condition_of(given["condition"], scope)
+    error = given.get("error")
     if isinstance(error, ast.Call):
         return Requirement(condition, failure_of(error, scope))
     message = literal(error, scope, str) if error else f"{ast.unparse(given['condition'])} is required"
@@ -189,11 +198,12 @@ def _result(node: ast.expr, scope: Scope) -> Result:
         case ast.Call(ast.Attribute(ast.Name() as owner, "item"), [], []):
             return Result(element_of(owner, scope).buffer, "python")
         case ast.IfExp(ast.Subscript(_, ast.Tuple([])) as test, then, otherwise):
-            flag, rest = element_of(test, scope).buffer, _result(otherwise, scope)
+            flag = element_of(test, scope).buffer
+            rest = _result(otherwise, scope)
             if flag.dtype == BOOL:
                 return replace(rest, alternatives=((flag, _alternative(then, scope)), *rest.alternatives))
-    advice = "Return a buffer Y, or the scalar in one without axes: Y[()] for NumPy's and Y.item() for Python's."
-    raise Refusal(node, f"{ast.unparse(node)} cannot be returned", advice)
+    advice = "Return a buffer Y. If it has no axes, Y[()] returns a NumPy scalar and Y.item() a Python number."
+    raise ParseError(node, f"{ast.unparse(node)} cannot be returned", advice)
 
 
 def _alternative(node: ast.expr, scope: Scope) -> Result | Expr:
@@ -201,5 +211,5 @@ def _alternative(node: ast.expr, scope: Scope) -> Result | Expr:
         return _result(node, scope)
     value = python_value(node, scope)
     if not isinstance(value, int | float) or isinstance(value, np.generic):
-        raise Refusal(node, f"{ast.unparse(node)} cannot be returned", "Return a scalar or a Python number here.")
-    return converted(value, np.dtype(type(value)), node)
+        raise ParseError(node, f"{ast.unparse(node)} cannot be returned", "Return a scalar or a Python number here.")
+    return typed_constant(value, np.dtype(type(value)), node)

@@ -1,16 +1,15 @@
-"""Python values that are known while parsing: numbers, strings, types and tuples of them."""
+"""Evaluating the constants in a block program: numbers, strings, types and tuples of them."""
 
 import ast
 import math
-import operator
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import TypeVar
 
 import numpy as np
 
+from tilewright.dialect.python_operators import BINARY, PYTHON_FUNCTIONS
 from tilewright.dialect.scope import Scope
-from tilewright.dialect.symbols import BINARY
-from tilewright.dialect.syntax import Refusal, arguments
+from tilewright.dialect.syntax import ParseError, arguments
 from tilewright.ir.calls import PYTHON_TYPES
 from tilewright.ir.dtypes import (
     BOOL,
@@ -31,47 +30,37 @@ Number = int | float
 TYPES = {spelled: name for name, spelled in CASTS.items()} | {"np.bool_": "bool"}
 NUMBERS = {f"{module}.{name}": getattr(math, name) for module in ("np", "math") for name in ("inf", "nan", "pi", "e")}
 
-_PYTHON: dict[str, Callable[..., Any]] = {
-    **{
-        name: getattr(operator, name)
-        for name in ["add", "sub", "mul", "floordiv", "mod", "pow", "lshift", "rshift", "neg", "invert"]
-    },
-    **{name: getattr(operator, name) for name in ("abs", "lt", "le", "gt", "ge", "eq", "ne")},
-    "div": operator.truediv,
-    "bitand": operator.and_,
-    "bitor": operator.or_,
-    "bitxor": operator.xor,
-    "min": min,
-    "max": max,
-    "not": operator.not_,
-}
+
 _MAX_BITS = 4096
 """Integers are folded only up to this length, so that no text can keep the parser busy."""
 
 
-def folded(name: str, numbers: Sequence[Number], node: ast.expr) -> Number:
-    """What Python makes of an operator on numbers."""
+def fold_constants(name: str, numbers: Sequence[Number], node: ast.expr) -> Number:
+    """Applies an operator to numbers as Python does."""
     too_long = any(isinstance(number, int) and number.bit_length() > _MAX_BITS for number in numbers)
     if too_long or (name in ("pow", "lshift") and isinstance(numbers[1], int) and numbers[1] > _MAX_BITS):
-        raise Refusal(node, "this constant is too large")
+        raise ParseError(node, "this constant is too large")
     try:
-        result = _PYTHON[name](*numbers)
+        result = PYTHON_FUNCTIONS[name](*numbers)
     except (ArithmeticError, TypeError, ValueError) as error:
-        raise Refusal(node, f"{ast.unparse(node)} has no value: {error}") from None
+        raise ParseError(node, f"{ast.unparse(node)} has no value: {error}") from None
     if not isinstance(result, Number):
-        raise Refusal(node, f"{ast.unparse(node)} is not a real number")
+        raise ParseError(node, f"{ast.unparse(node)} is not a real number")
     return result
 
 
-def converted(number: Number, dtype: DType, node: ast.expr) -> Expr:
-    """A number as a constant of this type. A float is rounded or truncated; an integer must fit."""
+def typed_constant(number: Number, dtype: DType, node: ast.expr) -> Expr:
+    """Converts a number to a constant of a type. A float is rounded or truncated; an integer must fit."""
     low, high = limits(dtype) if dtype.kind in "iu" else (-(1 << 1023), 1 << 1023)
     if (isinstance(number, int) or dtype.kind in "iu") and not low <= number <= high:
-        raise Refusal(node, f"{ast.unparse(node)} does not fit {dtype}")
-    return const(float(number) if is_float(dtype) else bool(number) if dtype == BOOL else int(number), dtype)
+        raise ParseError(node, f"{ast.unparse(node)} does not fit {dtype}")
+    if is_float(dtype):
+        return const(float(number), dtype)
+    return const(bool(number) if dtype == BOOL else int(number), dtype)
 
 
 def python_value(node: ast.expr, scope: Scope) -> object:
+    """Evaluates a constant expression to a Python object, without running any of the user's code."""
     spelled = scope.qualified(node)
     match node:
         case ast.Constant(value):
@@ -87,44 +76,46 @@ def python_value(node: ast.expr, scope: Scope) -> object:
         case ast.Tuple(elements):
             return tuple(python_value(element, scope) for element in elements)
         case ast.UnaryOp(ast.USub(), operand):
-            return folded("neg", [_number(operand, scope)], node)
+            return fold_constants("neg", [_number(operand, scope)], node)
         case ast.BinOp(left, op, right) if type(op) in BINARY:
-            return folded(BINARY[type(op)], [_number(left, scope), _number(right, scope)], node)
+            return fold_constants(BINARY[type(op)], [_number(left, scope), _number(right, scope)], node)
         case ast.Call() if scope.called(node) == "np.dtype":
             return dtype_of(arguments(node, ["dtype"])["dtype"], scope)
         case ast.Call() if scope.called(node) in TYPES:
             dtype = dtype_named(TYPES[scope.called(node)])
             number = _number(arguments(node, ["value"])["value"], scope)
-            return dtype.type(constant_value(converted(number, dtype, node)))
-    raise Refusal(node, f"{ast.unparse(node)} is not a constant")
+            return dtype.type(constant_value(typed_constant(number, dtype, node)))
+    raise ParseError(node, f"{ast.unparse(node)} is not a constant")
 
 
 def _number(node: ast.expr, scope: Scope) -> Number:
     if isinstance(value := python_value(node, scope), Number):
         return value
-    raise Refusal(node, f"{ast.unparse(node)} is not a number")
+    raise ParseError(node, f"{ast.unparse(node)} is not a number")
 
 
 def literal(node: ast.expr, scope: Scope, kind: type[T]) -> T:
-    """A constant of this Python type."""
+    """Evaluates a constant expression that must have the Python type `kind`."""
     if isinstance(value := python_value(node, scope), kind):
         return value
-    raise Refusal(node, f"{ast.unparse(node)} is not of type {kind.__name__}")
+    raise ParseError(node, f"{ast.unparse(node)} is not of type {kind.__name__}")
 
 
 def dtype_of(node: ast.expr, scope: Scope) -> DType:
+    """Parses an element type, which is a name, a dtype or a scalar type."""
     value = python_value(node, scope)
     if isinstance(value, str | np.dtype) and str(value) in TYPE_NAMES:
         return dtype_named(str(value))
     is_type = isinstance(value, type) and (issubclass(value, np.generic) or value in PYTHON_TYPES.values())
     if isinstance(value, type) and is_type and is_supported(np.dtype(value)):
         return np.dtype(value)
-    raise Refusal(node, f"{ast.unparse(node)} is not an element type", f"The types are: {', '.join(TYPE_NAMES)}.")
+    raise ParseError(node, f"{ast.unparse(node)} is not an element type", f"The types are: {', '.join(TYPE_NAMES)}.")
 
 
 def failure_of(node: ast.expr, scope: Scope) -> Failure:
+    """Parses an exception with its message, such as `IndexError("...")`."""
     for kind, exception in EXCEPTIONS.items():
         if isinstance(node, ast.Call) and scope.called(node) == exception:
             return Failure(kind, literal(arguments(node, ["message"])["message"], scope, str))
     advice = f"Write one of {', '.join(EXCEPTIONS.values())}, with a message."
-    raise Refusal(node, f"a kernel cannot raise {ast.unparse(node)}", advice)
+    raise ParseError(node, f"a kernel cannot raise {ast.unparse(node)}", advice)

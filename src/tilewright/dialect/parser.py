@@ -1,4 +1,4 @@
-"""Block programs from text or from a decorated function. Neither is ever run.
+"""Parsing a block program from text or from a decorated function, without running either.
 
 Scopes, ranks and types are checked here. Whether the program is valid is a question for `analysis`.
 """
@@ -13,27 +13,29 @@ from dataclasses import dataclass
 from types import FunctionType
 
 from tilewright.dialect.definition import program_of
-from tilewright.dialect.headers import Lookup
+from tilewright.dialect.headers import IntrinsicLookup
 from tilewright.dialect.scope import Scope
-from tilewright.dialect.statements import Reader, is_blank
-from tilewright.dialect.syntax import Refusal, Source
+from tilewright.dialect.statements import StatementParser, is_blank
+from tilewright.dialect.syntax import ParseError, SourceText
 from tilewright.errors import Error
 from tilewright.ir.declared import Declared
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.program import Program
 from tilewright.limits import MAX_STATEMENTS, TOO_DEEP, TOO_LONG, check_length, too_deep
 
-Intrinsics = Iterable[Intrinsic] | Lookup
+Intrinsics = Iterable[Intrinsic] | IntrinsicLookup
 
 
 @dataclass(frozen=True)
 class Parsed:
+    """Holds a parsed program, and the regions that its blocks claim to access, for validation to check."""
+
     program: Program
     declared: Declared
 
 
 def parse_text(text: str, intrinsics: Intrinsics = (), file: str = "<text>", first_line: int = 1) -> Parsed:
-    """Reads one `def`. It may be indented, and imports around it are ignored."""
+    """Parses the text of one `def`. It may be indented, and imports around it are ignored."""
     if not isinstance(text, str):
         raise Error(f"a block program is parsed from a str, not from {type(text).__name__}")
     check_length("the text of this block program", len(text))
@@ -41,7 +43,7 @@ def parse_text(text: str, intrinsics: Intrinsics = (), file: str = "<text>", fir
 
 
 def parse_function(function: Callable[..., object], intrinsics: Intrinsics = ()) -> Parsed:
-    """Reads a function's source. The numbers, strings, types and intrinsics that it captures are constants."""
+    """Parses a function's source. The numbers, strings, types and intrinsics that it captures are constants."""
     function = inspect.unwrap(function)
     if not isinstance(function, FunctionType) or function.__name__ == "<lambda>":
         raise Error(f"a block program is a function made by def, not {function!r}")
@@ -67,34 +69,37 @@ def _captured(function: FunctionType) -> dict[str, object]:
     return captured
 
 
-def _source(text: str, file: str, first_line: int) -> Source:
-    """The text from the second line on. The first is an `if` for indented text: dedenting would alter strings."""
+def _source(text: str, file: str, first_line: int) -> SourceText:
+    """Prepares text for Python's parser by putting one line in front of it.
+
+    For indented text that line is `if True:`, since dedenting would alter multi-line strings.
+    """
     lines = re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff"))
     code = next((line for line in lines if line.strip() and not line.lstrip().startswith("#")), "")
-    return Source(file, ["if True:" if code[:1].isspace() else "", *lines], first_line - 1)
+    return SourceText(file, ["if True:" if code[:1].isspace() else "", *lines], first_line - 1)
 
 
 def _parse(
-    source: Source, intrinsics: Intrinsics, captured: Mapping[str, object], defaults: Mapping[str, object] | None
+    source: SourceText, intrinsics: Intrinsics, captured: Mapping[str, object], defaults: Mapping[str, object] | None
 ) -> Parsed:
     lookup = intrinsics if callable(intrinsics) else {intrinsic.name: intrinsic for intrinsic in intrinsics}.get
-    reader = Reader(source, lookup)
+    parser = StatementParser(source, lookup)
     try:
-        return Parsed(program_of(_definition(source), reader, Scope(captured), defaults), reader.declared)
-    except Refusal as refusal:
-        raise source.error(refusal.line, refusal.problem, refusal.advice) from None
+        return Parsed(program_of(_definition(source), parser, Scope(captured), defaults), parser.declared)
+    except ParseError as error:
+        raise source.error(error.line, error.problem, error.advice) from None
     except (RecursionError, MemoryError):
         raise source.error(2, TOO_DEEP) from None
 
 
 def _check_size(function: ast.FunctionDef) -> None:
     if path := too_deep(list[ast.AST]([function]), ast.iter_child_nodes):
-        raise Refusal(next(node for node in reversed(path) if isinstance(node, ast.stmt)), TOO_DEEP)
+        raise ParseError(next(node for node in reversed(path) if isinstance(node, ast.stmt)), TOO_DEEP)
     if sum(isinstance(node, ast.Assign | ast.AugAssign) for node in ast.walk(function)) > MAX_STATEMENTS:
-        raise Refusal(function, TOO_LONG)
+        raise ParseError(function, TOO_LONG)
 
 
-def _definition(source: Source) -> ast.FunctionDef:
+def _definition(source: SourceText) -> ast.FunctionDef:
     try:
         with warnings.catch_warnings(action="ignore"):
             nodes = ast.parse("\n".join(source.lines), source.file).body
@@ -108,5 +113,5 @@ def _definition(source: Source) -> ast.FunctionDef:
             _check_size(function)
             return function
         case [ast.FunctionDef(), extra, *_] | [extra, *_]:
-            raise Refusal(extra, "a block program is one def, with nothing beside it but imports")
+            raise ParseError(extra, "a block program is one def, with nothing beside it but imports")
     raise source.error(2, "there is no def in this text")

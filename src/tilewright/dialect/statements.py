@@ -1,4 +1,4 @@
-"""Reading statements: stores, loops, blocks and control flow."""
+"""Parsing statements: stores, loops, blocks and control flow."""
 
 import ast
 from collections.abc import Sequence
@@ -7,16 +7,16 @@ from itertools import takewhile
 
 from tilewright.dialect.buffers import buffer_of, region_of
 from tilewright.dialect.expressions import condition_of, conditions_of, element_of, value_as
-from tilewright.dialect.headers import Lookup, block_header, loop_header
+from tilewright.dialect.headers import IntrinsicLookup, block_header, loop_header
 from tilewright.dialect.literals import failure_of, literal
 from tilewright.dialect.scope import Scope
-from tilewright.dialect.syntax import Located, Refusal, Source, arguments, new_name, positional
+from tilewright.dialect.syntax import Located, ParseError, SourceText, arguments, new_name, positional
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.declared import Claim, DeclaredSignature
 from tilewright.ir.expr import Failure, negation
 from tilewright.ir.stmt import Block, Body, Fail, If, Leave, Loop, Stmt, Store, While
 
-_PLACES = {
+_ALLOWED_WHERE = {
     "tw.prefetch": "at the start of a loop",
     "tw.alloc": "directly in a loop, a block or the function",
     **dict.fromkeys(("tw.domain", "tw.reads", "tw.writes", "tw.init"), "at the start of a block"),
@@ -39,43 +39,48 @@ _PLACES = {
 
 
 @dataclass
-class Reader:
-    """Reads the statements of one program, and remembers what is the same for all of them."""
+class StatementParser:
+    """Parses the statements of one program, and keeps track of the names that they declare."""
 
-    source: Source
-    lookup: Lookup
+    source: SourceText
+    lookup: IntrinsicLookup
     declared: dict[str, DeclaredSignature] = field(default_factory=dict)
+    """The regions that each block claims to read and write."""
     values: dict[str, int] = field(default_factory=dict)
     """The line that declares each size, buffer and loop."""
     blocks: dict[str, int] = field(default_factory=dict)
+    """The line that declares each block."""
 
     def reserve(self, name: str, node: Located, taken: dict[str, int]) -> None:
+        """Records a name in `taken`, and refuses one that is there already."""
         if name in taken:
             problem = f"the name {name} is taken by line {self.source.origin(taken[name]).line}"
-            raise Refusal(node, problem, "Schedules find loops, blocks and buffers by name, so each needs its own.")
+            raise ParseError(node, problem, "Schedules find loops, blocks and buffers by name, so each needs its own.")
         taken[name] = node.lineno
 
     def declare(self, node: ast.Assign, scope: Scope) -> str:
         """Reserves the name on the left of a declaration."""
         if len(node.targets) > 1:
-            raise Refusal(node, "a declaration has one name")
-        self.reserve(name := new_name(node.targets[0]), node, self.values)
+            raise ParseError(node, "a declaration has one name")
+        name = new_name(node.targets[0])
+        self.reserve(name, node, self.values)
         if name in scope.variables:
-            raise Refusal(node, f"{name} is already the name of an iterator")
+            raise ParseError(node, f"{name} is already the name of an iterator")
         return name
 
     def allocation(self, node: ast.stmt, scope: Scope) -> Buffer | None:
-        """The temporary that a statement declares, if it does."""
+        """Returns the temporary that a `tw.alloc` statement declares, or None for any other statement."""
         match node:
             case ast.Assign(_, ast.Call() as call) if scope.called(call) == "tw.alloc":
                 return buffer_of(self.declare(node, scope), call, scope)
         return None
 
     def body(self, nodes: Sequence[ast.stmt], scope: Scope) -> Body:
+        """Parses a list of statements that may not declare temporaries."""
         return tuple(self.statement(node, scope) for node in nodes if not is_blank(node))
 
-    def owning_body(self, nodes: Sequence[ast.stmt], scope: Scope) -> tuple[Body, tuple[Buffer, ...]]:
-        """A body that may declare temporaries, and those."""
+    def body_with_temporaries(self, nodes: Sequence[ast.stmt], scope: Scope) -> tuple[Body, tuple[Buffer, ...]]:
+        """Parses the body of a loop or a block, and returns its statements and its temporaries."""
         body: list[Stmt] = []
         temporaries: list[Buffer] = []
         for node in nodes:
@@ -87,9 +92,10 @@ class Reader:
         return tuple(body), tuple(temporaries)
 
     def statement(self, node: ast.stmt, scope: Scope) -> Stmt:
-        function = _keyword(node, scope)
-        if function in _PLACES:
-            raise Refusal(node, f"{function} cannot be used like this", _usage(function))
+        """Parses one statement, and records the line that it comes from."""
+        function = _called_in(node, scope)
+        if function in _ALLOWED_WHERE:
+            raise ParseError(node, f"{function} cannot be used like this", _usage(function))
         return replace(self._statement(node, scope), origin=self.source.origin(node.lineno))
 
     def _statement(self, node: ast.stmt, scope: Scope) -> Stmt:
@@ -118,17 +124,17 @@ class Reader:
                 advice = (
                     'Put a block around what is skipped, and write tw.leave("its name"). Only the last line returns.'
                 )
-                raise Refusal(node, "the block dialect cannot jump like this", advice)
-        raise Refusal(node, "this is not a statement of the block dialect")
+                raise ParseError(node, "the block dialect cannot jump like this", advice)
+        raise ParseError(node, "this is not a statement of the block dialect")
 
     def _loop(self, node: ast.For, scope: Scope) -> Loop:
         loop = loop_header(node, scope)
         for name in loop.names:
             self.reserve(name, node, self.values)
             if name in scope.variables:
-                raise Refusal(node, f"{name} is already the name of an iterator")
-        hints = list(takewhile(lambda line: _keyword(line, scope) == "tw.prefetch", node.body))
-        body, temporaries = self.owning_body(node.body[len(hints) :], scope.with_variables(loop.names))
+                raise ParseError(node, f"{name} is already the name of an iterator")
+        hints = list(takewhile(lambda line: _called_in(line, scope) == "tw.prefetch", node.body))
+        body, temporaries = self.body_with_temporaries(node.body[len(hints) :], scope.with_variables(loop.names))
         return replace(loop, body=body, temporaries=temporaries, prefetches=tuple(_prefetch(h, scope) for h in hints))
 
     def _block(self, node: ast.With, call: ast.Call, scope: Scope) -> Block:
@@ -142,14 +148,14 @@ class Reader:
         while rest and (extended := self._preamble(block, rest[0], scope)):
             block, rest = extended, rest[1:]
             scope = replace(scope, buffers={**scope.buffers, **{buffer.name: buffer for buffer in block.temporaries}})
-        body, temporaries = self.owning_body(rest, scope)
+        body, temporaries = self.body_with_temporaries(rest, scope)
         return replace(block, body=body, temporaries=block.temporaries + temporaries)
 
     def _preamble(self, block: Block, node: ast.stmt, scope: Scope) -> Block | None:
-        """The block with what this line adds to it, or None if its body starts here."""
+        """Adds a declaration, domain, region or init to a block. Returns None for any other line."""
         if buffer := self.allocation(node, scope):
             return replace(block, temporaries=(*block.temporaries, buffer))
-        match node, _keyword(node, scope):
+        match node, _called_in(node, scope):
             case ast.Expr(ast.Call() as call), "tw.domain":
                 conditions = (c for argument in positional(call) for c in conditions_of(argument, scope))
                 return replace(block, domain=(*block.domain, *conditions))
@@ -162,9 +168,10 @@ class Reader:
         return None
 
     def _claim(self, block: str, call: ast.Call, scope: Scope) -> None:
-        old, reads = self.declared.get(block, DeclaredSignature()), scope.called(call) == "tw.reads"
+        old = self.declared.get(block, DeclaredSignature())
+        reads = scope.called(call) == "tw.reads"
         if old.reads if reads else old.writes:
-            raise Refusal(call, f"block {block} has a second {scope.called(call)}", "List all the regions in one.")
+            raise ParseError(call, f"block {block} has a second {scope.called(call)}", "List all the regions in one.")
         claim = Claim(tuple(region_of(region, scope) for region in positional(call)), self.source.origin(call.lineno))
         self.declared[block] = replace(old, reads=claim) if reads else replace(old, writes=claim)
 
@@ -173,19 +180,19 @@ class Reader:
         match self.body(nodes, scope.hiding(reducing, "An init runs once for all values of the reducing iterators.")):
             case [Store() as store] if not block.init:
                 return store
-        raise Refusal(nodes[0], "a block has at most one init, which is a single store")
+        raise ParseError(nodes[0], "a block has at most one init, which is a single store")
 
 
 def is_blank(node: ast.stmt) -> bool:
-    """Whether it is `pass` or a docstring."""
+    """Tells whether a statement is `pass` or a docstring."""
     match node:
         case ast.Pass() | ast.Expr(ast.Constant(str())):
             return True
     return False
 
 
-def _keyword(node: ast.stmt, scope: Scope) -> str:
-    """The function whose call makes up a statement, its right side or its `with`."""
+def _called_in(node: ast.stmt, scope: Scope) -> str:
+    """Returns the name of the function that a statement calls, alone, on its right side or after `with`."""
     match node:
         case ast.Expr(value) | ast.Assign(_, value) | ast.With([ast.withitem(value)]):
             return scope.called(value)
@@ -193,9 +200,13 @@ def _keyword(node: ast.stmt, scope: Scope) -> str:
 
 
 def _usage(function: str) -> str:
-    plain = function in ("tw.prefetch", "tw.domain", "tw.reads", "tw.writes", "tw.require", "tw.strict", "tw.fastmath")
-    form = "with tw.init():" if function == "tw.init" else f"{function}(...)" if plain else f"name = {function}(...)"
-    return f"Write `{form}` {_PLACES[function]}."
+    if function == "tw.init":
+        form = "with tw.init():"
+    elif function in ("tw.prefetch", "tw.domain", "tw.reads", "tw.writes", "tw.require", "tw.strict", "tw.fastmath"):
+        form = f"{function}(...)"
+    else:
+        form = f"name = {function}(...)"
+    return f"Write `{form}` {_ALLOWED_WHERE[function]}."
 
 
 def _store(target: ast.expr, value: ast.expr, scope: Scope) -> Store:
@@ -205,7 +216,7 @@ def _store(target: ast.expr, value: ast.expr, scope: Scope) -> Store:
 
 def _prefetch(node: ast.stmt, scope: Scope) -> tuple[str, int]:
     if not isinstance(node, ast.Expr) or not isinstance(node.value, ast.Call):
-        raise Refusal(node, "tw.prefetch cannot be used like this", _usage("tw.prefetch"))
+        raise ParseError(node, "tw.prefetch cannot be used like this", _usage("tw.prefetch"))
     given = arguments(node.value, ["array", "distance"])
     return scope.buffer(given["array"]).name, literal(given["distance"], scope, int)
 
@@ -213,5 +224,5 @@ def _prefetch(node: ast.stmt, scope: Scope) -> tuple[str, int]:
 def _leave(call: ast.Call, scope: Scope) -> Leave:
     name = literal(arguments(call, ["block"])["block"], scope, str)
     if name not in scope.blocks:
-        raise Refusal(call, f"no block around this line is named {name}")
+        raise ParseError(call, f"no block around this line is named {name}")
     return Leave(name)

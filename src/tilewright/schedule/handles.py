@@ -9,7 +9,7 @@ from typing import Any, Self
 from tilewright.analysis.messages import message
 from tilewright.dialect.expressions import index_of
 from tilewright.dialect.scope import Scope
-from tilewright.dialect.syntax import Refusal, items
+from tilewright.dialect.syntax import ParseError, items
 from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import Buffer, coordinate
 from tilewright.ir.index import Index, has_data
@@ -133,7 +133,7 @@ def parse_indices(program: Program, text: Any, variables: Collection[str]) -> tu
         formals = [formal.arg for formal in node.args.args] if isinstance(node, ast.Lambda) else []
         scope = Scope(sizes=frozenset(program.hints), variables=frozenset((*variables, *formals)))
         values = [index_of(item, scope) for item in items(node.body if isinstance(node, ast.Lambda) else node)]
-    except (SyntaxError, ValueError, Refusal) as error:
+    except (SyntaxError, ValueError, ParseError) as error:
         known = ", ".join((*variables, *program.hints)) or "none"
         raise MalformedStep(f"cannot read the index {text!r}: {error}. The variables here are: {known}.") from None
     if any(map(has_data, values)):

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Collection, Sequence
 from typing import cast
 
-from tilewright.dialect.symbols import OPERATOR_NAMES
+from tilewright.dialect.python_operators import OPERATOR_NAMES
 from tilewright.frontend.python import arrays, lists
 from tilewright.frontend.python.comprehensions import TOTAL
 from tilewright.frontend.python.conversions import stored

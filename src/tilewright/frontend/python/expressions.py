@@ -8,7 +8,7 @@ from typing import Protocol, cast
 
 import numpy as np
 
-from tilewright.dialect.symbols import OPERATOR_NAMES
+from tilewright.dialect.python_operators import OPERATOR_NAMES
 from tilewright.errors import BoundsError
 from tilewright.frontend.numpy import elementwise, products
 from tilewright.frontend.numpy.written import ITEM_BY_ITEM, WRITTEN_METHODS
