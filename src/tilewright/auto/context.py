@@ -1,7 +1,7 @@
 """What the rules share while they build a schedule."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import Flag, auto
@@ -10,9 +10,11 @@ from typing import TypeVar, cast
 from tilewright.auto.choices import Choice, Decisions, Value
 from tilewright.auto.options import Options
 from tilewright.errors import ScheduleError
+from tilewright.ir.accesses import Access
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import argument_strides
 from tilewright.ir.expr import Load
+from tilewright.ir.footprint import NumericFootprint
 from tilewright.ir.index import ZERO, Index, evaluate, has_data, index
 from tilewright.ir.node import Node
 from tilewright.ir.program import Program
@@ -21,7 +23,7 @@ from tilewright.ir.stmt import Axis, Block, Loop, Stmt, read_by, written_by
 from tilewright.ir.substitute import defined_names, substitute
 from tilewright.schedule.handles import MalformedStep, find_block, find_loop
 from tilewright.schedule.schedule import Schedule
-from tilewright.targets.base import Target
+from tilewright.targets.base import LINE_BYTES, Target
 
 V = TypeVar("V", int, str)
 
@@ -212,6 +214,10 @@ class Planner:
     def is_open(self, site: Site[Stmt]) -> bool:
         """Whether no rule has dealt with a block under the site."""
         return self.progress.finished.isdisjoint(defined_names(site.node)[1])
+
+    def footprint(self, site: Site[Loop], counts: Callable[[Access], bool] = bool) -> NumericFootprint:
+        """Returns what a nest touches at the hinted sizes, through all its accesses or only those that `counts`."""
+        return NumericFootprint(filter(counts, site.accesses), len(site.context.axes), self.number, LINE_BYTES)
 
     def number(self, value: Index) -> int:
         """At the hinted sizes."""

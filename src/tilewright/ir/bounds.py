@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any, cast
 
@@ -202,21 +202,30 @@ def _atom_extreme(atom: Atom, over: Ranges, context: Ranges, upper: bool) -> Ind
 
 
 def spread(value: Index, over: Ranges, context: Ranges) -> float:
-    """How far apart the two `extreme`s of `value` can be, whatever the other variables are."""
+    """Bounds how far apart the two `extreme`s of `value` can be, whatever the other variables are."""
     everything = {**context, **over}
-    total: float = 0
-    for atom, factor in value.part(over).terms:
+
+    def width(atom: Atom) -> float:
         low, high = _atom_interval(atom, everything)
-        width = high - low
-        if isinstance(atom, str):
-            if not (over[atom][0].variables | over[atom][1].variables).intersection(over):
-                width = min(width, interval(over[atom][1] - over[atom][0], everything)[1])
-        elif atom.form in ("min", "max"):
-            width = min(width, max(spread(operand, over, context) for operand in atom.indices))
-        elif atom.form == "//" and (divisor := atom.indices[1].constant):
-            inner = spread(atom.indices[0], over, context)
-            width = min(width, inner if math.isinf(inner) else -(-inner // divisor))
-        total += abs(factor) * width
+        if isinstance(atom, str) and not (over[atom][0].variables | over[atom][1].variables).intersection(over):
+            return min(high - low, interval(over[atom][1] - over[atom][0], everything)[1])
+        return high - low
+
+    return spread_from(value, over, width)
+
+
+def spread_from(value: Index, moving: Collection[str], width: Callable[[Atom], float]) -> float:
+    """Bounds how far an index moves with some variables, given the `width` of each one's range and of each atom's."""
+    total: float = 0
+    for atom, factor in value.part(moving).terms:
+        own = width(atom)
+        match atom:
+            case Compound("min" | "max"):
+                own = min(own, max(spread_from(operand, moving, width) for operand in atom.indices))
+            case Compound("//", (Index() as dividend, Index((), divisor))):
+                inner = spread_from(dividend, moving, width)
+                own = min(own, inner if math.isinf(inner) else -(-inner // divisor))
+        total += abs(factor) * own
     return total
 
 

@@ -1,15 +1,22 @@
-"""The box of elements that accesses touch while the inner loops run."""
+"""Footprints: the box of elements that some accesses touch while the inner loops run.
+
+`footprint` gives a box that is certain to hold them, in terms of the outer loops, for primitives and for storage.
+`NumericFootprint` estimates its size in bytes for any trip counts of the inner loops, for costs and for reports.
+"""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.ir.accesses import Access, accesses, block_context, by_buffer, own_accesses
-from tilewright.ir.bounds import Ranges, extreme, interval, simplify, spread
+from tilewright.ir.bounds import Ranges, extreme, interval, simplify, spread, spread_from
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.index import ZERO, Index, greatest, has_data, index, least
+from tilewright.ir.index import ZERO, Atom, Compound, Index, greatest, has_data, index, least
 from tilewright.ir.program import MAX_SIZE
 from tilewright.ir.stmt import Block
+
+_MAX_HALO = 8
+"""Subscripts that differ by more than this are taken to touch separate parts of an axis, not all between them."""
 
 
 @dataclass(frozen=True)
@@ -23,7 +30,7 @@ class Span:
 
 
 def span(values: Sequence[tuple[Index, Ranges]], outer: Ranges, length: Index) -> Span:
-    """The hull of indices into an axis of this length, each over the variables in its ranges but not in `outer`."""
+    """Returns the hull of indices into an axis of this length, while their variables that are not in `outer` move."""
     whole = Span(ZERO, length - 1, length)
     ends: list[tuple[Index, Index, float]] = []
     for value, ranges in values:
@@ -47,21 +54,93 @@ def span(values: Sequence[tuple[Index, Ranges]], outer: Ranges, length: Index) -
 
 
 def footprint(found: Sequence[Access], outer: Ranges) -> tuple[Span, ...]:
-    """What some accesses to one buffer touch for given values of the `outer` variables (sizes among them)."""
+    """Returns the box that accesses to one buffer touch, for given values of the `outer` loops and the sizes."""
     return tuple(
         span([(access.indices[axis], access.context.ranges) for access in found], outer, length)
         for axis, length in enumerate(found[0].buffer.shape)
     )
 
 
+def outer_ranges(access: Access, depth: int | None = None) -> Ranges:
+    """Returns the ranges of the sizes and of the first `depth` loops around an access.
+
+    By default these are the loops that pick a private copy of its buffer, so that a footprint is that of one copy.
+    """
+    context = access.context
+    count = len(access.shared_axes) if depth is None else depth
+    return {name: context.ranges[name] for name in (*context.sizes, *context.names[:count])}
+
+
+@dataclass(frozen=True)
+class NumericBox:
+    """The elements of one buffer that accesses touch whose subscripts differ only by constants."""
+
+    buffer: Buffer
+    indices: tuple[Index, ...]
+    lengths: tuple[int, ...]
+    halos: tuple[int, ...]
+    """How far apart the constants are, along each axis."""
+
+    def extents(self, counts: Mapping[str, int]) -> list[int]:
+        """Estimates its extent along each axis, when the loops that move run this often."""
+
+        def width(atom: Atom) -> float:
+            match atom:
+                case str():
+                    return counts[atom] - 1
+                case Compound("%", (Index() as dividend, Index() as divisor)):
+                    return min(spread_from(dividend, counts, width), (divisor.constant or math.inf) - 1)
+            return math.inf
+
+        moving = {name for name, count in counts.items() if count > 1}
+        sides = zip(self.indices, self.lengths, self.halos, strict=True)
+        return [int(min(length, spread_from(value, moving, width) + halo + 1)) for value, length, halo in sides]
+
+    def bytes(self, counts: Mapping[str, int], least_row: int) -> int:
+        """Estimates its size, where a row takes at least `least_row` bytes, as it does of a cache."""
+        *rows, last = 1, *self.extents(counts)
+        return math.prod(rows) * max(last * self.buffer.dtype.itemsize, least_row)
+
+
+def numeric_boxes(found: Iterable[Access], number: Callable[[Index], int]) -> list[tuple[Access, NumericBox]]:
+    """Groups accesses into boxes, each with its first access. `number` evaluates an extent."""
+    groups: dict[object, list[Access]] = {}
+    for access in found:
+        groups.setdefault((access.buffer, *(value.terms for value in access.indices)), []).append(access)
+    boxes = []
+    for first, *others in groups.values():
+        subscripts = zip(*(access.indices for access in (first, *others)), strict=True)
+        offsets = ([value.offset for value in values] for values in subscripts)
+        halos = tuple(min(max(own) - min(own), _MAX_HALO) for own in offsets)
+        boxes.append((first, NumericBox(first.buffer, first.indices, tuple(map(number, first.buffer.shape)), halos)))
+    return boxes
+
+
+class NumericFootprint:
+    """The bytes that the loops from some `depth` on touch of the buffers declared outside, for any trip counts."""
+
+    def __init__(self, found: Iterable[Access], depth: int, number: Callable[[Index], int], least_row: int) -> None:
+        boxes = numeric_boxes((access for access in found if len(access.shared_axes) <= depth), number)
+        self._boxes = [box for _, box in boxes]
+        self._counts = {axis.name: number(axis.extent) for access, _ in boxes for axis in access.context.axes[depth:]}
+        self._least_row = least_row
+
+    def bytes(self, counts: Mapping[str, int]) -> int:
+        """Estimates the size when some loops run this often, and the others in full."""
+        counts = {**self._counts, **counts}
+        return sum(box.bytes(counts, self._least_row) for box in self._boxes)
+
+
 @dataclass(frozen=True)
 class Region:
+    """A box in a buffer."""
+
     buffer: Buffer
     spans: tuple[Span, ...]
 
 
 def signature(block: Block, sizes: Ranges) -> tuple[list[Region], list[Region]]:
-    """The regions that one instance of a block may read and write, in terms of its iterators."""
+    """Returns the regions that one instance of a block may read and write, in terms of its iterators."""
     context = block_context(block)
     found = [*(own_accesses(block.init, context) if block.init else ()), *accesses(block.body, context)]
     visible = [access for access in found if access.context.private_depth(access.buffer.name) is None]

@@ -11,7 +11,7 @@ from tilewright.ir.bounds import extreme, simplify, size_ranges
 from tilewright.ir.buffer import Buffer, coordinate
 from tilewright.ir.calls import argument_strides
 from tilewright.ir.expr import Load, can_fail, conjunction, in_range
-from tilewright.ir.footprint import span
+from tilewright.ir.footprint import outer_ranges, span
 from tilewright.ir.index import ONE, ZERO, Index, greatest, has_data
 from tilewright.ir.node import rewrite
 from tilewright.ir.program import Program
@@ -85,8 +85,7 @@ def _window(found: Sequence[Access], axis: int, length: Index) -> tuple[Index, I
     values = [(access, stored_indices(access.buffer, access.indices)[axis]) for access in found]
     if not found[0].shared_axes or any(has_data(value) for _, value in values):
         return ZERO, length
-    context = found[0].context
-    outer = {name: context.ranges[name] for name in (*context.sizes, *(axis.name for axis in found[0].shared_axes))}
+    outer = outer_ranges(found[0])
     written = [(value, access.context.ranges) for access, value in values if access.write]
     window = span(written or [(value, access.context.ranges) for access, value in values], outer, length)
     if window.extent != length and not all(

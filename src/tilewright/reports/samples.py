@@ -11,6 +11,7 @@ from tilewright.ir.accesses import Context
 from tilewright.ir.evaluator import value_at
 from tilewright.ir.expr import Constraint
 from tilewright.ir.index import Index, index
+from tilewright.ir.program import MAX_SIZE
 from tilewright.ir.substitute import substitute
 
 
@@ -27,6 +28,10 @@ class Sample:
 
     def values(self, value: Index) -> Any:
         return np.broadcast_to(value_at(value, self.points), self.weights.shape)
+
+    def trip_counts(self, context: Context) -> dict[str, int]:
+        """Measures how many values each loop takes. One whose bounds depend on data is taken to be very long."""
+        return {name: int(np.ptp(self.points[name])) + 1 if name in self.points else MAX_SIZE for name in context.names}
 
     def typical(self) -> dict[str, range]:
         """One of the points, as a box."""

@@ -4,12 +4,11 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
-import numpy as np
-
-from tilewright.ir.accesses import Access, Context, accesses, contexts, inner_contexts, program_context
+from tilewright.ir.accesses import Context, accesses, contexts, inner_contexts, program_context
 from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import Op, is_affine
-from tilewright.ir.index import evaluate, has_data
+from tilewright.ir.footprint import numeric_boxes
+from tilewright.ir.index import evaluate
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import If, Loop, Stmt, Store
@@ -57,31 +56,20 @@ class _Region:
     @cached_property
     def _bytes(self) -> tuple[int, int]:
         """Of what is declared outside, and of one copy of what is declared inside."""
-        groups: dict[object, list[Access]] = {}
-        for access in self.found:
-            groups.setdefault((access.buffer, *(value.terms for value in access.indices)), []).append(access)
         totals: tuple[dict[str, int], dict[str, int]] = {}, {}
-        for first, *_ in groups.values():
-            buffer, seen = first.buffer, sample(first.context, self.hints, _SAMPLES, self._held)
+        for access, box in numeric_boxes(self.found, lambda extent: evaluate(extent, self.hints)):
+            seen = sample(access.context, self.hints, _SAMPLES, self._held)
             if not seen.instances:
                 continue
-            if is_private := len(first.shared_axes) > len(self.context.axes):
-                around = {axis.name for axis in first.shared_axes}
-                seen = sample(
-                    first.context, self.hints, _SAMPLES, {n: r for n, r in seen.typical().items() if n in around}
-                )
-            lengths = [evaluate(extent, self.hints) for extent in buffer.shape]
-            *rows, last = (
-                length
-                if has_data(value) or not value.variables <= seen.points.keys()
-                else int(np.ptp(seen.values(value))) + 1
-                for value, length in zip(first.indices, lengths, strict=True)
-            )
-            own = min(
-                math.prod(rows) * max(last * buffer.dtype.itemsize, LINE_BYTES), round(seen.instances) * LINE_BYTES
-            )
+            is_private = len(access.shared_axes) > len(self.context.axes)
+            if is_private:
+                one_copy = seen.typical()
+                held = {axis.name: one_copy[axis.name] for axis in access.shared_axes if axis.name in one_copy}
+                seen = sample(access.context, self.hints, _SAMPLES, held)
+            size = min(box.bytes(seen.trip_counts(access.context), LINE_BYTES), round(seen.instances) * LINE_BYTES)
+            whole = math.prod(box.lengths) * box.buffer.dtype.itemsize
             sums = totals[is_private]
-            sums[buffer.name] = min(sums.get(buffer.name, 0) + own, math.prod(lengths) * buffer.dtype.itemsize)
+            sums[box.buffer.name] = min(sums.get(box.buffer.name, 0) + size, whole)
         return sum(totals[0].values()), sum(totals[1].values())
 
     @cached_property

@@ -7,7 +7,7 @@ from typing import cast
 
 from tilewright.auto.context import Planner
 from tilewright.ir.accesses import Access
-from tilewright.ir.footprint import footprint
+from tilewright.ir.footprint import footprint, outer_ranges
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Loop, Stmt
 from tilewright.targets.accelerator import Accelerator
@@ -34,8 +34,7 @@ def length(planner: Planner, *loops: str) -> int:
 
 def box_bytes(planner: Planner, found: Sequence[Access], depth: int, memory: str) -> int:
     """The room for what some accesses to a buffer touch in one iteration of their first `depth` axes."""
-    outer = {name: found[0].context.ranges[name] for name in found[0].context.names[:depth]}
-    extents = [planner.number(span.extent) for span in footprint(found, outer)]
+    extents = [planner.number(span.extent) for span in footprint(found, outer_ranges(found[0], depth))]
     return accelerator_of(planner).memory(memory).room(extents, found[0].buffer.dtype.itemsize)
 
 

@@ -11,7 +11,6 @@ from tilewright.auto.accelerator.products import candidates, map_product
 from tilewright.auto.accelerator.routes import route_new
 from tilewright.auto.accelerator.tiles import Sizes, bind_to_cores, share_among_cores, split_into_tiles, tile_sizes
 from tilewright.auto.accelerator.vectors import map_vectors
-from tilewright.auto.affine.tile_sizes import Footprint
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.tensorize import own_loops
 from tilewright.auto.fusion.producers import fusible
@@ -157,7 +156,7 @@ def _place_group(planner: Planner, loops: Sequence[str], allowance: Allowance) -
         name for name in touched_by(site.node) if sum(name in touched_by(planner.block(b).node) for b in blocks) > 1
     }
     shared |= {name for block in fusible(planner, loops[-1]) for name in written_by(planner.block(block).node)}
-    kept = Footprint(planner, site, lambda access: access.buffer.name in shared)
+    kept = planner.footprint(site, lambda access: access.buffer.name in shared)
     each = sum(math.prod(map(planner.number, b.shape)) * b.dtype.itemsize for b in temporaries_of(site.node))
     found = (candidates(planner, name, s.loops(name)[len(site.loops) :]) for name in blocks)
     multiple = max((min(mapping.members[0].extents.values()) for own in found for mapping in own), default=1)

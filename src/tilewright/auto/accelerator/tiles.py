@@ -7,7 +7,6 @@ from functools import cache
 
 from tilewright.auto import cost
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of, length, rate
-from tilewright.auto.affine.tile_sizes import Footprint
 from tilewright.auto.choices import Choice, sizes_up_to
 from tilewright.auto.context import Planner
 from tilewright.ir.buffer import GLOBAL
@@ -39,7 +38,7 @@ def tile_sizes(
 ) -> dict[str, int]:
     """Shrinks the loop that costs least, until a tile's `needed` bytes fit and there is nothing more to gain."""
     target, site = accelerator_of(planner), planner.loop(loops[0])
-    footprint, extents = Footprint(planner, site), {name: max(length(planner, name), 1) for name in loops}
+    footprint, extents = planner.footprint(site), {name: max(length(planner, name), 1) for name in loops}
     granules = {name: max(granule(planner, site, name), multiple) for name in loops}
     room, speed = (
         target.memory(target.vector.memory).capacity * allowance.share,

@@ -7,7 +7,6 @@ from tilewright.analysis.dependences import agreeing
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of, length
 from tilewright.auto.accelerator.routes import route
 from tilewright.auto.accelerator.tiles import Sizes, bind_to_cores, share_among_cores, split_into_tiles, tile_sizes
-from tilewright.auto.affine.tile_sizes import Footprint
 from tilewright.auto.context import Planner
 from tilewright.ir.expr import Cast, Load, Op, Select
 from tilewright.ir.node import walk
@@ -38,7 +37,7 @@ def map_vectors(planner: Planner, block: str, loops: Sequence[str], allowance: A
         return
     parallel = [name for name in loops if name in agreeing(store.indices, site.context.ranges, (), loops)]
     reducing, order = [name for name in loops if name not in parallel], _point_order(planner, store, loops, parallel)
-    streamed = Footprint(planner, planner.loop(loops[0]), lambda access: access.buffer.memory != memory)
+    streamed = planner.footprint(planner.loop(loops[0]), lambda access: access.buffer.memory != memory)
 
     def needed(sizes: Sizes) -> float:
         inside = {name: sizes[name] for name in order[1]}

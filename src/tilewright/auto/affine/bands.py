@@ -7,7 +7,7 @@ from tilewright.analysis.bands import Band, band_at
 from tilewright.analysis.dependences import carried
 from tilewright.auto.affine.diamonds import diamond_tiles
 from tilewright.auto.affine.plans import WORTHWHILE_CYCLES
-from tilewright.auto.affine.tile_sizes import chosen_sizes, strided_accesses, tile_sizes, touched_bytes
+from tilewright.auto.affine.tile_sizes import chosen_sizes, strided_accesses, tile_sizes
 from tilewright.auto.context import LoopRole, Planner
 from tilewright.auto.contraction.blocked import block_contraction
 from tilewright.auto.cost import work
@@ -110,14 +110,14 @@ def _reason(planner: Planner, site: Site[Loop], band: Band, wants_threads: bool)
     names, room = [loop.name for loop in band.loops], planner.target.caches[1]
     for position, loop in enumerate(band.loops[:-1]):
         outside = dict.fromkeys(names[:position], 1)
-        once, twice = (touched_bytes(planner, site, outside | {loop.name: n}) for n in (1, 8))
+        once, twice = (planner.footprint(site).bytes(outside | {loop.name: n}) for n in (1, 8))
         if once > room and twice < 3 * once and planner.extent(*loop.axes) > 1:
             return f"what {loop.name} reuses does not fit the second level cache"
     is_leaf = not any(isinstance(node, Loop) for node in band.loops[-1].body)
     if (
         is_leaf
         and all(strided_accesses(planner, site, name) for name in names)
-        and touched_bytes(planner, site, {}) > room
+        and planner.footprint(site).bytes({}) > room
     ):
         return "some access is strided whichever loop is innermost"
     if wants_threads and not any(band.coincident) and work(planner, site.node) > 2000 * planner.target.core.fork_cycles:

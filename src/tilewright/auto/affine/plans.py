@@ -7,7 +7,7 @@ from tilewright.analysis.bands import band_at, is_recurrence
 from tilewright.analysis.dataflow import as_statements
 from tilewright.analysis.dependences import Pair, carried
 from tilewright.auto import cost
-from tilewright.auto.affine.tile_sizes import strided_accesses, touched_bytes
+from tilewright.auto.affine.tile_sizes import strided_accesses
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.fusion.updates import are_aligned
 from tilewright.ir.index import ZERO, Index
@@ -129,7 +129,7 @@ def _is_ready(planner: Planner, roots: Sequence[Site[Stmt]]) -> bool:
         ordered = [s for s in nest if carried(s.accesses, len(s.context.axes), s.node.names, commutes)]
         if len(ordered) == len(nest) or is_recurrence(site.accesses, name, planner.program.strict):
             continue
-        if not site.loops or all(touched_bytes(planner, each, {}) <= room for each in (*ordered, site)):
+        if not site.loops or all(planner.footprint(each).bytes({}) <= room for each in (*ordered, site)):
             ready += cost.work(planner, site.node) * planner.extent(*site.axes[len(roots[0].axes) :])
     return ready > 0.9 * total
 
@@ -137,7 +137,7 @@ def _is_ready(planner: Planner, roots: Sequence[Site[Stmt]]) -> bool:
 def _sweeps_in_cache(planner: Planner, name: str) -> bool:
     """Whether a loop repeats parallel nests over arrays that stay in the cache, so that skewing would gain nothing."""
     site, target = planner.loop(name), planner.target
-    if len(site.node.body) < 2 or touched_bytes(planner, site, {}) > target.caches[1] * target.threads:
+    if len(site.node.body) < 2 or planner.footprint(site).bytes({}) > target.caches[1] * target.threads:
         return False
     nests = [(perfect_nest(node), planner.loop(node.name)) for node in site.node.body if isinstance(node, Loop)]
     return bool(nests) and all(
@@ -155,7 +155,7 @@ def _is_row_wise(planner: Planner, name: str) -> bool:
     ):
         return False
     site, names = planner.loop(name), [loop.name for loop in loops]
-    fits = touched_bytes(planner, site, dict.fromkeys(names, 1)) <= planner.target.caches[1]
+    fits = planner.footprint(site).bytes(dict.fromkeys(names, 1)) <= planner.target.caches[1]
     return fits and not carried(site.accesses, len(site.context.axes), names)
 
 

@@ -1,67 +1,24 @@
 """Estimates of how much memory a tile touches, and the tile sizes that follow."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.auto.choices import Choice, Decisions, Features, sizes_up_to
 from tilewright.auto.context import Planner
-from tilewright.ir.accesses import Access
 from tilewright.ir.expr import Load
+from tilewright.ir.footprint import NumericFootprint
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Loop
 from tilewright.targets.base import LINE_BYTES
 
 _ROW_BYTES = 4096
 """A tile's rows are at most this long, which is enough for prefetching and to amortize a loop's start."""
-_HALO = 8
-
-
-@dataclass(frozen=True)
-class _Side:
-    """One axis of the box that similar accesses touch."""
-
-    length: int
-    halo: int
-    steps: Mapping[str, int]
-
-
-class Footprint:
-    """What a nest touches, as a function of how often its loops run. It holds only numbers."""
-
-    def __init__(self, planner: Planner, site: Site[Loop], counts: Callable[[Access], bool] = bool) -> None:
-        depth = len(site.context.axes)
-        self.extents: dict[str, int] = {}
-        self.boxes: list[tuple[int, list[_Side]]] = []
-        groups: dict[object, list[Access]] = {}
-        for access in (access for access in site.accesses if len(access.shared_axes) <= depth and counts(access)):
-            groups.setdefault((access.buffer, *(value.terms for value in access.indices)), []).append(access)
-        for same in groups.values():
-            buffer, inner, sides = same[0].buffer, same[0].context.axes[depth:], []
-            self.extents |= {axis.name: planner.extent(axis) for axis in inner}
-            for position, value in enumerate(same[0].indices):
-                length, offsets = planner.number(buffer.shape[position]), [a.indices[position].offset for a in same]
-                steps = {a.name: length if (n := value.coefficient(a.name)) is None else abs(n) for a in inner}
-                sides.append(_Side(length, min(max(offsets) - min(offsets), _HALO), steps))
-            self.boxes.append((buffer.dtype.itemsize, sides))
-
-    def bytes(self, counts: Mapping[str, int]) -> int:
-        """When some loops run this often, and the others in full."""
-        runs, total = {**self.extents, **counts}, 0
-        for itemsize, sides in self.boxes:
-            reaches = (sum(step * (runs[name] - 1) for name, step in side.steps.items()) for side in sides)
-            *outer, last = 1, *(min(s.length, reach + s.halo + 1) for s, reach in zip(sides, reaches, strict=True))
-            total += math.prod(outer) * max(last * itemsize, LINE_BYTES)
-        return total
-
-
-def touched_bytes(planner: Planner, site: Site[Loop], counts: Mapping[str, int]) -> int:
-    return Footprint(planner, site).bytes(counts)
 
 
 @dataclass(frozen=True)
 class _Outcomes:
-    footprint: Footprint
+    footprint: NumericFootprint
     sizes: Mapping[str, int]
     extents: Mapping[str, int]
     caches: tuple[int, ...]
@@ -85,7 +42,7 @@ def chosen_sizes(planner: Planner, site: Site[Loop], loops: Sequence[Loop], size
     """A rule's tile sizes, with those in their place that are decided."""
     extents = {loop.name: max(planner.extent(*loop.axes), 1) for loop in loops}
     own, target = dict(zip(extents, sizes, strict=True)), planner.target
-    outcomes = _Outcomes(Footprint(planner, site), own, extents, target.caches, target.threads)
+    outcomes = _Outcomes(planner.footprint(site), own, extents, target.caches, target.threads)
     knobs = {name: sizes_up_to(extent, 2) for name, extent in extents.items()}
     values = planner.choose(Choice(f"tiles of {site.node.name}", knobs, describe=outcomes))
     return [int(values.get(name, size)) for name, size in own.items()]
@@ -107,7 +64,7 @@ def tile_sizes(planner: Planner, site: Site[Loop], loops: Sequence[Loop], room: 
     # A skewed loop's box is wider than any row.
     row = max((planner.number(access.buffer.shape[-1]) for access in site.accesses if access.indices), default=1)
     long = extents[along] if row * itemsize <= _ROW_BYTES else _ROW_BYTES // itemsize
-    footprint = Footprint(planner, site)
+    footprint = planner.footprint(site)
     for side in 256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8, 6, 4:
         sizes = {name: long if name == along and not is_square else side for name in extents}
         if footprint.bytes(sizes | ({} if is_square or whole else {loops[0].name: 1})) <= room:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from tilewright.analysis.bands import is_recurrence
-from tilewright.auto.affine.tile_sizes import touched_bytes
 from tilewright.auto.context import Declined, LoopRole, Planner
 from tilewright.auto.cost import arithmetic_cycles, work
 from tilewright.ir.expr import Exact, Load
@@ -192,7 +191,7 @@ def _move_inward(planner: Planner, block: str, choice: _Choice, alone: bool) -> 
         choice.vector
         and not choice.crosses
         and inner
-        and touched_bytes(planner, planner.loop(name), {}) > planner.target.caches[1]
+        and planner.footprint(planner.loop(name)).bytes({}) > planner.target.caches[1]
     ):
         share = -(-planner.extent(*planner.loop(name).node.axes) // planner.target.threads // strip)
         strip *= max(min(share, _STREAMED_STRIPS), 1)

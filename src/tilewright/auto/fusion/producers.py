@@ -6,7 +6,7 @@ from functools import partial
 from tilewright.auto.affine.tile_sizes import chosen_sizes, tile_sizes
 from tilewright.auto.context import Declined, LoopRole, Planner
 from tilewright.ir.buffer import GLOBAL, LOCAL, REGISTER
-from tilewright.ir.footprint import footprint
+from tilewright.ir.footprint import footprint, outer_ranges
 from tilewright.ir.nests import perfect_nest
 from tilewright.ir.node import find
 from tilewright.ir.sites import Site, accesses_to, named, sites, top_sites
@@ -123,8 +123,7 @@ def room_for(planner: Planner, name: str) -> float:
     found, buffer = accesses_to(program, name), program.buffers[name]
     if not found or not found[0].shared_axes:
         return math.inf if found else 0
-    outer = {n: found[0].context.ranges[n] for n in (*program.hints, *(axis.name for axis in found[0].shared_axes))}
-    extents = [span.extent.constant for span in footprint(found, outer)]
+    extents = [span.extent.constant for span in footprint(found, outer_ranges(found[0]))]
     return math.inf if None in extents else math.prod(filter(None, extents)) * buffer.dtype.itemsize
 
 

@@ -10,7 +10,7 @@ from tilewright.ir.accesses import Access, Context
 from tilewright.ir.bounds import Ranges, interval, simplify
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load
-from tilewright.ir.footprint import span
+from tilewright.ir.footprint import outer_ranges, span
 from tilewright.ir.index import ZERO, Index, index
 from tilewright.ir.node import find, rewrite
 from tilewright.ir.program import MAX_SIZE
@@ -62,7 +62,7 @@ def _places(tasks: Tasks, own: Sequence[Buffer], context: Context, target: Accel
         if not (mine := [(pipe, access) for pipe, access in found if access.buffer == buffer]):
             continue
         accesses, first = [access for _, access in mine], mine[0][1]
-        outer = {axis.name: first.context.ranges[axis.name] for axis in first.shared_axes}
+        outer = outer_ranges(first)
         sides = [_side(accesses, axis, outer, target.language == "pallas") for axis in range(len(buffer.shape))]
         loops, is_shared = first.shared_axes[len(context.axes) :], len({pipe for pipe, _ in mine}) > 1
         yield Place(buffer, [low for low, _ in sides], [extent for _, extent in sides], loops, is_shared)
