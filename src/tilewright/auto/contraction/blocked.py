@@ -69,7 +69,7 @@ def block_contraction(planner: Planner, band: Band, wants_threads: bool) -> bool
     alike = [other.block for other in found if (other.row, other.column) == (roles.row, roles.column)]
     s, dtype, origins = planner.schedule, roles.block.node.store.buffer.dtype, {site.node.origin for site in alike}
     shapes = [shape for shape in product_shapes(planner.target) if shape[1] <= 2 and _SIDE % shape[0] == 0]
-    rows, vectors = min(shapes, key=lambda shape: product_cycles(dtype, *shape) / math.prod(shape))
+    rows, vectors = min(shapes, key=lambda shape: product_cycles(planner.target.core, dtype, *shape) / math.prod(shape))
     small = {roles.row: rows, roles.column: vectors * planner.target.lanes(dtype)}
     unit = math.lcm(*small.values())
     sides = [unit * max(round(side / unit), 1) for side in (_SIDE, 48, 72, 144, 192, 288)]

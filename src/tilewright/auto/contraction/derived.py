@@ -19,7 +19,7 @@ from tilewright.ir.program import Program
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.stmt import read_by
 from tilewright.ir.substitute import exchange
-from tilewright.targets.intrinsics.families import UNITS, Family, Member, meaning, tile_cycles, tile_shapes
+from tilewright.targets.intrinsics.families import Family, Member, meaning, tile_cycles, tile_shapes
 from tilewright.targets.intrinsics.register_tiles import TILE_TYPES
 
 _MAX_CYCLES = 3
@@ -86,11 +86,15 @@ def _family(planner: Planner, reduction: Reduction, operands: dict[Expr, str]) -
         is_fused and len(find(Op, loops)) == 2 and kinds == ["i", "j"]
     ):
         return None
-    operations = arithmetic_cycles(planner.target, loops) * UNITS - (is_fused and is_float(dtype))
+    operations = arithmetic_cycles(planner.target, loops) * target.core.arithmetic_ports - (
+        is_fused and is_float(dtype)
+    )
     members = [
         Member(
             {"i": rows, "j": vectors * lanes},
-            tile_cycles(rows, vectors, operations, sum(rows ** ("i" in k) * vectors ** ("j" in k) for k in kinds)),
+            tile_cycles(
+                target.core, rows, vectors, operations, sum(rows ** ("i" in k) * vectors ** ("j" in k) for k in kinds)
+            ),
             None,
         )
         for rows, vectors in tile_shapes(target.registers, len(kinds) - 1 + (operations > 1) + ("ij" in kinds))

@@ -48,7 +48,7 @@ def builtin_intrinsic(name: str) -> Intrinsic | None:
         return register_tile(found[1], DTYPES[found[2]], int(found[3]), int(found[4]), int(found[5]))
     if (found := _PRODUCT.fullmatch(name)) and (row := PRODUCTS.get(found[1])):
         rows, columns, depth, bits = map(int, found.groups()[1:])
-        if bits // 8 in row.vector_bytes and (rows, columns, depth) in dict(shapes(row, bits // 8, 32)):
+        if bits // 8 in row.vector_bytes and (rows, columns, depth) in dict(shapes(row, bits // 8)):
             return product_tile(found[1], rows, columns, depth, bits // 8)
     return gpu_intrinsic(name) or chip_intrinsic(name)
 

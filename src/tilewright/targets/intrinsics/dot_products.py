@@ -13,9 +13,10 @@ from tilewright.ir.buffer import REGISTER, Layout, addresses, coordinate
 from tilewright.ir.dtypes import FLOAT32, INT32, dtype_named
 from tilewright.ir.expr import Cast, Op
 from tilewright.ir.intrinsic import Intrinsic, Operand
-from tilewright.targets.base import Target
+from tilewright.targets.base import Core, Target
 from tilewright.targets.intrinsics.families import Family, Member, meaning, tile_cycles, tile_shapes
 
+_ANY_CORE = Core()
 _ARM = "-march=armv8.2-a+dotprod"
 _FLAGS = {"asimddp": (_ARM,), "i8mm": (f"{_ARM}+i8mm+bf16",), "bf16": (f"{_ARM}+i8mm+bf16",)}
 
@@ -88,14 +89,16 @@ PRODUCTS = {
 def product_family(target: Target, stem: str) -> Family:
     members = [
         Member(dict(zip("ijk", shape, strict=True)), cycles, partial(product_tile, stem, *shape, target.vector_bytes))
-        for shape, cycles in shapes(PRODUCTS[stem], target.vector_bytes, target.registers)
+        for shape, cycles in shapes(PRODUCTS[stem], target.vector_bytes, target.registers, target.core)
     ]
     sample = next(member for member in members if member.extents["i"] > 1)
     assert sample.make
     return Family(sample.make(), members)
 
 
-def shapes(row: Product, vector_bytes: int, registers: int) -> Iterator[tuple[tuple[int, int, int], float]]:
+def shapes(
+    row: Product, vector_bytes: int, registers: int = 32, core: Core = _ANY_CORE
+) -> Iterator[tuple[tuple[int, int, int], float]]:
     """The extents of i, j and k of each tile, with its cycles."""
     if row.form == "amx":
         for tall, wide, steps in product((1, 2), (1, 2), (1, 2, 4, 8, 16)):
@@ -104,7 +107,7 @@ def shapes(row: Product, vector_bytes: int, registers: int) -> Iterator[tuple[tu
         return
     is_split = "%[t]" in row.assembly
     for tall, wide in tile_shapes(registers, 1 + is_split):
-        cycles = tile_cycles(tall, wide, 2 if is_split else 1.5 if row.first == "bfloat16" else 1)
+        cycles = tile_cycles(core, tall, wide, 2 if is_split else 1.5 if row.first == "bfloat16" else 1)
         if row.form == "dot":
             yield (tall, wide * vector_bytes // 4, row.group), cycles
         elif wide % 2 == 0:
@@ -129,7 +132,7 @@ def product_tile(stem: str, rows: int, columns: int, depth: int, vector_bytes: i
         loops,
         operands,
         "\n".join(code),
-        dict(shapes(row, vector_bytes, 32))[rows, columns, depth],
+        dict(shapes(row, vector_bytes))[rows, columns, depth],
         features=(row.feature, *["avx512"] * (vector_bytes == 64)),
         definitions=_AMX_SETUP if row.form == "amx" else "",
         flags=_FLAGS.get(row.feature, ()),

@@ -1,4 +1,4 @@
-"""Families of instructions, from which the scheduler picks a size."""
+"""Describes families of instructions that differ in size, from which the scheduler picks one."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -12,18 +12,20 @@ from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.nests import nest
 from tilewright.ir.program import ArrayParameter, Program
 from tilewright.ir.stmt import Axis, Store
+from tilewright.targets.base import Core
 
-UNITS = 2
-"""Vector multiply-adds, and loads, that a core starts in a cycle."""
-
-_LATENCY = 4.6
-"""Four cycles on most cores, but a tile that only just covers them stalls on every hiccup."""
+_LATENCY_MARGIN = 1.15
+"""A tile whose accumulators only just cover the latency stalls whenever a load is late."""
+_LOAD_INTERFERENCE = 1 / 8
+"""The share of a load's time that is lost even when the arithmetic should hide it."""
 
 
 @dataclass(frozen=True, eq=False)
 class Member:
+    """Describes one size of an instruction."""
+
     extents: Mapping[str, int]
-    """Of the loops of the family's meaning."""
+    """The extents of the loops of the family's meaning."""
     cycles: float
     """The estimated time of one call in a steady stream of them."""
     make: Callable[[], Intrinsic] | None
@@ -32,7 +34,7 @@ class Member:
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """Instructions whose meanings differ only in the extents of their loops."""
+    """Holds the instructions whose meanings differ only in the extents of their loops."""
 
     sample: Intrinsic
     """One in whose meaning no loop has the extent 1, unless all of them have."""
@@ -40,12 +42,12 @@ class Family:
 
     @property
     def stem(self) -> str:
-        """The name without the sizes."""
+        """Returns the name without the sizes."""
         return re.sub(r"_\d+x\d+x.*", "", self.sample.name)
 
 
 def tile_shapes(registers: int, spare: int) -> list[tuple[int, int]]:
-    """The rows and the vectors in a row of each tile whose accumulators fit beside one row and `spare` others."""
+    """Lists the (rows, vectors in a row) of the tiles that fit the registers, beside one row and `spare` others."""
     return [
         (rows, vectors)
         for vectors in range(1, registers // 2 + 1)
@@ -54,16 +56,26 @@ def tile_shapes(registers: int, spare: int) -> list[tuple[int, int]]:
     ]
 
 
-def tile_cycles(rows: int, vectors: int, operations: float = 1, loads: int | None = None) -> float:
-    """Bound by the arithmetic for each accumulator, by the loads, or by the latency of one accumulator's chain."""
+def tile_cycles(core: Core, rows: int, vectors: int, operations: float = 1, loads: int | None = None) -> float:
+    """Estimates one step of a register tile, with so many instructions for each accumulator.
+
+    It is bound by the arithmetic, by the loads, by the instructions that a core can start, or by their latency.
+    """
+    arithmetic = rows * vectors * operations
     loads = rows + vectors if loads is None else loads
-    return max(rows * vectors * operations / UNITS, loads / UNITS, _LATENCY) + (loads + vectors) / 16
+    bound = max(
+        arithmetic / core.arithmetic_ports,
+        loads / core.load_ports,
+        (arithmetic + loads) / core.issue_width,
+        core.latency * _LATENCY_MARGIN,
+    )
+    return bound + _LOAD_INTERFERENCE * (loads + vectors) / core.load_ports
 
 
 def meaning(
     name: str, extents: Mapping[str, int], arrays: Mapping[str, tuple[DType, str]], value: Callable[..., Expr]
 ) -> Program:
-    """Loops around one store to the last array. Each array has a type and the one-letter loops that index it."""
+    """Builds loops around one store to the last array. Each array has a type and one-letter loops that index it."""
     elements = [
         Load(Buffer(array, dtype, tuple(index(extents[axis]) for axis in axes)), tuple(map(index, axes)))
         for array, (dtype, axes) in arrays.items()

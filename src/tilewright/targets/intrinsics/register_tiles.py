@@ -1,4 +1,4 @@
-"""The register tiles and the transposing copies that every vector processor has.
+"""Defines the register tiles and the transposing copies that every vector processor has.
 
 A tile adds the outer product of a column and a row to accumulators that stay in registers. Its shape is
 limited only by the register count: the accumulators, one row of vectors, and one broadcast element.
@@ -10,27 +10,33 @@ from tilewright.ir.buffer import REGISTER
 from tilewright.ir.dtypes import DTYPES, DType, is_float
 from tilewright.ir.expr import Op
 from tilewright.ir.intrinsic import MULTIPLY_ADD, Intrinsic, Operand
-from tilewright.targets.base import Target
+from tilewright.targets.base import Core, Target
 from tilewright.targets.intrinsics.families import Family, Member, meaning, tile_cycles, tile_shapes
 
 TILE_TYPES = tuple(DTYPES[name] for name in ("float32", "float64", "int32", "int64", "uint32", "uint64"))
 
 
-def product_cycles(dtype: DType, rows: int, vectors: int) -> float:
-    return tile_cycles(rows, vectors, 1 if is_float(dtype) else dtype.itemsize // 2)
+def product_cycles(core: Core, dtype: DType, rows: int, vectors: int) -> float:
+    """Estimates one step of a tile. Integers have no multiply-add, and wide ones multiply slowly."""
+    return tile_cycles(core, rows, vectors, 1 if is_float(dtype) else dtype.itemsize // 2)
 
 
 def product_shapes(target: Target) -> list[tuple[int, int]]:
-    """Without fused multiply-add, the product needs a register too."""
-    return tile_shapes(target.registers, 1 if target.has_fma else 2)
+    """Lists the tiles that leave a register for the broadcast element, and one more.
+
+    Without a fused multiply-add, the product needs that one. With it, GCC needs it: in a tile that takes all registers,
+    it loads the row again for each multiply-add, which makes the loads the bottleneck.
+    """
+    return tile_shapes(target.registers, 2)
 
 
 def register_tiles(target: Target, combiner: str, dtype: DType) -> Family:
+    """Returns the register tiles of all sizes that a target has for a type."""
     lanes = target.lanes(dtype)
     members = [
         Member(
             {"i": rows, "j": vectors * lanes},
-            product_cycles(dtype, rows, vectors),
+            product_cycles(target.core, dtype, rows, vectors),
             partial(register_tile, combiner, dtype, rows, vectors, lanes),
         )
         for rows, vectors in product_shapes(target)
@@ -40,7 +46,7 @@ def register_tiles(target: Target, combiner: str, dtype: DType) -> Family:
 
 @cache
 def register_tile(combiner: str, dtype: DType, rows: int, vectors: int, lanes: int) -> Intrinsic:
-    """`C[i, j] += A[i] * B[j]`, or with `-=`. A's elements may lie anywhere."""
+    """Builds the intrinsic for `C[i, j] += A[i] * B[j]`, or with `-=`. A's elements may lie anywhere."""
     name = f"outer_{combiner}_{dtype.name}_{rows}x{vectors}x{lanes}"
     arrays = {"A": (dtype, "i"), "B": (dtype, "j"), "C": (dtype, "ij")}
     loops = meaning(
@@ -54,12 +60,12 @@ def register_tile(combiner: str, dtype: DType, rows: int, vectors: int, lanes: i
             total = f"${{C[{row}, {v * lanes}]}}"
             code.append(f"{total} = {MULTIPLY_ADD[combiner]}(tw_a{row}, tw_b{v}, {total});")
     operands = (Operand("A", 0), Operand("B", 1, lanes=lanes), Operand("C", 2, REGISTER, lanes))
-    return Intrinsic(name, loops, operands, "\n".join(code), product_cycles(dtype, rows, vectors))
+    return Intrinsic(name, loops, operands, "\n".join(code), product_cycles(Core(), dtype, rows, vectors))
 
 
 @cache
 def transposing_copy(dtype: DType, lanes: int) -> Intrinsic:
-    """`Y[i, j] = X[j, i]` on a square of vectors, by swapping ever smaller blocks between pairs of rows."""
+    """Builds `Y[i, j] = X[j, i]` on a square of vectors, which swaps ever smaller blocks between pairs of rows."""
     name = f"transpose_{dtype.name}_{lanes}"
     loops = meaning(name, {"i": lanes, "j": lanes}, {"X": (dtype, "ji"), "Y": (dtype, "ij")}, lambda x, _: x)
     rows = [f"tw_{lanes}_{row}" for row in range(lanes)]
