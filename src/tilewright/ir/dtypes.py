@@ -53,6 +53,11 @@ def is_integer(dtype: DType) -> bool:
     return dtype.kind in "iu"
 
 
+def largest_float(dtype: DType) -> float:
+    """Returns the largest finite number of a floating-point type."""
+    return 2.0**127 * (2 - 2.0**-7) if is_bfloat16(dtype) else float(np.finfo(dtype).max)
+
+
 def limits(dtype: DType) -> tuple[int, int]:
     """The least and the greatest value of an integer type or bool."""
     if dtype == BOOL:

@@ -1,6 +1,6 @@
 """Statements: stores, loops, blocks and the control flow of opaque blocks."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from collections.abc import Iterator as Stream
 from dataclasses import field, replace
 from typing import TYPE_CHECKING, Any, Literal, cast
@@ -261,6 +261,11 @@ def _touched(node: Node) -> frozenset[str]:
 
 def touched_by(*roots: Node) -> frozenset[str]:
     return _union(_touched, roots)
+
+
+def are_independent(first: Sequence[Node], second: Sequence[Node]) -> bool:
+    """Returns whether neither of two lists of statements uses a buffer that the other writes."""
+    return written_by(*first).isdisjoint(touched_by(*second)) and written_by(*second).isdisjoint(read_by(*first))
 
 
 @remembered

@@ -11,13 +11,13 @@ from tilewright.analysis.messages import reversal_text
 from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import Access
 from tilewright.ir.bounds import ranges_of, simplify
-from tilewright.ir.expr import in_range
+from tilewright.ir.expr import can_fail, in_range
 from tilewright.ir.index import Index, greatest, index, least
 from tilewright.ir.nests import axes_of, guarded, perfect_nest, undecided
 from tilewright.ir.program import Program
 from tilewright.ir.sections import shared_buffers
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Body, Loop
+from tilewright.ir.stmt import Axis, Body, Loop, are_independent, escapes
 from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal
 from tilewright.schedule.ranges import shift, single, skew, split
 from tilewright.schedule.reshape import boxed, distributed, hoisted, isolated, substituted
@@ -185,6 +185,34 @@ def fission(program: Program, loop: str, around: str | None = None) -> tuple[Pro
     after = find_loop(program, loop).siblings
     parts = after[site.position : len(after) - len(site.siblings) + site.position + 1]
     return program, tuple(part.name for part in parts if isinstance(part, Loop))
+
+
+def move_before(program: Program, loop: str, other: str) -> tuple[Program, None]:
+    """Moves a loop in front of an earlier one beside it, past statements that it shares no written buffer with.
+
+    Before:
+        for i in range(8):
+            Y[i] = X[i]
+        for j in range(8):
+            Z[j] = X[j]
+
+    After s.move_before("j", "i"):
+        for j in range(8):
+            Z[j] = X[j]  # Z
+        for i in range(8):
+            Y[i] = X[i]  # Y
+    """
+    action = f"move loop {loop} before loop {other}"
+    site = movable_loop(program, loop, action)
+    first = find_loop(program, other)
+    passed = site.siblings[first.position : site.position]
+    if not passed or passed[0] is not first.node:
+        raise refusal(action, site, f"Loop {other} must come before it, in the same body.")
+    if escapes(*passed) or (can_fail(site.node) and can_fail(*passed)):
+        raise refusal(action, site, "A statement between them may jump past it, or fail first.")
+    if not are_independent([site.node], passed):
+        raise refusal(action, site, "It uses a buffer that the statements between them write, or the reverse.")
+    return first.replaced(site.node, *passed, count=len(passed) + 1), None
 
 
 def merge(program: Program, first: str, second: str, *others: str) -> tuple[Program, str]:

@@ -33,6 +33,7 @@ from tilewright.schedule import (
 )
 from tilewright.schedule.handles import MalformedStep, find_block, find_buffer
 from tilewright.schedule.invariants import take_step
+from tilewright.schedule.online import merging
 from tilewright.schedule.trace import Draw, Named, Step, Trace, drawn, plain
 
 P = ParamSpec("P")
@@ -174,6 +175,7 @@ class Schedule:
     reverse = _primitive(order.reverse)
     fission = _primitive(order.fission)
     merge = _primitive(order.merge)
+    move_before = _primitive(order.move_before)
     apply_affine = _primitive(affine.apply_affine)
     parallel = _primitive(marks.parallel)
     vectorize = _primitive(marks.vectorize)
@@ -203,6 +205,7 @@ class Schedule:
     decompose_reduction = _primitive(reductions.decompose_reduction)
     compose_reduction = _primitive(reductions.compose_reduction)
     rfactor = _primitive(reductions.rfactor)
+    merge_reductions = _primitive(merging.merge_reductions)
     blockize = _primitive(tensorizing.blockize)
     tensorize = _primitive(tensorizing.tensorize)
     sample_tile_sizes = _sampler(sampling.sample_tile_sizes)
