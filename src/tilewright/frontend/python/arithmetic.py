@@ -2,15 +2,17 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial, reduce
 
 import numpy as np
 
+from tilewright.dialect.python_operators import INDEX_COMPARISONS, PYTHON_FUNCTIONS
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import computed, convert, is_narrow_product, narrow_product_refusal, truth
 from tilewright.frontend.python.exactness import Exactness
-from tilewright.frontend.python.mixed import Outcome, by_cases, either, represented, storage_for, with_cases
+from tilewright.frontend.python.extended_precision import exact_comparison, integer_quotient
+from tilewright.frontend.python.mixed import Outcome, by_cases, one_of, represented, storage_for, with_cases
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Case,
@@ -25,7 +27,6 @@ from tilewright.frontend.python.values import (
     scalar,
     type_of,
 )
-from tilewright.frontend.python.wide_numbers import exact_comparison, integer_quotient
 from tilewright.ir.calls import PYTHON_TYPES
 from tilewright.ir.dtypes import (
     BOOL,
@@ -53,7 +54,6 @@ from tilewright.ir.expr import (
     disjunction,
     equal,
     is_affine,
-    less,
     negation,
     select,
 )
@@ -66,15 +66,7 @@ UFUNCS: dict[str, np.ufunc] = {
     name: getattr(np, spelled.removeprefix("np.")) for name, spelled in FUNCTIONS.items() if spelled.startswith("np.")
 }
 
-_RENAMED = {"div": "truediv", "bitand": "and_", "bitor": "or_", "bitxor": "xor"}
-_COMPARISONS: dict[str, Callable[[Index, Index], Expr]] = {
-    "lt": less,
-    "le": lambda a, b: at_least(b, a),
-    "gt": lambda a, b: less(b, a),
-    "ge": at_least,
-    "eq": equal,
-    "ne": lambda a, b: negation(equal(a, b)),
-}
+
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 _ON_BOOLS = {"add": "bitor", "mul": "bitand", "invert": "not"}
 _ON_INTEGERS = {"maximum": "max", "minimum": "min", "fmax": "max", "fmin": "min"}
@@ -84,7 +76,10 @@ _INDEX_LIMIT = 1 << 61
 
 
 def operate(builder: Builder, name: str, *operands: Value, checks_products: bool = True) -> Value:
-    """Python's operator."""
+    """Applies one of Python's operators to numbers, which may be Python's or NumPy's.
+
+    With `checks_products`, adding a product of narrow integers to a wider number is refused.
+    """
     if any(map(is_mixed, operands)):
         return _on_cases(builder, name, operands)
     if name in ("floordiv", "mod") and all(isinstance(each, int) for each in operands) and not operands[1]:
@@ -93,16 +88,21 @@ def operate(builder: Builder, name: str, *operands: Value, checks_products: bool
         return _fold(name, operands)
     if (result := _on_indices(builder, name, operands)) is not None:
         return number(result, all(scalar(operand).python for operand in operands))
-    if any(
-        isinstance(operand, np.generic) or (not is_known(operand) and not scalar(operand).python)
-        for operand in operands
-    ):
+    if any(map(_has_numpy_type, operands)):
         return ufunc(builder, name, *operands, checks_products=checks_products)
     return number(_on_python_numbers(builder, name, [scalar(operand) for operand in operands]))
 
 
+def _has_numpy_type(value: Value) -> bool:
+    return isinstance(value, np.generic) or (not is_known(value) and not scalar(value).python)
+
+
 def _on_cases(builder: Builder, name: str, operands: Sequence[Value]) -> Value:
-    """The starting value of a total is not divided if it remains only where Python would raise for a count of zero."""
+    """Applies an operator to numbers that have several types.
+
+    In `total / count`, a total may keep its Python starting value only when the count is zero. Python raises there, so
+    that case is dropped.
+    """
     total, count = operands[0], operands[-1]
     if name == "div" and is_mixed(total) and not is_mixed(count) and type_of(count) == Type(INT64, True):
         divisor = datum(scalar(count).expr)
@@ -118,7 +118,7 @@ def _on_cases(builder: Builder, name: str, operands: Sequence[Value]) -> Value:
 
 
 def _fold(name: str, operands: Sequence[Value]) -> Value:
-    function = getattr(operator, _RENAMED.get(name, name))
+    function = PYTHON_FUNCTIONS[name]
     if not all(type(operand) in (bool, int, float) for operand in operands):
         return computed(function, *operands)
     if name in ("pow", "lshift") and all(isinstance(n, int) for n in operands) and operands[1] > 1 << 12:
@@ -135,11 +135,11 @@ def _fold(name: str, operands: Sequence[Value]) -> Value:
 
 
 def _on_indices(builder: Builder, name: str, operands: Sequence[Value]) -> Expr | None:
-    """The result as an index or an affine condition, if it is one."""
+    """Returns an operator's result as an index or an affine condition, or None if it is neither."""
     if not all(is_number(v) and (not isinstance(v, int) or abs(v) < _INDEX_LIMIT) for v in operands):
         return None
     scalars = [scalar(operand) for operand in operands]
-    if name in _COMPARISONS and any(isinstance(value.expr, Index) and value.expr.terms for value in scalars):
+    if name in INDEX_COMPARISONS and any(isinstance(value.expr, Index) and value.expr.terms for value in scalars):
         for value in scalars:
             if is_integer(value.dtype):
                 builder.specialize(value.expr)
@@ -150,8 +150,8 @@ def _on_indices(builder: Builder, name: str, operands: Sequence[Value]) -> Expr 
         return None
     first, last = indices[0], indices[-1]
     match name:
-        case _ if name in _COMPARISONS:
-            return _COMPARISONS[name](first, last)
+        case _ if name in INDEX_COMPARISONS:
+            return INDEX_COMPARISONS[name](first, last)
         case "add" | "sub" | "mul" | "neg":
             result: Index = getattr(operator, name)(*indices)
         case "abs" | "max" | "min":
@@ -175,7 +175,7 @@ def _on_indices(builder: Builder, name: str, operands: Sequence[Value]) -> Expr 
 def _on_python_numbers(builder: Builder, name: str, operands: Sequence[Scalar]) -> Expr:
     dtypes = {operand.dtype for operand in operands}
     exponent = operands[-1].expr
-    if name in _COMPARISONS and dtypes == {INT64, FLOAT64}:
+    if name in INDEX_COMPARISONS and dtypes == {INT64, FLOAT64}:
         whole, real = operands if operands[0].dtype == INT64 else operands[::-1]
         known = constant_value(real.expr)
         if not Exactness(builder).holds(FLOAT64, whole) and (known is None or 2**53 <= abs(known) <= 2**63):
@@ -200,7 +200,7 @@ def _on_python_numbers(builder: Builder, name: str, operands: Sequence[Scalar]) 
 
 
 def _divisor(builder: Builder, value: Expr) -> Expr:
-    """Python raises for an integer zero, where NumPy gives an ordinary number."""
+    """Adds a check for zero to a divisor of Python integers, unless it is proven not to be zero."""
     low, high = builder.interval(value)
     is_pure = isinstance(value, Index) and is_affine(value)
     if not low <= 0 <= high or (is_pure and builder.proves(negation(equal(datum(value), 0)))):
@@ -211,6 +211,7 @@ def _divisor(builder: Builder, value: Expr) -> Expr:
 
 
 def _fits(builder: Builder, name: str, values: Sequence[Expr]) -> bool:
+    """Tells whether an operation on two Python integers certainly fits 64 bits."""
     (a, b), (c, d) = map(builder.interval, values)
     if name == "floordiv":
         return a > limits(INT64)[0] or not c <= -1 <= d
@@ -221,16 +222,16 @@ def _fits(builder: Builder, name: str, values: Sequence[Expr]) -> bool:
 
 
 def ufunc(builder: Builder, name: str, *operands: Value, checks_products: bool = True) -> Value:
-    """NumPy's function, whose result is never a Python number."""
+    """Applies one of NumPy's ufuncs to numbers. The result is never a Python number."""
     function = UFUNCS[name]
     if any(map(is_mixed, operands)):
         return by_cases(builder, partial(ufunc, builder, name), *operands)
     if all(is_known(operand) and is_number(operand) for operand in operands):
         return computed(function, *operands)
     types = [type_of(operand) for operand in operands]
-    if name in _COMPARISONS and (decided := _beyond_type(name, *operands)) is not None:
+    if name in INDEX_COMPARISONS and (decided := _beyond_type(name, *operands)) is not None:
         return np.bool_(decided)
-    if name in _COMPARISONS and all(is_integer(t.dtype) for t in types):
+    if name in INDEX_COMPARISONS and all(is_integer(t.dtype) for t in types):
         return number(_compare_integers(builder, name, *operands), False)
     given = [PYTHON_TYPES[t.dtype.name] if t.python and t.dtype != BOOL else t.dtype for t in types]
     try:
@@ -250,7 +251,7 @@ def ufunc(builder: Builder, name: str, *operands: Value, checks_products: bool =
 
 
 def _beyond_type(name: str, first: Value, second: Value) -> bool | None:
-    """The comparison of an integer with a constant far outside its type, such as `inf`."""
+    """Decides the comparison of an integer with a constant outside its type, such as `inf`. Otherwise returns None."""
     own, constant = (second, first) if is_known(first) else (first, second)
     if not is_known(constant) or is_known(own) or not is_integer(own.dtype) or can_fail(own.expr):
         return None
@@ -261,7 +262,7 @@ def _beyond_type(name: str, first: Value, second: Value) -> bool | None:
 
 
 def _compare_integers(builder: Builder, name: str, first: Value, second: Value) -> Expr:
-    """NumPy compares integers by value, whatever their types."""
+    """Compares two integers by value, whatever their types, as NumPy does."""
     wide = DTYPES["uint64"]
     left, right = (scalar(wide.type(v) if type(v) is int and v >> 63 == 1 else v).expr for v in (first, second))
     for dtype in sorted((left.dtype, right.dtype, INT64), key=lambda dtype: dtype.itemsize):
@@ -275,12 +276,12 @@ def _compare_integers(builder: Builder, name: str, first: Value, second: Value) 
 
 
 def operator_for(name: str, dtype: DType) -> str:
-    """The IR's name for one of NumPy's functions on a type."""
+    """Returns the IR's operator for one of NumPy's functions on a type."""
     return name if is_float(dtype) else _ON_INTEGERS.get(name, _ON_BOOLS.get(name, name) if dtype == BOOL else name)
 
 
 def _operation(builder: Builder, name: str, values: Sequence[Expr]) -> Expr:
-    """The operator on values of one type."""
+    """Builds the IR for an operator on values that all have one type."""
     dtype = values[0].dtype
     if is_storage_only(dtype):
         result = _operation(builder, name, [cast_to(FLOAT32, value) for value in values])
@@ -301,14 +302,20 @@ def _operation(builder: Builder, name: str, values: Sequence[Expr]) -> Expr:
 
 
 def _small_power(base: Expr, exponent: Expr) -> Expr | None:
-    """By products, quotients and a root. No partial result is further from 1 than the last."""
-    power, dtype = constant_value(exponent), base.dtype
+    """Computes a small whole or half power by products, quotients and a root, or returns None.
+
+    No partial result is further from 1 than the final one, so none overflows early.
+    """
+    power = constant_value(exponent)
+    dtype = base.dtype
     if power is None or not 0 < abs(power) <= _MAX_POWER or power * 2 % 1:
         return None
-    whole, result = int(abs(power)), base
+    whole = int(abs(power))
+    result = base
     if power % 1:  # pow takes -0 and -inf for positive
         base = select(Op("eq", (base, const(-math.inf, dtype))), const(math.inf, dtype), base)
-        result, whole = Op("abs", (Op("sqrt", (base,)),)), whole + 1
+        result = Op("abs", (Op("sqrt", (base,)),))
+        whole += 1
         base = Op("abs", (base,))
     result = result if power > 0 else Op("div", (const(1, dtype), result))
     factor = base if power > 0 else Op("div", (const(1, dtype), base))
@@ -316,12 +323,13 @@ def _small_power(base: Expr, exponent: Expr) -> Expr | None:
 
 
 def extremum(builder: Builder, name: str, first: Value, second: Value) -> Value:
-    """Python's `max` or `min`, which gives one of its operands as it is."""
+    """Applies Python's `max` or `min`, which returns one of its operands with that operand's own type."""
     if is_mixed(first) or is_mixed(second):
         return by_cases(builder, partial(extremum, builder, name), first, second)
     if is_known(first) and is_known(second):
         return computed(max if name == "max" else min, first, second)
-    storage, comparison = storage_for(builder, [first, second]), "gt" if name == "max" else "lt"
+    storage = storage_for(builder, [first, second])
+    comparison = "gt" if name == "max" else "lt"
     if type_of(first) == type_of(second):
         values = [convert(builder, value, storage.dtype) for value in (first, second)]
         return number(_on_indices(builder, name, (first, second)) or _operation(builder, name, values), storage.python)
@@ -331,7 +339,8 @@ def extremum(builder: Builder, name: str, first: Value, second: Value) -> Value:
         is_second = _on_python_numbers(builder, comparison, [scalar(second), scalar(first)])
     if isinstance(is_second, Const):
         return second if is_second.value else first
-    values, exactness = [represented(builder, value, storage.dtype) for value in (first, second)], Exactness(builder)
+    values = [represented(builder, value, storage.dtype) for value in (first, second)]
+    exactness = Exactness(builder)
     are_integers = not any(is_float(type_of(value).dtype) for value in (first, second))
     if are_integers and all(exactness.holds(storage.dtype, value) for value in (first, second)):
         result = _on_indices(builder, name, (first, second)) or _operation(builder, name, values)
@@ -340,15 +349,16 @@ def extremum(builder: Builder, name: str, first: Value, second: Value) -> Value:
     else:
         result = select(is_second, *values[::-1])
     outcomes = Outcome(negation(is_second), first), Outcome(is_second, second)
-    return either(builder, Scalar(result, storage.python), outcomes)
+    return one_of(builder, Scalar(result, storage.python), outcomes)
 
 
 def logical_not(value: Value, python: bool = True) -> Value:
+    """Applies `not`. The result is Python's bool if `python`, and otherwise NumPy's."""
     return number(negation(truth(value)), python)
 
 
 def math_function(builder: Builder, name: str, *operands: Value) -> Value:
-    """A function of Python's `math`, which works on and gives Python floats."""
+    """Applies a function of the `math` module, which takes and returns Python floats."""
     if not all(case.is_exact for operand in operands for case in cases_of(operand)):
         return by_cases(builder, partial(math_function, builder, name), *operands)
     values = [convert(builder, operand, FLOAT64) for operand in operands]
@@ -360,7 +370,7 @@ def math_function(builder: Builder, name: str, *operands: Value) -> Value:
 
 
 def to_type(builder: Builder, value: Value, dtype: DType, python: bool) -> Value:
-    """`int(value)`, `np.float32(value)` and the like."""
+    """Applies an explicit conversion, such as `int(value)` or `np.float32(value)`."""
     if is_mixed(value):
         return by_cases(builder, lambda each: to_type(builder, each, dtype, python), value)
     if is_known(value):

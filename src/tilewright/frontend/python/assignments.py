@@ -6,12 +6,13 @@ from typing import cast
 
 from tilewright.dialect.python_operators import OPERATOR_NAMES
 from tilewright.frontend.python import arrays, lists
+from tilewright.frontend.python.accumulators import add_mixed_term, check_narrow_total, note_start
 from tilewright.frontend.python.comprehensions import TOTAL
 from tilewright.frontend.python.conversions import stored
-from tilewright.frontend.python.expressions import Caller, Evaluator, is_fresh
+from tilewright.frontend.python.demanded_bits import DemandedBits
+from tilewright.frontend.python.expressions import EnclosingFrame, Evaluator, is_fresh
 from tilewright.frontend.python.liveness import changed_names, names_in
 from tilewright.frontend.python.source import Refusal
-from tilewright.frontend.python.totals import check_sum, note_start, with_term
 from tilewright.frontend.python.values import (
     Closure,
     Listed,
@@ -24,22 +25,27 @@ from tilewright.frontend.python.values import (
     is_number,
     type_of,
 )
-from tilewright.frontend.python.variables import settled
+from tilewright.frontend.python.variables import snapshot
 from tilewright.frontend.python.views import subscript
-from tilewright.frontend.python.wrapping import Uses
 from tilewright.ir.expr import Load
 
 
 class Assignments:
-    def __init__(self, frame: Caller, evaluator: Evaluator, body: Sequence[ast.stmt]) -> None:
-        self.frame, self.builder, self.evaluator, self._changed = frame, frame.builder, evaluator, changed_names(body)
-        self._uses = Uses(body, frame.lookup)
+    """Translates the assignments of one frame."""
+
+    def __init__(self, frame: EnclosingFrame, evaluator: Evaluator, body: Sequence[ast.stmt]) -> None:
+        self.frame = frame
+        self.builder = frame.builder
+        self.evaluator = evaluator
+        self._changed = changed_names(body)
+        self._uses = DemandedBits(body, frame.lookup)
         self._read: Collection[str] = ()
         """The variables that the current statement reads."""
         for name, value in frame.variables.bindings.items():
             note_start(self.builder, (self, name), value, False)
 
     def statement(self, targets: Sequence[ast.expr], node: ast.expr) -> None:
+        """Translates an assignment of the expression `node` to one or more targets."""
         self.builder.naming = targets[0].id if isinstance(targets[0], ast.Name) else "array"
         match targets, node:
             case [ast.Name(name)], ast.BinOp(ast.Name(first) as total, ast.Add() | ast.Sub() as op, term) if (
@@ -50,7 +56,7 @@ class Assignments:
                 value = self._changeable(targets, node, self.evaluator.value(node))
         self._read = names_in(node, ast.Load)
         if len(targets) > 1:
-            value = settled(self.builder, "value", value)
+            value = snapshot(self.builder, "value", value)
         for target in targets:
             if isinstance(target, ast.Name) and isinstance(node, ast.Lambda):
                 self.frame.variables.assign(target.id, value)
@@ -59,7 +65,7 @@ class Assignments:
         self._read = ()
 
     def _changeable(self, targets: Sequence[ast.expr], node: ast.expr, value: Value) -> Value:
-        """A new list gets a buffer if it is to be changed."""
+        """Copies a new list into a buffer, if the function assigns to the items of its variable."""
         match targets, node:
             case [ast.Tuple(parts)], ast.Tuple(nodes) if len(parts) == len(nodes) == len(value):
                 return tuple(self._changeable([p], n, v) for p, n, v in zip(parts, nodes, value, strict=True))
@@ -69,12 +75,13 @@ class Assignments:
         return value
 
     def assign(self, target: ast.expr, value: Value) -> None:
+        """Assigns a value to a name, a subscript, or a tuple of targets."""
         match target:
             case ast.Name(name):
-                check_kept(value)
+                check_no_closure(value)
                 self._bind(name, value, name in self._read, target)
             case ast.Tuple(parts) | ast.List(parts):
-                items = settled(self.builder, "item", self.evaluator.items(value))
+                items = snapshot(self.builder, "item", self.evaluator.items(value))
                 if len(items) != len(parts):
                     raise Refusal(f"{len(items)} values cannot be unpacked into {len(parts)} names")
                 for part, item in zip(parts, items, strict=True):
@@ -90,19 +97,22 @@ class Assignments:
         return variables.is_pinned(name) and is_number(variables.bindings.get(name))
 
     def _operation(self, name: str, op: ast.operator, old: Value, term: Value) -> Value:
-        """For a variable that gets the result."""
+        """Computes the new value for `name op= term`, keeping a sum a plain reduction where possible."""
         is_sum = isinstance(op, ast.Add | ast.Sub) and self._is_carried(name)
-        total = with_term(self.builder, (self, name), OPERATOR_NAMES[type(op)], old, term) if is_sum else None
+        total = add_mixed_term(self.builder, (self, name), OPERATOR_NAMES[type(op)], old, term) if is_sum else None
         return self.evaluator.operate(op, old, term) if total is None else total
 
     def _bind(self, name: str, value: Value, reads_itself: bool, target: ast.expr) -> None:
-        builder, variables, key = self.builder, self.frame.variables, (self, name)
+        builder, variables = self.builder, self.frame.variables
+        key = self, name
         label = "this sum" if name == TOTAL else f"the variable {name}"
 
         def used_bits() -> float:
             return builder.used_bits if name == TOTAL else self._uses.bits(name, target.lineno)
 
-        is_sum = reads_itself and check_sum(builder, key, label, variables.bindings.get(name), value, used_bits)
+        is_sum = reads_itself and check_narrow_total(
+            builder, key, label, variables.bindings.get(name), value, used_bits
+        )
         is_replaced = is_number(value) and any(is_narrow(type_of(case.value).dtype) for case in cases_of(value))
         if not is_sum and (is_replaced or not variables.is_pinned(name)):
             builder.totals.pop(key, None)
@@ -117,7 +127,8 @@ class Assignments:
             raise Refusal(f"cannot assign to an item of {describe(owner)}")
         if lists.is_list(self.builder, owner):
             return lists.part(self.builder, owner, key)
-        arrays.check_writable(self.builder, owner := arrays.in_memory(self.builder, owner))
+        owner = arrays.in_memory(self.builder, owner)
+        arrays.check_writable(self.builder, owner)
         return subscript(self.builder, owner, key)
 
     def _store(self, owner: Value, key: Value, value: Value) -> None:
@@ -135,7 +146,9 @@ class Assignments:
         )
 
     def update(self, node: ast.AugAssign) -> None:
-        evaluator, self.builder.naming = self.evaluator, "array"
+        """Translates an augmented assignment, such as `x += 1` or `A[i] *= 2`."""
+        evaluator = self.evaluator
+        self.builder.naming = "array"
         match node.target:
             case ast.Name(name):
                 old, term = evaluator.values([node.value], [self.frame.lookup(name)])
@@ -167,9 +180,10 @@ class Assignments:
             raise Refusal("a list cannot grow in a kernel", lists.ADVICE)
 
 
-def check_kept(value: Value) -> None:
-    """What an inner function reads is known only where it goes by its own name."""
+def check_no_closure(value: Value) -> None:
+    """Refuses to assign or return an inner function. Liveness analysis can follow one only under its own name."""
     if isinstance(value, Closure):
         raise Refusal(f"the inner function {value.name} can only be called, or passed to another function")
-    for item in value if isinstance(value, tuple) else ():
-        check_kept(item)
+    if isinstance(value, tuple):
+        for item in value:
+            check_no_closure(item)

@@ -1,4 +1,4 @@
-"""The program that a translation is building, and what is known at the point that it has reached."""
+"""The state of a translation: the program so far, and what is known at the current point in it."""
 
 import ast
 import math
@@ -7,8 +7,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import reduce
 
+from tilewright.analysis.messages import message
 from tilewright.analysis.proofs import counterexample, range_conditions
-from tilewright.frontend.python.source import Refusal, located
+from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Type, Value, Variant, View
 from tilewright.ir.accesses import Context
 from tilewright.ir.bounds import Interval, Ranges, content_of, value_interval
@@ -27,22 +28,23 @@ from tilewright.polyhedra.sets import project
 
 
 class Restart(Exception):
-    """The translation has learned something that it should have known earlier."""
+    """Starts the translation again, because it has added a fact to its `Findings` that earlier code needed."""
 
 
 @dataclass
-class Contents:
-    """What a list, or a variable that is assigned in several places, gets."""
+class SlotTypes:
+    """Records the types that are assigned to a slot: a list's items, or a variable with several assignments."""
 
     storage: Type
+    """The type in which the slot is stored."""
     types: set[Type] = field(default_factory=set)
     variants: dict[Variant, bool] = field(default_factory=dict)
-    """If there are several types: the cases, and whether the storage type holds each exactly."""
+    """If there are several types: each case that occurs, and whether the storage type holds it exactly."""
     repeated: dict[Hashable, set[Variant]] = field(default_factory=dict)
-    """Those with which an iteration of each loop can end."""
+    """For each loop, the cases that the slot can have at the end of an iteration."""
 
     def forget_cases(self) -> None:
-        """Forgets those of Python's types, which may turn out to be constants."""
+        """Forgets the cases that have Python's types, since the next attempt may find them to be constants."""
         self.storage = reduce(Type.join, sorted(self.types, key=lambda own: (own.python, str(own))) or [self.storage])
         self.variants = {variant: True for variant in self.variants if not variant.type.python}
         self.repeated = {loop: variants & self.variants.keys() for loop, variants in self.repeated.items()}
@@ -50,58 +52,64 @@ class Contents:
 
 @dataclass
 class Findings:
-    """What earlier attempts have learned."""
+    """Keeps what earlier attempts at a translation have learned, for the next attempt."""
 
-    contents: dict[Hashable, Contents] = field(default_factory=dict)
+    contents: dict[Hashable, SlotTypes] = field(default_factory=dict)
     has_new_types: bool = False
-    """Whether the last attempt found some, or a new constant, so that the cases that it found may be too general."""
+    """Whether the last attempt found a new type or constant, so that the cases it found may be too general."""
     indexing: set[str] = field(default_factory=set)
     """The integer parameters that indices or bounds depend on."""
     bounds: dict[str, tuple[int, int]] = field(default_factory=dict)
-    """For the Python integer parameters that meet narrower types in a variable, the range of those types."""
+    """For each Python integer parameter that shares a variable with a narrower type, the range of that type."""
     bodies: dict[ast.AST, list[ast.stmt]] = field(default_factory=dict)
     """The statements that a lambda, or a call such as `sum(term for ...)`, stands for."""
     sizes: dict[str, Index] = field(default_factory=dict)
-    """The symbolic extents that broadcasting ties to others."""
+    """The symbolic sizes that broadcasting requires to equal others, each in terms of those others."""
     arrays: dict[Hashable, dict[str, tuple[tuple[Index, ...], DType | Type]]] = field(default_factory=dict)
-    """The variables that each loop gives a new array, with its shape and type. A `Type` is that of a list."""
+    """For each loop, the variables that it assigns another array, with its shape and type (a `Type` for a list)."""
     periods: dict[Hashable, int] = field(default_factory=dict)
-    """After how many iterations a loop that swaps arrays is back where it started."""
+    """For each loop that swaps arrays, after how many iterations every variable has its own array again."""
 
 
 @dataclass
-class Total:
-    """A variable, or the items of a list, that started as a Python integer."""
+class AccumulatorBounds:
+    """Bounds a running total that started as a Python integer, in a variable or in the items of a list."""
 
     reach: Interval
     """The bounds of its value, with what has been added to it so far."""
     depth: int
-    """How many loops lie around its start."""
+    """The number of loops around its first assignment."""
 
 
 @dataclass
-class Scope:
-    """The statements of a body so far, and the temporaries of the loop that it is in."""
+class OpenBody:
+    """Collects the statements of the body that is being translated, and the temporaries of its enclosing loop."""
 
     body: list[Stmt] = field(default_factory=list)
     temporaries: list[Buffer] = field(default_factory=list)
     branch_depth: int = 0
-    """How many loops and branches lie around it."""
+    """The number of loops and branches around it."""
 
 
 class Builder:
+    """Builds the IR for one attempt at a translation, and proves conditions at the current point.
+
+    A size's *hint* is its value in the call that is being compiled. A builder that *speculates* answers each question
+    about symbolic sizes as for their hints, and makes that answer a requirement of the program.
+    """
+
     def __init__(self, findings: Findings, origin: Origin, strict: bool, speculates: bool = False) -> None:
         self.strict = strict
         self.speculates = speculates
-        """Whether it decides every question about the sizes as for their hints, and requires the same of each call."""
         self.findings = findings
-        for contents in findings.contents.values() if findings.has_new_types else ():
-            contents.forget_cases()
+        if findings.has_new_types:
+            for contents in findings.contents.values():
+                contents.forget_cases()
         findings.has_new_types = False
         self.is_outdated = False
-        """Whether this attempt has learned too late of a type or a case. It goes on only to learn more."""
+        """Whether this attempt found a type or a case too late. It then goes on only to find more, and restarts."""
         self.origin = origin
-        self.scope = self.outermost = Scope()
+        self.scope = self.outermost = OpenBody()
         self.context = Context()
         self.statements = 0
         self.names = Namespace()
@@ -110,48 +118,56 @@ class Builder:
         self.scalars: set[str] = set()
         """The temporaries that hold variables."""
         self.optional: set[str] = set()
-        """Those that tell the cases of a number apart, and are removed unless that is needed."""
+        """The temporaries that tell the cases of a number apart. They are removed if nothing reads them."""
         self.flags: set[str] = set()
-        """The optional ones that say whether a variable has a certain case, and are set before it is carried."""
+        """The optional temporaries that hold 1 if a variable has a certain case, and are set before its loop or branch.
+        """
         self._companions: dict[Hashable, Buffer] = {}
         self._declarations: dict[str, list[Buffer]] = {}
         self.in_loops: set[str] = set()
+        """The temporaries that are declared inside a loop."""
         self.arrays: set[str] = set()
         """The temporaries that hold arrays."""
         self.lists: dict[str, Hashable] = {}
-        """Those of them that hold lists, with the key of each one's contents."""
+        """The temporaries that hold lists, each with its key in `Findings.contents`."""
         self.certain_types: dict[str, set[DType]] = {}
         """For a list that nothing can change, the types that some item certainly has."""
         self.unordered: set[str] = set()
-        """Those that NumPy might not store row by row."""
+        """The arrays that NumPy might not store in row-major order."""
         self.updated: list[str] = []
-        """The buffer of each of the user's own stores so far."""
+        """The name of the buffer of each of the user's own stores so far, in order."""
         self.sealed: dict[str, Refusal] = {}
-        """The buffers that have a copy where NumPy would share them, so that no store to either may follow."""
+        """The buffers that were copied where NumPy would share memory, each with the error for a later store to it."""
         self.integers: set[str] = set()
         """The sizes that are parameters of their own."""
         self.sizes: list[Size] = []
         self.requirements: dict[Expr, Requirement] = {}
         self.assumptions: list[Expr] = []
-        """Without speculation, the conditions under which known sizes would decide every question as the hints do."""
+        """Without speculation: the conditions on the sizes under which every question has the same answer as at the
+        hints.
+        """
         self.may_have_left = False
         """Whether a jump may have skipped this point, which `context` cannot tell."""
         self.definitions: dict[str, list[Expr]] = {}
         """The values stored in each scalar temporary."""
         self._bounds: dict[str, tuple[Index, Index]] = {}
-        """Of the parameters that are checked against their `Findings.bounds`, and of what is computed from them."""
-        self.totals: dict[Hashable, Total] = {}
+        """The bounds of the parameters that are checked against `Findings.bounds`, and of values computed from them."""
+        self.totals: dict[Hashable, AccumulatorBounds] = {}
         self.used_bits = math.inf
-        """How many low bits are used of the call of `sum` that is being translated."""
+        """How many low bits of the result are used, for the call of `sum` that is being translated."""
         self.trip_counts: list[float] = []
-        """How often each of the user's loops around this point can repeat."""
+        """The greatest number of iterations of each of the user's loops around this point."""
         self.singles: dict[Expr, Expr] = {}
-        """For a variable with a Python float, one with the same computed in float32. An unused one is dropped."""
+        """For a variable that holds a Python float, one with the same value computed in float32.
+
+        It is dropped if unused.
+        """
         self.sources: dict[str, frozenset[str]] = {}
         """For each scalar that is assigned only once, the integer parameters that it is computed from."""
 
     @property
     def ranges(self) -> Ranges:
+        """Returns the range of each size and each enclosing loop."""
         return {**self._size_ranges, **self.context.ranges}
 
     @property
@@ -159,15 +175,16 @@ class Builder:
         return {size.name: (ZERO, index(MAX_SIZE)) for size in self.sizes}
 
     def list_type(self, value: Value) -> Type | None:
-        """Of the items, if it is a list in a buffer."""
+        """Returns the storage type of the items of a list in a buffer, or None for any other value."""
         is_list = isinstance(value, View) and value.is_stored and value.buffer.name in self.lists
         return self.findings.contents[self.lists[value.buffer.name]].storage if is_list else None
 
     def name(self, stem: str) -> str:
+        """Returns an unused name that starts with `stem`."""
         return self.names.new(stem)
 
     def count_statement(self) -> None:
-        """For each of the user's, every time that it is translated."""
+        """Counts one translation of a user's statement, and enforces the limits on size and loop depth."""
         self.statements += 1
         if self.statements > MAX_STATEMENTS:
             raise Refusal(f"{TOO_LONG}, with its helpers inlined", "Use loops, or split it into several kernels.")
@@ -175,17 +192,19 @@ class Builder:
             raise Refusal(f"this lies inside more than {MAX_LOOP_DEPTH} loops")
 
     def emit(self, statement: Stmt) -> None:
+        """Appends a statement to the current body, with the current line as its origin unless it has one."""
         self.scope.body.append(statement if statement.origin else replace(statement, origin=self.origin))
 
     def store(self, target: Load, value: Expr, is_array_sum: bool = False) -> None:
+        """Emits a store of `value` to the element `target`."""
         if not target.indices:
             self.definitions.setdefault(target.buffer.name, []).append(value)
         self.emit(Store(target.buffer, target.indices, value, is_array_sum=is_array_sum))
 
     def allocate(
-        self, stem: str, dtype: DType, shape: tuple[Index, ...] | None = None, scope: Scope | None = None
+        self, stem: str, dtype: DType, shape: tuple[Index, ...] | None = None, scope: OpenBody | None = None
     ) -> Buffer:
-        """A temporary of the innermost loop, or of `scope`'s. Without a shape it holds a variable."""
+        """Declares a temporary in the innermost loop, or in that of `scope`. Without a shape it holds a variable."""
         buffer = Buffer(self.name(stem.rstrip("'")), dtype, shape or ())
         temporaries = (scope or self.scope).temporaries
         temporaries.append(buffer)
@@ -204,12 +223,13 @@ class Builder:
         return target
 
     def keep_optional(self, value: Expr) -> Load:
+        """Evaluates an expression here, into a temporary that is removed if nothing reads it."""
         kept = self.keep("case_part", value)
         self.optional.add(kept.buffer.name)
         return kept
 
     def companion(self, buffer: Buffer, key: Hashable, role: str, dtype: DType) -> Buffer:
-        """An optional temporary with the shape and the scope of another."""
+        """Returns an optional temporary with the shape and the scope of `buffer`, one for each key and role."""
         if (buffer, key, role) not in self._companions:
             new = self._companions[buffer, key, role] = Buffer(self.name(f"{buffer.name}_{role}"), dtype, buffer.shape)
             self._declarations[buffer.name].append(new)
@@ -217,29 +237,34 @@ class Builder:
         return self._companions[buffer, key, role]
 
     def restart_if_outdated(self) -> None:
+        """Restarts an outdated attempt. Call it before refusing something, since the next attempt may accept it."""
         if self.is_outdated:
             raise Restart
 
     def update(self, buffer: Buffer) -> None:
-        """Comes before each store that the user has written."""
+        """Records a store that the user has written, and refuses it if the buffer is sealed."""
         if buffer.name in self.sealed:
             raise self.sealed[buffer.name]
         self.updated.append(buffer.name)
 
     def seal(self, buffers: Iterable[Buffer], refusal: Refusal, since: int | None = None) -> None:
-        """In a loop, the stores `since` its start also follow."""
+        """Forbids later stores to some buffers.
+
+        In a loop, `since` is the length of `updated` at the loop's start. Stores after that point are refused too,
+        because the next iteration repeats them.
+        """
         for buffer in buffers:
             if since is not None and buffer.name in self.updated[since:]:
                 raise refusal
             self.sealed[buffer.name] = refusal
 
     def hint(self, value: Index) -> int | None:
-        """At the sizes of the first call, if it depends on nothing else."""
+        """Evaluates an index at the hints of the sizes. Returns None if it depends on anything else."""
         hints = {size.name: size.hint for size in self.sizes}
         return evaluate(value, hints) if value.variables <= hints.keys() and not has_data(value) else None
 
     def tie(self, first: Index, second: Index) -> None:
-        """Starts again with one symbolic extent less, if that makes two equal that are so in the first call."""
+        """Restarts with one symbolic size eliminated, if that makes two extents equal that are equal at the hints."""
         gap = first - second
         free = [
             size.name for size in self.sizes if size.name not in self.integers and gap.coefficient(size.name) in (1, -1)
@@ -251,24 +276,26 @@ class Builder:
             raise Restart
 
     def check(self, claim: Expr, kind: FailureKind, problem: str) -> None:
-        """Makes sure of a condition, as early as possible."""
+        """Enforces a condition: when compiling or before the kernel runs if possible, and otherwise at this point."""
         if not (self.demand(claim, kind, problem) if is_affine(claim) else self._speculates_on(claim)):
             fail = Fail(self.failure(kind, problem), origin=self.origin)
             self.emit(fail if claim == FALSE else If(negation(claim), (fail,)))
 
     def parameters_in(self, value: Expr) -> frozenset[str]:
+        """Returns the integer parameters that a value is computed from."""
         return frozenset().union(*(self.sources.get(load.buffer.name, ()) for load in find(Load, value)))
 
     def bound(self, buffer: Buffer, bounds: Interval) -> None:
-        """Notes the bounds of an int64 that is assigned only once."""
+        """Records the bounds of an int64 temporary that is assigned only once."""
         low, high = (index(int(min(max(bound, limits(INT64)[0]), limits(INT64)[1]))) for bound in bounds)
         self._bounds[content_of(buffer.name)] = low, high
 
     def narrow(self, value: Expr, dtype: DType) -> None:
-        """Starts again, for the calls in which the integer parameters that `value` is made of fit a type."""
+        """Restarts, specialized for calls in which the integer parameters that `value` is computed from fit a type."""
         if not all(self.sources.get(load.buffer.name) for load in find(Load, value)):
             return
-        found, (low, high) = self.findings.bounds, limits(dtype)
+        found = self.findings.bounds
+        low, high = limits(dtype)
         before = dict(found)
         for name in self.parameters_in(value):
             old = found.get(name, limits(INT64))
@@ -279,7 +306,7 @@ class Builder:
             raise Restart
 
     def specialize(self, value: Expr) -> None:
-        """Starts again, with the integer parameters that `value` depends on as constants or sizes."""
+        """Restarts with the integer parameters that `value` depends on as constants or sizes, if any is not yet."""
         if new := self.parameters_in(value) - self.findings.indexing:
             self.findings.indexing |= new
             self.findings.has_new_types = True
@@ -287,38 +314,42 @@ class Builder:
             raise Restart
 
     @contextmanager
-    def nested(self, context: Context, own_temporaries: bool = False, branch: bool = False) -> Iterator[Scope]:
+    def nested(self, context: Context, own_temporaries: bool = False, branch: bool = False) -> Iterator[OpenBody]:
         """Collects the statements of an inner body."""
         outer = self.scope, self.context
         temporaries = [] if own_temporaries else self.scope.temporaries
-        self.scope, self.context = Scope([], temporaries, self.scope.branch_depth + branch), context
+        self.scope, self.context = OpenBody([], temporaries, self.scope.branch_depth + branch), context
         try:
             yield self.scope
         finally:
             self.scope, self.context = outer
 
     def interval(self, value: Expr) -> Interval:
+        """Returns the least and the greatest value that an expression can have here."""
         return value_interval(value, {**self.ranges, **self._bounds} if self._bounds else self.ranges)
 
     def counterexample(self, claim: Expr) -> dict[str, int] | None:
+        """Returns values of the loops and sizes for which a claim may be false here, or None if it is proven."""
         given = (*self.context.conditions, *self.requirements)
         return None if claim == TRUE else counterexample(claim, self.ranges, given)
 
     def proves(self, claim: Expr) -> bool:
+        """Tells whether a claim certainly holds here. Under speculation this may add a requirement on the sizes."""
         return self.counterexample(claim) is None or self._speculates_on(claim)
 
     def decided(self, condition: Expr) -> Expr:
-        """The condition of a branch. Under speculation, one on the sizes alone is a constant."""
+        """Simplifies a branch's condition. Under speculation, a condition on the sizes alone becomes a constant."""
         if not self.is_on_sizes(condition):
             return condition
         holds = self._outcome(condition)
         return (TRUE if holds else FALSE) if self.speculates else condition
 
     def is_on_sizes(self, condition: Expr) -> bool:
+        """Tells whether a condition depends on nothing but the sizes."""
         return is_on_sizes(condition, [size.name for size in self.sizes])
 
     def assume(self, condition: Expr) -> None:
-        """Notes a condition on the sizes, outside which the program may differ from one for known sizes."""
+        """Records a condition on the sizes, without which the program may differ from one for known sizes."""
         if not self.speculates:
             self.assumptions.append(condition)
             return
@@ -329,13 +360,13 @@ class Builder:
             self.requirements.setdefault(condition, Requirement(condition, self.failure("range", problem)))
 
     def _outcome(self, condition: Expr) -> bool:
-        """Whether a condition on the sizes holds at their hints. The answer is assumed from now on."""
+        """Tells whether a condition on the sizes holds at their hints, and assumes that answer from now on."""
         holds = holds_at(condition, {size.name: size.hint for size in self.sizes})
         self.assume(condition if holds else negation(condition))
         return holds
 
     def _speculates_on(self, claim: Expr) -> bool:
-        """Whether a claim that cannot be proven for all sizes may be relied on, because it holds at their hints."""
+        """Tells whether a claim that cannot be proven for all sizes may be relied on, because it holds at the hints."""
         if self.is_on_sizes(claim):
             return self._outcome(claim) and self.speculates
         if not (self.speculates and self.sizes and is_affine(claim)):
@@ -347,10 +378,15 @@ class Builder:
         return project((negation(claim), *self.context.constraints, *limits), list(self._size_ranges), limits)
 
     def failure(self, kind: FailureKind, problem: str) -> Failure:
-        return Failure(kind, located(problem, self.origin))
+        """Returns a run-time error that quotes the current line."""
+        return Failure(kind, message(problem, self.origin))
 
     def demand(self, claim: Expr, kind: FailureKind, problem: str) -> bool:
-        """Makes sure of a condition before the kernel runs, if that is possible without refusing a good call."""
+        """Tries to enforce a claim before the kernel runs, by a proof or by a requirement on the sizes.
+
+        Returns False if that could reject a valid call, so that the claim must be checked at run time. Refuses a claim
+        that fails for all sizes.
+        """
         if (example := self.counterexample(claim)) is None:
             return True
         if self.may_have_left or not self.context.certain or not is_affine(claim):

@@ -9,7 +9,7 @@ from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.mixed import presence_in
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Iteration, Listed, Value, View, is_mixed, is_number, positions
-from tilewright.frontend.python.variables import settled
+from tilewright.frontend.python.variables import snapshot
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import is_affine, less
 from tilewright.ir.index import ZERO, greatest, has_data, index
@@ -19,12 +19,16 @@ from tilewright.ir.substitute import substitute
 Comprehension = ast.GeneratorExp | ast.ListComp
 
 TOTAL = "total'"
+"""The variable in which `sum`, `any` or `all` of a generator accumulates."""
 FOLDS = {sum: 0, any: False, all: True}
-"""The functions that take any generator, with what they start from."""
+"""The functions that take any generator, each with its starting value."""
 
 
-def folding(function: object, node: Comprehension) -> list[ast.stmt]:
-    """Statements that leave the result in `TOTAL`. As in Python, no term is evaluated once that is decided."""
+def reduction_statements(function: object, node: Comprehension) -> list[ast.stmt]:
+    """Rewrites `sum`, `any` or `all` of a generator as statements that leave the result in `TOTAL`.
+
+    As in Python, no term is evaluated once the result is decided.
+    """
     total, target = ast.Name(TOTAL, ast.Load()), ast.Name(TOTAL, ast.Store())
     nest: ast.stmt = ast.AugAssign(target, ast.Add(), node.elt)
     if function is not sum:
@@ -41,18 +45,26 @@ def folding(function: object, node: Comprehension) -> list[ast.stmt]:
     return body
 
 
-def collected(builder: Builder, key: Hashable, over: Iteration, item: Callable[[Value], Value], as_list: bool) -> View:
-    """The `item` for each value. Unless it is wanted `as_list`, the result is an array, and the items may be too."""
+def comprehension_loop(
+    builder: Builder, key: Hashable, over: Iteration, item: Callable[[Value], Value], as_list: bool
+) -> View:
+    """Emits a loop that stores `item(value)` for each value of `over`, and returns the new list or array.
+
+    Unless `as_list` is set, the items may be arrays, which are stacked.
+    """
     if len(over.bounds) != 1:
         raise Refusal("a product of ranges can only be looped over directly")
-    (start, stop), stem = over.bounds[0], builder.naming
+    start, stop = over.bounds[0]
+    stem = builder.naming
     axis = Axis(builder.name("n"), start, stop)
     is_argument = not as_list
-    context, at = builder.context.counting([axis]), index(axis.name) - start
+    context = builder.context.counting([axis])
+    at = index(axis.name) - start
     with builder.nested(context, own_temporaries=True, branch=True) as scope:
-        value = settled(builder, "item", item(over.item(index(axis.name))))
+        value = snapshot(builder, "item", item(over.item(index(axis.name))))
         if is_argument and isinstance(value, tuple) and any(map(is_mixed, value)):
-            value, as_list = Listed(value), True
+            value = Listed(value)
+            as_list = True
         as_list = as_list or is_number(value) or lists.has_several_types(builder, value)
         value = value if as_list else as_array(builder, value)
     count = stop - start if builder.interval(stop - start)[0] >= 0 else greatest(stop - start, ZERO)
@@ -75,7 +87,7 @@ def collected(builder: Builder, key: Hashable, over: Iteration, item: Callable[[
 
 
 def _certain_types(builder: Builder, axis: Axis, item: Value) -> set[DType]:
-    """Those of the first item and of the last."""
+    """Returns the types that the first or the last item of a comprehension certainly has."""
     with builder.nested(builder.context.given(less(axis.start, axis.stop))):
         return {
             dtype

@@ -1,4 +1,4 @@
-"""Turning a number into another type, with the checks that NumPy makes."""
+"""Converting a number to another type, with the checks that NumPy makes."""
 
 import warnings
 from collections.abc import Callable
@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.errors import RangeError
 from tilewright.frontend.python.builder import Builder
-from tilewright.frontend.python.mixed import as_expression, in_storage, represented
+from tilewright.frontend.python.mixed import convert_by_cases, represented, without_cases
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Scalar,
@@ -34,7 +34,7 @@ from tilewright.ir.index import Expr, Index, datum
 
 
 def computed(function: Callable[..., Value], *args: Value) -> Value:
-    """A call on values that are known now."""
+    """Calls a function on values that are known at compile time, and turns its exceptions into refusals."""
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
             return function(*args)
@@ -45,24 +45,25 @@ def computed(function: Callable[..., Value], *args: Value) -> Value:
 
 
 def convert(builder: Builder, value: Value, dtype: DType) -> Expr:
-    """As `dtype(value)`, or as an operand of that type: a Python number must fit, and a NumPy one wraps."""
+    """Converts an operand to a type, as `dtype(value)` does. A Python number must fit, and a NumPy one wraps around."""
     if is_known(value) and is_number(value):
         return const(computed(dtype.type, value), dtype)
     if is_mixed(value):
-        return as_expression(builder, lambda each: convert(builder, each, dtype), value)
+        return convert_by_cases(builder, lambda each: convert(builder, each, dtype), value)
     return _converted(builder, scalar(value), dtype, scalar(value).python)
 
 
 def stored(builder: Builder, value: Value, dtype: DType) -> Expr:
-    """As `array[i] = value`: NumPy checks every number that goes into a signed type."""
+    """Converts a number as `array[i] = value` does. NumPy checks the range of whatever goes into a signed type."""
     if is_known(value) and is_number(value):
-        computed((cell := np.zeros(1, dtype)).__setitem__, 0, value)
+        cell = np.zeros(1, dtype)
+        computed(cell.__setitem__, 0, value)
         return const(cell[0], dtype)
     source = scalar(value)
     if dtype.itemsize > source.dtype.itemsize and _sums_narrow_products(builder, source.expr):
         raise narrow_product_refusal(source.dtype, dtype)
     if is_mixed(value):
-        return as_expression(builder, lambda each: stored(builder, each, dtype), value)
+        return convert_by_cases(builder, lambda each: stored(builder, each, dtype), value)
     return _converted(builder, source, dtype, source.python or dtype.kind == "i")
 
 
@@ -76,6 +77,7 @@ def _converted(builder: Builder, value: Scalar, dtype: DType, checked: bool) -> 
 
 
 def _within(builder: Builder, expr: Expr, dtype: DType) -> Expr:
+    """Adds a check that a value fits an integer type, unless that is proven."""
     low, high = limits(dtype)
     failure = builder.failure("range", f"a value does not fit {dtype}")
     if is_float(expr.dtype):
@@ -89,16 +91,17 @@ def _within(builder: Builder, expr: Expr, dtype: DType) -> Expr:
 
 
 def _float_inside(bound: int, dtype: DType) -> float:
-    """The last float before `bound`, coming from zero."""
+    """Returns the float that is nearest to `bound` and strictly closer to zero."""
     nearest = dtype.type(bound)
     return float(nearest if abs(int(nearest)) < abs(bound) else np.nextafter(nearest, dtype.type(0)))
 
 
 def truth(value: Value) -> Expr:
+    """Returns the condition that `bool(value)` is true."""
     if is_known(value):
         return const(computed(bool, value), BOOL)
     if is_mixed(value):
-        result = truth(in_storage(value))
+        result = truth(without_cases(value))
         for case in value.cases:
             result = result if case.is_exact else select(case.condition, truth(case.value), result)
         return result
@@ -110,10 +113,11 @@ def truth(value: Value) -> Expr:
 
 
 def as_index(builder: Builder, value: Value, role: str = "an index") -> Index:
+    """Converts an integer to an index. `role` names it in the error for any other value."""
     if is_mixed(value):
         if is_integer(value.dtype) and all(case.is_exact for case in value.cases):
-            return as_index(builder, in_storage(value), role)
-        return datum(as_expression(builder, lambda each: as_index(builder, each, role), value))
+            return as_index(builder, without_cases(value), role)
+        return datum(convert_by_cases(builder, lambda each: as_index(builder, each, role), value))
     if not is_number(value) or not is_integer(scalar(value).dtype):
         advice = "Use // or int(...)." if is_number(value) else ""
         raise Refusal(f"{role} must be an integer, but this is {describe(value)}", advice)
@@ -123,7 +127,7 @@ def as_index(builder: Builder, value: Value, role: str = "an index") -> Index:
 
 
 def is_narrow_product(builder: Builder, expr: Expr, seen: frozenset[str] = frozenset()) -> bool:
-    """Whether it is a product of 8- or 16-bit integers, or a sum of such."""
+    """Tells whether an expression is a product of 8- or 16-bit integers, or a sum with such a term."""
     if not is_narrow(expr.dtype):
         return False
     match expr:
@@ -140,7 +144,7 @@ def is_narrow_product(builder: Builder, expr: Expr, seen: frozenset[str] = froze
 
 
 def _sums_narrow_products(builder: Builder, expr: Expr) -> bool:
-    """Whether it is a variable that has accumulated narrow products in their own type."""
+    """Tells whether an expression is a variable that has accumulated narrow products in their own type."""
     if not isinstance(expr, Load) or expr.indices:
         return False
     values = builder.definitions.get(expr.buffer.name, ())
@@ -148,6 +152,7 @@ def _sums_narrow_products(builder: Builder, expr: Expr) -> bool:
 
 
 def narrow_product_refusal(narrow: DType, wide: DType) -> Refusal:
+    """Returns the refusal for a product that would wrap around before it is widened."""
     cast = f"np.{wide.name}"
     return Refusal(
         f"a product of type {narrow} would wrap around before it is accumulated as {wide}",

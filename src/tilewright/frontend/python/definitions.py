@@ -25,7 +25,7 @@ Definition = ast.FunctionDef | ast.Lambda
 
 _FUTURE = __future__.annotations.compiler_flag
 _LAYOUT = ("NOP", "EXTENDED_ARG")
-"""These depend on where the lines break."""
+"""The instructions that depend only on where the lines break."""
 _REWRITTEN_BY_PYTEST = "@pytest_ar"
 
 _versions: defaultdict[str, deque[Lines]] = defaultdict(lambda: deque(maxlen=8))
@@ -47,7 +47,7 @@ def _remember(file: str, lines: list[str]) -> None:
 
 
 def definition_of(function: FunctionType) -> tuple[Lines, Definition]:
-    """The text of its file, and its own syntax in that."""
+    """Returns the lines of a function's file, and the function's syntax tree in them."""
     code = function.__code__
     if not (found := _in_known_texts(code)):
         remember_text(function)
@@ -61,17 +61,27 @@ def definition_of(function: FunctionType) -> tuple[Lines, Definition]:
 
 
 def _in_known_texts(code: CodeType) -> tuple[Lines, Definition] | None:
-    """Of several that mean the same, the one in the function's own place gives the right lines to messages."""
+    """Finds a function in the remembered versions of its file.
+
+    If several match, the one at the function's own line is preferred, so that messages give the right line numbers.
+    """
     found = [(lines, node) for lines in _versions[code.co_filename] if (node := _match(code, lines))]
     return min(found, key=lambda pair: _first_line(pair[1]) != code.co_firstlineno, default=None)
 
 
 @lru_cache(maxsize=1024)
 def _match(code: CodeType, lines: Lines) -> Definition | None:
-    """Python compiles a file whole and a notebook's cell by statements, which changes how methods are called."""
-    tree, flags = _parsed(lines), code.co_flags & _FUTURE
+    """Finds the definition in a text that compiles to `code`.
+
+    Python compiles a file whole but a notebook's cell by statements, which changes the bytecode of method calls, so
+    both ways are tried.
+    """
+    tree = _parsed(lines)
+    flags = code.co_flags & _FUTURE
     owners = [top for top in tree.body if code.co_name in _names_in(top)]
-    for unit in (tree, *owners) if owners else ():
+    if not owners:
+        return None
+    for unit in tree, *owners:
         candidates = [(node, own) for node, own in _compiled(unit, flags) if own.co_name == code.co_name]
         nearest = sorted(candidates, key=lambda pair: abs(_first_line(pair[0]) - code.co_firstlineno))
         if found := next((node for node, own in nearest if _is_same(code, own, node)), None):
@@ -95,7 +105,10 @@ def _names_in(top: ast.stmt) -> frozenset[str]:
 
 @lru_cache(maxsize=64)
 def _compiled(unit: ast.Module | ast.stmt, flags: int) -> list[tuple[Definition, CodeType]]:
-    """Each definition with its code. To tell them apart, each lambda is compiled with a line number of its own."""
+    """Compiles source, and pairs each definition in it with its code.
+
+    To tell lambdas apart, each is compiled with a line number of its own.
+    """
     module = unit if isinstance(unit, ast.Module) else ast.Module([unit], [])
     nodes = [node for node in ast.walk(module) if isinstance(node, Definition)]
     places = {node: (node.lineno, node.end_lineno) for node in nodes if isinstance(node, ast.Lambda)}
@@ -125,17 +138,20 @@ def _first_line(node: Definition) -> int:
 
 
 def _is_same(running: CodeType, candidate: CodeType, node: Definition) -> bool:
-    """pytest rewrites the assertions of a test module, so there only the other lines can be compared."""
+    """Tells whether two code objects do the same. pytest rewrites the assertions of a test module, so there only the
+    other lines are compared.
+    """
     if any(_REWRITTEN_BY_PYTEST in code.co_names for code in (running, *_codes(running))):
         asserts = (each for each in ast.walk(node) if isinstance(each, ast.Assert))
         skipped = {line for each in asserts for line in range(each.lineno, (each.end_lineno or 0) + 1)}
-        return _outline(running, skipped) == _outline(candidate, skipped)
-    return _meaning(running) == _meaning(candidate)
+        return _partial_fingerprint(running, skipped) == _partial_fingerprint(candidate, skipped)
+    return _fingerprint(running) == _fingerprint(candidate)
 
 
-def _meaning(code: CodeType) -> tuple[object, ...]:
-    """All that decides what the code does, without its places in the text."""
-    steps, numbers = list[dis.Instruction](), dict[int, int]()
+def _fingerprint(code: CodeType) -> tuple[object, ...]:
+    """Returns everything that decides what some code does, without its positions in the text."""
+    steps: list[dis.Instruction] = []
+    numbers: dict[int, int] = {}
     for step in dis.get_instructions(code):
         numbers[step.offset] = len(steps)
         if step.opname not in _LAYOUT:
@@ -146,17 +162,20 @@ def _meaning(code: CodeType) -> tuple[object, ...]:
 
 
 def _operand(step: dis.Instruction) -> object:
-    """A constant's `repr` keeps 1 apart from 1.0 and True, and 0.0 from -0.0."""
+    """Returns an instruction's operand in a comparable form.
+
+    `repr` keeps 1 apart from 1.0 and True, and 0.0 from -0.0.
+    """
     match step.argval:
         case CodeType() as inner:
-            return _meaning(inner)
+            return _fingerprint(inner)
         case frozenset() as items:
             return sorted(map(repr, items))
     return step.argrepr, repr(step.argval)
 
 
-def _outline(code: CodeType, skipped: set[int]) -> set[tuple[object, ...]]:
-    """The names, constants and operators of the other lines, each with its place."""
+def _partial_fingerprint(code: CodeType, skipped: set[int]) -> set[tuple[object, ...]]:
+    """Returns the names, constants and operators outside the `skipped` lines, each with its position."""
     steps = (step for each in (code, *_codes(code)) for step in dis.get_instructions(each))
     return {
         (step.positions, _operand(step))

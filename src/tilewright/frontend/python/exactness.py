@@ -19,7 +19,7 @@ COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 def nearest(value: Any, dtype: DType) -> Any:
-    """A constant as a NumPy scalar. Beyond the range of an integer type, it is that type's limit."""
+    """Converts a constant to a NumPy scalar. Beyond the range of an integer type, it saturates."""
     value = value.item() if isinstance(value, np.generic) else value
     if not is_float(dtype):
         low, high = limits(dtype)
@@ -29,7 +29,7 @@ def nearest(value: Any, dtype: DType) -> Any:
 
 
 def exact_integers(dtype: DType) -> tuple[int, int]:
-    """The range in which a type holds every integer."""
+    """Returns the range in which a type holds every integer."""
     if not is_float(dtype):
         return limits(dtype)
     top = 1 << (8 if is_bfloat16(dtype) else np.finfo(dtype).nmant + 1)
@@ -37,7 +37,7 @@ def exact_integers(dtype: DType) -> tuple[int, int]:
 
 
 def _canonical(value: Any) -> Expr:
-    """A constant, in one type for each number."""
+    """Returns a constant in a type that depends only on its value, so that equal numbers compare equal."""
     is_whole = math.isfinite(value) and value == int(value) and (value or math.copysign(1, value) > 0)
     if is_whole and limits(INT64)[0] <= value < 1 << 64:
         return const(int(value), INT64 if value <= limits(INT64)[1] else np.dtype(np.uint64))
@@ -45,7 +45,10 @@ def _canonical(value: Any) -> Expr:
 
 
 def _scaled_zero(expr: Expr) -> Expr | None:
-    """Zero times or over a count or its root, such as the mean of nothing, is the same in float32 and float64."""
+    """Recognizes zero times or over a count or its root, such as the mean of nothing, and drops its types.
+
+    Such a value is the same in float32 and float64.
+    """
     if not isinstance(expr, Op) or expr.name not in ("mul", "div") or not is_float(expr.dtype):
         return None
     zero, factor = expr.operands
@@ -59,7 +62,8 @@ def _scaled_zero(expr: Expr) -> Expr | None:
             case Cast(dtype, inner) if dtype.itemsize >= 4:
                 factor = inner
             case Op("sqrt", (inner,)):
-                factor, is_root = inner, True
+                factor = inner
+                is_root = True
             case _:
                 return None
     return Op(expr.name, (_canonical(constant_value(zero)), Op("sqrt", (factor,)) if is_root else factor))
@@ -67,15 +71,18 @@ def _scaled_zero(expr: Expr) -> Expr | None:
 
 @dataclass(frozen=True)
 class Exactness:
+    """Proves that conversions lose nothing, from what the builder knows at its current point."""
+
     builder: Builder
     lossless: Collection[Expr] = ()
     """Casts that are known to keep their operand's value."""
 
     def holds(self, dtype: DType, value: Value) -> bool:
-        """Whether converting a number to a type certainly keeps its value."""
+        """Tells whether converting a number to a type certainly keeps its value."""
         if isinstance(value, Scalar):
             return self._holds(dtype, value.expr)
-        given, found = (value.item() if isinstance(value, np.generic) else value), nearest(value, dtype).item()
+        given = value.item() if isinstance(value, np.generic) else value
+        found = nearest(value, dtype).item()
         if given != given:
             return is_float(dtype)
         return bool(given == found) and math.copysign(1, given) == math.copysign(1, found)
@@ -95,18 +102,19 @@ class Exactness:
             return is_float(dtype)
         if is_float(expr.dtype):
             return is_float(dtype) and dtype.itemsize > expr.dtype.itemsize
-        (low, high), room = self.builder.interval(expr), exact_integers(dtype)
-        return room[0] <= low and high <= room[1]
+        low, high = self.builder.interval(expr)
+        least, greatest = exact_integers(dtype)
+        return least <= low and high <= greatest
 
     def _is_lossless(self, cast: Cast) -> bool:
         return cast in self.lossless or self._holds(cast.dtype, cast.value)
 
     def same(self, first: Expr, second: Expr) -> bool:
-        """Whether two expressions certainly give the same number, or both fail."""
+        """Tells whether two expressions certainly give the same number, or both fail."""
         return first == second or self._untyped(first) == self._untyped(second)
 
     def _untyped(self, expr: Expr) -> Expr:
-        """Without the types that make no difference. The result is only good for comparing."""
+        """Removes the types that make no difference to an expression's value. The result is only for comparing."""
         if (known := constant_value(expr)) is not None:
             return _canonical(known)
         if zero := _scaled_zero(expr):
@@ -141,6 +149,7 @@ class Exactness:
         return self.builder.interval(low)[1] <= least and greatest <= self.builder.interval(high)[0]
 
     def _winner(self, extremum: Op) -> Expr | None:
+        """Returns the operand that a `max` or `min` certainly picks, or None."""
         for lower, higher in extremum.operands, extremum.operands[::-1]:
             if self.builder.interval(lower)[1] <= self.builder.interval(higher)[0]:
                 return higher if extremum.name == "max" else lower

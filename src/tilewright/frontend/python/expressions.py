@@ -14,11 +14,12 @@ from tilewright.frontend.numpy import elementwise, products
 from tilewright.frontend.numpy.written import ITEM_BY_ITEM, WRITTEN_METHODS
 from tilewright.frontend.python import library, lists
 from tilewright.frontend.python.arithmetic import logical_not, operate
-from tilewright.frontend.python.builder import Builder, Scope
-from tilewright.frontend.python.comprehensions import FOLDS, Comprehension, collected
+from tilewright.frontend.python.builder import Builder, OpenBody
+from tilewright.frontend.python.comprehensions import FOLDS, Comprehension, comprehension_loop
 from tilewright.frontend.python.conversions import as_index, computed, truth
+from tilewright.frontend.python.demanded_bits import kept_bits
 from tilewright.frontend.python.iterations import iteration
-from tilewright.frontend.python.mixed import Outcome, as_one_type, choice, either, kept_cases, represented, storage_for
+from tilewright.frontend.python.mixed import Outcome, as_one_type, choice, kept_cases, one_of, represented, storage_for
 from tilewright.frontend.python.parameters import Parameters
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
@@ -36,9 +37,8 @@ from tilewright.frontend.python.values import (
     number,
     scalar,
 )
-from tilewright.frontend.python.variables import Bindings, Variables, same_value, settled
+from tilewright.frontend.python.variables import Bindings, Variables, same_value, snapshot
 from tilewright.frontend.python.views import subscript
-from tilewright.frontend.python.wrapping import kept_bits
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Const, Load, conjunction, const, disjunction, is_affine, negation
 from tilewright.ir.index import Expr
@@ -49,8 +49,8 @@ from tilewright.runtime.captures import Place
 Thunk = Callable[[], Value]
 
 
-class Caller(Protocol):
-    """The running function, as its expressions and assignments see it."""
+class EnclosingFrame(Protocol):
+    """Declares what expressions and assignments need of the `Frame` that runs them."""
 
     builder: Builder
     parameters: Parameters
@@ -60,16 +60,19 @@ class Caller(Protocol):
     def lookup(self, name: str) -> Value: ...
     def call(self, node: ast.AST, function: FunctionType, args: Sequence[Value], kw: Mapping[str, Value]) -> Value: ...
     def closure(self, node: ast.Lambda) -> Closure: ...
-    def folded(self, call: ast.AST, function: object, terms: Comprehension, given: Bindings) -> Value: ...
+    def reduce_generator(self, call: ast.AST, function: object, terms: Comprehension, given: Bindings) -> Value: ...
     def item(self, target: ast.expr, value: Value, label: Hashable, compute: Thunk) -> Value: ...
 
 
 class Evaluator:
-    def __init__(self, caller: Caller) -> None:
+    """Evaluates the expressions of one frame to symbolic values, and emits any statements that they need."""
+
+    def __init__(self, caller: EnclosingFrame) -> None:
         self.caller = caller
         self.builder = caller.builder
 
     def value(self, node: ast.expr) -> Value:
+        """Evaluates an expression."""
         match node:
             case ast.Constant(value):
                 return value
@@ -90,7 +93,8 @@ class Evaluator:
             case ast.Slice(start, stop, step):
                 return slice(*self.values([part or ast.Constant(None) for part in (start, stop, step)]))
             case ast.BinOp(ast.Call(ast.Name("sum")) as left, op, ast.Constant(mask)):
-                outer, self.builder.used_bits = self.builder.used_bits, kept_bits(op, mask)
+                outer = self.builder.used_bits
+                self.builder.used_bits = kept_bits(op, mask)
                 total = self.value(left)
                 self.builder.used_bits = outer
                 return self._binary(node, op, total, mask)
@@ -105,36 +109,45 @@ class Evaluator:
             case ast.Compare():
                 return self._comparisons(node)
             case ast.BoolOp(op, operands):
-                return self._junction(isinstance(op, ast.And), [self._thunk(operand) for operand in operands])
+                return self._short_circuit(isinstance(op, ast.And), [self._thunk(operand) for operand in operands])
             case ast.IfExp(test, then, otherwise):
-                return self._either(self.condition(test), self._thunk(then), self._thunk(otherwise))
+                return self._conditional(self.condition(test), self._thunk(then), self._thunk(otherwise))
             case ast.Call():
                 return self._call(node)
         raise Refusal(f"{ast.unparse(node)} is not supported in a kernel", "Write it with loops, numbers and arrays.")
 
     def condition(self, node: ast.expr) -> Expr:
+        """Evaluates an expression of which only the truth value is needed."""
         if isinstance(node, ast.BoolOp):
             tests = [lambda operand=operand: number(self.condition(operand)) for operand in node.values]
-            return truth(self._junction(isinstance(node.op, ast.And), tests))
+            return truth(self._short_circuit(isinstance(node.op, ast.And), tests))
         return self.builder.decided(truth(self.value(node)))
 
     def values(self, nodes: Sequence[ast.expr], earlier: Sequence[Value] = (), reads_only: bool = False) -> list[Value]:
-        """Evaluates left to right. What comes before a call that writes to an array is read before that call."""
-        values, body = list(earlier), self.builder.scope.body
+        """Evaluates expressions from left to right, and returns their values after the `earlier` ones.
+
+        If one of them calls a helper that writes to an array, the values before it are read before that call. With
+        `reads_only`, the values are arguments of a function that only reads them.
+        """
+        values = list(earlier)
+        body = self.builder.scope.body
         for node in nodes:
-            mark, stores = len(body), len(self.builder.updated)
+            mark = len(body)
+            stores = len(self.builder.updated)
             if reads_only and isinstance(node, ast.GeneratorExp | ast.ListComp):
                 value = self._comprehension(node, False)
             else:
                 value = self.value(node.value if isinstance(node, ast.Starred) else node)
             if len(self.builder.updated) > stores:
-                effects, body[mark:] = body[mark:], []
-                values = [settled(self.builder, "operand", item) for item in values]
+                effects = body[mark:]
+                del body[mark:]
+                values = [snapshot(self.builder, "operand", item) for item in values]
                 body += effects
             values += self.items(value) if isinstance(node, ast.Starred) else [value]
         return values
 
     def items(self, value: Value) -> tuple[Value, ...]:
+        """Unpacks a tuple, a list, or an array of known length."""
         if isinstance(value, View) and value.shape and (length := value.shape[0].constant) is not None:
             return tuple(self._item(value, n) for n in range(length))
         if not isinstance(value, tuple):
@@ -142,22 +155,24 @@ class Evaluator:
         return value
 
     def _binary(self, node: ast.expr, op: ast.operator, first: Value, second: Value) -> Value:
-        builder, key = self.builder, (self.caller.path, node)
+        builder = self.builder
+        key = self.caller.path, node
         items, other = (first, second) if lists.is_list(builder, first) else (second, first)
-        if lists.is_list(builder, items) and not self._is_numpys(other):
+        if lists.is_list(builder, items) and not self._is_array(other):
             if isinstance(op, ast.Add):
                 return lists.joined(builder, key, first, second)
             if isinstance(op, ast.Mult):
                 return lists.repeated(builder, key, items, other)
         return self.operate(op, first, second)
 
-    def _is_numpys(self, value: Value) -> bool:
+    def _is_array(self, value: Value) -> bool:
         return isinstance(value, View) and not lists.is_list(self.builder, value)
 
     def operate(self, op: ast.AST, *operands: Value) -> Value:
+        """Applies an operator to numbers, arrays or tuples."""
         if any(lists.is_list(self.builder, each) for each in operands):
-            if not any(map(self._is_numpys, operands)):
-                raise Refusal("this operator is not supported for a list", "Convert it with np.array.")
+            if not any(map(self._is_array, operands)):
+                raise Refusal("this operator is not supported for a list", "Convert the list with np.array.")
             operands = lists.as_operand(self.builder, operands)
         if isinstance(op, ast.MatMult):
             return products.matmul(self.builder, *operands)
@@ -213,11 +228,12 @@ class Evaluator:
         return lists.item_at(self.builder, owner or [None], key)
 
     def _comprehension(self, node: Comprehension, as_list: bool) -> Value:
-        """Unless it is wanted `as_list`, it is an argument of a function that only reads it."""
+        """Evaluates a comprehension. Without `as_list`, it is an argument of a function that only reads it."""
         if len(node.generators) > 1 or node.generators[0].ifs:
             advice = "Only sum, any and all take one with several clauses. Otherwise write loops."
             raise Refusal("a comprehension can have only one for, and no if", advice)
-        clause, caller = node.generators[0], self.caller
+        caller = self.caller
+        clause = node.generators[0]
 
         def item(value: Value, number: int | None = None) -> Value:
             result = caller.item(clause.target, value, (node, number), self._thunk(node.elt))
@@ -227,8 +243,8 @@ class Evaluator:
             return result
 
         if isinstance(over := self.value(clause.iter), tuple):
-            return Listed(item(value, n) for n, value in enumerate(settled(self.builder, "item", over)))
-        return collected(self.builder, (caller.path, node), iteration(self.builder, over), item, as_list)
+            return Listed(item(value, n) for n, value in enumerate(snapshot(self.builder, "item", over)))
+        return comprehension_loop(self.builder, (caller.path, node), iteration(self.builder, over), item, as_list)
 
     def _comparisons(self, node: ast.Compare) -> Value:
         operands = self.values([node.left, node.comparators[0]])
@@ -238,7 +254,7 @@ class Evaluator:
                 operands[n:] = self.values([node.comparators[n]], operands[n : n + 1])
             return self._compare(node.ops[n], operands[n], operands[n + 1])
 
-        return self._junction(True, [partial(link, n) for n in range(len(node.ops))])
+        return self._short_circuit(True, [partial(link, n) for n in range(len(node.ops))])
 
     def _compare(self, op: ast.cmpop, left: Value, right: Value) -> Value:
         match op:
@@ -255,19 +271,20 @@ class Evaluator:
                 return same if isinstance(op, ast.Eq) else logical_not(same)
         return self.operate(op, left, right)
 
-    def _junction(self, is_and: bool, operands: Sequence[Thunk]) -> Value:
+    def _short_circuit(self, is_and: bool, operands: Sequence[Thunk]) -> Value:
+        """Evaluates `and` or `or`, each operand only if those before it have not decided the result."""
         first = operands[0]()
         if len(operands) == 1:
             return first
-        sides = [lambda: self._junction(is_and, operands[1:]), lambda: first]
-        return self._either(self.builder.decided(truth(first)), *(sides if is_and else sides[::-1]))
+        sides = [lambda: self._short_circuit(is_and, operands[1:]), lambda: first]
+        return self._conditional(self.builder.decided(truth(first)), *(sides if is_and else sides[::-1]))
 
-    def _either(self, condition: Expr, then: Thunk, otherwise: Thunk) -> Value:
-        """Evaluates only the side that the condition picks."""
+    def _conditional(self, condition: Expr, then: Thunk, otherwise: Thunk) -> Value:
+        """Evaluates a conditional expression. At run time, only the side that the condition picks is computed."""
         if isinstance(condition, Const):
             return then() if condition.value else otherwise()
         builder = self.builder
-        sides: list[tuple[Value, Scope]] = []
+        sides: list[tuple[Value, OpenBody]] = []
         for given, thunk in (condition, then), (negation(condition), otherwise):
             with builder.nested(builder.context.given(given)) as scope:
                 sides.append((thunk(), scope))
@@ -276,10 +293,8 @@ class Evaluator:
             return self._select(condition, first, second)
         storage = storage_for(builder, [first, second])
         result = Load(builder.allocate("chosen", storage.dtype), ())
-        stored, taken = (
-            Scalar(result, storage.python),
-            condition if is_affine(condition) else builder.keep_optional(condition),
-        )
+        stored = Scalar(result, storage.python)
+        taken = condition if is_affine(condition) else builder.keep_optional(condition)
         outcomes = []
         for given, (value, scope) in zip((taken, negation(taken)), sides, strict=True):
             with builder.nested(builder.context) as ending:
@@ -289,7 +304,7 @@ class Evaluator:
             for part in find(Store, *ending.body[1:]):  # later code may read those of both sides
                 builder.emit(Store(part.buffer, (), const(0, part.buffer.dtype)))
         builder.emit(If(condition, *(tuple(scope.body) for _, scope in sides)))
-        return either(builder, stored, outcomes)
+        return one_of(builder, stored, outcomes)
 
     def _select(self, condition: Expr, first: Value, second: Value) -> Value:
         if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
@@ -301,14 +316,15 @@ class Evaluator:
             join = conjunction if otherwise.expr == condition else disjunction
             other = then if otherwise.expr == condition else otherwise
             stored = Scalar(join([condition, other.expr]), then.python and otherwise.python)
-            return either(self.builder, stored, [Outcome(condition, first), Outcome(negation(condition), second)])
+            return one_of(self.builder, stored, [Outcome(condition, first), Outcome(negation(condition), second)])
         return choice(self.builder, condition, first, second)
 
     def _call(self, node: ast.Call) -> Value:
-        function, caller, builder = self.value(node.func), self.caller, self.builder
+        caller, builder = self.caller, self.builder
+        function = self.value(node.func)
         is_fold = any(function is own for own in FOLDS) and len(node.args) == 1 and not node.keywords
         if is_fold and isinstance(terms := node.args[0], ast.GeneratorExp | ast.ListComp):
-            return caller.folded(node, function, terms, {})
+            return caller.reduce_generator(node, function, terms, {})
         handler, helper = library.handler_of(function), library.helper_of(function)
         if not (handler or helper or is_fold or function is list or isinstance(function, Closure)):
             raise Refusal(f"cannot compile a call of {ast.unparse(node.func)}", library.advice_on(function))
@@ -318,8 +334,8 @@ class Evaluator:
         handler = library.handler_of(function)
         args = values[: len(values) - len(names)]
         keywords = dict(zip(names, values[len(args) :], strict=True))
-        if is_fold and not (function is sum and self._is_numpys(args[0])):
-            return caller.folded(node, function, _each_item(node), {_ITEMS: args[0]})
+        if is_fold and not (function is sum and self._is_array(args[0])):
+            return caller.reduce_generator(node, function, _each_item(node), {_ITEMS: args[0]})
         if function is list or (isinstance(function, Method) and lists.is_list(builder, function.owner)):
             return self._listed(node, *([function.owner] if isinstance(function, Method) else args))
         in_turn = next((ours for theirs, ours in ITEM_BY_ITEM.items() if theirs is function), None)
@@ -333,10 +349,8 @@ class Evaluator:
             )
         assert handler
         if getattr(function, "__module__", None) not in ("builtins", "itertools"):
-            args, keywords = (
-                lists.as_operand(builder, tuple(args)),
-                {k: lists.as_operand(builder, v) for k, v in keywords.items()},
-            )
+            args = lists.as_operand(builder, tuple(args))
+            keywords = {name: lists.as_operand(builder, value) for name, value in keywords.items()}
         return library.call(builder, handler, args, keywords)
 
     def _listed(self, node: ast.Call, items: Value = (), *others: Value) -> Value:
@@ -346,7 +360,9 @@ class Evaluator:
             return Listed(items)
         if lists.is_list(self.builder, items):
             return lists.shallow_copy(self.builder, (self.caller.path, node), items)
-        return collected(self.builder, (self.caller.path, node), iteration(self.builder, items), lambda x: x, True)
+        return comprehension_loop(
+            self.builder, (self.caller.path, node), iteration(self.builder, items), lambda x: x, True
+        )
 
 
 _ITEMS = "items'"
@@ -358,7 +374,7 @@ def _each_item(place: ast.AST) -> Comprehension:
 
 
 def is_fresh(node: ast.expr, depth: int) -> bool:
-    """Whether an expression makes a list that nothing else refers to, and so on down for the lists inside it."""
+    """Tells whether an expression makes a list that nothing else refers to, down to `depth` levels of nesting."""
     match node:
         case _ if not depth:
             return True

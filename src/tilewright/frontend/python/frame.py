@@ -1,4 +1,4 @@
-"""Running the statements of one call. Calls of helpers are inlined, each with a frame of its own."""
+"""Translating the statements of one call. Calls of helpers are inlined, each with a frame of its own."""
 
 import ast
 import builtins
@@ -12,25 +12,25 @@ from types import FunctionType
 
 from tilewright.frontend.numpy import written
 from tilewright.frontend.python.arithmetic import extremum
-from tilewright.frontend.python.assignments import Assignments, check_kept
+from tilewright.frontend.python.assignments import Assignments, check_no_closure
 from tilewright.frontend.python.builder import Builder
-from tilewright.frontend.python.carrying import Carrier
-from tilewright.frontend.python.comprehensions import TOTAL, Comprehension, folding
+from tilewright.frontend.python.carried_arrays import CarriedArrays
+from tilewright.frontend.python.comprehensions import TOTAL, Comprehension, reduction_statements
+from tilewright.frontend.python.demanded_bits import shifted_out
 from tilewright.frontend.python.expressions import Evaluator
 from tilewright.frontend.python.iterations import iteration
 from tilewright.frontend.python.liveness import carried_variables, names_in, own_names
 from tilewright.frontend.python.parameters import Parameters
-from tilewright.frontend.python.source import Refusal, Source, source_of
+from tilewright.frontend.python.source import FunctionSource, Refusal, source_of
 from tilewright.frontend.python.values import Closure, Iteration, Value, cases_of, is_mixed, is_number, type_of
-from tilewright.frontend.python.variables import Bindings, Home, Variables, same_value, settled
-from tilewright.frontend.python.wrapping import shifted_out
+from tilewright.frontend.python.variables import Bindings, VariableHome, Variables, same_value, snapshot
 from tilewright.ir.dtypes import is_integer
 from tilewright.ir.expr import FALSE, TRUE, Const, FailureKind, at_least, disjunction, is_affine, less, negation
 from tilewright.ir.index import ONE, ZERO, Index, index
 from tilewright.ir.stmt import Axis, Block, Body, If, Leave, Loop, Origin, Stmt, While
 from tilewright.runtime.captures import Place
 
-MAX_DEPTH = 24
+_MAX_CALL_DEPTH = 24
 _RAISED: dict[type, FailureKind] = {
     IndexError: "index",
     ValueError: "range",
@@ -41,39 +41,48 @@ _RAISED: dict[type, FailureKind] = {
 
 
 @dataclass
-class Exit:
-    """Where `break`, `continue` or `return` goes: the end of a block, which exists only if something does."""
+class JumpTarget:
+    """Stands for the place where a `break`, `continue` or `return` goes, which is the end of a block."""
 
     stem: str
     name: str | None = None
+    """The block's name. It is None, and there is no block, until something jumps there."""
     paths: list[Bindings] = field(default_factory=list)
-    carrier: Carrier | None = None
+    """The variables at each jump."""
+    carrier: CarriedArrays | None = None
 
     def around(self, body: Sequence[Stmt]) -> Body:
+        """Wraps statements in the block, if anything jumps to its end."""
         return (Block(self.name, (), tuple(body), origin=body[0].origin),) if self.name else tuple(body)
 
 
 @dataclass(frozen=True)
-class Inner:
-    """A function that is defined inside another."""
+class InnerFunction:
+    """Describes a function that is defined inside another."""
 
     name: str
-    source: Source
+    source: FunctionSource
     own: frozenset[str]
     """Its local variables."""
     outside: Callable[[str], Value]
+    """Looks up a name in the enclosing function."""
 
 
 class Frame:
+    """Translates one call of a function, and holds its local variables.
+
+    With `inner`, it translates that inner function of `function` instead. The methods for statements return whether
+    control can reach the statement's end.
+    """
+
     def __init__(
         self,
         function: FunctionType,
         bindings: Bindings,
         parameters: Parameters,
         path: tuple[Hashable, ...],
-        inner: Inner | None = None,
+        inner: InnerFunction | None = None,
     ) -> None:
-        """With `inner`, it runs that function, which stands inside `function`."""
         self.function = function
         self.parameters = parameters
         self.builder: Builder = parameters.builder
@@ -86,13 +95,14 @@ class Frame:
         self.evaluator = Evaluator(self)
         self._assignments = Assignments(self, self.evaluator, self.source.body)
         self._carried = carried_variables(self.source.body)
-        self._loops: list[tuple[Exit, Exit]] = []
+        self._loops: list[tuple[JumpTarget, JumpTarget]] = []
         self._inherited = frozenset(self.builder.arrays)
-        self._return = Exit(self._name.strip("<>"))
+        self._return = JumpTarget(self._name.strip("<>"))
         self._results: list[Value] = []
-        self._home = Home(self.builder, self.builder.scope, "result", (path, "return"))
+        self._home = VariableHome(self.builder, self.builder.scope, "result", (path, "return"))
 
     def run(self) -> Value:
+        """Translates the function's body, and returns its result."""
         builder = self.builder
         outer = builder.origin, builder.may_have_left
         with builder.nested(builder.context) as scope:
@@ -110,10 +120,11 @@ class Frame:
     # What expressions need
 
     def lookup(self, name: str, variables: Variables | None = None) -> Value:
-        code, variables = self.function.__code__, variables or self.variables
-        if name in variables.bindings or name in (
-            self._inner.own if self._inner else code.co_varnames + code.co_cellvars
-        ):
+        """Returns the value of a name: a local variable, a captured variable, a global or a built-in."""
+        code = self.function.__code__
+        variables = variables or self.variables
+        local_names = self._inner.own if self._inner else code.co_varnames + code.co_cellvars
+        if name in variables.bindings or name in local_names:
             return variables.read(name)
         if self._inner:
             return self._inner.outside(name)
@@ -126,27 +137,30 @@ class Frame:
         return value if name in self.function.__globals__ else getattr(builtins, name)
 
     def call(self, node: ast.AST, function: FunctionType, args: Sequence[Value], kw: Mapping[str, Value]) -> Value:
-        bindings = self._bound(function.__name__, inspect.signature(function, follow_wrapped=False), args, kw)
+        """Inlines a call of a helper function, and returns its result."""
+        bindings = self._bind_arguments(function.__name__, inspect.signature(function, follow_wrapped=False), args, kw)
         return Frame(function, bindings, self.parameters, (*self.path, node)).run()
 
-    def _bound(
+    def _bind_arguments(
         self, name: str, signature: inspect.Signature, args: Sequence[Value], kw: Mapping[str, Value]
     ) -> Bindings:
-        if len(self.path) > MAX_DEPTH:
+        if len(self.path) > _MAX_CALL_DEPTH:
             raise Refusal(f"{name} calls itself too deeply to be inlined", "Write it as a loop.")
         try:
             bound = signature.bind(*args, **kw)
         except TypeError as error:
             raise Refusal(f"cannot call {name}: {error}") from None
         bound.apply_defaults()
-        return {name: settled(self.builder, name, value) for name, value in bound.arguments.items()}
+        return {name: snapshot(self.builder, name, value) for name, value in bound.arguments.items()}
 
     def closure(self, node: ast.FunctionDef | ast.Lambda) -> Closure:
-        formals, name = node.args, getattr(node, "name", "<lambda>")
+        """Returns the value of an inner `def` or a lambda. Its body is inlined wherever it is called."""
+        formals = node.args
+        name = getattr(node, "name", "<lambda>")
         if formals.vararg or formals.kwarg or formals.kwonlyargs or getattr(node, "decorator_list", None):
             raise Refusal("a function inside a kernel takes plain parameters and no decorator", "Define it outside.")
         names = [each.arg for each in (*formals.posonlyargs, *formals.args)]
-        given = settled(self.builder, "default", tuple(self.evaluator.values(formals.defaults)))
+        given = snapshot(self.builder, "default", tuple(self.evaluator.values(formals.defaults)))
         defaults = [*[inspect.Parameter.empty] * (len(names) - len(given)), *given]
         kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
         signature = inspect.Signature(
@@ -156,29 +170,29 @@ class Frame:
             node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node)]
         )
         source = replace(self.source, line=node.lineno, body=self.builder.findings.bodies.setdefault(node, body))
-        inner = Inner(name, source, own_names(node), partial(self.lookup, variables=self.variables))
+        inner = InnerFunction(name, source, own_names(node), partial(self.lookup, variables=self.variables))
 
         def run(caller: Frame, call: ast.AST, args: Sequence[Value], kw: Mapping[str, Value]) -> Value:
-            bindings = caller._bound(name, signature, args, kw)
+            bindings = caller._bind_arguments(name, signature, args, kw)
             return Frame(self.function, bindings, self.parameters, (*caller.path, call), inner).run()
 
         return Closure(name, run)
 
-    def folded(self, call: ast.AST, function: object, terms: Comprehension, given: Bindings) -> Value:
-        """`sum(term for ...)` and the like. The terms can see the `given` variables too."""
-        body = self.builder.findings.bodies.setdefault(call, folding(function, terms))
+    def reduce_generator(self, call: ast.AST, function: object, terms: Comprehension, given: Bindings) -> Value:
+        """Translates `sum`, `any` or `all` of a generator as a loop. The terms can also see the `given` variables."""
+        body = self.builder.findings.bodies.setdefault(call, reduction_statements(function, terms))
         self._carried |= carried_variables([*body, ast.Return(ast.Name(TOTAL, ast.Load()))])
         with self._scope(given):
             self._body(body)
             return self.variables.read(TOTAL)
 
     def item(self, target: ast.expr, value: Value, label: Hashable, compute: Callable[[], Value]) -> Value:
-        """One item of a comprehension."""
+        """Computes one item of a comprehension, with `value` assigned to the comprehension's `target`."""
         outer = self.path
         self.path = (*outer[:-1], (outer[-1], label))
         with self._scope({}):
             self._assignments.assign(target, value)
-            result = settled(self.builder, "item", compute())
+            result = snapshot(self.builder, "item", compute())
         self.path = outer
         return result
 
@@ -190,10 +204,13 @@ class Frame:
         self.variables, self.builder.origin = outer, origin
 
     def _origin(self, line: int) -> Origin:
-        """Our own functions count as the user's line that calls them."""
+        """Returns the origin of a line.
+
+        Lines of our own NumPy replacements count as the user's line that calls them.
+        """
         return self.builder.origin if self.function.__module__ == written.__name__ else self.source.origin(line)
 
-    # Statements. Each returns whether control can reach its end.
+    # Statements
 
     def _body(self, nodes: Sequence[ast.stmt]) -> bool:
         for node in nodes:
@@ -222,9 +239,10 @@ class Frame:
             case ast.While(orelse=[]):
                 return self._while(node)
             case ast.Break() | ast.Continue():
-                return self._leave(self._loops[-1][isinstance(node, ast.Continue)])
+                after_loop, after_iteration = self._loops[-1]
+                return self._leave(after_loop if isinstance(node, ast.Break) else after_iteration)
             case ast.Return(value):
-                return self._give(self.evaluator.value(value) if value else None, node is self.source.body[-1])
+                return self._return_value(self.evaluator.value(value) if value else None, node is self.source.body[-1])
             case ast.Assert(test, message):
                 self.builder.check(self.evaluator.condition(test), "assert", _message(message, "this assertion fails"))
             case ast.Raise(ast.Call(kind, arguments)) if self.evaluator.value(kind) in _RAISED:
@@ -234,7 +252,7 @@ class Frame:
                 )
                 return False
             case ast.Expr(value):
-                settled(self.builder, "unused", self.evaluator.value(value))
+                snapshot(self.builder, "unused", self.evaluator.value(value))
             case ast.FunctionDef(name):
                 self.variables.assign(name, self.closure(node))
             case ast.Pass() | ast.AnnAssign():
@@ -243,33 +261,35 @@ class Frame:
                 raise Refusal("this statement is not supported in a kernel", _ADVICE.get(type(node), ""))
         return True
 
-    def _leave(self, exit: Exit) -> bool:
+    def _leave(self, exit: JumpTarget) -> bool:
         if exit.carrier:
-            exit.carrier.hand_over(self.variables.bindings)
+            exit.carrier.copy_to_homes(self.variables.bindings)
         exit.name = exit.name or self.builder.name(exit.stem)
         exit.paths.append(dict(self.variables.bindings))
         self.builder.emit(Leave(exit.name))
         self.builder.may_have_left = True
         return False
 
-    def _give(self, value: Value, last: bool) -> bool:
-        check_kept(value)
+    def _return_value(self, value: Value, last: bool) -> bool:
+        check_no_closure(value)
         certain = self.builder.scope.branch_depth == self._home.scope.branch_depth and not self._loops
         if not self._results and (last or certain):
-            self._results.append(settled(self.builder, "result", value))
+            self._results.append(snapshot(self.builder, "result", value))
             return False
         self._results.append(self._home.put(value))
         return not last and self._leave(self._return)
 
     def _if(self, node: ast.If) -> bool:
         builder, variables = self.builder, self.variables
-        if self._improves_extremum(node):
+        if self._try_as_extremum(node):
             return True
-        condition, origin = self.evaluator.condition(node.test), builder.origin
+        condition = self.evaluator.condition(node.test)
+        origin = builder.origin
         if isinstance(condition, Const):
             return self._body(node.body if condition.value else node.orelse)
         with variables.pinning(self._carried[node], (self.path, node)):
-            before, paths, bodies = variables.bindings, [], []
+            before = variables.bindings
+            paths, bodies = [], []
             carrier = self._carrier(node)
             for given, nodes in (condition, node.body), (negation(condition), node.orelse):
                 variables.bindings = dict(before)
@@ -281,7 +301,7 @@ class Frame:
             if len(paths) == 2 and carrier.join([bindings for _, bindings in paths]):
                 for (given, bindings), body in zip(paths, bodies, strict=True):
                     with builder.nested(builder.context.given(given), branch=True) as scope:
-                        carrier.hand_over(bindings)
+                        carrier.copy_to_homes(bindings)
                     body += scope.body
             variables.join([bindings for _, bindings in paths])
         builder.emit(If(condition, *map(tuple, bodies), origin=origin))
@@ -289,13 +309,17 @@ class Frame:
             builder.context = builder.context.given(paths[0][0])
         return bool(paths)
 
-    def _improves_extremum(self, node: ast.If) -> bool:
-        """Runs `if x > best: best = x` as `best = max(best, x)`, which stays a reduction if `best` has cases."""
+    def _try_as_extremum(self, node: ast.If) -> bool:
+        """Translates `if x > best: best = x` as `best = max(best, x)`, if `best` has several types.
+
+        The loop then stays a reduction. Returns whether the statement had that form.
+        """
         match node:
             case ast.If(
                 ast.Compare(left, [ast.Gt() | ast.Lt() as op], [right]), [ast.Assign([ast.Name(name)], new)], []
             ) if is_mixed(self.variables.bindings.get(name)) and name in self._carried[node]:
-                sides, wanted = [ast.unparse(left), ast.unparse(right)], [ast.unparse(new), name]
+                sides = [ast.unparse(left), ast.unparse(right)]
+                wanted = [ast.unparse(new), name]
                 calls = (each.func for each in ast.walk(new) if isinstance(each, ast.Call))
                 if wanted not in (sides, sides[::-1]) or any(ast.unparse(each) != "abs" for each in calls):
                     return False
@@ -308,15 +332,17 @@ class Frame:
 
     def _for(self, node: ast.For) -> bool:
         builder, variables = self.builder, self.variables
-        over, leaving = self.evaluator.value(node.iter), Exit("loop")
+        over = self.evaluator.value(node.iter)
+        leaving = JumpTarget("loop")
         zeros = [name for name, value in variables.bindings.items() if type(value) in (int, float) and not value]
         with variables.pinning(self._carried[node], (self.path, node)):
             before = dict(variables.bindings)
             with builder.nested(builder.context) as scope:
                 if isinstance(over, tuple):
-                    paths = self._unrolled(node, settled(builder, "item", over), leaving)
+                    paths = self._unrolled(node, snapshot(builder, "item", over), leaving)
                 else:
-                    paths = self._repeated(node, over := iteration(builder, over), leaving, zeros)
+                    over = iteration(builder, over)
+                    paths = self._loop_over(node, over, leaving, zeros)
             builder.scope.body += leaving.around(scope.body)
             variables.join([*paths, *leaving.paths])
             if isinstance(over, Iteration) and not leaving.paths:
@@ -325,53 +351,57 @@ class Frame:
                     variables.end_loop((self.path, node), self._carried[node], before, is_skipped)
         return bool(paths or leaving.paths)
 
-    def _unrolled(self, node: ast.For, items: Sequence[Value], leaving: Exit) -> list[Bindings]:
+    def _unrolled(self, node: ast.For, items: Sequence[Value], leaving: JumpTarget) -> list[Bindings]:
         outer = self.path
         for position, item in enumerate(items):
             self.path = (*outer[:-1], (outer[-1], node, position))
             self.builder.origin = self._origin(node.lineno)
-            paths = self._once(node, leaving, item)
+            paths = self._run_with_item(node, leaving, item)
             self.path = outer
             if not paths:
                 return []
             self.variables.join(paths)
         return [self.variables.bindings]
 
-    def _once(self, node: ast.For, leaving: Exit, item: Value) -> list[Bindings]:
+    def _run_with_item(self, node: ast.For, leaving: JumpTarget, item: Value) -> list[Bindings]:
         self._assignments.assign(node.target, item)
         return self._iteration(node, leaving)
 
-    def _carrier(self, node: ast.stmt) -> Carrier:
+    def _carrier(self, node: ast.stmt) -> CarriedArrays:
         dead = names_in(node, ast.Store) - self._carried[node]
-        return Carrier(self.builder, (self.path, node), self._carried[node], dead, self._inherited)
+        return CarriedArrays(self.builder, (self.path, node), self._carried[node], dead, self._inherited)
 
-    def _repeated(self, node: ast.For, over: Iteration, leaving: Exit, zeros: Sequence[str]) -> list[Bindings]:
-        """A loop that swaps arrays is unrolled until each variable has its own again."""
+    def _loop_over(self, node: ast.For, over: Iteration, leaving: JumpTarget, zeros: Sequence[str]) -> list[Bindings]:
+        """Translates a `for` as a loop.
+
+        One that swaps arrays is unrolled until each variable has its own array again.
+        """
         leaving.carrier = carrier = self._carrier(node)
         (start, stop), *others = over.bounds or [(ZERO, ONE)]
         count = None if others else (stop - start).constant
         is_entered = not others and self.builder.proves(less(start, stop))
         carrier.enter(self.variables.bindings, count is not None, zeros if is_entered else ())
         if count is None or not (period := self.builder.findings.periods.get(carrier.key)):
-            return self._counted(node, over, leaving, (), partial(self._once, node, leaving))
+            return self._emit_loops(node, over, leaving, (), partial(self._run_with_item, node, leaving))
 
         def run(first: Index, length: int) -> list[Bindings]:
             return self._unrolled(node, [over.item(start + first + n) for n in range(length)], leaving)
 
         whole = Iteration(((ZERO, index(count // period)),), lambda n: n)
-        if not (paths := self._counted(node, whole, leaving, (), lambda n: run(n * period, period))):
+        if not (paths := self._emit_loops(node, whole, leaving, (), lambda n: run(n * period, period))):
             return []
         self.variables.join(paths)
         return run(index(count // period * period), max(count, 0) % period)
 
-    def _counted(
+    def _emit_loops(
         self,
         node: ast.For,
         over: Iteration,
-        leaving: Exit,
+        leaving: JumpTarget,
         counters: tuple[Index, ...],
         run: Callable[[Value], list[Bindings]],
     ) -> list[Bindings]:
+        """Emits a loop for each range of `over` that has no variable in `counters` yet, with `run` as the body."""
         builder = self.builder
         if len(counters) == len(over.bounds):
             key = self.path, node
@@ -380,14 +410,15 @@ class Frame:
             self.variables.end_iteration(key, self._carried[node], paths)
             return paths
         start, stop = over.bounds[len(counters)]
-        before, origin = dict(self.variables.bindings), builder.origin
+        before = dict(self.variables.bindings)
+        origin = builder.origin
         if builder.proves(negation(less(start, stop))):
             return [before]
         stems = sorted(names_in(node.target, ast.Store), key=ast.unparse(node.target).index) or ["n"]
         axis = Axis(builder.name(stems[min(len(counters), len(stems) - 1)]), start, stop)
         with builder.nested(builder.context.counting([axis]), own_temporaries=True, branch=True) as scope:
             builder.trip_counts.append(builder.interval(stop - start)[1])
-            paths = self._counted(node, over, leaving, (*counters, index(axis.name)), run)
+            paths = self._emit_loops(node, over, leaving, (*counters, index(axis.name)), run)
             builder.trip_counts.pop()
         builder.emit(Loop((axis,), tuple(scope.body), temporaries=tuple(scope.temporaries), origin=origin))
         assert leaving.carrier
@@ -395,12 +426,14 @@ class Frame:
         return paths if builder.proves(less(start, stop)) else [*paths, before]
 
     def _while(self, node: ast.While) -> bool:
-        builder, variables, leaving = self.builder, self.variables, Exit("loop")
+        builder, variables = self.builder, self.variables
+        leaving = JumpTarget("loop")
         with variables.pinning(self._carried[node], (self.path, node)):
             leaving.carrier = carrier = self._carrier(node)
             carrier.enter(variables.bindings, can_unroll=False)
             variables.start_iteration(carrier.key, self._carried[node])
-            before, origin = dict(variables.bindings), builder.origin
+            before = dict(variables.bindings)
+            origin = builder.origin
             with builder.nested(replace(builder.context, certain=False), branch=True) as scope:
                 condition = self.evaluator.condition(node.test)
                 if scope.body:  # the test takes statements of its own, so it moves into the body
@@ -408,7 +441,7 @@ class Frame:
                         self._leave(leaving)
                     builder.emit(If(negation(condition), tuple(stop.body)))
                     condition = TRUE
-                builder.trip_counts.append(self._most_repeats(node))
+                builder.trip_counts.append(self._max_trip_count(node))
                 paths = self._iteration(node, leaving)
                 builder.trip_counts.pop()
             builder.scope.body += leaving.around([While(condition, tuple(scope.body), origin=origin)])
@@ -418,21 +451,22 @@ class Frame:
             variables.join(paths)
         return bool(paths)
 
-    def _most_repeats(self, node: ast.While) -> float:
+    def _max_trip_count(self, node: ast.While) -> float:
         value = self.variables.bindings.get(shifted_out(node) or "")
         dtypes = [type_of(case.value).dtype for case in cases_of(value)] if is_number(value) else []
         return max((8 * dtype.itemsize if is_integer(dtype) else math.inf for dtype in dtypes), default=math.inf)
 
-    def _iteration(self, node: ast.For | ast.While, leaving: Exit) -> list[Bindings]:
-        """Runs a loop's body once, and returns the paths that go on to the next iteration."""
-        builder, skipping = self.builder, Exit("step", carrier=leaving.carrier)
+    def _iteration(self, node: ast.For | ast.While, leaving: JumpTarget) -> list[Bindings]:
+        """Translates a loop's body once, and returns the variables on each path that goes on to the next iteration."""
+        builder = self.builder
+        skipping = JumpTarget("step", carrier=leaving.carrier)
         self._loops.append((leaving, skipping))
         outer = builder.may_have_left
         builder.may_have_left |= _can_stop(node.body)
         with builder.nested(builder.context) as scope:
             if (reached := self._body(node.body)) and leaving.carrier:
                 builder.origin = self._origin(node.lineno)
-                leaving.carrier.hand_over(self.variables.bindings)
+                leaving.carrier.copy_to_homes(self.variables.bindings)
         builder.scope.body += skipping.around(scope.body)
         builder.may_have_left = outer or bool(self._return.name)
         self._loops.pop()
@@ -454,11 +488,11 @@ def _message(node: ast.expr | None, default: str) -> str:
     return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else default
 
 
-def _can_stop(nodes: Sequence[ast.stmt], own: bool = True) -> bool:
-    """Whether a loop's body can keep its later iterations from running."""
+def _can_stop(nodes: Sequence[ast.stmt], counts_break: bool = True) -> bool:
+    """Tells whether a loop's body can end the loop early. A `break` in an inner loop does not count."""
     return any(
-        _can_stop([*node.body, *node.orelse], own and isinstance(node, ast.If))
+        _can_stop([*node.body, *node.orelse], counts_break and isinstance(node, ast.If))
         if isinstance(node, ast.If | ast.For | ast.While)
-        else isinstance(node, ast.Return) or (own and isinstance(node, ast.Break))
+        else isinstance(node, ast.Return) or (counts_break and isinstance(node, ast.Break))
         for node in nodes
     )

@@ -1,4 +1,4 @@
-"""What loops can run over."""
+"""The iterables that a `for` can run over: ranges, arrays, `zip`, `enumerate` and the like."""
 
 from tilewright.frontend.python.arithmetic import operate
 from tilewright.frontend.python.arrays import fixed_index, in_memory, typed_array
@@ -12,6 +12,7 @@ from tilewright.ir.index import ONE, ZERO, Index, datum, has_data, least
 
 
 def iteration(builder: Builder, value: Value) -> Iteration:
+    """Returns the loop bounds and the items for iterating over a value."""
     if isinstance(value, Iteration):
         return value
     if isinstance(value, range):
@@ -32,6 +33,7 @@ def _bound(builder: Builder, value: Value) -> Index:
 
 
 def over_range(builder: Builder, *args: Value) -> Iteration:
+    """Translates `range`."""
     if not 1 <= len(args) <= 3:
         raise Refusal(f"range takes one to three arguments, but got {len(args)}")
     start, stop = (_bound(builder, value) for value in (args[:2] if len(args) > 1 else (0, *args)))
@@ -45,7 +47,7 @@ def over_range(builder: Builder, *args: Value) -> Iteration:
 
 
 def _over_strides(builder: Builder, start: Index, stop: Index, stride: Index) -> Iteration:
-    """With a step that is known only at run time."""
+    """Translates a `range` whose step is known only at run time."""
     builder.check(truth(number(stride)), "range", "the step of a range must not be zero")
     distance = operate(builder, "sub", number(start), number(stop))
     if has_data(stride):
@@ -57,6 +59,7 @@ def _over_strides(builder: Builder, start: Index, stop: Index, stride: Index) ->
 
 
 def _single(builder: Builder, value: Value) -> tuple[Index, Index, Iteration]:
+    """Returns the start, the stop and the iteration of an iterable that needs only one loop."""
     inner = iteration(builder, value)
     if len(inner.bounds) != 1:
         raise Refusal("a product of ranges can only be looped over directly")
@@ -64,6 +67,7 @@ def _single(builder: Builder, value: Value) -> tuple[Index, Index, Iteration]:
 
 
 def over_reversed(builder: Builder, value: Value) -> Value:
+    """Translates `reversed`."""
     if isinstance(value, tuple):
         return value[::-1]
     start, stop, inner = _single(builder, value)
@@ -71,6 +75,7 @@ def over_reversed(builder: Builder, value: Value) -> Value:
 
 
 def over_enumerate(builder: Builder, value: Value, start: Value = 0) -> Value:
+    """Translates `enumerate`."""
     if isinstance(value, tuple):
         return tuple((operate(builder, "add", n, start), item) for n, item in enumerate(value))
     low, high, inner = _single(builder, value)
@@ -79,6 +84,7 @@ def over_enumerate(builder: Builder, value: Value, start: Value = 0) -> Value:
 
 
 def over_zip(builder: Builder, *values: Value, strict: Value = False) -> Value:
+    """Translates `zip`."""
     if all(isinstance(value, tuple) for value in values):
         lengths: set[object] = set(map(len, values))
         result: Value = tuple(zip(*values, strict=False))
@@ -93,6 +99,7 @@ def over_zip(builder: Builder, *values: Value, strict: Value = False) -> Value:
 
 
 def over_product(builder: Builder, *values: Value) -> Iteration:
+    """Translates `itertools.product` of ranges, as nested loops."""
     parts = [_single(builder, value) for value in values]
     if any(isinstance(value, View) for value in values):
         raise Refusal("itertools.product is supported only for ranges")
@@ -103,5 +110,6 @@ def over_product(builder: Builder, *values: Value) -> Iteration:
 
 
 def over_ndindex(builder: Builder, *shape: Value) -> Iteration:
+    """Translates `np.ndindex`, as nested loops."""
     extents = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
     return over_product(builder, *(over_range(builder, extent) for extent in extents))

@@ -15,12 +15,12 @@ from tilewright.frontend.numpy import creation, elementwise, products, reduction
 from tilewright.frontend.numpy.registry import ATTRIBUTES, FUNCTIONS, METHODS, UFUNC_METHODS, Handler
 from tilewright.frontend.numpy.written import WRITTEN, WRITTEN_METHODS
 from tilewright.frontend.python import iterations, rounding
+from tilewright.frontend.python.accumulators import checked_bounds, start_of, term_bounds
 from tilewright.frontend.python.arithmetic import extremum, math_function, operate, to_type
 from tilewright.frontend.python.arrays import as_array, typed_array
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import computed
 from tilewright.frontend.python.source import Refusal
-from tilewright.frontend.python.totals import checked_reach, start_of, term_bounds
 from tilewright.frontend.python.values import (
     Method,
     Scalar,
@@ -38,6 +38,7 @@ from tilewright.ir.operators import OPERATORS
 
 
 def handler_of(function: Value) -> Handler | None:
+    """Returns the function that translates calls of a library function, or None if there is none."""
     if isinstance(function, Method):
         if function.name in WRITTEN_METHODS:
             return None
@@ -49,7 +50,7 @@ def handler_of(function: Value) -> Handler | None:
 
 
 def helper_of(function: Value) -> FunctionType | None:
-    """What is inlined for a call: a user's function, or ours for one of NumPy's."""
+    """Returns the Python function to inline for a call: the user's own, or our replacement for one of NumPy's."""
     if isinstance(function, Method):
         return cast(FunctionType | None, WRITTEN_METHODS.get(function.name))
     helper = next((ours for theirs, ours in WRITTEN.items() if theirs is function), None)
@@ -59,7 +60,7 @@ def helper_of(function: Value) -> FunctionType | None:
 
 
 def advice_on(function: Value) -> str:
-    """For one that kernels cannot call."""
+    """Returns advice for a call of a function that kernels do not support."""
     if isinstance(getattr(function, "__self__", None), np.random.RandomState | np.random.Generator | random.Random):
         return "Draw the numbers outside the kernel, and pass them in an array."
     if function is print:
@@ -68,6 +69,7 @@ def advice_on(function: Value) -> str:
 
 
 def attribute(builder: Builder, owner: View | Scalar | np.ufunc, name: str) -> Value:
+    """Returns an attribute or a bound method of an array, a NumPy scalar or a ufunc."""
     if name in (UFUNC_METHODS if isinstance(owner, np.ufunc) else METHODS):
         return Method(owner, name)
     if name not in ATTRIBUTES or isinstance(owner, np.ufunc):
@@ -77,6 +79,7 @@ def attribute(builder: Builder, owner: View | Scalar | np.ufunc, name: str) -> V
 
 
 def call(builder: Builder, handler: Handler, args: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
+    """Calls a handler, and refuses arguments that its signature does not accept."""
     try:
         inspect.signature(handler).bind(builder, *args, **keywords)
     except TypeError as error:
@@ -85,11 +88,9 @@ def call(builder: Builder, handler: Handler, args: Sequence[Value], keywords: Ma
 
 
 def _length(builder: Builder, value: Value, /) -> Value:
-    return (
-        number(typed_array(builder, value).shape[0])
-        if isinstance(value, View) and value.shape
-        else computed(len, value)
-    )
+    if isinstance(value, View) and value.shape:
+        return number(typed_array(builder, value).shape[0])
+    return computed(len, value)
 
 
 def _extremum(name: str, builder: Builder, first: Value, /, *others: Value) -> Value:
@@ -103,13 +104,13 @@ def _extremum(name: str, builder: Builder, first: Value, /, *others: Value) -> V
 
 
 def _sum(builder: Builder, values: Value, /, start: Value = 0) -> Value:
-    """Unlike `np.sum`, it adds integers in their own type."""
+    """Translates the built-in `sum`. Unlike `np.sum`, it adds integers in their own type."""
     if isinstance(values, tuple):
         return reduce(partial(_added, builder, start_of(builder, start) is not None), values, start)
     view = as_array(builder, values)
     dtype = common_type([_element(view), _element(start)]).dtype
     if is_narrow(dtype) and (bounds := start_of(builder, start)) and view.shape:
-        checked_reach(
+        checked_bounds(
             "this sum",
             dtype,
             bounds,
@@ -117,14 +118,14 @@ def _sum(builder: Builder, values: Value, /, start: Value = 0) -> Value:
             builder.interval(view.shape[0])[1],
             builder.used_bits,
         )
-    return _either_kind("add", builder, start, reductions.total(builder, view, 0, dtype))
+    return _on_arrays_or_numbers("add", builder, start, reductions.total(builder, view, 0, dtype))
 
 
 def _added(builder: Builder, is_checked: bool, total: Value, term: Value) -> Value:
-    result = _either_kind("add", builder, total, term)
+    result = _on_arrays_or_numbers("add", builder, total, term)
     if is_checked and isinstance(result, Scalar | View) and is_narrow(result.dtype):
         first, second = (term_bounds(builder, _element(each).expr) for each in (total, term))
-        checked_reach("this sum", result.dtype, first, second, 1, builder.used_bits)
+        checked_bounds("this sum", result.dtype, first, second, 1, builder.used_bits)
     return result
 
 
@@ -132,7 +133,7 @@ def _element(value: Value) -> Scalar:
     return Scalar(value.value, False) if isinstance(value, View) else scalar(value)
 
 
-def _either_kind(name: str, builder: Builder, /, *operands: Value) -> Value:
+def _on_arrays_or_numbers(name: str, builder: Builder, /, *operands: Value) -> Value:
     is_array = any(isinstance(operand, View) for operand in operands)
     return (elementwise.operator if is_array else operate)(builder, name, *operands)
 
@@ -181,8 +182,8 @@ _TABLE: dict[Value, Handler] = {
     max: partial(_extremum, "max"),
     min: partial(_extremum, "min"),
     sum: _sum,
-    abs: lambda builder, value, /: _either_kind("abs", builder, value),
-    pow: lambda builder, base, exp: _either_kind("pow", builder, base, exp),
+    abs: lambda builder, value, /: _on_arrays_or_numbers("abs", builder, value),
+    pow: lambda builder, base, exp: _on_arrays_or_numbers("pow", builder, base, exp),
     divmod: lambda builder, a, b, /: (operate(builder, "floordiv", a, b), operate(builder, "mod", a, b)),
     range: iterations.over_range,
     reversed: iterations.over_reversed,

@@ -1,13 +1,14 @@
-"""Python's lists of numbers, which keep their length in a kernel.
+"""Python lists of numbers, which have a fixed length in a kernel.
 
-One that is written out and never changed is a `Listed`, whose items stay apart. Any other is a view of a buffer that
-`Builder.lists` knows. Like a variable, each of its items is a slot.
+A list literal that is never changed is a `Listed`, a tuple of separate values. Any other list is a view of a buffer
+that is registered in `Builder.lists`. Its items are a `Slot`, so they may have several types.
 """
 
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import cast
 
+from tilewright.frontend.python.accumulators import check_narrow_total, note_start
 from tilewright.frontend.python.arrays import (
     Shape,
     allocated,
@@ -19,12 +20,11 @@ from tilewright.frontend.python.arrays import (
     steady,
     table,
 )
-from tilewright.frontend.python.builder import Builder, Contents, Restart
+from tilewright.frontend.python.builder import Builder, Restart, SlotTypes
 from tilewright.frontend.python.conversions import stored
-from tilewright.frontend.python.mixed import Outcome, either, presence_in, promotion, represented, storage_for
-from tilewright.frontend.python.slots import Slot, learn
+from tilewright.frontend.python.mixed import Outcome, one_of, presence_in, promotion, represented, storage_for
+from tilewright.frontend.python.slots import Slot, record_types
 from tilewright.frontend.python.source import Refusal
-from tilewright.frontend.python.totals import check_sum, note_start
 from tilewright.frontend.python.values import (
     Listed,
     Scalar,
@@ -49,22 +49,23 @@ from tilewright.ir.index import ZERO, Expr, Index, greatest, index
 from tilewright.ir.stmt import read_by
 
 _SHORT = 8
-"""A repeated list of this many items is still written out."""
+"""A list that `*` makes stays a tuple of separate values up to this length."""
 
 ADVICE = "Make it at its full length, as in [0] * n or np.zeros(n), and assign to its items."
 
 
 def is_list(builder: Builder, value: Value) -> bool:
+    """Tells whether a value is a list of either kind."""
     return isinstance(value, Listed) or builder.list_type(value) is not None
 
 
 def has_several_types(builder: Builder, value: Value) -> bool:
-    """Whether it is a list in a buffer whose items do."""
+    """Tells whether a value is a list in a buffer whose items have several types."""
     return bool(builder.list_type(value)) and len(builder.findings.contents[builder.lists[value.buffer.name]].types) > 1
 
 
 def type_of(builder: Builder, *values: Value) -> Type:
-    """Of numbers, and of those in lists."""
+    """Returns the common storage type of some numbers, and of the numbers in some lists."""
     kinds = [
         type_of(builder, *value) if isinstance(value, Listed) else builder.list_type(value) or _number_type(value)
         for value in values
@@ -81,6 +82,7 @@ def _number_type(value: Value) -> Type:
 
 
 def shape_of(value: Value) -> Shape:
+    """Returns the shape of a nested list or an array, or () for a number."""
     if isinstance(value, Listed):
         if len(rows := set(map(shape_of, value))) > 1:
             raise Refusal("the rows of this list must have one length")
@@ -89,8 +91,8 @@ def shape_of(value: Value) -> Shape:
 
 
 def new(builder: Builder, key: Hashable, shape: Shape, kind: Type, stem: str | None = None) -> View:
-    """`kind` is its storage type, until what is put into it shows otherwise."""
-    view = allocated(builder, shape, builder.findings.contents.setdefault(key, Contents(kind)).storage.dtype, stem)
+    """Allocates a buffer for a list. Its storage type is `kind`, unless an earlier attempt has found another."""
+    view = allocated(builder, shape, builder.findings.contents.setdefault(key, SlotTypes(kind)).storage.dtype, stem)
     builder.lists[view.buffer.name] = key
     return view
 
@@ -110,10 +112,10 @@ def put(builder: Builder, owner: View, at: Sequence[Index], value: Value) -> Non
 
 
 def _slot(builder: Builder, part: View, value: Value) -> Slot:
-    """If the number that it is to get needs another storage type, the translation starts again."""
+    """Returns the slot for writing `value` to part of a list. Restarts if that needs another storage type."""
     key = builder.lists[part.buffer.name]
     before = builder.findings.contents[key].storage
-    if learn(builder, key, value) != before or before.dtype != part.dtype:
+    if record_types(builder, key, value) != before or before.dtype != part.dtype:
         builder.findings.arrays.clear()
         raise Restart
     if part.buffer.name not in builder.updated:
@@ -123,7 +125,7 @@ def _slot(builder: Builder, part: View, value: Value) -> Slot:
 
 
 def _fill(builder: Builder, part: View, item: Value) -> None:
-    """`item` is a formula for each item."""
+    """Sets all items in part of a list. `item` is a formula over their positions."""
     slot = _slot(builder, part, item)
     stores = [(View("", part.shape, place), formula) for place, formula in slot.optional_stores(item)]
     if part.buffer.name in read_by(scalar(item).expr) and stores:
@@ -134,7 +136,7 @@ def _fill(builder: Builder, part: View, item: Value) -> None:
 
 
 def copy(builder: Builder, key: Hashable, value: Value) -> View:
-    """Of a list of lists, the rows are copied too."""
+    """Copies a list into a new buffer, including the rows of a nested list."""
     put(builder, result := new(builder, key, shape_of(value), type_of(builder, value)), (), value)
     return result
 
@@ -146,28 +148,35 @@ def _flat(value: Value) -> Value:
 
 
 def shallow_copy(builder: Builder, key: Hashable, value: Value) -> Value:
+    """Translates `items[:]`, `list(items)` or `items.copy()`.
+
+    A nested list in a buffer is refused, since the copy would share its rows.
+    """
     return value if isinstance(value, Listed) else copy(builder, key, _flat(value))
 
 
 def part(builder: Builder, owner: View, key: Value) -> Scalar | View:
+    """Translates `owner[key]` for a list in a buffer."""
     if isinstance(key, tuple | View) or key is None or key is Ellipsis:
         raise Refusal("a list takes one integer or a slice as its index", "Write x[i][j], or use an array.")
     return subscript(builder, owner, key)
 
 
 def store(builder: Builder, owner: View, key: Value, value: Value) -> None:
+    """Translates `owner[key] = value` for a list in a buffer."""
     builder.update(owner.buffer)
     place = part(builder, owner, key)
     if owner.rank > 1:
         raise Refusal("a row of a list cannot be replaced in a kernel", "Assign to its items, or use an array.")
     if isinstance(place, Scalar):
-        check_sum(builder, builder.lists[owner.buffer.name], f"an item of {owner.label}", place, value)
+        check_narrow_total(builder, builder.lists[owner.buffer.name], f"an item of {owner.label}", place, value)
         put(builder, replace(owner, shape=(), value=place.expr), (), value)
     else:
         put(builder, place, (), value)
 
 
 def joined(builder: Builder, key: Hashable, first: Value, second: Value) -> Value:
+    """Translates `first + second` for two lists."""
     if not (is_list(builder, first) and is_list(builder, second)):
         raise Refusal("only a list can be added to a list", "For arithmetic on its items, use np.array.")
     if isinstance(first, Listed) and isinstance(second, Listed):
@@ -180,11 +189,12 @@ def joined(builder: Builder, key: Hashable, first: Value, second: Value) -> Valu
 
 
 def repeated(builder: Builder, key: Hashable, items: Value, times: Value) -> Value:
+    """Translates `items * times` for a list."""
     count = fixed_index(builder, times, "the count that a list is multiplied by")
     if isinstance(items, Listed) and count.constant is not None and count.offset * len(items) <= _SHORT:
         return Listed(tuple(items) * count.offset)
     if not isinstance(_flat(items), Listed):
-        raise Refusal("only a list that is written out can be repeated", "For arithmetic on its items, use np.array.")
+        raise Refusal("only a list literal can be repeated", "For arithmetic on its items, use np.array.")
     count = count if builder.interval(count)[0] >= 0 else greatest(count, ZERO)
     result = new(builder, key, (count * len(items),), type_of(builder, items))
     if len(items) == 1:
@@ -195,29 +205,31 @@ def repeated(builder: Builder, key: Hashable, items: Value, times: Value) -> Val
 
 
 def item_at(builder: Builder, items: Sequence[Value], key: Value) -> Value:
-    """One of some numbers, at a position that is known only at run time."""
+    """Picks one of some numbers by an index that is known only at run time."""
     storage = storage_for(builder, items)
     is_mixed = len({Variant.of(case.value).type for item in items for case in cases_of(item)}) > 1
     entries = [number(represented(builder, item, storage.dtype), False) for item in items] if is_mixed else items
     entry = scalar(subscript(builder, table(builder, entries, storage.dtype), key)).expr
-    stored, (place,) = Scalar(entry, storage.python), cast(Load, entry).indices
-    return either(builder, stored, (Outcome(Op("eq", (place, index(n))), item) for n, item in enumerate(items)))
+    (place,) = cast(Load, entry).indices
+    outcomes = (Outcome(Op("eq", (place, index(n))), item) for n, item in enumerate(items))
+    return one_of(builder, Scalar(entry, storage.python), outcomes)
 
 
 def stored_as(builder: Builder, items: View, dtype: DType) -> View:
-    """The items of a list, each converted from its own type for a store into an array."""
+    """Converts the items of a list for a store into an array, each from its own type."""
     return View(items.label, items.shape, stored(builder, element_of(builder, items, positions(items.rank)), dtype))
 
 
 def as_operand(builder: Builder, value: Value) -> Value:
-    """NumPy copies a list into an array."""
+    """Converts a list to the array that NumPy makes of it as an operand. Other values stay as they are."""
     if isinstance(value, tuple):
         return tuple(as_operand(builder, item) for item in value) if type(value) in (tuple, Listed) else value
     if not is_list(builder, value):
         return value
     if not has_several_types(builder, value):
         return replace(value, is_stored=False)
-    item, certain = element_of(builder, value, positions(value.rank)), builder.certain_types.get(value.buffer.name, ())
+    item = element_of(builder, value, positions(value.rank))
+    certain = builder.certain_types.get(value.buffer.name, ())
     presence = {
         dtype: TRUE if dtype in certain or condition == TRUE else _anywhere(builder, value.shape, condition)
         for dtype, condition in presence_in(item).items()
@@ -227,7 +239,7 @@ def as_operand(builder: Builder, value: Value) -> Value:
 
 
 def _anywhere(builder: Builder, shape: Shape, condition: Expr) -> Expr:
-    """Whether a formula holds for some item. It is computed only if something needs it."""
+    """Emits a loop that tests whether a condition holds for some item. It is removed if nothing reads the result."""
     found = Load(builder.allocate("case_found", FALSE.dtype), ())
     builder.optional.add(found.buffer.name)
     builder.store(found, FALSE)

@@ -1,4 +1,4 @@
-"""Which variables carry a value across each loop and branch."""
+"""Liveness analysis of Python source: which variables carry a value out of each loop and branch."""
 
 import ast
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ NONE: Names = frozenset()
 
 @lru_cache(maxsize=1 << 12)
 def names_in(node: ast.AST, context: type) -> Names:
+    """Returns the variables that a piece of syntax reads (`context` is `ast.Load`) or assigns (`ast.Store`)."""
     if isinstance(node, ast.Name):
         return frozenset({node.id}) if isinstance(node.ctx, context) else NONE
     if isinstance(node, ast.GeneratorExp | ast.ListComp):  # its variables are its own
@@ -31,34 +32,37 @@ def _parts(node: ast.FunctionDef | ast.Lambda) -> Sequence[ast.AST]:
 
 
 def own_names(node: ast.FunctionDef | ast.Lambda) -> Names:
-    """The local variables of a function."""
+    """Returns the local variables of a function."""
     formals = (each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg))
     return frozenset(formals).union(*(names_in(part, ast.Store) for part in _parts(node)))
 
 
 def changed_names(body: Sequence[ast.stmt]) -> Names:
-    """The variables whose items are assigned to."""
+    """Returns the variables whose items are assigned to."""
     found = set()
     for node in (node for statement in body for node in ast.walk(statement)):
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
             while isinstance(node, ast.Subscript):
                 node = node.value
-            found |= {node.id} if isinstance(node, ast.Name) else set()
+            if isinstance(node, ast.Name):
+                found.add(node.id)
     return frozenset(found)
 
 
 def carried_variables(body: Sequence[ast.stmt]) -> dict[ast.stmt, Names]:
-    """For each loop or `if`, the variables that it assigns and that a later iteration or statement may read."""
+    """Returns the variables that each loop or `if` assigns, and that a later iteration or statement may read."""
     liveness = _Liveness(body)
     liveness.before(body, NONE, (NONE, NONE), True)
     return liveness.carried
 
 
 class _Liveness:
+    """Propagates the live variables backwards through a function's body."""
+
     def __init__(self, body: Sequence[ast.stmt]) -> None:
         self.carried: dict[ast.stmt, Names] = {}
         self._closures: dict[str, Names] = {}
-        """Naming an inner function reads what that reads."""
+        """The variables that each inner function reads. A use of the function counts as a read of these."""
         for node in (node for statement in body for node in ast.walk(statement)):
             if isinstance(node, ast.FunctionDef) or (
                 isinstance(node, ast.Assign) and isinstance(node.value, ast.Lambda)
@@ -72,22 +76,26 @@ class _Liveness:
             names = more
         return names
 
-    def before(self, nodes: Sequence[ast.stmt], live: Names, exits: tuple[Names, Names], notes: bool) -> Names:
-        """What is live before some statements, given what is after them, after a `break` and after a `continue`."""
+    def before(self, nodes: Sequence[ast.stmt], live: Names, exits: tuple[Names, Names], records: bool) -> Names:
+        """Returns the variables that are live before some statements, given those that are `live` after them.
+
+        `exits` has the variables that are live after a `break` and after a `continue`. With `records`, the results for
+        loops and branches are stored in `carried`.
+        """
         for node in reversed(nodes):
             written = names_in(node, ast.Store)
             match node:
                 case ast.If(test, then, otherwise):
-                    if notes:
+                    if records:
                         self.carried[node] = live & written
                     live = self._read(test).union(
-                        *(self.before(side, live, exits, notes) for side in (then, otherwise))
+                        *(self.before(side, live, exits, records) for side in (then, otherwise))
                     )
                 case ast.For(iter=header) | ast.While(test=header):
                     targets = names_in(node.target, ast.Store) if isinstance(node, ast.For) else NONE
                     head = live if isinstance(node, ast.For) else live | self._read(header)
                     head |= self.before(node.body, head, (live, head), False) - targets
-                    if notes:
+                    if records:
                         self.carried[node] = head & written
                         self.before(node.body, head, (live, head), True)
                     live = head | self._read(header)

@@ -1,11 +1,11 @@
-"""What a kernel returns."""
+"""Turning the values that a function returns into the results of its program."""
 
 from dataclasses import replace
 
 from tilewright.frontend.python.arrays import copy_of, typed_array, untyped
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.lists import is_list
-from tilewright.frontend.python.mixed import guarded, in_storage, represented
+from tilewright.frontend.python.mixed import guarded, represented, without_cases
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Case,
@@ -26,6 +26,7 @@ from tilewright.ir.program import Result
 
 
 def result_of(builder: Builder, value: Value) -> Result:
+    """Returns the program's result for one returned number or array."""
     if is_number(value):
         return _number(builder, value)
     if is_list(builder, value):
@@ -39,9 +40,8 @@ def result_of(builder: Builder, value: Value) -> Result:
     if untyped(value) != View.of(value.buffer, value.label):
         if value.buffer.name not in builder.arrays:
             raise Refusal(f"this view of {value.label} cannot be returned", "Return the whole array, or a copy.")
-        if not all(
-            extent.variables <= {size.name for size in builder.sizes} and not has_data(extent) for extent in value.shape
-        ):
+        sizes = {size.name for size in builder.sizes}
+        if not all(extent.variables <= sizes and not has_data(extent) for extent in value.shape):
             raise Refusal(
                 f"the shape of {value.label} depends on data, so it cannot be returned", "Return its length too."
             )
@@ -54,15 +54,19 @@ def result_of(builder: Builder, value: Value) -> Result:
 
 
 def _array_as(builder: Builder, view: View, dtype: DType) -> Result:
-    """A copy in one of its narrower types."""
+    """Returns a copy of an array in one of the narrower types that it may have."""
     element = represented(builder, Scalar(view.value, False), dtype)
     return Result(copy_of(builder, View(view.label, view.shape, element), "result").buffer, "array")
 
 
 def _number(builder: Builder, value: Value) -> Result:
-    """A case is returned apart if the storage type would change it. A constant such as 0 may come back as 0.0."""
+    """Returns the result for a number.
+
+    A case that the storage type would change becomes an alternative result, but a constant such as 0 may come back as
+    0.0.
+    """
     apart = [case for case in cases_of(value) if not _is_returned_as(type_of(value).dtype, case)]
-    last = apart.pop() if len(apart) == len(cases_of(value)) else Case(TRUE, in_storage(value))
+    last = apart.pop() if len(apart) == len(cases_of(value)) else Case(TRUE, without_cases(value))
     alternatives = tuple((builder.keep("is_result", case.condition).buffer, _other(builder, case)) for case in apart)
     return replace(_plain(builder, last.value, last.condition), alternatives=alternatives)
 

@@ -11,10 +11,10 @@ from tilewright.frontend.python.arithmetic import math_function, operate, to_typ
 from tilewright.frontend.python.arrays import fixed_index, steady
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import computed, truth
+from tilewright.frontend.python.extended_precision import product_error
 from tilewright.frontend.python.mixed import by_cases, choice
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Scalar, Value, is_known, number, scalar, type_of
-from tilewright.frontend.python.wide_numbers import product_error
 from tilewright.ir.dtypes import BOOL, INT64, is_float
 from tilewright.ir.expr import conjunction
 
@@ -23,7 +23,7 @@ _MAX_DIGITS = 22
 
 
 def to_integer(name: str, builder: Builder, value: Value, /) -> Value:
-    """`math.floor` and the like, which give Python integers."""
+    """Translates `math.floor`, `math.ceil`, `math.trunc` or `round` without digits, which return Python integers."""
 
     def one(each: Value) -> Value:
         if is_known(each):
@@ -44,19 +44,19 @@ def _round(builder: Builder, /, number: Value, ndigits: Value = None) -> Value:
 
     def one(value: Value) -> Value:
         if not type_of(value).python:
-            return _as_numpy_does(builder, digits, scale, value)
-        return (_float if is_float(type_of(value).dtype) else _integer)(builder, digits, scale, value)
+            return _round_as_numpy(builder, digits, scale, value)
+        return (_round_float if is_float(type_of(value).dtype) else _round_integer)(builder, digits, scale, value)
 
     return by_cases(builder, one, steady(builder, scalar(number)))
 
 
 @handles(np.round, np.around, "round")
 def _numpy_round(builder: Builder, a: Value, decimals: Value = 0, out: Value = None) -> Value:
-    return into(builder, out, lifted(builder, partial(_as_numpy_does, builder, *_scale(builder, decimals)), a))
+    return into(builder, out, lifted(builder, partial(_round_as_numpy, builder, *_scale(builder, decimals)), a))
 
 
 def _scale(builder: Builder, given: Value) -> tuple[Value, Value]:
-    """The number of digits, and ten to the power of its magnitude."""
+    """Returns the number of digits, and ten to the power of its absolute value."""
     digits = number(fixed_index(builder, given, "the number of digits"))
     size = operate(builder, "abs", digits)
     problem = f"a kernel rounds to at most {_MAX_DIGITS} digits on either side of the point"
@@ -69,9 +69,10 @@ def _scale(builder: Builder, given: Value) -> tuple[Value, Value]:
     return digits, steady(builder, scale)
 
 
-def _as_numpy_does(builder: Builder, digits: Value, scale: Value, value: Value) -> Value:
-    """Scales, rounds and scales back, each step rounding in turn."""
-    do, dtype = partial(operate, builder), type_of(value).dtype
+def _round_as_numpy(builder: Builder, digits: Value, scale: Value, value: Value) -> Value:
+    """Rounds as NumPy does: it scales, rounds to an integer and scales back, with a rounding error in each step."""
+    do = partial(operate, builder)
+    dtype = type_of(value).dtype
     if dtype == BOOL:
         raise Refusal("np.round is not supported for bool", "Convert it to a float first.")
     value = Scalar(scalar(value).expr, False)
@@ -83,9 +84,10 @@ def _as_numpy_does(builder: Builder, digits: Value, scale: Value, value: Value) 
     return choice(builder, truth(do("lt", digits, 0)), to_tens, to_tenths)
 
 
-def _integer(builder: Builder, digits: Value, scale: Value, value: Value) -> Value:
-    """Python's `round` of an integer. A tie goes to the even multiple."""
-    do, value = partial(operate, builder), to_type(builder, value, INT64, True)
+def _round_integer(builder: Builder, digits: Value, scale: Value, value: Value) -> Value:
+    """Translates Python's `round` of an integer. A tie goes to the even multiple."""
+    do = partial(operate, builder)
+    value = to_type(builder, value, INT64, True)
     if is_known(digits) and digits >= 0:
         return value
     unit = to_type(builder, scale, INT64, True)
@@ -94,15 +96,17 @@ def _integer(builder: Builder, digits: Value, scale: Value, value: Value) -> Val
     return choice(builder, truth(do("lt", digits, 0)), do("mul", do("add", count, goes_up), unit), value)
 
 
-def _float(builder: Builder, digits: Value, scale: Value, value: Value) -> Value:
-    """Python's `round` of a float, which rounds its exact value.
+def _round_float(builder: Builder, digits: Value, scale: Value, value: Value) -> Value:
+    """Translates Python's `round` of a float, which rounds the float's exact value.
 
-    The scaled value has been rounded once. That matters only where it looks like a tie, which the error then decides.
+    Scaling the value rounds it once. That matters only where the scaled value looks like a tie, which the error of the
+    scaling then decides.
     """
     do, call = partial(operate, builder), partial(math_function, builder)
 
     def result(scaled: Value, error: Value, back: str) -> Value:
-        error, nearest = steady(builder, error), call("rint", scaled)
+        error = steady(builder, error)
+        nearest = call("rint", scaled)
         is_tie = do("eq", call("abs", do("sub", scaled, nearest)), 0.5)
         decided = call("copysign", do("add", scaled, call("copysign", 0.5, error)), scaled)
         whole = choice(builder, conjunction([truth(is_tie), truth(error)]), decided, nearest)

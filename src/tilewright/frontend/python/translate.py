@@ -8,11 +8,11 @@ from typing import Any
 
 from tilewright.errors import Error
 from tilewright.frontend.python.builder import Builder, Findings, Restart
+from tilewright.frontend.python.dead_stores import without_unused
 from tilewright.frontend.python.frame import Frame
-from tilewright.frontend.python.overflows import safe_sizes
 from tilewright.frontend.python.parameters import Dynamic, Parameters
-from tilewright.frontend.python.pruning import without_unused
 from tilewright.frontend.python.results import result_of
+from tilewright.frontend.python.size_overflow import safe_sizes
 from tilewright.frontend.python.source import Refusal, source_of
 from tilewright.ir.expr import conjunction
 from tilewright.ir.index import Expr

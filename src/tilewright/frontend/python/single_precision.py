@@ -1,4 +1,4 @@
-"""Python-float arithmetic whose result becomes float32, done in float32 where that loses nothing but last bits.
+"""Computing formulas of Python floats in float32, if the result becomes float32 and only its last bits can change.
 
 One operation on float32 operands gives the same bits in both ways. Longer formulas qualify only if they have a math
 function, which may be a few ulp off anyway, and do not magnify its error.
@@ -16,7 +16,7 @@ from tilewright.ir.index import Expr
 _MODERATE = 2.0**64
 _POSITIVE = ("exp", "exp2", "cosh", "sqrt", "hypot", "erfc", "sigmoid")
 _SATURATING = ("erf", "tanh")
-"""These tend to -1 and 1."""
+"""The functions that tend to -1 and 1."""
 
 _GRID = 2.0**-30
 """A float32 of this size has the spacing that float64 has just below 1."""
@@ -25,12 +25,12 @@ _UNCHANGED = ("neg", "abs", "max", "min")
 
 
 def in_float32(builder: Builder, expr: Expr) -> Expr:
-    """A Python float, converted to float32."""
-    return (None if builder.strict else single_of(builder, expr)) or cast_to(FLOAT32, expr)
+    """Converts a Python float to float32, computing it in float32 where that is allowed."""
+    return (None if builder.strict else float32_version(builder, expr)) or cast_to(FLOAT32, expr)
 
 
-def single_of(builder: Builder, expr: Expr) -> Expr | None:
-    """As `narrowed`, but it also looks into variables."""
+def float32_version(builder: Builder, expr: Expr) -> Expr | None:
+    """Returns a float32 version of an expression, or None. Unlike `narrowed`, it also looks into variables."""
     match expr:
         case Op("div", (dividend, Load(buffer) as divisor)) if divisor in builder.singles:
             if isinstance(whole := narrowed(Op("div", (dividend, builder.definitions[buffer.name][0]))), Op):
@@ -39,7 +39,10 @@ def single_of(builder: Builder, expr: Expr) -> Expr | None:
 
 
 def narrowed(value: Expr) -> Expr | None:
-    """A float32 expression that overflows and underflows only where converting the float64 `value` would."""
+    """Returns a float32 version of a float64 expression, or None.
+
+    It overflows and underflows only where converting the float64 value would.
+    """
     if (exact := _exact(value)) is not None:
         return exact
     match value:
@@ -61,7 +64,7 @@ def narrowed(value: Expr) -> Expr | None:
 
 
 def _complement(name: str, x: Expr | None) -> Expr | None:
-    """`1 - erf(x)` or `1 - tanh(x)`, without the cancellation. It fades to zero where it does in float64."""
+    """Computes `1 - erf(x)` or `1 - tanh(x)` without cancellation. The result becomes zero where it does in float64."""
     if x is None:
         return None
     if name == "erf":
@@ -72,6 +75,7 @@ def _complement(name: str, x: Expr | None) -> Expr | None:
 
 
 def _exact(value: Expr) -> Expr | None:
+    """Returns a float32 expression with exactly the same value, or None."""
     match value:
         case Cast(_, inner) if np.can_cast(inner.dtype, FLOAT32):
             return inner if inner.dtype == FLOAT32 else Cast(FLOAT32, inner)
@@ -83,7 +87,7 @@ def _exact(value: Expr) -> Expr | None:
 
 
 def _is_harmless(op: Op) -> bool:
-    """Whether an operation with a constant cannot magnify what its other operand has lost to rounding or range."""
+    """Tells whether an operation cannot magnify what its operand has lost to rounding or range."""
     match op.operands:
         case (first, Op("sqrt", (radicand,))) if op.name == "div":  # the root of a float32 is a moderate number
             return bool(_exact(first) and _exact(radicand))

@@ -1,7 +1,7 @@
-"""Totals that start as Python numbers and take a NumPy type from their terms.
+"""Running totals that start as Python numbers and take a NumPy type from their terms.
 
-One that could wrap in 8 or 16 bits is refused, unless only those bits are used.
-One with a Python constant among its terms is kept a plain reduction.
+A total that could wrap around in 8 or 16 bits is refused, unless only those bits are used. A total with a Python
+constant among its terms is translated so that it stays a plain reduction.
 """
 
 import math
@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 from tilewright.frontend.python.arithmetic import operate
-from tilewright.frontend.python.builder import Builder, Total
-from tilewright.frontend.python.mixed import in_storage, read_back, represented, with_cases
+from tilewright.frontend.python.builder import AccumulatorBounds, Builder
+from tilewright.frontend.python.mixed import from_storage, represented, with_cases, without_cases
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Case,
@@ -37,7 +37,7 @@ _SHORT = 16
 
 
 def start_of(builder: Builder, value: Value) -> Interval | None:
-    """The bounds of a number that is a Python integer on every path."""
+    """Returns the bounds of a number that is a Python integer on every path, and None for any other value."""
     types = [type_of(case.value) for case in cases_of(value)] if is_number(value) else []
     if not types or any(is_float(own.dtype) or not own.python for own in types):
         return None
@@ -47,17 +47,20 @@ def start_of(builder: Builder, value: Value) -> Interval | None:
 
 
 def note_start(builder: Builder, key: Hashable, value: Value, is_carried: bool) -> None:
-    """For each value that a variable or a list gets. One that `is_carried` may keep an earlier value instead."""
+    """Records a value that may start a total in a variable or a list.
+
+    If it `is_carried` by a loop or a branch, the variable may keep an earlier value instead, so the bounds cover both.
+    """
     earlier = builder.totals.get(key) if is_carried else None
     if (start := start_of(builder, value)) is None:
         return
     if earlier:
         earlier.reach = min(earlier.reach[0], start[0]), max(earlier.reach[1], start[1])
     else:
-        builder.totals[key] = Total(start, len(builder.trip_counts))
+        builder.totals[key] = AccumulatorBounds(start, len(builder.trip_counts))
 
 
-def check_sum(
+def check_narrow_total(
     builder: Builder,
     key: Hashable,
     name: str,
@@ -65,24 +68,32 @@ def check_sum(
     new: Value,
     used_bits: Callable[[], float] = lambda: math.inf,
 ) -> bool:
-    """For an assignment that reads its own target. Returns whether that adds to a total."""
+    """Refuses an assignment that adds to a narrow total which could wrap around.
+
+    Returns whether the assignment, which reads its own target, adds to a narrow total.
+    """
     if key not in builder.totals or not is_number(old) or not isinstance(new, Scalar | View):
         return False
     dtypes = [new.dtype] if isinstance(new, View) else [type_of(case.value).dtype for case in cases_of(new)]
     if (narrow := next(filter(is_narrow, dtypes), None)) is None:
         return False
-    total, expr = builder.totals[key], new.value if isinstance(new, View) else new.expr
-    if (step := _Sum(builder, old).growth(expr)) is None:
+    total = builder.totals[key]
+    expr = new.value if isinstance(new, View) else new.expr
+    if (step := _IncrementAnalysis(builder, old).growth(expr)) is None:
         return False
     counts = builder.trip_counts[total.depth :]
     if counts and (steps := _steps_of_short_loop(builder, old, expr, counts[-1])):
-        step, counts = (sum(min(low, 0) for low, _ in steps), sum(max(high, 0) for _, high in steps)), counts[:-1]
-    total.reach = checked_reach(name, narrow, total.reach, step, math.prod(counts), used_bits())
+        step = sum(min(low, 0) for low, _ in steps), sum(max(high, 0) for _, high in steps)
+        counts = counts[:-1]
+    total.reach = checked_bounds(name, narrow, total.reach, step, math.prod(counts), used_bits())
     return True
 
 
 def _steps_of_short_loop(builder: Builder, old: Value, new: Expr, count: float) -> list[Interval]:
-    """The growth in each iteration of the innermost loop, since a term such as `bit << i` has other bounds in each."""
+    """Bounds the increment in each iteration of a short innermost loop.
+
+    A term such as `bit << i` has different bounds in each.
+    """
     axis = builder.context.axes[-1] if builder.context.axes else None
     if axis is None or count > _SHORT or (axis.stop - axis.start).constant != count:
         return []
@@ -90,12 +101,14 @@ def _steps_of_short_loop(builder: Builder, old: Value, new: Expr, count: float) 
     for n in range(int(count)):
         one = replace(axis, start=axis.start + n, stop=axis.start + n + 1)
         with builder.nested(replace(builder.context, axes=(*builder.context.axes[:-1], one))):
-            steps.append(_Sum(builder, old).growth(new) or (0, 0))
+            steps.append(_IncrementAnalysis(builder, old).growth(new) or (0, 0))
     return steps
 
 
-def checked_reach(name: str, dtype: DType, start: Interval, step: Interval, count: float, used_bits: float) -> Interval:
-    """The bounds of a total after up to `count` steps."""
+def checked_bounds(
+    name: str, dtype: DType, start: Interval, step: Interval, count: float, used_bits: float
+) -> Interval:
+    """Returns the bounds of a total after up to `count` steps, and refuses one that could wrap around."""
     low = start[0] + (step[0] * count if step[0] < 0 else 0)
     high = start[1] + (step[1] * count if step[1] > 0 else 0)
     if (limits(dtype)[0] <= low and high <= limits(dtype)[1]) or used_bits <= 8 * dtype.itemsize:
@@ -107,20 +120,22 @@ def checked_reach(name: str, dtype: DType, start: Interval, step: Interval, coun
     )
 
 
-def with_term(builder: Builder, key: Hashable, name: str, total: Value, term: Value) -> Value | None:
-    """`total + term` or `total - term` in a loop, if the term is a NumPy number or a constant, as `min(x, 1)` is.
+def add_mixed_term(builder: Builder, key: Hashable, name: str, total: Value, term: Value) -> Value | None:
+    """Translates `total + term` or `total - term` in a loop, for a term such as `min(x, 1)` that may be a constant.
 
-    The total then stays a Python number until its first NumPy term. A float sum may round in another way anyway, so it
-    has the NumPy type throughout. An integer one is held in that type if it fits.
+    In CPython the total stays a Python number until its first NumPy term. A float sum may round differently anyway, so
+    it gets the NumPy type throughout. An integer sum is stored in that type if it fits. Returns None in all other
+    cases.
     """
     if not is_mixed(term) or not is_number(total) or not builder.trip_counts:
         return None
     constants = [case.value for case in term.cases if type_of(case.value).python]
-    storage, values = type_of(term), [case.value for case in (*term.cases, *cases_of(total))]
+    storage = type_of(term)
+    values = [case.value for case in (*term.cases, *cases_of(total))]
     has_one_type = {type_of(each) for each in values if not type_of(each).python} == {storage}
     if not all(map(is_known, constants)) or not any(constants) or not has_one_type or storage.dtype.itemsize < 4:
         return None
-    stored = operate(builder, name, Scalar(represented(builder, total, storage.dtype), False), in_storage(term))
+    stored = operate(builder, name, Scalar(represented(builder, total, storage.dtype), False), without_cases(term))
     if is_float(storage.dtype):
         is_moderate = all(abs(each) < _MODERATE or not math.isfinite(each) for each in filter(is_known, values))
         return stored if is_moderate and not builder.strict else None
@@ -129,11 +144,13 @@ def with_term(builder: Builder, key: Hashable, name: str, total: Value, term: Va
     is_python = conjunction(
         disjunction(case.condition for case in cases_of(each) if type_of(case.value).python) for each in (total, term)
     )
-    return with_cases(stored, [Case(is_python, read_back(stored, Type(INT64, True))), Case(TRUE, stored)])
+    return with_cases(stored, [Case(is_python, from_storage(stored, Type(INT64, True))), Case(TRUE, stored)])
 
 
-def _fits(builder: Builder, known: Total | None, total: Value, constants: Sequence[Value], dtype: DType) -> bool:
-    """Whether a total of nothing but Python's integers stays within a signed type."""
+def _fits(
+    builder: Builder, known: AccumulatorBounds | None, total: Value, constants: Sequence[Value], dtype: DType
+) -> bool:
+    """Tells whether a total of nothing but Python integers stays within a signed type."""
     are_integers = all(type(each) is int for each in constants) and not is_float(type_of(total).dtype)
     if not known or not are_integers or dtype.kind != "i" or not all(case.is_exact for case in cases_of(total)):
         return False
@@ -143,16 +160,18 @@ def _fits(builder: Builder, known: Total | None, total: Value, constants: Sequen
 
 
 def term_bounds(builder: Builder, expr: Expr) -> Interval:
-    """Also knows the ways to cut a few bits from a number."""
+    """Bounds a term. Unlike `Builder.interval`, it follows masks, shifts and divisions through temporaries."""
     match _defined(builder, expr):
         case Op("bitand" | "mod" | "rshift" | "floordiv" as name, (first, second)) if (constant_value(second) or 0) > 0:
-            by, (low, high) = int(constant_value(second) or 0), term_bounds(builder, first)
+            by = int(constant_value(second) or 0)
+            low, high = term_bounds(builder, first)
             if name in ("bitand", "mod"):
                 return 0, by - (name == "mod")
             by = by if name == "floordiv" else 1 << min(by, 64)
             return low // by, high // by
         case Op("lshift", (first, second)) as shift:
-            (low, high), (least, most) = term_bounds(builder, first), builder.interval(second)
+            low, high = term_bounds(builder, first)
+            least, most = builder.interval(second)
             fits = min(low, least) >= 0 and most < 64 and high * 2**most <= limits(shift.dtype)[1]
             return (low * 2**least, high * 2**most) if fits else limits(shift.dtype)
         case defined:
@@ -160,13 +179,15 @@ def term_bounds(builder: Builder, expr: Expr) -> Interval:
 
 
 def _defined(builder: Builder, expr: Expr) -> Expr:
-    """What a temporary that is assigned once stands for."""
+    """Returns the value of a temporary that is assigned only once, and any other expression as it is."""
     is_kept = isinstance(expr, Load) and expr.buffer.name in builder.sources and expr.buffer.name in builder.definitions
     return builder.definitions[expr.buffer.name][0] if isinstance(expr, Load) and is_kept else expr
 
 
 @dataclass(eq=False)
-class _Sum:
+class _IncrementAnalysis:
+    """Finds by how much the new value of a total exceeds its `old` one."""
+
     builder: Builder
     old: Value
 
@@ -175,14 +196,14 @@ class _Sum:
         self.reads_old = cache(self._reads_old)
 
     def _reads_old(self, expr: Expr) -> bool:
-        """A term that does so makes a recurrence, such as a filter, and no total."""
+        """Tells whether an expression reads the old value. A term that does makes a recurrence, not a total."""
         return not is_known(self.old) and any(
             load == self.old.expr or ((own := _defined(self.builder, load)) != load and self.reads_old(own))
             for load in find(Load, expr)
         )
 
     def _growth(self, expr: Expr) -> Interval | None:
-        """By how much an expression exceeds the old value, if it is a sum with that among its terms."""
+        """Bounds the expression minus the old value, if it is a sum with the old value among its terms."""
         if constant_value(expr) == self.old if is_known(self.old) else expr == self.old.expr:
             return 0, 0
         match _defined(self.builder, expr):

@@ -1,4 +1,4 @@
-"""Python's operations that use more digits than a float64 has."""
+"""Python's operations that need more precision than float64 has: comparing and dividing large integers."""
 
 import operator
 from itertools import product
@@ -10,15 +10,15 @@ from tilewright.ir.index import Expr, Index, has_data, index
 
 _LARGEST_EXACT = 1 << 53
 _LARGEST_STEP = 1 << 16
-"""A total of steps up to this would need over 10**11 of them to lose digits as a float."""
+"""A total of steps up to this size would need over 10**11 of them to lose digits as a float."""
 
 
-def _do(name: str, *operands: Expr | float) -> Expr:
+def _op(name: str, *operands: Expr | float) -> Expr:
     return Op(name, tuple(each if isinstance(each, Expr) else const(each, FLOAT64) for each in operands))
 
 
 def exact_comparison(name: str, whole: Expr, real: Expr) -> Expr:
-    """Python compares an integer with a float by value, even if converting it would round."""
+    """Compares an integer with a float by value, as Python does, even if converting the integer would round."""
     rounded, top = cast_to(FLOAT64, whole), const(2.0**63, FLOAT64)
     if_tied = select(
         Op("lt", (real, top)), Op(name, (whole, cast_to(INT64, real))), const(getattr(operator, name)(0, 1), BOOL)
@@ -27,49 +27,56 @@ def exact_comparison(name: str, whole: Expr, real: Expr) -> Expr:
 
 
 def product_error(first: Expr, second: Expr) -> Expr:
-    """What rounding takes from a product of two floats, by Dekker's method: halves of factors multiply exactly."""
+    """Returns the rounding error of a product of two floats, by Dekker's method: halves of factors multiply exactly."""
 
     def halves(value: Expr) -> tuple[Expr, Expr]:
-        shifted = _do("mul", value, 2.0**27 + 1)
-        high = _do("sub", shifted, _do("sub", shifted, value))
-        return high, _do("sub", value, high)
+        shifted = _op("mul", value, 2.0**27 + 1)
+        high = _op("sub", shifted, _op("sub", shifted, value))
+        return high, _op("sub", value, high)
 
-    error = _do("neg", _do("mul", first, second))
+    error = _op("neg", _op("mul", first, second))
     for pair in product(halves(first), halves(second)):
-        error = _do("add", error, _do("mul", *pair))
+        error = _op("add", error, _op("mul", *pair))
     return error
 
 
 def integer_quotient(builder: Builder, dividend: Expr, divisor: Expr) -> Expr:
-    """Python's `/` on integers, which rounds only once. The quotient of their floats is corrected by its remainder."""
+    """Translates `/` on Python integers, which rounds only once.
+
+    The quotient of their floats is corrected by its remainder.
+    """
     top, bottom = cast_to(FLOAT64, dividend), cast_to(FLOAT64, divisor)
-    quotient = _do("div", top, bottom)
+    quotient = _op("div", top, bottom)
     if not (large := [each for each in (dividend, divisor) if _may_be_large(builder, each)]):
         return quotient
-    rest = _do("sub", _do("sub", top, _do("mul", quotient, bottom)), product_error(quotient, bottom))
-    rest = _do("sub", _do("add", rest, _conversion_error(dividend)), _do("mul", quotient, _conversion_error(divisor)))
-    are_exact = conjunction(_do("lt", _do("abs", cast_to(FLOAT64, each)), _LARGEST_EXACT) for each in large)
-    is_final = disjunction([are_exact, _do("eq", top, 0), _do("eq", bottom, 0)])
-    return select(is_final, quotient, _do("add", quotient, _do("div", rest, bottom)))
+    rest = _op("sub", _op("sub", top, _op("mul", quotient, bottom)), product_error(quotient, bottom))
+    rest = _op("sub", _op("add", rest, _conversion_error(dividend)), _op("mul", quotient, _conversion_error(divisor)))
+    are_exact = conjunction(_op("lt", _op("abs", cast_to(FLOAT64, each)), _LARGEST_EXACT) for each in large)
+    is_final = disjunction([are_exact, _op("eq", top, 0), _op("eq", bottom, 0)])
+    return select(is_final, quotient, _op("add", quotient, _op("div", rest, bottom)))
 
 
 def _conversion_error(value: Expr) -> Expr:
-    """What converting an int64 takes from it. Its bits above the lowest eleven convert exactly."""
+    """Returns the rounding error of converting an int64 to float64.
+
+    Its bits above the lowest eleven convert exactly.
+    """
     value = cast_to(INT64, value)
     low = Op("bitand", (value, index(2047)))
     high = cast_to(FLOAT64, Op("sub", (value, low)))
-    return _do("add", _do("sub", high, cast_to(FLOAT64, value)), cast_to(FLOAT64, low))
+    return _op("add", _op("sub", high, cast_to(FLOAT64, value)), cast_to(FLOAT64, low))
 
 
 def _may_be_large(builder: Builder, value: Expr) -> bool:
-    """Whether an integer can have more digits than a float. A count cannot, though its type would allow it."""
+    """Tells whether an integer can have more digits than a float. A counter cannot, though its type would allow it."""
     if max(map(abs, builder.interval(value))) <= _LARGEST_EXACT:
         return False
 
     def is_step(expr: Expr) -> bool:
         return max(map(abs, builder.interval(expr))) <= _LARGEST_STEP
 
-    pending, seen = [value], set[Expr]()
+    pending = [value]
+    seen: set[Expr] = set()
     while pending:
         if (expr := pending.pop()) in seen:
             continue

@@ -1,4 +1,7 @@
-"""Making the optional temporaries of a flat program cost little: most go, and the others leave the branches."""
+"""Dead store elimination for the optional temporaries that tell the cases of a number apart.
+
+Most of them are never read, and are removed. Stores to the remaining flags are hoisted out of branches and loops.
+"""
 
 from collections.abc import Sequence, Set
 from dataclasses import replace
@@ -25,9 +28,10 @@ from tilewright.ir.stmt import (
 
 
 def without_unused(program: Program, optional: Set[str], flags: Set[str]) -> Program:
-    """An `optional` buffer stays if a statement reads it that is not itself a store to one that goes.
+    """Removes the `optional` buffers that nothing needs, along with their stores.
 
-    The `flags` among them hold 0 or 1.
+    One is needed if a statement reads it that is not itself removed. The `flags` are the optional buffers that hold 0
+    or 1.
     """
     sources: dict[str, set[str]] = {}
     pending: list[str] = []
@@ -65,7 +69,7 @@ def without_unused(program: Program, optional: Set[str], flags: Set[str]) -> Pro
 
 
 def _with_flags_outside(node: Stmt, flags: Set[str]) -> Body:
-    """A flag that a branch or a loop only clears is cleared before it, which leaves a conditional sum as it was."""
+    """Hoists stores that only clear a flag out of a branch or a loop, so that a conditional sum stays a reduction."""
     match node:
         case If(condition, then, otherwise) if not can_fail(condition):
             first, then = _clearings(node, then, condition, flags)
@@ -79,7 +83,10 @@ def _with_flags_outside(node: Stmt, flags: Set[str]) -> Body:
 
 
 def _clearings(owner: Stmt, body: Body, runs: Expr, flags: Set[str]) -> tuple[Body, Body]:
-    """The stores that can stand before the owner of a body, which `runs` under a condition, and what remains."""
+    """Splits a body into the stores that can move before its `owner`, and the rest.
+
+    `runs` is the condition under which the body runs.
+    """
     moved: list[Stmt] = []
     kept: list[Stmt] = []
     for node in body:
@@ -92,7 +99,7 @@ def _clearings(owner: Stmt, body: Body, runs: Expr, flags: Set[str]) -> tuple[Bo
 
 
 def _mask(node: Stmt, flags: Set[str]) -> Expr | None:
-    """What a store that can only clear a flag combines it with."""
+    """Returns `mask` for a store `flag = min(flag, mask)` or 0 for `flag = 0`, and otherwise None."""
     if not isinstance(node, Store) or node.buffer.name not in flags or node.indices:
         return None
     match node.value:

@@ -1,7 +1,7 @@
-"""Variables that a loop or a branch gives another array.
+"""Variables to which a loop or a branch assigns another array.
 
-Such a variable gets a buffer of its own, its home, into which each path copies at its end. NumPy would share where this
-copies, so if the array has another owner, neither may be changed afterwards.
+Such a variable gets a buffer of its own, its *home*, into which each path copies the array at its end. NumPy would
+share memory where this copies. So if the array also has another name, neither may be changed afterwards.
 """
 
 from collections.abc import Collection, Hashable, Iterator, Sequence
@@ -38,52 +38,63 @@ def _is_plain(value: Value) -> bool:
 
 
 @dataclass
-class Carrier:
+class CarriedArrays:
+    """Gives homes to the array variables that one loop or branch assigns, and emits the copies into them."""
+
     builder: Builder
     key: Hashable
     carried: Collection[str]
+    """The variables that the loop or branch assigns, and that are read afterwards."""
     dead: Collection[str]
-    """The variables that it assigns, but that are not read afterwards."""
+    """The variables that it assigns, and that are not read afterwards."""
     inherited: Collection[str]
-    """The temporaries that callers may know."""
+    """The temporaries that existed before the current call, to which its callers may refer."""
     homes: dict[str, View] = field(default_factory=dict)
     since: int | None = None
+    """The length of `Builder.updated` at the start of the loop."""
     can_unroll: bool = False
 
     def enter(self, bindings: Bindings, can_unroll: bool, zeros: Collection[str] = ()) -> None:
-        """Before a loop. Sums of arrays may start from the number 0, which the variables in `zeros` hold."""
-        builder, self.can_unroll, self.since = self.builder, can_unroll, len(self.builder.updated)
+        """Creates the homes before a loop, and copies the arrays into them.
+
+        A sum of arrays may start from the number 0; `zeros` are the variables that hold it.
+        """
+        builder = self.builder
+        self.can_unroll = can_unroll
+        self.since = len(builder.updated)
         for name, (shape, dtype) in builder.findings.arrays.get(self.key, {}).items():
-            home = self._house(name, shape, dtype)
+            home = self._create_home(name, shape, dtype)
             if name in zeros:
                 assign(builder, home, 0)
                 bindings[name] = home
-        self.hand_over(bindings)
+        self.copy_to_homes(bindings)
 
     def join(self, paths: Sequence[Bindings]) -> bool:
-        """After a branch. Returns whether the paths have something to hand over."""
+        """Creates homes for the variables whose arrays differ between two sides of a branch. Returns whether any do."""
         for name in sorted(self.carried):
             first, second = (path.get(name) for path in paths)
             if _is_plain(first) and _is_plain(second) and first != second and isinstance(first, View):
-                self._house(name, first.shape, self.builder.list_type(first) or first.dtype)
+                self._create_home(name, first.shape, self.builder.list_type(first) or first.dtype)
         return bool(self.homes)
 
-    def _house(self, name: str, shape: Shape, kind: DType | Type) -> View:
+    def _create_home(self, name: str, shape: Shape, kind: DType | Type) -> View:
         if isinstance(kind, Type):
             self.homes[name] = lists.new(self.builder, (self.key, name, list), shape, kind, name)
         else:
             self.homes[name] = allocated(self.builder, shape, kind, name)
         return self.homes[name]
 
-    def hand_over(self, bindings: Bindings) -> None:
+    def copy_to_homes(self, bindings: Bindings) -> None:
+        """Copies each variable's current array into its home, and binds the variable to that home."""
         builder = self.builder
         moved = {name: bindings[name] for name, home in self.homes.items() if bindings.get(name, home) != home}
         for name, value in moved.items():
             home = self.homes[name]
-            if (is_list := lists.is_list(builder, home)) != lists.is_list(builder, value):
+            is_list = lists.is_list(builder, home)
+            if is_list != lists.is_list(builder, value):
                 raise Refusal(f"the variable {name} holds a list, and also something else", "Use arrays throughout.")
             if is_list and isinstance(value, Listed):
-                raise Refusal(f"the variable {name} holds different lists, one of them written out", "Use arrays.")
+                raise Refusal(f"the variable {name} holds different lists, one of them a literal", "Use arrays.")
             if not _is_plain(value) or (value.dtype != home.dtype and not is_list):
                 own = f"an array of {value.dtype}" if _is_plain(value) else describe(value)
                 raise Refusal(
@@ -98,13 +109,14 @@ class Carrier:
                 builder.seal([value.buffer, home.buffer], Refusal(problem, _ADVICE), self.since)
             builder.unordered.add(home.buffer.name)
         homes = [home.buffer for home in self.homes.values()]
-        first = [name for name, value in moved.items() if value.buffer in homes]
-        for name in first[1:]:
-            is_list = lists.is_list(builder, value := moved[name])
-            moved[name] = (
-                lists.copy(builder, (self.key, name, "copy"), value) if is_list else copy_of(builder, value, name)
-            )
-        for name in dict.fromkeys([*first[:1], *moved]):
+        # An array that lies in a home could be overwritten. The first is copied before the rest, which are saved.
+        in_homes = [name for name, value in moved.items() if value.buffer in homes]
+        for name in in_homes[1:]:
+            if lists.is_list(builder, moved[name]):
+                moved[name] = lists.copy(builder, (self.key, name, "copy"), moved[name])
+            else:
+                moved[name] = copy_of(builder, moved[name], name)
+        for name in dict.fromkeys([*in_homes[:1], *moved]):
             if lists.is_list(builder, moved[name]):
                 lists.put(builder, self.homes[name], (), moved[name])
             else:
@@ -112,7 +124,8 @@ class Carrier:
             bindings[name] = self.homes[name]
 
     def _is_shared(self, name: str, bindings: Bindings) -> bool:
-        buffer, builder = bindings[name].buffer, self.builder
+        builder = self.builder
+        buffer = bindings[name].buffer
         if buffer.name not in builder.arrays or buffer.name in self.inherited or buffer.name in builder.sealed:
             return True
         return any(
@@ -120,7 +133,7 @@ class Carrier:
         )
 
     def check(self, before: Bindings, paths: Sequence[Bindings], exits: Sequence[Bindings]) -> None:
-        """After a loop. Starts again if it has changed a variable that has no home."""
+        """Restarts the translation if a loop has assigned another array to a variable that has no home."""
         changed = {
             name: path[name]
             for name in sorted(self.carried)
@@ -148,7 +161,7 @@ class Carrier:
 
 
 def _period(before: Bindings, after: Bindings) -> int | None:
-    """If an iteration only permutes some arrays, how many restore them."""
+    """Returns after how many iterations all arrays are back in their variables, if an iteration only permutes them."""
     sources = {name: next((other for other in before if before[other] == value), None) for name, value in after.items()}
     if set(sources.values()) != set(sources) or not all(map(_is_plain, after.values())):
         return None

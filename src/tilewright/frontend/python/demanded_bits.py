@@ -1,4 +1,7 @@
-"""What the text of a function tells of its totals: which of their bits it uses, and how often a `while` repeats."""
+"""Demanded-bits analysis of Python source, and the trip counts of `while` loops that shift an integer to zero.
+
+Both serve to show that a narrow total does not wrap around, or that its wrapping does not matter.
+"""
 
 import ast
 import math
@@ -16,7 +19,7 @@ _MODULAR = ast.Add | ast.Sub | ast.Mult | ast.BitAnd | ast.BitOr | ast.BitXor | 
 
 
 def kept_bits(op: ast.operator, mask: Value) -> float:
-    """How many low bits of `x` matter in `x & mask` or `x % mask`."""
+    """Returns how many low bits of `x` matter in `x & mask` or `x % mask`, or infinity for other operations."""
     if type(mask) is int and mask > 0:
         if isinstance(op, ast.BitAnd):
             return mask.bit_length()
@@ -25,7 +28,9 @@ def kept_bits(op: ast.operator, mask: Value) -> float:
     return math.inf
 
 
-class Uses:
+class DemandedBits:
+    """Finds how many low bits of a variable the rest of a function uses."""
+
     def __init__(self, body: Sequence[ast.stmt], lookup: Callable[[str], Value]) -> None:
         self._body, self._lookup = body, lookup
 
@@ -34,7 +39,9 @@ class Uses:
         return {child: node for top in self._body for node in ast.walk(top) for child in ast.iter_child_nodes(node)}
 
     def bits(self, name: str, line: int) -> float:
-        """How many low bits are used of what a line assigns to a variable, until a later one masks it."""
+        """Returns how many low bits are used of the value that a line assigns to a variable, until a later line masks
+        it.
+        """
         nodes = [node for node in self._parents if isinstance(node, ast.Name) and node.id == name]
         most = 0.0
         for node in sorted(nodes, key=lambda node: node.lineno):
@@ -70,7 +77,7 @@ class Uses:
         return math.inf
 
     def _value(self, node: ast.expr) -> Value:
-        """Of a constant, or of a variable that has one already."""
+        """Returns the value of a constant or of a variable that has one already, and otherwise None."""
         if isinstance(node, ast.Name):
             with suppress(Refusal):
                 return self._lookup(node.id)
@@ -78,7 +85,9 @@ class Uses:
 
 
 def shifted_out(loop: ast.While) -> str | None:
-    """The integer that a loop runs on until it is zero, if each iteration takes at least one bit from it."""
+    """Returns the name of the integer that a `while` tests against zero, if each iteration drops at least one of its
+    bits.
+    """
     match loop.test:
         case ast.Name(name) | ast.Compare(ast.Name(name), [ast.Gt() | ast.NotEq()], [ast.Constant(0)]):
             steps = [node for node in loop.body if name in names_in(node, ast.Store)]

@@ -1,4 +1,4 @@
-"""The sizes for which a program's arithmetic on them cannot fail.
+"""Finding the sizes for which a program's integer arithmetic on them cannot overflow or fail.
 
 On known sizes, Python's unbounded integers do that arithmetic while the function is translated.
 """
@@ -14,37 +14,40 @@ from tilewright.ir.node import walk
 from tilewright.ir.operators import EXACT_OPERATORS
 from tilewright.ir.program import MAX_SIZE
 
-Box = Mapping[str, tuple[int, int]]
+SizeBounds = Mapping[str, tuple[int, int]]
 """The least and the greatest value of each size."""
 
 
 def safe_sizes(builder: Builder) -> Expr:
-    """A condition that holds for a wide range around the hints, or FALSE if the arithmetic fails even at these."""
+    """Returns a condition on the sizes under which their arithmetic cannot fail.
+
+    It holds for a wide range around the hints, or is FALSE if the arithmetic fails even at the hints.
+    """
     hints = {size.name: size.hint for size in builder.sizes}
     checks = dict.fromkeys(node for node in walk(*builder.scope.body) if isinstance(node, Exact | Within))
-    known = _Intervals(builder, {name: (hint, hint) for name, hint in hints.items()})
+    known = _SizeIntervals(builder, {name: (hint, hint) for name, hint in hints.items()})
     if not (own := [check for check in checks if known.of(check) is not None]):
         return TRUE
     used = {name: hint for name, hint in hints.items() if name in known.sizes_in(own)}
-    for box in _boxes(used):
-        if all(map(_Intervals(builder, box).is_safe, own)):
+    for box in _candidate_bounds(used):
+        if all(map(_SizeIntervals(builder, box).is_safe, own)):
             lower = (at_least(index(name), low) for name, (low, _) in box.items() if low)
             upper = (at_least(high, index(name)) for name, (_, high) in box.items() if high < MAX_SIZE)
             return conjunction([*lower, *upper])
     return FALSE
 
 
-def _boxes(hints: Mapping[str, int]) -> Iterator[Box]:
-    """Around the hints, from the widest on."""
+def _candidate_bounds(hints: Mapping[str, int]) -> Iterator[SizeBounds]:
+    """Yields ranges around the hints, the widest first."""
     for share in 0, 0.5, 1:
         for margin in *(1 << bits for bits in reversed(range(MAX_SIZE.bit_length()))), 0:
             yield {name: (int(hint * share), min(hint + margin, MAX_SIZE)) for name, hint in hints.items()}
 
 
-class _Intervals:
-    """Bounds on the exact values of integer expressions that depend on the sizes alone."""
+class _SizeIntervals:
+    """Bounds the exact values of integer expressions that depend on the sizes alone."""
 
-    def __init__(self, builder: Builder, box: Box) -> None:
+    def __init__(self, builder: Builder, box: SizeBounds) -> None:
         self._builder = builder
         self._ranges: Ranges = {name: (index(low), index(high)) for name, (low, high) in box.items()}
         self._known: dict[Expr, Interval | None] = {}
@@ -57,7 +60,8 @@ class _Intervals:
         return room[0] <= low and high <= room[1]
 
     def sizes_in(self, values: Sequence[Expr]) -> set[str]:
-        seen, pending = set[Expr](), list(values)
+        seen: set[Expr] = set()
+        pending = list(values)
         while pending:
             if (value := pending.pop()) not in seen:
                 seen.add(value)
