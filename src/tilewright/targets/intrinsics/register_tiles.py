@@ -15,6 +15,9 @@ from tilewright.targets.intrinsics.families import Family, Member, meaning, tile
 
 TILE_TYPES = tuple(DTYPES[name] for name in ("float32", "float64", "int32", "int64", "uint32", "uint64"))
 
+_X86_MACROS = {32: "__AVX__", 64: "__AVX512F__"}
+"""What the compiler defines if it has registers of so many bytes."""
+
 
 def product_cycles(core: Core, dtype: DType, rows: int, vectors: int) -> float:
     """Estimates one step of a tile. Integers have no multiply-add, and wide ones multiply slowly."""
@@ -22,12 +25,8 @@ def product_cycles(core: Core, dtype: DType, rows: int, vectors: int) -> float:
 
 
 def product_shapes(target: Target) -> list[tuple[int, int]]:
-    """Lists the tiles that leave a register for the broadcast element, and one more.
-
-    Without a fused multiply-add, the product needs that one. With it, GCC needs it: in a tile that takes all registers,
-    it loads the row again for each multiply-add, which makes the loads the bottleneck.
-    """
-    return tile_shapes(target.registers, 2)
+    """Lists the tiles that leave a register for the broadcast element and, without multiply-add, for the product."""
+    return tile_shapes(target.registers, 1 if target.has_fma else 2)
 
 
 def register_tiles(target: Target, combiner: str, dtype: DType) -> Family:
@@ -52,7 +51,11 @@ def register_tile(combiner: str, dtype: DType, rows: int, vectors: int, lanes: i
     loops = meaning(
         name, {"i": rows, "j": vectors * lanes}, arrays, lambda a, b, c: Op(combiner, (c, Op("mul", (a, b))))
     )
-    code = [f"const __auto_type tw_b{v} = ${{B[{v * lanes}]}};" for v in range(vectors)]
+    code = [f"__auto_type tw_b{v} = ${{B[{v * lanes}]}};" for v in range(vectors)]
+    if rows > 1 and (macro := _X86_MACROS.get(lanes * dtype.itemsize)):
+        # Empty assembly keeps the row in registers. GCC would often load it again for each multiply-add.
+        pins = " ".join(f'__asm__("" : "+v"(tw_b{v}));' for v in range(vectors))
+        code += [f"#ifdef {macro}", pins, "#endif"]
     for row in range(rows):
         # Subtracting zeros copies a number to every lane, and keeps the sign of a zero.
         code.append(f"const __auto_type tw_a{row} = ${{A[{row}]}} - (__typeof__(tw_b0)){{0}};")
