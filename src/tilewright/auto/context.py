@@ -1,4 +1,4 @@
-"""What the rules share while they build a schedule."""
+"""The context that rules work in: the schedule so far, attempts that can be undone, and choices for the tuner."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -28,7 +28,7 @@ from tilewright.targets.base import LINE_BYTES, Target
 V = TypeVar("V", int, str)
 
 UNKNOWN_EXTENT = 16
-"""What a loop whose bounds depend on data is taken to run for."""
+"""The trip count that is assumed for a loop whose bounds depend on data."""
 _LOSERS = 4
 
 
@@ -90,12 +90,15 @@ class Planner:
 
     @property
     def program(self) -> Program:
+        """The program after the steps so far."""
         return self.schedule.program
 
     def block(self, name: str) -> Site[Block]:
+        """Finds a block in the current program."""
         return find_block(self.program, name)
 
     def loop(self, name: str) -> Site[Loop]:
+        """Finds a loop in the current program."""
         return find_loop(self.program, name)
 
     @contextmanager
@@ -192,27 +195,29 @@ class Planner:
         self.progress = replace(self.progress, choices=choices)
 
     def bytes(self, buffer: Buffer) -> int:
+        """Returns the size of a buffer's whole shape, at the hinted sizes."""
         return math.prod(map(self.number, buffer.shape)) * buffer.dtype.itemsize
 
     def choose(self, choice: Choice) -> dict[str, Value]:
-        """Notes a choice, and returns the knobs of it that are decided."""
+        """Offers a choice to the tuner, and returns those of its knobs that the tuner has decided."""
         self.progress = replace(self.progress, choices=(*self.progress.choices, choice))
         return choice.values(self.decisions)
 
     def pick(self, name: str, knob: str, default: V, options: Iterable[V], structural: bool = False) -> V:
-        """The same for one knob, whose `default` is the rule's own answer."""
+        """Offers one knob to the tuner, and returns its decision or else the rule's `default`."""
         others = tuple(option for option in options if option != default)
         return cast(V, self.choose(Choice(name, {knob: others}, structural)).get(knob, default))
 
     def agrees(self, name: str, knob: str, default: bool, structural: bool = False) -> bool:
+        """Offers a yes-or-no question to the tuner, and returns its decision or else the rule's `default`."""
         return self.pick(name, knob, "yes" if default else "no", ("yes", "no"), structural) == "yes"
 
     def runs_once(self, node: Node) -> bool:
-        """Whether it reads only frozen arrays, so that it runs just when the kernel is loaded."""
+        """Whether a node reads only frozen arrays, so that it runs just once, when the kernel is loaded."""
         return bool(self.frozen) and bool(inputs := read_by(node) - written_by(node)) and inputs <= self.frozen
 
     def is_open(self, site: Site[Stmt]) -> bool:
-        """Whether no rule has dealt with a block under the site."""
+        """Whether all blocks under a site are still to be scheduled."""
         return self.progress.finished.isdisjoint(defined_names(site.node)[1])
 
     def footprint(self, site: Site[Loop], counts: Callable[[Access], bool] = bool) -> NumericFootprint:
@@ -220,19 +225,17 @@ class Planner:
         return NumericFootprint(filter(counts, site.accesses), len(site.context.axes), self.number, LINE_BYTES)
 
     def number(self, value: Index) -> int:
-        """At the hinted sizes."""
+        """Evaluates an index at the hinted sizes."""
         if has_data(value) or not value.variables <= self.program.hints.keys():
             return UNKNOWN_EXTENT
         return evaluate(value, self.program.hints)
 
     def extent(self, *axes: Axis) -> int:
-        count = 1
-        for axis in axes:
-            count *= max(self.number(axis.extent), 0)
-        return count
+        """Counts the iterations of some nested loops, at the hinted sizes."""
+        return math.prod([max(self.number(axis.extent), 0) for axis in axes])
 
     def offset(self, load: Load) -> Index:
-        """The element's position in memory, at the hinted sizes, before any layout."""
+        """Returns an element's position in memory, at the hinted sizes, before any layout."""
         if load not in self._offsets:
             strides = (self.number(stride) for stride in argument_strides(load.buffer))
             hints = {name: index(hint) for name, hint in self.program.hints.items()}
@@ -241,6 +244,6 @@ class Planner:
         return self._offsets[load]
 
     def stride(self, load: Load, name: str) -> int:
-        """How many elements apart a variable's consecutive values are. Very many, if that varies."""
+        """Returns how many elements a load moves with each step of a variable, or a large number if that varies."""
         step = self.offset(load).coefficient(name)
         return 1 << 20 if step is None else abs(step)

@@ -51,6 +51,7 @@ def threads_pay(target: Target, cycles: float) -> bool:
 _SIMPLE_OPERATIONS = frozenset(
     "add sub mul neg abs max min maximum minimum fmax fmin lt le gt ge eq ne not bitand bitor bitxor".split()  # noqa: SIM905
 )
+_RESTRUCTURING_CYCLES = 500_000
 _PINNED_SHARE = 1 / 64
 """How often a block is taken to run if an equation fixes one of its loops."""
 
@@ -76,6 +77,11 @@ def work(planner: Planner, node: Stmt) -> float:
     if (cycles := planner.estimates.get(node)) is None:
         cycles = planner.estimates[node] = _work(planner, node)
     return cycles
+
+
+def is_worth_restructuring(planner: Planner, *nodes: Stmt) -> bool:
+    """Says whether statements run long enough to repay the compile time of affine plans and tiles."""
+    return sum(work(planner, node) for node in nodes) >= _RESTRUCTURING_CYCLES
 
 
 def _work(planner: Planner, node: Stmt) -> float:

@@ -1,4 +1,4 @@
-"""What a user can ask of the automatic scheduler."""
+"""The options with which a user steers the automatic scheduler."""
 
 from dataclasses import dataclass, field
 
@@ -20,9 +20,9 @@ class Tiles:
 
     shape: str = "auto"
     sizes: tuple[int, ...] = ()
-    """For the loops of each band, from the outermost. The last one also stands for any further loops."""
+    """The tile size of each loop of a band, from the outermost. The last one also stands for any further loops."""
     inner_sizes: tuple[int, ...] = ()
-    """The same for a second level of tiles inside those."""
+    """The sizes of a second level of tiles, inside those."""
     bounds: str = "tight"
     """`separate` gives full tiles loops of their own. `plain` also keeps min and max out of the partial ones."""
     unroll: int | None = None
@@ -43,15 +43,18 @@ class Tiles:
 
     @property
     def is_demanded(self) -> bool:
+        """Whether the user asks for tiles, so that they are made even where they would not pay."""
         return self.shape not in ("auto", "none") or (self.shape == "auto" and bool(self.sizes))
 
 
 @dataclass(frozen=True)
 class Options:
+    """The options of one kernel, as the rules see them."""
+
     fusion: str = "auto"
     tiles: Tiles = field(default_factory=Tiles)
     as_written: bool = False
-    """Whether no rule is applied at all."""
+    """Whether the loops are to stay as they are, with no rule applied."""
 
     def __post_init__(self) -> None:
         _check_choice("fusion", self.fusion, FUSIONS)

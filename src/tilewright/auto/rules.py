@@ -4,15 +4,15 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from tilewright.auto.accelerator import nests as units
-from tilewright.auto.affine.bands import tile_bands
 from tilewright.auto.affine.borders import peel_borders
-from tilewright.auto.affine.full_tiles import shape_tiles
-from tilewright.auto.affine.plans import plan_regions
+from tilewright.auto.affine.full_tiles import separate_full_tiles
 from tilewright.auto.affine.splitting import split_index_sets
 from tilewright.auto.choices import Choice
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.tensorize import explain_unused, tensorize_blocks
+from tilewright.auto.cpu.bands import tile_bands
 from tilewright.auto.cpu.points import shape_points
+from tilewright.auto.cpu.regions import plan_regions
 from tilewright.auto.cpu.threads import share_loops
 from tilewright.auto.fusion.inlining import inline_producers
 from tilewright.auto.fusion.producers import fuse_after_tiling, room_for, shrink_temporaries
@@ -63,7 +63,7 @@ RULES = (
     shrink_temporaries,
     shape_points,
     shrink_temporaries,
-    shape_tiles,
+    separate_full_tiles,
     share_loops,
 )
 

@@ -1,4 +1,4 @@
-"""Scheduling a long program a section at a time, since a rule's work grows faster than what it looks at."""
+"""Schedules a long program a section at a time, since the rules take more than linear time."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -12,7 +12,7 @@ from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import Step
 
 MAX_BLOCKS = 96
-"""Of a section. Nothing is fused across its ends, which costs one more pass over memory for all these blocks."""
+"""The most blocks in a section. Nothing is fused across its ends, which costs one more pass over memory."""
 
 
 def in_sections(planner: Planner, rules: Callable[[Planner], None]) -> None:
@@ -48,7 +48,7 @@ def _block_count(node: Stmt) -> int:
 
 
 def _section(whole: Program, body: Body, shared: set[str]) -> Program:
-    """The temporaries that it shares with other sections become parameters, which no primitive changes."""
+    """Makes a program of one section. Shared temporaries become parameters, whose storage no primitive changes."""
     used = touched_by(*body)
     temporaries = [buffer for buffer in whole.temporaries if buffer.name in used]
     given = (

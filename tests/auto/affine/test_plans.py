@@ -196,8 +196,7 @@ def tiny_machine(monkeypatch):
     """Caches so small, and threads so cheap, that every rule finds small programs worth its while."""
     monkeypatch.setenv("TILEWRIGHT_THREADS", "3")
     monkeypatch.setattr("tilewright.targets.host._caches", lambda: (256, 1024, 4096))
-    for module in "plans", "bands", "splitting":
-        monkeypatch.setattr(f"tilewright.auto.affine.{module}.WORTHWHILE_CYCLES", 0)
+    monkeypatch.setattr("tilewright.auto.cost._RESTRUCTURING_CYCLES", 0)
     generic = MICROARCHITECTURES["generic"]
     monkeypatch.setitem(MICROARCHITECTURES, "tiny", replace(generic, core=replace(generic.core, fork_cycles=0.01)))
     monkeypatch.setattr("tilewright.targets.host._microarchitecture", lambda: "tiny")

@@ -1,4 +1,4 @@
-"""Peeling the ends of rows whose indices are clamped or wrap around, so that the inside runs in plain vectors."""
+"""Peels the ends of loops whose indices are clamped or wrap around, so that the interior has dense vector loads."""
 
 from collections.abc import Iterator
 
@@ -9,46 +9,54 @@ from tilewright.ir.index import Compound, Index, ceil_div, has_data, index, of_a
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Loop
 
-_LEAST_INSIDE = 12
+_MIN_INTERIOR = 12
 
 
 def peel_borders(planner: Planner) -> None:
-    worthy = (
-        s
-        for s in sites(planner.program, Loop)
-        if planner.is_open(s) and work(planner, s.path[0].node) > planner.target.core.fork_cycles
-    )
-    for name, (start, stop) in reversed([(s.node.name, ends) for s in worthy if (ends := _inside(planner, s))]):
-        with planner.attempt():
-            axis, rest = planner.loop(name).node.axes[0], name
-            if start != axis.start:
+    """Splits each such loop into a head, an interior in which the subscripts are linear, and a tail."""
+    for site in reversed(sites(planner.program, Loop)):
+        is_candidate = planner.is_open(site) and work(planner, site.path[0].node) > planner.target.core.fork_cycles
+        if not is_candidate or not (interior := _interior(planner, site)):
+            continue
+        start, stop = interior
+        name = rest = site.node.name
+        with planner.attempt(f"Peeling the ends of loop {name}"):
+            if start != site.node.axes[0].start:
                 _, rest = planner.schedule.partition(rest, start)
-            if stop != axis.stop:
+            if stop != site.node.axes[0].stop:
                 planner.schedule.partition(rest, stop)
             planner.note(f"The ends of loop {name} are peeled, so that no index inside is clamped or wraps.")
 
 
-def _inside(planner: Planner, site: Site[Loop]) -> tuple[Index, Index] | None:
-    """Where the last subscripts are linear in a loop, if that is in most of it but not in all."""
-    axis, depth = site.node.axes[0], len(site.context.axes) + 1
-    starts, stops, middle = [axis.start], [axis.stop], (axis.start + axis.stop) // 2
-    for access in site.accesses if len(site.node.axes) == 1 else ():
+def _interior(planner: Planner, site: Site[Loop]) -> tuple[Index, Index] | None:
+    """Finds the range of a loop in which the last subscripts are linear in it, if that is most of it but not all."""
+    axis, *fused = site.node.axes
+    if fused:
+        return None
+    starts, stops = [axis.start], [axis.stop]
+    middle = (axis.start + axis.stop) // 2
+    for access in site.accesses:
+        if not access.indices or has_data(access.indices[-1]):
+            continue
         ranges = access.context.ranges
-        inner = {name: ranges[name] for name in access.context.names[depth:]}
-        for value in (value for value in access.indices[-1:] if not has_data(value)):
-            for slack in _slacks(planner, value, axis.name, {axis.name: (middle, middle), **inner}):
-                step = slack.coefficient(axis.name)
-                rest = step and extreme(slack - index(axis.name) * step, inner, ranges, False)
-                if not step or not isinstance(rest, Index) or not rest.variables <= planner.program.hints.keys():
-                    return None
-                (starts if step > 0 else stops).append(ceil_div(-rest, step) if step > 0 else rest // -step + 1)
+        inner = {name: ranges[name] for name in access.context.names[len(site.context.axes) + 1 :]}
+        for slack in _slacks(planner, access.indices[-1], axis.name, {axis.name: (middle, middle), **inner}):
+            if not (step := slack.coefficient(axis.name)):
+                return None
+            rest = extreme(slack - index(axis.name) * step, inner, ranges, False)
+            if rest is None or not rest.variables <= planner.program.hints.keys():
+                return None
+            if step > 0:
+                starts.append(ceil_div(-rest, step))
+            else:
+                stops.append(rest // -step + 1)
     start, stop = max(starts, key=planner.number), min(stops, key=planner.number)
-    is_long = planner.number(stop - start) >= max(_LEAST_INSIDE, planner.extent(axis) // 2)
+    is_long = planner.number(stop - start) >= max(_MIN_INTERIOR, planner.extent(axis) // 2)
     return (start, stop) if is_long and (start, stop) != (axis.start, axis.stop) else None
 
 
 def _slacks(planner: Planner, value: Index, name: str, typical: Ranges) -> Iterator[Index]:
-    """Indices that are not negative as long as the value is linear in a variable, as it is at `typical` values."""
+    """Yields indices that stay non-negative while `value` is as linear in a variable as it is at `typical` values."""
     for atom in (atom for atom in value.compounds if name in of_atom(atom).variables):
         moving = [operand for operand in atom.indices if name in operand.variables]
         yield from _slacks(planner, moving[0], name, typical)

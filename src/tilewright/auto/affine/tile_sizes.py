@@ -1,4 +1,4 @@
-"""Estimates of how much memory a tile touches, and the tile sizes that follow."""
+"""Chooses the sizes of a band's tiles from their footprints."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,9 @@ _ROW_BYTES = 4096
 
 
 @dataclass(frozen=True)
-class _Outcomes:
+class _TileFeatures:
+    """Describes the tile sizes that the tuner proposes, for its cost model."""
+
     footprint: NumericFootprint
     sizes: Mapping[str, int]
     extents: Mapping[str, int]
@@ -38,25 +40,33 @@ class _Outcomes:
         }
 
 
+def given_sizes(sizes: Sequence[int], loops: Sequence[Loop]) -> list[int]:
+    """Gives each loop one of the user's sizes, if there are any. The last size also stands for any further loops."""
+    return [sizes[min(position, len(sizes) - 1)] for position in range(len(loops))] if sizes else []
+
+
 def chosen_sizes(planner: Planner, site: Site[Loop], loops: Sequence[Loop], sizes: Sequence[int]) -> list[int]:
-    """A rule's tile sizes, with those in their place that are decided."""
+    """Offers a rule's tile sizes to the tuner, and returns them with its decisions applied."""
     extents = {loop.name: max(planner.extent(*loop.axes), 1) for loop in loops}
-    own, target = dict(zip(extents, sizes, strict=True)), planner.target
-    outcomes = _Outcomes(planner.footprint(site), own, extents, target.caches, target.threads)
+    own = dict(zip(extents, sizes, strict=True))
+    features = _TileFeatures(planner.footprint(site), own, extents, planner.target.caches, planner.target.threads)
     knobs = {name: sizes_up_to(extent, 2) for name, extent in extents.items()}
-    values = planner.choose(Choice(f"tiles of {site.node.name}", knobs, describe=outcomes))
+    values = planner.choose(Choice(f"tiles of {site.node.name}", knobs, describe=features))
     return [int(values.get(name, size)) for name, size in own.items()]
 
 
 def strided_accesses(planner: Planner, site: Site[Loop], name: str) -> int:
-    """How many of the innermost accesses jump to another cache line with each iteration of a loop."""
+    """Counts the innermost accesses that jump to another cache line with each iteration of a loop."""
     deepest = max((len(access.context.axes) for access in site.accesses), default=0)
     elements = {Load(a.buffer, a.indices) for a in site.accesses if len(a.context.axes) == deepest}
     return sum(planner.stride(element, name) * element.dtype.itemsize >= LINE_BYTES for element in elements)
 
 
 def tile_sizes(planner: Planner, site: Site[Loop], loops: Sequence[Loop], room: int, whole: bool = False) -> list[int]:
-    """Sizes for a band such that a tile fits in `room` bytes: the `whole` of it, or an iteration of its first loop."""
+    """Finds sizes at which a tile fits in `room` bytes: the `whole` tile, or one iteration of its first loop.
+
+    A loop along which all accesses are dense gets long rows. Without one, the tile is square.
+    """
     extents = {loop.name: max(planner.extent(*loop.axes), 1) for loop in loops}
     along = min(reversed(extents), key=lambda name: strided_accesses(planner, site, name))
     itemsize = max(access.buffer.dtype.itemsize for access in site.accesses)

@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from tilewright.analysis.bands import Band
+from tilewright.auto.affine.wavefronts import wavefront
 from tilewright.auto.context import LoopRole, Planner
 from tilewright.auto.contraction.mappings import workload
 from tilewright.auto.contraction.tensorize import tensorize
-from tilewright.auto.cpu.threads import wavefront
 from tilewright.ir.bounds import extreme, ranges_of
 from tilewright.ir.expr import Constraint, Load, Op
 from tilewright.ir.index import Expr, Index, greatest, least

@@ -11,13 +11,6 @@ from tilewright.ir.stmt import Loop, Stmt, variables_of
 _TASKS_PER_THREAD = 8
 
 
-def wavefront(planner: Planner, outer: str, inner: str) -> None:
-    """Runs the tiles of two loops of a band by diagonals. Those of one diagonal, along `outer`, are independent."""
-    planner.schedule.skew(inner, by=outer, factor=1)
-    planner.schedule.reorder(inner, outer)
-    planner.note(f"The tiles of {outer} and {inner} run in wavefronts.")
-
-
 def share_loops(planner: Planner) -> None:
     """Makes the outermost loops that allow it parallel, if they have enough work."""
     if planner.target.threads > 1:

@@ -3,7 +3,7 @@
 import math
 from functools import partial
 
-from tilewright.auto.affine.tile_sizes import chosen_sizes, tile_sizes
+from tilewright.auto.affine.tile_sizes import chosen_sizes, given_sizes, tile_sizes
 from tilewright.auto.context import Declined, LoopRole, Planner
 from tilewright.ir.buffer import GLOBAL, LOCAL, REGISTER
 from tilewright.ir.footprint import footprint, outer_ranges
@@ -65,10 +65,7 @@ def _fuse_into(planner: Planner, site: Site[Loop]) -> None:
     stages = len(open_producers(planner)) + 1
     sizes = tile_sizes(planner, site, loops, planner.target.caches[1] // (2 * stages), whole=True)
     sizes[0] = min(sizes[0], max(planner.extent(*loops[0].axes) // (4 * planner.target.threads), 8))
-    if given:
-        sizes = [given[min(position, len(given) - 1)] for position in range(len(loops))]
-    else:
-        sizes = chosen_sizes(planner, site, loops, sizes)
+    sizes = given_sizes(given, loops) or chosen_sizes(planner, site, loops, sizes)
     outer, _ = s.tile([loop.name for loop in loops], sizes)
     fused: list[str] = []
     refused: set[str] = set()
