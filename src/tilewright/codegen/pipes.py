@@ -16,7 +16,7 @@ from tilewright.ir.spelling import identifier
 from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, Store
 from tilewright.ir.substitute import Namespace, substitute
 from tilewright.lower.accelerator.boxes import bounds_of
-from tilewright.lower.accelerator.nodes import Flag, Instruction, Room, Serial, Tasks
+from tilewright.lower.accelerator.nodes import Allocation, Flag, Instruction, ScalarCode, Tasks
 from tilewright.lower.accelerator.operations import SCRATCH
 from tilewright.lower.accelerator.pipeline import lower_for_units
 from tilewright.targets.accelerator import Accelerator
@@ -47,7 +47,7 @@ def _declared(buffer: Buffer) -> str:
     return f"{buffer.name}: {buffer.dtype}[{', '.join(map(index_text, buffer.shape))}]"
 
 
-def _room(room: Room, target: Accelerator) -> str:
+def _room(room: Allocation, target: Accelerator) -> str:
     memory = target.memory(room.buffer.memory)
     layout = ", in fractals of {} x {}".format(*memory.tile(room.buffer.dtype.itemsize)) * (memory.rows > 1)
     return f"{_declared(room.buffer)} in {memory.name} at {room.address}, {room.size} bytes{layout}"
@@ -77,7 +77,7 @@ def _statement(node: Stmt, ranges: Ranges, target: Accelerator) -> list[str]:
             return [*_nested(f"if {expr_text(condition)}:", _body(then, ranges, target)), *rest]
         case Flag(word, source, other, number):
             return [f"{node.pipe:5} {word}_flag {source}->{other}, {index_text(number)}"]
-        case Serial(pipe, body):
+        case ScalarCode(pipe, body):
             return _nested(f"{pipe:5} element by element:", list(map(statement_text, body)))
         case Instruction():
             return [_instruction(node, ranges)]

@@ -1,1 +1,1 @@
-"""What is said and drawn about a program and its schedule."""
+"""The text, the estimates and the pictures in a kernel's report."""

@@ -1,4 +1,4 @@
-"""The roofline and the tiles, as SVG."""
+"""Drawing the roofline plot and the pictures of tiles, as SVG."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from html import escape
 from itertools import groupby
 
-from tilewright.reports.tiles import Level
+from tilewright.reports.tiles import TileLevel
 
 _HUES = 212, 32, 152, 328, 268, 62
 _COLORS = "#2a6fbb", "#c96a12", "#2b8a5e"
@@ -16,20 +16,24 @@ _SIDE = 264
 
 @dataclass(frozen=True)
 class Roofs:
+    """Holds a machine's peak arithmetic rate and bandwidths, which are the roofs of a roofline plot."""
+
     peak: float
-    """Operations a second."""
+    """Operations per second."""
     bandwidths: Mapping[str, float]
-    """Bytes a second, by level."""
+    """Bytes per second, for each level of the memory hierarchy."""
 
 
 @dataclass(frozen=True)
 class Mark:
+    """Places a kernel in the roofline plot, for one level of the memory hierarchy."""
+
     label: str
     level: str
     intensity: float
     """Operations for each byte that crosses the level."""
     rate: float | None
-    """Operations a second, if they were measured."""
+    """Operations per second, if they were measured."""
 
 
 def _text(x: float, y: float, words: str, anchor: str = "middle", more: str = "") -> str:
@@ -46,11 +50,14 @@ def _svg(width: int, height: int, label: str, parts: Sequence[str]) -> str:
 
 
 def roofline(roofs: Roofs, marks: Sequence[Mark]) -> str:
+    """Draws a roofline plot. A kernel without a measured rate is drawn as a hollow circle on its roof."""
     colors = dict(zip(roofs.bandwidths, _COLORS, strict=False))
     across = [*(roofs.peak / rate for rate in roofs.bandwidths.values()), *(mark.intensity for mark in marks)]
-    left, right = math.floor(math.log10(min(across) / 4)), math.ceil(math.log10(max(across) * 2))
+    left = math.floor(math.log10(min(across) / 4))
+    right = math.ceil(math.log10(max(across) * 2))
     up = [roofs.peak, roofs.peak / 50, *(mark.rate for mark in marks if mark.rate)]
-    bottom, top = math.floor(math.log10(min(up) / 2)), math.log10(max(up) * 2.5)
+    bottom = math.floor(math.log10(min(up) / 2))
+    top = math.log10(max(up) * 2.5)
 
     def at(intensity: float, rate: float) -> tuple[float, float]:
         x = (math.log10(intensity) - left) / (right - left) * (_WIDTH - _LEFT - 2 * _MARGIN)
@@ -58,8 +65,8 @@ def roofline(roofs: Roofs, marks: Sequence[Mark]) -> str:
         return _LEFT + x, _HEIGHT - _BOTTOM - y
 
     parts = [
-        _text((_WIDTH + _LEFT) / 2, _HEIGHT - 6, "operations for each byte"),
-        _text(-_HEIGHT / 2 + 16, 14, "10⁹ operations a second", more='transform="rotate(-90)"'),
+        _text((_WIDTH + _LEFT) / 2, _HEIGHT - 6, "operations per byte"),
+        _text(-_HEIGHT / 2 + 16, 14, "10⁹ operations per second", more='transform="rotate(-90)"'),
     ]
     for power in range(left, right + 1):
         ends = at(10**power, 10**bottom), at(10**power, 10**top)
@@ -94,14 +101,16 @@ def roofline(roofs: Roofs, marks: Sequence[Mark]) -> str:
     return _svg(_WIDTH, _HEIGHT, "Roofline", parts)
 
 
-def tile_picture(level: Level) -> str:
-    """The hue follows the first loop, and the shade the others."""
-    (rows, columns), (height, width) = level.window, level.cells.shape
+def tile_picture(level: TileLevel) -> str:
+    """Draws one level of tiles. The hue follows the first tile loop, and the shade follows the others."""
+    rows, columns = level.window
+    height, width = level.cells.shape
     paths: dict[int, list[str]] = {}
     for y, row in enumerate(level.cells.tolist()):
         x = 0
         for tile, run in groupby(row):
-            paths.setdefault(tile, []).append(f"M{x} {y}h{(length := len(list(run)))}v1h-{length}z")
+            length = len(list(run))
+            paths.setdefault(tile, []).append(f"M{x} {y}h{length}v1h-{length}z")
             x += length
     tall = _SIDE if level.labels[0] else _SIDE // 4
     parts = [

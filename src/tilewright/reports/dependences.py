@@ -1,4 +1,4 @@
-"""A program's dependences in the user's terms: between which lines, and carried by which loop."""
+"""Listing a program's dependences in the user's terms: between which lines, and carried by which loop."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,14 +14,16 @@ _MAX_PAIRS = 600
 
 
 @dataclass(frozen=True)
-class Dependence:
+class DependenceLine:
+    """Describes one dependence in words, as a line of the report."""
+
     kind: str
     """`flow`, `anti`, `output` or `reduction`."""
     array: str
     source: str
     sink: str
     loop: str | None
-    """The one that carries it."""
+    """The loop that carries it, or None if it lies within one iteration."""
     distance: str
 
     def __str__(self) -> str:
@@ -30,6 +32,7 @@ class Dependence:
 
 
 def dependence_lines(program: Program) -> list[str]:
+    """Returns a line for each dependence, and then lists the loops that carry none or only reductions."""
     found = accesses(program.body, program_context(program))
     candidates = pairs([access for access in found if not access.context.init], 0)
     listed = dict.fromkeys(each for pair in islice(candidates, _MAX_PAIRS) for each in _between(pair))
@@ -40,23 +43,29 @@ def dependence_lines(program: Program) -> list[str]:
     reducing = carriers - {each.loop for each in listed if each.kind != "reduction"}
     loops = dict.fromkeys(name for access in found for name in access.context.names if not name.endswith("'"))
     for verdict, names in ("carry none", loops.keys() - carriers), ("carry only reductions", reducing):
-        lines += [f"Loops that {verdict}: {', '.join(n for n in loops if n in names)}"] * bool(names & loops.keys())
+        if in_order := [name for name in loops if name in names]:
+            lines.append(f"Loops that {verdict}: {', '.join(in_order)}")
     return lines
 
 
-def _place(access: Access) -> str:
+def _location(access: Access) -> str:
     origin, block = access.context.origin, access.context.block
     return f"line {origin.line}" if origin else block.name if block else "the program"
 
 
-def _between(pair: Pair) -> Iterator[Dependence]:
+def _between(pair: Pair) -> Iterator[DependenceLine]:
     first, second = pair.first, pair.second
-    kind = "flow" if not second.write else "output" if first.write else "anti"
-    kind = "reduction" if pair.commutes(False) else "flow" if first.write and second.accumulates else kind
+    if pair.commutes(False):
+        kind = "reduction"
+    elif not second.write or (first.write and second.accumulates):
+        kind = "flow"
+    else:
+        kind = "output" if first.write else "anti"
     both = zip(first.context.names, second.context.names, strict=False)
     names = [name for name, _ in takewhile(lambda both: both[0] == both[1], both)]
     here = [index(name) for name in names]
-    there, ends = pair.primed_time(here), (first.buffer.name, _place(first), _place(second))
+    there = pair.primed_time(here)
+    ends = first.buffer.name, _location(first), _location(second)
     for depth, name in enumerate(names):
         carries = [*map(equal, here[:depth], there[:depth]), less(here[depth], there[depth])]
         if name in pair.shared or not (example := pair.conflict(*carries)):
@@ -64,10 +73,10 @@ def _between(pair: Pair) -> Iterator[Dependence]:
         steps = [example.distance(each) for each in names]
         distance = f"at the distance ({', '.join(map(str, steps))})"
         if any(map(has_data, (*first.indices, *second.indices))):
-            distance = "for all that is known, since an index depends on data"
+            distance = "possibly, since an index depends on data"
         elif pair.conflict(*carries, differ(there, [a + step for a, step in zip(here, steps, strict=True)])):
             distance = "at various distances"
-        yield Dependence(kind, *ends, "a while loop" if name.endswith("'") else name, distance)
+        yield DependenceLine(kind, *ends, "a while loop" if name.endswith("'") else name, distance)
     order = precedes(first.context.time, pair.primed_time(second.context.time))
     if ends[1] != ends[2] and pair.conflict(order, *map(equal, here, there)):
-        yield Dependence("flow" if kind == "reduction" else kind, *ends, None, "")
+        yield DependenceLine("flow" if kind == "reduction" else kind, *ends, None, "")

@@ -1,4 +1,4 @@
-"""The user's source, and the schedule as a script."""
+"""The listings in a report: the user's source, and the schedule as a Python script."""
 
 import inspect
 import linecache
@@ -14,7 +14,7 @@ from tilewright.schedule.trace import Trace
 
 
 def source_lines(program: Program) -> list[str] | None:
-    """Of the function that a program comes from, with their numbers, if its file still has it."""
+    """Returns the numbered lines of a program's function, or None if its file no longer has them."""
     origin = program.origin
     lines = linecache.getlines(origin.file)[origin.line - 1 :] if origin else []
     if not origin or not lines or lines[0].strip() != origin.text or not origin.text.startswith("def "):
@@ -24,23 +24,24 @@ def source_lines(program: Program) -> list[str] | None:
 
 
 def script(program: Program, trace: Trace, keywords: Collection[str], hidden: Collection[str], build: str) -> str:
-    """Runs beside the function. `keywords` are its keyword-only parameters, and `hidden` what it captures."""
+    """Returns Python code that rebuilds a kernel when it is run in the function's module.
+
+    `keywords` are the function's keyword-only parameters, `hidden` the parameters that it captures, and `build` the
+    further arguments of `tw.build`.
+    """
     if source_lines(program) is None:
         start = "tw.parse(source)  # the text under Source"
         return f"program = {start}\ns = tw.Schedule(program)\n{trace}\nkernel = tw.build(s.program{build})"
     given = [p for p in program.parameters if p.name not in hidden]
-    arguments = [f"{p.name}=" * (p.name in keywords) + _example(program, p) for p in given]
-    options = [
-        *["dynamic=True"] * bool(program.sizes),
-        *["strict=True"] * program.strict,
-        *["fastmath=True"] * program.fastmath,
-    ]
+    arguments = [f"{p.name}={_example(program, p)}" if p.name in keywords else _example(program, p) for p in given]
+    switches = {"dynamic": bool(program.sizes), "strict": program.strict, "fastmath": program.fastmath}
+    options = [f"{name}=True" for name, is_on in switches.items() if is_on]
     start = f"tw.program({', '.join([program.name, *arguments, *options])})"
     return "\n".join(filter(None, [f"s = tw.Schedule({start})", str(trace), f"kernel = tw.build(s.program{build})"]))
 
 
 def _example(program: Program, parameter: Parameter) -> str:
-    """An array that a `tw.Tensor` cannot stand for goes by its parameter's name."""
+    """Returns the code for an example argument. An array that no `tw.Tensor` describes is given by its name."""
     match parameter:
         case ArrayParameter(name, buffer):
             is_shared = sum(getattr(other, "buffer", None) == buffer for other in program.parameters) > 1

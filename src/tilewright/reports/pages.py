@@ -1,4 +1,4 @@
-"""A report's sections, as text, for a notebook, and as a page that needs nothing else."""
+"""Formatting a report's sections as text, as HTML for a notebook, and as a self-contained web page."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ from textwrap import indent
 from typing import Literal
 
 from tilewright.reports.charts import Mark, Roofs, roofline, tile_picture
-from tilewright.reports.tiles import Level
+from tilewright.reports.tiles import TileLevel
 
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
@@ -30,12 +30,15 @@ _SHOWN_LINES = 45
 
 @dataclass(frozen=True)
 class Section:
+    """Holds one titled part of a report."""
+
     title: str
     form: Literal["table", "list", "listing"]
     lines: Sequence[str]
-    """In a table, a tab parts the label from the value."""
+    """The content. In a table, a tab separates each label from its value."""
 
     def text(self) -> str:
+        """Formats the section as plain text."""
         lines = self.lines
         if self.form == "table":
             width = max(line.index("\t") for line in lines) + 2
@@ -44,43 +47,56 @@ class Section:
         return f"{self.title}\n{indent(body, '  ')}"
 
     def html(self, shown_lines: int = _SHOWN_LINES) -> str:
-        title, lines = f"<h2>{escape(self.title)}</h2>", list(map(escape, self.lines))
+        """Formats the section as HTML. A listing of more than `shown_lines` lines starts out folded."""
+        title = f"<h2>{escape(self.title)}</h2>"
+        lines = list(map(escape, self.lines))
         if self.form == "listing":
-            text, state = "\n".join(lines), " open" * (len(lines) <= shown_lines)
+            text = "\n".join(lines)
+            state = " open" if len(lines) <= shown_lines else ""
             return f"<details{state}><summary>{title}</summary><pre>{text}</pre></details>"
         if self.form == "list":
             return f"{title}<ul>{''.join(f'<li>{line}</li>' for line in lines)}</ul>"
-        cell, rows = 'style="text-align: left"', (line.split("\t", 1) for line in lines)
+        cell = 'style="text-align: left"'
+        rows = (line.split("\t", 1) for line in lines)
         return f"{title}<table>{''.join(f'<tr><th {cell}>{a}</th><td {cell}>{b}</td></tr>' for a, b in rows)}</table>"
 
 
 def as_text(sections: Sequence[Section]) -> str:
+    """Formats the sections that are not empty as plain text."""
     return "\n\n".join(section.text() for section in sections if section.lines)
 
 
 def for_notebook(sections: Sequence[Section]) -> str:
+    """Formats the sections that are not empty as HTML for a notebook, with all listings folded."""
     html = "".join(section.html(0) for section in sections if section.lines)
     return f"<div>{html.replace('<h2>', '<b>').replace('</h2>', '</b>')}</div>"
 
 
 def roofline_figure(roofs: Roofs, marks: Sequence[Mark], caption: str) -> str:
+    """Returns the roofline plot as an HTML figure."""
     caption += " The roofs were measured when this page was made. The bytes are estimated from the tiles' footprints."
     return f"<h2>Roofline</h2><figure>{roofline(roofs, marks)}<figcaption>{escape(caption)}</figcaption></figure>"
 
 
-def tile_figures(levels: Sequence[Level]) -> str:
-    def figure(number: int, level: Level) -> str:
-        where = "Inside one of these" if number else "The busiest nest"
-        caption = f"{where}{' (a corner)' * level.is_cropped}: a patch for each value of {' and '.join(level.loops)}."
-        caption += f" The hue follows {level.loops[0]}." * (len(level.loops) > 1)
-        caption += f" Threads share {' and '.join(level.parallel)}." * bool(level.parallel)
+def tile_figures(levels: Sequence[TileLevel]) -> str:
+    """Returns an HTML figure for each level of tiles."""
+
+    def figure(number: int, level: TileLevel) -> str:
+        where = "Inside one of the previous tiles" if number else "The loop nest with the most iterations"
+        if level.is_cropped:
+            where += " (one corner)"
+        caption = f"{where}: a tile for each value of {' and '.join(level.loops)}."
+        if len(level.loops) > 1:
+            caption += f" The hue follows {level.loops[0]}."
+        if level.parallel:
+            caption += f" Threads share {' and '.join(level.parallel)}."
         return f'<figure class="tiles">{tile_picture(level)}<figcaption>{escape(caption)}</figcaption></figure>'
 
     return "<h2>Tiles</h2>" + ("".join(figure(*each) for each in enumerate(levels)) or "<p>There are none.</p>")
 
 
 def page(title: str, sections: Sequence[Section], figures: Sequence[str]) -> str:
-    """The figures follow the first section."""
+    """Returns a self-contained web page, with the figures after the first section."""
     first, *others = (section.html() for section in sections if section.lines)
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'

@@ -1,4 +1,4 @@
-"""Random instances of a statement, for estimates and pictures that take the same time at any size."""
+"""Sampling a statement's instances at random, so that estimates and pictures take the same time at any size."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -16,7 +16,9 @@ from tilewright.ir.substitute import substitute
 
 
 @dataclass(frozen=True)
-class Sample:
+class InstanceSample:
+    """Holds weighted random points of a statement's iteration domain."""
+
     points: Mapping[str, Any]
     """The values of each loop and each size."""
     weights: Any
@@ -27,6 +29,7 @@ class Sample:
         return float(self.weights.sum())
 
     def values(self, value: Index) -> Any:
+        """Evaluates an index at each point."""
         return np.broadcast_to(value_at(value, self.points), self.weights.shape)
 
     def trip_counts(self, context: Context) -> dict[str, int]:
@@ -34,28 +37,36 @@ class Sample:
         return {name: int(np.ptp(self.points[name])) + 1 if name in self.points else MAX_SIZE for name in context.names}
 
     def typical(self) -> dict[str, range]:
-        """One of the points, as a box."""
+        """Returns one typical point, as a range of one value for each variable."""
         chosen = np.searchsorted(np.cumsum(self.weights), self.instances / 2)
         return {name: range(own[chosen], own[chosen] + 1) for name, own in self.points.items()}
 
 
-def sample(context: Context, hints: Mapping[str, int], count: int, within: Mapping[str, range] | None = None) -> Sample:
-    """Each loop, from the innermost, is drawn from the values that the ones before leave it."""
+def sample(
+    context: Context, hints: Mapping[str, int], count: int, within: Mapping[str, range] | None = None
+) -> InstanceSample:
+    """Draws up to `count` instances of a statement, with the loops in `within` limited to those ranges.
+
+    From the innermost loop outwards, each variable is drawn from the values that those already drawn allow.
+    """
     box, conditions = box_and_conditions(context, hints)
     box |= {name: own for name, own in (within or {}).items() if name in box}
-    generator, weights = np.random.default_rng(0), np.full(count, 1 / count)
+    generator = np.random.default_rng(0)
+    weights = np.full(count, 1 / count)
     points: dict[str, Any] = {name: np.full(count, hint) for name, hint in hints.items()}
     for name in sorted(box, key=lambda name: len(box[name]) == 1)[::-1]:
         low, high = np.full(count, box[name].start), np.full(count, box[name].stop - 1)
         for condition in (c for c in conditions if isinstance(c, Constraint) and c.variables - points.keys() == {name}):
-            for side in (condition.index, -condition.index)[: 1 + condition.equality]:
+            sides = (condition.index, -condition.index) if condition.equality else (condition.index,)
+            for side in sides:
                 if step := side.coefficient(name):
                     rest = value_at(substitute(side, {name: index(0)}), points)
-                    low, high = (
-                        (np.maximum(low, -(rest // step)), high) if step > 0 else (low, np.minimum(high, rest // -step))
-                    )
+                    if step > 0:
+                        low = np.maximum(low, -(rest // step))
+                    else:
+                        high = np.minimum(high, rest // -step)
         points[name] = generator.integers(low, np.maximum(high, low) + 1)
         weights = weights * np.maximum(high - low + 1, 0)
     for each in conditions:
         weights = weights * value_at(each, points)
-    return Sample({name: own[weights > 0] for name, own in points.items()}, weights[weights > 0])
+    return InstanceSample({name: own[weights > 0] for name, own in points.items()}, weights[weights > 0])

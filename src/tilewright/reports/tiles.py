@@ -1,4 +1,4 @@
-"""Which tile each point of a kernel's busiest nest belongs to, level by level, along two of its coordinates."""
+"""Finding the tiles of a kernel's largest loop nest, for pictures of them along two coordinates."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +13,7 @@ from tilewright.ir.accesses import Access, accesses, program_context
 from tilewright.ir.index import ZERO, Index, has_data
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Loop, statements
-from tilewright.reports.samples import Sample, sample
+from tilewright.reports.samples import InstanceSample, sample
 
 _CELLS = 144
 _FEW, _MANY = 1 << 15, 1 << 20
@@ -25,12 +25,14 @@ Coordinate = tuple[str, Index]
 
 
 @dataclass(frozen=True)
-class Level:
+class TileLevel:
+    """Describes the picture of one level of tiling."""
+
     loops: tuple[str, ...]
-    """Those that count its tiles."""
+    """The loops that count the tiles."""
     parallel: tuple[str, ...]
     labels: tuple[str, str]
-    """Of the rows and the columns."""
+    """The names of the vertical and the horizontal coordinate."""
     window: tuple[range, range]
     is_cropped: bool
     cells: Any
@@ -39,23 +41,25 @@ class Level:
     """The values of the loops for each tile, in the order in which they run."""
 
 
-def tile_levels(program: Program) -> list[Level]:
-    """The outermost level first. Each further one shows the inside of one tile of the level before."""
+def tile_levels(program: Program) -> list[TileLevel]:
+    """Returns the levels of tiling, outermost first. Each further level shows the inside of one tile of the last."""
     writes = [a for a in accesses(program.body, program_context(program)) if a.write and a.context.axes]
     samples = [(sample(access.context, program.hints, _FEW), access) for access in writes]
     samples = sorted((each for each in samples if each[0].instances), key=lambda each: -each[0].instances)
     nest = [each for each in samples if each[1].context.names[0] == samples[0][1].context.names[0]]
     views = [
-        (_counters(seen, access.context.names, pair), access, pair)
+        (_tile_loops(seen, access.context.names, pair), access, pair)
         for number, (seen, access) in enumerate(nest)
         if number < 2 or access.buffer in program.arguments
-        for pair in _pairs(access, seen, program)
+        for pair in _coordinate_pairs(access, seen, program)
     ]
     if not (views := [view for view in views if view[0]]):
         return []
     counters, access, pair = max(views, key=lambda view: _merit(view[0], view[1]))
     shared = [loop for loop in statements(program) if isinstance(loop, Loop) and loop.kind in ("parallel", "thread")]
-    parallel, within, levels = {name for loop in shared for name in loop.names}, dict[str, range](), list[Level]()
+    parallel = {name for loop in shared for name in loop.names}
+    within: dict[str, range] = {}
+    levels: list[TileLevel] = []
     for start in range(0, min(len(counters), 2 * _MAX_LEVELS), 2):
         loops = counters[start : start + 2]
         if not (level := _level(partial(sample, access.context, program.hints, _MANY), within, pair, loops, parallel)):
@@ -66,10 +70,12 @@ def tile_levels(program: Program) -> list[Level]:
     return levels
 
 
-def _pairs(access: Access, seen: Sample, program: Program) -> Iterator[tuple[Coordinate, Coordinate]]:
-    """Of the axes of an argument that it writes, and of its block's iterators."""
-    axes = [(f"axis {n} of {access.buffer.name}", value) for n, value in enumerate(access.indices)]
-    axes *= access.buffer in program.arguments
+def _coordinate_pairs(
+    access: Access, seen: InstanceSample, program: Program
+) -> Iterator[tuple[Coordinate, Coordinate]]:
+    """Yields the coordinates that a picture could use: axes of a written argument, and the block's iterators."""
+    indices = access.indices if access.buffer in program.arguments else ()
+    axes = [(f"axis {n} of {access.buffer.name}", value) for n, value in enumerate(indices)]
     plain = [
         (label, n)
         for label, n in (*axes, *access.context.bindings)
@@ -81,8 +87,8 @@ def _pairs(access: Access, seen: Sample, program: Program) -> Iterator[tuple[Coo
             yield (first, second) if second in axes or first not in axes else (second, first)
 
 
-def _counters(seen: Sample, loops: Sequence[str], pair: Sequence[Coordinate]) -> list[str]:
-    """The loops whose value follows from the two coordinates, without the innermost ones, which count points."""
+def _tile_loops(seen: InstanceSample, loops: Sequence[str], pair: Sequence[Coordinate]) -> list[str]:
+    """Returns the loops whose values follow from the two coordinates, except the innermost, which count points."""
     rows, columns = (seen.values(value) for _, value in pair)
     order = np.lexsort((rows, columns))
     same = (np.diff(rows[order]) == 0) & (np.diff(columns[order]) == 0)
@@ -92,19 +98,19 @@ def _counters(seen: Sample, loops: Sequence[str], pair: Sequence[Coordinate]) ->
 
 
 def _merit(counters: Sequence[str], access: Access) -> tuple[int, int]:
-    """A picture should show the outermost tiles, and then as many levels as it can."""
-    return -sum(map(access.context.names.index, (*counters, counters[0])[:2])) - 2 * (len(counters) == 1), min(
-        len(counters), 4
-    )
+    """Ranks a picture: it should show the outermost tiles, and then as many levels as it can."""
+    depths = [access.context.names.index(name) for name in counters[:2]]
+    depth = sum(depths) if len(depths) == 2 else 2 * (depths[0] + 1)
+    return -depth, min(len(counters), 4)
 
 
 def _level(
-    draw: Callable[[Mapping[str, range]], Sample],
+    draw: Callable[[Mapping[str, range]], InstanceSample],
     within: Mapping[str, range],
     pair: Sequence[Coordinate],
     loops: Sequence[str],
     parallel: set[str],
-) -> Level | None:
+) -> TileLevel | None:
     if not (seen := draw(within)).instances:
         return None
     at = np.stack([seen.values(value) for _, value in pair])
@@ -118,12 +124,13 @@ def _level(
         at = np.stack([seen.values(value) for _, value in pair])
         inside = ((low[:, None] <= at) & (at < end[:, None])).all(0)
     values = np.stack([seen.points[name][inside] for name in loops])
-    first, extents = values.min(1), np.ptp(values, axis=1) + 1
+    first = values.min(1)
+    extents = np.ptp(values, axis=1) + 1
     keys, ranks = np.unique(np.ravel_multi_index(values - first[:, None], extents), return_inverse=True)
     shape = np.minimum(end - low, min(_CELLS, math.isqrt(len(ranks) // 8) + 1))
     cells = np.full(shape, len(keys))
     np.minimum.at(cells, tuple((at[:, inside] - low[:, None]) * shape[:, None] // (end - low)[:, None]), ranks)
-    return Level(
+    return TileLevel(
         tuple(loops),
         tuple(name for name in loops if name in parallel),
         (pair[0][0], pair[1][0]),

@@ -1,1 +1,1 @@
-"""Running the generated code of devices on the host."""
+"""Simulators that run the code for a GPU or an accelerator on the host, and check it."""

@@ -1,4 +1,4 @@
-"""CUDA text as C: each `asm` statement becomes a call of its emulation, and each kernel gets an entry point."""
+"""Translating CUDA source to C for the simulator."""
 
 import re
 from pathlib import Path
@@ -27,6 +27,7 @@ _INSTRUCTIONS = {
 
 
 def as_c(source: str) -> str:
+    """Replaces each `asm` statement by a call of its emulation, and gives each kernel an entry point."""
     entries = [_entry(found[2], found[3]) for found in _KERNEL.finditer(source)]
     mathematics = (f"#define {name}(...) __builtin_{name}(__VA_ARGS__)" for name in MATH_FUNCTIONS)
     text = _ASM.sub(_emulated, _KERNEL.sub(r"\1", source))
@@ -35,7 +36,8 @@ def as_c(source: str) -> str:
 
 def _emulated(statement: re.Match[str]) -> str:
     opcode, _, rest = "".join(re.findall(r'"([^"]*)"', statement[1])).rstrip(";").partition(" ")
-    operands, words = _OPERAND.findall(statement[2]), re.findall(r"%?\d+", rest)
+    operands = _OPERAND.findall(statement[2])
+    words = re.findall(r"%?\d+", rest)
     calls = (found.expand(call) for pattern, call in _INSTRUCTIONS.items() if (found := re.fullmatch(pattern, opcode)))
     if (call := next(calls, None)) is None:
         raise Error(f"the simulator does not know the instruction {opcode}")

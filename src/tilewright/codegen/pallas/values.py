@@ -12,7 +12,7 @@ from tilewright.ir.index import Atom, Expr, Index
 from tilewright.ir.node import find
 from tilewright.ir.notation import tuple_text
 from tilewright.ir.stmt import Axis
-from tilewright.lower.accelerator.boxes import Side, rectangle
+from tilewright.lower.accelerator.boxes import StridedIndex, rectangle
 from tilewright.lower.accelerator.instructions import is_uniform
 
 _TAKEN = " ".join([*keyword.kwlist, "jax jnp lax pl pltpu kernel call interpret dma erfc slice float _"])
@@ -83,7 +83,7 @@ class Values:
             )
         return first
 
-    def sides(self, load: Load) -> list[Side]:
+    def sides(self, load: Load) -> list[StridedIndex]:
         sides = rectangle(load, [axis.name for axis in self.axes])
         assert sides is not None
         return sides

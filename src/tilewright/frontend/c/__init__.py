@@ -1,1 +1,4 @@
-"""The regions of a C file between `#pragma scop` and `#pragma endscop`."""
+"""The C front end, for regions between `#pragma scop` and `#pragma endscop`.
+
+`scop.py` translates a region into a program, and `rewrite.py` writes the C that replaces it.
+"""

@@ -2,8 +2,10 @@
 
 import ast
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 
+from tilewright.dialect.python_operators import INDEX_COMPARISONS
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.source import Refusal
 from tilewright.ir.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT32, INT64, DType, is_float, is_integer, limits
@@ -33,109 +35,111 @@ _FUNCTIONS = {
 
 
 @dataclass(frozen=True)
-class Value:
-    """A value of a C type. An integer may be held as an index, and a truth value as a condition."""
+class CValue:
+    """Holds an expression with its C type. An integer may be kept as an index, and a truth value as a condition."""
 
     expr: Expr
     dtype: DType
 
     @property
     def index(self) -> Index | None:
+        """Returns the value as an index of loop variables and sizes, or None if it is not one."""
         return self.expr if isinstance(self.expr, Index) and not has_data(self.expr) else None
 
     @property
     def exact(self) -> Expr:
+        """Returns the expression in its C type."""
         return cast_to(self.dtype, self.expr)
 
     @property
     def truth(self) -> Expr:
+        """Returns the condition that the value is not zero."""
         if self.index is not None:
             return negation(equal(self.index, 0))
         return self.expr if self.expr.dtype == BOOL else Op("ne", (self.expr, const(0, self.expr.dtype)))
 
     @property
     def position(self) -> Index:
+        """Returns the value as a subscript or a bound, which may depend on data."""
         if is_float(self.dtype):
             raise Refusal("a subscript or a bound must be an integer")
         return datum(cast_to(INT64, self.expr))
 
 
-def constant(kind: str, text: str) -> Value:
+def constant(kind: str, text: str) -> CValue:
+    """Parses a literal, and gives it the type that C does."""
     if kind in ("float", "double"):
         is_hexadecimal = text[:2].lower() == "0x"
         digits = text.rstrip("fF") if kind == "float" else text
         dtype = FLOAT32 if kind == "float" else FLOAT64
-        return Value(const(float.fromhex(digits) if is_hexadecimal else float(digits), dtype), dtype)
+        return CValue(const(float.fromhex(digits) if is_hexadecimal else float(digits), dtype), dtype)
     if kind == "char" and len(character := ast.literal_eval(text.lstrip("LuU8"))) == 1 and character.isascii():
-        return Value(index(ord(character)), INT32)
+        return CValue(index(ord(character)), INT32)
     if not (parts := re.fullmatch(r"(0[xX][\da-fA-F]+|0[bB][01]+|\d+)([uUlL]*)", text)):
         raise Refusal(f"the constant {text} is not supported")
-    digits, suffix = parts[1], parts[2].lower()
+    digits = parts[1]
+    suffix = parts[2].lower()
     number = int(digits, 8) if digits[0] == "0" and digits.isdecimal() else int(digits, 0)
     signs = ["u"] if "u" in suffix else ["", "u"] if digits[0] == "0" else [""]
-    candidates = [DTYPES[f"{sign}int{bits}"] for bits in (32, 64)["l" in suffix :] for sign in signs]
+    widths = (64,) if "l" in suffix else (32, 64)
+    candidates = [DTYPES[f"{sign}int{bits}"] for bits in widths for sign in signs]
     dtype = next((dtype for dtype in candidates if number <= limits(dtype)[1]), DTYPES["uint64"])
     if number > limits(dtype)[1]:
         raise Refusal(f"the constant {text} does not fit its type")
-    return Value(index(number) if number < 1 << 31 else const(dtype.type(number), dtype), dtype)
+    return CValue(index(number) if number < 1 << 31 else const(dtype.type(number), dtype), dtype)
 
 
-def converted(builder: Builder, value: Value, dtype: DType) -> Value:
+def converted(builder: Builder, value: CValue, dtype: DType) -> CValue:
+    """Converts a value to another C type."""
     if dtype == BOOL:
-        return Value(value.truth, BOOL)
+        return CValue(value.truth, BOOL)
     if value.index is not None and is_integer(dtype) and dtype.itemsize >= 4:
         return _as_index(builder, value.index, dtype, dtype.itemsize < value.dtype.itemsize)
-    return Value(cast_to(dtype, value.exact), dtype)
+    return CValue(cast_to(dtype, value.exact), dtype)
 
 
-def _as_index(builder: Builder, value: Index, dtype: DType, narrows: bool = False) -> Value:
-    """Signed arithmetic cannot overflow in a valid program. Anything else is an index if it does not wrap."""
-    if dtype.kind == "u" or narrows:
-        fits = conjunction([at_least(value, limits(dtype)[0]), *[less(value, 1 << 31)] * (dtype.itemsize == 4)])
-        try:
-            if not (builder.proves(fits) or builder.demand(fits, "range", "an index wraps around")):
-                raise Refusal("")
-        except Refusal:
-            return Value(cast_to(dtype, value), dtype)
-    return Value(value, dtype)
+def _as_index(builder: Builder, value: Index, dtype: DType, narrows: bool = False) -> CValue:
+    """Keeps a value as an index unless it may wrap around. Signed arithmetic cannot overflow in a valid program."""
+    if dtype.kind != "u" and not narrows:
+        return CValue(value, dtype)
+    bounds = [at_least(value, limits(dtype)[0])]
+    if dtype.itemsize == 4:
+        bounds.append(less(value, 1 << 31))
+    fits = conjunction(bounds)
+    with suppress(Refusal):
+        if builder.proves(fits) or builder.demand(fits, "range", "an index wraps around"):
+            return CValue(value, dtype)
+    return CValue(cast_to(dtype, value), dtype)
 
 
-def common_type(*values: Value) -> DType:
+def common_type(*values: CValue) -> DType:
+    """Returns the type that C's usual arithmetic conversions give some operands."""
     dtypes = [INT32 if value.dtype.itemsize < 4 else value.dtype for value in values]
     return max(dtypes, key=lambda dtype: (is_float(dtype), dtype.itemsize, dtype.kind == "u"))
 
 
-def binary(builder: Builder, symbol: str, left: Value, right: Value) -> Value:
+def binary(builder: Builder, symbol: str, left: CValue, right: CValue) -> CValue:
+    """Applies one of C's binary operators, other than `&&` and `||`."""
     dtype = common_type(left) if symbol in _SHIFTS else common_type(left, right)
     left, right = converted(builder, left, dtype), converted(builder, right, dtype)
-    if (
-        left.index is not None
-        and right.index is not None
-        and (result := _on_indices(builder, symbol, left.index, right.index))
-    ):
-        return (
-            _as_index(builder, result, dtype)
-            if isinstance(result, Index)
-            else Value(result, INT32 if symbol in _COMPARISONS else dtype)
-        )
-    name, operands = {**_NAMES, **_SHIFTS, **_COMPARISONS}[symbol], (left.exact, right.exact)
+    if left.index is not None and right.index is not None:
+        if symbol in _COMPARISONS:
+            return CValue(INDEX_COMPARISONS[_COMPARISONS[symbol]](left.index, right.index), INT32)
+        if (result := _on_indices(builder, symbol, left.index, right.index)) is not None:
+            return _as_index(builder, result, dtype)
+    name = {**_NAMES, **_SHIFTS, **_COMPARISONS}[symbol]
+    operands = left.exact, right.exact
     if name in ("div", "mod") and not is_float(dtype):
-        return Value(_truncating(name, *operands), dtype)
+        return CValue(_truncating(name, *operands), dtype)
     if dtype.kind not in OPERATORS[name].kinds or name == "mod":
         raise Refusal(f"{symbol} needs integers")
-    return Value(Op(name, operands), INT32 if symbol in _COMPARISONS else dtype)
+    return CValue(Op(name, operands), INT32 if symbol in _COMPARISONS else dtype)
 
 
-def _on_indices(builder: Builder, symbol: str, a: Index, b: Index) -> Expr | None:
+def _on_indices(builder: Builder, symbol: str, a: Index, b: Index) -> Index | None:
     match symbol:
         case "+" | "-" | "*":
             return a + b if symbol == "+" else a - b if symbol == "-" else a * b
-        case "<" | ">=":
-            return less(a, b) if symbol == "<" else at_least(a, b)
-        case ">" | "<=":
-            return less(b, a) if symbol == ">" else at_least(b, a)
-        case "==" | "!=":
-            return equal(a, b) if symbol == "==" else negation(equal(a, b))
         case "<<" | ">>" if b.constant in range(31):
             return a * (1 << b.offset) if symbol == "<<" else a // (1 << b.offset)
         case "/" | "%" if (b.constant or 0) > 0:
@@ -147,7 +151,7 @@ def _on_indices(builder: Builder, symbol: str, a: Index, b: Index) -> Expr | Non
 
 
 def _truncating(name: str, a: Expr, b: Expr) -> Expr:
-    """C rounds a quotient toward zero, and the IR downward."""
+    """Builds C's `/` or `%` on integers, which rounds toward zero, from the IR's, which rounds down."""
     quotient: Expr = Op("floordiv", (a, b))
     if a.dtype.kind == "i":
         zero = const(0, a.dtype)
@@ -156,8 +160,8 @@ def _truncating(name: str, a: Expr, b: Expr) -> Expr:
     return quotient if name == "div" else Op("sub", (a, Op("mul", (quotient, b))))
 
 
-def conditional(builder: Builder, condition: Expr, then: Value, otherwise: Value) -> Value:
-    """The usual macros for `min` and `max` become what they mean."""
+def conditional(builder: Builder, condition: Expr, then: CValue, otherwise: CValue) -> CValue:
+    """Applies C's `?:`. The usual expansions of macros for `min` and `max` are recognized as those."""
     dtype = common_type(then, otherwise)
     then, otherwise = converted(builder, then, dtype), converted(builder, otherwise, dtype)
     if (
@@ -168,20 +172,21 @@ def conditional(builder: Builder, condition: Expr, then: Value, otherwise: Value
     ):
         for pick, gap in (greatest, then.index - otherwise.index), (least, otherwise.index - then.index):
             if condition.index in (gap, gap - 1):
-                return Value(pick(then.index, otherwise.index), dtype)
+                return CValue(pick(then.index, otherwise.index), dtype)
     a, b = then.exact, otherwise.exact
     # With floats, only the strict comparisons agree with `max` and `min` on NaN and on zeros.
     orders = ("lt", "gt") if is_float(dtype) else ("lt", "gt", "le", "ge")
     if isinstance(condition, Op) and condition.name in orders and condition.operands in ((a, b), (b, a)):
         is_max = (condition.name[0] == "g") == (condition.operands == (a, b))
-        return Value(Op("max" if is_max else "min", (b, a)), dtype)
-    return Value(select(condition, a, b), dtype)
+        return CValue(Op("max" if is_max else "min", (b, a)), dtype)
+    return CValue(select(condition, a, b), dtype)
 
 
-def call(builder: Builder, name: str, args: list[Value]) -> Value:
+def call(builder: Builder, name: str, args: list[CValue]) -> CValue:
+    """Applies a function of `math.h`, or `abs`."""
     if name.removesuffix("f") in ("__builtin_huge_val", "__builtin_in", "__builtin_inf"):
         dtype = FLOAT32 if name.endswith(("valf", "inff")) else FLOAT64
-        return Value(const(float("inf"), dtype), dtype)
+        return CValue(const(float("inf"), dtype), dtype)
     if name in ("abs", "labs", "llabs"):
         operator, dtype = "abs", INT32 if name == "abs" else INT64
     elif name in _FUNCTIONS or name.removesuffix("f") in _FUNCTIONS:
@@ -191,4 +196,4 @@ def call(builder: Builder, name: str, args: list[Value]) -> Value:
         raise Refusal(f"a call of {name.removeprefix('__builtin_')} cannot be modelled", advice)
     if len(args) != OPERATORS[operator].arity:
         raise Refusal(f"{name} takes {OPERATORS[operator].arity} arguments")
-    return Value(Op(operator, tuple(converted(builder, arg, dtype).exact for arg in args)), dtype)
+    return CValue(Op(operator, tuple(converted(builder, arg, dtype).exact for arg in args)), dtype)

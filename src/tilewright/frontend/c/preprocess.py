@@ -1,4 +1,4 @@
-"""A C file as the compiler sees it: its tokens after preprocessing, and the regions among them."""
+"""Running the C preprocessor on a file, and finding the marked regions among its tokens."""
 
 import re
 import subprocess
@@ -26,69 +26,82 @@ _PRAGMA = re.compile(r"\s*#\s*pragma\s+(scop|endscop)\b")
 
 
 class Token(NamedTuple):
+    """Holds one token of the preprocessed file."""
+
     text: str
     line: int
-    """In the file itself. It is 0 for a token of a header."""
+    """The token's line in the file, or 0 if it comes from a header."""
 
 
 @dataclass(frozen=True)
-class Region:
+class PragmaRegion:
+    """Locates the code between a `#pragma scop` and its `#pragma endscop`."""
+
     first_line: int
     last_line: int
     """The lines of the two pragmas."""
     start: int
     stop: int
-    """Its tokens."""
+    """The range of its tokens."""
 
 
 @dataclass(frozen=True)
-class Unit:
+class TranslationUnit:
+    """Holds a C file: its lines, its tokens after preprocessing, its regions and the names of its macros."""
+
     path: Path
     lines: Sequence[str]
     tokens: Sequence[Token]
-    regions: Sequence[Region]
+    regions: Sequence[PragmaRegion]
     macros: frozenset[str]
 
 
 def _in_ascii(text: str) -> str:
-    """The parser takes no other letters in names."""
+    """Escapes the letters outside ASCII, which the parser does not accept in names."""
     return _FOREIGN.sub(lambda m: f"U{int(m[1] or m[2], 16) if m[1] or m[2] else ord(m[0]):06x}_tw", text)
 
 
 def as_written(text: str) -> str:
-    """With the user's own letters again."""
+    """Restores the user's own letters in names that were escaped for the parser."""
     return _SPELLED.sub(lambda found: chr(int(found[1], 16)), text)
 
 
-def preprocess(path: Path, flags: Sequence[str]) -> Unit:
+def preprocess(path: Path, flags: Sequence[str]) -> TranslationUnit:
+    """Preprocesses a file with the C compiler and the given flags."""
     try:
         with path.open("rb") as file:
-            check_length(str(path), len(content := file.read(MAX_FILE_BYTES + 1)))
+            content = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise Error(f"cannot read {path}: {error.strerror}") from None
+    check_length(str(path), len(content))
     lines = re.findall(r"[^\n]*\n|[^\n]+", content.decode(*ENCODING))
     command = [*find_compiler().command, "-E", "-dD", "-x", "c", *flags, str(path.absolute())]
     done = subprocess.run(command, capture_output=True, encoding=ENCODING[0], errors=ENCODING[1])
     if done.returncode:
         raise Error(f"cannot preprocess {path}:\n{done.stderr.strip()}")
     tokens: list[Token] = []
-    regions: list[Region] = []
+    regions: list[PragmaRegion] = []
     macros: set[str] = set()
-    main, number, is_own, opened = None, 0, False, None
+    main = None  # the file's name in the preprocessor's line markers
+    opened = None  # the line and the first token of a region that has not ended yet
+    number = 0
+    is_own = False
     for text in done.stdout.split("\n"):
         number += 1
         if marker := _MARKER.match(text):
             main = main or marker[2]
-            number, is_own = int(marker[1]) - 1, marker[2] == main
+            number = int(marker[1]) - 1
+            is_own = marker[2] == main
         elif (pragma := _PRAGMA.match(text)) and is_own:
             if (pragma[1] == "scop") != (opened is None) or not _PRAGMA.match("".join(lines[number - 1 : number])):
                 raise Error(f"#pragma {pragma[1]} is unpaired, or is not a line of its own ({path}:{number})")
-            regions += [Region(opened[0], number, opened[1], len(tokens))] if opened else []
+            if opened:
+                regions.append(PragmaRegion(opened[0], number, opened[1], len(tokens)))
             opened = None if opened else (number, len(tokens))
         elif text.lstrip().startswith("#"):
             macros.update(re.findall(r"^#define (\w+)", _in_ascii(text)))
         else:
-            tokens += (Token(word, number * is_own) for word in _TOKEN.findall(_in_ascii(text)))
+            tokens += (Token(word, number if is_own else 0) for word in _TOKEN.findall(_in_ascii(text)))
     if opened:
         raise Error(f"#pragma scop has no #pragma endscop ({path}:{opened[0]})")
-    return Unit(path, lines, tokens, regions, frozenset(macros))
+    return TranslationUnit(path, lines, tokens, regions, frozenset(macros))

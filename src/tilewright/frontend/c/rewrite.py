@@ -1,4 +1,4 @@
-"""The C that takes a region's place, and the C that is added at the end of the file for it.
+"""Writing the C that takes a region's place, and the C that is added for it at the end of the file.
 
 The region becomes a call of its kernel, followed by the original loops. These run if the kernel declines: when arrays
 overlap, a size is out of range, a macro has changed, the processor lacks an instruction, or memory is short.
@@ -14,7 +14,7 @@ from tilewright.codegen.c.module import Module
 from tilewright.codegen.c.names import Identifiers
 from tilewright.codegen.c.prelude import Prelude
 from tilewright.codegen.c.scalar import ScalarPrinter
-from tilewright.frontend.c.preprocess import Region, Unit
+from tilewright.frontend.c.preprocess import PragmaRegion, TranslationUnit
 from tilewright.frontend.c.scop import Scop
 from tilewright.ir.stmt import written_by
 from tilewright.targets.cpu import Cpu
@@ -91,7 +91,8 @@ $checks
 """)
 
 
-def replacement(unit: Unit, region: Region, scop: Scop, prefix: str) -> str:
+def replacement(unit: TranslationUnit, region: PragmaRegion, scop: Scop, prefix: str) -> str:
+    """Returns the C that takes a region's place: a call of its kernel, with the original loops as the fallback."""
     original = "".join(unit.lines[region.first_line : region.last_line - 1])
     quoted = re.sub(r"(?m)^\s*#.*\n", "", original)
     arguments = (_pointer(buffer.name, scop) for buffer in scop.program.inputs)
@@ -119,7 +120,10 @@ def _pointer(name: str, scop: Scop) -> str:
 
 
 def _watched(scop: Scop) -> list[str]:
-    """The sizes, which are read once although a store through a pointer could change them."""
+    """Returns the size variables to check for overlap.
+
+    They are read once, but a store through a pointer could change them.
+    """
     return [name for name, variable in scop.variables.items() if name in scop.measured and variable.has_address]
 
 
@@ -137,7 +141,8 @@ def _assertions(scop: Scop) -> Iterator[str]:
         yield f'_Static_assert({" && ".join(claims)}, "the type of {name} has changed: run tilewright opt again");'
 
 
-def appendix(unit: Unit, region: Region, scop: Scop, module: Module, target: Cpu, prefix: str) -> str:
+def appendix(unit: TranslationUnit, region: PragmaRegion, scop: Scop, module: Module, target: Cpu, prefix: str) -> str:
+    """Returns the C for the end of the file: a region's kernel, and the function that checks and calls it."""
     text = "".join(token.text for token in unit.tokens[region.start : region.stop]).replace(" ", "")
     prelude = Prelude(target)
     checks = "\n".join(f"  {line}" for line in _checks(scop, target, prelude))
@@ -146,7 +151,8 @@ def appendix(unit: Unit, region: Region, scop: Scop, module: Module, target: Cpu
         signature=_SIGNATURE, text="@TEXT@", checks=re.sub(r"tw_(?=min|max|floor)", "tw_plain_", checks)
     )
     features = ",".join(_features(target))
-    kernel = module.source.removeprefix(include := "#include <stdint.h>\n")
+    include = "#include <stdint.h>\n"
+    kernel = module.source.removeprefix(include)
     kernel = _WITH_OPTIONS.substitute(pragmas=module.pragmas(), code=kernel)
     if features:
         kernel = _FOR_TARGET.substitute(features=features, code=kernel)
@@ -176,8 +182,9 @@ def _features(target: Cpu) -> list[str]:
 def _checks(scop: Scop, target: Cpu, prelude: Prelude) -> Iterator[str]:
     program, names = scop.program, Identifiers()
     printer = ScalarPrinter(prelude, names, lambda _: "")
-    for feature in (feature for feature in _features(target) if feature != "f16c"):
-        yield f'if (!__builtin_cpu_supports("{feature}")) return 1;'
+    for feature in _features(target):
+        if feature != "f16c":
+            yield f'if (!__builtin_cpu_supports("{feature}")) return 1;'
     for position, name in enumerate(scop.measured):
         yield f"const int64_t {names[name]} = tw_given[{position}];"
         yield f"if ({names[name]} < 0 || {names[name]} > INT32_MAX) return 1;"

@@ -1,4 +1,4 @@
-"""A region of C as a flat program, with what the C around it has to pass in."""
+"""Translating a region of C, which is called a static control part (SCoP), into a flat program."""
 
 import re
 from collections.abc import Mapping
@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from pycparser import c_ast, c_parser
 
-from tilewright.frontend.c.declarations import Surroundings, Variable
-from tilewright.frontend.c.preprocess import Region, Unit
-from tilewright.frontend.c.shapes import delinearized, expected_sizes, reach, require_bounds
-from tilewright.frontend.c.statements import Reader
+from tilewright.frontend.c.declarations import CVariable, EnclosingScopes
+from tilewright.frontend.c.preprocess import PragmaRegion, TranslationUnit
+from tilewright.frontend.c.shapes import delinearized, expected_sizes, require_bounds, rows_reached
+from tilewright.frontend.c.statements import RegionTranslator
 from tilewright.frontend.python.builder import Builder, Findings
 from tilewright.frontend.python.source import Refusal
 from tilewright.ir.accesses import accesses, by_buffer, program_context
@@ -22,19 +22,22 @@ from tilewright.normalize.liveness import with_private_scalars
 
 @dataclass(frozen=True)
 class Scop:
+    """Holds a region's program, and what the C around it must pass in."""
+
     program: Program
-    """Its parameters are the C variables of the same names."""
-    variables: Mapping[str, Variable]
-    """Every variable from outside, the sizes among them."""
+    """The program, whose parameters are the C variables of the same names."""
+    variables: Mapping[str, CVariable]
+    """Every variable that is declared outside the region, including the sizes."""
     extents: Mapping[str, tuple[int | None, ...]]
     """The constant extents that the program takes each variable to have."""
     measured: Mapping[str, str]
-    """The C expressions for some sizes."""
+    """The sizes that the calling C computes, each with its C expression."""
     derived: Mapping[str, Index]
-    """The other sizes, which are the rows behind pointers, in terms of those."""
+    """The other sizes, which are the numbers of rows behind pointers, in terms of the measured ones."""
 
 
-def read_scop(unit: Unit, region: Region, hints: Mapping[str, int], strict: bool) -> Scop:
+def read_scop(unit: TranslationUnit, region: PragmaRegion, hints: Mapping[str, int], strict: bool) -> Scop:
+    """Translates a region. `hints` are the typical values that the user has given for sizes."""
     origin = Origin(str(unit.path), region.first_line, unit.lines[region.first_line - 1].strip())
     try:
         return _read(unit, region, Builder(Findings(), origin, strict), hints, strict)
@@ -49,28 +52,30 @@ def read_scop(unit: Unit, region: Region, hints: Mapping[str, int], strict: bool
         raise Refusal(f"cannot parse the region: {found[2] if found else error}").at(place) from None
 
 
-def _read(unit: Unit, region: Region, builder: Builder, hints: Mapping[str, int], strict: bool) -> Scop:
+def _read(
+    unit: TranslationUnit, region: PragmaRegion, builder: Builder, hints: Mapping[str, int], strict: bool
+) -> Scop:
     origin = builder.origin
     for number in range(region.first_line + 1, region.last_line):
         if re.match(r"\s*#(?!\s*pragma\b)", text := unit.lines[number - 1]):
             place = replace(origin, line=number, text=text.strip())
             raise Refusal("a region cannot hold preprocessor directives", "Move it outside.").at(place)
-    surroundings = Surroundings(unit, region)
+    surroundings = EnclosingScopes(unit, region)
     body = surroundings.parse_region(unit.tokens[region.start : region.stop])
     if too_deep([body], iter):
         raise Refusal(TOO_DEEP, "Keep parts of it in variables.")
     for node in body.block_items or ():
         if isinstance(node, c_ast.Decl) and node.name in surroundings.words[region.stop : surroundings.function.stop]:
             raise Refusal(f"{node.name} is declared in the region and used after it", "Declare it before the region.")
-    reader = Reader(builder, unit, surroundings, body)
+    reader = RegionTranslator(builder, unit, surroundings, body)
     reader.statement(body)
     variables = {name: outside.variable for name, outside in reader.outside.items()}
     parameters = tuple(
         ArrayParameter(name, outside.buffer) for name, outside in reader.outside.items() if outside.buffer
     )
-    scope, name = builder.scope, f"line_{region.first_line}"
+    scope = builder.scope
     program = Program(
-        name,
+        f"line_{region.first_line}",
         parameters,
         tuple(scope.body),
         tuple(scope.temporaries),
@@ -87,7 +92,7 @@ def _read(unit: Unit, region: Region, builder: Builder, hints: Mapping[str, int]
 
     found = by_buffer(accesses(program.body, program_context(program)))
     rows = {
-        str(b.shape[0].name): reach(found[b.name], program)
+        str(b.shape[0].name): rows_reached(found[b.name], program)
         for b in program.inputs
         if b.shape and reader.sizes.get(b.shape[0].name or "") == ""
     }

@@ -1,4 +1,4 @@
-"""What a region's subscripts say about its arrays: their rows, how far they reach, and what sizes to expect."""
+"""Inferring the shapes of a region's arrays from its subscripts, and the sizes to expect."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -34,7 +34,7 @@ _COUNT_HINT = 100
 
 
 def _factors(value: Index, loops: Sequence[str]) -> list[tuple[Index, Index]]:
-    """A subscript as a sum of (stride, part): each stride is a product of sizes and a number."""
+    """Splits a subscript into a sum of (stride, part), where each stride is a product of sizes and a number."""
     parts = [(ONE, index(value.offset))]
     for atom, factor in value.terms:
         members = [of_atom(atom)] if isinstance(atom, str) or atom.form != "*" else atom.indices
@@ -45,7 +45,7 @@ def _factors(value: Index, loops: Sequence[str]) -> list[tuple[Index, Index]]:
 
 
 def _strides(found: Sequence[Access]) -> list[Index]:
-    """The strides of a flat array's rows, largest first, if each divides the one before."""
+    """Returns the strides of a flat array's rows, largest first, or nothing unless each divides the one before."""
     terms = (term for access in found for term in _factors(access.indices[0], access.context.names))
     strides = {stride for stride, part in terms if part.terms and (stride.terms or stride.offset >= _LARGE_STRIDE)}
     ordered = sorted(strides, key=lambda stride: (len(_members(stride)[0]), _members(stride)[1]), reverse=True)
@@ -69,20 +69,25 @@ def _quotient(monomial: Index, divisor: Index) -> Index | None:
 
 
 def _coordinates(value: Index, strides: Sequence[Index]) -> tuple[Index, ...]:
-    """Each term goes to the largest stride that divides it, and a number to the nearest multiple of one."""
-    coordinates, offset = [ZERO] * len(strides), value.offset
+    """Splits a flat subscript into one for each stride.
+
+    Each term goes to the largest stride that divides it, and the constant to the nearest multiple of a stride.
+    """
+    coordinates = [ZERO] * len(strides)
+    offset = value.offset
     for term in (Index((term,), 0) for term in value.terms):
         axis = next(n for n, stride in enumerate(strides) if _quotient(term, stride))
         coordinates[axis] += _quotient(term, strides[axis]) or ZERO
     for axis, stride in enumerate(strides):
         if stride.constant:
             steps = (2 * offset + stride.offset) // (2 * stride.offset) if stride != ONE else offset
-            coordinates[axis], offset = coordinates[axis] + steps, offset - steps * stride.offset
+            coordinates[axis] += steps
+            offset -= steps * stride.offset
     return tuple(coordinates)
 
 
 def delinearized(program: Program, builder: Builder, sizes: dict[str, str]) -> Program:
-    """Turns `A[i * n + j]` into `A[i, j]`. The address stays the same, and `require_bounds` sees to `j < n`."""
+    """Turns `A[i * n + j]` into `A[i, j]`. The address stays the same, and `require_bounds` ensures `j < n`."""
     for name, found in by_buffer(accesses(program.body, program_context(program))).items():
         flat = found[0].buffer
         if flat not in program.inputs or len(flat.shape) != 1 or any(has_data(a.indices[0]) for a in found):
@@ -99,7 +104,7 @@ def delinearized(program: Program, builder: Builder, sizes: dict[str, str]) -> P
                 for v, n in zip(values[1:], extents, strict=True)
                 for c in in_range(v, 0, n)
             )
-            if any(not _possible(access, claim) for access, claim in claims):
+            if any(not _holds_at_small_sizes(access, claim) for access, claim in claims):
                 continue
         rows = builder.name(f"{name}_rows")
         sizes[rows] = ""
@@ -111,22 +116,24 @@ def delinearized(program: Program, builder: Builder, sizes: dict[str, str]) -> P
     return program
 
 
-def _possible(access: Access, claim: Expr) -> bool:
-    """Whether a claim about an access holds at small sizes."""
+def _holds_at_small_sizes(access: Access, claim: Expr) -> bool:
+    """Tells whether a claim holds for all instances of an access when the sizes are small."""
     sizes = dict.fromkeys(access.context.sizes, index(_LARGE_STRIDE // 2))
     return solve(substitute(condition, sizes) for condition in (negation(claim), *access.context.constraints)) is None
 
 
 def require_bounds(program: Program, builder: Builder) -> Program:
-    """The sizes must keep each subscript inside its extent. Otherwise the original loops run."""
+    """Requires sizes that keep each subscript inside its extent. For other sizes the original loops run."""
     for access in accesses(program.body, program_context(program)):
-        builder.context, builder.origin = replace(access.context, certain=True), access.context.origin or builder.origin
+        builder.context = replace(access.context, certain=True)
+        builder.origin = access.context.origin or builder.origin
         for value, extent in zip(access.indices, access.buffer.shape, strict=True):
-            claim, subject = conjunction(in_range(value, 0, extent)), f"a subscript of {access.buffer.name}"
+            if _depends_on_data(access, value):
+                continue
+            claim = conjunction(in_range(value, 0, extent))
+            subject = f"a subscript of {access.buffer.name}"
             try:
-                if not _depends_on_data(access, value) and not builder.demand(
-                    claim, "index", f"{subject} is out of range"
-                ):
+                if not builder.demand(claim, "index", f"{subject} is out of range"):
                     raise Refusal(f"{subject} is not affine")
             except Refusal as refusal:
                 raise refusal.at(builder.origin) from None
@@ -138,8 +145,8 @@ def _depends_on_data(access: Access, value: Index) -> bool:
     return has_data(value) or not value.variables.isdisjoint(unknown)
 
 
-def reach(found: Sequence[Access], program: Program) -> Index:
-    """How many rows of an array the accesses need, in terms of the sizes."""
+def rows_reached(found: Sequence[Access], program: Program) -> Index:
+    """Returns how many rows of an array the accesses reach, in terms of the sizes."""
     ends: list[Index] = []
     for access in found:
         value, context = access.indices[0], access.context
@@ -147,16 +154,20 @@ def reach(found: Sequence[Access], program: Program) -> Index:
             refusal = Refusal(f"cannot tell how far the pointer {access.buffer.name} reaches, so it may overlap others")
             raise refusal.at(context.origin) if context.origin else refusal
         rows = project([equal(index("row'"), value), *context.constraints], ["row'", *program.hints], exact=False)
-        for piece in rows.operands if isinstance(rows, Junction) and rows.word == "or" else [rows] * (rows != FALSE):
-            limits = (c for c in conjuncts(piece) if isinstance(c, Constraint))
-            _, stops = variable_bounds([v for c in limits for v in [c.index, -c.index][: 1 + c.equality]], "row'")
+        if rows == FALSE:
+            continue
+        pieces = rows.operands if isinstance(rows, Junction) and rows.word == "or" else (rows,)
+        for piece in pieces:
+            limits = [c for c in conjuncts(piece) if isinstance(c, Constraint)]
+            sides = [*(c.index for c in limits), *(-c.index for c in limits if c.equality)]
+            _, stops = variable_bounds(sides, "row'")
             hull = extreme(value, ranges_of(context.axes), size_ranges(program), True)
             ends.append(least(*stops, *([hull + 1] if hull else [])))
     return simplify(greatest(0, *ends), size_ranges(program))
 
 
 def expected_sizes(program: Program, declared: Mapping[str, int]) -> dict[str, int]:
-    """Each size is taken to be as large as the arrays allow. `declared` has the rows that pointers claim to have."""
+    """Guesses each size to be as large as the arrays allow. `declared` has the rows that pointers claim to have."""
     limits: dict[str, list[int]] = {}
     for access in accesses(program.body, program_context(program)):
         for axis, (value, extent) in enumerate(zip(access.indices, access.buffer.shape, strict=True)):
@@ -164,8 +175,7 @@ def expected_sizes(program: Program, declared: Mapping[str, int]) -> dict[str, i
             top = extreme(value, ranges_of(access.context.axes), size_ranges(program), True) or ZERO
             for size in top.variables | extent.variables:
                 factor = top.coefficient(size) or 0
-                fits = (
-                    [max((room - 1 - top.offset) // factor, 1)] if room and factor > 0 and len(top.terms) == 1 else []
-                )
-                limits.setdefault(size, []).extend(fits)
+                limits.setdefault(size, [])
+                if room and factor > 0 and len(top.terms) == 1:
+                    limits[size].append(max((room - 1 - top.offset) // factor, 1))
     return {name: min(limits[name], default=_ARRAY_HINT) if name in limits else _COUNT_HINT for name in program.hints}

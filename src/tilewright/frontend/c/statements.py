@@ -1,4 +1,4 @@
-"""A region's statements as flat loops. Arrays have the shapes of their declarations until `shapes` has seen them."""
+"""Translating a region's statements into flat loops. Arrays keep their declared shapes until `shapes.py` runs."""
 
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
@@ -7,9 +7,9 @@ from typing import Any
 
 from pycparser import c_ast
 
-from tilewright.frontend.c.arithmetic import Value, binary, call, common_type, conditional, constant, converted
-from tilewright.frontend.c.declarations import Surroundings, Variable, walk
-from tilewright.frontend.c.preprocess import Unit
+from tilewright.frontend.c.arithmetic import CValue, binary, call, common_type, conditional, constant, converted
+from tilewright.frontend.c.declarations import CVariable, EnclosingScopes, walk
+from tilewright.frontend.c.preprocess import TranslationUnit
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.source import Refusal
 from tilewright.ir.buffer import Buffer
@@ -24,10 +24,10 @@ _MIRRORED = {"<": ">", "<=": ">=", ">": "<", ">=": "<="}
 
 
 @dataclass(frozen=True)
-class Outside:
-    """A variable that is declared outside the region, with its buffer unless it is a size."""
+class OuterVariable:
+    """Describes a variable that is declared outside the region, with its buffer unless it is a size."""
 
-    variable: Variable
+    variable: CVariable
     buffer: Buffer | None
 
 
@@ -40,24 +40,28 @@ def _assigned(root: Any) -> Iterator[str]:
 
 
 def _indexing(root: Any) -> Iterator[str]:
-    """The names in subscripts, bounds, conditions and the initializers that these may use."""
+    """Yields the names in subscripts, bounds, conditions, and the initializers that these may use."""
     for node in walk(root):
         for part in (getattr(node, name, None) for name in ("subscript", "init", "cond", "dim")):
             yield from (inner.name for inner in (walk(part) if part else ()) if isinstance(inner, c_ast.ID))
 
 
-class Reader:
-    def __init__(self, builder: Builder, unit: Unit, surroundings: Surroundings, body: Any) -> None:
+class RegionTranslator:
+    """Translates the statements of a region into a `Builder`, and collects the outer variables that they use."""
+
+    def __init__(self, builder: Builder, unit: TranslationUnit, surroundings: EnclosingScopes, body: Any) -> None:
         self.builder, self.unit, self.surroundings = builder, unit, surroundings
-        self.assigned, self.indexing = set(_assigned(body)), set(_indexing(body))
-        self.outside: dict[str, Outside] = {}
+        self.assigned = set(_assigned(body))
+        self.indexing = set(_indexing(body))
+        self.outside: dict[str, OuterVariable] = {}
         self.sizes: dict[str, str] = {}
-        """The C expression for each size."""
-        self.scope: ChainMap[str, Value | Buffer] = ChainMap()
+        """The C expression for each size. It is empty for the number of rows behind a pointer."""
+        self.scope: ChainMap[str, CValue | Buffer] = ChainMap()
         builder.names.taken.update(node.name for node in walk(body) if isinstance(node, c_ast.ID))
         self._loop_names: set[str] = set()
 
     def statement(self, node: Any) -> None:
+        """Translates one statement, and adds its line to any refusal."""
         if node.coord and 0 < node.coord.line <= len(self.unit.lines):
             line = node.coord.line
             self.builder.origin = Origin(str(self.unit.path), line, self.unit.lines[line - 1].strip())
@@ -79,7 +83,9 @@ class Reader:
             case c_ast.For():
                 self._loop(node)
             case c_ast.If():
-                condition, origin, sides = self.value(node.cond).truth, builder.origin, []
+                condition = self.value(node.cond).truth
+                origin = builder.origin
+                sides = []
                 for given, side in (condition, node.iftrue), (negation(condition), node.iffalse):
                     with builder.nested(replace(builder.context.given(given), certain=True)) as scope:
                         self.statement(side or c_ast.EmptyStatement())
@@ -117,17 +123,17 @@ class Reader:
         if value:
             self.builder.store(Load(buffer, ()), value.exact)
 
-    def _assign(self, node: Any) -> Value:
+    def _assign(self, node: Any) -> CValue:
         value = self._assign(node.rvalue) if isinstance(node.rvalue, c_ast.Assignment) else self.value(node.rvalue)
         target = self._element(node.lvalue)
         if not isinstance(target, Load):
             raise Refusal("a loop's variable cannot be assigned inside the loop")
         if node.op != "=":
-            value = binary(self.builder, node.op[:-1], Value(target, target.dtype), value)
+            value = binary(self.builder, node.op[:-1], CValue(target, target.dtype), value)
         if target.buffer.name in read_by(*target.indices):
             raise Refusal("a subscript that reads the array that it assigns to cannot be modelled")
         self.builder.store(target, converted(self.builder, value, target.dtype).exact)
-        return Value(target, target.dtype)
+        return CValue(target, target.dtype)
 
     def _loop(self, node: Any) -> None:
         builder, origin = self.builder, self.builder.origin
@@ -142,7 +148,8 @@ class Reader:
                 raise Refusal("a loop must start by setting one integer variable of its own")
         if not is_integer(dtype) or dtype.itemsize < 4:
             raise Refusal("a loop's variable must be an integer at least as wide as int")
-        step, start = self._step(node.next, name), converted(builder, self.value(first), dtype).position
+        step = self._step(node.next, name)
+        start = converted(builder, self.value(first), dtype).position
         stop = self._stop(node.cond, name, step, dtype.kind == "u")
         count = ceil_div((stop - start) * (1 if step > 0 else -1), abs(step))
         axis = Axis(
@@ -151,7 +158,7 @@ class Reader:
         )
         self._loop_names.add(name)
         self.scope = self.scope.new_child(
-            {name: Value(index(axis.name) * step + (ZERO if step == 1 else start), dtype)}
+            {name: CValue(index(axis.name) * step + (ZERO if step == 1 else start), dtype)}
         )
         with builder.nested(replace(builder.context.counting([axis]), certain=True), own_temporaries=True) as scope:
             self.statement(node.stmt)
@@ -166,7 +173,7 @@ class Reader:
     def _step(self, node: Any, name: str) -> int:
         match node:
             case c_ast.UnaryOp(op=op, expr=c_ast.ID(name=own)) if own == name and op in _STEPS:
-                return int(f"{_STEPS[op]}1")
+                return 1 if _STEPS[op] == "+" else -1
             case c_ast.Assignment(op="=", rvalue=c_ast.BinaryOp(op="+" | "-" as op, left=c_ast.ID(name=own))) if (
                 own == name
             ):
@@ -177,7 +184,7 @@ class Reader:
         raise Refusal(f"a loop must add a constant to {name}, or subtract one")
 
     def _stop(self, node: Any, name: str, step: int, is_unsigned: bool) -> Index:
-        """The first value that the loop's variable does not take, if it moves by one."""
+        """Returns the first value that the loop's variable would not take if it moved by one."""
         match node:
             case c_ast.BinaryOp(op="&&"):
                 ends = (self._stop(side, name, step, is_unsigned) for side in (node.left, node.right))
@@ -187,7 +194,7 @@ class Reader:
             ):
                 return self._stop(c_ast.BinaryOp(_MIRRORED[op], node.right, node.left), name, step, is_unsigned)
             case c_ast.BinaryOp(op=op, left=c_ast.ID(name=own)) if (
-                own == name and op[0] == "<>"[step < 0] and op in _MIRRORED
+                own == name and op[0] == ("<" if step > 0 else ">") and op in _MIRRORED
             ):
                 limit = self.value(node.right) if not _mentions(node.right, name) else None
                 if limit and is_unsigned:
@@ -198,31 +205,32 @@ class Reader:
                     return limit.position + ((1 if step > 0 else -1) if op.endswith("=") else 0)
         raise Refusal(f"a loop's condition must compare {name} with a bound that it moves towards")
 
-    def value(self, node: Any) -> Value:
+    def value(self, node: Any) -> CValue:
+        """Translates an expression without side effects."""
         builder = self.builder
         match node:
             case c_ast.Constant():
                 return constant(node.type, node.value)
             case c_ast.ID() | c_ast.ArrayRef() | c_ast.UnaryOp(op="*"):
                 element = self._element(node)
-                return Value(element, element.dtype) if isinstance(element, Load) else element
+                return CValue(element, element.dtype) if isinstance(element, Load) else element
             case c_ast.Cast() if not (kind := self.surroundings.type_of(node.to_type)).extents:
                 return converted(builder, self.value(node.expr), kind.dtype)
             case c_ast.BinaryOp(op="&&" | "||"):
                 join = conjunction if node.op == "&&" else disjunction
-                return Value(join([self.value(node.left).truth, self.value(node.right).truth]), INT32)
+                return CValue(join([self.value(node.left).truth, self.value(node.right).truth]), INT32)
             case c_ast.BinaryOp():
                 return binary(builder, node.op, self.value(node.left), self.value(node.right))
             case c_ast.UnaryOp(op="!"):
-                return Value(negation(self.value(node.expr).truth), INT32)
+                return CValue(negation(self.value(node.expr).truth), INT32)
             case c_ast.UnaryOp(op="+" | "-" | "~"):
                 operand = self.value(node.expr)
                 operand = converted(builder, operand, common_type(operand))
                 if node.op == "-" and is_float(operand.dtype):
-                    return Value(Op("neg", (operand.expr,)), operand.dtype)
-                return (
-                    operand if node.op == "+" else binary(builder, "-", Value(index(-(node.op == "~")), INT32), operand)
-                )
+                    return CValue(Op("neg", (operand.expr,)), operand.dtype)
+                if node.op == "+":
+                    return operand
+                return binary(builder, "-", CValue(index(-1 if node.op == "~" else 0), INT32), operand)
             case c_ast.TernaryOp():
                 return conditional(
                     builder, self.value(node.cond).truth, self.value(node.iftrue), self.value(node.iffalse)
@@ -233,7 +241,7 @@ class Reader:
             "this expression cannot be modelled", "It may not take addresses, use structs or have side effects."
         )
 
-    def _element(self, node: Any, subscripts: Sequence[Index] = ()) -> Load | Value:
+    def _element(self, node: Any, subscripts: Sequence[Index] = ()) -> Load | CValue:
         match node:
             case c_ast.ArrayRef():
                 return self._element(node.name, (self.value(node.subscript).position, *subscripts))
@@ -242,19 +250,21 @@ class Reader:
             case c_ast.ID(name=name):
                 found = self.scope[name] if name in self.scope else self._import(name)
                 if len(subscripts) != (len(found.shape) if isinstance(found, Buffer) else 0):
-                    raise Refusal(f"{name} is not subscripted down to a number")
+                    raise Refusal(f"{name} needs exactly one subscript for each of its dimensions")
                 return Load(found, tuple(subscripts)) if isinstance(found, Buffer) else found
         raise Refusal("only variables and elements of arrays can be modelled")
 
-    def _import(self, name: str) -> Value | Buffer:
+    def _import(self, name: str) -> CValue | Buffer:
         variable = self.surroundings.variable(name)
-        kind, found = variable.type, self.scope.maps[-1]
+        kind = variable.type
+        found = self.scope.maps[-1]
         if not kind.extents and is_integer(kind.dtype) and name in self.indexing - self.assigned:
-            found[name], self.outside[name] = Value(self._size(name, name), kind.dtype), Outside(variable, None)
+            found[name] = CValue(self._size(name, name), kind.dtype)
+            self.outside[name] = OuterVariable(variable, None)
             return found[name]
         shape = tuple(self._extent(name, variable, axis) for axis in range(len(kind.extents)))
         found[name] = buffer = Buffer(name, kind.dtype, shape)
-        self.outside[name] = Outside(variable, buffer)
+        self.outside[name] = OuterVariable(variable, buffer)
         return buffer
 
     def _size(self, name: str, expression: str) -> Index:
@@ -262,7 +272,7 @@ class Reader:
         self.builder.sizes.append(Size(name, 0))
         return index(name)
 
-    def _extent(self, name: str, variable: Variable, axis: int) -> Index:
+    def _extent(self, name: str, variable: CVariable, axis: int) -> Index:
         if axis == 0 and variable.type.is_pointer:
             return self._size(self.builder.name(f"{name}_rows"), "")
         if (number := self.constant_extent(variable.type.extents[axis])) is not None:
@@ -271,6 +281,7 @@ class Reader:
         return self._size(self.builder.name(f"{name}_{axis}"), f"sizeof {row} / sizeof {row}[0]")
 
     def constant_extent(self, node: Any) -> int | None:
+        """Returns the value of an array's declared extent, or None if it is not a plain constant."""
         if node is None or any(
             isinstance(inner, c_ast.ID) or getattr(inner, "op", "") == "sizeof" for inner in walk(node)
         ):

@@ -1,1 +1,1 @@
-"""From blocks on an accelerator's units to instructions on its pipes."""
+"""Lowering for accelerators, from blocks to instructions on pipes. `pipeline.py` lists the passes."""

@@ -1,4 +1,4 @@
-"""Giving each buffer of a task its footprint's room, twice where that lets its pipes overlap."""
+"""Allocating the buffers of a task in the on-chip memories, with double buffering where pipes can then overlap."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,66 +16,79 @@ from tilewright.ir.node import find, rewrite
 from tilewright.ir.program import MAX_SIZE
 from tilewright.ir.stmt import Axis, Loop, Stmt, Store, statements, temporaries_of
 from tilewright.ir.substitute import redirect
-from tilewright.lower.accelerator.nodes import Room, Serial, Tasks, uses
+from tilewright.lower.accelerator.nodes import Allocation, ScalarCode, Tasks, pipe_accesses
 from tilewright.lower.accelerator.operations import SCRATCH
 from tilewright.targets.accelerator import Accelerator
 
 
 @dataclass
-class Place:
-    """A buffer's box, in terms of the loops around its declaration."""
+class BufferPlan:
+    """Says which box of a buffer is stored, in terms of the loops around its declaration, and in how many copies."""
 
     buffer: Buffer
     lows: Sequence[Index]
     extents: Sequence[int]
     loops: Sequence[Axis] = ()
-    """Those inside the task."""
+    """The loops around its declaration that lie inside the task."""
     is_shared: bool = False
     """Whether several pipes use it."""
     copies: int = 1
 
 
-def turn(loops: Sequence[Axis], ranges: Ranges) -> Index | None:
-    """0 and 1 by turns, over all iterations of some nested loops. None if they have only one."""
-    total, count = ZERO, 1
+def double_buffer_index(loops: Sequence[Axis], ranges: Ranges) -> Index | None:
+    """Returns an index that alternates between 0 and 1 over nested loops, or None if they have only one iteration."""
+    total = ZERO
+    count = 1
     for axis in loops:
         extent = max(int(min(interval(axis.extent, ranges)[1], MAX_SIZE)), 1)
-        total, count = total * extent + index(axis.name) - axis.start, count * extent
+        total = total * extent + index(axis.name) - axis.start
+        count *= extent
     return simplify(total % 2, ranges) if count > 1 else None
 
 
-def _side(found: Sequence[Access], axis: int, outer: Ranges, overhangs: bool) -> tuple[Index, int]:
-    """Without masked loads, the room must hold all of each box, even what lies outside the buffer."""
-    values, length = [(a.indices[axis], a.context.ranges) for a in found], found[0].buffer.shape[axis].offset
+def _stored_range(found: Sequence[Access], axis: int, outer: Ranges, overhangs: bool) -> tuple[Index, int]:
+    """Returns the start and the length of the part of an axis that must be stored.
+
+    With `overhangs` there are no masked loads, so it must hold all of each box, even what lies outside the buffer.
+    """
+    values = [(access.indices[axis], access.context.ranges) for access in found]
     spans = (span(values, given, index(MAX_SIZE)) for given in (outer, {}))
     sides = [(each.low, each.extent.offset) for each in spans if each.extent.offset < MAX_SIZE]
-    sides += [(ZERO, length)] * (not overhangs or not sides)
+    if not overhangs or not sides:
+        sides.append((ZERO, found[0].buffer.shape[axis].offset))
     low, extent = min(reversed(sides), key=lambda side: side[1])
     return low, max(extent, 1)
 
 
-def _places(tasks: Tasks, own: Sequence[Buffer], context: Context, target: Accelerator) -> Iterator[Place]:
+def _buffer_plans(tasks: Tasks, own: Sequence[Buffer], context: Context, target: Accelerator) -> Iterator[BufferPlan]:
     inner = context.declaring(own)
-    found = [use for node in tasks.body for use in uses(node, inner)]
-    hidden = temporaries_of(*(node for node in statements(tasks) if isinstance(node, Serial)))
-    for buffer in (buffer for buffer in (*own, *temporaries_of(tasks)) if buffer not in hidden):
-        if not (mine := [(pipe, access) for pipe, access in found if access.buffer == buffer]):
+    found = [use for node in tasks.body for use in pipe_accesses(node, inner)]
+    hidden = temporaries_of(*(node for node in statements(tasks) if isinstance(node, ScalarCode)))
+    for buffer in *own, *temporaries_of(tasks):
+        mine = [(pipe, access) for pipe, access in found if access.buffer == buffer]
+        if buffer in hidden or not mine:
             continue
-        accesses, first = [access for _, access in mine], mine[0][1]
+        accesses = [access for _, access in mine]
+        first = accesses[0]
         outer = outer_ranges(first)
-        sides = [_side(accesses, axis, outer, target.language == "pallas") for axis in range(len(buffer.shape))]
-        loops, is_shared = first.shared_axes[len(context.axes) :], len({pipe for pipe, _ in mine}) > 1
-        yield Place(buffer, [low for low, _ in sides], [extent for _, extent in sides], loops, is_shared)
+        sides = [_stored_range(accesses, axis, outer, target.language == "pallas") for axis in range(len(buffer.shape))]
+        loops = first.shared_axes[len(context.axes) :]
+        is_shared = len({pipe for pipe, _ in mine}) > 1
+        yield BufferPlan(buffer, [low for low, _ in sides], [extent for _, extent in sides], loops, is_shared)
     scratch = [store.buffer for store in find(Store, tasks) if store.buffer.name.startswith(SCRATCH)]
     for buffer in {b.name: b for b in sorted(scratch, key=lambda b: math.prod(n.offset for n in b.shape))}.values():
-        yield Place(buffer, (), [math.prod(extent.offset for extent in buffer.shape)])
+        yield BufferPlan(buffer, (), [math.prod(extent.offset for extent in buffer.shape)])
 
 
-def place_buffers(tasks: Tasks, own: Sequence[Buffer], context: Context, target: Accelerator) -> dict[str, Place]:
-    """`own` are the buffers that exist once in each task, and `context` is that of its body."""
-    places = list(_places(tasks, own, context, target))
+def plan_buffers(tasks: Tasks, own: Sequence[Buffer], context: Context, target: Accelerator) -> dict[str, BufferPlan]:
+    """Plans the box and the number of copies of each buffer of a task, and refuses buffers that do not fit.
+
+    `own` are the buffers that exist once in each task, and `context` is that of the task's body.
+    """
+    places = list(_buffer_plans(tasks, own, context, target))
     for scope in dict.fromkeys(place.buffer.memory for place in places):
-        memory, here = target.memory(scope), [place for place in places if place.buffer.memory == scope]
+        memory = target.memory(scope)
+        here = [place for place in places if place.buffer.memory == scope]
         sizes = [memory.room(place.extents, place.buffer.dtype.itemsize) for place in here]
         if (free := memory.capacity - sum(sizes)) < 0:
             parts = ", ".join(f"{place.buffer.name} takes {size}" for place, size in zip(here, sizes, strict=True))
@@ -84,26 +97,30 @@ def place_buffers(tasks: Tasks, own: Sequence[Buffer], context: Context, target:
         for place, size in sorted(zip(here, sizes, strict=True), key=lambda pair: (-len(pair[0].loops), pair[1])):
             repeats = any(axis.extent.constant != 1 for axis in place.loops)
             if place.is_shared and repeats and size <= free:
-                place.copies, free = 2, free - size
+                place.copies = 2
+                free -= size
     return {place.buffer.name: place for place in places}
 
 
-def in_rooms(tasks: Tasks, places: Mapping[str, Place], ranges: Ranges, target: Accelerator) -> Tasks:
-    """With indices into the rooms."""
-    rooms, ends = [], dict[str, int]()
+def allocate_buffers(tasks: Tasks, places: Mapping[str, BufferPlan], ranges: Ranges, target: Accelerator) -> Tasks:
+    """Gives each planned buffer an address, and rewrites its accesses to index the stored box."""
+    rooms = []
+    ends: dict[str, int] = {}
     for name, place in places.items():
-        old, size = place.buffer, target.memory(place.buffer.memory).room(place.extents, place.buffer.dtype.itemsize)
+        old = place.buffer
+        size = target.memory(old.memory).room(place.extents, old.dtype.itemsize)
         new = Buffer(name, old.dtype, tuple(map(index, (place.copies, *place.extents))), old.memory)
-        rooms.append(Room(new, ends.get(old.memory, 0), size * place.copies))
+        rooms.append(Allocation(new, ends.get(old.memory, 0), size * place.copies))
         ends[old.memory] = rooms[-1].address + rooms[-1].size
-        slot = (place.copies > 1 and turn(place.loops, ranges)) or ZERO
+        slot = (place.copies > 1 and double_buffer_index(place.loops, ranges)) or ZERO
 
         def moved(
             at: tuple[Index, ...], new: Buffer = new, slot: Index = slot, lows: Sequence[Index] = place.lows
         ) -> Load:
             return Load(new, (slot, *(value - low for value, low in zip(at, lows, strict=True))))
 
-        tasks = tasks if name.startswith(SCRATCH) else redirect(tasks, name, moved)
+        if not name.startswith(SCRATCH):
+            tasks = redirect(tasks, name, moved)
 
     def undeclared(node: Stmt) -> Stmt:
         if not isinstance(node, Loop):

@@ -1,4 +1,4 @@
-"""The shapes of access that instructions can make."""
+"""Classifying accesses by their shape, since an instruction works on a box (a rectangular part) of a buffer."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -14,59 +14,69 @@ from tilewright.ir.substitute import substitute
 
 
 @dataclass(frozen=True)
-class Side:
-    """An index that is `start + step * axis`, or just `start`."""
+class StridedIndex:
+    """Describes an index that is `start + step * axis`, or just `start`."""
 
     start: Index
     axis: str | None = None
     step: int = 0
 
 
-def rectangle(load: Load, names: Collection[str]) -> list[Side] | None:
-    """None unless each of these variables steps forward along at most one axis, which it has to itself."""
-    sides: list[Side] = []
+def rectangle(load: Load, names: Collection[str]) -> list[StridedIndex] | None:
+    """Describes an access as a strided box over the variables `names`, or returns None if it is not one.
+
+    In a box, each variable steps forward along at most one axis, which no other variable shares.
+    """
+    sides: list[StridedIndex] = []
     for value in load.indices:
         own = sorted(value.variables.intersection(names))
         step = value.coefficient(own[0]) or 0 if len(own) == 1 else 0
         if has_data(value) or (own and (step <= 0 or own[0] in (side.axis for side in sides))):
             return None
-        sides.append(Side(value - index(own[0]) * step, own[0], step) if own else Side(value))
+        sides.append(StridedIndex(value - index(own[0]) * step, own[0], step) if own else StridedIndex(value))
     return sides
 
 
 @dataclass(frozen=True)
-class Bounds:
-    """Conditions, as far as they only shorten a box."""
+class BoxBounds:
+    """Divides an instruction's conditions into guards, tighter bounds for the axes of its box, and a mask."""
 
     guards: tuple[Expr, ...]
-    """Those that do not depend on its axes."""
+    """The conditions that do not depend on the axes."""
     axes: tuple[Axis, ...]
     mask: tuple[Expr, ...]
-    """All others."""
+    """The conditions that are neither guards nor bounds of a single axis."""
 
 
-def bounds_of(axes: Sequence[Axis], conditions: Sequence[Expr]) -> Bounds:
-    names, guards, mask = {axis.name for axis in axes}, list[Expr](), list[Expr]()
+def bounds_of(axes: Sequence[Axis], conditions: Sequence[Expr]) -> BoxBounds:
+    """Turns as many conditions as possible into bounds of the axes."""
+    names = {axis.name for axis in axes}
+    guards: list[Expr] = []
+    mask: list[Expr] = []
     limits: dict[str, list[Index]] = {name: [] for name in names}
     for given in conjuncts(*map(convex_parts, conditions)):
-        condition, own = without_division(given), sorted(given.variables & names)
+        condition = without_division(given)
+        own = sorted(given.variables & names)
         if isinstance(condition, Constraint) and len(own) == 1 and condition.index.coefficient(own[0]):
-            limits[own[0]] += [condition.index, -condition.index][: 1 + condition.equality]
+            limits[own[0]] += [condition.index, -condition.index] if condition.equality else [condition.index]
         else:
             (mask if own else guards).append(given)
     ends = [(axis, *variable_bounds(limits[axis.name], axis.name)) for axis in axes]
     cut = (Axis(axis.name, greatest(axis.start, *starts), least(axis.stop, *stops)) for axis, starts, stops in ends)
-    return Bounds(tuple(guards), tuple(cut), tuple(mask))
+    return BoxBounds(tuple(guards), tuple(cut), tuple(mask))
 
 
 def position(load: Load, axes: Sequence[Axis]) -> Index:
-    """In a dense buffer. A device's copy of an argument is one."""
+    """Returns the offset of an element in a dense buffer. A device's copy of an argument is always dense."""
     steps = zip(load.indices, dense_strides(load.buffer.shape), strict=True)
     return simplify(in_quotients(sum((value * stride for value, stride in steps), ZERO)), ranges_of(axes))
 
 
 def padded_source(value: Expr) -> Load | None:
-    """The element that a value is, except where a condition on indices makes it a constant."""
+    """Returns the element that a value copies, or None if it computes something.
+
+    The value may be a constant instead where a condition on indices says so, as in padding.
+    """
     if isinstance(value, Select) and is_affine(value.condition):
         sides = [side for side in (value.then, value.otherwise) if constant_value(side) is None]
         return padded_source(sides[0]) if len(sides) == 1 else None
@@ -74,11 +84,12 @@ def padded_source(value: Expr) -> Load | None:
 
 
 def copy_needs(store: Store, axes: Sequence[Axis], conditions: Sequence[Expr]) -> frozenset[str] | None:
-    """What a link's instruction must be able to do, by the fields of `Copy`. None if the store computes."""
+    """Returns the fields of `Copy` that a link's instruction needs for a store, or None if the store is not a copy."""
     if (source := padded_source(store.value)) is None or any(map(has_data, store.indices)):
         return None
     units = {axis.name: axis.start for axis in axes if axis.extent.constant == 1}
-    names, ends = [a.name for a in axes if a.name not in units], [substitute(n, units) for n in (source, store.target)]
+    names = [axis.name for axis in axes if axis.name not in units]
+    ends = [substitute(end, units) for end in (source, store.target)]
     places = [[position(end, axes)] if end.buffer.memory == GLOBAL else end.indices for end in ends]
     is_even = all(value.coefficient(name) is not None for own in places for value in own for name in names)
     shapes = [rectangle(end, names) for end in ends]

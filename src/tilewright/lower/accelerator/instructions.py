@@ -1,4 +1,7 @@
-"""Giving each block to the link or the unit that reaches its buffers, with as many of its loops as that can take."""
+"""Instruction selection: each block goes to the link or unit that can reach its buffers.
+
+The instruction takes in as many of the loops around the block as it can.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +21,7 @@ from tilewright.ir.reductions import reduction_of
 from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, statements, temporaries_of
 from tilewright.ir.substitute import substitute
 from tilewright.lower.accelerator.boxes import copy_needs, padded_source, rectangle
-from tilewright.lower.accelerator.nodes import Instruction, Serial
+from tilewright.lower.accelerator.nodes import Instruction, ScalarCode
 from tilewright.lower.flatten import flatten
 from tilewright.targets.accelerator import Accelerator, Link, MatrixUnit, VectorUnit
 
@@ -26,23 +29,25 @@ _ADVICE = "Python's floats and the functions of math are float64. Use np.float32
 
 
 def scalars_of(program: Program) -> frozenset[Buffer]:
-    """The numbers that come with a call. Any instruction can take them, and what is computed from them alone."""
+    """Returns the scalar parameters. Any instruction can read them, and values that are computed from them alone."""
     return frozenset(parameter.buffer for parameter in program.parameters if isinstance(parameter, ScalarParameter))
 
 
 def is_uniform(value: Node, scalars: frozenset[Buffer]) -> bool:
+    """Tells whether a value is the same throughout a call, because it depends only on scalar parameters."""
     return not value.variables and all(load.buffer in scalars for load in find(Load, value))
 
 
 def operands_of(root: Node, scalars: frozenset[Buffer]) -> list[Buffer]:
+    """Returns the buffers that a piece of IR accesses, apart from scalar parameters."""
     return list(dict.fromkeys(n.buffer for n in walk(root) if isinstance(n, Load | Store) and n.buffer not in scalars))
 
 
 def vector_problem(block: Block, unit: VectorUnit, scalars: frozenset[Buffer]) -> str | None:
-    """Why the vector unit cannot run a block, wherever its operands are."""
+    """Returns why the vector unit cannot run a block wherever its operands are, or None if it can."""
 
     def types(value: Node) -> list[str]:
-        """Positions count as small integers, but what is computed from them does not."""
+        """Returns the types that a value computes in. Affine indices and uniform values need none."""
         if isinstance(value, Expr) and (is_uniform(value, scalars) or is_affine(value)):
             return []
         own = [value.dtype.name] if isinstance(value, Expr) else []
@@ -59,14 +64,20 @@ def vector_problem(block: Block, unit: VectorUnit, scalars: frozenset[Buffer]) -
     return next((f"it computes in {name}" for name in used if name not in unit.dtypes), None)
 
 
-class Selector:
+class InstructionSelector:
+    """Replaces the blocks of a program by instructions and scalar code."""
+
     def __init__(self, program: Program, target: Accelerator) -> None:
-        self.program, self.target, self.scalars = program, target, scalars_of(program)
+        self.program = program
+        self.target = target
+        self.scalars = scalars_of(program)
 
     def body(self, body: Body, context: Context) -> Body:
+        """Selects the instructions for a list of statements."""
         return tuple(new for node in body for new in self.statement(node, context))
 
     def statement(self, node: Stmt, context: Context) -> Body:
+        """Selects the instructions for one statement. What no link or other unit can run goes to the scalar unit."""
         blocks = [block for block in statements(node) if isinstance(block, Block) and (block.store or block.intrinsic)]
         if not any(map(self.place_of, blocks)):
             return (self.serial(node),)
@@ -81,6 +92,7 @@ class Selector:
         return (self.serial(node),)
 
     def place_of(self, block: Block) -> Link | VectorUnit | MatrixUnit | None:
+        """Returns the link, the vector unit or the matrix unit that can run a block, or None."""
         target, store = self.target, block.store
         if block.intrinsic:
             return target.matrix_unit(block.intrinsic)
@@ -94,27 +106,25 @@ class Selector:
         owners = (each for each in target.intrinsics for own in each.operands if {own.memory} == memories)
         return next(map(target.matrix_unit, owners), None) if _is_constant(store.value) else None
 
-    def serial(self, node: Stmt) -> Serial:
-        target, own = self.target, temporaries_of(node)
+    def serial(self, node: Stmt) -> ScalarCode:
+        """Gives a statement to the scalar unit, or raises an error that says why nothing can run it."""
+        target = self.target
+        own = temporaries_of(node)
         buffers = [buffer for buffer in operands_of(node, self.scalars) if buffer not in own]
         if target.scalar and all(target.named(buffer.memory) in target.scalar.memories for buffer in buffers):
-            return Serial(target.scalar.pipe, flatten(replace(self.program, body=(node,))).body, origin=node.origin)
+            return ScalarCode(target.scalar.pipe, flatten(replace(self.program, body=(node,))).body, origin=node.origin)
         blocks = [block for block in find(Block, node) if not self.place_of(block)]
         places = ", ".join(f"{buffer.name} is in {target.named(buffer.memory)}" for buffer in buffers)
         problems = ((block, vector_problem(block, target.vector, self.scalars)) for block in blocks)
         block, problem = next((pair for pair in problems if pair[1]), (next(iter(blocks), node), places))
-        raise Error(
-            message(
-                f"{target.name} has no unit or link for this, since {problem}",
-                block.origin,
-                _ADVICE * str(problem).endswith("float64"),
-            )
-        )
+        advice = _ADVICE if str(problem).endswith("float64") else ""
+        raise Error(message(f"{target.name} has no unit or link for this, since {problem}", block.origin, advice))
 
     def instruction(
         self, loops: Sequence[Loop], block: Block, place: Link | VectorUnit | MatrixUnit, context: Context
     ) -> Body:
-        own, store, conditions = _dissolved(block)
+        """Makes one instruction of a block and as many of its innermost loops as possible. The other loops remain."""
+        own, store, conditions = _flattened(block)
         count = len(loops)
         while count and self.can_take(
             loops[count - 1 :], place, own, store, conditions, _inside(context, loops, count - 1)
@@ -123,12 +133,15 @@ class Selector:
         outer = _inside(context, loops, count)
         axes, store, conditions = _coalesced([*axes_of(loops[count:]), *own], store, conditions, outer)
         if isinstance(place, Link):
-            if (copy := place.copy(needs := copy_needs(store, axes, conditions) or frozenset())) is None:
+            needs = copy_needs(store, axes, conditions) or frozenset()
+            if (copy := place.copy(needs)) is None:
                 problem = f"no instruction of the link {place} has {' and '.join(sorted(needs))}"
                 raise Error(message(problem, block.origin, "Rearrange the data on the vector unit."))
             name = copy.name
+        elif block.intrinsic:
+            name = block.intrinsic.name
         else:
-            name = block.intrinsic.name if block.intrinsic else "clear" if isinstance(place, MatrixUnit) else "vector"
+            name = "clear" if isinstance(place, MatrixUnit) else "vector"
         body: Body = (Instruction(name, place, axes, conditions, (store,), origin=block.origin),)
         for loop in reversed(loops[:count]):
             body = (replace(loop, body=body),)
@@ -143,6 +156,7 @@ class Selector:
         conditions: Sequence[Expr],
         context: Context,
     ) -> bool:
+        """Tells whether one instruction of a link or a unit can do a store for all iterations of these loops."""
         axes = [*axes_of(loops), *own]
         if loops[0].temporaries or any(axis.variables for axis in axes):
             return False
@@ -169,15 +183,15 @@ def _inside(context: Context, loops: Sequence[Loop], count: int) -> Context:
     return context
 
 
-def _dissolved(block: Block) -> tuple[list[Axis], Store, tuple[Expr, ...]]:
-    """The loops inside a block, its store and all its conditions, in terms of the loops."""
+def _flattened(block: Block) -> tuple[list[Axis], Store, tuple[Expr, ...]]:
+    """Returns the loops inside a block, its store and all its conditions, with iterators replaced by their bindings."""
     if block.store:
         axes, store, inner = list[Axis](), block.store, tuple[Expr, ...]()
     else:
         loops, body = perfect_nest(block.body[0])
         if len(block.body) > 1 or len(body) > 1 or not isinstance(body[0], Block) or body[0].init:
             raise Error(message(f"a matrix unit only accumulates, but block {block.name} does more", block.origin))
-        axes, store, inner = _dissolved(body[0])
+        axes, store, inner = _flattened(body[0])
         axes = [*axes_of(loops), *axes]
     conditions = (*block.predicate, *(substitute(c, block.bindings) for c in (*block.domain, *inner)))
     return axes, substitute(store, block.bindings), conjuncts(*conditions)
@@ -186,7 +200,10 @@ def _dissolved(block: Block) -> tuple[list[Axis], Store, tuple[Expr, ...]]:
 def _coalesced(
     axes: Sequence[Axis], store: Store, conditions: Sequence[Expr], context: Context
 ) -> tuple[tuple[Axis, ...], Store, tuple[Expr, ...]]:
-    """With the fewest axes, each from zero. Two that only occur as the digits of one number become one."""
+    """Rewrites a store over the fewest axes, each counting from zero.
+
+    Two axes become one if they occur only as `high * extent + low`.
+    """
     moved = {axis.name: axis.start + (0 if axis.extent.constant == 1 else index(axis.name)) for axis in axes}
     extents = {axis.name: axis.extent for axis in axes if axis.extent.constant != 1}
 
@@ -198,6 +215,7 @@ def _coalesced(
         if high in extents and low in extents and low in whole.variables:
             merged = substitute(whole, {high: ZERO})
             if substitute(merged, {low: index(high) * extents[low] + index(low)}) == whole:
-                whole, extents[low] = merged, extents[low] * extents.pop(high)
+                whole = merged
+                extents[low] *= extents.pop(high)
     assert isinstance(whole.then[0], Store)
     return box(), whole.then[0], undecided([whole.condition], {**context.ranges, **ranges_of(box())})

@@ -1,4 +1,4 @@
-"""What an accelerator runs: loops that issue instructions to pipes, and flags between these."""
+"""The statements of a lowered accelerator program: tasks, instructions for the pipes, and synchronization."""
 
 from collections.abc import Iterator
 from typing import Literal
@@ -13,12 +13,15 @@ from tilewright.targets.accelerator import Link, MatrixUnit, VectorUnit
 
 @record
 class Instruction(Stmt):
-    """A store for all points of a box that meet the conditions, at once. It reduces along the axes that it lacks."""
+    """Does one store for all points of a box that meet the conditions, on a link or a unit.
+
+    It reduces along the axes that the store's target does not depend on.
+    """
 
     name: str
     place: Link | VectorUnit | MatrixUnit
     axes: tuple[Axis, ...]
-    """Each counts from zero to a constant."""
+    """The axes of the box, each from zero to a constant."""
     conditions: tuple[Expr, ...]
     body: tuple[Store]
 
@@ -36,8 +39,8 @@ class Instruction(Stmt):
 
 
 @record
-class Serial(Stmt):
-    """Flat statements for the scalar unit."""
+class ScalarCode(Stmt):
+    """Runs flat statements on the scalar unit."""
 
     pipe: str
     body: Body
@@ -45,7 +48,11 @@ class Serial(Stmt):
 
 @record
 class Flag(Stmt):
-    """`source` sets it once all its earlier instructions are done. `target` waits for that, and clears it."""
+    """Sets a flag or waits for it, which orders two pipes.
+
+    The pipe `source` sets it once all its earlier instructions are done. The pipe `target` waits for that, and clears
+    it.
+    """
 
     word: Literal["set", "wait"]
     source: str
@@ -58,13 +65,16 @@ class Flag(Stmt):
 
 
 @record
-class Barrier(Stmt):
-    """All pipes of a core wait for each other."""
+class PipeBarrier(Stmt):
+    """Makes all pipes of a core wait for each other."""
 
 
 @record
-class Room(Record):
-    """Where a buffer of a task lies. Its first axis counts the copies that iterations take turns with."""
+class Allocation(Record):
+    """Gives a task's buffer its address and size in a memory.
+
+    The buffer's first axis counts its copies, of which there are two for double buffering.
+    """
 
     buffer: Buffer
     address: int
@@ -77,21 +87,24 @@ class Room(Record):
 
 @record
 class Tasks(Stmt):
-    """The body runs for each point of the axes, on the cores in turn. All tasks are done before the next statement."""
+    """Runs the body as one task for each point of the axes, with the cores taking tasks in turn.
+
+    All tasks are done before the next statement starts.
+    """
 
     axes: tuple[Axis, ...]
     body: Body
-    rooms: tuple[Room, ...] = ()
+    rooms: tuple[Allocation, ...] = ()
 
 
-def uses(node: Stmt, context: Context) -> Iterator[tuple[str, Access]]:
-    """The accesses at or under a statement of a task, each with its pipe."""
+def pipe_accesses(node: Stmt, context: Context) -> Iterator[tuple[str, Access]]:
+    """Yields the accesses in a statement of a task, each with its pipe."""
     match node:
         case Instruction(_, _, axes, conditions):
             yield from ((node.pipe, a) for a in own_accesses(node.store, context.counting(axes).given(*conditions)))
-        case Serial(pipe, body):
+        case ScalarCode(pipe, body):
             yield from ((pipe, access) for access in accesses(body, context))
         case Loop(_, body):
-            yield from (use for child in body for use in uses(child, context.inside(node)))
+            yield from (use for child in body for use in pipe_accesses(child, context.inside(node)))
         case If(condition, body):
-            yield from (use for child in body for use in uses(child, context.given(condition)))
+            yield from (use for child in body for use in pipe_accesses(child, context.given(condition)))

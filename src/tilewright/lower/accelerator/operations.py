@@ -1,4 +1,4 @@
-"""Spelling out a vector unit's work as one operation to an instruction, with scratch buffers in between."""
+"""Splitting a vector unit's statement into three-address code: one operation for each instruction."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,11 +14,13 @@ from tilewright.lower.accelerator.instructions import is_uniform
 from tilewright.lower.accelerator.nodes import Instruction
 
 SCRATCH = "%"
-"""The names of scratch buffers start with this, which no other name does. All instructions of a task share them."""
+"""The prefix of the names of scratch buffers, which no other name has. All instructions of a task share them."""
 
 
-def spelled_out(whole: Instruction, memory: str, scalars: frozenset[Buffer]) -> Body:
-    steps, busy = list[Instruction](), set[str]()
+def three_address_code(whole: Instruction, memory: str, scalars: frozenset[Buffer]) -> Body:
+    """Splits an instruction into single operations, which pass their results through scratch buffers in `memory`."""
+    steps: list[Instruction] = []
+    busy: set[str] = set()
 
     def emit(name: str, target: Load, value: Expr, conditions: Sequence[Expr]) -> None:
         used = variables_of((target, value, *conditions))
@@ -36,7 +38,8 @@ def spelled_out(whole: Instruction, memory: str, scalars: frozenset[Buffer]) -> 
     def operand(value: Expr, conditions: Sequence[Expr]) -> Expr:
         if isinstance(value, Load) or is_uniform(value, scalars):
             return value
-        compute(place := scratch(value, conditions), value, conditions)
+        place = scratch(value, conditions)
+        compute(place, value, conditions)
         return place
 
     def flat(value: Expr, conditions: Sequence[Expr]) -> Expr:
@@ -44,13 +47,10 @@ def spelled_out(whole: Instruction, memory: str, scalars: frozenset[Buffer]) -> 
 
     def compute(target: Load, value: Expr, conditions: Sequence[Expr]) -> None:
         before = set(busy)
-        if isinstance(value, Load) or is_uniform(value, scalars) or is_affine(value):
-            emit(
-                "vcopy" if isinstance(value, Load) else "viota" if value.variables else "vfill",
-                target,
-                value,
-                conditions,
-            )
+        if isinstance(value, Load):
+            emit("vcopy", target, value, conditions)
+        elif is_uniform(value, scalars) or is_affine(value):
+            emit("viota" if value.variables else "vfill", target, value, conditions)
         elif isinstance(value, Select) and is_affine(value.condition):
             for side, given in (value.then, value.condition), (value.otherwise, negation(value.condition)):
                 compute(target, side, conjuncts(*conditions, given))
@@ -59,7 +59,8 @@ def spelled_out(whole: Instruction, memory: str, scalars: frozenset[Buffer]) -> 
             emit(f"v{word}", target, flat(value, conditions), conditions)
         busy.intersection_update(before)
 
-    store, reduction = whole.store, reduction_of(whole.store)
+    store = whole.store
+    reduction = reduction_of(store)
     reduces = not store.target.variables.issuperset(whole.names)
     if reduction and reduction.family == "add" and isinstance(reduction.term, Op) and reduction.term.name == "mul":
         term = flat(reduction.term, whole.conditions)

@@ -15,25 +15,27 @@ from tilewright.ir.node import find, rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Body, If, Loop, Stmt, statements, touched_by
 from tilewright.ir.substitute import Names, substitute
-from tilewright.lower.accelerator.allocation import in_rooms, place_buffers
+from tilewright.lower.accelerator.allocation import allocate_buffers, plan_buffers
 from tilewright.lower.accelerator.flags import with_flags
-from tilewright.lower.accelerator.instructions import Selector
+from tilewright.lower.accelerator.instructions import InstructionSelector
 from tilewright.lower.accelerator.nodes import Instruction, Tasks
-from tilewright.lower.accelerator.operations import spelled_out
+from tilewright.lower.accelerator.operations import three_address_code
 from tilewright.targets.accelerator import CORE_AXIS, Accelerator, VectorUnit
 
 
 def lower_for_units(program: Program, target: Accelerator) -> Program:
-    """Afterwards it consists of tasks, and of the host's loops and branches around these."""
+    """Lowers a scheduled program to tasks for the cores, inside loops and branches that the host runs."""
     if program.sizes:
         problem = f"{target.name} needs to know all sizes, so {program.name} cannot be dynamic"
         raise Error(message(problem, program.origin))
-    for loop in (loop for loop in find(Loop, program) if loop.thread not in (None, CORE_AXIS)):
-        raise Error(message(f"loop {loop.name} is bound to {loop.thread}, but {target.name} has cores", loop.origin))
+    for loop in find(Loop, program):
+        if loop.thread not in (None, CORE_AXIS):
+            problem = f"loop {loop.name} is bound to {loop.thread}, but {target.name} has cores"
+            raise Error(message(problem, loop.origin, f'Bind it to "{CORE_AXIS}" instead.'))
     program = separate_inits(program, Names(program), keep_intrinsics=True)
-    host = _Host(program, target)
-    body = host.body(program.body, program.temporaries, Context())
-    return rewrite(replace(program, body=body, temporaries=tuple(host.arrays)), _without_single_loop)
+    builder = _TaskBuilder(program, target)
+    body = builder.body(program.body, program.temporaries, Context())
+    return rewrite(replace(program, body=body, temporaries=tuple(builder.arrays)), _without_single_loop)
 
 
 def _without_single_loop(node: Stmt) -> Stmt | Body:
@@ -43,23 +45,29 @@ def _without_single_loop(node: Stmt) -> Stmt | Body:
 
 
 def _is_for_host(node: Stmt, target: Accelerator) -> bool:
-    """Whether it is or holds a loop over cores, or picks between versions."""
+    """Tells whether the host runs a statement: one with a loop over cores, or a choice between versions of a nest."""
     if isinstance(node, If) and target.scalar and not is_affine(node.condition):
         return True
     is_open = isinstance(node, If) or (isinstance(node, Loop) and not has_data_bounds(node))
     return is_open and target.cores > 1 and any(isinstance(n, Loop) and n.thread for n in statements(node))
 
 
-class _Host:
+class _TaskBuilder:
+    """Divides a program into the host's control flow and tasks, and lowers each task."""
+
     def __init__(self, program: Program, target: Accelerator) -> None:
-        self.target, self.selector = target, Selector(program, target)
+        self.target = target
+        self.selector = InstructionSelector(program, target)
         self.arrays: list[Buffer] = []
         """The temporaries in the main memory that outlive a task."""
 
     def body(self, body: Body, temporaries: Sequence[Buffer], context: Context) -> Body:
         self.arrays += [buffer for buffer in temporaries if buffer.memory == GLOBAL]
         own = [buffer for buffer in temporaries if buffer.memory != GLOBAL]
-        return tuple(self.run(run, [b for b in own if b.name in touched_by(*run)], context) for run in _runs(body, own))
+        return tuple(
+            self.run(run, [b for b in own if b.name in touched_by(*run)], context)
+            for run in _statement_groups(body, own)
+        )
 
     def run(self, run: Body, own: Sequence[Buffer], context: Context) -> Stmt:
         if not (outer := [node for node in run if _is_for_host(node, self.target)]):
@@ -80,20 +88,21 @@ class _Host:
         tasks = replace(tasks, body=self.selector.body(tasks.body, context.declaring(own)))
         if target.language == "pipes":
             tasks = rewrite(tasks, self.operations)
-        places = place_buffers(tasks, own, context, target)
+        places = plan_buffers(tasks, own, context, target)
         if target.language == "pipes":
             tasks = replace(tasks, body=with_flags(tasks.body, places, context, target.flag_ids))
-        return in_rooms(tasks, places, {**context.ranges, **ranges_of(axes_of(find(Loop, tasks)))}, target)
+        return allocate_buffers(tasks, places, {**context.ranges, **ranges_of(axes_of(find(Loop, tasks)))}, target)
 
     def operations(self, node: Stmt) -> Stmt | Body:
         if isinstance(node, Instruction) and isinstance(node.place, VectorUnit):
-            return spelled_out(node, node.place.memory, self.selector.scalars)
+            return three_address_code(node, node.place.memory, self.selector.scalars)
         return node
 
 
-def _runs(body: Body, own: Sequence[Buffer]) -> Iterator[Body]:
-    """The shortest runs of statements that keep the users of each buffer together."""
-    names, start = {buffer.name for buffer in own}, 0
+def _statement_groups(body: Body, own: Sequence[Buffer]) -> Iterator[Body]:
+    """Divides a body into the shortest groups of statements that keep all users of each buffer together."""
+    names = {buffer.name for buffer in own}
+    start = 0
     for stop in range(1, len(body) + 1):
         if not names or not names & touched_by(*body[:stop]) & touched_by(*body[stop:]):
             yield body[start:stop]

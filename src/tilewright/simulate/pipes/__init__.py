@@ -1,1 +1,1 @@
-"""An accelerator on the host, driven by its description."""
+"""The accelerator simulator, which runs and times instructions according to the machine's description."""

@@ -15,18 +15,20 @@ from tilewright.ir.interpreter import Interpreter
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, written_by
 from tilewright.lower.accelerator.instructions import scalars_of
-from tilewright.lower.accelerator.nodes import Barrier, Flag, Instruction, Serial, Tasks
+from tilewright.lower.accelerator.nodes import Flag, Instruction, PipeBarrier, ScalarCode, Tasks
 from tilewright.runtime.accelerator import AcceleratorKernel
 from tilewright.simulate.pipes.execution import Execution
 from tilewright.simulate.pipes.memory import Fault, Moment, Storage
-from tilewright.simulate.pipes.rules import check_instruction, check_rooms, cycles
+from tilewright.simulate.pipes.rules import check_allocations, check_instruction, cycles
 from tilewright.targets.accelerator import Accelerator, Link
 
 Values = Mapping[str, int]
 
 
 @dataclass(frozen=True)
-class Event:
+class TimelineEvent:
+    """Records when one instruction kept a pipe busy."""
+
     core: int
     pipe: str
     name: str
@@ -36,21 +38,25 @@ class Event:
 
 
 class SimulatedAccelerator(AcceleratorKernel):
-    """`counts` and `events` are those of the latest call."""
+    """Runs a compiled program on the simulator. `counts` and `events` describe the latest call."""
 
     def __init__(self, module: PipesModule) -> None:
         super().__init__(module.program, module.target)
-        self.counts, self.events = dict[str, int](), list[Event]()
+        self.counts: dict[str, int] = {}
+        self.events: list[TimelineEvent] = []
 
     def compute(self, arrays: Mapping[str, Array]) -> None:
-        call, program = _Call(self.target), self.program
-        written, scalars = written_by(program), frozenset(buffer.name for buffer in scalars_of(program))
+        """Checks the program against the machine's description, and runs it on these arrays."""
+        call = _Simulation(self.target)
+        program = self.program
+        written = written_by(program)
+        scalars = frozenset(buffer.name for buffer in scalars_of(program))
         for buffer in *program.arguments, *program.temporaries:
-            data, is_given = arrays.get(buffer.name), buffer in program.inputs
-            data = allocate(buffer, {}) if data is None else data
+            data = arrays[buffer.name] if buffer.name in arrays else allocate(buffer, {})
+            is_given = buffer in program.inputs
             call.storage[buffer.name] = Storage(buffer.name, data, is_given, is_given and buffer.name not in written)
         for tasks in find(Tasks, program):
-            check_rooms(tasks, self.target)
+            check_allocations(tasks, self.target)
         for instruction in find(Instruction, program):
             check_instruction(instruction, scalars, self.target)
         with np.errstate(all="ignore"):
@@ -60,14 +66,20 @@ class SimulatedAccelerator(AcceleratorKernel):
         for event in call.events:
             busy[event.core, event.pipe] += event.cycles
         loads = {f"{pipe} busy": max(n for (_, own), n in busy.items() if own == pipe) for _, pipe in busy}
-        self.counts, self.events = {"cycles": call.time, **loads, **+call.moved}, call.events
+        self.counts = {"cycles": call.time, **loads, **+call.moved}
+        self.events = call.events
 
     def seconds(self) -> float:
+        """Returns the simulated time of the latest call."""
         return max(self.counts["cycles"], 1) / self.target.gigahertz / 1e9
 
     def timeline(self) -> dict[str, Any]:
-        """As trace events, with a process for each core, a thread for each pipe, and cycles for microseconds."""
-        pipes, cores = self.target.pipes, sorted({event.core for event in self.events})
+        """Returns the latest call in Chrome's trace event format.
+
+        Each core is a process, each pipe is a thread, and a cycle is shown as a microsecond.
+        """
+        pipes = self.target.pipes
+        cores = sorted({event.core for event in self.events})
         names = [("process_name", core, 0, f"core {core}") for core in cores]
         names += [("thread_name", core, n, pipe) for core in cores for n, pipe in enumerate(pipes, 1)]
         labels = ({"ph": "M", "name": kind, "pid": p + 1, "tid": t, "args": {"name": n}} for kind, p, t, n in names)
@@ -79,11 +91,12 @@ class SimulatedAccelerator(AcceleratorKernel):
         return {"traceEvents": [*labels, *spans]}
 
 
-class _Element:
-    """A buffer as the scalar unit sees it."""
+class _ScalarView:
+    """Lets the interpreter index a buffer for the scalar unit, and checks and counts each access."""
 
     def __init__(self, storage: Storage, now: Moment, counter: Counter[str]) -> None:
-        self.storage, self.now, self.counter, self.shape = storage, now, counter, storage.data.shape
+        self.storage, self.now, self.counter = storage, now, counter
+        self.shape = storage.data.shape
 
     def __getitem__(self, place: tuple[int, ...]) -> Any:
         self.counter["accesses"] += 1
@@ -94,10 +107,16 @@ class _Element:
         self.storage.write((*place, ...), value, self.now)
 
 
-class _Call:
+class _Simulation:
+    """Holds the state of one simulated call: its buffers, its time, and what it has moved and run so far."""
+
     def __init__(self, target: Accelerator) -> None:
-        self.target, self.now = target, Moment(target.pipes)
-        self.storage, self.moved, self.events, self.time = dict[str, Storage](), Counter[str](), list[Event](), 0
+        self.target = target
+        self.now = Moment(target.pipes)
+        self.storage: dict[str, Storage] = {}
+        self.moved: Counter[str] = Counter()
+        self.events: list[TimelineEvent] = []
+        self.time = 0
 
     def unrolled(self, body: Body, values: Values) -> Iterator[tuple[Stmt, Values]]:
         for node in body:
@@ -112,10 +131,12 @@ class _Call:
                 yield node, values
 
     def run(self, tasks: Tasks, values: Values) -> None:
-        times, self.now.floor = [self.time] * self.target.cores, self.now.tick
+        times = [self.time] * self.target.cores
+        self.now.floor = self.now.tick
         for number, inner in enumerate(_points(tasks.axes, values)):
             self.storage |= {r.buffer.name: Storage(r.buffer.name, allocate(r.buffer, {})) for r in tasks.rooms}
-            core, self.now.start = number % len(times), self.now.tick
+            core = number % len(times)
+            self.now.start = self.now.tick
             times[core] = _Core(self, core, times[core]).run(list(self.unrolled(tasks.body, inner)))
         self.time = max(times)
 
@@ -129,25 +150,29 @@ def _points(axes: Sequence[Axis], values: Values) -> Iterator[Values]:
 
 
 class _Core:
-    """Each pipe runs as far ahead as its flags let it."""
+    """Runs one task on one core. Each pipe runs as far ahead as its flags allow."""
 
-    def __init__(self, call: _Call, number: int, time: int) -> None:
-        self.call, self.number, self.pipes = call, number, call.target.pipes
+    def __init__(self, call: _Simulation, number: int, time: int) -> None:
+        self.call = call
+        self.number = number
+        self.pipes = call.target.pipes
         self.clocks = np.full((len(self.pipes),) * 2, call.now.tick, np.int32)
+        """A vector clock for each pipe: the tick up to which it knows each other pipe to be done."""
         self.free, self.done = [time] * len(self.pipes), [time] * len(self.pipes)
         """When each pipe can start an instruction, and when all that it has started is finished."""
         self.flags: dict[tuple[str, str, int], tuple[Array, int]] = {}
         self.cleared: dict[tuple[str, str, int], int] = {}
 
     def run(self, stream: Sequence[tuple[Stmt, Values]]) -> int:
-        """Returns the time at the end."""
+        """Runs a task's instructions, and returns the time at which all pipes are done."""
         queues = [deque(item for item in stream if getattr(item[0], "pipe", pipe) == pipe) for pipe in self.pipes]
         while waiting := sum(map(len, queues)):
             for pipe, queue in enumerate(queues):
                 while queue and self.step(pipe, *queue[0]):
                     queue.popleft()
-            if all(queue and isinstance(queue[0][0], Barrier) for queue in queues):
-                self.clocks[:], self.free = self.clocks.max(0), [max(self.done + self.free)] * len(queues)
+            if all(queue and isinstance(queue[0][0], PipeBarrier) for queue in queues):
+                self.clocks[:] = self.clocks.max(0)
+                self.free = [max(self.done + self.free)] * len(queues)
                 for queue in queues:
                     queue.popleft()
             if waiting == sum(map(len, queues)):
@@ -158,16 +183,21 @@ class _Core:
         return max(self.done + self.free)
 
     def step(self, pipe: int, node: Stmt, values: Values) -> bool:
-        """False if it has to wait."""
-        if isinstance(node, Barrier):
+        """Runs a pipe's next statement. Returns False if the pipe has to wait instead."""
+        if isinstance(node, PipeBarrier):
             return False
         now = self.call.now
-        now.pipe, now.tick, now.clock = pipe, now.tick + 1, self.clocks[pipe]
+        now.pipe = pipe
+        now.tick += 1
+        now.clock = self.clocks[pipe]
         now.clock[pipe] = now.tick
         if isinstance(node, Flag):
             return self.signal(pipe, node, (node.source, node.target, evaluate(node.number, values)))
         try:
-            self.serial(node, values) if isinstance(node, Serial) else self.execute(cast(Instruction, node), values)
+            if isinstance(node, ScalarCode):
+                self.serial(node, values)
+            else:
+                self.execute(cast(Instruction, node), values)
         except Fault as fault:
             raise Fault(message(f"on core {self.number}, {fault}", node.origin)) from None
         return True
@@ -182,7 +212,8 @@ class _Core:
         elif key in self.flags:
             clock, time = self.flags.pop(key)
             np.maximum(self.clocks[pipe], clock, out=self.clocks[pipe])
-            self.free[pipe], self.cleared[key] = max(self.free[pipe], time), self.call.now.tick
+            self.free[pipe] = max(self.free[pipe], time)
+            self.cleared[key] = self.call.now.tick
         else:
             return False
         return True
@@ -191,12 +222,14 @@ class _Core:
         call = self.call
         if not (execution := Execution(node, values, call.storage, call.now)).is_empty:
             execution.run()
-            call.moved.update({str(node.place): execution.loaded} if isinstance(node.place, Link) else {})
+            if isinstance(node.place, Link):
+                call.moved[str(node.place)] += execution.loaded
             self.spend(node.name, node.store.buffer.name, cycles(execution, call.target), node.place.latency)
 
-    def serial(self, node: Serial, values: Values) -> None:
-        call, counter = self.call, Counter[str]()
-        arrays: Any = {name: _Element(storage, call.now, counter) for name, storage in call.storage.items()}
+    def serial(self, node: ScalarCode, values: Values) -> None:
+        call = self.call
+        counter = Counter[str]()
+        arrays: Any = {name: _ScalarView(storage, call.now, counter) for name, storage in call.storage.items()}
         Interpreter(arrays, {}, Counter()).run(node.body, dict(values))
         assert call.target.scalar
         self.spend(
@@ -205,6 +238,6 @@ class _Core:
 
     def spend(self, name: str, buffer: str, count: int, latency: int) -> None:
         pipe = self.call.now.pipe
-        self.call.events.append(Event(self.number, self.pipes[pipe], name, buffer, self.free[pipe], count))
+        self.call.events.append(TimelineEvent(self.number, self.pipes[pipe], name, buffer, self.free[pipe], count))
         self.free[pipe] += count
         self.done[pipe] = max(self.done[pipe], self.free[pipe] + latency)

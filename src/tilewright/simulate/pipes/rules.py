@@ -1,4 +1,4 @@
-"""What a machine's description allows a task and an instruction, and how long the instruction takes."""
+"""Checking tasks and instructions against a machine's description, and timing the instructions."""
 
 import math
 from itertools import pairwise
@@ -14,7 +14,8 @@ from tilewright.simulate.pipes.memory import Fault
 from tilewright.targets.accelerator import Accelerator, Link, VectorUnit
 
 
-def check_rooms(tasks: Tasks, target: Accelerator) -> None:
+def check_allocations(tasks: Tasks, target: Accelerator) -> None:
+    """Checks that a task's buffers are aligned, do not overlap, and fit their memories."""
     for scope in {room.buffer.memory for room in tasks.rooms}:
         memory = target.memory(scope)
         rooms = sorted((room for room in tasks.rooms if room.buffer.memory == scope), key=lambda room: room.address)
@@ -28,6 +29,7 @@ def check_rooms(tasks: Tasks, target: Accelerator) -> None:
 
 
 def check_instruction(node: Instruction, scalars: frozenset[str], target: Accelerator) -> None:
+    """Checks that an instruction's link or unit exists, reaches its operands, and can make its accesses."""
     place, store = node.place, node.store
     loads = [load for load in find(Load, store.value) if load.buffer.name not in scalars]
     memories = {target.named(load.buffer.memory) for load in (store.target, *loads)}
@@ -57,9 +59,10 @@ def _starts_at(value: Index, multiple: int, node: Instruction) -> bool:
 
 
 def cycles(done: Execution, target: Accelerator) -> int:
-    """For how long its pipe is busy."""
+    """Returns for how many cycles an instruction keeps its pipe busy."""
     node = done.node
-    place, loads = node.place, [node.store.target, *find(Load, node.store.value)]
+    place = node.place
+    loads = [node.store.target, *find(Load, node.store.value)]
     size = max(load.dtype.itemsize for load in loads)
     if isinstance(place, Link):
         return math.ceil(_moved(done, loads, size, place.burst) / place.bytes_per_cycle)
@@ -72,8 +75,9 @@ def cycles(done: Execution, target: Accelerator) -> int:
 
 
 def _moved(done: Execution, loads: list[Load], size: int, unit: int) -> int:
-    """Bytes, with each run of elements that is consecutive in all buffers rounded up to whole units."""
-    places, run = [position(load, done.node.axes) for load in loads], 1
+    """Returns the bytes moved, with each run that is contiguous in all buffers rounded up to a multiple of `unit`."""
+    places = [position(load, done.node.axes) for load in loads]
+    run = 1
     for name, extent in reversed(list(zip(done.node.names, done.extents, strict=True))):
         if all(place.coefficient(name) in (0, run) for place in places):
             run *= extent
