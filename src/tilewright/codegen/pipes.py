@@ -17,8 +17,8 @@ from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, Store
 from tilewright.ir.substitute import Namespace, substitute
 from tilewright.lower.accelerator.boxes import bounds_of
 from tilewright.lower.accelerator.nodes import Allocation, Flag, Instruction, ScalarCode, Tasks
-from tilewright.lower.accelerator.operations import SCRATCH
 from tilewright.lower.accelerator.pipeline import lower_for_units
+from tilewright.lower.accelerator.three_address import SCRATCH
 from tilewright.targets.accelerator import Accelerator
 
 

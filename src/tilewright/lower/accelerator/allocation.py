@@ -17,7 +17,7 @@ from tilewright.ir.program import MAX_SIZE
 from tilewright.ir.stmt import Axis, Loop, Stmt, Store, statements, temporaries_of
 from tilewright.ir.substitute import redirect
 from tilewright.lower.accelerator.nodes import Allocation, ScalarCode, Tasks, pipe_accesses
-from tilewright.lower.accelerator.operations import SCRATCH
+from tilewright.lower.accelerator.three_address import SCRATCH
 from tilewright.targets.accelerator import Accelerator
 
 

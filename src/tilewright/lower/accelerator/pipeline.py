@@ -19,7 +19,7 @@ from tilewright.lower.accelerator.allocation import allocate_buffers, plan_buffe
 from tilewright.lower.accelerator.flags import with_flags
 from tilewright.lower.accelerator.instructions import InstructionSelector
 from tilewright.lower.accelerator.nodes import Instruction, Tasks
-from tilewright.lower.accelerator.operations import three_address_code
+from tilewright.lower.accelerator.three_address import three_address_code
 from tilewright.targets.accelerator import CORE_AXIS, Accelerator, VectorUnit
 
 

@@ -16,7 +16,7 @@ from tilewright.ir.operators import OPERATORS, reducing_ufunc
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.lower.accelerator.boxes import bounds_of, rectangle
 from tilewright.lower.accelerator.nodes import Instruction
-from tilewright.lower.accelerator.operations import SCRATCH
+from tilewright.lower.accelerator.three_address import SCRATCH
 from tilewright.simulate.pipes.memory import Fault, Moment, Storage
 
 _bounds = lru_cache(maxsize=1 << 10)(bounds_of)

@@ -17,9 +17,9 @@ from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, written_by
 from tilewright.lower.accelerator.instructions import scalars_of
 from tilewright.lower.accelerator.nodes import Flag, Instruction, PipeBarrier, ScalarCode, Tasks
 from tilewright.runtime.accelerator import AcceleratorKernel
+from tilewright.simulate.pipes.checks import check_allocations, check_instruction, cycles
 from tilewright.simulate.pipes.execution import Execution
 from tilewright.simulate.pipes.memory import Fault, Moment, Storage
-from tilewright.simulate.pipes.rules import check_allocations, check_instruction, cycles
 from tilewright.targets.accelerator import Accelerator, Link
 
 Values = Mapping[str, int]
