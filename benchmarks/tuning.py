@@ -15,11 +15,11 @@ import numpy as np
 
 import tilewright as tw
 from benchmarks import kernels
-from tilewright.api.tuning import _subjects
+from tilewright.api.tuning import _workloads
 from tilewright.records import database
 from tilewright.tuner.learned_model import LearnedModel
 from tilewright.tuner.runners import Batch, LocalRunner
-from tilewright.tuner.worker import Candidate
+from tilewright.tuner.trials import Candidate
 
 PRODUCT = kernels.matmul, [tw.Tensor(shape) for shape in ((256, 384), (384, 400), (256, 400))]
 """About a millisecond on two cores."""
@@ -52,11 +52,11 @@ def searched(trials, seed, guided):
 def timed_again(groups):
     """The best speedup in each group, with the three fastest of each timed together for some seconds."""
     finalists = [sorted(group, key=lambda record: -(record.speedup or 0))[:3] for group in groups]
-    ((task, inputs, _),) = _subjects(tw.jit(PRODUCT[0]), PRODUCT[1], 1)
+    (workload,) = _workloads(tw.jit(PRODUCT[0]), PRODUCT[1], 1)
     with closing(LocalRunner(8 << 30)) as runner:
-        runner.register(task, inputs)
+        runner.register(workload.task, workload.inputs)
         candidates = [Candidate(None, record.trace) for group in finalists for record in group]
-        trials = dict(runner.run(Batch(task.key, candidates, 600, together=3)))
+        trials = dict(runner.run(Batch(workload.task.key, candidates, 600, together=3)))
     return [max(trials[3 * n + k].timing.speedup for k in range(3)) for n in range(len(groups))]
 
 

@@ -30,7 +30,7 @@ def test_branches_in_branches(options):
 
 def test_the_other_branch_takes_no_time():
     report = tw.load_onnx(nested_branches()).compile(feeds := branch_feeds(-1, 1)).profile(feeds)
-    seconds = {stop.label: time for stop, time in zip(report.stops, report.seconds, strict=True)}
+    seconds = {call.label: time for call, time in zip(report.calls, report.seconds, strict=True)}
     assert seconds["y"] > 0
     assert 2 <= report.seconds.count(0) < len(report.seconds) - 2
 

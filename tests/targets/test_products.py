@@ -10,8 +10,8 @@ import pytest
 import tilewright as tw
 from benchmarks import kernels
 from tilewright.codegen.c.module import emit
-from tilewright.driver import pipeline
-from tilewright.driver import verify_intrinsics as trust
+from tilewright.driver import verify_intrinsics
+from tilewright.driver.machine import Machine
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Block
 from tilewright.runtime.compiler import Compiler
@@ -60,9 +60,9 @@ def test_arm_instructions_under_qemu(stem):
     program, args = example(stem)
     assert_product(on_arm(emit(program, target_for(stem))), *args)
     for intrinsic in some_members(stem):
-        *programs, calls = trust.trial(intrinsic)
-        results = [run_on_arm(emit(each, target_for(stem)), calls, trust.MARGIN) for each in programs]
-        assert trust.difference(programs[0], *results) is None
+        *programs, calls = verify_intrinsics.trial(intrinsic)
+        results = [run_on_arm(emit(each, target_for(stem)), calls, verify_intrinsics.MARGIN) for each in programs]
+        assert verify_intrinsics.difference(programs[0], *results) is None
 
 
 @pytest.mark.parametrize("stem", PRODUCTS)
@@ -76,7 +76,7 @@ def test_on_this_processor_or_through_the_meaning(stem):
 @pytest.mark.parametrize("stem", X86)
 def test_x86_instructions_assemble(stem, compiler):
     require(compiler)
-    module = emit(trust.trial(some_members(stem)[-1])[1], target_for(stem))
+    module = emit(verify_intrinsics.trial(some_members(stem)[-1])[1], target_for(stem))
     assert PRODUCTS[stem].assembly in module.source
     assert Compiler((compiler,), ()).build(module.source, module.flags)
 
@@ -93,8 +93,13 @@ def test_an_instruction_that_fails_its_check_is_left_out(monkeypatch):
     if tw.host_target().name == "portable":
         pytest.skip("this processor has no optional instructions")
     feature = PRODUCTS[stem].feature
-    monkeypatch.setattr(pipeline.Machine, "processor", lambda *_: target_for(stem))
-    monkeypatch.setattr(pipeline, "code_problem", lambda each, _: "it is wrong" * (feature in each.features))
+    monkeypatch.setattr(Machine, "resolve", lambda *_: target_for(stem))
+
+    def check_on_cpu(intrinsic, _):
+        if feature in intrinsic.features:
+            raise verify_intrinsics._Mismatch("it is wrong")
+
+    monkeypatch.setattr(verify_intrinsics, "_check_on_cpu", check_on_cpu)
     args = integers(np.int8, 9, 32), integers(np.int8, 32, 21), integers(np.int32, 9, 21)
     kernel = tw.jit(kernels.widening_matmul).compile(*args)
     assert_product(kernel, *args)

@@ -1,79 +1,43 @@
-"""`tw.jit`: a Python function and the kernels compiled from it."""
+"""Defines `tw.jit` and the function that it returns."""
 
 import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
 from types import FunctionType
 from typing import Any, TypedDict, Unpack, cast, overload
+from weakref import WeakValueDictionary
 
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
 
 from tilewright.api.kernel import Kernel
 from tilewright.auto.options import DEFAULTS, Options, Tiles
-from tilewright.driver.autoreload import follow_autoreload
 from tilewright.driver.definition import Definition
 from tilewright.driver.lock import compiler_lock
 from tilewright.driver.machine import HOST, Machine
-from tilewright.driver.pipeline import automatic_job, task_of
-from tilewright.driver.sizes import Dimension, SizeHistory, dimensions, expecting_growth
+from tilewright.driver.pipeline import LoadedKernel
+from tilewright.driver.variants import ExampleCall, KernelVariant, KernelVariants, with_stand_ins
 from tilewright.errors import Error
 from tilewright.frontend.python.definitions import remember_text
-from tilewright.frontend.python.translate import Translation
-from tilewright.ir.calls import Array, dense_strides, same_view
-from tilewright.ir.conditions import slack
-from tilewright.ir.expr import disjunction
+from tilewright.ir.calls import Array
 from tilewright.ir.float_mode import DEFAULT_MODE, FloatMode
-from tilewright.ir.index import Expr, Index, evaluate, index
 from tilewright.ir.intrinsic import Intrinsic
-from tilewright.ir.program import Program
-from tilewright.ir.stmt import written_by
 from tilewright.ir.tensor import Tensor
 from tilewright.records.tasks import Task
-from tilewright.runtime._native import Dispatcher, Launcher
+from tilewright.runtime._native import Dispatcher
 from tilewright.runtime.arguments import check_array
-from tilewright.runtime.captures import Place
 from tilewright.runtime.executable import CheckedCall
-from tilewright.runtime.interface import Interface, call_on_tensors, name_arguments, route
+from tilewright.runtime.interface import call_on_tensors, name_arguments, route
 from tilewright.runtime.tensors import array_of, is_tensor
 from tilewright.targets.accelerator import Accelerator
 
-MAX_KERNELS = 64
-"""A function keeps this many kernels loaded. An older one comes back from the disk cache."""
-
-
-@dataclass(frozen=True)
-class _Variant:
-    """A kernel, with the sizes for which it is known to do what a kernel for just those sizes would."""
-
-    kernel: Kernel
-    condition: Expr
-
-    @functools.cached_property
-    def launcher(self) -> Launcher | None:
-        return self.kernel._executable.launcher(self.condition)
-
-    @functools.cached_property
-    def _slack(self) -> Index:
-        return slack(self.condition)
-
-    def bind(self, values: Mapping[str, Any]) -> CheckedCall | None:
-        """The call, if the kernel takes these arguments at any sizes."""
-        with suppress(Error):
-            return self.kernel._executable.bind(values)
-        return None
-
-    def covers(self, call: CheckedCall) -> bool:
-        return evaluate(self._slack, call.sizes) >= 0
-
 
 def _forwarded(attribute: str) -> Any:
-    """A property that reads and writes the plain function's attribute."""
+    """Returns a property that reads and writes the plain function's attribute."""
     return property(
         lambda self: getattr(self.__wrapped__, attribute),
         lambda self, value: setattr(self.__wrapped__, attribute, value),
@@ -81,10 +45,10 @@ def _forwarded(attribute: str) -> Any:
 
 
 class Function(Dispatcher):
-    """Made by `tw.jit`. A call compiles a kernel for its arguments unless one fits them already."""
+    """Runs a Python function as native code, and compiles a kernel for each call that none fits. `tw.jit` makes one."""
 
     # `functools.wraps` copies an instance's dictionary, and a wrapper must not be taken for this function.
-    __slots__ = ("__dict__", "__weakref__", "_code", "_definition", "_history", "_kernels", "_signature")
+    __slots__ = ("__dict__", "__weakref__", "_code", "_definition", "_kernels", "_signature", "_variants")
 
     __code__ = _forwarded("__code__")
     __defaults__ = _forwarded("__defaults__")
@@ -93,7 +57,7 @@ class Function(Dispatcher):
     def __init__(self, definition: Definition) -> None:
         self._define(definition)
         remember_text(cast(FunctionType, definition.function))
-        follow_autoreload(Function, _reloaded)
+        _follow_autoreload()
 
     @property
     def __signature__(self) -> inspect.Signature:
@@ -102,15 +66,16 @@ class Function(Dispatcher):
 
     @property
     def __tilewright_function__(self) -> Callable[..., Any]:
-        """What a kernel inlines for a call of this function."""
+        """Returns what a kernel inlines for a call of this function."""
         return self.__wrapped__
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Kernel:
-        """The kernel for these arguments, without running it. A `tw.Tensor` may stand for an array."""
-        return self._specialize(self._name_arguments(args, kwargs), runs=False)[0]
+        """Returns the kernel for these arguments, without running it. A `tw.Tensor` may stand for an array."""
+        variant, _ = self._specialize(self._name_arguments(args, kwargs), runs=False)
+        return self._kernel_of(variant)
 
     def freeze(self, /, **arrays: Array) -> "Function":
-        """A function of the remaining parameters. The arrays are copied now, and packed once for each kernel."""
+        """Returns a function of the other parameters. The arrays are copied now, and packed once for each kernel."""
         definition = self._definition
         frozen = dict(definition.frozen)
         for name, array in arrays.items():
@@ -132,15 +97,16 @@ class Function(Dispatcher):
 
     def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if any(map(is_tensor, (*args, *kwargs.values()))):
-            return call_on_tensors(
-                self, args, kwargs, lambda: {n for k in self._kernels for n in k.kernel._executable.written}
-            )
+            return call_on_tensors(self, args, kwargs, self._written_parameters)
         arguments = self._name_arguments(args, kwargs)
         for name, value in arguments.items():
             if isinstance(value, Tensor):
                 raise Error(f"argument {name} of {self._definition.name} is a tw.Tensor, which only .compile() takes")
-        kernel, call = self._specialize(arguments)
-        return kernel._executable.run(call)
+        variant, call = self._specialize(arguments)
+        return variant.kernel.run(call)
+
+    def _written_parameters(self) -> set[str]:
+        return {name for variant in self._variants.loaded for name in variant.kernel.written}
 
     def _name_arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         return name_arguments(self._definition.name, self.__signature__, args, kwargs, self._definition.machine.is_gpu)
@@ -151,8 +117,11 @@ class Function(Dispatcher):
                 setattr(self, attribute, getattr(definition.function, attribute))
         if not definition.frozen:
             self.__wrapped__ = definition.function
-        self._definition, self._signature, self._history = definition, definition.signature, SizeHistory()
-        self._keep(())
+        self._definition = definition
+        self._signature = definition.signature
+        self._variants = KernelVariants(definition)
+        self._kernels: WeakValueDictionary[LoadedKernel, Kernel] = WeakValueDictionary()
+        self._update_routes()
         self._code = _code_of(definition)
 
     def _follow_edits(self) -> None:
@@ -162,60 +131,41 @@ class Function(Dispatcher):
             with compiler_lock():
                 self._define(self._definition)
 
-    def _keep(self, kernels: tuple[_Variant, ...]) -> None:
-        """The newest comes first."""
-        self._kernels = kernels[:MAX_KERNELS]
-        route(self, self._signature, [each.launcher for each in _by_preference(self._kernels)])
+    def _update_routes(self) -> None:
+        route(self, self._signature, [variant.launcher for variant in self._variants.by_preference()])
 
-    def _specialize(self, arguments: dict[str, Any], runs: bool = True) -> tuple[Kernel, CheckedCall]:
-        known, values = self._kernels, _with_stand_ins(arguments)
-        if found := _find(known, values):
+    def _specialize(self, arguments: dict[str, Any], runs: bool = True) -> tuple[KernelVariant, CheckedCall]:
+        if found := self._variants.find(arguments):
             return found
         with compiler_lock():
-            if self._kernels is not known and (found := _find(self._kernels, values)):
+            if found := self._variants.find(arguments):
                 return found
-            kernel = self._add_kernel(arguments, runs=runs)
-        return kernel, kernel._executable.bind(values)
+            variant = self._variants.add(arguments, runs)
+            self._update_routes()
+        return variant, variant.kernel.bind(with_stand_ins(arguments))
 
-    def _add_kernel(
-        self, arguments: dict[str, Any], changing: frozenset[Dimension] = frozenset(), runs: bool = False
-    ) -> Kernel:
-        own, sizes = self._definition, dimensions(arguments)
-        history = self._history.including(sizes)
-        changing |= history.changing.intersection(() if own.machine.is_accelerator else sizes)
-        translation = own.translate_call(arguments, changing, runs)
-        if twin := _twin(self._kernels, translation.program, _with_stand_ins(arguments)):
-            variant = _Variant(twin.kernel, disjunction([twin.condition, translation.condition]))
-        else:
-            interface = self._interface(translation)
-            program = translation.program if own.dynamic else expecting_growth(translation.program)
-            job = automatic_job(program, frozenset(own.frozen), own.options, own.machine)
-            variant = _Variant(job.load(job.binary(), interface, own.frozen), translation.condition)
-            variant.kernel._recipe = _recompiled, (self, _sketches(arguments), changing)
-        self._history = history
-        self._keep((variant, *(each for each in self._kernels if each is not twin)))
-        return variant.kernel
+    def _kernel_of(self, variant: KernelVariant) -> Kernel:
+        kernel = self._kernels.get(variant.kernel) or Kernel(variant.kernel, (_compile_again, (self, variant.example)))
+        return self._kernels.setdefault(variant.kernel, kernel)
 
     def _task(self, args: Sequence[Any]) -> tuple[Task, CheckedCall]:
-        """What the tuner needs of a call. Compiling it first refuses whatever a call would."""
-        arguments, own = self._name_arguments(tuple(args), {}), self._definition
-        kernel, call = self._specialize(arguments)
+        """Returns what the tuner needs of a call. Compiling it first refuses whatever a call would."""
+        variant, call = self._specialize(self._name_arguments(tuple(args), {}))
         with compiler_lock():
-            return task_of(kernel._executable.program, own.frozen, own.options, own.machine), call
+            return variant.kernel.job.normalize(), call
 
     def _forget(self) -> None:
         """Drops the loaded kernels, so that the next calls look at the tuning records again."""
         with compiler_lock():
-            self._keep(())
+            self._variants.loaded = ()
+            self._update_routes()
 
-    def _interface(self, translation: Translation) -> Interface:
-        program, frozen = translation.program, self._definition.frozen
-        if written := sorted(written_by(program).intersection(frozen)):
-            raise Error(f"cannot freeze {written[0]}: {program.name} writes to it")
-        hidden = program.parameters[len(program.parameters) - len(translation.captured) :]
-        places = {parameter.name: place for parameter, place in zip(hidden, translation.captured, strict=True)}
-        places |= {name: Place(frozen, name) for name in frozen}
-        return Interface(self._signature, places, translation.guards, translation.magnitudes)
+
+def _compile_again(function: Function, example: ExampleCall) -> Kernel:
+    with compiler_lock():
+        variant = function._variants.add(example.stand_ins(), dynamic=example.dynamic_dimensions)
+        function._update_routes()
+    return function._kernel_of(variant)
 
 
 def _code_of(definition: Definition) -> tuple[object, ...]:
@@ -223,8 +173,15 @@ def _code_of(definition: Definition) -> tuple[object, ...]:
     return function.__code__, function.__defaults__, *chain(*(function.__kwdefaults__ or {}).items())
 
 
-def _reloaded(old: Function, new: Function) -> None:
-    """The old plain function is updated too, since functions that were frozen from `old` have it."""
+def _follow_autoreload() -> None:
+    """Makes IPython's %autoreload, if it is loaded, update a jitted function in place as it does a plain one."""
+    rules = getattr(sys.modules.get("IPython.extensions.autoreload"), "UPDATE_RULES", None)
+    if isinstance(rules, list) and all(update is not _reload for _, update in rules):
+        rules.append((lambda old, new: isinstance(old, Function) and isinstance(new, Function), _reload))
+
+
+def _reload(old: Function, new: Function) -> None:
+    """Gives `old` the definition of `new`. Its plain function changes too, since frozen copies of `old` have it."""
     with compiler_lock():
         for attribute in "__code__", "__defaults__", "__kwdefaults__":
             with suppress(ValueError):  # the new code has another closure
@@ -235,7 +192,7 @@ def _reloaded(old: Function, new: Function) -> None:
 def define(
     function: Callable[..., Any], dynamic: bool, mode: FloatMode, options: Options = DEFAULTS, machine: Machine = HOST
 ) -> Definition:
-    """A function that is jitted already keeps its frozen arrays and the options that it has turned on."""
+    """Checks and records the options of a function. A jitted one keeps its frozen arrays and its own options."""
     if not isinstance(dynamic, bool):
         raise Error(f"dynamic must be True or False, but it is {dynamic!r}")
     if isinstance(function, Function):
@@ -250,6 +207,8 @@ def define(
 
 
 class JitOptions(TypedDict, total=False):
+    """Gives the types of the keywords of `tw.jit`."""
+
     target: str | Accelerator
     simulate: bool
     tf32: bool
@@ -301,61 +260,6 @@ def jit(
     return decorate if function is None else decorate(function)
 
 
-@dataclass(frozen=True)
-class _Sketch:
-    """An array's geometry, and the first parameter that has the same array."""
-
-    tensor: Tensor
-    strides: tuple[int, ...]
-    owner: str
-
-
-def _sketches(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
-    owners = {
-        name: next((n for n, other in arrays.items() if same_view(array, other)), name)
-        for name, array in arrays.items()
-    }
-    return {**arguments, **{n: _Sketch(Tensor(a.shape, a.dtype), a.strides, owners[n]) for n, a in arrays.items()}}
-
-
-def _recompiled(function: Function, sketches: Mapping[str, Any], changing: frozenset[Dimension]) -> Kernel:
-    arrays = {
-        name: _stand_in(each.tensor, each.strides) for name, each in sketches.items() if isinstance(each, _Sketch)
-    }
-    with compiler_lock():
-        return function._add_kernel({**sketches, **{name: arrays[sketches[name].owner] for name in arrays}}, changing)
-
-
-def _by_preference(kernels: tuple[_Variant, ...]) -> list[_Variant]:
-    """One that is specialized for the sizes is faster than one that takes any."""
-    return sorted(kernels, key=lambda each: len(each.kernel._executable.program.sizes))
-
-
-def _find(kernels: tuple[_Variant, ...], values: dict[str, Any]) -> tuple[Kernel, CheckedCall] | None:
-    for variant in _by_preference(kernels):
-        if (call := variant.bind(values)) and variant.covers(call):
-            return variant.kernel, call
-    return None
-
-
-def _twin(kernels: tuple[_Variant, ...], program: Program, values: dict[str, Any]) -> _Variant | None:
-    """A kernel that takes the arguments, and whose program differs from this one only in its hints."""
-    for variant in kernels:
-        own = variant.kernel._executable.program
-        if (
-            own.hints.keys() == program.hints.keys()
-            and own == replace(program, sizes=own.sizes)
-            and variant.bind(values)
-        ):
-            return variant
-    return None
-
-
-def _with_stand_ins(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: _stand_in(value) if isinstance(value, Tensor) else value for name, value in arguments.items()}
-
-
 def _snapshot(subject: str, array: Any) -> Array:
     array = array_of(array.detach()) if is_tensor(array) else array
     if not isinstance(array, np.ndarray):
@@ -365,12 +269,3 @@ def _snapshot(subject: str, array: Any) -> Array:
     copy = np.asarray(copy)
     copy.flags.writeable = False
     return copy
-
-
-def _stand_in(tensor: Tensor, strides: Sequence[int] | None = None) -> Array:
-    """An array with the tensor's geometry at an address of its own. Its elements must not be touched."""
-    element = np.empty(1, tensor.dtype)
-    strides = strides or [
-        stride.offset * element.itemsize for stride in dense_strides([index(n) for n in tensor.shape])
-    ]
-    return as_strided(element, tensor.shape, strides)

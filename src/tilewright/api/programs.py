@@ -1,8 +1,7 @@
-"""Block programs for experts: read from Python loops or from the block dialect, and built as they are."""
+"""Defines the functions that read block programs, from Python loops or the block dialect, and that build them."""
 
 import functools
 from collections.abc import Callable, Iterable
-from inspect import Parameter, Signature
 from typing import Any, overload
 
 from tilewright.analysis.dataflow import program_dataflow
@@ -10,16 +9,17 @@ from tilewright.analysis.validate import validate
 from tilewright.api.function import define
 from tilewright.api.kernel import Kernel
 from tilewright.dialect.parser import Parsed, parse_function, parse_text
+from tilewright.driver.jobs import scheduled_job
 from tilewright.driver.lock import compiler_lock
 from tilewright.driver.machine import Machine
-from tilewright.driver.pipeline import compile_as_scheduled
+from tilewright.driver.pipeline import compile_kernel
 from tilewright.errors import Error
 from tilewright.ir.float_mode import FloatMode
 from tilewright.ir.intrinsic import Intrinsic
-from tilewright.ir.program import REQUIRED, Program
+from tilewright.ir.program import Program
 from tilewright.normalize.blocks import normalize
 from tilewright.polyhedra.scop import Dataflow
-from tilewright.runtime.interface import Interface, name_arguments
+from tilewright.runtime.interface import Interface, name_arguments, signature_of
 from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.intrinsics.catalog import builtin_intrinsic
 
@@ -33,7 +33,7 @@ def program(
     fastmath: bool = False,
     **kwargs: Any,
 ) -> Program:
-    """The unscheduled block program of a function on these arguments. A `tw.Tensor` may stand for an array."""
+    """Returns the unscheduled block program of a function on these arguments. A `tw.Tensor` may stand for an array."""
     definition = define(function, dynamic, FloatMode(strict, fastmath))
     arguments = name_arguments(definition.name, definition.signature, args, kwargs)
     with compiler_lock():
@@ -54,7 +54,7 @@ def blocks(*, intrinsics: Iterable[Intrinsic] = ...) -> Callable[[Callable[..., 
 def blocks(
     function: Callable[..., Any] | None = None, /, *, intrinsics: Iterable[Intrinsic] = ()
 ) -> Program | Callable[[Callable[..., Any]], Program]:
-    """A decorator that reads a function written in the block dialect as a program, and checks it."""
+    """Reads a function written in the block dialect as a program, and checks it. Also a decorator."""
     if function is None:
         return functools.partial(blocks, intrinsics=tuple(intrinsics))
     return _checked(parse_function(function, _lookup(intrinsics)))
@@ -66,13 +66,12 @@ def build(program: Program, *, target: str | Accelerator = "cpu", simulate: bool
     if not isinstance(program, Program):
         raise Error(f"tw.build takes a program, such as a schedule's .program, but got {type(program).__name__}")
     with compiler_lock():
-        kernel = compile_as_scheduled(program, Interface(signature_of(program)), machine)
-    kernel._recipe = functools.partial(build, target=target, simulate=simulate), (program,)
-    return kernel
+        loaded = compile_kernel(scheduled_job(program, machine), Interface(signature_of(program)), {})
+    return Kernel(loaded, (functools.partial(build, target=target, simulate=simulate), (program,)))
 
 
 def dataflow(program: Program) -> Dataflow:
-    """The exact flow, anti and output dependences between a program's block instances, and what is live in and out."""
+    """Returns the exact flow, anti and output dependences of a program, and what is live in and out."""
     if not isinstance(program, Program):
         raise Error(f"tw.dataflow takes what tw.program or tw.parse returns, but got {type(program).__name__}")
     with compiler_lock():
@@ -88,15 +87,3 @@ def _checked(parsed: Parsed) -> Program:
     with compiler_lock():
         validate(parsed.program, parsed.declared)
     return parsed.program
-
-
-def signature_of(program: Program) -> Signature:
-    """A required parameter after an optional one can only have been keyword-only, like all that follow it."""
-    parameters: list[Parameter] = []
-    optional = by_keyword = False
-    for parameter in program.parameters:
-        required = parameter.default is REQUIRED
-        optional, by_keyword = optional or not required, by_keyword or (optional and required)
-        kind = Parameter.KEYWORD_ONLY if by_keyword else Parameter.POSITIONAL_OR_KEYWORD
-        parameters.append(Parameter(parameter.name, kind, default=Parameter.empty if required else parameter.default))
-    return Signature(parameters)

@@ -1,36 +1,30 @@
-"""`tw.tune`: searching for a faster schedule, which later calls then use."""
+"""Defines `tw.tune`, which searches for a faster schedule that later calls then use."""
 
 import math
-import random
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
 from os import PathLike
 from typing import Any, TypedDict, Unpack
 
 from tilewright.api.function import Function, jit
 from tilewright.api.models import Model
 from tilewright.driver.lock import compiler_lock
-from tilewright.driver.progress import new_figure, progress_bar, save_plot
 from tilewright.errors import Error
 from tilewright.ir.calls import allocate
 from tilewright.ir.tensor import Tensor
-from tilewright.records.tasks import Task
 from tilewright.runtime.cuda.device_arrays import DeviceArray
-from tilewright.targets.accelerator import Accelerator
-from tilewright.targets.gpu import Gpu
-from tilewright.tuner.cluster import ClusterRunner
-from tilewright.tuner.measure import BenchmarkInputs, inputs_for
-from tilewright.tuner.runners import LocalRunner, Runner
-from tilewright.tuner.search import Search
+from tilewright.tuner.measure import inputs_for
+from tilewright.tuner.progress import new_figure, save_plot
+from tilewright.tuner.session import Workload, tune_workloads
 from tilewright.tuner.sketches import Rule, Sketch, list_sketches
-from tilewright.tuner.task_scheduler import Budget, TaskTuner, share
+from tilewright.tuner.task_scheduler import Budget
 
 DEFAULT_SECONDS = 60
-_SPARE_BYTES = 4 << 30
 
 
 class TuneOptions(TypedDict, total=False):
+    """Gives the types of the keywords of `tw.tune`."""
+
     seconds: float | None
     trials: int | None
     seed: int | None
@@ -77,37 +71,23 @@ def tune_all(
     if not isinstance(seed, int | None):
         raise Error(f"seed must be an integer, but it is {seed!r}")
     budget = Budget(start + (seconds or (math.inf if trials else DEFAULT_SECONDS)), trials or math.inf)
-    figure, parts = new_figure(plot) if plot else None, list(map(_parts, calls))
-    subjects: dict[str, tuple[Task, BenchmarkInputs, float]] = {}
-    for task, inputs, count in (subject for part in parts for subject in _subjects(*part)):
-        target = task.target
-        if isinstance(target, Accelerator) and target.language == "pallas":
-            raise Error("kernels for a TPU cannot be tuned. tw.sketches lists what could be decided otherwise.")
-        if isinstance(target, Gpu) and target.simulated:
-            raise Error(
-                "the simulator says nothing about speed, so tuning for a GPU needs one. tw.sketches needs none."
-            )
-        if isinstance(target, Gpu | Accelerator) and cluster is not None:
-            raise Error("a cluster measures only kernels for the CPU; a device's are tuned on this machine")
-        subjects[task.key] = task, inputs, count + (subjects[task.key][2] if task.key in subjects else 0)
-    needed = sum(given.values.nbytes for _, inputs, _ in subjects.values() for given in inputs.arrays.values())
-    memory, draw, runs = memory or _SPARE_BYTES + 16 * needed, random.Random(seed), list[TaskTuner]()
-    runner: Runner = LocalRunner(memory) if cluster is None else ClusterRunner(cluster, memory)
+    figure = new_figure(plot) if plot else None
+    parts = list(map(_parts, calls))
+    workloads = (workload for part in parts for workload in _workloads(*part))
     try:
-        with closing(runner), progress_bar(runs, budget, progress) as update:
-            for task, inputs, count in subjects.values():
-                runs.append(TaskTuner(task, inputs, runner, Search(draw.getrandbits(64), guided), rules, count))
-            share(runs, runner.width, budget, update)
+        tuners = tune_workloads(
+            workloads, budget, seed=seed, rules=rules, cluster=cluster, memory=memory, progress=progress, guided=guided
+        )
     finally:
         for function, *_ in parts:
             function._forget()
-    if plot and runs:
-        save_plot(figure, runs, plot)
+    if plot and tuners:
+        save_plot(figure, tuners, plot)
     return [function.compile(*args) for function, args, _ in parts]
 
 
 def sketches(function: Callable[..., Any], /, *args: Any, rules: Sequence[Rule] = ()) -> list[Sketch]:
-    """The structures of schedule that `tune` starts from, the default's first, each with its open decisions."""
+    """Lists the structures of schedule that `tune` starts from, the default's first, with their open decisions."""
     task, _ = _parts((function, args))[0]._task(args)
     with compiler_lock():
         return list_sketches(task, rules)
@@ -121,20 +101,19 @@ def _check_positive(name: str, value: Any, kinds: Any) -> None:
 def _parts(call: tuple[Any, ...]) -> tuple[Any, Sequence[Any], float]:
     if not isinstance(call, tuple) or len(call) not in (2, 3) or not isinstance(call[1], list | tuple):
         raise Error("each call must be a tuple of a function, a tuple of its arguments and, if wanted, a count")
-    function, args, count = call[0], call[1], call[2] if len(call) > 2 else 1
+    function, args = call[:2]
+    count = call[2] if len(call) > 2 else 1
     _check_positive("the count of a call", count, int | float)
     return function if isinstance(function, Function | Model) else jit(function), args, count
 
 
-def _subjects(
-    function: Function | Model, args: Sequence[Any], count: float
-) -> Iterator[tuple[Task, BenchmarkInputs, float]]:
+def _workloads(function: Function | Model, args: Sequence[Any], count: float) -> Iterator[Workload]:
     if isinstance(function, Model):
-        for task, calls in function.compile(*args)._network.tasks():
+        for task, calls in function.compile(*args)._network.tuning_tasks():
             arrays = {buffer.name: allocate(buffer, {}) for buffer in task.program.arguments}
-            yield task, inputs_for(task.program, arrays, {}, list(arrays)), count * calls
+            yield Workload(task, inputs_for(task.program, arrays, {}, list(arrays)), count * calls)
         return
     task, call = function._task(args)
     named = function._name_arguments(tuple(args), {})
     blank = [name for name, value in named.items() if isinstance(value, Tensor | DeviceArray)]
-    yield task, inputs_for(task.program, call.arrays, call.sizes, blank), count
+    yield Workload(task, inputs_for(task.program, call.arrays, call.sizes, blank), count)

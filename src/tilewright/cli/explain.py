@@ -61,9 +61,9 @@ def explain_model(
     report = compiled.report if options.get("simulate") or (node and not html) else compiled.profile(feeds)
     if node is None:
         return _save(html, model_page(report)) if html else str(report)
-    if not (found := [number for number, stop in enumerate(report.stops) if stop.label == node]):
+    if not (found := [number for number, call in enumerate(report.calls) if call.label == node]):
         raise Error(f"no kernel is listed under the node {node!r}. Without --kernel, the table shows those that are.")
-    reports = [report.stops[number].kernel.report for number in found]
+    reports = [compiled.kernels[number].report for number in found]
     if html:
         return _save(html, kernel_page(reports[-1], report.seconds[found[-1]] if report.seconds else None))
     return "\n\n".join(each.summary if brief else str(each) for each in reports)

@@ -1,94 +1,141 @@
-"""What differs between the kinds of target, from a scheduled program to loaded code."""
+"""Lists what differs between the kinds of target, from a scheduled program to loaded code."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
+from tilewright.analysis.summary import Summary, summarize
 from tilewright.codegen.c.module import Module, emit
 from tilewright.codegen.cuda.kernels import Launch
 from tilewright.codegen.cuda.module import CudaModule, emit_cuda
 from tilewright.codegen.pallas.module import PallasModule, emit_pallas
 from tilewright.codegen.pipes import PipesModule, emit_pipes
+from tilewright.ir.calls import Array
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import statements
-from tilewright.runtime.accelerator import AcceleratorKernel
-from tilewright.runtime.binary import Binary, build_binary
+from tilewright.lower.accelerator.summary import summarize_on_units
+from tilewright.lower.gpu.launches import with_kernels
+from tilewright.runtime.chains import AcceleratorChain, ChainLayout, GpuChain, KernelChain, native_chain
 from tilewright.runtime.compiler import find_compiler
 from tilewright.runtime.cuda.compiler import compile_cubin, nvrtc_version
+from tilewright.runtime.cuda.copies import moved_bytes
 from tilewright.runtime.cuda.device import RealGpu
 from tilewright.runtime.cuda.library import CudaLibrary
+from tilewright.runtime.executable import Loaded
+from tilewright.runtime.loading import load_library
 from tilewright.runtime.pallas import PallasKernel
 from tilewright.simulate.gpu import SimulatedGpu, build_simulation
 from tilewright.simulate.pipes.machine import SimulatedAccelerator
 from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.base import Target
-from tilewright.targets.cpu import Cpu
 from tilewright.targets.gpu import Gpu
 
-
-@dataclass(frozen=True)
-class GpuBinary:
-    module: CudaModule
-    image: bytes
-    """A cubin, or a shared library for the simulator."""
-
-    @property
-    def source(self) -> str:
-        return self.module.source
-
-    @property
-    def reads(self) -> frozenset[str]:
-        """Of the frozen arrays it needs none, once it is loaded."""
-        return frozenset()
-
-    def load(self, name: str, threads: int) -> CudaLibrary:
-        if self.module.gpu.simulated:
-            return CudaLibrary(self.module, SimulatedGpu(self.image))
-        launches = {node.name: node.shared_bytes for node in statements(self.module.host) if isinstance(node, Launch)}
-        return CudaLibrary(self.module, RealGpu(self.image, launches))
-
-
-@dataclass(frozen=True)
-class AcceleratorBinary:
-    module: PipesModule | PallasModule
-
-    @property
-    def source(self) -> str:
-        return self.module.source
-
-    @property
-    def reads(self) -> frozenset[str]:
-        return frozenset()
-
-    def load(self, name: str, threads: int) -> AcceleratorKernel:
-        return SimulatedAccelerator(self.module) if isinstance(self.module, PipesModule) else PallasKernel(self.module)
-
-
 Generated = Module | CudaModule | PipesModule | PallasModule
-Compiled = Binary | GpuBinary | AcceleratorBinary
 
 
-def generate(program: Program, original: Program, target: Target, frozen: Collection[str] = ()) -> Generated:
-    """`original` is the program before it was scheduled, if there was one."""
-    if isinstance(target, Accelerator):
-        return emit_pallas(program, target) if target.language == "pallas" else emit_pipes(program, target)
-    if isinstance(target, Gpu):
-        return emit_cuda(program, target, original)
-    assert isinstance(target, Cpu)
-    return emit(program, target, frozen)
+@dataclass(frozen=True)
+class Binary:
+    """Holds a compiled kernel, in the form that the disk cache keeps and that workers send."""
+
+    module: Generated
+    image: bytes
+    """A shared library or a cubin. It is empty where the module itself is run."""
 
 
-def build(module: Generated) -> Compiled:
-    if isinstance(module, PipesModule | PallasModule):
-        return AcceleratorBinary(module)
-    if isinstance(module, Module):
-        return build_binary(module)
-    if module.gpu.simulated:
-        return GpuBinary(module, build_simulation(module.source))
-    return GpuBinary(module, compile_cubin(module.source, module.gpu.architecture, module.host.fastmath).image)
+def _elapsed(library: Loaded, arrays: tuple[Array, ...], sizes: tuple[int, ...]) -> float:
+    start = time.perf_counter()
+    library.run(arrays, sizes)
+    return time.perf_counter() - start
 
 
-def toolchain(target: Target) -> object:
-    """Its `repr` changes when the compiler for a target does."""
-    if isinstance(target, Accelerator):
-        return None
-    return nvrtc_version() if isinstance(target, Gpu) and not target.simulated else find_compiler()
+@dataclass(frozen=True)
+class TargetBackend:
+    """Holds the functions that generate, compile, load and measure code for one kind of target."""
+
+    generate: Callable[[Program, Any, Program, Collection[str]], Generated]
+    """Lowers and prints a scheduled program, given the target, the unscheduled program and the frozen arrays."""
+    load: Callable[[Any, bytes, str, int], Loaded]
+    """Loads a module with its image, given the kernel's name and the number of threads."""
+    chain: Callable[[Sequence[Any], ChainLayout], KernelChain]
+    """Joins the loaded kernels of a model into one call."""
+    summarize: Callable[[Program, Any], Summary]
+    """Describes a scheduled program for its report, given the loaded kernel."""
+    compile: Callable[[Any], bytes] = lambda module: b""
+    """Makes the image of a module."""
+    toolchain: Callable[[], object] = lambda: None
+    """Returns something whose `repr` changes when the compiler does."""
+    time: Callable[[Any, tuple[Array, ...], tuple[int, ...]], float] = _elapsed
+    """Runs a loaded kernel on arrays and sizes, and returns the seconds that the target took."""
+
+    def build(self, module: Generated) -> Binary:
+        """Compiles a module."""
+        return Binary(module, self.compile(module))
+
+
+def _load_on_gpu(module: CudaModule, image: bytes, *_: object) -> CudaLibrary:
+    launches = {node.name: node.shared_bytes for node in statements(module.host) if isinstance(node, Launch)}
+    return CudaLibrary(module, RealGpu(image, launches))
+
+
+def _summarize_on_gpu(program: Program, library: CudaLibrary) -> Summary:
+    summary = summarize(with_kernels(program), library.transfers)
+    transfers = {each.name: {each.link: moved_bytes(each, program.hints)} for each in library.transfers}
+    return replace(summary, copies={**transfers, **summary.copies})
+
+
+def _simulated_seconds(library: SimulatedAccelerator, arrays: tuple[Array, ...], sizes: tuple[int, ...]) -> float:
+    library.run(arrays, sizes)
+    return library.seconds()
+
+
+C = TargetBackend(
+    generate=lambda program, cpu, _, frozen: emit(program, cpu, frozen),
+    compile=lambda module: find_compiler().build(module.source, module.flags, module.link),
+    toolchain=find_compiler,
+    load=load_library,
+    chain=native_chain,
+    summarize=lambda program, _: summarize(program),
+)
+CUDA = TargetBackend(
+    generate=lambda program, gpu, original, _: emit_cuda(program, gpu, original),
+    compile=lambda module: compile_cubin(module.source, module.gpu.architecture, module.host.fastmath).image,
+    toolchain=nvrtc_version,
+    load=_load_on_gpu,
+    chain=GpuChain,
+    summarize=_summarize_on_gpu,
+    time=CudaLibrary.time,
+)
+SIMULATED_CUDA = replace(
+    CUDA,
+    compile=lambda module: build_simulation(module.source),
+    toolchain=find_compiler,
+    load=lambda module, image, *_: CudaLibrary(module, SimulatedGpu(image)),
+)
+PALLAS = TargetBackend(
+    generate=lambda program, chip, *_: emit_pallas(program, chip),
+    load=lambda module, *_: PallasKernel(module),
+    chain=AcceleratorChain,
+    summarize=lambda program, library: summarize_on_units(program, library.target),
+)
+PIPES = replace(
+    PALLAS,
+    generate=lambda program, chip, *_: emit_pipes(program, chip),
+    load=lambda module, *_: SimulatedAccelerator(module),
+    time=_simulated_seconds,
+)
+
+
+def backend_for(target: Target) -> TargetBackend:
+    """Returns the back end of a target."""
+    match target:
+        case Gpu():
+            return SIMULATED_CUDA if target.simulated else CUDA
+        case Accelerator():
+            return PALLAS if target.language == "pallas" else PIPES
+    return C
+
+
+def load(binary: Binary, name: str, target: Target) -> Loaded:
+    """Loads a compiled kernel for the target that it was compiled for."""
+    return backend_for(target).load(binary.module, binary.image, name, target.threads)

@@ -1,13 +1,13 @@
-"""Noticing that an array has changed, from a checksum of its bytes."""
+"""Computes checksums of arrays, which show that PyTorch's weights have changed."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import cache
 from typing import Any
 
 import numpy as np
 
-from tilewright.api.function import jit
-from tilewright.api.kernel import Kernel
+from tilewright.driver.definition import Definition
+from tilewright.driver.variants import compile_function
 from tilewright.ir.calls import Array, address
 from tilewright.ir.tensor import Tensor
 
@@ -15,7 +15,7 @@ _SHARED_BYTES = 1 << 16
 
 
 def _checksum(words: Array) -> Any:
-    """Each word is mixed with its position, so that neither a swap nor opposite changes cancel.
+    """Sums the words, each mixed with its position, so that neither a swap nor opposite changes cancel.
 
     It takes two rounds for a change of the high bits alone, as of the signs, to reach all the others.
     """
@@ -29,12 +29,12 @@ def _checksum(words: Array) -> Any:
 
 
 @cache
-def _checksum_kernel(typical: int) -> Kernel:
-    return jit(_checksum, dynamic=True).compile(Tensor(typical, np.uint64))
+def _checksum_kernel(typical: int) -> Callable[[Array], Any]:
+    return compile_function(Definition(_checksum, dynamic=True), words=Tensor(typical, np.uint64))
 
 
 def checksum(array: Array) -> Hashable:
-    """For an array in C order."""
+    """Returns the checksum of an array in C order."""
     flat = array.reshape(-1).view(np.uint8)
     start = min(-address(flat) % 8, len(flat))
     stop = start + (len(flat) - start) // 8 * 8

@@ -1,4 +1,4 @@
-"""A jitted function as the user has defined it, and the choice of a translation for a call."""
+"""Holds a jitted function as the user has defined it, and chooses its translation for a call."""
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +19,7 @@ from tilewright.ir.float_mode import DEFAULT_MODE, FloatMode
 
 @dataclass(frozen=True)
 class Definition:
-    """All that the user says about a jitted function."""
+    """Holds a function with all the options that the user has given it."""
 
     function: Callable[..., Any]
     dynamic: bool = False
@@ -30,22 +30,23 @@ class Definition:
 
     @property
     def name(self) -> str:
+        """Returns the name of the function."""
         return self.function.__name__
 
     @property
     def signature(self) -> inspect.Signature:
-        """The parameters that callers pass."""
+        """Returns the parameters that callers pass, which leave out the frozen ones."""
         whole = inspect.signature(self.function, follow_wrapped=False)
         return whole.replace(parameters=[p for p in whole.parameters.values() if p.name not in self.frozen])
 
     def translate(self, arguments: Mapping[str, Any]) -> Translation:
-        """For these sizes, or with `dynamic` for all. Those of frozen arrays are always known."""
+        """Translates for these sizes, or with `dynamic` for all. The sizes of frozen arrays are always known."""
         return self._translate(arguments, frozenset(dimensions(arguments) if self.dynamic else ()))
 
-    def translate_call(self, arguments: Mapping[str, Any], changing: frozenset[Dimension], runs: bool) -> Translation:
-        """The most general translation that does with these arguments what one for their known sizes does.
+    def translate_call(self, arguments: Mapping[str, Any], wanted: frozenset[Dimension], runs: bool) -> Translation:
+        """Returns the most general translation that does with these arguments what one for known sizes does.
 
-        It leaves the `changing` dimensions open if it can. Unless the call `runs`, dynamic sizes are only hints.
+        It leaves the `wanted` dimensions open if it can. Unless the call `runs`, dynamic sizes are only hints.
         """
         try:
             known = self._translate(arguments, frozenset())
@@ -57,7 +58,7 @@ class Definition:
                     if can_run or not runs:
                         return replace(general, assumption=FALSE)
             raise
-        for symbolic, speculates in self._attempts(dimensions(arguments), changing):
+        for symbolic, speculates in self._attempts(dimensions(arguments), wanted):
             with suppress(Error):  # some code works only for known sizes
                 opened = self._translate(arguments, symbolic, speculates)
                 if holds_at(opened.condition, opened.program.hints) and agree(opened.program, known.program):
@@ -68,14 +69,14 @@ class Definition:
         return known
 
     def _attempts(
-        self, sizes: Mapping[Dimension, int], changing: frozenset[Dimension]
+        self, sizes: Mapping[Dimension, int], wanted: frozenset[Dimension]
     ) -> Iterator[tuple[frozenset[Dimension], bool]]:
-        """The dimensions to leave open, and whether to speculate on them, from the most general way on."""
+        """Yields the dimensions to leave open, and whether to speculate on them, the most general way first."""
         if self.dynamic:
-            changing = frozenset(sizes)
-            yield changing, False
-        long = frozenset(dimension for dimension in changing if abs(sizes[dimension]) > 1)
-        for symbolic in dict.fromkeys((changing, long)):
+            wanted = frozenset(sizes)
+            yield wanted, False
+        long = frozenset(dimension for dimension in wanted if abs(sizes[dimension]) > 1)
+        for symbolic in dict.fromkeys((wanted, long)):
             if symbolic:
                 yield symbolic, True
 

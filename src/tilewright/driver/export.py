@@ -1,118 +1,187 @@
-"""Writing a kernel or a model as C that runs without Python."""
+"""Writes a kernel or a model as C that runs without Python."""
 
 import ctypes
 import re
-from collections.abc import Callable
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
 
+from tilewright.auto.rules import default_schedule
 from tilewright.codegen.c.bundle import MARK, Bundle, Step
-from tilewright.codegen.c.module import Module
+from tilewright.codegen.c.module import Module, emit
 from tilewright.codegen.c.names import Identifiers, c_type
+from tilewright.driver.networks import Network
+from tilewright.driver.pipeline import LoadedKernel
 from tilewright.errors import Error
+from tilewright.graph.values import Value
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import Array, address, argument_strides
 from tilewright.ir.dtypes import DType
 from tilewright.ir.notation import index_text
-from tilewright.ir.program import MAX_SIZE, ArrayParameter, FixedParameter, Program, ScalarParameter, SizeParameter
-from tilewright.ir.stmt import written_by
-from tilewright.runtime.interface import Interface
+from tilewright.ir.program import MAX_SIZE, ArrayParameter, FixedParameter, ScalarParameter, SizeParameter
+from tilewright.runtime.chains import Slot
 from tilewright.targets.cpu import Cpu, cpu_named
 from tilewright.targets.host import processor_name
-
-Emitter = Callable[[Cpu | None], Module]
-"""A kernel's C for a processor, or for this one."""
+from tilewright.targets.intrinsics.catalog import lacking
 
 _NOT_IN_HEADERS = "class new delete this template namespace operator private public virtual I errno complex and or not"
 
 
-def start(name: str, cpu: str | None) -> tuple[Bundle, Cpu | None]:
-    target = None if cpu is None else cpu_named(cpu)
-    is_word = isinstance(name, str) and bool(re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII))
-    if not is_word or formal_names().new(name) != name or hasattr(ctypes.CDLL(None), name):
-        raise Error(f"a C function cannot be called {name!r}, or that name is taken in C. Pass another as name.")
-    return Bundle(name, cpu or processor_name()), target
-
-
-def save(bundle: Bundle, folder: str | PathLike[str]) -> list[Path]:
-    """Kernels that an earlier export of this name has left would be compiled too, so they go."""
-    files, place = bundle.files(), Path(folder)
-    try:
-        place.mkdir(parents=True, exist_ok=True)
-        for path in (place / name for name in files if name.endswith((".c", ".h"))):
-            if path.exists() and not _is_ours(path):
-                raise Error(f"{path} exists, and is not from an earlier export. Choose another folder or name.")
-        for name, content in files.items():
-            (place / name).write_bytes(content)
-        for path in place.glob(f"{bundle.name}.[0-9]*.c"):
-            if path.name not in files and _is_ours(path):
-                path.unlink()
-    except OSError as error:
-        raise Error(f"cannot export to {place}: {error}") from None
-    return [place / name for name in files]
-
-
-def _is_ours(path: Path) -> bool:
-    return path.read_bytes().startswith(MARK.encode())
-
-
-def array_formal(bundle: Bundle, names: Identifiers, name: str, dtype: DType, shape: str, is_written: bool) -> str:
-    own = names.new(name)
-    comment = f"{dtype}[{shape}]{', written' * is_written}" + f", for {name}" * (own != name)
-    return bundle.add_formal(f"{'const ' * (not is_written)}{c_type(dtype)} *", own, comment)
-
-
-def formal_names() -> Identifiers:
-    return Identifiers(_NOT_IN_HEADERS)
-
-
-def _shape(buffer: Buffer) -> str:
-    text = ", ".join(map(index_text, buffer.shape))
-    return text if buffer.strides is None else f"{text}; strides {', '.join(map(index_text, argument_strides(buffer)))}"
-
-
-def _as_stored(bundle: Bundle, array: Array) -> str:
-    """A captured view keeps its strides."""
-    low, high = np.lib.array_utils.byte_bounds(array)
-    return f"{bundle.add_weights(ctypes.string_at(low, high - low) if array.size else b'')} + {address(array) - low}"
-
-
-def export_kernel(
-    program: Program,
-    interface: Interface,
-    emit: Emitter,
-    folder: str | PathLike[str],
-    cpu: str | None,
-    name: str | None,
-) -> list[Path]:
-    bundle, target = start(program.name if name is None else name, cpu)
-    names, written, module = formal_names(), written_by(program), emit(target)
-    places, constants, sizes = dict[str, str](), dict[str, str](), dict[str, str]()
+def export_kernel(kernel: LoadedKernel, folder: str | PathLike[str], cpu: str | None, name: str | None) -> list[Path]:
+    """Writes a kernel as a C function with the same parameters, followed by its results. Returns the files."""
+    program = kernel.program
+    bundle, target = _new_bundle(program.name if name is None else name, cpu)
+    module = _module_for(kernel, target)
+    names = _formal_names()
+    captured = kernel.interface.places
+    pointers: dict[str, str] = {}
+    constants: dict[str, str] = {}
+    sizes: dict[str, str] = {}
     for parameter in program.parameters:
         match parameter:
-            case ArrayParameter(own, buffer) if own in interface.places:
-                if buffer.name in written or own != buffer.name:
+            case ArrayParameter(own, buffer) if own in captured:
+                if buffer.name in kernel.written or own != buffer.name:
                     raise Error(f"cannot export {program.name}, which writes to or is passed the captured array {own}")
-                places[own] = constants[own] = _as_stored(bundle, interface.places[own].get())
+                pointers[own] = constants[own] = _add_strided_weights(bundle, captured[own].get())
             case ArrayParameter(own, buffer):
-                formal = array_formal(bundle, names, own, buffer.dtype, _shape(buffer), buffer.name in written)
-                bundle.checks += [f"{formal} == {places[buffer.name]}"] if own != buffer.name else []
-                places.setdefault(buffer.name, formal)
+                formal = _add_array(bundle, names, own, buffer, buffer.name in kernel.written)
+                if own != buffer.name:
+                    bundle.checks.append(f"{formal} == {pointers[buffer.name]}")
+                pointers.setdefault(buffer.name, formal)
             case ScalarParameter(own, buffer):
-                places[own] = "&" + bundle.add_formal(f"{c_type(buffer.dtype)} ", names[own], str(buffer.dtype))
+                pointers[own] = "&" + bundle.add_formal(f"{c_type(buffer.dtype)} ", names[own], str(buffer.dtype))
             case SizeParameter(own):
                 sizes[own] = bundle.add_formal("int64_t ", names[own], "a size")
             case FixedParameter(own, int() | np.integer() as value):
                 formal = bundle.add_formal("int64_t ", names[own], f"must be {int(value)}, which is compiled in")
                 bundle.checks.append(f"{formal} == {int(value)}")
     for buffer in program.arguments[len(program.inputs) :]:
-        places[buffer.name] = array_formal(bundle, names, buffer.name, buffer.dtype, _shape(buffer), True)
+        pointers[buffer.name] = _add_array(bundle, names, buffer.name, buffer, is_written=True)
     for own in program.hints:
         sizes[own] = sizes.get(own) or bundle.add_formal("int64_t ", names[own], "a size")
         bundle.checks.append(f"0 <= {sizes[own]} && {sizes[own]} <= {MAX_SIZE}")
-    order = [buffer.name for buffer in program.arguments]
-    arguments, known = [places[own] for own in order], [constants.get(own, "0") for own in order]
+    arguments = [pointers[buffer.name] for buffer in program.arguments]
+    known = [constants.get(buffer.name, "0") for buffer in program.arguments]
     bundle.steps.append(Step(module, arguments, known, [sizes[n] for n in program.hints], list(program.hints.values())))
-    return save(bundle, folder)
+    return _save(bundle, folder)
+
+
+def export_network(
+    network: Network,
+    output_names: Sequence[str],
+    shape_inputs: Mapping[str, bytes],
+    folder: str | PathLike[str],
+    cpu: str | None,
+    name: str | None,
+) -> list[Path]:
+    """Writes a model as a C function of its inputs and then its outputs. Returns the files."""
+    names = _formal_names()
+    bundle, target = _new_bundle(names.new(Path(network.name).stem) if name is None else name, cpu)
+    pointers = {value: _add_array(bundle, names, value.label, value.buffer, False) for value in network.inputs}
+    for value in network.inputs:
+        if (content := shape_inputs.get(value.label)) is not None:
+            bundle.checks.append(f"!memcmp({pointers[value]}, {bundle.add_weights(content)}, {len(content)})")
+    for label, value, is_own in zip(output_names, network.outputs, network.is_written_in_place, strict=True):
+        formal = _add_array(bundle, names, label, value.buffer, is_written=True)
+        if is_own:
+            pointers[value] = formal
+        else:
+            source = pointers.get(value) or bundle.add_weights(network.graph.elements(value).tobytes())
+            bundle.copies.append(f"memcpy({formal}, {source}, {value.nbytes})")
+    _add_calls(bundle, network, target, ["tw_arena", *pointers.values()])
+    return _save(bundle, folder)
+
+
+def _add_calls(bundle: Bundle, network: Network, target: Cpu | None, bases: Sequence[str]) -> None:
+    modules: dict[object, Module] = {}
+
+    @cache
+    def weights(value: Value, dtype: DType) -> str:
+        return bundle.add_weights(network.graph.elements(value, dtype).tobytes())
+
+    def pointer(slot: Slot) -> str:
+        return f"(char *){bases[slot[0]]} + {slot[1]}"
+
+    for call, entry in zip(network.calls, network.layout.entries, strict=True):
+        program = call.kernel.program
+        if (key := (program, call.kernel.job.frozen)) not in modules:
+            modules[key] = _module_for(call.kernel, target)
+        named = call.step.call.named.items()
+        known = [weights(value, program.buffers[name].dtype) if value.is_constant else "0" for name, value in named]
+        arguments = [pointer(slot) if own == "0" else own for own, slot in zip(known, entry.arguments, strict=True)]
+        conditions = [f"*({pointer(slot)}) {'!=' if wanted else '=='} 0" for slot, wanted in entry.conditions]
+        bundle.steps.append(Step(modules[key], arguments, known, conditions=conditions))
+    bundle.arena_bytes = network.layout.arena_bytes
+
+
+def _module_for(kernel: LoadedKernel, other: Cpu | None) -> Module:
+    """Generates a kernel's C for a processor. AMX is left out, since it needs the operating system's permission."""
+    job = kernel.job
+    if not isinstance(job.target, Cpu):
+        raise Error(f"only a kernel for a CPU can be exported, but {job.program.name} is for {job.target.name}")
+    target = other or job.target
+    target = replace(target, features=tuple(word for word in target.features if not word.startswith("amx")))
+    if job.is_scheduled or target == job.target:
+        return emit(kernel.plan.program, target, job.frozen)
+    usable = tuple(each for each in job.machine.intrinsics if each.features and not lacking(target, each))
+    plan = default_schedule(job.normalize().program, replace(target, intrinsics=usable), job.frozen, job.options)
+    return emit(plan.program, target, job.frozen)
+
+
+def _formal_names() -> Identifiers:
+    return Identifiers(_NOT_IN_HEADERS)
+
+
+def _new_bundle(name: str, cpu: str | None) -> tuple[Bundle, Cpu | None]:
+    target = None if cpu is None else cpu_named(cpu)
+    is_word = isinstance(name, str) and bool(re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII))
+    if not is_word or _formal_names().new(name) != name or hasattr(ctypes.CDLL(None), name):
+        raise Error(f"a C function cannot be called {name!r}, or that name is taken in C. Pass another as name.")
+    return Bundle(name, cpu or processor_name()), target
+
+
+def _add_array(bundle: Bundle, names: Identifiers, name: str, buffer: Buffer, is_written: bool) -> str:
+    """Adds a pointer to the function's parameters, and returns its name in the definition."""
+    shape = ", ".join(map(index_text, buffer.shape))
+    if buffer.strides is not None:
+        shape += f"; strides {', '.join(map(index_text, argument_strides(buffer)))}"
+    remarks = [f"{buffer.dtype}[{shape}]"]
+    if is_written:
+        remarks.append("written")
+    if (own := names.new(name)) != name:
+        remarks.append(f"for {name}")
+    qualifier = "" if is_written else "const "
+    return bundle.add_formal(f"{qualifier}{c_type(buffer.dtype)} *", own, ", ".join(remarks))
+
+
+def _add_strided_weights(bundle: Bundle, array: Array) -> str:
+    """Adds the memory under a captured array to the weights, and returns the address of its first element."""
+    low, high = np.lib.array_utils.byte_bounds(array)
+    return f"{bundle.add_weights(ctypes.string_at(low, high - low) if array.size else b'')} + {address(array) - low}"
+
+
+def _save(bundle: Bundle, folder: str | PathLike[str]) -> list[Path]:
+    """Writes the files, and removes the kernels of an earlier export of this name, which would be compiled too."""
+    files = bundle.files()
+    folder = Path(folder)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for path in (folder / name for name in files if name.endswith((".c", ".h"))):
+            if path.exists() and not _is_exported(path):
+                raise Error(f"{path} exists, and is not from an earlier export. Choose another folder or name.")
+        for name, content in files.items():
+            (folder / name).write_bytes(content)
+        for path in folder.glob(f"{bundle.name}.[0-9]*.c"):
+            if path.name not in files and _is_exported(path):
+                path.unlink()
+    except OSError as error:
+        raise Error(f"cannot export to {folder}: {error}") from None
+    return [folder / name for name in files]
+
+
+def _is_exported(path: Path) -> bool:
+    return path.read_bytes().startswith(MARK.encode())

@@ -15,13 +15,14 @@ _lock = threading.RLock()
 
 @contextmanager
 def compiler_lock() -> Iterator[None]:
+    """Holds the lock, and refuses a program that would overflow Python's stack meanwhile."""
     with _lock, within_stack(), _collecting_seldom():
         yield
 
 
 @contextmanager
 def _collecting_seldom() -> Iterator[None]:
-    """Searching the many nodes of a long program for cycles so often would add a tenth to its compile time."""
+    """Collects garbage less often, since searching a long program for cycles would add a tenth to its compile time."""
     before = gc.get_threshold()
     gc.set_threshold(before[0] and max(before[0], _ALLOCATIONS_PER_COLLECTION))
     try:
@@ -31,7 +32,7 @@ def _collecting_seldom() -> Iterator[None]:
 
 
 def _renew() -> None:
-    """A thread that held the lock does not exist in a forked child. Its work is published only when complete."""
+    """Gives a forked child a free lock, since the thread that held the old one does not exist there."""
     global _lock
     _lock = threading.RLock()
 

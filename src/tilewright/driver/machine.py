@@ -1,4 +1,4 @@
-"""What a user says about the hardware that a kernel is for."""
+"""Checks what a user says about the hardware that a kernel is for, and turns it into a target."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -18,6 +18,8 @@ TARGETS = ("cpu", "cuda", *CHIPS)
 
 @dataclass(frozen=True)
 class Machine:
+    """Holds the options of `tw.jit` that choose the hardware."""
+
     target: str | Accelerator = "cpu"
     simulate: bool = False
     """Whether a device's code runs on the host, and an instruction that the host lacks through its meaning."""
@@ -40,29 +42,37 @@ class Machine:
             raise Error("two of the intrinsics have the same name, which is that of their meaning")
         if not self.is_cpu and given:
             problem = f"the code of the intrinsic {given[0].name} is for a CPU, so this target cannot use it."
-            raise Error(problem + " An accelerator's intrinsics belong to its tw.MatrixUnit." * (not self.is_gpu))
+            advice = "" if self.is_gpu else " An accelerator's intrinsics belong to its tw.MatrixUnit."
+            raise Error(problem + advice)
         if self.tf32 and not self.is_gpu:
             raise Error("tf32=True is for the target 'cuda'")
 
     @property
     def is_cpu(self) -> bool:
+        """Says whether the code is for the host's processor."""
         return self.target == "cpu"
 
     @property
     def is_gpu(self) -> bool:
+        """Says whether the code is CUDA."""
         return self.target == "cuda"
 
     @property
     def is_accelerator(self) -> bool:
+        """Says whether the code is for a chip that a `tw.Target` describes."""
         return not self.is_cpu and not self.is_gpu
 
     def as_arguments(self) -> str:
-        """For `tw.build`."""
-        target = f'"{self.target}"' if isinstance(self.target, str) else "target"
-        return f", target={target}" * (not self.is_cpu) + ", simulate=True" * self.simulate
+        """Returns the keywords of `tw.build` that choose this machine, each after a comma."""
+        text = ""
+        if not self.is_cpu:
+            text += f', target="{self.target}"' if isinstance(self.target, str) else ", target=target"
+        if self.simulate:
+            text += ", simulate=True"
+        return text
 
-    def processor(self, intrinsics: Iterable[Intrinsic]) -> Target:
-        """What runs the code, with those features that it has of the ones that some intrinsics need."""
+    def resolve(self, intrinsics: Iterable[Intrinsic]) -> Target:
+        """Returns the target that runs the code, with those features that it has of the ones that intrinsics need."""
         needed = [feature for each in intrinsics for feature in each.features]
         if self.is_accelerator:
             described = self.target if isinstance(self.target, Accelerator) else chip(self.target)
@@ -73,9 +83,8 @@ class Machine:
             gpu = SIMULATED if self.simulate else present_gpu()
             return replace(gpu, features=(*gpu.features, "tf32")) if self.tf32 or "tf32" in needed else gpu
         target = host_target()
-        return replace(
-            target, features=tuple(dict.fromkeys((*target.features, *(f for f in needed if f in host_features()))))
-        )
+        present = [feature for feature in needed if feature in host_features()]
+        return replace(target, features=tuple(dict.fromkeys((*target.features, *present))))
 
 
 HOST = Machine()

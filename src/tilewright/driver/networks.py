@@ -1,96 +1,61 @@
-"""A graph, compiled: its kernels, their arena, and one call that runs them all."""
+"""Compiles a graph into a network: its kernels, the arena between them, and one call that runs them all."""
 
 import math
-from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache, partial
-from typing import Any
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
-from tilewright.api.kernel import Kernel
-from tilewright.api.programs import signature_of
 from tilewright.auto.offers import Offer, offers_of
 from tilewright.auto.options import DEFAULTS, Options
-from tilewright.codegen.c.bundle import Bundle, Step
 from tilewright.codegen.c.module import Module
-from tilewright.driver.backends import Compiled
+from tilewright.driver.backends import Binary, backend_for
+from tilewright.driver.jobs import CompileJob, automatic_job
 from tilewright.driver.machine import Machine
-from tilewright.driver.parallel import Builder, Errand, builders
-from tilewright.driver.pipeline import automatic_job, task_of
+from tilewright.driver.parallel import CachedCall, run_all
+from tilewright.driver.pipeline import LoadedKernel, run_pipeline
 from tilewright.graph.arena import lifetimes, plan_arena
-from tilewright.graph.plan import Stored, plain, plan_steps
+from tilewright.graph.plan import Step, Stored, plain, plan_steps
 from tilewright.graph.programs import Call
 from tilewright.graph.values import Graph, Value
 from tilewright.ir.accesses import accesses
 from tilewright.ir.calls import Array
+from tilewright.ir.node import node_count
 from tilewright.ir.program import Program
 from tilewright.normalize.blocks import normalize
 from tilewright.records.tasks import Task
-from tilewright.runtime.binary import cached
-from tilewright.runtime.chains import ChainEntry, Slot, chained
-from tilewright.runtime.interface import Interface
+from tilewright.runtime.chains import ChainEntry, ChainLayout, Slot
+from tilewright.runtime.interface import Interface, signature_of
 from tilewright.targets.base import Target
-from tilewright.targets.cpu import Cpu
 
-_SMALL = 1 << 11
+_MIN_SCHEDULED_INSTANCES = 1 << 11
 """Scheduling a kernel with fewer instances takes far longer than it could ever save."""
-_WORTH_TUNING = 0.005
-
-
-def _instances(program: Program) -> int:
-    stores = (access for access in accesses(program.body) if access.write)
-    return sum(math.prod(axis.extent.constant or 1 for axis in store.context.axes) for store in stores)
-
-
-def _options(call: Call, machine: Machine) -> Options:
-    return Options(as_written=True) if _instances(call.program) < _SMALL and machine.is_cpu else DEFAULTS
-
-
-def _offers(flat: Program, target: Target, frozen: Sequence[str]) -> list[Offer[str]]:
-    movable = [buffer.name for buffer in flat.arguments if buffer.name not in frozen]
-    return cached(("offers", flat, target, frozen), lambda: offers_of(normalize(flat), target, frozen, movable))
-
-
-def _survey(build: Builder, machine: Machine, calls: Sequence[Call]) -> list[list[Offer[str]]]:
-    target, errands = machine.processor(()), {}
-    for call in (call for call in calls if _instances(call.program) >= _SMALL and not machine.is_accelerator):
-        arguments = call.program, target, sorted(call.frozen)
-        errands[call.program] = Errand(("offers", *arguments), _offers, arguments, True)
-    found = dict(zip(errands, build("choosing layouts", list(errands.values())), strict=True))
-
-    def plain(call: Call) -> list[Offer[str]]:
-        return [
-            Offer(0, {n: tuple(range(len(value.axes))) for n, value in call.named.items() if not value.is_constant})
-        ]
-
-    return [found.get(call.program) or plain(call) for call in calls]
-
-
-def _constant_for(graph: Graph, call: Call, parameter: str) -> Array:
-    """A constant's elements in the type and the shape of its buffer, which may lack the axes of one element."""
-    buffer = call.program.buffers[parameter]
-    elements = np.require(graph.elements(call.named[parameter], buffer.dtype), requirements="C")
-    return elements.reshape([extent.offset for extent in buffer.shape])
-
-
-def _binary(*arguments: Any) -> Compiled:
-    return automatic_job(*arguments).binary()
+_MIN_TUNED_SHARE = 0.005
 
 
 @dataclass(frozen=True)
-class Stop:
-    """One call of a kernel in a run."""
+class KernelCall:
+    """Describes one call of a kernel in a run of a network."""
 
-    label: str
-    """The user's name for the node that does most of its work."""
-    kernel: Kernel
-    is_conversion: bool
+    step: Step
+    kernel: LoadedKernel
+    constants: dict[str, Array]
+    """The constant arguments that the kernel reads in place, and not from a packed copy."""
+
+    @property
+    def label(self) -> str:
+        """Returns the user's name for the node that does most of the call's work."""
+        return self.step.call.label
 
 
 class Network:
-    """It takes the arrays of `inputs` in order, dense and of the right types and shapes."""
+    """Compiles the outputs of a graph, and runs them on the arrays of its inputs.
+
+    With `across`, layouts are chosen for the whole graph, and otherwise each kernel converts from and to plain ones.
+    """
 
     def __init__(
         self,
@@ -102,85 +67,140 @@ class Network:
         across: bool,
         progress: bool | None,
     ) -> None:
-        self.name, self.inputs, self.outputs = name, inputs, outputs
-        made = [value for value in dict.fromkeys(outputs) if not value.is_constant and value not in inputs]
-        with builders(progress) as build:
-            steps = plan_steps(graph, made, partial(_survey, build, machine), across)
-            keys = [(step.call.program, step.call.frozen, _options(step.call, machine), machine) for step in steps]
-            jobs = {key: automatic_job(*key) for key in dict.fromkeys(keys)}
-            errands = [Errand(job.key, _binary, key, not key[2].as_written) for key, job in jobs.items()]
-            binaries = dict(zip(jobs, build("compiling kernels", errands), strict=True))
-        self._counts = Counter(key for key in keys if not key[2].as_written)
-        bases = {plain(value): base for base, value in enumerate((*inputs, *made), 1)}
-        uses = ([*step.operands, *(plain(condition) for condition, _ in step.guard)] for step in steps)
-        inner = [[each for each in used if each not in bases and not each[0].is_constant] for used in uses]
-        lives = lifetimes(inner)
-        offsets, self.arena_bytes = plan_arena({each: each[0].size * each[0].dtype.itemsize for each in lives}, lives)
-
-        def slot(stored: Stored) -> Slot:
-            return (bases[stored], 0) if stored in bases else (0, offsets[stored])
-
-        self._constants: list[Array | None] = [None]
-        self.stops, links = list[Stop](), list[ChainEntry]()
-        for step, key in zip(steps, keys, strict=True):
-            call = step.call
-            frozen = {name: _constant_for(graph, call, name) for name in call.frozen}
-            kernel = jobs[key].load(binaries[key], Interface(signature_of(call.program)), frozen)
-            self.stops.append(Stop(call.label, kernel, step.is_conversion))
-            own = []
-            for parameter, operand in zip(call.named, step.operands, strict=True):
-                if parameter not in frozen:
-                    own.append(slot(operand))
-                elif parameter in binaries[key].reads:
-                    self._constants.append(frozen[parameter])
-                    own.append((len(bases) + len(self._constants), 0))
-                else:
-                    own.append((len(bases) + 1, 0))
-            links.append(ChainEntry(own, [(slot(plain(condition)), wanted) for condition, wanted in step.guard]))
-        libraries = [stop.kernel._executable.library for stop in self.stops]
-        self._chain = chained(name, libraries, links, self.arena_bytes, range(len(inputs) + 1, len(bases) + 1))
-        self._graph, self._calls, self._links = graph, [step.call for step in steps], links
-        self._made = [(value.shape, value.dtype) for value in made]
-        self._sources = [graph.elements(v) if v.is_constant else bases[plain(v)] - 1 for v in outputs]
-        self._fresh = [value in made and value not in outputs[:n] for n, value in enumerate(outputs)]
+        self.name = name
+        self.graph = graph
+        self.inputs = inputs
+        self.outputs = outputs
+        self.computed = [value for value in dict.fromkeys(outputs) if not value.is_constant and value not in inputs]
+        """The outputs that kernels write, each once."""
+        steps = plan_steps(graph, self.computed, partial(_survey_layouts, machine, progress), across)
+        self.calls = _compile_steps(graph, steps, machine, progress)
+        self.layout, self._constants = _lay_out(name, self.calls, inputs, self.computed)
+        libraries = [call.kernel.library for call in self.calls]
+        self._chain = backend_for(machine.resolve(())).chain(libraries, self.layout)
+        given = [*inputs, *self.computed]
+        self._sources = [graph.elements(value) if value.is_constant else given.index(value) for value in outputs]
+        self._shapes = [(value.shape, value.dtype) for value in self.computed]
+        self.is_written_in_place = [v in self.computed and v not in outputs[:n] for n, v in enumerate(outputs)]
+        """For each output, whether a kernel writes it. The others are copies of a constant, an input or an output."""
 
     def run(self, inputs: Sequence[Array], seconds: Array | None = None) -> list[Array]:
-        """`seconds` receives the time of each stop that runs."""
-        arrays = [*inputs, *(np.empty(shape, dtype) for shape, dtype in self._made)]
+        """Returns the outputs for dense inputs of the right types and shapes. `seconds` receives each call's time."""
+        arrays = [*inputs, *(np.empty(shape, dtype) for shape, dtype in self._shapes)]
         self._chain.run((*arrays, *self._constants), *([] if seconds is None else [seconds]))
         found = (arrays[source] if isinstance(source, int) else source for source in self._sources)
-        return [array if is_fresh else array.copy() for array, is_fresh in zip(found, self._fresh, strict=True)]
+        return [each if is_own else each.copy() for each, is_own in zip(found, self.is_written_in_place, strict=True)]
 
-    def export(self, bundle: Bundle, target: Cpu | None, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-        """Adds its steps. `inputs` and `outputs` are the function's pointers."""
-        made = {
-            source: own for source, own, is_fresh in zip(self._sources, outputs, self._fresh, strict=True) if is_fresh
-        }
-        bases = ["tw_arena", *inputs, *(made[len(inputs) + n] for n in range(len(self._made)))]
-        modules: dict[object, Module] = {}
-        stored = cache(lambda value, dtype: bundle.add_weights(self._graph.elements(value, dtype).tobytes()))
+    def tuning_tasks(self) -> Iterator[tuple[Task, int]]:
+        """Yields the kernels that do nearly all the work, each with the number of its calls in a run."""
+        scheduled = [call for call in self.calls if not call.kernel.job.options.as_written]
+        jobs = {_identity(call.step.call): call.kernel.job for call in scheduled}
+        counts = Counter(_identity(call.step.call) for call in scheduled)
+        work = {key: counts[key] * _instances(job.program) for key, job in jobs.items()}
+        for key, job in jobs.items():
+            if work[key] >= _MIN_TUNED_SHARE * sum(work.values()):
+                yield job.normalize(), counts[key]
 
-        def place(slot: Slot) -> str:
-            return f"(char *){bases[slot[0]]} + {slot[1]}"
 
-        for stop, call, link in zip(self.stops, self._calls, self._links, strict=True):
-            key = call.program, call.frozen
-            module = modules[key] = modules.get(key) or stop.kernel._job.module_for(target)
-            constants = [
-                stored(value, call.program.buffers[name].dtype) if name in call.frozen else "0"
-                for name, value in call.named.items()
-            ]
-            places = [
-                place(own) if known == "0" else known for known, own in zip(constants, link.arguments, strict=True)
-            ]
-            conditions = [f"*({place(own)}) {'!=' if wanted else '=='} 0" for own, wanted in link.conditions]
-            bundle.steps.append(Step(module, places, constants, conditions=conditions))
-        for source, own, value, is_fresh in zip(self._sources, outputs, self.outputs, self._fresh, strict=True):
-            origin = bases[source + 1] if isinstance(source, int) else bundle.add_weights(source.tobytes())
-            bundle.copies += [f"memcpy({own}, {origin}, {value.size * value.dtype.itemsize})"] * (not is_fresh)
-        bundle.arena_bytes = self.arena_bytes
+def _identity(call: Call) -> tuple[Program, frozenset[str]]:
+    """Returns what is equal for the calls that share a kernel."""
+    return call.program, call.frozen
 
-    def tasks(self) -> list[tuple[Task, int]]:
-        """The kernels that do nearly all the work, each with the number of its calls in a run."""
-        work = {key: count * _instances(key[0]) for key, count in self._counts.items()}
-        return [(task_of(*key), self._counts[key]) for key in work if work[key] >= _WORTH_TUNING * sum(work.values())]
+
+def _instances(program: Program) -> int:
+    stores = (access for access in accesses(program.body) if access.write)
+    return sum(math.prod(axis.extent.constant or 1 for axis in store.context.axes) for store in stores)
+
+
+def _survey_layouts(machine: Machine, progress: bool | None, calls: Sequence[Call]) -> list[list[Offer[str]]]:
+    """Returns the layouts that each call's kernel could use, with their estimated costs."""
+    target = machine.resolve(())
+    surveys = {}
+    for program, frozen in dict.fromkeys(map(_identity, calls)):
+        if not machine.is_accelerator and _instances(program) >= _MIN_SCHEDULED_INSTANCES:
+            arguments = program, target, sorted(frozen)
+            survey = CachedCall(("offers", *arguments), partial(_offers, *arguments), node_count(program))
+            surveys[program, frozen] = survey
+    keys = list(surveys)
+    with closing(run_all(list(surveys.values()), "choosing layouts", progress)) as results:
+        found = {keys[position]: offers for position, offers in results}
+    return [found.get(_identity(call)) or [_plain_offer(call)] for call in calls]
+
+
+def _offers(program: Program, target: Target, frozen: Sequence[str]) -> list[Offer[str]]:
+    movable = [buffer.name for buffer in program.arguments if buffer.name not in frozen]
+    return offers_of(normalize(program), target, frozen, movable)
+
+
+def _plain_offer(call: Call) -> Offer[str]:
+    return Offer(0, {name: plain(value)[1] for name, value in call.named.items() if not value.is_constant})
+
+
+def _compile_steps(graph: Graph, steps: Sequence[Step], machine: Machine, progress: bool | None) -> list[KernelCall]:
+    """Compiles each different kernel once, and loads it for its steps while the others are still being compiled."""
+    sharing = defaultdict(list)
+    for number, step in enumerate(steps):
+        sharing[_identity(step.call)].append(number)
+    jobs = []
+    for program, frozen in sharing:
+        is_tiny = machine.is_cpu and _instances(program) < _MIN_SCHEDULED_INSTANCES
+        jobs.append(automatic_job(program, machine, frozen, Options(as_written=True) if is_tiny else DEFAULTS))
+    # The pipeline gets copies, since the schedules that it leaves in them would take much memory.
+    compiles = [CachedCall(job.key, partial(run_pipeline, replace(job)), _compile_cost(job)) for job in jobs]
+    numbers = list(sharing.values())
+    calls = {}
+    with closing(run_all(compiles, "compiling kernels", progress)) as binaries:
+        for position, binary in binaries:
+            for number in numbers[position]:
+                calls[number] = _load(graph, steps[number], jobs[position], binary)
+    return [calls[number] for number in range(len(steps))]
+
+
+def _compile_cost(job: CompileJob) -> int:
+    return 0 if job.options.as_written else node_count(job.program)
+
+
+def _load(graph: Graph, step: Step, job: CompileJob, binary: Binary) -> KernelCall:
+    """Loads a kernel with the constants of one step, which it packs."""
+    frozen = {name: _constant(graph, step.call, name) for name in job.frozen}
+    kernel = LoadedKernel(job, binary, Interface(signature_of(job.program)), frozen)
+    reads = binary.module.reads if isinstance(binary.module, Module) else frozenset()
+    return KernelCall(step, kernel, {name: array for name, array in frozen.items() if name in reads})
+
+
+def _constant(graph: Graph, call: Call, parameter: str) -> Array:
+    """Returns a constant in the type and the shape of its buffer, which may lack the axes of one element."""
+    buffer = call.program.buffers[parameter]
+    elements = np.require(graph.elements(call.named[parameter], buffer.dtype), requirements="C")
+    return elements.reshape([extent.offset for extent in buffer.shape])
+
+
+def _lay_out(
+    name: str, calls: Sequence[KernelCall], inputs: Sequence[Value], outputs: Sequence[Value]
+) -> tuple[ChainLayout, list[Array | None]]:
+    """Gives each argument of each call a slot. Also returns the arrays that follow the outputs in a run.
+
+    The first of those is None, which stands for every constant that is needed no more once it is packed.
+    """
+    bases = {plain(value): base for base, value in enumerate((*inputs, *outputs), 1)}
+    uses = ([*call.step.operands, *(plain(condition) for condition, _ in call.step.guard)] for call in calls)
+    lives = lifetimes([[each for each in used if each not in bases and not each[0].is_constant] for used in uses])
+    offsets, arena_bytes = plan_arena({stored: stored[0].nbytes for stored in lives}, lives)
+    constants: list[Array | None] = [None]
+
+    def slot(stored: Stored) -> Slot:
+        return (bases[stored], 0) if stored in bases else (0, offsets[stored])
+
+    def constant_slot(array: Array | None) -> Slot:
+        if array is None:
+            return len(bases) + 1, 0
+        constants.append(array)
+        return len(bases) + len(constants), 0
+
+    entries = []
+    for call in calls:
+        operands = zip(call.step.call.named, call.step.operands, strict=True)
+        arguments = [constant_slot(call.constants.get(n)) if own[0].is_constant else slot(own) for n, own in operands]
+        conditions = [(slot(plain(condition)), wanted) for condition, wanted in call.step.guard]
+        entries.append(ChainEntry(arguments, conditions))
+    return ChainLayout(name, entries, arena_bytes, range(len(inputs) + 1, len(bases) + 1)), constants

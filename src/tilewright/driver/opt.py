@@ -1,4 +1,4 @@
-"""`tilewright opt`: C in, C out."""
+"""Optimizes the marked regions of a C file, for `tilewright opt`."""
 
 import hashlib
 import os
@@ -27,8 +27,9 @@ from tilewright.targets.host import host_target
 def optimize_file(
     source: Path, output: Path, flags: Sequence[str], hints: Mapping[str, int], options: Options, mode: FloatMode
 ) -> list[str]:
-    """Writes `output` only if every region can be modelled. Returns the decisions."""
-    unit, host = preprocess(source, flags), host_target()
+    """Writes the optimized file, if every region can be modelled, and returns the scheduler's decisions."""
+    unit = preprocess(source, flags)
+    host = host_target()
     if not unit.regions:
         raise Error(f"{source} has no region between #pragma scop and #pragma endscop")
     if output.exists() and output.samefile(source):
@@ -40,7 +41,9 @@ def optimize_file(
         raise type(error)(as_written(str(error))) from None
     if unknown := set(hints).difference(*(scop.measured for scop in scops)):
         raise Error(f"--size names {min(unknown)}, which no region uses in a bound or a subscript")
-    lines, added, notes = list(unit.lines), [], []
+    lines = list(unit.lines)
+    added = []
+    notes = []
     for region, scop in zip(unit.regions, scops, strict=True):
         program = with_ordered_products(normalize(mode.applied_to(scop.program)))
         plan = default_schedule(program, target, options=options)
@@ -59,7 +62,7 @@ def optimize_file(
 
 
 def _write(path: Path, content: bytes) -> None:
-    """All or nothing, unless the path is a device or a pipe."""
+    """Writes a file completely or not at all, unless the path is a device or a pipe."""
     try:
         if path.exists() and not path.is_file():
             path.write_bytes(content)

@@ -26,6 +26,7 @@ Dimension = tuple[str, int | None]
 
 
 def dimensions(arguments: Mapping[str, Any]) -> dict[Dimension, int]:
+    """Returns the size of each dimension of a call's arguments."""
     found: dict[Dimension, int] = {}
     for name, value in arguments.items():
         if isinstance(value, np.ndarray | Tensor):
@@ -36,12 +37,12 @@ def dimensions(arguments: Mapping[str, Any]) -> dict[Dimension, int]:
 
 
 def agree(opened: Program, known: Program) -> bool:
-    """Whether a program with open sizes, at their hints, returns the same kinds of results as one for known sizes."""
-    return _outline(opened) == _outline(known)
+    """Says whether a program with open sizes, at their hints, has the same kinds of results as one for known sizes."""
+    return _result_kinds(opened) == _result_kinds(known)
 
 
 def is_reliable(opened: Program, known: Program) -> bool:
-    """Whether agreeing at the hints shows that they agree wherever the translation's assumptions hold.
+    """Says whether agreeing at the hints shows that they agree wherever the translation's assumptions hold.
 
     Assumptions cannot speak of values that only the running kernel has. One of those may be an extent of 1, which
     known sizes would broadcast, or an integer argument that picks the type of a returned number.
@@ -55,13 +56,16 @@ def is_reliable(opened: Program, known: Program) -> bool:
 
 
 def is_allocatable(program: Program) -> bool:
-    """A temporary whose extent depends on data may have got room for the largest possible size."""
+    """Says whether no temporary has got room for the largest possible size, as one sized by data may have."""
     extents = (n for buffer in program.buffers.values() for n in buffer.shape if n.variables <= program.hints.keys())
     return all(evaluate(extent, program.hints) < MAX_SIZE // 4 for extent in extents if not has_data(extent))
 
 
 def same_sides(program: Program) -> Expr:
-    """The sizes that compare with each float constant as the hints do. `max(n, 1.5)` has the type of the larger."""
+    """Returns the condition that sizes compare with each float constant as their hints do.
+
+    It is needed because `max(n, 1.5)` has the type of the larger.
+    """
     conditions = []
     for op in find(Op, *program.body):
         if op.name not in _COMPARING:
@@ -76,7 +80,7 @@ def same_sides(program: Program) -> Expr:
 
 
 def _late_checks(program: Program) -> set[Origin | None]:
-    """The lines that compare extents while the kernel runs, apart from those that compare only its sizes."""
+    """Returns the lines that compare extents while the kernel runs, apart from those that compare only its sizes."""
     return {
         fail.origin
         for branch in statements(program)
@@ -87,30 +91,31 @@ def _late_checks(program: Program) -> set[Origin | None]:
     }
 
 
-def _outline(program: Program) -> list[object]:
-    """With the shape and type of each result, it shows which argument or earlier result is the same array."""
+def _result_kinds(program: Program) -> list[object]:
+    """Returns the shape and type of each result, and which argument or earlier result is the same array."""
     arrays = [parameter.buffer for parameter in program.parameters if isinstance(parameter, ArrayParameter)]
     arrays += [result.buffer for result in program.results]
-    outline: list[object] = [program.returns_tuple]
+    kinds: list[object] = [program.returns_tuple]
     for result in program.results:
         shape = [max(evaluate(extent, program.hints), 0) for extent in result.buffer.shape]
-        outline.append((result.form, result.buffer.dtype, shape, arrays.index(result.buffer)))
-    return outline
+        kinds.append((result.form, result.buffer.dtype, shape, arrays.index(result.buffer)))
+    return kinds
 
 
 def expecting_growth(program: Program) -> Program:
-    """Sizes that keep changing may well grow, and a schedule for tiny ones has neither tiles nor threads."""
+    """Scales tiny hints up, since sizes that keep changing may grow, and tiny ones get neither tiles nor threads."""
     factor = -(-_LEAST_HINT // max([1, *program.hints.values()]))
     return replace(program, sizes=tuple(replace(size, hint=size.hint * factor) for size in program.sizes))
 
 
 @dataclass(frozen=True)
 class SizeHistory:
-    """The values that each dimension has been compiled for."""
+    """Records the values that each dimension has been compiled for."""
 
     values: Mapping[Dimension, frozenset[int]] = field(default_factory=dict)
 
     def including(self, sizes: Mapping[Dimension, int]) -> Self:
+        """Returns the history with the sizes of another call."""
         values = dict(self.values)
         for dimension, size in sizes.items():
             if len(seen := values.get(dimension, frozenset())) <= MAX_STATIC_VALUES:
@@ -118,8 +123,8 @@ class SizeHistory:
         return type(self)(values)
 
     @property
-    def changing(self) -> frozenset[Dimension]:
-        """Once one dimension has changed too often, every one that has changed at all: the rest tend to follow."""
+    def dynamic_dimensions(self) -> frozenset[Dimension]:
+        """Returns every dimension that has changed at all, once one has changed too often: the rest tend to follow."""
         if all(len(seen) <= MAX_STATIC_VALUES for seen in self.values.values()):
             return frozenset()
         return frozenset(dimension for dimension, seen in self.values.items() if len(seen) > 1)

@@ -1,16 +1,16 @@
-"""Checking an intrinsic's code against its meaning on this machine, before a kernel relies on it."""
+"""Checks an intrinsic's code against its meaning on this machine, before a kernel relies on it."""
 
-import hashlib
 import math
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from tilewright.auto.contraction.mappings import is_copy
 from tilewright.auto.rules import default_schedule
 from tilewright.codegen.c.module import emit
-from tilewright.driver.backends import build, generate, toolchain
+from tilewright.driver.backends import CUDA, load
 from tilewright.errors import Error
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import Array, argument_strides
@@ -23,13 +23,14 @@ from tilewright.ir.program import ArrayParameter, Program
 from tilewright.ir.stmt import Block, Loop
 from tilewright.ir.substitute import redirect
 from tilewright.normalize.blocks import normalize
-from tilewright.runtime import cache
-from tilewright.runtime.binary import FINGERPRINT, cached
+from tilewright.runtime.cache import cached
 from tilewright.runtime.compiler import ResourceError, find_compiler
 from tilewright.runtime.standalone import run_standalone
 from tilewright.schedule.schedule import Schedule
-from tilewright.targets.cpu import Cpu
+from tilewright.targets.base import Target
+from tilewright.targets.cpu import EXTENSIONS, Cpu
 from tilewright.targets.gpu import Gpu
+from tilewright.targets.intrinsics.catalog import builtin_intrinsic, lacking
 from tilewright.targets.intrinsics.families import meaning
 
 MARGIN = 65
@@ -38,40 +39,72 @@ MARGIN = 65
 _TOLERANCES = {2: 4e-3, 4: 1e-5, 8: 1e-13}
 
 
-def code_problem(intrinsic: Intrinsic, target: Cpu) -> str | None:
-    """How the code fails, if it does. A pass is remembered in the cache."""
-    compiler = find_compiler()
-    key = hashlib.sha256(ascii((intrinsic, target.flags, target.features, compiler, FINGERPRINT)).encode()).hexdigest()
-    if not intrinsic.uses_files and cache.read(key):
-        return None
-    plain, tensorized, calls = trial(intrinsic)
-    try:
-        expected, got = (run_standalone(compiler, emit(p, target), calls, MARGIN) for p in (plain, tensorized))
-    except ResourceError:  # a kernel without the instruction would be cached for good
-        raise
-    except Error as error:
-        return str(error)
-    if problem := difference(plain, expected, got):
-        return problem
-    cache.write(key, b"passed")
+@dataclass(frozen=True)
+class FaultyIntrinsic:
+    """Names an intrinsic whose code does not do what its meaning does, and says how it fails."""
+
+    intrinsic: Intrinsic
+    problem: str
+
+    def optional_feature(self, target: Target) -> str | None:
+        """Returns the feature that a target can do without to avoid the intrinsic, if it is a built-in one."""
+        optional = target.features if isinstance(target, Gpu) else EXTENSIONS.get(target.name, ())
+        if self.intrinsic in target.intrinsics or self.intrinsic.features[0] not in optional:
+            return None
+        return self.intrinsic.features[0]
+
+    def refusal(self) -> Error:
+        """Returns the error for a kernel that cannot do without the intrinsic."""
+        origin = self.intrinsic.meaning.origin
+        subject = f"{self.intrinsic.name} ({origin})" if origin else self.intrinsic.name
+        return Error(f"the code of the intrinsic {subject} does not do what its meaning does: {self.problem}")
+
+
+class _Mismatch(Exception):
+    """Reports a failed check. Being raised, it is not cached."""
+
+
+def first_faulty(intrinsics: Iterable[Intrinsic], target: Target) -> FaultyIntrinsic | None:
+    """Returns the first intrinsic that fails its check on a target. The cache remembers those that pass."""
+    for intrinsic in intrinsics:
+        try:
+            match target:
+                case Cpu():
+                    _check_on_cpu(intrinsic, target)
+                case Gpu(simulated=False) if not is_copy(intrinsic):  # the products use the copy instructions too
+                    cached((intrinsic, target, CUDA.toolchain()), partial(_try_products, intrinsic, target))
+        except _Mismatch as mismatch:
+            return FaultyIntrinsic(intrinsic, str(mismatch))
     return None
 
 
-def gpu_problem(intrinsic: Intrinsic, gpu: Gpu) -> str | None:
-    """How small products fail on Tensor Cores, if they do. They use the copy instructions too."""
-    if gpu.simulated or is_copy(intrinsic):
-        return None
-    with suppress(_Wrong):
-        cached((intrinsic, gpu, toolchain(gpu)), lambda: _try_products(intrinsic, gpu))
-        return None
-    return "a product of small integers comes out wrong"
+def _check_on_cpu(intrinsic: Intrinsic, cpu: Cpu) -> None:
+    is_plain_c = not intrinsic.features and builtin_intrinsic(intrinsic.name) == intrinsic
+    if is_plain_c or lacking(cpu, intrinsic):
+        return
+    if intrinsic.uses_files:
+        _try_code(intrinsic, cpu)
+    else:
+        cached((intrinsic, cpu.flags, cpu.features, find_compiler()), partial(_try_code, intrinsic, cpu))
 
 
-class _Wrong(Exception):
-    """Being raised, it is not cached."""
+def _try_code(intrinsic: Intrinsic, cpu: Cpu) -> bool:
+    """Runs the meaning and the code, each in a process of its own, and compares their results."""
+    compiler = find_compiler()
+    plain, tensorized, calls = trial(intrinsic)
+    try:
+        expected, got = (run_standalone(compiler, emit(each, cpu), calls, MARGIN) for each in (plain, tensorized))
+    except ResourceError:  # a kernel without the instruction would be cached for good
+        raise
+    except Error as error:
+        raise _Mismatch(str(error)) from None
+    if problem := difference(plain, expected, got):
+        raise _Mismatch(problem)
+    return True
 
 
 def _try_products(intrinsic: Intrinsic, gpu: Gpu) -> bool:
+    """Multiplies small integers on Tensor Cores, and compares the results with NumPy's."""
     generator = np.random.default_rng(0)
     first, second, total = (buffer.dtype for buffer in intrinsic.meaning.inputs)
 
@@ -83,14 +116,15 @@ def _try_products(intrinsic: Intrinsic, gpu: Gpu) -> bool:
         program = normalize(meaning("check", dict.fromkeys("ijk", 128), arrays, update))
         a, b, c = (generator.integers(0, 8, (128, 128)).astype(dtype) for dtype in (first, second, total))
         expected = c + np.einsum(f"{left},{right}->ij", a.astype(np.int64), b.astype(np.int64))
-        build(generate(default_schedule(program, gpu).program, program, gpu)).load(program.name, 1).run((a, b, c), ())
+        module = CUDA.generate(default_schedule(program, gpu).program, gpu, program, ())
+        load(CUDA.build(module), program.name, gpu).run((a, b, c), ())
         if not np.array_equal(c, expected):
-            raise _Wrong
+            raise _Mismatch("a product of small integers comes out wrong")
     return True
 
 
 def trial(intrinsic: Intrinsic) -> tuple[Program, Program, list[list[Array]]]:
-    """The meaning, the same with the instruction in its place, and flat arrays with margins for several calls."""
+    """Returns the meaning, the same with the instruction in its place, and padded flat arrays for several calls."""
     plain = intrinsic.meaning if find(Block, intrinsic.meaning) else normalize(intrinsic.meaning)
     for buffer in plain.inputs:
         spaced = _spaced(buffer, intrinsic.operand(buffer.name).contiguous)
@@ -105,8 +139,9 @@ def trial(intrinsic: Intrinsic) -> tuple[Program, Program, list[list[Array]]]:
 
 
 def _spaced(buffer: Buffer, contiguous: int) -> Buffer:
-    """With gaps along each axis that may have them."""
-    strides, step = [], ONE
+    """Returns the buffer with gaps along each axis that may have them."""
+    strides = []
+    step = ONE
     for distance, extent in enumerate(reversed(buffer.shape)):
         strides.append(step := step + 2 * (distance >= contiguous))
         step *= extent
@@ -114,7 +149,8 @@ def _spaced(buffer: Buffer, contiguous: int) -> Buffer:
 
 
 def _values(generator: np.random.Generator, buffer: Buffer, kind: str) -> Array:
-    dtype, reaches = buffer.dtype, zip(buffer.shape, argument_strides(buffer), strict=True)
+    dtype = buffer.dtype
+    reaches = zip(buffer.shape, argument_strides(buffer), strict=True)
     count = 1 + sum((extent.offset - 1) * stride.offset for extent, stride in reaches) + 2 * MARGIN
     if kind == "small":
         return generator.integers(1, 5, count).astype(dtype)
@@ -131,6 +167,7 @@ def _values(generator: np.random.Generator, buffer: Buffer, kind: str) -> Array:
 
 
 def difference(program: Program, expected: list[list[Array]], got: list[list[Array]]) -> str | None:
+    """Describes the first element in which the arrays of some calls differ by more than rounding, if one does."""
     for call in zip(expected, got, strict=True):
         for buffer, wanted, actual in zip(program.inputs, *call, strict=True):
             if is_float(buffer.dtype):

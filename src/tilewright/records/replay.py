@@ -1,4 +1,4 @@
-"""Finding the tuned schedule of a program."""
+"""Finds the tuned schedules of a program, and replays the best one."""
 
 import json
 import logging
@@ -19,36 +19,41 @@ logger = logging.getLogger("tilewright.tune")
 
 @dataclass(frozen=True)
 class TunedSchedules:
+    """Holds the records of a program that beat its default schedule, the fastest first, and its count of trials."""
+
     winners: Sequence[database.Record] = ()
     trials: int = 0
 
 
-def recall(name: str, target: Target, task: Callable[[], Task]) -> TunedSchedules:
-    """`task` is made only if a function of that name has been tuned. Unreadable records never stop a kernel."""
+NOT_TUNED = TunedSchedules()
+
+
+def find_tuned(name: str, target: Target, task: Callable[[], Task]) -> TunedSchedules:
+    """Looks a task up, which is made only if its name has been tuned. Unreadable records never stop a kernel."""
     try:
         if not database.path().exists() or not (counts := database.counts(name, hardware(target))):
-            return TunedSchedules()
+            return NOT_TUNED
     except Error as error:
         logger.warning("%s", error)
-        return TunedSchedules()
+        return NOT_TUNED
     key = task().key
     try:
         return TunedSchedules(database.winners(name, hardware(target), key), counts.get(key, 0))
     except Error as error:
         logger.warning("%s", error)
-        return TunedSchedules()
+        return NOT_TUNED
 
 
 def replayed(task: Task, trace: Mapping[str, Any]) -> Schedule:
-    """A saved trace is data: each of its steps goes through its primitive's checks."""
+    """Replays a saved trace. It is only data, so each of its steps goes through its primitive's checks."""
     schedule = Schedule(task.program)
     schedule.replay(Trace.from_json(json.dumps(trace)), task.target.intrinsics)
     return schedule
 
 
-def tuned_plan(task: Task, recalled: TunedSchedules, is_usable: Callable[[Plan], bool]) -> Plan | None:
-    """From the fastest record that still replays."""
-    for record in recalled.winners:
+def tuned_plan(task: Task, tuned: TunedSchedules, is_usable: Callable[[Plan], bool]) -> Plan | None:
+    """Returns the schedule of the fastest record that still replays and is usable."""
+    for record in tuned.winners:
         try:
             schedule = replayed(task, record.trace)
         except Exception as error:  # an imported step may have arguments of any kind
@@ -56,8 +61,8 @@ def tuned_plan(task: Task, recalled: TunedSchedules, is_usable: Callable[[Plan],
             continue
         decisions = "; ".join(f"{name} = {value}" for name, value in record.decisions.items())
         notes = (
-            f"This is the best of {recalled.trials} trials, at {record.confirmed:.2f} times the default's speed.",
-            f"It departs from the default in: {decisions}.",
+            f"This is the best of {tuned.trials} trials, at {record.confirmed:.2f} times the default's speed.",
+            f"It differs from the default in: {decisions}.",
         )
         if is_usable(plan := Plan(schedule.program, schedule.trace, notes)):
             return plan

@@ -7,12 +7,15 @@ from functools import cached_property
 from typing import Any
 
 from tilewright.auto.rules import Plan
+from tilewright.driver.backends import backend_for
 from tilewright.driver.lock import compiler_lock
+from tilewright.driver.pipeline import LoadedKernel
 from tilewright.ir.program import Program
 from tilewright.reports.dependences import dependence_lines
-from tilewright.reports.listings import source_lines
+from tilewright.reports.listings import script, source_lines
 from tilewright.reports.pages import Section, as_text, for_notebook
 from tilewright.reports.volumes import cache_traffic, operation_count
+from tilewright.targets.cpu import Cpu
 
 _KEYS = (
     *("name", "source", "dependences", "notes", "alternatives", "intrinsics", "trace", "schedule", "schedule_tree"),
@@ -131,6 +134,31 @@ class Report:
             Section("Traffic", "table", traffic),
             Section("Generated code", "listing", self.code.splitlines()),
         ]
+
+
+def kernel_report(kernel: LoadedKernel) -> Report:
+    """Returns the report of a kernel."""
+    job = kernel.job
+    parameters = kernel.interface.signature.parameters.values()
+    keywords = [parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY]
+    captured = kernel.interface.places.keys() - job.frozen
+    with compiler_lock():
+        plan = kernel.plan
+        original = job.normalize().program
+        summary = backend_for(job.target).summarize(plan.program, kernel.library)
+        return Report(
+            original,
+            plan,
+            job.target.caches if isinstance(job.target, Cpu) else (),
+            schedule=script(original, plan.trace, keywords, captured, job.machine.as_arguments()) if plan.trace else "",
+            intrinsics=summary.intrinsics,
+            schedule_tree=summary.schedule_tree,
+            copies=dict(summary.copies),
+            workspace_bytes=kernel.workspace_bytes,
+            threads=job.target.threads,
+            trials=job.tuned.trials,
+            code=kernel.source,
+        )
 
 
 def byte_count(count: int) -> str:

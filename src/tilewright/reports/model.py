@@ -3,13 +3,14 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from textwrap import indent
 from typing import Any
 
-from tilewright.api.kernel import Kernel
-from tilewright.driver.networks import Stop
+from tilewright.driver.networks import KernelCall
+from tilewright.driver.pipeline import LoadedKernel
 from tilewright.ir.program import Program
-from tilewright.reports.kernel import Report, byte_count
+from tilewright.reports.kernel import Report, byte_count, kernel_report
 from tilewright.reports.pages import Section, as_text, for_notebook
 
 
@@ -18,33 +19,33 @@ class ModelReport:
     """`traffic`, `intrinsics` and `schedule_tree` take a while, since they schedule every kernel again."""
 
     name: str
-    stops: Sequence[Stop]
+    calls: Sequence[KernelCall]
     arena_bytes: int
     seconds: Sequence[float] | None = None
-    """Of each stop, in a profile."""
+    """Of each call, in a profile."""
 
     @property
     def layout_conversions(self) -> int:
-        return sum(stop.is_conversion for stop in self.stops)
+        return sum(call.step.is_conversion for call in self.calls)
 
     @property
     def workspace_bytes(self) -> int:
         """What one run needs besides its inputs, its outputs and the weights."""
-        return self.arena_bytes + max((stop.kernel._executable.workspace_bytes for stop in self.stops), default=0)
+        return self.arena_bytes + max((call.kernel.workspace_bytes for call in self.calls), default=0)
 
     @property
     def trials(self) -> int:
-        return sum(kernel._job.trials for kernel in self._distinct.values())
+        return sum(kernel.job.tuned.trials for kernel in self._distinct.values())
 
     @property
-    def _distinct(self) -> dict[Program, Kernel]:
-        return {stop.kernel._executable.program: stop.kernel for stop in self.stops}
+    def _distinct(self) -> dict[Program, LoadedKernel]:
+        return {call.kernel.program: call.kernel for call in self.calls}
 
-    @property
+    @cached_property
     def reports(self) -> list[Report]:
-        """Of each stop's kernel."""
-        distinct = self._distinct
-        return [distinct[stop.kernel._executable.program].report for stop in self.stops]
+        """Of each call's kernel."""
+        distinct = {program: kernel_report(kernel) for program, kernel in self._distinct.items()}
+        return [distinct[call.kernel.program] for call in self.calls]
 
     @property
     def intrinsics(self) -> tuple[str, ...]:
@@ -58,15 +59,15 @@ class ModelReport:
 
     @property
     def schedule_tree(self) -> str:
-        pairs = zip(self.stops, self.reports, strict=True)
-        return "\n".join(f"mark: {stop.label}\n{indent(report.schedule_tree, '  ')}" for stop, report in pairs)
+        pairs = zip(self.calls, self.reports, strict=True)
+        return "\n".join(f"mark: {call.label}\n{indent(report.schedule_tree, '  ')}" for call, report in pairs)
 
     def _rows(self) -> list[dict[str, Any]]:
-        programs = (stop.kernel._executable.program for stop in self.stops)
+        programs = (call.kernel.program for call in self.calls)
         return [
-            {"node": stop.label, "kernel": program.name, "shape": [n.offset for n in program.arguments[-1].shape]}
+            {"node": call.label, "kernel": program.name, "shape": [n.offset for n in program.arguments[-1].shape]}
             | ({"seconds": self.seconds[n]} if self.seconds else {})
-            for n, (stop, program) in enumerate(zip(self.stops, programs, strict=True))
+            for n, (call, program) in enumerate(zip(self.calls, programs, strict=True))
         ]
 
     def to_dict(self) -> dict[str, Any]:
@@ -84,9 +85,9 @@ class ModelReport:
         return for_notebook(self._sections())
 
     def _sections(self) -> list[Section]:
-        converted = ", ".join(stop.label for stop in self.stops if stop.is_conversion)
+        converted = ", ".join(call.label for call in self.calls if call.step.is_conversion)
         facts = [
-            f"kernels\t{len(self.stops)} calls of {len(self._distinct)} different ones",
+            f"kernels\t{len(self.calls)} calls of {len(self._distinct)} different ones",
             f"layout conversions\t{self.layout_conversions}" + f", of {converted}" * bool(converted),
             f"workspace\t{byte_count(self.workspace_bytes)}",
             *[f"time\t{sum(self.seconds or ()) * 1e3:.3f} ms"] * bool(self.seconds),

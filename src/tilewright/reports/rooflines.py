@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.api.function import jit
+from tilewright.driver.definition import Definition
+from tilewright.driver.variants import compile_function
 from tilewright.reports.charts import Mark, Roofs
 from tilewright.reports.kernel import Report
 from tilewright.reports.model import ModelReport
@@ -45,7 +46,7 @@ def _roofs(is_wide: bool) -> Roofs:
     a, b, c = (
         np.ones(shape, dtype) for shape in ((384 * target.threads, 256), (256, 256), (384 * target.threads, 256))
     )
-    product, stream = jit(_product).freeze(b=b).compile(a, c), jit(_stream)
+    product = compile_function(Definition(_product, frozen={"b": b}), a=a, c=c)
     second = target.caches[1] * target.threads
     sizes = (
         second // 2,
@@ -54,7 +55,8 @@ def _roofs(is_wide: bool) -> Roofs:
     )
     bandwidths = {}
     for level, size in zip(LEVELS, sizes, strict=True):
-        kernel = stream.compile(x := np.ones(size // 4, np.float32))
+        x = np.ones(size // 4, np.float32)
+        kernel = compile_function(Definition(_stream), x=x)
         bandwidths[level] = size / best_time(lambda: kernel(x))  # noqa: B023
     return Roofs(2 * a.size * len(b) / best_time(lambda: product(a, c)), bandwidths)
 
@@ -83,14 +85,14 @@ def kernel_page(report: Report, seconds: float | None) -> str:
 
 
 def model_page(report: ModelReport) -> str:
-    times: Sequence[float | None] = report.seconds or [None] * len(report.stops)
-    runs = list(zip(report.stops, report.reports, times, strict=True))
-    marks = [mark for stop, own, seconds in runs for mark in _marks(own, stop.label, seconds, LEVELS[1:2])]
+    times: Sequence[float | None] = report.seconds or [None] * len(report.calls)
+    runs = list(zip(report.calls, report.reports, times, strict=True))
+    marks = [mark for call, own, seconds in runs for mark in _marks(own, call.label, seconds, LEVELS[1:2])]
     sections, figures = report._sections(), []
     if marks:
         figures.append(roofline_figure(_roofs(False), marks, "Each dot is a kernel. Point at one for its node."))
     if runs:
-        stop, busiest, _ = max(runs, key=lambda run: run[2] or run[1].operations)
+        call, busiest, _ = max(runs, key=lambda run: run[2] or run[1].operations)
         figures.append(tile_figures(tile_levels(busiest._plan.program)))
-        sections.insert(1, Section(f"The busiest kernel, of node {stop.label}", "list", busiest.notes))
+        sections.insert(1, Section(f"The busiest kernel, of node {call.label}", "list", busiest.notes))
     return page(f"Model {report.name}", sections, figures)

@@ -1,18 +1,24 @@
-"""The disk cache: one checksummed file for each key, replaced atomically, so that processes need no lock."""
+"""Keeps compiled kernels on disk. Each entry is one checksummed file, replaced atomically, so no lock is needed."""
 
 import hashlib
 import logging
 import math
 import os
+import pickle
 import stat
 import tempfile
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar, cast
 
 import platformdirs
 
 from tilewright.errors import Error
+from tilewright.polyhedra.remote import lost_answers
+
+T = TypeVar("T")
 
 SUFFIX = ".kernel"
 UNFINISHED_SUFFIX = ".partial"
@@ -28,13 +34,51 @@ _unchecked: float = math.inf
 logger = logging.getLogger("tilewright.cache")
 
 
+def _fingerprint(package: Path) -> str:
+    """Returns a digest of the source files under a folder."""
+    digest = hashlib.sha256()
+    for parent, inner, names in os.walk(package):
+        inner[:] = sorted(set(inner) - {"__pycache__"})
+        for name in sorted(names):
+            if name.endswith((".py", ".c", ".h")) and not name.startswith("."):
+                digest.update(name.encode() + hashlib.sha256(Path(parent, name).read_bytes()).digest())
+    return digest.hexdigest()
+
+
+FINGERPRINT = _fingerprint(Path(__file__).parents[1])
+"""Taken at import, so that it describes the code that runs even if the files change later."""
+
+
+def cached(inputs: tuple[object, ...], make: Callable[[], T]) -> T:
+    """Returns what `make` returns, or has returned before. The `repr` of `inputs` must show all that it depends on.
+
+    A result that lacks one of isl's answers by accident is not kept, since another run would do better.
+    """
+    if (result := lookup(inputs)) is None:
+        lost = lost_answers()
+        result = make()
+        if lost_answers() == lost:
+            write(_digest(inputs), pickle.dumps(result))
+    return cast(T, result)
+
+
+def lookup(inputs: tuple[object, ...]) -> Any:
+    """Returns what `cached` has kept, or None. An entry is this user's own, and is trusted with native code anyway."""
+    return pickle.loads(content) if (content := read(_digest(inputs))) else None
+
+
+def _digest(inputs: tuple[object, ...]) -> str:
+    return hashlib.sha256(ascii((inputs, FINGERPRINT)).encode()).hexdigest()
+
+
 def folder() -> Path:
+    """Returns the folder of the entries."""
     home = os.environ.get("TILEWRIGHT_HOME") or platformdirs.user_cache_dir("tilewright")
     return Path(os.path.expanduser(home), "kernels")
 
 
 def read(key: str) -> bytes | None:
-    """What is stored under the key, unless it is damaged or someone else could have written it."""
+    """Returns what is stored under the key, unless it is damaged or someone else could have written it."""
     try:
         with (folder() / f"{key}{SUFFIX}").open("rb") as file:
             status, stored = os.fstat(file.fileno()), file.read()
@@ -61,6 +105,7 @@ def write(key: str, content: bytes) -> None:
 
 
 def make_folder() -> Path:
+    """Creates the folder of the entries, for this user alone, and returns it."""
     kernels = folder()
     for path in kernels.parent, kernels:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -68,7 +113,7 @@ def make_folder() -> Path:
 
 
 def limit() -> int:
-    """In bytes."""
+    """Returns the most bytes that the cache may hold."""
     setting = os.environ.get("TILEWRIGHT_CACHE_MIB") or str(_DEFAULT_MIB)
     if not setting.strip().isdecimal():
         raise Error(f"TILEWRIGHT_CACHE_MIB must be a whole number of MiB, but it is {setting!r}")
@@ -76,7 +121,7 @@ def limit() -> int:
 
 
 def _files(suffix: str) -> dict[Path, os.stat_result]:
-    """Other processes may be removing some."""
+    """Lists the files with a suffix, while other processes may be removing some."""
     found = {}
     for path in folder().glob(f"*{suffix}"):
         with suppress(FileNotFoundError):
@@ -85,7 +130,7 @@ def _files(suffix: str) -> dict[Path, os.stat_result]:
 
 
 def entry_sizes() -> list[int]:
-    """The bytes of each entry."""
+    """Returns the bytes of each entry."""
     return [status.st_size for status in _files(SUFFIX).values()]
 
 

@@ -1,10 +1,10 @@
-"""Running a model's kernels one after another. What passes between them lies in an arena of each call's own."""
+"""Runs a model's kernels one after another. What passes between them lies in an arena of each run's own."""
 
 from array import array
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import cast
+from typing import Protocol
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from tilewright.runtime.cuda.copies import StridedCopy, geometry
 from tilewright.runtime.cuda.device import IN_SIMULATOR, DeviceStream
 from tilewright.runtime.cuda.device_arrays import device_array
 from tilewright.runtime.cuda.library import CudaLibrary
-from tilewright.runtime.executable import Loaded
 
 Slot = tuple[int, int]
 """Where an argument is: a base and an offset. Base 0 is the arena, and the others are the arrays of a call."""
@@ -26,82 +25,95 @@ _PAGE_BYTES = 4096
 
 @dataclass(frozen=True)
 class ChainEntry:
-    """One kernel's call in a chain."""
+    """Says where the arguments of one kernel in a chain are, and when it runs."""
 
     arguments: Sequence[Slot]
     conditions: Sequence[tuple[Slot, bool]]
-    """It is skipped unless each of these bools is as given. One is valid only if those before it hold."""
+    """The kernel is skipped unless each of these bools is as given. One is valid only if those before it hold."""
 
     def words(self) -> list[int]:
-        """As `chain.c` reads it."""
+        """Encodes the entry as `chain.c` reads it."""
         conditions = (word for slot, wanted in self.conditions for word in (*slot, int(wanted)))
         arguments = (word for slot in self.arguments for word in slot)
         return [len(self.conditions), *conditions, len(self.arguments), *arguments]
 
     def runs(self, truth: Callable[[Slot], bool]) -> bool:
+        """Says whether the conditions hold, given a function that reads a bool."""
         return all(truth(slot) == wanted for slot, wanted in self.conditions)
 
 
-def chained(
-    name: str,
-    libraries: Sequence[Loaded],
-    links: Sequence[ChainEntry],
-    arena_bytes: int,
-    outputs: Collection[int],
-) -> "Chain | GpuChain | AcceleratorChain":
-    if libraries and isinstance(libraries[0], AcceleratorKernel):
-        return AcceleratorChain(cast(Sequence[AcceleratorKernel], libraries), links, arena_bytes)
-    if libraries and isinstance(libraries[0], CudaLibrary):
-        return GpuChain(cast(Sequence[CudaLibrary], libraries), links, arena_bytes, outputs)
-    words = array("q", (word for link in links for word in link.words()))
-    workspace = max((library.workspace_bytes(()) for library in libraries), default=0)
-    sizes = (
-        -(-arena_bytes // _PAGE_BYTES) * _PAGE_BYTES,
-        workspace,
-        max((len(link.arguments) for link in links), default=0),
-    )
-    return Chain(name, tuple(cast(Sequence[Library], libraries)), words.tobytes(), *sizes)
+@dataclass(frozen=True)
+class ChainLayout:
+    """Says where each kernel of a model finds its arguments."""
+
+    name: str
+    entries: Sequence[ChainEntry]
+    arena_bytes: int
+    outputs: Collection[int]
+    """The bases that kernels write."""
 
 
+class KernelChain(Protocol):
+    """Runs all kernels of a model."""
+
+    def run(self, arrays: tuple[Array | None, ...], seconds: Array = ..., /) -> None:
+        """Runs on the array of each base but the arena. `seconds` receives the time of each kernel."""
+
+
+def native_chain(libraries: Sequence[Library], layout: ChainLayout) -> Chain:
+    """Returns a chain for the CPU, which runs without entering Python."""
+    words = array("q", (word for entry in layout.entries for word in entry.words()))
+    arena_bytes = -(-layout.arena_bytes // _PAGE_BYTES) * _PAGE_BYTES
+    workspace_bytes = max((library.workspace_bytes(()) for library in libraries), default=0)
+    most_arguments = max((len(entry.arguments) for entry in layout.entries), default=0)
+    return Chain(layout.name, tuple(libraries), words.tobytes(), arena_bytes, workspace_bytes, most_arguments)
+
+
+@dataclass(frozen=True)
 class AcceleratorChain:
-    def __init__(self, kernels: Sequence[AcceleratorKernel], links: Sequence[ChainEntry], arena_bytes: int) -> None:
-        self._kernels, self._links, self._arena_bytes = kernels, links, arena_bytes
+    """Runs the kernels of a model on an accelerator, with the arena on the host."""
+
+    kernels: Sequence[AcceleratorKernel]
+    layout: ChainLayout
 
     def run(self, arrays: tuple[Array | None, ...], seconds: Array | None = None, /) -> None:
-        if seconds is not None:
+        """Runs the kernels, as `KernelChain.run` describes."""
+        if seconds is not None and self.kernels:
             raise Error("a model on an accelerator has no profile. In the simulator, each kernel has its counts.")
-        bases = np.empty(self._arena_bytes, np.uint8), *arrays
+        bases = np.empty(self.layout.arena_bytes, np.uint8), *arrays
 
         def truth(slot: Slot) -> bool:
             return bool(np.ndarray((), np.uint8, bases[slot[0]], slot[1]))
 
-        for kernel, link in zip(self._kernels, self._links, strict=True):
-            if not link.runs(truth):
+        for kernel, entry in zip(self.kernels, self.layout.entries, strict=True):
+            if not entry.runs(truth):
                 continue
             views: list[Array] = [
                 np.ndarray(geometry(buffer, {})[0], buffer.dtype, bases[base], offset)
-                for buffer, (base, offset) in zip(kernel.program.arguments, link.arguments, strict=True)
+                for buffer, (base, offset) in zip(kernel.program.arguments, entry.arguments, strict=True)
             ]
             kernel.run(views, ())
 
 
+@dataclass(frozen=True)
 class GpuChain:
-    """The arena is on the GPU. A call's inputs go there first, and its outputs come back last."""
+    """Runs the kernels of a model on a GPU, where the arena is. Inputs go there first, and outputs come back last."""
 
-    def __init__(
-        self, kernels: Sequence[CudaLibrary], links: Sequence[ChainEntry], arena_bytes: int, outputs: Collection[int]
-    ) -> None:
-        self._kernels, self._links, self._arena_bytes, self._outputs = kernels, links, arena_bytes, outputs
+    kernels: Sequence[CudaLibrary]
+    layout: ChainLayout
 
     def run(self, arrays: tuple[Array | None, ...], seconds: Array | None = None, /) -> None:
-        place = IN_SIMULATOR if self._kernels[0].module.gpu.simulated else DeviceStream()
+        """Runs the kernels, as `KernelChain.run` describes."""
+        if not self.kernels:
+            return
+        place = IN_SIMULATOR if self.kernels[0].module.gpu.simulated else DeviceStream()
         given = {base: each for base, each in enumerate(arrays, 1) if each is not None}
-        with self._kernels[0].device.opened(place) as queue, ExitStack() as cleanup:
+        with self.kernels[0].device.opened(place) as queue, ExitStack() as cleanup:
             bases = {}
-            for base, size in (0, self._arena_bytes), *((base, each.nbytes) for base, each in given.items()):
+            for base, size in (0, self.layout.arena_bytes), *((base, each.nbytes) for base, each in given.items()):
                 bases[base] = queue.allocate(size, 1)
                 cleanup.callback(queue.free, bases[base])
-            for base in given.keys() - self._outputs:
+            for base in given.keys() - self.layout.outputs:
                 queue.copy("host->device", bases[base], address(given[base]), StridedCopy(0, given[base].nbytes))
 
             def truth(slot: Slot) -> bool:
@@ -110,20 +122,22 @@ class GpuChain:
                 queue.wait()
                 return bool(byte[0])
 
-            runs, latest = True, None
-            for step, (kernels, link) in enumerate(zip(self._kernels, self._links, strict=True)):
-                if link.conditions != latest:
-                    runs, latest = link.runs(truth), link.conditions
+            runs = True
+            latest = None
+            for step, (kernels, entry) in enumerate(zip(self.kernels, self.layout.entries, strict=True)):
+                if entry.conditions != latest:
+                    runs = entry.runs(truth)
+                    latest = entry.conditions
                 if not runs:
                     continue
                 views = tuple(
                     device_array(bases.get(base, 0) + offset, *geometry(buffer, {}), buffer.dtype, place)
-                    for buffer, (base, offset) in zip(kernels.module.host.arguments, link.arguments, strict=True)
+                    for buffer, (base, offset) in zip(kernels.module.host.arguments, entry.arguments, strict=True)
                 )
                 if seconds is None:
                     kernels.run(views, ())
                 else:
                     seconds[step] = kernels.time(views, ())
-            for base in self._outputs:
+            for base in self.layout.outputs:
                 queue.copy("device->host", address(given[base]), bases[base], StridedCopy(0, given[base].nbytes))
             queue.wait()

@@ -1,4 +1,4 @@
-"""A loaded kernel together with the checks that make it safe to call."""
+"""Wraps a loaded kernel in the checks that make it safe to call."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -9,20 +9,21 @@ from tilewright.ir.expr import TRUE
 from tilewright.ir.index import Expr
 from tilewright.ir.program import MAX_SIZE, Program
 from tilewright.ir.stmt import written_by
-from tilewright.runtime._native import Launcher, Library
+from tilewright.runtime._native import Dispatcher, Launcher, Library
 from tilewright.runtime.accelerator import AcceleratorKernel
 from tilewright.runtime.arguments import check_aliasing, check_memory
 from tilewright.runtime.cuda.copies import geometry
 from tilewright.runtime.cuda.device_arrays import DeviceArray, as_device_array, empty_beside
 from tilewright.runtime.cuda.library import CudaLibrary
-from tilewright.runtime.interface import Interface
+from tilewright.runtime.interface import Interface, call_on_tensors, name_arguments, route
 from tilewright.runtime.launcher import make_launcher
+from tilewright.runtime.tensors import is_tensor
 
 Loaded = Library | CudaLibrary | AcceleratorKernel
 
 
 class CheckedCall(NamedTuple):
-    """Arguments that a kernel is compiled for."""
+    """Holds arguments that a kernel has been found to be compiled for."""
 
     values: dict[str, Any]
     arrays: dict[str, calls.Array]
@@ -30,7 +31,10 @@ class CheckedCall(NamedTuple):
 
 
 class Executable:
-    """`launcher` takes the usual calls; `bind` and `run` take any, and say what is wrong with the bad ones."""
+    """Checks and runs the calls of a loaded kernel.
+
+    Its `launcher` takes the usual calls. `bind` and `run` take any, and say what is wrong with the bad ones.
+    """
 
     def __init__(self, program: Program, interface: Interface, library: Loaded, frozen: Mapping[str, calls.Array]):
         self.program = program
@@ -41,18 +45,18 @@ class Executable:
         library.pack(tuple(frozen.get(buffer.name) for buffer in program.arguments), self._hints)
 
     def launcher(self, condition: Expr = TRUE) -> Launcher | None:
-        """Takes the usual calls whose sizes meet a condition, without entering Python."""
+        """Returns what takes the usual calls whose sizes meet a condition, without entering Python."""
         if not isinstance(self.library, Library):
             return None
         return make_launcher(self.program, self.written, self.interface, self.library, condition)
 
     @property
     def workspace_bytes(self) -> int:
-        """What one call needs at the hinted sizes."""
+        """Returns the scratch memory that one call needs at the hinted sizes."""
         return self.library.workspace_bytes(self._hints)
 
     def bind(self, arguments: Mapping[str, Any]) -> CheckedCall:
-        """Refuses arguments, given by name, for which the code would have to be different."""
+        """Binds named arguments to buffers and sizes, and refuses those for which the code would have to differ."""
         program = self.program
         if changed := next((guard for guard in self.interface.guards if not guard.holds()), None):
             raise Error(f"a value that {program.name} captures has changed since this kernel was compiled: {changed}")
@@ -64,6 +68,7 @@ class Executable:
         return CheckedCall(values, arrays, sizes)
 
     def run(self, call: CheckedCall) -> Any:
+        """Checks the memory of a call's arrays, allocates its results, and runs the kernel."""
         program = self.program
         check_memory(program, self.written, call.values)
         owner = next((array.owner for array in call.arrays.values() if isinstance(array, DeviceArray)), None)
@@ -77,3 +82,20 @@ class Executable:
         return calls.returned(
             program, {name: a.owner if isinstance(a, DeviceArray) else a for name, a in arrays.items()}
         )
+
+
+class CallableKernel(Dispatcher):
+    """Makes an executable callable like a Python function."""
+
+    def __init__(self, executable: Executable) -> None:
+        self._executable = executable
+        self.__signature__ = executable.interface.signature
+        route(self, self.__signature__, [executable.launcher()])
+
+    def _call_slowly(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        executable = self._executable
+        if any(map(is_tensor, (*args, *kwargs.values()))):
+            return call_on_tensors(self, args, kwargs, lambda: executable.written)
+        on_gpu = isinstance(executable.library, CudaLibrary)
+        arguments = name_arguments(executable.program.name, self.__signature__, args, kwargs, on_gpu)
+        return executable.run(executable.bind(arguments))

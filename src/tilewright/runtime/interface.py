@@ -1,4 +1,4 @@
-"""What callers pass to a kernel, and where its other values come from."""
+"""Describes what callers pass to a kernel, and where its other values come from."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -6,6 +6,7 @@ from inspect import Parameter, Signature
 from typing import Any
 
 from tilewright.errors import Error
+from tilewright.ir.program import REQUIRED, Program
 from tilewright.runtime._native import Dispatcher, Launcher
 from tilewright.runtime.captures import Guard, Magnitude, Place
 from tilewright.runtime.cuda.device_arrays import as_device_array
@@ -14,6 +15,8 @@ from tilewright.runtime.tensors import array_of, as_arrays, is_tensor, mark_chan
 
 @dataclass(frozen=True)
 class Interface:
+    """Maps the arguments of a Python call to the parameters of a program."""
+
     signature: Signature
     places: Mapping[str, Place] = field(default_factory=dict)
     """Where to find the program's parameters that the signature leaves out: captured and frozen arrays."""
@@ -22,7 +25,7 @@ class Interface:
     """The program's integer parameters that are derived from an argument."""
 
     def values(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        """Those of all the program's parameters."""
+        """Returns the value of each of the program's parameters."""
         values = {**arguments, **{name: place.get() for name, place in self.places.items()}}
         for name, source in self.magnitudes.items():
             given = arguments[source.parameter]
@@ -33,10 +36,27 @@ class Interface:
         return values
 
 
+def signature_of(program: Program) -> Signature:
+    """Returns the Python signature of a program's parameters.
+
+    A required parameter after an optional one can only have been keyword-only, like all that follow it.
+    """
+    parameters = []
+    follows_optional = by_keyword = False
+    for parameter in program.parameters:
+        is_required = parameter.default is REQUIRED
+        by_keyword |= follows_optional and is_required
+        follows_optional |= not is_required
+        kind = Parameter.KEYWORD_ONLY if by_keyword else Parameter.POSITIONAL_OR_KEYWORD
+        default = Parameter.empty if is_required else parameter.default
+        parameters.append(Parameter(parameter.name, kind, default=default))
+    return Signature(parameters)
+
+
 def name_arguments(
     name: str, signature: Signature, args: Sequence[Any], kwargs: Mapping[str, Any], on_gpu: bool = False
 ) -> dict[str, Any]:
-    """The value of each parameter, in order."""
+    """Returns the value of each parameter of a signature, in order."""
     try:
         bound = signature.bind(*args, **kwargs)
     except TypeError as error:
@@ -52,7 +72,7 @@ def name_arguments(
 def call_on_tensors(
     function: Any, args: Sequence[Any], kwargs: Mapping[str, Any], written: Callable[[], Collection[str]]
 ) -> Any:
-    """Calls it again on arrays over the tensors' memory. `written` names parameters, once it is compiled."""
+    """Calls a function on arrays over the memory of PyTorch's tensors. `written` names the parameters it changed."""
     given = [*args, *kwargs.values()]
     arrays, wrap = as_arrays(given)
     try:

@@ -12,10 +12,11 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.ir.calls import Array, address
-from tilewright.runtime.binary import cached, load_image
+from tilewright.runtime.cache import cached
 from tilewright.runtime.compiler import find_compiler
 from tilewright.runtime.cuda.copies import StridedCopy
 from tilewright.runtime.cuda.device import IN_SIMULATOR, DeviceStream
+from tilewright.runtime.loading import load_image
 from tilewright.simulate.translation import FOLDER, as_c
 
 _PARTS = ("threads.c", "memory.c", "instructions.c")

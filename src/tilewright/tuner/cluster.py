@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.errors import Error
 from tilewright.records.tasks import Task, hardware
-from tilewright.runtime.binary import FINGERPRINT
+from tilewright.runtime.cache import FINGERPRINT
 from tilewright.tuner.measure import BenchmarkInputs
 from tilewright.tuner.runners import Batch, LocalRunner, Trial
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tilewright.driver.backends import Compiled
+from tilewright.driver.backends import Binary, backend_for, load
 from tilewright.errors import Error
 from tilewright.ir.calls import Array, address, allocate
 from tilewright.ir.dtypes import is_float
@@ -18,7 +18,6 @@ from tilewright.ir.program import Program
 from tilewright.ir.stmt import If, While, written_by
 from tilewright.records.tasks import Task
 from tilewright.runtime.cuda.bindings import CudaError
-from tilewright.runtime.cuda.library import CudaLibrary
 from tilewright.runtime.executable import Loaded
 from tilewright.simulate.pipes.machine import SimulatedAccelerator
 
@@ -90,7 +89,7 @@ class Timing:
 class Benchmark:
     """Holds what the default schedule computes, and how much rounding alone could change that."""
 
-    def __init__(self, task: Task, inputs: BenchmarkInputs, default: Compiled) -> None:
+    def __init__(self, task: Task, inputs: BenchmarkInputs, default: Binary) -> None:
         program, self._task, self._inputs = task.program, task, inputs
         self._arrays = {name: argument.placed() for name, argument in inputs.arrays.items()}
         self._arrays |= {b.name: allocate(b, inputs.sizes) for b in program.arguments[len(program.inputs) :]}
@@ -106,9 +105,9 @@ class Benchmark:
         """Whether a call leaves the outputs as they are, so that they need no restoring between calls."""
         self._limits = self._sensitivity(default)
 
-    def _load(self, binary: Compiled) -> Loaded:
+    def _load(self, binary: Binary) -> Loaded:
         program = self._task.program
-        library = binary.load(program.name, self._task.target.threads)
+        library = load(binary, program.name, self._task.target)
         frozen = (self._arrays[b.name] if b.name in self._task.frozen else None for b in program.arguments)
         library.pack(tuple(frozen), tuple(program.hints.values()))
         return library
@@ -122,13 +121,9 @@ class Benchmark:
         return self._once(library), {name: self._arrays[name].copy() for name in self._outputs}
 
     def _once(self, library: Loaded) -> float:
-        if isinstance(library, CudaLibrary):
-            return library.time(*self._call)
-        start = time.perf_counter()
-        library.run(*self._call)
-        return library.seconds() if isinstance(library, SimulatedAccelerator) else time.perf_counter() - start
+        return backend_for(self._task.target).time(library, *self._call)
 
-    def _sensitivity(self, default: Compiled) -> dict[str, float]:
+    def _sensitivity(self, default: Binary) -> dict[str, float]:
         """The largest error to accept in each output, from what moving the inputs by their last bit does."""
         generator, limits = np.random.default_rng(0), {}
         self._restore()
@@ -171,7 +166,7 @@ class Benchmark:
             times.append(self._once(library))
         return statistics.median(times[len(times) // 2 :])
 
-    def measure(self, binaries: Sequence[Compiled], seconds: float, best: float | None) -> list[Timing]:
+    def measure(self, binaries: Sequence[Binary], seconds: float, best: float | None) -> list[Timing]:
         """Times candidates and the default in turns, for about this long. One that is far from `best` is cut short."""
         libraries, first = list(map(self._load, binaries)), []
         for library in libraries:

@@ -1,19 +1,22 @@
-"""Worker processes on this machine. They build side by side, and then one of them times while the others rest."""
+"""Runs trials in workers on this machine. They build side by side, and then one times while the others are idle."""
 
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from queue import SimpleQueue
 from typing import Protocol
 
-from tilewright.driver.backends import Compiled
+from tilewright.driver.backends import Binary
 from tilewright.errors import Error
 from tilewright.records.tasks import Task
+from tilewright.runtime.cuda.bindings import CudaError
 from tilewright.targets.host import usable_cores
+from tilewright.tuner import trials
 from tilewright.tuner.measure import BenchmarkInputs, Timing
-from tilewright.tuner.processes import Lost, Process
-from tilewright.tuner.worker import BuildResult, Candidate
+from tilewright.tuner.trials import BuildResult, Candidate
+from tilewright.workers import Worker, WorkerLost, WorkerTimeout
 
 _MAX_WORKERS = 16
 _START_SECONDS = 120
@@ -21,11 +24,12 @@ _TRIAL_SECONDS = 0.03
 _HANG_SECONDS = 3
 _HANG_FACTOR = 20
 """A candidate has hung when it takes this many times as long as the default, and some seconds more."""
+_KEPT_BINARIES = 64
 
 
 @dataclass(frozen=True)
 class Trial:
-    """`timing.outcome` may also be `refused` or `same`, and then nothing was run."""
+    """Holds the result of one candidate. If its outcome is `refused` or `same`, nothing was run."""
 
     timing: Timing
     built: BuildResult | None = None
@@ -33,7 +37,7 @@ class Trial:
 
 @dataclass(frozen=True)
 class Batch:
-    """Candidates for one task."""
+    """Holds candidates for one task, with the time that they may take."""
 
     task: str
     candidates: Sequence[Candidate]
@@ -47,130 +51,183 @@ class Batch:
 
 
 class Runner(Protocol):
+    """Builds and times candidates, on this machine or on a cluster."""
+
     width: int
     """How many candidates keep it busy."""
 
     def register(self, task: Task, inputs: BenchmarkInputs) -> Trial:
-        """Returns the trial of the default schedule."""
+        """Prepares for the batches of a task, and returns the trial of its default schedule."""
 
     def run(self, batch: Batch) -> Iterator[tuple[int, Trial]]:
-        """Each candidate's position and trial, as soon as there is one."""
+        """Yields each candidate's position and trial, as soon as there is one."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Stops the workers."""
 
 
 @dataclass
-class _Subject:
+class _TaskState:
+    """Holds what a new worker needs to know about a task, and how long its steps take."""
+
     task: Task
     inputs: BenchmarkInputs
-    default: Compiled | None = None
+    default: Binary | None = None
     build_seconds: float = _START_SECONDS
     run_seconds: float = 1e5
-    binaries: dict[str, Compiled] = field(default_factory=dict)
+    binaries: dict[str, Binary] = field(default_factory=dict)
     """Of the recent candidates that may be timed again, by their traces."""
 
 
+@dataclass
+class _TrialWorker:
+    """Pairs a worker with the keys of what it has been sent."""
+
+    process: Worker = field(default_factory=lambda: Worker(trials.__name__))
+    tasks: set[str] = field(default_factory=set)
+    benchmarks: set[str] = field(default_factory=set)
+
+
 class LocalRunner:
-    """It opens no port: the workers talk through pipes."""
+    """Runs trials in a worker for each core, each with `memory` bytes. It opens no port."""
 
     def __init__(self, memory: int) -> None:
-        self._memory, self._closed = memory, False
-        self._subjects: dict[str, _Subject] = {}
-        self._processes: list[Process | None] = [None] * min(usable_cores(), _MAX_WORKERS)
-        self.width = max(3 * len(self._processes), 6)
-
-    def _process(self, slot: int, name: str) -> Process:
-        if self._closed:
-            raise Lost("crashed", "tuning has ended")
-        if (process := self._processes[slot]) is None or process.process.returncode is not None:
-            process = self._processes[slot] = Process(self._memory)
-        if name not in process.tasks:
-            process.call(_START_SECONDS, "learn", name, self._subjects[name].task)
-            process.tasks.add(name)
-        return process
-
-    def _bench(self, name: str) -> Process:
-        process, subject = self._process(0, name), self._subjects[name]
-        if name not in process.benches:
-            subject.run_seconds = process.call(1e6, "prepare", name, subject.inputs, subject.default)
-            process.benches.add(name)
-        return process
+        self._memory = memory
+        self._is_closed = False
+        self._tasks: dict[str, _TaskState] = {}
+        self._count = min(usable_cores(), _MAX_WORKERS)
+        self._workers: dict[int, _TrialWorker] = {}
+        self.width = max(3 * self._count, 6)
 
     def register(self, task: Task, inputs: BenchmarkInputs) -> Trial:
-        subject = self._subjects[task.key] = _Subject(task.portable(), inputs)
-        for slot in (slot for slot, process in enumerate(self._processes) if process is None):
-            self._processes[slot] = Process(self._memory)
+        """Builds and runs the default schedule of a task, and returns its trial."""
+        state = self._tasks[task.key] = _TaskState(task.portable(), inputs)
         try:
-            process, start = self._process(0, task.key), time.monotonic()
-            built: BuildResult = process.call(1e6, "build", task.key, Candidate({}, explores=True), frozenset())
-            subject.default, subject.build_seconds = built.binary, time.monotonic() - start
-            self._bench(task.key)
-        except (Lost, RuntimeError) as error:
-            advice = "A larger memory limit may help."
-            raise Error(f"cannot run the default schedule of {task.program.name}: {error.args[-1]}\n{advice}") from None
-        return Trial(Timing("measured", subject.run_seconds, 1.0), replace(built, binary=None))
-
-    def _build(self, batch: Batch, candidate: Candidate, end: float, slots: SimpleQueue[int]) -> Trial | None:
-        subject = self._subjects[batch.task]
-        if candidate.decisions is None and (binary := subject.binaries.get(repr(candidate.start))):
-            return Trial(Timing("built"), BuildResult(candidate.start or {}, (), "", binary))
-        slot, limit = slots.get(), 20 + 10 * subject.build_seconds
-        try:
-            if time.monotonic() >= end:
-                return None
-            process = self._process(slot, batch.task)
-            built = process.call(min(limit, end - time.monotonic()), "build", batch.task, candidate, batch.known)
-            return Trial(Timing("built" if built.binary else "same"), built)
-        except Error as error:
-            return Trial(Timing("refused", problem=str(error)))
-        except RuntimeError as error:
-            return Trial(Timing("crashed", problem=str(error)))
-        except Lost as lost:
-            return Trial(Timing(lost.args[0], problem=lost.args[1])) if time.monotonic() < end else None
-        finally:
-            slots.put(slot)
-
-    def _measure(self, batch: Batch, binaries: Sequence[Compiled], end: float) -> list[Timing]:
-        subject = self._subjects[batch.task]
-        seconds, best = (batch.together, None) if batch.together else (_TRIAL_SECONDS, batch.best)
-        try:
-            process = self._bench(batch.task)
-            limit = seconds + (_HANG_SECONDS + _HANG_FACTOR * subject.run_seconds) * len(binaries)
-            return list(
-                process.call(min(limit, end - time.monotonic()), "measure", batch.task, binaries, seconds, best)
-            )
-        except Lost as lost:
-            return [Timing(lost.args[0], problem=lost.args[1])] * len(binaries) * (time.monotonic() < end)
-        except (Error, RuntimeError) as error:
-            return [Timing("crashed", problem=str(error))] * len(binaries)
+            self._workers |= {n: _TrialWorker() for n in range(self._count) if n not in self._workers}
+            builder = self._builder(0, task.key)
+            start = time.monotonic()
+            built = builder.call(trials.build, task.key, Candidate({}, explores=True), frozenset())
+            state.default = built.binary
+            state.build_seconds = time.monotonic() - start
+            self._timer(task.key)
+        except Error:
+            raise
+        except Exception as error:
+            problem = f"cannot run the default schedule of {task.program.name}: {_failure(error).problem}"
+            raise Error(f"{problem}\nA larger memory limit may help.") from None
+        return Trial(Timing("measured", state.run_seconds, 1.0), replace(built, binary=None))
 
     def run(self, batch: Batch) -> Iterator[tuple[int, Trial]]:
-        end, subject, slots = time.monotonic() + batch.seconds, self._subjects[batch.task], SimpleQueue[int]()
-        for slot in range(len(self._processes)):
-            slots.put(slot)
-        # What is built has to be timed as well.
-        stop = end - min(len(batch.candidates) * (_TRIAL_SECONDS + 5 * subject.run_seconds), batch.seconds / 2)
-        with ThreadPoolExecutor(len(self._processes)) as threads:
-            try:
-                trials = list(threads.map(lambda each: self._build(batch, each, stop, slots), batch.candidates))
-            except BaseException:
-                self.close()
-                raise
-        ready, seen = [], set()
-        for position, trial in ((position, trial) for position, trial in enumerate(trials) if trial):
-            if trial.built and trial.built.binary and (batch.together or trial.built.code not in seen):
-                ready.append((position, trial.built, trial.built.binary))
-                seen.add(trial.built.code)
+        """Builds all candidates, and then times those whose code is new. Yields each one's position and trial."""
+        end = time.monotonic() + batch.seconds
+        state = self._tasks[batch.task]
+        timing_seconds = min(len(batch.candidates) * (_TRIAL_SECONDS + 5 * state.run_seconds), batch.seconds / 2)
+        ready: list[tuple[int, BuildResult, Binary]] = []
+        for position, trial in enumerate(self._build_all(batch, end - timing_seconds)):
+            if trial is None:
+                continue
+            built = trial.built
+            if built is None:
+                yield position, trial
+            elif built.binary and (batch.together or all(built.code != other.code for _, other, _ in ready)):
+                ready.append((position, built, built.binary))
             else:
-                yield position, Trial(Timing("same"), trial.built) if trial.timing.outcome == "built" else trial
-        for group in filter(None, [ready]) if batch.together else ([entry] for entry in ready):
-            timings = self._measure(batch, [binary for *_, binary in group], end) if time.monotonic() < end else []
+                yield position, Trial(Timing("same"), built)
+        for group in [ready] if batch.together else [[entry] for entry in ready]:
+            timings = self._measure(batch, [binary for *_, binary in group], end)
             for (position, built, binary), timing in zip(group, timings, strict=False):
                 if (timing.speedup or 0) > 0.95 * batch.best:
-                    subject.binaries = dict([*subject.binaries.items()][-64:]) | {repr(built.trace): binary}
+                    state.binaries = dict([*state.binaries.items()][-_KEPT_BINARIES:]) | {repr(built.trace): binary}
                 yield position, Trial(timing, replace(built, binary=None))
 
     def close(self) -> None:
-        self._closed = True
-        for process in filter(None, self._processes):
-            process.stop()
+        """Stops the workers."""
+        self._is_closed = True
+        for worker in self._workers.values():
+            worker.process.stop()
+
+    def _builder(self, number: int, key: str) -> Worker:
+        """Returns a worker that knows a task. One that has been lost is replaced."""
+        if self._is_closed:
+            raise WorkerLost("tuning has ended")
+        if not self._workers[number].process.is_alive:
+            self._workers[number] = _TrialWorker()
+        worker = self._workers[number]
+        if key not in worker.tasks:
+            worker.process.call(trials.limit_memory, self._memory, seconds=_START_SECONDS)
+            worker.process.call(trials.add_task, key, self._tasks[key].task, seconds=_START_SECONDS)
+            worker.tasks.add(key)
+        return worker.process
+
+    def _timer(self, key: str) -> Worker:
+        """Returns the worker that times candidates, once it has run the default schedule of a task."""
+        worker = self._builder(0, key)
+        state = self._tasks[key]
+        if key not in self._workers[0].benchmarks:
+            state.run_seconds = worker.call(trials.add_benchmark, key, state.inputs, state.default)
+            self._workers[0].benchmarks.add(key)
+        return worker
+
+    def _build_all(self, batch: Batch, end: float) -> list[Trial | None]:
+        idle = SimpleQueue[int]()
+        for number in self._workers:
+            idle.put(number)
+
+        def build(candidate: Candidate) -> Trial | None:
+            number = idle.get()
+            try:
+                return self._build(batch, candidate, number, end)
+            finally:
+                idle.put(number)
+
+        with ThreadPoolExecutor(self._count) as threads:
+            try:
+                return list(threads.map(build, batch.candidates))
+            except BaseException:
+                self._is_closed = True
+                for worker in self._workers.values():
+                    worker.process.kill()
+                raise
+
+    def _build(self, batch: Batch, candidate: Candidate, number: int, end: float) -> Trial | None:
+        """Builds a candidate in one of the workers. Returns None if the time has run out."""
+        state = self._tasks[batch.task]
+        if candidate.decisions is None and (binary := state.binaries.get(repr(candidate.start))):
+            return Trial(Timing("built"), BuildResult(candidate.start or {}, (), "", binary))
+        if time.monotonic() >= end:
+            return None
+        try:
+            builder = self._builder(number, batch.task)
+            seconds = min(20 + 10 * state.build_seconds, end - time.monotonic())
+            built = builder.call(trials.build, batch.task, candidate, batch.known, seconds=seconds)
+        except Exception as error:
+            if isinstance(error, WorkerLost) and time.monotonic() >= end:
+                return None
+            is_refusal = isinstance(error, Error) and not isinstance(error, CudaError)
+            return Trial(Timing("refused", problem=str(error)) if is_refusal else _failure(error))
+        return Trial(Timing("built"), built)
+
+    def _measure(self, batch: Batch, binaries: Sequence[Binary], end: float) -> list[Timing]:
+        """Times candidates. Returns nothing if the time has run out."""
+        if not binaries or time.monotonic() >= end:
+            return []
+        seconds = batch.together or _TRIAL_SECONDS
+        best = None if batch.together else batch.best
+        try:
+            timer = self._timer(batch.task)
+            limit = seconds + (_HANG_SECONDS + _HANG_FACTOR * self._tasks[batch.task].run_seconds) * len(binaries)
+            limit = min(limit, end - time.monotonic())
+            return timer.call(trials.measure, batch.task, binaries, seconds, best, seconds=limit)
+        except Exception as error:
+            if isinstance(error, CudaError):  # the process may have lost the GPU for good
+                self._workers[0].process.stop()
+            if isinstance(error, WorkerLost) and time.monotonic() >= end:
+                return []
+            return [_failure(error)] * len(binaries)
+
+
+def _failure(error: Exception) -> Timing:
+    """Returns the outcome of a trial whose worker was lost or has raised an exception."""
+    is_expected = isinstance(error, WorkerLost | Error)
+    problem = str(error) if is_expected else "".join(traceback.format_exception_only(error))
+    return Timing("hung" if isinstance(error, WorkerTimeout) else "crashed", problem=problem)

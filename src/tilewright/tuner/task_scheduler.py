@@ -15,7 +15,7 @@ from tilewright.tuner.measure import BenchmarkInputs
 from tilewright.tuner.runners import Batch, Runner, Trial
 from tilewright.tuner.search import Proposal, Search
 from tilewright.tuner.sketches import Rule, UserRules
-from tilewright.tuner.worker import Candidate
+from tilewright.tuner.trials import Candidate
 
 logger = logging.getLogger("tilewright.tune")
 
@@ -164,7 +164,7 @@ class Budget:
     trials: float
 
 
-def share(runs: Sequence[TaskTuner], width: int, budget: Budget, progress: Callable[[], None]) -> None:
+def spend_budget(runs: Sequence[TaskTuner], width: int, budget: Budget, progress: Callable[[], None]) -> None:
     """Gives each batch to the task that has had the least for its share of the time that all of them take."""
     reserve = sum(run.final_seconds * 1.3 + run.setup_seconds * 0.6 for run in runs)
     reserve, judging = min(reserve, (budget.end - time.monotonic()) / 3), 0.0

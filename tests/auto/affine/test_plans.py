@@ -15,10 +15,10 @@ from benchmarks import kernels
 from tilewright.auto.affine import plans
 from tilewright.auto.options import BOUNDS, FUSIONS, SHAPES
 from tilewright.ir.interpreter import interpret
-from tilewright.polyhedra import remote
 from tilewright.polyhedra.remote import Limits
 from tilewright.runtime import cache
 from tilewright.targets.microarchitectures import MICROARCHITECTURES
+from tilewright.workers import Worker
 
 from generators import random_program
 from oracle import assert_same, check, floats, integers, same
@@ -137,14 +137,14 @@ def test_a_fallback_is_cached_only_if_it_would_recur(limits, entries, monkeypatc
 
 @pytest.mark.parametrize("deaths", [1, 99])
 def test_a_scheduler_that_dies_is_started_again(deaths, monkeypatch):
-    exchange, count = remote._Worker.exchange, itertools.count()
+    call, count = Worker.call, itertools.count()
 
-    def dying(worker, request):
+    def dying(worker, *args, **limits):
         if next(count) < deaths:
-            worker.process.kill()
-        return exchange(worker, request)
+            worker.kill()
+        return call(worker, *args, **limits)
 
-    monkeypatch.setattr(remote._Worker, "exchange", dying)
+    monkeypatch.setattr(Worker, "call", dying)
     kernel = same(kernels.jacobi, 3, doubles(9, 9), doubles(9, 9), fusion="maximal")
     assert ("fall" in notes(kernel)) == (deaths > 1)
     assert len(cache.entry_sizes()) == (deaths == 1)

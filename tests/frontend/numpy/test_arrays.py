@@ -56,7 +56,7 @@ def test_an_expression_for_any_size(line):
     compiled = tw.jit(function := define(f"def kernel(A, B, T, v, N):\n    return {line}"), dynamic=True)
     for sizes in (4, 6), (6, 7):
         check(compiled, function, *operands(*sizes))
-    assert len(compiled._kernels) == 1
+    assert len(compiled._variants.loaded) == 1
 
 
 STATEMENTS = [

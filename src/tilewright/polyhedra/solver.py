@@ -1,15 +1,12 @@
-"""Runs isl's dataflow analysis and scheduler, one request for each line of input.
+"""Computes exact dataflow and affine schedules with isl. `remote.py` calls it in a worker process."""
 
-isl's count of operations does not bound all of its work, and nothing inside a process can interrupt the rest.
-So this is a script of its own, which a timer on its CPU time ends.
-"""
-
-import json
-import signal
-import sys
 from typing import Any
 
 import islpy as isl
+
+
+class SolverError(Exception):
+    """Reports that isl has failed in a way that would recur."""
 
 
 def _dependences(sinks: isl.UnionMap, must: isl.UnionMap, may: isl.UnionMap, order: isl.UnionMap) -> isl.UnionFlow:
@@ -18,6 +15,7 @@ def _dependences(sinks: isl.UnionMap, must: isl.UnionMap, may: isl.UnionMap, ord
 
 
 def dataflow(request: dict[str, Any], context: isl.Context) -> dict[str, isl.UnionMap]:
+    """Returns the flow, anti and output dependences, and what is live in and out."""
     reads, writes, certain, order = (
         isl.UnionMap(request[key], context) for key in ("reads", "writes", "kills", "order")
     )
@@ -36,7 +34,7 @@ def dataflow(request: dict[str, Any], context: isl.Context) -> dict[str, isl.Uni
 
 
 def _relaxed(exact: isl.UnionMap, request: dict[str, Any], context: isl.Context) -> isl.UnionMap:
-    """The steps of a reduction may run in any order, as long as all of them keep their place among other accesses."""
+    """Lets the steps of a reduction run in any order, as long as all keep their place among other accesses."""
     steps, order = isl.UnionMap(request["accumulations"], context), isl.UnionMap(request["order"], context)
     if steps.is_empty():
         return exact
@@ -48,7 +46,7 @@ def _relaxed(exact: isl.UnionMap, request: dict[str, Any], context: isl.Context)
 
 
 def schedule(request: dict[str, Any], context: isl.Context) -> dict[str, list[list[int]]]:
-    """For each statement, the rows of its time: coefficients of its variables and the parameters, and a constant."""
+    """Returns the rows of each statement's time: coefficients of its variables and the parameters, and a constant."""
     domain, assumed = isl.UnionSet(request["domain"], context), isl.Set(request["context"], context)
     found = dataflow(request, context)
     exact = found["flow"].union(found["anti"]).union(found["output"]).intersect_params(assumed).coalesce()
@@ -82,7 +80,7 @@ def _row(member: isl.Aff, parameters: list[str]) -> list[int]:
 
 
 def _is_spent(context: isl.Context) -> bool:
-    """Once the operations have run out, the smallest one fails. The first failure may have named another cause."""
+    """Says whether the operations have run out. The first failure may have named another cause."""
     try:
         isl.Val.zero(context)
     except isl.Error:
@@ -90,30 +88,15 @@ def _is_spent(context: isl.Context) -> bool:
     return False
 
 
-def _answer(request: dict[str, Any]) -> dict[str, Any]:
+def solve(request: dict[str, Any], operations: int) -> Any:
+    """Answers a request for a schedule or for the dataflow, within a number of isl's operations."""
     context = isl.Context()
-    context.set_max_operations(request["operations"])
+    context.set_max_operations(operations)
     try:
         if request["task"] == "schedule":
-            return {"result": schedule(request, context)}
-        return {"result": {key: str(value.coalesce()) for key, value in dataflow(request, context).items()}}
+            return schedule(request, context)
+        return {key: str(value.coalesce()) for key, value in dataflow(request, context).items()}
     except isl.Error as error:
         if _is_spent(context):
-            return {"error": f"isl did not finish within {request['operations']:,} operations"}
-        return {"error": f"isl failed: {error}"}
-
-
-def serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGPROF])
-    for line in sys.stdin:
-        request = json.loads(line)
-        signal.setitimer(signal.ITIMER_PROF, request["cpu_seconds"])
-        answer = _answer(request)
-        signal.setitimer(signal.ITIMER_PROF, 0)
-        print(json.dumps(answer), flush=True)
-
-
-if __name__ == "__main__":
-    serve()
+            raise SolverError(f"isl did not finish within {operations:,} operations") from None
+        raise SolverError(f"isl failed: {error}") from None

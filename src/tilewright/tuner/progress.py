@@ -1,17 +1,15 @@
 """Showing how tuning goes: a bar while it runs, and a plot afterwards."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
 from os import PathLike
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from tilewright.errors import Error
 from tilewright.tuner.task_scheduler import Budget, TaskTuner
-
-T = TypeVar("T")
 
 
 def summary(run: TaskTuner) -> str:
@@ -42,17 +40,6 @@ def progress_bar(runs: Sequence[TaskTuner], budget: Budget, shown: bool | None) 
 
         yield update
         bar.update(line, completed=1)
-
-
-def tracked(items: Iterable[T], count: int, title: str, shown: bool | None) -> Iterable[T]:
-    """The items, with a bar that is shown by default only in a terminal or a notebook."""
-    if shown is False:
-        return items
-    from rich import console, progress  # noqa: PLC0415 (kernels should not wait for it to load)
-
-    screen = console.Console(stderr=True)
-    hidden = not (shown or screen.is_terminal or screen.is_jupyter)
-    return progress.track(items, title, count, console=screen, transient=True, disable=hidden)
 
 
 def new_figure(file: str | PathLike[str]) -> Any:

@@ -1,0 +1,132 @@
+"""Checks the inputs of an ONNX model, and compiles the model for them. Importing this module loads `onnx`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.driver.lock import compiler_lock
+from tilewright.driver.machine import Machine
+from tilewright.driver.networks import Network
+from tilewright.driver.parallel import start_workers
+from tilewright.errors import Error
+from tilewright.frontend.onnx.graphs import add_model
+from tilewright.frontend.onnx.reading import Declared, read_model
+from tilewright.graph.values import Graph
+from tilewright.ir.calls import Array
+from tilewright.ir.float_mode import FloatMode
+from tilewright.ir.tensor import Tensor
+
+Feeds = Mapping[str, Array | Tensor]
+
+_MAX_KEPT = 32
+_KEPT_BYTES = 2 << 30
+"""Each network has packed weights of its own. Older ones come back from the disk cache."""
+
+
+@dataclass(frozen=True, eq=False)
+class ModelVariant:
+    """Pairs a network with the outputs and the inputs that it is compiled for."""
+
+    network: Network
+    output_names: tuple[str, ...]
+    input_types: tuple[object, ...]
+    shape_inputs: Mapping[str, bytes]
+    """The contents of the inputs whose elements are compiled in, since shapes depend on them."""
+
+    def fits(self, feeds: Feeds) -> bool:
+        """Says whether the network can run on some checked inputs."""
+        if _input_types(feeds) != self.input_types:
+            return False
+        given = ((feeds[name], content) for name, content in self.shape_inputs.items())
+        return all(isinstance(array, np.ndarray) and array.tobytes() == content for array, content in given)
+
+
+class OnnxModel:
+    """Reads a model, and keeps the networks that have been compiled from it."""
+
+    def __init__(self, given: Any, machine: Machine, mode: FloatMode, across: bool, progress: bool | None) -> None:
+        self.source = read_model(given)
+        self.variants: tuple[ModelVariant, ...] = ()
+        """The newest comes first."""
+        self._machine = machine
+        self._mode = mode
+        self._across = across
+        self._progress = progress
+
+    @property
+    def required_inputs(self) -> list[Declared]:
+        """Returns the inputs that have no default among the weights."""
+        return [declared for declared in self.source.inputs if declared.name not in self.source.weights]
+
+    def check_feeds(self, feeds: Mapping[str, Any], runs: bool) -> dict[str, Any]:
+        """Returns the feeds in the order of the inputs, and dense. Unless the model `runs`, they may be tensors."""
+        name = self.source.name
+        known = {declared.name: declared for declared in self.source.inputs}
+        required = [declared.name for declared in self.required_inputs]
+        if not isinstance(feeds, Mapping):
+            kind = type(feeds).__name__
+            raise Error(f"the inputs of {name} must be a dict from names to arrays, but they are a {kind}")
+        if unknown := [key for key in feeds if key not in known]:
+            raise Error(f"{name} has no input {unknown[0]!r}. Its inputs are: {', '.join(required)}.")
+        if missing := [key for key in required if key not in feeds]:
+            raise Error(f"{name} is missing the input {missing[0]!r}")
+        given = (key for key in known if key in feeds)
+        return {key: _checked_feed(f"the input {key!r} of {name}", known[key], feeds[key], runs) for key in given}
+
+    def specialize(self, output_names: Sequence[str] | None, feeds: Feeds) -> ModelVariant:
+        """Returns the variant for some outputs and checked feeds, which is compiled if there is none."""
+        names = self._checked_outputs(output_names)
+        if variant := self._find(names, feeds):
+            return variant
+        with compiler_lock():
+            if not (variant := self._find(names, feeds)):
+                variant = self._compile(names, feeds)
+                weight_bytes = sum(array.nbytes for array in self.source.weights.values())
+                self.variants = (variant, *self.variants)[: min(_MAX_KEPT, _KEPT_BYTES // (weight_bytes + 1) + 2)]
+            return variant
+
+    def _checked_outputs(self, wanted: Sequence[str] | None) -> tuple[str, ...]:
+        known = [declared.name for declared in self.source.outputs]
+        if not isinstance(wanted, list | tuple | None):
+            raise Error(f"the outputs must be a list of names, or None for all, but they are {wanted!r}")
+        if unknown := [name for name in wanted or () if name not in known]:
+            raise Error(f"{self.source.name} has no output {unknown[0]!r}. Its outputs are: {', '.join(known)}.")
+        return tuple(wanted or known)
+
+    def _find(self, names: tuple[str, ...], feeds: Feeds) -> ModelVariant | None:
+        return next((each for each in self.variants if each.output_names == names and each.fits(feeds)), None)
+
+    def _compile(self, names: tuple[str, ...], feeds: Feeds) -> ModelVariant:
+        source = self.source
+        operators = len(source.proto.graph.node)
+        start_workers((source.name, operators, _input_types(feeds), self._machine, self._mode), operators)
+        graph = Graph(self._machine.is_cpu, self._mode)
+        inputs, outputs = add_model(graph, source, feeds, names)
+        settings = self._machine, self._across, self._progress
+        network = Network(source.name, graph, list(inputs.values()), outputs, *settings)
+        shape_inputs = {name: value.array.tobytes() for name, value in inputs.items() if value in graph.steering}
+        return ModelVariant(network, names, _input_types(feeds), shape_inputs)
+
+
+def _input_types(feeds: Feeds) -> tuple[object, ...]:
+    return tuple((name, array.shape, array.dtype) for name, array in feeds.items())
+
+
+def _checked_feed(subject: str, declared: Declared, value: Any, runs: bool) -> Array | Tensor:
+    if isinstance(value, np.ma.MaskedArray) or not isinstance(value, np.ndarray | np.generic | Tensor):
+        raise Error(f"{subject} must be a plain NumPy array, but it is of type {type(value).__name__}")
+    if isinstance(value, Tensor) and runs:
+        raise Error(f"{subject} is a tw.Tensor, which only .compile() takes")
+    if declared.dtype is not None and value.dtype != declared.dtype:
+        raise Error(f"{subject} must be of type {declared.dtype}, but it is {value.dtype}")
+    if declared.shape is not None and not _has_shape(value.shape, declared.shape):
+        extents = ", ".join(str("any" if n is None else n) for n in declared.shape)
+        raise Error(f"{subject} must have the shape ({extents}), but it has {value.shape}")
+    return value if isinstance(value, Tensor) else np.require(np.asarray(value), requirements=["C", "A"])
+
+
+def _has_shape(shape: Sequence[int], declared: Sequence[int | str | None]) -> bool:
+    pairs = zip(declared, shape, strict=False)
+    return len(declared) == len(shape) and all(type(wanted) is not int or wanted == n for wanted, n in pairs)
