@@ -106,7 +106,7 @@ class OnnxModel:
         inputs, outputs = add_model(graph, source, feeds, names)
         settings = self._machine, self._across, self._progress
         network = Network(source.name, graph, list(inputs.values()), outputs, *settings)
-        shape_inputs = {name: value.array.tobytes() for name, value in inputs.items() if value in graph.steering}
+        shape_inputs = {name: np.asarray(feeds[name]).tobytes() for name in inputs if inputs[name] in graph.steering}
         return ModelVariant(network, names, _input_types(feeds), shape_inputs)
 
 
