@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
 from tilewright.auto.context import Planner
-from tilewright.auto.contraction.tensorize import tensorized_cycles
+from tilewright.auto.cpu.contractions import tensorized_cycles
 from tilewright.auto.cpu.points import point_cycles
-from tilewright.auto.gpu.products import gpu_cycles
+from tilewright.auto.gpu.contractions import gpu_cycles
 from tilewright.auto.options import DEFAULTS
 from tilewright.ir.accesses import Access, accesses, program_context
 from tilewright.ir.expr import Select, is_affine

@@ -4,13 +4,15 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from tilewright.auto.accelerator import nests as units
+from tilewright.auto.accelerator.contractions import normalize_contractions
 from tilewright.auto.affine.borders import peel_borders
 from tilewright.auto.affine.full_tiles import separate_full_tiles
 from tilewright.auto.affine.splitting import split_index_sets
 from tilewright.auto.choices import Choice
 from tilewright.auto.context import Planner
-from tilewright.auto.contraction.tensorize import explain_unused, tensorize_blocks
+from tilewright.auto.contraction.unused import explain_unused
 from tilewright.auto.cpu.bands import tile_bands
+from tilewright.auto.cpu.contractions import tensorize_blocks
 from tilewright.auto.cpu.points import shape_points
 from tilewright.auto.cpu.regions import plan_regions
 from tilewright.auto.cpu.threads import share_loops
@@ -19,8 +21,8 @@ from tilewright.auto.fusion.producers import fuse_after_tiling, room_for, shrink
 from tilewright.auto.fusion.rows import merge_rows
 from tilewright.auto.fusion.stages import fuse_stages
 from tilewright.auto.fusion.updates import merge_updates
+from tilewright.auto.gpu.contractions import map_products
 from tilewright.auto.gpu.nests import map_nests
-from tilewright.auto.gpu.products import map_products
 from tilewright.auto.layouts import lay_out_temporaries
 from tilewright.auto.options import DEFAULTS, Options
 from tilewright.auto.sections import in_sections
@@ -78,7 +80,7 @@ GPU_RULES = (
     map_nests,
 )
 
-ACCELERATOR_RULES = (inline_producers, units.fill_borders, units.merge_nests, units.map_nests)
+ACCELERATOR_RULES = (inline_producers, normalize_contractions, units.merge_nests, units.map_nests)
 
 _RULES = {Cpu: RULES, Gpu: GPU_RULES, Accelerator: ACCELERATOR_RULES}
 

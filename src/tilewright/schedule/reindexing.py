@@ -1,6 +1,6 @@
 """Staging one operand of a block in a temporary that is indexed by the block's own loops."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -121,13 +121,19 @@ def _init_can_move(site: Site[Block], region: Site[Stmt]) -> bool:
     return not undecided(outer, site.context.ranges) and all(axis.name in reducing | spatial for axis in inner)
 
 
+def subexpressions(value: Expr, path: tuple[int, ...] = ()) -> Iterable[tuple[tuple[int, ...], Expr]]:
+    """Yields each part of a value, after the positions that lead to it. These are what `reindex` takes as `factor`."""
+    yield path, value
+    if not isinstance(value, Load | Index):
+        for position, child in enumerate(child for child in value.children() if isinstance(child, Expr)):
+            yield from subexpressions(child, (*path, position))
+
+
 def _part(site: Site[Block], store: Store, path: Sequence[int], buffer: str, action: str) -> Expr:
-    value = store.value
-    for position in path if isinstance(path, list | tuple) else [-1]:
-        parts = [] if isinstance(value, Load | Index) else [c for c in value.children() if isinstance(c, Expr)]
-        if type(position) is not int or position not in range(len(parts)):
-            raise refusal(action, site, f"The factor {path!r} is not a list of positions that lead to an operand.")
-        value = parts[position]
+    is_path = isinstance(path, list | tuple) and all(type(position) is int for position in path)
+    value = dict(subexpressions(store.value)).get(tuple(path)) if is_path else None
+    if value is None:
+        raise refusal(action, site, f"The factor {path!r} is not a list of positions that lead to an operand.")
     if buffer not in read_by(value) or store.target in find(Load, value):
         raise refusal(action, site, f"The factor must read {buffer}, and not the block's target.")
     return value

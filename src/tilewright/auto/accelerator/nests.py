@@ -6,43 +6,29 @@ from dataclasses import replace
 from itertools import takewhile
 
 from tilewright.analysis.bands import band_at
+from tilewright.auto.accelerator.contractions import map_product, matrix_mappings
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes, length
-from tilewright.auto.accelerator.products import candidates, map_product
 from tilewright.auto.accelerator.routes import route_new
 from tilewright.auto.accelerator.tiles import Sizes, bind_to_cores, share_among_cores, split_into_tiles, tile_sizes
 from tilewright.auto.accelerator.vectors import map_vectors
 from tilewright.auto.context import Declined, Planner
-from tilewright.auto.contraction.tensorize import own_loops
+from tilewright.auto.contraction.prepare import isolate
 from tilewright.auto.fusion.producers import fusible
 from tilewright.auto.fusion.rows import merge_parallel
 from tilewright.errors import Error, ScheduleError
 from tilewright.ir.accesses import by_buffer
 from tilewright.ir.buffer import GLOBAL
-from tilewright.ir.expr import Load
 from tilewright.ir.nests import has_data_bounds, perfect_nest
-from tilewright.ir.node import find
 from tilewright.ir.sites import Site, top_sites
 from tilewright.ir.stmt import Block, If, Loop, Stmt, escapes, temporaries_of, touched_by, written_by
 from tilewright.ir.substitute import defined_names
 from tilewright.lower.accelerator.instructions import scalars_of, vector_problem
 from tilewright.lower.accelerator.pipeline import lower_for_units
-from tilewright.schedule.versions import skipped_terms
 
 _MAX_MERGED = 24
 """Blocks in a nest. More would save little traffic, and each merge checks them all."""
 _SHARES = (0.5, 0.3, 0.12, 0.03)
 """Half of each memory leaves room for second copies. Where the estimates were too low, a nest tries with less."""
-
-
-def fill_borders(planner: Planner) -> None:
-    """A matrix unit cannot skip terms. The choice between the versions needs a scalar unit."""
-    for name in planner.schedule.blocks() if accelerator_of(planner).scalar else ():
-        site = planner.block(name)
-        loads = [load for load in find(Load, *site.node.body) if skipped_terms(site, load)]
-        if loads and len(site.path) == len(site.scope) and candidates(planner, name, [n.name for n in site.loops]):
-            with planner.attempt():
-                if other := planner.schedule.fill_skipped(name, loads[0].buffer.name):
-                    planner.note(f"{other} runs instead, if a factor has numbers that are not finite.")
 
 
 def merge_nests(planner: Planner) -> None:
@@ -100,7 +86,7 @@ def _has_unit(planner: Planner, block: str) -> bool:
     """Other than the scalar one."""
     site = planner.block(block)
     problem = vector_problem(site.node, accelerator_of(planner).vector, scalars_of(planner.program))
-    return not problem or bool(candidates(planner, block, [loop.name for loop in site.loops]))
+    return not problem or bool(matrix_mappings(planner, block, [loop.name for loop in site.loops]))
 
 
 def _place(planner: Planner, site: Site[Stmt], allowance: Allowance) -> None:
@@ -114,7 +100,7 @@ def _place(planner: Planner, site: Site[Stmt], allowance: Allowance) -> None:
     band = band_at(planner.loop(site.node.name))
     parallel = [loop.name for loop, _ in takewhile(lambda pair: pair[1], zip(loops, band.coincident, strict=False))]
     producers = fusible(planner, parallel[-1]) if parallel and planner.options.fusion == "auto" else []
-    if len(blocks) == 1 and not producers and len(own_loops(planner, blocks, [n.name for n in loops])) == len(loops):
+    if len(blocks) == 1 and not producers and len(isolate(planner, blocks, [n.name for n in loops])) == len(loops):
         _place_blocks(planner, blocks, depth, allowance)
     elif parallel:
         _place_group(planner, parallel, allowance)
@@ -135,7 +121,7 @@ def _can_distribute(planner: Planner, loop: str) -> bool:
     with planner.attempt() as outcome:
         for name in _blocks(site):
             names = planner.schedule.loops(name)[len(site.loops) :] if name in planner.schedule.blocks() else []
-            if names and len(own_loops(planner, [name], names)) < len(names):
+            if names and len(isolate(planner, [name], names)) < len(names):
                 raise ScheduleError("it is part of a recurrence")
     return not outcome.refusal
 
@@ -158,7 +144,7 @@ def _place_group(planner: Planner, loops: Sequence[str], allowance: Allowance) -
     shared |= {name for block in fusible(planner, loops[-1]) for name in written_by(planner.block(block).node)}
     kept = planner.footprint(site, lambda access: access.buffer.name in shared)
     each = sum(math.prod(map(planner.number, b.shape)) * b.dtype.itemsize for b in temporaries_of(site.node))
-    found = (candidates(planner, name, s.loops(name)[len(site.loops) :]) for name in blocks)
+    found = (matrix_mappings(planner, name, s.loops(name)[len(site.loops) :]) for name in blocks)
     multiple = max((min(mapping.members[0].extents.values()) for own in found for mapping in own), default=1)
 
     def needed(sizes: Sizes) -> float:
@@ -180,7 +166,7 @@ def _place_group(planner: Planner, loops: Sequence[str], allowance: Allowance) -
     blocks = _blocks(planner.loop(last))
     for name in blocks:
         if name in s.blocks():
-            own_loops(planner, [name], s.loops(name)[depth + 1 :])
+            isolate(planner, [name], s.loops(name)[depth + 1 :])
     blocks = _blocks(planner.loop(last))
     planner.finish(*blocks)
     left = _keep_shared(planner, blocks, depth + 1, allowance)
@@ -225,9 +211,9 @@ def _keep_shared(
 def _place_blocks(planner: Planner, blocks: Sequence[str], depth: int, allowance: Allowance) -> None:
     """Each gets as many of its loops to itself as it can, below the first `depth`."""
     s = planner.schedule
-    nests = {name: own_loops(planner, [name], s.loops(name)[depth:]) for name in blocks if name in s.blocks()}
+    nests = {name: isolate(planner, [name], s.loops(name)[depth:]) for name in blocks if name in s.blocks()}
     for name in (name for name in nests if name in s.blocks() and _has_unit(planner, name)):
-        loops = [loop.name for loop in nests[name]]
+        loops = nests[name]
         own = allowance if len(s.loops(name)) - len(loops) == depth else replace(allowance, cores=1)
         if not loops or not map_product(planner, name, loops, own):
             map_vectors(planner, name, loops, own)

@@ -11,8 +11,9 @@ from dataclasses import dataclass
 from tilewright.analysis.bands import Band
 from tilewright.auto.affine.wavefronts import wavefront
 from tilewright.auto.context import LoopRole, Planner
+from tilewright.auto.contraction.driver import tensorize
 from tilewright.auto.contraction.mappings import workload
-from tilewright.auto.contraction.tensorize import tensorize
+from tilewright.auto.cpu.contractions import cpu_tensorizers
 from tilewright.ir.bounds import extreme, ranges_of
 from tilewright.ir.expr import Constraint, Load, Op
 from tilewright.ir.index import Expr, Index, greatest, least
@@ -127,5 +128,5 @@ def _split_off(
         others.append(tail)
     depth = len(planner.loop(full).loops)
     for update in _updates(planner, full, origins):
-        tensorize(planner, update.node.name, s.loops(update.node.name)[depth:], threads=1)
+        tensorize(planner, update.node.name, s.loops(update.node.name)[depth:], cpu_tensorizers(planner, threads=1))
     return [update.node.name for name in others for update in _updates(planner, name, origins)[:1]]

@@ -21,7 +21,7 @@ from tilewright.ir.intrinsic import Intrinsic, Operand
 from tilewright.ir.node import find
 from tilewright.ir.reductions import is_free_sum, term_of
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Block, read_by, variables_of
+from tilewright.ir.stmt import Axis, Block, Loop, read_by, variables_of
 from tilewright.ir.substitute import redirect, substitute
 from tilewright.targets.intrinsics.families import Family, Member
 
@@ -52,8 +52,11 @@ class MappedOperand:
 
 @dataclass(frozen=True, eq=False)
 class LoopMapping:
+    """A way to run some loops of a workload along those of an instruction."""
+
     family: Family
     meaning: FlatNest
+    workload: FlatNest
     uses: tuple[MappedOperand, ...]
     """The first is a target."""
     groups: dict[str, Group]
@@ -80,6 +83,31 @@ class LoopMapping:
     @property
     def inputs(self) -> list[MappedOperand]:
         return [use for use in self.uses if not use.written]
+
+    @property
+    def rows(self) -> Group:
+        """The loops along the last axis but one of the instruction's target."""
+        return self.groups[str(self.target.axes[-2])] if len(self.target.axes) > 1 else ()
+
+    @property
+    def columns(self) -> Group:
+        """The loops along the last axis of the instruction's target."""
+        return self.groups[str(self.target.axes[-1])] if self.target.axes else ()
+
+    @cached_property
+    def inside(self) -> Group:
+        """The loops that run along one of the instruction's."""
+        return tuple(axis for group in self.groups.values() for axis in group)
+
+    @property
+    def passes(self) -> Group:
+        """The reducing loops that do not."""
+        return tuple(axis for axis in self.reducing if axis not in self.inside)
+
+    @property
+    def axes(self) -> Group:
+        """All the loops that have a role."""
+        return (*self.batch, *self.passes, *self.inside)
 
     @property
     def is_plain(self) -> bool:
@@ -109,6 +137,12 @@ def meaning_of(intrinsic: Intrinsic) -> FlatNest:
 
 def is_copy(intrinsic: Intrinsic) -> bool:
     return all(isinstance(store.value, Load) for store in meaning_of(intrinsic).stores)
+
+
+def companions(site: Site[Block]) -> list[Site[Block]]:
+    """Returns all that a block's innermost loop holds, if that is several blocks."""
+    blocks = site.parent.below(Block) if site.parent and isinstance(site.parent.node, Loop) else []
+    return blocks if len(blocks) == len(site.siblings) > 1 and all(b.parent is site.parent for b in blocks) else []
 
 
 def workload(blocks: Sequence[Site[Block]], axes: Sequence[Axis]) -> FlatNest | None:
@@ -214,6 +248,7 @@ def mappings(planner: Planner, nest: FlatNest, family: Family) -> Iterator[LoopM
                     yield LoopMapping(
                         family,
                         meaning,
+                        nest,
                         uses,
                         groups,
                         batch,

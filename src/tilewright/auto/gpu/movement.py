@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from tilewright.auto.context import Declined, Planner
+from tilewright.auto.contraction.steps import fuse_loops, run_on
 from tilewright.auto.gpu.measures import length, run_length
 from tilewright.ir.buffer import SHARED, coordinate
 from tilewright.ir.expr import Load
@@ -20,10 +21,6 @@ _MAX_UNROLLED = 64
 
 Threads = Mapping[str, int]
 """The extent of each axis of a kernel's threads, the outermost first."""
-
-
-def joined(planner: Planner, loops: Sequence[str]) -> str:
-    return planner.schedule.fuse(*loops) if len(loops) > 1 else loops[0]
 
 
 def lay_out(planner: Planner, buffer: str, stored: Sequence[Index], lanes: int | None = None) -> None:
@@ -57,7 +54,7 @@ def cooperate(planner: Planner, block: str, rank: int, threads: Threads) -> None
             _start_early(planner, store, lanes, is_straight)
         if outcome.refusal:
             s.vectorize(lanes)
-    turns, *own = s.split(joined(planner, loops), *threads.values())
+    turns, *own = s.split(fuse_loops(planner, loops), *threads.values())
     if length(planner, turns) * run <= _MAX_UNROLLED:
         s.unroll(turns)
     for loop, axis in zip(own[::-1], reversed(list(threads)), strict=True):
@@ -71,4 +68,4 @@ def _start_early(planner: Planner, store: Store, lanes: str, is_straight: bool) 
     is_dense = all(load.buffer in (*program.arguments, *program.temporaries) for load in sources)
     if store.buffer.memory != SHARED or not (is_dense and is_straight) or lacking(planner.target, intrinsic):
         raise Declined("no copy instruction fits")
-    planner.schedule.tensorize(planner.schedule.blockize(lanes), intrinsic.name)
+    run_on(planner, lanes, intrinsic.name)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tilewright.auto.context import Declined, Planner
+from tilewright.auto.contraction.steps import fuse_loops
 from tilewright.auto.gpu.measures import (
     SECTOR_BYTES,
     by_scatter,
@@ -13,7 +14,7 @@ from tilewright.auto.gpu.measures import (
     power_above,
     vector_length,
 )
-from tilewright.auto.gpu.movement import cooperate, joined
+from tilewright.auto.gpu.movement import cooperate
 from tilewright.ir.accesses import Access, by_buffer
 from tilewright.ir.buffer import REGISTER, SHARED
 from tilewright.ir.expr import Load
@@ -59,8 +60,8 @@ def map_points(planner: Planner, nest: str, free: Sequence[str], others: Sequenc
 
 def _bind(planner: Planner, nest: str, outer: Sequence[str], inner: Sequence[str]) -> None:
     planner.note(f"Each point of the loops from {nest} on has a thread, in blocks of {length(planner, *inner)}.")
-    planner.schedule.bind(joined(planner, inner), LANE_AXIS)
-    planner.schedule.bind(joined(planner, outer), "blockIdx.x")
+    planner.schedule.bind(fuse_loops(planner, inner), LANE_AXIS)
+    planner.schedule.bind(fuse_loops(planner, outer), "blockIdx.x")
 
 
 def _share(extent: int, room: int, least: int) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.auto.context import Declined, Planner
+from tilewright.auto.contraction.steps import fuse_loops
 from tilewright.auto.gpu.measures import (
     band_loops,
     by_scatter,
@@ -13,7 +14,6 @@ from tilewright.auto.gpu.measures import (
     vector_length,
     width,
 )
-from tilewright.auto.gpu.movement import joined
 from tilewright.ir.nests import has_data_bounds, perfect_nest
 from tilewright.ir.stmt import Loop, variables_of
 from tilewright.targets.gpu import LANE_AXIS, WARP
@@ -49,7 +49,7 @@ def map_teams(planner: Planner, nest: str, free: Sequence[str], others: Sequence
     if threads == WARP and points > _WARPS:
         *free, warps = *free[:-1], *s.split(free[-1], _WARPS)
         s.bind(warps, "threadIdx.y")
-    s.bind(joined(planner, free), "blockIdx.x")
+    s.bind(fuse_loops(planner, free), "blockIdx.x")
     who = f"Each point of the loops from {nest} on" if points > 1 else f"Loop {nest} is one block, which"
     planner.note(f"{who} has {threads} threads that share the loops inside.")
 
@@ -85,7 +85,7 @@ def _spread(planner: Planner, band: Sequence[str], lanes: Sequence[str], threads
         [name for name in rest if name not in outer],
     )
     s.reorder(*outer, *rest, *lanes)
-    turns, own, *vector = s.split(joined(planner, lanes), threads, *[run] * (run > 1))
+    turns, own, *vector = s.split(fuse_loops(planner, lanes), threads, *[run] * (run > 1))
     s.reorder(own, *rest, turns)
     for name in vector:
         s.vectorize(name)

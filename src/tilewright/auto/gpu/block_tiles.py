@@ -39,7 +39,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Shape:
+class BlockTile:
     problem: Problem
     rows: int
     columns: int
@@ -95,27 +95,27 @@ class Shape:
         return waves * (depth + 32) * (self.rows * self.columns + _FETCH * (self.rows + self.columns)) / 128
 
 
-def best_shape(problem: Problem) -> Shape:
+def best_tile(problem: Problem) -> BlockTile:
     depth = (64 if problem.depth * problem.operand_bytes > 32 else 32) // problem.operand_bytes
     stages = min(4 if problem.has_cores else 3, max(-(-problem.depth // depth), 1))
-    shapes = (Shape(problem, rows, columns, depth, stages) for rows, columns in product(_SIDES[:-1], repeat=2))
-    return min((shape for shape in shapes if shape.fits), key=lambda shape: shape.cycles)
+    tiles = (BlockTile(problem, rows, columns, depth, stages) for rows, columns in product(_SIDES[:-1], repeat=2))
+    return min((tile for tile in tiles if tile.fits), key=lambda tile: tile.cycles)
 
 
-def _features(default: Shape, values: Decisions) -> Features:
-    shape = _decided(default, values)
-    sizes = {name: getattr(shape, name) for name in ("rows", "columns", "depth", "stages", "shared_bytes", "blocks")}
-    return {**sizes, **shape.threads, "cycles": shape.cycles}
+def _features(default: BlockTile, values: Decisions) -> Features:
+    tile = _decided(default, values)
+    sizes = {name: getattr(tile, name) for name in ("rows", "columns", "depth", "stages", "shared_bytes", "blocks")}
+    return {**sizes, **tile.threads, "cycles": tile.cycles}
 
 
-def _decided(default: Shape, values: Decisions) -> Shape:
+def _decided(default: BlockTile, values: Decisions) -> BlockTile:
     """Decisions that do not fit together leave the default."""
-    shape = replace(default, **{knob.replace(" ", "_"): int(value) for knob, value in values.items()})  # type: ignore[arg-type]
-    return shape if shape.fits else default
+    tile = replace(default, **{knob.replace(" ", "_"): int(value) for knob, value in values.items()})  # type: ignore[arg-type]
+    return tile if tile.fits else default
 
 
-def chosen_shape(planner: Planner, block: str, problem: Problem) -> Shape:
-    default = best_shape(problem)
+def chosen_tile(planner: Planner, block: str, problem: Problem) -> BlockTile:
+    default = best_tile(problem)
 
     def sides(extent: int) -> Sequence[int]:
         return [side for side in _SIDES if side < max(2 * extent, 32)]

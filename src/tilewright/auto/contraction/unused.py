@@ -1,0 +1,30 @@
+"""Explains why an intrinsic that the user has declared is not used."""
+
+from collections.abc import Iterator
+
+from tilewright.analysis.matching import formula
+from tilewright.auto.context import Planner
+from tilewright.auto.contraction.mappings import companions, meaning_of, mismatch, workload
+from tilewright.ir.intrinsic import Intrinsic
+from tilewright.ir.program import Program
+from tilewright.ir.sites import Site, sites
+from tilewright.ir.stmt import Block
+
+
+def explain_unused(planner: Planner, original: Program) -> Iterator[str]:
+    """Yields a note for each declared intrinsic that no block runs on, with the reason for each block."""
+    used = {site.node.intrinsic for site in sites(planner.program, Block)}
+    for intrinsic in planner.target.intrinsics:
+        if intrinsic not in used:
+            blocks = (site for site in sites(original, Block) if site.node.store and site.loops)
+            reasons = dict.fromkeys(_reason(planner, site, intrinsic) for site in blocks)
+            yield " ".join([f"{intrinsic.name} is not used. It computes {formula(meaning_of(intrinsic))}.", *reasons])
+
+
+def _reason(planner: Planner, site: Site[Block], intrinsic: Intrinsic) -> str:
+    has_several = len(meaning_of(intrinsic).stores) > 1
+    group = (companions(site) if has_several else []) or [site]
+    nest = workload(group, site.axes)
+    reason = mismatch(planner, nest, intrinsic) if nest else "has run-time checks or indices that depend on data"
+    origin = f" ({site.node.origin})" if site.node.origin else ""
+    return f"{group[0].node.name}{origin} {reason or 'matches, but is refused or better served, as said above'}."
