@@ -29,7 +29,7 @@ def scheduled_accesses(seed, tries):
 @pytest.mark.parametrize("seed", range(40))
 def test_variables_that_agree_by_their_subscripts_agree_for_the_solver(seed, monkeypatch):
     claims = [(pair, pair.shared) for pair in pairs(scheduled_accesses(seed, 12), 0)]
-    monkeypatch.setattr("tilewright.analysis.dependences.agreeing", lambda *_: set())
+    monkeypatch.setattr("tilewright.analysis.dependences._shared_variables", lambda *given: frozenset(given[-1]))
     for pair, shared in claims:
         exact = Pair(pair.first, pair.second, 0)
         for name in shared - exact.shared:

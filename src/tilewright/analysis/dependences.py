@@ -7,16 +7,16 @@ subscripts, and then to the integer set solver. What neither can model counts as
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
 from itertools import chain, product
 
-from tilewright.ir.accesses import Access, by_buffer
+from tilewright.ir.accesses import Access, Context, by_buffer
 from tilewright.ir.bounds import Ranges, interval
-from tilewright.ir.dtypes import is_float
+from tilewright.ir.caching import lazy_property, memoized
 from tilewright.ir.expr import FALSE, conjunction, disjunction, equal, less, negation
-from tilewright.ir.index import Atom, Compound, Expr, Index, atom_variables, evaluate, has_data, index, of_atom
+from tilewright.ir.index import Atom, Compound, Expr, Index, atom_variables, evaluate, has_data, index, linear, of_atom
 from tilewright.ir.node import N
-from tilewright.ir.stmt import variables_of
+from tilewright.ir.reductions import keeps_order
+from tilewright.ir.stmt import Axis, variables_of
 from tilewright.ir.substitute import substitute
 from tilewright.polyhedra.sets import solve
 
@@ -59,7 +59,12 @@ def agreeing(values: Iterable[Index], ranges: Ranges, known: Iterable[str], free
 
 
 def precedes(first: Time, second: Time) -> Expr:
-    """The condition under which one time is lexicographically before another."""
+    """Returns the condition under which one time is lexicographically before another."""
+    return _precedes(tuple(first), tuple(second))
+
+
+@memoized
+def _precedes(first: tuple[Index, ...], second: tuple[Index, ...]) -> Expr:
     options: list[Expr] = []
     prefix: list[Expr] = []
     for a, b in zip(first, second, strict=False):
@@ -100,35 +105,35 @@ class Pair:
     depth: int
     same_element: bool = True
 
-    @cached_property
-    def shared(self) -> set[str]:
+    @lazy_property
+    def shared(self) -> frozenset[str]:
         """The variables that have the same value on both sides."""
-        first, second = self.first.context, self.second.context
-        known = {*first.names[: self.depth], *(axis.name for axis in self.first.shared_axes)}
+        first = self.first.context
+        known = first.names[: max(self.depth, len(self.first.shared_axes))]
         if not self.same_element:
-            return known
-        subscripts = [a for a, b in zip(self.first.indices, self.second.indices, strict=True) if a == b]
+            return frozenset(known)
         # An init holds its reducing loops still, so the other side's ranges are the wider ones.
-        ranges = second.ranges if first.init else first.ranges
-        return known | agreeing(subscripts, ranges, known, set(first.names).intersection(second.names))
+        one, other = (self.second, self.first) if first.init else (self.first, self.second)
+        return _shared_variables(one.indices, one.context.axes, other.indices, other.context.axes, first.sizes, known)
 
-    @cached_property
-    def _primes(self) -> dict[str, Index]:
-        return {name: index(name + "'") for name in self.second.context.names if name not in self.shared}
+    @lazy_property
+    def _primed_names(self) -> frozenset[str]:
+        return frozenset(self.second.context.names) - self.shared
 
     def primed(self, node: N) -> N:
-        return substitute(node, self._primes)
+        """Renames the variables in which the second instance may differ from the first."""
+        return _primed((node,), self._primed_names)[0]
 
-    def primed_time(self, time: Time) -> list[Index]:
-        return [self.primed(value) for value in time]
+    def primed_time(self, time: Time) -> tuple[Index, ...]:
+        return _primed(tuple(time), self._primed_names)
 
-    @cached_property
+    @lazy_property
     def meeting(self) -> tuple[Expr, ...]:
         """The conditions for both to run, on the same element."""
         first, second = self.first, self.second
-        subscripts = zip(first.indices, second.indices, strict=True) if self.same_element else ()
-        same = [equal(a, self.primed(b)) for a, b in subscripts if not has_data(a) and not has_data(b)]
-        theirs = _primed_constraints(second.context.constraints, frozenset(self._primes))
+        subscripts = zip(first.indices, self.primed_time(second.indices), strict=True) if self.same_element else ()
+        same = [equal(a, b) for a, b in subscripts if not has_data(a) and not has_data(b)]
+        theirs = _primed(second.context.constraints, self._primed_names)
         return *same, *dict.fromkeys((*first.context.constraints, *theirs))
 
     def conflict(self, *conditions: Expr) -> Conflict | None:
@@ -145,14 +150,13 @@ class Pair:
             first,
             second,
             {name: found.get(name, 0) for name in (*first.context.names, *sizes)},
-            {n: found.get(n + "'" * (n in self._primes), 0) for n in (*second.context.names, *sizes)},
+            {n: found.get(n + "'" * (n in self._primed_names), 0) for n in (*second.context.names, *sizes)},
         )
 
     def commutes(self, strict: bool) -> bool:
         """Whether both accumulate, in a way whose order may change."""
         family = self.first.accumulates
-        is_ordered = self.first.is_ordered or (strict and is_float(self.first.buffer.dtype))
-        return bool(family) and family == self.second.accumulates and not is_ordered
+        return bool(family) and family == self.second.accumulates and not keeps_order(self.first, strict)
 
     @property
     def is_own_init(self) -> bool:
@@ -164,10 +168,48 @@ class Pair:
         return all(iterator.kind != "ordered" for iterator in block.iterators)
 
 
-@lru_cache(maxsize=512)
-def _primed_constraints(constraints: tuple[Expr, ...], names: frozenset[str]) -> tuple[Expr, ...]:
+@memoized
+def _shared_variables(
+    indices: tuple[Index, ...],
+    axes: tuple[Axis, ...],
+    other_indices: tuple[Index, ...],
+    other_axes: tuple[Axis, ...],
+    sizes: tuple[str, ...],
+    known: tuple[str, ...],
+) -> frozenset[str]:
+    """Finds the loop variables that two accesses to one element must share, given that they share the `known` ones."""
+    one, other = Context(axes=axes, sizes=sizes), Context(axes=other_axes, sizes=sizes)
+    common = set(one.names).intersection(other.names)
+    shared = set(known)
+    for first, second in zip(indices, other_indices, strict=True):
+        if first != second and not has_data(first) and not has_data(second):
+            shared.update(_leading_digits(first, one, second, other, shared))
+    same = [first for first, second in zip(indices, other_indices, strict=True) if first == second]
+    return frozenset(shared | agreeing(same, one.ranges, shared, common))
+
+
+def _leading_digits(first: Index, one: Context, second: Index, other: Context, shared: Collection[str]) -> list[str]:
+    """Finds the variables that two different subscripts must agree in, as `i` for `8 * i + j` and `8 * i + k`."""
+    alike = sorted((term for term in first.terms if term in second.terms), key=lambda term: -abs(term[1]))
+    settled = tuple(term for term in alike if term[0] in shared or term[0] in one.sizes)
+    rest = [value - linear(settled, 0) for value in (first, second)]
+    found = []
+    for name, factor in alike:
+        if (name, factor) in settled or name not in one.names or name not in other.names:
+            continue
+        rest = [value - of_atom(name) * factor for value in rest]
+        (low, high), (other_low, other_high) = interval(rest[0], one.ranges), interval(rest[1], other.ranges)
+        # The remaining terms cannot make up one step of this variable.
+        if not max(high - other_low, other_high - low) < abs(factor):
+            break
+        found.append(str(name))
+    return found
+
+
+@memoized
+def _primed(nodes: tuple[N, ...], names: frozenset[str]) -> tuple[N, ...]:
     primes = {name: index(name + "'") for name in names}
-    return tuple(substitute(constraint, primes) for constraint in constraints)
+    return tuple([substitute(node, primes) for node in nodes])
 
 
 def pairs(
@@ -246,13 +288,14 @@ def violation(candidates: Iterable[Pair], retime: Callable[[Access], Time], stri
         if pair.commutes(strict):
             continue
         old = pair.first.context.time, pair.primed_time(pair.second.context.time)
-        new = retime(pair.first), pair.primed_time(retime(pair.second))
+        new = tuple(retime(pair.first)), pair.primed_time(retime(pair.second))
         if _differences(*old) != _differences(*new) and (bad := pair.conflict(precedes(*old), precedes(*new[::-1]))):
             return bad
     return None
 
 
-def _differences(first: Time, second: Time) -> list[Index]:
+@memoized
+def _differences(first: tuple[Index, ...], second: tuple[Index, ...]) -> list[Index]:
     """What decides the order of two times."""
     gaps: list[Index] = []
     for a, b in zip(first, second, strict=False):

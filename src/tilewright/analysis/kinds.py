@@ -1,71 +1,95 @@
 """What a block's iterators and a loop's kind promise, derived from the accesses."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
 
-from tilewright.analysis.dependences import Conflict, Pair, carried, pairs
+from tilewright.analysis.dependences import Conflict, Pair, carried, pairs, pairs_across
 from tilewright.ir.accesses import Access, Context, accesses, accesses_of, block_context
-from tilewright.ir.expr import Load
-from tilewright.ir.index import ZERO
-from tilewright.ir.node import find, remembered
-from tilewright.ir.stmt import Block, IteratorKind, Loop, Store, read_by, statements
+from tilewright.ir.caching import memoized, remembered
+from tilewright.ir.expr import Load, disjunction, less
+from tilewright.ir.index import ZERO, index
+from tilewright.ir.node import find
+from tilewright.ir.stmt import Block, Iterator, IteratorKind, Loop, Store, read_by, statements, variables_of
+from tilewright.ir.substitute import substitute
+from tilewright.polyhedra.sets import solve
 
 CONCURRENT = ("parallel", "vector", "thread")
 
 
 def kind_conflict(block: Block, name: str, kind: IteratorKind) -> Conflict | None:
-    """Two instances that show that an iterator is not of this kind."""
-    if kind == "ordered" or (block.store and name in _separating(block.store)):
+    """Finds two instances that show that an iterator is not of this kind."""
+    if kind == "ordered" or _strongest_kinds(_essence(block))[name] in ("spatial", kind):
         return None
-    return _kind_conflict(_essence(block), name, kind)
+    found = accesses(block.body, block_context(block))
+    return carried(found, 0, [name], lambda pair: kind == "reduce" and pair.commutes(False))
+
+
+def with_kinds(block: Block) -> Block:
+    """Gives each iterator its strongest kind. With an init, those that reduce are the choice of the block's author."""
+    kinds = _strongest_kinds(_essence(block))
+    iterators = []
+    for iterator in block.iterators:
+        kind = kinds[iterator.name]
+        if block.init and iterator.kind == "reduce":
+            kind = "reduce"
+        elif block.init and kind == "reduce":
+            kind = "ordered"
+        iterators.append(iterator if kind == iterator.kind else iterator.of_kind(kind))
+    return block if tuple(iterators) == block.iterators else replace(block, iterators=tuple(iterators))
 
 
 @remembered
-def _separating(store: Store) -> set[str]:
-    """The variables that alone make up a subscript which all of a store's uses of its own buffer share."""
+def _essence(block: Block) -> Block:
+    """Strips what does not affect a block's kinds, so that they are known again after a step that moves it."""
+    iterators = tuple([Iterator(each.name, each.start, each.stop, ZERO) for each in block.iterators])
+    body, store = block.body, block.store
+    if store and store.buffer.name not in read_by(store):
+        body = (Store(store.buffer, store.indices, ZERO),)
+    return Block("" if store else block.name, iterators, body, block.domain, temporaries=block.temporaries)
+
+
+@memoized
+def _strongest_kinds(block: Block) -> Mapping[str, IteratorKind]:
+    kinds: dict[str, IteratorKind] = dict.fromkeys(block.bindings, "spatial")
+    certain = _plain_subscripts(block.store) if block.store else set()
+    if not (doubtful := [name for name in kinds if name not in certain]):
+        return kinds
+    candidates = pairs_across(accesses(block.body, block_context(block)), 0, doubtful)
+    # The pairs that do not commute come first, since they rule out both of the stronger kinds.
+    for pair in sorted(candidates, key=lambda pair: pair.commutes(False)):
+        moving = _moving(pair, [name for name in doubtful if kinds[name] == "spatial" and name not in pair.shared])
+        kinds.update(dict.fromkeys(moving, "reduce" if pair.commutes(False) else "ordered"))
+    return kinds
+
+
+def _plain_subscripts(store: Store) -> set[str]:
+    """Finds the variables that alone make up a subscript which all of a store's uses of its own buffer share."""
     own = [load.indices for load in find(Load, store) if load.buffer.name == store.buffer.name]
     shared = (values[0] for values in zip(store.indices, *own, strict=True) if len(set(values)) == 1)
     return {name for value in shared if (name := (value - value.offset).name)}
 
 
-@remembered
-def _essence(block: Block) -> Block:
-    """The block without what does not affect its kinds, so that scheduling it does not spoil the cache."""
-    iterators = tuple(replace(iterator, binding=ZERO, kind="ordered") for iterator in block.iterators)
-    body, store = block.body, block.store
-    if store and store.buffer.name not in read_by(store):
-        body = (replace(store, value=ZERO),)
-    return replace(block, iterators=iterators, body=body, predicate=(), init=None)
+def _moving(pair: Pair, names: Sequence[str]) -> list[str]:
+    """Finds those of some variables in which two conflicting instances differ, with few calls of the solver."""
+    steps = {name: less(index(name), pair.primed(index(name))) for name in names}
+    if pair.first is pair.second:
+        for name in _ignored(pair.first, names):
+            del steps[name]
+    while steps and (conflict := pair.conflict(disjunction(steps.values()))):
+        steps = {name: step for name, step in steps.items() if not conflict.distance(name)}
+    return [name for name in names if name not in steps]
 
 
-@lru_cache(maxsize=64)
-def _own_accesses(block: Block) -> tuple[list[Access], list[Conflict]]:
-    """Also the conflicts found among them so far, each of which settles every iterator that it moves along."""
-    return accesses(block.body, block_context(block)), []
+def _ignored(write: Access, names: Sequence[str]) -> list[str]:
+    """Returns the variables that no subscript uses, if some instance has a successor along all of them at once.
 
-
-@lru_cache(maxsize=1 << 12)
-def _kind_conflict(block: Block, name: str, kind: IteratorKind) -> Conflict | None:
-    def is_allowed(pair: Pair) -> bool:
-        return kind == "reduce" and pair.commutes(False)
-
-    found, seen = _own_accesses(block)
-    known = (c for c in seen if c.distance(name) and not is_allowed(Pair(c.first, c.second, 0)))
-    if (conflict := next(known, None)) is None and (conflict := carried(found, 0, [name], is_allowed)):
-        seen.append(conflict)
-    return conflict
-
-
-def with_kinds(block: Block) -> Block:
-    """The block with the strongest kind for each iterator. With an init, those that reduce are its author's choice."""
-    kinds: tuple[IteratorKind, ...] = ("spatial", "ordered") if block.init else ("spatial", "reduce", "ordered")
-    iterators = tuple(
-        iterator
-        if block.init and iterator.kind == "reduce"
-        else replace(iterator, kind=next(kind for kind in kinds if not kind_conflict(block, iterator.name, kind)))
-        for iterator in block.iterators
-    )
-    return block if iterators == block.iterators else replace(block, iterators=iterators)
+    That is the usual case, and a far smaller problem for the solver than two unrelated instances are.
+    """
+    used = variables_of(write.indices)
+    successor = {name: index(name) + 1 for name in names if name not in used}
+    here = write.context.constraints
+    there = [substitute(condition, successor) for condition in here]
+    return list(successor) if successor and solve(dict.fromkeys((*here, *there))) is not None else []
 
 
 def _accumulates_outside(access: Access, context: Context) -> bool:
@@ -98,10 +122,9 @@ def concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflict
     return _concurrency_conflict(loop, context if has_init else replace(context, time=(), loops=(), blocks=()), strict)
 
 
-@lru_cache(maxsize=1 << 10)
+@memoized
 def _concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflict | None:
     found = accesses_of(loop, context)
-
     depth = len(context.axes)
 
     if loop.kind != "vector":

@@ -28,7 +28,7 @@ def counterexample(claim: Expr, ranges: Ranges, given: Iterable[Expr] = ()) -> d
         plain = [condition for condition in given if not isinstance(condition, Junction)]
         choices = [condition for condition in given if isinstance(condition, Junction)]
         if (found := solve((negation(doubt), *plain, *range_conditions(ranges)), choices)) is not None:
-            return dict.fromkeys(variables_of((claim, *given)), 0) | found
+            return dict.fromkeys(variables_of((claim, *given)), 0) | dict(found)
     return None
 
 

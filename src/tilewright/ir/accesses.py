@@ -2,18 +2,21 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 from tilewright.ir.bounds import Ranges, ranges_of
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.caching import memoized, remembered
 from tilewright.ir.expr import Constraint, Junction, Load, Select, at_least, conjuncts, in_range, is_affine, negation
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
 from tilewright.ir.inits import from_anchor, init_block, reducing_variables
-from tilewright.ir.node import Node, remembered
+from tilewright.ir.node import N, Node, contains
 from tilewright.ir.program import MAX_SIZE, Program
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Origin, Stmt, Store, While, jump_targets
+from tilewright.ir.stmt import Iterator as BlockIterator
 from tilewright.ir.substitute import substitute
+
+Bindings = tuple[tuple[str, Index], ...]
 
 
 @dataclass(frozen=True)
@@ -29,7 +32,7 @@ class Context:
     certain: bool = True
     """Whether it runs whenever those hold."""
     blocks: tuple[Block, ...] = ()
-    bindings: tuple[tuple[str, Index], ...] = ()
+    bindings: Bindings = ()
     """The innermost block's iterators in terms of the loop variables."""
     loops: tuple[Loop, ...] = ()
     """The loops inside that block."""
@@ -46,71 +49,69 @@ class Context:
     def block(self) -> Block | None:
         return self.blocks[-1] if self.blocks else None
 
-    @cached_property
+    @property
     def names(self) -> tuple[str, ...]:
-        return tuple(axis.name for axis in self.axes)
+        return _names(self.axes)
 
-    @cached_property
+    @property
     def ranges(self) -> Ranges:
-        return dict.fromkeys(self.sizes, (ZERO, index(MAX_SIZE))) | ranges_of(self.axes)
+        return _ranges(self.sizes, self.axes)
 
-    @cached_property
+    @property
     def constraints(self) -> tuple[Expr, ...]:
         """All that is known of the loop variables where the statement runs."""
-        bounds = (c for axis in self.axes for c in in_range(index(axis.name), axis.start, axis.stop))
-        return (*(at_least(index(size), 0) for size in self.sizes), *filter(is_affine, bounds), *self.conditions)
+        return _bounds(self.sizes, self.axes) + self.conditions
 
-    @cached_property
-    def _values(self) -> dict[str, Index]:
-        """The bindings but for those of an iterator to the loop of its own name, which are the most."""
-        return {name: value for name, value in self.bindings if value.name != name}
+    def resolve(self, node: N) -> N:
+        """Rewrites an expression over the innermost block's iterators in terms of the loop variables."""
+        return _resolved(node, self.bindings) if self.bindings else node
 
-    def resolve(self, expr: Expr) -> Expr:
-        return substitute(expr, self._values)
-
-    def resolve_index(self, value: Index) -> Index:
-        return substitute(value, self._values)
+    def _with(self, **changes: object) -> "Context":
+        """Does what `dataclasses.replace` does, in a fifth of the time. A walk makes several for each statement."""
+        other = object.__new__(Context)
+        other.__dict__.update(self.__dict__, **changes)
+        return other
 
     def given(self, *conditions: Expr) -> "Context":
+        """Returns the context inside a branch that is taken if all the conditions hold."""
         if not conditions:
             return self
-        parts = conjuncts(*map(self.resolve, _tightest(conditions)))
-        known = tuple(filter(is_affine, parts))
-        return replace(self, conditions=self.conditions + known, certain=self.certain and len(known) == len(parts))
+        known, is_complete = _affine_parts(conditions, self.bindings)
+        return self._with(conditions=self.conditions + known, certain=self.certain and is_complete)
 
     def declaring(self, buffers: Sequence[Buffer]) -> "Context":
+        """Returns the context in which these temporaries are private to the current iteration."""
         if not buffers:
             return self
         names = frozenset([buffer.name for buffer in buffers])
-        return replace(self, private=(*self.private, (names, len(self.axes))))
+        return self._with(private=(*self.private, (names, len(self.axes))))
 
     def private_depth(self, buffer: str) -> int | None:
         """How many axes lie around a temporary's declaration. None unless a statement around this one declares it."""
-        return next((depth for names, depth in self.private if buffer in names), None)
+        for names, depth in self.private:
+            if buffer in names:
+                return depth
+        return None
 
     def at(self, position: int) -> "Context":
-        return replace(self, time=(*self.time, index(position)))
+        """Returns the context of one statement of a body, given that of the body."""
+        return self._with(time=(*self.time, index(position)))
 
     def counting(self, axes: Sequence[Axis]) -> "Context":
-        axes = [Axis(axis.name, self.resolve_index(axis.start), self.resolve_index(axis.stop)) for axis in axes]
-        return replace(
-            self,
-            axes=(*self.axes, *axes),
-            time=(*self.time, *(index(axis.name) for axis in axes)),
-            certain=self.certain and all(is_affine(axis.start) and is_affine(axis.stop) for axis in axes),
-        )
+        """Returns the context inside loops over these axes."""
+        resolved, counters, are_affine = _counted(tuple(axes), self.bindings)
+        return self._with(axes=self.axes + resolved, time=self.time + counters, certain=self.certain and are_affine)
 
     def inside(self, node: Loop | Block) -> "Context":
-        """The context of a loop's or a block's body, given that of the loop or block."""
+        """Returns the context of a loop's or a block's body, given that of the loop or block."""
         if isinstance(node, Loop):
-            inner = replace(self.counting(node.axes), loops=(*self.loops, node))
+            inner = self.counting(node.axes)._with(loops=(*self.loops, node))
         else:
-            bindings = tuple((name, self.resolve_index(binding)) for name, binding in node.bindings.items())
-            inner = replace(self.given(*node.predicate), blocks=(*self.blocks, node), loops=())
-            inner = replace(inner, bindings=bindings or self.bindings)
+            bindings = _bindings(node.iterators, self.bindings) or self.bindings
+            inner = self.given(*node.predicate)._with(blocks=(*self.blocks, node), loops=(), bindings=bindings)
             inner = inner.given(*node.domain)
-            if not node.store and any(node.name in jump_targets(inner) for inner in node.body):
-                inner = replace(inner, certain=False)
+            if not node.store and any(node.name in jump_targets(child) for child in node.body):
+                inner = inner._with(certain=False)
         return inner.declaring(node.temporaries)
 
     def of_init(self, block: Block) -> "Context":
@@ -118,8 +119,50 @@ class Context:
         skipped = from_anchor(block, self.loops)
         held = reducing_variables(block).intersection(name for loop in skipped for name in loop.names)
         axes = tuple(replace(axis, stop=axis.start + 1) if axis.name in held else axis for axis in self.axes)
-        inner = replace(self, axes=axes).inside(init_block(block, skipped, block.name))
-        return replace(inner, blocks=(*self.blocks, block), init=True).at(-1)
+        inner = self._with(axes=axes).inside(init_block(block, skipped, block.name))
+        return inner._with(blocks=(*self.blocks, block), init=True).at(-1)
+
+
+@memoized
+def _names(axes: tuple[Axis, ...]) -> tuple[str, ...]:
+    return tuple([axis.name for axis in axes])
+
+
+@memoized
+def _ranges(sizes: tuple[str, ...], axes: tuple[Axis, ...]) -> Ranges:
+    return dict.fromkeys(sizes, (ZERO, index(MAX_SIZE))) | ranges_of(axes)
+
+
+@memoized
+def _bounds(sizes: tuple[str, ...], axes: tuple[Axis, ...]) -> tuple[Expr, ...]:
+    bounds = [bound for axis in axes for bound in in_range(index(axis.name), axis.start, axis.stop)]
+    return *(at_least(index(size), 0) for size in sizes), *filter(is_affine, bounds)
+
+
+@memoized
+def _resolved(node: N, bindings: Bindings) -> N:
+    return substitute(node, {name: value for name, value in bindings if value.name != name})
+
+
+@memoized
+def _bindings(iterators: tuple[BlockIterator, ...], outer: Bindings) -> Bindings:
+    return tuple([(each.name, _resolved(each.binding, outer) if outer else each.binding) for each in iterators])
+
+
+@memoized
+def _counted(axes: tuple[Axis, ...], bindings: Bindings) -> tuple[tuple[Axis, ...], tuple[Index, ...], bool]:
+    """Returns the axes in terms of loop variables, their variables, and whether all their bounds are affine."""
+    axes = tuple([_resolved(axis, bindings) for axis in axes])
+    are_affine = all(is_affine(axis.start) and is_affine(axis.stop) for axis in axes)
+    return axes, tuple([index(axis.name) for axis in axes]), are_affine
+
+
+@memoized
+def _affine_parts(conditions: tuple[Expr, ...], bindings: Bindings) -> tuple[tuple[Expr, ...], bool]:
+    """Returns the affine ones among the conditions, in terms of loop variables, and whether those are all."""
+    parts = conjuncts(*[_resolved(condition, bindings) for condition in _tightest(conditions)])
+    known = tuple(filter(is_affine, parts))
+    return known, len(known) == len(parts)
 
 
 def _tightest(conditions: Sequence[Expr]) -> Iterable[Expr]:
@@ -168,7 +211,7 @@ def contexts(
 
 def contexts_of(node: Stmt, context: Context, enters: Callable[[Stmt], bool] = bool) -> Iterator[tuple[Stmt, Context]]:
     if node.origin and node.origin is not context.origin:
-        context = replace(context, origin=node.origin)
+        context = context._with(origin=node.origin)
     yield node, context
     if isinstance(node, Block) and node.init:
         yield from contexts_of(node.init, context.of_init(node))
@@ -205,7 +248,7 @@ def own_accesses(node: Stmt, context: Context) -> list[Access]:
     """The accesses of a statement's own expressions, without those of the statements inside it."""
     match node:
         case Store(buffer, indices, value):
-            target = tuple(map(context.resolve_index, indices))
+            target = tuple(map(context.resolve, indices))
             reduction = reduction_of(node)
             family = reduction.family if reduction else None
             own = [Access(buffer, target, False, context, family, node.is_ordered)] if reduction else []
@@ -223,10 +266,12 @@ def own_accesses(node: Stmt, context: Context) -> list[Access]:
 def loads(context: Context, *roots: Node) -> list[Access]:
     found: list[Access] = []
     for node in roots:
+        if not contains(Load, node):
+            continue
         match node:
             case Load(buffer, indices):
                 found += loads(context, *indices)
-                found.append(Access(buffer, tuple(map(context.resolve_index, indices)), False, context))
+                found.append(Access(buffer, tuple(map(context.resolve, indices)), False, context))
             case Select(condition, then, otherwise):
                 found += loads(context, condition)
                 found += loads(context.given(condition), then)
@@ -258,6 +303,7 @@ def program_context(program: Program) -> Context:
 
 def block_context(block: Block, outer: Context | None = None) -> Context:
     """The context of a block's body, seen from its signature: the iterators stand in for loops."""
-    own = Context(sizes=outer.sizes, requirements=outer.requirements) if outer else Context()
+    sizes, requirements = (outer.sizes, outer.requirements) if outer else ((), ())
+    own = Context(blocks=(block,), origin=block.origin, sizes=sizes, requirements=requirements)
     own = own.counting([Axis(it.name, it.start, it.stop) for it in block.iterators])
-    return replace(own, blocks=(block,), origin=block.origin).given(*block.domain).declaring(block.temporaries)
+    return own.given(*block.domain).declaring(block.temporaries)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any, cast
 
+from tilewright.ir.caching import memoized
 from tilewright.ir.dtypes import INT64, DType, is_float, is_integer, limits
 from tilewright.ir.expr import FALSE, TRUE, Cast, Const, Constraint, Load, Op, Select, Within
 from tilewright.ir.index import (
@@ -20,13 +21,16 @@ from tilewright.ir.index import (
     index,
     of_atom,
 )
-from tilewright.ir.node import N
+from tilewright.ir.node import N, Node, contains
 from tilewright.ir.program import MAX_SIZE, Program
 from tilewright.ir.stmt import Axis, Iterator
 from tilewright.ir.substitute import fold
 
 Ranges = Mapping[str, tuple[Index, Index]]
 """Each variable's least and greatest value, outermost variable first. Absent variables are unbounded."""
+
+_RangeList = tuple[tuple[str, tuple[Index, Index]], ...]
+"""Ranges in a form that can be hashed."""
 
 Interval = tuple[float, float]
 """Python integers, or infinities."""
@@ -41,90 +45,99 @@ def size_ranges(program: Program) -> dict[str, tuple[Index, Index]]:
 
 
 def interval(value: Index, ranges: Ranges) -> Interval:
-    return _bounds_for(ranges).interval(value)
+    """Returns numbers that bound an index wherever its variables are inside their ranges."""
+    low = high = value.offset
+    for atom, factor in value.terms:
+        ends = ranges.get(atom) if isinstance(atom, str) else None
+        if ends is None or ends[0].terms or ends[1].terms:
+            relevant = _relevant(value, ranges)
+            return -_ceiling(-value, relevant), _ceiling(value, relevant)
+        low += factor * ends[factor < 0].offset
+        high += factor * ends[factor > 0].offset
+    return low, high
+
+
+def _relevant(value: Expr, ranges: Ranges) -> _RangeList:
+    """Picks the ranges on which an expression's bounds depend, so that an answer holds in other loop nests too."""
+    if contains(Load, value):
+        return tuple(ranges.items())
+    own = [(name, ends) for name in value.variables if (ends := ranges.get(name))]
+    pending = [bound for _, ends in own for bound in ends if bound.terms]
+    if not pending:
+        return tuple(own)
+    needed = set(value.variables)
+    for bound in pending:
+        for name in bound.variables - needed:
+            needed.add(name)
+            pending += ranges.get(name, ())
+    return tuple([item for item in ranges.items() if item[0] in needed])
+
+
+@memoized
+def _ceiling(value: Index, relevant: _RangeList, cases: int = 2) -> float:
+    """Bounds an index from above. Symbolic ranges are put in first, so that `i - n` is negative for `i < n`.
+
+    Each `min` and `max` is a case distinction, and only as many as `cases` are followed.
+    """
+    atoms = _atom_intervals(relevant)
+    ranges = atoms.ranges
+    best: float = value.offset
+    for atom, factor in value.terms:
+        best += factor * atoms[atom][factor > 0]
+    if len(value.terms) < 2:
+        return best
+    symbolic = {a: f for a, f in value.terms if isinstance(a, str) and a in ranges and ranges[a][f > 0].terms}
+    if symbolic:
+        name = next(name for name in reversed(ranges) if name in symbolic)
+        bound = ranges[name][symbolic[name] > 0]
+        if cases or not bound.compounds:
+            return min(best, _ceiling(value + (bound - index(name)) * symbolic[name], relevant, cases))
+    for atom, factor in value.terms:
+        if cases and isinstance(atom, Compound) and atom.form in ("min", "max"):
+            rest = value - of_atom(atom) * factor
+            pick = min if (atom.form == "min") == (factor > 0) else max
+            return min(best, pick([_ceiling(rest + each * factor, relevant, cases - 1) for each in atom.indices]))
+    return best
+
+
+class _AtomIntervals(dict[Atom, Interval]):
+    """The interval of each atom within some ranges, which is computed when it is first looked up."""
+
+    def __init__(self, relevant: _RangeList) -> None:
+        self.ranges = dict(relevant)
+
+    def __missing__(self, atom: Atom) -> Interval:
+        found = self[atom] = _atom_interval(atom, self.ranges)
+        return found
+
+
+_atom_intervals = memoized(_AtomIntervals)
 
 
 def _atom_interval(atom: Atom, ranges: Ranges) -> Interval:
-    return _bounds_for(ranges).atom(atom)
-
-
-_recent: dict[int, "_Bounds"] = {}
-"""By the identity of the ranges, which are never changed, and which each entry keeps alive."""
-
-
-def _bounds_for(ranges: Ranges) -> "_Bounds":
-    if (bounds := _recent.get(id(ranges))) is None:
-        if len(_recent) > 64:
-            _recent.clear()
-        bounds = _recent[id(ranges)] = _Bounds(ranges)
-    return bounds
-
-
-class _Bounds:
-    """Symbolic ranges are put in first, so that `n - i` is positive for `i < n`.
-
-    Each `min` and `max` is a case distinction, and only a few are followed.
-    """
-
-    def __init__(self, ranges: Ranges) -> None:
-        self.ranges = ranges
-        self.innermost_first = list(ranges)[::-1]
-        self.atoms: dict[Atom, Interval] = {}
-        self.ceilings: dict[object, float] = {}
-
-    def interval(self, value: Index) -> Interval:
-        return -self.ceiling(-value), self.ceiling(value)
-
-    def ceiling(self, value: Index, cases: int = 2) -> float:
-        if (known := self.ceilings.get((value.terms, cases))) is None:
-            known = self.ceilings[value.terms, cases] = self._ceiling(Index(value.terms, 0), cases)
-        return known + value.offset
-
-    def _ceiling(self, value: Index, cases: int) -> float:
-        ranges = self.ranges
-        best = value.offset + sum(factor * self.atom(atom)[factor > 0] for atom, factor in value.terms)
-        if len(value.terms) < 2:
-            return best
-        symbolic = {a: f for a, f in value.terms if isinstance(a, str) and a in ranges and ranges[a][f > 0].terms}
-        if name := next((name for name in self.innermost_first if name in symbolic), None):
-            bound = ranges[name][symbolic[name] > 0]
-            if cases or not bound.compounds:
-                return min(best, self.ceiling(value + (bound - index(name)) * symbolic[name], cases))
-        for atom, factor in value.terms if cases else ():
-            if isinstance(atom, Compound) and atom.form in ("min", "max"):
-                rest, pick = value - of_atom(atom) * factor, min if (atom.form == "min") == (factor > 0) else max
-                return min(best, pick(self.ceiling(rest + operand * factor, cases - 1) for operand in atom.indices))
-        return best
-
-    def atom(self, atom: Atom) -> Interval:
-        if atom not in self.atoms:
-            self.atoms[atom] = self._atom(atom)
-        return self.atoms[atom]
-
-    def _atom(self, atom: Atom) -> Interval:
-        if isinstance(atom, str):
-            if atom not in self.ranges:
-                return -math.inf, math.inf
-            return -self.ceiling(-self.ranges[atom][0]), self.ceiling(self.ranges[atom][1])
-        if atom.form == "data":
-            return value_interval(atom.operands[0], self.ranges)
-        parts = [self.interval(operand) for operand in atom.indices]
-        match atom.form:
-            case "min":
-                return min(low for low, _ in parts), min(high for _, high in parts)
-            case "max":
-                return max(low for low, _ in parts), max(high for _, high in parts)
-            case "%":
-                top = max(parts[1][1] - 1, 0)
-                return 0, min(top, parts[0][1]) if parts[0][0] >= 0 else top
-            case "//":
-                divisors = [max(bound, 1) for bound in parts[1]]
-                corners = [a if math.isinf(a) else a // b for a in parts[0] for b in divisors]
-            case _:
-                corners = [1]
-                for part in parts:
-                    corners = [a * b if a and b else 0 for a in (min(corners), max(corners)) for b in part]
-        return min(corners), max(corners)
+    if isinstance(atom, str):
+        if atom not in ranges:
+            return -math.inf, math.inf
+        return interval(ranges[atom][0], ranges)[0], interval(ranges[atom][1], ranges)[1]
+    if atom.form == "data":
+        return value_interval(atom.operands[0], ranges)
+    parts = [interval(operand, ranges) for operand in atom.indices]
+    match atom.form:
+        case "min":
+            return min(low for low, _ in parts), min(high for _, high in parts)
+        case "max":
+            return max(low for low, _ in parts), max(high for _, high in parts)
+        case "%":
+            top = max(parts[1][1] - 1, 0)
+            return 0, min(top, parts[0][1]) if parts[0][0] >= 0 else top
+        case "//":
+            divisors = [max(bound, 1) for bound in parts[1]]
+            corners = [a if math.isinf(a) else a // b for a in parts[0] for b in divisors]
+        case _:
+            corners = [1]
+            for part in parts:
+                corners = [a * b if a and b else 0 for a in (min(corners), max(corners)) for b in part]
+    return min(corners), max(corners)
 
 
 def content_of(buffer: str) -> str:
@@ -230,32 +243,51 @@ def spread_from(value: Index, moving: Collection[str], width: Callable[[Atom], f
 
 
 def simplify(root: N, ranges: Ranges) -> N:
-    """An equal expression, given that every variable is inside its range."""
-    visit = partial(simplify, ranges=ranges)
-    if isinstance(root, Index):
-        return cast(N, _simplify_index(root, ranges, visit))
-    changed = root.map(visit)
-    node = root if changed is root else fold(changed)
-    if isinstance(node, Constraint):
-        low, high = interval(node.index, ranges)
-        if high < 0 or (node.equality and low > 0):
-            return cast(N, FALSE)
-        if low >= 0 and (high == 0 or not node.equality):
-            return cast(N, TRUE)
-    return cast(N, node)
+    """Returns a simpler, equal expression or statement, given that every variable is inside its range."""
+    node: Any = root
+    if isinstance(node, Index) and not node.compounds:
+        for name in node.variables:
+            if (ends := ranges.get(name)) and ends[0] is ends[1]:
+                return cast(N, _simplified(node, _relevant(node, ranges)))
+        return root
+    if isinstance(node, Index | Constraint):
+        return cast(N, _simplified(node, _relevant(node, ranges)))
+    changed = node.map(partial(simplify, ranges=ranges))
+    return root if changed is root else cast(N, fold(changed))
 
 
-def _simplify_index(value: Index, ranges: Ranges, visit: Any) -> Index:
+@memoized
+def _simplified(value: Index | Constraint, relevant: _RangeList) -> Node:
+    ranges = dict(relevant)
+    if isinstance(value, Index):
+        return _simplified_index(value, ranges)
+    gap = simplify(value.index, ranges)
+    condition = value if gap is value.index else fold(Constraint(gap, value.equality))
+    if isinstance(condition, Constraint):
+        low, high = interval(condition.index, ranges)
+        if high < 0 or (condition.equality and low > 0):
+            return FALSE
+        if low >= 0 and (high == 0 or not condition.equality):
+            return TRUE
+    return condition
+
+
+def _simplified_index(value: Index, ranges: Ranges) -> Index:
     def simpler(atom: Atom) -> Index | None:
         if isinstance(atom, str):
             return ranges[atom][0] if atom in ranges and ranges[atom][0] == ranges[atom][1] else None
-        whole = of_atom(atom)
-        rebuilt = whole.map(visit)
-        if rebuilt is not whole:
-            return rebuilt.replace_atoms(lambda inner: _reduce(inner, ranges))
-        return _reduce(atom, ranges)
+        return _simplified_atom(atom, _relevant(of_atom(atom), ranges))
 
     return _recombine(value.replace_atoms(simpler))
+
+
+@memoized
+def _simplified_atom(atom: Compound, relevant: _RangeList) -> Index | None:
+    ranges = dict(relevant)
+    rebuilt = of_atom(atom).map(partial(simplify, ranges=ranges))
+    if rebuilt is of_atom(atom):
+        return _reduce(atom, ranges)
+    return rebuilt.replace_atoms(lambda inner: _reduce(inner, ranges))
 
 
 def _reduce(atom: Atom, ranges: Ranges) -> Index | None:
@@ -264,8 +296,8 @@ def _reduce(atom: Atom, ranges: Ranges) -> Index | None:
         case Compound("min" | "max" as form):
             kept = list(atom.indices)
             for operand in atom.indices:
-                gaps = (operand - other if form == "min" else other - operand for other in kept if other != operand)
-                if any(interval(gap, ranges)[0] >= 0 for gap in gaps):
+                gaps = (other - operand if form == "min" else operand - other for other in kept if other != operand)
+                if any(_ceiling(gap, _relevant(gap, ranges)) <= 0 for gap in gaps):
                     kept.remove(operand)
             return compound(form, *kept) if len(kept) < len(atom.indices) else None
         case Compound("//" | "%" as form, (Index() as value, Index((), divisor))):
@@ -284,6 +316,7 @@ def _reduce(atom: Atom, ranges: Ranges) -> Index | None:
     return None
 
 
+@memoized
 def _recombine(value: Index) -> Index:
     """Turns `d * (x // d) + x % d` back into `x`."""
     for atom, factor in value.terms:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache, wraps
+from itertools import count
 from typing import Any, Generic, Self, TypeVar, cast, overload
 
 T = TypeVar("T")
@@ -9,6 +10,7 @@ S = TypeVar("S")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _RECENT_CALLS = 1 << 12
+_numbers = count()
 
 
 class lazy_property(Generic[T]):
@@ -35,7 +37,7 @@ class lazy_property(Generic[T]):
 
 def remembered(function: Callable[[S], T]) -> Callable[[S], T]:
     """Keeps a function's answer on the node that it is about. Most nodes outlive many steps of a schedule."""
-    key = f"{function.__module__}.{function.__qualname__}"
+    key = f"{function.__name__} {next(_numbers)}"
 
     @wraps(function)
     def lookup(node: Any) -> Any:

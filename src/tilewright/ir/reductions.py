@@ -2,7 +2,10 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Protocol
 
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.caching import remembered
 from tilewright.ir.dtypes import is_float, limits
 from tilewright.ir.expr import Load, Op, Select, const
 from tilewright.ir.index import Expr, has_data
@@ -46,6 +49,7 @@ def commutes(op: Op) -> bool:
     return op.name in COMMUTATIVE or (op.name in ("max", "min") and not is_float(op.dtype))
 
 
+@remembered
 def reduction_of(store: Store) -> Reduction | None:
     match store.value:
         case Op(name, (first, second)) as op:
@@ -90,9 +94,18 @@ def is_free_sum(store: Store, strict: bool) -> bool:
     return bool(addends(store)) and (store.is_array_sum or not strict)
 
 
-def keeps_order(store: Store, strict: bool) -> bool:
+class Update(Protocol):
+    """A store, or one of its accesses."""
+
+    @property
+    def buffer(self) -> Buffer: ...
+    @property
+    def is_ordered(self) -> bool: ...
+
+
+def keeps_order(update: Update, strict: bool) -> bool:
     """Whether the steps of a reduction must run in their order."""
-    return store.is_ordered or (strict and is_float(store.buffer.dtype))
+    return update.is_ordered or (strict and is_float(update.buffer.dtype))
 
 
 def with_ordered_products(root: N) -> N:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from itertools import compress, count
 from typing import Any, Generic, TypeVar
 
@@ -17,12 +16,16 @@ from tilewright.ir.accesses import (
     program_context,
 )
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.caching import lazy_property
 from tilewright.ir.node import Node, remembered
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, bodies, temporaries_of, touched_by
+from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, bodies, temporaries_of, touched_by, with_body
 
 S = TypeVar("S", bound=Stmt, covariant=True)
 T = TypeVar("T", bound=Stmt)
+
+Label = tuple[type[Stmt], str]
+"""`(Loop, name)` for a loop variable, and `(Block, name)` for a block."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,12 +45,12 @@ class Site(Generic[S]):
     def siblings(self) -> Body:
         return bodies(self.parent.node if self.parent else self.program)[self.branch]
 
-    @cached_property
+    @lazy_property
     def path(self) -> tuple["Site[Stmt]", ...]:
         """The statements around it, outermost first, and then itself."""
         return (*(self.parent.path if self.parent else ()), self)
 
-    @cached_property
+    @lazy_property
     def scope(self) -> tuple["Site[Stmt]", ...]:
         """The part of `path` inside the nearest enclosing block that has iterators."""
         outer = self.parent
@@ -59,13 +62,13 @@ class Site(Generic[S]):
         """The loops around it in its scope."""
         return [site.node for site in self.scope[:-1] if isinstance(site.node, Loop)]
 
-    @cached_property
+    @lazy_property
     def context(self) -> Context:
         """In terms of the loops of its scope, and the iterators of the block around these."""
         outer = self.parent._inner_contexts[self.branch] if self.parent else program_context(self.program)
         return outer.at(self.position)
 
-    @cached_property
+    @lazy_property
     def _inner_contexts(self) -> list[Context]:
         if isinstance(self.node, Block) and self.node.iterators:
             return [block_context(self.node, program_context(self.program))]
@@ -76,7 +79,7 @@ class Site(Generic[S]):
         """The variables that it can use besides the sizes: those of `context`, without the counters of `while`s."""
         return [axis for axis in self.context.axes if not axis.name.endswith("'")]
 
-    @cached_property
+    @lazy_property
     def accesses(self) -> list[Access]:
         return accesses_of(self.node, self.context)
 
@@ -92,9 +95,9 @@ class Site(Generic[S]):
     def children(self, test: Callable[[Stmt], bool] = bool) -> Iterator["Site[Stmt]"]:
         for branch, body in enumerate(bodies(self.node)):
             for position in compress(count(), map(test, body)):
-                yield self._child(branch, position)
+                yield self.child(branch, position)
 
-    def _child(self, branch: int, position: int) -> "Site[Stmt]":
+    def child(self, branch: int, position: int) -> "Site[Stmt]":
         if (child := self._children.get((branch, position))) is None:
             node = bodies(self.node)[branch][position]
             child = self._children[branch, position] = Site(self.program, node, self, branch, position)
@@ -103,23 +106,24 @@ class Site(Generic[S]):
     def below(self, kind: type[T], enters: Callable[[Stmt], bool] = bool) -> list["Site[T]"]:
         """The statements of a kind at or under this one, in program order. Those that `enters` rejects are skipped."""
         found: list[Any] = [self] if isinstance(self.node, kind) else []
-        for child in self.children(enters):
-            found += child.below(kind, enters)
+        for branch, body in enumerate(bodies(self.node)):
+            for position, node in enumerate(body):
+                if enters(node):
+                    found += self.child(branch, position).below(kind, enters)
         return found
 
     def sibling(self, position: int) -> "Site[Stmt]":
-        return self.parent._child(self.branch, position) if self.parent else _top_site(self.program, position)
+        return self.parent.child(self.branch, position) if self.parent else top_site(self.program, position)
 
     def replaced(self, *new: Stmt, declaring: tuple[Buffer, ...] = (), count: int = 1) -> Program:
         """The program with `count` statements from here replaced. Temporaries go to the nearest loop or block."""
         body = (*self.siblings[: self.position], *new, *self.siblings[self.position + count :])
         if self.parent is None:
             return replace(self.program, body=body, temporaries=self.program.temporaries + declaring)
-        owner: Any = self.parent.node
+        owner = self.parent.node
         if isinstance(owner, Loop | Block):
             return self.parent.replaced(replace(owner, body=body, temporaries=owner.temporaries + declaring))
-        part = ("then", "otherwise")[self.branch] if isinstance(owner, If) else "body"
-        return self.parent.replaced(replace(owner, **{part: body}), declaring=declaring)
+        return self.parent.replaced(with_body(owner, self.branch, body), declaring=declaring)
 
     def removed(self) -> Program:
         """The program without this statement, and without the loops that held nothing else."""
@@ -128,22 +132,21 @@ class Site(Generic[S]):
         return self.replaced()
 
 
-_recent: dict[int, tuple[Program, dict[int, Site[Stmt]]]] = {}
+@remembered
+def _known_sites(program: Program) -> dict[int | Label, Site[Any] | None]:
+    """Holds the sites that have been asked for, by their position at the top of a program or by their label."""
+    return {}
 
 
-def _top_site(program: Program, position: int) -> Site[Stmt]:
-    """A step searches its program several times, so the latest programs' sites are kept with what they know."""
-    if (found := _recent.get(id(program))) is None:
-        if len(_recent) >= 8:
-            _recent.clear()
-        found = _recent[id(program)] = program, {}
-    if position not in (known := found[1]):
-        known[position] = Site(program, program.body[position], None, 0, position)
-    return known[position]
+def top_site(program: Program, position: int) -> Site[Stmt]:
+    known = _known_sites(program)
+    if (site := known.get(position)) is None:
+        site = known[position] = Site(program, program.body[position], None, 0, position)
+    return site
 
 
 def top_sites(program: Program, test: Callable[[Stmt], bool] = bool) -> list[Site[Stmt]]:
-    return [_top_site(program, position) for position in compress(count(), map(test, program.body))]
+    return [top_site(program, position) for position in compress(count(), map(test, program.body))]
 
 
 def sites(
@@ -154,22 +157,10 @@ def sites(
     return [site for site in found if test is None or test(site.node)]
 
 
-Label = tuple[type[Stmt], str]
-
-
 @remembered
-def _labels(node: Node) -> dict[Label, tuple[int, int]]:
-    """For each loop variable and block under a node, the branch and position of the first statement that has it."""
-    found: dict[Label, tuple[int, int]] = {}
-    for branch, body in reversed(list(enumerate(bodies(node)))):
-        for position in reversed(range(len(body))):
-            found.update(dict.fromkeys(_all_labels(body[position]), (branch, position)))
-    return found
-
-
-@remembered
-def _all_labels(node: Stmt) -> list[Label]:
-    return [*_own_labels(node), *_labels(node)]
+def _labels(node: Stmt) -> frozenset[Label]:
+    """Collects the labels of the loops and blocks at or under a statement."""
+    return frozenset(_own_labels(node)).union(*[_labels(child) for body in bodies(node) for child in body])
 
 
 def _own_labels(node: Stmt) -> list[Label]:
@@ -179,13 +170,26 @@ def _own_labels(node: Stmt) -> list[Label]:
 
 
 def named(program: Program, kind: type[T], name: str) -> Site[T] | None:
-    """The block of this name, or the loop that has this variable."""
-    if (place := _labels(program).get(label := (kind, name))) is None:
-        return None
-    site: Site[Any] = _top_site(program, place[1])
-    while label not in _own_labels(site.node):
-        site = site._child(*_labels(site.node)[label])
-    return site
+    """Finds the block of this name, or the loop that has this variable."""
+    label = kind, name
+    known = _known_sites(program)
+    if label not in known:
+        place = _holder(program, label)
+        site = place and top_site(program, place[1])
+        while site and label not in _own_labels(site.node):
+            place = _holder(site.node, label)
+            site = place and site.child(*place)
+        known[label] = site
+    return known[label]
+
+
+def _holder(node: Node, label: Label) -> tuple[int, int] | None:
+    """Finds the branch and the position of the first statement in a node that has a label, or holds one that has."""
+    for branch, body in enumerate(bodies(node)):
+        for position, child in enumerate(body):
+            if label in _labels(child):
+                return branch, position
+    return None
 
 
 def accesses_to(program: Program, name: str) -> list[Access]:

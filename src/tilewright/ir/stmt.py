@@ -115,6 +115,12 @@ class Iterator(Interned, Node):
     binding: Index
     kind: IteratorKind = "ordered"
 
+    def bound_to(self, binding: Index) -> "Iterator":
+        return Iterator(self.name, self.start, self.stop, binding, self.kind)
+
+    def of_kind(self, kind: IteratorKind) -> "Iterator":
+        return Iterator(self.name, self.start, self.stop, self.binding, kind)
+
     @property
     def extent(self) -> Index:
         return self.stop - self.start
@@ -194,10 +200,19 @@ def bodies(node: Node) -> tuple[Body, ...]:
 
 
 def map_bodies(node: N, change: Callable[[Body], Body]) -> N:
-    """A statement or program with `change` applied to each list of statements directly inside it."""
-    owner: Any = node
-    fields = ("then", "otherwise") if isinstance(node, If) else ("body",) if hasattr(node, "body") else ()
-    return cast(N, replace(owner, **{name: change(getattr(node, name)) for name in fields})) if fields else node
+    """Applies `change` to each list of statements directly inside a statement or a program."""
+    changed = {}
+    for name in ("then", "otherwise") if isinstance(node, If) else ("body",):
+        old = getattr(node, name, None)
+        if old is not None and (new := change(old)) is not old:
+            changed[name] = new
+    return cast(N, replace(cast(Any, node), **changed)) if changed else node
+
+
+def with_body(node: N, branch: int, body: Body) -> N:
+    """Replaces one of the `bodies` of a statement or a program."""
+    name = ("then", "otherwise")[branch] if isinstance(node, If) else "body"
+    return cast(N, replace(cast(Any, node), **{name: body}))
 
 
 def header(node: Stmt) -> Stmt:
@@ -206,14 +221,16 @@ def header(node: Stmt) -> Stmt:
 
 
 def statements(*roots: Node) -> Stream[Stmt]:
-    """Every statement at or under the roots, in program order, without entering expressions."""
-    for root in roots:
-        if isinstance(root, Stmt):
-            yield root
-        if isinstance(root, Block) and root.init:
-            yield root.init
-        for body in bodies(root):
-            yield from statements(*body)
+    """Yields every statement at or under the roots, in program order, without entering expressions."""
+    pending = list(reversed(roots))
+    while pending:
+        node = pending.pop()
+        if isinstance(node, Stmt):
+            yield node
+        if isinstance(node, Block) and node.init:
+            yield node.init
+        for body in reversed(bodies(node)):
+            pending += reversed(body)
 
 
 @remembered
@@ -221,8 +238,8 @@ def jump_targets(root: Node) -> frozenset[str]:
     """The blocks around a statement to whose ends it can jump."""
     if isinstance(root, Leave):
         return frozenset([root.block])
-    inner = frozenset[str]().union(*(jump_targets(node) for body in bodies(root) for node in body))
-    return inner - {root.name} if isinstance(root, Block) else inner
+    inner = union([jump_targets(node) for body in bodies(root) for node in body])
+    return inner - {root.name} if inner and isinstance(root, Block) else inner
 
 
 def escapes(*roots: Stmt) -> bool:
@@ -230,37 +247,38 @@ def escapes(*roots: Stmt) -> bool:
     return any(map(jump_targets, roots))
 
 
-def _union(fact: Callable[[Node], frozenset[str]], roots: tuple[Node, ...]) -> frozenset[str]:
-    """The set of a single root is not copied, so that asking it for one name takes constant time."""
-    return fact(roots[0]) if len(roots) == 1 else frozenset().union(*map(fact, roots))
-
-
 @remembered
 def _written(node: Node) -> frozenset[str]:
-    own = [node] if isinstance(node, Store) else [node.init] if isinstance(node, Block) and node.init else []
-    return frozenset(store.buffer.name for store in own).union(*(written_by(*body) for body in bodies(node)))
+    if isinstance(node, Store):
+        return frozenset([node.buffer.name])
+    inner = [_written(child) for body in bodies(node) for child in body]
+    return union([_written(node.init), *inner] if isinstance(node, Block) and node.init else inner)
 
 
 def written_by(*roots: Node) -> frozenset[str]:
-    return _union(_written, roots)
+    """Returns the names of the buffers that some statements store to."""
+    return _written(roots[0]) if len(roots) == 1 else union(list(map(_written, roots)))
 
 
 @remembered
 def _read(node: Node) -> frozenset[str]:
-    return frozenset([node.buffer.name] if isinstance(node, Load) else ()).union(*map(_read, node.children()))
+    inner = union(list(map(_read, node.children())))
+    return inner | {node.buffer.name} if isinstance(node, Load) else inner
 
 
 def read_by(*roots: Node) -> frozenset[str]:
-    return _union(_read, roots)
+    """Returns the names of the buffers that some statements or expressions load from."""
+    return _read(roots[0]) if len(roots) == 1 else union(list(map(_read, roots)))
 
 
 @remembered
 def _touched(node: Node) -> frozenset[str]:
-    return _written(node) | _read(node)
+    return union([_written(node), _read(node)])
 
 
 def touched_by(*roots: Node) -> frozenset[str]:
-    return _union(_touched, roots)
+    """Returns the names of the buffers that some statements load from or store to."""
+    return _touched(roots[0]) if len(roots) == 1 else union(list(map(_touched, roots)))
 
 
 def are_independent(first: Sequence[Node], second: Sequence[Node]) -> bool:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, cast
 
 from tilewright.ir.buffer import Buffer, Layout, addresses, coordinate
+from tilewright.ir.caching import memoized
 from tilewright.ir.expr import (
     Constraint,
     Junction,
@@ -23,6 +24,7 @@ from tilewright.ir.expr import (
 from tilewright.ir.index import Expr, Index, of_atom
 from tilewright.ir.node import N, Node, remembered
 from tilewright.ir.program import Program
+from tilewright.ir.records import Interned
 from tilewright.ir.stmt import Block, Loop, Store, bodies, read_by, temporaries_of, touched_by
 
 
@@ -42,21 +44,26 @@ def fold(node: Node) -> Node:
 
 def substitute(root: N, values: Mapping[str, Index]) -> N:
     """Replaces free variables, all at once. A block with iterators has them only in its bindings and predicate."""
-    return cast(N, _substituted(values, root)) if values else root
+    node: Any = root
+    if not values or not (names := values.keys() & node.variables):
+        return root
+    if isinstance(node, Interned):
+        node = _substitute_interned(root, *[(name, values[name]) for name in names])
+    elif isinstance(node, Block) and node.iterators:
+        iterators = tuple([each.bound_to(substitute(each.binding, values)) for each in node.iterators])
+        predicate = conjuncts(*[substitute(condition, values) for condition in node.predicate])
+        node = replace(node, iterators=iterators, predicate=predicate)
+    else:
+        node = node.map(partial(substitute, values=values))
+    return node  # type: ignore[no-any-return]
 
 
-def _substituted(values: Mapping[str, Index], node: Any) -> Any:
-    """It is no closure, since one that calls itself is left for the garbage collector after each use."""
-    if node.variables.isdisjoint(values):
-        return node
-    if isinstance(node, Index) and (name := node.name):
-        return values[name]
-    visit = partial(_substituted, values)
+@memoized
+def _substitute_interned(node: Node, *pairs: tuple[str, Index]) -> Node:
+    values = dict(pairs)
+    visit = partial(substitute, values=values)
     if isinstance(node, Index):
         return node.replace_atoms(lambda atom: values.get(atom) if isinstance(atom, str) else of_atom(atom).map(visit))
-    if isinstance(node, Block) and node.iterators:
-        iterators = tuple(replace(iterator, binding=visit(iterator.binding)) for iterator in node.iterators)
-        return replace(node, iterators=iterators, predicate=conjuncts(*map(visit, node.predicate)))
     return fold(node.map(visit))
 
 

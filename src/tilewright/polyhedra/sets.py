@@ -5,12 +5,13 @@ a condition on data may hold or not, and a product or a loaded index may be any 
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache, reduce
+from functools import reduce
 
 import islpy as isl
 
+from tilewright.ir.caching import memoized
 from tilewright.ir.expr import (
     FALSE,
     TRUE,
@@ -26,14 +27,16 @@ from tilewright.ir.expr import (
     less,
     negation,
 )
-from tilewright.ir.index import Atom, Expr, Index, greatest, has_data, index, of_atom
+from tilewright.ir.index import Atom, Compound, Expr, Index, greatest, has_data, index, of_atom
 from tilewright.ir.stmt import variables_of
 
 _CONTEXT = isl.Context()
 """Threads can share it, because islpy holds the GIL throughout each call."""
 
-Row = dict[int, int]
-"""An affine form: the coefficient of each column. Column 0 is the constant."""
+Row = list[tuple[int, int]]
+"""An affine form, as the columns whose coefficient is not zero and that coefficient. Column 0 is the constant."""
+
+_COLUMN_ORDER = isl.dim_type.cst, isl.dim_type.set, isl.dim_type.param, isl.dim_type.div
 
 
 @dataclass
@@ -46,8 +49,8 @@ class _Clause:
 
     def holds(self, point: Sequence[int]) -> bool:
         return (
-            all(sum(point[column] * value for column, value in row.items()) == 0 for row in self.equalities)
-            and all(sum(point[column] * value for column, value in row.items()) >= 0 for row in self.inequalities)
+            all(sum([point[column] * value for column, value in row]) == 0 for row in self.equalities)
+            and all(sum([point[column] * value for column, value in row]) >= 0 for row in self.inequalities)
             and all(any(option.holds(point) for option in choice) for choice in self.choices)
         )
 
@@ -67,10 +70,10 @@ class _System:
 
     def add(self, condition: Expr, clause: _Clause) -> _Clause:
         match condition:
+            case Constraint():
+                (clause.equalities if condition.equality else clause.inequalities).append(self.row(condition.index))
             case Const(False):
-                clause.inequalities.append({0: -1})
-            case Constraint(value, equality):
-                (clause.equalities if equality else clause.inequalities).append(self.row(value))
+                clause.inequalities.append([(0, -1)])
             case Junction("and", operands):
                 for operand in operands:
                     self.add(operand, clause)
@@ -83,11 +86,15 @@ class _System:
         return clause
 
     def row(self, value: Index) -> Row:
-        return {0: value.offset} | {self.column(atom): factor for atom, factor in value.terms}
+        columns = self.columns
+        row = [(columns.get(atom) or self.new_column(atom), factor) for atom, factor in value.terms]
+        if value.offset:
+            row.append((0, value.offset))
+        return row
 
-    def column(self, atom: Atom) -> int:
-        if isinstance(atom, str) or atom in self.columns:
-            return self.columns[atom]
+    def new_column(self, atom: Atom) -> int:
+        """Gives a compound atom a column, and adds the conditions that define its value."""
+        assert isinstance(atom, Compound)
         column, self.width, own = self.width, self.width + 1, of_atom(atom)
         if has_data(own):  # memory can change between two loads of one element
             return column
@@ -118,7 +125,7 @@ class _System:
         sample = region.sample_point()
         if sample.is_void():
             return None
-        point = [1, *(sample.get_coordinate_val(isl.dim_type.set, n).to_python() for n in range(self.width - 1))]
+        point = [1, *_coordinates(sample, self.width - 1)]
         broken = next((choice for choice in choices if not any(option.holds(point) for option in choice)), None)
         if broken is None:
             return point
@@ -128,22 +135,25 @@ class _System:
 
     def convex(self, clause: _Clause) -> isl.BasicSet:
         """The clause without its choices."""
-        order = isl.dim_type.cst, isl.dim_type.set, isl.dim_type.param, isl.dim_type.div
         equalities, inequalities = self._matrix(clause.equalities), self._matrix(clause.inequalities)
-        return isl.BasicSet.from_constraint_matrices(self.space, equalities, inequalities, *order)
+        return isl.BasicSet.from_constraint_matrices(self.space, equalities, inequalities, *_COLUMN_ORDER)
 
     def _matrix(self, rows: Sequence[Row]) -> isl.Mat:
         matrix = isl.Mat.alloc(_CONTEXT, 0, self.width).add_zero_rows(len(rows))
         for n, row in enumerate(rows):
-            for column, value in row.items():
-                if value:
-                    matrix = matrix.set_element_val(n, column, _value(value))
+            for column, value in row:
+                matrix = matrix.set_element_val(n, column, _value(value))
         return matrix
 
 
-@lru_cache(maxsize=1 << 10)
+@memoized
 def _value(number: int) -> isl.Val:
     return isl.Val(str(number), _CONTEXT)
+
+
+def _coordinates(point: isl.Point, count: int) -> list[int]:
+    kind = isl.dim_type.set
+    return [int(point.get_coordinate_val(kind, n).to_str()) for n in range(count)]
 
 
 def _set(conditions: Iterable[Expr], visible: Sequence[str]) -> isl.Set:
@@ -152,13 +162,18 @@ def _set(conditions: Iterable[Expr], visible: Sequence[str]) -> isl.Set:
     return system.points(system.root).project_out(isl.dim_type.set, len(visible), system.width - 1 - len(visible))
 
 
-def solve(conditions: Iterable[Expr], rarely_needed: Sequence[Expr] = ()) -> dict[str, int] | None:
+def solve(conditions: Iterable[Expr], rarely_needed: Sequence[Expr] = ()) -> Mapping[str, int] | None:
     """Values of the variables that meet all the conditions of both lists, or None if there are none."""
     conditions = tuple(conditions)
     if FALSE in conditions:
         return None
     if rarely_needed:
         return None if solve(conditions) is None else solve((*conditions, *rarely_needed))
+    return _sample(conditions)
+
+
+@memoized
+def _sample(conditions: tuple[Expr, ...]) -> Mapping[str, int] | None:
     system = _System(conditions, ())
     point = system.search(system.convex(system.root), system.root.choices)
     return None if point is None else dict(zip(system.names, point[1:], strict=False))
@@ -166,7 +181,13 @@ def solve(conditions: Iterable[Expr], rarely_needed: Sequence[Expr] = ()) -> dic
 
 def minimum(value: Index, conditions: Iterable[Expr]) -> float:
     """The least value where the conditions hold: infinity if they never do, and minus infinity if there is none."""
-    points = _set([equal(index("least'"), value), *conditions], ["least'"])
+    return _minimum((equal(index("least'"), value), *conditions))
+
+
+@memoized
+def _minimum(conditions: tuple[Expr, ...]) -> float:
+    system = _System(conditions, ["least'"])
+    points = system.points(system.root)
     if points.is_empty():
         return math.inf
     least = points.dim_min_val(0)
@@ -184,7 +205,7 @@ def uncovered(needed: Iterable[Expr], covers: Iterable[Iterable[Expr]], shared: 
     point = points.sample_point()
     if point.is_void():
         return None
-    return {name: point.get_coordinate_val(isl.dim_type.set, n).to_python() for n, name in enumerate(shared)}
+    return dict(zip(shared, _coordinates(point, len(shared)), strict=True))
 
 
 def project(conditions: Iterable[Expr], kept: Sequence[str], given: Iterable[Expr] = (), exact: bool = True) -> Expr:

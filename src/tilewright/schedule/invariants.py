@@ -1,7 +1,9 @@
 """What must hold after every step, whichever primitive took it."""
 
+import operator
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import compress, count
 from typing import Any, TypeVar
 
 from tilewright.analysis.kinds import with_kinds
@@ -10,12 +12,15 @@ from tilewright.analysis.validate import init_problem, loop_problem
 from tilewright.ir.inits import reducing_variables
 from tilewright.ir.node import Node, remembered
 from tilewright.ir.program import Program
-from tilewright.ir.sites import sites
-from tilewright.ir.stmt import Block, Body, Loop, Stmt, bodies, header, map_bodies, statements, touched_by
+from tilewright.ir.sites import Site, top_site
+from tilewright.ir.stmt import Block, Body, Loop, Stmt, bodies, header, statements, touched_by, with_body
 from tilewright.schedule.handles import refusal
 from tilewright.schedule.reshape import decomposed
 
 R = TypeVar("R")
+
+_Changes = dict[tuple[int, int], "_Changes"]
+"""The changed statements in a node by their branch and position, each with the changes inside it."""
 
 _KINDS = {
     "parallel": "parallelize loop {}",
@@ -26,45 +31,71 @@ _KINDS = {
 
 
 def take_step(program: Program, step: Callable[[Program], tuple[Program, R]]) -> tuple[Program, R]:
-    """Takes a step and checks its outcome. An init that the step would disturb becomes a block of its own first."""
+    """Takes a step, and checks the statements that it has changed.
+
+    An init that the step would disturb becomes a block of its own first.
+    """
     changed, result = step(program)
-    undisturbed = _undisturbed(program, changed)
-
-    def is_new(node: Stmt) -> bool:
-        return id(node) not in undisturbed
-
-    changed = _with_kinds(changed, undisturbed | {id(site.node) for site in sites(program, Stmt, enters=is_new)})
-    for site in sites(changed, Block, enters=is_new):
+    changes = _changes(program, changed)
+    changed = _with_kinds(changed, changes)
+    new = [site for (_, n), inner in changes.items() for site in _changed_sites(top_site(changed, n), inner)]
+    for site in [site for site in new if isinstance(site.node, Block)]:
         block = site.node
         if problem := init_problem(site):
             if inits := {node.name for node in statements(program) if isinstance(node, Block) and node.init}:
-                return take_step(
-                    _with_kinds(decomposed(program, [block.name] if block.name in inits else sorted(inits)), set()),
-                    step,
-                )
+                separate = decomposed(program, [block.name] if block.name in inits else sorted(inits))
+                return take_step(_with_kinds(separate, _everything(separate)), step)
             raise refusal(f"change block {block.name}", site, f"Afterwards it {problem}.")
         if problem := intrinsic_problem(site):
             raise refusal(f"change the tensorized block {block.name}", site, problem)
-    for loop in sites(changed, Loop, lambda node: node.kind != "serial", is_new):
-        if problem := loop_problem(loop):
-            raise refusal(_KINDS[loop.node.kind].format(loop.node.name), loop, problem)
+    for site in [site for site in new if isinstance(site.node, Loop)]:
+        if problem := loop_problem(site):
+            raise refusal(_KINDS[site.node.kind].format(site.node.name), site, problem)
     return changed, result
 
 
-def _undisturbed(before: Node, after: Node, redeclared: frozenset[str] = frozenset()) -> set[int]:
-    """The identities of the statements that a step has left as they were, inside the same loops and declarations."""
-    found: set[int] = set()
-    for old, new in zip(bodies(before), bodies(after), strict=True):
-        kept = set(map(id, old)).intersection(map(id, new))
-        found |= (
-            kept.difference(id(node) for node in new if not redeclared.isdisjoint(touched_by(node)))
-            if redeclared
-            else kept
-        )
-        if len(old) == len(new) == len(kept) + 1:
-            first, second = (next(node for node in body if id(node) not in kept) for body in (old, new))
-            if _frame(first) == _frame(second) and not _is_anchor(second):
-                found |= _undisturbed(first, second, redeclared | _redeclared(first, second))
+def _changes(before: Node, after: Node, redeclared: frozenset[str] = frozenset()) -> _Changes:
+    """Finds the statements that a step has not left as they were, inside the same loops and declarations."""
+    found: _Changes = {}
+    for branch, (old, new) in enumerate(zip(bodies(before), bodies(after), strict=True)):
+        places = _new_positions(old, new)
+        # If one statement has replaced one with the same heading, only parts of it may have changed.
+        edited = places[0] if len(old) == len(new) and len(places) == 1 else None
+        if redeclared:
+            places = sorted({*places, *(n for n, node in enumerate(new) if redeclared & touched_by(node))})
+        for position in places:
+            first, second = old[position] if position == edited else None, new[position]
+            if first and _frame(first) == _frame(second) and not _is_anchor(second):
+                found[branch, position] = _changes(first, second, redeclared | _redeclared(first, second))
+            else:
+                found[branch, position] = _everything(second)
+    return found
+
+
+def _new_positions(old: Body, new: Body) -> list[int]:
+    """Finds where a body has statements that the old one lacks."""
+    start = _common_start(old, new)
+    end = _common_start(old[start:][::-1], new[start:][::-1])
+    places = range(start, len(new) - end)
+    others = old[start : len(old) - end]
+    kept = set(others) if len(others) > 1 else ()
+    return [n for n in places if new[n] not in kept]
+
+
+def _common_start(first: Body, second: Body) -> int:
+    return next(compress(count(), map(operator.is_not, first, second)), min(len(first), len(second)))
+
+
+@remembered
+def _everything(node: Node) -> _Changes:
+    inside = enumerate(bodies(node))
+    return {(branch, n): _everything(child) for branch, body in inside for n, child in enumerate(body)}
+
+
+def _changed_sites(site: Site[Stmt], changes: _Changes) -> list[Site[Any]]:
+    found = [site]
+    for place, inner in changes.items():
+        found += _changed_sites(site.child(*place), inner)
     return found
 
 
@@ -74,8 +105,8 @@ def _frame(node: Stmt) -> Stmt:
 
 def _redeclared(first: Stmt, second: Stmt) -> set[str]:
     """The temporaries that only one of the two declares."""
-    old, new = ({id(buffer): buffer for buffer in getattr(node, "temporaries", ())} for node in (first, second))
-    return {(old | new)[key].name for key in old.keys() ^ new.keys()}
+    old, new = (set(getattr(node, "temporaries", ())) for node in (first, second))
+    return {buffer.name for buffer in old ^ new}
 
 
 def _is_anchor(node: Stmt) -> bool:
@@ -89,9 +120,10 @@ def _reducing(node: Stmt) -> frozenset[str]:
     return own.union(*(_reducing(inner) for body in bodies(node) for inner in body))
 
 
-def _with_kinds(node: Any, unchanged: set[int]) -> Any:
-    def visit(body: Body) -> Body:
-        return tuple([child if id(child) in unchanged else _with_kinds(child, unchanged) for child in body])
-
-    node = map_bodies(node, visit)
+def _with_kinds(node: Any, changes: _Changes) -> Any:
+    """Derives the kinds of the changed blocks' iterators again."""
+    for (branch, position), inner in changes.items():
+        body = bodies(node)[branch]
+        if (child := _with_kinds(body[position], inner)) is not body[position]:
+            node = with_body(node, branch, (*body[:position], child, *body[position + 1 :]))
     return with_kinds(node) if isinstance(node, Block) else node
