@@ -7,7 +7,7 @@ import sys
 from collections import defaultdict
 from functools import partial
 
-from benchmarks import accelerators, gpu, latency, models, polybench, tuning
+from benchmarks import accelerators, first_calls, gpu, latency, models, polybench, tuning
 from benchmarks.cases import SUITES
 from benchmarks.race import OURS, race
 
@@ -49,13 +49,15 @@ def run_limits(title, measure, _):
 
 
 def main():
-    usual = [*SUITES, "polybench", "latency", "loading", "accelerators", "tuning"]
+    usual = [*SUITES, "polybench", "latency", "first-calls", "loading", "accelerators", "tuning"]
     known = [*usual, "tvm", "gpu"]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
         "suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(known)}; by default all but the last two"
     )
     parser.add_argument("--only", nargs="+", metavar="WORD", help="the cases whose names contain one of these")
+    parser.add_argument("--against", metavar="FOLDER", help="another checkout, for first-calls to take turns with")
+    parser.add_argument("--turns", type=int, default=first_calls.TURNS, help="how often first-calls runs each case")
     options = parser.parse_args()
     if unknown := set(options.suites).difference(known):
         parser.error(f"there is no suite {min(unknown)}")
@@ -66,6 +68,7 @@ def main():
     runners = {suite: partial(run_suite, suite) for suite in SUITES} | {
         "polybench": polybench.run_suite,
         "latency": partial(run_limits, "latency, s", latency.measure),
+        "first-calls": partial(first_calls.run_suite, against=options.against, turns=options.turns),
         "loading": partial(run_limits, "loading", models.measure_loading),
         "accelerators": partial(run_limits, "simulated cycles over the busiest pipe's", accelerators.measure),
         "tuning": tuning.run_suite,
