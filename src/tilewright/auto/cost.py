@@ -11,10 +11,14 @@ from tilewright.auto.context import Planner
 from tilewright.ir.expr import Constraint, Op
 from tilewright.ir.node import Node, find, remembered
 from tilewright.ir.stmt import Block, Loop, Stmt, Store, bodies
-from tilewright.targets.base import MemoryLevel, Target
+from tilewright.targets.base import LINE_BYTES, MemoryLevel, Target
 
 TASKS_PER_WORKER = 8
 """A parallel loop should have this many tasks for each core, so that uneven speeds cost little."""
+_STRAGGLING = 0.1
+"""The part of a task for which the other cores wait at the end, since their speeds differ."""
+_INTERFERENCE = 1 / 8
+"""The part of the shorter of two activities that the longer one fails to hide."""
 
 
 def room(target: Target, level: int) -> int:
@@ -27,9 +31,50 @@ def level_holding(target: Target, size: float) -> MemoryLevel:
     return next((level for n, level in enumerate(target.levels) if size <= room(target, n)), target.levels[-1])
 
 
+def source_level(target: Target, size: float) -> MemoryLevel:
+    """Returns where a kernel finds operands of this total size. Other cores wrote them, so that is a shared level."""
+    return level_holding(target, max(size, room(target, -2)))
+
+
+def level_holding_runs(target: Target, count: int, run: int, stride: int) -> MemoryLevel:
+    """Returns the nearest level in which `count` runs of `run` bytes stay, if they lie `stride` bytes apart.
+
+    A stride that is a multiple of a large power of two puts all runs into a few of a cache's sets.
+    """
+    for number, level in enumerate(target.levels):
+        if count * max(run, math.gcd(stride, level.capacity // level.ways)) <= room(target, number):
+            return level
+    return target.levels[-1]
+
+
+def runs_conflict(level: MemoryLevel, count: int, stride: int) -> bool:
+    """Says whether `count` runs that are read side by side, `stride` bytes apart, evict each other from a cache."""
+    return stride > 0 and count * math.gcd(stride, level.capacity // level.ways) > level.capacity
+
+
+def in_lines(size: float, run: float) -> float:
+    """Returns the bytes that move for `size` bytes in unaligned runs, each of which touches one more cache line."""
+    return size * (1 + LINE_BYTES / run)
+
+
 def transfer_cycles(target: Target, size: float, working_set: float | None = None) -> float:
     """Estimates the time to stream `size` bytes to or from the level that holds a working set, by default just them."""
     return size / level_holding(target, size if working_set is None else working_set).bytes_per_cycle
+
+
+def handover_cycles(target: Target, size: float) -> float:
+    """Estimates the time to fetch bytes that another core has just written, which is about that from main memory."""
+    return size / target.levels[-1].bytes_per_cycle
+
+
+def overlapped(first: float, second: float) -> float:
+    """Estimates the time of two activities that go on at once, such as computing and fetching."""
+    return max(first, second) + _INTERFERENCE * min(first, second)
+
+
+def element_cycles(target: Target, is_write: bool) -> float:
+    """Estimates the time to move one element between memory and a lane of a vector, as a gather or a scatter does."""
+    return 1.5 / target.core.load_ports + (1 / target.core.store_ports if is_write else 0)
 
 
 def chains(target: Target) -> int:
@@ -39,13 +84,13 @@ def chains(target: Target) -> int:
 
 def parallel_cycles(target: Target, cycles: float, tasks: int | None = None) -> float:
     """Estimates the time of work that is shared among the cores, in equal tasks or else evenly."""
-    share = 1 / target.workers if tasks is None else math.ceil(tasks / target.workers) / max(tasks, 1)
+    share = 1 / target.workers if tasks is None else (math.ceil(tasks / target.workers) + _STRAGGLING) / max(tasks, 1)
     return cycles * share + target.core.fork_cycles
 
 
 def threads_pay(target: Target, cycles: float) -> bool:
     """Says whether sharing some work saves clearly more than it costs, even if only two cores take part."""
-    return target.workers > 1 and cycles / 2 >= 2 * target.core.fork_cycles
+    return target.workers > 1 and cycles / 2 >= 1.5 * target.core.fork_cycles
 
 
 _SIMPLE_OPERATIONS = frozenset(

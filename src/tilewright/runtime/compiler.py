@@ -25,6 +25,9 @@ _EXHAUSTED = re.compile(
 _GCSE_LIMIT = "--param=max-gcse-memory=1024"
 """In a function with hundreds of loops, gcc's global elimination of subexpressions would take most of its time."""
 
+_ALLOCATE_BY_LOOP = "-fira-region=all"
+"""Without this, values that an innermost loop never uses can keep their registers while its own are spilled."""
+
 _is_gcc: dict["Compiler", bool] = {}
 
 
@@ -65,7 +68,7 @@ class Compiler:
                 subprocess.call([*self.command, "--version"], stdout=output, stderr=output, close_fds=False)
             _is_gcc[self] = b"Free Software Foundation" in log.read_bytes()
         whole = ["-mno-avx256-split-unaligned-load", "-mno-avx256-split-unaligned-store"] * ("-mavx2" in flags)
-        return ["-fno-predictive-commoning", _GCSE_LIMIT, *whole] if _is_gcc[self] else []
+        return ["-fno-predictive-commoning", _GCSE_LIMIT, _ALLOCATE_BY_LOOP, *whole] if _is_gcc[self] else []
 
     def _build_in(self, folder: Path, source: str, flags: Sequence[str], link: Sequence[str]) -> Path:
         text, result, log = folder / "kernel.c", folder / "kernel", folder / "log"

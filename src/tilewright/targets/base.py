@@ -48,7 +48,7 @@ class Core:
     """The same for exp, log and other functions, which take many instructions."""
     branch_cycles: float = 16
     """What a mispredicted branch costs, such as the one that ends a loop."""
-    fork_cycles: float = 4000
+    fork_cycles: float = 6000
     """What it costs to start work on the other cores and wait for it, by forking threads or launching a kernel."""
     task_cycles: float = 200
     """What it costs a core to take one more task of a parallel loop."""

@@ -55,7 +55,7 @@ MICROARCHITECTURES = {
     ),
     "zen3": _design(32, _SIX_WIDE, (32, 8, 64, 4), (512, 8, 28, 12), (32768, 16, 16, 46), memory=5),
     "zen4": _design(32, _SIX_WIDE, (32, 8, 64, 4), (1024, 8, 28, 14), (32768, 16, 18, 50), memory=5),
-    "zen5": _design(64, Core(issue_width=8), (48, 12, 128, 4), (1024, 16, 48, 14), (32768, 16, 20, 50), memory=6),
+    "zen5": _design(64, Core(issue_width=8), (48, 12, 128, 4), (1024, 16, 56, 14), (32768, 16, 24, 50), memory=6),
     "haswell": _design(32, Core(latency=5), (32, 8, 64, 4), (256, 8, 20, 12), (8192, 16, 10, 40), memory=4),
     "skylake": _design(32, _FOUR_WIDE, (32, 8, 64, 4), (256, 4, 28, 12), (8192, 16, 14, 42), memory=5),
     "skylake-server": _design(64, _FOUR_WIDE, (32, 8, 128, 4), (1024, 16, 40, 14), (32768, 11, 6, 70), memory=3.5),

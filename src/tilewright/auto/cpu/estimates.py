@@ -1,216 +1,295 @@
-"""The cache and register model of a tiled reduction. It holds only numbers."""
+"""Counts the steps and the traffic of a reduction that runs in register tiles, and has the cost model price them.
+
+A task takes a block of results, and goes over it in passes. Each pass packs a panel of the *wide* input, which changes
+along the columns, for each column of tiles. A *strip* of rows of the *narrow* input then meets all those panels. So the
+panels should stay in the second-level cache and the strip in the first, and everything else streams from further away.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tilewright.auto import cost
 from tilewright.auto.choices import Features
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import is_dense
 from tilewright.auto.cpu.register_tiles import RegisterTile, TileInput, streams
+from tilewright.targets.base import LINE_BYTES
 
-_TASK_CYCLES = 200
-_L2_SHARE = 0.55
-"""How much of the second level cache a packed block may take."""
-
-_FAR_BYTES_PER_CYCLE = 16
-"""The bandwidth from beyond the second level cache."""
-
-_MIN_DEPTH = 128
 _MAX_LONG_DEPTH = 2048
-"""The terms in one pass of a long sum."""
-_DIVISION_CYCLES = 5
-"""What it takes to find a row of fused loops."""
+"""The most terms in one pass of a long sum, whose accuracy depends on it."""
+_MIN_DEPTH = 64
+"""A pass with fewer terms never repays loading and storing the results again."""
 
 
 @dataclass(frozen=True)
 class Blocking:
+    """Says how the tiles of a reduction are grouped into tasks and passes."""
+
     row_tiles: int
     column_tiles: int
     """How many tiles a task has, each way."""
     cut: int
-    """The steps before this one are outside the packed block."""
+    """The reducing loops before this one count passes."""
     depth: int
-    """How many iterations of that step are inside it."""
+    """How many iterations of that loop are in one pass."""
     parallel: bool
     cycles: float
 
 
 @dataclass(frozen=True)
-class Input:
+class InputTraffic:
+    """Holds the numbers about an input that its traffic depends on. The flags are those of `TileInput`."""
+
     wide: bool
     tall: bool
-    once: bool
     packed: bool
-    can_stay: bool
+    once: bool
     frozen: bool
-    itemsize: int
-    elements: int
-    """In one iteration of the batch."""
-    packing: float
-    """The cycles for each element."""
+    can_stay: bool
+    call_bytes: int
+    """What one call of the instruction reads."""
+    bytes: int
+    """What all calls of one iteration of the batch read, without repeats along the rows and the columns."""
+    distinct_bytes: int
+    """The same without the overlaps of a sliding window."""
+    sharers: int
+    """How many iterations of the batch read the same elements."""
+    step_bytes: int
+    row_bytes: int
+    """How far apart the elements of consecutive steps are where the input lies, and those of consecutive rows."""
+    copy_cycles: float
+    """The time of the instructions that pack all of `bytes`."""
 
 
-def divided(count: int, parts: int) -> int:
-    return -(-count // parts)
+class TileEstimate:
+    """Estimates the time of one register tile under any blocking. It holds only numbers, so the tuner can keep it."""
 
-
-class Estimate:
     def __init__(self, planner: Planner, tile: RegisterTile, threads: int) -> None:
-        target, self.caches = tile.mapping.target.value, planner.target.caches
-        self.core = planner.target.core
-        self.rows, self.columns, self.call_cycles = tile.rows.size, tile.columns.size, tile.member.cycles
-        self.batch = math.prod(run.count(planner) for run in tile.batch)
-        self.tall, self.wide = tile.rows.count(planner), tile.columns.count(planner)
-        self.steps = [run.count(planner) for run in tile.steps]
-        self.calls, self.thickness = math.prod(self.steps), math.prod(run.size for run in tile.steps)
+        self.target = planner.target
+        self.rows, self.columns = tile.rows.size, tile.columns.size
+        self.row_count, self.column_count = tile.rows.count(planner), tile.columns.count(planner)
+        self.batch = math.prod(loop.count(planner) for loop in tile.batch)
+        self.free_batch = math.prod(loop.count(planner) for loop in tile.batch if not tile.overlaps(loop))
+        self.steps = [loop.count(planner) for loop in tile.steps]
+        self.calls = math.prod(self.steps)
+        self.terms = math.prod(loop.size for loop in tile.steps)
+        """How many terms one call adds to each result."""
         self.most_terms = _MAX_LONG_DEPTH if tile.is_long_sum else math.inf
-        self.instances = planner.extent(*(axis for run in tile.runs for axis in run.group))
+        self.call_cycles = tile.member.cycles
+        self.instances = planner.extent(*(axis for loop in tile.runs for axis in loop.group))
         self.threads = 1 if tile.overlaps(tile.columns) else threads
-        self.free_batch = math.prod(run.count(planner) for run in tile.batch if not tile.overlaps(run))
         self.splits_rows = self.threads > 1 and not tile.overlaps(tile.rows)
-        self.is_scattered, count = not is_dense(planner, target, tile.columns.group), self.rows * self.columns
-        self.start = count * (4 if self.is_scattered else 2 / planner.target.lanes(target.dtype)) + 20
-        """The cycles that a tile spends on each pass. The first one loads nothing."""
-        if len(tile.rows.group) > 1 and any(feed.tall and feed.wide for feed in tile.feeds):
-            self.start += self.rows * _DIVISION_CYCLES
-        self.result_bytes = self.tall * self.wide * count * target.dtype.itemsize
-        self.inputs = [self._input(planner, tile, feed) for feed in tile.feeds]
-        self.panel, self.strip = (
-            self.thickness * size * sum(each.itemsize for each in self.inputs if each.wide == wide)
-            for size, wide in ((self.columns, True), (self.rows, False))
-        )
-        """The bytes that one call reads along the columns, and of its other inputs."""
+        result = tile.mapping.target.value
+        self.is_scattered = not is_dense(planner, result, tile.columns.group)
+        self.result_bytes = self.row_count * self.column_count * self.rows * self.columns * result.dtype.itemsize
+        self.load_cycles = self._result_cycles(self.target.lanes(result.dtype))
+        """The time to load the results of a tile, or to store them."""
+        self.entry_cycles = self.target.core.branch_cycles
+        if len(tile.rows.group) > 1 and any(each.tall and each.wide for each in tile.feeds):
+            self.entry_cycles += self.rows * self.target.core.division_cycles  # to find each row of the fused loops
+        self.inputs = [self._traffic(planner, tile, each) for each in tile.feeds]
+        self.panel = sum(each.call_bytes for each in self.inputs if each.wide)
+        self.strip = sum(each.call_bytes for each in self.inputs if not each.wide)
+        operands = self.result_bytes + sum(each.distinct_bytes / each.sharers for each in self.inputs)
+        self.source = cost.source_level(self.target, self.batch * operands)
 
-    def _input(self, planner: Planner, tile: RegisterTile, feed: TileInput) -> Input:
-        use, elements = feed.use, self.calls * self.thickness
-        elements *= (self.tall * self.rows if feed.tall else 1) * (self.wide * self.columns if feed.wide else 1)
-        lanes = planner.target.lanes(use.access.dtype)
-        if self.thickness > 1:
-            is_fast = not feed.wide and streams(planner, tile, use)
-        elif feed.wide:
-            is_fast = is_dense(planner, use.value, tile.columns.group)
+    def _result_cycles(self, lanes: int) -> float:
+        count = self.rows * self.columns
+        if self.is_scattered:
+            return count * cost.element_cycles(self.target, is_write=True)
+        return count / lanes / self.target.core.store_ports
+
+    def _traffic(self, planner: Planner, tile: RegisterTile, own: TileInput) -> InputTraffic:
+        use, itemsize = own.use, own.use.access.dtype.itemsize
+        per_call = self.terms * (self.rows if own.tall else 1) * (self.columns if own.wide else 1)
+        elements = per_call * self.calls * (self.row_count if own.tall else 1) * (self.column_count if own.wide else 1)
+        lanes = self.target.lanes(use.access.dtype)
+        if self.terms > 1:
+            lanes = lanes if not own.wide and streams(planner, tile, use) else 1
+        elif own.wide:
+            lanes = lanes if is_dense(planner, use.value, tile.columns.group) else 1
         else:
-            is_fast, lanes = feed.tall and is_dense(planner, use.value, tile.rows.group), min(lanes, self.rows)
-        packing = (2 / lanes if is_fast else 1) / (self.batch if feed.once else 1)
-        packing *= feed.packed and not feed.frozen
-        return Input(
-            feed.wide,
-            feed.tall,
-            feed.once,
-            feed.packed,
-            feed.can_stay,
-            feed.frozen,
-            use.access.dtype.itemsize,
-            elements,
-            packing,
+            lanes = min(lanes, self.rows) if own.tall and is_dense(planner, use.value, tile.rows.group) else 1
+        step, row = (
+            planner.stride(use.loads[0], loop.group[-1].name) * use.value.dtype.itemsize if loop.group else 0
+            for loop in (tile.steps[-1], tile.rows)
         )
-
-    def _movement(self, passes: int, across: int, down: int) -> tuple[float, int]:
-        """The cycles of packing, and the bytes from beyond the second level cache."""
-        near, packing = self.caches[1] // 2, 0.0
-        far = self.result_bytes * (2 * passes - 1 if self.result_bytes // (across * down) > near // 2 else 1)
-        for each in self.inputs:
-            size, repeats = each.elements * each.itemsize, (1 if each.tall else down) * (1 if each.wide else across)
-            packing += each.elements * each.packing * (1 if each.once else repeats)
-            size = min(size, self.result_bytes) if each.wide and each.tall else size  # a window's rows overlap
-            far += size * (repeats if each.wide or size > near else 1)
-        return packing, far
-
-    def work(self, passes: int = 1, across: int = 1, down: int = 1) -> float:
-        """The cycles of one iteration of the batch, in `across` by `down` tasks."""
-        packing, far = self._movement(passes, across, down)
-        tile = self.calls * self.call_cycles + passes * self.start - 2 * self.rows * self.columns * self.is_scattered
-        return self.tall * self.wide * tile + packing + far / _FAR_BYTES_PER_CYCLE / 2
-
-    def _counts(self, row_tiles: int, column_tiles: int, cut: int, depth: int) -> tuple[int, int, int]:
-        passes = math.prod(self.steps[:cut]) * divided(self.steps[cut], depth)
-        return passes, divided(self.wide, column_tiles), divided(self.tall, row_tiles)
+        sharers = math.prod(loop.count(planner) for loop in tile.batch if not loop.moves(use))
+        stored = sum(planner.bytes(load.buffer) for load in use.loads)
+        return InputTraffic(
+            own.wide,
+            own.tall,
+            own.packed,
+            own.once,
+            own.frozen,
+            own.can_stay,
+            call_bytes=itemsize * (per_call // self.rows if own.wide and own.tall else per_call),
+            bytes=elements * itemsize,
+            distinct_bytes=min(elements * itemsize, stored * sharers // self.batch),
+            sharers=sharers,
+            step_bytes=step,
+            row_bytes=row,
+            copy_cycles=elements / lanes / self.target.core.store_ports,
+        )
 
     def inside(self, cut: int, depth: int) -> int:
-        """The calls in one block."""
+        """Returns how many calls a tile makes in one pass."""
         return depth * math.prod(self.steps[cut + 1 :])
 
+    def _passes(self, cut: int, depth: int) -> int:
+        return math.prod(self.steps[:cut]) * math.ceil(self.steps[cut] / depth)
+
+    def _step_cycles(self, inside: int, column_tiles: int) -> float:
+        """Estimates one call, together with fetching whatever of its operands has left the first-level cache."""
+        target, fetching = self.target, 0.0
+        first, second = target.levels[:2]
+        for each in self.inputs:
+            if each.wide and not each.packed and not each.tall:
+                level = cost.level_holding_runs(target, inside, each.call_bytes * column_tiles, each.step_bytes)
+                if level is not first:
+                    fetching += cost.in_lines(each.call_bytes, each.call_bytes) / level.bytes_per_cycle
+            elif each.wide:
+                if inside * (self.panel * column_tiles + self.strip) > cost.room(target, 0):
+                    fetching += each.call_bytes / second.bytes_per_cycle
+            elif not each.packed and cost.runs_conflict(first, self.rows, each.row_bytes):
+                fetching += self.rows * LINE_BYTES / second.bytes_per_cycle
+            else:
+                uses = column_tiles if inside * (self.panel + self.strip) <= first.capacity else 1
+                fetching += each.call_bytes / uses / second.bytes_per_cycle
+        return cost.overlapped(self.call_cycles, fetching)
+
+    def _tile_cycles(self, step_cycles: float, passes: int) -> float:
+        """Estimates all tiles of one iteration of the batch. The first pass loads no results."""
+        tile = self.calls * step_cycles + passes * self.entry_cycles + (2 * passes - 1) * self.load_cycles
+        return self.row_count * self.column_count * tile
+
+    def _movement(self, passes: int, across: int, down: int) -> tuple[float, float]:
+        """Estimates the packing and waiting, during which no tile runs, and the streaming that goes on while they do."""
+        target, far = self.target, self.source.bytes_per_cycle
+        near = cost.room(target, 1)
+        stays = self.result_bytes / (across * down) <= near / 2
+        waiting = 0.0
+        streaming = self.result_bytes * (1 if stays else 2 * passes - 1) / far
+        for each in self.inputs:
+            readers = (1 if each.tall else down) * (1 if each.wide else across)
+            size: float = each.distinct_bytes
+            if each.wide and not each.tall and not each.frozen and across > 1:
+                size = cost.in_lines(size, each.call_bytes * self.column_count / across)
+            # What fits the cache is fetched just once by each thread.
+            fetches = readers if size > near else min(readers, self.threads / each.sharers)
+            if each.frozen:
+                streaming += size * fetches / far
+            elif not each.packed and (each.tall or not each.wide):
+                streaming += size * fetches / far
+                waiting += self.row_count * passes * fetches * self.source.latency  # until prefetching has caught on
+            elif not each.packed:
+                waiting += size * fetches / far  # the first strip waits for each of its short runs
+            elif each.once:
+                handover = cost.handover_cycles(target, each.bytes) if self.threads > 1 else 0
+                waiting += (self._copy_cycles(each, size) + handover) / self.batch
+                streaming += each.bytes * fetches / far
+            else:
+                waiting += self._copy_cycles(each, size) * readers
+        return waiting, streaming
+
+    def _copy_cycles(self, traffic: InputTraffic, read_bytes: float) -> float:
+        moving = read_bytes / self.source.bytes_per_cycle + traffic.bytes / self.target.levels[1].bytes_per_cycle
+        return max(traffic.copy_cycles, moving)
+
+    @property
+    def least_cycles(self) -> float:
+        """Returns a lower bound on the time under any blocking."""
+        return self.batch * (self._tile_cycles(self.call_cycles, 1) + self._movement(1, 1, 1)[0]) / self.threads
+
     def blocking(self, row_tiles: int, column_tiles: int, cut: int, depth: int) -> Blocking:
-        """Part of a task is lost to uneven speeds."""
-        passes, across, down = self._counts(row_tiles, column_tiles, cut, depth)
-        work = self.work(passes, across, down) * (
-            1.02 if self.inside(cut, depth) * self.strip > self.caches[0] // 2 else 1
-        )
-        serial = self.batch * (work + across * down * _TASK_CYCLES)
-        task = column_tiles * row_tiles / (self.free_batch * self.wide * self.tall)
-        shared = (
-            serial * min(1.0, task * (divided(self.free_batch * across * down, self.threads) + 0.1))
-            + self.core.fork_cycles
-        )
+        """Estimates one blocking, on one thread or on all of them, whichever is faster."""
+        passes = self._passes(cut, depth)
+        across, down = math.ceil(self.column_count / column_tiles), math.ceil(self.row_count / row_tiles)
+        waiting, streaming = self._movement(passes, across, down)
+        tiles = self._tile_cycles(self._step_cycles(self.inside(cut, depth), column_tiles), passes)
+        each = cost.overlapped(tiles, streaming) + waiting + across * down * self.target.core.task_cycles
+        serial, shared = self.batch * each, math.inf
+        if self.threads > 1:
+            # Threads that work on the same rows of results take the lines at their borders from each other.
+            borders = 0 if self.free_batch >= self.threads else min(across, self.threads) - 1
+            sharing = cost.handover_cycles(self.target, LINE_BYTES * borders * self.row_count * self.rows * passes)
+            task = (serial + self.batch * sharing) * row_tiles * column_tiles / (self.row_count * self.column_count)
+            shared = cost.parallel_cycles(self.target, task * across * down, self.free_batch * across * down)
         return Blocking(row_tiles, column_tiles, cut, depth, shared < serial, min(serial, shared))
 
     def best(self) -> Blocking | None:
-        """Of those whose packed block fits the second level cache."""
-        found = (
-            self.blocking(row_tiles, column_tiles, cut, depth)
-            for cut, depth in self.depths(2 * _MIN_DEPTH)
-            for room in [int(self.caches[1] * _L2_SHARE) // max(self.inside(cut, depth) * self.panel, 1)]
-            for column_tiles in _block_sizes(self.wide, room, self.threads)
-            for row_tiles in _block_sizes(self.tall, self.tall, self.threads)[: None if self.splits_rows else 1]
-        )
-        return min(found, key=lambda blocking: blocking.cycles, default=None)
+        """Returns the fastest blocking whose panels fit the second-level cache. Passes get shorter while that helps."""
+        best, failures = None, 0
+        heights = _block_sizes(self.row_count, 1, self.threads if self.splits_rows else 1)
+        for cut, depth in self.depths(_MIN_DEPTH):
+            fitting = cost.room(self.target, 1) // max(self.inside(cut, depth) * self.panel, 1)
+            if not fitting:
+                continue
+            widths = _block_sizes(self.column_count, math.ceil(self.column_count / fitting), self.threads)
+            found = (self.blocking(height, width, cut, depth) for width in widths for height in heights)
+            own = min(found, key=lambda blocking: blocking.cycles)
+            if best is None or own.cycles < best.cycles:
+                best = own
+            elif (failures := failures + 1) == 2:
+                break
+        return best
 
     def depths(self, least: int) -> Iterator[tuple[int, int]]:
-        """(step, its iterations in a block), from the whole reduction down to less than `least` terms."""
+        """Yields the `cut` and the `depth` of ever shorter passes, down to the first with under `least` terms."""
         for cut, extent in enumerate(self.steps):
             parts = 1
             while True:
-                depth = divided(extent, parts)
-                if (cut == 0 or depth < extent) and self.inside(cut, depth) * self.thickness <= self.most_terms:
+                depth = math.ceil(extent / parts)
+                terms = self.inside(cut, depth) * self.terms
+                if (cut == 0 or depth < extent) and terms <= self.most_terms:
                     yield cut, depth
-                if self.inside(cut, depth) * self.thickness < least:
+                if terms < least:
                     return
                 if depth == 1:
                     break
                 parts = max(parts + 1, math.ceil(parts * 1.4))
 
     def features(self, blocking: Blocking) -> Features:
-        """The instruction, the footprints as shares of the caches, and the traffic for each instance."""
-        passes, across, down = self._counts(blocking.row_tiles, blocking.column_tiles, blocking.cut, blocking.depth)
-        inside, (packing, far) = self.inside(blocking.cut, blocking.depth), self._movement(passes, across, down)
-        calls, tasks, instances = (
-            self.batch * self.tall * self.wide * self.calls,
-            self.free_batch * across * down,
-            max(self.instances, 1),
-        )
+        """Describes a blocking for the tuner: the instruction, footprints as shares of the caches, and traffic."""
+        passes, inside = self._passes(blocking.cut, blocking.depth), self.inside(blocking.cut, blocking.depth)
+        across = math.ceil(self.column_count / blocking.column_tiles)
+        down = math.ceil(self.row_count / blocking.row_tiles)
+        waiting, streaming = self._movement(passes, across, down)
+        first, second = self.target.caches[:2]
+        calls = self.batch * self.row_count * self.column_count * self.calls
+        tasks = self.free_batch * across * down
+        instances = max(self.instances, 1)
         return {
             "cycles": blocking.cycles,
             "instances": instances,
             "rows": self.rows,
             "columns": self.columns,
             "call cycles": self.call_cycles * calls / instances,
-            "padding": calls * self.rows * self.columns * self.thickness / instances,
+            "padding": calls * self.rows * self.columns * self.terms / instances,
             "scattered": self.is_scattered,
-            "depth": inside * self.thickness,
+            "depth": inside * self.terms,
             "passes": passes,
-            "strip": inside * self.strip / self.caches[0],
-            "panel": inside * self.panel / self.caches[0],
-            "strips": inside * self.strip * blocking.row_tiles / self.caches[1],
-            "panels": inside * self.panel * blocking.column_tiles / self.caches[1],
-            "results": self.result_bytes / (across * down) / self.caches[1],
-            "packing": self.batch * packing / instances,
-            "traffic": self.batch * far / instances,
+            "strip": inside * self.strip / first,
+            "panel": inside * self.panel / first,
+            "strips": inside * self.strip * blocking.row_tiles / second,
+            "panels": inside * self.panel * blocking.column_tiles / second,
+            "results": self.result_bytes / (across * down) / second,
+            "packing": self.batch * waiting / instances,
+            "traffic": self.batch * streaming * self.source.bytes_per_cycle / instances,
             "across": across,
             "down": down,
             "parallel": blocking.parallel,
             "tasks": tasks / self.threads,
-            "imbalance": divided(tasks, self.threads) * self.threads / tasks,
+            "imbalance": math.ceil(tasks / self.threads) * self.threads / tasks,
         }
 
 
-def _block_sizes(count: int, room: int, threads: int) -> Sequence[int]:
-    """Numbers of tiles, up to `room`, that divide `count` evenly into blocks. The largest come first."""
-    if room < 1:
-        return []
-    least = divided(count, room)
-    parts = [
-        *range(least, least + 2 * threads + 1),
-        *(divided(least, threads) * threads * n for n in (1, 2, 3, 4, 6, 8)),
-    ]
-    return sorted({divided(count, part) for part in parts}, reverse=True)
+def _block_sizes(count: int, least_blocks: int, threads: int) -> list[int]:
+    """Lists numbers of tiles that divide `count` into even blocks, which threads can share. The largest comes first."""
+    parts = [least_blocks]
+    if threads > 1:
+        rounded = math.ceil(least_blocks / threads) * threads
+        parts += [least_blocks + 1, least_blocks + 2, rounded + threads, *(rounded * n for n in (1, 2, 4, 8))]
+        parts += [least_blocks * divisor for divisor in range(2, threads) if threads % divisor == 0]
+    return sorted({math.ceil(count / part) for part in parts}, reverse=True)

@@ -1,8 +1,9 @@
 """How the loops of a mapped reduction are tiled, and how each input reaches the instruction."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tilewright.auto import cost
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import Group, LoopMapping, MappedOperand, fits, is_dense
 from tilewright.ir.index import product
@@ -112,10 +113,18 @@ def tile_of(planner: Planner, mapping: LoopMapping, member: Member) -> RegisterT
     return RegisterTile(mapping, member, batch, rows, columns, steps, tuple(map(feed, mapping.inputs)), is_long)
 
 
+def with_wide_inputs_in_place(tile: RegisterTile) -> RegisterTile | None:
+    """Returns the tile without the copies that its tasks make just for speed, if it has any."""
+    optional = [each for each in tile.feeds if each.wide and each.packed and each.can_stay and not each.once]
+    if not optional or tile.columns.is_ragged:
+        return None
+    return replace(tile, feeds=tuple(replace(each, packed=False) if each in optional else each for each in tile.feeds))
+
+
 def _stays_near(planner: Planner, use: MappedOperand, reducing: tuple[Axis, ...]) -> bool:
     """Whether the steps of the reduction stay on a cache line of a load, or at least in the first level cache."""
     step = planner.stride(use.loads[0], reducing[-1].name) * use.value.dtype.itemsize
-    return step <= 16 or step * planner.extent(*reducing) <= planner.target.caches[0] // 2
+    return step <= 16 or step * planner.extent(*reducing) <= cost.room(planner.target, 0)
 
 
 def streams(planner: Planner, tile: RegisterTile, use: MappedOperand) -> bool:

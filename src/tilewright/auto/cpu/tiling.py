@@ -1,26 +1,28 @@
-"""Picking a reduction's instruction, mapping and cache blocks: by estimates, or as the tuner has decided."""
+"""Picks a reduction's instruction, mapping and cache blocks: by estimates, or as the tuner has decided."""
 
 import math
-from collections.abc import Mapping as Table
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.auto.choices import Choice, Decisions, Features, Value, sizes_up_to
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import LoopMapping
-from tilewright.auto.cpu.estimates import Blocking, Estimate, Input, divided
-from tilewright.auto.cpu.register_tiles import RegisterTile, TileInput, tile_of
+from tilewright.auto.cpu.estimates import Blocking, InputTraffic, TileEstimate
+from tilewright.auto.cpu.register_tiles import RegisterTile, TileInput, tile_of, with_wide_inputs_in_place
 from tilewright.targets.intrinsics.families import Member
 
 _MEMBERS = 4
-_TILES = 12
-"""How many sizes of each instruction, and how many tiles in all, are worth a closer look. A search gets more."""
-
-_SEARCHED = 3
+"""How many sizes of each instruction are estimated, for each mapping."""
+_RUNNERS_UP = 3
+"""How many tiles are ranked even if they cannot win, in case the steps of the better ones are refused."""
+_SEARCH_BREADTH = 12
+"""How many of both a search gets."""
 _HOPELESS = 1.5
+"""The tuner is offered no tile that is estimated to take this many times as long as the best."""
 _MAX_UNROLLED = 9
 """Innermost reducing loops are unrolled up to this many steps."""
+_MIN_TUNED_DEPTH = 32
 
 SETTINGS: dict[str, tuple[Value, ...]] = {
     "tile order": ("rows inside",),
@@ -31,120 +33,145 @@ SETTINGS: dict[str, tuple[Value, ...]] = {
     "narrow inputs": ("each task", "once"),
     "wide inputs": ("in place", "each task", "once"),
 }
-"""The alternatives to what `packing` does by itself."""
+"""What the tuner can decide about a tile, beside its sizes."""
 
 
 @dataclass(frozen=True)
 class Tiling:
+    """Holds all that is decided about how a reduction runs in register tiles."""
+
     tile: RegisterTile
     blocking: Blocking
     settings: Decisions
 
 
-def _ranked(
-    planner: Planner, mappings: Sequence[LoopMapping], threads: int, scale: int
-) -> list[tuple[RegisterTile, Estimate, Blocking]]:
+@dataclass(frozen=True)
+class _Candidate:
+    tile: RegisterTile
+    estimate: TileEstimate
+    blocking: Blocking
+
+    @property
+    def label(self) -> str:
+        return self.tile.mapping.label(self.tile.member)
+
+
+def best_tilings(planner: Planner, block: str, mappings: Sequence[LoopMapping], threads: int) -> list[Tiling]:
+    """Returns the best tiling of each promising tile, the fastest first; or just the one that the tuner has decided."""
+    wanted = planner.decisions.get(f"{block}.tile")
+    named = [tile_of(planner, m, size) for m in mappings if wanted for size in m.members if m.label(size) == wanted]
+    ranked = _ranked(planner, block, named[:1], threads, 1)
+    ranked = ranked or _ranked(planner, block, _tiles(planner, mappings, _MEMBERS), threads, _RUNNERS_UP)
+    if not ranked:
+        return []
+    best, offered = ranked[0], [ranked[0]]
+    if planner.explores:
+        offered += _ranked(planner, block, _tiles(planner, mappings, _SEARCH_BREADTH), threads, 3 * _SEARCH_BREADTH)
+    limit = _HOPELESS * best.blocking.cycles
+    tiles = {each.label: (each.estimate, each.blocking) for each in reversed(offered) if each.blocking.cycles <= limit}
+    estimate = best.estimate
+    knobs: dict[str, tuple[Value, ...]] = {
+        "tile": tuple(tiles),
+        "height": sizes_up_to(estimate.row_count * estimate.rows) if estimate.splits_rows else (),
+        "width": sizes_up_to(estimate.column_count * estimate.columns, 8),
+        "depth": sizes_up_to(estimate.calls * estimate.terms, _MIN_TUNED_DEPTH),
+    }
+    values = planner.choose(Choice(block, knobs | SETTINGS, describe=_TilingFeatures(tiles, best.label)))
+    if not values:
+        return [Tiling(each.tile, each.blocking, {}) for each in ranked]
+    feeds = tuple(replace(feed, **_handling(feed, values)) for feed in best.tile.feeds)
+    return [Tiling(replace(best.tile, feeds=feeds), _decided(estimate, best.blocking, values), values)]
+
+
+def _tiles(planner: Planner, mappings: Sequence[LoopMapping], count: int) -> list[RegisterTile]:
+    """Lists, for each mapping, the sizes of its instruction whose calls take the least time."""
     tiles = []
     for mapping in mappings:
         extents = {name: max(planner.extent(*group), 1) for name, group in mapping.groups.items()}
 
-        def compute(member: Member, extents: dict[str, int] = extents) -> float:
-            return math.prod(divided(n, member.extents[name]) for name, n in extents.items()) * member.cycles
+        def cycles(member: Member, extents: Mapping[str, int] = extents) -> float:
+            return math.prod(math.ceil(n / member.extents[name]) for name, n in extents.items()) * member.cycles
 
-        members = sorted(mapping.members, key=compute)[: _MEMBERS * scale]
-        tiles += [tile_of(planner, mapping, member) for member in members]
-    estimates = sorted(
-        ((t, Estimate(planner, t, threads)) for t in tiles), key=lambda pair: pair[1].batch * pair[1].work()
-    )
-    found = [(tile, estimate, best) for tile, estimate in estimates[: _TILES * scale] if (best := estimate.best())]
-    return sorted(found, key=lambda entry: entry[2].cycles)
+        tiles += [tile_of(planner, mapping, member) for member in sorted(mapping.members, key=cycles)[:count]]
+    return tiles
 
 
-def best_tilings(planner: Planner, block: str, mappings: Sequence[LoopMapping], threads: int) -> list[Tiling]:
-    """The best tiling of each promising tile, the fastest first; or just the one that is decided."""
-    wanted = planner.decisions.get(f"{block}.tile")
-    named = [
-        tile_of(planner, m, member) for m in mappings for member in m.members if wanted and m.label(member) == wanted
-    ]
-    ranked = [(tile, e, best) for tile in named[:1] for e in [Estimate(planner, tile, threads)] if (best := e.best())]
-    if not (ranked := ranked or _ranked(planner, mappings, threads, 1)):
-        return []
-    tile, estimate, blocking = ranked[0]
-    others = _ranked(planner, mappings, threads, _SEARCHED) if planner.explores else []
-    tiles = {
-        t.mapping.label(t.member): (e, b)
-        for t, e, b in (*others[::-1], ranked[0])
-        if b.cycles <= _HOPELESS * blocking.cycles
-    }
-    first = tile.mapping.label(tile.member)
-    knobs: dict[str, tuple[Value, ...]] = {
-        "tile": tuple(tiles),
-        "height": sizes_up_to(estimate.tall * estimate.rows) * estimate.splits_rows,
-        "width": sizes_up_to(estimate.wide * estimate.columns, 8),
-        "depth": sizes_up_to(estimate.calls * estimate.thickness, 32),
-    }
-    if not (values := planner.choose(Choice(block, knobs | SETTINGS, describe=_Outcomes(tiles, first)))):
-        return [Tiling(tile, blocking, {}) for tile, _, blocking in ranked]
-    feeds = tuple(replace(feed, **_handling(feed, values)) for feed in tile.feeds)
-    return [Tiling(replace(tile, feeds=feeds), _decided(estimate, blocking, values), values)]
+def _ranked(planner: Planner, block: str, tiles: Sequence[RegisterTile], threads: int, least: int) -> list[_Candidate]:
+    """Finds the best blocking of at least some tiles, and of all that might beat those. The fastest comes first."""
+    if tiles and not planner.counts_tiles(*planner.schedule.loops(block)):  # in a tile, other tiles may share a copy
+        tiles = [*tiles, *filter(None, map(with_wide_inputs_in_place, tiles))]
+    estimates = [(tile, TileEstimate(planner, tile, threads)) for tile in tiles]
+    found: dict[str, _Candidate] = {}
+    fastest = math.inf
+    for tile, estimate in sorted(estimates, key=lambda pair: pair[1].least_cycles):
+        if len(found) >= least and estimate.least_cycles >= fastest:
+            break
+        if blocking := estimate.best():
+            candidate = _Candidate(tile, estimate, blocking)
+            if blocking.cycles < found.setdefault(candidate.label, candidate).blocking.cycles:
+                found[candidate.label] = candidate
+            fastest = min(fastest, blocking.cycles)
+    return sorted(found.values(), key=lambda candidate: candidate.blocking.cycles)
 
 
-def _handling(feed: TileInput | Input, values: Decisions) -> dict[str, Any]:
+def _handling(feed: TileInput | InputTraffic, values: Decisions) -> dict[str, Any]:
     how = None if feed.frozen else values.get("wide inputs" if feed.wide else "narrow inputs")
     packed = feed.packed if how is None else how != "in place" or not feed.can_stay
     once = feed.once if how is None else how == "once" and not (feed.tall and feed.wide)
     return {"packed": packed, "once": once and packed}
 
 
-def unrolling(steps: Sequence[int | None], thickness: int, settings: Decisions) -> tuple[int, int]:
-    """How many of the innermost steps are unrolled whole; or if none is, by what factor the last one is."""
-    count, limit, factor = thickness, int(settings.get("unroll", _MAX_UNROLLED)), int(settings.get("unrolled steps", 1))
+def unrolling(steps: Sequence[int | None], terms: int, settings: Decisions) -> tuple[int, int]:
+    """Returns how many of the innermost reducing loops are unrolled whole; or if none, by what factor the last is."""
+    limit, factor = int(settings.get("unroll", _MAX_UNROLLED)), int(settings.get("unrolled steps", 1))
     for whole, extent in enumerate(reversed(steps)):
-        if not extent or (count := count * extent) > limit:
+        if not extent or (terms := terms * extent) > limit:
             return whole, factor if not whole and extent and extent % factor == 0 else 1
     return len(steps), 1
 
 
-def _decided(estimate: Estimate, blocking: Blocking, values: Decisions) -> Blocking:
-    """The blocks are made even, so their sizes need divide nothing."""
+def _decided(estimate: TileEstimate, blocking: Blocking, values: Decisions) -> Blocking:
+    """Applies the tuner's decisions to a blocking. The blocks are made even, so the sizes need divide nothing."""
 
-    def tiles(knob: str, count: int, size: int, otherwise: int) -> int:
-        return divided(count, divided(count, max(int(values[knob]) // size, 1))) if knob in values else otherwise
+    def tiles(knob: str, count: int, size: int) -> int:
+        blocks = math.ceil(count / max(int(values[knob]) // size, 1))
+        return math.ceil(count / blocks)
 
     def misfit(depth: tuple[int, int]) -> float:
-        return abs(math.log(estimate.inside(*depth) * estimate.thickness / int(values["depth"])))
+        return abs(math.log(estimate.inside(*depth) * estimate.terms / int(values["depth"])))
 
-    blocking = estimate.blocking(
-        tiles("height", estimate.tall, estimate.rows, blocking.row_tiles)
-        if estimate.splits_rows
-        else blocking.row_tiles,
-        tiles("width", estimate.wide, estimate.columns, blocking.column_tiles),
-        *(min(estimate.depths(32), key=misfit) if "depth" in values else (blocking.cut, blocking.depth)),
-    )
-    if "threads" in values and estimate.threads > 1:
-        is_parallel = values["threads"] == "parallel"
-        return replace(
-            blocking,
-            parallel=is_parallel,
-            cycles=blocking.cycles * (estimate.threads if blocking.parallel > is_parallel else 1),
-        )
+    row_tiles, column_tiles, cut, depth = blocking.row_tiles, blocking.column_tiles, blocking.cut, blocking.depth
+    if "height" in values and estimate.splits_rows:
+        row_tiles = tiles("height", estimate.row_count, estimate.rows)
+    if "width" in values:
+        column_tiles = tiles("width", estimate.column_count, estimate.columns)
+    if "depth" in values:
+        cut, depth = min(estimate.depths(_MIN_TUNED_DEPTH), key=misfit)
+    blocking = estimate.blocking(row_tiles, column_tiles, cut, depth)
+    if values.get("threads") == "serial" and blocking.parallel:
+        return replace(blocking, parallel=False, cycles=blocking.cycles * estimate.threads)
+    if values.get("threads") == "parallel" and estimate.threads > 1:
+        return replace(blocking, parallel=True)
     return blocking
 
 
 @dataclass(frozen=True)
-class _Outcomes:
-    tiles: Table[str, tuple[Estimate, Blocking]]
-    first: str
+class _TilingFeatures:
+    """Describes the tilings that the tuner proposes, for its learned model."""
+
+    tiles: Mapping[str, tuple[TileEstimate, Blocking]]
+    default: str
 
     def __call__(self, values: Decisions) -> Features:
-        estimate, blocking = self.tiles[str(values.get("tile", self.first))]
+        label = str(values.get("tile", self.default))
+        estimate, blocking = self.tiles[label]
         blocking = _decided(estimate, blocking, values)
         features = dict(estimate.features(blocking))
-        whole, factor = unrolling([blocking.depth, *estimate.steps[blocking.cut + 1 :]], estimate.thickness, values)
+        whole, factor = unrolling([blocking.depth, *estimate.steps[blocking.cut + 1 :]], estimate.terms, values)
         for n, each in enumerate(estimate.inputs):
             features |= {f"input {n} {name}": flag for name, flag in _handling(each, values).items()}
         return features | {
-            "tile": list(self.tiles).index(str(values.get("tile", self.first))),
+            "tile": list(self.tiles).index(label),
             "whole steps": whole,
             "unrolled steps": factor,
             "rows inside": "tile order" in values and min(blocking.row_tiles, blocking.column_tiles) > 1,
