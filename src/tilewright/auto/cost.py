@@ -62,6 +62,11 @@ def transfer_cycles(target: Target, size: float, working_set: float | None = Non
     return size / level_holding(target, size if working_set is None else working_set).bytes_per_cycle
 
 
+def copy_cycles(target: Target, size: float) -> float:
+    """Estimates the time that one core takes to copy some of a kernel's operands."""
+    return size / source_level(target, size).bytes_per_cycle + transfer_cycles(target, size)
+
+
 def handover_cycles(target: Target, size: float) -> float:
     """Estimates the time to fetch bytes that another core has just written, which is about that from main memory."""
     return size / target.levels[-1].bytes_per_cycle
@@ -70,6 +75,11 @@ def handover_cycles(target: Target, size: float) -> float:
 def overlapped(first: float, second: float) -> float:
     """Estimates the time of two activities that go on at once, such as computing and fetching."""
     return max(first, second) + _INTERFERENCE * min(first, second)
+
+
+def is_noticeable(part: float, whole: float) -> bool:
+    """Says whether saving a part of some time would be worth more code, and the time to compile that."""
+    return part >= whole / 20
 
 
 def element_cycles(target: Target, is_write: bool) -> float:

@@ -1,46 +1,19 @@
-"""The built-in accelerators. Memories and units are as published; rates and latencies are our estimates."""
+"""Describes the built-in accelerators. Memories and units are as published; rates and latencies are estimates."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cache, partial
-from importlib.util import find_spec
 
 from tilewright.errors import Error
-from tilewright.ir.dtypes import dtype_named
-from tilewright.ir.expr import Op, cast_to
-from tilewright.ir.intrinsic import Intrinsic, Operand
 from tilewright.targets.accelerator import Accelerator, Copy, Link, MatrixUnit, Memory, ScalarUnit, VectorUnit
-from tilewright.targets.intrinsics.families import meaning
+from tilewright.targets.intrinsics.matrix_units import cube_products, mxu_products
 
 _NOT_IN_PALLAS = "cbrt expm1 sinh cosh arcsin arccos arctan arcsinh arccosh arctanh"
 _KIB = 1 << 10
 _INTEGERS = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32")
 
 
-def _product(
-    name: str, types: str, extents: Mapping[str, int], right: str, memories: str, cycles: float = 1
-) -> Intrinsic:
-    first, second, total = map(dtype_named, types.split())
-    loops = meaning(
-        name,
-        extents,
-        {"A": (first, "ik"), "B": (second, right), "C": (total, "ij")},
-        lambda a, b, c: Op("add", (c, Op("mul", (cast_to(total, a), cast_to(total, b))))),
-    )
-    operands = (Operand(array, 0, memory) for array, memory in zip("ABC", memories.split(), strict=True))
-    return Intrinsic(name, loops, tuple(operands), "", cycles, "unit")
-
-
 def _davinci() -> Accelerator:
-    products = [
-        _product(f"mmad_{name}", types, {"i": 16, "j": 16, "k": depth}, "jk", "L0A L0B L0C")
-        for name, types, depth in (
-            ("float16", "float16 float16 float32", 16),
-            ("int8", "int8 int8 int32", 32),
-            ("uint8", "uint8 uint8 int32", 32),
-            ("uint8_int8", "uint8 int8 int32", 32),
-        )
-    ]
     moves = [Copy("move", strides=True)]
     loads = [Copy("load_2d", strides=True, pads=True), Copy("load_img2col", strides=True, pads=True, windows=True)]
     outer = partial(Link, bytes_per_cycle=128, latency=100, burst=32, copies=moves)
@@ -64,7 +37,7 @@ def _davinci() -> Accelerator:
             Link("UB", "L1", pipe="MTE3", bytes_per_cycle=128, latency=16, burst=32, copies=moves),
         ],
         units=[
-            MatrixUnit("cube", pipe="M", intrinsics=products, latency=16),
+            MatrixUnit("cube", pipe="M", intrinsics=cube_products(), latency=16),
             VectorUnit(
                 "vector",
                 pipe="V",
@@ -80,7 +53,7 @@ def _davinci() -> Accelerator:
 
 
 def _davinci_910b() -> Accelerator:
-    """Its cube and its vector unit meet only in the main memory."""
+    """Describes the later chip, whose cube and vector unit meet only in the main memory."""
     first, smaller = _davinci(), {"L1": 512 * _KIB, "L0C": 128 * _KIB, "UB": 192 * _KIB}
     links = {str(link): link for link in first.links}
     del links["L0C->UB"], links["UB->L1"]
@@ -95,15 +68,8 @@ def _davinci_910b() -> Accelerator:
 
 
 def _tpu(version: int) -> Accelerator:
-    """One core. A float32 product at full precision takes six passes."""
+    """Describes one core of a TPU."""
     arrays, rate, gigahertz = {2: (1, 500, 0.7), 3: (2, 480, 0.94)}[version]
-    kinds = {"float32": 6, "bfloat16": 1} if find_spec("ml_dtypes") else {"float32": 6}
-    products = [
-        _product(
-            f"mxu_{n}", f"{n} {n} float32", {"i": 8, "j": 128, "k": 128}, "kj", "VMEM VMEM VMEM", 8 * passes / arrays
-        )
-        for n, passes in kinds.items()
-    ]
     dma = partial(Link, pipe="DMA", bytes_per_cycle=rate, latency=500, burst=512)
     dtypes = [*_INTEGERS, "bfloat16", "float16", "float32"]
     return Accelerator(
@@ -111,7 +77,7 @@ def _tpu(version: int) -> Accelerator:
         memories=[Memory("HBM", (4 << 30) << (version - 1)), Memory("VMEM", 16 << 20, rows=8, row_bytes=512)],
         links=[dma("HBM", "VMEM"), dma("VMEM", "HBM")],
         units=[
-            MatrixUnit("MXU", pipe="core", intrinsics=products),
+            MatrixUnit("MXU", pipe="core", intrinsics=mxu_products(arrays)),
             VectorUnit(
                 "VPU", pipe="core", memory="VMEM", bytes_per_cycle=8 * 512, dtypes=dtypes, lacks=_NOT_IN_PALLAS.split()
             ),
@@ -132,12 +98,7 @@ CHIPS: dict[str, Callable[[], Accelerator]] = {
 
 @cache
 def chip(name: str) -> Accelerator:
-    """The description of a built-in accelerator, to read or to vary with `dataclasses.replace`."""
+    """Returns the description of a built-in accelerator, to read or to vary with `dataclasses.replace`."""
     if name not in CHIPS:
         raise Error(f"there is no accelerator {name!r}. The built-in ones are: {', '.join(CHIPS)}.")
     return CHIPS[name]()
-
-
-def chip_intrinsic(name: str) -> Intrinsic | None:
-    owner = {"mmad": "davinci", "mxu": "tpu"}.get(name.partition("_")[0])
-    return next((each for each in chip(owner).intrinsics if each.name == name), None) if owner else None

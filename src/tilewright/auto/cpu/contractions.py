@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 
 from tilewright.analysis.matching import FlatNest
+from tilewright.auto import cost
 from tilewright.auto.context import Declined, LoopRole, Planner
 from tilewright.auto.contraction.derived import derived_families
 from tilewright.auto.contraction.direct import DirectPlan, direct_cycles
@@ -189,16 +190,20 @@ class _CpuPlan(TilePlan):
             nest.passes.insert(0, own)
 
     def before_staging(self, nest: TiledNest) -> None:
-        """Has each task make its own part of a large copy with a border, so that the part stays in the cache."""
-        planner = self.planner
+        """Has each task make its own part of a copy with a border, if the whole copy would be far from the task."""
+        planner, target = self.planner, self.planner.target
         for border in nest.borders:
             buffer = planner.program.buffers[border]
-            is_large = planner.bytes(buffer) > planner.target.caches[1] // 2
-            if nest.tasks and planner.agrees(border, "in each task", is_large):
+            size, repeats = planner.bytes(buffer), _MAX_REPEATS
+            pays = size > cost.room(target, 1)
+            handover = cost.handover_cycles(target, size)
+            if not pays and self.blocking.parallel and cost.is_noticeable(handover, self.cycles):
+                pays = True
+                repeats += handover / cost.copy_cycles(target, size)
+            if nest.tasks and planner.agrees(border, "in each task", pays):
                 with planner.attempt():
                     planner.schedule.compute_at(border, nest.tasks[-1])
-                    copied = planner.extent(*planner.block(border).axes) * buffer.dtype.itemsize
-                    if copied > _MAX_REPEATS * planner.bytes(buffer):
+                    if planner.extent(*planner.block(border).axes) * buffer.dtype.itemsize > repeats * size:
                         raise Declined("too much would be copied again")
 
     def staging(self, nest: TiledNest, operand: MappedOperand) -> Staging:

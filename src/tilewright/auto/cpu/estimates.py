@@ -165,7 +165,7 @@ class TileEstimate:
         return self.row_count * self.column_count * tile
 
     def _movement(self, passes: int, across: int, down: int) -> tuple[float, float]:
-        """Estimates the packing and waiting, during which no tile runs, and the streaming that goes on while they do."""
+        """Estimates the packing and waiting, during which no tile runs, and the streaming that goes on meanwhile."""
         target, far = self.target, self.source.bytes_per_cycle
         near = cost.room(target, 1)
         stays = self.result_bytes / (across * down) <= near / 2

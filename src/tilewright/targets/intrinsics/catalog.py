@@ -8,10 +8,10 @@ from tilewright.ir.dtypes import DTYPES, INT32, DType
 from tilewright.ir.intrinsic import MULTIPLY_ADD, Intrinsic
 from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.base import Target
-from tilewright.targets.chips import chip_intrinsic
 from tilewright.targets.gpu import Gpu
 from tilewright.targets.intrinsics.dot_products import PRODUCTS, product_family, product_tile, shapes
 from tilewright.targets.intrinsics.families import Family
+from tilewright.targets.intrinsics.matrix_units import chip_intrinsic
 from tilewright.targets.intrinsics.register_tiles import TILE_TYPES, register_tile, register_tiles, transposing_copy
 from tilewright.targets.intrinsics.tensor_cores import gpu_intrinsic
 
