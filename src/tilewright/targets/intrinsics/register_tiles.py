@@ -18,6 +18,13 @@ TILE_TYPES = tuple(DTYPES[name] for name in ("float32", "float64", "int32", "int
 _X86_MACROS = {32: "__AVX__", 64: "__AVX512F__"}
 """What the compiler defines if it has registers of so many bytes."""
 
+_SHUFFLE = """#ifdef __clang__
+#define tw_shuffle __builtin_shufflevector
+#else
+#define tw_shuffle(a, b, ...) __builtin_shuffle(a, b, (tw_picks){__VA_ARGS__})
+#endif"""
+"""Picks lanes from two vectors. Spelled lane by lane, a transposition would take GCC longer than a whole product."""
+
 
 def product_cycles(core: Core, dtype: DType, rows: int, vectors: int) -> float:
     """Estimates one step of a tile. Integers have no multiply-add, and wide ones multiply slowly."""
@@ -72,12 +79,13 @@ def transposing_copy(dtype: DType, lanes: int) -> Intrinsic:
     name = f"transpose_{dtype.name}_{lanes}"
     loops = meaning(name, {"i": lanes, "j": lanes}, {"X": (dtype, "ji"), "Y": (dtype, "ij")}, lambda x, _: x)
     rows = [f"tw_{lanes}_{row}" for row in range(lanes)]
-    code = [f"const __auto_type {rows[row]} = ${{X[{row}, 0]}};" for row in range(lanes)]
+    picks_type = f"typedef int{8 * dtype.itemsize}_t tw_picks __attribute__((vector_size({lanes * dtype.itemsize})));"
+    code = [_SHUFFLE, picks_type, *(f"const __auto_type {rows[row]} = ${{X[{row}, 0]}};" for row in range(lanes))]
     for size in (lanes >> shift for shift in range(1, lanes.bit_length())):
         old, rows = rows, [f"tw_{size}_{row}" for row in range(lanes)]
         for row in range(lanes):
-            picks = (f"{old[row & ~size | lane & size]}[{lane & ~size | row & size}]" for lane in range(lanes))
-            code.append(f"__typeof__({old[0]}) {rows[row]} = {{{', '.join(picks)}}};")
+            picks = ", ".join(str(lane & ~size | row & size | (lanes if lane & size else 0)) for lane in range(lanes))
+            code.append(f"const __auto_type {rows[row]} = tw_shuffle({old[row & ~size]}, {old[row | size]}, {picks});")
     code += [f"${{Y[{row}, 0]}} = {rows[row]};" for row in range(lanes)]
     operands = Operand("X", 1, lanes=lanes), Operand("Y", 1, lanes=lanes)
     return Intrinsic(name, loops, operands, "\n".join(code), 2 * lanes)
