@@ -8,7 +8,7 @@ import textwrap
 import pytest
 
 import tilewright as tw
-from tilewright.schedule.schedule import STEPS
+from tilewright.schedule.steps import STEPS
 
 from oracle import check, define, floats
 

@@ -4,7 +4,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.analysis import validate
-from tilewright.schedule import order, producers, reshape
+from tilewright.schedule import edits, producers, reordering
 
 from generators import STEPS, check_schedules, has_sums, random_program
 from oracle import same
@@ -16,7 +16,7 @@ def test_accepted_schedules_keep_the_results(first):
 
 
 def test_every_primitive_is_drawn():
-    assert set(STEPS) == {name for name in tw.schedule.schedule.STEPS if not name.startswith("sample_")}
+    assert set(STEPS) == {name for name in tw.schedule.steps.STEPS if not name.startswith("sample_")}
 
 
 @pytest.mark.parametrize("seed", range(200, 240))
@@ -28,8 +28,8 @@ def test_default_schedules_keep_the_results(seed):
 @pytest.mark.parametrize(
     "module, check, steps",
     [
-        (order, "violation", ["reorder", "reverse", "merge"]),
-        (reshape, "violation", ["fission"]),
+        (reordering, "violation", ["reorder", "reverse", "merge"]),
+        (edits, "violation", ["fission"]),
         (validate, "concurrency_conflict", ["vectorize"]),
         (producers, "any_conflict", ["compute_inline"]),
     ],

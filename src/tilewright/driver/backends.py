@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilewright.analysis.summary import Summary, summarize
 from tilewright.codegen.c.module import Module, emit
 from tilewright.codegen.cuda.kernels import Launch
 from tilewright.codegen.cuda.module import CudaModule, emit_cuda
@@ -14,12 +13,9 @@ from tilewright.codegen.pipes import PipesModule, emit_pipes
 from tilewright.ir.calls import Array
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import statements
-from tilewright.lower.accelerator.summary import summarize_on_units
-from tilewright.lower.gpu.launches import with_kernels
 from tilewright.runtime.chains import AcceleratorChain, ChainLayout, GpuChain, KernelChain, native_chain
 from tilewright.runtime.compiler import find_compiler
 from tilewright.runtime.cuda.compiler import compile_cubin, nvrtc_version
-from tilewright.runtime.cuda.copies import moved_bytes
 from tilewright.runtime.cuda.device import RealGpu
 from tilewright.runtime.cuda.library import CudaLibrary
 from tilewright.runtime.executable import Loaded
@@ -59,8 +55,6 @@ class TargetBackend:
     """Loads a module with its image, given the kernel's name and the number of threads."""
     chain: Callable[[Sequence[Any], ChainLayout], KernelChain]
     """Joins the loaded kernels of a model into one call."""
-    summarize: Callable[[Program, Any], Summary]
-    """Describes a scheduled program for its report, given the loaded kernel."""
     compile: Callable[[Any], bytes] = lambda module: b""
     """Makes the image of a module."""
     toolchain: Callable[[], object] = lambda: None
@@ -78,12 +72,6 @@ def _load_on_gpu(module: CudaModule, image: bytes, *_: object) -> CudaLibrary:
     return CudaLibrary(module, RealGpu(image, launches))
 
 
-def _summarize_on_gpu(program: Program, library: CudaLibrary) -> Summary:
-    summary = summarize(with_kernels(program), library.transfers)
-    transfers = {each.name: {each.link: moved_bytes(each, program.hints)} for each in library.transfers}
-    return replace(summary, copies={**transfers, **summary.copies})
-
-
 def _simulated_seconds(library: SimulatedAccelerator, arrays: tuple[Array, ...], sizes: tuple[int, ...]) -> float:
     library.run(arrays, sizes)
     return library.seconds()
@@ -95,7 +83,6 @@ C = TargetBackend(
     toolchain=find_compiler,
     load=load_library,
     chain=native_chain,
-    summarize=lambda program, _: summarize(program),
 )
 CUDA = TargetBackend(
     generate=lambda program, gpu, original, _: emit_cuda(program, gpu, original),
@@ -103,7 +90,6 @@ CUDA = TargetBackend(
     toolchain=nvrtc_version,
     load=_load_on_gpu,
     chain=GpuChain,
-    summarize=_summarize_on_gpu,
     time=CudaLibrary.time,
 )
 SIMULATED_CUDA = replace(
@@ -116,7 +102,6 @@ PALLAS = TargetBackend(
     generate=lambda program, chip, *_: emit_pallas(program, chip),
     load=lambda module, *_: PallasKernel(module),
     chain=AcceleratorChain,
-    summarize=lambda program, library: summarize_on_units(program, library.target),
 )
 PIPES = replace(
     PALLAS,

@@ -21,7 +21,7 @@ from tilewright.ir.reductions import starting_value
 from tilewright.ir.stmt import Axis, Body, Loop, Store
 from tilewright.ir.substitute import substitute
 from tilewright.lower.unroll import simplified
-from tilewright.schedule.reshape import substituted
+from tilewright.schedule.edits import substituted
 
 Orders = Mapping[Value, Order]
 

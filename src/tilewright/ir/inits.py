@@ -9,11 +9,13 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tilewright.ir.expr import conjuncts, in_range
-from tilewright.ir.index import index
-from tilewright.ir.node import N, splice
+from tilewright.ir.expr import Load, conjuncts, in_range
+from tilewright.ir.index import Index, has_data, index
+from tilewright.ir.nests import axes_of, perfect_nest
+from tilewright.ir.node import N, find, splice
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Block, Body, Loop, Stmt, variables_of
+from tilewright.ir.reductions import reduction_of
+from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, read_by, variables_of
 from tilewright.ir.substitute import Names, substitute
 
 
@@ -83,3 +85,52 @@ def separate_inits(root: N, names: Names, only: str | None = None, keep_intrinsi
         return node.map(lambda child: visit(child, ())) if isinstance(node, Stmt | Program) else node
 
     return root.map(lambda child: visit(child, ()))
+
+
+def with_init(first: Stmt, second: Stmt) -> Stmt | None:
+    """Makes one nest the init of the next, if it sets exactly the elements that the next accumulates into.
+
+    The kinds of the iterators that do not reduce are left to be derived again.
+    """
+    (setting_loops, setting), (loops, updating) = perfect_nest(first), perfect_nest(second)
+    match setting, updating:
+        case [Block(init=None) as setter], [Block(init=None) as block] if setter.store and block.store:
+            init, store = setter.store, block.store
+        case _:
+            return None
+    reduction, own = reduction_of(store), axes_of(loops)
+    if not reduction or init.buffer != store.buffer or store.buffer.name in read_by(reduction.term):
+        return None
+    if any(load.buffer == init.buffer and load != init.target for load in find(Load, init.value)):
+        return None
+    kinds = {iterator.name: iterator.kind for iterator in block.iterators}
+    reducing = {axis.name for axis in own if axis.name not in variables_of(store.indices)}
+    spatial = [axis for axis in own if axis.name not in reducing]
+    if not reducing or not store.indices or any(kinds[axis.name] != "spatial" for axis in spatial):
+        return None
+    renaming = _matching_axes(axes_of(setting_loops), spatial, init.indices, store.indices)
+    if renaming is None or any(loop.temporaries for loop in setting_loops):
+        return None
+    domain = {condition for condition in block.domain if condition.variables.isdisjoint(reducing)}
+    if domain != {substitute(condition, renaming) for condition in setter.domain}:
+        return None
+    iterators = tuple(replace(it, kind="reduce" if it.name in reducing else "ordered") for it in block.iterators)
+    folded: Stmt = replace(block, name=setter.name, iterators=iterators, init=substitute(init, renaming))
+    for loop in reversed(loops):
+        folded = replace(loop, body=(folded,))
+    return folded
+
+
+def _matching_axes(
+    old: Sequence[Axis], new: Sequence[Axis], old_indices: Sequence[Index], new_indices: Sequence[Index]
+) -> dict[str, Index] | None:
+    """The renaming of axes under which two subscripts are the same, if there is one."""
+
+    def role(axis: Axis, indices: Sequence[Index]) -> tuple[object, ...]:
+        return axis.start, axis.stop, *(value.coefficient(axis.name) for value in indices)
+
+    partners = {role(axis, new_indices): axis.name for axis in new}
+    renaming = {axis.name: index(partners.get(role(axis, old_indices), "")) for axis in old}
+    one_to_one = sorted(str(value.name) for value in renaming.values()) == sorted(axis.name for axis in new)
+    same = [substitute(value, renaming) for value in old_indices] == list(new_indices)
+    return renaming if one_to_one and same and not any(map(has_data, old_indices)) else None

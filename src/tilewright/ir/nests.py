@@ -8,7 +8,6 @@ from tilewright.ir.bounds import Ranges, extreme, simplify
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import TRUE, Constraint, Load, at_least, conjunction, conjuncts, in_range
 from tilewright.ir.index import Compound, Expr, Index, ceil_div, has_data, index, of_atom
-from tilewright.ir.inits import reducing_variables
 from tilewright.ir.node import Node
 from tilewright.ir.stmt import Axis, Block, Body, If, Iterator, Leave, Loop, Origin, Stmt, Store
 from tilewright.ir.substitute import Names, substitute
@@ -115,22 +114,6 @@ def loosened(condition: Expr, over: Ranges, context: Ranges) -> Expr:
 def own_iterators(axes: Iterable[Axis]) -> tuple[Iterator, ...]:
     """An iterator for each axis, with its name and range."""
     return tuple(Iterator(axis.name, axis.start, axis.stop, index(axis.name)) for axis in axes)
-
-
-def rebased(block: Block, axes: Sequence[Axis]) -> Block:
-    """The same block with one iterator for each enclosing axis. Its predicate becomes part of its domain."""
-    iterators = own_iterators(axes)
-    if not block.predicate and [replace(it, kind="ordered") for it in block.iterators] == list(iterators):
-        return block
-    reducing, values = reducing_variables(block), block.bindings
-    return replace(
-        block,
-        iterators=tuple(replace(it, kind="reduce") if it.name in reducing else it for it in iterators),
-        body=tuple(substitute(node, values) for node in block.body),
-        domain=conjuncts(*block.predicate, *(substitute(condition, values) for condition in block.domain)),
-        predicate=(),
-        init=block.init and substitute(block.init, values),
-    )
 
 
 def renamed_copy(body: Body, names: Names, suffix: str) -> Body:

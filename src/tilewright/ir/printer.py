@@ -17,6 +17,7 @@ from tilewright.ir.program import (
     Program,
     Result,
     ScalarParameter,
+    dialect_text,
 )
 from tilewright.ir.spelling import LOOPS, identifier, quoted
 from tilewright.ir.stmt import Axis, Block, Body, Fail, If, Iterator, Leave, Loop, Stmt, Store, While
@@ -26,6 +27,7 @@ _WIDTH = 100
 """A block's header that is longer, not counting its indentation, gets a line for each argument."""
 
 
+@dialect_text.register
 def program_text(program: Program) -> str:
     fresh_results = program.arguments[len(program.inputs) :]
     lines = [

@@ -2,13 +2,14 @@
 
 from collections.abc import Container, Mapping
 from dataclasses import field
+from functools import singledispatch
 from typing import Literal
 
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Failure
 from tilewright.ir.index import Expr
 from tilewright.ir.node import Node, Record, record, remembered
-from tilewright.ir.stmt import Body, Origin, temporaries_of
+from tilewright.ir.stmt_base import Body, Origin, temporaries_of
 
 MAX_SIZE = 1 << 47
 """No symbolic size exceeds this, which lets sums of sizes be proven to fit 64 bits."""
@@ -141,6 +142,10 @@ class Program(Node):
         return {size.name: size.hint for size in self.sizes}
 
     def __str__(self) -> str:
-        from tilewright.ir.printer import program_text  # noqa: PLC0415 (the printer imports this module)
+        return dialect_text(self)
 
-        return program_text(self)
+
+@singledispatch
+def dialect_text(node: Node) -> str:
+    """Prints a node in the block dialect. `printer.py`, which needs most of this package, registers how."""
+    raise NotImplementedError(f"cannot print {type(node).__name__}")

@@ -3,37 +3,19 @@
 from collections.abc import Callable, Iterable, Sequence
 from collections.abc import Iterator as Stream
 from dataclasses import field, replace
-from typing import TYPE_CHECKING, Any, Literal, cast
+from typing import Any, Literal, cast
 
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.caching import lazy_property, remembered
 from tilewright.ir.expr import Failure, Load
 from tilewright.ir.index import Expr, Index
+from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.node import N, Node, union
 from tilewright.ir.records import Interned, record
-
-if TYPE_CHECKING:
-    from tilewright.ir.intrinsic import Intrinsic
-
-
-@record
-class Origin(Interned):
-    """A line of the user's source."""
-
-    file: str
-    line: int
-    text: str
-
-    def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
-
-
-@record
-class Stmt(Node):
-    origin: Origin | None = field(default=None, kw_only=True)
-
-
-Body = tuple[Stmt, ...]
+from tilewright.ir.stmt_base import Body as Body
+from tilewright.ir.stmt_base import Origin as Origin
+from tilewright.ir.stmt_base import Stmt as Stmt
+from tilewright.ir.stmt_base import temporaries_of as temporaries_of
 
 
 @record
@@ -144,7 +126,7 @@ class Block(Stmt):
     temporaries: tuple[Buffer, ...] = ()
     copy: bool = False
     """Whether it only moves data, which leaves its loops to the movement scheduler."""
-    intrinsic: "Intrinsic | None" = None
+    intrinsic: Intrinsic | None = None
     """The instruction that does what the body says."""
 
     @property
@@ -284,14 +266,3 @@ def touched_by(*roots: Node) -> frozenset[str]:
 def are_independent(first: Sequence[Node], second: Sequence[Node]) -> bool:
     """Returns whether neither of two lists of statements uses a buffer that the other writes."""
     return written_by(*first).isdisjoint(touched_by(*second)) and written_by(*second).isdisjoint(read_by(*first))
-
-
-@remembered
-def _declared(node: Node) -> list[Buffer]:
-    own = node.temporaries if isinstance(node, Loop | Block) else ()
-    return [*own, *(buffer for body in bodies(node) for buffer in temporaries_of(*body))]
-
-
-def temporaries_of(*roots: Node) -> list[Buffer]:
-    """The temporaries that the loops and blocks at or under the roots declare."""
-    return [buffer for root in roots for buffer in _declared(root)]

@@ -1,27 +1,24 @@
 """From the front end's flat loops to the block program that schedules start from."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.analysis.coverage import unwritten_read
 from tilewright.analysis.kinds import with_kinds
 from tilewright.errors import Error
 from tilewright.ir.bounds import ranges_of, size_ranges
-from tilewright.ir.expr import Load, conjunction, conjuncts, in_range, is_affine, negation
-from tilewright.ir.index import ZERO, Compound, Expr, Index, has_data, index, of_atom
+from tilewright.ir.expr import conjunction, conjuncts, in_range, is_affine, negation
+from tilewright.ir.index import ZERO, Compound, Expr, Index, index, of_atom
+from tilewright.ir.inits import with_init
 from tilewright.ir.nests import (
-    axes_of,
     bounding_axis,
     convex_parts,
     has_data_bounds,
     own_iterators,
-    perfect_nest,
     undecided,
 )
-from tilewright.ir.node import find, splice
+from tilewright.ir.node import splice
 from tilewright.ir.program import MAX_SIZE, Program
-from tilewright.ir.reductions import reduction_of
-from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, escapes, map_bodies, read_by, variables_of
+from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, escapes, map_bodies
 from tilewright.ir.substitute import Names, substitute
 from tilewright.normalize.branches import decided, structured, with_selects
 from tilewright.normalize.scalars import without_scalars
@@ -48,8 +45,10 @@ class _Blocks:
         result: list[Stmt] = []
         for node in body:
             for new in self.statement(node, axes, domain):
-                folded = with_init(result[-1], new) if result else None
-                result[len(result) - bool(folded) :] = [folded or new]
+                if result and (folded := with_init(result[-1], new)):
+                    result[-1] = _with_kinds_in_nest(folded)
+                else:
+                    result.append(new)
         return tuple(result)
 
     def statement(self, node: Stmt, axes: tuple[Axis, ...], domain: tuple[Expr, ...]) -> Body:
@@ -112,54 +111,14 @@ class _Blocks:
         return None if has_data_bounds(loop) else bounding_axis(loop.axes[0], ranges_of(axes), self.sizes)
 
 
+def _with_kinds_in_nest(node: Stmt) -> Stmt:
+    if isinstance(node, Block):
+        return with_kinds(node)
+    return map_bodies(node, lambda body: tuple(map(_with_kinds_in_nest, body)))
+
+
 def _operands(bound: Index, form: str) -> list[Index]:
     for atom, factor in bound.terms:
         if isinstance(atom, Compound) and atom.form == form and factor == 1:
             return [bound - of_atom(atom) + operand for operand in atom.indices]
     return [bound]
-
-
-def with_init(first: Stmt, second: Stmt) -> Stmt | None:
-    """The second nest with the first as its init, if one sets exactly the elements that the other accumulates into."""
-    (setting_loops, setting), (loops, updating) = perfect_nest(first), perfect_nest(second)
-    match setting, updating:
-        case [Block(init=None) as setter], [Block(init=None) as block] if setter.store and block.store:
-            init, store = setter.store, block.store
-        case _:
-            return None
-    reduction, own = reduction_of(store), axes_of(loops)
-    if not reduction or init.buffer != store.buffer or store.buffer.name in read_by(reduction.term):
-        return None
-    if any(load.buffer == init.buffer and load != init.target for load in find(Load, init.value)):
-        return None
-    kinds = {iterator.name: iterator.kind for iterator in block.iterators}
-    reducing = {axis.name for axis in own if axis.name not in variables_of(store.indices)}
-    spatial = [axis for axis in own if axis.name not in reducing]
-    if not reducing or not store.indices or any(kinds[axis.name] != "spatial" for axis in spatial):
-        return None
-    renaming = _matching_axes(axes_of(setting_loops), spatial, init.indices, store.indices)
-    if renaming is None or any(loop.temporaries for loop in setting_loops):
-        return None
-    domain = {condition for condition in block.domain if condition.variables.isdisjoint(reducing)}
-    if domain != {substitute(condition, renaming) for condition in setter.domain}:
-        return None
-    iterators = tuple(replace(it, kind="reduce" if it.name in reducing else "ordered") for it in block.iterators)
-    folded: Stmt = with_kinds(replace(block, name=setter.name, iterators=iterators, init=substitute(init, renaming)))
-    for loop in reversed(loops):
-        folded = replace(loop, body=(folded,))
-    return folded
-
-
-def _matching_axes(
-    old: Sequence[Axis], new: Sequence[Axis], old_indices: Sequence[Index], new_indices: Sequence[Index]
-) -> dict[str, Index] | None:
-    """The renaming of axes under which two subscripts are the same, if there is one."""
-
-    def role(axis: Axis, indices: Sequence[Index]) -> tuple[object, ...]:
-        return axis.start, axis.stop, *(value.coefficient(axis.name) for value in indices)
-
-    partners = {role(axis, new_indices): axis.name for axis in new}
-    renaming = {axis.name: index(partners.get(role(axis, old_indices), "")) for axis in old}
-    one_to_one = sorted(str(value.name) for value in renaming.values()) == sorted(axis.name for axis in new)
-    same = [substitute(value, renaming) for value in old_indices] == list(new_indices)
-    return renaming if one_to_one and same and not any(map(has_data, old_indices)) else None

@@ -7,13 +7,13 @@ from functools import cached_property
 from typing import Any
 
 from tilewright.auto.rules import Plan
-from tilewright.driver.backends import backend_for
 from tilewright.driver.lock import compiler_lock
 from tilewright.driver.pipeline import LoadedKernel
 from tilewright.ir.program import Program
 from tilewright.reports.dependences import dependence_lines
 from tilewright.reports.listings import script, source_lines
 from tilewright.reports.pages import Section, as_text, for_notebook
+from tilewright.reports.summary import summarize
 from tilewright.reports.volumes import cache_traffic, operation_count
 from tilewright.targets.cpu import Cpu
 
@@ -145,7 +145,7 @@ def kernel_report(kernel: LoadedKernel) -> Report:
     with compiler_lock():
         plan = kernel.plan
         original = job.normalize().program
-        summary = backend_for(job.target).summarize(plan.program, kernel.library)
+        summary = summarize(plan.program, job.target, kernel.library)
         return Report(
             original,
             plan,

@@ -18,8 +18,9 @@ from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt
 from tilewright.ir.substitute import Names, substitute
+from tilewright.schedule.edits import blocks_in_scope, hoisted, rebase_all
 from tilewright.schedule.handles import movable_loop, parse_indices, refusal
-from tilewright.schedule.reshape import blocks_in_scope, hoisted, rebase_all
+from tilewright.schedule.steps import ScheduleState, primitive
 
 
 @dataclass(frozen=True)
@@ -220,3 +221,9 @@ class _Builder:
         if None in ends:
             raise refusal(self.action, self.site, "There is no box around the times.")
         return simplify((greatest if upper else least)(*filter(None, ends)), sizes)
+
+
+class AffineSteps(ScheduleState):
+    """The methods of `Schedule` that apply an affine schedule."""
+
+    apply_affine = primitive(apply_affine)

@@ -29,6 +29,7 @@ from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Iterator, Stmt, Store, escapes, temporaries_of, touched_by, written_by
 from tilewright.ir.substitute import Names, exchange, redirect
 from tilewright.schedule.handles import find_block, find_buffer, integer, refusal, region_of
+from tilewright.schedule.steps import ScheduleState, primitive
 from tilewright.schedule.storage import checked_memory
 
 
@@ -290,3 +291,12 @@ def on_coordinate(condition: Expr, load: Load, program: Program) -> tuple[int, i
                 if (rest := condition.index - value * sign).variables <= program.hints.keys():
                     return axis, sign, rest
     return None
+
+
+class CachingSteps(ScheduleState):
+    """The methods of `Schedule` that copy a box of a buffer."""
+
+    cache_read = primitive(cache_read)
+    cache_write = primitive(cache_write)
+    cache = primitive(cache)
+    cache_padded = primitive(cache_padded)

@@ -10,15 +10,16 @@ from tilewright.analysis.messages import conflict_text
 from tilewright.ir.bounds import Ranges, ranges_of, simplify
 from tilewright.ir.expr import Load, equal, in_range
 from tilewright.ir.index import ZERO, Index, has_data, index
-from tilewright.ir.nests import nest, rebased, undecided
+from tilewright.ir.nests import nest, undecided
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Axis, Block, Loop, Stmt, read_by, variables_of, written_by
 from tilewright.ir.substitute import Names, substitute
+from tilewright.schedule.edits import blocks_in_scope, common_path, isolated, rebased, sunk
 from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal, require_movable
 from tilewright.schedule.producers import compute_inline
-from tilewright.schedule.reshape import blocks_in_scope, common_path, isolated, sunk
+from tilewright.schedule.steps import ScheduleState, primitive
 
 
 def reverse_compute_at(program: Program, block: str, loop: str) -> tuple[Program, None]:
@@ -185,3 +186,10 @@ def reverse_compute_inline(program: Program, block: str) -> tuple[Program, None]
     if producer.parent and isinstance(loop := producer.parent.node, Loop) and loop not in consumer.loops:
         program, _ = reverse_compute_at(program, block, loop.name)
     return compute_inline(program, producer.node.name)[0], None
+
+
+class ConsumerSteps(ScheduleState):
+    """The methods of `Schedule` that move or inline a consumer."""
+
+    reverse_compute_at = primitive(reverse_compute_at)
+    reverse_compute_inline = primitive(reverse_compute_inline)

@@ -14,8 +14,8 @@ from tilewright.ir.node import Node, remembered
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, top_site
 from tilewright.ir.stmt import Block, Body, Loop, Stmt, bodies, header, statements, touched_by, with_body
+from tilewright.schedule.edits import decomposed
 from tilewright.schedule.handles import refusal
-from tilewright.schedule.reshape import decomposed
 
 R = TypeVar("R")
 

@@ -36,8 +36,9 @@ from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Axis, Block, Store, variables_of, written_by
 from tilewright.ir.substitute import exchange, substitute
+from tilewright.schedule.edits import common_path, decomposed, rebase
 from tilewright.schedule.handles import find_block, find_loop, refusal, require_movable
-from tilewright.schedule.reshape import common_path, decomposed, rebase
+from tilewright.schedule.steps import ScheduleState, primitive
 
 
 def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
@@ -262,3 +263,9 @@ def _check_spare_results(site: Site[Block], spare: Sequence[Expr], action: str) 
         raise refusal(action, site, f"{store.buffer.name} is declared outside the enclosing block.")
     if conflict := any_conflict([write], others, private):
         raise refusal(action, site, f"A spare result would be used: {conflict_text(conflict)}.")
+
+
+class PaddingSteps(ScheduleState):
+    """The methods of `Schedule` that pad a block to whole tiles."""
+
+    pad = primitive(pad)

@@ -13,8 +13,9 @@ from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, Loop, Stmt, read_by, written_by
 from tilewright.ir.substitute import redirect
+from tilewright.schedule.edits import blocks_in_scope, boxed, decomposed, expanded, substituted
 from tilewright.schedule.handles import find_loop, integer, movable_loop, refusal
-from tilewright.schedule.reshape import blocks_in_scope, boxed, decomposed, expanded, substituted
+from tilewright.schedule.steps import ScheduleState, primitive
 
 
 def pipeline(program: Program, loop: str, stages: int) -> tuple[Program, None]:
@@ -69,3 +70,9 @@ def _can_run_early(node: Stmt, loop: Loop) -> bool:
 
 def _in_ring(ring: Buffer, indices: tuple[Index, ...]) -> Load:
     return Load(ring, (indices[0] % ring.shape[0], *indices[1:]))
+
+
+class PipeliningSteps(ScheduleState):
+    """The methods of `Schedule` that fetch operands ahead of their use."""
+
+    pipeline = primitive(pipeline)

@@ -14,7 +14,7 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load, at_least, can_fail, in_range
 from tilewright.ir.footprint import footprint, span
 from tilewright.ir.index import ZERO, Expr, Index, index
-from tilewright.ir.nests import nest, rebased, undecided
+from tilewright.ir.nests import nest, undecided
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites, without_temporary
 from tilewright.ir.stmt import (
@@ -31,8 +31,9 @@ from tilewright.ir.stmt import (
     written_by,
 )
 from tilewright.ir.substitute import Names, exchange, replace_loads, substitute
+from tilewright.schedule.edits import common_path, declared_in, rebased
 from tilewright.schedule.handles import find_block, find_loop, refusal, require_movable
-from tilewright.schedule.reshape import common_path, declared_in
+from tilewright.schedule.steps import ScheduleState, primitive
 
 ROOT = "<root>"
 """The compute location that leaves a block where it is."""
@@ -320,3 +321,10 @@ def _always_read(store: Store, buffer: Buffer) -> list[Load]:
     """The elements of a buffer that a store reads whatever the conditions in it say."""
     reads = (read for read in loads(Context(), store.value, *store.indices) if read.buffer == buffer and read.exact)
     return list(dict.fromkeys(Load(buffer, read.indices) for read in reads if not read.context.conditions))
+
+
+class ProducerSteps(ScheduleState):
+    """The methods of `Schedule` that move or inline a producer."""
+
+    compute_at = primitive(compute_at)
+    compute_inline = primitive(compute_inline)

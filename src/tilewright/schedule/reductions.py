@@ -6,7 +6,7 @@ from tilewright.analysis.kinds import with_kinds
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load, Op, can_fail
 from tilewright.ir.index import index
-from tilewright.ir.inits import from_anchor, reducing_variables
+from tilewright.ir.inits import from_anchor, reducing_variables, with_init
 from tilewright.ir.nests import axes_of, has_data_bounds, nest, perfect_nest
 from tilewright.ir.node import find, rewrite
 from tilewright.ir.program import Program
@@ -14,9 +14,9 @@ from tilewright.ir.reductions import keeps_order, reduction_of
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Loop, Store, read_by, touched_by, written_by
 from tilewright.ir.substitute import Names
-from tilewright.normalize.blocks import with_init
+from tilewright.schedule.edits import blocks_in_scope, boxed, decomposed, isolated, rebase, rebase_all
 from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal, require_movable
-from tilewright.schedule.reshape import blocks_in_scope, boxed, decomposed, isolated, rebase, rebase_all
+from tilewright.schedule.steps import ScheduleState, primitive
 
 
 def decompose_reduction(program: Program, block: str, loop: str | None = None) -> tuple[Program, str]:
@@ -174,3 +174,11 @@ def _outermost(site: Site[Block], loop: Site[Loop]) -> str:
     """The outermost loop of the reduction that contains `loop`."""
     anchored = from_anchor(site.node, site.loops) if site.node.init else ()
     return anchored[0].name if loop.node.name in (axis.name for axis in axes_of(anchored)) else loop.node.name
+
+
+class ReductionSteps(ScheduleState):
+    """The methods of `Schedule` that restructure a reduction."""
+
+    decompose_reduction = primitive(decompose_reduction)
+    compose_reduction = primitive(compose_reduction)
+    rfactor = primitive(rfactor)

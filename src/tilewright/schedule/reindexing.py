@@ -37,8 +37,9 @@ from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Iterator, Stmt, Store, read_by, temporaries_of, variables_of
 from tilewright.ir.substitute import Names, exchange, substitute
 from tilewright.polyhedra.sets import project
+from tilewright.schedule.edits import decomposed, rebase
 from tilewright.schedule.handles import find_block, find_buffer, parse_indices, refusal, region_of
-from tilewright.schedule.reshape import decomposed, rebase
+from tilewright.schedule.steps import ScheduleState, primitive
 from tilewright.schedule.storage import checked_memory
 
 
@@ -306,3 +307,9 @@ def _check(program: Program, copies: Sequence[str], changed: Site[Block], level:
                 raise refusal(
                     action, changed, f"{conflict_text(conflict)}, which would be different cells of the copy."
                 )
+
+
+class ReindexingSteps(ScheduleState):
+    """The methods of `Schedule` that pack an operand."""
+
+    reindex = primitive(reindex)

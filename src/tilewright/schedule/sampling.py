@@ -9,6 +9,7 @@ from tilewright.ir.index import evaluate, has_data, product
 from tilewright.ir.program import Program
 from tilewright.schedule.handles import find_loop, integer
 from tilewright.schedule.producers import ROOT, compute_locations
+from tilewright.schedule.steps import ScheduleState, sampler
 
 
 def sample_tile_sizes(
@@ -91,3 +92,11 @@ def sample_compute_location(
             Y[j] = T[j] + 1.0  # Y
     """
     return sample_choice(program, generator, [ROOT, *compute_locations(program, block)], decision=decision)
+
+
+class SamplingSteps(ScheduleState):
+    """The methods of `Schedule` that draw decisions at random."""
+
+    sample_tile_sizes = sampler(sample_tile_sizes)
+    sample_choice = sampler(sample_choice)
+    sample_compute_location = sampler(sample_compute_location)

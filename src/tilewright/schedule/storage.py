@@ -16,8 +16,9 @@ from tilewright.ir.program import Program
 from tilewright.ir.sites import accesses_to, sites
 from tilewright.ir.stmt import Block, Loop, touched_by
 from tilewright.ir.substitute import redeclare, redirect, substitute, transposed
+from tilewright.schedule.edits import decomposed, sunk
 from tilewright.schedule.handles import find_temporary, integer, movable_loop, parse_indices, refusal
-from tilewright.schedule.reshape import decomposed, sunk
+from tilewright.schedule.steps import ScheduleState, primitive
 
 MEMORIES = (GLOBAL, SHARED, LOCAL, REGISTER)
 _MAX_ROLLED = 64
@@ -244,3 +245,15 @@ def _overwritten(found: Sequence[Access], axis: int, length: int, direction: int
                 element = f"{write.buffer.name}{list(conflict.element or ())}"
                 return f"In a ring of {length}, {element} takes the place of an element that is still used at {where}."
     return ""
+
+
+class StorageSteps(ScheduleState):
+    """The methods of `Schedule` that change how a temporary is stored."""
+
+    set_scope = primitive(set_scope)
+    storage_align = primitive(storage_align)
+    transform_layout = primitive(transform_layout)
+    transpose = primitive(transpose)
+    privatize = primitive(privatize)
+    hoist = primitive(hoist)
+    roll = primitive(roll)

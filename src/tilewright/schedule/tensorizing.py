@@ -14,9 +14,10 @@ from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, Loop
 from tilewright.ir.substitute import Names, exchange, redeclare, substitute
+from tilewright.schedule.edits import blocks_in_scope, decomposed, rebase, substituted
 from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal
 from tilewright.schedule.reindexing import staged
-from tilewright.schedule.reshape import blocks_in_scope, decomposed, rebase, substituted
+from tilewright.schedule.steps import ScheduleState, primitive
 from tilewright.targets.intrinsics.catalog import builtin_intrinsic
 
 
@@ -126,3 +127,10 @@ def _with_copy(site: Site[Block], operand: Operand, intrinsic: Intrinsic, action
     if operand.layout:
         program = redeclare(program, replace(program.buffers[name], layout=operand.layout))
     return _wrapped(find_loop(program, loop), block.name)
+
+
+class TensorizingSteps(ScheduleState):
+    """The methods of `Schedule` that map a nest to an instruction."""
+
+    blockize = primitive(blockize)
+    tensorize = primitive(tensorize)

@@ -19,6 +19,7 @@ from tilewright.ir.stmt import Axis, Block, If, Store, temporaries_of, written_b
 from tilewright.ir.substitute import Names, exchange
 from tilewright.schedule.caching import on_coordinate
 from tilewright.schedule.handles import find_block, find_buffer, refusal, region_of
+from tilewright.schedule.steps import ScheduleState, primitive
 
 _SMALL = 2.0**-50
 """Sums of products of larger bfloat16 numbers are never subnormal."""
@@ -172,3 +173,10 @@ def fill_skipped(program: Program, block: str, buffer: str, at: str | None = Non
     if problem := unwritten_read(program, [n.buffer.name for n in (store, weight) if n.buffer not in program.inputs]):
         raise refusal(action, site, f"Afterwards, {problem}")
     return program, other
+
+
+class VersionSteps(ScheduleState):
+    """The methods of `Schedule` that make a faster version for some data."""
+
+    fill_skipped = primitive(fill_skipped)
+    version = primitive(version)

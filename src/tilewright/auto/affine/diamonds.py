@@ -15,7 +15,7 @@ from tilewright.ir.index import Index, index
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Loop
 from tilewright.polyhedra.sets import minimum
-from tilewright.schedule.reshape import blocks_in_scope
+from tilewright.schedule.edits import blocks_in_scope
 
 _MAX_SLOPE = 8
 

@@ -13,7 +13,7 @@ from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, Loop, Stmt, escapes
 from tilewright.polyhedra.remote import Limits, NoAnswer
 from tilewright.polyhedra.scop import affine_times
-from tilewright.schedule.reshape import blocks_in_scope
+from tilewright.schedule.edits import blocks_in_scope
 
 LIMITS = Limits(operations=10_000_000, cpu_seconds=30)
 """The limits of each run of the scheduler. No kernel of PolyBench takes a quarter of these operations."""

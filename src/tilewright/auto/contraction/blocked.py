@@ -22,7 +22,7 @@ from tilewright.ir.nests import variable_bounds
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, Origin, variables_of
-from tilewright.schedule.reshape import blocks_in_scope
+from tilewright.schedule.edits import blocks_in_scope
 from tilewright.targets.intrinsics.register_tiles import TILE_TYPES, product_cycles, product_shapes
 
 _SIDE = 96

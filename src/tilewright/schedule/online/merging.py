@@ -31,10 +31,11 @@ from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, Store, are_independent, read_by, touched_by, written_by
 from tilewright.ir.substitute import exchange, substitute
+from tilewright.schedule.edits import common_path, isolated, sunk
 from tilewright.schedule.handles import find_block, integer, movable_loop, refusal, require_movable
 from tilewright.schedule.online.factors import Separator, Weight
 from tilewright.schedule.online.tiles import Assignment, Inseparable, TileLoops, used_axes
-from tilewright.schedule.reshape import common_path, isolated, sunk
+from tilewright.schedule.steps import ScheduleState, primitive
 
 
 def merge_reductions(program: Program, loops: Sequence[str], sizes: Sequence[int]) -> tuple[Program, tuple[str, ...]]:
@@ -337,3 +338,9 @@ class _Merger:
 
         self.loops.passes[:] = [scaled(own, self.separator.exponentials, 0) for own in self.loops.passes]
         self.after = [scaled(own, self.totals, 1) if isinstance(own, Assignment) else own for own in self.after]
+
+
+class OnlineReductionSteps(ScheduleState):
+    """The methods of `Schedule` that merge chained reductions."""
+
+    merge_reductions = primitive(merge_reductions)

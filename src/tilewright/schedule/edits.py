@@ -16,8 +16,8 @@ from tilewright.ir.bounds import ranges_of, simplify, size_ranges
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load, conjuncts, is_affine
 from tilewright.ir.index import ZERO, Index, greatest, index, product
-from tilewright.ir.inits import separate_inits
-from tilewright.ir.nests import bounding_axis, convex_parts, guarded, rebased
+from tilewright.ir.inits import reducing_variables, separate_inits
+from tilewright.ir.nests import bounding_axis, convex_parts, guarded, own_iterators
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, without_temporary
 from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, map_bodies, temporaries_of, touched_by
@@ -61,6 +61,22 @@ def linearized(site: Site[Loop], action: str) -> Loop:
         values[axis.name], rest = axis.start + rest % divisor, rest // divisor
     values[loop.name] = loop.axes[0].start + rest
     return replace(loop, axes=(Axis(loop.name, ZERO, product(extents)),), body=substituted(loop.body, values))
+
+
+def rebased(block: Block, axes: Sequence[Axis]) -> Block:
+    """The same block with one iterator for each enclosing axis. Its predicate becomes part of its domain."""
+    iterators = own_iterators(axes)
+    if not block.predicate and [replace(it, kind="ordered") for it in block.iterators] == list(iterators):
+        return block
+    reducing, values = reducing_variables(block), block.bindings
+    return replace(
+        block,
+        iterators=tuple(replace(it, kind="reduce") if it.name in reducing else it for it in iterators),
+        body=tuple(substitute(node, values) for node in block.body),
+        domain=conjuncts(*block.predicate, *(substitute(condition, values) for condition in block.domain)),
+        predicate=(),
+        init=block.init and substitute(block.init, values),
+    )
 
 
 def rebase_all(node: Any, axes: Sequence[Axis], test: Callable[[Block], bool], deep: bool) -> Any:

@@ -1,35 +1,21 @@
-"""What a report says about a scheduled program."""
+"""Prints a scheduled program as a polyhedral schedule tree."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 from textwrap import indent
 
 from tilewright.analysis.bands import Band, band_at
-from tilewright.analysis.counting import instance_count
 from tilewright.analysis.kinds import CONCURRENT
 from tilewright.analysis.matching import coordinate_name
 from tilewright.analysis.transfers import Transfer
-from tilewright.ir.accesses import accesses, program_context
 from tilewright.ir.buffer import coordinate
-from tilewright.ir.expr import TRUE, is_affine
+from tilewright.ir.expr import TRUE
 from tilewright.ir.nests import perfect_nest
-from tilewright.ir.node import rewrite
 from tilewright.ir.notation import expr_text, index_text
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites, top_sites
 from tilewright.ir.stmt import Block, If, Loop, Stmt, statements
 from tilewright.ir.substitute import substitute
-
-
-@dataclass(frozen=True)
-class Summary:
-    intrinsics: tuple[str, ...]
-    schedule_tree: str
-    copies: Mapping[str, Mapping[str, int]]
-    """The bytes that each copy block reads, by the memories that it copies from and to."""
-
 
 Marks = Callable[[Block], str | None]
 """Where a block runs, if that is worth saying."""
@@ -39,28 +25,8 @@ def _no_mark(block: Block) -> None:
     return None
 
 
-def summarize(program: Program, transfers: Sequence[Transfer] = (), marks: Marks = _no_mark) -> Summary:
-    blocks = [site.node for site in sites(program, Block)]
-    names = dict.fromkeys(block.intrinsic.name for block in blocks if block.intrinsic)
-    return Summary(tuple(names), schedule_tree(program, transfers, marks), copied_bytes(program))
-
-
-def copied_bytes(program: Program) -> dict[str, dict[str, int]]:
-    """Of two versions, it counts the usual one."""
-    program = rewrite(
-        program, lambda n: replace(n, otherwise=()) if isinstance(n, If) and not is_affine(n.condition) else n
-    )
-    moved: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    for access in accesses(program.body, program_context(program)):
-        block = access.context.block
-        if block and block.copy and block.store and not access.write:
-            link = f"{access.buffer.memory}->{block.store.buffer.memory}"
-            moved[block.name][link] += instance_count(access.context, program.hints) * access.buffer.dtype.itemsize
-    return {name: dict(+links) for name, links in moved.items()}
-
-
-def schedule_tree(program: Program, transfers: Sequence[Transfer], marks: Marks) -> str:
-    """The program as a polyhedral schedule tree. Each copy block is an extension of the domain."""
+def schedule_tree(program: Program, transfers: Sequence[Transfer] = (), marks: Marks = _no_mark) -> str:
+    """Prints the tree. Each copy block is an extension of the domain."""
     leaves = [site.node for site in sites(program, Block) if not site.node.copy and not _blocks_in(*site.node.body)]
     lines = _sequence(top_sites(program), marks)
     if transfers:

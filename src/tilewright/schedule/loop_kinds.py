@@ -6,6 +6,7 @@ from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import LoopKind
 from tilewright.schedule.handles import find_buffer, find_loop, integer, refusal
+from tilewright.schedule.steps import ScheduleState, primitive
 
 
 def _marked(program: Program, loop: str, kind: LoopKind, thread: str | None = None) -> tuple[Program, None]:
@@ -101,3 +102,13 @@ def prefetch(program: Program, loop: str, buffer: str, distance: int = 1) -> tup
         raise refusal(f"prefetch {buffer} in loop {loop}", site, reason)
     hints = {**dict(site.node.prefetches), buffer: integer(distance, "the distance of a prefetch", 1)}
     return site.replaced(replace(site.node, prefetches=tuple(hints.items()))), None
+
+
+class LoopKindSteps(ScheduleState):
+    """The methods of `Schedule` that say how a loop's iterations run."""
+
+    parallel = primitive(parallel)
+    vectorize = primitive(vectorize)
+    unroll = primitive(unroll)
+    bind = primitive(bind)
+    prefetch = primitive(prefetch)

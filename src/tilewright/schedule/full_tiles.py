@@ -9,8 +9,9 @@ from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Axis, Loop
 from tilewright.ir.substitute import Names
+from tilewright.schedule.edits import blocks_in_scope, decomposed, pruned, rebase_all
 from tilewright.schedule.handles import find_loop, movable_loop, refusal
-from tilewright.schedule.reshape import blocks_in_scope, decomposed, pruned, rebase_all
+from tilewright.schedule.steps import ScheduleState, primitive
 
 
 def separate(program: Program, loop: str) -> tuple[Program, tuple[str, str]]:
@@ -66,3 +67,10 @@ def keep_bounds(program: Program, loop: str) -> tuple[Program, None]:
     """
     site = find_loop(program, loop)
     return site.replaced(replace(site.node, kind="guarded", thread=None)), None
+
+
+class FullTileSteps(ScheduleState):
+    """The methods of `Schedule` that choose the bounds of a tile's loops."""
+
+    separate = primitive(separate)
+    keep_bounds = primitive(keep_bounds)

@@ -15,8 +15,7 @@ from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Loop
 from tilewright.ir.substitute import Names
 from tilewright.polyhedra.sets import solve
-from tilewright.schedule.handles import find_block, find_loop, integer, movable_loop, parse_indices, refusal
-from tilewright.schedule.reshape import (
+from tilewright.schedule.edits import (
     as_box,
     blocks_in_scope,
     boxed,
@@ -28,6 +27,8 @@ from tilewright.schedule.reshape import (
     rebase_all,
     substituted,
 )
+from tilewright.schedule.handles import find_block, find_loop, integer, movable_loop, parse_indices, refusal
+from tilewright.schedule.steps import ScheduleState, primitive
 
 
 def _reductions_over(site: Site[Loop]) -> list[str]:
@@ -255,3 +256,14 @@ def _without_idle_blocks(program: Program, original: str, copy: str) -> Program:
                     program = site.replaced(replace(other, name=first.name))
                     break
     return program
+
+
+class LoopRangeSteps(ScheduleState):
+    """The methods of `Schedule` that change how one loop counts."""
+
+    split = primitive(split)
+    fuse = primitive(fuse)
+    shift = primitive(shift)
+    skew = primitive(skew)
+    partition = primitive(partition)
+    peel = primitive(peel)

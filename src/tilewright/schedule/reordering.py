@@ -18,9 +18,10 @@ from tilewright.ir.program import Program
 from tilewright.ir.sections import shared_buffers
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Body, Loop, are_independent, escapes
+from tilewright.schedule.edits import boxed, distributed, hoisted, isolated, substituted
 from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal
-from tilewright.schedule.ranges import shift, single, skew, split
-from tilewright.schedule.reshape import boxed, distributed, hoisted, isolated, substituted
+from tilewright.schedule.loop_ranges import shift, single, skew, split
+from tilewright.schedule.steps import ScheduleState, primitive
 
 _MAX_ADVISED = 4
 """The largest skew or shift that a refusal tries for its advice."""
@@ -288,3 +289,14 @@ def _joined(parts: Sequence[Site[Loop]]) -> Loop:
         body += guarded(substituted(loop.body, {own.name: index(name)}), inside)
     temporaries = tuple(buffer for loop in loops for buffer in loop.temporaries)
     return replace(loops[0], axes=(axis,), body=body, temporaries=temporaries)
+
+
+class ReorderingSteps(ScheduleState):
+    """The methods of `Schedule` that change the order in which instances run."""
+
+    reorder = primitive(reorder)
+    tile = primitive(tile)
+    reverse = primitive(reverse)
+    fission = primitive(fission)
+    merge = primitive(merge)
+    move_before = primitive(move_before)
