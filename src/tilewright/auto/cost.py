@@ -6,15 +6,18 @@ half of this file works on numbers, and the second on statements.
 
 import math
 from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from tilewright.auto.context import Planner
-from tilewright.ir.expr import Constraint, Op
+from tilewright.ir.expr import Constraint, Load, Op
 from tilewright.ir.node import Node, find, remembered
 from tilewright.ir.stmt import Block, Loop, Stmt, Store, bodies
 from tilewright.targets.base import LINE_BYTES, MemoryLevel, Target
 
-TASKS_PER_WORKER = 8
-"""A parallel loop should have this many tasks for each core, so that uneven speeds cost little."""
+_TASKS_PER_WORKER = 8
+_PARTIAL_RESULTS_MARGIN = 7
+"""The work must be this many times that of combining, which runs on one core and changes the rounding."""
 _STRAGGLING = 0.1
 """The part of a task for which the other cores wait at the end, since their speeds differ."""
 _INTERFERENCE = 1 / 8
@@ -92,6 +95,17 @@ def chains(target: Target) -> int:
     return math.ceil(target.core.latency * target.core.arithmetic_ports)
 
 
+def jam_factor(target: Target) -> int:
+    """Returns how many steps of a reduction it takes to outweigh loading and storing their result once."""
+    core = target.core
+    return 1 << math.ceil(math.log2((1 / core.load_ports + 1 / core.store_ports) * core.arithmetic_ports))
+
+
+def wanted_tasks(target: Target) -> int:
+    """Returns how many tasks a parallel loop should have, so that the uneven speeds of the cores cost little."""
+    return _TASKS_PER_WORKER * target.workers
+
+
 def parallel_cycles(target: Target, cycles: float, tasks: int | None = None) -> float:
     """Estimates the time of work that is shared among the cores, in equal tasks or else evenly."""
     share = 1 / target.workers if tasks is None else (math.ceil(tasks / target.workers) + _STRAGGLING) / max(tasks, 1)
@@ -103,12 +117,21 @@ def threads_pay(target: Target, cycles: float) -> bool:
     return target.workers > 1 and cycles / 2 >= 1.5 * target.core.fork_cycles
 
 
+def partial_results_pay(target: Target, cycles: float, size: float) -> bool:
+    """Says whether the cores should share a reduction into `size` bytes, which gives each task a result of its own."""
+    combining = handover_cycles(target, wanted_tasks(target) * size) + target.core.fork_cycles
+    return target.workers > 1 and cycles >= _PARTIAL_RESULTS_MARGIN * combining
+
+
 _SIMPLE_OPERATIONS = frozenset(
     "add sub mul neg abs max min maximum minimum fmax fmin lt le gt ge eq ne not bitand bitor bitxor".split()  # noqa: SIM905
 )
 _RESTRUCTURING_CYCLES = 500_000
 _PINNED_SHARE = 1 / 64
 """How often a block is taken to run if an equation fixes one of its loops."""
+_VECTOR_GAIN = 4
+"""How much faster a vector loop typically runs, since memory bounds it before its lanes do."""
+_MISSES_IN_FLIGHT = 4
 
 
 @remembered
@@ -125,6 +148,44 @@ def arithmetic_cycles(target: Target, node: Node) -> float:
     simple, divisions, functions = _operation_counts(node)
     core = target.core
     return simple / core.arithmetic_ports + divisions * core.division_cycles + functions * core.function_cycles
+
+
+@dataclass(frozen=True)
+class IterationCycles:
+    """Holds the estimates for one iteration of an innermost loop."""
+
+    scalar: float
+    lanes: int
+    vector: float
+    """Its share of a step, if the loop runs in vectors."""
+    misses: float
+    """What either form loses because the loop runs across more rows than the first-level cache keeps a line of."""
+    overhead: float
+    """Its share of entering and leaving the loop."""
+
+
+def iteration_cycles(
+    planner: Planner, block: Block, elements: Mapping[Load, bool], loop: str, extent: int, is_recurrence: bool
+) -> IterationCycles:
+    """Estimates a block with some loop innermost. `elements` says which of those in memory are written."""
+    target, core = planner.target, planner.target.core
+    lanes = min(target.vector_bytes // max((element.dtype.itemsize for element in elements), default=4), extent)
+    # Lines at arbitrary addresses start to evict each other long before the cache is full.
+    keeps_lines = extent * LINE_BYTES <= room(target, 0) / 4
+    arithmetic = arithmetic_cycles(target, block) + 1 / core.arithmetic_ports
+    scalar = arithmetic + (2 * core.latency if is_recurrence else 0)
+    vector = arithmetic / lanes
+    misses = 0.0
+    for element, is_written in elements.items():
+        step = planner.stride(element, loop)
+        if step:
+            scalar += 1 / core.load_ports
+            vector += element_cycles(target, is_written) if step > 1 else 1 / core.load_ports / lanes
+        elif is_written and not is_recurrence:
+            scalar += core.latency  # one accumulator
+        if step * element.dtype.itemsize >= LINE_BYTES and not keeps_lines:
+            misses += target.levels[1].latency / _MISSES_IN_FLIGHT
+    return IterationCycles(scalar, lanes, vector, misses, core.branch_cycles / 2 / extent)
 
 
 def work(planner: Planner, node: Stmt) -> float:
@@ -149,5 +210,5 @@ def _work(planner: Planner, node: Stmt) -> float:
         equations = (c for c in (*node.domain, *node.predicate) if isinstance(c, Constraint) and c.equality)
         return inside * _PINNED_SHARE if any(not each.index.compounds for each in equations) else inside
     if isinstance(node, Loop):
-        return inside * planner.extent(*node.axes) / (4 if node.kind == "vector" else 1)
+        return inside * planner.extent(*node.axes) / (_VECTOR_GAIN if node.kind == "vector" else 1)
     return inside

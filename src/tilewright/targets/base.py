@@ -14,6 +14,9 @@ from tilewright.ir.intrinsic import Intrinsic
 LINE_BYTES = 64
 """The size of a cache line."""
 
+PAGE_BYTES = 4096
+"""The size of a page. A processor's own prefetching starts afresh in each, so shorter runs get little from it."""
+
 UNLIMITED = 1 << 50
 """The capacity of a main memory whose size does not matter."""
 

@@ -1,27 +1,29 @@
-"""The movement scheduler: the order, vectors and threads of a copy block's own loops."""
+"""Schedules copies on a CPU: the order, the vectors and the threads of a copy block's own loops."""
 
 import math
 from collections.abc import Sequence
 
+from tilewright.auto import cost
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.direct import direct_cycles, run_directly
 from tilewright.auto.contraction.mappings import family_of, fits, is_copy, is_dense, mappings, workload
+from tilewright.auto.contraction.steps import fuse_loops
 from tilewright.ir.buffer import REGISTER
 from tilewright.ir.expr import Load
 from tilewright.ir.nests import axes_of
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Loop
+from tilewright.targets.base import LINE_BYTES, PAGE_BYTES
 from tilewright.targets.intrinsics.catalog import copy_intrinsics
 
-_COPIED_BYTES_PER_CYCLE = 8
-_SHORT = 8
-_PANEL_ROWS = 16
+_SHORT_RUN = 8
+"""An innermost loop of up to so many elements is made longer."""
+_PANEL_ROWS = LINE_BYTES // 4
 """So many short runs fill whole cache lines, and so many rows can be read side by side."""
-_STREAM_BYTES = 4096
-"""The processor's own prefetching needs about this many consecutive bytes. It is also how far ahead to fetch."""
 
 
 def schedule_copy(planner: Planner, block: str) -> None:
+    """Schedules the innermost loops that hold nothing but a copy block."""
     s, site = planner.schedule, planner.block(block)
     store = site.node.store
     loops: list[Loop] = []
@@ -45,7 +47,6 @@ def schedule_copy(planner: Planner, block: str) -> None:
     if ordered != others and all(planner.stride(load, last) <= 1 for load in sources):
         s.reorder(*ordered)
         others = ordered
-    cycles = planner.extent(*axes_of(loops)) * store.buffer.dtype.itemsize / _COPIED_BYTES_PER_CYCLE
     with planner.attempt() as outcome:
         others = _use_instruction(planner, block, [*others, last])
     if outcome.refusal:
@@ -53,21 +54,20 @@ def schedule_copy(planner: Planner, block: str) -> None:
         s.vectorize(last)
         for load in dict.fromkeys(sources):
             _prefetch(planner, load, [*others, last])
-    if (
-        others
-        and len(site.loops) == len(loops)
-        and planner.target.threads > 1
-        and cycles > 3 * planner.target.core.fork_cycles
-    ):
-        count = next(
-            (
-                n
-                for n in range(1, len(others))
-                if planner.extent(*(planner.loop(o).node.axes[0] for o in others[:n])) >= 8 * planner.target.threads
-            ),
-            len(others),
-        )
-        s.parallel(s.fuse(*others[:count]) if count > 1 else others[0])
+    size = planner.extent(*axes_of(loops)) * store.buffer.dtype.itemsize
+    is_outermost = len(site.loops) == len(loops)
+    if others and is_outermost and cost.threads_pay(planner.target, cost.copy_cycles(planner.target, size)):
+        s.parallel(fuse_loops(planner, _enough_for_threads(planner, others)))
+
+
+def _enough_for_threads(planner: Planner, loops: Sequence[str]) -> Sequence[str]:
+    """Returns the fewest outer loops that together have enough iterations."""
+    tasks = 1
+    for count, name in enumerate(loops, 1):
+        tasks *= planner.extent(*planner.loop(name).node.axes)
+        if tasks >= cost.wanted_tasks(planner.target):
+            return loops[:count]
+    return loops
 
 
 def _use_instruction(planner: Planner, block: str, loops: Sequence[str]) -> list[str]:
@@ -89,11 +89,16 @@ def _use_instruction(planner: Planner, block: str, loops: Sequence[str]) -> list
 
 
 def _lengthened(planner: Planner, block: str, sources: Sequence[Load], loops: Sequence[str]) -> list[str]:
-    """The loops, changed so that the last one is worth vectorizing."""
+    """Changes the loops so that the last one is worth vectorizing, and returns them."""
     s, site, (*others, last) = planner.schedule, planner.block(block), loops
     assert site.node.store
     target, extent = site.context.inside(site.node).resolve(site.node.store.target), site.axes[-1].extent.constant
-    if not others or extent is None or extent >= planner.target.lanes(site.node.store.buffer.dtype) or extent > _SHORT:
+    if (
+        not others
+        or extent is None
+        or extent >= planner.target.lanes(site.node.store.buffer.dtype)
+        or extent > _SHORT_RUN
+    ):
         return list(loops)
     group = (*planner.loop(others[-1]).node.axes, site.axes[-1])
     if not site.node.store.buffer.layout and all(
@@ -113,7 +118,7 @@ def _lengthened(planner: Planner, block: str, sources: Sequence[Load], loops: Se
 
 
 def _panel_loop(planner: Planner, target: Load, sources: Sequence[Load], loops: Sequence[str]) -> str | None:
-    """Where short runs are read in order and written far apart: the long loop along which they would be adjacent."""
+    """Finds the long loop along which short runs are written side by side, if they are read in another order."""
     *outer, _, last = loops
     run = planner.extent(*planner.loop(last).node.axes)
     if target.buffer.layout or any(planner.stride(load, last) != 1 for load in (target, *sources)):
@@ -123,18 +128,17 @@ def _panel_loop(planner: Planner, target: Load, sources: Sequence[Load], loops: 
 
 
 def _prefetch(planner: Planner, load: Load, loops: Sequence[str]) -> None:
-    """Fetches ahead along the innermost loop that jumps, where a copy reads short runs of a large array."""
+    """Fetches a page ahead along the innermost loop that jumps, where a copy reads short runs of a large array."""
     itemsize, room = load.dtype.itemsize, planner.target.caches[1]
     extents = [planner.extent(*planner.loop(name).node.axes) for name in loops]
-    is_large = math.prod(map(planner.number, load.buffer.shape)) * itemsize > room
-    is_large &= not planner.runs_once(load)
+    is_large = planner.bytes(load.buffer) > room and not planner.runs_once(load)
     if load.buffer not in planner.program.arguments or not is_large or math.prod(extents) * itemsize < room // 32:
         return
     run = 1
     for name, extent in sorted(zip(loops, extents, strict=True), key=lambda loop: planner.stride(load, loop[0])):
         run *= extent if planner.stride(load, name) == run else 1
     jumps = [n for n, name in enumerate(loops[:-1]) if planner.stride(load, name) > run and extents[n] > 1]
-    if jumps and run * itemsize < _STREAM_BYTES:
-        distance = -(-_STREAM_BYTES // (math.prod(extents[jumps[-1] + 1 :]) * itemsize))
+    if jumps and run * itemsize < PAGE_BYTES:
+        distance = -(-PAGE_BYTES // (math.prod(extents[jumps[-1] + 1 :]) * itemsize))
         if distance := planner.pick(loops[jumps[-1]], "prefetch", distance, (0, 2, 4, 8, 16, 32)):
             planner.schedule.prefetch(loops[jumps[-1]], load.buffer.name, distance)

@@ -1,4 +1,4 @@
-"""Point loops: which one goes innermost for each block, and whether it runs in vectors."""
+"""Decides which loop goes innermost for each block on a CPU, and whether it runs in vectors."""
 
 import math
 from collections import Counter
@@ -7,37 +7,41 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from tilewright.analysis.bands import is_recurrence
+from tilewright.auto import cost
 from tilewright.auto.context import Declined, LoopRole, Planner
-from tilewright.auto.cost import arithmetic_cycles, work
 from tilewright.ir.expr import Exact, Load
 from tilewright.ir.growth import is_intricate
 from tilewright.ir.index import has_data, index
 from tilewright.ir.node import walk
+from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Fail, Loop, variables_of
 from tilewright.ir.substitute import substitute
 from tilewright.polyhedra.sets import minimum
-from tilewright.targets.base import LINE_BYTES
+from tilewright.targets.base import PAGE_BYTES
 
-_STRIP_BYTES = 1024
+_STRIP_BYTES = PAGE_BYTES // 4
 """How much of a long loop moves innermost. The rest stays outside, for the threads and the caches."""
-_STREAMED_STRIPS = 8
-"""Rows that come from memory need longer runs than that for the processor's prefetching."""
-
-_CHAIN_CYCLES = 8
-_NEAR_LINES = 96
-"""This many cache lines at different addresses can be expected to stay in the first level cache."""
-_JAMMED = 4
+_STREAMED_STRIP_BYTES = 2 * PAGE_BYTES
+"""The same for rows that come from beyond the second-level cache."""
+_STRIDED_STRIP = 16
+"""The iterations in a strip of a loop that does not run along rows in vectors."""
+_INERTIA = 1.25
+"""Another loop goes innermost only if the present one is estimated to take this many times as long."""
+_DOMINANT = 4
+"""A statement is left as it is if its neighbours do this many times its work."""
+_LONG_JAM = 64
+"""A loop is jammed twice as far if that leaves it half this many iterations, and it reads just one stream."""
 _LONG_BODY = 64
 _MAX_TRIES = 8
-"""For the blocks of a loop with a longer body than that, where each try checks all of them."""
+"""How many blocks are tried in a loop with a longer body than that, where each try checks all of them."""
 _MAX_NEIGHBOURS = 8
 """How many of the blocks beside it each block is compared with."""
 
 
 @dataclass(frozen=True)
-class _Choice:
-    """A loop as a block's innermost one."""
+class _Innermost:
+    """Describes how a block would run with some loop innermost."""
 
     loop: str
     cycles: float
@@ -49,6 +53,7 @@ class _Choice:
 
 
 def shape_points(planner: Planner) -> None:
+    """Gives each unfinished block its best innermost loop. The deepest blocks choose first."""
     leaves = [site for site in sites(planner.program, Block) if not site.below(Loop) and site.loops]
     tries = Counter[str]()
     for site in sorted(leaves, key=lambda site: -len(site.loops)):
@@ -64,12 +69,13 @@ def shape_points(planner: Planner) -> None:
 
 
 def _is_minor(planner: Planner, site: Site[Block]) -> bool:
-    """Whether a block stands beside loops that do so much more that it is not worth pulling them apart."""
+    """Says whether a block stands beside loops that do so much more that it is not worth pulling them apart."""
     beside = (site.sibling(n) for n, node in enumerate(site.siblings) if isinstance(node, Loop))
-    return sum(work(planner, other.node) for other in beside) > 4 * work(planner, site.node)
+    return sum(cost.work(planner, other.node) for other in beside) > _DOMINANT * cost.work(planner, site.node)
 
 
 def _movable(planner: Planner, site: Site[Block]) -> list[Loop]:
+    """Returns the loops around a block that may still be reordered."""
     loops = site.loops
     fixed = (
         n + 1
@@ -80,7 +86,7 @@ def _movable(planner: Planner, site: Site[Block]) -> list[Loop]:
 
 
 def _run_length(planner: Planner, site: Site[Block], loop: Loop) -> int:
-    """How many instances of a block a loop typically runs, when all other loops stand still."""
+    """Estimates how many instances of a block a loop typically runs, when all other loops stand still."""
     context, extent = site.context.inside(site.node), max(planner.extent(*loop.axes), 1)
     if not any(loop.name in condition.variables for condition in context.conditions):
         return extent
@@ -94,41 +100,36 @@ def _run_length(planner: Planner, site: Site[Block], loop: Loop) -> int:
     return -(-longest // 2) if triangular else longest
 
 
-def _choice(planner: Planner, site: Site[Block], loop: Loop) -> _Choice:
+def _as_innermost(planner: Planner, site: Site[Block], loop: Loop) -> _Innermost:
     found = [access for access in site.accesses if not access.context.init]
     extent, depth = _run_length(planner, site, loop), len(site.axes)
     elements = {Load(a.buffer, a.indices): a.write for a in found if len(a.shared_axes) < depth}
-    lanes = min(planner.target.vector_bytes // max((e.dtype.itemsize for e in elements), default=4), extent)
     waits = is_recurrence(found, loop.name, planner.program.strict)
-    arithmetic = arithmetic_cycles(planner.target, site.node) + 0.5
-    scalar, vector, far = arithmetic + _CHAIN_CYCLES * waits, arithmetic / lanes, 0.0
-    for element, written in elements.items():
-        step = planner.stride(element, loop.name)
-        scalar += 0.5 if step else _CHAIN_CYCLES / 2 * (written and not waits)
-        vector += (0.75 + written) if step > 1 else 0.5 * step / lanes
-        far += 3 * (step * element.dtype.itemsize >= LINE_BYTES and extent > _NEAR_LINES)
+    cycles = cost.iteration_cycles(planner, site.node, elements, loop.name, extent, waits)
     plain = is_plain(site.node) and not any(has_data(value) for element in elements for value in element.indices)
-    is_vector = plain and not waits and vector < scalar and (lanes < extent or extent == planner.extent(*loop.axes))
-    return _Choice(loop.name, (vector if is_vector else scalar) + far + 8 / extent, is_vector, waits, far > 0)
+    fills_vectors = cycles.lanes < extent or extent == planner.extent(*loop.axes)
+    is_vector = plain and not waits and fills_vectors and cycles.vector < cycles.scalar
+    total = (cycles.vector if is_vector else cycles.scalar) + cycles.misses + cycles.overhead
+    return _Innermost(loop.name, total, is_vector, waits, cycles.misses > 0)
 
 
 def is_plain(block: Block) -> bool:
-    """Whether its operations and the forms of its indices have vector code."""
+    """Says whether a block's operations and the forms of its indices have vector code."""
     return not any(isinstance(node, Exact | Fail) for node in walk(block)) and not is_intricate(block)
 
 
 def point_cycles(planner: Planner, site: Site[Block]) -> float:
-    """An estimate for one instance of a block, with its best loop innermost."""
-    return min(_choice(planner, site, loop).cycles for loop in site.loops)
+    """Estimates one instance of a block, with its best loop innermost."""
+    return min(_as_innermost(planner, site, loop).cycles for loop in site.loops)
 
 
 def _shape(planner: Planner, block: str) -> None:
     site = planner.block(block)
     if not (loops := _movable(planner, site)):
         return
-    choices = [_choice(planner, site, loop) for loop in loops]
+    choices = [_as_innermost(planner, site, loop) for loop in loops]
     present = choices[-1]
-    choices.sort(key=lambda choice: choice.cycles * (1 if choice is present else 1.25))
+    choices.sort(key=lambda choice: choice.cycles * (1 if choice is present else _INERTIA))
     verdicts: dict[str, float | str] = {choice.loop: choice.cycles for choice in choices}
     wanted = planner.pick(block, "innermost", choices[0].loop, (choice.loop for choice in choices[:3]))
     for choice in sorted(choices, key=lambda choice: choice.loop != wanted):
@@ -151,17 +152,18 @@ def _shape(planner: Planner, block: str) -> None:
 
 
 def _is_outweighed(planner: Planner, site: Site[Block]) -> bool:
-    """Whether a block beside it has far more instances, as the inside of a triangle has than its diagonal."""
+    """Says whether a neighbour has far more instances, as the inside of a triangle has than its diagonal."""
 
     def volume(block: Site[Block]) -> int:
         return math.prod(_run_length(planner, block, loop) for loop in _movable(planner, block))
 
     beside = (planner.block(node.name) for node in site.siblings if isinstance(node, Block) and node is not site.node)
-    least = 4 * volume(site)
+    least = _DOMINANT * volume(site)
     return any(volume(other) > least for other in islice(beside, _MAX_NEIGHBOURS))
 
 
 def _suits_neighbours(planner: Planner, site: Site[Block], name: str) -> bool:
+    """Says whether a loop would also do as the innermost one of all the blocks beside a block."""
     for other in (site.sibling(position) for position in range(len(site.siblings)) if position != site.position):
         if not isinstance(other.node, Block) or other.below(Loop):
             return False
@@ -170,35 +172,60 @@ def _suits_neighbours(planner: Planner, site: Site[Block], name: str) -> bool:
         if other.position >= _LONG_BODY:
             continue
         neighbour = planner.block(other.node.name)
-        cycles = {loop.name: _choice(planner, neighbour, loop).cycles for loop in _movable(planner, neighbour)}
+        cycles = {loop.name: _as_innermost(planner, neighbour, loop).cycles for loop in _movable(planner, neighbour)}
         if cycles[name] > 1.5 * min(cycles.values()):
             return False
     return True
 
 
 def _has_many_cases(site: Site[Block]) -> bool:
-    """Whether the blocks beside it have so many domains that they are better pulled apart at once than one by one."""
+    """Says whether a block's neighbours have so many domains that they are better pulled apart at once."""
     return len({node.domain for node in site.siblings if isinstance(node, Block)}) > 2 * _MAX_NEIGHBOURS
 
 
-def _move_inward(planner: Planner, block: str, choice: _Choice, alone: bool) -> None:
+def _strip_length(planner: Planner, site: Site[Block], choice: _Innermost) -> int:
+    """Returns how many iterations of a loop should move inside the others."""
+    if not choice.vector or choice.crosses:
+        return _STRIDED_STRIP
+    target, loop = planner.target, planner.loop(choice.loop)
+    itemsize = max(access.buffer.dtype.itemsize for access in site.accesses)
+    extent, least = planner.extent(*loop.node.axes), _STRIP_BYTES // itemsize
+    if planner.footprint(loop).bytes({}) <= target.caches[1]:
+        return least
+    if _shares_reduction_instead(planner, site, loop):
+        return extent
+    share = math.ceil(extent // target.threads / least) * least
+    return max(min(share, _STREAMED_STRIP_BYTES // itemsize), least)
+
+
+def _shares_reduction_instead(planner: Planner, site: Site[Block], loop: Site[Loop]) -> bool:
+    """Says whether threads should reduce whole rows into results of their own, rather than take a part of each row.
+
+    Prefetching would run on from each part into the next, which is another thread's.
+    """
+    store, target = site.node.store, planner.target
+    if not store or len(site.siblings) > 1 or planner.program.strict or not reduction_of(store):
+        return False
+    size = planner.extent(*loop.node.axes) * store.buffer.dtype.itemsize
+    written = site.context.inside(site.node).resolve(store.target).variables
+    results = planner.extent(*(axis for axis in site.axes if axis.name in written)) * store.buffer.dtype.itemsize
+    if loop.node.name not in written or results > size or size > cost.room(target, 0):
+        return False
+    cycles = cost.work(planner, loop.node) / target.lanes("float32")
+    return planner.extent(*loop.context.axes) == 1 and cost.partial_results_pay(target, cycles, size)
+
+
+def _move_inward(planner: Planner, block: str, choice: _Innermost, alone: bool) -> None:
+    """Makes a loop, or strips of it, the innermost one: for the block `alone`, or for its neighbours too."""
     s, name, site = planner.schedule, choice.loop, planner.block(block)
     loops = s.loops(block)
     inner = loops[loops.index(name) + 1 :]
-    itemsize = max(access.buffer.dtype.itemsize for access in site.accesses)
-    strip = _STRIP_BYTES // itemsize if choice.vector and not choice.crosses else 16
-    if (
-        choice.vector
-        and not choice.crosses
-        and inner
-        and planner.footprint(planner.loop(name)).bytes({}) > planner.target.caches[1]
-    ):
-        share = -(-planner.extent(*planner.loop(name).node.axes) // planner.target.threads // strip)
-        strip *= max(min(share, _STREAMED_STRIPS), 1)
-    strip = planner.pick(block, "strip", strip, (strip // 4, strip // 2, strip * 2, strip * 4) * bool(inner))
-    if inner and planner.extent(*planner.loop(name).node.axes) >= 2 * strip and not planner.counts_tiles(*loops):
-        strips, name = s.split(name, strip)
-        planner.assign(LoopRole.TILES, strips)
+    if inner:
+        strip = _strip_length(planner, site, choice)
+        strip = planner.pick(block, "strip", strip, filter(None, (strip // 4, strip // 2, strip * 2, strip * 4)))
+        if planner.extent(*planner.loop(name).node.axes) >= 2 * strip and not planner.counts_tiles(*loops):
+            strips, name = s.split(name, strip)
+            planner.assign(LoopRole.TILES, strips)
     if alone and inner and planner.options.fusion == "maximal":
         raise Declined("that would undo the fusion")
     if alone and not inner and not site.position and _has_many_cases(site):
@@ -225,22 +252,32 @@ def _jam(planner: Planner, block: str) -> None:
         return
     outer, vector = loops[-2].name, loops[-1].name
     if count is None:
-        targets = [Load(access.buffer, access.indices) for access in planner.loop(vector).accesses if access.write]
-        stays = all(outer not in target.variables and vector in target.variables for target in targets)
-        plain = not any(
-            outer in c.variables and vector in c.variables for c in site.context.inside(site.node).conditions
-        )
-        found = planner.loop(vector).accesses
-        streams = {(a.buffer, a.indices) for a in found if variables_of(a.indices) >= {outer, vector}}
-        count = _JAMMED * (2 if len(streams) == 1 and planner.extent(*loops[-2].axes) >= 64 * _JAMMED else 1)
-        count = count if stays and plain and planner.extent(*loops[-2].axes) >= 2 * _JAMMED else 1
-        count = planner.pick(block, "jam", count, (1, 2, 4, 8))
+        count = planner.pick(block, "jam", _jam_factor(planner, site), (1, 2, 4, 8))
     if count > 1:
         with planner.attempt():
             _, jammed = planner.schedule.split(outer, count)
             planner.schedule.reorder(vector, jammed)
             planner.schedule.unroll(jammed)
             planner.note(f"{count} iterations of loop {outer} are unrolled into loop {vector}.")
+
+
+def _jam_factor(planner: Planner, site: Site[Block]) -> int:
+    """Returns how many iterations of the loop around a vector loop should share the load and the store of a result."""
+    *_, outer, vector = site.loops
+    target, both = planner.target, {outer.name, vector.name}
+    found = planner.loop(vector.name).accesses
+    if any(variables_of(access.indices) & both != {vector.name} for access in found if access.write):
+        return 1
+    if any(both <= condition.variables for condition in site.context.inside(site.node).conditions):
+        return 1
+    factor, extent = cost.jam_factor(target), planner.extent(*outer.axes)
+    streams = {Load(access.buffer, access.indices) for access in found if variables_of(access.indices) >= both}
+    if len(streams) == 1 and extent >= _LONG_JAM * factor:
+        (stream,) = streams
+        stride = planner.stride(stream, outer.name) * stream.dtype.itemsize
+        if not cost.runs_conflict(target.levels[0], 2 * factor + 1, stride):
+            return 2 * factor
+    return factor if extent >= 2 * factor else 1
 
 
 def _inner_wavefront(planner: Planner, block: str, outer: str, inner: str) -> None:
