@@ -226,6 +226,8 @@ class Planner:
 
     def number(self, value: Index) -> int:
         """Evaluates an index at the hinted sizes."""
+        if not value.terms:
+            return value.offset
         if has_data(value) or not value.variables <= self.program.hints.keys():
             return UNKNOWN_EXTENT
         return evaluate(value, self.program.hints)

@@ -112,6 +112,11 @@ def parallel_cycles(target: Target, cycles: float, tasks: int | None = None) -> 
     return cycles * share + target.core.fork_cycles
 
 
+def shared_cycles(target: Target, cycles: float) -> float:
+    """Estimates the time of work that all cores share if that is faster."""
+    return min(cycles, parallel_cycles(target, cycles))
+
+
 def threads_pay(target: Target, cycles: float) -> bool:
     """Says whether sharing some work saves clearly more than it costs, even if only two cores take part."""
     return target.workers > 1 and cycles / 2 >= 1.5 * target.core.fork_cycles

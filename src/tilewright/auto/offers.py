@@ -4,6 +4,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Generic, TypeVar
 
+from tilewright.auto import cost
 from tilewright.auto.context import Planner
 from tilewright.auto.cpu.contractions import tensorized_cycles
 from tilewright.auto.cpu.points import point_cycles
@@ -18,7 +19,6 @@ from tilewright.ir.stmt import Block
 from tilewright.ir.substitute import transposed
 from tilewright.schedule.schedule import Schedule
 from tilewright.targets.base import Target
-from tilewright.targets.cpu import Cpu
 from tilewright.targets.gpu import Gpu
 
 Order = tuple[int, ...]
@@ -40,8 +40,6 @@ class Offer(Generic[K]):
 
 def offers_of(program: Program, target: Target, frozen: Collection[str], movable: Collection[str]) -> list[Offer[str]]:
     """The first keeps the `movable` arrays as they are. Each other one has another loop run along the vectors."""
-    if isinstance(target, Cpu):  # the price of a conversion is that on two threads, and would look too low beside one
-        target = replace(target, threads=max(target.threads, 2))
     planner = Planner(Schedule(program), target, frozenset(frozen), DEFAULTS)
     plain = {name: tuple(range(len(program.buffers[name].shape))) for name in movable}
     blocks = [site for site in sites(program, Block) if site.node.store and site.loops]
@@ -72,8 +70,9 @@ def _cycles(planner: Planner) -> float:
 
 
 def _cpu_cycles(planner: Planner, site: Site[Block]) -> float:
-    loops = point_cycles(planner, site) * planner.extent(*site.axes) / planner.target.threads
-    return tensorized_cycles(planner, site) or loops
+    if cycles := tensorized_cycles(planner, site):
+        return cycles
+    return cost.shared_cycles(planner.target, point_cycles(planner, site) * planner.extent(*site.axes))
 
 
 def _wishes(planner: Planner, main: Site[Block], movable: Collection[str]) -> Iterator[dict[str, Order]]:

@@ -8,6 +8,7 @@ panels should stay in the second-level cache and the strip in the first, and eve
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from tilewright.auto import cost
 from tilewright.auto.choices import Features
@@ -197,7 +198,7 @@ class TileEstimate:
         moving = read_bytes / self.source.bytes_per_cycle + traffic.bytes / self.target.levels[1].bytes_per_cycle
         return max(traffic.copy_cycles, moving)
 
-    @property
+    @cached_property
     def least_cycles(self) -> float:
         """Returns a lower bound on the time under any blocking."""
         return self.batch * (self._tile_cycles(self.call_cycles, 1) + self._movement(1, 1, 1)[0]) / self.threads

@@ -93,12 +93,7 @@ def _lengthened(planner: Planner, block: str, sources: Sequence[Load], loops: Se
     s, site, (*others, last) = planner.schedule, planner.block(block), loops
     assert site.node.store
     target, extent = site.context.inside(site.node).resolve(site.node.store.target), site.axes[-1].extent.constant
-    if (
-        not others
-        or extent is None
-        or extent >= planner.target.lanes(site.node.store.buffer.dtype)
-        or extent > _SHORT_RUN
-    ):
+    if not others or extent is None or extent > _SHORT_RUN or extent >= planner.target.lanes(target.dtype):
         return list(loops)
     group = (*planner.loop(others[-1]).node.axes, site.axes[-1])
     if not site.node.store.buffer.layout and all(

@@ -1,8 +1,9 @@
 """Picks a reduction's instruction, mapping and cache blocks: by estimates, or as the tuner has decided."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 from tilewright.auto.choices import Choice, Decisions, Features, Value, sizes_up_to
@@ -59,14 +60,14 @@ class _Candidate:
 def best_tilings(planner: Planner, block: str, mappings: Sequence[LoopMapping], threads: int) -> list[Tiling]:
     """Returns the best tiling of each promising tile, the fastest first; or just the one that the tuner has decided."""
     wanted = planner.decisions.get(f"{block}.tile")
-    named = [tile_of(planner, m, size) for m in mappings if wanted for size in m.members if m.label(size) == wanted]
+    named = [(m, [size]) for m in mappings if wanted for size in m.members if m.label(size) == wanted]
     ranked = _ranked(planner, block, named[:1], threads, 1)
-    ranked = ranked or _ranked(planner, block, _tiles(planner, mappings, _MEMBERS), threads, _RUNNERS_UP)
+    ranked = ranked or _ranked(planner, block, _sizes(planner, mappings, _MEMBERS), threads, _RUNNERS_UP)
     if not ranked:
         return []
     best, offered = ranked[0], [ranked[0]]
     if planner.explores:
-        offered += _ranked(planner, block, _tiles(planner, mappings, _SEARCH_BREADTH), threads, 3 * _SEARCH_BREADTH)
+        offered += _ranked(planner, block, _sizes(planner, mappings, _SEARCH_BREADTH), threads, 3 * _SEARCH_BREADTH)
     limit = _HOPELESS * best.blocking.cycles
     tiles = {each.label: (each.estimate, each.blocking) for each in reversed(offered) if each.blocking.cycles <= limit}
     estimate = best.estimate
@@ -83,34 +84,47 @@ def best_tilings(planner: Planner, block: str, mappings: Sequence[LoopMapping], 
     return [Tiling(replace(best.tile, feeds=feeds), _decided(estimate, best.blocking, values), values)]
 
 
-def _tiles(planner: Planner, mappings: Sequence[LoopMapping], count: int) -> list[RegisterTile]:
+_Sizes = Sequence[tuple[LoopMapping, Sequence[Member]]]
+
+
+def _sizes(planner: Planner, mappings: Sequence[LoopMapping], count: int) -> _Sizes:
     """Lists, for each mapping, the sizes of its instruction whose calls take the least time."""
-    tiles = []
+    found = []
     for mapping in mappings:
-        extents = {name: max(planner.extent(*group), 1) for name, group in mapping.groups.items()}
+        extents = [(name, max(planner.extent(*group), 1)) for name, group in mapping.groups.items()]
 
-        def cycles(member: Member, extents: Mapping[str, int] = extents) -> float:
-            return math.prod(math.ceil(n / member.extents[name]) for name, n in extents.items()) * member.cycles
+        def cycles(member: Member, extents: Sequence[tuple[str, int]] = extents) -> float:
+            return math.prod([math.ceil(n / member.extents[name]) for name, n in extents]) * member.cycles
 
-        tiles += [tile_of(planner, mapping, member) for member in sorted(mapping.members, key=cycles)[:count]]
-    return tiles
+        if members := sorted(mapping.members, key=cycles)[:count]:
+            found.append((mapping, members))
+    return found
 
 
-def _ranked(planner: Planner, block: str, tiles: Sequence[RegisterTile], threads: int, least: int) -> list[_Candidate]:
+def _ranked(planner: Planner, block: str, sizes: _Sizes, threads: int, least: int) -> list[_Candidate]:
     """Finds the best blocking of at least some tiles, and of all that might beat those. The fastest comes first."""
-    if tiles and not planner.counts_tiles(*planner.schedule.loops(block)):  # in a tile, other tiles may share a copy
-        tiles = [*tiles, *filter(None, map(with_wide_inputs_in_place, tiles))]
-    estimates = [(tile, TileEstimate(planner, tile, threads)) for tile in tiles]
+    may_skip_copies = not planner.counts_tiles(*planner.schedule.loops(block))  # or else several tiles may share one
+
+    def variants(mapping: LoopMapping, member: Member) -> Iterator[tuple[RegisterTile, TileEstimate]]:
+        packed = tile_of(planner, mapping, member)
+        for tile in filter(None, (packed, with_wide_inputs_in_place(packed) if may_skip_copies else None)):
+            yield tile, TileEstimate(planner, tile, threads)
+
     found: dict[str, _Candidate] = {}
-    fastest = math.inf
-    for tile, estimate in sorted(estimates, key=lambda pair: pair[1].least_cycles):
-        if len(found) >= least and estimate.least_cycles >= fastest:
+
+    def might_count(estimate: TileEstimate) -> bool:
+        return len(found) < least or all(estimate.least_cycles < each.blocking.cycles for each in found.values())
+
+    # A mapping's first size stands for its others, which are looked at only if that one has a chance.
+    leaders = [(list(variants(mapping, members[0])), mapping, members[1:]) for mapping, members in sizes]
+    for first, mapping, others in sorted(leaders, key=lambda leader: leader[0][-1][1].least_cycles):
+        if not any(might_count(estimate) for _, estimate in first):
             break
-        if blocking := estimate.best():
-            candidate = _Candidate(tile, estimate, blocking)
-            if blocking.cycles < found.setdefault(candidate.label, candidate).blocking.cycles:
-                found[candidate.label] = candidate
-            fastest = min(fastest, blocking.cycles)
+        for tile, estimate in chain(first, *(variants(mapping, member) for member in others)):
+            if might_count(estimate) and (blocking := estimate.best()):
+                candidate = _Candidate(tile, estimate, blocking)
+                if blocking.cycles <= found.get(candidate.label, candidate).blocking.cycles:
+                    found[candidate.label] = candidate
     return sorted(found.values(), key=lambda candidate: candidate.blocking.cycles)
 
 
