@@ -238,6 +238,14 @@ class StepDrawer:
         ]
         s.merge(*choose(pairs or [(self.loop, self.loop)]))
 
+    def step_move_before(self, s, choose):
+        site = choose(sites(s.program, Loop))
+        s.move_before(site.node.name, choose([node.name for node in site.siblings if isinstance(node, Loop)]))
+
+    def step_merge_reductions(self, s, choose):
+        """These programs have no exponentials, so it must refuse. tests/schedule/online has programs that do."""
+        s.merge_reductions([self.loop, choose(self.loops)], [choose([2, 5])])
+
     def step_peel(self, s, choose):
         s.peel(self.loop, choose([1, 2, -1, -3]))
 

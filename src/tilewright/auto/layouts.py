@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.analysis.contractions import block_contraction
 from tilewright.auto.context import Planner
-from tilewright.auto.fusion.stages import has_contraction
 from tilewright.auto.offers import K, Offer, Order, offers_of
-from tilewright.ir.stmt import Loop, touched_by
+from tilewright.ir.sites import sites
+from tilewright.ir.stmt import Block, Loop, touched_by
 
 _BYTES_PER_CYCLE = 8
 """Of a conversion."""
@@ -123,7 +124,8 @@ def lay_out_temporaries(planner: Planner) -> None:
     sizes = {name: math.prod(map(planner.number, b.shape)) * b.dtype.itemsize for name, b in program.buffers.items()}
     free = [b.name for b in program.temporaries if len(b.shape) > 1 and not b.layout and sizes[b.name] >= _MIN_BYTES]
     free = [name for name in free if sum(name in touched_by(node) for node in nests) > 1]
-    if not free or not has_contraction(*(node for node in nests if touched_by(node).intersection(free))):
+    users = sites(program, Block, enters=lambda node: not touched_by(node).isdisjoint(free))
+    if not any(map(block_contraction, users)):
         return
     kernels = [
         offers_of(replace(program, body=(node,)), planner.target, planner.frozen, touched_by(node).intersection(free))

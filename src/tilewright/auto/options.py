@@ -59,5 +59,10 @@ class Options:
     def __post_init__(self) -> None:
         _check_choice("fusion", self.fusion, FUSIONS)
 
+    @property
+    def fuses_freely(self) -> bool:
+        """Says whether the user leaves it to the fusion policy which loops are shared."""
+        return self.fusion == "auto" and not self.tiles.is_demanded
+
 
 DEFAULTS = Options()

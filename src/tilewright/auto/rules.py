@@ -17,10 +17,10 @@ from tilewright.auto.cpu.points import shape_points
 from tilewright.auto.cpu.regions import plan_regions
 from tilewright.auto.cpu.threads import share_loops
 from tilewright.auto.fusion.inlining import inline_producers
-from tilewright.auto.fusion.producers import fuse_after_tiling, room_for, shrink_temporaries
-from tilewright.auto.fusion.rows import merge_rows
-from tilewright.auto.fusion.stages import fuse_stages
-from tilewright.auto.fusion.updates import merge_updates
+from tilewright.auto.fusion.merging import merge_elementwise, merge_rows
+from tilewright.auto.fusion.producers import fuse_after_tiling
+from tilewright.auto.fusion.strips import fuse_strips
+from tilewright.auto.fusion.temporaries import room_for, shrink_temporaries
 from tilewright.auto.gpu.contractions import map_products
 from tilewright.auto.gpu.nests import map_nests
 from tilewright.auto.layouts import lay_out_temporaries
@@ -53,14 +53,14 @@ _SPARE_BYTES = 128 << 20
 RULES = (
     inline_producers,
     lay_out_temporaries,
-    fuse_stages,
+    fuse_strips,
     tensorize_blocks,
     peel_borders,
     merge_rows,
     fuse_after_tiling,
     split_index_sets,
     plan_regions,
-    merge_updates,
+    merge_elementwise,
     tile_bands,
     shrink_temporaries,
     shape_points,
@@ -74,13 +74,14 @@ GPU_RULES = (
     inline_producers,
     lay_out_temporaries,
     map_products,
+    merge_rows,
     split_index_sets,
-    merge_updates,
+    merge_elementwise,
     shrink_temporaries,
     map_nests,
 )
 
-ACCELERATOR_RULES = (inline_producers, normalize_contractions, units.merge_nests, units.map_nests)
+ACCELERATOR_RULES = (inline_producers, normalize_contractions, merge_rows, units.map_nests)
 
 _RULES = {Cpu: RULES, Gpu: GPU_RULES, Accelerator: ACCELERATOR_RULES}
 

@@ -1,120 +1,104 @@
-"""Which stages share a kernel. That follows from how they index each other, not from what they are called."""
+"""Cuts a graph into kernels. A value stays inside one wherever the fusion policy sees a way to avoid storing it."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.graph.stages import Stage
+from tilewright.auto.fusion.nests import Computation, NestGroup, describe
+from tilewright.auto.fusion.policy import Fusion
+from tilewright.graph.stages import Stage, policy_for
 from tilewright.graph.values import Graph, Routine, Value
-from tilewright.ir.index import Index
-
-_MAX_STAGES = 32
-"""Of a nest. A longer one gains no more, and takes longer than its parts to schedule."""
+from tilewright.ir.expr import Load
+from tilewright.ir.index import ZERO, Index
+from tilewright.ir.stmt import Axis
 
 
 @dataclass(eq=False)
-class Nest:
-    """Stages that share their outer loops. Only the last one's value is seen outside."""
+class StageNest:
+    """Stages that share their outer loops, in order. Only the last one's value is seen outside."""
 
-    shared: dict[Stage, list[str]]
-    """Each stage's own axis for each of those loops."""
-
-    @property
-    def stages(self) -> list[Stage]:
-        return list(self.shared)[::-1]
+    stages: list[Stage]
+    group: NestGroup
 
     @property
     def root(self) -> Stage:
-        return next(iter(self.shared))
-
-    @property
-    def contraction(self) -> Stage | None:
-        return next((stage for stage in self.shared if stage.is_contraction), None)
+        """Returns the stage whose value is the result."""
+        return self.stages[-1]
 
     @property
     def extents(self) -> list[Index]:
-        return [self.root.value.axes[name] for name in self.shared[self.root]]
+        """Returns the lengths of the shared loops."""
+        return [loop.stop for loop in self.group.loops]
+
+    def shared_axes(self, stage: Stage) -> list[str]:
+        """Returns a stage's own axis for each shared loop."""
+        return self.group.names(self.stages.index(stage))
 
 
-Group = list[Nest]
+KernelNests = list[StageNest]
 """The nests of one kernel. Again only the last value is seen outside."""
 
 
-def groups_of(graph: Graph, stages: Sequence[Stage | Routine], outputs: Sequence[Value]) -> list[Group | Routine]:
-    """In order."""
-    readers: defaultdict[Value, list[Stage | Routine | None]] = defaultdict(list, {value: [None] for value in outputs})
-    for stage in stages:
-        for value in stage.inputs if isinstance(stage, Routine) else graph.read_by(stage.formula):
-            readers[value].append(stage)
-    homes: dict[object, Nest] = {}
-    found: list[Nest | Routine] = []
+def cut_kernels(
+    graph: Graph, stages: Sequence[Stage | Routine], outputs: Sequence[Value]
+) -> list[KernelNests | Routine]:
+    """Groups the stages into kernels, and returns these in order."""
+    if not outputs:
+        return []
+    found = _nests(graph, stages, outputs)
+    users: defaultdict[Value, set[int]] = defaultdict(set, {value: {-1} for value in outputs})
+    for position, each in enumerate(found):
+        if isinstance(each, Routine):
+            used = list(each.inputs)
+        else:
+            used = [value for stage in each.stages for value in (stage.value, *graph.read_by(stage.formula))]
+        for value in used:
+            users[value].add(position)
+    chains = policy_for(outputs[0]).chains(
+        [each.group if isinstance(each, StageNest) else None for each in found],
+        {value.buffer: own for value, own in users.items()},
+        {value.buffer for value in users if value.is_constant},
+    )
+    kernels: dict[int, tuple[int, ...]] = {position: (position,) for position in range(len(found))}
+    for chain in chains:
+        kernels |= dict.fromkeys(chain.members, chain.members)
+    return [
+        each if isinstance(each, Routine) else [n for n in map(found.__getitem__, members) if isinstance(n, StageNest)]
+        for (position, members), each in zip(kernels.items(), found, strict=True)
+        if position == members[-1]
+    ]
 
-    def only_reader(value: Value) -> Nest | None:
-        nests = {homes.get(reader) for reader in readers[value]}
-        return nests.pop() if len(nests) == 1 else None
 
+def _nests(graph: Graph, stages: Sequence[Stage | Routine], outputs: Sequence[Value]) -> list[StageNest | Routine]:
+    """Puts each stage into the nest of its readers, if they all have the same one and can share loops with it."""
+    homes: defaultdict[Value, set[StageNest | None]] = defaultdict(set, {value: {None} for value in outputs})
+    found: list[StageNest | Routine] = []
     for stage in reversed(stages):
         if isinstance(stage, Routine):
             found.append(stage)
+            for value in stage.inputs:
+                homes[value].add(None)
             continue
-        if not (nest := only_reader(stage.value)) or not _join(nest, stage):
-            found.append(nest := Nest({stage: list(stage.value.axes)}))
-        homes[stage] = nest
-    chains: dict[Nest, Group] = {}
-    nests = [nest for nest in reversed(found) if isinstance(nest, Nest)]
-    for first in nests:
-        chain = [first]
-        while len(chain) < 3 and (reader := only_reader(chain[-1].root.value)):
-            chain.append(reader)
-        if len(chain) == 3 and chains.keys().isdisjoint(chain) and _is_streamed(graph, *chain):
-            chains |= dict.fromkeys(chain, chain)
-    groups = ((each, chains.get(each, [each]) if isinstance(each, Nest) else each) for each in reversed(found))
-    return [group for each, group in groups if isinstance(group, Routine) or group[-1] is each]
+        nest, *others = homes[stage.value]
+        if nest is None or others or not _join(stage, nest):
+            nest = StageNest([stage], _described(stage))
+            found.append(nest)
+        for value in graph.read_by(stage.formula):
+            homes[value].add(nest)
+    return found[::-1]
 
 
-def _alignment(shared: Mapping[Stage, list[str]], value: Value) -> dict[int, str]:
-    """The shared loops along which all loads of a value follow one of its axes, each with that axis."""
-    uses = [(stage, load) for stage in shared for load in stage.loads if load.buffer == value.buffer]
-    return {
-        position: f"i{axis}"
-        for position in range(len(next(iter(shared.values()))))
-        for axis, extent in enumerate(value.buffer.shape)
-        if all(
-            load.indices[axis].name == (own := shared[stage][position])
-            and stage.value.axes[own] == extent
-            and sum(own in other.variables for other in load.indices) == 1
-            for stage, load in uses
-        )
-    }
+def _join(stage: Stage, nest: StageNest) -> bool:
+    fusion, group = policy_for(stage.value).fusion(_described(stage), nest.group)
+    if fusion is not Fusion.NONE:
+        nest.stages.insert(0, stage)
+        nest.group = group
+    return fusion is not Fusion.NONE
 
 
-def _join(nest: Nest, stage: Stage) -> bool:
-    """A contraction takes an epilogue. Other stages need only share some loops, such as those over rows."""
-    if len(nest.shared) >= _MAX_STAGES:
-        return False
-    axes = _alignment(nest.shared, stage.value)
-    if nest.contraction or (not axes and nest.extents):
-        return False
-    if stage.is_contraction:
-        is_whole = len(axes) == len(stage.value.axes) == len(nest.root.value.axes)
-        if not is_whole or len(nest.shared) > 1 or nest.root.value.combiner:
-            return False
-    nest.shared = {other: [own[position] for position in axes] for other, own in nest.shared.items()}
-    nest.shared[stage] = list(axes.values())
-    return True
-
-
-def _is_streamed(graph: Graph, first: Nest, rows: Nest, last: Nest) -> bool:
-    """Whether a product's rows can pass through some row-wise work into another product, a strip at a time."""
-    if not first.contraction or rows.contraction or not last.contraction or not rows.extents:
-        return False
-    passed, count = (first.root.value, rows.root.value), len(rows.extents)
-    leading = {stage: list(stage.value.axes)[:count] for stage in (last.contraction, rows.root)}
-    is_aligned = rows.shared[rows.root] == leading[rows.root] and len(leading[last.contraction]) == count
-    for shared, value in zip((rows.shared, {last.contraction: leading[last.contraction]}), passed, strict=True):
-        is_aligned = is_aligned and list(_alignment(shared, value).values()) == list(value.axes)[:count]
-    operands = [
-        value for nest in (first, last) if nest.contraction for value in graph.read_by(nest.contraction.formula)
-    ]
-    # Weights would be read again for each strip.
-    return is_aligned and passed[0].shape == passed[1].shape and not any(value.is_constant for value in operands)
+def _described(stage: Stage) -> NestGroup:
+    value = stage.value
+    target = Load(value.buffer, value.own)
+    axes = [Axis(name, ZERO, extent) for name, extent in (value.axes | value.steps).items()]
+    computation = Computation(target, stage.formula, axes, value.combiner, stage.contraction)
+    return describe(axes[: len(value.axes)], [computation], stage.loads, [target])

@@ -7,7 +7,7 @@ from tilewright.auto.layouts import choose_layouts
 from tilewright.auto.offers import Offer, Order
 from tilewright.graph.algebra import fold_scales
 from tilewright.graph.branches import stored_for_branches
-from tilewright.graph.fusion import groups_of
+from tilewright.graph.fusion import cut_kernels
 from tilewright.graph.programs import Call, call_of, conversion
 from tilewright.graph.stages import stages_of
 from tilewright.graph.values import Graph, Guard, Routine, Value, is_within
@@ -41,7 +41,7 @@ def plan_steps(graph: Graph, outputs: Sequence[Value], survey: Survey, across: b
     if graph.mode.fastmath:
         with graph.building():
             fold_scales(graph, stored)
-    groups = groups_of(graph, stages_of(graph, stored), stored)
+    groups = cut_kernels(graph, stages_of(graph, stored), stored)
     calls = [call_of(graph, group, {}) for group in groups]
     found = iter(survey([call for call, group in zip(calls, groups, strict=True) if not isinstance(group, Routine)]))
     offers: list[list[Offer[Value]]] = []

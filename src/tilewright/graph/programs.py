@@ -5,10 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tilewright.auto.fusion.policy import is_view
 from tilewright.auto.offers import Order
-from tilewright.graph.fusion import Group, Nest
+from tilewright.graph.fusion import KernelNests, StageNest
 from tilewright.graph.precision import without_narrowing
-from tilewright.graph.stages import Stage, digits, is_view
+from tilewright.graph.stages import Stage, splitting_factor
 from tilewright.graph.values import Graph, Routine, Value, loop_ranges
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import FLOAT32, is_storage_only
@@ -45,7 +46,7 @@ class Call:
         return dict(zip((parameter.name for parameter in self.program.parameters), self.values, strict=True))
 
 
-def call_of(graph: Graph, group: Group | Routine, orders: Orders) -> Call:
+def call_of(graph: Graph, group: KernelNests | Routine, orders: Orders) -> Call:
     """A value's axes of one element are left out, and the others are stored in its order, if it has one."""
     if isinstance(group, Routine):
         return Call(graph.mode.applied_to(group.program), (*group.inputs, *group.outputs), group.outputs[0].label)
@@ -68,13 +69,13 @@ def call_of(graph: Graph, group: Group | Routine, orders: Orders) -> Call:
     return Call(graph.mode.applied_to(program), tuple(buffers), main.label)
 
 
-def _kept_wide(graph: Graph, group: Group) -> set[Value]:
+def _kept_wide(graph: Graph, group: KernelNests) -> set[Value]:
     """The 16-bit values that a kernel holds in float32.
 
     They are those that stay inside it and the unrounded constants, except for the factors that a matrix unit may want.
     """
     stages = [stage for nest in group for stage in nest.stages]
-    factors = {value for stage in stages if stage.is_contraction for value in graph.read_by(stage.formula)}
+    factors = {value for stage in stages if stage.contraction for value in graph.read_by(stage.formula)}
     inner = {stage.value for stage in stages[:-1] if is_storage_only(stage.value.dtype)}
     operands = {value for stage in stages for value in graph.read_by(stage.formula)}
     return (inner | {value for value in operands if value.is_constant and value.is_unrounded}) - factors
@@ -124,14 +125,14 @@ class _Writer:
         element = cast_to(value.dtype, Load(buffer, tuple(node.indices[axis] for axis in axes)))
         return element if checks == ZERO else Select(Op("eq", (checks, ZERO)), element, const(0, value.dtype))
 
-    def nest(self, own: Nest) -> Body:
+    def nest(self, own: StageNest) -> Body:
         root = own.root.value
-        positions = [own.shared[own.root].index(n) for n in self._in_order(root) if n in own.shared[own.root]]
+        positions = [own.shared_axes(own.root).index(n) for n in self._in_order(root) if n in own.shared_axes(own.root)]
         shared = {position: self._name("i") for position in positions}
-        private = tuple(self.declare(stage.value, "T", own.shared[stage]) for stage in own.stages[:-1])
+        private = tuple(self.declare(stage.value, "T", own.shared_axes(stage)) for stage in own.stages[:-1])
         body: Body = ()
         for stage in own.stages:
-            body += self._stage(stage, {own.shared[stage][position]: name for position, name in shared.items()})
+            body += self._stage(stage, {own.shared_axes(stage)[position]: name for position, name in shared.items()})
         loops = {name: own.extents[position] for position, name in shared.items()} or {self._name("i"): ONE}
         return self._loops(loops, body, private)
 
@@ -158,7 +159,7 @@ class _Writer:
 
     def _loops(self, loops: dict[str, Index], body: Body, temporaries: tuple[Buffer, ...] = ()) -> Body:
         """Loops are split where a reshape has left quotients and remainders of their variables."""
-        while split := digits(loops, *body):
+        while split := splitting_factor(loops, *body):
             (name, factor), low = split, self._name(split[0][0])
             parts = {name: loops[name] // factor, low: index(factor)}
             loops = {

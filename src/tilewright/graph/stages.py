@@ -1,4 +1,4 @@
-"""Which values are stored. The formulas of all others are inlined into their readers'."""
+"""Finds the values of a graph that are stored, by inlining all others into their readers as the fusion policy says."""
 
 import math
 from collections import defaultdict
@@ -7,13 +7,14 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from tilewright.auto.cost import arithmetic_cycles
+from tilewright.analysis.contractions import Contraction, find_contraction
+from tilewright.auto.fusion.policy import FusionPolicy, is_view
 from tilewright.graph.values import Graph, Routine, Value, loop_ranges
 from tilewright.ir.accesses import Context, loads
 from tilewright.ir.bounds import simplify
-from tilewright.ir.expr import Const, Constraint, Load, Select, can_fail, is_affine
+from tilewright.ir.expr import Constraint, Load, can_fail
 from tilewright.ir.growth import grows_too_much
-from tilewright.ir.index import ZERO, Expr, Index, has_data, index
+from tilewright.ir.index import ZERO, Expr, Index, index
 from tilewright.ir.nests import variable_bounds
 from tilewright.ir.node import Node, find, node_count, remembered, rewrite
 from tilewright.ir.stmt import read_by
@@ -21,9 +22,8 @@ from tilewright.ir.substitute import fold, substitute
 from tilewright.targets.cpu import PORTABLE
 
 _MAX_NODES = 400
-"""Of a formula that others are inlined into."""
+"""The size up to which others are inlined into a formula."""
 _FEW_PARTS = 8
-_CHEAP_CYCLES = 2
 
 
 @dataclass(eq=False)
@@ -33,25 +33,19 @@ class Stage:
     value: Value
     formula: Expr
     sources: list[Value]
-    """It, and the values that are inlined into it."""
+    """The value itself, and those that are inlined into it."""
     may_repeat: bool = True
     """Whether it takes in a value that it uses several times. It does not in a chain that has grown too much once."""
 
     @property
     def loads(self) -> list[Load]:
+        """Returns the distinct elements that it reads."""
         return _distinct_loads(self.formula)
 
     @property
-    def is_contraction(self) -> bool:
-        """Whether it reduces, and reads the elements of some large operand again and again."""
-        loops = self.value.axes | self.value.steps
-        moving = [load for load in self.loads if not load.variables.isdisjoint(self.value.steps)]
-        slides = any(
-            len(n.variables) > 1 and n.variables & self.value.steps.keys() and n.variables & self.value.axes.keys()
-            for load in moving
-            for n in load.indices
-        )
-        return slides or (len(moving) > 1 and any(not load.variables.issuperset(loops) for load in moving))
+    def contraction(self) -> Contraction | None:
+        """Returns the roles of its loops, if it reduces and uses the elements of an operand several times."""
+        return find_contraction(self.formula, list(self.value.axes), list(self.value.steps))
 
 
 @remembered
@@ -59,22 +53,16 @@ def _distinct_loads(formula: Expr) -> list[Load]:
     return list(dict.fromkeys(find(Load, formula)))
 
 
-def is_view(formula: Expr) -> bool:
-    """Whether it only picks elements, by their indices."""
-    if isinstance(formula, Select) and is_affine(formula.condition):
-        return is_view(formula.then) and is_view(formula.otherwise)
-    return (
-        not find(Load, formula)
-        if isinstance(formula, Const | Index)
-        else isinstance(formula, Load) and not any(map(has_data, formula.indices))
-    )
+def policy_for(value: Value) -> FusionPolicy:
+    """Returns the policy by which a value's graph is cut. It is the same for all targets, and so are the kernels."""
+    return FusionPolicy(PORTABLE, value.hint)
 
 
-def digits(loops: Mapping[str, Index], *roots: Node) -> tuple[str, int] | None:
-    """A loop, and a factor by which to split it, so that a quotient or a remainder goes away."""
+def splitting_factor(loops: Mapping[str, Index], *roots: Node) -> tuple[str, int] | None:
+    """Finds a loop, and a factor by which to split it, so that a quotient or a remainder goes away."""
     for atom in (atom for value in find(Index, *roots) for atom in value.compounds if atom.form in ("//", "%")):
-        dividend, divisor = atom.indices[0], atom.indices[1].offset
-        for name, step in dividend.terms:
+        divisor = atom.indices[1].offset
+        for name, step in atom.indices[0].terms:
             factor = divisor // math.gcd(divisor, step)
             if isinstance(name, str) and factor > 1 and _splits(loops.get(name), factor):
                 return name, factor
@@ -86,7 +74,8 @@ def _splits(extent: Index | None, factor: int) -> bool:
 
 
 def _is_regular(formula: Expr, loops: dict[str, Index]) -> bool:
-    while split := digits(loops, formula):
+    """Returns whether splitting loops can make all subscripts affine, as the tiles of a contraction need."""
+    while split := splitting_factor(loops, formula):
         name, factor = split
         loops = loops | {name: loops[name] // factor, (low := f"{name}'{len(loops)}"): index(factor)}
         formula = simplify(substitute(formula, {name: index(name) * factor + index(low)}), loop_ranges(loops))
@@ -103,7 +92,7 @@ def _inlined(stage: Stage, value: Value) -> Expr:
 
 
 def _is_too_large(value: Value, readers: Mapping[Stage, Expr]) -> bool:
-    """`readers` has their formulas with the value inlined."""
+    """Returns whether inlining a value makes a formula too large. `readers` has the formulas afterwards."""
     assert value.formula is not None
     return any(
         node_count(formula) > _MAX_NODES or grows_too_much(stage.formula, formula, value.formula, stage.may_repeat)
@@ -111,30 +100,30 @@ def _is_too_large(value: Value, readers: Mapping[Stage, Expr]) -> bool:
     )
 
 
-def _can_go(value: Value, readers: Mapping[Stage, Expr]) -> bool:
-    """`readers` has their formulas with the value inlined."""
+def _should_inline(value: Value, readers: Mapping[Stage, Expr]) -> bool:
+    """Asks the policy about a value that can be inlined. `readers` has the formulas afterwards."""
     assert value.formula is not None
     uses = [(stage, load) for stage in readers for load in stage.loads if load.buffer == value.buffer]
     if any(can_fail(*load.indices) for _, load in uses) and not isinstance(value.formula, Load):
         return False  # the checks could get lost
-    if is_view(value.formula):
-        reusing = [stage for stage in readers if stage.is_contraction]
-        return (
-            len(set(find(Load, value.formula))) <= 1
-            and all(_is_regular(readers[stage], stage.value.axes | stage.value.steps) for stage in reusing)
-            if reusing
-            else True
-        )
-    return not value.is_constant and len(uses) == 1 and _evaluations(uses[0][0], value) <= value.element_count
+    if not is_view(value.formula):
+        if value.is_constant:
+            return False
+    elif contractions := [stage for stage in readers if stage.contraction]:
+        is_regular = all(_is_regular(readers[stage], stage.value.axes | stage.value.steps) for stage in contractions)
+        if not is_regular or len(set(find(Load, value.formula))) > 1:
+            return False
+    evaluations = sum(_evaluations(stage, value) for stage, _ in uses[:1]) / max(value.element_count, 1)
+    return policy_for(value).inlines(value.formula, evaluations, len(uses), between_kernels=True)
 
 
 def _evaluations(stage: Stage, value: Value) -> int:
-    """How often a stage reads a value. Conditions count only for the cheap parts of a long concatenation.
+    """Counts how often a stage reads a value. Conditions count only for the cheap parts of a long concatenation.
 
     Vectors may compute all the parts, but a kernel for each would cost more.
     """
     assert value.formula is not None
-    if len(stage.loads) <= _FEW_PARTS or arithmetic_cycles(PORTABLE, value.formula) > _CHEAP_CYCLES:
+    if len(stage.loads) <= _FEW_PARTS or is_view(value.formula) or not policy_for(value).is_cheap(value.formula):
         return stage.value.instances
     total = 0
     for read in (read for read in loads(Context(), stage.formula) if read.buffer == value.buffer):
@@ -148,7 +137,7 @@ def _evaluations(stage: Stage, value: Value) -> int:
 
 
 def stages_of(graph: Graph, outputs: Sequence[Value]) -> list[Stage | Routine]:
-    """In order. What is left out is an input, or a constant to be folded."""
+    """Returns what computes each stored value, in order. Inputs and constants are left out."""
     found: dict[Stage | Routine, None] = {}
     readers: defaultdict[Value, dict[Stage, None]] = defaultdict(dict)
     whole = set(outputs)
@@ -168,13 +157,13 @@ def stages_of(graph: Graph, outputs: Sequence[Value]) -> list[Stage | Routine]:
         if value.formula is None:
             continue
         new = {} if value in whole or value.combiner else {stage: _inlined(stage, value) for stage in own}
-        can_go = bool(new) and _can_go(value, new)
-        if can_go and not _is_too_large(value, new):
+        is_wanted = bool(new) and _should_inline(value, new)
+        if is_wanted and not _is_too_large(value, new):
             for stage, formula in new.items():
                 stage.formula = formula
                 stage.sources.append(value)
                 note(stage, value.formula)
         elif not value.is_constant:
-            found[stage := Stage(value, value.formula, [value], may_repeat=not can_go)] = None
+            found[stage := Stage(value, value.formula, [value], may_repeat=not is_wanted)] = None
             note(stage, value.formula)
     return list(reversed(found))

@@ -14,32 +14,17 @@ from tilewright.auto.accelerator.vectors import map_vectors
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.prepare import isolate
 from tilewright.auto.fusion.producers import fusible
-from tilewright.auto.fusion.rows import merge_parallel
 from tilewright.errors import Error, ScheduleError
 from tilewright.ir.accesses import by_buffer
 from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.nests import has_data_bounds, perfect_nest
 from tilewright.ir.sites import Site, top_sites
 from tilewright.ir.stmt import Block, If, Loop, Stmt, escapes, temporaries_of, touched_by, written_by
-from tilewright.ir.substitute import defined_names
 from tilewright.lower.accelerator.instructions import scalars_of, vector_problem
 from tilewright.lower.accelerator.pipeline import lower_for_units
 
-_MAX_MERGED = 24
-"""Blocks in a nest. More would save little traffic, and each merge checks them all."""
 _SHARES = (0.5, 0.3, 0.12, 0.03)
 """Half of each memory leaves room for second copies. Where the estimates were too low, a nest tries with less."""
-
-
-def merge_nests(planner: Planner) -> None:
-    """Neighbours that pass on an array share their outer loops, as far as these stay parallel."""
-    position = 0
-    while planner.options.fusion == "auto" and position + 1 < len(planner.program.body):
-        first, second = planner.program.body[position : position + 2]
-        linked = sorted(written_by(first) & touched_by(second))
-        has_room = len(defined_names(first)[1]) < _MAX_MERGED
-        is_wanted = linked and has_room and planner.agrees(linked[0], "stays on the chip", True, structural=True)
-        position += not (is_wanted and merge_parallel(planner, perfect_nest(first)[0], perfect_nest(second)[0]))
 
 
 def _roots(found: Sequence[Site[Stmt]]) -> Iterator[Site[Stmt]]:

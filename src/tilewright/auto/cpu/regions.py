@@ -8,7 +8,7 @@ from tilewright.auto import cost
 from tilewright.auto.affine.plans import STRATEGIES, AffineRegion, affine_regions, plan_region
 from tilewright.auto.affine.tile_sizes import strided_accesses
 from tilewright.auto.context import Planner
-from tilewright.auto.fusion.updates import are_aligned
+from tilewright.auto.fusion.merging import are_aligned
 from tilewright.ir.index import Index
 from tilewright.ir.nests import perfect_nest
 from tilewright.ir.sites import Site, top_sites

@@ -1,16 +1,20 @@
-"""Fusing the elementwise consumers of a reduction into its tiles, while these are in the first level cache."""
+"""Fuses the elementwise consumers of a reduction into its tiles, while these are in the first level cache."""
 
 from collections.abc import Mapping
 
 from tilewright.auto.context import Declined, Planner
-from tilewright.ir.expr import Load, can_fail
+from tilewright.auto.fusion.nests import describe_site
+from tilewright.auto.fusion.policy import FusionPolicy
+from tilewright.ir.expr import can_fail
 from tilewright.ir.nests import perfect_nest
-from tilewright.ir.node import find
-from tilewright.ir.stmt import Block, Loop, variables_of, written_by
+from tilewright.ir.stmt import Block, Loop
 
 
 def fuse_epilogues(planner: Planner, producer: str, places: Mapping[str, str | None], depth: int) -> None:
-    """`places` names loops around the block that stores results, whose nest starts at the `depth`-th one."""
+    """Moves the epilogues of a block that stores results into one of some `places`, which are loops around it.
+
+    The block's own nest starts at its `depth`-th loop.
+    """
     while consumer := next_consumer(planner, producer, depth):
         if not (loop := places[place := planner.pick(consumer, "place", next(iter(places)), places)]):
             return
@@ -28,16 +32,15 @@ def fuse_epilogues(planner: Planner, producer: str, places: Mapping[str, str | N
 
 
 def next_consumer(planner: Planner, producer: str, depth: int) -> str | None:
-    """The block of the next nest, if it uses each result once."""
+    """Returns the block of the next nest, if it is an epilogue of a block whose nest starts at its `depth`-th loop."""
     site = planner.block(producer)
     root = next((outer for outer in site.scope if isinstance(outer.node, Loop) and len(outer.loops) == depth), None)
     if root is None or root.position + 1 == len(root.siblings) or not site.node.store:
         return None
-    loops, body = perfect_nest(root.siblings[root.position + 1])
-    if not loops or len(body) > 1 or not isinstance(block := body[0], Block) or not block.store or can_fail(block):
+    following = root.sibling(root.position + 1)
+    block, *others = perfect_nest(following.node)[1]
+    if others or not isinstance(block, Block) or not block.store or can_fail(block) or planner.is_finished(block.name):
         return None
-    reads = {load for load in find(Load, block.store.value) if load.buffer.name in written_by(site.node)}
-    own = [it for it in block.iterators if it.binding.variables & {n for loop in loops for n in loop.names}]
-    varying = [it for it in own if it.extent.constant != 1]
-    is_elementwise = len(reads) == 1 and all(it.kind == "spatial" and it.name in variables_of(reads) for it in varying)
-    return block.name if is_elementwise and not planner.is_finished(block.name) else None
+    consumer = describe_site(following, finds_contractions=False)
+    policy = FusionPolicy(planner.target, planner.number)
+    return block.name if consumer and policy.is_epilogue(consumer, [site.node.store.buffer]) else None

@@ -274,8 +274,8 @@ class Separator:
 
 def _solved(axes: Sequence[Axis], old: Sequence[Index], new: Sequence[Index]) -> dict[str, Index] | None:
     """Returns values of some loops that may turn one list of subscripts into another, if each is decided."""
-    own = {axis.name for axis in axes if axis.extent.constant != 1}
-    values = {axis.name: axis.start for axis in axes if axis.name not in own}
+    own = {axis.name for axis in axes}
+    values: dict[str, Index] = {}
     for first, second in zip(old, new, strict=False):
         if len(names := first.variables & own) == 1 and first.coefficient(name := min(names)) == 1:
             values.setdefault(name, second - substitute(first - index(name), values))

@@ -65,15 +65,15 @@ def merge_reductions(program: Program, loops: Sequence[str], sizes: Sequence[int
         for j_outer in range(4):
             shift = tw.alloc((), "float32")
             rescale = tw.alloc((), "float32")
-            Y_tile = tw.alloc((), "float32")
+            Y_tile = tw.alloc((4,), "float32")
             for j_inner_1 in range(4):
                 top_running = max(top_running, X[4 * j_outer + j_inner_1])  # top_1
             shift = min(max(-3.4028235e+38, top_running), 3.4028235e+38)  # shift
             for j_inner_2 in range(4):
-                Y_tile += np.exp(X[4 * j_outer + j_inner_2] - shift)  # Y, init 0.0
+                Y_tile[j_outer] += np.exp(X[4 * j_outer + j_inner_2] - shift)  # Y, init 0.0
             rescale = np.exp(previous - shift)  # rescale
             previous = shift  # previous_1
-            Y_running = Y_running * rescale + Y_tile  # Y_running_1
+            Y_running = Y_running * rescale + Y_tile[j_outer]  # Y_running_1
         top = max(top, top_running)  # top_2
         correction = np.exp(previous - top)  # correction
         Y[0] += Y_running * correction  # Y_1
@@ -196,6 +196,9 @@ class _Merger:
         init = block.init and substitute(block.init, values)
         store = substitute(block.store, values)
         statement = Assignment(block.name, tuple(axes), conjuncts(*conditions), store, init, reducing)
+        units = {axis.name: axis.start for axis in axes if axis.extent.constant == 1 and axis != merged}
+        axes = [axis for axis in axes if axis.name not in units]
+        statement = replace(statement.substituted(units), axes=tuple(axes), reducing=reducing.difference(units))
         if not merged:
             return statement
         whole = self.loops.whole
@@ -206,7 +209,7 @@ class _Merger:
             statement,
             axes=tuple(whole if axis == merged else axis for axis in axes),
             conditions=statement.conditions + inside,
-            reducing=frozenset(self.key if name == merged.name else name for name in reducing),
+            reducing=frozenset(self.key if name == merged.name else name for name in statement.reducing),
         )
 
     def _find_columns(self, passes: Sequence[Assignment]) -> None:
@@ -236,7 +239,7 @@ class _Merger:
             if name in self.separator.stored:
                 raise Inseparable(f"{name} would hold both finished and unfinished values.")
         else:
-            repeats = any(a.name not in store.target.variables and a.extent.constant != 1 for a in statement.axes)
+            repeats = any(axis.name not in store.target.variables for axis in statement.axes)
             reads_others = any(at != store.target for at in find(Load, store.value) if at.buffer == store.buffer)
             if repeats or reads_others or statement.init:
                 raise Inseparable(f"Block {statement.name} must set each element of {name} just once.")
@@ -249,7 +252,7 @@ class _Merger:
     def _add_reduction(self, statement: Assignment) -> None:
         store = statement.store
         reduction = reduction_of(store)
-        dropped = {a.name for a in statement.axes if a.name not in store.target.variables and a.extent.constant != 1}
+        dropped = {axis.name for axis in statement.axes} - store.target.variables
         is_free = reduction and not store.is_ordered and store.buffer.name not in read_by(reduction.term)
         restarts = statement.init and not statement.reducing
         if not reduction or not is_free or restarts or dropped - {self.key}:

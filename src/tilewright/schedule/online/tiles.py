@@ -91,7 +91,7 @@ class TileLoops:
     def holds(self, statement: Assignment, claims: Iterable[Expr], *given: Expr) -> bool:
         """Returns whether some claims are true wherever a statement runs."""
         known = (*self.context.conditions, *statement.conditions, *given)
-        return holds(conjunction(claims), {**self.context.ranges, **ranges_of(statement.axes)}, known)
+        return holds(conjunction(claims), {**self.context.ranges, **ranges_of([*self.tiles, *statement.axes])}, known)
 
     def covers(self, earlier: Assignment, values: dict[str, Index], later: Assignment, *given: Expr) -> bool:
         """Returns whether a statement runs at some values of its loops, wherever a later one runs."""
@@ -154,7 +154,9 @@ class TileLoops:
         """Sums a term within each tile. Each level multiplies its sum by one of the factors before it adds the next."""
         stem = statement.store.buffer.name
         zero = const(0, term.dtype)
-        inner = self.element(f"{stem}_tile", term.dtype, statement.axes, len(self.tiles))
+        # With an element for each iteration of the outer loops too, all the block's other iterators are spatial.
+        outer = [axis for axis in self._outer if axis.extent.variables <= set(self.context.sizes)]
+        inner = self.element(f"{stem}_tile", term.dtype, [*outer, *self.tiles, *statement.axes], len(self.tiles))
         store = replace(statement.store, buffer=inner.buffer, indices=inner.indices, value=Op("add", (inner, term)))
         init = Store(inner.buffer, inner.indices, zero, origin=store.origin)
         self.passes.append(replace(statement, store=store, init=init, reducing=frozenset([self.key])))

@@ -1,0 +1,416 @@
+"""Decides what to fuse, for functions and models and for every kind of target.
+
+A producer's value is inlined into its consumers, or the nests share some outer loops, or the value is stored whole.
+Which of these is possible follows from how the nests index each other, and whether it pays from the target's costs.
+The rules beside this file carry the answers out, and a model's graph keeps in one kernel whatever could be fused.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from tilewright.auto import cost
+from tilewright.auto.fusion.nests import Computation, NestGroup, SharedLoop
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.dtypes import is_float
+from tilewright.ir.expr import Const, Load, Op, Select, is_affine
+from tilewright.ir.index import Expr, Index, has_data
+from tilewright.ir.node import find
+from tilewright.targets.accelerator import Accelerator
+from tilewright.targets.base import Target
+from tilewright.targets.cpu import Cpu
+from tilewright.targets.gpu import Gpu
+
+MAX_RECOMPUTATION = 1.5
+"""How often overlapping tiles may compute the average element."""
+STRIP_HEIGHTS = (12, 24, 48, 96, 192, 384)
+KEY_TILES = (32, 64, 128, 256, 512, 1024, 2048)
+"""The lengths that a tile of online softmax may have."""
+
+_MAX_NESTS = 32
+"""A larger group saves little more, and takes longer than its parts to schedule."""
+_MAX_ROW_PASSES = 12
+"""The same for passes over a row that stays in a cache anyway."""
+_MAX_LOADS = 24
+_STAGING_CYCLES = 3
+"""What it costs to store a value and load it again."""
+_CHEAP_CYCLES = 2
+_MIN_ROW = 16
+_MIN_REUSE = 8
+"""A strip may read operands again that are this many times larger than itself, since its products hide that time."""
+_CPU_HEIGHTS = (96, 72, 48)
+_CPU_STEP = 12
+"""Register tiles of many heights divide this number of rows."""
+_MATRIX_STEP = 16
+"""The same for the instructions of Tensor Cores and matrix units."""
+_MAX_TILES_IN_A_ROW = 64
+"""With more tiles than this, their sums are added in levels, which keeps the total accurate."""
+
+
+class Fusion(Enum):
+    """How a producer and its consumers share their outer loops, if the value is not inlined."""
+
+    ELEMENTWISE = auto()
+    """They share all loops, so that one element passes between them at a time."""
+    ROWS = auto()
+    """They share some loops, and each makes its own pass over what is left."""
+    NONE = auto()
+    """No loops line up. The value is stored whole, unless tiles that overlap or strips can be used."""
+
+
+@dataclass(frozen=True)
+class Chain:
+    """Reductions that could run a strip of rows at a time, and all nests between them."""
+
+    members: tuple[int, ...]
+    """The positions of the nests. Those that are left out do not depend on the chain."""
+    group: NestGroup
+    rows: SharedLoop
+    """The loop to cut into strips. The other shared loops stay around it."""
+    inner: Sequence[Buffer]
+    """The buffers that only the chain uses, the widest first."""
+    keys: Mapping[Computation, str]
+    """If sums of exponentials follow a maximum, the loop of each computation that runs along that axis."""
+
+
+@dataclass(frozen=True)
+class Strips:
+    """The part of a chain's values that exists at a time."""
+
+    height: int
+    key_tile: int = 0
+    """The length of a tile of online softmax. Zero stands for whole rows."""
+
+
+def is_view(value: Expr) -> bool:
+    """Returns whether a value only picks elements, by their indices."""
+    match value:
+        case Select(condition, then, otherwise):
+            return is_affine(condition) and is_view(then) and is_view(otherwise)
+        case Load(_, indices):
+            return not any(map(has_data, indices))
+    return isinstance(value, Const | Index) and not find(Load, value)
+
+
+@dataclass(frozen=True)
+class FusionPolicy:
+    """Answers every question about fusion for one target."""
+
+    target: Target
+    number: Callable[[Index], int]
+    """Evaluates an extent at the expected sizes."""
+
+    # Inlining
+
+    def inlines(self, value: Expr, uses: float, places: int, between_kernels: bool = False) -> bool:
+        """Decides whether to compute a value again at each of some `places`, which read each element `uses` times.
+
+        `between_kernels` says that the other choice is to let the producer's kernel store it. That costs nothing for
+        arithmetic, and a whole kernel for a view.
+        """
+        if between_kernels:
+            return is_view(value) or (places == 1 and uses <= 1)
+        loads = len(set(find(Load, value)))
+        cycles = cost.arithmetic_cycles(self.target, value) + (loads - 1) / self.target.core.load_ports
+        is_cheap = (uses - 1) * cycles <= _STAGING_CYCLES * min(uses, 3) and (uses < 4 or not cycles)
+        return is_cheap and places * loads <= _MAX_LOADS
+
+    def is_cheap(self, value: Expr) -> bool:
+        """Decides whether a value may be computed where it is not needed, as in the unused lanes of a vector."""
+        return cost.arithmetic_cycles(self.target, value) <= _CHEAP_CYCLES
+
+    # Sharing loops
+
+    def fusion(self, producer: NestGroup, consumer: NestGroup) -> tuple[Fusion, NestGroup]:
+        """Decides how a nest can join the nests after it, and returns them joined.
+
+        A contraction needs its loops for tiles of its own, so it shares them only with an epilogue.
+        """
+        joined = producer.joined(consumer)
+        is_whole = len(joined.loops) == len(producer.loops) == len(consumer.loops)
+        if joined.count > _MAX_NESTS or consumer.contractions or (consumer.loops and not joined.loops):
+            return Fusion.NONE, joined
+        if producer.contractions:
+            is_epilogue = is_whole and self.is_epilogue(consumer, producer.written)
+            return Fusion.ELEMENTWISE if is_epilogue else Fusion.NONE, joined
+        reduces = any(each.combiner for each in joined.computations)
+        return Fusion.ELEMENTWISE if is_whole and not reduces else Fusion.ROWS, joined
+
+    def is_epilogue(self, consumer: NestGroup, results: Collection[Buffer]) -> bool:
+        """Decides whether a nest can take each result of a contraction as soon as its tile is finished."""
+        if len(consumer.computations) != 1:
+            return False
+        (only,) = consumer.computations
+        reads = [load for load in only.loads if load.buffer in results]
+        moving = {axis.name for axis in only.axes if axis.extent.constant != 1}
+        return not only.combiner and len(reads) == 1 and moving <= reads[0].variables & only.target.variables
+
+    def joins(self, wanted: Fusion, producer: NestGroup, consumer: NestGroup, temporaries: Set[Buffer]) -> bool:
+        """Decides whether a group that shares loops in one way gains by taking in the nest before it."""
+        if wanted is Fusion.ELEMENTWISE:
+            computations = producer.computations + consumer.computations
+            cycles = sum(max(cost.arithmetic_cycles(self.target, each.value), 1) for each in computations)
+            is_related = producer.passed(consumer) or (_updates(producer) and _updates(consumer))
+            # The processor could not overlap the iterations of a longer body, such as one of two math functions.
+            return bool(is_related) and cycles <= 1.8 * self.target.core.function_cycles
+        if not isinstance(self.target, Cpu):
+            return not producer.written.isdisjoint(consumer.read | consumer.written)
+        return bool(producer.written & consumer.read & temporaries) and len(consumer.computations) < _MAX_ROW_PASSES
+
+    def rows_pay(self, group: NestGroup) -> bool:
+        """Decides whether some nests should run a row at a time. Without caches, that always saves transfers."""
+        if isinstance(self.target, Accelerator):
+            return True
+        reductions = [each for each in group.computations if each.reducing]
+        return bool(reductions) if isinstance(self.target, Gpu) else any(map(self._reduces_a_row, reductions))
+
+    def _reduces_a_row(self, reduction: Computation) -> bool:
+        last = reduction.axes[-1]
+        steps = (_last_subscript(load).coefficient(last.name) for load in reduction.loads if load.indices)
+        return last in reduction.reducing and self.number(last.extent) >= _MIN_ROW and any(n in (1, -1) for n in steps)
+
+    def overlap_pays(self, produced: Collection[Buffer]) -> bool:
+        """Decides whether each tile of a consumer should compute what it needs of some buffers, overlap included."""
+        return sum(map(self._bytes, produced)) > cost.room(self.target, 1)
+
+    # Strips
+
+    def chains(
+        self,
+        nests: Sequence[NestGroup | None],
+        users: Mapping[Buffer, Set[int]],
+        constants: Set[Buffer] | None = None,
+    ) -> list[Chain]:
+        """Finds the chains among some nests, in which None stands for a statement that no chain may cross.
+
+        `users` has the nests that use each buffer, unless it is needed elsewhere. A graph also gives its `constants`.
+        It then gets chains with one result, and also those that would pay at other sizes or on another target.
+        """
+        found: list[Chain] = []
+        for start in reversed(range(len(nests))):
+            options = list(self._chains_from(nests, start, users, constants))
+            if constants is not None:
+                options.sort(key=lambda chain: (len(chain.group.contractions), -len(chain.members)))
+            for chain in reversed(options):
+                overlapped = [other for other in found if not set(other.members).isdisjoint(chain.members)]
+                if all(_contains(chain, other) for other in overlapped):
+                    found = [chain, *(other for other in found if other not in overlapped)]
+                    break
+        return found
+
+    def _chains_from(
+        self,
+        nests: Sequence[NestGroup | None],
+        start: int,
+        users: Mapping[Buffer, Set[int]],
+        constants: Set[Buffer] | None,
+    ) -> Iterator[Chain]:
+        """Follows a nest's results for as long as they share rows, and yields each chain on the way that is wanted."""
+        group = nests[start]
+        if group is None or not (group.contractions or any(map(_is_maximum, group.computations))):
+            return
+        members: tuple[int, ...] = ()
+        least_loops = 1
+        for position in range(start, len(nests)):
+            if (nest := nests[position]) is None or len(members) == _MAX_NESTS:
+                return
+            if members and not group.passed(nest):
+                if all(max(users.get(buffer, [0])) < position for buffer in group.written):
+                    return
+                continue
+            group = group.joined(nest, in_own_order=True) if members else nest
+            members += (position,)
+            if len(group.loops) < least_loops or any(map(_has_window, nest.contractions)):
+                return
+            hidden = {buffer for buffer in group.written if buffer in users and users[buffer] <= set(members)}
+            chain = self._chain(members, group, hidden)
+            if constants is None:
+                is_wanted = self.strips(chain) is not None
+            else:
+                operands = {load.buffer for each in group.contractions for load in each.loads}
+                could_pay = len(group.contractions) > 1 and operands.isdisjoint(constants)
+                is_wanted = group.written - hidden <= nest.written and (could_pay or self.strips(chain) is not None)
+            if is_wanted:
+                least_loops = len(group.loops)
+                yield chain
+
+    def _chain(self, members: tuple[int, ...], group: NestGroup, hidden: Set[Buffer]) -> Chain:
+        targets = dict.fromkeys(each.target.buffer for each in group.computations)
+        inner = [buffer for buffer in targets if buffer in hidden or buffer not in group.written]
+        inner.sort(key=lambda buffer: -self._row_bytes(group, buffer))
+        rows = max(reversed(group.loops), key=lambda loop: (bool(_reused(group, loop)), self._length(loop)))
+        return Chain(members, group, rows if group.contractions else group.loops[-1], inner, _key_loops(group))
+
+    def strips(self, chain: Chain, may_rescale: bool = True) -> Strips | None:
+        """Decides how much of a chain's values should exist at a time. Returns None if they should be whole."""
+        group = chain.group
+        keys = self.key_length(chain) if may_rescale else 0
+        if not group.contractions:
+            return self._single_rows(chain, keys)
+        reused = _reused(group, chain.rows)
+        reduced = {load.buffer for each in group.computations for load in each.reduced_loads}
+        widest = next((buffer for buffer in chain.inner if buffer in reduced), None)
+        if not reused or widest is None:
+            return None
+        width = self._row_bytes(group, widest)
+        strips = self._strips_on_cpu(width, keys) if isinstance(self.target, Cpu) else self._strips_on_chip(chain, keys)
+        if strips is None or not chain.rows.moves(widest):  # then the user has written it a row at a time
+            return strips
+        whole = self._bytes(widest)
+        is_largest = all(self._bytes(other) < whole for other in (group.read | group.written).difference(chain.inner))
+        has_batch = any(all(map(loop.moves, reused)) for loop in group.loops)
+        again = sum(self._row_bytes(group, buffer) for buffer in reused)
+        is_hidden = again <= max(cost.room(self.target, 1), _MIN_REUSE * strips.height * width)
+        is_large = whole > self.target.caches[0] or not isinstance(self.target, Cpu)
+        return strips if is_large and (is_largest or has_batch) and is_hidden else None
+
+    def _single_rows(self, chain: Chain, keys: int) -> Strips | None:
+        """Without a product, one pass pays only if a row would have left the cache before the second."""
+        if not isinstance(self.target, Cpu) or not keys:
+            return None
+        width = max(self._row_bytes(chain.group, buffer) for buffer in chain.group.read)
+        has_tasks = math.prod(map(self._length, chain.group.loops)) >= self.target.workers
+        if width <= self.target.caches[1] or not has_tasks:
+            return None
+        return Strips(1, _longest_tile(cost.room(self.target, 0) * keys // width))
+
+    def _strips_on_cpu(self, width: int, keys: int) -> Strips:
+        """A strip leaves most of the second level cache to the operands of the products, if it can.
+
+        Once even the lowest strip exceeds that cache, tiles are faster. They are long, since each has to rescale.
+        """
+        capacity = self.target.caches[1]
+        if keys and _CPU_HEIGHTS[-1] * width > capacity:
+            return Strips(_CPU_HEIGHTS[0], _longest_tile(capacity * keys // (_CPU_HEIGHTS[0] * width)))
+        room = cost.room(self.target, 1) // 2
+        return Strips(next((height for height in _CPU_HEIGHTS if height * width <= room), _CPU_HEIGHTS[-1]))
+
+    def _strips_on_chip(self, chain: Chain, keys: int) -> Strips | None:
+        """All values of a strip must fit in half of the memory, since operands pass through the rest."""
+        target = self.target
+        room = (target.shared_bytes if isinstance(target, Gpu) else target.levels[0].capacity) // 2
+        along_keys = {each.target.buffer for each in chain.keys if chain.keys[each] in each.target.variables}
+        widths = {buffer: self._row_bytes(chain.group, buffer) for buffer in chain.inner}
+        rows = math.prod(map(self._length, chain.group.loops))
+        tallest = 64 if isinstance(target, Gpu) else 256
+        heights = [tallest >> n for n in range(5) if tallest >> n >= _MATRIX_STEP]
+        heights = [height for height in heights if height <= max(rows // target.workers, 2 * _MATRIX_STEP)]
+        for height in heights:
+            if height * sum(widths.values()) <= room:
+                return Strips(height)
+            if keys:
+                # A sum has a tile's part and a running total.
+                sums = sum(self._sum_bytes(chain, each) for each in chain.keys if each.target.buffer not in along_keys)
+                fixed = 2 * sums + sum(size for buffer, size in widths.items() if buffer not in along_keys)
+                each_key = max(sum(size for buffer, size in widths.items() if buffer in along_keys) // keys, 1)
+                if (tile := (room // height - fixed) // each_key) >= min(2 * height, tallest):
+                    return Strips(height, _longest_tile(min(tile, keys // 2)))
+        return None
+
+    def _sum_bytes(self, chain: Chain, reduction: Computation) -> int:
+        return self._row_bytes(chain.group, reduction.target.buffer)
+
+    def balanced_height(self, chain: Chain, height: int) -> int:
+        """Adjusts the height of a chain's strips so that the last one is about as full as the others."""
+        count = max(self._length(chain.rows), 1)
+        step = min(_CPU_STEP if isinstance(self.target, Cpu) else _MATRIX_STEP, height)
+        even = math.ceil(count / math.ceil(count / height) / step) * step
+        return min(even, count) if isinstance(self.target, Cpu) else height
+
+    def key_length(self, chain: Chain) -> int:
+        """Returns the length of the axis along which a chain could use online softmax, or else zero."""
+        axes = (axis for each, name in chain.keys.items() for axis in each.axes if axis.name == name)
+        return max((self.number(axis.extent) for axis in axes), default=0)
+
+    def tile_levels(self, chain: Chain, tile: int) -> list[int]:
+        """Returns the sizes for `merge_reductions`. An axis whose length is open may turn out to be very long."""
+        count = math.ceil(self.key_length(chain) / tile)
+        is_open = any(axis.extent.terms for each, key in chain.keys.items() for axis in each.axes if axis.name == key)
+        if is_open:
+            return [_MAX_TILES_IN_A_ROW, tile]
+        levels = max(math.ceil(math.log(max(count, 1), _MAX_TILES_IN_A_ROW) - 1e-9), 1)
+        return [*[math.ceil(count ** (1 / levels) - 1e-9)] * (levels - 1), tile]
+
+    def _length(self, loop: SharedLoop) -> int:
+        return self.number(loop.stop - loop.start)
+
+    def _bytes(self, buffer: Buffer) -> int:
+        return math.prod(map(self.number, buffer.shape)) * buffer.dtype.itemsize
+
+    def _row_bytes(self, group: NestGroup, buffer: Buffer) -> int:
+        """Returns how much of a buffer one iteration of all shared loops uses."""
+        parts = math.prod(self._length(loop) for loop in group.loops if loop.moves(buffer))
+        return max(self._bytes(buffer) // max(parts, 1), 1)
+
+
+def _contains(chain: Chain, other: Chain) -> bool:
+    return set(other.members) <= set(chain.members) and len(chain.group.loops) == len(other.group.loops)
+
+
+def _updates(group: NestGroup) -> bool:
+    """Returns whether a group changes an array in place."""
+    return any(each.target in each.loads for each in group.computations)
+
+
+def _last_subscript(load: Load) -> Index:
+    """Returns the subscript along which the elements are consecutive, as far as the strides tell."""
+    strides = [stride.constant for stride in load.buffer.strides or ()]
+    moving = [value for value in load.indices if value.terms]
+    return load.indices[strides.index(1)] if 1 in strides else (moving or load.indices)[-1]
+
+
+def _is_maximum(computation: Computation) -> bool:
+    is_float_maximum = computation.combiner in ("max", "maximum", "fmax") and is_float(computation.value.dtype)
+    return is_float_maximum and len(computation.reducing) == 1
+
+
+def _has_window(computation: Computation) -> bool:
+    """Returns whether a contraction reads sliding windows, whose tiles span more than one row."""
+    reducing = {axis.name for axis in computation.reducing}
+    spatial = {axis.name for axis in computation.axes} - reducing
+    for value in (value for load in computation.loads for value in load.indices):
+        steps = [
+            {abs(value.coefficient(name) or 0) for name in value.variables & names} for names in (spatial, reducing)
+        ]
+        span = sum(axis.extent.offset * abs(value.coefficient(axis.name) or 0) for axis in computation.reducing)
+        if all(steps) and min(steps[0]) < span:  # in `X[64 * h + d]`, each h has its own part
+            return True
+    return False
+
+
+def _reused(group: NestGroup, rows: SharedLoop) -> set[Buffer]:
+    """Returns the operands of a group's contractions that all rows use."""
+    operands = (load for each in group.computations if each.contraction for load in each.contraction.operands)
+    return {
+        load.buffer for load in operands if load.buffer in group.read - group.written and not rows.moves(load.buffer)
+    }
+
+
+def _longest_tile(limit: int) -> int:
+    return max((tile for tile in KEY_TILES if tile <= limit), default=KEY_TILES[0])
+
+
+def _key_loops(group: NestGroup) -> dict[Computation, str]:
+    """Follows the axis of the first maximum through a group, if exponentials are summed along it."""
+    maximum = next(filter(_is_maximum, group.computations), None)
+    if maximum is None:
+        return {}
+    keys = {maximum: maximum.reducing[0].name}
+    buffers = {each.target.buffer for each in group.computations}
+    if all(load.buffer not in buffers for load in maximum.loads):
+        buffers.update(load.buffer for load in maximum.loads)
+
+    def subscripts(each: Computation) -> list[tuple[tuple[Buffer, int], str | None]]:
+        elements = (element for element in (each.target, *each.loads) if element.buffer in buffers)
+        return [((at.buffer, axis), value.name) for at in elements for axis, value in enumerate(at.indices)]
+
+    known = 0
+    while known < len(keys):
+        known = len(keys)
+        places = {place for each, key in keys.items() for place, name in subscripts(each) if name == key}
+        for each in group.computations:
+            if name := next((name for place, name in subscripts(each) if name and place in places), None):
+                keys.setdefault(each, name)
+    has_exponential = any(op.name in ("exp", "exp2") for each in keys for op in find(Op, each.value))
+    return keys if has_exponential and any(each.combiner == "add" for each in keys) else {}

@@ -1,0 +1,134 @@
+"""Runs a chain of reductions a strip of rows at a time, and long rows a tile at a time by online softmax."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tilewright.analysis.bands import band_at
+from tilewright.auto.context import Declined, LoopRole, Planner
+from tilewright.auto.fusion.inlining import inline_producers
+from tilewright.auto.fusion.merging import move_outward
+from tilewright.auto.fusion.nests import describe_site
+from tilewright.auto.fusion.policy import KEY_TILES, STRIP_HEIGHTS, Chain, FusionPolicy, Strips
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.nests import perfect_nest
+from tilewright.ir.node import find
+from tilewright.ir.reductions import reduction_of
+from tilewright.ir.sites import Site, named, top_sites
+from tilewright.ir.stmt import Block, Loop, Stmt, touched_by
+
+
+def fuse_strips(planner: Planner) -> None:
+    """Keeps only a strip of the values that pass between the reductions of a chain, such as attention's scores."""
+    if planner.options.fuses_freely:
+        _fuse_in(planner, top_sites(planner.program))
+
+
+def _fuse_in(planner: Planner, body: Sequence[Site[Stmt]]) -> None:
+    """Looks inside the nests of a body first, since a loop around a whole chain is best left as it is."""
+    if _count_reductions(*(site.node for site in body)) < 2:
+        return
+    for site in body:
+        if isinstance(site.node, Loop) and site.node.kind == "serial":
+            _fuse_in(planner, list(planner.loop(site.node.name).children()))
+    body = [planner.loop(site.node.name) if isinstance(site.node, Loop) else site for site in body]
+    users = _users(planner, body)
+    nests = []
+    for position, site in enumerate(body):
+        scratch = [buffer.name for buffer, own in users.items() if own == {position}]
+        is_free = planner.is_open(site) and not planner.counts_tiles(*(loop.name for loop in find(Loop, site.node)))
+        nests.append(describe_site(site, scratch) if is_free else None)
+    policy = FusionPolicy(planner.target, planner.number)
+    for chain in policy.chains(nests, users):
+        for may_rescale in (True, False) if chain.keys and not planner.program.strict else (False,):
+            if strips := policy.strips(chain, may_rescale):
+                with planner.attempt(f"Running the nests from {chain.rows.names[0]} on in strips") as outcome:
+                    _fuse(planner, policy, body, chain, _chosen(planner, policy, chain, strips, may_rescale))
+                if not outcome.refusal:
+                    break
+
+
+def _count_reductions(*nodes: Stmt) -> int:
+    return sum(bool(block.store and reduction_of(block.store)) for block in find(Block, *nodes))
+
+
+def _users(planner: Planner, body: Sequence[Site[Stmt]]) -> dict[Buffer, set[int]]:
+    """Returns the statements of a body that use each temporary which is used nowhere else."""
+    program = planner.program
+    parent = body[0].parent
+    outside = {buffer.name for buffer in program.arguments}.union(touched_by(parent.replaced()) if parent else ())
+    users = defaultdict(set)
+    for position, site in enumerate(body):
+        for name in touched_by(site.node) - outside:
+            if name in program.buffers:
+                users[program.buffers[name]].add(position)
+    return dict(users)
+
+
+def _chosen(planner: Planner, policy: FusionPolicy, chain: Chain, strips: Strips, may_rescale: bool) -> Strips:
+    """Lets the tuner change the sizes, turn online softmax on or off, or leave the values whole."""
+    subject = chain.inner[0].name if chain.inner else chain.rows.names[0]
+    height = planner.pick(subject, "strip", strips.height, (0, *STRIP_HEIGHTS), structural=True)
+    tiles = [tile for tile in KEY_TILES if may_rescale and tile < policy.key_length(chain)]
+    tile = planner.pick(subject, "online softmax", strips.key_tile, (0, *tiles), structural=True) if tiles else 0
+    return Strips(height and policy.balanced_height(chain, height), tile)
+
+
+def _fuse(planner: Planner, policy: FusionPolicy, body: Sequence[Site[Stmt]], chain: Chain, strips: Strips) -> None:
+    if not strips.height:
+        return
+    s = planner.schedule
+    roots = [_root(planner, body[position]) for position in range(chain.members[0], chain.members[-1] + 1)]
+    members = [roots[position - chain.members[0]] for position in chain.members]
+    for name in roots:
+        if name not in members:
+            s.move_before(name, members[0])
+    levels = [*(loop.names for loop in chain.group.loops if loop is not chain.rows), chain.rows.names]
+    for position, root in enumerate(members):
+        nest = [loop.name for loop in perfect_nest(planner.loop(root).node)[0]]
+        move_outward(planner, nest, [names[position] for names in levels])
+        _privatize_rows(planner, chain, position)
+    levels[-1] = tuple(s.split(name, strips.height)[0] for name in levels[-1])
+    outer = [s.merge(*names) if len(names) > 1 else names[0] for names in levels]
+    for buffer in chain.inner:
+        if chain.rows.moves(buffer):
+            s.privatize(buffer.name, outer[-1])
+    planner.assign(LoopRole.TILES, *outer)
+    planner.assign(LoopRole.STRIPS, outer[-1])
+    passed = chain.inner[0].name if chain.inner else "the rows"
+    if strips.key_tile:
+        tiles = s.merge_reductions(_key_loops(planner, chain), policy.tile_levels(chain, strips.key_tile))
+        planner.assign(LoopRole.TILES, *tiles)
+        inline_producers(planner, within=outer[-1])
+        planner.note(
+            f"All that uses {passed} runs on tiles of {strips.height} x {strips.key_tile} in one pass "
+            "(online softmax), so only one tile exists at a time."
+        )
+    else:
+        planner.note(f"All that uses {passed} runs in strips of {strips.height} rows, so it holds only one strip.")
+
+
+def _root(planner: Planner, site: Site[Stmt]) -> str:
+    """Returns the outermost loop of a nest, unless an earlier chain has taken that."""
+    assert isinstance(site.node, Loop)
+    present = named(planner.program, Loop, site.node.name)
+    if present is None or planner.counts_tiles(site.node.name):
+        raise Declined("another chain lies between them")
+    return site.node.name
+
+
+def _privatize_rows(planner: Planner, chain: Chain, position: int) -> None:
+    """Gives each row its own copy of the buffers that a nest uses again for the next row."""
+    rows = chain.rows.names[position]
+    for buffer in chain.inner:
+        is_shared = buffer in chain.group.written and not chain.rows.moves(buffer)
+        if is_shared and buffer.name in touched_by(planner.loop(rows).node):
+            planner.schedule.privatize(buffer.name, rows)
+    if not band_at(planner.loop(rows)).coincident[0]:
+        raise Declined("the rows depend on each other")
+
+
+def _key_loops(planner: Planner, chain: Chain) -> list[str]:
+    loops = dict.fromkeys(chain.keys.values())
+    if len(loops) < 2 or not all(named(planner.program, Loop, name) for name in loops):
+        raise Declined("the maximum and the sums do not run along one axis")
+    return list(loops)

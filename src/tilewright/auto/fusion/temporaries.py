@@ -1,0 +1,55 @@
+"""Gives each temporary the least room, once the loops that use it are fused."""
+
+import math
+from functools import partial
+
+from tilewright.auto.context import Planner
+from tilewright.auto.cost import room
+from tilewright.ir.buffer import GLOBAL, LOCAL, REGISTER
+from tilewright.ir.footprint import footprint, outer_ranges
+from tilewright.ir.sites import accesses_to, sites
+from tilewright.ir.stmt import Block, Stmt, touched_by
+
+
+def shrink_temporaries(planner: Planner) -> None:
+    """Declares each temporary in the innermost loop that it can be, and in the innermost memory that holds it."""
+    for name in [b.name for b in planner.program.buffers.values() if b.shape and b not in planner.program.arguments]:
+        users = sites(planner.program, Block, uses := partial(_uses, name), uses)
+        if not users or any(site.node.copy for site in users):
+            continue
+        around = [
+            loop
+            for loop in users[0].loops
+            if all(loop in site.loops for site in users if site.scope[0] is site.path[0])
+        ]
+        owner = next((n + 1 for n, loop in enumerate(around) if any(b.name == name for b in loop.temporaries)), 0)
+        for loop in reversed(around[owner:]):
+            with planner.attempt() as outcome:
+                planner.schedule.privatize(name, loop.name)
+            if not outcome.refusal:
+                break
+        _place(planner, name)
+
+
+def _uses(name: str, node: Stmt) -> bool:
+    return name in touched_by(node)
+
+
+def room_for(planner: Planner, name: str) -> float:
+    """Returns the bytes of one copy of a temporary. They are infinite unless a loop declares it with a fixed size."""
+    program = planner.program
+    found, buffer = accesses_to(program, name), program.buffers[name]
+    if not found or not found[0].shared_axes:
+        return math.inf if found else 0
+    extents = [span.extent.constant for span in footprint(found, outer_ranges(found[0]))]
+    return math.inf if None in extents else math.prod(filter(None, extents)) * buffer.dtype.itemsize
+
+
+def _place(planner: Planner, name: str) -> None:
+    buffer = planner.program.buffers[name]
+    if buffer in planner.program.temporaries or not (size := room_for(planner, name)):
+        return
+    memory = REGISTER if size <= buffer.dtype.itemsize else LOCAL if size <= room(planner.target, 0) else GLOBAL
+    if memory != buffer.memory:
+        with planner.attempt():
+            planner.schedule.set_scope(name, memory)
