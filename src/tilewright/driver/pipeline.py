@@ -9,19 +9,29 @@ from tilewright.driver.backends import Binary, backend_for, load
 from tilewright.driver.jobs import CompileJob, intrinsics_in
 from tilewright.driver.verify_intrinsics import first_faulty
 from tilewright.ir.calls import Array
+from tilewright.ir.expr import Load
+from tilewright.ir.node import find
 from tilewright.ir.program import Program
+from tilewright.ir.stmt import Store
+from tilewright.polyhedra.remote import start_solver
 from tilewright.records.replay import tuned_plan
 from tilewright.records.tasks import Task
 from tilewright.runtime.cache import cached
 from tilewright.runtime.executable import Executable
 from tilewright.runtime.interface import Interface
 from tilewright.schedule.trace import Trace
+from tilewright.targets.host import usable_cores
 from tilewright.targets.intrinsics.catalog import lacking
 
 
 def compile_kernel(job: CompileJob, interface: Interface, frozen: Mapping[str, Array]) -> "LoadedKernel":
     """Compiles a job, unless the disk cache has it, and loads the result."""
-    binary = cached(job.key, lambda: run_pipeline(job)) if job.is_cacheable else run_pipeline(job)
+
+    def compiled() -> Binary:
+        _start_solver_if_likely(job)
+        return run_pipeline(job)
+
+    binary = cached(job.key, compiled) if job.is_cacheable else compiled()
     return LoadedKernel(job, binary, interface, frozen)
 
 
@@ -57,6 +67,19 @@ class LoadedKernel(Executable):
         """Returns the schedule, which is found again for a kernel from the cache. The caller holds the lock."""
         self.job.plan = self.job.plan or schedule(self.job, self.job.normalize())
         return self.job.plan
+
+
+def _start_solver_if_likely(job: CompileJob) -> None:
+    """Starts isl's worker on another core if the program updates an argument from its other elements.
+
+    Such a program is likely to need an affine plan, and the worker is ready by the time that the rules ask for one.
+    """
+    if job.is_scheduled or usable_cores() < 2:
+        return
+    targets = {store.target for store in find(Store, job.program)}
+    updated = {target.buffer for target in targets}.intersection(job.program.inputs)
+    if any(load.buffer in updated and load not in targets for load in find(Load, job.program)):
+        start_solver()
 
 
 def _given_plan(task: Task) -> Plan:

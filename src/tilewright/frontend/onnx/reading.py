@@ -1,5 +1,6 @@
 """Reading a model, and refusing one that is damaged or that uses what is not supported."""
 
+import mmap
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -74,11 +75,20 @@ def _parsed(given: Any) -> onnx.ModelProto:
         return given
     require(isinstance(given, str | os.PathLike | bytes), f"expected a path, bytes or a ModelProto, not {type(given)}")
     try:
-        return onnx.load_model_from_string(given if isinstance(given, bytes) else Path(given).read_bytes())
+        return onnx.ModelProto.FromString(given if isinstance(given, bytes) else _content(Path(given)))
     except OSError as error:
         raise Error(error.strerror) from None
     except DecodeError as error:
         raise Error(f"it is truncated, damaged or no ONNX file ({error})") from None
+
+
+def _content(file: Path) -> Any:
+    """Returns the bytes of a file. They are mapped where that is possible, which saves a copy of all weights."""
+    with file.open("rb") as stream:
+        try:
+            return memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
+        except (OSError, ValueError):
+            return stream.read()
 
 
 def _array(tensor: onnx.TensorProto, file: Path | None) -> Array:
