@@ -60,7 +60,7 @@ class Index(Expr):
     def dtype(self) -> DType:
         return INT64
 
-    @property
+    @lazy_property
     def constant(self) -> int | None:
         return None if self.terms else self.offset
 

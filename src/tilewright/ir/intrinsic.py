@@ -4,6 +4,7 @@ import re
 from typing import Literal
 
 from tilewright.ir.buffer import GLOBAL, Layout
+from tilewright.ir.caching import lazy_property
 from tilewright.ir.index import Index
 from tilewright.ir.node import Record, record
 from tilewright.ir.program import Program
@@ -77,7 +78,7 @@ class Intrinsic(Record):
     def operand(self, name: str) -> Operand:
         return next(operand for operand in self.operands if operand.name == name)
 
-    @property
+    @lazy_property
     def placeholders(self) -> list[tuple[str, tuple[int, ...] | None]]:
         """The operand and the coordinates of each `$` in the code, in order. A pointer has no coordinates."""
         return [

@@ -63,6 +63,11 @@ class Node(Immutable):
         return union([child.variables for child in self._children])
 
     @lazy_property
+    def _found(self) -> dict[type, list[Any]]:
+        """What `find` has found under this node, by class."""
+        return {}
+
+    @lazy_property
     def _classes(self) -> frozenset[type]:
         """The classes of this node and of those under it, with their bases."""
         return union([_with_bases(type(self)), *[child._classes for child in self._children]])
@@ -123,13 +128,13 @@ def walk(*roots: Node) -> Iterator[Node]:
 def find(kind: type[T], *roots: Node) -> list[T]:
     """Lists the nodes of one class in the order of `walk`. It does not enter subtrees that have none."""
     found: list[T] = []
-    pending = list(reversed(roots))
-    while pending:
-        node = pending.pop()
-        if kind in node._classes:
-            if isinstance(node, kind):
-                found.append(node)
-            pending += node._children[::-1]
+    for root in roots:
+        if kind in root._classes:
+            if isinstance(root, kind):
+                found.append(root)
+            if (below := root._found.get(kind)) is None:
+                below = root._found[kind] = find(kind, *root._children)
+            found += below
     return found
 
 

@@ -6,9 +6,10 @@ from functools import singledispatch
 from typing import Literal
 
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.caching import lazy_property
 from tilewright.ir.expr import Failure
 from tilewright.ir.index import Expr
-from tilewright.ir.node import Node, Record, record, remembered
+from tilewright.ir.node import Node, Record, record
 from tilewright.ir.stmt_base import Body, Origin, temporaries_of
 
 MAX_SIZE = 1 << 47
@@ -117,28 +118,26 @@ class Program(Node):
     reserved: tuple[Container[str], Container[str]] = field(default=((), ()), kw_only=True, repr=False)
     """For a section of a longer program, the names that the other sections give to values and to blocks."""
 
-    @property
-    @remembered
+    @lazy_property
     def inputs(self) -> tuple[Buffer, ...]:
         """The parameters' buffers, each once."""
         return tuple(
             dict.fromkeys(p.buffer for p in self.parameters if isinstance(p, ArrayParameter | ScalarParameter))
         )
 
-    @property
-    @remembered
+    @lazy_property
     def arguments(self) -> tuple[Buffer, ...]:
         """The buffers that the caller provides, in the order of the calling convention."""
         return tuple(dict.fromkeys((*self.inputs, *(buffer for result in self.results for buffer in result.buffers))))
 
-    @property
-    @remembered
+    @lazy_property
     def buffers(self) -> Mapping[str, Buffer]:
         """Every buffer, by name."""
         return {buffer.name: buffer for buffer in (*self.arguments, *self.temporaries, *temporaries_of(self))}
 
-    @property
+    @lazy_property
     def hints(self) -> dict[str, int]:
+        """The value that each size had in the call that the program was made for. Callers must not change it."""
         return {size.name: size.hint for size in self.sizes}
 
     def __str__(self) -> str:

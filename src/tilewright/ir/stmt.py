@@ -41,7 +41,7 @@ class Axis(Interned, Node):
     start: Index
     stop: Index
 
-    @property
+    @lazy_property
     def extent(self) -> Index:
         return self.stop - self.start
 
@@ -103,7 +103,7 @@ class Iterator(Interned, Node):
     def of_kind(self, kind: IteratorKind) -> "Iterator":
         return Iterator(self.name, self.start, self.stop, self.binding, kind)
 
-    @property
+    @lazy_property
     def extent(self) -> Index:
         return self.stop - self.start
 

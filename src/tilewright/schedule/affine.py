@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from fractions import Fraction
 from itertools import groupby
 from typing import Any
 
@@ -11,6 +10,7 @@ from tilewright.analysis.dependences import pairs, violation
 from tilewright.analysis.messages import reversal_text
 from tilewright.ir.accesses import Access
 from tilewright.ir.bounds import Ranges, extreme, ranges_of, simplify, size_ranges
+from tilewright.ir.caching import memoized
 from tilewright.ir.expr import conjuncts, equal, in_range, is_affine
 from tilewright.ir.index import ZERO, Atom, Expr, Index, greatest, index, least
 from tilewright.ir.nests import undecided
@@ -62,13 +62,13 @@ def apply_affine(
     timed: dict[str, _Timed] = {}
     for ordinal, (block, vector) in enumerate(zip(blocks, vectors, strict=True)):
         own = tuple(block.axes[len(site.axes) :])
-        whole = [*vector, *[ZERO] * (length - len(vector)), index(ordinal)]
-        for axis in own:
-            if len(_basis([*whole, index(axis.name)], own)) > len(_basis(whole, own)):
-                whole.append(index(axis.name))
-        timed[block.node.name] = _Timed(
-            rebase_all(block.node, block.axes, lambda _: True, deep=False), own, tuple(whole)
-        )
+        names = tuple(axis.name for axis in own)
+        time = (*vector, *[ZERO] * (length - len(vector)), index(ordinal))
+        # The old loops that the time does not determine break its ties.
+        extended = (*time, *map(index, names))
+        ties = [extended[position] for position in _basis(extended, names) if position >= len(time)]
+        node = rebase_all(block.node, block.axes, lambda _: True, deep=False)
+        timed[block.node.name] = _Timed(node, own, (*time, *ties))
     depths = {block.node.name: len(block.context.time) for block in blocks}
     level = len(site.context.blocks)
 
@@ -128,48 +128,50 @@ def _vector(block: Site[Block], text: Any, action: str) -> list[Index]:
     return values
 
 
-def _row(value: Index, axes: Sequence[Axis]) -> list[Fraction] | None:
-    factors = [value.coefficient(axis.name) for axis in axes]
-    return None if None in factors else [Fraction(factor or 0) for factor in factors]
-
-
-def _reduced(rows: Sequence[Sequence[Fraction]], columns: int) -> list[list[Fraction]]:
-    """The rows that are left after Gauss-Jordan elimination on the first columns, in the order of their pivots."""
-    rest = [list(row) for row in rows]
-    done: list[list[Fraction]] = []
-    for column in range(columns):
-        if (pivot := next((row for row in rest if row[column]), None)) is not None:
-            rest.remove(pivot)
-            unit = [entry / pivot[column] for entry in pivot]
-            rest, done = (
-                [[a - row[column] * b for a, b in zip(row, unit, strict=True)] for row in part] for part in (rest, done)
-            )
-            done.append(unit)
-    return done
-
-
-def _basis(time: Sequence[Index], axes: Sequence[Axis]) -> dict[int, list[Fraction]]:
-    """The first positions of a time that are linearly independent, with their coefficients."""
-    basis: dict[int, list[Fraction]] = {}
+@memoized
+def _basis(time: tuple[Index, ...], names: tuple[str, ...]) -> Mapping[int, list[int]]:
+    """Finds the first positions of a time that are linearly independent in some variables, with their coefficients."""
+    basis: dict[int, list[int]] = {}
+    echelon: list[tuple[int, list[int]]] = []
     for position, value in enumerate(time):
-        if (row := _row(value, axes)) and len(_reduced([*basis.values(), row], len(axes))) > len(basis):
+        factors = [value.coefficient(name) for name in names]
+        row = rest = [factor or 0 for factor in factors]
+        for column, pivot in echelon:
+            if rest[column]:
+                rest = [a * pivot[column] - b * rest[column] for a, b in zip(rest, pivot, strict=True)]
+        if None not in factors and any(rest):
             basis[position] = row
+            echelon.append((next(column for column, entry in enumerate(rest) if entry), rest))
     return basis
+
+
+def _inverse(matrix: Sequence[list[int]]) -> list[tuple[list[int], int]]:
+    """Inverts a matrix by Gauss-Jordan elimination. Each row comes as numerators and their least denominator."""
+    size = len(matrix)
+    rows = [[*row, *(int(n == column) for column in range(size))] for n, row in enumerate(matrix)]
+    for column in range(size):
+        chosen = next(n for n in range(column, size) if rows[n][column])
+        rows.insert(column, pivot := rows.pop(chosen))
+        for n, row in enumerate(rows):
+            if n != column and row[column]:
+                rows[n] = [a * pivot[column] - b * row[column] for a, b in zip(row, pivot, strict=True)]
+    inverse = []
+    for n, row in enumerate(rows):
+        common = math.gcd(*row) if row[n] > 0 else -math.gcd(*row)
+        inverse.append(([entry // common for entry in row[size:]], row[n] // common))
+    return inverse
 
 
 def _inverted(item: _Timed, counters: Sequence[Index]) -> tuple[dict[str, Index], list[Expr]]:
     """The old loop variables in terms of the new, and the conditions under which an instance has this time."""
     item, ties = _with_tile_variables(item)
-    basis, count = _basis(item.time, item.axes), len(item.axes)
-    identity = [[Fraction(row == column) for column in range(count)] for row in range(count)]
-    inverse = _reduced([row + unit for row, unit in zip(basis.values(), identity, strict=True)], count)
-    names = [axis.name for axis in item.axes]
+    names = tuple(axis.name for axis in item.axes)
+    basis = _basis(item.time, names)
     sides = [counters[position] - item.time[position] + item.time[position].part(names) for position in basis]
     values: dict[str, Index] = {}
     conditions: list[Expr] = []
-    for name, row in zip(names, inverse, strict=True):
-        scale = math.lcm(*(entry.denominator for entry in row[count:]))
-        total = sum((side * int(entry * scale) for side, entry in zip(sides, row[count:], strict=True)), ZERO)
+    for name, (row, scale) in zip(names, _inverse(list(basis.values())), strict=True):
+        total = sum((side * entry for side, entry in zip(sides, row, strict=True)), ZERO)
         values[name] = total // scale
         conditions.append(equal(total % scale, 0))
     for position, value in enumerate(item.time):
@@ -188,7 +190,7 @@ def _with_tile_variables(item: _Timed) -> tuple[_Timed, list[Expr]]:
     tiles: dict[Atom, Index] = {atom: index(f"tile{n}'") for n, atom in enumerate(atoms)}
     axes = (*item.axes, *(Axis(str(tile.name), ZERO, ZERO) for tile in tiles.values()))
     time = tuple(value.replace_atoms(tiles.get) for value in item.time)
-    if len(_basis(time, axes)) < len(axes):
+    if len(_basis(time, tuple(axis.name for axis in axes))) < len(axes):
         return item, bounds
     ties = (c for a in atoms for c in in_range(a.indices[0] - tiles[a] * a.indices[1], 0, a.indices[1]))
     return _Timed(item.block, axes, time), [*bounds, *ties]
