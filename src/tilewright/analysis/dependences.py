@@ -206,10 +206,15 @@ def _leading_digits(first: Index, one: Context, second: Index, other: Context, s
     return found
 
 
+def primes_of(names: Iterable[str]) -> dict[str, Index]:
+    """Maps each variable to its primed twin, which stands for its value in a second instance."""
+    return {name: index(name + "'") for name in names}
+
+
 @memoized
 def _primed(nodes: tuple[N, ...], names: frozenset[str]) -> tuple[N, ...]:
-    primes = {name: index(name + "'") for name in names}
-    return tuple([substitute(node, primes) for node in nodes])
+    primes = primes_of(names)
+    return tuple([node if node.variables.isdisjoint(names) else substitute(node, primes) for node in nodes])
 
 
 def pairs(

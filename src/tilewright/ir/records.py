@@ -96,7 +96,8 @@ class _Table:
 
     def add(self, new: Interned) -> Interned:
         """Returns the record that equals a new one, which is the new one itself if there is no other."""
-        key, reference = (type(new), new.identity()), weakref.ref(new)
+        key = type(new), *new.identity()
+        reference = weakref.ref(new)
         with self.lock:
             if (old := self.entries.setdefault(key, reference)()) is None:
                 del self.entries[key]  # so that the entry comes after those of its children

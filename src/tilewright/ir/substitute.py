@@ -48,7 +48,7 @@ def substitute(root: N, values: Mapping[str, Index]) -> N:
     if not values or not (names := values.keys() & node.variables):
         return root
     if isinstance(node, Interned):
-        node = _substitute_interned(root, *[(name, values[name]) for name in names])
+        node = _substitute_interned(root, *names, *map(values.__getitem__, names))
     elif isinstance(node, Block) and node.iterators:
         iterators = tuple([each.bound_to(substitute(each.binding, values)) for each in node.iterators])
         predicate = conjuncts(*[substitute(condition, values) for condition in node.predicate])
@@ -59,8 +59,9 @@ def substitute(root: N, values: Mapping[str, Index]) -> N:
 
 
 @memoized
-def _substitute_interned(node: Node, *pairs: tuple[str, Index]) -> Node:
-    values = dict(pairs)
+def _substitute_interned(node: Node, *items: Any) -> Node:
+    """Substitutes into an expression, given some names and then their values, which makes a key without nesting."""
+    values = dict(zip(items, items[len(items) // 2 :], strict=False))
     visit = partial(substitute, values=values)
     if isinstance(node, Index):
         return node.replace_atoms(lambda atom: values.get(atom) if isinstance(atom, str) else of_atom(atom).map(visit))
