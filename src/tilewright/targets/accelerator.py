@@ -1,4 +1,4 @@
-"""Accelerators with scratchpads and several units, as data."""
+"""Describes accelerators, which have scratchpads, links between them and several units."""
 
 import math
 from collections.abc import Sequence
@@ -22,7 +22,7 @@ def _require(condition: bool, problem: str) -> None:
 
 
 def _check(part: Any, names: Sequence[str] = (), counts: Sequence[str] = ()) -> None:
-    """Some fields of a part must be identifiers, and others positive integers."""
+    """Checks that some fields of a part are identifiers, and that others are positive integers."""
     kind = type(part).__name__
     for name, value in ((name, getattr(part, name)) for name in names):
         _require(isinstance(value, str) and value.isidentifier(), f"the {name} of a {kind} is {value!r}, not a name")
@@ -42,7 +42,7 @@ def _hold(part: Any, name: str, kinds: Any) -> None:
 
 @dataclass(frozen=True)
 class Memory:
-    """Each core has its own, except for the main memory. Its name starts with a capital letter."""
+    """Describes a memory, whose name starts with a capital letter. Each core has its own, except of the main one."""
 
     name: str
     capacity: int = 1 << 40
@@ -58,10 +58,11 @@ class Memory:
         _require(self.name[0].isupper(), f"the name of the memory {self.name} must start with a capital letter")
 
     def tile(self, itemsize: int) -> tuple[int, int]:
+        """Returns the rows and the columns of the tiles in which elements of some size are stored."""
         return self.rows, max(self.row_bytes // itemsize, 1)
 
     def room(self, shape: Sequence[int], itemsize: int) -> int:
-        """The bytes that a buffer takes."""
+        """Returns the bytes that a buffer takes."""
         *outer, rows, columns = 1, 1, *shape
         whole = (-(-extent // side) * side for extent, side in zip((rows, columns), self.tile(itemsize), strict=True))
         return -(-math.prod((*outer, *whole, itemsize)) // self.alignment) * self.alignment
@@ -69,7 +70,7 @@ class Memory:
 
 @dataclass(frozen=True)
 class Copy:
-    """An instruction of a link. Any can move a box of one buffer to a box of another, into that memory's layout."""
+    """Describes an instruction of a link. Any can move a box of one buffer to a box of another, in its layout."""
 
     name: str = "copy"
     _: KW_ONLY
@@ -86,6 +87,8 @@ class Copy:
 
 @dataclass(frozen=True)
 class Link:
+    """Describes a path along which data can be copied from one memory to another."""
+
     source: str
     target: str
     _: KW_ONLY
@@ -107,12 +110,13 @@ class Link:
         return f"{self.source}->{self.target}"
 
     def copy(self, needs: frozenset[str]) -> Copy | None:
+        """Returns the first of its instructions that has some abilities, by the names of `Copy`'s fields."""
         return next((copy for copy in self.copies if all(getattr(copy, need) for need in needs)), None)
 
 
 @dataclass(frozen=True)
 class VectorUnit:
-    """It does one elementwise operation or reduction at a time, on boxes in one memory."""
+    """Describes the unit that does one elementwise operation or reduction at a time, on boxes in one memory."""
 
     name: str
     _: KW_ONLY
@@ -133,7 +137,7 @@ class VectorUnit:
 
 @dataclass(frozen=True)
 class MatrixUnit:
-    """Its intrinsics accumulate products. Each of their operands names its memory, whose layout it has."""
+    """Describes a unit whose intrinsics accumulate products. Each operand names its memory, and has that layout."""
 
     name: str
     _: KW_ONLY
@@ -152,7 +156,7 @@ class MatrixUnit:
 
 @dataclass(frozen=True)
 class ScalarUnit:
-    """It runs any statement, an element at a time."""
+    """Describes the unit that runs any statement, an element at a time."""
 
     name: str
     _: KW_ONLY
@@ -170,7 +174,7 @@ Unit = VectorUnit | MatrixUnit | ScalarUnit
 
 @dataclass(frozen=True)
 class Accelerator(Target):
-    """A machine whose units compute only in memories of their own. The first memory is the main one.
+    """Describes a machine whose units compute only in memories of their own. The first memory is the main one.
 
     Its code is a listing of instructions for the simulator, or with `language="pallas"` a kernel for JAX.
     """
@@ -235,37 +239,44 @@ class Accelerator(Target):
 
     @cached_property
     def vector(self) -> VectorUnit:
+        """Returns its vector unit."""
         return next(unit for unit in self.units if isinstance(unit, VectorUnit))
 
     @cached_property
     def scalar(self) -> ScalarUnit | None:
+        """Returns its scalar unit, if it has one."""
         return next((unit for unit in self.units if isinstance(unit, ScalarUnit)), None)
 
     @cached_property
     def pipes(self) -> tuple[str, ...]:
+        """Returns the names of its pipes."""
         return tuple(dict.fromkeys(part.pipe for part in (*self.links, *self.units)))
 
     def matrix_unit(self, intrinsic: Intrinsic) -> MatrixUnit | None:
+        """Returns the unit that runs an intrinsic, if it has one."""
         return next((u for u in self.units if isinstance(u, MatrixUnit) and intrinsic in u.intrinsics), None)
 
     def named(self, scope: str) -> str:
-        """A program calls the main memory `global`."""
+        """Returns the name of a program's memory. A program calls the main one `global`."""
         return self.memories[0].name if scope == GLOBAL else scope
 
     def scope(self, name: str) -> str:
+        """Returns what a program calls one of its memories."""
         return GLOBAL if name == self.memories[0].name else name
 
     def memory(self, scope: str) -> Memory:
+        """Returns a memory by either of its names."""
         if found := next((memory for memory in self.memories if memory.name == self.named(scope)), None):
             return found
         raise Error(f"{self.name} has no memory {scope}. It has: {', '.join(each.name for each in self.memories)}.")
 
     def link(self, source: str, target: str) -> Link | None:
+        """Returns the direct link between two memories, if there is one."""
         ends = self.named(source), self.named(target)
         return next((link for link in self.links if (link.source, link.target) == ends), None)
 
     def route(self, source: str, target: str) -> tuple[Link, ...]:
-        """The fewest links from one memory to another; none if there is no way."""
+        """Returns the fewest links from one memory to another, or none if there is no way."""
         routes: dict[str, tuple[Link, ...]] = {self.named(source): ()}
         for _ in self.memories:
             for link in [link for link in self.links if link.source in routes]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from tilewright.targets.base import UNLIMITED, Core, MemoryLevel, Target
 
 WARP = 32
+REGISTER_BYTES = 4
 BANK_BYTES = 128
 """Shared memory serves this many bytes at once, if no two different words are a multiple of it apart."""
 
@@ -60,7 +61,7 @@ def gpu(name: str, capability: int, multiprocessors: int, shared_bytes: int, sim
     """Describes a GPU from what its driver says. The rates are estimates that fit cards from Ampere on."""
     levels = (
         MemoryLevel("L1", 32 << 10, BANK_BYTES, 30),
-        MemoryLevel("L2", 4 << 20, 32, 250),
+        MemoryLevel("L2", 4 << 20, 64 / 3, 250),
         MemoryLevel("global", UNLIMITED, 12, 600),
     )
     return Gpu(

@@ -1,4 +1,4 @@
-"""The machine that this process runs on."""
+"""Describes the machine that this process runs on."""
 
 import ctypes
 import os
@@ -28,7 +28,7 @@ _NEEDS = {
 
 
 def host_target() -> Cpu:
-    """The best instruction set that runs here, or the one that `TILEWRIGHT_ISA` names."""
+    """Describes this CPU, with its best instruction set or the one that `TILEWRIGHT_ISA` names."""
     available = [name for name in INSTRUCTION_SETS if all(map(__cpu_features__.get, _NEEDS[name]))]
     name = os.environ.get("TILEWRIGHT_ISA") or available[0]
     if name not in available:
@@ -42,7 +42,7 @@ def host_target() -> Cpu:
 
 @cache
 def host_features() -> frozenset[str]:
-    """What this processor has, in the words of Linux's /proc/cpuinfo."""
+    """Returns this processor's features, in the words of Linux's /proc/cpuinfo."""
     try:
         return _macos_features() if sys.platform == "darwin" else _linux_features()
     except (OSError, subprocess.CalledProcessError):
@@ -69,6 +69,7 @@ def _macos_features() -> frozenset[str]:
 
 
 def thread_count() -> int:
+    """Returns how many threads kernels use: `TILEWRIGHT_THREADS`, or else one for each usable core."""
     if setting := os.environ.get("TILEWRIGHT_THREADS"):
         if not setting.strip().isdecimal() or not 0 < int(setting) <= 1 << 16:
             raise Error(f"TILEWRIGHT_THREADS must be a positive number of threads, but it is {setting!r}")
@@ -77,13 +78,13 @@ def thread_count() -> int:
 
 
 def usable_cores() -> int:
-    """Those that this process may run on, within a container's quota. Exported C counts them with the same code."""
+    """Counts the cores that this process may run on, within a container's quota, as exported C does too."""
     return usable_cpus()
 
 
 @cache
 def processor_name() -> str:
-    """Its make and model. Virtual machines often give many models one name, so the numbers are included."""
+    """Returns the make and the model. Virtual machines give many models one name, so the numbers are included."""
     try:
         if sys.platform == "darwin":
             return subprocess.check_output(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"], text=True).strip()
@@ -95,7 +96,7 @@ def processor_name() -> str:
 
 
 def _cpu_facts() -> dict[str, str]:
-    """What Linux says about the first core."""
+    """Reads what Linux says about the first core."""
     with open("/proc/cpuinfo", encoding="ascii", errors="replace") as lines:
         return {key.strip(): value.strip() for key, _, value in (n.partition(":") for n in takewhile(str.strip, lines))}
 

@@ -1,9 +1,8 @@
-"""What the rules for an accelerator ask about loops and buffers."""
+"""Measures loops and buffers for an accelerator's rules, at the hinted sizes."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import cast
 
 from tilewright.auto.context import Planner
 from tilewright.ir.accesses import Access
@@ -15,31 +14,34 @@ from tilewright.targets.accelerator import Accelerator
 
 @dataclass(frozen=True)
 class Allowance:
-    """What a nest may use."""
+    """Says how much of the machine a nest may use."""
 
     share: float
-    """Of each memory, for one copy of its buffers."""
+    """The part of each memory for one copy of its buffers."""
     cores: int
     floor: int = 0
     """How many of the loops around it lie outside the task. Nothing on the chip outlives their iterations."""
 
 
 def accelerator_of(planner: Planner) -> Accelerator:
-    return cast(Accelerator, planner.target)
+    """Returns the target, which is an accelerator wherever these rules run."""
+    assert isinstance(planner.target, Accelerator)
+    return planner.target
 
 
 def length(planner: Planner, *loops: str) -> int:
+    """Counts the iterations of some loops together."""
     return math.prod(planner.extent(*planner.loop(name).node.axes) for name in loops)
 
 
 def box_bytes(planner: Planner, found: Sequence[Access], depth: int, memory: str) -> int:
-    """The room for what some accesses to a buffer touch in one iteration of their first `depth` axes."""
+    """Returns the room for what some accesses to a buffer touch in one iteration of their first `depth` axes."""
     extents = [planner.number(span.extent) for span in footprint(found, outer_ranges(found[0], depth))]
     return accelerator_of(planner).memory(memory).room(extents, found[0].buffer.dtype.itemsize)
 
 
 def private_loops(site: Site[Stmt]) -> list[Loop]:
-    """The innermost loops around a statement that hold nothing else."""
+    """Returns the innermost loops around a statement that hold nothing else."""
     count = 0
     for outer in reversed(site.scope[:-1]):
         if not isinstance(outer.node, Loop) or len(outer.node.body) > 1:
@@ -49,5 +51,5 @@ def private_loops(site: Site[Stmt]) -> list[Loop]:
 
 
 def rate(target: Accelerator, source: str, destination: str) -> float:
-    """The bytes a cycle of the slowest link between two memories."""
+    """Returns the bytes a cycle of the slowest link between two memories."""
     return min((link.bytes_per_cycle for link in target.route(source, destination)), default=math.inf)

@@ -1,4 +1,4 @@
-"""How the loops of a mapped reduction are tiled, and how each input reaches the instruction."""
+"""Describes how the loops of a mapped reduction are tiled, and how each input reaches the instruction."""
 
 import math
 from dataclasses import dataclass, replace
@@ -14,26 +14,31 @@ from tilewright.targets.intrinsics.families import Member
 
 @dataclass(frozen=True)
 class TiledLoop:
-    """Loops that are fused, and then split by the extent of one of the instruction's loops, if they run along one."""
+    """Holds loops that are fused, and then split by the extent of a loop of the instruction if they run along one."""
 
     group: Group
     axis: str | None = None
     size: int = 1
 
     def count(self, planner: Planner) -> int:
+        """Returns how many tiles lie along the loops."""
         return -(-max(planner.extent(*self.group), 1) // self.size)
 
     @property
     def is_ragged(self) -> bool:
+        """Says whether the last tile may be partial."""
         extents = [axis.extent.constant for axis in self.group]
         return self.size > 1 and (None in extents or math.prod(filter(None, extents)) % self.size > 0)
 
     def moves(self, use: MappedOperand) -> bool:
+        """Says whether the loops index an operand."""
         return any(axis.name in use.value.variables for axis in self.group)
 
 
 @dataclass(frozen=True)
 class TileInput:
+    """Says how an input of a register tile is read."""
+
     use: MappedOperand
     wide: bool
     tall: bool
@@ -48,7 +53,7 @@ class TileInput:
 
 @dataclass(frozen=True)
 class RegisterTile:
-    """A mapping with the instruction's size chosen. Columns run along its target's last axis."""
+    """Holds a mapping with the instruction's size chosen. Columns run along the last axis of its results."""
 
     mapping: LoopMapping
     member: Member
@@ -61,10 +66,12 @@ class RegisterTile:
     """Whether it may add so many floats that each pass has to start from zero, to keep their low bits."""
 
     def overlaps(self, run: TiledLoop) -> bool:
+        """Says whether different iterations of some loops may write the same result."""
         return any(axis.name in self.mapping.overlapping for axis in run.group)
 
     @property
     def runs(self) -> list[TiledLoop]:
+        """Returns all its loops, from the outermost."""
         return [run for run in (*self.batch, self.columns, self.rows, *self.steps) if run.group]
 
 
@@ -77,13 +84,14 @@ def _is_frozen(planner: Planner, use: MappedOperand) -> bool:
 
 
 def is_reused(planner: Planner, mapping: LoopMapping, use: MappedOperand) -> bool:
-    """Whether tiling can save loads of an input, or it can be packed for free."""
+    """Says whether tiling can save loads of an input, or the input can be packed for free."""
     axes = {*mapping.batch, *mapping.reducing, *(axis for group in mapping.groups.values() for axis in group)}
     idle = [axis for axis in axes if axis.name not in use.value.variables]
     return _is_frozen(planner, use) or planner.extent(*idle) > 1 or planner.extent(*axes) >= 2 * _size(planner, use)
 
 
 def tile_of(planner: Planner, mapping: LoopMapping, member: Member) -> RegisterTile:
+    """Builds the tile for one size of a mapping's instruction, with the usual handling of each input."""
     along = {name: TiledLoop(group, name, member.extents[name]) for name, group in mapping.groups.items()}
     *others, rows, columns = TiledLoop(()), TiledLoop(()), *(along[str(name)] for name in mapping.target.axes)
     by_last = {run.group[-1]: run for run in along.values() if run.group}
@@ -122,11 +130,11 @@ def with_wide_inputs_in_place(tile: RegisterTile) -> RegisterTile | None:
 
 
 def _stays_near(planner: Planner, use: MappedOperand, reducing: tuple[Axis, ...]) -> bool:
-    """Whether the steps of the reduction stay on a cache line of a load, or at least in the first level cache."""
+    """Says whether the steps of the reduction stay on a cache line of a load, or at least in the first cache."""
     step = planner.stride(use.loads[0], reducing[-1].name) * use.value.dtype.itemsize
     return step <= 16 or step * planner.extent(*reducing) <= cost.room(planner.target, 0)
 
 
 def streams(planner: Planner, tile: RegisterTile, use: MappedOperand) -> bool:
-    """Whether an input is consecutive in memory along the last step."""
+    """Says whether an input is consecutive in memory along the last step."""
     return is_dense(planner, use.value, tile.steps[-1].group[-1:])

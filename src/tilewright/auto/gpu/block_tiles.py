@@ -8,7 +8,7 @@ from itertools import product
 
 from tilewright.auto.choices import Choice, Decisions, Features
 from tilewright.auto.context import Planner
-from tilewright.targets.gpu import LANE_AXIS, THREAD_LEVEL
+from tilewright.targets.gpu import LANE_AXIS, REGISTER_BYTES, THREAD_LEVEL, WARP, Gpu
 from tilewright.targets.intrinsics.tensor_cores import RUN_BYTES, SIDE
 
 _SIDES = (16, 32, 64, 128, 256)
@@ -16,8 +16,8 @@ _GRID = 16
 """Without Tensor Cores, the threads of a block form a square with this side."""
 _MAX_RESULT_BYTES = 512
 """Of a thread, which is half of its registers."""
-_FETCH = 24
-"""What fetching an element of an operand costs, in multiply-adds."""
+_FILL_DEPTH = 32
+"""Filling the pipeline and storing the results take about as long as this many steps."""
 
 Part = tuple[int, str]
 """The extent of one of the loops that a side is split into, and the axis of threads that it is bound to, if any."""
@@ -34,8 +34,7 @@ class Problem:
     operand_bytes: int
     result_bytes: int
     has_cores: bool
-    multiprocessors: int
-    shared_bytes: int
+    gpu: Gpu
 
 
 @dataclass(frozen=True)
@@ -83,16 +82,16 @@ class BlockTile:
         threads = math.prod(self.threads.values())
         room = _MAX_RESULT_BYTES // (1 if self.problem.has_cores and threads <= 256 else 2)
         has_registers = self.rows * self.columns * self.problem.result_bytes <= room * threads and threads <= 512
-        return has_registers and self.shared_bytes <= self.problem.shared_bytes
+        return has_registers and self.shared_bytes <= self.problem.gpu.shared_bytes
 
     @property
     def cycles(self) -> float:
-        """Of the multiprocessor that gets the most blocks, in units that suit only comparisons."""
-        waves, depth = (
-            -(-self.blocks // self.problem.multiprocessors),
-            -(-self.problem.depth // self.depth) * self.depth,
-        )
-        return waves * (depth + 32) * (self.rows * self.columns + _FETCH * (self.rows + self.columns)) / 128
+        """Estimates the time of the multiprocessor that gets the most blocks. Its rates are in bytes of operands."""
+        problem, gpu = self.problem, self.problem.gpu
+        arithmetic = self.rows * self.columns / (gpu.core.arithmetic_ports * WARP * REGISTER_BYTES)
+        fetching = (self.rows + self.columns) / gpu.levels[1].bytes_per_cycle
+        steps = math.ceil(problem.depth / self.depth) * self.depth + _FILL_DEPTH
+        return math.ceil(self.blocks / gpu.workers) * steps * problem.operand_bytes * (arithmetic + fetching)
 
 
 def best_tile(problem: Problem) -> BlockTile:

@@ -57,7 +57,8 @@ def gpu_cycles(planner: Planner, site: Site[Block]) -> float:
                 for use in mapping.uses
             ]
             return best_tile(_problem(planner, mapping)).cycles * (1 + runs.count(1) / 2)
-    return min(scatter(planner, loops[0], [name]) for name in loops) / 16 / gpu_of(planner).multiprocessors
+    moved = min(scatter(planner, loops[0], [name]) for name in loops)
+    return moved / planner.target.levels[-1].bytes_per_cycle / planner.target.workers
 
 
 class _GpuTiles(Tensorizer):
@@ -112,7 +113,7 @@ def _length(planner: Planner, group: Group) -> int:
 
 
 def _problem(planner: Planner, mapping: LoopMapping) -> Problem:
-    gpu, (rows, columns, depth) = gpu_of(planner), (_length(planner, g) for g in _dimensions(mapping).values())
+    rows, columns, depth = (_length(planner, g) for g in _dimensions(mapping).values())
     return Problem(
         rows,
         columns,
@@ -121,8 +122,7 @@ def _problem(planner: Planner, mapping: LoopMapping) -> Problem:
         operand_bytes=mapping.inputs[0].access.dtype.itemsize,
         result_bytes=mapping.target.access.dtype.itemsize,
         has_cores="k" in mapping.groups,
-        multiprocessors=gpu.multiprocessors,
-        shared_bytes=gpu.shared_bytes,
+        gpu=gpu_of(planner),
     )
 
 
@@ -289,7 +289,7 @@ class _GpuPlan(TilePlan):
         planner, s, tile, site = self.planner, self.planner.schedule, self.tile, self.planner.block(nest.store)
         assert site.node.store
         buffer, size = site.node.store.buffer, site.node.store.buffer.dtype.itemsize
-        has_room = tile.shared_bytes + tile.rows * tile.columns * size <= tile.problem.shared_bytes
+        has_room = tile.shared_bytes + tile.rows * tile.columns * size <= tile.problem.gpu.shared_bytes
         if has_room and len(site.siblings) == 1 and planner.agrees(nest.store, "through shared memory", size < 4):
             known = s.blocks()
             with planner.attempt():

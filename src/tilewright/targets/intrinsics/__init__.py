@@ -1,1 +1,1 @@
-"""The built-in intrinsics, which describe hardware instructions by the loops that they compute."""
+"""Holds the built-in intrinsics, which describe hardware instructions by the loops that they compute."""

@@ -1,4 +1,4 @@
-"""The built-in intrinsics: those that a target offers, and each one by its name."""
+"""Looks up the built-in intrinsics: those that a target offers, and each one by its name."""
 
 import re
 from collections.abc import Collection
@@ -21,7 +21,7 @@ _PRODUCT = re.compile(r"(\w+)_([1-9]\d?)x([1-9]\d{0,2})x([1-9]\d{0,3})_(128|256|
 
 
 def reduction_families(target: Target, combiner: str, dtype: DType, inputs: Collection[DType]) -> list[Family]:
-    """Those that can accumulate into a type, from arrays of some types."""
+    """Lists the instructions that can accumulate into a type, from arrays of some types."""
     narrow = frozenset(kind.name for kind in inputs if kind.itemsize <= 2)
     return _families(target, combiner, dtype, bool(narrow) and dtype == INT32, "bfloat16" in narrow)
 
@@ -37,10 +37,12 @@ def _families(target: Target, combiner: str, dtype: DType, integers: bool, float
 
 
 def copy_intrinsics(target: Target, dtype: DType) -> list[Intrinsic]:
+    """Lists the instructions that copy a type in another order."""
     return [transposing_copy(dtype, target.lanes(dtype))] if dtype in TILE_TYPES else []
 
 
 def builtin_intrinsic(name: str) -> Intrinsic | None:
+    """Returns the intrinsic that a program or a trace names, if it is a built-in one."""
     types = [dtype.name for dtype in TILE_TYPES]
     if (found := _TRANSPOSE.fullmatch(name)) and found[1] in types:
         return transposing_copy(DTYPES[found[1]], int(found[2]))
@@ -54,7 +56,7 @@ def builtin_intrinsic(name: str) -> Intrinsic | None:
 
 
 def lacking(target: Target, intrinsic: Intrinsic) -> str | None:
-    """Why a target cannot run an instruction."""
+    """Returns the reason why a target cannot run an instruction, or None if it can."""
     if isinstance(target, Accelerator):
         return None if intrinsic in target.intrinsics else f"{target.name} has no unit for it"
     if not intrinsic.code:

@@ -1,4 +1,4 @@
-"""Instructions that sum products of narrow numbers: `C[i, j] += wide(A[i, k]) * wide(B[k, j])`.
+"""Defines the instructions that sum products of narrow numbers: `C[i, j] += wide(A[i, k]) * wide(B[k, j])`.
 
 They come in three forms. A *dot* instruction sums 32 bits of each factor into each lane. A *block* instruction
 multiplies two rows by two columns. AMX multiplies whole matrices in registers of its own.
@@ -33,6 +33,8 @@ __attribute__((constructor)) static void tw_amx_request(void) {
 
 @dataclass(frozen=True)
 class Product:
+    """Describes one such instruction."""
+
     feature: str
     first: str
     second: str
@@ -44,11 +46,12 @@ class Product:
 
     @property
     def is_arm(self) -> bool:
+        """Says whether it is one of Arm's."""
         return self.feature in _FLAGS
 
     @property
     def group(self) -> int:
-        """How many elements fill 32 bits."""
+        """Returns how many elements fill 32 bits."""
         return 4 if self.first.endswith("8") else 2
 
 
@@ -87,6 +90,7 @@ PRODUCTS = {
 
 
 def product_family(target: Target, stem: str) -> Family:
+    """Returns the register tiles of all sizes that a target has for an instruction."""
     members = [
         Member(dict(zip("ijk", shape, strict=True)), cycles, partial(product_tile, stem, *shape, target.vector_bytes))
         for shape, cycles in shapes(PRODUCTS[stem], target.vector_bytes, target.registers, target.core)
@@ -99,7 +103,7 @@ def product_family(target: Target, stem: str) -> Family:
 def shapes(
     row: Product, vector_bytes: int, registers: int = 32, core: Core = _ANY_CORE
 ) -> Iterator[tuple[tuple[int, int, int], float]]:
-    """The extents of i, j and k of each tile, with its cycles."""
+    """Yields the extents of i, j and k of each tile, with its cycles."""
     if row.form == "amx":
         for tall, wide, steps in product((1, 2), (1, 2), (1, 2, 4, 8, 16)):
             work = max(16 * tall * wide, 12 * (tall + wide), 52) * steps
@@ -116,6 +120,7 @@ def shapes(
 
 @cache
 def product_tile(stem: str, rows: int, columns: int, depth: int, vector_bytes: int) -> Intrinsic:
+    """Builds the intrinsic for one size of tile."""
     row, is_float = PRODUCTS[stem], PRODUCTS[stem].first == "bfloat16"
     name, wide = f"{stem}_{rows}x{columns}x{depth}_{8 * vector_bytes}", FLOAT32 if is_float else INT32
     arrays = {"A": (dtype_named(row.first), "ik"), "B": (dtype_named(row.second), "jk"), "C": (wide, "ij")}
@@ -133,7 +138,7 @@ def product_tile(stem: str, rows: int, columns: int, depth: int, vector_bytes: i
         operands,
         "\n".join(code),
         dict(shapes(row, vector_bytes))[rows, columns, depth],
-        features=(row.feature, *["avx512"] * (vector_bytes == 64)),
+        features=(row.feature, "avx512") if vector_bytes == 64 else (row.feature,),
         definitions=_AMX_SETUP if row.form == "amx" else "",
         flags=_FLAGS.get(row.feature, ()),
         flushes=is_float,
@@ -152,8 +157,10 @@ def _in_registers(
         "typedef tw_words tw_memory_words __attribute__((aligned(1), may_alias));",
         *(f"const tw_words tw_b{n} = *(const tw_memory_words *)&${{B[{n}, 0]}};" for n in range(0, columns, wide)),
     ]
-    spare = f', [t] "=&{kind}"(tw_t)' * ("%[t]" in row.assembly)
-    code += ["tw_words tw_t;"] * bool(spare)
+    spare = ""
+    if "%[t]" in row.assembly:
+        spare = f', [t] "=&{kind}"(tw_t)'
+        code.append("tw_words tw_t;")
     for m in range(0, rows, tall):
         first = "*(const tw_memory_words *)" if row.form == "block" else "(tw_words){0} + *(const tw_word *)"
         code.append(f"const tw_words tw_a{m} = {first}&${{A[{m}, 0]}};")
@@ -165,7 +172,7 @@ def _in_registers(
 
 
 def _amx(row: Product, rows: int, columns: int, depth: int, _: int) -> tuple[tuple[Operand, ...], list[str]]:
-    """Registers 0 to 3 hold C, 4 and 5 hold A, and 6 and 7 hold B."""
+    """Writes the code for AMX. Registers 0 to 3 hold C, 4 and 5 hold A, and 6 and 7 hold B."""
 
     def move(register: int, element: str, stride: str | int, load: bool = True) -> str:
         text = f"tileloadd (%0,%1,1), %%tmm{register}" if load else f"tilestored %%tmm{register}, (%0,%1,1)"

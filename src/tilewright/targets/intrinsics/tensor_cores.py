@@ -1,4 +1,4 @@
-"""Tensor Cores and the copy instructions that feed them, from compute capability 8.0 on.
+"""Defines Tensor Core products and the copy instructions that feed them, from compute capability 8.0 on.
 
 A fragment is a tile of 16 rows of 32 bytes, spread over the registers of a warp. It consists of four matrices of 8 rows
 of 16 bytes. Each is one register, of which four neighbouring lanes hold one row.
@@ -31,11 +31,12 @@ ACCUMULATOR = Layout(
 
 
 def depth(dtype: DType) -> int:
+    """Returns how many terms one product adds to each result."""
     return 2 * RUN_BYTES // dtype.itemsize
 
 
 def fragment(side: str, dtype: DType) -> Layout:
-    """The left factor's matrices are numbered down first, and the right one's across."""
+    """Returns a factor's layout. The left one's matrices are numbered down first, and the right one's across."""
     run, word = RUN_BYTES // dtype.itemsize, 4 // dtype.itemsize
     down, across = _ROW // 8, _COLUMN // run
     register = down + 2 * across if side == "left" else 2 * down + across
@@ -43,7 +44,7 @@ def fragment(side: str, dtype: DType) -> Layout:
 
 
 def products(target: Target, dtypes: Collection[DType]) -> list[Intrinsic]:
-    """Those that the target has for arrays of some types."""
+    """Lists the products that a target has for arrays of some types."""
     names = {dtype.name for dtype in dtypes}
     floats = [name for name in ("float16", "bfloat16", "float32") if name in names]
     integers = [name for name in ("int8", "uint8") if name in names]
@@ -61,7 +62,7 @@ def _operands(constraint: str, array: str, positions: Iterable[int]) -> str:
 
 @cache
 def mma(left: str, right: str) -> Intrinsic:
-    """`C[i, j] += A[i, k] * B[j, k]` on fragments. For float32 it rounds the factors to TF32."""
+    """Builds `C[i, j] += A[i, k] * B[j, k]` on fragments. For float32 it rounds the factors to TF32."""
     first, second = dtype_named(left), dtype_named(right)
     total, name = (FLOAT32, f"mma_{left}") if is_float(first) else (INT32, f"mma_{left}_{right}")
     loops = meaning(
@@ -92,7 +93,7 @@ def mma(left: str, right: str) -> Intrinsic:
         f"tw_{name}($C, $A, $B);",
         16,
         "warp",
-        _FEATURES + ("tf32",) * (first == FLOAT32),
+        (*_FEATURES, "tf32") if first == FLOAT32 else _FEATURES,
         definitions=_function(name, f"{kind} *c, const void *left, const void *right", lines),
     )
 
@@ -100,7 +101,8 @@ def mma(left: str, right: str) -> Intrinsic:
 @cache
 def ldmatrix(side: str, dtype: DType, transposed: bool) -> Intrinsic:
     """Loads a fragment from shared memory. Each lane names one row of one of the four matrices."""
-    name, function = f"ldmatrix_{side}_{dtype.name}" + "_transposed" * transposed, "ldmatrix" + "_trans" * transposed
+    suffix, function, modifier = ("_transposed", "ldmatrix_trans", ".trans") if transposed else ("", "ldmatrix", "")
+    name = f"ldmatrix_{side}_{dtype.name}{suffix}"
     arrays = {"X": (dtype, "ki" if transposed else "ik"), "Y": (dtype, "ik")}
     loops = meaning(name, {"i": SIDE, "k": depth(dtype)}, arrays, lambda x, _: x)
     lane, run = index(LANE), RUN_BYTES // dtype.itemsize
@@ -108,7 +110,7 @@ def ldmatrix(side: str, dtype: DType, transposed: bool) -> Intrinsic:
     start = (lane % 8 + 8 * across, 8 * down) if transposed else (lane % 8 + 8 * down, run * across)
     lines = [
         "uint32_t *r = (uint32_t *)registers;",
-        f'asm volatile("ldmatrix.sync.aligned.m8n8.x4{".trans" * transposed}.shared.b16 {{%0, %1, %2, %3}}, [%4];"',
+        f'asm volatile("ldmatrix.sync.aligned.m8n8.x4{modifier}.shared.b16 {{%0, %1, %2, %3}}, [%4];"',
         f"             : {_operands('=r', 'r', range(4))}",
         '             : "r"((uint32_t)__cvta_generic_to_shared(row)) : "memory");',
     ]
@@ -139,6 +141,7 @@ def cp_async(dtype: DType) -> Intrinsic:
 
 
 def gpu_intrinsic(name: str) -> Intrinsic | None:
+    """Returns the GPU's intrinsic that has a name, if there is one."""
     if found := _PRODUCT.fullmatch(name):
         return mma(found[1] or found[2], found[1] or found[3])
     if found := _LOAD.fullmatch(name):
