@@ -2,7 +2,7 @@
 
 isl's scheduler, the kernels of a model and the tuner's candidates all run this way. A worker is a plain subprocess, so
 a user's script needs no `__main__` guard. It reads a pickled call from its input and writes the pickled outcome. It has
-a session and a temporary folder of its own, so stopping it also stops its C compiler and removes what that has left.
+a process group and a temporary folder of its own, so stopping it also stops its C compiler and removes its files.
 """
 
 import gc
@@ -62,7 +62,7 @@ class Worker:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
-                start_new_session=True,
+                process_group=0,
             )
         except (OSError, ValueError) as error:
             shutil.rmtree(folder, ignore_errors=True)
