@@ -21,6 +21,7 @@ from tilewright.auto.fusion.merging import merge_elementwise, merge_rows
 from tilewright.auto.fusion.producers import fuse_after_tiling
 from tilewright.auto.fusion.strips import fuse_strips
 from tilewright.auto.fusion.temporaries import room_for, shrink_temporaries
+from tilewright.auto.gpu.chains import map_chains
 from tilewright.auto.gpu.contractions import map_products
 from tilewright.auto.gpu.nests import map_nests
 from tilewright.auto.layouts import lay_out_temporaries
@@ -73,6 +74,7 @@ RULES = (
 GPU_RULES = (
     inline_producers,
     lay_out_temporaries,
+    map_chains,
     map_products,
     merge_rows,
     split_index_sets,

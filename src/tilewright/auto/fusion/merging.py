@@ -15,10 +15,11 @@ from tilewright.ir.stmt import Block, Loop, Stmt
 from tilewright.targets.gpu import Gpu
 
 
-def merge_rows(planner: Planner) -> None:
+def merge_rows(planner: Planner, within: str | None = None) -> None:
     """Runs neighbouring passes a row at a time, as those of a softmax, so that only one row passes between them."""
     if planner.options.fuses_freely:
-        _merge_in(planner, Fusion.ROWS, top_sites(planner.program))
+        body = list(planner.loop(within).children()) if within else top_sites(planner.program)
+        _merge_in(planner, Fusion.ROWS, body)
 
 
 def merge_elementwise(planner: Planner) -> None:

@@ -1,7 +1,7 @@
 """Runs a chain of reductions a strip of rows at a time, and long rows a tile at a time by online softmax."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilewright.analysis.bands import band_at
 from tilewright.auto.context import Declined, LoopRole, Planner
@@ -16,20 +16,23 @@ from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site, named, top_sites
 from tilewright.ir.stmt import Block, Loop, Stmt, touched_by
 
+Placement = Callable[[Planner, Sequence[str]], None]
+"""Schedules all that lies in the shared loops of a chain, and raises `Declined` if that does not fit on the chip."""
 
-def fuse_strips(planner: Planner) -> None:
+
+def fuse_strips(planner: Planner, place: Placement | None = None) -> None:
     """Keeps only a strip of the values that pass between the reductions of a chain, such as attention's scores."""
     if planner.options.fuses_freely:
-        _fuse_in(planner, top_sites(planner.program))
+        _fuse_in(planner, top_sites(planner.program), place)
 
 
-def _fuse_in(planner: Planner, body: Sequence[Site[Stmt]]) -> None:
+def _fuse_in(planner: Planner, body: Sequence[Site[Stmt]], place: Placement | None) -> None:
     """Looks inside the nests of a body first, since a loop around a whole chain is best left as it is."""
     if _count_reductions(*(site.node for site in body)) < 2:
         return
     for site in body:
         if isinstance(site.node, Loop) and site.node.kind == "serial":
-            _fuse_in(planner, list(planner.loop(site.node.name).children()))
+            _fuse_in(planner, list(planner.loop(site.node.name).children()), place)
     body = [planner.loop(site.node.name) if isinstance(site.node, Loop) else site for site in body]
     users = _users(planner, body)
     nests = []
@@ -42,7 +45,11 @@ def _fuse_in(planner: Planner, body: Sequence[Site[Stmt]]) -> None:
         for may_rescale in (True, False) if chain.keys and not planner.program.strict else (False,):
             if strips := policy.strips(chain, may_rescale):
                 with planner.attempt(f"Running the nests from {chain.rows.names[0]} on in strips") as outcome:
-                    _fuse(planner, policy, body, chain, _chosen(planner, policy, chain, strips, may_rescale))
+                    strips = _chosen(planner, policy, chain, strips, may_rescale)
+                    if strips.height:
+                        loops = _fuse(planner, policy, body, chain, strips)
+                        if place:
+                            place(planner, loops)
                 if not outcome.refusal:
                     break
 
@@ -73,9 +80,10 @@ def _chosen(planner: Planner, policy: FusionPolicy, chain: Chain, strips: Strips
     return Strips(height and policy.balanced_height(chain, height), tile)
 
 
-def _fuse(planner: Planner, policy: FusionPolicy, body: Sequence[Site[Stmt]], chain: Chain, strips: Strips) -> None:
-    if not strips.height:
-        return
+def _fuse(
+    planner: Planner, policy: FusionPolicy, body: Sequence[Site[Stmt]], chain: Chain, strips: Strips
+) -> list[str]:
+    """Merges the nests of a chain, and returns the loops that they then share."""
     s = planner.schedule
     roots = [_root(planner, body[position]) for position in range(chain.members[0], chain.members[-1] + 1)]
     members = [roots[position - chain.members[0]] for position in chain.members]
@@ -105,6 +113,7 @@ def _fuse(planner: Planner, policy: FusionPolicy, body: Sequence[Site[Stmt]], ch
         )
     else:
         planner.note(f"All that uses {passed} runs in strips of {strips.height} rows, so it holds only one strip.")
+    return outer
 
 
 def _root(planner: Planner, site: Site[Stmt]) -> str:

@@ -5,15 +5,16 @@ from functools import partial
 
 from tilewright.auto.context import Planner
 from tilewright.auto.cost import room
-from tilewright.ir.buffer import GLOBAL, LOCAL, REGISTER
+from tilewright.ir.buffer import GLOBAL, LOCAL, REGISTER, SHARED
 from tilewright.ir.footprint import footprint, outer_ranges
 from tilewright.ir.sites import accesses_to, sites
-from tilewright.ir.stmt import Block, Stmt, touched_by
+from tilewright.ir.stmt import Block, Stmt, temporaries_of, touched_by
 
 
-def shrink_temporaries(planner: Planner) -> None:
+def shrink_temporaries(planner: Planner, within: str | None = None) -> None:
     """Declares each temporary in the innermost loop that it can be, and in the innermost memory that holds it."""
-    for name in [b.name for b in planner.program.buffers.values() if b.shape and b not in planner.program.arguments]:
+    buffers = temporaries_of(planner.loop(within).node) if within else planner.program.buffers.values()
+    for name in [buffer.name for buffer in buffers if buffer.shape and buffer not in planner.program.arguments]:
         users = sites(planner.program, Block, uses := partial(_uses, name), uses)
         if not users or any(site.node.copy for site in users):
             continue
@@ -47,7 +48,7 @@ def room_for(planner: Planner, name: str) -> float:
 
 def _place(planner: Planner, name: str) -> None:
     buffer = planner.program.buffers[name]
-    if buffer in planner.program.temporaries or not (size := room_for(planner, name)):
+    if buffer.memory == SHARED or buffer in planner.program.temporaries or not (size := room_for(planner, name)):
         return
     memory = REGISTER if size <= buffer.dtype.itemsize else LOCAL if size <= room(planner.target, 0) else GLOBAL
     if memory != buffer.memory:

@@ -19,6 +19,9 @@ _MAX_RESULT_BYTES = 512
 _FILL_DEPTH = 32
 """Filling the pipeline and storing the results take about as long as this many steps."""
 
+TEAM = {"threadIdx.z": 2, "threadIdx.y": 2, LANE_AXIS: WARP}
+"""The threads of a block that runs several products and the passes between them, which all need the same ones."""
+
 Part = tuple[int, str]
 """The extent of one of the loops that a side is split into, and the axis of threads that it is bound to, if any."""
 
@@ -35,6 +38,8 @@ class Problem:
     result_bytes: int
     has_cores: bool
     gpu: Gpu
+    has_team: bool = False
+    """Whether one block with the threads of `TEAM` computes all tiles in turn."""
 
 
 @dataclass(frozen=True)
@@ -56,6 +61,13 @@ class BlockTile:
     def parts(self, is_rows: bool, runs: bool) -> list[Part]:
         """The outermost first. `runs` says whether the side's operand is consecutive along it."""
         side, warp = (self.rows, self.warp_rows) if is_rows else (self.columns, self.warp_columns)
+        if self.problem.has_team:
+            warp = side // 2
+        if self.problem.has_team and not self.problem.has_cores:
+            threads = [(count, axis) for axis, count in TEAM.items() if is_rows != (axis == LANE_AXIS)]
+            own = side // math.prod(count for count, _ in threads)
+            run = min(self.step, own) if runs else 1
+            return [(own // run, ""), *threads, (run, "")]
         if not self.problem.has_cores:
             run = min(self.step, side // _GRID) if runs else 1
             return [(side // _GRID // run, ""), (_GRID, "threadIdx.y" if is_rows else LANE_AXIS), (run, "")]
@@ -82,7 +94,8 @@ class BlockTile:
         threads = math.prod(self.threads.values())
         room = _MAX_RESULT_BYTES // (1 if self.problem.has_cores and threads <= 256 else 2)
         has_registers = self.rows * self.columns * self.problem.result_bytes <= room * threads and threads <= 512
-        return has_registers and self.shared_bytes <= self.problem.gpu.shared_bytes
+        is_wide = not self.problem.has_team or min(self.rows, self.columns) >= WARP
+        return is_wide and has_registers and self.shared_bytes <= self.problem.gpu.shared_bytes
 
     @property
     def cycles(self) -> float:
@@ -97,6 +110,8 @@ class BlockTile:
 def best_tile(problem: Problem) -> BlockTile:
     depth = (64 if problem.depth * problem.operand_bytes > 32 else 32) // problem.operand_bytes
     stages = min(4 if problem.has_cores else 3, max(-(-problem.depth // depth), 1))
+    if problem.has_team:
+        stages = min(stages, 2)
     tiles = (BlockTile(problem, rows, columns, depth, stages) for rows, columns in product(_SIDES[:-1], repeat=2))
     return min((tile for tile in tiles if tile.fits), key=lambda tile: tile.cycles)
 

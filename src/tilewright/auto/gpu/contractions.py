@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from tilewright.analysis.matching import FlatNest
@@ -35,14 +35,22 @@ _FEW_RESULTS = 128 * 128
 _GROUPED_ROWS = 8
 """Blocks that start together cover this many rows of tiles, so that they share operands in the last cache."""
 
+_TEAM_PRODUCTS = 5
+"""A product that shares its block with others may stage operands in this part of the shared memory."""
+
 ThreadLoops = list[tuple[str, str]]
 """Loops, each with the axis of threads that it is to be bound to. The outermost comes first."""
 
 
-def map_products(planner: Planner) -> None:
-    """Runs each product on Tensor Cores, or else on a register tile in each thread."""
+def map_products(planner: Planner, within: str | None = None) -> None:
+    """Runs each product on Tensor Cores, or else on a register tile in each thread.
+
+    Given a loop whose iterations will be blocks, it takes the products `within` that and leaves them to `TEAM`.
+    """
+    tensorizers = [_GpuTiles(planner, has_cores, has_team=bool(within)) for has_cores in (True, False)]
     for block, loops in open_blocks(planner):
-        tensorize(planner, block, loops, [_GpuTiles(planner, True), _GpuTiles(planner, False)])
+        if not within or within in planner.schedule.loops(block):
+            tensorize(planner, block, loops, tensorizers)
 
 
 def gpu_cycles(planner: Planner, site: Site[Block]) -> float:
@@ -64,8 +72,9 @@ def gpu_cycles(planner: Planner, site: Site[Block]) -> float:
 class _GpuTiles(Tensorizer):
     """Tensor Cores, or tiles of results in the registers of each thread."""
 
-    def __init__(self, planner: Planner, has_cores: bool) -> None:
+    def __init__(self, planner: Planner, has_cores: bool, has_team: bool = False) -> None:
         super().__init__(planner)
+        self.has_team = has_team
         self.has_cores = has_cores
         self.where = "on Tensor Cores" if has_cores else "in register tiles"
         self.knob = "tensor cores" if has_cores else "register tiles"
@@ -94,6 +103,9 @@ class _GpuTiles(Tensorizer):
         planner, plans = self.planner, list[TilePlan]()
         for mapping in sorted(mappings, key=lambda mapping: _rank(planner, mapping)):
             problem = _problem(planner, mapping)
+            if self.has_team:
+                part = replace(problem.gpu, multiprocessors=1, shared_bytes=problem.gpu.shared_bytes // _TEAM_PRODUCTS)
+                problem = replace(problem, gpu=part, has_team=True)
             tile = best_tile(problem) if plans else chosen_tile(planner, block, problem)
             plans.append(_GpuPlan(planner, mapping, tile))
         return plans
@@ -290,7 +302,8 @@ class _GpuPlan(TilePlan):
         assert site.node.store
         buffer, size = site.node.store.buffer, site.node.store.buffer.dtype.itemsize
         has_room = tile.shared_bytes + tile.rows * tile.columns * size <= tile.problem.gpu.shared_bytes
-        if has_room and len(site.siblings) == 1 and planner.agrees(nest.store, "through shared memory", size < 4):
+        is_alone = len(site.siblings) == 1 and not tile.problem.has_team
+        if has_room and is_alone and planner.agrees(nest.store, "through shared memory", size < 4):
             known = s.blocks()
             with planner.attempt():
                 copy = s.reindex(nest.store, buffer.name, nest.tasks[-1], s.loops(nest.store)[-2:], SHARED)
@@ -302,7 +315,8 @@ class _GpuPlan(TilePlan):
 
     def parallelize(self, nest: TiledNest) -> None:
         self._bind(self.thread_loops)
-        self.planner.schedule.bind(fuse_loops(self.planner, nest.tasks), "blockIdx.x")
+        if not self.tile.problem.has_team:
+            self.planner.schedule.bind(fuse_loops(self.planner, nest.tasks), "blockIdx.x")
 
     def _bind(self, loops: ThreadLoops) -> None:
         for axis, group in groupby(reversed(loops), lambda pair: pair[1]):

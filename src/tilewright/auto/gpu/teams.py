@@ -44,7 +44,7 @@ def map_teams(planner: Planner, nest: str, free: Sequence[str], others: Sequence
     is_crowded = points >= 2 * _WARPS * gpu_of(planner).multiprocessors
     threads = min(max(power_above(longest // (32 if is_crowded else 2)), WARP), 256)
     threads = planner.pick(nest, "threads", threads, (32, 64, 128, 256, 512))
-    if not sum(_share(planner, name, threads) for name in inner):
+    if not sum(share_nest(planner, name, threads) for name in inner):
         raise Declined("no loop inside it can be shared")
     if threads == WARP and points > _WARPS:
         *free, warps = *free[:-1], *s.split(free[-1], _WARPS)
@@ -54,7 +54,7 @@ def map_teams(planner: Planner, nest: str, free: Sequence[str], others: Sequence
     planner.note(f"{who} has {threads} threads that share the loops inside.")
 
 
-def _share(planner: Planner, loop: str, threads: int) -> bool:
+def share_nest(planner: Planner, loop: str, threads: int) -> bool:
     """Gives a nest's best loop to the threads, be it parallel or a reduction, or else those of the nests inside."""
     site, (free, others) = planner.loop(loop), band_loops(planner, loop)
     band = [inner.name for inner in perfect_nest(site.node)[0] if inner.name in (*free, *others)]
@@ -71,7 +71,7 @@ def _share(planner: Planner, loop: str, threads: int) -> bool:
             _spread(planner, band, lanes, threads)
         if not outcome.refusal:
             return True
-    return bool(sum(_share(planner, name, threads) for name in inner_loops(site)))
+    return bool(sum(share_nest(planner, name, threads) for name in inner_loops(site)))
 
 
 def _spread(planner: Planner, band: Sequence[str], lanes: Sequence[str], threads: int) -> None:

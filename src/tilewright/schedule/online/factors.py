@@ -257,7 +257,7 @@ class Separator:
         steps = []
         for level, step in enumerate(part.steps, 1):
             steps.append(self.loops.element("rescale", part.value.dtype, used_axes(statement, step), level))
-            self.loops.levels[level].rescaling.append(self.loops.assignment(statement, steps[-1], applied(step)))
+            self.loops.levels[level].updates.append(self.loops.assignment(statement, steps[-1], applied(step)))
         return Weight(applied(part.value), applied(part.missing), tuple(steps))
 
     def _loaded(self, statement: Assignment, element: Load) -> Exponent | Weight:

@@ -69,11 +69,11 @@ def merge_reductions(program: Program, loops: Sequence[str], sizes: Sequence[int
             for j_inner_1 in range(4):
                 top_running = max(top_running, X[4 * j_outer + j_inner_1])  # top_1
             shift = min(max(-3.4028235e+38, top_running), 3.4028235e+38)  # shift
+            rescale = np.exp(previous - shift)  # rescale
             for j_inner_2 in range(4):
                 Y_tile[j_outer] += np.exp(X[4 * j_outer + j_inner_2] - shift)  # Y, init 0.0
-            rescale = np.exp(previous - shift)  # rescale
-            previous = shift  # previous_1
             Y_running = Y_running * rescale + Y_tile[j_outer]  # Y_running_1
+            previous = shift  # previous_1
         top = max(top, top_running)  # top_2
         correction = np.exp(previous - top)  # correction
         Y[0] += Y_running * correction  # Y_1

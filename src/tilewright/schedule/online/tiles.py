@@ -61,10 +61,9 @@ class TileLevel:
     buffers: list[Buffer] = field(default_factory=list)
     opening: list[Assignment] = field(default_factory=list)
     """What runs before the next loop."""
-    rescaling: list[Assignment] = field(default_factory=list)
-    """What computes the factors for `closing`."""
-    closing: list[Assignment] = field(default_factory=list)
+    updates: list[Assignment] = field(default_factory=list)
     """What adds this iteration's sums to those of the level around it."""
+    closing: list[Assignment] = field(default_factory=list)
 
 
 class TileLoops:
@@ -159,13 +158,20 @@ class TileLoops:
         inner = self.element(f"{stem}_tile", term.dtype, [*outer, *self.tiles, *statement.axes], len(self.tiles))
         store = replace(statement.store, buffer=inner.buffer, indices=inner.indices, value=Op("add", (inner, term)))
         init = Store(inner.buffer, inner.indices, zero, origin=store.origin)
+        self._flush_updates()
         self.passes.append(replace(statement, store=store, init=init, reducing=frozenset([self.key])))
         for level, factor in reversed(list(enumerate(factors))):
             total = self.row(statement, f"{stem}_running", zero, level, statement.axes)
             updated = Op("add", (Op("mul", (total, cast_to(term.dtype, factor))), inner))
-            self.levels[level + 1].closing.append(self.assignment(statement, total, updated))
+            self.levels[level + 1].updates.append(self.assignment(statement, total, updated))
             inner = total
+        self._flush_updates()
         return inner
+
+    def _flush_updates(self) -> None:
+        """Runs a tile's updates now, so that each directly follows its sum and can be fused with it."""
+        self.passes += self.levels[-1].updates
+        self.levels[-1].updates.clear()
 
     def body(self, level: int = 0) -> Body:
         """Returns the statements of a level."""
@@ -175,7 +181,7 @@ class TileLoops:
             inner = self.body(level + 1)
             temporaries = tuple(self.levels[level + 1].buffers)
             body.append(Loop((self.tiles[level],), inner, temporaries=temporaries, origin=inner[0].origin))
-        body += (node for statement in (*own.rescaling, *own.closing) for node in self.nest(statement, level))
+        body += (node for statement in (*own.updates, *own.closing) for node in self.nest(statement, level))
         return tuple(body)
 
     def nest(self, statement: Assignment, level: int) -> Body:
