@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from tilewright.auto.rules import default_schedule
-from tilewright.frontend.python.translate import translate
+from tilewright.frontend.translate import translate
 from tilewright.normalize.blocks import normalize
 from tilewright.runtime.compiler import Compiler
 from tilewright.runtime.standalone import run_standalone

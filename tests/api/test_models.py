@@ -122,7 +122,7 @@ def test_a_file_that_is_cut_anywhere(dense, tmp_path):
 @pytest.mark.parametrize(
     "nodes, words",
     [
-        ("[bad] y = MatMul (x, x)", r"node bad, MatMul\(float32\[2, 3\], float32\[2, 3\]\): it cannot multiply"),
+        ("[bad] y = MatMul (x, x)", r"node bad, MatMul\(float32\[2, 3\], float32\[2, 3\]\): the shapes .* do not suit"),
         ("y = Add (x, nothing)", "needs nothing, which no earlier node"),
         ("y = Add (x, one)", "one type, but they are float32 and int64"),
         ("y = Reshape (x, ints)", r"cannot take the shape \(5, 5\)"),

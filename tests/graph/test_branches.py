@@ -40,7 +40,7 @@ def test_the_other_branch_takes_no_time():
     [
         ("a = Gather (x, far)", "out of range", "cuda"),
         ("rows = GatherElements (table, many)  p = ReduceSum (rows)  a = Add (x, p)", "out of range", "cpu"),
-        ("a = MatMul (x, x)", "cannot multiply", "davinci"),
+        ("a = MatMul (x, x)", "do not suit this product", "davinci"),
     ],
 )
 def test_a_branch_that_cannot_be_compiled_fails_only_if_it_is_taken(then, words, target):

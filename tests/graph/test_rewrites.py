@@ -5,9 +5,9 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import tilewright as tw
-from tilewright.arrays.windows import Window
+from tilewright.arrays.window import Window
 from tilewright.arrays.winograd import fastest_convolution
-from tilewright.graph.values import Graph, constant
+from tilewright.graph.values import Graph
 from tilewright.ir.float_mode import FloatMode
 
 from networks import agrees, model_of
@@ -30,8 +30,8 @@ def points_in_a_tile(w, side=22, **options):
     graph = Graph(saves_products=True, mode=FloatMode(**options))
     with graph.building():
         x = graph.add(None, (1, w.shape[1], side - 1, side), w.dtype)
-        fastest_convolution(x, constant(w), [Window(3, before=1, after=1)] * 2, 1)
-    return max((value.shape[0] for value in graph.values.values() if value.rank == 5), default=0)
+        fastest_convolution(x, graph.constant(w), [Window(3, before=1, after=1)] * 2, 1)
+    return max((value.fixed_shape[0] for value in graph.values.values() if value.rank == 5), default=0)
 
 
 def test_small_tiles_are_exact_and_spread_no_pixel():

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.arrays import products
-from tilewright.arrays.einsum import equation_of
+from tilewright.arrays import contract
+from tilewright.arrays.subscripts import equation_of
 from tilewright.driver.lock import compiler_lock
 from tilewright.driver.machine import HOST
 from tilewright.driver.networks import Network
 from tilewright.errors import Error
-from tilewright.graph.values import Graph
-from tilewright.ir.dtypes import BOOL, INT64, DType
+from tilewright.graph.values import Graph, as_value
+from tilewright.ir.dtypes import DType
 from tilewright.runtime.tensors import as_arrays, mark_changed
 
 _MAX_KEPT = 256
@@ -52,10 +52,7 @@ def _network(equation: str, kinds: tuple[tuple[tuple[int, ...], DType], ...]) ->
             with graph.building():
                 inputs = [graph.add(None, *kind) for kind in kinds]
                 dtype = np.result_type(*(value.dtype for value in inputs))
-                result = products.einsum(
-                    equation, [value.astype(INT64 if dtype == BOOL else dtype) for value in inputs]
-                )
-                result = result.apply("ne", 0) if dtype == BOOL else result
+                result = as_value(contract.einsum(equation, [x.astype(dtype) for x in inputs]).astype(dtype))
         except (Error, TypeError) as error:
             raise Error(
                 f"cannot compute einsum({equation!r}) of {', '.join(f'{d}{list(s)}' for s, d in kinds)}: {error}"

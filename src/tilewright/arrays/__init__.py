@@ -1,1 +1,1 @@
-"""Each operator once, as a formula, as loops, or in terms of other operators."""
+"""The array operators that NumPy, ONNX and PyTorch share, each written once for shapes that may be symbolic."""

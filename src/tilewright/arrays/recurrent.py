@@ -11,28 +11,36 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.graph.values import Value, looped
+from tilewright.arrays.lazy import LazyArray, looped
 from tilewright.ir.calls import Array
 
 Activation = Callable[[Any], Any]
 
 
-def sigmoid(x: Any) -> Any:
+def _sigmoid(x: Any) -> Any:
     return 1 / (1 + math.exp(-x))
 
 
-def relu(x: Any) -> Any:
+def _relu(x: Any) -> Any:
     return max(x, 0)
 
 
-def recur(
-    kind: str, operands: Sequence[Value], activations: Sequence[Activation], limit: float, backward: bool, variant: bool
-) -> list[Value]:
-    """Returns the states at all times, and the last state and cell. The operands are those of `steps`.
+ACTIVATIONS: dict[str, Activation] = {"sigmoid": _sigmoid, "tanh": math.tanh, "relu": _relu}
 
+
+def recur(
+    kind: str,
+    operands: Sequence[LazyArray],
+    activations: Sequence[Activation],
+    limit: float,
+    backward: bool,
+    variant: bool,
+) -> Sequence[LazyArray]:
+    """Runs a layer, and returns its states at all times and its last state and cell.
+
+    The operands are those of `steps`.
     `kind` is "RNN", "GRU" or "LSTM". `variant` resets a GRU after the product, or couples an LSTM's first two gates.
     """
-    count, batch, gates, units = operands[0].shape
     f, g, h = (*activations, *activations, *activations)[:3]
     is_plain, is_gated, is_limited = kind == "RNN", kind == "GRU", math.isfinite(limit)
 
@@ -40,7 +48,8 @@ def recur(
         return min(max(x, -limit), limit) if is_limited else x
 
     def steps(G: Array, R: Array, lengths: Array, H0: Array, C0: Array, P: Array, Y: Array, H: Array, C: Array) -> None:
-        """`P` has an LSTM's peepholes, or the bias of a GRU's last gate."""
+        """Steps through time. `P` has an LSTM's peepholes, or the bias of a GRU's last gate."""
+        count, batch, gates, units = G.shape
         S = np.empty((batch, gates, units), G.dtype)
         reset = np.empty((batch, units), G.dtype)
         for b, j in np.ndindex(H.shape):
@@ -76,5 +85,6 @@ def recur(
                 H[b, j] = state if t < lengths[b] else H[b, j]
                 C[b, j] = cell if t < lengths[b] else C[b, j]
 
+    count, batch, _, units = operands[0].shape
     dtype = operands[0].dtype
     return looped(steps, operands, ((count, batch, units), dtype), ((batch, units), dtype), ((batch, units), dtype))

@@ -1,165 +1,203 @@
-"""Operators that only move elements. They become index maps in their readers."""
+"""Shapes, whose extents are index expressions: comparing them, broadcasting them, and asking for their values.
 
-import math
-from collections.abc import Sequence
-from itertools import accumulate
-from typing import TypeVar
+An extent is always true and never equals an `int`. Compare it with `ZERO` or `ONE`, or use `decide`.
+"""
 
-from tilewright.arrays.terms import Number, Term, inside, number, where
-from tilewright.errors import require
-from tilewright.graph.values import Indices, Value, broadcast_shape, compute
-from tilewright.ir.dtypes import INT64, DType
-from tilewright.ir.expr import less
-from tilewright.ir.index import ZERO, Index, greatest, least
+from collections.abc import Iterable, Sequence
+from contextvars import ContextVar
+from typing import Protocol, TypeVar
+
+from tilewright.errors import BoundsError, Error
+from tilewright.ir.bounds import Ranges, simplify
+from tilewright.ir.conditions import slack
+from tilewright.ir.expr import Const, Failure, FailureKind, conjunction, disjunction, equal, negation
+from tilewright.ir.index import ONE, ZERO, Compound, Expr, Index, index, product
+from tilewright.ir.notation import expr_text, index_text, tuple_text
 
 T = TypeVar("T")
 
-_MAX_PARTS = 32
-"""That one formula chooses from. More are joined in groups first."""
+Shape = tuple[Index, ...]
+Indices = tuple[Index, ...]
+Extents = Sequence[Index | int]
+"""A shape as a caller may write it."""
+
+
+class SizeContext(Protocol):
+    """Answers questions about the sizes of the program or graph that is being built, and reports errors in it."""
+
+    @property
+    def ranges(self) -> Ranges:
+        """The bounds of the symbolic sizes, and of the enclosing loops."""
+
+    def hint(self, value: Index) -> int | None:
+        """Evaluates an extent at the expected sizes. Returns None if it depends on a loop or on data."""
+
+    def counterexample(self, claim: Expr) -> dict[str, int] | None:
+        """Returns values for which a claim may fail, or None if it always holds."""
+
+    def proves(self, claim: Expr) -> bool:
+        """Returns whether a claim may be relied on."""
+
+    def check(self, claim: Expr, kind: FailureKind, problem: str) -> None:
+        """Makes sure of a claim, now if it can, and otherwise when the program runs."""
+
+    def assume(self, condition: Expr) -> None:
+        """Notes that the program is right only for sizes that meet a condition."""
+
+    def tie(self, first: Index, second: Index) -> None:
+        """Starts building again with one symbolic size less, if that makes two extents the same expression."""
+
+    def failure(self, kind: FailureKind, problem: str) -> Failure:
+        """Returns an error for the running program to report."""
+
+    def refusal(self, problem: str, kind: type[Error]) -> Exception:
+        """Returns the exception that rejects the user's program now."""
+
+
+size_context: ContextVar[SizeContext] = ContextVar("size_context")
+
+
+def expect(condition: bool, problem: str, kind: type[Error] = Error) -> None:
+    """Rejects the user's program unless something holds that does not depend on the sizes."""
+    if not condition:
+        raise size_context.get().refusal(problem, kind)
+
+
+def check_sizes(claim: Expr, problem: str, kind: FailureKind = "range") -> None:
+    """Makes sure of a condition on sizes, which for symbolic ones becomes a requirement of the program."""
+    size_context.get().check(claim, kind, problem)
+
+
+def expected(extent: Index) -> int:
+    """Returns the value that an extent probably has, for estimates of cost."""
+    hint = size_context.get().hint(extent)
+    if hint is None:
+        raise size_context.get().refusal(f"the extent {index_text(extent)} must be known when compiling", Error)
+    return hint
+
+
+def fixed(extent: Index) -> int:
+    """Returns an extent as a number. If it is symbolic, the program is then valid only for that value."""
+    if extent.constant is not None:
+        return extent.constant
+    value = expected(extent)
+    check_sizes(equal(extent, value), f"this is compiled for {index_text(extent)} == {value}")
+    return value
+
+
+def decide(condition: Expr) -> bool:
+    """Answers a question about sizes. The program is then valid only for sizes that give the same answer."""
+    if isinstance(condition, Const):
+        return bool(condition.value)
+    holds = expected(slack(condition)) >= 0
+    outcome = condition if holds else negation(condition)
+    check_sizes(outcome, f"this is compiled for sizes with {expr_text(outcome)}")
+    return holds
+
+
+def simplified(extent: Index) -> Index:
+    """Simplifies an extent with what is known of the sizes."""
+    return simplify(extent, size_context.get().ranges)
+
+
+def as_shape(extents: Iterable[Index | int]) -> Shape:
+    """Converts the numbers among some extents."""
+    return tuple(extent if isinstance(extent, Index) else index(int(extent)) for extent in extents)
+
+
+def shape_text(shape: Extents) -> str:
+    """Prints a shape like a tuple."""
+    return tuple_text(list(map(index_text, as_shape(shape))))
+
+
+def unclamped(extent: Index) -> Index:
+    """Returns a count without its `max(..., 0)`, which a loop does not need."""
+    match extent.terms:
+        case [(Compound("max", (Index() as count, Index((), 0))), 1)] if not extent.offset:
+            return count
+    return extent
+
+
+def same_extent(first: Index, second: Index, problem: str, kind: FailureKind = "range") -> None:
+    """Makes sure that two extents are equal."""
+    sizes = size_context.get()
+    if first != second and sizes.counterexample(equal(first, second)) is not None:
+        sizes.tie(unclamped(first), unclamped(second))
+        sizes.check(equal(first, second), kind, problem)
+
+
+def same_shape(first: Shape, second: Shape, problem: str) -> None:
+    """Makes sure that two shapes are equal."""
+    if first == second:
+        return
+    problem = f"{problem}, but they are {shape_text(first)} and {shape_text(second)}"
+    expect(len(first) == len(second), problem)
+    for pair in zip(first, second, strict=True):
+        same_extent(*pair, problem)
+
+
+def broadcast_extent(first: Index, second: Index, problem: str) -> Index:
+    """Returns the extent that two broadcast to. A symbolic one is repeated only if it is expected to be 1."""
+    sizes = size_context.get()
+    for own, other in (first, second), (second, first):
+        if own in (ONE, other):
+            return other
+        if sizes.hint(own) == 1 and sizes.hint(other) != 1:
+            sizes.tie(unclamped(own), ONE)
+    same_extent(first, second, problem)
+    if (first - second).terms and sizes.hint(first - second) is not None:  # a known extent of 1 would be repeated
+        neither_is_one = conjunction(negation(equal(own, 1)) for own in (first, second))
+        sizes.assume(disjunction([equal(first, second), neither_is_one]))
+    return second if first.terms and not second.terms else first
+
+
+def broadcast_shape(*shapes: Shape) -> Shape:
+    """Returns the shape that some broadcast to, by NumPy's rules."""
+    result: Shape = ()
+    for shape in shapes:
+        if not result or result == shape:
+            result = shape
+        elif shape:
+            problem = f"the shapes {shape_text(result)} and {shape_text(shape)} cannot be broadcast together"
+            pair = [(ONE,) * (max(len(result), len(shape)) - len(own)) + own for own in (result, shape)]
+            result = tuple(broadcast_extent(a, b, problem) for a, b in zip(*pair, strict=True))
+    return result
 
 
 def axis_of(axis: int, rank: int) -> int:
-    require(-rank <= axis < rank, f"there is no axis {axis} among {rank}")
+    """Checks an axis, which may count from the end, and counts it from the start."""
+    expect(-rank <= axis < rank, f"there is no axis {axis} among {rank}", BoundsError)
     return axis % rank
 
 
-def axes_in(axes: Sequence[int], rank: int) -> list[int]:
+def axes_of(axes: Iterable[int], rank: int) -> list[int]:
+    """Checks some distinct axes, and counts them from the start."""
     found = [axis_of(axis, rank) for axis in axes]
-    require(len(set(found)) == len(found), f"the axes {list(axes)} are not distinct")
+    expect(len(set(found)) == len(found), f"the axes {found} are not distinct")
     return found
 
 
-def changed(items: Sequence[T], axis: int, *new: T) -> tuple[T, ...]:
-    """With one item replaced by any number of others."""
+def replaced(items: Sequence[T], axis: int, *new: T) -> tuple[T, ...]:
+    """Replaces the extent or index of one axis by any number of others."""
     return *items[:axis], *new, *items[axis + 1 :]
 
 
-def linear_position(indices: Sequence[Index], shape: Sequence[int]) -> Index:
-    return sum((value * math.prod(shape[axis + 1 :]) for axis, value in enumerate(indices)), ZERO)
+def quotient(value: Index, extent: Index) -> Index:
+    """Divides an index by an extent. If that is zero, no element has the index."""
+    return value if extent == ZERO else value // extent
 
 
-def unraveled(position: Index, shape: Sequence[int]) -> list[Index]:
-    return [position // max(math.prod(shape[axis + 1 :]), 1) % max(extent, 1) for axis, extent in enumerate(shape)]
+def wrapped(value: Index, extent: Index) -> Index:
+    """Takes an index modulo an extent. If that is zero, no element has the index."""
+    return value if extent == ZERO else value % extent
 
 
-def full(shape: Sequence[int], value: Number, dtype: DType) -> Value:
-    return compute(shape, lambda _: number(value, dtype))
+def raveled(indices: Sequence[Index], shape: Sequence[Index]) -> Index:
+    """Returns the position of an element in row-major order."""
+    return sum((value * product(shape[axis + 1 :]) for axis, value in enumerate(indices)), ZERO)
 
 
-def reshape(x: Value, shape: Sequence[int]) -> Value:
-    """One extent may be -1."""
-    known = math.prod(extent for extent in shape if extent != -1)
-    new = [x.size // max(known, 1) if extent == -1 else extent for extent in shape]
-    fits = math.prod(new) == x.size and list(shape).count(-1) <= 1 and min(new, default=0) >= 0
-    require(fits, f"an operand of shape {x.shape} cannot take the shape {tuple(shape)}")
-    return compute(new, lambda at: x[unraveled(linear_position(at, new), x.shape)])
-
-
-def along(x: Value, axis: int, rank: int) -> Value:
-    """A vector, to be broadcast along one axis of some others."""
-    return reshape(x, changed([1] * rank, axis, x.size))
-
-
-def transpose(x: Value, order: Sequence[int]) -> Value:
-    require(sorted(order) == list(range(x.rank)), f"{list(order)} is not an order of {x.rank} axes")
-    return compute([x.shape[axis] for axis in order], lambda at: x[[at[order.index(n)] for n in range(x.rank)]])
-
-
-def move_axis(x: Value, source: int, target: int) -> Value:
-    order = [axis for axis in range(x.rank) if axis != axis_of(source, x.rank)]
-    order.insert(axis_of(target, x.rank), source % x.rank)
-    return transpose(x, order)
-
-
-def expand(x: Value, shape: Sequence[int]) -> Value:
-    require(min(shape, default=0) >= 0, f"{tuple(shape)} is not a shape")
-    return compute(broadcast_shape(x.shape, tuple(shape)), x.broadcast)
-
-
-def unsqueeze(x: Value, axes: Sequence[int]) -> Value:
-    new, extents = axes_in(axes, x.rank + len(axes)), iter(x.shape)
-    return reshape(x, [1 if axis in new else next(extents) for axis in range(x.rank + len(axes))])
-
-
-def squeeze(x: Value, axes: Sequence[int]) -> Value:
-    gone = axes_in(axes, x.rank)
-    require(all(x.shape[axis] == 1 for axis in gone), f"the axes {list(axes)} of {x.shape} do not have one element")
-    return reshape(x, [extent for axis, extent in enumerate(x.shape) if axis not in gone])
-
-
-def sliced(x: Value, axis: int, part: range) -> Value:
-    step = part.step if len(part) > 1 else 1
-    return compute(changed(x.shape, axis, len(part)), lambda at: x[changed(at, axis, at[axis] * step + part.start)])
-
-
-def pick(x: Value, axis: int, position: int) -> Value:
-    return squeeze(sliced(x, axis, range(position, position + 1)), [axis])
-
-
-def split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
-    require(sum(sizes) == x.shape[axis] and min(sizes) >= 0, f"{list(sizes)} do not add up to {x.shape[axis]}")
-    return [sliced(x, axis, range(stop - size, stop)) for size, stop in zip(sizes, accumulate(sizes), strict=True)]
-
-
-def concatenate(parts: Sequence[Value], axis: int) -> Value:
-    axis = axis_of(axis, parts[0].rank)
-    kinds = {(part.rank, changed(part.shape, axis), part.dtype) for part in parts}
-    require(len(kinds) == 1, f"it cannot join {' and '.join(f'{p.dtype}{list(p.shape)}' for p in parts)}")
-    parts = [part for part in parts if part.shape[axis]] or parts[:1]
-    while len(parts) > _MAX_PARTS:
-        parts = [concatenate(parts[n : n + _MAX_PARTS], axis) for n in range(0, len(parts), _MAX_PARTS)]
-    starts = [0, *accumulate(part.shape[axis] for part in parts)]
-
-    def element(at: Indices, first: int, stop: int) -> Term:
-        if stop - first == 1:
-            return parts[first][changed(at, axis, at[axis] - starts[first])]
-        middle = (first + stop) // 2
-        return where(Term(less(at[axis], starts[middle])), element(at, first, middle), element(at, middle, stop))
-
-    return compute(changed(parts[0].shape, axis, starts[-1]), lambda at: element(at, 0, len(parts)))
-
-
-def stack(parts: Sequence[Value], axis: int) -> Value:
-    return concatenate([unsqueeze(part, [axis]) for part in parts], axis)
-
-
-def tile(x: Value, repeats: Sequence[int]) -> Value:
-    require(len(repeats) == x.rank, f"it has {len(repeats)} counts for {x.rank} axes")
-    shape = [extent * count for extent, count in zip(x.shape, repeats, strict=True)]
-    return compute(shape, lambda at: x[[value % max(extent, 1) for value, extent in zip(at, x.shape, strict=True)]])
-
-
-def pad(x: Value, before: Sequence[int], after: Sequence[int], filling: Value | Number = 0) -> Value:
-    """A negative amount crops."""
-
-    def element(at: Indices) -> Term:
-        places = [value - amount for value, amount in zip(at, before, strict=True)]
-        other = filling[[0] * filling.rank] if isinstance(filling, Value) else filling
-        return where(inside(*((value, 0, n) for value, n in zip(places, x.shape, strict=True))), x[places], other)
-
-    return compute(list(map(sum, zip(x.shape, before, after, strict=True))), element)
-
-
-def extend(x: Value, before: Sequence[int], after: Sequence[int], mode: str) -> Value:
-    """Pads with its own elements. `mode` is "edge", "reflect" or "wrap"."""
-    x = pad(x, [min(n, 0) for n in before], [min(n, 0) for n in after])
-    before, after = ([max(n, 0) for n in side] for side in (before, after))
-
-    def place(value: Index, extent: int) -> Index:
-        if mode == "edge" or extent <= 1:
-            return least(greatest(value, 0), extent - 1)
-        period = 2 * extent - 2
-        return value % extent if mode == "wrap" else least(value % period, period - value % period)
-
-    shape = list(map(sum, zip(x.shape, before, after, strict=True)))
-    return compute(shape, lambda at: x[[place(v - low, n) for v, low, n in zip(at, before, x.shape, strict=True)]])
-
-
-def triangle(x: Value, diagonal: Value, upper: bool) -> Value:
-    require(x.rank >= 2, "it needs at least two axes")
-
-    def element(at: Indices) -> Term:
-        distance, limit = Term(at[-1] - at[-2]), diagonal[[0] * diagonal.rank].astype(INT64)
-        return where(distance >= limit if upper else distance <= limit, x[at], 0)
-
-    return compute(x.shape, element)
+def unraveled(position: Index, shape: Sequence[Index]) -> list[Index]:
+    """Returns the indices of the element at a position in row-major order."""
+    digits = [quotient(position, product(shape[axis + 1 :])) for axis in range(len(shape))]
+    return digits[:1] + list(map(wrapped, digits[1:], shape[1:]))

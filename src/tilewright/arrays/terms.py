@@ -1,4 +1,4 @@
-"""Arithmetic in Python's notation, on single elements and on whole tensors alike."""
+"""Arithmetic in Python's notation, on single elements and on whole arrays alike."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -7,26 +7,45 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from tilewright.errors import require
-from tilewright.graph.precision import Rounding
-from tilewright.ir.dtypes import BOOL, FLOAT32, INT64, DType, is_integer, is_storage_only
-from tilewright.ir.expr import Cast, Const, Failure, Op, Within, cast_to, conjunction, const, in_range, select
-from tilewright.ir.index import Expr, Index, datum, index
+from tilewright.ir.dtypes import BOOL, FLOAT32, INT64, DType, is_float, is_storage_only
+from tilewright.ir.expr import Cast, Const, Op, cast_to, conjunction, const, in_range, select
+from tilewright.ir.index import Expr, Index, datum
 from tilewright.ir.operators import OPERATORS
+from tilewright.ir.records import record
 
-Number = bool | int | float
+Number = bool | int | float | Index
+"""A Python number, a size or an index. As an operand, it takes on the type of the others."""
+
+_ON_BOOLS = {"add": "bitor", "mul": "bitand", "invert": "not"}
+_ON_INTEGERS = {"maximum": "max", "minimum": "min", "fmax": "max", "fmin": "min"}
+
+
+def operator_for(name: str, dtype: DType) -> str:
+    """Returns the IR's operator for one of NumPy's functions on a type."""
+    if is_float(dtype):
+        return name
+    return _ON_INTEGERS.get(name, _ON_BOOLS.get(name, name) if dtype == BOOL else name)
+
+
+@record
+class Rounding(Cast):
+    """A cast to 16 bits that a model asks for, and that therefore takes place even inside a kernel."""
 
 
 class Arithmetic(ABC):
-    """Operands must have one type, which a Python number takes on."""
+    """Gives terms and arrays Python's operators. Operands must have one type: promotion is a front end's job."""
 
-    dtype: DType
+    @property
+    @abstractmethod
+    def dtype(self) -> DType:
+        """The type of its elements."""
 
     @abstractmethod
     def lift(self, function: Callable[..., "Term"], *operands: Any) -> Self:
         """Applies a function of terms to operands of this kind, and numbers."""
 
     def apply(self, name: str, *others: Self | Number) -> Self:
-        """One of the IR's operators."""
+        """Applies one of the IR's operators."""
         return self.lift(partial(_operation, name), self, *others)
 
     def astype(self, dtype: DType) -> Self:
@@ -40,7 +59,7 @@ class Arithmetic(ABC):
         return self.lift(lambda term: Term(Rounding(dtype, term.expr)), self)
 
     def widened(self) -> Self:
-        """In the type that it is computed with."""
+        """Converts a float of 16 bits to float32, which it is computed in."""
         return self.astype(FLOAT32) if is_storage_only(self.dtype) else self
 
     def __add__(self, other: Self | Number) -> Self:
@@ -92,10 +111,7 @@ class Arithmetic(ABC):
         return self.apply("abs")
 
     def __invert__(self) -> Self:
-        return self.apply("not" if self.dtype == BOOL else "invert")
-
-    def __bool__(self) -> bool:
-        raise TypeError("a value of a graph has no truth yet")
+        return self.apply(operator_for("invert", self.dtype))
 
 
 A = TypeVar("A", bound=Arithmetic)
@@ -103,35 +119,33 @@ A = TypeVar("A", bound=Arithmetic)
 
 @dataclass(frozen=True)
 class Term(Arithmetic):
-    """One element."""
+    """One element of an array, as an expression."""
 
     expr: Expr
 
     @property
-    def dtype(self) -> DType:  # type: ignore[override]
+    def dtype(self) -> DType:
         return self.expr.dtype
 
     def lift(self, function: Callable[..., "Term"], *operands: Any) -> "Term":
+        """Applies a function of terms."""
         return function(*operands)
 
-    def position(self, length: int) -> Index:
-        """As an index that is checked at run time, and may count from the end."""
-        require(is_integer(self.dtype), f"indices must be integers, but they are {self.dtype}")
-        failure = Failure("index", f"an index is out of range for an axis of length {length}")
-        checked = Within(cast_to(INT64, self.expr), index(-length), index(length - 1), failure)
-        return datum(Op("wrap", (checked, index(length))))
+    def __bool__(self) -> bool:
+        raise TypeError("a term has no truth while a program is built")
 
     def as_index(self) -> Index:
-        """The same for one that is in range by construction."""
+        """Turns an integer that is in range by construction into an index."""
         return datum(cast_to(INT64, self.expr))
 
 
 def number(value: Number, dtype: DType) -> Term:
-    return Term(const(value, dtype))
+    """Makes a term of a given type from a number."""
+    return Term(cast_to(dtype, value) if isinstance(value, Index) else const(value, dtype))
 
 
 def _converted(dtype: DType, term: Term) -> Term:
-    """A known number stays as it is if 16 bits do not hold it."""
+    """Converts a term. A constant that 16 bits do not hold stays unrounded."""
     result = cast_to(dtype, term.expr)
     if is_storage_only(dtype) and isinstance(term.expr, Const) and cast_to(term.dtype, result) != term.expr:
         return Term(Cast(dtype, term.expr))
@@ -141,7 +155,7 @@ def _converted(dtype: DType, term: Term) -> Term:
 def _alike(*operands: Term | Number) -> list[Expr]:
     dtypes = list(dict.fromkeys(operand.dtype for operand in operands if isinstance(operand, Term)))
     require(len(dtypes) == 1, f"its operands must have one type, but they are {' and '.join(map(str, dtypes))}")
-    return [operand.expr if isinstance(operand, Term) else const(operand, dtypes[0]) for operand in operands]
+    return [operand.expr if isinstance(operand, Term) else number(operand, dtypes[0]).expr for operand in operands]
 
 
 def _operation(name: str, *operands: Term | Number) -> Term:
@@ -150,17 +164,17 @@ def _operation(name: str, *operands: Term | Number) -> Term:
     wide = FLOAT32 if is_storage_only(dtype) else dtype
     require(wide.kind in operator.kinds, f"it does not take {dtype}")
     if not operator.predicate:
-        values = [each.expr if isinstance(each, Term) else const(each, wide) for each in operands]
+        values = [each.expr if isinstance(each, Term) else number(each, wide).expr for each in operands]
     result = Op(name, tuple(cast_to(wide, value) for value in values))
     return Term(result if operator.predicate else cast_to(dtype, result))
 
 
 def where(condition: A, then: A | Number, otherwise: A | Number) -> A:
-    """For terms, only the side that is picked is evaluated."""
+    """Chooses between two values. For terms, only the side that is picked is evaluated."""
     require(condition.dtype == BOOL, f"a condition must be bool, but it is {condition.dtype}")
     return condition.lift(lambda test, *sides: Term(select(test.expr, *_alike(*sides))), condition, then, otherwise)
 
 
-def inside(*bounds: tuple[Index, int, int]) -> Term:
-    """Whether each index lies from a start up to a stop."""
+def inside(*bounds: tuple[Index, Index | int, Index | int]) -> Term:
+    """Tests whether each index lies from a start up to a stop."""
     return Term(conjunction(condition for value, start, stop in bounds for condition in in_range(value, start, stop)))

@@ -11,13 +11,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilewright.arrays.shapes import along, pad
+from tilewright.arrays.lazy import LazyArray, constant, current_builder, reduced
+from tilewright.arrays.movement import along, pad
+from tilewright.arrays.shapes import Indices, as_shape, expected
 from tilewright.arrays.terms import Term
-from tilewright.arrays.windows import Window, convolve
-from tilewright.graph.values import Indices, Value, compute, constant, current_graph, reduced
+from tilewright.arrays.window import Window, convolve, result_extents
 from tilewright.ir.calls import Array
 from tilewright.ir.dtypes import FLOAT32, FLOAT64
-from tilewright.ir.index import Index, greatest, least
+from tilewright.ir.index import Index, ceil_div, greatest, least
 
 _POINTS = (0, 1, -1, 2, -0.5)
 """A large tile evaluates the filter here and at infinity. Mixing 2 and 1/2 keeps rounding errors small."""
@@ -36,47 +37,46 @@ _MAX_NORM = 2.0**16
 """Of an output's weights. Scaling larger ones down would let the products of small pixels underflow."""
 
 
-def fastest_convolution(x: Value, w: Value, windows: Sequence[Window], groups: int) -> Value:
-    """As `convolve`, in tiles where that is faster and the graph's mode allows it."""
-    side = _tile_side(x, w, windows) if current_graph().saves_products and groups == 1 and x.rank == 4 else None
-    if side is None:
+def fastest_convolution(x: LazyArray, w: LazyArray, windows: Sequence[Window], groups: int) -> LazyArray:
+    """Convolves as `convolve` does, in tiles where that is faster and the builder's mode allows it."""
+    side = _tile_side(x, w, windows) if current_builder().saves_products and groups == 1 and x.rank == 4 else None
+    if side is None or (weights := w.constant_elements()) is None:
         return convolve(x, w, windows, groups)
-    norms = np.abs(current_graph().elements(w)).sum((1, 2, 3), FLOAT64)
+    norms = np.abs(weights).sum((1, 2, 3), FLOAT64)
     if not np.all(norms <= _MAX_NORM):
         return convolve(x, w, windows, groups)
-    counts = [window.count(extent) for window, extent in zip(windows, x.shape[2:], strict=True)]
-    grid = [x.shape[0], *(-(-count // side) for count in counts)]
-    before = [window.before for window in windows]
-    after = [tiles * side + 2 - low - extent for tiles, low, extent in zip(grid[1:], before, x.shape[2:], strict=True)]
-    image = pad(x, [0, 0, *before], [0, 0, *after])
+    counts = result_extents(x, windows)
+    grid = [x.shape[0], *(ceil_div(count, side) for count in counts)]
+    rows = zip(windows, grid[1:], x.shape[2:], strict=True)
+    image = pad(x, dict(enumerate(((n.before, tiles * side + 2 - n.before - extent) for n, tiles, extent in rows), 2)))
     whole = _in_small_tiles(image, w, grid, norms) if side == 2 else _in_large_tiles(image, w, grid)
-    return compute([*whole.shape[:2], *counts], whole.__getitem__)
+    return whole.view([*whole.shape[:2], *counts], tuple)
 
 
-def _tile_side(x: Value, w: Value, windows: Sequence[Window]) -> int | None:
-    """None if that does not apply, or is not clearly faster."""
+def _tile_side(x: LazyArray, w: LazyArray, windows: Sequence[Window]) -> int | None:
+    """Chooses the side of a tile at the expected sizes, or None if tiles do not apply or are not clearly faster."""
     shapes = [(window.taps, window.stride, window.dilation) for window in windows]
-    if shapes != [(3, 1, 1)] * 2 or x.dtype != FLOAT32 or not w.is_constant or w.shape[1:] != (x.shape[1], 3, 3):
+    if shapes != [(3, 1, 1)] * 2 or x.dtype != FLOAT32 or w.shape[1:] != as_shape([x.shape[1], 3, 3]):
         return None
-    (outputs, inputs, _, _), counts = w.shape, [n.count(extent) for n, extent in zip(windows, x.shape[2:], strict=True)]
+    batch, outputs, inputs, *counts = map(expected, [x.shape[0], *w.shape[:2], *result_extents(x, windows)])
 
     def cost(side: int | None) -> float:
         if side is None:
-            return 9 * inputs * outputs * max(x.shape[0] * math.prod(counts), 4 * _TERMS_PER_BYTE) / _MIN_GAIN
-        tiles, points = x.shape[0] * math.prod(-(-count // side) for count in counts), (side + 2) ** 2
+            return 9 * inputs * outputs * max(batch * math.prod(counts), 4 * _TERMS_PER_BYTE) / _MIN_GAIN
+        tiles, points = batch * math.prod(-(-count // side) for count in counts), (side + 2) ** 2
         into, back = _TRANSFORM_TERMS[side]
         is_cached = tiles * points * (inputs + outputs) * x.dtype.itemsize <= _CACHE_BYTES
         passing = _TERMS_PER_ELEMENT if is_cached else 2 * _TERMS_PER_ELEMENT
         transforms = inputs * (into + passing) + outputs * (back + passing)
         return points * (inputs * outputs * (tiles + 4 * _TERMS_PER_BYTE) + tiles * transforms)
 
-    mode = current_graph().mode
+    mode = current_builder().mode
     sides = () if mode.strict else (2, 4) if mode.fastmath else (2,)
     return min([None, *sides], key=cost)
 
 
-def _products(points: Value, wide: Value, g: Array) -> Value:
-    """`U * V`, summed over the inputs. `points` is `V`, with the axes (point, batch, row, column, input)."""
+def _products(points: LazyArray, wide: LazyArray, g: Array) -> LazyArray:
+    """Sums `U * V` over the inputs. `points` is `V`, with the axes (point, batch, row, column, input)."""
     factors, patch, (outputs, inputs, _, _) = constant(g, FLOAT64), len(g), wide.shape
     rows = reduced(
         [patch, 3, inputs, outputs], "add", [3], lambda at, k: factors[at[0], *k] * wide[at[3], at[2], *k, at[1]]
@@ -92,7 +92,7 @@ def _products(points: Value, wide: Value, g: Array) -> Value:
     )
 
 
-def _in_small_tiles(image: Value, w: Value, grid: Sequence[int], norms: Array) -> Value:
+def _in_small_tiles(image: LazyArray, w: LazyArray, grid: Sequence[Index], norms: Array) -> LazyArray:
     """Convolves in tiles of 2 x 2. `norms` has the sum of each output's absolute weights.
 
     Along one axis the points are d0 - d2, d1 + d2, d1 - d2 and d1 - d3. The results are m0 + m1 + m2 and m1 - m2 - m3.
@@ -124,7 +124,7 @@ def _in_small_tiles(image: Value, w: Value, grid: Sequence[int], norms: Array) -
     return whole * along(constant(scales * 4, FLOAT32), 1, 4)
 
 
-def _in_large_tiles(image: Value, w: Value, grid: Sequence[int]) -> Value:
+def _in_large_tiles(image: LazyArray, w: LazyArray, grid: Sequence[Index]) -> LazyArray:
     """Convolves in tiles of 4 x 4. The matrices evaluate and interpolate polynomials, for both axes at once."""
 
     def evaluation(terms: int) -> Array:

@@ -80,7 +80,7 @@ class Network:
         self._chain = backend_for(machine.resolve(())).chain(libraries, self.layout)
         given = [*inputs, *self.computed]
         self._sources = [graph.elements(value) if value.is_constant else given.index(value) for value in outputs]
-        self._shapes = [(value.shape, value.dtype) for value in self.computed]
+        self._shapes = [(value.fixed_shape, value.dtype) for value in self.computed]
         self.is_written_in_place = [v in self.computed and v not in outputs[:n] for n, v in enumerate(outputs)]
         """For each output, whether a kernel writes it. The others are copies of a constant, an input or an output."""
 

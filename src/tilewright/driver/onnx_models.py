@@ -13,6 +13,7 @@ from tilewright.driver.parallel import start_workers
 from tilewright.errors import Error
 from tilewright.frontend.onnx.graphs import add_model
 from tilewright.frontend.onnx.reading import Declared, read_model
+from tilewright.frontend.translate import translate_routine
 from tilewright.graph.values import Graph
 from tilewright.ir.calls import Array
 from tilewright.ir.float_mode import FloatMode
@@ -102,11 +103,13 @@ class OnnxModel:
         source = self.source
         operators = len(source.proto.graph.node)
         start_workers((source.name, operators, _input_types(feeds), self._machine, self._mode), operators)
-        graph = Graph(self._machine.is_cpu, self._mode)
+        graph = Graph(self._machine.is_cpu, self._mode, translate_routine)
         inputs, outputs = add_model(graph, source, feeds, names)
         settings = self._machine, self._across, self._progress
         network = Network(source.name, graph, list(inputs.values()), outputs, *settings)
-        shape_inputs = {name: np.asarray(feeds[name]).tobytes() for name in inputs if inputs[name] in graph.steering}
+        shape_inputs = {
+            name: np.asarray(feeds[name]).tobytes() for name in inputs if inputs[name] in graph.shape_inputs
+        }
         return ModelVariant(network, names, _input_types(feeds), shape_inputs)
 
 

@@ -12,7 +12,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
-from tilewright.arrays.shapes import transpose
+from tilewright.arrays.movement import transpose
 from tilewright.driver.checksums import checksum
 from tilewright.driver.lock import compiler_lock
 from tilewright.driver.machine import HOST
@@ -21,7 +21,8 @@ from tilewright.errors import BoundsError, Error
 from tilewright.frontend.torch.nodes import Run
 from tilewright.frontend.torch.registry import torch_type
 from tilewright.frontend.torch.tracing import Tracer
-from tilewright.graph.values import Graph, Value, constant
+from tilewright.frontend.translate import translate_routine
+from tilewright.graph.values import Graph, Value, as_value
 from tilewright.ir.calls import Array
 from tilewright.ir.float_mode import FloatMode
 from tilewright.runtime.tensors import array_of, share_threads, tensor_of
@@ -156,7 +157,7 @@ class CompiledRun:
         """PyTorch runs it first. That shows the strides of the results, and raises for arguments that it rejects."""
         expected = dict(values)
         run_eagerly(self._run, expected)
-        graph = Graph(saves_products=True, mode=self._mode)
+        graph = Graph(saves_products=True, mode=self._mode, translate=translate_routine)
         known = {node: values[node] for node in self._inputs}
         fed = dict[Node, Value]()
         outputs, results = [], []
@@ -166,7 +167,7 @@ class CompiledRun:
                 for node, array in arrays.items():
                     graph.label = node.name
                     if node in self._weights:
-                        stored = constant(array.copy())
+                        stored = graph.constant(array.copy())
                     else:
                         stored = fed[node] = graph.add(None, array.shape, array.dtype)
                     known[node] = tracer.fake_input(transpose(stored, _inverse(_input_order(values[node]))))
@@ -175,12 +176,12 @@ class CompiledRun:
                 for node in self._run.outputs:
                     if isinstance(fake := known[node], torch.Tensor):
                         strides = _result_strides(expected[node])
-                        outputs.append(transpose(tracer.value_of(fake), _order(strides)))
+                        outputs.append(transpose(as_value(tracer.value_of(fake)), _order(strides)))
                         results.append(_Result(node, tuple(fake.shape), strides))
         except Error as error:
             logger.warning("A graph runs in PyTorch for these shapes, since at %s %s.", graph.label, error)
             return None
-        outputs += dict.fromkeys(tracer.errors)
+        outputs += map(as_value, dict.fromkeys(tracer.errors))
         network = Network("graph", graph, list(fed.values()), outputs, HOST, across=True, progress=None)
         numbers = {node: known[node] for node in self._run.outputs if not isinstance(known[node], torch.Tensor)}
         return _Version(network, [checksum(arrays[node]) for node in self._weights], numbers, results, list(fed))

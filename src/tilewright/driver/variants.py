@@ -15,7 +15,7 @@ from tilewright.driver.lock import compiler_lock
 from tilewright.driver.pipeline import LoadedKernel, compile_kernel
 from tilewright.driver.sizes import Dimension, SizeHistory, dimensions, expecting_growth
 from tilewright.errors import Error
-from tilewright.frontend.python.translate import Translation
+from tilewright.frontend.translate import Translation
 from tilewright.ir.calls import Array, dense_strides, same_view
 from tilewright.ir.conditions import slack
 from tilewright.ir.expr import disjunction

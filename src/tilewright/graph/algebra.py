@@ -1,4 +1,4 @@
-"""Folding a constant factor after a sum of products into its weights, as for a batch normalization.
+"""Folds a constant factor after a sum of products into its weights, as for a batch normalization.
 
 That can overflow, and makes sums of integers inexact, so it needs `fastmath=True`.
 """
@@ -6,8 +6,10 @@ That can overflow, and makes sums of integers inexact, so it needs `fastmath=Tru
 from collections import Counter
 from collections.abc import Sequence
 
+from tilewright.arrays.lazy import compute
+from tilewright.arrays.shapes import Indices
 from tilewright.arrays.terms import Term
-from tilewright.graph.values import Graph, Indices, Value, compute
+from tilewright.graph.values import Graph, Value
 from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import Const, Load, Op
 from tilewright.ir.index import Expr
@@ -43,13 +45,14 @@ def fold_scales(graph: Graph, outputs: Sequence[Value]) -> None:
 
 
 def _product(owner: Value, first: Expr, second: Expr) -> Expr:
-    """The product of two constants, which has only the axes that they vary along."""
+    """Returns the product of two constants, as one that has only the axes that they vary along."""
     used = first.variables | second.variables
     shape = [extent if f"i{axis}" in used else 1 for axis, extent in enumerate(owner.shape)]
     return compute(shape, lambda _: Term(first) * Term(second)).broadcast(owner.own).expr
 
 
 def _scale(graph: Graph, total: Value, factor: Load) -> bool:
+    """Multiplies the weights of a sum of products by a factor, and returns whether that was possible."""
     match total.formula:
         case Op("mul", (data, Load(buffer, indices))) if total.combiner == "add":
             weights, axes = graph.values[buffer.name], {value.name: axis for axis, value in enumerate(indices)}

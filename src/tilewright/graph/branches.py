@@ -6,32 +6,33 @@ A value that is made in a branch has a guard, and a run skips each kernel whose 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tilewright.arrays.lazy import LazyArray, compute
 from tilewright.arrays.terms import where
 from tilewright.errors import Error, require
-from tilewright.graph.values import Graph, Routine, Value, compute, current_graph, is_within
+from tilewright.graph.values import Graph, Routine, Value, current_graph, is_within
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import BOOL, INT32
 from tilewright.ir.expr import FALSE, Failure, const
 from tilewright.ir.program import ArrayParameter, Program, Requirement
 from tilewright.ir.stmt import Store
 
-Branch = Callable[[], list[Value]]
+Branch = Callable[[], list[LazyArray]]
 
 
 @dataclass(frozen=True)
 class _Outcome:
-    """What a branch gives, or why it cannot be compiled."""
+    """Holds what a branch gives, or why it cannot be compiled."""
 
-    results: list[Value]
+    results: list[LazyArray]
     error: Error | None = None
 
 
-def branched(condition: Value, then: Branch, otherwise: Branch) -> list[Value] | None:
-    """The results of the branch that a run takes, or None if their shapes depend on which that is.
+def branched(condition: Value, then: Branch, otherwise: Branch) -> list[LazyArray] | None:
+    """Returns the results of the branch that a run takes, or None if their shapes depend on which that is.
 
     A branch that cannot be compiled for these inputs is an error only in a run that takes it.
     """
-    require(condition.dtype == BOOL and condition.size == 1, "its condition must be one bool")
+    require(condition.dtype == BOOL and not condition.axes, "its condition must be one bool")
     graph = current_graph()
     count = len(graph.checks)
     first, second = _attempt(condition, True, then), _attempt(condition, False, otherwise)
@@ -52,7 +53,7 @@ def _attempt(condition: Value, wanted: bool, branch: Branch) -> _Outcome:
     try:
         return _Outcome(branch())
     except Error as error:
-        if any(value.array is None for value in graph.steering):
+        if any(value.array is None for value in graph.shape_inputs):
             raise  # a stand-in is at fault, and a run would get an array
         graph.checks[count:] = [_failing(error)]
         return _Outcome([], error)
@@ -61,7 +62,7 @@ def _attempt(condition: Value, wanted: bool, branch: Branch) -> _Outcome:
 
 
 def _failing(error: Error) -> Value:
-    """The result of a kernel that only reports an error. Each target checks a program's requirements."""
+    """Adds a kernel that only reports an error. Each target checks a program's requirements."""
     graph, result = current_graph(), Buffer("Y", INT32, ())
     failure = Failure("assert", f"the node {graph.label} takes a branch that cannot run: {error}")
     body = (Store(result, (), const(0, INT32)),)
@@ -71,12 +72,12 @@ def _failing(error: Error) -> Value:
     return routine.outputs[0]
 
 
-def _merged(condition: Value, first: Value, second: Value) -> Value:
+def _merged(condition: Value, first: LazyArray, second: LazyArray) -> LazyArray:
     return compute(first.shape, lambda at: where(condition[[0] * condition.rank], first[at], second[at]))
 
 
 def stored_for_branches(graph: Graph, outputs: Sequence[Value]) -> list[Value]:
-    """The values that must be a kernel's result: checks, conditions, and what leaves a branch."""
+    """Returns the values that must be a kernel's result: checks, conditions, and what leaves a branch."""
     kept = list(graph.checks)
     while True:
         live = graph.behind([*outputs, *kept])

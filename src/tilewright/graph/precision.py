@@ -8,15 +8,11 @@ from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
+from tilewright.arrays.terms import Rounding
 from tilewright.ir.dtypes import FLOAT32, is_float, is_storage_only
 from tilewright.ir.expr import Cast, Load, Select, cast_to
 from tilewright.ir.index import Expr
-from tilewright.ir.node import record, rewrite
-
-
-@record
-class Rounding(Cast):
-    """A cast to 16 bits that the model asks for, and that therefore always takes place."""
+from tilewright.ir.node import rewrite
 
 
 def without_narrowing(formula: Expr) -> Expr:
@@ -45,7 +41,7 @@ def with_wide_loads(formula: Expr, names: Container[str]) -> Expr:
 
 
 def has_excess_precision(formula: Expr) -> bool:
-    """Whether it gives a 16-bit float that is known more precisely than its type holds."""
+    """Returns whether a formula gives a 16-bit float that is known more precisely than its type holds."""
     return _before_narrowing(formula) is not None
 
 
@@ -56,7 +52,7 @@ def _skip_narrowing(node: Any) -> Any:
 
 
 def _before_narrowing(value: Expr) -> Expr | None:
-    """A 16-bit result in float32, or None if it has no more precision than its type."""
+    """Returns a 16-bit result in float32, or None if it has no more precision than its type."""
     if not is_storage_only(value.dtype):
         return None
     match value:

@@ -43,7 +43,7 @@ class Call:
 
     @property
     def named(self) -> dict[str, Value]:
-        return dict(zip((parameter.name for parameter in self.program.parameters), self.values, strict=True))
+        return dict(zip((buffer.name for buffer in self.program.inputs), self.values, strict=True))
 
 
 def call_of(graph: Graph, group: KernelNests | Routine, orders: Orders) -> Call:
@@ -66,7 +66,7 @@ def call_of(graph: Graph, group: KernelNests | Routine, orders: Orders) -> Call:
     parameters = tuple(ArrayParameter(buffer.name, buffer) for buffer in buffers.values())
     program = Program("_".join(words[:_MAX_NAMED]) or "copy", parameters, body, temporaries)
     main = max((stage.value for nest in group for stage in nest.stages), key=lambda value: value.instances)
-    return Call(graph.mode.applied_to(program), tuple(buffers), main.label)
+    return Call(graph.mode.applied_to(graph.sizes.declared_in(program)), tuple(buffers), main.label)
 
 
 def _kept_wide(graph: Graph, group: KernelNests) -> set[Value]:
@@ -88,7 +88,8 @@ def conversion(value: Value, source: Order, target: Order) -> Program:
         for name, order in (("X", source), ("Y", target))
     )
     body = nest([Axis(f"i{n}", ZERO, extents[n]) for n in target], Store(after.buffer, after.indices, before))
-    return Program("convert", tuple(ArrayParameter(load.buffer.name, load.buffer) for load in (before, after)), body)
+    parameters = tuple(ArrayParameter(load.buffer.name, load.buffer) for load in (before, after))
+    return value.graph.sizes.declared_in(Program("convert", parameters, body))
 
 
 class _Writer:

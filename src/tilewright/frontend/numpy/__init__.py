@@ -1,1 +1,1 @@
-"""NumPy's functions of whole arrays, as formulas for one element and as loops."""
+"""NumPy's functions inside a kernel: each adapts arguments, views and type promotion to an operator of `arrays`."""

@@ -1,38 +1,39 @@
-"""New arrays, copies and conversions."""
+"""NumPy's functions for new arrays, copies and conversions."""
 
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from tilewright.frontend.numpy.elementwise import lifted, operator
-from tilewright.frontend.numpy.registry import handles, known_flag, known_integer
-from tilewright.frontend.numpy.shapes import diagonal, flattened, with_axes
+from tilewright.arrays import movement
+from tilewright.arrays.shapes import broadcast_shape
+from tilewright.frontend.numpy.arguments import known_flag, known_integer
+from tilewright.frontend.numpy.shapes import at_least_rank, diagonal, flattened, triangle
 from tilewright.frontend.python.arithmetic import extremum, operate
 from tilewright.frontend.python.arrays import (
     allocated,
     as_array,
     as_dtype,
     assign,
-    broadcast_shape,
-    broadcast_to,
     copy_of,
     element_type,
-    is_row_major,
+    note_order,
     shape_of,
     steady,
     table,
     typed_array,
     update,
 )
+from tilewright.frontend.python.broadcasting import lifted, operator
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import as_index, computed, convert
+from tilewright.frontend.python.registry import handles
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Scalar, Value, View, common_type, is_known, number, position, scalar
-from tilewright.frontend.python.views import constant_step, step_count
+from tilewright.frontend.python.views import constant_step
 from tilewright.ir.dtypes import BOOL, INT64, is_integer
-from tilewright.ir.expr import at_least, cast_to, conjunction, const, equal, select
-from tilewright.ir.index import ONE, ZERO, index
+from tilewright.ir.expr import at_least, conjunction, const, equal, select
+from tilewright.ir.index import ONE, ZERO
 
 
 def _new(filling: Value, builder: Builder, shape: Value, dtype: Value = None) -> View:
@@ -44,13 +45,9 @@ def _new(filling: Value, builder: Builder, shape: Value, dtype: Value = None) ->
 
 def _new_like(filling: Value, builder: Builder, model: Value, /, dtype: Value = None, *, shape: Value = None) -> View:
     view = as_array(builder, model)
-    result = _new(
-        filling,
-        builder,
-        tuple(map(number, view.shape)) if shape is None else shape,
-        view.dtype if dtype is None else dtype,
-    )
-    builder.unordered.update([result.buffer.name] * (not is_row_major(builder, view)))
+    extents = tuple(map(number, view.shape)) if shape is None else shape
+    result = _new(filling, builder, extents, view.dtype if dtype is None else dtype)
+    note_order(builder, result, view)
     return result
 
 
@@ -113,6 +110,7 @@ def _item(builder: Builder, a: Value, /) -> Value:
 
 @handles("astype")
 def as_type(builder: Builder, a: Value, /, dtype: Value, *, copy: Value = True) -> Value:
+    """Translates `a.astype(dtype)`."""
     view, own = table(builder, a) if isinstance(a, tuple) else a, element_type(dtype)
     if as_dtype(view) == own and not known_flag(copy, "copy") and not (isinstance(view, View) and view.types):
         return view
@@ -134,32 +132,27 @@ handles(np.asarray)(partial(_array, False))
 
 @handles(np.ascontiguousarray)
 def _contiguous(builder: Builder, a: Value, dtype: Value = None) -> View:
-    view = _array(False, builder, a, dtype)
-    view = with_axes(view, range(1 - view.rank))
-    if (view.is_stored and view != View.of(view.buffer, view.label)) or (
-        view.is_stored and (view.buffer.strides or view.buffer.name in builder.unordered)
-    ):
+    view = at_least_rank(1, builder, _array(False, builder, a, dtype))
+    if not view.is_stored:
+        return view
+    if view != View.of(view.buffer, view.label) or view.buffer.strides or view.buffer.name in builder.unordered:
         problem = f"{view.label} is changed after np.ascontiguousarray, which may or may not have copied it"
         builder.seal([view.buffer], Refusal(problem, "Use copy()."))
     return view
 
 
 @handles(np.arange)
-def _arange(builder: Builder, first: Value, stop: Value = None, step: Value = 1, dtype: Value = None) -> View:
+def _arange(builder: Builder, first: Value, stop: Value = None, step: Value = 1, dtype: Value = None) -> Value:
     given = (0, first, step) if stop is None else (first, stop, step)
     if all(is_integer(scalar(each).dtype) for each in given):
         start, end = (as_index(builder, steady(builder, each)) for each in given[:2])
         stride = constant_step(builder, step)
-        own = (
-            computed(np.result_type, INT64, *(scalar(each).dtype for each in given))
-            if dtype is None
-            else element_type(dtype)
-        )
-        return View("the range", (step_count(builder, start, end, stride),), cast_to(own, position(0) * stride + start))
+        own = computed(np.result_type, INT64, *(scalar(each).dtype for each in given)) if dtype is None else dtype
+        return movement.arange(start, stride, movement.step_count(start, end, stride), element_type(own))
     if not is_known(given):
         raise Refusal("the length of a range of floats must be known when the kernel is compiled", "Use np.linspace.")
     known = computed(np.arange, *given, None if dtype is None else element_type(dtype))
-    counts = View("the range", (index(len(known)),), cast_to(known.dtype, position(0)))
+    counts = movement.arange(0, 1, len(known), known.dtype)
     if len(known) < 2:
         return table(builder, tuple(known), known.dtype)
     return as_array(builder, operator(builder, "add", known[0], operator(builder, "mul", counts, known[1] - known[0])))
@@ -175,7 +168,7 @@ def _linspace(
     step = operate(
         builder, "div", operate(builder, "sub", high, low), extremum(builder, "max", number(count - closed), 1)
     )
-    steps = operator(builder, "add", operator(builder, "mul", View("", (count,), cast_to(own, position(0))), step), low)
+    steps = operator(builder, "add", operator(builder, "mul", movement.arange(0, 1, count, own), step), low)
     last = conjunction([equal(position(0), count - 1), at_least(count, 2), const(closed, BOOL)])
     view = View("the range", (count,), select(last, scalar(high).expr, steps.value))
     if dtype is None:
@@ -184,26 +177,28 @@ def _linspace(
 
 
 @handles(np.eye)
-def _eye(builder: Builder, N: Value, M: Value = None, k: Value = 0, dtype: Value = None) -> View:
+def _eye(builder: Builder, N: Value, M: Value = None, k: Value = 0, dtype: Value = None) -> Value:
     own, shift = element_type(dtype), as_index(builder, steady(builder, k), "a diagonal")
-    value = select(equal(position(1), position(0) + shift), const(1, own), const(0, own))
-    return View("the identity", shape_of(builder, (N, N if M is None else M)), value)
+    return movement.eye(shape_of(builder, (N, N if M is None else M)), shift, own)
+
+
+@handles(np.tri)
+def _tri(builder: Builder, N: Value, M: Value = None, k: Value = 0, dtype: Value = None) -> Value:
+    ones = movement.full(shape_of(builder, (N, N if M is None else M)), 1, element_type(dtype))
+    return triangle(False, builder, ones, k)
 
 
 handles(np.identity)(lambda builder, n, dtype=None: _eye(builder, n, dtype=dtype))
 
 
 @handles(np.diag)
-def _diag(builder: Builder, v: Value, k: Value = 0) -> View:
+def _diag(builder: Builder, v: Value, k: Value = 0) -> Value:
     view, shift = as_array(builder, v), known_integer(builder, k, "a diagonal")
     if view.rank == 2:
         return diagonal(builder, view, shift)
     if view.rank != 1:
         raise Refusal("np.diag takes a vector or a matrix")
-    value = select(
-        equal(position(1), position(0) + shift), view.element([position(int(shift < 0))]), const(0, view.dtype)
-    )
-    return View(view.label, (view.shape[0] + abs(shift),) * 2, value)
+    return movement.from_diagonal(view, shift)
 
 
 @handles(np.meshgrid)
@@ -212,7 +207,8 @@ def _meshgrid(builder: Builder, /, *vectors: Value, indexing: Value = "xy") -> t
         raise Refusal("the indexing of np.meshgrid must be 'xy' or 'ij'")
     axes = [1 - n if indexing == "xy" and n < 2 <= len(vectors) else n for n in range(len(vectors))]
     views = [
-        with_axes(flattened(builder, each), [n for n in range(len(axes)) if n != own])
+        movement.unsqueeze(flattened(builder, each), [n for n in range(len(axes)) if n != own])
         for each, own in zip(vectors, axes, strict=True)
     ]
-    return tuple(broadcast_to(builder, view, broadcast_shape(builder, views)) for view in views)
+    shape = broadcast_shape(*(view.shape for view in views))
+    return tuple(movement.broadcast_to(view, shape) for view in views)

@@ -1,102 +1,28 @@
-"""Functions of single numbers, applied to arrays with broadcasting. They are computed where their result is used."""
+"""NumPy's universal functions, and the others that work element by element."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from tilewright.frontend.numpy.registry import FUNCTIONS, handles, into
-from tilewright.frontend.python.arithmetic import UFUNCS, extremum, logical_not, operate, ufunc
-from tilewright.frontend.python.arrays import broadcast_shape, copy_of, in_memory, steady, typed_array
+from tilewright.arrays import elementwise
+from tilewright.arrays.terms import Term
+from tilewright.frontend.numpy.arguments import into
+from tilewright.frontend.python.arithmetic import UFUNCS, extremum, ufunc
+from tilewright.frontend.python.broadcasting import lifted, on_elements
 from tilewright.frontend.python.builder import Builder
-from tilewright.frontend.python.conversions import convert, truth
-from tilewright.frontend.python.mixed import array_of, by_cases, typed_element
+from tilewright.frontend.python.conversions import computed, convert, truth
+from tilewright.frontend.python.registry import FUNCTIONS, handles
+from tilewright.frontend.python.rounding import round_as_numpy, rounding_scale
 from tilewright.frontend.python.source import Refusal
-from tilewright.frontend.python.values import (
-    Scalar,
-    Type,
-    Value,
-    View,
-    common_type,
-    is_known,
-    number,
-    positions,
-    scalar,
-    type_of,
-)
-from tilewright.ir.dtypes import INT64, DType, is_float, is_integer, is_storage_only, limits
-from tilewright.ir.expr import Cast, Load, Op, select
-from tilewright.ir.growth import is_oversized
-from tilewright.ir.index import ONE, Expr
+from tilewright.frontend.python.values import Scalar, Type, Value, common_type, is_known, number, scalar, type_of
+from tilewright.ir.dtypes import INT64, DType, is_float, is_integer, limits
+from tilewright.ir.expr import Op, select
 from tilewright.ir.operators import OPERATORS
 
 
-def is_plain(view: View) -> bool:
-    """Whether reading an element again costs no more than a load."""
-    value = view.value.value if isinstance(view.value, Cast) else view.value
-    return not value.variables or (isinstance(value, Load) and not any(n.compounds for n in value.indices))
-
-
-def bounded(builder: Builder, value: Value) -> Value:
-    """An operand that is computed first if it is large, since a function may repeat it."""
-    if isinstance(value, Scalar) and is_oversized(value.expr):
-        return steady(builder, value)
-    if isinstance(value, View) and is_oversized(value.value):
-        return in_memory(builder, value)
-    return value
-
-
-def lifted(builder: Builder, function: Callable[..., Value], *operands: Value) -> Value:
-    operands = tuple(
-        typed_array(builder, each) if isinstance(each, tuple) else bounded(builder, each) for each in operands
-    )
-    if not (views := [each for each in operands if isinstance(each, View)]):
-        return by_cases(builder, function, *operands)
-    masks = {view.mask for view in views if view.shape}
-    if len(masks) > 1:
-        advice = "Select all operands with one mask that has a name, or use np.where."
-        raise Refusal("the lengths of these operands depend on data in different ways", advice)
-    shape, elements = broadcast_shape(builder, views), []
-    for each in operands:
-        if isinstance(each, View):
-            is_repeated = sum(n != ONE for n in each.shape) < sum(n != ONE for n in shape)
-            each = copy_of(builder, each) if is_repeated and not is_plain(each) and each.mask is None else each
-            each = typed_element(each, each.broadcast(positions(len(shape))))
-        elif isinstance(each, Scalar):
-            each = steady(builder, each)
-        elements.append(each)
-    result = by_cases(builder, function, *elements)
-    if not shape:
-        return by_cases(builder, lambda each: Scalar(scalar(each).expr, False), result)
-    return replace(array_of(builder, shape, result), mask=next(iter(masks), None))
-
-
-def operator(builder: Builder, name: str, *operands: Value) -> Value:
-    return lifted(builder, partial(_operation, builder, name), *operands)
-
-
-def _operation(builder: Builder, name: str, *operands: Value) -> Value:
-    if name == "pow":
-        return _power(builder, *operands)
-    return logical_not(operands[0], False) if name == "not" else ufunc(builder, name, *operands)
-
-
-def _power(builder: Builder, base: Value, exponent: Value) -> Value:
-    """As NumPy does for arrays, it takes roots and reciprocals the short way."""
-    result = ufunc(builder, "pow", base, exponent)
-    if is_known(result):
-        return result
-    if not is_known(exponent) or not is_float(result.dtype) or is_storage_only(result.dtype):
-        return result
-    base = Scalar(convert(builder, base, result.dtype), False)
-    if exponent in (0.5, -1):
-        return ufunc(builder, "sqrt", base) if exponent == 0.5 else ufunc(builder, "div", 1, base)
-    return result
-
-
 def _register(function: object, element: Callable[..., Value], arity: int) -> None:
-    """`element` takes the builder and numbers."""
+    """Registers a ufunc by a function that takes the builder and numbers."""
 
     def handler(builder: Builder, /, *operands: Value, out: Value = None) -> Value:
         if len(operands) == arity + 1 and out is None:
@@ -110,26 +36,25 @@ def _register(function: object, element: Callable[..., Value], arity: int) -> No
 
 
 def _by_name(name: str, builder: Builder, *operands: Value) -> Value:
-    return _operation(builder, name, *operands)
+    return on_elements(builder, name, *operands)
 
 
 def _logical(name: str, _: Builder, first: Value, second: Value) -> Value:
     return Scalar(Op(name, (truth(first), truth(second))), False)
 
 
-def _choice(builder: Builder, condition: Expr, then: Value, otherwise: Value) -> Value:
-    """As `np.where` makes it, in the promoted type."""
-    dtype = common_type([then, otherwise]).dtype
-    return number(select(condition, *(convert(builder, side, dtype) for side in (then, otherwise))), False)
+def _by_formula(function: np.ufunc, formula: Callable[..., Term]) -> None:
+    """Registers a ufunc as a function of the array layer, on operands of the types that NumPy converts them to."""
 
+    def element(builder: Builder, *operands: Value) -> Value:
+        if all(map(is_known, operands)):
+            return computed(function, *operands)
+        common = common_type(operands).dtype
+        *dtypes, _ = computed(function.resolve_dtypes, (*[common] * function.nin, None))
+        terms = (Term(convert(builder, each, dtype)) for each, dtype in zip(operands, dtypes, strict=True))
+        return number(formula(*terms).expr, False)
 
-def _sign(builder: Builder, value: Value) -> Value:
-    dtype = scalar(value).dtype
-    zero, one = dtype.type(0), dtype.type(1)
-    result = _choice(builder, truth(operate(builder, "eq", value, zero)), zero, value)
-    if dtype.kind != "u":
-        result = _choice(builder, truth(operate(builder, "lt", value, zero)), dtype.type(-1), result)
-    return _choice(builder, truth(operate(builder, "gt", value, zero)), one, result)
+    _register(function, element, function.nin)
 
 
 def _as_float(builder: Builder, value: Value) -> Value:
@@ -137,49 +62,43 @@ def _as_float(builder: Builder, value: Value) -> Value:
     return Scalar(convert(builder, value, dtype), False)
 
 
-def _log_add_exp(builder: Builder, first: Value, second: Value) -> Value:
-    call = partial(ufunc, builder)
-    top, gap = call("maximum", first, second), call("neg", call("abs", call("sub", first, second)))
-    gap = _choice(builder, truth(call("eq", first, second)), 0, gap)
-    return call("add", top, call("log1p", call("exp", gap)))
+def _reciprocal(builder: Builder, value: Value) -> Value:
+    if not is_float(scalar(value).dtype):
+        raise Refusal("np.reciprocal is supported only for floats", "Convert its operand with astype.")
+    return ufunc(builder, "div", 1, value)
 
 
 for _name, _function in UFUNCS.items():
     _register(_function, partial(_by_name, _name), OPERATORS[_name].arity)
 for _name, _function in ("bitand", np.logical_and), ("bitor", np.logical_or), ("bitxor", np.logical_xor):
     _register(_function, partial(_logical, _name), 2)
-_register(np.sign, _sign, 1)
 _register(np.square, lambda builder, x: ufunc(builder, "mul", x, x), 1)
 _register(np.positive, lambda builder, x: ufunc(builder, "mul", x, 1), 1)
 _register(np.fabs, lambda builder, x: ufunc(builder, "abs", _as_float(builder, x)), 1)
 _register(np.deg2rad, lambda builder, x: ufunc(builder, "mul", _as_float(builder, x), np.pi / 180), 1)
 _register(np.rad2deg, lambda builder, x: ufunc(builder, "mul", _as_float(builder, x), 180 / np.pi), 1)
 FUNCTIONS[np.radians], FUNCTIONS[np.degrees] = FUNCTIONS[np.deg2rad], FUNCTIONS[np.rad2deg]
+_register(np.reciprocal, _reciprocal, 1)
+_by_formula(np.sign, elementwise.sign)
+_by_formula(np.logaddexp, elementwise.log_add_exp)
 
 
-def _floats_only(function: object, element: Callable[..., Value], arity: int) -> None:
-    def checked(builder: Builder, *operands: Value) -> Value:
-        if not any(is_float(scalar(operand).dtype) for operand in operands):
-            raise Refusal("this function is supported only for floats", "Convert its operands with astype.")
-        return element(builder, *operands)
-
-    _register(function, checked, arity)
-
-
-_floats_only(np.reciprocal, lambda builder, x: ufunc(builder, "div", 1, x), 1)
-_floats_only(np.logaddexp, _log_add_exp, 2)
+@handles(np.round, np.around, "round")
+def _round(builder: Builder, a: Value, decimals: Value = 0, out: Value = None) -> Value:
+    return into(builder, out, lifted(builder, partial(round_as_numpy, builder, *rounding_scale(builder, decimals)), a))
 
 
 @handles(np.where)
-def where(builder: Builder, condition: Value, then: Value, otherwise: Value, /) -> Value:
+def _where(builder: Builder, condition: Value, then: Value, otherwise: Value, /) -> Value:
     def element(test: Value, *sides: Value) -> Value:
-        return _choice(builder, truth(test), *sides)
+        holds, dtype = truth(test), common_type(sides).dtype
+        return number(select(holds, *(convert(builder, side, dtype) for side in sides)), False)
 
     return lifted(builder, element, condition, then, otherwise)
 
 
 @handles(np.clip, "clip")
-def clip(
+def _clip(
     builder: Builder,
     a: Value,
     a_min: Value = None,
@@ -204,7 +123,7 @@ def clip(
 
 
 def _limit(builder: Builder, name: str, dtype: DType, limit: Value) -> Value:
-    """A Python integer that lies beyond the end of the type that it limits has no effect."""
+    """Moves a Python integer that lies beyond the type that it limits to that type's end, where it has no effect."""
     if not is_integer(dtype) or type_of(limit) != Type(INT64, True):
         return limit
     low, high = limits(dtype)

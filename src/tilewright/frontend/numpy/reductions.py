@@ -1,113 +1,80 @@
-"""Reductions over axes. Each is computed at once, into an array of its own."""
+"""NumPy's reductions and cumulative functions: their result types, masks and arguments."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
-from typing import cast
 
 import numpy as np
 
+from tilewright.arrays.lazy import LazyArray
+from tilewright.arrays.movement import squeeze
+from tilewright.arrays.reduce import NO_EXTREME, count_along, extreme_and_position, reduce_axes, scan
+from tilewright.arrays.terms import operator_for
+from tilewright.frontend.numpy.arguments import axes_argument, axis_argument, finished, into, known_flag
 from tilewright.frontend.numpy.creation import as_type
-from tilewright.frontend.numpy.elementwise import lifted, operator
-from tilewright.frontend.numpy.registry import (
-    UFUNC_METHODS,
-    axes_of,
-    axis_of,
-    finished,
-    handles,
-    into,
-    known_flag,
-)
-from tilewright.frontend.numpy.shapes import flattened, with_axes
-from tilewright.frontend.python.arithmetic import UFUNCS, extremum, operate, operator_for, ufunc
+from tilewright.frontend.numpy.shapes import along_axis
+from tilewright.frontend.python.arithmetic import UFUNCS, extremum, operate
 from tilewright.frontend.python.arrays import (
-    Shape,
-    allocated,
     as_array,
     as_dtype,
+    converted,
     element_type,
-    fill,
-    for_each,
     in_memory,
-    is_row_major,
-    origins,
+    note_order,
     steady,
     typed_array,
     untyped,
 )
+from tilewright.frontend.python.broadcasting import lifted, operator
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import convert, is_narrow_product, narrow_product_refusal, truth
 from tilewright.frontend.python.mixed import choice
+from tilewright.frontend.python.registry import UFUNC_METHODS, handles
 from tilewright.frontend.python.source import Refusal
-from tilewright.frontend.python.values import Scalar, Value, View, is_known, number, placed, positions, scalar
-from tilewright.ir.bounds import simplify
-from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT64, DType, is_float, is_storage_only, limits
-from tilewright.ir.expr import Load, Op, Select, at_least, cast_to, conjunction, const
-from tilewright.ir.index import ZERO, Expr, Index, greatest, least, product
+from tilewright.frontend.python.values import Scalar, Value, View, as_view, is_known, number, scalar
+from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType, is_float, is_storage_only
+from tilewright.ir.expr import Load, Select, at_least, conjunction
+from tilewright.ir.index import Expr
 from tilewright.ir.reductions import Reduction
 
 _EXTREMES = "maximum", "minimum", "fmax", "fmin"
 
 
-def folded(
-    builder: Builder, shape: Shape, depths: Shape, name: str, dtype: DType, term: Callable[[Shape, Shape], Expr]
-) -> View:
-    """`term` takes the indices of a result and of a step. A type of 16 bits is combined in float32."""
-    wide = FLOAT32 if is_storage_only(dtype) else dtype
-    own = positions(len(shape) + len(depths))
-    starts = origins(builder, (*shape, *depths), own, term(own[: len(shape)], own[len(shape) :]))
-    result = (
-        allocated(builder, shape, wide, starts=starts[: len(shape)])
-        if shape
-        else View("the result", (), Load(builder.allocate("total", wide), ()))
-    )
-    combiner = operator_for(name, wide)
-
-    def element(at: Shape) -> None:
-        cell = cast(Load, result.element(at))
-
-        def step(steps: Shape) -> None:
-            value = cast_to(wide, simplify(term(at, steps), builder.ranges))
-            builder.store(cell, Op(combiner, (cell, value)), is_array_sum=True)
-
-        builder.store(cell, const(0, wide) if combiner == "add" else Reduction(combiner, cell).identity)
-        for_each(builder, depths, starts[len(shape) :], "k", step)
-
-    for_each(builder, shape, starts[: len(shape)], "i", element)
-    return result if wide == dtype else replace(result, value=cast_to(dtype, result.value), is_stored=False)
-
-
 def _selection(builder: Builder, a: Value, axis: Value) -> View:
-    """All that a mask selects can be reduced at once."""
+    """Converts the operand of a reduction. What a mask selects can be reduced only as a whole."""
     return a if isinstance(a, View) and a.mask is not None and axis is None else as_array(builder, a)
 
 
-def reduced(builder: Builder, name: str, a: Value, axis: Value, dtype: DType, keepdims: Value = False) -> Value:
-    view = _selection(builder, a, axis)
-    axes = sorted(axes_of(builder, axis, view.rank))
-    kept = [n for n in range(view.rank) if n not in axes]
+def _terms(builder: Builder, name: str, view: View, dtype: DType) -> View:
+    """Converts the terms of a reduction to its type."""
     if name == "add" and dtype.itemsize > view.dtype.itemsize and is_narrow_product(builder, view.value):
         raise narrow_product_refusal(view.dtype, dtype)
-    formula = truth(Scalar(view.value, False)) if dtype == BOOL else convert(builder, Scalar(view.value, False), dtype)
+    return converted(builder, view, dtype)
+
+
+def _result(builder: Builder, array: LazyArray, operand: View, axes: Sequence[int], keepdims: Value) -> Value:
+    result = as_view(array)
+    note_order(builder, result, operand)
+    return finished(result if known_flag(keepdims, "keepdims") else squeeze(result, axes))
+
+
+def _reduced(builder: Builder, name: str, a: Value, axis: Value, dtype: DType, keepdims: Value = False) -> Value:
+    view = _selection(builder, a, axis)
+    axes = sorted(axes_argument(builder, axis, view.rank))
+    terms = _terms(builder, name, view, dtype)
     if name in _EXTREMES:
-        builder.check(_is_filled(builder, view, axes), "range", "there is no maximum or minimum of no elements")
+        builder.check(_is_filled(builder, view, axes), "range", NO_EXTREME)
     if view.mask is not None:
         if keepdims is not False:
             raise Refusal("keepdims is not supported for what a mask selects")
-        formula = Select(view.mask, formula, Reduction(operator_for(name, dtype), formula).identity)
-
-    def term(at: Shape, steps: Shape) -> Expr:
-        return placed(formula, [steps[axes.index(n)] if n in axes else at[kept.index(n)] for n in range(view.rank)])
-
-    result = folded(builder, tuple(view.shape[n] for n in kept), tuple(view.shape[n] for n in axes), name, dtype, term)
-    if result.is_stored and not is_row_major(builder, view):
-        builder.unordered.add(result.buffer.name)
-    return finished(with_axes(result, axes) if known_flag(keepdims, "keepdims") else result)
+        identity = Reduction(operator_for(name, dtype), terms.value).identity
+        terms = replace(terms, value=Select(view.mask, terms.value, identity))
+    return _result(builder, reduce_axes(terms, name, axes), view, axes, keepdims)
 
 
 def _count(builder: Builder, view: View, axes: Sequence[int]) -> Value:
     if view.mask is None:
-        return number(product(view.shape[n] for n in axes))
+        return number(count_along(view, axes))
     return Scalar(scalar(total(builder, View("the mask", view.shape, view.mask))).expr, True)
 
 
@@ -118,7 +85,7 @@ def _is_filled(builder: Builder, view: View, axes: Sequence[int]) -> Expr:
 
 
 def _type_of(builder: Builder, a: Value, dtype: Value, default: Callable[..., Value]) -> DType:
-    """`default` is NumPy's function, which is asked."""
+    """Returns the type of a reduction: the given one, or that of NumPy's function `default`."""
     own = a.dtype if isinstance(a, View) else as_array(builder, a).dtype
     return element_type(dtype) if dtype is not None else own if is_float(own) else default(np.ones(1, own)).dtype
 
@@ -127,14 +94,15 @@ def _type_of(builder: Builder, a: Value, dtype: Value, default: Callable[..., Va
 def total(
     builder: Builder, a: Value, axis: Value = None, dtype: Value = None, out: Value = None, keepdims: Value = False
 ) -> Value:
+    """Translates `np.sum`."""
     if isinstance(a, View) and all(own.kind in "bi" for _, own in a.types):  # each sums to an int64
         a = untyped(a)
-    result = reduced(builder, "add", a, axis, _type_of(builder, a, dtype, np.sum), keepdims)
+    result = _reduced(builder, "add", a, axis, _type_of(builder, a, dtype, np.sum), keepdims)
     return into(builder, out, _in_types_of(builder, a, result) if dtype is None else result)
 
 
 def _in_types_of(builder: Builder, a: Value, result: Value) -> Value:
-    """A result that is computed in the widest type of an array, in the type that the array has on each path."""
+    """Rounds a result, computed in the widest type of an array, to the type that the array has on each path."""
     if not isinstance(a, View) or not a.types:
         return result
 
@@ -154,7 +122,7 @@ def _in_types_of(builder: Builder, a: Value, result: Value) -> Value:
 def _product(
     builder: Builder, a: Value, axis: Value = None, dtype: Value = None, out: Value = None, keepdims: Value = False
 ) -> Value:
-    return into(builder, out, reduced(builder, "mul", a, axis, _type_of(builder, a, dtype, np.prod), keepdims))
+    return into(builder, out, _reduced(builder, "mul", a, axis, _type_of(builder, a, dtype, np.prod), keepdims))
 
 
 def _simple(
@@ -166,7 +134,7 @@ def _simple(
     out: Value = None,
     keepdims: Value = False,
 ) -> Value:
-    result = reduced(builder, name, untyped(a), axis, _type_of(builder, a, dtype, np.max), keepdims)
+    result = _reduced(builder, name, untyped(a), axis, _type_of(builder, a, dtype, np.max), keepdims)
     return into(builder, out, _in_types_of(builder, a, result) if dtype is None else result)
 
 
@@ -183,15 +151,14 @@ def _count_nonzero(builder: Builder, a: Value, axis: Value = None, *, keepdims: 
     return total(builder, lifted(builder, lambda x: Scalar(truth(x), False), a), axis, keepdims=keepdims)
 
 
-def first_extreme(builder: Builder, name: str, vector: View) -> Value:
-    """Python's `max` or `min`, which passes over a NaN unless that comes first."""
-    vector = in_memory(builder, as_array(builder, vector))
-    rest = scalar(reduced(builder, f"f{name}", vector, None, vector.dtype))
-    return extremum(builder, name, Scalar(vector.element([ZERO]), False), rest)
+@handles(np.ptp)
+def _peak_to_peak(builder: Builder, a: Value, axis: Value = None, out: Value = None, keepdims: Value = False) -> Value:
+    ends = (_simple(name, None, builder, a, axis, None, keepdims) for name in ("maximum", "minimum"))
+    return into(builder, out, operator(builder, "sub", *ends))
 
 
 @handles(np.mean, "mean")
-def mean(
+def _mean(
     builder: Builder, a: Value, axis: Value = None, dtype: Value = None, out: Value = None, keepdims: Value = False
 ) -> Value:
     if isinstance(a, View) and not any(is_float(own) for _, own in a.types):  # each gives a float64
@@ -202,13 +169,13 @@ def mean(
 
 def _averaged(builder: Builder, view: View, axis: Value, dtype: Value, keepdims: Value, lost: Value) -> Value:
     own = _type_of(builder, view, dtype, np.mean)
-    sums = reduced(builder, "add", view, axis, FLOAT32 if is_storage_only(own) else own, keepdims)
-    count = operate(builder, "sub", _count(builder, view, axes_of(builder, axis, view.rank)), lost)
+    sums = _reduced(builder, "add", view, axis, FLOAT32 if is_storage_only(own) else own, keepdims)
+    count = operate(builder, "sub", _count(builder, view, axes_argument(builder, axis, view.rank)), lost)
     return as_type(builder, operator(builder, "div", sums, extremum(builder, "max", count, 0)), own, copy=False)
 
 
 @handles(np.var, "var")
-def variance(
+def _variance(
     builder: Builder,
     a: Value,
     axis: Value = None,
@@ -234,39 +201,29 @@ def _deviation(
     ddof: Value = 0,
     keepdims: Value = False,
 ) -> Value:
-    return into(builder, out, operator(builder, "sqrt", variance(builder, a, axis, dtype, None, ddof, keepdims)))
+    return into(builder, out, operator(builder, "sqrt", _variance(builder, a, axis, dtype, None, ddof, keepdims)))
 
 
 @handles(np.linalg.norm)
 def _norm(builder: Builder, x: Value, ord: Value = None, axis: Value = None, keepdims: Value = False) -> Value:
     view = as_array(builder, x)
     sizes = operator(builder, "abs", view if is_float(view.dtype) else as_type(builder, view, FLOAT64))
-    count = len(axes_of(builder, axis, view.rank))
+    count = len(axes_argument(builder, axis, view.rank))
     if is_known(ord) and (ord is None or (ord, count) in ((2, 1), ("fro", 2))):
         return operator(
             builder, "sqrt", total(builder, operator(builder, "mul", sizes, sizes), axis, keepdims=keepdims)
         )
     if is_known(ord) and count == 1 and ord in (1, np.inf):
-        return reduced(builder, "add" if ord == 1 else "maximum", sizes, axis, as_dtype(sizes), keepdims)
+        return _reduced(builder, "add" if ord == 1 else "maximum", sizes, axis, as_dtype(sizes), keepdims)
     raise Refusal("np.linalg.norm is supported for the Euclidean norm, and for the orders 1 and inf of vectors")
 
 
 def _position(name: str, builder: Builder, a: Value, axis: Value = None, *, keepdims: Value = False) -> Value:
-    """Of the first extreme. A NaN counts as one."""
+    """Translates `np.argmax` or `np.argmin`."""
     given = untyped(typed_array(builder, a))
-    view = in_memory(builder, given) if not isinstance(given.value, Load) else given
-    axes, at = (
-        axes_of(builder, axis if axis is None else axis_of(builder, axis, view.rank), view.rank),
-        positions(view.rank),
-    )
-    own, extreme = Scalar(view.value, False), as_array(builder, reduced(builder, name, view, axis, view.dtype, True))
-    hits = Op(
-        "bitor",
-        (truth(ufunc(builder, "eq", own, Scalar(extreme.broadcast(at), False))), truth(ufunc(builder, "ne", own, own))),
-    )
-    place = sum((at[n] * product(view.shape[m] for m in axes if m > n) for n in axes), ZERO)
-    places = View("the result", view.shape, Select(hits, place, const(limits(INT64)[1], INT64)))
-    return reduced(builder, "min", places, axis, INT64, keepdims)
+    view = given if isinstance(given.value, Load) else in_memory(builder, given)
+    axes = range(view.rank) if axis is None else [axis_argument(builder, axis, view.rank)]
+    return _result(builder, extreme_and_position(view, name, axes)[1], view, axes, keepdims)
 
 
 handles(np.argmax, "argmax")(partial(_position, "maximum"))
@@ -274,24 +231,10 @@ handles(np.argmin, "argmin")(partial(_position, "minimum"))
 
 
 def _running(name: str, builder: Builder, a: Value, axis: Value = None, dtype: Value = None) -> Value:
-    view = flattened(builder, as_array(builder, a)) if axis is None else as_array(builder, a)
-    own, along = (
-        _type_of(builder, view, dtype, np.sum if name in ("add", "mul") else np.max),
-        axis_of(builder, axis or 0, view.rank),
-    )
-    if name == "add" and own.itemsize > view.dtype.itemsize and is_narrow_product(builder, view.value):
-        raise narrow_product_refusal(view.dtype, own)
-    result, source = allocated(builder, view.shape, own), as_array(builder, as_type(builder, view, own, copy=False))
-    builder.unordered.update([result.buffer.name] * (not is_row_major(builder, view)))
-
-    def part(whole: View, first: int, count: Index) -> View:
-        at = [value + first * (n == along) for n, value in enumerate(positions(view.rank))]
-        return whole.mapped([count if n == along else extent for n, extent in enumerate(view.shape)], at)
-
-    head, rest = simplify(least(view.shape[along], 1), builder.ranges), view.shape[along] - 1
-    fill(builder, part(result, 0, head), source.value)
-    step = ufunc(builder, name, Scalar(result.value, False), Scalar(part(source, 1, rest).value, False))
-    fill(builder, part(result, 1, greatest(rest, 0)), scalar(step).expr)
+    view, along = along_axis(builder, a, axis)
+    own = _type_of(builder, view, dtype, np.sum if name in ("add", "mul") else np.max)
+    result = as_view(scan(_terms(builder, name, view, own), name, along))
+    note_order(builder, result, view)
     return result
 
 
@@ -312,7 +255,7 @@ def _name_of(function: np.ufunc) -> str:
 def _reduce(
     builder: Builder, function: np.ufunc, a: Value, axis: Value = 0, dtype: Value = None, keepdims: Value = False
 ) -> Value:
-    return reduced(
+    return _reduced(
         builder, _name_of(function), a, axis, _type_of(builder, a, dtype, partial(function.reduce, axis=0)), keepdims
     )
 

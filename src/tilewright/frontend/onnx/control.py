@@ -5,43 +5,46 @@ from dataclasses import dataclass
 
 import onnx
 
-from tilewright.arrays.shapes import full, move_axis, pick, stack
+from tilewright.arrays.lazy import LazyArray, constant
+from tilewright.arrays.movement import full, move_axes, pick, stack
+from tilewright.arrays.shapes import as_shape, fixed
 from tilewright.errors import Error, require
 from tilewright.frontend.onnx.registry import converts, element_type, numbers, single
 from tilewright.graph.branches import branched
-from tilewright.graph.values import Value, constant, current_graph
+from tilewright.graph.values import as_value, current_graph
 from tilewright.ir.dtypes import INT64
 
 MAX_ITERATIONS = 1000
 
 
 @dataclass(frozen=True)
-class Body:
-    """A subgraph, which is called with its inputs."""
+class Subgraph:
+    """Holds a subgraph, and builds it when it is called with its inputs."""
 
-    build: Callable[..., list[Value]]
+    build: Callable[..., list[LazyArray]]
     outputs: Sequence[onnx.ValueInfoProto]
 
-    def __call__(self, *inputs: Value) -> list[Value]:
+    def __call__(self, *inputs: LazyArray) -> list[LazyArray]:
         return self.build(*inputs)
 
 
 @converts("If")
-def branch(condition: Value, *, then_branch: Body, else_branch: Body) -> list[Value]:
-    """The condition is compiled in if it is a setting, or if the branches differ in shape."""
-    results = None if current_graph().is_discrete(condition) else branched(condition, then_branch, else_branch)
+def branch(condition: LazyArray, *, then_branch: Subgraph, else_branch: Subgraph) -> list[LazyArray]:
+    """Converts `If`. The condition is compiled in if it is a setting, or if the branches differ in shape."""
+    test = as_value(condition)
+    results = None if current_graph().is_discrete(test) else branched(test, then_branch, else_branch)
     return results or (then_branch if single(condition) else else_branch)()
 
 
-def _stacked(rows: Sequence[Sequence[Value]]) -> list[Value]:
+def _stacked(rows: Sequence[Sequence[LazyArray]]) -> list[LazyArray]:
     return [stack(column, 0) for column in zip(*rows, strict=True)]
 
 
 @converts("Loop")
 def loop(
-    count: Value | None = None, condition: Value | None = None, *state: Value, body: Body, outputs: int
-) -> list[Value]:
-    limit, rows = None if count is None else single(count), list[list[Value]]()
+    count: LazyArray | None = None, condition: LazyArray | None = None, *state: LazyArray, body: Subgraph, outputs: int
+) -> list[LazyArray]:
+    limit, rows = None if count is None else single(count), list[list[LazyArray]]()
     goes = constant(True) if condition is None else condition
     while (limit is None or len(rows) < limit) and (condition is None or single(goes)):
         require(len(rows) < MAX_ITERATIONS, f"it has more than {MAX_ITERATIONS} iterations, all of which are unrolled")
@@ -53,34 +56,34 @@ def loop(
     return [*state, *_stacked(rows)]
 
 
-def _no_rows(body: Body, goes: Value, state: Sequence[Value]) -> list[Value]:
-    """What a loop without iterations collects. If its body fails on these inputs, the declared types count."""
+def _no_rows(body: Subgraph, goes: LazyArray, state: Sequence[LazyArray]) -> list[LazyArray]:
+    """Returns what a loop without iterations collects. If its body fails on these inputs, the declared types count."""
     checks = current_graph().checks
     count = len(checks)
     try:
         kinds = [(value.shape, value.dtype) for value in body(constant(0, INT64), goes, *state)[1 + len(state) :]]
     except Error:
         declared = (info.type.tensor_type for info in body.outputs[1 + len(state) :])
-        kinds = [(tuple(n.dim_value for n in own.shape.dim), element_type(own.elem_type)) for own in declared]
+        kinds = [(as_shape(n.dim_value for n in own.shape.dim), element_type(own.elem_type)) for own in declared]
     del checks[count:]
     return [full((0, *shape), 0, dtype) for shape, dtype in kinds]
 
 
 @converts("Scan")
 def scan(
-    *inputs: Value,
-    body: Body,
+    *inputs: LazyArray,
+    body: Subgraph,
     num_scan_inputs: int,
     scan_input_axes: Sequence[int] | None = None,
     scan_input_directions: Sequence[int] | None = None,
     scan_output_axes: Sequence[int] | None = None,
     scan_output_directions: Sequence[int] | None = None,
-) -> list[Value]:
+) -> list[LazyArray]:
     state, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
     axes, backward = (numbers(given, [0] * len(scanned)) for given in (scan_input_axes, scan_input_directions))
-    sequences, rows = [move_axis(x, axis, 0) for x, axis in zip(scanned, axes, strict=True)], []
-    count = sequences[0].shape[0]
-    require(all(x.shape[0] == count for x in sequences), "its sequences differ in length")
+    sequences, rows = [move_axes(x, [axis], [0]) for x, axis in zip(scanned, axes, strict=True)], []
+    count = fixed(sequences[0].shape[0])
+    require(all(fixed(x.shape[0]) == count for x in sequences), "its sequences differ in length")
     require(0 < count <= MAX_ITERATIONS, f"it has {count} iterations, but from 1 to {MAX_ITERATIONS} can be unrolled")
     for n in range(count):
         results = body(

@@ -1,11 +1,11 @@
-"""A model and the inputs of one call, as a graph."""
+"""Builds the graph of a model for the inputs of one call."""
 
 from collections.abc import Mapping, Sequence
 
 from tilewright.errors import require
-from tilewright.frontend.onnx.nodes import Scope, needed_nodes, opsets_of
+from tilewright.frontend.onnx.nodes import NodeConverter, needed_nodes, opsets_of
 from tilewright.frontend.onnx.reading import Source
-from tilewright.graph.values import Graph, Value
+from tilewright.graph.values import Graph, Value, as_value
 from tilewright.ir.calls import Array
 from tilewright.ir.tensor import Tensor
 
@@ -16,16 +16,15 @@ def add_model(
     """Adds a model's nodes to a graph. Returns the value of each feed, and those with the `names`."""
     proto, inputs = source.proto, {}
     with graph.building():
-        for graph.label, feed in feeds.items():
-            inputs[graph.label] = graph.add(
-                None, feed.shape, feed.dtype, array=None if isinstance(feed, Tensor) else feed
-            )
+        for name, feed in feeds.items():
+            graph.label = name
+            inputs[name] = graph.add(None, feed.shape, feed.dtype, array=None if isinstance(feed, Tensor) else feed)
         functions = {(own.domain, own.name, own.overload): own for own in proto.functions}
-        scope = Scope({**source.weights, **inputs}, opsets_of(proto), functions)
+        scope = NodeConverter({**source.weights, **inputs}, opsets_of(proto), functions)
         scope.run(needed_nodes(proto.graph.node, names))
         for name in names:
             require(scope.values.get(name) is not None, f"no node gives the output {name}")
-        outputs = scope.results(names)
+        outputs = list(map(as_value, scope.results(names)))
     for declared in (declared for declared in source.outputs if declared.name in names and declared.dtype is not None):
         dtype = outputs[names.index(declared.name)].dtype
         require(

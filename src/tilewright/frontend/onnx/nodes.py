@@ -13,11 +13,14 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, defs, helper, numpy_helper
 
+from tilewright.arrays.lazy import LazyArray, constant
+from tilewright.arrays.shapes import as_shape
 from tilewright.errors import Error, require
-from tilewright.frontend.onnx.control import Body
+from tilewright.frontend.onnx.control import Subgraph
 from tilewright.frontend.onnx.registry import CONVERTERS, OLD_CONVERTERS, Converter
-from tilewright.graph.values import Value, constant, current_graph
+from tilewright.graph.values import current_graph
 from tilewright.ir.calls import Array
+from tilewright.ir.notation import index_text
 
 _MODULES = "elementwise old_opsets quantized recurrent reductions resampling shapes windows"
 for _module in _MODULES.split():
@@ -87,14 +90,19 @@ def _function(text: bytes) -> onnx.FunctionProto:
     return cast(onnx.FunctionProto, onnx.FunctionProto.FromString(text))
 
 
+def _type_proto(x: LazyArray) -> bytes:
+    code = helper.np_dtype_to_tensor_dtype(x.dtype)
+    return bytes(helper.make_tensor_type_proto(code, [extent.constant for extent in x.shape]).SerializeToString())
+
+
 @cache
 def _keywords(converter: Converter) -> frozenset[str]:
     return frozenset(inspect.signature(converter).parameters)
 
 
 @dataclass(frozen=True)
-class Scope:
-    values: MutableMapping[str, Value | Array | None]
+class NodeConverter:
+    values: MutableMapping[str, LazyArray | Array | None]
     """A weight becomes a value when it is first used."""
     opsets: Mapping[str, int]
     functions: Functions
@@ -102,7 +110,7 @@ class Scope:
     """Of the node whose function this is the inside of."""
     depth: int = 0
 
-    def value(self, name: str) -> Value | None:
+    def value(self, name: str) -> LazyArray | None:
         if not name:
             return None
         require(name in self.values, f"it needs {name}, which no earlier node, input or weight gives")
@@ -110,7 +118,7 @@ class Scope:
             found = self.values[name] = constant(found)
         return found
 
-    def results(self, names: Iterable[str]) -> list[Value]:
+    def results(self, names: Iterable[str]) -> list[LazyArray]:
         found = {name: self.value(name) for name in names}
         return [value for value in map(found.get, names) if value is not None]
 
@@ -129,11 +137,13 @@ class Scope:
                 if self.depth:
                     raise Error(f"in {node.op_type}, {error}") from error
                 known = (self.values.get(name) for name in node.input)
-                given = ", ".join(f"{x.dtype}{list(x.shape)}" for x in known if x is not None)
+                given = ", ".join(
+                    f"{x.dtype}[{', '.join(map(index_text, as_shape(x.shape)))}]" for x in known if x is not None
+                )
                 raise Error(f"cannot compile the node {node_label(node)}, {node.op_type}({given}): {error}") from error
             self.values.update(zip(node.output, results, strict=False))
 
-    def _node(self, node: onnx.NodeProto, inputs: list[Value | None]) -> Sequence[Value | None]:
+    def _node(self, node: onnx.NodeProto, inputs: list[LazyArray | None]) -> Sequence[LazyArray | None]:
         given = ((a.name, self.attributes.get(a.ref_attr_name) if a.ref_attr_name else a) for a in node.attribute)
         attributes = {name: attribute for name, attribute in given if attribute is not None}
         if function := self.functions.get((node.domain, node.op_type, node.overload)):
@@ -147,13 +157,13 @@ class Scope:
         keywords = {name: self._attribute(attribute) for name, attribute in attributes.items()}
         keywords |= {name: fact for name, fact in facts.items() if name in _keywords(converter)}
         result = converter(*inputs, **keywords)
-        return [result] if isinstance(result, Value) else result
+        return [result] if isinstance(result, LazyArray) else result
 
     def _definition(
         self,
         schema: Any,
         node: onnx.NodeProto,
-        inputs: Sequence[Value | None],
+        inputs: Sequence[LazyArray | None],
         attributes: Mapping[str, AttributeProto],
     ) -> onnx.FunctionProto:
         fixed, varying = schema.function_opset_versions, schema.context_dependent_function_opset_versions
@@ -166,25 +176,22 @@ class Scope:
         for name, attribute in attributes.items():
             own.attribute.append(attribute)
             own.attribute[-1].name = name
-        types = [
-            b""
-            if x is None
-            else helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape).SerializeToString()
-            for x in inputs
-        ]
+        types = [b"" if x is None else _type_proto(x) for x in inputs]
         text = schema.get_context_dependent_function_with_opset_version(version, own.SerializeToString(), types)
         require(text, "ONNX has no definition of it for these inputs and attributes")
         return _function(text)
 
     def _call(
-        self, function: onnx.FunctionProto, inputs: Sequence[Value | None], attributes: Mapping[str, AttributeProto]
-    ) -> list[Value | None]:
+        self, function: onnx.FunctionProto, inputs: Sequence[LazyArray | None], attributes: Mapping[str, AttributeProto]
+    ) -> list[LazyArray | None]:
         values: dict[str, Any] = dict.fromkeys(function.input) | dict(zip(function.input, inputs, strict=False))
-        inner = Scope(values, {**self.opsets, **opsets_of(function)}, self.functions, attributes, self.depth + 1)
+        inner = NodeConverter(
+            values, {**self.opsets, **opsets_of(function)}, self.functions, attributes, self.depth + 1
+        )
         inner.run(function.node)
         return [inner.value(name) if name in values else None for name in function.output]
 
-    def _subgraph(self, graph: onnx.GraphProto, *inputs: Value) -> list[Value]:
+    def _subgraph(self, graph: onnx.GraphProto, *inputs: LazyArray) -> list[LazyArray]:
         own: dict[str, Any] = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
         require(len(inputs) <= len(graph.input), f"its body takes {len(graph.input)} inputs, and not {len(inputs)}")
         own |= {info.name: value for info, value in zip(graph.input, inputs, strict=False)}
@@ -205,5 +212,5 @@ class Scope:
             case AttributeProto.SPARSE_TENSOR:
                 return dense(value)
             case AttributeProto.GRAPH:
-                return Body(partial(self._subgraph, value), value.output)
+                return Subgraph(partial(self._subgraph, value), value.output)
         return value

@@ -4,28 +4,28 @@ import math
 from collections.abc import Sequence
 from functools import partial
 
-from tilewright.arrays.products import matmul
-from tilewright.arrays.recurrent import recur, relu, sigmoid
-from tilewright.arrays.shapes import concatenate, full, move_axis, pick, reshape, split, stack, transpose
+from tilewright.arrays.contract import matmul
+from tilewright.arrays.lazy import LazyArray
+from tilewright.arrays.movement import concatenate, full, move_axes, pick, reshape, split, stack, swap_axes, transpose
+from tilewright.arrays.recurrent import ACTIVATIONS, recur
 from tilewright.frontend.onnx.registry import CONVERTERS, one_of
-from tilewright.graph.values import Value
 from tilewright.ir.dtypes import INT32
+from tilewright.ir.index import Index
 
-_ACTIVATIONS = {"sigmoid": sigmoid, "tanh": math.tanh, "relu": relu}
 _USUAL = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh", "Tanh"]}
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
 
 def _layer(
     kind: str,
-    x: Value,
-    w: Value,
-    r: Value,
-    bias: Value | None = None,
-    lengths: Value | None = None,
-    state: Value | None = None,
-    cell: Value | None = None,
-    peepholes: Value | None = None,
+    x: LazyArray,
+    w: LazyArray,
+    r: LazyArray,
+    bias: LazyArray | None = None,
+    lengths: LazyArray | None = None,
+    state: LazyArray | None = None,
+    cell: LazyArray | None = None,
+    peepholes: LazyArray | None = None,
     /,
     *,
     activations: Sequence[str] | None = None,
@@ -37,22 +37,22 @@ def _layer(
     layout: int = 0,
     input_forget: int = 0,
     linear_before_reset: int = 0,
-) -> list[Value]:
-    """None of the supported activations has an alpha or a beta."""
+) -> list[LazyArray]:
+    """Converts a layer of one `kind`. None of the supported activations has an alpha or a beta."""
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     backward = ways[one_of("direction", direction, *ways)]
     names = activations or _USUAL[kind] * len(backward)
-    functions = [_ACTIVATIONS[one_of("an activation", name.lower(), *_ACTIVATIONS)] for name in names]
+    functions = [ACTIVATIONS[one_of("an activation", name.lower(), *ACTIVATIONS)] for name in names]
     if layout:
-        x, state, cell = (
-            move_axis(x, 0, 1),
-            *(None if each is None else move_axis(each, 0, 1) for each in (state, cell)),
-        )
-    (count, batch, _), units, gates, wide, results = x.shape, r.shape[-1], _GATES[kind], x.widened().dtype, []
+        x = swap_axes(x, 0, 1)
+        state, cell = (None if each is None else swap_axes(each, 0, 1) for each in (state, cell))
+    count, batch, _ = x.shape
+    units, gates, wide = r.shape[-1], _GATES[kind], x.widened().dtype
+    results = []
     lengths = full([batch], count, INT32) if lengths is None else reshape(lengths, [batch])
     for way, is_backward in enumerate(backward):
 
-        def own(value: Value | None, *shape: int, way: int = way) -> Value:
+        def own(value: LazyArray | None, *shape: Index | int, way: int = way) -> LazyArray:
             return full(shape, 0, wide) if value is None else reshape(pick(value, 0, way).widened(), shape)
 
         first, second = (pick(own(bias, 2, gates, units), 0, n) for n in range(2))
@@ -72,7 +72,7 @@ def _layer(
         mine = functions[way * len(_USUAL[kind]) :][: len(_USUAL[kind])]
         results.append(recur(kind, operands, mine, clip, is_backward, bool(input_forget or linear_before_reset)))
     states, *last = (stack(parts, -3).astype(x.dtype) for parts in zip(*results, strict=True))
-    return [move_axis(states, 2, 0), *(move_axis(each, 0, 1) for each in last)] if layout else [states, *last]
+    return [move_axes(states, [2], [0]), *(swap_axes(each, 0, 1) for each in last)] if layout else [states, *last]
 
 
 CONVERTERS.update({kind: partial(_layer, kind) for kind in _GATES})

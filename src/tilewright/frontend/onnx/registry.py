@@ -9,20 +9,25 @@ from typing import Any, TypeVar
 
 from onnx import TensorProto
 
+from tilewright.arrays.lazy import LazyArray
+from tilewright.arrays.shapes import shape_text
 from tilewright.errors import require
-from tilewright.graph.values import Value, current_graph
+from tilewright.graph.values import as_value, current_graph
 from tilewright.ir.dtypes import TYPE_NAMES, DType, dtype_named, is_float
+from tilewright.ir.index import ONE
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-Converter = Callable[..., Value | Sequence[Value | None]]
+Converter = Callable[..., LazyArray | Sequence[LazyArray | None]]
 
 CONVERTERS: dict[str, Converter] = {}
 OLD_CONVERTERS: dict[tuple[str, int], Converter] = {}
-"""For the versions of an operator that take other inputs or attributes, each by the opset that brought it."""
+"""The functions for versions of an operator that take other inputs or attributes, each by the opset that brought it."""
 
 
 def converts(*names: str) -> Callable[[F], F]:
+    """Registers a function for the current version of some operators."""
+
     def register(function: F) -> F:
         CONVERTERS.update(dict.fromkeys(names, function))
         return function
@@ -31,6 +36,8 @@ def converts(*names: str) -> Callable[[F], F]:
 
 
 def converts_old(name: str, *versions: int) -> Callable[[F], F]:
+    """Registers a function for older versions of an operator."""
+
     def register(function: F) -> F:
         OLD_CONVERTERS.update({(name, version): function for version in versions})
         return function
@@ -38,25 +45,28 @@ def converts_old(name: str, *versions: int) -> Callable[[F], F]:
     return register
 
 
-def numbers(value: Value | Sequence[Any] | None, default: Any = ()) -> list[Any]:
-    """Those of an input, which are then compiled in, or of an attribute that it has replaced in later opsets."""
-    if isinstance(value, Value):
-        array = current_graph().elements(value).ravel()
+def numbers(value: LazyArray | Sequence[Any] | None, default: Any = ()) -> list[Any]:
+    """Returns the numbers of an input, which are then compiled in, or of the attribute that it has replaced."""
+    if isinstance(value, LazyArray):
+        array = current_graph().elements(as_value(value)).ravel()
         return list((array.astype(float) if is_float(array.dtype) else array).tolist())
     return list(default if value is None else value)
 
 
-def single(value: Value) -> Any:
-    require(value.size == 1, f"an input of shape {value.shape} should be one number")
+def single(value: LazyArray) -> Any:
+    """Returns the only number of an input, which is then compiled in."""
+    require(value.size == ONE, f"an input of shape {shape_text(value.shape)} should be one number")
     return numbers(value)[0]
 
 
 def one_of(attribute: str, value: Any, *options: Any) -> Any:
+    """Checks that an attribute has one of some values, and returns it."""
     require(value in options, f"{attribute} is {value!r}, but it must be one of {', '.join(map(repr, options))}")
     return value
 
 
 def element_type(code: int) -> DType:
+    """Converts ONNX's number for a type."""
     name = TensorProto.DataType.Name(code).lower() if code in TensorProto.DataType.values() else str(code)
     name = {"float": "float32", "double": "float64"}.get(name, name)
     require(name in TYPE_NAMES, f"the type {name} is not supported. The types are {', '.join(TYPE_NAMES)}")

@@ -1,26 +1,28 @@
 """ONNX's Resize and GridSample. Resize's positions and weights follow from the shapes, so they are tables."""
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
 
 from tilewright.arrays.elementwise import saturated
-from tilewright.arrays.resampling import filter_along, sample, take_along
-from tilewright.arrays.shapes import along, axes_in
+from tilewright.arrays.lazy import LazyArray, constant
+from tilewright.arrays.movement import along
+from tilewright.arrays.reduce import as_float
+from tilewright.arrays.resample import filter_along, sample, take_nearest
+from tilewright.arrays.shapes import axes_of, fixed
 from tilewright.arrays.terms import where
 from tilewright.errors import require
 from tilewright.frontend.onnx.registry import converts, numbers, one_of
-from tilewright.graph.values import Value, constant
 from tilewright.ir.calls import Array
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, DType, is_float
+from tilewright.ir.index import ZERO
 
 _TIE = np.float32(1e-6)
 """ONNX Runtime takes a position this near to the middle of two pixels for a tie."""
 
 
 def _origins(rule: str, extent: int, count: int, scale: float, region: Sequence[float], dtype: DType) -> Array:
-    """Where in the input each result lies.
+    """Returns where in the input each result lies.
 
     Which pixel is the nearest depends on how these are rounded, so in float32 each step rounds as in ONNX Runtime.
     """
@@ -53,26 +55,12 @@ def _nearest(origins: Array, rounding: str) -> Array:
     return np.asarray(roundings[one_of("nearest_mode", rounding, *roundings)])
 
 
-def _filter(origins: Array, extent: int, a: float | None, stretch: float, excludes: bool) -> tuple[Array, Array]:
-    """A cubic one with the coefficient `a`, or else a linear one."""
-    radius = math.ceil((1 if a is None else 2) * stretch)
-    positions = np.floor(origins)[:, None] + np.arange(1 - radius, radius + 1)
-    d = abs(positions - origins[:, None]) / stretch
-    if a is None:
-        weights = np.maximum(1 - d, 0)
-    else:
-        weights = np.select([d <= 1, d < 2], [((a + 2) * d - a - 3) * d * d + 1, a * (((d - 5) * d + 8) * d - 4)])
-    weights *= (not excludes) | ((positions >= 0) & (positions < extent))
-    totals = weights.sum(1, keepdims=True)
-    return positions.clip(0, extent - 1), weights / np.where(totals, totals, 1)
-
-
 @converts("Resize")
 def resize(
-    x: Value,
-    roi: Value | None = None,
-    scales: Value | None = None,
-    sizes: Value | None = None,
+    x: LazyArray,
+    roi: LazyArray | None = None,
+    scales: LazyArray | None = None,
+    sizes: LazyArray | None = None,
     *,
     antialias: int = 0,
     axes: Sequence[int] | None = None,
@@ -83,11 +71,16 @@ def resize(
     keep_aspect_ratio_policy: str = "stretch",
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
-) -> Value:
-    """An empty `nearest_mode` rounds as before opset 11."""
-    own, rule = axes_in(numbers(axes, range(x.rank)), x.rank), coordinate_transformation_mode
-    extents, factors, counts = [x.shape[axis] for axis in own], numbers(scales), numbers(sizes)
-    require(len(factors) + len(counts) == len(own) and x.size, "it needs a scale or a size for each axis of an image")
+) -> LazyArray:
+    """Converts `Resize`. An empty `nearest_mode` rounds as before opset 11."""
+    own, rule = axes_of(numbers(axes, range(x.rank)), x.rank), coordinate_transformation_mode
+    factors, counts = numbers(scales), numbers(sizes)
+    is_complete = len(factors) + len(counts) == len(own) and ZERO not in x.shape
+    require(is_complete, "it needs a scale or a size for each axis of an image")
+    if factors and not rule.startswith("tf_"):  # an axis with the scale 1 needs no table, and may stay symbolic
+        own = [axis for axis, factor in zip(own, factors, strict=True) if factor != 1]
+        factors = [factor for factor in factors if factor != 1]
+    extents = [fixed(x.shape[axis]) for axis in own]
     if counts:
         factors = [count / extent for count, extent in zip(counts, extents, strict=True)]
         if one_of("its policy", keep_aspect_ratio_policy, "stretch", "not_larger", "not_smaller") != "stretch":
@@ -98,7 +91,8 @@ def resize(
     if counts == extents and not crops:
         return x  # as in ONNX Runtime and PyTorch, even if the scales are not quite 1
     corners = (numbers(roi) if crops else []) or [0] * len(own) + [1] * len(own)
-    result, masks = x if is_nearest else x.widened() if is_float(x.dtype) else x.astype(FLOAT64), []
+    result = x if is_nearest else as_float(x)
+    masks = []
     for axis, extent, count, scale, *region in zip(
         own, extents, counts, factors, corners, corners[len(own) :], strict=False
     ):
@@ -108,13 +102,13 @@ def resize(
         if is_nearest:
             if scale != 1 or crops:
                 rounding = nearest_mode or ("ceil" if scale < 1 else "floor")
-                result = take_along(result, axis, _nearest(origins, rounding).clip(0, extent - 1))
+                result = take_nearest(result, axis, _nearest(origins, rounding).clip(0, extent - 1))
             continue
         origins = _origins(rule, extent, count, scale, region, FLOAT64)
         if not np.array_equal(origins, np.arange(extent)):
-            stretch, a = max(1 / scale, 1) if antialias else 1, cubic_coeff_a if mode == "cubic" else None
-            positions, weights = _filter(origins, extent, a, stretch, bool(exclude_outside))
-            result = filter_along(result, axis, positions, weights, is_ragged=bool(antialias))
+            stretch = max(1 / scale, 1) if antialias else None
+            cubic = cubic_coeff_a if mode == "cubic" else None
+            result = filter_along(result, axis, origins, cubic, stretch, bool(exclude_outside))
     for outside in masks:
         result = where(outside, extrapolation_value, result)
     return result.astype(x.dtype) if is_nearest or is_float(x.dtype) else saturated(result.apply("rint"), x.dtype)
@@ -122,8 +116,8 @@ def resize(
 
 @converts("GridSample")
 def grid_sample(
-    x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
-) -> Value:
+    x: LazyArray, grid: LazyArray, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> LazyArray:
     kind = one_of("mode", mode.removeprefix("bi"), "nearest", "linear", "cubic")
     return sample(
         x, grid, kind, one_of("padding_mode", padding_mode, "zeros", "border", "reflection"), bool(align_corners)

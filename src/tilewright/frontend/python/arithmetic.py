@@ -7,6 +7,7 @@ from functools import partial, reduce
 
 import numpy as np
 
+from tilewright.arrays.terms import operator_for
 from tilewright.dialect.python_operators import INDEX_COMPARISONS, PYTHON_FUNCTIONS
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import computed, convert, is_narrow_product, narrow_product_refusal, truth
@@ -68,8 +69,6 @@ UFUNCS: dict[str, np.ufunc] = {
 
 
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
-_ON_BOOLS = {"add": "bitor", "mul": "bitand", "invert": "not"}
-_ON_INTEGERS = {"maximum": "max", "minimum": "min", "fmax": "max", "fmin": "min"}
 _MAX_POWER = 4
 _INDEX_LIMIT = 1 << 61
 """Indices stay below this, so that sums and differences of a few of them fit 64 bits."""
@@ -273,11 +272,6 @@ def _compare_integers(builder: Builder, name: str, first: Value, second: Value) 
     if_negative = getattr(operator, name)(*((0, -1) if signed is right else (-1, 0)))
     negative = Op("lt", (signed, const(0, signed.dtype)))
     return select(negative, const(if_negative, BOOL), Op(name, (cast_to(wide, left), cast_to(wide, right))))
-
-
-def operator_for(name: str, dtype: DType) -> str:
-    """Returns the IR's operator for one of NumPy's functions on a type."""
-    return name if is_float(dtype) else _ON_INTEGERS.get(name, _ON_BOOLS.get(name, name) if dtype == BOOL else name)
 
 
 def _operation(builder: Builder, name: str, values: Sequence[Expr]) -> Expr:

@@ -1,4 +1,4 @@
-"""Whole arrays inside a kernel: making them, matching their shapes, and assigning to them."""
+"""Whole arrays inside a kernel: converting values to them, giving them memory, and assigning to them."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -7,6 +7,8 @@ from typing import Literal, cast
 import numpy as np
 
 from tilewright.analysis.dependences import precedes
+from tilewright.arrays.movement import broadcast_to
+from tilewright.arrays.shapes import Shape, same_shape, unclamped
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import as_index, computed, convert, stored
 from tilewright.frontend.python.mixed import kept_cases, presence_in, promotion, represented
@@ -31,7 +33,7 @@ from tilewright.ir.dtypes import TYPE_NAMES, DType, is_float, is_supported
 from tilewright.ir.expr import (
     FALSE,
     TRUE,
-    FailureKind,
+    Cast,
     Load,
     Select,
     at_least,
@@ -42,15 +44,13 @@ from tilewright.ir.expr import (
     negation,
 )
 from tilewright.ir.growth import is_oversized
-from tilewright.ir.index import ONE, ZERO, Compound, Expr, Index, datum, greatest, has_data, index
+from tilewright.ir.index import ONE, ZERO, Expr, Index, datum, greatest, has_data, index
 from tilewright.ir.node import find
-from tilewright.ir.notation import index_text, tuple_text
 from tilewright.ir.stmt import Axis, Loop
-
-Shape = tuple[Index, ...]
 
 
 def element_type(value: Value) -> DType:
+    """Converts a `dtype` argument."""
     dtype: DType | None = computed(np.dtype, value) if is_known(value) else None
     if dtype is None or not is_supported(dtype):
         raise Refusal(f"{describe(value)} is not a supported type", type_advice(dtype))
@@ -58,18 +58,20 @@ def element_type(value: Value) -> DType:
 
 
 def type_advice(dtype: DType | None) -> str:
+    """Returns advice for a type that kernels do not support."""
     if dtype is not None and dtype.kind == "c":
         return COMPLEX_ADVICE
     return f"The types are {', '.join(TYPE_NAMES)}, in the machine's byte order."
 
 
 def as_array(builder: Builder, value: Value) -> View:
-    """A number, or a tuple of numbers or of arrays, becomes one. Only a float type may depend on the path."""
+    """Converts a number, a range or a tuple to an array. Only a float type may depend on the path."""
     check_type(view := typed_array(builder, value))
     return view
 
 
 def check_type(view: View) -> None:
+    """Refuses an array whose type depends on the path taken, unless it is a float on every path."""
     if not all(is_float(dtype) for _, dtype in view.types):
         names = " or ".join(sorted(dtype.name for _, dtype in view.types))
         raise Refusal(f"the type of {view.label} is {names}, depending on the path taken", _cast_advice(view))
@@ -80,7 +82,7 @@ def _cast_advice(view: View) -> str:
 
 
 def typed_array(builder: Builder, value: Value) -> View:
-    """As `as_array`, for a caller that keeps the array's `types`, or needs only its values."""
+    """Converts as `as_array` does, for a caller that keeps the array's `types`, or needs only its values."""
     if isinstance(value, tuple):
         return table(builder, value)
     if isinstance(value, Iteration) and value.reusable:  # a range
@@ -103,7 +105,7 @@ def typed_array(builder: Builder, value: Value) -> View:
 
 
 def steady(builder: Builder, value: Value) -> Value:
-    """A number is evaluated here, rather than for each element."""
+    """Evaluates a number here, so that it is not evaluated again for each element."""
     if (
         not isinstance(value, Scalar)
         or value.pure
@@ -115,6 +117,7 @@ def steady(builder: Builder, value: Value) -> Value:
 
 
 def table(builder: Builder, items: Sequence[Value], dtype: DType | None = None) -> View:
+    """Stores numbers, or arrays of one shape, as the rows of a new array."""
     rows = [item if is_number(item) else typed_array(builder, item) for item in items]
     presence: dict[DType, Expr] = {}
     for row in rows or [0.0]:
@@ -123,7 +126,7 @@ def table(builder: Builder, items: Sequence[Value], dtype: DType | None = None) 
     dtype, types = promotion(builder, "this array", rows, presence) if dtype is None else (dtype, ())
     shapes = [row.shape if isinstance(row, View) else () for row in rows] or [()]
     for shape in shapes:
-        same_shape(builder, shapes[0], shape, "the rows of an array must have one shape")
+        same_shape(shapes[0], shape, "the rows of an array must have one shape")
     result = allocated(builder, (index(len(rows)), *shapes[0]), dtype)
     for number, row in enumerate(rows):
         assign(builder, result.mapped(shapes[0], (index(number), *positions(len(shapes[0])))), row)
@@ -134,13 +137,13 @@ def table(builder: Builder, items: Sequence[Value], dtype: DType | None = None) 
 
 
 def fixed_index(builder: Builder, value: Value, role: str) -> Index:
-    """One that later stores cannot change."""
+    """Converts a value to an index that later stores cannot change."""
     given = as_index(builder, value, role)
     return datum(builder.keep("bound", given)) if has_data(given) else given
 
 
 def shape_of(builder: Builder, given: Value) -> Shape:
-    """From an integer or a tuple of them."""
+    """Converts an integer, or a tuple of them, to the shape of a new array."""
     shape = tuple(fixed_index(builder, n, "an extent") for n in (given if isinstance(given, tuple) else (given,)))
     for extent in shape:
         builder.check(at_least(extent, 0), "range", "the shape of a new array has a negative extent")
@@ -148,64 +151,8 @@ def shape_of(builder: Builder, given: Value) -> Shape:
     return tuple(extent if extent.terms or extent.offset >= 0 else ZERO for extent in shape)
 
 
-def shape_text(shape: Shape) -> str:
-    return tuple_text(list(map(index_text, shape)))
-
-
-def unclamped(extent: Index) -> Index:
-    """A count without its `max(..., 0)`, which a loop does not need."""
-    match extent.terms:
-        case [(Compound("max", (Index() as count, Index((), 0))), 1)] if not extent.offset:
-            return count
-    return extent
-
-
-def same_extent(builder: Builder, first: Index, second: Index, problem: str, kind: FailureKind = "range") -> None:
-    if first != second and builder.counterexample(equal(first, second)) is not None:
-        builder.tie(unclamped(first), unclamped(second))
-        builder.check(equal(first, second), kind, problem)
-
-
-def same_shape(builder: Builder, first: Shape, second: Shape, problem: str) -> None:
-    problem = f"{problem}, but they are {shape_text(first)} and {shape_text(second)}"
-    if len(first) != len(second):
-        raise Refusal(problem)
-    for pair in zip(first, second, strict=True):
-        same_extent(builder, *pair, problem)
-
-
-def broadcast_extent(builder: Builder, first: Index, second: Index, problem: str) -> Index:
-    for own, other in (first, second), (second, first):
-        if own == ONE:
-            return other
-        if builder.hint(own) == 1 and builder.hint(other) != 1:
-            builder.tie(unclamped(own), ONE)
-    same_extent(builder, first, second, problem)
-    if builder.is_on_sizes(agree := equal(first, second)):  # a known extent of 1 would be broadcast
-        builder.assume(disjunction([agree, conjunction(negation(equal(own, 1)) for own in (first, second))]))
-    return second if first.terms and not second.terms else first
-
-
-def broadcast_shape(builder: Builder, views: Sequence[View]) -> Shape:
-    shape: Shape = ()
-    for view in views:
-        problem = f"the shapes {shape_text(shape)} and {shape_text(view.shape)} cannot be broadcast together"
-        pair = [(ONE,) * (max(len(shape), view.rank) - len(own)) + own for own in (shape, view.shape)]
-        shape = tuple(broadcast_extent(builder, a, b, problem) for a, b in zip(*pair, strict=True))
-    return shape
-
-
-def broadcast_to(builder: Builder, view: View, shape: Shape) -> View:
-    problem = f"{view.label}, of shape {shape_text(view.shape)}, does not fit the shape {shape_text(shape)}"
-    padded = (ONE,) * (view.rank - len(shape)) + shape
-    for own, wanted in zip(view.shape[::-1], padded[::-1], strict=False):
-        if broadcast_extent(builder, own, wanted, problem) != wanted:
-            same_extent(builder, own, wanted, problem)
-    at = (ZERO,) * (view.rank - len(shape)) + positions(len(shape))
-    return replace(view, shape=shape, value=view.broadcast(at))
-
-
 def box(at: Sequence[Index], shape: Sequence[Index]) -> list[Axis]:
+    """Returns the loops in which these variables run through a shape."""
     return [Axis(str(value.name), ZERO, extent) for value, extent in zip(at, shape, strict=True)]
 
 
@@ -213,7 +160,7 @@ def box(at: Sequence[Index], shape: Sequence[Index]) -> list[Axis]:
 
 
 def origins(builder: Builder, shape: Shape, at: Sequence[Index], *formulas: Expr) -> Shape:
-    """For each position, where the slice that it runs along starts, if that and its length change in a loop.
+    """Returns for each position the start of the slice that it runs along, if that and its length change in a loop.
 
     Counting from there makes `A[i, i:]` the triangle that it is.
     """
@@ -233,7 +180,7 @@ def origins(builder: Builder, shape: Shape, at: Sequence[Index], *formulas: Expr
 
 
 def allocated(builder: Builder, shape: Shape, dtype: DType, stem: str | None = None, starts: Shape = ()) -> View:
-    """A shape that changes from one iteration to the next gets the room for its largest, from `starts` on."""
+    """Allocates an array. A shape that changes in a loop gets the room for its largest, counted from `starts`."""
     starts = starts or (ZERO,) * len(shape)
     sizes = {size.name: builder.ranges[size.name] for size in builder.sizes}
     loops = {name: bounds for name, bounds in builder.ranges.items() if name not in sizes}
@@ -253,7 +200,7 @@ def allocated(builder: Builder, shape: Shape, dtype: DType, stem: str | None = N
 def for_each(
     builder: Builder, shape: Shape, starts: Shape, stem: str, body: Callable[[Shape], None], *outer: Index
 ) -> None:
-    """Its loops count from the `starts`, and `body` gets positions that count from zero."""
+    """Emits loops over a shape. They count from the `starts`, and `body` gets positions that count from zero."""
     if len(outer) == len(shape):
         body(outer)
     elif (extent := shape[len(outer)]) == ONE:
@@ -266,7 +213,7 @@ def for_each(
 
 
 def fill(builder: Builder, target: View, formula: Expr, stem: str = "i") -> None:
-    """Stores element by element."""
+    """Emits the loops that store a formula's value in each element of a view."""
 
     def store(at: Shape) -> None:
         place, value = (simplify(placed(part, at), builder.ranges) for part in (target.value, formula))
@@ -276,7 +223,7 @@ def fill(builder: Builder, target: View, formula: Expr, stem: str = "i") -> None
 
 
 def is_row_major(builder: Builder, view: View) -> bool:
-    """Whether NumPy would certainly store what it computes from a view row by row."""
+    """Returns whether NumPy would certainly store what it computes from a view in row-major order."""
     for load in find(Load, view.value):
         offset = sum(
             (a * (builder.hint(b) or 0) for a, b in zip(load.indices, argument_strides(load.buffer), strict=True)), ZERO
@@ -294,21 +241,33 @@ def is_row_major(builder: Builder, view: View) -> bool:
     return True
 
 
-def copy_of(builder: Builder, view: View, stem: str | None = None, keeps_order: bool = False) -> View:
+def note_order(builder: Builder, result: View, *operands: View) -> None:
+    """Records that NumPy might not store a new array in row-major order, if it follows that of such operands."""
+    if result.is_stored and not all(is_row_major(builder, view) for view in operands):
+        builder.unordered.add(result.buffer.name)
+
+
+def is_plain(view: View) -> bool:
+    """Returns whether reading an element again costs no more than a load."""
+    value = view.value.value if isinstance(view.value, Cast) else view.value
+    return not value.variables or (isinstance(value, Load) and not any(n.compounds for n in value.indices))
+
+
+def copy_of(builder: Builder, view: View, stem: str | None = None) -> View:
+    """Stores a view in a new array."""
     result = allocated(
         builder, view.shape, view.dtype, stem, origins(builder, view.shape, positions(view.rank), view.value)
     )
     fill(builder, result, view.value if view.mask is None else Select(view.mask, view.value, const(0, view.dtype)))
-    if keeps_order and not is_row_major(builder, view):
-        builder.unordered.add(result.buffer.name)
     return replace(result, types=view.types)
 
 
 def in_memory(builder: Builder, view: View, stem: str | None = None) -> View:
-    """So that later stores to what it is computed from do not change it."""
+    """Stores a view that is still a formula, so that later stores to its operands do not change it."""
     if view.is_stored:
         return view
-    result = copy_of(builder, view, stem, keeps_order=True)
+    result = copy_of(builder, view, stem)
+    note_order(builder, result, view)
     if (mask := view.mask) is None:
         return result
     if not isinstance(mask, Load):
@@ -319,6 +278,7 @@ def in_memory(builder: Builder, view: View, stem: str | None = None) -> View:
 
 
 def check_writable(builder: Builder, view: View) -> None:
+    """Refuses a store to a view that cannot take one, and records it otherwise."""
     if not view.is_writable:
         raise Refusal(f"this view of {view.label} is read-only in NumPy")
     if view.types:
@@ -328,7 +288,7 @@ def check_writable(builder: Builder, view: View) -> None:
 
 
 def update(builder: Builder, target: View, value: Value, casting: Literal["same_kind", "unsafe"] = "unsafe") -> None:
-    """The user's `target[...] = value`."""
+    """Translates the user's `target[...] = value`."""
     check_writable(builder, target)
     if casting != "unsafe" and not np.can_cast(own := as_dtype(value), target.dtype, casting):
         raise Refusal(
@@ -338,11 +298,12 @@ def update(builder: Builder, target: View, value: Value, casting: Literal["same_
 
 
 def as_dtype(value: Value) -> DType:
+    """Returns the type of an array or a number."""
     return value.dtype if isinstance(value, View) else scalar(value).dtype
 
 
 def assign(builder: Builder, target: View, value: Value) -> None:
-    """All of the right side is read before anything is written."""
+    """Stores a number or an array in a view. All of it is read before anything is written."""
     if not isinstance(value, View | tuple):
         formula = stored(builder, value, target.dtype)
         formula = formula if is_known(value) else builder.keep("filling", formula)
@@ -352,25 +313,26 @@ def assign(builder: Builder, target: View, value: Value) -> None:
         if target.mask is not None and not is_masked_alike and any(extent != ONE for extent in source.shape):
             advice = "Select both sides with the same mask, or use np.where."
             raise Refusal(f"the number of elements that a mask selects from {target.label} depends on data", advice)
-        formula = _converted(builder, broadcast_to(builder, source, target.shape).value, target.dtype)
+        formula = converted(builder, broadcast_to(source, target.shape), target.dtype).value
     if target.mask is not None:
         formula = Select(target.mask, formula, target.value)
-    if _is_overtaken(builder, target, formula):
+    if _overwrites_its_source(builder, target, formula):
         formula = copy_of(builder, View(target.label, target.shape, formula), f"{target.buffer.name}_new").value
     fill(builder, target, formula)
 
 
 def untyped(value: Value) -> Value:
-    """An array of which only the values matter, and not which of several types it has."""
+    """Forgets which of several types an array has, for a caller to which only its values matter."""
     return replace(value, types=()) if isinstance(value, View) else value
 
 
-def _converted(builder: Builder, value: Expr, dtype: DType) -> Expr:
-    return convert(builder, Scalar(value, False), dtype)
+def converted(builder: Builder, view: View, dtype: DType) -> View:
+    """Converts each element to a type, as NumPy converts an operand."""
+    return View(view.label, view.shape, convert(builder, Scalar(view.value, False), dtype))
 
 
-def _is_overtaken(builder: Builder, target: View, formula: Expr) -> bool:
-    """Whether a store element by element could change what is read for a later element."""
+def _overwrites_its_source(builder: Builder, target: View, formula: Expr) -> bool:
+    """Returns whether storing element by element could change what is read for a later element."""
     now = positions(target.rank)
     earlier = tuple(index(f"m{axis}'") for axis in range(target.rank))
     written = cast(Load, target.element(earlier)).indices

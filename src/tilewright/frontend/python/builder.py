@@ -9,6 +9,7 @@ from functools import reduce
 
 from tilewright.analysis.messages import message
 from tilewright.analysis.proofs import counterexample, range_conditions
+from tilewright.errors import Error
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Type, Value, Variant, View
 from tilewright.ir.accesses import Context
@@ -380,6 +381,10 @@ class Builder:
     def failure(self, kind: FailureKind, problem: str) -> Failure:
         """Returns a run-time error that quotes the current line."""
         return Failure(kind, message(problem, self.origin))
+
+    def refusal(self, problem: str, kind: type[Error]) -> Refusal:
+        """Returns the exception with which an array operator rejects the current statement."""
+        return Refusal(problem, kind=kind)
 
     def demand(self, claim: Expr, kind: FailureKind, problem: str) -> bool:
         """Tries to enforce a claim before the kernel runs, by a proof or by a requirement on the sizes.

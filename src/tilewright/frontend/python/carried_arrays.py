@@ -8,8 +8,9 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
 
+from tilewright.arrays.shapes import Shape, same_shape
 from tilewright.frontend.python import lists
-from tilewright.frontend.python.arrays import Shape, allocated, assign, check_type, copy_of, same_shape
+from tilewright.frontend.python.arrays import allocated, assign, check_type, copy_of
 from tilewright.frontend.python.builder import Builder, Restart
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Listed, Scalar, Type, Value, View, describe
@@ -101,9 +102,7 @@ class CarriedArrays:
                     f"the variable {name} holds an array of {home.dtype}, and also {own}", "Give it one type."
                 )
             check_type(value)
-            same_shape(
-                builder, home.shape, value.shape, f"the arrays that the variable {name} holds must have one shape"
-            )
+            same_shape(home.shape, value.shape, f"the arrays that the variable {name} holds must have one shape")
             if self._is_shared(name, bindings):
                 problem = f"the variable {name} holds different arrays, one of which has another name and is changed"
                 builder.seal([value.buffer, home.buffer], Refusal(problem, _ADVICE), self.since)

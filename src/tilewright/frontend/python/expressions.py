@@ -10,17 +10,18 @@ import numpy as np
 
 from tilewright.dialect.python_operators import OPERATOR_NAMES
 from tilewright.errors import BoundsError
-from tilewright.frontend.numpy import elementwise, products
-from tilewright.frontend.numpy.written import ITEM_BY_ITEM, WRITTEN_METHODS
 from tilewright.frontend.python import library, lists
 from tilewright.frontend.python.arithmetic import logical_not, operate
+from tilewright.frontend.python.broadcasting import bounded, operator
 from tilewright.frontend.python.builder import Builder, OpenBody
 from tilewright.frontend.python.comprehensions import FOLDS, Comprehension, comprehension_loop
 from tilewright.frontend.python.conversions import as_index, computed, truth
 from tilewright.frontend.python.demanded_bits import kept_bits
+from tilewright.frontend.python.item_by_item import ITEM_BY_ITEM
 from tilewright.frontend.python.iterations import iteration
 from tilewright.frontend.python.mixed import Outcome, as_one_type, choice, kept_cases, one_of, represented, storage_for
 from tilewright.frontend.python.parameters import Parameters
+from tilewright.frontend.python.registry import FUNCTIONS, INLINED_METHODS
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Closure,
@@ -175,14 +176,14 @@ class Evaluator:
                 raise Refusal("this operator is not supported for a list", "Convert the list with np.array.")
             operands = lists.as_operand(self.builder, operands)
         if isinstance(op, ast.MatMult):
-            return products.matmul(self.builder, *operands)
+            return FUNCTIONS[np.matmul](self.builder, *operands)
         if type(op) not in OPERATOR_NAMES:
             raise Refusal("this operator is not supported in a kernel", "Write it as loops.")
         if isinstance(op, ast.Add) and all(isinstance(operand, tuple) for operand in operands):
             return operands[0] + operands[1]
         if any(isinstance(operand, View) for operand in operands):
-            return elementwise.operator(self.builder, OPERATOR_NAMES[type(op)], *operands)
-        numbers = (elementwise.bounded(self.builder, operand) for operand in operands)
+            return operator(self.builder, OPERATOR_NAMES[type(op)], *operands)
+        numbers = (bounded(self.builder, operand) for operand in operands)
         return operate(self.builder, OPERATOR_NAMES[type(op)], *numbers)
 
     def _thunk(self, node: ast.expr) -> Thunk:
@@ -193,7 +194,7 @@ class Evaluator:
             if name != "copy":
                 raise Refusal(f"the method {name} of lists is not supported in a kernel", lists.ADVICE)
             return Method(owner, name)
-        if isinstance(owner, View) and name in WRITTEN_METHODS:
+        if isinstance(owner, View) and name in INLINED_METHODS:
             return Method(owner, name)
         if is_mixed(owner):
             owner = as_one_type(owner, label.rpartition(".")[0])

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from types import FunctionType
 
-from tilewright.frontend.numpy import written
 from tilewright.frontend.python.arithmetic import extremum
 from tilewright.frontend.python.assignments import Assignments, check_no_closure
 from tilewright.frontend.python.builder import Builder
@@ -208,7 +207,8 @@ class Frame:
 
         Lines of our own NumPy replacements count as the user's line that calls them.
         """
-        return self.builder.origin if self.function.__module__ == written.__name__ else self.source.origin(line)
+        is_ours = (self.function.__module__ or "").startswith("tilewright.frontend.")
+        return self.builder.origin if is_ours else self.source.origin(line)
 
     # Statements
 

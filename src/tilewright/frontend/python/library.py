@@ -11,15 +11,22 @@ from typing import cast
 
 import numpy as np
 
-from tilewright.frontend.numpy import creation, elementwise, products, reductions, shapes  # noqa: F401 (they register)
-from tilewright.frontend.numpy.registry import ATTRIBUTES, FUNCTIONS, METHODS, UFUNC_METHODS, Handler
-from tilewright.frontend.numpy.written import WRITTEN, WRITTEN_METHODS
 from tilewright.frontend.python import iterations, rounding
 from tilewright.frontend.python.accumulators import checked_bounds, start_of, term_bounds
 from tilewright.frontend.python.arithmetic import extremum, math_function, operate, to_type
-from tilewright.frontend.python.arrays import as_array, typed_array
+from tilewright.frontend.python.arrays import as_array, in_memory, typed_array, untyped
+from tilewright.frontend.python.broadcasting import operator
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import computed
+from tilewright.frontend.python.registry import (
+    ATTRIBUTES,
+    FUNCTIONS,
+    INLINED_FUNCTIONS,
+    INLINED_METHODS,
+    METHODS,
+    UFUNC_METHODS,
+    Handler,
+)
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Method,
@@ -34,26 +41,28 @@ from tilewright.frontend.python.values import (
 )
 from tilewright.ir.calls import PYTHON_TYPES
 from tilewright.ir.dtypes import DTYPES, FLOAT64, TYPE_NAMES
+from tilewright.ir.index import ZERO
 from tilewright.ir.operators import OPERATORS
 
 
 def handler_of(function: Value) -> Handler | None:
     """Returns the function that translates calls of a library function, or None if there is none."""
     if isinstance(function, Method):
-        if function.name in WRITTEN_METHODS:
+        if function.name in INLINED_METHODS:
             return None
         handler = (UFUNC_METHODS if isinstance(function.owner, np.ufunc) else METHODS)[function.name]
         return lambda builder, *args, **keywords: call(builder, handler, (function.owner, *args), keywords)
     if isinstance(function, type) and issubclass(function, np.generic) and function.__name__ in TYPE_NAMES:
         return partial(_conversion, np.dtype(function), False)
-    return _HANDLERS.get(id(getattr(function, "__tilewright_as__", function)))
+    function = getattr(function, "__tilewright_as__", function)
+    return next((handler for known, handler in FUNCTIONS.items() if known is function), None)
 
 
 def helper_of(function: Value) -> FunctionType | None:
     """Returns the Python function to inline for a call: the user's own, or our replacement for one of NumPy's."""
     if isinstance(function, Method):
-        return cast(FunctionType | None, WRITTEN_METHODS.get(function.name))
-    helper = next((ours for theirs, ours in WRITTEN.items() if theirs is function), None)
+        return cast(FunctionType | None, INLINED_METHODS.get(function.name))
+    helper = next((ours for theirs, ours in INLINED_FUNCTIONS.items() if theirs is function), None)
     helper = helper or getattr(function, "__tilewright_function__", function)
     is_plain = isinstance(helper, FunctionType) and (helper.__module__ or "").partition(".")[0] != "numpy"
     return cast(FunctionType, helper) if is_plain and not handler_of(function) else None
@@ -97,10 +106,17 @@ def _extremum(name: str, builder: Builder, first: Value, /, *others: Value) -> V
     values = (first, *others) if others else first
     if isinstance(values, View) and values.rank == 1:
         kind = builder.list_type(values)
-        return Scalar(scalar(reductions.first_extreme(builder, name, values)).expr, bool(kind and kind.python))
+        return Scalar(scalar(_first_extreme(builder, name, values)).expr, bool(kind and kind.python))
     if not isinstance(values, tuple) or not values:
         raise Refusal(f"{name} takes two numbers or more, or a vector", f"For a larger array, use np.{name}.")
     return reduce(partial(extremum, builder, name), values)
+
+
+def _first_extreme(builder: Builder, name: str, vector: View) -> Value:
+    """Translates Python's `max` or `min` of a vector, which passes over a NaN unless that comes first."""
+    vector = in_memory(builder, as_array(builder, vector))
+    rest = FUNCTIONS[np.nanmax if name == "max" else np.nanmin](builder, untyped(vector))
+    return extremum(builder, name, Scalar(vector.element([ZERO]), False), rest)
 
 
 def _sum(builder: Builder, values: Value, /, start: Value = 0) -> Value:
@@ -118,7 +134,7 @@ def _sum(builder: Builder, values: Value, /, start: Value = 0) -> Value:
             builder.interval(view.shape[0])[1],
             builder.used_bits,
         )
-    return _on_arrays_or_numbers("add", builder, start, reductions.total(builder, view, 0, dtype))
+    return _on_arrays_or_numbers("add", builder, start, FUNCTIONS[np.sum](builder, view, 0, dtype))
 
 
 def _added(builder: Builder, is_checked: bool, total: Value, term: Value) -> Value:
@@ -135,7 +151,7 @@ def _element(value: Value) -> Scalar:
 
 def _on_arrays_or_numbers(name: str, builder: Builder, /, *operands: Value) -> Value:
     is_array = any(isinstance(operand, View) for operand in operands)
-    return (elementwise.operator if is_array else operate)(builder, name, *operands)
+    return (operator if is_array else operate)(builder, name, *operands)
 
 
 def _log(builder: Builder, value: Value, base: Value = None, /) -> Value:
@@ -153,7 +169,7 @@ def _math(name: str, builder: Builder, /, *operands: Value) -> Value:
 
 def _conversion(dtype: Value, python: bool, builder: Builder, value: Value = 0, /) -> Value:
     if isinstance(value, View | tuple) and not python:
-        return creation.as_type(builder, value, dtype)
+        return METHODS["astype"](builder, value, dtype)
     return to_type(builder, value, dtype, python)
 
 
@@ -191,6 +207,5 @@ _TABLE: dict[Value, Handler] = {
     zip: iterations.over_zip,
     itertools.product: iterations.over_product,
     np.ndindex: iterations.over_ndindex,
-    **FUNCTIONS,
 }
-_HANDLERS = {id(function): handler for function, handler in _TABLE.items()}
+FUNCTIONS.update(_TABLE)

@@ -8,15 +8,14 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import cast
 
+from tilewright.arrays.shapes import Shape, same_shape
 from tilewright.frontend.python.accumulators import check_narrow_total, note_start
 from tilewright.frontend.python.arrays import (
-    Shape,
     allocated,
     assign,
     fill,
     fixed_index,
     for_each,
-    same_shape,
     steady,
     table,
 )
@@ -101,7 +100,7 @@ def put(builder: Builder, owner: View, at: Sequence[Index], value: Value) -> Non
     """Copies a number or a list into a part of a list."""
     type_of(builder, value)
     part = owner.mapped(owner.shape[len(at) :], [*at, *positions(owner.rank - len(at))])
-    same_shape(builder, part.shape, shape_of(value), "a list keeps its shape in a kernel, so these must agree")
+    same_shape(part.shape, shape_of(value), "a list keeps its shape in a kernel, so these must agree")
     if isinstance(value, Listed):
         for n, item in enumerate(value):
             put(builder, owner, [*at, index(n)], item)

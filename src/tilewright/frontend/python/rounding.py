@@ -3,16 +3,13 @@
 import math
 from functools import partial
 
-import numpy as np
-
-from tilewright.frontend.numpy.elementwise import lifted
-from tilewright.frontend.numpy.registry import handles, into
 from tilewright.frontend.python.arithmetic import math_function, operate, to_type, ufunc
 from tilewright.frontend.python.arrays import fixed_index, steady
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import computed, truth
 from tilewright.frontend.python.extended_precision import product_error
 from tilewright.frontend.python.mixed import by_cases, choice
+from tilewright.frontend.python.registry import handles
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Scalar, Value, is_known, number, scalar, type_of
 from tilewright.ir.dtypes import BOOL, INT64, is_float
@@ -40,22 +37,17 @@ def _round(builder: Builder, /, number: Value, ndigits: Value = None) -> Value:
         return to_integer("rint", builder, number)
     if is_known(number) and is_known(ndigits):
         return computed(round, number, ndigits)
-    digits, scale = _scale(builder, ndigits)
+    digits, scale = rounding_scale(builder, ndigits)
 
     def one(value: Value) -> Value:
         if not type_of(value).python:
-            return _round_as_numpy(builder, digits, scale, value)
+            return round_as_numpy(builder, digits, scale, value)
         return (_round_float if is_float(type_of(value).dtype) else _round_integer)(builder, digits, scale, value)
 
     return by_cases(builder, one, steady(builder, scalar(number)))
 
 
-@handles(np.round, np.around, "round")
-def _numpy_round(builder: Builder, a: Value, decimals: Value = 0, out: Value = None) -> Value:
-    return into(builder, out, lifted(builder, partial(_round_as_numpy, builder, *_scale(builder, decimals)), a))
-
-
-def _scale(builder: Builder, given: Value) -> tuple[Value, Value]:
+def rounding_scale(builder: Builder, given: Value) -> tuple[Value, Value]:
     """Returns the number of digits, and ten to the power of its absolute value."""
     digits = number(fixed_index(builder, given, "the number of digits"))
     size = operate(builder, "abs", digits)
@@ -69,7 +61,7 @@ def _scale(builder: Builder, given: Value) -> tuple[Value, Value]:
     return digits, steady(builder, scale)
 
 
-def _round_as_numpy(builder: Builder, digits: Value, scale: Value, value: Value) -> Value:
+def round_as_numpy(builder: Builder, digits: Value, scale: Value, value: Value) -> Value:
     """Rounds as NumPy does: it scales, rounds to an integer and scales back, with a rounding error in each step."""
     do = partial(operate, builder)
     dtype = type_of(value).dtype

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.arrays.lazy import IndexFunction, LazyArray
+from tilewright.arrays.shapes import Extents, as_shape
 from tilewright.frontend.python.source import Refusal
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import PYTHON_TYPES
@@ -23,7 +25,7 @@ from tilewright.ir.dtypes import (
     limits,
 )
 from tilewright.ir.expr import TRUE, Load, const, constant_value, is_affine
-from tilewright.ir.index import ONE, ZERO, Expr, Index, has_data, index
+from tilewright.ir.index import Expr, Index, has_data, index
 from tilewright.ir.substitute import substitute
 
 Value = Any
@@ -116,8 +118,8 @@ def positions(rank: int) -> tuple[Index, ...]:
 
 
 @dataclass(frozen=True)
-class View:
-    """An array, as a formula for its element. `label` is what the user calls it."""
+class View(LazyArray):
+    """An array inside a kernel, as a formula for the element at `positions`."""
 
     label: str
     shape: tuple[Index, ...]
@@ -126,38 +128,43 @@ class View:
     """Whether it is part of a buffer. Otherwise it is still to be computed, before its statement ends."""
     is_writable: bool = True
     mask: Expr | None = None
-    """With one, it stands for just the elements at which that holds, as `x[x > 0]` does."""
+    """If given, the view stands for just the elements at which this holds, as `x[x > 0]` does."""
     types: tuple[tuple[Expr, DType], ...] = ()
     """If its type depends on the path taken: each with its condition. `value` then has one that holds them all."""
 
     @classmethod
     def of(cls, buffer: Buffer, label: str | None = None) -> "View":
+        """Returns the whole of a buffer."""
         return cls(label or buffer.name, buffer.shape, Load(buffer, positions(len(buffer.shape))), True)
 
     @property
     def dtype(self) -> DType:
+        """The type of its elements."""
         return self.value.dtype
 
     @property
-    def rank(self) -> int:
-        return len(self.shape)
-
-    @property
     def buffer(self) -> Buffer:
+        """The buffer that a stored view is part of."""
         assert isinstance(self.value, Load)
         return self.value.buffer
 
     def element(self, at: Sequence[Index]) -> Expr:
+        """Returns its formula for other indices."""
         return placed(self.value, at)
 
-    def broadcast(self, at: Sequence[Index]) -> Expr:
-        """Its element for one of a larger array."""
-        own = at[len(at) - self.rank :]
-        return self.element([ZERO if extent == ONE else value for extent, value in zip(self.shape, own, strict=True)])
+    def view(self, shape: Extents, source: IndexFunction) -> "View":
+        """Rearranges it. The result shares its elements if they are stored."""
+        return self.mapped(as_shape(shape), source(positions(len(shape))))
 
     def mapped(self, shape: Sequence[Index], at: Sequence[Index]) -> "View":
-        """The view whose element at `positions` is this one's at `at`."""
+        """Returns the view whose element at `positions` is this one's at `at`."""
         return replace(self, shape=tuple(shape), value=self.element(at))
+
+
+def as_view(array: LazyArray) -> View:
+    """Narrows the type of an array that an operator has built inside a kernel."""
+    assert isinstance(array, View)
+    return array
 
 
 def placed(formula: Expr, at: Sequence[Index]) -> Expr:

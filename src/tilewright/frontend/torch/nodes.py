@@ -16,6 +16,7 @@ from tilewright.errors import Error, require
 from tilewright.frontend.torch.registry import element_type
 from tilewright.frontend.torch.storage import exposed_copies, is_view, reads_layout
 from tilewright.frontend.torch.tracing import Tracer, UnknownOperatorError, is_number, is_strided_on_cpu
+from tilewright.frontend.translate import translate_routine
 from tilewright.graph.values import Graph, current_graph
 
 
@@ -69,7 +70,7 @@ def _problem_with(tracer: Tracer, node: Node) -> str | None:
     if not (isinstance(node.target, torch._ops.OpOverload) or is_number(node)) or reads_layout(node):
         return ""
     try:
-        with Graph().building():
+        with Graph(translate=translate_routine).building():
             known = {
                 given: map_aggregate(given.meta.get("val"), lambda example: _stand_in(tracer, example))
                 for given in node.all_input_nodes

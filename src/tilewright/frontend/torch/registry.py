@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from tilewright.arrays.reductions import reduce_axes
+from tilewright.arrays.lazy import LazyArray, constant
+from tilewright.arrays.reduce import reduce_axes
 from tilewright.errors import require
-from tilewright.graph.values import Value, constant, current_graph
 from tilewright.ir.dtypes import (
     FLOAT32,
     FLOAT64,
@@ -22,24 +22,24 @@ from tilewright.ir.dtypes import (
     is_integer,
     is_storage_only,
 )
+from tilewright.ir.index import ZERO, Index
 
 Converter = Callable[..., Any]
 C = TypeVar("C", bound=Converter)
 
 _UINT64 = dtype_named("uint64")
-_MODULUS = 1 << 64
 
 CONVERTERS: dict[str, Converter] = {}
-"""By the name of an operator, or of one of its overloads."""
+"""The converters, by the name of an operator, or of one of its overloads."""
 
 
 @dataclass(frozen=True)
 class Conversion:
-    """What a converter knows beside its arguments."""
+    """Holds what a converter knows beside its arguments."""
 
     result_type: DType
     """What PyTorch says of the operator's first result, which settles its rules of promotion."""
-    errors: list[Value]
+    errors: list[LazyArray]
     """The graph's conditions under which eager mode raises."""
 
 
@@ -47,6 +47,8 @@ conversion: ContextVar[Conversion] = ContextVar("conversion")
 
 
 def converts(*names: str) -> Callable[[C], C]:
+    """Registers a converter for some operators, or for single overloads of them."""
+
     def register(converter: C) -> C:
         CONVERTERS.update(dict.fromkeys(names, converter))
         return converter
@@ -55,6 +57,7 @@ def converts(*names: str) -> Callable[[C], C]:
 
 
 def converter_of(target: torch._ops.OpOverload) -> Converter | None:
+    """Looks up the converter of an overload."""
     if target.namespace not in ("aten", "prims"):
         return None
     prefix = "" if target.namespace == "aten" else "prims."
@@ -62,53 +65,56 @@ def converter_of(target: torch._ops.OpOverload) -> Converter | None:
 
 
 def element_type(dtype: torch.dtype) -> DType:
+    """Converts one of PyTorch's types to NumPy's."""
     require((name := str(dtype).removeprefix("torch.")) in TYPE_NAMES, f"its type is {name}")
     return dtype_named(name)
 
 
 def torch_type(dtype: DType) -> torch.dtype:
+    """Converts one of NumPy's types to PyTorch's."""
     found: torch.dtype = getattr(torch, dtype.name)
     return found
 
 
 def result_type() -> DType:
+    """Returns the type of the first result of the operator that is being converted."""
     return conversion.get().result_type
 
 
 def math_type() -> DType:
-    """The type that the result is computed in."""
+    """Returns the type that the result is computed in."""
     return FLOAT32 if is_storage_only(result_type()) else result_type()
 
 
-def typed(operand: Any, dtype: DType | None = None) -> Value:
+def typed(operand: Any, dtype: DType | None = None) -> LazyArray:
     """Casts a value or a number as PyTorch does, by default to the result's type."""
     dtype = result_type() if dtype is None else dtype
-    value = operand if isinstance(operand, Value) else constant(operand)
+    value = operand if isinstance(operand, LazyArray) else constant(operand)
     if is_float(value.dtype) and is_integer(dtype) and dtype.itemsize < INT32.itemsize:
         value = value.astype(INT64 if value.dtype == FLOAT64 else INT32)  # so that it wraps
     return value.cast(dtype)
 
 
-def wide(operand: Any) -> Value:
-    """An operand that is rounded to the result's type, in the type that it is computed with."""
+def wide(operand: Any) -> LazyArray:
+    """Rounds an operand to the result's type, and converts it to the type that it is computed with."""
     return typed(operand).widened()
 
 
-def unrounded(operand: Any) -> Value:
-    """An operand in the type that the result is computed in, which may hold more than the result's."""
+def unrounded(operand: Any) -> LazyArray:
+    """Converts an operand to the type that the result is computed in, which may hold more than the result's."""
     return typed(operand, math_type())
 
 
-def raises_outside(integers: Value, start: int, stop: int) -> None:
+def raises_outside(integers: LazyArray, start: Index | int, stop: Index | int) -> None:
     """Notes that eager mode raises unless each element is in a range, even one that no result depends on.
 
     The range is taken modulo 2**64, which makes the test one maximum.
     """
-    if not integers.size:
+    if ZERO in integers.shape:
         return
-    distances = integers.astype(INT64).astype(_UINT64) - start % _MODULUS
+    distances = integers.astype(INT64).astype(_UINT64) - start
     found = reduce_axes(distances, "max", range(integers.rank)) >= stop - start
-    if found.is_constant:
-        require(not current_graph().elements(found).any(), "its constant operands are out of range")
+    if (known := found.constant_elements()) is not None:
+        require(not known.any(), "its constant operands are out of range")
     else:
         conversion.get().errors.append(found)

@@ -7,38 +7,38 @@ from typing import Any
 import numpy as np
 import torch
 
-from tilewright.arrays.resampling import take_along
-from tilewright.arrays.shapes import along
+from tilewright.arrays.lazy import LazyArray
+from tilewright.arrays.resample import interpolate, take_nearest
+from tilewright.arrays.shapes import fixed
 from tilewright.errors import require
 from tilewright.frontend.torch.registry import CONVERTERS, converts, torch_type
-from tilewright.graph.values import Value, constant
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, DType, is_float
 
 _AMBIGUOUS = "eager mode picks its pixels by their type and layout at this scale"
 
 
-def _axes(x: Value, sizes: Sequence[int], scales: Sequence[float | None]) -> list[tuple[int, int, float | None]]:
-    """Each axis of the image with its new length and its scale, the last first."""
+def _axes(x: LazyArray, sizes: Sequence[int], scales: Sequence[float | None]) -> list[tuple[int, int, float | None]]:
+    """Returns each axis of the image with its new length and its scale, the last first."""
     padded = [*scales, *[None] * (len(sizes) - len(scales))]
     return list(zip(range(2, x.rank), sizes, padded, strict=True))[::-1]
 
 
 def _nearest_positions(operator: Any, length: int, count: int, scale: float | None, dtype: DType) -> Any:
-    """The pixels that PyTorch picks from a row, which depend on its roundings."""
+    """Returns the pixels that PyTorch picks from a row, which depend on its roundings."""
     row = torch.arange(length, dtype=torch_type(dtype), device="cpu")
     return operator(row[None, None], [count], scale)[0, 0].long().numpy()
 
 
-def _nearest(operator: Any, x: Value, sizes: Sequence[int], *scales: float | None) -> Value:
+def _nearest(operator: Any, x: LazyArray, sizes: Sequence[int], *scales: float | None) -> LazyArray:
     for axis, count, scale in _axes(x, sizes, scales):
-        length = x.shape[axis]
+        length = fixed(x.shape[axis])
         require(length <= 1 << 24, "float32 cannot number its pixels")
         # Only some of PyTorch's kernels ignore the scale if the length stays or doubles, or compute in float64.
         require(not scale or count not in (length, 2 * length) or scale * length == count, _AMBIGUOUS)
         positions = _nearest_positions(operator, length, count, scale, FLOAT32)
         if x.dtype == FLOAT64:
             require(np.array_equal(positions, _nearest_positions(operator, length, count, scale, FLOAT64)), _AMBIGUOUS)
-        x = take_along(x, axis, positions)
+        x = take_nearest(x, axis, positions)
     return x
 
 
@@ -48,12 +48,12 @@ for _rank in 1, 2, 3:
 
 
 @converts("upsample_linear1d.default", "upsample_bilinear2d.default", "upsample_trilinear3d.default")
-def _linear(x: Value, sizes: Sequence[int], align_corners: bool, *scales: float | None) -> Value:
+def _linear(x: LazyArray, sizes: Sequence[int], align_corners: bool, *scales: float | None) -> LazyArray:
     require(is_float(x.dtype), "eager mode interpolates integers in fixed point")
     x = x.widened()
     number = x.dtype.type
     for axis, count, scale in _axes(x, sizes, scales):
-        if count == (length := x.shape[axis]):
+        if count == (length := fixed(x.shape[axis])):
             continue
         places = np.arange(count, dtype=x.dtype)
         if align_corners:
@@ -61,8 +61,5 @@ def _linear(x: Value, sizes: Sequence[int], align_corners: bool, *scales: float 
         else:
             step = number(1 / scale) if scale else number(length) / number(count)
             places = np.maximum(step * (places + 0.5) - 0.5, 0)
-        below = np.minimum(places.astype(np.int64), length - 1)
-        weights = along(constant(np.clip(places - below, 0, 1), x.dtype), axis, x.rank)
-        above = np.minimum(below + 1, length - 1)
-        x = take_along(x, axis, below) * (1 - weights) + take_along(x, axis, above) * weights
+        x = interpolate(x, axis, places)
     return x

@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tilewright.arrays.lazy import LazyArray, constant
 from tilewright.errors import Error, require
 from tilewright.frontend.torch import elementwise, reductions, resampling, shapes  # noqa: F401 (they register)
 from tilewright.frontend.torch.decompositions import decompositions
@@ -23,7 +24,7 @@ from tilewright.frontend.torch.registry import (
     element_type,
     torch_type,
 )
-from tilewright.graph.values import Value, constant, current_graph
+from tilewright.graph.values import current_graph
 from tilewright.runtime.tensors import array_of
 
 _BAD_ARGUMENTS = (AssertionError, IndexError, RuntimeError, TypeError, ValueError)
@@ -31,7 +32,7 @@ _BAD_ARGUMENTS = (AssertionError, IndexError, RuntimeError, TypeError, ValueErro
 
 
 class UnknownOperatorError(Error):
-    """An operator has neither a converter nor a decomposition."""
+    """Reports an operator that has neither a converter nor a decomposition."""
 
 
 class Tracer(TorchDispatchMode):  # type: ignore[misc]
@@ -42,23 +43,25 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
 
     def __init__(self) -> None:
         super().__init__()
-        self.errors: list[Value] = []
+        self.errors: list[LazyArray] = []
         """If one of these is true, eager mode raises."""
         self._fake_mode = FakeTensorMode(allow_fallback_kernels=False)
-        self._values: dict[torch.Tensor, Value] = {}
+        self._values: dict[torch.Tensor, LazyArray] = {}
 
-    def fake_input(self, value: Value) -> torch.Tensor:
+    def fake_input(self, value: LazyArray) -> torch.Tensor:
+        """Makes the fake tensor that stands for a value."""
         with self._fake_mode:
-            fake = torch.empty(value.shape, dtype=torch_type(value.dtype), device="cpu")
+            fake = torch.empty(value.fixed_shape, dtype=torch_type(value.dtype), device="cpu")
         self._values[fake] = value
         return fake
 
-    def value_of(self, fake: torch.Tensor) -> Value:
+    def value_of(self, fake: torch.Tensor) -> LazyArray:
+        """Returns the value that a fake tensor stands for."""
         require(fake in self._values, "another of its results is used")
         return self._values[fake]
 
     def run(self, node: Node, known: Mapping[Node, Any]) -> Any:
-        """The fake result of a node, from those of its inputs."""
+        """Computes the fake result of a node, from those of its inputs."""
         args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
         current_graph().label = node.name
         try:
@@ -100,27 +103,28 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
             current_graph().operator = target.overloadpacket.__name__.strip("_")
             values = self._convert(converter, fakes[0].dtype, args, kwargs)
         for fake, value in zip(fakes, values, strict=False):
-            if value is not None and value.shape == fake.shape:
+            if value is not None and value.fixed_shape == fake.shape:
                 self._values[fake] = value.astype(element_type(fake.dtype))
         require(fakes[0] in self._values, "its shape is unusual")
         return result
 
-    def _convert(self, converter: Converter, dtype: torch.dtype, args: Any, kwargs: Any) -> list[Value | None]:
+    def _convert(self, converter: Converter, dtype: torch.dtype, args: Any, kwargs: Any) -> list[LazyArray | None]:
         args, kwargs = tree_map_only(torch.Tensor, self.value_of, (args, kwargs))
         token = conversion.set(Conversion(element_type(dtype), self.errors))
         try:
             found = converter(*args, **kwargs)
         finally:
             conversion.reset(token)
-        return [found] if isinstance(found, Value) else list(found)
+        return [found] if isinstance(found, LazyArray) else list(found)
 
 
 def is_strided_on_cpu(tensor: torch.Tensor) -> bool:
+    """Returns whether a tensor is of the only kind that kernels take."""
     return tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested
 
 
 def is_number(node: Node) -> bool:
-    """Whether it is arithmetic on sizes."""
+    """Returns whether a node is arithmetic on sizes."""
     is_python = not isinstance(node.target, torch._ops.OperatorBase) or "sym_" in str(node.target)
     kinds = torch.SymInt | torch.SymFloat | torch.SymBool | int | float
     return is_python and node.target is not operator.getitem and isinstance(node.meta.get("val"), kinds)

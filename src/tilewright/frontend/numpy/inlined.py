@@ -1,21 +1,22 @@
-"""Functions of NumPy and Python that are themselves kernels. They are inlined like a user's helpers."""
+"""NumPy's functions that are written as kernels, and inlined like a user's helpers."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+
+from tilewright.frontend.python.registry import INLINED_FUNCTIONS, INLINED_METHODS
 
 _SHORT = 16
 """Up to this length, sorting compares fixed pairs and so needs no branches."""
 
 
 def _before(a: Any, b: Any) -> Any:
-    """NaN comes last."""
+    """Compares in the order of sorting, where NaN comes last."""
     return (a < b) | ((b != b) & (a == a))
 
 
 def _merge_sort(keys: Any, order: Any) -> None:
-    """Stable. `order`, unless it is None, is permuted like the keys."""
+    """Sorts stably, in place. `order`, unless it is None, is permuted like the keys."""
     count, width = len(keys), 1
     merged, sources = np.empty_like(keys), np.zeros(count, np.int64)
     while width < count:
@@ -43,7 +44,7 @@ def _exchange_sort(keys: Any) -> None:
 
 
 def _of_one_type(result: Any) -> Any:
-    """So that it can be changed, even if its float type depends on the path taken."""
+    """Makes an array writable, even if its float type depends on the path taken."""
     return result.astype(result.dtype, copy=False)
 
 
@@ -54,6 +55,7 @@ def _rows(a: Any, axis: Any) -> Any:
 
 
 def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+    """Stands in for `np.sort`."""
     rows = _rows(a, axis)
     for row in np.ndindex(rows.shape[:-1]):
         if rows.shape[-1] <= _SHORT:
@@ -64,10 +66,12 @@ def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any
 
 
 def sort_in_place(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> None:
+    """Stands in for `a.sort()`."""
     a[...] = sort(a, axis)
 
 
 def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
+    """Stands in for `np.argsort`."""
     rows = _rows(a, axis)
     order = np.broadcast_to(np.arange(rows.shape[-1]), rows.shape).copy()
     for row in np.ndindex(rows.shape[:-1]):
@@ -76,6 +80,7 @@ def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> 
 
 
 def median(a: Any, axis: Any = None) -> Any:
+    """Stands in for `np.median`."""
     rows = sort(_rows(a, axis))
     count = rows.shape[-1]
     middle = np.mean(rows[..., (count - 1) // 2 : count // 2 + 1], axis=-1)
@@ -84,6 +89,7 @@ def median(a: Any, axis: Any = None) -> Any:
 
 
 def searchsorted(a: Any, v: Any, side: Any = "left") -> Any:
+    """Stands in for `np.searchsorted`."""
     assert side in ("left", "right"), "the side of np.searchsorted must be 'left' or 'right'"
     keys, values = np.asarray(a), np.ravel(v)
     places = np.empty(len(values), np.int64)
@@ -100,6 +106,7 @@ def searchsorted(a: Any, v: Any, side: Any = "left") -> Any:
 
 
 def bincount(x: Any, /, weights: Any = None, *, minlength: Any) -> Any:
+    """Stands in for `np.bincount`."""
     counts = np.zeros(minlength, np.int64 if weights is None else np.float64)
     if weights is not None and len(weights) != len(x):
         raise ValueError("the weights of np.bincount must be as many as its numbers")
@@ -111,6 +118,7 @@ def bincount(x: Any, /, weights: Any = None, *, minlength: Any) -> Any:
 
 
 def cross(a: Any, b: Any) -> Any:
+    """Stands in for `np.cross`."""
     first, second = np.asarray(a), np.asarray(b)
     if first.shape[-1] != 3 or second.shape[-1] != 3:
         raise ValueError("np.cross takes vectors of three elements")
@@ -119,6 +127,7 @@ def cross(a: Any, b: Any) -> Any:
 
 
 def convolve(a: Any, v: Any, mode: Any = "full") -> Any:
+    """Stands in for `np.convolve`."""
     assert mode in ("full", "same", "valid"), "the mode of np.convolve must be 'full', 'same' or 'valid'"
     signal, taps = np.asarray(a), np.asarray(v)
     longer, shorter = max(len(signal), len(taps)), min(len(signal), len(taps))
@@ -134,40 +143,7 @@ def convolve(a: Any, v: Any, mode: Any = "full") -> Any:
     return result
 
 
-def _first_extreme(items: Any, function: Any) -> Any:
-    if len(items) == 0:
-        raise ValueError("there is no maximum or minimum of no elements")
-    best = items[0]
-    for item in items:
-        best = function(best, item)
-    return best
-
-
-def _sum_in_turn(items: Any, start: Any) -> Any:
-    total = start
-    for item in items:
-        total = total + item
-    return total
-
-
-ITEM_BY_ITEM: dict[object, Callable[..., Any]] = {
-    max: lambda items: _first_extreme(items, max),
-    min: lambda items: _first_extreme(items, min),
-    sum: _sum_in_turn,
-}
-"""Python's functions, for a list whose items have several types."""
-
-WRITTEN: dict[object, Callable[..., Any]] = {
-    np.sort: sort,
-    np.argsort: argsort,
-    np.median: median,
-    np.searchsorted: searchsorted,
-    np.bincount: bincount,
-    np.cross: cross,
-    np.convolve: convolve,
-}
-WRITTEN_METHODS: dict[str, Callable[..., Any]] = {
-    "sort": sort_in_place,
-    "argsort": argsort,
-    "searchsorted": searchsorted,
-}
+INLINED_FUNCTIONS.update(
+    {getattr(np, ours.__name__): ours for ours in (sort, argsort, median, searchsorted, bincount, cross, convolve)}
+)
+INLINED_METHODS.update(sort=sort_in_place, argsort=argsort, searchsorted=searchsorted)

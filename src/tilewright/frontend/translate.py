@@ -1,4 +1,4 @@
-"""From a function and its arguments to a flat program: loops, branches and stores, without schedulable blocks."""
+"""Translates a Python function to a flat program: loops, branches and stores, without schedulable blocks."""
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -7,6 +7,8 @@ from types import FunctionType
 from typing import Any
 
 from tilewright.errors import Error
+from tilewright.frontend.numpy import creation, elementwise, inlined, products, reductions, shapes  # noqa: F401 (they register)
+from tilewright.frontend.python.array_builder import ViewBuilder
 from tilewright.frontend.python.builder import Builder, Findings, Restart
 from tilewright.frontend.python.dead_stores import without_unused
 from tilewright.frontend.python.frame import Frame
@@ -17,11 +19,14 @@ from tilewright.frontend.python.source import Refusal, source_of
 from tilewright.ir.expr import conjunction
 from tilewright.ir.index import Expr
 from tilewright.ir.program import REQUIRED, Program
+from tilewright.ir.tensor import Tensor
 from tilewright.runtime.captures import Guard, Magnitude, Place
 
 
 @dataclass(frozen=True)
 class Translation:
+    """Holds a function's program, and the conditions under which a later call may use it."""
+
     program: Program
     guards: tuple[Guard, ...]
     captured: tuple[Place, ...]
@@ -50,7 +55,10 @@ def translate(
     strict: bool = False,
     speculates: bool = False,
 ) -> Translation:
-    """With `speculates`, the program requires sizes that take the same paths through the function as these do."""
+    """Translates a function for some arguments.
+
+    With `speculates`, the program requires sizes that take the same paths through the function as these do.
+    """
     if not isinstance(function, FunctionType):
         raise Error(f"expected a function defined with def, but got {function!r}")
     source = source_of(function)
@@ -58,12 +66,22 @@ def translate(
     while True:
         builder = Builder(findings, origin, strict, speculates)
         try:
-            translation = _attempt(function, args, kwargs, Parameters(builder, dynamic))
+            with ViewBuilder(builder).building():
+                translation = _attempt(function, args, kwargs, Parameters(builder, dynamic))
         except Restart:
             continue
         except Refusal as refusal:
             raise refusal.at(origin) from None
         return replace(translation, program=replace(translation.program, origin=origin))
+
+
+def translate_routine(
+    function: Callable[..., None], args: Sequence[Tensor], symbolic: Sequence[Sequence[int]]
+) -> Program:
+    """Translates an array operator that is a kernel in Python, given the symbolic axes of each argument."""
+    names = inspect.signature(function).parameters
+    dynamic = {(name, axis) for name, axes in zip(names, symbolic, strict=True) for axis in axes}
+    return translate(function, args, {}, dynamic=dynamic).program
 
 
 def _attempt(function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any], given: Parameters) -> Translation:

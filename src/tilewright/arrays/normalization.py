@@ -1,0 +1,163 @@
+"""Softmax, attention, and the operators that normalize by a mean and a variance. They compute in at least float32."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tilewright.arrays.contract import matmul
+from tilewright.arrays.lazy import LazyArray, compute, current_builder
+from tilewright.arrays.movement import along, broadcast_to, repeat, reshape, swap_axes, triangle
+from tilewright.arrays.reduce import count_along, extreme_and_position, mean, reduce_axes, reduce_elements
+from tilewright.arrays.shapes import Indices, axes_of, decide, fixed, quotient, raveled, simplified
+from tilewright.arrays.terms import Term, where
+from tilewright.arrays.window import Window, pool
+from tilewright.ir.expr import at_least, conjunction
+from tilewright.ir.index import ONE, ZERO, Index, greatest, index, product
+
+
+def _shifted(x: LazyArray, axes: Sequence[int]) -> LazyArray:
+    """Subtracts the maximum, so that no exponential overflows."""
+    return x.widened() - reduce_axes(x.widened(), "max", axes)
+
+
+def _divided(x: LazyArray, divisor: LazyArray) -> LazyArray:
+    """Divides by a number that many elements share, and whose inverse is a normal float."""
+    return x / divisor if current_builder().mode.strict else x * (1 / divisor)
+
+
+def softmax(x: LazyArray, axes: Sequence[int]) -> LazyArray:
+    """Scales exponentials so that they add up to 1 along some axes."""
+    weights = _shifted(x, axes).apply("exp")
+    return _divided(weights, reduce_axes(weights, "add", axes)).astype(x.dtype)
+
+
+def log_softmax(x: LazyArray, axes: Sequence[int]) -> LazyArray:
+    """Takes the logarithm of `softmax`, without underflow."""
+    shifted = _shifted(x, axes)
+    return (shifted - reduce_axes(shifted.apply("exp"), "add", axes).apply("log")).astype(x.dtype)
+
+
+def hardmax(x: LazyArray, axes: Sequence[int]) -> LazyArray:
+    """Puts 1 at the first maximum along some ascending axes, and 0 elsewhere."""
+    _, best = extreme_and_position(x, "maximum", axes)
+
+    def is_best(at: Indices) -> Term:
+        return best.broadcast(at).apply("eq", raveled([at[n] for n in axes], [x.shape[n] for n in axes]))
+
+    return compute(x.shape, is_best).astype(x.dtype)
+
+
+def attention(
+    q: LazyArray, k: LazyArray, v: LazyArray, scale: float | None, mask: LazyArray | None, is_causal: bool
+) -> LazyArray:
+    """Computes scaled dot-product attention on the axes (batch, head, position, feature).
+
+    Several heads of `q` may share one of `k` and `v`. The `mask` is added to the scores, and a row that is masked
+    altogether gives zeros.
+    """
+
+    def for_each_head(x: LazyArray) -> LazyArray:
+        group = ONE if x.shape[1] == q.shape[1] else quotient(q.shape[1], x.shape[1])
+        return broadcast_to(repeat(x, 1, group), (*q.shape[:2], *x.shape[2:]))
+
+    k, v = for_each_head(k), for_each_head(v)
+    scores = matmul(q, swap_axes(k, -1, -2)) * (fixed(q.shape[-1]) ** -0.5 if scale is None else scale)
+    if mask is not None:
+        scores += mask.astype(scores.dtype)
+    if is_causal:
+        scores = triangle(scores, 0, upper=False, filling=-math.inf)
+    top = reduce_axes(scores, "max", [-1]).apply("max", float(np.finfo(scores.dtype).min))
+    weights = (scores - top).apply("exp")
+    total = reduce_axes(weights, "add", [-1])
+    return matmul(weights * where(total.apply("eq", 0), total, 1 / total), v.widened())
+
+
+def centered(x: LazyArray, axes: Sequence[int]) -> tuple[LazyArray, LazyArray]:
+    """Subtracts the mean from floats, and also returns it.
+
+    Equal elements must give exactly zero, since a normalization magnifies what is left. So if the first element equals
+    the middle one, the sum is taken of the differences from it. Those from an outlier would make the sum less accurate.
+    """
+    wide, axes = x.widened(), axes_of(axes, x.rank)
+    if not decide(conjunction(at_least(x.shape[axis], 1) for axis in axes)):
+        return wide, mean(wide, axes)
+
+    def row_start(at: Indices) -> list[Index]:
+        return [ZERO if axis in axes else value for axis, value in enumerate(at)]
+
+    def pivot(at: Indices) -> Term:
+        first = wide[row_start(at)]
+        second = wide[[x.shape[axis] // 2 if axis in axes else value for axis, value in enumerate(at)]]
+        return where((first - second).apply("eq", 0), first, 0)  # false for infinities
+
+    pivots = compute([ONE if axis in axes else extent for axis, extent in enumerate(x.shape)], pivot)
+    total = reduce_elements(x.shape, "add", axes, lambda at: wide[at] - pivots[row_start(at)])
+    middle = compute(total.shape, lambda at: pivots[at] + total[at] / count_along(x, axes))
+    return wide - middle, middle
+
+
+def moments(x: LazyArray, axes: Sequence[int], correction: float = 0) -> tuple[LazyArray, LazyArray, LazyArray]:
+    """Returns the differences from the mean, the mean and the variance. `correction` lessens the variance's divisor."""
+    gaps, middle = centered(x, axes)
+    squares, count = reduce_axes(gaps * gaps, "add", axes), count_along(x, axes)
+    if correction % 1:
+        return gaps, middle, squares / max(fixed(count) - correction, 0)
+    return gaps, middle, squares / simplified(greatest(count - int(correction), 0))
+
+
+def standardized(x: LazyArray, axes: Sequence[int], epsilon: float) -> tuple[LazyArray, LazyArray, LazyArray]:
+    """Normalizes to mean 0 and variance 1. Also returns the mean, and the inverse of the standard deviation."""
+    gaps, middle, variance = moments(x, axes)
+    deviation = (variance + epsilon).apply("sqrt")
+    return _divided(gaps, deviation), middle, 1 / deviation
+
+
+def affine(x: LazyArray, scale: LazyArray | None, bias: LazyArray | None, axis: int | None = None) -> LazyArray:
+    """Applies a scale and a bias, where given, in the type of `x`. With an `axis`, they are vectors along it."""
+    for name, operand in ("mul", scale), ("add", bias):
+        if operand is not None:
+            x = x.apply(name, (operand if axis is None else along(operand, axis, x.rank)).astype(x.dtype))
+    return x
+
+
+def group_normalized(
+    x: LazyArray, groups: Index | int, epsilon: float, scale: LazyArray | None, bias: LazyArray | None
+) -> list[LazyArray]:
+    """Normalizes each group of a sample's channels. Also returns the statistics that `standardized` gives."""
+    batch, channels, *image = x.shape
+    grouped = reshape(x, [batch, groups, quotient(channels, index(groups)), *image])
+    result, *statistics = standardized(grouped, range(2, grouped.rank), epsilon)
+    return [affine(reshape(result, x.shape), scale, bias, 1), *(reshape(each, [batch, groups]) for each in statistics)]
+
+
+def batch_normalized(
+    x: LazyArray,
+    middle: LazyArray,
+    variance: LazyArray,
+    epsilon: float,
+    scale: LazyArray | None,
+    bias: LazyArray | None,
+    folds_mean: bool = False,
+) -> LazyArray:
+    """Normalizes each channel with given statistics. All operands but `x` have an element for each channel.
+
+    With `folds_mean` or `fastmath=True`, the mean becomes a part of the bias, which is faster but may cancel.
+    """
+    wide, axis, mode = x.widened(), min(x.rank - 1, 1), current_builder().mode
+    middle, deviation = middle.astype(wide.dtype), (variance.astype(wide.dtype) + epsilon).apply("sqrt")
+    if folds_mean or mode.fastmath:
+        factor = affine(1 / deviation, scale, None)
+        return affine(wide, factor, affine(-middle * factor, None, bias), axis)
+    gaps = wide - along(middle, axis, x.rank)
+    if mode.strict or scale is None:
+        return affine(gaps / along(deviation, axis, x.rank), scale, bias, axis)
+    return affine(gaps, scale.astype(wide.dtype) / deviation, bias, axis)
+
+
+def response_normalized(x: LazyArray, size: int, alpha: float, beta: float, bias: float) -> LazyArray:
+    """Divides each element by a power of the sum of squares of `size` neighbouring channels."""
+    wide = x.widened()
+    squares = reshape(wide * wide, [x.shape[0], 1, x.shape[1], product(x.shape[2:])])
+    sums = pool(squares, [Window(size, before=(size - 1) // 2, after=size // 2), Window(1)], "add")
+    return wide / (bias + alpha / size * reshape(sums, x.shape)).apply("pow", beta)

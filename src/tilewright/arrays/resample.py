@@ -1,0 +1,133 @@
+"""Resampling: the values between the elements of an image. A table of positions fixes the extent of its axis."""
+
+import math
+from functools import reduce
+from typing import cast
+
+import numpy as np
+
+from tilewright.arrays.elementwise import clip
+from tilewright.arrays.lazy import LazyArray, constant, reduced
+from tilewright.arrays.movement import along, pick, repeat, stack
+from tilewright.arrays.shapes import Indices, check_sizes, expect, fixed, replaced, same_extent, shape_text
+from tilewright.arrays.terms import Number, Term, number, where
+from tilewright.ir.calls import Array
+from tilewright.ir.dtypes import BOOL, INT64
+from tilewright.ir.expr import at_least, conjunction
+from tilewright.ir.index import Index, index
+
+
+def take_nearest(x: LazyArray, axis: int, positions: Array) -> LazyArray:
+    """Takes the elements at a table of positions inside an axis. Plain repetition needs no table."""
+    extent = fixed(x.shape[axis])
+    factor = len(positions) // max(extent, 1)
+    if factor and np.array_equal(positions, np.arange(extent).repeat(factor)):
+        return repeat(x, axis, factor)
+    table = constant(positions, INT64)
+    shape = replaced(x.shape, axis, index(len(positions)))
+    return x.view(shape, lambda at: replaced(at, axis, table[at[axis]].as_index()))
+
+
+def interpolate(x: LazyArray, axis: int, origins: Array) -> LazyArray:
+    """Interpolates linearly along an axis, at a table of fractional positions that are not negative."""
+    last = fixed(x.shape[axis]) - 1
+    below = np.minimum(origins.astype(INT64), last)
+    weights = along(constant(np.clip(origins - below, 0, 1), x.dtype), axis, x.rank)
+    return take_nearest(x, axis, below) * (1 - weights) + take_nearest(x, axis, np.minimum(below + 1, last)) * weights
+
+
+def filter_along(
+    x: LazyArray, axis: int, origins: Array, cubic: float | None, stretch: float | None, excludes_outside: bool
+) -> LazyArray:
+    """Resamples an axis at a table of fractional positions, by a linear filter or one with a `cubic` coefficient.
+
+    A `stretch` widens the filter against aliasing. Taps outside the axis take its ends, unless they are excluded.
+    """
+    extent, width = fixed(x.shape[axis]), stretch or 1
+    radius = math.ceil((1 if cubic is None else 2) * width)
+    positions = np.floor(origins)[:, None] + np.arange(1 - radius, radius + 1)
+    gaps = abs(positions - origins[:, None]) / width
+    if cubic is None:
+        weights = np.maximum(1 - gaps, 0)
+    else:
+        near = ((cubic + 2) * gaps - cubic - 3) * gaps * gaps + 1
+        weights = np.select([gaps <= 1, gaps < 2], [near, cubic * (((gaps - 5) * gaps + 8) * gaps - 4)])
+    if excludes_outside:
+        weights *= (positions >= 0) & (positions < extent)
+    totals = weights.sum(1, keepdims=True)
+    table = constant(positions.clip(0, extent - 1), INT64)
+    factors = constant(weights / np.where(totals, totals, 1), x.dtype)
+
+    def term(at: Indices, tap: Indices) -> Term:
+        element, factor = x[replaced(at, axis, table[at[axis], *tap].as_index())], factors[at[axis], *tap]
+        if stretch is not None:  # a weight of zero only fills its row up, and must not pass a NaN on
+            element = where(factor.apply("ne", 0), element, 0)
+        return element * factor
+
+    return reduced(replaced(x.shape, axis, index(len(positions))), "add", positions.shape[1:], term)
+
+
+def _cubic(distance: Term, near: bool) -> Term:
+    a = -0.75
+    if near:
+        return ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    return ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a
+
+
+def _taps(place: Term, mode: str) -> list[tuple[Term, Term | Number]]:
+    """Returns the whole positions around a fractional one, with their weights."""
+    if mode == "nearest":
+        return [(place.apply("rint"), 1)]
+    low = place.apply("floor")
+    part = place - low
+    if mode == "linear":
+        return [(low, 1 - part), (low + 1, part)]
+    return [(low + n, _cubic(part - n if n < 1 else n - part, n in (0, 1))) for n in range(-1, 3)]
+
+
+def sample(x: LazyArray, grid: LazyArray, mode: str, padding: str, aligned: bool) -> LazyArray:
+    """Samples images at the points of a grid, whose coordinates run from -1 to 1 and start with the last axis."""
+    extents, wide = x.shape[2:], grid.widened().dtype
+    problem = f"a grid of shape {shape_text(grid.shape)} does not suit an input of shape {shape_text(x.shape)}"
+    expect(grid.rank == x.rank, problem)
+    same_extent(grid.shape[0], x.shape[0], problem)
+    same_extent(grid.shape[-1], index(len(extents)), problem)
+    check_sizes(conjunction(at_least(extent, 1) for extent in extents), problem)
+
+    def folded(place: Term, extent: Index) -> Term:
+        if padding != "reflection":
+            return place
+        low, length = (0, fixed(extent) - 1) if aligned else (-0.5, fixed(extent))
+        return low + length - abs((place - low).apply("mod", 2 * length) - length) if length else place
+
+    def coordinates(axis: int, extent: Index) -> LazyArray:
+        own = pick(grid, grid.rank - 1, len(extents) - 1 - axis).widened()
+        return (own + 1) / 2 * (extent - 1) if aligned else ((own + 1) * extent - 1) / 2
+
+    def tables(places: LazyArray, extent: Index) -> list[LazyArray]:
+        """Returns for each tap its position in range, its weight, and whether it counts."""
+
+        def column(which: int, tap: int) -> LazyArray:
+            def element(place: Term) -> Term:
+                is_moved = mode != "cubic" and padding != "zeros"
+                place = clip(folded(place, extent), 0, extent - 1) if is_moved else place
+                position, weight = _taps(place, mode)[tap]
+                safe = folded(position, extent).apply("fmax", 0).apply("min", extent - 1).astype(INT64)
+                counts = (position >= 0) & (position <= extent - 1) if padding == "zeros" else number(True, BOOL)
+                return [clip(safe, None, extent - 1), number(1, wide) * weight, counts][which]
+
+            return places.lift(element, places)
+
+        count = {"nearest": 1, "linear": 2, "cubic": 4}[mode]
+        return [stack([column(which, tap) for tap in range(count)], -1) for which in range(3)]
+
+    axes = [tables(coordinates(axis, extent), extent) for axis, extent in enumerate(extents)]
+
+    def term(at: Indices, taps: Indices) -> Term:
+        rows = [[table[(at[0], *at[2:], tap)] for table in own] for own, tap in zip(axes, taps, strict=True)]
+        positions, weights, counts = zip(*rows, strict=True)
+        element = x[(*at[:2], *(position.as_index() for position in positions))].astype(wide)
+        return where(cast(Term, reduce(Term.__and__, counts)), element, 0) * cast(Term, reduce(Term.__mul__, weights))
+
+    depths = [own[0].shape[-1] for own in axes]
+    return reduced((*x.shape[:2], *grid.shape[1:-1]), "add", depths, term).astype(x.dtype)

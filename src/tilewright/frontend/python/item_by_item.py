@@ -1,0 +1,27 @@
+"""Python's `max`, `min` and `sum` as kernels, which are inlined for a list whose items have several types."""
+
+from collections.abc import Callable
+from typing import Any
+
+
+def _first_extreme(items: Any, function: Any) -> Any:
+    if len(items) == 0:
+        raise ValueError("there is no maximum or minimum of no elements")
+    best = items[0]
+    for item in items:
+        best = function(best, item)
+    return best
+
+
+def _sum_in_turn(items: Any, start: Any) -> Any:
+    total = start
+    for item in items:
+        total = total + item
+    return total
+
+
+ITEM_BY_ITEM: dict[object, Callable[..., Any]] = {
+    max: lambda items: _first_extreme(items, max),
+    min: lambda items: _first_extreme(items, min),
+    sum: _sum_in_turn,
+}

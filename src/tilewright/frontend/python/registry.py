@@ -1,0 +1,30 @@
+"""The tables of the library functions, methods and attributes that a kernel can use. `frontend/numpy` fills them."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from tilewright.frontend.python.values import Value
+
+Handler = Callable[..., Value]
+"""Translates a call. It takes the builder, and then the function's own arguments."""
+
+H = TypeVar("H", bound=Handler)
+
+FUNCTIONS: dict[object, Handler] = {}
+METHODS: dict[str, Handler] = {}
+ATTRIBUTES: dict[str, Handler] = {}
+UFUNC_METHODS: dict[str, Handler] = {}
+INLINED_FUNCTIONS: dict[object, Handler] = {}
+"""For a library function, a kernel of ours that is inlined in its place. That takes no builder."""
+INLINED_METHODS: dict[str, Handler] = {}
+
+
+def handles(*functions: object) -> Callable[[H], H]:
+    """Registers a handler for some functions. A string is the name of a method of arrays."""
+
+    def register(handler: H) -> H:
+        FUNCTIONS.update({function: handler for function in functions if not isinstance(function, str)})
+        METHODS.update({name: handler for name in functions if isinstance(name, str)})
+        return handler
+
+    return register

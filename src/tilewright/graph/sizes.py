@@ -1,0 +1,154 @@
+"""The symbolic sizes of a graph, and the conditions on them under which the graph is valid."""
+
+from dataclasses import replace
+
+from tilewright.analysis.proofs import counterexample
+from tilewright.arrays.shapes import shape_text
+from tilewright.errors import Error
+from tilewright.ir.accesses import Context, loads
+from tilewright.ir.bounds import Ranges, extreme, ranges_of
+from tilewright.ir.conditions import holds_at
+from tilewright.ir.expr import (
+    TRUE,
+    Const,
+    Failure,
+    FailureKind,
+    at_least,
+    conjunction,
+    conjuncts,
+    equal,
+    in_range,
+    less,
+)
+from tilewright.ir.index import ONE, ZERO, Expr, Index, evaluate, has_data, index
+from tilewright.ir.node import N
+from tilewright.ir.program import MAX_SIZE, Program, Requirement, Size, SizeParameter
+from tilewright.ir.stmt import Axis
+from tilewright.ir.substitute import substitute
+
+
+class SizesTied(Exception):
+    """Starts building a graph again, because one of its sizes has turned out to follow from others."""
+
+
+class GraphSizes:
+    """Answers each question about symbolic sizes as for their hints, and records what the answer requires.
+
+    It is the graph's `SizeContext`. A run with sizes that break a requirement needs another graph.
+    """
+
+    def __init__(self) -> None:
+        self.hints: dict[str, int] = {}
+        """The expected value of each size."""
+        self.requirements: dict[Expr, Requirement] = {}
+        self._tied: dict[str, Index] = {}
+        """The sizes that have been eliminated, each in terms of the others."""
+
+    def new(self, name: str, hint: int) -> Index:
+        """Declares a size. Its name must differ from those that kernels give to loops and buffers, such as `i0`."""
+        if name in self._tied:
+            return self._tied[name]
+        self.hints[name] = hint
+        return index(name)
+
+    @property
+    def ranges(self) -> Ranges:
+        """The bounds of each size."""
+        return dict.fromkeys(self.hints, (ZERO, index(MAX_SIZE)))
+
+    def hint(self, value: Index) -> int:
+        """Evaluates an extent at the hints."""
+        return evaluate(value, self.hints)
+
+    def counterexample(self, claim: Expr) -> dict[str, int] | None:
+        """Returns sizes that meet the requirements and may break a claim, or None if there are none."""
+        if isinstance(claim, Const):
+            return None if claim.value else {}
+        return counterexample(claim, self.ranges, self.requirements)
+
+    def proves(self, claim: Expr) -> bool:
+        """Returns whether a claim follows from the requirements."""
+        return self.counterexample(claim) is None
+
+    def check(self, claim: Expr, kind: FailureKind, problem: str) -> None:
+        """Requires a claim of every run, and raises now if it fails at the hints."""
+        for part in conjuncts(claim):
+            if not holds_at(part, self.hints):
+                raise self.failure(kind, problem).exception()
+            if not self.proves(part):
+                self.requirements[part] = Requirement(part, self.failure(kind, problem))
+
+    def assume(self, condition: Expr) -> None:
+        """Requires a condition that holds at the hints."""
+        self.check(condition, "range", "this graph is compiled for other sizes")
+
+    def tie(self, first: Index, second: Index) -> None:
+        """Restarts with fewer sizes, if that makes two extents the same that are equal at the hints."""
+        gap = first - second
+        if not gap.terms or self.hint(gap):
+            return
+        free = [name for name in self.hints if gap.coefficient(name) in (1, -1)]
+        if free:
+            values = {free[-1]: index(free[-1]) - gap * (gap.coefficient(free[-1]) or 0)}
+        elif second == ONE:  # only an extent that is written as 1 can be broadcast
+            values = {name: index(self.hints[name]) for name in gap.variables}
+        else:
+            return
+        self._tied = {name: substitute(value, values) for name, value in self._tied.items()} | values
+        self.hints = {name: hint for name, hint in self.hints.items() if name not in values}
+        self.requirements = {}
+        raise SizesTied
+
+    def failure(self, kind: FailureKind, problem: str) -> Failure:
+        """Returns an error for a kernel to report."""
+        return Failure(kind, problem)
+
+    def refusal(self, problem: str, kind: type[Error]) -> Exception:
+        """Returns the exception that rejects a model."""
+        return kind(problem)
+
+    def specialized(self, node: N) -> N:
+        """Replaces the sizes in an expression by their hints, and requires these values."""
+        if not self.hints:
+            return node
+        values = {name: index(self.hints[name]) for name in sorted(node.variables & self.hints.keys())}
+        self.assume(conjunction(equal(index(name), value) for name, value in values.items()))
+        return substitute(node, values)
+
+    def check_loads(self, formula: Expr, loops: dict[str, Index]) -> None:
+        """Makes sure that a formula reads inside its operands, whatever an operator forgets to ask of them."""
+        axes = [Axis(name, ZERO, extent) for name, extent in loops.items()]
+        own = ranges_of(axes)
+        ranges = {**self.ranges, **own}
+        for read in loads(Context().counting(axes), formula):
+            given = (*read.context.conditions, *self.requirements)
+            for value, extent in zip(read.indices, read.buffer.shape, strict=True):
+                claim = conjunction(in_range(value, 0, extent))
+                if claim == TRUE or has_data(value) or counterexample(claim, ranges, given) is None:
+                    continue
+                problem = f"an operand of shape {shape_text(read.buffer.shape)} is too small"
+                low, high = (extreme(value, own, self.ranges, upper) for upper in (False, True))
+                enough = None if low is None or high is None else conjunction([at_least(low, 0), less(high, extent)])
+                if enough is not None and holds_at(enough, self.hints):
+                    self.check(enough, "range", problem)
+                else:
+                    self._check_at_hints(claim, axes, given, problem)
+
+    def _check_at_hints(self, claim: Expr, axes: list[Axis], given: tuple[Expr, ...], problem: str) -> None:
+        ranges = ranges_of(map(self.specialized, axes))
+        conditions = [self.specialized(condition) for condition in given if condition not in self.requirements]
+        if counterexample(self.specialized(claim), ranges, conditions) is not None:
+            raise Error(problem)
+
+    def declared_in(self, program: Program) -> Program:
+        """Gives a kernel's program the sizes that it uses, as its last parameters, and the requirements on them."""
+        extents = (extent for buffer in program.buffers.values() for extent in buffer.shape)
+        used = frozenset().union(*(node.variables for node in (*program.body, *extents)))
+        if not (names := [name for name in self.hints if name in used]):
+            return program
+        return replace(
+            program,
+            parameters=(*program.parameters, *map(SizeParameter, names)),
+            sizes=tuple(Size(name, self.hints[name]) for name in names),
+            requirements=tuple(each for claim, each in self.requirements.items() if claim.variables <= used),
+        )
