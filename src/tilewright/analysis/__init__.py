@@ -1,1 +1,1 @@
-"""Facts derived from programs: accesses, footprints, dependences, validity and matches."""
+"""Derives facts from programs without changing them: dependences, validity and matches."""

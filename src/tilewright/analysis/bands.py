@@ -1,4 +1,4 @@
-"""Bands: nested loops that may be permuted and tiled, because no dependence runs backwards along any."""
+"""Finds permutable bands: nested loops that may be tiled, since no dependence runs backwards along any."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,15 +14,18 @@ from tilewright.ir.stmt import Loop
 
 @dataclass(frozen=True)
 class Band:
+    """Some perfectly nested loops that may be permuted."""
+
     loops: tuple[Loop, ...]
     coincident: tuple[bool, ...]
     """For each loop, whether no dependence moves along it, so that it is parallel anywhere in the band."""
 
 
 def band_at(site: Site[Loop]) -> Band:
-    """The longest band that starts with a loop."""
+    """Finds the longest band that starts with a loop."""
     loops = perfect_nest(site.node)[0]
-    count, moving = len(loops), set()
+    count = len(loops)
+    moving = set()
     for pair in pairs_across(site.accesses, len(site.context.axes), [axis.name for axis in axes_of(loops)]):
         if count == 1 and 0 in moving:
             break
@@ -43,7 +46,7 @@ def band_at(site: Site[Loop]) -> Band:
 
 
 def is_recurrence(found: Sequence[Access], name: str, strict: bool) -> bool:
-    """Whether instances that differ in just one loop depend on each other, other than as a free reduction."""
+    """Tells whether instances that differ in just one loop depend on each other, other than as a free reduction."""
     for pair in pairs_across(found, 0, [name]):
         if not pair.commutes(strict):
             others = (index(n) for n in pair.first.context.names if n != name and n in pair.second.context.names)

@@ -1,4 +1,4 @@
-"""Whether each element that is read has been written before."""
+"""Finds reads of elements that nothing has written before."""
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import accumulate, islice
@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.analysis.dependences import precedes
+from tilewright.analysis.dependences import precedes, primes_of
 from tilewright.analysis.messages import element_text, instance_text, message
 from tilewright.ir.accesses import Access, by_buffer
 from tilewright.ir.bounds import interval
@@ -29,7 +29,9 @@ def unwritten_read(program: Program, names: Collection[str]) -> str | None:
     sizes = {name: index(hint) for name, hint in program.hints.items()}
     users = top_sites(program, lambda node: any(name in names for name in touched_by(node)))
     for name, group in by_buffer(a for site in users for a in site.accesses).items():
-        for read, attempts in _likely_writes(group) if name in names else ():
+        if name not in names:
+            continue
+        for read, attempts in _likely_writes(group):
             if (point := _first_unwritten(read, attempts, sizes)) is not None:
                 element = tuple(evaluate(value, point | program.hints) for value in read.indices)
                 instance = instance_text(read.context, point | program.hints)
@@ -39,7 +41,7 @@ def unwritten_read(program: Program, names: Collection[str]) -> str | None:
 
 
 def _likely_writes(group: Sequence[Access]) -> Iterator[tuple[Access, Iterator[list[Access]]]]:
-    """Each exact read of a buffer, with ever longer lists of the writes that may have set its elements."""
+    """Yields each exact read of a buffer, with ever longer lists of the writes that may have set its elements."""
     writes = [access for access in group if access.write]
     boxes = np.array([_box(write) for write in writes]) if len(writes) > _FEW else None
 
@@ -58,7 +60,7 @@ def _likely_writes(group: Sequence[Access]) -> Iterator[tuple[Access, Iterator[l
 
 
 def _box(access: Access) -> Any:
-    """The least and the greatest value of each subscript."""
+    """Returns the least and the greatest value of each subscript."""
     return np.array([interval(value, access.context.ranges) for value in access.indices], float).reshape(-1, 2)
 
 
@@ -71,7 +73,7 @@ def _first_unwritten(read: Access, attempts: Iterable[list[Access]], sizes: dict
 
 
 def first_use(read: Access, writes: Sequence[Access], sizes: dict[str, Index], depth: int = 0) -> dict[str, int] | None:
-    """An instance of `read` that none of the writes can come before, in one iteration of the first `depth` axes.
+    """Finds an instance of `read` that none of the writes comes before, in one iteration of the first `depth` axes.
 
     Sizes that `sizes` gives no value are left open.
     """
@@ -87,7 +89,7 @@ def first_use(read: Access, writes: Sequence[Access], sizes: dict[str, Index], d
 
 
 def _fills_before(write: Access, read: Access) -> bool:
-    """Whether an earlier nest plainly sets every element, as each statement of array code does."""
+    """Tells whether an earlier nest plainly sets every element, as each statement of array code does."""
     context = write.context
     whole = [
         Axis(str(value.name), ZERO, extent) for value, extent in zip(write.indices, write.buffer.shape, strict=True)
@@ -97,8 +99,8 @@ def _fills_before(write: Access, read: Access) -> bool:
 
 
 def cover(read: Access, write: Access, depth: int) -> list[Expr]:
-    """When an instance of the write, with its own variables primed, comes before the read and hits its element."""
-    primes = {name: index(name + "'") for name in write.context.names[max(len(write.shared_axes), depth) :]}
+    """Returns the conditions for a primed instance of the write to set the read's element before the read."""
+    primes = primes_of(write.context.names[max(len(write.shared_axes), depth) :])
     subscripts = zip(read.indices, write.indices, strict=True)
     return [
         *(equal(a, substitute(b, primes)) for a, b in subscripts if not has_data(b)),
@@ -108,7 +110,7 @@ def cover(read: Access, write: Access, depth: int) -> list[Expr]:
 
 
 def _guess(conditions: list[Expr], write: Access, read: Access) -> list[Expr]:
-    """The cover for one likely instance of the write, which leaves no variable to eliminate."""
+    """Restricts such conditions to one likely instance of the write, which leaves no variable to eliminate."""
     primed = [name + "'" for name in write.context.names]
     for axis, name in zip(write.context.axes, primed, strict=True):
         gaps = [c.index for c in conditions if isinstance(c, Constraint) and c.equality]

@@ -1,4 +1,4 @@
-"""Exact dataflow between the instances of a program's blocks."""
+"""Computes the exact dataflow between the instances of a program's blocks."""
 
 from collections.abc import Iterable
 
@@ -16,10 +16,14 @@ _LIMITS = Limits(operations=0, cpu_seconds=60)
 
 
 def as_statements(blocks: Iterable[Site[Block]]) -> list[Statement]:
-    """Blocks without inits, of one scope. Only a reduction over several loops is held back by its own order."""
+    """Describes blocks for isl. They must have no inits, and lie in one scope.
+
+    Only a reduction over several loops is relaxed, since only that is held back by its own order.
+    """
     statements = []
     for site in blocks:
-        block, store = site.node, site.node.store
+        block = site.node
+        store = site.node.store
         reducing = sum(iterator.kind == "reduce" and iterator.extent.constant != 1 for iterator in block.iterators)
         free = store is not None and not (site.program.strict and is_float(store.buffer.dtype))
         relaxed = free and reducing > 1 and all(iterator.kind != "ordered" for iterator in block.iterators)
@@ -28,6 +32,7 @@ def as_statements(blocks: Iterable[Site[Block]]) -> list[Statement]:
 
 
 def program_dataflow(program: Program) -> Dataflow:
+    """Computes the flow, anti and output dependences of a program, and its live-in and live-out elements."""
     program = separate_inits(program, Names(program))
     outermost = [site for site in sites(program, Block) if all(isinstance(s.node, Loop) for s in site.path[:-1])]
     stray = (site for site in sites(program, Store) if not any(s.node is b.node for b in outermost for s in site.path))

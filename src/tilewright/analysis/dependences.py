@@ -1,4 +1,4 @@
-"""Exact dependences between statement instances, and whether a new order would break one.
+"""Finds exact dependences between statement instances, and tells whether a new order would break one.
 
 Each question is about a pair of accesses. It is first put to `agreeing`, which knows the usual forms of
 subscripts, and then to the integer set solver. What neither can model counts as a conflict.
@@ -29,7 +29,10 @@ _MANY = 8
 
 
 def agreeing(values: Iterable[Index], ranges: Ranges, known: Iterable[str], free: Collection[str]) -> set[str]:
-    """The `free` variables that two points must share if they give the same values and share the `known` ones."""
+    """Returns the `free` variables that two points must share if they give equal values and share the `known` ones.
+
+    For `8 * i + j` with `0 <= j < 8`, these are both `i` and `j`.
+    """
     same: set[Atom] = set(known)
     pending = [value for value in values if not has_data(value)]
 
@@ -87,18 +90,22 @@ class Conflict:
 
     @property
     def element(self) -> tuple[int, ...] | None:
-        """None where it depends on data."""
+        """The coordinates of the element, or None where they depend on data."""
         if any(map(has_data, (*self.first.indices, *self.second.indices))):
             return None
         return tuple(evaluate(value, self.first_point) for value in self.first.indices)
 
     def distance(self, name: str) -> int:
+        """Returns how far the second instance lies after the first along a loop."""
         return self.second_point.get(name, 0) - self.first_point.get(name, 0)
 
 
 @dataclass(frozen=True)
 class Pair:
-    """Two accesses to a buffer, in one iteration of the first `depth` axes. The second's other variables are primed."""
+    """Two accesses to one buffer, in one iteration of the first `depth` axes.
+
+    In conditions, the variables in which the second instance may differ from the first are primed, as in `i'`.
+    """
 
     first: Access
     second: Access
@@ -125,36 +132,37 @@ class Pair:
         return _primed((node,), self._primed_names)[0]
 
     def primed_time(self, time: Time) -> tuple[Index, ...]:
+        """Primes each index of the second access's time or subscripts."""
         return _primed(tuple(time), self._primed_names)
 
     @lazy_property
     def meeting(self) -> tuple[Expr, ...]:
         """The conditions for both to run, on the same element."""
-        first, second = self.first, self.second
+        first = self.first
+        second = self.second
         subscripts = zip(first.indices, self.primed_time(second.indices), strict=True) if self.same_element else ()
         same = [equal(a, b) for a, b in subscripts if not has_data(a) and not has_data(b)]
         theirs = _primed(second.context.constraints, self._primed_names)
         return *same, *dict.fromkeys((*first.context.constraints, *theirs))
 
     def conflict(self, *conditions: Expr) -> Conflict | None:
-        """Two instances that touch the same element and meet these conditions, if there are any."""
+        """Finds two instances that touch the same element and meet these conditions, if there are any."""
         if FALSE in conditions:
             return None
-        first, second = self.first, self.second
+        first = self.first
+        second = self.second
         found = solve((*conditions, *self.meeting), first.context.requirements)
         if found is None:
             return None
         free = variables_of((*first.indices, *second.indices)).difference(first.context.names, second.context.names)
         sizes = (*first.context.sizes, *sorted(free))
-        return Conflict(
-            first,
-            second,
-            {name: found.get(name, 0) for name in (*first.context.names, *sizes)},
-            {n: found.get(n + "'" * (n in self._primed_names), 0) for n in (*second.context.names, *sizes)},
-        )
+        first_point = {name: found.get(name, 0) for name in (*first.context.names, *sizes)}
+        second_point = {name: found.get(name, 0) for name in (*second.context.names, *sizes)}
+        second_point |= {name: found.get(f"{name}'", 0) for name in self._primed_names}
+        return Conflict(first, second, first_point, second_point)
 
     def commutes(self, strict: bool) -> bool:
-        """Whether both accumulate, in a way whose order may change."""
+        """Tells whether both accumulate, in a way whose order may change."""
         family = self.first.accumulates
         return bool(family) and family == self.second.accumulates and not keeps_order(self.first, strict)
 
@@ -220,7 +228,7 @@ def _primed(nodes: tuple[N, ...], names: frozenset[str]) -> tuple[N, ...]:
 def pairs(
     found: Iterable[Access], depth: int, place: Callable[[Access], object] = lambda access: access.context.time
 ) -> Iterator[Pair]:
-    """Each ordered pair of accesses that may meet, of which one writes. The load of an accumulation is implied.
+    """Yields each ordered pair of accesses that may touch one element, of which at least one writes.
 
     Of the accesses that have one `place` and differ only in their statement, the first stands for all.
     """
@@ -231,21 +239,23 @@ def pairs(
         for access in group:
             distinct.setdefault((place(access), _instances(access)), access)
         for part in (part for alike in _by_residue(list(distinct.values())) for part in _by_range(alike)):
-            writes, reads = [a for a in part if a.write], [a for a in part if not a.write]
+            writes = [a for a in part if a.write]
+            reads = [a for a in part if not a.write]
             for first, second in chain(product(writes, reads + writes), product(reads, writes)):
                 if not (pair := Pair(first, second, depth)).is_own_init:
                     yield pair
 
 
 def _instances(access: Access) -> tuple[object, ...]:
-    """All that a dependence depends on, but for the order of the statements."""
-    context, block = access.context, access.context.block
+    """Returns all that a dependence depends on, except for the order of the statements."""
+    context = access.context
+    block = access.context.block
     reduction = (block.name, context.init) if block and block.init else None
     return access.indices, access.write, access.accumulates, context.axes, context.conditions, reduction
 
 
 def _by_residue(group: list[Access]) -> Iterable[list[Access]]:
-    """The greatest common divisor test: `A[2 * i]` and `A[2 * j + 1]` never meet, nor do `A[0]` and `A[1]`."""
+    """Separates accesses by the GCD test: `A[2 * i]` and `A[2 * j + 1]` never meet, nor do `A[0]` and `A[1]`."""
     subscripts = zip(*(access.indices for access in group), strict=True)
     steps = [math.gcd(*(factor for value in values for _, factor in value.terms)) for values in subscripts]
     parts: dict[object, list[Access]] = {}
@@ -256,9 +266,11 @@ def _by_residue(group: list[Access]) -> Iterable[list[Access]]:
 
 
 def _by_range(group: list[Access]) -> list[list[Access]]:
-    """Parts whose subscripts lie apart along some axis, as those of the slices of an array do."""
+    """Separates accesses whose subscripts lie apart along some axis, as those of the slices of an array do."""
     parts = [group]
-    for axis in range(len(group[0].indices) if len(group) > _MANY else 0):
+    if len(group) <= _MANY:
+        return parts
+    for axis in range(len(group[0].indices)):
         spans = {access: interval(access.indices[axis], access.context.ranges) for access in group}
         runs: list[list[Access]] = []
         for part in parts:
@@ -274,21 +286,21 @@ def _by_range(group: list[Access]) -> list[list[Access]]:
 
 
 def pairs_across(found: Sequence[Access], depth: int, names: Collection[str]) -> Iterator[Pair]:
-    """The pairs that may meet in different iterations of some axes. The order of statements does not matter there."""
+    """Yields the pairs that may meet in different iterations of some axes, in whichever order of statements."""
     for group in by_buffer(found).values():
         if len(group) <= _FEW or not _stays_in_iteration(group, depth, names):
             yield from (pair for pair in pairs(group, depth, lambda _: None) if not pair.shared.issuperset(names))
 
 
 def _stays_in_iteration(group: Sequence[Access], depth: int, names: Collection[str]) -> bool:
-    """Whether the subscripts that all the accesses have in common decide these axes."""
+    """Tells whether the subscripts that all the accesses have in common decide these axes."""
     common = (values[0] for values in zip(*(access.indices for access in group), strict=True) if len(set(values)) == 1)
     model = replace(min(group, key=lambda access: access.context.init), indices=tuple(common))
     return Pair(model, model, depth).shared.issuperset(names)
 
 
 def violation(candidates: Iterable[Pair], retime: Callable[[Access], Time], strict: bool) -> Conflict | None:
-    """A dependence that would run backwards if each access ran at the time that `retime` gives."""
+    """Finds a dependence that would run backwards if each access ran at the time that `retime` gives."""
     for pair in candidates:
         if pair.commutes(strict):
             continue
@@ -301,7 +313,7 @@ def violation(candidates: Iterable[Pair], retime: Callable[[Access], Time], stri
 
 @memoized
 def _differences(first: tuple[Index, ...], second: tuple[Index, ...]) -> list[Index]:
-    """What decides the order of two times."""
+    """Returns the differences that decide the order of two times."""
     gaps: list[Index] = []
     for a, b in zip(first, second, strict=False):
         if (gap := b - a).terms:
@@ -314,7 +326,7 @@ def _differences(first: tuple[Index, ...], second: tuple[Index, ...]) -> list[In
 def carried(
     found: Sequence[Access], depth: int, names: Sequence[str], allowed: Callable[[Pair], bool] | None = None
 ) -> Conflict | None:
-    """A conflict between different iterations of some axes, within one iteration of the first `depth`."""
+    """Finds a dependence that some loops carry, within one iteration of the first `depth` axes."""
     for pair in pairs_across(found, depth, names):
         if not (allowed and allowed(pair)):
             time = [index(name) for name in names]
@@ -324,7 +336,7 @@ def carried(
 
 
 def any_conflict(firsts: Sequence[Access], seconds: Sequence[Access], depth: int) -> Conflict | None:
-    """An element that one of `firsts` and one of `seconds` both touch, one writing, in whichever order."""
+    """Finds an element that one of `firsts` and one of `seconds` both touch, one writing, in whichever order."""
     groups = by_buffer(seconds)
     for first in firsts:
         for second in groups.get(first.buffer.name, ()):
@@ -334,4 +346,5 @@ def any_conflict(firsts: Sequence[Access], seconds: Sequence[Access], depth: int
 
 
 def differ(first: Time, second: Time) -> Expr:
+    """Returns the condition under which two lists of indices differ somewhere."""
     return disjunction(negation(equal(a, b)) for a, b in zip(first, second, strict=True))

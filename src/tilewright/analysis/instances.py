@@ -1,9 +1,9 @@
-"""Whether a block's bindings and predicate reach each of its instances exactly once."""
+"""Checks that a block's bindings and predicate reach each of its instances exactly once."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tilewright.analysis.dependences import agreeing, differ
+from tilewright.analysis.dependences import agreeing, differ, primes_of
 from tilewright.analysis.proofs import counterexample
 from tilewright.ir.expr import at_least, conjunction, equal, in_range, is_affine
 from tilewright.ir.index import Expr, Index, evaluate, has_data, index
@@ -16,7 +16,7 @@ from tilewright.polyhedra.sets import solve, uncovered
 
 
 def instance_problem(site: Site[Block], complete: bool = False) -> str | None:
-    """What is wrong, at the hinted sizes.
+    """Describes an instance that a block runs out of range, twice or never, at the hinted sizes.
 
     A block may repeat an instance for each private copy of what it writes. One that writes only temporaries
     may skip instances that no one needs. With `complete` it may not, and the answer holds for all sizes.
@@ -42,13 +42,15 @@ def _running(site: Site[Block], sizes: Mapping[str, Index]) -> list[Expr]:
 
 
 def _stray(site: Site[Block], sizes: Mapping[str, Index]) -> str | None:
-    block, context = site.node, site.context.given(*site.node.predicate)
+    block = site.node
+    context = site.context.given(*site.node.predicate)
     for iterator in block.iterators:
         start, stop = (substitute(bound, block.bindings) for bound in (iterator.start, iterator.stop))
         claim = conjunction(in_range(iterator.binding, start, stop))
         given = (*context.conditions, *context.requirements)
         if not is_affine(claim):
-            claim, given = substitute(claim, sizes), tuple(substitute(c, sizes) for c in (*given, *context.constraints))
+            claim = substitute(claim, sizes)
+            given = tuple(substitute(c, sizes) for c in (*given, *context.constraints))
         if (point := counterexample(claim, context.ranges, given)) is not None:
             values = _values(block, point, {})
             return f"takes {iterator.name} out of its range, at {values}. Add a predicate with where=..."
@@ -56,7 +58,7 @@ def _stray(site: Site[Block], sizes: Mapping[str, Index]) -> str | None:
 
 
 def _copy_axes(site: Site[Block]) -> set[str]:
-    """The variables that tell apart the copies of everything that the block writes."""
+    """Returns the variables that tell apart the private copies of everything that the block writes."""
     context = site.context
     outside = written_by(site.node).difference(buffer.name for buffer in temporaries_of(site.node))
     depth = min((context.private_depth(name) or 0 for name in outside), default=len(context.axes))
@@ -65,12 +67,13 @@ def _copy_axes(site: Site[Block]) -> set[str]:
 
 
 def _repeated(site: Site[Block], sizes: Mapping[str, Index]) -> str | None:
-    block, context = site.node, site.context
+    block = site.node
+    context = site.context
     if not block.iterators:
         return None
     bindings = [substitute(binding, sizes) for binding in block.bindings.values()]
     shared = agreeing(bindings, context.ranges, _copy_axes(site), context.names)
-    primes = {name: index(name + "'") for name in context.names if name not in shared}
+    primes = primes_of(name for name in context.names if name not in shared)
     running = _running(site, sizes)
     same = [equal(binding, substitute(binding, primes)) for binding in bindings]
     different = differ(list(map(index, primes)), list(primes.values()))
@@ -80,7 +83,7 @@ def _repeated(site: Site[Block], sizes: Mapping[str, Index]) -> str | None:
 
 def _missing(site: Site[Block], sizes: Mapping[str, Index], complete: bool) -> str | None:
     block = site.node
-    names = {name: index(f"{name}'") for name in block.bindings}
+    names = primes_of(block.bindings)
     ranges = [c for it in block.iterators for c in in_range(index(it.name), it.start, it.stop)]
     needed = [substitute(substitute(condition, names), sizes) for condition in (*ranges, *block.domain)]
     needed += [at_least(index(size), 0) for size in site.context.sizes if size not in sizes]

@@ -1,4 +1,4 @@
-"""What a block's iterators and a loop's kind promise, derived from the accesses."""
+"""Derives the kinds of a block's iterators from its accesses, and checks that a loop's iterations are independent."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -42,7 +42,8 @@ def with_kinds(block: Block) -> Block:
 def _essence(block: Block) -> Block:
     """Strips what does not affect a block's kinds, so that they are known again after a step that moves it."""
     iterators = tuple([Iterator(each.name, each.start, each.stop, ZERO) for each in block.iterators])
-    body, store = block.body, block.store
+    body = block.body
+    store = block.store
     if store and store.buffer.name not in read_by(store):
         body = (Store(store.buffer, store.indices, ZERO),)
     return Block("" if store else block.name, iterators, body, block.domain, temporaries=block.temporaries)
@@ -93,7 +94,7 @@ def _ignored(write: Access, names: Sequence[str]) -> list[str]:
 
 
 def _accumulates_outside(access: Access, context: Context) -> bool:
-    """Whether its element is the same throughout a loop with this context."""
+    """Tells whether an access accumulates into the same element throughout a loop with this context."""
     uniform = all(value.variables.issubset((*context.names, *context.sizes)) for value in access.indices)
     return bool(access.accumulates) and uniform and len(access.shared_axes) <= len(context.axes)
 
@@ -103,7 +104,7 @@ def _has_intrinsic(loop: Loop) -> bool:
 
 
 def shared_accumulations(loop: Loop, context: Context) -> list[list[Access]]:
-    """The stores to each element that several iterations of a loop accumulate into."""
+    """Lists the stores to each element that several iterations of a loop accumulate into."""
     groups: dict[object, list[Access]] = {}
     for access in accesses_of(loop, context):
         if access.write and _accumulates_outside(access, context):
@@ -112,7 +113,7 @@ def shared_accumulations(loop: Loop, context: Context) -> list[list[Access]]:
 
 
 def concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflict | None:
-    """Two iterations that cannot run at the same time in the way that the loop's kind says.
+    """Finds two iterations that cannot run at the same time in the way that the loop's kind says.
 
     The lanes of a vector loop, and the threads of a block, may all accumulate into one element. Their parts are
     combined at the loop's end.

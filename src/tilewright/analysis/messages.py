@@ -1,4 +1,4 @@
-"""Conflicts in the terms of the user's program."""
+"""Words errors and conflicts in the terms of the user's program."""
 
 from tilewright.analysis.dependences import Conflict
 from tilewright.ir.accesses import Access, Context
@@ -7,13 +7,13 @@ from tilewright.ir.stmt import Origin
 
 
 def message(problem: str, origin: Origin | None, *details: str) -> str:
-    """The problem, the user's line, and then a line for each detail."""
+    """Joins a problem, the user's line, and a line for each detail."""
     heading = [f"{problem} ({origin})", f"    {origin.text}"] if origin else [problem]
     return "\n".join([*heading, *filter(None, details)])
 
 
 def instance_text(context: Context, point: dict[str, int]) -> str:
-    """An instance by its block's iterators, which are the user's loops however these have been split."""
+    """Names an instance by its block's iterators, which are the user's loops however these have been split."""
     point = dict.fromkeys((*context.names, *context.sizes), 0) | point
     values = {name: evaluate(value, point) for name, value in context.bindings if not has_data(value)}
     inner = [name for loop in context.loops for name in loop.names] if values else context.names
@@ -22,11 +22,14 @@ def instance_text(context: Context, point: dict[str, int]) -> str:
 
 
 def element_text(name: str, element: tuple[int, ...] | None) -> str:
+    """Names an element of a buffer, as the subject and the verb of a sentence."""
     return f"one element of {name} may be" if element is None else f"{name}{list(element) if element else ''} is"
 
 
 def conflict_text(conflict: Conflict) -> str:
-    first, second = conflict.first, conflict.second
+    """Says which element two instances touch, and how."""
+    first = conflict.first
+    second = conflict.second
 
     def side(access: Access, point: dict[str, int]) -> str:
         origin = access.context.origin
@@ -38,6 +41,7 @@ def conflict_text(conflict: Conflict) -> str:
 
 
 def reversal_text(conflict: Conflict) -> str:
+    """Says what a new order would do to a dependence."""
     verb = "write" if conflict.second.write else "read"
     outcome = "swap the writes" if conflict.first.write and conflict.second.write else f"{verb} it first"
     return f"{conflict_text(conflict)}; the new order would {outcome}."

@@ -1,4 +1,4 @@
-"""Deciding conditions on indices: by intervals where they suffice, and exactly otherwise."""
+"""Proves conditions on indices: by intervals where they suffice, and with the integer set solver otherwise."""
 
 from collections.abc import Iterable
 
@@ -11,14 +11,17 @@ from tilewright.polyhedra.sets import solve
 
 
 def range_conditions(ranges: Ranges) -> tuple[Expr, ...]:
-    """The limit on sizes is left out: it decides nothing, and such large numbers slow the solver down."""
+    """Returns the conditions for variables to be inside their ranges.
+
+    The upper limit on sizes is left out: it decides nothing, and such large numbers slow the solver down.
+    """
     lower = (at_least(index(name), low) for name, (low, _) in ranges.items())
     upper = (at_least(high, index(name)) for name, (_, high) in ranges.items() if high.constant != MAX_SIZE)
     return conjuncts(*lower, *upper)
 
 
 def counterexample(claim: Expr, ranges: Ranges, given: Iterable[Expr] = ()) -> dict[str, int] | None:
-    """Values inside the ranges that meet `given` and break the claim; None if the claim always holds.
+    """Finds values inside the ranges that meet `given` and break the claim, or None if the claim always holds.
 
     Where something is not quasi-affine, the values may be spurious, but None is always right.
     """
@@ -33,4 +36,5 @@ def counterexample(claim: Expr, ranges: Ranges, given: Iterable[Expr] = ()) -> d
 
 
 def holds(claim: Expr, ranges: Ranges, given: Iterable[Expr] = ()) -> bool:
+    """Tells whether a claim is proven for all values inside the ranges that meet `given`."""
     return claim == TRUE or counterexample(claim, ranges, given) is None

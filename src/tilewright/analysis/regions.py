@@ -1,4 +1,4 @@
-"""Whether accesses stay inside their buffers, and inside the regions that their blocks declare."""
+"""Checks that accesses stay inside their buffers, and inside the regions that their blocks declare."""
 
 from collections.abc import Iterator
 
@@ -26,7 +26,7 @@ def _stray_accesses(found: list[Access]) -> Iterator[tuple[Access, int, dict[str
 
 
 def _with_checked_variables(value: Index) -> tuple[Index, list[Expr]]:
-    """The index with a variable for each part that is checked at run time, and what the checks guarantee."""
+    """Replaces each part of an index that is checked at run time by a variable, and returns what holds of these."""
     facts: list[Expr] = []
 
     def variable(atom: Atom) -> Index | None:
@@ -45,6 +45,7 @@ def _with_checked_variables(value: Index) -> tuple[Index, list[Expr]]:
 
 
 def check_bounds(program: Program) -> None:
+    """Raises an error if an access of a program may lie outside its buffer."""
     root = program_context(program)
     for node, context in contexts(program.body, root):
         block = context.block
@@ -53,7 +54,8 @@ def check_bounds(program: Program) -> None:
         if block and alone and not any(_stray_accesses(own_accesses(node, block_context(block, root)))):
             continue
         for access, axis, point in _stray_accesses(own_accesses(node, context)):
-            value, name = access.indices[axis], access.buffer.name
+            value = access.indices[axis]
+            name = access.buffer.name
             if has_data(value) or not is_affine(value):
                 problem = f"an index into axis {axis} of {name} may be out of range"
                 raise BoundsError(message(problem, access.context.origin, "Check it with tw.within(...)."))
@@ -63,6 +65,7 @@ def check_bounds(program: Program) -> None:
 
 
 def check_claim(program: Program, block: Block, claim: Claim | None, write: bool) -> None:
+    """Raises an error if a block reads, or writes, outside the regions that it declares."""
     if claim is None:
         return
     context = block_context(block, program_context(program))
@@ -81,7 +84,7 @@ def check_claim(program: Program, block: Block, claim: Claim | None, write: bool
 
 
 def _inside(access: Access, bounds: tuple[tuple[Index, Index], ...]) -> Iterator[Expr]:
-    """Every access is inside its buffer, so a bound at the buffer's edge holds."""
+    """Yields the conditions for an access to be inside a box. A bound at the buffer's edge always holds."""
     for value, (start, stop), extent in zip(access.indices, bounds, access.buffer.shape, strict=True):
         if start != ZERO:
             yield at_least(value, start)

@@ -1,10 +1,11 @@
-"""Which elements of a program's arrays have to travel to a device, and which have to come back."""
+"""Finds the elements of a program's arrays that have to be copied to a device, and those that have to come back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from tilewright.analysis.coverage import cover
+from tilewright.analysis.dependences import primes_of
 from tilewright.analysis.matching import coordinate_name
 from tilewright.ir.accesses import Access, accesses, by_buffer, program_context
 from tilewright.ir.buffer import Buffer
@@ -21,6 +22,8 @@ _MAX_COVERS = 16
 
 @dataclass(frozen=True)
 class Transfer:
+    """A copy of the elements of a buffer that meet a condition, to the device or back."""
+
     buffer: Buffer
     direction: Literal["to_device", "from_device"]
     condition: Expr
@@ -28,24 +31,27 @@ class Transfer:
 
     @property
     def name(self) -> str:
+        """Its name in reports."""
         return f"{self.direction}({self.buffer.name})"
 
     @property
     def link(self) -> str:
+        """The memories that it copies from and to."""
         return "host->device" if self.direction == "to_device" else "device->host"
 
 
 def by_value(program: Program) -> frozenset[str]:
-    """The scalar arguments that travel with each launch."""
+    """Returns the scalar arguments that are passed with each launch."""
     return frozenset(p.buffer.name for p in program.parameters if isinstance(p, ScalarParameter)) - written_by(program)
 
 
 def transfers(program: Program) -> list[Transfer]:
-    """In goes what is read before it is certainly written, and out what may be written.
+    """Lists the copies in of what is read before it is certainly written, and out of what may be written.
 
     An element that is written only for some data goes both ways, so that it comes back unchanged otherwise.
     """
-    groups, found = by_buffer(accesses(program.body, program_context(program))), []
+    groups = by_buffer(accesses(program.body, program_context(program)))
+    found = []
     for buffer in (buffer for buffer in program.arguments if buffer.name not in by_value(program)):
         group = groups.get(buffer.name, [])
         certain = [access for access in group if access.write and access.exact][:_MAX_COVERS]
@@ -72,10 +78,10 @@ def _touching(access: Access) -> list[Expr]:
 
 
 def _covering(write: Access, access: Access) -> list[Expr]:
-    """When a write hits the element at the coordinates, and does so before the access if that reads."""
+    """Returns the conditions for a write to hit the element at the coordinates, and before the access if that reads."""
     if not access.write:
         return cover(replace(access, indices=tuple(map(index, _coordinates(access.buffer)))), write, 0)
-    primes = {name: index(name + "'") for name in write.context.names}
+    primes = primes_of(write.context.names)
     return [substitute(condition, primes) for condition in _touching(write)]
 
 

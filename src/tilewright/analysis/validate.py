@@ -1,7 +1,7 @@
-"""The rules that every block program obeys, whoever wrote it."""
+"""Checks the rules that every block program must obey, whoever wrote it."""
 
 from tilewright.analysis.coverage import unwritten_read
-from tilewright.analysis.dependences import differ
+from tilewright.analysis.dependences import differ, primes_of
 from tilewright.analysis.instances import instance_problem
 from tilewright.analysis.kinds import CONCURRENT, concurrency_conflict, kind_conflict
 from tilewright.analysis.messages import conflict_text, message
@@ -51,6 +51,7 @@ def validate(program: Program, declared: Declared | None = None) -> None:
 
 
 def buffer_problem(program: Program, buffer: Buffer) -> str | None:
+    """Describes what is wrong with a buffer's shape, layout or memory, if anything is."""
     if buffer in program.arguments:
         scalars = [parameter.buffer for parameter in program.parameters if isinstance(parameter, ScalarParameter)]
         if buffer in scalars and buffer.name in written_by(program):
@@ -69,10 +70,11 @@ def buffer_problem(program: Program, buffer: Buffer) -> str | None:
 def _layout_problem(program: Program, buffer: Buffer) -> str | None:
     assert buffer.layout
     box = {str(coordinate(axis).name): (ZERO, extent - 1) for axis, extent in enumerate(buffer.shape)}
-    ranges, stored = size_ranges(program) | box, buffer.layout.indices
+    ranges = size_ranges(program) | box
+    stored = buffer.layout.indices
     if not holds(conjunction(at_least(value, 0) for value in stored), ranges):
         return "has a layout with a negative coordinate"
-    primes = {name: index(name + "'") for name in box}
+    primes = primes_of(box)
     inside = range_conditions(ranges)
     same = [equal(value, substitute(value, primes)) for value in stored]
     distinct = differ(list(map(index, box)), list(primes.values()))
@@ -90,7 +92,7 @@ def _kind_problem(block: Block) -> str | None:
 
 
 def init_problem(site: Site[Block]) -> str | None:
-    """Why a block's init cannot be thought of as running just before the first step of each reduction."""
+    """Says why a block's init cannot be thought of as running just before the first step of each reduction."""
     block = site.node
     if not block.init:
         return None
@@ -101,16 +103,16 @@ def init_problem(site: Site[Block]) -> str | None:
         return "has an init, so what it accumulates cannot read the target"
     others = variables_of(iterator.binding for iterator in block.iterators if iterator.kind != "reduce")
     spatial = variables_of(iterator.binding for iterator in block.iterators if iterator.kind == "spatial")
-    reducing, skipped = reducing_variables(block).difference(site.context.sizes), from_anchor(block, site.loops)
+    reducing = reducing_variables(block).difference(site.context.sizes)
+    skipped = from_anchor(block, site.loops)
     if reducing & others:
         return f"has an init, but {min(reducing & others)} feeds both a reducing iterator and another"
     if not skipped:
         return None
     anchor = next(outer for outer in site.scope if outer.node is skipped[0])
     names = {axis.name for axis in axes_of(skipped)}
-    if not all(isinstance(outer.node, Loop) for outer in site.scope[site.scope.index(anchor) : -1]) or escapes(
-        anchor.node
-    ):
+    between = site.scope[site.scope.index(anchor) : -1]
+    if not all(isinstance(outer.node, Loop) for outer in between) or escapes(anchor.node):
         return "has an init, but a branch or a jump lies inside its reduction"
     if idle := [a.name for a in axes_of(skipped) if a.name not in reducing | spatial and a.extent.constant != 1]:
         return f"has an init, but loop {idle[0]} inside its reduction neither reduces nor is spatial"
@@ -127,7 +129,7 @@ def init_problem(site: Site[Block]) -> str | None:
 
 
 def loop_problem(site: Site[Loop]) -> str | None:
-    """Why a loop cannot be of its kind."""
+    """Says why a loop cannot be of its kind, such as parallel, or returns None if it can."""
     loop = site.node
     if loop.kind == "unrolled":
         copies = 1
@@ -141,11 +143,10 @@ def loop_problem(site: Site[Loop]) -> str | None:
     if escapes(loop):
         return "An iteration can break out of it."
     if conflict := concurrency_conflict(loop, site.context, site.program.strict):
-        accumulates = conflict.first.accumulates and conflict.second.accumulates and not site.program.strict
-        advice = f'\nTry s.rfactor("{loop.name}"), which gives each iteration its own partial result.' * bool(
-            accumulates
-        )
-        return f"{conflict_text(conflict)}, which would run at the same time.{advice}"
+        problem = f"{conflict_text(conflict)}, which would run at the same time."
+        if conflict.first.accumulates and conflict.second.accumulates and not site.program.strict:
+            problem += f'\nTry s.rfactor("{loop.name}"), which gives each iteration its own partial result.'
+        return problem
     return _thread_problem(site) if loop.kind == "thread" else None
 
 

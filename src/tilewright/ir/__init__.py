@@ -1,3 +1,3 @@
-"""The one intermediate representation: nodes, index algebra, printer and reference interpreter."""
+"""Defines the one intermediate representation: its nodes, index algebra, printer and reference interpreter."""
 
 from tilewright.ir import printer as printer  # so that any program can be printed

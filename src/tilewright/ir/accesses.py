@@ -1,4 +1,7 @@
-"""Every load and store of a subtree, in terms of the loops around it, with the blocks' bindings applied."""
+"""Lists the loads and stores under a statement, each with the loops and conditions around it.
+
+Subscripts are in terms of the loop variables, with the blocks' bindings applied.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,7 +24,7 @@ Bindings = tuple[tuple[str, Index], ...]
 
 @dataclass(frozen=True)
 class Context:
-    """Where a statement stands."""
+    """The loops, conditions, blocks and declarations around a statement."""
 
     axes: tuple[Axis, ...] = ()
     """The loop variables around it, outermost first. A `while` counts as one without an upper bound."""
@@ -47,19 +50,22 @@ class Context:
 
     @property
     def block(self) -> Block | None:
+        """The innermost block around the statement."""
         return self.blocks[-1] if self.blocks else None
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The names of the loop variables, outermost first."""
         return _names(self.axes)
 
     @property
     def ranges(self) -> Ranges:
+        """The range of each size and of each loop variable."""
         return _ranges(self.sizes, self.axes)
 
     @property
     def constraints(self) -> tuple[Expr, ...]:
-        """All that is known of the loop variables where the statement runs."""
+        """The affine conditions that hold where the statement runs, with the loops' bounds."""
         return _bounds(self.sizes, self.axes) + self.conditions
 
     def resolve(self, node: N) -> N:
@@ -87,7 +93,7 @@ class Context:
         return self._with(private=(*self.private, (names, len(self.axes))))
 
     def private_depth(self, buffer: str) -> int | None:
-        """How many axes lie around a temporary's declaration. None unless a statement around this one declares it."""
+        """Counts the axes around a temporary's declaration. It is None unless an enclosing statement declares it."""
         for names, depth in self.private:
             if buffer in names:
                 return depth
@@ -115,7 +121,7 @@ class Context:
         return inner.declaring(node.temporaries)
 
     def of_init(self, block: Block) -> "Context":
-        """The context of a block's init, given that of the block."""
+        """Returns the context of a block's init, given that of the block."""
         skipped = from_anchor(block, self.loops)
         held = reducing_variables(block).intersection(name for loop in skipped for name in loop.names)
         axes = tuple(replace(axis, stop=axis.start + 1) if axis.name in held else axis for axis in self.axes)
@@ -166,7 +172,7 @@ def _affine_parts(conditions: tuple[Expr, ...], bindings: Bindings) -> tuple[tup
 
 
 def _tightest(conditions: Sequence[Expr]) -> Iterable[Expr]:
-    """Without the bounds that another one implies, of which a chain of `elif`s leaves many."""
+    """Drops the bounds that another one implies, of which a chain of `elif`s leaves many."""
     kept: dict[object, Expr] = {}
     for condition in conditions:
         if not isinstance(condition, Constraint) or condition.equality:
@@ -180,6 +186,8 @@ def _tightest(conditions: Sequence[Expr]) -> Iterable[Expr]:
 
 @dataclass(frozen=True, eq=False)
 class Access:
+    """One load or store of a statement, which stands for all the instances in its context."""
+
     buffer: Buffer
     indices: tuple[Index, ...]
     write: bool
@@ -203,13 +211,14 @@ class Access:
 def contexts(
     body: Sequence[Stmt], context: Context, enters: Callable[[Stmt], bool] = bool
 ) -> Iterator[tuple[Stmt, Context]]:
-    """Every statement of a body and below it with its context, parents first. What `enters` rejects is skipped."""
+    """Yields each statement at or under a body with its context, parents first. It skips what `enters` rejects."""
     for position, node in enumerate(body):
         if enters(node):
             yield from contexts_of(node, context.at(position), enters)
 
 
 def contexts_of(node: Stmt, context: Context, enters: Callable[[Stmt], bool] = bool) -> Iterator[tuple[Stmt, Context]]:
+    """Yields one statement and those under it, as `contexts` does."""
     if node.origin and node.origin is not context.origin:
         context = context._with(origin=node.origin)
     yield node, context
@@ -220,6 +229,7 @@ def contexts_of(node: Stmt, context: Context, enters: Callable[[Stmt], bool] = b
 
 
 def inner_contexts(node: Stmt, context: Context) -> list[tuple[Body, Context]]:
+    """Returns each list of statements directly inside a statement, with its context."""
     match node:
         case Loop() | Block():
             return [(node.body, context.inside(node))]
@@ -236,16 +246,17 @@ def _repeating(context: Context) -> Context:
 
 
 def accesses(body: Sequence[Stmt], context: Context | None = None) -> list[Access]:
-    """In program order; a store's loads come before it."""
+    """Lists the accesses of a body in program order, in which a store's loads come before it."""
     return [access for node, where in contexts(body, context or Context()) for access in own_accesses(node, where)]
 
 
 def accesses_of(node: Stmt, context: Context) -> list[Access]:
+    """Lists the accesses of one statement and of those under it."""
     return [access for inner, where in contexts_of(node, context) for access in own_accesses(inner, where)]
 
 
 def own_accesses(node: Stmt, context: Context) -> list[Access]:
-    """The accesses of a statement's own expressions, without those of the statements inside it."""
+    """Lists the accesses of a statement's own expressions, without those of the statements inside it."""
     match node:
         case Store(buffer, indices, value):
             target = tuple(map(context.resolve, indices))
@@ -264,6 +275,7 @@ def own_accesses(node: Stmt, context: Context) -> list[Access]:
 
 
 def loads(context: Context, *roots: Node) -> list[Access]:
+    """Lists the loads in some expressions, each under the conditions of the selects around it."""
     found: list[Access] = []
     for node in roots:
         if not contains(Load, node):
@@ -287,6 +299,7 @@ def loads(context: Context, *roots: Node) -> list[Access]:
 
 
 def by_buffer(found: Iterable[Access]) -> Mapping[str, list[Access]]:
+    """Groups accesses by the name of their buffer."""
     groups: dict[str, list[Access]] = {}
     for access in found:
         groups.setdefault(access.buffer.name, []).append(access)
@@ -295,6 +308,7 @@ def by_buffer(found: Iterable[Access]) -> Mapping[str, list[Access]]:
 
 @remembered
 def program_context(program: Program) -> Context:
+    """Returns the context of a program's body."""
     requirements = conjuncts(*(requirement.condition for requirement in program.requirements))
     return Context(
         sizes=tuple(program.hints), requirements=tuple(filter(is_affine, requirements)), origin=program.origin
@@ -302,7 +316,7 @@ def program_context(program: Program) -> Context:
 
 
 def block_context(block: Block, outer: Context | None = None) -> Context:
-    """The context of a block's body, seen from its signature: the iterators stand in for loops."""
+    """Returns the context of a block's body as its signature sees it, where the iterators stand in for loops."""
     sizes, requirements = (outer.sizes, outer.requirements) if outer else ((), ())
     own = Context(blocks=(block,), origin=block.origin, sizes=sizes, requirements=requirements)
     own = own.counting([Axis(it.name, it.start, it.stop) for it in block.iterators])

@@ -1,4 +1,4 @@
-"""Bounds on indices from the ranges of their variables, and the simplifications that follow."""
+"""Bounds indices by the ranges of their variables (interval analysis), and simplifies them accordingly."""
 
 import math
 import operator
@@ -37,10 +37,12 @@ Interval = tuple[float, float]
 
 
 def ranges_of(axes: Iterable[Axis | Iterator]) -> dict[str, tuple[Index, Index]]:
+    """Returns the range of each of some loop variables or iterators."""
     return {axis.name: (axis.start, axis.stop - 1) for axis in axes}
 
 
 def size_ranges(program: Program) -> dict[str, tuple[Index, Index]]:
+    """Returns the range of each of a program's symbolic sizes."""
     return {size.name: (ZERO, index(MAX_SIZE)) for size in program.sizes}
 
 
@@ -141,12 +143,12 @@ def _atom_interval(atom: Atom, ranges: Ranges) -> Interval:
 
 
 def content_of(buffer: str) -> str:
-    """The key under which ranges may give constant bounds for the number in a buffer without axes."""
+    """Returns the key under which ranges may give constant bounds for the number in a buffer without axes."""
     return f"{buffer}[()]"
 
 
 def value_interval(value: Expr, ranges: Ranges) -> Interval:
-    """Bounds on any integer or bool expression."""
+    """Returns numbers that bound any integer or bool expression."""
     match value:
         case Index():
             return interval(value, ranges)
@@ -160,7 +162,8 @@ def value_interval(value: Expr, ranges: Ranges) -> Interval:
         case Op("wrap", (Within(), length)) if value.dtype == INT64:
             return 0, value_interval(length, ranges)[1] - 1
         case Op("add" | "sub" | "mul" as name, (first, second)) if is_integer(value.dtype):
-            sides, room = (value_interval(first, ranges), value_interval(second, ranges)), limits(value.dtype)
+            sides = value_interval(first, ranges), value_interval(second, ranges)
+            room = limits(value.dtype)
             corners = [getattr(operator, name)(a, b) for a in sides[0] for b in sides[1]]
             return (min(corners), max(corners)) if all(room[0] <= n <= room[1] for n in corners) else room
         case Op("max" | "min" as name, operands):
@@ -170,23 +173,25 @@ def value_interval(value: Expr, ranges: Ranges) -> Interval:
             lows, highs = zip(value_interval(then, ranges), value_interval(otherwise, ranges), strict=True)
             return min(lows), max(highs)
         case Cast(dtype, inner) if not is_float(inner.dtype):
-            own, room = value_interval(inner, ranges), limits(dtype)
+            own = value_interval(inner, ranges)
+            room = limits(dtype)
             return own if room[0] <= own[0] and own[1] <= room[1] else room
     return limits(value.dtype)
 
 
 def fits_type(value: Expr, dtype: DType) -> bool:
-    """Whether an integer expression can be kept in another integer type without loss."""
+    """Tells whether an integer expression can be kept in another integer type without loss."""
     if not is_integer(value.dtype) or not is_integer(dtype):
         return False
-    (low, high), room = value_interval(value, {}), limits(dtype)
+    low, high = value_interval(value, {})
+    room = limits(dtype)
     return room[0] <= low and high <= room[1]
 
 
 def extreme(value: Index, over: Ranges, context: Ranges, upper: bool) -> Index | None:
-    """A bound on `value` as the variables of `over` run through their ranges, in terms of the others.
+    """Returns a symbolic upper or lower bound on `value` while the variables of `over` run through their ranges.
 
-    None if there is none to be had. `context` holds the ranges of the other variables.
+    The bound is in terms of the other variables, whose ranges `context` holds. It is None if there is none.
     """
     total = index(value.offset)
     for atom, factor in value.terms:
@@ -291,7 +296,7 @@ def _simplified_atom(atom: Compound, relevant: _RangeList) -> Index | None:
 
 
 def _reduce(atom: Atom, ranges: Ranges) -> Index | None:
-    """A simpler form of an atom whose operands are simple already."""
+    """Finds a simpler form of an atom whose operands are simple already."""
     match atom:
         case Compound("min" | "max" as form):
             kept = list(atom.indices)
@@ -307,7 +312,8 @@ def _reduce(atom: Atom, ranges: Ranges) -> Index | None:
                 first, last = interval(low, ranges)
                 if math.isfinite(first) and math.isfinite(last) and first // unit == last // unit:
                     low -= int(first // unit) * unit
-                    high, by = (value - low) // unit, divisor // unit
+                    high = (value - low) // unit
+                    by = divisor // unit
                     return simplify(high // by, ranges) if form == "//" else simplify(high % by, ranges) * unit + low
         case Compound("%", (Index() as value, Index() as modulus)):
             for rest in value, value + modulus, value - modulus:

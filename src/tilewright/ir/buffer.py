@@ -1,4 +1,4 @@
-"""Buffers: typed arrays with a memory and a layout."""
+"""Defines buffers, which are typed arrays with a memory and a layout."""
 
 from typing import Literal
 
@@ -15,12 +15,12 @@ REGISTER = "register"
 
 
 def coordinate(axis: int) -> Index:
-    """The variable that stands for a logical axis in a layout."""
+    """Returns the variable that stands for a logical axis in a layout."""
     return index(f"a{axis}")
 
 
 def addresses(count: int) -> tuple[AxisRole, ...]:
-    """The roles of stored axes that are not lanes."""
+    """Returns the roles of some stored axes that are not lanes."""
     return tuple("memory" for _ in range(count))
 
 
@@ -34,9 +34,10 @@ class Layout(Interned):
 
 @record
 class Buffer(Interned):
-    """Programs index a buffer by its logical `shape`; only lowering looks at the rest.
+    """A typed array that a program reads or writes.
 
-    `strides` are in elements, one for each stored axis. Without them storage is dense and row-major.
+    Programs index it by its logical `shape`, and only lowering looks at the rest. `strides` are in elements, one for
+    each stored axis. Without them storage is dense and row-major.
     """
 
     name: str

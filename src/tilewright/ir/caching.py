@@ -1,4 +1,4 @@
-"""Three ways to compute an answer only once: for an object, for a node, and for the arguments of a pure function."""
+"""Offers three ways to compute an answer only once: for an object, for a node, and for the arguments of a function."""
 
 from collections.abc import Callable
 from functools import lru_cache, wraps

@@ -1,4 +1,4 @@
-"""How Python arguments meet a program's parameters, and how its results go back."""
+"""Binds Python arguments to a program's parameters, and turns its results into Python values."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -28,6 +28,7 @@ PYTHON_TYPES: dict[str, type] = {"bool": bool, "int64": int, "float64": float}
 
 
 def dense_strides(shape: Sequence[Index]) -> tuple[Index, ...]:
+    """Returns the strides, in elements, of a dense row-major array."""
     strides = [ONE]
     for extent in reversed(shape[1:]):
         strides.insert(0, strides[0] * extent)
@@ -35,22 +36,24 @@ def dense_strides(shape: Sequence[Index]) -> tuple[Index, ...]:
 
 
 def argument_strides(buffer: Buffer) -> tuple[Index, ...]:
+    """Returns the strides, in elements, that a buffer's argument must have."""
     return dense_strides(buffer.shape) if buffer.strides is None else buffer.strides
 
 
 def address(array: Array) -> int:
+    """Returns the address of an array's first element."""
     return int(array.ctypes.data)
 
 
 def same_view(a: Array, b: Array) -> bool:
-    """Whether two arrays are the same elements in the same places."""
+    """Tells whether two arrays are the same elements in the same places."""
     if (a.dtype, a.shape) != (b.dtype, b.shape) or not a.size or address(a) != address(b):
         return False
     return all(x == y or extent == 1 for x, y, extent in zip(a.strides, b.strides, a.shape, strict=True))
 
 
 def same_constant(first: object, second: object) -> bool:
-    """Whether code with one value compiled in is right for the other."""
+    """Tells whether code with one value compiled in is right for the other."""
     if first is second or type(first) is not type(second):
         return first is second
     if isinstance(first, tuple) and isinstance(second, tuple):
@@ -59,12 +62,13 @@ def same_constant(first: object, second: object) -> bool:
 
 
 def scalar_type(parameter: ScalarParameter) -> type:
+    """Returns the Python or NumPy class that a scalar argument must have."""
     dtype = parameter.buffer.dtype
     return PYTHON_TYPES[dtype.name] if parameter.python else dtype.type
 
 
 def complete(program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
-    """One value for each parameter, with keywords and defaults put in place."""
+    """Returns one value for each parameter, with keywords and defaults put in place."""
     names = [parameter.name for parameter in program.parameters]
     if len(args) > len(names):
         raise Error(f"{program.name} takes {len(names)} arguments ({', '.join(names)}), but got {len(args)}")
@@ -77,7 +81,7 @@ def complete(program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -
 
 
 def bind(program: Program, values: Sequence[Any]) -> tuple[dict[str, Array], dict[str, int]]:
-    """The arrays of the input buffers and the values of the sizes. Refuses arguments that do not fit."""
+    """Returns the arrays of the input buffers and the values of the sizes. It refuses arguments that do not fit."""
     arrays: dict[str, Array] = {}
     sizes: dict[str, int] = {}
 
@@ -127,11 +131,12 @@ def bind(program: Program, values: Sequence[Any]) -> tuple[dict[str, Array], dic
 
 
 def allocate(buffer: Buffer, sizes: Mapping[str, int]) -> Array:
+    """Makes an uninitialized array for a buffer."""
     return np.empty([max(evaluate(extent, sizes), 0) for extent in buffer.shape], buffer.dtype)
 
 
 def returned(program: Program, arrays: Mapping[str, Array]) -> Any:
-    """What the call returns, given the arrays of all the program's arguments."""
+    """Builds what a call returns from the arrays of all the program's arguments."""
     values = [_result_value(result, arrays) for result in program.results]
     return tuple(values) if program.returns_tuple else values[0] if values else None
 

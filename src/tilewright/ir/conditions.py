@@ -1,4 +1,4 @@
-"""Conditions on a program's sizes, which can be checked before it runs."""
+"""Evaluates conditions on a program's sizes, which can be checked before it runs."""
 
 from collections.abc import Collection, Mapping
 
@@ -7,7 +7,7 @@ from tilewright.ir.index import Expr, Index, evaluate, greatest, has_data, index
 
 
 def is_on_sizes(condition: Expr, sizes: Collection[str]) -> bool:
-    """Whether a condition compares indices that depend on some of the sizes, and on nothing else."""
+    """Tells whether a condition compares indices that depend on some of the sizes, and on nothing else."""
     return bool(condition.variables) and condition.variables.issubset(sizes) and _compares_indices(condition)
 
 
@@ -21,7 +21,7 @@ def _compares_indices(condition: Expr) -> bool:
 
 
 def slack(condition: Expr) -> Index:
-    """An index that is negative exactly where a condition on the sizes fails."""
+    """Returns an index that is negative exactly where a condition on the sizes fails."""
     match condition:
         case Const(holds):
             return index(0 if holds else -1)
@@ -35,4 +35,5 @@ def slack(condition: Expr) -> Index:
 
 
 def holds_at(condition: Expr, sizes: Mapping[str, int]) -> bool:
+    """Tells whether a condition holds for these values of the sizes."""
     return evaluate(slack(condition), sizes) >= 0

@@ -1,4 +1,4 @@
-"""What the author of a block program claims beyond the IR. It is verified and then dropped."""
+"""Holds the regions that the author of a block program says it reads and writes. They are verified and dropped."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ class DeclaredRegion:
 
 @dataclass(frozen=True)
 class Claim:
-    """A `tw.reads` or a `tw.writes`: every such access of the block lies in one of the regions.
+    """A `tw.reads` or a `tw.writes`, which says that every such access of the block lies in one of some regions.
 
     The init's accesses count, and so does the load of an accumulation's target. Those to buffers that
     are allocated inside the block do not. A buffer may have several regions.
@@ -31,7 +31,7 @@ class Claim:
 
 @dataclass(frozen=True)
 class DeclaredSignature:
-    """None where the author claims nothing."""
+    """What a block claims to read and to write. Either is None where its author claims nothing."""
 
     reads: Claim | None = None
     writes: Claim | None = None

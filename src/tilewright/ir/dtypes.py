@@ -1,4 +1,4 @@
-"""Element types. They are NumPy's own, so that NumPy itself can be asked about promotion."""
+"""Names the element types, which are NumPy's own so that NumPy itself can be asked about promotion."""
 
 from typing import Any, cast
 
@@ -23,6 +23,7 @@ TYPE_NAMES = (*DTYPES, "bfloat16")
 
 
 def dtype_named(name: str) -> DType:
+    """Returns the type that has one of the `TYPE_NAMES`."""
     if name != "bfloat16":
         return DTYPES[name]
     try:
@@ -33,23 +34,27 @@ def dtype_named(name: str) -> DType:
 
 
 def is_bfloat16(dtype: DType) -> bool:
+    """Tells whether a type is bfloat16, without loading the package that defines it."""
     return dtype.type.__name__ == "bfloat16"
 
 
 def is_supported(dtype: DType) -> bool:
+    """Tells whether a buffer can have elements of this type."""
     return dtype in DTYPES.values() or (is_bfloat16(dtype) and dtype.isnative)
 
 
 def is_storage_only(dtype: DType) -> bool:
-    """Whether values are loaded, stored, selected and cast in this type, but computed with in float32."""
+    """Tells whether values are loaded, stored, selected and cast in this type, but computed with in float32."""
     return dtype == FLOAT16 or is_bfloat16(dtype)
 
 
 def is_float(dtype: DType) -> bool:
+    """Tells whether a type is a floating-point one, as bfloat16 is too."""
     return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 def is_integer(dtype: DType) -> bool:
+    """Tells whether a type is a signed or unsigned integer, which bool is not."""
     return dtype.kind in "iu"
 
 
@@ -59,7 +64,7 @@ def largest_float(dtype: DType) -> float:
 
 
 def limits(dtype: DType) -> tuple[int, int]:
-    """The least and the greatest value of an integer type or bool."""
+    """Returns the least and the greatest value of an integer type or of bool."""
     if dtype == BOOL:
         return 0, 1
     info = np.iinfo(dtype)

@@ -1,4 +1,7 @@
-"""Value expressions and conditions. Every conversion is an explicit `Cast`."""
+"""Defines the expressions for values and conditions, and the functions that build them in canonical form.
+
+Every conversion between types is an explicit `Cast`.
+"""
 
 import math
 from collections.abc import Iterable
@@ -32,12 +35,13 @@ class Failure(Interned):
     message: str
 
     def exception(self) -> errors.Error:
+        """Returns the exception that the kernel's caller gets."""
         return FAILURES[self.kind](self.message)
 
 
 @record
 class Const(Expr):
-    """Made by `const`. An int64 constant is an `Index` instead."""
+    """A constant of any type but int64, whose constants are of class `Index`. Build one with `const`."""
 
     value: bool | int | float
     type: DType
@@ -57,7 +61,7 @@ class Const(Expr):
 
 @record
 class Load(Expr):
-    """An element of a buffer. Indices are always inside the buffer's shape."""
+    """An element of a buffer. Its indices are always inside the buffer's shape."""
 
     buffer: Buffer
     indices: tuple[Index, ...]
@@ -69,7 +73,7 @@ class Load(Expr):
 
 @record
 class Cast(Expr):
-    """NumPy's `astype`. A float outside an integer type's range gives an unspecified value."""
+    """A conversion, as by NumPy's `astype`. A float outside an integer type's range gives an unspecified value."""
 
     type: DType
     value: Expr
@@ -81,7 +85,7 @@ class Cast(Expr):
 
 @record
 class Op(Expr):
-    """One of `OPERATORS`."""
+    """An application of one of the `OPERATORS`."""
 
     name: str
     operands: tuple[Expr, ...]
@@ -93,7 +97,7 @@ class Op(Expr):
 
 @record
 class Select(Expr):
-    """Evaluates only the side that it picks."""
+    """A conditional expression, which evaluates only the side that it picks."""
 
     condition: Expr
     then: Expr
@@ -106,7 +110,10 @@ class Select(Expr):
 
 @record
 class Within(Expr):
-    """`value` if `low <= value <= high`; otherwise the kernel stops. All three have one type."""
+    """A run-time check, which gives `value` if `low <= value <= high` and otherwise stops the kernel.
+
+    All three have one type.
+    """
 
     value: Expr
     low: Expr
@@ -120,7 +127,7 @@ class Within(Expr):
 
 @record
 class Exact(Expr):
-    """One of `EXACT_OPERATORS` on int64; the kernel stops if the result does not fit."""
+    """One of the `EXACT_OPERATORS` on int64, which stops the kernel if its result does not fit."""
 
     name: str
     operands: tuple[Expr, ...]
@@ -133,7 +140,7 @@ class Exact(Expr):
 
 @record
 class Constraint(Expr):
-    """`index >= 0`, or `index == 0`. Made by `at_least`, `less` and `equal`."""
+    """The condition `index >= 0`, or `index == 0`. Build one with `at_least`, `less` or `equal`."""
 
     index: Index
     equality: bool = False
@@ -145,7 +152,10 @@ class Constraint(Expr):
 
 @record
 class Junction(Expr):
-    """`and` or `or` over bools, left to right, stopping early. Made by `conjunction` and `disjunction`."""
+    """An `and` or an `or` of bools, which stops early from left to right.
+
+    Build one with `conjunction` or `disjunction`.
+    """
 
     word: Literal["and", "or"]
     operands: tuple[Expr, ...]
@@ -165,7 +175,7 @@ def truth(holds: bool) -> Const:
 
 
 def const(value: Any, dtype: DType) -> Expr:
-    """A number as a constant, converted as `Cast` would."""
+    """Makes a constant of a number, converted as a `Cast` would."""
     with np.errstate(all="ignore"):
         converted = np.asarray(value).astype(dtype)
     if dtype == INT64:
@@ -174,12 +184,14 @@ def const(value: Any, dtype: DType) -> Expr:
 
 
 def constant_value(value: Expr) -> bool | int | float | None:
+    """Returns the number that an expression is, or None if it is not a constant."""
     if isinstance(value, Const):
         return value.value
     return value.constant if isinstance(value, Index) else None
 
 
 def cast_to(dtype: DType, value: Expr) -> Expr:
+    """Converts an expression to a type. A constant is converted at once."""
     if value.dtype == dtype:
         return value
     if (number := constant_value(value)) is not None:
@@ -188,6 +200,7 @@ def cast_to(dtype: DType, value: Expr) -> Expr:
 
 
 def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+    """Builds `then if condition else otherwise`, or just one side where that is the same."""
     if isinstance(condition, Const):
         return then if condition.value else otherwise
     return then if then == otherwise and not can_fail(condition) else Select(condition, then, otherwise)
@@ -195,17 +208,20 @@ def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
 
 @memoized
 def at_least(left: Index | int, right: Index | int) -> Expr:
+    """Builds the condition `left >= right`."""
     difference = index(left) - right
     return Constraint(difference) if difference.terms else truth(difference.offset >= 0)
 
 
 @memoized
 def less(left: Index | int, right: Index | int) -> Expr:
+    """Builds the condition `left < right`."""
     return at_least(right, left + 1)
 
 
 @memoized
 def equal(left: Index | int, right: Index | int) -> Expr:
+    """Builds the condition `left == right`."""
     difference = index(left) - right
     if not difference.terms:
         return truth(difference.offset == 0)
@@ -214,6 +230,7 @@ def equal(left: Index | int, right: Index | int) -> Expr:
 
 @memoized
 def in_range(value: Index, start: Index | int, stop: Index | int) -> tuple[Expr, ...]:
+    """Builds the conditions for `start <= value < stop`."""
     return conjuncts(at_least(value, start), less(value, stop))
 
 
@@ -233,16 +250,18 @@ def _junction(word: Literal["and", "or"], operands: tuple[Expr, ...]) -> Expr:
 
 
 def conjunction(operands: Iterable[Expr]) -> Expr:
+    """Builds the `and` of some conditions, without constants, repetitions or nesting."""
     return _junction("and", tuple(operands))
 
 
 def disjunction(operands: Iterable[Expr]) -> Expr:
+    """Builds the `or` of some conditions, without constants, repetitions or nesting."""
     return _junction("or", tuple(operands))
 
 
 @memoized
 def conjuncts(*conditions: Expr) -> tuple[Expr, ...]:
-    """The conditions as a flat list in which each must hold; empty if they always do."""
+    """Flattens conditions into a list in which each must hold. It is empty if they always do."""
     match conjunction(conditions):
         case Junction("and", operands):
             return operands
@@ -252,6 +271,7 @@ def conjuncts(*conditions: Expr) -> tuple[Expr, ...]:
 
 @memoized
 def negation(condition: Expr) -> Expr:
+    """Builds the opposite of a condition."""
     match condition:
         case Const(value):
             return truth(not value)
@@ -265,7 +285,7 @@ def negation(condition: Expr) -> Expr:
 
 
 def can_fail(*roots: Node) -> bool:
-    """Whether evaluating these can stop the kernel, so that they may be neither skipped nor speculated."""
+    """Tells whether evaluating some nodes can stop the kernel, so that they may be neither skipped nor speculated."""
     return any(map(_can_fail, roots))
 
 
@@ -276,7 +296,7 @@ def _can_fail(node: Node) -> bool:
 
 @remembered
 def is_affine(root: Node) -> bool:
-    """Whether an index or a condition is quasi-affine, so that the integer set solver is exact on it."""
+    """Tells whether an index or a condition is quasi-affine, so that the integer set solver is exact on it."""
     match root:
         case Index():
             for atom in root.compounds:

@@ -1,4 +1,4 @@
-"""The options `strict` and `fastmath`, which every front end takes."""
+"""Holds the options `strict` and `fastmath`, which every front end takes."""
 
 from dataclasses import dataclass, replace
 
@@ -8,7 +8,7 @@ from tilewright.ir.program import Program
 
 @dataclass(frozen=True)
 class FloatMode:
-    """How far floating-point results may depart from those of the user's own program."""
+    """The options that say how far floating-point results may depart from those of the user's own program."""
 
     strict: bool = False
     fastmath: bool = False
@@ -21,6 +21,7 @@ class FloatMode:
             raise Error("strict=True keeps every rounding and fastmath=True gives some up, so only one can be given")
 
     def applied_to(self, program: Program) -> Program:
+        """Returns a program with these options."""
         return replace(program, strict=self.strict, fastmath=self.fastmath)
 
 

@@ -1,4 +1,4 @@
-"""Bounds on what substitution builds, so that a chain of statements does not become one deep or exponential formula."""
+"""Limits inlining, so that a chain of statements does not become one deep or exponentially large expression."""
 
 from tilewright.ir.expr import Cast, Op, Select
 from tilewright.ir.index import Index
@@ -14,7 +14,7 @@ _MATH_OPERATORS = 6
 
 
 def grows_too_much(before: Node, after: Node, value: Node, may_repeat: bool = True) -> bool:
-    """Whether inlining a value has made a formula too deep, an index intricate, or the whole large by repetition.
+    """Tells whether inlining a value has made an expression too deep, too large, or its indices too complex.
 
     Without `may_repeat`, any repetition is too much.
     """
@@ -27,25 +27,25 @@ def grows_too_much(before: Node, after: Node, value: Node, may_repeat: bool = Tr
 
 
 def is_oversized(formula: Node) -> bool:
-    """Whether a formula is so large that it should be computed before another one is built on it."""
+    """Tells whether an expression is so large that it should be computed before another one is built on it."""
     return is_intricate(formula) or _operators(formula) > _MAX_WRITTEN_OPERATORS
 
 
 def is_intricate(node: Node) -> bool:
-    """Whether an index in it has so many quotients, remainders and extrema that no more should be built on it."""
+    """Tells whether an index in a node has so many quotients, remainders and extrema that it should not grow."""
     return _compounds(node) > _MAX_COMPOUNDS
 
 
 @remembered
 def _operators(node: Node) -> int:
-    """A math function counts as several."""
+    """Counts the operators in a node. A math function counts as several."""
     own = _MATH_OPERATORS if isinstance(node, Op) and node.name in _MATH else isinstance(node, Op | Cast | Select)
     return own + sum(map(_operators, node.children()))
 
 
 @remembered
 def _compounds(node: Node) -> int:
-    """The most that any one index has."""
+    """Counts the compound atoms of the index that has the most."""
     if isinstance(node, Index):
         return sum((atom.form != "data") + sum(map(_compounds, atom.operands)) for atom in node.compounds)
     return max(map(_compounds, node.children()), default=0)

@@ -1,4 +1,4 @@
-"""Index algebra: integer expressions as canonical sums of coefficient times atom.
+"""Defines the algebra of indices, which are integer expressions in the canonical form of a sum of terms.
 
 Indices are mathematical integers; whoever builds one makes sure that it fits 64 bits.
 """
@@ -15,17 +15,18 @@ from tilewright.ir.records import Interned, record
 
 
 class Expr(Interned, Node):
-    """A value without side effects, except that a checked one can stop the kernel."""
+    """An expression, which has no side effects except that a checked one can stop the kernel."""
 
     __slots__ = ()
 
     @property
     def dtype(self) -> DType:
+        """The type of its value."""
         raise NotImplementedError
 
     @remembered
     def __repr__(self) -> str:
-        """Is kept, because the order of an index's terms is that of their texts."""
+        """Returns the usual text. It is cached, because an index orders its terms by their texts."""
         return super().__repr__()
 
 
@@ -34,17 +35,22 @@ Form = Literal["//", "%", "*", "min", "max", "data"]
 
 @record
 class Compound(Interned):
-    """An atom that is not a variable. Divisors are positive; `data` holds any int64 expression."""
+    """A quotient, remainder, product, minimum, maximum or run-time value in a term of an index.
+
+    An atom is one of these or a variable. Divisors are positive. The form `data` holds any int64 expression.
+    """
 
     form: Form
     operands: tuple[Expr, ...]
 
     @property
     def indices(self) -> tuple["Index", ...]:
+        """Its operands, which are indices in every form but `data`."""
         return self.operands  # type: ignore[return-value]
 
     @lazy_property
     def variables(self) -> frozenset[str]:
+        """The names of the variables in its operands."""
         return union([operand.variables for operand in self.operands])
 
 
@@ -53,6 +59,11 @@ Atom = str | Compound
 
 @record
 class Index(Expr):
+    """An integer expression: `offset` plus the sum of its `terms`, each of which is an atom and its coefficient.
+
+    Build one with `index` and the arithmetic operators, which keep the terms sorted and their coefficients nonzero.
+    """
+
     terms: tuple[tuple[Atom, int], ...]
     offset: int
 
@@ -62,6 +73,7 @@ class Index(Expr):
 
     @lazy_property
     def constant(self) -> int | None:
+        """The number that this index is, if it has no terms."""
         return None if self.terms else self.offset
 
     @lazy_property
@@ -74,10 +86,11 @@ class Index(Expr):
 
     @lazy_property
     def compounds(self) -> tuple[Compound, ...]:
+        """Its atoms that are not variables."""
         return tuple([atom for atom, _ in self.terms if isinstance(atom, Compound)])
 
     def coefficient(self, name: str) -> int | None:
-        """How much the index grows with a variable, or None if it is not linear in it."""
+        """Returns how much the index grows with a variable, or None if it is not linear in it."""
         return self._coefficients.get(name, 0)
 
     @lazy_property
@@ -86,7 +99,7 @@ class Index(Expr):
         return {**dict(self.terms), **dict.fromkeys(nonlinear)}
 
     def part(self, names: Iterable[str]) -> "Index":
-        """The terms that use any of these variables."""
+        """Returns the sum of the terms that use any of these variables."""
         return Index(tuple(term for term in self.terms if not atom_variables(term[0]).isdisjoint(names)), 0)
 
     @lazy_property
@@ -94,6 +107,7 @@ class Index(Expr):
         return tuple([operand for atom in self.compounds for operand in atom.operands])
 
     def map(self, change: Callable[[Any], Any]) -> Self:
+        """Applies `change` to the operands of its compound atoms, and returns the result in canonical form."""
         if not self.compounds:
             return self
 
@@ -109,7 +123,8 @@ class Index(Expr):
     def replace_atoms(self, change: Callable[[Atom], "Index | None"]) -> "Index":
         """Replaces each atom for which `change` gives an index."""
         kept: list[tuple[Atom, int]] = []
-        offset, same = self.offset, True
+        offset = self.offset
+        same = True
         for atom, factor in self.terms:
             if (new := change(atom)) is None:
                 kept.append((atom, factor))
@@ -187,7 +202,7 @@ ONE = Index((), 1)
 
 @memoized
 def index(value: Index | int | str) -> Index:
-    """A number or a variable's name as an index."""
+    """Makes an index of a number or of a variable's name."""
     if isinstance(value, Index):
         return value
     return of_atom(value) if isinstance(value, str) else Index((), value)
@@ -195,10 +210,12 @@ def index(value: Index | int | str) -> Index:
 
 @memoized
 def of_atom(atom: Atom) -> Index:
+    """Makes an index of one atom."""
     return Index(((atom, 1),), 0)
 
 
 def atom_variables(atom: Atom) -> frozenset[str]:
+    """Returns the names of the variables in an atom."""
     return frozenset((atom,)) if isinstance(atom, str) else atom.variables
 
 
@@ -208,6 +225,7 @@ def _rank(atom: Atom) -> tuple[bool, str]:
 
 
 def linear(terms: Iterable[tuple[Atom, int]], offset: int) -> Index:
+    """Builds the canonical index for any terms, which may repeat atoms and come in any order."""
     factors: dict[Atom, int] = {}
     for atom, factor in terms:
         factors[atom] = factors.get(atom, 0) + factor
@@ -223,7 +241,10 @@ def _product(*atoms: Atom) -> Atom:
 
 
 def _divide(value: Index, by: int) -> tuple[Index, Index, int, int]:
-    """(whole, rest, common, reduced) with `value // by == whole + rest // reduced` and `by == common * reduced`."""
+    """Splits a quotient into (whole, rest, common, reduced).
+
+    Then `value // by == whole + rest // reduced` and `by == common * reduced`.
+    """
     if by <= 0:
         raise ValueError(f"an index is divided by {by}")
     whole = Index(tuple((atom, factor // by) for atom, factor in value.terms if factor % by == 0), value.offset // by)
@@ -250,28 +271,32 @@ def _extremum(form: Literal["min", "max"], values: tuple[Index | int, ...]) -> I
 
 
 def least(*values: Index | int) -> Index:
+    """Builds the minimum of some indices."""
     return _extremum("min", values)
 
 
 def greatest(*values: Index | int) -> Index:
+    """Builds the maximum of some indices."""
     return _extremum("max", values)
 
 
 def datum(value: Expr) -> Index:
-    """An int64 value that is known only at run time, as an index."""
+    """Makes an index of an int64 value that is known only at run time."""
     return value if isinstance(value, Index) else of_atom(Compound("data", (value,)))
 
 
 def product(values: Iterable[Index]) -> Index:
+    """Multiplies some indices."""
     return reduce(Index.__mul__, values, ONE)
 
 
 def ceil_div(value: Index, divisor: int) -> Index:
+    """Divides an index by a positive number, rounding up."""
     return (value + (divisor - 1)) // divisor
 
 
 def compound(form: Form, *operands: Any) -> Index:
-    """The canonical index for a compound atom with new operands."""
+    """Builds the canonical index for a compound atom with these operands."""
     match form:
         case "//" | "%":
             # A symbolic divisor that turns out to be zero belongs to a loop that never runs.
@@ -287,12 +312,12 @@ def compound(form: Form, *operands: Any) -> Index:
 
 @remembered
 def has_data(value: Index) -> bool:
-    """Whether the index depends on the contents of memory."""
+    """Tells whether an index depends on the contents of memory."""
     return any(atom.form == "data" or any(map(has_data, atom.indices)) for atom in value.compounds)
 
 
 def evaluate(value: Index, values: Mapping[str, int], read: Callable[[Expr], int] | None = None) -> int:
-    """The number that an index stands for; `read` evaluates its data atoms."""
+    """Computes the number that an index stands for. `read` evaluates its data atoms."""
     total = value.offset
     for atom, factor in value.terms:
         if isinstance(atom, str):
@@ -316,7 +341,7 @@ _EVALUATE: dict[str, Callable[[list[int]], int]] = {
 
 @memoized
 def in_quotients(value: Index) -> Index:
-    """Without remainders and nested quotients, so that the digits of a number cancel."""
+    """Rewrites an index without remainders and nested quotients, so that the digits of a number cancel."""
 
     def plain(atom: Atom) -> Index | None:
         match atom:

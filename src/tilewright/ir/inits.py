@@ -1,4 +1,4 @@
-"""What a block's init means.
+"""Defines when a block's init runs, and converts between an init and a block of its own.
 
 The init runs once for each value of the iterators that do not reduce, just before the outermost loop
 that feeds a reducing one (its *anchor*). So it runs even if the reduction is empty or skips its first
@@ -20,18 +20,18 @@ from tilewright.ir.substitute import Names, substitute
 
 
 def reducing_variables(block: Block) -> frozenset[str]:
-    """The variables that the block's reducing iterators are bound to."""
+    """Returns the loop variables that a block's reducing iterators are bound to."""
     return variables_of(iterator.binding for iterator in block.iterators if iterator.kind == "reduce")
 
 
 def from_anchor(block: Block, loops: Sequence[Loop]) -> Sequence[Loop]:
-    """Those of the loops around a block that its init runs before."""
+    """Returns those of the loops around a block that its init runs before: its anchor, and the loops inside that."""
     reducing = reducing_variables(block)
     return loops[next((n for n, loop in enumerate(loops) if reducing.intersection(loop.names)), len(loops)) :]
 
 
 def outline(block: Block, body: Body, name: str, reducing: Iterable[str]) -> Block:
-    """A block with this body that runs once where `block` runs for all values of the `reducing` loop variables."""
+    """Builds a block with this body that runs once where `block` runs for all values of the `reducing` variables."""
     dropped = {iterator.name for iterator in block.iterators if iterator.kind == "reduce"}
     return Block(
         name,
@@ -44,7 +44,7 @@ def outline(block: Block, body: Body, name: str, reducing: Iterable[str]) -> Blo
 
 
 def clone_loops(block: Block, loops: Sequence[Loop], names: Names, suffix: str) -> Stmt:
-    """The block inside renamed copies of those axes of `loops` that it uses."""
+    """Puts a block inside renamed copies of those axes of `loops` that it uses."""
     used = block.variables
     renamed = {name: names.value(f"{name}_{suffix}") for loop in loops for name in loop.names if name in used}
     nest: Stmt = substitute(block, {old: index(new) for old, new in renamed.items()})
@@ -55,7 +55,7 @@ def clone_loops(block: Block, loops: Sequence[Loop], names: Names, suffix: str) 
 
 
 def init_block(block: Block, loops: Sequence[Loop], name: str) -> Block:
-    """The init as a block of its own, still bound to the `loops` from its anchor down."""
+    """Makes a block of an init. It is still bound to the `loops` from the anchor down."""
     assert block.init
     reducing = reducing_variables(block).intersection(name for loop in loops for name in loop.names)
     result = outline(block, (block.init,), name, reducing)
@@ -98,7 +98,8 @@ def with_init(first: Stmt, second: Stmt) -> Stmt | None:
             init, store = setter.store, block.store
         case _:
             return None
-    reduction, own = reduction_of(store), axes_of(loops)
+    reduction = reduction_of(store)
+    own = axes_of(loops)
     if not reduction or init.buffer != store.buffer or store.buffer.name in read_by(reduction.term):
         return None
     if any(load.buffer == init.buffer and load != init.target for load in find(Load, init.value)):
@@ -124,7 +125,7 @@ def with_init(first: Stmt, second: Stmt) -> Stmt | None:
 def _matching_axes(
     old: Sequence[Axis], new: Sequence[Axis], old_indices: Sequence[Index], new_indices: Sequence[Index]
 ) -> dict[str, Index] | None:
-    """The renaming of axes under which two subscripts are the same, if there is one."""
+    """Finds the renaming of axes under which two subscripts are the same, if there is one."""
 
     def role(axis: Axis, indices: Sequence[Index]) -> tuple[object, ...]:
         return axis.start, axis.stop, *(value.coefficient(axis.name) for value in indices)

@@ -1,4 +1,4 @@
-"""Hardware instructions, described by what they compute."""
+"""Defines intrinsics, which describe a hardware instruction by what it computes."""
 
 import re
 from typing import Literal
@@ -24,7 +24,7 @@ STEP = "step'"
 
 @record
 class Operand(Record):
-    """What an instruction asks of one of its meaning's arrays."""
+    """The requirements that an instruction places on one of the arrays of its meaning."""
 
     name: str
     contiguous: int
@@ -43,8 +43,10 @@ class Operand(Record):
 
 @record
 class Intrinsic(Record):
-    """In `code`, `$A` points to the first element of operand A, and `${A[1, 16]}` is the element at
-    those coordinates or, for an operand with lanes, the vector that starts there.
+    """An instruction, as a program that gives its meaning and the code that runs it.
+
+    In `code`, `$A` points to the first element of operand A, and `${A[1, 16]}` is the element at those coordinates. For
+    an operand with lanes, it is the vector that starts there.
     """
 
     name: str
@@ -76,6 +78,7 @@ class Intrinsic(Record):
         return bool(self.link) or any(not header.startswith("<") for header in self.headers)
 
     def operand(self, name: str) -> Operand:
+        """Returns the operand of this name."""
         return next(operand for operand in self.operands if operand.name == name)
 
     @lazy_property

@@ -1,4 +1,4 @@
-"""Building and reshaping loop nests without changing what runs, or in which order."""
+"""Builds and reshapes loop nests without changing what runs, or in which order."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -14,13 +14,14 @@ from tilewright.ir.substitute import Names, substitute
 
 
 def nest(axes: Sequence[Axis], *body: Stmt, origin: Origin | None = None) -> Body:
+    """Wraps statements in one loop for each axis, the first one outermost."""
     for axis in reversed(axes):
         body = (Loop((axis,), body, origin=origin or body[0].origin),)
     return body
 
 
 def perfect_nest(root: Stmt) -> tuple[list[Loop], Body]:
-    """The loops from `root` down for as long as each holds only the next, and the innermost one's body."""
+    """Returns the loops from `root` down for as long as each holds only the next, and the innermost one's body."""
     loops: list[Loop] = []
     body: Body = (root,)
     while len(body) == 1 and isinstance(loop := body[0], Loop):
@@ -30,11 +31,12 @@ def perfect_nest(root: Stmt) -> tuple[list[Loop], Body]:
 
 
 def axes_of(loops: Iterable[Loop]) -> list[Axis]:
+    """Lists the axes of some loops."""
     return [axis for loop in loops for axis in loop.axes]
 
 
 def guarded(body: Body, conditions: Sequence[Expr]) -> Body:
-    """The statements, running only where the conditions hold. These become the predicates of the blocks."""
+    """Makes statements run only where some conditions hold. These become the predicates of the blocks among them."""
     if not conditions:
         return body
 
@@ -49,16 +51,17 @@ def guarded(body: Body, conditions: Sequence[Expr]) -> Body:
 
 
 def has_data_bounds(loop: Loop) -> bool:
+    """Tells whether a loop's bounds depend on the contents of memory."""
     return any(has_data(axis.start) or has_data(axis.stop) for axis in loop.axes)
 
 
 def undecided(conditions: Iterable[Expr], ranges: Ranges) -> tuple[Expr, ...]:
-    """The conditions that the ranges do not already guarantee."""
+    """Returns the conditions that the ranges do not already guarantee."""
     return conjuncts(*(condition for condition in conjuncts(*conditions) if simplify(condition, ranges) != TRUE))
 
 
 def bounding_axis(axis: Axis, over: Ranges, context: Ranges) -> tuple[Axis, tuple[Expr, ...]] | None:
-    """An axis whose bounds do not depend on the variables of `over`, and the conditions that cut it back."""
+    """Returns an axis whose bounds do not depend on the variables of `over`, and the conditions that cut it back."""
     start, stop = extreme(axis.start, over, context, False), extreme(axis.stop, over, context, True)
     if start is None or stop is None:
         return None
@@ -68,7 +71,7 @@ def bounding_axis(axis: Axis, over: Ranges, context: Ranges) -> tuple[Axis, tupl
 
 
 def convex_parts(condition: Expr) -> Expr:
-    """`x < min(a, b)` as `x < a and x < b`."""
+    """Rewrites `x < min(a, b)` as `x < a and x < b`."""
     if isinstance(condition, Constraint) and not condition.equality:
         for atom, factor in condition.index.terms:
             if isinstance(atom, Compound) and atom.form == ("min" if factor > 0 else "max"):
@@ -78,10 +81,11 @@ def convex_parts(condition: Expr) -> Expr:
 
 
 def without_division(node: Node) -> Node:
-    """`x // 3 >= y` as `x >= 3 * y`."""
+    """Rewrites `x // 3 >= y` as `x >= 3 * y`."""
     match node:
         case Constraint(value, False) if len(value.compounds) == 1 and (atom := value.compounds[0]).form == "//":
-            (dividend, divisor), factor = atom.indices, dict(value.terms)[atom]
+            (dividend, divisor) = atom.indices
+            factor = dict(value.terms)[atom]
             if abs(factor) == 1 and divisor.constant:
                 rest = (value - of_atom(atom) * factor) * divisor
                 return at_least(rest + dividend, 0) if factor > 0 else at_least(rest + divisor - 1, dividend)
@@ -89,35 +93,38 @@ def without_division(node: Node) -> Node:
 
 
 def bound_pairs(values: Iterable[Index], name: str) -> tuple[list[tuple[int, Index]], list[tuple[int, Index]]]:
-    """Pairs (a, b) for the lower bounds `a * name >= b`, and for the upper bounds `a * name <= b`."""
+    """Returns the pairs (a, b) of the lower bounds `a * name >= b`, and of the upper bounds `a * name <= b`.
+
+    They follow from the `values` not being negative.
+    """
     split = [(factor, value - index(name) * factor) for value in values if (factor := value.coefficient(name))]
     return [(a, -rest) for a, rest in split if a > 0], [(-a, rest) for a, rest in split if a < 0]
 
 
 def variable_bounds(values: Iterable[Index], name: str) -> tuple[list[Index], list[Index]]:
-    """The starts and the stops of a variable that follow from these indices not being negative."""
+    """Returns the starts and the stops of a variable that follow from some indices not being negative."""
     lower, upper = bound_pairs(values, name)
     return [ceil_div(low, a) for a, low in lower], [high // b + 1 for b, high in upper]
 
 
 def loosened(condition: Expr, over: Ranges, context: Ranges) -> Expr:
-    """A condition without the variables of `over` that holds if the given one does for some of their values."""
+    """Eliminates the variables of `over` from a condition. The result holds if it does for some of their values."""
     if condition.variables.isdisjoint(over):
         return condition
     if isinstance(condition, Constraint):
-        sides = [condition.index, -condition.index][: 1 + condition.equality]
+        sides = [condition.index, -condition.index] if condition.equality else [condition.index]
         tops = (extreme(side, over, context, True) for side in sides)
         return conjunction(at_least(top, 0) for top in tops if top is not None)
     return TRUE
 
 
 def own_iterators(axes: Iterable[Axis]) -> tuple[Iterator, ...]:
-    """An iterator for each axis, with its name and range."""
+    """Returns an iterator for each axis, with its name and range, that is bound to it."""
     return tuple(Iterator(axis.name, axis.start, axis.stop, index(axis.name)) for axis in axes)
 
 
 def renamed_copy(body: Body, names: Names, suffix: str) -> Body:
-    """The statements with new names for the loops, blocks and temporaries that they define."""
+    """Copies statements, with new names for the loops, blocks and temporaries that they define."""
     labels: dict[str, str] = {}
     buffers: dict[str, Buffer] = {}
 

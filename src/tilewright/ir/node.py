@@ -1,4 +1,4 @@
-"""The base of all IR nodes, and the one traversal, which is derived from their fields."""
+"""Defines the base class of all IR nodes, and the traversals, which follow from the nodes' fields."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial

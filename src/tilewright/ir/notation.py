@@ -1,4 +1,4 @@
-"""Expressions and constants in the block dialect, with no more parentheses and casts than reading back needs."""
+"""Prints expressions in the block dialect, with no more parentheses and casts than reading them back needs."""
 
 import math
 from collections.abc import Sequence
@@ -53,26 +53,28 @@ _PREFIX = {"neg": ("-", Level.SIGN), "invert": ("~", Level.SIGN), "not": ("not "
 
 
 class _Phrase(NamedTuple):
+    """The text of an expression, with the precedence of its outermost operator."""
+
     text: str
     level: int = Level.ATOM
 
     def at(self, level: int) -> str:
-        """The text where an expression of this precedence is expected."""
+        """Returns the text for a place where an expression of this precedence is expected."""
         return self.text if self.level >= level else f"({self.text})"
 
 
 def expr_text(expr: Expr) -> str:
-    """An expression on its own. A constant shows its type unless Python's literal has that type already."""
+    """Prints an expression on its own. A constant shows its type unless Python's literal has that type already."""
     return (_phrase(expr) if isinstance(expr, Index) or expr.dtype == FLOAT64 else _typed(expr)).text
 
 
 def value_text(expr: Expr) -> str:
-    """An expression whose type the reader knows, so that a constant is a bare literal."""
+    """Prints an expression whose type the reader knows, so that a constant is a bare literal."""
     return _phrase(expr).text
 
 
 def index_text(value: Index) -> str:
-    """An index where only an index can stand, so that a lone run-time value needs no `tw.index`."""
+    """Prints an index where only an index can stand, so that a lone run-time value needs no `tw.index`."""
     match value:
         case Index([(Compound("data", (inner,)), 1)], 0):
             return _phrase(inner).text
@@ -80,15 +82,17 @@ def index_text(value: Index) -> str:
 
 
 def failure_text(failure: Failure) -> str:
+    """Prints the exception of a failure."""
     return f"{EXCEPTIONS[failure.kind]}({quoted(failure.message)})"
 
 
 def tuple_text(items: Sequence[str]) -> str:
+    """Prints a Python tuple of some texts."""
     return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
 
 
 def python_text(value: object) -> str:
-    """The value of a fixed parameter or a default."""
+    """Prints the value of a fixed parameter, or a default."""
     match value:
         case np.generic() if value.dtype.name in TYPE_NAMES:
             return f"{CASTS[value.dtype.name]}({value_text(const(value, value.dtype))})"
@@ -147,7 +151,7 @@ def _call(function: str, *arguments: str) -> _Phrase:
 
 
 def _shortest(constant: Const) -> float:
-    """The number with the fewest digits that rounds to the constant in its type."""
+    """Finds the number with the fewest digits that rounds to a constant in its type."""
     if not is_float(constant.dtype) or constant.dtype == FLOAT64 or not math.isfinite(constant.value):
         return constant.value
     candidates = (float(f"{constant.value:.{digits}g}") for digits in range(1, 18))
@@ -168,7 +172,7 @@ def _typed(expr: Expr) -> _Phrase:
 
 
 def _operands(*operands: Expr) -> list[_Phrase]:
-    """Values of one type. Literals take it from the others, if there are any."""
+    """Prints values of one type. Literals take it from the others, if there are any."""
     anchored = any(constant_value(operand) is None for operand in operands)
     return [_phrase(operand) if anchored else _typed(operand) for operand in operands]
 
@@ -196,24 +200,30 @@ def _infix(name: str, left: _Phrase, right: _Phrase) -> _Phrase:
 
 
 def _constraint(value: Index, relation: str) -> _Phrase:
-    """`value <relation> 0`, rearranged so that no term is negative."""
+    """Prints `value <relation> 0`, rearranged so that no term is negative."""
     plus = Index(tuple(term for term in value.terms if term[1] > 0), 0)
     minus = plus + value.offset - value
     if relation != ">=" or not minus.terms:
-        left, right = plus, minus - value.offset
+        left = plus
+        right = minus - value.offset
     elif value.offset < 0 or not plus.terms:
-        left, relation, right = minus, "<", plus + value.offset + 1
+        left = minus
+        relation = "<"
+        right = plus + value.offset + 1
     else:
-        left, relation, right = minus, "<=", plus + value.offset
+        left = minus
+        relation = "<="
+        right = plus + value.offset
     return _Phrase(f"{_index(left).text} {relation} {_index(right).text}", Level.COMPARE)
 
 
 def _index(value: Index) -> _Phrase:
-    """Positive terms first, and large strides before small ones."""
+    """Prints an index, with positive terms first and large strides before small ones."""
     terms = sorted(value.terms, key=lambda term: (term[1] < 0, -abs(term[1])))
     offset = value.offset
     if not terms or (terms[0][1] < 0 < offset):
-        total, offset = _literal(offset), 0
+        total = _literal(offset)
+        offset = 0
     else:
         total = _term(*terms.pop(0))
     for atom, factor in terms:

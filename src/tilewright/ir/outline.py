@@ -1,4 +1,4 @@
-"""A program at a glance: its loops, and each block's statements in terms of them."""
+"""Prints a program in short, as a schedule does: its loops, and each block's statements in terms of them."""
 
 from collections.abc import Iterable
 
@@ -13,6 +13,7 @@ from tilewright.ir.substitute import substitute
 
 
 def outline_text(program: Program) -> str:
+    """Prints a program without its parameters and without the signatures of its blocks."""
     return "\n".join([*allocation_lines(program.temporaries), *_body(program.body, size_ranges(program))])
 
 

@@ -1,4 +1,4 @@
-"""Programs and statements in the block dialect, which `language.dialect.parser` reads back exactly."""
+"""Prints programs and statements in the block dialect, which `dialect/parser.py` reads back exactly."""
 
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
@@ -29,6 +29,7 @@ _WIDTH = 100
 
 @dialect_text.register
 def program_text(program: Program) -> str:
+    """Prints a whole program."""
     fresh_results = program.arguments[len(program.inputs) :]
     lines = [
         *(["tw.strict()"] if program.strict else []),
@@ -48,10 +49,12 @@ def program_text(program: Program) -> str:
 
 
 def statement_text(statement: Stmt) -> str:
+    """Prints one statement and those inside it."""
     return "\n".join(_statement(statement, {}))
 
 
 def region_text(region: Region) -> str:
+    """Prints a box of a buffer as a subscript with slices."""
     axes = [
         index_text(span.low) if span.low == span.high else f"{index_text(span.low)}:{index_text(span.high + 1)}"
         for span in region.spans
@@ -64,14 +67,14 @@ def _indented(lines: Sequence[str]) -> list[str]:
 
 
 def _formals(parameters: Sequence[Parameter]) -> list[str]:
-    """The parameters, with the trailing defaults that are plain literals."""
+    """Prints the parameters, with the trailing defaults that are plain literals."""
     literal = (bool, int, float, str, type(None))
     optional = list(takewhile(lambda parameter: type(parameter.default) in literal, reversed(parameters)))
     return [identifier(p.name) + (f"={python_text(p.default)}" if p in optional else "") for p in parameters]
 
 
 def _parameter(parameter: Parameter) -> str | None:
-    """Its declaration. That of a size parameter is among the sizes."""
+    """Prints a parameter's declaration. That of a size parameter is among the sizes."""
     match parameter:
         case ArrayParameter(name, buffer) if buffer.name != name:
             return f"{identifier(name)} = tw.same({identifier(buffer.name)})"
@@ -93,6 +96,7 @@ def _result(result: Result | Expr) -> str:
 
 
 def allocation_lines(buffers: Iterable[Buffer]) -> list[str]:
+    """Prints the declarations of some temporaries."""
     return [_declaration("tw.alloc", buffer) for buffer in buffers]
 
 
@@ -165,16 +169,18 @@ def _bounds(axis: Axis | Iterator) -> str:
 
 
 def loop_preamble(loop: Loop) -> list[str]:
+    """Prints the prefetches and the declarations with which a loop's body starts."""
     hints = [f"tw.prefetch({identifier(name)}, {distance})" for name, distance in loop.prefetches]
     return hints + allocation_lines(loop.temporaries)
 
 
 def loop_heading(loop: Loop) -> str:
+    """Prints a loop's `for` line."""
     return f"for {', '.join(map(identifier, loop.names))} in {_space(loop)}:"
 
 
 def _space(loop: Loop) -> str:
-    """What a loop iterates over."""
+    """Prints what a loop iterates over."""
     space = _bounds(loop.axes[0])
     if len(loop.axes) > 1:
         axes = (_bounds(axis) if axis.start == ZERO else f"range({_bounds(axis)})" for axis in loop.axes)
@@ -186,7 +192,7 @@ def _space(loop: Loop) -> str:
 
 
 def _conditions(conditions: tuple[Expr, ...]) -> str:
-    """Conditions joined by `and`, or in a list where that would merge them with one that is itself an `and`."""
+    """Joins conditions by `and`, or lists them where that would merge them with one that is itself an `and`."""
     if any(isinstance(condition, Junction) and condition.word == "and" for condition in conditions):
         return f"[{', '.join(map(expr_text, conditions))}]"
     return expr_text(Junction("and", conditions) if len(conditions) > 1 else conditions[0])

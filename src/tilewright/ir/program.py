@@ -1,4 +1,4 @@
-"""A whole program: its parameters, sizes, body and results."""
+"""Defines a whole program: its parameters, sizes, body and results."""
 
 from collections.abc import Container, Mapping
 from dataclasses import field
@@ -20,6 +20,8 @@ REQUIRED = object()
 
 @record
 class Parameter(Record):
+    """A parameter of the function that a program stands for."""
+
     name: str
     default: object = field(default=REQUIRED, kw_only=True, repr=False)
     """Used when a call leaves the argument out; captured arrays are trailing parameters with one."""
@@ -27,7 +29,7 @@ class Parameter(Record):
 
 @record
 class ArrayParameter(Parameter):
-    """An array. One that repeats an earlier argument has that parameter's buffer."""
+    """An array argument. One that repeats an earlier argument has that parameter's buffer."""
 
     buffer: Buffer
 
@@ -88,6 +90,7 @@ class Result(Record):
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
+        """All the buffers that the caller allocates for it, with the flags of its alternatives."""
         buffers = [self.buffer]
         for flag, other in self.alternatives:
             buffers += (flag, other.buffer) if isinstance(other, Result) else (flag,)
@@ -102,6 +105,8 @@ class Result(Record):
 
 @record
 class Program(Node):
+    """A function over arrays, as a tree of loops and blocks. `print` shows it in the block dialect."""
+
     name: str
     parameters: tuple[Parameter, ...]
     body: Body

@@ -1,4 +1,4 @@
-"""Immutable values, and the interning (hash-consing) that makes equal ones the same object."""
+"""Defines the immutable values of the IR, and the interning (hash-consing) that makes equal ones the same object."""
 
 import os
 import threading

@@ -1,4 +1,4 @@
-"""Recognizing stores that accumulate in an order that does not matter."""
+"""Recognizes the stores that accumulate into an element, and says when their order matters."""
 
 import math
 from dataclasses import dataclass, replace
@@ -20,14 +20,14 @@ LONG_TILE_SUM = 8192
 
 @dataclass(frozen=True)
 class Reduction:
-    """`target = combiner(target, term)`."""
+    """The parts of a store of the form `target = combiner(target, term)`."""
 
     combiner: str
     term: Expr
 
     @property
     def family(self) -> str:
-        """Updates of one family commute with each other."""
+        """The name that it shares with the updates that commute with it."""
         return "add" if self.combiner == "sub" else self.combiner
 
     @property
@@ -45,12 +45,16 @@ def starting_value(combiner: str, term: Expr) -> Expr:
 
 
 def commutes(op: Op) -> bool:
-    """Python's `max` and `min` do not, on floats: they keep their first operand if either is NaN."""
+    """Tells whether an operator's operands may change places.
+
+    Python's `max` and `min` do not commute on floats, since they keep their first operand if either is NaN.
+    """
     return op.name in COMMUTATIVE or (op.name in ("max", "min") and not is_float(op.dtype))
 
 
 @remembered
 def reduction_of(store: Store) -> Reduction | None:
+    """Returns the reduction of which a store is one step, or None if it is no such step."""
     match store.value:
         case Op(name, (first, second)) as op:
             if first == store.target and (commutes(op) or name in ("sub", "max", "min")):
@@ -64,13 +68,13 @@ def reduction_of(store: Store) -> Reduction | None:
 
 
 def term_of(store: Store) -> Expr | None:
-    """What a store adds to or subtracts from its floating-point target, if that is all it does."""
+    """Returns what a store adds to or subtracts from its floating-point target, if that is all it does."""
     reduction = reduction_of(store) if is_float(store.buffer.dtype) else None
     return reduction.term if reduction and reduction.family == "add" else None
 
 
 def addends(store: Store) -> list[Expr] | None:
-    """The rest of a store's value, if on every path it only adds to its floating-point target, as in `t + a - b`."""
+    """Lists the rest of a store's value, if on every path it only adds to its float target, as in `t + a - b`."""
 
     def beside(value: Expr) -> list[Expr] | None:
         match value:
@@ -90,7 +94,7 @@ def addends(store: Store) -> list[Expr] | None:
 
 
 def is_free_sum(store: Store, strict: bool) -> bool:
-    """Whether a store is a step of a floating-point sum whose terms may be grouped for accuracy."""
+    """Tells whether a store is a step of a floating-point sum whose terms may be grouped for accuracy."""
     return bool(addends(store)) and (store.is_array_sum or not strict)
 
 
@@ -104,7 +108,7 @@ class Update(Protocol):
 
 
 def keeps_order(update: Update, strict: bool) -> bool:
-    """Whether the steps of a reduction must run in their order."""
+    """Tells whether the steps of a reduction must run in their order."""
     return update.is_ordered or (strict and is_float(update.buffer.dtype))
 
 

@@ -1,4 +1,4 @@
-"""Cutting a long list of statements into sections, so that a pass that compares statements stays linear overall."""
+"""Cuts a long list of statements into sections, so that a pass that compares statements stays linear overall."""
 
 from bisect import bisect_left, bisect_right
 from collections import Counter
@@ -9,14 +9,16 @@ from tilewright.ir.stmt import Body, Stmt, touched_by
 
 
 def sections(body: Body, limit: int, length: Callable[[Stmt], int], cost: Callable[[str], float]) -> list[Body]:
-    """Runs of statements whose `length` is within a limit, but for a single statement that exceeds it.
+    """Cuts a body into runs whose `length` is within a limit, except where a single statement exceeds it.
 
     Each cut lies where the buffers that are used on both its sides have the least `cost`.
     """
     totals = [0, *accumulate(map(length, body))]
     if totals[-1] <= limit:
         return [body]
-    prices, found, start = _prices(body, cost), [], 0
+    prices = _prices(body, cost)
+    found = []
+    start = 0
     while start < len(body):
         stop = max(bisect_right(totals, totals[start] + limit) - 1, start + 1)
         if stop < len(body):
@@ -28,7 +30,7 @@ def sections(body: Body, limit: int, length: Callable[[Stmt], int], cost: Callab
 
 
 def _prices(body: Body, cost: Callable[[str], float]) -> list[float]:
-    """Of a cut before each statement."""
+    """Computes the cost of a cut before each statement."""
     first: dict[str, int] = {}
     last: dict[str, int] = {}
     for position, node in enumerate(body):
@@ -43,6 +45,6 @@ def _prices(body: Body, cost: Callable[[str], float]) -> list[float]:
 
 
 def shared_buffers(parts: Sequence[Body]) -> set[str]:
-    """Those that more than one part uses."""
+    """Returns the names of the buffers that more than one part uses."""
     users = Counter(name for part in parts for name in touched_by(*part))
     return {name for name, count in users.items() if count > 1}

@@ -1,4 +1,4 @@
-"""Finding a statement in a program, and putting others in its place."""
+"""Finds statements in a program, and puts others in their place."""
 
 from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass, field, replace
@@ -30,7 +30,7 @@ Label = tuple[type[Stmt], str]
 
 @dataclass(frozen=True, eq=False)
 class Site(Generic[S]):
-    """A statement and where it stands."""
+    """A cursor into a program: one statement, with the path that leads to it."""
 
     program: Program
     node: S
@@ -43,6 +43,7 @@ class Site(Generic[S]):
 
     @property
     def siblings(self) -> Body:
+        """The list of statements that holds it."""
         return bodies(self.parent.node if self.parent else self.program)[self.branch]
 
     @lazy_property
@@ -64,7 +65,7 @@ class Site(Generic[S]):
 
     @lazy_property
     def context(self) -> Context:
-        """In terms of the loops of its scope, and the iterators of the block around these."""
+        """Its context, in terms of the loops of its `scope` and the iterators of the block around these."""
         outer = self.parent._inner_contexts[self.branch] if self.parent else program_context(self.program)
         return outer.at(self.position)
 
@@ -81,10 +82,11 @@ class Site(Generic[S]):
 
     @lazy_property
     def accesses(self) -> list[Access]:
+        """The accesses of the statement and of those under it."""
         return accesses_of(self.node, self.context)
 
     def uses(self, buffers: Set[str]) -> list[Access]:
-        """Its accesses to some buffers. The statements that have none cost no time."""
+        """Lists its accesses to some buffers. The statements that have none cost no time."""
 
         def enters(node: Stmt) -> bool:
             return not buffers.isdisjoint(touched_by(node))
@@ -93,18 +95,20 @@ class Site(Generic[S]):
         return [access for user in users for access in own_accesses(*user) if access.buffer.name in buffers]
 
     def children(self, test: Callable[[Stmt], bool] = bool) -> Iterator["Site[Stmt]"]:
+        """Yields the statements directly inside it that pass a test."""
         for branch, body in enumerate(bodies(self.node)):
             for position in compress(count(), map(test, body)):
                 yield self.child(branch, position)
 
     def child(self, branch: int, position: int) -> "Site[Stmt]":
+        """Returns the statement at a position in one of its bodies."""
         if (child := self._children.get((branch, position))) is None:
             node = bodies(self.node)[branch][position]
             child = self._children[branch, position] = Site(self.program, node, self, branch, position)
         return child
 
     def below(self, kind: type[T], enters: Callable[[Stmt], bool] = bool) -> list["Site[T]"]:
-        """The statements of a kind at or under this one, in program order. Those that `enters` rejects are skipped."""
+        """Lists the statements of a class at or under this one, in program order. It skips what `enters` rejects."""
         found: list[Any] = [self] if isinstance(self.node, kind) else []
         for branch, body in enumerate(bodies(self.node)):
             for position, node in enumerate(body):
@@ -113,10 +117,14 @@ class Site(Generic[S]):
         return found
 
     def sibling(self, position: int) -> "Site[Stmt]":
+        """Returns the statement at another position of the same body."""
         return self.parent.child(self.branch, position) if self.parent else top_site(self.program, position)
 
     def replaced(self, *new: Stmt, declaring: tuple[Buffer, ...] = (), count: int = 1) -> Program:
-        """The program with `count` statements from here replaced. Temporaries go to the nearest loop or block."""
+        """Returns the program with `count` statements from here replaced.
+
+        New temporaries go to the nearest loop or block around them.
+        """
         body = (*self.siblings[: self.position], *new, *self.siblings[self.position + count :])
         if self.parent is None:
             return replace(self.program, body=body, temporaries=self.program.temporaries + declaring)
@@ -126,7 +134,7 @@ class Site(Generic[S]):
         return self.parent.replaced(with_body(owner, self.branch, body), declaring=declaring)
 
     def removed(self) -> Program:
-        """The program without this statement, and without the loops that held nothing else."""
+        """Returns the program without this statement, and without the loops that held nothing else."""
         if self.parent and isinstance(self.parent.node, Loop) and len(self.siblings) == 1:
             return self.parent.removed()
         return self.replaced()
@@ -139,6 +147,7 @@ def _known_sites(program: Program) -> dict[int | Label, Site[Any] | None]:
 
 
 def top_site(program: Program, position: int) -> Site[Stmt]:
+    """Returns the statement at a position in a program's own body."""
     known = _known_sites(program)
     if (site := known.get(position)) is None:
         site = known[position] = Site(program, program.body[position], None, 0, position)
@@ -146,13 +155,14 @@ def top_site(program: Program, position: int) -> Site[Stmt]:
 
 
 def top_sites(program: Program, test: Callable[[Stmt], bool] = bool) -> list[Site[Stmt]]:
+    """Lists the statements of a program's own body that pass a test."""
     return [top_site(program, position) for position in compress(count(), map(test, program.body))]
 
 
 def sites(
     program: Program, kind: type[T], test: Callable[[T], bool] | None = None, enters: Callable[[Stmt], bool] = bool
 ) -> list[Site[T]]:
-    """The statements of a kind that pass a test. One that `enters` rejects is skipped, with all that it holds."""
+    """Lists the statements of a class that pass a test. One that `enters` rejects is skipped with all that it holds."""
     found = (site for top in top_sites(program, enters) for site in top.below(kind, enters))
     return [site for site in found if test is None or test(site.node)]
 
@@ -193,12 +203,12 @@ def _holder(node: Node, label: Label) -> tuple[int, int] | None:
 
 
 def accesses_to(program: Program, name: str) -> list[Access]:
-    """Those of one buffer, in program order."""
+    """Lists the accesses to one buffer, in program order."""
     return [access for top in top_sites(program, lambda node: name in touched_by(node)) for access in top.uses({name})]
 
 
 def without_temporary(program: Program, name: str) -> Program:
-    """The program without the declaration of a temporary."""
+    """Removes the declaration of a temporary from a program."""
 
     def visit(node: Any) -> Any:
         if any(buffer.name == name for buffer in getattr(node, "temporaries", ())):

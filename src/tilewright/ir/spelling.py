@@ -1,4 +1,4 @@
-"""How the block dialect spells names, types and operators. The printer and the parser both read it."""
+"""Says how the block dialect spells names, types and operators, for both the printer and the parser."""
 
 import keyword
 import re
@@ -64,7 +64,7 @@ _ESCAPED = "_tw_"
 
 
 def identifier(name: str) -> str:
-    """A Python identifier for any name: the name itself where Python would read it back unchanged."""
+    """Returns a Python identifier for any name, which is the name itself if Python would read that back."""
     plain = name.isidentifier() and not keyword.iskeyword(name) and unicodedata.is_normalized("NFKC", name)
     if plain and not name.startswith(_ESCAPED):
         return name
@@ -72,7 +72,7 @@ def identifier(name: str) -> str:
 
 
 def name_of(spelled: str) -> str:
-    """The inverse of `identifier`."""
+    """Returns the name that an `identifier` stands for."""
     if not spelled.startswith(_ESCAPED):
         return spelled
     return re.sub(
@@ -83,5 +83,6 @@ def name_of(spelled: str) -> str:
 
 
 def quoted(text: str) -> str:
+    """Prints a string literal, in double quotes where possible."""
     literal = repr(text)
     return literal if '"' in text or "'" in text else f'"{literal[1:-1]}"'

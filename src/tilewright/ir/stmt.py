@@ -1,4 +1,4 @@
-"""Statements: stores, loops, blocks and the control flow of opaque blocks."""
+"""Defines the statements: stores, loops, blocks, and the control flow inside opaque blocks."""
 
 from collections.abc import Callable, Iterable, Sequence
 from collections.abc import Iterator as Stream
@@ -20,6 +20,8 @@ from tilewright.ir.stmt_base import temporaries_of as temporaries_of
 
 @record
 class Store(Stmt):
+    """An assignment to one element of a buffer."""
+
     buffer: Buffer
     indices: tuple[Index, ...]
     value: Expr
@@ -30,6 +32,7 @@ class Store(Stmt):
 
     @lazy_property
     def target(self) -> Load:
+        """The element that it writes, as a load."""
         return Load(self.buffer, self.indices)
 
 
@@ -43,6 +46,7 @@ class Axis(Interned, Node):
 
     @lazy_property
     def extent(self) -> Index:
+        """The number of its values, if that is not negative."""
         return self.stop - self.start
 
 
@@ -70,10 +74,12 @@ class Loop(Stmt):
 
     @property
     def name(self) -> str:
+        """The name of its first variable, by which schedules know it."""
         return self.axes[0].name
 
     @lazy_property
     def names(self) -> tuple[str, ...]:
+        """The names of all its variables."""
         return tuple(axis.name for axis in self.axes)
 
     def _find_variables(self) -> frozenset[str]:
@@ -98,23 +104,26 @@ class Iterator(Interned, Node):
     kind: IteratorKind = "ordered"
 
     def bound_to(self, binding: Index) -> "Iterator":
+        """Returns this iterator with another binding."""
         return Iterator(self.name, self.start, self.stop, binding, self.kind)
 
     def of_kind(self, kind: IteratorKind) -> "Iterator":
+        """Returns this iterator with another kind."""
         return Iterator(self.name, self.start, self.stop, self.binding, kind)
 
     @lazy_property
     def extent(self) -> Index:
+        """The number of its values, if that is not negative."""
         return self.stop - self.start
 
 
 @record
 class Block(Stmt):
-    """A computation behind a signature: its body sees the iterators and sizes, but no enclosing loop.
-    A block without iterators hides nothing; it only groups statements.
+    """A computation behind a signature, as in TensorIR: its body sees its iterators and the sizes, but no outer loop.
 
-    It runs wherever `predicate` (over the enclosing loops) and `domain` (over the iterators) hold.
-    The predicate keeps the iterators inside their ranges. `init` is described in `ir.inits`.
+    It runs wherever `predicate` (over the enclosing loops) and `domain` (over the iterators) hold. The predicate keeps
+    the iterators inside their ranges. `init` is described in `inits.py`. A block without iterators hides nothing, and
+    only groups statements.
     """
 
     name: str
@@ -131,6 +140,7 @@ class Block(Stmt):
 
     @property
     def bindings(self) -> dict[str, Index]:
+        """The value of each iterator, in terms of the enclosing loops."""
         return {iterator.name: iterator.binding for iterator in self.iterators}
 
     @lazy_property
@@ -154,28 +164,33 @@ class If(Stmt):
 
 @record
 class While(Stmt):
+    """A loop that runs for as long as a run-time condition holds."""
+
     condition: Expr
     body: Body
 
 
 @record
 class Leave(Stmt):
-    """Jumps to the end of an enclosing block: `break`, `continue` or an early `return`."""
+    """A jump to the end of an enclosing block: `break`, `continue` or an early `return`."""
 
     block: str
 
 
 @record
 class Fail(Stmt):
+    """A statement that stops the kernel with an error."""
+
     failure: Failure
 
 
 def variables_of(nodes: Iterable[Node]) -> frozenset[str]:
+    """Returns the names of the free variables of some nodes."""
     return union([node.variables for node in nodes])
 
 
 def bodies(node: Node) -> tuple[Body, ...]:
-    """The statement lists directly inside a node. A block's init is not among them."""
+    """Returns the lists of statements directly inside a node. A block's init is not among them."""
     if isinstance(node, If):
         return node.then, node.otherwise
     return (getattr(node, "body", ()),)
@@ -198,7 +213,7 @@ def with_body(node: N, branch: int, body: Body) -> N:
 
 
 def header(node: Stmt) -> Stmt:
-    """A statement without the statements inside it."""
+    """Returns a statement without the statements inside it."""
     return map_bodies(node, lambda _: ())
 
 
@@ -217,7 +232,7 @@ def statements(*roots: Node) -> Stream[Stmt]:
 
 @remembered
 def jump_targets(root: Node) -> frozenset[str]:
-    """The blocks around a statement to whose ends it can jump."""
+    """Returns the names of the blocks around a statement to whose ends it can jump."""
     if isinstance(root, Leave):
         return frozenset([root.block])
     inner = union([jump_targets(node) for body in bodies(root) for node in body])
@@ -225,7 +240,7 @@ def jump_targets(root: Node) -> frozenset[str]:
 
 
 def escapes(*roots: Stmt) -> bool:
-    """Whether control can jump from inside these statements to somewhere outside them."""
+    """Tells whether control can jump from inside some statements to somewhere outside them."""
     return any(map(jump_targets, roots))
 
 

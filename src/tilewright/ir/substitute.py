@@ -1,4 +1,4 @@
-"""Replacing variables and buffers, and choosing names that are free."""
+"""Replaces variables, expressions and buffers throughout a subtree."""
 
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -29,7 +29,7 @@ from tilewright.ir.stmt import Block, Loop, Store, bodies, read_by, temporaries_
 
 
 def fold(node: Node) -> Node:
-    """A condition or select whose children changed, in canonical form again."""
+    """Puts a condition or a select whose children have changed into canonical form again."""
     match node:
         case Constraint(value, equality):
             return (equal if equality else at_least)(value, 0)
@@ -116,28 +116,30 @@ def redeclare(root: N, buffer: Buffer) -> N:
 
 
 def transposed(program: Program, name: str, order: Sequence[int]) -> Program:
-    """With the axes of a dense buffer in another order."""
+    """Puts the axes of a dense buffer in another order, throughout a program."""
     new = replace(old := program.buffers[name], shape=tuple(old.shape[axis] for axis in order))
     return redeclare(redirect(program, name, lambda at: Load(new, tuple(at[axis] for axis in order))), new)
 
 
 def behind(count: int, layout: Layout, rank: int) -> Layout:
-    """The layout of `rank` axes as that of a buffer in which `count` plain ones come before them."""
+    """Extends a layout of `rank` axes to a buffer in which `count` plain axes come before them."""
     moved = {str(coordinate(axis).name): coordinate(axis + count) for axis in range(rank)}
     indices = (*map(coordinate, range(count)), *(substitute(value, moved) for value in layout.indices))
     return Layout(indices, addresses(count) + layout.roles)
 
 
 class Namespace:
-    """Hands out names that are not taken: the stem itself, or else the stem with the lowest free number."""
+    """A source of names that are not taken: the stem itself, or else the stem with the lowest free number."""
 
     def __init__(self, taken: Iterable[str] = (), reserved: Container[str] = ()) -> None:
-        """`reserved` names are taken too. They are not copied, so there may be many."""
-        self.taken, self._reserved = set(taken), reserved
+        """Starts from the names in use. The `reserved` ones count too, but are not copied, so there may be many."""
+        self.taken = set(taken)
+        self._reserved = reserved
         self._numbers: dict[str, int] = {}
         """Where the last search for each stem ended."""
 
     def new(self, stem: str) -> str:
+        """Takes a new name that starts with a stem."""
         number = self._numbers.get(stem, 0)
         while (name := f"{stem}_{number}" if number else stem) in self.taken or name in self._reserved:
             number += 1
@@ -148,7 +150,7 @@ class Namespace:
 
 @remembered
 def defined_names(root: Node) -> tuple[frozenset[str], frozenset[str]]:
-    """Of the loop variables and iterators, and of the blocks."""
+    """Returns the names of the loop variables and iterators under a node, and those of the blocks."""
     inner = [defined_names(node) for body in bodies(root) for node in body]
     variables = root.names if isinstance(root, Loop) else root.bindings if isinstance(root, Block) else ()
     blocks = [root.name] if isinstance(root, Block) else []
@@ -156,19 +158,21 @@ def defined_names(root: Node) -> tuple[frozenset[str], frozenset[str]]:
 
 
 def taken_names(program: Program) -> tuple[frozenset[str], frozenset[str]]:
-    """The names of a program's variables, buffers, sizes and parameters, and those of its blocks."""
+    """Returns the names of a program's variables, buffers, sizes and parameters, and those of its blocks."""
     variables, blocks = defined_names(program)
     return variables.union(program.buffers, program.hints, (each.name for each in program.parameters)), blocks
 
 
 class Names:
-    """Hands out names that nothing in a program has. Blocks have a namespace of their own."""
+    """A source of names that nothing in a program has. Blocks have a namespace of their own."""
 
     def __init__(self, program: Program) -> None:
         self._values, self._blocks = map(Namespace, taken_names(program), program.reserved)
 
     def value(self, stem: str) -> str:
+        """Takes a new name for a variable or a buffer."""
         return self._values.new(stem)
 
     def block(self, stem: str) -> str:
+        """Takes a new name for a block."""
         return self._blocks.new(stem)

@@ -1,4 +1,4 @@
-"""Stand-ins for arrays."""
+"""Defines `tw.Tensor`, which stands for an array when compiling without one."""
 
 import operator
 from collections.abc import Iterable

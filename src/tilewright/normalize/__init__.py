@@ -1,1 +1,1 @@
-"""Rewrites that take a front end's flat loops to the block program that schedules start from."""
+"""Rewrites a front end's flat loops into the block program that schedules start from."""

@@ -1,4 +1,4 @@
-"""From the front end's flat loops to the block program that schedules start from."""
+"""Turns a front end's flat loops into the block program that schedules start from."""
 
 from dataclasses import replace
 
@@ -37,6 +37,8 @@ def normalize(flat: Program) -> Program:
 
 
 class _Blocks:
+    """The pass that wraps statements in blocks, given the axes and the affine conditions around each."""
+
     def __init__(self, program: Program) -> None:
         self.names = Names(program)
         self.sizes = size_ranges(program)
@@ -67,7 +69,7 @@ class _Blocks:
         return (with_kinds(replace(block, iterators=own_iterators(axes), domain=domain)),)
 
     def opaque(self, body: Body, axes: tuple[Axis, ...], domain: tuple[Expr, ...]) -> Body:
-        """The inside of an opaque block, where each loop nest that control cannot jump out of is schedulable again."""
+        """Treats the inside of an opaque block, where each nest that no jump leaves is schedulable again."""
 
         def visit(node: Stmt) -> Stmt | Body:
             if isinstance(node, Loop):
@@ -88,10 +90,11 @@ class _Blocks:
         return splice(body, visit)
 
     def sliding(self, node: Stmt, axes: tuple[Axis, ...]) -> Stmt:
-        """A loop over a short window that moves with outer loops counts from the window's start."""
+        """Makes a loop over a short window that moves with the outer loops count from the window's start."""
         if not isinstance(node, Loop) or not (boxed := self.box(node, axes)) or not boxed[1]:
             return node
-        (axis,), extent = node.axes, boxed[0].extent.constant or MAX_SIZE
+        (axis,) = node.axes
+        extent = boxed[0].extent.constant or MAX_SIZE
         windows = [
             (width, first)
             for first in _operands(axis.start, "max")
@@ -101,7 +104,8 @@ class _Blocks:
         if not windows:
             return node
         width, first = min(windows, key=lambda window: window[0])
-        own, place = Axis(axis.name, ZERO, index(width)), first + index(axis.name)
+        own = Axis(axis.name, ZERO, index(width))
+        place = first + index(axis.name)
         body = tuple(substitute(child, {axis.name: place}) for child in node.body)
         bounds = conjuncts(*map(convex_parts, in_range(place, axis.start, axis.stop)))
         inside = undecided(bounds, {**self.sizes, **ranges_of((*axes, own))})

@@ -1,4 +1,4 @@
-"""Simplifying the control flow of a flat program: jumps become branches, and branches selects."""
+"""Simplifies the control flow of a flat program: jumps become branches, and branches become selects."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,9 +17,12 @@ _MAX_MOVES = 64
 
 
 def structured(body: Body, moves: int = _MAX_MOVES) -> Body:
-    """What follows a branch that jumps away moves into its other side, where many jumps turn out to be idle."""
-    for position, node in enumerate(body[:-1] if moves else ()):
-        if isinstance(node, If) and (_jumps(node.then) or _jumps(node.otherwise)):
+    """Replaces jumps by branches where it can.
+
+    What follows a branch that jumps away moves into its other side, after which many jumps do nothing.
+    """
+    for position, node in enumerate(body[:-1]):
+        if moves and isinstance(node, If) and (_jumps(node.then) or _jumps(node.otherwise)):
             rest = body[position + 1 :]
             moves -= 1
             moved = (
@@ -73,13 +76,9 @@ def decided(body: Body, ranges: Ranges) -> Body:
         if not isinstance(node, If):
             return node
         condition = expression(node.condition)
-        return (
-            node.then
-            if condition == TRUE
-            else node.otherwise
-            if condition == FALSE
-            else replace(node, condition=condition)
-        )
+        if condition in (TRUE, FALSE):
+            return node.then if condition == TRUE else node.otherwise
+        return replace(node, condition=condition)
 
     return splice(body, visit)
 
@@ -110,7 +109,7 @@ def with_selects(body: Body) -> Body:
 
 
 def _extremum(condition: Expr, store: Store) -> Expr | None:
-    """`if x > best: best = x` is exactly Python's `best = max(best, x)`."""
+    """Recognizes `if x > best: best = x`, which is exactly Python's `best = max(best, x)`."""
     match condition:
         case Op("gt" | "lt" as name, operands) if operands in (
             (store.value, store.target),
@@ -122,7 +121,7 @@ def _extremum(condition: Expr, store: Store) -> Expr | None:
 
 
 def _masked_sum(condition: Expr, store: Store) -> Expr | None:
-    """`if test: total += x` adds the identity where the test fails."""
+    """Rewrites `if test: total += x` to add the identity where the test fails."""
     reduction = reduction_of(store)
     if is_affine(condition) or not reduction or reduction.combiner != "add" or store.buffer.name in read_by(condition):
         return None

@@ -1,4 +1,4 @@
-"""Scalars that outlive their use: their dead stores go, and each loop that can gets a copy of its own."""
+"""Uses liveness to remove dead stores to scalars, and to give loops private copies of those that they do not carry."""
 
 from collections.abc import Set
 from dataclasses import replace
@@ -11,8 +11,12 @@ from tilewright.ir.substitute import Names, redirect
 
 
 def with_private_scalars(program: Program, needed: Set[str]) -> Program:
-    """For a flat program without jumps. `needed` are the scalars whose last values are read after it."""
-    names, live = Names(program), needed | _exposed(program.body, frozenset())
+    """Privatizes the scalars of a flat program without jumps.
+
+    The last values of the `needed` ones are read after it.
+    """
+    names = Names(program)
+    live = needed | _exposed(program.body, frozenset())
 
     def rewritten(body: Body, live: Set[str]) -> Body:
         result: list[Stmt] = []
@@ -41,7 +45,7 @@ def with_private_scalars(program: Program, needed: Set[str]) -> Program:
 
 
 def _exposed(body: Body, live: Set[str]) -> Set[str]:
-    """The buffers whose values from before some statements may be read, given those that may be after them."""
+    """Returns the buffers that are live before some statements, given those that are live after them."""
     for node in reversed(body):
         if isinstance(node, Store):
             live = (live if node.indices else live - {node.buffer.name}) | read_by(node)

@@ -1,4 +1,4 @@
-"""Removing the scalar temporaries of a flat program that only name a value or accumulate an output."""
+"""Removes the scalar temporaries of a flat program that only name a value or accumulate an output."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
@@ -38,7 +38,7 @@ _MAX_SHARED = 32
 
 
 def without_scalars(owner: N) -> N:
-    """A program or statement with as few scalar temporaries as possible."""
+    """Removes as many scalar temporaries as possible from a program or a statement."""
     node: Any = map_bodies(owner, lambda body: tuple(map(without_scalars, body)))
     if scalars := [buffer for buffer in getattr(node, "temporaries", ()) if not buffer.shape]:
         used = touched_by(*(body := _without(node.body, scalars)))
@@ -47,7 +47,7 @@ def without_scalars(owner: N) -> N:
 
 
 def _without(body: Body, scalars: Sequence[Buffer]) -> Body:
-    """The scalars are used nowhere else."""
+    """Removes those that it can of some scalars, which are used nowhere but in this body."""
     if scalars and _is_long(body):
         body, scalars = _in_parts(body, scalars)
     for rule in _inlined, _accumulated_in_place:
@@ -82,7 +82,7 @@ def _holds_long_body(node: Stmt) -> bool:
 
 
 def _length(node: Stmt) -> int:
-    """A statement that holds a long body fills a section."""
+    """Weighs a statement for cutting sections. One that holds a long body fills a section."""
     return _MAX_STATEMENTS if _holds_long_body(node) else 1
 
 
@@ -91,7 +91,9 @@ def _apply(rule: Any, body: Body, buffer: Buffer) -> Body | None:
     users = [n for n, node in enumerate(body) if buffer.name in touched_by(node)]
     if not users:
         return body
-    before, run, after = body[: users[0]], body[users[0] : users[-1] + 1], body[users[-1] + 1 :]
+    before = body[: users[0]]
+    run = body[users[0] : users[-1] + 1]
+    after = body[users[-1] + 1 :]
     if len(run) == 1 and not isinstance(run[0], Store | Loop | While):
         outcomes: list[Body | None] = []
 
@@ -106,6 +108,7 @@ def _apply(rule: Any, body: Body, buffer: Buffer) -> Body | None:
 
 
 def _inlined(run: Body, buffer: Buffer) -> Body | None:
+    """Replaces a variable that is assigned once by its value, where that is safe and costs little."""
     definition, *users = run
     if not isinstance(definition, Store) or definition.buffer != buffer or buffer.name in written_by(*users):
         return None
@@ -130,7 +133,7 @@ def _load_count(roots: Iterable[Node], buffer: Buffer) -> int:
 
 
 def _cost(value: Expr) -> float:
-    """The number of cheap operations that it takes to compute a value again."""
+    """Counts the cheap operations that it takes to compute a value again."""
     match value:
         case Load(_, indices) if not any(map(has_data, indices)):
             return 0
@@ -148,7 +151,7 @@ def _cost(value: Expr) -> float:
 
 
 def _accumulated_in_place(run: Body, buffer: Buffer) -> Body | None:
-    """A variable whose only reader stores into an array can live in that element all along."""
+    """Keeps a variable whose only reader stores it into an array in that element all along."""
     *writers, last = run
     if not isinstance(last, Store) or not last.indices or last.buffer.dtype != buffer.dtype or not writers:
         return None

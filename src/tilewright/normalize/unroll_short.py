@@ -1,4 +1,4 @@
-"""Writing out short loops, as over x, y and z, so that the long loop around them is the innermost one."""
+"""Unrolls short loops, as over x, y and z, so that the long loop around them becomes the innermost one."""
 
 from dataclasses import replace
 from typing import Any
@@ -11,11 +11,12 @@ from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, Body, Loop, Stmt, Store, While, map_bodies, statements
 from tilewright.ir.substitute import Names, redirect, substitute
 
-_SHORT, _LONG = 4, 32
+_SHORT = 4
+_LONG = 32
 
 
 def without_short_loops(flat: Program) -> Program:
-    """Only where the long loop has variables of its own, which keep the two from being interchanged."""
+    """Unrolls the short loops inside each long one that has variables, which keep the two from being interchanged."""
     names = Names(flat)
 
     def visit(node: Any) -> Any:
@@ -29,7 +30,8 @@ def without_short_loops(flat: Program) -> Program:
         def written_out(each: Stmt) -> Stmt | Body:
             if not isinstance(each, Loop):
                 return map_bodies(each, lambda inner: splice(inner, written_out))
-            (axis,), body = each.axes, list[Stmt]()
+            (axis,) = each.axes
+            body = list[Stmt]()
             for number in range(axis.extent.offset):
                 (own,) = renamed_copy((each,), names, str(number))
                 assert isinstance(own, Loop)
@@ -50,7 +52,7 @@ def _is_short(node: Stmt) -> bool:
 
 
 def _in_scalars(loop: Loop, names: Names) -> Loop:
-    """A small array whose indices are all constants becomes a variable for each element."""
+    """Replaces each small array whose indices are all constants by a variable for each element."""
     for buffer in [buffer for buffer in loop.temporaries if buffer.shape]:
         elements = [*find(Load, loop), *(node.target for node in statements(loop) if isinstance(node, Store))]
         places = dict.fromkeys(element.indices for element in elements if element.buffer == buffer)

@@ -1,1 +1,1 @@
-"""Exact questions about sets of integer points. The only package that imports islpy."""
+"""Answers exact questions about sets of integer points. This is the only package that imports islpy."""

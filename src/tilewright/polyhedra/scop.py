@@ -1,4 +1,4 @@
-"""Blocks with their instances, accesses and order as a problem for isl, and its answers as plain data."""
+"""Describes blocks to isl as a static control part (SCoP), and returns its schedules and dataflow as plain data."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -18,6 +18,8 @@ _NEAR = 4
 
 @dataclass(frozen=True)
 class Statement:
+    """A block as isl sees it: its instances, their order and their accesses."""
+
     name: str
     context: Context
     """That of the block's body. Its first `outer` axes, which all statements share, are parameters."""
@@ -43,10 +45,16 @@ class Dataflow:
 
 
 class _Problem:
-    """isl reserves many names, so everything gets a number. Its scheduler is far faster on symbolic sizes."""
+    """The text of a problem for isl.
+
+    isl reserves many names, so everything gets a number. With `generalize`, large constants become symbolic sizes, on
+    which its scheduler is far faster.
+    """
 
     def __init__(self, statements: Sequence[Statement], outer: int, generalize: bool) -> None:
-        self.statements, self.outer, self.generalize = statements, outer, generalize
+        self.statements = statements
+        self.outer = outer
+        self.generalize = generalize
         self.parameters: dict[str | int, str] = {}
         self.symbols: dict[str, str] = {}
         self.buffers: dict[str, str] = {}
@@ -60,7 +68,8 @@ class _Problem:
         }
         length = max(len(statement.context.time) for statement in self.statements)
         for number, statement in enumerate(self.statements):
-            context, own = statement.context, self.variables(statement)
+            context = statement.context
+            own = self.variables(statement)
             self._enter(context, own)
             name = f"S{number}[{', '.join(self.symbols[variable] for variable in own)}]"
             parts["domain"].append(f"{name} : {self._conditions(context.constraints)}")
@@ -102,7 +111,7 @@ class _Problem:
         return f"{buffer}[{', '.join(f'e{n}' for n in range(len(subscripts)))}] : {conditions}"
 
     def _conditions(self, conditions: Iterable[Expr]) -> str:
-        """Those on parameters alone are left out. That only adds instances."""
+        """Prints conditions, without those on parameters alone. Leaving them out only adds instances."""
         own = (condition for condition in conditions if not condition.variables.isdisjoint(self.symbols))
         return " and ".join(map(self._condition, own)) or "0 = 0"
 
@@ -119,10 +128,12 @@ class _Problem:
         return "0 = 1" if condition == Const(False, condition.dtype) else "0 = 0"
 
     def _index(self, value: Index) -> str:
-        terms, offset = [f"{factor}*{self._atom(atom)}" for atom, factor in value.terms], value.offset
+        terms = [f"{factor}*{self._atom(atom)}" for atom, factor in value.terms]
+        offset = value.offset
         if self.generalize and abs(offset) > _LARGE:
             near = (key for key in self.parameters if isinstance(key, int) and abs(key - abs(offset)) <= _NEAR)
-            size, sign = next(near, abs(offset)), 1 if offset > 0 else -1
+            size = next(near, abs(offset))
+            sign = 1 if offset > 0 else -1
             terms.append(f"{sign}*{self._parameter(size)}")
             offset -= sign * size
         return " + ".join([*terms, str(offset)])
@@ -135,14 +146,15 @@ class _Problem:
             return self.symbols.get(atom) or self._parameter(atom)
         if atom.form in ("min", "max"):
             return f"({atom.form}({', '.join(map(self._index, atom.indices))}))"
-        value, divisor = self._index(atom.indices[0]), atom.indices[1].offset
+        value = self._index(atom.indices[0])
+        divisor = atom.indices[1].offset
         return f"floor(({value})/{divisor})" if atom.form == "//" else f"(({value}) mod {divisor})"
 
 
 def affine_times(
     statements: Sequence[Statement], outer: int, options: Mapping[str, int], simplify: bool, limits: Limits
 ) -> dict[str, list[Index]]:
-    """A time for each statement, from isl's scheduler. It holds only for large sizes, so it has to be checked."""
+    """Asks isl's scheduler for a time for each statement. That holds only for large sizes, so it has to be checked."""
     problem = _Problem(statements, outer, generalize=True)
     rows = ask(problem.request() | {"task": "schedule", "options": options, "simplify": simplify}, limits)
     times = {}
@@ -154,6 +166,7 @@ def affine_times(
 
 
 def exact_dataflow(statements: Sequence[Statement], limits: Limits) -> Dataflow:
+    """Asks isl for the exact dataflow between some statements."""
     problem = _Problem(statements, 0, generalize=False)
     relations = ask(problem.request() | {"task": "dataflow"}, limits)
     names = {f"S{n}": statement.name for n, statement in enumerate(statements)}

@@ -1,4 +1,4 @@
-"""Sets of integer points, given as lists of IR conditions that must all hold.
+"""Answers questions about sets of integer points, which are given as lists of IR conditions that must all hold.
 
 Answers are exact for quasi-affine conditions. Anything else is relaxed, so that a set can only grow:
 a condition on data may hold or not, and a product or a loaded index may be any integer.
@@ -56,7 +56,10 @@ class _Clause:
 
 
 class _System:
-    """Conditions as rows of numbers, which isl takes many times faster than text. Each compound atom is a column."""
+    """Some conditions as rows of numbers, which isl takes many times faster than text.
+
+    Each variable and each compound atom is a column.
+    """
 
     def __init__(self, conditions: Iterable[Expr], first: Sequence[str]) -> None:
         conditions = tuple(conditions)
@@ -95,7 +98,9 @@ class _System:
     def new_column(self, atom: Atom) -> int:
         """Gives a compound atom a column, and adds the conditions that define its value."""
         assert isinstance(atom, Compound)
-        column, self.width, own = self.width, self.width + 1, of_atom(atom)
+        column = self.width
+        self.width = self.width + 1
+        own = of_atom(atom)
         if has_data(own):  # memory can change between two loads of one element
             return column
         self.columns[atom] = column
@@ -121,7 +126,7 @@ class _System:
         return points
 
     def search(self, region: isl.BasicSet, choices: list[list[_Clause]]) -> list[int] | None:
-        """A point of the region that meets the choices. Only those that a sample breaks are ever expanded."""
+        """Finds a point of the region that meets the choices. Only those that a sample breaks are ever expanded."""
         sample = region.sample_point()
         if sample.is_void():
             return None
@@ -134,7 +139,7 @@ class _System:
         return next(filter(None, found), None)
 
     def convex(self, clause: _Clause) -> isl.BasicSet:
-        """The clause without its choices."""
+        """Returns the points of a clause, leaving its choices out."""
         equalities, inequalities = self._matrix(clause.equalities), self._matrix(clause.inequalities)
         return isl.BasicSet.from_constraint_matrices(self.space, equalities, inequalities, *_COLUMN_ORDER)
 
@@ -157,13 +162,13 @@ def _coordinates(point: isl.Point, count: int) -> list[int]:
 
 
 def _set(conditions: Iterable[Expr], visible: Sequence[str]) -> isl.Set:
-    """The values of the `visible` variables for which some values of the others meet the conditions."""
+    """Returns the values of the `visible` variables for which some values of the others meet the conditions."""
     system = _System(conditions, visible)
     return system.points(system.root).project_out(isl.dim_type.set, len(visible), system.width - 1 - len(visible))
 
 
 def solve(conditions: Iterable[Expr], rarely_needed: Sequence[Expr] = ()) -> Mapping[str, int] | None:
-    """Values of the variables that meet all the conditions of both lists, or None if there are none."""
+    """Finds values of the variables that meet all the conditions of both lists, or None if there are none."""
     conditions = tuple(conditions)
     if FALSE in conditions:
         return None
@@ -180,7 +185,10 @@ def _sample(conditions: tuple[Expr, ...]) -> Mapping[str, int] | None:
 
 
 def minimum(value: Index, conditions: Iterable[Expr]) -> float:
-    """The least value where the conditions hold: infinity if they never do, and minus infinity if there is none."""
+    """Returns the least value of an index where some conditions hold.
+
+    That is infinity if they never hold, and minus infinity if there is no least value.
+    """
     return _minimum((equal(index("least'"), value), *conditions))
 
 
@@ -195,7 +203,7 @@ def _minimum(conditions: tuple[Expr, ...]) -> float:
 
 
 def uncovered(needed: Iterable[Expr], covers: Iterable[Iterable[Expr]], shared: Sequence[str]) -> dict[str, int] | None:
-    """Values of the `shared` variables that `needed` allows and none of `covers` does, or None.
+    """Finds values of the `shared` variables that `needed` allows and none of `covers` does, or None.
 
     Every other variable is private to its list of conditions. Relaxed covers cover more than they should.
     """
@@ -209,7 +217,7 @@ def uncovered(needed: Iterable[Expr], covers: Iterable[Iterable[Expr]], shared: 
 
 
 def project(conditions: Iterable[Expr], kept: Sequence[str], given: Iterable[Expr] = (), exact: bool = True) -> Expr:
-    """The condition on the `kept` variables under which the others have a solution, simplified by `given`.
+    """Returns the condition on the `kept` variables under which the others have a solution, simplified by `given`.
 
     Unless it is `exact`, it is a weaker one without quotients.
     """
@@ -220,7 +228,7 @@ def project(conditions: Iterable[Expr], kept: Sequence[str], given: Iterable[Exp
 def remainder(
     parts: Iterable[tuple[Sequence[Expr], Sequence[Sequence[Expr]]]], kept: Sequence[str], given: Iterable[Expr]
 ) -> Expr:
-    """The condition on the `kept` variables under which one of some lists of conditions has a solution.
+    """Returns the condition on the `kept` variables under which one of some lists of conditions has a solution.
 
     Each list comes with covers, none of which the solution may meet. Their further variables are their own.
     """
@@ -246,7 +254,7 @@ def _condition(points: isl.Set, kept: Sequence[str]) -> Expr:
 
 
 def _index(aff: isl.Aff, names: Sequence[str]) -> Index:
-    """The floor of an isl expression."""
+    """Converts the floor of an isl expression to an index."""
     denominator = aff.get_denominator_val()
     whole = aff.scale_val(denominator)
     total = index(whole.get_constant_val().to_python())

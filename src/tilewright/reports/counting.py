@@ -1,4 +1,4 @@
-"""Counting the instances of a statement."""
+"""Counts the instances of a statement."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,11 +18,12 @@ _AT_ONCE = 1 << 20
 
 
 def instance_count(context: Context, hints: Mapping[str, int]) -> int:
-    """At the hinted sizes. A `while` and a loop whose bounds depend on data count as one iteration."""
+    """Counts the instances at the hinted sizes. A `while` or a loop with run-time bounds counts as one iteration."""
     return _count(*box_and_conditions(context, hints))
 
 
 def box_and_conditions(context: Context, hints: Mapping[str, int]) -> tuple[dict[str, range], list[Expr]]:
+    """Returns a box around the instances at the hinted sizes, and the conditions that cut it down."""
     sizes = {name: index(hint) for name, hint in hints.items()}
     ranges = {name: (substitute(low, sizes), substitute(high, sizes)) for name, (low, high) in context.ranges.items()}
     bounds = {name: interval(index(name), ranges) for name in context.names}
@@ -32,7 +33,7 @@ def box_and_conditions(context: Context, hints: Mapping[str, int]) -> tuple[dict
 
 
 def _count(box: Mapping[str, range], conditions: Sequence[Expr]) -> int:
-    """Variables that no condition links are counted apart."""
+    """Counts the points of a box that meet the conditions. Variables that no condition links are counted apart."""
     if any(condition == Const(False, condition.dtype) for condition in conditions):
         return 0
     groups = [{name} for name in box]

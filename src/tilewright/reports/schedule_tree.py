@@ -39,7 +39,7 @@ def schedule_tree(program: Program, transfers: Sequence[Transfer] = (), marks: M
 
 def _extension(transfer: Transfer) -> str:
     names = {coordinate_name(axis): coordinate(axis) for axis in range(len(transfer.buffer.shape))}
-    part = f" : {expr_text(substitute(transfer.condition, names))}" * (transfer.condition != TRUE)
+    part = "" if transfer.condition == TRUE else f" : {expr_text(substitute(transfer.condition, names))}"
     return f"extension: {transfer.name}[{', '.join(map(index_text, names.values()))}]{part}"
 
 
@@ -79,7 +79,8 @@ def _node(site: Site[Stmt], marks: Marks) -> list[str]:
     if len(body := perfect_nest(node)[1]) == 1 and isinstance(body[0], Block) and (mark := marks(body[0])):
         return _nested(f"mark: {mark}", _node(site, _no_mark))
     if isinstance(node, Loop):
-        band, last = band_at(Site(site.program, node, site.parent, site.branch, site.position)), site
+        band = band_at(Site(site.program, node, site.parent, site.branch, site.position))
+        last = site
         count = len(list(takewhile(lambda loop: _level(loop) == _level(node), band.loops)))
         band = Band(band.loops[:count], band.coincident[:count])
         for _ in band.loops[1:]:
@@ -100,7 +101,9 @@ def _node(site: Site[Stmt], marks: Marks) -> list[str]:
 
 def _members(band: Band) -> Iterator[str]:
     for loop, coincident in zip(band.loops, band.coincident, strict=True):
-        flags = ["coincident"] * coincident + [loop.thread or loop.kind] * (loop.kind in CONCURRENT)
+        flags = ["coincident"] if coincident else []
+        if loop.kind in CONCURRENT:
+            flags.append(loop.thread or loop.kind)
         extents = " x ".join(index_text(axis.extent) for axis in loop.axes)
         yield f"{'*'.join(loop.names)} ({', '.join([extents, *flags])})"
 

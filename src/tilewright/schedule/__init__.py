@@ -1,1 +1,1 @@
-"""Checked schedule primitives and the traces that record them."""
+"""Defines the checked primitives of schedules, and the traces that record them."""

@@ -1,4 +1,4 @@
-"""Replacing a whole nest by any affine schedule of its blocks."""
+"""Defines `apply_affine`, which replaces a whole nest by any affine schedule of its blocks."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -25,6 +25,8 @@ from tilewright.schedule.steps import ScheduleState, primitive
 
 @dataclass(frozen=True)
 class _Timed:
+    """A block with the time at which each of its instances is to run."""
+
     block: Block
     axes: tuple[Axis, ...]
     """Its old loops inside the nest."""
@@ -54,7 +56,8 @@ def apply_affine(
     action = f"apply an affine schedule to loop {loop}"
     program = _without_temporaries(program, loop, last or loop, action)
     roots = _roots(program, loop, last or loop, action)
-    site, blocks = roots[0], [block for root in roots for block in blocks_in_scope(root)]
+    site = roots[0]
+    blocks = [block for root in roots for block in blocks_in_scope(root)]
     if not isinstance(times, Mapping) or set(times) != {block.node.name for block in blocks}:
         raise refusal(action, site, f"It needs a time for each of: {', '.join(block.node.name for block in blocks)}.")
     vectors = [_vector(block, times[block.node.name], action) for block in blocks]
@@ -80,9 +83,8 @@ def apply_affine(
     if conflict := violation(candidates, retime, program.strict):
         raise refusal(action, site, reversal_text(conflict))
     builder = _Builder(site, action)
-    return site.replaced(*builder.body(list(timed.values()), [], site.context.ranges), count=len(roots)), tuple(
-        builder.loops
-    )
+    nests = builder.body(list(timed.values()), [], site.context.ranges)
+    return site.replaced(*nests, count=len(roots)), tuple(builder.loops)
 
 
 def _roots(program: Program, first: str, last: str, action: str) -> list[Site[Stmt]]:
@@ -163,7 +165,7 @@ def _inverse(matrix: Sequence[list[int]]) -> list[tuple[list[int], int]]:
 
 
 def _inverted(item: _Timed, counters: Sequence[Index]) -> tuple[dict[str, Index], list[Expr]]:
-    """The old loop variables in terms of the new, and the conditions under which an instance has this time."""
+    """Returns the old loop variables in terms of the new, and the conditions for an instance to have this time."""
     item, ties = _with_tile_variables(item)
     names = tuple(axis.name for axis in item.axes)
     basis = _basis(item.time, names)
@@ -197,8 +199,11 @@ def _with_tile_variables(item: _Timed) -> tuple[_Timed, list[Expr]]:
 
 
 class _Builder:
+    """The generator of the loops that run some blocks in the order of their times."""
+
     def __init__(self, site: Site[Stmt], action: str) -> None:
-        self.site, self.action = site, action
+        self.site = site
+        self.action = action
         self.names = Names(site.program)
         self.loops: list[str] = []
 

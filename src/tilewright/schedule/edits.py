@@ -1,4 +1,4 @@
-"""The tree edits that primitives are made of. Each keeps the program's results."""
+"""Holds the edits of the tree that primitives are made of. Each keeps the program's results."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -26,11 +26,12 @@ from tilewright.schedule.handles import find_block, find_loop, refusal, require_
 
 
 def substituted(body: Body, values: dict[str, Index]) -> Body:
+    """Replaces variables in each statement of a body."""
     return tuple(substitute(node, values) for node in body)
 
 
 def as_box(site: Site[Stmt], axis: Axis, body: Body, action: str) -> tuple[Axis, Body]:
-    """An axis at the site whose bounds depend on no loop, with a body that runs in its old range."""
+    """Widens an axis at a site until its bounds depend on no loop, and makes its body run only in the old range."""
     box = bounding_axis(axis, ranges_of(site.axes), size_ranges(site.program))
     if box is None:
         raise refusal(action, site, f"There is no box around the bounds of loop {axis.name}.")
@@ -38,6 +39,7 @@ def as_box(site: Site[Stmt], axis: Axis, body: Body, action: str) -> tuple[Axis,
 
 
 def boxed(program: Program, name: str, action: str) -> Program:
+    """Makes a loop's bounds independent of the loops around it."""
     site = find_loop(program, name)
     if len(site.node.axes) > 1:
         if any(axis.variables.difference(program.hints) for axis in site.node.axes):
@@ -48,27 +50,30 @@ def boxed(program: Program, name: str, action: str) -> Program:
 
 
 def linearized(site: Site[Loop], action: str) -> Loop:
-    """A fused loop as a loop over one variable, which takes the first one's name."""
+    """Turns a fused loop into a loop over one variable, which takes the first one's name."""
     loop = site.node
     if len(loop.axes) == 1:
         return loop
     boxed(site.program, loop.name, action)
     ranges = size_ranges(site.program)
     extents = [simplify(greatest(axis.extent, 0), ranges) for axis in loop.axes]
-    values, rest = {}, index(loop.name)
+    values = {}
+    rest = index(loop.name)
     for axis, extent in zip(loop.axes[:0:-1], extents[:0:-1], strict=True):
         divisor = extent if extent.constant != 0 else index(1)
-        values[axis.name], rest = axis.start + rest % divisor, rest // divisor
+        values[axis.name] = axis.start + rest % divisor
+        rest = rest // divisor
     values[loop.name] = loop.axes[0].start + rest
     return replace(loop, axes=(Axis(loop.name, ZERO, product(extents)),), body=substituted(loop.body, values))
 
 
 def rebased(block: Block, axes: Sequence[Axis]) -> Block:
-    """The same block with one iterator for each enclosing axis. Its predicate becomes part of its domain."""
+    """Gives a block one iterator for each enclosing axis. Its predicate becomes part of its domain."""
     iterators = own_iterators(axes)
     if not block.predicate and [replace(it, kind="ordered") for it in block.iterators] == list(iterators):
         return block
-    reducing, values = reducing_variables(block), block.bindings
+    reducing = reducing_variables(block)
+    values = block.bindings
     return replace(
         block,
         iterators=tuple(replace(it, kind="reduce") if it.name in reducing else it for it in iterators),
@@ -93,12 +98,13 @@ def rebase_all(node: Any, axes: Sequence[Axis], test: Callable[[Block], bool], d
 
 
 def rebase(program: Program, name: str) -> Site[Block]:
+    """Gives the block of this name one iterator for each enclosing loop, and returns its new site."""
     site = find_block(program, name)
     return find_block(site.replaced(rebased(site.node, site.axes)), name)
 
 
 def pruned(program: Program, loop: str) -> Program:
-    """The program with the blocks of a loop, which are bound one to one, rid of the conditions that others imply."""
+    """Drops the conditions that others imply from the blocks of a loop, which must be bound one to one."""
     for name in [site.node.name for site in blocks_in_scope(find_loop(program, loop)) if not site.node.init]:
         site = find_block(program, name)
         kept = list(conjuncts(*map(convex_parts, site.node.domain)))
@@ -110,14 +116,17 @@ def pruned(program: Program, loop: str) -> Program:
 
 
 def decomposed(program: Program, blocks: Iterable[str]) -> Program:
-    """The program with the inits of these blocks as blocks of their own."""
+    """Makes the inits of some blocks blocks of their own."""
     for name in blocks:
         program = separate_inits(program, Names(program), name)
     return program
 
 
 def expanded(site: Site[Loop], buffer: Buffer, axes: Sequence[Axis], action: str) -> tuple[Loop, Buffer]:
-    """The loop without its declaration of a temporary, and with a leading axis in that for each of `axes`."""
+    """Removes a temporary's declaration from a loop, and gives it a leading axis for each of `axes`.
+
+    This is known as array expansion. It returns the loop and the wider buffer, which is still to be declared.
+    """
     if any(axis.variables.difference(site.program.hints) for axis in axes):
         raise refusal(action, site, f"{buffer.name} would need a copy for each iteration of a loop that is not a box.")
     count = len(axes)
@@ -131,7 +140,7 @@ def expanded(site: Site[Loop], buffer: Buffer, axes: Sequence[Axis], action: str
 
 
 def hoisted(program: Program, loop: str, name: str, action: str) -> Program:
-    """The program with a temporary of a loop declared outside it, with room for each iteration's copy.
+    """Declares a temporary of a loop outside that loop, with room for each iteration's copy.
 
     Iterations that use different elements anyway need no further axis.
     """
@@ -143,15 +152,17 @@ def hoisted(program: Program, loop: str, name: str, action: str) -> Program:
 
 
 def declared_in(program: Program, name: str, loop: str) -> Program:
+    """Moves the declaration of a temporary into a loop, without checking that this is legal."""
     buffer = program.buffers[name]
     site = find_loop(without_temporary(program, name), loop)
     return site.replaced(replace(site.node, temporaries=(*site.node.temporaries, buffer)))
 
 
 def sunk(program: Program, name: str, loop: str) -> Program | None:
-    """The program with a temporary declared in a loop, if no value passes from one iteration to another."""
+    """Moves the declaration of a temporary into a loop, or returns None if a value passes between its iterations."""
     site = find_loop(program, loop)
-    buffer, inside = program.buffers[name], site.context.inside(site.node)
+    buffer = program.buffers[name]
+    inside = site.context.inside(site.node)
     if buffer in program.arguments or name in touched_by(site.replaced()):
         return None
     depth = inside.private_depth(name)
@@ -176,7 +187,8 @@ def distributed(
     """Gives each part of a loop's body, a list of positions, a loop of its own. Part `keep` keeps the name."""
     site = find_loop(program, name)
     require_movable(site, action)
-    depth, rank = len(site.context.time), {position: n for n, part in enumerate(parts) for position in part}
+    depth = len(site.context.time)
+    rank = {position: n for n, part in enumerate(parts) for position in part}
 
     runs = list(accumulate(rank[position] != rank.get(position - 1) for position in range(len(rank))))
 
@@ -197,10 +209,12 @@ def distributed(
     for buffer in site.node.temporaries:
         if users[buffer.name] > 1:
             program = hoisted(program, name, buffer.name, action)
-    site, names = find_loop(program, name), Names(program)
+    site = find_loop(program, name)
+    names = Names(program)
     loops = []
     for n, part in enumerate(parts):
-        body, used = body_of(part), touched_by(*body_of(part))
+        body = body_of(part)
+        used = touched_by(*body_of(part))
         new = {old: old if n == keep else names.value(old) for old in site.node.names}
         values = {old: index(fresh) for old, fresh in new.items()}
         axes = tuple(replace(substitute(axis, values), name=new[axis.name]) for axis in site.node.axes)
@@ -224,25 +238,26 @@ def isolated(program: Program, locate: Callable[[Program], Site[Stmt]], outermos
 
 def _set_apart(program: Program, loop: Loop, position: int, action: str) -> Program:
     """Gives one statement the loop to itself: in its place if possible, and otherwise after or before the others."""
-    own, before, after = [position], list(range(position)), list(range(position + 1, len(loop.body)))
+    own = [position]
+    before = list(range(position))
+    after = list(range(position + 1, len(loop.body)))
     refusals = []
     for parts in [before, own, after], [before + after, own], [own, before + after]:
+        filled = [part for part in parts if part]
         try:
-            return distributed(
-                program, loop.name, list(filter(None, parts)), list(filter(None, parts)).index(own), action
-            )[0]
+            return distributed(program, loop.name, filled, filled.index(own), action)[0]
         except ScheduleError as error:
             refusals.append(error)
     raise refusals[0]
 
 
 def blocks_in_scope(site: Site[Stmt]) -> list[Site[Block]]:
-    """The blocks at or under a site that are bound to the loops of its scope."""
+    """Lists the blocks at or under a site that are bound to the loops of its scope."""
     return [block for block in site.below(Block) if block.scope[0].node is site.scope[0].node]
 
 
 def common_path(first: Site[Stmt], second: Site[Stmt]) -> int:
-    """How many of the statements around two sites are the same."""
+    """Counts the statements that lie around both of two sites."""
     pairs = zip(first.path[:-1], second.path[:-1], strict=False)
     return next(
         (n for n, (a, b) in enumerate(pairs) if a.node is not b.node), min(len(first.path), len(second.path)) - 1

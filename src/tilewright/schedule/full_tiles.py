@@ -1,4 +1,4 @@
-"""Primitives that choose what the bounds of a tile's loops look like."""
+"""Defines the primitives that choose what the bounds of a tile's loops look like."""
 
 from dataclasses import replace
 

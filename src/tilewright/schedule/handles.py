@@ -1,4 +1,4 @@
-"""From the names and numbers that a user passes to a primitive to places in the program."""
+"""Resolves the names, numbers and indices that are passed to a primitive, and words its refusals."""
 
 import ast
 import operator
@@ -40,13 +40,14 @@ class IndexMap:
 
 
 def refusal(action: str, site: Site[Stmt], *details: str) -> ScheduleError:
-    """`action` completes "cannot ...". The user's line is that of the first statement at the site."""
+    """Builds the error "cannot `action` of the program", with the user's line for the first statement at the site."""
     inner = [block.node for block in site.below(Block)]
     origin = next((node.origin for node in (*inner, site.node) if node.origin), None)
     return ScheduleError(message(f"cannot {action} of {site.program.name}", origin, *details))
 
 
 def find_loop(program: Program, name: str) -> Site[Loop]:
+    """Finds the loop that has a variable of this name, or raises an error that lists the loops."""
     if isinstance(name, str) and (site := named(program, Loop, name)):
         return site
     known = ", ".join(site.node.name for site in sites(program, Loop)) or "none"
@@ -54,6 +55,7 @@ def find_loop(program: Program, name: str) -> Site[Loop]:
 
 
 def find_block(program: Program, name: str) -> Site[Block]:
+    """Finds the block of this name, or raises an error that lists the blocks."""
     if isinstance(name, str) and (site := named(program, Block, name)):
         return site
     known = ", ".join(site.node.name for site in sites(program, Block)) or "none"
@@ -61,12 +63,14 @@ def find_block(program: Program, name: str) -> Site[Block]:
 
 
 def find_buffer(program: Program, name: str) -> Buffer:
+    """Finds the buffer of this name, or raises an error that lists the buffers."""
     if not isinstance(name, str) or name not in program.buffers:
         raise MalformedStep(f"{program.name} has no buffer {name!r}. Its buffers are: {', '.join(program.buffers)}.")
     return program.buffers[name]
 
 
 def find_temporary(program: Program, name: str) -> Buffer:
+    """Finds a buffer, and refuses one that belongs to the program's caller."""
     if (buffer := find_buffer(program, name)) in program.arguments:
         advice = "Stage it with s.cache_read or s.cache_write, and change the copy."
         raise ScheduleError(f"the storage of {name} belongs to the caller of {program.name}. {advice}")
@@ -74,13 +78,14 @@ def find_temporary(program: Program, name: str) -> Buffer:
 
 
 def movable_loop(program: Program, name: str, action: str) -> Site[Loop]:
-    """A loop whose iterations can be rearranged."""
+    """Finds a loop, and refuses one whose iterations cannot be rearranged."""
     site = find_loop(program, name)
     require_movable(site, action)
     return site
 
 
 def require_movable(site: Site[Stmt], action: str) -> None:
+    """Refuses a statement that a jump leaves, or that lies in loops whose bounds depend on data."""
     if escapes(site.node):
         raise refusal(action, site, "A break, continue or return jumps out of it.")
     if any(isinstance(outer.node, Loop) and has_data_bounds(outer.node) for outer in site.scope):
@@ -88,10 +93,9 @@ def require_movable(site: Site[Stmt], action: str) -> None:
 
 
 def region_of(block: Site[Block], at: str | None, action: str) -> Site[Stmt]:
-    """The statement directly inside the loop `at` that holds a block, or without one the block's whole nest."""
-    nest = block.scope[
-        max((n + 1 for n, s in enumerate(block.scope[:-1]) if not isinstance(s.node, Loop)), default=0) :
-    ]
+    """Returns the statement directly inside the loop `at` that holds a block, or else the block's whole nest."""
+    branches = [n for n, site in enumerate(block.scope[:-1]) if not isinstance(site.node, Loop)]
+    nest = block.scope[branches[-1] + 1 :] if branches else block.scope
     if at is not None:
         position = next((n for n, s in enumerate(nest) if isinstance(s.node, Loop) and at in s.node.names), None)
         if position is None:
@@ -105,6 +109,7 @@ def region_of(block: Site[Block], at: str | None, action: str) -> Site[Stmt]:
 
 
 def integer(value: Any, role: str, least: int | None = None) -> int:
+    """Checks that an argument is an integer of a sensible size. `role` names it in the error."""
     try:
         number = operator.index(value)
     except TypeError:

@@ -1,4 +1,4 @@
-"""What must hold after every step, whichever primitive took it."""
+"""Checks and restores what must hold after every step, whichever primitive took it."""
 
 import operator
 from collections.abc import Callable
@@ -64,7 +64,8 @@ def _changes(before: Node, after: Node, redeclared: frozenset[str] = frozenset()
         if redeclared:
             places = sorted({*places, *(n for n, node in enumerate(new) if redeclared & touched_by(node))})
         for position in places:
-            first, second = old[position] if position == edited else None, new[position]
+            first = old[position] if position == edited else None
+            second = new[position]
             if first and _frame(first) == _frame(second) and not _is_anchor(second):
                 found[branch, position] = _changes(first, second, redeclared | _redeclared(first, second))
             else:
@@ -88,6 +89,7 @@ def _common_start(first: Body, second: Body) -> int:
 
 @remembered
 def _everything(node: Node) -> _Changes:
+    """Counts every statement in a node as changed."""
     inside = enumerate(bodies(node))
     return {(branch, n): _everything(child) for branch, body in inside for n, child in enumerate(body)}
 
@@ -100,17 +102,18 @@ def _changed_sites(site: Site[Stmt], changes: _Changes) -> list[Site[Any]]:
 
 
 def _frame(node: Stmt) -> Stmt:
+    """Returns what a statement means to those inside it, except for its declarations."""
     return replace(node, body=(), temporaries=()) if isinstance(node, Loop | Block) else header(node)
 
 
 def _redeclared(first: Stmt, second: Stmt) -> set[str]:
-    """The temporaries that only one of the two declares."""
+    """Returns the temporaries that only one of two statements declares."""
     old, new = (set(getattr(node, "temporaries", ())) for node in (first, second))
     return {buffer.name for buffer in old ^ new}
 
 
 def _is_anchor(node: Stmt) -> bool:
-    """Whether an init runs before this loop, so that it depends on every statement inside."""
+    """Tells whether an init runs before this loop, so that it depends on every statement inside."""
     return isinstance(node, Loop) and not _reducing(node).isdisjoint(node.names)
 
 

@@ -1,4 +1,4 @@
-"""Primitives that say how a loop's iterations run. What a kind promises is checked after every step."""
+"""Defines the primitives that say how a loop's iterations run. What a kind promises is checked after every step."""
 
 from dataclasses import replace
 
@@ -90,14 +90,7 @@ def prefetch(program: Program, loop: str, buffer: str, distance: int = 1) -> tup
     """
     site = find_loop(program, loop)
     array = find_buffer(program, buffer)
-    if (
-        array
-        not in (
-            *program.arguments,
-            *program.temporaries,
-        )
-        or array.memory != GLOBAL
-    ):
+    if array not in (*program.arguments, *program.temporaries) or array.memory != GLOBAL:
         reason = "Only an array in global memory that no loop declares can be prefetched."
         raise refusal(f"prefetch {buffer} in loop {loop}", site, reason)
     hints = {**dict(site.node.prefetches), buffer: integer(distance, "the distance of a prefetch", 1)}

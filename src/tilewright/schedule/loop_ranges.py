@@ -1,4 +1,4 @@
-"""Primitives that change how one loop counts. None of them changes the order of the iterations."""
+"""Defines the primitives that change how one loop counts. None of them changes the order of the iterations."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -32,13 +32,16 @@ from tilewright.schedule.steps import ScheduleState, primitive
 
 
 def _reductions_over(site: Site[Loop]) -> list[str]:
-    """The blocks with an init that reduce over a loop."""
+    """Lists the blocks with an init that reduce over a loop."""
     blocks = (inner.node for inner in blocks_in_scope(site))
     return [block.name for block in blocks if block.init and reducing_variables(block).intersection(site.node.names)]
 
 
 def single(program: Program, loop: str, action: str) -> tuple[Site[Loop], Loop]:
-    """A loop's site, and the loop over one variable. An init cannot outlive the mixing of its loops with others."""
+    """Finds a loop, and returns its site and the same loop over one variable.
+
+    An init cannot outlive the mixing of its reducing loops with others, so it then becomes a block of its own.
+    """
     site = movable_loop(program, loop, action)
     if len(site.node.axes) > 1:
         blocks = [inner.node for inner in blocks_in_scope(site) if inner.node.name in _reductions_over(site)]
@@ -66,7 +69,8 @@ def split(program: Program, loop: str, size: int, *sizes: int) -> tuple[Program,
     action = f"split loop {loop}"
     site, node = single(program, loop, action)
     *middle, last = (integer(n, "the size of a split", 1) for n in (size, *sizes))
-    names, axis = Names(site.program), node.axes[0]
+    names = Names(site.program)
+    axis = node.axes[0]
     outer, inner = names.value(f"{node.name}_outer"), names.value(f"{node.name}_inner")
     count = ceil_div(axis.extent, last)
     if count.terms and _reductions_over(site):
@@ -107,7 +111,8 @@ def fuse(program: Program, outer: str, inner: str, *others: str) -> tuple[Progra
     program = boxed(boxed(program, outer, action), inner, action)
     for buffer in find_loop(program, outer).node.temporaries:
         program = hoisted(program, outer, buffer.name, action)
-    site, inside = find_loop(program, outer), find_loop(program, inner).node
+    site = find_loop(program, outer)
+    inside = find_loop(program, inner).node
     kind = site.node if site.node.kind != "serial" else inside
     program = site.replaced(replace(inside, axes=site.node.axes + inside.axes, kind=kind.kind, thread=kind.thread))
     return fuse(program, outer, *others) if others else (program, site.node.name)
@@ -217,7 +222,8 @@ def _cut(
 ) -> tuple[Program, tuple[str, str]]:
     program = decomposed(program, _reductions_over(movable_loop(program, loop, action)))
     site, node = single(program, loop, action)
-    axis, ranges = node.axes[0], site.context.ranges
+    axis = node.axes[0]
+    ranges = site.context.ranges
     parts: list[Loop] = []
     for start, stop in (axis.start, least(axis.stop, point(axis))), (greatest(axis.start, point(axis)), axis.stop):
         own, body = as_box(site, Axis(axis.name, simplify(start, ranges), simplify(stop, ranges)), node.body, action)
@@ -232,7 +238,7 @@ def _cut(
 
 
 def _with_simple_indices(sizes: Ranges, node: Node) -> Node:
-    """In its part of a loop, a block may need no clamp or remainder."""
+    """Simplifies a block's indices, which may need no clamp or remainder in its part of a loop."""
     if not isinstance(node, Block) or not node.store or not any(value.compounds for value in find(Index, node.store)):
         return node
     return replace(node, body=(simplify(node.store, {**sizes, **ranges_of(node.iterators)}),))

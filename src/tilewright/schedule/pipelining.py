@@ -1,4 +1,4 @@
-"""Software pipelining: fetching a loop's operands some iterations before they are used."""
+"""Defines software pipelining, which fetches a loop's operands some iterations before they are used."""
 
 from dataclasses import replace
 from functools import partial
@@ -44,7 +44,9 @@ def pipeline(program: Program, loop: str, stages: int) -> tuple[Program, None]:
         raise refusal(action, site, "It must be a serial loop over one variable.")
     program = decomposed(program, [inner.node.name for inner in blocks_in_scope(site) if inner.node.init])
     site = find_loop(boxed(program, loop, action), loop)
-    node, axis, own = site.node, site.node.axes[0], {buffer.name for buffer in site.node.temporaries}
+    node = site.node
+    axis = site.node.axes[0]
+    own = {buffer.name for buffer in site.node.temporaries}
     copies = list(takewhile(lambda each: written_by(each) <= own and _can_run_early(each, node), node.body))
     rest = node.body[len(copies) :]
     if not copies or not rest or written_by(*copies) & written_by(*rest):
@@ -55,7 +57,8 @@ def pipeline(program: Program, loop: str, stages: int) -> tuple[Program, None]:
         node, wide = expanded(find_loop(site.replaced(node, declaring=tuple(rings)), loop), buffer, [axis], action)
         rings.append(ring := replace(wide, shape=(index(stages), *wide.shape[1:])))
         node = redirect(node, buffer.name, partial(_in_ring, ring))
-    now, whole = index(axis.name), replace(axis, stop=axis.stop + ahead)
+    now = index(axis.name)
+    whole = replace(axis, stop=axis.stop + ahead)
     late = substituted(node.body[len(copies) :], {axis.name: now - ahead})
     ranges = {**site.context.ranges, **ranges_of([whole])}
     body = guarded(node.body[: len(copies)], undecided([less(now, axis.stop)], ranges))

@@ -1,4 +1,4 @@
-"""Primitives that change the order in which instances run. Each is checked against the exact dependences."""
+"""Defines the primitives that change the order in which instances run. Each is checked against the dependences."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -82,7 +82,8 @@ def _reordered(program: Program, loops: Sequence[str]) -> Program | tuple[Site[L
     old = perfect_nest(site.node)[0][: len(chain)]
     new = [old[chain.index(name)] for name in order]
     start = len(site.context.time)
-    stop, counters = start + len(axes_of(old)) + len(old) - 1, [index(axis.name) for axis in axes_of(new)]
+    stop = start + len(axes_of(old)) + len(old) - 1
+    counters = [index(axis.name) for axis in axes_of(new)]
     candidates = pairs_across(site.accesses, len(site.context.axes), [axis.name for axis in axes_of(old)])
     if conflict := violation(candidates, lambda a: (*counters, *a.context.time[stop:]), program.strict):
         return site, current, conflict
@@ -95,9 +96,11 @@ def _reordered(program: Program, loops: Sequence[str]) -> Program | tuple[Site[L
 def _skew_advice(program: Program, wanted: Sequence[str], current: Sequence[str], conflict: Conflict) -> str:
     forward = next((name for name in current if conflict.distance(name) > 0), None)
     backward = next((name for name in wanted if conflict.distance(name) < 0), None)
-    for factor in range(1, _MAX_ADVISED + 1) if forward and backward else ():
+    if not forward or not backward:
+        return ""
+    for factor in range(1, _MAX_ADVISED + 1):
         with suppress(ScheduleError):
-            if isinstance(_reordered(skew(program, str(backward), str(forward), factor)[0], wanted), Program):
+            if isinstance(_reordered(skew(program, backward, forward, factor)[0], wanted), Program):
                 return f'Try s.skew("{backward}", by="{forward}", factor={factor}) before reordering.'
     return ""
 
@@ -141,7 +144,8 @@ def reverse(program: Program, loop: str) -> tuple[Program, str]:
     action = f"reverse loop {loop}"
     site, node = single(program, loop, action)
     site = find_loop(site.replaced(node), node.name)
-    axis, start = node.axes[0], len(site.context.time)
+    axis = node.axes[0]
+    start = len(site.context.time)
     mirror = {axis.name: axis.start + axis.stop - 1 - index(axis.name)}
 
     def retime(access: Access) -> Sequence[Index]:
@@ -234,13 +238,16 @@ def merge(program: Program, first: str, second: str, *others: str) -> tuple[Prog
     outcome = _merged(program, first, second, *others)
     if isinstance(outcome, Program):
         return outcome, find_loop(program, first).node.name
-    advice = ""
-    for amount in () if others else range(1, _MAX_ADVISED + 1):
-        if isinstance(_merged(shift(program, second, amount)[0], first, second), Program):
-            advice = f'Try s.shift("{second}", {amount}) before merging.'
-            break
+    advice = "" if others else _shift_advice(program, first, second)
     action = f"merge loops {_listed((first, second, *others))}"
     raise refusal(action, find_loop(program, second), reversal_text(outcome), advice)
+
+
+def _shift_advice(program: Program, first: str, second: str) -> str:
+    for amount in range(1, _MAX_ADVISED + 1):
+        if isinstance(_merged(shift(program, second, amount)[0], first, second), Program):
+            return f'Try s.shift("{second}", {amount}) before merging.'
+    return ""
 
 
 def _merged(program: Program, *loops: str) -> Program | Conflict:
@@ -277,9 +284,11 @@ def _merge_conflict(parts: Sequence[Site[Loop]]) -> Conflict | None:
 
 
 def _joined(parts: Sequence[Site[Loop]]) -> Loop:
-    """One loop over all their ranges, in which each body runs in its own."""
-    loops, context = [part.node for part in parts], parts[0].context
-    axes, name = axes_of(loops), loops[0].name
+    """Builds one loop over the ranges of all the parts, in which each body runs in its own range."""
+    loops = [part.node for part in parts]
+    context = parts[0].context
+    axes = axes_of(loops)
+    name = loops[0].name
     start, stop = reduce(least, (own.start for own in axes)), reduce(greatest, (own.stop for own in axes))
     axis = simplify(Axis(name, start, stop), context.ranges)
     ranges = {**context.ranges, **ranges_of([axis])}

@@ -1,4 +1,4 @@
-"""Steps that draw a decision at random. The trace records it, and a search can change it."""
+"""Defines the steps that draw a decision at random, which the trace records."""
 
 import random
 from collections.abc import Sequence
@@ -33,10 +33,13 @@ def sample_tile_sizes(
     count, room = integer(count, "the number of sizes", 1), integer(largest, "the largest tile", 1)
     if decision is None:
         known = extent.variables <= program.hints.keys() and not has_data(extent)
-        left, decision = max(evaluate(extent, program.hints), 1) if known else room, []
+        left = max(evaluate(extent, program.hints), 1) if known else room
+        decision = []
         for _ in range(count):
             size = generator.choice([n for n in range(1, min(left, room) + 1) if left % n == 0 or n & (n - 1) == 0])
-            left, room, decision = -(-left // size), room // size, [size, *decision]
+            left = -(-left // size)
+            room = room // size
+            decision = [size, *decision]
     if not isinstance(decision, list) or len(decision) != count:
         raise ScheduleError(f"the decision must be a list of {count} sizes, but it is {decision!r}")
     return decision, tuple(integer(size, "a tile size", 1) for size in decision)

@@ -1,4 +1,4 @@
-"""Primitives that change where and how a temporary is stored."""
+"""Defines the primitives that change where and how a temporary is stored."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -25,6 +25,7 @@ _MAX_ROLLED = 64
 
 
 def checked_memory(memory: str) -> str:
+    """Returns the name of a memory, or refuses one that no target can have."""
     if memory not in MEMORIES and not (isinstance(memory, str) and memory.isidentifier() and memory[0].isupper()):
         known = f"{', '.join(MEMORIES)}, and an accelerator's own, which start with a capital letter"
         raise ScheduleError(f"there is no memory {memory!r}. The memories are: {known}.")
@@ -80,10 +81,8 @@ def storage_align(program: Program, buffer: str, axis: int, factor: int, offset:
             Y[i] = T[i, 0]  # Y
     """
     old = find_temporary(program, buffer)
-    axis, factor = (
-        _axis(old, axis, len(old.layout.indices if old.layout else old.shape)),
-        integer(factor, "a factor", 1),
-    )
+    axis = _axis(old, axis, len(old.layout.indices if old.layout else old.shape))
+    factor = integer(factor, "a factor", 1)
     rules = (
         *(rule for rule in old.alignment if rule[0] != axis),
         (axis, factor, integer(offset, "an offset", 0) % factor),
@@ -236,7 +235,8 @@ def _overwritten(found: Sequence[Access], axis: int, length: int, direction: int
     for write in (access for access in found if access.write):
         for use in found:
             pair = Pair(write, use, 0, same_element=False)
-            new, old = write.indices, pair.primed_time(use.indices)
+            new = write.indices
+            old = pair.primed_time(use.indices)
             gap = (new[axis] - old[axis]) * direction
             others = (equal(a, b) for n, (a, b) in enumerate(zip(new, old, strict=True)) if n != axis)
             order = precedes(write.context.time, pair.primed_time(use.context.time))

@@ -1,4 +1,4 @@
-"""The record of a schedule: the steps that were taken, with their decisions."""
+"""Defines `tw.Trace`, the record of a schedule's steps and decisions, and how it is printed and saved."""
 
 import inspect
 import json
@@ -22,19 +22,20 @@ VERSION = 1
 
 @dataclass(frozen=True)
 class Draw:
-    """Stands for a value that an earlier step sampled."""
+    """A reference to a value that an earlier step sampled."""
 
     step: int
     position: int | None
 
     @property
     def name(self) -> str:
+        """The Python expression for it in a printed trace."""
         return f"v{self.step}" if self.position is None else f"v{self.step}[{self.position}]"
 
 
 @dataclass(frozen=True)
 class Named:
-    """Stands for a user's intrinsic in a trace that was loaded."""
+    """A reference to a user's intrinsic in a trace that was loaded."""
 
     name: str
 
@@ -48,7 +49,7 @@ class _DrawnStr(str):
 
 
 def drawn(value: Any, step: int, position: int | None = None) -> Any:
-    """A sampled value that remembers its step, so that a trace can refer to it."""
+    """Marks a sampled value with its step, so that a trace can refer to it."""
     if isinstance(value, tuple):
         return tuple(drawn(item, step, n) for n, item in enumerate(value))
     marked = _DrawnStr(value) if isinstance(value, str) else _DrawnInt(value)
@@ -57,7 +58,7 @@ def drawn(value: Any, step: int, position: int | None = None) -> Any:
 
 
 def plain(value: Any, draws: Mapping[int, Any] | None = None) -> Any:
-    """An argument in the form that primitives take. With `draws`, the form that traces hold."""
+    """Converts an argument to the form that primitives take, or with `draws` to the form that traces hold."""
     match value:
         case _DrawnInt() | _DrawnStr():
             own = draws is not None and any(value is item for item in _items(draws.get(value.draw.step)))
@@ -101,18 +102,21 @@ def _index_map(function: Any) -> IndexMap:
 
 @dataclass(frozen=True)
 class Step:
+    """One call of a primitive or of a sampling step, with its arguments as plain data."""
+
     name: str
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
 
     @property
     def samples(self) -> bool:
+        """Whether it is a sampling step."""
         return self.name.startswith("sample_")
 
 
 @dataclass(frozen=True)
 class Trace:
-    """Prints as the Python that takes the same steps on a schedule `s`."""
+    """The steps of a schedule, in order. It prints as the Python that takes the same steps on a schedule `s`."""
 
     steps: tuple[Step, ...] = ()
 
@@ -126,7 +130,8 @@ class Trace:
         lines = []
         for number, step in enumerate(self.steps):
             arguments = [*map(_python, step.args), *(f"{key}={_python(value)}" for key, value in step.kwargs.items())]
-            lines.append(f"{f'v{number} = ' * step.samples}s.{step.name}({', '.join(arguments)})")
+            call = f"s.{step.name}({', '.join(arguments)})"
+            lines.append(f"v{number} = {call}" if step.samples else call)
         return "\n".join(lines)
 
     @property
@@ -135,18 +140,20 @@ class Trace:
         return {number: step.kwargs["decision"] for number, step in enumerate(self.steps) if step.samples}
 
     def with_decision(self, position: int, decision: Any) -> Self:
-        """The trace with another decision at a sampling step. None has it drawn again."""
+        """Returns the trace with another decision at a sampling step. None has it drawn again."""
         if position not in self.decisions:
             raise ScheduleError(f"step {position} samples nothing. The sampling steps are: {list(self.decisions)}.")
         step = replace(self.steps[position], kwargs={**self.steps[position].kwargs, "decision": plain(decision)})
         return replace(self, steps=(*self.steps[:position], step, *self.steps[position + 1 :]))
 
     def to_json(self) -> str:
+        """Saves the trace as text, which `from_json` reads back."""
         steps = [{"step": step.name, "args": step.args, "kwargs": step.kwargs} for step in self.steps]
         return json.dumps({"format": FORMAT, "version": VERSION, "steps": steps}, default=_encode, indent=1)
 
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
+        """Loads a trace that `to_json` has saved."""
         try:
             check_length("this trace", len(text))
             saved = json.loads(text, object_hook=_decode)
