@@ -21,7 +21,7 @@ from tilewright.targets.microarchitectures import MICROARCHITECTURES
 from tilewright.workers import Worker
 
 from generators import random_program
-from oracle import assert_same, check, floats, integers, same
+from oracle import assert_same, check, define, floats, integers, same
 
 
 def doubles(*shape):
@@ -208,3 +208,9 @@ def test_random_programs_under_all_the_default_rules(seed, tiny_machine):
     kernel = same(function, *args, dynamic=seed % 6 == 0)
     if seed % 6:
         tw.build(kernel.program)
+
+
+def test_a_long_chain_of_stencils_is_kept_from_the_scheduler():
+    lines = [f"    {a}[1:-1] = {b}[2:] * {1 / n} + {b}[:-2]" for n in range(2, 14) for a, b in ("xy", "yx")]
+    kernel = same(define("\n".join(["def f(x, y):", *lines])), doubles(300, 200), doubles(300, 200))
+    assert "update the same arrays" in notes(kernel)

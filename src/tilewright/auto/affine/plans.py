@@ -1,5 +1,6 @@
 """Affine plans: isl's scheduler interchanges, skews, shifts and fuses the loops of a region into bands."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
@@ -10,7 +11,7 @@ from tilewright.auto.context import Declined, Planner
 from tilewright.ir.index import ZERO
 from tilewright.ir.nests import has_data_bounds, perfect_nest
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Block, Loop, Stmt, escapes
+from tilewright.ir.stmt import Block, Loop, Stmt, escapes, touched_by, written_by
 from tilewright.polyhedra.remote import Limits, NoAnswer
 from tilewright.polyhedra.scop import affine_times
 from tilewright.schedule.edits import blocks_in_scope
@@ -27,6 +28,8 @@ STRATEGIES = {
 
 _COMMON_OPTIONS = {"max_coefficient": 4, "outer_coincidence": 0}
 _MAX_STATEMENTS = 40
+_MAX_CONFLICTS = 256
+"""The most pairs of a writer and a user of one array. At 400 the scheduler takes twenty times as long."""
 
 
 @dataclass(frozen=True)
@@ -95,10 +98,9 @@ def plan_region(planner: Planner, region: AffineRegion, fusion: str) -> None:
     If isl does not answer, it is asked again with simplified dependences, and then without fusion.
     """
     subject = f"loops from {region.first} on"
-    if len(region.blocks(planner)) > _MAX_STATEMENTS:
-        planner.note(f"The {subject} fall back to their source order: it has more than {_MAX_STATEMENTS} statements.")
+    if problem := _size_problem(region.blocks(planner)):
+        planner.note(f"The {subject} fall back to their source order: {problem}.")
         return
-    problem = None
     for strategy, simplify in dict.fromkeys([(fusion, False), (fusion, True), ("none", True)]):
         with planner.attempt() as outcome:
             _apply_plan(planner, region, strategy, simplify)
@@ -109,6 +111,16 @@ def plan_region(planner: Planner, region: AffineRegion, fusion: str) -> None:
             return
         problem = outcome.refusal.rstrip(".")
     planner.note(f"The {subject} fall back to their source order: {problem}.")
+
+
+def _size_problem(blocks: Sequence[Site[Block]]) -> str | None:
+    """Says why the scheduler would take too long on some blocks, if it would."""
+    if len(blocks) > _MAX_STATEMENTS:
+        return f"they have more than {_MAX_STATEMENTS} statements"
+    writers = Counter(name for site in blocks for name in written_by(site.node))
+    if sum(writers[name] for site in blocks for name in touched_by(site.node)) > _MAX_CONFLICTS:
+        return "too many of their statements update the same arrays"
+    return None
 
 
 def _apply_plan(planner: Planner, region: AffineRegion, strategy: str, simplify: bool) -> None:
