@@ -2,7 +2,7 @@
 
 from tilewright.api.einsum import einsum
 from tilewright.api.function import Function, jit
-from tilewright.api.intrinsics import Operand, intrinsic
+from tilewright.api.intrinsics import intrinsic
 from tilewright.api.kernel import Kernel
 from tilewright.api.models import CompiledModel, Model, load_onnx
 from tilewright.api.programs import blocks, build, dataflow, parse, program
@@ -10,6 +10,7 @@ from tilewright.api.torch_operators import torch_operator
 from tilewright.api.tuning import sketches, tune, tune_all
 from tilewright.auto.options import Tiles
 from tilewright.errors import Error, ScheduleError
+from tilewright.frontend.intrinsics import Operand
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.program import Program
 from tilewright.ir.tensor import Tensor

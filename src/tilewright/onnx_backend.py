@@ -1,4 +1,4 @@
-"""ONNX's standard interface for back ends: `tilewright.onnx_backend.prepare(model).run(inputs)`."""
+"""Implements ONNX's standard interface for back ends: `tilewright.onnx_backend.prepare(model).run(inputs)`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,11 +15,13 @@ _OPTIONS = "simulate", "tf32", "strict", "fastmath", "layouts", "progress"
 
 
 class Prepared(base.BackendRep):
+    """Wraps a loaded model in ONNX's interface."""
+
     def __init__(self, model: Model) -> None:
         self.model = model
 
     def run(self, inputs: Any, **_: Any) -> tuple[Any, ...]:
-        """Takes arrays by name or in order, or just one."""
+        """Runs the model on arrays that are given by name or in order, or on just one."""
         names = [declared.name for declared in self.model.inputs]
         if not isinstance(inputs, Mapping):
             given = inputs if isinstance(inputs, list | tuple) else [inputs]
@@ -31,9 +33,11 @@ class Prepared(base.BackendRep):
 
 
 class Backend(base.Backend):
+    """Lets ONNX's tools, such as its conformance tests, run models through Tilewright."""
+
     @classmethod
     def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **options: Any) -> Prepared:
-        """The options are those of `tw.load_onnx`. Others, such as a test runner's tolerances, are ignored."""
+        """Loads a model with the options of `tw.load_onnx`. Others, such as a runner's tolerances, are ignored."""
         known = {name: options[name] for name in _OPTIONS if name in options}
         return Prepared(load_onnx(model, target=device.lower().removesuffix(":0"), **known))
 
@@ -41,6 +45,7 @@ class Backend(base.Backend):
     def run_node(
         cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **options: Any
     ) -> tuple[Any, ...]:
+        """Runs one node as a model of its own."""
         given, made = (
             [onnx.ValueInfoProto(name=name) for name in names if name] for names in (node.input, node.output)
         )
@@ -50,6 +55,7 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        """Says whether a device is the CPU, or a GPU that is present."""
         try:
             return device == "CPU" or (device in ("CUDA", "CUDA:0") and bool(present_gpu()))
         except Error:

@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="tilewright")`."""
+"""Implements `torch.compile(model, backend="tilewright")`."""
 
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -54,7 +54,7 @@ def backend(
         return compiled
 
     def call(*args: Any) -> Any:
-        """The traced graph takes its inputs to be apart, and Dynamo does not check that they still are."""
+        """Runs the compiled graph, unless its inputs overlap now, which Dynamo does not check."""
         return (module.forward if _overlap(args, written) else compiled)(*args)
 
     return call
@@ -124,6 +124,6 @@ def _report(problems: Mapping[Node, str]) -> None:
 
 
 def _is_bookkeeping(node: Node) -> bool:
-    """Whether it is arithmetic on sizes, an assertion, or a kernel of ours that PyTorch only calls."""
+    """Says whether a node is arithmetic on sizes, an assertion, or a kernel of ours that PyTorch only calls."""
     is_own = any(getattr(each, "_name", None) in REGISTERED for each in (node.target, *node.args[:1]))
     return is_own or is_number(node) or "assert" in str(node.target)

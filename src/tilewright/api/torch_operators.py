@@ -1,4 +1,4 @@
-"""`tw.torch_operator`: a kernel as a custom operator of PyTorch."""
+"""Defines `tw.torch_operator`, which registers a kernel as a custom operator of PyTorch."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -22,10 +22,12 @@ def torch_operator(name: str, function: Callable[..., Any], /, *examples: Any) -
 
     The examples show which arguments are tensors and which numbers. Calls may have other shapes and types.
     """
-    torch, own = import_module("torch"), function if isinstance(function, Function) else jit(function)
+    torch = import_module("torch")
+    own = function if isinstance(function, Function) else jit(function)
     arguments = own._name_arguments(examples, {})
     program = own._definition.translate(arguments).program
-    written, arrays = written_by(program), {p.name for p in program.parameters if isinstance(p, ArrayParameter)}
+    written = written_by(program)
+    arrays = {p.name for p in program.parameters if isinstance(p, ArrayParameter)}
     if any(result.buffer in program.inputs for result in program.results):
         raise Error(
             f"{program.name} returns one of its arguments, which an operator of PyTorch may not. Return a copy."
@@ -37,10 +39,10 @@ def torch_operator(name: str, function: Callable[..., Any], /, *examples: Any) -
         key for key, value in arguments.items() if key not in arrays and type(value) not in (bool, int, float, str)
     ]:
         raise Error(f"argument {others[0]} of an operator must be a tensor, a Python number or a string")
-    kinds = [
-        f"Tensor{f'(a{n}!)' * (key in written)} {key}" if key in arrays else f"{type(value).__name__} {key}"
-        for n, (key, value) in enumerate(arguments.items())
-    ]
+    kinds = []
+    for number, (key, value) in enumerate(arguments.items()):
+        tensor = f"Tensor(a{number}!)" if key in written else "Tensor"
+        kinds.append(f"{tensor if key in arrays else type(value).__name__} {key}")
     returned = "Tensor" if len(program.results) == 1 else f"({', '.join(['Tensor'] * len(program.results))})"
 
     def packed(results: list[Any]) -> Any:

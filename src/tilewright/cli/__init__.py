@@ -1,1 +1,1 @@
-"""The command line."""
+"""Implements the `tilewright` command."""

@@ -1,4 +1,4 @@
-"""Calls as they are written on the command line, such as `matmul(float32[64, 64], "b.npy", float32[64, 64])`."""
+"""Reads calls as they are written on the command line, such as `dot(float32[64], "b.npy")`."""
 
 import ast
 import runpy
@@ -17,7 +17,7 @@ from tilewright.ir.tensor import Tensor
 
 
 def load(file: Path) -> dict[str, Any]:
-    """What a Python file defines. Its `if __name__ == "__main__"` part does not run."""
+    """Returns what a Python file defines. Its `if __name__ == "__main__"` part does not run."""
     if not file.is_file():
         raise Error(f"there is no file {file}")
     sys.path.insert(0, str(file.resolve().parent))
@@ -30,11 +30,12 @@ def load(file: Path) -> dict[str, Any]:
 def read_call(
     text: str, scope: Mapping[str, Any], frozen: Collection[str], needs_weights: bool = False
 ) -> tuple[Function, list[Any], int]:
-    """The function, its arguments, and the count that may stand before it as in `12 * f(...)`. Nothing is evaluated."""
+    """Returns a call's function, its arguments, and its count as in `12 * f(...)`. Nothing is evaluated."""
     try:
-        node, count = ast.parse(text.strip(), mode="eval").body, 1
+        node = ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, ValueError) as error:
         raise Error(f"cannot read the call {text!r}: {error}") from None
+    count = 1
     match node:
         case ast.BinOp(ast.Constant(int(count)), ast.Mult(), node):
             pass
@@ -52,6 +53,7 @@ def read_call(
 
 
 def check_frozen(names: Collection[str], functions: Sequence[Function]) -> None:
+    """Refuses a name after --freeze that none of the functions has."""
     if unknown := set(names).difference(*(function._definition.frozen for function in functions)):
         raise Error(f"--freeze names {min(unknown)}, which is no parameter of these functions")
 
@@ -59,6 +61,7 @@ def check_frozen(names: Collection[str], functions: Sequence[Function]) -> None:
 def compile_call(
     file: Path, text: str | None, frozen: Collection[str], needs_weights: bool = False, **options: Any
 ) -> tuple[Kernel, list[Any]]:
+    """Compiles a call of one of a file's functions, and returns the kernel and the arguments."""
     if text is None:
         raise Error("name a call of one of the file's functions, such as 'scale(float32[9, 4], 2.5)'")
     function, args, _ = read_call(text, load(file), frozen, needs_weights)

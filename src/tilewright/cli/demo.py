@@ -1,4 +1,4 @@
-"""`tilewright demo`: plain loops beside NumPy."""
+"""Implements `tilewright demo`, which times plain loops beside NumPy."""
 
 import inspect
 import statistics
@@ -25,6 +25,7 @@ _SETTLING_SECONDS = 0.25
 
 
 def matmul(A: Array, B: Array, C: Array) -> None:
+    """Multiplies two matrices."""
     for i in range(A.shape[0]):
         for j in range(B.shape[1]):
             C[i, j] = 0
@@ -32,12 +33,12 @@ def matmul(A: Array, B: Array, C: Array) -> None:
                 C[i, j] += A[i, k] * B[k, j]
 
 
-def scores(Q: Array, K: Array, S: Array) -> None:
+def _scores(Q: Array, K: Array, S: Array) -> None:
     for head, i, j in np.ndindex(S.shape):
         S[head, i, j] = sum(Q[head, i, d] * K[head, j, d] for d in range(Q.shape[2]))
 
 
-def convolution(X: Array, W: Array, Y: Array) -> None:
+def _convolution(X: Array, W: Array, Y: Array) -> None:
     for y, x, out in np.ndindex(Y.shape):
         total = 0.0
         for dy, dx, channel in np.ndindex(W.shape[:3]):
@@ -47,6 +48,8 @@ def convolution(X: Array, W: Array, Y: Array) -> None:
 
 @dataclass(frozen=True)
 class _Case:
+    """Pairs a kernel with its shapes and with NumPy's way to compute the same."""
+
     title: str
     kernel: Callable[[Array, Array, Array], None]
     shapes: tuple[tuple[int, ...], ...]
@@ -59,11 +62,11 @@ def _cases() -> Iterator[_Case]:
 
     yield _Case("matmul, 768 cubed", matmul, ((768, 768),) * 3, np.matmul)
     yield _Case(
-        "attention scores, 12 heads", scores, ((12, 256, 64), (12, 256, 64), (12, 256, 256)), lambda q, k: q @ k.mT
+        "attention scores, 12 heads", _scores, ((12, 256, 64), (12, 256, 64), (12, 256, 256)), lambda q, k: q @ k.mT
     )
     yield _Case(
         "3 x 3 convolution, 64 channels",
-        convolution,
+        _convolution,
         ((58, 58, 64), (3, 3, 64, 64), (56, 56, 64)),
         patches_times_weights,
     )
@@ -80,7 +83,10 @@ def _milliseconds(function: Callable[..., object], *args: Array) -> float:
 
 
 def run_demo() -> None:
-    console, target, generator = Console(), host_target(), np.random.default_rng(0)
+    """Compiles, checks and times each case, and prints a table."""
+    console = Console()
+    target = host_target()
+    generator = np.random.default_rng(0)
     console.print("Tilewright compiles functions like this one:\n")
     console.print(Syntax("@tw.jit\n" + inspect.getsource(matmul), "python", background_color="default"))
     table = Table("kernel", title=f"float32 on {target.name}, {target.threads} threads")
@@ -89,12 +95,15 @@ def run_demo() -> None:
     with threadpool_limits(target.threads), console.status("Compiling, checking and timing"):
         for case in _cases():
             first, second, result = (generator.standard_normal(shape, np.float32) for shape in case.shapes)
-            compiled, start = jit(case.kernel), time.perf_counter()
+            compiled = jit(case.kernel)
+            start = time.perf_counter()
             compiled(first, second, result)
-            first_call, expected = time.perf_counter() - start, case.with_numpy(first, second)
+            first_call = time.perf_counter() - start
+            expected = case.with_numpy(first, second)
             if not np.allclose(result, expected, rtol=0, atol=1e-4 * np.abs(expected).max()):
                 raise Error(f"the result of {case.title} differs from NumPy's")
-            ours, theirs = _milliseconds(compiled, first, second, result), _milliseconds(case.with_numpy, first, second)
+            ours = _milliseconds(compiled, first, second, result)
+            theirs = _milliseconds(case.with_numpy, first, second)
             table.add_row(
                 case.title, f"{first_call:.2f} s", f"{ours:.2f} ms", f"{theirs:.2f} ms", f"{theirs / ours:.2f}"
             )

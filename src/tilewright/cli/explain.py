@@ -1,4 +1,4 @@
-"""`tilewright explain`, for a function and for a model."""
+"""Implements `tilewright explain`, for a function and for a model."""
 
 import copy
 from collections.abc import Collection, Sequence
@@ -23,6 +23,7 @@ from tilewright.reports.rooflines import best_time, kernel_page, model_page
 def explain_function(
     file: Path, call: str | None, frozen: Collection[str], html: Path | None, brief: bool, **options: Any
 ) -> str:
+    """Returns the report of a call, or writes it as a page and returns the page's name."""
     kernel, args = compile_call(file, call, frozen, **options)
     if html:
         return _save(html, kernel_page(kernel.report, _time(kernel, args) if kernel.report.cache_traffic else None))
@@ -30,9 +31,9 @@ def explain_function(
 
 
 def _time(kernel: Kernel, args: Sequence[Any]) -> float | None:
-    """On made-up elements where none are given, unless these would steer the kernel."""
-    is_steered = any(isinstance(n, While) or (isinstance(n, Index) and has_data(n)) for n in walk(kernel.program))
-    if is_steered and any(isinstance(each, Tensor) for each in args):
+    """Times a kernel, on random elements where none are given, unless its loops or indices depend on them."""
+    depends_on_data = any(isinstance(n, While) or (isinstance(n, Index) and has_data(n)) for n in walk(kernel.program))
+    if depends_on_data and any(isinstance(each, Tensor) for each in args):
         return None
     generator = np.random.default_rng(0)
 
@@ -56,6 +57,7 @@ def _time(kernel: Kernel, args: Sequence[Any]) -> float | None:
 def explain_model(
     file: Path, inputs: Sequence[str], node: str | None, html: Path | None, brief: bool, **options: Any
 ) -> str:
+    """Returns the report of a model or of one node's kernels, or writes it as a page and returns the page's name."""
     model = load_onnx(file, **options)
     compiled = model.compile(feeds := read_feeds(model, inputs))
     report = compiled.report if options.get("simulate") or (node and not html) else compiled.profile(feeds)

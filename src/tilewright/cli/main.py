@@ -1,4 +1,4 @@
-"""The `tilewright` command."""
+"""Declares the `tilewright` command and its options."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ from tilewright.cli.models import read_feeds, save_outputs
 from tilewright.driver.opt import optimize_file
 from tilewright.errors import Error
 from tilewright.ir.float_mode import FloatMode
-from tilewright.records import database as tuning_records
+from tilewright.records import database
 from tilewright.reports.kernel import byte_count
 from tilewright.runtime import cache as kernel_cache
 from tilewright.targets.cpu import CPUS
@@ -39,7 +39,7 @@ _Simulate = Annotated[bool, typer.Option("--simulate", help="Run a device's code
 
 @contextmanager
 def _reporting() -> Iterator[None]:
-    """A refusal is a message and a status, not a traceback."""
+    """Turns a refusal into a message and an exit status, without a traceback."""
     try:
         yield
     except Error as error:
@@ -87,7 +87,8 @@ def opt(
     """Optimize the marked loop nests of a C file."""
     with _reporting():
         flags = [*(f"-I{folder}" for folder in include or ()), *(f"-D{macro}" for macro in define or ())]
-        options, mode = Options(fusion, Tiles(tiles)), FloatMode(strict, fastmath)
+        options = Options(fusion, Tiles(tiles))
+        mode = FloatMode(strict, fastmath)
         notes = optimize_file(source, output, flags, _hints(size or ()), options, mode)
         if verbose:
             typer.echo("\n".join(notes))
@@ -217,13 +218,13 @@ def records(
     """Show, export or import the tuning records."""
     with _reporting():
         if source:
-            typer.echo(f"imported {tuning_records.import_records(source)} new records")
+            typer.echo(f"imported {database.import_records(source)} new records")
         if export:
-            typer.echo(f"exported {tuning_records.export_records(export)} records")
+            typer.echo(f"exported {database.export_records(export)} records")
         programs: dict[tuple[str, ...], list[float]] = {}
-        for record in tuning_records.everything():
+        for record in database.everything():
             programs.setdefault((record.name, record.program[:8], record.hardware), []).append(record.confirmed or 1)
-        typer.echo(f"{tuning_records.path()}: {len(programs)} programs")
+        typer.echo(f"{database.path()}: {len(programs)} programs")
         for (name, key, hardware), speedups in programs.items():
             typer.echo(
                 f"{name} ({key}): {len(speedups)} trials, {max(1, *speedups):.2f} times the default on {hardware}"
@@ -236,5 +237,6 @@ def cache(clear: Annotated[bool, typer.Option("--clear", help="Remove them. Tuni
     with _reporting():
         if clear:
             kernel_cache.clear()
-        sizes, most = kernel_cache.entry_sizes(), byte_count(kernel_cache.limit())
+        sizes = kernel_cache.entry_sizes()
+        most = byte_count(kernel_cache.limit())
         typer.echo(f"{kernel_cache.folder()}: {len(sizes)} kernels, {byte_count(sum(sizes))} of at most {most}")

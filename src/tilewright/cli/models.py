@@ -1,4 +1,4 @@
-"""The inputs of a model, as they are written on the command line."""
+"""Reads a model's inputs as they are written on the command line, and saves its outputs."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -13,15 +13,17 @@ from tilewright.ir.dtypes import is_float
 
 
 def read_feeds(model: Model, settings: Iterable[str]) -> dict[str, Array]:
-    """Each setting is `input=file.npy`, `input=1x3x224x224` or `symbol=8`. Inputs without a file are made up."""
+    """Returns feeds from settings such as `x=file.npy`, `x=1x3x224x224` or `batch=8`. Others are made up."""
     given = {name: value for name, _, value in (setting.rpartition("=") for setting in settings)}
     symbols = {n for declared in model.inputs for n in declared.shape or () if isinstance(n, str)}
     if unknown := sorted(given.keys() - symbols - {declared.name for declared in model.inputs}):
         known = ", ".join([*(declared.name for declared in model.inputs), *sorted(symbols)])
         raise Error(f"--input takes NAME=VALUE, where NAME is one of {known}, but got the name {unknown[0]!r}")
-    generator, feeds = np.random.default_rng(0), {}
+    generator = np.random.default_rng(0)
+    feeds = {}
     for declared in model.inputs:
-        name, dtype = declared.name, declared.dtype or np.dtype(np.float32)
+        name = declared.name
+        dtype = declared.dtype or np.dtype(np.float32)
         if given.get(name, "").endswith(".npy"):
             try:
                 feeds[name] = np.load(given[name])
@@ -39,6 +41,7 @@ def read_feeds(model: Model, settings: Iterable[str]) -> dict[str, Array]:
 
 
 def save_outputs(file: Path, model: Model, arrays: Iterable[Array]) -> None:
+    """Writes the outputs of a run as an .npz file."""
     try:
         with ZipFile(file, "w") as archive:
             for declared, array in zip(model.outputs, arrays, strict=True):

@@ -1,1 +1,1 @@
-"""The compiler's stages in order, from a program or a graph to loaded code."""
+"""Runs the compiler's stages in order, from a program or a graph to loaded code."""

@@ -1,4 +1,4 @@
-"""Tuning records in SQLite: one row for each trial, written at once. docs/tuning.md gives the format."""
+"""Keeps tuning records in SQLite, one row for each trial, written at once. docs/tuning.md gives the format."""
 
 import json
 import math
@@ -34,6 +34,8 @@ _BUSY_SECONDS = 60
 
 @dataclass(frozen=True)
 class Record:
+    """Holds one trial of a tuned program."""
+
     name: str
     program: str
     family: str
@@ -58,13 +60,14 @@ _COLUMNS = [column.name for column in fields(Record)]
 
 
 def path() -> Path:
+    """Returns the file of the records."""
     home = os.environ.get("TILEWRIGHT_HOME") or platformdirs.user_data_dir("tilewright")
     return Path(os.path.expanduser(home), "records.sqlite")
 
 
 @contextmanager
 def _opened(writing: bool) -> Iterator[sqlite3.Connection | None]:
-    """One transaction, or None if there are no records to read. No connection outlives it, so a fork is safe."""
+    """Opens a transaction, or yields None if there is nothing to read. No connection outlives it, for forks' sake."""
     file = path()
     try:
         if writing:
@@ -77,8 +80,9 @@ def _opened(writing: bool) -> Iterator[sqlite3.Connection | None]:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version > VERSION:
                 raise Error(f"the tuning records in {file} are of version {version}, which needs a newer Tilewright")
-            for statement in _SCHEMA if writing and not version else ():
-                database.execute(statement)
+            if writing and not version:
+                for statement in _SCHEMA:
+                    database.execute(statement)
             yield database if version or writing else None
             database.execute("COMMIT")
     except (OSError, sqlite3.Error) as error:
@@ -86,7 +90,7 @@ def _opened(writing: bool) -> Iterator[sqlite3.Connection | None]:
 
 
 def add(records: Sequence[Record], programs: Mapping[str, str]) -> int:
-    """Stores those that are not there yet, with the texts of their programs. Returns their number."""
+    """Stores the records that are not there yet, with the texts of their programs. Returns their number."""
     rows = [[json.dumps(v) if name in _STRUCTURED else v for name, v in vars(record).items()] for record in records]
     with _opened(writing=True) as database:
         assert database
@@ -119,35 +123,38 @@ def _select(clauses: str, *values: object) -> list[Record]:
 
 
 def counts(name: str, hardware: str) -> dict[str, int]:
-    """The number of trials of each program that has a name."""
+    """Returns the number of trials of each program with this name."""
     query = "SELECT program, count(*) FROM trials WHERE name = ? AND hardware = ? GROUP BY program"
     with _opened(writing=False) as database:
         return dict(database.execute(query, (name, hardware))) if database else {}
 
 
 def of_program(name: str, hardware: str, program: str) -> list[Record]:
+    """Returns all trials of a program, in the order in which they ran."""
     return _select("WHERE name = ? AND hardware = ? AND program = ? ORDER BY rowid", name, hardware, program)
 
 
 def winners(name: str, hardware: str, program: str) -> list[Record]:
-    """Those that are confirmed to beat the default, the fastest first."""
+    """Returns the records that are confirmed to beat the default, the fastest first."""
     clauses = "WHERE name = ? AND hardware = ? AND program = ? AND confirmed > 1 ORDER BY confirmed DESC, id"
     return _select(clauses, name, hardware, program)
 
 
-def relatives(name: str, hardware: str, program: str, family: str, limit: int) -> list[Record]:
-    """The latest trials of the same program at other sizes."""
+def similar(name: str, hardware: str, program: str, family: str, limit: int) -> list[Record]:
+    """Returns the latest trials of the same program at other sizes."""
     clauses = "WHERE name = ? AND hardware = ? AND program != ? AND family = ? ORDER BY rowid DESC LIMIT ?"
     return _select(clauses, name, hardware, program, family, limit)
 
 
 def everything() -> list[Record]:
+    """Returns all records, in the order in which they were stored."""
     return _select("ORDER BY rowid")
 
 
 def export_records(file: str | os.PathLike[str]) -> int:
     """Writes all tuning records as JSON Lines, and returns their number."""
-    records, target = everything(), Path(file)
+    records = everything()
+    target = Path(file)
     with _opened(writing=False) as database:
         texts = dict(database.execute("SELECT program, text FROM programs")) if database else {}
     try:
@@ -170,11 +177,15 @@ def import_records(file: str | os.PathLike[str]) -> int:
         lines = Path(file).read_text(encoding="utf-8-sig").split("\n")
     except (OSError, ValueError) as error:
         raise Error(f"cannot read {file}: {error}") from None
-    records, programs = [], dict[str, str]()
-    for number, line in ((number, line) for number, line in enumerate(lines, 1) if line.strip()):
+    records = []
+    programs = {}
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
         try:
             records.append(_checked(saved := json.loads(line)))
-            programs |= {saved["program"]: str(saved["text"])} if "text" in saved else {}
+            if "text" in saved:
+                programs[saved["program"]] = str(saved["text"])
         except (KeyError, TypeError, ValueError, RecursionError) as error:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise Error(f"{file}:{number} is not a tuning record, so nothing was imported: {problem}") from None

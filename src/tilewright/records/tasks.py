@@ -1,4 +1,4 @@
-"""What is tuned, and the names under which its records are kept."""
+"""Describes what is tuned, and derives the keys under which its records are kept."""
 
 import hashlib
 from dataclasses import dataclass, replace
@@ -17,6 +17,8 @@ from tilewright.targets.host import host_target, processor_name
 
 @dataclass(frozen=True)
 class Task:
+    """Holds a normalized program with all that its schedule depends on."""
+
     program: Program
     """Unscheduled."""
     target: Target
@@ -25,7 +27,7 @@ class Task:
 
     @cached_property
     def text(self) -> str:
-        """The program without what changes when its file is edited elsewhere, or when its sizes get other hints."""
+        """Prints the program without what changes when its file is edited elsewhere, or its sizes get other hints."""
 
         def unplaced(node: Node) -> Node:
             failure = getattr(node, "failure", None)
@@ -36,18 +38,19 @@ class Task:
 
     @cached_property
     def key(self) -> str:
+        """Returns the digest that identifies the task in the records."""
         intrinsics = [(each.name, each.code) for each in self.target.intrinsics]
         settings = [self.options.fusion, *vars(self.options.tiles).values()]
         return _digest([self.text, sorted(self.frozen), intrinsics, settings])
 
     @cached_property
     def family(self) -> str:
-        """The same for programs that differ only in their sizes."""
+        """Returns a digest that is the same for programs that differ only in their sizes."""
         stores = (node.store for node in statements(self.program) if isinstance(node, Block) and node.store)
         return _digest([self.program.name, [(s.buffer.name, s.buffer.dtype.name, len(s.indices)) for s in stores]])
 
     def portable(self) -> "Task":
-        """Without the user's own objects, which another process may be unable to load."""
+        """Returns the task without the user's own objects, which another process may be unable to load."""
         parameters = (
             FixedParameter(p.name, None, default=None) if isinstance(p, FixedParameter) else replace(p, default=None)
             for p in self.program.parameters
@@ -60,10 +63,10 @@ def _digest(facts: object) -> str:
 
 
 def hardware(target: Target | None = None) -> str:
-    """Schedules that are tuned on one machine are used on those with the same description."""
+    """Describes a machine. Schedules that are tuned on one are used on all with the same description."""
     if isinstance(target, Accelerator):
         parts = target.memories, target.links, target.units, target.cores, target.flag_ids
-        return f"{target.name}{', simulated' * target.simulated}; {_digest(parts)[:8]}"
+        return f"{target.name}{', simulated' if target.simulated else ''}; {_digest(parts)[:8]}"
     if isinstance(target, Gpu):
         return f"{target.name}; {target.architecture} {' '.join(target.features[1:])}; {target.multiprocessors} SMs"
     target = host_target()

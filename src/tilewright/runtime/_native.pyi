@@ -1,23 +1,25 @@
+"""Describes the C extension, whose sources are in `native/`."""
+
 from typing import Any, Self, final
 
 from typing_extensions import disjoint_base
 
 from tilewright.ir.calls import Array
 from tilewright.ir.expr import Failure
-from tilewright.runtime.launcher import Check, ResultSlot, SizeSource
+from tilewright.runtime.launcher import LauncherCheck, ResultSlot, SizeSource
 
 def borrow_threads(address: int, /) -> None:
     """Runs all later jobs of this process through the `GOMP_parallel` at that address."""
 
 def cpu_quota(root: bytes, /) -> int | None:
-    """The processors that the control groups allow this process, rounded up. /proc and /sys lie under `root`."""
+    """Returns the processors that control groups allow this process, rounded up. /proc and /sys lie under `root`."""
 
 def usable_cpus() -> int:
-    """How many processors this process may run on, within that quota."""
+    """Returns how many processors this process may run on, within that quota."""
 
 @final
 class Library:
-    """A loaded kernel. It trusts its arguments, which are those of the calling convention."""
+    """Runs a loaded kernel. It trusts its arguments, which are those of the calling convention."""
 
     def __new__(
         cls, path: bytes, name: str, failures: tuple[Failure, ...], threads: int, can_unwind: bool, /
@@ -30,7 +32,7 @@ class Library:
 
 @final
 class Chain:
-    """Kernels without sizes, which one call runs in order. `runtime/chains.py` makes it. It trusts its arguments."""
+    """Runs kernels without sizes in order, in one call. `runtime/chains.py` makes it. It trusts its arguments."""
 
     def __new__(
         cls, name: str, libraries: tuple[Library, ...], slots: bytes, arena: int, workspace: int, arguments: int, /
@@ -45,7 +47,7 @@ class Launcher:
         cls,
         library: Library,
         slots: int,
-        checks: tuple[Check, ...],
+        checks: tuple[LauncherCheck, ...],
         sizes: tuple[SizeSource, ...],
         results: tuple[ResultSlot, ...],
         returns_tuple: bool,

@@ -1,4 +1,4 @@
-"""Kernels for an accelerator, which are started from Python."""
+"""Gives the kernels of an accelerator, which are started from Python, the methods of a native library."""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,10 +9,11 @@ from tilewright.targets.accelerator import Accelerator
 
 
 class AcceleratorKernel:
-    """It is called like a native library. `program` is lowered."""
+    """Runs a lowered program on an accelerator or its simulator. A subclass says how to compute."""
 
     def __init__(self, program: Program, target: Accelerator) -> None:
-        self.program, self.target = program, target
+        self.program = program
+        self.target = target
         self._frozen: Sequence[Array | None] = ()
 
     def compute(self, arrays: Mapping[str, Array]) -> None:
@@ -20,13 +21,16 @@ class AcceleratorKernel:
         raise NotImplementedError
 
     def pack(self, frozen: Sequence[Array | None], sizes: Sequence[int]) -> None:
+        """Keeps the frozen arrays for all later runs."""
         self._frozen = frozen
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:
+        """Returns the room that the temporaries take in the main memory."""
         memory = self.target.memories[0]
         return sum(memory.room([n.offset for n in b.shape], b.dtype.itemsize) for b in self.program.temporaries)
 
     def run(self, arrays: Sequence[Array], sizes: Sequence[int]) -> None:
+        """Checks the program's requirements, and runs it on an array for each of its arguments."""
         for requirement in self.program.requirements:
             if not value_at(requirement.condition, {}):
                 raise requirement.failure.exception()

@@ -1,4 +1,4 @@
-"""The exact checks on the memory of a call's arrays, which `ir.calls` leaves out."""
+"""Checks the memory of a call's arrays: their alignment, whether they can be written, and their overlaps."""
 
 from collections.abc import Iterator, Mapping
 from itertools import combinations
@@ -15,7 +15,7 @@ MAX_WORK = 10**7
 
 def check_aliasing(program: Program, written: frozenset[str], arrays: Mapping[str, Array]) -> None:
     """Refuses one array passed for two parameters that the program takes to be separate."""
-    for first, second in _rivals(program, written):
+    for first, second in _disjoint_pairs(program, written):
         if same_view(arrays[first], arrays[second]):
             raise Error(
                 f"arguments {first} and {second} of {program.name} overlap: they are the same array, but this kernel "
@@ -29,7 +29,7 @@ def check_memory(program: Program, written: frozenset[str], arrays: Mapping[str,
         if isinstance(parameter, ArrayParameter):
             subject = f"argument {parameter.name} of {program.name}"
             check_array(subject, arrays[parameter.name], parameter.buffer.name in written)
-    for first, second in _rivals(program, written):
+    for first, second in _disjoint_pairs(program, written):
         if _share(arrays[first], arrays[second]):
             target, other = (first, second) if first in written else (second, first)
             raise Error(
@@ -39,6 +39,7 @@ def check_memory(program: Program, written: frozenset[str], arrays: Mapping[str,
 
 
 def check_array(subject: str, array: Array, written: bool) -> None:
+    """Refuses one array that no kernel can use."""
     if isinstance(array, np.ma.MaskedArray | np.matrix):
         raise Error(f"{subject} is a {type(array).__name__}, which indexes in its own way. Pass a plain NumPy array.")
     if not array.flags.aligned:
@@ -49,14 +50,14 @@ def check_array(subject: str, array: Array, written: bool) -> None:
         raise Error(f"{subject} is written, but it is read-only")
 
 
-def _rivals(program: Program, written: frozenset[str]) -> Iterator[tuple[str, str]]:
-    """The pairs of array buffers that must not share an element."""
+def _disjoint_pairs(program: Program, written: frozenset[str]) -> Iterator[tuple[str, str]]:
+    """Yields the pairs of array buffers that must not share an element."""
     names = dict.fromkeys(p.buffer.name for p in program.parameters if isinstance(p, ArrayParameter))
     return (pair for pair in combinations(names, 2) if not written.isdisjoint(pair))
 
 
 def _overlaps_itself(array: Array) -> bool:
-    """Two elements that collide differ first along some axis, and can be shifted so that one is at 0 there."""
+    """Says whether two elements share memory. They would differ first along some axis, and one could be at 0 there."""
     if not array.size:
         return False
     views = (array[(0,) * axis] for axis in range(array.ndim))

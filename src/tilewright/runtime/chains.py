@@ -106,9 +106,9 @@ class GpuChain:
         """Runs the kernels, as `KernelChain.run` describes."""
         if not self.kernels:
             return
-        place = IN_SIMULATOR if self.kernels[0].module.gpu.simulated else DeviceStream()
+        stream = IN_SIMULATOR if self.kernels[0].module.gpu.simulated else DeviceStream()
         given = {base: each for base, each in enumerate(arrays, 1) if each is not None}
-        with self.kernels[0].device.opened(place) as queue, ExitStack() as cleanup:
+        with self.kernels[0].device.opened(stream) as queue, ExitStack() as cleanup:
             bases = {}
             for base, size in (0, self.layout.arena_bytes), *((base, each.nbytes) for base, each in given.items()):
                 bases[base] = queue.allocate(size, 1)
@@ -131,7 +131,7 @@ class GpuChain:
                 if not runs:
                     continue
                 views = tuple(
-                    device_array(bases.get(base, 0) + offset, *geometry(buffer, {}), buffer.dtype, place)
+                    device_array(bases.get(base, 0) + offset, *geometry(buffer, {}), buffer.dtype, stream)
                     for buffer, (base, offset) in zip(kernels.module.host.arguments, entry.arguments, strict=True)
                 )
                 if seconds is None:

@@ -13,7 +13,7 @@ from tilewright.runtime._native import Dispatcher, Launcher, Library
 from tilewright.runtime.accelerator import AcceleratorKernel
 from tilewright.runtime.arguments import check_aliasing, check_memory
 from tilewright.runtime.cuda.copies import geometry
-from tilewright.runtime.cuda.device_arrays import DeviceArray, as_device_array, empty_beside
+from tilewright.runtime.cuda.device_arrays import DeviceArray, as_device_array, empty_on_same_device
 from tilewright.runtime.cuda.library import CudaLibrary
 from tilewright.runtime.interface import Interface, call_on_tensors, name_arguments, route
 from tilewright.runtime.launcher import make_launcher
@@ -75,7 +75,7 @@ class Executable:
         arrays = dict(call.arrays)
         for buffer in program.arguments[len(program.inputs) :]:
             is_array = any(buffer in result.arrays for result in program.results)
-            result = empty_beside(owner if is_array else None, geometry(buffer, call.sizes)[0], buffer.dtype)
+            result = empty_on_same_device(owner if is_array else None, geometry(buffer, call.sizes)[0], buffer.dtype)
             arrays[buffer.name] = as_device_array(buffer.name, result)
         sizes = tuple(call.sizes[size.name] for size in program.sizes)
         self.library.run(tuple(arrays[buffer.name] for buffer in program.arguments), sizes)

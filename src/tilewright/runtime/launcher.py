@@ -19,7 +19,9 @@ from tilewright.runtime.interface import Interface
 NONE = -1
 
 
-class Kind(IntEnum):
+class CheckKind(IntEnum):
+    """Numbers the kinds of checks as the extension does."""
+
     ARRAY = 0
     REPEATED_ARRAY = 1
     SCALAR = 2
@@ -30,7 +32,9 @@ class Kind(IntEnum):
     BOUNDED_INTEGER = 7
 
 
-class Operation(IntEnum):
+class Opcode(IntEnum):
+    """Numbers the operations in formulas as the extension does."""
+
     CONSTANT = 0
     SIZE = 1
     ADD = 2
@@ -41,20 +45,20 @@ class Operation(IntEnum):
     GREATEST = 7
 
 
-OPERATIONS = {
-    "*": Operation.MULTIPLY,
-    "//": Operation.DIVIDE,
-    "%": Operation.REMAINDER,
-    "min": Operation.LEAST,
-    "max": Operation.GREATEST,
+OPCODES = {
+    "*": Opcode.MULTIPLY,
+    "//": Opcode.DIVIDE,
+    "%": Opcode.REMAINDER,
+    "min": Opcode.LEAST,
+    "max": Opcode.GREATEST,
 }
 RESULT_FORMS = ("array", "numpy", "python", "flag", "constant")
 
 
-class Check(NamedTuple):
-    """A parameter or a guard. Its value is the call's argument at `position`, or else at the place `owner`, `name`."""
+class LauncherCheck(NamedTuple):
+    """Describes a parameter or a guard. Its value is the argument at `position`, or else `name` in `owner`."""
 
-    kind: Kind
+    kind: CheckKind
     position: int
     owner: object
     name: str
@@ -68,7 +72,7 @@ class Check(NamedTuple):
 
 
 class SizeSource(NamedTuple):
-    """Where a symbolic size is read: an integer argument, or an array's extent or stride along `axis`."""
+    """Says where a symbolic size is read: an integer argument, or an array's extent or stride along `axis`."""
 
     check: int
     axis: int = NONE
@@ -76,6 +80,8 @@ class SizeSource(NamedTuple):
 
 
 class ResultSlot(NamedTuple):
+    """Says where a result is found or allocated, and how it is returned."""
+
     form: int
     slot: int
     check: int
@@ -89,12 +95,12 @@ class ResultSlot(NamedTuple):
 def make_launcher(
     program: Program, written: frozenset[str], interface: Interface, library: Library, condition: Expr
 ) -> Launcher | None:
-    """None for a program that returns one of its scalar parameters, whose calls all go through Python."""
+    """Returns a program's launcher, or None if it returns a scalar parameter, so that all calls go through Python."""
     scalars = [parameter.buffer for parameter in program.parameters if isinstance(parameter, ScalarParameter)]
     if any(buffer in scalars for result in program.results for buffer in result.buffers):
         return None
     checks = [_check(program, parameter, written, interface) for parameter in program.parameters]
-    checks += [Check(Kind.GUARD, *_at(guard.place), guard.value) for guard in interface.guards]
+    checks += [LauncherCheck(CheckKind.GUARD, *_at(guard.place), guard.value) for guard in interface.guards]
     sources = size_sources(program)
     sizes = tuple(sources[size.name] for size in program.sizes)
     results = tuple(slot for result in program.results for slot in _result_slots(program, result))
@@ -110,7 +116,7 @@ def make_launcher(
 
 
 def size_sources(program: Program) -> dict[str, SizeSource]:
-    """Follows `ir.calls.bind`: an integer argument, or else the first extent or stride that is just the size."""
+    """Finds each size as `bind` does: in an integer argument, or else in the first extent or stride that is it."""
     sources: dict[str, SizeSource] = {}
     for number, parameter in enumerate(program.parameters):
         if isinstance(parameter, ArrayParameter):
@@ -127,23 +133,26 @@ def _at(place: Place) -> tuple[int, object, str]:
     return NONE, place.owner, sys.intern(place.name)
 
 
-def _check(program: Program, parameter: Parameter, written: frozenset[str], interface: Interface) -> Check:
+def _check(program: Program, parameter: Parameter, written: frozenset[str], interface: Interface) -> LauncherCheck:
     place = interface.places.get(parameter.name)
     given = interface.magnitudes.get(parameter.name, Magnitude(parameter.name, int, 1))
     source = _at(place) if place else (list(interface.signature.parameters).index(given.parameter), None, "")
     match parameter:
         case ArrayParameter(name, buffer):
-            kind = Kind.ARRAY if name == buffer.name else Kind.REPEATED_ARRAY
-            slot, geometry = program.arguments.index(buffer), _encode(_geometry(buffer), program)
-            return Check(kind, *source, buffer.dtype, slot, buffer.name in written, geometry)
+            kind = CheckKind.ARRAY if name == buffer.name else CheckKind.REPEATED_ARRAY
+            slot = program.arguments.index(buffer)
+            geometry = _encode(_geometry(buffer), program)
+            return LauncherCheck(kind, *source, buffer.dtype, slot, buffer.name in written, geometry)
         case ScalarParameter(_, buffer, bounds=tuple(bounds)):
             limits = _encode(map(index, bounds), program)
-            return Check(Kind.BOUNDED_INTEGER, *source, int, program.arguments.index(buffer), geometry=limits)
+            return LauncherCheck(
+                CheckKind.BOUNDED_INTEGER, *source, int, program.arguments.index(buffer), geometry=limits
+            )
         case ScalarParameter(_, buffer):
-            return Check(Kind.SCALAR, *source, scalar_type(parameter), program.arguments.index(buffer))
+            return LauncherCheck(CheckKind.SCALAR, *source, scalar_type(parameter), program.arguments.index(buffer))
         case FixedParameter(_, value):
-            return Check(Kind.FIXED, *source, value)
-    return Check(Kind.INTEGER_SIZE if given.sign > 0 else Kind.NEGATED_SIZE, *source, given.type)
+            return LauncherCheck(CheckKind.FIXED, *source, value)
+    return LauncherCheck(CheckKind.INTEGER_SIZE if given.sign > 0 else CheckKind.NEGATED_SIZE, *source, given.type)
 
 
 def _result_slots(program: Program, result: Result) -> Iterator[ResultSlot]:
@@ -171,7 +180,7 @@ def _geometry(buffer: Buffer) -> Iterator[Index]:
 
 
 def _choice(condition: Expr, program: Program) -> bytes:
-    """A count, and that many formulas, of which one must not be negative."""
+    """Encodes a condition as a count and that many formulas, of which one must not be negative."""
     options = condition.operands if isinstance(condition, Junction) and condition.word == "or" else (condition,)
     return _encode([index(len(options)), *map(slack, options)], program)
 
@@ -182,21 +191,21 @@ def _encode(values: Iterable[Index], program: Program) -> bytes:
 
 
 def _formula(value: Index, sizes: list[str]) -> list[int]:
-    """An index over the sizes, in prefix notation."""
+    """Encodes an index over the sizes in prefix notation."""
     terms = [
-        _atom(atom, sizes) if factor == 1 else [Operation.MULTIPLY, Operation.CONSTANT, factor, *_atom(atom, sizes)]
+        _atom(atom, sizes) if factor == 1 else [Opcode.MULTIPLY, Opcode.CONSTANT, factor, *_atom(atom, sizes)]
         for atom, factor in value.terms
     ]
     if value.offset or not terms:
-        terms.append([Operation.CONSTANT, value.offset])
-    return _fold(Operation.ADD, terms)
+        terms.append([Opcode.CONSTANT, value.offset])
+    return _fold(Opcode.ADD, terms)
 
 
 def _atom(atom: Atom, sizes: list[str]) -> list[int]:
     if isinstance(atom, str):
-        return [Operation.SIZE, sizes.index(atom)]
-    return _fold(OPERATIONS[atom.form], [_formula(operand, sizes) for operand in atom.indices])
+        return [Opcode.SIZE, sizes.index(atom)]
+    return _fold(OPCODES[atom.form], [_formula(operand, sizes) for operand in atom.indices])
 
 
-def _fold(operation: Operation, operands: list[list[int]]) -> list[int]:
+def _fold(operation: Opcode, operands: list[list[int]]) -> list[int]:
     return [*[operation] * (len(operands) - 1), *(word for operand in operands for word in operand)]

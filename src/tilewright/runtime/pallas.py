@@ -1,4 +1,4 @@
-"""Running a Pallas kernel: on a TPU, or in JAX's interpreter of one, which looks for races."""
+"""Runs a Pallas kernel on a TPU, or in JAX's interpreter of one, which looks for races."""
 
 import threading
 from collections import Counter
@@ -32,6 +32,7 @@ def _jax(module: str = "jax") -> Any:
 
 
 def require_device(target: Accelerator) -> None:
+    """Refuses a target that cannot run here without the simulator."""
     if target.language != "pallas":
         raise Error(f"there is no driver for {target.name}. With simulate=True, its code runs on our model of it.")
     if _jax().default_backend() != "tpu":
@@ -39,15 +40,20 @@ def require_device(target: Accelerator) -> None:
 
 
 class PallasKernel(AcceleratorKernel):
+    """Runs generated Pallas code through JAX."""
+
     def __init__(self, module: PallasModule) -> None:
         super().__init__(module.program, module.target)
-        self.module, tpu, scope = module, _jax("jax.experimental.pallas.tpu"), dict[str, Any]()
+        self.module = module
+        tpu = _jax("jax.experimental.pallas.tpu")
+        scope: dict[str, Any] = {}
         exec(compile(module.source, f"<pallas {module.program.name}>", "exec"), scope)
         checks = tpu.InterpretParams(detect_races=True, dma_execution_mode="eager", uninitialized_memory="nan")
         call = partial(scope["call"], interpret=module.target.simulated and checks)
         self._call = _jax().jit(call, compiler_options=_AS_WRITTEN if module.target.simulated else None)
 
     def compute(self, arrays: Mapping[str, Array]) -> None:
+        """Updates the arrays that the program writes."""
         module, host = self.module, Interpreter(dict(arrays), {}, Counter())
         if not module.outputs:
             return

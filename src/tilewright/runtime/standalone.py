@@ -1,4 +1,4 @@
-"""Running a module as a program of its own, where a crash does no harm and an emulator can take part."""
+"""Runs a module as a program of its own, where a crash does no harm and an emulator can take part."""
 
 import signal
 import subprocess
@@ -47,7 +47,7 @@ int main(void) {
 def run_standalone(
     compiler: Compiler, module: Module, calls: Sequence[Sequence[Array]], margin: int = 0, emulator: Sequence[str] = ()
 ) -> list[list[Array]]:
-    """The arrays of each call after it. All calls have the same sizes, and a pointer skips `margin` elements."""
+    """Returns the arrays of each call after it. All have the same sizes, and a pointer skips `margin` elements."""
     cell = np.dtype([(f"a{n}", array.dtype, array.shape) for n, array in enumerate(calls[0])], align=True)
     offsets = [field[1] + margin * field[0].base.itemsize for field in (cell.fields or {}).values()]
     settings = (

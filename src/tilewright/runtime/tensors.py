@@ -1,4 +1,4 @@
-"""PyTorch's tensors on the CPU, as NumPy arrays over the same memory. PyTorch is never loaded from here."""
+"""Views PyTorch's tensors on the CPU as NumPy arrays, and back. PyTorch is never loaded from here."""
 
 import ctypes
 import multiprocessing
@@ -17,13 +17,14 @@ from tilewright.runtime._native import borrow_threads
 
 
 def is_tensor(value: object) -> bool:
+    """Says whether a value is a tensor of PyTorch on the CPU."""
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor) and value.is_cpu
 
 
 @cache
 def share_threads() -> None:
-    """PyTorch's idle workers spin on the cores that ours would need, so from now on its own run our tasks."""
+    """Runs our tasks on PyTorch's threads from now on, since those spin on the cores that ours would need."""
     if multiprocessing.parent_process() and multiprocessing.get_start_method() == "fork":
         return  # it may have inherited a team whose threads are gone
     with suppress(OSError, AttributeError):
@@ -32,7 +33,7 @@ def share_threads() -> None:
 
 
 def array_of(tensor: Any) -> Array:
-    """An array over a tensor's memory. A view whose negation is still pending has no such array, and is copied."""
+    """Returns an array over a tensor's memory. A view whose negation is still pending has none, and is copied."""
     torch = sys.modules["torch"]
     if tensor.requires_grad and torch.is_grad_enabled():
         raise Error(
@@ -49,7 +50,7 @@ def array_of(tensor: Any) -> Array:
 
 
 def tensor_of(value: Any) -> Any:
-    """Also for a tuple. A Python number stays one."""
+    """Returns a tensor over an array's memory, also for each item of a tuple. A Python number stays one."""
     torch = sys.modules["torch"]
     if isinstance(value, tuple):
         return tuple(map(tensor_of, value))
@@ -64,7 +65,7 @@ def tensor_of(value: Any) -> Any:
 
 
 def as_arrays(values: Sequence[Any]) -> tuple[Sequence[Any], Callable[[Any], Any]]:
-    """Also returns what turns a result into the callers' kind."""
+    """Replaces tensors by arrays. Also returns the function that turns a result into the caller's kind."""
     if not any(map(is_tensor, values)):
         return values, lambda result: result
     share_threads()
@@ -84,7 +85,7 @@ def as_arrays(values: Sequence[Any]) -> tuple[Sequence[Any], Callable[[Any], Any
 
 
 def _addresses(tensor: Any) -> range:
-    """From the first byte of a tensor's elements to the last."""
+    """Returns the addresses from the first byte of a tensor's elements to the last."""
     count = tensor.numel()
     if not count or tensor.layout != sys.modules["torch"].strided or tensor.is_nested:
         return range(0)
@@ -95,7 +96,7 @@ def _addresses(tensor: Any) -> range:
 
 
 def overlaps_itself(tensor: Any) -> bool:
-    """Whether two of its elements may have one address, as after `expand` or `unfold`."""
+    """Says whether two of a tensor's elements may have one address, as after `expand` or `unfold`."""
     if tensor.layout != sys.modules["torch"].strided or tensor.is_nested or tensor.is_contiguous():
         return False
     reach = 0
@@ -107,7 +108,7 @@ def overlaps_itself(tensor: Any) -> bool:
 
 
 def overlaps_another(values: Sequence[Any], positions: Collection[int]) -> bool:
-    """Whether a tensor at one of some positions may share memory with any other among the values."""
+    """Says whether a tensor at one of some positions may share memory with any other among the values."""
     if not positions:
         return False
     spans = [_addresses(value) if is_tensor(value) else range(0) for value in values]
@@ -122,6 +123,6 @@ def overlaps_another(values: Sequence[Any], positions: Collection[int]) -> bool:
 
 
 def mark_changed(values: Iterable[Any]) -> None:
-    """So that autograd notices if it has saved one of them."""
+    """Marks the tensors among some values as changed, so that autograd notices if it has saved one."""
     if tensors := list(filter(is_tensor, values)):
         sys.modules["torch"].autograd.graph.increment_version(tensors)

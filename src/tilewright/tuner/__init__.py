@@ -1,1 +1,1 @@
-"""The tuner: sketches, search, cost model, measurement and records."""
+"""Searches for faster schedules by measuring candidates."""

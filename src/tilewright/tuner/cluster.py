@@ -1,4 +1,4 @@
-"""Trials on the workers of a Dask cluster. Each runs a `LocalRunner` of its own, so a crash does not take it down."""
+"""Runs trials on the workers of a Dask cluster. Each has a `LocalRunner`, so a crash does not take it down."""
 
 import uuid
 from collections.abc import Iterator
@@ -16,31 +16,31 @@ _POLL_SECONDS = 0.5
 _PER_MACHINE = 6
 
 _runners: dict[str, tuple[LocalRunner, dict[str, Trial]]] = {}
-"""On a worker: the lab of each tuning run, with the default's trial of each task that it has admitted."""
+"""On a worker: the runner of each tuning session, with the default's trial of each task that is registered."""
 
 
 def _describe() -> tuple[str, str]:
     return hardware(), FINGERPRINT
 
 
-def _register(run: str, memory: int, task: Task, inputs: BenchmarkInputs) -> Trial:
-    runner, defaults = _runners.setdefault(run, (LocalRunner(memory), {}))
+def _register(session: str, memory: int, task: Task, inputs: BenchmarkInputs) -> Trial:
+    runner, defaults = _runners.setdefault(session, (LocalRunner(memory), {}))
     defaults[task.key] = runner.register(task, inputs)
     return defaults[task.key]
 
 
-def _run(run: str, batch: Batch) -> list[tuple[int, Trial]] | None:
-    """None if this worker has started since the task was admitted."""
-    return list(_runners[run][0].run(batch)) if run in _runners and batch.task in _runners[run][1] else None
+def _run(session: str, batch: Batch) -> list[tuple[int, Trial]] | None:
+    """Runs a batch on a worker. Returns None if the worker has started since the task was registered."""
+    return list(_runners[session][0].run(batch)) if session in _runners and batch.task in _runners[session][1] else None
 
 
-def _close(run: str) -> None:
-    if run in _runners:
-        _runners.pop(run)[0].close()
+def _close(session: str) -> None:
+    if session in _runners:
+        _runners.pop(session)[0].close()
 
 
 class ClusterRunner:
-    """Only one worker of each machine is used at a time, since another would disturb its timing."""
+    """Shares batches among machines. It uses one worker of each, since another would disturb the timing."""
 
     def __init__(self, cluster: Any, memory: int) -> None:
         try:
@@ -49,12 +49,14 @@ class ClusterRunner:
             raise Error("tuning on a cluster needs Dask. Install tilewright[cluster].") from None
         if not isinstance(cluster, str | distributed.Client):
             raise Error(f"cluster must be a Dask client or the address of a scheduler, but it is {cluster!r}")
-        self._owns, self._dask = isinstance(cluster, str), distributed
+        self._owns = isinstance(cluster, str)
+        self._dask = distributed
         try:
             self._client: Any = distributed.Client(cluster, set_as_default=False) if self._owns else cluster  # type: ignore[no-untyped-call]
         except (OSError, ValueError) as error:
             raise Error(f"cannot reach the Dask scheduler at {cluster}: {error}") from None
-        self._run, self._memory = uuid.uuid4().hex, memory
+        self._session = uuid.uuid4().hex
+        self._memory = memory
         self._tasks: dict[str, tuple[Task, BenchmarkInputs]] = {}
         self._described: dict[str, Any] = {}
         self.width = _PER_MACHINE
@@ -63,7 +65,7 @@ class ClusterRunner:
         return dict(self._client.scheduler_info(n_workers=-1)["workers"])
 
     def _workers(self) -> list[str]:
-        """One with this machine's hardware and version of Tilewright, on each machine that has any."""
+        """Returns a worker with this machine's hardware and version of Tilewright on each machine that has one."""
         alive = self._alive()
         if new := [address for address in alive if address not in self._described]:
             self._described |= self._client.run(_describe, workers=new, on_error="return")
@@ -78,10 +80,10 @@ class ClusterRunner:
         return workers
 
     def _submit(self, worker: str, function: Any, *arguments: Any) -> Any:
-        return self._client.submit(function, self._run, *arguments, workers=[worker], pure=False)
+        return self._client.submit(function, self._session, *arguments, workers=[worker], pure=False)
 
     def _answer(self, worker: str, future: Any) -> Any:
-        """None if the worker is lost. Dask would wait for it to come back."""
+        """Returns a future's result, or None if its worker is lost. Dask would wait for it to come back."""
         while worker in self._alive():
             try:
                 return future.result(_POLL_SECONDS)
@@ -97,11 +99,12 @@ class ClusterRunner:
         return trial
 
     def register(self, task: Task, inputs: BenchmarkInputs) -> Trial:
+        """Sends a task to a worker, and returns the trial of its default schedule."""
         self._tasks[task.key] = task.portable(), inputs
         return self._register(self._workers()[0], task.key) or self.register(task, inputs)
 
     def run(self, batch: Batch) -> Iterator[tuple[int, Trial]]:
-        """The share of a worker that is lost is dropped; the search proposes others."""
+        """Yields each candidate's position and trial. The share of a lost worker is dropped."""
         workers = self._workers()[: 1 if batch.together else None]
         shares = [replace(batch, candidates=batch.candidates[n :: len(workers)]) for n in range(len(workers))]
         futures = [self._submit(worker, _run, share) for worker, share in zip(workers, shares, strict=True)]
@@ -112,8 +115,9 @@ class ClusterRunner:
             yield from ((n + position * len(workers), trial) for position, trial in trials or ())
 
     def close(self) -> None:
+        """Stops the workers' processes, and closes the client if it was opened here."""
         with suppress(OSError):
             workers = [address for address in self._alive() if isinstance(self._described.get(address), tuple)]
-            self._client.run(_close, self._run, workers=workers, on_error="ignore")
+            self._client.run(_close, self._session, workers=workers, on_error="ignore")
         if self._owns:
             self._client.close()

@@ -1,4 +1,4 @@
-"""The learned cost model: boosted trees that correct the rules' own estimates."""
+"""Predicts the speed of candidates, with boosted trees that correct the rules' own estimates."""
 
 import math
 import zlib
@@ -15,7 +15,7 @@ _LEAST_TRIALS = 8
 _WORST = math.log(0.4)
 """The logarithm of the speedup that a failure counts as. Telling slower ones apart would only waste the trees."""
 
-_DEPARTURE = 0.01
+_DECISION_PENALTY = 0.01
 """What any decision is expected to lose before there are measurements, since the rules are mostly right."""
 
 _PARAMETERS = {
@@ -33,7 +33,7 @@ _TREES = 60
 
 
 class FeatureExtractor:
-    """Gives the features of the candidates of one sketch."""
+    """Computes the features of the candidates of one sketch."""
 
     def __init__(self, choices: Sequence[Choice]) -> None:
         self._choices = choices
@@ -56,7 +56,7 @@ class FeatureExtractor:
 
     def __call__(self, decisions: Decisions) -> dict[str, float]:
         features = self._outcomes(decisions)
-        features["estimate"] = math.log(self._cycles / self._estimate(features)) - _DEPARTURE * len(decisions)
+        features["estimate"] = math.log(self._cycles / self._estimate(features)) - _DECISION_PENALTY * len(decisions)
         for name, value in ((name, value) for name, value in decisions.items() if name not in self.covered):
             features[name] = value + 1 if isinstance(value, int) else zlib.crc32(value.encode()) % 997 + 1
         return features
@@ -65,8 +65,8 @@ class FeatureExtractor:
 class LearnedModel:
     """Predicts the logarithm of a candidate's speedup over the default."""
 
-    def __init__(self, own: Sequence[Record], relatives: Sequence[Record] = (), seed: int = 0) -> None:
-        trials = [*own, *relatives]
+    def __init__(self, own: Sequence[Record], similar: Sequence[Record] = (), seed: int = 0) -> None:
+        trials = [*own, *similar]
         self._names = sorted({name for record in trials for name in record.features})
         self._trees: Any = None
         if len(trials) >= _LEAST_TRIALS and self._names:
@@ -75,7 +75,7 @@ class LearnedModel:
             features = [record.features for record in trials]
             speedups = [max(math.log(record.speedup), _WORST) if record.speedup else _WORST for record in trials]
             # Fast candidates matter most, and the same program at other sizes is only a hint.
-            weights = np.exp(speedups) * np.repeat([1, 0.25], [len(own), len(relatives)])
+            weights = np.exp(speedups) * np.repeat([1, 0.25], [len(own), len(similar)])
             data = lightgbm.Dataset(
                 self._table(features), speedups - _estimates(features), weight=weights, params=_PARAMETERS
             )
@@ -85,6 +85,7 @@ class LearnedModel:
         return np.array([[each.get(name, 0) for name in self._names] for each in features], np.float64)
 
     def predict(self, features: Sequence[Features]) -> NDArray[np.float64]:
+        """Returns the predicted logarithm of each candidate's speedup."""
         estimates = _estimates(features)
         return estimates + self._trees.predict(self._table(features), num_threads=1) if self._trees else estimates
 

@@ -1,4 +1,4 @@
-"""Checking and timing candidates beside the default schedule, on private copies of the arguments."""
+"""Checks and times candidates beside the default schedule, on private copies of the arguments."""
 
 import statistics
 import time
@@ -21,7 +21,7 @@ from tilewright.runtime.cuda.bindings import CudaError
 from tilewright.runtime.executable import Loaded
 from tilewright.simulate.pipes.machine import SimulatedAccelerator
 
-CUT = 1.3
+CUTOFF = 1.3
 """A candidate that takes this many times as long as the best one is not timed further."""
 
 _BURST_SECONDS = 0.003
@@ -31,17 +31,18 @@ _TOLERANCES = {2: 2e-2, 4: 1e-4, 8: 1e-10}
 
 @dataclass(frozen=True)
 class SavedArray:
-    """An array's values, apart from the geometry that its speed depends on."""
+    """Holds an array's values, and the strides and alignment that a kernel's speed depends on."""
 
     values: Array
     strides: tuple[int, ...]
     offset: int
     """Of its first element from the start of a cache line."""
 
-    def placed(self) -> Array:
+    def allocate(self) -> Array:
+        """Returns a new array with these values, strides and alignment."""
         reaches = [(extent - 1) * stride for extent, stride in zip(self.values.shape, self.strides, strict=True)]
-        before, itemsize = -sum(min(reach, 0) for reach in reaches), self.values.itemsize
-        memory = np.empty(sum(map(abs, reaches)) + itemsize + 64, np.uint8)
+        before = -sum(min(reach, 0) for reach in reaches)
+        memory = np.empty(sum(map(abs, reaches)) + self.values.itemsize + 64, np.uint8)
         first = before + (self.offset - address(memory) - before) % 64
         array: Array = np.ndarray(self.values.shape, self.values.dtype, memory, first, self.strides)
         array[...] = self.values
@@ -50,6 +51,8 @@ class SavedArray:
 
 @dataclass(frozen=True)
 class BenchmarkInputs:
+    """Holds the arguments that candidates are checked and timed on."""
+
     arrays: Mapping[str, SavedArray]
     sizes: Mapping[str, int]
 
@@ -57,21 +60,22 @@ class BenchmarkInputs:
 def inputs_for(
     program: Program, arrays: Mapping[str, Array], sizes: Mapping[str, int], blank: Sequence[str]
 ) -> BenchmarkInputs:
-    """Copies of the arrays. Those named in `blank` have only a shape.
+    """Copies the arrays of a call. Those named in `blank` have only a shape.
 
-    Where values do not steer the program, they are changed so that a fault shows: a constant array hides a wrong index,
-    and an output that is already right hides a missing store.
+    Where neither control flow nor indices depend on the values, they are changed so that a fault shows. A constant
+    array hides a wrong index, and an output that is already right hides a missing store.
     """
-    generator, given = np.random.default_rng(0), {}
-    is_steered = can_fail(program) or any(
+    generator = np.random.default_rng(0)
+    given = {}
+    depends_on_data = can_fail(program) or any(
         isinstance(n, If | While) or (isinstance(n, Index) and has_data(n)) for n in walk(program)
     )
     for name, array in arrays.items():
         values = np.zeros(array.shape, array.dtype) if name in blank else array.copy()
         is_constant = values.size > 1 and bool((values == values.flat[0]).all())
-        if (name in blank and (is_float(array.dtype) or not is_steered)) or (is_constant and not is_steered):
+        if (name in blank and (is_float(array.dtype) or not depends_on_data)) or (is_constant and not depends_on_data):
             values = generator.uniform(0.5, 1.5 if is_float(array.dtype) else 9, array.shape).astype(array.dtype)
-        elif name in written_by(program) and not is_steered:
+        elif name in written_by(program) and not depends_on_data:
             with np.errstate(all="ignore"):
                 values = np.asarray(values * 1.01 if is_float(array.dtype) else values ^ True, array.dtype)
         given[name] = SavedArray(values, array.strides, address(array) % 64)
@@ -80,6 +84,8 @@ def inputs_for(
 
 @dataclass(frozen=True)
 class Timing:
+    """Holds the outcome of a trial, with its time and its speedup over the default if it has run."""
+
     outcome: str
     seconds: float | None = None
     speedup: float | None = None
@@ -87,11 +93,13 @@ class Timing:
 
 
 class Benchmark:
-    """Holds what the default schedule computes, and how much rounding alone could change that."""
+    """Compares candidates with the default schedule: their results, within what rounding explains, and their times."""
 
     def __init__(self, task: Task, inputs: BenchmarkInputs, default: Binary) -> None:
-        program, self._task, self._inputs = task.program, task, inputs
-        self._arrays = {name: argument.placed() for name, argument in inputs.arrays.items()}
+        program = task.program
+        self._task = task
+        self._inputs = inputs
+        self._arrays = {name: argument.allocate() for name, argument in inputs.arrays.items()}
         self._arrays |= {b.name: allocate(b, inputs.sizes) for b in program.arguments[len(program.inputs) :]}
         self._call = (
             tuple(self._arrays[b.name] for b in program.arguments),
@@ -124,8 +132,9 @@ class Benchmark:
         return backend_for(self._task.target).time(library, *self._call)
 
     def _sensitivity(self, default: Binary) -> dict[str, float]:
-        """The largest error to accept in each output, from what moving the inputs by their last bit does."""
-        generator, limits = np.random.default_rng(0), {}
+        """Returns the largest error to accept in each output, from what moving the inputs by their last bit does."""
+        generator = np.random.default_rng(0)
+        limits = {}
         self._restore()
         with np.errstate(all="ignore"):
             for array in (
@@ -139,13 +148,15 @@ class Benchmark:
                 self._restore()
             for name, expected in self._expected.items():
                 if is_float(expected.dtype):
-                    size, moved = _largest(expected), _largest(self._arrays[name] - expected)
+                    size = _largest(expected)
+                    moved = _largest(self._arrays[name] - expected)
                     limits[name] = _TOLERANCES[expected.itemsize] * size + 32 * moved
         for name, argument in self._inputs.arrays.items():
             self._arrays[name][...] = argument.values
         return limits
 
     def _fault(self) -> str:
+        """Describes the first output element that is wrong, if one is."""
         for name, expected in self._expected.items():
             got = self._arrays[name]
             with np.errstate(all="ignore"):
@@ -158,7 +169,7 @@ class Benchmark:
         return ""
 
     def _burst(self, library: Loaded) -> float:
-        """A short kernel's first calls only bring its own data into the caches."""
+        """Times a few calls in a row. The first half do not count, since they bring the data into the caches."""
         times: list[float] = []
         while (sum(times) < _BURST_SECONDS and len(times) < 200) or (len(times) < 2 and times[0] < 4 * _BURST_SECONDS):
             if not self._repeats:
@@ -168,7 +179,8 @@ class Benchmark:
 
     def measure(self, binaries: Sequence[Binary], seconds: float, best: float | None) -> list[Timing]:
         """Times candidates and the default in turns, for about this long. One that is far from `best` is cut short."""
-        libraries, first = list(map(self._load, binaries)), []
+        libraries = list(map(self._load, binaries))
+        first = []
         for library in libraries:
             self._restore()
             try:
@@ -184,11 +196,12 @@ class Benchmark:
             return [Timing("measured", each, self.seconds / each) for each in first]
         if best and first[0] > 3 * self.seconds + 0.01:
             return [Timing("cut", first[0], self.seconds / first[0])]
-        end, turns = time.perf_counter() + seconds, list[list[float]]()
+        end = time.perf_counter() + seconds
+        turns: list[list[float]] = []
         while len(turns) < (2 if best else 3) or time.perf_counter() < end:
             turns.append([self._burst(library) for library in (self._default, *libraries)])
             self.seconds = min(self.seconds, turns[-1][0])
-            if best and max(turn[0] / turn[1] for turn in turns) * CUT < best:
+            if best and max(turn[0] / turn[1] for turn in turns) * CUTOFF < best:
                 return [Timing("cut", turns[-1][1], turns[-1][0] / turns[-1][1])]
         return [
             Timing("measured", statistics.median(t[n] for t in turns), statistics.median(t[0] / t[n] for t in turns))

@@ -1,4 +1,4 @@
-"""Showing how tuning goes: a bar while it runs, and a plot afterwards."""
+"""Shows how tuning goes, with a bar while it runs, and a plot afterwards."""
 
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -12,17 +12,19 @@ from tilewright.errors import Error
 from tilewright.tuner.task_scheduler import Budget, TaskTuner
 
 
-def summary(run: TaskTuner) -> str:
-    best = f"{run.default_seconds / run.speedup * 1e3:.4g} ms, {run.speedup:.2f} times the default's speed"
-    return f"{run.task.program.name}: {len(run.history)} trials; best {best}"
+def summary(tuner: TaskTuner) -> str:
+    """Returns one line on the best schedule of a task so far."""
+    best = f"{tuner.default_seconds / tuner.speedup * 1e3:.4g} ms, {tuner.speedup:.2f} times the default's speed"
+    return f"{tuner.task.program.name}: {len(tuner.history)} trials; best {best}"
 
 
 @contextmanager
-def progress_bar(runs: Sequence[TaskTuner], budget: Budget, shown: bool | None) -> Iterator[Callable[[], None]]:
-    """Gives the function that updates it. By default it is shown only in a terminal or a notebook."""
+def progress_bar(tuners: Sequence[TaskTuner], budget: Budget, shown: bool | None) -> Iterator[Callable[[], None]]:
+    """Shows a bar, by default only in a terminal or a notebook, and yields the function that updates it."""
     from rich import console, progress  # noqa: PLC0415 (kernels should not wait for it to load)
 
-    screen, start = console.Console(stderr=True), time.monotonic()
+    screen = console.Console(stderr=True)
+    start = time.monotonic()
     columns = (
         progress.BarColumn(),
         progress.TaskProgressColumn(),
@@ -34,37 +36,39 @@ def progress_bar(runs: Sequence[TaskTuner], budget: Budget, shown: bool | None) 
         line = bar.add_task("building the default schedule", total=1)
 
         def update() -> None:
-            trials = sum(len(run.history) for run in runs)
+            trials = sum(len(tuner.history) for tuner in tuners)
             done = max(trials / budget.trials, (time.monotonic() - start) / max(budget.end - start, 1e-9))
-            bar.update(line, completed=done, description="\n".join(map(summary, runs)), refresh=True)
+            bar.update(line, completed=done, description="\n".join(map(summary, tuners)), refresh=True)
 
         yield update
         bar.update(line, completed=1)
 
 
 def new_figure(file: str | PathLike[str]) -> Any:
-    """Made before tuning starts, so that what is wrong shows at once."""
+    """Returns an empty figure for a file. Call it before tuning starts, so that what is wrong shows at once."""
     try:
         from matplotlib.figure import Figure  # noqa: PLC0415 (an extra)
     except ImportError:
         raise Error("a plot needs matplotlib. Install tilewright[plot].") from None
-    figure, path = Figure(layout="constrained"), Path(file)
+    figure = Figure(layout="constrained")
+    path = Path(file)
     if path.suffix[1:].lower() not in figure.canvas.get_supported_filetypes() or not path.parent.is_dir():
         raise Error(f"cannot save a plot as {path}. Name a file such as speed.png, in a folder that exists.")
     return figure
 
 
-def save_plot(figure: Any, runs: Sequence[TaskTuner], file: str | PathLike[str]) -> None:
-    figure.set_size_inches(8, 3.5 * len(runs))
-    for axes, run in zip(figure.subplots(len(runs), squeeze=False).flat, runs, strict=True):
-        speedups = [record.speedup or 0 for record in run.records]
+def save_plot(figure: Any, tuners: Sequence[TaskTuner], file: str | PathLike[str]) -> None:
+    """Draws the speedup over the trials of each task, and saves the picture."""
+    figure.set_size_inches(8, 3.5 * len(tuners))
+    for axes, tuner in zip(figure.subplots(len(tuners), squeeze=False).flat, tuners, strict=True):
+        speedups = [record.speedup or 0 for record in tuner.records]
         numbers = range(1, len(speedups) + 1)
         axes.plot(numbers, speedups, ".", color="tab:blue", label="trial (0 if it failed)")
         axes.step(numbers, list(accumulate(speedups, max)), where="post", color="tab:blue", label="best so far")
-        axes.axhline(run.speedup, color="tab:orange", label="confirmed")
+        axes.axhline(tuner.speedup, color="tab:orange", label="confirmed")
         axes.axhline(1, color="gray", linestyle=":")
-        axes.set_title(summary(run), parse_math=False)
-        axes.set(xlabel="trials, earlier runs included", ylabel="speed beside the default")
+        axes.set_title(summary(tuner), parse_math=False)
+        axes.set(xlabel="trials, earlier runs included", ylabel="speedup over the default")
         axes.legend(loc="lower right")
     try:
         figure.savefig(file)

@@ -1,4 +1,4 @@
-"""Evolutionary search over decisions, guided by the cost model."""
+"""Proposes candidates by an evolutionary search over decisions, which the learned model guides."""
 
 import random
 from collections.abc import Iterable, Sequence
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tilewright.auto.choices import Choice, Decisions, Features
 from tilewright.records.database import Record
 from tilewright.tuner.learned_model import FeatureExtractor, LearnedModel
-from tilewright.tuner.sketches import departures
+from tilewright.tuner.sketches import structural_changes
 
 _POPULATION = 96
 _GENERATIONS = 4
@@ -23,27 +23,31 @@ Identity = frozenset[tuple[str, object]]
 
 @dataclass(frozen=True)
 class Proposal:
+    """Holds a candidate's decisions with their features."""
+
     decisions: Decisions
     features: Features
     is_new_sketch: bool
 
 
 class _Space:
-    """The candidates of one sketch."""
+    """Holds the options of one sketch, and the sketches that differ from it in one decision."""
 
     def __init__(self, structure: Decisions, choices: Sequence[Choice]) -> None:
-        self.structure, self.describe = structure, FeatureExtractor(choices)
+        self.structure = structure
+        self.describe = FeatureExtractor(choices)
         self.options = {name: values for c in choices if not c.structural for name, values in c.options.items()}
-        self.departures = [
-            {**structure, **change} for change in departures(choices) if not change.keys() <= structure.keys()
+        self.structural_changes = [
+            {**structure, **change} for change in structural_changes(choices) if not change.keys() <= structure.keys()
         ]
 
 
 class Search:
-    """With `guided` off, it draws each candidate at random from the same sketches, for comparison."""
+    """Proposes candidates that have not been tried. Unless `guided`, it draws them at random, for comparison."""
 
     def __init__(self, seed: int, guided: bool = True) -> None:
-        self._random, self._guided = random.Random(seed), guided
+        self._random = random.Random(seed)
+        self._guided = guided
         self._spaces: dict[Identity, _Space] = {}
         self._structural: set[str] = set()
         self._seen: set[Identity] = set()
@@ -62,11 +66,12 @@ class Search:
         self._spaces.setdefault(frozenset(structure.items()), _Space(structure, choices))
 
     def start(self, tried: Iterable[Decisions], hints: Iterable[Decisions]) -> None:
-        """`hints` come first. They are what did well before, here or on similar programs."""
+        """Notes what has been tried, and queues `hints`, which did well before on this or on similar programs."""
         self._seen.update(_identity(self.describe(decisions)) for decisions in tried)
         self._waiting = list(hints) if self._guided else []
 
     def describe(self, decisions: Decisions) -> Features:
+        """Returns the features of some decisions."""
         return (self._space(decisions) or self._spaces[frozenset()]).describe(decisions)
 
     def _take(self, decisions: Decisions, chosen: list[Proposal]) -> None:
@@ -74,29 +79,29 @@ class Search:
             self._seen.add(identity)
             chosen.append(Proposal(decisions, features, self._space(decisions) is None))
 
-    def note_twins(self, decisions: Decisions, twin: Decisions) -> None:
+    def note_duplicate(self, decisions: Decisions, original: Decisions) -> None:
         """Drops an option that has turned out to change nothing."""
-        changed = [(name, value) for name, value in decisions.items() if twin.get(name) != value]
+        changed = [(name, value) for name, value in decisions.items() if original.get(name) != value]
         if len(changed) == 1 and (space := self._space(decisions)) and changed[0][0] not in space.describe.covered:
             name, value = changed[0]
             space.options[name] = tuple(other for other in space.options.get(name, ()) if other != value)
             space.options = {name: values for name, values in space.options.items() if values}
 
     def unknown_sketches(self, records: Sequence[Record]) -> list[Decisions]:
-        """Those of the fastest earlier trials that this search has not met."""
+        """Returns the sketches of the fastest earlier trials that this search has not met."""
         structures = (
             self._structure(record.decisions) for record in _fastest(records) if not self._space(record.decisions)
         )
         return [dict(identity) for identity in dict.fromkeys(frozenset(each.items()) for each in structures)]
 
-    def propose(self, count: int, records: Sequence[Record], relatives: Sequence[Record]) -> list[Proposal]:
-        """Fewer than `count` if little is left to try."""
+    def propose(self, count: int, records: Sequence[Record], similar: Sequence[Record]) -> list[Proposal]:
+        """Returns `count` new candidates, or fewer if little is left to try."""
         chosen: list[Proposal] = []
         while self._waiting and len(chosen) < count:
             self._take(self._waiting.pop(0), chosen)
         parents = [record.decisions for record in _fastest(records) if self._space(record.decisions)] or [{}]
         sketches: list[Decisions] = [
-            d for p in ({}, *parents[:1]) if (space := self._space(p)) for d in space.departures
+            d for p in ({}, *parents[:1]) if (space := self._space(p)) for d in space.structural_changes
         ]
         limit = len(chosen) + max(count // _SKETCH_SHARE, 1)
         for decisions in self._random.sample(sketches, len(sketches)):
@@ -104,10 +109,10 @@ class Search:
                 self._take(decisions, chosen)
         if self._guided:
             wanted = count - sum(self._random.random() < _EXPLORATION for _ in range(count))
-            model = LearnedModel(records, relatives, self._random.getrandbits(30))
+            model = LearnedModel(records, similar, self._random.getrandbits(30))
             outcomes: set[tuple[str, object]] = set()
             for decisions in self._evolved([*parents, {}], model):
-                # Near twins would teach nothing that one of them does not.
+                # Candidates that make the same change would teach nothing that one of them does not.
                 outcome = frozenset(
                     (name, value) for name, value in decisions.items() if decisions.get(name) != parents[0].get(name)
                 )
@@ -121,7 +126,7 @@ class Search:
         return chosen
 
     def _evolved(self, parents: Sequence[Decisions], model: LearnedModel) -> list[Decisions]:
-        """The most promising first."""
+        """Returns the offspring of some generations, the most promising first."""
         scores: dict[Identity, tuple[float, Decisions]] = {}
         for _ in range(_GENERATIONS):
             children = sorted((self._child(parents) for _ in range(_POPULATION)), key=len)
@@ -139,8 +144,9 @@ class Search:
         return self._mutated(first)
 
     def _mutated(self, parent: Decisions) -> Decisions:
-        """With one knob turned, or left to its rule again. A size mostly moves to a neighbour."""
-        space, child = self._space(parent), dict(parent)
+        """Changes one decision, or leaves it to its rule again. A size mostly moves to a neighbouring one."""
+        space = self._space(parent)
+        child = dict(parent)
         if space and space.options:
             name = self._random.choice(list(space.options))
             values = space.options[name]
@@ -159,7 +165,7 @@ class Search:
 
 
 def _identity(features: Features) -> Identity:
-    """Decisions that differ often come to the same, as two sizes do that both cover a loop."""
+    """Returns what is equal for decisions with the same effect, such as two sizes that both cover a loop."""
     return frozenset(item for item in features.items() if item[0] != "estimate")
 
 

@@ -1,4 +1,4 @@
-"""Sketches: schedules whose decisions are still open. A candidate is a sketch with some of them made."""
+"""Lists sketches, which are schedules with open decisions. A candidate is a sketch with some of those made."""
 
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -39,22 +39,22 @@ def complete(task: Task, start: Mapping[str, Any] | None, decisions: Decisions, 
 
 
 class UserRules:
-    """The user's rules as choices. They run in this process, so they need not be picklable."""
+    """Turns the user's rules into choices. They run in this process, so they need not be picklable."""
 
     def __init__(self, task: Task, rules: Sequence[Rule]) -> None:
         if not isinstance(rules, list | tuple) or not all(map(callable, rules)):
             raise Error(f"rules must be a list of functions that take a tw.Schedule, but it is {rules!r}")
         names = [getattr(rule, "__name__", "rule") for rule in rules]
         self._program = task.program
-        self._rules = {
-            name + f"_{n}" * (name in names[:n]): r for n, (name, r) in enumerate(zip(names, rules, strict=True))
-        }
+        unique = [f"{name}_{n}" if name in names[:n] else name for n, name in enumerate(names)]
+        self._rules = dict(zip(unique, rules, strict=True))
         self._choices = {name: choice for name in self._rules if (choice := self._learn(name))}
 
     def _learn(self, name: str) -> Choice | None:
-        """None if the rule takes no step on this program. One that is always refused is an error."""
+        """Returns what a rule can draw, or None if it takes no step. One that is always refused is an error."""
         options: dict[str, dict[Value, None]] = {}
-        refusals, steps = [], 0
+        refusals = []
+        steps = 0
         for seed in range(_DRAWS):
             try:
                 self._rules[name](schedule := Schedule(self._program, seed))
@@ -63,9 +63,8 @@ class UserRules:
                 continue
             steps += len(schedule.trace)
             for number, decision in enumerate(schedule.trace.decisions.values()):
-                options.setdefault(f"draw {number}", {})[
-                    decision if type(decision) is int else json.dumps(decision)
-                ] = None
+                value = decision if type(decision) is int else json.dumps(decision)
+                options.setdefault(f"draw {number}", {})[value] = None
             if not options:
                 break
         if len(refusals) == _DRAWS:
@@ -73,11 +72,12 @@ class UserRules:
         return Choice(name, {knob: tuple(values) for knob, values in options.items()}) if steps else None
 
     def choices(self, decisions: Decisions) -> tuple[Choice, ...]:
+        """Returns the choice among the rules, and the draws of the rule that is decided on."""
         own = self._choices.get(str(decisions.get(RULE)))
         return Choice("user", {"rule": tuple(self._choices)}, structural=True), *filter(None, [own])
 
     def start(self, decisions: Decisions) -> dict[str, Any] | None:
-        """The saved trace of the rule that is decided on, if any. An undecided draw has its first option."""
+        """Returns the saved trace of the rule that is decided on, if any. An undecided draw has its first option."""
         if not (choice := self._choices.get(str(decisions.get(RULE)))):
             return None
         values = {knob: options[0] for knob, options in choice.knobs.items()} | choice.values(decisions)
@@ -88,7 +88,7 @@ class UserRules:
 
 @dataclass(frozen=True)
 class Sketch:
-    """One structure of schedule for a program."""
+    """Describes one structure of schedule for a program, with the decisions that it leaves open."""
 
     structure: Decisions
     """The decisions that set it apart from the default's."""
@@ -99,7 +99,7 @@ class Sketch:
     _plan: Callable[[Decisions], Plan] = field(repr=False)
 
     def program(self, decisions: Decisions | None = None) -> Program:
-        """The scheduled program, for `tw.build`, with some of the open decisions made."""
+        """Returns the scheduled program, for `tw.build`, with some of the open decisions made."""
         for name, value in (decisions or {}).items():
             if value not in self.options.get(name, ()):
                 known = f"one of {self.options[name]}" if name in self.options else f"any of {', '.join(self.options)}"
@@ -112,19 +112,20 @@ class Sketch:
         return "\n".join([f"sketch: {title}", *lines])
 
 
-def departures(choices: Sequence[Choice]) -> Iterator[Decisions]:
-    """Each way to turn one structural knob."""
+def structural_changes(choices: Sequence[Choice]) -> Iterator[Decisions]:
+    """Yields each way to change one structural decision."""
     return ({name: value} for c in choices if c.structural for name, values in c.options.items() for value in values)
 
 
 def list_sketches(task: Task, rules: Sequence[Rule]) -> list[Sketch]:
-    """The default's, and each different one that a single structural decision leads to."""
-    user, found = UserRules(task, rules), dict[str, Sketch]()
+    """Returns the default's sketch, and each different one that a single structural decision leads to."""
+    user = UserRules(task, rules)
+    found: dict[str, Sketch] = {}
 
     def plan(decisions: Decisions) -> Plan:
         return complete(task, user.start(decisions), decisions, explores=True)
 
-    for structure in {}, *departures((*user.choices({}), *plan({}).choices)):
+    for structure in {}, *structural_changes((*user.choices({}), *plan({}).choices)):
         result = plan(structure)
         choices = (choice for choice in (*user.choices(structure), *result.choices) if not choice.structural)
         options = {name: values for choice in choices for name, values in choice.options.items()}

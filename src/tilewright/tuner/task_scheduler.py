@@ -1,7 +1,6 @@
-"""Tuning one task batch by batch, and sharing a budget among several."""
+"""Tunes one task batch by batch, and shares a budget among several."""
 
 import logging
-import math
 import time
 import warnings
 from collections.abc import Callable, Sequence
@@ -23,63 +22,71 @@ _GAIN = 1.01
 """A schedule must beat the default by this much to replace it."""
 
 _FINALISTS = 4
-_RELATIVES = 400
+_MAX_SIMILAR = 400
 _IDLE_BATCHES = 8
 """After this many in a row without new code, the space counts as exhausted."""
 
 
 class CompilerBugWarning(RuntimeWarning):
-    """A candidate that every primitive accepted gave a wrong result."""
+    """Warns that a candidate which every primitive accepted has given a wrong result."""
 
 
 class TaskTuner:
-    """The tuning of one task. It goes on from whatever the records hold."""
+    """Tunes one task, and goes on from whatever the records hold."""
 
     def __init__(
         self, task: Task, inputs: BenchmarkInputs, runner: Runner, search: Search, rules: Sequence[Rule], weight: float
     ):
         start = time.monotonic()
-        self.task, self.weight, self._runner, self._search = task, weight, runner, search
-        self._user, self._keys = UserRules(task, rules), (task.program.name, hardware(task.target), task.key)
+        self.task = task
+        self.weight = weight
+        self._runner = runner
+        self._search = search
+        self._user = UserRules(task, rules)
+        self._keys = task.program.name, hardware(task.target), task.key
         self.records = database.of_program(*self._keys)
-        self._relatives = database.relatives(*self._keys, task.family, _RELATIVES)
+        self._similar = database.similar(*self._keys, task.family, _MAX_SIMILAR)
         self.history: list[Record] = []
-        """This run's trials."""
+        """The trials of this session."""
         default = runner.register(task, inputs)
         assert default.built and default.timing.seconds
-        self.default_seconds, self._known = (
-            default.timing.seconds,
-            {default.built.code, *(r.code for r in self.records)},
-        )
-        self._judged = {record.id for record in self.records if record.confirmed}
-        self._idle, self.spent, self.setup_seconds = 0, 0.0, time.monotonic() - start
+        self.default_seconds = default.timing.seconds
+        self._known = {default.built.code, *(record.code for record in self.records)}
+        self._retimed = {record.id for record in self.records if record.confirmed}
+        self._idle = 0
+        self.spent = 0.0
+        self.setup_seconds = time.monotonic() - start
         search.learn({}, (*self._user.choices({}), *default.built.choices))
         if not self.records:
             self._store(Proposal({}, search.describe({}), False), default)
-        winners = sorted((r for r in self._relatives if (r.confirmed or 0) > 1), key=lambda r: -(r.confirmed or 0))
+        winners = sorted((r for r in self._similar if (r.confirmed or 0) > 1), key=lambda r: -(r.confirmed or 0))
         search.start([{}, *(record.decisions for record in self.records)], [r.decisions for r in winners[:_FINALISTS]])
         self._unknown = search.unknown_sketches(self.records)
 
     @property
-    def champion(self) -> Record | None:
+    def best_record(self) -> Record | None:
+        """Returns the fastest record that is confirmed to beat the default."""
         return max((r for r in self.records if (r.confirmed or 0) > 1), key=lambda r: r.confirmed or 0, default=None)
 
     @property
     def speedup(self) -> float:
-        """The best that is confirmed."""
-        return (self.champion and self.champion.confirmed) or 1.0
+        """Returns the best speedup that is confirmed."""
+        return (self.best_record and self.best_record.confirmed) or 1.0
 
     @property
     def is_exhausted(self) -> bool:
+        """Says whether the search has stopped finding new code."""
         return self._idle >= _IDLE_BATCHES
 
     @property
     def final_seconds(self) -> float:
-        """How long finalists are timed."""
+        """Returns how long the finalists are timed for."""
         return 0.5 + 6 * (_FINALISTS + 2) * self.default_seconds
 
     def _store(self, proposal: Proposal, trial: Trial) -> None:
-        built, timing, (name, machine, key) = trial.built, trial.timing, self._keys
+        built = trial.built
+        timing = trial.timing
+        name, machine, key = self._keys
         record = Record(
             name, key, self.task.family, machine, timing.outcome, built.trace if built else {},
             proposal.decisions, proposal.features, built.code if built else "", timing.seconds, timing.speedup,
@@ -100,10 +107,13 @@ class TaskTuner:
 
     def step(self, count: int, seconds: float, progress: Callable[[], None]) -> None:
         """Tries up to `count` candidates, within about this long."""
-        start, before = time.monotonic(), len(self.history)
-        revisited, self._unknown = [Proposal(each, {}, True) for each in self._unknown], []
-        proposals, candidates = [], []
-        for proposal in revisited or self._search.propose(count, self.records, self._relatives):
+        start = time.monotonic()
+        before = len(self.history)
+        revisited = [Proposal(each, {}, True) for each in self._unknown]
+        self._unknown = []
+        proposals = []
+        candidates = []
+        for proposal in revisited or self._search.propose(count, self.records, self._similar):
             try:
                 candidates.append(
                     Candidate(proposal.decisions, self._user.start(proposal.decisions), proposal.is_new_sketch)
@@ -120,31 +130,33 @@ class TaskTuner:
                 self._search.learn(proposal.decisions, (*self._user.choices(proposal.decisions), *trial.built.choices))
                 proposal = replace(proposal, features=self._search.describe(proposal.decisions))
             if trial.timing.outcome == "same" and trial.built:
-                twin = next((r.decisions for r in self.records if r.code == trial.built.code), proposal.decisions)
-                self._search.note_twins(proposal.decisions, twin)
+                original = next((r.decisions for r in self.records if r.code == trial.built.code), proposal.decisions)
+                self._search.note_duplicate(proposal.decisions, original)
             if trial.timing.outcome not in ("same", "refused") and len(self.history) < before + count:
                 self._store(proposal, trial)
                 progress()
         self._idle = 0 if len(self.history) > before else self._idle + 1
         self.spent += time.monotonic() - start
 
-    def challengers(self, margin: float) -> list[Record]:
-        """The fastest that have been timed only once, if they seem to beat the champion by a margin."""
-        timed = (r for r in self.records if r.outcome == "measured" and r.decisions and r.id not in self._judged)
+    def unconfirmed(self, margin: float) -> list[Record]:
+        """Returns the fastest trials that have been timed only once, if they seem to beat the best by a margin."""
+        timed = (r for r in self.records if r.outcome == "measured" and r.decisions and r.id not in self._retimed)
         bar = self.speedup * margin
         fast = [record for record in timed if (record.speedup or 0) > bar]
         return sorted(fast, key=lambda record: -(record.speedup or 0))[:_FINALISTS]
 
-    def judge(self, finalists: Sequence[Record], together: float, seconds: float) -> None:
-        """Times finalists again beside the default and the champion. Only what wins here is ever used."""
-        start, field = time.monotonic(), list({r.id: r for r in (*filter(None, [self.champion]), *finalists)}.values())
+    def confirm(self, finalists: Sequence[Record], together: float, seconds: float) -> None:
+        """Times finalists again beside the default and the best so far. Only what wins here is ever used."""
+        start = time.monotonic()
+        field = list({record.id: record for record in (self.best_record, *finalists) if record}.values())
         batch = Batch(self.task.key, [Candidate(None, record.trace) for record in field], seconds, together=together)
         timings = {field[position].id: trial.timing for position, trial in self._runner.run(batch)}
-        self._judged.update(record.id for record in finalists if record.id in timings)
+        self._retimed.update(record.id for record in finalists if record.id in timings)
         speedups = {id: timing.speedup for id, timing in timings.items() if timing.speedup}
-        if speedups and (not self.champion or self.champion.id in timings):
-            # Earlier contests ran under other conditions, so none of their losers may outrank this one's winner.
-            top, others = max(speedups.values()), (r for r in self.records if r.confirmed and r.id not in timings)
+        if speedups and (not self.best_record or self.best_record.id in timings):
+            # Earlier timings ran under other conditions, so none of their records may outrank this winner.
+            top = max(speedups.values())
+            others = (r for r in self.records if r.confirmed and r.id not in timings)
             speedups |= {r.id: min(r.confirmed or 0, top * 0.99) for r in others}
             speedups = {id: speedup if speedup >= _GAIN else min(speedup, 1) for id, speedup in speedups.items()}
             database.confirm(speedups)
@@ -152,36 +164,42 @@ class TaskTuner:
         self.spent += time.monotonic() - start
 
     def finish(self, seconds: float) -> None:
+        """Times the best candidates against each other once more, within about this long."""
         confirmed = sorted((r for r in self.records if (r.confirmed or 0) > 1), key=lambda r: -(r.confirmed or 0))
-        if finalists := [*confirmed[:3], *self.challengers(0.99)][: _FINALISTS + 1]:
-            self.judge(finalists, min(self.final_seconds, seconds / 2), seconds)
+        if finalists := [*confirmed[:3], *self.unconfirmed(0.99)][: _FINALISTS + 1]:
+            self.confirm(finalists, min(self.final_seconds, seconds / 2), seconds)
 
 
 @dataclass(frozen=True)
 class Budget:
+    """Says when tuning stops: at a time, or after a number of trials."""
+
     end: float
     """On the monotonic clock."""
     trials: float
 
 
-def spend_budget(runs: Sequence[TaskTuner], width: int, budget: Budget, progress: Callable[[], None]) -> None:
+def spend_budget(tuners: Sequence[TaskTuner], width: int, budget: Budget, progress: Callable[[], None]) -> None:
     """Gives each batch to the task that has had the least for its share of the time that all of them take."""
-    reserve = sum(run.final_seconds * 1.3 + run.setup_seconds * 0.6 for run in runs)
-    reserve, judging = min(reserve, (budget.end - time.monotonic()) / 3), 0.0
+    reserve = sum(tuner.final_seconds * 1.3 + tuner.setup_seconds * 0.6 for tuner in tuners)
+    search_end = budget.end - min(reserve, (budget.end - time.monotonic()) / 3)
+    confirming_seconds = 0.0
     while True:
-        left, seconds = budget.trials - sum(len(run.history) for run in runs), budget.end - reserve - time.monotonic()
-        if left <= 0 or seconds <= 0.1 or not (active := [run for run in runs if not run.is_exhausted]):
+        trials = budget.trials - sum(len(tuner.history) for tuner in tuners)
+        seconds = search_end - time.monotonic()
+        active = [tuner for tuner in tuners if not tuner.is_exhausted]
+        if trials <= 0 or seconds <= 0.1 or not active:
             break
-        run = min(active, key=lambda run: run.spent * run.speedup / (run.weight * run.default_seconds))
-        run.step(int(min(width, left)), seconds, progress)
-        # A run that is killed keeps its champion, so promising candidates are confirmed along the way.
-        seconds, start = budget.end - reserve - time.monotonic(), time.monotonic()
-        if (challengers := run.challengers(1.015)) and seconds > 1 and judging < 0.2 * sum(r.spent for r in runs):
-            run.judge(challengers[:2], 0.15, seconds)
-            judging += time.monotonic() - start
+        tuner = min(active, key=lambda each: each.spent * each.speedup / (each.weight * each.default_seconds))
+        tuner.step(int(min(width, trials)), seconds, progress)
+        # A session that is killed keeps only what is confirmed, so promising candidates are confirmed along the way.
+        start = time.monotonic()
+        promising = tuner.unconfirmed(1.015)
+        if promising and search_end - start > 1 and confirming_seconds < 0.2 * sum(each.spent for each in tuners):
+            tuner.confirm(promising[:2], 0.15, search_end - start)
+            confirming_seconds += time.monotonic() - start
             progress()
-    for position, run in enumerate(runs):
-        run.finish(
-            max((budget.end - time.monotonic()) / (len(runs) - position), 1) if math.isfinite(budget.end) else 1e6
-        )
+    for position, tuner in enumerate(tuners):
+        seconds = (budget.end - time.monotonic()) / (len(tuners) - position)
+        tuner.finish(min(max(seconds, 1), 1e6))
     progress()

@@ -7,7 +7,7 @@ import tilewright as tw
 from benchmarks import kernels
 from tilewright.analysis.transfers import transfers
 from tilewright.ir.calls import address
-from tilewright.runtime.cuda.copies import pieces
+from tilewright.runtime.cuda.copies import strided_copies
 
 from gpus import everywhere, on_gpu
 from oracle import assert_same, define, floats
@@ -70,9 +70,9 @@ def test_pieces_cover_the_same_bytes_as_enumeration(seed):
     runs = (
         p.start + row * p.pitch + np.arange(0, p.width, 4)
         for t in found
-        for p in pieces(t, {})
+        for p in strided_copies(t, {})
         for row in range(p.height)
     )
-    wanted = (place for place in np.ndindex(view.shape) if eval(test, dict(zip("ijk", place, strict=True))))
+    wanted = (stream for stream in np.ndindex(view.shape) if eval(test, dict(zip("ijk", stream, strict=True))))
     expected = {address(view[i:, j:, k:]) - address(view) for i, j, k in wanted}
     assert sorted(int(offset) for run in runs for offset in run) == sorted(expected)

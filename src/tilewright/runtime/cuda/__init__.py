@@ -1,1 +1,1 @@
-"""Compiling and running CUDA through NVIDIA's own bindings, which are imported on first use."""
+"""Compiles and runs CUDA through NVIDIA's own bindings, which are imported on first use."""

@@ -1,4 +1,4 @@
-"""Calls of NVIDIA's libraries, each of which is checked."""
+"""Calls NVIDIA's libraries, and checks the status of each call."""
 
 from importlib import import_module
 from typing import Any
@@ -13,17 +13,18 @@ _ADVICE = {
 
 
 class CudaError(Error):
-    """A call has failed. After a fault in a kernel, all later calls of the process fail too."""
+    """Reports that a call has failed. After a fault in a kernel, all later calls of the process fail too."""
 
 
 class Bindings:
-    """One of the modules of `cuda.bindings`. Its types and constants are in `names`."""
+    """Wraps one of the modules of `cuda.bindings`. Its types and constants are in `names`."""
 
     def __init__(self, module: str) -> None:
         self._module = module
 
     @property
     def names(self) -> Any:
+        """Returns the module itself, which is imported on first use."""
         try:
             return import_module(f"cuda.bindings.{self._module}")
         except ImportError:
@@ -37,7 +38,8 @@ class Bindings:
             cause = str(error).partition("\n")[0]
             raise Error(f"cannot load CUDA's {self._module} ({cause}). {_ADVICE[self._module]}") from None
         if int(status):
-            raise CudaError(f"{function} has failed with {status.name}. {_ADVICE['driver'] * (function == 'cuInit')}")
+            advice = _ADVICE["driver"] if function == "cuInit" else ""
+            raise CudaError(f"{function} has failed with {status.name}. {advice}")
         return results[0] if results else None
 
 

@@ -1,4 +1,4 @@
-"""From CUDA text to machine code, with NVRTC. That needs no GPU and no driver."""
+"""Compiles CUDA text to machine code with NVRTC. That needs no GPU and no driver."""
 
 from typing import NamedTuple
 
@@ -6,18 +6,21 @@ from tilewright.runtime.cuda.bindings import CudaError, nvrtc
 
 
 class Cubin(NamedTuple):
+    """Holds machine code for a GPU, with the compiler's log."""
+
     image: bytes
     log: str
     """It gives each kernel's registers and spills."""
 
 
 def nvrtc_version() -> tuple[int, int]:
+    """Returns NVRTC's major and minor version."""
     nvrtc("nvrtcVersion")
     return tuple(nvrtc.names.nvrtcVersion()[1:])
 
 
 def compile_cubin(source: str, architecture: str, fastmath: bool) -> Cubin:
-    """By default NVRTC keeps subnormal numbers, and rounds quotients and roots correctly."""
+    """Compiles a source for an architecture, with subnormal numbers and with correctly rounded quotients and roots."""
     options = [f"--gpu-architecture={architecture}", f"--fmad={str(fastmath).lower()}", "--ptxas-options=-v", "-w"]
     program = nvrtc("nvrtcCreateProgram", source.encode(), b"kernels.cu", 0, [], [])
 

@@ -1,4 +1,4 @@
-"""The elements of a transfer, as few copies that touch nothing else."""
+"""Covers the elements of a transfer with few strided copies that touch nothing else."""
 
 import math
 from collections.abc import Mapping
@@ -19,7 +19,7 @@ _MAX_PITCH = (1 << 31) - 1
 
 
 class StridedCopy(NamedTuple):
-    """`height` runs of `width` bytes, `pitch` apart. `start` counts from the array's first element."""
+    """Describes `height` runs of `width` bytes, `pitch` apart. `start` counts from the array's first element."""
 
     start: int
     width: int
@@ -28,46 +28,50 @@ class StridedCopy(NamedTuple):
 
 
 def geometry(buffer: Buffer, sizes: Mapping[str, int]) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The shape, and the strides in bytes."""
+    """Returns a buffer's shape, and its strides in bytes."""
     shape = tuple(max(evaluate(extent, sizes), 0) for extent in buffer.shape)
     return shape, tuple(evaluate(stride, sizes) * buffer.dtype.itemsize for stride in argument_strides(buffer))
 
 
-def pieces(transfer: Transfer, sizes: Mapping[str, int]) -> tuple[StridedCopy, ...]:
+def strided_copies(transfer: Transfer, sizes: Mapping[str, int]) -> tuple[StridedCopy, ...]:
+    """Returns the copies that make up a transfer at some sizes."""
     condition = substitute(transfer.condition, {name: index(size) for name, size in sizes.items()})
-    return _pieces(condition, *geometry(transfer.buffer, sizes), transfer.buffer.dtype.itemsize)
+    return _strided_copies(condition, *geometry(transfer.buffer, sizes), transfer.buffer.dtype.itemsize)
 
 
 def moved_bytes(transfer: Transfer, sizes: Mapping[str, int]) -> int:
-    return sum(piece.width * piece.height for piece in pieces(transfer, sizes))
+    """Returns the bytes of a transfer at some sizes."""
+    return sum(region.width * region.height for region in strided_copies(transfer, sizes))
 
 
 @lru_cache(maxsize=256)
-def _pieces(
+def _strided_copies(
     condition: Expr, shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int
 ) -> tuple[StridedCopy, ...]:
     if not math.prod(shape):
         return ()
     # The innermost axes that are dense and wanted in full act as one wide element.
     axes = sorted(range(len(shape)), key=lambda axis: (shape[axis] == 1, abs(strides[axis])))[::-1]
-    first, width = 0, itemsize
+    first = 0
+    width = itemsize
     while axes and abs(strides[axes[-1]]) == width and coordinate_name(axes[-1]) not in condition.variables:
         axis = axes.pop()
-        first, width = first + min(strides[axis] * (shape[axis] - 1), 0), width * shape[axis]
+        first += min(strides[axis] * (shape[axis] - 1), 0)
+        width *= shape[axis]
     grid = dict(zip(axes, np.ix_(*(np.arange(shape[axis]) for axis in axes)), strict=True))
     wanted = value_at(condition, {coordinate_name(axis): values for axis, values in grid.items()})
     wanted = np.broadcast_to(wanted, [shape[axis] for axis in axes] or [1])
     steps = [strides[axis] for axis in axes] or [0]
     if steps[-1] == width:
         edges = np.diff(wanted, prepend=False, append=False).nonzero()
-        places = first + sum(position * step for position, step in zip(edges, steps, strict=True))
-        return _grouped(*_merged(np.asarray(places)[::2], np.asarray(places)[1::2]))
+        edge_offsets = first + sum(position * step for position, step in zip(edges, steps, strict=True))
+        return _grouped(*_merged(np.asarray(edge_offsets)[::2], np.asarray(edge_offsets)[1::2]))
     starts = np.asarray(first + sum(position * step for position, step in zip(wanted.nonzero(), steps, strict=True)))
     return _grouped(*_merged(starts, starts + width))
 
 
 def _merged(starts: Array, stops: Array) -> tuple[Array, Array]:
-    """The starts and widths of the union of some runs."""
+    """Returns the starts and widths of the union of some runs."""
     order = np.argsort(starts, kind="stable")
     starts, stops = starts[order], np.maximum.accumulate(stops[order])
     gaps = np.flatnonzero(starts[1:] > stops[:-1])
@@ -76,11 +80,12 @@ def _merged(starts: Array, stops: Array) -> tuple[Array, Array]:
 
 
 def _grouped(starts: Array, widths: Array) -> tuple[StridedCopy, ...]:
-    """Runs of one width at even distances become one piece."""
+    """Joins runs of one width at even distances into one copy."""
     steps = np.diff(starts, append=0)
     joins = np.append(widths[1:] == widths[:-1], False)[: len(starts)] & (steps <= _MAX_PITCH)
     changes = np.flatnonzero(~joins | (steps != np.roll(steps, 1)))
-    found, first = [], 0
+    found = []
+    first = 0
     while first < len(starts):
         last = int(changes[np.searchsorted(changes, first + 1)]) if joins[first] else first
         found.append(

@@ -1,4 +1,4 @@
-"""Memory, copies and launches on a GPU, through the driver."""
+"""Allocates, copies and launches on a GPU, through CUDA's driver."""
 
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,35 +16,39 @@ LEGACY_STREAM = 1
 
 
 class DeviceStream(NamedTuple):
-    """Where a call runs."""
+    """Says on which GPU and in which stream a call runs."""
 
     ordinal: int = 0
-    stream: int = LEGACY_STREAM
+    handle: int = LEGACY_STREAM
 
 
 IN_SIMULATOR = DeviceStream(-1)
 
 
 class Queue(Protocol):
-    """All that is asked of it happens in order. Addresses are plain numbers."""
+    """Carries out allocations, copies and launches in order. Addresses are plain numbers."""
 
-    def allocate(self, size: int, itemsize: int) -> int: ...
+    def allocate(self, size: int, itemsize: int) -> int:
+        """Returns the address of new memory of `size` bytes."""
 
-    def free(self, start: int) -> None: ...
+    def free(self, start: int) -> None:
+        """Frees memory once the earlier work is done."""
 
-    def copy(self, link: str, target: int, source: int, piece: StridedCopy) -> None:
-        """`link` is as in a report's traffic. The piece lies at the same offset from both addresses."""
+    def copy(self, link: str, target: int, source: int, region: StridedCopy) -> None:
+        """Copies a region at the same offset from both addresses. `link` is as in a report's traffic."""
 
     def launch(self, name: str, shape: Sequence[int], shared_bytes: int, parameters: int) -> None:
-        """`shape` has the grid's three extents and the block's. `parameters` points to a pointer to each."""
+        """Launches a kernel. `shape` has the grid's extents and the block's, and `parameters` an array of pointers."""
 
-    def wait(self) -> None: ...
+    def wait(self) -> None:
+        """Waits until all work is done."""
 
 
 class Device(Protocol):
-    """Some loaded kernels."""
+    """Holds the loaded kernels of one module, on a GPU or in the simulator."""
 
-    def opened(self, place: DeviceStream | None) -> AbstractContextManager[Queue]: ...
+    def opened(self, where: DeviceStream | None) -> AbstractContextManager[Queue]:
+        """Makes a GPU current, and yields the queue of one of its streams."""
 
     def release(self, start: int, ordinal: int) -> None:
         """Frees memory that any stream may still be using."""
@@ -52,7 +56,7 @@ class Device(Protocol):
 
 @cache
 def _context(ordinal: int) -> Any:
-    """The primary one, which PyTorch and CuPy use as well."""
+    """Returns the primary context, which PyTorch and CuPy use as well."""
     driver("cuInit", 0)
     return driver("cuDevicePrimaryCtxRetain", driver("cuDeviceGet", ordinal))
 
@@ -68,7 +72,7 @@ def _current(ordinal: int) -> Iterator[None]:
 
 @cache
 def present_gpu() -> Gpu:
-    """The first that `CUDA_VISIBLE_DEVICES` leaves."""
+    """Describes the first GPU that `CUDA_VISIBLE_DEVICES` leaves."""
     driver("cuInit", 0)
     device = driver("cuDeviceGet", 0)
 
@@ -82,15 +86,16 @@ def present_gpu() -> Gpu:
 
 
 class RealGpu:
-    """`kernels` gives the bytes of shared memory that each needs."""
+    """Loads a cubin on each GPU that it is used on. `kernels` gives the bytes of shared memory that each needs."""
 
     def __init__(self, image: bytes, kernels: Mapping[str, int]) -> None:
-        self._image, self._kernels = image, kernels
+        self._image = image
+        self._kernels = kernels
         self._functions: dict[int, dict[str, Any]] = {}
 
     @contextmanager
-    def opened(self, place: DeviceStream | None) -> Iterator[Queue]:
-        ordinal, stream = place or DeviceStream()
+    def opened(self, where: DeviceStream | None) -> Iterator[Queue]:
+        ordinal, stream = where or DeviceStream()
         with _current(ordinal):
             if ordinal not in self._functions:
                 self._functions[ordinal] = self._load(ordinal)
@@ -118,8 +123,11 @@ def _unload(ordinal: int, module: Any) -> None:
 
 
 class _Stream:
+    """Implements `Queue` with a stream of the driver."""
+
     def __init__(self, stream: Any, functions: Mapping[str, Any]) -> None:
-        self._stream, self._functions = stream, functions
+        self._stream = stream
+        self._functions = functions
 
     def allocate(self, size: int, itemsize: int) -> int:
         return int(driver("cuMemAllocAsync", max(size, 1), self._stream))
@@ -127,19 +135,21 @@ class _Stream:
     def free(self, start: int) -> None:
         driver("cuMemFreeAsync", start, self._stream)
 
-    def copy(self, link: str, target: int, source: int, piece: StridedCopy) -> None:
-        sides, target, source = link.split("->"), target + piece.start, source + piece.start
-        if piece.height == 1:
+    def copy(self, link: str, target: int, source: int, region: StridedCopy) -> None:
+        sides = link.split("->")
+        target += region.start
+        source += region.start
+        if region.height == 1:
             function = f"cuMemcpy{sides[0][0].upper()}to{sides[1][0].upper()}Async"
-            driver(function, target, source, piece.width, self._stream)
+            driver(function, target, source, region.width, self._stream)
             return
-        order = driver.names.CUDA_MEMCPY2D()
-        order.WidthInBytes, order.Height = piece.width, piece.height
+        request = driver.names.CUDA_MEMCPY2D()
+        request.WidthInBytes, request.Height = region.width, region.height
         for prefix, side, start in zip(("src", "dst"), sides, (source, target), strict=True):
-            setattr(order, f"{prefix}MemoryType", getattr(driver.names.CUmemorytype, f"CU_MEMORYTYPE_{side.upper()}"))
-            setattr(order, prefix + side.title(), start)
-            setattr(order, f"{prefix}Pitch", piece.pitch)
-        driver("cuMemcpy2DAsync", order, self._stream)
+            setattr(request, f"{prefix}MemoryType", getattr(driver.names.CUmemorytype, f"CU_MEMORYTYPE_{side.upper()}"))
+            setattr(request, prefix + side.title(), start)
+            setattr(request, f"{prefix}Pitch", region.pitch)
+        driver("cuMemcpy2DAsync", request, self._stream)
 
     def launch(self, name: str, shape: Sequence[int], shared_bytes: int, parameters: int) -> None:
         driver("cuLaunchKernel", self._functions[name], *shape, shared_bytes, self._stream, parameters, 0)

@@ -1,4 +1,4 @@
-"""Arrays that are on a GPU already, which come in through DLPack."""
+"""Takes in arrays that are on a GPU already, through DLPack."""
 
 import ctypes
 import sys
@@ -19,7 +19,9 @@ _KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat"}
 _BOOL, _READ_ONLY = 6, 1
 
 
-class _Tensor(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
+    """Mirrors DLPack's `DLTensor`."""
+
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("device", ctypes.c_int32 * 2),
@@ -33,12 +35,14 @@ class _Tensor(ctypes.Structure):
     )
 
 
-class _Versioned(ctypes.Structure):
+class _DLManagedTensor(ctypes.Structure):
+    """Mirrors DLPack's `DLManagedTensorVersioned`."""
+
     _fields_ = (
         ("version", ctypes.c_uint32 * 2),
         ("manager", ctypes.c_void_p * 2),
         ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
+        ("tensor", _DLTensor),
     )
 
 
@@ -49,9 +53,9 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 
 class DeviceArray(np.ndarray[Any, Any]):
-    """A view with the address and the geometry of an array on a GPU. The host must not touch its elements."""
+    """Stands for an array on a GPU, with its address and geometry. The host must not touch its elements."""
 
-    place: DeviceStream
+    stream: DeviceStream
     owner: Any
 
     def __repr__(self) -> str:
@@ -61,37 +65,39 @@ class DeviceArray(np.ndarray[Any, Any]):
 
 
 class _Memory:
-    """NumPy keeps this, and with it the capsule, for as long as the view."""
+    """Keeps DLPack's capsule alive for as long as NumPy keeps the view."""
 
     def __init__(self, capsule: object, interface: dict[str, Any]) -> None:
-        self.capsule, self.__array_interface__ = capsule, interface
+        self.capsule = capsule
+        self.__array_interface__ = interface
 
 
 def as_device_array(subject: str, value: Any) -> Any:
-    """A `DeviceArray` for an array on a GPU, and any other value as it is."""
+    """Returns a `DeviceArray` for an array on a GPU, and any other value as it is."""
     if isinstance(value, np.ndarray | type) or not hasattr(value, "__dlpack_device__"):
         return value
     kind, ordinal = value.__dlpack_device__()
     if kind not in _ON_GPU:
         return value
-    place = DeviceStream(ordinal, _current_stream(value) or LEGACY_STREAM)
+    stream = DeviceStream(ordinal, _current_stream(value) or LEGACY_STREAM)
     try:
-        capsule = value.__dlpack__(stream=place.stream, max_version=(1, 0))
+        capsule = value.__dlpack__(stream=stream.handle, max_version=(1, 0))
     except (BufferError, RuntimeError, TypeError) as error:
         raise Error(f"{subject} cannot be used in place: {error}") from None
     name = _capsule_name(capsule)
     pointer = _capsule_pointer(capsule, name)
-    versioned = _Versioned.from_address(pointer) if name == b"dltensor_versioned" else None
-    tensor = versioned.tensor if versioned else _Tensor.from_address(pointer)
+    versioned = _DLManagedTensor.from_address(pointer) if name == b"dltensor_versioned" else None
+    tensor = versioned.tensor if versioned else _DLTensor.from_address(pointer)
     type_name = "bool" if tensor.kind == _BOOL else f"{_KINDS.get(tensor.kind)}{tensor.bits}"
     if type_name not in TYPE_NAMES or tensor.lanes != 1:
         raise Error(f"the type of {subject} is not supported. The types are {', '.join(TYPE_NAMES)}.")
     dtype = dtype_named(type_name)
     strides = tuple(n * dtype.itemsize for n in tensor.strides[: tensor.rank]) if tensor.strides else None
     view = device_array(
-        (tensor.data or 0) + tensor.offset, tuple(tensor.shape[: tensor.rank]), strides, dtype, place, capsule
+        (tensor.data or 0) + tensor.offset, tuple(tensor.shape[: tensor.rank]), strides, dtype, stream, capsule
     )
-    view.flags.writeable, view.owner = not (versioned and versioned.flags & _READ_ONLY), value
+    view.flags.writeable = not (versioned and versioned.flags & _READ_ONLY)
+    view.owner = value
     return view
 
 
@@ -100,13 +106,14 @@ def device_array(
     shape: tuple[int, ...],
     strides: tuple[int, ...] | None,
     dtype: DType,
-    place: DeviceStream,
+    stream: DeviceStream,
     keeper: object = None,
 ) -> DeviceArray:
+    """Returns a view of memory on a GPU, which keeps `keeper` alive."""
     # NumPy takes a null pointer, which an empty array may have, for none at all.
     interface = {"version": 3, "typestr": f"<u{dtype.itemsize}", "data": (start or dtype.itemsize, False)}
     view = np.asarray(_Memory(keeper, interface | {"shape": shape, "strides": strides})).view(dtype, DeviceArray)
-    view.place = place
+    view.stream = stream
     return view
 
 
@@ -116,7 +123,7 @@ def _library(value: object) -> str | None:
 
 
 def _current_stream(value: Any) -> int:
-    """Other libraries are asked to have their data ready for the default stream."""
+    """Returns PyTorch's or CuPy's current stream. Other libraries get their data ready for the default one."""
     match _library(value):
         case "torch":
             return int(sys.modules["torch"].cuda.current_stream(value.device).cuda_stream)
@@ -125,8 +132,8 @@ def _current_stream(value: Any) -> int:
     return LEGACY_STREAM
 
 
-def empty_beside(owner: Any, shape: Sequence[int], dtype: DType) -> Any:
-    """A new array of the same library and on the same GPU, or else of NumPy."""
+def empty_on_same_device(owner: Any, shape: Sequence[int], dtype: DType) -> Any:
+    """Returns a new array of the same library and on the same GPU, or else of NumPy."""
     match _library(owner):
         case "torch":
             return owner.new_empty(shape, dtype=getattr(sys.modules["torch"], dtype.name))
@@ -137,9 +144,9 @@ def empty_beside(owner: Any, shape: Sequence[int], dtype: DType) -> Any:
 
 
 def common_stream(arrays: Mapping[str, Array]) -> DeviceStream | None:
-    """None if all are on the host."""
-    places = {array.place: name for name, array in arrays.items() if isinstance(array, DeviceArray)}
-    if len(places) > 1:
-        listed = (f"{name} on GPU {place.ordinal}, stream {place.stream:#x}" for place, name in places.items())
+    """Returns the stream that the arrays on a GPU share, or None if all are on the host."""
+    streams = {array.stream: name for name, array in arrays.items() if isinstance(array, DeviceArray)}
+    if len(streams) > 1:
+        listed = (f"{name} on GPU {stream.ordinal}, stream {stream.handle:#x}" for stream, name in streams.items())
         raise Error(f"the arrays of one call must share a GPU and its current stream, but it has {'; '.join(listed)}")
-    return next(iter(places), None)
+    return next(iter(streams), None)

@@ -1,4 +1,4 @@
-"""The host's part of a call: memory on the device, transfers, and the control flow around the launches."""
+"""Does the host's part of a call: memory on the device, transfers, and the control flow around launches."""
 
 import time
 import weakref
@@ -24,7 +24,7 @@ from tilewright.ir.interpreter import Interpreter, Values
 from tilewright.ir.stmt import Stmt
 from tilewright.lower.gpu.launches import limit_problem
 from tilewright.lower.storage import offset_of
-from tilewright.runtime.cuda.copies import StridedCopy, geometry, pieces
+from tilewright.runtime.cuda.copies import StridedCopy, geometry, strided_copies
 from tilewright.runtime.cuda.device import Device, DeviceStream, Queue
 from tilewright.runtime.cuda.device_arrays import DeviceArray, common_stream
 from tilewright.targets.gpu import AXIS_LIMITS, THREAD_LEVEL
@@ -37,33 +37,37 @@ _NO_FAILURE = np.zeros((), INT32)
 
 
 class CudaLibrary:
-    """A loaded module, with the methods of the extension's `Library`."""
+    """Runs a loaded CUDA module, with the methods of the extension's `Library`."""
 
     def __init__(self, module: CudaModule, device: Device) -> None:
-        self.module, self.device = module, device
+        self.module = module
+        self.device = device
         self._frozen: dict[str, Array] = {}
         self._kept: dict[tuple[str, int], int] = {}
         """The address of each frozen array on each GPU that has it."""
 
     def pack(self, arrays: tuple[Array | None, ...], sizes: tuple[int, ...], /) -> None:
+        """Keeps the frozen arrays, which go to a GPU when it first needs them."""
         named = zip(self.module.host.arguments, arrays, strict=True)
         self._frozen = {buffer.name: array for buffer, array in named if array is not None}
 
     @property
     def transfers(self) -> list[Transfer]:
-        """Those of each call with arrays on the host."""
+        """Returns the transfers of each call whose arrays are on the host."""
         return [transfer for transfer in self.module.transfers if transfer.buffer.name not in self._frozen]
 
     def workspace_bytes(self, sizes: tuple[int, ...], /) -> int:
+        """Returns the bytes of the temporaries in the GPU's global memory."""
         values = dict(zip(self.module.host.hints, sizes, strict=True))
         return sum(max(evaluate(n, values), 0) * buffer.dtype.itemsize for buffer, n in self.module.scratch.items())
 
     def run(self, arrays: tuple[Array, ...], sizes: tuple[int, ...], /) -> None:
+        """Runs the kernels, with the transfers of the arrays that are on the host."""
         with self._prepared(arrays, sizes) as host:
             host.run(self.module.host.body, host.sizes)
 
     def time(self, arrays: tuple[Array, ...], sizes: tuple[int, ...], /) -> float:
-        """The seconds of a run without its transfers."""
+        """Runs the kernels, and returns the seconds that they took without the transfers."""
         with self._prepared(arrays, sizes) as host:
             host.queue.wait()
             start = time.perf_counter()
@@ -72,35 +76,37 @@ class CudaLibrary:
             return time.perf_counter() - start
 
     @contextmanager
-    def _prepared(self, given: Sequence[Array], numbers: Sequence[int]) -> Iterator["_Host"]:
-        module, program = self.module, self.module.host
+    def _prepared(self, given: Sequence[Array], numbers: Sequence[int]) -> Iterator["_HostInterpreter"]:
+        module = self.module
+        program = module.host
         arrays = {buffer.name: array for buffer, array in zip(program.arguments, given, strict=True)}
-        sizes, place = dict(zip(program.hints, numbers, strict=True)), common_stream(arrays)
-        with self.device.opened(place) as queue, ExitStack() as cleanup, np.errstate(all="ignore"):
-            host = _Host(module, queue, cleanup, arrays, sizes)
+        sizes = dict(zip(program.hints, numbers, strict=True))
+        stream = common_stream(arrays)
+        with self.device.opened(stream) as queue, ExitStack() as cleanup, np.errstate(all="ignore"):
+            host = _HostInterpreter(module, queue, cleanup, arrays, sizes)
             for requirement in program.requirements:
                 if not host.value(requirement.condition, sizes):
                     raise requirement.failure.exception()
-            mirrors = []
+            copied = []
             for buffer in program.arguments:
                 array = arrays[buffer.name]
                 if buffer.name in self._frozen:
-                    host.addresses[buffer.name] = self._resident(buffer, host, (place or DeviceStream()).ordinal)
+                    host.addresses[buffer.name] = self._frozen_address(buffer, host, (stream or DeviceStream()).ordinal)
                 elif isinstance(array, DeviceArray) and not address(array) % module.alignments.get(buffer.name, 1):
                     host.addresses[buffer.name] = address(array)
                 elif any(transfer.buffer.name == buffer.name for transfer in module.transfers):
-                    start, host.addresses[buffer.name] = _mirror(queue, buffer, sizes)
+                    start, host.addresses[buffer.name] = _allocate_copy(queue, buffer, sizes)
                     cleanup.callback(queue.free, start)
-                    mirrors.append(buffer.name)
-            host.transfer("to_device", mirrors)
+                    copied.append(buffer.name)
+            host.transfer("to_device", copied)
             yield host
             host.check()
-            host.transfer("from_device", mirrors)
-            if place is None or not all(isinstance(arrays[name], DeviceArray) for name in mirrors):
+            host.transfer("from_device", copied)
+            if stream is None or not all(isinstance(arrays[name], DeviceArray) for name in copied):
                 queue.wait()
 
-    def _resident(self, buffer: Buffer, host: "_Host", ordinal: int) -> int:
-        """A frozen array is sent once, and whole, since other sizes may need other parts of it."""
+    def _frozen_address(self, buffer: Buffer, host: "_HostInterpreter", ordinal: int) -> int:
+        """Returns the address of a frozen array. It is sent once, and whole, since other sizes may need other parts."""
         if (buffer.name, ordinal) not in self._kept:
             array = self._frozen[buffer.name]
             start = host.queue.allocate(array.nbytes, array.itemsize)
@@ -117,8 +123,8 @@ def _release(device: Device, start: int, ordinal: int) -> None:
         device.release(start, ordinal)
 
 
-def _mirror(queue: Queue, buffer: Buffer, sizes: Mapping[str, int]) -> tuple[int, int]:
-    """Room for an array with the same strides. Returns its start, and the address of the first element."""
+def _allocate_copy(queue: Queue, buffer: Buffer, sizes: Mapping[str, int]) -> tuple[int, int]:
+    """Allocates room for an array with the same strides. Returns its start, and the address of the first element."""
     shape, strides = geometry(buffer, sizes)
     reaches = [(extent - 1) * stride * all(shape) for extent, stride in zip(shape, strides, strict=True)]
     before = -(sum(min(reach, 0) for reach in reaches) // _ALIGNMENT) * _ALIGNMENT
@@ -127,14 +133,16 @@ def _mirror(queue: Queue, buffer: Buffer, sizes: Mapping[str, int]) -> tuple[int
     return start, start + before
 
 
-class _Host(Interpreter):
-    """It fetches an element from the device wherever a condition or a bound needs one."""
+class _HostInterpreter(Interpreter):
+    """Runs the host's statements, and fetches an element from the device wherever a condition or a bound needs one."""
 
     def __init__(
         self, module: CudaModule, queue: Queue, cleanup: ExitStack, arrays: dict[str, Array], sizes: dict[str, int]
     ) -> None:
         super().__init__(arrays, sizes, Counter())
-        self.queue, self._module, self._cleanup = queue, module, cleanup
+        self.queue = queue
+        self._module = module
+        self._cleanup = cleanup
         self.addresses: dict[str, int] = {}
         self._status: int | None = None
         for buffer, count in module.scratch.items():
@@ -148,11 +156,12 @@ class _Host(Interpreter):
     def transfer(self, direction: str, names: Sequence[str]) -> None:
         for transfer in self._module.transfers:
             if transfer.direction == direction and (name := transfer.buffer.name) in names:
-                array, step = self.arrays[name], 1 if direction == "to_device" else -1
+                array = self.arrays[name]
+                step = 1 if direction == "to_device" else -1
                 link = "->".join(["device" if isinstance(array, DeviceArray) else "host", "device"][::step])
                 source, target = (address(array), self.addresses[name])[::step]
-                for piece in pieces(transfer, self.sizes):
-                    self.queue.copy(link, target, source, piece)
+                for region in strided_copies(transfer, self.sizes):
+                    self.queue.copy(link, target, source, region)
 
     def _fetch(self, source: int, dtype: DType) -> Any:
         value = np.empty((), dtype)
@@ -166,7 +175,7 @@ class _Host(Interpreter):
             raise self._module.failures[number - 1].exception()
 
     def declare(self, buffers: tuple[Buffer, ...]) -> None:
-        """All temporaries have their room from the start."""
+        """Does nothing, since all temporaries have their room from the start."""
 
     def load(self, load: Load, points: Points, active: Any) -> Any:
         if load.buffer.name in self._module.scalars:
@@ -189,7 +198,7 @@ class _Host(Interpreter):
         return None
 
     def _parameters(self, launch: Launch, values: Values) -> Array:
-        """Each takes 8 bytes, of which a narrower one is the first."""
+        """Returns the parameters of a launch. Each takes 8 bytes, of which a narrower one is the first."""
         if launch.reports and self._status is None:
             self._status = self._allocate(1, INT32.itemsize)
             self.queue.copy("host->device", self._status, address(_NO_FAILURE), StridedCopy(0, INT32.itemsize))
