@@ -17,6 +17,7 @@ class Place:
     name: str
 
     def get(self) -> Any:
+        """Returns the present value."""
         if isinstance(self.owner, dict):
             return self.owner.get(self.name)
         try:
@@ -26,6 +27,7 @@ class Place:
 
     @property
     def key(self) -> tuple[int, str]:
+        """Returns what is equal for two references to the same entry."""
         return id(self.owner), self.name
 
 
@@ -38,6 +40,7 @@ class Guard:
     label: str
 
     def holds(self) -> bool:
+        """Says whether the value is still the one that is compiled in."""
         return same_constant(self.place.get(), self.value)
 
     def __str__(self) -> str:

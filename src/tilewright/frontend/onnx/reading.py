@@ -75,7 +75,9 @@ def _parsed(given: Any) -> onnx.ModelProto:
         return given
     require(isinstance(given, str | os.PathLike | bytes), f"expected a path, bytes or a ModelProto, not {type(given)}")
     try:
-        return onnx.ModelProto.FromString(given if isinstance(given, bytes) else _content(Path(given)))
+        model = onnx.ModelProto()
+        model.ParseFromString(given if isinstance(given, bytes) else _content(Path(given)))
+        return model
     except OSError as error:
         raise Error(error.strerror) from None
     except DecodeError as error:

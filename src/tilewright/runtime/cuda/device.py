@@ -95,6 +95,7 @@ class RealGpu:
 
     @contextmanager
     def opened(self, where: DeviceStream | None) -> Iterator[Queue]:
+        """Makes a GPU current, loads the cubin there if need be, and yields the queue of a stream."""
         ordinal, stream = where or DeviceStream()
         with _current(ordinal):
             if ordinal not in self._functions:
@@ -102,6 +103,7 @@ class RealGpu:
             yield _Stream(driver.names.CUstream(stream), self._functions[ordinal])
 
     def release(self, start: int, ordinal: int) -> None:
+        """Frees memory once all streams are done."""
         with _current(ordinal):
             driver("cuCtxSynchronize")
             driver("cuMemFree", start)
