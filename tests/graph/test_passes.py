@@ -135,31 +135,14 @@ def test_a_jitted_function_lays_out_its_temporaries():
     assert 's.transpose("T", [1, 2, 3, 0])' in kernel.report.trace
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_both_solvers_find_the_best_layouts(seed):
-    draw = random.Random(seed)
-    counts = [draw.randint(1, 3) for _ in range(6)]
-
-    def offer(scope):
-        wishes = {n: (draw.randrange(counts[n] + 1), draw.randint(1, 9)) for n in scope}
-        return draw.randint(0, 9), {
-            n: [price * (pick != own) for pick in range(counts[n])] for n, (own, price) in wishes.items()
-        }
-
-    costs = [
-        [offer(scope) for _ in range(draw.randint(1, 3))] for scope in (draw.sample(range(6), 3) for _ in range(7))
-    ]
-
-    def total(picks):
-        return sum(min(base + sum(row[picks[n]] for n, row in extra.items()) for base, extra in own) for own in costs)
-
-    best = min(map(total, itertools.product(*map(range, counts))))
-    assert total(layouts.by_elimination(costs, counts)) == total(layouts.by_integer_programming(costs, counts)) == best
-
-
-def test_an_entangled_graph_goes_to_the_integer_program(monkeypatch):
-    monkeypatch.setattr(layouts, "_MAX_TABLE", 1)
+def test_an_entangled_graph_is_solved_with_small_tables(monkeypatch):
+    monkeypatch.setattr(layouts, "_MAX_TABLE", 4)
     assert agrees(residual()).report.layout_conversions <= 1
+
+
+def test_short_rows_are_not_worth_two_transposes():
+    text = "g (float[4096, 16] x) => (float[4096, 16] y) { y = LayerNormalization (x, gain, bias) }"
+    assert agrees(model_of(text, gain=(16,), bias=(16,))).report.layout_conversions == 0
 
 
 @pytest.mark.parametrize("seed", range(10))

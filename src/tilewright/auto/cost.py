@@ -117,6 +117,15 @@ def shared_cycles(target: Target, cycles: float) -> float:
     return min(cycles, parallel_cycles(target, cycles))
 
 
+def conversion_cycles(target: Target, count: int, itemsize: int) -> float:
+    """Estimates the time to copy an array into another order of its axes, which moves its elements one by one.
+
+    Each core reads and writes other parts than it does in the kernels before and after, so the data changes hands.
+    """
+    moving = count * element_cycles(target, is_write=True) + handover_cycles(target, count * itemsize)
+    return target.core.task_cycles + shared_cycles(target, moving)
+
+
 def threads_pay(target: Target, cycles: float) -> bool:
     """Says whether sharing some work saves clearly more than it costs, even if only two cores take part."""
     return target.workers > 1 and cycles / 2 >= 1.5 * target.core.fork_cycles

@@ -1,4 +1,4 @@
-"""The layouts that a kernel would like its arrays to have, each set with what the kernel would then cost."""
+"""Lists the layouts that a kernel could use for its arrays, each set with the kernel's estimated time."""
 
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +15,7 @@ from tilewright.ir.expr import Select, is_affine
 from tilewright.ir.node import rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites
-from tilewright.ir.stmt import Block
+from tilewright.ir.stmt import Block, touched_by
 from tilewright.ir.substitute import transposed
 from tilewright.schedule.schedule import Schedule
 from tilewright.targets.base import Target
@@ -27,26 +27,29 @@ Order = tuple[int, ...]
 K = TypeVar("K", bound=Hashable)
 
 _MIN_EXTENT = 8
+"""No layout is offered for a shorter loop to run along the vectors."""
 _MIN_INSTANCES = 1 << 12
+"""A kernel that does less takes its arrays as they are."""
 _DOUBT = 1.03
 """An estimate has to be this much better to count against the order that arrays were given in."""
 
 
 @dataclass(frozen=True)
 class Offer(Generic[K]):
+    """Holds an order of axes for each of a kernel's arrays, and the time that the kernel would take with those."""
+
     cycles: float
     orders: Mapping[K, Order]
 
 
 def offers_of(program: Program, target: Target, frozen: Collection[str], movable: Collection[str]) -> list[Offer[str]]:
-    """The first keeps the `movable` arrays as they are. Each other one has another loop run along the vectors."""
+    """Lists a program's offers. The first keeps the `movable` arrays as they are, and the others vectorize a loop."""
     planner = Planner(Schedule(program), target, frozenset(frozen), DEFAULTS)
     plain = {name: tuple(range(len(program.buffers[name].shape))) for name in movable}
-    blocks = [site for site in sites(program, Block) if site.node.store and site.loops]
-    main = max(blocks, key=lambda site: planner.extent(*site.axes), default=None)
+    main = max(_stores(program), key=lambda site: planner.extent(*site.axes), default=None)
     options = [plain]
     if main and planner.extent(*main.axes) >= _MIN_INSTANCES:
-        options += (plain | orders for orders in _wishes(planner, main, movable))
+        options += (plain | orders for orders in _wanted_orders(planner, main, movable))
     options = [orders for n, orders in enumerate(options) if orders not in options[:n]]
     costs = (
         _cycles(replace(planner, schedule=Schedule(_permuted(program, orders)), _offsets={})) for orders in options
@@ -58,27 +61,34 @@ def offers_of(program: Program, target: Target, frozen: Collection[str], movable
 
 
 def _permuted(program: Program, orders: Mapping[str, Order]) -> Program:
-    """Just for estimates: borders are taken to be there already, and parameters keep their old shapes."""
+    """Transposes arrays, just for estimates: borders are taken to exist, and parameters keep their old shapes."""
     for name, order in orders.items():
         program = transposed(program, name, order)
     return rewrite(program, lambda n: n.then if isinstance(n, Select) and is_affine(n.condition) else n)
 
 
 def _cycles(planner: Planner) -> float:
-    estimate = gpu_cycles if isinstance(planner.target, Gpu) else _cpu_cycles
-    return sum(estimate(planner, site) for site in sites(planner.program, Block) if site.node.store and site.loops)
+    """Estimates the time of a program, if each of its blocks gets the loops that suit it best."""
+    target, blocks = planner.target, _stores(planner.program)
+    if isinstance(target, Gpu):
+        return sum(gpu_cycles(planner, site) for site in blocks)
+    tiled = {site.node.name: tensorized_cycles(planner, site) for site in blocks}
+    plain = [site for site in blocks if not tiled[site.node.name]]
+    computing = sum(point_cycles(planner, site) * planner.extent(*site.axes) for site in plain)
+    if len(plain) == len(blocks):
+        size = sum(planner.bytes(b) for b in planner.program.arguments if b.name in touched_by(*planner.program.body))
+        computing = cost.overlapped(computing, size / cost.source_level(target, size).bytes_per_cycle)
+    return sum(filter(None, tiled.values())) + cost.shared_cycles(target, computing)
 
 
-def _cpu_cycles(planner: Planner, site: Site[Block]) -> float:
-    if cycles := tensorized_cycles(planner, site):
-        return cycles
-    return cost.shared_cycles(planner.target, point_cycles(planner, site) * planner.extent(*site.axes))
+def _stores(program: Program) -> list[Site[Block]]:
+    return [site for site in sites(program, Block) if site.node.store and site.loops]
 
 
-def _wishes(planner: Planner, main: Site[Block], movable: Collection[str]) -> Iterator[dict[str, Order]]:
-    """An array that a loop does not index is read along the longest reducing loop that does."""
+def _wanted_orders(planner: Planner, main: Site[Block], movable: Collection[str]) -> Iterator[dict[str, Order]]:
+    """Yields orders for each loop that might be vectorized. An array without it ends in its longest reducing axis."""
     found = accesses(planner.program.body, program_context(planner.program))
-    families = _families(planner, found)
+    linked = _linked_axes(planner, found)
     assert main.node.store
     written = main.context.inside(main.node).resolve(main.node.store.target).variables
     written |= {axis.name for access in main.accesses if access.write for axis in access.shared_axes}
@@ -90,26 +100,26 @@ def _wishes(planner: Planner, main: Site[Block], movable: Collection[str]) -> It
         orders = {}
         for name in movable:
             axes = range(len(planner.program.buffers[name].shape))
-            own = (n for loop in (axis, *steps) for n in axes if (name, n) in families[loop.name])
+            own = (n for loop in (axis, *steps) for n in axes if (name, n) in linked[loop.name])
             if (last := next(own, None)) is not None:
                 orders[name] = (*(n for n in axes if n != last), last)
         yield orders
 
 
 def _role(site: Site[Block], name: str) -> frozenset[object]:
-    """Loops that index the same operands in the same way are worth the same."""
+    """Returns what is equal for loops that index the same operands in the same way, and so are worth the same."""
     return frozenset((a.buffer.name, len(n.variables)) for a in site.accesses for n in a.indices if name in n.variables)
 
 
-def _families(planner: Planner, found: Sequence[Access]) -> dict[object, set[object]]:
-    """Each loop, with all the loops and the axes of arrays that go along with it."""
-    families: dict[object, set[object]] = {name: {name} for access in found for name in access.context.names}
+def _linked_axes(planner: Planner, found: Sequence[Access]) -> dict[object, set[object]]:
+    """Returns, for each loop, all the loops and the axes of arrays that go along with it."""
+    linked: dict[object, set[object]] = {name: {name} for access in found for name in access.context.names}
     for access in found:
         for position, value in enumerate(access.indices):
             moving = (axis for axis in access.context.axes if value.coefficient(axis.name))
             # In a window, the loop over the results counts.
             if loop := max(moving, key=planner.extent, default=None):
                 place = access.buffer.name, position
-                family = families[loop.name] | families.get(place, {place})
-                families |= dict.fromkeys(family, family)
-    return families
+                group = linked[loop.name] | linked.get(place, {place})
+                linked |= dict.fromkeys(group, group)
+    return linked

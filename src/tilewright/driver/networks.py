@@ -18,7 +18,7 @@ from tilewright.driver.machine import Machine
 from tilewright.driver.parallel import CachedCall, run_all
 from tilewright.driver.pipeline import LoadedKernel, run_pipeline
 from tilewright.graph.arena import lifetimes, plan_arena
-from tilewright.graph.plan import Step, Stored, plain, plan_steps
+from tilewright.graph.plan import PlannedCall, Stored, plain, plan_steps
 from tilewright.graph.programs import Call
 from tilewright.graph.values import Graph, Value
 from tilewright.ir.accesses import accesses
@@ -40,7 +40,7 @@ _MIN_TUNED_SHARE = 0.005
 class KernelCall:
     """Describes one call of a kernel in a run of a network."""
 
-    step: Step
+    step: PlannedCall
     kernel: LoadedKernel
     constants: dict[str, Array]
     """The constant arguments that the kernel reads in place, and not from a packed copy."""
@@ -73,7 +73,9 @@ class Network:
         self.outputs = outputs
         self.computed = [value for value in dict.fromkeys(outputs) if not value.is_constant and value not in inputs]
         """The outputs that kernels write, each once."""
-        steps = plan_steps(graph, self.computed, partial(_survey_layouts, machine, progress), across)
+        steps = plan_steps(
+            graph, self.computed, machine.resolve(()), partial(_survey_layouts, machine, progress), across
+        )
         self.calls = _compile_steps(graph, steps, machine, progress)
         self.layout, self._constants = _lay_out(name, self.calls, inputs, self.computed)
         libraries = [call.kernel.library for call in self.calls]
@@ -136,7 +138,9 @@ def _plain_offer(call: Call) -> Offer[str]:
     return Offer(0, {name: plain(value)[1] for name, value in call.named.items() if not value.is_constant})
 
 
-def _compile_steps(graph: Graph, steps: Sequence[Step], machine: Machine, progress: bool | None) -> list[KernelCall]:
+def _compile_steps(
+    graph: Graph, steps: Sequence[PlannedCall], machine: Machine, progress: bool | None
+) -> list[KernelCall]:
     """Compiles each different kernel once, and loads it for its steps while the others are still being compiled."""
     sharing = defaultdict(list)
     for number, step in enumerate(steps):
@@ -160,7 +164,7 @@ def _compile_cost(job: CompileJob) -> int:
     return 0 if job.options.as_written else node_count(job.program)
 
 
-def _load(graph: Graph, step: Step, job: CompileJob, binary: Binary) -> KernelCall:
+def _load(graph: Graph, step: PlannedCall, job: CompileJob, binary: Binary) -> KernelCall:
     """Loads a kernel with the constants of one step, which it packs."""
     frozen = {name: _constant(graph, step.call, name) for name in job.frozen}
     kernel = LoadedKernel(job, binary, Interface(signature_of(job.program)), frozen)

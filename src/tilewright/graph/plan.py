@@ -1,8 +1,9 @@
-"""The passes over a graph, in order: from its outputs to a list of kernel calls."""
+"""Runs the passes over a graph in order, from its outputs to a list of kernel calls."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from tilewright.auto.cost import conversion_cycles
 from tilewright.auto.layouts import choose_layouts
 from tilewright.auto.offers import Offer, Order
 from tilewright.graph.algebra import fold_scales
@@ -11,6 +12,7 @@ from tilewright.graph.fusion import cut_kernels
 from tilewright.graph.programs import Call, call_of, conversion
 from tilewright.graph.stages import stages_of
 from tilewright.graph.values import Graph, Guard, Routine, Value, is_within
+from tilewright.targets.base import Target
 
 Stored = tuple[Value, Order]
 """A value in one layout."""
@@ -20,23 +22,31 @@ Survey = Callable[[Sequence[Call]], list[list[Offer[str]]]]
 
 
 @dataclass(frozen=True)
-class Step:
+class PlannedCall:
+    """Holds a kernel's call with the layout of each operand, and the condition under which it runs."""
+
     call: Call
     operands: tuple[Stored, ...]
     guard: Guard
 
     @property
     def is_conversion(self) -> bool:
+        """Says whether it only changes the layout of a value."""
         return len(self.operands) == 2 and self.operands[0][0] is self.operands[1][0]
 
 
 def plain(value: Value) -> Stored:
-    """As users pass and get it."""
+    """Returns a value in the layout in which users pass and get it."""
     return value, tuple(range(len(value.axes)))
 
 
-def plan_steps(graph: Graph, outputs: Sequence[Value], survey: Survey, across: bool = True) -> list[Step]:
-    """Outputs must be values of their own. Without `across`, each kernel converts from and to plain layouts."""
+def plan_steps(
+    graph: Graph, outputs: Sequence[Value], target: Target, survey: Survey, across: bool = True
+) -> list[PlannedCall]:
+    """Lists the calls that compute some outputs, which must be values of their own.
+
+    Without `across`, each kernel converts from and to plain layouts.
+    """
     stored = [*outputs, *stored_for_branches(graph, outputs)]
     if graph.mode.fastmath:
         with graph.building():
@@ -55,16 +65,18 @@ def plan_steps(graph: Graph, outputs: Sequence[Value], survey: Survey, across: b
     values = {value for call in calls for value in call.values if not value.is_constant}
     is_given = {value: value in outputs or (value.formula is None and not value.routine) for value in values}
     fixed = dict(plain(value) for value in values if is_given[value] or not across)
-    layouts, taken = choose_layouts(offers, fixed, {value: value.nbytes for value in values})
-    steps: list[Step] = []
+    conversions = {value: conversion_cycles(target, value.element_count, value.dtype.itemsize) for value in values}
+    layouts, taken = choose_layouts(offers, fixed, conversions)
+    steps: list[PlannedCall] = []
     present = {plain(value): value.guard for value in values if is_given[value] and value not in outputs}
 
-    def provide(value: Value, source: Order, target: Order, guard: Guard) -> None:
+    def provide(value: Value, source: Order, wanted: Order, guard: Guard) -> None:
+        """Adds a conversion, unless the value is already there in that layout whenever the guard holds."""
         guard = guard if is_within(guard, value.guard) else value.guard
-        if (value, target) not in present or not is_within(guard, present[value, target]):
-            call = Call(conversion(value, source, target), (value, value), value.label)
-            steps.append(Step(call, ((value, source), (value, target)), guard))
-            present[value, target] = guard
+        if (value, wanted) not in present or not is_within(guard, present[value, wanted]):
+            call = Call(conversion(value, source, wanted), (value, value), value.label)
+            steps.append(PlannedCall(call, ((value, source), (value, wanted)), guard))
+            present[value, wanted] = guard
 
     for group, offer in zip(groups, taken, strict=True):
         call = call_of(graph, group, offer.orders)
@@ -74,7 +86,7 @@ def plan_steps(graph: Graph, outputs: Sequence[Value], survey: Survey, across: b
         for value, order in operands:
             if value not in results and not value.is_constant:
                 provide(value, layouts.get(value, order), order, guard)
-        steps.append(Step(call, operands, guard))
+        steps.append(PlannedCall(call, operands, guard))
         for value, order in operands[-len(results) :]:
             present[value, order] = guard
             provide(value, order, layouts.get(value, order), guard)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from tilewright.auto.choices import Choice, Decisions, Features, Value, sizes_up_to
@@ -88,7 +88,10 @@ _Sizes = Sequence[tuple[LoopMapping, Sequence[Member]]]
 
 
 def _sizes(planner: Planner, mappings: Sequence[LoopMapping], count: int) -> _Sizes:
-    """Lists, for each mapping, the sizes of its instruction whose calls take the least time."""
+    """Lists, for each mapping, the sizes of its instruction whose calls take the least time.
+
+    One of them has so few rows that these cannot evict each other from the first cache, wherever they lie.
+    """
     found = []
     for mapping in mappings:
         extents = [(name, max(planner.extent(*group), 1)) for name, group in mapping.groups.items()]
@@ -96,8 +99,11 @@ def _sizes(planner: Planner, mappings: Sequence[LoopMapping], count: int) -> _Si
         def cycles(member: Member, extents: Sequence[tuple[str, int]] = extents) -> float:
             return math.prod([math.ceil(n / member.extents[name]) for name, n in extents]) * member.cycles
 
-        if members := sorted(mapping.members, key=cycles)[:count]:
-            found.append((mapping, members))
+        members = sorted(mapping.members, key=cycles)
+        rows = [str(name) for name in mapping.target.axes[-2:-1]]
+        short = (m for m in members if all(m.extents[name] <= planner.target.levels[0].ways for name in rows))
+        if members:
+            found.append((mapping, list(dict.fromkeys([*members[:count], *islice(short, 1)]))))
     return found
 
 
