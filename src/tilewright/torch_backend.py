@@ -12,6 +12,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from tilewright.api.torch_operators import REGISTERED
+from tilewright.driver.parallel import start_workers
 from tilewright.driver.torch_runs import CompiledRun, run_eagerly
 from tilewright.errors import Error
 from tilewright.frontend.torch.decompositions import eager_definitions
@@ -44,6 +45,7 @@ def backend(
         return _in_pytorch(module, "writes to an input that overlaps itself or another")
     if writes_and_reads_storage(module):
         return _in_pytorch(module, "has both in-place writes and operators that depend on strides")
+    start_workers((module.code, [getattr(each, "shape", None) for each in examples]), len(module.graph.nodes))
     keep_layouts(module)
     compiler = aot_autograd(
         fw_compiler=_with_gradients, bw_compiler=_as_it_is, inference_compiler=partial(_compile, float_mode)

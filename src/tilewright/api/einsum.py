@@ -1,4 +1,4 @@
-"""`tw.einsum`."""
+"""Defines `tw.einsum`."""
 
 from functools import lru_cache
 from typing import Any
@@ -19,7 +19,7 @@ _MAX_KEPT = 256
 
 
 def einsum(*operands: Any, out: Any = None, optimize: object = True) -> Any:
-    """As `np.einsum`, compiled for these shapes. The operands are contracted in pairs, in the cheapest order."""
+    """Computes what `np.einsum` does, with code compiled for these shapes. It contracts in the cheapest order."""
     equation, given = equation_of(operands)
     given, wrap = as_arrays(given)
     if any(isinstance(each, np.ma.MaskedArray) for each in given):

@@ -1,4 +1,4 @@
-"""Consecutive nodes of a PyTorch graph as networks, one for each combination of shapes and weights."""
+"""Compiles consecutive nodes of a PyTorch graph into a network for each combination of shapes and weights."""
 
 import logging
 from collections.abc import Collection, Hashable, MutableMapping, Sequence
@@ -39,7 +39,7 @@ logger = logging.getLogger("tilewright.fallback")
 
 
 def run_eagerly(run: Run, values: Values) -> None:
-    """Adds the outputs of a run to the values."""
+    """Runs some nodes in PyTorch, and adds their outputs to the values."""
     own = dict[Node, Any]()
     for node, unneeded in run.last_uses.items():
         args, kwargs = map_arg((node.args, node.kwargs), lambda given: own[given] if given in own else values[given])
@@ -50,7 +50,7 @@ def run_eagerly(run: Run, values: Values) -> None:
 
 
 def _order(strides: Sequence[int]) -> list[int]:
-    """The axes, from the outermost in memory."""
+    """Returns the axes, from the outermost in memory."""
     return sorted(range(len(strides)), key=lambda axis: -strides[axis])
 
 
@@ -63,7 +63,7 @@ def _input_order(tensor: torch.Tensor) -> Sequence[int]:
 
 
 def _dense(tensor: torch.Tensor, is_weight: bool) -> Array:
-    """Its elements with the axes in the order of memory. Only gaps, overlaps and misalignment cost a copy.
+    """Returns a tensor's elements with the axes in memory order. Only gaps, overlaps and misalignment cost a copy.
 
     A weight that is compiled in may be misaligned, as in a mapped checkpoint, since only its bytes are looked at.
     """
@@ -74,19 +74,21 @@ def _dense(tensor: torch.Tensor, is_weight: bool) -> Array:
 
 
 def _result_strides(expected: torch.Tensor) -> tuple[int, ...]:
-    """Those of eager mode's result. Gaps that nobody can see, as in the new contents of a sliced input, are closed."""
+    """Returns the strides of eager mode's result, without gaps that nobody can see, as in a sliced input's update."""
     dense = expected if is_non_overlapping_and_dense_or_false(expected) else torch.empty_like(expected)
     return tuple(dense.stride())
 
 
 @dataclass(frozen=True)
-class _Result:
+class _TensorResult:
+    """Describes an output tensor as eager mode lays it out."""
+
     node: Node
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
     def tensor(self, array: Array) -> torch.Tensor:
-        """The array has the axes in the order of memory. An empty tensor can be resized, as `out=` does."""
+        """Wraps an array whose axes are in memory order. An empty tensor can be resized, as `out=` does."""
         if not array.size:
             return torch.empty_strided(self.shape, self.strides, dtype=torch_type(array.dtype), device="cpu")
         byte_strides = [stride * array.itemsize for stride in self.strides]
@@ -94,14 +96,14 @@ class _Result:
 
 
 @dataclass(frozen=True)
-class _Version:
-    """A run for certain shapes, strides, numbers and weights."""
+class _RunVariant:
+    """Holds the network of some nodes for certain shapes, strides, numbers and weights."""
 
     network: Network
     """It gives the results, and then the conditions under which eager mode raises."""
     checksums: Sequence[Hashable]
     numbers: dict[Node, Any]
-    results: Sequence[_Result]
+    results: Sequence[_TensorResult]
     fed: Sequence[Node]
 
     def run(self, arrays: dict[Node, Array], values: Values) -> bool:
@@ -128,39 +130,42 @@ class CompiledRun:
         self._tensors = [node for node in self._inputs if isinstance(node.meta.get("val"), torch.Tensor)]
         self._weights = dict.fromkeys(n for n in self._tensors if n in static and any(map(_prepares, n.users)))
         self._rebuilds = 0
-        self._versions: dict[Hashable, _Version | None] = {}
+        self._variants: dict[Hashable, _RunVariant | None] = {}
         share_threads()
 
     def __call__(self, values: Values) -> None:
         with torch.no_grad():
             arrays = {node: _dense(values[node], node in self._weights) for node in self._tensors}
         key = tuple((arrays[n].shape, values[n].stride()) if n in arrays else repr(values[n]) for n in self._inputs)
-        version = self._versions.get(key)
+        variant = self._variants.get(key)
         # PyTorch's own counter misses a change through `.data` or NumPy, so every call looks at the bytes.
         checksums = [checksum(arrays[node]) for node in self._weights]
-        if key not in self._versions or (version and version.checksums != checksums):
+        if key not in self._variants or (variant and variant.checksums != checksums):
             with compiler_lock():
-                version = self._add(key, values, arrays)
-        if version is None or not version.run(arrays, values):
+                variant = self._add(key, values, arrays)
+        if variant is None or not variant.run(arrays, values):
             run_eagerly(self._run, values)
 
-    def _add(self, key: Hashable, values: Values, arrays: dict[Node, Array]) -> _Version | None:
-        self._rebuilds += key in self._versions
+    def _add(self, key: Hashable, values: Values, arrays: dict[Node, Array]) -> _RunVariant | None:
+        self._rebuilds += key in self._variants
         if self._rebuilds == _MAX_REBUILDS:
-            self._weights, self._versions, self._rebuilds = {}, {}, self._rebuilds + 1
+            self._weights = {}
+            self._variants = {}
+            self._rebuilds += 1
             arrays |= {node: _dense(values[node], False) for node in arrays}
-        version = self._build(values, arrays)
-        self._versions = dict([*self._versions.items()][1 - _MAX_KEPT :]) | {key: version}
-        return version
+        variant = self._build(values, arrays)
+        self._variants = dict([*self._variants.items()][1 - _MAX_KEPT :]) | {key: variant}
+        return variant
 
-    def _build(self, values: Values, arrays: dict[Node, Array]) -> _Version | None:
-        """PyTorch runs it first. That shows the strides of the results, and raises for arguments that it rejects."""
+    def _build(self, values: Values, arrays: dict[Node, Array]) -> _RunVariant | None:
+        """Compiles the nodes. PyTorch runs them first, which shows the results' strides and rejects bad arguments."""
         expected = dict(values)
         run_eagerly(self._run, expected)
         graph = Graph(saves_products=True, mode=self._mode, translate=translate_routine)
         known = {node: values[node] for node in self._inputs}
         fed = dict[Node, Value]()
-        outputs, results = [], []
+        outputs = []
+        results = []
         try:
             with _disable_current_modes(), graph.building():
                 tracer = Tracer()
@@ -177,14 +182,14 @@ class CompiledRun:
                     if isinstance(fake := known[node], torch.Tensor):
                         strides = _result_strides(expected[node])
                         outputs.append(transpose(as_value(tracer.value_of(fake)), _order(strides)))
-                        results.append(_Result(node, tuple(fake.shape), strides))
+                        results.append(_TensorResult(node, tuple(fake.shape), strides))
         except Error as error:
             logger.warning("A graph runs in PyTorch for these shapes, since at %s %s.", graph.label, error)
             return None
         outputs += map(as_value, dict.fromkeys(tracer.errors))
         network = Network("graph", graph, list(fed.values()), outputs, HOST, across=True, progress=None)
         numbers = {node: known[node] for node in self._run.outputs if not isinstance(known[node], torch.Tensor)}
-        return _Version(network, [checksum(arrays[node]) for node in self._weights], numbers, results, list(fed))
+        return _RunVariant(network, [checksum(arrays[node]) for node in self._weights], numbers, results, list(fed))
 
 
 def _prepares(node: Node) -> bool:
