@@ -3,7 +3,7 @@
 Subscripts are in terms of the loop variables, with the blocks' bindings applied.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
 from tilewright.ir.bounds import Ranges, ranges_of
@@ -12,10 +12,10 @@ from tilewright.ir.caching import memoized, remembered
 from tilewright.ir.expr import Constraint, Junction, Load, Select, at_least, conjuncts, in_range, is_affine, negation
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
 from tilewright.ir.inits import from_anchor, init_block, reducing_variables
-from tilewright.ir.node import N, Node, contains
+from tilewright.ir.node import N, Node
 from tilewright.ir.program import MAX_SIZE, Program
 from tilewright.ir.reductions import reduction_of
-from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Origin, Stmt, Store, While, jump_targets
+from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Origin, Stmt, Store, While, jump_targets, read_by
 from tilewright.ir.stmt import Iterator as BlockIterator
 from tilewright.ir.substitute import substitute
 
@@ -255,46 +255,52 @@ def accesses_of(node: Stmt, context: Context) -> list[Access]:
     return [access for inner, where in contexts_of(node, context) for access in own_accesses(inner, where)]
 
 
-def own_accesses(node: Stmt, context: Context) -> list[Access]:
-    """Lists the accesses of a statement's own expressions, without those of the statements inside it."""
+def own_accesses(node: Stmt, context: Context, only: Set[str] | None = None) -> list[Access]:
+    """Lists the accesses of a statement's own expressions, without those of the statements inside it.
+
+    With `only`, it lists just those to these buffers.
+    """
     match node:
         case Store(buffer, indices, value):
-            target = tuple(map(context.resolve, indices))
             reduction = reduction_of(node)
+            read = loads(context, reduction.term if reduction else value, *indices, only=only)
+            if only is not None and buffer.name not in only:
+                return read
+            target = tuple(map(context.resolve, indices))
             family = reduction.family if reduction else None
             own = [Access(buffer, target, False, context, family, node.is_ordered)] if reduction else []
-            read = loads(context, reduction.term if reduction else value, *indices)
             return [*own, *read, Access(buffer, target, True, context, family, node.is_ordered)]
-        case Loop(axes):
-            return loads(context.at(-1), *axes) if any(has_data(a.start) or has_data(a.stop) for a in axes) else []
+        case Loop(axes) if any(has_data(axis.start) or has_data(axis.stop) for axis in axes):
+            return loads(context.at(-1), *axes, only=only)
         case If(condition):
-            return loads(context.at(-1), condition)
+            return loads(context.at(-1), condition, only=only)
         case While(condition):
-            return loads(_repeating(context).at(-1), condition)
+            return loads(_repeating(context).at(-1), condition, only=only)
     return []
 
 
-def loads(context: Context, *roots: Node) -> list[Access]:
+def loads(context: Context, *roots: Node, only: Set[str] | None = None) -> list[Access]:
     """Lists the loads in some expressions, each under the conditions of the selects around it."""
     found: list[Access] = []
     for node in roots:
-        if not contains(Load, node):
+        if not (read := read_by(node)) or (only is not None and read.isdisjoint(only)):
             continue
         match node:
             case Load(buffer, indices):
-                found += loads(context, *indices)
-                found.append(Access(buffer, tuple(map(context.resolve, indices)), False, context))
+                found += loads(context, *indices, only=only)
+                if only is None or buffer.name in only:
+                    found.append(Access(buffer, tuple(map(context.resolve, indices)), False, context))
             case Select(condition, then, otherwise):
-                found += loads(context, condition)
-                found += loads(context.given(condition), then)
-                found += loads(context.given(negation(condition)), otherwise)
+                found += loads(context, condition, only=only)
+                found += loads(context.given(condition), then, only=only)
+                found += loads(context.given(negation(condition)), otherwise, only=only)
             case Junction(word, operands) if not is_affine(node):
                 lazy = context
                 for operand in operands:
-                    found += loads(lazy, operand)
+                    found += loads(lazy, operand, only=only)
                     lazy = lazy.given(operand if word == "and" else negation(operand))
             case _:
-                found += loads(context, *node.children())
+                found += loads(context, *node.children(), only=only)
     return found
 
 

@@ -92,7 +92,7 @@ class Site(Generic[S]):
             return not buffers.isdisjoint(touched_by(node))
 
         users = contexts_of(self.node, self.context, enters) if enters(self.node) else ()
-        return [access for user in users for access in own_accesses(*user) if access.buffer.name in buffers]
+        return [access for user in users for access in own_accesses(*user, only=buffers)]
 
     def children(self, test: Callable[[Stmt], bool] = bool) -> Iterator["Site[Stmt]"]:
         """Yields the statements directly inside it that pass a test."""
