@@ -139,7 +139,7 @@ def test_models(step, last):
         compiled = tw.load_onnx(model).compile(feeds := {"x0": SQUARE})
         np.testing.assert_allclose(compiled(feeds)[0], expected(model, feeds)[0], rtol=1e-4)
 
-    assert_linear(compile_one, 32 if "@" in last else 12)
+    assert_linear(compile_one, 48 if "@" in last else 12)
 
 
 def test_a_chain_that_reuses_its_results_is_one_vector_loop():

@@ -16,7 +16,7 @@ from tilewright.ir.expr import Constraint, Load, can_fail
 from tilewright.ir.growth import grows_too_much
 from tilewright.ir.index import ZERO, Expr, Index, index
 from tilewright.ir.nests import variable_bounds
-from tilewright.ir.node import Node, find, node_count, remembered, rewrite
+from tilewright.ir.node import Node, find, node_count, remembered
 from tilewright.ir.stmt import read_by
 from tilewright.ir.substitute import fold, substitute
 from tilewright.targets.cpu import PORTABLE
@@ -86,9 +86,12 @@ def _inlined(stage: Stage, value: Value) -> Expr:
     element = cache(value.at)
 
     def visit(node: Any) -> Any:
+        if value.name not in read_by(node):
+            return node
+        node = node.map(visit)
         return element(node.indices) if isinstance(node, Load) and node.buffer == value.buffer else fold(node)
 
-    return simplify(rewrite(stage.formula, visit), stage.value.ranges)
+    return simplify(visit(stage.formula), stage.value.ranges)  # type: ignore[no-any-return]
 
 
 def _is_too_large(value: Value, readers: Mapping[Stage, Expr]) -> bool:
@@ -126,7 +129,7 @@ def _evaluations(stage: Stage, value: Value) -> int:
     if len(stage.loads) <= _FEW_PARTS or is_view(value.formula) or not policy_for(value).is_cheap(value.formula):
         return stage.value.instances
     total = 0
-    for read in (read for read in loads(Context(), stage.formula) if read.buffer == value.buffer):
+    for read in loads(Context(), stage.formula, only={value.name}):
         limits = [c.index for c in read.context.conditions if isinstance(c, Constraint) and len(c.variables) == 1]
         bounds = ((n, *variable_bounds(limits, name)) for name, n in (stage.value.axes | stage.value.steps).items())
         total += math.prod(

@@ -283,7 +283,7 @@ def loads(context: Context, *roots: Node, only: Set[str] | None = None) -> list[
     """Lists the loads in some expressions, each under the conditions of the selects around it."""
     found: list[Access] = []
     for node in roots:
-        if not (read := read_by(node)) or (only is not None and read.isdisjoint(only)):
+        if not _reads_any(node, only):
             continue
         match node:
             case Load(buffer, indices):
@@ -292,8 +292,9 @@ def loads(context: Context, *roots: Node, only: Set[str] | None = None) -> list[
                     found.append(Access(buffer, tuple(map(context.resolve, indices)), False, context))
             case Select(condition, then, otherwise):
                 found += loads(context, condition, only=only)
-                found += loads(context.given(condition), then, only=only)
-                found += loads(context.given(negation(condition)), otherwise, only=only)
+                for side, taken in (then, condition), (otherwise, negation(condition)):
+                    if _reads_any(side, only):
+                        found += loads(context.given(taken), side, only=only)
             case Junction(word, operands) if not is_affine(node):
                 lazy = context
                 for operand in operands:
@@ -302,6 +303,11 @@ def loads(context: Context, *roots: Node, only: Set[str] | None = None) -> list[
             case _:
                 found += loads(context, *node.children(), only=only)
     return found
+
+
+def _reads_any(node: Node, buffers: Set[str] | None) -> bool:
+    read = read_by(node)
+    return bool(read) if buffers is None else not read.isdisjoint(buffers)
 
 
 def by_buffer(found: Iterable[Access]) -> Mapping[str, list[Access]]:

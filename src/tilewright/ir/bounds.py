@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any, cast
 
-from tilewright.ir.caching import memoized
+from tilewright.ir.caching import memoized, remembered
 from tilewright.ir.dtypes import INT64, DType, is_float, is_integer, limits
 from tilewright.ir.expr import FALSE, TRUE, Cast, Const, Constraint, Load, Op, Select, Within
 from tilewright.ir.index import (
@@ -21,7 +21,7 @@ from tilewright.ir.index import (
     index,
     of_atom,
 )
-from tilewright.ir.node import N, Node, contains
+from tilewright.ir.node import N, Node
 from tilewright.ir.program import MAX_SIZE, Program
 from tilewright.ir.stmt import Axis, Iterator
 from tilewright.ir.substitute import fold
@@ -59,9 +59,14 @@ def interval(value: Index, ranges: Ranges) -> Interval:
     return low, high
 
 
+@remembered
+def _depends_on_data(node: Node) -> bool:
+    return has_data(node) if isinstance(node, Index) else any(map(_depends_on_data, node.children()))
+
+
 def _relevant(value: Expr, ranges: Ranges) -> _RangeList:
     """Picks the ranges on which an expression's bounds depend, so that an answer holds in other loop nests too."""
-    if contains(Load, value):
+    if _depends_on_data(value):
         return tuple(ranges.items())
     own = [(name, ends) for name in value.variables if (ends := ranges.get(name))]
     pending = [bound for _, ends in own for bound in ends if bound.terms]
@@ -255,19 +260,18 @@ def simplify(root: N, ranges: Ranges) -> N:
             if (ends := ranges.get(name)) and ends[0] is ends[1]:
                 return cast(N, _simplified(node, _relevant(node, ranges)))
         return root
-    if isinstance(node, Index | Constraint):
+    if isinstance(node, Expr):
         return cast(N, _simplified(node, _relevant(node, ranges)))
-    changed = node.map(partial(simplify, ranges=ranges))
-    return root if changed is root else cast(N, fold(changed))
+    return root.map(partial(simplify, ranges=ranges))
 
 
 @memoized
-def _simplified(value: Index | Constraint, relevant: _RangeList) -> Node:
+def _simplified(value: Expr, relevant: _RangeList) -> Node:
     ranges = dict(relevant)
     if isinstance(value, Index):
         return _simplified_index(value, ranges)
-    gap = simplify(value.index, ranges)
-    condition = value if gap is value.index else fold(Constraint(gap, value.equality))
+    changed = value.map(partial(simplify, ranges=ranges))
+    condition = value if changed is value else fold(changed)
     if isinstance(condition, Constraint):
         low, high = interval(condition.index, ranges)
         if high < 0 or (condition.equality and low > 0):
