@@ -37,7 +37,7 @@ serve(int(sys.argv[1]), sys.argv[2], sys.argv[3], float(sys.argv[4]))
 
 _POOL_IDLE_SECONDS = 20
 _PARENT_CHECK_SECONDS = 0.5
-_ALLOCATIONS_PER_COLLECTION = 100_000
+_ALLOCATIONS_PER_COLLECTION = 1_000_000
 
 
 class WorkerLost(Exception):
@@ -192,7 +192,7 @@ def serve(parent: int, folder: str, module: str, idle_seconds: float) -> NoRetur
     answers = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
     tempfile.tempdir = folder or None
-    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)  # the compiler makes few cycles
+    gc.set_threshold(_ALLOCATIONS_PER_COLLECTION)
     import_module(module)
     gc.freeze()
     with suppress(EOFError, pickle.UnpicklingError, BrokenPipeError):

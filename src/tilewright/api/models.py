@@ -13,7 +13,7 @@ import numpy as np
 
 from tilewright.api.kernel import Kernel
 from tilewright.driver.export import export_network
-from tilewright.driver.lock import compiler_lock
+from tilewright.driver.lock import collecting_seldom, compiler_lock
 from tilewright.driver.machine import Machine
 from tilewright.driver.parallel import start_workers
 from tilewright.errors import Error
@@ -140,7 +140,8 @@ def load_onnx(
         size = os.path.getsize(model)
         start_workers((os.path.basename(model), size, machine, mode), size // _BYTES_PER_OPERATOR)
     try:
-        models = import_module("tilewright.driver.onnx_models")
+        with collecting_seldom():
+            models = import_module("tilewright.driver.onnx_models")
     except ModuleNotFoundError as error:
         raise Error(f'models need the package {error.name}. Install it with the extra "onnx" of tilewright.') from None
     return Model(models.OnnxModel(model, machine, mode, layouts == "graph", progress))

@@ -8,27 +8,47 @@ from contextlib import contextmanager
 
 from tilewright.limits import within_stack
 
-_ALLOCATIONS_PER_COLLECTION = 100_000
+_OBJECTS_PER_COLLECTION = 1_000_000
+_MANY_OBJECTS = 30_000
 
 _lock = threading.RLock()
+_unexamined_objects = 0
 
 
 @contextmanager
 def compiler_lock() -> Iterator[None]:
     """Holds the lock, and refuses a program that would overflow Python's stack meanwhile."""
-    with _lock, within_stack(), _collecting_seldom():
+    with _lock, within_stack(), collecting_seldom():
         yield
 
 
 @contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """Collects garbage less often, since searching a long program for cycles would add a tenth to its compile time."""
+def collecting_seldom() -> Iterator[None]:
+    """Collects garbage less often, since searching the compiler's nodes for cycles would add a fifth to its time."""
     before = gc.get_threshold()
-    gc.set_threshold(before[0] and max(before[0], _ALLOCATIONS_PER_COLLECTION))
+    if not 0 < before[0] < _OBJECTS_PER_COLLECTION:
+        yield
+        return
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     try:
         yield
     finally:
+        _promote_young_objects()
         gc.set_threshold(*before)
+
+
+def _promote_young_objects() -> None:
+    """Moves many new objects straight to the oldest generation, or the next collections would each search them all."""
+    global _unexamined_objects
+    young = gc.get_count()[0]
+    if young < _MANY_OBJECTS or gc.get_freeze_count():
+        return
+    gc.freeze()
+    gc.unfreeze()
+    _unexamined_objects += young
+    if _unexamined_objects > _OBJECTS_PER_COLLECTION:  # Python does not count them toward its next full collection
+        _unexamined_objects = 0
+        gc.collect()
 
 
 def _renew() -> None:
