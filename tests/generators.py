@@ -305,7 +305,13 @@ class StepDrawer:
         s.cache_padded(self.name, self.read, at=self.at, last=choose([-1, 0]))
 
     def step_fill_skipped(self, s, choose):
-        s.fill_skipped(self.name, self.read, self.at)
+        s.fill_skipped(self.name, self.read, self.at, choose([[], self.some(1)]))
+
+    def step_if_convert(self, s, choose):
+        s.if_convert(self.name, choose([None, 2]), self.at)
+
+    def step_speculate(self, s, choose):
+        s.speculate(self.name, self.at)
 
     def step_version(self, s, choose):
         s.version(self.name, [self.read], choose(["finite", "normal"]), self.at)

@@ -7,12 +7,13 @@ bounds of the loops or their order. A loop gets its role only from the operands 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.ir.expr import Load
+from tilewright.ir.accesses import contexts_of
+from tilewright.ir.expr import Load, Select, conjuncts, constant_value, negation
 from tilewright.ir.index import Expr, atom_variables
 from tilewright.ir.node import find
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Block, Store
+from tilewright.ir.stmt import Block, Stmt, Store
 from tilewright.ir.substitute import substitute
 
 
@@ -71,6 +72,39 @@ def block_contraction(site: Site[Block], loops: Sequence[str] | None = None) -> 
     names = [axis.name for axis in site.axes if axis.extent.constant != 1 and (loops is None or axis.name in loops)]
     private = site.context.names[: site.context.private_depth(store.buffer.name) or 0]
     return store_contraction(store, names, private)
+
+
+def contractions_under(site: Site[Stmt], depth: int = 0) -> list[Contraction]:
+    """Finds the contraction of each store under a statement, in the loops around it but the `depth` outermost."""
+    found = []
+    for node, context in contexts_of(site.node, site.context):
+        if isinstance(node, Store) and not context.init:
+            loops = [axis.name for axis in context.axes[depth:] if axis.extent.constant != 1]
+            private = context.names[: context.private_depth(node.buffer.name) or 0]
+            found.append(store_contraction(substitute(node, dict(context.bindings)), loops, private))
+    return [contraction for contraction in found if contraction]
+
+
+def masked_term(store: Store, strict: bool) -> tuple[tuple[Expr, ...], Expr]:
+    """Splits the term of a reduction into the conditions under which it changes the result, and its value there.
+
+    Unless the program is `strict`, a sum ignores zeros of either sign.
+    """
+    if not (reduction := reduction_of(store)):
+        return (), store.value
+
+    def is_ignored(value: Expr) -> bool:
+        return value == reduction.identity or (reduction.family == "add" and not strict and constant_value(value) == 0)
+
+    masks, term = list[Expr](), reduction.term
+    while isinstance(term, Select) and (is_ignored(term.otherwise) or is_ignored(term.then)):
+        if is_ignored(term.otherwise):
+            masks.append(term.condition)
+            term = term.then
+        else:
+            masks.append(negation(term.condition))
+            term = term.otherwise
+    return conjuncts(*masks), term
 
 
 def _indexes(loop: str, load: Load) -> bool:

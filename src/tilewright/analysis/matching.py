@@ -4,15 +4,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import permutations
+from typing import Any
 
 from tilewright.analysis.dependences import agreeing, any_conflict, carried
 from tilewright.ir.accesses import accesses, block_context
-from tilewright.ir.bounds import fits_type, ranges_of, simplify
+from tilewright.ir.bounds import Ranges, fits_type, ranges_of, simplify
 from tilewright.ir.expr import Cast, Load, Op, Select, conjuncts, is_affine
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.nests import axes_of, perfect_nest
-from tilewright.ir.node import find
+from tilewright.ir.node import Node, find, rewrite
 from tilewright.ir.notation import expr_text
 from tilewright.ir.reductions import commutes, keeps_order
 from tilewright.ir.stmt import Axis, Block, Body, Store, variables_of
@@ -91,6 +92,25 @@ def match(block: Block, intrinsic: Intrinsic, strict: bool) -> Match | Mismatch:
                 if found := _operands(pairs, meaning, nest, order):
                     return _hazard(block, found, strict) or found
     return Mismatch(f"The instruction computes {formula(meaning)}, and the block {formula(nest)}.")
+
+
+def without_divisions(store: Store, ranges: Ranges) -> Store:
+    """Returns a store without the quotients and remainders in its subscripts that the loops' ranges decide."""
+
+    def simpler(value: Index) -> Index:
+        is_divided = any(atom.form in ("//", "%") for atom in value.compounds)
+        return simple if is_divided and not (simple := simplify(value, ranges)).compounds else value
+
+    def visit(node: Any) -> Any:
+        return replace(node, indices=tuple(map(simpler, node.indices))) if isinstance(node, Load | Store) else node
+
+    return rewrite(store, visit) if any(value.compounds for value in find(Index, store)) else store
+
+
+def has_gather(*roots: Node) -> bool:
+    """Says whether the subscript of some access depends on data."""
+    found: list[Load | Store] = [*find(Load, *roots), *find(Store, *roots)]
+    return any(has_data(value) for access in found for value in access.indices)
 
 
 def formula(nest: FlatNest) -> str:

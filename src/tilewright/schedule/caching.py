@@ -1,6 +1,7 @@
 """Primitives that copy the box of a buffer that a tile uses into a temporary."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tilewright.analysis.coverage import first_use, unwritten_read
 from tilewright.analysis.dependences import any_conflict
@@ -22,7 +23,7 @@ from tilewright.ir.expr import (
 )
 from tilewright.ir.footprint import Span, footprint
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
-from tilewright.ir.nests import nest, own_iterators, undecided
+from tilewright.ir.nests import loosened, nest, own_iterators, undecided
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
@@ -40,6 +41,7 @@ def _box_copy(
     name: str,
     store: Callable[[tuple[Index, ...]], Store],
     shape: Sequence[Index],
+    guards: Sequence[Expr] = (),
 ) -> Stmt:
     """A copy block, in loops of its own, that runs `store` for each coordinate in the spans and inside `shape`."""
     axes = [Axis(names.value(f"{name}_{n}"), ZERO, span.extent) for n, span in enumerate(spans)]
@@ -53,7 +55,7 @@ def _box_copy(
         names.block(name),
         (*own_iterators(region.axes), *own),
         (store(tuple(index(it.name) for it in own)),),
-        undecided(needed, {**region.context.ranges, **ranges_of(own)}),
+        undecided([*guards, *needed], {**region.context.ranges, **ranges_of(own)}),
         undecided(inside, {**region.context.ranges, **ranges_of(axes)}),
         copy=True,
         origin=next((inner.node.origin for inner in region.below(Block)), None),
@@ -101,7 +103,12 @@ def cache_read(
     region = region_of(site, at, action)
     spans = footprint(_reads(site, region, source, action), region.context.ranges)
     cache = Buffer(names.value(f"{buffer}_{checked_memory(memory)}"), source.dtype, source.shape, memory)
-    copy = _box_copy(region, spans, names, cache.name, lambda at: Store(cache, at, Load(source, at)), source.shape)
+    inner = ranges_of(site.axes[len(region.axes) :])
+    conditions = () if site.node.init else site.context.inside(site.node).conditions[len(region.context.conditions) :]
+    guards = [loosened(condition, inner, site.context.ranges) for condition in conditions]
+    copy = _box_copy(
+        region, spans, names, cache.name, lambda at: Store(cache, at, Load(source, at)), source.shape, guards
+    )
     reading = _with_loads_from(site.node, source, cache)
     region = region_of(find_block(site.replaced(reading), block), at, action)
     return _finished(region.replaced(copy, region.node, declaring=(cache,)), source, site, action), find(Block, copy)[
@@ -194,7 +201,9 @@ def _cached(
     writes = [access for access in found if access.write]
     back = move(writes, f"{copy.name}_store", copy, source) if writes else []
     inner = [redirect(own.node, source.name, lambda indices: Load(copy, indices)) for own in regions]
-    staged = [access for access in accesses([*inner, *back], region.context) if access.buffer == copy]
+    staged = [
+        access for access in accesses([*inner, *back], replace(region.context, certain=True)) if access.buffer == copy
+    ]
     certain = [access for access in staged if access.write and access.exact]
     reads = (read for read in staged if not read.write)
     is_needed = any(not read.exact or first_use(read, certain, {}, depth) is not None for read in reads)

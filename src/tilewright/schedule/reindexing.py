@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.analysis.dependences import Pair, any_conflict, differ
+from tilewright.analysis.matching import has_gather, without_divisions
 from tilewright.analysis.messages import conflict_text
 from tilewright.analysis.proofs import range_conditions
 from tilewright.ir.bounds import Ranges, extreme, fits_type, ranges_of, simplify, size_ranges
@@ -17,6 +18,7 @@ from tilewright.ir.expr import (
     Load,
     Op,
     Select,
+    at_least,
     can_fail,
     cast_to,
     conjunction,
@@ -27,7 +29,7 @@ from tilewright.ir.expr import (
     less,
     select,
 )
-from tilewright.ir.index import ZERO, Expr, Index, has_data, index
+from tilewright.ir.index import ZERO, Expr, Index, index
 from tilewright.ir.inits import reducing_variables
 from tilewright.ir.nests import loosened, nest, own_iterators, undecided
 from tilewright.ir.node import Node, find
@@ -97,8 +99,9 @@ def reindex(
         and not _init_can_move(site, region_of(site, at, action))
     ):
         program = decomposed(program, [block])
-    site = rebase(program, block)
+    site = _simplified(rebase(program, block))
     assert site.node.store
+    operand = without_divisions(replace(site.node.store, value=operand), site.context.ranges).value
     if factor is not None:
         operand = _part(site, site.node.store, factor, buffer, action)
     kept = DTYPES.get(dtype) if isinstance(dtype, str) else None
@@ -110,6 +113,24 @@ def reindex(
         raise refusal(action, site, "Only the target of a floating-point sum whose order is free can be partial.")
     region = region_of(site, at, action)
     return staged(site, region, operand, buffer, positions, checked_memory(memory), action, kept, bool(partial))
+
+
+def _simplified(site: Site[Block]) -> Site[Block]:
+    """Drops the inner loops from the subscripts and the conditions of a block where only whole tiles of them count."""
+    block, ranges = site.node, site.context.ranges
+    assert block.store
+    domain = tuple(_by_tiles(condition, ranges) for condition in block.domain)
+    simple = replace(block, body=(without_divisions(block.store, ranges),), domain=domain)
+    return site if simple == block else find_block(site.replaced(simple), block.name)
+
+
+def _by_tiles(condition: Expr, ranges: Ranges) -> Expr:
+    """Returns `k_outer <= 2 * i` for `4 * k_outer + k_inner <= 8 * i + 3`, if `k_inner` stays below 4."""
+    if isinstance(condition, Constraint) and not condition.equality and not condition.index.compounds:
+        for size in sorted({abs(factor) for _, factor in condition.index.terms} - {1}, reverse=True):
+            if not (tiles := simplify(condition.index // size, ranges)).compounds and tiles.terms:
+                return at_least(tiles, 0)
+    return condition
 
 
 def _init_can_move(site: Site[Block], region: Site[Stmt]) -> bool:
@@ -168,9 +189,7 @@ def staged(
     is_target, inner = operand == store.target, site.axes[len(region.axes) :]
     if positions is None:
         positions = [index(a.name) for a in inner if a.name in operand.variables and a.extent.constant != 1]
-    if any(map(has_data, find(Index, operand))) or read_by(operand).intersection(
-        b.name for b in temporaries_of(region.node)
-    ):
+    if has_gather(operand) or read_by(operand).intersection(b.name for b in temporaries_of(region.node)):
         raise refusal(action, site, "The operand depends on data, or exists only inside the loops.")
     reducing = reducing_variables(block) if is_target and block.init else frozenset()
     if not is_target and not _is_always_read(operand, store.value):

@@ -18,6 +18,7 @@ from tilewright.schedule.full_tiles import FullTileSteps
 from tilewright.schedule.handles import find_block, find_buffer
 from tilewright.schedule.loop_kinds import LoopKindSteps
 from tilewright.schedule.loop_ranges import LoopRangeSteps
+from tilewright.schedule.masks import MaskSteps
 from tilewright.schedule.online.merging import OnlineReductionSteps
 from tilewright.schedule.padding import PaddingSteps
 from tilewright.schedule.pipelining import PipeliningSteps
@@ -44,6 +45,7 @@ class Schedule(
     CachingSteps,
     ReindexingSteps,
     PaddingSteps,
+    MaskSteps,
     VersionSteps,
     PipeliningSteps,
     StorageSteps,

@@ -9,15 +9,16 @@ from tilewright.auto.accelerator.measures import Allowance, accelerator_of, leng
 from tilewright.auto.accelerator.product_tiles import RESULT_STRIPS, ProductTile, best_tile
 from tilewright.auto.accelerator.routes import route
 from tilewright.auto.accelerator.tiles import bind_to_cores, share_among_cores
-from tilewright.auto.context import Planner
-from tilewright.auto.contraction.driver import find_mappings, open_blocks, tensorize
+from tilewright.auto.context import Declined, Planner
+from tilewright.auto.contraction.driver import find_mappings, open_blocks, tensorize, through_branch
 from tilewright.auto.contraction.hooks import Staging, Tensorizer, TiledNest, TilePlan
 from tilewright.auto.contraction.mappings import Group, LoopMapping, MappedOperand, family_of
-from tilewright.auto.contraction.prepare import normalize
+from tilewright.auto.contraction.normalization import normalize
 from tilewright.auto.contraction.steps import run_on, split_group
 from tilewright.ir.expr import constant_value
+from tilewright.ir.node import find
 from tilewright.ir.reductions import keeps_order
-from tilewright.ir.stmt import written_by
+from tilewright.ir.stmt import If, written_by
 from tilewright.lower.accelerator.boxes import padded_source, position
 from tilewright.targets.intrinsics.families import Family
 
@@ -29,10 +30,23 @@ _MAPPINGS = 3
 
 def normalize_contractions(planner: Planner) -> None:
     """Normalizes products before any nest is placed, since that adds nests which have to be placed too."""
-    for block, loops in open_blocks(planner) if accelerator_of(planner).scalar else ():
+    tensorizer = _MatrixUnits(planner, Allowance(1, 1))
+
+    def normalizes(block: str, loops: list[str]) -> bool:
+        if not any(find_mappings(planner, block, loops, tensorizer, is_normalized=False)):
+            return False
+        with planner.attempt() as outcome:
+            loops = normalize(planner, block, loops, tensorizer)
+            if all(mapping.skips_terms for mapping in find_mappings(planner, block, loops, tensorizer)):
+                raise Declined("no matrix unit can take it afterwards.")
+            if find(If, planner.program) and not accelerator_of(planner).scalar:
+                raise Declined("choosing between two versions needs a scalar unit.")
+        return not outcome.refusal
+
+    for block, loops in open_blocks(planner):
         site = planner.block(block)
-        if len(site.path) == len(site.scope) and matrix_mappings(planner, block, loops):
-            normalize(planner, block, loops)
+        if len(site.path) == len(site.scope):
+            through_branch(planner, block, loops, tensorizer, normalizes)
 
 
 def matrix_mappings(planner: Planner, block: str, loops: Sequence[str]) -> list[LoopMapping]:

@@ -12,7 +12,7 @@ from tilewright.auto.accelerator.routes import route_new
 from tilewright.auto.accelerator.tiles import Sizes, bind_to_cores, share_among_cores, split_into_tiles, tile_sizes
 from tilewright.auto.accelerator.vectors import map_vectors
 from tilewright.auto.context import Declined, Planner
-from tilewright.auto.contraction.prepare import isolate
+from tilewright.auto.contraction.isolation import isolate
 from tilewright.auto.fusion.producers import fusible
 from tilewright.errors import Error, ScheduleError
 from tilewright.ir.accesses import by_buffer

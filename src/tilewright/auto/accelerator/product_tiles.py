@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of
 from tilewright.auto.accelerator.tiles import granule
 from tilewright.auto.context import Planner
-from tilewright.auto.contraction.mappings import Group, LoopMapping, MappedOperand
+from tilewright.auto.contraction.mappings import LoopMapping, MappedOperand
 
 RESULT_STRIPS = 4
 """Results leave in this many strips, so that the links on their way overlap."""
@@ -32,7 +32,7 @@ def best_tile(planner: Planner, mapping: LoopMapping, allowance: Allowance, is_s
     `is_summed` says that the vector unit adds the results to something else. Arrays hold all sizes at once.
     """
     target, member, spatial = accelerator_of(planner), mapping.members[0], mapping.target.axes
-    options = {n: _sizes(planner, group, member.extents[n], n not in spatial) for n, group in mapping.groups.items()}
+    options = {name: _sizes(planner, mapping, name) for name in mapping.groups}
     size = dict(zip(options, np.ix_(*(np.array(own, float) for own in options.values())), strict=True))
     count = {name: np.ceil(planner.extent(*group) / size[name]) for name, group in mapping.groups.items()}
     tiles = planner.extent(*mapping.batch) * math.prod(count[name] for name in count if name in spatial)
@@ -88,13 +88,21 @@ def _distinct(planner: Planner, mapping: LoopMapping, use: MappedOperand, size: 
     return part / np.where(is_kept, turns, 1)
 
 
-def _sizes(planner: Planner, group: Group, unit: int, reduces: bool) -> list[int]:
-    """Lists the multiples of `unit` that divide loops into nearly equal parts, and a fused reduction into boxes."""
+def _sizes(planner: Planner, mapping: LoopMapping, name: str) -> list[int]:
+    """Lists the sizes along a loop of the instruction that divide the workload's loops into nearly equal parts.
+
+    If possible, they divide a fused reduction into boxes, and end where the results of another batch begin.
+    """
+    group, unit = mapping.groups[name], mapping.members[0].extents[name]
     extent, last = planner.extent(*group), group[-1].name
     part = math.lcm(unit, granule(planner, planner.loop(last), last))
     count = -(-extent // part)
     whole = -(-extent // unit) * unit
     sizes = sorted({whole, *(part * -(-count // parts) for parts in range(2, count + 1))})[:_MAX_OPTIONS]
-    ends = [planner.extent(*group[n:]) for n in range(1, len(group))]
-    boxes = [n for n in sizes if all(n % end == 0 or end % n == 0 for end in ends)]
-    return boxes if reduces and boxes else sizes
+    if name not in mapping.target.axes:
+        ends = [planner.extent(*group[n:]) for n in range(1, len(group))]
+        return [n for n in sizes if all(n % end == 0 or end % n == 0 for end in ends)] or sizes
+    subscripts = (value.variables for value in mapping.target.loads[0].indices if last in value.variables)
+    if any(axis.name in names for names in subscripts for axis in mapping.batch):
+        return [n for n in sizes if extent % n == 0] or sizes
+    return sizes

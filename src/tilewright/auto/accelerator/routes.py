@@ -55,9 +55,12 @@ def _stage(
 ) -> None:
     s, site, target = planner.schedule, planner.block(block), accelerator_of(planner)
     is_written = buffer.name in written_by(site.node)
-    for ends in [(buffer.memory, memory), (memory, buffer.memory)][: 1 + is_written]:
-        if not target.route(*ends):
-            raise ScheduleError("no links lead from {} to {}.".format(*map(target.named, ends)))
+    directions = [(memory, buffer.memory)] if is_written else []
+    if buffer.name in read_by(site.node):
+        directions.append((buffer.memory, memory))
+    for source, destination in directions:
+        if not target.route(source, destination):
+            raise ScheduleError(f"no links lead from {target.named(source)} to {target.named(destination)}.")
     depth, known = _depth(planner, site.node, buffer, memory, rank, allowance, spare), s.blocks()
     at = site.loops[depth - 1].name if depth else None
     if is_written:

@@ -4,13 +4,14 @@
 takes the steps of a plan. All that differs between targets is behind the two classes of `hooks`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.direct import DirectPlan, run_directly
 from tilewright.auto.contraction.hooks import Tensorizer, TiledNest, TilePlan
+from tilewright.auto.contraction.isolation import convert_branch, hides_product, isolate
 from tilewright.auto.contraction.mappings import LoopMapping, MappedOperand, companions, mappings, workload
-from tilewright.auto.contraction.prepare import guard_subnormals, isolate, normalize
+from tilewright.auto.contraction.normalization import guard_subnormals, idealized, normalize
 from tilewright.auto.contraction.steps import current_value, order_loops, stage_input
 from tilewright.ir.expr import Load
 from tilewright.ir.reductions import reduction_of
@@ -32,50 +33,81 @@ def open_blocks(planner: Planner) -> Iterator[tuple[str, list[str]]]:
 
 def tensorize(planner: Planner, block: str, loops: Sequence[str], tensorizers: Sequence[Tensorizer]) -> bool:
     """Runs a block's innermost loops, at most `loops`, on the first kind of instruction that can take them."""
-    for tensorizer in tensorizers:
-        first = next(find_mappings(planner, block, loops, tensorizer), None)
-        if first is None:
-            continue
-        if tensorizer.knob and not planner.agrees(block, tensorizer.knob, True, structural=True):
-            continue
-        is_shared = len(first.workload.stores) > 1
-        blocks = [site.node.name for site in companions(planner.block(block))] if is_shared else [block]
-        with planner.attempt() as outcome:
-            _schedule(planner, blocks, loops, tensorizer)
-        if not outcome.refusal:
-            return True
-        planner.note(f"{block} does not run {tensorizer.where}: {outcome.refusal}")
-    return False
+
+    def on_any(block: str, loops: Sequence[str]) -> bool:
+        return any(_try(planner, block, loops, tensorizer) for tensorizer in tensorizers)
+
+    return through_branch(planner, block, loops, tensorizers[-1], on_any)
 
 
-def find_mappings(planner: Planner, block: str, loops: Sequence[str], tensorizer: Tensorizer) -> Iterator[LoopMapping]:
-    """Yields the mappings of some loops of a block that a tensorizer accepts, as if the block had them to itself."""
+def through_branch(
+    planner: Planner, block: str, loops: Sequence[str], tensorizer: Tensorizer, take: Callable[[str, list[str]], bool]
+) -> bool:
+    """Calls `take` on a block and its loops, or on the blocks that come of converting it, if it is a branch.
+
+    The conversion is undone unless `take` succeeds for one of these.
+    """
+    if not hides_product(planner, block):
+        return take(block, list(loops))
+    with planner.attempt(f"Converting the branch in {block}") as outcome:
+        converted = convert_branch(planner, block, loops, tensorizer.keeps_sparse_branches)
+        if not sum(take(name, own) for name, own in converted.items() if name in planner.schedule.blocks()):
+            raise Declined("no instruction can take the product in it.")
+    return not outcome.refusal
+
+
+def find_mappings(
+    planner: Planner, block: str, loops: Sequence[str], tensorizer: Tensorizer, is_normalized: bool = True
+) -> Iterator[LoopMapping]:
+    """Yields the mappings of some loops of a block that a tensorizer accepts, as if the block had them to itself.
+
+    Unless the block `is_normalized`, they only show what to expect afterwards.
+    """
     site = planner.block(block)
     axes = [axis for loop in site.loops if loop.name in loops for axis in loop.axes]
-    if tensorizer.takes_any_blocks:
-        groups = [group for group in (companions(site), [site]) if group]
-    else:
-        groups = [[site]] if site.node.store and reduction_of(site.node.store) else []
-    for group in groups if axes else ():
-        if nest := workload(group, axes):
-            found = (mapping for family in tensorizer.families(nest) for mapping in mappings(planner, nest, family))
-            accepted = filter(tensorizer.accepts, found)
-            if first := next(accepted, None):
-                yield first
-                yield from accepted
-                return
+    if not axes or not (tensorizer.takes_any_blocks or (site.node.store and reduction_of(site.node.store))):
+        return
+    together = companions(site) if tensorizer.takes_any_blocks else []
+    for nest in filter(None, (workload(group, axes) for group in (together, [site]) if group)):
+        variants = [nest] if is_normalized else dict.fromkeys([idealized(planner, nest), nest])
+        found = (
+            mapping
+            for variant in variants
+            for family in tensorizer.families(variant)
+            for mapping in mappings(planner, variant, family)
+            if tensorizer.accepts(mapping)
+        )
+        if first := next(found, None):
+            yield first
+            yield from found
+            return
+
+
+def _try(planner: Planner, block: str, loops: Sequence[str], tensorizer: Tensorizer) -> bool:
+    first = next(find_mappings(planner, block, loops, tensorizer, tensorizer.is_normalized), None)
+    if not first or (tensorizer.knob and not planner.agrees(block, tensorizer.knob, True, structural=True)):
+        return False
+    is_shared = len(first.workload.stores) > 1
+    blocks = [site.node.name for site in companions(planner.block(block))] if is_shared else [block]
+    with planner.attempt() as outcome:
+        _schedule(planner, blocks, loops, tensorizer)
+    if outcome.refusal:
+        planner.note(f"{block} does not run {tensorizer.where}: {outcome.refusal}")
+    return not outcome.refusal
 
 
 def _schedule(planner: Planner, blocks: Sequence[str], candidates: Sequence[str], tensorizer: Tensorizer) -> None:
-    block = blocks[0]
+    block, borders = blocks[0], list[str]()
     loops = isolate(planner, blocks, candidates)
-    if not any(find_mappings(planner, block, loops, tensorizer)):
+    if loops != candidates and not any(find_mappings(planner, block, loops, tensorizer, tensorizer.is_normalized)):
         raise Declined("its rows, columns and reduction depend on each other or on other statements.")
-    borders: list[str] = []
     if len(blocks) == 1 and not tensorizer.is_normalized:
-        loops = normalize(planner, block, loops)
+        loops = normalize(planner, block, loops, tensorizer)
         borders = tensorizer.add_borders(block, loops)
-    plans = tensorizer.plans(block, list(find_mappings(planner, block, loops, tensorizer)))
+    found = [mapping for mapping in find_mappings(planner, block, loops, tensorizer) if not mapping.skips_terms]
+    if not found:
+        raise Declined("its results take different steps of the reduction, or its subscripts are not linear.")
+    plans = tensorizer.plans(block, found)
     verdicts: dict[str, float | str] = {plan.label: plan.cycles for plan in plans}
     refusal = "no tile is full, or none fits the memories."
     for plan in plans[:_ATTEMPTS]:

@@ -116,6 +116,10 @@ class Tensorizer(ABC):
     """The name of the choice by which the tuner can turn it off."""
     takes_any_blocks = False
     """Whether its instructions may do other things than one reduction."""
+    strip_sizes: Sequence[int] = (128,)
+    """The numbers of rows or columns into which a triangular factor may be cut. Most tiles should divide them."""
+    keeps_sparse_branches = False
+    """Whether plain loops beat its tiles where a mask is seldom true."""
     is_normalized = False
     """Whether an earlier rule has normalized the nests that it gets."""
 
@@ -129,6 +133,9 @@ class Tensorizer(ABC):
     @abstractmethod
     def accepts(self, mapping: LoopMapping) -> bool:
         """Says whether a mapping can be run and is worth an estimate."""
+
+    def schedule_transposes(self, copies: Sequence[str]) -> None:  # noqa: B027
+        """Schedules the blocks that reorder the axes of whole operands, unless later rules do that as well."""
 
     def add_borders(self, block: str, loops: Sequence[str]) -> list[str]:
         """Gives inputs a copy with a border, if tiles cannot add it themselves. Returns the copies."""

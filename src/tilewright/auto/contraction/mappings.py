@@ -11,12 +11,21 @@ from functools import cached_property, partial
 from itertools import combinations, product
 
 from tilewright.analysis.dependences import agreeing
-from tilewright.analysis.matching import FlatNest, Pairs, flat_nest, formula, inside_borders, readings
+from tilewright.analysis.matching import (
+    FlatNest,
+    Pairs,
+    flat_nest,
+    formula,
+    has_gather,
+    inside_borders,
+    readings,
+    without_divisions,
+)
 from tilewright.auto.context import Planner
 from tilewright.ir.bounds import ranges_of
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Constraint, Load, can_fail
-from tilewright.ir.index import Expr, Index, has_data, index
+from tilewright.ir.index import Expr, Index, index
 from tilewright.ir.intrinsic import Intrinsic, Operand
 from tilewright.ir.node import find
 from tilewright.ir.reductions import is_free_sum, term_of
@@ -110,6 +119,13 @@ class LoopMapping:
         return (*self.batch, *self.passes, *self.inside)
 
     @property
+    def skips_terms(self) -> bool:
+        """Whether the results in a tile take different steps of the reduction, which padding cannot mend."""
+        reducing = {axis.name for axis in self.reducing}
+        spatial = {axis.name for axis in self.inside} - reducing
+        return any(c.variables & reducing and c.variables & spatial for c in self.workload.conditions)
+
+    @property
     def is_plain(self) -> bool:
         """Whether it is one reduction whose operands can each be staged and padded."""
         once = len({use.operand for use in self.uses}) == len(self.uses) and len(self.meaning.stores) == 1
@@ -148,8 +164,9 @@ def companions(site: Site[Block]) -> list[Site[Block]]:
 def workload(blocks: Sequence[Site[Block]], axes: Sequence[Axis]) -> FlatNest | None:
     """Blocks that lie side by side in some loops, if each is a plain store."""
     stores = [substitute(site.node.store, site.node.bindings) for site in blocks if site.node.store]
-    if len(stores) < len(blocks) or can_fail(*stores) or any(map(has_data, find(Index, *stores))):
+    if len(stores) < len(blocks) or can_fail(*stores) or has_gather(*stores):
         return None
+    stores = [without_divisions(store, blocks[0].context.ranges) for store in stores]
     # A loop that declares a temporary will give it an axis, once the blocks have that loop to themselves.
     context = blocks[0].context
     for name in dict.fromkeys(store.buffer.name for store in stores):
@@ -157,7 +174,8 @@ def workload(blocks: Sequence[Site[Block]], axes: Sequence[Axis]) -> FlatNest | 
             buffer, position = blocks[0].program.buffers[name], tuple(index(axis.name) for axis in own)
             wide = replace(buffer, shape=(*(axis.extent for axis in own), *buffer.shape))
             stores = [redirect(store, name, partial(_behind, wide, position)) for store in stores]
-    conditions = (substitute(condition, site.node.bindings) for site in blocks for condition in site.node.domain)
+    conditions = [substitute(condition, site.node.bindings) for site in blocks for condition in site.node.domain]
+    conditions += [condition for site in blocks for condition in site.node.predicate]
     return FlatNest(tuple(axes), tuple(stores), (None,) * len(stores), tuple(conditions))
 
 

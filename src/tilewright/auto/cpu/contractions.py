@@ -62,6 +62,8 @@ class RegisterTiles(Tensorizer):
 
     where = "in register tiles"
     knob: str | None = "tensorize"
+    strip_sizes = (48, 96, 192)
+    keeps_sparse_branches = True
 
     def __init__(self, planner: Planner, threads: int) -> None:
         super().__init__(planner)
@@ -83,6 +85,10 @@ class RegisterTiles(Tensorizer):
         if not mapping.is_plain or not wide or any(_is_gathered(mapping, use, columns) for use in wide):
             return False
         return all(is_reused(self.planner, mapping, use) for use in wide)
+
+    def schedule_transposes(self, copies: Sequence[str]) -> None:
+        for name in copies:
+            schedule_copy(self.planner, name)
 
     def add_borders(self, block: str, loops: Sequence[str]) -> list[str]:
         planner, node = self.planner, self.planner.block(block).node

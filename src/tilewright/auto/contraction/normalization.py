@@ -1,0 +1,238 @@
+"""Brings the nest of a contraction into the form that instructions can be mapped onto.
+
+In that form the subscripts are linear, the term has no mask, and all results of a tile take the same steps.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import permutations
+from typing import Any
+
+from tilewright.analysis.contractions import Contraction, masked_term, store_contraction
+from tilewright.analysis.matching import FlatNest
+from tilewright.auto.context import Declined, Planner
+from tilewright.auto.contraction.hooks import Tensorizer
+from tilewright.auto.contraction.isolation import isolate
+from tilewright.auto.contraction.mappings import LoopMapping, residues, workload
+from tilewright.auto.contraction.steps import loop_around, order_loops
+from tilewright.ir.expr import Constraint, Load, conjuncts
+from tilewright.ir.index import ZERO, Atom, Expr, Index, index
+from tilewright.ir.nests import axes_of, convex_parts
+from tilewright.ir.node import find, rewrite
+from tilewright.ir.reductions import reduction_of
+from tilewright.ir.substitute import exchange, substitute
+from tilewright.schedule.masks import window_conditions
+
+_MIN_BAND = 24
+"""A band with fewer diagonals would be mostly zeros in the tiles that cover it."""
+_MIN_SIDE = 8
+"""Filling a triangle with zeros pays only in a product with this many rows and columns."""
+_STEPS_PER_ROW = 12
+"""A strip of a triangle adds half its rows to the steps of each, so it has at most one row for so many steps."""
+_MIN_TRANSPOSED_SIDE = 32
+"""Smaller products are faster with their batch along the vectors than with copies that have it outermost."""
+
+Skew = tuple[str, str, int]
+"""A loop, the loop that it is skewed by, and the factor."""
+
+
+@dataclass(frozen=True)
+class _OwnLoops:
+    """The innermost loops of a block, which stay a nest of their own while steps change them."""
+
+    planner: Planner
+    block: str
+    depth: int
+    """How many other loops lie around them."""
+
+    @property
+    def names(self) -> list[str]:
+        return self.planner.schedule.loops(self.block)[self.depth :]
+
+    @property
+    def around(self) -> str | None:
+        return loop_around(self.planner, self.block, len(self.names))
+
+    @property
+    def nest(self) -> FlatNest:
+        site = self.planner.block(self.block)
+        if not (nest := workload([site], axes_of(site.loops[self.depth :]))):
+            raise Declined("it has run-time checks or indices that depend on data.")
+        return nest
+
+    @property
+    def product(self) -> Contraction | None:
+        """The contraction, if it has both rows and columns."""
+        found = _contraction(self.nest)
+        return found if found and found.is_two_sided else None
+
+    @property
+    def masked_term(self) -> tuple[tuple[Expr, ...], Expr]:
+        return masked_term(self.nest.stores[0], self.planner.program.strict)
+
+    def extent(self, loops: Sequence[str]) -> int:
+        return self.planner.extent(*(axis for axis in self.planner.block(self.block).axes if axis.name in loops))
+
+
+def normalize(planner: Planner, block: str, loops: Sequence[str], tensorizer: Tensorizer) -> list[str]:
+    """Removes what hides a plain contraction in the innermost loops of a block. Returns these loops afterwards."""
+    own = _OwnLoops(planner, block, len(planner.block(block).loops) - len(loops))
+    for name, size in _divided_loops(own.nest).items():
+        planner.schedule.split(name, size)
+    if skew := _band_skew(planner, own.nest):
+        order_loops(planner, block, [skew[1], skew[0]])
+        planner.schedule.skew(*skew)
+    _speculate(own)
+    _fill_masks(own)
+    if not skew:
+        _fill_windows(own)
+    _fill_triangles(own, tensorizer.strip_sizes)
+    for name, divisor in residues(own.nest).items():
+        planner.schedule.split(name, divisor)
+    _move_batch_outward(own, tensorizer)
+    return own.names
+
+
+def idealized(planner: Planner, nest: FlatNest) -> FlatNest:
+    """Returns about what `normalize` would make of a nest, so that mappings can be sought before any step is taken."""
+    store, divided = nest.stores[0], _divided_loops(nest)
+    if len(nest.stores) > 1 or not (reduction := reduction_of(store)):
+        return nest
+
+    def undivided(atom: Atom) -> Index | None:
+        if isinstance(atom, str) or atom.form not in ("//", "%") or atom.indices[0].name not in divided:
+            return None
+        return ZERO if atom.form == "//" else atom.indices[0]
+
+    if (term := masked_term(store, planner.program.strict)[1]) != reduction.term:
+        store = exchange(store, reduction.term, term)
+    if divided:
+        value = rewrite(term, lambda node: node.replace_atoms(undivided) if isinstance(node, Index) else node)
+        store = exchange(store, term, value)
+    nest = replace(nest, stores=(store,))
+    return _skewed(nest, *skew) if (skew := _band_skew(planner, nest)) else nest
+
+
+def guard_subnormals(planner: Planner, block: str, loops: Sequence[str], mapping: LoopMapping) -> None:
+    """Keeps a version of a nest for inputs with tiny numbers, which the mapping's instruction would take for zero."""
+    arrays = list(dict.fromkeys(load.buffer.name for use in mapping.inputs for load in use.loads))
+    other = planner.schedule.version(block, arrays, "normal", loop_around(planner, block, len(loops)))
+    _note_fallback(planner, other, "normal")
+
+
+def _note_fallback(planner: Planner, block: str | None, test: str) -> None:
+    if block:
+        planner.finish(block)
+        planner.note(f"{block} runs as plain loops instead, if a factor has numbers that are not {test}.")
+
+
+def _contraction(nest: FlatNest) -> Contraction | None:
+    return store_contraction(nest.stores[0], [axis.name for axis in nest.axes if axis.extent.constant != 1])
+
+
+def _divided_loops(nest: FlatNest) -> dict[str, int]:
+    """Finds the loops that subscripts divide into equal groups, as in `X[co // 16]`, with the size of a group."""
+    extents = {axis.name: axis.extent.constant for axis in nest.axes if axis.start == ZERO}
+    found = {}
+    for atom in (atom for value in find(Index, nest.stores[0]) for atom in value.compounds):
+        if atom.form in ("//", "%"):
+            name, size = atom.indices[0].name, atom.indices[1].constant
+            if name and size and (extent := extents.get(name)) and size < extent and extent % size == 0:
+                found[name] = size
+    return found
+
+
+def _band_skew(planner: Planner, nest: FlatNest) -> Skew | None:
+    """Finds the skew that makes a plain product of one with a band matrix, in which a loop counts the diagonals."""
+    found = _contraction(nest)
+    if not found or found.is_two_sided or not found.batch:
+        return None
+    extents = {axis.name: planner.extent(axis) for axis in nest.axes}
+    for value in (value for load in found.operands for value in load.indices):
+        for diagonal, row in permutations(sorted(value.variables.intersection(extents)), 2):
+            factor = (value.coefficient(diagonal) or 0) * (value.coefficient(row) or 0)
+            if row in found.batch and factor in (1, -1) and _MIN_BAND <= extents[diagonal] < extents[row]:
+                skewed = _contraction(_skewed(nest, diagonal, row, factor))
+                if skewed and skewed.is_two_sided:
+                    return diagonal, row, factor
+    return None
+
+
+def _skewed(nest: FlatNest, loop: str, by: str, factor: int) -> FlatNest:
+    return replace(nest, stores=(substitute(nest.stores[0], {loop: index(loop) - index(by) * factor}),))
+
+
+def _speculate(own: _OwnLoops) -> None:
+    """Computes the results that a mask leaves out as well, and drops them afterwards."""
+    planner, masks = own.planner, own.masked_term[0]
+    if masks and (product := own.product) and any(mask.variables.isdisjoint(product.reducing) for mask in masks):
+        with planner.attempt(f"Computing all results of {own.block}"):
+            isolate(planner, [own.block], own.names)
+            planner.schedule.speculate(own.block, own.around)
+            with planner.attempt():
+                planner.schedule.compose_reduction(own.block)
+
+
+def _fill_masks(own: _OwnLoops) -> None:
+    """Moves each mask into a factor that has the same rows or columns."""
+    product = own.product if own.masked_term[0] else None
+    sides = {*product.rows, *product.columns} if product else set()
+    for load in find(Load, own.masked_term[1]):
+        if sides & load.variables and any(mask.variables & sides <= load.variables for mask in own.masked_term[0]):
+            with own.planner.attempt(f"Filling the masked terms of {own.block} with zeros"):
+                _fill(own, load)
+
+
+def _fill_windows(own: _OwnLoops) -> None:
+    """Has each window read zeros where it slides off its array."""
+    site = own.planner.block(own.block)
+    for load in find(Load, *site.node.body):
+        if window_conditions(site, load):
+            with own.planner.attempt():
+                _fill(own, load)
+
+
+def _fill_triangles(own: _OwnLoops, sizes: Sequence[int]) -> None:
+    """Cuts a triangular or banded factor into strips, each of which takes all the steps that any of its rows does."""
+    planner, nest = own.planner, own.nest
+    product = own.product if nest.conditions else None
+    if not product or min(own.extent(product.rows), own.extent(product.columns)) < _MIN_SIDE:
+        return
+    parts = conjuncts(*map(convex_parts, nest.conditions))
+    limits = [part.index for part in parts if isinstance(part, Constraint) and not part.equality]
+    for loop in (*product.rows, *product.columns):
+        bounds = [value for value in limits if value.coefficient(loop) and value.variables & {*product.reducing}]
+        widths = (low + high + 1 for low, high in permutations(bounds, 2))
+        fixed = [planner.number(width) for width in widths if width.variables <= planner.program.hints.keys()]
+        steps = min([own.extent(product.reducing), *fixed])
+        factors = [load for load in find(Load, own.masked_term[1]) if loop in load.variables]
+        if bounds and factors and steps >= _MIN_BAND:
+            default = max((size for size in sizes if _STEPS_PER_ROW * size <= steps), default=min(sizes))
+            size = planner.pick(own.block, f"strip of {loop}", default, sizes, structural=True)
+            with planner.attempt(f"Filling the triangle of {own.block} with zeros"):
+                is_short = planner.loop(loop).node.axes[0].extent.constant in range(size + 1)
+                _fill(own, factors[-1], within=[loop if is_short else planner.schedule.split(loop, size)[1]])
+
+
+def _fill(own: _OwnLoops, load: Load, **options: Any) -> None:
+    other = own.planner.schedule.fill_skipped(own.block, load.buffer.name, own.around, **options)
+    _note_fallback(own.planner, other, "finite")
+
+
+def _move_batch_outward(own: _OwnLoops, tensorizer: Tensorizer) -> None:
+    """Gives each operand that is consecutive along the batch a copy in which the batch is outermost."""
+    planner, s, product = own.planner, own.planner.schedule, own.product
+    if not product or not product.batch or own.nest.conditions:
+        return
+    if min(map(own.extent, (product.rows, product.columns, product.reducing))) < _MIN_TRANSPOSED_SIDE:
+        return
+    order = (*product.batch, *product.rows, *product.reducing, *product.columns)
+    for load in (*product.operands, own.nest.stores[0].target):
+        if any(planner.stride(load, name) == 1 and own.extent([name]) >= _MIN_SIDE for name in product.batch):
+            store, known = own.nest.stores[0], s.blocks()
+            uses = [use for use in dict.fromkeys((store.target, *find(Load, store.value))) if use.buffer == load.buffer]
+            axes = [name for name in order if name in load.variables]
+            with planner.attempt():
+                s.reindex(own.block, load.buffer.name, own.around, axes, occurrence=uses.index(load))
+                tensorizer.schedule_transposes([name for name in s.blocks() if name not in known])
+                planner.note(f"{own.block} uses a copy of {load.buffer.name} in which the batch is outermost.")
