@@ -74,6 +74,8 @@ def _relevant(value: Expr, ranges: Ranges) -> _RangeList:
         return tuple(own)
     needed = set(value.variables)
     for bound in pending:
+        if has_data(bound):
+            return tuple(ranges.items())
         for name in bound.variables - needed:
             needed.add(name)
             pending += ranges.get(name, ())
