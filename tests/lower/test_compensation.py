@@ -8,7 +8,6 @@ import pytest
 
 import tilewright as tw
 from tilewright.auto.cpu import register_tiles as feeds
-from tilewright.codegen.c import module, vectorize
 from tilewright.lower import compensation
 
 from generators import check_schedules, random_program
@@ -161,7 +160,7 @@ def test_random_programs_in_which_every_sum_counts_as_long(seed, monkeypatch):
     for name, limit in ("_LONG_SUM", 1), ("LONG_TILE_SUM", 1), ("_RUN", 3), ("_TILE_RUN", 3):
         monkeypatch.setattr(compensation, name, limit)
     monkeypatch.setattr(feeds, "LONG_TILE_SUM", 1)
-    monkeypatch.setattr(module, "vector_run", lambda _, loop: 4 if vectorize.can_vectorize(loop) else None)
+    monkeypatch.setattr(compensation, "_vector_run", lambda _: 4)
     _, function, args = random_program(seed)
     same(function, *args, dynamic=seed % 2 == 0)
     check_schedules(seed, steps=4, thorough=False)

@@ -94,7 +94,7 @@ class Carry:
         """Adds the cells back. Only an element that something has moved out of is touched: the others may not exist."""
         total = self.found.target
         back = If(Op("ne", (self.cell, self.zero)), (assign(total, Op("add", (total, self.cell))),))
-        # A masked store anywhere in a function keeps gcc from holding that array's elements in registers.
+        # Scalar code is the shortest, and this runs once for a long sum.
         return when(self.is_used or TRUE, (self._everywhere(back, is_serial=not self.found.is_tile),))
 
     def _everywhere(self, node: Stmt, is_serial: bool = False) -> Stmt:

@@ -14,7 +14,7 @@ run, however long the sum. The statements that add the terms stay as they are.
                                         total += carried
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tilewright.ir.bounds import Ranges, interval, ranges_of, simplify, size_ranges
@@ -59,6 +59,9 @@ from tilewright.ir.substitute import Names, substitute
 from tilewright.lower.carries import Carry, Sum, assign, new_scalar
 from tilewright.lower.flatten import when
 from tilewright.lower.sums import watched_iterations
+from tilewright.lower.vectorize.loops import CHAINS
+from tilewright.lower.vectorize.obstacles import loop_obstacle
+from tilewright.targets.base import Target
 
 _LONG_SUM = 512
 """A sum of at most this many terms is left alone."""
@@ -70,19 +73,21 @@ _TILE_RUN = 2039
 _MANY = index(2 * LONG_TILE_SUM)
 """Counts of terms stop here. It also stands for a number of iterations that depends on data."""
 
-VectorRun = Callable[[Loop], int | None]
-"""How many iterations of a loop may add up in its lanes at a time. None if the loop does not run in vectors."""
+_LANE_RUN = 256
+"""The terms that each lane of a vector loop adds between two moves."""
 
 
-def compensate_sums(program: Program, vector_run: VectorRun) -> Program:
-    """For a flat program over physical storage."""
-    body, _ = _Compensation(program, vector_run).body(program.body, size_ranges(program), None)
+def compensate_sums(program: Program, target: Target) -> Program:
+    """Compensates the long sums of a flat program over physical storage."""
+    body, _ = _Compensation(program, target).body(program.body, size_ranges(program), None)
     return replace(program, body=body)
 
 
 class _Compensation:
-    def __init__(self, program: Program, vector_run: VectorRun) -> None:
-        self.program, self.vector_run, self.names = program, vector_run, Names(program)
+    def __init__(self, program: Program, target: Target) -> None:
+        self.program = program
+        self.target = target
+        self.names = Names(program)
         self.sizes = size_ranges(program)
 
     def body(self, body: Body, ranges: Ranges, vector: Loop | None) -> tuple[Body, list[Sum]]:
@@ -126,7 +131,8 @@ class _Compensation:
 
     def loop(self, loop: Loop, ranges: Ranges, vector: Loop | None) -> tuple[Stmt, list[Sum]]:
         inside = ranges if has_data_bounds(loop) else {**ranges, **ranges_of(loop.axes)}
-        run = self.vector_run(loop) if loop.kind == "vector" else None
+        has_lanes = loop.kind == "vector" and self.target.has_vector_arithmetic and not loop_obstacle(loop, self.target)
+        run = _vector_run(self.target) if has_lanes else None
         body, sums = self.body(loop.body, inside, loop if run else vector)
         node: Stmt = (rebuilt := replace(loop, body=body))
         sums = [each for each in sums if each.target.buffer not in loop.temporaries and not loop.thread]
@@ -135,14 +141,17 @@ class _Compensation:
         if reducing:
             box = self.box(Axis(loop.name, ZERO, loop.axes[0].extent), ranges)
             extent = box.stop if box else _MANY
+            if box and (most := interval(loop.axes[0].extent, ranges)[1]) < interval(extent, self.sizes)[1]:
+                extent = index(max(int(most), 1))
             if not run:
                 node, reducing = self.compensated(loop, rebuilt, reducing, extent, vector)
                 if node is not rebuilt and _is_innermost(loop) and loop.axes[0].extent.terms:
                     # Short rows, as in a sparse matrix, should not pay for counting their terms.
                     node = If(at_least(_RUN, loop.axes[0].extent), (rebuilt,), (node,))
-            elif interval(extent, self.sizes)[1] > run:
-                node = self.in_chunks(rebuilt, run, _once(reducing), ceil_div(extent, run), inside)
-                reducing = [replace(each, terms=ceil_div(extent, run)) for each in reducing]
+            elif not box or interval(extent, self.sizes)[1] > run:
+                count = ceil_div(extent, run) if box else _MANY
+                node = self.in_chunks(rebuilt, run, _once(reducing), count, inside)
+                reducing = [replace(each, terms=count) for each in reducing]
             else:
                 reducing = _once(reducing)
         sums += reducing
@@ -231,6 +240,11 @@ class _Compensation:
         cells = product(axis.extent for axis, _ in found.box)
         # Many more cells than elements mean that the loops visit each element many times.
         return evaluate(cells, hints) <= 4 * evaluate(product(target.buffer.shape), hints) + _LONG_SUM
+
+
+def _vector_run(target: Target) -> int:
+    """Returns how many iterations of a vector loop may add up in its lanes at a time."""
+    return CHAINS * target.lanes("float32") * _LANE_RUN
 
 
 def _is_innermost(loop: Loop) -> bool:

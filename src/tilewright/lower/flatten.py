@@ -11,15 +11,18 @@ from tilewright.ir.index import ZERO, Expr, index
 from tilewright.ir.inits import separate_inits
 from tilewright.ir.intrinsic import STEP, Intrinsic
 from tilewright.ir.nests import loosened, undecided
-from tilewright.ir.node import record, splice
+from tilewright.ir.node import N, find, record, splice
 from tilewright.ir.notation import expr_text
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Block, Body, If, Leave, Loop, Stmt, map_bodies, statements
+from tilewright.ir.stmt import Block, Body, If, Leave, Loop, Stmt, map_bodies, statements, written_by
 from tilewright.ir.substitute import Names, substitute
+from tilewright.targets.base import Target
+from tilewright.targets.gpu import THREAD_LEVEL
+from tilewright.targets.intrinsics.catalog import lacking
 
 
 @record
-class Call(Stmt):
+class IntrinsicCall(Stmt):
     """An intrinsic's code, with the element that each of its placeholders stands for."""
 
     intrinsic: Intrinsic
@@ -28,7 +31,33 @@ class Call(Stmt):
     """Whether its products are terms of a sum over a loop, and so need not be rounded."""
 
 
+def is_task(loop: Loop) -> bool:
+    """Tells whether a CPU shares the iterations of a loop among its threads. It runs a GPU block's threads in turn."""
+    return loop.kind in ("parallel", "thread") and loop.thread not in THREAD_LEVEL
+
+
+def written_in(*roots: Stmt) -> set[str]:
+    """Returns the buffers that flat statements write, with those that their intrinsics write."""
+    written = set(written_by(*roots))
+    for call in find(IntrinsicCall, *roots):
+        outputs = written_by(call.intrinsic.meaning)
+        uses = zip(call.intrinsic.placeholders, call.elements, strict=True)
+        written.update(element.buffer.name for (name, _), element in uses if name in outputs)
+    return written
+
+
+def without_missing_intrinsics(node: N, target: Target) -> N:
+    """Makes each instruction that the target lacks run through its meaning, which is its block's own body."""
+    if not any(block.intrinsic and lacking(target, block.intrinsic) for block in find(Block, node)):
+        return node
+    node = map_bodies(node, lambda body: tuple(without_missing_intrinsics(child, target) for child in body))
+    if isinstance(node, Block) and node.intrinsic and lacking(target, node.intrinsic):
+        return replace(node, intrinsic=None)
+    return node
+
+
 def flatten(program: Program) -> Program:
+    """Replaces each block by its guarded body or by a call of its intrinsic, and splits fused serial loops."""
     names = Names(program)
 
     def body(nodes: Body) -> Body:
@@ -80,6 +109,8 @@ def _called(block: Block, loops: Body, strict: bool) -> Body:
     return when(
         whole,
         when(
-            TRUE if intrinsic.scope == "warp" else full, (Call(intrinsic, tuple(elements), origin=block.origin),), loops
+            TRUE if intrinsic.scope == "warp" else full,
+            (IntrinsicCall(intrinsic, tuple(elements), origin=block.origin),),
+            loops,
         ),
     )

@@ -11,7 +11,7 @@ from tilewright.ir.node import find, record
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import term_of
 from tilewright.ir.stmt import Block, Loop, Stmt, Store, While, map_bodies
-from tilewright.lower.flatten import Call
+from tilewright.lower.flatten import IntrinsicCall
 from tilewright.lower.sums import is_apart, other_accesses, split_operands
 
 
@@ -36,7 +36,7 @@ def _marked(node: Stmt, loops: tuple[Loop | While, ...], depths: Mapping[str, in
         case Store(_, _, Op(combiner)) if isinstance(term := term_of(node), Op) and term.name == "mul":
             if is_summed(node.target, find(Load, term)):
                 return replace(node, value=Op(combiner, (node.target, FusedProduct("mul", term.operands))))
-        case Call():
+        case IntrinsicCall():
             totals, factors = split_operands(node)
             return replace(node, may_fuse=bool(totals) and is_summed(totals[0], factors))
     if isinstance(node, Loop | While):

@@ -39,6 +39,12 @@ def offset_of(element: Load) -> Index:
     )
 
 
+def displaced(element: Load, distance: Index) -> Load:
+    """Returns the element that lies some distance further on in memory, through a flat view of the buffer."""
+    flat = replace(element.buffer, shape=(element_count(element.buffer),), strides=(ONE,))
+    return Load(flat, (offset_of(element) + distance,))
+
+
 def element_count(buffer: Buffer) -> Index:
     """The room that a temporary takes."""
     return buffer.shape[0] * buffer.strides[0] if buffer.strides else ONE

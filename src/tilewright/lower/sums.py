@@ -10,10 +10,10 @@ from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import Node, find, remembered
 from tilewright.ir.reductions import addends, term_of
 from tilewright.ir.stmt import Axis, Loop, Stmt, Store, While, statements
-from tilewright.lower.flatten import Call
+from tilewright.lower.flatten import IntrinsicCall
 
 
-def split_operands(call: Call) -> tuple[list[Load], list[Load]]:
+def split_operands(call: IntrinsicCall) -> tuple[list[Load], list[Load]]:
     """The elements that an intrinsic only adds to, and its other ones."""
     stores = [store for store in statements(call.intrinsic.meaning) if isinstance(store, Store)]
     totals = {store.buffer.name for store in stores} - {store.buffer.name for store in stores if not term_of(store)}
@@ -26,7 +26,7 @@ def other_accesses(node: Node) -> Mapping[str, frozenset[Load]]:
     """By buffer, the elements that a statement reads or writes other than by adding to them."""
     if isinstance(node, Store):
         return _by_buffer(find(Load, *(addends(node) or (node.target, node.value))))
-    if isinstance(node, Call):
+    if isinstance(node, IntrinsicCall):
         return _by_buffer(split_operands(node)[1])
     if not isinstance(node, Stmt):
         return _by_buffer(find(Load, node))
@@ -67,7 +67,7 @@ def watched_iterations(loop: Loop | While, total: Load, sizes: Iterable[str]) ->
 
 
 def _other_accesses_of(node: Stmt, context: Context) -> list[Access]:
-    if isinstance(node, Call):
+    if isinstance(node, IntrinsicCall):
         return loads(context, *split_operands(node)[1])
     if isinstance(node, Store) and (rest := addends(node)):
         return loads(context, *rest)

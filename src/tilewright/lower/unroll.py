@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from tilewright.ir.bounds import Ranges, interval, ranges_of, simplify, size_ranges
+from tilewright.ir.expr import FALSE, TRUE
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import splice
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, Body, If, Loop, Stmt, While, map_bodies
 from tilewright.ir.substitute import substitute
-from tilewright.lower.flatten import when
 
 
 def unroll(program: Program) -> Program:
@@ -24,7 +24,11 @@ def _statement(node: Stmt, ranges: Ranges) -> Stmt | Body:
         case Loop() if not has_data_bounds(node):
             return _loop(replace(node, axes=tuple(simplify(axis, ranges) for axis in node.axes)), ranges)
         case If(condition, then, otherwise):
-            return when(simplify(condition, ranges), simplified(then, ranges), simplified(otherwise, ranges))
+            condition = simplify(condition, ranges)
+            if condition in (TRUE, FALSE):
+                return simplified(then if condition == TRUE else otherwise, ranges)
+            then, otherwise = simplified(then, ranges), simplified(otherwise, ranges)
+            return type(node)(condition, then, otherwise) if then or otherwise else ()
         case Loop() | Block() | While():
             return map_bodies(node, lambda body: simplified(body, ranges))
     return simplify(node, ranges)

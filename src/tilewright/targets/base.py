@@ -51,6 +51,8 @@ class Core:
     """The same for exp, log and other functions, which take many instructions."""
     branch_cycles: float = 16
     """What a mispredicted branch costs, such as the one that ends a loop."""
+    has_fast_gathers: bool = False
+    """Whether its gather instruction beats a load for each lane."""
     fork_cycles: float = 6000
     """What it costs to start work on the other cores and wait for it, by forking threads or launching a kernel."""
     task_cycles: float = 200
@@ -89,6 +91,16 @@ class Target:
     def has_fma(self) -> bool:
         """Says whether one instruction multiplies and adds with a single rounding."""
         return True
+
+    @property
+    def has_vector_arithmetic(self) -> bool:
+        """Says whether vectors compute, with masks and at any address. Otherwise they only move aligned data."""
+        return False
+
+    @property
+    def has_mask_registers(self) -> bool:
+        """Says whether a masked load or store costs about as much as a plain one."""
+        return False
 
     def lanes(self, dtype: DTypeLike) -> int:
         """Returns how many elements of a type fill a vector."""

@@ -19,6 +19,14 @@ class Cpu(Target):
     def has_fma(self) -> bool:
         return "avx2" in self.features or "neon" in self.features
 
+    @property
+    def has_vector_arithmetic(self) -> bool:
+        return True
+
+    @property
+    def has_mask_registers(self) -> bool:
+        return "avx512" in self.features
+
     def built_as(self, microarchitecture: str, caches: Sequence[int | None] = ()) -> "Cpu":
         """Returns the same instruction set on another design. `caches` overrules the capacities of its first levels."""
         design = MICROARCHITECTURES[microarchitecture]

@@ -6,6 +6,9 @@ from tilewright.targets.base import UNLIMITED, Core, MemoryLevel, Target
 
 WARP = 32
 REGISTER_BYTES = 4
+ACCESS_BYTES = 16
+"""The most that a thread loads or stores with one instruction."""
+
 BANK_BYTES = 128
 """Shared memory serves this many bytes at once, if no two different words are a multiple of it apart."""
 
@@ -66,7 +69,7 @@ def gpu(name: str, capability: int, multiprocessors: int, shared_bytes: int, sim
     )
     return Gpu(
         name,
-        vector_bytes=16,
+        vector_bytes=ACCESS_BYTES,
         registers=255,
         core=_MULTIPROCESSOR,
         levels=levels,

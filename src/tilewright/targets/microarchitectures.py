@@ -71,7 +71,14 @@ MICROARCHITECTURES = {
         (24576, 12, 14, 65),
         memory=5,
     ),
-    "sapphirerapids": _design(64, _SIX_WIDE, (48, 12, 128, 5), (2048, 16, 44, 16), (65536, 15, 7, 100), memory=3.5),
+    "sapphirerapids": _design(
+        64,
+        Core(issue_width=6, has_fast_gathers=True),
+        (48, 12, 128, 5),
+        (2048, 16, 44, 16),
+        (65536, 15, 7, 100),
+        memory=3.5,
+    ),
     "cortex-a53": _design(16, _SMALL_ARM, (32, 4, 8, 3), (128, 16, 6, 16), (512, 16, 6, 16), memory=1.5),
     "cortex-a72": _design(
         16, replace(_SMALL_ARM, issue_width=3), (32, 2, 16, 4), (256, 16, 8, 20), (1024, 16, 8, 20), memory=2

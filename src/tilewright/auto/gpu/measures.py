@@ -18,8 +18,8 @@ from tilewright.ir.program import MAX_SIZE
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Loop, Stmt, escapes
 from tilewright.ir.substitute import substitute
-from tilewright.lower.gpu.vectors import WIDEST_BYTES, is_run
-from tilewright.targets.gpu import Gpu
+from tilewright.lower.vectorize.scalarize import is_aligned_run
+from tilewright.targets.gpu import ACCESS_BYTES, Gpu
 
 SECTOR_BYTES = 32
 """Global memory is read in aligned pieces of this size."""
@@ -98,12 +98,14 @@ def run_length(site: Site[Stmt], loads: Iterable[Load], loop: str) -> int:
     """How many iterations of a loop around a site can share one aligned access to each of some elements."""
     context, moving = site.context, [load for load in loads if loop in load.variables]
     axis = next(axis for axis in context.axes if axis.name == loop)
-    count = WIDEST_BYTES // max((load.dtype.itemsize for load in moving), default=WIDEST_BYTES)
+    count = ACCESS_BYTES // max((load.dtype.itemsize for load in moving), default=ACCESS_BYTES)
 
     def is_aligned(load: Load) -> bool:
         offset = sum((n * stride for n, stride in zip(load.indices, argument_strides(load.buffer), strict=True)), ZERO)
         ranges = {**context.ranges, loop: (ZERO, ceil_div(axis.extent, count) - 1), STEP: (ZERO, index(count - 1))}
-        return is_run(substitute(offset, {loop: axis.start + index(loop) * count + index(STEP)}), STEP, count, ranges)
+        return is_aligned_run(
+            substitute(offset, {loop: axis.start + index(loop) * count + index(STEP)}), STEP, count, ranges
+        )
 
     while count > 1 and not all(map(is_aligned, moving)):
         count //= 2

@@ -12,19 +12,17 @@ from functools import partial
 
 import numpy as np
 
+from tilewright.codegen.c.instructions import Instructions, mask_type
 from tilewright.codegen.c.names import c_type, short_name
-from tilewright.codegen.c.prelude import Prelude
+from tilewright.codegen.c.prelude import INLINE, OUT_OF_LINE, Prelude
 from tilewright.codegen.c.scalar import constant
-from tilewright.codegen.c.vectors import Vectors, mask_type
 from tilewright.ir.dtypes import DTYPES, FLOAT32, FLOAT64, DType, is_float
 from tilewright.ir.expr import Op
 from tilewright.ir.node import find
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Loop, statements
-
-WIDENED = ("sin", "cos", "pow")
-"""For float32 these compute in float64, with shorter series."""
+from tilewright.lower.vectorize.nodes import shape_of
+from tilewright.lower.vectorize.widening import COMPUTED_IN_FLOAT64
 
 _EXP = (0.5, 0.16666577, 0.0416665546, 0.00836317763, 0.00139261818)
 """(exp(r) - 1 - r) / r**2 for float32, up to half of log(2)."""
@@ -89,7 +87,7 @@ def _pieces(number: Fraction, bits: int, count: int) -> list[float]:
 class _Steps:
     """Statements on vectors of `dtype`, for a result of type `result`. An `@` in a name is the vector's number."""
 
-    def __init__(self, vectors: Vectors, dtype: DType, result: DType) -> None:
+    def __init__(self, vectors: Instructions, dtype: DType, result: DType) -> None:
         self.vectors, self.dtype, self.result = vectors, dtype, result
         self.info = np.finfo(dtype)
         self.floats, self.masks = vectors.type(dtype), vectors.type(mask_type(dtype.itemsize))
@@ -320,9 +318,10 @@ _MAX_INLINED = 192
 """Copies of one function in a kernel, each of which takes the C compiler some milliseconds. Further uses call it."""
 
 
-def elementary(vectors: Vectors, name: str, dtype: DType, arity: int, count: int) -> str:
-    """A helper for `count` vectors. For each in turn, it takes a pointer to the result and then the operands."""
-    operands, inner = "xy"[:arity], FLOAT64 if name in WIDENED else dtype
+def elementary(vectors: Instructions, name: str, dtype: DType, count: int) -> str:
+    """Returns a helper for `count` vectors. It takes a pointer to the result and the operands of each."""
+    operands = "xy"[: OPERATORS[name].arity]
+    inner = FLOAT64 if name in COMPUTED_IN_FLOAT64 else dtype
 
     def body() -> str:
         steps = _Steps(vectors, inner, dtype)
@@ -334,28 +333,30 @@ def elementary(vectors: Vectors, name: str, dtype: DType, arity: int, count: int
 
     parameters = ", ".join(f"V *result_{n}, {', '.join(f'V {x}_{n}' for x in operands)}" for n in range(count))
     vectors.prelude.calls[name] += count
-    inline = vectors.prelude.calls[name] <= _MAX_INLINED
-    return vectors.function(f"{name}{count}{'' if inline else '_called'}", dtype, parameters, body, "void", inline)
+    if vectors.prelude.calls[name] > _MAX_INLINED:
+        return vectors.function(f"{name}{count}_called", dtype, f"void ({parameters})", body, OUT_OF_LINE)
+    return vectors.function(f"{name}{count}", dtype, f"void ({parameters})", body, INLINE)
 
 
 def _scalar_form(prelude: Prelude, name: str, dtype: DType) -> str:
-    vectors, kind = Vectors(prelude, 16 // dtype.itemsize), c_type(dtype)
+    vectors, kind = Instructions(prelude, 16 // dtype.itemsize), c_type(dtype)
     function, operands = f"tw_{name}_{short_name(dtype)}_scalar", "xy"[: OPERATORS[name].arity]
     parameters = ", ".join(f"{kind} {x}" for x in operands)
     arguments = ", ".join(vectors.splat(dtype, x) for x in operands)
     text = f"""static __attribute__((const, noinline)) {kind} {function}({parameters}) {{
   {vectors.type(dtype)} result;
-  {elementary(vectors, name, dtype, len(operands), 1)}(&result, {arguments});
+  {elementary(vectors, name, dtype, 1)}(&result, {arguments});
   return result[0];
 }}"""
     return prelude.define(function, lambda: text)
 
 
 def scalar_forms(prelude: Prelude, program: Program) -> dict[tuple[str, DType], Callable[[], str]]:
-    """For each function that a vector loop uses, a way to define it on one number.
+    """Returns, for each function that is used on vectors, a way to define it on one number.
 
     The C library's would differ in the last place, and a value that is computed twice must have the same bits.
     """
-    loops = (node for node in statements(program) if isinstance(node, Loop) and node.kind == "vector")
-    used = {(op.name, op.dtype) for op in find(Op, *loops) if op.name in FUNCTIONS and is_float(op.dtype)}
+    used = {
+        (op.name, op.dtype) for op in find(Op, program) if op.name in FUNCTIONS and is_float(op.dtype) and shape_of(op)
+    }
     return {key: partial(_scalar_form, prelude, *key) for key in used}

@@ -1,58 +1,58 @@
-"""Statements as C functions. Each parallel loop becomes a task of its own."""
+"""Prints a CPU's statements as C functions. Each parallel loop becomes a task, which is a function of its own."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from tilewright.codegen.c.control import ControlFlow
+from tilewright.codegen.c.instructions import Instructions
 from tilewright.codegen.c.names import c_type
 from tilewright.codegen.c.scalar import INFIX, bare
-from tilewright.codegen.c.vectorize import VectorLoop, can_vectorize
-from tilewright.codegen.c.vectors import Vectors
-from tilewright.codegen.c.writer import Spill, Variables, Writer
-from tilewright.ir.bounds import ranges_of, simplify
+from tilewright.codegen.c.statements import StatementWriter
+from tilewright.codegen.c.vectors import VectorPrinter
+from tilewright.codegen.c.writer import Writer
+from tilewright.ir.bounds import interval, ranges_of, simplify
 from tilewright.ir.buffer import LOCAL, REGISTER, Buffer
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Load, Op, can_fail
 from tilewright.ir.index import ONE, ZERO, Index, ceil_div, greatest, has_data, index, product
 from tilewright.ir.intrinsic import MULTIPLY_ADD, PLACEHOLDER
 from tilewright.ir.node import find
-from tilewright.ir.stmt import Body, Loop, Stmt, Store, temporaries_of, written_by
-from tilewright.lower.flatten import Call
+from tilewright.ir.stmt import Body, Fail, If, Loop, Stmt, Store, temporaries_of
+from tilewright.lower.flatten import IntrinsicCall, is_task, written_in
 from tilewright.lower.multiply_add import FusedProduct
 from tilewright.lower.storage import element_count
-from tilewright.targets.gpu import THREAD_LEVEL
+from tilewright.lower.vectorize.nodes import Assign, Let, LikelyIf, Prefetch, Scatter, SteppedLoop, VectorStore
 
 ALIGNMENT = 64
 _STACK_BYTES = {LOCAL: 32 << 10, REGISTER: 32 << 10}
 _SMALL_BYTES = 1 << 10
-_MAX_VARIABLES = 64
 
 
 @dataclass
 class Arena:
-    """Buffers that share one allocation."""
+    """Lays out buffers that share one allocation."""
 
     offsets: dict[Buffer, Index] = field(default_factory=dict)
     size: Index = ZERO
 
     def add(self, buffer: Buffer) -> None:
+        """Makes room for a buffer at the end, unless it is there already."""
         if buffer not in self.offsets:
             self.offsets[buffer] = self.size
             self.size += ceil_div(element_count(buffer) * buffer.dtype.itemsize, ALIGNMENT) * ALIGNMENT
 
 
+@dataclass
+class Tasks:
+    """Collects the functions that a module's parallel loops become."""
+
+    definitions: list[str] = field(default_factory=list)
+    arenas: list[Arena] = field(default_factory=list)
+    """The memory that each of them needs for one thread."""
+
+
 def pointer_parameter(buffer: Buffer, name: str, written: bool) -> str:
+    """Declares the parameter through which a function reaches an array."""
     return f"{'' if written else 'const '}{c_type(buffer.dtype)} *restrict {name}"
-
-
-def written_in(*roots: Stmt) -> set[str]:
-    """With all that intrinsics are given, unless they only read it."""
-    written = set(written_by(*roots))
-    for call in find(Call, *roots):
-        outputs = written_by(call.intrinsic.meaning)
-        uses = zip(call.intrinsic.placeholders, call.elements, strict=True)
-        written.update(element.buffer.name for (name, _), element in uses if name in outputs)
-    return written
 
 
 def _is_compound_assignment(store: Store) -> bool:
@@ -62,36 +62,28 @@ def _is_compound_assignment(store: Store) -> bool:
     return False
 
 
-class Function(ControlFlow):
+class FunctionWriter(StatementWriter):
     """Writes the statements of one function. The temporaries that are not on its stack are in `arena`."""
 
-    def __init__(self, writer: Writer, stem: str, tasks: list[str] | None, task_arenas: list[Arena]) -> None:
-        super().__init__(writer)
+    def __init__(self, printer: VectorPrinter, stem: str, tasks: Tasks | None) -> None:
+        """Inside a task there are no `tasks`, and parallel loops run serially."""
+        super().__init__(Writer(printer))
+        self.printer = printer
         self.stem = stem
         self.tasks = tasks
-        """The definitions of the tasks so far. None inside a task, where parallel loops run serially."""
-        self.task_arenas = task_arenas
         self.arena = Arena()
 
-    def lines(self, body: Body, temporaries: Sequence[Buffer] = ()) -> list[str]:
-        with self.writer.function() as lines:
-            self._body(body, temporaries)
-        return lines
+    def text(self, body: Body, temporaries: Sequence[Buffer] = ()) -> str:
+        """Returns the body of a function that runs some statements and returns a status."""
+        self._body(body, temporaries)
+        self.writer.line("return 0;")
+        return self.writer.lines
 
     def _declare(self, buffer: Buffer) -> None:
-        writer, count = self.writer, element_count(buffer).constant
-        lanes = writer.target.lanes(buffer.dtype)
-        lanes = lanes if buffer.shape and count and count % lanes == 0 else 1
-        held = not buffer.shape or (buffer.memory == REGISTER and count and count <= _MAX_VARIABLES * lanes)
-        if held and count and buffer.name not in writer.spilled:
-            name = buffer.name
-            names = (
-                tuple(writer.names[f"{name}'{n}"] for n in range(count // lanes))
-                if buffer.shape
-                else (writer.names[name],)
-            )
-            writer.variables[name] = Variables(names, lanes)
-            kind = Vectors(writer.prelude, lanes).type(buffer.dtype) if lanes > 1 else c_type(buffer.dtype)
+        writer, printer, count = self.writer, self.printer, element_count(buffer).constant
+        if lanes := printer.variables.get(buffer.name):
+            kind = Instructions(printer.prelude, lanes).type(buffer.dtype) if lanes > 1 else c_type(buffer.dtype)
+            names = (printer.variable(buffer, number) for number in range((count or 0) // lanes))
             writer.line(f"{kind} {', '.join(names)};")
         elif count is not None and count * buffer.dtype.itemsize <= _STACK_BYTES.get(buffer.memory, _SMALL_BYTES):
             writer.line(f"_Alignas({ALIGNMENT}) {c_type(buffer.dtype)} {writer.names[buffer.name]}[{max(count, 1)}];")
@@ -104,87 +96,119 @@ class Function(ControlFlow):
         for node in body:
             self._statement(node)
 
+    def _condition(self, branch: If) -> str:
+        text = super()._condition(branch)
+        return f"__builtin_expect({text}, 1)" if isinstance(branch, LikelyIf) else text
+
     def _statement(self, node: Stmt) -> None:
-        writer, value = self.writer, self.writer.scalar.value
+        writer, printer = self.writer, self.printer
         match node:
+            case Assign() | VectorStore() | Scatter():
+                writer.line("\n".join(printer.statement(node)))
             case Store(_, _, Op(name, (_, term))) if _is_compound_assignment(node):
-                writer.line(f"{writer.element(node.target)} {INFIX[name]}= {bare(value(term))};")
-            case Loop(kind="parallel" | "thread") if self.tasks is not None and node.thread not in THREAD_LEVEL:
+                writer.line(f"{printer.element(node.target)} {INFIX[name]}= {bare(printer.value(term))};")
+            case If(condition, [Fail(failure)], []):
+                writer.line(f"if (__builtin_expect({bare(printer.value(condition))}, 0)) {printer.stop(failure)}")
+            case Loop() if self.tasks and is_task(node):
                 self._parallel(node, self.tasks)
-            case Loop(kind="vector") if can_vectorize(node):
-                VectorLoop(writer, node, self._body).write()
-            case Call():
-                self._call(node)
+            case SteppedLoop(runs_once=True) | IntrinsicCall():
+                with writer.braces():
+                    self._scope((node,))
+            case SteppedLoop():
+                self._stepped(node)
+            case Let():
+                self._let(node)
+            case Prefetch(buffer, offset):
+                writer.line(f"__builtin_prefetch(&{writer.names[buffer.name]}[{writer.text(offset)}]);")
             case _:
-                self._plain(node)
+                super()._statement(node)
 
-    def _iteration(self, loop: Loop) -> None:
-        outer, last = self.writer.ahead, loop.axes[-1].name
-        self.writer.ahead = outer | {name: {last: index(last) + distance} for name, distance in loop.prefetches}
-        self._body(loop.body, loop.temporaries)
-        self.writer.ahead = outer
+    def _scope(self, body: Body, temporaries: Sequence[Buffer] = ()) -> None:
+        match body:
+            case [SteppedLoop() as loop] if loop.runs_once and not temporaries:
+                self.writer.line(f"const int64_t {self.writer.names[loop.axis.name]} = {self.writer.text(loop.start)};")
+                with self.writer.knowing(ranges_of([loop.axis])):
+                    self._body(loop.body)
+            case [IntrinsicCall() as call] if not temporaries:
+                self._call(call)
+            case _:
+                super()._scope(body, temporaries)
 
-    def _call(self, call: Call) -> None:
-        writer, intrinsic = self.writer, call.intrinsic
+    def _stepped(self, loop: SteppedLoop) -> None:
+        heading = self._heading(loop.axis.name, loop.start, loop.stop, loop.step)
+        with self.writer.braces(heading), self.writer.knowing(ranges_of([loop.axis])):
+            self._body(loop.body)
+
+    def _let(self, let: Let) -> None:
+        self.writer.line(f"const int64_t {self.writer.names[let.name]} = {self.writer.text(let.value)};")
+        low, high = interval(let.value, self.writer.ranges)
+        with self.writer.knowing({let.name: (index(int(max(low, -(1 << 63)))), index(int(min(high, 1 << 63))))}):
+            self._body(let.body)
+
+    def _call(self, call: IntrinsicCall) -> None:
+        printer, intrinsic = self.printer, call.intrinsic
         texts = []
         for (name, position), element in zip(intrinsic.placeholders, call.elements, strict=True):
             lanes = intrinsic.operand(name).lanes
             if position is None:
-                texts.append(f"({writer.pointer(element)})")
+                texts.append(f"({printer.pointer(element)})")
             else:
-                texts.append(writer.vector(element, lanes) if lanes > 1 else writer.element(element))
-        remaining, code, total = iter(texts), intrinsic.code, intrinsic.operands[-1]
+                texts.append(printer.vector(element, lanes) if lanes > 1 else printer.element(element))
+        code, total = intrinsic.code, intrinsic.operands[-1]
         for combiner, word in MULTIPLY_ADD.items():
             if word in code:
-                vectors, dtype = Vectors(writer.prelude, total.lanes), intrinsic.meaning.buffers[total.name].dtype
-                code = code.replace(word, vectors.multiply_add(combiner, dtype, call.may_fuse))
-        with writer.braces():
-            writer.line(PLACEHOLDER.sub(lambda _: next(remaining), code).strip())
+                dtype = intrinsic.meaning.buffers[total.name].dtype
+                helper = Instructions(printer.prelude, total.lanes).multiply_add(combiner, dtype, call.may_fuse)
+                code = code.replace(word, helper)
+        remaining = iter(texts)
+        self.writer.line(PLACEHOLDER.sub(lambda _: next(remaining), code).strip())
 
-    def _parallel(self, loop: Loop, tasks: list[str]) -> None:
-        """The task is a function of what the loop uses, called through a closure."""
+    def _parallel(self, loop: Loop, tasks: Tasks) -> None:
+        """Defines a task as a function of what the loop uses, and calls it through a closure."""
         writer, names = self.writer, self.writer.names
-        own, written = {buffer.name for buffer in temporaries_of(loop)}, written_in(loop)
-        elements = [*find(Load, loop), *(store.target for store in find(Store, loop))]
-        buffers = {element.buffer.name: element.buffer for element in elements if element.buffer.name not in own}
-        fields = {
-            names[name]: f"int64_t {names[name]}" for name in dict.fromkeys((*writer.ranges, *sorted(loop.variables)))
-        }
-        for name, buffer in buffers.items():
-            if name in writer.variables and (buffer.shape or name in written):
-                raise Spill(name)
-            scalar = f"{c_type(buffer.dtype)} {names[name]}"
-            fields[names[name]] = (
-                scalar if name in writer.variables else pointer_parameter(buffer, names[name], name in written)
-            )
-        task = Function(writer, self.stem, None, self.task_arenas)
+        fields = self._captured(loop)
         extents = [simplify(greatest(axis.extent, 0), writer.ranges) for axis in loop.axes]
-        lines = task._task_lines(loop, extents)
-        self.task_arenas.append(task.arena)
+        task = FunctionWriter(self.printer, self.stem, None)
+        body = task._task_body(loop, extents)
         stem = "tw_" + names.new(f"{self.stem}_{loop.name}") + "_loop"
-        tasks.append(_task_text(writer, stem, fields, task.arena, lines))
+        tasks.arenas.append(task.arena)
+        tasks.definitions.append(_task_text(writer, stem, fields, task.arena, body))
         with writer.braces():
-            writer.line(
-                f"struct {stem}_closure tw_closure = {{{', '.join([*fields, 'tw_threads', 'tw_thread_bytes'])}}};"
-            )
+            values = ", ".join([*fields, "tw_threads", "tw_thread_bytes"])
+            writer.line(f"struct {stem}_closure tw_closure = {{{values}}};")
             run = f"tw_pool->parallel_for(tw_pool, {writer.text(product(extents))}, {stem}_task, &tw_closure)"
             writer.line(f"int tw_status = {run};\nif (tw_status) return tw_status;" if can_fail(loop) else f"{run};")
 
-    def _task_lines(self, loop: Loop, extents: Sequence[Index]) -> list[str]:
-        writer = self.writer
-        with writer.function() as lines, writer.braces("for (int64_t tw_n = tw_first; tw_n < tw_stop; tw_n++)"):
+    def _captured(self, loop: Loop) -> dict[str, str]:
+        """Returns the declaration of each variable and buffer from outside that a loop may use, by its identifier."""
+        names = self.writer.names
+        fields = {names[name]: f"int64_t {names[name]}" for name in (*self.writer.ranges, *sorted(loop.variables))}
+        own, written = {buffer.name for buffer in temporaries_of(loop)}, written_in(loop)
+        for buffer in (*(load.buffer for load in find(Load, loop)), *(store.buffer for store in find(Store, loop))):
+            name = names[buffer.name]
+            if buffer.name in own or name in fields:
+                continue
+            if buffer.name in self.printer.variables:
+                fields[name] = f"{c_type(buffer.dtype)} {name}"
+            else:
+                fields[name] = pointer_parameter(buffer, name, buffer.name in written)
+        return fields
+
+    def _task_body(self, loop: Loop, extents: Sequence[Index]) -> str:
+        writer, printer = self.writer, self.printer
+        with writer.braces("for (int64_t tw_n = tw_first; tw_n < tw_stop; tw_n++)"):
             for position, axis in enumerate(loop.axes):
                 inner = product(extents[position + 1 :])
-                number = "tw_n" if inner == ONE else f"tw_n / {writer.scalar.index(inner)}"
-                number += f" % {writer.scalar.index(extents[position])}" if position else ""
-                start = "" if axis.start == ZERO else f"{writer.scalar.index(axis.start)} + "
+                number = "tw_n" if inner == ONE else f"tw_n / {printer.index(inner)}"
+                number += f" % {printer.index(extents[position])}" if position else ""
+                start = "" if axis.start == ZERO else f"{printer.index(axis.start)} + "
                 writer.line(f"const int64_t {writer.names[axis.name]} = {start}{number};")
             with writer.knowing(ranges_of(axis for axis in loop.axes if not has_data(axis.extent))):
                 self._body(loop.body, loop.temporaries)
-        return lines
+        return self.text(())
 
 
-def _task_text(writer: Writer, stem: str, fields: Mapping[str, str], arena: Arena, lines: Sequence[str]) -> str:
+def _task_text(writer: Writer, stem: str, fields: Mapping[str, str], arena: Arena, body: str) -> str:
     private = [pointer_parameter(buffer, writer.names[buffer.name], True) for buffer in arena.offsets]
     parameters = ", ".join([*fields.values(), *private, "int64_t tw_first", "int64_t tw_stop"])
     members = "".join(f"  {field.replace('restrict ', '')};\n" for field in fields.values())
@@ -193,7 +217,6 @@ def _task_text(writer: Writer, stem: str, fields: Mapping[str, str], arena: Aren
     own = [f"(void *)(tw_own + {writer.text(offset)})" for offset in arena.offsets.values()]
     arguments = ", ".join([*(f"tw_c->{name}" for name in fields), *own, "tw_first", "tw_stop"])
     memory = "  char *tw_own = tw_c->tw_threads + tw_thread * tw_c->tw_thread_bytes;\n" if own else ""
-    body = "\n".join(lines)
     return f"""static __attribute__((noinline)) int {stem}({parameters}) {{
 {body}
 }}

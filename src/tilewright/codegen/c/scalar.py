@@ -1,4 +1,4 @@
-"""Expressions as scalar C."""
+"""Prints scalar expressions as C."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -7,7 +7,8 @@ import numpy as np
 
 from tilewright.codegen.c.names import Identifiers, c_type
 from tilewright.codegen.c.prelude import Prelude
-from tilewright.ir.bounds import Ranges, interval
+from tilewright.ir.bounds import Ranges, interval, simplify
+from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import (
     BOOL,
     FLOAT16,
@@ -21,6 +22,7 @@ from tilewright.ir.dtypes import (
 from tilewright.ir.expr import Cast, Const, Constraint, Exact, Failure, Junction, Load, Op, Select, Within
 from tilewright.ir.index import Atom, Expr, Index, greatest
 from tilewright.lower.multiply_add import FusedProduct
+from tilewright.lower.storage import offset_of
 
 INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "bitand": "&", "bitor": "|", "bitxor": "^"}
 COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
@@ -43,18 +45,40 @@ def bare(text: str) -> str:
 
 
 class ScalarPrinter:
-    """Each result can be the operand of any operator."""
+    """Prints scalar expressions. Each result can be the operand of any operator."""
 
-    def __init__(self, prelude: Prelude, names: Identifiers, element: Callable[[Load], str]) -> None:
+    def __init__(self, prelude: Prelude, names: Identifiers, variables: Mapping[str, int] | None = None) -> None:
         self.prelude = prelude
         self.names = names
-        self.element = element
+        self.variables = dict(variables or {})
+        """The buffers that are held in C variables and have no address, each with the lanes of one variable."""
         self.ranges: Ranges = {}
         self.failures: dict[Failure, int] = {}
         self.own_functions: Mapping[tuple[str, DType], Callable[[], str]] = {}
         """Math functions that are not taken from the C library. Each entry defines one, and gives its name."""
 
+    def offset(self, element: Load) -> Index:
+        """Returns the position of an element in its buffer."""
+        return simplify(offset_of(element), self.ranges)
+
+    def variable(self, buffer: Buffer, number: int) -> str:
+        """Returns the name of one of the variables that hold a buffer."""
+        return self.names[f"{buffer.name}'{number}" if buffer.shape else buffer.name]
+
+    def element(self, element: Load) -> str:
+        """Spells an element so that it can be read or assigned."""
+        offset = self.offset(element)
+        if (lanes := self.variables.get(element.buffer.name)) is None:
+            return f"{self.names[element.buffer.name]}[{bare(self.index(offset))}]"
+        number, lane = divmod(offset.offset, lanes)
+        return self.variable(element.buffer, number) + (f"[{lane}]" if lanes > 1 else "")
+
+    def pointer(self, element: Load) -> str:
+        """Spells the address of an element."""
+        return f"&{self.element(element)}"
+
     def stop(self, failure: Failure) -> str:
+        """Returns the statement that ends the kernel with a failure."""
         return f"return {self.failures.setdefault(failure, len(self.failures) + 1)};"
 
     def value(self, expr: Expr) -> str:

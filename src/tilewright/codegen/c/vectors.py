@@ -1,192 +1,345 @@
-"""Vector types and the operations on them that C's operators lack.
+"""Prints vector IR as C. A vector that fills several registers is printed as a list, with a text for each of them."""
 
-A mask is a vector of signed integers, each all ones or all zeros.
-"""
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
 
-from collections.abc import Callable
+from tilewright.codegen.c.elementary import FUNCTIONS, elementary
+from tilewright.codegen.c.instructions import Instructions, mask_type
+from tilewright.codegen.c.names import Identifiers, short_name
+from tilewright.codegen.c.prelude import Prelude
+from tilewright.codegen.c.scalar import COMPARISONS, INFIX, WRAPPING, ScalarPrinter, bare
+from tilewright.ir.dtypes import BOOL, DTYPES, INT32, INT64, DType, is_float, is_storage_only
+from tilewright.ir.expr import Cast, Load, Op, constant_value
+from tilewright.ir.index import ONE, Expr
+from tilewright.ir.operators import OPERATORS
+from tilewright.lower.multiply_add import FusedProduct
+from tilewright.lower.storage import displaced
+from tilewright.lower.vectorize.nodes import (
+    AnyLane,
+    Assign,
+    Blend,
+    Broadcast,
+    Define,
+    FirstLanes,
+    FromLanes,
+    Gather,
+    HorizontalReduction,
+    Lane,
+    Misalignment,
+    Ramp,
+    Scatter,
+    VectorLoad,
+    VectorShape,
+    VectorStore,
+    VectorVariable,
+    shape_of,
+)
 
-from tilewright.codegen.c.names import c_type, short_name
-from tilewright.codegen.c.prelude import INLINE, OUT_OF_LINE, Prelude
-from tilewright.ir.dtypes import DTYPES, FLOAT32, DType, is_float
+_NARROWEST_REGISTER = 16
 
 
-def mask_type(itemsize: int) -> DType:
-    return DTYPES[f"int{8 * itemsize}"]
+class VectorPrinter(ScalarPrinter):
+    """Prints vectors as well as scalars."""
+
+    def __init__(self, prelude: Prelude, names: Identifiers, variables: Mapping[str, int]) -> None:
+        super().__init__(prelude, names, variables)
+        self._lines: list[str] = []
+        """The statements that have to precede the one that is being printed."""
+
+    def statement(self, node: Assign | VectorStore | Scatter) -> list[str]:
+        """Returns the lines for a statement that sets a vector."""
+        self._lines = lines = []
+        values = self._registers(node.value)
+        if isinstance(node, Assign):
+            kind = self._operations(node.value).type(node.value.dtype) + " " if isinstance(node, Define) else ""
+            places = self._registers(node.variable)
+            lines += [f"{kind}{place} = {bare(value)};" for place, value in zip(places, values, strict=True)]
+        else:
+            lines += [f"{text};" for text in self._stores(node, values)]
+        return lines
+
+    def vector(self, first: Load, lanes: int) -> str:
+        """Returns the vector of consecutive elements from one on, which can be read or assigned."""
+        if first.buffer.name in self.variables:
+            return self.variable(first.buffer, self.offset(first).offset // lanes)
+        return Instructions(self.prelude, lanes).at(first.dtype, self.pointer(first))
+
+    def value(self, expr: Expr) -> str:
+        match expr:
+            case Lane(vector, number):
+                register, lane = divmod(number, _shape(vector).lanes)
+                text = f"{self._registers(vector)[register]}[{lane}]"
+                return f"({text} != 0)" if expr.dtype == BOOL else text
+            case AnyLane(mask):
+                operations = self._operations(mask)
+                return operations.instructions.any(operations.mask, " | ".join(self._registers(mask)))
+            case HorizontalReduction(combiner, vector):
+                return self._operations(vector).reduction(combiner, expr.dtype, self._registers(vector))
+            case Misalignment(element, lanes):
+                return f"(int64_t)((uintptr_t){self.pointer(element)} / {element.dtype.itemsize} % {lanes})"
+        return super().value(expr)
+
+    def _operations(self, vector: Expr) -> "_Operations":
+        shape = _shape(vector)
+        return _Operations(self, shape.lanes, mask_type(shape.lane_bytes))
+
+    def _registers(self, vector: Expr) -> list[str]:
+        shape, operations = _shape(vector), self._operations(vector)
+        instructions, dtype = operations.instructions, operations.held(vector.dtype)
+        firsts = range(0, shape.width, shape.lanes)
+        match vector:
+            case VectorVariable(name=name):
+                return [self.names[f"{name}'{n}" if n else name] for n in range(shape.count)]
+            case Broadcast(value=value):
+                return [instructions.splat(dtype, self._lane_value(value))] * shape.count
+            case Ramp(_, _, start, step):
+                steps = instructions.of(dtype, lambda lane: str(lane * step))
+                return [f"({instructions.splat(dtype, self.index(start + n * step))} + {steps})" for n in firsts]
+            case FirstLanes(count=count):
+                return [instructions.first_lanes(dtype, bare(self.index(count - n))) for n in firsts]
+            case FromLanes(values=values):
+                texts = [self._lane_value(value) for value in values]
+                return [instructions.of(dtype, texts[n:].__getitem__) for n in firsts]
+            case Blend(_, _, mask, then, otherwise):
+                return self._each(partial(operations.select, vector.dtype), mask, then, otherwise)
+            case VectorLoad() | Gather():
+                return self._loads(vector)
+            case Cast(target, value):
+                return self._each(partial(operations.cast, value.dtype, target), value)
+            case Op():
+                return self._operation(vector)
+        raise TypeError(f"cannot print {vector!r}")
+
+    def _lane_value(self, scalar: Expr) -> str:
+        return f"-{self.value(scalar)}" if scalar.dtype == BOOL else bare(self.value(scalar))
+
+    def _each(self, operation: Callable[..., str], *operands: Expr) -> list[str]:
+        return [operation(*texts) for texts in zip(*map(self._registers, operands), strict=True)]
+
+    def _operation(self, op: Op) -> list[str]:
+        operations, dtype = self._operations(op), op.operands[0].dtype
+        match op:
+            case Op("add" | "sub" as name, (total, FusedProduct(_, factors))):
+                helper = operations.instructions.multiply_add(name, dtype)
+                return self._each(partial(_call, helper), *factors, total)
+            case Op("lshift" | "rshift" as name, (value, Broadcast(value=amount))):
+                if constant_value(amount) in range(8 * dtype.itemsize):
+                    return self._each(partial(operations.shift, name, dtype, str(constant_value(amount))), value)
+            case Op(name, operands) if name in FUNCTIONS and is_float(dtype):
+                # One call takes all the registers, so that it can interleave their steps.
+                arguments = self._each(lambda *texts: ", ".join(map(bare, texts)), *operands)
+                results = [self.names.new(name) for _ in arguments]
+                helper = elementary(operations.instructions, name, dtype, len(results))
+                self._lines.append(f"{operations.type(dtype)} {', '.join(results)};")
+                self._lines.append(f"{helper}({', '.join(map('&{}, {}'.format, results, arguments))});")
+                return results
+        return self._each(partial(operations.apply, op.name, dtype), *op.operands)
+
+    def _masks(self, access: VectorLoad | Gather | VectorStore | Scatter, count: int) -> Sequence[str | None]:
+        if access.mask is None:
+            return [None] * count
+        return self._each(partial(self._operations(access.mask).mask_for, access.buffer.dtype), access.mask)
+
+    def _loads(self, load: VectorLoad | Gather) -> list[str]:
+        operations, dtype, lanes = self._operations(load), load.dtype, load.shape.lanes
+        instructions, element = operations.instructions, Load(load.buffer, load.indices)
+        masks = self._masks(load, load.shape.count)
+        if isinstance(load, Gather):
+            gather = partial(instructions.gather, dtype, self.pointer(element))
+            return [operations.loaded(dtype, text) for text in map(gather, self._registers(load.offsets), masks)]
+        texts = []
+        for number, mask in enumerate(masks):
+            first = displaced(element, load.stride * (number * lanes))
+            if load.stride == ONE:
+                text = instructions.masked_load(dtype, self.pointer(first), mask) if mask else self.vector(first, lanes)
+            elif load.stride == -ONE and not mask:
+                text = instructions.reverse(dtype, self.vector(displaced(first, ONE - lanes), lanes))
+            elif load.stride == ONE * 2 and not mask and lanes > 1:
+                text = instructions.even_load(dtype, self.pointer(first))
+            else:
+                text = instructions.strided_load(dtype, self.pointer(first), bare(self.index(load.stride)), mask)
+            texts.append(operations.loaded(dtype, text))
+        return texts
+
+    def _stores(self, store: VectorStore | Scatter, values: Sequence[str]) -> list[str]:
+        operations, dtype, lanes = self._operations(store.value), store.buffer.dtype, _shape(store.value).lanes
+        instructions = operations.instructions
+        masks = self._masks(store, len(values))
+        values = [operations.stored(dtype, value) for value in values]
+        if isinstance(store, Scatter):
+            scatter = partial(instructions.scatter, dtype, self.pointer(store.target))
+            return list(map(scatter, self._registers(store.offsets), masks, values))
+        texts = []
+        for number, (mask, value) in enumerate(zip(masks, values, strict=True)):
+            first = displaced(store.target, store.stride * (number * lanes))
+            if store.stride == ONE and mask:
+                text = instructions.masked_store(dtype, self.pointer(first), mask, value)
+            elif store.stride == ONE:
+                text = f"{bare(self.vector(first, lanes))} = {value}"
+            elif store.stride == -ONE and not mask:
+                text = (
+                    f"{bare(self.vector(displaced(first, ONE - lanes), lanes))} = {instructions.reverse(dtype, value)}"
+                )
+            else:
+                text = instructions.strided_store(
+                    dtype, self.pointer(first), bare(self.index(store.stride)), mask, value
+                )
+            texts.append(text)
+        return texts
 
 
-class Vectors:
-    """The vectors with a given number of lanes."""
+class _Operations:
+    """Spells the IR's operators on one register. A bool is held as a lane of the type `mask`, in which true is -1."""
 
-    def __init__(self, prelude: Prelude, lanes: int) -> None:
-        self.prelude = prelude
-        self.lanes = lanes
+    def __init__(self, scalar: ScalarPrinter, lanes: int, mask: DType) -> None:
+        self.scalar = scalar
+        self.instructions = Instructions(scalar.prelude, lanes)
+        self.mask = mask
 
-    def _suffix(self, dtype: DType) -> str:
-        return f"{short_name(dtype)}x{self.lanes}"
+    def held(self, dtype: DType) -> DType:
+        return self.mask if dtype == BOOL else dtype
 
     def type(self, dtype: DType) -> str:
-        name = f"tw_{self._suffix(dtype)}"
-        attributes = f"vector_size({self.lanes * dtype.itemsize})"
-        return self.prelude.define(name, lambda: f"typedef {c_type(dtype)} {name} __attribute__(({attributes}));")
+        return self.instructions.type(self.held(dtype))
 
-    def at(self, dtype: DType, pointer: str) -> str:
-        """The vector in memory at a pointer, which can be read or assigned."""
-        name = f"tw_{self._suffix(dtype)}_memory"
-        attributes = f"vector_size({self.lanes * dtype.itemsize}), aligned({dtype.itemsize})"
-        self.prelude.define(name, lambda: f"typedef {c_type(dtype)} {name} __attribute__(({attributes}));")
-        return f"(*({name} *){pointer})"
-
-    def of(self, dtype: DType, lane: Callable[[int], str]) -> str:
-        return f"({self.type(dtype)}){{{', '.join(map(lane, range(self.lanes)))}}}"
-
-    def function(
-        self, stem: str, dtype: DType, parameters: str, body: Callable[[], str], result: str = "", inline: bool = True
-    ) -> str:
-        """Defines a helper. In `parameters`, T is the element type, V the vector type and M its mask type."""
-        name = f"tw_{stem}_{self._suffix(dtype)}"
-
-        def definition() -> str:
-            types = {"T": c_type(dtype), "V": self.type(dtype), "M": self.type(mask_type(dtype.itemsize))}
-            formals = " ".join(types.get(word, word) for word in parameters.split())
-            return f"{INLINE if inline else OUT_OF_LINE} {result or types['V']} {name}({formals}) {{\n  {body()}\n}}"
-
-        return self.prelude.define(name, definition)
-
-    def splat(self, dtype: DType, value: str) -> str:
-        body = f"return {self.of(dtype, lambda _: 'x')};"
-        return f"{self.function('splat', dtype, 'T x', lambda: body)}({value})"
-
-    def convert(self, value: str, source: DType, target: DType) -> str:
-        if source == target:
-            return value
-        if source.itemsize < 4 and target.itemsize >= 4 and self._is_x86(wide := mask_type(4)):
-            code = f"vpmov{'z' if source.kind != 'i' else 's'}x{'b' if source.itemsize == 1 else 'w'}d"
-            body = f'{self.type(wide)} wide;\n  __asm__("{code} %1, %0" : "=v"(wide) : "m"(x));\n  return wide;'
-            widen = self.function("widen", source, "V x", lambda: body, self.type(wide))
-            return self.convert(f"{widen}({value})", wide, target)
-        return f"__builtin_convertvector({value}, {self.type(target)})"
+    def mask_for(self, dtype: DType, mask: str) -> str:
+        return self.instructions.convert(bare(mask), self.mask, mask_type(dtype.itemsize))
 
     def select(self, dtype: DType, mask: str, then: str, otherwise: str) -> str:
-        def body() -> str:
-            bits = self.type(mask_type(dtype.itemsize))
-            return f"return ({self.type(dtype)})((mask & ({bits})a) | (~mask & ({bits})b));"
+        dtype = self.held(dtype)
+        return self.instructions.select(dtype, self.mask_for(dtype, mask), bare(then), bare(otherwise))
 
-        return f"{self.function('select', dtype, 'M mask, V a, V b', body)}({mask}, {then}, {otherwise})"
+    def loaded(self, dtype: DType, text: str) -> str:
+        """Converts what memory holds, where a true element may be any byte but zero."""
+        if dtype != BOOL:
+            return text
+        return f"({self.type(BOOL)})({self.instructions.convert(text, BOOL, self.mask)} != 0)"
 
-    def any(self, dtype: DType, mask: str) -> str:
-        """Whether some lane is set, in a mask for vectors of this type."""
+    def stored(self, dtype: DType, text: str) -> str:
+        return self.instructions.convert(f"-{text}", self.mask, BOOL) if dtype == BOOL else bare(text)
 
-        def body() -> str:
-            if self._is_x86(dtype) and self.lanes * dtype.itemsize < 64:
-                return 'int signs;\n  __asm__("vpmovmskb %1, %0" : "=r"(signs) : "x"(mask));\n  return signs != 0;'
-            if self._is_x86(dtype):
-                code = r'"vptestmd %1, %1, %%k1\n\tkmovw %%k1, %0" : "=r"(set) : "v"(mask) : "k1"'
-                return f"int set;\n  __asm__({code});\n  return set != 0;"
-            return f"return ({' | '.join(f'mask[{lane}]' for lane in range(self.lanes))}) != 0;"
+    def cast(self, source: DType, target: DType, text: str) -> str:
+        if source == target:
+            return text
+        if source == BOOL:
+            return self.cast(self.mask, target, f"(-{text})")
+        if not is_storage_only(source) and not is_storage_only(target):
+            if target == BOOL:
+                return self.apply("ne", source, text, self.instructions.splat(source, "0"))
+            if not is_float(source) or is_float(target) or target in (INT32, INT64):
+                return self.instructions.convert(text, source, target)
+            if target.itemsize < 4:
+                return self.cast(INT32, target, self.cast(source, INT32, text))
+        scalar = partial(self.scalar.cast, source=source, target=target)
+        return self._lane_by_lane(f"{short_name(target)}_from", source, target, scalar, text)
 
-        return f"{self.function('any', dtype, 'M mask', body, 'int')}({mask})"
+    def shift(self, name: str, dtype: DType, amount: str, text: str) -> str:
+        """Shifts by less than the type's width. C defines a left shift for all values only if they are unsigned."""
+        if name == "rshift":
+            return f"({text} >> {amount})"
+        return f"({self.type(dtype)})(({self.type(_unsigned(dtype))}){text} << {amount})"
 
-    def extremum(self, name: str, dtype: DType, first: str, second: str) -> str:
-        """Python's `max` or `min`, which x86 has with its operands swapped."""
+    def apply(self, name: str, dtype: DType, *operands: str) -> str:
+        first, last = operands[0], operands[-1]
+        if dtype == BOOL and name in ("max", "min"):
+            name = "bitor" if name == "max" else "bitand"
+        if name in WRAPPING and dtype.kind == "i":
+            unsigned = (f"({self.type(_unsigned(dtype))}){operand}" for operand in operands)
+            return f"({self.type(dtype)}){self.apply(name, _unsigned(dtype), *unsigned)}"
+        if name in INFIX:
+            return f"({first} {INFIX[name]} {last})"
+        if name in COMPARISONS:
+            if dtype == BOOL:
+                first, last = last, first
+            own = mask_type(self.held(dtype).itemsize)
+            return self.instructions.convert(f"({self.type(own)})({first} {COMPARISONS[name]} {last})", own, self.mask)
+        if name in ("neg", "invert", "not"):
+            return f"({'-' if name == 'neg' else '~'}{first})"
+        if name in ("max", "min"):
+            return self.instructions.extremum(name, dtype, bare(first), bare(last))
+        if helper := self.instructions.float_instruction(name, dtype):
+            return _call(helper, first)
+        result = BOOL if OPERATORS[name].predicate else dtype
+        if formula := self._formula(name, dtype):
+            signature = f"{self.type(result)} ({', '.join(['V a', 'V b'][: len(operands)])})"
+            stem = f"{name}_{short_name(self.mask)}" if result == BOOL else name
+            return _call(self.instructions.function(stem, dtype, signature, lambda: f"return {formula()};"), *operands)
+        return self._lane_by_lane(name, dtype, result, partial(self.scalar.operation, name, dtype), *operands)
 
-        def body() -> str:
-            if self._is_x86(dtype) and (is_float(dtype) or dtype.itemsize < 8):
-                size = "bwd"[dtype.itemsize // 2] if dtype.itemsize < 8 else ""
-                code = (
-                    f"v{name}{_packed(dtype)}"
-                    if is_float(dtype)
-                    else f"vp{name}{'s' if dtype.kind == 'i' else 'u'}{size}"
-                )
-                return f'__asm__("{code} %1, %2, %0" : "=v"(a) : "v"(a), "v"(b));\n  return a;'
-            mask = f"({self.type(mask_type(dtype.itemsize))})(b {'>' if name == 'max' else '<'} a)"
-            return f"return {self.select(dtype, mask, 'b', 'a')};"
+    def _formula(self, name: str, dtype: DType) -> Callable[[], str] | None:
+        """Returns a way to compute an operator on `a` and `b` from other vector operations, if there is one."""
+        apply, splat, bits = self.apply, self.instructions.splat, mask_type(dtype.itemsize)
+        largest = f"INT{8 * dtype.itemsize}_MAX"
 
-        return f"{self.function(name, dtype, 'V a, V b', body)}({first}, {second})"
+        def as_bits(text: str) -> str:
+            return f"({self.type(bits)}){text}"
 
-    def instruction(self, name: str, dtype: DType, value: str) -> str | None:
-        """A float function that the processor has an instruction for."""
-        rounding = {"rint": 8, "floor": 9, "ceil": 10, "trunc": 11}
-        if name != "sqrt" and name not in rounding:
-            return None
-        if self._is_x86(dtype):
-            wide = self.lanes * dtype.itemsize == 64
-            stem = "vsqrt" if name == "sqrt" else "vrndscale" if wide else "vround"
-            immediate, register = f"${rounding[name]}, " if name in rounding else "", "v" if wide else "x"
-            code = f'"{stem}{_packed(dtype)} {immediate}%1, %0" : "={register}"(x) : "{register}"(x)'
-        elif "neon" in self.prelude.target.features and self.lanes * dtype.itemsize == 16:
-            stem = {"sqrt": "fsqrt", "rint": "frintn", "floor": "frintm", "ceil": "frintp", "trunc": "frintz"}[name]
-            shape = "4s" if dtype == FLOAT32 else "2d"
-            code = f'"{stem} %0.{shape}, %1.{shape}" : "=w"(x) : "w"(x)'
+        def unless_nan(tested: str) -> str:
+            ordinary = apply("max" if "max" in name else "min", dtype, "a", "b")
+            return self.instructions.select(dtype, as_bits(f"({tested} != {tested})"), "b", ordinary)
+
+        def against_infinity(comparison: str) -> str:
+            return apply(comparison, dtype, apply("abs", dtype, "a"), splat(dtype, "__builtin_inf()"))
+
+        formulas: dict[str, Callable[[], str]]
+        if is_float(dtype):
+            formulas = {
+                "abs": lambda: f"({self.type(dtype)})({as_bits('a')} & {largest})",
+                "copysign": lambda: (
+                    f"({self.type(dtype)})(({as_bits('a')} & {largest}) | ({as_bits('b')} & ~{largest}))"
+                ),
+                "maximum": lambda: unless_nan("b"),
+                "minimum": lambda: unless_nan("b"),
+                "fmax": lambda: unless_nan("a"),
+                "fmin": lambda: unless_nan("a"),
+                "isnan": lambda: apply("ne", dtype, "a", "a"),
+                "isinf": lambda: against_infinity("eq"),
+                "isfinite": lambda: against_infinity("lt"),
+                "signbit": lambda: apply("lt", bits, as_bits("a"), splat(bits, "0")),
+            }
         else:
-            return None
-        body = f"__asm__({code});\n  return x;"
-        return f"{self.function(name, dtype, 'V x', lambda: body)}({value})"
+            formulas = {
+                "abs": lambda: apply("max", dtype, "a", apply("neg", dtype, "a")) if dtype.kind == "i" else "a",
+                "wrap": lambda: apply("add", dtype, "a", f"(b & {as_bits('(a < 0)')})"),
+            }
+        return formulas.get(name)
 
-    def multiply_add(self, combiner: str, dtype: DType, fused: bool = True) -> str:
-        """A function of `(a, b, c)` for `c + a * b` or `c - a * b`, which rounds once if `fused` and if it can."""
+    def _lane_by_lane(self, stem: str, dtype: DType, result: DType, scalar: Callable[..., str], *operands: str) -> str:
+        if result == BOOL:
+            helper = self.instructions.lane_by_lane(
+                f"{stem}_{short_name(self.mask)}", dtype, self.mask, len(operands), lambda *x: f"-{scalar(*x)}"
+            )
+        else:
+            helper = self.instructions.lane_by_lane(stem, dtype, result, len(operands), scalar)
+        return _call(helper, *operands)
 
-        def body() -> str:
-            plain, size = f"return c {'+' if combiner == 'add' else '-'} a * b;", self.lanes * dtype.itemsize
-            if not fused or not is_float(dtype) or not self.prelude.target.has_fma:
-                return plain
-            sign = "-" if combiner == "sub" else ""
-            if self._is_x86(dtype):
-                stem = f"__builtin_ia32_vf{'n' if combiner == 'sub' else ''}madd{_packed(dtype)}"
-                call = {16: f"{stem}(a, b, c)", 32: f"{stem}256(a, b, c)", 64: f"{stem}512_mask(a, b, c, -1, 4)"}[size]
-            elif "neon" in self.prelude.target.features and size == 16:
-                call = f"__builtin_aarch64_fma{'v4sf' if dtype == FLOAT32 else 'v2df'}({sign}a, b, c)"
-            else:
-                scalar = f"__builtin_fma{'f' if dtype == FLOAT32 else ''}"
-                call = self.of(dtype, lambda n: f"{scalar}({sign}a[{n}], b[{n}], c[{n}])")
-            return f"#ifdef __clang__\n  #pragma clang fp contract(on)\n  {plain}\n  #else\n  return {call};\n  #endif"
-
-        return self.function(f"{'fused' if fused else 'multiply'}_{combiner}", dtype, "V a, V b, V c", body)
-
-    def scaling(self, dtype: DType) -> str | None:
-        """A function for `x * 2**n` with a float n, if that is one instruction."""
-        if "avx512" not in self.prelude.target.features or not self._is_x86(dtype):
-            return None
-        body = f'__asm__("vscalef{_packed(dtype)} %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));\n  return x;'
-        return self.function("scale", dtype, "V x, V n", lambda: body)
-
-    def masked_load(self, dtype: DType, pointer: str, mask: str) -> str:
-        """Touches only the lanes of the mask. The others are zero."""
+    def reduction(self, combiner: str, dtype: DType, registers: Sequence[str]) -> str:
+        """Combines the registers, and then halves the result until one lane is left."""
+        total = reduce(partial(self.apply, combiner, dtype), registers)
+        lanes = self.instructions.lanes
 
         def body() -> str:
-            vector, memory = self.type(dtype), self.at(dtype, "p")
-            if dtype.itemsize < 4 or not self._is_x86(dtype):
-                return f"return {self.of(dtype, lambda lane: f'mask[{lane}] ? p[{lane}] : 0')};"
-            if self.lanes * dtype.itemsize == 64:
-                code = f'"{_to_predicate(dtype, 2)} %1, %0%{{%%k1%}}%{{z%}}" : "=v"(x) : "m"{memory}, "v"(mask) : "k1"'
-            else:
-                code = f'"vmaskmov{_packed(dtype)} %1, %2, %0" : "=x"(x) : "m"{memory}, "x"(mask)'
-            return f"{vector} x;\n  __asm__({code});\n  return x;"
+            if lanes * dtype.itemsize > _NARROWEST_REGISTER:
+                half = _Operations(self.scalar, lanes // 2, self.mask)
+                union = f"union {{ {self.type(dtype)} whole; {half.type(dtype)} half[2]; }} both = {{x}};"
+                return f"{union}\n  return {half.reduction(combiner, dtype, ['both.half[0]', 'both.half[1]'])};"
+            values = [f"x[{lane}]" for lane in range(lanes)]
+            while middle := len(values) // 2:
+                values = list(map(partial(self.scalar.operation, combiner, dtype), values, values[middle:]))
+            return f"return {bare(values[0])};"
 
-        return f"{self.function('load', dtype, 'const T *p, M mask', body)}({pointer}, {mask})"
-
-    def masked_store(self, dtype: DType, pointer: str, mask: str, value: str) -> str:
-        def body() -> str:
-            memory = self.at(dtype, "p")
-            if dtype.itemsize < 4 or not self._is_x86(dtype):
-                return f"for (int lane = 0; lane < {self.lanes}; lane++)\n    if (mask[lane]) p[lane] = x[lane];"
-            if self.lanes * dtype.itemsize == 64:
-                return (
-                    f'__asm__("{_to_predicate(dtype, 2)} %1, %0%{{%%k1%}}" : "+m"{memory} : "v"(x), "v"(mask) : "k1");'
-                )
-            return f'__asm__("vmaskmov{_packed(dtype)} %1, %2, %0" : "+m"{memory} : "x"(x), "x"(mask));'
-
-        return f"{self.function('store', dtype, 'T *p, M mask, V x', body, 'void')}({pointer}, {mask}, {value})"
-
-    def _is_x86(self, dtype: DType) -> bool:
-        """Whether these vectors fill an x86 register."""
-        target = self.prelude.target
-        return "avx2" in target.features and 16 <= self.lanes * dtype.itemsize <= target.vector_bytes
+        return _call(self.instructions.function(f"reduce_{combiner}", dtype, "T (V x)", body), total)
 
 
-def _packed(dtype: DType) -> str:
-    return "ps" if dtype.itemsize == 4 else "pd"
+def _shape(vector: Expr) -> VectorShape:
+    shape = shape_of(vector)
+    assert shape, f"{vector!r} is not a vector"
+    return shape
 
 
-def _to_predicate(dtype: DType, operand: int) -> str:
-    """Moves a mask into AVX-512's register k1, and starts a masked move."""
-    return f"vpmov{'d' if dtype.itemsize == 4 else 'q'}2m %{operand}, %%k1\\n\\tvmovu{_packed(dtype)}"
+def _call(function: str, *arguments: str) -> str:
+    return f"{function}({', '.join(map(bare, arguments))})"
+
+
+def _unsigned(dtype: DType) -> DType:
+    return DTYPES[f"uint{8 * dtype.itemsize}"]

@@ -7,10 +7,9 @@ from itertools import groupby
 from typing import cast
 
 from tilewright.analysis.messages import message
-from tilewright.codegen.c.control import ControlFlow
-from tilewright.codegen.c.functions import written_in
 from tilewright.codegen.c.names import c_type
-from tilewright.codegen.c.writer import Variables, Writer
+from tilewright.codegen.c.statements import StatementWriter
+from tilewright.codegen.c.writer import Writer
 from tilewright.codegen.cuda.scalar import STATUS, CudaPrinter
 from tilewright.errors import Error
 from tilewright.ir.bounds import extreme, ranges_of, simplify, size_ranges
@@ -32,11 +31,11 @@ from tilewright.ir.stmt import (
     variables_of,
 )
 from tilewright.ir.substitute import substitute
-from tilewright.lower.flatten import Call
+from tilewright.lower.flatten import IntrinsicCall, written_in
 from tilewright.lower.gpu.launches import limit_problem, thread_shape
-from tilewright.lower.gpu.nodes import Barrier, Commit, Move, Wait, is_collective, is_warp_wide, iterations
-from tilewright.lower.gpu.vectors import is_run
+from tilewright.lower.gpu.nodes import Barrier, Commit, Wait, is_collective, is_warp_wide, iterations
 from tilewright.lower.storage import element_count, offset_of
+from tilewright.lower.vectorize.scalarize import Move, is_aligned_run
 from tilewright.targets.gpu import BANK_BYTES, LANE_AXIS, MAX_THREADS, THREAD_LEVEL, WARP, Gpu
 
 _ALIGNMENT = 16
@@ -62,13 +61,14 @@ class Launch(Stmt):
     reports: bool
 
 
-class KernelWriter(ControlFlow):
+class KernelWriter(StatementWriter):
     """`scratch` collects the temporaries that need global memory, each with its number of elements."""
 
-    def __init__(self, writer: Writer, kernel: Loop, program: Program, scratch: dict[Buffer, Index]) -> None:
-        super().__init__(writer)
+    def __init__(self, printer: CudaPrinter, kernel: Loop, program: Program, scratch: dict[Buffer, Index]) -> None:
+        super().__init__(Writer(printer))
         self._kernel, self._program, self._scratch = kernel, program, scratch
-        self._printer, self._host = cast(CudaPrinter, writer.scalar), writer.ranges
+        self._printer = printer
+        self._host = printer.ranges
         self._extents = self._grid() | thread_shape(kernel, self._host)
         self._free = [axis for axis, count in self._extents.items() if axis in THREAD_LEVEL and count != ONE]
         self._memories: dict[str, str] = {}
@@ -102,15 +102,15 @@ class KernelWriter(ControlFlow):
             isinstance(n, While) or (isinstance(n, Loop) and has_data_bounds(n)) for n in statements(kernel)
         )
         looks_back = is_endless and can_fail(self._program)
-        with writer.collecting() as lines:
-            writer.line(f"if (*(volatile int *){STATUS}) return;" * looks_back)
-            self._statement(kernel)
-        if self._shared_bytes > (room := cast(Gpu, writer.target).shared_bytes):
+        if looks_back:
+            writer.line(f"if (*(volatile int *){STATUS}) return;")
+        self._statement(kernel)
+        if self._shared_bytes > (room := cast(Gpu, self._printer.prelude.target).shared_bytes):
             raise self._refusal(f"it needs {self._shared_bytes} bytes of shared memory, and the limit is {room}")
         own, written = {buffer.name for buffer in temporaries_of(kernel)}, _written(kernel)
         elements = (node for node in walk(kernel) if isinstance(node, Load | Store) and node.buffer.name not in own)
         buffers = {node.buffer.name: node.buffer for node in elements} | self._pools
-        scalars = [name for name in buffers if name in writer.variables]
+        scalars = [name for name in buffers if name in self._printer.variables]
         arrays = [name for name in buffers if name not in scalars]
         used = kernel.variables.union(*(variables_of((*b.shape, *(b.strides or ()))) for b in buffers.values()))
         numbers = [name for name in self._host if name in used or name in self._program.hints]
@@ -134,7 +134,7 @@ class KernelWriter(ControlFlow):
         )
         shared = [f"  extern __shared__ __align__({_ALIGNMENT}) char tw_shared[];"] * bool(self._shared)
         facts = tuple(self._extents.items()), self._shared_bytes, tuple(arrays), tuple(scalars), tuple(numbers), reports
-        return "\n".join([heading, *shared, *lines, "}\n"]), Launch(name, *facts, origin=kernel.origin)
+        return "\n".join([heading, *shared, writer.lines, "}\n"]), Launch(name, *facts, origin=kernel.origin)
 
     def _type(self, *values: Index) -> str:
         return "int" if self._printer.is_narrow(*values) else "int64_t"
@@ -149,7 +149,8 @@ class KernelWriter(ControlFlow):
             writer.line(
                 f"__align__({_ALIGNMENT}) {kind} {name}[{max(count.offset, 1)}];" if buffer.shape else f"{kind} {name};"
             )
-            writer.variables |= {} if buffer.shape else {buffer.name: Variables((name,), 1)}
+            if not buffer.shape:
+                self._printer.variables[buffer.name] = 1
             return
         axes = [axis for axis in self._extents if axis in THREAD_LEVEL and (axis in bound or buffer.memory == REGISTER)]
         total = product([count, *(self._extents[axis] for axis in axes)])
@@ -202,7 +203,9 @@ class KernelWriter(ControlFlow):
         match node:
             case Move(target, source, size):
                 word = _WORDS[size]
-                writer.line(f"*({word} *){writer.pointer(target)} = *(const {word} *){writer.pointer(source)};")
+                writer.line(
+                    f"*({word} *){self._printer.pointer(target)} = *(const {word} *){self._printer.pointer(source)};"
+                )
             case Loop() if node.thread:
                 self._bound(node, node.thread)
             case Barrier(warp):
@@ -211,10 +214,10 @@ class KernelWriter(ControlFlow):
                 writer.line('asm volatile("cp.async.commit_group;" : : : "memory");')
             case Wait(pending):
                 writer.line(f'asm volatile("cp.async.wait_group {pending};" : : : "memory");')
-            case Call():
+            case IntrinsicCall():
                 self._call(node)
             case _:
-                self._plain(node)
+                super()._statement(node)
 
     def _bound(self, loop: Loop, thread: str) -> None:
         writer, count = self.writer, simplify(iterations(loop), self._host)
@@ -235,7 +238,7 @@ class KernelWriter(ControlFlow):
                 self._body(loop.body, loop.temporaries)
         self._free = outer
 
-    def _call(self, call: Call) -> None:
+    def _call(self, call: IntrinsicCall) -> None:
         writer, intrinsic, texts = self.writer, call.intrinsic, []
         for (name, _), element in zip(intrinsic.placeholders, call.elements, strict=True):
             operand, buffer = intrinsic.operand(name), element.buffer.name
@@ -243,9 +246,9 @@ class KernelWriter(ControlFlow):
                 each = ", each element used by one thread only" * (operand.memory == REGISTER)
                 raise self._refusal(f"{intrinsic.name} needs {buffer} in {operand.memory} memory{each}")
             with writer.knowing({LANE: (ZERO, index(WARP - 1)), STEP: (ZERO, index(operand.lanes - 1))}):
-                if operand.start and not is_run(offset_of(element), STEP, operand.lanes, writer.ranges):
+                if operand.start and not is_aligned_run(offset_of(element), STEP, operand.lanes, writer.ranges):
                     raise self._refusal(f"{intrinsic.name} needs aligned runs of {operand.lanes} elements of {buffer}")
-                texts.append(writer.pointer(substitute(simplify(element, writer.ranges), {STEP: ZERO})))
+                texts.append(self._printer.pointer(substitute(simplify(element, writer.ranges), {STEP: ZERO})))
         remaining = iter(texts)
         writer.line(PLACEHOLDER.sub(lambda _: next(remaining), intrinsic.code))
 

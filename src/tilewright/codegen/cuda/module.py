@@ -5,9 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from tilewright.analysis.transfers import Transfer, by_value, transfers
-from tilewright.codegen.c.module import runnable
 from tilewright.codegen.c.names import Identifiers
-from tilewright.codegen.c.writer import Variables, Writer
+from tilewright.codegen.c.writer import Writer
 from tilewright.codegen.cuda.kernels import KernelWriter
 from tilewright.codegen.cuda.scalar import HEADER, CudaPrelude, CudaPrinter, respelled
 from tilewright.ir.bounds import ranges_of, size_ranges
@@ -19,11 +18,10 @@ from tilewright.ir.node import find
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.program import FixedParameter, Program
 from tilewright.ir.stmt import Loop, Stmt, map_bodies
-from tilewright.lower.flatten import Call
-from tilewright.lower.gpu.nodes import Move
-from tilewright.lower.gpu.pipeline import lower_for_gpu
-from tilewright.lower.gpu.vectors import WIDEST_BYTES
+from tilewright.lower.flatten import IntrinsicCall
+from tilewright.lower.pipeline import lower
 from tilewright.lower.storage import element_count
+from tilewright.lower.vectorize.scalarize import Move
 from tilewright.targets.gpu import Gpu
 
 _WORDS = """
@@ -67,18 +65,16 @@ class _Names(Identifiers):
 
 def emit_cuda(program: Program, gpu: Gpu, original: Program) -> CudaModule:
     """`original` has the same meaning. Before it is scheduled, its transfers are easier to find."""
-    flat = lower_for_gpu(runnable(program, gpu))
-    writer = Writer(gpu, frozenset(), _Names(f"{_WORDS} {' '.join(MATH_FUNCTIONS)}"))
-    writer.prelude = CudaPrelude(gpu)
-    writer.scalar = CudaPrinter(writer.prelude, writer.names, writer.element)
-    for name in sorted(by_value(original)):
-        writer.variables[name] = Variables((writer.names[name],), 1)
+    flat = lower(program, gpu)
+    names = _Names(f"{_WORDS} {' '.join(MATH_FUNCTIONS)}")
+    printer = CudaPrinter(CudaPrelude(gpu), names, dict.fromkeys(by_value(original), 1))
+    writer = Writer(printer)
     kernels, scratch = list[str](), {buffer: element_count(buffer) for buffer in flat.temporaries}
 
     def visit(node: Stmt) -> Stmt:
         if isinstance(node, Loop) and node.thread:
             name = "tw_" + writer.names.new(f"{program.name}_{len(kernels)}")
-            text, launch = KernelWriter(writer, node, flat, scratch).write(name)
+            text, launch = KernelWriter(printer, node, flat, scratch).write(name)
             kernels.append(text)
             return launch
         scratch.update({buffer: element_count(buffer) for buffer in getattr(node, "temporaries", ())})
@@ -94,13 +90,13 @@ def emit_cuda(program: Program, gpu: Gpu, original: Program) -> CudaModule:
         parameters = tuple(replace(p, default=None) for p in flat.parameters if not isinstance(p, FixedParameter))
         host = replace(flat, parameters=parameters, body=tuple(map(visit, flat.body)))
     wide = [(move.bytes, element) for move in find(Move, flat) for element in (move.source, move.target)]
-    wide += [(WIDEST_BYTES, element) for call in find(Call, flat) for element in call.elements]
+    wide += [(gpu.vector_bytes, element) for call in find(IntrinsicCall, flat) for element in call.elements]
     alignments = {element.buffer.name: size for size, element in sorted(wide, key=lambda pair: pair[0])}
-    definitions = dict.fromkeys(call.intrinsic.definitions + "\n" for call in find(Call, flat))
-    source = respelled("\n".join([HEADER, writer.prelude.text + "\n", *definitions, *kernels]))
+    definitions = dict.fromkeys(call.intrinsic.definitions + "\n" for call in find(IntrinsicCall, flat))
+    source = respelled("\n".join([HEADER, printer.prelude.text + "\n", *definitions, *kernels]))
     return CudaModule(
         source,
-        tuple(writer.scalar.failures),
+        tuple(printer.failures),
         gpu,
         host,
         scratch,

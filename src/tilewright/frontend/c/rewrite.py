@@ -181,7 +181,7 @@ def _features(target: Cpu) -> list[str]:
 
 def _checks(scop: Scop, target: Cpu, prelude: Prelude) -> Iterator[str]:
     program, names = scop.program, Identifiers()
-    printer = ScalarPrinter(prelude, names, lambda _: "")
+    printer = ScalarPrinter(prelude, names)
     for feature in _features(target):
         if feature != "f16c":
             yield f'if (!__builtin_cpu_supports("{feature}")) return 1;'

@@ -9,6 +9,7 @@ from typing import cast
 
 from tilewright.analysis.messages import message
 from tilewright.errors import Error
+from tilewright.ir.accesses import Context, contexts, program_context
 from tilewright.ir.bounds import Ranges, simplify, size_ranges
 from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.index import ONE, ZERO, Index, has_data, index
@@ -58,6 +59,13 @@ def map_kernels(owner: N, change: Callable[[Loop], Stmt]) -> N:
         return change(node) if isinstance(node, Loop) and node.thread else map_kernels(node, change)
 
     return map_bodies(owner, lambda body: tuple(map(visit, body)))
+
+
+def map_kernels_in_context(program: Program, change: Callable[[Loop, Context], Stmt]) -> Program:
+    """Applies a pass to each kernel, and tells it where that stands."""
+    found = contexts(program.body, program_context(program))
+    places = {node.name: context for node, context in found if isinstance(node, Loop) and node.thread}
+    return map_kernels(program, lambda kernel: change(kernel, places[kernel.name]))
 
 
 def thread_shape(kernel: Loop, sizes: Ranges) -> dict[str, Index]:

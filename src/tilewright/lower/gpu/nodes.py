@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr import Load
 from tilewright.ir.index import ZERO, Expr, Index, greatest, index, product
 from tilewright.ir.node import Node, record
 from tilewright.ir.stmt import Axis, Block, Loop, Stmt, escapes, statements
-from tilewright.lower.flatten import Call
+from tilewright.lower.flatten import IntrinsicCall
 
 
 @record
@@ -41,17 +40,8 @@ class Shuffled(Expr):
         return self.value.dtype
 
 
-@record
-class Move(Stmt):
-    """Copies an aligned run of elements with one load and one store."""
-
-    target: Load
-    source: Load
-    bytes: int
-
-
 def is_warp_wide(node: Node) -> bool:
-    return isinstance(node, Block | Call) and node.intrinsic is not None and node.intrinsic.scope == "warp"
+    return isinstance(node, Block | IntrinsicCall) and node.intrinsic is not None and node.intrinsic.scope == "warp"
 
 
 def has_threads(*roots: Stmt) -> bool:

@@ -1,0 +1,355 @@
+"""Spells the operations on one vector register in C, with the target's own instructions where C has no operator.
+
+Vectors are GNU C's. A mask is a vector of signed integers, each all ones or all zeros. Whatever needs an operand twice
+or a temporary is a helper function, so every result is an expression. `<immintrin.h>` would triple the compile time, so
+instructions are inline assembly, or those built-in functions that gcc and clang share.
+"""
+
+import re
+from collections.abc import Callable
+
+from tilewright.codegen.c.names import c_type, short_name
+from tilewright.codegen.c.prelude import INLINE, Prelude
+from tilewright.ir.dtypes import DTYPES, FLOAT32, INT32, INT64, DType, is_float
+
+_ROUNDING = {"rint": 8, "floor": 9, "ceil": 10, "trunc": 11}
+_ARM_FUNCTIONS = {"sqrt": "fsqrt", "rint": "frintn", "floor": "frintm", "ceil": "frintp", "trunc": "frintz"}
+_MOVES = {1: ("dquqi", "char"), 2: ("dquhi", "short"), 4: ("ups", "float"), 8: ("upd", "double")}
+"""For each size of element, the suffix of AVX-512's masked moves, and the type that they take."""
+_OPTIONAL = "static inline"
+"""The compiler decides whether to inline such a helper."""
+
+
+def mask_type(itemsize: int) -> DType:
+    """Returns the type of the lanes of a mask for elements of some size."""
+    return DTYPES[f"int{8 * itemsize}"]
+
+
+class Instructions:
+    """Spells operations on the vectors that have a given number of lanes."""
+
+    def __init__(self, prelude: Prelude, lanes: int) -> None:
+        self.prelude = prelude
+        self.lanes = lanes
+        self._target = prelude.target
+
+    # Types and helpers
+
+    def type(self, dtype: DType) -> str:
+        """Returns the name of the vector type."""
+        name = f"tw_{short_name(dtype)}x{self.lanes}"
+        size = self.lanes * dtype.itemsize
+        return self.prelude.define(
+            name, lambda: f"typedef {c_type(dtype)} {name} __attribute__((vector_size({size})));"
+        )
+
+    def at(self, dtype: DType, pointer: str) -> str:
+        """Returns the vector in memory at a pointer, which can be read or assigned."""
+        name = f"tw_{short_name(dtype)}x{self.lanes}_memory"
+        attributes = f"vector_size({self.lanes * dtype.itemsize}), aligned({dtype.itemsize})"
+        self.prelude.define(name, lambda: f"typedef {c_type(dtype)} {name} __attribute__(({attributes}));")
+        return f"(*({name} *){pointer})"
+
+    def of(self, dtype: DType, lane: Callable[[int], str]) -> str:
+        """Builds a vector from the text of each lane."""
+        return f"({self.type(dtype)}){{{', '.join(map(lane, range(self.lanes)))}}}"
+
+    def function(
+        self, stem: str, dtype: DType, signature: str, body: Callable[[], str], qualifiers: str = INLINE
+    ) -> str:
+        """Defines a helper and returns its name.
+
+        The signature reads like `V (M mask, T x)`: T is the element type, V the vector type, M that of its masks, and
+        O that of a vector of offsets.
+        """
+        name = f"tw_{stem}_{short_name(dtype)}x{self.lanes}"
+
+        def spelled(word: str) -> str:
+            vectors = {"V": dtype, "M": mask_type(dtype.itemsize), "O": INT64}
+            return c_type(dtype) if word == "T" else self.type(vectors[word])
+
+        def definition() -> str:
+            heading = re.sub(r"\b[TVMO]\b", lambda found: spelled(found[0]), signature).replace(" (", f" {name}(", 1)
+            return f"{qualifiers} {heading} {{\n  {body()}\n}}"
+
+        return self.prelude.define(name, definition)
+
+    def _is_x86(self, dtype: DType) -> bool:
+        """Tells whether these vectors fill an x86 register."""
+        return "avx2" in self._target.features and 16 <= self.lanes * dtype.itemsize <= self._target.vector_bytes
+
+    def _is_avx512(self, dtype: DType) -> bool:
+        return "avx512" in self._target.features and self._is_x86(dtype)
+
+    def _is_neon(self, dtype: DType) -> bool:
+        return "neon" in self._target.features and self.lanes * dtype.itemsize == 16
+
+    # Moving lanes
+
+    def splat(self, dtype: DType, value: str) -> str:
+        """Copies a scalar to every lane."""
+        helper = self.function("splat", dtype, "V (T x)", lambda: f"return {self.of(dtype, lambda _: 'x')};")
+        return f"{helper}({value})"
+
+    def reverse(self, dtype: DType, value: str) -> str:
+        """Turns the order of the lanes around."""
+
+        def body() -> str:
+            return f"return {self.of(dtype, lambda lane: f'x[{self.lanes - 1 - lane}]')};"
+
+        return f"{self.function('reverse', dtype, 'V (V x)', body)}({value})"
+
+    def convert(self, value: str, source: DType, target: DType) -> str:
+        """Converts each lane as C's cast would."""
+        if source == target:
+            return value
+        if source.itemsize < 4 <= target.itemsize and self._is_x86(INT32):
+            code = f"vpmov{'s' if source.kind == 'i' else 'z'}x{'b' if source.itemsize == 1 else 'w'}d"
+            body = f'{self.type(INT32)} wide;\n  __asm__("{code} %1, %0" : "=v"(wide) : "m"(x));\n  return wide;'
+            widen = self.function("widen", source, f"{self.type(INT32)} (V x)", lambda: body)
+            return self.convert(f"{widen}({value})", INT32, target)
+        return f"__builtin_convertvector({value}, {self.type(target)})"
+
+    # Masks
+
+    def first_lanes(self, dtype: DType, count: str) -> str:
+        """Returns the mask, with lanes of this type, of those whose number is less than a count."""
+
+        def body() -> str:
+            limit = "count" if dtype == INT64 else f"count < 0 ? 0 : count < {self.lanes} ? count : {self.lanes}"
+            return f"return ({self.type(dtype)})({self.of(dtype, str)} < {self.splat(dtype, limit)});"
+
+        return f"{self.function('first_lanes', dtype, 'V (int64_t count)', body)}({count})"
+
+    def select(self, dtype: DType, mask: str, then: str, otherwise: str) -> str:
+        """Blends two vectors."""
+
+        def body() -> str:
+            bits = self.type(mask_type(dtype.itemsize))
+            return f"return ({self.type(dtype)})((mask & ({bits})a) | (~mask & ({bits})b));"
+
+        return f"{self.function('select', dtype, 'V (M mask, V a, V b)', body)}({mask}, {then}, {otherwise})"
+
+    def any(self, dtype: DType, mask: str) -> str:
+        """Tests whether some lane is set, in a mask for vectors of this type."""
+
+        def body() -> str:
+            if self._is_avx512(dtype):
+                return f"return {self._bits(dtype, 'mask')} != 0;"
+            if self._is_x86(dtype):
+                return 'int signs;\n  __asm__("vpmovmskb %1, %0" : "=r"(signs) : "x"(mask));\n  return signs != 0;'
+            return f"return ({' | '.join(f'mask[{lane}]' for lane in range(self.lanes))}) != 0;"
+
+        return f"{self.function('any', dtype, 'int (M mask)', body)}({mask})"
+
+    def _bits(self, dtype: DType, mask: str) -> str:
+        """Turns a mask into AVX-512's form, with a bit for each lane."""
+        size = self.lanes * dtype.itemsize
+        letter, kind = {1: ("b", "char"), 2: ("w", "short"), 4: ("d", "int"), 8: ("q", "long long")}[dtype.itemsize]
+        return f"__builtin_ia32_cvt{letter}2mask{8 * size}(({self._builtin_type(kind, size)}){mask})"
+
+    def _builtin_type(self, kind: str, size: int) -> str:
+        """Returns a vector type in the spelling that the built-in functions insist on."""
+        name = f"tw_{kind.replace(' ', '_')}_{size}_bytes"
+        return self.prelude.define(name, lambda: f"typedef {kind} {name} __attribute__((vector_size({size})));")
+
+    # Arithmetic
+
+    def extremum(self, name: str, dtype: DType, first: str, second: str) -> str:
+        """Computes Python's `max` or `min`, which x86 has with its operands swapped."""
+
+        def body() -> str:
+            if not self._is_x86(dtype) or (dtype.itemsize == 8 and not is_float(dtype)):
+                mask = f"({self.type(mask_type(dtype.itemsize))})(b {'>' if name == 'max' else '<'} a)"
+                return f"return {self.select(dtype, mask, 'b', 'a')};"
+            if is_float(dtype):
+                code = f"v{name}{_packed(dtype)}"
+            else:
+                code = f"vp{name}{'s' if dtype.kind == 'i' else 'u'}{'bwd'[dtype.itemsize // 2]}"
+            return f'__asm__("{code} %1, %2, %0" : "=v"(a) : "v"(a), "v"(b));\n  return a;'
+
+        return f"{self.function(name, dtype, 'V (V a, V b)', body)}({first}, {second})"
+
+    def float_instruction(self, name: str, dtype: DType) -> str | None:
+        """Returns a helper for a square root or a rounding, if the processor has an instruction for it."""
+        if name not in _ARM_FUNCTIONS:
+            return None
+        if self._is_x86(dtype):
+            is_wide = self.lanes * dtype.itemsize == 64
+            stem = "vsqrt" if name == "sqrt" else "vrndscale" if is_wide else "vround"
+            immediate = f"${_ROUNDING[name]}, " if name in _ROUNDING else ""
+            register = "v" if is_wide else "x"
+            code = f'"{stem}{_packed(dtype)} {immediate}%1, %0" : "={register}"(x) : "{register}"(x)'
+        elif self._is_neon(dtype):
+            shape = "4s" if dtype == FLOAT32 else "2d"
+            code = f'"{_ARM_FUNCTIONS[name]} %0.{shape}, %1.{shape}" : "=w"(x) : "w"(x)'
+        else:
+            return None
+        return self.function(name, dtype, "V (V x)", lambda: f"__asm__({code});\n  return x;")
+
+    def multiply_add(self, combiner: str, dtype: DType, fused: bool = True) -> str:
+        """Returns a helper of `(a, b, c)` for `c + a * b` or `c - a * b`, which may round once if `fused`."""
+
+        def body() -> str:
+            plain = f"return c {'+' if combiner == 'add' else '-'} a * b;"
+            if not fused or not is_float(dtype) or not self._target.has_fma:
+                return plain
+            sign = "-" if combiner == "sub" else ""
+            if self._is_x86(dtype):
+                stem = f"__builtin_ia32_vf{'n' if combiner == 'sub' else ''}madd{_packed(dtype)}"
+                calls = {16: f"{stem}(a, b, c)", 32: f"{stem}256(a, b, c)", 64: f"{stem}512_mask(a, b, c, -1, 4)"}
+                call = calls[self.lanes * dtype.itemsize]
+            elif self._is_neon(dtype):
+                call = f"__builtin_aarch64_fma{'v4sf' if dtype == FLOAT32 else 'v2df'}({sign}a, b, c)"
+            else:
+                scalar = "__builtin_fmaf" if dtype == FLOAT32 else "__builtin_fma"
+                call = self.of(dtype, lambda n: f"{scalar}({sign}a[{n}], b[{n}], c[{n}])")
+            return f"#ifdef __clang__\n  #pragma clang fp contract(on)\n  {plain}\n  #else\n  return {call};\n  #endif"
+
+        return self.function(f"{'fused' if fused else 'multiply'}_{combiner}", dtype, "V (V a, V b, V c)", body)
+
+    def scaling(self, dtype: DType) -> str | None:
+        """Returns a helper for `x * 2**n` with a float n, if that is one instruction."""
+        if not self._is_avx512(dtype):
+            return None
+        body = f'__asm__("vscalef{_packed(dtype)} %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));\n  return x;'
+        return self.function("scale", dtype, "V (V x, V n)", lambda: body)
+
+    def lane_by_lane(self, stem: str, dtype: DType, result: DType, arity: int, scalar: Callable[..., str]) -> str:
+        """Returns a helper that applies scalar code to each lane of its operands."""
+        operands = "ab"[:arity]
+
+        def body() -> str:
+            value = scalar(*(f"{name}[tw_lane]" for name in operands))
+            loop = f"for (int tw_lane = 0; tw_lane < {self.lanes}; tw_lane++)"
+            return f"{self.type(result)} x;\n  {loop} x[tw_lane] = {value};\n  return x;"
+
+        signature = f"{self.type(result)} ({', '.join(f'V {name}' for name in operands)})"
+        return self.function(stem, dtype, signature, body, _OPTIONAL)
+
+    # Memory. With a mask, only its lanes are touched, and a load gives zero in the others.
+
+    def masked_load(self, dtype: DType, pointer: str, mask: str) -> str:
+        """Loads consecutive elements."""
+
+        def body() -> str:
+            suffix, kind = _MOVES[dtype.itemsize]
+            size = self.lanes * dtype.itemsize
+            if self._is_avx512(dtype):
+                zeros = f"({self._builtin_type(kind, size)}){{0}}"
+                call = f"__builtin_ia32_load{suffix}{8 * size}_mask((void *)p, {zeros}, {self._bits(dtype, 'mask')})"
+            elif self._is_x86(dtype) and dtype.itemsize >= 4:
+                call = f"{self._avx_move('load', dtype)})"
+            else:
+                return f"return {self.of(dtype, lambda lane: f'mask[{lane}] ? p[{lane}] : 0')};"
+            return f"return ({self.type(dtype)}){call};"
+
+        return f"{self.function('load', dtype, 'V (const T *p, M mask)', body)}({pointer}, {mask})"
+
+    def masked_store(self, dtype: DType, pointer: str, mask: str, value: str) -> str:
+        """Stores to consecutive elements. Assembly with a memory operand would make gcc forget `restrict`."""
+
+        def body() -> str:
+            suffix, kind = _MOVES[dtype.itemsize]
+            size = self.lanes * dtype.itemsize
+            if self._is_avx512(dtype):
+                lanes = f"({self._builtin_type(kind, size)})x"
+                return f"__builtin_ia32_store{suffix}{8 * size}_mask((void *)p, {lanes}, {self._bits(dtype, 'mask')});"
+            if self._is_x86(dtype) and dtype.itemsize >= 4:
+                return f"{self._avx_move('store', dtype)}, ({self._builtin_type(kind, size)})x);"
+            return self._masked_stores("lane")
+
+        return f"{self.function('store', dtype, 'void (T *p, M mask, V x)', body)}({pointer}, {mask}, {value})"
+
+    def _avx_move(self, verb: str, dtype: DType) -> str:
+        """Returns the start of a call of AVX's masked load or store."""
+        size = self.lanes * dtype.itemsize
+        mask = f"({self._builtin_type('int' if dtype.itemsize == 4 else 'long long', size)})mask"
+        return f"__builtin_ia32_mask{verb}{_packed(dtype)}{'256' if size == 32 else ''}((void *)p, {mask}"
+
+    def even_load(self, dtype: DType, pointer: str) -> str:
+        """Loads every second element, with two vectors that end at the last one."""
+
+        def body() -> str:
+            def lane(n: int) -> str:
+                return f"low[{2 * n}]" if 2 * n < self.lanes else f"high[{2 * n - self.lanes + 1}]"
+
+            halves = f"low = {self.at(dtype, 'p')}, high = {self.at(dtype, f'(p + {self.lanes - 1})')}"
+            return f"const {self.type(dtype)} {halves};\n  return {self.of(dtype, lane)};"
+
+        return f"{self.function('load_even', dtype, 'V (const T *p)', body)}({pointer})"
+
+    def strided_load(self, dtype: DType, pointer: str, stride: str, mask: str | None) -> str:
+        """Loads evenly spaced elements."""
+        return self._scattered_load("load_strided", dtype, "int64_t stride", "{} * stride", (pointer, stride), mask)
+
+    def gather(self, dtype: DType, pointer: str, offsets: str, mask: str | None) -> str:
+        """Loads the elements at some offsets. With a mask, even a slow instruction beats a branch for each lane."""
+        if not self._has_gathers(dtype) or (mask is None and not self._target.core.has_fast_gathers):
+            return self._scattered_load("gather", dtype, "O offsets", "offsets[{}]", (pointer, offsets), mask)
+
+        def body() -> str:
+            suffix, vector, offsets, bits = self._gather_operands(dtype)
+            call = f"__builtin_ia32_gatherdiv{suffix}(({vector}){{0}}, p, {offsets}, {bits}, {dtype.itemsize})"
+            return f"return ({self.type(dtype)}){call};"
+
+        helper = self.function("gather_masked", dtype, "V (const T *p, O offsets, M mask)", body)
+        return f"{helper}({pointer}, {offsets}, {mask or self.splat(mask_type(dtype.itemsize), '-1')})"
+
+    def strided_store(self, dtype: DType, pointer: str, stride: str, mask: str | None, value: str) -> str:
+        """Stores to evenly spaced elements."""
+        operands = pointer, stride, value
+        return self._scattered_store("store_strided", dtype, "int64_t stride", "{} * stride", operands, mask)
+
+    def scatter(self, dtype: DType, pointer: str, offsets: str, mask: str | None, value: str) -> str:
+        """Stores to the elements at some offsets, from the first lane to the last, as the instruction does too."""
+        if not self._has_gathers(dtype):
+            return self._scattered_store("scatter", dtype, "O offsets", "offsets[{}]", (pointer, offsets, value), mask)
+
+        def body() -> str:
+            suffix, vector, offsets, bits = self._gather_operands(dtype)
+            return f"__builtin_ia32_scatterdiv{suffix}(p, {bits}, {offsets}, ({vector})x, {dtype.itemsize});"
+
+        helper = self.function("scatter_masked", dtype, "void (T *p, O offsets, V x, M mask)", body)
+        return f"{helper}({pointer}, {offsets}, {value}, {mask or self.splat(mask_type(dtype.itemsize), '-1')})"
+
+    def _has_gathers(self, dtype: DType) -> bool:
+        return self._is_avx512(dtype) and self.lanes == 8 and dtype.itemsize >= 4
+
+    def _gather_operands(self, dtype: DType) -> tuple[str, str, str, str]:
+        """Returns the suffix of the built-in function, its vector type, and its offsets and mask."""
+        suffix, kind = ("16sf", "float") if dtype.itemsize == 4 else ("8df", "double")
+        offsets = f"({self._builtin_type('long long', 64)})offsets"
+        return suffix, self._builtin_type(kind, 8 * dtype.itemsize), offsets, self._bits(dtype, "mask")
+
+    def _scattered_load(
+        self, stem: str, dtype: DType, parameter: str, offset: str, operands: tuple[str, ...], mask: str | None
+    ) -> str:
+        def lane(n: int) -> str:
+            return f"mask[{n}] ? p[{offset.format(n)}] : 0" if mask else f"p[{offset.format(n)}]"
+
+        def body() -> str:
+            return f"return {self.of(dtype, lane)};"
+
+        if mask is None:
+            return f"{self.function(stem, dtype, f'V (const T *p, {parameter})', body)}({', '.join(operands)})"
+        helper = self.function(f"{stem}_masked", dtype, f"V (const T *p, {parameter}, M mask)", body, _OPTIONAL)
+        return f"{helper}({', '.join(operands)}, {mask})"
+
+    def _scattered_store(
+        self, stem: str, dtype: DType, parameter: str, offset: str, operands: tuple[str, ...], mask: str | None
+    ) -> str:
+        if mask is None:
+            stores = "\n  ".join(f"p[{offset.format(n)}] = x[{n}];" for n in range(self.lanes))
+            helper = self.function(stem, dtype, f"void (T *p, {parameter}, V x)", lambda: stores)
+            return f"{helper}({', '.join(operands)})"
+        signature = f"void (T *p, {parameter}, V x, M mask)"
+        helper = self.function(f"{stem}_masked", dtype, signature, lambda: self._masked_stores(offset.format("lane")))
+        return f"{helper}({', '.join(operands)}, {mask})"
+
+    def _masked_stores(self, offset: str) -> str:
+        return f"for (int lane = 0; lane < {self.lanes}; lane++)\n    if (mask[lane]) p[{offset}] = x[lane];"
+
+
+def _packed(dtype: DType) -> str:
+    return "ps" if dtype.itemsize == 4 else "pd"

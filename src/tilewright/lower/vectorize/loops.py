@@ -1,0 +1,358 @@
+"""Divides the iterations of each vector loop into vectors: a steady part without masks, and the edges around it."""
+
+from dataclasses import replace
+from functools import partial
+
+from tilewright.ir.bounds import interval, simplify, size_ranges
+from tilewright.ir.buffer import REGISTER
+from tilewright.ir.caching import lazy_property
+from tilewright.ir.expr import FALSE, TRUE, Load, Op, at_least, equal, is_affine, less
+from tilewright.ir.index import ONE, ZERO, Index, ceil_div, datum, greatest, has_data, index, least
+from tilewright.ir.nests import has_data_bounds
+from tilewright.ir.node import contains, find, node_count, splice
+from tilewright.ir.operators import OPERATORS
+from tilewright.ir.program import Program
+from tilewright.ir.reductions import reduction_of
+from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, While, map_bodies, read_by, touched_by
+from tilewright.ir.substitute import Names, substitute
+from tilewright.lower.flatten import is_task, when
+from tilewright.lower.tighten import tightened
+from tilewright.lower.unroll import simplified
+from tilewright.lower.vectorize.nodes import (
+    Define,
+    HorizontalReduction,
+    Let,
+    LikelyIf,
+    Misalignment,
+    SteppedLoop,
+    VectorShape,
+    VectorStore,
+    VectorVariable,
+    broadcast,
+)
+from tilewright.lower.vectorize.obstacles import has_varying_data, is_shared, loop_obstacle, private_scalars
+from tilewright.lower.vectorize.scalarize import scalarized
+from tilewright.lower.vectorize.steady import steady_part, with_linear_guards
+from tilewright.lower.vectorize.widening import Surroundings, Widening, element_sizes
+from tilewright.targets.base import Target
+
+CHAINS = 4
+"""How many vectors are computed side by side where each would have to wait for the one before."""
+
+_MAX_UNROLLED = 16
+"""A loop of more vectors than this is never written out."""
+_UNROLLED_NODES = 400
+"""Unless it works on a register tile, a loop is written out only if that takes at most this many nodes."""
+_LIGHT_OPERATORS = frozenset(
+    {"add", "sub", "mul", "div", "neg", "abs", "max", "min", "lt", "le", "gt", "ge", "eq", "ne"}
+)
+_MAX_LIGHT = 16
+"""Up to this many light operations are cheaper in a scalar loop than with a slow mask."""
+_SHORT_FLOAT_OPERATORS = frozenset(
+    {"div", "sqrt", "floor", "ceil", "trunc", "rint", "maximum", "minimum", "fmax", "fmin", "copysign"}
+)
+
+
+def vectorize(program: Program, target: Target) -> Program:
+    """Turns the vector loops of a flat program into vector IR. One that keeps the kind `vector` runs as scalar code."""
+    around = Surroundings(target, Names(program), size_ranges(program), _tiles(program))
+    return replace(program, body=_body(program.body, around))
+
+
+def calls_math(node: Stmt) -> bool:
+    """Tells whether a statement has a float function, such as `exp`, that takes a long chain of instructions."""
+    for op in find(Op, node):
+        operator = OPERATORS[op.name]
+        is_function = operator.kinds == "f" or (op.name == "pow" and op.dtype.kind == "f")
+        if is_function and not operator.predicate and op.name not in _SHORT_FLOAT_OPERATORS:
+            return True
+    return False
+
+
+def _tiles(owner: Program | Loop | Block) -> frozenset[str]:
+    arrays = (buffer for buffer in owner.temporaries if buffer.memory == REGISTER and buffer.shape)
+    return frozenset(buffer.name for buffer in arrays if not any(extent.terms for extent in buffer.shape))
+
+
+def _body(body: Body, around: Surroundings) -> Body:
+    return _with_merged_branches(splice(body, partial(_statement, around=around)))
+
+
+def _with_merged_branches(body: Body) -> Body:
+    """Joins neighbouring branches on one condition, of which each unrolled vector would otherwise have its own."""
+    merged: list[Stmt] = []
+    for node in body:
+        last = merged[-1] if merged else None
+        if (
+            isinstance(node, If)
+            and isinstance(last, If)
+            and node.condition == last.condition
+            and is_affine(node.condition)
+        ):
+            sides = last.then + node.then, last.otherwise + node.otherwise
+            merged[-1] = type(last)(last.condition, *map(_with_merged_branches, sides))
+        else:
+            merged.append(node)
+    return tuple(merged)
+
+
+def _statement(node: Stmt, around: Surroundings) -> Stmt | Body:
+    if not contains(Loop, node):
+        return node
+    if isinstance(node, Loop) and node.kind == "vector" and not loop_obstacle(node, around.target):
+        body = _vector_code(node, around)
+        # What stands outside all loops stays one statement, which may later move as a whole.
+        return body if around.is_repeated else Block(around.names.block(node.name), (), body)
+    if isinstance(node, LikelyIf):
+        rare = replace(around, is_rare=True)
+        return replace(node, then=_body(node.then, around), otherwise=_body(node.otherwise, rare))
+    if isinstance(node, Loop):
+        around = around if has_data_bounds(node) else around.inside(node.axes)
+        prefetches = {buffer: (node.names[-1], distance) for buffer, distance in node.prefetches}
+        tiles = frozenset() if is_task(node) else around.tiles
+        around = replace(around, tiles=tiles, prefetches={**around.prefetches, **prefetches})
+    if isinstance(node, Loop | While):
+        around = replace(around, is_repeated=True)
+    if isinstance(node, Loop | Block) and node.temporaries:
+        around = replace(around, tiles=around.tiles | _tiles(node))
+    return map_bodies(node, partial(_body, around=around))
+
+
+def _vector_code(loop: Loop, around: Surroundings) -> Body:
+    (axis,) = loop.axes
+    for field, bound in ("start", axis.start), ("stop", axis.stop):
+        if has_data(bound):
+            name = around.names.value(f"{axis.name}_{field}")
+            known = replace(axis, start=index(name)) if field == "start" else replace(axis, stop=index(name))
+            return (Let(name, bound, _vector_code(replace(loop, axes=(known,)), around)),)
+    return _VectorLoop(with_linear_guards(loop), around).statements()
+
+
+class _VectorLoop:
+    """Builds the statements that replace one vector loop."""
+
+    def __init__(self, loop: Loop, around: Surroundings) -> None:
+        self.loop = loop
+        (self.axis,) = loop.axes
+        self.around = around
+        self.inside = around.inside(loop.axes)
+        self.private = private_scalars(loop)
+        self.stores = [store for store in find(Store, loop) if store.buffer.name not in self.private]
+        self.uses_tile = not touched_by(loop).isdisjoint(around.tiles)
+        self.lane_bytes = max(element_sizes(loop, loop.name, self.private, self.inside.ranges), default=4)
+        self.lanes = self._lane_count()
+        self.steady = steady_part(loop, around.ranges)
+        self.is_all_steady = (self.steady.start, self.steady.stop) == (self.axis.start, self.axis.stop)
+        self.shared = {store.target: store for store in self.stores if is_shared(store, loop.name, self.private)}
+        waits = self.shared or any(contains(Loop, node) for node in loop.body) or calls_math(loop)
+        self.chains = CHAINS if waits else 1
+        self.totals: dict[Load, VectorVariable] = {}
+
+    def statements(self) -> Body:
+        """Returns the whole replacement. Each lane reduces into a partial result, and these are combined at the end."""
+        if not self.around.target.has_vector_arithmetic:
+            return self._scalarized()
+        before: list[Stmt] = []
+        after: list[Stmt] = []
+        most = interval(ceil_div(self.axis.extent, self.lanes), self.around.ranges)[1]
+        shape = self._shape(int(max(min(most, CHAINS), 1)))
+        for target, store in self.shared.items():
+            reduction = reduction_of(store)
+            assert reduction
+            total = VectorVariable(shape, target.dtype, self.around.names.value(f"{target.buffer.name}_lanes"))
+            self.totals[target] = total
+            before.append(Define(total, broadcast(reduction.identity, shape)))
+            combined = Op(reduction.family, (target, HorizontalReduction(reduction.family, total)))
+            after.append(Store(target.buffer, target.indices, combined))
+        return (*before, *self._vectors(min(self.chains, shape.count)), *after)
+
+    def _vectors(self, chains: int) -> Body:
+        """Chooses among the forms of a loop."""
+        axis, steady = self.axis, self.steady
+        count = ceil_div(axis.extent, self.lanes).constant
+        if count is None or count > _MAX_UNROLLED:
+            return self._overlapping() or self._counted(chains)
+        is_short = count <= CHAINS or not calls_math(self.loop)
+        if count <= 1 or (self.uses_tile and is_short):
+            return self._unrolled()
+        if self.around.is_rare:
+            return self._edge(axis.start, axis.stop) if self.around.target.has_mask_registers else self._counted(1)
+        # Written out, the vectors' elements can stay in registers while a loop around them runs.
+        is_small = count * sum(map(node_count, self.loop.body)) <= _UNROLLED_NODES
+        if count > self.chains and not (is_short and is_small and self.around.is_repeated):
+            return self._counted(chains)
+        if count == 2 or not ((steady.start - axis.start).terms or (steady.stop - axis.start).terms):
+            return self._unrolled()
+        is_full = steady.covers(axis.start, axis.start + count * self.lanes, self.around.ranges)
+        if is_full == FALSE:
+            return self._counted(chains)
+        starts = range(0, count, CHAINS)
+        full = [node for n in starts for node in self._full(axis.start + n * self.lanes, min(CHAINS, count - n))]
+        return (LikelyIf(is_full, tuple(full), self._counted(1)),)
+
+    # Choices
+
+    def _lane_count(self) -> int:
+        target, extent = self.around.target, self.axis.extent.constant
+        if extent and not target.has_vector_arithmetic:
+            return extent
+        lanes = target.vector_bytes // self.lane_bytes
+        if extent and 0 < extent < lanes and not contains(Op, self.loop) and not self.uses_tile:
+            # A copy of less than one vector is cheaper in narrow moves than in a masked one.
+            return extent & -extent
+        return lanes
+
+    @lazy_property
+    def _has_scalar_edges(self) -> bool:
+        """Tells whether the edges are cheaper as scalar code. A masked store or gather may take tens of cycles."""
+        if self.around.target.has_mask_registers or self.uses_tile:
+            return False
+        operators = [op.name for op in find(Op, self.loop) if op.name != "wrap"]
+        if len(operators) > _MAX_LIGHT or not _LIGHT_OPERATORS.issuperset(operators):
+            return False
+        is_cut = contains(If, self.loop) or (self.axis.extent % self.lanes) != ZERO
+        gathers = any(has_varying_data(value, self.loop.name, self.private) for value in find(Index, self.loop))
+        return is_cut and (gathers or any(store.target not in self.shared for store in self.stores))
+
+    # Single vectors
+
+    def _shape(self, count: int) -> VectorShape:
+        return VectorShape(self.lanes, count, self.lane_bytes)
+
+    def _full(self, first: Index, count: int) -> Body:
+        """Returns the statements for `count` vectors of steady iterations."""
+        widening = Widening(self.inside, self.axis.name, first, self._shape(count), self.totals)
+        return widening.widened(self.steady.body, self.loop.temporaries)
+
+    def _masked(self, first: Index, is_whole: bool, body: Body | None = None) -> Body:
+        """Returns the statements for one vector of any iterations. Unless it is whole, it may pass the loop's end."""
+        widening = Widening(self.inside, self.axis.name, first, self._shape(1), self.totals)
+        stop = None if is_whole else self.axis.stop
+        return widening.widened(self.loop.body if body is None else body, self.loop.temporaries, stop)
+
+    def _scalar(self, start: Index, stop: Index) -> Body:
+        name = f"{self.axis.name}'edge"
+        body = tuple(substitute(node, {self.axis.name: index(name)}) for node in self.loop.body)
+        loop = Loop((Axis(name, start, stop),), body, temporaries=self.loop.temporaries)
+        return simplified(tightened((loop,), self.around.ranges), self.around.ranges)
+
+    # The forms of a loop
+
+    def _scalarized(self) -> Body:
+        """Returns the loop as one vector whose lanes are written out, for a target whose vectors only move data."""
+        axis, ranges = self.axis, self.around.ranges
+        unrolled = partial(simplified, (replace(self.loop, kind="unrolled"),), ranges)
+        condition = self.steady.covers(axis.start, axis.stop, ranges)
+        moved = scalarized(self._full(axis.start, 1), self.around) if condition != FALSE else None
+        if moved is None:
+            return unrolled()
+        return moved if condition == TRUE else when(condition, moved, unrolled())
+
+    def _unrolled(self) -> Body:
+        axis, lanes = self.axis, self.lanes
+        statements: list[Stmt] = []
+        done = 0
+        while done < axis.extent.offset:
+            first = axis.start + done
+            for count in range(min(CHAINS, -(-(axis.extent.offset - done) // lanes)), 0, -1):
+                condition = self.steady.covers(first, first + count * lanes, self.around.ranges)
+                if condition == TRUE:
+                    break
+            done += count * lanes
+            if condition == TRUE:
+                statements += self._full(first, count)
+            elif condition == FALSE:
+                statements += self._single_edge(first)
+            else:
+                statements.append(LikelyIf(condition, self._full(first, 1), self._single_edge(first)))
+        return tuple(statements)
+
+    def _single_edge(self, first: Index) -> Body:
+        stop = least(first + self.lanes, self.axis.stop)
+        if self._has_scalar_edges:
+            return self._scalar(first, stop)
+        own = self.around.inside([Axis(self.axis.name, first, stop)])
+        body = simplified(self.loop.body, own.ranges) if stop - first != ONE else None
+        return self._masked(first, stop == first + self.lanes, body)
+
+    def _overlapping(self) -> Body:
+        """Returns the loop with aligned stores, between a first and a last vector that overlap their neighbours.
+
+        That needs a loop in which running an iteration twice does no harm. For any other, the result is empty.
+        """
+        axis, lanes = self.axis, self.lanes
+        outputs = {store.buffer.name for store in self.stores}
+        if self.chains > 1 or not self.is_all_steady or not outputs.isdisjoint(read_by(self.loop)):
+            return ()
+        if any(read_by(*store.indices) for store in self.stores):
+            return ()
+        body = self._full(index(axis.name), 1)
+        dense = [node.target for node in body if isinstance(node, VectorStore) and node.stride == ONE]
+        if not dense or self.uses_tile:
+            return ()
+        name = self.around.names.value(f"{axis.name}_aligned")
+        misalignment = datum(Misalignment(substitute(dense[0], {axis.name: axis.start}), lanes))
+        last = axis.stop - lanes
+        aligned = Let(name, axis.start + lanes - misalignment, (SteppedLoop(axis, index(name), last, lanes, body),))
+        vectors = self._once(axis.start, body), aligned, self._once(last, body)
+        is_long = simplify(at_least(axis.extent, lanes), self.around.ranges)
+        return vectors if is_long == TRUE else when(is_long, vectors, self._scalar(axis.start, axis.stop))
+
+    def _once(self, first: Index, body: Body) -> Stmt:
+        return SteppedLoop(self.axis, first, first + 1, self.lanes, body)
+
+    def _counted(self, chains: int) -> Body:
+        """Returns loops over the head, over the steady part in steps of `chains` vectors and of one, and the tail."""
+        axis, lanes, steady = self.axis, self.lanes, self.steady
+        positions: dict[str, Index] = {}
+
+        def position(stem: str, value: Index) -> Index:
+            value = simplify(value, self.around.ranges)
+            if not value.compounds or value in (axis.start, axis.stop):
+                return value
+            name = self.around.names.value(f"{axis.name}_{stem}")
+            positions[name] = value
+            return index(name)
+
+        # With mask registers, a masked vector is nearly as fast as a steady one, so the tail takes what chains leave.
+        takes_rest = self.is_all_steady and self.around.target.has_mask_registers and steady.body == self.loop.body
+        is_whole = (axis.extent % lanes) == ZERO
+        counts = [chains] if chains == 1 or (takes_rest and not is_whole) else [chains, 1]
+        head_stop = position("steady", axis.start + ceil_div(steady.start - axis.start, lanes) * lanes)
+        room = greatest(steady.stop - head_stop, 0)
+        loops: list[Stmt] = []
+        first = head_stop
+        for count in counts:
+            stop = position(
+                "tail" if count == counts[-1] else "rest", head_stop + room // (count * lanes) * count * lanes
+            )
+            if stop != first:
+                loops.append(SteppedLoop(axis, first, stop, count * lanes, self._full(index(axis.name), count)))
+            first = stop
+        body = self._with_edges(tuple(loops), least(head_stop, axis.stop), first, counts[-1] == 1)
+        for name, value in reversed(positions.items()):
+            body = (Let(name, value, body),)
+        return body
+
+    def _with_edges(self, steady: Body, head_stop: Index, tail_start: Index, is_short: bool) -> Body:
+        """Puts the head and the tail around the steady loops. If there are both, they share one copy of the body."""
+        axis, ranges = self.axis, self.around.ranges
+        has_tail = simplify(less(tail_start, axis.stop), ranges)
+        if self.steady.start == axis.start:
+            if has_tail == FALSE:
+                return steady
+            if is_short and self.is_all_steady and not self._has_scalar_edges:
+                return (*steady, *when(has_tail, self._edge(tail_start, tail_start + 1)))
+            return (*steady, *self._edge(tail_start, axis.stop))
+        if has_tail == FALSE:
+            return (*self._edge(axis.start, head_stop), *steady)
+        name = self.around.names.value(f"{axis.name}_side")
+        side = index(name)
+        edge = self._edge(axis.start + side * (tail_start - axis.start), head_stop + side * (axis.stop - head_stop))
+        return (Loop((Axis(name, ZERO, index(2)),), (*when(equal(side, 1), steady), *edge)),)
+
+    def _edge(self, start: Index, stop: Index) -> Body:
+        if self._has_scalar_edges:
+            return self._scalar(start, stop)
+        body = self._masked(index(self.axis.name), (self.axis.extent % self.lanes) == ZERO)
+        return (SteppedLoop(self.axis, start, stop, self.lanes, body),)

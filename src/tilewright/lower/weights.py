@@ -1,0 +1,49 @@
+"""Splits off the statements of a lowered program that depend only on frozen arrays, so that they can run once."""
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from tilewright.ir.expr import can_fail
+from tilewright.ir.program import Program
+from tilewright.ir.stmt import Body, If, Stmt, read_by, temporaries_of, touched_by
+from tilewright.lower.flatten import written_in
+
+
+def split_packing(program: Program, frozen: Collection[str]) -> tuple[Body, Program]:
+    """Returns the statements that fill temporaries from frozen arrays alone, and the program without them."""
+    if not frozen:
+        return (), program
+    order = _in_order(program.body)
+    chosen = [node for node in order if not node.variables and not can_fail(node) and not isinstance(node, If)]
+    temporaries = {buffer.name for buffer in program.temporaries if not any(n.variables for n in buffer.shape)}
+    while True:
+        rest = [node for node in order if not any(node is other for other in chosen)]
+        constant = temporaries - written_in(*rest)
+        kept = []
+        for node in chosen:
+            known = constant.union(buffer.name for buffer in temporaries_of(node))
+            earlier = [other for other in order[: order.index(node)] if other in rest]
+            written = written_in(node)
+            if written <= known and read_by(node) <= known.union(frozen) and written.isdisjoint(read_by(*earlier)):
+                kept.append(node)
+        if len(kept) == len(chosen):
+            return tuple(kept), replace(program, body=_without(program.body, tuple(kept)))
+        chosen = kept
+
+
+def _without(body: Body, gone: Body) -> Body:
+    kept = (node for node in body if not any(node is other for other in gone))
+    return tuple(replace(node, then=_without(node.then, gone)) if isinstance(node, If) else node for node in kept)
+
+
+def _in_order(body: Body) -> list[Stmt]:
+    """Lists the statements of a body. Those of a branch count too, if nothing outside it sees what they write."""
+    order: list[Stmt] = []
+    for node in body:
+        if isinstance(node, If) and not node.condition.variables:
+            outside = touched_by(node.condition, *node.otherwise, *(other for other in body if other is not node))
+            order.append(replace(node, then=()))
+            order += (s if written_in(s).isdisjoint(outside) else If(node.condition, (s,)) for s in node.then)
+        else:
+            order.append(node)
+    return order
