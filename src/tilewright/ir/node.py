@@ -138,6 +138,11 @@ def find(kind: type[T], *roots: Node) -> list[T]:
     return found
 
 
+def contains(kind: type, root: Node) -> bool:
+    """Tells whether a node of one class is at or under the root."""
+    return kind in root._classes
+
+
 def rewrite(root: N, change: Callable[[Any], Any]) -> N:
     """Applies `change` to every node, children first."""
     return cast(N, change(root.map(partial(rewrite, change=change)) if root._children else root))
