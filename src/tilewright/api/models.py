@@ -24,7 +24,7 @@ from tilewright.targets.accelerator import Accelerator
 
 if TYPE_CHECKING:
     from tilewright.driver.onnx_models import ModelVariant, OnnxModel
-    from tilewright.frontend.onnx.reading import Declared
+    from tilewright.frontend.onnx.reading import DeclaredTensor
 
 _BYTES_PER_OPERATOR = 100_000
 """Guesses the number of a model's operators from the size of its file, before that is read."""
@@ -86,12 +86,12 @@ class Model:
         self._compiled: WeakValueDictionary[ModelVariant, CompiledModel] = WeakValueDictionary()
 
     @property
-    def inputs(self) -> list["Declared"]:
+    def inputs(self) -> list["DeclaredTensor"]:
         """Returns the inputs that a run must be given, each with its `name`, `dtype` and `shape`."""
         return self._model.required_inputs
 
     @property
-    def outputs(self) -> list["Declared"]:
+    def outputs(self) -> list["DeclaredTensor"]:
         """Returns the outputs, each with its `name`, `dtype` and `shape`."""
         return list(self._model.source.outputs)
 

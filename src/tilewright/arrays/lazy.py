@@ -97,7 +97,7 @@ class LazyArray(Arithmetic):
 L = TypeVar("L", bound=LazyArray)
 
 
-class Assignment(NamedTuple):
+class ArrayAssignment(NamedTuple):
     """A loop nest that stores one element of an array for each point of a shape, in row-major order."""
 
     shape: Shape
@@ -140,7 +140,9 @@ class ArrayBuilder(ABC):
         """Makes the array in which each element combines the formula's values over loops of the extents `depths`."""
 
     @abstractmethod
-    def assemble(self, shape: Shape, dtype: DType, parts: Callable[[LazyArray], Sequence[Assignment]]) -> LazyArray:
+    def assemble(
+        self, shape: Shape, dtype: DType, parts: Callable[[LazyArray], Sequence[ArrayAssignment]]
+    ) -> LazyArray:
         """Makes an array by assignments, one after another. `parts` gets the array, so that they can read it."""
 
     def reused(self, x: LazyArray) -> LazyArray:

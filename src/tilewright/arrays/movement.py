@@ -5,7 +5,7 @@ from functools import partial
 from itertools import accumulate
 from typing import NamedTuple
 
-from tilewright.arrays.lazy import Assignment, L, LazyArray, compute, current_builder
+from tilewright.arrays.lazy import ArrayAssignment, L, LazyArray, compute, current_builder
 from tilewright.arrays.shapes import (
     Extents,
     Indices,
@@ -349,8 +349,8 @@ def concatenate(parts: Sequence[LazyArray], axis: int) -> LazyArray:
     if not builder.stores_parts:
         return _chosen_among([part for part in parts if part.shape[axis] != ZERO] or [first], axis)
 
-    def placing(part: LazyArray, start: Index) -> Assignment:
-        return Assignment(part.shape, lambda at: replaced(at, axis, at[axis] + start), part.broadcast)
+    def placing(part: LazyArray, start: Index) -> ArrayAssignment:
+        return ArrayAssignment(part.shape, lambda at: replaced(at, axis, at[axis] + start), part.broadcast)
 
     *starts, total = accumulate((part.shape[axis] for part in parts), initial=ZERO)
     return builder.assemble(

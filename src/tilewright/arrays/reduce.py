@@ -6,7 +6,7 @@ A reduction keeps its axes, with one element each.
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tilewright.arrays.lazy import Assignment, LazyArray, current_builder, looped, reduced
+from tilewright.arrays.lazy import ArrayAssignment, LazyArray, current_builder, looped, reduced
 from tilewright.arrays.movement import reshape
 from tilewright.arrays.shapes import Indices, Shape, axes_of, check_sizes, raveled, replaced, simplified
 from tilewright.arrays.terms import Term, operator_for, where
@@ -98,13 +98,13 @@ def scan(x: LazyArray, combiner: str, axis: int, exclusive: bool = False, backwa
     def first(at: Indices) -> Term:
         return Term(starting_value(combiner, x[at].expr)) if exclusive else x[place(at)]
 
-    def parts(result: LazyArray) -> list[Assignment]:
+    def parts(result: LazyArray) -> list[ArrayAssignment]:
         def later(at: Indices) -> Term:
             return result[place(at)].apply(combiner, x[place(at, 0 if exclusive else 1)])
 
         return [
-            Assignment(replaced(x.shape, axis, simplified(least(extent, 1))), place, first),
-            Assignment(replaced(x.shape, axis, greatest(extent - 1, 0)), lambda at: place(at, 1), later),
+            ArrayAssignment(replaced(x.shape, axis, simplified(least(extent, 1))), place, first),
+            ArrayAssignment(replaced(x.shape, axis, greatest(extent - 1, 0)), lambda at: place(at, 1), later),
         ]
 
     return current_builder().assemble(x.shape, x.dtype, parts)

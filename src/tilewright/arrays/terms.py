@@ -125,6 +125,7 @@ class Term(Arithmetic):
 
     @property
     def dtype(self) -> DType:
+        """The type of its expression."""
         return self.expr.dtype
 
     def lift(self, function: Callable[..., "Term"], *operands: Any) -> "Term":

@@ -30,7 +30,7 @@ from tilewright.ir.reductions import starting_value
 
 @dataclass(frozen=True)
 class Window:
-    """How a convolution or a pool slides along one axis, with the padding `before` and `after` that."""
+    """Describes how a convolution or a pool slides along one axis, with the padding `before` and `after` that."""
 
     taps: int
     stride: int = 1
@@ -150,7 +150,10 @@ def _average_in_parts(x: LazyArray, axis: int, count: int) -> LazyArray:
     def term(at: Indices, step: Indices) -> Term:
         start, stop = bounds(at)
         place = start + step[0]
-        return where(inside((stop - place, 1, extent + 1), (place, 0, extent)), x[replaced(at, axis, place)], 0)
+        is_inside = inside((stop - place, 1, extent + 1), (place, 0, extent))
+        if extent.terms:  # the condition is then not affine, and proves nothing about the index
+            place = least(place, extent - 1)
+        return where(is_inside, x[replaced(at, axis, place)], 0)
 
     def length(at: Indices) -> Term:
         start, stop = bounds(at)

@@ -12,7 +12,7 @@ from tilewright.driver.networks import Network
 from tilewright.driver.parallel import start_workers
 from tilewright.errors import Error
 from tilewright.frontend.onnx.graphs import add_model
-from tilewright.frontend.onnx.reading import Declared, read_model
+from tilewright.frontend.onnx.reading import DeclaredTensor, read_model
 from tilewright.frontend.translate import translate_routine
 from tilewright.graph.values import Graph
 from tilewright.ir.calls import Array
@@ -57,7 +57,7 @@ class OnnxModel:
         self._progress = progress
 
     @property
-    def required_inputs(self) -> list[Declared]:
+    def required_inputs(self) -> list[DeclaredTensor]:
         """Returns the inputs that have no default among the weights."""
         return [declared for declared in self.source.inputs if declared.name not in self.source.weights]
 
@@ -117,7 +117,7 @@ def _input_types(feeds: Feeds) -> tuple[object, ...]:
     return tuple((name, array.shape, array.dtype) for name, array in feeds.items())
 
 
-def _checked_feed(subject: str, declared: Declared, value: Any, runs: bool) -> Array | Tensor:
+def _checked_feed(subject: str, declared: DeclaredTensor, value: Any, runs: bool) -> Array | Tensor:
     if isinstance(value, np.ma.MaskedArray) or not isinstance(value, np.ndarray | np.generic | Tensor):
         raise Error(f"{subject} must be a plain NumPy array, but it is of type {type(value).__name__}")
     if isinstance(value, Tensor) and runs:

@@ -18,7 +18,7 @@ from tilewright.driver.lock import compiler_lock
 from tilewright.driver.machine import HOST
 from tilewright.driver.networks import Network
 from tilewright.errors import BoundsError, Error
-from tilewright.frontend.torch.nodes import Run
+from tilewright.frontend.torch.nodes import NodeRun
 from tilewright.frontend.torch.registry import torch_type
 from tilewright.frontend.torch.tracing import Tracer
 from tilewright.frontend.translate import translate_routine
@@ -38,7 +38,7 @@ _PREPARING = ("convolution", "_native_batch_norm_legit_no_training")
 logger = logging.getLogger("tilewright.fallback")
 
 
-def run_eagerly(run: Run, values: Values) -> None:
+def run_eagerly(run: NodeRun, values: Values) -> None:
     """Runs some nodes in PyTorch, and adds their outputs to the values."""
     own = dict[Node, Any]()
     for node, unneeded in run.last_uses.items():
@@ -123,7 +123,7 @@ class _RunVariant:
 class CompiledRun:
     """Computes the outputs of a run. On bad data PyTorch runs it again, and raises its own exception."""
 
-    def __init__(self, run: Run, static: Collection[Node], mode: FloatMode) -> None:
+    def __init__(self, run: NodeRun, static: Collection[Node], mode: FloatMode) -> None:
         self._run = run
         self._mode = mode
         self._inputs = run.inputs

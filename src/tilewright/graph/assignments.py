@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
-from tilewright.arrays.lazy import Assignment
+from tilewright.arrays.lazy import ArrayAssignment
 from tilewright.arrays.shapes import unclamped
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load
@@ -16,7 +16,7 @@ from tilewright.ir.stmt import Axis, Body, Store
 from tilewright.ir.substitute import Namespace, redirect
 
 
-def assignments_program(name: str, result: Buffer, parts: Sequence[Assignment]) -> tuple[Program, list[Buffer]]:
+def assignments_program(name: str, result: Buffer, parts: Sequence[ArrayAssignment]) -> tuple[Program, list[Buffer]]:
     """Returns the program, whose last parameter is the result, and the buffers that its others stand for."""
     names = Namespace()
     body: Body = ()

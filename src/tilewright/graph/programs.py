@@ -89,7 +89,7 @@ def conversion(value: Value, source: Order, target: Order) -> Program:
     )
     body = nest([Axis(f"i{n}", ZERO, extents[n]) for n in target], Store(after.buffer, after.indices, before))
     parameters = tuple(ArrayParameter(load.buffer.name, load.buffer) for load in (before, after))
-    return value.graph.sizes.declared_in(Program("convert", parameters, body))
+    return value.sizes.declared_in(Program("convert", parameters, body))
 
 
 class _Writer:

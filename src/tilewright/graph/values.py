@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tilewright.arrays.lazy import ArrayBuilder, Assignment, IndexFunction, LazyArray, compute, current_builder
+from tilewright.arrays.lazy import ArrayAssignment, ArrayBuilder, IndexFunction, LazyArray, compute, current_builder
 from tilewright.arrays.shapes import Extents, Indices, Shape, as_shape, broadcast_shape, shape_text
 from tilewright.arrays.terms import Term
 from tilewright.errors import Error, require
@@ -54,7 +54,7 @@ _MAX_PASSED = 8
 class Value(LazyArray):
     """An array of a graph. A formula is over the variables of `axes`, and with a `combiner` is reduced over `steps`."""
 
-    graph: "Graph" = field(repr=False)
+    sizes: GraphSizes = field(repr=False)
     buffer: Buffer
     shape: Shape
     label: str
@@ -124,7 +124,7 @@ class Value(LazyArray):
 
     def hint(self, extent: Index) -> int:
         """Evaluates an extent at the expected sizes, for estimates of cost."""
-        return self.graph.sizes.hint(extent)
+        return self.sizes.hint(extent)
 
     def at(self, indices: Sequence[Index]) -> Expr:
         """Returns its formula for other indices."""
@@ -139,7 +139,7 @@ class Value(LazyArray):
 
     def constant_elements(self) -> Array | None:
         """Returns the elements of a constant."""
-        return self.graph.elements(self) if self.is_constant else None
+        return current_graph().elements(self) if self.is_constant else None
 
     def view(self, shape: Extents, source: IndexFunction) -> "Value":
         """Makes the value whose formula only reads this one."""
@@ -150,10 +150,10 @@ class Value(LazyArray):
         values = [operand for operand in operands if isinstance(operand, Value)]
         large = {value for value in values if not value.is_number}
         if passes and len(large) == 1 and isinstance(view := (only := large.pop()).formula, Load) and not only.combiner:
-            source = self.graph.values[view.buffer.name]
+            source = current_graph().values[view.buffer.name]
             is_whole = only.shape == broadcast_shape(*(value.shape for value in values)) and source.size == only.size
             if is_whole and not any(map(has_data, view.indices)):
-                earlier = {value: self.graph.folded(value, ()) for value in values if value is not only} | {
+                earlier = {value: current_graph().folded(value, ()) for value in values if value is not only} | {
                     only: source
                 }
                 moved = (earlier[each] if isinstance(each, Value) else each for each in operands)
@@ -238,7 +238,7 @@ class Graph(ArrayBuilder):
         self._check_shape(shape)
         require(is_supported(dtype), f"the type {dtype} is not supported. The types are {', '.join(TYPE_NAMES)}")
         buffer = Buffer(f"v{len(self.values)}", dtype, shape)
-        value = self.values[buffer.name] = Value(self, buffer, shape, self.label, self.operator, **facts)
+        value = self.values[buffer.name] = Value(self.sizes, buffer, shape, self.label, self.operator, **facts)
         if not value.is_constant:
             value.guard = self.guard
         if key is not None:
@@ -306,7 +306,7 @@ class Graph(ArrayBuilder):
         key = (array.shape, array.dtype, array.tobytes()) if array.size <= _FOLDED_AT_ONCE else None
         return self.add(key, array.shape, array.dtype, array=array, is_constant=True)
 
-    def assemble(self, shape: Shape, dtype: DType, parts: Callable[[LazyArray], Sequence[Assignment]]) -> Value:
+    def assemble(self, shape: Shape, dtype: DType, parts: Callable[[LazyArray], Sequence[ArrayAssignment]]) -> Value:
         """Adds the result of a routine that makes the assignments."""
         if ZERO in shape:
             return self.define(shape, const(0, dtype))

@@ -37,6 +37,9 @@ np.array([[1, 2.5], [v[0], 3]]), np.asarray(N, float), np.array([v, v]), np.mesh
 v[N % 3], A[N[0] % 2], A[:, [2, -1]], T[N[0] % 2, :, N[1] % 3], T[1, :, [0, 1]], np.take(A, N % 2, 1)
 A[A > 0].sum(), A[N > 2].mean(), (2 * A[A < 0]).max(), A[N[:, 0] > 0].std()
 np.lib.stride_tricks.sliding_window_view(A, (2, 3)).sum((2, 3)), np.broadcast_to(v, T.shape) * 1, A[0, 0].item()
+np.take_along_axis(A, N % 3 - 1, 1), np.take_along_axis(T, N[None, :2] % 3, 1), np.take_along_axis(A, N[0] % 5, None)
+np.append(A, v), np.append(A, N, 0), np.ptp(A, 0), np.tri(len(v), 4, 1), np.rot90(T, -1, (2, 1)) * 1
+np.split(T, 3)[1] * 1, np.split(A, [1, -2], 1)[1] * 1, np.sign(A), np.logaddexp(N, 1), np.sign(np.arange(-2, 3))
 np.float16(A) @ np.float16(B), np.float16(A).sum(0), np.float16(A).mean(), np.float16(A) * 2
 """
 
@@ -68,6 +71,8 @@ STATEMENTS = [
     "picked = A[A > 0]; A[:] = 0; v[0] = picked.sum()",
     "v[N[0] % 3] = A[0]; v[N[1] % 3] += 1; A[[0, 2]] = A[[2, 0]]; N[0][N[0] % 6] = 7",
     "A.reshape(-1)[7] = 1; A.T.reshape(-1)[2] = 5; A[:, ::2].reshape(-1)[4] = 3",
+    "left, right = np.split(A, 2, 1); left[:] = right; np.rot90(B)[0] = 1; np.atleast_2d(v)[0, 1] = 2",
+    "A[:] = np.take_along_axis(A, N % 6, 1); N[:] = np.take_along_axis(N, N % 4, 0)",
     "A.ravel()[::5] = 2; A[:, 0].ravel()[1] = 4",
     "np.add(A, v, out=A); np.matmul(A, B, out=B[:4]); np.exp(v, v); A[0].fill(3); np.fill_diagonal(B, 0)",
     "A[0], A[1] = A[1].copy(), A[0] * 1; A[2], A[3] = A[3], A[2]",
@@ -97,6 +102,8 @@ REFUSED = {
     "A[A > 0] = v": "depends on data",
     "return A.reshape(5, -1)": "cannot take the shape",
     "return A[:0].max()": "no elements",
+    "return np.split(v, 4)[0] * 1": "do not add up",
+    "return np.take_along_axis(A, A, 1)": "indices must be integers",
     "return A.sum(2)": "no axis 2",
     "if A > 0: v[0] = 1": "any\\(\\), all\\(\\)",
     "return np.unique(v)": "cannot compile a call of np.unique",
@@ -132,6 +139,8 @@ def test_nan_and_stray_indices():
         same(function, np.float32(values))
     with pytest.raises(IndexError):
         tw.jit(lambda v, at: v[at])(floats(3), np.array([0, 3]))
+    with pytest.raises(IndexError):
+        tw.jit(lambda v, at: np.take_along_axis(v, at, 0))(floats(3), np.array([0, -4]))
 
 
 def test_array_statements_are_fused_and_tensorized():

@@ -8,7 +8,7 @@ import numpy as np
 from tilewright.arrays import elementwise
 from tilewright.arrays.terms import Term
 from tilewright.frontend.numpy.arguments import into
-from tilewright.frontend.python.arithmetic import UFUNCS, extremum, ufunc
+from tilewright.frontend.python.arithmetic import UFUNCS, extremum, ufunc, ufunc_types
 from tilewright.frontend.python.broadcasting import lifted, on_elements
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import computed, convert, truth
@@ -49,8 +49,7 @@ def _by_formula(function: np.ufunc, formula: Callable[..., Term]) -> None:
     def element(builder: Builder, *operands: Value) -> Value:
         if all(map(is_known, operands)):
             return computed(function, *operands)
-        common = common_type(operands).dtype
-        *dtypes, _ = computed(function.resolve_dtypes, (*[common] * function.nin, None))
+        *dtypes, _ = ufunc_types(function, operands)
         terms = (Term(convert(builder, each, dtype)) for each, dtype in zip(operands, dtypes, strict=True))
         return number(formula(*terms).expr, False)
 

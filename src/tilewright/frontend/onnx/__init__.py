@@ -1,1 +1,1 @@
-"""ONNX models into graphs. This package needs the extra "onnx"."""
+"""Turns ONNX models into graphs. This package needs the extra "onnx"."""

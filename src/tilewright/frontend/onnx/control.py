@@ -29,7 +29,7 @@ class Subgraph:
 
 
 @converts("If")
-def branch(condition: LazyArray, *, then_branch: Subgraph, else_branch: Subgraph) -> list[LazyArray]:
+def _branch(condition: LazyArray, *, then_branch: Subgraph, else_branch: Subgraph) -> list[LazyArray]:
     """Converts `If`. The condition is compiled in if it is a setting, or if the branches differ in shape."""
     test = as_value(condition)
     results = None if current_graph().is_discrete(test) else branched(test, then_branch, else_branch)
@@ -41,7 +41,7 @@ def _stacked(rows: Sequence[Sequence[LazyArray]]) -> list[LazyArray]:
 
 
 @converts("Loop")
-def loop(
+def _loop(
     count: LazyArray | None = None, condition: LazyArray | None = None, *state: LazyArray, body: Subgraph, outputs: int
 ) -> list[LazyArray]:
     limit, rows = None if count is None else single(count), list[list[LazyArray]]()
@@ -79,6 +79,7 @@ def scan(
     scan_output_axes: Sequence[int] | None = None,
     scan_output_directions: Sequence[int] | None = None,
 ) -> list[LazyArray]:
+    """Converts `Scan`, by building its body once for each step."""
     state, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
     axes, backward = (numbers(given, [0] * len(scanned)) for given in (scan_input_axes, scan_input_directions))
     sequences, rows = [move_axes(x, [axis], [0]) for x, axis in zip(scanned, axes, strict=True)], []

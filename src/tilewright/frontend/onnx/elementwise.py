@@ -49,50 +49,50 @@ CONVERTERS.update(
 
 
 @converts("Clip")
-def clip(x: LazyArray, low: LazyArray | None = None, high: LazyArray | None = None) -> LazyArray:
+def _clip(x: LazyArray, low: LazyArray | None = None, high: LazyArray | None = None) -> LazyArray:
     return ops.clip(x, low, high)
 
 
 @converts("LeakyRelu")
-def leaky_relu(x: LazyArray, *, alpha: float = 0.01) -> LazyArray:
+def _leaky_relu(x: LazyArray, *, alpha: float = 0.01) -> LazyArray:
     return ops.leaky_relu(x.widened(), alpha).astype(x.dtype)
 
 
 @converts("Gelu")
-def gelu(x: LazyArray, *, approximate: str = "none") -> LazyArray:
+def _gelu(x: LazyArray, *, approximate: str = "none") -> LazyArray:
     return ops.gelu(x, one_of("approximate", approximate, "none", "tanh") == "tanh")
 
 
 @converts("Mod")
-def mod(x: LazyArray, y: LazyArray, *, fmod: int = 0) -> LazyArray:
+def _mod(x: LazyArray, y: LazyArray, *, fmod: int = 0) -> LazyArray:
     return ops.remainder(x, y) if fmod else x.apply("mod", y)
 
 
 @converts("BitShift")
-def bit_shift(x: LazyArray, y: LazyArray, *, direction: str) -> LazyArray:
+def _bit_shift(x: LazyArray, y: LazyArray, *, direction: str) -> LazyArray:
     return x.apply("lshift" if one_of("direction", direction, "LEFT", "RIGHT") == "LEFT" else "rshift", y)
 
 
 @converts("IsInf")
-def is_inf(x: LazyArray, *, detect_negative: int = 1, detect_positive: int = 1) -> LazyArray:
+def _is_inf(x: LazyArray, *, detect_negative: int = 1, detect_positive: int = 1) -> LazyArray:
     low = -math.inf if detect_negative else math.nan
     high = math.inf if detect_positive else math.nan
     return x.apply("eq", low) | x.apply("eq", high)
 
 
 @converts("Cast")
-def cast(x: LazyArray, *, to: int, saturate: int = 1, round_mode: str = "up") -> LazyArray:
+def _cast(x: LazyArray, *, to: int, saturate: int = 1, round_mode: str = "up") -> LazyArray:
     """Converts `Cast`. The last two attributes concern only types of 8 bits that are not supported."""
     return x.cast(element_type(to))
 
 
 @converts("CastLike")
-def cast_like(x: LazyArray, like: LazyArray, *, saturate: int = 1, round_mode: str = "up") -> LazyArray:
+def _cast_like(x: LazyArray, like: LazyArray, *, saturate: int = 1, round_mode: str = "up") -> LazyArray:
     return x.cast(like.dtype)
 
 
 @converts("Dropout")
-def dropout(
+def _dropout(
     x: LazyArray, rate: LazyArray | None = None, training: LazyArray | None = None, *, seed: int = 0, ratio: float = 0.5
 ) -> list[LazyArray]:
     drops = training is not None and single(training) and (rate is None or single(rate))

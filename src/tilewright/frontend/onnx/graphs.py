@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 
 from tilewright.errors import require
 from tilewright.frontend.onnx.nodes import NodeConverter, needed_nodes, opsets_of
-from tilewright.frontend.onnx.reading import Source
+from tilewright.frontend.onnx.reading import OnnxModel
 from tilewright.graph.values import Graph, Value, as_value
 from tilewright.ir.calls import Array
 from tilewright.ir.tensor import Tensor
 
 
 def add_model(
-    graph: Graph, source: Source, feeds: Mapping[str, Array | Tensor], names: Sequence[str]
+    graph: Graph, source: OnnxModel, feeds: Mapping[str, Array | Tensor], names: Sequence[str]
 ) -> tuple[dict[str, Value], list[Value]]:
     """Adds a model's nodes to a graph. Returns the value of each feed, and those with the `names`."""
     proto, inputs = source.proto, {}

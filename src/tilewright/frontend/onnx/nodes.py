@@ -1,4 +1,4 @@
-"""Going through a model's nodes, and expanding those that ONNX or the model defines as functions of others."""
+"""Converts a model's nodes, and expands those that ONNX or the model defines as functions of others."""
 
 import inspect
 import re
@@ -35,14 +35,17 @@ _MAX_DEPTH = 64
 
 
 def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    """Returns the opset version of each domain, with the empty string for ONNX's own."""
     return {opset.domain.removeprefix("ai.onnx") and opset.domain: opset.version for opset in owner.opset_import}
 
 
 def node_label(node: onnx.NodeProto) -> str:
+    """Returns what messages and reports call a node."""
     return str(node.name or next(filter(None, node.output), node.op_type))
 
 
 def schema_of(node: onnx.NodeProto, opsets: Mapping[str, int]) -> Any:
+    """Looks up a node's operator in the opset in force. Returns None if ONNX does not define it."""
     domain = node.domain.removeprefix("ai.onnx") and node.domain
     try:
         return defs.get_schema(node.op_type, opsets.get(domain, 0), domain)
@@ -59,12 +62,14 @@ def _converter(schema: Any) -> Converter | None:
 
 
 def is_supported_node(node: onnx.NodeProto, opsets: Mapping[str, int], functions: Functions) -> bool:
+    """Returns whether a node has a converter, or a definition by other operators."""
     schema = schema_of(node, opsets)
     is_function = bool(schema) and (schema.has_function or schema.has_context_dependent_function)
     return (node.domain, node.op_type, node.overload) in functions or is_function or bool(_converter(schema))
 
 
 def dense(sparse: onnx.SparseTensorProto) -> Array:
+    """Converts a sparse tensor to an array."""
     values, indices = numpy_helper.to_array(sparse.values), numpy_helper.to_array(sparse.indices)
     array = np.zeros(tuple(sparse.dims), values.dtype)
     array.flat[indices if indices.ndim == 1 else np.ravel_multi_index(tuple(indices.T), array.shape)] = values
@@ -78,6 +83,7 @@ def _reads(node: onnx.NodeProto) -> set[str]:
 
 
 def needed_nodes(nodes: Sequence[onnx.NodeProto], names: Sequence[str]) -> list[onnx.NodeProto]:
+    """Returns the nodes that some named values depend on, in order."""
     wanted, found = set(names), []
     for node in reversed(nodes):
         if wanted.intersection(filter(None, node.output)):
@@ -102,6 +108,8 @@ def _keywords(converter: Converter) -> frozenset[str]:
 
 @dataclass(frozen=True)
 class NodeConverter:
+    """Converts the nodes of one graph, subgraph or function, and keeps their results by name."""
+
     values: MutableMapping[str, LazyArray | Array | None]
     """A weight becomes a value when it is first used."""
     opsets: Mapping[str, int]
@@ -111,6 +119,7 @@ class NodeConverter:
     depth: int = 0
 
     def value(self, name: str) -> LazyArray | None:
+        """Looks up a value. The empty name stands for an input that is left out."""
         if not name:
             return None
         require(name in self.values, f"it needs {name}, which no earlier node, input or weight gives")
@@ -119,10 +128,12 @@ class NodeConverter:
         return found
 
     def results(self, names: Iterable[str]) -> list[LazyArray]:
+        """Looks up those of some values that are not left out."""
         found = {name: self.value(name) for name in names}
         return [value for value in map(found.get, names) if value is not None]
 
     def run(self, nodes: Iterable[onnx.NodeProto]) -> None:
+        """Converts nodes in order. An error names the model's node at which it occurs."""
         graph = current_graph()
         for node in nodes:
             if not self.depth:

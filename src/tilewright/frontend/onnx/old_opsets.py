@@ -18,22 +18,22 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 @converts_old("Clip", 6)
-def clip_by_attributes(x: LazyArray, *, min: float = -_LARGEST, max: float = _LARGEST) -> LazyArray:
+def _clip_by_attributes(x: LazyArray, *, min: float = -_LARGEST, max: float = _LARGEST) -> LazyArray:
     return clip(x, min, max)
 
 
 @converts_old("Dropout", 7)
-def dropout_with_typed_mask(x: LazyArray, *, ratio: float = 0.5) -> list[LazyArray]:
+def _dropout_with_typed_mask(x: LazyArray, *, ratio: float = 0.5) -> list[LazyArray]:
     return [x, full(x.shape, 1, x.dtype)]
 
 
 @converts_old("Pad", 2)
-def pad_by_attributes(x: LazyArray, *, pads: Sequence[int], value: float = 0.0, mode: str = "constant") -> LazyArray:
+def _pad_by_attributes(x: LazyArray, *, pads: Sequence[int], value: float = 0.0, mode: str = "constant") -> LazyArray:
     return shapes.pad(x, constant(pads, INT64), constant(value, x.dtype), mode=mode)
 
 
 @converts_old("Slice", 1)
-def slice_by_attributes(
+def _slice_by_attributes(
     x: LazyArray, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None = None
 ) -> LazyArray:
     own = None if axes is None else constant(axes, INT64)
@@ -41,29 +41,29 @@ def slice_by_attributes(
 
 
 @converts_old("TopK", 1)
-def top_k_by_attribute(x: LazyArray, *, k: int, axis: int = -1) -> list[LazyArray]:
+def _top_k_by_attribute(x: LazyArray, *, k: int, axis: int = -1) -> list[LazyArray]:
     return reductions.top_k(x, constant(k, INT64), axis=axis)
 
 
 @converts_old("Scatter", 9)
-def scatter(x: LazyArray, indices: LazyArray, updates: LazyArray, *, axis: int = 0) -> LazyArray:
+def _scatter(x: LazyArray, indices: LazyArray, updates: LazyArray, *, axis: int = 0) -> LazyArray:
     return shapes.scatter_elements(x, indices, updates, axis=axis)
 
 
 @converts_old("Upsample", 7)
-def upsample_by_attribute(x: LazyArray, *, scales: Sequence[float], mode: str = "nearest") -> LazyArray:
-    return resize_from_the_corner(x, constant(scales, FLOAT32), mode=mode)
+def _upsample_by_attribute(x: LazyArray, *, scales: Sequence[float], mode: str = "nearest") -> LazyArray:
+    return _resize_from_the_corner(x, constant(scales, FLOAT32), mode=mode)
 
 
 @converts_old("Upsample", 9)
 @converts_old("Resize", 10)
-def resize_from_the_corner(x: LazyArray, scales: LazyArray, *, mode: str = "nearest") -> LazyArray:
+def _resize_from_the_corner(x: LazyArray, scales: LazyArray, *, mode: str = "nearest") -> LazyArray:
     one_of("mode", mode, "nearest", "linear")
     return resampling.resize(x, None, scales, mode=mode, coordinate_transformation_mode="asymmetric", nearest_mode="")
 
 
 @converts_old("BatchNormalization", 7)
-def batch_normalization_by_element(
+def _batch_normalization_by_element(
     x: LazyArray, *given: LazyArray, outputs: int, spatial: int = 1, **others: Any
 ) -> LazyArray:
     """Converts `BatchNormalization`. Without `spatial`, each element of a sample has statistics of its own."""
@@ -73,7 +73,7 @@ def batch_normalization_by_element(
 
 
 @converts_old("Scan", 8)
-def scan_a_batch(
+def _scan_a_batch(
     lengths: LazyArray | None,
     *inputs: LazyArray,
     body: control.Subgraph,

@@ -26,7 +26,7 @@ def _spread(parameter: LazyArray, x: LazyArray, axis: int, block_size: int) -> L
 
 
 @converts("QuantizeLinear")
-def quantize(
+def _quantize(
     x: LazyArray,
     scale: LazyArray,
     zero: LazyArray | None = None,
@@ -46,7 +46,7 @@ def quantize(
 
 
 @converts("DequantizeLinear")
-def dequantize(
+def _dequantize(
     x: LazyArray,
     scale: LazyArray,
     zero: LazyArray | None = None,
@@ -78,14 +78,14 @@ def _requantized(total: LazyArray, scale: LazyArray, zero: LazyArray) -> LazyArr
 
 
 @converts("MatMulInteger")
-def matmul_integer(
+def _matmul_integer(
     a: LazyArray, b: LazyArray, a_zero: LazyArray | None = None, b_zero: LazyArray | None = None
 ) -> LazyArray:
     return matmul(a, b, _centering(_by_rows(a_zero)), _centering(b_zero))
 
 
 @converts("QLinearMatMul")
-def qlinear_matmul(
+def _qlinear_matmul(
     a: LazyArray,
     a_scale: LazyArray,
     a_zero: LazyArray,
@@ -97,11 +97,11 @@ def qlinear_matmul(
 ) -> LazyArray:
     rows = _by_rows(a_scale)
     assert rows is not None
-    return _requantized(matmul_integer(a, b, a_zero, b_zero), rows * b_scale / reshape(scale, ()), zero)
+    return _requantized(_matmul_integer(a, b, a_zero, b_zero), rows * b_scale / reshape(scale, ()), zero)
 
 
 @converts("ConvInteger")
-def conv_integer(
+def _conv_integer(
     x: LazyArray,
     w: LazyArray,
     x_zero: LazyArray | None = None,
@@ -117,7 +117,7 @@ def conv_integer(
 
 
 @converts("QLinearConv")
-def qlinear_conv(
+def _qlinear_conv(
     x: LazyArray,
     x_scale: LazyArray,
     x_zero: LazyArray,
@@ -129,6 +129,6 @@ def qlinear_conv(
     bias: LazyArray | None = None,
     **attributes: Any,
 ) -> LazyArray:
-    total = conv_integer(x, w, x_zero, w_zero, **attributes)
+    total = _conv_integer(x, w, x_zero, w_zero, **attributes)
     total = total if bias is None else total + along(bias, 1, total.rank)
     return _requantized(total, reshape(x_scale, ()) * along(w_scale, 1, total.rank) / reshape(scale, ()), zero)

@@ -1,4 +1,4 @@
-"""Reading a model, and refusing one that is damaged or that uses what is not supported."""
+"""Reads a model, and refuses one that is damaged or that uses what is not supported."""
 
 import mmap
 import os
@@ -30,8 +30,8 @@ _LISTED = 3
 
 
 @dataclass(frozen=True)
-class Declared:
-    """An input or an output. An extent is a number, a symbol's name, or None if it may be anything."""
+class DeclaredTensor:
+    """Describes an input or an output. An extent is a number, a symbol's name, or None if it may be anything."""
 
     name: str
     dtype: DType | None
@@ -39,18 +39,20 @@ class Declared:
 
 
 @dataclass(frozen=True)
-class Source:
+class OnnxModel:
+    """Holds a model that has been read and checked, with its weights as arrays."""
+
     name: str
     proto: onnx.ModelProto
-    """Without the weights."""
+    """The model without its weights."""
     weights: Mapping[str, Array]
-    inputs: tuple[Declared, ...]
-    """One that is also among the weights need not be given."""
-    outputs: tuple[Declared, ...]
+    inputs: tuple[DeclaredTensor, ...]
+    """The inputs, of which one that is also among the weights need not be given."""
+    outputs: tuple[DeclaredTensor, ...]
 
 
-def read_model(given: Any) -> Source:
-    """From a path, the bytes of a file, or a `ModelProto`, which is left as it is."""
+def read_model(given: Any) -> OnnxModel:
+    """Reads a model from a path, the bytes of a file, or a `ModelProto`, which is left as it is."""
     name, file = (os.fspath(given), Path(given)) if isinstance(given, str | os.PathLike) else ("the model", None)
     try:
         whole = _parsed(given)
@@ -67,7 +69,7 @@ def read_model(given: Any) -> Source:
         _check_nodes(proto)
     except Error as error:
         raise Error(f"cannot load {name}: {error}") from None
-    return Source(Path(name).stem if file else graph.name or "model", proto, weights, inputs, outputs)
+    return OnnxModel(Path(name).stem if file else graph.name or "model", proto, weights, inputs, outputs)
 
 
 def _parsed(given: Any) -> onnx.ModelProto:
@@ -143,7 +145,7 @@ def _tensors(nodes: list[onnx.NodeProto]) -> list[onnx.TensorProto]:
     return [*attributes, *(tensor for graph in _graphs(nodes) for tensor in graph.initializer)]
 
 
-def _declared(info: onnx.ValueInfoProto) -> Declared:
+def _declared(info: onnx.ValueInfoProto) -> DeclaredTensor:
     kind, tensor = info.type.WhichOneof("value"), info.type.tensor_type
     require(
         kind in (None, "tensor_type"), f"{info.name} is a {str(kind).removesuffix('_type')}; only tensors are supported"
@@ -155,7 +157,12 @@ def _declared(info: onnx.ValueInfoProto) -> Declared:
     extents = (
         n.dim_value if n.HasField("dim_value") and n.dim_value >= 0 else n.dim_param or None for n in tensor.shape.dim
     )
-    return Declared(info.name, dtype, tuple(extents) if tensor.HasField("shape") else None)
+    return DeclaredTensor(info.name, dtype, tuple(extents) if tensor.HasField("shape") else None)
+
+
+def _listed(labels: list[str]) -> str:
+    shown = ", ".join(labels[:_LISTED])
+    return f"{shown} and {len(labels) - _LISTED} more" if len(labels) > _LISTED else shown
 
 
 def _check_nodes(proto: onnx.ModelProto) -> None:
@@ -167,15 +174,12 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
         for node in _all_nodes(nodes):
             if not is_supported_node(node, opsets_of(owner), functions):
                 is_old = is_supported_node(node, {"": OLDEST_OPSET}, {}) and opsets_of(owner).get("", 0) < OLDEST_OPSET
-                why = f" before opset {OLDEST_OPSET} (try onnx.version_converter)" * is_old
+                why = f" before opset {OLDEST_OPSET} (try onnx.version_converter)" if is_old else ""
                 missing[".".join(filter(None, [node.domain, node.op_type])) + why].append(node_label(node))
             elif owner is proto and not any(_graphs([node])):
                 try:
                     checker.check_node(node, context)
                 except checker.ValidationError as error:
                     raise Error(f"the node {node_label(node)} is inconsistent: {error}") from None
-    lines = (
-        f"  {name}: {', '.join(nodes[:_LISTED])}" + f" and {len(nodes) - _LISTED} more" * (len(nodes) > _LISTED)
-        for name, nodes in sorted(missing.items())
-    )
+    lines = (f"  {name}: {_listed(labels)}" for name, labels in sorted(missing.items()))
     require(not missing, "\n".join(["these operators are not supported, each with its nodes:", *lines]))

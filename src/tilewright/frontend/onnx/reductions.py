@@ -1,4 +1,4 @@
-"""ONNX's reductions, normalizations and contract."""
+"""ONNX's reductions, normalizations and products."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -94,24 +94,25 @@ CONVERTERS.update(
 
 
 @converts("GlobalLpPool")
-def global_lp_pool(x: LazyArray, *, p: int = 2) -> LazyArray:
+def _global_lp_pool(x: LazyArray, *, p: int = 2) -> LazyArray:
     return norm(x, p, range(2, x.rank)).astype(x.dtype)
 
 
 @converts("TopK")
 def top_k(x: LazyArray, count: LazyArray, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[LazyArray]:
+    """Converts `TopK`."""
     positions = top_positions(x, axis := axis_of(axis, x.rank), single(count), bool(largest))
     return [take_along_axis(x, positions, axis), positions]
 
 
 @converts("LpNormalization")
-def lp_normalization(x: LazyArray, *, axis: int = -1, p: int = 2) -> LazyArray:
+def _lp_normalization(x: LazyArray, *, axis: int = -1, p: int = 2) -> LazyArray:
     length = norm(x, one_of("p", p, 1, 2), [axis])
     return where(length.apply("eq", 0), 0, x.widened() / length).astype(x.dtype)
 
 
 @converts("LayerNormalization")
-def layer_normalization(
+def _layer_normalization(
     x: LazyArray,
     scale: LazyArray,
     bias: LazyArray | None = None,
@@ -128,12 +129,12 @@ def layer_normalization(
 
 
 @converts("InstanceNormalization")
-def instance_normalization(x: LazyArray, scale: LazyArray, bias: LazyArray, *, epsilon: float = 1e-5) -> LazyArray:
+def _instance_normalization(x: LazyArray, scale: LazyArray, bias: LazyArray, *, epsilon: float = 1e-5) -> LazyArray:
     return affine(standardized(x, range(2, x.rank), epsilon)[0], scale, bias, 1).astype(x.dtype)
 
 
 @converts("GroupNormalization")
-def group_normalization(
+def _group_normalization(
     x: LazyArray, scale: LazyArray, bias: LazyArray, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1
 ) -> LazyArray:
     """Replaces ONNX's own definition, which subtracts the square of the mean from the mean square, and so cancels."""
@@ -141,7 +142,7 @@ def group_normalization(
 
 
 @converts("MeanVarianceNormalization")
-def mean_variance_normalization(x: LazyArray, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> LazyArray:
+def _mean_variance_normalization(x: LazyArray, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> LazyArray:
     """Replaces ONNX's older definitions, which cancel as that of `GroupNormalization` does."""
     gaps, _, variance = moments(x, axes or range(x.rank))
     return (gaps / (variance.apply("sqrt") + epsilon)).astype(x.dtype)
@@ -157,6 +158,7 @@ def batch_normalization(
     momentum: float = 0.9,
     training_mode: int = 0,
 ) -> list[LazyArray]:
+    """Converts `BatchNormalization`, which in training mode also gives the running statistics."""
     require(outputs == 1 or opset >= 14, "its outputs for training are supported from opset 14 on")
     scale, bias, *known = (each.astype(x.widened().dtype) for each in given)
     middle, variance = known
@@ -169,12 +171,14 @@ def batch_normalization(
 
 
 @converts("LRN")
-def local_response(x: LazyArray, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> LazyArray:
+def _local_response(
+    x: LazyArray, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> LazyArray:
     return normalization.response_normalized(x, size, alpha, beta, bias).astype(x.dtype)
 
 
 @converts("Gemm")
-def gemm(
+def _gemm(
     a: LazyArray,
     b: LazyArray,
     c: LazyArray | None = None,
@@ -196,5 +200,5 @@ def gemm(
 
 
 @converts("Einsum")
-def einsum(*operands: LazyArray, equation: str) -> LazyArray:
+def _einsum(*operands: LazyArray, equation: str) -> LazyArray:
     return contract.einsum(equation, operands).astype(operands[0].dtype)

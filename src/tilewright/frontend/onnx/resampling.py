@@ -115,7 +115,7 @@ def resize(
 
 
 @converts("GridSample")
-def grid_sample(
+def _grid_sample(
     x: LazyArray, grid: LazyArray, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
 ) -> LazyArray:
     kind = one_of("mode", mode.removeprefix("bi"), "nearest", "linear", "cubic")

@@ -21,7 +21,7 @@ Ints = Sequence[int] | None
 
 
 @converts("Constant")
-def make_constant(**attribute: Any) -> LazyArray:
+def _make_constant(**attribute: Any) -> LazyArray:
     require(len(attribute) == 1, "it needs exactly one attribute")
     ((name, value),) = attribute.items()
     kind = one_of("its attribute", name.removesuffix("s"), "value", "value_int", "value_float", "sparse_value")
@@ -29,12 +29,12 @@ def make_constant(**attribute: Any) -> LazyArray:
 
 
 @converts("ConstantOfShape")
-def constant_of_shape(shape: LazyArray, *, value: Array | None = None) -> LazyArray:
+def _constant_of_shape(shape: LazyArray, *, value: Array | None = None) -> LazyArray:
     return movement.broadcast_to(constant(np.float32(0) if value is None else value.reshape(())), numbers(shape))
 
 
 @converts("Range")
-def arange(start: LazyArray, limit: LazyArray, delta: LazyArray, *, stash_type: int = 1) -> LazyArray:
+def _arange(start: LazyArray, limit: LazyArray, delta: LazyArray, *, stash_type: int = 1) -> LazyArray:
     first, stop, step = map(single, (start, limit, delta))
     require(step, "its step is zero")
     count = math.ceil((stop - first) / step) if is_float(start.dtype) else len(range(first, stop, step))
@@ -44,23 +44,23 @@ def arange(start: LazyArray, limit: LazyArray, delta: LazyArray, *, stash_type: 
 
 
 @converts("EyeLike")
-def eye_like(x: LazyArray, *, dtype: int | None = None, k: int = 0) -> LazyArray:
+def _eye_like(x: LazyArray, *, dtype: int | None = None, k: int = 0) -> LazyArray:
     require(x.rank == 2, "it needs a matrix")
     return movement.eye(x.shape, k, x.dtype if dtype is None else element_type(dtype))
 
 
 @converts("Shape")
-def shape_of(x: LazyArray, *, start: int = 0, end: int | None = None) -> LazyArray:
+def _shape_of(x: LazyArray, *, start: int = 0, end: int | None = None) -> LazyArray:
     return constant([fixed(extent) for extent in x.shape[start:end]], INT64)
 
 
 @converts("Size")
-def size_of(x: LazyArray) -> LazyArray:
+def _size_of(x: LazyArray) -> LazyArray:
     return constant(fixed(x.size), INT64)
 
 
 @converts("Reshape")
-def reshape(x: LazyArray, shape: LazyArray, *, allowzero: int = 0) -> LazyArray:
+def _reshape(x: LazyArray, shape: LazyArray, *, allowzero: int = 0) -> LazyArray:
     extents = as_shape(n if n or allowzero else x.shape[axis] for axis, n in enumerate(numbers(shape)))
     if ZERO in extents:  # any extent could be inferred
         extents = tuple(ZERO if extent == movement.INFERRED else extent for extent in extents)
@@ -68,45 +68,45 @@ def reshape(x: LazyArray, shape: LazyArray, *, allowzero: int = 0) -> LazyArray:
 
 
 @converts("Flatten")
-def flatten(x: LazyArray, *, axis: int = 1) -> LazyArray:
+def _flatten(x: LazyArray, *, axis: int = 1) -> LazyArray:
     require(abs(axis) <= x.rank, f"there is no axis {axis} among {x.rank}")
     return movement.reshape(x, [product(x.shape[:axis]), product(x.shape[axis:])])
 
 
 @converts("Squeeze")
-def squeeze(x: LazyArray, given: LazyArray | None = None, *, axes: Ints = None) -> LazyArray:
+def _squeeze(x: LazyArray, given: LazyArray | None = None, *, axes: Ints = None) -> LazyArray:
     is_all = given is None and axes is None
     return movement.squeeze(x, movement.unit_axes(x, range(x.rank)) if is_all else numbers(given, axes))
 
 
 @converts("Unsqueeze")
-def unsqueeze(x: LazyArray, given: LazyArray | None = None, *, axes: Ints = None) -> LazyArray:
+def _unsqueeze(x: LazyArray, given: LazyArray | None = None, *, axes: Ints = None) -> LazyArray:
     return movement.unsqueeze(x, numbers(given, numbers(axes)))
 
 
 @converts("Transpose")
-def transpose(x: LazyArray, *, perm: Ints = None) -> LazyArray:
+def _transpose(x: LazyArray, *, perm: Ints = None) -> LazyArray:
     return movement.transpose(x, numbers(perm, reversed(range(x.rank))))
 
 
 @converts("Expand")
-def expand(x: LazyArray, shape: LazyArray) -> LazyArray:
+def _expand(x: LazyArray, shape: LazyArray) -> LazyArray:
     return movement.broadcast_to(x, broadcast_shape(x.shape, as_shape(numbers(shape))))
 
 
 @converts("Tile")
-def tile(x: LazyArray, repeats: LazyArray) -> LazyArray:
+def _tile(x: LazyArray, repeats: LazyArray) -> LazyArray:
     require(repeats.size == index(x.rank), f"it needs a count for each of {x.rank} axes")
     return movement.tile(x, numbers(repeats))
 
 
 @converts("Concat")
-def concat(*parts: LazyArray, axis: int) -> LazyArray:
+def _concat(*parts: LazyArray, axis: int) -> LazyArray:
     return movement.concatenate(parts, axis)
 
 
 @converts("Split")
-def split(
+def _split(
     x: LazyArray,
     given: LazyArray | None = None,
     *,
@@ -125,6 +125,7 @@ def split(
 def slice_axes(
     x: LazyArray, starts: LazyArray, ends: LazyArray, axes: LazyArray | None = None, steps: LazyArray | None = None
 ) -> LazyArray:
+    """Converts `Slice`."""
     own = axes_of(numbers(axes, range(fixed(starts.size))), x.rank)
     for axis, start, end, step in zip(own, numbers(starts), numbers(ends), numbers(steps, [1] * len(own)), strict=True):
         # Unlike in Python, a start before the first element still takes that one when going backward.
@@ -142,6 +143,7 @@ def pad(
     *,
     mode: str = "constant",
 ) -> LazyArray:
+    """Converts `Pad`."""
     own, amounts = axes_of(numbers(axes, range(x.rank)), x.rank), numbers(pads)
     require(len(amounts) == 2 * len(own), f"it has {len(amounts)} pads for {len(own)} axes")
     widths = dict(zip(own, zip(amounts[: len(own)], amounts[len(own) :], strict=True), strict=True))
@@ -153,33 +155,33 @@ def pad(
 
 
 @converts("DepthToSpace")
-def depth_to_space(x: LazyArray, *, blocksize: int, mode: str = "DCR") -> LazyArray:
+def _depth_to_space(x: LazyArray, *, blocksize: int, mode: str = "DCR") -> LazyArray:
     return movement.depth_to_space(x, blocksize, one_of("mode", mode, "DCR", "CRD") == "DCR")
 
 
 @converts("SpaceToDepth")
-def space_to_depth(x: LazyArray, *, blocksize: int, mode: str = "DCR") -> LazyArray:
+def _space_to_depth(x: LazyArray, *, blocksize: int, mode: str = "DCR") -> LazyArray:
     return movement.space_to_depth(x, blocksize, one_of("mode", mode, "DCR", "CRD") == "DCR")
 
 
 @converts("Trilu")
-def trilu(x: LazyArray, k: LazyArray | None = None, *, upper: int = 1) -> LazyArray:
+def _trilu(x: LazyArray, k: LazyArray | None = None, *, upper: int = 1) -> LazyArray:
     offset = 0 if k is None else clip(movement.reshape(k, ()).astype(INT64), -MAX_SIZE, MAX_SIZE)[()].as_index()
     return movement.triangle(x, offset, bool(upper))
 
 
 @converts("Gather")
-def gather(x: LazyArray, indices: LazyArray, *, axis: int = 0) -> LazyArray:
+def _gather(x: LazyArray, indices: LazyArray, *, axis: int = 0) -> LazyArray:
     return indexing.take(x, indices, axis_of(axis, x.rank))
 
 
 @converts("GatherElements")
-def gather_elements(x: LazyArray, indices: LazyArray, *, axis: int = 0) -> LazyArray:
+def _gather_elements(x: LazyArray, indices: LazyArray, *, axis: int = 0) -> LazyArray:
     return indexing.take_along_axis(x, indices, axis_of(axis, x.rank))
 
 
 @converts("GatherND")
-def gather_nd(x: LazyArray, indices: LazyArray, *, batch_dims: int = 0) -> LazyArray:
+def _gather_nd(x: LazyArray, indices: LazyArray, *, batch_dims: int = 0) -> LazyArray:
     return indexing.take_tuples(x, indices, batch_dims)
 
 
@@ -191,16 +193,17 @@ def _combiner(reduction: str) -> str | None:
 def scatter_elements(
     x: LazyArray, indices: LazyArray, updates: LazyArray, *, axis: int = 0, reduction: str = "none"
 ) -> LazyArray:
+    """Converts `ScatterElements`."""
     return indexing.scatter_along_axis(x, indices, updates, axis_of(axis, x.rank), _combiner(reduction))
 
 
 @converts("ScatterND")
-def scatter_nd(x: LazyArray, indices: LazyArray, updates: LazyArray, *, reduction: str = "none") -> LazyArray:
+def _scatter_nd(x: LazyArray, indices: LazyArray, updates: LazyArray, *, reduction: str = "none") -> LazyArray:
     return indexing.scatter_tuples(x, indices, updates, _combiner(reduction))
 
 
 @converts("TensorScatter")
-def tensor_scatter(
+def _tensor_scatter(
     cache: LazyArray, update: LazyArray, starts: LazyArray | None = None, *, axis: int = -2, mode: str = "linear"
 ) -> LazyArray:
     is_ring = one_of("mode", mode, "linear", "circular") == "circular"
@@ -208,11 +211,11 @@ def tensor_scatter(
 
 
 @converts("OneHot")
-def one_hot(indices: LazyArray, depth: LazyArray, values: LazyArray, *, axis: int = -1) -> LazyArray:
+def _one_hot(indices: LazyArray, depth: LazyArray, values: LazyArray, *, axis: int = -1) -> LazyArray:
     return indexing.one_hot(indices, axis_of(axis, indices.rank + 1), int(single(depth)), values[0], values[1])
 
 
 @converts("ReverseSequence")
-def reverse_sequence(x: LazyArray, lengths: LazyArray, *, batch_axis: int = 1, time_axis: int = 0) -> LazyArray:
+def _reverse_sequence(x: LazyArray, lengths: LazyArray, *, batch_axis: int = 1, time_axis: int = 0) -> LazyArray:
     require({batch_axis, time_axis} == {0, 1}, "its axes must be the first two")
     return indexing.reverse_sequences(x, lengths, batch_axis, time_axis)

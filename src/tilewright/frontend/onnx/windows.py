@@ -54,13 +54,13 @@ def _padded(window: Window, total: Index, more_after: bool) -> Window:
 
 
 @converts("Conv")
-def conv(x: LazyArray, w: LazyArray, bias: LazyArray | None = None, *, group: int = 1, **geometry: Any) -> LazyArray:
+def _conv(x: LazyArray, w: LazyArray, bias: LazyArray | None = None, *, group: int = 1, **geometry: Any) -> LazyArray:
     windows = windows_for(x.shape[2:], **{"kernel_shape": w.fixed_shape[2:], **geometry})
     return affine(fastest_convolution(x, w, windows, group), None, bias, 1).astype(x.dtype)
 
 
 @converts("ConvTranspose")
-def conv_transpose(
+def _conv_transpose(
     x: LazyArray,
     w: LazyArray,
     bias: LazyArray | None = None,
@@ -85,7 +85,7 @@ def conv_transpose(
 
 
 @converts("MaxPool")
-def max_pool(x: LazyArray, *, outputs: int, storage_order: int = 0, **geometry: Any) -> list[LazyArray]:
+def _max_pool(x: LazyArray, *, outputs: int, storage_order: int = 0, **geometry: Any) -> list[LazyArray]:
     """Converts `MaxPool`. As in ONNX's reference, a NaN is passed over unless a window holds nothing else."""
     windows = windows_for(x.shape[2:], **geometry)
     tops = pool(x, windows, "fmax")
@@ -93,7 +93,7 @@ def max_pool(x: LazyArray, *, outputs: int, storage_order: int = 0, **geometry: 
 
 
 @converts("AveragePool")
-def average(x: LazyArray, *, count_include_pad: int = 0, **geometry: Any) -> LazyArray:
+def _average(x: LazyArray, *, count_include_pad: int = 0, **geometry: Any) -> LazyArray:
     windows = windows_for(x.shape[2:], **geometry)
     if count_include_pad:
         for own, extent in zip(windows, x.shape[2:], strict=True):
@@ -103,13 +103,15 @@ def average(x: LazyArray, *, count_include_pad: int = 0, **geometry: Any) -> Laz
 
 
 @converts("LpPool")
-def lp_pool(x: LazyArray, *, p: int = 2, **geometry: Any) -> LazyArray:
+def _lp_pool(x: LazyArray, *, p: int = 2, **geometry: Any) -> LazyArray:
     total = pool(abs(x.widened()).apply("pow", p), windows_for(x.shape[2:], **geometry), "add")
     return total.apply("pow", 1 / p).astype(x.dtype)
 
 
 @converts("MaxUnpool")
-def max_unpool(x: LazyArray, positions: LazyArray, output_shape: LazyArray | None = None, **geometry: Any) -> LazyArray:
+def _max_unpool(
+    x: LazyArray, positions: LazyArray, output_shape: LazyArray | None = None, **geometry: Any
+) -> LazyArray:
     rows = zip(x.shape[2:], windows_for(None, **geometry), strict=True)
     shape = numbers(output_shape, [*x.shape[:2], *((n - 1) * w.stride + w.taps - w.before - w.after for n, w in rows)])
     return scatter_flat(full(shape, 0, x.dtype), positions, x, None, len(shape))

@@ -220,6 +220,16 @@ def _fits(builder: Builder, name: str, values: Sequence[Expr]) -> bool:
     return max(map(abs, corners)) <= limits(INT64)[1]
 
 
+def ufunc_types(function: np.ufunc, operands: Sequence[Value]) -> tuple[DType, ...]:
+    """Returns the types that a ufunc converts its operands to, and last that of its result."""
+    types = [type_of(operand) for operand in operands]
+    given = [PYTHON_TYPES[t.dtype.name] if t.python and t.dtype != BOOL else t.dtype for t in types]
+    try:
+        return function.resolve_dtypes((*given, None))
+    except TypeError:
+        raise Refusal(f"NumPy has no {function.__name__} for {' and '.join(map(str, types))}") from None
+
+
 def ufunc(builder: Builder, name: str, *operands: Value, checks_products: bool = True) -> Value:
     """Applies one of NumPy's ufuncs to numbers. The result is never a Python number."""
     function = UFUNCS[name]
@@ -227,16 +237,11 @@ def ufunc(builder: Builder, name: str, *operands: Value, checks_products: bool =
         return by_cases(builder, partial(ufunc, builder, name), *operands)
     if all(is_known(operand) and is_number(operand) for operand in operands):
         return computed(function, *operands)
-    types = [type_of(operand) for operand in operands]
     if name in INDEX_COMPARISONS and (decided := _beyond_type(name, *operands)) is not None:
         return np.bool_(decided)
-    if name in INDEX_COMPARISONS and all(is_integer(t.dtype) for t in types):
+    if name in INDEX_COMPARISONS and all(is_integer(type_of(each).dtype) for each in operands):
         return number(_compare_integers(builder, name, *operands), False)
-    given = [PYTHON_TYPES[t.dtype.name] if t.python and t.dtype != BOOL else t.dtype for t in types]
-    try:
-        *inputs, output = function.resolve_dtypes((*given, None))
-    except TypeError:
-        raise Refusal(f"NumPy has no {function.__name__} for {' and '.join(map(str, types))}") from None
+    *inputs, output = ufunc_types(function, operands)
     if name in ("add", "sub") and checks_products:
         for operand in operands:
             narrow = isinstance(operand, Scalar) and is_narrow_product(builder, operand.expr)

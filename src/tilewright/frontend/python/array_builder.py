@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import cast
 
-from tilewright.arrays.lazy import ArrayBuilder, Assignment, LazyArray
+from tilewright.arrays.lazy import ArrayAssignment, ArrayBuilder, LazyArray
 from tilewright.arrays.movement import unsqueeze
 from tilewright.arrays.shapes import Indices, Shape
 from tilewright.frontend.python.arrays import allocated, copy_of, fill, for_each, is_plain, origins
@@ -59,7 +59,7 @@ class ViewBuilder(ArrayBuilder):
         for_each(builder, stored, starts[: len(stored)], "i", element)
         return unsqueeze(result, unit_axes)
 
-    def assemble(self, shape: Shape, dtype: DType, parts: Callable[[LazyArray], Sequence[Assignment]]) -> View:
+    def assemble(self, shape: Shape, dtype: DType, parts: Callable[[LazyArray], Sequence[ArrayAssignment]]) -> View:
         """Allocates an array, and emits the assignments."""
         result = allocated(self._builder, shape, dtype)
         for part in parts(result):

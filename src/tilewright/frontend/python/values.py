@@ -35,6 +35,8 @@ COMPLEX_ADVICE = "Compute with real and imaginary parts. A caller can pass z.rea
 
 @dataclass(frozen=True)
 class Type:
+    """Describes the type of a number, which is Python's or NumPy's."""
+
     dtype: DType
     python: bool
     """Whether it is Python's bool, int or float, which gives way to a NumPy type."""
@@ -43,7 +45,7 @@ class Type:
         return PYTHON_TYPES[self.dtype.name].__name__ if self.python else self.dtype.name
 
     def join(self, other: "Type") -> "Type":
-        """NumPy's promotion of the two."""
+        """Returns the type that NumPy promotes two to."""
         if self.python == other.python:
             try:
                 return Type(np.promote_types(self.dtype, other.dtype), self.python)
@@ -55,7 +57,7 @@ class Type:
 
 @dataclass(frozen=True)
 class Case:
-    """One of the things that a number may be, if its type depends on the path taken."""
+    """Describes one of the things that a number may be, if its type depends on the path taken."""
 
     condition: Expr
     value: Value
@@ -66,7 +68,7 @@ class Case:
 
 @dataclass(frozen=True)
 class Variant:
-    """What is known of a case wherever it occurs: its type, and its value if that is a constant of Python's."""
+    """Holds what is known of a case wherever it occurs: its type, and its value if that is a Python constant."""
 
     type: Type
     spelling: str = ""
@@ -74,21 +76,25 @@ class Variant:
 
     @classmethod
     def of(cls, value: Value) -> "Variant":
+        """Returns the variant of a number."""
         is_constant = not isinstance(value, Scalar | np.generic)
         return cls(type_of(value), repr(value), value) if is_constant else cls(type_of(value))
 
     @property
     def is_constant(self) -> bool:
+        """Whether it has a value."""
         return self.constant is not None
 
     def among(self, others: Collection["Variant"], limit: int) -> "Variant":
-        """Without its constant, if the others have any number of its type already, or `limit` other constants."""
+        """Drops its constant if the others have any number of its type already, or `limit` other constants."""
         count = sum(other.is_constant and other.type == self.type and other != self for other in others)
         return Variant(self.type) if count >= limit or Variant(self.type) in others else self
 
 
 @dataclass(frozen=True)
 class Scalar:
+    """Holds a number that is known only at run time, as an expression."""
+
     expr: Expr
     python: bool
     cases: tuple[Case, ...] = field(default=(), compare=False)
@@ -96,10 +102,12 @@ class Scalar:
 
     @property
     def dtype(self) -> DType:
+        """The type of its expression."""
         return self.expr.dtype
 
     @property
     def type(self) -> Type:
+        """Its type, which says whether it is Python's."""
         return Type(self.dtype, self.python)
 
     @property
@@ -109,11 +117,12 @@ class Scalar:
 
 
 def position(axis: int) -> Index:
-    """The variable that stands for an axis in a view's formula."""
+    """Returns the variable that stands for an axis in a view's formula."""
     return index(f"n{axis}'")
 
 
 def positions(rank: int) -> tuple[Index, ...]:
+    """Returns the variables of all axes of a view."""
     return tuple(map(position, range(rank)))
 
 
@@ -168,12 +177,13 @@ def as_view(array: LazyArray) -> View:
 
 
 def placed(formula: Expr, at: Sequence[Index]) -> Expr:
+    """Replaces the positions in a view's formula by other indices."""
     return substitute(formula, {str(position(axis).name): value for axis, value in enumerate(at)})
 
 
 @dataclass(frozen=True)
 class Iteration:
-    """What a `for` runs over: loops from each start up to each stop, and the item for their variables."""
+    """Describes what a `for` runs over: loops from each start up to each stop, and the item for their variables."""
 
     bounds: tuple[tuple[Index, Index], ...]
     item: Callable[..., Value]
@@ -182,16 +192,17 @@ class Iteration:
 
 
 class Listed(tuple[Value, ...]):
-    """A list that is written out, and that nothing changes."""
+    """Holds a list that is written out, and that nothing changes."""
 
 
 def like(model: tuple[Value, ...], items: Iterable[Value]) -> tuple[Value, ...]:
+    """Makes a tuple or a written list of some items, whichever the model is."""
     return Listed(items) if isinstance(model, Listed) else tuple(items)
 
 
 @dataclass(frozen=True, eq=False)
 class Closure:
-    """A function that is defined inside a kernel. `run` takes the place of the call, and the arguments."""
+    """Holds a function that is defined inside a kernel. `run` takes the place of the call, and the arguments."""
 
     name: str
     run: Callable[..., Value]
@@ -199,17 +210,21 @@ class Closure:
 
 @dataclass(frozen=True)
 class Method:
+    """Holds a method together with the array, list or ufunc that it is called on."""
+
     owner: Value
     name: str
 
 
 def is_number(value: Value) -> bool:
+    """Returns whether a value is a single number of a supported type."""
     if isinstance(value, np.generic):
         return is_supported(value.dtype)
     return isinstance(value, Scalar | int | float)
 
 
 def is_known(value: Value) -> bool:
+    """Returns whether a value is the Python object itself, and so known when compiling."""
     if isinstance(value, tuple):
         return all(map(is_known, value))
     if isinstance(value, slice):
@@ -218,7 +233,7 @@ def is_known(value: Value) -> bool:
 
 
 def scalar(value: Value) -> Scalar:
-    """Any number as an expression."""
+    """Converts any number to an expression, and refuses other values."""
     if isinstance(value, Scalar):
         return value
     if isinstance(value, complex | np.complexfloating):
@@ -238,33 +253,38 @@ def scalar(value: Value) -> Scalar:
 
 
 def type_of(value: Value) -> Type:
+    """Returns the type of a number."""
     return Type(INT64, True) if type(value) is int else scalar(value).type
 
 
 def common_type(values: Iterable[Value]) -> Type:
+    """Returns the type that NumPy promotes some numbers to."""
     return reduce(Type.join, map(type_of, values))
 
 
 def is_narrow(dtype: DType) -> bool:
-    """Whether it is an 8- or 16-bit integer type."""
+    """Returns whether a type is an 8- or 16-bit integer."""
     return is_integer(dtype) and dtype.itemsize <= 2
 
 
 def is_mixed(value: Value) -> bool:
+    """Returns whether a value is a number whose type depends on the path taken."""
     return isinstance(value, Scalar) and bool(value.cases)
 
 
 def cases_of(value: Value) -> tuple[Case, ...]:
+    """Returns the cases of a number, of which one of a single type has one."""
     return value.cases if is_mixed(value) else (Case(TRUE, value),)
 
 
 def number(expr: Expr, python: bool = True) -> Value:
-    """The value for an expression: the number itself if it is a constant."""
+    """Returns the value for an expression, which is the number itself if it is a constant."""
     known = constant_value(expr)
     return Scalar(expr, python) if known is None else known if python else expr.dtype.type(known)
 
 
 def describe(value: Value) -> str:
+    """Words a value for a message."""
     match value:
         case View():
             return f"the array {value.label}"

@@ -1,1 +1,1 @@
-"""PyTorch's graphs of ATen operators into graphs of ours."""
+"""Turns PyTorch's graphs of ATen operators into graphs of ours."""

@@ -41,6 +41,7 @@ _TRACED_WHOLE = """
 
 @cache
 def decompositions() -> dict[Any, Callable[..., Any]]:
+    """Returns PyTorch's own definition of each operator that is compiled through one."""
     names = set(" ".join([_VIEWS, _COPIES, _FILLED, _ELEMENTWISE, _REDUCTIONS, _LOSSES]).split())
     table = torch._decomp.core_aten_decompositions()
     chosen = {op: rule for op, rule in table.items() if op.__name__.partition(".")[0] in names}

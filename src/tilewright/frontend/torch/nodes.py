@@ -1,4 +1,4 @@
-"""Cutting an FX graph into the runs that we compile and those that PyTorch has to execute."""
+"""Cuts an FX graph into the runs of nodes that we compile and those that PyTorch has to execute."""
 
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -21,8 +21,8 @@ from tilewright.graph.values import Graph, current_graph
 
 
 @dataclass(frozen=True)
-class Run:
-    """Consecutive nodes that are all ours or all PyTorch's, with the views that they read."""
+class NodeRun:
+    """Holds consecutive nodes that are all ours or all PyTorch's, with the views that they read."""
 
     nodes: Sequence[Node]
     is_ours: bool
@@ -31,6 +31,7 @@ class Run:
 
     @property
     def inputs(self) -> list[Node]:
+        """The earlier nodes that it reads."""
         return _inputs(self.nodes)
 
     @cached_property
@@ -66,7 +67,10 @@ def _used_items(node: Node) -> list[Node]:
 
 
 def _problem_with(tracer: Tracer, node: Node) -> str | None:
-    """Why it is left to PyTorch, from a trial at the sizes of the first call. Empty if we lack its operator."""
+    """Tries a node at the sizes of the first call, and returns why it is left to PyTorch, or None if it is not.
+
+    The reason is empty if we lack its operator.
+    """
     if not (isinstance(node.target, torch._ops.OpOverload) or is_number(node)) or reads_layout(node):
         return ""
     try:
@@ -86,7 +90,7 @@ def _problem_with(tracer: Tracer, node: Node) -> str | None:
 
 
 def problems_of(graph: torch.fx.Graph, results: Iterable[Node]) -> dict[Node, str]:
-    """The nodes that are left to PyTorch, each with the reason. `results` are the outputs that the caller sees."""
+    """Returns the nodes that are left to PyTorch, each with the reason. The caller sees the outputs `results`."""
     exposed, problems = exposed_copies(graph, results), {}
     with _disable_current_modes():
         tracer = Tracer()
@@ -99,7 +103,7 @@ def problems_of(graph: torch.fx.Graph, results: Iterable[Node]) -> dict[Node, st
 
 
 def _ownership(graph: torch.fx.Graph, problems: Collection[Node]) -> dict[Node, bool]:
-    """Whether each node is ours, in order. The items of a tuple follow what makes it."""
+    """Returns whether each node is ours, in order. The items of a tuple follow what makes it."""
     found = dict[Node, bool]()
     for node in graph.nodes:
         if node.op == "call_function" and node not in found:
@@ -111,7 +115,7 @@ def _ownership(graph: torch.fx.Graph, problems: Collection[Node]) -> dict[Node, 
 
 
 def _with_views(nodes: Sequence[Node], views: Collection[Node], places: Mapping[Node, int]) -> list[Node]:
-    """Some nodes and those of the views that they read, in order."""
+    """Returns some nodes and those of the views that they read, in order."""
     found, pending = set(nodes), list(nodes)
     while pending:
         new = {given for given in pending.pop().all_input_nodes if given in views} - found
@@ -120,7 +124,7 @@ def _with_views(nodes: Sequence[Node], views: Collection[Node], places: Mapping[
     return sorted(found, key=places.__getitem__)
 
 
-def runs_of(graph: torch.fx.Graph, problems: Collection[Node]) -> list[Run]:
+def runs_of(graph: torch.fx.Graph, problems: Collection[Node]) -> list[NodeRun]:
     """Cuts a graph into runs.
 
     A view that we can compile belongs to each run that reads it. In ours it is an index map. For other operators and
@@ -141,7 +145,7 @@ def runs_of(graph: torch.fx.Graph, problems: Collection[Node]) -> list[Run]:
             groups.append((nodes, False))
     read = {given for nodes, _ in groups for given in _inputs(nodes)}.union(graph.output_node().all_input_nodes)
     return [
-        Run(
+        NodeRun(
             [node for node in nodes if node.op != "output"],
             is_compiled,
             [node for node in nodes if node in read and not (is_compiled and node in views)],

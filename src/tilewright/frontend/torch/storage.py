@@ -1,4 +1,4 @@
-"""Which nodes of an FX graph share storage, and where more of it than their elements can be seen."""
+"""Finds which nodes of an FX graph share storage, and where more of it than their elements can be seen."""
 
 import operator
 from collections.abc import Iterable
@@ -22,14 +22,14 @@ def _source(node: Node) -> Node:
 
 
 def is_view(node: Node) -> bool:
-    """Whether it shares the storage of its first operand. That includes a tuple of views and its items."""
+    """Returns whether a node shares the storage of its first operand, as a tuple of views and its items do too."""
     if node.target is operator.getitem:
         return is_view(_source(node))
     return isinstance(node.target, torch._ops.OpOverload) and (node.target.is_view or _name(node) in _UNDECLARED_VIEWS)
 
 
 def reads_layout(node: Node) -> bool:
-    """Whether its result is a fact about how a tensor is stored."""
+    """Returns whether a node's result is a fact about how a tensor is stored."""
     return _name(node) in ("sym_stride", "sym_storage_offset", "sym_is_contiguous")
 
 
@@ -41,7 +41,7 @@ def relax_views(graph: torch.fx.Graph) -> None:
 
 
 def _is_whole_storage(node: Node) -> bool:
-    """Whether its elements are all of its storage, in every call."""
+    """Returns whether a node's elements are all of its storage, in every call."""
     while _name(node) in _STORAGE_COPIES:
         node = _source(node)
     is_new = node.op == "call_function" and not is_view(node)
@@ -49,7 +49,7 @@ def _is_whole_storage(node: Node) -> bool:
 
 
 def exposed_copies(graph: torch.fx.Graph, results: Iterable[Node]) -> set[Node]:
-    """The copies of a storage with more than their own elements, where a caller or `as_strided` may see the rest."""
+    """Finds the copies of a storage with more than their own elements, whose rest a caller or `as_strided` may see."""
     pending = [*results, *(_source(node) for node in graph.nodes if _name(node) in _STORAGE_READERS)]
     seen = set[Node]()
     while pending:

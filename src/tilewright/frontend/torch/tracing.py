@@ -1,4 +1,4 @@
-"""Turning calls of ATen operators into values of a graph."""
+"""Turns calls of ATen operators into values of a graph."""
 
 import operator
 from collections.abc import Mapping

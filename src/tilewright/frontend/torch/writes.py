@@ -19,7 +19,10 @@ def _storage(node: Node) -> StorageWeakRef | None:
 
 
 def _written_storages(module: GraphModule) -> set[StorageWeakRef | None]:
-    """From the versions of Dynamo's examples. Those miss the in-place operators on lists, such as `_foreach_add_`."""
+    """Finds the storages that a graph writes to, by the version counters of Dynamo's examples.
+
+    Those miss the in-place operators on lists, such as `_foreach_add_`.
+    """
     written = []
     for node in module.graph.nodes:
         if _storage(node) is not None and node.meta["example_value"]._version:
@@ -30,18 +33,19 @@ def _written_storages(module: GraphModule) -> set[StorageWeakRef | None]:
 
 
 def written_inputs(module: GraphModule) -> set[int]:
-    """The positions of the inputs whose storage it may write to."""
+    """Returns the positions of the inputs whose storage a graph may write to."""
     written = _written_storages(module)
     return {n for n, node in enumerate(module.graph.find_nodes(op="placeholder")) if _storage(node) in written}
 
 
 def writes_and_reads_storage(module: GraphModule) -> bool:
+    """Returns whether a graph writes in place and also has an operator that depends on strides and offsets."""
     calls = (str(node.target) for node in module.graph.nodes if node.op in ("call_function", "call_method"))
     return any(name in call for call in calls for name in _STORAGE_OPERATORS) and bool(_written_storages(module))
 
 
 def _in_place_tags(node: Node) -> list[Any] | None:
-    """The tags of its operator, if it calls an in-place method such as `masked_fill_`."""
+    """Returns the tags of a node's operator, if it calls an in-place method such as `masked_fill_`."""
     name = str(node.target)
     if node.op != "call_method" or not name.endswith("_") or name.endswith("__") or not hasattr(torch.ops.aten, name):
         return None
