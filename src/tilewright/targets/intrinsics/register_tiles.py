@@ -64,8 +64,8 @@ def register_tile(combiner: str, dtype: DType, rows: int, vectors: int, lanes: i
         pins = " ".join(f'__asm__("" : "+v"(tw_b{v}));' for v in range(vectors))
         code += [f"#ifdef {macro}", pins, "#endif"]
     for row in range(rows):
-        # Subtracting zeros copies a number to every lane, and keeps the sign of a zero.
-        code.append(f"const __auto_type tw_a{row} = ${{A[{row}]}} - (__typeof__(tw_b0)){{0}};")
+        code.append(f"const __auto_type tw_x{row} = ${{A[{row}]}};")
+        code.append(f"const __typeof__(tw_b0) tw_a{row} = {{{', '.join([f'tw_x{row}'] * lanes)}}};")
         for v in range(vectors):
             total = f"${{C[{row}, {v * lanes}]}}"
             code.append(f"{total} = {MULTIPLY_ADD[combiner]}(tw_a{row}, tw_b{v}, {total});")
