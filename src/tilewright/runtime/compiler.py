@@ -7,8 +7,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -32,61 +32,86 @@ _is_gcc: dict["Compiler", bool] = {}
 
 
 class ResourceError(Error):
-    """A tool has run out of memory, disk or time, or was killed. That says nothing about the code that it was given."""
+    """Reports that a tool ran out of memory, disk or time, or was killed. That says nothing about its input."""
 
 
 @dataclass(frozen=True)
 class Compiler:
+    """Runs a C compiler that takes gcc's options."""
+
     command: tuple[str, ...]
     stamps: tuple[tuple[str, int, int], ...]
     """The file, size and date of each program in the command, which change when the compiler does."""
 
-    def build(self, source: str, flags: Sequence[str], link: Sequence[str] = ()) -> bytes:
-        """The shared library made from `source`."""
-        with self.built(source, (*flags, "-shared", "-fPIC"), link) as library:
+    def build(self, source: str, flags: Sequence[str], link: Sequence[str] = (), others: Sequence[str] = ()) -> bytes:
+        """Returns the shared library made from `source` and any `others`, which are compiled at the same time."""
+        with self.built(source, (*flags, "-shared", "-fPIC"), link, others) as library:
             return library.read_bytes()
 
     @contextmanager
-    def built(self, source: str, flags: Sequence[str], link: Sequence[str]) -> Iterator[Path]:
-        """What the compiler makes of `source`, in a folder of its own that is removed afterwards."""
+    def built(
+        self, source: str, flags: Sequence[str], link: Sequence[str], others: Sequence[str] = ()
+    ) -> Iterator[Path]:
+        """Yields the file that the compiler makes of `source`, in a folder of its own that is removed afterwards."""
         # Not a TemporaryDirectory, which a child forked meanwhile would remove on its way out.
         try:
             folder = Path(tempfile.mkdtemp(prefix="tilewright-"))
         except OSError as error:
             raise ResourceError(f"cannot make a folder to compile in ({error}); set TMPDIR to a writable one") from None
         try:
-            yield self._build_in(folder, source, flags, link)
+            options = [*flags, *self._gcc_options(flags, folder / "version"), "-pipe"]
+            inputs = [folder / f"kernel{number or ''}.c" for number in range(1 + len(others))]
+            for path, text in zip(inputs, (source, *others), strict=True):
+                path.write_text(text, encoding="utf-8")
+            if others:
+                inputs = self._run({path.with_suffix(".o"): [*options, "-c", str(path)] for path in inputs})
+            yield self._run({folder / "kernel": [*options, *map(str, inputs), *link, "-lm"]})[0]
         except OSError as error:
             raise ResourceError(f"cannot compile with {shlex.join(self.command)}: {error}") from None
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def _tuning(self, flags: Sequence[str], log: Path) -> list[str]:
-        """Left alone, gcc spills a tile's accumulators to carry loads between iterations, and halves some stores."""
+    def _gcc_options(self, flags: Sequence[str], log: Path) -> list[str]:
+        """Returns what keeps gcc from spilling a tile's accumulators and from halving unaligned stores."""
         if self not in _is_gcc:
-            with log.open("wb") as output:
-                subprocess.call([*self.command, "--version"], stdout=output, stderr=output, close_fds=False)
+            with _started([*self.command, "--version"], log) as process:
+                process.wait()
             _is_gcc[self] = b"Free Software Foundation" in log.read_bytes()
-        whole = ["-mno-avx256-split-unaligned-load", "-mno-avx256-split-unaligned-store"] * ("-mavx2" in flags)
-        return ["-fno-predictive-commoning", _GCSE_LIMIT, _ALLOCATE_BY_LOOP, *whole] if _is_gcc[self] else []
+        if not _is_gcc[self]:
+            return []
+        options = ["-fno-predictive-commoning", _GCSE_LIMIT, _ALLOCATE_BY_LOOP]
+        if "-mavx2" in flags:
+            options += ["-mno-avx256-split-unaligned-load", "-mno-avx256-split-unaligned-store"]
+        return options
 
-    def _build_in(self, folder: Path, source: str, flags: Sequence[str], link: Sequence[str]) -> Path:
-        text, result, log = folder / "kernel.c", folder / "kernel", folder / "log"
-        text.write_text(source, encoding="utf-8")
-        command = [*self.command, *flags, *self._tuning(flags, log), "-o", str(result), str(text), *link, "-lm"]
-        # No pipes: a child that another thread forks would hold them open. Without close_fds, Python uses none.
-        with log.open("wb") as output:
-            status = subprocess.call(command, stdout=output, stderr=output, close_fds=False)
-        if status or not result.exists():
-            said = log.read_text(errors="replace")[:SHOWN_CHARACTERS].strip()
-            outcome = f"failed with status {status}" if status else "wrote no library"
-            kind = ResourceError if status < 0 or _EXHAUSTED.search(said) else Error
-            raise kind(f"the C compiler {outcome}:\n  {shlex.join(command)}\n{said}")
-        return result
+    def _run(self, arguments: Mapping[Path, Sequence[str]]) -> list[Path]:
+        """Makes several files at once, each with the compiler's arguments for it. Returns the files."""
+        commands = {file: [*self.command, "-o", str(file), *own] for file, own in arguments.items()}
+        with ExitStack() as stack:
+            runs = [stack.enter_context(_started(each, file.with_suffix(".log"))) for file, each in commands.items()]
+            statuses = [process.wait() for process in runs]
+        for (file, command), status in zip(commands.items(), statuses, strict=True):
+            if status or not file.exists():
+                said = file.with_suffix(".log").read_text(errors="replace")[:SHOWN_CHARACTERS].strip()
+                outcome = f"failed with status {status}" if status else "wrote no library"
+                kind = ResourceError if status < 0 or _EXHAUSTED.search(said) else Error
+                raise kind(f"the C compiler {outcome}:\n  {shlex.join(command)}\n{said}")
+        return list(commands)
+
+
+@contextmanager
+def _started(command: Sequence[str], log: Path) -> Iterator[subprocess.Popen[bytes]]:
+    """Starts a command that writes to a log, and kills it unless it has been waited for."""
+    # No pipes: a child that another thread forks would hold them open. Without close_fds, Python uses none.
+    with log.open("wb") as output, subprocess.Popen(command, stdout=output, stderr=output, close_fds=False) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
 
 
 def find_compiler() -> Compiler:
-    """The command in `CC`, or else the first of the usual names on the path."""
+    """Returns the command in `CC`, or else the first of the usual names on the path."""
     setting = os.environ.get("CC", "")
     try:
         words = shlex.split(setting)
