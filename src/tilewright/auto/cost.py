@@ -19,9 +19,14 @@ _TASKS_PER_WORKER = 8
 _PARTIAL_RESULTS_MARGIN = 7
 """The work must be this many times that of combining, which runs on one core and changes the rounding."""
 _STRAGGLING = 0.1
-"""The part of a task for which the other cores wait at the end, since their speeds differ."""
-_INTERFERENCE = 1 / 8
-"""The part of the shorter of two activities that the longer one fails to hide."""
+"""The part of a task for which the other cores wait at the end, since their speeds differ.
+
+Beyond half of `_TASKS_PER_WORKER`, smaller tasks no longer shorten that wait.
+"""
+_LOOKAHEAD_CYCLES = 150
+"""About how far a core runs ahead of a load that it waits for."""
+_MAX_EXPOSED = 1 / 4
+"""Prefetching hides all but this part of a stream's time, however far its source is."""
 
 
 def room(target: Target, level: int) -> int:
@@ -75,9 +80,13 @@ def handover_cycles(target: Target, size: float) -> float:
     return size / target.levels[-1].bytes_per_cycle
 
 
-def overlapped(first: float, second: float) -> float:
-    """Estimates the time of two activities that go on at once, such as computing and fetching."""
-    return max(first, second) + _INTERFERENCE * min(first, second)
+def overlapped(computing: float, fetching: float, source: MemoryLevel) -> float:
+    """Estimates the time of computing while data streams in.
+
+    That is about the longer of the two. They overlap less the further the source is, and as it nears its bandwidth.
+    """
+    exposed = min(source.latency / _LOOKAHEAD_CYCLES, _MAX_EXPOSED)
+    return math.pow(computing**4 + fetching**4, 1 / 4) + exposed * min(computing, fetching)
 
 
 def is_noticeable(part: float, whole: float) -> bool:
@@ -108,8 +117,11 @@ def wanted_tasks(target: Target) -> int:
 
 def parallel_cycles(target: Target, cycles: float, tasks: int | None = None) -> float:
     """Estimates the time of work that is shared among the cores, in equal tasks or else evenly."""
-    share = 1 / target.workers if tasks is None else (math.ceil(tasks / target.workers) + _STRAGGLING) / max(tasks, 1)
-    return cycles * share + target.core.fork_cycles
+    if tasks is None:
+        return cycles / target.workers + target.core.fork_cycles
+    rounds = math.ceil(tasks / target.workers)
+    straggling = _STRAGGLING * max(1, 2 * rounds / _TASKS_PER_WORKER)
+    return cycles / max(tasks, 1) * (rounds + straggling) + target.core.fork_cycles
 
 
 def shared_cycles(target: Target, cycles: float) -> float:

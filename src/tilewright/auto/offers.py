@@ -77,7 +77,8 @@ def _cycles(planner: Planner) -> float:
     computing = sum(point_cycles(planner, site) * planner.extent(*site.axes) for site in plain)
     if len(plain) == len(blocks):
         size = sum(planner.bytes(b) for b in planner.program.arguments if b.name in touched_by(*planner.program.body))
-        computing = cost.overlapped(computing, size / cost.source_level(target, size).bytes_per_cycle)
+        source = cost.source_level(target, size)
+        computing = cost.overlapped(computing, size / source.bytes_per_cycle, source)
     return sum(filter(None, tiled.values())) + cost.shared_cycles(target, computing)
 
 

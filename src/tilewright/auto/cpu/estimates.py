@@ -19,6 +19,8 @@ from tilewright.targets.base import LINE_BYTES
 
 _MAX_LONG_DEPTH = 2048
 """The most terms in one pass of a long sum, whose accuracy depends on it."""
+_SHORTER_PASS_GAIN = 0.99
+"""Shorter passes have to take at most this part of the time, since they also need more code."""
 _MIN_DEPTH = 64
 """A pass with fewer terms never repays loading and storing the results again."""
 
@@ -141,7 +143,7 @@ class TileEstimate:
     def _passes(self, cut: int, depth: int) -> int:
         return math.prod(self.steps[:cut]) * math.ceil(self.steps[cut] / depth)
 
-    def _step_cycles(self, inside: int, column_tiles: int) -> float:
+    def _step_cycles(self, inside: int, row_tiles: int, column_tiles: int) -> float:
         """Estimates one call, together with fetching whatever of its operands has left the first-level cache."""
         target, fetching = self.target, 0.0
         first, second = target.levels[:2]
@@ -149,7 +151,8 @@ class TileEstimate:
             if each.wide and not each.packed and not each.tall:
                 level = cost.level_holding_runs(target, inside, each.call_bytes * column_tiles, each.step_bytes)
                 if level is not first:
-                    fetching += cost.in_lines(each.call_bytes, each.call_bytes) / level.bytes_per_cycle
+                    again = cost.in_lines(each.call_bytes, each.call_bytes) * (row_tiles - 1) / row_tiles
+                    fetching += again / level.bytes_per_cycle
             elif each.wide:
                 if inside * (self.panel * column_tiles + self.strip) > cost.room(target, 0):
                     fetching += each.call_bytes / second.bytes_per_cycle
@@ -158,7 +161,7 @@ class TileEstimate:
             else:
                 uses = column_tiles if inside * (self.panel + self.strip) <= first.capacity else 1
                 fetching += each.call_bytes / uses / second.bytes_per_cycle
-        return cost.overlapped(self.call_cycles, fetching)
+        return cost.overlapped(self.call_cycles, fetching, second)
 
     def _tile_cycles(self, step_cycles: float, passes: int) -> float:
         """Estimates all tiles of one iteration of the batch. The first pass loads no results."""
@@ -177,39 +180,48 @@ class TileEstimate:
             size: float = each.distinct_bytes
             if each.wide and not each.tall and not each.frozen and across > 1:
                 size = cost.in_lines(size, each.call_bytes * self.column_count / across)
-            # What fits the cache is fetched just once by each thread.
-            fetches = readers if size > near else min(readers, self.threads / each.sharers)
+            # What fits the cache, beside a strip or a panel, is fetched just once by each thread.
+            fetches = readers if size > near * 3 / 2 else min(readers, self.threads / each.sharers)
             if each.frozen:
                 streaming += size * fetches / far
             elif not each.packed and (each.tall or not each.wide):
                 streaming += size * fetches / far
                 waiting += self.row_count * passes * fetches * self.source.latency  # until prefetching has caught on
+                if size <= target.caches[1] and not each.wide:  # it is still in the cache of the core that wrote it
+                    waiting += cost.handover_cycles(target, size * max(min(fetches, self.threads) - 1, 0))
             elif not each.packed:
-                waiting += size * fetches / far  # the first strip waits for each of its short runs
+                waiting += size * fetches / far / 2  # the first strip reads short runs, and hides only half of that
             elif each.once:
                 handover = cost.handover_cycles(target, each.bytes) if self.threads > 1 else 0
-                waiting += (self._copy_cycles(each, size) + handover) / self.batch
+                waiting += (self._copy_cycles(each, size, each.bytes) + handover) / self.batch
                 streaming += each.bytes * fetches / far
             else:
-                waiting += self._copy_cycles(each, size) * readers
+                block = each.bytes / passes / (self.row_count if each.tall else 1) / (across if each.wide else 1)
+                waiting += self._copy_cycles(each, size, block) * readers
         return waiting, streaming
 
-    def _copy_cycles(self, traffic: InputTraffic, read_bytes: float) -> float:
-        moving = read_bytes / self.source.bytes_per_cycle + traffic.bytes / self.target.levels[1].bytes_per_cycle
-        return max(traffic.copy_cycles, moving)
+    def _copy_cycles(self, traffic: InputTraffic, read_bytes: float, block: float) -> float:
+        """Estimates packing an input once, `block` bytes at a time. What is read takes room in the caches too."""
+        writing = cost.transfer_cycles(self.target, traffic.bytes, max(2 * block, self.target.caches[0]))
+        return max(traffic.copy_cycles, read_bytes / self.source.bytes_per_cycle + writing)
 
     @cached_property
     def least_cycles(self) -> float:
         """Returns a lower bound on the time under any blocking."""
-        return self.batch * (self._tile_cycles(self.call_cycles, 1) + self._movement(1, 1, 1)[0]) / self.threads
+        packing = sum(
+            self._copy_cycles(each, each.distinct_bytes, 0) / (self.batch if each.once else 1)
+            for each in self.inputs
+            if each.packed and not each.frozen
+        )
+        return self.batch * (self._tile_cycles(self.call_cycles, 1) + packing) / self.threads
 
     def blocking(self, row_tiles: int, column_tiles: int, cut: int, depth: int) -> Blocking:
         """Estimates one blocking, on one thread or on all of them, whichever is faster."""
         passes = self._passes(cut, depth)
         across, down = math.ceil(self.column_count / column_tiles), math.ceil(self.row_count / row_tiles)
         waiting, streaming = self._movement(passes, across, down)
-        tiles = self._tile_cycles(self._step_cycles(self.inside(cut, depth), column_tiles), passes)
-        each = cost.overlapped(tiles, streaming) + waiting + across * down * self.target.core.task_cycles
+        tiles = self._tile_cycles(self._step_cycles(self.inside(cut, depth), row_tiles, column_tiles), passes)
+        each = cost.overlapped(tiles, streaming, self.source) + waiting + across * down * self.target.core.task_cycles
         serial, shared = self.batch * each, math.inf
         if self.threads > 1:
             # Threads that work on the same rows of results take the lines at their borders from each other.
@@ -230,7 +242,7 @@ class TileEstimate:
             widths = _block_sizes(self.column_count, math.ceil(self.column_count / fitting), self.threads)
             found = (self.blocking(height, width, cut, depth) for width in widths for height in heights)
             own = min(found, key=lambda blocking: blocking.cycles)
-            if best is None or own.cycles < best.cycles:
+            if best is None or own.cycles < best.cycles * _SHORTER_PASS_GAIN:
                 best = own
             elif (failures := failures + 1) == 2:
                 break
@@ -291,6 +303,6 @@ def _block_sizes(count: int, least_blocks: int, threads: int) -> list[int]:
     parts = [least_blocks]
     if threads > 1:
         rounded = math.ceil(least_blocks / threads) * threads
-        parts += [least_blocks + 1, least_blocks + 2, rounded + threads, *(rounded * n for n in (1, 2, 4, 8))]
+        parts += [least_blocks + 1, least_blocks + 2, rounded + threads, *(rounded * n for n in (1, 2, 4, 8, 16))]
         parts += [least_blocks * divisor for divisor in range(2, threads) if threads % divisor == 0]
     return sorted({math.ceil(count / part) for part in parts}, reverse=True)

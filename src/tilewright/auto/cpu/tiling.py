@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 from tilewright.auto.choices import Choice, Decisions, Features, Value, sizes_up_to
@@ -90,7 +90,8 @@ _Sizes = Sequence[tuple[LoopMapping, Sequence[Member]]]
 def _sizes(planner: Planner, mappings: Sequence[LoopMapping], count: int) -> _Sizes:
     """Lists, for each mapping, the sizes of its instruction whose calls take the least time.
 
-    One of them has so few rows that these cannot evict each other from the first cache, wherever they lie.
+    Two more may need less traffic: the best whose rows cannot evict each other from the first cache, wherever they lie,
+    and the best that takes all rows at once.
     """
     found = []
     for mapping in mappings:
@@ -100,10 +101,13 @@ def _sizes(planner: Planner, mappings: Sequence[LoopMapping], count: int) -> _Si
             return math.prod([math.ceil(n / member.extents[name]) for name, n in extents]) * member.cycles
 
         members = sorted(mapping.members, key=cycles)
-        rows = [str(name) for name in mapping.target.axes[-2:-1]]
-        short = (m for m in members if all(m.extents[name] <= planner.target.levels[0].ways for name in rows))
-        if members:
-            found.append((mapping, list(dict.fromkeys([*members[:count], *islice(short, 1)]))))
+        chosen = members[:count]
+        for name in mapping.target.axes[-2:-1]:
+            heights = [(member.extents[str(name)], member) for member in members]
+            chosen += [member for rows, member in heights if rows <= planner.target.levels[0].ways][:1]
+            chosen += [member for rows, member in heights if rows >= planner.extent(*mapping.rows)][:1]
+        if chosen:
+            found.append((mapping, list(dict.fromkeys(chosen))))
     return found
 
 

@@ -16,7 +16,7 @@ from tilewright.targets.base import Core
 
 _LATENCY_MARGIN = 1.15
 """A tile whose accumulators only just cover the latency stalls whenever a load is late."""
-_LOAD_INTERFERENCE = 1 / 8
+_LOAD_INTERFERENCE = 1 / 6
 """The share of a load's time that is lost even when the arithmetic should hide it."""
 
 
@@ -69,7 +69,7 @@ def tile_cycles(core: Core, rows: int, vectors: int, operations: float = 1, load
         (arithmetic + loads) / core.issue_width,
         core.latency * _LATENCY_MARGIN,
     )
-    return bound + _LOAD_INTERFERENCE * (loads + vectors) / core.load_ports
+    return bound + _LOAD_INTERFERENCE * loads / core.load_ports
 
 
 def meaning(
