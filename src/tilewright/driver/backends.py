@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.codegen.c.module import Module, emit
+from tilewright.codegen.c.units import translation_units
 from tilewright.codegen.cuda.kernels import Launch
 from tilewright.codegen.cuda.module import CudaModule, emit_cuda
 from tilewright.codegen.pallas.module import PallasModule, emit_pallas
@@ -26,6 +27,7 @@ from tilewright.simulate.pipes.machine import SimulatedAccelerator
 from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.base import Target
 from tilewright.targets.gpu import Gpu
+from tilewright.targets.host import usable_cores
 
 Generated = Module | CudaModule | PipesModule | PallasModule
 
@@ -67,6 +69,11 @@ class TargetBackend:
         return Binary(module, self.compile(module))
 
 
+def _compile_c(module: Module) -> bytes:
+    first, *others = translation_units(module, usable_cores())
+    return find_compiler().build(first, module.flags, module.link, others)
+
+
 def _load_on_gpu(module: CudaModule, image: bytes, *_: object) -> CudaLibrary:
     launches = {node.name: node.shared_bytes for node in statements(module.host) if isinstance(node, Launch)}
     return CudaLibrary(module, RealGpu(image, launches))
@@ -79,7 +86,7 @@ def _simulated_seconds(library: SimulatedAccelerator, arrays: tuple[Array, ...],
 
 C = TargetBackend(
     generate=lambda program, cpu, _, frozen: emit(program, cpu, frozen),
-    compile=lambda module: find_compiler().build(module.source, module.flags, module.link),
+    compile=_compile_c,
     toolchain=find_compiler,
     load=load_library,
     chain=native_chain,

@@ -53,6 +53,8 @@ class Module:
     reads: frozenset[str] = frozenset()
     """The arrays that a call still needs once the packing is done."""
     packs: bool = False
+    has_foreign_definitions: bool = False
+    """Whether an intrinsic brings a header or definitions of its own, which may have state."""
 
     def pragmas(self, *gcc_options: str) -> str:
         """Fixes which products fuse, where the user's own command line compiles the source."""
@@ -83,7 +85,9 @@ def emit(program: Program, target: Cpu, frozen: Collection[str] = ()) -> Module:
     contraction = f"-ffp-contract={'fast' if program.fastmath else 'off'}"
     flags = chain(_FLAGS, [contraction], target.flags, *sorted({intrinsic.flags for intrinsic in intrinsics}))
     link = chain(*dict.fromkeys(intrinsic.link for intrinsic in intrinsics))
-    return Module(source, tuple(flags), tuple(printer.failures), tuple(link), touched_by(*flat.body), bool(packing))
+    reads = touched_by(*flat.body)
+    has_definitions = any(intrinsic.headers or intrinsic.definitions for intrinsic in intrinsics)
+    return Module(source, tuple(flags), tuple(printer.failures), tuple(link), reads, bool(packing), has_definitions)
 
 
 class _ModuleWriter:
