@@ -1,4 +1,4 @@
-"""Primitives that copy the box of a buffer that a tile uses into a temporary."""
+"""Defines the primitives that copy the box of a buffer that a tile uses into a temporary."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -43,7 +43,7 @@ def _box_copy(
     shape: Sequence[Index],
     guards: Sequence[Expr] = (),
 ) -> Stmt:
-    """A copy block, in loops of its own, that runs `store` for each coordinate in the spans and inside `shape`."""
+    """Builds a copy block, in loops of its own, that runs `store` for each coordinate in the spans and in `shape`."""
     axes = [Axis(names.value(f"{name}_{n}"), ZERO, span.extent) for n, span in enumerate(spans)]
     own = [
         Iterator(axis.name, ZERO, n, span.low + index(axis.name))
@@ -64,7 +64,7 @@ def _box_copy(
 
 
 def _reads(site: Site[Block], region: Site[Stmt], buffer: Buffer, action: str) -> list[Access]:
-    """The block's reads of a buffer, which nothing in the region may overwrite."""
+    """Lists a block's reads of a buffer, and refuses if anything in the region overwrites them."""
     reads = [access for access in site.accesses if access.buffer == buffer and not access.write]
     if not reads or buffer in temporaries_of(region.node):
         raise refusal(action, site, f"It reads no {buffer.name} that exists outside its loops.")
@@ -99,7 +99,9 @@ def cache_read(
                 Y[4 * i_outer + i_inner] = X_local[4 * i_outer + i_inner] + X_local[4 * i_outer + i_inner + 1]  # Y
     """
     action = f"cache what block {block} reads"
-    site, source, names = find_block(program, block), find_buffer(program, buffer), Names(program)
+    site = find_block(program, block)
+    source = find_buffer(program, buffer)
+    names = Names(program)
     region = region_of(site, at, action)
     spans = footprint(_reads(site, region, source, action), region.context.ranges)
     cache = Buffer(names.value(f"{buffer}_{checked_memory(memory)}"), source.dtype, source.shape, memory)
@@ -111,9 +113,8 @@ def cache_read(
     )
     reading = _with_loads_from(site.node, source, cache)
     region = region_of(find_block(site.replaced(reading), block), at, action)
-    return _finished(region.replaced(copy, region.node, declaring=(cache,)), source, site, action), find(Block, copy)[
-        0
-    ].name
+    program = _finished(region.replaced(copy, region.node, declaring=(cache,)), source, site, action)
+    return program, find(Block, copy)[0].name
 
 
 def _with_loads_from(block: Block, source: Buffer, cache: Buffer) -> Block:
@@ -173,7 +174,8 @@ def cache(
             Z[i] = X_UB[i] * 2.0  # Z
     """
     action = f"cache {buffer} from block {first} on"
-    site, source = find_block(program, first), find_buffer(program, buffer)
+    site = find_block(program, first)
+    source = find_buffer(program, buffer)
     start, end = (region_of(find_block(program, name), at, action) for name in (first, last or first))
     if start.siblings is not end.siblings or start.position > end.position:
         raise refusal(action, site, f"Block {last} does not come after it in the same loop.")
@@ -187,8 +189,10 @@ def cache(
 def _cached(
     site: Site[Block], regions: Sequence[Site[Stmt]], source: Buffer, memory: str, action: str
 ) -> tuple[Program, tuple[str, ...]]:
-    region, names = regions[0], Names(site.program)
-    ranges, depth = region.context.ranges, len(region.context.axes)
+    region = regions[0]
+    names = Names(site.program)
+    ranges = region.context.ranges
+    depth = len(region.context.axes)
     copy = Buffer(names.value(f"{source.name}_{checked_memory(memory)}"), source.dtype, source.shape, memory)
     found = [access for own in regions for access in own.accesses if access.buffer == source]
 
@@ -213,7 +217,7 @@ def _cached(
 
 
 def padded_reads(store: Store) -> list[tuple[Select, Load, Expr, tuple[Expr, ...]]]:
-    """The selects that give a constant outside a box of a buffer, with the load, the constant and the box."""
+    """Finds the selects that give a constant outside a box of a buffer, each with its load, constant and box."""
     found = []
     for choice in find(Select, store.value):
         sides = (
@@ -230,7 +234,7 @@ def padded_reads(store: Store) -> list[tuple[Select, Load, Expr, tuple[Expr, ...
 def cache_padded(
     program: Program, block: str, buffer: str, memory: str = GLOBAL, at: str | None = None, last: int = -1
 ) -> tuple[Program, str]:
-    """As `cache_read`, for a read that gives a constant outside the buffer: the copy includes that border.
+    """Makes a block read a copy of a buffer that includes the constant border which the block reads around it.
 
     The buffer's axis `last` becomes the last one of the copy.
 
@@ -248,8 +252,11 @@ def cache_padded(
                 Y[i] += X_padded[i + r] * W[r]  # Y
     """
     action = f"cache what block {block} reads"
-    site, source, names = find_block(program, block), find_buffer(program, buffer), Names(program)
-    region, node = region_of(site, at, action), site.node
+    site = find_block(program, block)
+    source = find_buffer(program, buffer)
+    names = Names(program)
+    region = region_of(site, at, action)
+    node = site.node
     candidates = [item for item in padded_reads(node.store) if item[1].buffer == source] if node.store else []
     if not candidates:
         raise refusal(action, site, f"It has no read of the form {buffer}[...] if ... else constant.")
@@ -282,18 +289,21 @@ def cache_padded(
     region = region_of(site, at, action)
     spans = footprint([access for access in site.accesses if access.buffer == cache], region.context.ranges)
     copy = _box_copy(region, spans, names, cache.name, store, shape)
-    return _finished(region.replaced(copy, region.node, declaring=(cache,)), source, site, action), find(Block, copy)[
-        0
-    ].name
+    program = _finished(region.replaced(copy, region.node, declaring=(cache,)), source, site, action)
+    return program, find(Block, copy)[0].name
 
 
 def _hull(value: Index, block: Block, program: Program) -> tuple[Index | None, Index | None]:
-    over, sizes = ranges_of(block.iterators), size_ranges(program)
+    over = ranges_of(block.iterators)
+    sizes = size_ranges(program)
     return extreme(value, over, sizes, False), extreme(value, over, sizes, True)
 
 
 def on_coordinate(condition: Expr, load: Load, program: Program) -> tuple[int, int, Index] | None:
-    """(axis, sign, rest) such that the condition is `sign * index + rest >= 0` for the load's index there."""
+    """Rewrites a condition as `sign * index + rest >= 0` for the load's index along some axis.
+
+    It returns (axis, sign, rest), or None if the condition has no such form.
+    """
     if isinstance(condition, Constraint) and not condition.equality:
         for axis, value in enumerate(load.indices):
             for sign in 1, -1:

@@ -1,4 +1,4 @@
-"""`tw.Schedule`: a program, and the checked steps that change how it runs."""
+"""Defines `tw.Schedule`, which holds a program and takes checked steps that change how it runs."""
 
 import copy
 import random
@@ -72,10 +72,12 @@ class Schedule(
 
     @property
     def program(self) -> Program:
+        """The program after the steps so far."""
         return self._program
 
     @property
     def trace(self) -> Trace:
+        """The steps so far."""
         return self._trace
 
     def __str__(self) -> str:
@@ -85,31 +87,33 @@ class Schedule(
         return f"<schedule of {self._program.name} after {len(self._trace)} steps>"
 
     def copy(self) -> Self:
-        """A schedule that goes on from here by itself."""
+        """Returns a schedule that goes on from here by itself."""
         other = copy.copy(self)
         other._generator = copy.copy(self._generator)
         return other
 
     def _adopt(self, program: Program, steps: Iterable[Step]) -> None:
         """Goes on from a program that other schedules have made of this one's parts, by these steps."""
-        self._program, self._trace = program, Trace((*self._trace.steps, *steps))
+        self._program = program
+        self._trace = Trace((*self._trace.steps, *steps))
 
     def blocks(self, writes: str | None = None, reads: str | None = None) -> list[str]:
-        """The blocks, in program order: all of them, or those that write or read a buffer."""
+        """Lists the blocks in program order: all of them, or those that write or read a buffer."""
         for name in filter(None, (writes, reads)):
             find_buffer(self._program, name)
         found = (site.node for site in sites(self._program, Block))
         return [b.name for b in found if (not writes or writes in written_by(b)) and (not reads or reads in read_by(b))]
 
     def loops(self, block: str) -> list[str]:
-        """The loops around a block, outermost first, up to the block that encloses it."""
+        """Lists the loops around a block, outermost first, up to the block that encloses it."""
         return [loop.name for loop in find_block(self._program, block).loops]
 
     def replay(self, trace: Trace, intrinsics: Iterable[Intrinsic] = ()) -> None:
         """Takes all the steps of a trace, or none. One that was saved needs the user's `intrinsics` that it names."""
         if not isinstance(trace, Trace):
             raise ScheduleError(f"replay takes a trace, but got {type(trace).__name__}. Try tw.Trace.from_json.")
-        other, known = self.copy(), {intrinsic.name: intrinsic for intrinsic in intrinsics}
+        other = self.copy()
+        known = {intrinsic.name: intrinsic for intrinsic in intrinsics}
         results: list[Any] = []
         for number, step in enumerate(trace):
             try:
