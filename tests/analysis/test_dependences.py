@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 import tilewright as tw
-from tilewright.analysis.dependences import Pair, carried, pairs
+from tilewright.analysis.dependences import Pair, carried_dependence, pairs
 from tilewright.ir.accesses import accesses, program_context
 from tilewright.ir.expr import TRUE, conjunction, equal, negation
 from tilewright.ir.index import evaluate, index
@@ -49,7 +49,7 @@ def test_carried_dependences_and_counts_match_enumeration(seed):
     found = scheduled_accesses(seed, 0)
     for name in {access.context.names[0] for access in found}:
         inside, touches = [access for access in found if access.context.names[0] == name], {}
-        for access in (access for access in inside if not access.shared_axes):
+        for access in (access for access in inside if not access.private_axes):
             points = list(instances(access))
             assert instance_count(access.context, {}) == len(points)
             for point in points:
@@ -58,4 +58,4 @@ def test_carried_dependences_and_counts_match_enumeration(seed):
         clash = any(
             a != b and (v or w) for uses in touches.values() for (a, v), (b, w) in itertools.combinations(uses, 2)
         )
-        assert bool(carried(inside, 0, [name])) == clash
+        assert bool(carried_dependence(inside, 0, [name])) == clash

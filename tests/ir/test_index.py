@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from tilewright.ir.bounds import extreme, interval, simplify, spread
+from tilewright.ir.bounds import interval, simplify, spread, symbolic_bound
 from tilewright.ir.expr import at_least, equal
 from tilewright.ir.index import evaluate, greatest, index, least
 from tilewright.ir.substitute import substitute
@@ -48,7 +48,7 @@ def test_forms_bounds_and_simplifications_hold_at_every_point(seed):
         (value, meaning), (ranges, points) = random_index(draw), random_box(draw)
         (other, replacement), over, context = random_index(draw, 1), {"k": ranges["k"]}, {n: ranges[n] for n in "ij"}
         low, high = interval(value, ranges)
-        first, last = (extreme(value, over, context, upper) for upper in (False, True))
+        first, last = (symbolic_bound(value, over, context, upper) for upper in (False, True))
         simple, replaced, width = simplify(value, ranges), substitute(value, {"i": other}), spread(value, over, context)
         for point in points:
             assert evaluate(value, point) == evaluate(simple, point) == meaning(point)

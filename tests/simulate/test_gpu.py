@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from tilewright.codegen.cuda.scalar import HEADER
-from tilewright.ir.calls import address
+from tilewright.ir.arguments import address
 from tilewright.ir.dtypes import dtype_named
 from tilewright.ir.index import evaluate
 from tilewright.runtime.cuda.copies import StridedCopy

@@ -12,7 +12,7 @@ import tilewright as tw
 from tilewright.auto import sections
 from tilewright.auto.rules import default_schedule
 from tilewright.cli.main import app
-from tilewright.ir import records
+from tilewright.ir import interning
 from tilewright.ir.index import Index
 from tilewright.ir.node import node_count
 from tilewright.ir.stmt import Loop, statements
@@ -40,7 +40,7 @@ def forget_answers():
                 for function in vars(owner).values():
                     if hasattr(function, "cache_clear"):
                         function.cache_clear()
-    records._TABLE.sweep()
+    interning._TABLE.sweep()
 
 
 def assert_linear(compile_one, count):

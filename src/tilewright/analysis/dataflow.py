@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from tilewright.errors import Error
 from tilewright.ir.dtypes import is_float
 from tilewright.ir.inits import separate_inits
+from tilewright.ir.names import Names
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Loop, Store
-from tilewright.ir.substitute import Names
 from tilewright.polyhedra.remote import Limits, NoAnswer
 from tilewright.polyhedra.scop import Dataflow, Statement, exact_dataflow
 

@@ -1,6 +1,6 @@
 """Finds exact dependences between statement instances, and tells whether a new order would break one.
 
-Each question is about a pair of accesses. It is first put to `agreeing`, which knows the usual forms of
+Each question is about a pair of accesses. It is first put to `determined_variables`, which knows the usual forms of
 subscripts, and then to the integer set solver. What neither can model counts as a conflict.
 """
 
@@ -11,9 +11,9 @@ from itertools import chain, product
 
 from tilewright.ir.accesses import Access, Context, by_buffer
 from tilewright.ir.bounds import Ranges, interval
-from tilewright.ir.caching import lazy_property, memoized
 from tilewright.ir.expr import FALSE, conjunction, disjunction, equal, less, negation
 from tilewright.ir.index import Atom, Compound, Expr, Index, atom_variables, evaluate, has_data, index, linear, of_atom
+from tilewright.ir.memoization import lazy_property, memoized
 from tilewright.ir.node import N
 from tilewright.ir.reductions import keeps_order
 from tilewright.ir.stmt import Axis, variables_of
@@ -28,7 +28,9 @@ _MANY = 8
 """More than this many are worth sorting by their ranges."""
 
 
-def agreeing(values: Iterable[Index], ranges: Ranges, known: Iterable[str], free: Collection[str]) -> set[str]:
+def determined_variables(
+    values: Iterable[Index], ranges: Ranges, known: Iterable[str], free: Collection[str]
+) -> set[str]:
     """Returns the `free` variables that two points must share if they give equal values and share the `known` ones.
 
     For `8 * i + j` with `0 <= j < 8`, these are both `i` and `j`.
@@ -116,7 +118,7 @@ class Pair:
     def shared(self) -> frozenset[str]:
         """The variables that have the same value on both sides."""
         first = self.first.context
-        known = first.names[: max(self.depth, len(self.first.shared_axes))]
+        known = first.names[: max(self.depth, len(self.first.private_axes))]
         if not self.same_element:
             return frozenset(known)
         # An init holds its reducing loops still, so the other side's ranges are the wider ones.
@@ -193,7 +195,7 @@ def _shared_variables(
         if first != second and not has_data(first) and not has_data(second):
             shared.update(_leading_digits(first, one, second, other, shared))
     same = [first for first, second in zip(indices, other_indices, strict=True) if first == second]
-    return frozenset(shared | agreeing(same, one.ranges, shared, common))
+    return frozenset(shared | determined_variables(same, one.ranges, shared, common))
 
 
 def _leading_digits(first: Index, one: Context, second: Index, other: Context, shared: Collection[str]) -> list[str]:
@@ -323,7 +325,7 @@ def _differences(first: tuple[Index, ...], second: tuple[Index, ...]) -> list[In
     return gaps
 
 
-def carried(
+def carried_dependence(
     found: Sequence[Access], depth: int, names: Sequence[str], allowed: Callable[[Pair], bool] | None = None
 ) -> Conflict | None:
     """Finds a dependence that some loops carry, within one iteration of the first `depth` axes."""

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tilewright.analysis.dependences import Conflict, Pair, carried, pairs, pairs_across
+from tilewright.analysis.dependences import Conflict, Pair, carried_dependence, pairs, pairs_across
 from tilewright.ir.accesses import Access, Context, accesses, accesses_of, block_context
-from tilewright.ir.caching import memoized, remembered
 from tilewright.ir.expr import Load, disjunction, less
 from tilewright.ir.index import ZERO, index
+from tilewright.ir.memoization import memoized, remembered
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Block, Iterator, IteratorKind, Loop, Store, read_by, statements, variables_of
 from tilewright.ir.substitute import substitute
@@ -21,7 +21,7 @@ def kind_conflict(block: Block, name: str, kind: IteratorKind) -> Conflict | Non
     if kind == "ordered" or _strongest_kinds(_essence(block))[name] in ("spatial", kind):
         return None
     found = accesses(block.body, block_context(block))
-    return carried(found, 0, [name], lambda pair: kind == "reduce" and pair.commutes(False))
+    return carried_dependence(found, 0, [name], lambda pair: kind == "reduce" and pair.commutes(False))
 
 
 def with_kinds(block: Block) -> Block:
@@ -96,7 +96,7 @@ def _ignored(write: Access, names: Sequence[str]) -> list[str]:
 def _accumulates_outside(access: Access, context: Context) -> bool:
     """Tells whether an access accumulates into the same element throughout a loop with this context."""
     uniform = all(value.variables.issubset((*context.names, *context.sizes)) for value in access.indices)
-    return bool(access.accumulates) and uniform and len(access.shared_axes) <= len(context.axes)
+    return bool(access.accumulates) and uniform and len(access.private_axes) <= len(context.axes)
 
 
 def _has_intrinsic(loop: Loop) -> bool:
@@ -109,7 +109,7 @@ def shared_accumulations(loop: Loop, context: Context) -> list[list[Access]]:
     for access in accesses_of(loop, context):
         if access.write and _accumulates_outside(access, context):
             groups.setdefault((access.buffer, access.indices), []).append(access)
-    return [group for group in groups.values() if carried(group, len(context.axes), loop.names)]
+    return [group for group in groups.values() if carried_dependence(group, len(context.axes), loop.names)]
 
 
 def concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflict | None:
@@ -129,7 +129,7 @@ def _concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflic
     depth = len(context.axes)
 
     if loop.kind != "vector":
-        conflict = carried(found, depth, loop.names)
+        conflict = carried_dependence(found, depth, loop.names)
         if not conflict or not str(loop.thread).startswith("thread") or _has_intrinsic(loop):
             return conflict
 
@@ -144,4 +144,4 @@ def _concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflic
     uses = pairs((access for access in found if access.buffer in totals), depth, lambda _: None)
     hidden = (pair for pair in uses if is_in_lanes(pair.first) and not pair.commutes(False))
     conflicts = (pair.conflict() for pair in hidden if not pair.second.context.init)
-    return carried(found, depth, loop.names, is_lane_reduction) or next(filter(None, conflicts), None)
+    return carried_dependence(found, depth, loop.names, is_lane_reduction) or next(filter(None, conflicts), None)

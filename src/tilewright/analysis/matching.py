@@ -6,15 +6,15 @@ from functools import lru_cache
 from itertools import permutations
 from typing import Any
 
-from tilewright.analysis.dependences import agreeing, any_conflict, carried
+from tilewright.analysis.dependences import any_conflict, carried_dependence, determined_variables
 from tilewright.ir.accesses import accesses, block_context
 from tilewright.ir.bounds import Ranges, fits_type, ranges_of, simplify
 from tilewright.ir.expr import Cast, Load, Op, Select, conjuncts, is_affine
+from tilewright.ir.expr_printer import expr_text
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.nests import axes_of, perfect_nest
 from tilewright.ir.node import Node, find, rewrite
-from tilewright.ir.notation import expr_text
 from tilewright.ir.reductions import commutes, keeps_order
 from tilewright.ir.stmt import Axis, Block, Body, Store, variables_of
 from tilewright.ir.substitute import substitute
@@ -213,11 +213,11 @@ def _hazard(block: Block, found: Match, strict: bool) -> Mismatch | None:
         used = variables_of(store.indices).intersection(names)
         if keeps_order(store, strict) and len(used) < len(names):
             return Mismatch("The instruction may reorder a floating-point reduction, which strict=True forbids.")
-        if not agreeing(store.indices, ranges, (), names).issuperset(used):
+        if not determined_variables(store.indices, ranges, (), names).issuperset(used):
             return Mismatch(f"Different results of the instruction may be one element of {store.buffer.name}.")
     inside = accesses(block.body, context)
     updates = [access for access in inside if not (access.context.init and access.write)]
-    if conflict := carried(updates, len(context.axes), names, lambda pair: pair.commutes(False)):
+    if conflict := carried_dependence(updates, len(context.axes), names, lambda pair: pair.commutes(False)):
         return Mismatch(f"The block's iterations depend on each other through {conflict.first.buffer.name}.")
     written = [access for access in inside if access.write]
     for store in nest.stores:

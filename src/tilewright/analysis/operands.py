@@ -3,15 +3,15 @@
 from collections.abc import Iterable, Sequence
 
 from tilewright.analysis.matching import Mismatch, coordinate_name, match
-from tilewright.ir.bounds import Ranges, extreme, simplify, size_ranges
+from tilewright.ir.arguments import argument_strides, dense_strides
+from tilewright.ir.bounds import Ranges, simplify, size_ranges, symbolic_bound
 from tilewright.ir.buffer import GLOBAL, Layout, coordinate
-from tilewright.ir.calls import argument_strides, dense_strides
 from tilewright.ir.expr import Load
 from tilewright.ir.index import ZERO, Index, index
 from tilewright.ir.intrinsic import Intrinsic, Operand
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, variables_of
-from tilewright.ir.substitute import behind, substitute
+from tilewright.ir.substitute import substitute, with_leading_axes
 
 
 def intrinsic_problem(site: Site[Block]) -> str | None:
@@ -73,9 +73,10 @@ def _is_laid_out(site: Site[Block], element: Load, wanted: Layout, box: Ranges) 
     sizes, ranges = size_ranges(site.program), {**site.context.ranges, **box}
     whole = {str(coordinate(axis).name): (ZERO, extent - 1) for axis, extent in enumerate(buffer.shape)}
     stored, own = placed(layout.indices, element.indices, ranges), placed(wanted.indices, map(index, box), ranges)
-    tops = [extreme(value, whole, sizes, True) for value in layout.indices[lead:]]
-    is_tight = tops == [extreme(value, box, sizes, True) for value in own] or (
-        layout == behind(lead, wanted, len(box)) and buffer.shape[lead:] == tuple(high + 1 for _, high in box.values())
+    tops = [symbolic_bound(value, whole, sizes, True) for value in layout.indices[lead:]]
+    is_tight = tops == [symbolic_bound(value, box, sizes, True) for value in own] or (
+        layout == with_leading_axes(lead, wanted, len(box))
+        and buffer.shape[lead:] == tuple(high + 1 for _, high in box.values())
     )
     is_same = (stored[lead:], layout.roles[lead:]) == (own, wanted.roles)
     return is_same and is_tight and variables_of(stored[:lead]).isdisjoint(box)

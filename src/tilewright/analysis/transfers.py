@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from tilewright.analysis.coverage import cover
 from tilewright.analysis.dependences import primes_of
 from tilewright.analysis.matching import coordinate_name
+from tilewright.analysis.uninitialized import covering_conditions
 from tilewright.ir.accesses import Access, accesses, by_buffer, program_context
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import FALSE, equal, in_range, is_affine
@@ -80,7 +80,7 @@ def _touching(access: Access) -> list[Expr]:
 def _covering(write: Access, access: Access) -> list[Expr]:
     """Returns the conditions for a write to hit the element at the coordinates, and before the access if that reads."""
     if not access.write:
-        return cover(replace(access, indices=tuple(map(index, _coordinates(access.buffer)))), write, 0)
+        return covering_conditions(replace(access, indices=tuple(map(index, _coordinates(access.buffer)))), write, 0)
     primes = primes_of(write.context.names)
     return [substitute(condition, primes) for condition in _touching(write)]
 

@@ -1,26 +1,26 @@
 """Checks the rules that every block program must obey, whoever wrote it."""
 
-from tilewright.analysis.coverage import unwritten_read
+from tilewright.analysis.bindings import instance_problem
+from tilewright.analysis.bounds_checks import check_bounds, check_claim
 from tilewright.analysis.dependences import differ, primes_of
-from tilewright.analysis.instances import instance_problem
 from tilewright.analysis.kinds import CONCURRENT, concurrency_conflict, kind_conflict
 from tilewright.analysis.messages import conflict_text, message
 from tilewright.analysis.operands import intrinsic_problem
 from tilewright.analysis.proofs import holds, range_conditions
-from tilewright.analysis.regions import check_bounds, check_claim
+from tilewright.analysis.uninitialized import unwritten_read
 from tilewright.errors import Error
 from tilewright.ir.bounds import size_ranges
 from tilewright.ir.buffer import GLOBAL, Buffer, coordinate
-from tilewright.ir.declared import Declared
+from tilewright.ir.declared_regions import Declared
 from tilewright.ir.expr import at_least, conjunction, equal
+from tilewright.ir.expr_printer import index_text
 from tilewright.ir.index import ZERO, Index, has_data, index, product
 from tilewright.ir.inits import from_anchor, reducing_variables
 from tilewright.ir.nests import axes_of, has_data_bounds
-from tilewright.ir.notation import index_text
 from tilewright.ir.program import Program, ScalarParameter
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site, sites
-from tilewright.ir.stmt import Block, Loop, escapes, read_by, statements, temporaries_of, variables_of, written_by
+from tilewright.ir.stmt import Block, Loop, jumps_out, read_by, statements, temporaries_of, variables_of, written_by
 from tilewright.ir.substitute import substitute
 from tilewright.polyhedra.sets import solve
 
@@ -112,7 +112,7 @@ def init_problem(site: Site[Block]) -> str | None:
     anchor = next(outer for outer in site.scope if outer.node is skipped[0])
     names = {axis.name for axis in axes_of(skipped)}
     between = site.scope[site.scope.index(anchor) : -1]
-    if not all(isinstance(outer.node, Loop) for outer in between) or escapes(anchor.node):
+    if not all(isinstance(outer.node, Loop) for outer in between) or jumps_out(anchor.node):
         return "has an init, but a branch or a jump lies inside its reduction"
     if idle := [a.name for a in axes_of(skipped) if a.name not in reducing | spatial and a.extent.constant != 1]:
         return f"has an init, but loop {idle[0]} inside its reduction neither reduces nor is spatial"
@@ -140,7 +140,7 @@ def loop_problem(site: Site[Loop]) -> str | None:
         return f"That would make {copies} copies of its body. Split it first." if copies > MAX_UNROLLED else None
     if loop.kind not in CONCURRENT:
         return None
-    if escapes(loop):
+    if jumps_out(loop):
         return "An iteration can break out of it."
     if conflict := concurrency_conflict(loop, site.context, site.program.strict):
         problem = f"{conflict_text(conflict)}, which would run at the same time."

@@ -17,7 +17,7 @@ from tilewright.driver.lock import collecting_seldom, compiler_lock
 from tilewright.driver.machine import Machine
 from tilewright.driver.parallel import start_workers
 from tilewright.errors import Error
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.float_mode import FloatMode
 from tilewright.reports.model import ModelReport
 from tilewright.targets.accelerator import Accelerator

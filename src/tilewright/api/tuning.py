@@ -10,7 +10,7 @@ from tilewright.api.function import Function, jit
 from tilewright.api.models import Model
 from tilewright.driver.lock import compiler_lock
 from tilewright.errors import Error
-from tilewright.ir.calls import allocate
+from tilewright.ir.arguments import allocate
 from tilewright.ir.tensor import Tensor
 from tilewright.runtime.cuda.device_arrays import DeviceArray
 from tilewright.tuner.measure import inputs_for

@@ -22,11 +22,11 @@ from tilewright.arrays.shapes import (
     size_context,
 )
 from tilewright.arrays.terms import Term, where
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import INT64, is_float, is_integer
 from tilewright.ir.expr import Op, Within, at_least, cast_to, conjunction, less
-from tilewright.ir.index import ONE, ZERO, Index, datum, index, product
-from tilewright.ir.notation import index_text
+from tilewright.ir.expr_printer import index_text
+from tilewright.ir.index import ONE, ZERO, Index, data_index, index, product
 
 Pick = Callable[[Indices], Index]
 """A function from an element of the index arrays, broadcast together, to a position inside an axis."""
@@ -40,7 +40,7 @@ def checked_index(position: Term, extent: Index, problem: str | None = None) -> 
     """Turns an integer into an index of an axis. The kernel stops if it is out of range."""
     expect(is_integer(position.dtype), f"indices must be integers, but they are {position.dtype}")
     failure = size_context.get().failure("index", problem or _out_of_range(extent))
-    return datum(Op("wrap", (Within(cast_to(INT64, position.expr), -extent, extent - 1, failure), extent)))
+    return data_index(Op("wrap", (Within(cast_to(INT64, position.expr), -extent, extent - 1, failure), extent)))
 
 
 def subscripted(x: L, keys: Sequence[Slice | Pick | None], picked: Shape, first: int) -> L:

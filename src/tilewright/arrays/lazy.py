@@ -25,7 +25,7 @@ from tilewright.arrays.shapes import (
 )
 from tilewright.arrays.terms import Arithmetic, Term, operator_for
 from tilewright.errors import Error
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import DType
 from tilewright.ir.float_mode import DEFAULT_MODE, FloatMode
 from tilewright.ir.index import ONE, ZERO, Expr, Index, product

@@ -33,7 +33,7 @@ from tilewright.errors import RangeError
 from tilewright.ir.bounds import Ranges, simplify
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Op, at_least, conjunction, equal, less
-from tilewright.ir.index import ONE, ZERO, Index, ceil_div, datum, greatest, has_data, index, least, product
+from tilewright.ir.index import ONE, ZERO, Index, ceil_div, data_index, greatest, has_data, index, least, product
 
 Widths = Mapping[int, tuple[Index | int, Index | int]]
 """For some axes, the number of elements to add before and after."""
@@ -221,7 +221,7 @@ class Slice(NamedTuple):
 
     def position(self, number: Index) -> Index:
         """Returns one of the positions. A step that is known only at run time makes it data."""
-        return self.start + (number * self.step if self.step.constant else datum(Op("mul", (number, self.step))))
+        return self.start + (number * self.step if self.step.constant else data_index(Op("mul", (number, self.step))))
 
 
 def slice_start(start: Index | None, step: int, extent: Index) -> Index:

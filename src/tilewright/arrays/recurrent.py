@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.arrays.lazy import LazyArray, looped
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 
 Activation = Callable[[Any], Any]
 

@@ -10,7 +10,7 @@ from tilewright.arrays.lazy import ArrayAssignment, LazyArray, current_builder, 
 from tilewright.arrays.movement import reshape
 from tilewright.arrays.shapes import Indices, Shape, axes_of, check_sizes, raveled, replaced, simplified
 from tilewright.arrays.terms import Term, operator_for, where
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import FLOAT64, INT64, is_float, limits
 from tilewright.ir.expr import at_least, conjunction, in_range
 from tilewright.ir.index import ONE, Index, greatest, index, least, product

@@ -11,7 +11,7 @@ from tilewright.arrays.lazy import LazyArray, constant, reduced
 from tilewright.arrays.movement import along, pick, repeat, stack
 from tilewright.arrays.shapes import Indices, check_sizes, expect, fixed, replaced, same_extent, shape_text
 from tilewright.arrays.terms import Number, Term, number, where
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import BOOL, INT64
 from tilewright.ir.expr import at_least, conjunction
 from tilewright.ir.index import Index, index

@@ -11,8 +11,8 @@ from tilewright.errors import BoundsError, Error
 from tilewright.ir.bounds import Ranges, simplify
 from tilewright.ir.conditions import slack
 from tilewright.ir.expr import Const, Failure, FailureKind, conjunction, disjunction, equal, negation
+from tilewright.ir.expr_printer import expr_text, index_text, tuple_text
 from tilewright.ir.index import ONE, ZERO, Compound, Expr, Index, index, product
-from tilewright.ir.notation import expr_text, index_text, tuple_text
 
 T = TypeVar("T")
 

@@ -9,9 +9,9 @@ from typing import Any, Self, TypeVar
 from tilewright.errors import require
 from tilewright.ir.dtypes import BOOL, FLOAT32, INT64, DType, is_float, is_storage_only
 from tilewright.ir.expr import Cast, Const, Op, cast_to, conjunction, const, in_range, select
-from tilewright.ir.index import Expr, Index, datum
+from tilewright.ir.index import Expr, Index, data_index
+from tilewright.ir.interning import immutable
 from tilewright.ir.operators import OPERATORS
-from tilewright.ir.records import record
 
 Number = bool | int | float | Index
 """A Python number, a size or an index. As an operand, it takes on the type of the others."""
@@ -27,7 +27,7 @@ def operator_for(name: str, dtype: DType) -> str:
     return _ON_INTEGERS.get(name, _ON_BOOLS.get(name, name) if dtype == BOOL else name)
 
 
-@record
+@immutable
 class Rounding(Cast):
     """A cast to 16 bits that a model asks for, and that therefore takes place even inside a kernel."""
 
@@ -137,7 +137,7 @@ class Term(Arithmetic):
 
     def as_index(self) -> Index:
         """Turns an integer that is in range by construction into an index."""
-        return datum(cast_to(INT64, self.expr))
+        return data_index(cast_to(INT64, self.expr))
 
 
 def number(value: Number, dtype: DType) -> Term:

@@ -23,8 +23,8 @@ from tilewright.arrays.shapes import (
 )
 from tilewright.arrays.terms import Number, Term, inside, number, operator_for, where
 from tilewright.ir.expr import at_least
+from tilewright.ir.expr_printer import index_text
 from tilewright.ir.index import ZERO, Index, ceil_div, greatest, index, least
-from tilewright.ir.notation import index_text
 from tilewright.ir.reductions import starting_value
 
 

@@ -16,7 +16,7 @@ from tilewright.arrays.movement import along, pad
 from tilewright.arrays.shapes import Indices, as_shape, expected
 from tilewright.arrays.terms import Term
 from tilewright.arrays.window import Window, convolve, result_extents
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import FLOAT32, FLOAT64
 from tilewright.ir.index import Index, ceil_div, greatest, least
 

@@ -11,16 +11,17 @@ from tilewright.auto.choices import Choice, Decisions, Value
 from tilewright.auto.options import Options
 from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import Access
+from tilewright.ir.arguments import argument_strides
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.calls import argument_strides
 from tilewright.ir.expr import Load
 from tilewright.ir.footprint import NumericFootprint
 from tilewright.ir.index import ZERO, Index, evaluate, has_data, index
+from tilewright.ir.names import defined_names
 from tilewright.ir.node import Node
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Loop, Stmt, read_by, written_by
-from tilewright.ir.substitute import defined_names, substitute
+from tilewright.ir.substitute import substitute
 from tilewright.schedule.handles import MalformedStep, find_block, find_loop
 from tilewright.schedule.schedule import Schedule
 from tilewright.targets.base import LINE_BYTES, Target

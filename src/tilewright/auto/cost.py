@@ -11,7 +11,8 @@ from dataclasses import dataclass
 
 from tilewright.auto.context import Planner
 from tilewright.ir.expr import Constraint, Load, Op
-from tilewright.ir.node import Node, find, remembered
+from tilewright.ir.memoization import remembered
+from tilewright.ir.node import Node, find
 from tilewright.ir.stmt import Block, Loop, Stmt, Store, bodies
 from tilewright.targets.base import LINE_BYTES, MemoryLevel, Target
 

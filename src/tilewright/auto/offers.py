@@ -92,7 +92,7 @@ def _wanted_orders(planner: Planner, main: Site[Block], movable: Collection[str]
     linked = _linked_axes(planner, found)
     assert main.node.store
     written = main.context.inside(main.node).resolve(main.node.store.target).variables
-    written |= {axis.name for access in main.accesses if access.write for axis in access.shared_axes}
+    written |= {axis.name for access in main.accesses if access.write for axis in access.private_axes}
     steps = sorted((axis for axis in main.axes if axis.name not in written), key=lambda axis: -planner.extent(axis))
     lanes = [axis for axis in main.axes if axis.name in written and planner.extent(axis) >= _MIN_EXTENT]
     if steps:

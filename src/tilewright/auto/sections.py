@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilewright.auto.context import Planner
+from tilewright.ir.names import defined_names, taken_names
 from tilewright.ir.program import ArrayParameter, Program, ScalarParameter
 from tilewright.ir.sections import sections, shared_buffers
 from tilewright.ir.stmt import Body, Stmt, touched_by
-from tilewright.ir.substitute import defined_names, taken_names
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import Step
 

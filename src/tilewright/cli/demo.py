@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 
 from tilewright.api.function import jit
 from tilewright.errors import Error
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.targets.host import host_target
 
 _SECONDS = 0.3

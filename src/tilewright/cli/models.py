@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.api.models import Model
 from tilewright.errors import Error
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import is_float
 
 

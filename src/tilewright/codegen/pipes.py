@@ -7,14 +7,15 @@ from textwrap import indent
 from tilewright.ir.bounds import Ranges, ranges_of, simplify
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import conjunction
+from tilewright.ir.expr_printer import expr_text, index_text
 from tilewright.ir.index import index
+from tilewright.ir.names import Namespace
 from tilewright.ir.node import N, find
-from tilewright.ir.notation import expr_text, index_text
 from tilewright.ir.printer import statement_text
 from tilewright.ir.program import Program
 from tilewright.ir.spelling import identifier
 from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, Store
-from tilewright.ir.substitute import Namespace, substitute
+from tilewright.ir.substitute import substitute
 from tilewright.lower.accelerator.boxes import bounds_of
 from tilewright.lower.accelerator.nodes import Allocation, Flag, Instruction, ScalarCode, Tasks
 from tilewright.lower.accelerator.pipeline import lower_for_units

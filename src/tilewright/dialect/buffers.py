@@ -9,7 +9,7 @@ from tilewright.dialect.literals import dtype_of, literal, python_value
 from tilewright.dialect.scope import Scope
 from tilewright.dialect.syntax import ParseError, arguments, items
 from tilewright.ir.buffer import GLOBAL, AxisRole, Buffer, Layout, coordinate
-from tilewright.ir.declared import DeclaredRegion
+from tilewright.ir.declared_regions import DeclaredRegion
 from tilewright.ir.index import ZERO, Index, has_data, index
 from tilewright.ir.spelling import name_of
 from tilewright.ir.substitute import substitute

@@ -31,7 +31,7 @@ from tilewright.ir.dtypes import (
     is_integer,
 )
 from tilewright.ir.expr import Cast, Const, Constraint, Exact, Junction, Load, Select, Within, cast_to, const
-from tilewright.ir.index import Expr, Index, datum, index
+from tilewright.ir.index import Expr, Index, data_index, index
 from tilewright.ir.operators import EXACT_OPERATORS, OPERATORS
 from tilewright.ir.spelling import FUNCTIONS, name_of
 
@@ -49,8 +49,8 @@ def index_of(node: ast.expr, scope: Scope) -> Index:
     operand = _operand(node, scope)
     dtype = type_of(operand.value)
     if isinstance(operand.value, Expr) and is_integer(dtype) and np.can_cast(dtype, INT64):
-        return datum(cast_to(INT64, operand.value))
-    return datum(coerced(operand, INT64))
+        return data_index(cast_to(INT64, operand.value))
+    return data_index(coerced(operand, INT64))
 
 
 def condition_of(node: ast.expr, scope: Scope) -> Expr:

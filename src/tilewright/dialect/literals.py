@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.dialect.python_operators import BINARY, PYTHON_FUNCTIONS
 from tilewright.dialect.scope import Scope
 from tilewright.dialect.syntax import ParseError, arguments
-from tilewright.ir.calls import PYTHON_TYPES
+from tilewright.ir.arguments import PYTHON_TYPES
 from tilewright.ir.dtypes import (
     BOOL,
     TYPE_NAMES,

@@ -18,7 +18,7 @@ from tilewright.dialect.scope import Scope
 from tilewright.dialect.statements import StatementParser, is_blank
 from tilewright.dialect.syntax import ParseError, SourceText
 from tilewright.errors import Error
-from tilewright.ir.declared import Declared
+from tilewright.ir.declared_regions import Declared
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.program import Program
 from tilewright.limits import MAX_STATEMENTS, TOO_DEEP, TOO_LONG, check_length, too_deep

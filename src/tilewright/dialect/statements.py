@@ -12,7 +12,7 @@ from tilewright.dialect.literals import failure_of, literal
 from tilewright.dialect.scope import Scope
 from tilewright.dialect.syntax import Located, ParseError, SourceText, arguments, new_name, positional
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.declared import Claim, DeclaredSignature
+from tilewright.ir.declared_regions import Claim, DeclaredSignature
 from tilewright.ir.expr import Failure, negation
 from tilewright.ir.stmt import Block, Body, Fail, If, Leave, Loop, Stmt, Store, While
 

@@ -11,7 +11,7 @@ from tilewright.codegen.cuda.kernels import Launch
 from tilewright.codegen.cuda.module import CudaModule, emit_cuda
 from tilewright.codegen.pallas.module import PallasModule, emit_pallas
 from tilewright.codegen.pipes import PipesModule, emit_pipes
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import statements
 from tilewright.runtime.chains import AcceleratorChain, ChainLayout, GpuChain, KernelChain, native_chain

@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.driver.definition import Definition
 from tilewright.driver.variants import compile_function
-from tilewright.ir.calls import Array, address
+from tilewright.ir.arguments import Array, address
 from tilewright.ir.tensor import Tensor
 
 _SHARED_BYTES = 1 << 16

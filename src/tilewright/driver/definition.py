@@ -11,7 +11,7 @@ from tilewright.driver.machine import HOST, Machine
 from tilewright.driver.sizes import Dimension, agree, dimensions, is_allocatable, is_reliable, same_sides
 from tilewright.errors import Error
 from tilewright.frontend.translate import Translation, translate
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.conditions import holds_at
 from tilewright.ir.expr import FALSE, conjunction
 from tilewright.ir.float_mode import DEFAULT_MODE, FloatMode

@@ -18,10 +18,10 @@ from tilewright.driver.networks import Network
 from tilewright.driver.pipeline import LoadedKernel
 from tilewright.errors import Error
 from tilewright.graph.values import Value
+from tilewright.ir.arguments import Array, address, argument_strides
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.calls import Array, address, argument_strides
 from tilewright.ir.dtypes import DType
-from tilewright.ir.notation import index_text
+from tilewright.ir.expr_printer import index_text
 from tilewright.ir.program import MAX_SIZE, ArrayParameter, FixedParameter, ScalarParameter, SizeParameter
 from tilewright.runtime.chains import Slot
 from tilewright.targets.cpu import Cpu, cpu_named

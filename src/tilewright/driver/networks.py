@@ -22,7 +22,7 @@ from tilewright.graph.plan import PlannedCall, Stored, plain, plan_steps
 from tilewright.graph.programs import Call
 from tilewright.graph.values import Graph, Value
 from tilewright.ir.accesses import accesses
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.node import node_count
 from tilewright.ir.program import Program
 from tilewright.normalize.blocks import normalize

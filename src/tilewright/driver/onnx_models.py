@@ -15,7 +15,7 @@ from tilewright.frontend.onnx.graphs import add_model
 from tilewright.frontend.onnx.reading import DeclaredTensor, read_model
 from tilewright.frontend.translate import translate_routine
 from tilewright.graph.values import Graph
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.float_mode import FloatMode
 from tilewright.ir.tensor import Tensor
 

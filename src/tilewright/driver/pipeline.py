@@ -8,7 +8,7 @@ from tilewright.auto.rules import Plan, default_schedule
 from tilewright.driver.backends import Binary, backend_for, load
 from tilewright.driver.jobs import CompileJob, intrinsics_in
 from tilewright.driver.verify_intrinsics import first_faulty
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.expr import Load
 from tilewright.ir.node import find
 from tilewright.ir.program import Program

@@ -23,7 +23,7 @@ from tilewright.frontend.torch.registry import torch_type
 from tilewright.frontend.torch.tracing import Tracer
 from tilewright.frontend.translate import translate_routine
 from tilewright.graph.values import Graph, Value, as_value
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.float_mode import FloatMode
 from tilewright.runtime.tensors import array_of, share_threads, tensor_of
 

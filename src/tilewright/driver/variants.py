@@ -16,7 +16,7 @@ from tilewright.driver.pipeline import LoadedKernel, compile_kernel
 from tilewright.driver.sizes import Dimension, SizeHistory, dimensions, expecting_growth
 from tilewright.errors import Error
 from tilewright.frontend.translate import Translation
-from tilewright.ir.calls import Array, dense_strides, same_view
+from tilewright.ir.arguments import Array, dense_strides, same_view
 from tilewright.ir.conditions import slack
 from tilewright.ir.expr import disjunction
 from tilewright.ir.index import Expr, Index, evaluate, index

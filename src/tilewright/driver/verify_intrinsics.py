@@ -12,8 +12,8 @@ from tilewright.auto.rules import default_schedule
 from tilewright.codegen.c.module import emit
 from tilewright.driver.backends import CUDA, load
 from tilewright.errors import Error
+from tilewright.ir.arguments import Array, argument_strides
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.calls import Array, argument_strides
 from tilewright.ir.dtypes import is_bfloat16, is_float, limits
 from tilewright.ir.expr import Load, Op, cast_to
 from tilewright.ir.index import ONE, Expr
@@ -21,7 +21,7 @@ from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.node import find
 from tilewright.ir.program import ArrayParameter, Program
 from tilewright.ir.stmt import Block, Loop
-from tilewright.ir.substitute import redirect
+from tilewright.ir.substitute import replace_accesses
 from tilewright.normalize.blocks import normalize
 from tilewright.runtime.cache import cached
 from tilewright.runtime.compiler import ResourceError, find_compiler
@@ -128,7 +128,7 @@ def trial(intrinsic: Intrinsic) -> tuple[Program, Program, list[list[Array]]]:
     plain = intrinsic.meaning if find(Block, intrinsic.meaning) else normalize(intrinsic.meaning)
     for buffer in plain.inputs:
         spaced = _spaced(buffer, intrinsic.operand(buffer.name).contiguous)
-        plain = redirect(plain, buffer.name, lambda indices, spaced=spaced: Load(spaced, indices))  # type: ignore[misc]
+        plain = replace_accesses(plain, buffer.name, lambda indices, spaced=spaced: Load(spaced, indices))  # type: ignore[misc]
         others = (p if p.name != buffer.name else ArrayParameter(p.name, spaced) for p in plain.parameters)
         plain = replace(plain, parameters=tuple(others))
     s = Schedule(plain)

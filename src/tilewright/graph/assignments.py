@@ -9,11 +9,12 @@ from tilewright.arrays.shapes import unclamped
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load
 from tilewright.ir.index import ONE, ZERO, index
+from tilewright.ir.names import Namespace
 from tilewright.ir.nests import nest
 from tilewright.ir.node import find
 from tilewright.ir.program import ArrayParameter, Program
 from tilewright.ir.stmt import Axis, Body, Store
-from tilewright.ir.substitute import Namespace, redirect
+from tilewright.ir.substitute import replace_accesses
 
 
 def assignments_program(name: str, result: Buffer, parts: Sequence[ArrayAssignment]) -> tuple[Program, list[Buffer]]:
@@ -28,5 +29,5 @@ def assignments_program(name: str, result: Buffer, parts: Sequence[ArrayAssignme
     inputs = list(dict.fromkeys(load.buffer for load in find(Load, *body) if load.buffer != result))
     renamed = {buffer: replace(buffer, name=names.new("X")) for buffer in inputs} | {result: replace(result, name="Y")}
     for old, new in renamed.items():
-        body = tuple(redirect(statement, old.name, partial(Load, new)) for statement in body)
+        body = tuple(replace_accesses(statement, old.name, partial(Load, new)) for statement in body)
     return Program(name, tuple(ArrayParameter(buffer.name, buffer) for buffer in renamed.values()), body), inputs

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import FLOAT64, is_float
 from tilewright.ir.evaluator import Evaluator, Points, grid
 from tilewright.ir.expr import Load, constant_value

@@ -128,12 +128,14 @@ class _Writer:
 
     def nest(self, own: StageNest) -> Body:
         root = own.root.value
-        positions = [own.shared_axes(own.root).index(n) for n in self._in_order(root) if n in own.shared_axes(own.root)]
+        positions = [
+            own.private_axes(own.root).index(n) for n in self._in_order(root) if n in own.private_axes(own.root)
+        ]
         shared = {position: self._name("i") for position in positions}
-        private = tuple(self.declare(stage.value, "T", own.shared_axes(stage)) for stage in own.stages[:-1])
+        private = tuple(self.declare(stage.value, "T", own.private_axes(stage)) for stage in own.stages[:-1])
         body: Body = ()
         for stage in own.stages:
-            body += self._stage(stage, {own.shared_axes(stage)[position]: name for position, name in shared.items()})
+            body += self._stage(stage, {own.private_axes(stage)[position]: name for position, name in shared.items()})
         loops = {name: own.extents[position] for position, name in shared.items()} or {self._name("i"): ONE}
         return self._loops(loops, body, private)
 

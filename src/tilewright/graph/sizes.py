@@ -6,7 +6,7 @@ from tilewright.analysis.proofs import counterexample
 from tilewright.arrays.shapes import shape_text
 from tilewright.errors import Error
 from tilewright.ir.accesses import Context, loads
-from tilewright.ir.bounds import Ranges, extreme, ranges_of
+from tilewright.ir.bounds import Ranges, ranges_of, symbolic_bound
 from tilewright.ir.conditions import holds_at
 from tilewright.ir.expr import (
     TRUE,
@@ -127,7 +127,7 @@ class GraphSizes:
                 if claim == TRUE or has_data(value) or counterexample(claim, ranges, given) is None:
                     continue
                 problem = f"an operand of shape {shape_text(read.buffer.shape)} is too small"
-                low, high = (extreme(value, own, self.ranges, upper) for upper in (False, True))
+                low, high = (symbolic_bound(value, own, self.ranges, upper) for upper in (False, True))
                 enough = None if low is None or high is None else conjunction([at_least(low, 0), less(high, extent)])
                 if enough is not None and holds_at(enough, self.hints):
                     self.check(enough, "range", problem)

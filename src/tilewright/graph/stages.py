@@ -12,11 +12,12 @@ from tilewright.auto.fusion.policy import FusionPolicy, is_view
 from tilewright.graph.values import Graph, Routine, Value, loop_ranges
 from tilewright.ir.accesses import Context, loads
 from tilewright.ir.bounds import simplify
+from tilewright.ir.conditions import variable_bounds
 from tilewright.ir.expr import Constraint, Load, can_fail
-from tilewright.ir.growth import grows_too_much
 from tilewright.ir.index import ZERO, Expr, Index, index
-from tilewright.ir.nests import variable_bounds
-from tilewright.ir.node import Node, find, node_count, remembered
+from tilewright.ir.inlining_limits import grows_too_much
+from tilewright.ir.memoization import remembered
+from tilewright.ir.node import Node, find, node_count
 from tilewright.ir.stmt import read_by
 from tilewright.ir.substitute import fold, substitute
 from tilewright.targets.cpu import PORTABLE

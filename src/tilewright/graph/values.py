@@ -16,9 +16,9 @@ from tilewright.graph.assignments import assignments_program
 from tilewright.graph.folding import evaluated
 from tilewright.graph.precision import always_rounding, has_excess_precision, with_wide_loads, without_narrowing
 from tilewright.graph.sizes import GraphSizes, SizesTied
+from tilewright.ir.arguments import Array
 from tilewright.ir.bounds import Ranges, simplify
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.calls import Array
 from tilewright.ir.dtypes import FLOAT32, TYPE_NAMES, DType, is_float, is_storage_only, is_supported
 from tilewright.ir.expr import Const, Load, at_least, can_fail, cast_to, conjunction, const
 from tilewright.ir.float_mode import DEFAULT_MODE, FloatMode

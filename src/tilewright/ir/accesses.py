@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 from tilewright.ir.bounds import Ranges, ranges_of
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.caching import memoized, remembered
 from tilewright.ir.expr import Constraint, Junction, Load, Select, at_least, conjuncts, in_range, is_affine, negation
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
 from tilewright.ir.inits import from_anchor, init_block, reducing_variables
+from tilewright.ir.memoization import memoized, remembered
 from tilewright.ir.node import N, Node
 from tilewright.ir.program import MAX_SIZE, Program
 from tilewright.ir.reductions import reduction_of
@@ -198,7 +198,7 @@ class Access:
     """Whether that reduction keeps its order in any program."""
 
     @property
-    def shared_axes(self) -> tuple[Axis, ...]:
+    def private_axes(self) -> tuple[Axis, ...]:
         """The loop variables that pick a private copy of the buffer."""
         return self.context.axes[: self.context.private_depth(self.buffer.name) or 0]
 

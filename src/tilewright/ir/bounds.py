@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any, cast
 
-from tilewright.ir.caching import memoized, remembered
 from tilewright.ir.dtypes import INT64, DType, is_float, is_integer, limits
 from tilewright.ir.expr import FALSE, TRUE, Cast, Const, Constraint, Load, Op, Select, Within
 from tilewright.ir.index import (
@@ -21,6 +20,7 @@ from tilewright.ir.index import (
     index,
     of_atom,
 )
+from tilewright.ir.memoization import memoized, remembered
 from tilewright.ir.node import N, Node
 from tilewright.ir.program import MAX_SIZE, Program
 from tilewright.ir.stmt import Axis, Iterator
@@ -195,7 +195,7 @@ def fits_type(value: Expr, dtype: DType) -> bool:
     return room[0] <= low and high <= room[1]
 
 
-def extreme(value: Index, over: Ranges, context: Ranges, upper: bool) -> Index | None:
+def symbolic_bound(value: Index, over: Ranges, context: Ranges, upper: bool) -> Index | None:
     """Returns a symbolic upper or lower bound on `value` while the variables of `over` run through their ranges.
 
     The bound is in terms of the other variables, whose ranges `context` holds. It is None if there is none.
@@ -206,7 +206,7 @@ def extreme(value: Index, over: Ranges, context: Ranges, upper: bool) -> Index |
         if bound is None:
             return None
         total += bound * factor
-    return total if total.variables.isdisjoint(over) else extreme(total, over, context, upper)
+    return total if total.variables.isdisjoint(over) else symbolic_bound(total, over, context, upper)
 
 
 def _atom_extreme(atom: Atom, over: Ranges, context: Ranges, upper: bool) -> Index | None:
@@ -220,14 +220,14 @@ def _atom_extreme(atom: Atom, over: Ranges, context: Ranges, upper: bool) -> Ind
             return atom.indices[1] - 1 if upper else ZERO
         positive = atom.form == "*" and all(interval(f, {**context, **over})[0] >= 0 for f in atom.indices)
         if atom.form in ("min", "max") or fixed_divisor or positive:
-            operands = [extreme(operand, over, context, upper) for operand in atom.indices]
+            operands = [symbolic_bound(operand, over, context, upper) for operand in atom.indices]
             return None if None in operands else compound(atom.form, *operands)
     number = _atom_interval(atom, {**context, **over})[upper]
     return None if abs(number) > MAX_SIZE else index(int(number))
 
 
 def spread(value: Index, over: Ranges, context: Ranges) -> float:
-    """Bounds how far apart the two `extreme`s of `value` can be, whatever the other variables are."""
+    """Bounds how far apart the two `symbolic_bound`s of `value` can be, whatever the other variables are."""
     everything = {**context, **over}
 
     def width(atom: Atom) -> float:

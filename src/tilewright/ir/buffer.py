@@ -4,7 +4,7 @@ from typing import Literal
 
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Index, index
-from tilewright.ir.records import Interned, record
+from tilewright.ir.interning import Interned, immutable
 
 AxisRole = Literal["memory", "vector", "warp"]
 
@@ -24,7 +24,7 @@ def addresses(count: int) -> tuple[AxisRole, ...]:
     return tuple("memory" for _ in range(count))
 
 
-@record
+@immutable
 class Layout(Interned):
     """A one-to-one map from logical coordinates to stored ones, each of which is an address or a lane."""
 
@@ -32,7 +32,7 @@ class Layout(Interned):
     roles: tuple[AxisRole, ...]
 
 
-@record
+@immutable
 class Buffer(Interned):
     """A typed array that a program reads or writes.
 

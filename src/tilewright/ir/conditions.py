@@ -1,9 +1,64 @@
-"""Evaluates conditions on a program's sizes, which can be checked before it runs."""
+"""Simplifies and rearranges conditions on indices, and evaluates those on a program's sizes."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
-from tilewright.ir.expr import Const, Constraint, Junction, Op
-from tilewright.ir.index import Expr, Index, evaluate, greatest, has_data, index, least
+from tilewright.ir.bounds import Ranges, simplify, symbolic_bound
+from tilewright.ir.expr import TRUE, Const, Constraint, Junction, Op, at_least, conjunction, conjuncts
+from tilewright.ir.index import Compound, Expr, Index, ceil_div, evaluate, greatest, has_data, index, least, of_atom
+from tilewright.ir.node import Node
+
+
+def unproven(conditions: Iterable[Expr], ranges: Ranges) -> tuple[Expr, ...]:
+    """Returns the conditions that the ranges do not already guarantee."""
+    return conjuncts(*(condition for condition in conjuncts(*conditions) if simplify(condition, ranges) != TRUE))
+
+
+def convex_parts(condition: Expr) -> Expr:
+    """Rewrites `x < min(a, b)` as `x < a and x < b`."""
+    if isinstance(condition, Constraint) and not condition.equality:
+        for atom, factor in condition.index.terms:
+            if isinstance(atom, Compound) and atom.form == ("min" if factor > 0 else "max"):
+                rest = condition.index - of_atom(atom) * factor
+                return conjunction(convex_parts(at_least(rest + operand * factor, 0)) for operand in atom.indices)
+    return condition
+
+
+def without_division(node: Node) -> Node:
+    """Rewrites `x // 3 >= y` as `x >= 3 * y`."""
+    match node:
+        case Constraint(value, False) if len(value.compounds) == 1 and (atom := value.compounds[0]).form == "//":
+            (dividend, divisor) = atom.indices
+            factor = dict(value.terms)[atom]
+            if abs(factor) == 1 and divisor.constant:
+                rest = (value - of_atom(atom) * factor) * divisor
+                return at_least(rest + dividend, 0) if factor > 0 else at_least(rest + divisor - 1, dividend)
+    return node
+
+
+def bound_pairs(values: Iterable[Index], name: str) -> tuple[list[tuple[int, Index]], list[tuple[int, Index]]]:
+    """Returns the pairs (a, b) of the lower bounds `a * name >= b`, and of the upper bounds `a * name <= b`.
+
+    They follow from the `values` not being negative.
+    """
+    split = [(factor, value - index(name) * factor) for value in values if (factor := value.coefficient(name))]
+    return [(a, -rest) for a, rest in split if a > 0], [(-a, rest) for a, rest in split if a < 0]
+
+
+def variable_bounds(values: Iterable[Index], name: str) -> tuple[list[Index], list[Index]]:
+    """Returns the starts and the stops of a variable that follow from some indices not being negative."""
+    lower, upper = bound_pairs(values, name)
+    return [ceil_div(low, a) for a, low in lower], [high // b + 1 for b, high in upper]
+
+
+def project_out(condition: Expr, over: Ranges, context: Ranges) -> Expr:
+    """Eliminates the variables of `over` from a condition. The result holds if it does for some of their values."""
+    if condition.variables.isdisjoint(over):
+        return condition
+    if isinstance(condition, Constraint):
+        sides = [condition.index, -condition.index] if condition.equality else [condition.index]
+        tops = (symbolic_bound(side, over, context, True) for side in sides)
+        return conjunction(at_least(top, 0) for top in tops if top is not None)
+    return TRUE
 
 
 def is_on_sizes(condition: Expr, sizes: Collection[str]) -> bool:

@@ -11,12 +11,12 @@ import numpy as np
 
 from tilewright import errors
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.caching import lazy_property, memoized, remembered
 from tilewright.ir.dtypes import BOOL, INT64, DType, is_float
 from tilewright.ir.index import Expr, Index, index
+from tilewright.ir.interning import Interned, immutable, intern
+from tilewright.ir.memoization import lazy_property, memoized, remembered
 from tilewright.ir.node import Node
 from tilewright.ir.operators import OPERATORS
-from tilewright.ir.records import Interned, intern, record
 
 FailureKind = Literal["index", "range", "division", "assert"]
 FAILURES: dict[FailureKind, type[errors.Error]] = {
@@ -27,7 +27,7 @@ FAILURES: dict[FailureKind, type[errors.Error]] = {
 }
 
 
-@record
+@immutable
 class Failure(Interned):
     """An error that a running kernel can report."""
 
@@ -39,7 +39,7 @@ class Failure(Interned):
         return FAILURES[self.kind](self.message)
 
 
-@record
+@immutable
 class Const(Expr):
     """A constant of any type but int64, whose constants are of class `Index`. Build one with `const`."""
 
@@ -47,7 +47,7 @@ class Const(Expr):
     type: DType
 
     def __new__(cls, value: bool | int | float, type: DType) -> Self:
-        """Skips the cache of recent records, which compares numbers as Python does."""
+        """Skips the cache of recent values, which compares numbers as Python does."""
         return intern(cls, value, type)  # type: ignore[no-any-return]
 
     @property
@@ -59,7 +59,7 @@ class Const(Expr):
         return repr(self.value), math.copysign(1, self.value), self.type
 
 
-@record
+@immutable
 class Load(Expr):
     """An element of a buffer. Its indices are always inside the buffer's shape."""
 
@@ -71,7 +71,7 @@ class Load(Expr):
         return self.buffer.dtype
 
 
-@record
+@immutable
 class Cast(Expr):
     """A conversion, as by NumPy's `astype`. A float outside an integer type's range gives an unspecified value."""
 
@@ -83,7 +83,7 @@ class Cast(Expr):
         return self.type
 
 
-@record
+@immutable
 class Op(Expr):
     """An application of one of the `OPERATORS`."""
 
@@ -95,7 +95,7 @@ class Op(Expr):
         return BOOL if OPERATORS[self.name].predicate else self.operands[0].dtype
 
 
-@record
+@immutable
 class Select(Expr):
     """A conditional expression, which evaluates only the side that it picks."""
 
@@ -108,7 +108,7 @@ class Select(Expr):
         return self.then.dtype
 
 
-@record
+@immutable
 class Within(Expr):
     """A run-time check, which gives `value` if `low <= value <= high` and otherwise stops the kernel.
 
@@ -125,7 +125,7 @@ class Within(Expr):
         return self.value.dtype
 
 
-@record
+@immutable
 class Exact(Expr):
     """One of the `EXACT_OPERATORS` on int64, which stops the kernel if its result does not fit."""
 
@@ -138,7 +138,7 @@ class Exact(Expr):
         return INT64
 
 
-@record
+@immutable
 class Constraint(Expr):
     """The condition `index >= 0`, or `index == 0`. Build one with `at_least`, `less` or `equal`."""
 
@@ -150,7 +150,7 @@ class Constraint(Expr):
         return BOOL
 
 
-@record
+@immutable
 class Junction(Expr):
     """An `and` or an `or` of bools, which stops early from left to right.
 

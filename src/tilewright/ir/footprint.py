@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.ir.accesses import Access, accesses, block_context, by_buffer, own_accesses
-from tilewright.ir.bounds import Ranges, extreme, interval, simplify, spread, spread_from
+from tilewright.ir.bounds import Ranges, interval, simplify, spread, spread_from, symbolic_bound
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.index import ZERO, Atom, Compound, Index, greatest, has_data, index, least
 from tilewright.ir.program import MAX_SIZE
@@ -36,7 +36,7 @@ def span(values: Sequence[tuple[Index, Ranges]], outer: Ranges, length: Index) -
     for value, ranges in values:
         inner = {name: bounds for name, bounds in ranges.items() if name not in outer}
         value = simplify(value, {**outer, **inner})
-        low, high = extreme(value, inner, outer, False), extreme(value, inner, outer, True)
+        low, high = symbolic_bound(value, inner, outer, False), symbolic_bound(value, inner, outer, True)
         if low is None or high is None:
             return whole
         ends.append(
@@ -67,7 +67,7 @@ def outer_ranges(access: Access, depth: int | None = None) -> Ranges:
     By default these are the loops that pick a private copy of its buffer, so that a footprint is that of one copy.
     """
     context = access.context
-    count = len(access.shared_axes) if depth is None else depth
+    count = len(access.private_axes) if depth is None else depth
     return {name: context.ranges[name] for name in (*context.sizes, *context.names[:count])}
 
 
@@ -120,7 +120,7 @@ class NumericFootprint:
     """The bytes that the loops from some `depth` on touch of the buffers declared outside, for any trip counts."""
 
     def __init__(self, found: Iterable[Access], depth: int, number: Callable[[Index], int], least_row: int) -> None:
-        boxes = numeric_boxes((access for access in found if len(access.shared_axes) <= depth), number)
+        boxes = numeric_boxes((access for access in found if len(access.private_axes) <= depth), number)
         self._boxes = [box for _, box in boxes]
         self._counts = {axis.name: number(axis.extent) for access, _ in boxes for axis in access.context.axes[depth:]}
         self._least_row = least_row

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from typing import Any, Literal, Self, cast
 
-from tilewright.ir.caching import lazy_property, memoized, remembered
 from tilewright.ir.dtypes import INT64, DType
+from tilewright.ir.interning import Interned, immutable
+from tilewright.ir.memoization import lazy_property, memoized, remembered
 from tilewright.ir.node import Node, union
-from tilewright.ir.records import Interned, record
 
 
 class Expr(Interned, Node):
@@ -33,7 +33,7 @@ class Expr(Interned, Node):
 Form = Literal["//", "%", "*", "min", "max", "data"]
 
 
-@record
+@immutable
 class Compound(Interned):
     """A quotient, remainder, product, minimum, maximum or run-time value in a term of an index.
 
@@ -57,7 +57,7 @@ class Compound(Interned):
 Atom = str | Compound
 
 
-@record
+@immutable
 class Index(Expr):
     """An integer expression: `offset` plus the sum of its `terms`, each of which is an atom and its coefficient.
 
@@ -280,7 +280,7 @@ def greatest(*values: Index | int) -> Index:
     return _extremum("max", values)
 
 
-def datum(value: Expr) -> Index:
+def data_index(value: Expr) -> Index:
     """Makes an index of an int64 value that is known only at run time."""
     return value if isinstance(value, Index) else of_atom(Compound("data", (value,)))
 
@@ -306,7 +306,7 @@ def compound(form: Form, *operands: Any) -> Index:
         case "*":
             return product(operands)
         case "data":
-            return datum(operands[0])
+            return data_index(operands[0])
     return _extremum(form, operands)
 
 

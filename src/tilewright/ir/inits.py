@@ -11,12 +11,13 @@ from typing import Any
 
 from tilewright.ir.expr import Load, conjuncts, in_range
 from tilewright.ir.index import Index, has_data, index
+from tilewright.ir.names import Names
 from tilewright.ir.nests import axes_of, perfect_nest
 from tilewright.ir.node import N, find, splice
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, read_by, variables_of
-from tilewright.ir.substitute import Names, substitute
+from tilewright.ir.substitute import substitute
 
 
 def reducing_variables(block: Block) -> frozenset[str]:
@@ -30,7 +31,7 @@ def from_anchor(block: Block, loops: Sequence[Loop]) -> Sequence[Loop]:
     return loops[next((n for n, loop in enumerate(loops) if reducing.intersection(loop.names)), len(loops)) :]
 
 
-def outline(block: Block, body: Body, name: str, reducing: Iterable[str]) -> Block:
+def spatial_block(block: Block, body: Body, name: str, reducing: Iterable[str]) -> Block:
     """Builds a block with this body that runs once where `block` runs for all values of the `reducing` variables."""
     dropped = {iterator.name for iterator in block.iterators if iterator.kind == "reduce"}
     return Block(
@@ -58,7 +59,7 @@ def init_block(block: Block, loops: Sequence[Loop], name: str) -> Block:
     """Makes a block of an init. It is still bound to the `loops` from the anchor down."""
     assert block.init
     reducing = reducing_variables(block).intersection(name for loop in loops for name in loop.names)
-    result = outline(block, (block.init,), name, reducing)
+    result = spatial_block(block, (block.init,), name, reducing)
     # A loop that the block ignores decides only whether it runs at all.
     idle = [axis for loop in loops for axis in loop.axes if axis.name not in reducing | result.variables]
     nonempty = (condition for axis in idle for condition in in_range(axis.start, axis.start, axis.stop))

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.ir import calls
+from tilewright.ir.arguments import Array, allocate, bind, return_value, with_defaults
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.evaluator import Evaluator, Points
 from tilewright.ir.expr import Load, Op
 from tilewright.ir.index import Index, evaluate
 from tilewright.ir.inits import separate_inits
+from tilewright.ir.names import Names
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Axis, Block, Body, Fail, If, Leave, Loop, Stmt, Store, While
-from tilewright.ir.substitute import Names
 
 Values = dict[str, int]
 
@@ -25,7 +25,7 @@ def interpret(program: Program, *args: Any, traffic: Counter[str] | None = None)
 
     `traffic` counts the bytes that copy blocks read, by `source->destination` memory.
     """
-    arrays, sizes = calls.bind(program, calls.complete(program, args, {}))
+    arrays, sizes = bind(program, with_defaults(program, args, {}))
     machine = Interpreter(arrays, sizes, Counter() if traffic is None else traffic)
     with np.errstate(all="ignore"):
         for requirement in program.requirements:
@@ -33,13 +33,13 @@ def interpret(program: Program, *args: Any, traffic: Counter[str] | None = None)
                 raise requirement.failure.exception()
         machine.declare((*program.arguments[len(program.inputs) :], *program.temporaries))
         machine.run(separate_inits(program, Names(program)).body, sizes)
-    return calls.returned(program, arrays)
+    return return_value(program, arrays)
 
 
 class Interpreter(Evaluator):
     """Runs statements on NumPy arrays, one element at a time."""
 
-    def __init__(self, arrays: dict[str, calls.Array], sizes: Values, traffic: Counter[str]) -> None:
+    def __init__(self, arrays: dict[str, Array], sizes: Values, traffic: Counter[str]) -> None:
         self.traffic = traffic
         self.destination: str | None = None
         """The memory that the running copy block writes."""
@@ -49,7 +49,7 @@ class Interpreter(Evaluator):
 
     def declare(self, buffers: tuple[Buffer, ...]) -> None:
         for buffer in buffers:
-            self.arrays[buffer.name] = calls.allocate(buffer, self.sizes)
+            self.arrays[buffer.name] = allocate(buffer, self.sizes)
             self.written[buffer.name] = set()
 
     def run(self, body: Body, values: Values) -> str | None:

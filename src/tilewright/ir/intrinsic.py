@@ -4,9 +4,9 @@ import re
 from typing import Literal
 
 from tilewright.ir.buffer import GLOBAL, Layout
-from tilewright.ir.caching import lazy_property
 from tilewright.ir.index import Index
-from tilewright.ir.node import Record, record
+from tilewright.ir.interning import Immutable, immutable
+from tilewright.ir.memoization import lazy_property
 from tilewright.ir.program import Program
 
 PLACEHOLDER = re.compile(r"\$(?:(?P<pointer>[^\W\d]\w*)|\{(?P<name>\w+)\[(?P<coordinates>[\d, ]*)\]\})")
@@ -22,8 +22,8 @@ STEP = "step'"
 """The variable for an element's number in an operand's run."""
 
 
-@record
-class Operand(Record):
+@immutable
+class Operand(Immutable):
     """The requirements that an instruction places on one of the arrays of its meaning."""
 
     name: str
@@ -41,8 +41,8 @@ class Operand(Record):
     """If its pointer is to an aligned run of `lanes` elements: the coordinates of that, in terms of `LANE`."""
 
 
-@record
-class Intrinsic(Record):
+@immutable
+class Intrinsic(Immutable):
     """An instruction, as a program that gives its meaning and the code that runs it.
 
     In `code`, `$A` points to the first element of operand A, and `${A[1, 16]}` is the element at those coordinates. For

@@ -4,13 +4,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tilewright.ir.bounds import Ranges, extreme, simplify
+from tilewright.ir.bounds import Ranges, simplify, symbolic_bound
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.expr import TRUE, Constraint, Load, at_least, conjunction, conjuncts, in_range
-from tilewright.ir.index import Compound, Expr, Index, ceil_div, has_data, index, of_atom
-from tilewright.ir.node import Node
+from tilewright.ir.conditions import unproven
+from tilewright.ir.expr import Load, conjunction, conjuncts, in_range
+from tilewright.ir.index import Expr, has_data, index
+from tilewright.ir.names import Names
 from tilewright.ir.stmt import Axis, Block, Body, If, Iterator, Leave, Loop, Origin, Stmt, Store
-from tilewright.ir.substitute import Names, substitute
+from tilewright.ir.substitute import substitute
 
 
 def nest(axes: Sequence[Axis], *body: Stmt, origin: Origin | None = None) -> Body:
@@ -55,67 +56,14 @@ def has_data_bounds(loop: Loop) -> bool:
     return any(has_data(axis.start) or has_data(axis.stop) for axis in loop.axes)
 
 
-def undecided(conditions: Iterable[Expr], ranges: Ranges) -> tuple[Expr, ...]:
-    """Returns the conditions that the ranges do not already guarantee."""
-    return conjuncts(*(condition for condition in conjuncts(*conditions) if simplify(condition, ranges) != TRUE))
-
-
 def bounding_axis(axis: Axis, over: Ranges, context: Ranges) -> tuple[Axis, tuple[Expr, ...]] | None:
     """Returns an axis whose bounds do not depend on the variables of `over`, and the conditions that cut it back."""
-    start, stop = extreme(axis.start, over, context, False), extreme(axis.stop, over, context, True)
+    start, stop = symbolic_bound(axis.start, over, context, False), symbolic_bound(axis.stop, over, context, True)
     if start is None or stop is None:
         return None
     box = Axis(axis.name, simplify(start, context), simplify(stop, context))
     ranges = {**context, **over, axis.name: (box.start, box.stop - 1)}
-    return box, undecided(in_range(index(axis.name), axis.start, axis.stop), ranges)
-
-
-def convex_parts(condition: Expr) -> Expr:
-    """Rewrites `x < min(a, b)` as `x < a and x < b`."""
-    if isinstance(condition, Constraint) and not condition.equality:
-        for atom, factor in condition.index.terms:
-            if isinstance(atom, Compound) and atom.form == ("min" if factor > 0 else "max"):
-                rest = condition.index - of_atom(atom) * factor
-                return conjunction(convex_parts(at_least(rest + operand * factor, 0)) for operand in atom.indices)
-    return condition
-
-
-def without_division(node: Node) -> Node:
-    """Rewrites `x // 3 >= y` as `x >= 3 * y`."""
-    match node:
-        case Constraint(value, False) if len(value.compounds) == 1 and (atom := value.compounds[0]).form == "//":
-            (dividend, divisor) = atom.indices
-            factor = dict(value.terms)[atom]
-            if abs(factor) == 1 and divisor.constant:
-                rest = (value - of_atom(atom) * factor) * divisor
-                return at_least(rest + dividend, 0) if factor > 0 else at_least(rest + divisor - 1, dividend)
-    return node
-
-
-def bound_pairs(values: Iterable[Index], name: str) -> tuple[list[tuple[int, Index]], list[tuple[int, Index]]]:
-    """Returns the pairs (a, b) of the lower bounds `a * name >= b`, and of the upper bounds `a * name <= b`.
-
-    They follow from the `values` not being negative.
-    """
-    split = [(factor, value - index(name) * factor) for value in values if (factor := value.coefficient(name))]
-    return [(a, -rest) for a, rest in split if a > 0], [(-a, rest) for a, rest in split if a < 0]
-
-
-def variable_bounds(values: Iterable[Index], name: str) -> tuple[list[Index], list[Index]]:
-    """Returns the starts and the stops of a variable that follow from some indices not being negative."""
-    lower, upper = bound_pairs(values, name)
-    return [ceil_div(low, a) for a, low in lower], [high // b + 1 for b, high in upper]
-
-
-def loosened(condition: Expr, over: Ranges, context: Ranges) -> Expr:
-    """Eliminates the variables of `over` from a condition. The result holds if it does for some of their values."""
-    if condition.variables.isdisjoint(over):
-        return condition
-    if isinstance(condition, Constraint):
-        sides = [condition.index, -condition.index] if condition.equality else [condition.index]
-        tops = (extreme(side, over, context, True) for side in sides)
-        return conjunction(at_least(top, 0) for top in tops if top is not None)
-    return TRUE
+    return box, unproven(in_range(index(axis.name), axis.start, axis.stop), ranges)
 
 
 def own_iterators(axes: Iterable[Axis]) -> tuple[Iterator, ...]:

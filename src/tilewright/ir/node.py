@@ -4,15 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Self, TypeVar, cast
 
-from tilewright.ir.caching import lazy_property, memoized
-from tilewright.ir.caching import remembered as remembered
-from tilewright.ir.records import Immutable
-from tilewright.ir.records import record as record
+from tilewright.ir.interning import Immutable
+from tilewright.ir.memoization import lazy_property, memoized, remembered
 
 T = TypeVar("T")
 N = TypeVar("N", bound="Node")
 
-Record = Immutable
 _EMPTY: frozenset[Any] = frozenset()
 _FEW = 8
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
 
+from tilewright.ir.arguments import scalar_type
 from tilewright.ir.bounds import Ranges, size_ranges
 from tilewright.ir.buffer import GLOBAL, Buffer, Layout, coordinate
-from tilewright.ir.calls import scalar_type
 from tilewright.ir.expr import Junction, Op, constant_value
+from tilewright.ir.expr_printer import INFIX, expr_text, failure_text, index_text, python_text, tuple_text, value_text
 from tilewright.ir.footprint import Region, signature
 from tilewright.ir.index import ZERO, Expr, Index
-from tilewright.ir.notation import INFIX, expr_text, failure_text, index_text, python_text, tuple_text, value_text
 from tilewright.ir.program import (
     ArrayParameter,
     FixedParameter,

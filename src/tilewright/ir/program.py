@@ -6,10 +6,11 @@ from functools import singledispatch
 from typing import Literal
 
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.caching import lazy_property
 from tilewright.ir.expr import Failure
 from tilewright.ir.index import Expr
-from tilewright.ir.node import Node, Record, record
+from tilewright.ir.interning import Immutable, immutable
+from tilewright.ir.memoization import lazy_property
+from tilewright.ir.node import Node
 from tilewright.ir.stmt_base import Body, Origin, temporaries_of
 
 MAX_SIZE = 1 << 47
@@ -18,8 +19,8 @@ MAX_SIZE = 1 << 47
 REQUIRED = object()
 
 
-@record
-class Parameter(Record):
+@immutable
+class Parameter(Immutable):
     """A parameter of the function that a program stands for."""
 
     name: str
@@ -27,14 +28,14 @@ class Parameter(Record):
     """Used when a call leaves the argument out; captured arrays are trailing parameters with one."""
 
 
-@record
+@immutable
 class ArrayParameter(Parameter):
     """An array argument. One that repeats an earlier argument has that parameter's buffer."""
 
     buffer: Buffer
 
 
-@record
+@immutable
 class ScalarParameter(Parameter):
     """A number that may differ from call to call, read from a buffer without axes."""
 
@@ -45,7 +46,7 @@ class ScalarParameter(Parameter):
     """For a Python int that the program checks against these. A call with another value needs another program."""
 
 
-@record
+@immutable
 class FixedParameter(Parameter):
     """An argument whose value is compiled in: a number, None, a string, a dtype or a tuple of these."""
 
@@ -55,20 +56,20 @@ class FixedParameter(Parameter):
         return self.name, repr(self.value)
 
 
-@record
+@immutable
 class SizeParameter(Parameter):
     """A Python integer that gives the symbolic size of the same name."""
 
 
-@record
-class Size(Record):
+@immutable
+class Size(Immutable):
     """A symbolic size, from 0 to `MAX_SIZE`. A call takes it from a shape, a stride or a `SizeParameter`."""
 
     name: str
     hint: int
 
 
-@record
+@immutable
 class Requirement(Node):
     """A condition on the sizes that is checked before anything is written, and assumed afterwards."""
 
@@ -76,8 +77,8 @@ class Requirement(Node):
     failure: Failure
 
 
-@record
-class Result(Record):
+@immutable
+class Result(Immutable):
     """A returned array, or the NumPy or Python scalar in a buffer without axes.
 
     The caller allocates its buffer, dense and uninitialized, unless that is a parameter's.
@@ -103,7 +104,7 @@ class Result(Record):
         return tuple(each.buffer for each in results if isinstance(each, Result) and each.form == "array")
 
 
-@record
+@immutable
 class Program(Node):
     """A function over arrays, as a tree of loops and blocks. `print` shows it in the block dialect."""
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.caching import remembered
 from tilewright.ir.dtypes import is_float, limits
 from tilewright.ir.expr import Load, Op, Select, const
 from tilewright.ir.index import Expr, has_data
+from tilewright.ir.memoization import remembered
 from tilewright.ir.node import N, splice
 from tilewright.ir.stmt import Block, Store, map_bodies
 

@@ -16,8 +16,8 @@ from tilewright.ir.accesses import (
     program_context,
 )
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.caching import lazy_property
-from tilewright.ir.node import Node, remembered
+from tilewright.ir.memoization import lazy_property, remembered
+from tilewright.ir.node import Node
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, bodies, temporaries_of, touched_by, with_body
 

@@ -6,19 +6,19 @@ from dataclasses import field, replace
 from typing import Any, Literal, cast
 
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.caching import lazy_property, remembered
 from tilewright.ir.expr import Failure, Load
 from tilewright.ir.index import Expr, Index
+from tilewright.ir.interning import Interned, immutable
 from tilewright.ir.intrinsic import Intrinsic
+from tilewright.ir.memoization import lazy_property, remembered
 from tilewright.ir.node import N, Node, union
-from tilewright.ir.records import Interned, record
 from tilewright.ir.stmt_base import Body as Body
 from tilewright.ir.stmt_base import Origin as Origin
 from tilewright.ir.stmt_base import Stmt as Stmt
 from tilewright.ir.stmt_base import temporaries_of as temporaries_of
 
 
-@record
+@immutable
 class Store(Stmt):
     """An assignment to one element of a buffer."""
 
@@ -36,7 +36,7 @@ class Store(Stmt):
         return Load(self.buffer, self.indices)
 
 
-@record
+@immutable
 class Axis(Interned, Node):
     """A loop variable that counts from `start` up to, but not including, `stop`."""
 
@@ -54,7 +54,7 @@ LoopKind = Literal["serial", "parallel", "vector", "unrolled", "thread", "guarde
 """A `guarded` loop is a serial one inside which lowering leaves all bounds as they are."""
 
 
-@record
+@immutable
 class Loop(Stmt):
     """A loop over the product of its axes, the last one fastest. Only a fused loop has several.
 
@@ -89,7 +89,7 @@ class Loop(Stmt):
 IteratorKind = Literal["spatial", "reduce", "ordered"]
 
 
-@record
+@immutable
 class Iterator(Interned, Node):
     """A block's own variable, with its range and its value in terms of the enclosing loops.
 
@@ -117,7 +117,7 @@ class Iterator(Interned, Node):
         return self.stop - self.start
 
 
-@record
+@immutable
 class Block(Stmt):
     """A computation behind a signature, as in TensorIR: its body sees its iterators and the sizes, but no outer loop.
 
@@ -153,7 +153,7 @@ class Block(Stmt):
         return inside | variables_of((*self.iterators, *self.predicate))
 
 
-@record
+@immutable
 class If(Stmt):
     """A branch on a run-time condition: data-dependent control flow, or two versions of a subtree."""
 
@@ -162,7 +162,7 @@ class If(Stmt):
     otherwise: Body = ()
 
 
-@record
+@immutable
 class While(Stmt):
     """A loop that runs for as long as a run-time condition holds."""
 
@@ -170,14 +170,14 @@ class While(Stmt):
     body: Body
 
 
-@record
+@immutable
 class Leave(Stmt):
     """A jump to the end of an enclosing block: `break`, `continue` or an early `return`."""
 
     block: str
 
 
-@record
+@immutable
 class Fail(Stmt):
     """A statement that stops the kernel with an error."""
 
@@ -239,7 +239,7 @@ def jump_targets(root: Node) -> frozenset[str]:
     return inner - {root.name} if inner and isinstance(root, Block) else inner
 
 
-def escapes(*roots: Stmt) -> bool:
+def jumps_out(*roots: Stmt) -> bool:
     """Tells whether control can jump from inside some statements to somewhere outside them."""
     return any(map(jump_targets, roots))
 

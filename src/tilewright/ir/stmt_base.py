@@ -6,12 +6,12 @@ A block may name an intrinsic, whose meaning is a program. So `program.py` build
 from dataclasses import field
 
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.caching import remembered
+from tilewright.ir.interning import Interned, immutable
+from tilewright.ir.memoization import remembered
 from tilewright.ir.node import Node
-from tilewright.ir.records import Interned, record
 
 
-@record
+@immutable
 class Origin(Interned):
     """A line of the user's source."""
 
@@ -23,7 +23,7 @@ class Origin(Interned):
         return f"{self.file}:{self.line}"
 
 
-@record
+@immutable
 class Stmt(Node):
     """A statement. Its `origin` is for messages, and does not count in comparisons."""
 

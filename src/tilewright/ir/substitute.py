@@ -1,12 +1,11 @@
 """Replaces variables, expressions and buffers throughout a subtree."""
 
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 from tilewright.ir.buffer import Buffer, Layout, addresses, coordinate
-from tilewright.ir.caching import memoized
 from tilewright.ir.expr import (
     Constraint,
     Junction,
@@ -22,10 +21,11 @@ from tilewright.ir.expr import (
     select,
 )
 from tilewright.ir.index import Expr, Index, of_atom
-from tilewright.ir.node import N, Node, remembered
+from tilewright.ir.interning import Interned
+from tilewright.ir.memoization import memoized
+from tilewright.ir.node import N, Node
 from tilewright.ir.program import Program
-from tilewright.ir.records import Interned
-from tilewright.ir.stmt import Block, Loop, Store, bodies, read_by, temporaries_of, touched_by
+from tilewright.ir.stmt import Block, Loop, Store, read_by, temporaries_of, touched_by
 
 
 def fold(node: Node) -> Node:
@@ -68,7 +68,7 @@ def _substitute_interned(node: Node, *items: Any) -> Node:
     return fold(node.map(visit))
 
 
-def redirect(root: N, name: str, change: Callable[[tuple[Index, ...]], Load]) -> N:
+def replace_accesses(root: N, name: str, change: Callable[[tuple[Index, ...]], Load]) -> N:
     """Sends every load from and store to the named buffer to the element that `change` gives for its indices."""
 
     def visit(node: Node) -> Node:
@@ -95,7 +95,7 @@ def replace_loads(root: N, name: str, change: Callable[[Load], Expr]) -> N:
     return cast(N, visit(root))
 
 
-def exchange(root: N, old: Expr, new: Expr) -> N:
+def replace_expr(root: N, old: Expr, new: Expr) -> N:
     """Replaces every occurrence of a value expression."""
 
     def visit(node: Any) -> Any:
@@ -112,67 +112,17 @@ def redeclare(root: N, buffer: Buffer) -> N:
             return replace(node, temporaries=tuple(buffer if b.name == buffer.name else b for b in node.temporaries))
         return node.map(visit) if any(old.name == buffer.name for old in temporaries_of(node)) else node
 
-    return cast(N, visit(redirect(root, buffer.name, lambda indices: Load(buffer, indices))))
+    return cast(N, visit(replace_accesses(root, buffer.name, lambda indices: Load(buffer, indices))))
 
 
 def transposed(program: Program, name: str, order: Sequence[int]) -> Program:
     """Puts the axes of a dense buffer in another order, throughout a program."""
     new = replace(old := program.buffers[name], shape=tuple(old.shape[axis] for axis in order))
-    return redeclare(redirect(program, name, lambda at: Load(new, tuple(at[axis] for axis in order))), new)
+    return redeclare(replace_accesses(program, name, lambda at: Load(new, tuple(at[axis] for axis in order))), new)
 
 
-def behind(count: int, layout: Layout, rank: int) -> Layout:
+def with_leading_axes(count: int, layout: Layout, rank: int) -> Layout:
     """Extends a layout of `rank` axes to a buffer in which `count` plain axes come before them."""
     moved = {str(coordinate(axis).name): coordinate(axis + count) for axis in range(rank)}
     indices = (*map(coordinate, range(count)), *(substitute(value, moved) for value in layout.indices))
     return Layout(indices, addresses(count) + layout.roles)
-
-
-class Namespace:
-    """A source of names that are not taken: the stem itself, or else the stem with the lowest free number."""
-
-    def __init__(self, taken: Iterable[str] = (), reserved: Container[str] = ()) -> None:
-        """Starts from the names in use. The `reserved` ones count too, but are not copied, so there may be many."""
-        self.taken = set(taken)
-        self._reserved = reserved
-        self._numbers: dict[str, int] = {}
-        """Where the last search for each stem ended."""
-
-    def new(self, stem: str) -> str:
-        """Takes a new name that starts with a stem."""
-        number = self._numbers.get(stem, 0)
-        while (name := f"{stem}_{number}" if number else stem) in self.taken or name in self._reserved:
-            number += 1
-        self._numbers[stem] = number
-        self.taken.add(name)
-        return name
-
-
-@remembered
-def defined_names(root: Node) -> tuple[frozenset[str], frozenset[str]]:
-    """Returns the names of the loop variables and iterators under a node, and those of the blocks."""
-    inner = [defined_names(node) for body in bodies(root) for node in body]
-    variables = root.names if isinstance(root, Loop) else root.bindings if isinstance(root, Block) else ()
-    blocks = [root.name] if isinstance(root, Block) else []
-    return frozenset(variables).union(*[own for own, _ in inner]), frozenset(blocks).union(*[own for _, own in inner])
-
-
-def taken_names(program: Program) -> tuple[frozenset[str], frozenset[str]]:
-    """Returns the names of a program's variables, buffers, sizes and parameters, and those of its blocks."""
-    variables, blocks = defined_names(program)
-    return variables.union(program.buffers, program.hints, (each.name for each in program.parameters)), blocks
-
-
-class Names:
-    """A source of names that nothing in a program has. Blocks have a namespace of their own."""
-
-    def __init__(self, program: Program) -> None:
-        self._values, self._blocks = map(Namespace, taken_names(program), program.reserved)
-
-    def value(self, stem: str) -> str:
-        """Takes a new name for a variable or a buffer."""
-        return self._values.new(stem)
-
-    def block(self, stem: str) -> str:
-        """Takes a new name for a block."""
-        return self._blocks.new(stem)

@@ -3,8 +3,8 @@
 import math
 from dataclasses import dataclass
 
+from tilewright.ir.arguments import dense_strides
 from tilewright.ir.buffer import REGISTER, Buffer
-from tilewright.ir.calls import dense_strides
 from tilewright.ir.dtypes import BOOL, DType
 from tilewright.ir.expr import FALSE, TRUE, Load, Op, Select, conjunction, const, in_range, negation
 from tilewright.ir.index import (
@@ -13,6 +13,7 @@ from tilewright.ir.index import (
     greatest,
     index,
 )
+from tilewright.ir.names import Names
 from tilewright.ir.stmt import (
     Axis,
     Block,
@@ -24,7 +25,6 @@ from tilewright.ir.stmt import (
     Store,
     map_bodies,
 )
-from tilewright.ir.substitute import Names
 from tilewright.lower.flatten import when
 
 

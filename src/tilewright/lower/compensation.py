@@ -26,7 +26,7 @@ from tilewright.ir.index import (
     Expr,
     Index,
     ceil_div,
-    datum,
+    data_index,
     evaluate,
     greatest,
     has_data,
@@ -34,6 +34,7 @@ from tilewright.ir.index import (
     least,
     product,
 )
+from tilewright.ir.names import Names
 from tilewright.ir.nests import bounding_axis, has_data_bounds
 from tilewright.ir.node import splice
 from tilewright.ir.program import Program
@@ -55,7 +56,7 @@ from tilewright.ir.stmt import (
     statements,
     temporaries_of,
 )
-from tilewright.ir.substitute import Names, substitute
+from tilewright.ir.substitute import substitute
 from tilewright.lower.carries import Carry, Sum, assign, new_scalar
 from tilewright.lower.flatten import when
 from tilewright.lower.sums import watched_iterations
@@ -210,8 +211,8 @@ class _Compensation:
             count = new_scalar(self.names, "iteration", INT64)
             temporaries.append(count.buffer)
             before.append(assign(count, index(-1)))
-            first.append(assign(count, datum(count) + 1))
-            position = datum(count)
+            first.append(assign(count, data_index(count) + 1))
+            position = data_index(count)
         else:
             start = loop.axes[0].start
             position = greatest(index(loop.name), 0) if has_data(start) else index(loop.name) - start

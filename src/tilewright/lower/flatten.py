@@ -6,22 +6,24 @@ from tilewright.analysis.matching import Match, coordinates_at, match
 from tilewright.analysis.messages import message
 from tilewright.errors import Error
 from tilewright.ir.bounds import ranges_of
+from tilewright.ir.conditions import project_out, unproven
 from tilewright.ir.expr import FALSE, TRUE, Load, conjunction, negation
+from tilewright.ir.expr_printer import expr_text
 from tilewright.ir.index import ZERO, Expr, index
 from tilewright.ir.inits import separate_inits
+from tilewright.ir.interning import immutable
 from tilewright.ir.intrinsic import STEP, Intrinsic
-from tilewright.ir.nests import loosened, undecided
-from tilewright.ir.node import N, find, record, splice
-from tilewright.ir.notation import expr_text
+from tilewright.ir.names import Names
+from tilewright.ir.node import N, find, splice
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, Body, If, Leave, Loop, Stmt, map_bodies, statements, written_by
-from tilewright.ir.substitute import Names, substitute
+from tilewright.ir.substitute import substitute
 from tilewright.targets.base import Target
 from tilewright.targets.gpu import THREAD_LEVEL
 from tilewright.targets.intrinsics.catalog import lacking
 
 
-@record
+@immutable
 class IntrinsicCall(Stmt):
     """An intrinsic's code, with the element that each of its placeholders stands for."""
 
@@ -102,8 +104,8 @@ def _called(block: Block, loops: Body, strict: bool) -> Body:
     inner, outer = ranges_of(found.nest.axes), ranges_of(block.iterators)
     whole = conjunction(c for c in found.nest.conditions if c.variables.isdisjoint(inner))
     edges = [*found.nest.assumed, *(c for c in found.nest.conditions if not c.variables.isdisjoint(inner))]
-    full = conjunction(negation(loosened(negation(condition), inner, outer)) for condition in edges)
-    if intrinsic.scope == "warp" and (partial := undecided([full], outer)):
+    full = conjunction(negation(project_out(negation(condition), inner, outer)) for condition in edges)
+    if intrinsic.scope == "warp" and (partial := unproven([full], outer)):
         problem = f"Its tile is full only if {' and '.join(map(expr_text, partial))}. Try s.pad."
         raise Error(message(f"a warp cannot run a part of block {block.name}", block.origin, problem))
     return when(

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tilewright.ir.expr import Load, Op
-from tilewright.ir.node import find, record
+from tilewright.ir.interning import immutable
+from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import term_of
 from tilewright.ir.stmt import Block, Loop, Stmt, Store, While, map_bodies
@@ -15,7 +16,7 @@ from tilewright.lower.flatten import IntrinsicCall
 from tilewright.lower.sums import is_apart, other_accesses, split_operands
 
 
-@record
+@immutable
 class FusedProduct(Op):
     """A `mul` that need not be rounded before the `add` or `sub` that takes it."""
 

@@ -22,12 +22,14 @@ from dataclasses import replace
 
 from tilewright.ir.bounds import Ranges, interval, ranges_of, simplify, size_ranges
 from tilewright.ir.buffer import LOCAL, REGISTER
+from tilewright.ir.conditions import project_out
 from tilewright.ir.expr import FALSE, TRUE, Constraint, Load, conjunction, conjuncts, negation
-from tilewright.ir.nests import axes_of, has_data_bounds, loosened
+from tilewright.ir.names import Names
+from tilewright.ir.nests import axes_of, has_data_bounds
 from tilewright.ir.node import N, contains, find
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, If, Loop, Stmt, Store, map_bodies, read_by, variables_of, written_by
-from tilewright.ir.substitute import Names, redirect
+from tilewright.ir.substitute import replace_accesses
 from tilewright.lower.vectorize.nodes import LikelyIf
 from tilewright.lower.vectorize.obstacles import loop_obstacle
 from tilewright.lower.vectorize.steady import steady_part, with_linear_guards
@@ -73,7 +75,7 @@ def _versions(root: Loop, ranges: Ranges, target: Target, names: Names) -> Stmt 
     row_is_full = steady.covers(vector.axes[0].start, vector.axes[0].stop, inside)
     if not all(isinstance(part, Constraint) for part in conjuncts(row_is_full)):
         return None
-    parts = (negation(loosened(negation(part), over, ranges)) for part in conjuncts(row_is_full))
+    parts = (negation(project_out(negation(part), over, ranges)) for part in conjuncts(row_is_full))
     is_full = simplify(conjunction(parts), ranges)
     if is_full in (TRUE, FALSE):
         return None
@@ -136,7 +138,7 @@ def _through_memory(root: Loop, loops: Sequence[Loop], tile: Load, names: Names)
     body: list[Stmt] = []
     if name in read_by(root) or contains(If, root):
         body.append(copied(copy, tile))
-    body.append(redirect(_rolled(root), name, lambda indices: Load(buffer, indices)))
+    body.append(replace_accesses(_rolled(root), name, lambda indices: Load(buffer, indices)))
     if name in written_by(root):
         body.append(copied(tile, copy))
     return Block(names.block("partial"), (), tuple(body), temporaries=(buffer,))

@@ -1,10 +1,10 @@
 """Lists the lowering passes in order: from a scheduled block program to flat loops and vectors."""
 
 from tilewright.ir.inits import separate_inits
+from tilewright.ir.names import Names
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Loop
-from tilewright.ir.substitute import Names
 from tilewright.lower.compensation import compensate_sums
 from tilewright.lower.flatten import flatten, without_missing_intrinsics
 from tilewright.lower.gpu.barriers import synchronized

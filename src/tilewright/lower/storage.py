@@ -7,9 +7,9 @@ from typing import Any
 
 from tilewright.analysis.proofs import holds
 from tilewright.ir.accesses import Access, accesses, by_buffer, program_context
-from tilewright.ir.bounds import extreme, simplify, size_ranges
+from tilewright.ir.arguments import argument_strides
+from tilewright.ir.bounds import simplify, size_ranges, symbolic_bound
 from tilewright.ir.buffer import Buffer, coordinate
-from tilewright.ir.calls import argument_strides
 from tilewright.ir.expr import Load, can_fail, conjunction, in_range
 from tilewright.ir.footprint import outer_ranges, span
 from tilewright.ir.index import ONE, ZERO, Index, greatest, has_data
@@ -80,7 +80,7 @@ def stored_shape(program: Program, buffer: Buffer) -> Sequence[Index]:
     if not buffer.layout:
         return buffer.shape
     box = {str(coordinate(axis).name): (ZERO, extent - 1) for axis, extent in enumerate(buffer.shape)}
-    tops = [extreme(value, box, size_ranges(program), True) for value in buffer.layout.indices]
+    tops = [symbolic_bound(value, box, size_ranges(program), True) for value in buffer.layout.indices]
     return [(top or ZERO) + 1 for top in tops]
 
 
@@ -89,7 +89,7 @@ def _window(found: Sequence[Access], axis: int, length: Index) -> tuple[Index, I
     if not found:
         return ZERO, ZERO
     values = [(access, stored_indices(access.buffer, access.indices)[axis]) for access in found]
-    if not found[0].shared_axes or any(has_data(value) for _, value in values):
+    if not found[0].private_axes or any(has_data(value) for _, value in values):
         return ZERO, length
     outer = outer_ranges(found[0])
     written = [(value, access.context.ranges) for access, value in values if access.write]

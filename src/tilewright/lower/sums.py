@@ -6,8 +6,9 @@ from tilewright.analysis.proofs import holds
 from tilewright.ir.accesses import Access, Context, contexts, loads, own_accesses
 from tilewright.ir.expr import Load, at_least
 from tilewright.ir.index import index
+from tilewright.ir.memoization import remembered
 from tilewright.ir.nests import has_data_bounds
-from tilewright.ir.node import Node, find, remembered
+from tilewright.ir.node import Node, find
 from tilewright.ir.reductions import addends, term_of
 from tilewright.ir.stmt import Axis, Loop, Stmt, Store, While, statements
 from tilewright.lower.flatten import IntrinsicCall

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 
 from tilewright.ir.bounds import Ranges, ranges_of, simplify, size_ranges
 from tilewright.ir.buffer import REGISTER
+from tilewright.ir.conditions import bound_pairs, convex_parts, unproven, variable_bounds
 from tilewright.ir.expr import FALSE, Constraint, Load, at_least, conjunction, conjuncts, in_range
 from tilewright.ir.index import Expr, Index, greatest, index, least
-from tilewright.ir.nests import bound_pairs, convex_parts, has_data_bounds, undecided, variable_bounds
+from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, Store, map_bodies, read_by
@@ -119,7 +120,7 @@ def _loop(loop: Loop, ranges: Ranges, fixed: frozenset[str]) -> _Guarded:
             axis = _bounded(axis, [[c for c in own if c.variables.isdisjoint(fixed)] for own in limits], ranges)
         axes.insert(0, axis)
     body = when(conjunction(guards), inner.body)
-    possible = [case[:_MAX_IMPLIED] for case in (undecided(case, ranges) for case in cases) if FALSE not in case]
+    possible = [case[:_MAX_IMPLIED] for case in (unproven(case, ranges) for case in cases) if FALSE not in case]
     if not body or not possible:
         return _Guarded(())
     return _Guarded((replace(loop, axes=tuple(axes), body=body),), outside, _few(possible))

@@ -2,32 +2,30 @@
 
 from dataclasses import replace
 
-from tilewright.analysis.coverage import unwritten_read
 from tilewright.analysis.kinds import with_kinds
+from tilewright.analysis.uninitialized import unwritten_read
 from tilewright.errors import Error
 from tilewright.ir.bounds import ranges_of, size_ranges
+from tilewright.ir.conditions import convex_parts, unproven
 from tilewright.ir.expr import conjunction, conjuncts, in_range, is_affine, negation
 from tilewright.ir.index import ZERO, Compound, Expr, Index, index, of_atom
 from tilewright.ir.inits import with_init
-from tilewright.ir.nests import (
-    bounding_axis,
-    convex_parts,
-    has_data_bounds,
-    own_iterators,
-    undecided,
-)
+from tilewright.ir.names import Names
+from tilewright.ir.nests import bounding_axis, has_data_bounds, own_iterators
 from tilewright.ir.node import splice
 from tilewright.ir.program import MAX_SIZE, Program
-from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, escapes, map_bodies
-from tilewright.ir.substitute import Names, substitute
-from tilewright.normalize.branches import decided, structured, with_selects
+from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, jumps_out, map_bodies
+from tilewright.ir.substitute import substitute
+from tilewright.normalize.branches import with_selects, without_constant_tests, without_jumps
 from tilewright.normalize.scalars import without_scalars
 from tilewright.normalize.unroll_short import without_short_loops
 
 
 def normalize(flat: Program) -> Program:
     """Makes each store a block inside box-shaped loops. What depends on data becomes an opaque block."""
-    program = without_scalars(replace(flat, body=with_selects(decided(structured(flat.body), size_ranges(flat)))))
+    program = without_scalars(
+        replace(flat, body=with_selects(without_constant_tests(without_jumps(flat.body), size_ranges(flat))))
+    )
     arrays = {name for name, buffer in program.buffers.items() if buffer.shape} - {b.name for b in program.inputs}
     if problem := unwritten_read(program, arrays):
         raise Error(f"{problem}\nWrite it first, or make the array with np.zeros.")
@@ -75,7 +73,7 @@ class _Blocks:
             if isinstance(node, Loop):
                 if not (boxed := self.box(node, axes)):
                     return node
-                if not escapes(node):
+                if not jumps_out(node):
                     return self.statement(node, axes, domain)
                 return replace(node, body=self.opaque(node.body, (*axes, boxed[0]), conjuncts(*domain, *boxed[1])))
             if isinstance(node, If):
@@ -108,7 +106,7 @@ class _Blocks:
         place = first + index(axis.name)
         body = tuple(substitute(child, {axis.name: place}) for child in node.body)
         bounds = conjuncts(*map(convex_parts, in_range(place, axis.start, axis.stop)))
-        inside = undecided(bounds, {**self.sizes, **ranges_of((*axes, own))})
+        inside = unproven(bounds, {**self.sizes, **ranges_of((*axes, own))})
         return replace(node, axes=(own,), body=(If(conjunction(inside), body, origin=node.origin),) if inside else body)
 
     def box(self, loop: Loop, axes: tuple[Axis, ...]) -> tuple[Axis, tuple[Expr, ...]] | None:

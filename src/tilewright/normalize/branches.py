@@ -16,7 +16,7 @@ _MAX_MOVES = 64
 """Each one nests the rest of a body a level deeper. Further jumps stay jumps."""
 
 
-def structured(body: Body, moves: int = _MAX_MOVES) -> Body:
+def without_jumps(body: Body, moves: int = _MAX_MOVES) -> Body:
     """Replaces jumps by branches where it can.
 
     What follows a branch that jumps away moves into its other side, after which many jumps do nothing.
@@ -34,7 +34,7 @@ def structured(body: Body, moves: int = _MAX_MOVES) -> Body:
             break
 
     def visit(node: Stmt) -> Stmt | Body:
-        node = map_bodies(node, lambda inner: structured(inner, moves))
+        node = map_bodies(node, lambda inner: without_jumps(inner, moves))
         if isinstance(node, Block):
             inner = _without_last_jump(node.body, node.name)
             needed = any(isinstance(s, Leave) and s.block == node.name for s in statements(*inner))
@@ -62,7 +62,7 @@ def _without_last_jump(body: Body, block: str) -> Body:
     return body
 
 
-def decided(body: Body, ranges: Ranges) -> Body:
+def without_constant_tests(body: Body, ranges: Ranges) -> Body:
     """Removes the conditions that always hold, or never do, inside their loops."""
 
     def expression(node: Any) -> Any:
@@ -72,7 +72,7 @@ def decided(body: Body, ranges: Ranges) -> Body:
         if isinstance(node, Store):
             return node.map(expression)
         inside = {**ranges, **ranges_of(node.axes)} if isinstance(node, Loop) and not has_data_bounds(node) else ranges
-        node = map_bodies(node, lambda inner: decided(inner, inside))
+        node = map_bodies(node, lambda inner: without_constant_tests(inner, inside))
         if not isinstance(node, If):
             return node
         condition = expression(node.condition)

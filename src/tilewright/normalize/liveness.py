@@ -4,10 +4,11 @@ from collections.abc import Set
 from dataclasses import replace
 
 from tilewright.ir.expr import Load, can_fail
+from tilewright.ir.names import Names
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Body, If, Loop, Stmt, Store, read_by
-from tilewright.ir.substitute import Names, redirect
+from tilewright.ir.substitute import replace_accesses
 
 
 def with_private_scalars(program: Program, needed: Set[str]) -> Program:
@@ -37,7 +38,7 @@ def with_private_scalars(program: Program, needed: Set[str]) -> Program:
         for buffer in dict.fromkeys(store.buffer for store in find(Store, loop) if not store.indices):
             if buffer.name not in carried and buffer not in own:
                 copy = Load(replace(buffer, name=names.value(buffer.name)), ())
-                loop = redirect(loop, buffer.name, lambda _, copy=copy: copy)  # type: ignore[misc]
+                loop = replace_accesses(loop, buffer.name, lambda _, copy=copy: copy)  # type: ignore[misc]
                 loop = replace(loop, temporaries=(*loop.temporaries, copy.buffer))
         return loop
 

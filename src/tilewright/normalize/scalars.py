@@ -6,9 +6,10 @@ from typing import Any, cast
 
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Cast, Const, Load, Op, Select, can_fail, is_affine
-from tilewright.ir.growth import is_intricate
 from tilewright.ir.index import Expr, Index, has_data
-from tilewright.ir.node import N, Node, find, height, node_count, remembered
+from tilewright.ir.inlining_limits import has_complex_index
+from tilewright.ir.memoization import remembered
+from tilewright.ir.node import N, Node, find, height, node_count
 from tilewright.ir.sections import sections, shared_buffers
 from tilewright.ir.stmt import (
     Body,
@@ -17,15 +18,15 @@ from tilewright.ir.stmt import (
     Store,
     While,
     bodies,
-    escapes,
     header,
+    jumps_out,
     map_bodies,
     read_by,
     statements,
     touched_by,
     written_by,
 )
-from tilewright.ir.substitute import redirect, replace_loads
+from tilewright.ir.substitute import replace_accesses, replace_loads
 from tilewright.limits import MAX_NESTING
 
 _CHEAP = ("add", "sub", "mul", "neg")
@@ -139,7 +140,7 @@ def _cost(value: Expr) -> float:
             return 0
         case Const():
             return 0
-        case Index() if node_count(value) <= _MAX_OPERATORS and not is_intricate(value):
+        case Index() if node_count(value) <= _MAX_OPERATORS and not has_complex_index(value):
             return 0
         case Cast(_, inner):
             return _cost(inner)
@@ -155,10 +156,10 @@ def _accumulated_in_place(run: Body, buffer: Buffer) -> Body | None:
     *writers, last = run
     if not isinstance(last, Store) or not last.indices or last.buffer.dtype != buffer.dtype or not writers:
         return None
-    if last.buffer.name in touched_by(*writers, last.value) or any(map(has_data, last.indices)) or escapes(*run):
+    if last.buffer.name in touched_by(*writers, last.value) or any(map(has_data, last.indices)) or jumps_out(*run):
         return None
     stores = [node for node in statements(*writers) if isinstance(node, Store)]
     if any(store.buffer != buffer for store in stores) or not any(isinstance(node, Loop) for node in writers):
         return None
-    moved = tuple(redirect(node, buffer.name, lambda _: last.target) for node in run)
+    moved = tuple(replace_accesses(node, buffer.name, lambda _: last.target) for node in run)
     return moved[:-1] if last.value == Load(buffer, ()) else moved

@@ -5,11 +5,12 @@ from typing import Any
 
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load
+from tilewright.ir.names import Names
 from tilewright.ir.nests import renamed_copy
 from tilewright.ir.node import find, rewrite, splice
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, Body, Loop, Stmt, Store, While, map_bodies, statements
-from tilewright.ir.substitute import Names, redirect, substitute
+from tilewright.ir.substitute import replace_accesses, substitute
 
 _SHORT = 4
 _LONG = 32
@@ -59,6 +60,6 @@ def _in_scalars(loop: Loop, names: Names) -> Loop:
         if all(value.constant is not None for place in places for value in place):
             own = {place: Load(Buffer(names.value(buffer.name), buffer.dtype, ()), ()) for place in places}
             others = (other for other in loop.temporaries if other != buffer)
-            loop = redirect(loop, buffer.name, own.__getitem__)
+            loop = replace_accesses(loop, buffer.name, own.__getitem__)
             loop = replace(loop, temporaries=(*others, *(element.buffer for element in own.values())))
     return loop

@@ -101,7 +101,7 @@ class _Problem:
     def _access(self, access: Access, context: Context, own: Sequence[str]) -> str:
         inner = access.context.names[len(context.axes) :]
         self._enter(context, [*own, *inner])
-        private = [index(axis.name) for axis in access.shared_axes[self.outer :]]
+        private = [index(axis.name) for axis in access.private_axes[self.outer :]]
         subscripts = [*private, *access.indices]
         known = [f"e{n} = {self._index(value)}" for n, value in enumerate(subscripts) if is_affine(value)]
         conditions = " and ".join([*known, self._conditions(access.context.constraints)])

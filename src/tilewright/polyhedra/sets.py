@@ -11,7 +11,6 @@ from functools import reduce
 
 import islpy as isl
 
-from tilewright.ir.caching import memoized
 from tilewright.ir.expr import (
     FALSE,
     TRUE,
@@ -28,6 +27,7 @@ from tilewright.ir.expr import (
     negation,
 )
 from tilewright.ir.index import Atom, Compound, Expr, Index, greatest, has_data, index, of_atom
+from tilewright.ir.memoization import memoized
 from tilewright.ir.stmt import variables_of
 
 _CONTEXT = isl.Context()

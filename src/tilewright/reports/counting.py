@@ -7,10 +7,10 @@ import numpy as np
 
 from tilewright.ir.accesses import Context
 from tilewright.ir.bounds import interval
+from tilewright.ir.conditions import unproven
 from tilewright.ir.evaluator import grid, value_at
 from tilewright.ir.expr import Const, conjunction, conjuncts
 from tilewright.ir.index import Expr, index
-from tilewright.ir.nests import undecided
 from tilewright.ir.substitute import substitute
 
 _AT_ONCE = 1 << 20
@@ -29,7 +29,7 @@ def box_and_conditions(context: Context, hints: Mapping[str, int]) -> tuple[dict
     bounds = {name: interval(index(name), ranges) for name in context.names}
     box = {name: range(int(low), int(high) + 1) for name, (low, high) in bounds.items() if high - low < 1 << 48}
     known = [substitute(c, sizes) for c in context.constraints if c.variables.issubset((*box, *sizes))]
-    return box, list(undecided(known, {name: (index(r.start), index(r.stop - 1)) for name, r in box.items()}))
+    return box, list(unproven(known, {name: (index(r.start), index(r.stop - 1)) for name, r in box.items()}))
 
 
 def _count(box: Mapping[str, range], conditions: Sequence[Expr]) -> int:

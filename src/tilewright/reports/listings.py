@@ -7,7 +7,7 @@ from textwrap import dedent
 
 import numpy as np
 
-from tilewright.ir.calls import PYTHON_TYPES
+from tilewright.ir.arguments import PYTHON_TYPES
 from tilewright.ir.index import evaluate
 from tilewright.ir.program import ArrayParameter, FixedParameter, Parameter, Program, ScalarParameter
 from tilewright.schedule.trace import Trace

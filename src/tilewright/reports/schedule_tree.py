@@ -10,8 +10,8 @@ from tilewright.analysis.matching import coordinate_name
 from tilewright.analysis.transfers import Transfer
 from tilewright.ir.buffer import coordinate
 from tilewright.ir.expr import TRUE
+from tilewright.ir.expr_printer import expr_text, index_text
 from tilewright.ir.nests import perfect_nest
-from tilewright.ir.notation import expr_text, index_text
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites, top_sites
 from tilewright.ir.stmt import Block, If, Loop, Stmt, statements

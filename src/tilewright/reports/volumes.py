@@ -61,10 +61,10 @@ class _Region:
             seen = sample(access.context, self.hints, _SAMPLES, self._held)
             if not seen.instances:
                 continue
-            is_private = len(access.shared_axes) > len(self.context.axes)
+            is_private = len(access.private_axes) > len(self.context.axes)
             if is_private:
                 one_copy = seen.typical()
-                held = {axis.name: one_copy[axis.name] for axis in access.shared_axes if axis.name in one_copy}
+                held = {axis.name: one_copy[axis.name] for axis in access.private_axes if axis.name in one_copy}
                 seen = sample(access.context, self.hints, _SAMPLES, held)
             size = min(box.bytes(seen.trip_counts(access.context), LINE_BYTES), round(seen.instances) * LINE_BYTES)
             whole = math.prod(box.lengths) * box.buffer.dtype.itemsize

@@ -4,7 +4,7 @@ from typing import Any, Self, final
 
 from typing_extensions import disjoint_base
 
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.expr import Failure
 from tilewright.runtime.launcher import LauncherCheck, ResultSlot, SizeSource
 

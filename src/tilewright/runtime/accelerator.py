@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.evaluator import value_at
 from tilewright.ir.program import Program
 from tilewright.targets.accelerator import Accelerator

@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.ir.calls import Array, same_view
+from tilewright.ir.arguments import Array, same_view
 from tilewright.ir.program import ArrayParameter, Program
 
 MAX_WORK = 10**7

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ir.calls import same_constant
+from tilewright.ir.arguments import same_constant
 
 
 @dataclass(frozen=True, eq=False)

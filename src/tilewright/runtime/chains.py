@@ -9,7 +9,7 @@ from typing import Protocol
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.ir.calls import Array, address
+from tilewright.ir.arguments import Array, address
 from tilewright.runtime._native import Chain, Library
 from tilewright.runtime.accelerator import AcceleratorKernel
 from tilewright.runtime.cuda.copies import StridedCopy, geometry

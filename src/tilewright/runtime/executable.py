@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tilewright.errors import Error
-from tilewright.ir import calls
+from tilewright.ir.arguments import Array, bind, return_value
 from tilewright.ir.expr import TRUE
 from tilewright.ir.index import Expr
 from tilewright.ir.program import MAX_SIZE, Program
@@ -26,7 +26,7 @@ class CheckedCall(NamedTuple):
     """Holds arguments that a kernel has been found to be compiled for."""
 
     values: dict[str, Any]
-    arrays: dict[str, calls.Array]
+    arrays: dict[str, Array]
     sizes: dict[str, int]
 
 
@@ -36,7 +36,7 @@ class Executable:
     Its `launcher` takes the usual calls. `bind` and `run` take any, and say what is wrong with the bad ones.
     """
 
-    def __init__(self, program: Program, interface: Interface, library: Loaded, frozen: Mapping[str, calls.Array]):
+    def __init__(self, program: Program, interface: Interface, library: Loaded, frozen: Mapping[str, Array]):
         self.program = program
         self.interface = interface
         self.library = library
@@ -61,7 +61,7 @@ class Executable:
         if changed := next((guard for guard in self.interface.guards if not guard.holds()), None):
             raise Error(f"a value that {program.name} captures has changed since this kernel was compiled: {changed}")
         values = self.interface.values(arguments)
-        arrays, sizes = calls.bind(program, [values[parameter.name] for parameter in program.parameters])
+        arrays, sizes = bind(program, [values[parameter.name] for parameter in program.parameters])
         if (largest := max(sizes.values(), default=0)) > MAX_SIZE:
             raise Error(f"{program.name} is called with a size of {largest}, but the limit is {MAX_SIZE}")
         check_aliasing(program, self.written, arrays)
@@ -79,9 +79,7 @@ class Executable:
             arrays[buffer.name] = as_device_array(buffer.name, result)
         sizes = tuple(call.sizes[size.name] for size in program.sizes)
         self.library.run(tuple(arrays[buffer.name] for buffer in program.arguments), sizes)
-        return calls.returned(
-            program, {name: a.owner if isinstance(a, DeviceArray) else a for name, a in arrays.items()}
-        )
+        return return_value(program, {name: a.owner if isinstance(a, DeviceArray) else a for name, a in arrays.items()})
 
 
 class CallableKernel(Dispatcher):

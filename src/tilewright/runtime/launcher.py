@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
+from tilewright.ir.arguments import argument_strides, scalar_type
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.calls import argument_strides, scalar_type
 from tilewright.ir.conditions import slack
 from tilewright.ir.expr import Junction, constant_value
 from tilewright.ir.index import Atom, Expr, Index, index

@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.codegen.pallas.module import PallasModule
 from tilewright.codegen.pallas.values import stored_type
 from tilewright.errors import Error
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.interpreter import Interpreter
 from tilewright.runtime.accelerator import AcceleratorKernel
 from tilewright.targets.accelerator import Accelerator

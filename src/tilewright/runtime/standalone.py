@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.codegen.c.module import Module
 from tilewright.errors import Error
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.runtime.compiler import Compiler, ResourceError
 
 _CPU_SECONDS = 60

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import dtype_named, is_bfloat16
 from tilewright.runtime._native import borrow_threads
 

@@ -9,16 +9,17 @@ from typing import Any
 from tilewright.analysis.dependences import pairs, violation
 from tilewright.analysis.messages import reversal_text
 from tilewright.ir.accesses import Access
-from tilewright.ir.bounds import Ranges, extreme, ranges_of, simplify, size_ranges
-from tilewright.ir.caching import memoized
+from tilewright.ir.bounds import Ranges, ranges_of, simplify, size_ranges, symbolic_bound
+from tilewright.ir.conditions import unproven
 from tilewright.ir.expr import conjuncts, equal, in_range, is_affine
 from tilewright.ir.index import ZERO, Atom, Expr, Index, greatest, index, least
-from tilewright.ir.nests import undecided
+from tilewright.ir.memoization import memoized
+from tilewright.ir.names import Names
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt
-from tilewright.ir.substitute import Names, substitute
-from tilewright.schedule.edits import blocks_in_scope, hoisted, rebase_all
+from tilewright.ir.substitute import substitute
+from tilewright.schedule.edits import bind_all_to_loops, blocks_in_scope, hoist_declaration
 from tilewright.schedule.handles import movable_loop, parse_indices, refusal
 from tilewright.schedule.steps import ScheduleState, primitive
 
@@ -70,7 +71,7 @@ def apply_affine(
         # The old loops that the time does not determine break its ties.
         extended = (*time, *map(index, names))
         ties = [extended[position] for position in _basis(extended, names) if position >= len(time)]
-        node = rebase_all(block.node, block.axes, lambda _: True, deep=False)
+        node = bind_all_to_loops(block.node, block.axes, lambda _: True, deep=False)
         timed[block.node.name] = _Timed(node, own, (*time, *ties))
     depths = {block.node.name: len(block.context.time) for block in blocks}
     level = len(site.context.blocks)
@@ -117,7 +118,7 @@ def _without_temporaries(program: Program, first: str, last: str, action: str) -
         owner = next((site.node for site in loops if site.node.temporaries), None)
         if owner is None:
             return program
-        program = hoisted(program, owner.name, owner.temporaries[0].name, action)
+        program = hoist_declaration(program, owner.name, owner.temporaries[0].name, action)
 
 
 def _vector(block: Site[Block], text: Any, action: str) -> list[Index]:
@@ -211,7 +212,7 @@ class _Builder:
         depth = len(counters)
         if len(items) == 1 and depth == len(items[0].time):
             values, conditions = _inverted(items[0], counters)
-            return (replace(substitute(items[0].block, values), predicate=undecided(conjuncts(*conditions), ranges)),)
+            return (replace(substitute(items[0].block, values), predicate=unproven(conjuncts(*conditions), ranges)),)
         if not any(item.time[depth].terms for item in items):
             groups = groupby(sorted(items, key=lambda item: item.time[depth].offset), lambda item: item.time[depth])
             return tuple(node for value, group in groups for node in self.body(list(group), [*counters, value], ranges))
@@ -224,7 +225,9 @@ class _Builder:
 
     def _bound(self, items: Sequence[_Timed], depth: int, upper: bool) -> Index:
         sizes = size_ranges(self.site.program)
-        ends = [extreme(item.time[depth], ranges_of((*self.site.axes, *item.axes)), sizes, upper) for item in items]
+        ends = [
+            symbolic_bound(item.time[depth], ranges_of((*self.site.axes, *item.axes)), sizes, upper) for item in items
+        ]
         if None in ends:
             raise refusal(self.action, self.site, "There is no box around the times.")
         return simplify((greatest if upper else least)(*filter(None, ends)), sizes)

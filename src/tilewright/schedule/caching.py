@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tilewright.analysis.coverage import first_use, unwritten_read
 from tilewright.analysis.dependences import any_conflict
 from tilewright.analysis.messages import conflict_text
+from tilewright.analysis.uninitialized import uncovered_instance, unwritten_read
 from tilewright.ir.accesses import Access, accesses
-from tilewright.ir.bounds import extreme, ranges_of, size_ranges
+from tilewright.ir.bounds import ranges_of, size_ranges, symbolic_bound
 from tilewright.ir.buffer import GLOBAL, LOCAL, Buffer
+from tilewright.ir.conditions import project_out, unproven
 from tilewright.ir.expr import (
     Constraint,
     Load,
@@ -23,12 +24,13 @@ from tilewright.ir.expr import (
 )
 from tilewright.ir.footprint import Span, footprint
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
-from tilewright.ir.nests import loosened, nest, own_iterators, undecided
+from tilewright.ir.names import Names
+from tilewright.ir.nests import nest, own_iterators
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Block, Iterator, Stmt, Store, escapes, temporaries_of, touched_by, written_by
-from tilewright.ir.substitute import Names, exchange, redirect
+from tilewright.ir.stmt import Axis, Block, Iterator, Stmt, Store, jumps_out, temporaries_of, touched_by, written_by
+from tilewright.ir.substitute import replace_accesses, replace_expr
 from tilewright.schedule.handles import find_block, find_buffer, integer, refusal, region_of
 from tilewright.schedule.steps import ScheduleState, primitive
 from tilewright.schedule.storage import checked_memory
@@ -55,8 +57,8 @@ def _box_copy(
         names.block(name),
         (*own_iterators(region.axes), *own),
         (store(tuple(index(it.name) for it in own)),),
-        undecided([*guards, *needed], {**region.context.ranges, **ranges_of(own)}),
-        undecided(inside, {**region.context.ranges, **ranges_of(axes)}),
+        unproven([*guards, *needed], {**region.context.ranges, **ranges_of(own)}),
+        unproven(inside, {**region.context.ranges, **ranges_of(axes)}),
         copy=True,
         origin=next((inner.node.origin for inner in region.below(Block)), None),
     )
@@ -107,7 +109,7 @@ def cache_read(
     cache = Buffer(names.value(f"{buffer}_{checked_memory(memory)}"), source.dtype, source.shape, memory)
     inner = ranges_of(site.axes[len(region.axes) :])
     conditions = () if site.node.init else site.context.inside(site.node).conditions[len(region.context.conditions) :]
-    guards = [loosened(condition, inner, site.context.ranges) for condition in conditions]
+    guards = [project_out(condition, inner, site.context.ranges) for condition in conditions]
     copy = _box_copy(
         region, spans, names, cache.name, lambda at: Store(cache, at, Load(source, at)), source.shape, guards
     )
@@ -119,7 +121,7 @@ def cache_read(
 
 def _with_loads_from(block: Block, source: Buffer, cache: Buffer) -> Block:
     for load in dict.fromkeys(load for load in find(Load, block) if load.buffer == source):
-        block = exchange(block, load, Load(cache, load.indices))
+        block = replace_expr(block, load, Load(cache, load.indices))
     return block
 
 
@@ -181,7 +183,7 @@ def cache(
         raise refusal(action, site, f"Block {last} does not come after it in the same loop.")
     regions = [start.sibling(position) for position in range(start.position, end.position + 1)]
     nodes = [region.node for region in regions]
-    if buffer not in touched_by(*nodes) or source in temporaries_of(*nodes) or escapes(*nodes):
+    if buffer not in touched_by(*nodes) or source in temporaries_of(*nodes) or jumps_out(*nodes):
         raise refusal(action, site, f"They use no {buffer} that exists outside their loops, or a jump leaves them.")
     return _cached(site, regions, source, memory, action)
 
@@ -204,13 +206,13 @@ def _cached(
 
     writes = [access for access in found if access.write]
     back = move(writes, f"{copy.name}_store", copy, source) if writes else []
-    inner = [redirect(own.node, source.name, lambda indices: Load(copy, indices)) for own in regions]
+    inner = [replace_accesses(own.node, source.name, lambda indices: Load(copy, indices)) for own in regions]
     staged = [
         access for access in accesses([*inner, *back], replace(region.context, certain=True)) if access.buffer == copy
     ]
     certain = [access for access in staged if access.write and access.exact]
     reads = (read for read in staged if not read.write)
-    is_needed = any(not read.exact or first_use(read, certain, {}, depth) is not None for read in reads)
+    is_needed = any(not read.exact or uncovered_instance(read, certain, {}, depth) is not None for read in reads)
     fill = move(found, copy.name, source, copy) if is_needed else []
     program = region.replaced(*fill, *inner, *back, declaring=(copy,), count=len(regions))
     return _finished(program, source, site, action), tuple(block.name for block in find(Block, *fill, *back))
@@ -280,9 +282,9 @@ def cache_padded(
         inside = [at_least(position[axis] * sign + rest, 0) for axis, sign, rest in filter(None, tests)]
         inside += [c for value, extent in zip(position, source.shape, strict=True) for c in in_range(value, 0, extent)]
         ranges = size_ranges(program) | {str(value.name): (ZERO, n - 1) for value, n in zip(at, shape, strict=True)}
-        return Store(cache, at, select(conjunction(undecided(inside, ranges)), Load(source, tuple(position)), filling))
+        return Store(cache, at, select(conjunction(unproven(inside, ranges)), Load(source, tuple(position)), filling))
 
-    reading = exchange(
+    reading = replace_expr(
         node, choice, Load(cache, tuple(load.indices[axis] - low for axis, low in zip(order, lows, strict=True)))
     )
     site = find_block(site.replaced(reading), block)
@@ -296,7 +298,7 @@ def cache_padded(
 def _hull(value: Index, block: Block, program: Program) -> tuple[Index | None, Index | None]:
     over = ranges_of(block.iterators)
     sizes = size_ranges(program)
-    return extreme(value, over, sizes, False), extreme(value, over, sizes, True)
+    return symbolic_bound(value, over, sizes, False), symbolic_bound(value, over, sizes, True)
 
 
 def on_coordinate(condition: Expr, load: Load, program: Program) -> tuple[int, int, Index] | None:

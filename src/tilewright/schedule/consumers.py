@@ -3,20 +3,22 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tilewright.analysis.bindings import instance_problem
 from tilewright.analysis.dependences import pairs, precedes
-from tilewright.analysis.instances import instance_problem
 from tilewright.analysis.kinds import with_kinds
 from tilewright.analysis.messages import conflict_text
 from tilewright.ir.bounds import Ranges, ranges_of, simplify
+from tilewright.ir.conditions import unproven
 from tilewright.ir.expr import Load, equal, in_range
 from tilewright.ir.index import ZERO, Index, has_data, index
-from tilewright.ir.nests import nest, undecided
+from tilewright.ir.names import Names
+from tilewright.ir.nests import nest
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Axis, Block, Loop, Stmt, read_by, variables_of, written_by
-from tilewright.ir.substitute import Names, substitute
-from tilewright.schedule.edits import blocks_in_scope, common_path, isolated, rebased, sunk
+from tilewright.ir.substitute import substitute
+from tilewright.schedule.edits import blocks_in_scope, bound_to_loops, common_path, make_perfect_nest, sink_declaration
 from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal, require_movable
 from tilewright.schedule.producers import compute_inline
 from tilewright.schedule.steps import ScheduleState, primitive
@@ -54,7 +56,7 @@ def reverse_compute_at(program: Program, block: str, loop: str) -> tuple[Program
         raise refusal(action, consumer, f"It is already computed in parts: it {problem}.")
     if any(it.binding.variables & set(root.context.names) and not it.binding.name for it in consumer.node.iterators):
         # Each iterator has to belong either to the shared loops or to the block's own.
-        consumer = find_block(consumer.replaced(with_kinds(rebased(consumer.node, consumer.axes))), block)
+        consumer = find_block(consumer.replaced(with_kinds(bound_to_loops(consumer.node, consumer.axes))), block)
     moved = _following(consumer, producers[-1], site, root, action)
     site = find_loop(old.replaced(), loop)
     program = site.replaced(replace(site.node, body=(*site.node.body, moved)))
@@ -70,7 +72,7 @@ def reverse_compute_at(program: Program, block: str, loop: str) -> tuple[Program
         if overtakes and (conflict := pair.conflict(precedes(first.time, pair.primed_time(second.time)))):
             raise refusal(action, consumer, f"{conflict_text(conflict)}, in that order; it is now the other way round.")
     for name in sorted(written_by(producers[-1].node) & read_by(consumer.node)):
-        program = sunk(program, name, loop) or program
+        program = sink_declaration(program, name, loop) or program
     return program, None
 
 
@@ -86,7 +88,7 @@ def _alone(program: Program, block: str, loop: str, action: str) -> Program:
     for position in range(root.position, own.position + 1):
         require_movable(root.sibling(position), action)
     if isinstance(own.node, Loop):
-        program = isolated(program, lambda changed: find_block(changed, block), own.node.name, action)
+        program = make_perfect_nest(program, lambda changed: find_block(changed, block), own.node.name, action)
     if private := [
         b.name for s in find_block(program, block).path[shared:-1] for b in getattr(s.node, "temporaries", ())
     ]:
@@ -145,7 +147,7 @@ def _following(consumer: Site[Block], producer: Site[Block], site: Site[Loop], r
         conditions += in_range(bindings[iterator.name], start, stop)
     iterators = tuple(replace(iterator, binding=bindings[iterator.name]) for iterator in block.iterators)
     ranges = {**site.context.inside(site.node).ranges, **ranges_of(axes)}
-    return nest(axes, replace(block, iterators=iterators, predicate=undecided(conditions, ranges)))[0]
+    return nest(axes, replace(block, iterators=iterators, predicate=unproven(conditions, ranges)))[0]
 
 
 def _digits(position: Index, element: Index, ranges: Ranges, axes: Sequence[Axis]) -> dict[str, Index]:

@@ -6,22 +6,24 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from tilewright.analysis.coverage import first_use
-from tilewright.analysis.dependences import carried, pairs, violation
+from tilewright.analysis.dependences import carried_dependence, pairs, violation
 from tilewright.analysis.messages import reversal_text
 from tilewright.analysis.proofs import holds
+from tilewright.analysis.uninitialized import uncovered_instance
 from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import Access
 from tilewright.ir.bounds import ranges_of, simplify, size_ranges
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.conditions import convex_parts
 from tilewright.ir.expr import Load, conjuncts, is_affine
 from tilewright.ir.index import ZERO, Index, greatest, index, product
 from tilewright.ir.inits import reducing_variables, separate_inits
-from tilewright.ir.nests import bounding_axis, convex_parts, guarded, own_iterators
+from tilewright.ir.names import Names
+from tilewright.ir.nests import bounding_axis, guarded, own_iterators
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, without_temporary
 from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, map_bodies, temporaries_of, touched_by
-from tilewright.ir.substitute import Names, behind, redirect, substitute
+from tilewright.ir.substitute import replace_accesses, substitute, with_leading_axes
 from tilewright.schedule.handles import find_block, find_loop, refusal, require_movable
 
 
@@ -30,7 +32,7 @@ def substituted(body: Body, values: dict[str, Index]) -> Body:
     return tuple(substitute(node, values) for node in body)
 
 
-def as_box(site: Site[Stmt], axis: Axis, body: Body, action: str) -> tuple[Axis, Body]:
+def rectangular_axis(site: Site[Stmt], axis: Axis, body: Body, action: str) -> tuple[Axis, Body]:
     """Widens an axis at a site until its bounds depend on no loop, and makes its body run only in the old range."""
     box = bounding_axis(axis, ranges_of(site.axes), size_ranges(site.program))
     if box is None:
@@ -38,14 +40,14 @@ def as_box(site: Site[Stmt], axis: Axis, body: Body, action: str) -> tuple[Axis,
     return box[0], guarded(body, box[1])
 
 
-def boxed(program: Program, name: str, action: str) -> Program:
+def make_rectangular(program: Program, name: str, action: str) -> Program:
     """Makes a loop's bounds independent of the loops around it."""
     site = find_loop(program, name)
     if len(site.node.axes) > 1:
         if any(axis.variables.difference(program.hints) for axis in site.node.axes):
             raise refusal(action, site, f"The bounds of the fused loop {name} depend on other loops.")
         return program
-    axis, body = as_box(site, site.node.axes[0], site.node.body, action)
+    axis, body = rectangular_axis(site, site.node.axes[0], site.node.body, action)
     return program if axis == site.node.axes[0] else site.replaced(replace(site.node, axes=(axis,), body=body))
 
 
@@ -54,7 +56,7 @@ def linearized(site: Site[Loop], action: str) -> Loop:
     loop = site.node
     if len(loop.axes) == 1:
         return loop
-    boxed(site.program, loop.name, action)
+    make_rectangular(site.program, loop.name, action)
     ranges = size_ranges(site.program)
     extents = [simplify(greatest(axis.extent, 0), ranges) for axis in loop.axes]
     values = {}
@@ -67,7 +69,7 @@ def linearized(site: Site[Loop], action: str) -> Loop:
     return replace(loop, axes=(Axis(loop.name, ZERO, product(extents)),), body=substituted(loop.body, values))
 
 
-def rebased(block: Block, axes: Sequence[Axis]) -> Block:
+def bound_to_loops(block: Block, axes: Sequence[Axis]) -> Block:
     """Gives a block one iterator for each enclosing axis. Its predicate becomes part of its domain."""
     iterators = own_iterators(axes)
     if not block.predicate and [replace(it, kind="ordered") for it in block.iterators] == list(iterators):
@@ -84,26 +86,26 @@ def rebased(block: Block, axes: Sequence[Axis]) -> Block:
     )
 
 
-def rebase_all(node: Any, axes: Sequence[Axis], test: Callable[[Block], bool], deep: bool) -> Any:
+def bind_all_to_loops(node: Any, axes: Sequence[Axis], test: Callable[[Block], bool], deep: bool) -> Any:
     """Gives the blocks that pass a test one iterator for each enclosing loop."""
     if isinstance(node, Loop):
         axes = [*axes, *node.axes]
     elif isinstance(node, Block) and (node.iterators or axes):
         if not test(node):
             return node
-        node = rebased(node, axes)
+        node = bound_to_loops(node, axes)
         if not deep:
             return node
-    return map_bodies(node, lambda body: tuple(rebase_all(child, axes, test, deep) for child in body))
+    return map_bodies(node, lambda body: tuple(bind_all_to_loops(child, axes, test, deep) for child in body))
 
 
-def rebase(program: Program, name: str) -> Site[Block]:
+def bind_to_loops(program: Program, name: str) -> Site[Block]:
     """Gives the block of this name one iterator for each enclosing loop, and returns its new site."""
     site = find_block(program, name)
-    return find_block(site.replaced(rebased(site.node, site.axes)), name)
+    return find_block(site.replaced(bound_to_loops(site.node, site.axes)), name)
 
 
-def pruned(program: Program, loop: str) -> Program:
+def drop_implied_conditions(program: Program, loop: str) -> Program:
     """Drops the conditions that others imply from the blocks of a loop, which must be bound one to one."""
     for name in [site.node.name for site in blocks_in_scope(find_loop(program, loop)) if not site.node.init]:
         site = find_block(program, name)
@@ -115,14 +117,14 @@ def pruned(program: Program, loop: str) -> Program:
     return program
 
 
-def decomposed(program: Program, blocks: Iterable[str]) -> Program:
+def decompose_inits(program: Program, blocks: Iterable[str]) -> Program:
     """Makes the inits of some blocks blocks of their own."""
     for name in blocks:
         program = separate_inits(program, Names(program), name)
     return program
 
 
-def expanded(site: Site[Loop], buffer: Buffer, axes: Sequence[Axis], action: str) -> tuple[Loop, Buffer]:
+def expand_temporary(site: Site[Loop], buffer: Buffer, axes: Sequence[Axis], action: str) -> tuple[Loop, Buffer]:
     """Removes a temporary's declaration from a loop, and gives it a leading axis for each of `axes`.
 
     This is known as array expansion. It returns the loop and the wider buffer, which is still to be declared.
@@ -130,35 +132,37 @@ def expanded(site: Site[Loop], buffer: Buffer, axes: Sequence[Axis], action: str
     if any(axis.variables.difference(site.program.hints) for axis in axes):
         raise refusal(action, site, f"{buffer.name} would need a copy for each iteration of a loop that is not a box.")
     count = len(axes)
-    layout = buffer.layout and behind(count, buffer.layout, len(buffer.shape))
+    layout = buffer.layout and with_leading_axes(count, buffer.layout, len(buffer.shape))
     alignment = tuple((axis + count, factor, offset) for axis, factor, offset in buffer.alignment)
     wide = replace(buffer, shape=(*(axis.extent for axis in axes), *buffer.shape), layout=layout, alignment=alignment)
-    loop: Loop = rebase_all(site.node, site.axes, lambda block: buffer.name in touched_by(block), deep=True)
+    loop: Loop = bind_all_to_loops(site.node, site.axes, lambda block: buffer.name in touched_by(block), deep=True)
     position = tuple(index(axis.name) - axis.start for axis in axes)
-    loop = redirect(loop, buffer.name, lambda indices: Load(wide, position + indices))
+    loop = replace_accesses(loop, buffer.name, lambda indices: Load(wide, position + indices))
     return replace(loop, temporaries=tuple(other for other in loop.temporaries if other != buffer)), wide
 
 
-def hoisted(program: Program, loop: str, name: str, action: str) -> Program:
+def hoist_declaration(program: Program, loop: str, name: str, action: str) -> Program:
     """Declares a temporary of a loop outside that loop, with room for each iteration's copy.
 
     Iterations that use different elements anyway need no further axis.
     """
-    site = find_loop(boxed(program, loop, action), loop)
+    site = find_loop(make_rectangular(program, loop, action), loop)
     places = [access.indices for access in site.uses({name})]
     apart = {values[0].name for values in zip(*places, strict=True) if len(set(values)) == 1}
-    node, wide = expanded(site, program.buffers[name], [a for a in site.node.axes if a.name not in apart], action)
+    node, wide = expand_temporary(
+        site, program.buffers[name], [a for a in site.node.axes if a.name not in apart], action
+    )
     return site.replaced(node, declaring=(wide,))
 
 
-def declared_in(program: Program, name: str, loop: str) -> Program:
+def move_declaration(program: Program, name: str, loop: str) -> Program:
     """Moves the declaration of a temporary into a loop, without checking that this is legal."""
     buffer = program.buffers[name]
     site = find_loop(without_temporary(program, name), loop)
     return site.replaced(replace(site.node, temporaries=(*site.node.temporaries, buffer)))
 
 
-def sunk(program: Program, name: str, loop: str) -> Program | None:
+def sink_declaration(program: Program, name: str, loop: str) -> Program | None:
     """Moves the declaration of a temporary into a loop, or returns None if a value passes between its iterations."""
     site = find_loop(program, loop)
     buffer = program.buffers[name]
@@ -171,17 +175,18 @@ def sunk(program: Program, name: str, loop: str) -> Program | None:
     if depth is None and any(isinstance(outer.node, Block) and outer.node.iterators for outer in site.path):
         return None
     own = site.uses({name})
-    if carried(own, depth or 0, inside.names[depth or 0 :]):
+    if carried_dependence(own, depth or 0, inside.names[depth or 0 :]):
         certain = [access for access in own if access.write and access.exact]
         reads = (access for access in own if not access.write)
         if any(
-            not all(map(is_affine, r.indices)) or first_use(r, certain, {}, len(inside.axes)) is not None for r in reads
+            not all(map(is_affine, r.indices)) or uncovered_instance(r, certain, {}, len(inside.axes)) is not None
+            for r in reads
         ):
             return None
-    return declared_in(program, name, loop)
+    return move_declaration(program, name, loop)
 
 
-def distributed(
+def distribute(
     program: Program, name: str, parts: Sequence[Sequence[int]], keep: int, action: str
 ) -> tuple[Program, list[str]]:
     """Gives each part of a loop's body, a list of positions, a loop of its own. Part `keep` keeps the name."""
@@ -208,7 +213,7 @@ def distributed(
     users = Counter(used for part in parts for used in touched_by(*body_of(part)))
     for buffer in site.node.temporaries:
         if users[buffer.name] > 1:
-            program = hoisted(program, name, buffer.name, action)
+            program = hoist_declaration(program, name, buffer.name, action)
     site = find_loop(program, name)
     names = Names(program)
     loops = []
@@ -223,7 +228,9 @@ def distributed(
     return site.replaced(*loops), [loop.name for loop in loops]
 
 
-def isolated(program: Program, locate: Callable[[Program], Site[Stmt]], outermost: str, action: str) -> Program:
+def make_perfect_nest(
+    program: Program, locate: Callable[[Program], Site[Stmt]], outermost: str, action: str
+) -> Program:
     """Makes the loops from `outermost` down to a statement a perfect nest, by giving all else loops of its own."""
     while True:
         path = locate(program).scope
@@ -245,7 +252,7 @@ def _set_apart(program: Program, loop: Loop, position: int, action: str) -> Prog
     for parts in [before, own, after], [before + after, own], [own, before + after]:
         filled = [part for part in parts if part]
         try:
-            return distributed(program, loop.name, filled, filled.index(own), action)[0]
+            return distribute(program, loop.name, filled, filled.index(own), action)[0]
         except ScheduleError as error:
             refusals.append(error)
     raise refusals[0]

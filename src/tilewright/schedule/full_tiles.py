@@ -3,13 +3,14 @@
 from dataclasses import replace
 
 from tilewright.ir.bounds import ranges_of
+from tilewright.ir.conditions import project_out
 from tilewright.ir.expr import FALSE, TRUE, conjunction, conjuncts, negation
-from tilewright.ir.nests import guarded, loosened, renamed_copy
+from tilewright.ir.names import Names
+from tilewright.ir.nests import guarded, renamed_copy
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Axis, Loop
-from tilewright.ir.substitute import Names
-from tilewright.schedule.edits import blocks_in_scope, decomposed, pruned, rebase_all
+from tilewright.schedule.edits import bind_all_to_loops, blocks_in_scope, decompose_inits, drop_implied_conditions
 from tilewright.schedule.handles import find_loop, movable_loop, refusal
 from tilewright.schedule.steps import ScheduleState, primitive
 
@@ -32,12 +33,14 @@ def separate(program: Program, loop: str) -> tuple[Program, tuple[str, str]]:
     """
     action = f"separate the full tiles of loop {loop}"
     site = movable_loop(program, loop, action)
-    site = find_loop(decomposed(program, [inner.node.name for inner in blocks_in_scope(site) if inner.node.init]), loop)
+    site = find_loop(
+        decompose_inits(program, [inner.node.name for inner in blocks_in_scope(site) if inner.node.init]), loop
+    )
     inner = ranges_of(find(Axis, site.node))
     known = len(site.context.conditions)
     edges = [c for block in blocks_in_scope(site) for c in block.context.inside(block.node).conditions[known:]]
     cutting = (condition for condition in edges if not condition.variables.isdisjoint(inner))
-    full = conjunction(negation(loosened(negation(condition), inner, site.context.ranges)) for condition in cutting)
+    full = conjunction(negation(project_out(negation(condition), inner, site.context.ranges)) for condition in cutting)
     if full in (TRUE, FALSE):
         raise refusal(action, site, f"{'Every' if full == TRUE else 'No'} tile is known to be full.")
     (copy,) = renamed_copy((site.node,), Names(site.program), "partial")
@@ -46,8 +49,8 @@ def separate(program: Program, loop: str) -> tuple[Program, tuple[str, str]]:
         replace(node, body=guarded(node.body, conjuncts(condition)), part=part)
         for node, condition, part in ((site.node, full, "full tiles"), (copy, negation(full), "partial tiles"))
     ]
-    program = site.replaced(*(rebase_all(part, site.axes, lambda _: True, deep=True) for part in parts))
-    return pruned(program, site.node.name), (site.node.name, copy.name)
+    program = site.replaced(*(bind_all_to_loops(part, site.axes, lambda _: True, deep=True) for part in parts))
+    return drop_implied_conditions(program, site.node.name), (site.node.name, copy.name)
 
 
 def keep_bounds(program: Program, loop: str) -> tuple[Program, None]:

@@ -16,7 +16,7 @@ from tilewright.ir.index import Index, has_data
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, named, sites
-from tilewright.ir.stmt import Block, Loop, Stmt, escapes
+from tilewright.ir.stmt import Block, Loop, Stmt, jumps_out
 
 
 class MalformedStep(ScheduleError):
@@ -86,7 +86,7 @@ def movable_loop(program: Program, name: str, action: str) -> Site[Loop]:
 
 def require_movable(site: Site[Stmt], action: str) -> None:
     """Refuses a statement that a jump leaves, or that lies in loops whose bounds depend on data."""
-    if escapes(site.node):
+    if jumps_out(site.node):
         raise refusal(action, site, "A break, continue or return jumps out of it.")
     if any(isinstance(outer.node, Loop) and has_data_bounds(outer.node) for outer in site.scope):
         raise refusal(action, site, "Its bounds, or those of a loop around it, depend on data.")

@@ -10,11 +10,12 @@ from tilewright.analysis.kinds import with_kinds
 from tilewright.analysis.operands import intrinsic_problem
 from tilewright.analysis.validate import init_problem, loop_problem
 from tilewright.ir.inits import reducing_variables
-from tilewright.ir.node import Node, remembered
+from tilewright.ir.memoization import remembered
+from tilewright.ir.node import Node
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, top_site
 from tilewright.ir.stmt import Block, Body, Loop, Stmt, bodies, header, statements, touched_by, with_body
-from tilewright.schedule.edits import decomposed
+from tilewright.schedule.edits import decompose_inits
 from tilewright.schedule.handles import refusal
 
 R = TypeVar("R")
@@ -43,7 +44,7 @@ def take_step(program: Program, step: Callable[[Program], tuple[Program, R]]) ->
         block = site.node
         if problem := init_problem(site):
             if inits := {node.name for node in statements(program) if isinstance(node, Block) and node.init}:
-                separate = decomposed(program, [block.name] if block.name in inits else sorted(inits))
+                separate = decompose_inits(program, [block.name] if block.name in inits else sorted(inits))
                 return take_step(_with_kinds(separate, _everything(separate)), step)
             raise refusal(f"change block {block.name}", site, f"Afterwards it {problem}.")
         if problem := intrinsic_problem(site):

@@ -5,26 +5,27 @@ from dataclasses import replace
 from functools import partial
 
 from tilewright.ir.bounds import Ranges, ranges_of, simplify, size_ranges
+from tilewright.ir.conditions import unproven
 from tilewright.ir.expr import less
 from tilewright.ir.index import ZERO, Index, ceil_div, greatest, index, least
 from tilewright.ir.inits import reducing_variables
-from tilewright.ir.nests import guarded, renamed_copy, undecided
+from tilewright.ir.names import Names
+from tilewright.ir.nests import guarded, renamed_copy
 from tilewright.ir.node import Node, find, rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Loop
-from tilewright.ir.substitute import Names
 from tilewright.polyhedra.sets import solve
 from tilewright.schedule.edits import (
-    as_box,
+    bind_all_to_loops,
     blocks_in_scope,
-    boxed,
-    decomposed,
-    hoisted,
-    isolated,
+    decompose_inits,
+    drop_implied_conditions,
+    hoist_declaration,
     linearized,
-    pruned,
-    rebase_all,
+    make_perfect_nest,
+    make_rectangular,
+    rectangular_axis,
     substituted,
 )
 from tilewright.schedule.handles import find_block, find_loop, integer, movable_loop, parse_indices, refusal
@@ -37,7 +38,7 @@ def _reductions_over(site: Site[Loop]) -> list[str]:
     return [block.name for block in blocks if block.init and reducing_variables(block).intersection(site.node.names)]
 
 
-def single(program: Program, loop: str, action: str) -> tuple[Site[Loop], Loop]:
+def find_linear_loop(program: Program, loop: str, action: str) -> tuple[Site[Loop], Loop]:
     """Finds a loop, and returns its site and the same loop over one variable.
 
     An init cannot outlive the mixing of its reducing loops with others, so it then becomes a block of its own.
@@ -46,7 +47,7 @@ def single(program: Program, loop: str, action: str) -> tuple[Site[Loop], Loop]:
     if len(site.node.axes) > 1:
         blocks = [inner.node for inner in blocks_in_scope(site) if inner.node.name in _reductions_over(site)]
         mixed = [block.name for block in blocks if not reducing_variables(block).issuperset(site.node.names)]
-        site = find_loop(decomposed(program, mixed), loop)
+        site = find_loop(decompose_inits(program, mixed), loop)
     return site, linearized(site, action)
 
 
@@ -67,7 +68,7 @@ def split(program: Program, loop: str, size: int, *sizes: int) -> tuple[Program,
                     Y[4 * i_outer + i_inner] = X[4 * i_outer + i_inner]  # Y
     """
     action = f"split loop {loop}"
-    site, node = single(program, loop, action)
+    site, node = find_linear_loop(program, loop, action)
     *middle, last = (integer(n, "the size of a split", 1) for n in (size, *sizes))
     names = Names(site.program)
     axis = node.axes[0]
@@ -77,7 +78,7 @@ def split(program: Program, loop: str, size: int, *sizes: int) -> tuple[Program,
         count = greatest(count, 1)  # so that a staged init has an iteration to run in
     axes = Axis(outer, ZERO, count), Axis(inner, ZERO, index(last))
     value = axis.start + index(outer) * last + index(inner)
-    inside = undecided([less(value, axis.stop)], {**site.context.ranges, **ranges_of(axes)})
+    inside = unproven([less(value, axis.stop)], {**site.context.ranges, **ranges_of(axes)})
     body = guarded(substituted(node.body, {axis.name: value}), inside)
     innermost = node.kind in ("vector", "unrolled")
     inner_loop = replace(node, axes=axes[1:], body=body, kind=node.kind if innermost else "serial", thread=None)
@@ -107,10 +108,10 @@ def fuse(program: Program, outer: str, inner: str, *others: str) -> tuple[Progra
     first, second = movable_loop(program, outer, action), movable_loop(program, inner, action)
     if second.parent is None or second.parent.node is not first.node:
         raise refusal(action, second, f"Loop {inner} is not directly inside loop {outer}. Try s.reorder first.")
-    program = isolated(program, lambda changed: find_loop(changed, inner), outer, action)
-    program = boxed(boxed(program, outer, action), inner, action)
+    program = make_perfect_nest(program, lambda changed: find_loop(changed, inner), outer, action)
+    program = make_rectangular(make_rectangular(program, outer, action), inner, action)
     for buffer in find_loop(program, outer).node.temporaries:
-        program = hoisted(program, outer, buffer.name, action)
+        program = hoist_declaration(program, outer, buffer.name, action)
     site = find_loop(program, outer)
     inside = find_loop(program, inner).node
     kind = site.node if site.node.kind != "serial" else inside
@@ -121,7 +122,7 @@ def fuse(program: Program, outer: str, inner: str, *others: str) -> tuple[Progra
 def _offset(site: Site[Loop], node: Loop, amount: Index, action: str) -> Program:
     axis = node.axes[0]
     body = substituted(node.body, {axis.name: index(axis.name) - amount})
-    axis, body = as_box(site, Axis(axis.name, axis.start + amount, axis.stop + amount), body, action)
+    axis, body = rectangular_axis(site, Axis(axis.name, axis.start + amount, axis.stop + amount), body, action)
     return site.replaced(replace(node, axes=(axis,), body=body))
 
 
@@ -137,7 +138,7 @@ def shift(program: Program, loop: str, amount: int) -> tuple[Program, str]:
             Y[i - 2] = X[i - 2]  # Y
     """
     action = f"shift loop {loop}"
-    site, node = single(program, loop, action)
+    site, node = find_linear_loop(program, loop, action)
     return _offset(site, node, index(integer(amount, "the amount of a shift")), action), node.name
 
 
@@ -156,11 +157,11 @@ def skew(program: Program, loop: str, by: str, factor: int = 1) -> tuple[Program
                     A[i, j - i] = A[i - 1, j - i + 1]  # A
     """
     action = f"skew loop {loop}"
-    site, node = single(program, loop, action)
+    site, node = find_linear_loop(program, loop, action)
     if not any(by in outer.names for outer in site.loops):
         find_loop(program, by)
         raise refusal(action, site, f"Loop {by} is not around it.")
-    site = find_loop(decomposed(site.program, _reductions_over(site)), loop)
+    site = find_loop(decompose_inits(site.program, _reductions_over(site)), loop)
     amount = index(by) * integer(factor, "the factor of a skew")
     return _offset(site, linearized(site, action), amount, action), node.name
 
@@ -220,21 +221,25 @@ def peel(program: Program, loop: str, count: int = 1) -> tuple[Program, tuple[st
 def _cut(
     program: Program, loop: str, point: Callable[[Axis], Index], action: str, keep: int
 ) -> tuple[Program, tuple[str, str]]:
-    program = decomposed(program, _reductions_over(movable_loop(program, loop, action)))
-    site, node = single(program, loop, action)
+    program = decompose_inits(program, _reductions_over(movable_loop(program, loop, action)))
+    site, node = find_linear_loop(program, loop, action)
     axis = node.axes[0]
     ranges = site.context.ranges
     parts: list[Loop] = []
     for start, stop in (axis.start, least(axis.stop, point(axis))), (greatest(axis.start, point(axis)), axis.stop):
-        own, body = as_box(site, Axis(axis.name, simplify(start, ranges), simplify(stop, ranges)), node.body, action)
+        own, body = rectangular_axis(
+            site, Axis(axis.name, simplify(start, ranges), simplify(stop, ranges)), node.body, action
+        )
         parts.append(replace(node, axes=(own,), body=body, part="peeled tail" if parts else "peeled head"))
     copy = renamed_copy((parts[1 - keep],), Names(site.program), "head" if keep else "tail")[0]
     assert isinstance(copy, Loop)
     parts[1 - keep] = copy
-    rebased = (rebase_all(part, site.axes, lambda _: True, deep=True) for part in parts)
+    rebased = (bind_all_to_loops(part, site.axes, lambda _: True, deep=True) for part in parts)
     program = site.replaced(*(rewrite(part, partial(_with_simple_indices, size_ranges(program))) for part in rebased))
     names = parts[0].name, parts[1].name
-    return pruned(pruned(_without_idle_blocks(program, names[keep], names[1 - keep]), names[0]), names[1]), names
+    return drop_implied_conditions(
+        drop_implied_conditions(_without_idle_blocks(program, names[keep], names[1 - keep]), names[0]), names[1]
+    ), names
 
 
 def _with_simple_indices(sizes: Ranges, node: Node) -> Node:

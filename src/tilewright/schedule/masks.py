@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.analysis.contractions import masked_term
-from tilewright.analysis.coverage import unwritten_read
 from tilewright.analysis.proofs import holds
+from tilewright.analysis.uninitialized import unwritten_read
 from tilewright.ir.accesses import loads
 from tilewright.ir.bounds import ranges_of
+from tilewright.ir.conditions import convex_parts, project_out, unproven
 from tilewright.ir.dtypes import FLOAT32, is_float
 from tilewright.ir.expr import (
     Cast,
@@ -26,15 +27,16 @@ from tilewright.ir.expr import (
     select,
 )
 from tilewright.ir.index import Expr, has_data, index, product
-from tilewright.ir.nests import convex_parts, has_data_bounds, loosened, own_iterators, undecided
+from tilewright.ir.names import Names
+from tilewright.ir.nests import has_data_bounds, own_iterators
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, escapes, read_by, temporaries_of, written_by
-from tilewright.ir.substitute import Names, substitute
+from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, jumps_out, read_by, temporaries_of, written_by
+from tilewright.ir.substitute import substitute
 from tilewright.schedule.caching import on_coordinate
-from tilewright.schedule.edits import rebase, rebase_all
+from tilewright.schedule.edits import bind_all_to_loops, bind_to_loops
 from tilewright.schedule.handles import find_block, find_buffer, find_loop, integer, refusal, region_of
 from tilewright.schedule.reindexing import reindex
 from tilewright.schedule.steps import ScheduleState, primitive
@@ -60,9 +62,9 @@ def if_convert(program: Program, block: str, one_in: int | None = None, at: str 
     """
     action = f"convert the branch in block {block}"
     region_of(find_block(program, block), at, action)
-    site = rebase(program, block)
+    site = bind_to_loops(program, block)
     branch = site.node.body[0] if len(site.node.body) == 1 else None
-    if not isinstance(branch, If) or site.node.init or can_fail(branch) or escapes(branch):
+    if not isinstance(branch, If) or site.node.init or can_fail(branch) or jumps_out(branch):
         raise refusal(action, site, "It must be just a branch, without run-time checks or jumps.")
     if read_by(branch.condition) & written_by(branch):
         raise refusal(action, site, "The branch writes an array that its condition reads.")
@@ -94,7 +96,9 @@ def if_convert(program: Program, block: str, one_in: int | None = None, at: str 
 
     body: Body = ()
     for side, mask in (branch.then, branch.condition), (branch.otherwise, negation(branch.condition)):
-        body += tuple(converted(rebase_all(inner, site.axes, bool, deep=False), site.axes, mask) for inner in side)
+        body += tuple(
+            converted(bind_all_to_loops(inner, site.axes, bool, deep=False), site.axes, mask) for inner in side
+        )
     program = site.replaced(*body, declaring=node.temporaries)
     for inner in find(Block, *body):
         assert inner.store
@@ -146,7 +150,7 @@ def speculate(program: Program, block: str, at: str | None = None) -> tuple[Prog
     """
     action = f"speculate block {block}"
     region_of(find_block(program, block), at, action)
-    site = rebase(program, block)
+    site = bind_to_loops(program, block)
     region, store = region_of(site, at, action), site.node.store
     picks = result_masks(site, region)
     if not store or not picks or can_fail(store):
@@ -220,7 +224,7 @@ def fill_skipped(
     if not isinstance(within, list | tuple):
         raise refusal(action, site, f"within takes a list of loops, but got {within!r}.")
     points = [axis for loop in within for axis in find_loop(program, loop).node.axes]
-    site = rebase(program, block) if points else site
+    site = bind_to_loops(program, block) if points else site
     node, store = site.node, site.node.store
     reduction = reduction_of(store) if store and not can_fail(store) else None
     masks, term = masked_term(store, program.strict) if store and reduction else ((), None)
@@ -245,8 +249,10 @@ def fill_skipped(
     for n in (0, 1) if is_shared else (position,):
         factors[n] = _filled(factors[n], conjunction(moved), 0 if is_sum else constant_value(reduction.identity))
     ranges, parts = site.context.ranges, conjuncts(*map(convex_parts, node.domain)) if points else node.domain
-    loose = [loosened(part, ranges_of(points), ranges) for part in parts if part in moved and _ties(site, part, points)]
-    domain = (*(part for part in parts if part not in moved), *undecided(loose, ranges))
+    loose = [
+        project_out(part, ranges_of(points), ranges) for part in parts if part in moved and _ties(site, part, points)
+    ]
+    domain = (*(part for part in parts if part not in moved), *unproven(loose, ranges))
     value = _with_term(store, [mask for mask in masks if mask not in moved], Op(term.name, tuple(factors)))
     filled = replace(node, body=(value,), domain=domain)
     _require_inside(find_block(site.replaced(filled), block), [store.target, factors[1 - position], *masks], action)

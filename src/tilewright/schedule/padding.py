@@ -12,6 +12,7 @@ from tilewright.analysis.messages import conflict_text
 from tilewright.analysis.proofs import holds
 from tilewright.ir.accesses import Access, accesses, loads, program_context
 from tilewright.ir.bounds import ranges_of, simplify
+from tilewright.ir.conditions import project_out, unproven, variable_bounds
 from tilewright.ir.dtypes import is_float, limits
 from tilewright.ir.evaluator import value_at
 from tilewright.ir.expr import (
@@ -29,14 +30,13 @@ from tilewright.ir.expr import (
     select,
 )
 from tilewright.ir.index import Expr, Index, greatest, index, least
-from tilewright.ir.nests import loosened, undecided, variable_bounds
 from tilewright.ir.node import find, rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Axis, Block, Store, variables_of, written_by
-from tilewright.ir.substitute import exchange, substitute
-from tilewright.schedule.edits import common_path, decomposed, rebase
+from tilewright.ir.substitute import replace_expr, substitute
+from tilewright.schedule.edits import bind_to_loops, common_path, decompose_inits
 from tilewright.schedule.handles import find_block, find_loop, refusal, require_movable
 from tilewright.schedule.steps import ScheduleState, primitive
 
@@ -62,7 +62,7 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
     """
     action = f"pad block {block}"
     require_movable(find_block(program, block), action)
-    site = rebase(program, block)
+    site = bind_to_loops(program, block)
     names = {name for loop in loops for name in find_loop(program, loop).node.names}
     axes, node, store = [axis for axis in site.axes if axis.name in names], site.node, site.node.store
     if store is None or can_fail(node) or len(axes) < len(names) or any(axis.variables & names for axis in axes):
@@ -78,9 +78,9 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
     if any(term.variables & names & store.target.variables for term in terms):
         raise refusal(action, site, "Spare results need somewhere to go.", _advice(site, store.target))
     if node.init and len(terms) < len(dropped):
-        return pad(decomposed(program, [block]), block, *loops)
+        return pad(decompose_inits(program, [block]), block, *loops)
     clamps, nonempty = _clamps(axes, dropped, site)
-    domain = undecided([*(c for c in node.domain if c not in dropped), *nonempty], site.context.ranges)
+    domain = unproven([*(c for c in node.domain if c not in dropped), *nonempty], site.context.ranges)
     fillers = {load: _filler(site, load) for load in dict.fromkeys(find(Load, store.value))}
     fillings = _fillings(site, store, fillers, terms, action) if terms else {}
     value = store.value
@@ -94,7 +94,7 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
                 raise refusal(
                     action, site, f"{load.buffer.name} is computed inside the loops, but not for spare instances."
                 )
-            value = exchange(value, load, simplify(substitute(load, clamps), site.context.ranges))
+            value = replace_expr(value, load, simplify(substitute(load, clamps), site.context.ranges))
     padded = replace(node, body=(replace(store, value=value),), domain=domain)
     program = site.replaced(padded)
     for load, filler in fillers.items():
@@ -122,7 +122,7 @@ def _is_plain(value: Index) -> bool:
 def _clamps(axes: Sequence[Axis], dropped: Sequence[Expr], site: Site[Block]) -> tuple[dict[str, Index], list[Expr]]:
     """For each loop the nearest value that its own conditions allow, and the conditions for there to be one."""
     over, clamps = ranges_of(axes), {}
-    nonempty = [loosened(condition, over, site.context.ranges) for condition in dropped]
+    nonempty = [project_out(condition, over, site.context.ranges) for condition in dropped]
     for axis in axes:
         own = [c for c in dropped if isinstance(c, Constraint) and c.variables.intersection(over) == {axis.name}]
         starts, stops = variable_bounds([v for c in own for v in [c.index, -c.index][: 1 + c.equality]], axis.name)
@@ -214,7 +214,7 @@ def _extended(filler: Site[Block], padded: Block, names: set[str], filling: Expr
     value = select(inside, store.value, filling)
     own = {*block.bindings, *site.context.sizes}
     over = {name: ranges[name] for name in names}
-    necessary = conjuncts(*padded.domain, *(loosened(condition, over, ranges) for condition in block.domain))
+    necessary = conjuncts(*padded.domain, *(project_out(condition, over, ranges) for condition in block.domain))
     for condition in (c for c in necessary if c not in kept and c.variables <= own):
         if holds(condition, ranges, block.domain) and holds(condition, ranges, padded.domain):
             kept.append(condition)

@@ -6,14 +6,15 @@ from itertools import takewhile
 
 from tilewright.ir.bounds import ranges_of
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.conditions import unproven
 from tilewright.ir.expr import Load, at_least, can_fail, less
 from tilewright.ir.index import Index, index
-from tilewright.ir.nests import guarded, undecided
+from tilewright.ir.nests import guarded
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, Loop, Stmt, read_by, written_by
-from tilewright.ir.substitute import redirect
-from tilewright.schedule.edits import blocks_in_scope, boxed, decomposed, expanded, substituted
+from tilewright.ir.substitute import replace_accesses
+from tilewright.schedule.edits import blocks_in_scope, decompose_inits, expand_temporary, make_rectangular, substituted
 from tilewright.schedule.handles import find_loop, integer, movable_loop, refusal
 from tilewright.schedule.steps import ScheduleState, primitive
 
@@ -42,8 +43,8 @@ def pipeline(program: Program, loop: str, stages: int) -> tuple[Program, None]:
     ahead = integer(stages, "the number of stages", 1) - 1
     if site.node.kind != "serial" or len(site.node.axes) > 1:
         raise refusal(action, site, "It must be a serial loop over one variable.")
-    program = decomposed(program, [inner.node.name for inner in blocks_in_scope(site) if inner.node.init])
-    site = find_loop(boxed(program, loop, action), loop)
+    program = decompose_inits(program, [inner.node.name for inner in blocks_in_scope(site) if inner.node.init])
+    site = find_loop(make_rectangular(program, loop, action), loop)
     node = site.node
     axis = site.node.axes[0]
     own = {buffer.name for buffer in site.node.temporaries}
@@ -54,15 +55,17 @@ def pipeline(program: Program, loop: str, stages: int) -> tuple[Program, None]:
         raise refusal(action, site, problem, "Try s.reindex or s.cache_read at this loop.")
     rings: list[Buffer] = []
     for buffer in (buffer for buffer in site.node.temporaries if buffer.name in written_by(*copies)):
-        node, wide = expanded(find_loop(site.replaced(node, declaring=tuple(rings)), loop), buffer, [axis], action)
+        node, wide = expand_temporary(
+            find_loop(site.replaced(node, declaring=tuple(rings)), loop), buffer, [axis], action
+        )
         rings.append(ring := replace(wide, shape=(index(stages), *wide.shape[1:])))
-        node = redirect(node, buffer.name, partial(_in_ring, ring))
+        node = replace_accesses(node, buffer.name, partial(_in_ring, ring))
     now = index(axis.name)
     whole = replace(axis, stop=axis.stop + ahead)
     late = substituted(node.body[len(copies) :], {axis.name: now - ahead})
     ranges = {**site.context.ranges, **ranges_of([whole])}
-    body = guarded(node.body[: len(copies)], undecided([less(now, axis.stop)], ranges))
-    body += guarded(late, undecided([at_least(now - ahead, axis.start)], ranges))
+    body = guarded(node.body[: len(copies)], unproven([less(now, axis.stop)], ranges))
+    body += guarded(late, unproven([at_least(now - ahead, axis.start)], ranges))
     return site.replaced(replace(node, axes=(whole,), body=body), declaring=tuple(rings)), None
 
 

@@ -5,16 +5,18 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from tilewright.analysis.coverage import first_use, unwritten_read
 from tilewright.analysis.dependences import any_conflict
 from tilewright.analysis.messages import conflict_text, instance_text
+from tilewright.analysis.uninitialized import uncovered_instance, unwritten_read
 from tilewright.ir.accesses import Access, Context, loads
 from tilewright.ir.bounds import ranges_of
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.conditions import unproven
 from tilewright.ir.expr import Load, at_least, can_fail, in_range
 from tilewright.ir.footprint import footprint, span
 from tilewright.ir.index import ZERO, Expr, Index, index
-from tilewright.ir.nests import nest, undecided
+from tilewright.ir.names import Names
+from tilewright.ir.nests import nest
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites, without_temporary
 from tilewright.ir.stmt import (
@@ -30,8 +32,8 @@ from tilewright.ir.stmt import (
     touched_by,
     written_by,
 )
-from tilewright.ir.substitute import Names, exchange, replace_loads, substitute
-from tilewright.schedule.edits import common_path, declared_in, rebased
+from tilewright.ir.substitute import replace_expr, replace_loads, substitute
+from tilewright.schedule.edits import bound_to_loops, common_path, move_declaration
 from tilewright.schedule.handles import find_block, find_loop, refusal, require_movable
 from tilewright.schedule.steps import ScheduleState, primitive
 
@@ -119,7 +121,7 @@ def _check_values(producer: _Producer, action: str) -> None:
         raise refusal(action, site, f"Each index of {target.name} must be one of its iterators, plus a constant.")
     writes = [access for access in site.accesses if access.write]
     for read in producer.later({target.name}) if producer.depth else ():
-        if (point := first_use(read, writes, {}, producer.depth)) is not None:
+        if (point := uncovered_instance(read, writes, {}, producer.depth)) is not None:
             instance = instance_text(read.context, point)
             raise refusal(
                 action, site, f"At {instance}, {target.name} is read from another iteration of the outer loops."
@@ -209,11 +211,11 @@ def compute_at(program: Program, block: str, loop: str) -> tuple[Program, None]:
             bindings[iterator.name] = index(axes[-1].name)
     ranges = {**outer, **ranges_of(axes)}
     iterators = tuple(replace(iterator, binding=bindings[iterator.name]) for iterator in node.iterators)
-    moved = replace(node, iterators=iterators, predicate=undecided(conditions, ranges))
+    moved = replace(node, iterators=iterators, predicate=unproven(conditions, ranges))
     first = next(
         child for child in find_loop(producer.site.removed(), loop).children() if target.name in touched_by(child.node)
     )
-    program = declared_in(first.replaced(*nest(axes, moved), first.node), target.name, loop)
+    program = move_declaration(first.replaced(*nest(axes, moved), first.node), target.name, loop)
     _check_inputs(program, producer, action)
     return program, None
 
@@ -266,7 +268,7 @@ def compute_inline(program: Program, block: str, named: bool = False) -> tuple[P
             return node
         if isinstance(node, Block) and node.iterators:
             if any(node.bindings.get(name) != index(name) for name in outer):
-                node = rebased(node, axes)
+                node = bound_to_loops(node, axes)
             axes = [Axis(it.name, it.start, it.stop) for it in node.iterators]
         inner = [*axes, *node.axes] if isinstance(node, Loop) else axes
         return map_bodies(node, lambda body: tuple(visit(child, inner) for child in body))
@@ -311,7 +313,7 @@ def _through_variables(node: Stmt, producer: Store, names: Names, setters: list[
                             origin=producer.origin,
                         )
                     )
-                store = exchange(store, load, Load(variables[key], ()))
+                store = replace_expr(store, load, Load(variables[key], ()))
             child = replace(child, body=(store,))
         body.append(child)
     return replace(node, body=tuple(body), temporaries=(*node.temporaries, *variables.values()))

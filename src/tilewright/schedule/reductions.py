@@ -7,14 +7,21 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load, Op, can_fail
 from tilewright.ir.index import index
 from tilewright.ir.inits import from_anchor, reducing_variables, with_init
+from tilewright.ir.names import Names
 from tilewright.ir.nests import axes_of, has_data_bounds, nest, perfect_nest
 from tilewright.ir.node import find, rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import keeps_order, reduction_of
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Loop, Store, read_by, touched_by, written_by
-from tilewright.ir.substitute import Names
-from tilewright.schedule.edits import blocks_in_scope, boxed, decomposed, isolated, rebase, rebase_all
+from tilewright.schedule.edits import (
+    bind_all_to_loops,
+    bind_to_loops,
+    blocks_in_scope,
+    decompose_inits,
+    make_perfect_nest,
+    make_rectangular,
+)
 from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal, require_movable
 from tilewright.schedule.steps import ScheduleState, primitive
 
@@ -44,10 +51,10 @@ def decompose_reduction(program: Program, block: str, loop: str | None = None) -
         raise refusal(action, site, f"The init must run before the reduction. It can go before: {', '.join(outside)}.")
     known = {other.node.name for other in sites(program, Block)}
     anchor = from_anchor(site.node, site.loops)[:1]
-    program = decomposed(program, [block])
+    program = decompose_inits(program, [block])
     if loop is not None:
         inner = (lambda p: find_loop(p, anchor[0].name)) if anchor else (lambda p: find_block(p, block))
-        program = isolated(program, inner, loop, action)
+        program = make_perfect_nest(program, inner, loop, action)
     return program, next(other.node.name for other in sites(program, Block) if other.node.name not in known)
 
 
@@ -69,7 +76,9 @@ def compose_reduction(program: Program, block: str) -> tuple[Program, None]:
     site = find_block(program, block)
     for root in (outer for outer in site.scope[::-1] if isinstance(outer.node, Loop) and outer.position):
         require_movable(root, action)
-        nests = (rebase_all(root.siblings[n], root.axes, bool, deep=False) for n in (root.position - 1, root.position))
+        nests = (
+            bind_all_to_loops(root.siblings[n], root.axes, bool, deep=False) for n in (root.position - 1, root.position)
+        )
         setting, updating = (rewrite(node, lambda n: with_kinds(n) if isinstance(n, Block) else n) for node in nests)
         is_plain = all(
             len(loop.axes) == 1 and loop.kind == "serial" and not loop.temporaries and not has_data_bounds(loop)
@@ -112,10 +121,10 @@ def rfactor(program: Program, loop: str, block: str | None = None) -> tuple[Prog
     name, outermost = candidates[0].node.name, _outermost(candidates[0], site)
     beside = (other.node for other in find_loop(program, outermost).below(Block) if other.node.name != name)
     if written_by(candidates[0].node) & touched_by(*beside):
-        program = isolated(program, lambda changed: find_block(changed, name), outermost, action)
+        program = make_perfect_nest(program, lambda changed: find_block(changed, name), outermost, action)
     for inner in find_loop(program, outermost).below(Loop):
-        program = boxed(program, inner.node.name, action)
-    inside = rebase(program, name)
+        program = make_rectangular(program, inner.node.name, action)
+    inside = bind_to_loops(program, name)
     node, store, root = inside.node, inside.node.store, find_loop(inside.program, outermost)
     reduction = reduction_of(store) if store else None
     assert store and reduction

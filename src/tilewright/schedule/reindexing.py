@@ -8,8 +8,9 @@ from tilewright.analysis.dependences import Pair, any_conflict, differ
 from tilewright.analysis.matching import has_gather, without_divisions
 from tilewright.analysis.messages import conflict_text
 from tilewright.analysis.proofs import range_conditions
-from tilewright.ir.bounds import Ranges, extreme, fits_type, ranges_of, simplify, size_ranges
+from tilewright.ir.bounds import Ranges, fits_type, ranges_of, simplify, size_ranges, symbolic_bound
 from tilewright.ir.buffer import GLOBAL, Buffer
+from tilewright.ir.conditions import project_out, unproven
 from tilewright.ir.dtypes import DTYPES, DType
 from tilewright.ir.expr import (
     Cast,
@@ -31,15 +32,16 @@ from tilewright.ir.expr import (
 )
 from tilewright.ir.index import ZERO, Expr, Index, index
 from tilewright.ir.inits import reducing_variables
-from tilewright.ir.nests import loosened, nest, own_iterators, undecided
+from tilewright.ir.names import Names
+from tilewright.ir.nests import nest, own_iterators
 from tilewright.ir.node import Node, find
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import is_free_sum, term_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Iterator, Stmt, Store, read_by, temporaries_of, variables_of
-from tilewright.ir.substitute import Names, exchange, substitute
+from tilewright.ir.substitute import replace_expr, substitute
 from tilewright.polyhedra.sets import project
-from tilewright.schedule.edits import decomposed, rebase
+from tilewright.schedule.edits import bind_to_loops, decompose_inits
 from tilewright.schedule.handles import find_block, find_buffer, parse_indices, refusal, region_of
 from tilewright.schedule.steps import ScheduleState, primitive
 from tilewright.schedule.storage import checked_memory
@@ -98,8 +100,8 @@ def reindex(
         and uses[occurrence] == site.node.store.target
         and not _init_can_move(site, region_of(site, at, action))
     ):
-        program = decomposed(program, [block])
-    site = _simplified(rebase(program, block))
+        program = decompose_inits(program, [block])
+    site = _simplified(bind_to_loops(program, block))
     assert site.node.store
     operand = without_divisions(replace(site.node.store, value=operand), site.context.ranges).value
     if factor is not None:
@@ -140,7 +142,7 @@ def _init_can_move(site: Site[Block], region: Site[Stmt]) -> bool:
     outer = [less(axis.start, axis.stop) for axis in region.axes if axis.name in reducing]
     spatial = variables_of(iterator.binding for iterator in block.iterators if iterator.kind == "spatial")
     inner = (axis for axis in site.axes[len(region.axes) :] if axis.extent.constant != 1)
-    return not undecided(outer, site.context.ranges) and all(axis.name in reducing | spatial for axis in inner)
+    return not unproven(outer, site.context.ranges) and all(axis.name in reducing | spatial for axis in inner)
 
 
 def subexpressions(value: Expr, path: tuple[int, ...] = ()) -> Iterable[tuple[tuple[int, ...], Expr]]:
@@ -223,7 +225,7 @@ def staged(
     if not is_target or operand in find(Load, store.value):
         start = const(-0.0, buffer.dtype) if partial else _converted(value, buffer.dtype)
         before.append(copy(buffer.name, Store(buffer, here.indices, start)))
-    new = replace(store, value=exchange(store.value, operand, cast_to(operand.dtype, there)))
+    new = replace(store, value=replace_expr(store.value, operand, cast_to(operand.dtype, there)))
     if is_target:
         assert isinstance(stage.operand, Load)
         new = replace(new, buffer=buffer, indices=there.indices)
@@ -265,7 +267,9 @@ def _stage(
 ) -> _Stage:
     over, sizes = ranges_of(inner), size_ranges(site.program)
     along = [next((a.name for a in inner if value.coefficient(a.name) == 1), None) for value in positions]
-    ends = [(extreme(value, over, sizes, False), extreme(value, over, sizes, True)) for value in positions]
+    ends = [
+        (symbolic_bound(value, over, sizes, False), symbolic_bound(value, over, sizes, True)) for value in positions
+    ]
     if any(axis.variables - sizes.keys() for axis in inner) or any(v.variables - over.keys() for v in positions):
         raise refusal(action, site, "The axes must be made of the loops inside the staging point, which must be boxes.")
     if None in along or len(set(along)) < len(along) or any(None in pair for pair in ends):
@@ -293,7 +297,7 @@ def _stage(
         conditions = _projected([*links, *(substitute(c, primes) for c in given)], hidden, {**outer, **ranges_of(axes)})
     if conditions is None:
         raise refusal(action, site, "Its conditions are too involved to tell which elements are used.")
-    return _Stage(axes, own, undecided(conditions, {**outer, **ranges_of(axes)}))
+    return _Stage(axes, own, unproven(conditions, {**outer, **ranges_of(axes)}))
 
 
 def _projected(conditions: Sequence[Expr], hidden: Ranges, ranges: Ranges) -> list[Expr] | None:
@@ -303,7 +307,9 @@ def _projected(conditions: Sequence[Expr], hidden: Ranges, ranges: Ranges) -> li
     if all(isinstance(c, Constraint) and not c.equality for c in linked):
         slopes = [{c.index.coefficient(name) for c in linked if isinstance(c, Constraint)} for name in hidden]
         if all(None not in found and len({n > 0 for n in found if n}) < 2 for found in slopes):
-            return result + [loosened(condition, hidden, ranges) for condition in linked]  # one corner suits them all
+            return result + [
+                project_out(condition, hidden, ranges) for condition in linked
+            ]  # one corner suits them all
     system = [*linked, *range_conditions(hidden)]
     if not all(map(is_affine, system)):
         return None

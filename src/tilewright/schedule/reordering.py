@@ -11,16 +11,17 @@ from tilewright.analysis.messages import reversal_text
 from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import Access
 from tilewright.ir.bounds import ranges_of, simplify
+from tilewright.ir.conditions import unproven
 from tilewright.ir.expr import can_fail, in_range
 from tilewright.ir.index import Index, greatest, index, least
-from tilewright.ir.nests import axes_of, guarded, perfect_nest, undecided
+from tilewright.ir.nests import axes_of, guarded, perfect_nest
 from tilewright.ir.program import Program
 from tilewright.ir.sections import shared_buffers
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Body, Loop, are_independent, escapes
-from tilewright.schedule.edits import boxed, distributed, hoisted, isolated, substituted
+from tilewright.ir.stmt import Axis, Body, Loop, are_independent, jumps_out
+from tilewright.schedule.edits import distribute, hoist_declaration, make_perfect_nest, make_rectangular, substituted
 from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal
-from tilewright.schedule.loop_ranges import shift, single, skew, split
+from tilewright.schedule.loop_ranges import find_linear_loop, shift, skew, split
 from tilewright.schedule.steps import ScheduleState, primitive
 
 _MAX_ADVISED = 4
@@ -67,17 +68,17 @@ def _reordered(program: Program, loops: Sequence[str]) -> Program | tuple[Site[L
     moved = [old for old, new in zip(current, names, strict=True) if old != new]
     if not moved:
         return program
-    program = isolated(program, lambda changed: find_loop(changed, moved[-1]), moved[0], action)
+    program = make_perfect_nest(program, lambda changed: find_loop(changed, moved[-1]), moved[0], action)
     chain = [loop.name for loop in perfect_nest(find_loop(program, moved[0]).node)[0]]
     chain = chain[: chain.index(moved[-1]) + 1]
     order = [dict(zip(current, names, strict=True)).get(name, name) for name in chain]
     for name in chain:
-        program = boxed(program, name, action)
+        program = make_rectangular(program, name, action)
     # A temporary stays where it is if the same loops will be around it. Otherwise it moves out until they are.
     for depth in reversed(range(1, len(chain))):
         if set(chain[:depth]) != set(order[:depth]):
             for buffer in find_loop(program, chain[depth - 1]).node.temporaries:
-                program = hoisted(program, chain[depth - 1], buffer.name, action)
+                program = hoist_declaration(program, chain[depth - 1], buffer.name, action)
     site = find_loop(program, chain[0])
     old = perfect_nest(site.node)[0][: len(chain)]
     new = [old[chain.index(name)] for name in order]
@@ -142,7 +143,7 @@ def reverse(program: Program, loop: str) -> tuple[Program, str]:
             Y[7 - i] = X[7 - i]  # Y
     """
     action = f"reverse loop {loop}"
-    site, node = single(program, loop, action)
+    site, node = find_linear_loop(program, loop, action)
     site = find_loop(site.replaced(node), node.name)
     axis = node.axes[0]
     start = len(site.context.time)
@@ -182,11 +183,11 @@ def fission(program: Program, loop: str, around: str | None = None) -> tuple[Pro
     if around is None and len(site.node.body) < 2:
         return program, (site.node.name,)
     if around is None:
-        program, names = distributed(program, loop, [[n] for n in range(len(site.node.body))], 0, action)
+        program, names = distribute(program, loop, [[n] for n in range(len(site.node.body))], 0, action)
         return program, tuple(names)
     if all(outer is not site.node for outer in find_block(program, around).loops):
         raise refusal(action, site, f"It is not one of the loops around block {around}.")
-    program = isolated(program, lambda changed: find_block(changed, around), loop, action)
+    program = make_perfect_nest(program, lambda changed: find_block(changed, around), loop, action)
     after = find_loop(program, loop).siblings
     parts = after[site.position : len(after) - len(site.siblings) + site.position + 1]
     return program, tuple(part.name for part in parts if isinstance(part, Loop))
@@ -213,7 +214,7 @@ def move_before(program: Program, loop: str, other: str) -> tuple[Program, None]
     passed = site.siblings[first.position : site.position]
     if not passed or passed[0] is not first.node:
         raise refusal(action, site, f"Loop {other} must come before it, in the same body.")
-    if escapes(*passed) or (can_fail(site.node) and can_fail(*passed)):
+    if jumps_out(*passed) or (can_fail(site.node) and can_fail(*passed)):
         raise refusal(action, site, "A statement between them may jump past it, or fail first.")
     if not are_independent([site.node], passed):
         raise refusal(action, site, "It uses a buffer that the statements between them write, or the reverse.")
@@ -254,7 +255,7 @@ def _merged(program: Program, *loops: str) -> Program | Conflict:
     action = f"merge loops {_listed(loops)}"
     names = [find_loop(program, name).node.name for name in loops]
     for name in names:
-        site, node = single(program, name, action)
+        site, node = find_linear_loop(program, name, action)
         program = program if node is site.node else site.replaced(node)
     parts = [find_loop(program, name) for name in names]
     for one, other in pairwise(parts):
@@ -294,7 +295,7 @@ def _joined(parts: Sequence[Site[Loop]]) -> Loop:
     ranges = {**context.ranges, **ranges_of([axis])}
     body: Body = ()
     for own, loop in zip(axes, loops, strict=True):
-        inside = undecided(in_range(index(name), own.start, own.stop), ranges)
+        inside = unproven(in_range(index(name), own.start, own.stop), ranges)
         body += guarded(substituted(loop.body, {own.name: index(name)}), inside)
     temporaries = tuple(buffer for loop in loops for buffer in loop.temporaries)
     return replace(loops[0], axes=(axis,), body=body, temporaries=temporaries)

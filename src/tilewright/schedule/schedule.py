@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from tilewright.errors import ScheduleError
 from tilewright.ir.intrinsic import Intrinsic
-from tilewright.ir.outline import outline_text
+from tilewright.ir.outline_printer import outline_text
 from tilewright.ir.program import Program
 from tilewright.ir.sites import sites
 from tilewright.ir.stmt import Block, read_by, written_by
@@ -30,7 +30,7 @@ from tilewright.schedule.sampling import SamplingSteps
 from tilewright.schedule.steps import STEPS
 from tilewright.schedule.storage import StorageSteps
 from tilewright.schedule.tensorizing import TensorizingSteps
-from tilewright.schedule.trace import Draw, Named, Step, Trace
+from tilewright.schedule.trace import Draw, IntrinsicName, Step, Trace
 from tilewright.schedule.versions import VersionSteps
 
 
@@ -133,7 +133,7 @@ def _resolved(value: Any, results: list[Any], intrinsics: Mapping[str, Intrinsic
                 return results[step] if position is None else results[step][position]
             except (IndexError, TypeError):
                 raise ScheduleError(f"{value.name} is not a value that an earlier step has drawn") from None
-        case Named(name):
+        case IntrinsicName(name):
             if name not in intrinsics:
                 raise ScheduleError(f"it needs the intrinsic {name}. Pass it in intrinsics.")
             return intrinsics[name]

@@ -15,8 +15,8 @@ from tilewright.ir.index import has_data, index
 from tilewright.ir.program import Program
 from tilewright.ir.sites import accesses_to, sites
 from tilewright.ir.stmt import Block, Loop, touched_by
-from tilewright.ir.substitute import redeclare, redirect, substitute, transposed
-from tilewright.schedule.edits import decomposed, sunk
+from tilewright.ir.substitute import redeclare, replace_accesses, substitute, transposed
+from tilewright.schedule.edits import decompose_inits, sink_declaration
 from tilewright.schedule.handles import find_temporary, integer, movable_loop, parse_indices, refusal
 from tilewright.schedule.steps import ScheduleState, primitive
 
@@ -163,7 +163,7 @@ def privatize(program: Program, buffer: str, loop: str) -> tuple[Program, None]:
     action = f"declare {buffer} in loop {loop}"
     site = movable_loop(program, loop, action)
     find_temporary(program, buffer)
-    if (changed := sunk(program, buffer, loop)) is None:
+    if (changed := sink_declaration(program, buffer, loop)) is None:
         raise refusal(action, site, f"{buffer} is used outside the loop, or carries values between its iterations.")
     return changed, None
 
@@ -214,7 +214,7 @@ def roll(program: Program, buffer: str, axis: int, size: int | None = None) -> t
     """
     old = find_temporary(program, buffer)
     axis = _axis(old, axis, len(old.shape))
-    program = decomposed(
+    program = decompose_inits(
         program, [s.node.name for s in sites(program, Block) if s.node.init and buffer in touched_by(s.node)]
     )
     found = accesses_to(program, old.name)
@@ -226,7 +226,7 @@ def roll(program: Program, buffer: str, axis: int, size: int | None = None) -> t
     else:
         raise ScheduleError(f"cannot roll axis {axis} of {buffer} in {program.name}\n{problem}")
     ring = replace(old, shape=(*old.shape[:axis], index(length), *old.shape[axis + 1 :]))
-    program = redirect(program, buffer, lambda at: Load(ring, (*at[:axis], at[axis] % length, *at[axis + 1 :])))
+    program = replace_accesses(program, buffer, lambda at: Load(ring, (*at[:axis], at[axis] % length, *at[axis + 1 :])))
     return redeclare(program, ring), length
 
 

@@ -8,13 +8,14 @@ from tilewright.errors import ScheduleError
 from tilewright.ir.expr import Load
 from tilewright.ir.inits import from_anchor
 from tilewright.ir.intrinsic import Intrinsic, Operand
+from tilewright.ir.names import Names
 from tilewright.ir.nests import guarded, own_iterators
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, Loop
-from tilewright.ir.substitute import Names, exchange, redeclare, substitute
-from tilewright.schedule.edits import blocks_in_scope, decomposed, rebase, substituted
+from tilewright.ir.substitute import redeclare, replace_expr, substitute
+from tilewright.schedule.edits import bind_to_loops, blocks_in_scope, decompose_inits, substituted
 from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal
 from tilewright.schedule.reindexing import staged
 from tilewright.schedule.steps import ScheduleState, primitive
@@ -37,7 +38,7 @@ def blockize(program: Program, loop: str) -> tuple[Program, str]:
     site = movable_loop(program, loop, f"blockize loop {loop}")
     inner = blocks_in_scope(site)
     outer = [b.node.name for b in inner if b.node.init and set(from_anchor(b.node, b.loops)) & set(site.loops)]
-    site = find_loop(decomposed(program, outer), loop)
+    site = find_loop(decompose_inits(program, outer), loop)
     name = Names(site.program).block(f"{inner[0].node.name if inner else loop}_block")
     return _wrapped(site, name), name
 
@@ -104,7 +105,7 @@ def _with_copy(site: Site[Block], operand: Operand, intrinsic: Intrinsic, action
     conditions = [*block.predicate, *(substitute(condition, block.bindings) for condition in block.domain)]
     program, loop = site.replaced(*guarded(substituted(block.body, block.bindings), conditions)), block.body[0].name
     for name in inner:
-        program = rebase(program, name).program
+        program = bind_to_loops(program, name).program
     found = _matched(find_block(_wrapped(find_loop(program, loop), block.name), block.name), intrinsic, action)
     leaves = [find_block(program, name) for name in inner]
     units = {axis.name: axis.start for axis in leaves[0].axes[len(site.axes) :] if axis.extent.constant == 1}
@@ -123,7 +124,7 @@ def _with_copy(site: Site[Block], operand: Operand, intrinsic: Intrinsic, action
     for other, own in others:
         there = next(n for n in find(Load, find_block(program, leaf.node.name).node) if n.buffer.name == name)
         user = find_block(program, other.node.name)
-        program = user.replaced(exchange(user.node, own, there))
+        program = user.replaced(replace_expr(user.node, own, there))
     if operand.layout:
         program = redeclare(program, replace(program.buffers[name], layout=operand.layout))
     return _wrapped(find_loop(program, loop), block.name)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from tilewright.errors import ScheduleError
+from tilewright.ir.expr_printer import index_text, tuple_text
 from tilewright.ir.index import Index, index
 from tilewright.ir.intrinsic import Intrinsic
-from tilewright.ir.notation import index_text, tuple_text
 from tilewright.ir.spelling import identifier, quoted
 from tilewright.limits import check_length, too_deep
 from tilewright.schedule.handles import IndexMap, MalformedStep
@@ -34,7 +34,7 @@ class Draw:
 
 
 @dataclass(frozen=True)
-class Named:
+class IntrinsicName:
     """A reference to a user's intrinsic in a trace that was loaded."""
 
     name: str
@@ -174,7 +174,7 @@ def _python(value: Any) -> str:
     match value:
         case Draw():
             return value.name
-        case Intrinsic() | Named():
+        case Intrinsic() | IntrinsicName():
             return identifier(value.name)
         case str():
             return quoted(value)
@@ -185,7 +185,7 @@ def _python(value: Any) -> str:
     return repr(value)
 
 
-def _encode(value: Draw | Intrinsic | Named) -> dict[str, Any]:
+def _encode(value: Draw | Intrinsic | IntrinsicName) -> dict[str, Any]:
     return {"$draw": [value.step, value.position]} if isinstance(value, Draw) else {"$intrinsic": value.name}
 
 
@@ -194,7 +194,7 @@ def _decode(value: dict[str, Any]) -> Any:
         case {"$draw": [int(step), int() | None as position]}:
             return Draw(step, position)
         case {"$intrinsic": str(name)}:
-            return Named(name)
+            return IntrinsicName(name)
     return value
 
 

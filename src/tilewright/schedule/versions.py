@@ -3,17 +3,17 @@
 import math
 from collections.abc import Callable, Sequence
 
-from tilewright.analysis.coverage import unwritten_read
+from tilewright.analysis.uninitialized import unwritten_read
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import FLOAT32, is_float, is_storage_only
 from tilewright.ir.expr import Load, Op, Select, cast_to, const
 from tilewright.ir.index import ZERO, Expr, index
+from tilewright.ir.names import Names
 from tilewright.ir.nests import nest, own_iterators, renamed_copy
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, If, Loop, Stmt, Store, temporaries_of, written_by
-from tilewright.ir.substitute import Names
 from tilewright.schedule.handles import find_block, find_buffer, refusal, region_of
 from tilewright.schedule.steps import ScheduleState, primitive
 

@@ -11,7 +11,7 @@ from typing import ClassVar, Self
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.ir.calls import Array, address
+from tilewright.ir.arguments import Array, address
 from tilewright.runtime.cache import cached
 from tilewright.runtime.compiler import find_compiler
 from tilewright.runtime.cuda.copies import StridedCopy

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.driver.backends import Binary, backend_for, load
 from tilewright.errors import Error
-from tilewright.ir.calls import Array, address, allocate
+from tilewright.ir.arguments import Array, address, allocate
 from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import can_fail
 from tilewright.ir.index import Index, has_data

@@ -6,7 +6,7 @@ import pytest
 import tilewright as tw
 from benchmarks import kernels
 from tilewright.analysis.transfers import transfers
-from tilewright.ir.calls import address
+from tilewright.ir.arguments import address
 from tilewright.runtime.cuda.copies import strided_copies
 
 from gpus import everywhere, on_gpu

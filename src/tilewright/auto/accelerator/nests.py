@@ -19,7 +19,7 @@ from tilewright.ir.accesses import by_buffer
 from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.nests import has_data_bounds, perfect_nest
 from tilewright.ir.sites import Site, top_sites
-from tilewright.ir.stmt import Block, If, Loop, Stmt, escapes, temporaries_of, touched_by, written_by
+from tilewright.ir.stmt import Block, If, Loop, Stmt, jumps_out, temporaries_of, touched_by, written_by
 from tilewright.lower.accelerator.instructions import scalars_of, vector_problem
 from tilewright.lower.accelerator.pipeline import lower_for_units
 
@@ -81,7 +81,7 @@ def _place(planner: Planner, site: Site[Stmt], allowance: Allowance) -> None:
     if not isinstance(site.node, Loop):
         _place_blocks(planner, blocks, depth, allowance)
         return
-    loops = list(takewhile(lambda loop: not has_data_bounds(loop) and not escapes(loop), perfect_nest(site.node)[0]))
+    loops = list(takewhile(lambda loop: not has_data_bounds(loop) and not jumps_out(loop), perfect_nest(site.node)[0]))
     band = band_at(planner.loop(site.node.name))
     parallel = [loop.name for loop, _ in takewhile(lambda pair: pair[1], zip(loops, band.coincident, strict=False))]
     producers = fusible(planner, parallel[-1]) if parallel and planner.options.fusion == "auto" else []
@@ -170,12 +170,12 @@ def _keep_shared(
     groups = by_buffer([access for name in blocks for access in planner.block(name).accesses])
     users = {name: [b for b in blocks if name in touched_by(planner.block(b).node)] for name in groups}
     wanted = [n for n, own in groups.items() if (everything or len(users[n]) > 1) and own[0].buffer not in scalars]
-    sizes = {n: box_bytes(planner, groups[n], max(axes, len(groups[n][0].shared_axes)), memory.name) for n in wanted}
+    sizes = {n: box_bytes(planner, groups[n], max(axes, len(groups[n][0].private_axes)), memory.name) for n in wanted}
     free = whole = memory.capacity * allowance.share
     for name in sorted(wanted, key=sizes.__getitem__):
         if free - sizes[name] < whole / 4 * (not everything) or planner.program.buffers[name].memory != GLOBAL:
             continue
-        is_inside = len(groups[name][0].shared_axes) >= max(axes, 1)
+        is_inside = len(groups[name][0].private_axes) >= max(axes, 1)
         with planner.attempt() as outcome:
             if not is_inside:
                 if not at:

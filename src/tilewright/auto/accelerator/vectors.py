@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tilewright.analysis.dependences import agreeing
+from tilewright.analysis.dependences import determined_variables
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of, length
 from tilewright.auto.accelerator.routes import route
 from tilewright.auto.accelerator.tiles import Sizes, bind_to_cores, share_among_cores, split_into_tiles, tile_sizes
@@ -35,7 +35,7 @@ def map_vectors(planner: Planner, block: str, loops: Sequence[str], allowance: A
     if not loops:
         route(planner, block, 0, allowance)
         return
-    parallel = [name for name in loops if name in agreeing(store.indices, site.context.ranges, (), loops)]
+    parallel = [name for name in loops if name in determined_variables(store.indices, site.context.ranges, (), loops)]
     reducing, order = [name for name in loops if name not in parallel], _point_order(planner, store, loops, parallel)
     streamed = planner.footprint(planner.loop(loops[0]), lambda access: access.buffer.memory != memory)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tilewright.auto.context import Planner
 from tilewright.auto.cost import work
-from tilewright.ir.bounds import Ranges, extreme
+from tilewright.ir.bounds import Ranges, symbolic_bound
 from tilewright.ir.index import Compound, Index, ceil_div, has_data, index, of_atom
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Loop
@@ -43,7 +43,7 @@ def _interior(planner: Planner, site: Site[Loop]) -> tuple[Index, Index] | None:
         for slack in _slacks(planner, access.indices[-1], axis.name, {axis.name: (middle, middle), **inner}):
             if not (step := slack.coefficient(axis.name)):
                 return None
-            rest = extreme(slack - index(axis.name) * step, inner, ranges, False)
+            rest = symbolic_bound(slack - index(axis.name) * step, inner, ranges, False)
             if rest is None or not rest.variables <= planner.program.hints.keys():
                 return None
             if step > 0:
@@ -64,7 +64,7 @@ def _slacks(planner: Planner, value: Index, name: str, typical: Ranges) -> Itera
         if atom.form in ("min", "max"):
             others = (other for other in atom.indices if other != moving[0])
             yield from (own - other if atom.form == "max" else other - own for other in others)
-        elif atom.form == "%" and (there := extreme(own, typical, {}, False)) is not None:
+        elif atom.form == "%" and (there := symbolic_bound(own, typical, {}, False)) is not None:
             modulus = atom.indices[1]
             rest = own - modulus * (planner.number(there) // max(planner.number(modulus), 1))
             yield from (rest, modulus - 1 - rest)

@@ -11,7 +11,7 @@ from tilewright.auto.context import Declined, Planner
 from tilewright.ir.index import ZERO
 from tilewright.ir.nests import has_data_bounds, perfect_nest
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Block, Loop, Stmt, escapes, touched_by, written_by
+from tilewright.ir.stmt import Block, Loop, Stmt, jumps_out, touched_by, written_by
 from tilewright.polyhedra.remote import Limits, NoAnswer
 from tilewright.polyhedra.scop import affine_times
 from tilewright.schedule.edits import blocks_in_scope
@@ -80,7 +80,7 @@ def _is_affine(planner: Planner, site: Site[Stmt]) -> bool:
     node = site.node
     if not isinstance(node, Loop):
         return isinstance(node, Block) and planner.is_open(site)
-    if not _is_untouched(planner, node) or has_data_bounds(node) or escapes(node):
+    if not _is_untouched(planner, node) or has_data_bounds(node) or jumps_out(node):
         return False
     return all(_is_affine(planner, child) for child in site.children())
 

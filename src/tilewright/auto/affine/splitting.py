@@ -6,8 +6,8 @@ from tilewright.analysis.dependences import Pair, pairs_across, precedes
 from tilewright.auto import cost
 from tilewright.auto.context import LoopRole, Planner
 from tilewright.ir.expr import equal, negation
+from tilewright.ir.expr_printer import index_text
 from tilewright.ir.index import Index, has_data, index
-from tilewright.ir.notation import index_text
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Loop
 

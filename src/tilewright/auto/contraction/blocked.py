@@ -14,11 +14,11 @@ from tilewright.auto.context import LoopRole, Planner
 from tilewright.auto.contraction.driver import tensorize
 from tilewright.auto.contraction.mappings import workload
 from tilewright.auto.cpu.contractions import cpu_tensorizers
-from tilewright.ir.bounds import extreme, ranges_of
+from tilewright.ir.bounds import ranges_of, symbolic_bound
+from tilewright.ir.conditions import variable_bounds
 from tilewright.ir.expr import Constraint, Load, Op
 from tilewright.ir.index import Expr, Index, greatest, least
 from tilewright.ir.intrinsic import MULTIPLY_ADD
-from tilewright.ir.nests import variable_bounds
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, Origin, variables_of
@@ -117,7 +117,7 @@ def _split_off(
     s, updates = planner.schedule, _updates(planner, loop, origins)
     site, limits = updates[0], [value for update in updates for value in _limits(update, loop, points)]
     over = ranges_of(axis for axis in site.axes if axis.name in (*points, inner))
-    worst = (extreme(value, over, site.context.ranges, False) for value in limits)
+    worst = (symbolic_bound(value, over, site.context.ranges, False) for value in limits)
     starts, stops = variable_bounds([value for value in worst if value is not None], loop)
     full, others = loop, []
     if starts:

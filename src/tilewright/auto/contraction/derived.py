@@ -18,7 +18,7 @@ from tilewright.ir.node import find, walk
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.stmt import read_by
-from tilewright.ir.substitute import exchange
+from tilewright.ir.substitute import replace_expr
 from tilewright.targets.intrinsics.families import Family, Member, meaning, tile_cycles, tile_shapes
 from tilewright.targets.intrinsics.register_tiles import TILE_TYPES
 
@@ -69,7 +69,7 @@ def _meaning(reduction: Reduction, operands: dict[Expr, str], columns: int) -> P
     def update(*elements: Load) -> Expr:
         term = reduction.term
         for value, element in sorted(zip(operands, elements, strict=False), key=lambda pair: -len(list(walk(pair[0])))):
-            term = exchange(term, value, element)
+            term = replace_expr(term, value, element)
         return Op(reduction.combiner, (elements[-1], term))
 
     dtype = reduction.term.dtype

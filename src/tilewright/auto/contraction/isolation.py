@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.analysis.contractions import contractions_under
-from tilewright.analysis.dependences import carried
+from tilewright.analysis.dependences import carried_dependence
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.steps import loop_around
 from tilewright.ir.nests import perfect_nest
@@ -21,7 +21,9 @@ def isolate(planner: Planner, blocks: Sequence[str], candidates: Sequence[str]) 
     for position, name in enumerate(candidates):
         found, root = [planner.block(block) for block in blocks], planner.loop(name)
         accesses = [access for site in found for access in site.accesses if not access.context.init]
-        if carried(accesses, len(root.context.axes), candidates[position:], lambda pair: pair.commutes(False)):
+        if carried_dependence(
+            accesses, len(root.context.axes), candidates[position:], lambda pair: pair.commutes(False)
+        ):
             continue
         is_perfect = perfect_nest(root.node)[1] == tuple(site.node for site in found)
         if is_perfect or (len(blocks) == 1 and _distribute(planner, blocks[0], name)):

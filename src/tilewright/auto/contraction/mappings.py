@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import combinations, product
 
-from tilewright.analysis.dependences import agreeing
+from tilewright.analysis.dependences import determined_variables
 from tilewright.analysis.matching import (
     FlatNest,
     Pairs,
@@ -31,7 +31,7 @@ from tilewright.ir.node import find
 from tilewright.ir.reductions import is_free_sum, term_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Loop, read_by, variables_of
-from tilewright.ir.substitute import redirect, substitute
+from tilewright.ir.substitute import replace_accesses, substitute
 from tilewright.targets.intrinsics.families import Family, Member
 
 _MAX_CHOSEN = 4
@@ -173,7 +173,7 @@ def workload(blocks: Sequence[Site[Block]], axes: Sequence[Axis]) -> FlatNest | 
         if own := [axis for axis in context.axes[: context.private_depth(name) or 0] if axis in axes]:
             buffer, position = blocks[0].program.buffers[name], tuple(index(axis.name) for axis in own)
             wide = replace(buffer, shape=(*(axis.extent for axis in own), *buffer.shape))
-            stores = [redirect(store, name, partial(_behind, wide, position)) for store in stores]
+            stores = [replace_accesses(store, name, partial(_behind, wide, position)) for store in stores]
     conditions = [substitute(condition, site.node.bindings) for site in blocks for condition in site.node.domain]
     conditions += [condition for site in blocks for condition in site.node.predicate]
     return FlatNest(tuple(axes), tuple(stores), (None,) * len(stores), tuple(conditions))
@@ -246,7 +246,7 @@ def mappings(planner: Planner, nest: FlatNest, family: Family) -> Iterator[LoopM
     places, ranges = nest.stores[0].indices, ranges_of(nest.axes)
     divisors = residues(nest)
     uneven = [axis.name for axis in nest.axes if (axis.extent.constant or math.inf) <= divisors.get(axis.name, 0)]
-    apart = agreeing(places, ranges, (), targets.intersection(ranges))
+    apart = determined_variables(places, ranges, (), targets.intersection(ranges))
     for uses in _uses(family.sample, meaning, nest):
         spatial = sorted((a for a in nest.axes if a.name in targets), key=lambda a: -_step(planner, uses[0].value, a))
         reducing = [axis for axis in nest.axes if axis.name not in targets]
@@ -262,7 +262,7 @@ def mappings(planner: Planner, nest: FlatNest, family: Family) -> Iterator[LoopM
                 batch = tuple(axis for axis in spatial if axis not in used and axis.extent.constant != 1)
                 steps = tuple(axis for axis in reducing if axis in used or axis.extent.constant != 1)
                 along = {axis.name for axis in used if axis in spatial}
-                if agreeing(places, ranges, (), along) == along:
+                if determined_variables(places, ranges, (), along) == along:
                     yield LoopMapping(
                         family,
                         meaning,

@@ -15,12 +15,13 @@ from tilewright.auto.contraction.hooks import Tensorizer
 from tilewright.auto.contraction.isolation import isolate
 from tilewright.auto.contraction.mappings import LoopMapping, residues, workload
 from tilewright.auto.contraction.steps import loop_around, order_loops
+from tilewright.ir.conditions import convex_parts
 from tilewright.ir.expr import Constraint, Load, conjuncts
 from tilewright.ir.index import ZERO, Atom, Expr, Index, index
-from tilewright.ir.nests import axes_of, convex_parts
+from tilewright.ir.nests import axes_of
 from tilewright.ir.node import find, rewrite
 from tilewright.ir.reductions import reduction_of
-from tilewright.ir.substitute import exchange, substitute
+from tilewright.ir.substitute import replace_expr, substitute
 from tilewright.schedule.masks import window_conditions
 
 _MIN_BAND = 24
@@ -105,10 +106,10 @@ def idealized(planner: Planner, nest: FlatNest) -> FlatNest:
         return ZERO if atom.form == "//" else atom.indices[0]
 
     if (term := masked_term(store, planner.program.strict)[1]) != reduction.term:
-        store = exchange(store, reduction.term, term)
+        store = replace_expr(store, reduction.term, term)
     if divided:
         value = rewrite(term, lambda node: node.replace_atoms(undivided) if isinstance(node, Index) else node)
-        store = exchange(store, term, value)
+        store = replace_expr(store, term, value)
     nest = replace(nest, stores=(store,))
     return _skewed(nest, *skew) if (skew := _band_skew(planner, nest)) else nest
 

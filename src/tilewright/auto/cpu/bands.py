@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import compress
 
 from tilewright.analysis.bands import Band, band_at
-from tilewright.analysis.dependences import carried
+from tilewright.analysis.dependences import carried_dependence
 from tilewright.auto import cost
 from tilewright.auto.affine.diamonds import diamond_tiles
 from tilewright.auto.affine.tile_sizes import chosen_sizes, given_sizes, strided_accesses, tile_sizes
@@ -13,7 +13,7 @@ from tilewright.auto.context import LoopRole, Planner
 from tilewright.auto.contraction.blocked import block_contraction
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.sites import Site, top_sites
-from tilewright.ir.stmt import Loop, Stmt, escapes
+from tilewright.ir.stmt import Loop, Stmt, jumps_out
 from tilewright.targets.base import LINE_BYTES
 
 _MAX_OUTER = 128
@@ -42,7 +42,7 @@ def _visit(planner: Planner, siblings: Iterable[Site[Stmt]], wants_threads: bool
         site = planner.loop(node.name)
         if not cost.is_worth_restructuring(planner, site.node) and not planner.options.tiles.is_demanded:
             continue
-        if not planner.is_open(site) or escapes(node) or has_data_bounds(node):
+        if not planner.is_open(site) or jumps_out(node) or has_data_bounds(node):
             _visit(planner, list(site.children()), wants_threads)
             continue
         band = band_at(site)
@@ -126,7 +126,7 @@ def _reason_to_tile(planner: Planner, site: Site[Loop], band: Band, wants_thread
     is_long = cost.work(planner, site.node) > _FORKS_FOR_WAVEFRONTS * planner.target.core.fork_cycles
     if wants_threads and is_long and not any(band.coincident):
         strict = planner.program.strict
-        if carried(site.accesses, len(site.context.axes), names, lambda pair: pair.commutes(strict)):
+        if carried_dependence(site.accesses, len(site.context.axes), names, lambda pair: pair.commutes(strict)):
             return "only wavefronts of tiles are parallel"
     return None
 

@@ -22,7 +22,7 @@ from tilewright.ir.node import find
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, read_by, written_by
-from tilewright.ir.substitute import behind
+from tilewright.ir.substitute import with_leading_axes
 from tilewright.schedule.caching import padded_reads
 from tilewright.schedule.handles import IndexMap
 from tilewright.targets.intrinsics.catalog import reduction_families
@@ -272,7 +272,7 @@ class _CpuPlan(TilePlan):
         for use, name in nest.copies.items():
             if use.operand.layout:
                 rank, own = len(self.planner.program.buffers[name].shape), len(use.axes)
-                stored = behind(rank - own, use.operand.layout, own).indices
+                stored = with_leading_axes(rank - own, use.operand.layout, own).indices
                 s.transform_layout(name, IndexMap.of_coordinates(rank, stored))
         has_partial_tiles = bool(self.unpadded()) and tile.columns.is_ragged
         if tile.columns.group and (has_partial_tiles or not tile.member.make):

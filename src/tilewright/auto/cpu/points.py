@@ -10,8 +10,8 @@ from tilewright.analysis.bands import is_recurrence
 from tilewright.auto import cost
 from tilewright.auto.context import Declined, LoopRole, Planner
 from tilewright.ir.expr import Exact, Load
-from tilewright.ir.growth import is_intricate
 from tilewright.ir.index import has_data, index
+from tilewright.ir.inlining_limits import has_complex_index
 from tilewright.ir.node import walk
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site, sites
@@ -103,7 +103,7 @@ def _run_length(planner: Planner, site: Site[Block], loop: Loop) -> int:
 def _as_innermost(planner: Planner, site: Site[Block], loop: Loop) -> _Innermost:
     found = [access for access in site.accesses if not access.context.init]
     extent, depth = _run_length(planner, site, loop), len(site.axes)
-    elements = {Load(a.buffer, a.indices): a.write for a in found if len(a.shared_axes) < depth}
+    elements = {Load(a.buffer, a.indices): a.write for a in found if len(a.private_axes) < depth}
     waits = is_recurrence(found, loop.name, planner.program.strict)
     cycles = cost.iteration_cycles(planner, site.node, elements, loop.name, extent, waits)
     plain = is_plain(site.node) and not any(has_data(value) for element in elements for value in element.indices)
@@ -115,7 +115,7 @@ def _as_innermost(planner: Planner, site: Site[Block], loop: Loop) -> _Innermost
 
 def is_plain(block: Block) -> bool:
     """Says whether a block's operations and the forms of its indices have vector code."""
-    return not any(isinstance(node, Exact | Fail) for node in walk(block)) and not is_intricate(block)
+    return not any(isinstance(node, Exact | Fail) for node in walk(block)) and not has_complex_index(block)
 
 
 def point_cycles(planner: Planner, site: Site[Block]) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.analysis.bands import band_at, is_recurrence
-from tilewright.analysis.dependences import carried
+from tilewright.analysis.dependences import carried_dependence
 from tilewright.auto import cost
 from tilewright.auto.affine.plans import STRATEGIES, AffineRegion, affine_regions, plan_region
 from tilewright.auto.affine.tile_sizes import strided_accesses
@@ -93,7 +93,9 @@ def _is_good_vector_loop(planner: Planner, site: Site[Loop]) -> bool:
     sequential = [
         each
         for each in outer
-        if carried(each.accesses, len(each.context.axes), each.node.names, lambda pair: pair.commutes(strict))
+        if carried_dependence(
+            each.accesses, len(each.context.axes), each.node.names, lambda pair: pair.commutes(strict)
+        )
     ]
     if len(sequential) == len(outer) or is_recurrence(site.accesses, name, strict):
         return False
@@ -125,4 +127,4 @@ def _is_row_wise(planner: Planner, site: Site[Loop]) -> bool:
         return False
     rows = [loop.name for loop in loops]
     fits = planner.footprint(site).bytes(dict.fromkeys(rows, 1)) <= planner.target.caches[1]
-    return fits and not carried(site.accesses, len(site.context.axes), rows)
+    return fits and not carried_dependence(site.accesses, len(site.context.axes), rows)

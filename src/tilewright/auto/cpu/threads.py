@@ -60,7 +60,7 @@ def _threads_pay(planner: Planner, node: Stmt) -> bool:
 def _share_reductions(planner: Planner, site: Site[Loop]) -> bool:
     """Gives each task a partial result, if all that a nest does is to reduce into a few elements."""
     s, node, depth = planner.schedule, site.node, len(site.axes)
-    writes = [a for a in site.accesses if a.write and not a.context.init and len(a.shared_axes) <= depth]
+    writes = [a for a in site.accesses if a.write and not a.context.init and len(a.private_axes) <= depth]
     if not writes or not all(write.accumulates and node.name not in variables_of(write.indices) for write in writes):
         return False
     result_bytes = 0

@@ -6,7 +6,7 @@ from tilewright.auto.context import Declined, Planner
 from tilewright.auto.fusion.policy import FusionPolicy
 from tilewright.auto.fusion.producers import open_producers
 from tilewright.ir.accesses import Access
-from tilewright.ir.growth import grows_too_much
+from tilewright.ir.inlining_limits import grows_too_much
 from tilewright.ir.sites import accesses_to
 from tilewright.ir.stmt import Block, read_by
 

@@ -7,7 +7,7 @@ from tilewright.auto.context import Declined, Planner
 from tilewright.auto.fusion.nests import NestGroup, describe_site
 from tilewright.auto.fusion.policy import Fusion, FusionPolicy
 from tilewright.ir.expr import Exact
-from tilewright.ir.growth import is_intricate
+from tilewright.ir.inlining_limits import has_complex_index
 from tilewright.ir.nests import perfect_nest
 from tilewright.ir.node import find
 from tilewright.ir.sites import Site, named, top_sites
@@ -95,7 +95,7 @@ def _described(planner: Planner, wanted: Fusion, site: Site[Stmt]) -> NestGroup 
 def _runs_in_vectors(node: Stmt) -> bool:
     if not isinstance(node, Block) or not node.store or node.init or node.domain or node.predicate:
         return False
-    return not find(Exact, node) and not is_intricate(node)
+    return not find(Exact, node) and not has_complex_index(node)
 
 
 def _common_depth(nests: Sequence[Site[Stmt]], group: NestGroup) -> int:

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 
 from tilewright.analysis.contractions import Contraction, block_contraction
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.caching import lazy_property
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Expr, Index, has_data, index
+from tilewright.ir.memoization import lazy_property
 from tilewright.ir.nests import axes_of, has_data_bounds, perfect_nest
 from tilewright.ir.node import find
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Block, Stmt, escapes
+from tilewright.ir.stmt import Axis, Block, Stmt, jumps_out
 from tilewright.ir.substitute import substitute
 
 Subscript = tuple[int, Index]
@@ -145,12 +145,12 @@ def describe_site(site: Site[Stmt], scratch: Collection[str] = (), finds_contrac
     The buffers in `scratch` are used nowhere else, so each iteration could have its own.
     """
     loops, _ = perfect_nest(site.node)
-    if not loops or escapes(site.node):
+    if not loops or jumps_out(site.node):
         return None
     if any(loop.kind != "serial" or len(loop.axes) > 1 or has_data_bounds(loop) for loop in loops):
         return None
     depth = len(site.context.axes)
-    visible = [access for access in site.accesses if len(access.shared_axes) <= depth]
+    visible = [access for access in site.accesses if len(access.private_axes) <= depth]
     reads = dict.fromkeys(Load(access.buffer, access.indices) for access in visible if not access.write)
     writes = dict.fromkeys(Load(access.buffer, access.indices) for access in visible if access.write)
     computations = []

@@ -23,7 +23,7 @@ from tilewright.ir.node import find
 from tilewright.ir.reductions import LONG_TILE_SUM, keeps_order, reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block
-from tilewright.ir.substitute import behind, substitute
+from tilewright.ir.substitute import substitute, with_leading_axes
 from tilewright.targets.gpu import THREAD_LEVEL
 from tilewright.targets.intrinsics.families import Family
 from tilewright.targets.intrinsics.tensor_cores import ACCUMULATOR, SIDE, fragment, ldmatrix, products
@@ -249,7 +249,7 @@ class _GpuPlan(TilePlan):
         for side, word, *axes in zip(self.sides, ("left", "right"), tiles, points, strict=True):
             dtype = side.use.access.dtype
             copy = stage_input(planner, nest.block, self.mapping, side.use, turns, [*axes, step], REGISTER)
-            lay_out(planner, copy, behind(1, fragment(word, dtype), 2).indices, lanes=1)
+            lay_out(planner, copy, with_leading_axes(1, fragment(word, dtype), 2).indices, lanes=1)
             count, row, _ = s.loops(copy)[-3:]
             run_on(planner, row, ldmatrix(word, dtype, side.is_consecutive).name)
             s.unroll(count)

@@ -8,15 +8,15 @@ from typing import cast
 from tilewright.analysis.bands import Band, band_at
 from tilewright.auto.context import UNKNOWN_EXTENT, Planner
 from tilewright.ir.accesses import Access, Context
+from tilewright.ir.arguments import argument_strides
 from tilewright.ir.bounds import interval
-from tilewright.ir.calls import argument_strides
 from tilewright.ir.expr import Load, can_fail
 from tilewright.ir.index import ZERO, ceil_div, has_data, index
 from tilewright.ir.intrinsic import STEP
 from tilewright.ir.nests import has_data_bounds, perfect_nest
 from tilewright.ir.program import MAX_SIZE
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Block, Loop, Stmt, escapes
+from tilewright.ir.stmt import Axis, Block, Loop, Stmt, jumps_out
 from tilewright.ir.substitute import substitute
 from tilewright.lower.vectorize.scalarize import is_aligned_run
 from tilewright.targets.gpu import ACCESS_BYTES, Gpu
@@ -61,7 +61,7 @@ def scatter(planner: Planner, nest: str, lanes: Sequence[str]) -> int:
     A partial store counts twice, since it cannot be helped by staging.
     """
     site, total = planner.loop(nest), 0
-    for access in (access for access in site.accesses if len(access.shared_axes) <= len(site.context.axes)):
+    for access in (access for access in site.accesses if len(access.private_axes) <= len(site.context.axes)):
         load, around = Load(access.buffer, access.indices), set(lanes).intersection(access.context.names)
         step = min((planner.stride(load, name) * load.dtype.itemsize for name in around), default=SECTOR_BYTES)
         total += _runs(planner, access, site) * max(min(step, SECTOR_BYTES), 1) * (1 + access.write)
@@ -81,7 +81,7 @@ def inner_loops(site: Site[Stmt]) -> list[str]:
 def band_loops(planner: Planner, loop: str) -> tuple[list[str], list[str]]:
     """The loops of a band: those that are parallel, and the others."""
     site = planner.loop(loop)
-    count = len(list(takewhile(lambda n: not has_data_bounds(n) and not escapes(n), perfect_nest(site.node)[0])))
+    count = len(list(takewhile(lambda n: not has_data_bounds(n) and not jumps_out(n), perfect_nest(site.node)[0])))
     band = band_at(site) if count else Band((), ())
     free = [inner.name for inner in compress(band.loops[:count], band.coincident)]
     return free, [inner.name for inner in band.loops[: count or 1] if inner.name not in free]

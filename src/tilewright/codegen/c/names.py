@@ -10,7 +10,7 @@ from tilewright.ir.dtypes import (
     DType,
     is_storage_only,
 )
-from tilewright.ir.substitute import Namespace
+from tilewright.ir.names import Namespace
 
 _WORDS = """
 alignas alignof asm auto bool break case char const constexpr continue default do double else enum extern false float

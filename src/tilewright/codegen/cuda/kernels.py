@@ -12,13 +12,14 @@ from tilewright.codegen.c.statements import StatementWriter
 from tilewright.codegen.c.writer import Writer
 from tilewright.codegen.cuda.scalar import STATUS, CudaPrinter
 from tilewright.errors import Error
-from tilewright.ir.bounds import extreme, ranges_of, simplify, size_ranges
+from tilewright.ir.bounds import ranges_of, simplify, size_ranges, symbolic_bound
 from tilewright.ir.buffer import GLOBAL, REGISTER, SHARED, Buffer
 from tilewright.ir.expr import Load, can_fail
 from tilewright.ir.index import ONE, ZERO, Index, ceil_div, greatest, index, product
+from tilewright.ir.interning import immutable
 from tilewright.ir.intrinsic import LANE, PLACEHOLDER, STEP
 from tilewright.ir.nests import has_data_bounds
-from tilewright.ir.node import find, record, walk
+from tilewright.ir.node import find, walk
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import (
     Body,
@@ -48,7 +49,7 @@ _UNASKED_BYTES = 16 << 10
 _WORDS = {4: "uint32_t", 8: "uint2", 16: "uint4"}
 
 
-@record
+@immutable
 class Launch(Stmt):
     name: str
     extents: tuple[tuple[str, Index], ...]
@@ -80,7 +81,7 @@ class KernelWriter(StatementWriter):
         extents, over = {}, dict[str, tuple[Index, Index]]()
         for loop in (node for node in statements(self._kernel) if isinstance(node, Loop) and node.thread):
             if loop.thread not in THREAD_LEVEL:
-                counts = [extreme(axis.extent, over, self._host, True) for axis in loop.axes]
+                counts = [symbolic_bound(axis.extent, over, self._host, True) for axis in loop.axes]
                 if None in counts:
                     raise self._refusal(f"there is no bound on the extent of loop {loop.name}")
                 extents[str(loop.thread)] = simplify(product(greatest(n or ZERO, 0) for n in counts), self._host)
@@ -166,7 +167,7 @@ class KernelWriter(StatementWriter):
         else:
             axes = [*(axis for axis in self._extents if axis not in THREAD_LEVEL), *axes]
             loops = {name: bounds for name, bounds in self._host.items() if name not in self._program.hints}
-            most = (extreme(self._extents[axis], loops, size_ranges(self._program), True) for axis in axes)
+            most = (symbolic_bound(self._extents[axis], loops, size_ranges(self._program), True) for axis in axes)
             if None in (counts := list(most)):
                 raise self._refusal(f"there is no bound on the number of copies of {buffer.name}")
             pool = self._pools[f"{buffer.name}'"] = Buffer(f"{buffer.name}'", buffer.dtype, ())

@@ -8,9 +8,9 @@ from tilewright.codegen.c.names import Identifiers
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, is_float
 from tilewright.ir.expr import Cast, Const, Constraint, Junction, Load, Op, Select
+from tilewright.ir.expr_printer import tuple_text
 from tilewright.ir.index import Atom, Expr, Index
 from tilewright.ir.node import find
-from tilewright.ir.notation import tuple_text
 from tilewright.ir.stmt import Axis
 from tilewright.lower.accelerator.boxes import StridedIndex, rectangle
 from tilewright.lower.accelerator.instructions import is_uniform

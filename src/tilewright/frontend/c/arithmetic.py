@@ -21,7 +21,7 @@ from tilewright.ir.expr import (
     negation,
     select,
 )
-from tilewright.ir.index import Expr, Index, datum, greatest, has_data, index, least
+from tilewright.ir.index import Expr, Index, data_index, greatest, has_data, index, least
 from tilewright.ir.operators import OPERATORS
 
 _NAMES = {"+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod", "&": "bitand", "|": "bitor", "^": "bitxor"}
@@ -63,7 +63,7 @@ class CValue:
         """Returns the value as a subscript or a bound, which may depend on data."""
         if is_float(self.dtype):
             raise Refusal("a subscript or a bound must be an integer")
-        return datum(cast_to(INT64, self.expr))
+        return data_index(cast_to(INT64, self.expr))
 
 
 def constant(kind: str, text: str) -> CValue:

@@ -7,8 +7,9 @@ from itertools import pairwise
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.source import Refusal
 from tilewright.ir.accesses import Access, accesses, by_buffer, program_context
-from tilewright.ir.bounds import extreme, ranges_of, simplify, size_ranges
+from tilewright.ir.bounds import ranges_of, simplify, size_ranges, symbolic_bound
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.conditions import variable_bounds
 from tilewright.ir.expr import (
     FALSE,
     Constraint,
@@ -22,9 +23,8 @@ from tilewright.ir.expr import (
     negation,
 )
 from tilewright.ir.index import ONE, ZERO, Expr, Index, greatest, has_data, index, least, of_atom, product
-from tilewright.ir.nests import variable_bounds
 from tilewright.ir.program import ArrayParameter, Program, Size
-from tilewright.ir.substitute import redirect, substitute
+from tilewright.ir.substitute import replace_accesses, substitute
 from tilewright.polyhedra.sets import project, solve
 
 _LARGE_STRIDE = 8
@@ -110,7 +110,7 @@ def delinearized(program: Program, builder: Builder, sizes: dict[str, str]) -> P
         sizes[rows] = ""
         builder.sizes.append(Size(rows, 0))
         shaped = Buffer(name, flat.dtype, (index(rows), *extents))
-        program = redirect(program, name, lambda at, b=shaped, s=strides: Load(b, _coordinates(at[0], s)))  # type: ignore[misc]
+        program = replace_accesses(program, name, lambda at, b=shaped, s=strides: Load(b, _coordinates(at[0], s)))  # type: ignore[misc]
         parameters = tuple(ArrayParameter(name, shaped) if p.name == name else p for p in program.parameters)
         program = replace(program, parameters=parameters, sizes=tuple(builder.sizes))
     return program
@@ -161,7 +161,7 @@ def rows_reached(found: Sequence[Access], program: Program) -> Index:
             limits = [c for c in conjuncts(piece) if isinstance(c, Constraint)]
             sides = [*(c.index for c in limits), *(-c.index for c in limits if c.equality)]
             _, stops = variable_bounds(sides, "row'")
-            hull = extreme(value, ranges_of(context.axes), size_ranges(program), True)
+            hull = symbolic_bound(value, ranges_of(context.axes), size_ranges(program), True)
             ends.append(least(*stops, *([hull + 1] if hull else [])))
     return simplify(greatest(0, *ends), size_ranges(program))
 
@@ -172,7 +172,7 @@ def expected_sizes(program: Program, declared: Mapping[str, int]) -> dict[str, i
     for access in accesses(program.body, program_context(program)):
         for axis, (value, extent) in enumerate(zip(access.indices, access.buffer.shape, strict=True)):
             room = extent.constant or (declared.get(access.buffer.name) if axis == 0 else None)
-            top = extreme(value, ranges_of(access.context.axes), size_ranges(program), True) or ZERO
+            top = symbolic_bound(value, ranges_of(access.context.axes), size_ranges(program), True) or ZERO
             for size in top.variables | extent.variables:
                 factor = top.coefficient(size) or 0
                 limits.setdefault(size, [])

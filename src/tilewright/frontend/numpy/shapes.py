@@ -40,12 +40,12 @@ from tilewright.frontend.python.values import (
     positions,
 )
 from tilewright.frontend.python.views import subscript
+from tilewright.ir.arguments import argument_strides
 from tilewright.ir.bounds import simplify
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.calls import argument_strides
 from tilewright.ir.expr import Load
-from tilewright.ir.growth import is_intricate
 from tilewright.ir.index import ONE, ZERO, Index, in_quotients
+from tilewright.ir.inlining_limits import has_complex_index
 
 _MAX_FUSED_DIFFERENCES = 4
 """The order of `np.diff` from which on each step is stored, since each one doubles the formula."""
@@ -195,7 +195,7 @@ def _reshaped(builder: Builder, view: View, shape: Shape) -> View:
     result = movement.reshape(view, shape)
     if not view.is_stored or not isinstance(load := result.value, Load):
         return result
-    if len(movement.regrouped_axes(view.shape, result.shape)[0]) < 2 and not is_intricate(load):
+    if len(movement.regrouped_axes(view.shape, result.shape)[0]) < 2 and not has_complex_index(load):
         return result
     ranges = movement.ranges_within(positions(result.rank), result.shape)
     offset = simplify(_offset_of(load), ranges)
@@ -203,12 +203,12 @@ def _reshaped(builder: Builder, view: View, shape: Shape) -> View:
     is_symbolic = any(extent.terms for extent in (*view.shape, *load.buffer.shape))
     if load.buffer.name in builder.unordered or (is_symbolic and not is_even):
         problem = "this array is changed after a reshape, which NumPy may or may not have copied"
-        if is_intricate(load):  # Nothing may change either from here on, so a copy is as good.
+        if has_complex_index(load):  # Nothing may change either from here on, so a copy is as good.
             result = copy_of(builder, result)
             builder.unordered.add(result.buffer.name)
         builder.seal([load.buffer, result.buffer], Refusal(problem, "Reshape a copy of it."))
         return result
-    if is_even and is_intricate(load):
+    if is_even and has_complex_index(load):
         simpler = _element_at(load.buffer, offset) if load.buffer.strides is None else simplify(load, ranges)
         return replace(result, value=simpler)
     return result if is_even else _copied(result)

@@ -6,7 +6,7 @@ from tilewright.errors import require
 from tilewright.frontend.onnx.nodes import NodeConverter, needed_nodes, opsets_of
 from tilewright.frontend.onnx.reading import OnnxModel
 from tilewright.graph.values import Graph, Value, as_value
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.tensor import Tensor
 
 

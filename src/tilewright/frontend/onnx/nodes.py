@@ -19,8 +19,8 @@ from tilewright.errors import Error, require
 from tilewright.frontend.onnx.control import Subgraph
 from tilewright.frontend.onnx.registry import CONVERTERS, OLD_CONVERTERS, Converter
 from tilewright.graph.values import current_graph
-from tilewright.ir.calls import Array
-from tilewright.ir.notation import index_text
+from tilewright.ir.arguments import Array
+from tilewright.ir.expr_printer import index_text
 
 _MODULES = "elementwise old_opsets quantized recurrent reductions resampling shapes windows"
 for _module in _MODULES.split():

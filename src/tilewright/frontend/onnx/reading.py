@@ -23,7 +23,7 @@ from tilewright.frontend.onnx.nodes import (
     opsets_of,
 )
 from tilewright.frontend.onnx.registry import element_type
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import DType
 
 _LISTED = 3

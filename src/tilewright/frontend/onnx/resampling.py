@@ -13,7 +13,7 @@ from tilewright.arrays.shapes import axes_of, fixed
 from tilewright.arrays.terms import where
 from tilewright.errors import require
 from tilewright.frontend.onnx.registry import converts, numbers, one_of
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, DType, is_float
 from tilewright.ir.index import ZERO
 

@@ -12,7 +12,7 @@ from tilewright.arrays.lazy import LazyArray, constant
 from tilewright.arrays.shapes import as_shape, axes_of, axis_of, broadcast_shape, fixed
 from tilewright.errors import require
 from tilewright.frontend.onnx.registry import converts, element_type, numbers, one_of, single
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import FLOAT32, INT64, is_float
 from tilewright.ir.index import ZERO, ceil_div, greatest, index, least, product
 from tilewright.ir.program import MAX_SIZE

@@ -28,7 +28,7 @@ from tilewright.frontend.python.values import (
     scalar,
     type_of,
 )
-from tilewright.ir.calls import PYTHON_TYPES
+from tilewright.ir.arguments import PYTHON_TYPES
 from tilewright.ir.dtypes import (
     BOOL,
     DTYPES,
@@ -58,8 +58,8 @@ from tilewright.ir.expr import (
     negation,
     select,
 )
-from tilewright.ir.growth import is_intricate
-from tilewright.ir.index import ONE, ZERO, Expr, Index, datum, greatest, index, least
+from tilewright.ir.index import ONE, ZERO, Expr, Index, data_index, greatest, index, least
+from tilewright.ir.inlining_limits import has_complex_index
 from tilewright.ir.operators import EXACT_OPERATORS, OPERATORS
 from tilewright.ir.spelling import FUNCTIONS
 
@@ -104,7 +104,7 @@ def _on_cases(builder: Builder, name: str, operands: Sequence[Value]) -> Value:
     """
     total, count = operands[0], operands[-1]
     if name == "div" and is_mixed(total) and not is_mixed(count) and type_of(count) == Type(INT64, True):
-        divisor = datum(scalar(count).expr)
+        divisor = data_index(scalar(count).expr)
 
         def raises(case: Case) -> bool:
             claim = disjunction([negation(case.condition), equal(divisor, 0)])
@@ -165,7 +165,7 @@ def _on_indices(builder: Builder, name: str, operands: Sequence[Value]) -> Expr 
             result = first % (last.offset + 1)
         case _:
             return None
-    if is_intricate(result):
+    if has_complex_index(result):
         return None
     parts = [result, *(Index((term,), 0) for term in result.terms)]
     return result if all(max(map(abs, builder.interval(part))) < _INDEX_LIMIT for part in parts) else None
@@ -202,7 +202,7 @@ def _divisor(builder: Builder, value: Expr) -> Expr:
     """Adds a check for zero to a divisor of Python integers, unless it is proven not to be zero."""
     low, high = builder.interval(value)
     is_pure = isinstance(value, Index) and is_affine(value)
-    if not low <= 0 <= high or (is_pure and builder.proves(negation(equal(datum(value), 0)))):
+    if not low <= 0 <= high or (is_pure and builder.proves(negation(equal(data_index(value), 0)))):
         return value
     failure = builder.failure("division", "an integer is divided by zero")
     positive = Within(value, ONE, index(limits(INT64)[1]), failure)

@@ -27,8 +27,8 @@ from tilewright.frontend.python.values import (
     positions,
     scalar,
 )
-from tilewright.ir.bounds import extreme, simplify
-from tilewright.ir.calls import argument_strides
+from tilewright.ir.arguments import argument_strides
+from tilewright.ir.bounds import simplify, symbolic_bound
 from tilewright.ir.dtypes import TYPE_NAMES, DType, is_float, is_supported
 from tilewright.ir.expr import (
     FALSE,
@@ -43,8 +43,8 @@ from tilewright.ir.expr import (
     equal,
     negation,
 )
-from tilewright.ir.growth import is_oversized
-from tilewright.ir.index import ONE, ZERO, Expr, Index, datum, greatest, has_data, index
+from tilewright.ir.index import ONE, ZERO, Expr, Index, data_index, greatest, has_data, index
+from tilewright.ir.inlining_limits import is_oversized
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Axis, Loop
 
@@ -139,7 +139,7 @@ def table(builder: Builder, items: Sequence[Value], dtype: DType | None = None) 
 def fixed_index(builder: Builder, value: Value, role: str) -> Index:
     """Converts a value to an index that later stores cannot change."""
     given = as_index(builder, value, role)
-    return datum(builder.keep("bound", given)) if has_data(given) else given
+    return data_index(builder.keep("bound", given)) if has_data(given) else given
 
 
 def shape_of(builder: Builder, given: Value) -> Shape:
@@ -188,7 +188,7 @@ def allocated(builder: Builder, shape: Shape, dtype: DType, stem: str | None = N
     for extent in (
         start + unclamped(extent) if start.terms else extent for start, extent in zip(starts, shape, strict=True)
     ):
-        most = extreme(extent, loops, sizes, True)
+        most = symbolic_bound(extent, loops, sizes, True)
         if most is None or has_data(most):
             advice = "Allocate the largest shape that is needed, and use a part of it."
             raise Refusal("the shape of this array depends on data, and has no known limit", advice)

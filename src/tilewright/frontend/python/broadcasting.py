@@ -13,8 +13,8 @@ from tilewright.frontend.python.mixed import array_of, by_cases, typed_element
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Scalar, Value, View, is_known, positions, scalar
 from tilewright.ir.dtypes import is_float, is_storage_only
-from tilewright.ir.growth import is_oversized
 from tilewright.ir.index import ONE
+from tilewright.ir.inlining_limits import is_oversized
 
 
 def bounded(builder: Builder, value: Value) -> Value:

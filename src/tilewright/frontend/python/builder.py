@@ -18,12 +18,13 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.conditions import holds_at, is_on_sizes
 from tilewright.ir.dtypes import INT64, DType, limits
 from tilewright.ir.expr import FALSE, TRUE, Failure, FailureKind, Load, is_affine, negation
+from tilewright.ir.expr_printer import expr_text
 from tilewright.ir.index import ZERO, Expr, Index, evaluate, has_data, index
+from tilewright.ir.names import Namespace
 from tilewright.ir.node import find
-from tilewright.ir.notation import expr_text
 from tilewright.ir.program import MAX_SIZE, Requirement, Size
 from tilewright.ir.stmt import Fail, If, Origin, Stmt, Store
-from tilewright.ir.substitute import Namespace, substitute
+from tilewright.ir.substitute import substitute
 from tilewright.limits import MAX_LOOP_DEPTH, MAX_STATEMENTS, TOO_LONG
 from tilewright.polyhedra.sets import project
 

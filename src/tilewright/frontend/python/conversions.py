@@ -30,7 +30,7 @@ from tilewright.ir.dtypes import (
     limits,
 )
 from tilewright.ir.expr import Load, Op, Select, Within, cast_to, const, equal, negation, select
-from tilewright.ir.index import Expr, Index, datum
+from tilewright.ir.index import Expr, Index, data_index
 
 
 def computed(function: Callable[..., Value], *args: Value) -> Value:
@@ -117,13 +117,13 @@ def as_index(builder: Builder, value: Value, role: str = "an index") -> Index:
     if is_mixed(value):
         if is_integer(value.dtype) and all(case.is_exact for case in value.cases):
             return as_index(builder, without_cases(value), role)
-        return datum(convert_by_cases(builder, lambda each: as_index(builder, each, role), value))
+        return data_index(convert_by_cases(builder, lambda each: as_index(builder, each, role), value))
     if not is_number(value) or not is_integer(scalar(value).dtype):
         advice = "Use // or int(...)." if is_number(value) else ""
         raise Refusal(f"{role} must be an integer, but this is {describe(value)}", advice)
     expr = scalar(value).expr
     builder.specialize(expr)
-    return datum(cast_to(INT64, _within(builder, expr, INT64)))
+    return data_index(cast_to(INT64, _within(builder, expr, INT64)))
 
 
 def is_narrow_product(builder: Builder, expr: Expr, seen: frozenset[str] = frozenset()) -> bool:

@@ -18,7 +18,7 @@ from tilewright.ir.stmt import (
     Stmt,
     Store,
     While,
-    escapes,
+    jumps_out,
     map_bodies,
     read_by,
     statements,
@@ -110,7 +110,7 @@ def _mask(node: Stmt, flags: Set[str]) -> Expr | None:
 
 def _is_movable(owner: Stmt, earlier: Sequence[Stmt], store: Store, mask: Expr) -> bool:
     others = [node for node in owner.children() if node is not store]
-    if store.buffer.name in touched_by(*others, mask) or escapes(*earlier) or can_fail(mask):
+    if store.buffer.name in touched_by(*others, mask) or jumps_out(*earlier) or can_fail(mask):
         return False
     if isinstance(owner, Loop):
         return mask.variables.isdisjoint(owner.names) and written_by(owner).isdisjoint(read_by(mask))

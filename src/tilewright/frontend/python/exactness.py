@@ -13,7 +13,7 @@ from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.values import Scalar, Value
 from tilewright.ir.dtypes import FLOAT64, INT64, DType, is_bfloat16, is_float, limits
 from tilewright.ir.expr import Cast, Exact, Op, Select, Within, const, constant_value
-from tilewright.ir.index import Expr, Index, datum
+from tilewright.ir.index import Expr, Index, data_index
 
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
@@ -131,7 +131,7 @@ class Exactness:
             case Op(name, operands) if name in (*COMPARISONS, "max", "min"):
                 return Op(name, tuple(map(self._untyped, operands)))
             case Op("add" | "sub" | "mul" as name, operands) if self._cannot_wrap(expr):
-                result: Index = getattr(operator, name)(*(datum(self._untyped(each)) for each in operands))
+                result: Index = getattr(operator, name)(*(data_index(self._untyped(each)) for each in operands))
                 return result
             case Op(name, operands) | Exact(name, operands):
                 return Cast(expr.dtype, type(expr)(name, tuple(map(self._untyped, operands)), *expr.identity()[2:]))  # type: ignore[arg-type]

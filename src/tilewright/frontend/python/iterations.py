@@ -8,7 +8,7 @@ from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Iteration, Value, View, describe, number, scalar
 from tilewright.frontend.python.views import subscript
 from tilewright.ir.expr import Op
-from tilewright.ir.index import ONE, ZERO, Index, datum, has_data, least
+from tilewright.ir.index import ONE, ZERO, Index, data_index, has_data, least
 
 
 def iteration(builder: Builder, value: Value) -> Iteration:
@@ -54,8 +54,8 @@ def _over_strides(builder: Builder, start: Index, stop: Index, stride: Index) ->
         steps = number(Op("floordiv", (scalar(distance).expr, stride)))
     else:
         steps = operate(builder, "floordiv", distance, number(stride))
-    count = datum(builder.keep("count", scalar(operate(builder, "neg", steps)).expr))
-    return Iteration(((ZERO, count),), lambda n: number(start + datum(Op("mul", (n, stride)))), reusable=True)
+    count = data_index(builder.keep("count", scalar(operate(builder, "neg", steps)).expr))
+    return Iteration(((ZERO, count),), lambda n: number(start + data_index(Op("mul", (n, stride)))), reusable=True)
 
 
 def _single(builder: Builder, value: Value) -> tuple[Index, Index, Iteration]:

@@ -39,7 +39,7 @@ from tilewright.frontend.python.values import (
     number,
     scalar,
 )
-from tilewright.ir.calls import PYTHON_TYPES
+from tilewright.ir.arguments import PYTHON_TYPES
 from tilewright.ir.dtypes import DTYPES, FLOAT64, TYPE_NAMES
 from tilewright.ir.index import ZERO
 from tilewright.ir.operators import OPERATORS

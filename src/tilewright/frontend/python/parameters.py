@@ -11,8 +11,8 @@ from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.library import helper_of
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Scalar, Value, View, is_number, scalar
+from tilewright.ir.arguments import Array, dense_strides, same_view
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.calls import Array, dense_strides, same_view
 from tilewright.ir.dtypes import is_integer, is_supported
 from tilewright.ir.expr import Load, Op, conjunction
 from tilewright.ir.index import Index, index

@@ -13,8 +13,8 @@ import numpy as np
 from tilewright.arrays.lazy import IndexFunction, LazyArray
 from tilewright.arrays.shapes import Extents, as_shape
 from tilewright.frontend.python.source import Refusal
+from tilewright.ir.arguments import PYTHON_TYPES
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.calls import PYTHON_TYPES
 from tilewright.ir.dtypes import (
     BOOL,
     FLOAT64,

@@ -25,8 +25,8 @@ from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Iteration, Listed, Scalar, Value, View, placed, positions
 from tilewright.ir.dtypes import BOOL, is_integer
 from tilewright.ir.expr import Load, Op, Select, Within, at_least, conjunction, disjunction, in_range, less
-from tilewright.ir.index import ONE, ZERO, Index, datum, greatest, has_data, least
-from tilewright.ir.notation import expr_text
+from tilewright.ir.expr_printer import expr_text
+from tilewright.ir.index import ONE, ZERO, Index, data_index, greatest, has_data, least
 from tilewright.ir.stmt import read_by
 
 
@@ -90,7 +90,7 @@ def _resolved(builder: Builder, key: Value, picked: Shape, view: View, axis: int
     own = positions(len(picked))
     with builder.nested(builder.context.counting(box(own, picked))):
         places = _checked(builder, as_index(builder, Scalar(key.broadcast(own).expr, False)), view, axis, True)
-    return lambda at: datum(placed(places, at))
+    return lambda at: data_index(placed(places, at))
 
 
 def _checked(builder: Builder, value: Index, view: View, axis: int, used_now: bool) -> Index:
@@ -109,9 +109,9 @@ def _checked(builder: Builder, value: Index, view: View, axis: int, used_now: bo
         return value + length if builder.proves(less(value, 0)) else value % length
     failure = builder.failure("index", problem)
     if is_inside:
-        return datum(Within(builder.keep("position", value), ZERO, length - 1, failure))
+        return data_index(Within(builder.keep("position", value), ZERO, length - 1, failure))
     if not used_now:
-        value = datum(builder.keep("position", Within(value, -length, length - 1, failure)))
+        value = data_index(builder.keep("position", Within(value, -length, length - 1, failure)))
     return checked_index(Term(value), length, problem)
 
 
@@ -130,12 +130,12 @@ def _slice(builder: Builder, key: slice, length: Index) -> Slice:
             return given + length
         if builder.proves(disjunction([at_least(given, 0), less(given + length, int(step > 0))])):
             return given
-        return datum(builder.keep("bound", Select(Op("lt", (given, ZERO)), given + length, given)))
+        return data_index(builder.keep("bound", Select(Op("lt", (given, ZERO)), given + length, given)))
 
     start = slice_start(bound(key.start), step, length)
     count = step_count(start, slice_stop(bound(key.stop), step, length), step)
     if not stride.constant:  # the count is still that for a step of 1 or -1
-        count = datum(builder.keep("count", Op("neg", (Op("floordiv", (-count, stride * step)),))))
+        count = data_index(builder.keep("count", Op("neg", (Op("floordiv", (-count, stride * step)),))))
         count = least(greatest(count, 0), length)
     return Slice(start, stride, count)
 

@@ -15,7 +15,7 @@ from tilewright.ir.index import ZERO, Index, index
 from tilewright.ir.node import find, rewrite
 from tilewright.ir.program import MAX_SIZE
 from tilewright.ir.stmt import Axis, Loop, Stmt, Store, statements, temporaries_of
-from tilewright.ir.substitute import redirect
+from tilewright.ir.substitute import replace_accesses
 from tilewright.lower.accelerator.nodes import Allocation, ScalarCode, Tasks, pipe_accesses
 from tilewright.lower.accelerator.three_address import SCRATCH
 from tilewright.targets.accelerator import Accelerator
@@ -72,7 +72,7 @@ def _buffer_plans(tasks: Tasks, own: Sequence[Buffer], context: Context, target:
         first = accesses[0]
         outer = outer_ranges(first)
         sides = [_stored_range(accesses, axis, outer, target.language == "pallas") for axis in range(len(buffer.shape))]
-        loops = first.shared_axes[len(context.axes) :]
+        loops = first.private_axes[len(context.axes) :]
         is_shared = len({pipe for pipe, _ in mine}) > 1
         yield BufferPlan(buffer, [low for low, _ in sides], [extent for _, extent in sides], loops, is_shared)
     scratch = [store.buffer for store in find(Store, tasks) if store.buffer.name.startswith(SCRATCH)]
@@ -120,7 +120,7 @@ def allocate_buffers(tasks: Tasks, places: Mapping[str, BufferPlan], ranges: Ran
             return Load(new, (slot, *(value - low for value, low in zip(at, lows, strict=True))))
 
         if not name.startswith(SCRATCH):
-            tasks = redirect(tasks, name, moved)
+            tasks = replace_accesses(tasks, name, moved)
 
     def undeclared(node: Stmt) -> Stmt:
         if not isinstance(node, Loop):

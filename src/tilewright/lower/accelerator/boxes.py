@@ -3,12 +3,12 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
+from tilewright.ir.arguments import dense_strides
 from tilewright.ir.bounds import ranges_of, simplify
 from tilewright.ir.buffer import GLOBAL
-from tilewright.ir.calls import dense_strides
+from tilewright.ir.conditions import convex_parts, variable_bounds, without_division
 from tilewright.ir.expr import Constraint, Load, Select, conjuncts, constant_value, is_affine
 from tilewright.ir.index import ZERO, Expr, Index, greatest, has_data, in_quotients, index, least
-from tilewright.ir.nests import convex_parts, variable_bounds, without_division
 from tilewright.ir.stmt import Axis, Store
 from tilewright.ir.substitute import substitute
 

@@ -6,15 +6,16 @@ The instruction takes in as many of the loops around the block as it can.
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.analysis.dependences import carried
+from tilewright.analysis.dependences import carried_dependence
 from tilewright.analysis.messages import message
 from tilewright.errors import Error
 from tilewright.ir.accesses import Context, accesses
 from tilewright.ir.bounds import ranges_of, simplify
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.conditions import unproven
 from tilewright.ir.expr import Load, Op, Select, can_fail, conjunction, conjuncts, constant_value, is_affine, negation
 from tilewright.ir.index import ZERO, Expr, Index, index
-from tilewright.ir.nests import axes_of, has_data_bounds, nest, perfect_nest, undecided
+from tilewright.ir.nests import axes_of, has_data_bounds, nest, perfect_nest
 from tilewright.ir.node import Node, find, walk
 from tilewright.ir.program import Program, ScalarParameter
 from tilewright.ir.reductions import reduction_of
@@ -161,7 +162,9 @@ class InstructionSelector:
         if loops[0].temporaries or any(axis.variables for axis in axes):
             return False
         found = accesses(nest(axes, If(conjunction(conditions), (store,))), context)
-        if carried(found, len(context.axes), [a.name for a in axes], lambda pair: pair.commutes(self.program.strict)):
+        if carried_dependence(
+            found, len(context.axes), [a.name for a in axes], lambda pair: pair.commutes(self.program.strict)
+        ):
             return False
         short, store, conditions = _coalesced(axes, store, conditions, context)
         if isinstance(place, Link):
@@ -218,4 +221,4 @@ def _coalesced(
                 whole = merged
                 extents[low] *= extents.pop(high)
     assert isinstance(whole.then[0], Store)
-    return box(), whole.then[0], undecided([whole.condition], {**context.ranges, **ranges_of(box())})
+    return box(), whole.then[0], unproven([whole.condition], {**context.ranges, **ranges_of(box())})

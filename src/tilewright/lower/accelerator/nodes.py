@@ -6,12 +6,12 @@ from typing import Literal
 from tilewright.ir.accesses import Access, Context, accesses, own_accesses
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.index import Expr, Index
-from tilewright.ir.node import Record, record
+from tilewright.ir.interning import Immutable, immutable
 from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, Store
 from tilewright.targets.accelerator import Link, MatrixUnit, VectorUnit
 
 
-@record
+@immutable
 class Instruction(Stmt):
     """Does one store for all points of a box that meet the conditions, on a link or a unit.
 
@@ -38,7 +38,7 @@ class Instruction(Stmt):
         return [axis.name for axis in self.axes]
 
 
-@record
+@immutable
 class ScalarCode(Stmt):
     """Runs flat statements on the scalar unit."""
 
@@ -46,7 +46,7 @@ class ScalarCode(Stmt):
     body: Body
 
 
-@record
+@immutable
 class Flag(Stmt):
     """Sets a flag or waits for it, which orders two pipes.
 
@@ -64,13 +64,13 @@ class Flag(Stmt):
         return self.source if self.word == "set" else self.target
 
 
-@record
+@immutable
 class PipeBarrier(Stmt):
     """Makes all pipes of a core wait for each other."""
 
 
-@record
-class Allocation(Record):
+@immutable
+class Allocation(Immutable):
     """Gives a task's buffer its address and size in a memory.
 
     The buffer's first axis counts its copies, of which there are two for double buffering.
@@ -85,7 +85,7 @@ class Allocation(Record):
         return self.buffer.shape[0].offset
 
 
-@record
+@immutable
 class Tasks(Stmt):
     """Runs the body as one task for each point of the axes, with the cores taking tasks in turn.
 

@@ -10,11 +10,12 @@ from tilewright.ir.bounds import ranges_of
 from tilewright.ir.buffer import GLOBAL, Buffer
 from tilewright.ir.expr import is_affine
 from tilewright.ir.inits import separate_inits
+from tilewright.ir.names import Names
 from tilewright.ir.nests import axes_of, has_data_bounds
 from tilewright.ir.node import find, rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Body, If, Loop, Stmt, statements, touched_by
-from tilewright.ir.substitute import Names, substitute
+from tilewright.ir.substitute import substitute
 from tilewright.lower.accelerator.allocation import allocate_buffers, plan_buffers
 from tilewright.lower.accelerator.flags import with_flags
 from tilewright.lower.accelerator.instructions import InstructionSelector

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import cast
 
-from tilewright.analysis.dependences import Pair, carried, precedes
+from tilewright.analysis.dependences import Pair, carried_dependence, precedes
 from tilewright.analysis.messages import message
 from tilewright.errors import Error
 from tilewright.ir.accesses import Access, Context, inner_contexts
@@ -11,7 +11,7 @@ from tilewright.ir.buffer import REGISTER
 from tilewright.ir.expr import TRUE, Load, at_least, disjunction, equal, negation
 from tilewright.ir.index import ZERO, index
 from tilewright.ir.node import walk
-from tilewright.ir.stmt import Block, Body, Loop, Stmt, Store, While, escapes, map_bodies, statements
+from tilewright.ir.stmt import Block, Body, Loop, Stmt, Store, While, jumps_out, map_bodies, statements
 from tilewright.lower.gpu.nodes import Barrier, Commit, Wait, is_collective
 from tilewright.lower.gpu.uses import Threads, Use
 from tilewright.polyhedra.sets import minimum
@@ -49,7 +49,7 @@ class _Kernel:
             pair, time = Pair(first.access, second.access, depth), list(map(index, later))
             ends = zip(first.threads.values(), second.threads.values(), strict=True)
             apart = disjunction(TRUE if a is None or b is None else negation(equal(a, pair.primed(b))) for a, b in ends)
-            if later and len(first.access.shared_axes) > depth:  # the iterations' copies lie in one place
+            if later and len(first.access.private_axes) > depth:  # the iterations' copies lie in one place
                 if any(position != ZERO for use in (first, second) for position in use.threads.values()):
                     return True
             elif pair.conflict(apart, precedes(time, pair.primed_time(time)) if later else TRUE):
@@ -112,12 +112,13 @@ class _Kernel:
         if {access.buffer for access in writes} & {access.buffer for access in found if not access.write}:
             return False
         return len({write.buffer for write in writes}) == len(writes) and not any(
-            len(write.shared_axes) > depth or carried([write], depth, write.context.names[depth:]) for write in writes
+            len(write.private_axes) > depth or carried_dependence([write], depth, write.context.names[depth:])
+            for write in writes
         )
 
     def _distance(self, owner: Stmt, copying: Sequence[int], uses: Sequence[list[Use]], depth: int) -> int:
         """For how many iterations of a loop its copies may stay unfinished."""
-        if not copying or not isinstance(owner, Loop) or owner.thread or len(owner.axes) > 1 or escapes(owner):
+        if not copying or not isinstance(owner, Loop) or owner.thread or len(owner.axes) > 1 or jumps_out(owner):
             return 0
         now, nearest = index(owner.name), 8.0
         for n in copying:
@@ -127,7 +128,7 @@ class _Kernel:
                     pair = Pair(first.access, second.access, depth - 1)
                     gap = pair.primed(now) - now
                     nearest = min(nearest, minimum(gap, [*pair.meeting, at_least(gap, int(position == n))]))
-                    nearest = 0 if len(first.access.shared_axes) >= depth else nearest
+                    nearest = 0 if len(first.access.private_axes) >= depth else nearest
         return int(nearest)
 
     def _leaves_copies_open(self, node: Stmt, uses: Sequence[Use], context: Context) -> bool:

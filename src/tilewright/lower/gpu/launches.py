@@ -13,12 +13,13 @@ from tilewright.ir.accesses import Context, contexts, program_context
 from tilewright.ir.bounds import Ranges, simplify, size_ranges
 from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.index import ONE, ZERO, Index, has_data, index
+from tilewright.ir.names import Names
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import N, Node
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, bodies, map_bodies, statements
-from tilewright.ir.substitute import Names, redeclare
+from tilewright.ir.substitute import redeclare
 from tilewright.lower.gpu.nodes import is_collective, is_warp_wide, iterations
 from tilewright.targets.gpu import AXIS_LIMITS, LANE_AXIS, MAX_THREADS, THREAD_LEVEL, WARP
 

@@ -4,31 +4,32 @@ from collections.abc import Sequence
 
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import ZERO, Expr, Index, greatest, index, product
-from tilewright.ir.node import Node, record
-from tilewright.ir.stmt import Axis, Block, Loop, Stmt, escapes, statements
+from tilewright.ir.interning import immutable
+from tilewright.ir.node import Node
+from tilewright.ir.stmt import Axis, Block, Loop, Stmt, jumps_out, statements
 from tilewright.lower.flatten import IntrinsicCall
 
 
-@record
+@immutable
 class Barrier(Stmt):
     """The threads of a block, or of a warp, wait for each other and then see each other's stores."""
 
     warp: bool
 
 
-@record
+@immutable
 class Commit(Stmt):
     """Closes a group of the asynchronous copies that a thread has started."""
 
 
-@record
+@immutable
 class Wait(Stmt):
     """Until at most this many of the thread's latest groups are unfinished."""
 
     pending: int
 
 
-@record
+@immutable
 class Shuffled(Expr):
     """The value that the lane has whose number differs in the bits of `mask`."""
 
@@ -52,7 +53,7 @@ def has_threads(*roots: Stmt) -> bool:
 def is_collective(node: Stmt) -> bool:
     """Whether all threads that come to a statement have to enter it. One of them runs any other."""
     waits = isinstance(node, Commit | Wait) or any(isinstance(inner, Barrier) for inner in statements(node))
-    return waits or has_threads(node) or escapes(node)
+    return waits or has_threads(node) or jumps_out(node)
 
 
 def flat_position(axes: Sequence[Axis]) -> Index:

@@ -10,11 +10,11 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import Load, Op, constant_value, disjunction, equal, negation
 from tilewright.ir.index import ZERO, Expr, index
+from tilewright.ir.names import Names
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, map_bodies
-from tilewright.ir.substitute import Names
 from tilewright.lower.flatten import when
 from tilewright.lower.gpu.nodes import Shuffled, flat_position, iterations
 from tilewright.targets.gpu import LANE_AXIS, THREAD_LEVEL, WARP

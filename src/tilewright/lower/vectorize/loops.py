@@ -5,16 +5,17 @@ from functools import partial
 
 from tilewright.ir.bounds import interval, simplify, size_ranges
 from tilewright.ir.buffer import REGISTER
-from tilewright.ir.caching import lazy_property
 from tilewright.ir.expr import FALSE, TRUE, Load, Op, at_least, equal, is_affine, less
-from tilewright.ir.index import ONE, ZERO, Index, ceil_div, datum, greatest, has_data, index, least
+from tilewright.ir.index import ONE, ZERO, Index, ceil_div, data_index, greatest, has_data, index, least
+from tilewright.ir.memoization import lazy_property
+from tilewright.ir.names import Names
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import contains, find, node_count, splice
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, While, map_bodies, read_by, touched_by
-from tilewright.ir.substitute import Names, substitute
+from tilewright.ir.substitute import substitute
 from tilewright.lower.flatten import is_task, when
 from tilewright.lower.tighten import tightened
 from tilewright.lower.unroll import simplified
@@ -291,7 +292,7 @@ class _VectorLoop:
         if not dense or self.uses_tile:
             return ()
         name = self.around.names.value(f"{axis.name}_aligned")
-        misalignment = datum(Misalignment(substitute(dense[0], {axis.name: axis.start}), lanes))
+        misalignment = data_index(Misalignment(substitute(dense[0], {axis.name: axis.start}), lanes))
         last = axis.stop - lanes
         aligned = Let(name, axis.start + lanes - misalignment, (SteppedLoop(axis, index(name), last, lanes, body),))
         vectors = self._once(axis.start, body), aligned, self._once(last, body)

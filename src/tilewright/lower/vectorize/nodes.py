@@ -8,12 +8,12 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import BOOL, INT64, DType
 from tilewright.ir.expr import Cast, Load, Op
 from tilewright.ir.index import ONE, ZERO, Expr, Index
-from tilewright.ir.node import record, remembered
-from tilewright.ir.records import Interned
+from tilewright.ir.interning import Interned, immutable
+from tilewright.ir.memoization import remembered
 from tilewright.ir.stmt import Axis, Body, If, Stmt, Store, variables_of
 
 
-@record
+@immutable
 class VectorShape(Interned):
     """Describes how a vector lies in registers: it fills `count` of them, which have `lanes` lanes each."""
 
@@ -31,7 +31,7 @@ class VectorShape(Interned):
 # Vectors
 
 
-@record
+@immutable
 class VectorValue(Expr):
     """The base of the vectors that state their own shape and element type."""
 
@@ -43,14 +43,14 @@ class VectorValue(Expr):
         return self.type
 
 
-@record
+@immutable
 class Broadcast(VectorValue):
     """Holds one scalar in every lane."""
 
     value: Expr
 
 
-@record
+@immutable
 class Ramp(VectorValue):
     """Holds the integer `start + step * lane` in each lane."""
 
@@ -58,28 +58,28 @@ class Ramp(VectorValue):
     step: int
 
 
-@record
+@immutable
 class FirstLanes(VectorValue):
     """Holds true in the lanes whose number is less than `count`, which may be any integer."""
 
     count: Index
 
 
-@record
+@immutable
 class FromLanes(VectorValue):
     """Holds a scalar expression of its own in each lane."""
 
     values: tuple[Expr, ...]
 
 
-@record
+@immutable
 class VectorVariable(VectorValue):
     """Reads a variable that `Define` has declared. With a smaller shape, it stands for the first registers."""
 
     name: str
 
 
-@record
+@immutable
 class Blend(VectorValue):
     """Takes each lane from `then` where the mask holds, and from `otherwise` elsewhere."""
 
@@ -88,7 +88,7 @@ class Blend(VectorValue):
     otherwise: Expr
 
 
-@record
+@immutable
 class VectorLoad(Load):
     """Loads elements that are `stride` apart, from the one at `indices` on. The stride 1 is dense, and -1 reversed.
 
@@ -100,7 +100,7 @@ class VectorLoad(Load):
     mask: Expr | None
 
 
-@record
+@immutable
 class Gather(Load):
     """Loads the elements that lie an int64 vector of `offsets` after the one at `indices`. The mask acts as above."""
 
@@ -127,7 +127,7 @@ def broadcast(value: Expr, shape: VectorShape) -> Broadcast:
 # Scalars that are made from vectors
 
 
-@record
+@immutable
 class Lane(Expr):
     """Extracts one lane of a vector."""
 
@@ -139,7 +139,7 @@ class Lane(Expr):
         return self.vector.dtype
 
 
-@record
+@immutable
 class AnyLane(Expr):
     """Tests whether a mask holds in some lane."""
 
@@ -150,7 +150,7 @@ class AnyLane(Expr):
         return BOOL
 
 
-@record
+@immutable
 class HorizontalReduction(Expr):
     """Combines the lanes of a vector with an operator, in no particular order."""
 
@@ -162,7 +162,7 @@ class HorizontalReduction(Expr):
         return self.vector.dtype
 
 
-@record
+@immutable
 class Misalignment(Expr):
     """Counts the elements by which one lies past the last address at which a vector of `lanes` is aligned."""
 
@@ -177,7 +177,7 @@ class Misalignment(Expr):
 # Statements
 
 
-@record
+@immutable
 class Assign(Stmt):
     """Sets a vector variable."""
 
@@ -185,12 +185,12 @@ class Assign(Stmt):
     value: Expr
 
 
-@record
+@immutable
 class Define(Assign):
     """Declares a vector variable for the rest of the body that this statement is in, and sets it."""
 
 
-@record
+@immutable
 class VectorStore(Store):
     """Stores the lanes of a mask to the elements that a `VectorLoad` with the same stride would load."""
 
@@ -198,7 +198,7 @@ class VectorStore(Store):
     mask: Expr | None = None
 
 
-@record
+@immutable
 class Scatter(Store):
     """Stores the lanes of a mask to the elements that a `Gather` would load. Of two at one offset, the later wins."""
 
@@ -206,7 +206,7 @@ class Scatter(Store):
     mask: Expr | None = None
 
 
-@record
+@immutable
 class Prefetch(Stmt):
     """Asks for the cache line at an offset from the start of an array, which may lie outside it."""
 
@@ -214,7 +214,7 @@ class Prefetch(Stmt):
     offset: Index
 
 
-@record
+@immutable
 class SteppedLoop(Stmt):
     """Runs its body for `range(start, stop, step)`. The variable is that of `axis`, and stays inside its bounds."""
 
@@ -233,7 +233,7 @@ class SteppedLoop(Stmt):
         return variables_of(self.children()) - {self.axis.name}
 
 
-@record
+@immutable
 class Let(Stmt):
     """Evaluates an index once, and gives it a name that the body can use as a variable."""
 
@@ -245,6 +245,6 @@ class Let(Stmt):
         return variables_of(self.children()) - {self.name}
 
 
-@record
+@immutable
 class LikelyIf(If):
     """Branches on a condition that usually holds."""

@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Exact
-from tilewright.ir.growth import is_intricate
 from tilewright.ir.index import Expr, Index, of_atom
+from tilewright.ir.inlining_limits import has_complex_index
 from tilewright.ir.node import contains, find
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.stmt import (
@@ -43,7 +43,7 @@ def statement_obstacle(root: Stmt, varying: Collection[str]) -> str | None:
             return "it contains a break, a continue or a return"
         if not isinstance(node, Store | If | Loop | Block | Fail) or (isinstance(node, Loop) and node.thread):
             return "it contains an intrinsic or the work of several threads"
-    if is_intricate(root) and any(is_intricate(value.part(varying)) for value in find(Index, root)):
+    if has_complex_index(root) and any(has_complex_index(value.part(varying)) for value in find(Index, root)):
         return "an index has too many divisions, remainders and extrema"
     return None
 

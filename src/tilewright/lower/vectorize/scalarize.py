@@ -12,8 +12,9 @@ from tilewright.ir.bounds import Ranges, simplify
 from tilewright.ir.buffer import REGISTER, Buffer
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Load, cast_to, const, disjunction, less, select
-from tilewright.ir.index import ONE, ZERO, Expr, Index, datum, has_data, index
-from tilewright.ir.node import contains, record
+from tilewright.ir.index import ONE, ZERO, Expr, Index, data_index, has_data, index
+from tilewright.ir.interning import immutable
+from tilewright.ir.node import contains
 from tilewright.ir.stmt import Block, Body, If, Loop, Stmt, Store, map_bodies
 from tilewright.lower.flatten import when
 from tilewright.lower.storage import displaced, offset_of
@@ -41,7 +42,7 @@ _NARROWEST_MOVE = 4
 """The bytes of a register."""
 
 
-@record
+@immutable
 class Move(Stmt):
     """Copies consecutive elements with one aligned load and one aligned store."""
 
@@ -144,7 +145,7 @@ class _Scalarizer:
         first = self._scalar(Load(access.buffer, access.indices))
         if isinstance(access, VectorLoad | VectorStore):
             return displaced(first, access.stride * lane)
-        return displaced(first, datum(self._lane(access.offsets, lane)))
+        return displaced(first, data_index(self._lane(access.offsets, lane)))
 
     def _scalar(self, node: Any) -> Any:
         """Returns a scalar expression or statement without the vectors that it looks into."""

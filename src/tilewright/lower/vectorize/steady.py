@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.ir.bounds import Ranges, extreme, interval, ranges_of, simplify
+from tilewright.ir.bounds import Ranges, interval, ranges_of, simplify, symbolic_bound
+from tilewright.ir.conditions import convex_parts, variable_bounds, without_division
 from tilewright.ir.expr import FALSE, TRUE, Constraint, Op, Within, at_least, conjunction
 from tilewright.ir.index import ZERO, Atom, Compound, Expr, Index, atom_variables, greatest, least
-from tilewright.ir.nests import convex_parts, variable_bounds, without_division
 from tilewright.ir.node import contains, find, rewrite
 from tilewright.ir.stmt import Axis, Body, Loop, read_by
 from tilewright.ir.substitute import fold, substitute
@@ -77,7 +77,7 @@ class _Assumptions:
         """Assumes all of the values for every iteration of the inner loops, unless that leaves too little."""
         usable = []
         for value in values:
-            worst = None if read_by(value) else extreme(value, self.inner, self.inside, False)
+            worst = None if read_by(value) else symbolic_bound(value, self.inner, self.inside, False)
             if worst is None or read_by(worst) or not worst.coefficient(self.axis.name):
                 return False
             usable.append(worst)

@@ -10,14 +10,16 @@ from typing import Any
 
 from tilewright.ir.bounds import Ranges, interval, ranges_of, simplify
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.conditions import variable_bounds
 from tilewright.ir.dtypes import BOOL, FLOAT32, INT32, INT64
 from tilewright.ir.expr import Cast, Constraint, Junction, Load, Op, Select, Within, at_least, can_fail, const
-from tilewright.ir.index import ONE, ZERO, Compound, Expr, Index, datum, index, of_atom
-from tilewright.ir.nests import has_data_bounds, variable_bounds
+from tilewright.ir.index import ONE, ZERO, Compound, Expr, Index, data_index, index, of_atom
+from tilewright.ir.names import Names
+from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import N, Node
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.stmt import Axis, Block, Body, Fail, If, Loop, Stmt, Store, read_by
-from tilewright.ir.substitute import Names, substitute
+from tilewright.ir.substitute import substitute
 from tilewright.lower.multiply_add import FusedProduct
 from tilewright.lower.storage import element_count, offset_of
 from tilewright.lower.vectorize.nodes import (
@@ -381,7 +383,7 @@ class Widening:
         for value in element.indices:
             if read_by(value):
                 vector = self._named("position", self._value(value))
-                axes.append([datum(Lane(vector, lane)) for lane in range(self.shape.width)])
+                axes.append([data_index(Lane(vector, lane)) for lane in range(self.shape.width)])
             else:
                 axes.append(self._each_lane(value))
         return [Load(element.buffer, tuple(axis[lane] for axis in axes)) for lane in range(self.shape.width)]

@@ -9,8 +9,8 @@ import numpy as np
 
 from tilewright.analysis.matching import coordinate_name
 from tilewright.analysis.transfers import Transfer
+from tilewright.ir.arguments import Array, argument_strides
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.calls import Array, argument_strides
 from tilewright.ir.evaluator import value_at
 from tilewright.ir.index import Expr, evaluate, index
 from tilewright.ir.substitute import substitute

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import TYPE_NAMES, DType, dtype_named
 from tilewright.runtime.cuda.device import LEGACY_STREAM, DeviceStream
 

@@ -14,8 +14,8 @@ from tilewright.analysis.transfers import Transfer
 from tilewright.codegen.cuda.kernels import Launch
 from tilewright.codegen.cuda.module import CudaModule
 from tilewright.errors import Error
+from tilewright.ir.arguments import Array, address
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.calls import Array, address
 from tilewright.ir.dtypes import INT32, INT64, DType
 from tilewright.ir.evaluator import Points
 from tilewright.ir.expr import Load

@@ -7,6 +7,7 @@ from functools import partial
 from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import Context, loads
 from tilewright.ir.bounds import ranges_of
+from tilewright.ir.conditions import unproven
 from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import (
     Load,
@@ -24,14 +25,14 @@ from tilewright.ir.expr import (
 )
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
 from tilewright.ir.inits import reducing_variables
-from tilewright.ir.nests import axes_of, perfect_nest, undecided
+from tilewright.ir.nests import axes_of, perfect_nest
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, Store, are_independent, read_by, touched_by, written_by
-from tilewright.ir.substitute import exchange, substitute
-from tilewright.schedule.edits import common_path, isolated, sunk
+from tilewright.ir.substitute import replace_expr, substitute
+from tilewright.schedule.edits import common_path, make_perfect_nest, sink_declaration
 from tilewright.schedule.handles import find_block, integer, movable_loop, refusal, require_movable
 from tilewright.schedule.online.factors import Separator, Weight
 from tilewright.schedule.online.tiles import Assignment, Inseparable, TileLoops, used_axes
@@ -93,7 +94,7 @@ def merge_reductions(program: Program, loops: Sequence[str], sizes: Sequence[int
         raise refusal(action, nests[0], str(problem)) from None
     tiles = tuple(axis.name for axis in merger.loops.tiles)
     for name in merger.columns:
-        if changed := sunk(program, name, tiles[-1]):
+        if changed := sink_declaration(program, name, tiles[-1]):
             program = changed
         elif name in merger.separator.stored:
             raise refusal(action, nests[0], f"{name} is used afterwards, so it must get its finished values.")
@@ -119,7 +120,7 @@ def _distributed(
     for name in positions:
         root = find_block(program, name).path[depth].node
         assert isinstance(root, Loop)
-        program = isolated(program, partial(find_block, name=name), root.name, action)
+        program = make_perfect_nest(program, partial(find_block, name=name), root.name, action)
     blocks = [find_block(program, name) for name in positions]
     places = [site.path[depth].position for site in blocks]
     passed = written_by(*(site.node for site in blocks)) - {buffer.name for buffer in program.arguments}
@@ -204,7 +205,7 @@ class _Merger:
         whole = self.loops.whole
         statement = statement.substituted({merged.name: index(self.key)})
         ranges = {**self.loops.context.ranges, **ranges_of([whole])}
-        inside = undecided(in_range(index(self.key), merged.start, merged.stop), ranges)
+        inside = unproven(in_range(index(self.key), merged.start, merged.stop), ranges)
         return replace(
             statement,
             axes=tuple(whole if axis == merged else axis for axis in axes),
@@ -314,7 +315,7 @@ class _Merger:
             is_known = read_by(position).isdisjoint(written_by(*self.seen)) and not any(map(has_data, others))
             is_whole = offset == self.loops.start == ZERO and self.loops.stop == read.buffer.shape[axis]
             if is_single and is_known and is_whole and is_float(element.dtype):
-                store = exchange(store, element, self._pick(statement, element, axis))
+                store = replace_expr(store, element, self._pick(statement, element, axis))
         return replace(statement, store=store)
 
     def _pick(self, statement: Assignment, element: Load, axis: int) -> Load:
@@ -336,7 +337,7 @@ class _Merger:
             store = statement.store
             for value in dict.fromkeys(values):
                 if factors := self.separator.headroom(value.dtype):
-                    store = exchange(store, value, Op("mul", (value, factors[side])))
+                    store = replace_expr(store, value, Op("mul", (value, factors[side])))
             return replace(statement, store=store)
 
         self.loops.passes[:] = [scaled(own, self.separator.exponentials, 0) for own in self.loops.passes]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from tilewright.analysis.proofs import holds
 from tilewright.ir.bounds import ranges_of, simplify
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.conditions import unproven, variable_bounds
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import (
     Constraint,
@@ -20,12 +21,13 @@ from tilewright.ir.expr import (
     less,
 )
 from tilewright.ir.index import ZERO, Expr, Index, ceil_div, greatest, index, least
-from tilewright.ir.nests import nest, own_iterators, undecided, variable_bounds
+from tilewright.ir.names import Names
+from tilewright.ir.nests import nest, own_iterators
 from tilewright.ir.node import find
 from tilewright.ir.reductions import Reduction
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, Store
-from tilewright.ir.substitute import Names, substitute
+from tilewright.ir.substitute import substitute
 
 
 class Inseparable(Exception):
@@ -199,7 +201,7 @@ class TileLoops:
             limits.append(less(values[self.key], self.stop))
         statement = statement.substituted(values)
         around = [*self._outer, *self.tiles[:level], *axes]
-        domain = undecided((*statement.conditions, *limits), {**self.context.ranges, **ranges_of(around)})
+        domain = unproven((*statement.conditions, *limits), {**self.context.ranges, **ranges_of(around)})
         reducing = {new[name] for name in statement.reducing}
         iterators = tuple(replace(it, kind="reduce") if it.name in reducing else it for it in own_iterators(around))
         block = Block(

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.ir.calls import Array, dense_strides
+from tilewright.ir.arguments import Array, dense_strides
 from tilewright.ir.evaluator import Evaluator, Points, grid, value_at
 from tilewright.ir.expr import Junction, Load, Op, Select, conjunction, constant_value, is_affine
 from tilewright.ir.index import ZERO, Expr, evaluate, index

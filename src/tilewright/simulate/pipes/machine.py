@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.analysis.messages import message
 from tilewright.codegen.pipes import PipesModule
-from tilewright.ir.calls import Array, allocate
+from tilewright.ir.arguments import Array, allocate
 from tilewright.ir.index import evaluate
 from tilewright.ir.interpreter import Interpreter
 from tilewright.ir.node import find

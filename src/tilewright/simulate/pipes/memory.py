@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.ir.calls import Array
+from tilewright.ir.arguments import Array
 
 
 class Fault(Error):

@@ -6,7 +6,7 @@ from tilewright.analysis.messages import instance_text, message
 from tilewright.analysis.proofs import counterexample
 from tilewright.errors import BoundsError, Error
 from tilewright.ir.accesses import Access, accesses, block_context, contexts, own_accesses, program_context
-from tilewright.ir.declared import Claim
+from tilewright.ir.declared_regions import Claim
 from tilewright.ir.expr import Op, Within, at_least, conjunction, disjunction, in_range, is_affine
 from tilewright.ir.index import ZERO, Atom, Compound, Expr, Index, evaluate, has_data, index
 from tilewright.ir.program import Program

@@ -14,12 +14,12 @@ from dataclasses import FrozenInstanceError, replace
 import numpy as np
 import pytest
 
-from tilewright.ir import records
+from tilewright.ir import interning
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.caching import remembered
 from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32
 from tilewright.ir.expr import Const, Constraint, Load, Op, const
 from tilewright.ir.index import Index, index, least
+from tilewright.ir.memoization import remembered
 from tilewright.ir.stmt import Origin, Store
 
 
@@ -61,17 +61,17 @@ def test_statements_keep_their_own_origins():
 
 
 def test_a_value_from_another_process_is_interned_here():
-    code = "import pickle, sys, test_records; sys.stdout.buffer.write(pickle.dumps(test_records.element()))"
+    code = "import pickle, sys, test_interning; sys.stdout.buffer.write(pickle.dumps(test_interning.element()))"
     other = subprocess.run([sys.executable, "-c", code], cwd=os.path.dirname(__file__), capture_output=True, check=True)
     assert pickle.loads(other.stdout) is element()
 
 
 def test_threads_agree_on_each_value_while_the_table_is_swept():
     def build(sweeps):
-        values = [records.intern(Index, (("threads", 1),), n) for n in range(3000)]
+        values = [interning.intern(Index, (("threads", 1),), n) for n in range(3000)]
         if sweeps:
-            with records._TABLE.lock:
-                records._TABLE.sweep()
+            with interning._TABLE.lock:
+                interning._TABLE.sweep()
         return values
 
     interval = sys.getswitchinterval()
@@ -85,18 +85,18 @@ def test_threads_agree_on_each_value_while_the_table_is_swept():
 
 
 def test_a_value_is_freed_even_if_a_cached_answer_holds_its_parent():
-    negated = remembered(lambda value: records.intern(Op, "neg", (value,)))
+    negated = remembered(lambda value: interning.intern(Op, "neg", (value,)))
     value = const(0.123456789, FLOAT64)
     parent, child = weakref.ref(negated(value)), weakref.ref(value)
     del value
-    records._TABLE.sweep()
+    interning._TABLE.sweep()
     gc.collect()
     assert (parent(), child()) == (None, None)
 
 
 def test_the_table_stays_bounded():
-    records._TABLE.sweep()
-    limit = records._TABLE.limit
+    interning._TABLE.sweep()
+    limit = interning._TABLE.limit
     for number in range(2 * limit):
         Index((("unused", 1),), number)
-    assert len(records._TABLE.entries) <= records._TABLE.limit <= limit + 2 * records._RECENT_RECORDS
+    assert len(interning._TABLE.entries) <= interning._TABLE.limit <= limit + 2 * interning._RECENT_VALUES

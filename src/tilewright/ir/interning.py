@@ -9,12 +9,12 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
-from tilewright.ir.caching import lazy_property
+from tilewright.ir.memoization import lazy_property
 
 T = TypeVar("T")
 
-_RECENT_RECORDS = 1 << 14
-"""This many interned records are kept alive, with what is known about them, in case they are built again."""
+_RECENT_VALUES = 1 << 14
+"""This many interned values are kept alive, with what is known about them, in case they are built again."""
 
 
 class Immutable:
@@ -65,7 +65,7 @@ class Interned(Immutable):
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
-def record(cls: type[T]) -> type[T]:
+def immutable(cls: type[T]) -> type[T]:
     """Declares a subclass of `Immutable`, whose annotations are its fields."""
     kind: Any = dataclass(frozen=True, slots=True, eq=False, repr=False)(cls)
     kind._values = _getter(kind.__match_args__)
@@ -87,15 +87,15 @@ def _getter(names: tuple[str, ...]) -> Callable[[Any], tuple[Any, ...]]:
 
 
 class _Table:
-    """Every interned record that is alive, by its class and identity. It holds them weakly."""
+    """Every interned value that is alive, by its class and identity. It holds them weakly."""
 
     def __init__(self) -> None:
         self.entries: dict[object, weakref.ref[Interned]] = {}
-        self.limit = 4 * _RECENT_RECORDS
+        self.limit = 4 * _RECENT_VALUES
         self.lock = threading.RLock()
 
     def add(self, new: Interned) -> Interned:
-        """Returns the record that equals a new one, which is the new one itself if there is no other."""
+        """Returns the value that equals a new one, which is the new one itself if there is no other."""
         key = type(new), *new.identity()
         reference = weakref.ref(new)
         with self.lock:
@@ -107,9 +107,9 @@ class _Table:
         return old or new
 
     def sweep(self) -> None:
-        """Forgets the records that nothing uses any more.
+        """Forgets the values that nothing uses any more.
 
-        A key keeps a record's children alive, so parents go first. A cached answer may keep a record's parent alive,
+        A key keeps a value's children alive, so parents go first. A cached answer may keep a value's parent alive,
         so all of them are dropped.
         """
         for reference in list(self.entries.values()):
@@ -119,7 +119,7 @@ class _Table:
         while keys:
             if self.entries[key := keys.pop()]() is None:
                 del self.entries[key]
-        self.limit = max(4 * _RECENT_RECORDS, 2 * len(self.entries))
+        self.limit = max(4 * _RECENT_VALUES, 2 * len(self.entries))
 
 
 _TABLE = _Table()
@@ -127,7 +127,7 @@ os.register_at_fork(before=_TABLE.lock.acquire, after_in_parent=_TABLE.lock.rele
 
 
 def intern(cls: Any, *values: Any, **named: Any) -> Any:
-    """Returns the one record of a class with these fields."""
+    """Returns the one value of a class with these fields."""
     new = object.__new__(cls)
     cls._initialize(new, *values, **named)
     for name, kind in cls._numbers:
@@ -137,4 +137,4 @@ def intern(cls: Any, *values: Any, **named: Any) -> Any:
     return _TABLE.add(new)
 
 
-_recently_interned = lru_cache(_RECENT_RECORDS)(intern)
+_recently_interned = lru_cache(_RECENT_VALUES)(intern)

@@ -67,12 +67,14 @@ def _box(access: Access) -> Any:
 def _first_unwritten(read: Access, attempts: Iterable[list[Access]], sizes: dict[str, Index]) -> dict[str, int] | None:
     point = None
     for writes in attempts:
-        if (point := first_use(read, writes, sizes)) is None:
+        if (point := uncovered_instance(read, writes, sizes)) is None:
             break
     return point
 
 
-def first_use(read: Access, writes: Sequence[Access], sizes: dict[str, Index], depth: int = 0) -> dict[str, int] | None:
+def uncovered_instance(
+    read: Access, writes: Sequence[Access], sizes: dict[str, Index], depth: int = 0
+) -> dict[str, int] | None:
     """Finds an instance of `read` that none of the writes comes before, in one iteration of the first `depth` axes.
 
     Sizes that `sizes` gives no value are left open.
@@ -80,7 +82,9 @@ def first_use(read: Access, writes: Sequence[Access], sizes: dict[str, Index], d
     if not depth and any(_fills_before(write, read) for write in writes):
         return None
     needed = [substitute(condition, sizes) for condition in read.context.constraints]
-    covers = [[substitute(condition, sizes) for condition in cover(read, write, depth)] for write in writes]
+    covers = [
+        [substitute(condition, sizes) for condition in covering_conditions(read, write, depth)] for write in writes
+    ]
     likely = islice(zip(covers, writes, strict=True), _MAX_GUESSES)
     guesses = [substitute(conjunction(_guess(own, write, read)), sizes) for own, write in likely]
     if solve([*needed, *(negation(guess) for guess in guesses if is_affine(guess))]) is None:
@@ -95,12 +99,12 @@ def _fills_before(write: Access, read: Access) -> bool:
         Axis(str(value.name), ZERO, extent) for value, extent in zip(write.indices, write.buffer.shape, strict=True)
     ]
     is_earlier = bool(context.time and read.context.time) and context.time[0].offset < read.context.time[0].offset
-    return is_earlier and not context.conditions and not write.shared_axes and list(context.axes) == whole
+    return is_earlier and not context.conditions and not write.private_axes and list(context.axes) == whole
 
 
-def cover(read: Access, write: Access, depth: int) -> list[Expr]:
+def covering_conditions(read: Access, write: Access, depth: int) -> list[Expr]:
     """Returns the conditions for a primed instance of the write to set the read's element before the read."""
-    primes = primes_of(write.context.names[max(len(write.shared_axes), depth) :])
+    primes = primes_of(write.context.names[max(len(write.private_axes), depth) :])
     subscripts = zip(read.indices, write.indices, strict=True)
     return [
         *(equal(a, substitute(b, primes)) for a, b in subscripts if not has_data(b)),

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 
 from tilewright.ir.bounds import Ranges, ranges_of, size_ranges
+from tilewright.ir.conditions import unproven
 from tilewright.ir.expr import conjunction
-from tilewright.ir.nests import undecided
-from tilewright.ir.notation import expr_text, value_text
+from tilewright.ir.expr_printer import expr_text, value_text
 from tilewright.ir.printer import allocation_lines, loop_heading, loop_preamble, statement_text
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, Body, Loop, Stmt
@@ -39,5 +39,5 @@ def _statement(node: Stmt, ranges: Ranges) -> list[str]:
         instruction = f', intrinsic="{node.intrinsic.name}"' if node.intrinsic else ""
         inside = [*allocation_lines(node.temporaries), *_body(body, ranges)]
         lines = [f'with tw.block("{node.name}"{instruction}):', *_indented(inside)]
-    conditions = undecided([*node.predicate, *(substitute(c, node.bindings) for c in node.domain)], ranges)
+    conditions = unproven([*node.predicate, *(substitute(c, node.bindings) for c in node.domain)], ranges)
     return [f"if {expr_text(conjunction(conditions))}:", *_indented(lines)] if conditions else lines

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from tilewright.analysis.dependences import agreeing, differ, primes_of
+from tilewright.analysis.dependences import determined_variables, differ, primes_of
 from tilewright.analysis.proofs import counterexample
 from tilewright.ir.expr import at_least, conjunction, equal, in_range, is_affine
+from tilewright.ir.expr_printer import index_text
 from tilewright.ir.index import Expr, Index, evaluate, has_data, index
 from tilewright.ir.nests import own_iterators
-from tilewright.ir.notation import index_text
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, temporaries_of, written_by
 from tilewright.ir.substitute import substitute
@@ -72,7 +72,7 @@ def _repeated(site: Site[Block], sizes: Mapping[str, Index]) -> str | None:
     if not block.iterators:
         return None
     bindings = [substitute(binding, sizes) for binding in block.bindings.values()]
-    shared = agreeing(bindings, context.ranges, _copy_axes(site), context.names)
+    shared = determined_variables(bindings, context.ranges, _copy_axes(site), context.names)
     primes = primes_of(name for name in context.names if name not in shared)
     running = _running(site, sizes)
     same = [equal(binding, substitute(binding, primes)) for binding in bindings]

@@ -2,7 +2,8 @@
 
 from tilewright.ir.expr import Cast, Op, Select
 from tilewright.ir.index import Index
-from tilewright.ir.node import Node, height, node_count, remembered
+from tilewright.ir.memoization import remembered
+from tilewright.ir.node import Node, height, node_count
 
 _MAX_HEIGHT = 48
 _MAX_OPERATORS = 160
@@ -20,7 +21,7 @@ def grows_too_much(before: Node, after: Node, value: Node, may_repeat: bool = Tr
     """
     if height(after) > max(_MAX_HEIGHT, height(before)):
         return True
-    if is_intricate(after) and _compounds(after) > max(_compounds(before), _compounds(value)):
+    if has_complex_index(after) and _compounds(after) > max(_compounds(before), _compounds(value)):
         return True
     repeats = node_count(after) > node_count(before) + node_count(value)
     return repeats and (not may_repeat or _operators(after) > _MAX_OPERATORS)
@@ -28,10 +29,10 @@ def grows_too_much(before: Node, after: Node, value: Node, may_repeat: bool = Tr
 
 def is_oversized(formula: Node) -> bool:
     """Tells whether an expression is so large that it should be computed before another one is built on it."""
-    return is_intricate(formula) or _operators(formula) > _MAX_WRITTEN_OPERATORS
+    return has_complex_index(formula) or _operators(formula) > _MAX_WRITTEN_OPERATORS
 
 
-def is_intricate(node: Node) -> bool:
+def has_complex_index(node: Node) -> bool:
     """Tells whether an index in a node has so many quotients, remainders and extrema that it should not grow."""
     return _compounds(node) > _MAX_COMPOUNDS
 

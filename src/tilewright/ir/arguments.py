@@ -67,7 +67,7 @@ def scalar_type(parameter: ScalarParameter) -> type:
     return PYTHON_TYPES[dtype.name] if parameter.python else dtype.type
 
 
-def complete(program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
+def with_defaults(program: Program, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Any, ...]:
     """Returns one value for each parameter, with keywords and defaults put in place."""
     names = [parameter.name for parameter in program.parameters]
     if len(args) > len(names):
@@ -135,7 +135,7 @@ def allocate(buffer: Buffer, sizes: Mapping[str, int]) -> Array:
     return np.empty([max(evaluate(extent, sizes), 0) for extent in buffer.shape], buffer.dtype)
 
 
-def returned(program: Program, arrays: Mapping[str, Array]) -> Any:
+def return_value(program: Program, arrays: Mapping[str, Array]) -> Any:
     """Builds what a call returns from the arrays of all the program's arguments."""
     values = [_result_value(result, arrays) for result in program.results]
     return tuple(values) if program.returns_tuple else values[0] if values else None

@@ -52,6 +52,6 @@ def remembered(function: Callable[[S], T]) -> Callable[[S], T]:
 def memoized(function: F) -> F:
     """Keeps a pure function's answers for its recent arguments. Callers must not change an answer.
 
-    A lookup is fastest if the arguments are interned records, strings, numbers and tuples of these.
+    A lookup is fastest if the arguments are interned values, strings, numbers and tuples of these.
     """
     return cast(F, lru_cache(_RECENT_CALLS, typed=True)(function))
