@@ -22,7 +22,7 @@ from tilewright.codegen.c.writer import Writer
 from tilewright.ir.bounds import size_ranges
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Failure, negation
-from tilewright.ir.index import ZERO, greatest
+from tilewright.ir.index import ZERO, greatest, least
 from tilewright.ir.intrinsic import PLACEHOLDER, Intrinsic
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
@@ -40,6 +40,7 @@ struct tw_pool {
   int threads;
 };
 """
+_MAX_THREAD_GAP = 128 << 10
 _FLAGS = ("-std=gnu11", "-O2", "-w", "-fwrapv", "-fno-math-errno", "-fno-strict-aliasing")
 
 
@@ -149,27 +150,28 @@ class _ModuleWriter:
         )
 
     def _bytes(self) -> list[str]:
-        """The shared part of the workspace, and each thread's."""
-        return [
-            self.writer.text(greatest(ZERO, *(arena.size for arena in arenas)))
-            for arenas in (self.shared, self.tasks.arenas)
-        ]
+        """Returns the shared part of the workspace, each thread's, and the distance from one thread's to the next.
+
+        A processor prefetches beyond the end of a copy that it writes, and must not take another thread's lines.
+        """
+        shared, private = (greatest(ZERO, *(a.size for a in arenas)) for arenas in (self.shared, self.tasks.arenas))
+        return [self.writer.text(size) for size in (shared, private, private + least(2 * private, _MAX_THREAD_GAP))]
 
     def _entry(self, entry: str, function: str, arguments: Sequence[str]) -> str:
-        shared, private = self._bytes()
-        call = f"{function}({', '.join([*arguments, 'tw_pool', f'(char *)tw_memory + ({shared})', private])})"
+        shared, _, stride = self._bytes()
+        call = f"{function}({', '.join([*arguments, 'tw_pool', f'(char *)tw_memory + ({shared})', stride])})"
         parameters = "void **tw_arguments, const int64_t *tw_sizes, void *tw_memory, struct tw_pool *tw_pool"
         return f"int {entry}({parameters}) {{\n{self._sizes()}  return {call};\n}}\n"
 
     def _workspace(self) -> str:
         """Negative if the bytes cannot be counted in 64 bits."""
-        shared, private = self._bytes()
+        shared, private, stride = self._bytes()
         buffers = dict.fromkeys(buffer for arena in (*self.shared, *self.tasks.arenas) for buffer in arena.offsets)
         checks = ""
         for buffer in buffers:
             extents = [self.printer.index(n) if n.terms else f"{n.offset}.0" for n in buffer.shape]
             if any(n.terms for n in buffer.shape) or math.prod(n.offset for n in buffer.shape) > 1 << 40:
                 checks += f"  if ({' * '.join(['(double)tw_threads', *extents])} > 0x1p52) return -1;\n"
-        total = f"{shared} + tw_threads * (int64_t)({private})"
+        total = f"{shared} + (int64_t)({private}) + (tw_threads - 1) * (int64_t)({stride})"
         heading = "int64_t tw_workspace(const int64_t *tw_sizes, int tw_threads)"
         return f"{heading} {{\n{self._sizes()}{checks}  return {total};\n}}\n"
