@@ -15,7 +15,7 @@ from tilewright.arrays.reduce import (
     mean,
     norm,
     reduce_axes,
-    scan,
+    scan_rows,
     top_positions,
 )
 from tilewright.arrays.shapes import axis_of
@@ -75,7 +75,9 @@ def _normalize(function: Reducer, x: LazyArray, /, *, opset: int, axis: int | No
 
 
 def _cumulate(combiner: str, x: LazyArray, axis: LazyArray, /, *, exclusive: int = 0, reverse: int = 0) -> LazyArray:
-    return scan(x.widened(), combiner, axis_of(single(axis), x.rank), bool(exclusive), bool(reverse)).astype(x.dtype)
+    return scan_rows(x.widened(), combiner, axis_of(single(axis), x.rank), bool(exclusive), bool(reverse)).astype(
+        x.dtype
+    )
 
 
 CONVERTERS.update({f"Reduce{name}": partial(_reduce, reducer) for name, reducer in _REDUCERS.items()})
