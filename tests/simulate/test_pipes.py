@@ -11,7 +11,7 @@ from tilewright.codegen.pipes import PipesModule, emit_pipes
 from tilewright.ir.index import ZERO, index
 from tilewright.ir.node import find, rewrite
 from tilewright.ir.substitute import substitute
-from tilewright.lower.accelerator.nodes import Flag, Instruction, Tasks
+from tilewright.lower.accelerator.nodes import CoreTasks, Flag, Instruction
 from tilewright.simulate.pipes.machine import SimulatedAccelerator
 
 from oracle import floats
@@ -40,7 +40,7 @@ def changed(program, old, new=()):
 
 def test_every_flag_is_missed(program):
     run(program)
-    assert sum(room.copies == 2 for room in find(Tasks, program)[0].rooms) >= 5
+    assert sum(room.copies == 2 for room in find(CoreTasks, program)[0].rooms) >= 5
     flags = find(Flag, program)
     assert len(flags) > 30
     for flag in flags:
@@ -64,7 +64,7 @@ def test_a_missing_copy(program):
 
 
 def test_two_cores_that_write_one_element(program):
-    tasks = find(Tasks, program)[0]
+    tasks = find(CoreTasks, program)[0]
     body = tuple(substitute(node, {axis.name: ZERO for axis in tasks.axes}) for node in tasks.body)
     with pytest.raises(tw.Error, match="another core writes"):
         run(changed(program, tasks, replace(tasks, body=body)))

@@ -22,7 +22,7 @@ from tilewright.driver.machine import HOST, Machine
 from tilewright.driver.pipeline import LoadedKernel
 from tilewright.driver.variants import ExampleCall, KernelVariant, KernelVariants, with_stand_ins
 from tilewright.errors import Error
-from tilewright.frontend.python.definitions import remember_text
+from tilewright.frontend.python.source_lookup import remember_text
 from tilewright.ir.arguments import Array
 from tilewright.ir.float_mode import DEFAULT_MODE, FloatMode
 from tilewright.ir.intrinsic import Intrinsic

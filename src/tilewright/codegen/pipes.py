@@ -16,8 +16,8 @@ from tilewright.ir.program import Program
 from tilewright.ir.spelling import identifier
 from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, Store
 from tilewright.ir.substitute import substitute
-from tilewright.lower.accelerator.boxes import bounds_of
-from tilewright.lower.accelerator.nodes import Allocation, Flag, Instruction, ScalarCode, Tasks
+from tilewright.lower.accelerator.boxes import box_bounds
+from tilewright.lower.accelerator.nodes import Allocation, CoreTasks, Flag, Instruction, ScalarCode
 from tilewright.lower.accelerator.pipeline import lower_for_units
 from tilewright.lower.accelerator.three_address import SCRATCH
 from tilewright.targets.accelerator import Accelerator
@@ -68,7 +68,7 @@ def _body(body: Body, ranges: Ranges, target: Accelerator) -> Iterator[str]:
 
 def _statement(node: Stmt, ranges: Ranges, target: Accelerator) -> list[str]:
     match node:
-        case Tasks(axes, body, rooms):
+        case CoreTasks(axes, body, rooms):
             inside = [*(_room(room, target) for room in rooms), *_body(body, {**ranges, **ranges_of(axes)}, target)]
             return _nested(f"on the cores, for {_ranges(axes)}:" if axes else "on one core:", inside)
         case Loop(axes, body):
@@ -87,7 +87,7 @@ def _statement(node: Stmt, ranges: Ranges, target: Accelerator) -> list[str]:
 
 def _instruction(node: Instruction, ranges: Ranges) -> str:
     letters = {name: Namespace(ranges).new("xyzuvw"[n % 6] + "_" * (n // 6)) for n, name in enumerate(node.names)}
-    inside, bounds = {**ranges, **ranges_of(node.axes)}, bounds_of(node.axes, node.conditions)
+    inside, bounds = {**ranges, **ranges_of(node.axes)}, box_bounds(node.axes, node.conditions)
 
     def tidy(part: N) -> N:
         return substitute(simplify(part, inside), {name: index(letter) for name, letter in letters.items()})

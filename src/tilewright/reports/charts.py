@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from html import escape
 from itertools import groupby
 
-from tilewright.reports.tiles import TileLevel
+from tilewright.reports.tiles import TilePicture
 
 _HUES = 212, 32, 152, 328, 268, 62
 _COLORS = "#2a6fbb", "#c96a12", "#2b8a5e"
@@ -15,7 +15,7 @@ _SIDE = 264
 
 
 @dataclass(frozen=True)
-class Roofs:
+class PeakRates:
     """Holds a machine's peak arithmetic rate and bandwidths, which are the roofs of a roofline plot."""
 
     peak: float
@@ -25,7 +25,7 @@ class Roofs:
 
 
 @dataclass(frozen=True)
-class Mark:
+class RooflinePoint:
     """Places a kernel in the roofline plot, for one level of the memory hierarchy."""
 
     label: str
@@ -49,7 +49,7 @@ def _svg(width: int, height: int, label: str, parts: Sequence[str]) -> str:
     return f'<svg {size} role="img" aria-label="{escape(label)}">{"".join(parts)}</svg>'
 
 
-def roofline(roofs: Roofs, marks: Sequence[Mark]) -> str:
+def roofline(roofs: PeakRates, marks: Sequence[RooflinePoint]) -> str:
     """Draws a roofline plot. A kernel without a measured rate is drawn as a hollow circle on its roof."""
     colors = dict(zip(roofs.bandwidths, _COLORS, strict=False))
     across = [*(roofs.peak / rate for rate in roofs.bandwidths.values()), *(mark.intensity for mark in marks)]
@@ -101,7 +101,7 @@ def roofline(roofs: Roofs, marks: Sequence[Mark]) -> str:
     return _svg(_WIDTH, _HEIGHT, "Roofline", parts)
 
 
-def tile_picture(level: TileLevel) -> str:
+def tile_picture(level: TilePicture) -> str:
     """Draws one level of tiles. The hue follows the first tile loop, and the shade follows the others."""
     rows, columns = level.window
     height, width = level.cells.shape

@@ -1,4 +1,4 @@
-"""What the compiler did to a kernel, for people and for programs."""
+"""A kernel's report, which says what the compiler found and decided."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -25,10 +25,12 @@ _KEYS = (
 
 @dataclass(frozen=True, repr=False)
 class Report:
+    """Explains a kernel. It prints as text, displays in a notebook, and has each fact as an attribute."""
+
     _original: Program
     _plan: Plan
     _caches: tuple[int, ...]
-    """Of a CPU."""
+    """The sizes of the caches, if the target is a CPU."""
     schedule: str
     """Python that builds the same kernel."""
     intrinsics: tuple[str, ...]
@@ -62,7 +64,7 @@ class Report:
 
     @property
     def alternatives(self) -> tuple[str, ...]:
-        """What else it looked at, and why that lost."""
+        """The other options that the scheduler considered, and why it rejected them."""
         return self._plan.alternatives
 
     @property
@@ -92,7 +94,7 @@ class Report:
         return as_text([self._facts(), Section("Decisions", "list", self.notes)])
 
     def to_dict(self) -> dict[str, Any]:
-        """All facts, ready for JSON."""
+        """Returns all facts, ready for JSON."""
         facts = {key: getattr(self, key) for key in _KEYS}
         return {key: list(value) if isinstance(value, tuple) else value for key, value in facts.items()}
 
@@ -106,11 +108,12 @@ class Report:
         traffic = ", ".join(f"{link} {byte_count(count)}" for link, count in self.traffic.items())
         lines = [
             f"intrinsics\t{', '.join(self.intrinsics) or 'none'}",
-            f"threads\t{'up to ' * (self.threads > 1)}{self.threads}",
+            f"threads\tup to {self.threads}" if self.threads > 1 else f"threads\t{self.threads}",
             f"workspace\t{byte_count(self.workspace_bytes)}",
             f"traffic\t{traffic or 'no copies'}",
-            *[f"trials\t{self.trials}"] * bool(self.trials),
         ]
+        if self.trials:
+            lines.append(f"trials\t{self.trials}")
         return Section(f"Kernel {self.name}", "table", lines)
 
     def _sections(self) -> list[Section]:
@@ -162,6 +165,7 @@ def kernel_report(kernel: LoadedKernel) -> Report:
 
 
 def byte_count(count: int) -> str:
+    """Formats a number of bytes with a binary unit."""
     for power, unit in (30, "GiB"), (20, "MiB"), (10, "KiB"):
         if count >> power > 0:
             return f"{count / (1 << power):.1f} {unit}"

@@ -1,4 +1,4 @@
-"""What the compiler did to a model."""
+"""A model's report, which lists its kernels."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -16,13 +16,13 @@ from tilewright.reports.pages import Section, as_text, for_notebook
 
 @dataclass(frozen=True, repr=False)
 class ModelReport:
-    """`traffic`, `intrinsics` and `schedule_tree` take a while, since they schedule every kernel again."""
+    """Explains a compiled model. `traffic`, `intrinsics` and `schedule_tree` schedule every kernel again."""
 
     name: str
     calls: Sequence[KernelCall]
     arena_bytes: int
     seconds: Sequence[float] | None = None
-    """Of each call, in a profile."""
+    """The time of each kernel call, if this is a profile."""
 
     @property
     def layout_conversions(self) -> int:
@@ -30,7 +30,7 @@ class ModelReport:
 
     @property
     def workspace_bytes(self) -> int:
-        """What one run needs besides its inputs, its outputs and the weights."""
+        """The memory that one run needs besides its inputs, its outputs and the weights."""
         return self.arena_bytes + max((call.kernel.workspace_bytes for call in self.calls), default=0)
 
     @property
@@ -43,7 +43,7 @@ class ModelReport:
 
     @cached_property
     def reports(self) -> list[Report]:
-        """Of each call's kernel."""
+        """The report of each kernel call."""
         distinct = {program: kernel_report(kernel) for program, kernel in self._distinct.items()}
         return [distinct[call.kernel.program] for call in self.calls]
 
@@ -53,7 +53,7 @@ class ModelReport:
 
     @property
     def traffic(self) -> dict[str, int]:
-        """Within kernels. A GPU's arrays stay there between these."""
+        """The bytes copied within kernels. Copies to and from the host are left out, since arrays stay on a GPU."""
         links = sum((Counter(report.traffic) for report in self.reports), Counter[str]())
         return {link: count for link, count in links.items() if "host" not in link}
 
@@ -71,7 +71,7 @@ class ModelReport:
         ]
 
     def to_dict(self) -> dict[str, Any]:
-        """The same facts, ready for JSON."""
+        """Returns the facts, ready for JSON."""
         names = "name", "layout_conversions", "workspace_bytes", "trials", "traffic", "schedule_tree"
         return {name: getattr(self, name) for name in names} | {
             "intrinsics": [*self.intrinsics],
@@ -88,11 +88,12 @@ class ModelReport:
         converted = ", ".join(call.label for call in self.calls if call.step.is_conversion)
         facts = [
             f"kernels\t{len(self.calls)} calls of {len(self._distinct)} different ones",
-            f"layout conversions\t{self.layout_conversions}" + f", of {converted}" * bool(converted),
+            f"layout conversions\t{self.layout_conversions}" + (f", of {converted}" if converted else ""),
             f"workspace\t{byte_count(self.workspace_bytes)}",
-            *[f"time\t{sum(self.seconds or ()) * 1e3:.3f} ms"] * bool(self.seconds),
         ]
-        lines = [f"{'ms' * bool(self.seconds):>8}  {'kernel':32}{'result, as stored':20}node"]
+        if self.seconds:
+            facts.append(f"time\t{sum(self.seconds) * 1e3:.3f} ms")
+        lines = [f"{'ms' if self.seconds else '':>8}  {'kernel':32}{'result, as stored':20}node"]
         for row in self._rows():
             time = f"{row['seconds'] * 1e3:.3f}" if self.seconds else ""
             lines.append(f"{time:>8}  {row['kernel']:31} {' x '.join(map(str, row['shape'])):19} {row['node']}")

@@ -6,8 +6,8 @@ from html import escape
 from textwrap import indent
 from typing import Literal
 
-from tilewright.reports.charts import Mark, Roofs, roofline, tile_picture
-from tilewright.reports.tiles import TileLevel
+from tilewright.reports.charts import PeakRates, RooflinePoint, roofline, tile_picture
+from tilewright.reports.tiles import TilePicture
 
 _STYLE = """
 :root { color-scheme: light dark; font: 15px/1.5 system-ui, sans-serif }
@@ -72,16 +72,16 @@ def for_notebook(sections: Sequence[Section]) -> str:
     return f"<div>{html.replace('<h2>', '<b>').replace('</h2>', '</b>')}</div>"
 
 
-def roofline_figure(roofs: Roofs, marks: Sequence[Mark], caption: str) -> str:
+def roofline_figure(roofs: PeakRates, marks: Sequence[RooflinePoint], caption: str) -> str:
     """Returns the roofline plot as an HTML figure."""
     caption += " The roofs were measured when this page was made. The bytes are estimated from the tiles' footprints."
     return f"<h2>Roofline</h2><figure>{roofline(roofs, marks)}<figcaption>{escape(caption)}</figcaption></figure>"
 
 
-def tile_figures(levels: Sequence[TileLevel]) -> str:
+def tile_figures(levels: Sequence[TilePicture]) -> str:
     """Returns an HTML figure for each level of tiles."""
 
-    def figure(number: int, level: TileLevel) -> str:
+    def figure(number: int, level: TilePicture) -> str:
         where = "Inside one of the previous tiles" if number else "The loop nest with the most iterations"
         if level.is_cropped:
             where += " (one corner)"

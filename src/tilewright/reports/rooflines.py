@@ -1,4 +1,4 @@
-"""Reports as pages, with times and roofs that are measured on this machine."""
+"""Reports as web pages, with roofline plots whose peaks are measured on this machine."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.driver.definition import Definition
 from tilewright.driver.variants import compile_function
-from tilewright.reports.charts import Mark, Roofs
+from tilewright.reports.charts import PeakRates, RooflinePoint
 from tilewright.reports.kernel import Report
 from tilewright.reports.model import ModelReport
 from tilewright.reports.pages import Section, page, roofline_figure, tile_figures
@@ -23,7 +23,9 @@ _MAX_STREAM_BYTES = 512 << 20
 
 
 def best_time(run: Callable[[], object], prepare: Callable[[], object] = object) -> float:
-    times, deadline = list[float](), time.perf_counter() + _SECONDS
+    """Returns the shortest time of repeated runs, each after an untimed call of `prepare`."""
+    times: list[float] = []
+    deadline = time.perf_counter() + _SECONDS
     while len(times) < 2 or time.perf_counter() < deadline:
         prepare()
         start = time.perf_counter()
@@ -41,8 +43,9 @@ def _stream(x: Any) -> None:
 
 
 @cache
-def _roofs(is_wide: bool) -> Roofs:
-    target, dtype = host_target(), np.float64 if is_wide else np.float32
+def _roofs(is_wide: bool) -> PeakRates:
+    target = host_target()
+    dtype = np.float64 if is_wide else np.float32
     a, b, c = (
         np.ones(shape, dtype) for shape in ((384 * target.threads, 256), (256, 256), (384 * target.threads, 256))
     )
@@ -58,17 +61,19 @@ def _roofs(is_wide: bool) -> Roofs:
         x = np.ones(size // 4, np.float32)
         kernel = compile_function(Definition(_stream), x=x)
         bandwidths[level] = size / best_time(lambda: kernel(x))  # noqa: B023
-    return Roofs(2 * a.size * len(b) / best_time(lambda: product(a, c)), bandwidths)
+    return PeakRates(2 * a.size * len(b) / best_time(lambda: product(a, c)), bandwidths)
 
 
-def _marks(report: Report, label: str, seconds: float | None, levels: Sequence[str]) -> list[Mark]:
+def _marks(report: Report, label: str, seconds: float | None, levels: Sequence[str]) -> list[RooflinePoint]:
     count, traffic = report.operations, report.cache_traffic
     rate = count / seconds if seconds else None
-    return [Mark(label, level, count / traffic[level], rate) for level in levels if count and traffic.get(level)]
+    return [
+        RooflinePoint(label, level, count / traffic[level], rate) for level in levels if count and traffic.get(level)
+    ]
 
 
 def kernel_page(report: Report, seconds: float | None) -> str:
-    """`seconds` is the time of a call, if that is known."""
+    """Returns the web page for a kernel. `seconds` is the time of a call, if that is known."""
     first, *others = report._sections()
     figures = [tile_figures(tile_levels(report._plan.program))]
     if seconds:
@@ -78,17 +83,20 @@ def kernel_page(report: Report, seconds: float | None) -> str:
         caption = (
             "The kernel has a dot for each cache, which lies under the roof of its color if the caches start cold."
         )
-        caption += " It was not timed, so the rings show the most that it could reach." * (not seconds)
+        if not seconds:
+            caption += " It was not timed, so the rings show the most that it could reach."
         marks = _marks(report, report.name, seconds, LEVELS)
         figures.insert(0, roofline_figure(_roofs(is_double(report._original)), marks, caption))
     return page(f"Kernel {report.name}", [first, *others], figures)
 
 
 def model_page(report: ModelReport) -> str:
+    """Returns the web page for a model, with the tiles and the decisions of its slowest kernel."""
     times: Sequence[float | None] = report.seconds or [None] * len(report.calls)
     runs = list(zip(report.calls, report.reports, times, strict=True))
     marks = [mark for call, own, seconds in runs for mark in _marks(own, call.label, seconds, LEVELS[1:2])]
-    sections, figures = report._sections(), []
+    sections = report._sections()
+    figures = []
     if marks:
         figures.append(roofline_figure(_roofs(False), marks, "Each dot is a kernel. Point at one for its node."))
     if runs:

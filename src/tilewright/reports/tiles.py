@@ -25,7 +25,7 @@ Coordinate = tuple[str, Index]
 
 
 @dataclass(frozen=True)
-class TileLevel:
+class TilePicture:
     """Describes the picture of one level of tiling."""
 
     loops: tuple[str, ...]
@@ -41,7 +41,7 @@ class TileLevel:
     """The values of the loops for each tile, in the order in which they run."""
 
 
-def tile_levels(program: Program) -> list[TileLevel]:
+def tile_levels(program: Program) -> list[TilePicture]:
     """Returns the levels of tiling, outermost first. Each further level shows the inside of one tile of the last."""
     writes = [a for a in accesses(program.body, program_context(program)) if a.write and a.context.axes]
     samples = [(sample(access.context, program.hints, _FEW), access) for access in writes]
@@ -59,7 +59,7 @@ def tile_levels(program: Program) -> list[TileLevel]:
     shared = [loop for loop in statements(program) if isinstance(loop, Loop) and loop.kind in ("parallel", "thread")]
     parallel = {name for loop in shared for name in loop.names}
     within: dict[str, range] = {}
-    levels: list[TileLevel] = []
+    levels: list[TilePicture] = []
     for start in range(0, min(len(counters), 2 * _MAX_LEVELS), 2):
         loops = counters[start : start + 2]
         if not (level := _level(partial(sample, access.context, program.hints, _MANY), within, pair, loops, parallel)):
@@ -110,7 +110,7 @@ def _level(
     pair: Sequence[Coordinate],
     loops: Sequence[str],
     parallel: set[str],
-) -> TileLevel | None:
+) -> TilePicture | None:
     if not (seen := draw(within)).instances:
         return None
     at = np.stack([seen.values(value) for _, value in pair])
@@ -130,7 +130,7 @@ def _level(
     shape = np.minimum(end - low, min(_CELLS, math.isqrt(len(ranks) // 8) + 1))
     cells = np.full(shape, len(keys))
     np.minimum.at(cells, tuple((at[:, inside] - low[:, None]) * shape[:, None] // (end - low)[:, None]), ranks)
-    return TileLevel(
+    return TilePicture(
         tuple(loops),
         tuple(name for name in loops if name in parallel),
         (pair[0][0], pair[1][0]),

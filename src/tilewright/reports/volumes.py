@@ -20,27 +20,30 @@ _SAMPLES = 1 << 12
 
 
 def operation_count(program: Program) -> int:
-    """Each operator or function counts once. A loop whose length depends on data counts as one iteration."""
+    """Estimates the operations of a call. A loop whose length depends on data counts as one iteration."""
     found = contexts(program.body, program_context(program))
     stores = [(len(find(Op, node.value)), context) for node, context in found if isinstance(node, Store)]
     return round(sum(n * sample(context, program.hints, _SAMPLES).instances for n, context in stores if n))
 
 
 def is_double(program: Program) -> bool:
-    """Whether its largest array of floats has 64 bits to an element."""
+    """Tells whether a program's largest float argument is float64."""
     floats = [buffer for buffer in program.arguments if is_float(buffer.dtype)]
     largest = max(floats, key=lambda b: math.prod(evaluate(n, program.hints) for n in b.shape), default=None)
     return largest is not None and largest.dtype.itemsize == 8
 
 
 def cache_traffic(program: Program, caches: Sequence[int]) -> dict[str, int]:
-    """Whatever fits a cache is taken to enter it once, for each run of the outermost loop whose iterations fit."""
+    """Estimates the bytes that enter each cache, given their sizes.
+
+    Data is taken to enter a cache once for each run of the outermost loop whose iterations fit that cache.
+    """
     root = _Region(program.hints, program.body, program_context(program))
     return {name: round(root.traffic(room)) for name, room in zip(LEVELS, caches, strict=True)}
 
 
 class _Region:
-    """Statements that run one after the other, seen in a typical iteration of the loops around them."""
+    """Estimates the traffic of a list of statements, in a typical iteration of the loops around them."""
 
     def __init__(self, hints: Mapping[str, int], body: Sequence[Stmt], context: Context) -> None:
         self.hints, self.body, self.context = hints, body, context
@@ -55,7 +58,7 @@ class _Region:
 
     @cached_property
     def _bytes(self) -> tuple[int, int]:
-        """Of what is declared outside, and of one copy of what is declared inside."""
+        """Returns the footprint of the buffers declared outside, and that of one copy of those declared inside."""
         totals: tuple[dict[str, int], dict[str, int]] = {}, {}
         for access, box in numeric_boxes(self.found, lambda extent: evaluate(extent, self.hints)):
             seen = sample(access.context, self.hints, _SAMPLES, self._held)
@@ -76,7 +79,8 @@ class _Region:
     def _parts(self) -> list["_Region"]:
         if len(self.body) != 1:
             return [_Region(self.hints, (node,), self.context) for node in self.body]
-        inner = inner_contexts(node := self.body[0], self.context)
+        (node,) = self.body
+        inner = inner_contexts(node, self.context)
         usual = inner[:1] if isinstance(node, If) and not is_affine(node.condition) else inner
         return [_Region(self.hints, body, context) for body, context in usual]
 
@@ -84,7 +88,7 @@ class _Region:
         return not self.whole.instances or sum(self._bytes) <= room
 
     def traffic(self, room: int) -> float:
-        """In all its runs together."""
+        """Returns the bytes that enter a cache of `room` bytes, in all runs of the statements together."""
         if not self.whole.instances:
             return 0
         is_loop = len(self.body) == 1 and isinstance(self.body[0], Loop)

@@ -1,4 +1,7 @@
-"""A GPU on the host. It runs generated CUDA, and refuses what the hardware would get wrong only now and then."""
+"""The GPU simulator, which runs generated CUDA on the host and reports races and invalid accesses.
+
+Its core is in C: `threads.c` runs the threads, `memory.c` checks their accesses, and `instructions.c` emulates PTX.
+"""
 
 import ctypes
 import threading
@@ -17,23 +20,23 @@ from tilewright.runtime.compiler import find_compiler
 from tilewright.runtime.cuda.copies import StridedCopy
 from tilewright.runtime.cuda.device import IN_SIMULATOR, DeviceStream
 from tilewright.runtime.loading import load_image
-from tilewright.simulate.translation import FOLDER, as_c
+from tilewright.simulate.translation import FOLDER, cuda_to_c
 
 _PARTS = ("threads.c", "memory.c", "instructions.c")
 _FLAGS = ("-std=gnu11", "-w", "-fPIC", "-fno-strict-aliasing", "-ffp-contract=off", "-fno-stack-protector", "-c")
 _MARGIN = 256
-"""Around each allocation. It is also their alignment."""
+"""The unused bytes around each allocation, and also the alignment of allocations."""
 _API = ctypes.pythonapi.PyEval_SaveThread, ctypes.pythonapi.PyEval_RestoreThread, ctypes.pythonapi.PyErr_CheckSignals
 _PYTHON = (ctypes.c_void_p * len(_API))(*(ctypes.cast(function, ctypes.c_void_p) for function in _API))
-"""With these, a launch releases the GIL by itself, and takes it now and then to run signal handlers."""
+"""The functions with which a launch releases the GIL, and takes it back now and then to run signal handlers."""
 
 
 class SimulationError(Error):
-    """Generated code breaks a rule of the hardware."""
+    """Signals that generated CUDA breaks a rule of the hardware."""
 
 
-class Counts(ctypes.Structure):
-    """What kernels have done with memory. `sectors` of 32 bytes are the transactions of global memory."""
+class MemoryCounters(ctypes.Structure):
+    """Counts a launch's memory accesses. `sectors` are the 32-byte transactions with global memory."""
 
     _fields_ = tuple(
         (name, ctypes.c_uint64)
@@ -42,9 +45,12 @@ class Counts(ctypes.Structure):
 
 
 def build_simulation(source: str) -> bytes:
-    """A shared library with the kernels and the simulator. Unoptimized, it makes exactly the accesses in the text."""
+    """Compiles CUDA source into a shared library that contains the kernels and the simulator.
+
+    The kernels are not optimized, so that they make exactly the accesses in their text.
+    """
     compiler = find_compiler()
-    with compiler.built(as_c(source), (*_FLAGS, "-O0", "-fsanitize=thread"), ()) as kernels:
+    with compiler.built(cuda_to_c(source), (*_FLAGS, "-O0", "-fsanitize=thread"), ()) as kernels:
         parts = [kernels.with_name(f"{name}.o") for name in _PARTS]
         for name, path in zip(_PARTS, parts, strict=True):
             path.write_bytes(cached((name, compiler), partial(_compiled, name)))
@@ -57,20 +63,21 @@ def _compiled(part: str) -> bytes:
 
 
 class SimulatedGpu:
-    """Both a `Device` and its `Queue`. Fresh memory holds NaN, so that using it shows."""
+    """Stands in for a GPU, as both a `Device` and its `Queue`. New memory holds NaN, so that reading it shows."""
 
     _lock = threading.RLock()
     _memory: ClassVar[dict[int, tuple[Array, int, int]]] = {}
-    """All kernels see the same memory, as on a real GPU."""
+    """The array, size and item size of each allocation, by address. All kernels share them, as on a real GPU."""
 
     def __init__(self, image: bytes) -> None:
         self._library = load_image(image, "the simulated kernels", lambda path: ctypes.PyDLL(path))
         self._library.tw_launch.restype = ctypes.c_char_p
         self.counts: Counter[str] = Counter()
-        """Of the latest call."""
+        """The counters of the latest call."""
 
     @contextmanager
     def opened(self, place: DeviceStream | None) -> Iterator[Self]:
+        """Reserves the simulator for one call, and resets the counters."""
         if place not in (None, IN_SIMULATOR):
             raise Error("with simulate=True, all arrays must be on the host")
         with self._lock:
@@ -81,26 +88,31 @@ class SimulatedGpu:
                 self._library.tw_release()
 
     def allocate(self, size: int, itemsize: int) -> int:
+        """Allocates device memory, and returns its address."""
         memory = np.full(size + 3 * _MARGIN, 0xFF, np.uint8)
         start = (address(memory) // _MARGIN + 2) * _MARGIN
         self._memory[start] = memory, size, itemsize
         return start
 
     def free(self, start: int) -> None:
+        """Frees device memory during a call."""
         del self._memory[start]
 
     def release(self, start: int, ordinal: int) -> None:
+        """Frees device memory outside a call."""
         with self._lock:
             self.free(start)
 
     def copy(self, link: str, target: int, source: int, piece: StridedCopy) -> None:
+        """Copies a strided piece of memory, and counts its bytes under the name `link`."""
         for offset in (piece.start + row * piece.pitch for row in range(piece.height)):
             ctypes.memmove(target + offset, source + offset, piece.width)
         self.counts[link] += piece.width * piece.height
 
     def launch(self, name: str, shape: Sequence[int], shared_bytes: int, parameters: int) -> None:
+        """Runs a kernel to its end, and raises a `SimulationError` if it breaks a rule."""
         facts = [n for start, (_, size, itemsize) in list(self._memory.items()) for n in (start, size, itemsize)]
-        counts = Counts()
+        counts = MemoryCounters()
         problem = self._library.tw_launch(
             getattr(self._library, f"{name}_entry"),
             ctypes.c_void_p(parameters),
@@ -111,9 +123,9 @@ class SimulatedGpu:
             ctypes.byref(counts),
             _PYTHON,
         )
-        self.counts.update({field[0]: getattr(counts, field[0]) for field in Counts._fields_}, launches=1)
+        self.counts.update({field[0]: getattr(counts, field[0]) for field in MemoryCounters._fields_}, launches=1)
         if problem:
             raise SimulationError(f"the simulator has stopped the kernel {name}: {problem.decode()}")
 
     def wait(self) -> None:
-        """Everything is done at once."""
+        """Does nothing, since all work is finished when its call returns."""

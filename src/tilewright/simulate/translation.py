@@ -26,7 +26,7 @@ _INSTRUCTIONS = {
 }
 
 
-def as_c(source: str) -> str:
+def cuda_to_c(source: str) -> str:
     """Replaces each `asm` statement by a call of its emulation, and gives each kernel an entry point."""
     entries = [_entry(found[2], found[3]) for found in _KERNEL.finditer(source)]
     mathematics = (f"#define {name}(...) __builtin_{name}(__VA_ARGS__)" for name in MATH_FUNCTIONS)

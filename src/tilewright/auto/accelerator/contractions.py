@@ -19,7 +19,7 @@ from tilewright.ir.expr import constant_value
 from tilewright.ir.node import find
 from tilewright.ir.reductions import keeps_order
 from tilewright.ir.stmt import If, written_by
-from tilewright.lower.accelerator.boxes import padded_source, position
+from tilewright.lower.accelerator.boxes import flat_offset, padded_source
 from tilewright.targets.intrinsics.families import Family
 
 _MAX_WASTE = 512
@@ -93,7 +93,7 @@ class _MatrixUnits(Tensorizer):
         return bool(links and links[-1].copy(frozenset(["windows"])))
 
     def _is_consecutive(self, use: MappedOperand, group: Group) -> bool:
-        steps = [position(use.loads[0], ()).coefficient(axis.name) or 0 for axis in group]
+        steps = [flat_offset(use.loads[0], ()).coefficient(axis.name) or 0 for axis in group]
         return all(step == steps[-1] * self.planner.extent(*group[n + 1 :]) for n, step in enumerate(steps))
 
     def plans(self, block: str, mappings: Sequence[LoopMapping]) -> Sequence[TilePlan]:

@@ -16,9 +16,9 @@ from tilewright.ir.program import Program
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.stmt import Body, If, Loop, Stmt, Store, read_by, touched_by, written_by
 from tilewright.ir.substitute import substitute
-from tilewright.lower.accelerator.boxes import bounds_of
+from tilewright.lower.accelerator.boxes import box_bounds
 from tilewright.lower.accelerator.instructions import scalars_of
-from tilewright.lower.accelerator.nodes import Instruction, Tasks
+from tilewright.lower.accelerator.nodes import CoreTasks, Instruction
 from tilewright.lower.accelerator.pipeline import lower_for_units
 from tilewright.targets.accelerator import Accelerator, Link, MatrixUnit
 
@@ -58,7 +58,9 @@ def emit_pallas(scheduled: Program, target: Accelerator) -> PallasModule:
     program = lower_for_units(scheduled, target)
     values, written, used = Values(scalars := scalars_of(program)), written_by(program), touched_by(program)
     body = _Kernel(values).body(rewrite(program, _with_axis).body)
-    private = [room.buffer for tasks in find(Tasks, program) for room in tasks.rooms if room.buffer.memory == GLOBAL]
+    private = [
+        room.buffer for tasks in find(CoreTasks, program) for room in tasks.rooms if room.buffer.memory == GLOBAL
+    ]
     inputs = [buffer for buffer in program.inputs if buffer.name in used and buffer not in scalars]
     outputs = [buffer for buffer in (*program.arguments, *program.temporaries, *private) if buffer.name in written]
     count, given = len(values.uniforms), [values.names[f"{b.name}_old" if b in outputs else b.name] for b in inputs]
@@ -115,7 +117,7 @@ class _Kernel:
 
     def statement(self, node: Stmt) -> list[str]:
         match node:
-            case Tasks():
+            case CoreTasks():
                 return self.tasks(node)
             case Loop():
                 return self.loop(node)
@@ -126,7 +128,7 @@ class _Kernel:
         assert isinstance(node, Instruction)
         return self.compute(node)
 
-    def tasks(self, node: Tasks) -> list[str]:
+    def tasks(self, node: CoreTasks) -> list[str]:
         """Each copy of a buffer has a semaphore."""
         buffers = {each.buffer.name: each.buffer for each in walk(node) if isinstance(each, Load | Store)}
         own = [buffers[room.buffer.name] for room in node.rooms if room.buffer.memory != GLOBAL]
@@ -158,7 +160,7 @@ class _Kernel:
         return [*before, *_nested(f"@pl.loop({bounds})\ndef _({self.names[axis.name]}):", inside)]
 
     def transfer(self, node: Instruction, *verbs: str) -> list[str]:
-        values, bounds, source = self.values, bounds_of(node.axes, node.conditions), node.store.value
+        values, bounds, source = self.values, box_bounds(node.axes, node.conditions), node.store.value
         assert isinstance(source, Load)
         values.axes, ranges = node.axes, {axis.name: axis for axis in bounds.axes}
 

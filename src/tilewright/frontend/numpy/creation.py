@@ -26,7 +26,7 @@ from tilewright.frontend.python.arrays import (
 )
 from tilewright.frontend.python.broadcasting import lifted, operator
 from tilewright.frontend.python.builder import Builder
-from tilewright.frontend.python.conversions import as_index, computed, convert
+from tilewright.frontend.python.conversions import as_index, convert, fold_call
 from tilewright.frontend.python.registry import handles
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Scalar, Value, View, common_type, is_known, number, position, scalar
@@ -147,11 +147,11 @@ def _arange(builder: Builder, first: Value, stop: Value = None, step: Value = 1,
     if all(is_integer(scalar(each).dtype) for each in given):
         start, end = (as_index(builder, steady(builder, each)) for each in given[:2])
         stride = constant_step(builder, step)
-        own = computed(np.result_type, INT64, *(scalar(each).dtype for each in given)) if dtype is None else dtype
+        own = fold_call(np.result_type, INT64, *(scalar(each).dtype for each in given)) if dtype is None else dtype
         return movement.arange(start, stride, movement.step_count(start, end, stride), element_type(own))
     if not is_known(given):
         raise Refusal("the length of a range of floats must be known when the kernel is compiled", "Use np.linspace.")
-    known = computed(np.arange, *given, None if dtype is None else element_type(dtype))
+    known = fold_call(np.arange, *given, None if dtype is None else element_type(dtype))
     counts = movement.arange(0, 1, len(known), known.dtype)
     if len(known) < 2:
         return table(builder, tuple(known), known.dtype)

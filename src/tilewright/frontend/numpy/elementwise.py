@@ -11,7 +11,7 @@ from tilewright.frontend.numpy.arguments import into
 from tilewright.frontend.python.arithmetic import UFUNCS, extremum, ufunc, ufunc_types
 from tilewright.frontend.python.broadcasting import lifted, on_elements
 from tilewright.frontend.python.builder import Builder
-from tilewright.frontend.python.conversions import computed, convert, truth
+from tilewright.frontend.python.conversions import convert, fold_call, truth
 from tilewright.frontend.python.registry import FUNCTIONS, handles
 from tilewright.frontend.python.rounding import round_as_numpy, rounding_scale
 from tilewright.frontend.python.source import Refusal
@@ -48,7 +48,7 @@ def _by_formula(function: np.ufunc, formula: Callable[..., Term]) -> None:
 
     def element(builder: Builder, *operands: Value) -> Value:
         if all(map(is_known, operands)):
-            return computed(function, *operands)
+            return fold_call(function, *operands)
         *dtypes, _ = ufunc_types(function, operands)
         terms = (Term(convert(builder, each, dtype)) for each, dtype in zip(operands, dtypes, strict=True))
         return number(formula(*terms).expr, False)

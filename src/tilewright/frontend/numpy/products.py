@@ -15,7 +15,7 @@ from tilewright.frontend.numpy.reductions import total
 from tilewright.frontend.numpy.shapes import diagonal, flattened
 from tilewright.frontend.python.arrays import as_array
 from tilewright.frontend.python.builder import Builder
-from tilewright.frontend.python.conversions import computed
+from tilewright.frontend.python.conversions import fold_call
 from tilewright.frontend.python.registry import FUNCTIONS, UFUNC_METHODS, handles
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Value, View, as_view
@@ -26,7 +26,7 @@ from tilewright.ir.stmt import read_by
 
 def _promoted(views: Sequence[View], product: Callable[[contract.Widening], LazyArray]) -> View:
     """Computes a product in the common type of its operands. `product` gets what converts each element."""
-    dtype = computed(np.result_type, *(view.dtype for view in views))
+    dtype = fold_call(np.result_type, *(view.dtype for view in views))
     wide = FLOAT32 if is_storage_only(dtype) else dtype
     return as_view(product(lambda term, _: Term(cast_to(wide, term.expr))).astype(dtype))
 

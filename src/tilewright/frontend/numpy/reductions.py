@@ -28,7 +28,7 @@ from tilewright.frontend.python.arrays import (
 from tilewright.frontend.python.broadcasting import lifted, operator
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import convert, is_narrow_product, narrow_product_refusal, truth
-from tilewright.frontend.python.mixed import choice
+from tilewright.frontend.python.mixed_types import conditional_value
 from tilewright.frontend.python.registry import UFUNC_METHODS, handles
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Scalar, Value, View, as_view, is_known, number, scalar
@@ -108,7 +108,7 @@ def _in_types_of(builder: Builder, a: Value, result: Value) -> Value:
 
     def rounded(value: Value) -> Value:
         def step(rest: Value, entry: tuple[Expr, DType]) -> Value:
-            return choice(builder, entry[0], Scalar(convert(builder, value, entry[1]), False), rest)
+            return conditional_value(builder, entry[0], Scalar(convert(builder, value, entry[1]), False), rest)
 
         return reduce(step, (entry for entry in a.types if entry[1] != a.dtype), value)
 

@@ -25,11 +25,11 @@ from tilewright.frontend.python.arrays import (
 )
 from tilewright.frontend.python.broadcasting import operator
 from tilewright.frontend.python.builder import Builder
-from tilewright.frontend.python.conversions import as_index, computed, stored
+from tilewright.frontend.python.conversions import as_index, convert_for_store, fold_call
 from tilewright.frontend.python.registry import ATTRIBUTES, FUNCTIONS, handles
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
-    Listed,
+    ListLiteral,
     Scalar,
     Value,
     View,
@@ -175,16 +175,16 @@ def _windows(builder: Builder, x: Value, window_shape: Value, axis: Value = None
 
 
 @handles(np.split)
-def _split(builder: Builder, ary: Value, indices_or_sections: Value, axis: Value = 0) -> Listed:
+def _split(builder: Builder, ary: Value, indices_or_sections: Value, axis: Value = 0) -> ListLiteral:
     view = as_array(builder, ary)
     own = axis_argument(builder, axis, view.rank)
     if isinstance(indices_or_sections, tuple):
         parts = pairwise([0, *indices_or_sections, None])
-        return Listed(subscript(builder, view, (*[slice(None)] * own, slice(*ends))) for ends in parts)
+        return ListLiteral(subscript(builder, view, (*[slice(None)] * own, slice(*ends))) for ends in parts)
     count = known_integer(builder, indices_or_sections, "the number of parts")
     if count < 1:
         raise Refusal("np.split needs at least one part")
-    return Listed(movement.split(view, own, [view.shape[own] // count] * count))
+    return ListLiteral(movement.split(view, own, [view.shape[own] // count] * count))
 
 
 # Reshaping, which gives a view or a copy, depending on the strides
@@ -274,7 +274,7 @@ def _concatenate(builder: Builder, arrays: Value, /, axis: Value = 0) -> View:
         raise Refusal("the arrays to join must be written as a list or a tuple")
     parts = [flattened(builder, each) if axis is None else as_array(builder, each) for each in arrays]
     own = axis_argument(builder, 0 if axis is None else axis, parts[0].rank)
-    dtype = computed(np.result_type, *(part.dtype for part in parts))
+    dtype = fold_call(np.result_type, *(part.dtype for part in parts))
     result = as_view(movement.concatenate([converted(builder, part, dtype) for part in parts], own))
     note_order(builder, result, *parts)
     return result
@@ -324,7 +324,7 @@ def _pad(
     pairs = (shape_of(builder, pair) for pair in _for_each_side(pad_width, view.rank))
     widths = {axis: (before, after) for axis, (before, after) in enumerate(pairs)}
     if mode == "constant" and not isinstance(constant_values, tuple | View):
-        filling = as_array(builder, Scalar(stored(builder, constant_values, view.dtype), False))
+        filling = as_array(builder, Scalar(convert_for_store(builder, constant_values, view.dtype), False))
         return as_view(movement.pad(view, widths, filling))
     if not is_known(mode) or mode not in BORDERS:
         raise Refusal(f"np.pad supports one constant, and the modes {', '.join(BORDERS)}")

@@ -11,7 +11,7 @@ from functools import cache
 
 from tilewright.frontend.python.arithmetic import operate
 from tilewright.frontend.python.builder import AccumulatorBounds, Builder
-from tilewright.frontend.python.mixed import from_storage, represented, with_cases, without_cases
+from tilewright.frontend.python.mixed_types import from_storage, to_storage, with_cases, without_cases
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Case,
@@ -135,7 +135,7 @@ def add_mixed_term(builder: Builder, key: Hashable, name: str, total: Value, ter
     has_one_type = {type_of(each) for each in values if not type_of(each).python} == {storage}
     if not all(map(is_known, constants)) or not any(constants) or not has_one_type or storage.dtype.itemsize < 4:
         return None
-    stored = operate(builder, name, Scalar(represented(builder, total, storage.dtype), False), without_cases(term))
+    stored = operate(builder, name, Scalar(to_storage(builder, total, storage.dtype), False), without_cases(term))
     if is_float(storage.dtype):
         is_moderate = all(abs(each) < _MODERATE or not math.isfinite(each) for each in filter(is_known, values))
         return stored if is_moderate and not builder.strict else None

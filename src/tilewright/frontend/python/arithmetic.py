@@ -10,10 +10,10 @@ import numpy as np
 from tilewright.arrays.terms import operator_for
 from tilewright.dialect.python_operators import INDEX_COMPARISONS, PYTHON_FUNCTIONS
 from tilewright.frontend.python.builder import Builder
-from tilewright.frontend.python.conversions import computed, convert, is_narrow_product, narrow_product_refusal, truth
+from tilewright.frontend.python.conversions import convert, fold_call, is_narrow_product, narrow_product_refusal, truth
 from tilewright.frontend.python.exactness import Exactness
 from tilewright.frontend.python.extended_precision import exact_comparison, integer_quotient
-from tilewright.frontend.python.mixed import Outcome, by_cases, one_of, represented, storage_for, with_cases
+from tilewright.frontend.python.mixed_types import Outcome, by_cases, one_of, storage_for, to_storage, with_cases
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Case,
@@ -119,7 +119,7 @@ def _on_cases(builder: Builder, name: str, operands: Sequence[Value]) -> Value:
 def _fold(name: str, operands: Sequence[Value]) -> Value:
     function = PYTHON_FUNCTIONS[name]
     if not all(type(operand) in (bool, int, float) for operand in operands):
-        return computed(function, *operands)
+        return fold_call(function, *operands)
     if name in ("pow", "lshift") and all(isinstance(n, int) for n in operands) and operands[1] > 1 << 12:
         raise Refusal("this integer does not fit 64 bits")
     try:
@@ -127,10 +127,10 @@ def _fold(name: str, operands: Sequence[Value]) -> Value:
     except ArithmeticError:
         result = None
     except (TypeError, ValueError):
-        return computed(function, *operands)
+        return fold_call(function, *operands)
     if isinstance(result, int | float):
         return result
-    return computed(UFUNCS[name], *(map(float, operands) if name == "pow" else operands)).item()
+    return fold_call(UFUNCS[name], *(map(float, operands) if name == "pow" else operands)).item()
 
 
 def _on_indices(builder: Builder, name: str, operands: Sequence[Value]) -> Expr | None:
@@ -236,7 +236,7 @@ def ufunc(builder: Builder, name: str, *operands: Value, checks_products: bool =
     if any(map(is_mixed, operands)):
         return by_cases(builder, partial(ufunc, builder, name), *operands)
     if all(is_known(operand) and is_number(operand) for operand in operands):
-        return computed(function, *operands)
+        return fold_call(function, *operands)
     if name in INDEX_COMPARISONS and (decided := _beyond_type(name, *operands)) is not None:
         return np.bool_(decided)
     if name in INDEX_COMPARISONS and all(is_integer(type_of(each).dtype) for each in operands):
@@ -326,7 +326,7 @@ def extremum(builder: Builder, name: str, first: Value, second: Value) -> Value:
     if is_mixed(first) or is_mixed(second):
         return by_cases(builder, partial(extremum, builder, name), first, second)
     if is_known(first) and is_known(second):
-        return computed(max if name == "max" else min, first, second)
+        return fold_call(max if name == "max" else min, first, second)
     storage = storage_for(builder, [first, second])
     comparison = "gt" if name == "max" else "lt"
     if type_of(first) == type_of(second):
@@ -338,7 +338,7 @@ def extremum(builder: Builder, name: str, first: Value, second: Value) -> Value:
         is_second = _on_python_numbers(builder, comparison, [scalar(second), scalar(first)])
     if isinstance(is_second, Const):
         return second if is_second.value else first
-    values = [represented(builder, value, storage.dtype) for value in (first, second)]
+    values = [to_storage(builder, value, storage.dtype) for value in (first, second)]
     exactness = Exactness(builder)
     are_integers = not any(is_float(type_of(value).dtype) for value in (first, second))
     if are_integers and all(exactness.holds(storage.dtype, value) for value in (first, second)):
@@ -364,7 +364,7 @@ def math_function(builder: Builder, name: str, *operands: Value) -> Value:
     if len(values) != OPERATORS[name].arity:
         raise Refusal(f"this function takes {OPERATORS[name].arity} arguments, but got {len(values)}")
     if all(map(is_known, operands)):
-        return computed(OPERATORS[name].meaning, *map(np.float64, operands)).item()
+        return fold_call(OPERATORS[name].meaning, *map(np.float64, operands)).item()
     return number(_operation(builder, name, values))
 
 
@@ -373,5 +373,5 @@ def to_type(builder: Builder, value: Value, dtype: DType, python: bool) -> Value
     if is_mixed(value):
         return by_cases(builder, lambda each: to_type(builder, each, dtype, python), value)
     if is_known(value):
-        return computed(PYTHON_TYPES[dtype.name] if python else dtype.type, value)
+        return fold_call(PYTHON_TYPES[dtype.name] if python else dtype.type, value)
     return number(convert(builder, Scalar(scalar(value).expr, python or scalar(value).python), dtype), python)

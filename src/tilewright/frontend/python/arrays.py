@@ -10,8 +10,8 @@ from tilewright.analysis.dependences import precedes
 from tilewright.arrays.movement import broadcast_to
 from tilewright.arrays.shapes import Shape, same_shape, unclamped
 from tilewright.frontend.python.builder import Builder
-from tilewright.frontend.python.conversions import as_index, computed, convert, stored
-from tilewright.frontend.python.mixed import kept_cases, presence_in, promotion, represented
+from tilewright.frontend.python.conversions import as_index, convert, convert_for_store, fold_call
+from tilewright.frontend.python.mixed_types import promotion, snapshot_cases, to_storage, type_conditions
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     COMPLEX_ADVICE,
@@ -51,7 +51,7 @@ from tilewright.ir.stmt import Axis, Loop
 
 def element_type(value: Value) -> DType:
     """Converts a `dtype` argument."""
-    dtype: DType | None = computed(np.dtype, value) if is_known(value) else None
+    dtype: DType | None = fold_call(np.dtype, value) if is_known(value) else None
     if dtype is None or not is_supported(dtype):
         raise Refusal(f"{describe(value)} is not a supported type", type_advice(dtype))
     return dtype
@@ -92,8 +92,8 @@ def typed_array(builder: Builder, value: Value) -> View:
         return View("the range", (simplify(count, builder.ranges),), placed(item, [position(0) + start]))
     if is_number(value):
         value = steady(builder, scalar(value))
-        dtype, types = promotion(builder, "this number", [value], presence_in(value))
-        return View("a number", (), represented(builder, value, dtype), types=types)
+        dtype, types = promotion(builder, "this number", [value], type_conditions(value))
+        return View("a number", (), to_storage(builder, value, dtype), types=types)
     if not isinstance(value, View):
         raise Refusal(f"expected an array, but got {describe(value)}")
     if value.mask is not None:
@@ -113,7 +113,7 @@ def steady(builder: Builder, value: Value) -> Value:
     ):
         return value
     kept = Scalar(builder.keep("operand", value.expr), value.python)
-    return kept_cases(builder, value, kept) if value.cases else kept
+    return snapshot_cases(builder, value, kept) if value.cases else kept
 
 
 def table(builder: Builder, items: Sequence[Value], dtype: DType | None = None) -> View:
@@ -121,7 +121,7 @@ def table(builder: Builder, items: Sequence[Value], dtype: DType | None = None) 
     rows = [item if is_number(item) else typed_array(builder, item) for item in items]
     presence: dict[DType, Expr] = {}
     for row in rows or [0.0]:
-        for own, condition in presence_in(row).items():
+        for own, condition in type_conditions(row).items():
             presence[own] = TRUE if condition == TRUE else disjunction([presence.get(own, FALSE), condition])
     dtype, types = promotion(builder, "this array", rows, presence) if dtype is None else (dtype, ())
     shapes = [row.shape if isinstance(row, View) else () for row in rows] or [()]
@@ -305,7 +305,7 @@ def as_dtype(value: Value) -> DType:
 def assign(builder: Builder, target: View, value: Value) -> None:
     """Stores a number or an array in a view. All of it is read before anything is written."""
     if not isinstance(value, View | tuple):
-        formula = stored(builder, value, target.dtype)
+        formula = convert_for_store(builder, value, target.dtype)
         formula = formula if is_known(value) else builder.keep("filling", formula)
     else:
         is_masked_alike = isinstance(value, View) and value.mask is not None and value.mask == target.mask

@@ -8,14 +8,14 @@ from tilewright.dialect.python_operators import OPERATOR_NAMES
 from tilewright.frontend.python import arrays, lists
 from tilewright.frontend.python.accumulators import add_mixed_term, check_narrow_total, note_start
 from tilewright.frontend.python.comprehensions import TOTAL
-from tilewright.frontend.python.conversions import stored
+from tilewright.frontend.python.conversions import convert_for_store
 from tilewright.frontend.python.demanded_bits import DemandedBits
-from tilewright.frontend.python.expressions import EnclosingFrame, Evaluator, is_fresh
+from tilewright.frontend.python.expressions import EnclosingFrame, ExpressionTranslator, is_fresh
 from tilewright.frontend.python.liveness import changed_names, names_in
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Closure,
-    Listed,
+    ListLiteral,
     Scalar,
     Value,
     View,
@@ -33,7 +33,7 @@ from tilewright.ir.expr import Load
 class Assignments:
     """Translates the assignments of one frame."""
 
-    def __init__(self, frame: EnclosingFrame, evaluator: Evaluator, body: Sequence[ast.stmt]) -> None:
+    def __init__(self, frame: EnclosingFrame, evaluator: ExpressionTranslator, body: Sequence[ast.stmt]) -> None:
         self.frame = frame
         self.builder = frame.builder
         self.evaluator = evaluator
@@ -70,7 +70,7 @@ class Assignments:
             case [ast.Tuple(parts)], ast.Tuple(nodes) if len(parts) == len(nodes) == len(value):
                 return tuple(self._changeable([p], n, v) for p, n, v in zip(parts, nodes, value, strict=True))
         is_changed = any(isinstance(target, ast.Name) and target.id in self._changed for target in targets)
-        if is_changed and isinstance(value, Listed) and is_fresh(node, len(lists.shape_of(value))):
+        if is_changed and isinstance(value, ListLiteral) and is_fresh(node, len(lists.shape_of(value))):
             return lists.copy(self.builder, (self.frame.path, node, "changed"), value)
         return value
 
@@ -121,7 +121,7 @@ class Assignments:
         variables.assign(name, value)
 
     def _place(self, owner: Value, key: Value) -> Scalar | View:
-        if isinstance(owner, Listed):
+        if isinstance(owner, ListLiteral):
             raise Refusal("this list cannot be changed here", "Make it with np.array or np.zeros.")
         if not isinstance(owner, View):
             raise Refusal(f"cannot assign to an item of {describe(owner)}")
@@ -142,7 +142,7 @@ class Assignments:
         assert isinstance(place.expr, Load)
         is_single = isinstance(value, View) and not value.shape
         self.builder.store(
-            place.expr, stored(self.builder, Scalar(value.value, False) if is_single else value, place.dtype)
+            place.expr, convert_for_store(self.builder, Scalar(value.value, False) if is_single else value, place.dtype)
         )
 
     def update(self, node: ast.AugAssign) -> None:

@@ -9,7 +9,7 @@ from tilewright.frontend.python.arithmetic import logical_not, ufunc
 from tilewright.frontend.python.arrays import copy_of, in_memory, is_plain, steady, typed_array
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import convert
-from tilewright.frontend.python.mixed import array_of, by_cases, typed_element
+from tilewright.frontend.python.mixed_types import array_of, by_cases, typed_element
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Scalar, Value, View, is_known, positions, scalar
 from tilewright.ir.dtypes import is_float, is_storage_only

@@ -122,8 +122,7 @@ class Builder:
         self.optional: set[str] = set()
         """The temporaries that tell the cases of a number apart. They are removed if nothing reads them."""
         self.flags: set[str] = set()
-        """The optional temporaries that hold 1 if a variable has a certain case, and are set before its loop or branch.
-        """
+        """The optional temporaries that hold 1 if a variable has a certain case, set before its loop or branch."""
         self._companions: dict[Hashable, Buffer] = {}
         self._declarations: dict[str, list[Buffer]] = {}
         self.in_loops: set[str] = set()
@@ -145,9 +144,7 @@ class Builder:
         self.sizes: list[Size] = []
         self.requirements: dict[Expr, Requirement] = {}
         self.assumptions: list[Expr] = []
-        """Without speculation: the conditions on the sizes under which every question has the same answer as at the
-        hints.
-        """
+        """Without speculation: the conditions on the sizes under which each question is answered as at the hints."""
         self.may_have_left = False
         """Whether a jump may have skipped this point, which `context` cannot tell."""
         self.definitions: dict[str, list[Expr]] = {}
@@ -160,10 +157,7 @@ class Builder:
         self.trip_counts: list[float] = []
         """The greatest number of iterations of each of the user's loops around this point."""
         self.singles: dict[Expr, Expr] = {}
-        """For a variable that holds a Python float, one with the same value computed in float32.
-
-        It is dropped if unused.
-        """
+        """For a variable that holds a Python float, one with its value computed in float32, dropped if unused."""
         self.sources: dict[str, frozenset[str]] = {}
         """For each scalar that is assigned only once, the integer parameters that it is computed from."""
 

@@ -13,7 +13,7 @@ from tilewright.frontend.python import lists
 from tilewright.frontend.python.arrays import allocated, assign, check_type, copy_of
 from tilewright.frontend.python.builder import Builder, Restart
 from tilewright.frontend.python.source import Refusal
-from tilewright.frontend.python.values import Listed, Scalar, Type, Value, View, describe
+from tilewright.frontend.python.values import ListLiteral, Scalar, Type, Value, View, describe
 from tilewright.frontend.python.variables import Bindings, same_value
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import DType
@@ -94,7 +94,7 @@ class CarriedArrays:
             is_list = lists.is_list(builder, home)
             if is_list != lists.is_list(builder, value):
                 raise Refusal(f"the variable {name} holds a list, and also something else", "Use arrays throughout.")
-            if is_list and isinstance(value, Listed):
+            if is_list and isinstance(value, ListLiteral):
                 raise Refusal(f"the variable {name} holds different lists, one of them a literal", "Use arrays.")
             if not _is_plain(value) or (value.dtype != home.dtype and not is_list):
                 own = f"an array of {value.dtype}" if _is_plain(value) else describe(value)

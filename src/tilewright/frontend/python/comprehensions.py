@@ -6,9 +6,9 @@ from collections.abc import Callable, Hashable
 from tilewright.frontend.python import lists
 from tilewright.frontend.python.arrays import allocated, as_array, assign
 from tilewright.frontend.python.builder import Builder
-from tilewright.frontend.python.mixed import presence_in
+from tilewright.frontend.python.mixed_types import type_conditions
 from tilewright.frontend.python.source import Refusal
-from tilewright.frontend.python.values import Iteration, Listed, Value, View, is_mixed, is_number, positions
+from tilewright.frontend.python.values import Iteration, ListLiteral, Value, View, is_mixed, is_number, positions
 from tilewright.frontend.python.variables import snapshot
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import is_affine, less
@@ -63,7 +63,7 @@ def comprehension_loop(
     with builder.nested(context, own_temporaries=True, branch=True) as scope:
         value = snapshot(builder, "item", item(over.item(index(axis.name))))
         if is_argument and isinstance(value, tuple) and any(map(is_mixed, value)):
-            value = Listed(value)
+            value = ListLiteral(value)
             as_list = True
         as_list = as_list or is_number(value) or lists.has_several_types(builder, value)
         value = value if as_list else as_array(builder, value)
@@ -91,7 +91,7 @@ def _certain_types(builder: Builder, axis: Axis, item: Value) -> set[DType]:
     with builder.nested(builder.context.given(less(axis.start, axis.stop))):
         return {
             dtype
-            for dtype, condition in presence_in(item).items()
+            for dtype, condition in type_conditions(item).items()
             for end in (axis.start, axis.stop - 1)
             if is_affine(condition) and builder.counterexample(substitute(condition, {axis.name: end})) is None
         }

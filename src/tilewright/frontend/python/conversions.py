@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.errors import RangeError
 from tilewright.frontend.python.builder import Builder
-from tilewright.frontend.python.mixed import convert_by_cases, represented, without_cases
+from tilewright.frontend.python.mixed_types import convert_by_cases, to_storage, without_cases
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Scalar,
@@ -33,7 +33,7 @@ from tilewright.ir.expr import Load, Op, Select, Within, cast_to, const, equal, 
 from tilewright.ir.index import Expr, Index, data_index
 
 
-def computed(function: Callable[..., Value], *args: Value) -> Value:
+def fold_call(function: Callable[..., Value], *args: Value) -> Value:
     """Calls a function on values that are known at compile time, and turns its exceptions into refusals."""
     try:
         with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
@@ -47,23 +47,23 @@ def computed(function: Callable[..., Value], *args: Value) -> Value:
 def convert(builder: Builder, value: Value, dtype: DType) -> Expr:
     """Converts an operand to a type, as `dtype(value)` does. A Python number must fit, and a NumPy one wraps around."""
     if is_known(value) and is_number(value):
-        return const(computed(dtype.type, value), dtype)
+        return const(fold_call(dtype.type, value), dtype)
     if is_mixed(value):
         return convert_by_cases(builder, lambda each: convert(builder, each, dtype), value)
     return _converted(builder, scalar(value), dtype, scalar(value).python)
 
 
-def stored(builder: Builder, value: Value, dtype: DType) -> Expr:
+def convert_for_store(builder: Builder, value: Value, dtype: DType) -> Expr:
     """Converts a number as `array[i] = value` does. NumPy checks the range of whatever goes into a signed type."""
     if is_known(value) and is_number(value):
         cell = np.zeros(1, dtype)
-        computed(cell.__setitem__, 0, value)
+        fold_call(cell.__setitem__, 0, value)
         return const(cell[0], dtype)
     source = scalar(value)
     if dtype.itemsize > source.dtype.itemsize and _sums_narrow_products(builder, source.expr):
         raise narrow_product_refusal(source.dtype, dtype)
     if is_mixed(value):
-        return convert_by_cases(builder, lambda each: stored(builder, each, dtype), value)
+        return convert_by_cases(builder, lambda each: convert_for_store(builder, each, dtype), value)
     return _converted(builder, source, dtype, source.python or dtype.kind == "i")
 
 
@@ -73,7 +73,7 @@ def _converted(builder: Builder, value: Scalar, dtype: DType, checked: bool) -> 
     if checked and is_integer(dtype) and value.dtype != dtype:
         expr = cast_to(FLOAT32, value.expr) if is_storage_only(value.dtype) else value.expr
         return cast_to(dtype, _within(builder, expr, dtype))
-    return represented(builder, value, dtype)
+    return to_storage(builder, value, dtype)
 
 
 def _within(builder: Builder, expr: Expr, dtype: DType) -> Expr:
@@ -99,7 +99,7 @@ def _float_inside(bound: int, dtype: DType) -> float:
 def truth(value: Value) -> Expr:
     """Returns the condition that `bool(value)` is true."""
     if is_known(value):
-        return const(computed(bool, value), BOOL)
+        return const(fold_call(bool, value), BOOL)
     if is_mixed(value):
         result = truth(without_cases(value))
         for case in value.cases:

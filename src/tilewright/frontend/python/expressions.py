@@ -15,17 +15,25 @@ from tilewright.frontend.python.arithmetic import logical_not, operate
 from tilewright.frontend.python.broadcasting import bounded, operator
 from tilewright.frontend.python.builder import Builder, OpenBody
 from tilewright.frontend.python.comprehensions import FOLDS, Comprehension, comprehension_loop
-from tilewright.frontend.python.conversions import as_index, computed, truth
+from tilewright.frontend.python.conversions import as_index, fold_call, truth
 from tilewright.frontend.python.demanded_bits import kept_bits
 from tilewright.frontend.python.item_by_item import ITEM_BY_ITEM
 from tilewright.frontend.python.iterations import iteration
-from tilewright.frontend.python.mixed import Outcome, as_one_type, choice, kept_cases, one_of, represented, storage_for
+from tilewright.frontend.python.mixed_types import (
+    Outcome,
+    as_one_type,
+    conditional_value,
+    one_of,
+    snapshot_cases,
+    storage_for,
+    to_storage,
+)
 from tilewright.frontend.python.parameters import Parameters
 from tilewright.frontend.python.registry import FUNCTIONS, INLINED_METHODS
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Closure,
-    Listed,
+    ListLiteral,
     Method,
     Scalar,
     Value,
@@ -65,7 +73,7 @@ class EnclosingFrame(Protocol):
     def item(self, target: ast.expr, value: Value, label: Hashable, compute: Thunk) -> Value: ...
 
 
-class Evaluator:
+class ExpressionTranslator:
     """Evaluates the expressions of one frame to symbolic values, and emits any statements that they need."""
 
     def __init__(self, caller: EnclosingFrame) -> None:
@@ -82,7 +90,7 @@ class Evaluator:
             case ast.Tuple(items):
                 return tuple(self.values(items))
             case ast.List(items):
-                return Listed(self.values(items))
+                return ListLiteral(self.values(items))
             case ast.ListComp():
                 return self._comprehension(node, True)
             case ast.Lambda():
@@ -218,7 +226,7 @@ class Evaluator:
         if not isinstance(owner, tuple):
             raise Refusal(f"cannot index {describe(owner)}")
         if isinstance(key, slice):
-            return like(owner, computed(owner.__getitem__, key))
+            return like(owner, fold_call(owner.__getitem__, key))
         position = as_index(self.builder, key)
         if position.constant is not None:
             if not -len(owner) <= position.offset < len(owner):
@@ -244,7 +252,7 @@ class Evaluator:
             return result
 
         if isinstance(over := self.value(clause.iter), tuple):
-            return Listed(item(value, n) for n, value in enumerate(snapshot(self.builder, "item", over)))
+            return ListLiteral(item(value, n) for n, value in enumerate(snapshot(self.builder, "item", over)))
         return comprehension_loop(self.builder, (caller.path, node), iteration(self.builder, over), item, as_list)
 
     def _comparisons(self, node: ast.Compare) -> Value:
@@ -265,7 +273,7 @@ class Evaluator:
                 found = number(disjunction(truth(self._compare(ast.Eq(), left, item)) for item in right))
                 return found if isinstance(op, ast.In) else logical_not(found)
             case ast.Eq() | ast.NotEq() if isinstance(left, tuple) and isinstance(right, tuple):
-                if isinstance(left, Listed) != isinstance(right, Listed):
+                if isinstance(left, ListLiteral) != isinstance(right, ListLiteral):
                     return isinstance(op, ast.NotEq)
                 pairs = (truth(self._compare(ast.Eq(), a, b)) for a, b in zip(left, right, strict=True))
                 same = len(left) == len(right) and number(conjunction(pairs))
@@ -299,8 +307,8 @@ class Evaluator:
         outcomes = []
         for given, (value, scope) in zip((taken, negation(taken)), sides, strict=True):
             with builder.nested(builder.context) as ending:
-                builder.store(result, represented(builder, value, storage.dtype))
-                outcomes.append(Outcome(given, kept_cases(builder, value, stored)))
+                builder.store(result, to_storage(builder, value, storage.dtype))
+                outcomes.append(Outcome(given, snapshot_cases(builder, value, stored)))
             scope.body += ending.body
             for part in find(Store, *ending.body[1:]):  # later code may read those of both sides
                 builder.emit(Store(part.buffer, (), const(0, part.buffer.dtype)))
@@ -318,7 +326,7 @@ class Evaluator:
             other = then if otherwise.expr == condition else otherwise
             stored = Scalar(join([condition, other.expr]), then.python and otherwise.python)
             return one_of(self.builder, stored, [Outcome(condition, first), Outcome(negation(condition), second)])
-        return choice(self.builder, condition, first, second)
+        return conditional_value(self.builder, condition, first, second)
 
     def _call(self, node: ast.Call) -> Value:
         caller, builder = self.caller, self.builder
@@ -358,7 +366,7 @@ class Evaluator:
         if others:
             raise Refusal("list takes one argument")
         if isinstance(items, tuple):
-            return Listed(items)
+            return ListLiteral(items)
         if lists.is_list(self.builder, items):
             return lists.shallow_copy(self.builder, (self.caller.path, node), items)
         return comprehension_loop(

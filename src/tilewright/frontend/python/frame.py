@@ -16,7 +16,7 @@ from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.carried_arrays import CarriedArrays
 from tilewright.frontend.python.comprehensions import TOTAL, Comprehension, reduction_statements
 from tilewright.frontend.python.demanded_bits import shifted_out
-from tilewright.frontend.python.expressions import Evaluator
+from tilewright.frontend.python.expressions import ExpressionTranslator
 from tilewright.frontend.python.iterations import iteration
 from tilewright.frontend.python.liveness import carried_variables, names_in, own_names
 from tilewright.frontend.python.parameters import Parameters
@@ -91,7 +91,7 @@ class Frame:
         self.source = inner.source if inner else source_of(function)
         self._name = inner.name if inner else function.__name__
         self.variables = Variables(self.builder, bindings)
-        self.evaluator = Evaluator(self)
+        self.evaluator = ExpressionTranslator(self)
         self._assignments = Assignments(self, self.evaluator, self.source.body)
         self._carried = carried_variables(self.source.body)
         self._loops: list[tuple[JumpTarget, JumpTarget]] = []

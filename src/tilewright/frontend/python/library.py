@@ -17,7 +17,7 @@ from tilewright.frontend.python.arithmetic import extremum, math_function, opera
 from tilewright.frontend.python.arrays import as_array, in_memory, typed_array, untyped
 from tilewright.frontend.python.broadcasting import operator
 from tilewright.frontend.python.builder import Builder
-from tilewright.frontend.python.conversions import computed
+from tilewright.frontend.python.conversions import fold_call
 from tilewright.frontend.python.registry import (
     ATTRIBUTES,
     FUNCTIONS,
@@ -99,7 +99,7 @@ def call(builder: Builder, handler: Handler, args: Sequence[Value], keywords: Ma
 def _length(builder: Builder, value: Value, /) -> Value:
     if isinstance(value, View) and value.shape:
         return number(typed_array(builder, value).shape[0])
-    return computed(len, value)
+    return fold_call(len, value)
 
 
 def _extremum(name: str, builder: Builder, first: Value, /, *others: Value) -> Value:
@@ -176,7 +176,7 @@ def _conversion(dtype: Value, python: bool, builder: Builder, value: Value = 0, 
 def _of_constants(function: Callable[..., Value], _: Builder, /, *args: Value) -> Value:
     if not all(map(is_known, args)):
         raise Refusal(f"the arguments of {function.__name__} must be known when the kernel is compiled")
-    return computed(function, *args)
+    return fold_call(function, *args)
 
 
 _MATH = {name.replace("arc", "a"): name for name in OPERATORS if hasattr(math, name.replace("arc", "a"))}

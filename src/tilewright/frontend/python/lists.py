@@ -1,7 +1,7 @@
 """Python lists of numbers, which have a fixed length in a kernel.
 
-A list literal that is never changed is a `Listed`, a tuple of separate values. Any other list is a view of a buffer
-that is registered in `Builder.lists`. Its items are a `Slot`, so they may have several types.
+A list literal that is never changed is a `ListLiteral`, a tuple of separate values. Any other list is a view of a
+buffer that is registered in `Builder.lists`. Its items are a `Slot`, so they may have several types.
 """
 
 from collections.abc import Hashable, Sequence
@@ -20,12 +20,12 @@ from tilewright.frontend.python.arrays import (
     table,
 )
 from tilewright.frontend.python.builder import Builder, Restart, SlotTypes
-from tilewright.frontend.python.conversions import stored
-from tilewright.frontend.python.mixed import Outcome, one_of, presence_in, promotion, represented, storage_for
+from tilewright.frontend.python.conversions import convert_for_store
+from tilewright.frontend.python.mixed_types import Outcome, one_of, promotion, storage_for, to_storage, type_conditions
 from tilewright.frontend.python.slots import Slot, record_types
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
-    Listed,
+    ListLiteral,
     Scalar,
     Type,
     Value,
@@ -55,7 +55,7 @@ ADVICE = "Make it at its full length, as in [0] * n or np.zeros(n), and assign t
 
 def is_list(builder: Builder, value: Value) -> bool:
     """Tells whether a value is a list of either kind."""
-    return isinstance(value, Listed) or builder.list_type(value) is not None
+    return isinstance(value, ListLiteral) or builder.list_type(value) is not None
 
 
 def has_several_types(builder: Builder, value: Value) -> bool:
@@ -66,7 +66,7 @@ def has_several_types(builder: Builder, value: Value) -> bool:
 def type_of(builder: Builder, *values: Value) -> Type:
     """Returns the common storage type of some numbers, and of the numbers in some lists."""
     kinds = [
-        type_of(builder, *value) if isinstance(value, Listed) else builder.list_type(value) or _number_type(value)
+        type_of(builder, *value) if isinstance(value, ListLiteral) else builder.list_type(value) or _number_type(value)
         for value in values
     ]
     if not kinds:
@@ -82,7 +82,7 @@ def _number_type(value: Value) -> Type:
 
 def shape_of(value: Value) -> Shape:
     """Returns the shape of a nested list or an array, or () for a number."""
-    if isinstance(value, Listed):
+    if isinstance(value, ListLiteral):
         if len(rows := set(map(shape_of, value))) > 1:
             raise Refusal("the rows of this list must have one length")
         return index(len(value)), *next(iter(rows), ())
@@ -101,7 +101,7 @@ def put(builder: Builder, owner: View, at: Sequence[Index], value: Value) -> Non
     type_of(builder, value)
     part = owner.mapped(owner.shape[len(at) :], [*at, *positions(owner.rank - len(at))])
     same_shape(part.shape, shape_of(value), "a list keeps its shape in a kernel, so these must agree")
-    if isinstance(value, Listed):
+    if isinstance(value, ListLiteral):
         for n, item in enumerate(value):
             put(builder, owner, [*at, index(n)], item)
     elif isinstance(value, View):
@@ -151,7 +151,7 @@ def shallow_copy(builder: Builder, key: Hashable, value: Value) -> Value:
 
     A nested list in a buffer is refused, since the copy would share its rows.
     """
-    return value if isinstance(value, Listed) else copy(builder, key, _flat(value))
+    return value if isinstance(value, ListLiteral) else copy(builder, key, _flat(value))
 
 
 def part(builder: Builder, owner: View, key: Value) -> Scalar | View:
@@ -178,8 +178,8 @@ def joined(builder: Builder, key: Hashable, first: Value, second: Value) -> Valu
     """Translates `first + second` for two lists."""
     if not (is_list(builder, first) and is_list(builder, second)):
         raise Refusal("only a list can be added to a list", "For arithmetic on its items, use np.array.")
-    if isinstance(first, Listed) and isinstance(second, Listed):
-        return Listed((*first, *second))
+    if isinstance(first, ListLiteral) and isinstance(second, ListLiteral):
+        return ListLiteral((*first, *second))
     (head,), (tail,) = (shape_of(_flat(each)) for each in (first, second))
     result = new(builder, key, (head + tail,), type_of(builder, first, second))
     put(builder, result.mapped([head], [position(0)]), (), first)
@@ -190,9 +190,9 @@ def joined(builder: Builder, key: Hashable, first: Value, second: Value) -> Valu
 def repeated(builder: Builder, key: Hashable, items: Value, times: Value) -> Value:
     """Translates `items * times` for a list."""
     count = fixed_index(builder, times, "the count that a list is multiplied by")
-    if isinstance(items, Listed) and count.constant is not None and count.offset * len(items) <= _SHORT:
-        return Listed(tuple(items) * count.offset)
-    if not isinstance(_flat(items), Listed):
+    if isinstance(items, ListLiteral) and count.constant is not None and count.offset * len(items) <= _SHORT:
+        return ListLiteral(tuple(items) * count.offset)
+    if not isinstance(_flat(items), ListLiteral):
         raise Refusal("only a list literal can be repeated", "For arithmetic on its items, use np.array.")
     count = count if builder.interval(count)[0] >= 0 else greatest(count, ZERO)
     result = new(builder, key, (count * len(items),), type_of(builder, items))
@@ -207,7 +207,7 @@ def item_at(builder: Builder, items: Sequence[Value], key: Value) -> Value:
     """Picks one of some numbers by an index that is known only at run time."""
     storage = storage_for(builder, items)
     is_mixed = len({Variant.of(case.value).type for item in items for case in cases_of(item)}) > 1
-    entries = [number(represented(builder, item, storage.dtype), False) for item in items] if is_mixed else items
+    entries = [number(to_storage(builder, item, storage.dtype), False) for item in items] if is_mixed else items
     entry = scalar(subscript(builder, table(builder, entries, storage.dtype), key)).expr
     (place,) = cast(Load, entry).indices
     outcomes = (Outcome(Op("eq", (place, index(n))), item) for n, item in enumerate(items))
@@ -216,13 +216,15 @@ def item_at(builder: Builder, items: Sequence[Value], key: Value) -> Value:
 
 def stored_as(builder: Builder, items: View, dtype: DType) -> View:
     """Converts the items of a list for a store into an array, each from its own type."""
-    return View(items.label, items.shape, stored(builder, element_of(builder, items, positions(items.rank)), dtype))
+    return View(
+        items.label, items.shape, convert_for_store(builder, element_of(builder, items, positions(items.rank)), dtype)
+    )
 
 
 def as_operand(builder: Builder, value: Value) -> Value:
     """Converts a list to the array that NumPy makes of it as an operand. Other values stay as they are."""
     if isinstance(value, tuple):
-        return tuple(as_operand(builder, item) for item in value) if type(value) in (tuple, Listed) else value
+        return tuple(as_operand(builder, item) for item in value) if type(value) in (tuple, ListLiteral) else value
     if not is_list(builder, value):
         return value
     if not has_several_types(builder, value):
@@ -231,10 +233,10 @@ def as_operand(builder: Builder, value: Value) -> Value:
     certain = builder.certain_types.get(value.buffer.name, ())
     presence = {
         dtype: TRUE if dtype in certain or condition == TRUE else _anywhere(builder, value.shape, condition)
-        for dtype, condition in presence_in(item).items()
+        for dtype, condition in type_conditions(item).items()
     }
     dtype, types = promotion(builder, "this array", [item], presence)
-    return View(value.label, value.shape, represented(builder, item, dtype), types=types)
+    return View(value.label, value.shape, to_storage(builder, item, dtype), types=types)
 
 
 def _anywhere(builder: Builder, shape: Shape, condition: Expr) -> Expr:

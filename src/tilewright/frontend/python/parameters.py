@@ -1,4 +1,4 @@
-"""A function's arguments and captured values, as a program's parameters and guards."""
+"""Turning a function's arguments and captured values into a program's parameters and guards."""
 
 from collections.abc import Collection
 from types import FunctionType, ModuleType
@@ -37,6 +37,8 @@ _IMMUTABLE = (type(None), str, int, float, np.generic, np.dtype, type, FunctionT
 
 
 class Parameters:
+    """Declares a program's parameters, and collects the guards that each call checks for captured values."""
+
     def __init__(self, builder: Builder, dynamic: Dynamic) -> None:
         self.builder = builder
         self.dynamic = dynamic
@@ -47,6 +49,7 @@ class Parameters:
         self._arrays: list[tuple[Array, Buffer]] = []
 
     def argument(self, name: str, value: Any, default: object) -> Value:
+        """Declares the parameter for an argument, and returns the value that the function sees."""
         if isinstance(value, np.ndarray | Tensor):
             return self._array(name, value, default, self.dynamic)
         if not is_number(value):
@@ -77,8 +80,9 @@ class Parameters:
         return Scalar(Load(buffer, ()), kind.python)
 
     def _check_bounds(self, buffer: Buffer, low: int, high: int) -> None:
-        """An integer that fits the narrow types which it meets can be kept in them, which is several times faster."""
-        value, problem = Load(buffer, ()), f"this kernel is compiled for {buffer.name} from {low} to {high}"
+        """Requires an integer to fit the narrow types that it is combined with, which are several times faster."""
+        value = Load(buffer, ())
+        problem = f"this kernel is compiled for {buffer.name} from {low} to {high}"
         fits = conjunction([Op("ge", (value, index(low))), Op("le", (value, index(high)))])
         self.builder.check(fits, "range", problem)
         self.builder.bound(buffer, (low, high))
@@ -108,7 +112,7 @@ class Parameters:
                     self.watch(guard.value)
 
     def capture(self, place: Place, label: str) -> Value:
-        """The value at a place. An array becomes a hidden argument, and anything else is guarded."""
+        """Returns a captured value. An array becomes a hidden argument, and anything else gets a guard."""
         value = place.get()
         if isinstance(value, np.ndarray):
             if place.key not in self.captured:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from tilewright.frontend.python.arrays import copy_of, typed_array, untyped
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.lists import is_list
-from tilewright.frontend.python.mixed import guarded, represented, without_cases
+from tilewright.frontend.python.mixed_types import guarded, to_storage, without_cases
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Case,
@@ -55,7 +55,7 @@ def result_of(builder: Builder, value: Value) -> Result:
 
 def _array_as(builder: Builder, view: View, dtype: DType) -> Result:
     """Returns a copy of an array in one of the narrower types that it may have."""
-    element = represented(builder, Scalar(view.value, False), dtype)
+    element = to_storage(builder, Scalar(view.value, False), dtype)
     return Result(copy_of(builder, View(view.label, view.shape, element), "result").buffer, "array")
 
 

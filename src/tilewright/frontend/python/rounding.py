@@ -6,9 +6,9 @@ from functools import partial
 from tilewright.frontend.python.arithmetic import math_function, operate, to_type, ufunc
 from tilewright.frontend.python.arrays import fixed_index, steady
 from tilewright.frontend.python.builder import Builder
-from tilewright.frontend.python.conversions import computed, truth
+from tilewright.frontend.python.conversions import fold_call, truth
 from tilewright.frontend.python.extended_precision import product_error
-from tilewright.frontend.python.mixed import by_cases, choice
+from tilewright.frontend.python.mixed_types import by_cases, conditional_value
 from tilewright.frontend.python.registry import handles
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Scalar, Value, is_known, number, scalar, type_of
@@ -24,7 +24,7 @@ def to_integer(name: str, builder: Builder, value: Value, /) -> Value:
 
     def one(each: Value) -> Value:
         if is_known(each):
-            return computed(round if name == "rint" else getattr(math, name), each)
+            return fold_call(round if name == "rint" else getattr(math, name), each)
         is_whole = not is_float(scalar(each).dtype)
         return to_type(builder, each if is_whole else math_function(builder, name, each), INT64, True)
 
@@ -36,7 +36,7 @@ def _round(builder: Builder, /, number: Value, ndigits: Value = None) -> Value:
     if ndigits is None:
         return to_integer("rint", builder, number)
     if is_known(number) and is_known(ndigits):
-        return computed(round, number, ndigits)
+        return fold_call(round, number, ndigits)
     digits, scale = rounding_scale(builder, ndigits)
 
     def one(value: Value) -> Value:
@@ -57,7 +57,7 @@ def rounding_scale(builder: Builder, given: Value) -> tuple[Value, Value]:
     size = size if is_known(size) else Scalar(builder.keep("digits", size.expr), True)
     for bit in range(_MAX_DIGITS.bit_length()):
         is_set = truth(operate(builder, "bitand", size, 1 << bit))
-        scale = operate(builder, "mul", scale, choice(builder, is_set, float(10 ** (1 << bit)), 1.0))
+        scale = operate(builder, "mul", scale, conditional_value(builder, is_set, float(10 ** (1 << bit)), 1.0))
     return digits, steady(builder, scale)
 
 
@@ -73,7 +73,7 @@ def round_as_numpy(builder: Builder, digits: Value, scale: Value, value: Value) 
         return rint(value) if is_float(dtype) else value
     to_tens = to_type(builder, do("mul", rint(do("div", value, scale)), scale), dtype, False)
     to_tenths = do("div", rint(do("mul", value, scale)), scale) if is_float(dtype) else value
-    return choice(builder, truth(do("lt", digits, 0)), to_tens, to_tenths)
+    return conditional_value(builder, truth(do("lt", digits, 0)), to_tens, to_tenths)
 
 
 def _round_integer(builder: Builder, digits: Value, scale: Value, value: Value) -> Value:
@@ -85,7 +85,7 @@ def _round_integer(builder: Builder, digits: Value, scale: Value, value: Value) 
     unit = to_type(builder, scale, INT64, True)
     count, rest = do("floordiv", value, unit), do("mod", value, unit)
     goes_up = do("gt", do("add", do("mul", rest, 2), do("bitand", count, 1)), unit)
-    return choice(builder, truth(do("lt", digits, 0)), do("mul", do("add", count, goes_up), unit), value)
+    return conditional_value(builder, truth(do("lt", digits, 0)), do("mul", do("add", count, goes_up), unit), value)
 
 
 def _round_float(builder: Builder, digits: Value, scale: Value, value: Value) -> Value:
@@ -101,8 +101,8 @@ def _round_float(builder: Builder, digits: Value, scale: Value, value: Value) ->
         nearest = call("rint", scaled)
         is_tie = do("eq", call("abs", do("sub", scaled, nearest)), 0.5)
         decided = call("copysign", do("add", scaled, call("copysign", 0.5, error)), scaled)
-        whole = choice(builder, conjunction([truth(is_tie), truth(error)]), decided, nearest)
-        return choice(builder, truth(do("lt", call("abs", scaled), 2.0**53)), do(back, whole, scale), value)
+        whole = conditional_value(builder, conjunction([truth(is_tie), truth(error)]), decided, nearest)
+        return conditional_value(builder, truth(do("lt", call("abs", scaled), 2.0**53)), do(back, whole, scale), value)
 
     def error_of(factor: Value) -> Value:
         return number(product_error(scalar(factor).expr, scalar(scale).expr))
@@ -110,4 +110,4 @@ def _round_float(builder: Builder, digits: Value, scale: Value, value: Value) ->
     product, quotient = (steady(builder, do(name, value, scale)) for name in ("mul", "div"))
     to_tenths = result(product, error_of(value), "div")
     rest = do("sub", do("sub", value, do("mul", quotient, scale)), error_of(quotient))
-    return choice(builder, truth(do("lt", digits, 0)), result(quotient, rest, "mul"), to_tenths)
+    return conditional_value(builder, truth(do("lt", digits, 0)), result(quotient, rest, "mul"), to_tenths)

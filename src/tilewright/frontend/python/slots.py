@@ -13,7 +13,7 @@ import numpy as np
 from tilewright.frontend.python.builder import Builder, SlotTypes
 from tilewright.frontend.python.conversions import convert
 from tilewright.frontend.python.exactness import Exactness
-from tilewright.frontend.python.mixed import from_storage, is_stored_exactly, represented, widened, with_cases
+from tilewright.frontend.python.mixed_types import from_storage, is_stored_exactly, to_storage, widened, with_cases
 from tilewright.frontend.python.values import (
     Case,
     Scalar,
@@ -155,7 +155,7 @@ class Slot:
 
     def stored_value(self, value: Value) -> Expr:
         """Converts a number to the slot's storage type."""
-        conversion = convert if len(self._contents.types) == 1 else represented
+        conversion = convert if len(self._contents.types) == 1 else to_storage
         return conversion(self.builder, value, self.place.dtype)
 
     def optional_stores(self, value: Value) -> list[tuple[Load, Expr]]:

@@ -7,7 +7,7 @@ from types import FunctionType
 
 from tilewright.analysis.messages import message
 from tilewright.errors import Error
-from tilewright.frontend.python.definitions import Definition, Lines, definition_of
+from tilewright.frontend.python.source_lookup import Definition, Lines, definition_of
 from tilewright.ir.stmt import Origin
 from tilewright.limits import MAX_STATEMENTS, TOO_DEEP, TOO_LONG, too_deep
 

@@ -98,7 +98,7 @@ class Scalar:
     expr: Expr
     python: bool
     cases: tuple[Case, ...] = field(default=(), compare=False)
-    """If its type depends on the path taken. `expr` then has a storage type, as `mixed` explains."""
+    """If its type depends on the path taken. `expr` then has a storage type, as `mixed_types` explains."""
 
     @property
     def dtype(self) -> DType:
@@ -191,13 +191,13 @@ class Iteration:
     """Whether iterating leaves it as it was, like a range."""
 
 
-class Listed(tuple[Value, ...]):
+class ListLiteral(tuple[Value, ...]):
     """Holds a list that is written out, and that nothing changes."""
 
 
 def like(model: tuple[Value, ...], items: Iterable[Value]) -> tuple[Value, ...]:
     """Makes a tuple or a written list of some items, whichever the model is."""
-    return Listed(items) if isinstance(model, Listed) else tuple(items)
+    return ListLiteral(items) if isinstance(model, ListLiteral) else tuple(items)
 
 
 @dataclass(frozen=True, eq=False)
@@ -293,6 +293,6 @@ def describe(value: Value) -> str:
             return f"a value of type {' or '.join(types)} that is known only at run time"
         case Iteration() | Method():
             return "an iterator" if isinstance(value, Iteration) else f"the method {value.name}"
-        case Closure() | Listed():
-            return "a list" if isinstance(value, Listed) else f"the function {value.name}"
+        case Closure() | ListLiteral():
+            return "a list" if isinstance(value, ListLiteral) else f"the function {value.name}"
     return repr(value) if is_known(value) else "a tuple"

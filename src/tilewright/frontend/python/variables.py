@@ -11,7 +11,7 @@ from itertools import product
 
 from tilewright.frontend.python.arrays import in_memory
 from tilewright.frontend.python.builder import Builder, OpenBody
-from tilewright.frontend.python.mixed import kept_cases
+from tilewright.frontend.python.mixed_types import snapshot_cases
 from tilewright.frontend.python.single_precision import float32_version
 from tilewright.frontend.python.slots import Slot, record_types
 from tilewright.frontend.python.source import Refusal
@@ -105,7 +105,7 @@ def snapshot(builder: Builder, stem: str, value: Value) -> Value:
     is_python_float = value.type == Type(FLOAT64, True) and isinstance(value.expr, Op)
     if is_python_float and (single := float32_version(builder, value.expr)):
         builder.singles[kept.expr] = builder.keep(stem, single)
-    return kept_cases(builder, value, kept) if value.cases else kept
+    return snapshot_cases(builder, value, kept) if value.cases else kept
 
 
 class Variables:

@@ -19,10 +19,10 @@ from tilewright.frontend.python.arrays import (
 )
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import as_index
-from tilewright.frontend.python.mixed import typed_element
+from tilewright.frontend.python.mixed_types import typed_element
 from tilewright.frontend.python.slots import Slot
 from tilewright.frontend.python.source import Refusal
-from tilewright.frontend.python.values import Iteration, Listed, Scalar, Value, View, placed, positions
+from tilewright.frontend.python.values import Iteration, ListLiteral, Scalar, Value, View, placed, positions
 from tilewright.ir.dtypes import BOOL, is_integer
 from tilewright.ir.expr import Load, Op, Select, Within, at_least, conjunction, disjunction, in_range, less
 from tilewright.ir.expr_printer import expr_text
@@ -32,7 +32,7 @@ from tilewright.ir.stmt import read_by
 
 def subscript(builder: Builder, view: View, key: Value) -> Scalar | View:
     """Translates `view[key]`. It shares the view's elements unless an array is among the indices."""
-    keys = list(key) if isinstance(key, tuple) and not isinstance(key, Listed) else [key]
+    keys = list(key) if isinstance(key, tuple) and not isinstance(key, ListLiteral) else [key]
     view = typed_array(builder, view)
     if len(keys) == 1 and isinstance(keys[0], View) and keys[0].dtype == BOOL:
         return _masked(view, as_array(builder, keys[0]))

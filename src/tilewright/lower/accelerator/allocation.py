@@ -16,7 +16,7 @@ from tilewright.ir.node import find, rewrite
 from tilewright.ir.program import MAX_SIZE
 from tilewright.ir.stmt import Axis, Loop, Stmt, Store, statements, temporaries_of
 from tilewright.ir.substitute import replace_accesses
-from tilewright.lower.accelerator.nodes import Allocation, ScalarCode, Tasks, pipe_accesses
+from tilewright.lower.accelerator.nodes import Allocation, CoreTasks, ScalarCode, pipe_accesses
 from tilewright.lower.accelerator.three_address import SCRATCH
 from tilewright.targets.accelerator import Accelerator
 
@@ -60,7 +60,9 @@ def _stored_range(found: Sequence[Access], axis: int, outer: Ranges, overhangs: 
     return low, max(extent, 1)
 
 
-def _buffer_plans(tasks: Tasks, own: Sequence[Buffer], context: Context, target: Accelerator) -> Iterator[BufferPlan]:
+def _buffer_plans(
+    tasks: CoreTasks, own: Sequence[Buffer], context: Context, target: Accelerator
+) -> Iterator[BufferPlan]:
     inner = context.declaring(own)
     found = [use for node in tasks.body for use in pipe_accesses(node, inner)]
     hidden = temporaries_of(*(node for node in statements(tasks) if isinstance(node, ScalarCode)))
@@ -80,7 +82,9 @@ def _buffer_plans(tasks: Tasks, own: Sequence[Buffer], context: Context, target:
         yield BufferPlan(buffer, (), [math.prod(extent.offset for extent in buffer.shape)])
 
 
-def plan_buffers(tasks: Tasks, own: Sequence[Buffer], context: Context, target: Accelerator) -> dict[str, BufferPlan]:
+def plan_buffers(
+    tasks: CoreTasks, own: Sequence[Buffer], context: Context, target: Accelerator
+) -> dict[str, BufferPlan]:
     """Plans the box and the number of copies of each buffer of a task, and refuses buffers that do not fit.
 
     `own` are the buffers that exist once in each task, and `context` is that of the task's body.
@@ -102,7 +106,9 @@ def plan_buffers(tasks: Tasks, own: Sequence[Buffer], context: Context, target: 
     return {place.buffer.name: place for place in places}
 
 
-def allocate_buffers(tasks: Tasks, places: Mapping[str, BufferPlan], ranges: Ranges, target: Accelerator) -> Tasks:
+def allocate_buffers(
+    tasks: CoreTasks, places: Mapping[str, BufferPlan], ranges: Ranges, target: Accelerator
+) -> CoreTasks:
     """Gives each planned buffer an address, and rewrites its accesses to index the stored box."""
     rooms = []
     ends: dict[str, int] = {}

@@ -48,7 +48,7 @@ class BoxBounds:
     """The conditions that are neither guards nor bounds of a single axis."""
 
 
-def bounds_of(axes: Sequence[Axis], conditions: Sequence[Expr]) -> BoxBounds:
+def box_bounds(axes: Sequence[Axis], conditions: Sequence[Expr]) -> BoxBounds:
     """Turns as many conditions as possible into bounds of the axes."""
     names = {axis.name for axis in axes}
     guards: list[Expr] = []
@@ -66,7 +66,7 @@ def bounds_of(axes: Sequence[Axis], conditions: Sequence[Expr]) -> BoxBounds:
     return BoxBounds(tuple(guards), tuple(cut), tuple(mask))
 
 
-def position(load: Load, axes: Sequence[Axis]) -> Index:
+def flat_offset(load: Load, axes: Sequence[Axis]) -> Index:
     """Returns the offset of an element in a dense buffer. A device's copy of an argument is always dense."""
     steps = zip(load.indices, dense_strides(load.buffer.shape), strict=True)
     return simplify(in_quotients(sum((value * stride for value, stride in steps), ZERO)), ranges_of(axes))
@@ -90,7 +90,7 @@ def copy_needs(store: Store, axes: Sequence[Axis], conditions: Sequence[Expr]) -
     units = {axis.name: axis.start for axis in axes if axis.extent.constant == 1}
     names = [axis.name for axis in axes if axis.name not in units]
     ends = [substitute(end, units) for end in (source, store.target)]
-    places = [[position(end, axes)] if end.buffer.memory == GLOBAL else end.indices for end in ends]
+    places = [[flat_offset(end, axes)] if end.buffer.memory == GLOBAL else end.indices for end in ends]
     is_even = all(value.coefficient(name) is not None for own in places for value in own for name in names)
     shapes = [rectangle(end, names) for end in ends]
     runs = [None if own is None else [(side.axis, side.step) for side in own if side.axis] for own in shapes]
@@ -98,6 +98,6 @@ def copy_needs(store: Store, axes: Sequence[Axis], conditions: Sequence[Expr]) -
     needs = {
         "strides": not is_box,
         "pads": source is not store.value,
-        "windows": not is_even or bool(bounds_of(axes, [substitute(c, units) for c in conditions]).mask),
+        "windows": not is_even or bool(box_bounds(axes, [substitute(c, units) for c in conditions]).mask),
     }
     return frozenset(need for need, is_needed in needs.items() if is_needed)

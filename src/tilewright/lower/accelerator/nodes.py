@@ -86,7 +86,7 @@ class Allocation(Immutable):
 
 
 @immutable
-class Tasks(Stmt):
+class CoreTasks(Stmt):
     """Runs the body as one task for each point of the axes, with the cores taking tasks in turn.
 
     All tasks are done before the next statement starts.

@@ -19,7 +19,7 @@ from tilewright.ir.substitute import substitute
 from tilewright.lower.accelerator.allocation import allocate_buffers, plan_buffers
 from tilewright.lower.accelerator.flags import with_flags
 from tilewright.lower.accelerator.instructions import InstructionSelector
-from tilewright.lower.accelerator.nodes import Instruction, Tasks
+from tilewright.lower.accelerator.nodes import CoreTasks, Instruction
 from tilewright.lower.accelerator.three_address import three_address_code
 from tilewright.targets.accelerator import CORE_AXIS, Accelerator, VectorUnit
 
@@ -72,7 +72,7 @@ class _TaskBuilder:
 
     def run(self, run: Body, own: Sequence[Buffer], context: Context) -> Stmt:
         if not (outer := [node for node in run if _is_for_host(node, self.target)]):
-            return self.tasks(Tasks((), run), own, context)
+            return self.tasks(CoreTasks((), run), own, context)
         if own:
             problem = f"{own[0].name} is in one core's {own[0].memory}, so it must be declared in the loop over cores"
             raise Error(message(problem, outer[0].origin))
@@ -80,11 +80,11 @@ class _TaskBuilder:
             case If(_, then, otherwise):
                 return replace(node, then=self.body(then, (), context), otherwise=self.body(otherwise, (), context))
             case Loop(axes, body, thread=str()):
-                return self.tasks(Tasks(axes, body), node.temporaries, context.counting(axes))
+                return self.tasks(CoreTasks(axes, body), node.temporaries, context.counting(axes))
         assert isinstance(node, Loop)
         return replace(node, body=self.body(node.body, node.temporaries, context.counting(node.axes)), temporaries=())
 
-    def tasks(self, tasks: Tasks, own: Sequence[Buffer], context: Context) -> Tasks:
+    def tasks(self, tasks: CoreTasks, own: Sequence[Buffer], context: Context) -> CoreTasks:
         target = self.target
         tasks = replace(tasks, body=self.selector.body(tasks.body, context.declaring(own)))
         if target.language == "pipes":

@@ -7,14 +7,14 @@ from tilewright.ir.expr import Load
 from tilewright.ir.index import Index
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Loop
-from tilewright.lower.accelerator.boxes import copy_needs, position
-from tilewright.lower.accelerator.nodes import Instruction, Tasks
+from tilewright.lower.accelerator.boxes import copy_needs, flat_offset
+from tilewright.lower.accelerator.nodes import CoreTasks, Instruction
 from tilewright.simulate.pipes.execution import Execution
-from tilewright.simulate.pipes.memory import Fault
+from tilewright.simulate.pipes.memory import AcceleratorFault
 from tilewright.targets.accelerator import Accelerator, Link, VectorUnit
 
 
-def check_allocations(tasks: Tasks, target: Accelerator) -> None:
+def check_allocations(tasks: CoreTasks, target: Accelerator) -> None:
     """Checks that a task's buffers are aligned, do not overlap, and fit their memories."""
     for scope in {room.buffer.memory for room in tasks.rooms}:
         memory = target.memory(scope)
@@ -23,9 +23,11 @@ def check_allocations(tasks: Tasks, target: Accelerator) -> None:
             assert room
             size = room.copies * memory.room([n.offset for n in room.buffer.shape[1:]], room.buffer.dtype.itemsize)
             if room.address + size > (following.address if following else memory.capacity):
-                raise Fault(f"{room.buffer.name} overflows {following.buffer.name if following else memory.name}")
+                raise AcceleratorFault(
+                    f"{room.buffer.name} overflows {following.buffer.name if following else memory.name}"
+                )
             if room.address % memory.alignment:
-                raise Fault(f"{room.buffer.name} is not aligned to {memory.alignment} bytes")
+                raise AcceleratorFault(f"{room.buffer.name} is not aligned to {memory.alignment} bytes")
 
 
 def check_instruction(node: Instruction, scalars: frozenset[str], target: Accelerator) -> None:
@@ -36,21 +38,25 @@ def check_instruction(node: Instruction, scalars: frozenset[str], target: Accele
     if isinstance(place, Link):
         needs = copy_needs(store, node.axes, node.conditions)
         if needs is None or place != target.link(loads[0].buffer.memory, store.buffer.memory):
-            raise Fault(f"{node.name} into {store.buffer.name} needs a link that {target.name} does not have")
+            raise AcceleratorFault(
+                f"{node.name} into {store.buffer.name} needs a link that {target.name} does not have"
+            )
         if not any(copy.name == node.name and all(getattr(copy, need) for need in needs) for copy in place.copies):
-            raise Fault(f"{node.name} on {place} cannot make the copy into {store.buffer.name}")
+            raise AcceleratorFault(f"{node.name} on {place} cannot make the copy into {store.buffer.name}")
     elif isinstance(place, VectorUnit):
         if place != target.vector or memories != {place.memory}:
-            raise Fault(f"the {place.name} unit has no link to {min(memories - {target.vector.memory}, default='it')}")
+            raise AcceleratorFault(
+                f"the {place.name} unit has no link to {min(memories - {target.vector.memory}, default='it')}"
+            )
     elif place not in target.units or memories - {own.memory for each in place.intrinsics for own in each.operands}:
-        raise Fault(f"the {place.name} unit has no link to the operands of {node.name}")
+        raise AcceleratorFault(f"the {place.name} unit has no link to the operands of {node.name}")
     elif node.name != "clear":
         for load in store.target, *loads:
             sides = target.memory(load.buffer.memory).tile(load.dtype.itemsize)
             if any(
                 not _starts_at(value, side, node) for value, side in zip(load.indices[::-1], sides[::-1], strict=False)
             ):
-                raise Fault(f"{node.name} starts in the middle of a fractal of {load.buffer.name}")
+                raise AcceleratorFault(f"{node.name} starts in the middle of a fractal of {load.buffer.name}")
 
 
 def _starts_at(value: Index, multiple: int, node: Instruction) -> bool:
@@ -76,7 +82,7 @@ def cycles(done: Execution, target: Accelerator) -> int:
 
 def _moved(done: Execution, loads: list[Load], size: int, unit: int) -> int:
     """Returns the bytes moved, with each run that is contiguous in all buffers rounded up to a multiple of `unit`."""
-    places = [position(load, done.node.axes) for load in loads]
+    places = [flat_offset(load, done.node.axes) for load in loads]
     run = 1
     for name, extent in reversed(list(zip(done.node.names, done.extents, strict=True))):
         if all(place.coefficient(name) in (0, run) for place in places):

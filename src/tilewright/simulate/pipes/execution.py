@@ -1,4 +1,4 @@
-"""What one instruction does to its buffers, computed for its whole box at once."""
+"""Executing one instruction with NumPy, for its whole box at once."""
 
 import math
 from collections.abc import Mapping
@@ -14,22 +14,22 @@ from tilewright.ir.expr import Junction, Load, Op, Select, conjunction, constant
 from tilewright.ir.index import ZERO, Expr, evaluate, index
 from tilewright.ir.operators import OPERATORS, reducing_ufunc
 from tilewright.ir.reductions import Reduction, reduction_of
-from tilewright.lower.accelerator.boxes import bounds_of, rectangle
+from tilewright.lower.accelerator.boxes import box_bounds, rectangle
 from tilewright.lower.accelerator.nodes import Instruction
 from tilewright.lower.accelerator.three_address import SCRATCH
-from tilewright.simulate.pipes.memory import Fault, Moment, Storage
+from tilewright.simulate.pipes.memory import AcceleratorFault, LogicalTime, TrackedBuffer
 
-_bounds = lru_cache(maxsize=1 << 10)(bounds_of)
+_bounds = lru_cache(maxsize=1 << 10)(box_bounds)
 _rectangle = lru_cache(maxsize=1 << 10)(rectangle)
 
 
 @dataclass(frozen=True)
 class _Selection:
-    """Some elements of a buffer, and their places in an instruction's box."""
+    """Maps some elements of a buffer to their places in an instruction's box."""
 
     key: tuple[Any, ...]
     shape: tuple[int, ...]
-    """The box's, with 1 for the axes along which the element stays the same."""
+    """The box's shape, with 1 for the axes along which the element stays the same."""
     order: tuple[int, ...] = ()
     """The axes of a view, in the box's order."""
     mask: Array | None = None
@@ -50,12 +50,13 @@ class _Selection:
 
 
 class Execution(Evaluator):
-    """`extents` are those of the box that the conditions leave, and `loaded` counts the bytes that it reads."""
+    """Executes one instruction. `extents` are those of its box under its conditions; `loaded` counts the bytes read."""
 
     def __init__(
-        self, node: Instruction, values: Mapping[str, int], storage: Mapping[str, Storage], now: Moment
+        self, node: Instruction, values: Mapping[str, int], storage: Mapping[str, TrackedBuffer], now: LogicalTime
     ) -> None:
-        self.node, self._values, self._storage, self._now, self.loaded = node, values, storage, now, 0
+        self.node, self._values, self._storage, self._now = node, values, storage, now
+        self.loaded = 0
         self._bounds = _bounds(node.axes, node.conditions)
         self._ranges = {a.name: range(evaluate(a.start, values), evaluate(a.stop, values)) for a in self._bounds.axes}
         self.extents = tuple(map(len, self._ranges.values()))
@@ -66,12 +67,14 @@ class Execution(Evaluator):
         return not all(self.extents) or not value_at(conjunction(self._bounds.guards), self._values)
 
     def run(self) -> None:
-        store, mask = self.node.store, None
+        """Computes the instruction's values, reduces them if it is a reduction, and stores them."""
+        store = self.node.store
+        mask = None
         if self._bounds.mask:
             mask = self._shaped(value_at(conjunction(self._bounds.mask), self._grid))
-        idle = tuple(n for n, name in enumerate(self._ranges) if name not in store.target.variables)
-        if idle and (reduction := reduction_of(store)):
-            total = self._folded(reduction, idle, mask)
+        reduced = tuple(n for n, name in enumerate(self._ranges) if name not in store.target.variables)
+        if reduced and (reduction := reduction_of(store)):
+            total = self._folded(reduction, reduced, mask)
             value = OPERATORS[reduction.combiner].meaning(self._value(store.target, mask), total)
         else:
             value = self._value(store.value, mask)
@@ -82,9 +85,9 @@ class Execution(Evaluator):
         array = np.asarray(values)
         return array if array.ndim else array.reshape((1,) * len(self.extents))
 
-    def _folded(self, reduction: Reduction, idle: tuple[int, ...], mask: Array | None) -> Array:
+    def _folded(self, reduction: Reduction, reduced: tuple[int, ...], mask: Array | None) -> Array:
         term, everything = reduction.term, range(len(self.extents))
-        shape = [1 if n in idle else extent for n, extent in enumerate(self.extents)]
+        shape = [1 if n in reduced else extent for n, extent in enumerate(self.extents)]
         if mask is None and reduction.family == "add" and isinstance(term, Op) and term.name == "mul":
             factors = [self._value(factor, None) for factor in term.operands]
             if np.broadcast_shapes(*(factor.shape for factor in factors)) == self.extents:
@@ -95,12 +98,13 @@ class Execution(Evaluator):
         if mask is not None:
             terms = np.where(mask, terms, term.dtype.type(constant_value(reduction.identity)))
         fold = reducing_ufunc(reduction.family)
-        return np.asarray(fold.reduce(terms, idle, term.dtype, keepdims=True, initial=None))
+        return np.asarray(fold.reduce(terms, reduced, term.dtype, keepdims=True, initial=None))
 
     def _value(self, value: Expr, mask: Array | None) -> Array:
         return self._shaped(self.value(value, self._grid, mask))
 
     def load(self, load: Load, points: Points, active: Any) -> Any:
+        """Reads the elements of a load where `active` holds, and counts their bytes."""
         selection = self._selected(load, active)
         found = selection.spread(self._storage[load.buffer.name].read(selection.key, self._now))
         count = self.points if active is None else int(np.count_nonzero(np.broadcast_to(active, self.extents)))
@@ -108,7 +112,7 @@ class Execution(Evaluator):
         return found
 
     def short_circuits(self, expr: Select | Junction) -> bool:
-        """Only a condition on indices masks a load. For one on data, the hardware reads both sides."""
+        """Tells whether a condition masks loads, as one on indices does. For one on data, both sides are read."""
         return isinstance(expr, Select) and is_affine(expr.condition)
 
     def _selected(self, load: Load, mask: Array | None) -> _Selection:
@@ -126,7 +130,8 @@ class Execution(Evaluator):
                 first, last = (evaluate(side.start, self._values) + side.step * n for n in (own[0], own[-1]))
                 self._check_inside(load, first, last, extent)
                 key.append(slice(first, last + 1, side.step) if len(own) > 1 else first)
-                axes += [list(self._ranges).index(str(side.axis))] if len(own) > 1 else []
+                if len(own) > 1:
+                    axes.append(list(self._ranges).index(str(side.axis)))
             return _Selection((*key, ...), shape, tuple(np.argsort(axes).tolist()))
         used = np.ones(shape, bool) if mask is None else mask
         same = tuple(n for n, extent in enumerate(shape) if extent == 1)
@@ -138,7 +143,9 @@ class Execution(Evaluator):
 
     def _check_inside(self, load: Load, first: int, last: int, extent: int) -> None:
         if first < 0 or last >= extent:
-            raise Fault(f"{self.node.name} overflows {load.buffer.name}: it reaches {first} to {last} of {extent}")
+            raise AcceleratorFault(
+                f"{self.node.name} overflows {load.buffer.name}: it reaches {first} to {last} of {extent}"
+            )
 
     @property
     def points(self) -> int:

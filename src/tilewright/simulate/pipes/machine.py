@@ -15,11 +15,11 @@ from tilewright.ir.interpreter import Interpreter
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, written_by
 from tilewright.lower.accelerator.instructions import scalars_of
-from tilewright.lower.accelerator.nodes import Flag, Instruction, PipeBarrier, ScalarCode, Tasks
+from tilewright.lower.accelerator.nodes import CoreTasks, Flag, Instruction, PipeBarrier, ScalarCode
 from tilewright.runtime.accelerator import AcceleratorKernel
 from tilewright.simulate.pipes.checks import check_allocations, check_instruction, cycles
 from tilewright.simulate.pipes.execution import Execution
-from tilewright.simulate.pipes.memory import Fault, Moment, Storage
+from tilewright.simulate.pipes.memory import AcceleratorFault, LogicalTime, TrackedBuffer
 from tilewright.targets.accelerator import Accelerator, Link
 
 Values = Mapping[str, int]
@@ -54,14 +54,16 @@ class SimulatedAccelerator(AcceleratorKernel):
         for buffer in *program.arguments, *program.temporaries:
             data = arrays[buffer.name] if buffer.name in arrays else allocate(buffer, {})
             is_given = buffer in program.inputs
-            call.storage[buffer.name] = Storage(buffer.name, data, is_given, is_given and buffer.name not in written)
-        for tasks in find(Tasks, program):
+            call.storage[buffer.name] = TrackedBuffer(
+                buffer.name, data, is_given, is_given and buffer.name not in written
+            )
+        for tasks in find(CoreTasks, program):
             check_allocations(tasks, self.target)
         for instruction in find(Instruction, program):
             check_instruction(instruction, scalars, self.target)
         with np.errstate(all="ignore"):
             for node, values in call.unrolled(program.body, {}):
-                call.run(cast(Tasks, node), values)
+                call.run(cast(CoreTasks, node), values)
         busy = Counter[tuple[int, str]]()
         for event in call.events:
             busy[event.core, event.pipe] += event.cycles
@@ -94,7 +96,7 @@ class SimulatedAccelerator(AcceleratorKernel):
 class _ScalarView:
     """Lets the interpreter index a buffer for the scalar unit, and checks and counts each access."""
 
-    def __init__(self, storage: Storage, now: Moment, counter: Counter[str]) -> None:
+    def __init__(self, storage: TrackedBuffer, now: LogicalTime, counter: Counter[str]) -> None:
         self.storage, self.now, self.counter = storage, now, counter
         self.shape = storage.data.shape
 
@@ -112,8 +114,8 @@ class _Simulation:
 
     def __init__(self, target: Accelerator) -> None:
         self.target = target
-        self.now = Moment(target.pipes)
-        self.storage: dict[str, Storage] = {}
+        self.now = LogicalTime(target.pipes)
+        self.storage: dict[str, TrackedBuffer] = {}
         self.moved: Counter[str] = Counter()
         self.events: list[TimelineEvent] = []
         self.time = 0
@@ -130,11 +132,11 @@ class _Simulation:
             else:
                 yield node, values
 
-    def run(self, tasks: Tasks, values: Values) -> None:
+    def run(self, tasks: CoreTasks, values: Values) -> None:
         times = [self.time] * self.target.cores
         self.now.floor = self.now.tick
         for number, inner in enumerate(_points(tasks.axes, values)):
-            self.storage |= {r.buffer.name: Storage(r.buffer.name, allocate(r.buffer, {})) for r in tasks.rooms}
+            self.storage |= {r.buffer.name: TrackedBuffer(r.buffer.name, allocate(r.buffer, {})) for r in tasks.rooms}
             core = number % len(times)
             self.now.start = self.now.tick
             times[core] = _Core(self, core, times[core]).run(list(self.unrolled(tasks.body, inner)))
@@ -177,9 +179,11 @@ class _Core:
                     queue.popleft()
             if waiting == sum(map(len, queues)):
                 flag = next(queue[0][0] for queue in queues if queue and isinstance(queue[0][0], Flag))
-                raise Fault(f"a deadlock: {flag.target} waits for a flag that {flag.source} never sets")
+                raise AcceleratorFault(f"a deadlock: {flag.target} waits for a flag that {flag.source} never sets")
         for source, target, number in self.flags:
-            raise Fault(f"flag {number} from {source} to {target} is left set, which would mislead the next task")
+            raise AcceleratorFault(
+                f"flag {number} from {source} to {target} is left set, which would mislead the next task"
+            )
         return max(self.done + self.free)
 
     def step(self, pipe: int, node: Stmt, values: Values) -> bool:
@@ -198,16 +202,18 @@ class _Core:
                 self.serial(node, values)
             else:
                 self.execute(cast(Instruction, node), values)
-        except Fault as fault:
-            raise Fault(message(f"on core {self.number}, {fault}", node.origin)) from None
+        except AcceleratorFault as fault:
+            raise AcceleratorFault(message(f"on core {self.number}, {fault}", node.origin)) from None
         return True
 
     def signal(self, pipe: int, node: Flag, key: tuple[str, str, int]) -> bool:
         if not 0 <= key[2] < self.call.target.flag_ids:
-            raise Fault(f"{self.call.target.name} has no flag {key[2]}")
+            raise AcceleratorFault(f"{self.call.target.name} has no flag {key[2]}")
         if node.word == "set":
             if key in self.flags or self.cleared.get(key, 0) > self.clocks[pipe, self.pipes.index(node.target)]:
-                raise Fault(f"a hazard: {node.source} sets flag {key[2]} again before {node.target} has waited for it")
+                raise AcceleratorFault(
+                    f"a hazard: {node.source} sets flag {key[2]} again before {node.target} has waited for it"
+                )
             self.flags[key] = self.clocks[pipe].copy(), max(self.free[pipe], self.done[pipe])
         elif key in self.flags:
             clock, time = self.flags.pop(key)

@@ -13,12 +13,12 @@ from tilewright.errors import Error
 from tilewright.ir.arguments import Array
 
 
-class Fault(Error):
+class AcceleratorFault(Error):
     """Signals that the simulated program does something that the hardware would reject or get wrong."""
 
 
 @dataclass
-class Moment:
+class LogicalTime:
     """Says when an instruction runs. Ticks number all instructions of a call, in the order of their simulation."""
 
     pipes: Sequence[str]
@@ -36,7 +36,7 @@ class Moment:
         return (ticks > self.floor) & (ticks <= self.start)
 
 
-class Storage:
+class TrackedBuffer:
     """Holds a buffer's elements, and checks each access for races and for reads of unwritten elements."""
 
     def __init__(self, name: str, data: Array, is_given: bool = False, is_constant: bool = False) -> None:
@@ -45,11 +45,13 @@ class Storage:
         self._written, self._writer = np.full(shape, is_given, np.int32), np.zeros(shape, np.int8)
         self._read: dict[int, Array] = {}
 
-    def read(self, key: Any, now: Moment) -> Array:
+    def read(self, key: Any, now: LogicalTime) -> Array:
         """Returns the elements that `key` indexes, and records the read."""
         if not self._is_constant:
             if not self._written[key].all():
-                raise Fault(f"{now.pipes[now.pipe]} reads an element of {self.name} that nothing has written")
+                raise AcceleratorFault(
+                    f"{now.pipes[now.pipe]} reads an element of {self.name} that nothing has written"
+                )
             self._check("reads", "writes", self._written[key], self._writer[key], now)
             if (ticks := self._read.get(now.pipe)) is None:
                 ticks = self._read[now.pipe] = np.zeros(self.data.shape, np.int32)
@@ -58,7 +60,7 @@ class Storage:
             ticks[key] = np.where(now.is_concurrent(old), old, now.tick)
         return np.asarray(self.data[key])
 
-    def write(self, key: Any, values: Any, now: Moment) -> None:
+    def write(self, key: Any, values: Any, now: LogicalTime) -> None:
         """Stores the elements that `key` indexes, and records the write."""
         self._check("writes", "writes", self._written[key], self._writer[key], now)
         for pipe, ticks in self._read.items():
@@ -67,12 +69,14 @@ class Storage:
         self._written[key] = now.tick
         self._writer[key] = now.pipe
 
-    def _check(self, verb: str, earlier: str, ticks: Array, pipes: Any, now: Moment) -> None:
+    def _check(self, verb: str, earlier: str, ticks: Array, pipes: Any, now: LogicalTime) -> None:
         if (latest := ticks.max(initial=0)) <= now.floor:
             return
         if now.is_concurrent(ticks).any():
-            raise Fault(f"a hazard: {now.pipes[now.pipe]} {verb} an element of {self.name} that another core {earlier}")
+            raise AcceleratorFault(
+                f"a hazard: {now.pipes[now.pipe]} {verb} an element of {self.name} that another core {earlier}"
+            )
         if latest > now.clock.min() and (unordered := ticks > now.clock[pipes]).any():
             other = now.pipes[np.broadcast_to(pipes, np.shape(unordered))[unordered][0]]
             problem = f"{now.pipes[now.pipe]} {verb} an element of {self.name} that {other} {earlier}"
-            raise Fault(f"a hazard: {problem}, and no flag orders them")
+            raise AcceleratorFault(f"a hazard: {problem}, and no flag orders them")

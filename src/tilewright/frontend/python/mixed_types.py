@@ -94,12 +94,12 @@ def widened(builder: Builder, storage: Type, value: Value) -> Type:
     return storage
 
 
-def represented(builder: Builder, value: Value, dtype: DType) -> Expr:
+def to_storage(builder: Builder, value: Value, dtype: DType) -> Expr:
     """Converts a number to a storage type. Nothing is checked, since a case that does not fit keeps its own value."""
     if is_mixed(value):
         if value.dtype == dtype:
             return scalar(value).expr
-        return convert_by_cases(builder, lambda each: represented(builder, each, dtype), value)
+        return convert_by_cases(builder, lambda each: to_storage(builder, each, dtype), value)
     if is_known(value) and is_number(value):
         return const(nearest(value, dtype), dtype)
     expr, python = scalar(value).expr, scalar(value).python
@@ -190,7 +190,7 @@ def _selected(choices: Sequence[tuple[Expr, Expr]]) -> Expr:
     return reduce(lambda rest, choice: select(choice[0], choice[1], rest), choices[-2::-1], choices[-1][1])
 
 
-def kept_cases(builder: Builder, value: Value, stored: Scalar) -> Value:
+def snapshot_cases(builder: Builder, value: Value, stored: Scalar) -> Value:
     """Returns a number that has just been put into `stored`, with cases that later stores cannot change."""
     cases = []
     for case in cases_of(value):
@@ -204,10 +204,10 @@ def kept_cases(builder: Builder, value: Value, stored: Scalar) -> Value:
     return with_cases(stored, cases)
 
 
-def choice(builder: Builder, condition: Expr, then: Value, otherwise: Value) -> Value:
+def conditional_value(builder: Builder, condition: Expr, then: Value, otherwise: Value) -> Value:
     """Translates `then if condition else otherwise` for two numbers."""
     storage = storage_for(builder, [then, otherwise])
-    expr = select(condition, *(represented(builder, side, storage.dtype) for side in (then, otherwise)))
+    expr = select(condition, *(to_storage(builder, side, storage.dtype) for side in (then, otherwise)))
     outcomes = Outcome(condition, then), Outcome(negation(condition), otherwise)
     return one_of(builder, Scalar(expr, storage.python), outcomes)
 
@@ -237,15 +237,15 @@ def array_of(builder: Builder, shape: tuple[Index, ...], element: Value) -> View
     dtypes = list(dict.fromkeys(type_of(case.value).dtype for case in cases))
     widest = reduce(Type.join, (Type(dtype, False) for dtype in dtypes)).dtype
     if len(dtypes) == 1:
-        return View("the result", shape, represented(builder, element, widest))
+        return View("the result", shape, to_storage(builder, element, widest))
     if not all(is_stored_exactly(builder, case, element, widest) for case in cases):
         raise mixed_type_refusal("this array", [Type(dtype, False) for dtype in dtypes], widest)
     conditions = (disjunction(case.condition for case in cases if type_of(case.value).dtype == own) for own in dtypes)
     kept = (condition if is_affine(condition) else builder.keep_optional(condition) for condition in conditions)
-    return View("the result", shape, represented(builder, element, widest), types=tuple(zip(kept, dtypes, strict=True)))
+    return View("the result", shape, to_storage(builder, element, widest), types=tuple(zip(kept, dtypes, strict=True)))
 
 
-def presence_in(value: Value) -> dict[DType, Expr]:
+def type_conditions(value: Value) -> dict[DType, Expr]:
     """Returns the types that a number or an array may have, each with the condition under which it does."""
     if isinstance(value, View):
         return {dtype: condition for condition, dtype in value.types} or {value.dtype: TRUE}
@@ -331,7 +331,7 @@ def by_cases(builder: Builder, function: Callable[..., Value], *operands: Value)
         agreeing: list[Outcome] = []
         for outcome, (_, cases) in zip(outcomes, combinations, strict=True):
             agrees = _agrees_in_storage(
-                builder, function, operands, cases, represented(builder, outcome.value, storage.dtype)
+                builder, function, operands, cases, to_storage(builder, outcome.value, storage.dtype)
             )
             (agreeing if agrees else differing).append(outcome)
         is_needed = not differing or not all(is_known(outcome.value) for outcome in agreeing)
@@ -349,7 +349,7 @@ def _is_suitable(builder: Builder, storage: Type, outcomes: Sequence[Outcome]) -
 
 
 def _combined(builder: Builder, storage: Type, tested: Sequence[Outcome], outcomes: Sequence[Outcome]) -> Value:
-    stored = _selected([(condition, represented(builder, value, storage.dtype)) for condition, value in tested])
+    stored = _selected([(condition, to_storage(builder, value, storage.dtype)) for condition, value in tested])
     return one_of(builder, Scalar(stored, storage.python), outcomes)
 
 
@@ -400,8 +400,8 @@ def _agrees_in_storage(
             given.append(without_cases(operand))
             lossless.add(case.value.expr)
         else:
-            given.append(number(represented(builder, case.value, operand.dtype), operand.python))
+            given.append(number(to_storage(builder, case.value, operand.dtype), operand.python))
     found = _attempted(function, given)
     if found is None or (is_known(found) and not Exactness(builder).holds(wanted.dtype, found)):
         return False
-    return Exactness(builder, lossless).same(represented(builder, found, type_of(found).dtype), wanted)
+    return Exactness(builder, lossless).same(to_storage(builder, found, type_of(found).dtype), wanted)
