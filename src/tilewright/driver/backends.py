@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.codegen.c.module import Module, emit
-from tilewright.codegen.c.units import translation_units
+from tilewright.codegen.c.units import merged, symbol_prefix, translation_units
 from tilewright.codegen.cuda.kernels import Launch
 from tilewright.codegen.cuda.module import CudaModule, emit_cuda
 from tilewright.codegen.pallas.module import PallasModule, emit_pallas
@@ -39,6 +39,8 @@ class Binary:
     module: Generated
     image: bytes
     """A shared library or a cubin. It is empty where the module itself is run."""
+    position: int = 0
+    """Which of the modules in the image it is."""
 
 
 def _elapsed(library: Loaded, arrays: tuple[Array, ...], sizes: tuple[int, ...]) -> float:
@@ -53,20 +55,25 @@ class TargetBackend:
 
     generate: Callable[[Program, Any, Program, Collection[str]], Generated]
     """Lowers and prints a scheduled program, given the target, the unscheduled program and the frozen arrays."""
-    load: Callable[[Any, bytes, str, int], Loaded]
-    """Loads a module with its image, given the kernel's name and the number of threads."""
+    load: Callable[[Any, str, int], Loaded]
+    """Loads a binary, given the kernel's name and the number of threads."""
     chain: Callable[[Sequence[Any], ChainLayout], KernelChain]
     """Joins the loaded kernels of a model into one call."""
     compile: Callable[[Any], bytes] = lambda module: b""
     """Makes the image of a module."""
+    merge: Callable[[Sequence[Any]], Generated | None] = lambda modules: None
+    """Joins modules that are faster to compile together."""
     toolchain: Callable[[], object] = lambda: None
     """Returns something whose `repr` changes when the compiler does."""
     time: Callable[[Any, tuple[Array, ...], tuple[int, ...]], float] = _elapsed
     """Runs a loaded kernel on arrays and sizes, and returns the seconds that the target took."""
 
-    def build(self, module: Generated) -> Binary:
-        """Compiles a module."""
-        return Binary(module, self.compile(module))
+    def build(self, *modules: Generated) -> list[Binary]:
+        """Compiles some modules."""
+        if whole := self.merge(modules):
+            image = self.compile(whole)
+            return [Binary(module, image, position) for position, module in enumerate(modules)]
+        return [Binary(module, self.compile(module)) for module in modules]
 
 
 def _compile_c(module: Module) -> bytes:
@@ -74,9 +81,10 @@ def _compile_c(module: Module) -> bytes:
     return find_compiler().build(first, module.flags, module.link, others)
 
 
-def _load_on_gpu(module: CudaModule, image: bytes, *_: object) -> CudaLibrary:
+def _load_on_gpu(binary: Any, *_: object) -> CudaLibrary:
+    module = binary.module
     launches = {node.name: node.shared_bytes for node in statements(module.host) if isinstance(node, Launch)}
-    return CudaLibrary(module, RealGpu(image, launches))
+    return CudaLibrary(module, RealGpu(binary.image, launches))
 
 
 def _simulated_seconds(library: SimulatedAccelerator, arrays: tuple[Array, ...], sizes: tuple[int, ...]) -> float:
@@ -88,7 +96,8 @@ C = TargetBackend(
     generate=lambda program, cpu, _, frozen: emit(program, cpu, frozen),
     compile=_compile_c,
     toolchain=find_compiler,
-    load=load_library,
+    merge=merged,
+    load=lambda binary, *rest: load_library(binary.module, binary.image, symbol_prefix(binary.position), *rest),
     chain=native_chain,
 )
 CUDA = TargetBackend(
@@ -103,17 +112,17 @@ SIMULATED_CUDA = replace(
     CUDA,
     compile=lambda module: build_simulation(module.source),
     toolchain=find_compiler,
-    load=lambda module, image, *_: CudaLibrary(module, SimulatedGpu(image)),
+    load=lambda binary, *_: CudaLibrary(binary.module, SimulatedGpu(binary.image)),
 )
 PALLAS = TargetBackend(
     generate=lambda program, chip, *_: emit_pallas(program, chip),
-    load=lambda module, *_: PallasKernel(module),
+    load=lambda binary, *_: PallasKernel(binary.module),
     chain=AcceleratorChain,
 )
 PIPES = replace(
     PALLAS,
     generate=lambda program, chip, *_: emit_pipes(program, chip),
-    load=lambda module, *_: SimulatedAccelerator(module),
+    load=lambda binary, *_: SimulatedAccelerator(binary.module),
     time=_simulated_seconds,
 )
 
@@ -130,4 +139,4 @@ def backend_for(target: Target) -> TargetBackend:
 
 def load(binary: Binary, name: str, target: Target) -> Loaded:
     """Loads a compiled kernel for the target that it was compiled for."""
-    return backend_for(target).load(binary.module, binary.image, name, target.threads)
+    return backend_for(target).load(binary, name, target.threads)

@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
@@ -15,7 +15,7 @@ from tilewright.codegen.c.module import Module
 from tilewright.driver.backends import Binary, backend_for
 from tilewright.driver.jobs import CompileJob, automatic_job
 from tilewright.driver.machine import Machine
-from tilewright.driver.parallel import CachedCall, run_all
+from tilewright.driver.parallel import WorkItem, run_all
 from tilewright.driver.pipeline import LoadedKernel, run_pipeline
 from tilewright.graph.arena import lifetimes, plan_arena
 from tilewright.graph.plan import PlannedCall, Stored, plain, plan_steps
@@ -121,17 +121,19 @@ def _survey_layouts(machine: Machine, progress: bool | None, calls: Sequence[Cal
     for program, frozen in dict.fromkeys(map(_identity, calls)):
         if not machine.is_accelerator and _instances(program) >= _MIN_SCHEDULED_INSTANCES:
             arguments = program, target, sorted(frozen)
-            survey = CachedCall(("offers", *arguments), partial(_offers, *arguments), node_count(program))
-            surveys[program, frozen] = survey
+            surveys[program, frozen] = WorkItem(("offers", *arguments), arguments, node_count(program))
     keys = list(surveys)
-    with closing(run_all(list(surveys.values()), "choosing layouts", progress)) as results:
+    with closing(run_all(_offers, list(surveys.values()), "choosing layouts", progress)) as results:
         found = {keys[position]: offers for position, offers in results}
     return [found.get(_identity(call)) or [_plain_offer(call)] for call in calls]
 
 
-def _offers(program: Program, target: Target, frozen: Sequence[str]) -> list[Offer[str]]:
-    movable = [buffer.name for buffer in program.arguments if buffer.name not in frozen]
-    return offers_of(normalize(program), target, frozen, movable)
+def _offers(kernels: Sequence[tuple[Program, Target, Sequence[str]]]) -> list[list[Offer[str]]]:
+    found = []
+    for program, target, frozen in kernels:
+        movable = [buffer.name for buffer in program.arguments if buffer.name not in frozen]
+        found.append(offers_of(normalize(program), target, frozen, movable))
+    return found
 
 
 def _plain_offer(call: Call) -> Offer[str]:
@@ -149,12 +151,12 @@ def _compile_steps(
     for program, frozen in sharing:
         is_tiny = machine.is_cpu and _instances(program) < _MIN_SCHEDULED_INSTANCES
         jobs.append(automatic_job(program, machine, frozen, Options(as_written=True) if is_tiny else DEFAULTS))
-    # The pipeline gets copies, since the schedules that it leaves in them would take much memory.
-    compiles = [CachedCall(job.key, partial(run_pipeline, replace(job)), _compile_cost(job)) for job in jobs]
+    compiles = [WorkItem(job.key, job, _compile_cost(job)) for job in jobs]
     numbers = list(sharing.values())
     calls = {}
-    with closing(run_all(compiles, "compiling kernels", progress)) as binaries:
+    with closing(run_all(run_pipeline, compiles, "compiling kernels", progress)) as binaries:
         for position, binary in binaries:
+            jobs[position].plan = None  # those of all kernels would take much memory
             for number in numbers[position]:
                 calls[number] = _load(graph, steps[number], jobs[position], binary)
     return [calls[number] for number in range(len(steps))]

@@ -1,6 +1,6 @@
 """Takes a program through the compiler's stages, from what a front end has made to loaded code."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tilewright.analysis.validate import validate
@@ -29,19 +29,21 @@ def compile_kernel(job: CompileJob, interface: Interface, frozen: Mapping[str, A
 
     def compiled() -> Binary:
         _start_solver_if_likely(job)
-        return run_pipeline(job)
+        return run_pipeline([job])[0]
 
     binary = cached(job.key, compiled) if job.is_cacheable else compiled()
     return LoadedKernel(job, binary, interface, frozen)
 
 
-def run_pipeline(job: CompileJob) -> Binary:
-    """Normalizes, schedules, lowers, prints and compiles a program."""
-    backend = backend_for(job.target)
-    task = job.normalize()
-    job.plan = schedule(job, task)
-    module = backend.generate(job.plan.program, job.target, job.program, job.frozen)
-    return backend.build(module)
+def run_pipeline(jobs: Sequence[CompileJob]) -> list[Binary]:
+    """Normalizes, schedules, lowers, prints and compiles some programs for one target."""
+    backend = backend_for(jobs[0].target)
+    modules = []
+    for job in jobs:
+        task = job.normalize()
+        job.plan = schedule(job, task)
+        modules.append(backend.generate(job.plan.program, job.target, job.program, job.frozen))
+    return backend.build(*modules)
 
 
 def schedule(job: CompileJob, task: Task) -> Plan:

@@ -117,7 +117,7 @@ def _try_products(intrinsic: Intrinsic, gpu: Gpu) -> bool:
         a, b, c = (generator.integers(0, 8, (128, 128)).astype(dtype) for dtype in (first, second, total))
         expected = c + np.einsum(f"{left},{right}->ij", a.astype(np.int64), b.astype(np.int64))
         module = CUDA.generate(default_schedule(program, gpu).program, gpu, program, ())
-        load(CUDA.build(module), program.name, gpu).run((a, b, c), ())
+        load(CUDA.build(module)[0], program.name, gpu).run((a, b, c), ())
         if not np.array_equal(c, expected):
             raise _Mismatch("a product of small integers comes out wrong")
     return True

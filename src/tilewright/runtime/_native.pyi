@@ -22,7 +22,7 @@ class Library:
     """Runs a loaded kernel. It trusts its arguments, which are those of the calling convention."""
 
     def __new__(
-        cls, path: bytes, name: str, failures: tuple[Failure, ...], threads: int, can_unwind: bool, /
+        cls, path: bytes, prefix: str, name: str, failures: tuple[Failure, ...], threads: int, can_unwind: bool, /
     ) -> Self: ...
     def workspace_bytes(self, sizes: tuple[int, ...], /) -> int: ...
     def pack(self, arrays: tuple[Array | None, ...], sizes: tuple[int, ...], /) -> None:

@@ -8,10 +8,10 @@ import pickle
 import stat
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import platformdirs
 
@@ -50,20 +50,26 @@ FINGERPRINT = _fingerprint(Path(__file__).parents[1])
 
 
 def cached(inputs: tuple[object, ...], make: Callable[[], T]) -> T:
-    """Returns what `make` returns, or has returned before. The `repr` of `inputs` must show all that it depends on.
+    """Returns what `make` returns, or has returned before. The `repr` of `inputs` must show all that it depends on."""
+    result: T | None = lookup(inputs)
+    return make_and_store([inputs], lambda: [make()])[0] if result is None else result
 
-    A result that lacks one of isl's answers by accident is not kept, since another run would do better.
+
+def make_and_store(inputs: Sequence[tuple[object, ...]], make: Callable[[], list[T]]) -> list[T]:
+    """Returns the results of `make`, and keeps each under its inputs.
+
+    Results that lack one of isl's answers by accident are not kept, since another run would do better.
     """
-    if (result := lookup(inputs)) is None:
-        lost = lost_answers()
-        result = make()
-        if lost_answers() == lost:
-            write(_digest(inputs), pickle.dumps(result))
-    return cast(T, result)
+    lost = lost_answers()
+    results = make()
+    if lost_answers() == lost:
+        for own, result in zip(inputs, results, strict=True):
+            write(_digest(own), pickle.dumps(result))
+    return results
 
 
 def lookup(inputs: tuple[object, ...]) -> Any:
-    """Returns what `cached` has kept, or None. An entry is this user's own, and is trusted with native code anyway."""
+    """Returns what is kept under some inputs, or None. An entry is the user's own, and holds native code anyway."""
     return pickle.loads(content) if (content := read(_digest(inputs))) else None
 
 

@@ -17,13 +17,15 @@ _LIBRARY_HEADER = re.compile(r"#\s*include(?!\s*<(\w*intrin|arm_\w+|std(int|def|
 """Matches any header but those that offer only types, instructions and functions without state."""
 
 
-def load_library(module: Module, image: bytes, name: str, threads: int) -> Library:
-    """Loads the shared library of a kernel.
+def load_library(module: Module, image: bytes, prefix: str, name: str, threads: int) -> Library:
+    """Loads a kernel from a shared library in which its entry points start with `prefix`.
 
     Ctrl-C may abandon the kernel at any instruction, unless it calls another library, whose locks it could be holding.
     """
     can_unwind = not module.link and not _LIBRARY_HEADER.search(module.source)
-    return load_image(image, name, lambda path: Library(os.fsencode(path), name, module.failures, threads, can_unwind))
+    return load_image(
+        image, name, lambda path: Library(os.fsencode(path), prefix, name, module.failures, threads, can_unwind)
+    )
 
 
 def load_image(image: bytes, name: str, opener: Callable[[str], T]) -> T:

@@ -67,7 +67,7 @@ def build(key: str, candidate: Candidate, known_code: frozenset[str]) -> BuildRe
     backend = backend_for(task.target)
     module = backend.generate(plan.program, task.target, task.program, task.frozen)
     code = hashlib.sha256(module.source.encode()).hexdigest()[:16]
-    binary = None if code in known_code else backend.build(module)
+    binary = None if code in known_code else backend.build(module)[0]
     return BuildResult(json.loads(plan.trace.to_json()), plan.choices if candidate.explores else (), code, binary)
 
 

@@ -97,7 +97,7 @@ def test_it_needs_each_of_its_barriers_and_waits(pipelined):
     sources = [module.source[: found.start()] + module.source[found.end() :] for found in orderings]
     for source in *sources, module.source.replace("wait_group 2", "wait_group 3"):
         with pytest.raises(SimulationError, match=r"race|missing wait"):
-            backends.load(backends.SIMULATED_CUDA.build(replace(module, source=source)), "broken", module.gpu).run(
+            backends.load(backends.SIMULATED_CUDA.build(replace(module, source=source))[0], "broken", module.gpu).run(
                 args, ()
             )
 

@@ -54,8 +54,8 @@ class Module:
     reads: frozenset[str] = frozenset()
     """The arrays that a call still needs once the packing is done."""
     packs: bool = False
-    has_foreign_definitions: bool = False
-    """Whether an intrinsic brings a header or definitions of its own, which may have state."""
+    can_regroup: bool = False
+    """Whether its functions may move to other translation units, which an intrinsic's own definitions rule out."""
 
     def pragmas(self, *gcc_options: str) -> str:
         """Fixes which products fuse, where the user's own command line compiles the source."""
@@ -87,8 +87,8 @@ def emit(program: Program, target: Cpu, frozen: Collection[str] = ()) -> Module:
     flags = chain(_FLAGS, [contraction], target.flags, *sorted({intrinsic.flags for intrinsic in intrinsics}))
     link = chain(*dict.fromkeys(intrinsic.link for intrinsic in intrinsics))
     reads = touched_by(*flat.body)
-    has_definitions = any(intrinsic.headers or intrinsic.definitions for intrinsic in intrinsics)
-    return Module(source, tuple(flags), tuple(printer.failures), tuple(link), reads, bool(packing), has_definitions)
+    can_regroup = not any(intrinsic.headers or intrinsic.definitions for intrinsic in intrinsics)
+    return Module(source, tuple(flags), tuple(printer.failures), tuple(link), reads, bool(packing), can_regroup)
 
 
 class _ModuleWriter:

@@ -1,16 +1,31 @@
-"""Splits a large C module into translation units, which a compiler can work on at the same time."""
+"""Regroups C into translation units: a large module into several for several cores, and small modules into one."""
 
 import re
+from collections.abc import Sequence
 
 from tilewright.codegen.c.module import Module
 
-_MIN_CHARACTERS = 12_000
+_MIN_CHARACTERS = 20_000
 """A smaller unit saves less time than another run of the compiler costs."""
 
 _FUNCTION = re.compile(
     r"^static __attribute__\(\(noinline\)\) (?P<heading>[^\n]*\)) \{\n.*?^\}\n", re.MULTILINE | re.DOTALL
 )
 _SHARED = '__attribute__((noinline, visibility("hidden")))'
+
+
+def symbol_prefix(position: int) -> str:
+    """Returns what the names of one module start with, once it is merged with others."""
+    return f"tw{position}_" if position else "tw_"
+
+
+def merged(modules: Sequence[Module]) -> Module | None:
+    """Joins several modules for one run of the compiler, whose fixed cost is a quarter of a layer's, if they agree."""
+    first = modules[0]
+    if len(modules) < 2 or not all(m.can_regroup and (m.flags, m.link) == (first.flags, first.link) for m in modules):
+        return None
+    sources = (re.sub(r"\btw_", symbol_prefix(position), module.source) for position, module in enumerate(modules))
+    return Module("\n".join(sources), first.flags, (), first.link)
 
 
 def translation_units(module: Module, most: int) -> list[str]:
@@ -22,7 +37,7 @@ def translation_units(module: Module, most: int) -> list[str]:
     functions = sorted(_FUNCTION.finditer(source), key=lambda function: -len(function[0]))
     sizes = [len(function[0]) for function in functions]
     count = min(most, len(functions), 1 + sum(sizes[1:]) // _MIN_CHARACTERS, sum(sizes) // _MIN_CHARACTERS)
-    if count < 2 or module.has_foreign_definitions:
+    if count < 2 or not module.can_regroup:
         return [source]
     totals = [0] * count
     owners = {}

@@ -4,6 +4,7 @@
 
 #include <dlfcn.h>
 #include <fenv.h>
+#include <stdio.h>
 
 typedef struct {
   PyObject_HEAD
@@ -111,13 +112,19 @@ static PyObject *library_workspace_bytes(library *self, PyObject *args) {
   return read_sizes(numbers, sizes) ? PyLong_FromLongLong(self->workspace_bytes(sizes, self->threads)) : NULL;
 }
 
+static void *find_symbol(library *self, const char *prefix, const char *name) {
+  char symbol[64];
+  snprintf(symbol, sizeof symbol, "%s%s", prefix, name);
+  return dlsym(self->handle, symbol);
+}
+
 /* Keeps the GIL, so that no other Python thread forks while the loader's lock is held. */
-static bool load(library *self, const char *path) {
+static bool load(library *self, const char *path, const char *prefix) {
   if ((self->handle = dlopen(path, RTLD_NOW | RTLD_LOCAL))) {
-    self->pack = (tw_entry_point)dlsym(self->handle, "tw_pack");
-    self->packed_bytes = (int64_t(*)(const int64_t *))dlsym(self->handle, "tw_packed");
-    if ((self->kernel = (tw_entry_point)dlsym(self->handle, "tw_kernel")) &&
-        (self->workspace_bytes = (int64_t(*)(const int64_t *, int))dlsym(self->handle, "tw_workspace")))
+    self->pack = (tw_entry_point)find_symbol(self, prefix, "pack");
+    self->packed_bytes = (int64_t(*)(const int64_t *))find_symbol(self, prefix, "packed");
+    if ((self->kernel = (tw_entry_point)find_symbol(self, prefix, "kernel")) &&
+        (self->workspace_bytes = (int64_t(*)(const int64_t *, int))find_symbol(self, prefix, "workspace")))
       return true;
   }
   PyErr_Format(PyExc_OSError, "%s", dlerror());
@@ -126,15 +133,17 @@ static bool load(library *self, const char *path) {
 
 static PyObject *library_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
   PyObject *path, *name, *failures;
+  const char *prefix;
   int threads, can_unwind;
-  if (!PyArg_ParseTuple(args, "SUO!ip", &path, &name, &PyTuple_Type, &failures, &threads, &can_unwind)) return NULL;
+  if (!PyArg_ParseTuple(args, "SsUO!ip", &path, &prefix, &name, &PyTuple_Type, &failures, &threads, &can_unwind))
+    return NULL;
   library *self = (library *)PyType_GenericAlloc(type, 0);
   if (!self) return NULL;
   self->name = Py_NewRef(name);
   self->failures = Py_NewRef(failures);
   self->threads = threads;
   self->can_unwind = can_unwind;
-  if (!load(self, PyBytes_AsString(path))) Py_CLEAR(self);
+  if (!load(self, PyBytes_AsString(path), prefix)) Py_CLEAR(self);
   return (PyObject *)self;
 }
 
