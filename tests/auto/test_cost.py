@@ -1,5 +1,8 @@
 """Schedules follow from the target's description."""
 
+import platform
+import re
+import subprocess
 from dataclasses import replace
 
 import numpy as np
@@ -8,6 +11,8 @@ import pytest
 import tilewright as tw
 from tilewright.auto import cost
 from tilewright.auto.rules import default_schedule
+from tilewright.codegen.c.module import emit
+from tilewright.runtime.compiler import find_compiler
 from tilewright.targets.chips import chip
 from tilewright.targets.cpu import CPUS
 from tilewright.targets.gpu import SIMULATED
@@ -49,6 +54,17 @@ def test_rows_that_would_share_a_set_of_the_cache_are_no_more_than_its_ways():
     target = CPUS["x86-64-v4"]
     assert features(product_plan(target, 1008, 1000, 32))["rows"] > target.levels[0].ways
     assert features(product_plan(target, 1008, 1024, 32))["rows"] <= target.levels[0].ways
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="it reads x86 assembly")
+def test_a_tile_that_takes_all_registers_loads_each_vector_once():
+    plan = product_plan(replace(ZEN3, threads=1), 4, 512, 12, np.float64)
+    assert "4 x 12 register tiles" in " ".join(plan.notes)
+    module = emit(plan.program, ZEN3)
+    command = [*find_compiler().command, *module.flags, "-mtune=znver2", "-S", "-o", "-", "-x", "c", "-"]
+    assembly = subprocess.run(command, input=module.source, capture_output=True, text=True, check=True).stdout
+    assert re.search(r"vfmadd", assembly)
+    assert not re.search(r"vfmadd.*\(", assembly)
 
 
 def test_the_cost_of_a_fork_decides_about_threads():

@@ -14,7 +14,7 @@ from tilewright.ir.expr import Constraint, Load, Op
 from tilewright.ir.memoization import remembered
 from tilewright.ir.node import Node, find
 from tilewright.ir.stmt import Block, Loop, Stmt, Store, bodies
-from tilewright.targets.base import LINE_BYTES, MemoryLevel, Target
+from tilewright.targets.base import LINE_BYTES, PAGE_BYTES, MemoryLevel, Target
 
 _TASKS_PER_WORKER = 8
 _PARTIAL_RESULTS_MARGIN = 7
@@ -90,6 +90,11 @@ def overlapped(computing: float, fetching: float, source: MemoryLevel) -> float:
     return math.pow(computing**4 + fetching**4, 1 / 4) + exposed * min(computing, fetching)
 
 
+def staging_cycles(target: Target) -> float:
+    """Estimates the time to store a value and load it again, which also takes a second loop."""
+    return 2 * (1 / target.core.store_ports + 1 / target.core.load_ports)
+
+
 def is_noticeable(part: float, whole: float) -> bool:
     """Says whether saving a part of some time would be worth more code, and the time to compile that."""
     return part >= whole / 20
@@ -144,9 +149,14 @@ def threads_pay(target: Target, cycles: float) -> bool:
     return target.workers > 1 and cycles / 2 >= 1.5 * target.core.fork_cycles
 
 
+def partial_results(target: Target, size: float) -> int:
+    """Returns how many tasks should share a reduction into `size` bytes, each with a partial result of its own."""
+    return wanted_tasks(target) if size <= PAGE_BYTES // 4 else 2 * target.workers
+
+
 def partial_results_pay(target: Target, cycles: float, size: float) -> bool:
-    """Says whether the cores should share a reduction into `size` bytes, which gives each task a result of its own."""
-    combining = handover_cycles(target, wanted_tasks(target) * size) + target.core.fork_cycles
+    """Says whether the cores should share a reduction into `size` bytes."""
+    combining = handover_cycles(target, partial_results(target, size) * size) + target.core.fork_cycles
     return target.workers > 1 and cycles >= _PARTIAL_RESULTS_MARGIN * combining
 
 
@@ -168,6 +178,11 @@ def _operation_counts(node: Node) -> tuple[int, int, int]:
     simple = sum(count for name, count in names.items() if name in _SIMPLE_OPERATIONS)
     divisions = names["div"] + names["sqrt"]
     return simple, divisions, names.total() - simple - divisions
+
+
+def instruction_count(target: Target, node: Node) -> float:
+    """Estimates how many simple operations take as long as those in an expression or a statement."""
+    return arithmetic_cycles(target, node) * target.core.arithmetic_ports
 
 
 def arithmetic_cycles(target: Target, node: Node) -> float:

@@ -14,6 +14,8 @@ from tilewright.targets.base import Core, MemoryLevel, Target
 
 CORE_AXIS = "core"
 """What a loop is bound to if its iterations run on different cores."""
+_TILE_CYCLES = 64
+"""What starting the instructions of a tile is taken to cost."""
 
 
 def _require(condition: bool, problem: str) -> None:
@@ -230,7 +232,7 @@ class Accelerator(Target):
         near = MemoryLevel(unit.memory, self.memory(unit.memory).capacity, unit.bytes_per_cycle, unit.latency)
         far = MemoryLevel(main.name, main.capacity, min(link.bytes_per_cycle for link in route), latency)
         object.__setattr__(self, "vector_bytes", unit.bytes_per_cycle)
-        object.__setattr__(self, "core", Core(latency=unit.latency, fork_cycles=latency))
+        object.__setattr__(self, "core", Core(latency=unit.latency, fork_cycles=latency, task_cycles=_TILE_CYCLES))
         object.__setattr__(self, "levels", (near, far))
 
     @property

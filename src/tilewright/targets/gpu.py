@@ -9,6 +9,8 @@ REGISTER_BYTES = 4
 ACCESS_BYTES = 16
 """The most that a thread loads or stores with one instruction."""
 
+SECTOR_BYTES = 32
+"""Global memory is read in aligned pieces of this size."""
 BANK_BYTES = 128
 """Shared memory serves this many bytes at once, if no two different words are a multiple of it apart."""
 

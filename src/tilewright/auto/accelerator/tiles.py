@@ -16,9 +16,6 @@ from tilewright.targets.accelerator import CORE_AXIS
 
 Sizes = Mapping[str, int]
 
-_TILE_CYCLES = 64
-"""What starting a tile's instructions is taken to cost."""
-
 
 def granule(planner: Planner, site: Site[Stmt], name: str) -> int:
     """The tile sizes of a loop that waste nothing of the memory's own tiles are multiples of this."""
@@ -51,7 +48,7 @@ def tile_sizes(
         tasks = math.prod(counts[name] for name in parallel)
         turns = -(-tasks // allowance.cores) * math.prod(counts.values()) // tasks
         points = math.prod(size if size == extents[n] else max(size, granules[n]) for n, size in sizes.items())
-        return turns * (footprint.bytes(sizes) / speed + points * work + _TILE_CYCLES)
+        return turns * (footprint.bytes(sizes) / speed + points * work + target.core.task_cycles)
 
     def smaller(sizes: Sizes, name: str) -> dict[str, int]:
         half, unit = -(-sizes[name] // 2), granules[name]

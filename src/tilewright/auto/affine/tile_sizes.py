@@ -10,10 +10,7 @@ from tilewright.ir.expr import Load
 from tilewright.ir.footprint import NumericFootprint
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Loop
-from tilewright.targets.base import LINE_BYTES
-
-_ROW_BYTES = 4096
-"""A tile's rows are at most this long, which is enough for prefetching and to amortize a loop's start."""
+from tilewright.targets.base import LINE_BYTES, PAGE_BYTES
 
 
 @dataclass(frozen=True)
@@ -65,7 +62,7 @@ def strided_accesses(planner: Planner, site: Site[Loop], name: str) -> int:
 def tile_sizes(planner: Planner, site: Site[Loop], loops: Sequence[Loop], room: int, whole: bool = False) -> list[int]:
     """Finds sizes at which a tile fits in `room` bytes: the `whole` tile, or one iteration of its first loop.
 
-    A loop along which all accesses are dense gets long rows. Without one, the tile is square.
+    A loop along which all accesses are dense gets rows of up to a page. Without one, the tile is square.
     """
     extents = {loop.name: max(planner.extent(*loop.axes), 1) for loop in loops}
     along = min(reversed(extents), key=lambda name: strided_accesses(planner, site, name))
@@ -73,7 +70,7 @@ def tile_sizes(planner: Planner, site: Site[Loop], loops: Sequence[Loop], room: 
     is_square = strided_accesses(planner, site, along) > 0
     # A skewed loop's box is wider than any row.
     row = max((planner.number(access.buffer.shape[-1]) for access in site.accesses if access.indices), default=1)
-    long = extents[along] if row * itemsize <= _ROW_BYTES else _ROW_BYTES // itemsize
+    long = extents[along] if row * itemsize <= PAGE_BYTES else PAGE_BYTES // itemsize
     footprint = planner.footprint(site)
     for side in 256, 192, 128, 96, 64, 48, 32, 24, 16, 12, 8, 6, 4:
         sizes = {name: long if name == along and not is_square else side for name in extents}

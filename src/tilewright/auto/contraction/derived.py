@@ -8,7 +8,7 @@ from itertools import product
 
 from tilewright.analysis.matching import FlatNest
 from tilewright.auto.context import Planner
-from tilewright.auto.cost import arithmetic_cycles
+from tilewright.auto.cost import instruction_count
 from tilewright.ir.buffer import REGISTER
 from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import Const, Load, Op
@@ -22,7 +22,7 @@ from tilewright.ir.substitute import replace_expr
 from tilewright.targets.intrinsics.families import Family, Member, meaning, tile_cycles, tile_shapes
 from tilewright.targets.intrinsics.register_tiles import TILE_TYPES
 
-_MAX_CYCLES = 3
+_MAX_OPERATIONS = 6
 """A longer term hides the cost of loading its operands anyway."""
 
 
@@ -82,13 +82,11 @@ def _family(planner: Planner, reduction: Reduction, operands: dict[Expr, str]) -
     lanes = target.lanes(dtype)
     loops = _meaning(reduction, operands, lanes)
     is_fused = reduction.combiner in MULTIPLY_ADD and isinstance(reduction.term, Op) and reduction.term.name == "mul"
-    if arithmetic_cycles(planner.target, loops) > _MAX_CYCLES or (
+    if instruction_count(target, loops) > _MAX_OPERATIONS or (
         is_fused and len(find(Op, loops)) == 2 and kinds == ["i", "j"]
     ):
         return None
-    operations = arithmetic_cycles(planner.target, loops) * target.core.arithmetic_ports - (
-        is_fused and is_float(dtype)
-    )
+    operations = instruction_count(target, loops) - (is_fused and is_float(dtype))
     members = [
         Member(
             {"i": rows, "j": vectors * lanes},

@@ -7,12 +7,10 @@ from dataclasses import dataclass
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import LoopMapping, fits
 from tilewright.auto.contraction.steps import loop_around, order_loops, run_on, split_group, stage_input
+from tilewright.auto.cost import element_cycles
 from tilewright.ir.expr import Load
 from tilewright.ir.index import index
 from tilewright.ir.substitute import substitute
-
-_LEFTOVER_CYCLES = 2
-"""What an instance outside the full tiles costs."""
 
 
 @dataclass(frozen=True)
@@ -36,7 +34,7 @@ def direct_cycles(planner: Planner, mapping: LoopMapping) -> float:
     copied = [use for use in mapping.uses if not fits(planner, use, mapping, member)]
     movement = sum(math.prod(n.offset for n in use.access.buffer.shape) * (1 + use.written) for use in copied)
     leftover = planner.extent(*mapping.inside) - math.prod(counts) * math.prod(member.extents.values())
-    once = math.prod(counts) * (member.cycles + movement) + leftover * _LEFTOVER_CYCLES
+    once = math.prod(counts) * (member.cycles + movement) + leftover * element_cycles(planner.target, is_write=True)
     return planner.extent(*mapping.batch, *mapping.passes) * once
 
 

@@ -86,22 +86,20 @@ class TileEstimate:
         result = tile.mapping.target.value
         self.is_scattered = not is_dense(planner, result, tile.columns.group)
         self.result_bytes = self.row_count * self.column_count * self.rows * self.columns * result.dtype.itemsize
-        self.load_cycles = self._result_cycles(self.target.lanes(result.dtype))
+        core, count = self.target.core, self.rows * self.columns
+        finding_row = core.division_cycles if len(tile.rows.group) > 1 else 0  # in loops that are fused
+        self.load_cycles = count / self.target.lanes(result.dtype) / core.store_ports
         """The time to load the results of a tile, or to store them."""
-        self.entry_cycles = self.target.core.branch_cycles
-        if len(tile.rows.group) > 1 and any(each.tall and each.wide for each in tile.feeds):
-            self.entry_cycles += self.rows * self.target.core.division_cycles  # to find each row of the fused loops
+        if self.is_scattered:
+            self.load_cycles = count * (cost.element_cycles(self.target, is_write=True) + finding_row / 2)
+        self.entry_cycles = core.branch_cycles
+        if any(each.tall and each.wide for each in tile.feeds):
+            self.entry_cycles += self.rows * finding_row
         self.inputs = [self._traffic(planner, tile, each) for each in tile.feeds]
         self.panel = sum(each.call_bytes for each in self.inputs if each.wide)
         self.strip = sum(each.call_bytes for each in self.inputs if not each.wide)
         operands = self.result_bytes + sum(each.distinct_bytes / each.sharers for each in self.inputs)
         self.source = cost.source_level(self.target, self.batch * operands)
-
-    def _result_cycles(self, lanes: int) -> float:
-        count = self.rows * self.columns
-        if self.is_scattered:
-            return count * cost.element_cycles(self.target, is_write=True)
-        return count / lanes / self.target.core.store_ports
 
     def _traffic(self, planner: Planner, tile: RegisterTile, own: TileInput) -> InputTraffic:
         use, itemsize = own.use, own.use.access.dtype.itemsize

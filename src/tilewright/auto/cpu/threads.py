@@ -69,7 +69,7 @@ def _share_reductions(planner: Planner, site: Site[Loop]) -> bool:
         result_bytes += planner.extent(*axes) * write.buffer.dtype.itemsize
     if not cost.partial_results_pay(planner.target, cost.work(planner, node), result_bytes):
         return False
-    size = math.ceil(planner.extent(*node.axes) / cost.wanted_tasks(planner.target))
+    size = math.ceil(planner.extent(*node.axes) / cost.partial_results(planner.target, result_bytes))
     blocks = list(dict.fromkeys(write.context.block.name for write in writes if write.context.block))
     with planner.attempt() as outcome:
         s.split(node.name, math.ceil(size / LINE_BYTES) * LINE_BYTES if node.kind == "vector" else size)

@@ -1,9 +1,8 @@
-"""What the rules for a GPU ask about a nest, at the hinted sizes."""
+"""Measures nests for a GPU's rules, at the hinted sizes."""
 
 import math
 from collections.abc import Iterable, Sequence
 from itertools import compress, takewhile
-from typing import cast
 
 from tilewright.analysis.bands import Band, band_at
 from tilewright.auto.context import UNKNOWN_EXTENT, Planner
@@ -19,17 +18,17 @@ from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Loop, Stmt, jumps_out
 from tilewright.ir.substitute import substitute
 from tilewright.lower.vectorize.scalarize import is_aligned_run
-from tilewright.targets.gpu import ACCESS_BYTES, Gpu
-
-SECTOR_BYTES = 32
-"""Global memory is read in aligned pieces of this size."""
+from tilewright.targets.gpu import ACCESS_BYTES, SECTOR_BYTES, Gpu
 
 
 def gpu_of(planner: Planner) -> Gpu:
-    return cast(Gpu, planner.target)
+    """Returns the target, which is a GPU wherever these rules run."""
+    assert isinstance(planner.target, Gpu)
+    return planner.target
 
 
 def power_above(number: int) -> int:
+    """Returns the least power of two that is at least a number."""
     return 1 << max(number - 1, 0).bit_length()
 
 
@@ -41,7 +40,7 @@ def _most(planner: Planner, axes: Iterable[Axis], context: Context) -> int:
 
 
 def length(planner: Planner, *loops: str) -> int:
-    """The most iterations that some loops can have together."""
+    """Returns the most iterations that some loops can have together."""
     return math.prod(_most(planner, site.node.axes, site.context) for site in map(planner.loop, loops))
 
 
@@ -50,13 +49,13 @@ def _runs(planner: Planner, access: Access, site: Site[Loop]) -> int:
 
 
 def instances(planner: Planner, loop: str) -> int:
-    """How many stores one run of a loop makes at most."""
+    """Returns how many stores one run of a loop makes at most."""
     site = planner.loop(loop)
     return sum(_runs(planner, access, site) for access in site.accesses if access.write)
 
 
 def scatter(planner: Planner, nest: str, lanes: Sequence[str]) -> int:
-    """The bytes that a nest moves if, for each access, the threads of a warp lie along the best of some loops.
+    """Estimates the bytes that a nest moves if a warp's threads lie along the best of some loops, for each access.
 
     A partial store counts twice, since it cannot be helped by staging.
     """
@@ -69,17 +68,17 @@ def scatter(planner: Planner, nest: str, lanes: Sequence[str]) -> int:
 
 
 def by_scatter(planner: Planner, nest: str, loops: Sequence[str]) -> list[str]:
-    """The best for the threads of a warp comes last."""
+    """Sorts loops so that the best one for the threads of a warp comes last."""
     return sorted(loops, key=lambda name: (length(planner, name) > 1, -scatter(planner, nest, [name])))
 
 
 def inner_loops(site: Site[Stmt]) -> list[str]:
-    """The outermost ones under a statement."""
+    """Returns the outermost loops under a statement."""
     return [name for c in site.children() for name in ([c.node.name] if isinstance(c.node, Loop) else inner_loops(c))]
 
 
 def band_loops(planner: Planner, loop: str) -> tuple[list[str], list[str]]:
-    """The loops of a band: those that are parallel, and the others."""
+    """Returns the loops of a band: those that are parallel, and the others."""
     site = planner.loop(loop)
     count = len(list(takewhile(lambda n: not has_data_bounds(n) and not jumps_out(n), perfect_nest(site.node)[0])))
     band = band_at(site) if count else Band((), ())
@@ -88,14 +87,14 @@ def band_loops(planner: Planner, loop: str) -> tuple[list[str], list[str]]:
 
 
 def width(planner: Planner, loop: str) -> int:
-    """How many threads the widest step of a nest can keep busy."""
+    """Returns how many threads the widest step of a nest can keep busy."""
     free, others = band_loops(planner, loop)
     last = max(map(planner.loop, [*free, *others] if free else [loop]), key=lambda site: len(site.path))
     return length(planner, *free) * max((width(planner, inner) for inner in inner_loops(last)), default=1)
 
 
 def run_length(site: Site[Stmt], loads: Iterable[Load], loop: str) -> int:
-    """How many iterations of a loop around a site can share one aligned access to each of some elements."""
+    """Returns how many iterations of a loop around a site can share one aligned access to each of some elements."""
     context, moving = site.context, [load for load in loads if loop in load.variables]
     axis = next(axis for axis in context.axes if axis.name == loop)
     count = ACCESS_BYTES // max((load.dtype.itemsize for load in moving), default=ACCESS_BYTES)
@@ -113,7 +112,7 @@ def run_length(site: Site[Stmt], loads: Iterable[Load], loop: str) -> int:
 
 
 def vector_length(planner: Planner, nest: str, loop: str) -> int:
-    """The same for all arrays of a nest that is one plain store."""
+    """Returns the `run_length` of all arrays of a nest that is one plain store, and otherwise 1."""
     blocks = planner.loop(nest).below(Block)
     if len(blocks) != 1 or not blocks[0].node.store or can_fail(blocks[0].node):
         return 1

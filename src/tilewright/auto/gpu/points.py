@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.steps import fuse_loops
 from tilewright.auto.gpu.measures import (
-    SECTOR_BYTES,
     by_scatter,
     gpu_of,
     inner_loops,
@@ -22,7 +21,7 @@ from tilewright.ir.footprint import footprint
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, Loop, written_by
-from tilewright.targets.gpu import LANE_AXIS, WARP
+from tilewright.targets.gpu import LANE_AXIS, SECTOR_BYTES, WARP
 
 _THREADS = 256
 _TILE = 32
