@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 
+from tilewright.auto.accelerator import chains as accelerator_chains
 from tilewright.auto.accelerator import nests as units
 from tilewright.auto.accelerator.contractions import normalize_contractions
 from tilewright.auto.affine.borders import peel_borders
@@ -21,7 +22,7 @@ from tilewright.auto.fusion.merging import merge_elementwise, merge_rows
 from tilewright.auto.fusion.producers import fuse_after_tiling
 from tilewright.auto.fusion.strips import fuse_strips
 from tilewright.auto.fusion.temporaries import room_for, shrink_temporaries
-from tilewright.auto.gpu.chains import map_chains
+from tilewright.auto.gpu import chains as gpu_chains
 from tilewright.auto.gpu.contractions import map_products
 from tilewright.auto.gpu.nests import map_nests
 from tilewright.auto.layouts import lay_out_temporaries
@@ -74,7 +75,7 @@ RULES = (
 GPU_RULES = (
     inline_producers,
     lay_out_temporaries,
-    map_chains,
+    gpu_chains.map_chains,
     map_products,
     merge_rows,
     split_index_sets,
@@ -83,7 +84,13 @@ GPU_RULES = (
     map_nests,
 )
 
-ACCELERATOR_RULES = (inline_producers, normalize_contractions, merge_rows, units.map_nests)
+ACCELERATOR_RULES = (
+    inline_producers,
+    accelerator_chains.map_chains,
+    normalize_contractions,
+    merge_rows,
+    units.map_nests,
+)
 
 _RULES = {Cpu: RULES, Gpu: GPU_RULES, Accelerator: ACCELERATOR_RULES}
 

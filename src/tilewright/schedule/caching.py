@@ -7,7 +7,7 @@ from tilewright.analysis.dependences import any_conflict
 from tilewright.analysis.messages import conflict_text
 from tilewright.analysis.uninitialized import uncovered_instance, unwritten_read
 from tilewright.ir.accesses import Access, accesses
-from tilewright.ir.bounds import ranges_of, size_ranges, symbolic_bound
+from tilewright.ir.bounds import ranges_of, simplify, size_ranges, symbolic_bound
 from tilewright.ir.buffer import GLOBAL, LOCAL, Buffer
 from tilewright.ir.conditions import project_out, unproven
 from tilewright.ir.expr import (
@@ -23,7 +23,7 @@ from tilewright.ir.expr import (
     select,
 )
 from tilewright.ir.footprint import Span, footprint
-from tilewright.ir.index import ZERO, Expr, Index, has_data, index
+from tilewright.ir.index import ZERO, Expr, Index, has_data, index, least
 from tilewright.ir.names import Names
 from tilewright.ir.nests import nest, own_iterators
 from tilewright.ir.node import find
@@ -75,6 +75,20 @@ def _reads(site: Site[Block], region: Site[Stmt], buffer: Buffer, action: str) -
     return reads
 
 
+def _clipped(reads: Sequence[Access], region: Site[Stmt]) -> list[Span]:
+    """Returns the box that some reads touch, less what a condition keeps all of them from, as in a partial tile."""
+    outer = region.context.ranges
+    spans = []
+    for axis, whole in enumerate(footprint(reads, outer)):
+        limits = [
+            {c.index + read.indices[axis] for c in read.context.conditions if isinstance(c, Constraint)}
+            for read in reads
+        ]
+        highs = [high for high in set.intersection(*limits) if high.variables <= outer.keys()]
+        spans.append(replace(whole, high=simplify(least(whole.high, *highs), outer)) if highs else whole)
+    return spans
+
+
 def _finished(program: Program, source: Buffer, site: Site[Block], action: str) -> Program:
     if source not in program.inputs and (problem := unwritten_read(program, [source.name])):
         raise refusal(action, site, f"Afterwards, {problem}", "Try s.reindex, which copies only what is used.")
@@ -105,7 +119,7 @@ def cache_read(
     source = find_buffer(program, buffer)
     names = Names(program)
     region = region_of(site, at, action)
-    spans = footprint(_reads(site, region, source, action), region.context.ranges)
+    spans = _clipped(_reads(site, region, source, action), region)
     cache = Buffer(names.value(f"{buffer}_{checked_memory(memory)}"), source.dtype, source.shape, memory)
     inner = ranges_of(site.axes[len(region.axes) :])
     conditions = () if site.node.init else site.context.inside(site.node).conditions[len(region.context.conditions) :]

@@ -14,7 +14,7 @@ from tilewright.auto.accelerator.vectors import map_vectors
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.isolation import isolate
 from tilewright.auto.fusion.producers import fusible
-from tilewright.errors import Error, ScheduleError
+from tilewright.errors import Error
 from tilewright.ir.accesses import by_buffer
 from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.nests import has_data_bounds, perfect_nest
@@ -23,7 +23,7 @@ from tilewright.ir.stmt import Block, If, Loop, Stmt, jumps_out, temporaries_of,
 from tilewright.lower.accelerator.instructions import scalars_of, vector_problem
 from tilewright.lower.accelerator.pipeline import lower_for_units
 
-_SHARES = (0.5, 0.3, 0.12, 0.03)
+SHARES = (0.5, 0.3, 0.12, 0.03)
 """Half of each memory leaves room for second copies. Where the estimates were too low, a nest tries with less."""
 
 
@@ -40,10 +40,10 @@ def map_nests(planner: Planner) -> None:
         if root is None or planner.is_finished(name):
             continue
         known = set(planner.schedule.blocks()).difference(_blocks(root))
-        for share in _SHARES:
+        for share in SHARES:
             with planner.attempt() as outcome:
                 _place(planner, root, Allowance(share, target.cores))
-                _check_room(planner, known)
+                check_room(planner, known)
             if not outcome.refusal:
                 break
         else:
@@ -59,12 +59,12 @@ def _blocks(site: Site[Stmt]) -> list[str]:
     )
 
 
-def _check_room(planner: Planner, others: set[str]) -> None:
+def check_room(planner: Planner, others: set[str]) -> None:
     body = tuple(site.node for site in _roots(top_sites(planner.program)) if not others.issuperset(_blocks(site)))
     try:
         lower_for_units(replace(planner.program, body=body), accelerator_of(planner))
     except Error as error:
-        raise ScheduleError(str(error)) from None
+        raise Declined(" ".join(str(error).split())) from None
 
 
 def _has_unit(planner: Planner, block: str) -> bool:
@@ -79,21 +79,21 @@ def _place(planner: Planner, site: Site[Stmt], allowance: Allowance) -> None:
     if not any(_has_unit(planner, name) for name in blocks):
         return
     if not isinstance(site.node, Loop):
-        _place_blocks(planner, blocks, depth, allowance)
+        place_blocks(planner, blocks, depth, allowance)
         return
     loops = list(takewhile(lambda loop: not has_data_bounds(loop) and not jumps_out(loop), perfect_nest(site.node)[0]))
     band = band_at(planner.loop(site.node.name))
     parallel = [loop.name for loop, _ in takewhile(lambda pair: pair[1], zip(loops, band.coincident, strict=False))]
     producers = fusible(planner, parallel[-1]) if parallel and planner.options.fusion == "auto" else []
     if len(blocks) == 1 and not producers and len(isolate(planner, blocks, [n.name for n in loops])) == len(loops):
-        _place_blocks(planner, blocks, depth, allowance)
+        place_blocks(planner, blocks, depth, allowance)
     elif parallel:
         _place_group(planner, parallel, allowance)
     elif _fits_whole(planner, site, allowance) or len(loops) < 1:
         _keep_shared(planner, blocks, depth, replace(allowance, cores=1), everything=True)
-        _place_blocks(planner, blocks, depth, replace(allowance, cores=1))
+        place_blocks(planner, blocks, depth, replace(allowance, cores=1))
     elif len(blocks) > 1 and _can_distribute(planner, site.node.name):
-        _place_blocks(planner, blocks, depth, allowance)
+        place_blocks(planner, blocks, depth, allowance)
     else:
         for first in [_blocks(child)[0] for child in site.children()]:
             child = planner.block(first).scope[len(site.scope)]
@@ -107,7 +107,7 @@ def _can_distribute(planner: Planner, loop: str) -> bool:
         for name in _blocks(site):
             names = planner.schedule.loops(name)[len(site.loops) :] if name in planner.schedule.blocks() else []
             if names and len(isolate(planner, [name], names)) < len(names):
-                raise ScheduleError("it is part of a recurrence")
+                raise Declined("it is part of a recurrence")
     return not outcome.refusal
 
 
@@ -156,7 +156,7 @@ def _place_group(planner: Planner, loops: Sequence[str], allowance: Allowance) -
     planner.finish(*blocks)
     left = _keep_shared(planner, blocks, depth + 1, allowance)
     streaming = [n for n in blocks if any(a.buffer.memory == GLOBAL for a in planner.block(n).accesses)]
-    _place_blocks(planner, blocks, depth + 1, replace(allowance, share=left / max(len(streaming), 1)))
+    place_blocks(planner, blocks, depth + 1, replace(allowance, share=left / max(len(streaming), 1)))
     bind_to_cores(planner, cores)
 
 
@@ -193,7 +193,7 @@ def _keep_shared(
     return free / memory.capacity
 
 
-def _place_blocks(planner: Planner, blocks: Sequence[str], depth: int, allowance: Allowance) -> None:
+def place_blocks(planner: Planner, blocks: Sequence[str], depth: int, allowance: Allowance) -> None:
     """Each gets as many of its loops to itself as it can, below the first `depth`."""
     s = planner.schedule
     nests = {name: isolate(planner, [name], s.loops(name)[depth:]) for name in blocks if name in s.blocks()}

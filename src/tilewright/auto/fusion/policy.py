@@ -13,8 +13,8 @@ from enum import Enum, auto
 from tilewright.auto import cost
 from tilewright.auto.fusion.nests import Computation, NestGroup, SharedLoop
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.dtypes import is_float
-from tilewright.ir.expr import Const, Load, Op, Select, is_affine
+from tilewright.ir.dtypes import is_float, is_storage_only
+from tilewright.ir.expr import Cast, Const, Load, Op, Select, is_affine
 from tilewright.ir.index import Expr, Index, has_data
 from tilewright.ir.node import find
 from tilewright.targets.accelerator import Accelerator
@@ -42,8 +42,9 @@ _MIN_REUSE = 8
 _CPU_HEIGHTS = (96, 72, 48)
 _CPU_STEP = 12
 """Register tiles of many heights divide this number of rows."""
-_MATRIX_STEP = 16
-"""The same for the instructions of Tensor Cores and matrix units."""
+_GPU_HEIGHTS = (32, 64)
+_ACCELERATOR_HEIGHTS = (16, 256)
+"""The lowest and the tallest strip that suit the matrix instructions."""
 _MAX_TILES_IN_A_ROW = 64
 """With more tiles than this, their sums are added in levels, which keeps the total accurate."""
 
@@ -113,6 +114,8 @@ class FusionPolicy:
             return is_view(value) or (places == 1 and uses <= 1)
         loads = len(set(find(Load, value)))
         cycles = cost.arithmetic_cycles(self.target, value) + (loads - 1) / self.target.core.load_ports
+        if not isinstance(self.target, Cpu):  # matrix instructions fetch their operands as they are stored
+            cycles += sum(is_storage_only(cast.dtype) for cast in find(Cast, value))
         is_cheap = (uses - 1) * cycles <= _STAGING_CYCLES * min(uses, 3) and (uses < 4 or not cycles)
         return is_cheap and places * loads <= _MAX_LOADS
 
@@ -188,7 +191,10 @@ class FusionPolicy:
         It then gets chains with one result, and also those that would pay at other sizes or on another target.
         """
         found: list[Chain] = []
-        for start in reversed(range(len(nests))):
+        sums = {each.target.buffer for nest in nests if nest for each in nest.contractions}
+        for start, nest in reversed(list(enumerate(nests))):
+            if nest is None or (nest.written.isdisjoint(sums) and not any(map(_starts_chain, nest.computations))):
+                continue
             options = list(self._chains_from(nests, start, users, constants))
             if constants is not None:
                 options.sort(key=lambda chain: (len(chain.group.contractions), -len(chain.members)))
@@ -208,8 +214,7 @@ class FusionPolicy:
     ) -> Iterator[Chain]:
         """Follows a nest's results for as long as they share rows, and yields each chain on the way that is wanted."""
         group = nests[start]
-        if group is None or not (group.contractions or any(map(_is_maximum, group.computations))):
-            return
+        assert group
         members: tuple[int, ...] = ()
         least_loops = 1
         for position in range(start, len(nests)):
@@ -242,8 +247,16 @@ class FusionPolicy:
         rows = max(reversed(group.loops), key=lambda loop: (bool(_reused(group, loop)), self._length(loop)))
         return Chain(members, group, rows if group.contractions else group.loops[-1], inner, _key_loops(group))
 
-    def strips(self, chain: Chain, may_rescale: bool = True) -> Strips | None:
-        """Decides how much of a chain's values should exist at a time. Returns None if they should be whole."""
+    def plans(self, chain: Chain, may_rescale: bool) -> list[Strips]:
+        """Lists the ways to run a chain in the order in which to try them, since a step may be refused or not fit."""
+        ways = [self.strips(chain, may_rescale), self.strips(chain, may_rescale, 0.2), self.strips(chain, False)]
+        return list(dict.fromkeys(filter(None, ways)))
+
+    def strips(self, chain: Chain, may_rescale: bool = True, share: float = 0.5) -> Strips | None:
+        """Decides how much of a chain's values should exist at a time. Returns None if they should be whole.
+
+        They may take a `share` of a memory on the chip, since operands have to pass through it too.
+        """
         group = chain.group
         keys = self.key_length(chain) if may_rescale else 0
         if not group.contractions:
@@ -254,15 +267,17 @@ class FusionPolicy:
         if not reused or widest is None:
             return None
         width = self._row_bytes(group, widest)
-        strips = self._strips_on_cpu(width, keys) if isinstance(self.target, Cpu) else self._strips_on_chip(chain, keys)
+        is_cpu = isinstance(self.target, Cpu)
+        strips = self._strips_on_cpu(width, keys) if is_cpu else self._strips_on_chip(chain, keys, share)
         if strips is None or not chain.rows.moves(widest):  # then the user has written it a row at a time
             return strips
         whole = self._bytes(widest)
-        is_largest = all(self._bytes(other) < whole for other in (group.read | group.written).difference(chain.inner))
+        operands = {load.buffer for each in group.contractions for load in each.loads}
+        is_largest = all(self._bytes(other) < whole for other in (operands | group.written).difference(chain.inner))
         has_batch = any(all(map(loop.moves, reused)) for loop in group.loops)
         again = sum(self._row_bytes(group, buffer) for buffer in reused)
         is_hidden = again <= max(cost.room(self.target, 1), _MIN_REUSE * strips.height * width)
-        is_large = whole > self.target.caches[0] or not isinstance(self.target, Cpu)
+        is_large = whole > self.target.caches[0] or not is_cpu
         return strips if is_large and (is_largest or has_batch) and is_hidden else None
 
     def _single_rows(self, chain: Chain, keys: int) -> Strips | None:
@@ -286,37 +301,36 @@ class FusionPolicy:
         room = cost.room(self.target, 1) // 2
         return Strips(next((height for height in _CPU_HEIGHTS if height * width <= room), _CPU_HEIGHTS[-1]))
 
-    def _strips_on_chip(self, chain: Chain, keys: int) -> Strips | None:
-        """All values of a strip must fit in half of the memory, since operands pass through the rest."""
+    def _strips_on_chip(self, chain: Chain, keys: int, share: float) -> Strips | None:
+        """Finds the tallest strip that leaves work for all cores, and whose values fit as whole rows or as tiles."""
         target = self.target
-        room = (target.shared_bytes if isinstance(target, Gpu) else target.levels[0].capacity) // 2
+        room = int(share * (target.shared_bytes if isinstance(target, Gpu) else target.levels[0].capacity))
+        results = {each.target.buffer for each in chain.keys}
         along_keys = {each.target.buffer for each in chain.keys if chain.keys[each] in each.target.variables}
         widths = {buffer: self._row_bytes(chain.group, buffer) for buffer in chain.inner}
         rows = math.prod(map(self._length, chain.group.loops))
-        tallest = 64 if isinstance(target, Gpu) else 256
-        heights = [tallest >> n for n in range(5) if tallest >> n >= _MATRIX_STEP]
-        heights = [height for height in heights if height <= max(rows // target.workers, 2 * _MATRIX_STEP)]
+        lowest, tallest = _GPU_HEIGHTS if isinstance(target, Gpu) else _ACCELERATOR_HEIGHTS
+        heights = [height for height in (256, 128, 64, 32, 16) if lowest <= height <= tallest]
+        heights = [height for height in heights if height <= max(rows // target.workers, lowest)]
         for height in heights:
             if height * sum(widths.values()) <= room:
                 return Strips(height)
             if keys:
                 # A sum has a tile's part and a running total.
-                sums = sum(self._sum_bytes(chain, each) for each in chain.keys if each.target.buffer not in along_keys)
+                sums = sum(self._row_bytes(chain.group, buffer) for buffer in results - along_keys)
                 fixed = 2 * sums + sum(size for buffer, size in widths.items() if buffer not in along_keys)
                 each_key = max(sum(size for buffer, size in widths.items() if buffer in along_keys) // keys, 1)
                 if (tile := (room // height - fixed) // each_key) >= min(2 * height, tallest):
                     return Strips(height, _longest_tile(min(tile, keys // 2)))
         return None
 
-    def _sum_bytes(self, chain: Chain, reduction: Computation) -> int:
-        return self._row_bytes(chain.group, reduction.target.buffer)
-
     def balanced_height(self, chain: Chain, height: int) -> int:
         """Adjusts the height of a chain's strips so that the last one is about as full as the others."""
         count = max(self._length(chain.rows), 1)
-        step = min(_CPU_STEP if isinstance(self.target, Cpu) else _MATRIX_STEP, height)
-        even = math.ceil(count / math.ceil(count / height) / step) * step
-        return min(even, count) if isinstance(self.target, Cpu) else height
+        if not isinstance(self.target, Cpu):
+            return height
+        step = min(_CPU_STEP, height)
+        return min(math.ceil(count / math.ceil(count / height) / step) * step, count)
 
     def key_length(self, chain: Chain) -> int:
         """Returns the length of the axis along which a chain could use online softmax, or else zero."""
@@ -363,6 +377,10 @@ def _last_subscript(load: Load) -> Index:
 def _is_maximum(computation: Computation) -> bool:
     is_float_maximum = computation.combiner in ("max", "maximum", "fmax") and is_float(computation.value.dtype)
     return is_float_maximum and len(computation.reducing) == 1
+
+
+def _starts_chain(computation: Computation) -> bool:
+    return bool(computation.contraction) or _is_maximum(computation)
 
 
 def _has_window(computation: Computation) -> bool:

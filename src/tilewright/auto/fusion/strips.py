@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tilewright.analysis.bands import band_at
 from tilewright.auto.context import Declined, LoopRole, Planner
@@ -42,16 +43,17 @@ def _fuse_in(planner: Planner, body: Sequence[Site[Stmt]], place: Placement | No
         nests.append(describe_site(site, scratch) if is_free else None)
     policy = FusionPolicy(planner.target, planner.number)
     for chain in policy.chains(nests, users):
-        for may_rescale in (True, False) if chain.keys and not planner.program.strict else (False,):
-            if strips := policy.strips(chain, may_rescale):
-                with planner.attempt(f"Running the nests from {chain.rows.names[0]} on in strips") as outcome:
-                    strips = _chosen(planner, policy, chain, strips, may_rescale)
-                    if strips.height:
-                        loops = _fuse(planner, policy, body, chain, strips)
-                        if place:
-                            place(planner, loops)
-                if not outcome.refusal:
-                    break
+        for number, strips in enumerate(policy.plans(chain, may_rescale=not planner.program.strict)):
+            with planner.attempt(f"Running the nests from {chain.rows.names[0]} on in strips") as outcome:
+                if not number:
+                    strips = _chosen(planner, policy, chain, strips)
+                if strips.height:
+                    strips = replace(strips, height=policy.balanced_height(chain, strips.height))
+                    loops = _fuse(planner, policy, body, chain, strips)
+                    if place:
+                        place(planner, loops)
+            if not outcome.refusal:
+                break
 
 
 def _count_reductions(*nodes: Stmt) -> int:
@@ -71,13 +73,13 @@ def _users(planner: Planner, body: Sequence[Site[Stmt]]) -> dict[Buffer, set[int
     return dict(users)
 
 
-def _chosen(planner: Planner, policy: FusionPolicy, chain: Chain, strips: Strips, may_rescale: bool) -> Strips:
+def _chosen(planner: Planner, policy: FusionPolicy, chain: Chain, strips: Strips) -> Strips:
     """Lets the tuner change the sizes, turn online softmax on or off, or leave the values whole."""
     subject = chain.inner[0].name if chain.inner else chain.rows.names[0]
     height = planner.pick(subject, "strip", strips.height, (0, *STRIP_HEIGHTS), structural=True)
-    tiles = [tile for tile in KEY_TILES if may_rescale and tile < policy.key_length(chain)]
+    tiles = [tile for tile in KEY_TILES if not planner.program.strict and tile < policy.key_length(chain)]
     tile = planner.pick(subject, "online softmax", strips.key_tile, (0, *tiles), structural=True) if tiles else 0
-    return Strips(height and policy.balanced_height(chain, height), tile)
+    return Strips(height, tile)
 
 
 def _fuse(
@@ -95,7 +97,7 @@ def _fuse(
         nest = [loop.name for loop in perfect_nest(planner.loop(root).node)[0]]
         move_outward(planner, nest, [names[position] for names in levels])
         _privatize_rows(planner, chain, position)
-    levels[-1] = tuple(s.split(name, strips.height)[0] for name in levels[-1])
+    levels[-1], rows = zip(*(s.split(name, strips.height) for name in levels[-1]), strict=True)
     outer = [s.merge(*names) if len(names) > 1 else names[0] for names in levels]
     for buffer in chain.inner:
         if chain.rows.moves(buffer):
@@ -104,7 +106,10 @@ def _fuse(
     planner.assign(LoopRole.STRIPS, outer[-1])
     passed = chain.inner[0].name if chain.inner else "the rows"
     if strips.key_tile:
-        tiles = s.merge_reductions(_key_loops(planner, chain), policy.tile_levels(chain, strips.key_tile))
+        keys = _key_loops(planner, chain)
+        for name in rows:
+            _separate_passes(planner, name, keys)
+        tiles = s.merge_reductions(keys, policy.tile_levels(chain, strips.key_tile))
         planner.assign(LoopRole.TILES, *tiles)
         inline_producers(planner, within=outer[-1])
         planner.note(
@@ -134,6 +139,14 @@ def _privatize_rows(planner: Planner, chain: Chain, position: int) -> None:
             planner.schedule.privatize(buffer.name, rows)
     if not band_at(planner.loop(rows)).coincident[0]:
         raise Declined("the rows depend on each other")
+
+
+def _separate_passes(planner: Planner, rows: str, keys: Sequence[str]) -> None:
+    """Gives each pass over a row its own loop over the strip's rows, so that a tile spans all of these."""
+    nest = planner.loop(rows).node
+    if sum(loop.name in keys for loop in find(Loop, nest)) > 1:
+        for loop in reversed(perfect_nest(nest)[0]):
+            planner.schedule.fission(loop.name)
 
 
 def _key_loops(planner: Planner, chain: Chain) -> list[str]:

@@ -1,0 +1,68 @@
+"""Runs each strip of a chain of reductions on one core, with all that it passes on in the vector unit's memory."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes
+from tilewright.auto.accelerator.nests import SHARES, check_room, place_blocks
+from tilewright.auto.accelerator.tiles import bind_to_cores, share_among_cores
+from tilewright.auto.context import Declined, Planner
+from tilewright.auto.contraction.driver import open_blocks
+from tilewright.auto.contraction.isolation import isolate
+from tilewright.auto.fusion.strips import fuse_strips
+from tilewright.ir.buffer import GLOBAL
+from tilewright.ir.sites import accesses_to
+from tilewright.ir.stmt import temporaries_of
+
+
+def map_chains(planner: Planner) -> None:
+    """Keeps each chain that the fusion policy wants in strips, such as attention, on the chip."""
+    fuse_strips(planner, _place_strips)
+
+
+def _place_strips(planner: Planner, loops: Sequence[str]) -> None:
+    if planner.loop(loops[0]).parent:
+        raise Declined("another loop lies around them")
+    for block, own in _blocks_in(planner, loops[-1]):
+        isolate(planner, [block], own)
+    counts = {block: len(own) for block, own in _blocks_in(planner, loops[-1])}
+    others = set(planner.schedule.blocks()).difference(counts)
+    free = 1 - _keep_on_chip(planner, loops[-1])
+    for share in SHARES:
+        with planner.attempt() as outcome:
+            _place(planner, loops, counts, share * free)
+            check_room(planner, others)
+        if not outcome.refusal:
+            planner.finish(*set(planner.schedule.blocks()).difference(others))
+            return
+    raise Declined(outcome.refusal)
+
+
+def _blocks_in(planner: Planner, strips: str) -> list[tuple[str, list[str]]]:
+    return [(block, own) for block, own in open_blocks(planner) if strips in planner.schedule.loops(block)]
+
+
+def _keep_on_chip(planner: Planner, strips: str) -> float:
+    """Moves a strip's temporaries to the vector unit's memory, and returns the part of it that they take."""
+    target = accelerator_of(planner)
+    memory = target.memory(target.vector.memory)
+    total = 0
+    for buffer in temporaries_of(planner.loop(strips).node):
+        if found := accesses_to(planner.program, buffer.name):
+            planner.schedule.set_scope(buffer.name, memory.name)
+            total += box_bytes(planner, found, len(found[0].private_axes), memory.name)
+    if total >= memory.capacity:
+        raise Declined(f"a strip does not fit into {memory.name}")
+    return total / memory.capacity
+
+
+def _place(planner: Planner, loops: Sequence[str], counts: dict[str, int], share: float) -> None:
+    """Gives the strips to the cores, and each block to a unit. `counts` says how many loops each has to itself."""
+    s = planner.schedule
+    cores, allowance = share_among_cores(planner, loops, Allowance(share, accelerator_of(planner).cores))
+    streaming = [name for name in counts if any(a.buffer.memory == GLOBAL for a in planner.block(name).accesses)]
+    allowance = replace(allowance, share=2 * share / max(len(streaming), 2))
+    for block, count in counts.items():
+        if block in s.blocks():
+            place_blocks(planner, [block], len(s.loops(block)) - count, allowance)
+    bind_to_cores(planner, cores)
