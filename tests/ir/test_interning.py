@@ -99,4 +99,4 @@ def test_the_table_stays_bounded():
     limit = interning._TABLE.limit
     for number in range(2 * limit):
         Index((("unused", 1),), number)
-    assert len(interning._TABLE.entries) <= interning._TABLE.limit <= limit + 2 * interning._RECENT_VALUES
+    assert len(interning._TABLE.entries) <= interning._TABLE.limit <= limit + interning._RECENT_VALUES

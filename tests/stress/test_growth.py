@@ -2,7 +2,6 @@
 
 import cProfile
 import pstats
-import sys
 
 import numpy as np
 import pytest
@@ -13,7 +12,6 @@ from tilewright.auto import sections
 from tilewright.auto.rules import default_schedule
 from tilewright.cli.main import app
 from tilewright.ir import interning
-from tilewright.ir.index import Index
 from tilewright.ir.node import node_count
 from tilewright.ir.stmt import Loop, statements
 from tilewright.normalize import scalars
@@ -32,20 +30,9 @@ def short_sections(monkeypatch):
     monkeypatch.setattr(scalars, "_MAX_STATEMENTS", 12)
 
 
-def forget_answers():
-    """Empties the compiler's caches, so that one program's work does not spare that of the next."""
-    for name, module in list(sys.modules.items()):
-        if name.startswith(("tilewright.ir", "tilewright.analysis", "tilewright.polyhedra")):
-            for owner in module, Index:
-                for function in vars(owner).values():
-                    if hasattr(function, "cache_clear"):
-                        function.cache_clear()
-    interning._TABLE.sweep()
-
-
 def assert_linear(compile_one, count):
     def work(length):
-        forget_answers()
+        interning._TABLE.sweep()  # so that one program's work does not spare that of the next
         with cProfile.Profile() as profile:
             compile_one(length)
         return pstats.Stats(profile).total_calls

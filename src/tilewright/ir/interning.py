@@ -9,12 +9,14 @@ from functools import lru_cache
 from operator import attrgetter
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
-from tilewright.ir.memoization import lazy_property
+from tilewright.ir.memoization import forget_answers, lazy_property
 
 T = TypeVar("T")
 
 _RECENT_VALUES = 1 << 14
 """This many interned values are kept alive, with what is known about them, in case they are built again."""
+_SWEPT_AT = 1 << 16
+"""The least size at which the table is swept. This bounds the memory that all caches of the compiler hold."""
 
 
 class Immutable:
@@ -91,7 +93,7 @@ class _Table:
 
     def __init__(self) -> None:
         self.entries: dict[object, weakref.ref[Interned]] = {}
-        self.limit = 4 * _RECENT_VALUES
+        self.limit = _SWEPT_AT
         self.lock = threading.RLock()
 
     def add(self, new: Interned) -> Interned:
@@ -109,9 +111,11 @@ class _Table:
     def sweep(self) -> None:
         """Forgets the values that nothing uses any more.
 
-        A key keeps a value's children alive, so parents go first. A cached answer may keep a value's parent alive,
-        so all of them are dropped.
+        Cached answers keep values alive, even those of programs long gone, so all of them are dropped. A key keeps a
+        value's children alive, so parents go first.
         """
+        forget_answers()
+        _recently_interned.cache_clear()
         for reference in list(self.entries.values()):
             if value := reference():
                 value.__dict__.clear()
@@ -119,7 +123,7 @@ class _Table:
         while keys:
             if self.entries[key := keys.pop()]() is None:
                 del self.entries[key]
-        self.limit = max(4 * _RECENT_VALUES, 2 * len(self.entries))
+        self.limit = max(_SWEPT_AT, 2 * len(self.entries))
 
 
 _TABLE = _Table()

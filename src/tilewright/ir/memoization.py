@@ -11,6 +11,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 _RECENT_CALLS = 1 << 12
 _numbers = count()
+_clearers: list[Callable[[], None]] = []
 
 
 class lazy_property(Generic[T]):
@@ -54,4 +55,12 @@ def memoized(function: F) -> F:
 
     A lookup is fastest if the arguments are interned values, strings, numbers and tuples of these.
     """
-    return cast(F, lru_cache(_RECENT_CALLS, typed=True)(function))
+    cached = lru_cache(_RECENT_CALLS, typed=True)(function)
+    _clearers.append(cached.cache_clear)
+    return cast(F, cached)
+
+
+def forget_answers() -> None:
+    """Empties the caches of all `memoized` functions, which frees the nodes that only they hold."""
+    for clear in _clearers:
+        clear()
