@@ -1,7 +1,6 @@
 """Work that is shared between this process and workers."""
 
 import os
-from contextlib import closing
 
 import pytest
 
@@ -25,8 +24,9 @@ def results_of(tmp_path, in_worker="pass", here="pass"):
     """Returns the process that has computed each item. Items of equal cost come in batches of one."""
     code = _CALL.format(mark=str(tmp_path / "mark"), parent=os.getpid(), in_worker=in_worker, here=here)
     expression = f"exec({code!r}, {{}}) or [__import__('os').getpid()]"
-    with closing(run_all(Evaluating(expression), [WorkItem((n,), n, 1) for n in range(4)], "", False)) as results:
-        return dict(results)
+    results = {}
+    run_all(Evaluating(expression), {n: WorkItem((n,), n, 1) for n in range(4)}, results.__setitem__, "", False)
+    return results
 
 
 class Evaluating:

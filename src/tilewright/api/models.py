@@ -23,7 +23,7 @@ from tilewright.reports.model import ModelReport
 from tilewright.targets.accelerator import Accelerator
 
 if TYPE_CHECKING:
-    from tilewright.driver.onnx_models import ModelVariant, OnnxModel
+    from tilewright.driver.onnx_models import ModelVariant, ModelVariants
     from tilewright.frontend.onnx.reading import DeclaredTensor
 
 _BYTES_PER_OPERATOR = 100_000
@@ -33,7 +33,7 @@ _BYTES_PER_OPERATOR = 100_000
 class CompiledModel:
     """Runs a model for some of its outputs and for inputs of certain shapes. `Model.compile` returns one."""
 
-    def __init__(self, model: "OnnxModel", variant: "ModelVariant") -> None:
+    def __init__(self, model: "ModelVariants", variant: "ModelVariant") -> None:
         self._model = model
         self._variant = variant
         self._network = variant.network
@@ -81,7 +81,7 @@ class CompiledModel:
 class Model:
     """Runs an ONNX model, and compiles it for each new shape of its inputs. `tw.load_onnx` returns one."""
 
-    def __init__(self, model: "OnnxModel") -> None:
+    def __init__(self, model: "ModelVariants") -> None:
         self._model = model
         self._compiled: WeakValueDictionary[ModelVariant, CompiledModel] = WeakValueDictionary()
 
@@ -144,4 +144,4 @@ def load_onnx(
             models = import_module("tilewright.driver.onnx_models")
     except ModuleNotFoundError as error:
         raise Error(f'models need the package {error.name}. Install it with the extra "onnx" of tilewright.') from None
-    return Model(models.OnnxModel(model, machine, mode, layouts == "graph", progress))
+    return Model(models.ModelVariants(model, machine, mode, layouts == "graph", progress))

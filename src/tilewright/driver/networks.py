@@ -3,7 +3,6 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 
@@ -30,6 +29,9 @@ from tilewright.records.tasks import Task
 from tilewright.runtime.chains import ChainEntry, ChainLayout, Slot
 from tilewright.runtime.interface import Interface, signature_of
 from tilewright.targets.base import Target
+
+KernelIdentity = tuple[Program, frozenset[str]]
+"""What is equal for the calls that share a kernel: the program and its constant parameters."""
 
 _MIN_SCHEDULED_INSTANCES = 1 << 11
 """Scheduling a kernel with fewer instances takes far longer than it could ever save."""
@@ -104,8 +106,7 @@ class Network:
                 yield job.normalize(), counts[key]
 
 
-def _identity(call: Call) -> tuple[Program, frozenset[str]]:
-    """Returns what is equal for the calls that share a kernel."""
+def _identity(call: Call) -> KernelIdentity:
     return call.program, call.frozen
 
 
@@ -122,9 +123,8 @@ def _survey_layouts(machine: Machine, progress: bool | None, calls: Sequence[Cal
         if not machine.is_accelerator and _instances(program) >= _MIN_SCHEDULED_INSTANCES:
             arguments = program, target, sorted(frozen)
             surveys[program, frozen] = WorkItem(("offers", *arguments), arguments, node_count(program))
-    keys = list(surveys)
-    with closing(run_all(_offers, list(surveys.values()), "choosing layouts", progress)) as results:
-        found = {keys[position]: offers for position, offers in results}
+    found: dict[KernelIdentity, list[Offer[str]]] = {}
+    run_all(_offers, surveys, found.__setitem__, "choosing layouts", progress)
     return [found.get(_identity(call)) or [_plain_offer(call)] for call in calls]
 
 
@@ -147,23 +147,20 @@ def _compile_steps(
     sharing = defaultdict(list)
     for number, step in enumerate(steps):
         sharing[_identity(step.call)].append(number)
-    jobs = []
+    items = {}
     for program, frozen in sharing:
         is_tiny = machine.is_cpu and _instances(program) < _MIN_SCHEDULED_INSTANCES
-        jobs.append(automatic_job(program, machine, frozen, Options(as_written=True) if is_tiny else DEFAULTS))
-    compiles = [WorkItem(job.key, job, _compile_cost(job)) for job in jobs]
-    numbers = list(sharing.values())
+        job = automatic_job(program, machine, frozen, Options(as_written=True) if is_tiny else DEFAULTS)
+        items[program, frozen] = WorkItem(job.key, job, 0 if is_tiny else node_count(program))
     calls = {}
-    with closing(run_all(run_pipeline, compiles, "compiling kernels", progress)) as binaries:
-        for position, binary in binaries:
-            jobs[position].plan = None  # those of all kernels would take much memory
-            for number in numbers[position]:
-                calls[number] = _load(graph, steps[number], jobs[position], binary)
+
+    def load(kernel: KernelIdentity, binary: Binary) -> None:
+        job = items[kernel].input
+        job.plan = None  # those of all kernels would take much memory
+        calls.update({number: _load(graph, steps[number], job, binary) for number in sharing[kernel]})
+
+    run_all(run_pipeline, items, load, "compiling kernels", progress)
     return [calls[number] for number in range(len(steps))]
-
-
-def _compile_cost(job: CompileJob) -> int:
-    return 0 if job.options.as_written else node_count(job.program)
 
 
 def _load(graph: Graph, step: PlannedCall, job: CompileJob, binary: Binary) -> KernelCall:

@@ -44,7 +44,7 @@ class ModelVariant:
         return all(isinstance(array, np.ndarray) and array.tobytes() == content for array, content in given)
 
 
-class OnnxModel:
+class ModelVariants:
     """Reads a model, and keeps the networks that have been compiled from it."""
 
     def __init__(self, given: Any, machine: Machine, mode: FloatMode, across: bool, progress: bool | None) -> None:

@@ -8,17 +8,19 @@ import math
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from queue import SimpleQueue
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from tilewright.runtime.cache import cached, lookup, make_and_store
 from tilewright.targets.host import usable_cores
 from tilewright.workers import Worker, WorkerLost, WorkerPool
 
+K = TypeVar("K")
 T = TypeVar("T")
 
 _MAX_PROCESSES = 16
@@ -54,100 +56,81 @@ def start_workers(model: object, operators: int) -> None:
 
 
 def run_all(
-    function: Callable[[Sequence[Any]], list[T]], items: Sequence[WorkItem], title: str, progress: bool | None
-) -> Generator[tuple[int, T], None, None]:
-    """Yields the position and the result of each item as soon as there is one. `function` computes a batch of them.
+    function: Callable[[Sequence[Any]], list[T]],
+    items: Mapping[K, WorkItem],
+    receive: Callable[[K, T], object],
+    title: str,
+    progress: bool | None,
+) -> None:
+    """Passes each item's name and result to `receive`, as soon as there is one. `function` computes a batch of them."""
+    found = {name: lookup(item.key) for name, item in items.items()}
+    costs = {name: items[name].cost for name, result in found.items() if result is None}
+    costly = sum(map(bool, costs.values()))
+    workers = _worker_count(costly)
+    waiting = deque(_batches(costs, workers))
+    answers = SimpleQueue[tuple[list[K], list[T] | None]]()
+    busy: set[Worker] = set()
 
-    The caller must close the iterator, which stops the workers that are still busy.
-    """
-    found = {position: lookup(item.key) for position, item in enumerate(items)}
-    missing = [position for position, result in found.items() if result is None]
-    costly = sum(items[position].cost > 0 for position in missing)
-    queue = _BatchQueue(function, items, missing, _worker_count(costly))
-    with queue.served():
-        yield from ((position, result) for position, result in found.items() if result is not None)
-        yield from _with_progress_bar(queue.results(), len(missing), title, progress if costly else False)
+    def take() -> list[K]:
+        with suppress(IndexError):
+            return waiting.popleft()
+        return []
+
+    def call_for(batch: Sequence[K]) -> Callable[[], list[T]]:
+        compute = partial(function, [items[name].input for name in batch])
+        return partial(make_and_store, [items[name].key for name in batch], compute)
+
+    def feed_worker() -> None:
+        with suppress(WorkerLost), _workers.borrow() as worker:
+            while waiting and not worker.wait_until_started(_POLL_SECONDS):
+                pass
+            while worker.is_alive and (batch := take()):
+                results = None
+                busy.add(worker)
+                with suppress(Exception):
+                    results = worker.call(call_for(batch))
+                busy.discard(worker)
+                answers.put((batch, results))
+
+    def finished(count: int) -> Iterator[tuple[K, T]]:
+        for _ in range(count):
+            own = take() if answers.empty() else []
+            batch, results = (own, None) if own else answers.get()
+            yield from zip(batch, results or call_for(batch)(), strict=True)
+
+    computed = _with_progress_bar(finished(len(waiting)), len(costs), title, progress if costly else False)
+    threads = [threading.Thread(target=feed_worker, daemon=True) for _ in range(workers)]
+    interval = sys.getswitchinterval()
+    try:
+        for thread in threads:
+            sys.setswitchinterval(min(interval, _SWITCH_SECONDS))
+            thread.start()
+        for name, result in chain((pair for pair in found.items() if pair[0] not in costs), computed):
+            receive(name, result)
+    finally:
+        sys.setswitchinterval(interval)
+        waiting.clear()
+        for thread in threads:
+            while thread.is_alive():
+                for worker in tuple(busy):
+                    worker.kill()
+                thread.join(_POLL_SECONDS)
 
 
 def _worker_count(jobs: int) -> int:
     return min(usable_cores(), _MAX_PROCESSES, jobs) - 1 if jobs >= _MIN_JOBS else 0
 
 
-class _BatchQueue(Generic[T]):
-    """Shares items between this thread and some workers, each of which has a thread that waits for it."""
-
-    def __init__(
-        self, function: Callable[[Sequence[Any]], list[T]], items: Sequence[WorkItem], missing: list[int], workers: int
-    ) -> None:
-        self._function = function
-        self._items = items
-        self._workers = workers
-        self._waiting = deque(_batches({position: items[position].cost for position in missing}, workers))
-        self._count = len(self._waiting)
-        self._answers = SimpleQueue[tuple[list[int], list[T] | None]]()
-        self._busy: set[Worker] = set()
-
-    def results(self) -> Iterator[tuple[int, T]]:
-        """Yields each position with its result, and computes a batch itself whenever no answer is waiting."""
-        for _ in range(self._count):
-            batch = self._take() if self._answers.empty() else None
-            results = None
-            if batch is None:
-                batch, results = self._answers.get()
-            yield from zip(batch, results or self._call_for(batch)(), strict=True)
-
-    @contextmanager
-    def served(self) -> Iterator[None]:
-        """Lets the workers take batches meanwhile."""
-        threads = [threading.Thread(target=self._serve, daemon=True) for _ in range(self._workers)]
-        interval = sys.getswitchinterval()
-        try:
-            for thread in threads:
-                sys.setswitchinterval(min(interval, _SWITCH_SECONDS))
-                thread.start()
-            yield
-        finally:
-            sys.setswitchinterval(interval)
-            self._waiting.clear()
-            for thread in threads:
-                while thread.is_alive():
-                    for worker in tuple(self._busy):
-                        worker.kill()
-                    thread.join(_POLL_SECONDS)
-
-    def _call_for(self, batch: Sequence[int]) -> Callable[[], list[T]]:
-        items = [self._items[position] for position in batch]
-        return partial(make_and_store, [item.key for item in items], partial(self._function, [n.input for n in items]))
-
-    def _take(self) -> list[int] | None:
-        try:
-            return self._waiting.popleft()
-        except IndexError:
-            return None
-
-    def _serve(self) -> None:
-        with suppress(WorkerLost), _workers.borrow() as worker:
-            while self._waiting and not worker.wait_until_started(_POLL_SECONDS):
-                pass
-            while worker.is_alive and (batch := self._take()):
-                results = None
-                self._busy.add(worker)
-                with suppress(Exception):
-                    results = worker.call(self._call_for(batch))
-                self._busy.discard(worker)
-                self._answers.put((batch, results))
-
-
-def _batches(costs: Mapping[int, int], workers: int) -> Iterator[list[int]]:
-    """Groups positions, the costliest first. Batches shrink with the work that is left, so that all end together."""
-    waiting = deque(sorted(costs, key=lambda position: -costs[position]))
+def _batches(costs: Mapping[K, int], workers: int) -> Iterator[list[K]]:
+    """Groups items, the costliest first. Batches shrink with the work that is left, so that all end together."""
+    waiting = deque(sorted(costs, key=lambda name: -costs[name]))
     left = sum(costs.values())
     while waiting:
         room = left / (2 * (workers + 1)) if workers else math.inf
         batch = [waiting.popleft()]
-        while waiting and len(batch) < _MAX_BATCH and sum(costs[n] for n in (*batch, waiting[0])) <= room:
+        while waiting and len(batch) < _MAX_BATCH and sum(costs[name] for name in (*batch, waiting[0])) <= room:
             batch.append(waiting.popleft())
-        left -= sum(costs[position] for position in batch)
+        left -= sum(costs[name] for name in batch)
         yield batch
 
 
