@@ -8,7 +8,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import ClassVar, Self
 
 import numpy as np
@@ -16,7 +16,7 @@ import numpy as np
 from tilewright.errors import Error
 from tilewright.ir.arguments import Array, address
 from tilewright.runtime.cache import cached
-from tilewright.runtime.compiler import find_compiler
+from tilewright.runtime.compiler import Compiler, find_compiler
 from tilewright.runtime.cuda.copies import StridedCopy
 from tilewright.runtime.cuda.device import IN_SIMULATOR, DeviceStream
 from tilewright.runtime.loading import load_image
@@ -53,12 +53,13 @@ def build_simulation(source: str) -> bytes:
     with compiler.built(cuda_to_c(source), (*_FLAGS, "-O0", "-fsanitize=thread"), ()) as kernels:
         parts = [kernels.with_name(f"{name}.o") for name in _PARTS]
         for name, path in zip(_PARTS, parts, strict=True):
-            path.write_bytes(cached((name, compiler), partial(_compiled, name)))
+            path.write_bytes(cached((name, compiler), partial(_compiled, name, compiler)))
         return compiler.build("", ("-w",), [str(path) for path in (kernels, *parts)])
 
 
-def _compiled(part: str) -> bytes:
-    with find_compiler().built((FOLDER / part).read_text(), (*_FLAGS, "-O2", f"-I{FOLDER}"), ()) as result:
+@cache
+def _compiled(part: str, compiler: Compiler) -> bytes:
+    with compiler.built((FOLDER / part).read_text(), (*_FLAGS, "-O2", f"-I{FOLDER}"), ()) as result:
         return result.read_bytes()
 
 

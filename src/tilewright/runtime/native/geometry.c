@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-/* A formula is in prefix notation. The codes follow `Operation` in runtime/launcher.py. */
+/* A formula is in prefix notation. The codes follow `Opcode` in runtime/launcher.py. */
 enum { CONSTANT, SIZE, ADD, MULTIPLY, DIVIDE, REMAINDER, LEAST, GREATEST };
 
 static int64_t combine(tw_formulas *formulas, int64_t operation) {
