@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.fusion.nests import describe_site
 from tilewright.auto.fusion.policy import FusionPolicy
-from tilewright.ir.expr import can_fail
+from tilewright.ir.expr import Load, can_fail
 from tilewright.ir.nests import perfect_nest
 from tilewright.ir.stmt import Block, Loop
 
@@ -20,15 +20,29 @@ def fuse_epilogues(planner: Planner, producer: str, places: Mapping[str, str | N
             return
         with planner.attempt() as outcome:
             planner.schedule.reverse_compute_at(consumer, loop)
-            if (last := planner.schedule.loops(consumer)[-1]) == loop:
-                raise Declined("the tile has one result")
-            planner.schedule.vectorize(last)
+            _vectorize_densest(planner, consumer, loop)
         if outcome.refusal:
             planner.note(f"{consumer} is not fused into the tiles: {outcome.refusal}")
             return
         planner.finish(consumer)
         planner.note(f"{consumer} is computed in {place}, as soon as that is finished.")
         producer = consumer
+
+
+def _vectorize_densest(planner: Planner, block: str, outer: str) -> None:
+    """Vectorizes a block's innermost loop, or a longer one inside `outer` along which its results are consecutive."""
+    s, site = planner.schedule, planner.block(block)
+    loops = s.loops(block)
+    own = loops[loops.index(outer) + 1 :]
+    if not own:
+        raise Declined("the tile has one result")
+    assert site.node.store
+    result = site.context.inside(site.node).resolve(site.node.store.target)
+    assert isinstance(result, Load)
+    longer = (a.name for a in site.axes if a.name in own and planner.extent(a) > planner.extent(site.axes[-1]))
+    if dense := next((name for name in longer if planner.stride(result, name) == 1), None):
+        s.reorder(*(name for name in own if name != dense), dense)
+    s.vectorize(s.loops(block)[-1])
 
 
 def next_consumer(planner: Planner, producer: str, depth: int) -> str | None:

@@ -33,9 +33,7 @@ _MAX_NESTS = 32
 _MAX_ROW_PASSES = 12
 """The same for passes over a row that stays in a cache anyway."""
 _MAX_LOADS = 24
-_STAGING_CYCLES = 3
-"""What it costs to store a value and load it again."""
-_CHEAP_CYCLES = 2
+_CHEAP_OPERATIONS = 4
 _MIN_ROW = 16
 _MIN_REUSE = 8
 """A strip may read operands again that are this many times larger than itself, since its products hide that time."""
@@ -116,12 +114,12 @@ class FusionPolicy:
         cycles = cost.arithmetic_cycles(self.target, value) + (loads - 1) / self.target.core.load_ports
         if not isinstance(self.target, Cpu):  # matrix instructions fetch their operands as they are stored
             cycles += sum(is_storage_only(cast.dtype) for cast in find(Cast, value))
-        is_cheap = (uses - 1) * cycles <= _STAGING_CYCLES * min(uses, 3) and (uses < 4 or not cycles)
+        is_cheap = (uses - 1) * cycles <= cost.staging_cycles(self.target) * min(uses, 3) and (uses < 4 or not cycles)
         return is_cheap and places * loads <= _MAX_LOADS
 
     def is_cheap(self, value: Expr) -> bool:
         """Decides whether a value may be computed where it is not needed, as in the unused lanes of a vector."""
-        return cost.arithmetic_cycles(self.target, value) <= _CHEAP_CYCLES
+        return cost.instruction_count(self.target, value) <= _CHEAP_OPERATIONS
 
     # Sharing loops
 
