@@ -13,6 +13,7 @@ from tilewright.auto.choices import Choice
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.unused import explain_unused
 from tilewright.auto.cpu.bands import tile_bands
+from tilewright.auto.cpu.blocked import prepare_updates
 from tilewright.auto.cpu.contractions import tensorize_blocks
 from tilewright.auto.cpu.points import shape_points
 from tilewright.auto.cpu.regions import plan_regions
@@ -60,6 +61,7 @@ RULES = (
     peel_borders,
     merge_rows,
     fuse_after_tiling,
+    prepare_updates,
     split_index_sets,
     plan_regions,
     merge_elementwise,

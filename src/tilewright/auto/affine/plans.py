@@ -8,7 +8,7 @@ from itertools import groupby
 from tilewright.analysis.bands import band_at
 from tilewright.analysis.dataflow import as_statements
 from tilewright.auto.context import Declined, Planner
-from tilewright.ir.index import ZERO
+from tilewright.ir.index import ZERO, index
 from tilewright.ir.nests import has_data_bounds, perfect_nest
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, Loop, Stmt, jumps_out, touched_by, written_by
@@ -133,7 +133,11 @@ def _apply_plan(planner: Planner, region: AffineRegion, strategy: str, simplify:
     except NoAnswer as error:
         raise Declined(str(error)) from None
     first = next(root.node.name for root in roots if isinstance(root.node, Loop))
-    planner.schedule.apply_affine(first, {block: time or [ZERO] for block, time in times.items()}, region.last)
+    # isl leaves out a loop of one iteration, which would then end up innermost, between the band and its blocks.
+    shared = perfect_nest(roots[0].node)[0] if len(roots) == 1 else []
+    units = [index(axis.name) for loop in shared for axis in loop.axes if axis.extent.constant == 1]
+    times = {block: [*units, *time] or [ZERO] for block, time in times.items()}
+    planner.schedule.apply_affine(first, times, region.last)
 
 
 def _hoist_large_temporaries(planner: Planner, region: AffineRegion) -> None:

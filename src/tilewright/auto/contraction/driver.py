@@ -92,7 +92,7 @@ def _try(planner: Planner, block: str, loops: Sequence[str], tensorizer: Tensori
     with planner.attempt() as outcome:
         _schedule(planner, blocks, loops, tensorizer)
     if outcome.refusal:
-        planner.note(f"{block} does not run {tensorizer.where}: {outcome.refusal}")
+        planner.note(f"{block} does not run {tensorizer.where} as a whole: {outcome.refusal}")
     return not outcome.refusal
 
 

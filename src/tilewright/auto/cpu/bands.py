@@ -10,7 +10,7 @@ from tilewright.auto.affine.diamonds import diamond_tiles
 from tilewright.auto.affine.tile_sizes import chosen_sizes, given_sizes, strided_accesses, tile_sizes
 from tilewright.auto.affine.wavefronts import wavefront
 from tilewright.auto.context import LoopRole, Planner
-from tilewright.auto.contraction.blocked import block_contraction
+from tilewright.auto.cpu.blocked import block_band
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.sites import Site, top_sites
 from tilewright.ir.stmt import Loop, Stmt, jumps_out
@@ -66,7 +66,7 @@ def _tile(planner: Planner, site: Site[Loop], band: Band, wants_threads: bool) -
     if shape == "auto" and not options.sizes:
         shapes = ("none", "rectangular") if is_parallel else ("none", "rectangular", "wavefront", "diamond")
         shape = planner.pick(site.node.name, "tile shape", "auto", shapes, structural=True)
-        if shape == "auto" and block_contraction(planner, band, wants_threads):
+        if shape == "auto" and block_band(planner, band, wants_threads):
             return True
     is_demanded = options.is_demanded or shape not in ("auto", "none")
     reason = "that was asked for" if is_demanded else _reason_to_tile(planner, site, band, wants_threads)

@@ -1,7 +1,7 @@
 """The CPU's hooks for contractions: register tiles on packed operands, in tasks that fit the caches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from tilewright.analysis.matching import FlatNest
 from tilewright.auto import cost
@@ -36,6 +36,9 @@ _TASKS_PER_THREAD = 4
 _MAX_REPEATS = 1.4
 """How often the average element of a copy with a border may be made, so that each task can make its own part."""
 
+SizeFilter = Callable[[Collection[int]], bool]
+"""Says, from the extents of its loops, whether a size of register tile may be used."""
+
 
 def tensorize_blocks(planner: Planner) -> None:
     """Runs each block that can have its loops to itself on the user's instructions, or else on register tiles."""
@@ -44,9 +47,9 @@ def tensorize_blocks(planner: Planner) -> None:
         tensorize(planner, block, loops, cpu_tensorizers(planner, planner.target.threads if is_outermost else 1))
 
 
-def cpu_tensorizers(planner: Planner, threads: int) -> list[Tensorizer]:
+def cpu_tensorizers(planner: Planner, threads: int, admits: SizeFilter | None = None) -> list[Tensorizer]:
     """Lists the kinds of instruction to try on a nest that may use some threads."""
-    built_in = RegisterTiles(planner, threads)
+    built_in = RegisterTiles(planner, threads, admits)
     return [_DeclaredIntrinsics(planner, threads), built_in] if planner.target.intrinsics else [built_in]
 
 
@@ -65,9 +68,10 @@ class RegisterTiles(Tensorizer):
     strip_sizes = (48, 96, 192)
     keeps_sparse_branches = True
 
-    def __init__(self, planner: Planner, threads: int) -> None:
+    def __init__(self, planner: Planner, threads: int, admits: SizeFilter | None = None) -> None:
         super().__init__(planner)
         self.threads = threads
+        self.admits = admits
 
     def families(self, nest: FlatNest) -> Sequence[Family]:
         planner, store = self.planner, nest.stores[0]
@@ -76,7 +80,10 @@ class RegisterTiles(Tensorizer):
         types = {load.dtype for load in find(Load, reduction.term)}
         built_in = reduction_families(planner.target, reduction.combiner, reduction.term.dtype, types)
         steps = planner.extent(*(axis for axis in nest.axes if axis.name not in store.target.variables))
-        return [*built_in, *derived_families(planner, nest)] if steps >= _MIN_STEPS else built_in
+        found = [*built_in, *derived_families(planner, nest)] if steps >= _MIN_STEPS else built_in
+        if admits := self.admits:
+            return [Family(each.sample, [m for m in each.members if admits(m.extents.values())]) for each in found]
+        return found
 
     def accepts(self, mapping: LoopMapping) -> bool:
         """Tiles gain by using the vectors that they load more than once."""

@@ -1,0 +1,274 @@
+"""Blocks the algorithms that update a matrix in place by products of its own parts.
+
+LU, Cholesky and triangular solves are tiled as bands. In a tile, the steps of the reduction that every element takes
+depend on nothing else in it, so they are split off as a plain contraction. Floyd and Warshall's algorithm is no band;
+there the contractions read saved copies of the pivot rows and columns.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from itertools import compress
+
+from tilewright.analysis.bands import Band
+from tilewright.analysis.contractions import Contraction, block_contraction
+from tilewright.auto import cost
+from tilewright.auto.affine.wavefronts import wavefront
+from tilewright.auto.context import Declined, LoopRole, Planner
+from tilewright.auto.contraction.driver import find_mappings, open_blocks, tensorize
+from tilewright.auto.contraction.steps import order_loops
+from tilewright.auto.cpu.contractions import RegisterTiles, SizeFilter, cpu_tensorizers
+from tilewright.auto.cpu.movement import schedule_copy
+from tilewright.ir.bounds import ranges_of, symbolic_bound
+from tilewright.ir.buffer import LOCAL
+from tilewright.ir.conditions import variable_bounds
+from tilewright.ir.expr import Constraint, Load
+from tilewright.ir.index import Index, greatest, index, least
+from tilewright.ir.nests import axes_of, perfect_nest
+from tilewright.ir.node import find
+from tilewright.ir.sites import Site
+from tilewright.ir.stmt import Block, Loop, Origin, variables_of
+from tilewright.ir.substitute import substitute
+from tilewright.schedule.edits import blocks_in_scope
+
+_SIDES = (96, 48, 144, 192, 288)
+"""The sides of a tile. The first is large enough to amortize packing, and small enough for wide wavefronts."""
+_SMALL_ROWS = 8
+"""A small tile has so many rows of one vector each. That hides the latency, and leaves few steps to plain loops."""
+_STRIP_ROWS = 16
+_MIN_STEPS = 24
+_PIVOTS = 32
+"""How many pivots are saved at a time."""
+_MIN_PIVOT_INSTANCES = 1 << 28
+"""Saving pivots makes much more code, which fewer updates than this do not repay."""
+
+Origins = Collection[Origin | None]
+"""The source lines of the updates, by which their copies are known after a loop is partitioned."""
+
+
+def prepare_updates(planner: Planner) -> None:
+    """Blocks each product that reads its own pivots, and turns back substitutions into bands."""
+    for block, loops in open_blocks(planner):
+        site = planner.block(block)
+        product = _matrix_product(site, loops)
+        if product and cost.is_worth_restructuring(planner, planner.loop(loops[0]).node):
+            _follow_dependences(planner, site, product, loops[0])
+            if _has_pivots(planner, site, product):
+                with planner.attempt(f"Saving the pivots of {block}"):
+                    _block_by_pivots(planner, block, product)
+
+
+def _matrix_product(site: Site[Block], loops: Sequence[str]) -> Contraction | None:
+    """Returns a block's contraction, if it has one loop each for rows, columns and the reduction."""
+    found = block_contraction(site, loops)
+    return found if found and len(found.rows) == len(found.columns) == len(found.reducing) == 1 else None
+
+
+def _target(site: Site[Block]) -> Load:
+    assert site.node.store
+    return substitute(site.node.store.target, site.node.bindings)
+
+
+def _rows_and_columns(planner: Planner, target: Load, product: Contraction) -> list[str]:
+    """Returns the two spatial loops, with the one along which the results are nearer to each other last."""
+    return sorted((*product.rows, *product.columns), key=lambda name: -planner.stride(target, name))
+
+
+def _follow_dependences(planner: Planner, site: Site[Block], product: Contraction, root: str) -> None:
+    """Reverses a reduction that reads results in the opposite order to that in which they are finished."""
+    (step,), writes = product.reducing, [access for access in planner.loop(root).accesses if access.write]
+    directions = {
+        (read.coefficient(step) or 0) * (written.coefficient(loop) or 0)
+        for load in product.operands
+        for write in writes
+        if write.buffer == load.buffer
+        for read, written in zip(load.indices, write.indices, strict=True)
+        for loop in (*product.rows, *product.columns)
+    }
+    if directions - {0} == {-1}:
+        with planner.attempt(f"Reversing the reduction of {site.node.name}"):
+            planner.schedule.reverse(step)
+
+
+def block_band(planner: Planner, band: Band, wants_threads: bool) -> bool:
+    """Tiles a band around the products in it. Returns whether it has any."""
+    s, names = planner.schedule, [loop.name for loop in band.loops]
+    inner = (site for site in blocks_in_scope(planner.loop(names[0])) if site.loops[-1].name == names[-1])
+    products = [(site, product) for site in inner if (product := _matrix_product(site, names))]
+    if not products or not _suits_tiles(planner, *products[0], names):
+        return False
+    first, product = products[0]
+    updates = [site for site, other in products if (other.rows, other.columns) == (product.rows, product.columns)]
+    origins, target, (step,) = {site.node.origin for site in updates}, _target(first), product.reducing
+    row, column = _rows_and_columns(planner, target, product)
+    small = {row: _SMALL_ROWS, column: planner.target.lanes(target.dtype)}
+    bounding = variables_of(value for site in updates for value in _limits(site, step, small))
+    free = list(compress(names, band.coincident))
+    spatial = sorted(small, key=lambda name: name not in free)
+    sizes = [small[name] if name in bounding else None for name in spatial]
+    batch = [name for name in names if name not in (*spatial, step)]
+    order_loops(planner, first.node.name, [*batch, *(name for name in names if name not in batch)])
+    planner.assign(LoopRole.TILES, *batch)
+    side = planner.pick(names[0], "side", _SIDES[0], _SIDES)
+    remainders = [[*spatial, step]]
+    if _extent(planner, step) > 1.5 * side:
+        tiles, (*points, step) = s.tile([*spatial, step], [side] * 3)
+        planner.assign(LoopRole.TILES, *tiles)
+        if wants_threads and _extent(planner, *batch) < planner.target.threads and spatial[0] not in free:
+            wavefront(planner, *tiles[:2])
+        remainders = [s.loops(rest)[-3:] for rest in _split_off(planner, origins, tiles[-1], points, step, None)]
+        planner.note(f"Loops {', '.join(names)} run in tiles of side {side}.")
+    for loops in remainders:
+        _block_small_tiles(planner, origins, loops, sizes, spatial.index(row), small[column])
+    planner.note(f"The steps that all elements of a tile of {target.buffer.name} take run as a plain product.")
+    return True
+
+
+def _suits_tiles(planner: Planner, site: Site[Block], product: Contraction, loops: Sequence[str]) -> bool:
+    """Says whether register tiles can take a product, and beat vectors along its batch."""
+    if any(planner.stride(_target(site), name) == 1 for name in product.batch):
+        return False
+    mappings = find_mappings(planner, site.node.name, loops, RegisterTiles(planner, 1))
+    return _extent(planner, *product.reducing) >= _MIN_STEPS and any(mappings)
+
+
+def _extent(planner: Planner, *loops: str) -> int:
+    return math.prod(planner.extent(*planner.loop(name).node.axes) for name in loops)
+
+
+def _block_small_tiles(
+    planner: Planner, origins: Origins, loops: Sequence[str], sizes: Sequence[int | None], row: int, lanes: int
+) -> None:
+    """Tiles the two spatial `loops` that have a size, and splits off the full steps of the reducing loop after them."""
+    s, (*spatial, step) = planner.schedule, loops
+    splits = [s.split(name, size) if size else [name] for name, size in zip(spatial, sizes, strict=True)]
+    tiles, points = [parts[0] for parts in splits if len(parts) > 1], [parts[-1] for parts in splits]
+    s.reorder(*tiles, step, *points)
+    planner.assign(LoopRole.TILES, *(loop.name for loop in planner.loop(step).loops[-len(tiles) - 1 :]))
+    most = 3 * _SMALL_ROWS * lanes // 2
+    for rest in _split_off(planner, origins, step, points, None, lambda extents: math.prod(extents) <= most):
+        if not sizes[row]:  # Each of the last steps visits all rows, which must stay in the first-level cache.
+            step, *points = s.loops(rest)[-3:]
+            strips, points[row] = s.split(points[row], _STRIP_ROWS)
+            s.reorder(strips, step, *points)
+            planner.assign(LoopRole.TILES, strips)
+
+
+def _limits(site: Site[Block], step: str, others: Collection[str]) -> list[Index]:
+    """Returns the inequalities of a block's instances that tie a reducing loop to some others."""
+    conditions = (c for c in site.context.inside(site.node).conditions if isinstance(c, Constraint) and not c.equality)
+    return [c.index for c in conditions if c.index.coefficient(step) and not c.variables.isdisjoint(others)]
+
+
+def _updates(planner: Planner, loop: str, origins: Origins) -> list[Site[Block]]:
+    found = ((site, block_contraction(site)) for site in blocks_in_scope(planner.loop(loop)))
+    return [site for site, product in found if site.node.origin in origins and product and product.is_two_sided]
+
+
+def _split_off(
+    planner: Planner,
+    origins: Origins,
+    loop: str,
+    points: Sequence[str],
+    inner: str | None,
+    admits: SizeFilter | None,
+) -> list[str]:
+    """Tensorizes the iterations of a reducing loop that are full for a tile. Returns a block of each other part.
+
+    `points` are the tile's spatial loops, and `inner` is a further reducing one inside it.
+    """
+    s, updates = planner.schedule, _updates(planner, loop, origins)
+    site, limits = updates[0], [value for update in updates for value in _limits(update, loop, points)]
+    over = ranges_of(axis for axis in site.axes if axis.name in (*points, inner))
+    worst = (symbolic_bound(value, over, site.context.ranges, False) for value in limits)
+    starts, stops = variable_bounds([value for value in worst if value is not None], loop)
+    full, others = loop, []
+    if starts:
+        head, full = s.partition(full, greatest(*starts))
+        others.append(head)
+    if stops:
+        full, tail = s.partition(full, least(*stops))
+        others.append(tail)
+    depth = len(planner.loop(full).loops)
+    for update in _updates(planner, full, origins):
+        tensorize(planner, update.node.name, s.loops(update.node.name)[depth:], cpu_tensorizers(planner, 1, admits))
+    return [update.node.name for name in others for update in _updates(planner, name, origins)[:1]]
+
+
+def _has_pivots(planner: Planner, site: Site[Block], product: Contraction) -> bool:
+    """Says whether each step updates a whole matrix from its own row and column, as in `D[i, k] + D[k, j]`."""
+    target, (step,), sides = _target(site), product.reducing, (*product.rows, *product.columns)
+    pivots = {substitute(target, {name: index(step)}) for name in sides}
+    loops, body = perfect_nest(planner.loop(step).node)
+    is_whole = {loop.name for loop in loops[1:]} == {*sides} and body == (site.node,) and not site.node.domain
+    is_whole &= len({(axis.start, planner.extent(axis)) for axis in axes_of(loops)}) == 1
+    is_large = _extent(planner, step) >= 4 * _PIVOTS and planner.extent(*site.axes) >= _MIN_PIVOT_INSTANCES
+    return is_whole and is_large and pivots == {*product.operands}
+
+
+def _block_by_pivots(planner: Planner, block: str, product: Contraction) -> None:
+    """Runs the rows and columns of some pivots as written, and then the four corners around them as products.
+
+    Each part saves the pivot's row and column at the moment when it would have read them, so no result changes.
+    """
+    s, target = planner.schedule, _target(planner.block(block))
+    matrix, (*outer, step, _, _) = target.buffer.name, s.loops(block)
+    rows, columns = _rows_and_columns(planner, target, product)
+    order_loops(planner, block, [rows, columns])
+    start = planner.loop(step).node.axes[0].start
+    blocks, step = s.split(step, _PIVOTS)
+    first = start + index(blocks) * _PIVOTS
+
+    def thirds(loop: str, begin: Index = first, count: int = _PIVOTS) -> list[str]:
+        """Cuts a loop at both ends of some pivots, and returns the block in each part."""
+        before, rest = s.partition(loop, begin)
+        parts = before, *s.partition(rest, begin + count)
+        return [blocks_in_scope(planner.loop(part))[0].node.name for part in parts]
+
+    def save(block: str, loop: str) -> str:
+        """Copies the operand of a block that runs along one of its loops, in each step."""
+        store = planner.block(block).node.store
+        assert store
+        reads = [load for load in dict.fromkeys((store.target, *find(Load, store.value))) if load.buffer.name == matrix]
+        along = (loop in substitute(load, planner.block(block).node.bindings).variables for load in reads[1:])
+        return s.reindex(block, matrix, at=step, occurrence=1 + list(along).index(True))
+
+    corners, middles = list[str](), []
+    above, level, below = thirds(rows)
+    beside = thirds(s.loops(level)[-1], first + index(step), 1)
+    for name in beside[::2]:
+        s.vectorize(s.loops(name)[-1])
+    planner.finish(*beside)
+    for side in above, below:
+        save(side, s.loops(side)[-1])
+        left, middle, right = thirds(s.loops(side)[-1])
+        s.fission(s.loops(middle)[-2])
+        corners += left, right
+        middles.append((save(left, s.loops(left)[-2]), middle, save(right, s.loops(right)[-2])))
+    threads = planner.target.threads if _extent(planner, *product.batch) < planner.target.threads else 1
+    tensorizers = cpu_tensorizers(planner, threads, lambda extents: all(_PIVOTS % n == 0 for n in extents))
+    for corner in corners:
+        if not tensorize(planner, corner, s.loops(corner)[len(outer) + 1 :], tensorizers):
+            raise Declined("no register tile can take its corners.")
+    for parts in middles:
+        _run_in_strips(planner, parts, target, rows, len(outer) + 1)
+    planner.assign(LoopRole.TILES, *outer, blocks)
+    planner.assign(LoopRole.SERIAL, planner.loop(blocks).below(Loop)[1].node.name)
+    planner.note(f"{block} saves the rows and columns of {_PIVOTS} pivots at a time, and updates the rest by products.")
+
+
+def _run_in_strips(planner: Planner, blocks: Sequence[str], target: Load, row: str, depth: int) -> None:
+    """Takes some blocks through all steps a strip of rows at a time, on a copy whose vectors run across the rows."""
+    s, buffer = planner.schedule, target.buffer
+    step = s.loops(blocks[0])[depth]
+    strips, rows = s.split(s.merge(*(s.loops(name)[depth + 1] for name in blocks)), planner.target.lanes(buffer.dtype))
+    s.reorder(strips, step)
+    copies = s.cache(buffer.name, LOCAL, blocks[0], blocks[-1], at=strips)
+    s.transpose(copies[0], sorted(range(len(buffer.shape)), key=lambda axis: row in target.indices[axis].variables))
+    s.fission(rows)
+    s.reorder(*s.loops(blocks[1])[:-3:-1])
+    for name in blocks:
+        s.vectorize(s.loops(name)[-1])
+    for name in copies:
+        schedule_copy(planner, name)
+    planner.finish(*blocks)
+    planner.assign(LoopRole.TILES, strips)
