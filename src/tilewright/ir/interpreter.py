@@ -48,18 +48,20 @@ class Interpreter(Evaluator):
         self.written: dict[str, set[tuple[int, ...]]] = {}
 
     def declare(self, buffers: tuple[Buffer, ...]) -> None:
+        """Gives each of some buffers a fresh array, of which nothing is written yet."""
         for buffer in buffers:
             self.arrays[buffer.name] = allocate(buffer, self.sizes)
             self.written[buffer.name] = set()
 
     def run(self, body: Body, values: Values) -> str | None:
-        """Returns the name of the block that control is leaving, if it is leaving one."""
+        """Runs statements, and returns the name of the block that control is leaving, if it is leaving one."""
         for statement in body:
             if leaving := self.step(statement, values):
                 return leaving
         return None
 
     def step(self, statement: Stmt, values: Values) -> str | None:
+        """Runs one statement, as `run` does."""
         match statement:
             case Store(buffer, indices, value):
                 assert value.dtype == buffer.dtype, f"{value.dtype} is stored into {buffer.name}"
@@ -84,6 +86,7 @@ class Interpreter(Evaluator):
         return None
 
     def iterate(self, loop: Loop, axes: tuple[Axis, ...], values: Values) -> str | None:
+        """Runs a loop's body for all values of the axes that have none yet."""
         if not axes:
             self.declare(loop.temporaries)
             return self.run(loop.body, values)
@@ -93,6 +96,7 @@ class Interpreter(Evaluator):
         return None
 
     def enter(self, block: Block, values: Values) -> str | None:
+        """Runs a block, if its predicate and its domain hold."""
         if not all(self.value(condition, values) for condition in block.predicate):
             return None
         inner = values | {name: self.number(binding, values) for name, binding in block.bindings.items()}

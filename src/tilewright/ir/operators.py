@@ -14,6 +14,8 @@ import numpy as np
 
 @dataclass(frozen=True)
 class Operator:
+    """The operands that a scalar operator takes, and what it computes."""
+
     arity: int
     kinds: str
     """The NumPy kinds of the types that it takes: b, i, u, f."""

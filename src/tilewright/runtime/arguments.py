@@ -40,7 +40,8 @@ def check_memory(program: Program, written: frozenset[str], arrays: Mapping[str,
 
 def check_array(subject: str, array: Array, written: bool) -> None:
     """Refuses one array that no kernel can use."""
-    if isinstance(array, np.ma.MaskedArray | np.matrix):
+    # NumPy imports np.ma on first use, which would add a twentieth to a short first call.
+    if type(array) is not np.ndarray and isinstance(array, np.ma.MaskedArray | np.matrix):
         raise Error(f"{subject} is a {type(array).__name__}, which indexes in its own way. Pass a plain NumPy array.")
     if not array.flags.aligned:
         raise Error(f"{subject} is not aligned for {array.dtype}. Pass a copy.")
