@@ -20,7 +20,7 @@ _MAX_OUTER = 128
 """The largest tile along a loop of a band that has further loops inside."""
 _MAX_SKEWED = 32
 """The largest tile along a loop that others are skewed by. Longer ones make the wavefronts too narrow."""
-_FORKS_FOR_WAVEFRONTS = 2000
+_FORKS_FOR_WAVEFRONTS = 1400
 """Each diagonal forks the threads, so wavefronts need the work of this many forks."""
 _LINE_ELEMENTS = LINE_BYTES // 4
 

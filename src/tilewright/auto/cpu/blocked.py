@@ -108,7 +108,8 @@ def block_band(planner: Planner, band: Band, wants_threads: bool) -> bool:
     batch = [name for name in names if name not in (*spatial, step)]
     order_loops(planner, first.node.name, [*batch, *(name for name in names if name not in batch)])
     planner.assign(LoopRole.TILES, *batch)
-    side = planner.pick(names[0], "side", _SIDES[0], _SIDES)
+    fits = 3 * _SIDES[0] ** 2 * target.dtype.itemsize <= planner.target.caches[1]  # a tile of each operand
+    side = planner.pick(names[0], "side", _SIDES[0] if fits else min(_SIDES), _SIDES)
     remainders = [[*spatial, step]]
     if _extent(planner, step) > 1.5 * side:
         tiles, (*points, step) = s.tile([*spatial, step], [side] * 3)
