@@ -2,6 +2,7 @@
 
 import json
 import os
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +12,7 @@ from typer.testing import CliRunner
 
 import tilewright as tw
 from tilewright.cli.main import app
+from tilewright.runtime.compiler import Compiler
 
 from networks import expected, model_of
 from oracle import assert_same, floats
@@ -37,6 +39,19 @@ def test_each_shape_is_compiled_once(dense):
     assert len(model.compile(feeds, ["y"]).kernels) == 1
     assert dense.SerializeToString() == before
     assert [(each.name, each.shape) for each in model.inputs] == [("x", ("batch", 48))]
+
+
+def test_small_kernels_share_a_run_of_the_compiler_but_are_cached_apart(monkeypatch):
+    sources, build = [], Compiler.build
+    monkeypatch.setattr(Compiler, "build", lambda *args: sources.append(args[1]) or build(*args))
+    proto = model_of("g (float[5] x, float[3] w) => (float[5] y, float[3] z) { y = Exp (x) z = Tanh (w) }")
+    model, feeds = tw.load_onnx(proto), {"x": floats(5), "w": floats(3)}
+    y, z = expected(proto, feeds)
+    assert_same(tuple(model.run(None, feeds)), (y, z))
+    assert len(model.compile(feeds).kernels) == 2
+    copy = pickle.loads(pickle.dumps(model))
+    assert_same((*copy.run(["z"], feeds), *copy.run(["y"], feeds)), (z, y))
+    assert len(sources) == 1
 
 
 def test_a_shape_that_is_an_input():

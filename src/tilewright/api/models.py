@@ -105,6 +105,9 @@ class Model:
         variant = self._model.specialize(output_names, self._model.check_feeds(feeds, runs=False))
         return self._compiled.setdefault(variant, CompiledModel(self._model, variant))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Model, (self._model,)
+
     def __repr__(self) -> str:
         return f"<model {self._model.source.name}({', '.join(declared.name for declared in self.inputs)})>"
 

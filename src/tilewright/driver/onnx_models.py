@@ -56,6 +56,10 @@ class ModelVariants:
         self._across = across
         self._progress = progress
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves the networks behind. Where the model arrives, they are compiled again or found in the cache."""
+        return vars(self) | {"variants": ()}
+
     @property
     def required_inputs(self) -> list[DeclaredTensor]:
         """Returns the inputs that have no default among the weights."""

@@ -14,8 +14,8 @@ def _dependences(sinks: isl.UnionMap, must: isl.UnionMap, may: isl.UnionMap, ord
     return problem.set_schedule_map(order).compute_flow()
 
 
-def dataflow(request: dict[str, Any], context: isl.Context) -> dict[str, isl.UnionMap]:
-    """Returns the flow, anti and output dependences, and what is live in and out."""
+def dataflow(request: dict[str, Any], context: isl.Context, liveness: bool = True) -> dict[str, isl.UnionMap]:
+    """Returns the flow, anti and output dependences, and with `liveness` what is live in and out."""
     reads, writes, certain, order = (
         isl.UnionMap(request[key], context) for key in ("reads", "writes", "kills", "order")
     )
@@ -23,14 +23,11 @@ def dataflow(request: dict[str, Any], context: isl.Context) -> dict[str, isl.Uni
     overwrites = _dependences(writes, certain, writes, order)
     problem = isl.UnionAccessInfo.from_sink(writes).set_kill(certain).set_may_source(reads)
     anti = problem.set_schedule_map(order).compute_flow().get_may_dependence()
-    killed = _dependences(certain, certain, writes, order).get_full_may_dependence().range_factor_range()
-    return {
-        "flow": flow.get_may_dependence(),
-        "anti": anti,
-        "output": overwrites.get_may_dependence(),
-        "live_in": flow.get_may_no_source(),
-        "live_out": writes.subtract(killed),
-    }
+    found = {"flow": flow.get_may_dependence(), "anti": anti, "output": overwrites.get_may_dependence()}
+    if liveness:
+        killed = _dependences(certain, certain, writes, order).get_full_may_dependence().range_factor_range()
+        found |= {"live_in": flow.get_may_no_source(), "live_out": writes.subtract(killed)}
+    return found
 
 
 def _relaxed(exact: isl.UnionMap, request: dict[str, Any], context: isl.Context) -> isl.UnionMap:
@@ -48,7 +45,7 @@ def _relaxed(exact: isl.UnionMap, request: dict[str, Any], context: isl.Context)
 def schedule(request: dict[str, Any], context: isl.Context) -> dict[str, list[list[int]]]:
     """Returns the rows of each statement's time: coefficients of its variables and the parameters, and a constant."""
     domain, assumed = isl.UnionSet(request["domain"], context), isl.Set(request["context"], context)
-    found = dataflow(request, context)
+    found = dataflow(request, context, liveness=False)
     exact = found["flow"].union(found["anti"]).union(found["output"]).intersect_params(assumed).coalesce()
     validity = _relaxed(exact, request, context).intersect_params(assumed).coalesce()
     if request["simplify"]:
