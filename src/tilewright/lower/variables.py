@@ -1,13 +1,13 @@
 """Decides which temporaries of a CPU's lowered program are held in C variables, and so can live in registers."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from tilewright.ir.buffer import REGISTER, Buffer
 from tilewright.ir.expr import Load
 from tilewright.ir.index import ONE
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Loop, Store, temporaries_of, touched_by
+from tilewright.ir.stmt import Loop, Stmt, Store, temporaries_of, touched_by
 from tilewright.lower.flatten import IntrinsicCall, is_task, written_in
 from tilewright.lower.storage import element_count, offset_of
 from tilewright.lower.vectorize.nodes import Gather, Misalignment, Scatter, VectorLoad, VectorStore, shape_of
@@ -30,6 +30,13 @@ def held_in_variables(program: Program, target: Target) -> dict[str, int]:
     return held
 
 
+def needed_by_address(node: Stmt, variables: Collection[str]) -> set[str]:
+    """Returns the variables that a statement could not use from another function, which only gets copies of scalars."""
+    outer = touched_by(node).intersection(variables).difference(buffer.name for buffer in temporaries_of(node))
+    arrays = {load.buffer.name for load in find(Load, node) if load.indices} if outer else set()
+    return (written_in(node) | arrays) & outer if outer else set()
+
+
 def _addressed(program: Program, held: dict[str, int]) -> Iterator[str]:
     """Yields the candidates that are used in a way that needs an address."""
     accesses: list[Load | Store] = [*find(Load, program), *find(Store, program)]
@@ -43,10 +50,7 @@ def _addressed(program: Program, held: dict[str, int]) -> Iterator[str]:
                 yield name
     for loop in find(Loop, program):
         if is_task(loop):
-            # A task gets a copy of each scalar that it only reads.
-            outer = (touched_by(loop) & held.keys()).difference(buffer.name for buffer in temporaries_of(loop))
-            written = written_in(loop)
-            yield from (name for name in outer if name in written or program.buffers[name].shape)
+            yield from needed_by_address(loop, held)
     yield from (node.element.buffer.name for node in find(Misalignment, program))
 
 

@@ -1,10 +1,12 @@
 """Prints a CPU's statements as C functions. Each parallel loop becomes a task, which is a function of its own."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tilewright.codegen.c.instructions import Instructions
-from tilewright.codegen.c.names import c_type
+from tilewright.codegen.c.names import Identifiers, c_type
+from tilewright.codegen.c.prelude import OUT_OF_LINE
 from tilewright.codegen.c.scalar import INFIX, bare
 from tilewright.codegen.c.statements import StatementWriter
 from tilewright.codegen.c.vectors import VectorPrinter
@@ -19,6 +21,7 @@ from tilewright.ir.node import find
 from tilewright.ir.stmt import Body, Fail, If, Loop, Stmt, Store, temporaries_of
 from tilewright.lower.flatten import IntrinsicCall, is_task, written_in
 from tilewright.lower.multiply_add import FusedProduct
+from tilewright.lower.outlining import Outlined
 from tilewright.lower.storage import element_count
 from tilewright.lower.vectorize.nodes import Assign, Let, LikelyIf, Prefetch, Scatter, SteppedLoop, VectorStore
 
@@ -41,13 +44,24 @@ class Arena:
             self.size += ceil_div(element_count(buffer) * buffer.dtype.itemsize, ALIGNMENT) * ALIGNMENT
 
 
-@dataclass
-class Tasks:
-    """Collects the functions that a module's parallel loops become."""
+class Definitions:
+    """Collects the definitions of a module, each after those that it uses."""
 
-    definitions: list[str] = field(default_factory=list)
-    arenas: list[Arena] = field(default_factory=list)
-    """The memory that each of them needs for one thread."""
+    def __init__(self, names: Identifiers) -> None:
+        self.all: list[str] = []
+        self.task_arenas: list[Arena] = []
+        """The memory that each task needs for one thread."""
+        self._names = names
+        self._by_text: dict[str, str] = {}
+
+    def function(self, stem: str, parameters: Iterable[str], body: str) -> str:
+        """Defines a function that returns a status, unless an equal one exists under other names. Returns its name."""
+        formals = ", ".join(parameters) or "void"
+        text = self._names.numbered(f"{formals}\n{body}")
+        if text not in self._by_text:
+            name = self._by_text[text] = f"tw_{self._names.new(stem)}"
+            self.all.append(f"{OUT_OF_LINE} int {name}({formals}) {{\n{body}\n}}\n")
+        return self._by_text[text]
 
 
 def pointer_parameter(buffer: Buffer, name: str, written: bool) -> str:
@@ -65,12 +79,13 @@ def _is_compound_assignment(store: Store) -> bool:
 class FunctionWriter(StatementWriter):
     """Writes the statements of one function. The temporaries that are not on its stack are in `arena`."""
 
-    def __init__(self, printer: VectorPrinter, stem: str, tasks: Tasks | None) -> None:
-        """Inside a task there are no `tasks`, and parallel loops run serially."""
+    def __init__(self, printer: VectorPrinter, stem: str, definitions: Definitions, is_in_task: bool = False) -> None:
+        """Inside a task, parallel loops run serially."""
         super().__init__(Writer(printer))
         self.printer = printer
         self.stem = stem
-        self.tasks = tasks
+        self.definitions = definitions
+        self.is_in_task = is_in_task
         self.arena = Arena()
 
     def text(self, body: Body, temporaries: Sequence[Buffer] = ()) -> str:
@@ -109,8 +124,10 @@ class FunctionWriter(StatementWriter):
                 writer.line(f"{printer.element(node.target)} {INFIX[name]}= {bare(printer.value(term))};")
             case If(condition, [Fail(failure)], []):
                 writer.line(f"if (__builtin_expect({bare(printer.value(condition))}, 0)) {printer.stop(failure)}")
-            case Loop() if self.tasks and is_task(node):
-                self._parallel(node, self.tasks)
+            case Loop() if is_task(node) and not self.is_in_task:
+                self._parallel(node)
+            case Outlined():
+                self._outlined(node)
             case SteppedLoop(runs_once=True) | IntrinsicCall():
                 with writer.braces():
                     self._scope((node,))
@@ -163,31 +180,51 @@ class FunctionWriter(StatementWriter):
         remaining = iter(texts)
         self.writer.line(PLACEHOLDER.sub(lambda _: next(remaining), code).strip())
 
-    def _parallel(self, loop: Loop, tasks: Tasks) -> None:
+    def _outlined(self, part: Outlined) -> None:
+        function = FunctionWriter(self.printer, self.stem, self.definitions, is_in_task=True)
+        function.arena = self.arena
+        body = function.text(part.body)
+        parameters = self._captured(part, body, [buffer.name for buffer in self.arena.offsets])
+        name = self.definitions.function(f"{self.stem}_part", parameters.values(), body)
+        self._checked_call(f"{name}({', '.join(parameters)})", part)
+
+    def _parallel(self, loop: Loop) -> None:
         """Defines a task as a function of what the loop uses, and calls it through a closure."""
-        writer, names = self.writer, self.writer.names
-        fields = self._captured(loop)
+        writer = self.writer
         extents = [simplify(greatest(axis.extent, 0), writer.ranges) for axis in loop.axes]
-        task = FunctionWriter(self.printer, self.stem, None)
+        task = FunctionWriter(self.printer, self.stem, self.definitions, is_in_task=True)
         body = task._task_body(loop, extents)
-        stem = "tw_" + names.new(f"{self.stem}_{loop.name}") + "_loop"
-        tasks.arenas.append(task.arena)
-        tasks.definitions.append(_task_text(writer, stem, fields, task.arena, body))
+        offsets = [writer.text(offset) for offset in task.arena.offsets.values()]
+        fields = self._captured(loop, " ".join([body, *offsets]))
+        private = [pointer_parameter(buffer, writer.names[buffer.name], True) for buffer in task.arena.offsets]
+        parameters = [*fields.values(), *private, "int64_t tw_first", "int64_t tw_stop"]
+        function = self.definitions.function(f"{self.stem}_{loop.name}_loop", parameters, body)
+        stem = f"tw_{writer.names.new(f'{self.stem}_{loop.name}_task')}"
+        self.definitions.task_arenas.append(task.arena)
+        self.definitions.all.append(_closure_text(stem, function, fields, offsets))
         with writer.braces():
             values = ", ".join([*fields, "tw_threads", "tw_thread_bytes"])
             writer.line(f"struct {stem}_closure tw_closure = {{{values}}};")
-            run = f"tw_pool->parallel_for(tw_pool, {writer.text(product(extents))}, {stem}_task, &tw_closure)"
-            writer.line(f"int tw_status = {run};\nif (tw_status) return tw_status;" if can_fail(loop) else f"{run};")
+            count = writer.text(product(extents))
+            self._checked_call(f"tw_pool->parallel_for(tw_pool, {count}, {stem}, &tw_closure)", loop)
 
-    def _captured(self, loop: Loop) -> dict[str, str]:
-        """Returns the declaration of each variable and buffer from outside that a loop may use, by its identifier."""
-        names = self.writer.names
-        fields = {names[name]: f"int64_t {names[name]}" for name in (*self.writer.ranges, *sorted(loop.variables))}
-        own, written = {buffer.name for buffer in temporaries_of(loop)}, written_in(loop)
-        for buffer in (*(load.buffer for load in find(Load, loop)), *(store.buffer for store in find(Store, loop))):
+    def _checked_call(self, call: str, callee: Stmt) -> None:
+        if not can_fail(callee):
+            self.writer.line(f"{call};")
+            return
+        status = self.writer.names.new("status")
+        self.writer.line(f"const int {status} = {call};\nif ({status}) return {status};")
+
+    def _captured(self, node: Stmt, text: str, allocated: Collection[str] = ()) -> dict[str, str]:
+        """Declares, by identifier, what a statement's text uses from outside. The `allocated` buffers count too."""
+        names, words = self.writer.names, set(re.findall(r"\w+", text))
+        variables = (names[name] for name in (*self.writer.ranges, *sorted(node.variables)))
+        fields = {name: f"int64_t {name}" for name in variables if name in words}
+        own = {buffer.name for buffer in temporaries_of(node)}.difference(allocated)
+        written = written_in(node)
+        accesses: list[Load | Store | Prefetch] = [*find(Load, node), *find(Store, node), *find(Prefetch, node)]
+        for buffer in dict.fromkeys(access.buffer for access in accesses if access.buffer.name not in own):
             name = names[buffer.name]
-            if buffer.name in own or name in fields:
-                continue
             if buffer.name in self.printer.variables:
                 fields[name] = f"{c_type(buffer.dtype)} {name}"
             else:
@@ -208,26 +245,18 @@ class FunctionWriter(StatementWriter):
         return self.text(())
 
 
-def _task_text(writer: Writer, stem: str, fields: Mapping[str, str], arena: Arena, body: str) -> str:
-    private = [pointer_parameter(buffer, writer.names[buffer.name], True) for buffer in arena.offsets]
-    parameters = ", ".join([*fields.values(), *private, "int64_t tw_first", "int64_t tw_stop"])
+def _closure_text(stem: str, function: str, fields: Mapping[str, str], offsets: Sequence[str]) -> str:
+    """Returns the closure of a task, and the function that the pool calls. `offsets` are in a thread's own memory."""
     members = "".join(f"  {field.replace('restrict ', '')};\n" for field in fields.values())
-    sizes = sorted(arena.size.variables)
-    locals_ = "".join(f"  const int64_t {writer.names[name]} = tw_c->{writer.names[name]};\n" for name in sizes)
-    own = [f"(void *)(tw_own + {writer.text(offset)})" for offset in arena.offsets.values()]
-    arguments = ", ".join([*(f"tw_c->{name}" for name in fields), *own, "tw_first", "tw_stop"])
-    memory = "  char *tw_own = tw_c->tw_threads + tw_thread * tw_c->tw_thread_bytes;\n" if own else ""
-    return f"""static __attribute__((noinline)) int {stem}({parameters}) {{
-{body}
-}}
-
-struct {stem}_closure {{
+    locals_ = "".join(f"  {field.replace('restrict ', '')} = tw_c->{name};\n" for name, field in fields.items())
+    own = [f"(void *)(tw_c->tw_threads + tw_thread * tw_c->tw_thread_bytes + {offset})" for offset in offsets]
+    return f"""struct {stem}_closure {{
 {members}  char *tw_threads;
   int64_t tw_thread_bytes;
 }};
 
-static int {stem}_task(void *tw_closure, int64_t tw_first, int64_t tw_stop, int tw_thread) {{
+static int {stem}(void *tw_closure, int64_t tw_first, int64_t tw_stop, int tw_thread) {{
   const struct {stem}_closure *tw_c = tw_closure;
-{locals_}{memory}  return {stem}({arguments});
+{locals_}  return {function}({", ".join([*fields, *own, "tw_first", "tw_stop"])});
 }}
 """

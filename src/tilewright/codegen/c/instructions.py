@@ -16,6 +16,8 @@ _ROUNDING = {"rint": 8, "floor": 9, "ceil": 10, "trunc": 11}
 _ARM_FUNCTIONS = {"sqrt": "fsqrt", "rint": "frintn", "floor": "frintm", "ceil": "frintp", "trunc": "frintz"}
 _MOVES = {1: ("dquqi", "char"), 2: ("dquhi", "short"), 4: ("ups", "float"), 8: ("upd", "double")}
 """For each size of element, the suffix of AVX-512's masked moves, and the type that they take."""
+_MAX_WRITTEN_OUT = 16
+"""More lanes than this are stored by a loop, since gcc is very slow to combine their extractions."""
 _OPTIONAL = "static inline"
 """The compiler decides whether to inline such a helper."""
 
@@ -257,7 +259,7 @@ class Instructions:
                 return f"__builtin_ia32_store{suffix}{8 * size}_mask((void *)p, {lanes}, {self._bits(dtype, 'mask')});"
             if self._is_x86(dtype) and dtype.itemsize >= 4:
                 return f"{self._avx_move('store', dtype)}, ({self._builtin_type(kind, size)})x);"
-            return self._masked_stores("lane")
+            return self._lane_stores("lane", is_masked=True)
 
         return f"{self.function('store', dtype, 'void (T *p, M mask, V x)', body)}({pointer}, {mask}, {value})"
 
@@ -339,16 +341,19 @@ class Instructions:
     def _scattered_store(
         self, stem: str, dtype: DType, parameter: str, offset: str, operands: tuple[str, ...], mask: str | None
     ) -> str:
+        def body() -> str:
+            if mask or self.lanes > _MAX_WRITTEN_OUT:
+                return self._lane_stores(offset.format("lane"), mask is not None)
+            return "\n  ".join(f"p[{offset.format(n)}] = x[{n}];" for n in range(self.lanes))
+
         if mask is None:
-            stores = "\n  ".join(f"p[{offset.format(n)}] = x[{n}];" for n in range(self.lanes))
-            helper = self.function(stem, dtype, f"void (T *p, {parameter}, V x)", lambda: stores)
-            return f"{helper}({', '.join(operands)})"
-        signature = f"void (T *p, {parameter}, V x, M mask)"
-        helper = self.function(f"{stem}_masked", dtype, signature, lambda: self._masked_stores(offset.format("lane")))
+            return f"{self.function(stem, dtype, f'void (T *p, {parameter}, V x)', body)}({', '.join(operands)})"
+        helper = self.function(f"{stem}_masked", dtype, f"void (T *p, {parameter}, V x, M mask)", body)
         return f"{helper}({', '.join(operands)}, {mask})"
 
-    def _masked_stores(self, offset: str) -> str:
-        return f"for (int lane = 0; lane < {self.lanes}; lane++)\n    if (mask[lane]) p[{offset}] = x[lane];"
+    def _lane_stores(self, offset: str, is_masked: bool) -> str:
+        guard = "if (mask[lane]) " if is_masked else ""
+        return f"for (int lane = 0; lane < {self.lanes}; lane++)\n    {guard}p[{offset}] = x[lane];"
 
 
 def _packed(dtype: DType) -> str:

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from itertools import chain
 
 from tilewright.codegen.c.elementary import scalar_forms
-from tilewright.codegen.c.functions import Arena, FunctionWriter, Tasks, pointer_parameter
+from tilewright.codegen.c.functions import Arena, Definitions, FunctionWriter, pointer_parameter
 from tilewright.codegen.c.names import Identifiers
 from tilewright.codegen.c.prelude import Prelude
 from tilewright.codegen.c.vectors import VectorPrinter
@@ -28,6 +28,7 @@ from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Body, Fail, If, touched_by
 from tilewright.lower.flatten import IntrinsicCall, written_in
+from tilewright.lower.outlining import outline
 from tilewright.lower.pipeline import lower
 from tilewright.lower.variables import held_in_variables
 from tilewright.lower.weights import split_packing
@@ -41,6 +42,7 @@ struct tw_pool {
 };
 """
 _MAX_THREAD_GAP = 128 << 10
+"""The most bytes that are left free between the memories of two threads."""
 _FLAGS = ("-std=gnu11", "-O2", "-w", "-fwrapv", "-fno-math-errno", "-fno-strict-aliasing")
 
 
@@ -82,7 +84,7 @@ def emit(program: Program, target: Cpu, frozen: Collection[str] = ()) -> Module:
     printer.ranges = size_ranges(program)
     checks = tuple(If(negation(required.condition), (Fail(required.failure),)) for required in program.requirements)
     flat = replace(flat, body=checks + rest.body)
-    source = _ModuleWriter(printer, flat, packing).text(intrinsics)
+    source = _ModuleWriter(printer, outline(flat, variables), packing).text(intrinsics)
     contraction = f"-ffp-contract={'fast' if program.fastmath else 'off'}"
     flags = chain(_FLAGS, [contraction], target.flags, *sorted({intrinsic.flags for intrinsic in intrinsics}))
     link = chain(*dict.fromkeys(intrinsic.link for intrinsic in intrinsics))
@@ -102,7 +104,7 @@ class _ModuleWriter:
         for buffer in program.temporaries:
             if buffer.name in written:
                 self.packed.add(buffer)
-        self.tasks = Tasks()
+        self.definitions = Definitions(printer.names)
         self.shared: list[Arena] = []
 
     def text(self, intrinsics: Sequence[Intrinsic]) -> str:
@@ -121,12 +123,12 @@ class _ModuleWriter:
         foreign = [*headers, *dict.fromkeys(f"{each.definitions}\n" for each in intrinsics if each.definitions)]
         if headers or any("#" in text for text in foreign):
             foreign += [f"#undef {name}" for name in self.writer.names.given]
-        return "\n".join([_HEADER, *foreign, self.printer.prelude.text + "\n", *self.tasks.definitions, *entries])
+        return "\n".join([_HEADER, *foreign, self.printer.prelude.text + "\n", *self.definitions.all, *entries])
 
     def _function(self, entry: str, stem: str, body: Body, temporaries: Sequence[Buffer]) -> tuple[str, str, list[str]]:
         """Defines the function behind an entry point. Returns its name and what the entry point passes to it."""
         writer, program = self.writer, self.program
-        function = FunctionWriter(self.printer, stem, self.tasks)
+        function = FunctionWriter(self.printer, stem, self.definitions)
         body_text = function.text(body, temporaries)
         self.shared.append(function.arena)
         packed = f"(char *)tw_arguments[{len(program.arguments)}]"
@@ -138,10 +140,7 @@ class _ModuleWriter:
         parameters = [pointer_parameter(buffer, writer.names[buffer.name], buffer.name in written) for buffer in places]
         parameters += [f"int64_t {writer.names[name]}" for name in program.hints]
         parameters += ["struct tw_pool *tw_pool", "char *tw_threads", "int64_t tw_thread_bytes"]
-        name = f"tw_{writer.names.new(stem)}_body"
-        self.tasks.definitions.append(
-            f"static __attribute__((noinline)) int {name}({', '.join(parameters)}) {{\n{body_text}\n}}\n"
-        )
+        name = self.definitions.function(f"{stem}_body", parameters, body_text)
         return entry, name, [*places.values(), *(writer.names[size] for size in program.hints)]
 
     def _sizes(self) -> str:
@@ -154,7 +153,9 @@ class _ModuleWriter:
 
         A processor prefetches beyond the end of a copy that it writes, and must not take another thread's lines.
         """
-        shared, private = (greatest(ZERO, *(a.size for a in arenas)) for arenas in (self.shared, self.tasks.arenas))
+        shared, private = (
+            greatest(ZERO, *(a.size for a in arenas)) for arenas in (self.shared, self.definitions.task_arenas)
+        )
         return [self.writer.text(size) for size in (shared, private, private + least(2 * private, _MAX_THREAD_GAP))]
 
     def _entry(self, entry: str, function: str, arguments: Sequence[str]) -> str:
@@ -166,7 +167,9 @@ class _ModuleWriter:
     def _workspace(self) -> str:
         """Negative if the bytes cannot be counted in 64 bits."""
         shared, private, stride = self._bytes()
-        buffers = dict.fromkeys(buffer for arena in (*self.shared, *self.tasks.arenas) for buffer in arena.offsets)
+        buffers = dict.fromkeys(
+            buffer for arena in (*self.shared, *self.definitions.task_arenas) for buffer in arena.offsets
+        )
         checks = ""
         for buffer in buffers:
             extents = [self.printer.index(n) if n.terms else f"{n.offset}.0" for n in buffer.shape]

@@ -36,6 +36,17 @@ class Identifiers:
             self._known[name] = self.new(name)
         return self._known[name]
 
+    def numbered(self, text: str) -> str:
+        """Replaces the given identifiers in some code by numbers, in the order in which they first occur."""
+        numbers: dict[str, str] = {}
+
+        def number(found: re.Match[str]) -> str:
+            word = found[0]
+            is_given = word in self._names.taken and word not in self._foreign
+            return numbers.setdefault(word, f"@{len(numbers)}") if is_given else word
+
+        return re.sub(r"(?<![\w.])[A-Za-z]\w*", number, text)
+
     def new(self, stem: str) -> str:
         """An identifier that nothing else has."""
         stem = re.sub(r"[^A-Za-z0-9_]", "_", stem)

@@ -1,0 +1,78 @@
+"""Marks the parts of a CPU's large lowered program that become C functions of their own.
+
+A C compiler's time grows faster than the size of a function, and separate functions can be compiled at the same time.
+"""
+
+from collections.abc import Collection
+
+from tilewright.ir.interning import immutable
+from tilewright.ir.memoization import remembered
+from tilewright.ir.node import N, contains, find, node_count
+from tilewright.ir.program import Program
+from tilewright.ir.stmt import Body, Loop, Stmt, bodies, jumps_out, map_bodies
+from tilewright.lower.flatten import is_task
+from tilewright.lower.variables import needed_by_address
+from tilewright.lower.vectorize.nodes import Define, SteppedLoop, VectorVariable
+
+_LARGE = 1000
+"""A program of fewer nodes than this is compiled as a whole."""
+_SMALLEST_FUNCTION = 120
+"""The nodes that make a call worth its cost."""
+
+
+@immutable
+class Outlined(Stmt):
+    """Runs its body in a function of its own."""
+
+    body: Body
+
+
+def outline(program: Program, variables: Collection[str]) -> Program:
+    """Outlines the loop nests that stand side by side in a program. `variables` are the buffers without an address."""
+    return _divided(program, variables, False) if node_count(program) >= _LARGE else program
+
+
+def _divided(node: N, variables: Collection[str], is_in_task: bool) -> N:
+    if node_count(node) < 2 * _SMALLEST_FUNCTION:
+        return node
+    is_in_task = is_in_task or (isinstance(node, Loop) and is_task(node))
+
+    def divided(body: Body) -> Body:
+        body = tuple(_divided(child, variables, is_in_task) for child in body)
+        total = sum(map(node_count, body))
+        result: list[Stmt] = []
+        group: list[Stmt] = []
+        for child in body:
+            if not _can_move(child, variables, is_in_task):
+                result += [*group, child]
+                group = []
+                continue
+            group.append(child)
+            size = sum(map(_inline_size, group))
+            if size >= _SMALLEST_FUNCTION and total - sum(map(node_count, group)) >= _SMALLEST_FUNCTION:
+                result.append(Outlined(tuple(group)))
+                group = []
+        return (*result, *group)
+
+    return map_bodies(node, divided)
+
+
+@remembered
+def _inline_size(node: Stmt) -> int:
+    """Counts the nodes that stay in the function that a statement is in."""
+    if isinstance(node, Outlined):
+        return 1
+    inner = (child for body in bodies(node) for child in body if contains(Outlined, child))
+    return node_count(node) - sum(node_count(child) - _inline_size(child) for child in inner)
+
+
+def _can_move(node: Stmt, variables: Collection[str], is_in_task: bool) -> bool:
+    """Tells whether a loop nest can run in another function, which gets a copy of each scalar that it reads."""
+    if not (contains(Loop, node) or contains(SteppedLoop, node)) or jumps_out(node):
+        return False
+    defined = {each.variable.name for each in find(Define, node)}
+    if any(each.name not in defined for each in find(VectorVariable, node)):
+        return False
+    if not is_in_task and any(map(is_task, find(Loop, node))):
+        return False
+    return not needed_by_address(node, variables)
