@@ -6,9 +6,10 @@ from dataclasses import replace
 from tilewright.analysis.dependences import Conflict, Pair, carried_dependence, pairs, pairs_across
 from tilewright.ir.accesses import Access, Context, accesses, accesses_of, block_context
 from tilewright.ir.expr import Load, disjunction, less
-from tilewright.ir.index import ZERO, index
+from tilewright.ir.index import ZERO, has_data, index
 from tilewright.ir.memoization import memoized, remembered
 from tilewright.ir.node import find
+from tilewright.ir.reductions import update_of
 from tilewright.ir.stmt import Block, Iterator, IteratorKind, Loop, Store, read_by, statements, variables_of
 from tilewright.ir.substitute import substitute
 from tilewright.polyhedra.sets import solve
@@ -116,11 +117,22 @@ def concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflict
     """Finds two iterations that cannot run at the same time in the way that the loop's kind says.
 
     The lanes of a vector loop, and the threads of a block, may all accumulate into one element. Their parts are
-    combined at the loop's end.
+    combined at the loop's end. The lanes of a scatter may meet too, since they store in the order of the iterations.
     """
     # Without what changes whenever a neighbour does, the answer can be remembered.
     has_init = any(isinstance(node, Block) and node.init for node in statements(loop))
     return _concurrency_conflict(loop, context if has_init else replace(context, time=(), loops=(), blocks=()), strict)
+
+
+def _scattered(loop: Loop, found: Sequence[Access], depth: int) -> set[str]:
+    """Returns the buffers that a loop uses only in one store or update, whose indices are data, once an iteration."""
+    names = set()
+    for store in find(Store, loop):
+        if any(map(has_data, store.indices)):
+            uses = [access for access in found if access.buffer == store.buffer]
+            if len(uses) == (2 if update_of(store) else 1) and len(uses[0].context.axes) == depth + len(loop.axes):
+                names.add(store.buffer.name)
+    return names
 
 
 @memoized
@@ -136,7 +148,11 @@ def _concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflic
     def is_in_lanes(access: Access) -> bool:
         return _accumulates_outside(access, context)
 
-    def is_lane_reduction(pair: Pair) -> bool:
+    scattered = _scattered(loop, found, depth) if loop.kind == "vector" else ()
+
+    def is_allowed(pair: Pair) -> bool:
+        if pair.first.buffer.name in scattered:
+            return True
         return is_in_lanes(pair.first) and pair.commutes(strict) and pair.first.indices == pair.second.indices
 
     # The element is out of date until the lanes are combined, even for the iteration that has just added to it.
@@ -144,4 +160,4 @@ def _concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflic
     uses = pairs((access for access in found if access.buffer in totals), depth, lambda _: None)
     hidden = (pair for pair in uses if is_in_lanes(pair.first) and not pair.commutes(False))
     conflicts = (pair.conflict() for pair in hidden if not pair.second.context.init)
-    return carried_dependence(found, depth, loop.names, is_lane_reduction) or next(filter(None, conflicts), None)
+    return carried_dependence(found, depth, loop.names, is_allowed) or next(filter(None, conflicts), None)

@@ -53,18 +53,20 @@ def commutes(op: Op) -> bool:
 
 
 @remembered
-def reduction_of(store: Store) -> Reduction | None:
-    """Returns the reduction of which a store is one step, or None if it is no such step."""
+def update_of(store: Store) -> Reduction | None:
+    """Returns how a store combines a term with its own target, if it does that, even at indices that are data."""
     match store.value:
         case Op(name, (first, second)) as op:
             if first == store.target and (commutes(op) or name in ("sub", "max", "min")):
-                term = second
-            elif second == store.target and commutes(op):
-                term = first
-            else:
-                return None
-            return None if any(map(has_data, store.indices)) else Reduction(name, term)
+                return Reduction(name, second)
+            if second == store.target and commutes(op):
+                return Reduction(name, first)
     return None
+
+
+def reduction_of(store: Store) -> Reduction | None:
+    """Returns the reduction of which a store is one step, or None if it is no such step."""
+    return None if any(map(has_data, store.indices)) else update_of(store)
 
 
 def term_of(store: Store) -> Expr | None:

@@ -19,6 +19,7 @@ from tilewright.lower.tighten import tighten
 from tilewright.lower.unroll import unroll
 from tilewright.lower.vectorize.loops import vectorize
 from tilewright.lower.vectorize.obstacles import loop_obstacle
+from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.base import Target
 from tilewright.targets.gpu import Gpu
 
@@ -54,7 +55,7 @@ def _scalar_loops(program: Program, target: Target) -> Program:
 
 def scalar_loop_notes(program: Program, target: Target) -> list[str]:
     """Says, for the report, why each loop that a schedule has vectorized stays scalar."""
-    if not any(loop.kind == "vector" for loop in find(Loop, program)):
+    if isinstance(target, Accelerator) or not any(loop.kind == "vector" for loop in find(Loop, program)):
         return []
     loops = (loop for loop in find(Loop, _scalar_loops(program, target)) if loop.kind == "vector")
     reasons = {loop.name: reason for loop in loops if (reason := loop_obstacle(loop, target))}

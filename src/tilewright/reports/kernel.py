@@ -10,11 +10,13 @@ from tilewright.auto.rules import Plan
 from tilewright.driver.lock import compiler_lock
 from tilewright.driver.pipeline import LoadedKernel
 from tilewright.ir.program import Program
+from tilewright.lower.pipeline import scalar_loop_notes
 from tilewright.reports.dependences import dependence_lines
 from tilewright.reports.listings import script, source_lines
 from tilewright.reports.pages import Section, as_text, for_notebook
 from tilewright.reports.summary import summarize
 from tilewright.reports.volumes import cache_traffic, operation_count
+from tilewright.targets.base import Target
 from tilewright.targets.cpu import Cpu
 
 _KEYS = (
@@ -29,8 +31,7 @@ class Report:
 
     _original: Program
     _plan: Plan
-    _caches: tuple[int, ...]
-    """The sizes of the caches, if the target is a CPU."""
+    _target: Target
     schedule: str
     """Python that builds the same kernel."""
     intrinsics: tuple[str, ...]
@@ -57,10 +58,11 @@ class Report:
         with compiler_lock():
             return tuple(dependence_lines(self._original))
 
-    @property
+    @cached_property
     def notes(self) -> tuple[str, ...]:
         """The scheduler's decisions and their reasons."""
-        return self._plan.notes
+        with compiler_lock():
+            return (*self._plan.notes, *scalar_loop_notes(self._plan.program, self._target))
 
     @property
     def alternatives(self) -> tuple[str, ...]:
@@ -81,7 +83,7 @@ class Report:
     def cache_traffic(self) -> dict[str, int]:
         """An estimate of the bytes that enter each of a CPU's caches in a call that finds them cold."""
         with compiler_lock():
-            return cache_traffic(self._plan.program, self._caches) if self._caches else {}
+            return cache_traffic(self._plan.program, self._target.caches) if isinstance(self._target, Cpu) else {}
 
     @cached_property
     def operations(self) -> int:
@@ -152,7 +154,7 @@ def kernel_report(kernel: LoadedKernel) -> Report:
         return Report(
             original,
             plan,
-            job.target.caches if isinstance(job.target, Cpu) else (),
+            job.target,
             schedule=script(original, plan.trace, keywords, captured, job.machine.as_arguments()) if plan.trace else "",
             intrinsics=summary.intrinsics,
             schedule_tree=summary.schedule_tree,

@@ -31,7 +31,8 @@ def parallel(program: Program, loop: str) -> tuple[Program, None]:
 def vectorize(program: Program, loop: str) -> tuple[Program, None]:
     """Runs a loop's iterations in the lanes of vectors. The extent may be anything, and the loop may reduce.
 
-    A loop with run-time checks, data-dependent indices or a `while` inside it stays scalar in the generated code.
+    Indices may be data. The lanes of such a store write in the order of the iterations, so it may repeat an element if
+    the loop uses that array nowhere else. If the loop has no vector code, as with a `while` in it, the report says so.
 
     Before:
         for i in range(8):

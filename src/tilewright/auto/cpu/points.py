@@ -9,14 +9,13 @@ from itertools import islice
 from tilewright.analysis.bands import is_recurrence
 from tilewright.auto import cost
 from tilewright.auto.context import Declined, LoopRole, Planner
-from tilewright.ir.expr import Exact, Load
-from tilewright.ir.index import has_data, index
-from tilewright.ir.inlining_limits import has_complex_index
-from tilewright.ir.node import walk
+from tilewright.ir.expr import Load
+from tilewright.ir.index import index
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site, sites
-from tilewright.ir.stmt import Block, Fail, Loop, variables_of
+from tilewright.ir.stmt import Block, Loop, variables_of
 from tilewright.ir.substitute import substitute
+from tilewright.lower.vectorize.obstacles import statement_obstacle
 from tilewright.polyhedra.sets import minimum
 from tilewright.targets.base import PAGE_BYTES
 
@@ -46,6 +45,8 @@ class _Innermost:
     loop: str
     cycles: float
     vector: bool
+    why_scalar: str | None
+    """What speaks against vectors, if anything does."""
     waits: bool
     """Whether each iteration waits for the one before."""
     crosses: bool
@@ -106,16 +107,17 @@ def _as_innermost(planner: Planner, site: Site[Block], loop: Loop) -> _Innermost
     elements = {Load(a.buffer, a.indices): a.write for a in found if len(a.private_axes) < depth}
     waits = is_recurrence(found, loop.name, planner.program.strict)
     cycles = cost.iteration_cycles(planner, site.node, elements, loop.name, extent, waits)
-    plain = is_plain(site.node) and not any(has_data(value) for element in elements for value in element.indices)
-    fills_vectors = cycles.lanes < extent or extent == planner.extent(*loop.axes)
-    is_vector = plain and not waits and fills_vectors and cycles.vector < cycles.scalar
-    total = (cycles.vector if is_vector else cycles.scalar) + cycles.misses + cycles.overhead
-    return _Innermost(loop.name, total, is_vector, waits, cycles.misses > 0)
-
-
-def is_plain(block: Block) -> bool:
-    """Says whether a block's operations and the forms of its indices have vector code."""
-    return not any(isinstance(node, Exact | Fail) for node in walk(block)) and not has_complex_index(block)
+    varying = [name for name, binding in site.node.bindings.items() if loop.name in binding.variables]
+    why_scalar = statement_obstacle(site.node, [loop.name, *varying])
+    if not why_scalar:
+        if waits:
+            why_scalar = "an iteration may depend on an earlier one"
+        elif cycles.lanes >= extent and extent != planner.extent(*loop.axes):
+            why_scalar = "too few of its iterations run in a row"
+        elif cycles.vector >= cycles.scalar:
+            why_scalar = "vectors are estimated to be no faster"
+    total = (cycles.scalar if why_scalar else cycles.vector) + cycles.misses + cycles.overhead
+    return _Innermost(loop.name, total, not why_scalar, why_scalar, waits, cycles.misses > 0)
 
 
 def point_cycles(planner: Planner, site: Site[Block]) -> float:
@@ -145,10 +147,20 @@ def _shape(planner: Planner, block: str) -> None:
                 _move_inward(planner, block, choice, alone)
             if not outcome.refusal:
                 planner.compare(f"the innermost loop of {block}", (choice.loop, choice.cycles), verdicts.items())
+                if not choice.vector:
+                    _note_scalar(planner, block, choice)
                 return
             verdicts[choice.loop] = outcome.refusal
+    _note_scalar(planner, block, present, verdicts[present.loop])
     if present.waits and len(loops) > 1 and any(planner.counts_tiles(loop.name) for loop in site.loops):
         _inner_wavefront(planner, block, loops[-2].name, loops[-1].name)
+
+
+def _note_scalar(planner: Planner, block: str, choice: _Innermost, verdict: float | str = 0) -> None:
+    """Tells the report why a block's innermost loop is not vectorized. A refused step is one reason."""
+    refusal = f"its step is refused: {verdict.rstrip('.')}" if isinstance(verdict, str) else None
+    if reason := choice.why_scalar or refusal:
+        planner.note(f"Loop {choice.loop} of {block} stays scalar, since {reason}.")
 
 
 def _is_outweighed(planner: Planner, site: Site[Block]) -> bool:

@@ -6,12 +6,10 @@ from tilewright.analysis.bands import band_at
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.fusion.nests import NestGroup, describe_site
 from tilewright.auto.fusion.policy import Fusion, FusionPolicy
-from tilewright.ir.expr import Exact
-from tilewright.ir.inlining_limits import has_complex_index
 from tilewright.ir.nests import perfect_nest
-from tilewright.ir.node import find
 from tilewright.ir.sites import Site, named, top_sites
 from tilewright.ir.stmt import Block, Loop, Stmt
+from tilewright.lower.vectorize.obstacles import statement_obstacle
 from tilewright.targets.gpu import Gpu
 
 
@@ -95,7 +93,7 @@ def _described(planner: Planner, wanted: Fusion, site: Site[Stmt]) -> NestGroup 
 def _runs_in_vectors(node: Stmt) -> bool:
     if not isinstance(node, Block) or not node.store or node.init or node.domain or node.predicate:
         return False
-    return not find(Exact, node) and not has_complex_index(node)
+    return not statement_obstacle(node, node.bindings)
 
 
 def _common_depth(nests: Sequence[Site[Stmt]], group: NestGroup) -> int:

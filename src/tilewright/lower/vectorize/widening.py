@@ -17,7 +17,7 @@ from tilewright.ir.index import ONE, ZERO, Compound, Expr, Index, data_index, in
 from tilewright.ir.names import Names
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import N, Node
-from tilewright.ir.reductions import Reduction, reduction_of
+from tilewright.ir.reductions import reduction_of, update_of
 from tilewright.ir.stmt import Axis, Block, Body, Fail, If, Loop, Stmt, Store, read_by
 from tilewright.ir.substitute import substitute
 from tilewright.lower.multiply_add import FusedProduct
@@ -166,7 +166,7 @@ class Widening:
             self._assign(variable, self._value(store.value))
         elif (stride := self._stride(target)) is not None:
             self._add_strided_store(target, stride, self._value(store.value))
-        elif self._is_gathered(target) and not _update_of(store):
+        elif self._is_gathered(target) and not update_of(store):
             value = self._value(store.value)
             indices, offsets = self._offsets(target)
             self.output.append(Scatter(store.buffer, indices, value, offsets=offsets, mask=self.mask))
@@ -183,7 +183,7 @@ class Widening:
 
     def _add_lane_stores(self, store: Store) -> None:
         """Computes the values in vectors, and stores or accumulates them in the order of the iterations."""
-        update = _update_of(store)
+        update = update_of(store)
         term = update.term if update else store.value
         is_fused = isinstance(term, FusedProduct)
         factors = [self._named("lanes", self._value(each)) for each in (term.children() if is_fused else [term])]
@@ -403,14 +403,6 @@ class Widening:
         for lane in range(0, self.shape.width, self.shape.lanes):
             if (self.first.offset + lane) * first.dtype.itemsize % LINE_BYTES == 0:
                 self.output.append(Prefetch(first.buffer, later + lane))
-
-
-def _update_of(store: Store) -> Reduction | None:
-    """Returns how a store combines a term with its own target, even if the indices are data."""
-    match store.value:
-        case Op(name, (first, term)) if first == store.target and store.buffer.name not in read_by(term):
-            return Reduction(name, term)
-    return reduction_of(store)
 
 
 def _inverse(mask: Expr) -> Expr:
