@@ -51,7 +51,7 @@ def each_instruction_set(request, monkeypatch):
 def random_loop(seed, extent=None):
     """Returns a function with one loop of several statements, and arguments whose sums are exact."""
     rng = random.Random(seed)
-    n = extent or rng.choice([3, 8, 21, 64, 67, 300])
+    n = extent or rng.choice([3, 4, 8, 21, 64, 67, 300])
     dtype = rng.choice([np.float32, np.float64, np.int16])
     lines = "\n".join(f"        {text.format(r=row)}" for row, text in enumerate(rng.sample(STATEMENTS, 4)))
     bounds = "n" if extent else rng.choice(["n", "1, n"])

@@ -14,6 +14,7 @@ from tilewright.ir.expr import Constraint, Load, Op
 from tilewright.ir.memoization import remembered
 from tilewright.ir.node import Node, find
 from tilewright.ir.stmt import Block, Loop, Stmt, Store, bodies
+from tilewright.lower.vectorize.obstacles import has_varying_data
 from tilewright.targets.base import LINE_BYTES, PAGE_BYTES, MemoryLevel, Target
 
 _TASKS_PER_WORKER = 8
@@ -220,7 +221,10 @@ def iteration_cycles(
     misses = 0.0
     for element, is_written in elements.items():
         step = planner.stride(element, loop)
-        if step:
+        if any(has_varying_data(value, loop, ()) for value in element.indices):
+            scalar += 1 / core.load_ports
+            vector += 3 * element_cycles(target, is_written)  # its offset has to leave a vector first
+        elif step:
             scalar += 1 / core.load_ports
             vector += element_cycles(target, is_written) if step > 1 else 1 / core.load_ports / lanes
         elif is_written and not is_recurrence:

@@ -14,6 +14,7 @@ from tilewright.auto.cpu.blocked import block_band
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.sites import Site, top_sites
 from tilewright.ir.stmt import Loop, Stmt, jumps_out
+from tilewright.lower.vectorize.obstacles import has_varying_data
 from tilewright.targets.base import LINE_BYTES
 
 _MAX_OUTER = 128
@@ -116,10 +117,12 @@ def _order_tiles(
 def _reason_to_tile(planner: Planner, site: Site[Loop], band: Band, wants_threads: bool) -> str | None:
     names = [loop.name for loop in band.loops]
     footprint, capacity = planner.footprint(site), planner.target.caches[1]
+    # No tile shrinks what a gather may touch.
+    gathers = any(has_varying_data(value, names[-1], ()) for access in site.accesses for value in access.indices)
     for position, loop in enumerate(band.loops[:-1]):
         outside = dict.fromkeys(names[:position], 1)
         one_iteration, eight = (footprint.bytes(outside | {loop.name: count}) for count in (1, 8))
-        if one_iteration > capacity and eight < 3 * one_iteration and planner.extent(*loop.axes) > 1:
+        if one_iteration > capacity and eight < 3 * one_iteration and planner.extent(*loop.axes) > 1 and not gathers:
             return f"what {loop.name} reuses does not fit the second level cache"
     if not _has_inner_loops(band) and _is_always_strided(planner, site, band) and footprint.bytes({}) > capacity:
         return "some access is strided whichever loop is innermost"

@@ -11,6 +11,8 @@ from tilewright.auto import cost
 from tilewright.auto.context import Declined, LoopRole, Planner
 from tilewright.ir.expr import Load
 from tilewright.ir.index import index
+from tilewright.ir.nests import has_data_bounds
+from tilewright.ir.node import find
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Loop, variables_of
@@ -67,6 +69,9 @@ def shape_points(planner: Planner) -> None:
             tries[loop] += 1
             with planner.without_choices() if planner.runs_once(site.node) else nullcontext():
                 _shape(planner, site.node.name)
+    for inner in find(Loop, planner.program):
+        if has_data_bounds(inner) and inner.kind == "serial" and not find(Loop, *inner.body):
+            planner.note(f"Loop {inner.name} stays scalar, since its length is data and may be short.")
 
 
 def _is_minor(planner: Planner, site: Site[Block]) -> bool:

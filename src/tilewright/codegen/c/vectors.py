@@ -14,6 +14,7 @@ from tilewright.ir.index import ONE, Expr
 from tilewright.ir.operators import OPERATORS
 from tilewright.lower.multiply_add import FusedProduct
 from tilewright.lower.storage import displaced
+from tilewright.lower.vectorize.loops import NARROWEST_VECTOR
 from tilewright.lower.vectorize.nodes import (
     AnyLane,
     Assign,
@@ -34,8 +35,6 @@ from tilewright.lower.vectorize.nodes import (
     VectorVariable,
     shape_of,
 )
-
-_NARROWEST_REGISTER = 16
 
 
 class VectorPrinter(ScalarPrinter):
@@ -319,7 +318,7 @@ class _Operations:
         lanes = self.instructions.lanes
 
         def body() -> str:
-            if lanes * dtype.itemsize > _NARROWEST_REGISTER:
+            if lanes * dtype.itemsize > NARROWEST_VECTOR:
                 half = _Operations(self.scalar, lanes // 2, self.mask)
                 union = f"union {{ {self.type(dtype)} whole; {half.type(dtype)} half[2]; }} both = {{x}};"
                 return f"{union}\n  return {half.reduction(combiner, dtype, ['both.half[0]', 'both.half[1]'])};"

@@ -40,6 +40,9 @@ from tilewright.targets.base import Target
 CHAINS = 4
 """How many vectors are computed side by side where each would have to wait for the one before."""
 
+NARROWEST_VECTOR = 16
+"""The bytes of the smallest vector register."""
+
 _MAX_UNROLLED = 16
 """A loop of more vectors than this is never written out."""
 _UNROLLED_NODES = 400
@@ -198,10 +201,12 @@ class _VectorLoop:
         if extent and not target.has_vector_arithmetic:
             return extent
         lanes = target.vector_bytes // self.lane_bytes
-        if extent and 0 < extent < lanes and not contains(Op, self.loop) and not self.uses_tile:
-            # A copy of less than one vector is cheaper in narrow moves than in a masked one.
-            return extent & -extent
-        return lanes
+        if not extent or not 0 < extent < lanes or self.uses_tile:
+            return lanes
+        # One narrower vector is cheaper than a masked one. For a copy, several are too.
+        narrow = extent & -extent
+        is_register = narrow == extent and narrow * self.lane_bytes >= NARROWEST_VECTOR
+        return narrow if is_register or not contains(Op, self.loop) else lanes
 
     @lazy_property
     def _has_scalar_edges(self) -> bool:

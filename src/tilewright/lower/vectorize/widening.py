@@ -118,6 +118,8 @@ class Widening:
     may_be_idle: bool = False
     """Whether it is possible that no lane runs."""
     private: dict[str, VectorVariable] = field(default_factory=dict)
+    checked: dict[tuple[Within, Expr | None], Expr] = field(default_factory=dict)
+    """The values that the present statement has checked already, under each mask."""
     output: list[Stmt] = field(default_factory=list)
 
     def widened(self, body: Body, temporaries: Sequence[Buffer] = (), stop: Index | None = None) -> Body:
@@ -137,6 +139,7 @@ class Widening:
             self._add_statement(node)
 
     def _add_statement(self, node: Stmt) -> None:
+        self.checked.clear()
         match node:
             case Store(_, _, Select(condition, then, otherwise)) if not self._varies(condition):
                 self._add_statement(If(condition, (replace(node, value=then),), (replace(node, value=otherwise),)))
@@ -155,7 +158,10 @@ class Widening:
             case Block():
                 self._add_body(node.body, node.temporaries)
             case Fail():
-                self.output.append(If(AnyLane(self.mask), (node,)) if self.mask else node)
+                self._add_failure(node)
+
+    def _add_failure(self, node: Fail) -> None:
+        self.output.append(If(AnyLane(self.mask), (node,)) if self.mask else node)
 
     def _add_store(self, store: Store) -> None:
         target = store.target
@@ -264,9 +270,11 @@ class Widening:
 
     def _checked(self, check: Within) -> Expr:
         """Stops the kernel if a lane that runs fails the check, before anything uses the value."""
-        value = self._named("checked", self._value(check.value))
+        if known := self.checked.get((check, self.mask)):
+            return known
+        value = self.checked[check, self.mask] = self._named("checked", self._value(check.value))
         sides = Op("le", (self._value(check.low), value)), Op("le", (value, self._value(check.high)))
-        self._under(self._defined("outside", _inverse(Op("bitand", sides))))._add_statement(Fail(check.failure))
+        self._under(self._defined("outside", _inverse(Op("bitand", sides))))._add_failure(Fail(check.failure))
         return value
 
     def _lazily(self, mask: Expr, expr: Expr) -> Expr:
