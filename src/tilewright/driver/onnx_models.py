@@ -9,7 +9,6 @@ import numpy as np
 from tilewright.driver.lock import compiler_lock
 from tilewright.driver.machine import Machine
 from tilewright.driver.networks import Network
-from tilewright.driver.parallel import start_workers
 from tilewright.errors import Error
 from tilewright.frontend.onnx.graphs import add_model
 from tilewright.frontend.onnx.reading import DeclaredTensor, read_model
@@ -105,8 +104,6 @@ class ModelVariants:
 
     def _compile(self, names: tuple[str, ...], feeds: Feeds) -> ModelVariant:
         source = self.source
-        operators = len(source.proto.graph.node)
-        start_workers((source.name, operators, _input_types(feeds), self._machine, self._mode), operators)
         graph = Graph(self._machine.is_cpu, self._mode, translate_routine)
         inputs, outputs = add_model(graph, source, feeds, names)
         settings = self._machine, self._across, self._progress
