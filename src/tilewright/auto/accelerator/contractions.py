@@ -37,7 +37,7 @@ def normalize_contractions(planner: Planner) -> None:
             return False
         with planner.attempt() as outcome:
             loops = normalize(planner, block, loops, tensorizer)
-            if all(mapping.skips_terms for mapping in find_mappings(planner, block, loops, tensorizer)):
+            if not any(mapping.has_regular_tiles for mapping in find_mappings(planner, block, loops, tensorizer)):
                 raise Declined("no matrix unit can take it afterwards.")
             if find(If, planner.program) and not accelerator_of(planner).scalar:
                 raise Declined("choosing between two versions needs a scalar unit.")
@@ -126,9 +126,8 @@ class _AcceleratorPlan(TilePlan):
 
     def split(self, nest: TiledNest) -> None:
         mapping = self.mapping
-        nest.tasks = [*nest.outer[nest.depth :], *(axis.name for axis in mapping.batch)]
+        nest.tasks += [axis.name for axis in mapping.batch]
         nest.steps = [axis.name for axis in mapping.passes]
-        del nest.outer[nest.depth :]
         for name, group in mapping.groups.items():
             count, nest.points[name] = split_group(self.planner, nest.block, group, self.sizes[name])
             (nest.tasks if name in mapping.target.axes else nest.steps).append(count)

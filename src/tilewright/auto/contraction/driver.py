@@ -12,7 +12,7 @@ from tilewright.auto.contraction.hooks import Tensorizer, TiledNest, TilePlan
 from tilewright.auto.contraction.isolation import convert_branch, hides_product, isolate
 from tilewright.auto.contraction.mappings import LoopMapping, MappedOperand, companions, mappings, workload
 from tilewright.auto.contraction.normalization import guard_subnormals, idealized, normalize
-from tilewright.auto.contraction.steps import current_value, order_loops, stage_input
+from tilewright.auto.contraction.steps import current_value, loops_in_branch, order_loops, stage_input
 from tilewright.ir.expr import Load
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import sites
@@ -104,7 +104,7 @@ def _schedule(planner: Planner, blocks: Sequence[str], candidates: Sequence[str]
     if len(blocks) == 1 and not tensorizer.is_normalized:
         loops = normalize(planner, block, loops, tensorizer)
         borders = tensorizer.add_borders(block, loops)
-    found = [mapping for mapping in find_mappings(planner, block, loops, tensorizer) if not mapping.skips_terms]
+    found = [mapping for mapping in find_mappings(planner, block, loops, tensorizer) if mapping.has_regular_tiles]
     if not found:
         raise Declined("its results take different steps of the reduction, or its subscripts are not linear.")
     plans = tensorizer.plans(block, found)
@@ -135,13 +135,13 @@ def _run_in_tiles(planner: Planner, block: str, loops: Sequence[str], borders: S
     if mapping.family.sample.flushes:
         guard_subnormals(planner, block, loops, mapping)
     known = set(s.blocks())
-    context = s.loops(block)[: -len(loops)]
     mapped = {axis.name for axis in mapping.axes}
-    nest = TiledNest(block, len(context), borders, outer=[*context, *(name for name in loops if name not in mapped)])
+    nest = TiledNest(block, len(s.loops(block)) - len(loops), borders)
+    nest.outer = loops_in_branch(planner, block)[: -len(loops)]
+    nest.tasks = [name for name in loops if name not in mapped]
     plan.split(nest)
-    order_loops(
-        planner, block, [*nest.outer, *nest.tasks, *nest.passes, *nest.tiles, *nest.steps, *nest.points.values()]
-    )
+    levels = nest.outer, nest.tasks, nest.passes, nest.tiles, nest.steps, nest.points.values()
+    order_loops(planner, block, [name for level in levels for name in level])
     plan.before_staging(nest)
     _stage_results(planner, nest, plan)
     _stage_inputs(planner, nest, plan, [use for use in mapping.inputs if use not in plan.in_place()])

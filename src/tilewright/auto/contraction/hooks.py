@@ -25,9 +25,9 @@ class TiledNest:
     borders: Sequence[str]
     """The copies that add a border to its inputs."""
     outer: list[str] = field(default_factory=list)
-    """The loops that stay as they are."""
+    """The loops that stay as they are, as far out as a copy can go: up to the nearest branch."""
     tasks: list[str] = field(default_factory=list)
-    """The loops whose iterations may run at the same time."""
+    """The loops whose iterations may run at the same time. At first, these are the block's loops of one iteration."""
     passes: list[str] = field(default_factory=list)
     """The loops of a task in which results are loaded and stored again."""
     tiles: list[str] = field(default_factory=list)

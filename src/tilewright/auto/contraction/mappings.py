@@ -119,11 +119,15 @@ class LoopMapping:
         return (*self.batch, *self.passes, *self.inside)
 
     @property
-    def skips_terms(self) -> bool:
-        """Whether the results in a tile take different steps of the reduction, which padding cannot mend."""
-        reducing = {axis.name for axis in self.reducing}
-        spatial = {axis.name for axis in self.inside} - reducing
-        return any(c.variables & reducing and c.variables & spatial for c in self.workload.conditions)
+    def has_regular_tiles(self) -> bool:
+        """Whether all results of a tile take the same steps, and no tile has holes. Padding can mend only edges."""
+        reducing, inside = {axis.name for axis in self.reducing}, {axis.name for axis in self.inside}
+        return all(
+            isinstance(condition, Constraint)
+            and not (condition.variables & reducing and condition.variables & (inside - reducing))
+            for condition in self.workload.conditions
+            if condition.variables & inside
+        )
 
     @property
     def is_plain(self) -> bool:

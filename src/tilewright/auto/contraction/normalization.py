@@ -15,6 +15,7 @@ from tilewright.auto.contraction.hooks import Tensorizer
 from tilewright.auto.contraction.isolation import isolate
 from tilewright.auto.contraction.mappings import LoopMapping, residues, workload
 from tilewright.auto.contraction.steps import loop_around, order_loops
+from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.conditions import convex_parts
 from tilewright.ir.expr import Constraint, Load, conjuncts
 from tilewright.ir.index import ZERO, Atom, Expr, Index, index
@@ -78,6 +79,7 @@ class _OwnLoops:
 def normalize(planner: Planner, block: str, loops: Sequence[str], tensorizer: Tensorizer) -> list[str]:
     """Removes what hides a plain contraction in the innermost loops of a block. Returns these loops afterwards."""
     own = _OwnLoops(planner, block, len(planner.block(block).loops) - len(loops))
+    move_batch_outward(planner, block, loops, tensorizer)
     for name, size in _divided_loops(own.nest).items():
         planner.schedule.split(name, size)
     if skew := _band_skew(planner, own.nest):
@@ -90,7 +92,6 @@ def normalize(planner: Planner, block: str, loops: Sequence[str], tensorizer: Te
     _fill_triangles(own, tensorizer.strip_sizes)
     for name, divisor in residues(own.nest).items():
         planner.schedule.split(name, divisor)
-    _move_batch_outward(own, tensorizer)
     return own.names
 
 
@@ -112,6 +113,25 @@ def idealized(planner: Planner, nest: FlatNest) -> FlatNest:
         store = replace_expr(store, term, value)
     nest = replace(nest, stores=(store,))
     return _skewed(nest, *skew) if (skew := _band_skew(planner, nest)) else nest
+
+
+def move_batch_outward(planner: Planner, block: str, loops: Sequence[str], tensorizer: Tensorizer) -> None:
+    """Gives each array that is consecutive along the batch of a product a copy in which the batch is outermost."""
+    own = _OwnLoops(planner, block, len(planner.block(block).loops) - len(loops))
+    s, product = planner.schedule, own.product
+    if not product or min(map(own.extent, (product.rows, product.columns, product.reducing))) < _MIN_TRANSPOSED_SIDE:
+        return
+    batch = [name for name in product.batch if own.extent([name]) >= _MIN_SIDE]
+    for name, load in {load.buffer.name: load for load in (own.nest.stores[0].target, *product.operands)}.items():
+        if any(planner.stride(load, loop) == 1 for loop in batch):
+            order = sorted(range(len(load.indices)), key=lambda axis: load.indices[axis].variables.isdisjoint(batch))
+            with planner.attempt():
+                buffers = planner.program.buffers
+                copies = s.cache(name, GLOBAL, block, at=own.around)
+                (copy,) = planner.program.buffers.keys() - buffers.keys()
+                s.transpose(copy, order)
+                tensorizer.schedule_transposes(copies)
+                planner.note(f"{block} uses a copy of {name} in which the batch is outermost.")
 
 
 def guard_subnormals(planner: Planner, block: str, loops: Sequence[str], mapping: LoopMapping) -> None:
@@ -199,41 +219,23 @@ def _fill_triangles(own: _OwnLoops, sizes: Sequence[int]) -> None:
     product = own.product if nest.conditions else None
     if not product or min(own.extent(product.rows), own.extent(product.columns)) < _MIN_SIDE:
         return
-    parts = conjuncts(*map(convex_parts, nest.conditions))
-    limits = [part.index for part in parts if isinstance(part, Constraint) and not part.equality]
+    steps = [part for part in conjuncts(*map(convex_parts, nest.conditions)) if part.variables & {*product.reducing}]
     for loop in (*product.rows, *product.columns):
-        bounds = [value for value in limits if value.coefficient(loop) and value.variables & {*product.reducing}]
+        ties = [part for part in steps if loop in part.variables]
+        bounds = [part.index for part in ties if isinstance(part, Constraint) and not part.equality]
         widths = (low + high + 1 for low, high in permutations(bounds, 2))
         fixed = [planner.number(width) for width in widths if width.variables <= planner.program.hints.keys()]
-        steps = min([own.extent(product.reducing), *fixed])
+        depth = min([own.extent(product.reducing), *fixed])
         factors = [load for load in find(Load, own.masked_term[1]) if loop in load.variables]
-        if bounds and factors and steps >= _MIN_BAND:
-            default = max((size for size in sizes if _STEPS_PER_ROW * size <= steps), default=min(sizes))
+        is_strided = any(isinstance(part, Constraint) and part.equality for part in ties)
+        if ties and factors and depth >= _MIN_BAND and not is_strided:
+            default = max((size for size in sizes if _STEPS_PER_ROW * size <= depth), default=min(sizes))
             size = planner.pick(own.block, f"strip of {loop}", default, sizes, structural=True)
+            is_whole = not bounds or planner.loop(loop).node.axes[0].extent.constant in range(size + 1)
             with planner.attempt(f"Filling the triangle of {own.block} with zeros"):
-                is_short = planner.loop(loop).node.axes[0].extent.constant in range(size + 1)
-                _fill(own, factors[-1], within=[loop if is_short else planner.schedule.split(loop, size)[1]])
+                _fill(own, factors[-1], within=[loop if is_whole else planner.schedule.split(loop, size)[1]])
 
 
 def _fill(own: _OwnLoops, load: Load, **options: Any) -> None:
     other = own.planner.schedule.fill_skipped(own.block, load.buffer.name, own.around, **options)
     _note_fallback(own.planner, other, "finite")
-
-
-def _move_batch_outward(own: _OwnLoops, tensorizer: Tensorizer) -> None:
-    """Gives each operand that is consecutive along the batch a copy in which the batch is outermost."""
-    planner, s, product = own.planner, own.planner.schedule, own.product
-    if not product or not product.batch or own.nest.conditions:
-        return
-    if min(map(own.extent, (product.rows, product.columns, product.reducing))) < _MIN_TRANSPOSED_SIDE:
-        return
-    order = (*product.batch, *product.rows, *product.reducing, *product.columns)
-    for load in (*product.operands, own.nest.stores[0].target):
-        if any(planner.stride(load, name) == 1 and own.extent([name]) >= _MIN_SIDE for name in product.batch):
-            store, known = own.nest.stores[0], s.blocks()
-            uses = [use for use in dict.fromkeys((store.target, *find(Load, store.value))) if use.buffer == load.buffer]
-            axes = [name for name in order if name in load.variables]
-            with planner.attempt():
-                s.reindex(own.block, load.buffer.name, own.around, axes, occurrence=uses.index(load))
-                tensorizer.schedule_transposes([name for name in s.blocks() if name not in known])
-                planner.note(f"{own.block} uses a copy of {load.buffer.name} in which the batch is outermost.")

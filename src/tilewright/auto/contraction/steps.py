@@ -1,6 +1,7 @@
 """Compound scheduling steps that tensorization takes on every target."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import Any
 
 from tilewright.auto.context import Declined, Planner
@@ -40,6 +41,12 @@ def loop_around(planner: Planner, block: str, count: int) -> str | None:
     path = planner.block(block).path
     outer = path[-count - 2].node if len(path) > count + 1 else None
     return outer.name if isinstance(outer, Loop) else None
+
+
+def loops_in_branch(planner: Planner, block: str) -> list[str]:
+    """Returns the loops around a block that no branch separates from it."""
+    around = takewhile(lambda node: isinstance(node, Loop), (site.node for site in planner.block(block).scope[-2::-1]))
+    return [node.name for node in around if isinstance(node, Loop)][::-1]
 
 
 def current_value(planner: Planner, block: str, mapping: LoopMapping, operand: MappedOperand) -> Expr:

@@ -7,6 +7,7 @@ there the contractions read saved copies of the pivot rows and columns.
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from itertools import compress
 
 from tilewright.analysis.bands import Band
@@ -15,6 +16,7 @@ from tilewright.auto import cost
 from tilewright.auto.affine.wavefronts import wavefront
 from tilewright.auto.context import Declined, LoopRole, Planner
 from tilewright.auto.contraction.driver import find_mappings, open_blocks, tensorize
+from tilewright.auto.contraction.normalization import move_batch_outward
 from tilewright.auto.contraction.steps import order_loops
 from tilewright.auto.cpu.contractions import RegisterTiles, SizeFilter, cpu_tensorizers
 from tilewright.auto.cpu.movement import schedule_copy
@@ -48,19 +50,26 @@ Origins = Collection[Origin | None]
 def prepare_updates(planner: Planner) -> None:
     """Blocks each product that reads its own pivots, and turns back substitutions into bands."""
     for block, loops in open_blocks(planner):
-        site = planner.block(block)
-        product = _matrix_product(site, loops)
-        if product and cost.is_worth_restructuring(planner, planner.loop(loops[0]).node):
+        if not loops or not cost.is_worth_restructuring(planner, planner.loop(loops[0]).node):
+            continue
+        if _matrix_product(planner, planner.block(block), loops):
+            with planner.attempt():
+                move_batch_outward(planner, block, loops, RegisterTiles(planner, planner.target.threads))
+        if product := _matrix_product(planner, site := planner.block(block), loops):
             _follow_dependences(planner, site, product, loops[0])
             if _has_pivots(planner, site, product):
                 with planner.attempt(f"Saving the pivots of {block}"):
                     _block_by_pivots(planner, block, product)
 
 
-def _matrix_product(site: Site[Block], loops: Sequence[str]) -> Contraction | None:
-    """Returns a block's contraction, if it has one loop each for rows, columns and the reduction."""
+def _matrix_product(planner: Planner, site: Site[Block], loops: Sequence[str]) -> Contraction | None:
+    """Returns a block's contraction with one loop each for rows, columns and the reduction. Others join the batch."""
     found = block_contraction(site, loops)
-    return found if found and len(found.rows) == len(found.columns) == len(found.reducing) == 1 else None
+    if not found or not found.is_two_sided or len(found.reducing) > 1:
+        return None
+    target = _target(site)
+    (*rows, row), (*columns, column) = (_by_stride(planner, target, side) for side in (found.rows, found.columns))
+    return replace(found, batch=(*found.batch, *rows, *columns), rows=(row,), columns=(column,))
 
 
 def _target(site: Site[Block]) -> Load:
@@ -68,9 +77,9 @@ def _target(site: Site[Block]) -> Load:
     return substitute(site.node.store.target, site.node.bindings)
 
 
-def _rows_and_columns(planner: Planner, target: Load, product: Contraction) -> list[str]:
-    """Returns the two spatial loops, with the one along which the results are nearer to each other last."""
-    return sorted((*product.rows, *product.columns), key=lambda name: -planner.stride(target, name))
+def _by_stride(planner: Planner, target: Load, loops: Sequence[str]) -> list[str]:
+    """Sorts loops so that results are nearest to each other along the last."""
+    return sorted(loops, key=lambda name: -planner.stride(target, name))
 
 
 def _follow_dependences(planner: Planner, site: Site[Block], product: Contraction, root: str) -> None:
@@ -93,13 +102,13 @@ def block_band(planner: Planner, band: Band, wants_threads: bool) -> bool:
     """Tiles a band around the products in it. Returns whether it has any."""
     s, names = planner.schedule, [loop.name for loop in band.loops]
     inner = (site for site in blocks_in_scope(planner.loop(names[0])) if site.loops[-1].name == names[-1])
-    products = [(site, product) for site in inner if (product := _matrix_product(site, names))]
+    products = [(site, product) for site in inner if (product := _matrix_product(planner, site, names))]
     if not products or not _suits_tiles(planner, *products[0], names):
         return False
     first, product = products[0]
     updates = [site for site, other in products if (other.rows, other.columns) == (product.rows, product.columns)]
     origins, target, (step,) = {site.node.origin for site in updates}, _target(first), product.reducing
-    row, column = _rows_and_columns(planner, target, product)
+    row, column = _by_stride(planner, target, product.rows + product.columns)
     small = {row: _SMALL_ROWS, column: planner.target.lanes(target.dtype)}
     bounding = variables_of(value for site in updates for value in _limits(site, step, small))
     free = list(compress(names, band.coincident))
@@ -213,7 +222,7 @@ def _block_by_pivots(planner: Planner, block: str, product: Contraction) -> None
     """
     s, target = planner.schedule, _target(planner.block(block))
     matrix, (*outer, step, _, _) = target.buffer.name, s.loops(block)
-    rows, columns = _rows_and_columns(planner, target, product)
+    rows, columns = _by_stride(planner, target, product.rows + product.columns)
     order_loops(planner, block, [rows, columns])
     start = planner.loop(step).node.axes[0].start
     blocks, step = s.split(step, _PIVOTS)

@@ -11,7 +11,14 @@ from tilewright.auto.contraction.direct import DirectPlan, direct_cycles
 from tilewright.auto.contraction.driver import find_mappings, open_blocks, tensorize
 from tilewright.auto.contraction.hooks import Staging, Tensorizer, TiledNest, TilePlan
 from tilewright.auto.contraction.mappings import LoopMapping, MappedOperand, family_of
-from tilewright.auto.contraction.steps import current_value, fuse_loops, loop_around, run_on, split_group
+from tilewright.auto.contraction.steps import (
+    current_value,
+    fuse_loops,
+    loop_around,
+    loops_in_branch,
+    run_on,
+    split_group,
+)
 from tilewright.auto.cpu.movement import schedule_copy
 from tilewright.auto.cpu.register_tiles import TiledLoop, TileInput, is_reused, streams
 from tilewright.auto.cpu.tiling import Tiling, best_tilings, unrolling
@@ -32,6 +39,8 @@ _MIN_STEPS = 4
 """A shorter reduction does not repay a tile that is derived from it."""
 _LONG_REDUCTION = 16
 """A copy with a border is made consecutive along a reducing loop that has this many steps."""
+_MAX_GROWTH = 8
+"""A border may make a large input so many times larger. Otherwise packing adds the zeros, as for a band matrix."""
 _TASKS_PER_THREAD = 4
 _MAX_REPEATS = 1.4
 """How often the average element of a copy with a border may be made, so that each task can make its own part."""
@@ -100,11 +109,14 @@ class RegisterTiles(Tensorizer):
     def add_borders(self, block: str, loops: Sequence[str]) -> list[str]:
         planner, node = self.planner, self.planner.block(block).node
         assert node.store
-        borders = []
+        borders, room = [], planner.target.caches[0]
         for _, load, _, _ in padded_reads(node.store):
             at, last = loop_around(planner, block, len(loops)), _reducing_axis(planner, node, load)
             with planner.attempt():
-                borders.append(planner.schedule.cache_padded(block, load.buffer.name, at=at, last=last))
+                border = planner.schedule.cache_padded(block, load.buffer.name, at=at, last=last)
+                if planner.bytes(planner.program.buffers[border]) > _MAX_GROWTH * planner.bytes(load.buffer) > room:
+                    raise Declined("the border would be most of the copy")
+                borders.append(border)
         return borders
 
     def plans(self, block: str, mappings: Sequence[LoopMapping]) -> Sequence[TilePlan | DirectPlan]:
@@ -164,6 +176,7 @@ class _CpuPlan(TilePlan):
 
     def split(self, nest: TiledNest) -> None:
         tile, blocking = self.tile, self.blocking
+        nest.outer += nest.tasks
         batch = {run: self._split_run(nest, run)[1] for run in tile.batch}
         column_blocks, column_tiles = self._split_run(nest, tile.columns, blocking.column_tiles)
         row_blocks, self.row_tiles = self._split_run(nest, tile.rows, blocking.row_tiles)
@@ -252,7 +265,8 @@ class _CpuPlan(TilePlan):
         site = self.planner.block(nest.block)
         value = current_value(self.planner, nest.block, self.mapping, use)
         used = site.context.inside(site.node).resolve(value).variables
-        inside = site.loops[[loop.name for loop in site.loops].index(at) + 1 if at else 0 :]
+        names = loops_in_branch(self.planner, nest.block)
+        inside = site.loops[(names.index(at) + 1 if at else 0) - len(names) :]
         moving = [axis.name for loop in inside for axis in loop.axes if axis.name in used and axis.extent.constant != 1]
         last = [nest.points[name] for name in use.axes if name in nest.points]
         if use.written:

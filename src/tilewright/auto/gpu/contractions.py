@@ -189,9 +189,8 @@ class _GpuPlan(TilePlan):
         for (name, group), size in zip(self.dimensions.items(), (tile.rows, tile.columns, tile.depth), strict=True):
             counts[name], nest.points[name] = split_group(planner, nest.block, group, size)
         batch = [axis.name for axis in mapping.batch]
-        units = nest.outer[nest.depth :]
-        nest.outer[nest.depth :] = [name for name in batch if name in mapping.overlapping]
-        nest.tasks = [*units, *(name for name in batch if name not in mapping.overlapping), counts["i"], counts["j"]]
+        nest.outer += [name for name in batch if name in mapping.overlapping]
+        nest.tasks += [*(name for name in batch if name not in mapping.overlapping), counts["i"], counts["j"]]
         nest.steps = [*(axis.name for axis in mapping.reducing if axis not in self.dimensions["k"]), counts["k"]]
         if length(planner, counts["j"]) > _GROUPED_ROWS and length(planner, counts["i"]) % _GROUPED_ROWS == 0:
             nest.tasks[-2], within = planner.schedule.split(counts["i"], _GROUPED_ROWS)
