@@ -96,7 +96,8 @@ def masked_term(store: Store, strict: bool) -> tuple[tuple[Expr, ...], Expr]:
     def is_ignored(value: Expr) -> bool:
         return value == reduction.identity or (reduction.family == "add" and not strict and constant_value(value) == 0)
 
-    masks, term = list[Expr](), reduction.term
+    masks: list[Expr] = []
+    term = reduction.term
     while isinstance(term, Select) and (is_ignored(term.otherwise) or is_ignored(term.then)):
         if is_ignored(term.otherwise):
             masks.append(term.condition)

@@ -179,21 +179,25 @@ def _unify(pattern: Expr, value: Expr) -> Iterator[Pairs]:
 def _operands(pairs: Pairs, meaning: FlatNest, nest: FlatNest, order: Sequence[Axis]) -> Match | None:
     """Solves for each operand's elements, given which of the nest's axes stands for each of the meaning's."""
     in_loops = {a.name: index(b.name) - b.start + a.start for a, b in zip(meaning.axes, order, strict=True)}
-    starts, ranges = {axis.name: axis.start for axis in nest.axes}, ranges_of(nest.axes)
+    starts = {axis.name: axis.start for axis in nest.axes}
+    ranges = ranges_of(nest.axes)
     elements: dict[str, Load] = {}
     own: dict[str, Load] = {}
     places: dict[str, tuple[Index, ...]] = {}
     for wanted, got in pairs:
         if not isinstance(got, Load) or got.dtype != wanted.dtype:
             return None
-        name, positions = wanted.buffer.name, [substitute(value, in_loops) for value in wanted.indices]
+        name = wanted.buffer.name
+        positions = [substitute(value, in_loops) for value in wanted.indices]
         if name not in elements:
             along = [_widest(position, nest.axes) for position in positions]
             values = dict(starts)
             for axis, (loop, position) in enumerate(zip(along, positions, strict=True)):
                 if loop:
                     values[loop] = index(coordinate_name(axis)) - substitute(position, starts | {loop: ZERO})
-            elements[name], own[name], places[name] = substitute(got, values), got, tuple(positions)
+            elements[name] = substitute(got, values)
+            own[name] = got
+            places[name] = tuple(positions)
         there = substitute(elements[name], coordinates_at(positions))
         if any(map(has_data, got.indices)) or simplify(there, ranges) != simplify(got, ranges):
             return None
@@ -207,8 +211,10 @@ def _widest(position: Index, axes: Sequence[Axis]) -> str | None:
 
 def _hazard(block: Block, found: Match, strict: bool) -> Mismatch | None:
     """The code may read and write in any order, and takes its operands to be separate."""
-    nest, context = found.nest, block_context(block)
-    names, ranges = [axis.name for axis in nest.axes], {**context.ranges, **ranges_of(nest.axes)}
+    nest = found.nest
+    context = block_context(block)
+    names = [axis.name for axis in nest.axes]
+    ranges = {**context.ranges, **ranges_of(nest.axes)}
     for store in nest.stores:
         used = variables_of(store.indices).intersection(names)
         if keeps_order(store, strict) and len(used) < len(names):

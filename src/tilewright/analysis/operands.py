@@ -70,7 +70,8 @@ def _is_laid_out(site: Site[Block], element: Load, wanted: Layout, box: Ranges) 
         logical = {str(coordinate(axis).name): value for axis, value in enumerate(at)}
         return [simplify(substitute(value, logical), ranges) for value in values]
 
-    sizes, ranges = size_ranges(site.program), {**site.context.ranges, **box}
+    sizes = size_ranges(site.program)
+    ranges = {**site.context.ranges, **box}
     whole = {str(coordinate(axis).name): (ZERO, extent - 1) for axis, extent in enumerate(buffer.shape)}
     stored, own = placed(layout.indices, element.indices, ranges), placed(wanted.indices, map(index, box), ranges)
     tops = [symbolic_bound(value, whole, sizes, True) for value in layout.indices[lead:]]

@@ -176,7 +176,8 @@ def scatter_along_axis(
 
 def scatter_tuples(x: LazyArray, indices: LazyArray, updates: LazyArray, combiner: str | None) -> LazyArray:
     """Updates the parts that `take_tuples` would take."""
-    outer, count = indices.shape[:-1], fixed(indices.shape[-1])
+    outer = indices.shape[:-1]
+    count = fixed(indices.shape[-1])
     expect(count <= x.rank, _unsuited(x, indices))
     same_shape((*outer, *x.shape[count:]), updates.shape, "the updated parts and the updates must have one shape")
     places = compute(outer, lambda at: Term(raveled(_coordinates(indices, at, x.shape[:count]), x.shape[:count])))
@@ -210,7 +211,8 @@ def reverse_sequences(x: L, lengths: LazyArray, batch_axis: int, time_axis: int)
     """Reverses the start of each sequence of a batch, up to a length of its own."""
 
     def source(at: Indices) -> Indices:
-        now, length = Term(at[time_axis]), lengths[at[batch_axis]]
+        now = Term(at[time_axis])
+        length = lengths[at[batch_axis]]
         return replaced(at, time_axis, checked_index(where(now < length, length - 1 - now, now), x.shape[time_axis]))
 
     return x.view(x.shape, source)

@@ -170,7 +170,8 @@ def current_builder() -> ArrayBuilder:
 
 def compute(extents: Extents, element: Callable[[Indices], Term]) -> LazyArray:
     """Defines an array by a function from indices to the element there."""
-    builder, shape = current_builder(), as_shape(extents)
+    builder = current_builder()
+    shape = as_shape(extents)
     return builder.define(shape, element(builder.variables(shape)[0]).expr)
 
 
@@ -186,7 +187,9 @@ def reduced(
     `term` takes the indices of an element and of a step. A float of 16 bits is combined in float32. `unit_axes` are
     axes of the result that only keep the place of reduced ones, and need no storage.
     """
-    builder, shape, loops = current_builder(), as_shape(extents), as_shape(depths)
+    builder = current_builder()
+    shape = as_shape(extents)
+    loops = as_shape(depths)
     element = term(*builder.variables(shape, loops))
     formula = element.widened().expr
     combiner = operator_for(combiner, formula.dtype)

@@ -159,7 +159,8 @@ def _completed(x: LazyArray, shape: Shape) -> Shape:
     problem = f"{x.label}, of shape {shape_text(x.shape)}, cannot take the shape {shape_text(shape)}"
     known = [extent for extent in shape if extent != INFERRED]
     expect(all(extent.terms or extent.offset >= 0 for extent in known), problem, RangeError)
-    old, new = list(x.shape), []
+    old = list(x.shape)
+    new = []
     for extent in known:
         if extent in old:
             old.remove(extent)
@@ -340,7 +341,8 @@ def sliding_windows(x: L, sides: Shape, axes: Sequence[int]) -> L:
 
 def concatenate(parts: Sequence[LazyArray], axis: int) -> LazyArray:
     """Joins arrays of one type along an axis."""
-    first, builder = parts[0], current_builder()
+    first = parts[0]
+    builder = current_builder()
     axis = axis_of(axis, first.rank)
     for part in parts:
         expect(part.dtype == first.dtype, f"it cannot join {first.dtype} and {part.dtype}")

@@ -79,7 +79,8 @@ def centered(x: LazyArray, axes: Sequence[int]) -> tuple[LazyArray, LazyArray]:
     Equal elements must give exactly zero, since a normalization magnifies what is left. So if the first element equals
     the middle one, the sum is taken of the differences from it. Those from an outlier would make the sum less accurate.
     """
-    wide, axes = x.widened(), axes_of(axes, x.rank)
+    wide = x.widened()
+    axes = axes_of(axes, x.rank)
     if not decide(conjunction(at_least(x.shape[axis], 1) for axis in axes)):
         return wide, mean(wide, axes)
 
@@ -100,7 +101,8 @@ def centered(x: LazyArray, axes: Sequence[int]) -> tuple[LazyArray, LazyArray]:
 def moments(x: LazyArray, axes: Sequence[int], correction: float = 0) -> tuple[LazyArray, LazyArray, LazyArray]:
     """Returns the differences from the mean, the mean and the variance. `correction` lessens the variance's divisor."""
     gaps, middle = centered(x, axes)
-    squares, count = reduce_axes(gaps * gaps, "add", axes), count_along(x, axes)
+    squares = reduce_axes(gaps * gaps, "add", axes)
+    count = count_along(x, axes)
     if correction % 1:
         return gaps, middle, squares / max(fixed(count) - correction, 0)
     return gaps, middle, squares / simplified(greatest(count - int(correction), 0))
@@ -144,8 +146,11 @@ def batch_normalized(
 
     With `folds_mean` or `fastmath=True`, the mean becomes a part of the bias, which is faster but may cancel.
     """
-    wide, axis, mode = x.widened(), min(x.rank - 1, 1), current_builder().mode
-    middle, deviation = middle.astype(wide.dtype), (variance.astype(wide.dtype) + epsilon).apply("sqrt")
+    wide = x.widened()
+    axis = min(x.rank - 1, 1)
+    mode = current_builder().mode
+    middle = middle.astype(wide.dtype)
+    deviation = (variance.astype(wide.dtype) + epsilon).apply("sqrt")
     if folds_mean or mode.fastmath:
         factor = affine(1 / deviation, scale, None)
         return affine(wide, factor, affine(-middle * factor, None, bias), axis)

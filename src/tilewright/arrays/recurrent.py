@@ -42,7 +42,9 @@ def recur(
     `kind` is "RNN", "GRU" or "LSTM". `variant` resets a GRU after the product, or couples an LSTM's first two gates.
     """
     f, g, h = (*activations, *activations, *activations)[:3]
-    is_plain, is_gated, is_limited = kind == "RNN", kind == "GRU", math.isfinite(limit)
+    is_plain = kind == "RNN"
+    is_gated = kind == "GRU"
+    is_limited = math.isfinite(limit)
 
     def bounded(x: Any) -> Any:
         return min(max(x, -limit), limit) if is_limited else x
@@ -68,11 +70,13 @@ def recur(
                     for k in range(units):
                         S[b, 2, j] += reset[b, k] * R[2, j, k]
             for b, j in np.ndindex(H.shape):
-                first, cell = G[t, b, 0, j] + S[b, 0, j], C[b, j]
+                first = G[t, b, 0, j] + S[b, 0, j]
+                cell = C[b, j]
                 if is_plain:
                     state = f(bounded(first))
                 elif is_gated:
-                    kept, recalled = f(bounded(first)), S[b, 2, j] + P[0, j]
+                    kept = f(bounded(first))
+                    recalled = S[b, 2, j] + P[0, j]
                     if variant:
                         recalled *= f(bounded(G[t, b, 1, j] + S[b, 1, j]))
                     state = (1 - kept) * g(bounded(G[t, b, 2, j] + recalled)) + kept * H[b, j]

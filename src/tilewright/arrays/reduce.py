@@ -90,7 +90,8 @@ def scan(x: LazyArray, combiner: str, axis: int, exclusive: bool = False, backwa
 
     An `exclusive` scan leaves the element itself out, and a `backward` one starts at the end.
     """
-    extent, combiner = x.shape[axis], operator_for(combiner, x.dtype)
+    extent = x.shape[axis]
+    combiner = operator_for(combiner, x.dtype)
 
     def place(at: Indices, shift: int = 0) -> Indices:
         return replaced(at, axis, extent - 1 - at[axis] - shift if backward else at[axis] + shift)

@@ -43,7 +43,8 @@ def filter_along(
 
     A `stretch` widens the filter against aliasing. Taps outside the axis take its ends, unless they are excluded.
     """
-    extent, width = fixed(x.shape[axis]), stretch or 1
+    extent = fixed(x.shape[axis])
+    width = stretch or 1
     radius = math.ceil((1 if cubic is None else 2) * width)
     positions = np.floor(origins)[:, None] + np.arange(1 - radius, radius + 1)
     gaps = abs(positions - origins[:, None]) / width
@@ -87,7 +88,8 @@ def _taps(place: Term, mode: str) -> list[tuple[Term, Term | Number]]:
 
 def sample(x: LazyArray, grid: LazyArray, mode: str, padding: str, aligned: bool) -> LazyArray:
     """Samples images at the points of a grid, whose coordinates run from -1 to 1 and start with the last axis."""
-    extents, wide = x.shape[2:], grid.widened().dtype
+    extents = x.shape[2:]
+    wide = grid.widened().dtype
     problem = f"a grid of shape {shape_text(grid.shape)} does not suit an input of shape {shape_text(x.shape)}"
     expect(grid.rank == x.rank, problem)
     same_extent(grid.shape[0], x.shape[0], problem)

@@ -161,7 +161,8 @@ def _alike(*operands: Term | Number) -> list[Expr]:
 
 def _operation(name: str, *operands: Term | Number) -> Term:
     values = _alike(*operands)
-    dtype, operator = values[0].dtype, OPERATORS[name]
+    dtype = values[0].dtype
+    operator = OPERATORS[name]
     wide = FLOAT32 if is_storage_only(dtype) else dtype
     require(wide.kind in operator.kinds, f"it does not take {dtype}")
     if not operator.predicate:

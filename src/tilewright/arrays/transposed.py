@@ -36,7 +36,8 @@ def _is_finite(w: LazyArray) -> bool:
 
 def _by_phases(x: LazyArray, w: LazyArray, windows: Sequence[Window], groups: int) -> LazyArray:
     """Computes each phase, the results that leave one remainder by the strides, as a plain convolution."""
-    strides, outputs = [window.stride for window in windows], w.shape[1]
+    strides = [window.stride for window in windows]
+    outputs = w.shape[1]
 
     def joined(chosen: list[range]) -> LazyArray:
         if (axis := len(chosen)) == len(windows):
@@ -59,7 +60,8 @@ def _by_phases(x: LazyArray, w: LazyArray, windows: Sequence[Window], groups: in
 
 def _phases(x: LazyArray, w: LazyArray, windows: Sequence[Window], groups: int, chosen: Sequence[range]) -> LazyArray:
     """Convolves phases with equally many taps at once, into the axes (batch, group, phase..., output, pixel...)."""
-    inputs, channels = w.shape[0] // groups, as_shape([groups, *map(len, chosen), w.shape[1]])
+    inputs = w.shape[0] // groups
+    channels = as_shape([groups, *map(len, chosen), w.shape[1]])
     taps = [len(range(own.start, n.taps, n.stride)) for n, own in zip(windows, chosen, strict=True)]
     margins = [(n.taps - 1) // n.stride for n in windows]
     shape = [x.shape[0], *channels, *(n + margin for n, margin in zip(x.shape[2:], margins, strict=True))]
@@ -78,8 +80,11 @@ def _phases(x: LazyArray, w: LazyArray, windows: Sequence[Window], groups: int, 
 
 def _by_taps(x: LazyArray, w: LazyArray, windows: Sequence[Window], groups: int) -> LazyArray:
     """Multiplies each pixel with each tap, and then sums the products that meet in a result."""
-    inputs, outputs, rank = w.shape[0] // groups, w.shape[1], len(windows)
-    channels, taps = groups * outputs, w.shape[2:]
+    inputs = w.shape[0] // groups
+    outputs = w.shape[1]
+    rank = len(windows)
+    channels = groups * outputs
+    taps = w.shape[2:]
 
     def weighted(at: Indices, step: Indices) -> Term:
         group, output = unraveled(at[rank + 1], [index(groups), outputs])
@@ -89,7 +94,9 @@ def _by_taps(x: LazyArray, w: LazyArray, windows: Sequence[Window], groups: int)
     products = reduced([*taps, x.shape[0], channels, *x.shape[2:]], "add", [inputs], weighted)
 
     def term(at: Indices, steps: Indices) -> Term:
-        own, pixels, bounds = [], [], list[tuple[Index, int, Index | int]]()
+        own = []
+        pixels = []
+        bounds: list[tuple[Index, int, Index | int]] = []
         for n, extent, result, step in zip(windows, x.shape[2:], at[2:], steps, strict=True):
             distance = result % n.stride + step * n.stride
             own.append(distance // n.dilation)

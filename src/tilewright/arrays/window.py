@@ -92,7 +92,8 @@ def convolve(
     border: Term | Number = 0,
 ) -> LazyArray:
     """Convolves with weights of the axes (output, input of the group, taps...). The result has the factors' type."""
-    counts, problem = result_extents(x, windows), unsuited_weights(x, w, groups)
+    counts = result_extents(x, windows)
+    problem = unsuited_weights(x, w, groups)
     outputs, inputs, *taps = w.shape
     expect(groups > 0, problem)
     same_shape(tuple(taps), as_shape(window.taps for window in windows), "its weights must have the window's shape")

@@ -77,7 +77,9 @@ def _tile_side(x: LazyArray, w: LazyArray, windows: Sequence[Window]) -> int | N
 
 def _products(points: LazyArray, wide: LazyArray, g: Array) -> LazyArray:
     """Sums `U * V` over the inputs. `points` is `V`, with the axes (point, batch, row, column, input)."""
-    factors, patch, (outputs, inputs, _, _) = constant(g, FLOAT64), len(g), wide.shape
+    factors = constant(g, FLOAT64)
+    patch = len(g)
+    outputs, inputs, _, _ = wide.shape
     rows = reduced(
         [patch, 3, inputs, outputs], "add", [3], lambda at, k: factors[at[0], *k] * wide[at[3], at[2], *k, at[1]]
     )
@@ -130,7 +132,8 @@ def _in_large_tiles(image: LazyArray, w: LazyArray, grid: Sequence[Index]) -> La
     def evaluation(terms: int) -> Array:
         return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
 
-    a, b = evaluation(4).T, np.linalg.inv(evaluation(6)).T.round(12)
+    a = evaluation(4).T
+    b = np.linalg.inv(evaluation(6)).T.round(12)
     spread, gathered = constant(np.kron(b, b), FLOAT32), constant(np.kron(a, a), FLOAT32)
 
     def to_points(at: Indices, k: Indices) -> Term:

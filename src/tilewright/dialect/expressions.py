@@ -182,7 +182,8 @@ def _call(node: ast.Call, scope: Scope) -> ParsedValue:
             return _constraint(node, scope)
         case "tw.cast":
             given = arguments(node, ["value", "dtype"])
-            operand, dtype = _operand(given["value"], scope), dtype_of(given["dtype"], scope)
+            operand = _operand(given["value"], scope)
+            dtype = dtype_of(given["dtype"], scope)
             return Cast(dtype, operand.value) if isinstance(operand.value, Expr) else _cast(operand, dtype)
         case "min" | "max":
             return _extremum(function, node, scope)

@@ -21,7 +21,8 @@ _ITERATOR_KINDS: dict[str, IteratorKind] = {f"tw.{kind}": kind for kind in get_a
 
 def loop_header(node: ast.For, scope: Scope) -> Loop:
     """Parses a `for` line into a loop with an empty body."""
-    call, function = node.iter, scope.called(node.iter)
+    call = node.iter
+    function = scope.called(node.iter)
     if not isinstance(call, ast.Call) or function not in (*_LOOP_KINDS, "tw.grid"):
         advice = f"A loop runs over {', '.join(_LOOP_KINDS)} or tw.grid."
         raise ParseError(call, f"cannot loop over {ast.unparse(call)}", advice)

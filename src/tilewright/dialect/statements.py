@@ -146,7 +146,8 @@ class StatementParser:
         scope = replace(scope, blocks=(*scope.blocks, block.name))
         rest = [inner for inner in node.body if not is_blank(inner)]
         while rest and (extended := self._preamble(block, rest[0], scope)):
-            block, rest = extended, rest[1:]
+            block = extended
+            rest = rest[1:]
             scope = replace(scope, buffers={**scope.buffers, **{buffer.name: buffer for buffer in block.temporaries}})
         body, temporaries = self.body_with_temporaries(rest, scope)
         return replace(block, body=body, temporaries=block.temporaries + temporaries)

@@ -62,7 +62,8 @@ def translate(
     if not isinstance(function, FunctionType):
         raise Error(f"expected a function defined with def, but got {function!r}")
     source = source_of(function)
-    origin, findings = source.origin(source.line), Findings()
+    origin = source.origin(source.line)
+    findings = Findings()
     while True:
         builder = Builder(findings, origin, strict, speculates)
         try:
@@ -85,7 +86,8 @@ def translate_routine(
 
 
 def _attempt(function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any], given: Parameters) -> Translation:
-    builder, signature = given.builder, inspect.signature(function, follow_wrapped=False)
+    builder = given.builder
+    signature = inspect.signature(function, follow_wrapped=False)
     if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()):
         raise Refusal("a kernel cannot take *args or **kwargs", "Name each parameter, and compile the innermost def.")
     call = signature.bind(*args, **kwargs)

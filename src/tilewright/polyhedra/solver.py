@@ -44,7 +44,8 @@ def _relaxed(exact: isl.UnionMap, request: dict[str, Any], context: isl.Context)
 
 def schedule(request: dict[str, Any], context: isl.Context) -> dict[str, list[list[int]]]:
     """Returns the rows of each statement's time: coefficients of its variables and the parameters, and a constant."""
-    domain, assumed = isl.UnionSet(request["domain"], context), isl.Set(request["context"], context)
+    domain = isl.UnionSet(request["domain"], context)
+    assumed = isl.Set(request["context"], context)
     found = dataflow(request, context, liveness=False)
     exact = found["flow"].union(found["anti"]).union(found["output"]).intersect_params(assumed).coalesce()
     validity = _relaxed(exact, request, context).intersect_params(assumed).coalesce()

@@ -87,7 +87,8 @@ def read(key: str) -> bytes | None:
     """Returns what is stored under the key, unless it is damaged or someone else could have written it."""
     try:
         with (folder() / f"{key}{SUFFIX}").open("rb") as file:
-            status, stored = os.fstat(file.fileno()), file.read()
+            status = os.fstat(file.fileno())
+            stored = file.read()
             with suppress(OSError):
                 os.utime(file.fileno())
     except OSError:

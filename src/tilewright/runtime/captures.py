@@ -58,7 +58,8 @@ class Magnitude:
 
 def code_guards(function: FunctionType) -> list[Guard]:
     """Guards the code and the defaults, which a reloading tool replaces in place. A new default changes no call."""
-    name, keywords = function.__name__, function.__kwdefaults__ or {}
+    name = function.__name__
+    keywords = function.__kwdefaults__ or {}
     attributes = (each for each in ("__code__", "__defaults__", "__kwdefaults__") if getattr(function, each))
     guards = [Guard(Place(function, each), getattr(function, each), f"{name}.{each}") for each in attributes]
     return guards + [Guard(Place(keywords, key), value, f"{name}'s default {key}") for key, value in keywords.items()]

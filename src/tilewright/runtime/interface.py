@@ -78,7 +78,8 @@ def call_on_tensors(
     try:
         return wrap(function(*arrays[: len(args)], **dict(zip(kwargs, arrays[len(args) :], strict=True))))
     finally:
-        names, changed = [*[*function.__signature__.parameters][: len(args)], *kwargs], written()
+        names = [*[*function.__signature__.parameters][: len(args)], *kwargs]
+        changed = written()
         mark_changed(value for name, value in zip(names, given, strict=False) if name in changed)
 
 

@@ -54,7 +54,8 @@ class PallasKernel(AcceleratorKernel):
 
     def compute(self, arrays: Mapping[str, Array]) -> None:
         """Updates the arrays that the program writes."""
-        module, host = self.module, Interpreter(dict(arrays), {}, Counter())
+        module = self.module
+        host = Interpreter(dict(arrays), {}, Counter())
         if not module.outputs:
             return
         with np.errstate(all="ignore"):

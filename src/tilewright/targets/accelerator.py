@@ -226,7 +226,8 @@ class Accelerator(Target):
         self._derive_rates()
 
     def _derive_rates(self) -> None:
-        unit, main = self.vector, self.memories[0]
+        unit = self.vector
+        main = self.memories[0]
         route = self.route(main.name, unit.memory)
         latency = sum(link.latency for link in route)
         near = MemoryLevel(unit.memory, self.memory(unit.memory).capacity, unit.bytes_per_cycle, unit.latency)

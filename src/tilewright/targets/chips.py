@@ -54,7 +54,8 @@ def _davinci() -> Accelerator:
 
 def _davinci_910b() -> Accelerator:
     """Describes the later chip, whose cube and vector unit meet only in the main memory."""
-    first, smaller = _davinci(), {"L1": 512 * _KIB, "L0C": 128 * _KIB, "UB": 192 * _KIB}
+    first = _davinci()
+    smaller = {"L1": 512 * _KIB, "L0C": 128 * _KIB, "UB": 192 * _KIB}
     links = {str(link): link for link in first.links}
     del links["L0C->UB"], links["UB->L1"]
     return replace(

@@ -116,7 +116,8 @@ def identify(facts: Mapping[str, str]) -> str:
     def among(designs: Mapping[str, tuple[int, ...]], key: str, otherwise: str) -> str:
         return next((name for name, numbers in designs.items() if number(key) in numbers), otherwise)
 
-    family, flags = number("cpu family"), facts.get("flags", "").split()
+    family = number("cpu family")
+    flags = facts.get("flags", "").split()
     match facts.get("vendor_id") or number("CPU implementer"):
         case "AuthenticAMD" if family >= 0x1A:
             return "zen5"

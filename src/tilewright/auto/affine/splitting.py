@@ -31,7 +31,8 @@ def _pivot(site: Site[Loop]) -> Index | None:
     """Finds the iteration, in terms of the outer loops, that is one end of every dependence that the loop carries."""
     if len(site.node.axes) > 1 or not site.context.axes:
         return None
-    name, outer = site.node.name, site.context.ranges.keys()
+    name = site.node.name
+    outer = site.context.ranges.keys()
     pairs = list(pairs_across(site.accesses, len(site.context.axes), [name]))
     for pair in (pair for pair in pairs if pair.first.write):
         for written, used in zip(pair.first.indices, pair.second.indices, strict=True):

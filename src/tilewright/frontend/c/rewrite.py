@@ -180,7 +180,8 @@ def _features(target: Cpu) -> list[str]:
 
 
 def _checks(scop: Scop, target: Cpu, prelude: Prelude) -> Iterator[str]:
-    program, names = scop.program, Identifiers()
+    program = scop.program
+    names = Identifiers()
     printer = ScalarPrinter(prelude, names)
     for feature in _features(target):
         if feature != "f16c":

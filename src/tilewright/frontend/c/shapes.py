@@ -149,7 +149,8 @@ def rows_reached(found: Sequence[Access], program: Program) -> Index:
     """Returns how many rows of an array the accesses reach, in terms of the sizes."""
     ends: list[Index] = []
     for access in found:
-        value, context = access.indices[0], access.context
+        value = access.indices[0]
+        context = access.context
         if _depends_on_data(access, value):
             refusal = Refusal(f"cannot tell how far the pointer {access.buffer.name} reaches, so it may overlap others")
             raise refusal.at(context.origin) if context.origin else refusal

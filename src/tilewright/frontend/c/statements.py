@@ -139,7 +139,8 @@ class RegionTranslator:
         builder, origin = self.builder, self.builder.origin
         match node.init:
             case c_ast.DeclList(decls=[c_ast.Decl(name=name, init=first) as declaration]) if first:
-                dtype, final = self.surroundings.type_of(declaration.type).dtype, None
+                dtype = self.surroundings.type_of(declaration.type).dtype
+                final = None
             case c_ast.Assignment(op="=", lvalue=c_ast.ID(name=name), rvalue=first) if isinstance(
                 final := self._element(node.init.lvalue), Load
             ):

@@ -111,7 +111,8 @@ def _item(builder: Builder, a: Value, /) -> Value:
 @handles("astype")
 def as_type(builder: Builder, a: Value, /, dtype: Value, *, copy: Value = True) -> Value:
     """Translates `a.astype(dtype)`."""
-    view, own = table(builder, a) if isinstance(a, tuple) else a, element_type(dtype)
+    view = table(builder, a) if isinstance(a, tuple) else a
+    own = element_type(dtype)
     if as_dtype(view) == own and not known_flag(copy, "copy") and not (isinstance(view, View) and view.types):
         return view
     return lifted(builder, lambda x: Scalar(convert(builder, Scalar(scalar(x).expr, False), own), False), view)
@@ -162,7 +163,8 @@ def _arange(builder: Builder, first: Value, stop: Value = None, step: Value = 1,
 def _linspace(
     builder: Builder, start: Value, stop: Value, num: Value = 50, endpoint: Value = True, dtype: Value = None
 ) -> Value:
-    (count,), closed = shape_of(builder, num), known_flag(endpoint, "endpoint")
+    (count,) = shape_of(builder, num)
+    closed = known_flag(endpoint, "endpoint")
     own = common_type([start, stop, 0.0]).dtype
     low, high = (steady(builder, number(convert(builder, each, own), False)) for each in (start, stop))
     step = operate(
@@ -178,7 +180,8 @@ def _linspace(
 
 @handles(np.eye)
 def _eye(builder: Builder, N: Value, M: Value = None, k: Value = 0, dtype: Value = None) -> Value:
-    own, shift = element_type(dtype), as_index(builder, steady(builder, k), "a diagonal")
+    own = element_type(dtype)
+    shift = as_index(builder, steady(builder, k), "a diagonal")
     return movement.eye(shape_of(builder, (N, N if M is None else M)), shift, own)
 
 
@@ -193,7 +196,8 @@ handles(np.identity)(lambda builder, n, dtype=None: _eye(builder, n, dtype=dtype
 
 @handles(np.diag)
 def _diag(builder: Builder, v: Value, k: Value = 0) -> Value:
-    view, shift = as_array(builder, v), known_integer(builder, k, "a diagonal")
+    view = as_array(builder, v)
+    shift = known_integer(builder, k, "a diagonal")
     if view.rank == 2:
         return diagonal(builder, view, shift)
     if view.rank != 1:

@@ -90,7 +90,8 @@ def _round(builder: Builder, a: Value, decimals: Value = 0, out: Value = None) -
 @handles(np.where)
 def _where(builder: Builder, condition: Value, then: Value, otherwise: Value, /) -> Value:
     def element(test: Value, *sides: Value) -> Value:
-        holds, dtype = truth(test), common_type(sides).dtype
+        holds = truth(test)
+        dtype = common_type(sides).dtype
         return number(select(holds, *(convert(builder, side, dtype) for side in sides)), False)
 
     return lifted(builder, element, condition, then, otherwise)

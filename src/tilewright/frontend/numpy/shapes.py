@@ -155,7 +155,8 @@ def _rotate(builder: Builder, m: Value, k: Value = 1, axes: Value = (0, 1)) -> V
 
 @handles(np.broadcast_to)
 def _broadcast_to(builder: Builder, array: Value, shape: Value) -> View:
-    view, wanted = as_array(builder, array), shape_of(builder, shape)
+    view = as_array(builder, array)
+    wanted = shape_of(builder, shape)
     if view.rank > len(wanted):
         raise Refusal(f"{view.label} has more axes than the shape {shape_text(wanted)}")
     return replace(movement.broadcast_to(view, wanted), is_writable=False)
@@ -164,13 +165,15 @@ def _broadcast_to(builder: Builder, array: Value, shape: Value) -> View:
 @handles(np.diagonal, "diagonal")
 def diagonal(builder: Builder, a: Value, offset: Value = 0, axis1: Value = 0, axis2: Value = 1) -> View:
     """Translates `np.diagonal`, whose result is read-only."""
-    view, shift = as_array(builder, a), known_integer(builder, offset, "the offset of a diagonal")
+    view = as_array(builder, a)
+    shift = known_integer(builder, offset, "the offset of a diagonal")
     return replace(movement.diagonal(view, shift, axes_argument(builder, (axis1, axis2), view.rank)), is_writable=False)
 
 
 @handles(sliding_window_view)
 def _windows(builder: Builder, x: Value, window_shape: Value, axis: Value = None) -> View:
-    view, sides = as_array(builder, x), shape_of(builder, window_shape)
+    view = as_array(builder, x)
+    sides = shape_of(builder, window_shape)
     return replace(movement.sliding_windows(view, sides, axes_argument(builder, axis, view.rank)), is_writable=False)
 
 

@@ -44,7 +44,8 @@ def _stacked(rows: Sequence[Sequence[LazyArray]]) -> list[LazyArray]:
 def _loop(
     count: LazyArray | None = None, condition: LazyArray | None = None, *state: LazyArray, body: Subgraph, outputs: int
 ) -> list[LazyArray]:
-    limit, rows = None if count is None else single(count), list[list[LazyArray]]()
+    limit = None if count is None else single(count)
+    rows: list[list[LazyArray]] = []
     goes = constant(True) if condition is None else condition
     while (limit is None or len(rows) < limit) and (condition is None or single(goes)):
         require(len(rows) < MAX_ITERATIONS, f"it has more than {MAX_ITERATIONS} iterations, all of which are unrolled")
@@ -80,9 +81,11 @@ def scan(
     scan_output_directions: Sequence[int] | None = None,
 ) -> list[LazyArray]:
     """Converts `Scan`, by building its body once for each step."""
-    state, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
+    state = list(inputs[:-num_scan_inputs])
+    scanned = inputs[-num_scan_inputs:]
     axes, backward = (numbers(given, [0] * len(scanned)) for given in (scan_input_axes, scan_input_directions))
-    sequences, rows = [move_axes(x, [axis], [0]) for x, axis in zip(scanned, axes, strict=True)], []
+    sequences = [move_axes(x, [axis], [0]) for x, axis in zip(scanned, axes, strict=True)]
+    rows = []
     count = fixed(sequences[0].shape[0])
     require(all(fixed(x.shape[0]) == count for x in sequences), "its sequences differ in length")
     require(0 < count <= MAX_ITERATIONS, f"it has {count} iterations, but from 1 to {MAX_ITERATIONS} can be unrolled")

@@ -14,7 +14,8 @@ def add_model(
     graph: Graph, source: OnnxModel, feeds: Mapping[str, Array | Tensor], names: Sequence[str]
 ) -> tuple[dict[str, Value], list[Value]]:
     """Adds a model's nodes to a graph. Returns the value of each feed, and those with the `names`."""
-    proto, inputs = source.proto, {}
+    proto = source.proto
+    inputs = {}
     with graph.building():
         for name, feed in feeds.items():
             graph.label = name

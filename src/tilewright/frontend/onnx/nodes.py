@@ -84,7 +84,8 @@ def _reads(node: onnx.NodeProto) -> set[str]:
 
 def needed_nodes(nodes: Sequence[onnx.NodeProto], names: Sequence[str]) -> list[onnx.NodeProto]:
     """Returns the nodes that some named values depend on, in order."""
-    wanted, found = set(names), []
+    wanted = set(names)
+    found = []
     for node in reversed(nodes):
         if wanted.intersection(filter(None, node.output)):
             wanted |= _reads(node)
@@ -137,7 +138,8 @@ class NodeConverter:
         graph = current_graph()
         for node in nodes:
             if not self.depth:
-                graph.label, graph.operator = node_label(node), re.sub(r"[^a-z0-9]", "", node.op_type.lower()) or "node"
+                graph.label = node_label(node)
+                graph.operator = re.sub(r"[^a-z0-9]", "", node.op_type.lower()) or "node"
             try:
                 require(self.depth < _MAX_DEPTH, "its functions or subgraphs are nested too deeply")
                 results = self._node(node, [self.value(name) for name in node.input])

@@ -113,7 +113,8 @@ def _external_bytes(tensor: onnx.TensorProto, file: Path | None) -> bytes:
     the model itself really is, or into the `blobs` of a model hub's cache.
     """
     info = external_data_helper.ExternalDataInfo(tensor)
-    subject, location = f"the tensor {tensor.name} is in {info.location}", Path(os.path.normpath(info.location))
+    subject = f"the tensor {tensor.name} is in {info.location}"
+    location = Path(os.path.normpath(info.location))
     if file is None:
         raise Error(f"{subject}, so the model must be given by its path")
     require(not location.anchor and ".." not in location.parts, f"{subject}, which is outside the model's folder")
@@ -146,7 +147,8 @@ def _tensors(nodes: list[onnx.NodeProto]) -> list[onnx.TensorProto]:
 
 
 def _declared(info: onnx.ValueInfoProto) -> DeclaredTensor:
-    kind, tensor = info.type.WhichOneof("value"), info.type.tensor_type
+    kind = info.type.WhichOneof("value")
+    tensor = info.type.tensor_type
     require(
         kind in (None, "tensor_type"), f"{info.name} is a {str(kind).removesuffix('_type')}; only tensors are supported"
     )
@@ -170,7 +172,8 @@ def _check_nodes(proto: onnx.ModelProto) -> None:
     missing: defaultdict[str, list[str]] = defaultdict(list)
     for owner, nodes in (proto, proto.graph.node), *((own, own.node) for own in proto.functions):
         context = checker.C.CheckerContext()
-        context.ir_version, context.opset_imports = proto.ir_version, opsets_of(owner)
+        context.ir_version = proto.ir_version
+        context.opset_imports = opsets_of(owner)
         for node in _all_nodes(nodes):
             if not is_supported_node(node, opsets_of(owner), functions):
                 is_old = is_supported_node(node, {"": OLDEST_OPSET}, {}) and opsets_of(owner).get("", 0) < OLDEST_OPSET

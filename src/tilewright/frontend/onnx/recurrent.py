@@ -47,7 +47,9 @@ def _layer(
         x = swap_axes(x, 0, 1)
         state, cell = (None if each is None else swap_axes(each, 0, 1) for each in (state, cell))
     count, batch, _ = x.shape
-    units, gates, wide = r.shape[-1], _GATES[kind], x.widened().dtype
+    units = r.shape[-1]
+    gates = _GATES[kind]
+    wide = x.widened().dtype
     results = []
     lengths = full([batch], count, INT32) if lengths is None else reshape(lengths, [batch])
     for way, is_backward in enumerate(backward):

@@ -73,7 +73,8 @@ def resize(
     nearest_mode: str = "round_prefer_floor",
 ) -> LazyArray:
     """Converts `Resize`. An empty `nearest_mode` rounds as before opset 11."""
-    own, rule = axes_of(numbers(axes, range(x.rank)), x.rank), coordinate_transformation_mode
+    own = axes_of(numbers(axes, range(x.rank)), x.rank)
+    rule = coordinate_transformation_mode
     factors, counts = numbers(scales), numbers(sizes)
     is_complete = len(factors) + len(counts) == len(own) and ZERO not in x.shape
     require(is_complete, "it needs a scale or a size for each axis of an image")

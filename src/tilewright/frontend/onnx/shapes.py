@@ -144,7 +144,8 @@ def pad(
     mode: str = "constant",
 ) -> LazyArray:
     """Converts `Pad`."""
-    own, amounts = axes_of(numbers(axes, range(x.rank)), x.rank), numbers(pads)
+    own = axes_of(numbers(axes, range(x.rank)), x.rank)
+    amounts = numbers(pads)
     require(len(amounts) == 2 * len(own), f"it has {len(amounts)} pads for {len(own)} axes")
     widths = dict(zip(own, zip(amounts[: len(own)], amounts[len(own) :], strict=True), strict=True))
     if one_of("mode", mode, "constant", "edge", "reflect", "wrap") == "constant":

@@ -37,7 +37,8 @@ def windows_for(
     ceil_mode: int = 0,
 ) -> list[Window]:
     """Converts the attributes of a window. Without the input's `extents`, padding that depends on them is left out."""
-    rank, is_given = len(kernel_shape), one_of("auto_pad", auto_pad, *_AUTOMATIC) == "NOTSET"
+    rank = len(kernel_shape)
+    is_given = one_of("auto_pad", auto_pad, *_AUTOMATIC) == "NOTSET"
     amounts = numbers(pads if is_given else None, [0] * 2 * rank)
     columns = kernel_shape, numbers(strides, [1] * rank), numbers(dilations, [1] * rank), amounts[:rank], amounts[rank:]
     require(all(len(column) == rank for column in columns), f"its strides, dilations and pads must suit {rank} axes")
@@ -70,7 +71,8 @@ def _conv_transpose(
     output_shape: Ints = None,
     **geometry: Any,
 ) -> LazyArray:
-    windows, rule = windows_for(None, **{"kernel_shape": w.fixed_shape[2:], **geometry}), geometry.get("auto_pad", "")
+    windows = windows_for(None, **{"kernel_shape": w.fixed_shape[2:], **geometry})
+    rule = geometry.get("auto_pad", "")
     extra = numbers(output_padding, [0] * len(windows))
     if output_shape or rule.startswith("SAME"):
         wanted = numbers(output_shape, [n * w.stride for n, w in zip(x.shape[2:], windows, strict=True)])[-len(extra) :]

@@ -86,7 +86,8 @@ def typed_array(builder: Builder, value: Value) -> View:
     if isinstance(value, tuple):
         return table(builder, value)
     if isinstance(value, Iteration) and value.reusable:  # a range
-        (start, stop), count = value.bounds[0], greatest(value.bounds[0][1] - value.bounds[0][0], 0)
+        start, stop = value.bounds[0]
+        count = greatest(value.bounds[0][1] - value.bounds[0][0], 0)
         with builder.nested(builder.context.counting([Axis(str(position(0).name), start, stop)])):
             item = scalar(value.item(position(0))).expr
         return View("the range", (simplify(count, builder.ranges),), placed(item, [position(0) + start]))
@@ -164,7 +165,8 @@ def origins(builder: Builder, shape: Shape, at: Sequence[Index], *formulas: Expr
 
     Counting from there makes `A[i, i:]` the triangle that it is.
     """
-    indices, loops = [n for load in find(Load, *formulas) for n in load.indices], set(builder.context.names)
+    indices = [n for load in find(Load, *formulas) for n in load.indices]
+    loops = set(builder.context.names)
 
     def origin(own: Index) -> Index:
         starts = {value - own for value in indices if own.name in value.variables}

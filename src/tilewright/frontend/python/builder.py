@@ -314,7 +314,8 @@ class Builder:
         """Collects the statements of an inner body."""
         outer = self.scope, self.context
         temporaries = [] if own_temporaries else self.scope.temporaries
-        self.scope, self.context = OpenBody([], temporaries, self.scope.branch_depth + branch), context
+        self.scope = OpenBody([], temporaries, self.scope.branch_depth + branch)
+        self.context = context
         try:
             yield self.scope
         finally:

@@ -334,7 +334,8 @@ class ExpressionTranslator:
         is_fold = any(function is own for own in FOLDS) and len(node.args) == 1 and not node.keywords
         if is_fold and isinstance(terms := node.args[0], ast.GeneratorExp | ast.ListComp):
             return caller.reduce_generator(node, function, terms, {})
-        handler, helper = library.handler_of(function), library.helper_of(function)
+        handler = library.handler_of(function)
+        helper = library.helper_of(function)
         if not (handler or helper or is_fold or function is list or isinstance(function, Closure)):
             raise Refusal(f"cannot compile a call of {ast.unparse(node.func)}", library.advice_on(function))
         names = [keyword.arg or "**" for keyword in node.keywords]

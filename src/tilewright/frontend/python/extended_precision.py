@@ -19,7 +19,8 @@ def _op(name: str, *operands: Expr | float) -> Expr:
 
 def exact_comparison(name: str, whole: Expr, real: Expr) -> Expr:
     """Compares an integer with a float by value, as Python does, even if converting the integer would round."""
-    rounded, top = cast_to(FLOAT64, whole), const(2.0**63, FLOAT64)
+    rounded = cast_to(FLOAT64, whole)
+    top = const(2.0**63, FLOAT64)
     if_tied = select(
         Op("lt", (real, top)), Op(name, (whole, cast_to(INT64, real))), const(getattr(operator, name)(0, 1), BOOL)
     )

@@ -91,7 +91,8 @@ def _problem_with(tracer: Tracer, node: Node) -> str | None:
 
 def problems_of(graph: torch.fx.Graph, results: Iterable[Node]) -> dict[Node, str]:
     """Returns the nodes that are left to PyTorch, each with the reason. The caller sees the outputs `results`."""
-    exposed, problems = exposed_copies(graph, results), {}
+    exposed = exposed_copies(graph, results)
+    problems = {}
     with _disable_current_modes():
         tracer = Tracer()
         for node in graph.nodes:
@@ -116,7 +117,8 @@ def _ownership(graph: torch.fx.Graph, problems: Collection[Node]) -> dict[Node, 
 
 def _with_views(nodes: Sequence[Node], views: Collection[Node], places: Mapping[Node, int]) -> list[Node]:
     """Returns some nodes and those of the views that they read, in order."""
-    found, pending = set(nodes), list(nodes)
+    found = set(nodes)
+    pending = list(nodes)
     while pending:
         new = {given for given in pending.pop().all_input_nodes if given in views} - found
         found |= new

@@ -213,7 +213,8 @@ def _average_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> LazyArray:
-    own, image = _pooling(rank, kernel, stride, padding, 1, ceil_mode), _batched(rank, x)
+    own = _pooling(rank, kernel, stride, padding, 1, ceil_mode)
+    image = _batched(rank, x)
     if divisor_override:
         return _like(x, window.pool(wide(image), own, "add") / divisor_override)
     return _like(x, window.average_pool(image, own, count_include_pad))

@@ -83,7 +83,8 @@ class Tracer(TorchDispatchMode):  # type: ignore[misc]
         return self._call(func, args, kwargs or {})
 
     def _call(self, target: Any, args: Any, kwargs: Any) -> Any:
-        converter, decomposition = converter_of(target), decompositions().get(target)
+        converter = converter_of(target)
+        decomposition = decompositions().get(target)
         if converter is None and decomposition is None:
             with self:
                 result = target.decompose(*args, **kwargs)

@@ -189,7 +189,9 @@ def _inside(context: Context, loops: Sequence[Loop], count: int) -> Context:
 def _flattened(block: Block) -> tuple[list[Axis], Store, tuple[Expr, ...]]:
     """Returns the loops inside a block, its store and all its conditions, with iterators replaced by their bindings."""
     if block.store:
-        axes, store, inner = list[Axis](), block.store, tuple[Expr, ...]()
+        axes: list[Axis] = []
+        store = block.store
+        inner = tuple[Expr, ...]()
     else:
         loops, body = perfect_nest(block.body[0])
         if len(block.body) > 1 or len(body) > 1 or not isinstance(body[0], Block) or body[0].init:

@@ -86,7 +86,8 @@ class Execution(Evaluator):
         return array if array.ndim else array.reshape((1,) * len(self.extents))
 
     def _folded(self, reduction: Reduction, reduced: tuple[int, ...], mask: Array | None) -> Array:
-        term, everything = reduction.term, range(len(self.extents))
+        term = reduction.term
+        everything = range(len(self.extents))
         shape = [1 if n in reduced else extent for n, extent in enumerate(self.extents)]
         if mask is None and reduction.family == "add" and isinstance(term, Op) and term.name == "mul":
             factors = [self._value(factor, None) for factor in term.operands]
@@ -124,7 +125,8 @@ class Execution(Evaluator):
                 sum((a * b for a, b in zip(indices, dense_strides(load.buffer.shape), strict=True)), index(0)),
             )
         if mask is None and (sides := _rectangle(Load(load.buffer, indices), tuple(self._ranges))) is not None:
-            key, axes = list[int | slice](), []
+            key: list[int | slice] = []
+            axes = []
             for side, extent in zip(sides, room, strict=True):
                 own = self._ranges[side.axis] if side.axis else range(1)
                 first, last = (evaluate(side.start, self._values) + side.step * n for n in (own[0], own[-1]))

@@ -42,7 +42,8 @@ class TrackedBuffer:
     def __init__(self, name: str, data: Array, is_given: bool = False, is_constant: bool = False) -> None:
         self.name, self.data, self._is_constant = name, data, is_constant
         shape = () if is_constant else data.shape
-        self._written, self._writer = np.full(shape, is_given, np.int32), np.zeros(shape, np.int8)
+        self._written = np.full(shape, is_given, np.int32)
+        self._writer = np.zeros(shape, np.int8)
         self._read: dict[int, Array] = {}
 
     def read(self, key: Any, now: LogicalTime) -> Array:

@@ -121,8 +121,10 @@ def shapes(
 @cache
 def product_tile(stem: str, rows: int, columns: int, depth: int, vector_bytes: int) -> Intrinsic:
     """Builds the intrinsic for one size of tile."""
-    row, is_float = PRODUCTS[stem], PRODUCTS[stem].first == "bfloat16"
-    name, wide = f"{stem}_{rows}x{columns}x{depth}_{8 * vector_bytes}", FLOAT32 if is_float else INT32
+    row = PRODUCTS[stem]
+    is_float = PRODUCTS[stem].first == "bfloat16"
+    name = f"{stem}_{rows}x{columns}x{depth}_{8 * vector_bytes}"
+    wide = FLOAT32 if is_float else INT32
     arrays = {"A": (dtype_named(row.first), "ik"), "B": (dtype_named(row.second), "jk"), "C": (wide, "ij")}
     loops = meaning(
         name,
@@ -148,7 +150,8 @@ def product_tile(stem: str, rows: int, columns: int, depth: int, vector_bytes: i
 def _in_registers(
     row: Product, rows: int, columns: int, depth: int, vector_bytes: int
 ) -> tuple[tuple[Operand, ...], list[str]]:
-    lanes, (i, j) = vector_bytes // 4, map(coordinate, range(2))
+    lanes = vector_bytes // 4
+    i, j = map(coordinate, range(2))
     tall, wide = (2, 2) if row.form == "block" else (1, lanes)
     kind = "w" if row.is_arm else "x" if "vex" in row.assembly else "v"  # VEX reaches only the first 16 registers
     code = [
@@ -181,7 +184,8 @@ def _amx(row: Product, rows: int, columns: int, depth: int, _: int) -> tuple[tup
     def results(load: bool) -> list[str]:
         return [move(2 * m + n, f"C[{16 * m}, {16 * n}]", 4 * columns, load) for m, n in corners]
 
-    corners, (j, k) = list(product(range(rows // 16), range(columns // 16))), map(coordinate, range(2))
+    corners = list(product(range(rows // 16), range(columns // 16)))
+    j, k = map(coordinate, range(2))
     code = ["const int64_t tw_stride = (const char *)&${A[1, 0]} - (const char *)&${A[0, 0]};"]
     code += ['__asm__ volatile("ldtilecfg %0" :: "m"(tw_amx_shapes));', *results(load=True)]
     for step in range(0, depth, 16 * row.group):

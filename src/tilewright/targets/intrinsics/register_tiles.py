@@ -82,7 +82,8 @@ def transposing_copy(dtype: DType, lanes: int) -> Intrinsic:
     picks_type = f"typedef int{8 * dtype.itemsize}_t tw_picks __attribute__((vector_size({lanes * dtype.itemsize})));"
     code = [_SHUFFLE, picks_type, *(f"const __auto_type {rows[row]} = ${{X[{row}, 0]}};" for row in range(lanes))]
     for size in (lanes >> shift for shift in range(1, lanes.bit_length())):
-        old, rows = rows, [f"tw_{size}_{row}" for row in range(lanes)]
+        old = rows
+        rows = [f"tw_{size}_{row}" for row in range(lanes)]
         for row in range(lanes):
             picks = ", ".join(str(lane & ~size | row & size | (lanes if lane & size else 0)) for lane in range(lanes))
             code.append(f"const __auto_type {rows[row]} = tw_shuffle({old[row & ~size]}, {old[row | size]}, {picks});")

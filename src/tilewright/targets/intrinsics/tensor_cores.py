@@ -105,7 +105,8 @@ def ldmatrix(side: str, dtype: DType, transposed: bool) -> Intrinsic:
     name = f"ldmatrix_{side}_{dtype.name}{suffix}"
     arrays = {"X": (dtype, "ki" if transposed else "ik"), "Y": (dtype, "ik")}
     loops = meaning(name, {"i": SIDE, "k": depth(dtype)}, arrays, lambda x, _: x)
-    lane, run = index(LANE), RUN_BYTES // dtype.itemsize
+    lane = index(LANE)
+    run = RUN_BYTES // dtype.itemsize
     down, across = (lane // 8 % 2, lane // 16)[:: 1 if side == "left" else -1]
     start = (lane % 8 + 8 * across, 8 * down) if transposed else (lane % 8 + 8 * down, run * across)
     lines = [
@@ -122,7 +123,8 @@ def ldmatrix(side: str, dtype: DType, transposed: bool) -> Intrinsic:
 @cache
 def cp_async(dtype: DType) -> Intrinsic:
     """Starts a copy of 16 bytes from global to shared memory, which passes by the registers."""
-    name, run = f"cp_async_{dtype.name}", RUN_BYTES // dtype.itemsize
+    name = f"cp_async_{dtype.name}"
+    run = RUN_BYTES // dtype.itemsize
     loops = meaning(name, {"i": run}, {"X": (dtype, "i"), "Y": (dtype, "i")}, lambda x, _: x)
     lines = [
         f'asm volatile("cp.async.cg.shared.global [%0], [%1], {RUN_BYTES};"',
