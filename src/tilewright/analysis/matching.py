@@ -1,4 +1,4 @@
-"""Whether a block computes what an intrinsic's meaning does, and with which operands."""
+"""Decides whether a block computes what an intrinsic's meaning does, and with which operands."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -28,31 +28,36 @@ class FlatNest:
     """A perfect nest, with the stores of its blocks in terms of its loops."""
 
     axes: tuple[Axis, ...]
-    """Without those of extent 1."""
+    """The loops, without those of extent 1."""
     stores: tuple[Store, ...]
     inits: tuple[Store | None, ...]
     conditions: tuple[Expr, ...]
     assumed: tuple[Expr, ...] = ()
-    """Where these fail, the nest does something other than `stores` say."""
+    """The conditions under which `stores` describe the nest."""
 
 
 @dataclass(frozen=True)
 class Match:
+    """Says which of a block's accesses stand for the operands of an intrinsic."""
+
     nest: FlatNest
     elements: Mapping[str, Load]
     """For each operand, the workload's element in terms of the operand's coordinates."""
     accesses: Mapping[str, Load]
-    """The same in terms of the nest's loops."""
+    """For each operand, the workload's element in terms of the nest's loops."""
     positions: Mapping[str, tuple[Index, ...]]
     """For each operand, the coordinates of that access in terms of the nest's loops."""
 
 
 @dataclass(frozen=True)
 class Mismatch:
+    """Says why a block does not match an intrinsic."""
+
     reason: str
 
 
 def flat_nest(body: Body) -> FlatNest | None:
+    """Describes a body as a `FlatNest`, or returns None unless it is one perfect nest around stores."""
     loops, inner = perfect_nest(body[0]) if len(body) == 1 else ([], body)
     units = {axis.name: axis.start for axis in axes_of(loops) if axis.extent.constant == 1}
     stores: list[Store] = []
@@ -74,7 +79,7 @@ def flat_nest(body: Body) -> FlatNest | None:
 
 @lru_cache(maxsize=256)
 def match(block: Block, intrinsic: Intrinsic, strict: bool) -> Match | Mismatch:
-    """Loops may be in any order, and the operands of commutative operators too."""
+    """Matches a block with an intrinsic. Loops, and the operands of commutative operators, may be in any order."""
     meaning, nest = flat_nest(intrinsic.meaning.body), flat_nest(block.body)
     if meaning is None or nest is None:
         return Mismatch(f"{'The block' if meaning else 'Its meaning'} is not one perfect nest of loops around stores.")
@@ -114,6 +119,7 @@ def has_gather(*roots: Node) -> bool:
 
 
 def formula(nest: FlatNest) -> str:
+    """Prints a nest's statements and types, for a message."""
     types = dict.fromkeys(load.dtype.name for store in nest.stores for load in (store.target, *find(Load, store)))
     inits = [f"starting from {expr_text(init.value)}" for init in nest.inits if init]
     statements = "; ".join(f"{expr_text(store.target)} = {expr_text(store.value)}" for store in nest.stores)
@@ -121,7 +127,7 @@ def formula(nest: FlatNest) -> str:
 
 
 def inside_borders(nest: FlatNest) -> FlatNest:
-    """A padded copy is a plain one wherever its whole tile is inside the source."""
+    """Views a padded copy as a plain one, assuming that its whole tile lies inside the source."""
     match nest.stores:
         case [Store(_, _, Select(condition, then, _)) as store] if is_affine(condition):
             inner = replace(nest, stores=(replace(store, value=then),), assumed=conjuncts(*nest.assumed, condition))
@@ -130,7 +136,7 @@ def inside_borders(nest: FlatNest) -> FlatNest:
 
 
 def readings(meaning: FlatNest, nest: FlatNest) -> Iterator[Pairs]:
-    """Each way to see the nest's statements as the meaning's.
+    """Yields each way to unify the nest's statements with the meaning's.
 
     An operand may stand for a whole expression, which a copy could compute. If the meaning widens an integer operand,
     that expression has the wider type, and all its values fit the operand's.
@@ -163,7 +169,8 @@ def _unify(pattern: Expr, value: Expr) -> Iterator[Pairs]:
         case Cast(_, Load() as wanted), Cast(_, inner) if wanted.dtype == inner.dtype:
             yield [(wanted, inner)]
         case Cast(_, Load() as wanted), _:
-            yield from [[(wanted, value)]] * fits_type(value, wanted.dtype)
+            if fits_type(value, wanted.dtype):
+                yield [(wanted, value)]
         case Op(name, wanted_operands) as op, Op(other, operands) if name == other:
             yield from _unify_all(wanted_operands, operands)
             if commutes(op):
@@ -210,7 +217,7 @@ def _widest(position: Index, axes: Sequence[Axis]) -> str | None:
 
 
 def _hazard(block: Block, found: Match, strict: bool) -> Mismatch | None:
-    """The code may read and write in any order, and takes its operands to be separate."""
+    """Returns why a match is unsafe, or None. The code accesses its operands in any order, and assumes no overlap."""
     nest = found.nest
     context = block_context(block)
     names = [axis.name for axis in nest.axes]
@@ -236,9 +243,10 @@ def _hazard(block: Block, found: Match, strict: bool) -> Mismatch | None:
 
 
 def coordinate_name(axis: int) -> str:
-    """The variable for an axis of an operand, which no program can have."""
+    """Returns the variable for an axis of an operand. No program can have that name."""
     return f"'axis{axis}"
 
 
 def coordinates_at(position: Sequence[Index | int]) -> dict[str, Index]:
+    """Returns the substitution that puts an operand's coordinates at a position."""
     return {coordinate_name(axis): index(value) for axis, value in enumerate(position)}

@@ -1,4 +1,4 @@
-"""Whether a block's buffers are stored in the way that an intrinsic needs."""
+"""Checks that a block's buffers are stored in the way that an intrinsic needs."""
 
 from collections.abc import Iterable, Sequence
 
@@ -8,27 +8,28 @@ from tilewright.ir.bounds import Ranges, simplify, size_ranges, symbolic_bound
 from tilewright.ir.buffer import GLOBAL, Layout, coordinate
 from tilewright.ir.expr import Load
 from tilewright.ir.index import ZERO, Index, index
-from tilewright.ir.intrinsic import Intrinsic, Operand
+from tilewright.ir.intrinsic import Intrinsic, OperandRequirements
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, variables_of
 from tilewright.ir.substitute import substitute, with_leading_axes
 
 
 def intrinsic_problem(site: Site[Block]) -> str | None:
-    """Why a block cannot run on the intrinsic that it names."""
+    """Returns why a block cannot run on the intrinsic that it names, or None if it can."""
     if (intrinsic := site.node.intrinsic) is None:
         return None
     found = match(site.node, intrinsic, site.program.strict)
     if isinstance(found, Mismatch):
         return found.reason
     for operand in intrinsic.operands:
-        if not suits(site, element := found.elements[operand.name], operand, intrinsic):
+        element = found.elements[operand.name]
+        if not suits(site, element, operand, intrinsic):
             return f"{intrinsic.name} needs {element.buffer.name} in {operand.memory} memory, stored as it declares."
     return None
 
 
-def suits(site: Site[Block], element: Load, operand: Operand, intrinsic: Intrinsic) -> bool:
-    """Whether the operand is in the right memory, and dense where it has to be however lowering shrinks it."""
+def suits(site: Site[Block], element: Load, operand: OperandRequirements, intrinsic: Intrinsic) -> bool:
+    """Tells whether an operand is in the right memory, and is dense where required, however lowering shrinks it."""
     buffer, shape = element.buffer, intrinsic.meaning.buffers[operand.name].shape
     if operand.memory not in (GLOBAL, buffer.memory):
         return False

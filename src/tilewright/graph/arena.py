@@ -9,7 +9,7 @@ K = TypeVar("K", bound=Hashable)
 
 
 def lifetimes(uses: Sequence[Sequence[K]]) -> dict[K, range]:
-    """From the first step that uses each to the last."""
+    """Returns each value's live range, from the first step that uses it to the last."""
     found: dict[K, range] = {}
     for step, keys in enumerate(uses):
         found |= {key: range(found[key].start if key in found else step, step + 1) for key in keys}
@@ -17,11 +17,15 @@ def lifetimes(uses: Sequence[Sequence[K]]) -> dict[K, range]:
 
 
 def plan_arena(sizes: Mapping[K, int], lives: Mapping[K, range]) -> tuple[dict[K, int], int]:
-    """Each one's offset, and the bytes of all. The largest come first, and each takes the lowest gap that holds it."""
+    """Returns each value's offset in one shared allocation, and the size of that.
+
+    The largest values are placed first, each in the lowest gap that holds it.
+    """
     placed: dict[K, range] = {}
     alive: dict[int, list[K]] = {}
     for key in sorted(sizes, key=lambda key: -sizes[key]):
-        size, start = -(-sizes[key] // LINE_BYTES) * LINE_BYTES, 0
+        size = -(-sizes[key] // LINE_BYTES) * LINE_BYTES
+        start = 0
         rivals = {placed[other] for step in lives[key] for other in alive.get(step, ())}
         for room in sorted(rivals, key=lambda room: room.start):
             start = start if start + size <= room.start else max(start, room.stop)

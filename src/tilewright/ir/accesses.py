@@ -177,10 +177,10 @@ def _tightest(conditions: Sequence[Expr]) -> Iterable[Expr]:
     for condition in conditions:
         if not isinstance(condition, Constraint) or condition.equality:
             kept[condition] = condition
-        elif not isinstance(other := kept.get(terms := condition.index.terms), Constraint) or (
-            condition.index.offset < other.index.offset
-        ):
-            kept[terms] = condition
+            continue
+        other = kept.get(condition.index.terms)
+        if not isinstance(other, Constraint) or condition.index.offset < other.index.offset:
+            kept[condition.index.terms] = condition
     return kept.values()
 
 

@@ -128,7 +128,7 @@ def _linux_caches() -> dict[int, int]:
 
 
 def _macos_caches() -> dict[int, int]:
-    """Apple's cores share their second level in groups of four."""
+    """Returns the cache sizes of one core on macOS. Apple's cores share their L2 cache in groups of four."""
     first, second = map(
         int, subprocess.check_output(["/usr/sbin/sysctl", "-n", "hw.l1dcachesize", "hw.l2cachesize"]).split()
     )

@@ -75,7 +75,8 @@ class Search:
         return (self._space(decisions) or self._spaces[frozenset()]).describe(decisions)
 
     def _take(self, decisions: Decisions, chosen: list[Proposal]) -> None:
-        if (identity := _identity(features := self.describe(decisions))) not in self._seen:
+        features = self.describe(decisions)
+        if (identity := _identity(features)) not in self._seen:
             self._seen.add(identity)
             chosen.append(Proposal(decisions, features, self._space(decisions) is None))
 
