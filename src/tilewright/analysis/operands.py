@@ -8,7 +8,7 @@ from tilewright.ir.bounds import Ranges, simplify, size_ranges, symbolic_bound
 from tilewright.ir.buffer import GLOBAL, Layout, coordinate
 from tilewright.ir.expr import Load
 from tilewright.ir.index import ZERO, Index, index
-from tilewright.ir.intrinsic import Intrinsic, OperandRequirements
+from tilewright.ir.intrinsic import Intrinsic, Operand
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, variables_of
 from tilewright.ir.substitute import substitute, with_leading_axes
@@ -28,7 +28,7 @@ def intrinsic_problem(site: Site[Block]) -> str | None:
     return None
 
 
-def suits(site: Site[Block], element: Load, operand: OperandRequirements, intrinsic: Intrinsic) -> bool:
+def suits(site: Site[Block], element: Load, operand: Operand, intrinsic: Intrinsic) -> bool:
     """Tells whether an operand is in the right memory, and is dense where required, however lowering shrinks it."""
     buffer, shape = element.buffer, intrinsic.meaning.buffers[operand.name].shape
     if operand.memory not in (GLOBAL, buffer.memory):
