@@ -71,7 +71,8 @@ def if_convert(program: Program, block: str, one_in: int | None = None, at: str 
     if one_in is not None:
         share = integer(one_in, "one_in", 1)
         site = find_block(_with_sparse_version(site, region_of(site, at, action), branch, share, action), block)
-    names, node = Names(site.program), site.node
+    names = Names(site.program)
+    node = site.node
     private = {buffer.name for buffer in node.temporaries}
 
     def masked(store: Store, mask: Expr) -> Store:
@@ -108,7 +109,8 @@ def if_convert(program: Program, block: str, one_in: int | None = None, at: str 
 
 def _with_sparse_version(site: Site[Block], region: Site[Stmt], branch: If, one_in: int, action: str) -> Program:
     """Counts the instances in which a branch is taken, and keeps a copy of the region for few of them."""
-    names, condition = Names(site.program), branch.condition
+    names = Names(site.program)
+    condition = branch.condition
     if read_by(condition) & written_by(region.node).union(buffer.name for buffer in temporaries_of(region.node)):
         raise refusal(action, site, "An array that its condition reads is written inside its loops.")
     inner = [axis for axis in site.axes[len(region.axes) :] if axis.name in condition.variables]
@@ -151,7 +153,8 @@ def speculate(program: Program, block: str, at: str | None = None) -> tuple[Prog
     action = f"speculate block {block}"
     region_of(find_block(program, block), at, action)
     site = bind_to_loops(program, block)
-    region, store = region_of(site, at, action), site.node.store
+    region = region_of(site, at, action)
+    store = site.node.store
     picks = result_masks(site, region)
     if not store or not picks or can_fail(store):
         raise refusal(action, site, "It must be a reduction with a mask that is the same for all terms of a result.")
@@ -219,7 +222,8 @@ def fill_skipped(
                         Y[i] += X[i + r - 1] * W[r]
     """
     action = f"fill the terms that block {block} skips"
-    site, source = find_block(program, block), find_buffer(program, buffer)
+    site = find_block(program, block)
+    source = find_buffer(program, buffer)
     region_of(site, at, action)
     if not isinstance(within, list | tuple):
         raise refusal(action, site, f"within takes a list of loops, but got {within!r}.")
@@ -248,7 +252,8 @@ def fill_skipped(
     is_shared = all(condition in _movable(site, masks, other, window, points) for condition in moved)
     for n in (0, 1) if is_shared else (position,):
         factors[n] = _filled(factors[n], conjunction(moved), 0 if is_sum else constant_value(reduction.identity))
-    ranges, parts = site.context.ranges, conjuncts(*map(convex_parts, node.domain)) if points else node.domain
+    ranges = site.context.ranges
+    parts = conjuncts(*map(convex_parts, node.domain)) if points else node.domain
     loose = [
         project_out(part, ranges_of(points), ranges) for part in parts if part in moved and _ties(site, part, points)
     ]
@@ -256,7 +261,8 @@ def fill_skipped(
     value = _with_term(store, [mask for mask in masks if mask not in moved], Op(term.name, tuple(factors)))
     filled = replace(node, body=(value,), domain=domain)
     _require_inside(find_block(site.replaced(filled), block), [store.target, factors[1 - position], *masks], action)
-    program, fallback = site.program, None
+    program = site.program
+    fallback = None
     # Python's min and max ignore a term that is NaN.
     if is_float(term.dtype) and not is_shared and reduction.combiner not in ("min", "max"):
         if not (weight := _single_load(other)):

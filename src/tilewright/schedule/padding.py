@@ -1,4 +1,4 @@
-"""Rounding a block's ragged tiles up to full ones."""
+"""Defines `pad`, which rounds a block's partial tiles up to full ones."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -81,8 +81,8 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
         return pad(decompose_inits(program, [block]), block, *loops)
     clamps, nonempty = _clamps(axes, dropped, site)
     domain = unproven([*(c for c in node.domain if c not in dropped), *nonempty], site.context.ranges)
-    fillers = {load: _filler(site, load) for load in dict.fromkeys(find(Load, store.value))}
-    fillings = _fillings(site, store, fillers, terms, action) if terms else {}
+    fillers = {load: _packing_block(site, load) for load in dict.fromkeys(find(Load, store.value))}
+    fillings = _neutral_operands(site, store, fillers, terms, action) if terms else {}
     value = store.value
     for load, filler in fillers.items():
         if load == store.target and filler is None and len(terms) < len(dropped):
@@ -99,7 +99,7 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
     program = site.replaced(padded)
     for load, filler in fillers.items():
         if filler is not None and load.variables & names:
-            program = _extended(
+            program = _extend_packing(
                 find_block(program, filler.node.name), padded, names, fillings.get(load, const(0, load.dtype)), site
             )
     _check_reads(
@@ -120,31 +120,35 @@ def _is_plain(value: Index) -> bool:
 
 
 def _clamps(axes: Sequence[Axis], dropped: Sequence[Expr], site: Site[Block]) -> tuple[dict[str, Index], list[Expr]]:
-    """For each loop the nearest value that its own conditions allow, and the conditions for there to be one."""
-    over, clamps = ranges_of(axes), {}
+    """Returns each loop's variable clamped to its old range, and the conditions that those ranges are not empty."""
+    over = ranges_of(axes)
+    clamps = {}
     nonempty = [project_out(condition, over, site.context.ranges) for condition in dropped]
     for axis in axes:
         own = [c for c in dropped if isinstance(c, Constraint) and c.variables.intersection(over) == {axis.name}]
-        starts, stops = variable_bounds([v for c in own for v in [c.index, -c.index][: 1 + c.equality]], axis.name)
+        sides = [side for c in own for side in ((c.index, -c.index) if c.equality else (c.index,))]
+        starts, stops = variable_bounds(sides, axis.name)
         clamps[axis.name] = least(greatest(index(axis.name), *starts), *(stop - 1 for stop in stops))
         nonempty += [less(start, stop) for start in starts for stop in stops]
     return clamps, nonempty
 
 
-def _filler(site: Site[Block], load: Load) -> Site[Block] | None:
-    """The copy block that `reindex` made for an operand, if it is still as that left it."""
+def _packing_block(site: Site[Block], load: Load) -> Site[Block] | None:
+    """Returns the copy block that `reindex` made for an operand, if no later step has changed it."""
     program, block = site.program, site.node
     writers = sites(
         program, Block, lambda other: other is not block and bool(other.store) and load.buffer.name in written_by(other)
     )
     if load.buffer in program.arguments or len(writers) != 1 or not all(map(_is_plain, load.indices)):
         return None
-    filler, shared = writers[0], common_path(writers[0], site)
+    filler = writers[0]
+    shared = common_path(writers[0], site)
     if filler.node.store is None or filler.node.store.target != load or filler.node.predicate or filler.node.init:
         return None
     if filler.path[shared].position >= site.path[shared].position or len(filler.path) - len(filler.scope) > shared:
         return None
-    ranges, outer = ranges_of(block.iterators), site.path[shared].context.names
+    ranges = ranges_of(block.iterators)
+    outer = site.path[shared].context.names
     own = {axis.name: axis for axis in filler.axes if axis.name not in outer}
     for iterator in filler.node.iterators:
         loop = own.pop(str(iterator.binding.name), None)
@@ -163,10 +167,10 @@ def _filler(site: Site[Block], load: Load) -> Site[Block] | None:
     return filler if private and not own and (is_target or not readers) else None
 
 
-def _fillings(
+def _neutral_operands(
     site: Site[Block], store: Store, fillers: Mapping[Load, Site[Block] | None], terms: Sequence[Expr], action: str
 ) -> dict[Load, Expr]:
-    """A constant for each operand, such that together they give the reduction's identity."""
+    """Finds a constant for each operand, such that together they make the term the reduction's identity."""
     reduction = reduction_of(store)
     if reduction is None:
         advice = _advice(site, store.target)
@@ -194,18 +198,18 @@ def _candidates(load: Load) -> list[Expr]:
 
 
 def _evaluated(term: Expr, filling: Mapping[Load, Expr]) -> np.generic | None:
-    """Evaluates a term with constants for some of its loads. None if it depends on anything else."""
+    """Evaluates a term with constants for some of its loads. Returns None if it depends on anything else."""
     filled = rewrite(term, lambda node: filling.get(node, node) if isinstance(node, Load) else node)
     return None if filled.variables or find(Load, filled) or can_fail(filled) else value_at(filled, {})
 
 
 def _is_identity(value: np.generic | None, reduction: Reduction) -> bool:
-    """A sum takes either zero: they differ only for a total of negative zeros."""
+    """Tells whether a value is a reduction's identity. For a sum, a zero of either sign will do."""
     return value is not None and bool(value == constant_value(reduction.identity))
 
 
-def _extended(filler: Site[Block], padded: Block, names: set[str], filling: Expr, site: Site[Block]) -> Program:
-    """The program with an operand's copy defined wherever the padded block reads it."""
+def _extend_packing(filler: Site[Block], padded: Block, names: set[str], filling: Expr, site: Site[Block]) -> Program:
+    """Extends an operand's copy block, so that it defines every element that the padded block reads."""
     block, store = filler.node, filler.node.store
     assert store
     ranges = site.context.ranges
@@ -224,7 +228,10 @@ def _extended(filler: Site[Block], padded: Block, names: set[str], filling: Expr
 def _check_reads(
     site: Site[Block], dropped: Sequence[Expr], staged: Sequence[str], names: set[str], action: str
 ) -> None:
-    """Clamps keep an operand among its old elements, unless a condition is not linear in just one of the loops."""
+    """Refuses padding that might read outside an operand.
+
+    Clamping prevents that, if each dropped condition is linear in just one of the loops.
+    """
     store = site.node.store
     assert store
     slopes = [[c.index.coefficient(n) for n in c.variables & names] for c in dropped if isinstance(c, Constraint)]
@@ -242,7 +249,8 @@ def _check_reads(
 
 
 def _check_target(site: Site[Block], action: str) -> None:
-    store, context = site.node.store, site.context.inside(site.node)
+    store = site.node.store
+    context = site.context.inside(site.node)
     assert store
     bounds = (c for value, n in zip(store.indices, store.buffer.shape, strict=True) for c in in_range(value, 0, n))
     if not holds(conjunction(bounds), context.ranges, (*context.conditions, *context.requirements)):
@@ -250,7 +258,8 @@ def _check_target(site: Site[Block], action: str) -> None:
 
 
 def _check_spare_results(site: Site[Block], spare: Sequence[Expr], action: str) -> None:
-    store, context = site.node.store, site.context.inside(site.node)
+    store = site.node.store
+    context = site.context.inside(site.node)
     assert store
     if store.buffer in site.program.arguments:
         raise refusal(action, site, "Spare results need somewhere to go.", _advice(site, store.target))

@@ -1,4 +1,4 @@
-"""Staging one operand of a block in a temporary that is indexed by the block's own loops."""
+"""Defines `reindex`, which stages an operand of a block in a temporary that is indexed by the block's own loops."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -83,7 +83,8 @@ def reindex(
                 Y[i] += X_packed[r, i] * W[r]  # Y
     """
     action = f"reindex {buffer} in block {block}"
-    site, source = find_block(program, block), find_buffer(program, buffer)
+    site = find_block(program, block)
+    source = find_buffer(program, buffer)
     region_of(site, at, action)
     if site.node.store is None or can_fail(site.node):
         raise refusal(action, site, "It must be a single store, without run-time checks.")
@@ -165,13 +166,13 @@ def _part(site: Site[Block], store: Store, path: Sequence[int], buffer: str, act
 
 @dataclass(frozen=True)
 class _Stage:
-    """The temporary's side of an operand."""
+    """Describes the temporary that an operand is staged in."""
 
     axes: tuple[Axis, ...]
-    """One for each of its axes, named after the loop that runs along it."""
+    """The temporary's axes, each named after the loop that runs along it."""
     operand: Expr
     conditions: tuple[Expr, ...]
-    """Over `axes` and the outer loops: which elements are used."""
+    """The conditions on `axes` and the outer loops that say which elements are used."""
 
 
 def staged(
@@ -186,9 +187,12 @@ def staged(
     partial: bool = False,
 ) -> tuple[Program, str]:
     """Stages an operand of a block that is bound to its loops one to one, around the statement `region`."""
-    block, store, names = site.node, site.node.store, Names(site.program)
+    block = site.node
+    store = site.node.store
+    names = Names(site.program)
     assert store
-    is_target, inner = operand == store.target, site.axes[len(region.axes) :]
+    is_target = operand == store.target
+    inner = site.axes[len(region.axes) :]
     if positions is None:
         positions = [index(a.name) for a in inner if a.name in operand.variables and a.extent.constant != 1]
     if has_gather(operand) or read_by(operand).intersection(b.name for b in temporaries_of(region.node)):
@@ -215,7 +219,9 @@ def staged(
             loops, Block(names.block(name), iterators, (statement,), stage.conditions, copy=True, origin=block.origin)
         )[0]
 
-    before, after, value = [], [], stage.operand
+    before = []
+    after = []
+    value = stage.operand
     if is_target and block.init:
         first = conjunction(equal(index(axis.name), axis.start) for axis in region.axes if axis.name in reducing)
         units = {
@@ -234,12 +240,12 @@ def staged(
     changed = find_block(site.replaced(replace(block, body=(new,), init=None if is_target else block.init)), block.name)
     around = changed.path[len(region.path) - 1]
     program = around.replaced(*before, around.node, *after, declaring=(buffer,))
-    _check(program, [find(Block, node)[0].name for node in (*before, *after)], changed, len(region.path), action)
+    _check_copies(program, [find(Block, node)[0].name for node in (*before, *after)], changed, len(region.path), action)
     return program, buffer.name
 
 
 def _plus(value: Expr, term: Expr) -> Expr:
-    """Each side of a choice between the init and the target gets the term, so that one of them is a plain sum."""
+    """Adds a term to each side of a choice between the init and the target, so that one side is a plain sum."""
     if isinstance(value, Select) and is_affine(value.condition):
         return Select(value.condition, Op("add", (value.then, term)), Op("add", (value.otherwise, term)))
     return Op("add", (value, term))
@@ -265,7 +271,8 @@ def _stage(
     given: Sequence[Expr],
     action: str,
 ) -> _Stage:
-    over, sizes = ranges_of(inner), size_ranges(site.program)
+    over = ranges_of(inner)
+    sizes = size_ranges(site.program)
     along = [next((a.name for a in inner if value.coefficient(a.name) == 1), None) for value in positions]
     ends = [
         (symbolic_bound(value, over, sizes, False), symbolic_bound(value, over, sizes, True)) for value in positions
@@ -301,15 +308,14 @@ def _stage(
 
 
 def _projected(conditions: Sequence[Expr], hidden: Ranges, ranges: Ranges) -> list[Expr] | None:
-    """Exactly where some values of the hidden variables meet all the conditions."""
+    """Returns the exact condition that some values of the `hidden` variables meet all conditions, or None."""
     linked = [condition for condition in conditions if not condition.variables.isdisjoint(hidden)]
     result = [*(c for c in conditions if c not in linked), *(less(low, high + 1) for low, high in hidden.values())]
     if all(isinstance(c, Constraint) and not c.equality for c in linked):
         slopes = [{c.index.coefficient(name) for c in linked if isinstance(c, Constraint)} for name in hidden]
         if all(None not in found and len({n > 0 for n in found if n}) < 2 for found in slopes):
-            return result + [
-                project_out(condition, hidden, ranges) for condition in linked
-            ]  # one corner suits them all
+            # One corner of the hidden variables' box suits all the conditions.
+            return result + [project_out(condition, hidden, ranges) for condition in linked]
     system = [*linked, *range_conditions(hidden)]
     if not all(map(is_affine, system)):
         return None
@@ -318,16 +324,18 @@ def _projected(conditions: Sequence[Expr], hidden: Ranges, ranges: Ranges) -> li
     return [*result, *conjuncts(project(system, kept, filter(is_affine, known)))]
 
 
-def _check(program: Program, copies: Sequence[str], changed: Site[Block], level: int, action: str) -> None:
-    """Nothing else in the region may use what is staged, and no element may be staged twice and written."""
+def _check_copies(program: Program, copies: Sequence[str], changed: Site[Block], level: int, action: str) -> None:
+    """Refuses staging if something else in the region uses the staged elements, or a written one is staged twice."""
     region = find_block(program, changed.node.name).path[level - 1]
-    depth, own = len(region.context.axes), program.buffers.keys() - changed.program.buffers.keys()
+    depth = len(region.context.axes)
+    own = program.buffers.keys() - changed.program.buffers.keys()
     for name in copies:
         outside = [access for access in find_block(program, name).accesses if access.buffer.name not in own]
         if conflict := any_conflict(outside, region.accesses, depth):
             raise refusal(action, changed, f"{conflict_text(conflict)}, so a copy would be out of date.")
         for write in (access for access in outside if access.write):
-            pair, cells = Pair(write, write, depth), [index(n) for n in write.context.names[depth:]]
+            pair = Pair(write, write, depth)
+            cells = [index(n) for n in write.context.names[depth:]]
             if conflict := pair.conflict(differ(cells, pair.primed_time(cells))):
                 raise refusal(
                     action, changed, f"{conflict_text(conflict)}, which would be different cells of the copy."

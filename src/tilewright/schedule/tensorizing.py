@@ -103,7 +103,8 @@ def _with_copy(site: Site[Block], operand: Operand, intrinsic: Intrinsic, action
     if not inner or not isinstance(block.body[0], Loop) or block.temporaries:
         raise refusal(action, site, f"Its operand {operand.name} needs a copy. Try s.reindex before blockizing.")
     conditions = [*block.predicate, *(substitute(condition, block.bindings) for condition in block.domain)]
-    program, loop = site.replaced(*guarded(substituted(block.body, block.bindings), conditions)), block.body[0].name
+    program = site.replaced(*guarded(substituted(block.body, block.bindings), conditions))
+    loop = block.body[0].name
     for name in inner:
         program = bind_to_loops(program, name).program
     found = _matched(find_block(_wrapped(find_loop(program, loop), block.name), block.name), intrinsic, action)

@@ -55,7 +55,8 @@ def version(
                     Y[i] = X[i]
     """
     action = f"make two versions of block {block}"
-    site, names = find_block(program, block), Names(program)
+    site = find_block(program, block)
+    names = Names(program)
     region = region_of(site, at, action)
     tested = [find_buffer(program, name) for name in (buffers if isinstance(buffers, list | tuple) else [str(buffers)])]
     if test not in ("finite", "normal") or not all(is_float(buffer.dtype) for buffer in tested):
@@ -89,10 +90,12 @@ def two_versions(
 
     The count is taken before `outer`, which is the region or a loop around it.
     """
-    count, zero = Load(Buffer(names.value(suffix), FLOAT32, ()), ()), const(0, FLOAT32)
+    count = Load(Buffer(names.value(suffix), FLOAT32, ()), ())
+    zero = const(0, FLOAT32)
 
     def setting(axes: Sequence[Axis], value: Expr) -> Sequence[Stmt]:
-        store, iterators = Store(count.buffer, (), value), own_iterators([*outer.axes, *axes])
+        store = Store(count.buffer, (), value)
+        iterators = own_iterators([*outer.axes, *axes])
         return nest(axes, Block(names.block(suffix), iterators, (store,), origin=site.node.origin))
 
     counting = [*setting([], zero)]
