@@ -14,6 +14,9 @@ from tilewright.ir.stmt import Block, Store, map_bodies
 
 COMMUTATIVE = frozenset({"add", "mul", "maximum", "minimum", "fmax", "fmin", "bitand", "bitor", "bitxor"})
 
+MAXIMA = frozenset({"max", "maximum", "fmax"})
+"""The operators that pick the greater operand. They differ only in what they do with a NaN."""
+
 LONG_TILE_SUM = 8192
 """A tile of a matrix product adds at most this many terms in a row. A longer sum is cut into runs."""
 

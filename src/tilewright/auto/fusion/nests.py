@@ -13,7 +13,7 @@ from tilewright.ir.index import Expr, Index, has_data, index
 from tilewright.ir.memoization import lazy_property
 from tilewright.ir.nests import axes_of, has_data_bounds, perfect_nest
 from tilewright.ir.node import find
-from tilewright.ir.reductions import reduction_of
+from tilewright.ir.reductions import MAXIMA, reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Stmt, jumps_out
 from tilewright.ir.substitute import substitute
@@ -51,6 +51,21 @@ class Computation:
         names = {axis.name for axis in self.reducing}
         return [load for load in self.loads if load.variables & names]
 
+    @property
+    def is_maximum(self) -> bool:
+        """Returns whether it takes the largest element along one axis."""
+        return self.combiner in MAXIMA and len(self.reducing) == 1
+
+    @property
+    def has_window(self) -> bool:
+        """Returns whether it reads windows that overlap. Those of `X[64 * h + d]` do not."""
+        spatial = [axis for axis in self.axes if axis not in self.reducing]
+        for value in (value for load in self.reduced_loads for value in load.indices):
+            span = sum(axis.extent.offset * abs(value.coefficient(axis.name) or 0) for axis in self.reducing)
+            if any(axis.name in value.variables and abs(value.coefficient(axis.name) or 0) < span for axis in spatial):
+                return True
+        return False
+
 
 @dataclass(frozen=True)
 class SharedLoop:
@@ -83,6 +98,42 @@ class NestGroup:
         """Returns the computations that use the elements of an operand several times."""
         return [each for each in self.computations if each.contraction]
 
+    @property
+    def updates_in_place(self) -> bool:
+        """Returns whether it changes an array in place."""
+        return any(each.target in each.loads for each in self.computations)
+
+    def reused(self, loop: SharedLoop) -> set[Buffer]:
+        """Returns the inputs of its contractions that all iterations of a loop use."""
+        operands = {load.buffer for each in self.contractions for load in each.reduced_loads}
+        return {buffer for buffer in (operands & self.read) - self.written if not loop.moves(buffer)}
+
+    def key_loops(self) -> dict[Computation, str]:
+        """Finds the first axis along which a value of the group is reduced, and each computation's loop over it."""
+        buffers = {each.target.buffer for each in self.computations}
+        for first in self.computations:
+            reduced = {load.buffer for load in first.reduced_loads}
+            if first.is_maximum and buffers.isdisjoint(reduced):
+                buffers |= reduced
+            if len(first.reducing) == 1 and buffers & reduced:
+                break
+        else:
+            return {}
+
+        def subscripts(each: Computation) -> list[tuple[tuple[Buffer, int], str | None]]:
+            elements = (element for element in (each.target, *each.loads) if element.buffer in buffers)
+            return [((at.buffer, axis), value.name) for at in elements for axis, value in enumerate(at.indices)]
+
+        keys = {first: first.reducing[0].name}
+        known = 0
+        while known < len(keys):
+            known = len(keys)
+            places = {place for each, key in keys.items() for place, name in subscripts(each) if name == key}
+            for each in self.computations:
+                if name := next((name for place, name in subscripts(each) if name and place in places), None):
+                    keys.setdefault(each, name)
+        return keys if len(set(keys.values())) > 1 else {}
+
     def passed(self, later: "NestGroup") -> frozenset[Buffer]:
         """Returns the buffers that one of two groups writes and the other uses."""
         return self.written & (later.read | later.written) | self.read & later.written
@@ -112,6 +163,13 @@ class NestGroup:
     def names(self, nest: int) -> list[str]:
         """Returns a nest's own variable for each shared loop."""
         return [loop.names[nest] for loop in self.loops]
+
+
+def consecutive_subscript(load: Load) -> Index:
+    """Returns the subscript along which the elements of a load lie next to each other."""
+    strides = [stride.constant for stride in load.buffer.strides or ()]
+    moving = [value for value in load.indices if value.terms]
+    return load.indices[strides.index(1)] if 1 in strides else (moving or load.indices)[-1]
 
 
 def _joined_loop(first: SharedLoop, second: SharedLoop) -> SharedLoop:

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from tilewright.auto import cost
-from tilewright.auto.fusion.nests import Computation, NestGroup, SharedLoop
+from tilewright.auto.fusion.nests import Computation, NestGroup, SharedLoop, consecutive_subscript
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.dtypes import is_float, is_storage_only
-from tilewright.ir.expr import Cast, Const, Load, Op, Select, is_affine
+from tilewright.ir.dtypes import is_storage_only
+from tilewright.ir.expr import Cast, Const, Load, Select, is_affine
 from tilewright.ir.index import Expr, Index, has_data
 from tilewright.ir.node import find
 from tilewright.targets.accelerator import Accelerator
@@ -26,7 +26,7 @@ MAX_RECOMPUTATION = 1.5
 """How often overlapping tiles may compute the average element."""
 STRIP_HEIGHTS = (12, 24, 48, 96, 192, 384)
 KEY_TILES = (32, 64, 128, 256, 512, 1024, 2048)
-"""The lengths that a tile of online softmax may have."""
+"""The lengths of the tiles into which a row may be cut."""
 
 _MAX_NESTS = 32
 """A larger group saves little more, and takes longer than its parts to schedule."""
@@ -70,7 +70,7 @@ class Chain:
     inner: Sequence[Buffer]
     """The buffers that only the chain uses, the widest first."""
     keys: Mapping[Computation, str]
-    """If sums of exponentials follow a maximum, the loop of each computation that runs along that axis."""
+    """For each computation that runs along the rows, such as over the keys of attention, its loop there."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ class Strips:
 
     height: int
     key_tile: int = 0
-    """The length of a tile of online softmax. Zero stands for whole rows."""
+    """How much of each row it has, by online softmax if need be. Zero stands for whole rows."""
 
 
 def is_view(value: Expr) -> bool:
@@ -130,7 +130,9 @@ class FusionPolicy:
         """
         joined = producer.joined(consumer)
         is_whole = len(joined.loops) == len(producer.loops) == len(consumer.loops)
-        if joined.count > _MAX_NESTS or consumer.contractions or (consumer.loops and not joined.loops):
+        # Even one row is worth sharing on a GPU, where a block can run it and each nest would be a launch.
+        lines_up = joined.loops or not consumer.loops or isinstance(self.target, Gpu)
+        if joined.count > _MAX_NESTS or consumer.contractions or not lines_up:
             return Fusion.NONE, joined
         if producer.contractions:
             is_epilogue = is_whole and self.is_epilogue(consumer, producer.written)
@@ -152,7 +154,7 @@ class FusionPolicy:
         if wanted is Fusion.ELEMENTWISE:
             computations = producer.computations + consumer.computations
             cycles = sum(max(cost.arithmetic_cycles(self.target, each.value), 1) for each in computations)
-            is_related = producer.passed(consumer) or (_updates(producer) and _updates(consumer))
+            is_related = producer.passed(consumer) or (producer.updates_in_place and consumer.updates_in_place)
             # The processor could not overlap the iterations of a longer body, such as one of two math functions.
             return bool(is_related) and cycles <= 1.8 * self.target.core.function_cycles
         if not isinstance(self.target, Cpu):
@@ -168,7 +170,7 @@ class FusionPolicy:
 
     def _reduces_a_row(self, reduction: Computation) -> bool:
         last = reduction.axes[-1]
-        steps = (_last_subscript(load).coefficient(last.name) for load in reduction.loads if load.indices)
+        steps = (consecutive_subscript(load).coefficient(last.name) for load in reduction.loads if load.indices)
         return last in reduction.reducing and self.number(last.extent) >= _MIN_ROW and any(n in (1, -1) for n in steps)
 
     def overlap_pays(self, produced: Collection[Buffer]) -> bool:
@@ -191,7 +193,7 @@ class FusionPolicy:
         found: list[Chain] = []
         sums = {each.target.buffer for nest in nests if nest for each in nest.contractions}
         for start, nest in reversed(list(enumerate(nests))):
-            if nest is None or (nest.written.isdisjoint(sums) and not any(map(_starts_chain, nest.computations))):
+            if nest is None or (nest.written.isdisjoint(sums) and not any(c.is_maximum for c in nest.computations)):
                 continue
             options = list(self._chains_from(nests, start, users, constants))
             if constants is not None:
@@ -224,7 +226,7 @@ class FusionPolicy:
                 continue
             group = group.joined(nest, in_own_order=True) if members else nest
             members += (position,)
-            if len(group.loops) < least_loops or any(map(_has_window, nest.contractions)):
+            if len(group.loops) < least_loops or any(each.has_window for each in nest.contractions):
                 return
             hidden = {buffer for buffer in group.written if buffer in users and users[buffer] <= set(members)}
             chain = self._chain(members, group, hidden)
@@ -242,24 +244,24 @@ class FusionPolicy:
         targets = dict.fromkeys(each.target.buffer for each in group.computations)
         inner = [buffer for buffer in targets if buffer in hidden or buffer not in group.written]
         inner.sort(key=lambda buffer: -self._row_bytes(group, buffer))
-        rows = max(reversed(group.loops), key=lambda loop: (bool(_reused(group, loop)), self._length(loop)))
-        return Chain(members, group, rows if group.contractions else group.loops[-1], inner, _key_loops(group))
+        rows = max(reversed(group.loops), key=lambda loop: (bool(group.reused(loop)), self._length(loop)))
+        return Chain(members, group, rows if group.contractions else group.loops[-1], inner, group.key_loops())
 
-    def plans(self, chain: Chain, may_rescale: bool) -> list[Strips]:
+    def plans(self, chain: Chain, may_cut_rows: bool) -> list[Strips]:
         """Lists the ways to run a chain in the order in which to try them, since a step may be refused or not fit."""
-        ways = [self.strips(chain, may_rescale), self.strips(chain, may_rescale, 0.2), self.strips(chain, False)]
+        ways = [self.strips(chain, may_cut_rows), self.strips(chain, may_cut_rows, 0.2), self.strips(chain, False)]
         return list(dict.fromkeys(filter(None, ways)))
 
-    def strips(self, chain: Chain, may_rescale: bool = True, share: float = 0.5) -> Strips | None:
+    def strips(self, chain: Chain, may_cut_rows: bool = True, share: float = 0.5) -> Strips | None:
         """Decides how much of a chain's values should exist at a time. Returns None if they should be whole.
 
         They may take a `share` of a memory on the chip, since operands have to pass through it too.
         """
         group = chain.group
-        keys = self.key_length(chain) if may_rescale else 0
+        keys = self.key_length(chain) if may_cut_rows else 0
         if not group.contractions:
             return self._single_rows(chain, keys)
-        reused = _reused(group, chain.rows)
+        reused = group.reused(chain.rows)
         reduced = {load.buffer for each in group.computations for load in each.reduced_loads}
         widest = next((buffer for buffer in chain.inner if buffer in reduced), None)
         if not reused or widest is None:
@@ -274,7 +276,10 @@ class FusionPolicy:
         is_largest = all(self._bytes(other) < whole for other in (operands | group.written).difference(chain.inner))
         has_batch = any(all(map(loop.moves, reused)) for loop in group.loops)
         again = sum(self._row_bytes(group, buffer) for buffer in reused)
-        is_hidden = again <= max(cost.room(self.target, 1), _MIN_REUSE * strips.height * width)
+        if is_cpu:
+            is_hidden = again <= max(cost.room(self.target, 1), _MIN_REUSE * strips.height * width)
+        else:
+            is_hidden = again <= _MIN_REUSE * _GPU_HEIGHTS[-1] * width
         is_large = whole > self.target.caches[0] or not is_cpu
         return strips if is_large and (is_largest or has_batch) and is_hidden else None
 
@@ -314,9 +319,10 @@ class FusionPolicy:
             if height * sum(widths.values()) <= room:
                 return Strips(height)
             if keys:
-                # A sum has a tile's part and a running total.
                 sums = sum(self._row_bytes(chain.group, buffer) for buffer in results - along_keys)
-                fixed = 2 * sums + sum(size for buffer, size in widths.items() if buffer not in along_keys)
+                others = sum(size for buffer, size in widths.items() if buffer not in results)
+                # Beside each total there is the sum of a tile, which a GPU keeps in registers.
+                fixed = others + sums * (1 if isinstance(target, Gpu) else 2)
                 each_key = max(sum(size for buffer, size in widths.items() if buffer in along_keys) // keys, 1)
                 if (tile := (room // height - fixed) // each_key) >= min(2 * height, tallest):
                     return Strips(height, _longest_tile(min(tile, keys // 2)))
@@ -331,7 +337,7 @@ class FusionPolicy:
         return min(math.ceil(count / math.ceil(count / height) / step) * step, count)
 
     def key_length(self, chain: Chain) -> int:
-        """Returns the length of the axis along which a chain could use online softmax, or else zero."""
+        """Returns the length of the rows that a chain could cut into tiles, or else zero."""
         axes = (axis for each, name in chain.keys.items() for axis in each.axes if axis.name == name)
         return max((self.number(axis.extent) for axis in axes), default=0)
 
@@ -360,73 +366,5 @@ def _contains(chain: Chain, other: Chain) -> bool:
     return set(other.members) <= set(chain.members) and len(chain.group.loops) == len(other.group.loops)
 
 
-def _updates(group: NestGroup) -> bool:
-    """Returns whether a group changes an array in place."""
-    return any(each.target in each.loads for each in group.computations)
-
-
-def _last_subscript(load: Load) -> Index:
-    """Returns the subscript along which the elements are consecutive, as far as the strides tell."""
-    strides = [stride.constant for stride in load.buffer.strides or ()]
-    moving = [value for value in load.indices if value.terms]
-    return load.indices[strides.index(1)] if 1 in strides else (moving or load.indices)[-1]
-
-
-def _is_maximum(computation: Computation) -> bool:
-    is_float_maximum = computation.combiner in ("max", "maximum", "fmax") and is_float(computation.value.dtype)
-    return is_float_maximum and len(computation.reducing) == 1
-
-
-def _starts_chain(computation: Computation) -> bool:
-    return bool(computation.contraction) or _is_maximum(computation)
-
-
-def _has_window(computation: Computation) -> bool:
-    """Returns whether a contraction reads sliding windows, whose tiles span more than one row."""
-    reducing = {axis.name for axis in computation.reducing}
-    spatial = {axis.name for axis in computation.axes} - reducing
-    for value in (value for load in computation.loads for value in load.indices):
-        steps = [
-            {abs(value.coefficient(name) or 0) for name in value.variables & names} for names in (spatial, reducing)
-        ]
-        span = sum(axis.extent.offset * abs(value.coefficient(axis.name) or 0) for axis in computation.reducing)
-        if all(steps) and min(steps[0]) < span:  # in `X[64 * h + d]`, each h has its own part
-            return True
-    return False
-
-
-def _reused(group: NestGroup, rows: SharedLoop) -> set[Buffer]:
-    """Returns the operands of a group's contractions that all rows use."""
-    operands = (load for each in group.computations if each.contraction for load in each.contraction.operands)
-    return {
-        load.buffer for load in operands if load.buffer in group.read - group.written and not rows.moves(load.buffer)
-    }
-
-
 def _longest_tile(limit: int) -> int:
     return max((tile for tile in KEY_TILES if tile <= limit), default=KEY_TILES[0])
-
-
-def _key_loops(group: NestGroup) -> dict[Computation, str]:
-    """Follows the axis of the first maximum through a group, if exponentials are summed along it."""
-    maximum = next(filter(_is_maximum, group.computations), None)
-    if maximum is None:
-        return {}
-    keys = {maximum: maximum.reducing[0].name}
-    buffers = {each.target.buffer for each in group.computations}
-    if all(load.buffer not in buffers for load in maximum.loads):
-        buffers.update(load.buffer for load in maximum.loads)
-
-    def subscripts(each: Computation) -> list[tuple[tuple[Buffer, int], str | None]]:
-        elements = (element for element in (each.target, *each.loads) if element.buffer in buffers)
-        return [((at.buffer, axis), value.name) for at in elements for axis, value in enumerate(at.indices)]
-
-    known = 0
-    while known < len(keys):
-        known = len(keys)
-        places = {place for each, key in keys.items() for place, name in subscripts(each) if name == key}
-        for each in group.computations:
-            if name := next((name for place, name in subscripts(each) if name and place in places), None):
-                keys.setdefault(each, name)
-    has_exponential = any(op.name in ("exp", "exp2") for each in keys for op in find(Op, each.value))
-    return keys if has_exponential and any(each.combiner == "add" for each in keys) else {}

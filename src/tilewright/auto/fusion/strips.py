@@ -24,26 +24,35 @@ Placement = Callable[[Planner, Sequence[str]], None]
 def fuse_strips(planner: Planner, place: Placement | None = None) -> None:
     """Keeps only a strip of the values that pass between the reductions of a chain, such as attention's scores."""
     if planner.options.fuses_freely:
-        _fuse_in(planner, top_sites(planner.program), place)
+        _fuse_in(planner, None, place)
 
 
-def _fuse_in(planner: Planner, body: Sequence[Site[Stmt]], place: Placement | None) -> None:
+def _body(planner: Planner, loop: str | None) -> list[Site[Stmt]]:
+    if loop is None:
+        return top_sites(planner.program)
+    site = named(planner.program, Loop, loop)  # a chain inside it may have split it
+    return list(site.children()) if site and site.node.kind == "serial" else []
+
+
+def _fuse_in(planner: Planner, loop: str | None, place: Placement | None) -> None:
     """Looks inside the nests of a body first, since a loop around a whole chain is best left as it is."""
-    if _count_reductions(*(site.node for site in body)) < 2:
+    blocks = find(Block, *(site.node for site in _body(planner, loop)))
+    if sum(bool(block.store and reduction_of(block.store)) for block in blocks) < 2:
         return
-    for site in body:
-        if isinstance(site.node, Loop) and site.node.kind == "serial":
-            _fuse_in(planner, list(planner.loop(site.node.name).children()), place)
-    body = [planner.loop(site.node.name) if isinstance(site.node, Loop) else site for site in body]
+    for site in _body(planner, loop):
+        if isinstance(site.node, Loop):
+            _fuse_in(planner, site.node.name, place)
+    if not (body := _body(planner, loop)):
+        return
     users = _users(planner, body)
     nests = []
     for position, site in enumerate(body):
         scratch = [buffer.name for buffer, own in users.items() if own == {position}]
-        is_free = planner.is_open(site) and not planner.counts_tiles(*(loop.name for loop in find(Loop, site.node)))
+        is_free = planner.is_open(site) and not planner.counts_tiles(*(n.name for n in find(Loop, site.node)))
         nests.append(describe_site(site, scratch) if is_free else None)
     policy = FusionPolicy(planner.target, planner.number)
     for chain in policy.chains(nests, users):
-        for number, strips in enumerate(policy.plans(chain, may_rescale=not planner.program.strict)):
+        for number, strips in enumerate(policy.plans(chain, may_cut_rows=not planner.program.strict)):
             with planner.attempt(f"Running the nests from {chain.rows.names[0]} on in strips") as outcome:
                 if not number:
                     strips = _chosen(planner, policy, chain, strips)
@@ -51,13 +60,18 @@ def _fuse_in(planner: Planner, body: Sequence[Site[Stmt]], place: Placement | No
                     strips = replace(strips, height=policy.balanced_height(chain, strips.height))
                     loops = _fuse(planner, policy, body, chain, strips)
                     if place:
-                        place(planner, loops)
+                        place(planner, [*_batch_loops(planner, loops[0]), *loops])
             if not outcome.refusal:
                 break
 
 
-def _count_reductions(*nodes: Stmt) -> int:
-    return sum(bool(block.store and reduction_of(block.store)) for block in find(Block, *nodes))
+def _batch_loops(planner: Planner, loop: str) -> list[str]:
+    """Returns the parallel loops that hold nothing but a chain, such as one that the user has written over heads."""
+    parent = planner.loop(loop).parent
+    if parent is None or not isinstance(parent.node, Loop) or len(parent.node.body) > 1:
+        return []
+    is_parallel = band_at(planner.loop(parent.node.name)).coincident[0]
+    return [*_batch_loops(planner, parent.node.name), parent.node.name] if is_parallel else []
 
 
 def _users(planner: Planner, body: Sequence[Site[Stmt]]) -> dict[Buffer, set[int]]:
@@ -74,11 +88,11 @@ def _users(planner: Planner, body: Sequence[Site[Stmt]]) -> dict[Buffer, set[int
 
 
 def _chosen(planner: Planner, policy: FusionPolicy, chain: Chain, strips: Strips) -> Strips:
-    """Lets the tuner change the sizes, turn online softmax on or off, or leave the values whole."""
+    """Lets the tuner change the sizes, cut the rows or not, or leave the values whole."""
     subject = chain.inner[0].name if chain.inner else chain.rows.names[0]
     height = planner.pick(subject, "strip", strips.height, (0, *STRIP_HEIGHTS), structural=True)
     tiles = [tile for tile in KEY_TILES if not planner.program.strict and tile < policy.key_length(chain)]
-    tile = planner.pick(subject, "online softmax", strips.key_tile, (0, *tiles), structural=True) if tiles else 0
+    tile = planner.pick(subject, "key tile", strips.key_tile, (0, *tiles), structural=True) if tiles else 0
     return Strips(height, tile)
 
 
@@ -101,21 +115,21 @@ def _fuse(
     outer = [s.merge(*names) if len(names) > 1 else names[0] for names in levels]
     for buffer in chain.inner:
         if chain.rows.moves(buffer):
-            s.privatize(buffer.name, outer[-1])
+            with planner.attempt(f"Keeping only a strip of {buffer.name}"):
+                s.privatize(buffer.name, outer[-1])
     planner.assign(LoopRole.TILES, *outer)
     planner.assign(LoopRole.STRIPS, outer[-1])
     passed = chain.inner[0].name if chain.inner else "the rows"
     if strips.key_tile:
-        keys = _key_loops(planner, chain)
+        keys = list(dict.fromkeys(chain.keys.values()))
         for name in rows:
             _separate_passes(planner, name, keys)
         tiles = s.merge_reductions(keys, policy.tile_levels(chain, strips.key_tile))
         planner.assign(LoopRole.TILES, *tiles)
         inline_producers(planner, within=outer[-1])
-        planner.note(
-            f"All that uses {passed} runs on tiles of {strips.height} x {strips.key_tile} in one pass "
-            "(online softmax), so only one tile exists at a time."
-        )
+        how = "by online softmax" if any(each.is_maximum for each in chain.keys) else "in one pass"
+        tile = f"{strips.height} x {strips.key_tile}"
+        planner.note(f"All that uses {passed} runs {how}, on one tile of {tile} at a time.")
     else:
         planner.note(f"All that uses {passed} runs in strips of {strips.height} rows, so it holds only one strip.")
     return outer
@@ -147,10 +161,3 @@ def _separate_passes(planner: Planner, rows: str, keys: Sequence[str]) -> None:
     if sum(loop.name in keys for loop in find(Loop, nest)) > 1:
         for loop in reversed(perfect_nest(nest)[0]):
             planner.schedule.fission(loop.name)
-
-
-def _key_loops(planner: Planner, chain: Chain) -> list[str]:
-    loops = dict.fromkeys(chain.keys.values())
-    if len(loops) < 2 or not all(named(planner.program, Loop, name) for name in loops):
-        raise Declined("the maximum and the sums do not run along one axis")
-    return list(loops)

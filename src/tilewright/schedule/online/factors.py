@@ -27,12 +27,11 @@ from tilewright.ir.expr import (
 from tilewright.ir.index import Expr, Index, greatest, index
 from tilewright.ir.node import find
 from tilewright.ir.program import MAX_SIZE
-from tilewright.ir.reductions import reduction_of
+from tilewright.ir.reductions import MAXIMA, reduction_of
 from tilewright.ir.stmt import Axis, Stmt, Store, read_by, written_by
 from tilewright.ir.substitute import substitute
 from tilewright.schedule.online.tiles import Assignment, Inseparable, TileLoops, used_axes
 
-_MAXIMA = ("max", "maximum", "fmax")
 _MAX_GROWTH = 1 << 10
 """How far a term may exceed the range of its type. Making room for more would let too many small terms vanish."""
 
@@ -97,7 +96,7 @@ class Separator:
         reduction = reduction_of(store)
         if self.loops.key in store.target.variables:
             self.maxima = [own for own in self.maxima if store.buffer.name not in read_by(own.store)]
-        elif reduction and reduction.combiner in _MAXIMA and is_float(store.buffer.dtype):
+        elif reduction and reduction.combiner in MAXIMA and is_float(store.buffer.dtype):
             self.maxima.append(statement)
 
     def headroom(self, dtype: DType) -> tuple[Expr, Expr] | None:

@@ -40,7 +40,7 @@ from tilewright.schedule.steps import ScheduleState, primitive
 
 
 def merge_reductions(program: Program, loops: Sequence[str], sizes: Sequence[int]) -> tuple[Program, tuple[str, ...]]:
-    """Runs loops over one axis as one pass over tiles, although a later one needs an earlier one's finished result.
+    """Runs loops over one axis as one pass over tiles, even if a later one needs an earlier one's finished result.
 
     It may need a maximum `m` in `exp(x - m)`, and anything else as a factor or divisor of that. What is computed from
     these must end up in sums. `sizes` are as for `split`: the last is the length of a tile, and each other one adds a
@@ -168,8 +168,6 @@ class _Merger:
             else:
                 self._add_other(site.node, statement)
             self.seen.append(site.node)
-        if not self.totals:
-            raise Inseparable("No sum in them needs a finished maximum. Try s.split and s.merge.")
         self._prevent_overflow()
         body = [*self.before, *self.loops.body()]
         for node in self.after:
@@ -262,10 +260,13 @@ class _Merger:
         part = self.separator.separated(statement, reduction.term)
         rows = self.loops.rows(statement, statement.axes)
         nonempty = self.loops.nonempty(statement)
-        if isinstance(part, Expr):
+        total: Expr
+        if isinstance(part, Expr) and reduction.family == "add":
+            total = self.loops.rescaled_sum(statement, part, [None] * len(self.loops.tiles))
+        elif isinstance(part, Expr):
             update = self.loops.accumulate(statement, store.buffer.name, reduction.family, part, statement.name)
             self.separator.note_pass(update)
-            total: Expr = update.store.target
+            total = update.store.target
         elif isinstance(part, Weight) and reduction.family == "add":
             total = self._finished_sum(statement, part)
             total = select(conjunction(nonempty), total, const(0, total.dtype))

@@ -151,8 +151,8 @@ class TileLoops:
         self.passes.append(Assignment(name, statement.axes, statement.conditions, store))
         return self.passes[-1]
 
-    def rescaled_sum(self, statement: Assignment, term: Expr, factors: Sequence[Expr]) -> Load:
-        """Sums a term within each tile. Each level multiplies its sum by one of the factors before it adds the next."""
+    def rescaled_sum(self, statement: Assignment, term: Expr, factors: Sequence[Expr | None]) -> Load:
+        """Sums a term within each tile. Each level multiplies its sum by its factor, if any, and adds the next."""
         stem = statement.store.buffer.name
         zero = const(0, term.dtype)
         # With an element for each iteration of the outer loops too, all the block's other iterators are spatial.
@@ -164,7 +164,8 @@ class TileLoops:
         self.passes.append(replace(statement, store=store, init=init, reducing=frozenset([self.key])))
         for level, factor in reversed(list(enumerate(factors))):
             total = self.row(statement, f"{stem}_running", zero, level, statement.axes)
-            updated = Op("add", (Op("mul", (total, cast_to(term.dtype, factor))), inner))
+            earlier = total if factor is None else Op("mul", (total, cast_to(term.dtype, factor)))
+            updated = Op("add", (earlier, inner))
             self.levels[level + 1].updates.append(self.assignment(statement, total, updated))
             inner = total
         self._flush_updates()
