@@ -238,6 +238,9 @@ class StepDrawer:
         ]
         s.merge(*choose(pairs or [(self.loop, self.loop)]))
 
+    def step_add_unit_loop(self, s, choose):
+        s.add_unit_loop(self.name, choose(s.blocks()))
+
     def step_move_before(self, s, choose):
         site = choose(sites(s.program, Loop))
         s.move_before(site.node.name, choose([node.name for node in site.siblings if isinstance(node, Loop)]))

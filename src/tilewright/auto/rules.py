@@ -25,7 +25,7 @@ from tilewright.auto.fusion.strips import fuse_strips
 from tilewright.auto.fusion.temporaries import room_for, shrink_temporaries
 from tilewright.auto.gpu import chains as gpu_chains
 from tilewright.auto.gpu.contractions import map_products
-from tilewright.auto.gpu.nests import map_nests
+from tilewright.auto.gpu.nests import join_single_rows, map_nests
 from tilewright.auto.layouts import lay_out_temporaries
 from tilewright.auto.options import DEFAULTS, Options
 from tilewright.auto.sections import in_sections
@@ -82,6 +82,7 @@ GPU_RULES = (
     merge_rows,
     split_index_sets,
     merge_elementwise,
+    join_single_rows,
     shrink_temporaries,
     map_nests,
 )

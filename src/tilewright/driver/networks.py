@@ -18,7 +18,7 @@ from tilewright.driver.parallel import WorkItem, run_all
 from tilewright.driver.pipeline import LoadedKernel, run_pipeline
 from tilewright.graph.arena import lifetimes, plan_arena
 from tilewright.graph.plan import PlannedCall, Stored, plain, plan_steps
-from tilewright.graph.programs import Call
+from tilewright.graph.programs import BoundProgram
 from tilewright.graph.values import Graph, Value
 from tilewright.ir.accesses import accesses
 from tilewright.ir.arguments import Array
@@ -106,7 +106,7 @@ class Network:
                 yield job.normalize(), counts[key]
 
 
-def _identity(call: Call) -> KernelIdentity:
+def _identity(call: BoundProgram) -> KernelIdentity:
     return call.program, call.frozen
 
 
@@ -115,7 +115,7 @@ def _instances(program: Program) -> int:
     return sum(math.prod(axis.extent.constant or 1 for axis in store.context.axes) for store in stores)
 
 
-def _survey_layouts(machine: Machine, progress: bool | None, calls: Sequence[Call]) -> list[list[Offer[str]]]:
+def _survey_layouts(machine: Machine, progress: bool | None, calls: Sequence[BoundProgram]) -> list[list[Offer[str]]]:
     """Returns the layouts that each call's kernel could use, with their estimated costs."""
     target = machine.resolve(())
     surveys = {}
@@ -136,7 +136,7 @@ def _offers(kernels: Sequence[tuple[Program, Target, Sequence[str]]]) -> list[li
     return found
 
 
-def _plain_offer(call: Call) -> Offer[str]:
+def _plain_offer(call: BoundProgram) -> Offer[str]:
     return Offer(0, {name: plain(value)[1] for name, value in call.named.items() if not value.is_constant})
 
 
@@ -171,7 +171,7 @@ def _load(graph: Graph, step: PlannedCall, job: CompileJob, binary: Binary) -> K
     return KernelCall(step, kernel, {name: array for name, array in frozen.items() if name in reads})
 
 
-def _constant(graph: Graph, call: Call, parameter: str) -> Array:
+def _constant(graph: Graph, call: BoundProgram, parameter: str) -> Array:
     """Returns a constant in the type and the shape of its buffer, which may lack the axes of one element."""
     buffer = call.program.buffers[parameter]
     elements = np.require(graph.elements(call.named[parameter], buffer.dtype), requirements="C")

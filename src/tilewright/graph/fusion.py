@@ -30,7 +30,7 @@ class StageNest:
         """Returns the lengths of the shared loops."""
         return [loop.stop for loop in self.group.loops]
 
-    def private_axes(self, stage: Stage) -> list[str]:
+    def axes_of(self, stage: Stage) -> list[str]:
         """Returns a stage's own axis for each shared loop."""
         return self.group.names(self.stages.index(stage))
 

@@ -9,7 +9,7 @@ from tilewright.auto.offers import Offer, Order
 from tilewright.graph.algebra import fold_scales
 from tilewright.graph.branches import stored_for_branches
 from tilewright.graph.fusion import cut_kernels
-from tilewright.graph.programs import Call, call_of, conversion
+from tilewright.graph.programs import BoundProgram, call_of, conversion
 from tilewright.graph.stages import stages_of
 from tilewright.graph.values import Graph, Guard, Routine, Value, is_within
 from tilewright.targets.base import Target
@@ -17,7 +17,7 @@ from tilewright.targets.base import Target
 Stored = tuple[Value, Order]
 """A value in one layout."""
 
-Survey = Callable[[Sequence[Call]], list[list[Offer[str]]]]
+Survey = Callable[[Sequence[BoundProgram]], list[list[Offer[str]]]]
 """Finds the layouts that each program offers."""
 
 
@@ -25,7 +25,7 @@ Survey = Callable[[Sequence[Call]], list[list[Offer[str]]]]
 class PlannedCall:
     """Holds a kernel's call with the layout of each operand, and the condition under which it runs."""
 
-    call: Call
+    call: BoundProgram
     operands: tuple[Stored, ...]
     guard: Guard
 
@@ -74,7 +74,7 @@ def plan_steps(
         """Adds a conversion, unless the value is already there in that layout whenever the guard holds."""
         guard = guard if is_within(guard, value.guard) else value.guard
         if (value, wanted) not in present or not is_within(guard, present[value, wanted]):
-            call = Call(conversion(value, source, wanted), (value, value), value.label)
+            call = BoundProgram(conversion(value, source, wanted), (value, value), value.label)
             steps.append(PlannedCall(call, ((value, source), (value, wanted)), guard))
             present[value, wanted] = guard
 

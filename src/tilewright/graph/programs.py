@@ -1,4 +1,4 @@
-"""A group of stages as a program of loops. Groups that do the same to other values get equal programs."""
+"""Writes the stages of a kernel as a program of loops. Kernels that do the same to other values get equal programs."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -27,10 +27,11 @@ from tilewright.schedule.edits import substituted
 Orders = Mapping[Value, Order]
 
 _MAX_NAMED = 4
+"""How many of its operators a kernel is named after."""
 
 
 @dataclass(frozen=True)
-class Call:
+class BoundProgram:
     """A program with the value for each of its parameters."""
 
     program: Program
@@ -39,42 +40,46 @@ class Call:
 
     @property
     def frozen(self) -> frozenset[str]:
+        """Returns the parameters whose values are constants."""
         return frozenset(name for name, value in self.named.items() if value.is_constant)
 
     @property
     def named(self) -> dict[str, Value]:
+        """Returns the values by the names of their parameters."""
         return dict(zip((buffer.name for buffer in self.program.inputs), self.values, strict=True))
 
 
-def call_of(graph: Graph, group: KernelNests | Routine, orders: Orders) -> Call:
-    """A value's axes of one element are left out, and the others are stored in its order, if it has one."""
+def call_of(graph: Graph, group: KernelNests | Routine, orders: Orders) -> BoundProgram:
+    """Writes a kernel's program. A value's axes are stored in its order, and those of one element are left out."""
     if isinstance(group, Routine):
-        return Call(graph.mode.applied_to(group.program), (*group.inputs, *group.outputs), group.outputs[0].label)
-    writer, result = _Writer(graph, orders, _kept_wide(graph, group)), group[-1].root.value
+        return BoundProgram(
+            graph.mode.applied_to(group.program), (*group.inputs, *group.outputs), group.outputs[0].label
+        )
+    stages = [stage for nest in group for stage in nest.stages]
+    writer = _ProgramWriter(graph, orders, _kept_wide(graph, stages))
+    result = stages[-1].value
     temporaries = tuple(writer.declare(nest.root.value, "T") for nest in group[:-1])
     output = writer.declare(result, "Y")
     body = tuple(statement for nest in group for statement in writer.nest(nest))
-    sources = sorted(
-        (v for nest in group for stage in nest.stages for v in stage.sources), key=lambda v: int(v.name[1:])
-    )
-    words = list(
-        dict.fromkeys(
-            value.operator for value in sources if value.combiner or (value.formula and not is_view(value.formula))
-        )
-    )
     buffers = {**writer.inputs, result: output}
     parameters = tuple(ArrayParameter(buffer.name, buffer) for buffer in buffers.values())
-    program = Program("_".join(words[:_MAX_NAMED]) or "copy", parameters, body, temporaries)
-    main = max((stage.value for nest in group for stage in nest.stages), key=lambda value: value.instances)
-    return Call(graph.mode.applied_to(graph.sizes.declared_in(program)), tuple(buffers), main.label)
+    program = Program(_kernel_name(stages), parameters, body, temporaries)
+    main = max((stage.value for stage in stages), key=lambda value: value.instances)
+    return BoundProgram(graph.mode.applied_to(graph.sizes.declared_in(program)), tuple(buffers), main.label)
 
 
-def _kept_wide(graph: Graph, group: KernelNests) -> set[Value]:
-    """The 16-bit values that a kernel holds in float32.
+def _kernel_name(stages: Sequence[Stage]) -> str:
+    sources = sorted((value for stage in stages for value in stage.sources), key=lambda value: int(value.name[1:]))
+    computed = (value for value in sources if value.combiner or (value.formula and not is_view(value.formula)))
+    operators = list(dict.fromkeys(value.operator for value in computed))
+    return "_".join(operators[:_MAX_NAMED]) or "copy"
+
+
+def _kept_wide(graph: Graph, stages: Sequence[Stage]) -> set[Value]:
+    """Returns the 16-bit values that a kernel holds in float32.
 
     They are those that stay inside it and the unrounded constants, except for the factors that a matrix unit may want.
     """
-    stages = [stage for nest in group for stage in nest.stages]
     factors = {value for stage in stages if stage.contraction for value in graph.read_by(stage.formula)}
     inner = {stage.value for stage in stages[:-1] if is_storage_only(stage.value.dtype)}
     operands = {value for stage in stages for value in graph.read_by(stage.formula)}
@@ -82,6 +87,7 @@ def _kept_wide(graph: Graph, group: KernelNests) -> set[Value]:
 
 
 def conversion(value: Value, source: Order, target: Order) -> Program:
+    """Writes the program that copies a value from one order of its axes to another."""
     extents = list(value.axes.values())
     before, after = (
         Load(Buffer(name, value.dtype, tuple(extents[n] for n in order)), tuple(index(f"i{n}") for n in order))
@@ -92,10 +98,14 @@ def conversion(value: Value, source: Order, target: Order) -> Program:
     return value.sizes.declared_in(Program("convert", parameters, body))
 
 
-class _Writer:
+class _ProgramWriter:
+    """Gives the values and loops of one kernel names that depend only on their order."""
+
     def __init__(self, graph: Graph, orders: Orders, wide: set[Value]) -> None:
         self._wide = wide
-        self._graph, self._orders, self._counts = graph, orders, Counter[str]()
+        self._graph = graph
+        self._orders = orders
+        self._counts = Counter[str]()
         self._places: dict[Value, tuple[Buffer, list[int]]] = {}
         """Each buffer, with the value's axis for each of its own."""
         self.inputs: dict[Value, Buffer] = {}
@@ -109,6 +119,7 @@ class _Writer:
         return [names[n] for n in self._orders.get(value, range(len(names)))]
 
     def declare(self, value: Value, stem: str, without: Sequence[str] = ()) -> Buffer:
+        """Gives a value a buffer, `without` the axes of the loops around its declaration."""
         axes = [int(name[1:]) for name in self._in_order(value) if name not in without]
         dtype = FLOAT32 if value in self._wide else value.dtype
         buffer = Buffer(self._name(stem), dtype, tuple(value.buffer.shape[axis] for axis in axes))
@@ -127,15 +138,13 @@ class _Writer:
         return element if checks == ZERO else Select(Op("eq", (checks, ZERO)), element, const(0, value.dtype))
 
     def nest(self, own: StageNest) -> Body:
-        root = own.root.value
-        positions = [
-            own.private_axes(own.root).index(n) for n in self._in_order(root) if n in own.private_axes(own.root)
-        ]
-        shared = {position: self._name("i") for position in positions}
-        private = tuple(self.declare(stage.value, "T", own.private_axes(stage)) for stage in own.stages[:-1])
+        """Writes the loops of one nest."""
+        axes = own.axes_of(own.root)
+        shared = {axes.index(name): self._name("i") for name in self._in_order(own.root.value) if name in axes}
+        private = tuple(self.declare(stage.value, "T", own.axes_of(stage)) for stage in own.stages[:-1])
         body: Body = ()
         for stage in own.stages:
-            body += self._stage(stage, {own.private_axes(stage)[position]: name for position, name in shared.items()})
+            body += self._stage(stage, {own.axes_of(stage)[position]: name for position, name in shared.items()})
         loops = {name: own.extents[position] for position, name in shared.items()} or {self._name("i"): ONE}
         return self._loops(loops, body, private)
 
@@ -151,24 +160,21 @@ class _Writer:
         body: Body = (Store(target.buffer, target.indices, formula),)
         if value.combiner:
             start = Store(target.buffer, target.indices, starting_value(value.combiner, formula))
-            update = Store(
-                target.buffer,
-                target.indices,
-                Op(value.combiner, (target, formula)),
-                is_array_sum=True,
-            )
+            update = Store(target.buffer, target.indices, Op(value.combiner, (target, formula)), is_array_sum=True)
             body = (start, *self._loops({new: value.steps[old] for old, new in steps.items()}, (update,)))
         return self._loops({new: value.axes[old] for old, new in own.items()}, body)
 
     def _loops(self, loops: dict[str, Index], body: Body, temporaries: tuple[Buffer, ...] = ()) -> Body:
-        """Loops are split where a reshape has left quotients and remainders of their variables."""
+        """Puts loops around a body, split where a reshape has left quotients and remainders of their variables."""
         while split := splitting_factor(loops, *body):
-            (name, factor), low = split, self._name(split[0][0])
+            name, factor = split
+            low = self._name(name[0])
             parts = {name: loops[name] // factor, low: index(factor)}
             loops = {
                 new: n for old, extent in loops.items() for new, n in (parts if old == name else {old: extent}).items()
             }
             body = simplified(substituted(body, {name: index(name) * factor + index(low)}), loop_ranges(loops))
         for name, extent in reversed(loops.items()):
-            body, temporaries = (Loop((Axis(name, ZERO, extent),), body, temporaries=temporaries),), ()
+            body = (Loop((Axis(name, ZERO, extent),), body, temporaries=temporaries),)
+            temporaries = ()
         return body

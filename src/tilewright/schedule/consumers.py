@@ -46,9 +46,11 @@ def reverse_compute_at(program: Program, block: str, loop: str) -> tuple[Program
     """
     action = f"compute block {block} at loop {loop}"
     program = _alone(program, block, loop, action)
-    site, consumer = find_loop(program, loop), find_block(program, block)
+    site = find_loop(program, loop)
+    consumer = find_block(program, block)
     shared = common_path(site, consumer)
-    root, old = site.path[shared], consumer.path[shared]
+    root = site.path[shared]
+    old = consumer.path[shared]
     producers = [inner for inner in blocks_in_scope(site) if written_by(inner.node) & read_by(consumer.node)]
     if not producers:
         raise refusal(action, consumer, "It reads nothing that the loop writes.")
@@ -77,11 +79,13 @@ def reverse_compute_at(program: Program, block: str, loop: str) -> tuple[Program
 
 
 def _alone(program: Program, block: str, loop: str, action: str) -> Program:
-    """The program with the block alone in its own loops, after the loop."""
-    site, consumer = movable_loop(program, loop, action), find_block(program, block)
+    """Gives a block loops of its own, and checks that they come after a loop."""
+    site = movable_loop(program, loop, action)
+    consumer = find_block(program, block)
     require_movable(consumer, action)
     shared = common_path(site, consumer)
-    root, own = site.path[shared], consumer.path[shared]
+    root = site.path[shared]
+    own = consumer.path[shared]
     only_loops = all(isinstance(s.node, Loop) for s in (*site.path[shared:], *consumer.path[shared:-1]))
     if not only_loops or own.branch != root.branch or own.position <= root.position:
         raise refusal(action, consumer, "It must come after the loop, in the same block and branch.")
@@ -97,8 +101,9 @@ def _alone(program: Program, block: str, loop: str, action: str) -> Program:
 
 
 def _following(consumer: Site[Block], producer: Site[Block], site: Site[Loop], root: Site[Stmt], action: str) -> Stmt:
-    """The consumer, bound so that it reads what the producer has just written, in copies of the producer's loops."""
-    block, store = consumer.node, producer.node.store
+    """Binds a consumer so that it reads what the producer has just written, in copies of the producer's loops."""
+    block = consumer.node
+    store = producer.node.store
     outer = root.context.ranges.keys()
     bindings = {name: value for name, value in block.bindings.items() if value.variables <= outer}
     kinds = {it.name: it.kind for it in block.iterators if it.name not in bindings and it.extent.constant != 1}
@@ -151,8 +156,9 @@ def _following(consumer: Site[Block], producer: Site[Block], site: Site[Loop], r
 
 
 def _digits(position: Index, element: Index, ranges: Ranges, axes: Sequence[Axis]) -> dict[str, Index]:
-    """The iterators of a subscript such as `2 * i + j`, for one element. Empty unless they come out affine."""
-    found, rest = {}, element - position.offset
+    """Solves a subscript such as `2 * i + j` for its iterators. Returns nothing unless they come out affine."""
+    found = {}
+    rest = element - position.offset
     for name, step in sorted(position.terms, key=lambda term: -term[1]):
         if not isinstance(name, str) or step < 0:
             return {}

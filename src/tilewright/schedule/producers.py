@@ -61,19 +61,20 @@ class _Producer:
         return len(self.root.context.axes)
 
     def later(self, buffers: Set[str]) -> list[Access]:
-        """The accesses to some buffers after its own loops, up to the last reader."""
+        """Returns the accesses to some buffers after its own loops, up to the last reader."""
         following = map(self.root.sibling, range(self.root.position + 1, self.last + 1))
         return [access for site in following for access in site.uses(buffers)]
 
     @property
     def fixed(self) -> dict[str, Index]:
-        """The iterators that only the shared loops feed."""
+        """Returns the iterators that only the shared loops feed."""
         outer = {*self.root.context.names, *self.root.context.sizes}
         return {name: value for name, value in self.site.node.bindings.items() if value.variables <= outer}
 
     def solved(self) -> dict[str, tuple[int, Index]] | None:
-        """For each other iterator of the target, the axis that it runs along and the offset there."""
-        free, found = self.site.node.bindings.keys() - self.fixed.keys(), {}
+        """Finds, for each other iterator of the target, the axis that it runs along and the offset there."""
+        free = self.site.node.bindings.keys() - self.fixed.keys()
+        found = {}
         for axis, value in enumerate(self.store.indices):
             if names := value.variables & free:
                 if len(names) > 1 or (name := min(names)) in found or value.coefficient(name) != 1:
@@ -84,7 +85,8 @@ class _Producer:
 
 def _producer(program: Program, name: str, action: str) -> _Producer:
     site = find_block(program, name)
-    block, store = site.node, site.node.store
+    block = site.node
+    store = site.node.store
     require_movable(site, action)
     if store is None or can_fail(block):
         raise refusal(action, site, "It must be a single store, without run-time checks.")
@@ -112,8 +114,10 @@ def _producer(program: Program, name: str, action: str) -> _Producer:
 
 def _check_values(producer: _Producer, action: str) -> None:
     """Refuses unless running an instance again, at any reader, would give what that reader gets now."""
-    site, target = producer.site, producer.store.buffer
-    solved, fixed = producer.solved(), producer.fixed
+    site = producer.site
+    target = producer.store.buffer
+    solved = producer.solved()
+    fixed = producer.fixed
     loose = (
         it for it in site.node.iterators if it.name not in fixed and it.kind != "reduce" and it.extent.constant != 1
     )
@@ -139,9 +143,10 @@ def _check_values(producer: _Producer, action: str) -> None:
 
 
 def compute_locations(program: Program, block: str) -> list[str]:
-    """The loops that a block could be computed at, outermost first."""
+    """Lists the loops that a block could be computed at, outermost first."""
     producer = _producer(program, block, f"move block {block}")
-    target, found = producer.store.buffer.name, []
+    target = producer.store.buffer.name
+    found = []
     holders = [producer.root.sibling(n) for n in range(producer.root.position + 1, producer.last + 1)]
     while len(holders := [s for s in holders if target in read_by(s.node)]) == 1 and isinstance(
         loop := holders[0].node, Loop
@@ -177,12 +182,11 @@ def compute_at(program: Program, block: str, loop: str) -> tuple[Program, None]:
     action = f"compute block {block} at loop {loop}"
     if loop == ROOT:
         return program, None
-    site, producer, places = (
-        find_loop(program, loop),
-        _producer(program, block, action),
-        compute_locations(program, block),
-    )
-    target, node = producer.store.buffer, producer.site.node
+    site = find_loop(program, loop)
+    producer = _producer(program, block, action)
+    places = compute_locations(program, block)
+    target = producer.store.buffer
+    node = producer.site.node
     if site.node.name not in places:
         legal = ", ".join(places) or "none"
         raise refusal(
@@ -191,16 +195,17 @@ def compute_at(program: Program, block: str, loop: str) -> tuple[Program, None]:
     require_movable(site, action)
     outer = site.context.inside(site.node).ranges
     spans = footprint(site.uses({target.name}), outer)
-    names, solved, own = Names(program), producer.solved() or {}, producer.site.context.ranges
+    names = Names(program)
+    solved = producer.solved() or {}
+    own = producer.site.context.ranges
     axes: list[Axis] = []
-    bindings, conditions = (
-        dict(producer.fixed),
-        [c for c in node.predicate if c.variables <= producer.root.context.ranges.keys()],
-    )
+    bindings = dict(producer.fixed)
+    conditions = [c for c in node.predicate if c.variables <= producer.root.context.ranges.keys()]
     for iterator in node.iterators:
         start, stop = substitute(iterator.start, bindings), substitute(iterator.stop, bindings)
         if iterator.name in solved:
-            needed, offset = spans[solved[iterator.name][0]], solved[iterator.name][1]
+            needed = spans[solved[iterator.name][0]]
+            offset = solved[iterator.name][1]
             axes.append(Axis(names.value(iterator.name), ZERO, needed.extent))
             value = bindings[iterator.name] = needed.low - offset + index(axes[-1].name)
             before = span([(iterator.binding, own)], producer.root.context.ranges, stop)
@@ -221,8 +226,9 @@ def compute_at(program: Program, block: str, loop: str) -> tuple[Program, None]:
 
 
 def _check_inputs(program: Program, producer: _Producer, action: str) -> None:
-    """A box around what is needed may hold instances whose own inputs were never computed."""
-    block, old = producer.site.node, producer.site.program
+    """Refuses if the box around what is needed holds instances whose own inputs were never computed."""
+    block = producer.site.node
+    old = producer.site.program
     if lost := read_by(block).intersection(buffer.name for buffer in temporaries_of(producer.root.node)):
         raise refusal(action, producer.site, f"It reads {min(lost)}, which exists only inside its present loops.")
     if problem := unwritten_read(program, read_by(block).difference(buffer.name for buffer in old.inputs)):
@@ -248,7 +254,9 @@ def compute_inline(program: Program, block: str, named: bool = False) -> tuple[P
     """
     action = f"inline block {block}"
     producer = _producer(program, block, action)
-    store, root, solved = producer.store, producer.root, producer.solved() or {}
+    store = producer.store
+    root = producer.root
+    solved = producer.solved() or {}
     if producer.site.node.init:
         raise refusal(action, producer.site, "It is a reduction. Try s.compute_at.")
     if lost := read_by(store).intersection(buffer.name for buffer in temporaries_of(root.node)):
@@ -263,7 +271,7 @@ def compute_inline(program: Program, block: str, named: bool = False) -> tuple[P
     outer = value_at(placeholder.indices).variables.difference(program.hints)
 
     def visit(node: Any, axes: Sequence[Axis]) -> Any:
-        """Blocks that hide a loop which the value needs get an iterator for it."""
+        """Gives the blocks that hide a loop which the value needs an iterator for it."""
         if store.buffer.name not in read_by(node):
             return node
         if isinstance(node, Block) and node.iterators:
@@ -296,7 +304,8 @@ def _through_variables(node: Stmt, producer: Store, names: Names, setters: list[
     body: list[Stmt] = []
     for child in node.body:
         if isinstance(child, Block) and child.store and not child.intrinsic and buffer.name in read_by(child):
-            store, bindings = child.store, child.bindings
+            store = child.store
+            bindings = child.bindings
             conditions = (*child.predicate, *(substitute(condition, bindings) for condition in child.domain))
             for load in _always_read(store, buffer):
                 if (key := (substitute(load, bindings), conditions)) not in variables:
@@ -320,7 +329,7 @@ def _through_variables(node: Stmt, producer: Store, names: Names, setters: list[
 
 
 def _always_read(store: Store, buffer: Buffer) -> list[Load]:
-    """The elements of a buffer that a store reads whatever the conditions in it say."""
+    """Returns the elements of a buffer that a store reads whatever the conditions in it say."""
     reads = (read for read in loads(Context(), store.value, *store.indices) if read.buffer == buffer and read.exact)
     return list(dict.fromkeys(Load(buffer, read.indices) for read in reads if not read.context.conditions))
 

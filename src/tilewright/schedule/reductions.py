@@ -118,21 +118,25 @@ def rfactor(program: Program, loop: str, block: str | None = None) -> tuple[Prog
         raise refusal(
             action, site, f"{'Name one of the blocks that reduce' if candidates else 'No block reduces'} over it."
         )
-    name, outermost = candidates[0].node.name, _outermost(candidates[0], site)
+    name = candidates[0].node.name
+    outermost = _outermost(candidates[0], site)
     beside = (other.node for other in find_loop(program, outermost).below(Block) if other.node.name != name)
     if written_by(candidates[0].node) & touched_by(*beside):
         program = make_perfect_nest(program, lambda changed: find_block(changed, name), outermost, action)
     for inner in find_loop(program, outermost).below(Loop):
         program = make_rectangular(program, inner.node.name, action)
     inside = bind_to_loops(program, name)
-    node, store, root = inside.node, inside.node.store, find_loop(inside.program, outermost)
+    node = inside.node
+    store = inside.node.store
+    root = find_loop(inside.program, outermost)
     reduction = reduction_of(store) if store else None
     assert store and reduction
     if keeps_order(store, program.strict):
         raise refusal(action, inside, "That would reorder a floating-point reduction, which strict=True forbids.")
     if any(store.buffer in inner.node.temporaries for inner in root.below(Loop)):
         raise refusal(action, inside, f"{store.buffer.name} is declared inside the reduction.")
-    names, own = Names(program), inside.axes[len(root.axes) :]
+    names = Names(program)
+    own = inside.axes[len(root.axes) :]
     factored = find_loop(program, loop).node.names
     kept = [axis for axis in own if axis.name in factored or axis.name in store.target.variables]
     gone = {axis.name for axis in own if axis not in kept}
@@ -180,7 +184,7 @@ def _reduces(site: Site[Block], loop: Loop) -> bool:
 
 
 def _outermost(site: Site[Block], loop: Site[Loop]) -> str:
-    """The outermost loop of the reduction that contains `loop`."""
+    """Returns the outermost loop of the reduction that contains `loop`."""
     anchored = from_anchor(site.node, site.loops) if site.node.init else ()
     return anchored[0].name if loop.node.name in (axis.name for axis in axes_of(anchored)) else loop.node.name
 

@@ -13,7 +13,8 @@ from tilewright.ir.accesses import Access
 from tilewright.ir.bounds import ranges_of, simplify
 from tilewright.ir.conditions import unproven
 from tilewright.ir.expr import can_fail, in_range
-from tilewright.ir.index import Index, greatest, index, least
+from tilewright.ir.index import ONE, ZERO, Index, greatest, index, least
+from tilewright.ir.names import Names
 from tilewright.ir.nests import axes_of, guarded, perfect_nest
 from tilewright.ir.program import Program
 from tilewright.ir.sections import shared_buffers
@@ -221,6 +222,30 @@ def move_before(program: Program, loop: str, other: str) -> tuple[Program, None]
     return first.replaced(site.node, *passed, count=len(passed) + 1), None
 
 
+def add_unit_loop(program: Program, first: str, last: str) -> tuple[Program, str]:
+    """Puts a loop of one iteration around the outermost statements from one block to another, and returns it.
+
+    Such a loop can be bound to a GPU's blocks, which makes one kernel of these statements.
+
+    Before:
+        Y[0] = X[0]
+        for i in range(8):
+            Z[i] = Y[0]
+
+    After s.add_unit_loop("Y", "Z"):
+        for once in range(1):
+            Y[0] = X[0]  # Y
+            for i in range(8):
+                Z[i] = Y[0]  # Z
+    """
+    start, end = (find_block(program, name).path[0] for name in (first, last))
+    body = program.body[start.position : end.position + 1]
+    if not body:
+        raise refusal(f"put a loop around blocks {first} to {last}", end, f"Block {last} comes before block {first}.")
+    axis = Axis(Names(program).value("once"), ZERO, ONE)
+    return start.replaced(Loop((axis,), body, origin=body[0].origin), count=len(body)), axis.name
+
+
 def merge(program: Program, first: str, second: str, *others: str) -> tuple[Program, str]:
     """Makes adjacent loops one, which has the first one's name and covers all their ranges.
 
@@ -309,4 +334,5 @@ class ReorderingSteps(ScheduleState):
     reverse = primitive(reverse)
     fission = primitive(fission)
     merge = primitive(merge)
+    add_unit_loop = primitive(add_unit_loop)
     move_before = primitive(move_before)

@@ -1,6 +1,7 @@
-"""Placing a program's nests on an accelerator, so that what passes between their blocks stays on the chip."""
+"""Places a program's nests on an accelerator, so that what passes between their blocks stays on the chip."""
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import takewhile
@@ -24,7 +25,7 @@ from tilewright.lower.accelerator.instructions import scalars_of, vector_problem
 from tilewright.lower.accelerator.pipeline import lower_for_units
 
 SHARES = (0.5, 0.3, 0.12, 0.03)
-"""Half of each memory leaves room for second copies. Where the estimates were too low, a nest tries with less."""
+"""The parts of each memory that a nest tries to use, in turn. Half leaves room for second copies."""
 
 
 def _roots(found: Sequence[Site[Stmt]]) -> Iterator[Site[Stmt]]:
@@ -33,7 +34,10 @@ def _roots(found: Sequence[Site[Stmt]]) -> Iterator[Site[Stmt]]:
 
 
 def map_nests(planner: Planner) -> None:
-    """The last comes first, since it may take in its producers. What cannot be placed is left to the scalar unit."""
+    """Gives each nest to the matrix and vector units, or else to the scalar unit.
+
+    The last nest comes first, since it may take in its producers.
+    """
     target = accelerator_of(planner)
     for name in [_blocks(site)[0] for site in _roots(top_sites(planner.program)) if _blocks(site)][::-1]:
         root = next((site for site in _roots(top_sites(planner.program)) if name in _blocks(site)), None)
@@ -53,13 +57,14 @@ def map_nests(planner: Planner) -> None:
 
 
 def _blocks(site: Site[Stmt]) -> list[str]:
-    """The outermost ones at or under a statement."""
-    return (
-        [site.node.name] if isinstance(site.node, Block) else [n for child in site.children() for n in _blocks(child)]
-    )
+    """Returns the outermost blocks at or under a statement."""
+    if isinstance(site.node, Block):
+        return [site.node.name]
+    return [name for child in site.children() for name in _blocks(child)]
 
 
 def check_room(planner: Planner, others: set[str]) -> None:
+    """Declines unless the nests can be lowered and fit the memories, leaving out those of some `others` blocks."""
     body = tuple(site.node for site in _roots(top_sites(planner.program)) if not others.issuperset(_blocks(site)))
     try:
         lower_for_units(replace(planner.program, body=body), accelerator_of(planner))
@@ -68,14 +73,15 @@ def check_room(planner: Planner, others: set[str]) -> None:
 
 
 def _has_unit(planner: Planner, block: str) -> bool:
-    """Other than the scalar one."""
+    """Returns whether a matrix or vector unit can run a block."""
     site = planner.block(block)
     problem = vector_problem(site.node, accelerator_of(planner).vector, scalars_of(planner.program))
     return not problem or bool(matrix_mappings(planner, block, [loop.name for loop in site.loops]))
 
 
 def _place(planner: Planner, site: Site[Stmt], allowance: Allowance) -> None:
-    blocks, depth = _blocks(site), len(site.loops)
+    blocks = _blocks(site)
+    depth = len(site.loops)
     if not any(_has_unit(planner, name) for name in blocks):
         return
     if not isinstance(site.node, Loop):
@@ -89,7 +95,7 @@ def _place(planner: Planner, site: Site[Stmt], allowance: Allowance) -> None:
         place_blocks(planner, blocks, depth, allowance)
     elif parallel:
         _place_group(planner, parallel, allowance)
-    elif _fits_whole(planner, site, allowance) or len(loops) < 1:
+    elif _fits_whole(planner, site, allowance) or not loops:
         _keep_shared(planner, blocks, depth, replace(allowance, cores=1), everything=True)
         place_blocks(planner, blocks, depth, replace(allowance, cores=1))
     elif len(blocks) > 1 and _can_distribute(planner, site.node.name):
@@ -101,7 +107,7 @@ def _place(planner: Planner, site: Site[Stmt], allowance: Allowance) -> None:
 
 
 def _can_distribute(planner: Planner, loop: str) -> bool:
-    """Whether each block under a loop can have all its loops to itself."""
+    """Returns whether each block under a loop can have all its loops to itself."""
     site = planner.loop(loop)
     with planner.attempt() as outcome:
         for name in _blocks(site):
@@ -113,22 +119,23 @@ def _can_distribute(planner: Planner, loop: str) -> bool:
 
 def _fits_whole(planner: Planner, site: Site[Stmt], allowance: Allowance) -> bool:
     target = accelerator_of(planner)
-    groups, memory = by_buffer(site.accesses).values(), target.memory(target.vector.memory)
+    memory = target.memory(target.vector.memory)
+    groups = by_buffer(site.accesses).values()
     total = sum(box_bytes(planner, found, len(site.context.axes), memory.name) for found in groups)
     return total <= memory.capacity * allowance.share
 
 
 def _place_group(planner: Planner, loops: Sequence[str], allowance: Allowance) -> None:
     """Tiles some parallel loops, and runs each block on a whole tile in turn."""
-    s, site = planner.schedule, planner.loop(loops[0])
+    s = planner.schedule
+    site = planner.loop(loops[0])
     blocks = _blocks(site)
     below = len(s.loops(blocks[0])) - len(site.loops) - len(loops)
-    shared = {
-        name for name in touched_by(site.node) if sum(name in touched_by(planner.block(b).node) for b in blocks) > 1
-    }
+    users = Counter(name for block in blocks for name in touched_by(planner.block(block).node))
+    shared = {name for name, count in users.items() if count > 1}
     shared |= {name for block in fusible(planner, loops[-1]) for name in written_by(planner.block(block).node)}
     kept = planner.footprint(site, lambda access: access.buffer.name in shared)
-    each = sum(math.prod(map(planner.number, b.shape)) * b.dtype.itemsize for b in temporaries_of(site.node))
+    each = sum(map(planner.bytes, temporaries_of(site.node)))
     found = (matrix_mappings(planner, name, s.loops(name)[len(site.loops) :]) for name in blocks)
     multiple = max((min(mapping.members[0].extents.values()) for own in found for mapping in own), default=1)
 
@@ -142,7 +149,8 @@ def _place_group(planner: Planner, loops: Sequence[str], allowance: Allowance) -
     if len(order := [*tiles.values(), *(points[name] for name in loops if name in points)]) > 1:
         s.reorder(*order)
     cores, allowance = share_among_cores(planner, list(tiles.values()), allowance)
-    last = s.loops(blocks[0])[depth := len(s.loops(blocks[0])) - below - len(points) - 1]
+    depth = len(s.loops(blocks[0])) - below - len(points) - 1
+    last = s.loops(blocks[0])[depth]
     refused = set[str]()
     while planner.options.fusion == "auto" and (names := sorted(set(fusible(planner, last)) - refused)):
         refused.add(names[0])
@@ -164,16 +172,21 @@ def _keep_shared(
     planner: Planner, blocks: Sequence[str], depth: int, allowance: Allowance, everything: bool = False
 ) -> float:
     """Keeps what several blocks use in the vector unit's memory, the smallest first. Returns the share that is left."""
-    s, target, scalars = planner.schedule, accelerator_of(planner), scalars_of(planner.program)
-    memory, first = target.memory(target.vector.memory), planner.block(blocks[0])
-    at, axes = first.loops[depth - 1].name if depth else None, sum(len(loop.axes) for loop in first.loops[:depth])
+    s = planner.schedule
+    target = accelerator_of(planner)
+    scalars = scalars_of(planner.program)
+    memory = target.memory(target.vector.memory)
+    around = planner.block(blocks[0]).loops[:depth]
+    at = around[-1].name if around else None
+    axes = sum(len(loop.axes) for loop in around)
     groups = by_buffer([access for name in blocks for access in planner.block(name).accesses])
     users = {name: [b for b in blocks if name in touched_by(planner.block(b).node)] for name in groups}
     wanted = [n for n, own in groups.items() if (everything or len(users[n]) > 1) and own[0].buffer not in scalars]
     sizes = {n: box_bytes(planner, groups[n], max(axes, len(groups[n][0].private_axes)), memory.name) for n in wanted}
-    free = whole = memory.capacity * allowance.share
+    free = memory.capacity * allowance.share
+    reserve = 0 if everything else free / 4
     for name in sorted(wanted, key=sizes.__getitem__):
-        if free - sizes[name] < whole / 4 * (not everything) or planner.program.buffers[name].memory != GLOBAL:
+        if free - sizes[name] < reserve or planner.program.buffers[name].memory != GLOBAL:
             continue
         is_inside = len(groups[name][0].private_axes) >= max(axes, 1)
         with planner.attempt() as outcome:
@@ -189,12 +202,13 @@ def _keep_shared(
                 route_new(planner, known, allowance)
         else:
             planner.note(f"{name} stays in {memory.name}.")
-        free -= 0 if outcome.refusal else sizes[name]
+        if not outcome.refusal:
+            free -= sizes[name]
     return free / memory.capacity
 
 
 def place_blocks(planner: Planner, blocks: Sequence[str], depth: int, allowance: Allowance) -> None:
-    """Each gets as many of its loops to itself as it can, below the first `depth`."""
+    """Gives each block to a unit, with as many of its loops below the first `depth` as it can have to itself."""
     s = planner.schedule
     nests = {name: isolate(planner, [name], s.loops(name)[depth:]) for name in blocks if name in s.blocks()}
     for name in (name for name in nests if name in s.blocks() and _has_unit(planner, name)):

@@ -1,4 +1,4 @@
-"""Tiles that fit the vector unit's memory, and their distribution over the cores."""
+"""Finds tiles that fit the vector unit's memory, and shares them among the cores."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +18,7 @@ Sizes = Mapping[str, int]
 
 
 def granule(planner: Planner, site: Site[Stmt], name: str) -> int:
-    """The tile sizes of a loop that waste nothing of the memory's own tiles are multiples of this."""
+    """Returns the step between those tile sizes of a loop that waste nothing of the memory's own tiles."""
     target = accelerator_of(planner)
     memory = target.memory(target.vector.memory)
     sides = (zip(a.indices[::-1], memory.tile(a.buffer.dtype.itemsize)[::-1], strict=False) for a in site.accesses)
@@ -34,13 +34,13 @@ def tile_sizes(
     multiple: int = 1,
 ) -> dict[str, int]:
     """Shrinks the loop that costs least, until a tile's `needed` bytes fit and there is nothing more to gain."""
-    target, site = accelerator_of(planner), planner.loop(loops[0])
-    footprint, extents = planner.footprint(site), {name: max(length(planner, name), 1) for name in loops}
+    target = accelerator_of(planner)
+    site = planner.loop(loops[0])
+    footprint = planner.footprint(site)
+    extents = {name: max(length(planner, name), 1) for name in loops}
     granules = {name: max(granule(planner, site, name), multiple) for name in loops}
-    room, speed = (
-        target.memory(target.vector.memory).capacity * allowance.share,
-        rate(target, GLOBAL, target.vector.memory),
-    )
+    room = target.memory(target.vector.memory).capacity * allowance.share
+    speed = rate(target, GLOBAL, target.vector.memory)
     work = cost.work(planner, site.node) / math.prod(extents.values()) * 4 / target.vector.bytes_per_cycle
 
     def cycles(sizes: Sizes) -> float:
@@ -51,7 +51,8 @@ def tile_sizes(
         return turns * (footprint.bytes(sizes) / speed + points * work + target.core.task_cycles)
 
     def smaller(sizes: Sizes, name: str) -> dict[str, int]:
-        half, unit = -(-sizes[name] // 2), granules[name]
+        half = -(-sizes[name] // 2)
+        unit = granules[name]
         return {**sizes, name: -(-half // unit) * unit if sizes[name] > unit else half}
 
     sizes = extents
@@ -69,7 +70,7 @@ def tile_sizes(
 
 
 def split_into_tiles(planner: Planner, sizes: Sizes) -> tuple[dict[str, str], dict[str, str]]:
-    """By the loop that they come from: the loops that count tiles, and those inside a tile. Either may be missing."""
+    """Splits loops by their sizes. Returns the loops over tiles and those inside one, by the original names."""
     tiles, points = {}, {}
     for name, size in sizes.items():
         if size >= length(planner, name):
@@ -83,30 +84,36 @@ def split_into_tiles(planner: Planner, sizes: Sizes) -> tuple[dict[str, str], di
 
 def share_among_cores(planner: Planner, tiles: Sequence[str], allowance: Allowance) -> tuple[str | None, Allowance]:
     """Splits a loop over cores off some adjacent parallel loops. Returns it, and what is allowed inside it."""
-    s, extents = planner.schedule, [length(planner, name) for name in tiles]
+    s = planner.schedule
+    extents = [length(planner, name) for name in tiles]
 
     @cache
     def turns(first: int, cores: int) -> tuple[int, tuple[int, ...]]:
-        """The fewest for each core, and how many of them each loop has. Outer loops are given away first."""
+        """Returns the fewest turns for each core, and how many each loop has. Outer loops are shared first."""
         if first == len(extents):
             return 1, ()
         splits = ((-(-extents[first] // n), turns(first + 1, cores // n)) for n in range(1, cores + 1))
         return min((own * rest[0], (own, *rest[1])) for own, rest in splits)
 
-    outer, inner = list[str | None](), list[str | None]()
+    shared: list[str] = []
+    inner: list[str] = []
     for name, extent, own in zip(tiles, extents, turns(0, allowance.cores)[1], strict=True):
-        parts = (None, name) if own >= extent else (name, None) if own == 1 else s.split(name, own)
-        outer, inner = [*outer, parts[0]], [*inner, parts[1]]
-    if not (shared := list(filter(None, outer))):
+        if own >= extent:
+            inner.append(name)
+        else:
+            outer, *rest = [name] if own == 1 else s.split(name, own)
+            shared.append(outer)
+            inner += rest
+    if not shared:
         return None, replace(allowance, cores=1)
-    if len(order := [*shared, *filter(None, inner)]) > 1:
-        s.reorder(*order)
+    if len(shared) + len(inner) > 1:
+        s.reorder(*shared, *inner)
     loop = s.fuse(*shared) if len(shared) > 1 else shared[0]
     return loop, Allowance(allowance.share, 1, len(planner.loop(loop).loops) + 1)
 
 
 def bind_to_cores(planner: Planner, loop: str | None) -> None:
-    """It comes last, since it has to hold for the copies too."""
+    """Binds a loop to the cores. That is the last step, since it has to be legal for the copies too."""
     if loop:
         with planner.attempt() as outcome:
             planner.schedule.bind(loop, CORE_AXIS)

@@ -1,4 +1,4 @@
-"""Streaming a block's tiles through the vector unit."""
+"""Streams a block's tiles through the vector unit."""
 
 import math
 from collections.abc import Sequence
@@ -16,39 +16,40 @@ from tilewright.ir.substitute import substitute
 from tilewright.lower.accelerator.boxes import rectangle
 
 
-def scratch_bytes(store: Store, sizes: Sizes) -> int:
-    """An estimate for the intermediate values of a tile."""
-    reduction = reduction_of(store)
-    root = (
-        reduction.term if reduction and isinstance(reduction.term, Op) and reduction.term.name == "mul" else store.value
-    )
+def _scratch_bytes(store: Store, sizes: Sizes) -> int:
+    """Estimates the room for the intermediate values of a tile."""
+    root = store.value
+    if (reduction := reduction_of(store)) and isinstance(reduction.term, Op) and reduction.term.name == "mul":
+        root = reduction.term
     inner = [node for child in root.children() for node in walk(child) if isinstance(node, Op | Cast | Select)]
     counts = [math.prod(size for name, size in sizes.items() if name in node.variables) for node in inner]
     return 4 * max(counts, default=0) * min(len(counts), 3)
 
 
 def map_vectors(planner: Planner, block: str, loops: Sequence[str], allowance: Allowance) -> None:
-    """`loops` are the innermost ones around the block. They carry no dependence but its reduction."""
-    s, target, site = planner.schedule, accelerator_of(planner), planner.block(block)
+    """Runs a block's innermost `loops`, which carry no dependence but its reduction, on the vector unit."""
+    s = planner.schedule
+    target = accelerator_of(planner)
+    site = planner.block(block)
     assert site.node.store
-    store, memory = substitute(site.node.store, site.node.bindings), target.vector.memory
+    store = substitute(site.node.store, site.node.bindings)
     if not loops:
         route(planner, block, 0, allowance)
         return
     parallel = [name for name in loops if name in determined_variables(store.indices, site.context.ranges, (), loops)]
-    reducing, order = [name for name in loops if name not in parallel], _point_order(planner, store, loops, parallel)
-    streamed = planner.footprint(planner.loop(loops[0]), lambda access: access.buffer.memory != memory)
+    reducing = [name for name in loops if name not in parallel]
+    repeats, box = _point_order(planner, store, loops, parallel)
+    streamed = planner.footprint(planner.loop(loops[0]), lambda access: access.buffer.memory != target.vector.memory)
 
     def needed(sizes: Sizes) -> float:
-        inside = {name: sizes[name] for name in order[1]}
-        return streamed.bytes(sizes) + scratch_bytes(store, inside) * (target.language == "pipes") / 2
+        if target.language != "pipes":  # another compiler finds room for the intermediate values
+            return streamed.bytes(sizes)
+        return streamed.bytes(sizes) + _scratch_bytes(store, {name: sizes[name] for name in box}) / 2
 
     sizes = tile_sizes(planner, loops, parallel, needed, allowance)
     tiles, points = split_into_tiles(planner, sizes)
-    outer, inner = (
-        [tiles[n] for n in parallel if n in tiles],
-        [points[n] for part in order for n in part if n in points],
-    )
+    outer = [tiles[name] for name in parallel if name in tiles]
+    inner = [points[name] for name in (*repeats, *box) if name in points]
     if len(everything := [*outer, *(tiles[n] for n in reducing if n in tiles), *inner]) > 1:
         s.reorder(*everything)
     cores, allowance = share_among_cores(planner, outer, allowance)
@@ -63,7 +64,7 @@ def map_vectors(planner: Planner, block: str, loops: Sequence[str], allowance: A
 def _point_order(
     planner: Planner, store: Store, loops: Sequence[str], parallel: Sequence[str]
 ) -> tuple[list[str], list[str]]:
-    """The loops that repeat an instruction, and those that are its box, with the consecutive one last."""
+    """Returns the loops that repeat an instruction, and those that are its box, with the consecutive one last."""
     loads = [store.target, *(node for node in walk(store.value) if isinstance(node, Load))]
     is_ordered = keeps_order(store, planner.program.strict)
     box: list[str] = []

@@ -130,9 +130,7 @@ class FusionPolicy:
         """
         joined = producer.joined(consumer)
         is_whole = len(joined.loops) == len(producer.loops) == len(consumer.loops)
-        # Even one row is worth sharing on a GPU, where a block can run it and each nest would be a launch.
-        lines_up = joined.loops or not consumer.loops or isinstance(self.target, Gpu)
-        if joined.count > _MAX_NESTS or consumer.contractions or not lines_up:
+        if joined.count > _MAX_NESTS or consumer.contractions or (consumer.loops and not joined.loops):
             return Fusion.NONE, joined
         if producer.contractions:
             is_epilogue = is_whole and self.is_epilogue(consumer, producer.written)

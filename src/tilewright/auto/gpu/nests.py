@@ -1,7 +1,9 @@
-"""Dividing loop nests into kernels. The host keeps the loops around these, and one thread runs what is left."""
+"""Divides loop nests into GPU kernels. The host keeps the loops around these, and one thread runs what is left."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import groupby
+from typing import Any
 
 from tilewright.auto.affine.plans import plan_nest
 from tilewright.auto.context import Declined, Planner
@@ -19,6 +21,7 @@ from tilewright.auto.gpu.measures import (
 from tilewright.auto.gpu.points import map_points
 from tilewright.auto.gpu.teams import map_teams, shareable_loops
 from tilewright.ir.nests import perfect_nest
+from tilewright.ir.node import find
 from tilewright.ir.sites import Site, sites, top_sites
 from tilewright.ir.stmt import Block, Loop, Stmt, While, statements
 from tilewright.lower.gpu.nodes import has_threads
@@ -29,21 +32,42 @@ _LAUNCH = 256
 _ONE_BLOCK = 1 << 14
 """The same for one block."""
 
-Way = Callable[[], Sequence[str] | None]
-"""Some steps. It returns the nests that these leave to be mapped."""
+Strategy = partial[Any]
+"""Takes some steps towards a kernel, and returns the nests that are still to be mapped."""
 
 
 def map_nests(planner: Planner) -> None:
+    """Binds the loops of all nests that no other rule has taken to blocks and threads."""
     for site in top_sites(planner.program):
-        for name in [site.node.name] if isinstance(site.node, Loop) else _worthy(planner, site):
+        for name in [site.node.name] if isinstance(site.node, Loop) else _worth_launching(planner, site):
             _map(planner, name, may_plan=True)
 
 
-def _worthy(planner: Planner, site: Site[Stmt]) -> list[str]:
-    """The nests in a statement, unless launching them again and again costs more than it gains."""
+def join_single_rows(planner: Planner) -> None:
+    """Puts the passes over a single short row, as of a softmax, into one loop, so that one block can run them."""
+
+    def is_short_pass(site: Site[Stmt]) -> bool:
+        stores = [access for access in site.accesses if access.write]
+        is_row = all(sum(axis.extent.constant != 1 for axis in store.context.axes) <= 1 for store in stores)
+        is_short = all(planner.extent(*store.context.axes) <= _ONE_BLOCK for store in stores)
+        return is_row and is_short and planner.is_open(site) and all(block.store for block in find(Block, site.node))
+
+    for is_short, run in groupby(top_sites(planner.program), is_short_pass):
+        nodes = [site.node for site in run]
+        blocks = find(Block, *nodes)
+        reduces = any(it.kind == "reduce" for block in blocks for it in block.iterators)
+        if is_short and reduces and len(find(Loop, *nodes)) > 1 and planner.options.fuses_freely:
+            with planner.attempt():
+                planner.schedule.add_unit_loop(blocks[0].name, blocks[-1].name)
+
+
+def _worth_launching(planner: Planner, site: Site[Stmt]) -> list[str]:
+    """Returns the nests in a statement, unless launching them again and again costs more than it gains."""
     inner = inner_loops(site)
-    repeats = any(isinstance(node, While) for node in statements(site.node)) or isinstance(site.node, Loop)
-    is_once = not repeats or (isinstance(site.node, Loop) and length(planner, site.node.name) <= 1)
+    if isinstance(site.node, Loop):
+        is_once = length(planner, site.node.name) <= 1
+    else:
+        is_once = not any(isinstance(node, While) for node in statements(site.node))
     return inner if is_once or has_threads(site.node) or any(instances(planner, n) >= _LAUNCH for n in inner) else []
 
 
@@ -52,14 +76,15 @@ def _map(planner: Planner, name: str, may_plan: bool) -> None:
     if site.node.thread:
         return
     is_open = not has_threads(site.node) and planner.is_open(site) and site.node.kind == "serial"
-    for way in _ways(planner, name, may_plan) if is_open and any(band_loops(planner, name)) else ():
-        with planner.attempt() as outcome:
-            left = way()
-        if not outcome.refusal:
-            for part in left or ():
-                _map(planner, part, may_plan and getattr(way, "func", None) is not _reschedule)
-            return
-    for inner in _worthy(planner, site):
+    if is_open and any(band_loops(planner, name)):
+        for strategy in _strategies(planner, name, may_plan):
+            with planner.attempt() as outcome:
+                left = strategy()
+            if not outcome.refusal:
+                for part in left or ():
+                    _map(planner, part, may_plan and strategy.func is not _reschedule)
+                return
+    for inner in _worth_launching(planner, site):
         _map(planner, inner, may_plan)
     if has_threads(planner.loop(name).node):
         if length(planner, name) > 1:
@@ -68,40 +93,47 @@ def _map(planner: Planner, name: str, may_plan: bool) -> None:
         planner.note(f"Loop {name} runs in one thread, since none of its loops is both parallel and long.")
 
 
-def _ways(planner: Planner, name: str, may_plan: bool) -> Iterator[Way]:
-    """The best first."""
-    (free, others), total = band_loops(planner, name), instances(planner, name)
-    points, last = length(planner, *free), perfect_nest(planner.loop(name).node)[0][-1]
-    inside = others or inner_loops(planner.loop(free[-1]))
-    shared = shareable_loops(planner, sorted(inside, key=lambda n: len(planner.loop(n).path))[: 1 if others else None])
-    shared = [loop for loop in shared if loop not in free]
-    lanes = by_scatter(planner, name, free)[-1:]
-    is_few = points < gpu_of(planner).multiprocessors * WARP
-    in_teams = bool(shared) and scatter(planner, name, shared) < scatter(planner, name, lanes) * (2 if is_few else 1)
+def _prefers_teams(planner: Planner, nest: str, free: Sequence[str], others: Sequence[str]) -> bool | None:
+    """Says whether threads should share the loops inside each point. Returns None if none of those is long enough."""
+    inside = sorted(others or inner_loops(planner.loop(free[-1])), key=lambda name: len(planner.loop(name).path))
+    shared = [loop for loop in shareable_loops(planner, inside[:1] if others else inside) if loop not in free]
+    if not shared:
+        return None
+    has_few_points = length(planner, *free) < gpu_of(planner).multiprocessors * WARP
+    alone = scatter(planner, nest, by_scatter(planner, nest, free)[-1:])
+    return scatter(planner, nest, shared) < alone * (2 if has_few_points else 1)
+
+
+def _strategies(planner: Planner, name: str, may_plan: bool) -> Iterator[Strategy]:
+    """Yields the ways to map a nest, the best first."""
+    free, others = band_loops(planner, name)
+    total = instances(planner, name)
+    points = length(planner, *free)
+    last = perfect_nest(planner.loop(name).node)[0][-1]
+    in_teams = _prefers_teams(planner, name, free, others)
     if others and len(last.body) == 1 and total >= _ONE_BLOCK:
-        yield partial(_factor, planner, name, free, others, in_teams)
+        yield partial(_factor, planner, name, free, others, bool(in_teams))
     if len(last.body) > 1 and total >= _LAUNCH:
         is_deep = any(len(perfect_nest(node)[0]) > 1 for node in last.body)
-        is_heavy = points < gpu_of(planner).multiprocessors and total > _ONE_BLOCK * points
-        if (
-            inner_loops(planner.loop(last.name))
-            and planner.agrees(name, "fission", is_deep or is_heavy, structural=True)
-        ) or (not free and total >= _ONE_BLOCK):
+        is_heavy = points < gpu_of(planner).multiprocessors and total > _ONE_BLOCK * max(points, len(last.body))
+        has_passes = bool(inner_loops(planner.loop(last.name)))
+        is_wanted = has_passes and planner.agrees(name, "fission", is_deep or is_heavy, structural=True)
+        if is_wanted or (not free and total >= _ONE_BLOCK):
             yield partial(_distribute, planner, name)
     if may_plan and total >= 16 * _LAUNCH and width(planner, name) < WARP and len(planner.loop(name).below(Loop)) > 1:
         yield partial(_reschedule, planner, name)
     if points > 1 and (points >= gpu_of(planner).multiprocessors or width(planner, name) < _ONE_BLOCK * points):
-        if shared and planner.agrees(name, "teams", in_teams, structural=True):
+        if in_teams is not None and planner.agrees(name, "teams", in_teams, structural=True):
             yield partial(map_teams, planner, name, free, others)
         yield partial(map_points, planner, name, free, others)
-    elif points <= 1 < length(planner, name):
-        is_small = total <= _ONE_BLOCK * length(planner, name) and total >= 2 * WARP
+    elif points <= 1 and (length(planner, name) > 1 or len(last.body) > 1):
+        is_small = total <= _ONE_BLOCK * max(length(planner, name), len(last.body)) and total >= 2 * WARP
         if planner.agrees(name, "one block", is_small, structural=True):
             yield partial(map_teams, planner, name, (), others)
 
 
 def _new_nests(planner: Planner, name: str, change: Callable[[], object]) -> list[str]:
-    """The nests that take a loop's place when some steps are taken."""
+    """Returns the nests that take a loop's place when some steps are taken."""
     own = {site.node.name for site in planner.loop(name).below(Loop)}
     outside = {site.node.name for site in sites(planner.program, Loop)} - own
     change()
@@ -111,9 +143,11 @@ def _new_nests(planner: Planner, name: str, change: Callable[[], object]) -> lis
 
 def _factor(planner: Planner, name: str, free: Sequence[str], others: Sequence[str], in_teams: bool) -> list[str]:
     """Cuts a long reduction with few results into parts, which a second kernel combines."""
-    s, blocks, loop = planner.schedule, planner.loop(name).below(Block), max(others, key=partial(length, planner))
-    wanted, least = (4, 2048) if in_teams else (512, WARP)
-    wanted *= gpu_of(planner).multiprocessors
+    s = planner.schedule
+    blocks = planner.loop(name).below(Block)
+    loop = max(others, key=partial(length, planner))
+    wanted = (4 if in_teams else 512) * gpu_of(planner).multiprocessors
+    least = 2048 if in_teams else WARP
     parts = min(wanted // max(length(planner, *free), 1), length(planner, *others) // least, length(planner, loop))
     if len(blocks) > 1 or parts < 4 or not planner.agrees(name, "partial results", True, structural=True):
         raise Declined("there are results enough")
@@ -134,8 +168,10 @@ def _distribute(planner: Planner, name: str) -> list[str]:
 
 
 def _reschedule(planner: Planner, name: str) -> list[str]:
-    """Has isl look for parallel loops. A band without any runs in wavefronts."""
-    s, before, nests = planner.schedule, width(planner, name), []
+    """Asks isl to look for parallel loops. A band without any runs in wavefronts."""
+    s = planner.schedule
+    before = width(planner, name)
+    nests = []
     for nest in _new_nests(planner, name, partial(plan_nest, planner, name)):
         free, band = band_loops(planner, nest)
         if length(planner, *free) <= 1 < len(band):

@@ -1,4 +1,4 @@
-"""A thread for each point of some parallel loops, or for a few of them."""
+"""Gives each point of some parallel loops, or each few of them, a thread of its own."""
 
 import math
 from collections.abc import Sequence
@@ -32,26 +32,29 @@ _MIN_VECTOR_POINTS = 1 << 14
 
 
 def map_points(planner: Planner, nest: str, free: Sequence[str], others: Sequence[str]) -> None:
-    """`free` and `others` are the loops of the nest's band."""
-    s, order = planner.schedule, by_scatter(planner, nest, free)
-    across = _crossing(planner, nest, order)
-    order = [*(name for name in order[:-1] if name != across), *filter(None, [across]), order[-1]]
+    """Tiles the `free` loops of a nest's band into blocks of threads, each of which runs the `others`."""
+    s = planner.schedule
+    order = by_scatter(planner, nest, free)
+    across = _second_loop(planner, nest, order)
+    if across:
+        order.remove(across)
+        order.insert(-1, across)
     s.reorder(*order, *others)
     if across and planner.agrees(nest, "shared memory", True, structural=True):
         with planner.attempt() as outcome:
             _in_staged_tiles(planner, order)
         if not outcome.refusal:
             return
-    points, is_innermost = length(planner, *order), not inner_loops(planner.loop(order[-1]))
+    points = length(planner, *order)
     threads = min(max(power_above(points // gpu_of(planner).multiprocessors), 2 * WARP), _THREADS)
     threads = planner.pick(nest, "threads", threads, (64, 128, 256, 512))
-    run = vector_length(planner, order[0], order[-1]) if is_innermost else 1
+    run = 1 if inner_loops(planner.loop(order[-1])) else vector_length(planner, order[0], order[-1])
     if run > 1 and planner.agrees(nest, "vectors", points >= _MIN_VECTOR_POINTS):
         order[-1], lanes = s.split(order[-1], run)
         s.vectorize(lanes)
     sizes: list[int] = []
     for name in reversed(order):
-        sizes.insert(0, _share(length(planner, name), threads // math.prod(sizes), 1 if sizes else WARP))
+        sizes.insert(0, _block_extent(length(planner, name), threads // math.prod(sizes), 1 if sizes else WARP))
     outer, inner = s.tile(order, sizes)
     _accumulate_in_registers(planner, inner[-1])
     _bind(planner, nest, outer, inner)
@@ -63,8 +66,8 @@ def _bind(planner: Planner, nest: str, outer: Sequence[str], inner: Sequence[str
     planner.schedule.bind(fuse_loops(planner, outer), "blockIdx.x")
 
 
-def _share(extent: int, room: int, least: int) -> int:
-    """How much of a loop goes into one block: as much as there is room for, unless that leaves many threads idle."""
+def _block_extent(extent: int, room: int, least: int) -> int:
+    """Decides how much of a loop goes into one block: all that has room, unless many threads would be idle."""
     if extent <= room:
         return max(extent, 1)
     size = power_above(room + 1) // 2
@@ -75,17 +78,18 @@ def _share(extent: int, room: int, least: int) -> int:
 
 def _accumulate_in_registers(planner: Planner, loop: str) -> None:
     for site in planner.loop(loop).below(Block):
-        store, inner = site.node.store, [outer.name for outer in site.loops]
+        store = site.node.store
+        inner = [outer.name for outer in site.loops]
         if store and store.indices and reduction_of(store) and loop in inner[:-1]:
             used = site.context.inside(site.node).resolve(store.target).variables
             at = max([loop, *used.intersection(inner)], key=inner.index)
-            with planner.attempt():
-                if at != inner[-1]:
+            if at != inner[-1]:
+                with planner.attempt():
                     planner.schedule.reindex(site.node.name, store.buffer.name, at=at, memory=REGISTER)
 
 
 def _inputs(site: Site[Loop]) -> list[tuple[str, list[Access]]]:
-    """Each block's reads of each array that the nest leaves unchanged."""
+    """Returns each block's reads of each array that the nest leaves unchanged."""
     return [
         (block.node.name, reads)
         for block in site.below(Block)
@@ -100,27 +104,28 @@ def _is_strided(planner: Planner, reads: Sequence[Access], lanes: str, rows: str
     return planner.stride(load, lanes) * load.dtype.itemsize >= SECTOR_BYTES and planner.stride(load, rows) == 1
 
 
-def _crossing(planner: Planner, nest: str, order: Sequence[str]) -> str | None:
-    """A second loop for a tile: one along which an input is consecutive, or along which a window slides."""
+def _second_loop(planner: Planner, nest: str, order: Sequence[str]) -> str | None:
+    """Finds a second loop for a tile: one along which an input is consecutive, or along which a window slides."""
     if length(planner, order[-1]) < _TILE // 2:
         return None
     for rows in (name for name in order[-2::-1] if length(planner, name) >= _TILE // 2):
         for _, reads in _inputs(planner.loop(nest)):
             places = {value for read in reads for value in read.indices if rows in value.variables}
-            slides = len(places) > 1 or any(
-                value.variables.difference(order, planner.program.hints) for value in places
-            )
-            if slides or _is_strided(planner, reads, order[-1], rows):
+            has_window = any(value.variables.difference(order, planner.program.hints) for value in places)
+            if len(places) > 1 or has_window or _is_strided(planner, reads, order[-1], rows):
                 return rows
     return None
 
 
 def _in_staged_tiles(planner: Planner, order: Sequence[str]) -> None:
-    s, copies = planner.schedule, list[tuple[str, int]]()
+    """Gives each block a square tile, and stages in shared memory what it reads across rows or several times."""
+    s = planner.schedule
+    copies: list[tuple[str, int]] = []
     outer, (*units, rows, lanes) = s.tile(order, [*[1] * (len(order) - 2), _TILE, _TILE])
     site = planner.loop(outer[-1])
     for block, reads in _inputs(site):
-        buffer, spans = reads[0].buffer, footprint(reads, site.context.inside(site.node).ranges)
+        buffer = reads[0].buffer
+        spans = footprint(reads, site.context.inside(site.node).ranges)
         count = math.prod(planner.number(span.extent) for span in spans)
         distinct = {read.indices: read.context.axes[len(site.context.axes) + 1 :] for read in reads}
         is_strided = _is_strided(planner, reads, lanes, rows) and count <= _TILE * _TILE

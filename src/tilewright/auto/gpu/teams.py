@@ -1,4 +1,4 @@
-"""A block or a warp for each point of some parallel loops, whose threads share the loops inside."""
+"""Gives each point of some parallel loops a team, which is a block or a warp whose threads share the loops inside."""
 
 from collections.abc import Sequence
 
@@ -20,18 +20,19 @@ from tilewright.targets.gpu import LANE_AXIS, WARP
 
 _MIN_LENGTH = 16
 _WARPS = 4
-"""In a block whose warps work on their own."""
+"""How many warps a block has if each works on its own."""
 
 
 def shareable_loops(planner: Planner, loops: Sequence[str]) -> list[str]:
-    """Those at or under some loops that are long enough for a warp."""
+    """Returns the loops at or under some that are long enough for a warp."""
     inner = (site.node for loop in loops for site in planner.loop(loop).below(Loop))
     return [n.name for n in inner if not has_data_bounds(n) and length(planner, n.name) >= _MIN_LENGTH]
 
 
 def map_teams(planner: Planner, nest: str, free: Sequence[str], others: Sequence[str]) -> None:
-    """`free` and `others` are the loops of the nest's band. Without any of the former, one block runs it all."""
-    s, points = planner.schedule, length(planner, *free)
+    """Gives a team to each point of the `free` loops of a nest's band. Without any, one block runs it all."""
+    s = planner.schedule
+    points = length(planner, *free)
     if free:
         s.reorder(*free, *others)
     elif any(axis.extent.terms for axis in planner.loop(nest).node.axes):
@@ -56,16 +57,16 @@ def map_teams(planner: Planner, nest: str, free: Sequence[str], others: Sequence
 
 def share_nest(planner: Planner, loop: str, threads: int) -> bool:
     """Gives a nest's best loop to the threads, be it parallel or a reduction, or else those of the nests inside."""
-    site, (free, others) = planner.loop(loop), band_loops(planner, loop)
+    site = planner.loop(loop)
+    free, others = band_loops(planner, loop)
     band = [inner.name for inner in perfect_nest(site.node)[0] if inner.name in (*free, *others)]
     is_last = not inner_loops(planner.loop(band[-1] if band else loop))
     long = [name for name in shareable_loops(planner, [loop]) if name in band and (is_last or name in free)]
     ways = [[name] for name in reversed(by_scatter(planner, loop, long))]
-    if len(free) > 1 and all(not axis.extent.terms for name in free for axis in planner.loop(name).node.axes):
+    is_box = all(not axis.extent.terms for name in free for axis in planner.loop(name).node.axes)
+    if len(free) > 1 and is_box and length(planner, *free) >= _MIN_LENGTH:
         is_short = not ways or length(planner, *ways[0]) < threads
-        ways[: 0 if is_short else len(ways)] += [by_scatter(planner, loop, free)] * (
-            length(planner, *free) >= _MIN_LENGTH
-        )
+        ways.insert(0 if is_short else len(ways), by_scatter(planner, loop, free))
     for lanes in ways:
         with planner.attempt() as outcome:
             _spread(planner, band, lanes, threads)
@@ -75,17 +76,17 @@ def share_nest(planner: Planner, loop: str, threads: int) -> bool:
 
 
 def _spread(planner: Planner, band: Sequence[str], lanes: Sequence[str], threads: int) -> None:
-    """The threads' loop goes outside all others, so that a reduction combines their results just once."""
-    s, rest = planner.schedule, [name for name in band if name not in lanes]
+    """Binds some loops to the threads, outside all reducing ones, so that their results are combined just once."""
+    s = planner.schedule
+    rest = [name for name in band if name not in lanes]
     targets = variables_of(n for access in planner.loop(band[0]).accesses if access.write for n in access.indices)
     outer = [name for name in rest if name in targets and targets.isdisjoint(lanes)]
     is_long = len(lanes) == 1 and length(planner, *lanes) >= 2 * threads and not inner_loops(planner.loop(band[-1]))
-    run, rest = (
-        vector_length(planner, band[0], lanes[0]) if is_long else 1,
-        [name for name in rest if name not in outer],
-    )
+    run = vector_length(planner, band[0], lanes[0]) if is_long else 1
+    rest = [name for name in rest if name not in outer]
     s.reorder(*outer, *rest, *lanes)
-    turns, own, *vector = s.split(fuse_loops(planner, lanes), threads, *[run] * (run > 1))
+    sizes = [threads, run] if run > 1 else [threads]
+    turns, own, *vector = s.split(fuse_loops(planner, lanes), *sizes)
     s.reorder(own, *rest, turns)
     for name in vector:
         s.vectorize(name)
