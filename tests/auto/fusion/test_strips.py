@@ -1,0 +1,113 @@
+"""Chains of reductions keep no whole intermediate array, however they are written and on every target."""
+
+from dataclasses import replace
+
+import attention
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright.auto.context import Planner
+from tilewright.auto.fusion.temporaries import room_for
+from tilewright.auto.options import DEFAULTS, Options
+from tilewright.auto.rules import apply_rules
+from tilewright.targets.chips import CHIPS
+from tilewright.targets.host import host_target
+
+from gpus import on_gpu
+from networks import agrees, model_of
+from oracle import check, floats
+
+_HOST = host_target()
+SMALL_CACHES = replace(
+    _HOST, levels=(replace(_HOST.levels[0], capacity=2048), replace(_HOST.levels[1], capacity=16384), *_HOST.levels[2:])
+)
+
+
+def scheduled(function, args, target=SMALL_CACHES, options=DEFAULTS, decisions=None, **flags):
+    planner = Planner(tw.Schedule(tw.program(function, *args, **flags)), target, frozenset(), options, decisions or {})
+    return planner, apply_rules(planner)
+
+
+def is_online(plan):
+    return any(step.name == "merge_reductions" for step in plan.trace)
+
+
+def products(notes):
+    return sum("with rows over" in note for note in notes)
+
+
+@pytest.mark.parametrize("function", attention.SPELLINGS, ids=lambda function: function.__name__)
+def test_every_spelling_keeps_one_tile_of_scores(function):
+    args = attention.arguments(20, 150, 8)
+    planner, plan = scheduled(function, args)
+    assert is_online(plan)
+    assert products(plan.notes) >= (1 if function in (attention.log_sum_exp, attention.cross_entropy) else 2)
+    scores = [name for name, b in plan.program.buffers.items() if planner.bytes(b) == args[3].nbytes and name != "bias"]
+    assert all(room_for(planner, name) < args[3].nbytes / 4 for name in scores)
+    check(tw.build(plan.program), function, *args)
+
+
+def test_strict_and_the_options_and_the_tuner_turn_it_off():
+    function, args = attention.normalized_first, attention.arguments(20, 150, 8)
+    assert not is_online(scheduled(function, args, strict=True)[1])
+    assert not is_online(scheduled(function, args, options=Options(fusion="none"))[1])
+    assert not is_online(scheduled(function, args, decisions={"scores.key tile": 0})[1])
+
+
+def test_short_rows_stay_whole():
+    _, plan = scheduled(attention.normalized_first, attention.arguments(200, 128, 16), _HOST)
+    assert not is_online(plan) and any("runs in strips" in note for note in plan.notes)
+
+
+def half_attention(q, k, v, bias):
+    scores = q.astype(np.float32) @ k.astype(np.float32).T / 4 + bias
+    weights = np.exp(scores - scores.max(-1, keepdims=True))
+    rounded = (weights / weights.sum(-1, keepdims=True)).astype(np.float16)
+    return (rounded.astype(np.float32) @ v.astype(np.float32)).astype(np.float16)
+
+
+def halves(keys):
+    *operands, bias = attention.arguments(40, keys, 16)
+    return *(operand.astype(np.float16) for operand in operands), bias
+
+
+def test_a_gpu_runs_attention_as_one_kernel_on_tensor_cores():
+    kernel = on_gpu(half_attention, *halves(300))
+    assert (kernel.counts["launches"], kernel.counts["stored_bytes"]) == (1, 40 * 16 * 2)
+    assert sum("runs on mma" in note for note in kernel.report.notes) == 2
+
+
+def layer_norm(x):
+    return (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + 1e-5)
+
+
+@pytest.mark.parametrize("shape", [(30, 200), (200,)])
+def test_a_gpu_normalizes_rows_in_one_kernel(shape):
+    assert on_gpu(layer_norm, floats(*shape)).counts["launches"] == 1
+
+
+def test_an_accelerator_keeps_long_rows_on_the_chip():
+    args = halves(2100)
+    kernel = tw.jit(half_attention, target="davinci", simulate=True).compile(*args)
+    check(kernel, half_attention, *args)
+    assert kernel.report.traffic["UB->GM"] == 40 * 16 * 2 and products(kernel.report.notes) == 2
+
+
+def test_a_tpu_keeps_long_rows_on_the_chip():
+    args = [tw.Tensor(shape, np.float32) for shape in ((512, 16), (20000, 16), (20000, 16), (512, 20000))]
+    _, plan = scheduled(attention.normalized_last, args, CHIPS["tpu"]())
+    assert is_online(plan) and products(plan.notes) == 2
+
+
+def test_a_model_fuses_a_chain_of_any_length_as_a_function_does():
+    def function(q, k, v, w):
+        return np.maximum(np.maximum(q @ k, 0) @ v, 0) @ w
+
+    shapes = {"q": (200, 16), "k": (16, 128), "v": (128, 16), "w": (16, 16)}
+    inputs = ", ".join(f"float{list(shape)} {name}" for name, shape in shapes.items())
+    body = "a = MatMul (q, k)  b = Relu (a)  c = MatMul (b, v)  d = Relu (c)  y = MatMul (d, w)"
+    (kernel,) = agrees(model_of(f"g ({inputs}) => (float[200, 16] y) {{ {body} }}")).kernels
+    _, plan = scheduled(function, [floats(*shape) for shape in shapes.values()], _HOST)
+    for notes in kernel.report.notes, plan.notes:
+        assert sum("runs in strips" in note for note in notes) == 1 and products(notes) == 3
