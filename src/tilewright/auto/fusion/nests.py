@@ -103,10 +103,14 @@ class NestGroup:
         """Returns whether it changes an array in place."""
         return any(each.target in each.loads for each in self.computations)
 
+    @property
+    def operands(self) -> frozenset[Buffer]:
+        """Returns the inputs of the group that its contractions reduce over."""
+        return (self.read - self.written) & {load.buffer for each in self.contractions for load in each.reduced_loads}
+
     def reused(self, loop: SharedLoop) -> set[Buffer]:
-        """Returns the inputs of its contractions that all iterations of a loop use."""
-        operands = {load.buffer for each in self.contractions for load in each.reduced_loads}
-        return {buffer for buffer in (operands & self.read) - self.written if not loop.moves(buffer)}
+        """Returns the operands that all iterations of a loop use."""
+        return {buffer for buffer in self.operands if not loop.moves(buffer)}
 
     def key_loops(self) -> dict[Computation, str]:
         """Finds the first axis along which a value of the group is reduced, and each computation's loop over it."""

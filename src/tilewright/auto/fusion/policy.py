@@ -136,6 +136,9 @@ class FusionPolicy:
             is_epilogue = is_whole and self.is_epilogue(consumer, producer.written)
             return Fusion.ELEMENTWISE if is_epilogue else Fusion.NONE, joined
         reduces = any(each.combiner for each in joined.computations)
+        is_broadcast = len(joined.loops) < len(consumer.loops) and not any(c.combiner for c in producer.computations)
+        if reduces and is_broadcast and len(joined.loops) < len(producer.loops):  # such as a mask for all heads
+            return Fusion.NONE, joined
         return Fusion.ELEMENTWISE if is_whole and not reduces else Fusion.ROWS, joined
 
     def is_epilogue(self, consumer: NestGroup, results: Collection[Buffer]) -> bool:
@@ -231,8 +234,7 @@ class FusionPolicy:
             if constants is None:
                 is_wanted = self.strips(chain) is not None
             else:
-                operands = {load.buffer for each in group.contractions for load in each.loads}
-                could_pay = len(group.contractions) > 1 and operands.isdisjoint(constants)
+                could_pay = len(group.contractions) > 1 and group.operands.isdisjoint(constants)
                 is_wanted = group.written - hidden <= nest.written and (could_pay or self.strips(chain) is not None)
             if is_wanted:
                 least_loops = len(group.loops)
@@ -270,9 +272,9 @@ class FusionPolicy:
         if strips is None or not chain.rows.moves(widest):  # then the user has written it a row at a time
             return strips
         whole = self._bytes(widest)
-        operands = {load.buffer for each in group.contractions for load in each.loads}
-        is_largest = all(self._bytes(other) < whole for other in (operands | group.written).difference(chain.inner))
-        has_batch = any(all(map(loop.moves, reused)) for loop in group.loops)
+        others = (group.operands | group.written).difference(chain.inner)
+        is_largest = all(self._bytes(other) < whole for other in others)
+        has_batch = any(all(map(loop.moves, group.operands)) for loop in group.loops)
         again = sum(self._row_bytes(group, buffer) for buffer in reused)
         if is_cpu:
             is_hidden = again <= max(cost.room(self.target, 1), _MIN_REUSE * strips.height * width)
