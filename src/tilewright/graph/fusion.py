@@ -1,8 +1,9 @@
 """Cuts a graph into kernels. A value stays inside one wherever the fusion policy sees a way to avoid storing it."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 
 from tilewright.auto.fusion.nests import Computation, NestGroup, describe
 from tilewright.auto.fusion.policy import Fusion
@@ -19,6 +20,8 @@ class StageNest:
 
     stages: list[Stage]
     group: NestGroup
+    batch_axes: Collection[str] = ()
+    """The axes of the result that go around the strips of a chain, and must stay alike in all its nests."""
 
     @property
     def root(self) -> Stage:
@@ -59,14 +62,17 @@ def cut_kernels(
         {value.buffer: own for value, own in users.items()},
         {value.buffer for value in users if value.is_constant},
     )
-    kernels: dict[int, tuple[int, ...]] = {position: (position,) for position in range(len(found))}
+    kernels: dict[int, KernelNests | Routine] = {
+        position: each if isinstance(each, Routine) else [each] for position, each in enumerate(found)
+    }
     for chain in chains:
-        kernels |= dict.fromkeys(chain.members, chain.members)
-    return [
-        each if isinstance(each, Routine) else [n for n in map(found.__getitem__, members) if isinstance(n, StageNest)]
-        for (position, members), each in zip(kernels.items(), found, strict=True)
-        if position == members[-1]
-    ]
+        nests = [each for position in chain.members if isinstance(each := found[position], StageNest)]
+        for nest, count in zip(nests, accumulate(len(nest.stages) for nest in nests), strict=True):
+            nest.batch_axes = [loop.names[count - 1] for loop in chain.group.loops if loop is not chain.rows]
+        for position in chain.members[:-1]:
+            del kernels[position]
+        kernels[chain.members[-1]] = nests
+    return list(kernels.values())
 
 
 def _nests(graph: Graph, stages: Sequence[Stage | Routine], outputs: Sequence[Value]) -> list[StageNest | Routine]:

@@ -146,7 +146,7 @@ class _ProgramWriter:
         for stage in own.stages:
             body += self._stage(stage, {own.axes_of(stage)[position]: name for position, name in shared.items()})
         loops = {name: own.extents[position] for position, name in shared.items()} or {self._name("i"): ONE}
-        return self._loops(loops, body, private)
+        return self._loops(loops, body, private, [shared[axes.index(name)] for name in own.batch_axes])
 
     def _stage(self, stage: Stage, shared: Mapping[str, str]) -> Body:
         value = stage.value
@@ -164,9 +164,11 @@ class _ProgramWriter:
             body = (start, *self._loops({new: value.steps[old] for old, new in steps.items()}, (update,)))
         return self._loops({new: value.axes[old] for old, new in own.items()}, body)
 
-    def _loops(self, loops: dict[str, Index], body: Body, temporaries: tuple[Buffer, ...] = ()) -> Body:
-        """Puts loops around a body, split where a reshape has left quotients and remainders of their variables."""
-        while split := splitting_factor(loops, *body):
+    def _loops(
+        self, loops: dict[str, Index], body: Body, temporaries: tuple[Buffer, ...] = (), whole: Sequence[str] = ()
+    ) -> Body:
+        """Puts loops around a body. All but the `whole` ones are split where that removes quotients and remainders."""
+        while split := splitting_factor({name: n for name, n in loops.items() if name not in whole}, *body):
             name, factor = split
             low = self._name(name[0])
             parts = {name: loops[name] // factor, low: index(factor)}

@@ -225,6 +225,8 @@ def describe_site(site: Site[Stmt], scratch: Collection[str] = (), finds_contrac
             own = context.axes[max(depth, private) :]
             names = [axis.name for axis in context.axes[depth:]]
             contraction = block_contraction(inner, names) if finds_contractions else None
+            if contraction and not contraction.is_two_sided:  # such as the maximum of scores plus a shared mask
+                contraction = None
             if reduction and any(axis.name not in store.target.variables for axis in own):
                 computations.append(Computation(store.target, reduction.term, own, reduction.combiner, contraction))
             else:

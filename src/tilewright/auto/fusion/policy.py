@@ -227,7 +227,7 @@ class FusionPolicy:
                 continue
             group = group.joined(nest, in_own_order=True) if members else nest
             members += (position,)
-            if len(group.loops) < least_loops or any(each.has_window for each in nest.contractions):
+            if len(group.loops) < least_loops or any(each.has_window for each in nest.computations):
                 return
             hidden = {buffer for buffer in group.written if buffer in users and users[buffer] <= set(members)}
             chain = self._chain(members, group, hidden)
