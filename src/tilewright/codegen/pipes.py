@@ -1,4 +1,4 @@
-"""The listing of an accelerator's instructions."""
+"""Prints a listing of an accelerator's instructions."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -25,13 +25,14 @@ from tilewright.targets.accelerator import Accelerator
 
 @dataclass(frozen=True)
 class PipesModule:
-    """The simulator runs `program`, of which `source` has a line for each statement."""
+    """Holds the lowered program that the simulator runs."""
 
     program: Program
     target: Accelerator
 
     @property
     def source(self) -> str:
+        """Returns the listing, which has a line for each statement."""
         program, target = self.program, self.target
         arrays = (f"{_declared(b)} in {target.memories[0].name}" for b in (*program.arguments, *program.temporaries))
         text = "\n".join([f"# {program.name} for {target.name}", *arrays, *_body(program.body, {}, target), ""])
@@ -41,6 +42,7 @@ class PipesModule:
 
 
 def emit_pipes(program: Program, target: Accelerator) -> PipesModule:
+    """Lowers a scheduled program for an accelerator."""
     return PipesModule(lower_for_units(program, target), target)
 
 
@@ -50,7 +52,7 @@ def _declared(buffer: Buffer) -> str:
 
 def _room(room: Allocation, target: Accelerator) -> str:
     memory = target.memory(room.buffer.memory)
-    layout = ", in fractals of {} x {}".format(*memory.tile(room.buffer.dtype.itemsize)) * (memory.rows > 1)
+    layout = ", in fractals of {} x {}".format(*memory.tile(room.buffer.dtype.itemsize)) if memory.rows > 1 else ""
     return f"{_declared(room.buffer)} in {memory.name} at {room.address}, {room.size} bytes{layout}"
 
 
@@ -94,5 +96,7 @@ def _instruction(node: Instruction, ranges: Ranges) -> str:
 
     axes = [Axis(letters[axis.name], tidy(axis.start), tidy(axis.stop)) for axis in bounds.axes]
     rest = [*bounds.guards, *bounds.mask]
-    clauses = [f"for {_ranges(axes)}"] * bool(axes) + [f"if {expr_text(tidy(conjunction(rest)))}"] * bool(rest)
+    clauses = [f"for {_ranges(axes)}"] if axes else []
+    if rest:
+        clauses.append(f"if {expr_text(tidy(conjunction(rest)))}")
     return "  ".join([f"{node.pipe:5} {node.name:13} {statement_text(tidy(node.store))}", *clauses])

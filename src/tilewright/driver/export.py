@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tilewright.auto.rules import default_schedule
-from tilewright.codegen.c.bundle import MARK, Bundle, Step
+from tilewright.codegen.c.bundle import MARK, Bundle, ModuleCall
 from tilewright.codegen.c.module import Module, emit
 from tilewright.codegen.c.names import Identifiers, c_type
 from tilewright.driver.networks import Network
@@ -66,7 +66,9 @@ def export_kernel(kernel: LoadedKernel, folder: str | PathLike[str], cpu: str | 
         bundle.checks.append(f"0 <= {sizes[own]} && {sizes[own]} <= {MAX_SIZE}")
     arguments = [pointers[buffer.name] for buffer in program.arguments]
     known = [constants.get(buffer.name, "0") for buffer in program.arguments]
-    bundle.steps.append(Step(module, arguments, known, [sizes[n] for n in program.hints], list(program.hints.values())))
+    bundle.steps.append(
+        ModuleCall(module, arguments, known, [sizes[n] for n in program.hints], list(program.hints.values()))
+    )
     return _save(bundle, folder)
 
 
@@ -114,7 +116,7 @@ def _add_calls(bundle: Bundle, network: Network, target: Cpu | None, bases: Sequ
         known = [weights(value, program.buffers[name].dtype) if value.is_constant else "0" for name, value in named]
         arguments = [pointer(slot) if own == "0" else own for own, slot in zip(known, entry.arguments, strict=True)]
         conditions = [f"*({pointer(slot)}) {'!=' if wanted else '=='} 0" for slot, wanted in entry.conditions]
-        bundle.steps.append(Step(modules[key], arguments, known, conditions=conditions))
+        bundle.steps.append(ModuleCall(modules[key], arguments, known, conditions=conditions))
     bundle.arena_bytes = network.layout.arena_bytes
 
 

@@ -1,1 +1,1 @@
-"""From blocks to flat loops over flat storage."""
+"""Lowers blocks to flat loops and vectors over flat storage. `pipeline` lists the passes."""

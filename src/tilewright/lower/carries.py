@@ -1,4 +1,4 @@
-"""The second variable of a compensated sum, and the statements that move the total into it and back."""
+"""Builds the second variable of a compensated sum, and the statements that move the total into it and back."""
 
 import math
 from dataclasses import dataclass
@@ -30,7 +30,7 @@ from tilewright.lower.flatten import when
 
 @dataclass(frozen=True)
 class Sum:
-    """The additions to one target inside a statement."""
+    """Describes the additions to one target inside a statement."""
 
     target: Load
     terms: Index
@@ -44,7 +44,7 @@ class Sum:
 
     @property
     def is_tile(self) -> bool:
-        """Whether the totals fill the registers, so that moving them costs much."""
+        """Tells whether the totals fill the registers, so that moving them costs much."""
         return self.target.buffer.memory == REGISTER and bool(self.target.indices)
 
 
@@ -65,9 +65,11 @@ class Carry:
 
     @property
     def temporaries(self) -> list[Buffer]:
+        """Returns the buffers that have to be declared around the sum."""
         return [place.buffer for place in (self.cell, self.is_used) if place]
 
     def clear(self) -> Stmt:
+        """Returns the statement that empties it."""
         return assign(self.is_used, FALSE) if self.is_used else assign(self.cell, self.zero)
 
     def move(self) -> Body:
@@ -104,8 +106,10 @@ class Carry:
 
 
 def new_scalar(names: Names, stem: str, dtype: DType) -> Load:
+    """Returns a new temporary without axes."""
     return Load(Buffer(names.value(stem), dtype, (), REGISTER, strides=()), ())
 
 
 def assign(place: Load, value: Expr) -> Store:
+    """Returns the store of a value to an element."""
     return Store(place.buffer, place.indices, value)

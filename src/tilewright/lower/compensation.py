@@ -17,7 +17,7 @@ run, however long the sum. The statements that add the terms stay as they are.
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from tilewright.ir.bounds import Ranges, interval, ranges_of, simplify, size_ranges
+from tilewright.ir.bounds import Ranges, interval, ranges_of, simplify, size_ranges, symbolic_bound
 from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import at_least, conjunction, conjuncts, equal, less, negation
 from tilewright.ir.index import (
@@ -35,7 +35,7 @@ from tilewright.ir.index import (
     product,
 )
 from tilewright.ir.names import Names
-from tilewright.ir.nests import bounding_axis, has_data_bounds
+from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import splice
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import LONG_TILE_SUM, is_free_sum
@@ -92,7 +92,7 @@ class _Compensation:
         self.sizes = size_ranges(program)
 
     def body(self, body: Body, ranges: Ranges, vector: Loop | None) -> tuple[Body, list[Sum]]:
-        """The statements with their long sums compensated, and the sums that may go on in a loop around them.
+        """Compensates the long sums of some statements, and also returns those that may go on around them.
 
         `vector` is the vector loop that they are in.
         """
@@ -142,8 +142,9 @@ class _Compensation:
         if reducing:
             box = self.box(Axis(loop.name, ZERO, loop.axes[0].extent), ranges)
             extent = box.stop if box else _MANY
-            if box and (most := interval(loop.axes[0].extent, ranges)[1]) < interval(extent, self.sizes)[1]:
-                extent = index(max(int(most), 1))
+            own = simplify(loop.axes[0], ranges)
+            if least(own.stop, own.start + 1) == own.stop:
+                extent = ONE
             if not run:
                 node, reducing = self.compensated(loop, rebuilt, reducing, extent, vector)
                 if node is not rebuilt and _is_innermost(loop) and loop.axes[0].extent.terms:
@@ -161,11 +162,16 @@ class _Compensation:
         return node, sums
 
     def box(self, axis: Axis, ranges: Ranges) -> Axis | None:
-        """An axis that holds this one in every iteration of the loops around it."""
+        """Returns an axis that holds this one in every iteration of the loops around it."""
         if has_data(axis.start) or has_data(axis.stop):
             return None
-        boxed = bounding_axis(axis, {name: ranges[name] for name in ranges if name not in self.sizes}, self.sizes)
-        return boxed[0] if boxed and boxed[0].variables <= self.sizes.keys() else None
+        loops = {name: ranges[name] for name in ranges if name not in self.sizes}
+        start = symbolic_bound(axis.start, loops, self.sizes, False)
+        stop = symbolic_bound(axis.stop, loops, self.sizes, True)
+        if start is None or stop is None:
+            return None
+        box = simplify(Axis(axis.name, start, stop), self.sizes)
+        return box if box.variables <= self.sizes.keys() else None
 
     def in_chunks(self, loop: Loop, run: int, sums: Sequence[Sum], count: Index, ranges: Ranges) -> Stmt:
         """Cuts a vector loop into at most `count` short ones, each of which adds its lanes to the totals."""
@@ -176,7 +182,7 @@ class _Compensation:
         return self.compensated(loop, chunks, self.around(sums, inner, loop.kind, ranges), count, None)[0]
 
     def around(self, sums: Sequence[Sum], axis: Axis, kind: LoopKind, ranges: Ranges) -> list[Sum]:
-        """The sums as seen from outside a loop, without those whose elements can no longer be listed."""
+        """Returns the sums as seen from outside a loop, without those whose elements can no longer be listed."""
         return [outside for each in sums if (outside := self.outside(each, axis, kind, ranges))]
 
     def outside(self, found: Sum, axis: Axis, kind: LoopKind, ranges: Ranges) -> Sum | None:
@@ -195,7 +201,7 @@ class _Compensation:
     def compensated(
         self, original: Loop | While, loop: Loop | While, sums: Sequence[Sum], extent: Index, vector: Loop | None
     ) -> tuple[Stmt, list[Sum]]:
-        """`loop` has at most `extent` iterations, each of which adds to the same elements as those of `original`."""
+        """Adds the moves to `loop`. Its at most `extent` iterations add to the same elements as `original`."""
         long = [each for each in sums if self.is_long(each, extent) and self.has_room(each, original, vector)]
         watched = {each: watched_iterations(original, each.target, self.program.hints) for each in long}
         allowed = {"first", "last"} if isinstance(original, Loop) and original.kind != "vector" else set()
@@ -230,7 +236,7 @@ class _Compensation:
         return extent != ONE and most > (LONG_TILE_SUM if found.is_tile else _LONG_SUM)
 
     def has_room(self, found: Sum, loop: Loop | While, vector: Loop | None) -> bool:
-        """Whether a second variable for the totals can be had, and is cheap."""
+        """Tells whether a second variable for the totals can be had, and is cheap."""
         target, hints = found.target, self.program.hints
         if isinstance(loop, Loop) and loop.kind == "parallel":
             return False
@@ -268,7 +274,7 @@ def _under(condition: Expr, sums: Iterable[Sum]) -> list[Sum]:
 
 
 def _before_leaving(loop: Loop | While, last: Body) -> Loop | While:
-    """With `last` in front of each jump out of the loop."""
+    """Puts `last` in front of each jump out of a loop."""
     inside = {node.name for node in statements(loop) if isinstance(node, Block)}
 
     def visit(node: Stmt) -> Stmt | Body:

@@ -1,4 +1,4 @@
-"""Dissolving blocks into guarded statements and calls of intrinsics."""
+"""Dissolves blocks into guarded statements and calls of intrinsics."""
 
 from dataclasses import replace
 
@@ -25,7 +25,7 @@ from tilewright.targets.intrinsics.catalog import lacking
 
 @immutable
 class IntrinsicCall(Stmt):
-    """An intrinsic's code, with the element that each of its placeholders stands for."""
+    """Runs an intrinsic's code, with the element that each of its placeholders stands for."""
 
     intrinsic: Intrinsic
     elements: tuple[Load, ...]
@@ -85,13 +85,14 @@ def flatten(program: Program) -> Program:
 
 
 def when(condition: Expr, then: Body, otherwise: Body = ()) -> Body:
+    """Returns a branch, or just one side of it if the condition is a constant."""
     if condition in (TRUE, FALSE):
         return then if condition == TRUE else otherwise
     return (If(condition, then, otherwise),) if then or otherwise else ()
 
 
 def _called(block: Block, loops: Body, strict: bool) -> Body:
-    """The instruction where its tile is full, and the block's own loops elsewhere."""
+    """Runs the instruction where its tile is full, and the block's own loops elsewhere."""
     intrinsic = block.intrinsic
     assert intrinsic
     found = match(block, intrinsic, strict)

@@ -18,17 +18,18 @@ from tilewright.lower.sums import is_apart, other_accesses, split_operands
 
 @immutable
 class FusedProduct(Op):
-    """A `mul` that need not be rounded before the `add` or `sub` that takes it."""
+    """Marks a `mul` that need not be rounded before the `add` or `sub` that takes it."""
 
 
 def mark_fused_products(program: Program) -> Program:
+    """Marks the products and the intrinsic calls of a flat program that may fuse."""
     if program.strict:
         return program
     return replace(program, body=tuple(_marked(node, (), {}) for node in program.body))
 
 
 def _marked(node: Stmt, loops: tuple[Loop | While, ...], depths: Mapping[str, int]) -> Stmt:
-    """`depths` tells how many of the `loops` are around the declaration of each temporary."""
+    """Marks one statement. `depths` tells how many of the `loops` are around the declaration of each temporary."""
 
     def is_summed(target: Load, factors: Sequence[Load]) -> bool:
         return _is_summed(target, factors, loops[depths.get(target.buffer.name, 0) :])
@@ -48,7 +49,7 @@ def _marked(node: Stmt, loops: tuple[Loop | While, ...], depths: Mapping[str, in
 
 
 def _is_summed(target: Load, factors: Sequence[Load], loops: Sequence[Loop | While]) -> bool:
-    """Whether a loop keeps adding to the element, while nothing else looks at it. Its term may read other elements."""
+    """Tells whether a loop keeps adding to the element, while nothing else looks at it."""
     moving = frozenset[str]()
     if target in factors:
         return False

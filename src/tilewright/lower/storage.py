@@ -1,4 +1,4 @@
-"""Where each element is stored. A temporary gets room only for what one of its private copies holds."""
+"""Decides where each element is stored. A temporary gets room only for what one of its private copies holds."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,6 +21,8 @@ from tilewright.ir.substitute import substitute
 
 @dataclass(frozen=True)
 class Storage:
+    """Maps the elements of a logical buffer to those of a physical one."""
+
     logical: Buffer
     buffer: Buffer
     """With the stored extents as its shape, and with strides."""
@@ -28,12 +30,14 @@ class Storage:
     """The stored coordinates of its first element, in terms of the loops around its declaration."""
 
     def element(self, indices: Sequence[Index]) -> Load:
+        """Returns the physical element for some logical indices."""
         stored = stored_indices(self.logical, indices) if self.buffer.shape else ()
         return Load(self.buffer, tuple(value - first for value, first in zip(stored, self.corner, strict=True)))
 
 
 @lru_cache(maxsize=1 << 10)
 def offset_of(element: Load) -> Index:
+    """Returns the position of an element in its physical buffer."""
     return sum(
         (value * stride for value, stride in zip(element.indices, element.buffer.strides or (), strict=True)), ZERO
     )
@@ -46,11 +50,12 @@ def displaced(element: Load, distance: Index) -> Load:
 
 
 def element_count(buffer: Buffer) -> Index:
-    """The room that a temporary takes."""
+    """Returns the room that a physical temporary takes, in elements."""
     return buffer.shape[0] * buffer.strides[0] if buffer.strides else ONE
 
 
 def stored_indices(buffer: Buffer, indices: Sequence[Index]) -> Sequence[Index]:
+    """Applies a buffer's layout to some logical indices."""
     if not buffer.layout:
         return indices
     values = {str(coordinate(axis).name): value for axis, value in enumerate(indices)}
@@ -58,6 +63,7 @@ def stored_indices(buffer: Buffer, indices: Sequence[Index]) -> Sequence[Index]:
 
 
 def plan_storage(program: Program) -> dict[str, Storage]:
+    """Chooses the storage of each buffer of a block program."""
     found = by_buffer(accesses(program.body, program_context(program)))
     plans = {}
     for name, buffer in program.buffers.items():
@@ -77,6 +83,7 @@ def plan_storage(program: Program) -> dict[str, Storage]:
 
 
 def stored_shape(program: Program, buffer: Buffer) -> Sequence[Index]:
+    """Returns the extents of a buffer's stored axes."""
     if not buffer.layout:
         return buffer.shape
     box = {str(coordinate(axis).name): (ZERO, extent - 1) for axis, extent in enumerate(buffer.shape)}
@@ -85,7 +92,7 @@ def stored_shape(program: Program, buffer: Buffer) -> Sequence[Index]:
 
 
 def _window(found: Sequence[Access], axis: int, length: Index) -> tuple[Index, Index]:
-    """The first coordinate and the extent of what one private copy holds along a stored axis."""
+    """Returns the first coordinate and the extent of what one private copy holds along a stored axis."""
     if not found:
         return ZERO, ZERO
     values = [(access, stored_indices(access.buffer, access.indices)[axis]) for access in found]
@@ -117,7 +124,7 @@ def _strides(buffer: Buffer, shape: Sequence[Index]) -> tuple[Index, ...]:
 
 
 def physical(program: Program, storage: Mapping[str, Storage]) -> Program:
-    """A flat program with each access and declaration in terms of its storage."""
+    """Rewrites each access and declaration of a flat program in terms of its storage."""
 
     def visit(node: Any) -> Any:
         if isinstance(node, Load | Store):

@@ -1,4 +1,4 @@
-"""Finding the accesses in a flat program that could see the unfinished total of a floating-point sum."""
+"""Finds the accesses in a flat program that could see the unfinished total of a floating-point sum."""
 
 from collections.abc import Iterable, Mapping
 
@@ -15,7 +15,7 @@ from tilewright.lower.flatten import IntrinsicCall
 
 
 def split_operands(call: IntrinsicCall) -> tuple[list[Load], list[Load]]:
-    """The elements that an intrinsic only adds to, and its other ones."""
+    """Returns the elements that an intrinsic only adds to, and its other ones."""
     stores = [store for store in statements(call.intrinsic.meaning) if isinstance(store, Store)]
     totals = {store.buffer.name for store in stores} - {store.buffer.name for store in stores if not term_of(store)}
     uses = list(zip(call.intrinsic.placeholders, call.elements, strict=True))
@@ -24,7 +24,7 @@ def split_operands(call: IntrinsicCall) -> tuple[list[Load], list[Load]]:
 
 @remembered
 def other_accesses(node: Node) -> Mapping[str, frozenset[Load]]:
-    """By buffer, the elements that a statement reads or writes other than by adding to them."""
+    """Returns, by buffer, the elements that a statement reads or writes other than by adding to them."""
     if isinstance(node, Store):
         return _by_buffer(find(Load, *(addends(node) or (node.target, node.value))))
     if isinstance(node, IntrinsicCall):
@@ -42,13 +42,13 @@ def _by_buffer(elements: list[Load]) -> dict[str, frozenset[Load]]:
 
 
 def is_apart(first: Load, second: Load, moving: frozenset[str]) -> bool:
-    """Whether two accesses to a buffer are to different elements, whatever values the `moving` variables take."""
+    """Tells whether two accesses to a buffer are to different elements, whatever the `moving` variables are."""
     pairs = zip(first.indices, second.indices, strict=True)
     return any((one - other).constant and one.variables.isdisjoint(moving) for one, other in pairs)
 
 
 def watched_iterations(loop: Loop | While, total: Load, sizes: Iterable[str]) -> set[str]:
-    """In which of a loop's iterations something other than an addition may touch a total: first, last or any."""
+    """Says in which of a loop's iterations more than an addition may touch a total: first, last or any."""
     others = other_accesses(loop).get(total.buffer.name, ())
     moving = frozenset(axis.name for axis in find(Axis, loop)) if others else frozenset()
     if all(is_apart(other, total, moving) for other in others):

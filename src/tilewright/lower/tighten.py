@@ -1,4 +1,4 @@
-"""Turning guards into loop bounds, and moving the others out of the loops that they do not depend on."""
+"""Turns guards into loop bounds, and moves the others out of the loops that they do not depend on."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -25,6 +25,8 @@ Conditions = tuple[Expr, ...]
 
 @dataclass(frozen=True)
 class _Guarded:
+    """Holds statements with the conditions that have been lifted out of them."""
+
     body: Body
     guards: Conditions = ()
     """It may run only where these hold."""
@@ -37,15 +39,17 @@ class _Guarded:
 
 
 def tighten(program: Program) -> Program:
+    """Tightens all loops of a flat program."""
     return replace(program, body=tightened(program.body, size_ranges(program)))
 
 
 def tightened(body: Body, ranges: Ranges) -> Body:
+    """Tightens the loops of some statements, given the ranges of the variables around them."""
     return _body(body, ranges, frozenset()).statements
 
 
 def _body(body: Body, ranges: Ranges, fixed: frozenset[str]) -> _Guarded:
-    """No bound may come from a condition on the `fixed` variables: those of vector loops and guarded nests."""
+    """Tightens a body. No bound may come from a condition on the `fixed` variables of vector and guarded loops."""
     parts = [part for node in body if (part := _statement(node, ranges, fixed)).body and FALSE not in part.guards]
     if not parts:
         return _Guarded(())
@@ -61,14 +65,14 @@ def _body(body: Body, ranges: Ranges, fixed: frozenset[str]) -> _Guarded:
 
 
 def _few(cases: Sequence[Conditions]) -> tuple[Conditions, ...]:
-    """Without those that another one covers."""
+    """Drops the cases that another one covers, and merges the rest if they are too many."""
     distinct = list(dict.fromkeys(map(frozenset, cases)))
     kept = {frozenset(case): case for case in cases if not any(other < frozenset(case) for other in distinct)}
     return tuple(kept.values()) if len(kept) <= _MAX_CASES else (tuple(_weakest(cases)),)
 
 
 def _weakest(lists: Sequence[Sequence[Expr]]) -> list[Expr]:
-    """The inequalities that follow from each of the lists."""
+    """Returns the inequalities that follow from each of the lists."""
     tightest: list[dict[object, int]] = []
     for conditions in lists:
         tightest.append({})
@@ -79,7 +83,7 @@ def _weakest(lists: Sequence[Sequence[Expr]]) -> list[Expr]:
 
 
 def _inequalities(conditions: Iterable[Expr]) -> list[Index]:
-    """The indices that the conditions say are not negative."""
+    """Returns the indices that the conditions say are not negative."""
     constraints = (condition for condition in conditions if isinstance(condition, Constraint))
     return [value for c in constraints for value in [c.index, -c.index][: 1 + c.equality]]
 
@@ -145,7 +149,7 @@ def _eliminate(values: Iterable[Index], name: str) -> list[Expr]:
 
 
 def _bounded(axis: Axis, cases: Sequence[Sequence[Expr]], ranges: Ranges) -> Axis:
-    """The axis cut down to the hull of the cases."""
+    """Cuts an axis down to the hull of the cases."""
     starts, stops = variable_bounds(_inequalities(_weakest(cases)), axis.name)
     own = [variable_bounds(_inequalities(case), axis.name) for case in cases]
     if not starts and all(lows for lows, _ in own):

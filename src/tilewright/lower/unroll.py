@@ -1,4 +1,4 @@
-"""Expanding unrolled loops and loops of one iteration, and simplifying what the loops' ranges decide."""
+"""Expands unrolled loops and loops of one iteration, and simplifies what the loops' ranges decide."""
 
 from dataclasses import replace
 
@@ -12,10 +12,12 @@ from tilewright.ir.substitute import substitute
 
 
 def unroll(program: Program) -> Program:
+    """Unrolls and simplifies a flat program."""
     return replace(program, body=simplified(program.body, size_ranges(program)))
 
 
 def simplified(body: Body, ranges: Ranges) -> Body:
+    """Unrolls and simplifies some statements, given the ranges of the variables around them."""
     return splice(body, lambda node: _statement(node, ranges))
 
 

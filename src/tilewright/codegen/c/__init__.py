@@ -1,1 +1,1 @@
-"""C for processors with vector units, in the dialect that gcc and clang share."""
+"""Prints C for CPUs, in the dialect that gcc and clang share."""

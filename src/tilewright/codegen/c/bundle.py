@@ -1,4 +1,4 @@
-"""Kernels as the files of a C library with one function, which needs nothing of Python."""
+"""Packs compiled kernels into the files of a C library with one function, which needs nothing of Python."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ _POOL_FUNCTIONS = ("parallel_for", "pause_jobs", "start_thread", "borrow_threads
 
 @dataclass(frozen=True)
 class Formal:
-    """In the definition, the nth one is called `an`."""
+    """Describes a parameter of the exported function. In its definition, the nth one is called `an`."""
 
     type: str
     name: str
@@ -29,8 +29,8 @@ class Formal:
 
 
 @dataclass(frozen=True)
-class Step:
-    """A call of a module. Its arguments are C, and may use `tw_arena`, `TW_WEIGHTS` and the formals."""
+class ModuleCall:
+    """Describes a call of a module. Its arguments are C, and may use `tw_arena`, `TW_WEIGHTS` and the formals."""
 
     module: Module
     arguments: Sequence[str]
@@ -44,10 +44,12 @@ class Step:
 
 @dataclass
 class Bundle:
+    """Collects the parameters, calls and weights of an exported function."""
+
     name: str
     processor: str
     formals: list[Formal] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
+    steps: list[ModuleCall] = field(default_factory=list)
     checks: list[str] = field(default_factory=list)
     """Conditions that the arguments must meet."""
     copies: list[str] = field(default_factory=list)
@@ -56,10 +58,12 @@ class Bundle:
     weights: bytearray = field(default_factory=bytearray)
 
     def add_formal(self, type: str, name: str, comment: str) -> str:
+        """Adds a parameter, and returns its name in the definition."""
         self.formals.append(Formal(type, name, comment))
         return f"a{len(self.formals) - 1}"
 
     def add_weights(self, content: bytes) -> str:
+        """Adds constant data, and returns its address in C."""
         self.weights += bytes(-len(self.weights) % ALIGNMENT)
         start = len(self.weights)
         self.weights += content + bytes(not content)
@@ -67,14 +71,17 @@ class Bundle:
 
     @property
     def modules(self) -> list[Module]:
+        """Returns the modules that are called, each once."""
         return list(dict.fromkeys(step.module for step in self.steps))
 
     @property
     def flags(self) -> list[str]:
+        """Returns the compiler flags that the user's build needs."""
         words = (flag for module in self.modules for flag in module.flags if flag.startswith(("-m", "-I", "-D")))
         return [flag for flag in dict.fromkeys(words) if not flag.startswith("-mtune")]
 
     def files(self) -> Mapping[str, bytes]:
+        """Returns the contents of the library's files by their names."""
         texts = {f"{self.name}.h": self._header(), f"{self.name}.c": self._entry()}
         texts |= {f"{self.name}.{n}.c": self._kernel(n, module) for n, module in enumerate(self.modules)}
         weights = {f"{self.name}.c.weights": bytes(self.weights)} if self.weights else {}
@@ -103,7 +110,7 @@ class Bundle:
         needed = " || ".join(f"!defined({_MACROS[flag]})" for flag in self.flags if flag in _MACROS)
         check = [f"#if {needed}", f"#error compile this with {' '.join(filter(_MACROS.get, self.flags))}", "#endif"]
         lines = [
-            *check * bool(needed),
+            *(check if needed else ()),
             module.pragmas("O2", "no-predictive-commoning"),
             *(f'#pragma GCC diagnostic ignored "-W{word}"' for word in ("unused-variable", "unused-parameter")),
             *(f"#define {entry} {entry}_{self.name}_{number}" for entry in _ENTRIES),
@@ -116,12 +123,13 @@ class Bundle:
         firsts = [sum(len(module.failures) for module in modules[:n]) for n in range(len(modules))]
         messages = [failure.message for module in modules for failure in module.failures]
         formals = ", ".join(f"{formal.type}a{n}" for n, formal in enumerate(self.formals)) or "void"
+        is_taken = re.search(rf"^(static [^(=]*|}} )\b{name}\b", pool, re.MULTILINE)
         parts = [
             "#undef _GNU_SOURCE\n#define _GNU_SOURCE",
             *(f"#define tw_{word} tw_{word}_{name}" for word in (*_POOL_FUNCTIONS, "entry")),
-            f"#define {name} tw_other_{name}" * bool(re.search(rf"^(static [^(=]*|}} )\b{name}\b", pool, re.MULTILINE)),
+            f"#define {name} tw_other_{name}" if is_taken else "",
             pool,
-            f'#define TW_WEIGHTS_SYMBOL "tw_weights_{name}"' * bool(self.weights),
+            f'#define TW_WEIGHTS_SYMBOL "tw_weights_{name}"' if self.weights else "",
             (native / "exported.h").read_text(),
             *(f"TW_DECLARE({name}_{n})" for n in range(len(modules))),
             f"\nstatic void *tw_packs[{len(self.steps) + 1}];\n",
@@ -194,7 +202,7 @@ def _for_cpp(line: str) -> str:
 
 
 def _one_line(text: str) -> str:
-    """Nothing in it can end or continue a comment."""
+    """Replaces each character that could end or continue a comment."""
     return "".join(c if " " <= c <= "~" and c not in "\\?" else "_" for c in text)
 
 

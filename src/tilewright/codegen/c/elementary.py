@@ -1,4 +1,4 @@
-"""Elementary functions on vectors, as straight-line C that is accurate with or without fused multiply-add.
+"""Defines the math functions on vectors, as straight-line C that is accurate with or without fused multiply-add.
 
 The fused steps are spelled out, so a function gives the same bits wherever it is inlined.
 A helper takes several vectors and does each step for all of them before the next, which hides the steps' latency.
@@ -77,7 +77,7 @@ _LARGEST_ANGLE = 2.0**20
 
 
 def _pieces(number: Fraction, bits: int, count: int) -> list[float]:
-    """Floats that add up to a number. All but the last are short, so that their multiples are exact."""
+    """Splits a number into floats that add up to it. All but the last are short, so their multiples are exact."""
     if count == 1:
         return [float(number)]
     unit = Fraction(2) ** (math.frexp(number)[1] - bits)
@@ -85,7 +85,7 @@ def _pieces(number: Fraction, bits: int, count: int) -> list[float]:
 
 
 class _Steps:
-    """Statements on vectors of `dtype`, for a result of type `result`. An `@` in a name is the vector's number."""
+    """Collects statements on vectors of `dtype`, for a result of type `result`. An `@` stands for a vector's number."""
 
     def __init__(self, vectors: Instructions, dtype: DType, result: DType) -> None:
         self.vectors, self.dtype, self.result = vectors, dtype, result
@@ -106,7 +106,7 @@ class _Steps:
         return self.vectors.splat(self.dtype, self.number(value))
 
     def fma(self, first: str | float, second: str | float, third: str | float) -> str:
-        """`first * second + third`, in one instruction if there is one."""
+        """Computes `first * second + third`, in one instruction if there is one."""
         operands = (each if isinstance(each, str) else self.all(each) for each in (first, second, third))
         return f"{self.vectors.multiply_add('add', self.dtype)}({', '.join(operands)})"
 
@@ -117,7 +117,7 @@ class _Steps:
         return self.let("pick", self.vectors.select(self.dtype, f"({self.masks})({condition})", then, otherwise))
 
     def bounded(self, name: str, x: str, limit: float) -> str:
-        """A NaN stays."""
+        """Clamps a value with `min` or `max`. A NaN stays."""
         return self.let(name, self.vectors.extremum(name, self.dtype, x, self.all(limit)))
 
     def masked(self, stem: str, x: str, pattern: int) -> str:
@@ -127,11 +127,11 @@ class _Steps:
         return self.masked("size", x, self.pattern(-0.0) - 1)
 
     def head(self, x: str, bits: int) -> str:
-        """The leading bits of a number."""
+        """Keeps the leading bits of a number."""
         return self.masked("head", x, (1 << self.info.bits) - (1 << self.info.nmant + 1 - bits))
 
     def flipped(self, x: str, sign: str) -> str:
-        """Negated where `sign` has its top bit set."""
+        """Negates the lanes in which `sign` has its top bit set."""
         flips = f"({self.bits})({sign}) & {self.pattern(-0.0):#x}u"
         return self.let("signed", f"({self.floats})(({self.bits}){x} ^ ({flips}))")
 
@@ -145,7 +145,7 @@ class _Steps:
         return range(single if self.result == FLOAT32 else double)
 
     def reduced(self, x: str, period: Sequence[float], offset: int = 0) -> tuple[str, str]:
-        """What is left of x after the nearest multiple of a period, and bits that end in that number plus `offset`."""
+        """Returns x less the nearest multiple of a period, and bits that end in that number plus `offset`."""
         rounder = 1.5 * 2**self.info.nmant + offset
         shifted = self.let("shifted", self.fma(x, 1 / sum(period), rounder))
         count = self.let("count", f"{shifted} - {self.number(rounder)}")
@@ -159,7 +159,7 @@ class _Steps:
 
 
 def _exponential(s: _Steps, x: str, biases: int, tail: str = "") -> tuple[str, str]:
-    """(q, n) with exp(x + tail) = (1 + q) * 2**n. The exponent's bias is added to n this many times."""
+    """Returns (q, n) with exp(x + tail) = (1 + q) * 2**n. The exponent's bias is added to n `biases` times."""
     rest, count = s.reduced(x, s.log_2, biases * (s.info.maxexp - 1))
     rest = s.let("rest", f"{rest} + {tail}") if tail else rest
     series = _EXP if s.dtype == FLOAT32 else [1 / math.factorial(n + 2) for n in s.terms(7, 12)]
@@ -171,7 +171,7 @@ def _power_of_two(s: _Steps, biased: str) -> str:
 
 
 def _exp(s: _Steps, x: str, tail: str = "") -> str:
-    """Without an instruction for it, scaling in two halves reaches the subnormal numbers and infinity."""
+    """Computes exp(x + tail). Scaling in two halves, if no instruction does it, reaches subnormals and infinity."""
     low, high = (-104, 89) if s.dtype == FLOAT32 else (-746, 710)
     x, scale = s.bounded("min", s.bounded("max", x, low), high), s.vectors.scaling(s.dtype)
     q, count = _exponential(s, x, 0 if scale else 2, tail)
@@ -204,7 +204,7 @@ def _erf(s: _Steps, x: str) -> str:
 
 
 def _erfc(s: _Steps, x: str) -> str:
-    """The exponential would magnify the rounding error of the square, so that is carried along."""
+    """Computes erfc(x). It carries the rounding error of the square along, which the exponential would magnify."""
     size = s.bounded("min", s.magnitude(x), 10.5 if s.dtype == FLOAT32 else 27.5)
     head, square = s.head(size, (s.info.nmant + 1) // 2), s.let("square", f"{size} * {size}")
     tail = s.let("tail", s.fma(f"({head} - {size})", f"({head} + {size})", s.fma(f"-{head}", head, square)))
@@ -215,7 +215,7 @@ def _erfc(s: _Steps, x: str) -> str:
 
 
 def _mantissa(s: _Steps, x: str) -> tuple[str, str]:
-    """(f, e) with x = (1 + f) * 2**e, and 1 + f within a factor of sqrt(2) of 1."""
+    """Returns (f, e) with x = (1 + f) * 2**e, and 1 + f within a factor of sqrt(2) of 1."""
     digits, root = s.info.nmant, s.pattern(math.sqrt(0.5))
     is_tiny, unit = f"{x} < {s.number(float(s.info.smallest_normal))}", 2.0**digits
     normal = s.where(is_tiny, f"{x} * {s.number(unit)}", x)
@@ -231,7 +231,7 @@ def _log_limits(s: _Steps, x: str, usual: str) -> str:
 
 
 def _log(s: _Steps, x: str) -> str:
-    """log(1 + f) is 2 * atanh(f / (2 + f))."""
+    """Computes log(x), with log(1 + f) as 2 * atanh(f / (2 + f))."""
     (f, e), (high, low) = _mantissa(s, x), s.log_2
     ratio = s.let("ratio", f"{f} / (2 + {f})")
     square = s.let("square", f"{ratio} * {ratio}")
@@ -241,7 +241,7 @@ def _log(s: _Steps, x: str) -> str:
 
 
 def _long_log(s: _Steps, x: str) -> tuple[str, str]:
-    """log(x) to about 64 bits, as 26 leading ones and the rest. The series starts from a number with an exact cube."""
+    """Computes log(x) to about 64 bits, as 26 leading ones and the rest. The series starts from an exact cube."""
     (f, e), (high, low) = _mantissa(s, x), map(s.number, s.log_2)
     ratio, leading = s.head(s.let("ratio", f"{f} / (2 + {f})"), 17), s.head(f, 32)
     minus = s.let("minus", f"-{ratio}")
@@ -285,14 +285,15 @@ def _pow(s: _Steps, x: str, y: str) -> str:
 
 
 def _circular(s: _Steps, x: str, name: str) -> str:
-    """A cosine is a sine one quadrant later. Only the C library knows enough digits of pi for a huge angle."""
+    """Computes a sine or a cosine. A huge angle goes to the C library, which knows enough digits of pi."""
     size = s.magnitude(x)
     rest, quadrant = s.reduced(size, _pieces(_HALF_PI, 33, len(s.terms(2, 4))), name == "cos")
     square = s.let("square", f"{rest} * {rest}")
     sine = s.polynomial(square, [(-1) ** (n + 1) / math.factorial(2 * n + 3) for n in s.terms(4, 8)])
     cosine = s.polynomial(square, [(-1) ** (n + 1) / math.factorial(2 * n + 2) for n in s.terms(5, 8)])
     value = s.where(f"-({quadrant} & 1)", s.fma(square, cosine, 1), s.fma(f"{rest} * {square}", sine, rest))
-    value = s.flipped(value, f"{quadrant} << {s.info.bits - 2}" + f" ^ ({s.bits}){x}" * (name == "sin"))
+    sign = f"{quadrant} << {s.info.bits - 2}"
+    value = s.flipped(value, f"{sign} ^ ({s.bits}){x}" if name == "sin" else sign)
     huge = s.let("huge", f"({s.masks})({size} > {s.number(_LARGEST_ANGLE)})", s.masks)
     s.lines.append(
         f"if (__builtin_expect({s.vectors.any(s.dtype, huge)}, 0)) for (int n = 0; n < {s.vectors.lanes}; n++) "

@@ -1,8 +1,9 @@
 """Prints a CPU's statements as C functions. Each parallel loop becomes a task, which is a function of its own."""
 
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 from tilewright.codegen.c.instructions import Instructions
 from tilewright.codegen.c.names import Identifiers, c_type
@@ -54,14 +55,18 @@ class Definitions:
         self._names = names
         self._by_text: dict[str, str] = {}
 
-    def function(self, stem: str, parameters: Iterable[str], body: str) -> str:
-        """Defines a function that returns a status, unless an equal one exists under other names. Returns its name."""
-        formals = ", ".join(parameters) or "void"
-        text = self._names.numbered(f"{formals}\n{body}")
+    def define(self, stem: str, definition: Callable[[str], str]) -> str:
+        """Adds what `definition` gives for a new name, and returns that name. Code is not repeated for other names."""
+        text = self._names.numbered(definition("tw_"))
         if text not in self._by_text:
-            name = self._by_text[text] = f"tw_{self._names.new(stem)}"
-            self.all.append(f"{OUT_OF_LINE} int {name}({formals}) {{\n{body}\n}}\n")
+            self._by_text[text] = f"tw_{self._names.new(stem)}"
+            self.all.append(definition(self._by_text[text]))
         return self._by_text[text]
+
+    def function(self, stem: str, parameters: Iterable[str], body: str) -> str:
+        """Defines a function that returns a status and is never inlined. Returns its name."""
+        formals = ", ".join(parameters) or "void"
+        return self.define(stem, lambda name: f"{OUT_OF_LINE} int {name}({formals}) {{\n{body}\n}}\n")
 
 
 def pointer_parameter(buffer: Buffer, name: str, written: bool) -> str:
@@ -80,7 +85,7 @@ class FunctionWriter(StatementWriter):
     """Writes the statements of one function. The temporaries that are not on its stack are in `arena`."""
 
     def __init__(self, printer: VectorPrinter, stem: str, definitions: Definitions, is_in_task: bool = False) -> None:
-        """Inside a task, parallel loops run serially."""
+        """Starts a function. Inside a task, parallel loops run serially."""
         super().__init__(Writer(printer))
         self.printer = printer
         self.stem = stem
@@ -199,9 +204,10 @@ class FunctionWriter(StatementWriter):
         private = [pointer_parameter(buffer, writer.names[buffer.name], True) for buffer in task.arena.offsets]
         parameters = [*fields.values(), *private, "int64_t tw_first", "int64_t tw_stop"]
         function = self.definitions.function(f"{self.stem}_{loop.name}_loop", parameters, body)
-        stem = f"tw_{writer.names.new(f'{self.stem}_{loop.name}_task')}"
+        stem = self.definitions.define(
+            f"{self.stem}_{loop.name}_task", partial(_closure_text, function, fields, offsets)
+        )
         self.definitions.task_arenas.append(task.arena)
-        self.definitions.all.append(_closure_text(stem, function, fields, offsets))
         with writer.braces():
             values = ", ".join([*fields, "tw_threads", "tw_thread_bytes"])
             writer.line(f"struct {stem}_closure tw_closure = {{{values}}};")
@@ -245,7 +251,7 @@ class FunctionWriter(StatementWriter):
         return self.text(())
 
 
-def _closure_text(stem: str, function: str, fields: Mapping[str, str], offsets: Sequence[str]) -> str:
+def _closure_text(function: str, fields: Mapping[str, str], offsets: Sequence[str], stem: str) -> str:
     """Returns the closure of a task, and the function that the pool calls. `offsets` are in a thread's own memory."""
     members = "".join(f"  {field.replace('restrict ', '')};\n" for field in fields.values())
     locals_ = "".join(f"  {field.replace('restrict ', '')} = tw_c->{name};\n" for name, field in fields.items())

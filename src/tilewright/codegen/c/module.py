@@ -1,4 +1,4 @@
-"""A program as a C file with the kernel's calling convention.
+"""Prints a program as a C file with the kernel's calling convention.
 
     int64_t tw_workspace(const int64_t *sizes, int threads);
     int tw_kernel(void **arguments, const int64_t *sizes, void *workspace, struct tw_pool *pool);
@@ -48,6 +48,8 @@ _FLAGS = ("-std=gnu11", "-O2", "-w", "-fwrapv", "-fno-math-errno", "-fno-strict-
 
 @dataclass(frozen=True)
 class Module:
+    """Holds the C of a kernel, and what it takes to compile and run it."""
+
     source: str
     flags: tuple[str, ...]
     failures: tuple[Failure, ...]
@@ -165,7 +167,7 @@ class _ModuleWriter:
         return f"int {entry}({parameters}) {{\n{self._sizes()}  return {call};\n}}\n"
 
     def _workspace(self) -> str:
-        """Negative if the bytes cannot be counted in 64 bits."""
+        """Defines `tw_workspace`, whose result is negative if the bytes cannot be counted in 64 bits."""
         shared, private, stride = self._bytes()
         buffers = dict.fromkeys(
             buffer for arena in (*self.shared, *self.definitions.task_arenas) for buffer in arena.offsets

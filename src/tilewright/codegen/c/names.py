@@ -1,4 +1,4 @@
-"""The user's names as C identifiers, and C's names for types."""
+"""Turns the user's names into C identifiers, and gives C's names for types."""
 
 import re
 from functools import cache
@@ -21,14 +21,17 @@ _RESERVED = re.compile(rf"(?:{'|'.join(_WORDS.split())}|_.*|tw_.*|.*_t|[A-Z\d_]+
 
 
 class Identifiers:
+    """Gives each name of the IR an identifier of its own."""
+
     def __init__(self, foreign: str = "") -> None:
-        """No identifier is one that occurs in the C code `foreign`."""
+        """Reserves every word of the C code `foreign`."""
         self._known: dict[str, str] = {}
         self._foreign = frozenset(re.findall(r"\w+", foreign))
         self._names = Namespace(self._foreign)
 
     @property
     def given(self) -> list[str]:
+        """Returns the identifiers that have been handed out."""
         return sorted(self._names.taken - self._foreign)
 
     def __getitem__(self, name: str) -> str:
@@ -48,7 +51,7 @@ class Identifiers:
         return re.sub(r"(?<![\w.])[A-Za-z]\w*", number, text)
 
     def new(self, stem: str) -> str:
-        """An identifier that nothing else has."""
+        """Returns an identifier that nothing else has."""
         stem = re.sub(r"[^A-Za-z0-9_]", "_", stem)
         if _RESERVED.fullmatch(stem) or not stem[:1].isalpha():
             stem = f"v{stem}_"
@@ -56,11 +59,12 @@ class Identifiers:
 
 
 def c_type(dtype: DType) -> str:
-    """Half-precision floats are held as their bits."""
+    """Returns the C type of an element. Half-precision floats are held as their bits."""
     special = {FLOAT32: "float", FLOAT64: "double", BOOL: "uint8_t"}
     return "uint16_t" if is_storage_only(dtype) else special.get(dtype, f"{dtype.name}_t")
 
 
 @cache
 def short_name(dtype: DType) -> str:
+    """Abbreviates a type for the name of a helper, as in `f32`."""
     return "bool" if dtype == BOOL else f"{dtype.name[0]}{'f' * (dtype.name[0] == 'b')}{dtype.itemsize * 8}"

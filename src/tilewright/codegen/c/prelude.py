@@ -1,4 +1,4 @@
-"""The helper functions that generated code calls. A module defines only those that it uses."""
+"""Defines the helper functions that generated code calls. A module gets only those that it uses."""
 
 import re
 from collections import Counter
@@ -88,6 +88,8 @@ _UNSIGNED = {"floordiv": "return b ? a / b : 0;", "mod": "return b ? a % b : 0;"
 
 
 class Prelude:
+    """Collects the definitions that stand before a module's own functions."""
+
     qualifiers = INLINE
     helpers: Mapping[str, str] = HELPERS
 
@@ -99,6 +101,7 @@ class Prelude:
 
     @property
     def text(self) -> str:
+        """Returns the definitions so far."""
         return "\n".join(self._definitions.values())
 
     def define(self, name: str, definition: Callable[[], str]) -> str:
@@ -109,6 +112,8 @@ class Prelude:
         return name
 
     def helper(self, name: str) -> str:
+        """Defines one of the fixed helpers, and returns its name."""
+
         def definition() -> str:
             for other in re.findall(r"tw_\w+", self.helpers[name])[1:]:
                 self.helper(other)
@@ -117,7 +122,7 @@ class Prelude:
         return self.define(name, definition)
 
     def function(self, operator: str, dtype: DType) -> str | None:
-        """The function for an operator that C does not have, or defines differently."""
+        """Returns the function for an operator, if C does not have that or defines it differently."""
         integer = _INTEGER | (_SIGNED if dtype.kind == "i" else _UNSIGNED)
         if operator not in (bodies := _ANY | (_FLOAT if is_float(dtype) else {} if dtype == BOOL else integer)):
             return None

@@ -33,7 +33,7 @@ _CLASSIFIERS = ("isnan", "isinf", "isfinite", "signbit")
 
 
 def bare(text: str) -> str:
-    """An expression without the parentheses around the whole of it."""
+    """Strips the parentheses around the whole of an expression."""
     if not text.startswith("(") or text.startswith("({"):
         return text
     depth = 0
@@ -82,6 +82,7 @@ class ScalarPrinter:
         return f"return {self.failures.setdefault(failure, len(self.failures) + 1)};"
 
     def value(self, expr: Expr) -> str:
+        """Spells any scalar expression."""
         match expr:
             case Index():
                 return self.index(expr)
@@ -116,21 +117,22 @@ class ScalarPrinter:
         raise TypeError(f"cannot print {expr!r}")
 
     def operand(self, expr: Expr) -> str:
-        """As `value`, with exactly the expression's type."""
+        """Spells an expression so that it has exactly its own type in C."""
         text = self.value(expr)
         return f"(int64_t){text}" if isinstance(expr, Index) and not expr.terms else text
 
     def index(self, value: Index) -> str:
+        """Spells an index as it is, without simplifying it."""
         terms = sorted(value.terms, key=lambda term: (term[1] < 0, -abs(term[1])))
         parts = [(f < 0, self._atom(atom) if abs(f) == 1 else f"{abs(f)} * {self._atom(atom)}") for atom, f in terms]
         if value.offset == -(1 << 63):
             parts.append((False, "INT64_MIN"))
         elif value.offset or not parts:
             parts.append((value.offset < 0, str(abs(value.offset))))
-        text = (
-            "-" * parts[0][0] + parts[0][1] + "".join(f" {'-' if minus else '+'} {part}" for minus, part in parts[1:])
-        )
-        return text if len(parts) == 1 and not parts[0][0] and (not terms or terms[0][1] == 1) else f"({text})"
+        (is_negative, first), *others = parts
+        text = f"-{first}" if is_negative else first
+        text += "".join(f" {'-' if minus else '+'} {part}" for minus, part in others)
+        return text if not others and not is_negative and (not terms or terms[0][1] == 1) else f"({text})"
 
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, str):
@@ -153,6 +155,7 @@ class ScalarPrinter:
         return f"{function}({bare(self.index(dividend))}, {bare(self.index(divisor))})"
 
     def cast(self, text: str, source: DType, target: DType) -> str:
+        """Spells a conversion as NumPy's `astype` does it."""
         helper = self.prelude.helper
         if is_storage_only(source) and source != target:
             text = f"{helper('tw_from_f16' if source == FLOAT16 else 'tw_from_bf16')}({bare(text)})"
@@ -174,6 +177,7 @@ class ScalarPrinter:
         return f"({c_type(target)}){text}"
 
     def operation(self, name: str, dtype: DType, *operands: str) -> str:
+        """Spells an operator on operands of some type."""
         if name in WRAPPING and is_integer(dtype):
             *first, last = (f"(uint{max(dtype.itemsize * 8, 32)}_t){operand}" for operand in operands)
             return f"({c_type(dtype)})({' '.join([*first, WRAPPING[name], last])})"
@@ -191,15 +195,15 @@ class ScalarPrinter:
             return f"{function}({arguments})"
         if name in _CLASSIFIERS:
             return f"(__builtin_{name}({arguments}) != 0)"
-        return (
-            f"__builtin_{'fabs' if name == 'abs' else name.replace('arc', 'a')}{'f' * (dtype == FLOAT32)}({arguments})"
-        )
+        function = "fabs" if name == "abs" else name.replace("arc", "a")
+        return f"__builtin_{function}{'f' if dtype == FLOAT32 else ''}({arguments})"
 
 
 def constant(number: bool | int | float, dtype: DType) -> str:
+    """Spells a number."""
     if is_storage_only(dtype):
         return f"0x{int(np.array(number, dtype).view(np.uint16)):04x}"
-    suffix = "f" * (dtype == FLOAT32)
+    suffix = "f" if dtype == FLOAT32 else ""
     if not is_float(dtype):
         if dtype.kind == "u" and dtype.itemsize >= 4:
             return f"UINT{dtype.itemsize * 8}_C({number})"
@@ -207,7 +211,7 @@ def constant(number: bool | int | float, dtype: DType) -> str:
     elif math.isnan(number):
         text = f'__builtin_nan{suffix}("")'
     elif math.isinf(number):
-        text = f"{'-' * (number < 0)}__builtin_inf{suffix}()"
+        text = f"{'-' if number < 0 else ''}__builtin_inf{suffix}()"
     else:
         text = str(dtype.type(number)) + suffix
     return f"({text})" if text.startswith("-") else text

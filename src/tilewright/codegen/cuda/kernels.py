@@ -1,4 +1,4 @@
-"""One kernel: the text that each of its threads runs, and what a launch of it needs."""
+"""Prints one CUDA kernel, and works out what a launch of it needs."""
 
 import math
 from collections.abc import Sequence
@@ -51,6 +51,8 @@ _WORDS = {4: "uint32_t", 8: "uint2", 16: "uint4"}
 
 @immutable
 class Launch(Stmt):
+    """Starts a kernel from the host."""
+
     name: str
     extents: tuple[tuple[str, Index], ...]
     """By hardware axis, in terms of the host's variables."""
@@ -63,7 +65,7 @@ class Launch(Stmt):
 
 
 class KernelWriter(StatementWriter):
-    """`scratch` collects the temporaries that need global memory, each with its number of elements."""
+    """Writes one kernel. `scratch` collects the temporaries in global memory, with their numbers of elements."""
 
     def __init__(self, printer: CudaPrinter, kernel: Loop, program: Program, scratch: dict[Buffer, Index]) -> None:
         super().__init__(Writer(printer))
@@ -94,6 +96,7 @@ class KernelWriter(StatementWriter):
         )
 
     def write(self, name: str) -> tuple[str, Launch]:
+        """Returns the kernel's definition, and the statement that launches it."""
         writer, kernel, names = self.writer, self._kernel, self.writer.names
         known = {axis: count.offset for axis, count in self._extents.items() if not count.terms}
         if problem := limit_problem(known):
@@ -118,22 +121,24 @@ class KernelWriter(StatementWriter):
         reports = looks_back or can_fail(kernel)
 
         def pointer(name: str) -> str:
-            is_constant = name not in written and name not in self._pools
+            kind = c_type(buffers[name].dtype)
+            if name not in written and name not in self._pools:
+                return f"const {kind} *__restrict__ {names[name]}"
             # A store by another thread would break the promise.
-            is_alone = is_constant or not find(Barrier, kernel)
-            return f"{'const ' * is_constant}{c_type(buffers[name].dtype)} *{'__restrict__ ' * is_alone}{names[name]}"
+            return f"{kind} *{names[name]}" if find(Barrier, kernel) else f"{kind} *__restrict__ {names[name]}"
 
         parameters = [
             *map(pointer, arrays),
             *(f"{c_type(buffers[name].dtype)} {names[name]}" for name in scalars),
             *(f"{self._type(index(name))} {names[name]}" for name in numbers),
-            *[f"int *{STATUS}"] * reports,
         ]
+        if reports:
+            parameters.append(f"int *{STATUS}")
         threads = product(count for axis, count in self._extents.items() if axis in THREAD_LEVEL).constant
         heading = (
             f'extern "C" __global__ void __launch_bounds__({threads or MAX_THREADS}) {name}({", ".join(parameters)}) {{'
         )
-        shared = [f"  extern __shared__ __align__({_ALIGNMENT}) char tw_shared[];"] * bool(self._shared)
+        shared = [f"  extern __shared__ __align__({_ALIGNMENT}) char tw_shared[];"] if self._shared else []
         facts = tuple(self._extents.items()), self._shared_bytes, tuple(arrays), tuple(scalars), tuple(numbers), reports
         return "\n".join([heading, *shared, writer.lines, "}\n"]), Launch(name, *facts, origin=kernel.origin)
 
@@ -141,7 +146,7 @@ class KernelWriter(StatementWriter):
         return "int" if self._printer.is_narrow(*values) else "int64_t"
 
     def _declare(self, buffer: Buffer, bound: Sequence[str]) -> None:
-        """`bound` are the axes of threads that do not share it."""
+        """Finds room for a temporary. `bound` are the axes of threads that do not share it."""
         writer, kind, name = self.writer, c_type(buffer.dtype), self.writer.names[buffer.name]
         step = _ALIGNMENT // buffer.dtype.itemsize
         count = simplify(ceil_div(element_count(buffer), step) * step if buffer.shape else ONE, self._host)
@@ -194,7 +199,7 @@ class KernelWriter(StatementWriter):
             self._free = outer
 
     def _idle_axes(self, node: Stmt) -> list[str]:
-        """Those along which only the first thread runs a statement."""
+        """Returns the axes along which only the first thread runs a statement."""
         if is_warp_wide(node):
             return [axis for axis in self._free if axis != LANE_AXIS]
         return [] if not self._free or is_collective(node) else self._free
@@ -203,10 +208,8 @@ class KernelWriter(StatementWriter):
         writer = self.writer
         match node:
             case Move(target, source, size):
-                word = _WORDS[size]
-                writer.line(
-                    f"*({word} *){self._printer.pointer(target)} = *(const {word} *){self._printer.pointer(source)};"
-                )
+                word, pointer = _WORDS[size], self._printer.pointer
+                writer.line(f"*({word} *){pointer(target)} = *(const {word} *){pointer(source)};")
             case Loop() if node.thread:
                 self._bound(node, node.thread)
             case Barrier(warp):
@@ -225,16 +228,15 @@ class KernelWriter(StatementWriter):
         is_short = count != self._extents[thread]
         outer, self._free = self._free, [axis for axis in self._free if axis != thread]
         extents = [simplify(greatest(axis.extent, 0), writer.ranges) for axis in loop.axes]
-        test = f"if ((int64_t){thread} < {writer.text(count)})" * is_short
+        test = f"if ((int64_t){thread} < {writer.text(count)})" if is_short else ""
         with writer.braces(test) if loop is not self._kernel or test else nullcontext():
             for position, axis in enumerate(loop.axes):
                 inner, kind = product(extents[position + 1 :]), self._type(axis.start, axis.stop)
                 number = thread if inner == ONE else f"{thread} / {self._printer.index(inner)}"
                 number += f" % {self._printer.index(extents[position])}" if position else ""
                 value = number if axis.start == ZERO else f"{self._printer.index(axis.start)} + ({kind})({number})"
-                writer.line(
-                    f"const {kind} {writer.names[axis.name]} = {value};" * (axis.name in variables_of(loop.body))
-                )
+                if axis.name in variables_of(loop.body):
+                    writer.line(f"const {kind} {writer.names[axis.name]} = {value};")
             with writer.knowing(ranges_of(loop.axes)):
                 self._body(loop.body, loop.temporaries)
         self._free = outer
@@ -244,7 +246,7 @@ class KernelWriter(StatementWriter):
         for (name, _), element in zip(intrinsic.placeholders, call.elements, strict=True):
             operand, buffer = intrinsic.operand(name), element.buffer.name
             if self._memories.get(buffer, GLOBAL) != operand.memory:
-                each = ", each element used by one thread only" * (operand.memory == REGISTER)
+                each = ", each element used by one thread only" if operand.memory == REGISTER else ""
                 raise self._refusal(f"{intrinsic.name} needs {buffer} in {operand.memory} memory{each}")
             with writer.knowing({LANE: (ZERO, index(WARP - 1)), STEP: (ZERO, index(operand.lanes - 1))}):
                 if operand.start and not is_aligned_run(offset_of(element), STEP, operand.lanes, writer.ranges):

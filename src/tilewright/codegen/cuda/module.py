@@ -1,4 +1,4 @@
-"""A program as CUDA kernels, and what the host does with them."""
+"""Prints a program as CUDA kernels, and keeps the control flow around them for the host."""
 
 import re
 from collections.abc import Mapping
@@ -40,6 +40,8 @@ MATH_FUNCTIONS = tuple(
 
 @dataclass(frozen=True)
 class CudaModule:
+    """Holds the CUDA of a program, and what the host needs in order to run it."""
+
     source: str
     failures: tuple[Failure, ...]
     gpu: Gpu
@@ -59,12 +61,12 @@ class _Names(Identifiers):
         return "(int)threadIdx.x" if name == LANE else super().__getitem__(name)
 
     def new(self, stem: str) -> str:
-        """NVRTC defines many macros with these prefixes."""
+        """Returns an identifier without the prefixes of NVRTC's many macros."""
         return super().new(f"v{stem}" if re.match(r"cuda|CU|NV", stem) else stem)
 
 
 def emit_cuda(program: Program, gpu: Gpu, original: Program) -> CudaModule:
-    """`original` has the same meaning. Before it is scheduled, its transfers are easier to find."""
+    """Lowers a scheduled program and prints it. The transfers are found in `original`, its unscheduled form."""
     flat = lower(program, gpu)
     names = _Names(f"{_WORDS} {' '.join(MATH_FUNCTIONS)}")
     printer = CudaPrinter(CudaPrelude(gpu), names, dict.fromkeys(by_value(original), 1))

@@ -1,4 +1,4 @@
-"""Expressions as CUDA, which lacks C's extensions, lets signed integers overflow, and is slow with 64 bits."""
+"""Prints expressions as CUDA, which lacks C's extensions, lets signed integers overflow, and is slow with 64 bits."""
 
 import re
 from collections.abc import Mapping
@@ -81,13 +81,15 @@ _SPELLINGS = {
 
 
 def respelled(text: str) -> str:
-    """With CUDA's names for what C compilers have built in."""
+    """Replaces the built-in names of C compilers by CUDA's."""
     text = re.sub(rf"\b(?:{'|'.join(map(re.escape, _SPELLINGS))})(?!\w)", lambda found: _SPELLINGS[found[0]], text)
     text = re.sub(r"\bUINT(32|64)_C\((\d+)\)", lambda found: found[2] + ("u" if found[1] == "32" else "ull"), text)
     return re.sub(r"\b__builtin_(?!unreachable)", "", text)
 
 
 class CudaPrelude(Prelude):
+    """Collects the helpers of a CUDA module."""
+
     qualifiers = "static __device__ __forceinline__"
     helpers: Mapping[str, str] = {
         name: re.sub(r"__builtin_(\w+)_overflow", r"tw_overflows_\1", text) for name, text in HELPERS.items()
@@ -95,11 +97,13 @@ class CudaPrelude(Prelude):
 
 
 class CudaPrinter(ScalarPrinter):
-    """A variable whose range allows it is an `int`. So is an index, unless one of its partial sums might not fit."""
+    """Prints scalar expressions. A variable or an index is an `int` if all its partial sums fit one."""
 
     _is_wide = False
 
     def is_narrow(self, *values: Index) -> bool:
+        """Tells whether some indices can be computed in 32 bits."""
+
         def reach(value: Index) -> float:
             sizes = (abs(f) * max(map(abs, interval(of_atom(atom), self.ranges))) for atom, f in value.terms)
             return abs(value.offset) + sum(sizes)
@@ -135,7 +139,7 @@ class CudaPrinter(ScalarPrinter):
         return text
 
     def _atom(self, atom: Atom) -> str:
-        widening = "(int64_t)" * self._is_wide
+        widening = "(int64_t)" if self._is_wide else ""
         if isinstance(atom, str) or atom.form == "data":
             return widening + super()._atom(atom)
         if atom.form == "*":
@@ -145,4 +149,4 @@ class CudaPrinter(ScalarPrinter):
             if low >= 0 and least > 0:
                 dividend, divisor = map(self.index, atom.indices)
                 return f"{widening or '(int)'}((unsigned){dividend} {atom.form[0]} {divisor})"
-        return "(int)" * (not self._is_wide) + super()._atom(atom)
+        return ("" if self._is_wide else "(int)") + super()._atom(atom)

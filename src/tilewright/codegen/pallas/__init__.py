@@ -1,1 +1,1 @@
-"""JAX Pallas kernels for a TPU."""
+"""Prints JAX Pallas kernels for a TPU."""

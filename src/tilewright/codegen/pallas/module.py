@@ -1,4 +1,4 @@
-"""One Pallas kernel for a whole program. Its arrays stay in HBM, and its copies are DMAs."""
+"""Prints a whole program as one Pallas kernel. Its arrays stay in HBM, and its copies are DMAs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from textwrap import indent
 from typing import cast
 
 from tilewright.codegen.c.elementary import ERFC_SERIES
-from tilewright.codegen.pallas.values import Values, numbers, operation, reshaped, stored_type, type_text
+from tilewright.codegen.pallas.values import BoxPrinter, numbers, operation, reshaped, stored_type, type_text
 from tilewright.ir.buffer import GLOBAL, Buffer
 from tilewright.ir.dtypes import FLOAT32, is_float
 from tilewright.ir.expr import Cast, Load, Op, conjunction, less
@@ -44,7 +44,7 @@ _FOLDS |= {"bitxor": "jnp.bitwise_xor.reduce", "maximum": "jnp.max", "minimum": 
 
 @dataclass(frozen=True)
 class PallasModule:
-    """The source's `call` takes the `uniforms` and then the `inputs`, and returns the `outputs`."""
+    """Holds a Pallas source, whose `call` takes the `uniforms` and then the `inputs`, and returns the `outputs`."""
 
     program: Program
     target: Accelerator
@@ -55,9 +55,10 @@ class PallasModule:
 
 
 def emit_pallas(scheduled: Program, target: Accelerator) -> PallasModule:
+    """Lowers a scheduled program and prints it for a TPU."""
     program = lower_for_units(scheduled, target)
-    values, written, used = Values(scalars := scalars_of(program)), written_by(program), touched_by(program)
-    body = _Kernel(values).body(rewrite(program, _with_axis).body)
+    values, written, used = BoxPrinter(scalars := scalars_of(program)), written_by(program), touched_by(program)
+    body = _PallasWriter(values).body(rewrite(program, _with_axis).body)
     private = [
         room.buffer for tasks in find(CoreTasks, program) for room in tasks.rooms if room.buffer.memory == GLOBAL
     ]
@@ -66,9 +67,10 @@ def emit_pallas(scheduled: Program, target: Accelerator) -> PallasModule:
     count, given = len(values.uniforms), [values.names[f"{b.name}_old" if b in outputs else b.name] for b in inputs]
     formals = [*values.uniforms.values(), *given, *(values.names[buffer.name] for buffer in outputs)]
     shapes = (f"jax.ShapeDtypeStruct({_typed(b)})" for b in outputs)
+    in_smem = f"[pl.BlockSpec(memory_space=pltpu.SMEM)] * {count} + " if count else ""
     options = [
         "kernel",
-        f"in_specs={f'[pl.BlockSpec(memory_space=pltpu.SMEM)] * {count} + ' * bool(count)}{_IN_HBM} * {len(inputs)}",
+        f"in_specs={in_smem}{_IN_HBM} * {len(inputs)}",
         f"out_specs={_IN_HBM} * {len(outputs)}",
         f"out_shape=[{', '.join(shapes)}]",
         f"input_output_aliases={ {count + n: outputs.index(b) for n, b in enumerate(inputs) if b in outputs} }",
@@ -86,7 +88,7 @@ def _typed(buffer: Buffer) -> str:
 
 
 def _with_axis(node: Load | Store) -> Load | Store:
-    """In HBM an array has an axis at least. In VMEM it has two, after the one that counts its copies."""
+    """Gives an array at least one axis in HBM, and two in VMEM after the one that counts its copies."""
     if not isinstance(node, Load | Store):
         return node
     old, at = node.buffer, node.indices
@@ -102,8 +104,8 @@ def _nested(heading: str, lines: Sequence[str]) -> list[str]:
     return [*heading.splitlines(), *(indent(line, "    ") for line in lines or ["pass"])]
 
 
-class _Kernel:
-    def __init__(self, values: Values) -> None:
+class _PallasWriter:
+    def __init__(self, values: BoxPrinter) -> None:
         self.values, self.names = values, values.names
 
     def body(self, body: Body) -> list[str]:
@@ -129,7 +131,7 @@ class _Kernel:
         return self.compute(node)
 
     def tasks(self, node: CoreTasks) -> list[str]:
-        """Each copy of a buffer has a semaphore."""
+        """Allocates the buffers of some tasks, with a semaphore for each copy of one."""
         buffers = {each.buffer.name: each.buffer for each in walk(node) if isinstance(each, Load | Store)}
         own = [buffers[room.buffer.name] for room in node.rooms if room.buffer.memory != GLOBAL]
         formals = [self.names[name] for b in own for name in (b.name, f"{b.name}_ready")]
@@ -144,7 +146,7 @@ class _Kernel:
         ]
 
     def loop(self, node: Loop) -> list[str]:
-        """Copies into a buffer that exists twice are started an iteration early."""
+        """Writes a loop. Copies into a double buffer are started an iteration early."""
         axis, *others = node.axes
         body = (Loop(tuple(others), node.body),) if others else node.body
         early = [each for each in body if isinstance(each, Instruction) and _can_start_early(each, node)]
@@ -217,7 +219,7 @@ class _Kernel:
         return total if is_float(target.dtype) else f"{total}.astype({type_text(target.dtype)})"
 
     def product(self, term: Expr, target: Load) -> str:
-        """Afterwards the box has just the target's axes."""
+        """Writes a matrix product. Afterwards the box has just the target's axes."""
         values = self.values
         assert isinstance(term, Op)
         loads = [factor.value if isinstance(factor, Cast) else factor for factor in term.operands]

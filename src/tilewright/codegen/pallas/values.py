@@ -1,4 +1,4 @@
-"""Expressions over an instruction's whole box, in JAX."""
+"""Prints expressions in JAX, as arrays over an instruction's whole box."""
 
 import keyword
 import math
@@ -40,16 +40,17 @@ _ON_INTEGERS = {
 
 
 def stored_type(dtype: DType) -> DType:
-    """A DMA moves no bools, and 64 bits are only left where a number is a position or is about to be converted."""
+    """Returns the type in which a TPU holds a value. It moves no bools, and has no 64-bit numbers."""
     return {BOOL: INT32, INT64: INT32, FLOAT64: FLOAT32}.get(dtype, dtype)
 
 
 def type_text(dtype: DType) -> str:
+    """Spells a type in JAX."""
     return "jnp.bool_" if dtype == BOOL else f"jnp.{stored_type(dtype).name}"
 
 
-class Values:
-    """`uniforms` collects what the host computes from a call's numbers."""
+class BoxPrinter:
+    """Prints expressions over a box. `uniforms` collects what the host computes from a call's numbers."""
 
     def __init__(self, scalars: frozenset[Buffer]) -> None:
         self.names, self.scalars = Identifiers(_TAKEN), scalars
@@ -58,15 +59,18 @@ class Values:
         """Those of the current instruction. A value has all of them, and two at least."""
 
     def shape(self, names: frozenset[str] | None = None) -> list[int]:
+        """Returns the shape of a value that depends on some axes of the box, or on all."""
         own = [axis.extent.offset if names is None or axis.name in names else 1 for axis in self.axes]
         return [1] * (2 - len(own)) + own
 
     def position(self, name: str) -> int:
+        """Returns the number that an axis of the box has in a value's shape."""
         return [axis.name for axis in self.axes].index(name) + max(2 - len(self.axes), 0)
 
     def index(self, value: Index) -> str:
+        """Spells an index."""
         terms = [self._atom(atom) if factor == 1 else f"{factor} * {self._atom(atom)}" for atom, factor in value.terms]
-        parts = [*terms, *[str(value.offset)] * bool(value.offset or not terms)]
+        parts = [*terms, str(value.offset)] if value.offset or not terms else terms
         return parts[0] if len(parts) == 1 and not value.terms[1:] and "*" not in parts[0] else f"({' + '.join(parts)})"
 
     def _atom(self, atom: Atom) -> str:
@@ -84,17 +88,18 @@ class Values:
         return first
 
     def sides(self, load: Load) -> list[StridedIndex]:
+        """Returns how each index of an element moves with the box."""
         sides = rectangle(load, [axis.name for axis in self.axes])
         assert sides is not None
         return sides
 
     def box(self, load: Load) -> tuple[str, list[int], list[int]]:
-        """A reference to all that the box touches, its shape, and the order that takes its axes to the box's."""
+        """Returns a reference to what the box touches, its shape, and the order that takes its axes to the box's."""
         extents, parts, shape = {axis.name: axis.extent.offset for axis in self.axes}, [], []
         for behind, side in reversed(list(enumerate(reversed(sides := self.sides(load))))):
             size, start = extents[side.axis] if side.axis else 1, self.index(side.start)
             is_kept = side.axis or behind < 2
-            parts.append(f"pl.ds({start}, {size}{f', {side.step}' * (side.step > 1)})" if is_kept else start)
+            parts.append(f"pl.ds({start}, {size}{f', {side.step}' if side.step > 1 else ''})" if is_kept else start)
             shape += [size] if is_kept else []
         places = [self.position(side.axis) for side in sides if side.axis]
         return (
@@ -104,6 +109,7 @@ class Values:
         )
 
     def load(self, load: Load, shape: Sequence[int] | None = None) -> str:
+        """Spells the reading of an array's part of the box."""
         text, own, order = self.box(load)
         if order != sorted(order):
             text = reshaped(text, own, own := [n for n in own if n > 1]) + f".transpose{numbers(order)}"
@@ -112,15 +118,16 @@ class Values:
         return f"({text} != 0)" if load.dtype == BOOL else text
 
     def store(self, target: Load, value: str) -> str:
-        """`value` has the target's part of the box."""
+        """Spells the writing of a value that has the target's part of the box."""
         text, own, order = self.box(target)
         shape = self.shape(target.variables)
         if order != sorted(order):
             back, long = sorted(range(len(order)), key=order.__getitem__), [n for n in shape if n > 1]
             value, shape = f"{reshaped(value, shape, long)}.transpose{numbers(back)}", [long[n] for n in back]
-        return f"{text} = {reshaped(value, shape, own)}{'.astype(jnp.int32)' * (target.dtype == BOOL)}"
+        return f"{text} = {reshaped(value, shape, own)}{'.astype(jnp.int32)' if target.dtype == BOOL else ''}"
 
     def value(self, value: Expr) -> str:
+        """Spells any expression."""
         if is_uniform(value, self.scalars) and find(Load, value):
             name = self.uniforms[value] = self.uniforms.get(value) or self.names.new("number")
             return f"({name}[0] != 0)" if value.dtype == BOOL else f"{name}[0]"
@@ -145,6 +152,7 @@ class Values:
 
 
 def operation(name: str, dtype: DType, operands: Sequence[str]) -> str:
+    """Spells an operator on operands of some type."""
     if name in _INFIX:
         return f"({operands[0]} {_INFIX[name]} {operands[1]})"
     form = (_FORMS if is_float(dtype) else _FORMS | _ON_INTEGERS).get(name)
@@ -154,8 +162,10 @@ def operation(name: str, dtype: DType, operands: Sequence[str]) -> str:
 
 
 def numbers(values: Sequence[int]) -> str:
+    """Spells a tuple of integers."""
     return tuple_text(list(map(str, values)))
 
 
 def reshaped(text: str, old: Sequence[int], new: Sequence[int]) -> str:
+    """Spells a reshape, unless the shapes are equal."""
     return text if list(old) == list(new) else f"{text}.reshape({numbers(new)})"

@@ -1,4 +1,4 @@
-"""Barriers, and waits for asynchronous copies, wherever the accesses need them."""
+"""Inserts barriers, and waits for asynchronous copies, wherever a kernel's accesses need them."""
 
 from collections.abc import Iterator, Sequence
 from typing import cast
@@ -13,38 +13,43 @@ from tilewright.ir.index import ZERO, index
 from tilewright.ir.node import walk
 from tilewright.ir.stmt import Block, Body, Loop, Stmt, Store, While, jumps_out, map_bodies, statements
 from tilewright.lower.gpu.nodes import Barrier, Commit, Wait, is_collective
-from tilewright.lower.gpu.uses import Threads, Use
+from tilewright.lower.gpu.threads import ThreadAccess, Threads
 from tilewright.polyhedra.sets import minimum
 from tilewright.targets.gpu import LANE_AXIS, WARP
 
 
 def synchronized(kernel: Loop, context: Context) -> Loop:
-    return cast(Loop, _Kernel(kernel, context).statement(kernel, context))
+    """Returns a kernel with its barriers and waits."""
+    return cast(Loop, _Synchronizer(kernel, context).statement(kernel, context))
 
 
 def _is_asynchronous(access: Access) -> bool:
     return any(block.intrinsic and block.intrinsic.asynchronous for block in access.context.blocks)
 
 
-def _pairs(firsts: Sequence[Use], seconds: Sequence[Use]) -> Iterator[tuple[Use, Use]]:
+def _pairs(
+    firsts: Sequence[ThreadAccess], seconds: Sequence[ThreadAccess]
+) -> Iterator[tuple[ThreadAccess, ThreadAccess]]:
     for first in firsts:
         for second in seconds:
             if first.access.buffer == second.access.buffer and (first.access.write or second.access.write):
                 yield first, second
 
 
-class _Kernel:
+class _Synchronizer:
     def __init__(self, kernel: Loop, context: Context) -> None:
         self._kernel, self._threads, self._depth = kernel, Threads(kernel, context), len(context.axes)
         self._bound = {
             name for node in statements(kernel) if isinstance(node, Loop) and node.thread for name in node.names
         }
 
-    def _uses(self, node: Stmt, context: Context) -> list[Use]:
+    def _uses(self, node: Stmt, context: Context) -> list[ThreadAccess]:
         return [use for use in self._threads.uses(node, context) if use.access.buffer.memory != REGISTER]
 
-    def _clash(self, firsts: Sequence[Use], seconds: Sequence[Use], depth: int, later: Sequence[str] = ()) -> bool:
-        """Whether two threads meet on an element, in one iteration of `depth` axes and in order along `later`."""
+    def _clash(
+        self, firsts: Sequence[ThreadAccess], seconds: Sequence[ThreadAccess], depth: int, later: Sequence[str] = ()
+    ) -> bool:
+        """Tells whether two threads meet on an element, in one iteration of `depth` axes and in order along `later`."""
         for first, second in _pairs(firsts, seconds):
             pair, time = Pair(first.access, second.access, depth), list(map(index, later))
             ends = zip(first.threads.values(), second.threads.values(), strict=True)
@@ -72,15 +77,17 @@ class _Kernel:
         inner = iter(inner_contexts(node, context))
         return map_bodies(node, lambda body: self._body(node, body, context, next(inner)[1], header))
 
-    def _body(self, owner: Stmt, body: Body, outer: Context, context: Context, header: list[Use]) -> Body:
-        """`header` is what all threads read to decide on entering."""
+    def _body(self, owner: Stmt, body: Body, outer: Context, context: Context, header: list[ThreadAccess]) -> Body:
+        """Synchronizes a list of statements. `header` is what all threads read to decide on entering it."""
         depth, places = len(context.axes), [context.at(position) for position in range(len(body))]
         uses = [self._uses(node, where) for node, where in zip(body, places, strict=True)]
         copying = [n for n, own in enumerate(uses) if self._only_starts_copies(own, depth)]
         distance = self._distance(owner, copying, uses, depth)
         is_shared = is_collective(owner) and bool(self._threads.free(context))
-        result: list[Stmt] = [Wait(distance - 1), *[self._barrier(owner, context)] * is_shared] if distance else []
-        head: list[Use] | None = [] if distance else None
+        result: list[Stmt] = [Wait(distance - 1)] if distance else []
+        if distance and is_shared:
+            result.append(self._barrier(owner, context))
+        head: list[ThreadAccess] | None = [] if distance else None
         pending = list(header)
         for n, (node, where, own) in enumerate(zip(body, places, uses, strict=True)):
             if is_shared and self._clash(pending, own, depth):
@@ -89,7 +96,8 @@ class _Kernel:
             result.append(node if n in copying else self.statement(node, where))
             pending += own
             if n in copying and distance:
-                result += [Commit()] * (n == copying[-1])
+                if n == copying[-1]:
+                    result.append(Commit())
             elif n in copying and (n + 1 not in copying or any(_pairs(pending, uses[n + 1]))):
                 result += [Commit(), Wait(0)]
             elif self._leaves_copies_open(result[-1], own, context):
@@ -102,8 +110,8 @@ class _Kernel:
                 result.insert(0, self._barrier(owner, context))
         return tuple(result)
 
-    def _only_starts_copies(self, uses: Sequence[Use], depth: int) -> bool:
-        """Whether a statement starts copies, and does nothing that they could disturb."""
+    def _only_starts_copies(self, uses: Sequence[ThreadAccess], depth: int) -> bool:
+        """Tells whether a statement starts copies, and does nothing that they could disturb."""
         copies = [use for use in uses if _is_asynchronous(use.access)]
         if not copies or any(_pairs(copies, [use for use in uses if use not in copies])):
             return False
@@ -116,8 +124,8 @@ class _Kernel:
             for write in writes
         )
 
-    def _distance(self, owner: Stmt, copying: Sequence[int], uses: Sequence[list[Use]], depth: int) -> int:
-        """For how many iterations of a loop its copies may stay unfinished."""
+    def _distance(self, owner: Stmt, copying: Sequence[int], uses: Sequence[list[ThreadAccess]], depth: int) -> int:
+        """Returns for how many iterations of a loop its copies may stay unfinished."""
         if not copying or not isinstance(owner, Loop) or owner.thread or len(owner.axes) > 1 or jumps_out(owner):
             return 0
         now, nearest = index(owner.name), 8.0
@@ -131,8 +139,8 @@ class _Kernel:
                     nearest = 0 if len(first.access.private_axes) >= depth else nearest
         return int(nearest)
 
-    def _leaves_copies_open(self, node: Stmt, uses: Sequence[Use], context: Context) -> bool:
-        """Whether the last copies of a pipelined loop could disturb something after it."""
+    def _leaves_copies_open(self, node: Stmt, uses: Sequence[ThreadAccess], context: Context) -> bool:
+        """Tells whether the last copies of a pipelined loop could disturb something after it."""
         if not isinstance(node, Loop) or not node.body or not isinstance(node.body[0], Wait):
             return False
         if not self._bound.issuperset(context.names[self._depth :]):

@@ -1,4 +1,4 @@
-"""Which statements are kernels, and whether the hardware can launch them."""
+"""Decides which statements are kernels, and checks that the hardware can launch them."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -25,7 +25,7 @@ from tilewright.targets.gpu import AXIS_LIMITS, LANE_AXIS, MAX_THREADS, THREAD_L
 
 
 def with_kernels(program: Program) -> Program:
-    """Afterwards all work lies in loops that are bound to blocks. The host keeps the control around these.
+    """Puts all work into loops that are bound to blocks. The host keeps the control flow around these.
 
     A statement outside all bound loops gets a kernel of one thread. What kernels share is in global memory.
     """
@@ -51,11 +51,13 @@ def with_kernels(program: Program) -> Program:
 
 
 def is_kernel(node: Node) -> bool:
-    """For a statement that the host comes to."""
+    """Tells whether a statement that the host reaches is a kernel."""
     return isinstance(node, Loop) and node.thread is not None
 
 
 def map_kernels(owner: N, change: Callable[[Loop], Stmt]) -> N:
+    """Applies a change to each kernel under a node."""
+
     def visit(node: Stmt) -> Stmt:
         return change(node) if isinstance(node, Loop) and node.thread else map_kernels(node, change)
 
@@ -70,7 +72,7 @@ def map_kernels_in_context(program: Program, change: Callable[[Loop, Context], S
 
 
 def thread_shape(kernel: Loop, sizes: Ranges) -> dict[str, Index]:
-    """The number of threads along each axis that a kernel uses."""
+    """Returns the number of threads along each axis that a kernel uses."""
     shape = {LANE_AXIS: index(WARP)} if any(map(is_warp_wide, statements(kernel))) else {}
     loops = (node for node in statements(kernel) if isinstance(node, Loop) and node.thread in THREAD_LEVEL)
     return shape | {str(loop.thread): simplify(iterations(loop), sizes) for loop in loops}
@@ -111,6 +113,7 @@ def _warp_problem(around: Sequence[Site[Stmt]], shape: dict[str, Index]) -> str 
 
 
 def limit_problem(extents: Mapping[str, int]) -> str | None:
+    """Says which of the hardware's limits a launch would exceed, or returns None."""
     for axis, extent in extents.items():
         if extent > AXIS_LIMITS[axis]:
             return f"it has {extent} iterations along {axis}, and the limit is {AXIS_LIMITS[axis]}"

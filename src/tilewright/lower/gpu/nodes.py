@@ -1,4 +1,4 @@
-"""The statements and expressions that only code for a GPU has."""
+"""Defines the statements and expressions that only code for a GPU has."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from tilewright.lower.flatten import IntrinsicCall
 
 @immutable
 class Barrier(Stmt):
-    """The threads of a block, or of a warp, wait for each other and then see each other's stores."""
+    """Makes the threads of a block, or of a warp, wait for each other and then see each other's stores."""
 
     warp: bool
 
@@ -24,14 +24,14 @@ class Commit(Stmt):
 
 @immutable
 class Wait(Stmt):
-    """Until at most this many of the thread's latest groups are unfinished."""
+    """Waits until at most this many of the thread's latest groups of copies are unfinished."""
 
     pending: int
 
 
 @immutable
 class Shuffled(Expr):
-    """The value that the lane has whose number differs in the bits of `mask`."""
+    """Reads a value from the lane whose number differs in the bits of `mask`."""
 
     value: Expr
     mask: int
@@ -42,22 +42,23 @@ class Shuffled(Expr):
 
 
 def is_warp_wide(node: Node) -> bool:
+    """Tells whether a node is an instruction that the lanes of a warp run together."""
     return isinstance(node, Block | IntrinsicCall) and node.intrinsic is not None and node.intrinsic.scope == "warp"
 
 
 def has_threads(*roots: Stmt) -> bool:
-    """Whether different threads do different things inside."""
+    """Tells whether different threads do different things inside some statements."""
     return any((isinstance(node, Loop) and node.thread) or is_warp_wide(node) for node in statements(*roots))
 
 
 def is_collective(node: Stmt) -> bool:
-    """Whether all threads that come to a statement have to enter it. One of them runs any other."""
+    """Tells whether all threads that reach a statement have to enter it. One of them runs any other."""
     waits = isinstance(node, Commit | Wait) or any(isinstance(inner, Barrier) for inner in statements(node))
     return waits or has_threads(node) or jumps_out(node)
 
 
 def flat_position(axes: Sequence[Axis]) -> Index:
-    """The number of the thread or block that runs an iteration of a bound loop."""
+    """Returns the number of the thread or block that runs an iteration of a bound loop."""
     position = ZERO
     for axis in axes:
         position = position * axis.extent + index(axis.name) - axis.start
@@ -65,4 +66,5 @@ def flat_position(axes: Sequence[Axis]) -> Index:
 
 
 def iterations(loop: Loop) -> Index:
+    """Counts the iterations of a loop."""
     return product(greatest(axis.extent, 0) for axis in loop.axes)

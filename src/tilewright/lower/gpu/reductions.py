@@ -1,4 +1,4 @@
-"""Reductions across threads: each thread gets a partial result, and shuffles combine these."""
+"""Lowers reductions across threads: each thread gets a partial result, and shuffles combine these."""
 
 from dataclasses import replace
 from typing import cast
@@ -21,7 +21,7 @@ from tilewright.targets.gpu import LANE_AXIS, THREAD_LEVEL, WARP
 
 
 def with_shuffles(program: Program) -> Program:
-    """Inner loops come first, since what combines their results is a reduction over the outer ones."""
+    """Rewrites every such reduction. Inner loops come first, since their results reduce over the outer ones."""
     for name in reversed([site.node.name for site in sites(program, Loop) if site.node.thread in THREAD_LEVEL]):
         while True:
             site = next(iter(sites(program, Loop, lambda loop, name=name: loop.name == name)))  # type: ignore[misc]
@@ -69,8 +69,9 @@ def _differs(value: Load, identity: Expr) -> Expr:
     number = constant_value(identity)
     if number != number:
         return Op("eq", (value, value))
+    differs = Op("ne", (value, identity))
     is_signed_zero = is_float(value.dtype) and number == 0
-    return disjunction([Op("ne", (value, identity)), *[negation(Op("signbit", (value,)))] * is_signed_zero])
+    return disjunction([differs, negation(Op("signbit", (value,)))]) if is_signed_zero else differs
 
 
 def _redirected(node: Stmt, context: Context, target: Load, own: Load) -> Stmt:

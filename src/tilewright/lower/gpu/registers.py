@@ -1,4 +1,4 @@
-"""Finding the temporaries of a kernel of which each element is used by one thread only."""
+"""Finds the temporaries of a kernel of which each element is used by one thread only."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,13 +12,13 @@ from tilewright.ir.index import ZERO
 from tilewright.ir.node import rewrite
 from tilewright.ir.stmt import Block, Loop, Store
 from tilewright.lower.gpu.nodes import is_collective, is_warp_wide
-from tilewright.lower.gpu.uses import Threads, Use
+from tilewright.lower.gpu.threads import ThreadAccess, Threads
 from tilewright.lower.storage import stored_indices
 from tilewright.targets.gpu import LANE_AXIS
 
 
 def with_registers(kernel: Loop, context: Context) -> Loop:
-    """Afterwards a temporary is in register memory exactly if each thread has a copy of its own.
+    """Puts a temporary in register memory exactly if each thread has a copy of its own.
 
     One that is asked to be there, but that all threads declare together, needs a stored axis for each axis of threads.
     Those stored axes then take no room.
@@ -43,7 +43,7 @@ def with_registers(kernel: Loop, context: Context) -> Loop:
     return rewrite(kernel, visit)
 
 
-def _private(buffer: Buffer, uses: Sequence[Use], free: Sequence[str]) -> Buffer | None:
+def _private(buffer: Buffer, uses: Sequence[ThreadAccess], free: Sequence[str]) -> Buffer | None:
     if buffer.memory == SHARED:
         return None
     rank = len(buffer.shape)
@@ -58,8 +58,8 @@ def _private(buffer: Buffer, uses: Sequence[Use], free: Sequence[str]) -> Buffer
     return replace(buffer, memory=REGISTER, layout=buffer.layout if is_same else Layout(tuple(indices), layout.roles))
 
 
-def _owns(use: Use, thread: str, axis: int, role: AxisRole) -> bool:
-    """Whether a stored coordinate is the number of the thread."""
+def _owns(use: ThreadAccess, thread: str, axis: int, role: AxisRole) -> bool:
+    """Tells whether a stored coordinate is the number of the thread."""
     access, position = use.access, use.threads[thread]
     if position is None:
         return role == "warp" and thread == LANE_AXIS and any(map(is_warp_wide, access.context.blocks))

@@ -47,6 +47,8 @@ _MAX_UNROLLED = 16
 """A loop of more vectors than this is never written out."""
 _UNROLLED_NODES = 400
 """Unless it works on a register tile, a loop is written out only if that takes at most this many nodes."""
+_SMALL_BODY = 32
+"""A body of at most this many nodes is written once for each edge."""
 _LIGHT_OPERATORS = frozenset(
     {"add", "sub", "mul", "div", "neg", "abs", "max", "min", "lt", "le", "gt", "ge", "eq", "ne"}
 )
@@ -63,7 +65,7 @@ def vectorize(program: Program, target: Target) -> Program:
     return replace(program, body=_body(program.body, around))
 
 
-def calls_math(node: Stmt) -> bool:
+def _calls_math(node: Stmt) -> bool:
     """Tells whether a statement has a float function, such as `exp`, that takes a long chain of instructions."""
     for op in find(Op, node):
         operator = OPERATORS[op.name]
@@ -140,6 +142,7 @@ class _VectorLoop:
         (self.axis,) = loop.axes
         self.around = around
         self.inside = around.inside(loop.axes)
+        self.size = sum(map(node_count, loop.body))
         self.private = private_scalars(loop)
         self.stores = [store for store in find(Store, loop) if store.buffer.name not in self.private]
         self.uses_tile = not touched_by(loop).isdisjoint(around.tiles)
@@ -148,8 +151,8 @@ class _VectorLoop:
         self.steady = steady_part(loop, around.ranges)
         self.is_all_steady = (self.steady.start, self.steady.stop) == (self.axis.start, self.axis.stop)
         self.shared = {store.target: store for store in self.stores if is_shared(store, loop.name, self.private)}
-        waits = self.shared or any(contains(Loop, node) for node in loop.body) or calls_math(loop)
-        self.chains = CHAINS if waits else 1
+        self.is_long = _calls_math(loop) or any(contains(Loop, node) for node in loop.body)
+        self.chains = CHAINS if self.shared or self.is_long else 1
         self.totals: dict[Load, VectorVariable] = {}
 
     def statements(self) -> Body:
@@ -174,15 +177,19 @@ class _VectorLoop:
         """Chooses among the forms of a loop."""
         axis, steady = self.axis, self.steady
         count = ceil_div(axis.extent, self.lanes).constant
+        is_short = count is not None and count <= (CHAINS if _calls_math(self.loop) else _MAX_UNROLLED)
+        if is_short and (count == 1 or self.uses_tile):
+            return self._unrolled()
+        if self.around.is_rare and not self.around.target.has_mask_registers:
+            return self._counted(1)
+        if self.around.is_rare and count and count <= 2 * CHAINS and not self.is_long and not self.shared:
+            return self._masked(axis.start, count * self.lanes == axis.extent.offset, count=count)
+        if self.around.is_rare:
+            return self._edge(axis.start, axis.stop)
         if count is None or count > _MAX_UNROLLED:
             return self._overlapping() or self._counted(chains)
-        is_short = count <= CHAINS or not calls_math(self.loop)
-        if count <= 1 or (self.uses_tile and is_short):
-            return self._unrolled()
-        if self.around.is_rare:
-            return self._edge(axis.start, axis.stop) if self.around.target.has_mask_registers else self._counted(1)
         # Written out, the vectors' elements can stay in registers while a loop around them runs.
-        is_small = count * sum(map(node_count, self.loop.body)) <= _UNROLLED_NODES
+        is_small = count * self.size <= _UNROLLED_NODES
         if count > self.chains and not (is_short and is_small and self.around.is_repeated):
             return self._counted(chains)
         if count == 2 or not ((steady.start - axis.start).terms or (steady.stop - axis.start).terms):
@@ -230,9 +237,9 @@ class _VectorLoop:
         widening = Widening(self.inside, self.axis.name, first, self._shape(count), self.totals)
         return widening.widened(self.steady.body, self.loop.temporaries)
 
-    def _masked(self, first: Index, is_whole: bool, body: Body | None = None) -> Body:
-        """Returns the statements for one vector of any iterations. Unless it is whole, it may pass the loop's end."""
-        widening = Widening(self.inside, self.axis.name, first, self._shape(1), self.totals)
+    def _masked(self, first: Index, is_whole: bool, body: Body | None = None, count: int = 1) -> Body:
+        """Returns the statements for vectors of any iterations. Unless they are whole, they may pass the loop's end."""
+        widening = Widening(self.inside, self.axis.name, first, self._shape(count), self.totals)
         stop = None if is_whole else self.axis.stop
         return widening.widened(self.loop.body if body is None else body, self.loop.temporaries, stop)
 
@@ -320,8 +327,8 @@ class _VectorLoop:
             positions[name] = value
             return index(name)
 
-        # With mask registers, a masked vector is nearly as fast as a steady one, so the tail takes what chains leave.
-        takes_rest = self.is_all_steady and self.around.target.has_mask_registers and steady.body == self.loop.body
+        # A mask adds little to a long body, so its tail takes what the chains leave, which saves one copy of it.
+        takes_rest = self.is_long and self.around.target.has_mask_registers and steady.body == self.loop.body
         is_whole = (axis.extent % lanes) == ZERO
         counts = [chains] if chains == 1 or (takes_rest and not is_whole) else [chains, 1]
         head_stop = position("steady", axis.start + ceil_div(steady.start - axis.start, lanes) * lanes)
@@ -341,7 +348,7 @@ class _VectorLoop:
         return body
 
     def _with_edges(self, steady: Body, head_stop: Index, tail_start: Index, is_short: bool) -> Body:
-        """Puts the head and the tail around the steady loops. If there are both, they share one copy of the body."""
+        """Puts the head and the tail around the steady loops. These two share one copy of a large body."""
         axis, ranges = self.axis, self.around.ranges
         has_tail = simplify(less(tail_start, axis.stop), ranges)
         if self.steady.start == axis.start:
@@ -352,6 +359,8 @@ class _VectorLoop:
             return (*steady, *self._edge(tail_start, axis.stop))
         if has_tail == FALSE:
             return (*self._edge(axis.start, head_stop), *steady)
+        if self._has_scalar_edges or self.size <= _SMALL_BODY:
+            return (*self._edge(axis.start, head_stop), *steady, *self._edge(tail_start, axis.stop))
         name = self.around.names.value(f"{axis.name}_side")
         side = index(name)
         edge = self._edge(axis.start + side * (tail_start - axis.start), head_stop + side * (axis.stop - head_stop))

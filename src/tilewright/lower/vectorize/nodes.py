@@ -1,4 +1,4 @@
-"""The IR nodes of vector code.
+"""Defines the IR nodes of vector code.
 
 `Op` and `Cast` work on vectors too, lane by lane, and all their operands then have one shape. A mask is a vector of
 bools. All operands of a vector expression are always evaluated.
@@ -33,7 +33,7 @@ class VectorShape(Interned):
 
 @immutable
 class VectorValue(Expr):
-    """The base of the vectors that state their own shape and element type."""
+    """Serves as the base of the vectors that state their own shape and element type."""
 
     shape: VectorShape
     type: DType

@@ -1,4 +1,4 @@
-"""Which thread of a block makes each access."""
+"""Works out which thread of a block makes each access."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,14 +13,16 @@ from tilewright.targets.gpu import LANE_AXIS, THREAD_LEVEL
 
 
 @dataclass(frozen=True)
-class Use:
+class ThreadAccess:
+    """Pairs an access with the thread that makes it."""
+
     access: Access
     threads: Mapping[str, Index | None]
     """The thread's number along each axis of the kernel, or None if it may be any."""
 
 
 class Threads:
-    """Those of one kernel."""
+    """Describes the threads of one kernel."""
 
     def __init__(self, kernel: Loop, context: Context) -> None:
         self.shape = thread_shape(kernel, context.ranges)
@@ -28,18 +30,18 @@ class Threads:
         self._axes = {name: str(loop.thread) for loop in bound for name in loop.names}
 
     def free(self, context: Context) -> list[str]:
-        """The axes along which several threads come to a place."""
+        """Returns the axes along which several threads reach a place."""
         bound = {self._axes.get(name) for name in context.names}
         return [axis for axis, count in self.shape.items() if axis not in bound and count != ONE]
 
     def is_uniform(self, context: Context) -> bool:
-        """Whether all threads of a block come to a place equally often."""
+        """Tells whether all threads of a block reach a place equally often."""
         own = self._axes.keys() & context.names
         bounds = variables_of((*context.axes, *context.conditions))
         return not own or (context.certain and own.isdisjoint(bounds))
 
-    def own_uses(self, node: Stmt, context: Context) -> list[Use]:
-        """Those of a statement's own expressions."""
+    def own_uses(self, node: Stmt, context: Context) -> list[ThreadAccess]:
+        """Lists the accesses of a statement's own expressions."""
         if not (found := own_accesses(node, context)):
             return []
         is_control, is_warp = (
@@ -51,7 +53,8 @@ class Threads:
             axes = [axis for axis in context.axes if self._axes.get(axis.name) == thread]
             is_any = thread in self.free(context) and (is_control or (is_warp and thread == LANE_AXIS))
             threads[thread] = None if is_any else simplify(flat_position(axes), context.ranges)
-        return [Use(access, threads) for access in found]
+        return [ThreadAccess(access, threads) for access in found]
 
-    def uses(self, node: Stmt, context: Context) -> list[Use]:
+    def uses(self, node: Stmt, context: Context) -> list[ThreadAccess]:
+        """Lists the accesses at and under a statement."""
         return [use for inner, where in contexts_of(node, context) for use in self.own_uses(inner, where)]
