@@ -9,7 +9,7 @@ from itertools import islice
 from tilewright.analysis.bands import is_recurrence
 from tilewright.auto import cost
 from tilewright.auto.context import Declined, LoopRole, Planner
-from tilewright.ir.expr import Load
+from tilewright.ir.expr import Constraint, Load
 from tilewright.ir.index import index
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import find
@@ -285,7 +285,8 @@ def _jam_factor(planner: Planner, site: Site[Block]) -> int:
     found = planner.loop(vector.name).accesses
     if any(variables_of(access.indices) & both != {vector.name} for access in found if access.write):
         return 1
-    if any(both <= condition.variables for condition in site.context.inside(site.node).conditions):
+    limits = [c for c in site.context.inside(site.node).conditions if outer.name in c.variables]
+    if any(vector.name in c.variables or (isinstance(c, Constraint) and c.equality) for c in limits):
         return 1
     factor, extent = cost.jam_factor(target), planner.extent(*outer.axes)
     streams = {Load(access.buffer, access.indices) for access in found if variables_of(access.indices) >= both}
