@@ -1,4 +1,4 @@
-"""Primitives that turn a reduction which skips terms or results into one that computes them all."""
+"""Turns a reduction which skips terms or results into one that computes them all."""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Primitives that isolate a tile as a block, and replace its inside by an instruction."""
+"""Isolates a tile as a block, and replaces its inside by an instruction."""
 
 from dataclasses import replace
 

@@ -11,8 +11,8 @@ from oracle import assert_same, define
 
 CONDITIONS = (
     *("k <= i", "k > j", "j <= i", "k != i", "abs(k - j) < 14", "i + k >= 30", "2 * k < i + 9", "b != 1", "k % 2 == 0"),
-    *("M[i, k]", "M[k, j]", "M[i, j]", "M[0, k]", "M[b, k]", "not M[i, 0]", "A[b, i, k] > 0", "k < L[i]", "L[i] < L[j]"),
-    "(M[i, k] or k < 3)",
+    *("M[i, k]", "M[k, j]", "M[i, j]", "M[0, k]", "M[b, k]", "not M[i, 0]", "A[b, i, k] > 0"),
+    *("k < L[i]", "L[i] < L[j]", "(M[i, k] or k < 3)"),
 )
 FACTORS = (
     ("A[b, i, k]", "A[b, k, i]", "A[0, i, k]", "A[b, i // 4, k]", "2 * A[b, i, k]", "A[b, i, i + k]"),

@@ -1,4 +1,4 @@
-"""An accelerator's hooks for contractions: tiles on a matrix unit, with copies along the links."""
+"""Runs contractions on an accelerator's matrix units, with copies along its links."""
 
 import math
 from collections.abc import Sequence
@@ -31,6 +31,7 @@ _MAPPINGS = 3
 def normalize_contractions(planner: Planner) -> None:
     """Normalizes products before any nest is placed, since that adds nests which have to be placed too."""
     tensorizer = _MatrixUnits(planner, Allowance(1, 1))
+    has_scalar_unit = bool(accelerator_of(planner).scalar)
 
     def normalizes(block: str, loops: list[str]) -> bool:
         if not any(find_mappings(planner, block, loops, tensorizer, is_normalized=False)):
@@ -39,14 +40,15 @@ def normalize_contractions(planner: Planner) -> None:
             loops = normalize(planner, block, loops, tensorizer)
             if not any(mapping.has_regular_tiles for mapping in find_mappings(planner, block, loops, tensorizer)):
                 raise Declined("no matrix unit can take it afterwards.")
-            if find(If, planner.program) and not accelerator_of(planner).scalar:
+            if find(If, planner.program) and not has_scalar_unit:
                 raise Declined("choosing between two versions needs a scalar unit.")
         return not outcome.refusal
 
     for block, loops in open_blocks(planner):
         site = planner.block(block)
         if len(site.path) == len(site.scope):
-            through_branch(planner, block, loops, tensorizer, normalizes)
+            # Without a scalar unit, a branch has to be converted even if only the vector unit can run the product.
+            through_branch(planner, block, loops, tensorizer, lambda *own: normalizes(*own) or not has_scalar_unit)
 
 
 def matrix_mappings(planner: Planner, block: str, loops: Sequence[str]) -> list[LoopMapping]:
@@ -82,7 +84,7 @@ class _MatrixUnits(Tensorizer):
         return filled * _MAX_WASTE >= 1 and all(self._can_copy(mapping, use) for use in mapping.uses)
 
     def _can_copy(self, mapping: LoopMapping, use: MappedOperand) -> bool:
-        """Fused loops need img2col on an input's last link, and a target in which they are consecutive."""
+        """Says whether links can move an operand. Fused loops need img2col, or a target that is consecutive."""
         fused = [group for name, group in mapping.groups.items() if name in use.axes and len(group) > 1]
         source = padded_source(use.value)
         if not fused or not source:

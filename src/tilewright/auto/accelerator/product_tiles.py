@@ -45,7 +45,8 @@ def best_tile(planner: Planner, mapping: LoopMapping, allowance: Allowance, is_s
         tile = math.prod(size[str(name)] for name in use.axes) * use.access.dtype.itemsize
         own, home = use.operand.memory, use.loads[0].buffer.memory
         links = target.route(own, home) if use.written else target.route(home, own)
-        for memory in {own, *[target.vector.memory] * (is_summed if use.written else len(links) < 2)}:
+        is_in_vector_memory = is_summed if use.written else len(links) < 2
+        for memory in {own, target.vector.memory} if is_in_vector_memory else {own}:
             room[memory] = room.get(memory, 0) + tile * (1 + (len(links) < 2))
         for link, following in zip(links, [*links[1:], None], strict=False):
             time = tile / link.bytes_per_cycle

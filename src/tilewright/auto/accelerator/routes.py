@@ -1,4 +1,4 @@
-"""The movement scheduler of an accelerator: copies along the links, each in the loop where it costs least."""
+"""Adds the copies along an accelerator's links that a block needs, each in the loop where it costs least."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -73,7 +73,7 @@ def _stage(
 def _depth(
     planner: Planner, block: Block, buffer: Buffer, memory: str, rank: int, allowance: Allowance, spare: float
 ) -> int:
-    """How many loops lie around the copy of an operand."""
+    """Chooses how many loops lie around the copy of an operand."""
     site = planner.block(block.name)
     loops, is_written = site.loops, buffer.name in written_by(block)
     deepest = len(loops) - rank

@@ -1,4 +1,4 @@
-"""Register tiles for a reduction that no instruction knows, such as a depthwise convolution or a min-plus product.
+"""Derives register tiles for a reduction that no instruction knows, such as a min-plus product.
 
 Their meaning is the block's own statement, and their code its own loops, unrolled and vectorized.
 """
@@ -27,13 +27,13 @@ _MAX_OPERATIONS = 6
 
 
 def derived_families(planner: Planner, nest: FlatNest) -> Iterator[Family]:
-    """One for each way in which the operands can depend on a tile's rows and columns."""
+    """Yields a family for each way in which the operands can depend on a tile's rows and columns."""
     if nest.stores[0].buffer.dtype in TILE_TYPES:
         yield from filter(None, (_family(planner, *reading) for reading in _readings(nest)))
 
 
 def outer_families(nest: FlatNest) -> Iterator[Family]:
-    """Those with one operand for the rows and one for the columns, whose tiles may have any size."""
+    """Yields the families with one operand for the rows and one for the columns, in no particular size."""
     for reduction, operands in _readings(nest):
         if sorted(operands.values()) == ["i", "j"]:
             loops = _meaning(reduction, operands, 2)
@@ -56,7 +56,7 @@ def _readings(nest: FlatNest) -> Iterator[tuple[Reduction, dict[Expr, str]]]:
 
 
 def _operands(value: Expr, row: str | None, column: str) -> Iterator[tuple[Expr, str]]:
-    """The largest parts that do not change both ways, each with the tile's loops that it depends on."""
+    """Yields the largest parts that do not change both ways, each with the tile's loops that it depends on."""
     axes = "i" * (row in value.variables) + "j" * (column in value.variables)
     if isinstance(value, Op) and (axes == "ij" or (axes == "j" and row is None)):
         for operand in value.operands:
@@ -82,21 +82,15 @@ def _family(planner: Planner, reduction: Reduction, operands: dict[Expr, str]) -
     lanes = target.lanes(dtype)
     loops = _meaning(reduction, operands, lanes)
     is_fused = reduction.combiner in MULTIPLY_ADD and isinstance(reduction.term, Op) and reduction.term.name == "mul"
-    if instruction_count(target, loops) > _MAX_OPERATIONS or (
-        is_fused and len(find(Op, loops)) == 2 and kinds == ["i", "j"]
-    ):
+    is_built_in = is_fused and len(find(Op, loops)) == 2 and kinds == ["i", "j"]
+    if is_built_in or instruction_count(target, loops) > _MAX_OPERATIONS:
         return None
     operations = instruction_count(target, loops) - (is_fused and is_float(dtype))
-    members = [
-        Member(
-            {"i": rows, "j": vectors * lanes},
-            tile_cycles(
-                target.core, rows, vectors, operations, sum(rows ** ("i" in k) * vectors ** ("j" in k) for k in kinds)
-            ),
-            None,
-        )
-        for rows, vectors in tile_shapes(target.registers, len(kinds) - 1 + (operations > 1) + ("ij" in kinds))
-    ]
+    members = []
+    for rows, vectors in tile_shapes(target.registers, len(kinds) - 1 + (operations > 1) + ("ij" in kinds)):
+        loads = sum((rows if "i" in kind else 1) * (vectors if "j" in kind else 1) for kind in kinds)
+        cycles = tile_cycles(target.core, rows, vectors, operations, loads)
+        members.append(Member({"i": rows, "j": vectors * lanes}, cycles, None))
     *inputs, result = (buffer.name for buffer in loops.inputs)
     stored = [Operand(name, int("j" in axes)) for name, axes in zip(inputs, operands.values(), strict=True)]
     return Family(Intrinsic("tile", loops, (*stored, Operand(result, 2, REGISTER, lanes)), ""), members)

@@ -1,4 +1,4 @@
-"""What each kind of target tells the driver that schedules contractions.
+"""Declares what each kind of target tells the driver that schedules contractions.
 
 A `Tensorizer` offers instructions and ranks the ways to use them. Each way is a `TilePlan`, which says how loops are
 split, where operands are staged, and how the copies and the parallel loops run.

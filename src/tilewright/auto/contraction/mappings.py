@@ -1,4 +1,4 @@
-"""The ways to map the loops around some blocks onto an instruction's.
+"""Enumerates the ways to map the loops around some blocks, the workload, onto an instruction's loops.
 
 Loops are told apart only by which operands they index: a workload's loop can run along an instruction's loop if
 both index the same ones. Several may, and are then fused. The others stay outside.
@@ -23,7 +23,7 @@ from tilewright.analysis.matching import (
 )
 from tilewright.auto.context import Planner
 from tilewright.ir.bounds import ranges_of
-from tilewright.ir.buffer import Buffer
+from tilewright.ir.buffer import GLOBAL, Buffer
 from tilewright.ir.expr import Constraint, Load, can_fail
 from tilewright.ir.index import Expr, Index, index
 from tilewright.ir.intrinsic import Intrinsic, Operand
@@ -67,7 +67,7 @@ class LoopMapping:
     meaning: FlatNest
     workload: FlatNest
     uses: tuple[MappedOperand, ...]
-    """The first is a target."""
+    """The operands, of which the first is a target."""
     groups: dict[str, Group]
     """For each of the instruction's loops, those that are fused along it."""
     batch: Group
@@ -77,10 +77,10 @@ class LoopMapping:
     overlapping: frozenset[str]
     """The loops that index a target, but whose iterations may share elements of it, as in a scatter."""
     is_free_sum: bool
-    """Whether the workload adds floats, whose terms may be grouped for accuracy."""
+    """Whether the workload adds floats whose terms may be grouped for accuracy."""
 
     def label(self, member: Member | None = None) -> str:
-        """The instruction, and the loops along each of its own with that one's extent."""
+        """Names the instruction and the loops along each of its own, for reports and for the tuner."""
         extents = {name: f":{member.extents[name]}" if member else "" for name in self.groups}
         groups = (f"{'*'.join(a.name for a in group) or 1}{extents[n]}" for n, group in self.groups.items())
         return " ".join([self.family.stem, *groups])
@@ -139,23 +139,26 @@ class LoopMapping:
 
     @property
     def members(self) -> list[Member]:
-        """Those that need no loop which the workload lacks."""
+        """The sizes of the instruction that need no loop which the workload lacks."""
         empty = [name for name, group in self.groups.items() if not group]
         return [member for member in self.family.members if all(member.extents[name] == 1 for name in empty)]
 
 
 def family_of(intrinsic: Intrinsic) -> Family:
+    """Returns the family whose only member is an intrinsic."""
     extents = {axis.name: axis.extent.offset for axis in meaning_of(intrinsic).axes}
     return Family(intrinsic, [Member(extents, intrinsic.cycles, lambda: intrinsic)])
 
 
 def meaning_of(intrinsic: Intrinsic) -> FlatNest:
+    """Returns what an intrinsic computes, as a nest."""
     nest = flat_nest(intrinsic.meaning.body)
     assert nest
     return nest
 
 
 def is_copy(intrinsic: Intrinsic) -> bool:
+    """Says whether an intrinsic only moves data."""
     return all(isinstance(store.value, Load) for store in meaning_of(intrinsic).stores)
 
 
@@ -166,7 +169,7 @@ def companions(site: Site[Block]) -> list[Site[Block]]:
 
 
 def workload(blocks: Sequence[Site[Block]], axes: Sequence[Axis]) -> FlatNest | None:
-    """Blocks that lie side by side in some loops, if each is a plain store."""
+    """Describes blocks that lie side by side in some loops as one nest. Returns None unless each is a plain store."""
     stores = [substitute(site.node.store, site.node.bindings) for site in blocks if site.node.store]
     if len(stores) < len(blocks) or can_fail(*stores) or has_gather(*stores):
         return None
@@ -184,7 +187,7 @@ def workload(blocks: Sequence[Site[Block]], axes: Sequence[Axis]) -> FlatNest | 
 
 
 def residues(nest: FlatNest) -> dict[str, int]:
-    """The loops whose remainders decide which instances run, with the divisors."""
+    """Finds the loops whose remainders decide which instances run, with the divisors."""
     equations = (c.index for c in nest.conditions if isinstance(c, Constraint) and c.equality)
     atoms = [atom.indices for value in equations for atom in value.compounds if atom.form == "%"]
     return {a.name: n.offset for value, n in atoms for a in nest.axes if a.name in value.variables and not n.terms}
@@ -195,7 +198,7 @@ def _behind(buffer: Buffer, position: tuple[Index, ...], indices: tuple[Index, .
 
 
 def _uses(intrinsic: Intrinsic, meaning: FlatNest, nest: FlatNest) -> Iterator[tuple[MappedOperand, ...]]:
-    """An instruction's init is left for `tensorize` to compare."""
+    """Yields each way to pair the instruction's operands with the workload's. `tensorize` compares the inits."""
     targets, own = [store.target for store in meaning.stores], [store.target for store in nest.stores]
     bare = FlatNest(meaning.axes, meaning.stores, (None,) * len(targets), ())
 
@@ -214,15 +217,18 @@ def _uses(intrinsic: Intrinsic, meaning: FlatNest, nest: FlatNest) -> Iterator[t
 
 
 def _alike(axis: Axis, uses: Sequence[MappedOperand], axes: Sequence[Axis]) -> list[Axis]:
+    """Returns the workload's loops that index the same operands as a loop of the instruction."""
     return [a for a in axes if all((a.name in u.value.variables) == (axis.name in u.access.variables) for u in uses)]
 
 
-def _step(planner: Planner, value: Expr, axis: Axis) -> int:
-    return max((planner.stride(load, axis.name) for load in find(Load, value)), default=0)
+def _by_stride(planner: Planner, value: Expr, axes: Sequence[Axis]) -> list[Axis]:
+    """Sorts loops so that a value's elements are nearest to each other along the last."""
+    loads = find(Load, value)
+    return sorted(axes, key=lambda axis: -max((planner.stride(load, axis.name) for load in loads), default=0))
 
 
 def _groups(family: Family, axis: Axis, uses: Sequence[MappedOperand], axes: Sequence[Axis]) -> list[Group]:
-    """The largest come first."""
+    """Lists the groups of loops that could run along a loop of the instruction, the largest first."""
     alike = _alike(axis, uses, axes)
     long = [other for other in alike if other.extent.constant != 1]
     if not long:
@@ -235,7 +241,7 @@ def _groups(family: Family, axis: Axis, uses: Sequence[MappedOperand], axes: Seq
 
 
 def _slides(use: MappedOperand, groups: dict[str, Group]) -> bool:
-    """Whether steps along two loops that cancel in the instruction's index do so in the workload's."""
+    """Says whether steps along two loops that cancel in the instruction's index do so in the workload's."""
     for position in use.access.indices:
         for first, second in combinations([name for name in groups if position.coefficient(name)], 2):
             steps = {first: position.coefficient(second) or 0, second: -(position.coefficient(first) or 0)}
@@ -246,46 +252,37 @@ def _slides(use: MappedOperand, groups: dict[str, Group]) -> bool:
 
 
 def mappings(planner: Planner, nest: FlatNest, family: Family) -> Iterator[LoopMapping]:
-    meaning, targets = meaning_of(family.sample), variables_of(store.target for store in nest.stores)
-    places, ranges = nest.stores[0].indices, ranges_of(nest.axes)
+    """Yields each way to run a nest on a family of instructions."""
+    meaning, store, ranges = meaning_of(family.sample), nest.stores[0], ranges_of(nest.axes)
+    targets = variables_of(each.target for each in nest.stores).intersection(ranges)
+    distinct = determined_variables(store.indices, ranges, (), targets)
+    is_free = bool(term_of(store)) and is_free_sum(store, planner.program.strict)
+    # A loop over the remainders that a condition tests stays outside, since its iterations take different steps.
     divisors = residues(nest)
-    uneven = [axis.name for axis in nest.axes if (axis.extent.constant or math.inf) <= divisors.get(axis.name, 0)]
-    apart = determined_variables(places, ranges, (), targets.intersection(ranges))
+    remainders = [axis for axis in nest.axes if (axis.extent.constant or math.inf) <= divisors.get(axis.name, 0)]
     for uses in _uses(family.sample, meaning, nest):
-        spatial = sorted((a for a in nest.axes if a.name in targets), key=lambda a: -_step(planner, uses[0].value, a))
+        spatial = _by_stride(planner, uses[0].value, [axis for axis in nest.axes if axis.name in targets])
         reducing = [axis for axis in nest.axes if axis.name not in targets]
         if not planner.program.strict:
-            # An input that is the same along the target's last axis is read element by element, so it leads.
+            # An input that is the same along the target's last axis is read element by element, so it sets the order.
             narrow = [use for use in uses if not use.written and use.access.variables.isdisjoint(uses[0].axes[-1:])]
-            leader = (narrow or uses[::-1])[0].value
-            reducing.sort(key=lambda axis, value=leader: -_step(planner, value, axis))  # type: ignore[misc]
-        whole = [axis for axis in (*spatial, *reducing) if axis.name not in uneven]
-        for chosen in product(*(_groups(family, axis, uses, whole) for axis in meaning.axes)):
-            used, groups = [axis for group in chosen for axis in group], dict(zip(_names(meaning), chosen, strict=True))
-            if len(set(used)) == len(used) and all(_slides(use, groups) for use in uses):
+            reducing = _by_stride(planner, (narrow or uses[::-1])[0].value, reducing)
+        usable = [axis for axis in spatial + reducing if axis not in remainders]
+        for chosen in product(*(_groups(family, axis, uses, usable) for axis in meaning.axes)):
+            groups = {axis.name: group for axis, group in zip(meaning.axes, chosen, strict=True)}
+            used = [axis for group in chosen for axis in group]
+            along = targets.intersection(axis.name for axis in used)
+            if len(set(used)) < len(used) or not all(_slides(use, groups) for use in uses):
+                continue
+            if determined_variables(store.indices, ranges, (), along) == along:
                 batch = tuple(axis for axis in spatial if axis not in used and axis.extent.constant != 1)
                 steps = tuple(axis for axis in reducing if axis in used or axis.extent.constant != 1)
-                along = {axis.name for axis in used if axis in spatial}
-                if determined_variables(places, ranges, (), along) == along:
-                    yield LoopMapping(
-                        family,
-                        meaning,
-                        nest,
-                        uses,
-                        groups,
-                        batch,
-                        steps,
-                        frozenset(along.union(a.name for a in batch) - apart),
-                        bool(term_of(nest.stores[0])) and is_free_sum(nest.stores[0], planner.program.strict),
-                    )
-
-
-def _names(nest: FlatNest) -> list[str]:
-    return [axis.name for axis in nest.axes]
+                overlapping = along.union(axis.name for axis in batch) - distinct
+                yield LoopMapping(family, meaning, nest, uses, groups, batch, steps, overlapping, is_free)
 
 
 def mismatch(planner: Planner, nest: FlatNest, intrinsic: Intrinsic) -> str | None:
-    """Why there is no mapping, as the end of a sentence about the blocks."""
+    """Says why a nest has no mapping, as the end of a sentence about its blocks. Returns None if it has one."""
     family, meaning = family_of(intrinsic), meaning_of(intrinsic)
     if any(mappings(planner, nest, family)):
         return None
@@ -301,18 +298,18 @@ def mismatch(planner: Planner, nest: FlatNest, intrinsic: Intrinsic) -> str | No
 
 
 def is_dense(planner: Planner, value: Expr, group: Group, step: int = 1) -> bool:
-    """Whether the loads that move with some fused loops are `step` elements apart along them."""
+    """Says whether the loads that move with some fused loops are `step` elements apart along them."""
     loads = [load for load in find(Load, value) if group and group[-1].name in load.variables]
     steps = [(axis.name, step * planner.extent(*group[n + 1 :])) for n, axis in enumerate(group)]
     return all(planner.offset(load).coefficient(name) == wanted for load in loads for name, wanted in steps)
 
 
 def fits(planner: Planner, use: MappedOperand, mapping: LoopMapping, member: Member) -> bool:
-    """Whether a full tile of an operand can be expected to serve where it lies."""
+    """Says whether a full tile of an operand can be expected to serve where it lies."""
     load, operand = use.value, use.operand
     if not isinstance(load, Load) or load.dtype != use.access.dtype or operand.layout or load.buffer.layout:
         return False
-    if operand.memory not in ("global", load.buffer.memory):
+    if operand.memory not in (GLOBAL, load.buffer.memory):
         return False
     step, is_argument = 1, load.buffer in planner.program.arguments
     for distance, position in enumerate(reversed(use.access.indices)):

@@ -1,4 +1,4 @@
-"""Compound scheduling steps that tensorization takes on every target."""
+"""Holds the compound scheduling steps that tensorization takes on every target."""
 
 from collections.abc import Sequence
 from itertools import takewhile

@@ -1,4 +1,4 @@
-"""The CPU's hooks for contractions: register tiles on packed operands, in tasks that fit the caches."""
+"""Runs contractions on a CPU, in register tiles on packed operands, in tasks that fit the caches."""
 
 import math
 from collections.abc import Callable, Collection, Sequence
@@ -95,7 +95,7 @@ class RegisterTiles(Tensorizer):
         return found
 
     def accepts(self, mapping: LoopMapping) -> bool:
-        """Tiles gain by using the vectors that they load more than once."""
+        """Accepts a mapping that uses each vector that it loads more than once."""
         columns = {axis.name for axis in mapping.columns if axis.extent.constant != 1}
         wide = [use for use in mapping.inputs if use.value.variables & columns]
         if not mapping.is_plain or not wide or any(_is_gathered(mapping, use, columns) for use in wide):
@@ -261,7 +261,7 @@ class _CpuPlan(TilePlan):
         return nest.innermost([name for name in nest.tiles[:1] if name in self.row_tiles])
 
     def _axes(self, nest: TiledNest, use: MappedOperand, at: str | None) -> list[str]:
-        """The instruction's own axes come last, unless their order is free and the input streams along the steps."""
+        """Orders a copy's axes. The instruction's come last, unless they are free and the steps are consecutive."""
         site = self.planner.block(nest.block)
         value = current_value(self.planner, nest.block, self.mapping, use)
         used = site.context.inside(site.node).resolve(value).variables
@@ -280,7 +280,7 @@ class _CpuPlan(TilePlan):
         return [feed.use for feed in self.tile.feeds if not feed.packed]
 
     def unpadded(self) -> Sequence[str]:
-        """Vectors that are read in place cannot go beyond the last column."""
+        """Leaves the columns partial if vectors are read in place, since these cannot go beyond the last one."""
         is_cut = any(feed.wide and not feed.packed for feed in self.tile.feeds)
         return [str(self.tile.columns.axis)] if is_cut else []
 

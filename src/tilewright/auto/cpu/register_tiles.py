@@ -85,7 +85,7 @@ def _is_frozen(planner: Planner, use: MappedOperand) -> bool:
 
 def is_reused(planner: Planner, mapping: LoopMapping, use: MappedOperand) -> bool:
     """Says whether tiling can save loads of an input, or the input can be packed for free."""
-    axes = {*mapping.batch, *mapping.reducing, *(axis for group in mapping.groups.values() for axis in group)}
+    axes = mapping.axes
     idle = [axis for axis in axes if axis.name not in use.value.variables]
     return _is_frozen(planner, use) or planner.extent(*idle) > 1 or planner.extent(*axes) >= 2 * _size(planner, use)
 

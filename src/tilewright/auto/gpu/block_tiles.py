@@ -1,4 +1,4 @@
-"""How a block's tile of a product is divided among its threads, and which size it should have."""
+"""Sizes the tile of a product that a block of threads computes, and divides it among the threads."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _SIDES = (16, 32, 64, 128, 256)
 _GRID = 16
 """Without Tensor Cores, the threads of a block form a square with this side."""
 _MAX_RESULT_BYTES = 512
-"""Of a thread, which is half of its registers."""
+"""The results of one thread may take half of its registers."""
 _FILL_DEPTH = 32
 """Filling the pipeline and storing the results take about as long as this many steps."""
 
@@ -28,7 +28,7 @@ Part = tuple[int, str]
 
 @dataclass(frozen=True)
 class Problem:
-    """Only numbers, so that it can travel with a choice."""
+    """The sizes of a product. It holds only numbers, so that it can travel with a choice to the tuner."""
 
     rows: int
     columns: int
@@ -44,6 +44,8 @@ class Problem:
 
 @dataclass(frozen=True)
 class BlockTile:
+    """The part of a product that a block of threads computes, and the stages of its pipeline."""
+
     problem: Problem
     rows: int
     columns: int
@@ -51,7 +53,7 @@ class BlockTile:
     stages: int
     warp_rows: int = 0
     warp_columns: int = 0
-    """On Tensor Cores. Zero leaves them to the rule."""
+    """The sides of a warp's part on Tensor Cores. Zero leaves them to the rule."""
 
     @property
     def step(self) -> int:
@@ -59,7 +61,7 @@ class BlockTile:
         return RUN_BYTES * (1 + self.problem.has_cores) // self.problem.operand_bytes
 
     def parts(self, is_rows: bool, runs: bool) -> list[Part]:
-        """The outermost first. `runs` says whether the side's operand is consecutive along it."""
+        """Lists the loops that a side is split into, from the outermost. `runs` says that its input is consecutive."""
         side, warp = (self.rows, self.warp_rows) if is_rows else (self.columns, self.warp_columns)
         if self.problem.has_team:
             warp = side // 2
@@ -77,6 +79,7 @@ class BlockTile:
 
     @property
     def threads(self) -> dict[str, int]:
+        """The extent of each axis of threads, the outermost first."""
         parts = [*self.parts(True, False), *self.parts(False, False)]
         counts = {axis: math.prod(n for n, own in parts if own == axis) for axis in reversed(THREAD_LEVEL)}
         return {axis: count for axis, count in counts.items() if count > 1}
@@ -91,6 +94,7 @@ class BlockTile:
 
     @property
     def fits(self) -> bool:
+        """Whether a multiprocessor has the threads, registers and shared memory for it."""
         threads = math.prod(self.threads.values())
         room = _MAX_RESULT_BYTES // (1 if self.problem.has_cores and threads <= 256 else 2)
         has_registers = self.rows * self.columns * self.problem.result_bytes <= room * threads and threads <= 512
@@ -108,6 +112,7 @@ class BlockTile:
 
 
 def best_tile(problem: Problem) -> BlockTile:
+    """Returns the fastest tile that fits."""
     depth = (64 if problem.depth * problem.operand_bytes > 32 else 32) // problem.operand_bytes
     stages = min(4 if problem.has_cores else 3, max(-(-problem.depth // depth), 1))
     if problem.has_team:
@@ -123,12 +128,13 @@ def _features(default: BlockTile, values: Decisions) -> Features:
 
 
 def _decided(default: BlockTile, values: Decisions) -> BlockTile:
-    """Decisions that do not fit together leave the default."""
+    """Applies the tuner's decisions, unless the tile would then not fit."""
     tile = replace(default, **{knob.replace(" ", "_"): int(value) for knob, value in values.items()})  # type: ignore[arg-type]
     return tile if tile.fits else default
 
 
 def chosen_tile(planner: Planner, block: str, problem: Problem) -> BlockTile:
+    """Returns the fastest tile, or the one that the tuner has decided on."""
     default = best_tile(problem)
 
     def sides(extent: int) -> Sequence[int]:
@@ -139,8 +145,8 @@ def chosen_tile(planner: Planner, block: str, problem: Problem) -> BlockTile:
         "columns": sides(problem.columns),
         "depth": [size // problem.operand_bytes for size in (32, 64, 128)],
         "stages": range(1, 6),
-        "warp rows": _SIDES[:3] * problem.has_cores,
-        "warp columns": _SIDES[:3] * problem.has_cores,
     }
+    if problem.has_cores:
+        options |= {"warp rows": _SIDES[:3], "warp columns": _SIDES[:3]}
     knobs = {k: tuple(n for n in values if n != getattr(default, k.replace(" ", "_"))) for k, values in options.items()}
     return _decided(default, planner.choose(Choice(block, knobs, describe=partial(_features, default))))

@@ -1,4 +1,4 @@
-"""The GPU's hooks for contractions: blocks of threads that stream operands through shared memory into registers."""
+"""Runs contractions on a GPU, in blocks of threads that stream operands through shared memory into registers."""
 
 import math
 from collections.abc import Sequence

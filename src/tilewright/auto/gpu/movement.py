@@ -1,4 +1,4 @@
-"""The movement scheduler of a GPU: all threads of a block share each copy to or from its shared memory."""
+"""Schedules the copies to and from shared memory, each of which all threads of a block make together."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -24,6 +24,7 @@ Threads = Mapping[str, int]
 
 
 def lay_out(planner: Planner, buffer: str, stored: Sequence[Index], lanes: int | None = None) -> None:
+    """Stores a temporary in a layout that is given in terms of its coordinates."""
     layout = IndexMap.of_coordinates(len(planner.program.buffers[buffer].shape), stored)
     planner.schedule.transform_layout(buffer, layout, **{} if lanes is None else {"lanes": lanes})
 
@@ -38,7 +39,7 @@ def swizzle(planner: Planner, name: str) -> None:
 
 
 def cooperate(planner: Planner, block: str, rank: int, threads: Threads) -> None:
-    """Neighbouring threads take neighbouring runs of the array in global memory, in a copy with `rank` loops."""
+    """Shares the `rank` loops of a copy among threads, so that neighbours access neighbouring global memory."""
     s, site = planner.schedule, planner.block(block)
     assert site.node.store
     store = substitute(site.node.store, site.node.bindings)
