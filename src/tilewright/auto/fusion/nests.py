@@ -13,7 +13,7 @@ from tilewright.ir.index import Expr, Index, has_data, index
 from tilewright.ir.memoization import lazy_property
 from tilewright.ir.nests import axes_of, has_data_bounds, perfect_nest
 from tilewright.ir.node import find
-from tilewright.ir.reductions import MAXIMA, reduction_of
+from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Stmt, jumps_out
 from tilewright.ir.substitute import substitute
@@ -50,11 +50,6 @@ class Computation:
         """Returns the elements that change along a reduction."""
         names = {axis.name for axis in self.reducing}
         return [load for load in self.loads if load.variables & names]
-
-    @property
-    def is_maximum(self) -> bool:
-        """Returns whether it takes the largest element along one axis."""
-        return self.combiner in MAXIMA and len(self.reducing) == 1
 
     @property
     def has_window(self) -> bool:
@@ -115,13 +110,8 @@ class NestGroup:
     def key_loops(self) -> dict[Computation, str]:
         """Finds the first axis along which a value of the group is reduced, and each computation's loop over it."""
         buffers = {each.target.buffer for each in self.computations}
-        for first in self.computations:
-            reduced = {load.buffer for load in first.reduced_loads}
-            if first.is_maximum and buffers.isdisjoint(reduced):
-                buffers |= reduced
-            if len(first.reducing) == 1 and buffers & reduced:
-                break
-        else:
+        passes = (each for each in self.computations if any(load.buffer in buffers for load in each.reduced_loads))
+        if (first := next((each for each in passes if len(each.reducing) == 1), None)) is None:
             return {}
 
         def subscripts(each: Computation) -> list[tuple[tuple[Buffer, int], str | None]]:

@@ -25,6 +25,7 @@ from tilewright.targets.gpu import Gpu
 MAX_RECOMPUTATION = 1.5
 """How often overlapping tiles may compute the average element."""
 STRIP_HEIGHTS = (12, 24, 48, 96, 192, 384)
+"""The heights that the tuner may try."""
 KEY_TILES = (32, 64, 128, 256, 512, 1024, 2048)
 """The lengths of the tiles into which a row may be cut."""
 
@@ -33,8 +34,10 @@ _MAX_NESTS = 32
 _MAX_ROW_PASSES = 12
 """The same for passes over a row that stays in a cache anyway."""
 _MAX_LOADS = 24
+"""How many loads inlining may put into the readers of a value."""
 _CHEAP_OPERATIONS = 4
 _MIN_ROW = 16
+"""A shorter row is better reduced with vectors across the rows."""
 _MIN_REUSE = 8
 """A strip may read operands again that are this many times larger than itself, since its products hide that time."""
 _CPU_HEIGHTS = (96, 72, 48)
@@ -136,9 +139,9 @@ class FusionPolicy:
             is_epilogue = is_whole and self.is_epilogue(consumer, producer.written)
             return Fusion.ELEMENTWISE if is_epilogue else Fusion.NONE, joined
         reduces = any(each.combiner for each in joined.computations)
-        is_broadcast = len(joined.loops) < len(consumer.loops) and not any(c.combiner for c in producer.computations)
-        if reduces and is_broadcast and len(joined.loops) < len(producer.loops):  # such as a mask for all heads
-            return Fusion.NONE, joined
+        loses_loops = len(joined.loops) < min(len(producer.loops), len(consumer.loops))
+        if reduces and loses_loops and not any(each.combiner for each in producer.computations):
+            return Fusion.NONE, joined  # a mask for all heads would take their loop from the others
         return Fusion.ELEMENTWISE if is_whole and not reduces else Fusion.ROWS, joined
 
     def is_epilogue(self, consumer: NestGroup, results: Collection[Buffer]) -> bool:
@@ -194,7 +197,7 @@ class FusionPolicy:
         found: list[Chain] = []
         sums = {each.target.buffer for nest in nests if nest for each in nest.contractions}
         for start, nest in reversed(list(enumerate(nests))):
-            if nest is None or (nest.written.isdisjoint(sums) and not any(c.is_maximum for c in nest.computations)):
+            if nest is None or (not nest.contractions and nest.written.isdisjoint(sums)):
                 continue
             options = list(self._chains_from(nests, start, users, constants))
             if constants is not None:
@@ -245,7 +248,7 @@ class FusionPolicy:
         inner = [buffer for buffer in targets if buffer in hidden or buffer not in group.written]
         inner.sort(key=lambda buffer: -self._row_bytes(group, buffer))
         rows = max(reversed(group.loops), key=lambda loop: (bool(group.reused(loop)), self._length(loop)))
-        return Chain(members, group, rows if group.contractions else group.loops[-1], inner, group.key_loops())
+        return Chain(members, group, rows, inner, group.key_loops())
 
     def plans(self, chain: Chain, may_cut_rows: bool) -> list[Strips]:
         """Lists the ways to run a chain in the order in which to try them, since a step may be refused or not fit."""
@@ -259,8 +262,6 @@ class FusionPolicy:
         """
         group = chain.group
         keys = self.key_length(chain) if may_cut_rows else 0
-        if not group.contractions:
-            return self._single_rows(chain, keys)
         reused = group.reused(chain.rows)
         reduced = {load.buffer for each in group.computations for load in each.reduced_loads}
         widest = next((buffer for buffer in chain.inner if buffer in reduced), None)
@@ -282,16 +283,6 @@ class FusionPolicy:
             is_hidden = again <= _MIN_REUSE * _GPU_HEIGHTS[-1] * width
         is_large = whole > self.target.caches[0] or not is_cpu
         return strips if is_large and (is_largest or has_batch) and is_hidden else None
-
-    def _single_rows(self, chain: Chain, keys: int) -> Strips | None:
-        """Without a product, one pass pays only if a row would have left the cache before the second."""
-        if not isinstance(self.target, Cpu) or not keys:
-            return None
-        width = max(self._row_bytes(chain.group, buffer) for buffer in chain.group.read)
-        has_tasks = math.prod(map(self._length, chain.group.loops)) >= self.target.workers
-        if width <= self.target.caches[1] or not has_tasks:
-            return None
-        return Strips(1, _longest_tile(cost.room(self.target, 0) * keys // width))
 
     def _strips_on_cpu(self, width: int, keys: int) -> Strips:
         """A strip leaves most of the second level cache to the operands of the products, if it can.

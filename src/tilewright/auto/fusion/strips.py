@@ -13,7 +13,7 @@ from tilewright.auto.fusion.policy import KEY_TILES, STRIP_HEIGHTS, Chain, Fusio
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.nests import perfect_nest
 from tilewright.ir.node import find
-from tilewright.ir.reductions import reduction_of
+from tilewright.ir.reductions import MAXIMA, reduction_of
 from tilewright.ir.sites import Site, named, top_sites
 from tilewright.ir.stmt import Block, Loop, Stmt, touched_by
 
@@ -89,7 +89,7 @@ def _users(planner: Planner, body: Sequence[Site[Stmt]]) -> dict[Buffer, set[int
 
 def _chosen(planner: Planner, policy: FusionPolicy, chain: Chain, strips: Strips) -> Strips:
     """Lets the tuner change the sizes, cut the rows or not, or leave the values whole."""
-    subject = chain.inner[0].name if chain.inner else chain.rows.names[0]
+    subject = chain.inner[0].name
     height = planner.pick(subject, "strip", strips.height, (0, *STRIP_HEIGHTS), structural=True)
     tiles = [tile for tile in KEY_TILES if not planner.program.strict and tile < policy.key_length(chain)]
     tile = planner.pick(subject, "key tile", strips.key_tile, (0, *tiles), structural=True) if tiles else 0
@@ -119,7 +119,7 @@ def _fuse(
                 s.privatize(buffer.name, outer[-1])
     planner.assign(LoopRole.TILES, *outer)
     planner.assign(LoopRole.STRIPS, outer[-1])
-    passed = chain.inner[0].name if chain.inner else "the rows"
+    passed = chain.inner[0].name
     if strips.key_tile:
         keys = list(dict.fromkeys(chain.keys.values()))
         for name in rows:
@@ -127,7 +127,7 @@ def _fuse(
         tiles = s.merge_reductions(keys, policy.tile_levels(chain, strips.key_tile))
         planner.assign(LoopRole.TILES, *tiles)
         inline_producers(planner, within=outer[-1])
-        how = "by online softmax" if any(each.is_maximum for each in chain.keys) else "in one pass"
+        how = "by online softmax" if any(each.combiner in MAXIMA for each in chain.keys) else "in one pass"
         tile = f"{strips.height} x {strips.key_tile}"
         planner.note(f"All that uses {passed} runs {how}, on one tile of {tile} at a time.")
     else:
