@@ -108,7 +108,8 @@ class Planner:
 
         The report then says so, given a `subject` such as "Tiling loop i".
         """
-        schedule, progress = self.schedule.copy(), self.progress
+        schedule = self.schedule.copy()
+        progress = self.progress
         outcome = Attempt()
         try:
             yield outcome

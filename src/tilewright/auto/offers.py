@@ -69,7 +69,8 @@ def _permuted(program: Program, orders: Mapping[str, Order]) -> Program:
 
 def _cycles(planner: Planner) -> float:
     """Estimates the time of a program, if each of its blocks gets the loops that suit it best."""
-    target, blocks = planner.target, _stores(planner.program)
+    target = planner.target
+    blocks = _stores(planner.program)
     if isinstance(target, Gpu):
         return sum(gpu_cycles(planner, site) for site in blocks)
     tiled = {site.node.name: tensorized_cycles(planner, site) for site in blocks}

@@ -16,7 +16,7 @@ def _check_choice(option: str, value: object, choices: tuple[str, ...]) -> None:
 
 @dataclass(frozen=True)
 class Tiles:
-    """How loops are tiled. Whatever is left open comes from the footprints and the target's caches."""
+    """Says how loops are tiled. What it leaves open is derived from the footprints and the target's caches."""
 
     shape: str = "auto"
     sizes: tuple[int, ...] = ()

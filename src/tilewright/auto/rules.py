@@ -41,14 +41,16 @@ from tilewright.targets.gpu import Gpu
 
 @dataclass(frozen=True)
 class Plan:
+    """Holds a scheduled program, with the steps that led to it and the reasons for them."""
+
     program: Program
     trace: Trace
     notes: tuple[str, ...]
     """The decisions and their reasons."""
     choices: tuple[Choice, ...] = ()
-    """What could have been decided otherwise."""
+    """The decisions that the tuner may make differently."""
     alternatives: tuple[str, ...] = ()
-    """Why some of that lost."""
+    """Why some other options were rejected."""
 
 
 _SPARE_BYTES = 128 << 20
@@ -101,12 +103,14 @@ _RULES = {Cpu: RULES, Gpu: GPU_RULES, Accelerator: ACCELERATOR_RULES}
 def default_schedule(
     program: Program, target: Target, frozen: Collection[str] = (), options: Options = DEFAULTS
 ) -> Plan:
+    """Schedules a normalized program for a target, with the default answer to every decision."""
     return apply_rules(Planner(Schedule(program), target, frozenset(frozen), options))
 
 
 def apply_rules(planner: Planner) -> Plan:
-    """If expanding temporaries has cost far more memory than the program has, it starts again with a limit."""
-    original, again = planner.program, replace(planner, schedule=planner.schedule.copy())
+    """Applies the rules, and starts again with a limit if they expanded temporaries far beyond the program's memory."""
+    original = planner.program
+    again = replace(planner, schedule=planner.schedule.copy())
     plan = _applied(planner)
     limit = max(_SPARE_BYTES, 4 * sum(map(planner.bytes, original.buffers.values())))
     grown = (b for name, b in plan.program.buffers.items() if name in original.buffers and planner.bytes(b) > limit)

@@ -36,7 +36,8 @@ def in_sections(planner: Planner, rules: Callable[[Planner], None]) -> None:
         own = planner.for_schedule(Schedule(replace(part, reserved=(values, blocks))))
         rules(own)
         planner.include(own)
-        parts[number], names[number] = own.program, taken_names(own.program)
+        parts[number] = own.program
+        names[number] = taken_names(own.program)
         steps += own.schedule.trace.steps
     body = tuple(node for part in parts for node in part.body)
     temporaries = tuple(buffer for part in (rest, *parts) for buffer in part.temporaries)

@@ -89,7 +89,8 @@ def _statement(node: Stmt, ranges: Ranges, target: Accelerator) -> list[str]:
 
 def _instruction(node: Instruction, ranges: Ranges) -> str:
     letters = {name: Namespace(ranges).new("xyzuvw"[n % 6] + "_" * (n // 6)) for n, name in enumerate(node.names)}
-    inside, bounds = {**ranges, **ranges_of(node.axes)}, box_bounds(node.axes, node.conditions)
+    inside = {**ranges, **ranges_of(node.axes)}
+    bounds = box_bounds(node.axes, node.conditions)
 
     def tidy(part: N) -> N:
         return substitute(simplify(part, inside), {name: index(letter) for name, letter in letters.items()})

@@ -55,7 +55,8 @@ def _scale(graph: Graph, total: Value, factor: Load) -> bool:
     """Multiplies the weights of a sum of products by a factor, and returns whether that was possible."""
     match total.formula:
         case Op("mul", (data, Load(buffer, indices))) if total.combiner == "add":
-            weights, axes = graph.values[buffer.name], {value.name: axis for axis, value in enumerate(indices)}
+            weights = graph.values[buffer.name]
+            axes = {value.name: axis for axis, value in enumerate(indices)}
             if weights.is_constant and factor.variables <= axes.keys():
 
                 def element(at: Indices) -> Term:

@@ -48,7 +48,8 @@ def branched(condition: Value, then: Branch, otherwise: Branch) -> list[LazyArra
 
 def _attempt(condition: Value, wanted: bool, branch: Branch) -> _Outcome:
     graph = current_graph()
-    outer, count = graph.guard, len(graph.checks)
+    outer = graph.guard
+    count = len(graph.checks)
     graph.guard = (*outer, (condition, wanted))
     try:
         return _Outcome(branch())
@@ -63,7 +64,8 @@ def _attempt(condition: Value, wanted: bool, branch: Branch) -> _Outcome:
 
 def _failing(error: Error) -> Value:
     """Adds a kernel that only reports an error. Each target checks a program's requirements."""
-    graph, result = current_graph(), Buffer("Y", INT32, ())
+    graph = current_graph()
+    result = Buffer("Y", INT32, ())
     failure = Failure("assert", f"the node {graph.label} takes a branch that cannot run: {error}")
     body = (Store(result, (), const(0, INT32)),)
     program = Program("fail", (ArrayParameter("Y", result),), body, requirements=(Requirement(FALSE, failure),))

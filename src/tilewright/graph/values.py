@@ -149,7 +149,8 @@ class Value(LazyArray):
         """Applies a function of terms. It moves ahead of rearrangements, so that it can join the kernel before them."""
         values = [operand for operand in operands if isinstance(operand, Value)]
         large = {value for value in values if not value.is_number}
-        if passes and len(large) == 1 and isinstance(view := (only := large.pop()).formula, Load) and not only.combiner:
+        only = large.pop() if len(large) == 1 else None
+        if passes and only is not None and isinstance(view := only.formula, Load) and not only.combiner:
             source = current_graph().values[view.buffer.name]
             is_whole = only.shape == broadcast_shape(*(value.shape for value in values)) and source.size == only.size
             if is_whole and not any(map(has_data, view.indices)):
@@ -341,7 +342,8 @@ class Graph(ArrayBuilder):
 
     def behind(self, roots: Sequence[Value]) -> list[Value]:
         """Returns some values and all that they are computed from, in order."""
-        found, pending = set(roots), list(roots)
+        found = set(roots)
+        pending = list(roots)
         while pending:
             new = set(self.inputs_of(pending.pop())) - found
             found |= new

@@ -61,7 +61,8 @@ class Carry:
             self.cell = Load(buffer, tuple(index(axis.name) - axis.start for axis, _ in found.box))
             self.is_used: Load | None = new_scalar(names, f"{stem}_is_carried", BOOL)
         else:
-            self.cell, self.is_used = new_scalar(names, f"{stem}_carried", dtype), None
+            self.cell = new_scalar(names, f"{stem}_carried", dtype)
+            self.is_used = None
 
     @property
     def temporaries(self) -> list[Buffer]:

@@ -85,6 +85,8 @@ def compensate_sums(program: Program, target: Target) -> Program:
 
 
 class _Compensation:
+    """Finds the long sums of one program from the innermost loops outwards, and compensates them."""
+
     def __init__(self, program: Program, target: Target) -> None:
         self.program = program
         self.target = target
@@ -175,7 +177,8 @@ class _Compensation:
 
     def in_chunks(self, loop: Loop, run: int, sums: Sequence[Sum], count: Index, ranges: Ranges) -> Stmt:
         """Cuts a vector loop into at most `count` short ones, each of which adds its lanes to the totals."""
-        (axis,), chunk = loop.axes, self.names.value(f"{loop.name}_chunk")
+        (axis,) = loop.axes
+        chunk = self.names.value(f"{loop.name}_chunk")
         start = axis.start + index(chunk) * run
         inner = Axis(axis.name, start, least(start + run, axis.stop))
         chunks = Loop((Axis(chunk, ZERO, ceil_div(axis.extent, run)),), (replace(loop, axes=(inner,)),))

@@ -99,7 +99,8 @@ def _called(block: Block, loops: Body, strict: bool) -> Body:
     assert isinstance(found, Match)
     elements = []
     for name, position in intrinsic.placeholders:
-        corner, start = (ZERO,) * len(intrinsic.meaning.buffers[name].shape), intrinsic.operand(name).start
+        corner = (ZERO,) * len(intrinsic.meaning.buffers[name].shape)
+        start = intrinsic.operand(name).start
         corner = (*start[:-1], start[-1] + index(STEP)) if start else corner
         elements.append(substitute(found.elements[name], coordinates_at(corner if position is None else position)))
     inner, outer = ranges_of(found.nest.axes), ranges_of(block.iterators)

@@ -76,7 +76,8 @@ def plan_storage(program: Program) -> dict[str, Storage]:
         windows = [_window(found.get(name, []), axis, length) for axis, length in lengths]
         shape = tuple(simplify(greatest(extent, 0), size_ranges(program)) for _, extent in windows)
         if all(extent == ONE for extent in shape) and not any(can_fail(*a.indices) for a in found.get(name, ())):
-            shape, windows = (), []
+            shape = ()
+            windows = []
         stored = Buffer(name, buffer.dtype, shape, buffer.memory, strides=_strides(buffer, shape))
         plans[name] = Storage(buffer, stored, tuple(first for first, _ in windows))
     return plans

@@ -55,7 +55,8 @@ def watched_iterations(loop: Loop | While, total: Load, sizes: Iterable[str]) ->
         return set()
     if isinstance(loop, While) or has_data_bounds(loop):
         return {"any"}
-    (axis,), found = loop.axes, set[str]()
+    (axis,) = loop.axes
+    found: set[str] = set()
     ends = {"first": at_least(axis.start, index(axis.name)), "last": at_least(index(axis.name), axis.stop - 1)}
     for node, context in contexts(loop.body, Context(sizes=tuple(sizes)).counting(loop.axes)):
         for access in _other_accesses_of(node, context):

@@ -50,10 +50,11 @@ def _unit_of(selector: InstructionSelector, target: Accelerator, block: Block) -
 
 def _along_links(copies: Mapping[str, Mapping[str, int]], target: Accelerator) -> dict[str, dict[str, int]]:
     """Keeps the copies that one of an accelerator's links carries, by that link's name."""
-    found = {}
+    found: dict[str, dict[str, int]] = {}
     for name, moved in copies.items():
-        if own := {str(link): count for ends, count in moved.items() if (link := target.link(*ends.split("->")))}:
-            found[name] = own
+        for ends, count in moved.items():
+            if link := target.link(*ends.split("->")):
+                found.setdefault(name, {})[str(link)] = count
     return found
 
 

@@ -124,7 +124,8 @@ def _check_values(producer: _Producer, action: str) -> None:
     if solved is None or any(it.name not in solved for it in loose):
         raise refusal(action, site, f"Each index of {target.name} must be one of its iterators, plus a constant.")
     writes = [access for access in site.accesses if access.write]
-    for read in producer.later({target.name}) if producer.depth else ():
+    reads_in_outer_loops = producer.later({target.name}) if producer.depth else ()
+    for read in reads_in_outer_loops:
         if (point := uncovered_instance(read, writes, {}, producer.depth)) is not None:
             instance = instance_text(read.context, point)
             raise refusal(

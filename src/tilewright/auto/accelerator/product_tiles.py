@@ -40,7 +40,8 @@ def best_tile(planner: Planner, mapping: LoopMapping, allowance: Allowance, is_s
     turns = np.ceil(tiles / allowance.cores)
     once = math.prod(size[name] / member.extents[name] for name in size) * member.cycles
     busy: dict[str, Any] = {"": turns * steps * (once + 1)}
-    room, ends = dict[str, Any](), once
+    room: dict[str, Any] = {}
+    ends = once
     for use in mapping.uses:
         tile = math.prod(size[str(name)] for name in use.axes) * use.access.dtype.itemsize
         own, home = use.operand.memory, use.loads[0].buffer.memory
@@ -81,7 +82,8 @@ def _distinct(planner: Planner, mapping: LoopMapping, use: MappedOperand, size: 
     """Estimates what part of an operand's tiles is fetched, given that windows overlap and that a core can keep one."""
     used = planner.extent(*(axis for axis in mapping.axes if axis.name in use.value.variables))
     whole = math.prod(map(planner.number, use.loads[0].buffer.shape))
-    part, is_kept = min(whole / used, 1), not mapping.batch
+    part = min(whole / used, 1)
+    is_kept = not mapping.batch
     for name in (str(name) for name in use.axes if name in mapping.target.axes):
         extent, row = planner.extent(*mapping.groups[name]), planner.extent(*mapping.groups[name][1:])
         box = np.minimum((np.ceil(size[name] / row) + 2 * (whole < used)) * row, extent)
@@ -95,7 +97,8 @@ def _sizes(planner: Planner, mapping: LoopMapping, name: str) -> list[int]:
     If possible, they divide a fused reduction into boxes, and end where the results of another batch begin.
     """
     group, unit = mapping.groups[name], mapping.members[0].extents[name]
-    extent, last = planner.extent(*group), group[-1].name
+    extent = planner.extent(*group)
+    last = group[-1].name
     part = math.lcm(unit, granule(planner, planner.loop(last), last))
     count = -(-extent // part)
     whole = -(-extent // unit) * unit

@@ -23,7 +23,8 @@ def route(planner: Planner, block: str, rank: int, allowance: Allowance, spare_c
 
     Its links have `spare_cycles` for each tile, in which traffic costs nothing.
     """
-    target, site = accelerator_of(planner), planner.block(block)
+    target = accelerator_of(planner)
+    site = planner.block(block)
     store = site.node.store
     assert store
     source = padded_source(store.value) if site.node.copy else None
@@ -53,7 +54,9 @@ def route_new(planner: Planner, known: Sequence[str], allowance: Allowance) -> N
 def _stage(
     planner: Planner, block: str, buffer: Buffer, memory: str, rank: int, allowance: Allowance, spare: float
 ) -> None:
-    s, site, target = planner.schedule, planner.block(block), accelerator_of(planner)
+    s = planner.schedule
+    site = planner.block(block)
+    target = accelerator_of(planner)
     is_written = buffer.name in written_by(site.node)
     directions = [(memory, buffer.memory)] if is_written else []
     if buffer.name in read_by(site.node):
@@ -61,7 +64,8 @@ def _stage(
     for source, destination in directions:
         if not target.route(source, destination):
             raise ScheduleError(f"no links lead from {target.named(source)} to {target.named(destination)}.")
-    depth, known = _depth(planner, site.node, buffer, memory, rank, allowance, spare), s.blocks()
+    depth = _depth(planner, site.node, buffer, memory, rank, allowance, spare)
+    known = s.blocks()
     at = site.loops[depth - 1].name if depth else None
     if is_written:
         s.cache(buffer.name, memory, block, at=at)
@@ -75,7 +79,8 @@ def _depth(
 ) -> int:
     """Chooses how many loops lie around the copy of an operand."""
     site = planner.block(block.name)
-    loops, is_written = site.loops, buffer.name in written_by(block)
+    loops = site.loops
+    is_written = buffer.name in written_by(block)
     deepest = len(loops) - rank
     if block.init and (is_written or buffer.name in read_by(block.init)):
         deepest = min(deepest, len(loops) - len(from_anchor(block, loops)))
@@ -85,7 +90,8 @@ def _depth(
             break
         depths.append(depth)
     found = [access for access in site.accesses if access.buffer == buffer]
-    room, traffic = accelerator_of(planner).memory(memory).capacity * allowance.share, {}
+    room = accelerator_of(planner).memory(memory).capacity * allowance.share
+    traffic = {}
     for depth in depths:
         size = box_bytes(planner, found, len(axes_of(loops[:depth])), memory)
         copies = min(planner.extent(*axes_of(loops[allowance.floor : depth])), 2)

@@ -78,7 +78,9 @@ def _meaning(reduction: Reduction, operands: dict[Expr, str], columns: int) -> P
 
 
 def _family(planner: Planner, reduction: Reduction, operands: dict[Expr, str]) -> Family | None:
-    dtype, target, kinds = reduction.term.dtype, planner.target, sorted(operands.values())
+    dtype = reduction.term.dtype
+    target = planner.target
+    kinds = sorted(operands.values())
     lanes = target.lanes(dtype)
     loops = _meaning(reduction, operands, lanes)
     is_fused = reduction.combiner in MULTIPLY_ADD and isinstance(reduction.term, Op) and reduction.term.name == "mul"

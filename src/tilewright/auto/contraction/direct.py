@@ -40,7 +40,9 @@ def direct_cycles(planner: Planner, mapping: LoopMapping) -> float:
 
 def run_directly(planner: Planner, blocks: Sequence[str], loops: Sequence[str], mapping: LoopMapping) -> list[str]:
     """Runs the innermost `loops` of some blocks on an instruction. Returns those outside it, in the order given."""
-    s, member, block = planner.schedule, mapping.members[0], blocks[0]
+    s = planner.schedule
+    member = mapping.members[0]
+    block = blocks[0]
     assert member.make
     outer = [name for name in loops if all(axis.name != name for axis in mapping.inside)]
     inner: dict[str, str] = {}

@@ -97,7 +97,8 @@ def _try(planner: Planner, block: str, loops: Sequence[str], tensorizer: Tensori
 
 
 def _schedule(planner: Planner, blocks: Sequence[str], candidates: Sequence[str], tensorizer: Tensorizer) -> None:
-    block, borders = blocks[0], list[str]()
+    block = blocks[0]
+    borders: list[str] = []
     loops = isolate(planner, blocks, candidates)
     if loops != candidates and not any(find_mappings(planner, block, loops, tensorizer, tensorizer.is_normalized)):
         raise Declined("its rows, columns and reduction depend on each other or on other statements.")
@@ -156,7 +157,8 @@ def _run_in_tiles(planner: Planner, block: str, loops: Sequence[str], borders: S
 
 def _stage_results(planner: Planner, nest: TiledNest, plan: TilePlan) -> None:
     s, results = planner.schedule, plan.mapping.target
-    target, staging = current_value(planner, nest.block, plan.mapping, results), plan.staging(nest, results)
+    target = current_value(planner, nest.block, plan.mapping, results)
+    staging = plan.staging(nest, results)
     assert isinstance(target, Load)
     known = s.blocks(writes=target.buffer.name)
     nest.copies[results] = s.reindex(
@@ -188,7 +190,8 @@ def _pad(planner: Planner, nest: TiledNest, plan: TilePlan) -> None:
 
 
 def _summary(block: str, plan: TilePlan) -> str:
-    mapping, (instruction, details) = plan.mapping, plan.describe()
+    mapping = plan.mapping
+    instruction, details = plan.describe()
     groups = mapping.rows, mapping.columns, mapping.reducing
     rows, columns, steps = (", ".join(axis.name for axis in group) or "nothing" for group in groups)
     loops = f"rows over {rows}, columns over {columns} and the reduction over {steps}"

@@ -19,7 +19,8 @@ _SPARSE_RESULTS = 100
 def isolate(planner: Planner, blocks: Sequence[str], candidates: Sequence[str]) -> list[str]:
     """Gives some blocks a perfect nest, as far out as only a reduction links their instances. Returns its loops."""
     for position, name in enumerate(candidates):
-        found, root = [planner.block(block) for block in blocks], planner.loop(name)
+        found = [planner.block(block) for block in blocks]
+        root = planner.loop(name)
         accesses = [access for site in found for access in site.accesses if not access.context.init]
         if carried_dependence(
             accesses, len(root.context.axes), candidates[position:], lambda pair: pair.commutes(False)
@@ -54,10 +55,12 @@ def convert_branch(planner: Planner, block: str, candidates: Sequence[str], keep
 
     With `keeps_sparse`, the branch stays for masks that are seldom true, if it saves time there.
     """
-    s, loops = planner.schedule, isolate(planner, [block], candidates)
+    s = planner.schedule
+    loops = isolate(planner, [block], candidates)
     if not loops:
         raise Declined("the instances of the branch depend on each other.")
-    site, options = planner.block(block), dict[str, Any]()
+    site = planner.block(block)
+    options: dict[str, Any] = {}
     if keeps_sparse and (one_in := _break_even(planner, block)):
         options = {"one_in": one_in, "at": loop_around(planner, block, len(loops))}
         planner.note(f"The branch in {block} stays for data on which it is taken less than once in {one_in} times.")
@@ -69,7 +72,8 @@ def convert_branch(planner: Planner, block: str, candidates: Sequence[str], keep
 def _break_even(planner: Planner, block: str) -> int | None:
     """Returns how rare a branch has to be to beat tiles. None if skipping saves nothing, as in a vector loop."""
     site = planner.block(block)
-    branch, product = site.node.body[0], next(each for each in contractions_under(site) if each.is_two_sided)
+    branch = site.node.body[0]
+    product = next(each for each in contractions_under(site) if each.is_two_sided)
     assert isinstance(branch, If)
     tested = substitute(branch.condition, site.node.bindings).variables
     if tested.isdisjoint(product.reducing):

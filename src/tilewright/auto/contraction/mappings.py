@@ -178,7 +178,8 @@ def workload(blocks: Sequence[Site[Block]], axes: Sequence[Axis]) -> FlatNest | 
     context = blocks[0].context
     for name in dict.fromkeys(store.buffer.name for store in stores):
         if own := [axis for axis in context.axes[: context.private_depth(name) or 0] if axis in axes]:
-            buffer, position = blocks[0].program.buffers[name], tuple(index(axis.name) for axis in own)
+            buffer = blocks[0].program.buffers[name]
+            position = tuple(index(axis.name) for axis in own)
             wide = replace(buffer, shape=(*(axis.extent for axis in own), *buffer.shape))
             stores = [replace_accesses(store, name, partial(_behind, wide, position)) for store in stores]
     conditions = [substitute(condition, site.node.bindings) for site in blocks for condition in site.node.domain]
@@ -253,7 +254,9 @@ def _slides(use: MappedOperand, groups: dict[str, Group]) -> bool:
 
 def mappings(planner: Planner, nest: FlatNest, family: Family) -> Iterator[LoopMapping]:
     """Yields each way to run a nest on a family of instructions."""
-    meaning, store, ranges = meaning_of(family.sample), nest.stores[0], ranges_of(nest.axes)
+    meaning = meaning_of(family.sample)
+    store = nest.stores[0]
+    ranges = ranges_of(nest.axes)
     targets = variables_of(each.target for each in nest.stores).intersection(ranges)
     distinct = determined_variables(store.indices, ranges, (), targets)
     is_free = bool(term_of(store)) and is_free_sum(store, planner.program.strict)
@@ -283,7 +286,8 @@ def mappings(planner: Planner, nest: FlatNest, family: Family) -> Iterator[LoopM
 
 def mismatch(planner: Planner, nest: FlatNest, intrinsic: Intrinsic) -> str | None:
     """Says why a nest has no mapping, as the end of a sentence about its blocks. Returns None if it has one."""
-    family, meaning = family_of(intrinsic), meaning_of(intrinsic)
+    family = family_of(intrinsic)
+    meaning = meaning_of(intrinsic)
     if any(mappings(planner, nest, family)):
         return None
     if not (found := list(_uses(intrinsic, meaning, nest))):
@@ -311,7 +315,8 @@ def fits(planner: Planner, use: MappedOperand, mapping: LoopMapping, member: Mem
         return False
     if operand.memory not in (GLOBAL, load.buffer.memory):
         return False
-    step, is_argument = 1, load.buffer in planner.program.arguments
+    step = 1
+    is_argument = load.buffer in planner.program.arguments
     for distance, position in enumerate(reversed(use.access.indices)):
         names = [name for name in mapping.groups if name in position.variables and member.extents[name] > 1]
         for group in (mapping.groups[name] for name in names):

@@ -97,7 +97,8 @@ def normalize(planner: Planner, block: str, loops: Sequence[str], tensorizer: Te
 
 def idealized(planner: Planner, nest: FlatNest) -> FlatNest:
     """Returns about what `normalize` would make of a nest, so that mappings can be sought before any step is taken."""
-    store, divided = nest.stores[0], _divided_loops(nest)
+    store = nest.stores[0]
+    divided = _divided_loops(nest)
     if len(nest.stores) > 1 or not (reduction := reduction_of(store)):
         return nest
 
@@ -185,7 +186,8 @@ def _skewed(nest: FlatNest, loop: str, by: str, factor: int) -> FlatNest:
 
 def _speculate(own: _OwnLoops) -> None:
     """Computes the results that a mask leaves out as well, and drops them afterwards."""
-    planner, masks = own.planner, own.masked_term[0]
+    planner = own.planner
+    masks = own.masked_term[0]
     if masks and (product := own.product) and any(mask.variables.isdisjoint(product.reducing) for mask in masks):
         with planner.attempt(f"Computing all results of {own.block}"):
             isolate(planner, [own.block], own.names)

@@ -29,7 +29,8 @@ def order_loops(planner: Planner, block: str, loops: Sequence[str]) -> None:
 
 def split_group(planner: Planner, block: str, group: Group, *sizes: int) -> list[str]:
     """Fuses a group of loops around a block, and splits the result. Returns one more loop than there are sizes."""
-    names, loops = [axis.name for axis in group], planner.schedule.loops(block)
+    names = [axis.name for axis in group]
+    loops = planner.schedule.loops(block)
     last = max(map(loops.index, names))
     order_loops(planner, block, [*(name for name in loops[:last] if name not in names), *names])
     loop = fuse_loops(planner, names)
@@ -60,7 +61,8 @@ def current_value(planner: Planner, block: str, mapping: LoopMapping, operand: M
 
 def _path(planner: Planner, block: str, mapping: LoopMapping, operand: MappedOperand) -> tuple[int, ...]:
     """Finds an input in a block's value. Steps keep it in its place, except that `rfactor` puts the term last."""
-    store, mapped = planner.block(block).node.store, mapping.workload.stores[0]
+    store = planner.block(block).node.store
+    mapped = mapping.workload.stores[0]
     path = next(path for path, value in subexpressions(mapped.value) if value == operand.value)
     if store and reduction_of(mapped) and (reduction := reduction_of(store)):
         return (list(store.value.children()).index(reduction.term), *path[1:])

@@ -63,7 +63,8 @@ def _occupies_threads(planner: Planner, band: Band) -> bool:
 def _tile(planner: Planner, site: Site[Loop], band: Band, wants_threads: bool) -> bool:
     """Chooses the shape and the sizes of a band's tiles. Returns whether it is tiled."""
     options = planner.options.tiles
-    shape, is_parallel = options.shape, any(band.coincident)
+    shape = options.shape
+    is_parallel = any(band.coincident)
     if shape == "auto" and not options.sizes:
         shapes = ("none", "rectangular") if is_parallel else ("none", "rectangular", "wavefront", "diamond")
         shape = planner.pick(site.node.name, "tile shape", "auto", shapes, structural=True)
@@ -116,7 +117,8 @@ def _order_tiles(
 
 def _reason_to_tile(planner: Planner, site: Site[Loop], band: Band, wants_threads: bool) -> str | None:
     names = [loop.name for loop in band.loops]
-    footprint, capacity = planner.footprint(site), planner.target.caches[1]
+    footprint = planner.footprint(site)
+    capacity = planner.target.caches[1]
     # No tile shrinks what a gather may touch.
     gathers = any(has_varying_data(value, names[-1], ()) for access in site.accesses for value in access.indices)
     for position, loop in enumerate(band.loops[:-1]):

@@ -55,7 +55,8 @@ def prepare_updates(planner: Planner) -> None:
         if _matrix_product(planner, planner.block(block), loops):
             with planner.attempt():
                 move_batch_outward(planner, block, loops, RegisterTiles(planner, planner.target.threads))
-        if product := _matrix_product(planner, site := planner.block(block), loops):
+        site = planner.block(block)
+        if product := _matrix_product(planner, site, loops):
             _follow_dependences(planner, site, product, loops[0])
             if _has_pivots(planner, site, product):
                 with planner.attempt(f"Saving the pivots of {block}"):
@@ -84,7 +85,8 @@ def _by_stride(planner: Planner, target: Load, loops: Sequence[str]) -> list[str
 
 def _follow_dependences(planner: Planner, site: Site[Block], product: Contraction, root: str) -> None:
     """Reverses a reduction that reads results in the opposite order to that in which they are finished."""
-    (step,), writes = product.reducing, [access for access in planner.loop(root).accesses if access.write]
+    (step,) = product.reducing
+    writes = [access for access in planner.loop(root).accesses if access.write]
     directions = {
         (read.coefficient(step) or 0) * (written.coefficient(loop) or 0)
         for load in product.operands
@@ -100,14 +102,17 @@ def _follow_dependences(planner: Planner, site: Site[Block], product: Contractio
 
 def block_band(planner: Planner, band: Band, wants_threads: bool) -> bool:
     """Tiles a band around the products in it. Returns whether it has any."""
-    s, names = planner.schedule, [loop.name for loop in band.loops]
+    s = planner.schedule
+    names = [loop.name for loop in band.loops]
     inner = (site for site in blocks_in_scope(planner.loop(names[0])) if site.loops[-1].name == names[-1])
     products = [(site, product) for site in inner if (product := _matrix_product(planner, site, names))]
     if not products or not _suits_tiles(planner, *products[0], names):
         return False
     first, product = products[0]
     updates = [site for site, other in products if (other.rows, other.columns) == (product.rows, product.columns)]
-    origins, target, (step,) = {site.node.origin for site in updates}, _target(first), product.reducing
+    origins = {site.node.origin for site in updates}
+    target = _target(first)
+    (step,) = product.reducing
     row, column = _by_stride(planner, target, product.rows + product.columns)
     small = {row: _SMALL_ROWS, column: planner.target.lanes(target.dtype)}
     bounding = variables_of(value for site in updates for value in _limits(site, step, small))
@@ -186,12 +191,15 @@ def _split_off(
 
     `points` are the tile's spatial loops, and `inner` is a further reducing one inside it.
     """
-    s, updates = planner.schedule, _updates(planner, loop, origins)
-    site, limits = updates[0], [value for update in updates for value in _limits(update, loop, points)]
+    s = planner.schedule
+    updates = _updates(planner, loop, origins)
+    site = updates[0]
+    limits = [value for update in updates for value in _limits(update, loop, points)]
     over = ranges_of(axis for axis in site.axes if axis.name in (*points, inner))
     worst = (symbolic_bound(value, over, site.context.ranges, False) for value in limits)
     starts, stops = variable_bounds([value for value in worst if value is not None], loop)
-    full, others = loop, []
+    full = loop
+    others = []
     if starts:
         head, full = s.partition(full, greatest(*starts))
         others.append(head)
@@ -206,7 +214,9 @@ def _split_off(
 
 def _has_pivots(planner: Planner, site: Site[Block], product: Contraction) -> bool:
     """Says whether each step updates a whole matrix from its own row and column, as in `D[i, k] + D[k, j]`."""
-    target, (step,), sides = _target(site), product.reducing, (*product.rows, *product.columns)
+    target = _target(site)
+    (step,) = product.reducing
+    sides = (*product.rows, *product.columns)
     pivots = {substitute(target, {name: index(step)}) for name in sides}
     loops, body = perfect_nest(planner.loop(step).node)
     is_whole = {loop.name for loop in loops[1:]} == {*sides} and body == (site.node,) and not site.node.domain
@@ -220,8 +230,10 @@ def _block_by_pivots(planner: Planner, block: str, product: Contraction) -> None
 
     Each part saves the pivot's row and column at the moment when it would have read them, so no result changes.
     """
-    s, target = planner.schedule, _target(planner.block(block))
-    matrix, (*outer, step, _, _) = target.buffer.name, s.loops(block)
+    s = planner.schedule
+    target = _target(planner.block(block))
+    matrix = target.buffer.name
+    (*outer, step, _, _) = s.loops(block)
     rows, columns = _by_stride(planner, target, product.rows + product.columns)
     order_loops(planner, block, [rows, columns])
     start = planner.loop(step).node.axes[0].start
@@ -242,7 +254,8 @@ def _block_by_pivots(planner: Planner, block: str, product: Contraction) -> None
         along = (loop in substitute(load, planner.block(block).node.bindings).variables for load in reads[1:])
         return s.reindex(block, matrix, at=step, occurrence=1 + list(along).index(True))
 
-    corners, middles = list[str](), []
+    corners: list[str] = []
+    middles = []
     above, level, below = thirds(rows)
     beside = thirds(s.loops(level)[-1], first + index(step), 1)
     for name in beside[::2]:

@@ -64,7 +64,8 @@ def cpu_tensorizers(planner: Planner, threads: int, admits: SizeFilter | None = 
 
 def tensorized_cycles(planner: Planner, site: Site[Block]) -> float | None:
     """Estimates the time of a block with all its loops to itself, if a built-in instruction suits it."""
-    block, tensorizer = site.node.name, RegisterTiles(planner, planner.target.threads)
+    block = site.node.name
+    tensorizer = RegisterTiles(planner, planner.target.threads)
     found = list(find_mappings(planner, block, [loop.name for loop in site.loops], tensorizer))
     return next((plan.cycles for plan in tensorizer.plans(block, found)), None)
 
@@ -83,7 +84,8 @@ class RegisterTiles(Tensorizer):
         self.admits = admits
 
     def families(self, nest: FlatNest) -> Sequence[Family]:
-        planner, store = self.planner, nest.stores[0]
+        planner = self.planner
+        store = nest.stores[0]
         reduction = reduction_of(store)
         assert reduction
         types = {load.dtype for load in find(Load, reduction.term)}
@@ -109,9 +111,11 @@ class RegisterTiles(Tensorizer):
     def add_borders(self, block: str, loops: Sequence[str]) -> list[str]:
         planner, node = self.planner, self.planner.block(block).node
         assert node.store
-        borders, room = [], planner.target.caches[0]
+        borders = []
+        room = planner.target.caches[0]
         for _, load, _, _ in padded_reads(node.store):
-            at, last = loop_around(planner, block, len(loops)), _reducing_axis(planner, node, load)
+            at = loop_around(planner, block, len(loops))
+            last = _reducing_axis(planner, node, load)
             with planner.attempt():
                 border = planner.schedule.cache_padded(block, load.buffer.name, at=at, last=last)
                 if planner.bytes(planner.program.buffers[border]) > _MAX_GROWTH * planner.bytes(load.buffer) > room:
@@ -137,7 +141,8 @@ class _DeclaredIntrinsics(RegisterTiles):
         return True
 
     def plans(self, block: str, mappings: Sequence[LoopMapping]) -> Sequence[TilePlan | DirectPlan]:
-        planner, plain = self.planner, [mapping for mapping in mappings if mapping.is_plain]
+        planner = self.planner
+        plain = [mapping for mapping in mappings if mapping.is_plain]
         reusing = [mapping for mapping in plain if any(is_reused(planner, mapping, use) for use in mapping.inputs)]
         others = (DirectPlan(m, direct_cycles(planner, m)) for m in mappings if m not in reusing)
         direct = [plan for plan in others if math.isfinite(plan.cycles)]
@@ -220,7 +225,8 @@ class _CpuPlan(TilePlan):
         planner, target = self.planner, self.planner.target
         for border in nest.borders:
             buffer = planner.program.buffers[border]
-            size, repeats = planner.bytes(buffer), _MAX_REPEATS
+            size = planner.bytes(buffer)
+            repeats = _MAX_REPEATS
             pays = size > cost.room(target, 1)
             handover = cost.handover_cycles(target, size)
             if not pays and self.blocking.parallel and cost.is_noticeable(handover, self.cycles):

@@ -86,7 +86,8 @@ class TileEstimate:
         result = tile.mapping.target.value
         self.is_scattered = not is_dense(planner, result, tile.columns.group)
         self.result_bytes = self.row_count * self.column_count * self.rows * self.columns * result.dtype.itemsize
-        core, count = self.target.core, self.rows * self.columns
+        core = self.target.core
+        count = self.rows * self.columns
         finding_row = core.division_cycles if len(tile.rows.group) > 1 else 0  # in loops that are fused
         self.load_cycles = count / self.target.lanes(result.dtype) / core.store_ports
         """The time to load the results of a tile, or to store them."""
@@ -143,7 +144,8 @@ class TileEstimate:
 
     def _step_cycles(self, inside: int, row_tiles: int, column_tiles: int) -> float:
         """Estimates one call, together with fetching whatever of its operands has left the first-level cache."""
-        target, fetching = self.target, 0.0
+        target = self.target
+        fetching = 0.0
         first, second = target.levels[:2]
         for each in self.inputs:
             if each.wide and not each.packed and not each.tall:
@@ -220,7 +222,8 @@ class TileEstimate:
         waiting, streaming = self._movement(passes, across, down)
         tiles = self._tile_cycles(self._step_cycles(self.inside(cut, depth), row_tiles, column_tiles), passes)
         each = cost.overlapped(tiles, streaming, self.source) + waiting + across * down * self.target.core.task_cycles
-        serial, shared = self.batch * each, math.inf
+        serial = self.batch * each
+        shared = math.inf
         if self.threads > 1:
             # Threads that work on the same rows of results take the lines at their borders from each other.
             borders = 0 if self.free_batch >= self.threads else min(across, self.threads) - 1
@@ -263,7 +266,8 @@ class TileEstimate:
 
     def features(self, blocking: Blocking) -> Features:
         """Describes a blocking for the tuner: the instruction, footprints as shares of the caches, and traffic."""
-        passes, inside = self._passes(blocking.cut, blocking.depth), self.inside(blocking.cut, blocking.depth)
+        passes = self._passes(blocking.cut, blocking.depth)
+        inside = self.inside(blocking.cut, blocking.depth)
         across = math.ceil(self.column_count / blocking.column_tiles)
         down = math.ceil(self.row_count / blocking.row_tiles)
         waiting, streaming = self._movement(passes, across, down)

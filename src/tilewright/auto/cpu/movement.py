@@ -24,7 +24,8 @@ _PANEL_ROWS = LINE_BYTES // 4
 
 def schedule_copy(planner: Planner, block: str) -> None:
     """Schedules the innermost loops that hold nothing but a copy block."""
-    s, site = planner.schedule, planner.block(block)
+    s = planner.schedule
+    site = planner.block(block)
     store = site.node.store
     loops: list[Loop] = []
     assert store
@@ -72,7 +73,8 @@ def _enough_for_threads(planner: Planner, loops: Sequence[str]) -> Sequence[str]
 
 def _use_instruction(planner: Planner, block: str, loops: Sequence[str]) -> list[str]:
     """Uses the first copy instruction that can take both sides where they are. Returns the loops around it."""
-    site, target = planner.block(block), planner.target
+    site = planner.block(block)
+    target = planner.target
     nest = workload([site], [axis for axis in site.axes if axis.name in loops])
     assert nest
     for intrinsic in filter(is_copy, (*target.intrinsics, *copy_intrinsics(target, nest.stores[0].buffer.dtype))):
@@ -90,9 +92,12 @@ def _use_instruction(planner: Planner, block: str, loops: Sequence[str]) -> list
 
 def _lengthened(planner: Planner, block: str, sources: Sequence[Load], loops: Sequence[str]) -> list[str]:
     """Changes the loops so that the last one is worth vectorizing, and returns them."""
-    s, site, (*others, last) = planner.schedule, planner.block(block), loops
+    s = planner.schedule
+    site = planner.block(block)
+    (*others, last) = loops
     assert site.node.store
-    target, extent = site.context.inside(site.node).resolve(site.node.store.target), site.axes[-1].extent.constant
+    target = site.context.inside(site.node).resolve(site.node.store.target)
+    extent = site.axes[-1].extent.constant
     if not others or extent is None or extent > _SHORT_RUN or extent >= planner.target.lanes(target.dtype):
         return list(loops)
     group = (*planner.loop(others[-1]).node.axes, site.axes[-1])
@@ -124,7 +129,8 @@ def _panel_loop(planner: Planner, target: Load, sources: Sequence[Load], loops: 
 
 def _prefetch(planner: Planner, load: Load, loops: Sequence[str]) -> None:
     """Fetches a page ahead along the innermost loop that jumps, where a copy reads short runs of a large array."""
-    itemsize, room = load.dtype.itemsize, planner.target.caches[1]
+    itemsize = load.dtype.itemsize
+    room = planner.target.caches[1]
     extents = [planner.extent(*planner.loop(name).node.axes) for name in loops]
     is_large = planner.bytes(load.buffer) > room and not planner.runs_once(load)
     if load.buffer not in planner.program.arguments or not is_large or math.prod(extents) * itemsize < room // 32:

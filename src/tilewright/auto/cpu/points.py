@@ -62,7 +62,8 @@ def shape_points(planner: Planner) -> None:
     for site in sorted(leaves, key=lambda site: -len(site.loops)):
         if planner.is_finished(site.node.name):
             continue
-        present, loop = planner.block(site.node.name), site.loops[-1].name
+        present = planner.block(site.node.name)
+        loop = site.loops[-1].name
         if len(present.siblings) > _LONG_BODY and tries[loop] >= _MAX_TRIES:
             continue
         if not _is_minor(planner, present):
@@ -93,10 +94,12 @@ def _movable(planner: Planner, site: Site[Block]) -> list[Loop]:
 
 def _run_length(planner: Planner, site: Site[Block], loop: Loop) -> int:
     """Estimates how many instances of a block a loop typically runs, when all other loops stand still."""
-    context, extent = site.context.inside(site.node), max(planner.extent(*loop.axes), 1)
+    context = site.context.inside(site.node)
+    extent = max(planner.extent(*loop.axes), 1)
     if not any(loop.name in condition.variables for condition in context.conditions):
         return extent
-    hints, other = {name: index(hint) for name, hint in planner.program.hints.items()}, index(loop.name + "'")
+    hints = {name: index(hint) for name, hint in planner.program.hints.items()}
+    other = index(loop.name + "'")
     known = [substitute(condition, hints) for condition in context.constraints]
     gap = minimum(index(loop.name) - other, [*known, *(substitute(c, {loop.name: other}) for c in known)])
     points = {other.name for other in _movable(planner, site)}
@@ -108,7 +111,8 @@ def _run_length(planner: Planner, site: Site[Block], loop: Loop) -> int:
 
 def _as_innermost(planner: Planner, site: Site[Block], loop: Loop) -> _Innermost:
     found = [access for access in site.accesses if not access.context.init]
-    extent, depth = _run_length(planner, site, loop), len(site.axes)
+    extent = _run_length(planner, site, loop)
+    depth = len(site.axes)
     elements = {Load(a.buffer, a.indices): a.write for a in found if len(a.private_axes) < depth}
     waits = is_recurrence(found, loop.name, planner.program.strict)
     cycles = cost.iteration_cycles(planner, site.node, elements, loop.name, extent, waits)
@@ -204,9 +208,11 @@ def _strip_length(planner: Planner, site: Site[Block], choice: _Innermost) -> in
     """Returns how many iterations of a loop should move inside the others."""
     if not choice.vector or choice.crosses:
         return _STRIDED_STRIP
-    target, loop = planner.target, planner.loop(choice.loop)
+    target = planner.target
+    loop = planner.loop(choice.loop)
     itemsize = max(access.buffer.dtype.itemsize for access in site.accesses)
-    extent, least = planner.extent(*loop.node.axes), _STRIP_BYTES // itemsize
+    extent = planner.extent(*loop.node.axes)
+    least = _STRIP_BYTES // itemsize
     if planner.footprint(loop).bytes({}) <= target.caches[1]:
         return least
     if _shares_reduction_instead(planner, site, loop):
@@ -234,7 +240,9 @@ def _shares_reduction_instead(planner: Planner, site: Site[Block], loop: Site[Lo
 
 def _move_inward(planner: Planner, block: str, choice: _Innermost, alone: bool) -> None:
     """Makes a loop, or strips of it, the innermost one: for the block `alone`, or for its neighbours too."""
-    s, name, site = planner.schedule, choice.loop, planner.block(block)
+    s = planner.schedule
+    name = choice.loop
+    site = planner.block(block)
     loops = s.loops(block)
     inner = loops[loops.index(name) + 1 :]
     if inner:
@@ -281,14 +289,16 @@ def _jam(planner: Planner, block: str) -> None:
 def _jam_factor(planner: Planner, site: Site[Block]) -> int:
     """Returns how many iterations of the loop around a vector loop should share the load and the store of a result."""
     *_, outer, vector = site.loops
-    target, both = planner.target, {outer.name, vector.name}
+    target = planner.target
+    both = {outer.name, vector.name}
     found = planner.loop(vector.name).accesses
     if any(variables_of(access.indices) & both != {vector.name} for access in found if access.write):
         return 1
     limits = [c for c in site.context.inside(site.node).conditions if outer.name in c.variables]
     if any(vector.name in c.variables or (isinstance(c, Constraint) and c.equality) for c in limits):
         return 1
-    factor, extent = cost.jam_factor(target), planner.extent(*outer.axes)
+    factor = cost.jam_factor(target)
+    extent = planner.extent(*outer.axes)
     streams = {Load(access.buffer, access.indices) for access in found if variables_of(access.indices) >= both}
     if len(streams) == 1 and extent >= _LONG_JAM * factor:
         (stream,) = streams

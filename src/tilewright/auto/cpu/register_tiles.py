@@ -101,7 +101,9 @@ def tile_of(planner: Planner, mapping: LoopMapping, member: Member) -> RegisterT
     batch = (*(TiledLoop((axis,)) for axis in outside), *(run for run in others if run.group))
 
     def feed(use: MappedOperand) -> TileInput:
-        wide, tall, frozen = columns.moves(use), rows.moves(use), _is_frozen(planner, use)
+        wide = columns.moves(use)
+        tall = rows.moves(use)
+        frozen = _is_frozen(planner, use)
         # Spare terms need a neutral value, and repeating the last row breaks the spacing of rows.
         packed = not fits(planner, use, mapping, member) or any(run.is_ragged for run in steps)
         spaced = use.axes if use.operand.strided else use.axes[len(use.axes) - use.operand.contiguous :]

@@ -59,7 +59,9 @@ def _threads_pay(planner: Planner, node: Stmt) -> bool:
 
 def _share_reductions(planner: Planner, site: Site[Loop]) -> bool:
     """Gives each task a partial result, if all that a nest does is to reduce into a few elements."""
-    s, node, depth = planner.schedule, site.node, len(site.axes)
+    s = planner.schedule
+    node = site.node
+    depth = len(site.axes)
     writes = [a for a in site.accesses if a.write and not a.context.init and len(a.private_axes) <= depth]
     if not writes or not all(write.accumulates and node.name not in variables_of(write.indices) for write in writes):
         return False
@@ -83,7 +85,9 @@ def _share_reductions(planner: Planner, site: Site[Loop]) -> bool:
 
 def _share(planner: Planner, loops: Sequence[Loop]) -> None:
     """Makes the first loop of a perfect nest parallel, fused with as many others as it takes to get enough tasks."""
-    s, name, wanted = planner.schedule, loops[0].name, cost.wanted_tasks(planner.target)
+    s = planner.schedule
+    name = loops[0].name
+    wanted = cost.wanted_tasks(planner.target)
     if loops[0].kind == "vector":
         size = max(planner.extent(*loops[0].axes) // wanted, _MIN_VECTOR_TASK)
         s.parallel(s.split(name, 1 << (size.bit_length() - 1))[0])

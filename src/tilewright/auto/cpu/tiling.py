@@ -48,6 +48,8 @@ class Tiling:
 
 @dataclass(frozen=True)
 class _Candidate:
+    """Pairs a register tile with its estimate and its cache blocks."""
+
     tile: RegisterTile
     estimate: TileEstimate
     blocking: Blocking
@@ -65,7 +67,8 @@ def best_tilings(planner: Planner, block: str, mappings: Sequence[LoopMapping], 
     ranked = ranked or _ranked(planner, block, _sizes(planner, mappings, _MEMBERS), threads, _RUNNERS_UP)
     if not ranked:
         return []
-    best, offered = ranked[0], [ranked[0]]
+    best = ranked[0]
+    offered = [ranked[0]]
     if planner.explores:
         offered += _ranked(planner, block, _sizes(planner, mappings, _SEARCH_BREADTH), threads, 3 * _SEARCH_BREADTH)
     limit = _HOPELESS * best.blocking.cycles

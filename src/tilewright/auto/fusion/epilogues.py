@@ -16,7 +16,8 @@ def fuse_epilogues(planner: Planner, producer: str, places: Mapping[str, str | N
     The block's own nest starts at its `depth`-th loop.
     """
     while consumer := next_consumer(planner, producer, depth):
-        if not (loop := places[place := planner.pick(consumer, "place", next(iter(places)), places)]):
+        place = planner.pick(consumer, "place", next(iter(places)), places)
+        if not (loop := places[place]):
             return
         with planner.attempt() as outcome:
             planner.schedule.reverse_compute_at(consumer, loop)
@@ -31,7 +32,8 @@ def fuse_epilogues(planner: Planner, producer: str, places: Mapping[str, str | N
 
 def _vectorize_densest(planner: Planner, block: str, outer: str) -> None:
     """Vectorizes a block's innermost loop, or a longer one inside `outer` along which its results are consecutive."""
-    s, site = planner.schedule, planner.block(block)
+    s = planner.schedule
+    site = planner.block(block)
     loops = s.loops(block)
     own = loops[loops.index(outer) + 1 :]
     if not own:

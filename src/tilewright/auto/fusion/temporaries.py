@@ -39,7 +39,8 @@ def _uses(name: str, node: Stmt) -> bool:
 def room_for(planner: Planner, name: str) -> float:
     """Returns the bytes of one copy of a temporary. They are infinite unless a loop declares it with a fixed size."""
     program = planner.program
-    found, buffer = accesses_to(program, name), program.buffers[name]
+    found = accesses_to(program, name)
+    buffer = program.buffers[name]
     if not found or not found[0].private_axes:
         return math.inf if found else 0
     extents = [span.extent.constant for span in footprint(found, outer_ranges(found[0]))]

@@ -89,7 +89,8 @@ class _GpuTiles(Tensorizer):
         return list(outer_families(nest)) if reduction.term.dtype.itemsize >= 4 else []
 
     def accepts(self, mapping: LoopMapping) -> bool:
-        planner, dimensions = self.planner, _dimensions(mapping)
+        planner = self.planner
+        dimensions = _dimensions(mapping)
         is_long = mapping.is_free_sum and planner.extent(*mapping.reducing) > LONG_TILE_SUM
         if is_long and planner.extent(*mapping.batch, *mapping.rows, *mapping.columns) <= _FEW_RESULTS:
             return False
@@ -100,7 +101,8 @@ class _GpuTiles(Tensorizer):
         return mapping.is_plain and is_thick and all(use.value.variables & steps for use in mapping.inputs)
 
     def plans(self, block: str, mappings: Sequence[LoopMapping]) -> Sequence[TilePlan]:
-        planner, plans = self.planner, list[TilePlan]()
+        planner = self.planner
+        plans: list[TilePlan] = []
         for mapping in sorted(mappings, key=lambda mapping: _rank(planner, mapping)):
             problem = _problem(planner, mapping)
             if self.has_team:
@@ -286,7 +288,8 @@ class _GpuPlan(TilePlan):
             self.planner.schedule.unroll(name)
 
     def schedule_copies(self, nest: TiledNest) -> None:
-        s, leaving = self.planner.schedule, self._store_through_shared(nest)
+        s = self.planner.schedule
+        leaving = self._store_through_shared(nest)
         for block in nest.copies[self.mapping.target], nest.store:  # Each thread moves the results that it holds.
             threads, (rows, columns) = self._split_sides(s.loops(block)[-2:])
             s.reorder(*(name for name, _ in threads), *rows, *columns)

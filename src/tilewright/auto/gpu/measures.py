@@ -59,9 +59,11 @@ def scatter(planner: Planner, nest: str, lanes: Sequence[str]) -> int:
 
     A partial store counts twice, since it cannot be helped by staging.
     """
-    site, total = planner.loop(nest), 0
+    site = planner.loop(nest)
+    total = 0
     for access in (access for access in site.accesses if len(access.private_axes) <= len(site.context.axes)):
-        load, around = Load(access.buffer, access.indices), set(lanes).intersection(access.context.names)
+        load = Load(access.buffer, access.indices)
+        around = set(lanes).intersection(access.context.names)
         step = min((planner.stride(load, name) * load.dtype.itemsize for name in around), default=SECTOR_BYTES)
         total += _runs(planner, access, site) * max(min(step, SECTOR_BYTES), 1) * (1 + access.write)
     return total
@@ -95,7 +97,8 @@ def width(planner: Planner, loop: str) -> int:
 
 def run_length(site: Site[Stmt], loads: Iterable[Load], loop: str) -> int:
     """Returns how many iterations of a loop around a site can share one aligned access to each of some elements."""
-    context, moving = site.context, [load for load in loads if loop in load.variables]
+    context = site.context
+    moving = [load for load in loads if loop in load.variables]
     axis = next(axis for axis in context.axes if axis.name == loop)
     count = ACCESS_BYTES // max((load.dtype.itemsize for load in moving), default=ACCESS_BYTES)
 

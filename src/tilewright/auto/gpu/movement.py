@@ -31,7 +31,9 @@ def lay_out(planner: Planner, buffer: str, stored: Sequence[Index], lanes: int |
 
 def swizzle(planner: Planner, name: str) -> None:
     """Rotates the runs of each row of a tile, so that eight rows have each of theirs in different banks."""
-    buffer, row, column = planner.program.buffers[name], coordinate(0), coordinate(1)
+    buffer = planner.program.buffers[name]
+    row = coordinate(0)
+    column = coordinate(1)
     run = RUN_BYTES // buffer.dtype.itemsize
     if (count := buffer.shape[1].offset // run) > 1:
         turn = row // max(BANK_BYTES // RUN_BYTES // count, 1)
@@ -40,7 +42,8 @@ def swizzle(planner: Planner, name: str) -> None:
 
 def cooperate(planner: Planner, block: str, rank: int, threads: Threads) -> None:
     """Shares the `rank` loops of a copy among threads, so that neighbours access neighbouring global memory."""
-    s, site = planner.schedule, planner.block(block)
+    s = planner.schedule
+    site = planner.block(block)
     assert site.node.store
     store = substitute(site.node.store, site.node.bindings)
     far = [load for load in (store.target, *find(Load, store.value)) if load.buffer.memory != SHARED]
@@ -65,7 +68,9 @@ def cooperate(planner: Planner, block: str, rank: int, threads: Threads) -> None
 
 def _start_early(planner: Planner, store: Store, lanes: str, is_straight: bool) -> None:
     """Makes a run's copy asynchronous, which also spares the registers."""
-    program, intrinsic, sources = planner.program, cp_async(store.buffer.dtype), find(Load, store.value)
+    program = planner.program
+    intrinsic = cp_async(store.buffer.dtype)
+    sources = find(Load, store.value)
     is_dense = all(load.buffer in (*program.arguments, *program.temporaries) for load in sources)
     if store.buffer.memory != SHARED or not (is_dense and is_straight) or lacking(planner.target, intrinsic):
         raise Declined("no copy instruction fits")

@@ -88,7 +88,8 @@ class Bundle:
         return {name: f"{MARK}.\n{text}".encode() for name, text in texts.items()} | weights
 
     def _header(self) -> str:
-        name, link = self.name, dict.fromkeys(flag for module in self.modules for flag in module.link)
+        name = self.name
+        link = dict.fromkeys(flag for module in self.modules for flag in module.link)
         command = " ".join(["cc -O2", *self.flags, "main.c", f"{name}.c", f"{name}.*.c", *link, "-lm -pthread"])
         lines = [
             f"It is for {self.processor}. Build it with gcc or clang:",
@@ -118,7 +119,9 @@ class Bundle:
         return "\n".join([*lines, "", module.source])
 
     def _entry(self) -> str:
-        name, modules, native = self.name, self.modules, files("tilewright.runtime") / "native"
+        name = self.name
+        modules = self.modules
+        native = files("tilewright.runtime") / "native"
         pool = "\n".join((native / file).read_text() for file in _POOL_FILES).replace('#include "pool.h"', "")
         firsts = [sum(len(module.failures) for module in modules[:n]) for n in range(len(modules))]
         messages = [failure.message for module in modules for failure in module.failures]
@@ -156,10 +159,8 @@ class Bundle:
         return "\n".join([*lines, "return 0;"])
 
     def _call(self, firsts: Sequence[int]) -> str:
-        arena, pairs = (
-            -(-self.arena_bytes // ALIGNMENT) * ALIGNMENT,
-            list(zip(self.steps, self._suffixes(), strict=True)),
-        )
+        arena = -(-self.arena_bytes // ALIGNMENT) * ALIGNMENT
+        pairs = list(zip(self.steps, self._suffixes(), strict=True))
         offsets = dict(zip(self.modules, firsts, strict=True))
         lines = [f"if (!({check})) return {WRONG_ARGUMENT};" for check in self.checks]
         lines += ["int tw_status = tw_start(tw_prepare);", "if (tw_status) return tw_status;", "int64_t tw_bytes = 0;"]

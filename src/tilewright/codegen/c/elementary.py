@@ -173,7 +173,8 @@ def _power_of_two(s: _Steps, biased: str) -> str:
 def _exp(s: _Steps, x: str, tail: str = "") -> str:
     """Computes exp(x + tail). Scaling in two halves, if no instruction does it, reaches subnormals and infinity."""
     low, high = (-104, 89) if s.dtype == FLOAT32 else (-746, 710)
-    x, scale = s.bounded("min", s.bounded("max", x, low), high), s.vectors.scaling(s.dtype)
+    x = s.bounded("min", s.bounded("max", x, low), high)
+    scale = s.vectors.scaling(s.dtype)
     q, count = _exponential(s, x, 0 if scale else 2, tail)
     if scale:
         return s.let("exp", f"{scale}({q} + 1, ({s.floats}){count} - {s.number(1.5 * 2**s.info.nmant)})")
@@ -206,7 +207,8 @@ def _erf(s: _Steps, x: str) -> str:
 def _erfc(s: _Steps, x: str) -> str:
     """Computes erfc(x). It carries the rounding error of the square along, which the exponential would magnify."""
     size = s.bounded("min", s.magnitude(x), 10.5 if s.dtype == FLOAT32 else 27.5)
-    head, square = s.head(size, (s.info.nmant + 1) // 2), s.let("square", f"{size} * {size}")
+    head = s.head(size, (s.info.nmant + 1) // 2)
+    square = s.let("square", f"{size} * {size}")
     tail = s.let("tail", s.fma(f"({head} - {size})", f"({head} + {size})", s.fma(f"-{head}", head, square)))
     inverse = s.let("inverse", f"1 / ({size} + 2)")
     factor = s.polynomial(s.let("ratio", f"({size} - 2) * {inverse}"), ERFC_SERIES[s.dtype])
@@ -216,8 +218,10 @@ def _erfc(s: _Steps, x: str) -> str:
 
 def _mantissa(s: _Steps, x: str) -> tuple[str, str]:
     """Returns (f, e) with x = (1 + f) * 2**e, and 1 + f within a factor of sqrt(2) of 1."""
-    digits, root = s.info.nmant, s.pattern(math.sqrt(0.5))
-    is_tiny, unit = f"{x} < {s.number(float(s.info.smallest_normal))}", 2.0**digits
+    digits = s.info.nmant
+    root = s.pattern(math.sqrt(0.5))
+    is_tiny = f"{x} < {s.number(float(s.info.smallest_normal))}"
+    unit = 2.0**digits
     normal = s.where(is_tiny, f"{x} * {s.number(unit)}", x)
     bias = s.where(is_tiny, s.all(unit + s.info.maxexp - 1 + digits), s.all(unit + s.info.maxexp - 1))
     bits = s.let("bits", f"({s.bits}){normal} + {s.pattern(1) - root:#x}u", s.bits)
@@ -232,7 +236,8 @@ def _log_limits(s: _Steps, x: str, usual: str) -> str:
 
 def _log(s: _Steps, x: str) -> str:
     """Computes log(x), with log(1 + f) as 2 * atanh(f / (2 + f))."""
-    (f, e), (high, low) = _mantissa(s, x), s.log_2
+    f, e = _mantissa(s, x)
+    high, low = s.log_2
     ratio = s.let("ratio", f"{f} / (2 + {f})")
     square = s.let("square", f"{ratio} * {ratio}")
     series = s.polynomial(square, [2 / (2 * n + 3) for n in s.terms(4 if s.dtype == FLOAT32 else 6, 10)])
@@ -242,7 +247,8 @@ def _log(s: _Steps, x: str) -> str:
 
 def _long_log(s: _Steps, x: str) -> tuple[str, str]:
     """Computes log(x) to about 64 bits, as 26 leading ones and the rest. The series starts from an exact cube."""
-    (f, e), (high, low) = _mantissa(s, x), map(s.number, s.log_2)
+    f, e = _mantissa(s, x)
+    high, low = map(s.number, s.log_2)
     ratio, leading = s.head(s.let("ratio", f"{f} / (2 + {f})"), 17), s.head(f, 32)
     minus = s.let("minus", f"-{ratio}")
     error = s.fma(minus, f"{f} - {leading}", s.fma(minus, leading, s.fma(minus, 2, f)))
@@ -255,18 +261,22 @@ def _long_log(s: _Steps, x: str) -> tuple[str, str]:
     rest = s.let("rest", f"2 * ({gap} + ({thirds} + {cube} * {square} * {series})) + {e} * {low}")
     total = s.let("total", f"{e} * {high}")
     for term in f"2 * {ratio}", f"2 * {third}":
-        before, total = total, s.let("total", f"{total} + {term}")
+        before = total
+        total = s.let("total", f"{total} + {term}")
         rest = s.let("rest", f"{rest} + (({before} - {total}) + {term})")
     head = s.head(s.let("log", f"{total} + {rest}"), 26)
     return head, s.let("rest", f"({total} - {head}) + {rest}")
 
 
 def _pow(s: _Steps, x: str, y: str) -> str:
-    size, large, infinity = s.magnitude(x), s.number(2.0**s.info.nmant), s.number(math.inf)
+    size = s.magnitude(x)
+    large = s.number(2.0**s.info.nmant)
+    infinity = s.number(math.inf)
     if s.result == FLOAT32:
         power = _exp(s, s.let("product", f"{y} * {_log(s, size)}"))
     else:
-        (high, low), leading = _long_log(s, size), s.head(y, 26)
+        high, low = _long_log(s, size)
+        leading = s.head(y, 26)
         rough = s.let("rough", f"{y} * {_log_limits(s, size, f'{high} + {low}')}")
         fits = f"{s.magnitude(rough)} < 750"
         tail = s.where(fits, f"({y} - {leading}) * {high} + {y} * {low}", s.all(0))
@@ -340,8 +350,10 @@ def elementary(vectors: Instructions, name: str, dtype: DType, count: int) -> st
 
 
 def _scalar_form(prelude: Prelude, name: str, dtype: DType) -> str:
-    vectors, kind = Instructions(prelude, 16 // dtype.itemsize), c_type(dtype)
-    function, operands = f"tw_{name}_{short_name(dtype)}_scalar", "xy"[: OPERATORS[name].arity]
+    vectors = Instructions(prelude, 16 // dtype.itemsize)
+    kind = c_type(dtype)
+    function = f"tw_{name}_{short_name(dtype)}_scalar"
+    operands = "xy"[: OPERATORS[name].arity]
     parameters = ", ".join(f"{kind} {x}" for x in operands)
     arguments = ", ".join(vectors.splat(dtype, x) for x in operands)
     text = f"""static __attribute__((const, noinline)) {kind} {function}({parameters}) {{

@@ -176,7 +176,8 @@ class FunctionWriter(StatementWriter):
                 texts.append(f"({printer.pointer(element)})")
             else:
                 texts.append(printer.vector(element, lanes) if lanes > 1 else printer.element(element))
-        code, total = intrinsic.code, intrinsic.operands[-1]
+        code = intrinsic.code
+        total = intrinsic.operands[-1]
         for combiner, word in MULTIPLY_ADD.items():
             if word in code:
                 dtype = intrinsic.meaning.buffers[total.name].dtype
@@ -223,7 +224,8 @@ class FunctionWriter(StatementWriter):
 
     def _captured(self, node: Stmt, text: str, allocated: Collection[str] = ()) -> dict[str, str]:
         """Declares, by identifier, what a statement's text uses from outside. The `allocated` buffers count too."""
-        names, words = self.writer.names, set(re.findall(r"\w+", text))
+        names = self.writer.names
+        words = set(re.findall(r"\w+", text))
         variables = (names[name] for name in (*self.writer.ranges, *sorted(node.variables)))
         fields = {name: f"int64_t {name}" for name in variables if name in words}
         own = {buffer.name for buffer in temporaries_of(node)}.difference(allocated)

@@ -96,6 +96,8 @@ def emit(program: Program, target: Cpu, frozen: Collection[str] = ()) -> Module:
 
 
 class _ModuleWriter:
+    """Prints a program's C functions and their entry points."""
+
     def __init__(self, printer: VectorPrinter, program: Program, packing: Body) -> None:
         self.printer = printer
         self.writer = Writer(printer)
@@ -137,7 +139,8 @@ class _ModuleWriter:
         places = {buffer: f"tw_arguments[{n}]" for n, buffer in enumerate(program.arguments)}
         for base, arena in (packed, self.packed), ("(char *)tw_memory", function.arena):
             places |= {buffer: f"(void *)({base} + {writer.text(offset)})" for buffer, offset in arena.offsets.items()}
-        used, written = touched_by(*body), written_in(*body)
+        used = touched_by(*body)
+        written = written_in(*body)
         places = {buffer: place for buffer, place in places.items() if buffer.name in used}
         parameters = [pointer_parameter(buffer, writer.names[buffer.name], buffer.name in written) for buffer in places]
         parameters += [f"int64_t {writer.names[name]}" for name in program.hints]

@@ -67,4 +67,7 @@ def c_type(dtype: DType) -> str:
 @cache
 def short_name(dtype: DType) -> str:
     """Abbreviates a type for the name of a helper, as in `f32`."""
-    return "bool" if dtype == BOOL else f"{dtype.name[0]}{'f' * (dtype.name[0] == 'b')}{dtype.itemsize * 8}"
+    if dtype == BOOL:
+        return "bool"
+    kind = "bf" if dtype.name == "bfloat16" else dtype.name[0]
+    return f"{kind}{dtype.itemsize * 8}"

@@ -83,8 +83,10 @@ class VectorPrinter(ScalarPrinter):
         return _Operations(self, shape.lanes, mask_type(shape.lane_bytes))
 
     def _registers(self, vector: Expr) -> list[str]:
-        shape, operations = _shape(vector), self._operations(vector)
-        instructions, dtype = operations.instructions, operations.held(vector.dtype)
+        shape = _shape(vector)
+        operations = self._operations(vector)
+        instructions = operations.instructions
+        dtype = operations.held(vector.dtype)
         firsts = range(0, shape.width, shape.lanes)
         match vector:
             case VectorVariable(name=name):
@@ -116,7 +118,8 @@ class VectorPrinter(ScalarPrinter):
         return [operation(*texts) for texts in zip(*map(self._registers, operands), strict=True)]
 
     def _operation(self, op: Op) -> list[str]:
-        operations, dtype = self._operations(op), op.operands[0].dtype
+        operations = self._operations(op)
+        dtype = op.operands[0].dtype
         match op:
             case Op("add" | "sub" as name, (total, FusedProduct(_, factors))):
                 helper = operations.instructions.multiply_add(name, dtype)
@@ -140,8 +143,11 @@ class VectorPrinter(ScalarPrinter):
         return self._each(partial(self._operations(access.mask).mask_for, access.buffer.dtype), access.mask)
 
     def _loads(self, load: VectorLoad | Gather) -> list[str]:
-        operations, dtype, lanes = self._operations(load), load.dtype, load.shape.lanes
-        instructions, element = operations.instructions, Load(load.buffer, load.indices)
+        operations = self._operations(load)
+        dtype = load.dtype
+        lanes = load.shape.lanes
+        instructions = operations.instructions
+        element = Load(load.buffer, load.indices)
         masks = self._masks(load, load.shape.count)
         if isinstance(load, Gather):
             gather = partial(instructions.gather, dtype, self.pointer(element))
@@ -161,7 +167,9 @@ class VectorPrinter(ScalarPrinter):
         return texts
 
     def _stores(self, store: VectorStore | Scatter, values: Sequence[str]) -> list[str]:
-        operations, dtype, lanes = self._operations(store.value), store.buffer.dtype, _shape(store.value).lanes
+        operations = self._operations(store.value)
+        dtype = store.buffer.dtype
+        lanes = _shape(store.value).lanes
         instructions = operations.instructions
         masks = self._masks(store, len(values))
         values = [operations.stored(dtype, value) for value in values]
@@ -267,7 +275,9 @@ class _Operations:
 
     def _formula(self, name: str, dtype: DType) -> Callable[[], str] | None:
         """Returns a way to compute an operator on `a` and `b` from other vector operations, if there is one."""
-        apply, splat, bits = self.apply, self.instructions.splat, mask_type(dtype.itemsize)
+        apply = self.apply
+        splat = self.instructions.splat
+        bits = mask_type(dtype.itemsize)
         largest = f"INT{8 * dtype.itemsize}_MAX"
 
         def as_bits(text: str) -> str:

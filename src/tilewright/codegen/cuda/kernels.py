@@ -80,7 +80,8 @@ class KernelWriter(StatementWriter):
         self._pools: dict[str, Buffer] = {}
 
     def _grid(self) -> dict[str, Index]:
-        extents, over = {}, dict[str, tuple[Index, Index]]()
+        extents = {}
+        over: dict[str, tuple[Index, Index]] = {}
         for loop in (node for node in statements(self._kernel) if isinstance(node, Loop) and node.thread):
             if loop.thread not in THREAD_LEVEL:
                 counts = [symbolic_bound(axis.extent, over, self._host, True) for axis in loop.axes]
@@ -111,7 +112,8 @@ class KernelWriter(StatementWriter):
         self._statement(kernel)
         if self._shared_bytes > (room := cast(Gpu, self._printer.prelude.target).shared_bytes):
             raise self._refusal(f"it needs {self._shared_bytes} bytes of shared memory, and the limit is {room}")
-        own, written = {buffer.name for buffer in temporaries_of(kernel)}, _written(kernel)
+        own = {buffer.name for buffer in temporaries_of(kernel)}
+        written = _written(kernel)
         elements = (node for node in walk(kernel) if isinstance(node, Load | Store) and node.buffer.name not in own)
         buffers = {node.buffer.name: node.buffer for node in elements} | self._pools
         scalars = [name for name in buffers if name in self._printer.variables]
@@ -177,7 +179,8 @@ class KernelWriter(StatementWriter):
                 raise self._refusal(f"there is no bound on the number of copies of {buffer.name}")
             pool = self._pools[f"{buffer.name}'"] = Buffer(f"{buffer.name}'", buffer.dtype, ())
             self._scratch[pool] = product([count, *filter(None, counts)])
-            self._memories[buffer.name], base = GLOBAL, writer.names[pool.name]
+            self._memories[buffer.name] = GLOBAL
+            base = writer.names[pool.name]
         copy = ""
         for axis in axes:
             copy = (
@@ -191,7 +194,8 @@ class KernelWriter(StatementWriter):
         for buffer in temporaries:
             self._declare(buffer, [axis for axis in self._extents if axis not in self._free])
         for axes, group in [(axes, list(group)) for axes, group in groupby(body, self._idle_axes)]:
-            outer, self._free = self._free, [axis for axis in self._free if axis not in axes]
+            outer = self._free
+            self._free = [axis for axis in self._free if axis not in axes]
             test = " && ".join(f"{axis} == 0" for axis in axes)
             with self.writer.braces(f"if ({test})") if axes else nullcontext():
                 for node in group:
@@ -208,7 +212,8 @@ class KernelWriter(StatementWriter):
         writer = self.writer
         match node:
             case Move(target, source, size):
-                word, pointer = _WORDS[size], self._printer.pointer
+                word = _WORDS[size]
+                pointer = self._printer.pointer
                 writer.line(f"*({word} *){pointer(target)} = *(const {word} *){pointer(source)};")
             case Loop() if node.thread:
                 self._bound(node, node.thread)
@@ -224,14 +229,17 @@ class KernelWriter(StatementWriter):
                 super()._statement(node)
 
     def _bound(self, loop: Loop, thread: str) -> None:
-        writer, count = self.writer, simplify(iterations(loop), self._host)
+        writer = self.writer
+        count = simplify(iterations(loop), self._host)
         is_short = count != self._extents[thread]
-        outer, self._free = self._free, [axis for axis in self._free if axis != thread]
+        outer = self._free
+        self._free = [axis for axis in self._free if axis != thread]
         extents = [simplify(greatest(axis.extent, 0), writer.ranges) for axis in loop.axes]
         test = f"if ((int64_t){thread} < {writer.text(count)})" if is_short else ""
         with writer.braces(test) if loop is not self._kernel or test else nullcontext():
             for position, axis in enumerate(loop.axes):
-                inner, kind = product(extents[position + 1 :]), self._type(axis.start, axis.stop)
+                inner = product(extents[position + 1 :])
+                kind = self._type(axis.start, axis.stop)
                 number = thread if inner == ONE else f"{thread} / {self._printer.index(inner)}"
                 number += f" % {self._printer.index(extents[position])}" if position else ""
                 value = number if axis.start == ZERO else f"{self._printer.index(axis.start)} + ({kind})({number})"
@@ -242,9 +250,12 @@ class KernelWriter(StatementWriter):
         self._free = outer
 
     def _call(self, call: IntrinsicCall) -> None:
-        writer, intrinsic, texts = self.writer, call.intrinsic, []
+        writer = self.writer
+        intrinsic = call.intrinsic
+        texts = []
         for (name, _), element in zip(intrinsic.placeholders, call.elements, strict=True):
-            operand, buffer = intrinsic.operand(name), element.buffer.name
+            operand = intrinsic.operand(name)
+            buffer = element.buffer.name
             if self._memories.get(buffer, GLOBAL) != operand.memory:
                 each = ", each element used by one thread only" if operand.memory == REGISTER else ""
                 raise self._refusal(f"{intrinsic.name} needs {buffer} in {operand.memory} memory{each}")

@@ -57,6 +57,8 @@ class CudaModule:
 
 
 class _Names(Identifiers):
+    """Chooses identifiers that are safe in CUDA."""
+
     def __getitem__(self, name: str) -> str:
         return "(int)threadIdx.x" if name == LANE else super().__getitem__(name)
 
@@ -71,7 +73,8 @@ def emit_cuda(program: Program, gpu: Gpu, original: Program) -> CudaModule:
     names = _Names(f"{_WORDS} {' '.join(MATH_FUNCTIONS)}")
     printer = CudaPrinter(CudaPrelude(gpu), names, dict.fromkeys(by_value(original), 1))
     writer = Writer(printer)
-    kernels, scratch = list[str](), {buffer: element_count(buffer) for buffer in flat.temporaries}
+    kernels: list[str] = []
+    scratch = {buffer: element_count(buffer) for buffer in flat.temporaries}
 
     def visit(node: Stmt) -> Stmt:
         if isinstance(node, Loop) and node.thread:
@@ -81,9 +84,10 @@ def emit_cuda(program: Program, gpu: Gpu, original: Program) -> CudaModule:
             return launch
         scratch.update({buffer: element_count(buffer) for buffer in getattr(node, "temporaries", ())})
         known: dict[str, tuple[Index, Index]] = {}
-        for axis in node.axes if isinstance(node, Loop) else ():
-            is_known = not has_data(axis.start) and not has_data(axis.stop)
-            known |= ranges_of([axis]) if is_known else {axis.name: (index(-(1 << 63)), index(1 << 63))}
+        if isinstance(node, Loop):
+            for axis in node.axes:
+                is_known = not has_data(axis.start) and not has_data(axis.stop)
+                known |= ranges_of([axis]) if is_known else {axis.name: (index(-(1 << 63)), index(1 << 63))}
         with writer.knowing(known):
             return map_bodies(node, lambda body: tuple(map(visit, body)))
 

@@ -134,8 +134,10 @@ class CudaPrinter(ScalarPrinter):
         return self.value(expr)
 
     def index(self, value: Index) -> str:
-        outer, self._is_wide = self._is_wide, not self.is_narrow(value)
-        text, self._is_wide = super().index(value), outer
+        outer = self._is_wide
+        self._is_wide = not self.is_narrow(value)
+        text = super().index(value)
+        self._is_wide = outer
         return text
 
     def _atom(self, atom: Atom) -> str:

@@ -57,14 +57,17 @@ class PallasModule:
 def emit_pallas(scheduled: Program, target: Accelerator) -> PallasModule:
     """Lowers a scheduled program and prints it for a TPU."""
     program = lower_for_units(scheduled, target)
-    values, written, used = BoxPrinter(scalars := scalars_of(program)), written_by(program), touched_by(program)
+    values = BoxPrinter(scalars := scalars_of(program))
+    written = written_by(program)
+    used = touched_by(program)
     body = _PallasWriter(values).body(rewrite(program, _with_axis).body)
     private = [
         room.buffer for tasks in find(CoreTasks, program) for room in tasks.rooms if room.buffer.memory == GLOBAL
     ]
     inputs = [buffer for buffer in program.inputs if buffer.name in used and buffer not in scalars]
     outputs = [buffer for buffer in (*program.arguments, *program.temporaries, *private) if buffer.name in written]
-    count, given = len(values.uniforms), [values.names[f"{b.name}_old" if b in outputs else b.name] for b in inputs]
+    count = len(values.uniforms)
+    given = [values.names[f"{b.name}_old" if b in outputs else b.name] for b in inputs]
     formals = [*values.uniforms.values(), *given, *(values.names[buffer.name] for buffer in outputs)]
     shapes = (f"jax.ShapeDtypeStruct({_typed(b)})" for b in outputs)
     in_smem = f"[pl.BlockSpec(memory_space=pltpu.SMEM)] * {count} + " if count else ""
@@ -105,6 +108,8 @@ def _nested(heading: str, lines: Sequence[str]) -> list[str]:
 
 
 class _PallasWriter:
+    """Prints the statements of a Pallas kernel, as lists of lines."""
+
     def __init__(self, values: BoxPrinter) -> None:
         self.values, self.names = values, values.names
 
@@ -150,7 +155,9 @@ class _PallasWriter:
         axis, *others = node.axes
         body = (Loop(tuple(others), node.body),) if others else node.body
         early = [each for each in body if isinstance(each, Instruction) and _can_start_early(each, node)]
-        following, before, inside = index(axis.name) + 1, list[str](), list[str]()
+        following = index(axis.name) + 1
+        before: list[str] = []
+        inside: list[str] = []
         for copy in early:
             first, later = (substitute(copy, {axis.name: value}) for value in (axis.start, following))
             before += self.when([less(axis.start, axis.stop)] if axis.variables else [], self.transfer(first, "start"))
@@ -162,15 +169,19 @@ class _PallasWriter:
         return [*before, *_nested(f"@pl.loop({bounds})\ndef _({self.names[axis.name]}):", inside)]
 
     def transfer(self, node: Instruction, *verbs: str) -> list[str]:
-        values, bounds, source = self.values, box_bounds(node.axes, node.conditions), node.store.value
+        values = self.values
+        bounds = box_bounds(node.axes, node.conditions)
+        source = node.store.value
         assert isinstance(source, Load)
         values.axes, ranges = node.axes, {axis.name: axis for axis in bounds.axes}
 
         def reference(end: Load) -> str:
-            parts, sides = [], values.sides(end if end.indices else Load(end.buffer, (ZERO,)))
+            parts = []
+            sides = values.sides(end if end.indices else Load(end.buffer, (ZERO,)))
             for side in sides:
                 own = ranges[side.axis] if side.axis else None
-                start, size = side.start + (own.start if own else 0), own.extent if own else ONE
+                start = side.start + (own.start if own else 0)
+                size = own.extent if own else ONE
                 is_kept = own or (not ranges and side is sides[-1])
                 parts.append(f"pl.ds({values.index(start)}, {values.index(size)})" if is_kept else values.index(start))
             return f"{self.names[end.buffer.name]}.at[{', '.join(parts)}]"
@@ -192,7 +203,8 @@ class _PallasWriter:
             text = operation(reduction.combiner, target.dtype, [values.load(target), total])
             outer = [condition for condition in mask if condition not in inner]
         else:
-            text, outer = values.value(store.value), mask
+            text = values.value(store.value)
+            outer = mask
         if outer:
             text = f"jnp.where({values.value(conjunction(outer))}, {text}, {values.load(target)})"
         elif (

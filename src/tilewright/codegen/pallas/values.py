@@ -53,7 +53,8 @@ class BoxPrinter:
     """Prints expressions over a box. `uniforms` collects what the host computes from a call's numbers."""
 
     def __init__(self, scalars: frozenset[Buffer]) -> None:
-        self.names, self.scalars = Identifiers(_TAKEN), scalars
+        self.names = Identifiers(_TAKEN)
+        self.scalars = scalars
         self.uniforms: dict[Expr, str] = {}
         self.axes: Sequence[Axis] = ()
         """Those of the current instruction. A value has all of them, and two at least."""
@@ -95,9 +96,12 @@ class BoxPrinter:
 
     def box(self, load: Load) -> tuple[str, list[int], list[int]]:
         """Returns a reference to what the box touches, its shape, and the order that takes its axes to the box's."""
-        extents, parts, shape = {axis.name: axis.extent.offset for axis in self.axes}, [], []
+        extents = {axis.name: axis.extent.offset for axis in self.axes}
+        parts = []
+        shape = []
         for behind, side in reversed(list(enumerate(reversed(sides := self.sides(load))))):
-            size, start = extents[side.axis] if side.axis else 1, self.index(side.start)
+            size = extents[side.axis] if side.axis else 1
+            start = self.index(side.start)
             is_kept = side.axis or behind < 2
             parts.append(f"pl.ds({start}, {size}{f', {side.step}' if side.step > 1 else ''})" if is_kept else start)
             shape += [size] if is_kept else []
@@ -122,8 +126,10 @@ class BoxPrinter:
         text, own, order = self.box(target)
         shape = self.shape(target.variables)
         if order != sorted(order):
-            back, long = sorted(range(len(order)), key=order.__getitem__), [n for n in shape if n > 1]
-            value, shape = f"{reshaped(value, shape, long)}.transpose{numbers(back)}", [long[n] for n in back]
+            back = sorted(range(len(order)), key=order.__getitem__)
+            long = [n for n in shape if n > 1]
+            value = f"{reshaped(value, shape, long)}.transpose{numbers(back)}"
+            shape = [long[n] for n in back]
         return f"{text} = {reshaped(value, shape, own)}{'.astype(jnp.int32)' if target.dtype == BOOL else ''}"
 
     def value(self, value: Expr) -> str:

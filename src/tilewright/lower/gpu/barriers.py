@@ -37,8 +37,12 @@ def _pairs(
 
 
 class _Synchronizer:
+    """Inserts the barriers and waits of one kernel."""
+
     def __init__(self, kernel: Loop, context: Context) -> None:
-        self._kernel, self._threads, self._depth = kernel, Threads(kernel, context), len(context.axes)
+        self._kernel = kernel
+        self._threads = Threads(kernel, context)
+        self._depth = len(context.axes)
         self._bound = {
             name for node in statements(kernel) if isinstance(node, Loop) and node.thread for name in node.names
         }
@@ -51,7 +55,8 @@ class _Synchronizer:
     ) -> bool:
         """Tells whether two threads meet on an element, in one iteration of `depth` axes and in order along `later`."""
         for first, second in _pairs(firsts, seconds):
-            pair, time = Pair(first.access, second.access, depth), list(map(index, later))
+            pair = Pair(first.access, second.access, depth)
+            time = list(map(index, later))
             ends = zip(first.threads.values(), second.threads.values(), strict=True)
             apart = disjunction(TRUE if a is None or b is None else negation(equal(a, pair.primed(b))) for a, b in ends)
             if later and len(first.access.private_axes) > depth:  # the iterations' copies lie in one place
@@ -79,7 +84,8 @@ class _Synchronizer:
 
     def _body(self, owner: Stmt, body: Body, outer: Context, context: Context, header: list[ThreadAccess]) -> Body:
         """Synchronizes a list of statements. `header` is what all threads read to decide on entering it."""
-        depth, places = len(context.axes), [context.at(position) for position in range(len(body))]
+        depth = len(context.axes)
+        places = [context.at(position) for position in range(len(body))]
         uses = [self._uses(node, where) for node, where in zip(body, places, strict=True)]
         copying = [n for n, own in enumerate(uses) if self._only_starts_copies(own, depth)]
         distance = self._distance(owner, copying, uses, depth)
@@ -92,7 +98,8 @@ class _Synchronizer:
         for n, (node, where, own) in enumerate(zip(body, places, uses, strict=True)):
             if is_shared and self._clash(pending, own, depth):
                 result.append(self._barrier(node, context))
-                head, pending = pending if head is None else head, []
+                head = pending if head is None else head
+                pending = []
             result.append(node if n in copying else self.statement(node, where))
             pending += own
             if n in copying and distance:
@@ -103,7 +110,8 @@ class _Synchronizer:
             elif self._leaves_copies_open(result[-1], own, context):
                 result.append(Wait(0))
         if is_shared and (isinstance(owner, While) or (isinstance(owner, Loop) and not owner.thread)):
-            counters, first = context.names[len(outer.axes) :], pending if head is None else head
+            counters = context.names[len(outer.axes) :]
+            first = pending if head is None else head
             if isinstance(owner, While) and any(_pairs(pending, header)):
                 result.append(self._barrier(owner, context))
             elif self._clash(pending, first, len(outer.axes), counters):
@@ -128,7 +136,8 @@ class _Synchronizer:
         """Returns for how many iterations of a loop its copies may stay unfinished."""
         if not copying or not isinstance(owner, Loop) or owner.thread or len(owner.axes) > 1 or jumps_out(owner):
             return 0
-        now, nearest = index(owner.name), 8.0
+        now = index(owner.name)
+        nearest = 8.0
         for n in copying:
             copies = [use for use in uses[n] if _is_asynchronous(use.access)]
             for position, others in enumerate(uses):

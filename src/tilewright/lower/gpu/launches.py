@@ -29,7 +29,8 @@ def with_kernels(program: Program) -> Program:
 
     A statement outside all bound loops gets a kernel of one thread. What kernels share is in global memory.
     """
-    names, shared = Names(program), list(program.temporaries)
+    names = Names(program)
+    shared = list(program.temporaries)
 
     def once(*body: Stmt) -> Loop:
         return Loop((Axis(names.value("once"), ZERO, ONE),), body, "thread", "blockIdx.x", origin=body[0].origin)
@@ -85,9 +86,11 @@ def check_launches(program: Program) -> None:
         around = [outer for outer in site.path if is_kernel(outer.node)]
         shape = thread_shape(cast(Loop, around[0].node), sizes)
         if isinstance(site.node, Loop):
-            subject, problem = f"loop {site.node.name}", _loop_problem(site.node, site, around[0], shape, sizes)
+            subject = f"loop {site.node.name}"
+            problem = _loop_problem(site.node, site, around[0], shape, sizes)
         else:
-            subject, problem = f"block {cast(Block, site.node).name}", _warp_problem(around, shape)
+            subject = f"block {cast(Block, site.node).name}"
+            problem = _warp_problem(around, shape)
         if problem:
             raise Error(message(f"cannot run {subject} of {program.name} on a GPU", site.node.origin, problem))
 

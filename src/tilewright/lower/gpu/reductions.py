@@ -32,7 +32,9 @@ def with_shuffles(program: Program) -> Program:
 
 
 def _combined(site: Site[Loop], write: Access, names: Names) -> Stmt:
-    loop, target, combiner = site.node, Load(write.buffer, write.indices), str(write.accumulates)
+    loop = site.node
+    target = Load(write.buffer, write.indices)
+    combiner = str(write.accumulates)
     identity = Reduction(combiner, target).identity
 
     def scalar(stem: str) -> Load:
@@ -48,16 +50,19 @@ def _combined(site: Site[Loop], write: Access, names: Names) -> Stmt:
         # If no iteration has run, the element may be another block's, or outside its array.
         return If(_differs(total, identity), (update(target, total),))
 
-    own, position = scalar("own"), flat_position(loop.axes)
+    own = scalar("own")
+    position = flat_position(loop.axes)
     count = simplify(iterations(loop), site.context.ranges)
     redirected = _redirected(loop, site.context, target, own)
     body = (assign(own, identity), *cast(Loop, redirected).body)
     width = WARP if loop.thread == LANE_AXIS and not count.terms and count.offset % WARP == 0 else 1
     body += tuple(update(own, Shuffled(own, width >> step)) for step in range(1, width.bit_length()))
-    loop, leads = replace(loop, temporaries=(*loop.temporaries, own.buffer)), equal(position % width, 0)
+    loop = replace(loop, temporaries=(*loop.temporaries, own.buffer))
+    leads = equal(position % width, 0)
     if count == index(width):
         return replace(loop, body=(*body, *when(leads, (finish(own),))))
-    total, part = scalar("total"), Axis(names.value("part"), ZERO, count // width)
+    total = scalar("total")
+    part = Axis(names.value("part"), ZERO, count // width)
     parts = Buffer(names.value(f"{write.buffer.name}_parts"), target.dtype, (part.stop,))
     loop = replace(loop, body=(*body, *when(leads, (Store(parts, (position // width,), own),))))
     steps = assign(total, identity), Loop((part,), (update(total, Load(parts, (index(part.name),))),)), finish(total)

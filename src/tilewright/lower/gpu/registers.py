@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 from tilewright.ir.accesses import Context, contexts_of
 from tilewright.ir.bounds import simplify
@@ -24,10 +24,13 @@ def with_registers(kernel: Loop, context: Context) -> Loop:
     Those stored axes then take no room.
     """
     threads = Threads(kernel, context)
-    uses, changed = threads.uses(kernel, context), {}
+    uses = threads.uses(kernel, context)
+    changed = {}
     for node, where in contexts_of(kernel, context):
-        for buffer in node.temporaries if isinstance(node, Loop | Block) else ():
-            free = threads.free(where.inside(cast(Loop | Block, node))) if is_collective(node) else []
+        if not isinstance(node, Loop | Block):
+            continue
+        for buffer in node.temporaries:
+            free = threads.free(where.inside(node)) if is_collective(node) else []
             own = [use for use in uses if use.access.buffer == buffer]
             changed[buffer.name] = _private(buffer, own, free) or (
                 replace(buffer, memory=LOCAL) if buffer.memory == REGISTER else buffer
@@ -60,7 +63,8 @@ def _private(buffer: Buffer, uses: Sequence[ThreadAccess], free: Sequence[str]) 
 
 def _owns(use: ThreadAccess, thread: str, axis: int, role: AxisRole) -> bool:
     """Tells whether a stored coordinate is the number of the thread."""
-    access, position = use.access, use.threads[thread]
+    access = use.access
+    position = use.threads[thread]
     if position is None:
         return role == "warp" and thread == LANE_AXIS and any(map(is_warp_wide, access.context.blocks))
     return simplify(stored_indices(access.buffer, access.indices)[axis] - position, access.context.ranges) == ZERO

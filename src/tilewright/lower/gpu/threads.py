@@ -44,10 +44,8 @@ class Threads:
         """Lists the accesses of a statement's own expressions."""
         if not (found := own_accesses(node, context)):
             return []
-        is_control, is_warp = (
-            not isinstance(node, Store) and is_collective(node),
-            any(map(is_warp_wide, context.blocks)),
-        )
+        is_control = not isinstance(node, Store) and is_collective(node)
+        is_warp = any(map(is_warp_wide, context.blocks))
         threads: dict[str, Index | None] = {}
         for thread in self.shape:
             axes = [axis for axis in context.axes if self._axes.get(axis.name) == thread]

@@ -69,6 +69,8 @@ def scalarized(body: Body, around: Surroundings) -> Body | None:
 
 
 class _Scalarizer:
+    """Rewrites vector statements into scalar ones, with a small array of registers for each vector variable."""
+
     def __init__(self, around: Surroundings) -> None:
         self.around = around
         self.registers: list[Buffer] = []

@@ -154,7 +154,8 @@ class Separator:
         def applied(value: Expr) -> Expr:
             return Op(name, (cast_to(other.dtype, value), other))
 
-        is_scaling, is_row_value = name in ("mul", "div"), self._is_row_value(other)
+        is_scaling = name in ("mul", "div")
+        is_row_value = self._is_row_value(other)
         number = constant_value(other)
         match part:
             case Expr() if not is_scaling and is_row_value:
@@ -265,7 +266,8 @@ class Separator:
         is_same = values is not None and substitute(writer.store.target, values) == element
         if values is None or not is_same or not self.loops.covers(writer, values, statement):
             raise Inseparable(f"Block {statement.name} may read only what block {writer.name} has written.")
-        missing, steps = substitute(part.missing, values), tuple(substitute(step, values) for step in part.steps)
+        missing = substitute(part.missing, values)
+        steps = tuple(substitute(step, values) for step in part.steps)
         if self.loops.key in missing.variables or self._is_late(*element.indices):
             raise Inseparable(f"Block {statement.name} mixes the rows of {element.buffer.name}.")
         return replace(part, value=element, missing=missing, steps=steps)
