@@ -34,7 +34,7 @@ _TRANSFORM_TERMS = {2: (4, 3), 4: (72, 32)}
 _MIN_GAIN = 1.3
 
 _MAX_NORM = 2.0**16
-"""Of an output's weights. Scaling larger ones down would let the products of small pixels underflow."""
+"""The limit on the norm of an output's weights. Scaling larger ones down would let small products underflow."""
 
 
 def fastest_convolution(x: LazyArray, w: LazyArray, windows: Sequence[Window], groups: int) -> LazyArray:

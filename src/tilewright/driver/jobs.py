@@ -24,7 +24,7 @@ class CompileJob:
     """Holds the inputs of the pipeline for one kernel. It can be pickled for a worker."""
 
     program: Program
-    """As the front end made it."""
+    """The program as the front end made it."""
     machine: Machine
     target: Target
     frozen: frozenset[str] = frozenset()

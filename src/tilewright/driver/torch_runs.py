@@ -100,7 +100,7 @@ class _RunVariant:
     """Holds the network of some nodes for certain shapes, strides, numbers and weights."""
 
     network: Network
-    """It gives the results, and then the conditions under which eager mode raises."""
+    """The network that computes the results, and then the conditions under which eager mode raises."""
     checksums: Sequence[Hashable]
     numbers: dict[Node, Any]
     results: Sequence[_TensorResult]

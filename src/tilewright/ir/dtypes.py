@@ -17,7 +17,7 @@ FLOAT64: DType = np.dtype(np.float64)
 
 _INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 DTYPES: dict[str, DType] = {dtype.name: dtype for dtype in (BOOL, *_INTEGERS, FLOAT16, FLOAT32, FLOAT64)}
-"""Those that NumPy itself defines."""
+"""The element types that NumPy itself defines."""
 
 TYPE_NAMES = (*DTYPES, "bfloat16")
 

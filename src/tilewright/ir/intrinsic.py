@@ -59,7 +59,7 @@ class Intrinsic(Immutable):
     features: tuple[str, ...] = ()
     """What the processor must have, in the words of Linux's /proc/cpuinfo."""
     headers: tuple[str, ...] = ()
-    """As they follow `#include`."""
+    """The headers that the code needs, spelled as after `#include`."""
     definitions: str = ""
     """C that the code needs outside any function."""
     flags: tuple[str, ...] = ()

@@ -39,7 +39,7 @@ class Site(Generic[S]):
     """Which of the parent's bodies holds it."""
     position: int
     _children: dict[tuple[int, int], "Site[Stmt]"] = field(default_factory=dict, init=False, repr=False)
-    """Those that have been asked for, each with what it knows."""
+    """The child sites that have been asked for, kept for what they have cached."""
 
     @property
     def siblings(self) -> Body:

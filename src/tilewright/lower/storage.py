@@ -25,7 +25,7 @@ class Storage:
 
     logical: Buffer
     buffer: Buffer
-    """With the stored extents as its shape, and with strides."""
+    """The physical buffer, with the stored extents as its shape, and with strides."""
     corner: tuple[Index, ...]
     """The stored coordinates of its first element, in terms of the loops around its declaration."""
 

@@ -29,9 +29,9 @@ class _Guarded:
 
     body: Body
     guards: Conditions = ()
-    """It may run only where these hold."""
+    """The conditions under which the body may run."""
     cases: tuple[Conditions, ...] = ((),)
-    """It does nothing unless all the conditions of one of these hold."""
+    """The body does nothing unless all the conditions of one of these hold."""
 
     @property
     def statements(self) -> Body:

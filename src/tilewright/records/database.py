@@ -52,7 +52,7 @@ class Record:
     speedup: float | None = None
     """Over the default schedule, timed beside it."""
     confirmed: float | None = None
-    """The same from a second, longer measurement. Only a record that has one above 1 is ever used."""
+    """The speedup in a second, longer measurement. Only a record that has one above 1 is ever used."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
 

@@ -48,7 +48,7 @@ class Core:
     division_cycles: float = 5
     """The cycles from one division or square root to the next."""
     function_cycles: float = 20
-    """The same for exp, log and other functions, which take many instructions."""
+    """The cycles for exp, log and other functions, which take many instructions."""
     branch_cycles: float = 16
     """What a mispredicted branch costs, such as the one that ends a loop."""
     has_fast_gathers: bool = False

@@ -36,7 +36,7 @@ class SavedArray:
     values: Array
     strides: tuple[int, ...]
     offset: int
-    """Of its first element from the start of a cache line."""
+    """The offset of its first element from the start of a cache line."""
 
     def allocate(self) -> Array:
         """Returns a new array with these values, strides and alignment."""

@@ -76,7 +76,7 @@ class _TaskState:
     build_seconds: float = _START_SECONDS
     run_seconds: float = 1e5
     binaries: dict[str, Binary] = field(default_factory=dict)
-    """Of the recent candidates that may be timed again, by their traces."""
+    """The binaries of the recent candidates that may be timed again, by their traces."""
 
 
 @dataclass

@@ -55,7 +55,7 @@ class InputTraffic:
     bytes: int
     """What all calls of one iteration of the batch read, without repeats along the rows and the columns."""
     distinct_bytes: int
-    """The same without the overlaps of a sliding window."""
+    """Those bytes without the overlaps of a sliding window."""
     sharers: int
     """How many iterations of the batch read the same elements."""
     step_bytes: int

@@ -24,7 +24,7 @@ from tilewright.targets.base import PAGE_BYTES
 _STRIP_BYTES = PAGE_BYTES // 4
 """How much of a long loop moves innermost. The rest stays outside, for the threads and the caches."""
 _STREAMED_STRIP_BYTES = 2 * PAGE_BYTES
-"""The same for rows that come from beyond the second-level cache."""
+"""How much of a long loop moves innermost, for rows that come from beyond the second-level cache."""
 _STRIDED_STRIP = 16
 """The iterations in a strip of a loop that does not run along rows in vectors."""
 _INERTIA = 1.25

@@ -32,7 +32,7 @@ KEY_TILES = (32, 64, 128, 256, 512, 1024, 2048)
 _MAX_NESTS = 32
 """A larger group saves little more, and takes longer than its parts to schedule."""
 _MAX_ROW_PASSES = 12
-"""The same for passes over a row that stays in a cache anyway."""
+"""The limit on a group of passes over a row that stays in a cache anyway."""
 _MAX_LOADS = 24
 """How many loads inlining may put into the readers of a value."""
 _CHEAP_OPERATIONS = 4

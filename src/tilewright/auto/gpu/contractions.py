@@ -173,7 +173,7 @@ class _GpuPlan(TilePlan):
         self.dimensions = _dimensions(mapping)
         self.sides = self._side("i"), self._side("j")
         self.thread_loops: ThreadLoops = []
-        """Those of the product itself."""
+        """The loops over threads of the product itself."""
 
     def _side(self, name: str) -> _TileSide:
         use = next(use for use in self.mapping.inputs if name in use.axes)

@@ -30,7 +30,7 @@ from tilewright.targets.gpu import WARP
 _LAUNCH = 256
 """Fewer instances than this take one thread less time than a launch takes."""
 _ONE_BLOCK = 1 << 14
-"""The same for one block."""
+"""Fewer instances than this take one block less time than a launch takes."""
 
 Strategy = partial[Any]
 """Takes some steps towards a kernel, and returns the nests that are still to be mapped."""

@@ -35,11 +35,11 @@ class ModuleCall:
     module: Module
     arguments: Sequence[str]
     constants: Sequence[str]
-    """The same for its packing, with 0 for what is not known by then."""
+    """The arguments of its packing function, with 0 for what is not known by then."""
     sizes: Sequence[str] = ()
     hints: Sequence[int] = ()
     conditions: Sequence[str] = ()
-    """In C. The call is skipped unless all hold."""
+    """The C conditions that must all hold, or the call is skipped."""
 
 
 @dataclass

@@ -97,7 +97,7 @@ class Prelude:
         self.target = target
         self._definitions: dict[str, str] = {}
         self.calls = Counter[str]()
-        """Of each math function so far."""
+        """The number of calls of each math function so far."""
 
     @property
     def text(self) -> str:

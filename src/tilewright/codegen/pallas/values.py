@@ -57,7 +57,7 @@ class BoxPrinter:
         self.scalars = scalars
         self.uniforms: dict[Expr, str] = {}
         self.axes: Sequence[Axis] = ()
-        """Those of the current instruction. A value has all of them, and two at least."""
+        """The axes of the current instruction. A value has all of them, and two at least."""
 
     def shape(self, names: frozenset[str] | None = None) -> list[int]:
         """Returns the shape of a value that depends on some axes of the box, or on all."""

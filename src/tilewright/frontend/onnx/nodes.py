@@ -116,7 +116,7 @@ class NodeConverter:
     opsets: Mapping[str, int]
     functions: Functions
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
-    """Of the node whose function this is the inside of."""
+    """Inside an ONNX function, the attributes of the node that calls it."""
     depth: int = 0
 
     def value(self, name: str) -> LazyArray | None:

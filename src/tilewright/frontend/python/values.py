@@ -98,7 +98,7 @@ class Scalar:
     expr: Expr
     python: bool
     cases: tuple[Case, ...] = field(default=(), compare=False)
-    """If its type depends on the path taken. `expr` then has a storage type, as `mixed_types` explains."""
+    """The cases, if its type depends on the path taken. `expr` then has a storage type: see `mixed_types`."""
 
     @property
     def dtype(self) -> DType:
@@ -139,7 +139,7 @@ class View(LazyArray):
     mask: Expr | None = None
     """If given, the view stands for just the elements at which this holds, as `x[x > 0]` does."""
     types: tuple[tuple[Expr, DType], ...] = ()
-    """If its type depends on the path taken: each with its condition. `value` then has one that holds them all."""
+    """The types with their conditions, if they depend on the path taken. `value` then has one that holds all."""
 
     @classmethod
     def of(cls, buffer: Buffer, label: str | None = None) -> "View":

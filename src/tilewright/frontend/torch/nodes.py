@@ -27,7 +27,7 @@ class NodeRun:
     nodes: Sequence[Node]
     is_ours: bool
     outputs: Sequence[Node]
-    """Those that are read later. None of ours is a view, so each has a storage of its own."""
+    """The nodes that are read later. None of ours is a view, so each has a storage of its own."""
 
     @property
     def inputs(self) -> list[Node]:

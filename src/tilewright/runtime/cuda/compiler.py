@@ -10,7 +10,7 @@ class Cubin(NamedTuple):
 
     image: bytes
     log: str
-    """It gives each kernel's registers and spills."""
+    """NVRTC's log, which gives each kernel's registers and spills."""
 
 
 def nvrtc_version() -> tuple[int, int]:

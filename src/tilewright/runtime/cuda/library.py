@@ -30,7 +30,7 @@ from tilewright.runtime.cuda.device_arrays import DeviceArray, common_stream
 from tilewright.targets.gpu import AXIS_LIMITS, THREAD_LEVEL
 
 _ALIGNMENT = 256
-"""Of the first element of every array that is allocated on the device."""
+"""The alignment of every array that is allocated on the device."""
 
 _NO_FAILURE = np.zeros((), INT32)
 """The source of a copy has to outlive it."""

@@ -37,7 +37,7 @@ class Family:
     """Holds the instructions whose meanings differ only in the extents of their loops."""
 
     sample: Intrinsic
-    """One in whose meaning no loop has the extent 1, unless all of them have."""
+    """A member in whose meaning no loop has the extent 1, unless all of them have."""
     members: Sequence[Member]
 
     @property
