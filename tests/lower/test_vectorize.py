@@ -27,6 +27,7 @@ STATEMENTS = [
     "Y[{r}, 0] = max(Y[{r}, 0], X[P[i]])",
     "if i != 4: Y[{r}, 0] += X[Q[i]]",
     "for k in range(3): Y[{r}, i] = Y[{r}, i] * X[k] + X[i + k]",
+    "if i < Q[0] + 2 and i != Q[1]: Y[{r}, i] = X[i]",
     "S[P[i]] = X[i]",
     "if B[i]: T[Q[i]] += X[i]",
     "if W[i] < n: U[W[i]] = i",

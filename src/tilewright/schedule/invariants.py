@@ -11,10 +11,10 @@ from tilewright.analysis.operands import intrinsic_problem
 from tilewright.analysis.validate import init_problem, loop_problem
 from tilewright.ir.inits import reducing_variables
 from tilewright.ir.memoization import remembered
-from tilewright.ir.node import Node
+from tilewright.ir.node import N, Node, find
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, top_site
-from tilewright.ir.stmt import Block, Body, Loop, Stmt, bodies, header, statements, touched_by, with_body
+from tilewright.ir.stmt import Block, Body, Loop, Stmt, bodies, header, map_bodies, statements, touched_by, with_body
 from tilewright.schedule.edits import decompose_inits
 from tilewright.schedule.handles import refusal
 
@@ -37,6 +37,8 @@ def take_step(program: Program, step: Callable[[Program], tuple[Program, R]]) ->
     An init that the step would disturb becomes a block of its own first.
     """
     changed, result = step(program)
+    if gone := {buffer.name for buffer in program.temporaries} - {buffer.name for buffer in changed.temporaries}:
+        changed = _without_prefetches(changed, gone)
     changes = _changes(program, changed)
     changed = _with_kinds(changed, changes)
     new = [site for (_, n), inner in changes.items() for site in _changed_sites(top_site(changed, n), inner)]
@@ -53,6 +55,16 @@ def take_step(program: Program, step: Callable[[Program], tuple[Program, R]]) ->
         if problem := loop_problem(site):
             raise refusal(_KINDS[site.node.kind].format(site.node.name), site, problem)
     return changed, result
+
+
+def _without_prefetches(node: N, buffers: set[str]) -> N:
+    """Drops the hints for some buffers, which a step has removed or moved into a loop."""
+    if not any(loop.prefetches for loop in find(Loop, node)):
+        return node
+    node = map_bodies(node, lambda body: tuple(_without_prefetches(child, buffers) for child in body))
+    if isinstance(node, Loop):
+        return replace(node, prefetches=tuple(hint for hint in node.prefetches if hint[0] not in buffers))
+    return node
 
 
 def _changes(before: Node, after: Node, redeclared: frozenset[str] = frozenset()) -> _Changes:

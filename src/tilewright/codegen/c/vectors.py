@@ -90,7 +90,7 @@ class VectorPrinter(ScalarPrinter):
         firsts = range(0, shape.width, shape.lanes)
         match vector:
             case VectorVariable(name=name):
-                return [self.names[f"{name}'{n}" if n else name] for n in range(shape.count)]
+                return [self.names[f"{name}'v{n}" if n else name] for n in range(shape.count)]
             case Broadcast(value=value):
                 return [instructions.splat(dtype, self._lane_value(value))] * shape.count
             case Ramp(_, _, start, step):

@@ -258,10 +258,11 @@ class Widening:
 
     def _constraint(self, constraint: Constraint) -> Expr:
         value = constraint.index
-        if read_by(value):
+        if has_varying_data(value, self.name, self.private):
             return Op("eq" if constraint.equality else "ge", (self._index(value), broadcast(ZERO, self.shape)))
+        value = self._uniform_index(value)
         if not value.coefficient(self.name):
-            return FromLanes(self.shape, BOOL, self._each_lane(constraint))
+            return FromLanes(self.shape, BOOL, self._each_lane(replace(constraint, index=value)))
         if constraint.equality:
             return Op("bitand", (self._value(at_least(value, 0)), self._value(at_least(0, value))))
         starts, stops = variable_bounds([value], self.name)
