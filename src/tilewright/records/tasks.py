@@ -1,6 +1,7 @@
 """Describes what is tuned, and derives the keys under which its records are kept."""
 
 import hashlib
+import re
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -13,6 +14,11 @@ from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.base import Target
 from tilewright.targets.gpu import Gpu
 from tilewright.targets.host import host_target, processor_name
+
+_LATER_FIELDS = re.compile(r", (?:is_ordered|is_array_sum|fastmath)=False")
+"""Matches the fields that the IR has gained since version 1 of the records, whose keys have to stay as they are."""
+_STORED_DIGESTS = {"118505ef": "7865b0b0", "577ce782": "39b6d872"}
+"""Maps the built-in TPUs' digests to those in version 1, whose descriptions did not list `erfc`."""
 
 
 @dataclass(frozen=True)
@@ -59,14 +65,19 @@ class Task:
 
 
 def _digest(facts: object) -> str:
-    return hashlib.sha256(ascii(facts).encode()).hexdigest()[:32]
+    return hashlib.sha256(_LATER_FIELDS.sub("", ascii(facts)).encode()).hexdigest()[:32]
+
+
+def _design_digest(target: Accelerator) -> str:
+    """Tells apart the accelerators that share a name, such as a built-in one and a variant with larger memories."""
+    digest = _digest((target.memories, target.links, target.units, target.cores, target.flag_ids))[:8]
+    return _STORED_DIGESTS.get(digest, digest)
 
 
 def hardware(target: Target | None = None) -> str:
     """Describes a machine. Schedules that are tuned on one are used on all with the same description."""
     if isinstance(target, Accelerator):
-        parts = target.memories, target.links, target.units, target.cores, target.flag_ids
-        return f"{target.name}{', simulated' if target.simulated else ''}; {_digest(parts)[:8]}"
+        return f"{target.name}{', simulated' if target.simulated else ''}; {_design_digest(target)}"
     if isinstance(target, Gpu):
         return f"{target.name}; {target.architecture} {' '.join(target.features[1:])}; {target.multiprocessors} SMs"
     target = host_target()
