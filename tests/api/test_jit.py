@@ -132,12 +132,11 @@ def test_frozen_arrays_are_copied_and_packed_once():
 
 
 def test_the_report_says_what_was_done():
-    report = (
-        tw.jit(kernels.matmul).compile(*[tw.Tensor(shape) for shape in [(96, 200), (200, 1024), (96, 1024)]]).report
-    )
+    a, b, c = floats(3, 96, 96)
+    report = tw.jit(kernels.matmul).compile(a, b.T, c).report  # b has to be packed
     facts = json.loads(json.dumps(report.to_dict()))
-    assert facts["intrinsics"][0].startswith("outer_add_float32")
-    assert facts["traffic"]["register->global"] == 96 * 1024 * 4
+    assert facts["intrinsics"][-1].startswith("outer_add_float32")
+    assert facts["traffic"]["register->global"] == 96 * 96 * 4
     assert facts["trials"] == 0
     assert facts["workspace_bytes"] > 0
     assert all(word in facts["schedule_tree"] for word in ("domain", "band", "coincident", "extension", "mark"))

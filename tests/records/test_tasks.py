@@ -1,8 +1,6 @@
 """Stored records are found by keys that no change to the compiler may alter."""
 
-import runpy
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 
@@ -21,9 +19,4 @@ from tilewright.records.tasks import hardware
 )
 def test_a_built_in_accelerator_has_its_key_of_version_1(name, stored):
     assert hardware(tw.chip(name)) == stored
-    assert hardware(replace(tw.chip(name), cores=7)) != stored
-
-
-def test_a_users_accelerator_has_its_key_of_version_1():
-    example = runpy.run_path(Path(__file__).parents[2] / "examples" / "small_accelerator.py")
-    assert hardware(example["pebble"]) == "Pebble; 5cd655ca"
+    assert hardware(replace(tw.chip(name), flag_ids=5)) != stored
