@@ -11,19 +11,19 @@ from pathlib import Path
 from tilewright.auto.options import Options
 from tilewright.auto.rules import default_schedule
 from tilewright.codegen.c.module import emit
+from tilewright.driver.lock import compiler_lock
 from tilewright.errors import Error
 from tilewright.frontend.c.preprocess import ENCODING, as_written, preprocess
 from tilewright.frontend.c.rewrite import appendix, replacement
 from tilewright.frontend.c.scop import read_scop
 from tilewright.ir.float_mode import FloatMode
 from tilewright.ir.reductions import with_ordered_products
-from tilewright.limits import within_stack
 from tilewright.normalize.blocks import normalize
 from tilewright.targets.cpu import INSTRUCTION_SETS
 from tilewright.targets.host import host_target
 
 
-@within_stack()
+@compiler_lock()
 def optimize_file(
     source: Path, output: Path, flags: Sequence[str], hints: Mapping[str, int], options: Options, mode: FloatMode
 ) -> list[str]:

@@ -17,6 +17,7 @@ run, however long the sum. The statements that add the terms stay as they are.
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from tilewright.analysis.proofs import holds
 from tilewright.ir.bounds import Ranges, interval, ranges_of, simplify, size_ranges, symbolic_bound
 from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import at_least, conjunction, conjuncts, equal, less, negation
@@ -73,6 +74,9 @@ _TILE_RUN = 2039
 
 _MANY = index(2 * LONG_TILE_SUM)
 """Counts of terms stop here. It also stands for a number of iterations that depends on data."""
+
+_FEW = 4
+"""A loop over the tiles on a diagonal runs at most this often, although its bounds depend on the sizes."""
 
 _LANE_RUN = 256
 """The terms that each lane of a vector loop adds between two moves."""
@@ -147,6 +151,8 @@ class _Compensation:
             own = simplify(loop.axes[0], ranges)
             if least(own.stop, own.start + 1) == own.stop:
                 extent = ONE
+            elif extent.terms and not _is_innermost(loop) and holds(at_least(_FEW, own.extent), ranges):
+                extent = index(_FEW)
             if not run:
                 node, reducing = self.compensated(loop, rebuilt, reducing, extent, vector)
                 if node is not rebuilt and _is_innermost(loop) and loop.axes[0].extent.terms:
@@ -167,6 +173,9 @@ class _Compensation:
         """Returns an axis that holds this one in every iteration of the loops around it."""
         if has_data(axis.start) or has_data(axis.stop):
             return None
+        low, high = interval(axis.start, ranges)[0], interval(axis.stop, ranges)[1]
+        if high - low <= _LONG_SUM:  # The loop is inside a tile, and symbolic bounds would be long and no tighter.
+            return Axis(axis.name, index(int(low)), index(int(high)))
         loops = {name: ranges[name] for name in ranges if name not in self.sizes}
         start = symbolic_bound(axis.start, loops, self.sizes, False)
         stop = symbolic_bound(axis.stop, loops, self.sizes, True)

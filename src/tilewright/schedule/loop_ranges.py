@@ -6,7 +6,7 @@ from functools import partial
 
 from tilewright.ir.bounds import Ranges, ranges_of, simplify, size_ranges
 from tilewright.ir.conditions import unproven
-from tilewright.ir.expr import less
+from tilewright.ir.expr import in_range, less
 from tilewright.ir.index import ZERO, Index, ceil_div, greatest, index, least
 from tilewright.ir.inits import reducing_variables
 from tilewright.ir.names import Names
@@ -14,7 +14,7 @@ from tilewright.ir.nests import guarded, renamed_copy
 from tilewright.ir.node import Node, find, rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Block, Loop
+from tilewright.ir.stmt import Axis, Block, Body, Loop
 from tilewright.polyhedra.sets import solve
 from tilewright.schedule.edits import (
     bind_all_to_loops,
@@ -227,9 +227,7 @@ def _cut(
     ranges = site.context.ranges
     parts: list[Loop] = []
     for start, stop in (axis.start, least(axis.stop, point(axis))), (greatest(axis.start, point(axis)), axis.stop):
-        own, body = rectangular_axis(
-            site, Axis(axis.name, simplify(start, ranges), simplify(stop, ranges)), node.body, action
-        )
+        own, body = _part(site, Axis(axis.name, simplify(start, ranges), simplify(stop, ranges)), node, action)
         parts.append(replace(node, axes=(own,), body=body, part="peeled tail" if parts else "peeled head"))
     copy = renamed_copy((parts[1 - keep],), Names(site.program), "head" if keep else "tail")[0]
     assert isinstance(copy, Loop)
@@ -240,6 +238,24 @@ def _cut(
     return drop_implied_conditions(
         drop_implied_conditions(_without_idle_blocks(program, names[keep], names[1 - keep]), names[0]), names[1]
     ), names
+
+
+def _part(site: Site[Loop], exact: Axis, loop: Loop, action: str) -> tuple[Axis, Body]:
+    """Returns a box around a part of a loop's range, and the body that runs only in that part.
+
+    A bound that needs a condition anyway stays the loop's own if the tightest one is a minimum or maximum of sizes.
+    Later steps would copy that into all their bounds, for the sake of the smallest sizes alone.
+    """
+
+    def simplest(wanted: Index, tightest: Index, own: Index) -> Index:
+        is_involved = any(atom.form in ("min", "max") for atom in tightest.compounds)
+        return own if is_involved and tightest != wanted else tightest
+
+    box, _ = rectangular_axis(site, exact, (), action)
+    whole, _ = rectangular_axis(site, loop.axes[0], (), action)
+    box = Axis(box.name, simplest(exact.start, box.start, whole.start), simplest(exact.stop, box.stop, whole.stop))
+    inside = in_range(index(box.name), exact.start, exact.stop)
+    return box, guarded(loop.body, unproven(inside, {**site.context.ranges, **ranges_of([box])}))
 
 
 def _with_simple_indices(sizes: Ranges, node: Node) -> Node:

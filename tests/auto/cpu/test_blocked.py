@@ -64,3 +64,13 @@ def test_saved_pivots_change_no_result_even_if_the_diagonal_grows(batch, dtype, 
     tw.build(tw.program(longest_paths, d))(expected := d.copy())
     run_in_tiles(longest_paths, d, dynamic=dynamic)
     assert_same(d, expected, exact=True)
+
+
+def test_open_sizes_add_little_code():
+    a = dominant(1, 400)[0]
+    kernel = tw.jit(kernels.cholesky, dynamic=True).compile(a)
+    assert max(map(len, kernel.source.splitlines())) < 1000
+    assert "_carried" not in kernel.source
+    for n in 1, 9, 97, 400:
+        kernel(factor := a[:n, :n].copy())
+        assert_same(np.tril(factor), np.linalg.cholesky(a[:n, :n]))
