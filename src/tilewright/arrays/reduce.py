@@ -18,6 +18,9 @@ from tilewright.ir.reductions import starting_value
 
 NO_EXTREME = "there is no maximum or minimum of no elements"
 
+Combiner = str | Callable[[Term, Term], Term]
+"""One of the IR's operators, or a function of the result so far and the next element."""
+
 
 def reduce_elements(shape: Shape, combiner: str, axes: Sequence[int], element: Callable[[Indices], Term]) -> LazyArray:
     """Reduces an array that is given by its shape and a function for its elements."""
@@ -85,23 +88,29 @@ def extreme_and_position(
     return extreme, reduce_elements(x.shape, "max" if last else "min", axes, position)
 
 
-def scan(x: LazyArray, combiner: str, axis: int, exclusive: bool = False, backward: bool = False) -> LazyArray:
+def scan(x: LazyArray, combiner: Combiner, axis: int, exclusive: bool = False, backward: bool = False) -> LazyArray:
     """Combines each element with all before it along an axis, in order and in the operand's type.
 
-    An `exclusive` scan leaves the element itself out, and a `backward` one starts at the end.
+    An `exclusive` scan leaves the element itself out, so it needs an operator's identity. A `backward` one starts at
+    the end.
     """
     extent = x.shape[axis]
-    combiner = operator_for(combiner, x.dtype)
+
+    def combine(a: Term, b: Term) -> Term:
+        return combiner(a, b) if callable(combiner) else a.apply(operator_for(combiner, x.dtype), b)
 
     def place(at: Indices, shift: int = 0) -> Indices:
         return replaced(at, axis, extent - 1 - at[axis] - shift if backward else at[axis] + shift)
 
     def first(at: Indices) -> Term:
-        return Term(starting_value(combiner, x[at].expr)) if exclusive else x[place(at)]
+        if not exclusive:
+            return x[place(at)]
+        assert isinstance(combiner, str)
+        return Term(starting_value(operator_for(combiner, x.dtype), x[at].expr))
 
     def parts(result: LazyArray) -> list[ArrayAssignment]:
         def later(at: Indices) -> Term:
-            return result[place(at)].apply(combiner, x[place(at, 0 if exclusive else 1)])
+            return combine(result[place(at)], x[place(at, 0 if exclusive else 1)])
 
         return [
             ArrayAssignment(replaced(x.shape, axis, simplified(least(extent, 1))), place, first),
@@ -111,7 +120,9 @@ def scan(x: LazyArray, combiner: str, axis: int, exclusive: bool = False, backwa
     return current_builder().assemble(x.shape, x.dtype, parts)
 
 
-def scan_rows(x: LazyArray, combiner: str, axis: int, exclusive: bool = False, backward: bool = False) -> LazyArray:
+def scan_rows(
+    x: LazyArray, combiner: Combiner, axis: int, exclusive: bool = False, backward: bool = False
+) -> LazyArray:
     """Scans as `scan` does, but rows as one matrix, in which the scheduler interleaves neighbouring ones."""
     if x.rank <= 2 or product(x.shape[axis + 1 :]) != ONE:
         return scan(x, combiner, axis, exclusive, backward)

@@ -41,6 +41,7 @@ np.take_along_axis(A, N % 3 - 1, 1), np.take_along_axis(T, N[None, :2] % 3, 1), 
 np.append(A, v), np.append(A, N, 0), np.ptp(A, 0), np.tri(len(v), 4, 1), np.rot90(T, -1, (2, 1)) * 1
 np.split(T, 3)[1] * 1, np.split(A, [1, -2], 1)[1] * 1, np.sign(A), np.logaddexp(N, 1), np.sign(np.arange(-2, 3))
 np.float16(A) @ np.float16(B), np.float16(A).sum(0), np.float16(A).mean(), np.float16(A) * 2
+np.logaddexp.accumulate(100 * T, -1), np.logaddexp.accumulate(np.where(N > 0, A, -np.inf))
 """
 
 

@@ -152,3 +152,11 @@ def test_an_index_out_of_range_is_an_error(rows):
     assert model.run(None, {"at": np.array([0, -rows, rows - 1])})[0].shape == (3, 4)
     with pytest.raises(IndexError, match=f"out of range for an axis of length {rows}"):
         model.run(None, {"at": np.array([0, rows, 0])})
+
+
+@pytest.mark.skipif(not onnx.defs.has("LogCumSumExp"), reason="needs opset 29")
+def test_a_running_log_sum_exp_of_huge_and_non_finite_numbers():
+    model = model_of("g (float[3, 3] x) => (float[3, 3] y) { y = LogCumSumExp <axis = -1> (x) }", 29)
+    x = np.float32([[1000, 1000, -1000], [-np.inf, -np.inf, 2], [np.inf, np.inf, np.nan]])
+    wanted = np.float32([[1000, 1000 + np.log(2), 1000 + np.log(2)], x[1], x[2]])
+    np.testing.assert_allclose(tw.load_onnx(model).run(None, {"x": x})[0], wanted, rtol=1e-6)

@@ -43,7 +43,7 @@ x + n, x * 2.5 - y, n / 2, n // 3, torch.div(n, -2, rounding_mode="trunc"), n % 
 (x > 0) & (n != 1), n > 1.5, ~(x < y), x.sign(), x.clamp(-0.5, 0.5), n.clamp(min=0.5), torch.where(n > 0, x, 0), x.long()
 F.gelu(x), F.silu(x), F.elu(x), F.leaky_relu(x), F.hardswish(x), F.softplus(x), F.relu6(x), F.mish(x), x.round()
 x.sum(), n.sum(1), x.mean((0, 2), True), x.amax(-1), *x.max(1), x.argmin(), x.var(1), x.std(), (n > 2).any(0), n.cumsum(1)
-x.softmax(1), x.log_softmax(-1), F.layer_norm(x, [6]), F.group_norm(x, 2), F.normalize(x), x.logsumexp(0)
+x.softmax(1), x.log_softmax(-1), F.layer_norm(x, [6]), F.group_norm(x, 2), F.normalize(x), x.logsumexp(0), (100 * x).logcumsumexp(2)
 x @ y.mT, x[0] @ y[0, 0], F.linear(x, y[0], y[0, :, 0]), torch.einsum("bij,bkj->ik", x, y), x.bfloat16() * 2
 x.transpose(0, 2) * 2, x[:, 1:, ::2] + 1, x.flip(1), torch.cat([x, n], 1), torch.stack(x.unbind(1)), x.repeat(2, 1, 2)
 F.pad(x, (1, 2)), F.pad(x, (2, 1), "reflect"), x.tril(), x.roll(1, 2), x.masked_fill(n > 0, 3), torch.arange(6) * x

@@ -6,6 +6,7 @@ from functools import partial, reduce
 
 import numpy as np
 
+from tilewright.arrays.elementwise import log_add_exp
 from tilewright.arrays.lazy import LazyArray
 from tilewright.arrays.movement import squeeze
 from tilewright.arrays.reduce import NO_EXTREME, count_along, extreme_and_position, reduce_axes, scan
@@ -260,5 +261,16 @@ def _reduce(
     )
 
 
+def _accumulate(builder: Builder, function: np.ufunc, a: Value, axis: Value = 0) -> Value:
+    if function is not np.logaddexp:
+        return _running(_name_of(function), builder, a, axis)
+    view, along = along_axis(builder, a, axis)
+    if view.dtype not in (FLOAT32, FLOAT64):
+        raise Refusal("np.logaddexp.accumulate takes float32 or float64", "Convert its operand with astype.")
+    result = as_view(scan(view, log_add_exp, along))
+    note_order(builder, result, view)
+    return result
+
+
 UFUNC_METHODS["reduce"] = _reduce
-UFUNC_METHODS["accumulate"] = lambda builder, function, a, axis=0: _running(_name_of(function), builder, a, axis)
+UFUNC_METHODS["accumulate"] = _accumulate

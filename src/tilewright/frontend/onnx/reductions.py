@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from tilewright.arrays import contract, normalization
+from tilewright.arrays.elementwise import log_add_exp
 from tilewright.arrays.indexing import take_along_axis
 from tilewright.arrays.lazy import LazyArray
 from tilewright.arrays.movement import reshape, squeeze, swap_axes
@@ -93,6 +94,11 @@ CONVERTERS.update(
     GlobalMaxPool=lambda x: reduce_axes(x, "maximum", range(2, x.rank)),
     MatMul=lambda a, b: contract.matmul(a, b).astype(a.dtype),
 )
+
+
+@converts("LogCumSumExp")
+def _log_cumulative_sum_exp(x: LazyArray, *, axis: int = 0) -> LazyArray:
+    return scan_rows(x.widened(), log_add_exp, axis_of(axis, x.rank)).astype(x.dtype)
 
 
 @converts("GlobalLpPool")

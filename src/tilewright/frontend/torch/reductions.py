@@ -7,11 +7,11 @@ from typing import Any
 
 from tilewright.arrays import normalization, window
 from tilewright.arrays.contract import matmul
-from tilewright.arrays.elementwise import truth
+from tilewright.arrays.elementwise import log_add_exp, truth
 from tilewright.arrays.lazy import LazyArray
 from tilewright.arrays.movement import reshape, squeeze, unsqueeze
 from tilewright.arrays.normalization import affine, moments, standardized
-from tilewright.arrays.reduce import count_along, extreme_and_position, mean, norm, reduce_axes, scan_rows
+from tilewright.arrays.reduce import Combiner, count_along, extreme_and_position, mean, norm, reduce_axes, scan_rows
 from tilewright.arrays.shapes import axis_of, decide
 from tilewright.arrays.transposed import convolve_transposed
 from tilewright.arrays.window import Window
@@ -68,13 +68,14 @@ CONVERTERS.update(
 )
 
 
-def _cumulate(combiner: str, x: LazyArray, dim: int, dtype: Any = None) -> LazyArray:
+def _cumulate(combiner: Combiner, x: LazyArray, dim: int, dtype: Any = None) -> LazyArray:
     """Accumulates as eager mode does: float32 in float64 and 16-bit floats in float32."""
     terms = typed(x).astype(FLOAT64) if result_type() == FLOAT32 else wide(x)
     return scan_rows(terms, combiner, axis_of(dim, x.rank))
 
 
-CONVERTERS.update({"cumsum": partial(_cumulate, "add"), "cumprod": partial(_cumulate, "mul")})
+_SCANS: dict[str, Combiner] = {"cumsum": "add", "cumprod": "mul", "logcumsumexp": log_add_exp}
+CONVERTERS.update({name: partial(_cumulate, combiner) for name, combiner in _SCANS.items()})
 
 
 @converts("any")
