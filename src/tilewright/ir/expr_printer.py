@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import fields
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -28,6 +29,7 @@ from tilewright.ir.expr import (
     constant_value,
 )
 from tilewright.ir.index import Atom, Compound, Expr, Index
+from tilewright.ir.node import Node
 from tilewright.ir.spelling import CASTS, EXCEPTIONS, FUNCTIONS, INDEX_OPERATORS, identifier, quoted
 from tilewright.ir.substitute import fold
 
@@ -117,7 +119,7 @@ def _phrase(expr: Expr) -> _Phrase:
             return _index(expr)
         case Const():
             return _literal(_shortest(expr))
-        case Load(buffer, indices):
+        case Load(buffer, indices) if type(expr) is Load:
             return _Phrase(identifier(buffer.name) + (f"[{', '.join(map(index_text, indices))}]" if indices else ""))
         case Cast(dtype, value) if dtype == value.dtype:
             return _call("tw.cast", _typed(value).text, quoted(dtype.name))
@@ -143,7 +145,23 @@ def _phrase(expr: Expr) -> _Phrase:
         case Junction(word, operands):
             level = Level.AND if word == "and" else Level.OR
             return _Phrase(f" {word} ".join(_phrase(operand).at(level + 1) for operand in operands), level)
-    raise TypeError(f"cannot print {expr!r}")
+    return _Phrase(node_text(expr))
+
+
+def node_text(node: Node) -> str:
+    """Prints a node that only lowering makes, as its class and fields. The dialect cannot read that back."""
+    texts = []
+    for field in fields(cast(Any, node)):
+        value = getattr(node, field.name)
+        if field.name not in ("origin", "body") and value not in (None, field.default):
+            texts.append(f"{field.name}={_field_text(value)}")
+    return f"{type(node).__name__}({', '.join(texts)})"
+
+
+def _field_text(value: object) -> str:
+    if isinstance(value, tuple):
+        return tuple_text([_field_text(item) for item in value])
+    return expr_text(value) if isinstance(value, Expr) else str(getattr(value, "name", value))
 
 
 def _call(function: str, *arguments: str) -> _Phrase:

@@ -1,4 +1,7 @@
-"""Prints programs and statements in the block dialect, which `dialect/parser.py` reads back exactly."""
+"""Prints programs and statements in the block dialect, which `dialect/parser.py` reads back exactly.
+
+A lowered program prints too, but only for people to read.
+"""
 
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
@@ -7,7 +10,16 @@ from tilewright.ir.arguments import scalar_type
 from tilewright.ir.bounds import Ranges, size_ranges
 from tilewright.ir.buffer import GLOBAL, Buffer, Layout, coordinate
 from tilewright.ir.expr import Junction, Op, constant_value
-from tilewright.ir.expr_printer import INFIX, expr_text, failure_text, index_text, python_text, tuple_text, value_text
+from tilewright.ir.expr_printer import (
+    INFIX,
+    expr_text,
+    failure_text,
+    index_text,
+    node_text,
+    python_text,
+    tuple_text,
+    value_text,
+)
 from tilewright.ir.footprint import Region, signature
 from tilewright.ir.index import ZERO, Expr, Index
 from tilewright.ir.program import (
@@ -137,6 +149,8 @@ def _body(body: Body, sizes: Ranges) -> list[str]:
 
 def _statement(statement: Stmt, sizes: Ranges) -> list[str]:
     match statement:
+        case Store() if type(statement) is not Store:
+            return [node_text(statement)]
         case Store(_, _, Op(name, (first, term))) if name in INFIX and first == statement.target:
             return [f"{expr_text(first)} {INFIX[name][0]}= {value_text(term)}"]
         case Store(_, _, value):
@@ -154,7 +168,8 @@ def _statement(statement: Stmt, sizes: Ranges) -> list[str]:
             return [f"tw.leave({quoted(block)})"]
         case Fail(failure):
             return [f"raise {failure_text(failure)}"]
-    raise TypeError(f"cannot print {statement!r}")
+    inside = _body(getattr(statement, "body", ()), sizes)
+    return [f"{node_text(statement)}:", *_indented(inside)] if inside else [node_text(statement)]
 
 
 def _otherwise(body: Body, sizes: Ranges) -> list[str]:

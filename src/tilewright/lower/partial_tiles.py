@@ -40,7 +40,7 @@ _MIN_VECTORS = 6
 
 
 def separate_partial_tiles(program: Program, target: Target) -> Program:
-    """Rewrites a flat program whose loops are not yet unrolled."""
+    """Separates partial register tiles from full ones, in a flat program whose loops are not yet unrolled."""
     if not target.has_vector_arithmetic:
         return program
     return _visit(program, size_ranges(program), target, Names(program))

@@ -1,4 +1,11 @@
-"""Lists the lowering passes in order: from a scheduled block program to flat loops and vectors."""
+"""Lists the lowering passes in order: from a scheduled block program to flat loops and vectors.
+
+Accelerators have passes of their own, in `accelerator/pipeline.py`. For a CPU, `emit` in `codegen/c/module.py` goes on
+to divide the result into C functions, with `weights.py` and `outlining.py`.
+"""
+
+from collections.abc import Callable
+from typing import Concatenate, ParamSpec
 
 from tilewright.ir.inits import separate_inits
 from tilewright.ir.names import Names
@@ -8,7 +15,7 @@ from tilewright.ir.stmt import Loop
 from tilewright.lower.compensation import compensate_sums
 from tilewright.lower.flatten import flatten, without_missing_intrinsics
 from tilewright.lower.gpu.barriers import synchronized
-from tilewright.lower.gpu.launches import check_launches, map_kernels_in_context, with_kernels
+from tilewright.lower.gpu.launches import check_launches, in_each_kernel, with_kernels
 from tilewright.lower.gpu.reductions import with_shuffles
 from tilewright.lower.gpu.registers import with_registers
 from tilewright.lower.multiply_add import mark_fused_products
@@ -23,40 +30,51 @@ from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.base import Target
 from tilewright.targets.gpu import Gpu
 
+P = ParamSpec("P")
+
 
 def lower(program: Program, target: Target) -> Program:
     """Lowers a program for a CPU or a GPU. Afterwards no block has iterators, and every buffer has strides.
 
     For a GPU, each outermost bound loop is then a kernel, and all else is control flow for the host.
     """
-    return vectorize(_scalar_loops(program, target), target)
+    return list(after_each_pass(program, target).values())[-1]
 
 
-def _scalar_loops(program: Program, target: Target) -> Program:
-    program = without_missing_intrinsics(program, target)
-    program = separate_inits(program, Names(program), keep_intrinsics=True)
+def after_each_pass(program: Program, target: Target) -> dict[str, Program]:
+    """Runs the passes in order, and returns the program after each one, by the name of the pass."""
+    after = {}
+
+    def run(lowering_pass: Callable[Concatenate[Program, P], Program], *args: P.args, **kwargs: P.kwargs) -> None:
+        nonlocal program
+        program = after[lowering_pass.__name__] = lowering_pass(program, *args, **kwargs)
+
+    run(without_missing_intrinsics, target)  # An intrinsic that the target lacks runs as its own loops.
+    run(separate_inits, Names(program), keep_intrinsics=True)  # A reduction's init becomes a block.
     if isinstance(target, Gpu):
-        program = with_kernels(program)
+        run(with_kernels)  # All work goes into loops that are bound to blocks of threads.
         check_launches(program)
-        program = with_shuffles(program)
-        program = map_kernels_in_context(program, with_registers)
-        program = map_kernels_in_context(program, synchronized)
+        run(with_shuffles)  # Shuffles combine the partial results of threads.
+        run(in_each_kernel(with_registers))  # A temporary of which each thread has a copy goes into registers.
+        run(in_each_kernel(synchronized))  # Barriers and waits order the accesses of threads.
     storage = plan_storage(program)
-    program = flatten(program)
-    program = expose_sums(program)
-    program = mark_fused_products(program)
-    program = physical(program, storage)
-    program = tighten(program)
-    program = forward_sums(program)
-    program = compensate_sums(program, target)
-    program = separate_partial_tiles(program, target)
-    return unroll(program)
+    run(flatten)  # Blocks become guarded statements and calls of intrinsics.
+    run(expose_sums)  # An addition inside a select becomes a statement.
+    run(mark_fused_products)  # The terms of a sum may become multiply-adds.
+    run(physical, storage)  # Indices refer to the storage, with its layout.
+    run(tighten)  # Guards become loop bounds.
+    run(forward_sums)  # A sum that passes through a temporary updates its target directly.
+    run(compensate_sums, target)  # Long sums keep their low bits.
+    run(separate_partial_tiles, target)  # Full register tiles get code without guards.
+    run(unroll)  # Unrolled loops are expanded, and indices are simplified.
+    run(vectorize, target)  # Vector loops become the nodes of `vectorize/nodes.py`.
+    return after
 
 
 def scalar_loop_notes(program: Program, target: Target) -> list[str]:
     """Says, for the report, why each loop that a schedule has vectorized stays scalar."""
     if isinstance(target, Accelerator) or not any(loop.kind == "vector" for loop in find(Loop, program)):
         return []
-    loops = (loop for loop in find(Loop, _scalar_loops(program, target)) if loop.kind == "vector")
+    loops = (loop for loop in find(Loop, after_each_pass(program, target)["unroll"]) if loop.kind == "vector")
     reasons = {loop.name: reason for loop in loops if (reason := loop_obstacle(loop, target))}
     return [f"Loop {name} stays scalar, since {reason}." for name, reason in reasons.items()]

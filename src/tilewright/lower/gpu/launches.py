@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from functools import reduce
+from functools import reduce, wraps
 from itertools import groupby
 from typing import cast
 
@@ -65,11 +65,16 @@ def map_kernels(owner: N, change: Callable[[Loop], Stmt]) -> N:
     return map_bodies(owner, lambda body: tuple(map(visit, body)))
 
 
-def map_kernels_in_context(program: Program, change: Callable[[Loop, Context], Stmt]) -> Program:
-    """Applies a pass to each kernel, and tells it where that stands."""
-    found = contexts(program.body, program_context(program))
-    places = {node.name: context for node, context in found if isinstance(node, Loop) and node.thread}
-    return map_kernels(program, lambda kernel: change(kernel, places[kernel.name]))
+def in_each_kernel(change: Callable[[Loop, Context], Stmt]) -> Callable[[Program], Program]:
+    """Makes a pass over a program from one that takes a kernel and its context."""
+
+    @wraps(change)
+    def lowering_pass(program: Program) -> Program:
+        found = contexts(program.body, program_context(program))
+        places = {node.name: context for node, context in found if isinstance(node, Loop) and node.thread}
+        return map_kernels(program, lambda kernel: change(kernel, places[kernel.name]))
+
+    return lowering_pass
 
 
 def thread_shape(kernel: Loop, sizes: Ranges) -> dict[str, Index]:

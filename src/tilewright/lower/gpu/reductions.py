@@ -21,7 +21,7 @@ from tilewright.targets.gpu import LANE_AXIS, THREAD_LEVEL, WARP
 
 
 def with_shuffles(program: Program) -> Program:
-    """Rewrites every such reduction. Inner loops come first, since their results reduce over the outer ones."""
+    """Rewrites each reduction across threads. Inner loops come first, since their results reduce over outer ones."""
     for name in reversed([site.node.name for site in sites(program, Loop) if site.node.thread in THREAD_LEVEL]):
         while True:
             site = next(iter(sites(program, Loop, lambda loop, name=name: loop.name == name)))  # type: ignore[misc]

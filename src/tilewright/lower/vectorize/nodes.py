@@ -27,6 +27,9 @@ class VectorShape(Interned):
         """Returns the number of lanes in all its registers."""
         return self.lanes * self.count
 
+    def __str__(self) -> str:
+        return f"{self.count}x{self.lanes}"
+
 
 # Vectors
 
