@@ -60,7 +60,7 @@ class FaultyIntrinsic:
         return Error(f"the code of the intrinsic {subject} does not do what its meaning does: {self.problem}")
 
 
-class _Mismatch(Exception):
+class _CheckFailed(Exception):
     """Reports a failed check. Being raised, it is not cached."""
 
 
@@ -73,7 +73,7 @@ def first_faulty(intrinsics: Iterable[Intrinsic], target: Target) -> FaultyIntri
                     _check_on_cpu(intrinsic, target)
                 case Gpu(simulated=False) if not is_copy(intrinsic):  # the products use the copy instructions too
                     cached((intrinsic, target, CUDA.toolchain()), partial(_try_products, intrinsic, target))
-        except _Mismatch as mismatch:
+        except _CheckFailed as mismatch:
             return FaultyIntrinsic(intrinsic, str(mismatch))
     return None
 
@@ -97,9 +97,9 @@ def _try_code(intrinsic: Intrinsic, cpu: Cpu) -> bool:
     except ResourceError:  # a kernel without the instruction would be cached for good
         raise
     except Error as error:
-        raise _Mismatch(str(error)) from None
+        raise _CheckFailed(str(error)) from None
     if problem := difference(plain, expected, got):
-        raise _Mismatch(problem)
+        raise _CheckFailed(problem)
     return True
 
 
@@ -119,7 +119,7 @@ def _try_products(intrinsic: Intrinsic, gpu: Gpu) -> bool:
         module = CUDA.generate(default_schedule(program, gpu).program, gpu, program, ())
         load(CUDA.build(module)[0], program.name, gpu).run((a, b, c), ())
         if not np.array_equal(c, expected):
-            raise _Mismatch("a product of small integers comes out wrong")
+            raise _CheckFailed("a product of small integers comes out wrong")
     return True
 
 

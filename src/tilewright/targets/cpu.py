@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.errors import Error
 from tilewright.targets.base import Target
+from tilewright.targets.intrinsics.dot_products import optional_features
 from tilewright.targets.microarchitectures import MICROARCHITECTURES
 
 
@@ -54,11 +55,7 @@ AVX512 = replace(
 INSTRUCTION_SETS = {target.name: target for target in (AVX512, AVX2, NEON, PORTABLE)}
 """The best comes first."""
 
-EXTENSIONS = {
-    "avx512": ("avx512_vnni", "avx512_bf16", "amx_int8", "amx_bf16"),
-    "avx2": ("avx_vnni",),
-    "neon": ("asimddp", "i8mm", "bf16"),
-}
+EXTENSIONS = {target.name: optional_features(target) for target in (AVX512, AVX2, NEON)}
 """The further features that built-in intrinsics use, where a processor has them."""
 
 _EXPORTED_THREADS = 4

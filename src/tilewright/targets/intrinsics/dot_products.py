@@ -19,6 +19,7 @@ from tilewright.targets.intrinsics.families import Family, Member, meaning, tile
 _ANY_CORE = Core()
 _ARM = "-march=armv8.2-a+dotprod"
 _FLAGS = {"asimddp": (_ARM,), "i8mm": (f"{_ARM}+i8mm+bf16",), "bf16": (f"{_ARM}+i8mm+bf16",)}
+"""The flags that an assembler needs for each of Arm's features. x86 needs none."""
 
 _AMX_SETUP = """
 static const struct { uint8_t palette, reserved[15]; uint16_t bytes[16]; uint8_t rows[16]; } tw_amx_shapes =
@@ -36,6 +37,7 @@ class Product:
     """Describes one such instruction."""
 
     feature: str
+    """What the processor must have, as /proc/cpuinfo names it."""
     first: str
     second: str
     """The types of A and B."""
@@ -43,11 +45,12 @@ class Product:
     """Adds the products of %[a] and %[b] to %[c]. It may use the register %[t]."""
     vector_bytes: tuple[int, ...] = (32, 64)
     form: str = "dot"
+    """One of "dot", "block" and "amx"."""
 
     @property
     def is_arm(self) -> bool:
         """Says whether it is one of Arm's."""
-        return self.feature in _FLAGS
+        return self.vector_bytes == (16,)
 
     @property
     def group(self) -> int:
@@ -55,9 +58,9 @@ class Product:
         return 4 if self.first.endswith("8") else 2
 
 
-def _arm(feature: str, first: str, second: str, name: str, operands: str = "ab") -> Product:
+def _arm(feature: str, first: str, second: str, name: str) -> Product:
     shape = "8h" if first == "bfloat16" else "16b"
-    assembly = f"{name} %[c].4s, %[{operands[0]}].{shape}, %[{operands[1]}].{shape}"
+    assembly = f"{name} %[c].4s, %[a].{shape}, %[b].{shape}"
     return Product(feature, first, second, assembly, (16,), "block" if name.endswith("mmla") else "dot")
 
 
@@ -87,6 +90,12 @@ PRODUCTS = {
     "usmmla": _arm("i8mm", "uint8", "int8", "usmmla"),
     "bfmmla": _arm("bf16", "bfloat16", "bfloat16", "bfmmla"),
 }
+
+
+def optional_features(target: Target) -> tuple[str, ...]:
+    """Lists the features beyond a target's own that would give it further instructions for its vectors."""
+    features = (row.feature for row in PRODUCTS.values() if target.vector_bytes in row.vector_bytes)
+    return tuple(dict.fromkeys(feature for feature in features if feature not in target.features))
 
 
 def product_family(target: Target, stem: str) -> Family:

@@ -15,7 +15,7 @@ from tilewright.driver.machine import Machine
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Block
 from tilewright.runtime.compiler import Compiler
-from tilewright.targets.cpu import AVX2, AVX512, NEON
+from tilewright.targets.cpu import AVX2, AVX512, EXTENSIONS, NEON
 from tilewright.targets.intrinsics.dot_products import PRODUCTS, product_family
 
 from emulation import on_arm, require, run_on_arm, scheduled_for
@@ -53,6 +53,12 @@ def assert_product(compiled, a, b, c):
 def some_members(stem):
     members = product_family(target_for(stem), stem).members
     return [member.make() for member in (members[0], max(members, key=lambda member: member.cycles))]
+
+
+def test_the_features_that_are_looked_for_keep_the_order_that_tuning_records_name_them_in():
+    assert EXTENSIONS["avx512"][:4] == ("avx512_vnni", "avx512_bf16", "amx_int8", "amx_bf16")
+    assert EXTENSIONS["avx2"][:1] == ("avx_vnni",)
+    assert EXTENSIONS["neon"][:3] == ("asimddp", "i8mm", "bf16")
 
 
 @pytest.mark.parametrize("stem", ARM)
@@ -97,7 +103,7 @@ def test_an_instruction_that_fails_its_check_is_left_out(monkeypatch):
 
     def check_on_cpu(intrinsic, _):
         if feature in intrinsic.features:
-            raise verify_intrinsics._Mismatch("it is wrong")
+            raise verify_intrinsics._CheckFailed("it is wrong")
 
     monkeypatch.setattr(verify_intrinsics, "_check_on_cpu", check_on_cpu)
     args = integers(np.int8, 9, 32), integers(np.int8, 32, 21), integers(np.int32, 9, 21)
