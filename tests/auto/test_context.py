@@ -60,7 +60,7 @@ def test_a_malformed_step_is_a_bug(planner, step, monkeypatch):
         with planner.attempt():
             step(planner.schedule)
 
-    monkeypatch.setitem(rules._RULES, Cpu, (broken,))
+    monkeypatch.setitem(rules.RULES, Cpu, (broken,))
     with pytest.raises(RuntimeError, match="the scheduling rule broken has a bug"):
         rules.apply_rules(planner)
 

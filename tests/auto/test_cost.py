@@ -44,7 +44,7 @@ def test_a_tile_keeps_the_ports_busy_and_its_panels_in_the_cache(name, dtype):
     target = CPUS[name]
     tile = features(product_plan(target, 1000, 1200, 1100, dtype))
     vectors = tile["columns"] // target.lanes(dtype)
-    assert cost.chains(target) < tile["rows"] * vectors < target.registers - vectors
+    assert target.core.latency * target.core.arithmetic_ports < tile["rows"] * vectors < target.registers - vectors
     assert (tile["rows"] + vectors) / target.core.load_ports < tile["rows"] * vectors / target.core.arithmetic_ports
     assert tile["panels"] <= 0.5
     assert tile["depth"] >= 64

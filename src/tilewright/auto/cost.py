@@ -106,11 +106,6 @@ def element_cycles(target: Target, is_write: bool) -> float:
     return 1.5 / target.core.load_ports + (1 / target.core.store_ports if is_write else 0)
 
 
-def chains(target: Target) -> int:
-    """Returns how many independent accumulators it takes to keep the arithmetic ports busy."""
-    return math.ceil(target.core.latency * target.core.arithmetic_ports)
-
-
 def jam_factor(target: Target) -> int:
     """Returns how many steps of a reduction it takes to outweigh loading and storing their result once."""
     core = target.core

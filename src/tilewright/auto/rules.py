@@ -1,11 +1,11 @@
-"""The schedule that a kernel gets without hints or tuning."""
+"""Lists the scheduling rules of each kind of target in order, and applies them to get a default schedule."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
-from tilewright.auto.accelerator import chains as accelerator_chains
-from tilewright.auto.accelerator import nests as units
+from tilewright.auto.accelerator.chains import place_chains
 from tilewright.auto.accelerator.contractions import normalize_contractions
+from tilewright.auto.accelerator.nests import place_nests
 from tilewright.auto.affine.borders import peel_borders
 from tilewright.auto.affine.full_tiles import separate_full_tiles
 from tilewright.auto.affine.splitting import split_index_sets
@@ -13,17 +13,17 @@ from tilewright.auto.choices import Choice
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.unused import explain_unused
 from tilewright.auto.cpu.bands import tile_bands
-from tilewright.auto.cpu.blocked import prepare_updates
+from tilewright.auto.cpu.blocked import prepare_matrix_updates
 from tilewright.auto.cpu.contractions import tensorize_blocks
-from tilewright.auto.cpu.points import shape_points
+from tilewright.auto.cpu.points import choose_inner_loops
 from tilewright.auto.cpu.regions import plan_regions
-from tilewright.auto.cpu.threads import share_loops
+from tilewright.auto.cpu.threads import parallelize_loops
 from tilewright.auto.fusion.inlining import inline_producers
 from tilewright.auto.fusion.merging import merge_elementwise, merge_rows
 from tilewright.auto.fusion.producers import fuse_after_tiling
 from tilewright.auto.fusion.strips import fuse_strips
 from tilewright.auto.fusion.temporaries import room_for, shrink_temporaries
-from tilewright.auto.gpu import chains as gpu_chains
+from tilewright.auto.gpu.chains import map_chains
 from tilewright.auto.gpu.contractions import map_products
 from tilewright.auto.gpu.nests import join_single_rows, map_nests
 from tilewright.auto.layouts import lay_out_temporaries
@@ -37,6 +37,53 @@ from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.base import Target
 from tilewright.targets.cpu import Cpu
 from tilewright.targets.gpu import Gpu
+
+Rule = Callable[[Planner], None]
+"""Looks through the whole program, and takes the steps that pay. It sees what the rules before it have done."""
+
+RULES: dict[type[Target], tuple[Rule, ...]] = {
+    Cpu: (
+        inline_producers,  # Removes a temporary that costs less to compute again than to store.
+        lay_out_temporaries,  # Orders the axes of each temporary to suit the nests that use it.
+        fuse_strips,  # Runs a chain of reductions, such as attention, on a strip of rows at a time.
+        tensorize_blocks,  # Runs contractions on intrinsics or in register tiles, with packing and epilogues.
+        peel_borders,  # Gives the ends of a loop, where indices are clamped or wrap, loops of their own.
+        merge_rows,  # Fuses passes over the same rows, such as those of a softmax.
+        fuse_after_tiling,  # Tiles a consumer, and computes its producers in each tile.
+        prepare_matrix_updates,  # Blocks Floyd-Warshall's pivots, and makes back substitutions tileable.
+        split_index_sets,  # Splits a loop at the one iteration that all its dependences pass through.
+        plan_regions,  # Has isl interchange, skew and fuse the remaining affine nests.
+        merge_elementwise,  # Fuses the elementwise nests that inlining cannot, such as updates in place.
+        tile_bands,  # Tiles for the caches or for wavefronts, and tensorizes the full tiles of factorizations.
+        shrink_temporaries,  # Declares each temporary in the innermost loop and memory that can hold it.
+        choose_inner_loops,  # Moves each block's best loop innermost, and vectorizes it.
+        shrink_temporaries,  # Runs again, since loops have moved.
+        separate_full_tiles,  # Gives full tiles loops of their own, if `tw.Tiles(bounds=...)` asks for that.
+        parallelize_loops,  # Runs the outermost parallel loops on threads, if they have enough work.
+    ),
+    Gpu: (
+        inline_producers,  # Removes a temporary that costs less to compute again than to store.
+        lay_out_temporaries,  # Orders the axes of each temporary to suit the nests that use it.
+        map_chains,  # Makes one kernel of a chain of reductions, such as attention.
+        map_products,  # Runs contractions on Tensor Cores, or in a register tile for each thread.
+        merge_rows,  # Fuses passes over the same rows, such as those of a softmax.
+        split_index_sets,  # Splits a loop at the one iteration that all its dependences pass through.
+        merge_elementwise,  # Fuses the elementwise nests that inlining cannot, such as updates in place.
+        join_single_rows,  # Puts the passes over a single short row into one kernel.
+        shrink_temporaries,  # Declares each temporary in the innermost loop and memory that can hold it.
+        map_nests,  # Binds the loops of all remaining nests to blocks and threads.
+    ),
+    Accelerator: (
+        inline_producers,  # Removes a temporary that costs less to compute again than to store.
+        place_chains,  # Keeps a chain of reductions, such as attention, on the chip.
+        normalize_contractions,  # Brings products into the form that a matrix unit takes, which may add nests.
+        merge_rows,  # Fuses passes over the same rows, such as those of a softmax.
+        place_nests,  # Tiles each nest, and gives it to the matrix and vector units or to the scalar unit.
+    ),
+}
+
+_SPARE_BYTES = 128 << 20
+"""A temporary may always grow to this size, however small the program's own arrays are."""
 
 
 @dataclass(frozen=True)
@@ -53,53 +100,6 @@ class Plan:
     """Why some other options were rejected."""
 
 
-_SPARE_BYTES = 128 << 20
-
-RULES = (
-    inline_producers,
-    lay_out_temporaries,
-    fuse_strips,
-    tensorize_blocks,
-    peel_borders,
-    merge_rows,
-    fuse_after_tiling,
-    prepare_updates,
-    split_index_sets,
-    plan_regions,
-    merge_elementwise,
-    tile_bands,
-    shrink_temporaries,
-    shape_points,
-    shrink_temporaries,
-    separate_full_tiles,
-    share_loops,
-)
-
-
-GPU_RULES = (
-    inline_producers,
-    lay_out_temporaries,
-    gpu_chains.map_chains,
-    map_products,
-    merge_rows,
-    split_index_sets,
-    merge_elementwise,
-    join_single_rows,
-    shrink_temporaries,
-    map_nests,
-)
-
-ACCELERATOR_RULES = (
-    inline_producers,
-    accelerator_chains.map_chains,
-    normalize_contractions,
-    merge_rows,
-    units.map_nests,
-)
-
-_RULES = {Cpu: RULES, Gpu: GPU_RULES, Accelerator: ACCELERATOR_RULES}
-
-
 def default_schedule(
     program: Program, target: Target, frozen: Collection[str] = (), options: Options = DEFAULTS
 ) -> Plan:
@@ -111,23 +111,23 @@ def apply_rules(planner: Planner) -> Plan:
     """Applies the rules, and starts again with a limit if they expanded temporaries far beyond the program's memory."""
     original = planner.program
     again = replace(planner, schedule=planner.schedule.copy())
-    plan = _applied(planner)
+    plan = _make_plan(planner)
     limit = max(_SPARE_BYTES, 4 * sum(map(planner.bytes, original.buffers.values())))
     grown = (b for name, b in plan.program.buffers.items() if name in original.buffers and planner.bytes(b) > limit)
     if any(room_for(planner, buffer.name) > limit for buffer in grown):
-        return _applied(replace(again, expansion_limit=limit))
+        return _make_plan(replace(again, expansion_limit=limit))
     return plan
 
 
 def _apply_each(planner: Planner) -> None:
-    for rule in _RULES[type(planner.target)]:
+    for rule in RULES[type(planner.target)]:
         try:
             rule(planner)
         except MalformedStep as error:  # not a tw.Error, which would pass for a refusal of the user's program
             raise RuntimeError(f"the scheduling rule {rule.__name__} has a bug: {error}") from error
 
 
-def _applied(planner: Planner) -> Plan:
+def _make_plan(planner: Planner) -> Plan:
     original = planner.program
     if not planner.options.as_written:
         in_sections(planner, _apply_each)

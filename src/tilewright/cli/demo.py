@@ -47,7 +47,7 @@ def _convolution(X: Array, W: Array, Y: Array) -> None:
 
 
 @dataclass(frozen=True)
-class _Case:
+class _DemoKernel:
     """Pairs a kernel with its shapes and with NumPy's way to compute the same."""
 
     title: str
@@ -56,15 +56,15 @@ class _Case:
     with_numpy: Callable[[Array, Array], Array]
 
 
-def _cases() -> Iterator[_Case]:
+def _cases() -> Iterator[_DemoKernel]:
     def patches_times_weights(x: Array, w: Array) -> Array:
         return np.tensordot(sliding_window_view(x, w.shape[:2], (0, 1)), w, ([3, 4, 2], [0, 1, 2]))
 
-    yield _Case("matmul, 768 cubed", matmul, ((768, 768),) * 3, np.matmul)
-    yield _Case(
+    yield _DemoKernel("matmul, 768 cubed", matmul, ((768, 768),) * 3, np.matmul)
+    yield _DemoKernel(
         "attention scores, 12 heads", _scores, ((12, 256, 64), (12, 256, 64), (12, 256, 256)), lambda q, k: q @ k.mT
     )
-    yield _Case(
+    yield _DemoKernel(
         "3 x 3 convolution, 64 channels",
         _convolution,
         ((58, 58, 64), (3, 3, 64, 64), (56, 56, 64)),

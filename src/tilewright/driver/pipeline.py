@@ -1,4 +1,11 @@
-"""Takes a program through the compiler's stages, from what a front end has made to loaded code."""
+"""Takes a program through the compiler's stages, from what a front end has made to loaded code.
+
+Stage       Gives                               Starts in
+normalize   a program of blocks                 normalize/blocks.py
+schedule    a plan: its loops, and their trace  auto/rules.py, or records/replay.py for a tuned kernel
+generate    lowered loops, printed as source    lower/pipeline.py, called by the target's printer in codegen/
+build       a binary                            driver/backends.py, which also picks that printer
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace

@@ -20,7 +20,7 @@ Branch = Callable[[], list[LazyArray]]
 
 
 @dataclass(frozen=True)
-class _Outcome:
+class _BranchResult:
     """Holds what a branch gives, or why it cannot be compiled."""
 
     results: list[LazyArray]
@@ -46,18 +46,18 @@ def branched(condition: Value, then: Branch, otherwise: Branch) -> list[LazyArra
     return [_merged(condition, *pair) for pair in zip(first.results, second.results, strict=True)]
 
 
-def _attempt(condition: Value, wanted: bool, branch: Branch) -> _Outcome:
+def _attempt(condition: Value, wanted: bool, branch: Branch) -> _BranchResult:
     graph = current_graph()
     outer = graph.guard
     count = len(graph.checks)
     graph.guard = (*outer, (condition, wanted))
     try:
-        return _Outcome(branch())
+        return _BranchResult(branch())
     except Error as error:
         if any(value.array is None for value in graph.shape_inputs):
             raise  # a stand-in is at fault, and a run would get an array
         graph.checks[count:] = [_failing(error)]
-        return _Outcome([], error)
+        return _BranchResult([], error)
     finally:
         graph.guard = outer
 

@@ -44,7 +44,7 @@ class Dataflow:
     """The writes that nothing overwrites."""
 
 
-class _Problem:
+class _ScopText:
     """The text of a problem for isl.
 
     isl reserves many names, so everything gets a number. With `generalize`, large constants become symbolic sizes, on
@@ -155,7 +155,7 @@ def affine_times(
     statements: Sequence[Statement], outer: int, options: Mapping[str, int], simplify: bool, limits: Limits
 ) -> dict[str, list[Index]]:
     """Asks isl's scheduler for a time for each statement. That holds only for large sizes, so it has to be checked."""
-    problem = _Problem(statements, outer, generalize=True)
+    problem = _ScopText(statements, outer, generalize=True)
     rows = ask(problem.request() | {"task": "schedule", "options": options, "simplify": simplify}, limits)
     times = {}
     for number, statement in enumerate(statements):
@@ -167,7 +167,7 @@ def affine_times(
 
 def exact_dataflow(statements: Sequence[Statement], limits: Limits) -> Dataflow:
     """Asks isl for the exact dataflow between some statements."""
-    problem = _Problem(statements, 0, generalize=False)
+    problem = _ScopText(statements, 0, generalize=False)
     relations = ask(problem.request() | {"task": "dataflow"}, limits)
     names = {f"S{n}": statement.name for n, statement in enumerate(statements)}
     names |= {symbol: str(key) for table in (problem.parameters, problem.buffers) for key, symbol in table.items()}

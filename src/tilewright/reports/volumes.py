@@ -38,11 +38,11 @@ def cache_traffic(program: Program, caches: Sequence[int]) -> dict[str, int]:
 
     Data is taken to enter a cache once for each run of the outermost loop whose iterations fit that cache.
     """
-    root = _Region(program.hints, program.body, program_context(program))
+    root = _TrafficEstimator(program.hints, program.body, program_context(program))
     return {name: round(root.traffic(room)) for name, room in zip(LEVELS, caches, strict=True)}
 
 
-class _Region:
+class _TrafficEstimator:
     """Estimates the traffic of a list of statements, in a typical iteration of the loops around them."""
 
     def __init__(self, hints: Mapping[str, int], body: Sequence[Stmt], context: Context) -> None:
@@ -76,13 +76,13 @@ class _Region:
         return sum(totals[0].values()), sum(totals[1].values())
 
     @cached_property
-    def _parts(self) -> list["_Region"]:
+    def _parts(self) -> list["_TrafficEstimator"]:
         if len(self.body) != 1:
-            return [_Region(self.hints, (node,), self.context) for node in self.body]
+            return [_TrafficEstimator(self.hints, (node,), self.context) for node in self.body]
         (node,) = self.body
         inner = inner_contexts(node, self.context)
         usual = inner[:1] if isinstance(node, If) and not is_affine(node.condition) else inner
-        return [_Region(self.hints, body, context) for body, context in usual]
+        return [_TrafficEstimator(self.hints, body, context) for body, context in usual]
 
     def _fits(self, room: int) -> bool:
         return not self.whole.instances or sum(self._bytes) <= room

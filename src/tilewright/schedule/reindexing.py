@@ -165,7 +165,7 @@ def _part(site: Site[Block], store: Store, path: Sequence[int], buffer: str, act
 
 
 @dataclass(frozen=True)
-class _Stage:
+class _StagedOperand:
     """Describes the temporary that an operand is staged in."""
 
     axes: tuple[Axis, ...]
@@ -270,7 +270,7 @@ def _stage(
     positions: Sequence[Index],
     given: Sequence[Expr],
     action: str,
-) -> _Stage:
+) -> _StagedOperand:
     over = ranges_of(inner)
     sizes = size_ranges(site.program)
     along = [next((a.name for a in inner if value.coefficient(a.name) == 1), None) for value in positions]
@@ -304,7 +304,7 @@ def _stage(
         conditions = _projected([*links, *(substitute(c, primes) for c in given)], hidden, {**outer, **ranges_of(axes)})
     if conditions is None:
         raise refusal(action, site, "Its conditions are too involved to tell which elements are used.")
-    return _Stage(axes, own, unproven(conditions, {**outer, **ranges_of(axes)}))
+    return _StagedOperand(axes, own, unproven(conditions, {**outer, **ranges_of(axes)}))
 
 
 def _projected(conditions: Sequence[Expr], hidden: Ranges, ranges: Ranges) -> list[Expr] | None:

@@ -15,7 +15,7 @@ from tilewright.ir.sites import accesses_to
 from tilewright.ir.stmt import temporaries_of
 
 
-def map_chains(planner: Planner) -> None:
+def place_chains(planner: Planner) -> None:
     """Keeps each chain that the fusion policy wants in strips, such as attention, on the chip."""
     fuse_strips(planner, _place_strips)
 

@@ -33,7 +33,7 @@ def _roots(found: Sequence[Site[Stmt]]) -> Iterator[Site[Stmt]]:
         yield from _roots(list(site.children())) if isinstance(site.node, If) else [site]
 
 
-def map_nests(planner: Planner) -> None:
+def place_nests(planner: Planner) -> None:
     """Gives each nest to the matrix and vector units, or else to the scalar unit.
 
     The last nest comes first, since it may take in its producers.

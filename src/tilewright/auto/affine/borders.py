@@ -13,7 +13,7 @@ _MIN_INTERIOR = 12
 
 
 def peel_borders(planner: Planner) -> None:
-    """Splits each such loop into a head, an interior in which the subscripts are linear, and a tail."""
+    """Splits each loop whose subscripts are clamped or wrap into a head, an interior that is linear, and a tail."""
     for site in reversed(sites(planner.program, Loop)):
         is_candidate = planner.is_open(site) and work(planner, site.path[0].node) > planner.target.core.fork_cycles
         if not is_candidate or not (interior := _interior(planner, site)):

@@ -13,7 +13,7 @@ from tilewright.ir.stmt import Loop
 
 
 def split_index_sets(planner: Planner) -> None:
-    """Splits each such loop into the iterations before its pivot, the pivot, and those after, as in Floyd-Warshall."""
+    """Splits a loop before and after the one iteration that all its dependences pass through, as in Floyd-Warshall."""
     for site in reversed(sites(planner.program, Loop)):
         is_candidate = planner.is_open(site) and cost.is_worth_restructuring(planner, site.path[0].node)
         if not is_candidate or (pivot := _pivot(site)) is None:

@@ -47,7 +47,7 @@ Origins = Collection[Origin | None]
 """The source lines of the updates, by which their copies are known after a loop is partitioned."""
 
 
-def prepare_updates(planner: Planner) -> None:
+def prepare_matrix_updates(planner: Planner) -> None:
     """Blocks each product that reads its own pivots, and turns back substitutions into bands."""
     for block, loops in open_blocks(planner):
         if not loops or not cost.is_worth_restructuring(planner, planner.loop(loops[0]).node):

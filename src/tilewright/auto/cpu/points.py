@@ -55,7 +55,7 @@ class _Innermost:
     """Whether it runs across the rows of an array, and so keeps a cache line of each in use."""
 
 
-def shape_points(planner: Planner) -> None:
+def choose_inner_loops(planner: Planner) -> None:
     """Gives each unfinished block its best innermost loop. The deepest blocks choose first."""
     leaves = [site for site in sites(planner.program, Block) if not site.below(Loop) and site.loops]
     tries = Counter[str]()

@@ -16,7 +16,7 @@ _MIN_VECTOR_TASK = PAGE_BYTES // 4
 """A task of a vector loop has at least so many iterations, which is a page of 32-bit numbers."""
 
 
-def share_loops(planner: Planner) -> None:
+def parallelize_loops(planner: Planner) -> None:
     """Makes the outermost loops that allow it parallel, if they have enough work."""
     if planner.target.threads > 1:
         for site in top_sites(planner.program):

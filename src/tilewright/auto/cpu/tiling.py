@@ -47,7 +47,7 @@ class Tiling:
 
 
 @dataclass(frozen=True)
-class _Candidate:
+class _EstimatedTile:
     """Pairs a register tile with its estimate and its cache blocks."""
 
     tile: RegisterTile
@@ -114,7 +114,7 @@ def _sizes(planner: Planner, mappings: Sequence[LoopMapping], count: int) -> _Si
     return found
 
 
-def _ranked(planner: Planner, block: str, sizes: _Sizes, threads: int, least: int) -> list[_Candidate]:
+def _ranked(planner: Planner, block: str, sizes: _Sizes, threads: int, least: int) -> list[_EstimatedTile]:
     """Finds the best blocking of at least some tiles, and of all that might beat those. The fastest comes first."""
     may_skip_copies = not planner.counts_tiles(*planner.schedule.loops(block))  # or else several tiles may share one
 
@@ -123,7 +123,7 @@ def _ranked(planner: Planner, block: str, sizes: _Sizes, threads: int, least: in
         for tile in filter(None, (packed, with_wide_inputs_in_place(packed) if may_skip_copies else None)):
             yield tile, TileEstimate(planner, tile, threads)
 
-    found: dict[str, _Candidate] = {}
+    found: dict[str, _EstimatedTile] = {}
 
     def might_count(estimate: TileEstimate) -> bool:
         return len(found) < least or all(estimate.least_cycles < each.blocking.cycles for each in found.values())
@@ -135,7 +135,7 @@ def _ranked(planner: Planner, block: str, sizes: _Sizes, threads: int, least: in
             break
         for tile, estimate in chain(first, *(variants(mapping, member) for member in others)):
             if might_count(estimate) and (blocking := estimate.best()):
-                candidate = _Candidate(tile, estimate, blocking)
+                candidate = _EstimatedTile(tile, estimate, blocking)
                 if blocking.cycles <= found.get(candidate.label, candidate).blocking.cycles:
                     found[candidate.label] = candidate
     return sorted(found.values(), key=lambda candidate: candidate.blocking.cycles)

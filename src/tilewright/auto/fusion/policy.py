@@ -250,7 +250,7 @@ class FusionPolicy:
         rows = max(reversed(group.loops), key=lambda loop: (bool(group.reused(loop)), self._length(loop)))
         return Chain(members, group, rows, inner, group.key_loops())
 
-    def plans(self, chain: Chain, may_cut_rows: bool) -> list[Strips]:
+    def strips_to_try(self, chain: Chain, may_cut_rows: bool) -> list[Strips]:
         """Lists the ways to run a chain in the order in which to try them, since a step may be refused or not fit."""
         ways = [self.strips(chain, may_cut_rows), self.strips(chain, may_cut_rows, 0.2), self.strips(chain, False)]
         return list(dict.fromkeys(filter(None, ways)))
@@ -285,7 +285,7 @@ class FusionPolicy:
         return strips if is_large and (is_largest or has_batch) and is_hidden else None
 
     def _strips_on_cpu(self, width: int, keys: int) -> Strips:
-        """A strip leaves most of the second level cache to the operands of the products, if it can.
+        """Sizes a strip so that it leaves most of the second level cache to the products' operands, if it can.
 
         Once even the lowest strip exceeds that cache, tiles are faster. They are long, since each has to rescale.
         """

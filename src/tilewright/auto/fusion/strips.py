@@ -52,7 +52,7 @@ def _fuse_in(planner: Planner, loop: str | None, place: Placement | None) -> Non
         nests.append(describe_site(site, scratch) if is_free else None)
     policy = FusionPolicy(planner.target, planner.number)
     for chain in policy.chains(nests, users):
-        for number, strips in enumerate(policy.plans(chain, may_cut_rows=not planner.program.strict)):
+        for number, strips in enumerate(policy.strips_to_try(chain, may_cut_rows=not planner.program.strict)):
             with planner.attempt(f"Running the nests from {chain.rows.names[0]} on in strips") as outcome:
                 if not number:
                     strips = _chosen(planner, policy, chain, strips)

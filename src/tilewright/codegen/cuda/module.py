@@ -56,7 +56,7 @@ class CudaModule:
     """The bytes to which the first element of an array must be aligned, where that is more than its own size."""
 
 
-class _Names(Identifiers):
+class _CudaIdentifiers(Identifiers):
     """Chooses identifiers that are safe in CUDA."""
 
     def __getitem__(self, name: str) -> str:
@@ -70,7 +70,7 @@ class _Names(Identifiers):
 def emit_cuda(program: Program, gpu: Gpu, original: Program) -> CudaModule:
     """Lowers a scheduled program and prints it. The transfers are found in `original`, its unscheduled form."""
     flat = lower(program, gpu)
-    names = _Names(f"{_WORDS} {' '.join(MATH_FUNCTIONS)}")
+    names = _CudaIdentifiers(f"{_WORDS} {' '.join(MATH_FUNCTIONS)}")
     printer = CudaPrinter(CudaPrelude(gpu), names, dict.fromkeys(by_value(original), 1))
     writer = Writer(printer)
     kernels: list[str] = []

@@ -64,7 +64,7 @@ class DeviceArray(np.ndarray[Any, Any]):
     __str__ = __repr__
 
 
-class _Memory:
+class _CapsuleOwner:
     """Keeps DLPack's capsule alive for as long as NumPy keeps the view."""
 
     def __init__(self, capsule: object, interface: dict[str, Any]) -> None:
@@ -112,7 +112,7 @@ def device_array(
     """Returns a view of memory on a GPU, which keeps `keeper` alive."""
     # NumPy takes a null pointer, which an empty array may have, for none at all.
     interface = {"version": 3, "typestr": f"<u{dtype.itemsize}", "data": (start or dtype.itemsize, False)}
-    view = np.asarray(_Memory(keeper, interface | {"shape": shape, "strides": strides})).view(dtype, DeviceArray)
+    view = np.asarray(_CapsuleOwner(keeper, interface | {"shape": shape, "strides": strides})).view(dtype, DeviceArray)
     view.stream = stream
     return view
 

@@ -139,7 +139,7 @@ class _Simulation:
             self.storage |= {r.buffer.name: TrackedBuffer(r.buffer.name, allocate(r.buffer, {})) for r in tasks.rooms}
             core = number % len(times)
             self.now.start = self.now.tick
-            times[core] = _Core(self, core, times[core]).run(list(self.unrolled(tasks.body, inner)))
+            times[core] = _SimulatedCore(self, core, times[core]).run(list(self.unrolled(tasks.body, inner)))
         self.time = max(times)
 
 
@@ -151,7 +151,7 @@ def _points(axes: Sequence[Axis], values: Values) -> Iterator[Values]:
         yield from _points(axes[1:], {**values, axes[0].name: number})
 
 
-class _Core:
+class _SimulatedCore:
     """Runs one task on one core. Each pipe runs as far ahead as its flags allow."""
 
     def __init__(self, call: _Simulation, number: int, time: int) -> None:
