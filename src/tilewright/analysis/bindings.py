@@ -10,7 +10,7 @@ from tilewright.ir.expr_printer import index_text
 from tilewright.ir.index import Expr, Index, evaluate, has_data, index
 from tilewright.ir.nests import own_iterators
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Block, temporaries_of, written_by
+from tilewright.ir.stmt import Block, bounds_of, temporaries_of, written_by
 from tilewright.ir.substitute import substitute
 from tilewright.polyhedra.sets import solve, uncovered
 
@@ -25,7 +25,7 @@ def instance_problem(site: Site[Block], complete: bool = False) -> str | None:
     own = [(it.name, it.start, it.stop, it.binding) for it in block.iterators]
     if not block.predicate and own == [(it.name, it.start, it.stop, it.binding) for it in own_iterators(site.axes)]:
         return None
-    sizes = {} if complete else {name: index(hint) for name, hint in site.program.hints.items()}
+    sizes = {} if complete else site.program.hinted
     return _stray(site, sizes) or _repeated(site, sizes) or _missing(site, sizes, complete)
 
 
@@ -38,7 +38,7 @@ def _values(block: Block, point: Mapping[str, int], sizes: Mapping[str, Index]) 
 
 
 def _running(site: Site[Block], sizes: Mapping[str, Index]) -> list[Expr]:
-    return [substitute(condition, sizes) for condition in site.context.inside(site.node).constraints]
+    return [substitute(condition, sizes) for condition in site.inside.constraints]
 
 
 def _stray(site: Site[Block], sizes: Mapping[str, Index]) -> str | None:
@@ -84,8 +84,7 @@ def _repeated(site: Site[Block], sizes: Mapping[str, Index]) -> str | None:
 def _missing(site: Site[Block], sizes: Mapping[str, Index], complete: bool) -> str | None:
     block = site.node
     names = primes_of(block.bindings)
-    ranges = [c for it in block.iterators for c in in_range(index(it.name), it.start, it.stop)]
-    needed = [substitute(substitute(condition, names), sizes) for condition in (*ranges, *block.domain)]
+    needed = [substitute(substitute(c, names), sizes) for c in (*bounds_of(block.iterators), *block.domain)]
     needed += [at_least(index(size), 0) for size in site.context.sizes if size not in sizes]
     reached = [equal(names[name], substitute(binding, sizes)) for name, binding in block.bindings.items()]
     if not complete and written_by(block).isdisjoint(buffer.name for buffer in site.program.arguments):

@@ -7,14 +7,14 @@ bounds of the loops or their order. A loop gets its role only from the operands 
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tilewright.ir.accesses import contexts_of
+from tilewright.ir.accesses import Context, contexts_of
 from tilewright.ir.expr import Load, Select, conjuncts, constant_value, negation
 from tilewright.ir.index import Expr, atom_variables
 from tilewright.ir.node import find
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Block, Stmt, Store
-from tilewright.ir.substitute import substitute
+from tilewright.ir.stmt import Axis, Block, Stmt, Store
+from tilewright.ir.substitute import bound_store, substitute
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,12 @@ def find_contraction(term: Expr, spatial: Sequence[str], reducing: Sequence[str]
     return Contraction(operands, batch, rows, columns, tuple(reducing))
 
 
-def store_contraction(store: Store, loops: Sequence[str], private: Sequence[str] = ()) -> Contraction | None:
-    """Finds the contraction that a store computes in some loops. Each iteration of `private` has its own target."""
+def store_contraction(store: Store, axes: Sequence[Axis], context: Context) -> Contraction | None:
+    """Finds the contraction that a store computes in some loops. Its context says which have a target of their own."""
     if not (reduction := reduction_of(store)):
         return None
+    loops = [axis.name for axis in axes if axis.extent.constant != 1]
+    private = context.names[: context.private_depth(store.buffer.name) or 0]
     along_target = [name for value in store.indices for name in loops if name in value.variables]
     spatial = list(dict.fromkeys([*(name for name in loops if name in private), *along_target]))
     return find_contraction(reduction.term, spatial, [name for name in loops if name not in spatial])
@@ -68,10 +70,8 @@ def block_contraction(site: Site[Block], loops: Sequence[str] | None = None) -> 
     """Finds the contraction that a block computes in some of the loops around it, by default in all of them."""
     if not site.node.store:
         return None
-    store = substitute(site.node.store, site.node.bindings)
-    names = [axis.name for axis in site.axes if axis.extent.constant != 1 and (loops is None or axis.name in loops)]
-    private = site.context.names[: site.context.private_depth(store.buffer.name) or 0]
-    return store_contraction(store, names, private)
+    axes = [axis for axis in site.axes if loops is None or axis.name in loops]
+    return store_contraction(bound_store(site.node), axes, site.context)
 
 
 def contractions_under(site: Site[Stmt], depth: int = 0) -> list[Contraction]:
@@ -79,9 +79,7 @@ def contractions_under(site: Site[Stmt], depth: int = 0) -> list[Contraction]:
     found = []
     for node, context in contexts_of(site.node, site.context):
         if isinstance(node, Store) and not context.init:
-            loops = [axis.name for axis in context.axes[depth:] if axis.extent.constant != 1]
-            private = context.names[: context.private_depth(node.buffer.name) or 0]
-            found.append(store_contraction(substitute(node, dict(context.bindings)), loops, private))
+            found.append(store_contraction(substitute(node, dict(context.bindings)), context.axes[depth:], context))
     return [contraction for contraction in found if contraction]
 
 

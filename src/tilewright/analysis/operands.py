@@ -1,17 +1,15 @@
 """Checks that a block's buffers are stored in the way that an intrinsic needs."""
 
-from collections.abc import Iterable, Sequence
-
 from tilewright.analysis.matching import Mismatch, coordinate_name, match
-from tilewright.ir.arguments import argument_strides, dense_strides
-from tilewright.ir.bounds import Ranges, simplify, size_ranges, symbolic_bound
-from tilewright.ir.buffer import GLOBAL, Layout, coordinate
+from tilewright.ir.arguments import dense_strides, element_offset
+from tilewright.ir.bounds import Ranges, coordinate_ranges, simplify, size_ranges, symbolic_bound
+from tilewright.ir.buffer import GLOBAL, Layout
 from tilewright.ir.expr import Load
-from tilewright.ir.index import ZERO, Index, index
+from tilewright.ir.index import ZERO, index
 from tilewright.ir.intrinsic import Intrinsic, Operand
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, variables_of
-from tilewright.ir.substitute import substitute, with_leading_axes
+from tilewright.ir.substitute import stored_at, substitute, with_leading_axes
 
 
 def intrinsic_problem(site: Site[Block]) -> str | None:
@@ -39,13 +37,11 @@ def suits(site: Site[Block], element: Load, operand: Operand, intrinsic: Intrins
     if operand.layout:
         return _is_laid_out(site, Load(buffer, indices), operand.layout, box)
     if buffer in site.program.arguments:
-        offset = sum((value * stride for value, stride in zip(indices, argument_strides(buffer), strict=True)), ZERO)
-        steps = [simplify(offset, box).coefficient(name) for name in box]
+        steps = [simplify(element_offset(Load(buffer, indices)), box).coefficient(name) for name in box]
         is_even = not operand.strided or None not in steps
         return is_even and all(steps[n] == dense_strides(shape)[n].constant for n in dense)
     if buffer.layout:
-        logical = {str(coordinate(axis).name): value for axis, value in enumerate(indices)}
-        indices = tuple(simplify(substitute(value, logical), box) for value in buffer.layout.indices)
+        indices = tuple(simplify(value, box) for value in stored_at(buffer.layout, indices))
     if operand.strided and any(value.coefficient(name) is None for value in indices for name in box):
         return False
     if len(dense) > len(indices) or (
@@ -67,15 +63,11 @@ def _is_laid_out(site: Site[Block], element: Load, wanted: Layout, box: Ranges) 
     if not layout or buffer.alignment or (lead := len(layout.indices) - len(wanted.indices)) < 0:
         return False
 
-    def placed(values: Sequence[Index], at: Iterable[Index], ranges: Ranges) -> list[Index]:
-        logical = {str(coordinate(axis).name): value for axis, value in enumerate(at)}
-        return [simplify(substitute(value, logical), ranges) for value in values]
-
     sizes = size_ranges(site.program)
     ranges = {**site.context.ranges, **box}
-    whole = {str(coordinate(axis).name): (ZERO, extent - 1) for axis, extent in enumerate(buffer.shape)}
-    stored, own = placed(layout.indices, element.indices, ranges), placed(wanted.indices, map(index, box), ranges)
-    tops = [symbolic_bound(value, whole, sizes, True) for value in layout.indices[lead:]]
+    stored = [simplify(value, ranges) for value in stored_at(layout, element.indices)]
+    own = [simplify(value, ranges) for value in stored_at(wanted, map(index, box))]
+    tops = [symbolic_bound(value, coordinate_ranges(buffer), sizes, True) for value in layout.indices[lead:]]
     is_tight = tops == [symbolic_bound(value, box, sizes, True) for value in own] or (
         layout == with_leading_axes(lead, wanted, len(box))
         and buffer.shape[lead:] == tuple(high + 1 for _, high in box.values())

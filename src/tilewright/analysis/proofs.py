@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
+from tilewright.ir.accesses import Context
 from tilewright.ir.bounds import Ranges, simplify
-from tilewright.ir.expr import TRUE, Junction, at_least, conjuncts, negation
+from tilewright.ir.expr import TRUE, Junction, Load, at_least, conjunction, conjuncts, in_shape, negation
 from tilewright.ir.index import Expr, index
 from tilewright.ir.program import MAX_SIZE
 from tilewright.ir.stmt import variables_of
@@ -38,3 +39,9 @@ def counterexample(claim: Expr, ranges: Ranges, given: Iterable[Expr] = ()) -> d
 def holds(claim: Expr, ranges: Ranges, given: Iterable[Expr] = ()) -> bool:
     """Tells whether a claim is proven for all values inside the ranges that meet `given`."""
     return claim == TRUE or counterexample(claim, ranges, given) is None
+
+
+def stays_inside(element: Load, context: Context) -> bool:
+    """Tells whether an element is proven to lie inside its buffer, wherever a statement with this context runs."""
+    bounds = conjunction(in_shape(element.indices, element.buffer.shape))
+    return holds(bounds, context.ranges, (*context.conditions, *context.requirements))

@@ -9,7 +9,7 @@ from tilewright.analysis.matching import coordinate_name
 from tilewright.analysis.uninitialized import covering_conditions
 from tilewright.ir.accesses import Access, accesses, by_buffer, program_context
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.expr import FALSE, equal, in_range, is_affine
+from tilewright.ir.expr import FALSE, equal, in_shape, is_affine
 from tilewright.ir.index import Expr, has_data, index
 from tilewright.ir.program import Program, ScalarParameter
 from tilewright.ir.stmt import written_by
@@ -87,6 +87,6 @@ def _covering(write: Access, access: Access) -> list[Expr]:
 
 def _elements(program: Program, buffer: Buffer, parts: Sequence[tuple[list[Expr], list[list[Expr]]]]) -> Expr:
     names = _coordinates(buffer)
-    inside = [c for name, extent in zip(names, buffer.shape, strict=True) for c in in_range(index(name), 0, extent)]
-    known = [*inside, *program_context(program).requirements, *program_context(program).constraints]
+    context = program_context(program)
+    known = [*in_shape(map(index, names), buffer.shape), *context.requirements, *context.constraints]
     return remainder(parts, [*names, *program.hints], filter(is_affine, known))

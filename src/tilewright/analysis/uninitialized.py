@@ -25,14 +25,17 @@ _MAX_GUESSES = 16
 
 
 def unwritten_read(program: Program, names: Collection[str]) -> str | None:
-    """Describes a read of one of these buffers that certainly comes before any write, at the hinted sizes."""
-    sizes = {name: index(hint) for name, hint in program.hints.items()}
-    users = top_sites(program, lambda node: any(name in names for name in touched_by(node)))
+    """Describes a read of one of these buffers that certainly comes before any write, at the hinted sizes.
+
+    The program's inputs are left out, since its caller has written them.
+    """
+    names = set(names).difference(buffer.name for buffer in program.inputs)
+    users = top_sites(program, lambda node: not touched_by(node).isdisjoint(names))
     for name, group in by_buffer(a for site in users for a in site.accesses).items():
         if name not in names:
             continue
         for read, attempts in _likely_writes(group):
-            if (point := _first_unwritten(read, attempts, sizes)) is not None:
+            if (point := _first_unwritten(read, attempts, program.hinted)) is not None:
                 element = tuple(evaluate(value, point | program.hints) for value in read.indices)
                 instance = instance_text(read.context, point | program.hints)
                 problem = f"{element_text(name, element)} read at {instance} before anything has written it"

@@ -9,12 +9,12 @@ from tilewright.analysis.operands import intrinsic_problem
 from tilewright.analysis.proofs import holds, range_conditions
 from tilewright.analysis.uninitialized import unwritten_read
 from tilewright.errors import Error
-from tilewright.ir.bounds import size_ranges
-from tilewright.ir.buffer import GLOBAL, Buffer, coordinate
+from tilewright.ir.bounds import coordinate_ranges, size_ranges
+from tilewright.ir.buffer import GLOBAL, Buffer
 from tilewright.ir.declared_regions import Declared
 from tilewright.ir.expr import at_least, conjunction, equal
 from tilewright.ir.expr_printer import index_text
-from tilewright.ir.index import ZERO, Index, has_data, index, product
+from tilewright.ir.index import Index, has_data, index, product
 from tilewright.ir.inits import from_anchor, reducing_variables
 from tilewright.ir.nests import axes_of, has_data_bounds
 from tilewright.ir.program import Program, ScalarParameter
@@ -46,7 +46,7 @@ def validate(program: Program, declared: Declared | None = None) -> None:
     for loop in sites(program, Loop):
         if problem := loop_problem(loop):
             raise Error(message(f"loop {loop.node.name} cannot be {loop.node.kind}", loop.node.origin, problem))
-    if problem := unwritten_read(program, program.buffers.keys() - {buffer.name for buffer in program.inputs}):
+    if problem := unwritten_read(program, program.buffers):
         raise Error(problem)
 
 
@@ -69,7 +69,7 @@ def buffer_problem(program: Program, buffer: Buffer) -> str | None:
 
 def _layout_problem(program: Program, buffer: Buffer) -> str | None:
     assert buffer.layout
-    box = {str(coordinate(axis).name): (ZERO, extent - 1) for axis, extent in enumerate(buffer.shape)}
+    box = coordinate_ranges(buffer)
     ranges = size_ranges(program) | box
     stored = buffer.layout.indices
     if not holds(conjunction(at_least(value, 0) for value in stored), ranges):

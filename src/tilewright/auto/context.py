@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from enum import Flag, auto
-from typing import TypeVar, cast
+from typing import ParamSpec, TypeVar, cast
 
 from tilewright.auto.choices import Choice, Decisions, Value
 from tilewright.auto.options import Options
@@ -15,7 +15,7 @@ from tilewright.ir.arguments import argument_strides
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load
 from tilewright.ir.footprint import NumericFootprint
-from tilewright.ir.index import ZERO, Index, evaluate, has_data, index
+from tilewright.ir.index import ZERO, Index, evaluate, has_data
 from tilewright.ir.names import defined_names
 from tilewright.ir.node import Node
 from tilewright.ir.program import Program
@@ -26,6 +26,7 @@ from tilewright.schedule.handles import MalformedStep, find_block, find_loop
 from tilewright.schedule.schedule import Schedule
 from tilewright.targets.base import LINE_BYTES, Target
 
+P = ParamSpec("P")
 V = TypeVar("V", int, str)
 
 UNKNOWN_EXTENT = 16
@@ -113,7 +114,8 @@ class Planner:
         outcome = Attempt()
         try:
             yield outcome
-            if self.expansion_limit < max(map(self.bytes, self._limited_buffers()), default=0):
+            limit = self.expansion_limit
+            if limit < math.inf and any(self.bytes(buffer) > limit for buffer in self.program.buffers.values()):
                 raise Declined("a temporary would need too much memory.")
         except MalformedStep:
             raise
@@ -126,8 +128,11 @@ class Planner:
                 verdict = "is illegal" if outcome.is_illegal else "does not pay"
                 self.note_alternative(f"{subject} {verdict}: {outcome.refusal.rstrip('.')}.")
 
-    def _limited_buffers(self) -> Iterable[Buffer]:
-        return self.program.buffers.values() if self.expansion_limit < math.inf else ()
+    def succeeds(self, step: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> bool:
+        """Calls a primitive or a rule inside an `attempt`, and returns whether its steps stand."""
+        with self.attempt() as outcome:
+            step(*args, **kwargs)
+        return not outcome.refusal
 
     def note(self, decision: str) -> None:
         """Adds a decision and its reason to the report."""
@@ -238,13 +243,16 @@ class Planner:
         """Counts the iterations of some nested loops, at the hinted sizes."""
         return math.prod([max(self.number(axis.extent), 0) for axis in axes])
 
+    def length(self, *loops: str) -> int:
+        """Counts the iterations of the nested loops with these names, at the hinted sizes."""
+        return self.extent(*(axis for name in loops for axis in self.loop(name).node.axes))
+
     def offset(self, load: Load) -> Index:
         """Returns an element's position in memory, at the hinted sizes, before any layout."""
         if load not in self._offsets:
             strides = (self.number(stride) for stride in argument_strides(load.buffer))
-            hints = {name: index(hint) for name, hint in self.program.hints.items()}
             offset = sum((value * stride for value, stride in zip(load.indices, strides, strict=True)), ZERO)
-            self._offsets[load] = substitute(offset, hints)
+            self._offsets[load] = substitute(offset, self.program.hinted)
         return self._offsets[load]
 
     def stride(self, load: Load, name: str) -> int:

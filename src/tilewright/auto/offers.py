@@ -16,7 +16,7 @@ from tilewright.ir.node import rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, touched_by
-from tilewright.ir.substitute import transposed
+from tilewright.ir.substitute import bound_store, transposed
 from tilewright.schedule.schedule import Schedule
 from tilewright.targets.base import Target
 from tilewright.targets.gpu import Gpu
@@ -91,8 +91,7 @@ def _wanted_orders(planner: Planner, main: Site[Block], movable: Collection[str]
     """Yields orders for each loop that might be vectorized. An array without it ends in its longest reducing axis."""
     found = accesses(planner.program.body, program_context(planner.program))
     linked = _linked_axes(planner, found)
-    assert main.node.store
-    written = main.context.inside(main.node).resolve(main.node.store.target).variables
+    written = bound_store(main.node).target.variables
     written |= {axis.name for access in main.accesses if access.write for axis in access.private_axes}
     steps = sorted((axis for axis in main.axes if axis.name not in written), key=lambda axis: -planner.extent(axis))
     lanes = [axis for axis in main.axes if axis.name in written and planner.extent(axis) >= _MIN_EXTENT]

@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 
 from tilewright.ir.bounds import Ranges, ranges_of
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.expr import Constraint, Junction, Load, Select, at_least, conjuncts, in_range, is_affine, negation
+from tilewright.ir.expr import Constraint, Junction, Load, Select, at_least, conjuncts, is_affine, negation
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
 from tilewright.ir.inits import from_anchor, init_block, reducing_variables
 from tilewright.ir.memoization import memoized, remembered
 from tilewright.ir.node import N, Node
 from tilewright.ir.program import MAX_SIZE, Program
 from tilewright.ir.reductions import reduction_of
-from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Origin, Stmt, Store, While, jump_targets, read_by
+from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Origin, Stmt, Store, While, bounds_of, jump_targets, read_by
 from tilewright.ir.stmt import Iterator as BlockIterator
 from tilewright.ir.substitute import substitute
 
@@ -141,8 +141,7 @@ def _ranges(sizes: tuple[str, ...], axes: tuple[Axis, ...]) -> Ranges:
 
 @memoized
 def _bounds(sizes: tuple[str, ...], axes: tuple[Axis, ...]) -> tuple[Expr, ...]:
-    bounds = [bound for axis in axes for bound in in_range(index(axis.name), axis.start, axis.stop)]
-    return *(at_least(index(size), 0) for size in sizes), *filter(is_affine, bounds)
+    return *(at_least(index(size), 0) for size in sizes), *filter(is_affine, bounds_of(axes))
 
 
 @memoized
@@ -196,6 +195,11 @@ class Access:
     """The family of the reduction whose target this is."""
     is_ordered: bool = False
     """Whether that reduction keeps its order in any program."""
+
+    @property
+    def element(self) -> Load:
+        """The element that it touches, as a load."""
+        return Load(self.buffer, self.indices)
 
     @property
     def private_axes(self) -> tuple[Axis, ...]:

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from tilewright.errors import Error
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import INT64, limits
-from tilewright.ir.expr import constant_value
-from tilewright.ir.index import ONE, Expr, Index, evaluate
+from tilewright.ir.expr import Load, constant_value
+from tilewright.ir.index import ONE, ZERO, Expr, Index, evaluate
 from tilewright.ir.program import (
     MAX_SIZE,
     REQUIRED,
@@ -38,6 +38,13 @@ def dense_strides(shape: Sequence[Index]) -> tuple[Index, ...]:
 def argument_strides(buffer: Buffer) -> tuple[Index, ...]:
     """Returns the strides, in elements, that a buffer's argument must have."""
     return dense_strides(buffer.shape) if buffer.strides is None else buffer.strides
+
+
+def element_offset(load: Load) -> Index:
+    """Returns how many elements lie in memory between the start of an argument and one of its elements."""
+    return sum(
+        (value * stride for value, stride in zip(load.indices, argument_strides(load.buffer), strict=True)), ZERO
+    )
 
 
 def address(array: Array) -> int:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import partial
 from typing import Any, cast
 
+from tilewright.ir.buffer import Buffer, coordinate
 from tilewright.ir.dtypes import INT64, DType, is_float, is_integer, limits
 from tilewright.ir.expr import FALSE, TRUE, Cast, Const, Constraint, Load, Op, Select, Within
 from tilewright.ir.index import (
@@ -44,6 +45,11 @@ def ranges_of(axes: Iterable[Axis | Iterator]) -> dict[str, tuple[Index, Index]]
 def size_ranges(program: Program) -> dict[str, tuple[Index, Index]]:
     """Returns the range of each of a program's symbolic sizes."""
     return {size.name: (ZERO, index(MAX_SIZE)) for size in program.sizes}
+
+
+def coordinate_ranges(buffer: Buffer) -> dict[str, tuple[Index, Index]]:
+    """Returns the range of each logical coordinate that a buffer's layout may use."""
+    return {str(coordinate(axis).name): (ZERO, extent - 1) for axis, extent in enumerate(buffer.shape)}
 
 
 def interval(value: Index, ranges: Ranges) -> Interval:

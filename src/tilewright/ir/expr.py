@@ -234,6 +234,11 @@ def in_range(value: Index, start: Index | int, stop: Index | int) -> tuple[Expr,
     return conjuncts(at_least(value, start), less(value, stop))
 
 
+def in_shape(indices: Iterable[Index], shape: Iterable[Index]) -> list[Expr]:
+    """Builds the conditions for some indices to name an element of an array of this shape."""
+    return [bound for value, extent in zip(indices, shape, strict=True) for bound in in_range(value, 0, extent)]
+
+
 @memoized
 def _junction(word: Literal["and", "or"], operands: tuple[Expr, ...]) -> Expr:
     neutral, decisive = (TRUE, FALSE) if word == "and" else (FALSE, TRUE)

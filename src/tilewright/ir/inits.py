@@ -44,10 +44,10 @@ def spatial_block(block: Block, body: Body, name: str, reducing: Iterable[str]) 
     )
 
 
-def clone_loops(block: Block, loops: Sequence[Loop], names: Names, suffix: str) -> Stmt:
-    """Puts a block inside renamed copies of those axes of `loops` that it uses."""
+def clone_loops(block: Block, loops: Sequence[Loop], names: Names) -> Stmt:
+    """Puts an init's block inside renamed copies of those axes of `loops` that it uses."""
     used = block.variables
-    renamed = {name: names.value(f"{name}_{suffix}") for loop in loops for name in loop.names if name in used}
+    renamed = {name: names.value(f"{name}_init") for loop in loops for name in loop.names if name in used}
     nest: Stmt = substitute(block, {old: index(new) for old, new in renamed.items()})
     for loop in reversed(loops):
         if axes := tuple(replace(axis, name=renamed[axis.name]) for axis in loop.axes if axis.name in used):
@@ -76,7 +76,7 @@ def separate_inits(root: N, names: Names, only: str | None = None, keep_intrinsi
             return (*before.pop(node.name, ()), inner)
         if isinstance(node, Block) and node.init and only in (None, node.name):
             skipped = from_anchor(node, loops)
-            nest = clone_loops(init_block(node, skipped, names.block(f"{node.name}_init")), skipped, names, "init")
+            nest = clone_loops(init_block(node, skipped, names.block(f"{node.name}_init")), skipped, names)
             if not skipped:
                 return nest, replace(node, init=None)
             before.setdefault(skipped[0].name, []).append(nest)

@@ -7,10 +7,10 @@ from typing import Any
 from tilewright.ir.bounds import Ranges, simplify, symbolic_bound
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.conditions import unproven
-from tilewright.ir.expr import Load, conjunction, conjuncts, in_range
+from tilewright.ir.expr import Load, conjunction, conjuncts
 from tilewright.ir.index import Expr, has_data, index
 from tilewright.ir.names import Names
-from tilewright.ir.stmt import Axis, Block, Body, If, Iterator, Leave, Loop, Origin, Stmt, Store
+from tilewright.ir.stmt import Axis, Block, Body, If, Iterator, Leave, Loop, Origin, Stmt, Store, bounds_of
 from tilewright.ir.substitute import substitute
 
 
@@ -63,7 +63,7 @@ def bounding_axis(axis: Axis, over: Ranges, context: Ranges) -> tuple[Axis, tupl
         return None
     box = Axis(axis.name, simplify(start, context), simplify(stop, context))
     ranges = {**context, **over, axis.name: (box.start, box.stop - 1)}
-    return box, unproven(in_range(index(axis.name), axis.start, axis.stop), ranges)
+    return box, unproven(bounds_of([axis]), ranges)
 
 
 def own_iterators(axes: Iterable[Axis]) -> tuple[Iterator, ...]:

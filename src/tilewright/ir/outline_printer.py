@@ -9,7 +9,7 @@ from tilewright.ir.expr_printer import expr_text, value_text
 from tilewright.ir.printer import allocation_lines, loop_heading, loop_preamble, statement_text
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, Body, Loop, Stmt
-from tilewright.ir.substitute import substitute
+from tilewright.ir.substitute import bound_conditions, substitute
 
 
 def outline_text(program: Program) -> str:
@@ -39,5 +39,5 @@ def _statement(node: Stmt, ranges: Ranges) -> list[str]:
         instruction = f', intrinsic="{node.intrinsic.name}"' if node.intrinsic else ""
         inside = [*allocation_lines(node.temporaries), *_body(body, ranges)]
         lines = [f'with tw.block("{node.name}"{instruction}):', *_indented(inside)]
-    conditions = unproven([*node.predicate, *(substitute(c, node.bindings) for c in node.domain)], ranges)
+    conditions = unproven(bound_conditions(node), ranges)
     return [f"if {expr_text(conjunction(conditions))}:", *_indented(lines)] if conditions else lines

@@ -7,7 +7,7 @@ from typing import Literal
 
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Failure
-from tilewright.ir.index import Expr
+from tilewright.ir.index import Expr, Index, index
 from tilewright.ir.interning import Immutable, immutable
 from tilewright.ir.memoization import lazy_property
 from tilewright.ir.node import Node
@@ -145,6 +145,11 @@ class Program(Node):
     def hints(self) -> dict[str, int]:
         """The value that each size had in the call that the program was made for. Callers must not change it."""
         return {size.name: size.hint for size in self.sizes}
+
+    @lazy_property
+    def hinted(self) -> dict[str, Index]:
+        """The same values, in the form that `substitute` takes."""
+        return {name: index(hint) for name, hint in self.hints.items()}
 
     def __str__(self) -> str:
         return dialect_text(self)

@@ -19,7 +19,7 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.memoization import lazy_property, remembered
 from tilewright.ir.node import Node
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, bodies, temporaries_of, touched_by, with_body
+from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, bodies, touched_by, with_body
 
 S = TypeVar("S", bound=Stmt, covariant=True)
 T = TypeVar("T", bound=Stmt)
@@ -63,6 +63,14 @@ class Site(Generic[S]):
         """The loops around it in its scope."""
         return [site.node for site in self.scope[:-1] if isinstance(site.node, Loop)]
 
+    @property
+    def private_loops(self) -> list[Loop]:
+        """The innermost loops around it that hold nothing else."""
+        outer = self.parent
+        if outer and isinstance(outer.node, Loop) and len(self.siblings) == 1:
+            return [*outer.private_loops, outer.node]
+        return []
+
     @lazy_property
     def context(self) -> Context:
         """Its context, in terms of the loops of its `scope` and the iterators of the block around these."""
@@ -74,6 +82,11 @@ class Site(Generic[S]):
         if isinstance(self.node, Block) and self.node.iterators:
             return [block_context(self.node, program_context(self.program))]
         return [context for _, context in inner_contexts(self.node, self.context)]
+
+    @lazy_property
+    def inside(self: "Site[Loop | Block]") -> Context:
+        """The context of a loop's or a block's body, in terms of the same loops as `context`."""
+        return self.context.inside(self.node)
 
     @property
     def axes(self) -> list[Axis]:
@@ -119,6 +132,10 @@ class Site(Generic[S]):
     def sibling(self, position: int) -> "Site[Stmt]":
         """Returns the statement at another position of the same body."""
         return self.parent.child(self.branch, position) if self.parent else top_site(self.program, position)
+
+    def through(self, last: "Site[Stmt]") -> list["Site[Stmt]"]:
+        """Lists the statements of its body from itself to a later one."""
+        return [self.sibling(position) for position in range(self.position, last.position + 1)]
 
     def replaced(self, *new: Stmt, declaring: tuple[Buffer, ...] = (), count: int = 1) -> Program:
         """Returns the program with `count` statements from here replaced.
@@ -205,15 +222,3 @@ def _holder(node: Node, label: Label) -> tuple[int, int] | None:
 def accesses_to(program: Program, name: str) -> list[Access]:
     """Lists the accesses to one buffer, in program order."""
     return [access for top in top_sites(program, lambda node: name in touched_by(node)) for access in top.uses({name})]
-
-
-def without_temporary(program: Program, name: str) -> Program:
-    """Removes the declaration of a temporary from a program."""
-
-    def visit(node: Any) -> Any:
-        if any(buffer.name == name for buffer in getattr(node, "temporaries", ())):
-            return replace(node, temporaries=tuple(buffer for buffer in node.temporaries if buffer.name != name))
-        return node.map(visit) if any(buffer.name == name for buffer in temporaries_of(node)) else node
-
-    result: Program = visit(program)
-    return result

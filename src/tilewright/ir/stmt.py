@@ -6,8 +6,8 @@ from dataclasses import field, replace
 from typing import Any, Literal, cast
 
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.expr import Failure, Load
-from tilewright.ir.index import Expr, Index
+from tilewright.ir.expr import Failure, Load, in_range
+from tilewright.ir.index import Expr, Index, index
 from tilewright.ir.interning import Interned, immutable
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.memoization import lazy_property, remembered
@@ -187,6 +187,11 @@ class Fail(Stmt):
 def variables_of(nodes: Iterable[Node]) -> frozenset[str]:
     """Returns the names of the free variables of some nodes."""
     return union([node.variables for node in nodes])
+
+
+def bounds_of(axes: Iterable[Axis | Iterator]) -> list[Expr]:
+    """Builds the conditions for some loop variables or iterators to be inside their ranges."""
+    return [bound for axis in axes for bound in in_range(index(axis.name), axis.start, axis.stop)]
 
 
 def bodies(node: Node) -> tuple[Body, ...]:

@@ -1,6 +1,6 @@
 """Replaces variables, expressions and buffers throughout a subtree."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, cast
@@ -68,6 +68,17 @@ def _substitute_interned(node: Node, *items: Any) -> Node:
     return fold(node.map(visit))
 
 
+def bound_store(block: Block) -> Store:
+    """Returns the single store that a block holds, in terms of the loops around the block."""
+    assert block.store
+    return substitute(block.store, block.bindings)
+
+
+def bound_conditions(block: Block) -> tuple[Expr, ...]:
+    """Returns a block's predicate and its domain, in terms of the loops around the block."""
+    return *block.predicate, *(substitute(condition, block.bindings) for condition in block.domain)
+
+
 def replace_accesses(root: N, name: str, change: Callable[[tuple[Index, ...]], Load]) -> N:
     """Sends every load from and store to the named buffer to the element that `change` gives for its indices."""
 
@@ -106,13 +117,19 @@ def replace_expr(root: N, old: Expr, new: Expr) -> N:
 
 def redeclare(root: N, buffer: Buffer) -> N:
     """Replaces the temporary of the same name, in its declaration and in every access."""
+    return replace_declaration(replace_accesses(root, buffer.name, partial(Load, buffer)), buffer.name, buffer)
+
+
+def replace_declaration(root: N, name: str, *new: Buffer) -> N:
+    """Replaces the declaration of a temporary by those of some others, or just removes it."""
 
     def visit(node: Node) -> Node:
-        if isinstance(node, Program | Loop | Block) and any(old.name == buffer.name for old in node.temporaries):
-            return replace(node, temporaries=tuple(buffer if b.name == buffer.name else b for b in node.temporaries))
-        return node.map(visit) if any(old.name == buffer.name for old in temporaries_of(node)) else node
+        if isinstance(node, Program | Loop | Block) and any(old.name == name for old in node.temporaries):
+            kept = (buffer for old in node.temporaries for buffer in (new if old.name == name else [old]))
+            return replace(node, temporaries=tuple(kept))
+        return node.map(visit) if any(old.name == name for old in temporaries_of(node)) else node
 
-    return cast(N, visit(replace_accesses(root, buffer.name, lambda indices: Load(buffer, indices))))
+    return cast(N, visit(root))
 
 
 def transposed(program: Program, name: str, order: Sequence[int]) -> Program:
@@ -121,8 +138,13 @@ def transposed(program: Program, name: str, order: Sequence[int]) -> Program:
     return redeclare(replace_accesses(program, name, lambda at: Load(new, tuple(at[axis] for axis in order))), new)
 
 
+def stored_at(layout: Layout, indices: Iterable[Index]) -> list[Index]:
+    """Returns the stored coordinates of the element with these logical ones."""
+    logical = {str(coordinate(axis).name): value for axis, value in enumerate(indices)}
+    return [substitute(value, logical) for value in layout.indices]
+
+
 def with_leading_axes(count: int, layout: Layout, rank: int) -> Layout:
     """Extends a layout of `rank` axes to a buffer in which `count` plain axes come before them."""
-    moved = {str(coordinate(axis).name): coordinate(axis + count) for axis in range(rank)}
-    indices = (*map(coordinate, range(count)), *(substitute(value, moved) for value in layout.indices))
+    indices = (*map(coordinate, range(count)), *stored_at(layout, map(coordinate, range(count, count + rank))))
     return Layout(indices, addresses(count) + layout.roles)

@@ -26,7 +26,7 @@ def normalize(flat: Program) -> Program:
     program = without_scalars(
         replace(flat, body=with_selects(without_constant_tests(without_jumps(flat.body), size_ranges(flat))))
     )
-    arrays = {name for name, buffer in program.buffers.items() if buffer.shape} - {b.name for b in program.inputs}
+    arrays = {name for name, buffer in program.buffers.items() if buffer.shape}
     if problem := unwritten_read(program, arrays):
         raise Error(f"{problem}\nWrite it first, or make the array with np.zeros.")
     program = without_short_loops(without_scalars(replace(program, body=with_selects(program.body))))

@@ -17,7 +17,7 @@ from tilewright.ir.memoization import memoized
 from tilewright.ir.names import Names
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt
+from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, bounds_of
 from tilewright.ir.substitute import substitute
 from tilewright.schedule.edits import bind_all_to_loops, blocks_in_scope, hoist_declaration
 from tilewright.schedule.handles import movable_loop, parse_indices, refusal
@@ -71,7 +71,7 @@ def apply_affine(
         # The old loops that the time does not determine break its ties.
         extended = (*time, *map(index, names))
         ties = [extended[position] for position in _basis(extended, names) if position >= len(time)]
-        node = bind_all_to_loops(block.node, block.axes, lambda _: True, deep=False)
+        node = bind_all_to_loops(block.node, block.axes)
         timed[block.node.name] = _Timed(node, own, (*time, *ties))
     depths = {block.node.name: len(block.context.time) for block in blocks}
     level = len(site.context.blocks)
@@ -92,7 +92,7 @@ def _roots(program: Program, first: str, last: str, action: str) -> list[Site[St
     start, stop = movable_loop(program, first, action), movable_loop(program, last, action)
     if start.siblings is not stop.siblings or stop.position < start.position:
         raise refusal(action, start, f"Loop {last} does not follow it in the same body.")
-    roots = [start.sibling(position) for position in range(start.position, stop.position + 1)]
+    roots = start.through(stop)
 
     def check(site: Site[Stmt]) -> None:
         if isinstance(site.node, Loop):
@@ -188,7 +188,7 @@ def _with_tile_variables(item: _Timed) -> tuple[_Timed, list[Expr]]:
 
     Also gives the old loops' bounds, and the inequalities that tie each new variable to its points.
     """
-    bounds = [c for axis in item.axes for c in in_range(index(axis.name), axis.start, axis.stop)]
+    bounds = bounds_of(item.axes)
     atoms = dict.fromkeys(atom for value in item.time for atom in value.compounds if atom.form == "//")
     tiles: dict[Atom, Index] = {atom: index(f"tile{n}'") for n, atom in enumerate(atoms)}
     axes = (*item.axes, *(Axis(str(tile.name), ZERO, ZERO) for tile in tiles.values()))

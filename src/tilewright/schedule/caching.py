@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tilewright.analysis.dependences import any_conflict
 from tilewright.analysis.messages import conflict_text
-from tilewright.analysis.uninitialized import uncovered_instance, unwritten_read
+from tilewright.analysis.uninitialized import uncovered_instance
 from tilewright.ir.accesses import Access, accesses
 from tilewright.ir.bounds import ranges_of, simplify, size_ranges, symbolic_bound
 from tilewright.ir.buffer import GLOBAL, LOCAL, Buffer
@@ -18,6 +18,7 @@ from tilewright.ir.expr import (
     conjunction,
     conjuncts,
     in_range,
+    in_shape,
     is_affine,
     negation,
     select,
@@ -30,8 +31,8 @@ from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Iterator, Stmt, Store, jumps_out, temporaries_of, touched_by, written_by
-from tilewright.ir.substitute import replace_accesses, replace_expr
-from tilewright.schedule.handles import find_block, find_buffer, integer, refusal, region_of
+from tilewright.ir.substitute import replace_accesses, replace_expr, replace_loads
+from tilewright.schedule.handles import find_block, find_buffer, integer, refusal, region_of, require_initialized
 from tilewright.schedule.steps import ScheduleState, primitive
 from tilewright.schedule.storage import checked_memory
 
@@ -51,7 +52,7 @@ def _box_copy(
         Iterator(axis.name, ZERO, n, span.low + index(axis.name))
         for axis, span, n in zip(axes, spans, shape, strict=True)
     ]
-    inside = [c for it in own for c in in_range(it.binding, 0, it.stop)]
+    inside = in_shape((it.binding for it in own), shape)
     needed = [c for it, span in zip(own, spans, strict=True) for c in in_range(index(it.name), span.low, span.high + 1)]
     block = Block(
         names.block(name),
@@ -90,8 +91,7 @@ def _clipped(reads: Sequence[Access], region: Site[Stmt]) -> list[Span]:
 
 
 def _finished(program: Program, source: Buffer, site: Site[Block], action: str) -> Program:
-    if source not in program.inputs and (problem := unwritten_read(program, [source.name])):
-        raise refusal(action, site, f"Afterwards, {problem}", "Try s.reindex, which copies only what is used.")
+    require_initialized(program, [source.name], site, action, "Try s.reindex, which copies only what is used.")
     return program
 
 
@@ -122,21 +122,15 @@ def cache_read(
     spans = _clipped(_reads(site, region, source, action), region)
     cache = Buffer(names.value(f"{buffer}_{checked_memory(memory)}"), source.dtype, source.shape, memory)
     inner = ranges_of(site.axes[len(region.axes) :])
-    conditions = () if site.node.init else site.context.inside(site.node).conditions[len(region.context.conditions) :]
+    conditions = () if site.node.init else site.inside.conditions[len(region.context.conditions) :]
     guards = [project_out(condition, inner, site.context.ranges) for condition in conditions]
     copy = _box_copy(
         region, spans, names, cache.name, lambda at: Store(cache, at, Load(source, at)), source.shape, guards
     )
-    reading = _with_loads_from(site.node, source, cache)
+    reading = replace_loads(site.node, buffer, lambda load: Load(cache, load.indices))
     region = region_of(find_block(site.replaced(reading), block), at, action)
     program = _finished(region.replaced(copy, region.node, declaring=(cache,)), source, site, action)
     return program, find(Block, copy)[0].name
-
-
-def _with_loads_from(block: Block, source: Buffer, cache: Buffer) -> Block:
-    for load in dict.fromkeys(load for load in find(Load, block) if load.buffer == source):
-        block = replace_expr(block, load, Load(cache, load.indices))
-    return block
 
 
 def cache_write(program: Program, block: str, memory: str = LOCAL, at: str | None = None) -> tuple[Program, str]:
@@ -195,7 +189,7 @@ def cache(
     start, end = (region_of(find_block(program, name), at, action) for name in (first, last or first))
     if start.siblings is not end.siblings or start.position > end.position:
         raise refusal(action, site, f"Block {last} does not come after it in the same loop.")
-    regions = [start.sibling(position) for position in range(start.position, end.position + 1)]
+    regions = start.through(end)
     nodes = [region.node for region in regions]
     if buffer not in touched_by(*nodes) or source in temporaries_of(*nodes) or jumps_out(*nodes):
         raise refusal(action, site, f"They use no {buffer} that exists outside their loops, or a jump leaves them.")
@@ -281,7 +275,8 @@ def cache_padded(
     if not -len(load.indices) <= integer(last, "an axis") < len(load.indices):
         raise refusal(action, site, f"{buffer} has no axis {last}.")
     order = sorted(range(len(load.indices)), key=lambda axis: axis == last % len(load.indices))
-    whole = [_hull(load.indices[axis], node, program) for axis in order]
+    over, sizes = ranges_of(node.iterators), size_ranges(program)
+    whole = [[symbolic_bound(load.indices[axis], over, sizes, upper) for upper in (False, True)] for axis in order]
     if any(low is None or high is None for low, high in whole):
         raise refusal(action, site, f"There is no box around what it reads of {buffer}.")
     lows = [low or ZERO for low, _ in whole]
@@ -294,8 +289,8 @@ def cache_padded(
     def store(at: tuple[Index, ...]) -> Store:
         position = [at[order.index(axis)] + lows[order.index(axis)] for axis in range(len(order))]
         inside = [at_least(position[axis] * sign + rest, 0) for axis, sign, rest in filter(None, tests)]
-        inside += [c for value, extent in zip(position, source.shape, strict=True) for c in in_range(value, 0, extent)]
-        ranges = size_ranges(program) | {str(value.name): (ZERO, n - 1) for value, n in zip(at, shape, strict=True)}
+        inside += in_shape(position, source.shape)
+        ranges = sizes | {str(value.name): (ZERO, n - 1) for value, n in zip(at, shape, strict=True)}
         return Store(cache, at, select(conjunction(unproven(inside, ranges)), Load(source, tuple(position)), filling))
 
     reading = replace_expr(
@@ -307,12 +302,6 @@ def cache_padded(
     copy = _box_copy(region, spans, names, cache.name, store, shape)
     program = _finished(region.replaced(copy, region.node, declaring=(cache,)), source, site, action)
     return program, find(Block, copy)[0].name
-
-
-def _hull(value: Index, block: Block, program: Program) -> tuple[Index | None, Index | None]:
-    over = ranges_of(block.iterators)
-    sizes = size_ranges(program)
-    return symbolic_bound(value, over, sizes, False), symbolic_bound(value, over, sizes, True)
 
 
 def on_coordinate(condition: Expr, load: Load, program: Program) -> tuple[int, int, Index] | None:

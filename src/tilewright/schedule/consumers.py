@@ -134,11 +134,11 @@ def _following(consumer: Site[Block], producer: Site[Block], site: Site[Loop], r
                 raise refusal(action, consumer, f"It reduces over the elements of {store.buffer.name}. {advice}")
             bindings[name] = substitute(element, clones) - substitute(position - index(name), bindings)
         elif len(free) > 1 and free == position.variables and all(kinds.get(name) == "spatial" for name in free):
-            bindings |= _digits(position, substitute(element, clones), site.context.inside(site.node).ranges, axes)
+            bindings |= _digits(position, substitute(element, clones), site.inside.ranges, axes)
     used = variables_of(bindings.values())
-    spare = [axis for axis in site.context.inside(site.node).axes[len(root.context.axes) :] if axis.name not in used]
+    spare = [axis for axis in site.inside.axes[len(root.context.axes) :] if axis.name not in used]
     hidden = {axis.name for axis in (*inner, *spare) if axis.name not in clones}
-    known = producer.context.inside(producer.node).conditions[len(root.context.conditions) :]
+    known = producer.inside.conditions[len(root.context.conditions) :]
     conditions = [c for c in block.predicate if c.variables <= outer]
     conditions += [substitute(c, clones) for c in known if c.variables.isdisjoint(hidden)]
     conditions += [equal(index(axis.name), axis.stop - 1) for axis in spare]
@@ -151,7 +151,7 @@ def _following(consumer: Site[Block], producer: Site[Block], site: Site[Loop], r
             bindings[iterator.name] = index(axes[-1].name)
         conditions += in_range(bindings[iterator.name], start, stop)
     iterators = tuple(replace(iterator, binding=bindings[iterator.name]) for iterator in block.iterators)
-    ranges = {**site.context.inside(site.node).ranges, **ranges_of(axes)}
+    ranges = {**site.inside.ranges, **ranges_of(axes)}
     return nest(axes, replace(block, iterators=iterators, predicate=unproven(conditions, ranges)))[0]
 
 

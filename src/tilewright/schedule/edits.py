@@ -21,9 +21,15 @@ from tilewright.ir.inits import reducing_variables, separate_inits
 from tilewright.ir.names import Names
 from tilewright.ir.nests import bounding_axis, guarded, own_iterators
 from tilewright.ir.program import Program
-from tilewright.ir.sites import Site, without_temporary
+from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, map_bodies, temporaries_of, touched_by
-from tilewright.ir.substitute import replace_accesses, substitute, with_leading_axes
+from tilewright.ir.substitute import (
+    bound_conditions,
+    replace_accesses,
+    replace_declaration,
+    substitute,
+    with_leading_axes,
+)
 from tilewright.schedule.handles import find_block, find_loop, refusal, require_movable
 
 
@@ -79,15 +85,15 @@ def bound_to_loops(block: Block, axes: Sequence[Axis]) -> Block:
     return replace(
         block,
         iterators=tuple(replace(it, kind="reduce") if it.name in reducing else it for it in iterators),
-        body=tuple(substitute(node, values) for node in block.body),
-        domain=conjuncts(*block.predicate, *(substitute(condition, values) for condition in block.domain)),
+        body=substituted(block.body, values),
+        domain=conjuncts(*bound_conditions(block)),
         predicate=(),
         init=block.init and substitute(block.init, values),
     )
 
 
-def bind_all_to_loops(node: Any, axes: Sequence[Axis], test: Callable[[Block], bool], deep: bool) -> Any:
-    """Gives the blocks that pass a test one iterator for each enclosing loop."""
+def bind_all_to_loops(node: Any, axes: Sequence[Axis], deep: bool = False, test: Callable[[Block], bool] = bool) -> Any:
+    """Gives the blocks that pass a test one iterator for each enclosing loop, and if `deep` those inside them."""
     if isinstance(node, Loop):
         axes = [*axes, *node.axes]
     elif isinstance(node, Block) and (node.iterators or axes):
@@ -96,7 +102,7 @@ def bind_all_to_loops(node: Any, axes: Sequence[Axis], test: Callable[[Block], b
         node = bound_to_loops(node, axes)
         if not deep:
             return node
-    return map_bodies(node, lambda body: tuple(bind_all_to_loops(child, axes, test, deep) for child in body))
+    return map_bodies(node, lambda body: tuple(bind_all_to_loops(child, axes, deep, test) for child in body))
 
 
 def bind_to_loops(program: Program, name: str) -> Site[Block]:
@@ -124,6 +130,12 @@ def decompose_inits(program: Program, blocks: Iterable[str]) -> Program:
     return program
 
 
+def without_inits(site: Site[Loop]) -> Site[Loop]:
+    """Makes all inits in a loop blocks of their own, and returns the loop's new site."""
+    blocks = [inner.node.name for inner in blocks_in_scope(site) if inner.node.init]
+    return find_loop(decompose_inits(site.program, blocks), site.node.name)
+
+
 def expand_temporary(site: Site[Loop], buffer: Buffer, axes: Sequence[Axis], action: str) -> tuple[Loop, Buffer]:
     """Removes a temporary's declaration from a loop, and gives it a leading axis for each of `axes`.
 
@@ -135,7 +147,7 @@ def expand_temporary(site: Site[Loop], buffer: Buffer, axes: Sequence[Axis], act
     layout = buffer.layout and with_leading_axes(count, buffer.layout, len(buffer.shape))
     alignment = tuple((axis + count, factor, offset) for axis, factor, offset in buffer.alignment)
     wide = replace(buffer, shape=(*(axis.extent for axis in axes), *buffer.shape), layout=layout, alignment=alignment)
-    loop: Loop = bind_all_to_loops(site.node, site.axes, lambda block: buffer.name in touched_by(block), deep=True)
+    loop: Loop = bind_all_to_loops(site.node, site.axes, True, lambda block: buffer.name in touched_by(block))
     position = tuple(index(axis.name) - axis.start for axis in axes)
     loop = replace_accesses(loop, buffer.name, lambda indices: Load(wide, position + indices))
     return replace(loop, temporaries=tuple(other for other in loop.temporaries if other != buffer)), wide
@@ -158,7 +170,7 @@ def hoist_declaration(program: Program, loop: str, name: str, action: str) -> Pr
 def move_declaration(program: Program, name: str, loop: str) -> Program:
     """Moves the declaration of a temporary into a loop, without checking that this is legal."""
     buffer = program.buffers[name]
-    site = find_loop(without_temporary(program, name), loop)
+    site = find_loop(replace_declaration(program, name), loop)
     return site.replaced(replace(site.node, temporaries=(*site.node.temporaries, buffer)))
 
 
@@ -166,7 +178,7 @@ def sink_declaration(program: Program, name: str, loop: str) -> Program | None:
     """Moves the declaration of a temporary into a loop, or returns None if a value passes between its iterations."""
     site = find_loop(program, loop)
     buffer = program.buffers[name]
-    inside = site.context.inside(site.node)
+    inside = site.inside
     if buffer in program.arguments or name in touched_by(site.replaced()):
         return None
     depth = inside.private_depth(name)

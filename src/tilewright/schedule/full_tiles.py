@@ -10,7 +10,7 @@ from tilewright.ir.nests import guarded, renamed_copy
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Axis, Loop
-from tilewright.schedule.edits import bind_all_to_loops, blocks_in_scope, decompose_inits, drop_implied_conditions
+from tilewright.schedule.edits import bind_all_to_loops, blocks_in_scope, drop_implied_conditions, without_inits
 from tilewright.schedule.handles import find_loop, movable_loop, refusal
 from tilewright.schedule.steps import ScheduleState, primitive
 
@@ -32,13 +32,10 @@ def separate(program: Program, loop: str) -> tuple[Program, tuple[str, str]]:
                     Y[4 * i_outer + i_inner_partial] = X[4 * i_outer + i_inner_partial]  # Y_partial
     """
     action = f"separate the full tiles of loop {loop}"
-    site = movable_loop(program, loop, action)
-    site = find_loop(
-        decompose_inits(program, [inner.node.name for inner in blocks_in_scope(site) if inner.node.init]), loop
-    )
+    site = without_inits(movable_loop(program, loop, action))
     inner = ranges_of(find(Axis, site.node))
     known = len(site.context.conditions)
-    edges = [c for block in blocks_in_scope(site) for c in block.context.inside(block.node).conditions[known:]]
+    edges = [c for block in blocks_in_scope(site) for c in block.inside.conditions[known:]]
     cutting = (condition for condition in edges if not condition.variables.isdisjoint(inner))
     full = conjunction(negation(project_out(negation(condition), inner, site.context.ranges)) for condition in cutting)
     if full in (TRUE, FALSE):
@@ -49,7 +46,7 @@ def separate(program: Program, loop: str) -> tuple[Program, tuple[str, str]]:
         replace(node, body=guarded(node.body, conjuncts(condition)), part=part)
         for node, condition, part in ((site.node, full, "full tiles"), (copy, negation(full), "partial tiles"))
     ]
-    program = site.replaced(*(bind_all_to_loops(part, site.axes, lambda _: True, deep=True) for part in parts))
+    program = site.replaced(*(bind_all_to_loops(part, site.axes, deep=True) for part in parts))
     return drop_implied_conditions(program, site.node.name), (site.node.name, copy.name)
 
 

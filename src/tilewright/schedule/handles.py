@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from tilewright.analysis.messages import message
+from tilewright.analysis.uninitialized import unwritten_read
 from tilewright.dialect.expressions import index_of
 from tilewright.dialect.scope import Scope
 from tilewright.dialect.syntax import ParseError, items
@@ -90,6 +91,14 @@ def require_movable(site: Site[Stmt], action: str) -> None:
         raise refusal(action, site, "A break, continue or return jumps out of it.")
     if any(isinstance(outer.node, Loop) and has_data_bounds(outer.node) for outer in site.scope):
         raise refusal(action, site, "Its bounds, or those of a loop around it, depend on data.")
+
+
+def require_initialized(
+    program: Program, buffers: Collection[str], site: Site[Stmt], action: str, *advice: str
+) -> None:
+    """Refuses a step after which the program reads an element of some buffers before writing it."""
+    if problem := unwritten_read(program, buffers):
+        raise refusal(action, site, f"Afterwards, {problem}", *advice)
 
 
 def region_of(block: Site[Block], at: str | None, action: str) -> Site[Stmt]:

@@ -232,7 +232,7 @@ def _cut(
     copy = renamed_copy((parts[1 - keep],), Names(site.program), "head" if keep else "tail")[0]
     assert isinstance(copy, Loop)
     parts[1 - keep] = copy
-    rebased = (bind_all_to_loops(part, site.axes, lambda _: True, deep=True) for part in parts)
+    rebased = (bind_all_to_loops(part, site.axes, deep=True) for part in parts)
     program = site.replaced(*(rewrite(part, partial(_with_simple_indices, size_ranges(program))) for part in rebased))
     names = parts[0].name, parts[1].name
     return drop_implied_conditions(

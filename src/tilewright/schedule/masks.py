@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.analysis.contractions import masked_term
-from tilewright.analysis.proofs import holds
-from tilewright.analysis.uninitialized import unwritten_read
+from tilewright.analysis.proofs import stays_inside
 from tilewright.ir.accesses import loads
 from tilewright.ir.bounds import ranges_of
 from tilewright.ir.conditions import convex_parts, project_out, unproven
@@ -21,7 +20,6 @@ from tilewright.ir.expr import (
     conjuncts,
     const,
     constant_value,
-    in_range,
     is_affine,
     negation,
     select,
@@ -34,10 +32,18 @@ from tilewright.ir.program import Program
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, jumps_out, read_by, temporaries_of, written_by
-from tilewright.ir.substitute import substitute
+from tilewright.ir.substitute import bound_store, substitute
 from tilewright.schedule.caching import on_coordinate
 from tilewright.schedule.edits import bind_all_to_loops, bind_to_loops
-from tilewright.schedule.handles import find_block, find_buffer, find_loop, integer, refusal, region_of
+from tilewright.schedule.handles import (
+    find_block,
+    find_buffer,
+    find_loop,
+    integer,
+    refusal,
+    region_of,
+    require_initialized,
+)
 from tilewright.schedule.reindexing import reindex
 from tilewright.schedule.steps import ScheduleState, primitive
 from tilewright.schedule.versions import two_versions, version
@@ -97,14 +103,13 @@ def if_convert(program: Program, block: str, one_in: int | None = None, at: str 
 
     body: Body = ()
     for side, mask in (branch.then, branch.condition), (branch.otherwise, negation(branch.condition)):
-        body += tuple(
-            converted(bind_all_to_loops(inner, site.axes, bool, deep=False), site.axes, mask) for inner in side
-        )
+        body += tuple(converted(bind_all_to_loops(inner, site.axes), site.axes, mask) for inner in side)
     program = site.replaced(*body, declaring=node.temporaries)
     for inner in find(Block, *body):
         assert inner.store
         _require_inside(find_block(program, inner.name), [inner.store.target], action)
-    return _initialized(program, site, sorted(written_by(*body)), action), None
+    require_initialized(program, written_by(*body), site, action)
+    return program, None
 
 
 def _with_sparse_version(site: Site[Block], region: Site[Stmt], branch: If, one_in: int, action: str) -> Program:
@@ -171,14 +176,15 @@ def speculate(program: Program, block: str, at: str | None = None) -> tuple[Prog
     assert start and last.node.store
     picked = replace(last.node.store, value=select(conjunction(picks), last.node.store.value, start.value))
     program = last.replaced(replace(last.node, body=(picked,), copy=False))
-    return _initialized(program, site, sorted(read_by(store)), action), last.node.name
+    require_initialized(program, read_by(store), site, action)
+    return program, last.node.name
 
 
 def result_masks(site: Site[Block], region: Site[Stmt]) -> list[Expr]:
     """Returns the masks of a block's term that do not change along its reduction in a region, in terms of its loops."""
     if not site.node.store:
         return []
-    store = substitute(site.node.store, site.node.bindings)
+    store = bound_store(site.node)
     reducing = {axis.name for axis in site.axes[len(region.axes) :]} - store.target.variables
     return [mask for mask in masked_term(store, site.program.strict)[0] if mask.variables.isdisjoint(reducing)]
 
@@ -270,7 +276,8 @@ def fill_skipped(
         if is_float(weight.dtype):
             program, fallback = version(program, block, [weight.buffer.name], "finite", at)
     program = find_block(program, block).replaced(filled)
-    return _initialized(program, site, sorted(read_by(store)), action), fallback
+    require_initialized(program, read_by(store), site, action)
+    return program, fallback
 
 
 _SEMIRINGS = {("add", "mul"), ("min", "add"), ("max", "add"), ("minimum", "add"), ("maximum", "add")}
@@ -341,18 +348,9 @@ def _kept(store: Store, private: set[str]) -> Expr:
 
 def _require_inside(site: Site[Block], values: Sequence[Expr], action: str) -> None:
     """Refuses unless the loads in some values are inside their arrays wherever a block runs."""
-    for read in loads(site.context.inside(site.node), *values):
-        bounds = (c for value, n in zip(read.indices, read.buffer.shape, strict=True) for c in in_range(value, 0, n))
-        known = (*read.context.conditions, *read.context.requirements)
-        if not all(map(is_affine, read.indices)) or not holds(conjunction(bounds), read.context.ranges, known):
+    for read in loads(site.inside, *values):
+        if not all(map(is_affine, read.indices)) or not stays_inside(read.element, read.context):
             raise refusal(action, site, f"What is now skipped might lie outside {read.buffer.name}.")
-
-
-def _initialized(program: Program, site: Site[Block], buffers: Sequence[str], action: str) -> Program:
-    """Returns the program, unless it now reads an element of some buffers before writing it."""
-    if problem := unwritten_read(program, set(buffers).difference(buffer.name for buffer in program.inputs)):
-        raise refusal(action, site, f"Afterwards, {problem}")
-    return program
 
 
 class MaskSteps(ScheduleState):

@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.analysis.dependences import any_conflict
 from tilewright.analysis.messages import conflict_text
-from tilewright.analysis.proofs import holds
+from tilewright.analysis.proofs import holds, stays_inside
 from tilewright.ir.accesses import Access, accesses, loads, program_context
 from tilewright.ir.bounds import ranges_of, simplify
 from tilewright.ir.conditions import project_out, unproven, variable_bounds
@@ -24,7 +24,6 @@ from tilewright.ir.expr import (
     conjuncts,
     const,
     constant_value,
-    in_range,
     less,
     negation,
     select,
@@ -102,12 +101,13 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
             program = _extend_packing(
                 find_block(program, filler.node.name), padded, names, fillings.get(load, const(0, load.dtype)), site
             )
-    _check_reads(
-        find_block(program, block), dropped, [load.buffer.name for load, f in fillers.items() if f], names, action
-    )
-    _check_target(find_block(program, block), action)
-    if spare := [condition for condition in dropped if condition not in terms]:
-        _check_spare_results(find_block(program, block), spare, action)
+    site = find_block(program, block)
+    _check_reads(site, dropped, [load.buffer.name for load, filler in fillers.items() if filler], names, action)
+    spare = [condition for condition in dropped if condition not in terms]
+    if not stays_inside(store.target, site.inside) or (spare and store.buffer in program.arguments):
+        raise refusal(action, site, "Spare results need somewhere to go.", _advice(site, store.target))
+    if spare:
+        _check_spare_results(site, spare, action)
     return program, None
 
 
@@ -237,34 +237,19 @@ def _check_reads(
     slopes = [[c.index.coefficient(n) for n in c.variables & names] for c in dropped if isinstance(c, Constraint)]
     if all(len(own) == 1 and own[0] for own in slopes) and not find(Select, store.value):
         return
-    for read in loads(site.context.inside(site.node), store.value):
-        if read.buffer.name not in staged and read.buffer != store.buffer:
-            bounds = (
-                c for value, n in zip(read.indices, read.buffer.shape, strict=True) for c in in_range(value, 0, n)
-            )
-            known = (*read.context.conditions, *read.context.requirements)
-            if read.buffer not in site.program.inputs or not holds(conjunction(bounds), read.context.ranges, known):
-                advice = _advice(site, Load(read.buffer, read.indices))
-                raise refusal(action, site, f"Spare instances might read outside {read.buffer.name}.", advice)
-
-
-def _check_target(site: Site[Block], action: str) -> None:
-    store = site.node.store
-    context = site.context.inside(site.node)
-    assert store
-    bounds = (c for value, n in zip(store.indices, store.buffer.shape, strict=True) for c in in_range(value, 0, n))
-    if not holds(conjunction(bounds), context.ranges, (*context.conditions, *context.requirements)):
-        raise refusal(action, site, "Spare results need somewhere to go.", _advice(site, store.target))
+    for read in loads(site.inside, store.value):
+        if read.buffer.name in staged or read.buffer == store.buffer:
+            continue
+        if read.buffer not in site.program.inputs or not stays_inside(read.element, read.context):
+            advice = _advice(site, read.element)
+            raise refusal(action, site, f"Spare instances might read outside {read.buffer.name}.", advice)
 
 
 def _check_spare_results(site: Site[Block], spare: Sequence[Expr], action: str) -> None:
     store = site.node.store
-    context = site.context.inside(site.node)
     assert store
-    if store.buffer in site.program.arguments:
-        raise refusal(action, site, "Spare results need somewhere to go.", _advice(site, store.target))
     private = site.context.private_depth(store.buffer.name) or 0
-    write = Access(store.buffer, store.indices, True, context.given(negation(conjunction(spare))))
+    write = Access(store.buffer, store.indices, True, site.inside.given(negation(conjunction(spare))))
     owner = next((outer for outer in site.path if store.buffer in getattr(outer.node, "temporaries", ())), None)
     everything = owner.accesses if owner else accesses(site.program.body, program_context(site.program))
     others = [access for access in everything if not access.write and access.context.block is not site.node]

@@ -14,7 +14,7 @@ from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, Loop, Stmt, read_by, written_by
 from tilewright.ir.substitute import replace_accesses
-from tilewright.schedule.edits import blocks_in_scope, decompose_inits, expand_temporary, make_rectangular, substituted
+from tilewright.schedule.edits import expand_temporary, make_rectangular, substituted, without_inits
 from tilewright.schedule.handles import find_loop, integer, movable_loop, refusal
 from tilewright.schedule.steps import ScheduleState, primitive
 
@@ -43,8 +43,7 @@ def pipeline(program: Program, loop: str, stages: int) -> tuple[Program, None]:
     ahead = integer(stages, "the number of stages", 1) - 1
     if site.node.kind != "serial" or len(site.node.axes) > 1:
         raise refusal(action, site, "It must be a serial loop over one variable.")
-    program = decompose_inits(program, [inner.node.name for inner in blocks_in_scope(site) if inner.node.init])
-    site = find_loop(make_rectangular(program, loop, action), loop)
+    site = find_loop(make_rectangular(without_inits(site).program, loop, action), loop)
     node = site.node
     axis = site.node.axes[0]
     own = {buffer.name for buffer in site.node.temporaries}

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.analysis.dependences import any_conflict
 from tilewright.analysis.messages import conflict_text, instance_text
-from tilewright.analysis.uninitialized import uncovered_instance, unwritten_read
+from tilewright.analysis.uninitialized import uncovered_instance
 from tilewright.ir.accesses import Access, Context, loads
 from tilewright.ir.bounds import ranges_of
 from tilewright.ir.buffer import Buffer
@@ -18,7 +18,7 @@ from tilewright.ir.index import ZERO, Expr, Index, index
 from tilewright.ir.names import Names
 from tilewright.ir.nests import nest
 from tilewright.ir.program import Program
-from tilewright.ir.sites import Site, sites, without_temporary
+from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import (
     Axis,
     Block,
@@ -32,9 +32,9 @@ from tilewright.ir.stmt import (
     touched_by,
     written_by,
 )
-from tilewright.ir.substitute import replace_expr, replace_loads, substitute
+from tilewright.ir.substitute import bound_conditions, replace_declaration, replace_expr, replace_loads, substitute
 from tilewright.schedule.edits import bound_to_loops, common_path, move_declaration
-from tilewright.schedule.handles import find_block, find_loop, refusal, require_movable
+from tilewright.schedule.handles import find_block, find_loop, refusal, require_initialized, require_movable
 from tilewright.schedule.steps import ScheduleState, primitive
 
 ROOT = "<root>"
@@ -194,7 +194,7 @@ def compute_at(program: Program, block: str, loop: str) -> tuple[Program, None]:
             action, producer.site, f"It is not around every reader of {target.name}. Such loops are: {legal}."
         )
     require_movable(site, action)
-    outer = site.context.inside(site.node).ranges
+    outer = site.inside.ranges
     spans = footprint(site.uses({target.name}), outer)
     names = Names(program)
     solved = producer.solved() or {}
@@ -222,18 +222,11 @@ def compute_at(program: Program, block: str, loop: str) -> tuple[Program, None]:
         child for child in find_loop(producer.site.removed(), loop).children() if target.name in touched_by(child.node)
     )
     program = move_declaration(first.replaced(*nest(axes, moved), first.node), target.name, loop)
-    _check_inputs(program, producer, action)
-    return program, None
-
-
-def _check_inputs(program: Program, producer: _Producer, action: str) -> None:
-    """Refuses if the box around what is needed holds instances whose own inputs were never computed."""
-    block = producer.site.node
-    old = producer.site.program
-    if lost := read_by(block).intersection(buffer.name for buffer in temporaries_of(producer.root.node)):
+    if lost := read_by(node).intersection(buffer.name for buffer in temporaries_of(producer.root.node)):
         raise refusal(action, producer.site, f"It reads {min(lost)}, which exists only inside its present loops.")
-    if problem := unwritten_read(program, read_by(block).difference(buffer.name for buffer in old.inputs)):
-        raise refusal(action, producer.site, f"Afterwards, {problem}")
+    # The box around what is needed may hold instances whose own inputs were never computed.
+    require_initialized(program, read_by(node), producer.site, action)
+    return program, None
 
 
 def compute_inline(program: Program, block: str, named: bool = False) -> tuple[Program, tuple[str, ...]]:
@@ -290,7 +283,7 @@ def compute_inline(program: Program, block: str, named: bool = False) -> tuple[P
         readers = tuple(_through_variables(node, store, names, setters) for node in readers)
     later = [replace_loads(visit(node, root.axes), store.buffer.name, inlined) for node in readers]
     program = root.replaced(root.node, *later, count=len(later) + 1)
-    return without_temporary(find_block(program, block).removed(), store.buffer.name), tuple(setters)
+    return replace_declaration(find_block(program, block).removed(), store.buffer.name), tuple(setters)
 
 
 def _through_variables(node: Stmt, producer: Store, names: Names, setters: list[str]) -> Stmt:
@@ -306,23 +299,13 @@ def _through_variables(node: Stmt, producer: Store, names: Names, setters: list[
     for child in node.body:
         if isinstance(child, Block) and child.store and not child.intrinsic and buffer.name in read_by(child):
             store = child.store
-            bindings = child.bindings
-            conditions = (*child.predicate, *(substitute(condition, bindings) for condition in child.domain))
             for load in _always_read(store, buffer):
-                if (key := (substitute(load, bindings), conditions)) not in variables:
+                if (key := (substitute(load, child.bindings), bound_conditions(child))) not in variables:
                     variables[key] = Buffer(names.value(buffer.name), buffer.dtype, ())
                     setters.append(names.block(buffer.name))
                     setting = Store(variables[key], (), load, origin=producer.origin)
-                    body.append(
-                        Block(
-                            setters[-1],
-                            child.iterators,
-                            (setting,),
-                            child.domain,
-                            child.predicate,
-                            origin=producer.origin,
-                        )
-                    )
+                    setter = Block(setters[-1], child.iterators, (setting,), child.domain, child.predicate)
+                    body.append(replace(setter, origin=producer.origin))
                 store = replace_expr(store, load, Load(variables[key], ()))
             child = replace(child, body=(store,))
         body.append(child)
@@ -332,7 +315,7 @@ def _through_variables(node: Stmt, producer: Store, names: Names, setters: list[
 def _always_read(store: Store, buffer: Buffer) -> list[Load]:
     """Returns the elements of a buffer that a store reads whatever the conditions in it say."""
     reads = (read for read in loads(Context(), store.value, *store.indices) if read.buffer == buffer and read.exact)
-    return list(dict.fromkeys(Load(buffer, read.indices) for read in reads if not read.context.conditions))
+    return list(dict.fromkeys(read.element for read in reads if not read.context.conditions))
 
 
 class ProducerSteps(ScheduleState):

@@ -14,6 +14,7 @@ from tilewright.ir.program import Program
 from tilewright.ir.reductions import keeps_order, reduction_of
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Loop, Store, read_by, touched_by, written_by
+from tilewright.ir.substitute import bound_store
 from tilewright.schedule.edits import (
     bind_all_to_loops,
     bind_to_loops,
@@ -76,9 +77,7 @@ def compose_reduction(program: Program, block: str) -> tuple[Program, None]:
     site = find_block(program, block)
     for root in (outer for outer in site.scope[::-1] if isinstance(outer.node, Loop) and outer.position):
         require_movable(root, action)
-        nests = (
-            bind_all_to_loops(root.siblings[n], root.axes, bool, deep=False) for n in (root.position - 1, root.position)
-        )
+        nests = (bind_all_to_loops(node, root.axes) for node in (root.siblings[root.position - 1], root.node))
         setting, updating = (rewrite(node, lambda n: with_kinds(n) if isinstance(n, Block) else n) for node in nests)
         is_plain = all(
             len(loop.axes) == 1 and loop.kind == "serial" and not loop.temporaries and not has_data_bounds(loop)
@@ -173,7 +172,7 @@ def _reduces(site: Site[Block], loop: Loop) -> bool:
     if not store or not (reduction := reduction_of(store)) or store.buffer.name in read_by(reduction.term):
         return False
     inner = site.loops[site.loops.index(loop) :]
-    used = site.context.inside(site.node).resolve(store.target).variables
+    used = bound_store(site.node).target.variables
     if site.node.init and not reducing_variables(site.node).issuperset(
         a.name for a in axes_of(inner) if a.name not in used and a.extent.constant != 1
     ):

@@ -14,7 +14,7 @@ from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, Loop
-from tilewright.ir.substitute import redeclare, replace_expr, substitute
+from tilewright.ir.substitute import bound_conditions, redeclare, replace_expr, substitute
 from tilewright.schedule.edits import bind_to_loops, blocks_in_scope, decompose_inits, substituted
 from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal
 from tilewright.schedule.reindexing import staged
@@ -102,8 +102,7 @@ def _with_copy(site: Site[Block], operand: Operand, intrinsic: Intrinsic, action
     inner = [other.node.name for other in site.below(Block)[1:]]
     if not inner or not isinstance(block.body[0], Loop) or block.temporaries:
         raise refusal(action, site, f"Its operand {operand.name} needs a copy. Try s.reindex before blockizing.")
-    conditions = [*block.predicate, *(substitute(condition, block.bindings) for condition in block.domain)]
-    program = site.replaced(*guarded(substituted(block.body, block.bindings), conditions))
+    program = site.replaced(*guarded(substituted(block.body, block.bindings), bound_conditions(block)))
     loop = block.body[0].name
     for name in inner:
         program = bind_to_loops(program, name).program

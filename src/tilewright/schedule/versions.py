@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 
-from tilewright.analysis.uninitialized import unwritten_read
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import FLOAT32, is_float, is_storage_only
 from tilewright.ir.expr import Load, Op, Select, cast_to, const
@@ -14,7 +13,7 @@ from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, If, Loop, Stmt, Store, temporaries_of, written_by
-from tilewright.schedule.handles import find_block, find_buffer, refusal, region_of
+from tilewright.schedule.handles import find_block, find_buffer, refusal, region_of, require_initialized
 from tilewright.schedule.steps import ScheduleState, primitive
 
 _SMALL = 2.0**-50
@@ -72,8 +71,7 @@ def version(
         outer = outer.parent
     zero = const(0, FLOAT32)
     program, other = two_versions(site, region, outer, scans, lambda count: Op("eq", (count, zero)), names, "unusual")
-    if problem := unwritten_read(program, [buffer.name for buffer in tested if buffer not in program.inputs]):
-        raise refusal(action, site, f"Afterwards, {problem}")
+    require_initialized(program, [buffer.name for buffer in tested], site, action)
     return program, other
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.analysis.matching import FlatNest
-from tilewright.auto.accelerator.measures import Allowance, accelerator_of, length
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of
 from tilewright.auto.accelerator.product_tiles import RESULT_STRIPS, ProductTile, best_tile
 from tilewright.auto.accelerator.routes import route
 from tilewright.auto.accelerator.tiles import bind_to_cores, share_among_cores
@@ -139,7 +139,7 @@ class _AcceleratorPlan(TilePlan):
         self.core_loop, self.allowance = share_among_cores(self.planner, nest.tasks, self.allowance)
         nest.tasks = s.loops(nest.block)[nest.depth : -len(nest.steps) - len(nest.points)]
         if self.is_summed:
-            nest.steps[:1] = s.split(nest.steps[0], length(self.planner, nest.steps[0]))
+            nest.steps[:1] = s.split(nest.steps[0], self.planner.length(nest.steps[0]))
             self.sum_block = nest.block
             nest.block = s.rfactor(nest.steps[0], nest.block)
 
@@ -175,10 +175,10 @@ class _AcceleratorPlan(TilePlan):
         if len(target.route(source.buffer.memory, store.buffer.memory)) > 1:
             rows, *others = planner.schedule.loops(block)[-len(axes) :]
             room = target.memory(target.vector.memory).capacity * self.allowance.share / 2
-            fitting = room // (length(planner, *others) * source.dtype.itemsize)
+            fitting = room // (planner.length(*others) * source.dtype.itemsize)
             unit = self.member.extents[str(axes[0])]
-            strip = max(int(min(fitting, length(planner, rows) // RESULT_STRIPS)) // unit, 1) * unit
-            if strip < length(planner, rows):
+            strip = max(int(min(fitting, planner.length(rows) // RESULT_STRIPS)) // unit, 1) * unit
+            if strip < planner.length(rows):
                 planner.schedule.split(rows, strip)
         route(planner, block, len(axes), replace(self.allowance, share=0))
 

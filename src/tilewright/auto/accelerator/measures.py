@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from tilewright.auto.context import Planner
 from tilewright.ir.accesses import Access
 from tilewright.ir.footprint import footprint, outer_ranges
-from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Loop, Stmt
 from tilewright.targets.accelerator import Accelerator
 
 
@@ -29,25 +27,10 @@ def accelerator_of(planner: Planner) -> Accelerator:
     return planner.target
 
 
-def length(planner: Planner, *loops: str) -> int:
-    """Counts the iterations of some loops together."""
-    return math.prod(planner.extent(*planner.loop(name).node.axes) for name in loops)
-
-
 def box_bytes(planner: Planner, found: Sequence[Access], depth: int, memory: str) -> int:
     """Returns the room for what some accesses to a buffer touch in one iteration of their first `depth` axes."""
     extents = [planner.number(span.extent) for span in footprint(found, outer_ranges(found[0], depth))]
     return accelerator_of(planner).memory(memory).room(extents, found[0].buffer.dtype.itemsize)
-
-
-def private_loops(site: Site[Stmt]) -> list[Loop]:
-    """Returns the innermost loops around a statement that hold nothing else."""
-    count = 0
-    for outer in reversed(site.scope[:-1]):
-        if not isinstance(outer.node, Loop) or len(outer.node.body) > 1:
-            break
-        count += 1
-    return site.loops[len(site.loops) - count :]
 
 
 def rate(target: Accelerator, source: str, destination: str) -> float:

@@ -8,7 +8,7 @@ from itertools import takewhile
 
 from tilewright.analysis.bands import band_at
 from tilewright.auto.accelerator.contractions import map_product, matrix_mappings
-from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes, length
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes
 from tilewright.auto.accelerator.routes import route_new
 from tilewright.auto.accelerator.tiles import Sizes, bind_to_cores, share_among_cores, split_into_tiles, tile_sizes
 from tilewright.auto.accelerator.vectors import map_vectors
@@ -145,7 +145,7 @@ def _place_group(planner: Planner, loops: Sequence[str], allowance: Allowance) -
     sizes = tile_sizes(planner, loops, loops, needed, allowance, multiple)
     tiles, points = split_into_tiles(planner, sizes)
     if not tiles:
-        tiles[loops[0]], points[loops[0]] = s.split(loops[0], max(length(planner, loops[0]), 1))
+        tiles[loops[0]], points[loops[0]] = s.split(loops[0], max(planner.length(loops[0]), 1))
     if len(order := [*tiles.values(), *(points[name] for name in loops if name in points)]) > 1:
         s.reorder(*order)
     cores, allowance = share_among_cores(planner, list(tiles.values()), allowance)

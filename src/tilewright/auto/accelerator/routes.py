@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes, private_loops
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes
 from tilewright.auto.context import Planner
 from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.inits import from_anchor
 from tilewright.ir.nests import axes_of
 from tilewright.ir.stmt import Block, read_by, temporaries_of, written_by
-from tilewright.ir.substitute import substitute
+from tilewright.ir.substitute import bound_conditions, bound_store
 from tilewright.lower.accelerator.boxes import copy_needs, padded_source
 from tilewright.lower.accelerator.instructions import operands_of, scalars_of, vector_problem
 
@@ -30,9 +30,8 @@ def route(planner: Planner, block: str, rank: int, allowance: Allowance, spare_c
     source = padded_source(store.value) if site.node.copy else None
     links = target.route(source.buffer.memory, store.buffer.memory) if source else ()
     if source and links:
-        conditions = [*site.node.predicate, *(substitute(c, site.node.bindings) for c in site.node.domain)]
         axes = axes_of(site.loops[len(site.loops) - rank :])
-        if links[-1].copy(copy_needs(substitute(store, site.node.bindings), axes, conditions) or frozenset()):
+        if links[-1].copy(copy_needs(bound_store(site.node), axes, bound_conditions(site.node)) or frozenset()):
             if len(links) > 1:
                 spare = spare_cycles * min(link.bytes_per_cycle for link in links[:-1])
                 _stage(planner, block, source.buffer, target.scope(links[-1].source), rank, allowance, spare)
@@ -48,7 +47,7 @@ def route(planner: Planner, block: str, rank: int, allowance: Allowance, spare_c
 def route_new(planner: Planner, known: Sequence[str], allowance: Allowance) -> None:
     """Routes the copies that are not among the `known` blocks."""
     for name in [name for name in planner.schedule.blocks() if name not in known]:
-        route(planner, name, len(private_loops(planner.block(name))), replace(allowance, share=0))
+        route(planner, name, len(planner.block(name).private_loops), replace(allowance, share=0))
 
 
 def _stage(
@@ -85,7 +84,7 @@ def _depth(
     if block.init and (is_written or buffer.name in read_by(block.init)):
         deepest = min(deepest, len(loops) - len(from_anchor(block, loops)))
     depths = [deepest]
-    for depth in range(deepest - 1, max(allowance.floor, (len(loops) - len(private_loops(site))) * is_written) - 1, -1):
+    for depth in range(deepest - 1, max(allowance.floor, (len(loops) - len(site.private_loops)) * is_written) - 1, -1):
         if buffer in temporaries_of(loops[depth]) or (not is_written and buffer.name in written_by(loops[depth])):
             break
         depths.append(depth)

@@ -6,9 +6,10 @@ from dataclasses import replace
 from functools import cache
 
 from tilewright.auto import cost
-from tilewright.auto.accelerator.measures import Allowance, accelerator_of, length, rate
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of, rate
 from tilewright.auto.choices import Choice, sizes_up_to
 from tilewright.auto.context import Planner
+from tilewright.auto.contraction.steps import fuse_loops
 from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Stmt
@@ -37,7 +38,7 @@ def tile_sizes(
     target = accelerator_of(planner)
     site = planner.loop(loops[0])
     footprint = planner.footprint(site)
-    extents = {name: max(length(planner, name), 1) for name in loops}
+    extents = {name: max(planner.length(name), 1) for name in loops}
     granules = {name: max(granule(planner, site, name), multiple) for name in loops}
     room = target.memory(target.vector.memory).capacity * allowance.share
     speed = rate(target, GLOBAL, target.vector.memory)
@@ -73,7 +74,7 @@ def split_into_tiles(planner: Planner, sizes: Sizes) -> tuple[dict[str, str], di
     """Splits loops by their sizes. Returns the loops over tiles and those inside one, by the original names."""
     tiles, points = {}, {}
     for name, size in sizes.items():
-        if size >= length(planner, name):
+        if size >= planner.length(name):
             points[name] = name
         elif size == 1:
             tiles[name] = name
@@ -85,7 +86,7 @@ def split_into_tiles(planner: Planner, sizes: Sizes) -> tuple[dict[str, str], di
 def share_among_cores(planner: Planner, tiles: Sequence[str], allowance: Allowance) -> tuple[str | None, Allowance]:
     """Splits a loop over cores off some adjacent parallel loops. Returns it, and what is allowed inside it."""
     s = planner.schedule
-    extents = [length(planner, name) for name in tiles]
+    extents = [planner.length(name) for name in tiles]
 
     @cache
     def turns(first: int, cores: int) -> tuple[int, tuple[int, ...]]:
@@ -108,7 +109,7 @@ def share_among_cores(planner: Planner, tiles: Sequence[str], allowance: Allowan
         return None, replace(allowance, cores=1)
     if len(shared) + len(inner) > 1:
         s.reorder(*shared, *inner)
-    loop = s.fuse(*shared) if len(shared) > 1 else shared[0]
+    loop = fuse_loops(planner, shared)
     return loop, Allowance(allowance.share, 1, len(planner.loop(loop).loops) + 1)
 
 

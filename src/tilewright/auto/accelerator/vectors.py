@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 
 from tilewright.analysis.dependences import determined_variables
-from tilewright.auto.accelerator.measures import Allowance, accelerator_of, length
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of
 from tilewright.auto.accelerator.routes import route
 from tilewright.auto.accelerator.tiles import Sizes, bind_to_cores, share_among_cores, split_into_tiles, tile_sizes
 from tilewright.auto.context import Planner
 from tilewright.ir.expr import Cast, Load, Op, Select
-from tilewright.ir.node import walk
+from tilewright.ir.node import find, walk
 from tilewright.ir.reductions import keeps_order, reduction_of
 from tilewright.ir.stmt import Store
-from tilewright.ir.substitute import substitute
+from tilewright.ir.substitute import bound_store
 from tilewright.lower.accelerator.boxes import rectangle
 
 
@@ -31,8 +31,7 @@ def map_vectors(planner: Planner, block: str, loops: Sequence[str], allowance: A
     s = planner.schedule
     target = accelerator_of(planner)
     site = planner.block(block)
-    assert site.node.store
-    store = substitute(site.node.store, site.node.bindings)
+    store = bound_store(site.node)
     if not loops:
         route(planner, block, 0, allowance)
         return
@@ -65,10 +64,10 @@ def _point_order(
     planner: Planner, store: Store, loops: Sequence[str], parallel: Sequence[str]
 ) -> tuple[list[str], list[str]]:
     """Returns the loops that repeat an instruction, and those that are its box, with the consecutive one last."""
-    loads = [store.target, *(node for node in walk(store.value) if isinstance(node, Load))]
+    loads = [store.target, *find(Load, store.value)]
     is_ordered = keeps_order(store, planner.program.strict)
     box: list[str] = []
-    for name in sorted(loops, key=lambda name: (name not in parallel, -length(planner, name))):
+    for name in sorted(loops, key=lambda name: (name not in parallel, -planner.length(name))):
         if (name in parallel or not is_ordered) and all(rectangle(load, [*box, name]) is not None for load in loads):
             box.append(name)
     box.sort(key=lambda name: -sum(planner.stride(load, name) for load in loads))

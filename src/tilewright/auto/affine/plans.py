@@ -41,8 +41,7 @@ class AffineRegion:
 
     def roots(self, planner: Planner) -> list[Site[Stmt]]:
         """Returns the outermost loop of each nest."""
-        start, stop = planner.loop(self.first), planner.loop(self.last)
-        return [start.sibling(position) for position in range(start.position, stop.position + 1)]
+        return planner.loop(self.first).through(planner.loop(self.last))
 
     def loops(self, planner: Planner) -> list[str]:
         """Returns all loops of the region, each before those inside it."""

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from tilewright.auto.choices import Choice, Decisions, Features, sizes_up_to
 from tilewright.auto.context import Planner
-from tilewright.ir.expr import Load
 from tilewright.ir.footprint import NumericFootprint
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Loop
@@ -55,7 +54,7 @@ def chosen_sizes(planner: Planner, site: Site[Loop], loops: Sequence[Loop], size
 def strided_accesses(planner: Planner, site: Site[Loop], name: str) -> int:
     """Counts the innermost accesses that jump to another cache line with each iteration of a loop."""
     deepest = max((len(access.context.axes) for access in site.accesses), default=0)
-    elements = {Load(a.buffer, a.indices) for a in site.accesses if len(a.context.axes) == deepest}
+    elements = {a.element for a in site.accesses if len(a.context.axes) == deepest}
     return sum(planner.stride(element, name) * element.dtype.itemsize >= LINE_BYTES for element in elements)
 
 

@@ -181,9 +181,8 @@ def _stage_inputs(planner: Planner, nest: TiledNest, plan: TilePlan, inputs: Seq
 def _pad(planner: Planner, nest: TiledNest, plan: TilePlan) -> None:
     """Rounds partial tiles up to full ones. If spare instances might read outside an input, that gets a copy too."""
     if plan.in_place():
-        with planner.attempt() as outcome:
-            planner.schedule.pad(nest.block, *(loop for n, loop in nest.points.items() if n not in plan.unpadded()))
-        if not outcome.refusal:
+        loops = [loop for name, loop in nest.points.items() if name not in plan.unpadded()]
+        if planner.succeeds(planner.schedule.pad, nest.block, *loops):
             return
         _stage_inputs(planner, nest, plan, plan.in_place())
     planner.schedule.pad(nest.block, *nest.points.values())

@@ -33,12 +33,11 @@ def isolate(planner: Planner, blocks: Sequence[str], candidates: Sequence[str]) 
 
 
 def _distribute(planner: Planner, block: str, loop: str) -> bool:
-    with planner.attempt() as outcome:
-        planner.schedule.fission(loop, around=block)
+    is_alone = planner.succeeds(planner.schedule.fission, loop, around=block)
     if written_by(planner.block(block).node).isdisjoint(buffer.name for buffer in planner.program.arguments):
         with planner.attempt():  # A scalar accumulator has become an array, with a nest that sets it.
             planner.schedule.compose_reduction(block)
-    return not outcome.refusal
+    return is_alone
 
 
 def hides_product(planner: Planner, block: str) -> bool:

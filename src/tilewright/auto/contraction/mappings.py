@@ -31,7 +31,7 @@ from tilewright.ir.node import find
 from tilewright.ir.reductions import is_free_sum, term_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Loop, read_by, variables_of
-from tilewright.ir.substitute import replace_accesses, substitute
+from tilewright.ir.substitute import bound_conditions, bound_store, replace_accesses, substitute
 from tilewright.targets.intrinsics.families import Family, Member
 
 _MAX_CHOSEN = 4
@@ -170,7 +170,7 @@ def companions(site: Site[Block]) -> list[Site[Block]]:
 
 def workload(blocks: Sequence[Site[Block]], axes: Sequence[Axis]) -> FlatNest | None:
     """Describes blocks that lie side by side in some loops as one nest. Returns None unless each is a plain store."""
-    stores = [substitute(site.node.store, site.node.bindings) for site in blocks if site.node.store]
+    stores = [bound_store(site.node) for site in blocks if site.node.store]
     if len(stores) < len(blocks) or can_fail(*stores) or has_gather(*stores):
         return None
     stores = [without_divisions(store, blocks[0].context.ranges) for store in stores]
@@ -182,8 +182,7 @@ def workload(blocks: Sequence[Site[Block]], axes: Sequence[Axis]) -> FlatNest | 
             position = tuple(index(axis.name) for axis in own)
             wide = replace(buffer, shape=(*(axis.extent for axis in own), *buffer.shape))
             stores = [replace_accesses(store, name, partial(_behind, wide, position)) for store in stores]
-    conditions = [substitute(condition, site.node.bindings) for site in blocks for condition in site.node.domain]
-    conditions += [condition for site in blocks for condition in site.node.predicate]
+    conditions = [condition for site in blocks for condition in bound_conditions(site.node)]
     return FlatNest(tuple(axes), tuple(stores), (None,) * len(stores), tuple(conditions))
 
 

@@ -15,6 +15,7 @@ from tilewright.auto.contraction.hooks import Tensorizer
 from tilewright.auto.contraction.isolation import isolate
 from tilewright.auto.contraction.mappings import LoopMapping, residues, workload
 from tilewright.auto.contraction.steps import loop_around, order_loops
+from tilewright.ir.accesses import Context
 from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.conditions import convex_parts
 from tilewright.ir.expr import Constraint, Load, conjuncts
@@ -149,7 +150,7 @@ def _note_fallback(planner: Planner, block: str | None, test: str) -> None:
 
 
 def _contraction(nest: FlatNest) -> Contraction | None:
-    return store_contraction(nest.stores[0], [axis.name for axis in nest.axes if axis.extent.constant != 1])
+    return store_contraction(nest.stores[0], nest.axes, Context())
 
 
 def _divided_loops(nest: FlatNest) -> dict[str, int]:

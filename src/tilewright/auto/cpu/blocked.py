@@ -29,7 +29,7 @@ from tilewright.ir.nests import axes_of, perfect_nest
 from tilewright.ir.node import find
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, Loop, Origin, variables_of
-from tilewright.ir.substitute import substitute
+from tilewright.ir.substitute import bound_store, substitute
 from tilewright.schedule.edits import blocks_in_scope
 
 _SIDES = (96, 48, 144, 192, 288)
@@ -68,14 +68,9 @@ def _matrix_product(planner: Planner, site: Site[Block], loops: Sequence[str]) -
     found = block_contraction(site, loops)
     if not found or not found.is_two_sided or len(found.reducing) > 1:
         return None
-    target = _target(site)
+    target = bound_store(site.node).target
     (*rows, row), (*columns, column) = (_by_stride(planner, target, side) for side in (found.rows, found.columns))
     return replace(found, batch=(*found.batch, *rows, *columns), rows=(row,), columns=(column,))
-
-
-def _target(site: Site[Block]) -> Load:
-    assert site.node.store
-    return substitute(site.node.store.target, site.node.bindings)
 
 
 def _by_stride(planner: Planner, target: Load, loops: Sequence[str]) -> list[str]:
@@ -111,7 +106,7 @@ def block_band(planner: Planner, band: Band, wants_threads: bool) -> bool:
     first, product = products[0]
     updates = [site for site, other in products if (other.rows, other.columns) == (product.rows, product.columns)]
     origins = {site.node.origin for site in updates}
-    target = _target(first)
+    target = bound_store(first.node).target
     (step,) = product.reducing
     row, column = _by_stride(planner, target, product.rows + product.columns)
     small = {row: _SMALL_ROWS, column: planner.target.lanes(target.dtype)}
@@ -125,10 +120,10 @@ def block_band(planner: Planner, band: Band, wants_threads: bool) -> bool:
     fits = 3 * _SIDES[0] ** 2 * target.dtype.itemsize <= planner.target.caches[1]  # a tile of each operand
     side = planner.pick(names[0], "side", _SIDES[0] if fits else min(_SIDES), _SIDES)
     remainders = [[*spatial, step]]
-    if _extent(planner, step) > 1.5 * side:
+    if planner.length(step) > 1.5 * side:
         tiles, (*points, step) = s.tile([*spatial, step], [side] * 3)
         planner.assign(LoopRole.TILES, *tiles)
-        if wants_threads and _extent(planner, *batch) < planner.target.threads and spatial[0] not in free:
+        if wants_threads and planner.length(*batch) < planner.target.threads and spatial[0] not in free:
             wavefront(planner, *tiles[:2])
         remainders = [s.loops(rest)[-3:] for rest in _split_off(planner, origins, tiles[-1], points, step, None)]
         planner.note(f"Loops {', '.join(names)} run in tiles of side {side}.")
@@ -140,14 +135,10 @@ def block_band(planner: Planner, band: Band, wants_threads: bool) -> bool:
 
 def _suits_tiles(planner: Planner, site: Site[Block], product: Contraction, loops: Sequence[str]) -> bool:
     """Says whether register tiles can take a product, and beat vectors along its batch."""
-    if any(planner.stride(_target(site), name) == 1 for name in product.batch):
+    if any(planner.stride(bound_store(site.node).target, name) == 1 for name in product.batch):
         return False
     mappings = find_mappings(planner, site.node.name, loops, RegisterTiles(planner, 1))
-    return _extent(planner, *product.reducing) >= _MIN_STEPS and any(mappings)
-
-
-def _extent(planner: Planner, *loops: str) -> int:
-    return math.prod(planner.extent(*planner.loop(name).node.axes) for name in loops)
+    return planner.length(*product.reducing) >= _MIN_STEPS and any(mappings)
 
 
 def _block_small_tiles(
@@ -170,7 +161,7 @@ def _block_small_tiles(
 
 def _limits(site: Site[Block], step: str, others: Collection[str]) -> list[Index]:
     """Returns the inequalities of a block's instances that tie a reducing loop to some others."""
-    conditions = (c for c in site.context.inside(site.node).conditions if isinstance(c, Constraint) and not c.equality)
+    conditions = (c for c in site.inside.conditions if isinstance(c, Constraint) and not c.equality)
     return [c.index for c in conditions if c.index.coefficient(step) and not c.variables.isdisjoint(others)]
 
 
@@ -214,14 +205,14 @@ def _split_off(
 
 def _has_pivots(planner: Planner, site: Site[Block], product: Contraction) -> bool:
     """Says whether each step updates a whole matrix from its own row and column, as in `D[i, k] + D[k, j]`."""
-    target = _target(site)
+    target = bound_store(site.node).target
     (step,) = product.reducing
     sides = (*product.rows, *product.columns)
     pivots = {substitute(target, {name: index(step)}) for name in sides}
     loops, body = perfect_nest(planner.loop(step).node)
     is_whole = {loop.name for loop in loops[1:]} == {*sides} and body == (site.node,) and not site.node.domain
     is_whole &= len({(axis.start, planner.extent(axis)) for axis in axes_of(loops)}) == 1
-    is_large = _extent(planner, step) >= 4 * _PIVOTS and planner.extent(*site.axes) >= _MIN_PIVOT_INSTANCES
+    is_large = planner.length(step) >= 4 * _PIVOTS and planner.extent(*site.axes) >= _MIN_PIVOT_INSTANCES
     return is_whole and is_large and pivots == {*product.operands}
 
 
@@ -231,7 +222,7 @@ def _block_by_pivots(planner: Planner, block: str, product: Contraction) -> None
     Each part saves the pivot's row and column at the moment when it would have read them, so no result changes.
     """
     s = planner.schedule
-    target = _target(planner.block(block))
+    target = bound_store(planner.block(block).node).target
     matrix = target.buffer.name
     (*outer, step, _, _) = s.loops(block)
     rows, columns = _by_stride(planner, target, product.rows + product.columns)
@@ -267,7 +258,7 @@ def _block_by_pivots(planner: Planner, block: str, product: Contraction) -> None
         s.fission(s.loops(middle)[-2])
         corners += left, right
         middles.append((save(left, s.loops(left)[-2]), middle, save(right, s.loops(right)[-2])))
-    threads = planner.target.threads if _extent(planner, *product.batch) < planner.target.threads else 1
+    threads = planner.target.threads if planner.length(*product.batch) < planner.target.threads else 1
     tensorizers = cpu_tensorizers(planner, threads, lambda extents: all(_PIVOTS % n == 0 for n in extents))
     for corner in corners:
         if not tensorize(planner, corner, s.loops(corner)[len(outer) + 1 :], tensorizers):

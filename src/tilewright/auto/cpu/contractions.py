@@ -213,7 +213,7 @@ class _CpuPlan(TilePlan):
     def _share_batch(self, nest: TiledNest, position: int) -> None:
         """Gives a task several neighbours in the batch if there are tasks to spare, since they often share inputs."""
         planner = self.planner
-        counts = [planner.extent(*planner.loop(name).node.axes) for name in nest.tasks]
+        counts = [planner.length(name) for name in nest.tasks]
         wanted = planner.pick(nest.block, "tasks per thread", _TASKS_PER_THREAD, (1, 2, 8, 16))
         share = min(math.prod(counts) // (wanted * planner.target.threads), counts[position])
         if share > 1:
@@ -258,7 +258,7 @@ class _CpuPlan(TilePlan):
         strips = [name for name in nest.outer if planner.has_role(LoopRole.STRIPS, name)]
         if strips and feed.wide and not feed.tall and is_constant_in(strips[-1:]):
             around = nest.outer[: nest.outer.index(strips[-1])]
-            count = math.prod(planner.extent(*planner.loop(name).node.axes) for name in around)
+            count = planner.length(*around)
             return None if is_constant_in(around) and count < _TASKS_PER_THREAD * planner.target.threads else around[-1]
         if feed.once and feed.packed and is_constant_in(nest.tasks):
             return nest.outer[-1] if nest.outer else None
@@ -270,7 +270,7 @@ class _CpuPlan(TilePlan):
         """Orders a copy's axes. The instruction's come last, unless they are free and the steps are consecutive."""
         site = self.planner.block(nest.block)
         value = current_value(self.planner, nest.block, self.mapping, use)
-        used = site.context.inside(site.node).resolve(value).variables
+        used = site.inside.resolve(value).variables
         names = loops_in_branch(self.planner, nest.block)
         inside = site.loops[(names.index(at) + 1 if at else 0) - len(names) :]
         moving = [axis.name for loop in inside for axis in loop.axes if axis.name in used and axis.extent.constant != 1]

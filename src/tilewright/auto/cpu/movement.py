@@ -12,7 +12,7 @@ from tilewright.ir.buffer import REGISTER
 from tilewright.ir.expr import Load
 from tilewright.ir.nests import axes_of
 from tilewright.ir.node import find
-from tilewright.ir.stmt import Loop
+from tilewright.ir.substitute import bound_store
 from tilewright.targets.base import LINE_BYTES, PAGE_BYTES
 from tilewright.targets.intrinsics.catalog import copy_intrinsics
 
@@ -26,18 +26,13 @@ def schedule_copy(planner: Planner, block: str) -> None:
     """Schedules the innermost loops that hold nothing but a copy block."""
     s = planner.schedule
     site = planner.block(block)
-    store = site.node.store
-    loops: list[Loop] = []
-    assert store
-    for outer in site.scope[-2::-1]:
-        if not isinstance(outer.node, Loop) or len(outer.node.body) > 1:
-            break
-        loops.insert(0, outer.node)
+    store = bound_store(site.node)
+    loops = site.private_loops
     planner.finish(block)
     if not loops:
         return
     *others, last = (loop.name for loop in loops)
-    sources = find(Load, site.context.inside(site.node).resolve(store.value))
+    sources = find(Load, store.value)
     if REGISTER in (store.buffer.memory, *(load.buffer.memory for load in sources)):
         for name in others:
             s.unroll(name)
@@ -63,12 +58,8 @@ def schedule_copy(planner: Planner, block: str) -> None:
 
 def _enough_for_threads(planner: Planner, loops: Sequence[str]) -> Sequence[str]:
     """Returns the fewest outer loops that together have enough iterations."""
-    tasks = 1
-    for count, name in enumerate(loops, 1):
-        tasks *= planner.extent(*planner.loop(name).node.axes)
-        if tasks >= cost.wanted_tasks(planner.target):
-            return loops[:count]
-    return loops
+    outermost = (loops[:count] for count in range(1, len(loops)))
+    return next((own for own in outermost if planner.length(*own) >= cost.wanted_tasks(planner.target)), loops)
 
 
 def _use_instruction(planner: Planner, block: str, loops: Sequence[str]) -> list[str]:
@@ -95,17 +86,15 @@ def _lengthened(planner: Planner, block: str, sources: Sequence[Load], loops: Se
     s = planner.schedule
     site = planner.block(block)
     (*others, last) = loops
-    assert site.node.store
-    target = site.context.inside(site.node).resolve(site.node.store.target)
+    target = bound_store(site.node).target
     extent = site.axes[-1].extent.constant
     if not others or extent is None or extent > _SHORT_RUN or extent >= planner.target.lanes(target.dtype):
         return list(loops)
     group = (*planner.loop(others[-1]).node.axes, site.axes[-1])
-    if not site.node.store.buffer.layout and all(
+    if not target.buffer.layout and all(
         last in load.variables and is_dense(planner, load, group) for load in (*find(Load, target), *sources)
     ):
         return [*others[:-1], s.shift(s.fuse(others[-1], last), 0)]
-    assert isinstance(target, Load)
     if jumping := _panel_loop(planner, target, sources, loops):
         others[others.index(jumping)], inner = s.split(jumping, _PANEL_ROWS)
         s.reorder(*others, inner)
@@ -120,18 +109,18 @@ def _lengthened(planner: Planner, block: str, sources: Sequence[Load], loops: Se
 def _panel_loop(planner: Planner, target: Load, sources: Sequence[Load], loops: Sequence[str]) -> str | None:
     """Finds the long loop along which short runs are written side by side, if they are read in another order."""
     *outer, _, last = loops
-    run = planner.extent(*planner.loop(last).node.axes)
+    run = planner.length(last)
     if target.buffer.layout or any(planner.stride(load, last) != 1 for load in (target, *sources)):
         return None
     adjacent = (name for name in outer if planner.stride(target, name) == run)
-    return next((name for name in adjacent if planner.extent(*planner.loop(name).node.axes) > _PANEL_ROWS), None)
+    return next((name for name in adjacent if planner.length(name) > _PANEL_ROWS), None)
 
 
 def _prefetch(planner: Planner, load: Load, loops: Sequence[str]) -> None:
     """Fetches a page ahead along the innermost loop that jumps, where a copy reads short runs of a large array."""
     itemsize = load.dtype.itemsize
     room = planner.target.caches[1]
-    extents = [planner.extent(*planner.loop(name).node.axes) for name in loops]
+    extents = [planner.length(name) for name in loops]
     is_large = planner.bytes(load.buffer) > room and not planner.runs_once(load)
     if load.buffer not in planner.program.arguments or not is_large or math.prod(extents) * itemsize < room // 32:
         return

@@ -9,14 +9,14 @@ from itertools import islice
 from tilewright.analysis.bands import is_recurrence
 from tilewright.auto import cost
 from tilewright.auto.context import Declined, LoopRole, Planner
-from tilewright.ir.expr import Constraint, Load
+from tilewright.ir.expr import Constraint
 from tilewright.ir.index import index
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import find
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Loop, variables_of
-from tilewright.ir.substitute import substitute
+from tilewright.ir.substitute import bound_store, substitute
 from tilewright.lower.vectorize.obstacles import statement_obstacle
 from tilewright.polyhedra.sets import minimum
 from tilewright.targets.base import PAGE_BYTES
@@ -94,13 +94,12 @@ def _movable(planner: Planner, site: Site[Block]) -> list[Loop]:
 
 def _run_length(planner: Planner, site: Site[Block], loop: Loop) -> int:
     """Estimates how many instances of a block a loop typically runs, when all other loops stand still."""
-    context = site.context.inside(site.node)
+    context = site.inside
     extent = max(planner.extent(*loop.axes), 1)
     if not any(loop.name in condition.variables for condition in context.conditions):
         return extent
-    hints = {name: index(hint) for name, hint in planner.program.hints.items()}
     other = index(loop.name + "'")
-    known = [substitute(condition, hints) for condition in context.constraints]
+    known = [substitute(condition, planner.program.hinted) for condition in context.constraints]
     gap = minimum(index(loop.name) - other, [*known, *(substitute(c, {loop.name: other}) for c in known)])
     points = {other.name for other in _movable(planner, site)}
     triangular = any(loop.name in c.variables and len(c.variables & points) > 1 for c in context.conditions)
@@ -113,7 +112,7 @@ def _as_innermost(planner: Planner, site: Site[Block], loop: Loop) -> _Innermost
     found = [access for access in site.accesses if not access.context.init]
     extent = _run_length(planner, site, loop)
     depth = len(site.axes)
-    elements = {Load(a.buffer, a.indices): a.write for a in found if len(a.private_axes) < depth}
+    elements = {a.element: a.write for a in found if len(a.private_axes) < depth}
     waits = is_recurrence(found, loop.name, planner.program.strict)
     cycles = cost.iteration_cycles(planner, site.node, elements, loop.name, extent, waits)
     varying = [name for name, binding in site.node.bindings.items() if loop.name in binding.variables]
@@ -230,7 +229,7 @@ def _shares_reduction_instead(planner: Planner, site: Site[Block], loop: Site[Lo
     if not store or len(site.siblings) > 1 or planner.program.strict or not reduction_of(store):
         return False
     size = planner.extent(*loop.node.axes) * store.buffer.dtype.itemsize
-    written = site.context.inside(site.node).resolve(store.target).variables
+    written = bound_store(site.node).target.variables
     results = planner.extent(*(axis for axis in site.axes if axis.name in written)) * store.buffer.dtype.itemsize
     if loop.node.name not in written or results > size or size > cost.room(target, 0):
         return False
@@ -248,7 +247,7 @@ def _move_inward(planner: Planner, block: str, choice: _Innermost, alone: bool) 
     if inner:
         strip = _strip_length(planner, site, choice)
         strip = planner.pick(block, "strip", strip, filter(None, (strip // 4, strip // 2, strip * 2, strip * 4)))
-        if planner.extent(*planner.loop(name).node.axes) >= 2 * strip and not planner.counts_tiles(*loops):
+        if planner.length(name) >= 2 * strip and not planner.counts_tiles(*loops):
             strips, name = s.split(name, strip)
             planner.assign(LoopRole.TILES, strips)
     if alone and inner and planner.options.fusion == "maximal":
@@ -294,12 +293,12 @@ def _jam_factor(planner: Planner, site: Site[Block]) -> int:
     found = planner.loop(vector.name).accesses
     if any(variables_of(access.indices) & both != {vector.name} for access in found if access.write):
         return 1
-    limits = [c for c in site.context.inside(site.node).conditions if outer.name in c.variables]
+    limits = [c for c in site.inside.conditions if outer.name in c.variables]
     if any(vector.name in c.variables or (isinstance(c, Constraint) and c.equality) for c in limits):
         return 1
     factor = cost.jam_factor(target)
     extent = planner.extent(*outer.axes)
-    streams = {Load(access.buffer, access.indices) for access in found if variables_of(access.indices) >= both}
+    streams = {access.element for access in found if variables_of(access.indices) >= both}
     if len(streams) == 1 and extent >= _LONG_JAM * factor:
         (stream,) = streams
         stride = planner.stride(stream, outer.name) * stream.dtype.itemsize

@@ -32,12 +32,10 @@ def _visit(planner: Planner, site: Site[Stmt]) -> None:
     if isinstance(node, Loop) and node.kind in ("serial", "vector"):
         has_threads = any(inner.node.kind == "parallel" for inner in site.below(Loop))
         extent = planner.extent(*node.axes)
-        if extent >= (cost.wanted_tasks(target) if has_threads else 2):
-            with planner.attempt() as outcome:
-                _share(planner, perfect_nest(node)[0])
-            if not outcome.refusal:
-                planner.note(f"Loop {node.name} is parallel.")
-                return
+        has_tasks = extent >= (cost.wanted_tasks(target) if has_threads else 2)
+        if has_tasks and planner.succeeds(_share, planner, perfect_nest(node)[0]):
+            planner.note(f"Loop {node.name} is parallel.")
+            return
         if extent >= 2 * target.threads and not has_threads and _share_reductions(planner, planner.loop(node.name)):
             return
     if not isinstance(node, Loop) or node.kind == "serial":
@@ -98,7 +96,5 @@ def _share(planner: Planner, loops: Sequence[Loop]) -> None:
         is_plain = planner.counts_tiles(loop.name) == planner.counts_tiles(name) and loop.kind == "serial"
         if not is_plain or planner.extent(*axes_of(loops[:count])) >= wanted:
             return
-        with planner.attempt() as outcome:
-            s.fuse(name, loop.name)
-        if outcome.refusal:
+        if not planner.succeeds(s.fuse, name, loop.name):
             return

@@ -5,9 +5,10 @@ from collections.abc import Mapping
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.fusion.nests import describe_site
 from tilewright.auto.fusion.policy import FusionPolicy
-from tilewright.ir.expr import Load, can_fail
+from tilewright.ir.expr import can_fail
 from tilewright.ir.nests import perfect_nest
 from tilewright.ir.stmt import Block, Loop
+from tilewright.ir.substitute import bound_store
 
 
 def fuse_epilogues(planner: Planner, producer: str, places: Mapping[str, str | None], depth: int) -> None:
@@ -38,9 +39,7 @@ def _vectorize_densest(planner: Planner, block: str, outer: str) -> None:
     own = loops[loops.index(outer) + 1 :]
     if not own:
         raise Declined("the tile has one result")
-    assert site.node.store
-    result = site.context.inside(site.node).resolve(site.node.store.target)
-    assert isinstance(result, Load)
+    result = bound_store(site.node).target
     longer = (a.name for a in site.axes if a.name in own and planner.extent(a) > planner.extent(site.axes[-1]))
     if dense := next((name for name in longer if planner.stride(result, name) == 1), None):
         s.reorder(*(name for name in own if name != dense), dense)

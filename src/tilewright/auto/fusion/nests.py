@@ -16,7 +16,7 @@ from tilewright.ir.node import find
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Stmt, jumps_out
-from tilewright.ir.substitute import substitute
+from tilewright.ir.substitute import bound_store, substitute
 
 Subscript = tuple[int, Index]
 """An axis of a buffer and the index there, in which a loop's variable is replaced by a placeholder."""
@@ -203,13 +203,13 @@ def describe_site(site: Site[Stmt], scratch: Collection[str] = (), finds_contrac
         return None
     depth = len(site.context.axes)
     visible = [access for access in site.accesses if len(access.private_axes) <= depth]
-    reads = dict.fromkeys(Load(access.buffer, access.indices) for access in visible if not access.write)
-    writes = dict.fromkeys(Load(access.buffer, access.indices) for access in visible if access.write)
+    reads = dict.fromkeys(access.element for access in visible if not access.write)
+    writes = dict.fromkeys(access.element for access in visible if access.write)
     computations = []
     for inner in site.below(Block):
         if inner.node.store:
-            context = inner.context.inside(inner.node)
-            store = substitute(inner.node.store, dict(context.bindings))
+            context = inner.inside
+            store = bound_store(inner.node)
             reduction = reduction_of(store)
             private = context.private_depth(store.buffer.name) or 0
             own = context.axes[max(depth, private) :]

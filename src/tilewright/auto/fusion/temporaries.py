@@ -25,9 +25,7 @@ def shrink_temporaries(planner: Planner, within: str | None = None) -> None:
         ]
         owner = next((n + 1 for n, loop in enumerate(around) if any(b.name == name for b in loop.temporaries)), 0)
         for loop in reversed(around[owner:]):
-            with planner.attempt() as outcome:
-                planner.schedule.privatize(name, loop.name)
-            if not outcome.refusal:
+            if planner.succeeds(planner.schedule.privatize, name, loop.name):
                 break
         _place(planner, name)
 

@@ -14,7 +14,7 @@ from tilewright.auto.contraction.mappings import Group, LoopMapping, MappedOpera
 from tilewright.auto.contraction.steps import fuse_loops, run_on, split_group, stage_input
 from tilewright.auto.fusion.epilogues import next_consumer
 from tilewright.auto.gpu.block_tiles import BlockTile, Part, Problem, best_tile, chosen_tile
-from tilewright.auto.gpu.measures import gpu_of, length, run_length, scatter
+from tilewright.auto.gpu.measures import gpu_of, max_length, run_length, scatter
 from tilewright.auto.gpu.movement import cooperate, lay_out, swizzle
 from tilewright.ir.buffer import REGISTER, SHARED, coordinate
 from tilewright.ir.expr import Load
@@ -23,7 +23,7 @@ from tilewright.ir.node import find
 from tilewright.ir.reductions import LONG_TILE_SUM, keeps_order, reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block
-from tilewright.ir.substitute import substitute, with_leading_axes
+from tilewright.ir.substitute import stored_at, with_leading_axes
 from tilewright.targets.gpu import THREAD_LEVEL
 from tilewright.targets.intrinsics.families import Family
 from tilewright.targets.intrinsics.tensor_cores import ACCUMULATOR, SIDE, fragment, ldmatrix, products
@@ -123,7 +123,7 @@ def _dimensions(mapping: LoopMapping) -> dict[str, Group]:
 
 
 def _length(planner: Planner, group: Group) -> int:
-    return length(planner, *(axis.name for axis in group))
+    return max_length(planner, *(axis.name for axis in group))
 
 
 def _problem(planner: Planner, mapping: LoopMapping) -> Problem:
@@ -194,7 +194,7 @@ class _GpuPlan(TilePlan):
         nest.outer += [name for name in batch if name in mapping.overlapping]
         nest.tasks += [*(name for name in batch if name not in mapping.overlapping), counts["i"], counts["j"]]
         nest.steps = [*(axis.name for axis in mapping.reducing if axis not in self.dimensions["k"]), counts["k"]]
-        if length(planner, counts["j"]) > _GROUPED_ROWS and length(planner, counts["i"]) % _GROUPED_ROWS == 0:
+        if max_length(planner, counts["j"]) > _GROUPED_ROWS and max_length(planner, counts["i"]) % _GROUPED_ROWS == 0:
             nest.tasks[-2], within = planner.schedule.split(counts["i"], _GROUPED_ROWS)
             nest.tasks.append(within)
 
@@ -206,17 +206,14 @@ class _GpuPlan(TilePlan):
 
     def fuse_epilogue(self, nest: TiledNest) -> None:
         """Has elementwise consumers take each result from its register."""
-        planner, last = self.planner, nest.store
+        planner, s = self.planner, self.planner.schedule
+        last = nest.store
         while consumer := next_consumer(planner, last, nest.depth):
             if not planner.agrees(consumer, "fused", True, structural=True):
                 return
-            with planner.attempt() as outcome:
-                planner.schedule.reverse_compute_at(consumer, planner.schedule.loops(nest.store)[-1])
-            if outcome.refusal:
+            if not planner.succeeds(s.reverse_compute_at, consumer, s.loops(nest.store)[-1]):
                 return
-            with planner.attempt() as outcome:
-                planner.schedule.compute_inline(last)
-            if last == nest.store and not outcome.refusal:
+            if planner.succeeds(s.compute_inline, last) and last == nest.store:
                 nest.store = consumer
             last = consumer
             planner.finish(consumer)
@@ -235,8 +232,7 @@ class _GpuPlan(TilePlan):
         """Gives each axis of threads a stored axis, so that each thread holds just its own results."""
         rows, columns = (_digits(coordinate(axis), side.parts) for axis, side in enumerate(self.sides))
         if self.has_cores:
-            within = {str(coordinate(axis).name): coordinate(axis) % SIDE for axis in range(2)}
-            in_fragment = [substitute(value, within) for value in ACCUMULATOR.indices]
+            in_fragment = stored_at(ACCUMULATOR, [coordinate(0) % SIDE, coordinate(1) % SIDE])
             lay_out(self.planner, buffer, [*rows[:2], *columns[:2], *in_fragment], lanes=4)
         else:
             lay_out(self.planner, buffer, [*rows, *columns])
@@ -323,7 +319,7 @@ class _GpuPlan(TilePlan):
     def _bind(self, loops: ThreadLoops) -> None:
         for axis, group in groupby(reversed(loops), lambda pair: pair[1]):
             names = [name for name, _ in group][::-1]
-            if length(self.planner, *names) > 1:
+            if max_length(self.planner, *names) > 1:
                 self.planner.schedule.bind(fuse_loops(self.planner, names), axis)
 
     def describe(self) -> tuple[str, str]:

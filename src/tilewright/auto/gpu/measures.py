@@ -7,7 +7,7 @@ from itertools import compress, takewhile
 from tilewright.analysis.bands import Band, band_at
 from tilewright.auto.context import UNKNOWN_EXTENT, Planner
 from tilewright.ir.accesses import Access, Context
-from tilewright.ir.arguments import argument_strides
+from tilewright.ir.arguments import element_offset
 from tilewright.ir.bounds import interval
 from tilewright.ir.expr import Load, can_fail
 from tilewright.ir.index import ZERO, ceil_div, has_data, index
@@ -33,14 +33,14 @@ def power_above(number: int) -> int:
 
 
 def _most(planner: Planner, axes: Iterable[Axis], context: Context) -> int:
-    hints = {name: index(hint) for name, hint in planner.program.hints.items()}
+    hints = planner.program.hinted
     ranges = {name: (substitute(low, hints), substitute(high, hints)) for name, (low, high) in context.ranges.items()}
     tops = (math.inf if has_data(a.extent) else interval(substitute(a.extent, hints), ranges)[1] for a in axes)
     return math.prod(max(int(top), 0) if top < MAX_SIZE else UNKNOWN_EXTENT for top in tops)
 
 
-def length(planner: Planner, *loops: str) -> int:
-    """Returns the most iterations that some loops can have together."""
+def max_length(planner: Planner, *loops: str) -> int:
+    """Bounds the iterations of some loops together. Unlike `Planner.length`, it follows bounds through outer loops."""
     return math.prod(_most(planner, site.node.axes, site.context) for site in map(planner.loop, loops))
 
 
@@ -62,7 +62,7 @@ def scatter(planner: Planner, nest: str, lanes: Sequence[str]) -> int:
     site = planner.loop(nest)
     total = 0
     for access in (access for access in site.accesses if len(access.private_axes) <= len(site.context.axes)):
-        load = Load(access.buffer, access.indices)
+        load = access.element
         around = set(lanes).intersection(access.context.names)
         step = min((planner.stride(load, name) * load.dtype.itemsize for name in around), default=SECTOR_BYTES)
         total += _runs(planner, access, site) * max(min(step, SECTOR_BYTES), 1) * (1 + access.write)
@@ -71,7 +71,7 @@ def scatter(planner: Planner, nest: str, lanes: Sequence[str]) -> int:
 
 def by_scatter(planner: Planner, nest: str, loops: Sequence[str]) -> list[str]:
     """Sorts loops so that the best one for the threads of a warp comes last."""
-    return sorted(loops, key=lambda name: (length(planner, name) > 1, -scatter(planner, nest, [name])))
+    return sorted(loops, key=lambda name: (max_length(planner, name) > 1, -scatter(planner, nest, [name])))
 
 
 def inner_loops(site: Site[Stmt]) -> list[str]:
@@ -92,7 +92,7 @@ def width(planner: Planner, loop: str) -> int:
     """Returns how many threads the widest step of a nest can keep busy."""
     free, others = band_loops(planner, loop)
     last = max(map(planner.loop, [*free, *others] if free else [loop]), key=lambda site: len(site.path))
-    return length(planner, *free) * max((width(planner, inner) for inner in inner_loops(last)), default=1)
+    return max_length(planner, *free) * max((width(planner, inner) for inner in inner_loops(last)), default=1)
 
 
 def run_length(site: Site[Stmt], loads: Iterable[Load], loop: str) -> int:
@@ -103,11 +103,9 @@ def run_length(site: Site[Stmt], loads: Iterable[Load], loop: str) -> int:
     count = ACCESS_BYTES // max((load.dtype.itemsize for load in moving), default=ACCESS_BYTES)
 
     def is_aligned(load: Load) -> bool:
-        offset = sum((n * stride for n, stride in zip(load.indices, argument_strides(load.buffer), strict=True)), ZERO)
         ranges = {**context.ranges, loop: (ZERO, ceil_div(axis.extent, count) - 1), STEP: (ZERO, index(count - 1))}
-        return is_aligned_run(
-            substitute(offset, {loop: axis.start + index(loop) * count + index(STEP)}), STEP, count, ranges
-        )
+        offset = substitute(element_offset(load), {loop: axis.start + index(loop) * count + index(STEP)})
+        return is_aligned_run(offset, STEP, count, ranges)
 
     while count > 1 and not all(map(is_aligned, moving)):
         count //= 2
@@ -119,4 +117,4 @@ def vector_length(planner: Planner, nest: str, loop: str) -> int:
     blocks = planner.loop(nest).below(Block)
     if len(blocks) != 1 or not blocks[0].node.store or can_fail(blocks[0].node):
         return 1
-    return run_length(blocks[0], (Load(access.buffer, access.indices) for access in blocks[0].accesses), loop)
+    return run_length(blocks[0], (access.element for access in blocks[0].accesses), loop)

@@ -5,13 +5,13 @@ from collections.abc import Mapping, Sequence
 
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.steps import fuse_loops, run_on
-from tilewright.auto.gpu.measures import length, run_length
+from tilewright.auto.gpu.measures import max_length, run_length
 from tilewright.ir.buffer import SHARED, coordinate
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Index
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Store
-from tilewright.ir.substitute import substitute
+from tilewright.ir.substitute import bound_store
 from tilewright.schedule.handles import IndexMap
 from tilewright.targets.gpu import BANK_BYTES
 from tilewright.targets.intrinsics.catalog import lacking
@@ -44,22 +44,19 @@ def cooperate(planner: Planner, block: str, rank: int, threads: Threads) -> None
     """Shares the `rank` loops of a copy among threads, so that neighbours access neighbouring global memory."""
     s = planner.schedule
     site = planner.block(block)
-    assert site.node.store
-    store = substitute(site.node.store, site.node.bindings)
+    store = bound_store(site.node)
     far = [load for load in (store.target, *find(Load, store.value)) if load.buffer.memory != SHARED]
     loops = s.loops(block)[-rank:]
     nearest = min(loops[::-1], key=lambda name: sum(planner.stride(load, name) for load in far) or math.inf)
     is_straight = nearest == loops[-1]
     s.reorder(*(loops := [*(name for name in loops if name != nearest), nearest]))
-    run = math.gcd(run_length(site, far, loops[-1]), length(planner, loops[-1]))
+    run = math.gcd(run_length(site, far, loops[-1]), max_length(planner, loops[-1]))
     if run > 1 and not store.buffer.alignment:
         loops[-1], lanes = s.split(loops[-1], run)
-        with planner.attempt() as outcome:
-            _start_early(planner, store, lanes, is_straight)
-        if outcome.refusal:
+        if not planner.succeeds(_start_early, planner, store, lanes, is_straight):
             s.vectorize(lanes)
     turns, *own = s.split(fuse_loops(planner, loops), *threads.values())
-    if length(planner, turns) * run <= _MAX_UNROLLED:
+    if max_length(planner, turns) * run <= _MAX_UNROLLED:
         s.unroll(turns)
     for loop, axis in zip(own[::-1], reversed(list(threads)), strict=True):
         s.bind(loop, axis)

@@ -13,7 +13,7 @@ from tilewright.auto.gpu.measures import (
     gpu_of,
     inner_loops,
     instances,
-    length,
+    max_length,
     power_above,
     scatter,
     width,
@@ -65,7 +65,7 @@ def _worth_launching(planner: Planner, site: Site[Stmt]) -> list[str]:
     """Returns the nests in a statement, unless launching them again and again costs more than it gains."""
     inner = inner_loops(site)
     if isinstance(site.node, Loop):
-        is_once = length(planner, site.node.name) <= 1
+        is_once = max_length(planner, site.node.name) <= 1
     else:
         is_once = not any(isinstance(node, While) for node in statements(site.node))
     return inner if is_once or has_threads(site.node) or any(instances(planner, n) >= _LAUNCH for n in inner) else []
@@ -87,7 +87,7 @@ def _map(planner: Planner, name: str, may_plan: bool) -> None:
     for inner in _worth_launching(planner, site):
         _map(planner, inner, may_plan)
     if has_threads(planner.loop(name).node):
-        if length(planner, name) > 1:
+        if max_length(planner, name) > 1:
             planner.note(f"Loop {name} runs on the host.")
     elif not site.loops and instances(planner, name) >= _LAUNCH:
         planner.note(f"Loop {name} runs in one thread, since none of its loops is both parallel and long.")
@@ -99,7 +99,7 @@ def _prefers_teams(planner: Planner, nest: str, free: Sequence[str], others: Seq
     shared = [loop for loop in shareable_loops(planner, inside[:1] if others else inside) if loop not in free]
     if not shared:
         return None
-    has_few_points = length(planner, *free) < gpu_of(planner).multiprocessors * WARP
+    has_few_points = max_length(planner, *free) < gpu_of(planner).multiprocessors * WARP
     alone = scatter(planner, nest, by_scatter(planner, nest, free)[-1:])
     return scatter(planner, nest, shared) < alone * (2 if has_few_points else 1)
 
@@ -108,7 +108,7 @@ def _strategies(planner: Planner, name: str, may_plan: bool) -> Iterator[Strateg
     """Yields the ways to map a nest, the best first."""
     free, others = band_loops(planner, name)
     total = instances(planner, name)
-    points = length(planner, *free)
+    points = max_length(planner, *free)
     last = perfect_nest(planner.loop(name).node)[0][-1]
     in_teams = _prefers_teams(planner, name, free, others)
     if others and len(last.body) == 1 and total >= _ONE_BLOCK:
@@ -126,8 +126,8 @@ def _strategies(planner: Planner, name: str, may_plan: bool) -> Iterator[Strateg
         if in_teams is not None and planner.agrees(name, "teams", in_teams, structural=True):
             yield partial(map_teams, planner, name, free, others)
         yield partial(map_points, planner, name, free, others)
-    elif points <= 1 and (length(planner, name) > 1 or len(last.body) > 1):
-        is_small = total <= _ONE_BLOCK * max(length(planner, name), len(last.body)) and total >= 2 * WARP
+    elif points <= 1 and (max_length(planner, name) > 1 or len(last.body) > 1):
+        is_small = total <= _ONE_BLOCK * max(max_length(planner, name), len(last.body)) and total >= 2 * WARP
         if planner.agrees(name, "one block", is_small, structural=True):
             yield partial(map_teams, planner, name, (), others)
 
@@ -145,13 +145,15 @@ def _factor(planner: Planner, name: str, free: Sequence[str], others: Sequence[s
     """Cuts a long reduction with few results into parts, which a second kernel combines."""
     s = planner.schedule
     blocks = planner.loop(name).below(Block)
-    loop = max(others, key=partial(length, planner))
+    loop = max(others, key=partial(max_length, planner))
     wanted = (4 if in_teams else 512) * gpu_of(planner).multiprocessors
     least = 2048 if in_teams else WARP
-    parts = min(wanted // max(length(planner, *free), 1), length(planner, *others) // least, length(planner, loop))
+    parts = min(
+        wanted // max(max_length(planner, *free), 1), max_length(planner, *others) // least, max_length(planner, loop)
+    )
     if len(blocks) > 1 or parts < 4 or not planner.agrees(name, "partial results", True, structural=True):
         raise Declined("there are results enough")
-    size = power_above(-(-length(planner, loop) // parts))
+    size = power_above(-(-max_length(planner, loop) // parts))
     nests = _new_nests(planner, name, lambda: s.rfactor(s.split(loop, size)[0], blocks[0].node.name))
     planner.note(f"The reduction over {loop} has a partial result for each {size} of its iterations.")
     return nests
@@ -174,7 +176,7 @@ def _reschedule(planner: Planner, name: str) -> list[str]:
     nests = []
     for nest in _new_nests(planner, name, partial(plan_nest, planner, name)):
         free, band = band_loops(planner, nest)
-        if length(planner, *free) <= 1 < len(band):
+        if max_length(planner, *free) <= 1 < len(band):
             for outer in band[:-1]:
                 s.skew(band[-1], by=outer, factor=1)
             nest = _new_nests(planner, nest, partial(s.reorder, band[-1], *band[:-1], *free))[0]

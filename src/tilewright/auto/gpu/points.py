@@ -9,18 +9,18 @@ from tilewright.auto.gpu.measures import (
     by_scatter,
     gpu_of,
     inner_loops,
-    length,
+    max_length,
     power_above,
     vector_length,
 )
 from tilewright.auto.gpu.movement import cooperate
 from tilewright.ir.accesses import Access, by_buffer
 from tilewright.ir.buffer import REGISTER, SHARED
-from tilewright.ir.expr import Load
 from tilewright.ir.footprint import footprint
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, Loop, written_by
+from tilewright.ir.substitute import bound_store
 from tilewright.targets.gpu import LANE_AXIS, SECTOR_BYTES, WARP
 
 _THREADS = 256
@@ -40,12 +40,10 @@ def map_points(planner: Planner, nest: str, free: Sequence[str], others: Sequenc
         order.remove(across)
         order.insert(-1, across)
     s.reorder(*order, *others)
-    if across and planner.agrees(nest, "shared memory", True, structural=True):
-        with planner.attempt() as outcome:
-            _in_staged_tiles(planner, order)
-        if not outcome.refusal:
-            return
-    points = length(planner, *order)
+    is_staged = across and planner.agrees(nest, "shared memory", True, structural=True)
+    if is_staged and planner.succeeds(_in_staged_tiles, planner, order):
+        return
+    points = max_length(planner, *order)
     threads = min(max(power_above(points // gpu_of(planner).multiprocessors), 2 * WARP), _THREADS)
     threads = planner.pick(nest, "threads", threads, (64, 128, 256, 512))
     run = 1 if inner_loops(planner.loop(order[-1])) else vector_length(planner, order[0], order[-1])
@@ -54,14 +52,14 @@ def map_points(planner: Planner, nest: str, free: Sequence[str], others: Sequenc
         s.vectorize(lanes)
     sizes: list[int] = []
     for name in reversed(order):
-        sizes.insert(0, _block_extent(length(planner, name), threads // math.prod(sizes), 1 if sizes else WARP))
+        sizes.insert(0, _block_extent(max_length(planner, name), threads // math.prod(sizes), 1 if sizes else WARP))
     outer, inner = s.tile(order, sizes)
     _accumulate_in_registers(planner, inner[-1])
     _bind(planner, nest, outer, inner)
 
 
 def _bind(planner: Planner, nest: str, outer: Sequence[str], inner: Sequence[str]) -> None:
-    planner.note(f"Each point of the loops from {nest} on has a thread, in blocks of {length(planner, *inner)}.")
+    planner.note(f"Each point of the loops from {nest} on has a thread, in blocks of {max_length(planner, *inner)}.")
     planner.schedule.bind(fuse_loops(planner, inner), LANE_AXIS)
     planner.schedule.bind(fuse_loops(planner, outer), "blockIdx.x")
 
@@ -81,7 +79,7 @@ def _accumulate_in_registers(planner: Planner, loop: str) -> None:
         store = site.node.store
         inner = [outer.name for outer in site.loops]
         if store and store.indices and reduction_of(store) and loop in inner[:-1]:
-            used = site.context.inside(site.node).resolve(store.target).variables
+            used = bound_store(site.node).target.variables
             at = max([loop, *used.intersection(inner)], key=inner.index)
             if at != inner[-1]:
                 with planner.attempt():
@@ -100,15 +98,15 @@ def _inputs(site: Site[Loop]) -> list[tuple[str, list[Access]]]:
 
 
 def _is_strided(planner: Planner, reads: Sequence[Access], lanes: str, rows: str) -> bool:
-    load = Load(reads[0].buffer, reads[0].indices)
+    load = reads[0].element
     return planner.stride(load, lanes) * load.dtype.itemsize >= SECTOR_BYTES and planner.stride(load, rows) == 1
 
 
 def _second_loop(planner: Planner, nest: str, order: Sequence[str]) -> str | None:
     """Finds a second loop for a tile: one along which an input is consecutive, or along which a window slides."""
-    if length(planner, order[-1]) < _TILE // 2:
+    if max_length(planner, order[-1]) < _TILE // 2:
         return None
-    for rows in (name for name in order[-2::-1] if length(planner, name) >= _TILE // 2):
+    for rows in (name for name in order[-2::-1] if max_length(planner, name) >= _TILE // 2):
         for _, reads in _inputs(planner.loop(nest)):
             places = {value for read in reads for value in read.indices if rows in value.variables}
             has_window = any(value.variables.difference(order, planner.program.hints) for value in places)
@@ -125,7 +123,7 @@ def _in_staged_tiles(planner: Planner, order: Sequence[str]) -> None:
     site = planner.loop(outer[-1])
     for block, reads in _inputs(site):
         buffer = reads[0].buffer
-        spans = footprint(reads, site.context.inside(site.node).ranges)
+        spans = footprint(reads, site.inside.ranges)
         count = math.prod(planner.number(span.extent) for span in spans)
         distinct = {read.indices: read.context.axes[len(site.context.axes) + 1 :] for read in reads}
         is_strided = _is_strided(planner, reads, lanes, rows) and count <= _TILE * _TILE

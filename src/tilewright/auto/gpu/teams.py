@@ -9,7 +9,7 @@ from tilewright.auto.gpu.measures import (
     by_scatter,
     gpu_of,
     inner_loops,
-    length,
+    max_length,
     power_above,
     vector_length,
     width,
@@ -26,22 +26,22 @@ _WARPS = 4
 def shareable_loops(planner: Planner, loops: Sequence[str]) -> list[str]:
     """Returns the loops at or under some that are long enough for a warp."""
     inner = (site.node for loop in loops for site in planner.loop(loop).below(Loop))
-    return [n.name for n in inner if not has_data_bounds(n) and length(planner, n.name) >= _MIN_LENGTH]
+    return [n.name for n in inner if not has_data_bounds(n) and max_length(planner, n.name) >= _MIN_LENGTH]
 
 
 def map_teams(planner: Planner, nest: str, free: Sequence[str], others: Sequence[str]) -> None:
     """Gives a team to each point of the `free` loops of a nest's band. Without any, one block runs it all."""
     s = planner.schedule
-    points = length(planner, *free)
+    points = max_length(planner, *free)
     if free:
         s.reorder(*free, *others)
     elif any(axis.extent.terms for axis in planner.loop(nest).node.axes):
         raise Declined("its extent is not a constant")
     else:
-        free = s.split(nest, max(length(planner, nest), 1))[:1]
+        free = s.split(nest, max(max_length(planner, nest), 1))[:1]
     inner = inner_loops(planner.loop(free[-1]))
     longest = max((width(planner, name) for name in inner), default=1)
-    longest = max([longest, *(length(planner, name) for name in shareable_loops(planner, inner))])
+    longest = max([longest, *(max_length(planner, name) for name in shareable_loops(planner, inner))])
     is_crowded = points >= 2 * _WARPS * gpu_of(planner).multiprocessors
     threads = min(max(power_above(longest // (32 if is_crowded else 2)), WARP), 256)
     threads = planner.pick(nest, "threads", threads, (32, 64, 128, 256, 512))
@@ -64,14 +64,11 @@ def share_nest(planner: Planner, loop: str, threads: int) -> bool:
     long = [name for name in shareable_loops(planner, [loop]) if name in band and (is_last or name in free)]
     ways = [[name] for name in reversed(by_scatter(planner, loop, long))]
     is_box = all(not axis.extent.terms for name in free for axis in planner.loop(name).node.axes)
-    if len(free) > 1 and is_box and length(planner, *free) >= _MIN_LENGTH:
-        is_short = not ways or length(planner, *ways[0]) < threads
+    if len(free) > 1 and is_box and max_length(planner, *free) >= _MIN_LENGTH:
+        is_short = not ways or max_length(planner, *ways[0]) < threads
         ways.insert(0 if is_short else len(ways), by_scatter(planner, loop, free))
-    for lanes in ways:
-        with planner.attempt() as outcome:
-            _spread(planner, band, lanes, threads)
-        if not outcome.refusal:
-            return True
+    if any(planner.succeeds(_spread, planner, band, lanes, threads) for lanes in ways):
+        return True
     return bool(sum(share_nest(planner, name, threads) for name in inner_loops(site)))
 
 
@@ -81,7 +78,7 @@ def _spread(planner: Planner, band: Sequence[str], lanes: Sequence[str], threads
     rest = [name for name in band if name not in lanes]
     targets = variables_of(n for access in planner.loop(band[0]).accesses if access.write for n in access.indices)
     outer = [name for name in rest if name in targets and targets.isdisjoint(lanes)]
-    is_long = len(lanes) == 1 and length(planner, *lanes) >= 2 * threads and not inner_loops(planner.loop(band[-1]))
+    is_long = len(lanes) == 1 and max_length(planner, *lanes) >= 2 * threads and not inner_loops(planner.loop(band[-1]))
     run = vector_length(planner, band[0], lanes[0]) if is_long else 1
     rest = [name for name in rest if name not in outer]
     s.reorder(*outer, *rest, *lanes)

@@ -40,7 +40,7 @@ from tilewright.frontend.python.values import (
     positions,
 )
 from tilewright.frontend.python.views import subscript
-from tilewright.ir.arguments import argument_strides
+from tilewright.ir.arguments import argument_strides, element_offset
 from tilewright.ir.bounds import simplify
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load
@@ -218,7 +218,7 @@ def _reshaped(builder: Builder, view: View, shape: Shape) -> View:
 
 
 def _offset_of(load: Load) -> Index:
-    return in_quotients(sum((a * b for a, b in zip(load.indices, argument_strides(load.buffer), strict=True)), ZERO))
+    return in_quotients(element_offset(load))
 
 
 def _element_at(buffer: Buffer, offset: Index) -> Load:

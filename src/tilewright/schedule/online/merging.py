@@ -31,7 +31,7 @@ from tilewright.ir.program import Program
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, Store, are_independent, read_by, touched_by, written_by
-from tilewright.ir.substitute import replace_expr, substitute
+from tilewright.ir.substitute import bound_conditions, bound_store, replace_expr, substitute
 from tilewright.schedule.edits import common_path, make_perfect_nest, sink_declaration
 from tilewright.schedule.handles import find_block, integer, movable_loop, refusal, require_movable
 from tilewright.schedule.online.factors import Separator, Weight
@@ -190,11 +190,9 @@ class _Merger:
             if merged:
                 raise Inseparable(f"Block {block.name} must lie in plain serial loops, and have no run-time checks.")
             return None
-        values = block.bindings
-        conditions = [*block.predicate, *(substitute(condition, values) for condition in block.domain)]
-        init = block.init and substitute(block.init, values)
-        store = substitute(block.store, values)
-        statement = Assignment(block.name, tuple(axes), conjuncts(*conditions), store, init, reducing)
+        init = block.init and substitute(block.init, block.bindings)
+        conditions = conjuncts(*bound_conditions(block))
+        statement = Assignment(block.name, tuple(axes), conditions, bound_store(block), init, reducing)
         units = {axis.name: axis.start for axis in axes if axis.extent.constant == 1 and axis != merged}
         axes = [axis for axis in axes if axis.name not in units]
         statement = replace(statement.substituted(units), axes=tuple(axes), reducing=reducing.difference(units))
@@ -305,7 +303,7 @@ class _Merger:
         store = statement.store
         own = {axis.name for axis in statement.axes}
         for read in loads(Context(), store.value):
-            element = Load(read.buffer, read.indices)
+            element = read.element
             is_finished = read.buffer.name in self.columns and read.buffer.name not in self.separator.stored
             if not is_finished or read.context.conditions or not read.context.certain:
                 continue

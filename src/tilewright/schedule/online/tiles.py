@@ -17,7 +17,7 @@ from tilewright.ir.expr import (
     conjunction,
     conjuncts,
     const,
-    in_range,
+    in_shape,
     less,
 )
 from tilewright.ir.index import ZERO, Expr, Index, ceil_div, greatest, index, least
@@ -26,7 +26,7 @@ from tilewright.ir.nests import nest, own_iterators
 from tilewright.ir.node import find
 from tilewright.ir.reductions import Reduction
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, Store
+from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, Store, bounds_of
 from tilewright.ir.substitute import substitute
 
 
@@ -96,8 +96,8 @@ class TileLoops:
 
     def covers(self, earlier: Assignment, values: dict[str, Index], later: Assignment, *given: Expr) -> bool:
         """Returns whether a statement runs at some values of its loops, wherever a later one runs."""
-        bounds = (bound for axis in earlier.axes for bound in in_range(index(axis.name), axis.start, axis.stop))
-        return self.holds(later, [substitute(claim, values) for claim in (*bounds, *earlier.conditions)], *given)
+        claims = (*bounds_of(earlier.axes), *earlier.conditions)
+        return self.holds(later, [substitute(claim, values) for claim in claims], *given)
 
     def rows(self, statement: Assignment, axes: Iterable[Axis]) -> Assignment:
         """Returns a statement with only some of its loops, never the merged one, and the conditions on these."""
@@ -128,9 +128,7 @@ class TileLoops:
     def assignment(self, statement: Assignment, target: Load, value: Expr) -> Assignment:
         """Makes a store that runs once for each row of a statement, even for a row in which that never runs."""
         rows = self.rows(statement, (axis for axis in statement.axes if axis.name in target.variables))
-        subscripts = [pair for at in find(Load, value) for pair in zip(at.indices, at.buffer.shape, strict=True)]
-        bounds = (bound for n, extent in subscripts for bound in in_range(n, 0, extent))
-        if not self.holds(rows, bounds):
+        if not self.holds(rows, (bound for at in find(Load, value) for bound in in_shape(at.indices, at.buffer.shape))):
             raise Inseparable(f"What block {statement.name} reads may lie outside its array for some rows.")
         store = Store(target.buffer, target.indices, value, origin=statement.store.origin)
         return replace(rows, name=self.names.block(target.buffer.name), store=store)
