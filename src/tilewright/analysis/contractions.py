@@ -8,9 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.ir.accesses import Context, contexts_of
-from tilewright.ir.expr import Load, Select, conjuncts, constant_value, negation
+from tilewright.ir.expr import Load, Select, conjuncts, constant_value, distinct_loads, negation
 from tilewright.ir.index import Expr, atom_variables
-from tilewright.ir.node import find
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Stmt, Store
@@ -43,7 +42,7 @@ def find_contraction(term: Expr, spatial: Sequence[str], reducing: Sequence[str]
 
     `spatial` are the loops that index the result, in the order of its axes.
     """
-    operands = tuple(load for load in dict.fromkeys(find(Load, term)) if not load.variables.isdisjoint(reducing))
+    operands = tuple(load for load in distinct_loads(term) if not load.variables.isdisjoint(reducing))
     indexed = {name: [_indexes(name, load) for load in operands] for name in (*spatial, *reducing)}
     is_reused = len(operands) > 1 and not all(map(all, indexed.values()))
     if not is_reused and not any(_slides(load, spatial, reducing) for load in operands):

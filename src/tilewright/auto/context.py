@@ -15,9 +15,9 @@ from tilewright.ir.arguments import argument_strides
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load
 from tilewright.ir.footprint import NumericFootprint
-from tilewright.ir.index import ZERO, Index, evaluate, has_data
+from tilewright.ir.index import ZERO, Expr, Index, evaluate, has_data
 from tilewright.ir.names import defined_names
-from tilewright.ir.node import Node
+from tilewright.ir.node import Node, find
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Loop, Stmt, read_by, written_by
@@ -259,3 +259,8 @@ class Planner:
         """Returns how many elements a load moves with each step of a variable, or a large number if that varies."""
         step = self.offset(load).coefficient(name)
         return 1 << 20 if step is None else abs(step)
+
+    def by_stride(self, value: Expr, loops: Iterable[str]) -> list[str]:
+        """Sorts loops so that the elements that a value reads are nearest to each other along the last."""
+        loads = find(Load, value)
+        return sorted(loops, key=lambda name: -max((self.stride(load, name) for load in loads), default=0))

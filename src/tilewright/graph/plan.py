@@ -18,7 +18,7 @@ Stored = tuple[Value, Order]
 """A value in one layout."""
 
 Survey = Callable[[Sequence[BoundProgram]], list[list[Offer[str]]]]
-"""Finds the layouts that each program offers."""
+"""Finds the layouts that each program offers. One that offers none gets plain ones."""
 
 
 @dataclass(frozen=True)
@@ -56,12 +56,9 @@ def plan_steps(
     found = iter(survey([call for call, group in zip(calls, groups, strict=True) if not isinstance(group, Routine)]))
     offers: list[list[Offer[Value]]] = []
     for call, group in zip(calls, groups, strict=True):
-        if isinstance(group, Routine):
-            offers.append([Offer(0, dict(plain(value) for value in call.values if not value.is_constant))])
-        else:
-            offers.append(
-                [Offer(o.cycles, {call.named[n]: order for n, order in o.orders.items()}) for o in next(found)]
-            )
+        named = [] if isinstance(group, Routine) else next(found)
+        own = [Offer(each.cycles, {call.named[name]: order for name, order in each.orders.items()}) for each in named]
+        offers.append(own or [Offer(0, dict(plain(value) for value in call.values if not value.is_constant))])
     values = {value for call in calls for value in call.values if not value.is_constant}
     is_given = {value: value in outputs or (value.formula is None and not value.routine) for value in values}
     fixed = dict(plain(value) for value in values if is_given[value] or not across)

@@ -15,7 +15,7 @@ from tilewright.ir.dtypes import BOOL, INT64, DType, is_float
 from tilewright.ir.index import Expr, Index, index
 from tilewright.ir.interning import Interned, immutable, intern
 from tilewright.ir.memoization import lazy_property, memoized, remembered
-from tilewright.ir.node import Node
+from tilewright.ir.node import Node, find
 from tilewright.ir.operators import OPERATORS
 
 FailureKind = Literal["index", "range", "division", "assert"]
@@ -297,6 +297,12 @@ def can_fail(*roots: Node) -> bool:
 @remembered
 def _can_fail(node: Node) -> bool:
     return hasattr(node, "failure") or any(map(_can_fail, node.children()))
+
+
+@remembered
+def distinct_loads(root: Node) -> list[Load]:
+    """Lists the different elements that are read at or under a node. Callers must not change the list."""
+    return list(dict.fromkeys(find(Load, root)))
 
 
 @remembered

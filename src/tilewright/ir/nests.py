@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from tilewright.ir.bounds import Ranges, simplify, symbolic_bound
@@ -10,7 +11,7 @@ from tilewright.ir.conditions import unproven
 from tilewright.ir.expr import Load, conjunction, conjuncts
 from tilewright.ir.index import Expr, has_data, index
 from tilewright.ir.names import Names
-from tilewright.ir.stmt import Axis, Block, Body, If, Iterator, Leave, Loop, Origin, Stmt, Store, bounds_of
+from tilewright.ir.stmt import Axis, Block, Body, If, Iterator, Leave, Loop, Origin, Stmt, Store, bounds_of, jumps_out
 from tilewright.ir.substitute import substitute
 
 
@@ -54,6 +55,11 @@ def guarded(body: Body, conditions: Sequence[Expr]) -> Body:
 def has_data_bounds(loop: Loop) -> bool:
     """Tells whether a loop's bounds depend on the contents of memory."""
     return any(has_data(axis.start) or has_data(axis.stop) for axis in loop.axes)
+
+
+def movable_nest(root: Stmt) -> list[Loop]:
+    """Returns the loops of a perfect nest, up to the first that a jump leaves or whose bounds depend on data."""
+    return list(takewhile(lambda loop: not has_data_bounds(loop) and not jumps_out(loop), perfect_nest(root)[0]))
 
 
 def bounding_axis(axis: Axis, over: Ranges, context: Ranges) -> tuple[Axis, tuple[Expr, ...]] | None:

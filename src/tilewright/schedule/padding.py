@@ -24,6 +24,7 @@ from tilewright.ir.expr import (
     conjuncts,
     const,
     constant_value,
+    distinct_loads,
     less,
     negation,
     select,
@@ -33,7 +34,7 @@ from tilewright.ir.node import find, rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import Reduction, reduction_of
 from tilewright.ir.sites import Site, sites
-from tilewright.ir.stmt import Axis, Block, Store, variables_of, written_by
+from tilewright.ir.stmt import Axis, Block, Store, read_by, variables_of, written_by
 from tilewright.ir.substitute import replace_expr, substitute
 from tilewright.schedule.edits import bind_to_loops, common_path, decompose_inits
 from tilewright.schedule.handles import find_block, find_loop, refusal, require_movable
@@ -80,7 +81,7 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
         return pad(decompose_inits(program, [block]), block, *loops)
     clamps, nonempty = _clamps(axes, dropped, site)
     domain = unproven([*(c for c in node.domain if c not in dropped), *nonempty], site.context.ranges)
-    fillers = {load: _packing_block(site, load) for load in dict.fromkeys(find(Load, store.value))}
+    fillers = {load: _packing_block(site, load) for load in distinct_loads(store.value)}
     fillings = _neutral_operands(site, store, fillers, terms, action) if terms else {}
     value = store.value
     for load, filler in fillers.items():
@@ -98,9 +99,8 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
     program = site.replaced(padded)
     for load, filler in fillers.items():
         if filler is not None and load.variables & names:
-            program = _extend_packing(
-                find_block(program, filler.node.name), padded, names, fillings.get(load, const(0, load.dtype)), site
-            )
+            filling = fillings.get(load, const(0, load.dtype))
+            program = _extend_packing(find_block(program, filler.node.name), padded, names, filling, site)
     site = find_block(program, block)
     _check_reads(site, dropped, [load.buffer.name for load, filler in fillers.items() if filler], names, action)
     spare = [condition for condition in dropped if condition not in terms]
@@ -136,9 +136,8 @@ def _clamps(axes: Sequence[Axis], dropped: Sequence[Expr], site: Site[Block]) ->
 def _packing_block(site: Site[Block], load: Load) -> Site[Block] | None:
     """Returns the copy block that `reindex` made for an operand, if no later step has changed it."""
     program, block = site.program, site.node
-    writers = sites(
-        program, Block, lambda other: other is not block and bool(other.store) and load.buffer.name in written_by(other)
-    )
+    others = sites(program, Block, lambda other: other is not block and bool(other.store))
+    writers = [other for other in others if load.buffer.name in written_by(other.node)]
     if load.buffer in program.arguments or len(writers) != 1 or not all(map(_is_plain, load.indices)):
         return None
     filler = writers[0]
@@ -157,11 +156,7 @@ def _packing_block(site: Site[Block], load: Load) -> Site[Block] | None:
             return None
         if not (copied if iterator.name in load.variables else iterator.binding.name == iterator.name in outer):
             return None
-    readers = sites(
-        program,
-        Block,
-        lambda other: bool(other.store) and other is not block and load.buffer in (n.buffer for n in find(Load, other)),
-    )
+    readers = [other for other in others if load.buffer.name in read_by(other.node)]
     is_target = block.store is not None and load == block.store.target
     private = (site.context.private_depth(load.buffer.name) or 0) == len(outer)
     return filler if private and not own and (is_target or not readers) else None
@@ -175,7 +170,7 @@ def _neutral_operands(
     if reduction is None:
         advice = _advice(site, store.target)
         raise refusal(action, site, "It is not a reduction, so spare instances would overwrite its results.", advice)
-    operands = list(dict.fromkeys(find(Load, reduction.term)))
+    operands = distinct_loads(reduction.term)
     for load in operands:
         filler = fillers[load]
         known = filler.node.domain if filler and load != store.target else None

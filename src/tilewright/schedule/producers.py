@@ -261,8 +261,7 @@ def compute_inline(program: Program, block: str, named: bool = False) -> tuple[P
         values = {name: indices[axis] - offset for name, (axis, offset) in solved.items()}
         return substitute(store.value, units | producer.fixed | values)
 
-    placeholder = Load(store.buffer, tuple(ZERO for _ in store.indices))
-    outer = value_at(placeholder.indices).variables.difference(program.hints)
+    outer = value_at([ZERO] * len(store.indices)).variables.difference(program.hints)
 
     def visit(node: Any, axes: Sequence[Axis]) -> Any:
         """Gives the blocks that hide a loop which the value needs an iterator for it."""

@@ -85,22 +85,14 @@ def reindex(
     action = f"reindex {buffer} in block {block}"
     site = find_block(program, block)
     source = find_buffer(program, buffer)
-    region_of(site, at, action)
+    region = region_of(site, at, action)
     if site.node.store is None or can_fail(site.node):
         raise refusal(action, site, "It must be a single store, without run-time checks.")
-    uses = [
-        load
-        for load in dict.fromkeys((site.node.store.target, *find(Load, site.node.store.value)))
-        if load.buffer == source
-    ]
+    uses = occurrences(site.node.store, source)
     if type(occurrence) is not int or not 0 <= occurrence < len(uses):
         raise refusal(action, site, f"It has {len(uses)} different accesses to {buffer}.")
     operand: Expr = substitute(uses[occurrence], site.node.bindings)
-    if (
-        factor is None
-        and uses[occurrence] == site.node.store.target
-        and not _init_can_move(site, region_of(site, at, action))
-    ):
+    if factor is None and uses[occurrence] == site.node.store.target and not _init_can_move(site, region):
         program = decompose_inits(program, [block])
     site = _simplified(bind_to_loops(program, block))
     assert site.node.store
@@ -144,6 +136,11 @@ def _init_can_move(site: Site[Block], region: Site[Stmt]) -> bool:
     spatial = variables_of(iterator.binding for iterator in block.iterators if iterator.kind == "spatial")
     inner = (axis for axis in site.axes[len(region.axes) :] if axis.extent.constant != 1)
     return not unproven(outer, site.context.ranges) and all(axis.name in reducing | spatial for axis in inner)
+
+
+def occurrences(store: Store, buffer: Buffer) -> list[Load]:
+    """Lists a store's different accesses to a buffer, in the order in which `reindex` counts them."""
+    return [load for load in dict.fromkeys((store.target, *find(Load, store.value))) if load.buffer == buffer]
 
 
 def subexpressions(value: Expr, path: tuple[int, ...] = ()) -> Iterable[tuple[tuple[int, ...], Expr]]:

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
-from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes
-from tilewright.auto.accelerator.nests import SHARES, check_room, place_blocks
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes, streaming_blocks
+from tilewright.auto.accelerator.nests import place_blocks, place_to_fit
 from tilewright.auto.accelerator.tiles import bind_to_cores, share_among_cores
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.driver import open_blocks
 from tilewright.auto.contraction.isolation import isolate
 from tilewright.auto.fusion.strips import fuse_strips
-from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.sites import accesses_to
 from tilewright.ir.stmt import temporaries_of
 
@@ -23,23 +23,14 @@ def place_chains(planner: Planner) -> None:
 def _place_strips(planner: Planner, loops: Sequence[str]) -> None:
     if planner.loop(loops[0]).parent:
         raise Declined("another loop lies around them")
-    for block, own in _blocks_in(planner, loops[-1]):
+    for block, own in open_blocks(planner, loops[-1]):
         isolate(planner, [block], own)
-    counts = {block: len(own) for block, own in _blocks_in(planner, loops[-1])}
+    counts = {block: len(own) for block, own in open_blocks(planner, loops[-1])}
     others = set(planner.schedule.blocks()).difference(counts)
     free = 1 - _keep_on_chip(planner, loops[-1])
-    for share in SHARES:
-        with planner.attempt() as outcome:
-            _place(planner, loops, counts, share * free)
-            check_room(planner, others)
-        if not outcome.refusal:
-            planner.finish(*set(planner.schedule.blocks()).difference(others))
-            return
-    raise Declined(outcome.refusal)
-
-
-def _blocks_in(planner: Planner, strips: str) -> list[tuple[str, list[str]]]:
-    return [(block, own) for block, own in open_blocks(planner) if strips in planner.schedule.loops(block)]
+    if refusal := place_to_fit(planner, partial(_place, planner, loops, counts, free), others):
+        raise Declined(refusal)
+    planner.finish(*set(planner.schedule.blocks()).difference(others))
 
 
 def _keep_on_chip(planner: Planner, strips: str) -> float:
@@ -56,12 +47,11 @@ def _keep_on_chip(planner: Planner, strips: str) -> float:
     return total / memory.capacity
 
 
-def _place(planner: Planner, loops: Sequence[str], counts: dict[str, int], share: float) -> None:
+def _place(planner: Planner, loops: Sequence[str], counts: dict[str, int], free: float, whole: Allowance) -> None:
     """Gives the strips to the cores, and each block to a unit. `counts` says how many loops each has to itself."""
     s = planner.schedule
-    cores, allowance = share_among_cores(planner, loops, Allowance(share, accelerator_of(planner).cores))
-    streaming = [name for name in counts if any(a.buffer.memory == GLOBAL for a in planner.block(name).accesses)]
-    allowance = replace(allowance, share=2 * share / max(len(streaming), 2))
+    cores, allowance = share_among_cores(planner, loops, replace(whole, share=whole.share * free))
+    allowance = replace(allowance, share=2 * allowance.share / max(streaming_blocks(planner, counts), 2))
     for block, count in counts.items():
         if block in s.blocks():
             place_blocks(planner, [block], len(s.loops(block)) - count, allowance)

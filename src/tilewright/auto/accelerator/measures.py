@@ -1,11 +1,11 @@
 """Measures loops and buffers for an accelerator's rules, at the hinted sizes."""
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from tilewright.auto.context import Planner
 from tilewright.ir.accesses import Access
+from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.footprint import footprint, outer_ranges
 from tilewright.targets.accelerator import Accelerator
 
@@ -33,6 +33,6 @@ def box_bytes(planner: Planner, found: Sequence[Access], depth: int, memory: str
     return accelerator_of(planner).memory(memory).room(extents, found[0].buffer.dtype.itemsize)
 
 
-def rate(target: Accelerator, source: str, destination: str) -> float:
-    """Returns the bytes a cycle of the slowest link between two memories."""
-    return min((link.bytes_per_cycle for link in target.route(source, destination)), default=math.inf)
+def streaming_blocks(planner: Planner, blocks: Iterable[str]) -> int:
+    """Counts those of some blocks that use global memory, and so need room for copies."""
+    return sum(any(access.buffer.memory == GLOBAL for access in planner.block(name).accesses) for name in blocks)

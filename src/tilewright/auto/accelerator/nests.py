@@ -2,13 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import takewhile
 
 from tilewright.analysis.bands import band_at
 from tilewright.auto.accelerator.contractions import map_product, matrix_mappings
-from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes, streaming_blocks
 from tilewright.auto.accelerator.routes import route_new
 from tilewright.auto.accelerator.tiles import Sizes, bind_to_cores, share_among_cores, split_into_tiles, tile_sizes
 from tilewright.auto.accelerator.vectors import map_vectors
@@ -18,13 +19,13 @@ from tilewright.auto.fusion.producers import fusible
 from tilewright.errors import Error
 from tilewright.ir.accesses import by_buffer
 from tilewright.ir.buffer import GLOBAL
-from tilewright.ir.nests import has_data_bounds, perfect_nest
+from tilewright.ir.nests import movable_nest
 from tilewright.ir.sites import Site, top_sites
-from tilewright.ir.stmt import Block, If, Loop, Stmt, jumps_out, temporaries_of, touched_by, written_by
+from tilewright.ir.stmt import Block, If, Loop, Stmt, temporaries_of, touched_by, written_by
 from tilewright.lower.accelerator.instructions import scalars_of, vector_problem
 from tilewright.lower.accelerator.pipeline import lower_for_units
 
-SHARES = (0.5, 0.3, 0.12, 0.03)
+_SHARES = (0.5, 0.3, 0.12, 0.03)
 """The parts of each memory that a nest tries to use, in turn. Half leaves room for second copies."""
 
 
@@ -44,16 +45,10 @@ def place_nests(planner: Planner) -> None:
         if root is None or planner.is_finished(name):
             continue
         known = set(planner.schedule.blocks()).difference(_blocks(root))
-        for share in SHARES:
-            with planner.attempt() as outcome:
-                _place(planner, root, Allowance(share, target.cores))
-                check_room(planner, known)
-            if not outcome.refusal:
-                break
-        else:
+        if refusal := place_to_fit(planner, partial(_place, planner, root), known):
             if not target.scalar:
-                raise Error(f"cannot compile {planner.program.name}: {outcome.refusal}")
-            planner.note(f"{name} is left to the scalar unit: {outcome.refusal}")
+                raise Error(f"cannot compile {planner.program.name}: {refusal}")
+            planner.note(f"{name} is left to the scalar unit: {refusal}")
 
 
 def _blocks(site: Site[Stmt]) -> list[str]:
@@ -63,13 +58,23 @@ def _blocks(site: Site[Stmt]) -> list[str]:
     return [name for child in site.children() for name in _blocks(child)]
 
 
-def check_room(planner: Planner, others: set[str]) -> None:
-    """Declines unless the nests can be lowered and fit the memories, leaving out those of some `others` blocks."""
-    body = tuple(site.node for site in _roots(top_sites(planner.program)) if not others.issuperset(_blocks(site)))
-    try:
-        lower_for_units(replace(planner.program, body=body), accelerator_of(planner))
-    except Error as error:
-        raise Declined(" ".join(str(error).split())) from None
+def place_to_fit(planner: Planner, place: Callable[[Allowance], None], others: set[str]) -> str | None:
+    """Calls `place` with ever less room, until the nests can be lowered and fit the memories. Returns why none did.
+
+    The nests of some `others` blocks are left out of that check.
+    """
+    target = accelerator_of(planner)
+    for share in _SHARES:
+        with planner.attempt() as outcome:
+            place(Allowance(share, target.cores))
+            nests = (site.node for site in _roots(top_sites(planner.program)) if not others.issuperset(_blocks(site)))
+            try:
+                lower_for_units(replace(planner.program, body=tuple(nests)), target)
+            except Error as error:
+                raise Declined(" ".join(str(error).split())) from None
+        if not outcome.refusal:
+            break
+    return outcome.refusal
 
 
 def _has_unit(planner: Planner, block: str) -> bool:
@@ -87,7 +92,7 @@ def _place(planner: Planner, site: Site[Stmt], allowance: Allowance) -> None:
     if not isinstance(site.node, Loop):
         place_blocks(planner, blocks, depth, allowance)
         return
-    loops = list(takewhile(lambda loop: not has_data_bounds(loop) and not jumps_out(loop), perfect_nest(site.node)[0]))
+    loops = movable_nest(site.node)
     band = band_at(planner.loop(site.node.name))
     parallel = [loop.name for loop, _ in takewhile(lambda pair: pair[1], zip(loops, band.coincident, strict=False))]
     producers = fusible(planner, parallel[-1]) if parallel and planner.options.fusion == "auto" else []
@@ -163,8 +168,7 @@ def _place_group(planner: Planner, loops: Sequence[str], allowance: Allowance) -
     blocks = _blocks(planner.loop(last))
     planner.finish(*blocks)
     left = _keep_shared(planner, blocks, depth + 1, allowance)
-    streaming = [n for n in blocks if any(a.buffer.memory == GLOBAL for a in planner.block(n).accesses)]
-    place_blocks(planner, blocks, depth + 1, replace(allowance, share=left / max(len(streaming), 1)))
+    place_blocks(planner, blocks, depth + 1, replace(allowance, share=left / max(streaming_blocks(planner, blocks), 1)))
     bind_to_cores(planner, cores)
 
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 from tilewright.auto import cost
-from tilewright.auto.accelerator.measures import Allowance, accelerator_of, rate
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of
 from tilewright.auto.choices import Choice, sizes_up_to
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.steps import fuse_loops
@@ -41,7 +41,7 @@ def tile_sizes(
     extents = {name: max(planner.length(name), 1) for name in loops}
     granules = {name: max(granule(planner, site, name), multiple) for name in loops}
     room = target.memory(target.vector.memory).capacity * allowance.share
-    speed = rate(target, GLOBAL, target.vector.memory)
+    speed = min((link.bytes_per_cycle for link in target.route(GLOBAL, target.vector.memory)), default=math.inf)
     work = cost.work(planner, site.node) / math.prod(extents.values()) * 4 / target.vector.bytes_per_cycle
 
     def cycles(sizes: Sizes) -> float:

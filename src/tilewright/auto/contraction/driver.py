@@ -22,13 +22,14 @@ _ATTEMPTS = 3
 """How many plans are tried before a block is left to the other rules."""
 
 
-def open_blocks(planner: Planner) -> Iterator[tuple[str, list[str]]]:
-    """Yields each block that no rule has finished, with those of its loops that lie inside all tiles."""
+def open_blocks(planner: Planner, within: str | None = None) -> Iterator[tuple[str, list[str]]]:
+    """Yields each block that no rule has finished, perhaps only `within` a loop, and its loops inside all tiles."""
     for name in [site.node.name for site in sites(planner.program, Block) if site.loops]:
         if not planner.is_finished(name) and name in planner.schedule.blocks():
             loops = planner.schedule.loops(name)
             start = max((n + 1 for n, loop in enumerate(loops) if planner.counts_tiles(loop)), default=0)
-            yield name, loops[start:]
+            if not within or within in loops:
+                yield name, loops[start:]
 
 
 def tensorize(planner: Planner, block: str, loops: Sequence[str], tensorizers: Sequence[Tensorizer]) -> bool:

@@ -221,12 +221,6 @@ def _alike(axis: Axis, uses: Sequence[MappedOperand], axes: Sequence[Axis]) -> l
     return [a for a in axes if all((a.name in u.value.variables) == (axis.name in u.access.variables) for u in uses)]
 
 
-def _by_stride(planner: Planner, value: Expr, axes: Sequence[Axis]) -> list[Axis]:
-    """Sorts loops so that a value's elements are nearest to each other along the last."""
-    loads = find(Load, value)
-    return sorted(axes, key=lambda axis: -max((planner.stride(load, axis.name) for load in loads), default=0))
-
-
 def _groups(family: Family, axis: Axis, uses: Sequence[MappedOperand], axes: Sequence[Axis]) -> list[Group]:
     """Lists the groups of loops that could run along a loop of the instruction, the largest first."""
     alike = _alike(axis, uses, axes)
@@ -255,6 +249,7 @@ def mappings(planner: Planner, nest: FlatNest, family: Family) -> Iterator[LoopM
     """Yields each way to run a nest on a family of instructions."""
     meaning = meaning_of(family.sample)
     store = nest.stores[0]
+    axes = {axis.name: axis for axis in nest.axes}
     ranges = ranges_of(nest.axes)
     targets = variables_of(each.target for each in nest.stores).intersection(ranges)
     distinct = determined_variables(store.indices, ranges, (), targets)
@@ -263,12 +258,12 @@ def mappings(planner: Planner, nest: FlatNest, family: Family) -> Iterator[LoopM
     divisors = residues(nest)
     remainders = [axis for axis in nest.axes if (axis.extent.constant or math.inf) <= divisors.get(axis.name, 0)]
     for uses in _uses(family.sample, meaning, nest):
-        spatial = _by_stride(planner, uses[0].value, [axis for axis in nest.axes if axis.name in targets])
+        spatial = [axes[name] for name in planner.by_stride(uses[0].value, axes) if name in targets]
         reducing = [axis for axis in nest.axes if axis.name not in targets]
         if not planner.program.strict:
             # An input that is the same along the target's last axis is read element by element, so it sets the order.
             narrow = [use for use in uses if not use.written and use.access.variables.isdisjoint(uses[0].axes[-1:])]
-            reducing = _by_stride(planner, (narrow or uses[::-1])[0].value, reducing)
+            reducing = [axes[n] for n in planner.by_stride((narrow or uses[::-1])[0].value, axes) if n not in targets]
         usable = [axis for axis in spatial + reducing if axis not in remainders]
         for chosen in product(*(_groups(family, axis, uses, usable) for axis in meaning.axes)):
             groups = {axis.name: group for axis, group in zip(meaning.axes, chosen, strict=True)}

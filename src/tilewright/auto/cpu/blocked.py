@@ -26,11 +26,11 @@ from tilewright.ir.conditions import variable_bounds
 from tilewright.ir.expr import Constraint, Load
 from tilewright.ir.index import Index, greatest, index, least
 from tilewright.ir.nests import axes_of, perfect_nest
-from tilewright.ir.node import find
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, Loop, Origin, variables_of
 from tilewright.ir.substitute import bound_store, substitute
 from tilewright.schedule.edits import blocks_in_scope
+from tilewright.schedule.reindexing import occurrences
 
 _SIDES = (96, 48, 144, 192, 288)
 """The sides of a tile. The first is large enough to amortize packing, and small enough for wide wavefronts."""
@@ -69,13 +69,8 @@ def _matrix_product(planner: Planner, site: Site[Block], loops: Sequence[str]) -
     if not found or not found.is_two_sided or len(found.reducing) > 1:
         return None
     target = bound_store(site.node).target
-    (*rows, row), (*columns, column) = (_by_stride(planner, target, side) for side in (found.rows, found.columns))
+    (*rows, row), (*columns, column) = (planner.by_stride(target, side) for side in (found.rows, found.columns))
     return replace(found, batch=(*found.batch, *rows, *columns), rows=(row,), columns=(column,))
-
-
-def _by_stride(planner: Planner, target: Load, loops: Sequence[str]) -> list[str]:
-    """Sorts loops so that results are nearest to each other along the last."""
-    return sorted(loops, key=lambda name: -planner.stride(target, name))
 
 
 def _follow_dependences(planner: Planner, site: Site[Block], product: Contraction, root: str) -> None:
@@ -108,7 +103,7 @@ def block_band(planner: Planner, band: Band, wants_threads: bool) -> bool:
     origins = {site.node.origin for site in updates}
     target = bound_store(first.node).target
     (step,) = product.reducing
-    row, column = _by_stride(planner, target, product.rows + product.columns)
+    row, column = planner.by_stride(target, product.rows + product.columns)
     small = {row: _SMALL_ROWS, column: planner.target.lanes(target.dtype)}
     bounding = variables_of(value for site in updates for value in _limits(site, step, small))
     free = list(compress(names, band.coincident))
@@ -223,9 +218,8 @@ def _block_by_pivots(planner: Planner, block: str, product: Contraction) -> None
     """
     s = planner.schedule
     target = bound_store(planner.block(block).node).target
-    matrix = target.buffer.name
     (*outer, step, _, _) = s.loops(block)
-    rows, columns = _by_stride(planner, target, product.rows + product.columns)
+    rows, columns = planner.by_stride(target, product.rows + product.columns)
     order_loops(planner, block, [rows, columns])
     start = planner.loop(step).node.axes[0].start
     blocks, step = s.split(step, _PIVOTS)
@@ -239,11 +233,10 @@ def _block_by_pivots(planner: Planner, block: str, product: Contraction) -> None
 
     def save(block: str, loop: str) -> str:
         """Copies the operand of a block that runs along one of its loops, in each step."""
-        store = planner.block(block).node.store
-        assert store
-        reads = [load for load in dict.fromkeys((store.target, *find(Load, store.value))) if load.buffer.name == matrix]
-        along = (loop in substitute(load, planner.block(block).node.bindings).variables for load in reads[1:])
-        return s.reindex(block, matrix, at=step, occurrence=1 + list(along).index(True))
+        node = planner.block(block).node
+        assert node.store
+        along = [loop in substitute(load, node.bindings).variables for load in occurrences(node.store, target.buffer)]
+        return s.reindex(block, target.buffer.name, at=step, occurrence=along.index(True, 1))
 
     corners: list[str] = []
     middles = []

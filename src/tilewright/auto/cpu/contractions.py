@@ -171,9 +171,8 @@ class _CpuPlan(TilePlan):
     """A register tile with its cache blocks."""
 
     def __init__(self, planner: Planner, tiling: Tiling) -> None:
-        tile = tiling.tile
-        super().__init__(planner, tile.mapping, tile.mapping.label(tile.member), tiling.blocking.cycles)
-        self.tile = tile
+        super().__init__(planner, tiling.tile.mapping, tiling.label, tiling.blocking.cycles)
+        self.tile = tiling.tile
         self.blocking = tiling.blocking
         self.settings = tiling.settings
         self.row_tiles: list[str] = []

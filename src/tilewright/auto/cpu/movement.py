@@ -39,7 +39,7 @@ def schedule_copy(planner: Planner, block: str) -> None:
         s.vectorize(last)
         return
     # Reading in the source's order keeps its prefetching going; the destination is small or written just once.
-    ordered = sorted(others, key=lambda name: -max((planner.stride(load, name) for load in sources), default=0))
+    ordered = planner.by_stride(store.value, others)
     if ordered != others and all(planner.stride(load, last) <= 1 for load in sources):
         s.reorder(*ordered)
         others = ordered

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
@@ -42,17 +42,10 @@ class Tiling:
     """Holds all that is decided about how a reduction runs in register tiles."""
 
     tile: RegisterTile
-    blocking: Blocking
-    settings: Decisions
-
-
-@dataclass(frozen=True)
-class _EstimatedTile:
-    """Pairs a register tile with its estimate and its cache blocks."""
-
-    tile: RegisterTile
     estimate: TileEstimate
     blocking: Blocking
+    settings: Decisions = field(default_factory=dict)
+    """What the tuner has decided."""
 
     @property
     def label(self) -> str:
@@ -82,9 +75,9 @@ def best_tilings(planner: Planner, block: str, mappings: Sequence[LoopMapping], 
     }
     values = planner.choose(Choice(block, knobs | SETTINGS, describe=_TilingFeatures(tiles, best.label)))
     if not values:
-        return [Tiling(each.tile, each.blocking, {}) for each in ranked]
+        return ranked
     feeds = tuple(replace(feed, **_handling(feed, values)) for feed in best.tile.feeds)
-    return [Tiling(replace(best.tile, feeds=feeds), _decided(estimate, best.blocking, values), values)]
+    return [Tiling(replace(best.tile, feeds=feeds), estimate, _decided(estimate, best.blocking, values), values)]
 
 
 _Sizes = Sequence[tuple[LoopMapping, Sequence[Member]]]
@@ -114,7 +107,7 @@ def _sizes(planner: Planner, mappings: Sequence[LoopMapping], count: int) -> _Si
     return found
 
 
-def _ranked(planner: Planner, block: str, sizes: _Sizes, threads: int, least: int) -> list[_EstimatedTile]:
+def _ranked(planner: Planner, block: str, sizes: _Sizes, threads: int, least: int) -> list[Tiling]:
     """Finds the best blocking of at least some tiles, and of all that might beat those. The fastest comes first."""
     may_skip_copies = not planner.counts_tiles(*planner.schedule.loops(block))  # or else several tiles may share one
 
@@ -123,7 +116,7 @@ def _ranked(planner: Planner, block: str, sizes: _Sizes, threads: int, least: in
         for tile in filter(None, (packed, with_wide_inputs_in_place(packed) if may_skip_copies else None)):
             yield tile, TileEstimate(planner, tile, threads)
 
-    found: dict[str, _EstimatedTile] = {}
+    found: dict[str, Tiling] = {}
 
     def might_count(estimate: TileEstimate) -> bool:
         return len(found) < least or all(estimate.least_cycles < each.blocking.cycles for each in found.values())
@@ -135,7 +128,7 @@ def _ranked(planner: Planner, block: str, sizes: _Sizes, threads: int, least: in
             break
         for tile, estimate in chain(first, *(variants(mapping, member) for member in others)):
             if might_count(estimate) and (blocking := estimate.best()):
-                candidate = _EstimatedTile(tile, estimate, blocking)
+                candidate = Tiling(tile, estimate, blocking)
                 if blocking.cycles <= found.get(candidate.label, candidate).blocking.cycles:
                     found[candidate.label] = candidate
     return sorted(found.values(), key=lambda candidate: candidate.blocking.cycles)

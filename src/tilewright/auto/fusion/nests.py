@@ -8,11 +8,9 @@ from dataclasses import dataclass, replace
 
 from tilewright.analysis.contractions import Contraction, block_contraction
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.expr import Load
+from tilewright.ir.expr import Load, distinct_loads
 from tilewright.ir.index import Expr, Index, has_data, index
-from tilewright.ir.memoization import lazy_property
 from tilewright.ir.nests import axes_of, has_data_bounds, perfect_nest
-from tilewright.ir.node import find
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Stmt, jumps_out
@@ -35,10 +33,10 @@ class Computation:
     combiner: str | None = None
     contraction: Contraction | None = None
 
-    @lazy_property
+    @property
     def loads(self) -> list[Load]:
         """Returns the distinct elements that it reads."""
-        return list(dict.fromkeys(find(Load, self.value)))
+        return distinct_loads(self.value)
 
     @property
     def reducing(self) -> list[Axis]:

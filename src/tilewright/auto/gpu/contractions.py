@@ -48,9 +48,8 @@ def map_products(planner: Planner, within: str | None = None) -> None:
     Given a loop whose iterations will be blocks, it takes the products `within` that and leaves them to `TEAM`.
     """
     tensorizers = [_GpuTiles(planner, has_cores, has_team=bool(within)) for has_cores in (True, False)]
-    for block, loops in open_blocks(planner):
-        if not within or within in planner.schedule.loops(block):
-            tensorize(planner, block, loops, tensorizers)
+    for block, loops in open_blocks(planner, within):
+        tensorize(planner, block, loops, tensorizers)
 
 
 def gpu_cycles(planner: Planner, site: Site[Block]) -> float:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import compress, takewhile
+from itertools import compress
 
 from tilewright.analysis.bands import Band, band_at
 from tilewright.auto.context import UNKNOWN_EXTENT, Planner
@@ -12,10 +12,10 @@ from tilewright.ir.bounds import interval
 from tilewright.ir.expr import Load, can_fail
 from tilewright.ir.index import ZERO, ceil_div, has_data, index
 from tilewright.ir.intrinsic import STEP
-from tilewright.ir.nests import has_data_bounds, perfect_nest
+from tilewright.ir.nests import movable_nest
 from tilewright.ir.program import MAX_SIZE
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Block, Loop, Stmt, jumps_out
+from tilewright.ir.stmt import Axis, Block, Loop, Stmt
 from tilewright.ir.substitute import substitute
 from tilewright.lower.vectorize.scalarize import is_aligned_run
 from tilewright.targets.gpu import ACCESS_BYTES, SECTOR_BYTES, Gpu
@@ -82,7 +82,7 @@ def inner_loops(site: Site[Stmt]) -> list[str]:
 def band_loops(planner: Planner, loop: str) -> tuple[list[str], list[str]]:
     """Returns the loops of a band: those that are parallel, and the others."""
     site = planner.loop(loop)
-    count = len(list(takewhile(lambda n: not has_data_bounds(n) and not jumps_out(n), perfect_nest(site.node)[0])))
+    count = len(movable_nest(site.node))
     band = band_at(site) if count else Band((), ())
     free = [inner.name for inner in compress(band.loops[:count], band.coincident)]
     return free, [inner.name for inner in band.loops[: count or 1] if inner.name not in free]
