@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tilewright.analysis.messages import instance_text, message
 from tilewright.analysis.proofs import counterexample
 from tilewright.errors import BoundsError, Error
-from tilewright.ir.accesses import Access, accesses, block_context, contexts, own_accesses, program_context
+from tilewright.ir.accesses import Access, block_context, contexts, own_accesses, program_context, signature_accesses
 from tilewright.ir.declared_regions import Claim
 from tilewright.ir.expr import Op, Within, at_least, conjunction, disjunction, in_range, is_affine
 from tilewright.ir.index import ZERO, Atom, Compound, Expr, Index, evaluate, has_data, index
@@ -68,9 +68,8 @@ def check_claim(program: Program, block: Block, claim: Claim | None, write: bool
     """Raises an error if a block reads, or writes, outside the regions that it declares."""
     if claim is None:
         return
-    context = block_context(block, program_context(program))
-    for access in [*(own_accesses(block.init, context) if block.init else ()), *accesses(block.body, context)]:
-        if access.write != write or access.context.private_depth(access.buffer.name) is not None:
+    for access in signature_accesses(block, block_context(block, program_context(program))):
+        if access.write != write:
             continue
         regions = [region.bounds for region in claim.regions if region.buffer == access.buffer]
         inside = disjunction(conjunction(_inside(access, bounds)) for bounds in regions)

@@ -100,10 +100,6 @@ def _accumulates_outside(access: Access, context: Context) -> bool:
     return bool(access.accumulates) and uniform and len(access.private_axes) <= len(context.axes)
 
 
-def _has_intrinsic(loop: Loop) -> bool:
-    return any(isinstance(node, Block) and node.intrinsic for node in statements(loop))
-
-
 def shared_accumulations(loop: Loop, context: Context) -> list[list[Access]]:
     """Lists the stores to each element that several iterations of a loop accumulate into."""
     groups: dict[object, list[Access]] = {}
@@ -142,7 +138,8 @@ def _concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflic
 
     if loop.kind != "vector":
         conflict = carried_dependence(found, depth, loop.names)
-        if not conflict or not str(loop.thread).startswith("thread") or _has_intrinsic(loop):
+        is_thread = str(loop.thread).startswith("thread")
+        if not conflict or not is_thread or any(block.intrinsic for block in find(Block, loop)):
             return conflict
 
     def is_in_lanes(access: Access) -> bool:

@@ -9,9 +9,10 @@ from tilewright.driver.backends import backend_for
 from tilewright.driver.machine import Machine
 from tilewright.errors import Error
 from tilewright.ir.intrinsic import Intrinsic
+from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import with_ordered_products
-from tilewright.ir.stmt import Block, statements
+from tilewright.ir.stmt import Block
 from tilewright.normalize.blocks import normalize
 from tilewright.records.replay import NOT_TUNED, TunedSchedules, find_tuned
 from tilewright.records.tasks import Task
@@ -76,5 +77,4 @@ def scheduled_job(program: Program, machine: Machine) -> CompileJob:
 
 def intrinsics_in(program: Program) -> Sequence[Intrinsic]:
     """Returns the intrinsics that a scheduled program uses."""
-    blocks = (node for node in statements(program) if isinstance(node, Block))
-    return list(dict.fromkeys(block.intrinsic for block in blocks if block.intrinsic))
+    return list(dict.fromkeys(block.intrinsic for block in find(Block, program) if block.intrinsic))

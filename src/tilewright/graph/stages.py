@@ -13,9 +13,10 @@ from tilewright.graph.values import Graph, Routine, Value, loop_ranges
 from tilewright.ir.accesses import Context, loads
 from tilewright.ir.bounds import simplify
 from tilewright.ir.conditions import variable_bounds
-from tilewright.ir.expr import Constraint, Load, can_fail, distinct_loads
+from tilewright.ir.expr import Constraint, Load, can_fail
 from tilewright.ir.index import ZERO, Expr, Index, index
 from tilewright.ir.inlining_limits import grows_too_much
+from tilewright.ir.memoization import remembered
 from tilewright.ir.node import Node, find, node_count
 from tilewright.ir.stmt import read_by
 from tilewright.ir.substitute import fold, substitute
@@ -40,12 +41,17 @@ class Stage:
     @property
     def loads(self) -> list[Load]:
         """Returns the distinct elements that it reads."""
-        return distinct_loads(self.formula)
+        return _distinct_loads(self.formula)
 
     @property
     def contraction(self) -> Contraction | None:
         """Returns the roles of its loops, if it reduces and uses the elements of an operand several times."""
         return find_contraction(self.formula, list(self.value.axes), list(self.value.steps))
+
+
+@remembered
+def _distinct_loads(formula: Expr) -> list[Load]:
+    return list(dict.fromkeys(find(Load, formula)))
 
 
 def policy_for(value: Value) -> FusionPolicy:
@@ -109,7 +115,7 @@ def _should_inline(value: Value, readers: Mapping[Stage, Expr]) -> bool:
             return False
     elif contractions := [stage for stage in readers if stage.contraction]:
         is_regular = all(_is_regular(readers[stage], stage.value.axes | stage.value.steps) for stage in contractions)
-        if not is_regular or len(distinct_loads(value.formula)) > 1:
+        if not is_regular or len(set(find(Load, value.formula))) > 1:
             return False
     evaluations = sum(_evaluations(stage, value) for stage, _ in uses[:1]) / max(value.element_count, 1)
     return policy_for(value).inlines(value.formula, evaluations, len(uses), between_kernels=True)

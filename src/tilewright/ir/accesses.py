@@ -337,3 +337,9 @@ def block_context(block: Block, outer: Context | None = None) -> Context:
     own = Context(blocks=(block,), origin=block.origin, sizes=sizes, requirements=requirements)
     own = own.counting([Axis(it.name, it.start, it.stop) for it in block.iterators])
     return own.given(*block.domain).declaring(block.temporaries)
+
+
+def signature_accesses(block: Block, context: Context) -> list[Access]:
+    """Lists a block's accesses to the buffers that exist outside it, given its `block_context`."""
+    found = [*(own_accesses(block.init, context) if block.init else ()), *accesses(block.body, context)]
+    return [access for access in found if access.context.private_depth(access.buffer.name) is None]

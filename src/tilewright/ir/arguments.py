@@ -42,9 +42,8 @@ def argument_strides(buffer: Buffer) -> tuple[Index, ...]:
 
 def element_offset(load: Load) -> Index:
     """Returns how many elements lie in memory between the start of an argument and one of its elements."""
-    return sum(
-        (value * stride for value, stride in zip(load.indices, argument_strides(load.buffer), strict=True)), ZERO
-    )
+    steps = zip(load.indices, argument_strides(load.buffer), strict=True)
+    return sum((value * stride for value, stride in steps), ZERO)
 
 
 def address(array: Array) -> int:

@@ -55,8 +55,7 @@ def project_out(condition: Expr, over: Ranges, context: Ranges) -> Expr:
     if condition.variables.isdisjoint(over):
         return condition
     if isinstance(condition, Constraint):
-        sides = [condition.index, -condition.index] if condition.equality else [condition.index]
-        tops = (symbolic_bound(side, over, context, True) for side in sides)
+        tops = (symbolic_bound(side, over, context, True) for side in condition.sides)
         return conjunction(at_least(top, 0) for top in tops if top is not None)
     return TRUE
 

@@ -146,6 +146,11 @@ class Constraint(Expr):
     equality: bool = False
 
     @property
+    def sides(self) -> tuple[Index, ...]:
+        """The indices that it says are not negative."""
+        return (self.index, -self.index) if self.equality else (self.index,)
+
+    @property
     def dtype(self) -> DType:
         return BOOL
 

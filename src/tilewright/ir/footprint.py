@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tilewright.ir.accesses import Access, accesses, block_context, by_buffer, own_accesses
+from tilewright.ir.accesses import Access, block_context, by_buffer, signature_accesses
 from tilewright.ir.bounds import Ranges, interval, simplify, spread, spread_from, symbolic_bound
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.index import ZERO, Atom, Compound, Index, greatest, has_data, index, least
@@ -142,8 +142,7 @@ class Region:
 def signature(block: Block, sizes: Ranges) -> tuple[list[Region], list[Region]]:
     """Returns the regions that one instance of a block may read and write, in terms of its iterators."""
     context = block_context(block)
-    found = [*(own_accesses(block.init, context) if block.init else ()), *accesses(block.body, context)]
-    visible = [access for access in found if access.context.private_depth(access.buffer.name) is None]
+    visible = signature_accesses(block, context)
 
     def regions(write: bool) -> list[Region]:
         groups = by_buffer([access for access in visible if access.write == write])

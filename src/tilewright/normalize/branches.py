@@ -9,7 +9,7 @@ from tilewright.ir.index import Expr
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import splice
 from tilewright.ir.reductions import reduction_of
-from tilewright.ir.stmt import Block, Body, Fail, If, Leave, Loop, Stmt, Store, map_bodies, read_by, statements
+from tilewright.ir.stmt import Block, Body, Fail, If, Leave, Loop, Stmt, Store, jump_targets, map_bodies, read_by
 from tilewright.ir.substitute import fold
 
 _MAX_MOVES = 64
@@ -37,8 +37,7 @@ def without_jumps(body: Body, moves: int = _MAX_MOVES) -> Body:
         node = map_bodies(node, lambda inner: without_jumps(inner, moves))
         if isinstance(node, Block):
             inner = _without_last_jump(node.body, node.name)
-            needed = any(isinstance(s, Leave) and s.block == node.name for s in statements(*inner))
-            return replace(node, body=inner) if needed else inner
+            return replace(node, body=inner) if any(node.name in jump_targets(each) for each in inner) else inner
         return node
 
     return splice(body, visit)

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from tilewright.auto.rules import Plan
+from tilewright.driver.jobs import intrinsics_in
 from tilewright.driver.lock import compiler_lock
 from tilewright.driver.pipeline import LoadedKernel
 from tilewright.ir.program import Program
@@ -150,15 +151,15 @@ def kernel_report(kernel: LoadedKernel) -> Report:
     with compiler_lock():
         plan = kernel.plan
         original = job.normalize().program
-        summary = summarize(plan.program, job.target, kernel.library)
+        tree, copies = summarize(plan.program, job.target, kernel.library)
         return Report(
             original,
             plan,
             job.target,
             schedule=script(original, plan.trace, keywords, captured, job.machine.as_arguments()) if plan.trace else "",
-            intrinsics=summary.intrinsics,
-            schedule_tree=summary.schedule_tree,
-            copies=dict(summary.copies),
+            intrinsics=tuple(dict.fromkeys(each.name for each in intrinsics_in(plan.program))),
+            schedule_tree=tree,
+            copies=copies,
             workspace_bytes=kernel.workspace_bytes,
             threads=job.target.threads,
             trials=job.tuned.trials,

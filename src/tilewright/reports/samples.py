@@ -2,16 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from tilewright.ir.accesses import Context
+from tilewright.ir.conditions import variable_bounds
 from tilewright.ir.evaluator import value_at
 from tilewright.ir.expr import Constraint
-from tilewright.ir.index import Index, index
+from tilewright.ir.index import Index
 from tilewright.ir.program import MAX_SIZE
-from tilewright.ir.substitute import substitute
 from tilewright.reports.counting import box_and_conditions
 
 
@@ -55,18 +56,12 @@ def sample(
     weights = np.full(count, 1 / count)
     points: dict[str, Any] = {name: np.full(count, hint) for name, hint in hints.items()}
     for name in sorted(box, key=lambda name: len(box[name]) == 1)[::-1]:
-        low, high = np.full(count, box[name].start), np.full(count, box[name].stop - 1)
-        for condition in (c for c in conditions if isinstance(c, Constraint) and c.variables - points.keys() == {name}):
-            sides = (condition.index, -condition.index) if condition.equality else (condition.index,)
-            for side in sides:
-                if step := side.coefficient(name):
-                    rest = value_at(substitute(side, {name: index(0)}), points)
-                    if step > 0:
-                        low = np.maximum(low, -(rest // step))
-                    else:
-                        high = np.minimum(high, rest // -step)
-        points[name] = generator.integers(low, np.maximum(high, low) + 1)
-        weights = weights * np.maximum(high - low + 1, 0)
+        limits = (c for c in conditions if isinstance(c, Constraint) and c.variables - points.keys() == {name})
+        starts, stops = variable_bounds([side for limit in limits for side in limit.sides], name)
+        low = reduce(np.maximum, [value_at(each, points) for each in starts], np.full(count, box[name].start))
+        stop = reduce(np.minimum, [value_at(each, points) for each in stops], np.full(count, box[name].stop))
+        points[name] = generator.integers(low, np.maximum(stop, low + 1))
+        weights = weights * np.maximum(stop - low, 0)
     for each in conditions:
         weights = weights * value_at(each, points)
     return InstanceSample({name: own[weights > 0] for name, own in points.items()}, weights[weights > 0])

@@ -12,9 +12,10 @@ from tilewright.ir.buffer import coordinate
 from tilewright.ir.expr import TRUE
 from tilewright.ir.expr_printer import expr_text, index_text
 from tilewright.ir.nests import perfect_nest
+from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites, top_sites
-from tilewright.ir.stmt import Block, If, Loop, Stmt, statements
+from tilewright.ir.stmt import Block, If, Loop, Stmt
 from tilewright.ir.substitute import substitute
 
 Marks = Callable[[Block], str | None]
@@ -27,7 +28,7 @@ def _no_mark(block: Block) -> None:
 
 def schedule_tree(program: Program, transfers: Sequence[Transfer] = (), marks: Marks = _no_mark) -> str:
     """Prints the tree. Each copy block is an extension of the domain."""
-    leaves = [site.node for site in sites(program, Block) if not site.node.copy and not _blocks_in(*site.node.body)]
+    leaves = [site.node for site in sites(program, Block) if not site.node.copy and not find(Block, *site.node.body)]
     lines = _sequence(top_sites(program), marks)
     if transfers:
         before, after = (
@@ -47,10 +48,6 @@ def _level(loop: Loop) -> str | None:
     return loop.thread and ("thread" if loop.thread.startswith("thread") else "kernel")
 
 
-def _blocks_in(*roots: Stmt) -> list[Block]:
-    return [node for node in statements(*roots) if isinstance(node, Block)]
-
-
 def _domain(block: Block) -> str:
     bounds = [f"{index_text(it.start)} <= {it.name} < {index_text(it.stop)}" for it in block.iterators]
     conditions = " and ".join([*bounds, *map(expr_text, block.domain)])
@@ -62,12 +59,12 @@ def _nested(heading: str, lines: Sequence[str]) -> list[str]:
 
 
 def _sequence(children: Sequence[Site[Stmt]], marks: Marks) -> list[str]:
-    children = [child for child in children if _blocks_in(child.node)]
+    children = [child for child in children if find(Block, child.node)]
     if len(children) <= 1:
         return [line for child in children for line in _node(child, marks)]
 
     def branch(child: Site[Stmt]) -> list[str]:
-        blocks = _blocks_in(child.node)
+        blocks = find(Block, child.node)
         word = "extension" if all(block.copy for block in blocks) else "filter"
         return _nested(f"{word}: {', '.join(block.name for block in blocks)}", _node(child, marks))
 
@@ -89,7 +86,7 @@ def _node(site: Site[Stmt], marks: Marks) -> list[str]:
         lines = _nested(heading, _sequence(list(last.children()), marks))
         outer = [_level(around.node) for around in site.path[:-1] if isinstance(around.node, Loop)]
         return lines if _level(node) in (None, *outer) else _nested(f"mark: {_level(node)}", lines)
-    if isinstance(node, Block) and not _blocks_in(*node.body):
+    if isinstance(node, Block) and not find(Block, *node.body):
         bindings = ", ".join(map(index_text, node.bindings.values()))
         partial = f" where {' and '.join(map(expr_text, node.predicate))}" if node.predicate else ""
         return [f"leaf: {node.name}[{bindings}]{partial}"]

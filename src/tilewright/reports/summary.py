@@ -1,13 +1,13 @@
-"""Sums up a scheduled program for its report: its intrinsics, its schedule tree and its copies."""
+"""Sums up a scheduled program for its report: its schedule tree and its copies."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 
 from tilewright.ir.accesses import accesses, program_context
 from tilewright.ir.expr import is_affine
-from tilewright.ir.node import find, rewrite
+from tilewright.ir.node import rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, If
 from tilewright.lower.accelerator.instructions import InstructionSelector
@@ -20,27 +20,16 @@ from tilewright.targets.accelerator import Accelerator, Link
 from tilewright.targets.base import Target
 
 
-@dataclass(frozen=True)
-class Summary:
-    """What a report says about the structure of a scheduled program."""
-
-    intrinsics: tuple[str, ...]
-    schedule_tree: str
-    copies: Mapping[str, Mapping[str, int]]
-    """The bytes that each copy block reads, by the memories that it copies from and to."""
-
-
-def summarize(program: Program, target: Target, library: object) -> Summary:
-    """Sums up a scheduled program, given its target and its loaded code."""
-    names = tuple(dict.fromkeys(block.intrinsic.name for block in find(Block, program) if block.intrinsic))
+def summarize(program: Program, target: Target, library: object) -> tuple[str, dict[str, dict[str, int]]]:
+    """Returns a program's schedule tree, and the bytes that each copy block reads by its source and destination."""
     if isinstance(library, CudaLibrary):
         program = with_kernels(program)
         transfers = {each.name: {each.link: moved_bytes(each, program.hints)} for each in library.transfers}
-        return Summary(names, schedule_tree(program, library.transfers), transfers | _copied_bytes(program))
+        return schedule_tree(program, library.transfers), transfers | _copied_bytes(program)
     if isinstance(target, Accelerator):
         marks = partial(_unit_of, InstructionSelector(program, target), target)
-        return Summary(names, schedule_tree(program, marks=marks), _along_links(_copied_bytes(program), target))
-    return Summary(names, schedule_tree(program), _copied_bytes(program))
+        return schedule_tree(program, marks=marks), _along_links(_copied_bytes(program), target)
+    return schedule_tree(program), _copied_bytes(program)
 
 
 def _unit_of(selector: InstructionSelector, target: Accelerator, block: Block) -> str | None:

@@ -126,8 +126,7 @@ def _clamps(axes: Sequence[Axis], dropped: Sequence[Expr], site: Site[Block]) ->
     nonempty = [project_out(condition, over, site.context.ranges) for condition in dropped]
     for axis in axes:
         own = [c for c in dropped if isinstance(c, Constraint) and c.variables.intersection(over) == {axis.name}]
-        sides = [side for c in own for side in ((c.index, -c.index) if c.equality else (c.index,))]
-        starts, stops = variable_bounds(sides, axis.name)
+        starts, stops = variable_bounds([side for condition in own for side in condition.sides], axis.name)
         clamps[axis.name] = least(greatest(index(axis.name), *starts), *(stop - 1 for stop in stops))
         nonempty += [less(start, stop) for start in starts for stop in stops]
     return clamps, nonempty

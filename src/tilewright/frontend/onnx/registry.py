@@ -18,6 +18,7 @@ from tilewright.ir.index import ONE
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+Ints = Sequence[int] | None
 Converter = Callable[..., LazyArray | Sequence[LazyArray | None]]
 
 CONVERTERS: dict[str, Converter] = {}
@@ -35,11 +36,11 @@ def converts(*names: str) -> Callable[[F], F]:
     return register
 
 
-def converts_old(name: str, *versions: int) -> Callable[[F], F]:
-    """Registers a function for older versions of an operator."""
+def converts_old(name: str, version: int) -> Callable[[F], F]:
+    """Registers a function for an older version of an operator."""
 
     def register(function: F) -> F:
-        OLD_CONVERTERS.update({(name, version): function for version in versions})
+        OLD_CONVERTERS[name, version] = function
         return function
 
     return register

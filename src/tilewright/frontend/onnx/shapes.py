@@ -1,7 +1,6 @@
 """ONNX's operators that make, measure and rearrange tensors."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -11,13 +10,11 @@ from tilewright.arrays.elementwise import clip
 from tilewright.arrays.lazy import LazyArray, constant
 from tilewright.arrays.shapes import as_shape, axes_of, axis_of, broadcast_shape, fixed
 from tilewright.errors import require
-from tilewright.frontend.onnx.registry import converts, element_type, numbers, one_of, single
+from tilewright.frontend.onnx.registry import Ints, converts, element_type, numbers, one_of, single
 from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import FLOAT32, INT64, is_float
 from tilewright.ir.index import ZERO, ceil_div, greatest, index, least, product
 from tilewright.ir.program import MAX_SIZE
-
-Ints = Sequence[int] | None
 
 
 @converts("Constant")

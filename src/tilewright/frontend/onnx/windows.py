@@ -13,11 +13,9 @@ from tilewright.arrays.transposed import convolve_transposed
 from tilewright.arrays.window import Window, average_pool, pool, pooled_positions
 from tilewright.arrays.winograd import fastest_convolution
 from tilewright.errors import require
-from tilewright.frontend.onnx.registry import converts, numbers, one_of
+from tilewright.frontend.onnx.registry import Ints, converts, numbers, one_of
 from tilewright.ir.expr import at_least
 from tilewright.ir.index import Index, greatest
-
-Ints = Sequence[int] | None
 
 _AUTOMATIC = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 _DISPUTED = (
