@@ -43,10 +43,11 @@ def lower(program: Program, target: Target) -> Program:
 
 def after_each_pass(program: Program, target: Target) -> dict[str, Program]:
     """Runs the passes in order, and returns the program after each one, by the name of the pass."""
-    after = {}
+    after: dict[str, Program] = {}
 
     def run(lowering_pass: Callable[Concatenate[Program, P], Program], *args: P.args, **kwargs: P.kwargs) -> None:
         nonlocal program
+        after.pop(lowering_pass.__name__, None)  # a pass that runs again moves to the end
         program = after[lowering_pass.__name__] = lowering_pass(program, *args, **kwargs)
 
     run(without_missing_intrinsics, target)  # An intrinsic that the target lacks runs as its own loops.
