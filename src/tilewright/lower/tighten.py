@@ -39,7 +39,7 @@ class _Guarded:
 
 
 def tighten(program: Program) -> Program:
-    """Tightens all loops of a flat program."""
+    """Turns the guards of a flat program into loop bounds, or else hoists them."""
     return replace(program, body=tightened(program.body, size_ranges(program)))
 
 

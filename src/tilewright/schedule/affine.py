@@ -83,7 +83,7 @@ def apply_affine(
     candidates = pairs((access for root in roots for access in root.accesses), len(site.context.axes))
     if conflict := violation(candidates, retime, program.strict):
         raise refusal(action, site, reversal_text(conflict))
-    builder = _Builder(site, action)
+    builder = _LoopGenerator(site, action)
     nests = builder.body(list(timed.values()), [], site.context.ranges)
     return site.replaced(*nests, count=len(roots)), tuple(builder.loops)
 
@@ -199,7 +199,7 @@ def _with_tile_variables(item: _Timed) -> tuple[_Timed, list[Expr]]:
     return _Timed(item.block, axes, time), [*bounds, *ties]
 
 
-class _Builder:
+class _LoopGenerator:
     """The generator of the loops that run some blocks in the order of their times."""
 
     def __init__(self, site: Site[Stmt], action: str) -> None:

@@ -1,7 +1,8 @@
 """Schedules contractions on every target: from a block and its loops to tiles that run on an instruction.
 
-`tensorize` isolates and normalizes the nest, enumerates its mappings, and tries the best few plans. `_run_in_tiles`
-takes the steps of a plan. All that differs between targets is behind the two classes of `hooks`.
+`tensorize` tries each kind of instruction in turn. For one kind, `_schedule` isolates and normalizes the nest,
+enumerates its mappings, and tries the best few plans. `_run_in_tiles` takes the steps of a plan. All that differs
+between targets is behind `Tensorizer` and `TilePlan` of `hooks.py`, which each target's `contractions.py` implements.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -36,7 +37,7 @@ def tensorize(planner: Planner, block: str, loops: Sequence[str], tensorizers: S
     """Runs a block's innermost loops, at most `loops`, on the first kind of instruction that can take them."""
 
     def on_any(block: str, loops: Sequence[str]) -> bool:
-        return any(_try(planner, block, loops, tensorizer) for tensorizer in tensorizers)
+        return any(_try_tensorizer(planner, block, loops, tensorizer) for tensorizer in tensorizers)
 
     return through_branch(planner, block, loops, tensorizers[-1], on_any)
 
@@ -84,7 +85,7 @@ def find_mappings(
             return
 
 
-def _try(planner: Planner, block: str, loops: Sequence[str], tensorizer: Tensorizer) -> bool:
+def _try_tensorizer(planner: Planner, block: str, loops: Sequence[str], tensorizer: Tensorizer) -> bool:
     first = next(find_mappings(planner, block, loops, tensorizer, tensorizer.is_normalized), None)
     if not first or (tensorizer.knob and not planner.agrees(block, tensorizer.knob, True, structural=True)):
         return False
@@ -146,7 +147,7 @@ def _run_in_tiles(planner: Planner, block: str, loops: Sequence[str], borders: S
     order_loops(planner, block, [name for level in levels for name in level])
     plan.before_staging(nest)
     _stage_results(planner, nest, plan)
-    _stage_inputs(planner, nest, plan, [use for use in mapping.inputs if use not in plan.in_place()])
+    _stage_inputs(planner, nest, plan, [operand for operand in mapping.inputs if operand not in plan.in_place()])
     _pad(planner, nest, plan)
     plan.fuse_epilogue(nest)
     plan.compute(nest)
@@ -174,9 +175,10 @@ def _stage_results(planner: Planner, nest: TiledNest, plan: TilePlan) -> None:
 
 
 def _stage_inputs(planner: Planner, nest: TiledNest, plan: TilePlan, inputs: Sequence[MappedOperand]) -> None:
-    for use in inputs:
-        staging = plan.staging(nest, use)
-        nest.copies[use] = stage_input(planner, nest.block, plan.mapping, use, staging.at, staging.axes, staging.memory)
+    for operand in inputs:
+        staging = plan.staging(nest, operand)
+        copy = stage_input(planner, nest.block, plan.mapping, operand, staging.at, staging.axes, staging.memory)
+        nest.copies[operand] = copy
 
 
 def _pad(planner: Planner, nest: TiledNest, plan: TilePlan) -> None:

@@ -1,4 +1,4 @@
-"""Shares loops among a CPU's threads."""
+"""Decides which loops run on a CPU's threads."""
 
 import math
 from collections.abc import Sequence
