@@ -17,8 +17,12 @@ from tilewright.ir.interpreter import Interpreter
 from tilewright.runtime.accelerator import AcceleratorKernel
 from tilewright.targets.accelerator import Accelerator
 
-_AS_WRITTEN = {"xla_backend_optimization_level": 0, "xla_disable_hlo_passes": "algsimp"}
-"""On a CPU, XLA would fuse products into additions and turn a division into a product."""
+_AS_WRITTEN = {
+    "xla_backend_optimization_level": 0,
+    "xla_disable_hlo_passes": "algsimp",
+    "xla_cpu_experimental_ynn_fusion_type": "",
+}
+"""On a CPU, XLA would fuse products into additions, turn a division into a product, and lose a NaN in a maximum."""
 
 _interpreter = threading.Lock()
 """JAX keeps the state of its interpreter in globals."""

@@ -111,3 +111,12 @@ def test_refusals():
     if jax.default_backend() != "tpu":
         with pytest.raises(tw.Error, match="finds no TPU"):
             tw.jit(kernels.softmax, target="tpu")(floats(4, 4), floats(4, 4))
+
+
+def test_the_maximum_of_a_long_row_keeps_a_nan():
+    def largest(X):
+        return X.max(1)
+
+    x = floats(40, 400)
+    x[2, 2] = np.nan
+    on_tpu(largest, x)
