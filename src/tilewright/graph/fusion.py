@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 
 from tilewright.auto.fusion.nests import Computation, NestGroup, describe
-from tilewright.auto.fusion.policy import Fusion
-from tilewright.graph.stages import Stage, policy_for
+from tilewright.auto.fusion.policy import MAX_NESTS, SHORT_ROW, Fusion
+from tilewright.graph.stages import Stage, picks, policy_for
 from tilewright.graph.values import Graph, Routine, Value
 from tilewright.ir.expr import Load
 from tilewright.ir.index import ZERO, Index
@@ -96,10 +96,22 @@ def _nests(graph: Graph, stages: Sequence[Stage | Routine], outputs: Sequence[Va
 
 def _join(stage: Stage, nest: StageNest) -> bool:
     fusion, group = policy_for(stage.value).fusion(_described(stage), nest.group)
-    if fusion is not Fusion.NONE:
+    joins = fusion is not Fusion.NONE
+    if not group.loops and (stage.value.axes or nest.group.loops):
+        joins = _is_one_row([stage, *nest.stages])
+    if joins:
         nest.stages.insert(0, stage)
         nest.group = group
-    return fusion is not Fusion.NONE
+    return joins
+
+
+def _is_one_row(stages: Sequence[Stage]) -> bool:
+    """Returns whether some stages are a few passes over a single short row, as in the softmax of a batch of one."""
+    if len(stages) > MAX_NESTS or any(picks(stage.formula) for stage in stages):
+        return False
+    values = [stage.value for stage in stages]
+    is_short = all(len(value.axes | value.steps) <= 1 and value.instances <= SHORT_ROW for value in values)
+    return is_short and not all(value.axes for value in values)
 
 
 def _described(stage: Stage) -> NestGroup:

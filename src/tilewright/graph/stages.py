@@ -14,7 +14,7 @@ from tilewright.ir.accesses import Context, loads
 from tilewright.ir.bounds import simplify
 from tilewright.ir.conditions import variable_bounds
 from tilewright.ir.expr import Constraint, Load, can_fail
-from tilewright.ir.index import ZERO, Expr, Index, index
+from tilewright.ir.index import ZERO, Expr, Index, has_data, index
 from tilewright.ir.inlining_limits import grows_too_much
 from tilewright.ir.memoization import remembered
 from tilewright.ir.node import Node, find, node_count
@@ -52,6 +52,11 @@ class Stage:
 @remembered
 def _distinct_loads(formula: Expr) -> list[Load]:
     return list(dict.fromkeys(find(Load, formula)))
+
+
+def picks(formula: Expr) -> list[Load]:
+    """Returns the elements that a formula reads at indices which depend on data."""
+    return [load for load in _distinct_loads(formula) if any(map(has_data, load.indices))]
 
 
 def policy_for(value: Value) -> FusionPolicy:
@@ -104,14 +109,25 @@ def _is_too_large(value: Value, readers: Mapping[Stage, Expr]) -> bool:
     )
 
 
-def _should_inline(value: Value, readers: Mapping[Stage, Expr]) -> bool:
+def _ends_rows(graph: Graph, value: Value, readers: Mapping[Stage, Expr]) -> bool:
+    """Returns whether a value picks from computed rows and is reduced to one number, as the loss of each label is.
+
+    If it were inlined, all rows would have to be stored until that reduction.
+    """
+    assert value.formula is not None
+    sources = (graph.values[load.buffer.name] for load in picks(value.formula))
+    is_reduced = all(stage.value.combiner and not stage.value.axes for stage in readers)
+    return is_reduced and any(each.formula and each.element_count > value.element_count for each in sources)
+
+
+def _should_inline(graph: Graph, value: Value, readers: Mapping[Stage, Expr]) -> bool:
     """Asks the policy about a value that can be inlined. `readers` has the formulas afterwards."""
     assert value.formula is not None
     uses = [(stage, load) for stage in readers for load in stage.loads if load.buffer == value.buffer]
     if any(can_fail(*load.indices) for _, load in uses) and not isinstance(value.formula, Load):
         return False  # the checks could get lost
     if not is_view(value.formula):
-        if value.is_constant:
+        if value.is_constant or _ends_rows(graph, value, readers):
             return False
     elif contractions := [stage for stage in readers if stage.contraction]:
         is_regular = all(_is_regular(readers[stage], stage.value.axes | stage.value.steps) for stage in contractions)
@@ -161,7 +177,7 @@ def stages_of(graph: Graph, outputs: Sequence[Value]) -> list[Stage | Routine]:
         if value.formula is None:
             continue
         new = {} if value in whole or value.combiner else {stage: _inlined(stage, value) for stage in own}
-        is_wanted = bool(new) and _should_inline(value, new)
+        is_wanted = bool(new) and _should_inline(graph, value, new)
         if is_wanted and not _is_too_large(value, new):
             for stage, formula in new.items():
                 stage.formula = formula

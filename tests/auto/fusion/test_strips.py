@@ -111,3 +111,17 @@ def test_a_model_fuses_a_chain_of_any_length_as_a_function_does():
     _, plan = scheduled(function, [floats(*shape) for shape in shapes.values()], _HOST)
     for notes in kernel.report.notes, plan.notes:
         assert sum("runs in strips" in note for note in notes) == 1 and products(notes) == 3
+
+
+@pytest.mark.parametrize("operator", ["Softmax (x)", "LayerNormalization (x, gain)"])
+def test_a_model_normalizes_a_single_row_in_one_kernel(operator):
+    model = model_of(f"g (float[1, 200] x) => (float[1, 200] y) {{ y = {operator} }}", gain=floats(200))
+    (kernel,) = agrees(model, target="cuda", simulate=True).kernels
+    assert kernel.source.count("__global__") == 1
+
+
+def test_the_mean_of_a_cross_entropy_stores_no_logits():
+    body = "logits = MatMul (x, w)  y = SoftmaxCrossEntropyLoss <ignore_index = 3> (logits, labels)"
+    model = model_of(f"g (float[100, 8] x, int64[100] labels) => (float y) {{ {body} }}", w=(8, 500))
+    compiled = agrees(model, {"x": floats(100, 8), "labels": np.arange(100) * 3})
+    assert any("runs in strips" in note for kernel in compiled.kernels for note in kernel.report.notes)

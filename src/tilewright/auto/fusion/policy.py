@@ -28,9 +28,11 @@ STRIP_HEIGHTS = (12, 24, 48, 96, 192, 384)
 """The heights that the tuner may try."""
 KEY_TILES = (32, 64, 128, 256, 512, 1024, 2048)
 """The lengths of the tiles into which a row may be cut."""
-
-_MAX_NESTS = 32
+MAX_NESTS = 32
 """A larger group saves little more, and takes longer than its parts to schedule."""
+SHORT_ROW = 1 << 14
+"""The passes over a single row of at most this many elements share a kernel, and on a GPU one block."""
+
 _MAX_ROW_PASSES = 12
 """The limit on a group of passes over a row that stays in a cache anyway."""
 _MAX_LOADS = 24
@@ -133,7 +135,7 @@ class FusionPolicy:
         """
         joined = producer.joined(consumer)
         is_whole = len(joined.loops) == len(producer.loops) == len(consumer.loops)
-        if joined.count > _MAX_NESTS or consumer.contractions or (consumer.loops and not joined.loops):
+        if joined.count > MAX_NESTS or consumer.contractions or (consumer.loops and not joined.loops):
             return Fusion.NONE, joined
         if producer.contractions:
             is_epilogue = is_whole and self.is_epilogue(consumer, producer.written)
@@ -222,7 +224,7 @@ class FusionPolicy:
         members: tuple[int, ...] = ()
         least_loops = 1
         for position in range(start, len(nests)):
-            if (nest := nests[position]) is None or len(members) == _MAX_NESTS:
+            if (nest := nests[position]) is None or len(members) == MAX_NESTS:
                 return
             if members and not group.passed(nest):
                 if all(max(users.get(buffer, [0])) < position for buffer in group.written):

@@ -7,6 +7,7 @@ from typing import Any
 
 from tilewright.auto.affine.plans import plan_nest
 from tilewright.auto.context import Declined, Planner
+from tilewright.auto.fusion.policy import SHORT_ROW
 from tilewright.auto.gpu.measures import (
     band_loops,
     by_scatter,
@@ -49,7 +50,7 @@ def join_single_rows(planner: Planner) -> None:
     def is_short_pass(site: Site[Stmt]) -> bool:
         stores = [access for access in site.accesses if access.write]
         is_row = all(sum(axis.extent.constant != 1 for axis in store.context.axes) <= 1 for store in stores)
-        is_short = all(planner.extent(*store.context.axes) <= _ONE_BLOCK for store in stores)
+        is_short = all(planner.extent(*store.context.axes) <= SHORT_ROW for store in stores)
         return is_row and is_short and planner.is_open(site) and all(block.store for block in find(Block, site.node))
 
     for is_short, run in groupby(top_sites(planner.program), is_short_pass):
