@@ -124,6 +124,19 @@ def test_bad_feeds(dense, names, feeds, words):
         tw.load_onnx(dense).run(names, feeds)
 
 
+def test_weights_are_read_from_any_position_in_a_file(tmp_path):
+    text = "g (double[3, 8] x) => (double[3, 8] y) { a = MatMul (x, w)  y = Add (a, b) }"
+    model = model_of(text, w=floats(8, 8, dtype=np.float64))
+    model.graph.initializer.append(onnx.helper.make_tensor("b", onnx.TensorProto.DOUBLE, [8], range(8)))
+    feeds = {"x": floats(3, 8, dtype=np.float64)}
+    for length in range(8):
+        model.producer_name = "x" * length
+        onnx.save(model, file := tmp_path / "shifted.onnx")
+        loaded = tw.load_onnx(file)
+        file.write_bytes(b"")
+        assert_same(loaded.run(None, feeds)[0], expected(model, feeds)[0])
+
+
 def test_a_file_that_is_cut_anywhere(dense, tmp_path):
     content, file = dense.SerializeToString(), tmp_path / "cut.onnx"
     for length in *range(0, 200, 7), len(content) // 2, *range(len(content) - 12, len(content)):

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
 from importlib import import_module
@@ -139,7 +140,12 @@ def load_onnx(
     mode = FloatMode(strict, fastmath)
     if layouts not in ("graph", "operator"):
         raise Error(f"layouts must be 'graph' or 'operator', but it is {layouts!r}")
+    content = None
     if isinstance(model, str | os.PathLike) and os.path.isfile(model):
+        # Importing onnx takes about as long as reading a large model, so both happen at once.
+        reader = ThreadPoolExecutor(1)
+        content = reader.submit(Path(model).read_bytes)
+        reader.shutdown(wait=False)
         size = os.path.getsize(model)
         start_workers((os.path.basename(model), size, machine, mode), size // _BYTES_PER_OPERATOR)
     try:
@@ -147,4 +153,4 @@ def load_onnx(
             models = import_module("tilewright.driver.onnx_models")
     except ModuleNotFoundError as error:
         raise Error(f'models need the package {error.name}. Install it with the extra "onnx" of tilewright.') from None
-    return Model(models.ModelVariants(model, machine, mode, layouts == "graph", progress))
+    return Model(models.ModelVariants(model, content, machine, mode, layouts == "graph", progress))

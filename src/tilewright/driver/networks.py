@@ -174,7 +174,7 @@ def _load(graph: Graph, step: PlannedCall, job: CompileJob, binary: Binary) -> K
 def _constant(graph: Graph, call: BoundProgram, parameter: str) -> Array:
     """Returns a constant in the type and the shape of its buffer, which may lack the axes of one element."""
     buffer = call.program.buffers[parameter]
-    elements = np.require(graph.elements(call.named[parameter], buffer.dtype), requirements="C")
+    elements = np.require(graph.elements(call.named[parameter], buffer.dtype), requirements=["C", "A"])
     return elements.reshape([extent.offset for extent in buffer.shape])
 
 

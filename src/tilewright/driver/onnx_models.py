@@ -1,6 +1,7 @@
 """Checks the inputs of an ONNX model, and compiles the model for them. Importing this module loads `onnx`."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any
 
@@ -46,8 +47,16 @@ class ModelVariant:
 class ModelVariants:
     """Reads a model, and keeps the networks that have been compiled from it."""
 
-    def __init__(self, given: Any, machine: Machine, mode: FloatMode, across: bool, progress: bool | None) -> None:
-        self.source = read_model(given)
+    def __init__(
+        self,
+        given: Any,
+        content: Future[bytes] | None,
+        machine: Machine,
+        mode: FloatMode,
+        across: bool,
+        progress: bool | None,
+    ) -> None:
+        self.source = read_model(given, content)
         self.variants: tuple[ModelVariant, ...] = ()
         """The newest comes first."""
         self._machine = machine

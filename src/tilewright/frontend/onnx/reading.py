@@ -1,9 +1,9 @@
 """Reads a model, and refuses one that is damaged or that uses what is not supported."""
 
-import mmap
 import os
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import checker, external_data_helper, numpy_helper
+from onnx import checker, external_data_helper, helper, numpy_helper
 
 from tilewright.errors import Error, require
 from tilewright.frontend.onnx.nodes import (
@@ -23,10 +23,14 @@ from tilewright.frontend.onnx.nodes import (
     opsets_of,
 )
 from tilewright.frontend.onnx.registry import element_type
+from tilewright.frontend.onnx.wire_format import split_field
 from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import DType
 
 _LISTED = 3
+
+_Initializer = tuple[onnx.TensorProto, memoryview | None]
+"""A tensor, and its raw data if that has been taken out of it."""
 
 
 @dataclass(frozen=True)
@@ -51,13 +55,16 @@ class OnnxModel:
     outputs: tuple[DeclaredTensor, ...]
 
 
-def read_model(given: Any) -> OnnxModel:
-    """Reads a model from a path, the bytes of a file, or a `ModelProto`, which is left as it is."""
+def read_model(given: Any, content: Future[bytes] | None = None) -> OnnxModel:
+    """Reads a model from a path, the bytes of a file, or a `ModelProto`, which is left as it is.
+
+    `content` is that of the path, if another thread is already reading it.
+    """
     name, file = (os.fspath(given), Path(given)) if isinstance(given, str | os.PathLike) else ("the model", None)
     try:
-        whole = _parsed(given)
+        whole, initializers = _parsed(given, content)
         require(whole.HasField("graph") and whole.opset_import, "it has no graph or no opset, so it may be cut short")
-        weights = {tensor.name: _array(tensor, file) for tensor in whole.graph.initializer}
+        weights = {tensor.name: _array(tensor, file, raw) for tensor, raw in initializers}
         weights |= {sparse.values.name: dense(sparse) for sparse in whole.graph.sparse_initializer}
         proto = onnx.ModelProto(ir_version=whole.ir_version, opset_import=whole.opset_import, functions=whole.functions)
         graph = whole.graph
@@ -72,35 +79,43 @@ def read_model(given: Any) -> OnnxModel:
     return OnnxModel(Path(name).stem if file else graph.name or "model", proto, weights, inputs, outputs)
 
 
-def _parsed(given: Any) -> onnx.ModelProto:
+def _parsed(given: Any, content: Future[bytes] | None) -> tuple[onnx.ModelProto, list[_Initializer]]:
+    """Returns a model and its initializers. Those of a serialized model stay where they are, which saves two copies."""
     if isinstance(given, onnx.ModelProto):
-        return given
+        return given, [(tensor, None) for tensor in given.graph.initializer]
     require(isinstance(given, str | os.PathLike | bytes), f"expected a path, bytes or a ModelProto, not {type(given)}")
     try:
-        model = onnx.ModelProto()
-        model.ParseFromString(given if isinstance(given, bytes) else _content(Path(given)))
-        return model
+        if not isinstance(given, bytes):
+            given = content.result() if content else Path(given).read_bytes()
+        rest, graphs = split_field(memoryview(given), onnx.ModelProto.GRAPH_FIELD_NUMBER)
+        model = onnx.ModelProto.FromString(rest)
+        initializers = []
+        for graph in graphs:
+            rest, tensors = split_field(graph, onnx.GraphProto.INITIALIZER_FIELD_NUMBER)
+            model.graph.MergeFrom(onnx.GraphProto.FromString(rest))
+            for tensor in tensors:
+                rest, raw = split_field(tensor, onnx.TensorProto.RAW_DATA_FIELD_NUMBER)
+                initializers.append((onnx.TensorProto.FromString(rest), raw[-1] if raw else None))
+        return model, initializers
     except OSError as error:
         raise Error(error.strerror) from None
     except DecodeError as error:
         raise Error(f"it is truncated, damaged or no ONNX file ({error})") from None
 
 
-def _content(file: Path) -> Any:
-    """Returns the bytes of a file. They are mapped where that is possible, which saves a copy of all weights."""
-    with file.open("rb") as stream:
-        try:
-            return memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ))
-        except (OSError, ValueError):
-            return stream.read()
-
-
-def _array(tensor: onnx.TensorProto, file: Path | None) -> Array:
+def _array(tensor: onnx.TensorProto, file: Path | None, raw: memoryview | None = None) -> Array:
+    """Returns the elements of a tensor, whose `raw` data may lie outside it. They need not be aligned."""
     try:
         if external_data_helper.uses_external_data(tensor):
-            content = _external_bytes(tensor, file)
-            tensor = onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=content)
-        array = np.require(numpy_helper.to_array(tensor), requirements=["C", "A"])
+            raw = memoryview(_external_bytes(tensor, file))
+        if raw is not None:
+            dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+            if dtype.isbuiltin == 1:  # The types that NumPy lacks may have several elements in a byte.
+                return np.frombuffer(raw, dtype).reshape(tuple(tensor.dims))
+            tensor = onnx.TensorProto(
+                name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(raw)
+            )
+        array = np.require(numpy_helper.to_array(tensor), requirements="C")
     except (checker.ValidationError, OSError, RuntimeError, ValueError, TypeError, KeyError) as error:
         raise Error(f"cannot read the tensor {tensor.name} of shape {tuple(tensor.dims)}: {error}") from None
     return array.reshape(tuple(tensor.dims))
