@@ -12,10 +12,11 @@ import linecache
 import tokenize
 import warnings
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from inspect import CO_NESTED
+from itertools import chain
 from types import CodeType, FunctionType
 
 from tilewright.errors import Error
@@ -27,6 +28,7 @@ _FUTURE = __future__.annotations.compiler_flag
 _LAYOUT = ("NOP", "EXTENDED_ARG")
 """The instructions that depend only on where the lines break."""
 _REWRITTEN_BY_PYTEST = "@pytest_ar"
+_FIRST_SPARE_LINE = 1 << 24
 
 _versions: defaultdict[str, deque[Lines]] = defaultdict(lambda: deque(maxlen=8))
 """The texts that each file has been seen with, the latest first."""
@@ -78,11 +80,14 @@ def _match(code: CodeType, lines: Lines) -> Definition | None:
     """
     tree = _parsed(lines)
     flags = code.co_flags & _FUTURE
-    owners = [top for top in tree.body if code.co_name in _names_in(top)]
+    owners = {top: nodes for top in tree.body if (nodes := _named_in(top, code.co_name, lines))}
     if not owners:
         return None
-    for unit in tree, *owners:
-        candidates = [(node, own) for node, own in _compiled(unit, flags) if own.co_name == code.co_name]
+    for unit, nodes in (tree, list(chain(*owners.values()))), *owners.items():
+        lambdas = tuple(node for node in nodes if isinstance(node, ast.Lambda))
+        by_line = {_first_line(node): node for node in nodes} | dict(_numbered(lambdas))
+        codes = (own for own in _compiled(unit, flags, lambdas) if own.co_name == code.co_name)
+        candidates = [(by_line[own.co_firstlineno], own) for own in codes if own.co_firstlineno in by_line]
         nearest = sorted(candidates, key=lambda pair: abs(_first_line(pair[0]) - code.co_firstlineno))
         if found := next((node for node, own in nearest if _is_same(code, own, node)), None):
             return found
@@ -98,24 +103,28 @@ def _parsed(lines: Lines) -> ast.Module:
         return ast.Module([], [])
 
 
-@lru_cache(maxsize=4096)
-def _names_in(top: ast.stmt) -> frozenset[str]:
-    return frozenset(getattr(node, "name", "<lambda>") for node in ast.walk(top) if isinstance(node, Definition))
+def _named_in(top: ast.stmt, name: str, lines: Lines) -> list[Definition]:
+    """Lists the definitions of a name in a statement. A look at its text first spares most statements a walk."""
+    text = "".join(lines[_first_line(top) - 1 : top.end_lineno])
+    if text.isascii() and name.strip("<>") not in text:
+        return []
+    nodes = (node for node in ast.walk(top) if isinstance(node, Definition))
+    return [node for node in nodes if getattr(node, "name", "<lambda>") == name]
+
+
+def _numbered(lambdas: Sequence[ast.Lambda]) -> Iterator[tuple[int, ast.Lambda]]:
+    """Gives each lambda a line of its own, beyond the end of any file."""
+    return enumerate(lambdas, _FIRST_SPARE_LINE)
 
 
 @lru_cache(maxsize=64)
-def _compiled(unit: ast.Module | ast.stmt, flags: int) -> list[tuple[Definition, CodeType]]:
-    """Compiles source, and pairs each definition in it with its code.
-
-    To tell lambdas apart, each is compiled with a line number of its own.
-    """
+def _compiled(unit: ast.Module | ast.stmt, flags: int, lambdas: tuple[ast.Lambda, ...]) -> list[CodeType]:
+    """Compiles source, and returns the code of each definition. Some `lambdas` are numbered to tell them apart."""
     module = unit if isinstance(unit, ast.Module) else ast.Module([unit], [])
-    nodes = [node for node in ast.walk(module) if isinstance(node, Definition)]
-    places = {node: (node.lineno, node.end_lineno) for node in nodes if isinstance(node, ast.Lambda)}
+    places = {node: (node.lineno, node.end_lineno) for node in lambdas}
     try:
-        for line, node in enumerate(places, (module.body[-1].end_lineno or 0) + 1):
+        for line, node in _numbered(lambdas):
             node.lineno, node.end_lineno = line, line + 1
-        by_line = {_first_line(node): node for node in nodes}
         with warnings.catch_warnings(action="ignore"):
             whole = compile(module, "", "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
     except SyntaxError:
@@ -123,7 +132,7 @@ def _compiled(unit: ast.Module | ast.stmt, flags: int) -> list[tuple[Definition,
     finally:
         for node, place in places.items():
             node.lineno, node.end_lineno = place
-    return [(by_line[code.co_firstlineno], code) for code in _codes(whole) if code.co_firstlineno in by_line]
+    return list(_codes(whole))
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -133,7 +142,7 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
             yield from _codes(constant)
 
 
-def _first_line(node: Definition) -> int:
+def _first_line(node: ast.stmt | ast.Lambda) -> int:
     return min(each.lineno for each in (node, *getattr(node, "decorator_list", ())))
 
 
