@@ -90,9 +90,15 @@ def uncovered_instance(
     ]
     likely = islice(zip(covers, writes, strict=True), _MAX_GUESSES)
     guesses = [substitute(conjunction(_guess(own, write, read)), sizes) for own, write in likely]
-    if solve([*needed, *(negation(guess) for guess in guesses if is_affine(guess))]) is None:
+    if (suspect := solve([*needed, *(negation(guess) for guess in guesses if is_affine(guess))])) is None:
         return None
-    return uncovered(needed, covers, [*read.context.names, *(name for name in read.context.sizes if name not in sizes)])
+    shared = [*read.context.names, *(name for name in read.context.sizes if name not in sizes)]
+    # Trying the one instance that no guess covers is far cheaper than subtracting the covers from all instances.
+    point = {name: suspect.get(name, 0) for name in shared}
+    values = {name: index(number) for name, number in point.items()}
+    if all(solve(substitute(condition, values) for condition in cover) is None for cover in covers):
+        return point
+    return uncovered(needed, covers, shared)
 
 
 def _fills_before(write: Access, read: Access) -> bool:

@@ -86,7 +86,7 @@ class _ScopText:
         heading = f"[{', '.join(self.parameters.values())}] -> "
         sizes = self.statements[0].context.sizes
         large = [f"{p} >= {_LARGE}" for key, p in self.parameters.items() if isinstance(key, int) or key in sizes]
-        texts = {key: f"{heading}{{ {'; '.join(items)} }}" for key, items in parts.items()}
+        texts = {key: f"{heading}{{ {'; '.join(dict.fromkeys(items))} }}" for key, items in parts.items()}
         return texts | {
             "context": f"{heading}{{ : {' and '.join(large)} }}",
             "parameters": list(self.parameters.values()),

@@ -42,14 +42,28 @@ def _relaxed(exact: isl.UnionMap, request: dict[str, Any], context: isl.Context)
     return exact.subtract(own).union(around)
 
 
+def _is_uniform(dependences: isl.UnionMap) -> bool:
+    """Says whether all distances are constants, as in a stencil. Bounds then only slow the scheduler down."""
+    relations = dependences.get_map_list()
+    for relation in map(relations.get_at, range(len(relations))):
+        if relation.dim(isl.dim_type.in_) != relation.dim(isl.dim_type.out):
+            return False
+        unnamed = relation.reset_tuple_id(isl.dim_type.in_).reset_tuple_id(isl.dim_type.out).project_out_all_params()
+        if not all(piece.deltas().to_set().is_singleton() for piece in unnamed.get_basic_maps()):
+            return False
+    return True
+
+
 def schedule(request: dict[str, Any], context: isl.Context) -> dict[str, list[list[int]]]:
     """Returns the rows of each statement's time: coefficients of its variables and the parameters, and a constant."""
     domain = isl.UnionSet(request["domain"], context)
     assumed = isl.Set(request["context"], context)
     found = dataflow(request, context, liveness=False)
-    exact = found["flow"].union(found["anti"]).union(found["output"]).intersect_params(assumed).coalesce()
+    exact = found["flow"].union(found["anti"]).union(found["output"]).intersect_params(assumed)
+    simplify = request["simplify"] or _is_uniform(exact)
+    exact = exact.coalesce()
     validity = _relaxed(exact, request, context).intersect_params(assumed).coalesce()
-    if request["simplify"]:
+    if simplify:
         exact, validity = (relation.gist_domain(domain).gist_range(domain) for relation in (exact, validity))
     for option, value in request["options"].items():
         getattr(context, f"set_schedule_{option}")(value)
