@@ -36,6 +36,9 @@ _RangeList = tuple[tuple[str, tuple[Index, Index]], ...]
 Interval = tuple[float, float]
 """Python integers, or infinities."""
 
+_FEW_OPERANDS = 4
+"""Inside a minimum or maximum of more operands, as in the bounds of skewed tiles, no further cases are followed."""
+
 
 def ranges_of(axes: Iterable[Axis | Iterator]) -> dict[str, tuple[Index, Index]]:
     """Returns the range of each of some loop variables or iterators."""
@@ -111,7 +114,8 @@ def _ceiling(value: Index, relevant: _RangeList, cases: int = 2) -> float:
         if cases and isinstance(atom, Compound) and atom.form in ("min", "max"):
             rest = value - of_atom(atom) * factor
             pick = min if (atom.form == "min") == (factor > 0) else max
-            return min(best, pick([_ceiling(rest + each * factor, relevant, cases - 1) for each in atom.indices]))
+            left = cases - 1 if len(atom.indices) <= _FEW_OPERANDS else 0
+            return min(best, pick([_ceiling(rest + each * factor, relevant, left) for each in atom.indices]))
     return best
 
 
