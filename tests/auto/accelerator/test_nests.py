@@ -225,3 +225,11 @@ def test_a_schedule_that_overflows_a_memory_is_refused():
     s.cache("X", "UB", s.blocks()[0])
     with pytest.raises(tw.Error, match=r"(?s)overflow UB.*X_UB takes"):
         tw.build(s.program, target="davinci", simulate=True)
+
+
+def test_a_refusal_shows_the_source_on_a_line_of_its_own():
+    def double(X):
+        X[:] = X * 2
+
+    with pytest.raises(tw.Error, match=r"no unit or link for this.*\)\n    X\[:\] = X \* 2\n"):
+        tw.jit(double, target="tpu", simulate=True)(np.ones(8))

@@ -29,7 +29,7 @@ def _place_strips(planner: Planner, loops: Sequence[str]) -> None:
     others = set(planner.schedule.blocks()).difference(counts)
     free = 1 - _keep_on_chip(planner, loops[-1])
     if refusal := place_to_fit(planner, partial(_place, planner, loops, counts, free), others):
-        raise Declined(refusal)
+        raise Declined(refusal[0])
     planner.finish(*set(planner.schedule.blocks()).difference(others))
 
 

@@ -47,8 +47,8 @@ def place_nests(planner: Planner) -> None:
         known = set(planner.schedule.blocks()).difference(_blocks(root))
         if refusal := place_to_fit(planner, partial(_place, planner, root), known):
             if not target.scalar:
-                raise Error(f"cannot compile {planner.program.name}: {refusal}")
-            planner.note(f"{name} is left to the scalar unit: {refusal}")
+                raise Error(f"cannot compile {planner.program.name}: " + "\n".join(refusal))
+            planner.note(f"{name} is left to the scalar unit: {refusal[0]}")
 
 
 def _blocks(site: Site[Stmt]) -> list[str]:
@@ -58,23 +58,25 @@ def _blocks(site: Site[Stmt]) -> list[str]:
     return [name for child in site.children() for name in _blocks(child)]
 
 
-def place_to_fit(planner: Planner, place: Callable[[Allowance], None], others: set[str]) -> str | None:
-    """Calls `place` with ever less room, until the nests can be lowered and fit the memories. Returns why none did.
+def place_to_fit(planner: Planner, place: Callable[[Allowance], None], others: set[str]) -> list[str]:
+    """Calls `place` with ever less room, until the nests can be lowered and fit the memories.
 
-    The nests of some `others` blocks are left out of that check.
+    The nests of some `others` blocks are left out of that check. If no room does, it returns the lines of the refusal.
     """
     target = accelerator_of(planner)
     for share in _SHARES:
+        details: list[str] = []
         with planner.attempt() as outcome:
             place(Allowance(share, target.cores))
             nests = (site.node for site in _roots(top_sites(planner.program)) if not others.issuperset(_blocks(site)))
             try:
                 lower_for_units(replace(planner.program, body=tuple(nests)), target)
             except Error as error:
-                raise Declined(" ".join(str(error).split())) from None
+                problem, *details = str(error).splitlines()
+                raise Declined(problem) from None
         if not outcome.refusal:
-            break
-    return outcome.refusal
+            return []
+    return [str(outcome.refusal), *details]
 
 
 def _has_unit(planner: Planner, block: str) -> bool:
