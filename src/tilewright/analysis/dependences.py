@@ -175,7 +175,8 @@ class Pair:
         block = first.block
         if block is None or block is not second.block or not (first.init or second.init):
             return False
-        return all(iterator.kind != "ordered" for iterator in block.iterators)
+        # Each value of an ordered iterator starts the reduction again, so both must have the same one.
+        return all(each.binding.variables <= self.shared for each in block.iterators if each.kind == "ordered")
 
 
 @memoized

@@ -125,3 +125,16 @@ def test_the_mean_of_a_cross_entropy_stores_no_logits():
     model = model_of(f"g (float[100, 8] x, int64[100] labels) => (float y) {{ {body} }}", w=(8, 500))
     compiled = agrees(model, {"x": floats(100, 8), "labels": np.arange(100) * 3})
     assert any("runs in strips" in note for kernel in compiled.kernels for note in kernel.report.notes)
+
+
+def test_a_loop_over_heads_keeps_one_tile_and_reduces_it_along_its_rows():
+    def heads(q, k, v, out):
+        for h in range(len(q)):
+            scores = q[h] @ k[h].T
+            weights = np.exp(scores - scores.max(-1, keepdims=True))
+            out[h] = (weights / weights.sum(-1, keepdims=True)) @ v[h]
+
+    args = floats(30, 20, 8), floats(30, 150, 8), floats(30, 150, 8), floats(30, 20, 8)
+    _, plan = scheduled(heads, args)
+    assert is_online(plan) and not any("at the same time" in line for line in plan.alternatives)
+    check(tw.build(plan.program), heads, *args)

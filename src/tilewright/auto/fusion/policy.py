@@ -276,9 +276,9 @@ class FusionPolicy:
             return strips
         whole = self._bytes(widest)
         others = (group.operands | group.written).difference(chain.inner)
-        is_largest = all(self._bytes(other) < whole for other in others)
+        is_largest = all(self._used_bytes(group, other) < whole for other in others)
         has_batch = any(all(map(loop.moves, group.operands)) for loop in group.loops)
-        again = sum(self._row_bytes(group, buffer) for buffer in reused)
+        again = sum(self._used_bytes(group, buffer) // self._parts(group, buffer) for buffer in reused)
         if is_cpu:
             is_hidden = again <= max(cost.room(self.target, 1), _MIN_REUSE * strips.height * width)
         else:
@@ -351,8 +351,18 @@ class FusionPolicy:
 
     def _row_bytes(self, group: NestGroup, buffer: Buffer) -> int:
         """Returns how much of a buffer one iteration of all shared loops uses."""
-        parts = math.prod(self._length(loop) for loop in group.loops if loop.moves(buffer))
-        return max(self._bytes(buffer) // max(parts, 1), 1)
+        return max(self._bytes(buffer) // self._parts(group, buffer), 1)
+
+    def _parts(self, group: NestGroup, buffer: Buffer) -> int:
+        return max(math.prod(self._length(loop) for loop in group.loops if loop.moves(buffer)), 1)
+
+    def _used_bytes(self, group: NestGroup, buffer: Buffer) -> int:
+        """Returns how much of a buffer a group uses in one iteration of the loops around it, such as for one head."""
+        lengths = {name: self._length(loop) for loop in group.loops for name in loop.names}
+        lengths |= {axis.name: self.number(axis.extent) for each in group.computations for axis in each.axes}
+        elements = (at for each in group.computations for at in (each.target, *each.loads) if at.buffer == buffer)
+        count = sum(math.prod(lengths.get(name, 1) for name in element.variables) for element in elements)
+        return min(count * buffer.dtype.itemsize, self._bytes(buffer))
 
 
 def _contains(chain: Chain, other: Chain) -> bool:
