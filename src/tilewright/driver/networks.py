@@ -116,7 +116,7 @@ def _instances(program: Program) -> int:
 
 
 def _survey_layouts(machine: Machine, progress: bool | None, calls: Sequence[BoundProgram]) -> list[list[Offer[str]]]:
-    """Returns the layouts that each call's kernel could use, with their estimated costs."""
+    """Returns the layouts that each call's kernel could use, with their estimated costs. A small one has none."""
     target = machine.resolve(())
     surveys = {}
     for program, frozen in dict.fromkeys(map(_identity, calls)):
@@ -125,7 +125,7 @@ def _survey_layouts(machine: Machine, progress: bool | None, calls: Sequence[Bou
             surveys[program, frozen] = WorkItem(("offers", *arguments), arguments, node_count(program))
     found: dict[KernelIdentity, list[Offer[str]]] = {}
     run_all(_offers, surveys, found.__setitem__, "choosing layouts", progress)
-    return [found.get(_identity(call)) or [_plain_offer(call)] for call in calls]
+    return [found.get(_identity(call), []) for call in calls]
 
 
 def _offers(kernels: Sequence[tuple[Program, Target, Sequence[str]]]) -> list[list[Offer[str]]]:
@@ -134,10 +134,6 @@ def _offers(kernels: Sequence[tuple[Program, Target, Sequence[str]]]) -> list[li
         movable = [buffer.name for buffer in program.arguments if buffer.name not in frozen]
         found.append(offers_of(normalize(program), target, frozen, movable))
     return found
-
-
-def _plain_offer(call: BoundProgram) -> Offer[str]:
-    return Offer(0, {name: plain(value)[1] for name, value in call.named.items() if not value.is_constant})
 
 
 def _compile_steps(

@@ -13,10 +13,9 @@ from tilewright.graph.values import Graph, Routine, Value, loop_ranges
 from tilewright.ir.accesses import Context, loads
 from tilewright.ir.bounds import simplify
 from tilewright.ir.conditions import variable_bounds
-from tilewright.ir.expr import Constraint, Load, can_fail
+from tilewright.ir.expr import Constraint, Load, can_fail, distinct_loads
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
 from tilewright.ir.inlining_limits import grows_too_much
-from tilewright.ir.memoization import remembered
 from tilewright.ir.node import Node, find, node_count
 from tilewright.ir.stmt import read_by
 from tilewright.ir.substitute import fold, substitute
@@ -41,7 +40,7 @@ class Stage:
     @property
     def loads(self) -> list[Load]:
         """Returns the distinct elements that it reads."""
-        return _distinct_loads(self.formula)
+        return distinct_loads(self.formula)
 
     @property
     def contraction(self) -> Contraction | None:
@@ -49,14 +48,9 @@ class Stage:
         return find_contraction(self.formula, list(self.value.axes), list(self.value.steps))
 
 
-@remembered
-def _distinct_loads(formula: Expr) -> list[Load]:
-    return list(dict.fromkeys(find(Load, formula)))
-
-
 def picks(formula: Expr) -> list[Load]:
     """Returns the elements that a formula reads at indices which depend on data."""
-    return [load for load in _distinct_loads(formula) if any(map(has_data, load.indices))]
+    return [load for load in distinct_loads(formula) if any(map(has_data, load.indices))]
 
 
 def policy_for(value: Value) -> FusionPolicy:

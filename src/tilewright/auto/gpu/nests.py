@@ -149,12 +149,11 @@ def _factor(planner: Planner, name: str, free: Sequence[str], others: Sequence[s
     loop = max(others, key=partial(max_length, planner))
     wanted = (4 if in_teams else 512) * gpu_of(planner).multiprocessors
     least = 2048 if in_teams else WARP
-    parts = min(
-        wanted // max(max_length(planner, *free), 1), max_length(planner, *others) // least, max_length(planner, loop)
-    )
+    length = max_length(planner, loop)
+    parts = min(wanted // max(max_length(planner, *free), 1), max_length(planner, *others) // least, length)
     if len(blocks) > 1 or parts < 4 or not planner.agrees(name, "partial results", True, structural=True):
         raise Declined("there are results enough")
-    size = power_above(-(-max_length(planner, loop) // parts))
+    size = power_above(-(-length // parts))
     nests = _new_nests(planner, name, lambda: s.rfactor(s.split(loop, size)[0], blocks[0].node.name))
     planner.note(f"The reduction over {loop} has a partial result for each {size} of its iterations.")
     return nests
