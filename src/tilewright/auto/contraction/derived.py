@@ -11,7 +11,7 @@ from tilewright.auto.context import Planner
 from tilewright.auto.cost import instruction_count
 from tilewright.ir.buffer import REGISTER
 from tilewright.ir.dtypes import is_float
-from tilewright.ir.expr import Const, Load, Op
+from tilewright.ir.expr import Const, Load, Op, Select
 from tilewright.ir.index import Expr
 from tilewright.ir.intrinsic import MULTIPLY_ADD, Intrinsic, Operand
 from tilewright.ir.node import find, walk
@@ -51,7 +51,9 @@ def _readings(nest: FlatNest) -> Iterator[tuple[Reduction, dict[Expr, str]]]:
         key = tuple(operands.items())
         if row != column and key not in seen and (row or len(spatial) == 1):
             seen.add(key)
-            if all(read_by(value) and value.dtype == reduction.term.dtype for value in operands):
+            # Packing a choice that changes both ways would compute and store every term.
+            is_opaque = any(isinstance(value, Select) and axes == "ij" for value, axes in key)
+            if not is_opaque and all(read_by(value) and value.dtype == reduction.term.dtype for value in operands):
                 yield reduction, operands
 
 
