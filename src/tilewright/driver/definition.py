@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright.auto.options import DEFAULTS, Options
 from tilewright.driver.machine import HOST, Machine
-from tilewright.driver.sizes import Dimension, agree, dimensions, is_allocatable, is_reliable, same_sides
+from tilewright.driver.sizes import Dimension, agree, dimensions, index_checks, is_allocatable, is_reliable, same_sides
 from tilewright.errors import Error
 from tilewright.frontend.translate import Translation, translate
 from tilewright.ir.arguments import Array
@@ -46,7 +46,8 @@ class Definition:
     def translate_call(self, arguments: Mapping[str, Any], wanted: frozenset[Dimension], runs: bool) -> Translation:
         """Returns the most general translation that does with these arguments what one for known sizes does.
 
-        It leaves the `wanted` dimensions open if it can. Unless the call `runs`, dynamic sizes are only hints.
+        It leaves the `wanted` dimensions open if it can. Unless the call `runs`, dynamic sizes are only hints. If it
+        does, it speculates on them rather than check indices that known sizes would prove.
         """
         try:
             known = self._translate(arguments, frozenset())
@@ -58,15 +59,19 @@ class Definition:
                     if can_run or not runs:
                         return replace(general, assumption=FALSE)
             raise
+        chosen = known
         for symbolic, speculates in self._attempts(dimensions(arguments), wanted):
             with suppress(Error):  # some code works only for known sizes
                 opened = self._translate(arguments, symbolic, speculates)
                 if holds_at(opened.condition, opened.program.hints) and agree(opened.program, known.program):
                     if is_reliable(opened.program, known.program):
-                        return replace(opened, assumption=conjunction([opened.assumption, same_sides(opened.program)]))
-                    if not runs and not speculates:  # the kernel for all sizes is handed out, but takes no calls
+                        assumption = conjunction([opened.assumption, same_sides(opened.program)])
+                        chosen = replace(opened, assumption=assumption)
+                        if speculates or not runs or index_checks(opened.program) <= index_checks(known.program):
+                            break
+                    elif not runs and not speculates:  # the kernel for all sizes is handed out, but takes no calls
                         return replace(opened, assumption=FALSE)
-        return known
+        return chosen
 
     def _attempts(
         self, sizes: Mapping[Dimension, int], wanted: frozenset[Dimension]

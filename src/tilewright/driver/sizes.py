@@ -9,11 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from tilewright.ir.conditions import holds_at, is_on_sizes
-from tilewright.ir.expr import Cast, Const, Constraint, Op, conjunction, less, negation
+from tilewright.ir.expr import Cast, Const, Constraint, Op, Within, conjunction, is_affine, less, negation
 from tilewright.ir.index import Expr, Index, evaluate, has_data
 from tilewright.ir.node import find
 from tilewright.ir.program import MAX_SIZE, ArrayParameter, FixedParameter, Program, ScalarParameter
-from tilewright.ir.stmt import Fail, If, Origin, statements
+from tilewright.ir.stmt import Fail, If, Origin, Store, statements
 from tilewright.ir.tensor import Tensor
 
 MAX_STATIC_VALUES = 4
@@ -77,6 +77,17 @@ def same_sides(program: Program) -> Expr:
                     own = (side for side in sides if is_on_sizes(side, program.hints))
                     conditions += [side if holds_at(side, program.hints) else negation(side) for side in own]
     return conjunction(conditions)
+
+
+def index_checks(program: Program) -> set[Origin | None]:
+    """Returns the lines that check an affine index while the kernel runs, which keeps their loops scalar."""
+    return {
+        node.origin
+        for node in statements(program)
+        if isinstance(node, Store | If)
+        for check in find(Within, node.condition if isinstance(node, If) else node)
+        if is_affine(check.value)
+    }
 
 
 def _late_checks(program: Program) -> set[Origin | None]:

@@ -74,6 +74,25 @@ def test_symbolic_sizes(name):
     check(compiled, function, a[:7, :11].copy(), b[:11, :5].copy(), c[:7, :5].copy(), mask[:7, :11].copy())
 
 
+def test_symbolic_sizes_need_no_checks_under_a_mask():
+    function = product(BODIES["masked factor"])
+    compiled = tw.jit(function, dynamic=True)
+    a, b, c, mask = operands()
+    check(compiled, function, a, b, c, mask)
+    assert compiled.compile(a, b, c, mask).report.intrinsics
+    mask[40:] = False
+    check(compiled, function, a, b, c[:40].copy(), mask)
+    mask[45] = True
+    with pytest.raises(IndexError):
+        compiled(a, b, c[:40].copy(), mask)
+
+
+def test_masked_terms_are_not_packed_one_by_one():
+    function = product(BODIES["skipped row"])
+    arguments = tw.Tensor((200, 200)), tw.Tensor((200, 200)), tw.Tensor((200, 200)), tw.Tensor((200, 200), "bool")
+    assert "packed" not in " ".join(tw.jit(function, strict=True).compile(*arguments).report.notes)
+
+
 def test_a_masked_minimum_ignores_what_is_not_finite():
     function = product("for j, k in np.ndindex(n, depth):\n if M[i, k]:\n  C[i, j] = min(C[i, j], A[i, k] + B[k, j])")
     a, b, c, mask = operands()
