@@ -70,6 +70,8 @@ class Progress:
     roles: Mapping[str, LoopRole] = field(default_factory=dict)
     finished: frozenset[str] = frozenset()
     """The blocks whose innermost loops need no further rule."""
+    fallbacks: frozenset[str] = frozenset()
+    """The finished blocks that run on unusual data, and are still to get a good innermost loop."""
 
 
 @dataclass
@@ -159,6 +161,11 @@ class Planner:
     def finish(self, *blocks: str) -> None:
         """Keeps later rules away from the innermost loops of some blocks."""
         self.progress = replace(self.progress, finished=self.progress.finished.union(blocks))
+
+    def keep_as_fallback(self, block: str) -> None:
+        """Keeps later rules away from a block, except the one that picks and vectorizes its innermost loop."""
+        self.finish(block)
+        self.progress = replace(self.progress, fallbacks=self.progress.fallbacks | {block})
 
     def is_finished(self, block: str) -> bool:
         """Whether a rule has scheduled a block's innermost loops."""

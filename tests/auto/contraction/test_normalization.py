@@ -87,6 +87,15 @@ def test_symbolic_sizes_need_no_checks_under_a_mask():
         compiled(a, b, c[:40].copy(), mask)
 
 
+@pytest.mark.parametrize("name", ["to diagonal", "masked factor"])
+def test_factors_that_are_not_finite_still_get_vectors(name):
+    function = product(BODIES[name])
+    a, b, c, mask = floats(ROWS, STEPS), floats(STEPS, 64), floats(ROWS, 64), floats(ROWS, STEPS) > 0
+    b[40, 3] = np.nan
+    notes = same(function, a, b, c, mask).report.notes
+    assert any("unusual" in note and "is vectorized" in note for note in notes)
+
+
 def test_masked_terms_are_not_packed_one_by_one():
     function = product(BODIES["skipped row"])
     arguments = tw.Tensor((200, 200)), tw.Tensor((200, 200)), tw.Tensor((200, 200)), tw.Tensor((200, 200), "bool")

@@ -213,7 +213,7 @@ def _fill_windows(own: _OwnLoops) -> None:
     for load in find(Load, *site.node.body):
         if window_conditions(site, load):
             with own.planner.attempt():
-                _fill(own, load)
+                _fill(own, load, is_window=True)
 
 
 def _fill_triangles(own: _OwnLoops, sizes: Sequence[int]) -> None:
@@ -239,6 +239,8 @@ def _fill_triangles(own: _OwnLoops, sizes: Sequence[int]) -> None:
                 _fill(own, factors[-1], within=[loop if is_whole else planner.schedule.split(loop, size)[1]])
 
 
-def _fill(own: _OwnLoops, load: Load, **options: Any) -> None:
+def _fill(own: _OwnLoops, load: Load, is_window: bool = False, **options: Any) -> None:
     other = own.planner.schedule.fill_skipped(own.block, load.buffer.name, own.around, **options)
     _note_fallback(own.planner, other, "finite")
+    if other and not is_window:
+        own.planner.keep_as_fallback(other)

@@ -60,7 +60,7 @@ def choose_inner_loops(planner: Planner) -> None:
     leaves = [site for site in sites(planner.program, Block) if not site.below(Loop) and site.loops]
     tries = Counter[str]()
     for site in sorted(leaves, key=lambda site: -len(site.loops)):
-        if planner.is_finished(site.node.name):
+        if planner.is_finished(site.node.name) and site.node.name not in planner.progress.fallbacks:
             continue
         present = planner.block(site.node.name)
         loop = site.loops[-1].name
