@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from benchmarks import kernels
+from benchmarks import arrays, kernels
 from tilewright.auto.affine import plans
 from tilewright.auto.options import BOUNDS, FUSIONS, SHAPES
 from tilewright.ir.interpreter import interpret
@@ -125,6 +125,13 @@ def test_a_dynamic_stencil_serves_every_size():
     assert "tiles" in notes(kernel)
     for steps, rows, columns in (0, 9, 9), (3, 2, 5), (19, 70, 11), (2, 5, 700):
         check(kernel, kernels.jacobi, steps, doubles(rows, columns), doubles(rows, columns))
+
+
+def test_a_stencil_is_a_small_problem_for_isl(monkeypatch):
+    monkeypatch.setattr(plans, "LIMITS", Limits(200_000, 30))
+    kernel = same(arrays.heat_3d, 3, doubles(20, 20, 20), fusion="parallel")
+    assert "with fusion='parallel'." in notes(kernel)
+    assert "fallback" not in notes(kernel)
 
 
 @pytest.mark.parametrize("limits, entries", [(Limits(100, 30), 1), (Limits(0, 1e-4), 0)])
