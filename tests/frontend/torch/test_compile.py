@@ -100,6 +100,15 @@ def test_what_we_lack_runs_in_pytorch_with_one_line(caplog):
     assert "sort" in line and "i0" in line
 
 
+def test_an_operator_is_tried_for_each_type_of_its_operands(caplog):
+    def doubled(x, y, z):
+        return x * 2, y * 2, (z * 2).abs()
+
+    agrees(compiled(doubled), doubled, torch.randn(5), torch.randn(5), torch.randn(5, dtype=torch.complex64))
+    (line,) = fallbacks(caplog)
+    assert "mul" in line and "complex" in line
+
+
 def test_inputs_that_are_changed_or_returned_as_views():
     def step(x):
         x[1] += 1

@@ -3,13 +3,13 @@
 import operator
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.fx.node import map_aggregate
+from torch.fx.node import map_aggregate, map_arg
 from torch.utils._python_dispatch import _disable_current_modes
 
 from tilewright.errors import Error, require
@@ -66,13 +66,31 @@ def _used_items(node: Node) -> list[Node]:
     return [user for user in node.users if user.target is operator.getitem and user.users]
 
 
-def _problem_with(tracer: Tracer, node: Node) -> str | None:
+def _signature(node: Node) -> tuple[Any, str]:
+    """Returns all that a trial of a node depends on, which is the same in each of a model's equal layers."""
+
+    def described(example: Any) -> Any:
+        if not isinstance(example, torch.Tensor):
+            return example
+        return is_strided_on_cpu(example) and (example.dtype, example.shape)
+
+    arguments = map_arg((node.args, node.kwargs), lambda given: map_aggregate(given.meta.get("val"), described))
+    return node.target, repr((arguments, [item.args[1] for item in _used_items(node)]))
+
+
+def _problem_with(tracer: Tracer, tried: dict[tuple[Any, str], str | None], node: Node) -> str | None:
     """Tries a node at the sizes of the first call, and returns why it is left to PyTorch, or None if it is not.
 
     The reason is empty if we lack its operator.
     """
     if not (isinstance(node.target, torch._ops.OpOverload) or is_number(node)) or reads_layout(node):
         return ""
+    if (signature := _signature(node)) not in tried:
+        tried[signature] = _trial(tracer, node)
+    return tried[signature]
+
+
+def _trial(tracer: Tracer, node: Node) -> str | None:
     try:
         with Graph(translate=translate_routine).building():
             known = {
@@ -94,10 +112,10 @@ def problems_of(graph: torch.fx.Graph, results: Iterable[Node]) -> dict[Node, st
     exposed = exposed_copies(graph, results)
     problems = {}
     with _disable_current_modes():
-        tracer = Tracer()
+        problem_with = partial(_problem_with, Tracer(), {})
         for node in graph.nodes:
             if node.op == "call_function" and node.target is not operator.getitem:
-                problem = "the rest of its storage can be seen" if node in exposed else _problem_with(tracer, node)
+                problem = "the rest of its storage can be seen" if node in exposed else problem_with(node)
                 if problem is not None:
                     problems[node] = problem
     return problems
