@@ -135,8 +135,15 @@ class _System:
         if broken is None:
             return point
         rest = [choice for choice in choices if choice is not broken]
-        found = (self.search(region.intersect(self.convex(option)), option.choices + rest) for option in broken)
-        return next(filter(None, found), None)
+        for option in broken:
+            if found := self.search(region.intersect(self.convex(option)), option.choices + rest):
+                return found
+            # Options overlap, so the later ones leave out what has been searched. Otherwise the time is exponential.
+            if len(option.inequalities) == 1 and not option.equalities and not option.choices:
+                opposite = {column: -value for column, value in option.inequalities[0]}
+                opposite[0] = opposite.get(0, 0) - 1
+                region = region.intersect(self.convex(_Clause(inequalities=[list(opposite.items())])))
+        return None
 
     def convex(self, clause: _Clause) -> isl.BasicSet:
         """Returns the points of a clause, leaving its choices out."""
