@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import inspect
 import os
 import subprocess
 import sys
@@ -166,3 +167,11 @@ shell.run_cell("assert jitted(np.ones(1))[0] == -4").raise_error()
 def test_ipython_reloads_plain_and_jitted_functions(tmp_path):
     settings = os.environ | {"IPYTHONDIR": str(tmp_path), "PYTHONDONTWRITEBYTECODE": "1"}
     subprocess.run([sys.executable, "-c", NOTEBOOK], cwd=tmp_path, env=settings, check=True, timeout=300)
+
+
+def test_a_flag_that_other_compilers_change_is_no_edit():
+    def twice(x):
+        return 2 * x
+
+    twice.__code__ = twice.__code__.replace(co_flags=twice.__code__.co_flags & ~inspect.CO_OPTIMIZED)
+    assert np.array_equal(tw.jit(twice)(X), 2 * X)

@@ -15,7 +15,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
-from inspect import CO_NESTED
+from inspect import CO_NESTED, CO_OPTIMIZED
 from itertools import chain
 from types import CodeType, FunctionType
 
@@ -167,7 +167,8 @@ def _fingerprint(code: CodeType) -> tuple[object, ...]:
             steps.append(step)
     actions = [(step.opname, numbers[step.argval] if step.opcode in dis.hasjrel else _operand(step)) for step in steps]
     counts = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount
-    return actions, counts, code.co_varnames, code.co_freevars, code.co_flags & ~(CO_NESTED | _FUTURE)
+    ignored = CO_NESTED | CO_OPTIMIZED | _FUTURE  # Under a profiler, Numba clears CO_OPTIMIZED.
+    return actions, counts, code.co_varnames, code.co_freevars, code.co_flags & ~ignored
 
 
 def _operand(step: dis.Instruction) -> object:
