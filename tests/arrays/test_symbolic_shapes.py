@@ -203,7 +203,7 @@ OPERATORS = {
         lambda x: x.argmax(keepdims=True),
     ),
     "cumsum": (["n m"], lambda x: reduce.scan(x, "add", 0), lambda x: x.cumsum(0)),
-    "cumsum_of_rows": (["n 2 m"], lambda x: reduce.scan_rows(x, "add", 2), lambda x: x.cumsum(2)),
+    "cumsum_of_rows": (["n 2 m"], lambda x: reduce.scan(x, "add", 2), lambda x: x.cumsum(2)),
     "products_after": (
         ["n m"],
         lambda x: reduce.scan(x, "mul", 1, True, True),

@@ -96,3 +96,9 @@ def test_every_kind_of_target_answers_the_model(target):
     assert cost.transfer_cycles(target, small) / small < cost.transfer_cycles(target, large) / large
     assert cost.shared_cycles(target, 10) == 10
     assert cost.shared_cycles(target, 1e12) == pytest.approx(1e12 / target.workers)
+
+
+def test_a_scan_does_not_interleave_rows_that_share_cache_sets():
+    program = tw.program(define("def f(x): return x.cumsum(2)"), tw.Tensor((16, 256, 256)))
+    scheduled = tw.Schedule(default_schedule(program, CPUS["znver5"]).program)
+    assert scheduled.loops(scheduled.blocks()[-1])[-1].startswith("t1"), "neighbouring rows, not those of the batch"

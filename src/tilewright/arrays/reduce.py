@@ -120,16 +120,6 @@ def scan(x: LazyArray, combiner: Combiner, axis: int, exclusive: bool = False, b
     return current_builder().assemble(x.shape, x.dtype, parts)
 
 
-def scan_rows(
-    x: LazyArray, combiner: Combiner, axis: int, exclusive: bool = False, backward: bool = False
-) -> LazyArray:
-    """Scans as `scan` does, but rows as one matrix, in which the scheduler interleaves neighbouring ones."""
-    if x.rank <= 2 or product(x.shape[axis + 1 :]) != ONE:
-        return scan(x, combiner, axis, exclusive, backward)
-    rows = reshape(x, [product(x.shape[:axis]), x.shape[axis]])
-    return reshape(scan(rows, combiner, 1, exclusive, backward), x.shape)
-
-
 def _is_above(a: Any, b: Any) -> Any:
     """Compares as sorting does, where NaN lies above infinity."""
     return not a <= b and b == b

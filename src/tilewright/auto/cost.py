@@ -224,7 +224,8 @@ def iteration_cycles(
             vector += element_cycles(target, is_written) if step > 1 else 1 / core.load_ports / lanes
         elif is_written and not is_recurrence:
             scalar += core.latency  # one accumulator
-        if step * element.dtype.itemsize >= LINE_BYTES and not keeps_lines:
+        stride = step * element.dtype.itemsize
+        if stride >= LINE_BYTES and (not keeps_lines or runs_conflict(target.levels[0], extent, stride)):
             misses += target.levels[1].latency / _MISSES_IN_FLIGHT
     return IterationCycles(scalar, lanes, vector, misses, core.branch_cycles / 2 / extent)
 

@@ -16,7 +16,7 @@ from tilewright.arrays.reduce import (
     mean,
     norm,
     reduce_axes,
-    scan_rows,
+    scan,
     top_positions,
 )
 from tilewright.arrays.shapes import axis_of
@@ -76,9 +76,7 @@ def _normalize(function: Reducer, x: LazyArray, /, *, opset: int, axis: int | No
 
 
 def _cumulate(combiner: str, x: LazyArray, axis: LazyArray, /, *, exclusive: int = 0, reverse: int = 0) -> LazyArray:
-    return scan_rows(x.widened(), combiner, axis_of(single(axis), x.rank), bool(exclusive), bool(reverse)).astype(
-        x.dtype
-    )
+    return scan(x.widened(), combiner, axis_of(single(axis), x.rank), bool(exclusive), bool(reverse)).astype(x.dtype)
 
 
 CONVERTERS.update({f"Reduce{name}": partial(_reduce, reducer) for name, reducer in _REDUCERS.items()})
@@ -98,7 +96,7 @@ CONVERTERS.update(
 
 @converts("LogCumSumExp")
 def _log_cumulative_sum_exp(x: LazyArray, *, axis: int = 0) -> LazyArray:
-    return scan_rows(x.widened(), log_add_exp, axis_of(axis, x.rank)).astype(x.dtype)
+    return scan(x.widened(), log_add_exp, axis_of(axis, x.rank)).astype(x.dtype)
 
 
 @converts("GlobalLpPool")

@@ -11,7 +11,7 @@ from tilewright.arrays.elementwise import log_add_exp, truth
 from tilewright.arrays.lazy import LazyArray
 from tilewright.arrays.movement import reshape, squeeze, unsqueeze
 from tilewright.arrays.normalization import affine, moments, standardized
-from tilewright.arrays.reduce import Combiner, count_along, extreme_and_position, mean, norm, reduce_axes, scan_rows
+from tilewright.arrays.reduce import Combiner, count_along, extreme_and_position, mean, norm, reduce_axes, scan
 from tilewright.arrays.shapes import axis_of, decide
 from tilewright.arrays.transposed import convolve_transposed
 from tilewright.arrays.window import Window
@@ -71,7 +71,7 @@ CONVERTERS.update(
 def _cumulate(combiner: Combiner, x: LazyArray, dim: int, dtype: Any = None) -> LazyArray:
     """Accumulates as eager mode does: float32 in float64 and 16-bit floats in float32."""
     terms = typed(x).astype(FLOAT64) if result_type() == FLOAT32 else wide(x)
-    return scan_rows(terms, combiner, axis_of(dim, x.rank))
+    return scan(terms, combiner, axis_of(dim, x.rank))
 
 
 _SCANS: dict[str, Combiner] = {"cumsum": "add", "cumprod": "mul", "logcumsumexp": log_add_exp}
