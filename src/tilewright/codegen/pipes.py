@@ -18,7 +18,7 @@ from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, Store
 from tilewright.ir.substitute import substitute
 from tilewright.lower.accelerator.boxes import box_bounds
 from tilewright.lower.accelerator.nodes import Allocation, CoreTasks, Flag, Instruction, ScalarCode
-from tilewright.lower.accelerator.pipeline import lower_for_units
+from tilewright.lower.accelerator.pipeline import lower_for_accelerator
 from tilewright.lower.accelerator.three_address import SCRATCH
 from tilewright.targets.accelerator import Accelerator
 
@@ -43,7 +43,7 @@ class PipesModule:
 
 def emit_pipes(program: Program, target: Accelerator) -> PipesModule:
     """Lowers a scheduled program for an accelerator."""
-    return PipesModule(lower_for_units(program, target), target)
+    return PipesModule(lower_for_accelerator(program, target), target)
 
 
 def _declared(buffer: Buffer) -> str:

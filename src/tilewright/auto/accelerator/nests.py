@@ -23,7 +23,7 @@ from tilewright.ir.nests import movable_nest
 from tilewright.ir.sites import Site, top_sites
 from tilewright.ir.stmt import Block, If, Loop, Stmt, temporaries_of, touched_by, written_by
 from tilewright.lower.accelerator.instructions import scalars_of, vector_problem
-from tilewright.lower.accelerator.pipeline import lower_for_units
+from tilewright.lower.accelerator.pipeline import lower_for_accelerator
 
 _SHARES = (0.5, 0.3, 0.12, 0.03)
 """The parts of each memory that a nest tries to use, in turn. Half leaves room for second copies."""
@@ -70,7 +70,7 @@ def place_to_fit(planner: Planner, place: Callable[[Allowance], None], others: s
             place(Allowance(share, target.cores))
             nests = (site.node for site in _roots(top_sites(planner.program)) if not others.issuperset(_blocks(site)))
             try:
-                lower_for_units(replace(planner.program, body=tuple(nests)), target)
+                lower_for_accelerator(replace(planner.program, body=tuple(nests)), target)
             except Error as error:
                 problem, *details = str(error).splitlines()
                 raise Declined(problem) from None

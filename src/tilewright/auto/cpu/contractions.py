@@ -332,7 +332,8 @@ class _CpuPlan(TilePlan):
 
 
 def _describe_input(feed: TileInput) -> str:
-    arrays = " and ".join(dict.fromkeys(load.buffer.name for load in feed.use.loads))
+    names = list(dict.fromkeys(load.buffer.name for load in feed.use.loads))
+    arrays = names[0] if len(names) == 1 else f"the factor made of {', '.join(names)}"
     if not feed.packed:
         return f"{arrays} is read in place"
     if feed.frozen:

@@ -19,7 +19,7 @@ from tilewright.ir.substitute import substitute
 from tilewright.lower.accelerator.boxes import box_bounds
 from tilewright.lower.accelerator.instructions import scalars_of
 from tilewright.lower.accelerator.nodes import CoreTasks, Instruction
-from tilewright.lower.accelerator.pipeline import lower_for_units
+from tilewright.lower.accelerator.pipeline import lower_for_accelerator
 from tilewright.targets.accelerator import Accelerator, Link, MatrixUnit
 
 _IMPORTS = """import jax
@@ -56,7 +56,7 @@ class PallasModule:
 
 def emit_pallas(scheduled: Program, target: Accelerator) -> PallasModule:
     """Lowers a scheduled program and prints it for a TPU."""
-    program = lower_for_units(scheduled, target)
+    program = lower_for_accelerator(scheduled, target)
     values = BoxPrinter(scalars := scalars_of(program))
     written = written_by(program)
     used = touched_by(program)

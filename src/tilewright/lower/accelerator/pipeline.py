@@ -24,7 +24,7 @@ from tilewright.lower.accelerator.three_address import three_address_code
 from tilewright.targets.accelerator import CORE_AXIS, Accelerator, VectorUnit
 
 
-def lower_for_units(program: Program, target: Accelerator) -> Program:
+def lower_for_accelerator(program: Program, target: Accelerator) -> Program:
     """Lowers a scheduled program to tasks for the cores, inside loops and branches that the host runs."""
     if program.sizes:
         problem = f"{target.name} needs to know all sizes, so {program.name} cannot be dynamic"
