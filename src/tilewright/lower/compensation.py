@@ -18,6 +18,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tilewright.analysis.proofs import holds
+from tilewright.ir.accesses import Context, contexts
 from tilewright.ir.bounds import Ranges, interval, ranges_of, simplify, size_ranges, symbolic_bound
 from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import at_least, conjunction, conjuncts, equal, less, negation
@@ -76,7 +77,7 @@ _MANY = index(2 * LONG_TILE_SUM)
 """Counts of terms stop here. It also stands for a number of iterations that depends on data."""
 
 _FEW = 4
-"""A loop over the tiles on a diagonal runs at most this often, although its bounds depend on the sizes."""
+"""A loop over the tiles on a diagonal has work in at most this many iterations, whatever the sizes."""
 
 _LANE_RUN = 256
 """The terms that each lane of a vector loop adds between two moves."""
@@ -151,7 +152,7 @@ class _Compensation:
             own = simplify(loop.axes[0], ranges)
             if least(own.stop, own.start + 1) == own.stop:
                 extent = ONE
-            elif extent.terms and not _is_innermost(loop) and holds(at_least(_FEW, own.extent), ranges):
+            elif extent.terms and not _is_innermost(loop) and self.adds_only_at_end(loop, reducing, ranges):
                 extent = index(_FEW)
             if not run:
                 node, reducing = self.compensated(loop, rebuilt, reducing, extent, vector)
@@ -168,6 +169,15 @@ class _Compensation:
         for axis in reversed(loop.axes):
             sums = self.around(sums, axis, loop.kind, inside)
         return node, sums
+
+    def adds_only_at_end(self, loop: Loop, sums: Sequence[Sum], ranges: Ranges) -> bool:
+        """Tells whether only the last few iterations of a loop add to some sums."""
+        axis = loop.axes[0]
+        is_late = at_least(index(axis.name), axis.stop - _FEW)
+        totals = {each.target for each in sums}
+        found = contexts(loop.body, Context(sizes=tuple(self.sizes)).counting(loop.axes))
+        adding = (context for node, context in found if isinstance(node, Store) and node.target in totals)
+        return all(holds(is_late, {**ranges, **context.ranges}, context.conditions) for context in adding)
 
     def box(self, axis: Axis, ranges: Ranges) -> Axis | None:
         """Returns an axis that holds this one in every iteration of the loops around it."""

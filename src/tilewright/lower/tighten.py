@@ -148,18 +148,13 @@ def _eliminate(values: Iterable[Index], name: str) -> list[Expr]:
     return _weakest([[at_least(gap // (math.gcd(*(factor for _, factor in gap.terms)) or 1), 0) for gap in gaps]])
 
 
-def _nearest(bounds: Sequence[Index]) -> Index:
-    """Picks the bound that is likely to cut off most, which is the one that follows the most variables."""
-    return max(bounds, key=lambda bound: len(bound.variables))
-
-
 def _bounded(axis: Axis, cases: Sequence[Sequence[Expr]], ranges: Ranges) -> Axis:
     """Cuts an axis down to the hull of the cases."""
     starts, stops = variable_bounds(_inequalities(_weakest(cases)), axis.name)
     own = [variable_bounds(_inequalities(case), axis.name) for case in cases]
     if not starts and all(lows for lows, _ in own):
-        starts = [least(*(_nearest(lows) for lows, _ in own))]
+        starts = [least(*(lows[0] for lows, _ in own))]
     if not stops and all(highs for _, highs in own):
-        stops = [greatest(*(_nearest(highs) for _, highs in own))]
+        stops = [greatest(*(highs[0] for _, highs in own))]
     start, stop = greatest(axis.start, *starts), least(axis.stop, *stops)
     return Axis(axis.name, simplify(start, ranges), simplify(stop, ranges))

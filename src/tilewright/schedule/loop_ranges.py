@@ -7,11 +7,11 @@ from functools import partial
 from tilewright.ir.bounds import Ranges, ranges_of, simplify, size_ranges
 from tilewright.ir.conditions import unproven
 from tilewright.ir.expr import in_range, less
-from tilewright.ir.index import ZERO, Index, ceil_div, greatest, index, least
+from tilewright.ir.index import ZERO, Compound, Index, ceil_div, evaluate, greatest, has_data, index, least
 from tilewright.ir.inits import reducing_variables
 from tilewright.ir.names import Names
 from tilewright.ir.nests import guarded, renamed_copy
-from tilewright.ir.node import Node, find, rewrite
+from tilewright.ir.node import Node, find, node_count, rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Body, Loop
@@ -243,17 +243,23 @@ def _cut(
 def _part(site: Site[Loop], exact: Axis, loop: Loop, action: str) -> tuple[Axis, Body]:
     """Returns a box around a part of a loop's range, and the body that runs only in that part.
 
-    A bound that needs a condition anyway stays the loop's own if the tightest one is a minimum or maximum of sizes.
-    Later steps would copy that into all their bounds, for the sake of the smallest sizes alone.
+    Where the box's bound is a minimum or maximum of sizes and needs a condition anyway, only the operand that decides
+    it for large sizes is kept. Later steps would copy the others into all their bounds.
     """
+    large = {name: max(hint, 1) << 20 for name, hint in site.program.hints.items()}
 
-    def simplest(wanted: Index, tightest: Index, own: Index) -> Index:
-        is_involved = any(atom.form in ("min", "max") for atom in tightest.compounds)
-        return own if is_involved and tightest != wanted else tightest
+    def is_on_sizes(bound: Index) -> bool:
+        return bound.variables <= large.keys() and not has_data(bound)
+
+    def deciding(bound: Index, wanted: Index, form: str) -> Index:
+        match bound.terms:
+            case [(Compound() as atom, 1)] if atom.form == form and bound != wanted and is_on_sizes(bound):
+                operands = (operand + bound.offset for operand in sorted(atom.indices, key=node_count))
+                return next(operand for operand in operands if evaluate(operand - bound, large) == 0)
+        return bound
 
     box, _ = rectangular_axis(site, exact, (), action)
-    whole, _ = rectangular_axis(site, loop.axes[0], (), action)
-    box = Axis(box.name, simplest(exact.start, box.start, whole.start), simplest(exact.stop, box.stop, whole.stop))
+    box = Axis(box.name, deciding(box.start, exact.start, "max"), deciding(box.stop, exact.stop, "min"))
     inside = in_range(index(box.name), exact.start, exact.stop)
     return box, guarded(loop.body, unproven(inside, {**site.context.ranges, **ranges_of([box])}))
 

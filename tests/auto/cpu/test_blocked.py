@@ -70,7 +70,7 @@ def test_open_sizes_add_little_code():
     a = dominant(1, 400)[0]
     kernel = tw.jit(kernels.cholesky, dynamic=True).compile(a)
     assert max(map(len, kernel.source.splitlines())) < 1000
-    assert "_carried" not in kernel.source
+    assert "_carried" not in kernel.source + tw.jit(kernels.lu, dynamic=True).compile(a).source
     for n in 1, 9, 97, 400:
         kernel(factor := a[:n, :n].copy())
         assert_same(np.tril(factor), np.linalg.cholesky(a[:n, :n]))
