@@ -18,7 +18,8 @@ from tilewright.lower.flatten import when
 _SHORT = 32
 """A vector loop of at most this constant extent keeps its shape, and its guards become masks."""
 _MAX_IMPLIED = 24
-_MAX_CASES = 8
+_MAX_CASES = 32
+"""More cases are merged into what they have in common, which may bound nothing. A tile of a blocked LU has over 8."""
 
 Conditions = tuple[Expr, ...]
 
