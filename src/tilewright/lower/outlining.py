@@ -3,7 +3,7 @@
 A C compiler's time grows faster than the size of a function, and separate functions can be compiled at the same time.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from tilewright.ir.interning import immutable
 from tilewright.ir.memoization import remembered
@@ -18,6 +18,8 @@ _LARGE = 1000
 """A program of fewer nodes than this is compiled as a whole."""
 _SMALLEST_FUNCTION = 120
 """The nodes that make a call worth its cost."""
+_HOT_DEPTH = 3
+"""Inside this many loops, a row of a tile is so short that a call would take as long."""
 
 
 @immutable
@@ -29,16 +31,17 @@ class Outlined(Stmt):
 
 def outline(program: Program, variables: Collection[str]) -> Program:
     """Outlines the loop nests that stand side by side in a program. `variables` are the buffers without an address."""
-    return _divided(program, variables, False) if node_count(program) >= _LARGE else program
+    return _divided(program, variables, False, 0) if node_count(program) >= _LARGE else program
 
 
-def _divided(node: N, variables: Collection[str], is_in_task: bool) -> N:
+def _divided(node: N, variables: Collection[str], is_in_task: bool, depth: int) -> N:
     if node_count(node) < 2 * _SMALLEST_FUNCTION:
         return node
     is_in_task = is_in_task or (isinstance(node, Loop) and is_task(node))
+    depth += isinstance(node, Loop)
 
     def divided(body: Body) -> Body:
-        body = tuple(_divided(child, variables, is_in_task) for child in body)
+        body = tuple(_divided(child, variables, is_in_task, depth) for child in body)
         total = sum(map(node_count, body))
         result: list[Stmt] = []
         group: list[Stmt] = []
@@ -48,6 +51,8 @@ def _divided(node: N, variables: Collection[str], is_in_task: bool) -> N:
                 group = []
                 continue
             group.append(child)
+            if depth >= _HOT_DEPTH and _is_one_row(group):
+                continue
             size = sum(map(_inline_size, group))
             if size >= _SMALLEST_FUNCTION and total - sum(map(node_count, group)) >= _SMALLEST_FUNCTION:
                 result.append(Outlined(tuple(group)))
@@ -55,6 +60,12 @@ def _divided(node: N, variables: Collection[str], is_in_task: bool) -> N:
         return (*result, *group)
 
     return map_bodies(node, divided)
+
+
+def _is_one_row(group: Sequence[Stmt]) -> bool:
+    """Tells whether statements are vector loops with their edges, and no loop lies around these."""
+    is_nested = any(contains(SteppedLoop, loop) for loop in find(Loop, *group))
+    return not is_nested and any(contains(SteppedLoop, node) for node in group)
 
 
 @remembered
