@@ -11,7 +11,7 @@ from tilewright.lower.pipeline import lower
 from tilewright.lower.vectorize.nodes import Gather, HorizontalReduction, Scatter, VectorLoad
 from tilewright.targets.cpu import AVX512
 
-from oracle import check, define, floats, integers
+from oracle import check, define, floats, integers, same
 
 TARGETS = ["avx512", "avx2", "portable"]
 STATEMENTS = [
@@ -148,3 +148,8 @@ def test_the_report_says_why_the_rules_leave_a_loop_scalar(body, reason):
     function = define(f"def f(X, Y):\n    for i in range(1, 100):\n        {body}")
     notes = tw.jit(function).compile(floats(300), floats(300)).report.notes
     assert any("stays scalar" in note and reason in note for note in notes)
+
+
+def test_stores_under_a_uniform_condition_are_aligned():
+    kernel = same(define("def f(X): return np.pad(X, ((2, 2), (0, 0)))"), floats(20, 497), exact=True)
+    assert "_aligned" in kernel.source

@@ -65,6 +65,8 @@ def _versions(root: Loop, ranges: Ranges, target: Target, names: Names) -> Stmt 
     found = _nest(root)
     if not found or not (tile := _tile_element(root, found)):
         return None
+    if tile.buffer.name in read_by(root) & written_by(root):
+        return None  # Going through memory in each step of a reduction would spill the tile on the fast path too.
     *rows, vector = found
     counts = [axis.extent.constant or 0 for axis in axes_of(found)]
     if math.prod(counts) < _MIN_VECTORS * target.lanes(tile.dtype) or loop_obstacle(vector, target):

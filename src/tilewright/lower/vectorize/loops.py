@@ -300,7 +300,9 @@ class _VectorLoop:
         if any(read_by(*store.indices) for store in self.stores):
             return ()
         body = self._full(index(axis.name), 1)
-        dense = [node.target for node in body if isinstance(node, VectorStore) and node.stride == ONE]
+        known = {*self.around.ranges, axis.name}
+        targets = (store.target for store in find(VectorStore, *body) if store.stride == ONE)
+        dense = [target for target in targets if target.variables <= known]
         if not dense or self.uses_tile:
             return ()
         name = self.around.names.value(f"{axis.name}_aligned")
