@@ -102,3 +102,8 @@ def test_a_scan_does_not_interleave_rows_that_share_cache_sets():
     program = tw.program(define("def f(x): return x.cumsum(2)"), tw.Tensor((16, 256, 256)))
     scheduled = tw.Schedule(default_schedule(program, CPUS["znver5"]).program)
     assert scheduled.loops(scheduled.blocks()[-1])[-1].startswith("t1"), "neighbouring rows, not those of the batch"
+
+
+def test_a_product_that_is_too_short_for_threads_stays_on_one():
+    plan = product_plan(replace(CPUS["znver5"], threads=2), 169, 14, 127)
+    assert "parallel" not in str(plan.program)

@@ -321,7 +321,10 @@ class _CpuPlan(TilePlan):
     def parallelize(self, nest: TiledNest) -> None:
         if self.blocking.parallel and nest.tasks:
             self.planner.schedule.parallel(fuse_loops(self.planner, nest.tasks))
-        if self.settings.get("threads") == "serial":
+            return
+        # This estimate is finer than that of the rule for threads, which may still share a long reduction.
+        is_short = not cost.threads_pay(self.planner.target, self.blocking.cycles)
+        if is_short or self.settings.get("threads") == "serial":
             self.planner.assign(LoopRole.SERIAL, *[*nest.tasks, *nest.passes, *nest.tiles][:1])
 
     def describe(self) -> tuple[str, str]:
