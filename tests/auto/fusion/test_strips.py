@@ -7,11 +7,15 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from benchmarks import kernels
 from tilewright.auto.context import Planner
 from tilewright.auto.fusion.temporaries import room_for
 from tilewright.auto.options import DEFAULTS, Options
-from tilewright.auto.rules import apply_rules
+from tilewright.auto.rules import apply_rules, default_schedule
+from tilewright.ir.node import find
+from tilewright.ir.stmt import Loop
 from tilewright.targets.chips import CHIPS
+from tilewright.targets.cpu import CPUS
 from tilewright.targets.host import host_target
 
 from gpus import on_gpu
@@ -138,3 +142,11 @@ def test_a_loop_over_heads_keeps_one_tile_and_reduces_it_along_its_rows():
     _, plan = scheduled(heads, args)
     assert is_online(plan) and not any("at the same time" in line for line in plan.alternatives)
     check(tw.build(plan.program), heads, *args)
+
+
+def test_few_heads_share_the_threads_with_their_strips():
+    program = tw.program(kernels.attention, *(tw.Tensor((5, 326, 128)) for _ in range(4)))
+    scheduled = default_schedule(program, replace(CPUS["znver5"], threads=2)).program
+    assert any(
+        loop.kind == "parallel" and loop.names[0] == "head" and len(loop.axes) == 2 for loop in find(Loop, scheduled)
+    )

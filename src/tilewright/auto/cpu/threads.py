@@ -92,9 +92,9 @@ def _share(planner: Planner, loops: Sequence[Loop]) -> None:
         return
     s.parallel(name)
     for count, loop in enumerate(loops[1:], 1):
-        # Only a plain box of tiles or rows gains from more tasks; a fused loop's bounds cannot be tightened.
-        is_plain = planner.counts_tiles(loop.name) == planner.counts_tiles(name) and loop.kind == "serial"
-        if not is_plain or planner.extent(*axes_of(loops[:count])) >= wanted:
+        # The loops inside a tile stay apart, since the bounds of a fused loop cannot be tightened.
+        is_inside_tile = planner.counts_tiles(name, loops[count - 1].name) and not planner.counts_tiles(loop.name)
+        if is_inside_tile or loop.kind != "serial" or planner.extent(*axes_of(loops[:count])) >= wanted:
             return
         if not planner.succeeds(s.fuse, name, loop.name):
             return
