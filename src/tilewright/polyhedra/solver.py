@@ -54,21 +54,35 @@ def _is_uniform(dependences: isl.UnionMap) -> bool:
     return True
 
 
+def _is_one_band(tree: isl.Schedule) -> bool:
+    """Says whether a schedule starts with a band that is as deep as the deepest statement."""
+    statements = tree.get_domain().get_set_list()
+    depth = max(statements.get_at(number).dim(isl.dim_type.set) for number in range(len(statements)))
+    first = tree.get_root().child(0)
+    return bool(first.get_type() == isl.schedule_node_type.band and first.band_n_member() >= depth)
+
+
 def schedule(request: dict[str, Any], context: isl.Context) -> dict[str, list[list[int]]]:
     """Returns the rows of each statement's time: coefficients of its variables and the parameters, and a constant."""
     domain = isl.UnionSet(request["domain"], context)
     assumed = isl.Set(request["context"], context)
     found = dataflow(request, context, liveness=False)
     exact = found["flow"].union(found["anti"]).union(found["output"]).intersect_params(assumed)
-    simplify = request["simplify"] or _is_uniform(exact)
+    is_uniform = _is_uniform(exact)
     exact = exact.coalesce()
     validity = _relaxed(exact, request, context).intersect_params(assumed).coalesce()
-    if simplify:
-        exact, validity = (relation.gist_domain(domain).gist_range(domain) for relation in (exact, validity))
     for option, value in request["options"].items():
         getattr(context, f"set_schedule_{option}")(value)
-    problem = isl.ScheduleConstraints.on_domain(domain).set_context(assumed)
-    times = problem.set_validity(validity).set_proximity(exact).set_coincidence(exact).compute_schedule().get_map()
+
+    def solved(simplify: bool) -> isl.Schedule:
+        near, valid = (each.gist_domain(domain).gist_range(domain) if simplify else each for each in (exact, validity))
+        problem = isl.ScheduleConstraints.on_domain(domain).set_context(assumed)
+        return problem.set_validity(valid).set_proximity(near).set_coincidence(near).compute_schedule()
+
+    tree = solved(request["simplify"] or is_uniform)
+    if is_uniform and not request["simplify"] and not _is_one_band(tree):
+        tree = solved(False)  # The bounds may be what allows a deeper band.
+    times = tree.get_map()
     relations = times.get_map_list()
     rows = {}
     for relation in map(relations.get_at, range(len(relations))):
