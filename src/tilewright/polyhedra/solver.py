@@ -59,7 +59,8 @@ def _is_one_band(tree: isl.Schedule) -> bool:
     statements = tree.get_domain().get_set_list()
     depth = max(statements.get_at(number).dim(isl.dim_type.set) for number in range(len(statements)))
     first = tree.get_root().child(0)
-    return bool(first.get_type() == isl.schedule_node_type.band and first.band_n_member() >= depth)
+    kind: object = first.get_type()  # The stubs call it an integer.
+    return kind == isl.schedule_node_type.band and first.band_n_member() >= depth
 
 
 def schedule(request: dict[str, Any], context: isl.Context) -> dict[str, list[list[int]]]:
