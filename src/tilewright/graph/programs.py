@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from tilewright.auto.fusion.policy import is_view
@@ -17,7 +17,7 @@ from tilewright.ir.expr import Load, Op, Select, can_fail, cast_to, const
 from tilewright.ir.index import ONE, ZERO, Index, index
 from tilewright.ir.nests import nest
 from tilewright.ir.node import rewrite
-from tilewright.ir.program import ArrayParameter, Program
+from tilewright.ir.program import ArrayParameter, Program, Size
 from tilewright.ir.reductions import starting_value
 from tilewright.ir.stmt import Axis, Body, Loop, Store
 from tilewright.ir.substitute import substitute
@@ -39,6 +39,13 @@ class BoundProgram:
     label: str
     operator: str = ""
     """The operator that does most of its work, if that is a formula."""
+    own_sizes: Mapping[str, Index] = field(default_factory=dict)
+    """The program's sizes that are not the graph's of the same name, each in terms of the graph's."""
+
+    @property
+    def sizes(self) -> tuple[Index, ...]:
+        """Returns the value of each of the program's sizes, in terms of the graph's."""
+        return tuple(self.own_sizes.get(name, index(name)) for name in self.program.hints)
 
     @property
     def frozen(self) -> frozenset[str]:
@@ -54,9 +61,7 @@ class BoundProgram:
 def call_of(graph: Graph, group: KernelNests | Routine, orders: Orders) -> BoundProgram:
     """Writes a kernel's program. A value's axes are stored in its order, and those of one element are left out."""
     if isinstance(group, Routine):
-        return BoundProgram(
-            graph.mode.applied_to(group.program), (*group.inputs, *group.outputs), group.outputs[0].label
-        )
+        return _routine_call(graph, group)
     stages = [stage for nest in group for stage in nest.stages]
     writer = _ProgramWriter(graph, orders, _kept_wide(graph, stages))
     result = stages[-1].value
@@ -69,6 +74,13 @@ def call_of(graph: Graph, group: KernelNests | Routine, orders: Orders) -> Bound
     main = max((stage.value for stage in stages), key=lambda value: value.instances)
     values = tuple(value.aliased or value for value in buffers)
     return BoundProgram(graph.mode.applied_to(graph.sizes.declared_in(program)), values, main.label, main.operator)
+
+
+def _routine_call(graph: Graph, routine: Routine) -> BoundProgram:
+    own = routine.sizes
+    sizes = tuple(Size(name, graph.sizes.typical_value(own[name])) for name in routine.program.hints)
+    program = graph.mode.applied_to(replace(routine.program, sizes=sizes))
+    return BoundProgram(program, (*routine.inputs, *routine.outputs), routine.outputs[0].label, own_sizes=own)
 
 
 def _kernel_name(stages: Sequence[Stage]) -> str:

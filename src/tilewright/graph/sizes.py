@@ -1,5 +1,6 @@
 """The symbolic sizes of a graph, and the conditions on them under which the graph is valid."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tilewright.analysis.proofs import counterexample
@@ -39,7 +40,9 @@ class GraphSizes:
 
     def __init__(self) -> None:
         self.hints: dict[str, int] = {}
-        """The expected value of each size."""
+        """The value of each size in the call that is being compiled."""
+        self.typical: dict[str, int] = {}
+        """The values that kernels are scheduled for, where they are not the hints. `expect` sets them."""
         self.requirements: dict[Expr, Requirement] = {}
         self._tied: dict[str, Index] = {}
         """The sizes that have been eliminated, each in terms of the others."""
@@ -59,6 +62,18 @@ class GraphSizes:
     def hint(self, value: Index) -> int:
         """Evaluates an extent at the hints."""
         return evaluate(value, self.hints)
+
+    def typical_value(self, value: Index) -> int:
+        """Evaluates an extent at the typical sizes."""
+        return evaluate(value, self.hints | self.typical) if value.terms else value.offset
+
+    def expect(self, typical: Mapping[str, int]) -> None:
+        """Takes those of some values as typical that meet the requirements. The graph must be complete."""
+        wanted = {name: value for name, value in typical.items() if name in self.hints}
+        for values in wanted, *({name: value} for name, value in wanted.items()):
+            sizes = self.hints | self.typical | values
+            if all(holds_at(claim, sizes) for claim in self.requirements):
+                self.typical |= values
 
     def counterexample(self, claim: Expr) -> dict[str, int] | None:
         """Returns sizes that meet the requirements and may break a claim, or None if there are none."""
@@ -149,6 +164,6 @@ class GraphSizes:
         return replace(
             program,
             parameters=(*program.parameters, *map(SizeParameter, names)),
-            sizes=tuple(Size(name, self.hints[name]) for name in names),
+            sizes=tuple(Size(name, self.typical_value(index(name))) for name in names),
             requirements=tuple(each for claim, each in self.requirements.items() if claim.variables <= used),
         )

@@ -57,7 +57,7 @@ def picks(formula: Expr) -> list[Load]:
 
 def policy_for(graph: Graph) -> FusionPolicy:
     """Returns the policy by which a graph is cut. It is the same for all targets but GPUs, and so are the kernels."""
-    return FusionPolicy(graph.target if isinstance(graph.target, Gpu) else PORTABLE, graph.sizes.hint)
+    return FusionPolicy(graph.target if isinstance(graph.target, Gpu) else PORTABLE, graph.sizes.typical_value)
 
 
 def splitting_factor(loops: Mapping[str, Index], *roots: Node) -> tuple[str, int] | None:

@@ -142,8 +142,8 @@ class Value(LazyArray):
         return self.is_constant and not self.axes
 
     def hint(self, extent: Index) -> int:
-        """Evaluates an extent at the expected sizes, for estimates of cost."""
-        return self.sizes.hint(extent)
+        """Evaluates an extent at the typical sizes, for estimates of cost."""
+        return self.sizes.typical_value(extent)
 
     def at(self, indices: Sequence[Index]) -> Expr:
         """Returns its formula for other indices."""
@@ -188,6 +188,13 @@ class Routine:
     program: Program
     inputs: Sequence[Value]
     outputs: list[Value]
+
+    @property
+    def sizes(self) -> dict[str, Index]:
+        """The value of each of the program's sizes, in terms of the graph's."""
+        arrays = zip(self.program.inputs, (*self.inputs, *self.outputs), strict=True)
+        extents = {own.name: n for buffer, x in arrays for own, n in zip(buffer.shape, x.shape, strict=True)}
+        return {name: extents.get(name, index(name)) for name in self.program.hints}
 
 
 def as_value(array: LazyArray) -> Value:
@@ -442,7 +449,8 @@ class Graph(ArrayBuilder):
     def _results(self, routine: Routine, arrays: Mapping[str, Array]) -> dict[str, Array]:
         inputs = [np.array(_converted(arrays[x.name], x.dtype), order="C") for x in routine.inputs]
         outputs = {x.name: np.empty(self._numbers(x.shape), x.dtype) for x in routine.outputs}
-        sizes = [self.sizes.hints[own.name] for own in routine.program.parameters[len(inputs) + len(outputs) :]]
+        given = routine.program.parameters[len(inputs) + len(outputs) :]
+        sizes = self._numbers(tuple(index(own.name) for own in given))
         interpret(routine.program, *inputs, *outputs.values(), *sizes)
         return outputs
 
