@@ -28,12 +28,10 @@ from typing import IO, Any, NoReturn, TypeVar, cast
 T = TypeVar("T")
 
 _BOOTSTRAP = """
-import importlib.util, sys
-sys.modules["tilewright"] = importlib.util.module_from_spec(importlib.util.find_spec("tilewright"))
+import sys
 from tilewright.workers import serve
 serve(int(sys.argv[1]), sys.argv[2], sys.argv[3], float(sys.argv[4]))
 """
-"""Skips the package's `__init__`, so that a worker imports only the modules that it needs."""
 
 _POOL_IDLE_SECONDS = 20
 _PARENT_CHECK_SECONDS = 0.5

@@ -16,6 +16,7 @@ import tilewright as tw
 from tilewright.cli.main import app
 from tilewright.records import database
 from tilewright.runtime import cache
+from tilewright.runtime.compiler import Compiler
 
 from oracle import floats
 
@@ -105,7 +106,7 @@ def test_a_cache_that_cannot_be_written_is_still_read(monkeypatch):
     monkeypatch.setattr(cache, "_replace", refuse)
     monkeypatch.setattr(os, "utime", refuse)
     assert (tw.jit(double)(np.ones(6, np.float32)) == 2).all()
-    monkeypatch.setattr(tw.runtime.compiler.Compiler, "build", refuse)
+    monkeypatch.setattr(Compiler, "build", refuse)
     assert (tw.jit(double)(np.ones(5, np.float32)) == 2).all()
 
 

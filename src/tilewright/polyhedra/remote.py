@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.polyhedra import solver
+from tilewright.polyhedra.losses import note_lost_answer
 from tilewright.workers import WorkerLost, WorkerPool, WorkerTimeout
 
 _ATTEMPTS = 2
 
 _workers = WorkerPool(solver.__name__)
-_lost: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,6 @@ class Limits:
 
 class NoAnswer(Exception):
     """Reports that isl has failed or has reached a limit."""
-
-
-def lost_answers() -> int:
-    """Counts the requests that failed for reasons that may not recur. What was decided after one must not be cached."""
-    return len(_lost)
 
 
 def start_solver() -> None:
@@ -52,5 +47,5 @@ def ask(request: dict[str, Any], limits: Limits) -> Any:
             break
         except (WorkerLost, MemoryError) as error:
             problem = f"isl failed: {str(error) or 'it ran out of memory'}"
-    _lost.append(problem)
+    note_lost_answer(problem)
     raise NoAnswer(problem)

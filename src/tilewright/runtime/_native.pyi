@@ -18,6 +18,15 @@ def cpu_quota(root: bytes, /) -> int | None:
 def usable_cpus() -> int:
     """Returns how many processors this process may run on, within that quota."""
 
+def map_file(descriptor: int, length: int, /) -> Array:
+    """Returns the first bytes of an open file as a read-only array, which outlives the descriptor and the name."""
+
+def drop_pages(array: Array, /) -> None:
+    """Gives back the memory of the mapped file that an array lies in, if any. It is paged in again when it is read."""
+
+def open_shared_object(path: bytes, /) -> object:
+    """Loads a shared library, and returns a handle that unloads it when it is dropped."""
+
 def use_producers(
     producer_of: Callable[[type], Any], dtype_of: Callable[[int, int, int], Any], exported: Callable[..., Any], /
 ) -> None:
@@ -51,16 +60,19 @@ class HostProgram:
     def run(self, arrays: tuple[Any, ...], sizes: tuple[int, ...], seconds: Array | None = None, /) -> None:
         """Runs on NumPy's arrays or on arrays on a GPU. `seconds` receives the time of each step."""
 
-@final
+@disjoint_base
 class Library:
     """Runs a loaded kernel. It trusts its arguments, which are those of the calling convention."""
 
+    packed: Array
+    """The bytes that `pack` has filled. Equal ones may be put in their place before any run."""
+
     def __new__(
-        cls, path: bytes, prefix: str, name: str, failures: tuple[Failure, ...], threads: int, can_unwind: bool, /
+        cls, handle: object, prefix: str, name: str, failures: tuple[Failure, ...], threads: int, can_unwind: bool, /
     ) -> Self: ...
     def workspace_bytes(self, sizes: tuple[int, ...], /) -> int: ...
     def pack(self, arrays: tuple[Array | None, ...], sizes: tuple[int, ...], /) -> None:
-        """Fills the packed region, if the kernel has one, from the frozen arrays. Comes before any run."""
+        """Computes `packed` from the frozen arrays, if the kernel packs any. Comes before any run."""
 
     def run(self, arrays: tuple[Array, ...], sizes: tuple[int, ...], /) -> None: ...
 

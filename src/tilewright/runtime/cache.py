@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 import platformdirs
 
 from tilewright.errors import Error
-from tilewright.polyhedra.remote import lost_answers
+from tilewright.polyhedra.losses import lost_answers
 
 T = TypeVar("T")
 

@@ -4,12 +4,18 @@ import os
 import re
 import tempfile
 from collections.abc import Callable
-from typing import TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
+from weakref import WeakValueDictionary
 
-from tilewright.codegen.c.module import Module
 from tilewright.errors import Error
+from tilewright.ir.arguments import Array
+from tilewright.ir.expr import Failure
 from tilewright.runtime import cache
-from tilewright.runtime._native import Library
+from tilewright.runtime._native import Library, open_shared_object
+
+if TYPE_CHECKING:
+    from tilewright.codegen.c.module import Module
 
 T = TypeVar("T")
 
@@ -17,15 +23,52 @@ _LIBRARY_HEADER = re.compile(r"#\s*include(?!\s*<(\w*intrin|arm_\w+|std(int|def|
 """Matches any header but those that offer only types, instructions and functions without state."""
 
 
-def load_library(module: Module, image: bytes, prefix: str, name: str, threads: int) -> Library:
+@dataclass(frozen=True)
+class _SharedObject:
+    image: bytes
+    handle: object
+
+
+_opened: WeakValueDictionary[bytes, _SharedObject] = WeakValueDictionary()
+"""The layers of a model have only a few images between them."""
+
+
+class _Settings(NamedTuple):
+    prefix: str
+    name: str
+    failures: tuple[Failure, ...]
+    threads: int
+    can_unwind: bool
+
+
+class NativeKernel(Library):
+    """Runs one kernel of a shared library. It pickles with its code and its packed arrays."""
+
+    _code: _SharedObject
+    _settings: _Settings
+
+    def __new__(cls, image: bytes, settings: _Settings, packed: Array | None = None) -> Self:
+        if not (code := _opened.get(image)):
+            handle = load_image(image, settings.name, lambda path: open_shared_object(os.fsencode(path)))
+            code = _opened[image] = _SharedObject(image, handle)
+        kernel = super().__new__(cls, code.handle, *settings)
+        kernel._code = code
+        kernel._settings = settings
+        if packed is not None:
+            kernel.packed = packed
+        return kernel
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return NativeKernel, (self._code.image, self._settings, getattr(self, "packed", None))
+
+
+def load_library(module: "Module", image: bytes, prefix: str, name: str, threads: int) -> NativeKernel:
     """Loads a kernel from a shared library in which its entry points start with `prefix`.
 
     Ctrl-C may abandon the kernel at any instruction, unless it calls another library, whose locks it could be holding.
     """
     can_unwind = not module.link and not _LIBRARY_HEADER.search(module.source)
-    return load_image(
-        image, name, lambda path: Library(os.fsencode(path), prefix, name, module.failures, threads, can_unwind)
-    )
+    return NativeKernel(image, _Settings(prefix, name, module.failures, threads, can_unwind))
 
 
 def load_image(image: bytes, name: str, opener: Callable[[str], T]) -> T:

@@ -5,17 +5,21 @@
 #include <dlfcn.h>
 #include <fenv.h>
 #include <stdio.h>
+#include <structmember.h>
 
 typedef struct {
   PyObject_HEAD
-  void *handle;
   tw_entry_point kernel, pack;
   int64_t (*workspace_bytes)(const int64_t *sizes, int threads);
   int64_t (*packed_bytes)(const int64_t *sizes);
-  tw_region packed;
   int threads, can_unwind;
-  PyObject *name, *failures;
+  PyObject *handle, *name, *failures;
+  PyObject *packed; /* an array, if the kernel packs */
 } library;
+
+static void *packed_address(const library *self) {
+  return self->packed ? PyArray_DATA((PyArrayObject *)self->packed) : NULL;
+}
 
 /* Whether this thread rounds another way or flushes subnormals, as some libraries arrange for their own sake. */
 static inline bool has_unusual_floats(void) {
@@ -56,7 +60,7 @@ void tw_library_raise(PyObject *self, int status) {
 static bool call(library *self, tw_entry_point entry, void **arguments, Py_ssize_t count, const int64_t *sizes) {
   tw_region workspace;
   if (!tw_borrow_workspace(&workspace, self->workspace_bytes(sizes, self->threads), self->name)) return false;
-  arguments[count] = self->packed.address;
+  arguments[count] = packed_address(self);
   PyThreadState *state = tw_begin_call();
   int status = enter(self, entry, arguments, sizes, workspace.address);
   tw_end_call(state);
@@ -71,7 +75,7 @@ bool tw_library_run(PyObject *self, void **arguments, Py_ssize_t count, const in
 
 int tw_library_enter(PyObject *object, void **arguments, Py_ssize_t count, void *workspace) {
   library *self = (library *)object;
-  arguments[count] = self->packed.address;
+  arguments[count] = packed_address(self);
   return enter(self, self->kernel, arguments, NULL, workspace);
 }
 
@@ -93,8 +97,8 @@ static PyObject *call_on_arrays(library *self, PyObject *args, bool packing) {
     arguments[n] = PyArray_Check(array) ? PyArray_DATA((PyArrayObject *)array) : NULL;
   }
   if (packing) {
-    tw_unmap_region(&self->packed);
-    if (!tw_map_region(&self->packed, self->packed_bytes(sizes), self->name)) return NULL;
+    Py_CLEAR(self->packed);
+    if (!(self->packed = tw_new_bytes(self->packed_bytes(sizes), self->name))) return NULL;
   }
   return call(self, packing ? self->pack : self->kernel, arguments, count, sizes) ? Py_NewRef(Py_None) : NULL;
 }
@@ -115,41 +119,49 @@ static PyObject *library_workspace_bytes(library *self, PyObject *args) {
 static void *find_symbol(library *self, const char *prefix, const char *name) {
   char symbol[64];
   snprintf(symbol, sizeof symbol, "%s%s", prefix, name);
-  return dlsym(self->handle, symbol);
+  return dlsym(PyCapsule_GetPointer(self->handle, NULL), symbol);
 }
 
-/* Keeps the GIL, so that no other Python thread forks while the loader's lock is held. */
-static bool load(library *self, const char *path, const char *prefix) {
-  if ((self->handle = dlopen(path, RTLD_NOW | RTLD_LOCAL))) {
-    self->pack = (tw_entry_point)find_symbol(self, prefix, "pack");
-    self->packed_bytes = (int64_t(*)(const int64_t *))find_symbol(self, prefix, "packed");
-    if ((self->kernel = (tw_entry_point)find_symbol(self, prefix, "kernel")) &&
-        (self->workspace_bytes = (int64_t(*)(const int64_t *, int))find_symbol(self, prefix, "workspace")))
-      return true;
-  }
+static bool find_entry_points(library *self, const char *prefix) {
+  self->pack = (tw_entry_point)find_symbol(self, prefix, "pack");
+  self->packed_bytes = (int64_t(*)(const int64_t *))find_symbol(self, prefix, "packed");
+  if ((self->kernel = (tw_entry_point)find_symbol(self, prefix, "kernel")) &&
+      (self->workspace_bytes = (int64_t(*)(const int64_t *, int))find_symbol(self, prefix, "workspace")))
+    return true;
   PyErr_Format(PyExc_OSError, "%s", dlerror());
   return false;
 }
 
+static void close_handle(PyObject *handle) { dlclose(PyCapsule_GetPointer(handle, NULL)); }
+
+/* Keeps the GIL, so that no other Python thread forks while the loader's lock is held. */
+PyObject *tw_open_shared_object(PyObject *Py_UNUSED(module), PyObject *path) {
+  const char *text = PyBytes_AsString(path);
+  if (!text) return NULL;
+  void *handle = dlopen(text, RTLD_NOW | RTLD_LOCAL);
+  return handle ? PyCapsule_New(handle, NULL, close_handle) : PyErr_Format(PyExc_OSError, "%s", dlerror());
+}
+
 static PyObject *library_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-  PyObject *path, *name, *failures;
+  PyObject *handle, *name, *failures;
   const char *prefix;
   int threads, can_unwind;
-  if (!PyArg_ParseTuple(args, "SsUO!ip", &path, &prefix, &name, &PyTuple_Type, &failures, &threads, &can_unwind))
+  if (!PyArg_ParseTuple(args, "OsUO!ip", &handle, &prefix, &name, &PyTuple_Type, &failures, &threads, &can_unwind))
     return NULL;
   library *self = (library *)PyType_GenericAlloc(type, 0);
   if (!self) return NULL;
+  self->handle = Py_NewRef(handle);
   self->name = Py_NewRef(name);
   self->failures = Py_NewRef(failures);
   self->threads = threads;
   self->can_unwind = can_unwind;
-  if (!load(self, PyBytes_AsString(path), prefix)) Py_CLEAR(self);
+  if (!find_entry_points(self, prefix)) Py_CLEAR(self);
   return (PyObject *)self;
 }
 
 static void library_dealloc(library *self) {
-  if (self->handle) dlclose(self->handle);
-  tw_unmap_region(&self->packed);
+  Py_XDECREF(self->handle);
+  Py_XDECREF(self->packed);
   /* This may have been the only kernel that needed a large one. */
   tw_drop_idle_workspaces();
   Py_XDECREF(self->name);
@@ -164,9 +176,15 @@ static PyMethodDef methods[] = {
     {0},
 };
 
+static PyMemberDef members[] = {{"packed", T_OBJECT_EX, offsetof(library, packed), 0, NULL}, {0}};
+
 PyType_Spec tw_library_spec = {
     .name = "tilewright.runtime._native.Library",
     .basicsize = sizeof(library),
-    .flags = Py_TPFLAGS_DEFAULT,
-    .slots = (PyType_Slot[]){{Py_tp_new, library_new}, {Py_tp_dealloc, library_dealloc}, {Py_tp_methods, methods}, {0}},
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
+    .slots = (PyType_Slot[]){{Py_tp_new, library_new},
+                             {Py_tp_dealloc, library_dealloc},
+                             {Py_tp_methods, methods},
+                             {Py_tp_members, members},
+                             {0}},
 };

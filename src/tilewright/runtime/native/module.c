@@ -40,6 +40,7 @@ static PyObject *usable_cpus(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ar
 static PyMethodDef functions[] = {
     {"borrow_threads", borrow_threads, METH_O, NULL},
     {"cpu_quota", cpu_quota, METH_O, NULL},
+    {"open_shared_object", tw_open_shared_object, METH_O, NULL},
     {"usable_cpus", usable_cpus, METH_NOARGS, NULL},
     {0},
 };
@@ -61,7 +62,8 @@ PyMODINIT_FUNC PyInit__native(void) {
   if (module && (tw_library_type = add_type(module, &tw_library_spec)) &&
       (tw_launcher_type = add_type(module, &tw_launcher_spec)) && add_type(module, &tw_dispatcher_spec) &&
       add_type(module, &tw_chain_spec) && (tw_host_program_type = add_type(module, &tw_host_program_spec)) &&
-      !PyModule_AddFunctions(module, tw_dlpack_functions) && !PyModule_AddFunctions(module, tw_driver_functions))
+      !PyModule_AddFunctions(module, tw_dlpack_functions) && !PyModule_AddFunctions(module, tw_driver_functions) &&
+      !PyModule_AddFunctions(module, tw_memory_functions))
     return module;
   Py_XDECREF(module);
   return NULL;

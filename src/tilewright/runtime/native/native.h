@@ -32,12 +32,13 @@ typedef struct {
   size_t bytes;
 } tw_region;
 
-/* These two raise, naming the `kernel`, and return false if there is no such memory. */
-bool tw_map_region(tw_region *region, int64_t bytes, PyObject *kernel);
+/* These two raise, naming the `kernel`, if there is no such memory. The first returns an array of zeros. */
+PyObject *tw_new_bytes(int64_t bytes, PyObject *kernel);
 bool tw_borrow_workspace(tw_region *region, int64_t bytes, PyObject *kernel);
-void tw_unmap_region(tw_region *region);
 void tw_return_workspace(tw_region *region);
 void tw_drop_idle_workspaces(void);
+
+extern PyMethodDef tw_memory_functions[];
 
 /* interrupts.c */
 
@@ -59,6 +60,8 @@ int tw_run_kernel(tw_entry_point entry, void **arguments, const int64_t *sizes, 
 /* library.c */
 
 extern PyType_Spec tw_library_spec;
+
+PyObject *tw_open_shared_object(PyObject *module, PyObject *path);
 
 /* Runs the kernel on `count` arguments, without the GIL; `arguments` has room for one more. False if it raised. */
 bool tw_library_run(PyObject *library, void **arguments, Py_ssize_t count, const int64_t *sizes);
