@@ -20,8 +20,8 @@ typedef struct tw_pool {
    failed. */
 int tw_parallel_for(tw_pool *pool, int64_t count, tw_task task, void *closure);
 
-/* Marks the end of a call, whose jobs follow each other closely. Workers then spin only if the next call is likely
-   to come soon. */
+/* Marks the end of a call, whose jobs follow each other closely. Its part of the workers goes to the other calls. If
+   there are none, they spin only if the next call is likely to come soon. */
 void tw_pause_jobs(void);
 
 /* Starts a detached thread that blocks every signal, which leaves signals to the application's threads. */
