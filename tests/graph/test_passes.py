@@ -9,6 +9,7 @@ from exact_networks import check_exact_network
 
 from tilewright.auto import layouts
 from tilewright.graph.arena import lifetimes, plan_arena
+from tilewright.ir.index import ONE, evaluate, index
 
 from networks import agrees, check_network, model_of
 from oracle import floats, same
@@ -146,11 +147,15 @@ def test_short_rows_are_not_worth_two_transposes():
 
 
 @pytest.mark.parametrize("seed", range(10))
-def test_values_that_are_alive_together_do_not_overlap(seed):
+@pytest.mark.parametrize("length", [0, 1, 7, 100])
+def test_values_that_are_alive_together_do_not_overlap(seed, length):
     draw = random.Random(seed)
     lives = lifetimes([draw.sample(range(30), 2) for _ in range(25)])
-    sizes = {key: draw.randrange(1000) for key in lives}
-    offsets, total = plan_arena(sizes, lives)
+    n = index("n")
+    symbolic = {key: draw.choice([ONE, n, n * n // 50]) * draw.randrange(100) for key in lives}
+    planned, size = plan_arena(symbolic, lives, lambda size: evaluate(size, {"n": 7}), lambda offset: offset)
+    sizes, offsets = ({key: evaluate(each[key], {"n": length}) for key in lives} for each in (symbolic, planned))
+    total = evaluate(size, {"n": length})
     rooms = {key: set(range(offsets[key], offsets[key] + sizes[key])) for key in lives}
     assert all(offsets[key] % 64 == 0 and offsets[key] + sizes[key] <= total for key in lives)
     assert not any(rooms[a] & rooms[b] and set(lives[a]) & set(lives[b]) for a, b in itertools.combinations(lives, 2))

@@ -36,7 +36,7 @@ _BYTES_PER_OPERATOR = 100_000
 def _run(network: "Network", inputs: Sequence[Array], seconds: Array | None = None) -> list[Array]:
     """Runs a network on checked feeds. If one is on a GPU, the outputs are like it."""
     like = next((each.owner for each in inputs if isinstance(each, DeviceArray)), None)
-    return network.run(list(map(as_given, inputs)), seconds, like)
+    return network.run(list(map(as_given, inputs)), (), seconds, like)
 
 
 class CompiledModel:
@@ -50,7 +50,7 @@ class CompiledModel:
     @property
     def report(self) -> ModelReport:
         """Returns what the compiler did to the model."""
-        return ModelReport(self._network.name, self._network.calls, self._network.layout.arena_bytes)
+        return ModelReport(self._network.name, self._network.calls, self._network.program.arena_bytes)
 
     @cached_property
     def kernels(self) -> list[Kernel]:

@@ -15,13 +15,15 @@ from tilewright.codegen.pipes import PipesModule, emit_pipes
 from tilewright.ir.arguments import Array
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import statements
-from tilewright.runtime.chains import AcceleratorChain, ChainLayout, KernelChain, native_chain
+from tilewright.runtime.accelerator_chain import AcceleratorChain
+from tilewright.runtime.chains import Constants, KernelChain, NativeChain
 from tilewright.runtime.compiler import find_compiler
 from tilewright.runtime.cuda.compiler import compile_cubin, nvrtc_version
 from tilewright.runtime.cuda.device import RealGpu
 from tilewright.runtime.cuda.library import CudaLibrary
 from tilewright.runtime.executable import Loaded
 from tilewright.runtime.gpu_chain import GpuChain
+from tilewright.runtime.instructions import ChainProgram
 from tilewright.runtime.loading import load_library
 from tilewright.runtime.pallas import PallasKernel
 from tilewright.simulate.driver import SimulatedDevice
@@ -63,7 +65,7 @@ class TargetBackend:
     """Lowers and prints a scheduled program, given the target, the unscheduled program and the frozen arrays."""
     load: Callable[[Any, str, int], Loaded]
     """Loads a binary, given the kernel's name and the number of threads."""
-    chain: Callable[[Sequence[Any], ChainLayout], KernelChain]
+    chain: Callable[[ChainProgram, Sequence[Any], Constants], KernelChain]
     """Joins the loaded kernels of a model into one call."""
     compile: Callable[[Any], bytes] = lambda module: b""
     """Makes the image of a module."""
@@ -111,7 +113,7 @@ C = TargetBackend(
     toolchain=find_compiler,
     merge=merged,
     load=lambda binary, *rest: load_library(binary.module, binary.image, symbol_prefix(binary.position), *rest),
-    chain=native_chain,
+    chain=NativeChain,
 )
 CUDA = TargetBackend(
     generate=emit_cuda,

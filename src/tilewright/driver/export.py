@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import compress
 from os import PathLike
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from tilewright.auto.rules import default_schedule
 from tilewright.codegen.c.bundle import MARK, Bundle, ModuleCall
 from tilewright.codegen.c.module import Module, emit
 from tilewright.codegen.c.names import Identifiers, c_type
+from tilewright.driver.export_chain import ChainTranslator
 from tilewright.driver.networks import Network
 from tilewright.driver.pipeline import LoadedKernel
 from tilewright.errors import Error
@@ -22,8 +24,8 @@ from tilewright.ir.arguments import Array, address, argument_strides
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr_printer import index_text
+from tilewright.ir.index import product
 from tilewright.ir.program import MAX_SIZE, ArrayParameter, FixedParameter, ScalarParameter, SizeParameter
-from tilewright.runtime.chains import Slot
 from tilewright.targets.cpu import Cpu, cpu_named
 from tilewright.targets.host import processor_name
 from tilewright.targets.intrinsics.catalog import lacking
@@ -66,9 +68,8 @@ def export_kernel(kernel: LoadedKernel, folder: str | PathLike[str], cpu: str | 
         bundle.checks.append(f"0 <= {sizes[own]} && {sizes[own]} <= {MAX_SIZE}")
     arguments = [pointers[buffer.name] for buffer in program.arguments]
     known = [constants.get(buffer.name, "0") for buffer in program.arguments]
-    bundle.steps.append(
-        ModuleCall(module, arguments, known, [sizes[n] for n in program.hints], list(program.hints.values()))
-    )
+    call = ModuleCall(module, known, list(program.hints.values()))
+    bundle.body.append(bundle.add_call(call, [sizes[own] for own in program.hints], arguments))
     return _save(bundle, folder)
 
 
@@ -80,44 +81,48 @@ def export_network(
     cpu: str | None,
     name: str | None,
 ) -> list[Path]:
-    """Writes a model as a C function of its inputs and then its outputs. Returns the files."""
+    """Writes a model as a C function of its inputs, its outputs and its open sizes. Returns the files."""
     names = _formal_names()
+    program = network.program
     bundle, target = _new_bundle(names.new(Path(network.name).stem) if name is None else name, cpu)
-    pointers = {value: _add_array(bundle, names, value.label, value.buffer, False) for value in network.inputs}
-    for value in network.inputs:
+    size_names = [names[size] for size in program.sizes]
+    inputs = [_add_array(bundle, names, value.label, value.buffer, False) for value in network.inputs]
+    pairs = zip(output_names, network.outputs, strict=True)
+    outputs = [_add_array(bundle, names, label, value.buffer, is_written=True) for label, value in pairs]
+    sizes = [bundle.add_formal("int64_t ", own, "a size") for own in size_names]
+    bundle.checks += (f"0 <= {size} && {size} <= {MAX_SIZE}" for size in sizes)
+    for value, formal in zip(network.inputs, inputs, strict=True):
         if (content := shape_inputs.get(value.label)) is not None:
-            bundle.checks.append(f"!memcmp({pointers[value]}, {bundle.add_weights(content)}, {len(content)})")
-    for label, value, is_own in zip(output_names, network.outputs, network.is_written_in_place, strict=True):
-        formal = _add_array(bundle, names, label, value.buffer, is_written=True)
-        if is_own:
-            pointers[value] = formal
-        else:
-            source = pointers.get(value) or bundle.add_weights(network.graph.elements(value).tobytes())
-            bundle.copies.append(f"memcpy({formal}, {source}, {value.nbytes})")
-    _add_calls(bundle, network, target, ["tw_arena", *pointers.values()])
+            bundle.checks.append(f"!memcmp({formal}, {bundle.add_weights(content)}, {len(content)})")
+    arrays = [*compress(outputs, network.is_written_in_place), *inputs]
+    variables = *program.sizes, *program.results, *(each.name for each in program.inputs)
+    formals = dict(zip(variables, (*sizes, *arrays), strict=True))
+    translator = ChainTranslator(bundle, _module_calls(bundle, network, target), formals)
+    bundle.body += translator.statements(program.body)
+    for formal, value, source in zip(outputs, network.outputs, network.sources, strict=True):
+        start = arrays[source] if isinstance(source, int) else bundle.add_weights(source.tobytes())
+        if start != formal:
+            length = translator.text(product(value.shape) * value.dtype.itemsize)
+            bundle.body.append(f"memcpy({formal}, {start}, {length});")
     return _save(bundle, folder)
 
 
-def _add_calls(bundle: Bundle, network: Network, target: Cpu | None, bases: Sequence[str]) -> None:
+def _module_calls(bundle: Bundle, network: Network, target: Cpu | None) -> list[ModuleCall]:
+    calls = []
     modules: dict[object, Module] = {}
 
     @cache
     def weights(value: Value, dtype: DType) -> str:
         return bundle.add_weights(network.graph.elements(value, dtype).tobytes())
 
-    def pointer(slot: Slot) -> str:
-        return f"(char *){bases[slot[0]]} + {slot[1]}"
-
-    for call, entry in zip(network.calls, network.layout.entries, strict=True):
+    for call in network.calls:
         program = call.kernel.program
         if (key := (program, call.kernel.job.frozen)) not in modules:
             modules[key] = _module_for(call.kernel, target)
         named = call.step.call.named.items()
         known = [weights(value, program.buffers[name].dtype) if value.is_constant else "0" for name, value in named]
-        arguments = [pointer(slot) if own == "0" else own for own, slot in zip(known, entry.arguments, strict=True)]
-        conditions = [f"*({pointer(slot)}) {'!=' if wanted else '=='} 0" for slot, wanted in entry.conditions]
-        bundle.steps.append(ModuleCall(modules[key], arguments, known, conditions=conditions))
-    bundle.arena_bytes = network.layout.arena_bytes
+        calls.append(ModuleCall(modules[key], known, list(program.hints.values())))
+    return calls
 
 
 def _module_for(kernel: LoadedKernel, other: Cpu | None) -> Module:

@@ -17,9 +17,8 @@ from tilewright.driver.jobs import CompileJob, automatic_job
 from tilewright.driver.machine import Machine
 from tilewright.driver.parallel import WorkItem, run_all
 from tilewright.driver.pipeline import LoadedKernel, run_pipeline
-from tilewright.errors import BoundsError
-from tilewright.graph.arena import lifetimes, plan_arena
-from tilewright.graph.plan import PlannedCall, Stored, plain, plan_steps
+from tilewright.graph.chains import chain_of, given_slack
+from tilewright.graph.plan import PlannedCall, plan_steps
 from tilewright.graph.programs import BoundProgram
 from tilewright.graph.values import Graph, Value
 from tilewright.ir.accesses import accesses
@@ -28,8 +27,9 @@ from tilewright.ir.node import node_count
 from tilewright.ir.program import Program
 from tilewright.normalize.blocks import normalize
 from tilewright.records.tasks import Task
-from tilewright.runtime.chains import ChainEntry, ChainLayout, Slot
-from tilewright.runtime.cuda.device_arrays import copy_on_same_device, empty_on_same_device
+from tilewright.runtime._native import is_met
+from tilewright.runtime.cuda.device_arrays import copy_on_same_device
+from tilewright.runtime.formulas import formula, packed
 from tilewright.runtime.interface import Interface, signature_of
 from tilewright.targets.base import Target
 from tilewright.targets.gpu import Gpu
@@ -81,35 +81,42 @@ class Network:
         self.graph = graph
         self.inputs = inputs
         self.outputs = outputs
-        wanted = dict.fromkeys((*flags, *outputs))
-        self.computed = [value for value in wanted if not value.is_constant and value not in inputs]
-        """The outputs that kernels write, each once."""
-        steps = plan_steps(
-            graph, self.computed, machine.resolve(()), partial(_survey_layouts, machine, progress), across
-        )
+        self.size_names = graph.sizes.given
+        wanted = dict.fromkeys((*flags, *outputs, *graph.sizes.measured.values()))
+        computed = [value for value in wanted if not value.is_constant and value not in inputs]
+        target = machine.resolve(())
+        steps = plan_steps(graph, computed, target, partial(_survey_layouts, machine, progress), across)
         self.calls = _compile_steps(graph, steps, machine, own_machines or {}, progress)
-        self.layout, self._constants = _lay_out(name, self.calls, inputs, self.computed, flags)
+        results = [value for value in computed if value in outputs and not value.overwrites]
+        self.program = chain_of(name, graph, steps, inputs, results, flags)
         libraries = [call.kernel.library for call in self.calls]
-        self._chain = backend_for(machine.resolve(())).chain(libraries, self.layout)
-        given = [*inputs, *self.computed]
-        sources = {value: graph.elements(value) if value.is_constant else given.index(value) for value in wanted}
-        self._sources = [sources[value] for value in outputs]
-        self._flags = [sources[value] for value in flags]
-        self._shapes = [(value.fixed_shape, value.dtype) for value in self.computed]
-        self.is_written_in_place = [v in self.computed and v not in outputs[:n] for n, v in enumerate(outputs)]
+        constants = [list(map(call.constants.get, call.step.call.named)) for call in self.calls]
+        self._chain = backend_for(target).chain(self.program, libraries, constants)
+        self._slack = packed([formula(given_slack(graph), {name: n for n, name in enumerate(self.size_names)})])
+        places = {value: n for n, value in enumerate((*results, *inputs))}
+        self.sources = [graph.elements(v) if v.is_constant else places[v.overwrites or v] for v in outputs]
+        """For each output, its elements, or its position among the chain's results followed by the inputs."""
+        self.is_written_in_place = [v in computed and v not in outputs[:n] for n, v in enumerate(outputs)]
         """For each output, whether a kernel writes it. The others are copies of a constant, an input or an output."""
+        self._returns_results = list(outputs) == results
 
-    def run(self, inputs: Sequence[Any], seconds: Array | None = None, like: Any = None) -> list[Any]:
-        """Returns the outputs for dense inputs of the right types and shapes. `seconds` receives each call's time.
+    def accepts(self, sizes: tuple[int, ...]) -> bool:
+        """Says whether the graph's requirements hold for these values of the `size_names`."""
+        return len(sizes) == len(self.size_names) and is_met(self._slack, sizes)
 
-        If `like` is an array on a GPU, the outputs are there too, and belong to its library.
+    def run(
+        self, inputs: Sequence[Any], sizes: tuple[int, ...] = (), seconds: Array | None = None, like: Any = None
+    ) -> list[Any]:
+        """Returns the outputs for dense inputs of the right types, whose shapes agree with the sizes.
+
+        Each call's time is added to `seconds`. If `like` is an array on a GPU, the outputs are there too, and belong to
+        its library. Raises `SizesRefused` if a size, given or read from data, breaks a requirement.
         """
-        arrays = [*inputs, *(empty_on_same_device(like, shape, dtype) for shape, dtype in self._shapes)]
-        self._chain.run((*arrays, *self._constants), *([] if seconds is None else [seconds]))
-        flags = (arrays[source] if isinstance(source, int) else source for source in self._flags)
-        if any(flag for flag in flags if isinstance(flag, np.ndarray)):  # a GPU's chain has checked the others
-            raise BoundsError(f"the data of {self.name} are out of range")
-        found = (arrays[source] if isinstance(source, int) else source for source in self._sources)
+        results = self._chain.run(inputs, sizes, seconds, like)
+        if self._returns_results:
+            return results
+        arrays = [*results, *inputs]
+        found = (arrays[source] if isinstance(source, int) else source for source in self.sources)
         pairs = zip(found, self.is_written_in_place, strict=True)
         return [each if is_own else copy_on_same_device(like, each) for each, is_own in pairs]
 
@@ -196,37 +203,3 @@ def _constant(graph: Graph, step: PlannedCall, parameter: str) -> Array:
     value, order = dict(zip(step.call.named, step.operands, strict=True))[parameter]
     elements = graph.elements(value, buffer.dtype).squeeze().transpose(order)
     return np.require(elements, requirements=["C", "A"]).reshape([extent.offset for extent in buffer.shape])
-
-
-def _lay_out(
-    name: str, calls: Sequence[KernelCall], inputs: Sequence[Value], outputs: Sequence[Value], flags: Sequence[Value]
-) -> tuple[ChainLayout, list[Array | None]]:
-    """Gives each argument of each call a slot. Also returns the arrays that follow the outputs in a run.
-
-    The first of those is None, which stands for every constant that is needed no more once it is packed.
-    """
-    bases = {plain(value): base for base, value in enumerate((*inputs, *outputs), 1)}
-    uses = ([*call.step.operands, *(plain(condition) for condition, _ in call.step.guard)] for call in calls)
-    lives = lifetimes([[each for each in used if each not in bases and not each[0].is_constant] for used in uses])
-    offsets, arena_bytes = plan_arena({stored: stored[0].nbytes for stored in lives}, lives)
-    constants: list[Array | None] = [None]
-
-    def slot(stored: Stored) -> Slot:
-        return (bases[stored], 0) if stored in bases else (0, offsets[stored])
-
-    def constant_slot(array: Array | None) -> Slot:
-        if array is None:
-            return len(bases) + 1, 0
-        constants.append(array)
-        return len(bases) + len(constants), 0
-
-    entries = []
-    for call in calls:
-        operands = zip(call.step.call.named, call.step.operands, strict=True)
-        arguments = [constant_slot(call.constants.get(n)) if own[0].is_constant else slot(own) for n, own in operands]
-        conditions = [(slot(plain(condition)), wanted) for condition, wanted in call.step.guard]
-        entries.append(ChainEntry(arguments, conditions))
-    written = range(len(inputs) + 1, len(bases) + 1)
-    sizes = [value.nbytes for value in (*inputs, *outputs)]
-    checked = [bases[plain(value)] for value in flags if value in outputs]
-    return ChainLayout(name, entries, arena_bytes, written, sizes, checked), constants

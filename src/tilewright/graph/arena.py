@@ -1,8 +1,9 @@
 """One block of memory for all values between kernels. Those that are never alive together share their room."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TypeVar
 
+from tilewright.ir.index import ZERO, Index, ceil_div, greatest
 from tilewright.targets.base import LINE_BYTES
 
 K = TypeVar("K", bound=Hashable)
@@ -16,20 +17,39 @@ def lifetimes(uses: Sequence[Sequence[K]]) -> dict[K, range]:
     return found
 
 
-def plan_arena(sizes: Mapping[K, int], lives: Mapping[K, range]) -> tuple[dict[K, int], int]:
+def plan_arena(
+    sizes: Mapping[K, Index],
+    lives: Mapping[K, range],
+    estimate: Callable[[Index], int],
+    named: Callable[[Index], Index],
+) -> tuple[dict[K, Index], Index]:
     """Returns each value's offset in one shared allocation, and the size of that.
 
-    The largest values are placed first, each in the lowest gap that holds it.
+    The values are placed for an estimate of their sizes. That settles which lies below which, and at any other sizes
+    each starts where the last of those below it ends. `named` may give an offset a variable, to keep the others short.
     """
+    sizes = {key: ceil_div(size, LINE_BYTES) * LINE_BYTES for key, size in sizes.items()}
+    rooms = _placed({key: max(estimate(size), LINE_BYTES) for key, size in sizes.items()}, lives)
+    offsets: dict[K, Index] = {}
+    ends: dict[K, Index] = {}
+    tops: dict[int, K] = {}
+    for key in sorted(sizes, key=lambda key: rooms[key].start):
+        offsets[key] = named(greatest(*{ends[tops[step]] for step in lives[key] if step in tops} or [ZERO]))
+        ends[key] = offsets[key] + sizes[key]
+        tops |= dict.fromkeys(lives[key], key)
+    return offsets, greatest(*{ends[key] for key in tops.values()} or [ZERO])
+
+
+def _placed(sizes: Mapping[K, int], lives: Mapping[K, range]) -> dict[K, range]:
+    """Places the largest values first, each in the lowest gap that holds it."""
     placed: dict[K, range] = {}
     alive: dict[int, list[K]] = {}
     for key in sorted(sizes, key=lambda key: -sizes[key]):
-        size = -(-sizes[key] // LINE_BYTES) * LINE_BYTES
         start = 0
         rivals = {placed[other] for step in lives[key] for other in alive.get(step, ())}
         for room in sorted(rivals, key=lambda room: room.start):
-            start = start if start + size <= room.start else max(start, room.stop)
-        placed[key] = range(start, start + size)
+            start = start if start + sizes[key] <= room.start else max(start, room.stop)
+        placed[key] = range(start, start + sizes[key])
         for step in lives[key]:
             alive.setdefault(step, []).append(key)
-    return {key: room.start for key, room in placed.items()}, max((room.stop for room in placed.values()), default=0)
+    return placed

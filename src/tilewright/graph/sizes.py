@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from tilewright.analysis.proofs import counterexample
 from tilewright.arrays.shapes import shape_text
@@ -44,6 +45,8 @@ class GraphSizes:
         self.typical: dict[str, int] = {}
         """The values that kernels are scheduled for, where they are not the hints. `expect` sets them."""
         self.requirements: dict[Expr, Requirement] = {}
+        self.measured: dict[str, Any] = {}
+        """The sizes that a run reads from data, each with the value that holds it, an int64 scalar."""
         self._tied: dict[str, Index] = {}
         """The sizes that have been eliminated, each in terms of the others."""
 
@@ -53,6 +56,11 @@ class GraphSizes:
             return self._tied[name]
         self.hints[name] = hint
         return index(name)
+
+    @property
+    def given(self) -> tuple[str, ...]:
+        """The sizes that a run is given."""
+        return tuple(name for name in self.hints if name not in self.measured)
 
     @property
     def ranges(self) -> Ranges:

@@ -82,6 +82,8 @@ class Value(LazyArray):
     """A smaller value that is NaN exactly where this one is."""
     aliased: "Value | None" = None
     """The value that it is another name for, once the graph is cut into stages."""
+    overwrites: "Value | None" = None
+    """The input in whose memory it is written. It must be a routine's output, and the last to use that input."""
     guard: Guard = ()
 
     @property

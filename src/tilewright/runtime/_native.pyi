@@ -6,6 +6,7 @@ from typing import Any, Self, final
 from typing_extensions import disjoint_base
 
 from tilewright.ir.arguments import Array
+from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Failure
 from tilewright.runtime.launcher import LauncherCheck, ResultSlot, SizeSource
 
@@ -14,6 +15,9 @@ def borrow_threads(address: int, /) -> None:
 
 def cpu_quota(root: bytes, /) -> int | None:
     """Returns the processors that control groups allow this process, rounded up. /proc and /sys lie under `root`."""
+
+def is_met(slack: bytes, sizes: tuple[int, ...], /) -> bool:
+    """Says whether a formula over some sizes is not negative, and does not overflow."""
 
 def usable_cpus() -> int:
     """Returns how many processors this process may run on, within that quota."""
@@ -78,12 +82,29 @@ class Library:
 
 @final
 class Chain:
-    """Runs kernels without sizes in order, in one call. `runtime/chains.py` makes it. It trusts its arguments."""
+    """Runs the kernels of a model in one call. `runtime/chains.py` makes it. It trusts its arguments."""
 
     def __new__(
-        cls, name: str, libraries: tuple[Library, ...], slots: bytes, arena: int, workspace: int, arguments: int, /
+        cls,
+        name: str,
+        libraries: tuple[Library, ...],
+        result_types: tuple[DType, ...],
+        code: bytes,
+        size_count: int,
+        input_count: int,
+        block_count: int,
+        variable_count: int,
+        /,
     ) -> Self: ...
-    def run(self, arrays: tuple[Array | None, ...], seconds: Array = ..., /) -> None: ...
+    def run(
+        self,
+        inputs: tuple[Array, ...],
+        sizes: tuple[int, ...],
+        seconds: Array | None,
+        exception_of: Callable[[int, bytes], Exception],
+        /,
+    ) -> list[Array]:
+        """Returns the results. `exception_of` is given the number of a check that fails, and the variables."""
 
 @final
 class Launcher:

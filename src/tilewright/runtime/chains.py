@@ -1,95 +1,110 @@
-"""Runs a model's kernels one after another. What passes between them lies in an arena of each run's own."""
+"""Runs a chain on the CPU, without entering Python. Also says what the chains of all targets have in common."""
 
-from array import array
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
-from typing import Protocol
-
-import numpy as np
+from collections.abc import Iterator, Sequence
+from enum import IntEnum
+from typing import Any, Protocol
 
 from tilewright.errors import Error
-from tilewright.ir.arguments import Array
+from tilewright.ir.arguments import Array, address
+from tilewright.ir.index import Atom, Index
 from tilewright.runtime._native import Chain, Library
-from tilewright.runtime.accelerator import AcceleratorKernel
-from tilewright.runtime.cuda.copies import geometry
+from tilewright.runtime.formulas import Formula, constant, formula, packed
+from tilewright.runtime.instructions import (
+    Allocate,
+    Assign,
+    ChainProgram,
+    Instructions,
+    Invoke,
+    Read,
+    Require,
+    Reserve,
+    When,
+    walk,
+)
 
-Slot = tuple[int, int]
-"""Where an argument is: a base and an offset. Base 0 is the arena, and the others are the arrays of a call."""
-
-_PAGE_BYTES = 4096
-
-
-@dataclass(frozen=True)
-class ChainEntry:
-    """Says where the arguments of one kernel in a chain are, and when it runs."""
-
-    arguments: Sequence[Slot]
-    conditions: Sequence[tuple[Slot, bool]]
-    """The kernel is skipped unless each of these bools is as given. One is valid only if those before it hold."""
-
-    def words(self) -> list[int]:
-        """Encodes the entry as `chain.c` reads it."""
-        conditions = (word for slot, wanted in self.conditions for word in (*slot, int(wanted)))
-        arguments = (word for slot in self.arguments for word in slot)
-        return [len(self.conditions), *conditions, len(self.arguments), *arguments]
-
-    def runs(self, truth: Callable[[Slot], bool]) -> bool:
-        """Says whether the conditions hold, given a function that reads a bool."""
-        return all(truth(slot) == wanted for slot, wanted in self.conditions)
-
-
-@dataclass(frozen=True)
-class ChainLayout:
-    """Says where each kernel of a model finds its arguments."""
-
-    name: str
-    entries: Sequence[ChainEntry]
-    arena_bytes: int
-    outputs: Collection[int]
-    """The bases that kernels write."""
-    sizes: Sequence[int]
-    """The bytes of each input and output."""
-    flags: Collection[int]
-    """The outputs that are true for bad data. A GPU's chain raises a `BoundsError` as soon as it finds one true."""
+Constants = Sequence[Sequence[Array | None]]
+"""For each argument of each kernel, the constant that it reads in place, if there is one."""
 
 
 class KernelChain(Protocol):
     """Runs all kernels of a model."""
 
-    def run(self, arrays: tuple[Array | None, ...], seconds: Array = ..., /) -> None:
-        """Runs on the array of each base but the arena. `seconds` receives the time of each kernel."""
+    def run(self, inputs: Sequence[Any], sizes: tuple[int, ...], seconds: Array | None, like: Any, /) -> list[Any]:
+        """Returns the results, which are on a GPU if `like` is. Each kernel's time is added to `seconds`."""
 
 
-def native_chain(libraries: Sequence[Library], layout: ChainLayout) -> Chain:
-    """Returns a chain for the CPU, which runs without entering Python."""
-    words = array("q", (word for entry in layout.entries for word in entry.words()))
-    arena_bytes = -(-layout.arena_bytes // _PAGE_BYTES) * _PAGE_BYTES
-    workspace_bytes = max((library.workspace_bytes(()) for library in libraries), default=0)
-    most_arguments = max((len(entry.arguments) for entry in layout.entries), default=0)
-    return Chain(layout.name, tuple(libraries), words.tobytes(), arena_bytes, workspace_bytes, most_arguments)
+class _Code(IntEnum):
+    """Numbers the instructions as `native/chain.c` does, which lists their operands."""
+
+    STOP = 0
+    ASSIGN = 1
+    READ = 2
+    RESERVE = 3
+    ALLOCATE = 4
+    REQUIRE = 5
+    INVOKE = 6
+    JUMP = 7
 
 
-@dataclass(frozen=True)
-class AcceleratorChain:
-    """Runs the kernels of a model on an accelerator, with the arena on the host."""
+class NativeChain:
+    """Encodes a chain for the extension, which runs it."""
 
-    kernels: Sequence[AcceleratorKernel]
-    layout: ChainLayout
+    def __init__(self, program: ChainProgram, libraries: Sequence[Library], constants: Constants) -> None:
+        self._program = program
+        self._constants = constants
+        everything = list(walk(program.body))
+        self._blocks = list(dict.fromkeys(each.name for each in everything if isinstance(each, Reserve)))
+        assigned = (each.name for each in everything if isinstance(each, Assign | Read))
+        given = (*program.sizes, *(each.name for each in program.inputs))
+        names = dict.fromkeys((*given, *program.results, *self._blocks, *assigned))
+        self._numbers: dict[Atom, int] = {name: number for number, name in enumerate(names)}
+        self._checks: list[Require] = []
+        self._words: list[int] = []
+        self._encode(program.body)
+        allocated = {each.name: each.dtype for each in everything if isinstance(each, Allocate)}
+        dtypes = tuple(allocated[name] for name in program.results)
+        code = packed([self._words, [_Code.STOP]])
+        counts = len(program.sizes), len(program.inputs), len(self._blocks), len(names)
+        self._chain = Chain(program.name, tuple(libraries), dtypes, code, *counts)
+        self._words.clear()
 
-    def run(self, arrays: tuple[Array | None, ...], seconds: Array | None = None, /) -> None:
+    def run(self, inputs: Sequence[Any], sizes: tuple[int, ...], seconds: Array | None, like: Any, /) -> list[Any]:
         """Runs the kernels, as `KernelChain.run` describes."""
-        if seconds is not None and self.kernels:
-            raise Error("a model on an accelerator has no profile. In the simulator, each kernel has its counts.")
-        bases = np.empty(self.layout.arena_bytes, np.uint8), *arrays
+        return self._chain.run(tuple(inputs), sizes, seconds, self._exception)
 
-        def truth(slot: Slot) -> bool:
-            return bool(np.ndarray((), np.uint8, bases[slot[0]], slot[1]))
+    def _exception(self, check: int, variables: bytes) -> Error:
+        values = memoryview(variables).cast("q")
+        return self._checks[check].exception(lambda name: values[self._numbers[name]])
 
-        for kernel, entry in zip(self.kernels, self.layout.entries, strict=True):
-            if not entry.runs(truth):
-                continue
-            views: list[Array] = [
-                np.ndarray(geometry(buffer, {})[0], buffer.dtype, bases[base], offset)
-                for buffer, (base, offset) in zip(kernel.program.arguments, entry.arguments, strict=True)
-            ]
-            kernel.run(views, ())
+    def _encode(self, body: Instructions) -> None:
+        words = self._words
+        for instruction in body:
+            match instruction:
+                case Assign(name, value):
+                    words += _Code.ASSIGN, self._numbers[name], *self._formula(value)
+                case Read(name, source, dtype):
+                    words += _Code.READ, self._numbers[name], *self._formula(source), dtype.itemsize
+                case Reserve(name, size):
+                    words += _Code.RESERVE, self._blocks.index(name), *self._formula(size)
+                case Allocate(name, shape):
+                    words += _Code.ALLOCATE, self._program.results.index(name), *self._counted(shape)
+                case Require(slack):
+                    words += _Code.REQUIRE, len(self._checks), *self._formula(slack)
+                    self._checks.append(instruction)
+                case Invoke(kernel, sizes, addresses):
+                    words += _Code.INVOKE, kernel, *self._counted(sizes), len(addresses)
+                    for own, array in zip(addresses, self._constants[kernel], strict=True):
+                        words += constant(0 if array is None else address(array)) if own is None else self._formula(own)
+                case When(slack, inner):
+                    target = len(words) + 1
+                    words += _Code.JUMP, 0, *self._formula(slack)
+                    self._encode(inner)
+                    words[target] = len(words)
+
+    def _formula(self, value: Index) -> Formula:
+        return formula(value, self._numbers)
+
+    def _counted(self, values: Sequence[Index]) -> Iterator[int]:
+        yield len(values)
+        for value in values:
+            yield from self._formula(value)

@@ -1,89 +1,174 @@
-"""Joins the kernels of a model into one host program, whose launches the extension turns into a CUDA graph."""
+"""Translates a chain into one host program, whose launches the extension turns into a CUDA graph.
+
+The chain's head, which depends only on the sizes that a run is given, runs in Python, once for each set of them.
+"""
 
 from collections.abc import Mapping, Sequence
-from functools import partial
-from itertools import accumulate, groupby
+from functools import lru_cache, partial
+from itertools import accumulate, takewhile
+from typing import Any
 
 import numpy as np
 
-from tilewright.errors import BoundsError
 from tilewright.ir.arguments import Array
-from tilewright.ir.dtypes import INT64
-from tilewright.ir.index import evaluate
-from tilewright.runtime.chains import ChainLayout, Slot
-from tilewright.runtime.cuda.commands import Commands, Fetch, Place, Use
+from tilewright.ir.dtypes import INT64, DType
+from tilewright.ir.index import ZERO, Atom, Index, ceil_div, evaluate, greatest, index, product
+from tilewright.ir.substitute import substitute
+from tilewright.runtime.chains import Constants
+from tilewright.runtime.cuda.commands import Command, Commands, Fetch, Place, Use
 from tilewright.runtime.cuda.copies import ALIGNMENT, Staging, StridedCopy
+from tilewright.runtime.cuda.device_arrays import empty_on_same_device
 from tilewright.runtime.cuda.library import CudaLibrary
-from tilewright.runtime.formulas import constant
+from tilewright.runtime.formulas import formula
+from tilewright.runtime.instructions import (
+    Allocate,
+    Assign,
+    ChainProgram,
+    Instructions,
+    Invoke,
+    Read,
+    Require,
+    Reserve,
+    When,
+    walk,
+)
 
 
 class GpuChain:
-    """Runs the kernels of a model on a GPU, where the arena is. Its inputs and outputs may be there or on the host."""
+    """Runs the kernels of a model on a GPU, where the arena is. Its inputs and results may be there or on the host."""
 
-    def __init__(self, kernels: Sequence[CudaLibrary], layout: ChainLayout) -> None:
-        self._count = len(layout.sizes)
-        commands = Commands(self._count, 0)
-        arena = commands.allocate(constant(layout.arena_bytes))
-        workspace = commands.allocate(constant(max((_offsets(kernel)[-1] for kernel in kernels), default=0)))
+    def __init__(self, program: ChainProgram, kernels: Sequence[CudaLibrary], constants: Constants) -> None:
+        head = list(takewhile(lambda each: isinstance(each, Assign | Require | Reserve | Allocate), program.body))
+        self._start = lru_cache(64)(partial(_run_head, program.sizes, head))
+        self._program = _HostEncoder(program, kernels, head).finish() if kernels else None
 
-        def place(slot: Slot) -> Place:
-            return Place(slot[0] - 1 if slot[0] else arena.base, slot[1])
-
-        last_uses = {base: step for step, entry in enumerate(layout.entries) for base, _ in entry.arguments}
-        for conditions, steps in groupby(range(len(kernels)), lambda step: layout.entries[step].conditions):
-            guards = [(place(slot), wanted) for slot, wanted in conditions]
-            with commands.unless_negative(commands.ask(partial(_test, guards)) if guards else constant(0)):
-                for step in steps:
-                    kernel = kernels[step]
-                    slots = zip(kernel.module.host.arguments, layout.entries[step].arguments, strict=True)
-                    places = {buffer.name: place(slot) for buffer, slot in slots}
-                    offsets = zip(kernel.temporaries, _offsets(kernel), strict=False)
-                    places |= {name: Place(workspace.base, offset) for name, offset in offsets}
-                    with commands.timed(step):
-                        kernel.encode(commands, places, {})
-                    if flags := [place((base, 0)) for base in layout.flags if last_uses[base] == step]:
-                        commands.ask(partial(_check, flags))
-        stagings = {base - 1: _whole(size, base in layout.outputs) for base, size in enumerate(layout.sizes, 1)}
-        self._program = commands.finish(_uses(kernels, layout), partial(_stage, stagings)) if kernels else None
-
-    def run(self, arrays: tuple[Array | None, ...], seconds: Array | None = None, /) -> None:
+    def run(self, inputs: Sequence[Any], sizes: tuple[int, ...], seconds: Array | None, like: Any, /) -> list[Any]:
         """Runs the kernels, as `KernelChain.run` describes."""
+        values, kinds = self._start(sizes)
+        results = [empty_on_same_device(like, shape, dtype) for shape, dtype in kinds]
         if self._program:
-            self._program.run(arrays[: self._count], (), seconds)
+            self._program.run((*inputs, *results), values, seconds)
+        return results
 
 
-def _offsets(kernel: CudaLibrary) -> list[int]:
-    """Returns where each of a kernel's temporaries starts in the workspace, and where the last ends."""
-    sizes = (evaluate(size, {}) for size in kernel.temporaries.values())
-    return list(accumulate((-(-size // ALIGNMENT) * ALIGNMENT for size in sizes), initial=0))
+def _run_head(
+    names: Sequence[str], head: Instructions, sizes: tuple[int, ...]
+) -> tuple[tuple[int, ...], list[tuple[list[int], DType]]]:
+    """Returns the sizes followed by the variables that the head assigns, and the shape and type of each result."""
+    values = dict(zip(names, sizes, strict=True))
+    kinds = []
+    for instruction in head:
+        match instruction:
+            case Assign(name, value):
+                values[name] = evaluate(value, values)
+            case Allocate(_, shape, dtype):
+                kinds.append(([evaluate(extent, values) for extent in shape], dtype))
+            case Require(slack) if evaluate(slack, values) < 0:
+                raise instruction.exception(values.__getitem__)
+    return tuple(values.values()), kinds
 
 
-def _uses(kernels: Sequence[CudaLibrary], layout: ChainLayout) -> list[tuple[Use, int]]:
-    """Returns whether each input and output is used, with the alignment that all its kernels need."""
-    alignments = {base: 1 for entry in layout.entries for (base, _), _ in entry.conditions}
-    for kernel, entry in zip(kernels, layout.entries, strict=True):
-        for buffer, (base, _) in zip(kernel.module.host.arguments, entry.arguments, strict=True):
-            alignments[base] = max(alignments.get(base, 1), kernel.use_of(buffer)[1])
-    bases = range(1, len(layout.sizes) + 1)
-    return [(Use.READ, alignments[base]) if base in alignments else (Use.UNUSED, 1) for base in bases]
+class _HostEncoder:
+    """Encodes what follows a chain's head. The host program takes the head's results and variables as arguments."""
+
+    def __init__(self, program: ChainProgram, kernels: Sequence[CudaLibrary], head: Instructions) -> None:
+        self._program = program
+        self._kernels = kernels
+        self._arrays = {each.name: each.bytes for each in program.inputs}
+        self._arrays |= {own.name: product(own.shape) * own.dtype.itemsize for own in head if isinstance(own, Allocate)}
+        self._given = [*program.sizes, *(each.name for each in head if isinstance(each, Assign))]
+        self._numbers: dict[Atom, int] = {name: n for n, name in enumerate((*self._arrays, *self._given))}
+        self._alignments: dict[str, int] = {}
+        self._commands = commands = Commands(len(self._arrays), len(self._given))
+        for block in (each for each in head if isinstance(each, Reserve)):
+            self._numbers[block.name] = commands.allocate(formula(block.bytes, self._numbers)).base
+        needs = (self._offsets(call)[-1] for call in walk(program.body) if isinstance(call, Invoke))
+        self._numbers["work space"] = commands.allocate(formula(greatest(ZERO, *needs), self._numbers)).base
+        self._encode(program.body[len(head) :])
+
+    def finish(self) -> Any:
+        """Returns the host program."""
+        written = {each.name for each in self._program.inputs if each.is_written}
+        uses = [
+            (Use.WRITTEN if name in written else Use.READ, self._alignments[name])
+            if name in self._alignments
+            else (Use.UNUSED, 1)
+            for name in self._arrays
+        ]
+        stage = partial(_stage, self._program, list(self._arrays.values()), self._given)
+        return self._commands.finish(uses, lru_cache(1024)(stage))
+
+    def _encode(self, body: Instructions) -> None:
+        commands, numbers = self._commands, self._numbers
+        for instruction in body:
+            match instruction:
+                case Assign(name, value):
+                    commands.add(Command.SET, self._variable(name), formula(value, numbers))
+                case Read(name, source, dtype):
+                    answer = commands.ask(partial(_read, self._place(source, dtype.itemsize), dtype))
+                    commands.add(Command.SET, self._variable(name), answer)
+                case Require(slack):
+                    with commands.unless_negative(formula(-slack - 1, numbers)):
+                        commands.ask(partial(_refuse, instruction, numbers))
+                case Invoke():
+                    self._invoke(instruction)
+                case When(slack, inner):
+                    with commands.unless_negative(formula(slack, numbers)):
+                        self._encode(inner)
+                case _:
+                    raise NotImplementedError
+
+    def _invoke(self, call: Invoke) -> None:
+        kernel = self._kernels[call.kernel]
+        host = kernel.module.host
+        pairs = zip(host.arguments, call.addresses, strict=True)
+        places = {buffer.name: self._place(own, kernel.use_of(buffer)[1]) for buffer, own in pairs if own is not None}
+        offsets = zip(kernel.temporaries, self._offsets(call), strict=False)
+        places |= {name: self._place(index("work space") + offset, 1) for name, offset in offsets}
+        sizes = {name: self._held(size) for name, size in zip(host.hints, call.sizes, strict=True)}
+        with self._commands.timed(call.kernel):
+            kernel.encode(self._commands, places, sizes)
+
+    def _offsets(self, call: Invoke) -> list[Index]:
+        """Returns where each of a kernel's temporaries starts in the workspace, and where the last ends."""
+        kernel = self._kernels[call.kernel]
+        values = dict(zip(kernel.module.host.hints, call.sizes, strict=True))
+        sizes = (ceil_div(substitute(size, values), ALIGNMENT) * ALIGNMENT for size in kernel.temporaries.values())
+        return list(accumulate(sizes, initial=ZERO))
+
+    def _place(self, address: Index, alignment: int) -> Place:
+        for name in address.variables:
+            self._alignments[name] = max(self._alignments.get(name, 1), alignment)
+        return Place(self._held(address - address.offset), address.offset)
+
+    def _held(self, value: Index) -> int:
+        """Returns the number of a variable that holds a value."""
+        if value.name:
+            return self._numbers[value.name]
+        number = self._commands.new_variable()
+        self._commands.add(Command.SET, number, formula(value, self._numbers))
+        return number
+
+    def _variable(self, name: str) -> int:
+        if name not in self._numbers:
+            self._numbers[name] = self._commands.new_variable()
+        return self._numbers[name]
 
 
-def _whole(size: int, is_output: bool) -> bytes:
-    copies = [StridedCopy(0, size)] if size else []
-    return (Staging(0, size, [], copies) if is_output else Staging(0, size, copies, [])).words()
+def _stage(program: ChainProgram, lengths: Sequence[Index], names: Sequence[str], number: int, values: bytes) -> bytes:
+    """Describes how an input or a result that is on the host gets to the GPU and back."""
+    size = evaluate(lengths[number], dict(zip(names, memoryview(values).cast("q"), strict=True)))
+    whole = [StridedCopy(0, size)] if size else []
+    is_input = number < len(program.inputs)
+    is_written = not is_input or program.inputs[number].is_written
+    return Staging(0, size, whole if is_input else [], whole if is_written else []).words()
 
 
-def _stage(stagings: Mapping[int, bytes], number: int, sizes: bytes) -> bytes:
-    return stagings[number]
+def _read(place: Place, dtype: DType, variables: bytes, fetch: Fetch) -> int:
+    content = fetch(place.address(np.frombuffer(variables, INT64)), dtype.itemsize)
+    return int(np.frombuffer(content, dtype)[0])
 
 
-def _test(guards: Sequence[tuple[Place, bool]], variables: bytes, fetch: Fetch) -> int:
-    """Returns a negative number unless each of some bools is as wanted."""
-    values = np.frombuffer(variables, INT64)
-    return all(any(fetch(place.address(values), 1)) == wanted for place, wanted in guards) - 1
-
-
-def _check(flags: Sequence[Place], variables: bytes, fetch: Fetch) -> int:
-    if _test([(place, False) for place in flags], variables, fetch):
-        raise BoundsError("the data are out of range")
-    return 0
+def _refuse(check: Require, numbers: Mapping[Atom, int], variables: bytes, fetch: Fetch) -> int:
+    values = memoryview(variables).cast("q")
+    raise check.exception(lambda name: values[numbers[name]])

@@ -30,16 +30,12 @@ class Formal:
 
 @dataclass(frozen=True)
 class ModuleCall:
-    """Describes a call of a module. Its arguments are C, and may use `tw_arena`, `TW_WEIGHTS` and the formals."""
+    """Describes what a call of a module has packed beforehand."""
 
     module: Module
-    arguments: Sequence[str]
     constants: Sequence[str]
-    """The arguments of its packing function, with 0 for what is not known by then."""
-    sizes: Sequence[str] = ()
-    hints: Sequence[int] = ()
-    conditions: Sequence[str] = ()
-    """The C conditions that must all hold, or the call is skipped."""
+    """The arguments of its packing function in C, with 0 for what is not known by then."""
+    hints: Sequence[int]
 
 
 @dataclass
@@ -49,12 +45,17 @@ class Bundle:
     name: str
     processor: str
     formals: list[Formal] = field(default_factory=list)
-    steps: list[ModuleCall] = field(default_factory=list)
     checks: list[str] = field(default_factory=list)
     """Conditions that the arguments must meet."""
-    copies: list[str] = field(default_factory=list)
-    """Statements after the last step."""
-    arena_bytes: int = 0
+    variables: list[str] = field(default_factory=list)
+    body: list[str] = field(default_factory=list)
+    """The function's lines, which may use its formals, its int64 variables, and the macros of `exported.h`."""
+    steps: list[ModuleCall] = field(default_factory=list)
+    modules: dict[Module, tuple[str, int]] = field(default_factory=dict)
+    """The modules that are called, each with the suffix of its symbols and the number of messages before its own."""
+    messages: list[str] = field(default_factory=list)
+    block_count: int = 1
+    """The blocks of memory that a call has. The first is the workspace of its kernels."""
     weights: bytearray = field(default_factory=bytearray)
 
     def add_formal(self, type: str, name: str, comment: str) -> str:
@@ -69,10 +70,25 @@ class Bundle:
         self.weights += content + bytes(not content)
         return f"TW_WEIGHTS + {start}"
 
-    @property
-    def modules(self) -> list[Module]:
-        """Returns the modules that are called, each once."""
-        return list(dict.fromkeys(step.module for step in self.steps))
+    def add_failure(self, message: str) -> int:
+        """Adds an error, and returns its status."""
+        self.messages.append(message)
+        return len(self.messages)
+
+    def add_block(self) -> int:
+        """Adds a block of memory, and returns its number."""
+        self.block_count += 1
+        return self.block_count - 1
+
+    def add_call(self, call: ModuleCall, sizes: Sequence[str], arguments: Sequence[str]) -> str:
+        """Adds a call, and returns the statement that makes it."""
+        if call.module not in self.modules:
+            self.modules[call.module] = f"{self.name}_{len(self.modules)}", len(self.messages)
+            self.messages += (failure.message for failure in call.module.failures)
+        suffix, offset = self.modules[call.module]
+        pack = f"tw_packs[{len(self.steps)}]"
+        self.steps.append(call)
+        return f"TW_RUN({suffix}, {offset}, {_sizes(sizes)}, {_pointers([*arguments, pack])});"
 
     @property
     def flags(self) -> list[str]:
@@ -120,11 +136,9 @@ class Bundle:
 
     def _entry(self) -> str:
         name = self.name
-        modules = self.modules
         native = files("tilewright.runtime") / "native"
         pool = "\n".join((native / file).read_text() for file in _POOL_FILES).replace('#include "pool.h"', "")
-        firsts = [sum(len(module.failures) for module in modules[:n]) for n in range(len(modules))]
-        messages = [failure.message for module in modules for failure in module.failures]
+        messages = self.messages
         formals = ", ".join(f"{formal.type}a{n}" for n, formal in enumerate(self.formals)) or "void"
         is_taken = re.search(rf"^(static [^(=]*|}} )\b{name}\b", pool, re.MULTILINE)
         parts = [
@@ -133,12 +147,13 @@ class Bundle:
             f"#define {name} tw_other_{name}" if is_taken else "",
             pool,
             f'#define TW_WEIGHTS_SYMBOL "tw_weights_{name}"' if self.weights else "",
+            f"#define TW_BLOCK_COUNT {self.block_count}",
             (native / "exported.h").read_text(),
-            *(f"TW_DECLARE({name}_{n})" for n in range(len(modules))),
+            *(f"TW_DECLARE({suffix})" for suffix, _ in self.modules.values()),
             f"\nstatic void *tw_packs[{len(self.steps) + 1}];\n",
             f"static int tw_prepare(void) {{\n{indent(self._preparation(), '  ')}\n}}\n",
             f"int tw_entry({formals}) __asm__(TW_SYMBOL({_literal(name)}));\nint tw_entry({formals}) {{",
-            f"{indent(self._call(firsts), '  ')}\n}}\n",
+            f"{indent(self._call(), '  ')}\n}}\n",
             f"const char *{name}_error(int status) {{",
             f"  static const char *const messages[] = {{{', '.join(map(_literal, [*_OWN_MESSAGES, *messages]))}}};",
             f'  return status < {WRONG_ARGUMENT} || status > {len(messages)} ? "unknown" : messages[status + 2];',
@@ -146,45 +161,29 @@ class Bundle:
         ]
         return "\n".join(parts)
 
-    def _suffixes(self) -> list[str]:
-        numbers = {module: n for n, module in enumerate(self.modules)}
-        return [f"{self.name}_{numbers[step.module]}" for step in self.steps]
-
     def _preparation(self) -> str:
         lines = [
-            f"TW_PACK({suffix}, tw_packs[{n}], {_sizes(step.hints)}, {_pointers(step.constants)});"
-            for n, (step, suffix) in enumerate(zip(self.steps, self._suffixes(), strict=True))
-            if step.module.packs
+            f"TW_PACK({self.modules[own.module][0]}, tw_packs[{n}], {_sizes(own.hints)}, {_pointers(own.constants)});"
+            for n, own in enumerate(self.steps)
+            if own.module.packs
         ]
         return "\n".join([*lines, "return 0;"])
 
-    def _call(self, firsts: Sequence[int]) -> str:
-        arena = -(-self.arena_bytes // ALIGNMENT) * ALIGNMENT
-        pairs = list(zip(self.steps, self._suffixes(), strict=True))
-        offsets = dict(zip(self.modules, firsts, strict=True))
-        lines = [f"if (!({check})) return {WRONG_ARGUMENT};" for check in self.checks]
-        lines += ["int tw_status = tw_start(tw_prepare);", "if (tw_status) return tw_status;", "int64_t tw_bytes = 0;"]
-        needs = (
-            f"tw_need(&tw_bytes, tw_workspace_{own}({_sizes(step.sizes)}, tw_threads.threads));" for step, own in pairs
-        )
-        lines += [*dict.fromkeys(needs), f"char *tw_arena = tw_borrow({arena}, tw_bytes);"]
-        lines.append(f"if (!tw_arena) return {OUT_OF_MEMORY};")
-        for n, (step, suffix) in enumerate(pairs):
-            arguments = _pointers([*step.arguments, f"tw_packs[{n}]"])
-            if step.conditions:
-                lines.append(f"if (!tw_status && {' && '.join(step.conditions)})")
-            lines.append(
-                f"TW_RUN({suffix}, {offsets[step.module]}, {_sizes(step.sizes)}, tw_arena + {arena}, {arguments});"
-            )
-        return "\n".join(
-            [
-                *lines,
-                *(f"if (!tw_status) {copy};" for copy in self.copies),
-                "tw_pause_jobs();",
-                "tw_give_back(tw_arena);",
-                "return tw_status;",
-            ]
-        )
+    def _call(self) -> str:
+        lines = [
+            *(f"if (!({check})) return {WRONG_ARGUMENT};" for check in self.checks),
+            "int tw_status = tw_start(tw_prepare);",
+            "if (tw_status) return tw_status;",
+            "char *tw_blocks[TW_BLOCK_COUNT] = {0};",
+            *(f"int64_t {name} = 0;" for name in self.variables),
+            *self.body,
+            "TW_STOP(0);",
+            "tw_done:",
+            "tw_pause_jobs();",
+            "for (int n = 0; n < TW_BLOCK_COUNT; n++) tw_give_back(n, tw_blocks[n]);",
+            "return tw_status;",
+        ]
+        return "\n".join(lines)
 
 
 _OWN_MESSAGES = ("an argument is not what the function is compiled for", "there is not enough memory", "success")

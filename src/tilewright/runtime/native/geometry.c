@@ -36,6 +36,22 @@ static inline int64_t evaluate(tw_formulas *formulas) {
 
 int64_t tw_evaluate(tw_formulas *formulas) { return evaluate(formulas); }
 
+bool tw_read_sizes(PyObject *tuple, int64_t *sizes) {
+  for (Py_ssize_t n = 0; n < PyTuple_Size(tuple); n++)
+    if ((sizes[n] = PyLong_AsLongLong(PyTuple_GetItem(tuple, n))) == -1 && PyErr_Occurred()) return false;
+  return true;
+}
+
+PyObject *tw_is_met(PyObject *Py_UNUSED(module), PyObject *args) {
+  const int64_t *slack;
+  Py_ssize_t length;
+  PyObject *numbers;
+  if (!PyArg_ParseTuple(args, "y#O!", &slack, &length, &PyTuple_Type, &numbers)) return NULL;
+  int64_t sizes[PyTuple_Size(numbers) + 1];
+  tw_formulas formulas = {slack, sizes, false};
+  return tw_read_sizes(numbers, sizes) ? PyBool_FromLong(evaluate(&formulas) >= 0 && !formulas.overflowed) : NULL;
+}
+
 /* A stride counts only where it separates two elements. */
 bool tw_has_geometry(PyArrayObject *array, tw_formulas *formulas) {
   if (PyArray_NDIM(array) != evaluate(formulas)) return false;

@@ -73,16 +73,15 @@ bool tw_library_run(PyObject *self, void **arguments, Py_ssize_t count, const in
   return call((library *)self, ((library *)self)->kernel, arguments, count, sizes);
 }
 
-int tw_library_enter(PyObject *object, void **arguments, Py_ssize_t count, void *workspace) {
+int64_t tw_library_workspace_bytes(PyObject *object, const int64_t *sizes) {
   library *self = (library *)object;
-  arguments[count] = packed_address(self);
-  return enter(self, self->kernel, arguments, NULL, workspace);
+  return self->workspace_bytes(sizes, self->threads);
 }
 
-static bool read_sizes(PyObject *tuple, int64_t *sizes) {
-  for (Py_ssize_t n = 0; n < PyTuple_Size(tuple); n++)
-    if ((sizes[n] = PyLong_AsLongLong(PyTuple_GetItem(tuple, n))) == -1 && PyErr_Occurred()) return false;
-  return true;
+int tw_library_enter(PyObject *object, void **arguments, Py_ssize_t count, const int64_t *sizes, void *workspace) {
+  library *self = (library *)object;
+  arguments[count] = packed_address(self);
+  return enter(self, self->kernel, arguments, sizes, workspace);
 }
 
 static PyObject *call_on_arrays(library *self, PyObject *args, bool packing) {
@@ -91,7 +90,7 @@ static PyObject *call_on_arrays(library *self, PyObject *args, bool packing) {
   Py_ssize_t count = PyTuple_Size(arrays);
   void *arguments[count + 1];
   int64_t sizes[PyTuple_Size(numbers) + 1];
-  if (!read_sizes(numbers, sizes)) return NULL;
+  if (!tw_read_sizes(numbers, sizes)) return NULL;
   for (Py_ssize_t n = 0; n < count; n++) {
     PyObject *array = PyTuple_GetItem(arrays, n);
     arguments[n] = PyArray_Check(array) ? PyArray_DATA((PyArrayObject *)array) : NULL;
@@ -113,7 +112,7 @@ static PyObject *library_workspace_bytes(library *self, PyObject *args) {
   PyObject *numbers;
   if (!PyArg_ParseTuple(args, "O!", &PyTuple_Type, &numbers)) return NULL;
   int64_t sizes[PyTuple_Size(numbers) + 1];
-  return read_sizes(numbers, sizes) ? PyLong_FromLongLong(self->workspace_bytes(sizes, self->threads)) : NULL;
+  return tw_read_sizes(numbers, sizes) ? PyLong_FromLongLong(self->workspace_bytes(sizes, self->threads)) : NULL;
 }
 
 static void *find_symbol(library *self, const char *prefix, const char *name) {

@@ -66,8 +66,9 @@ PyObject *tw_open_shared_object(PyObject *module, PyObject *path);
 /* Runs the kernel on `count` arguments, without the GIL; `arguments` has room for one more. False if it raised. */
 bool tw_library_run(PyObject *library, void **arguments, Py_ssize_t count, const int64_t *sizes);
 
-/* The same for a kernel without sizes, in two steps. The first follows `tw_begin_call`, and returns the status. */
-int tw_library_enter(PyObject *library, void **arguments, Py_ssize_t count, void *workspace);
+/* The same in steps, of which the first two need no GIL. The second follows `tw_begin_call`, and returns the status. */
+int64_t tw_library_workspace_bytes(PyObject *library, const int64_t *sizes);
+int tw_library_enter(PyObject *library, void **arguments, Py_ssize_t count, const int64_t *sizes, void *workspace);
 void tw_library_raise(PyObject *library, int status);
 
 /* chain.c */
@@ -86,6 +87,8 @@ typedef struct {
 } tw_formulas;
 
 int64_t tw_evaluate(tw_formulas *formulas);
+bool tw_read_sizes(PyObject *tuple, int64_t *sizes);
+PyObject *tw_is_met(PyObject *module, PyObject *args);
 
 /* The addresses from an array's first byte up to its last. */
 typedef struct {

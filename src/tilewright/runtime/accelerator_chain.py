@@ -1,0 +1,91 @@
+"""Runs a chain in Python, for the kernels of an accelerator. What passes between them lies on the host."""
+
+import ctypes
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.errors import Error, require
+from tilewright.ir.arguments import Array, address
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import Index, evaluate
+from tilewright.runtime.accelerator import AcceleratorKernel
+from tilewright.runtime.chains import Constants
+from tilewright.runtime.cuda.copies import geometry
+from tilewright.runtime.instructions import (
+    Allocate,
+    Assign,
+    ChainProgram,
+    Instructions,
+    Invoke,
+    Read,
+    Require,
+    Reserve,
+    When,
+)
+
+
+@dataclass(frozen=True)
+class AcceleratorChain:
+    """Runs the kernels of a model on an accelerator. They hold their constants themselves."""
+
+    program: ChainProgram
+    kernels: Sequence[AcceleratorKernel]
+    constants: Constants
+
+    def run(self, inputs: Sequence[Any], sizes: tuple[int, ...], seconds: Array | None, like: Any, /) -> list[Any]:
+        """Runs the kernels, as `KernelChain.run` describes."""
+        if seconds is not None and self.kernels:
+            raise Error("a model on an accelerator has no profile. In the simulator, each kernel has its counts.")
+        run = _ChainRun(self, inputs, sizes)
+        run.execute(self.program.body)
+        return [run.arrays[name] for name in self.program.results]
+
+
+class _ChainRun:
+    """Holds the variables and the memory of one run."""
+
+    def __init__(self, chain: AcceleratorChain, inputs: Sequence[Array], sizes: Sequence[int]) -> None:
+        self.arrays: dict[str, Array] = {}
+        self._chain = chain
+        self._variables = dict(zip(chain.program.sizes, sizes, strict=True))
+        self._variables |= {own.name: address(x) for own, x in zip(chain.program.inputs, inputs, strict=True)}
+
+    def execute(self, body: Instructions) -> None:
+        """Runs some instructions."""
+        variables = self._variables
+        for instruction in body:
+            match instruction:
+                case Assign(name, value):
+                    variables[name] = evaluate(value, variables)
+                case Read(name, source, dtype):
+                    variables[name] = int(self._view(source, (), dtype))
+                case Reserve(name, size):
+                    self._allocate(name, (size,), np.dtype(np.uint8))
+                case Allocate(name, shape, dtype):
+                    self._allocate(name, shape, dtype)
+                case Require(slack) if evaluate(slack, variables) < 0:
+                    raise instruction.exception(variables.__getitem__)
+                case Invoke():
+                    self._invoke(instruction)
+                case When(slack, inner) if evaluate(slack, variables) >= 0:
+                    self.execute(inner)
+
+    def _allocate(self, name: str, shape: Sequence[Index], dtype: DType) -> None:
+        self.arrays[name] = np.empty([evaluate(extent, self._variables) for extent in shape], dtype)
+        self._variables[name] = address(self.arrays[name])
+
+    def _invoke(self, call: Invoke) -> None:
+        kernel = self._chain.kernels[call.kernel]
+        require(not call.sizes, f"the sizes of {kernel.program.name} must be fixed, since it runs on an accelerator")
+        pairs = zip(kernel.program.arguments, call.addresses, strict=True)
+        kernel.run([self._view(own, geometry(buffer, {})[0], buffer.dtype) for buffer, own in pairs], ())
+
+    def _view(self, start: Index | None, shape: Sequence[int], dtype: DType) -> Array:
+        if start is None:
+            return np.empty(0, dtype)
+        memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(evaluate(start, self._variables))
+        return np.ndarray(shape, dtype, memoryview(memory))
