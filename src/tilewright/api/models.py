@@ -33,10 +33,12 @@ _BYTES_PER_OPERATOR = 100_000
 """Guesses the number of a model's operators from the size of its file, before that is read."""
 
 
-def _run(network: "Network", inputs: Sequence[Array], seconds: Array | None = None) -> list[Array]:
+def _run(
+    network: "Network", inputs: Sequence[Array], sizes: tuple[int, ...], seconds: Array | None = None
+) -> list[Array]:
     """Runs a network on checked feeds. If one is on a GPU, the outputs are like it."""
     like = next((each.owner for each in inputs if isinstance(each, DeviceArray)), None)
-    return network.run(list(map(as_given, inputs)), (), seconds, like)
+    return network.run(list(map(as_given, inputs)), sizes, seconds, like)
 
 
 class CompiledModel:
@@ -59,7 +61,7 @@ class CompiledModel:
 
     def __call__(self, feeds: Mapping[str, Any]) -> list[Array]:
         """Returns the outputs for inputs like those that the model was compiled for."""
-        return _run(self._network, self._inputs(feeds))
+        return _run(self._network, *self._inputs(feeds))
 
     def profile(self, feeds: Mapping[str, Any], runs: int = 10) -> ModelReport:
         """Returns the report with the median time of each kernel."""
@@ -68,7 +70,7 @@ class CompiledModel:
         inputs = self._inputs(feeds)
         seconds = np.zeros((runs + 1, len(self._network.calls)))
         for row in seconds:
-            _run(self._network, inputs, row)
+            _run(self._network, *inputs, row)
         return replace(self.report, seconds=np.median(seconds[1:], axis=0).tolist())
 
     def export(self, folder: str | os.PathLike[str], *, cpu: str | None = None, name: str | None = None) -> list[Path]:
@@ -80,15 +82,15 @@ class CompiledModel:
     def __repr__(self) -> str:
         return f"<compiled model {self._network.name} of {len(self._network.calls)} kernels>"
 
-    def _inputs(self, feeds: Mapping[str, Any]) -> list[Array]:
+    def _inputs(self, feeds: Mapping[str, Any]) -> tuple[list[Array], tuple[int, ...]]:
         arrays = self._model.check_feeds(feeds, runs=True)
-        if not self._variant.fits(arrays):
+        if (sizes := self._variant.sizes_for(arrays)) is None:
             raise Error(f"{self._network.name} is compiled for other inputs than these. Its run method takes any.")
-        return self._variant.arguments(arrays)
+        return self._variant.arguments(arrays), sizes
 
 
 class Model:
-    """Runs an ONNX model, and compiles it for each new shape of its inputs. `tw.load_onnx` returns one."""
+    """Runs an ONNX model, and compiles it as the shapes of its inputs require. `tw.load_onnx` returns one."""
 
     def __init__(self, model: "ModelVariants") -> None:
         self._model = model
@@ -107,12 +109,17 @@ class Model:
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Array]:
         """Returns the outputs with these names, or all of them. Several threads may call it at once."""
         arrays = self._model.check_feeds(feeds, runs=True)
-        variant = self._model.specialize(output_names, arrays)
-        return _run(variant.network, variant.arguments(arrays))
+        variant, sizes = self._model.serving(output_names, arrays)
+        return _run(variant.network, variant.arguments(arrays), sizes)
 
-    def compile(self, feeds: Mapping[str, Any], output_names: Sequence[str] | None = None) -> CompiledModel:
-        """Compiles the model without running it. A `tw.Tensor` may stand for an input that no shape depends on."""
-        variant = self._model.specialize(output_names, self._model.check_feeds(feeds, runs=False))
+    def compile(
+        self, feeds: Mapping[str, Any], output_names: Sequence[str] | None = None, *, dynamic: bool = False
+    ) -> CompiledModel:
+        """Compiles the model for just these shapes, or with `dynamic` for all that it allows, without running it.
+
+        A `tw.Tensor` may stand for an input whose elements no shape depends on.
+        """
+        variant = self._model.specialize(output_names, self._model.check_feeds(feeds, runs=False), dynamic)
         return self._compiled.setdefault(variant, CompiledModel(self._model, variant))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -122,9 +129,7 @@ class Model:
         return f"<model {self._model.source.name}({', '.join(declared.name for declared in self.inputs)})>"
 
     def _forget(self) -> None:
-        """Drops what is compiled, so that the next run looks at the tuning records again."""
-        with compiler_lock():
-            self._model.variants = ()
+        self._model.forget()
 
 
 def load_onnx(

@@ -116,6 +116,8 @@ class ArrayBuilder(ABC):
     """The hardware for which operators may choose another form than the plain one."""
     stores_parts = False
     """Whether a concatenation is stored part by part. Otherwise it is a formula that chooses among the parts."""
+    decides_clamps = False
+    """Whether a slice's ends are clamped as at the expected sizes. Otherwise its length is a minimum or a maximum."""
 
     @contextmanager
     def building(self) -> Iterator[None]:

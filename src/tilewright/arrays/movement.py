@@ -33,7 +33,20 @@ from tilewright.errors import RangeError
 from tilewright.ir.bounds import Ranges, simplify
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Op, at_least, conjunction, equal, less
-from tilewright.ir.index import ONE, ZERO, Index, ceil_div, data_index, greatest, has_data, index, least, product
+from tilewright.ir.index import (
+    ONE,
+    ZERO,
+    Index,
+    ceil_div,
+    data_index,
+    exact_quotient,
+    greatest,
+    has_data,
+    index,
+    least,
+    product,
+)
+from tilewright.ir.program import MAX_SIZE
 
 Widths = Mapping[int, tuple[Index | int, Index | int]]
 """For some axes, the number of elements to add before and after."""
@@ -169,7 +182,8 @@ def _completed(x: LazyArray, shape: Shape) -> Shape:
     if len(known) < len(shape):
         expect(len(known) + 1 == len(shape) and ZERO not in known, problem, RangeError)
         check_sizes(conjunction(at_least(extent, 1) for extent in known if not has_data(extent)), problem)
-        new.append(simplified(product(old) // product(new)))
+        whole = exact_quotient(product(old), product(new))
+        new.append(simplified(product(old) // product(new)) if whole is None else whole)
         shape = replaced(shape, shape.index(INFERRED), new[-1])
     if ZERO not in shape or ZERO not in x.shape:
         same_extent(product(old), product(new), problem)
@@ -240,16 +254,22 @@ def slice_stop(stop: Index | None, step: int, extent: Index) -> Index:
 
 
 def _above(value: Index, limit: Index) -> Index:
+    if current_builder().decides_clamps:
+        return value if decide(at_least(value, limit)) else limit
     return value if size_context.get().proves(at_least(value, limit)) else simplified(greatest(value, limit))
 
 
 def _below(value: Index, limit: Index) -> Index:
+    if current_builder().decides_clamps:
+        return limit if value.offset > MAX_SIZE or decide(less(limit, value)) else value
     return value if size_context.get().proves(at_least(limit, value)) else simplified(least(value, limit))
 
 
 def step_count(start: Index, stop: Index, step: int) -> Index:
     """Returns the length of `range(start, stop, step)`."""
     count = ceil_div(stop - start if step > 0 else start - stop, abs(step))
+    if current_builder().decides_clamps:
+        return _above(count, ZERO)
     return count if size_context.get().proves(at_least(count, 0)) else greatest(count, 0)
 
 

@@ -13,6 +13,7 @@ from tilewright.ir.conditions import holds_at
 from tilewright.ir.expr import (
     TRUE,
     Const,
+    Constraint,
     Failure,
     FailureKind,
     at_least,
@@ -99,6 +100,8 @@ class GraphSizes:
             if not holds_at(part, self.hints):
                 raise self.failure(kind, problem).exception()
             if not self.proves(part):
+                if isinstance(part, Constraint) and part.equality:
+                    self.tie(part.index, ZERO)
                 self.requirements[part] = Requirement(part, self.failure(kind, problem))
 
     def assume(self, condition: Expr) -> None:

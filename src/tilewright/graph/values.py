@@ -10,18 +10,19 @@ import numpy as np
 
 from tilewright.analysis.contractions import Contraction, find_contraction
 from tilewright.arrays.lazy import ArrayAssignment, ArrayBuilder, IndexFunction, LazyArray, compute, current_builder
-from tilewright.arrays.shapes import Extents, Indices, Shape, as_shape, broadcast_shape, shape_text
+from tilewright.arrays.shapes import Extents, Indices, Shape, as_shape, broadcast_shape, raveled, shape_text
 from tilewright.arrays.terms import Term
 from tilewright.errors import Error, require
 from tilewright.graph.assignments import assignments_program
 from tilewright.graph.folding import evaluated
 from tilewright.graph.precision import always_rounding, has_excess_precision, with_wide_loads, without_narrowing
+from tilewright.graph.size_arithmetic import MAX_TERMS, chosen_by, folded_elements
 from tilewright.graph.sizes import GraphSizes, SizesTied
 from tilewright.ir.arguments import Array
 from tilewright.ir.bounds import Ranges, simplify
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.dtypes import FLOAT32, TYPE_NAMES, DType, is_float, is_storage_only, is_supported
-from tilewright.ir.expr import Const, Load, at_least, can_fail, cast_to, conjunction, const
+from tilewright.ir.dtypes import FLOAT32, INT64, TYPE_NAMES, DType, is_float, is_storage_only, is_supported
+from tilewright.ir.expr import Const, Load, at_least, can_fail, cast_to, conjunction, const, constant_value
 from tilewright.ir.float_mode import DEFAULT_MODE, FloatMode
 from tilewright.ir.index import ONE, ZERO, Expr, Index, has_data, index
 from tilewright.ir.interpreter import interpret
@@ -85,6 +86,8 @@ class Value(LazyArray):
     overwrites: "Value | None" = None
     """The input in whose memory it is written. It must be a routine's output, and the last to use that input."""
     guard: Guard = ()
+    symbolic_elements: Sequence[Expr] | None = field(default=None, repr=False)
+    """If it is small and depends on sizes alone, its elements in row-major order."""
 
     @property
     def name(self) -> str:
@@ -156,6 +159,8 @@ class Value(LazyArray):
         """Returns a load of one element, or the number itself if that is all the value holds."""
         if self.array is not None and self.is_number and not can_fail(*at):
             return Term(const(self.array.flat[0], self.array.dtype)).astype(self.dtype).expr
+        if self.symbolic_elements and not self.axes and not can_fail(*at):
+            return self.symbolic_elements[0]
         return Load(self.buffer, tuple(at))
 
     def constant_elements(self) -> Array | None:
@@ -230,6 +235,8 @@ class Graph(ArrayBuilder):
     Operators that are kernels in Python, such as a scatter, need a front end to `translate` them.
     """
 
+    decides_clamps = True
+
     def __init__(
         self, target: Target | None = None, mode: FloatMode = DEFAULT_MODE, translate: Translator | None = None
     ) -> None:
@@ -301,7 +308,7 @@ class Graph(ArrayBuilder):
     def _defined(self, shape: Shape, formula: Expr, combiner: str | None, depths: Shape) -> Value:
         self._check_shape(shape)
         if ZERO in shape:
-            return self.constant(np.empty(self._numbers(shape), formula.dtype))
+            return self._empty(shape, formula.dtype)
         loops = _loops("i", shape) | _loops("k", depths)
         ranges = {**self.sizes.ranges, **loop_ranges(loops)}
         formula = simplify(always_rounding(formula) if self.mode.strict else formula, ranges)
@@ -314,6 +321,8 @@ class Graph(ArrayBuilder):
         terms = math.prod(map(self.sizes.hint, loops.values()))
         is_symbolic = any(extent.terms for extent in loops.values()) or not formula.variables <= loops.keys()
         is_foldable = not is_symbolic and (not combiner or terms <= _MAX_FOLDED_TERMS)
+        if symbolic := self._size_arithmetic(shape, formula, combiner, depths, inputs):
+            return self.of_sizes(shape, symbolic)
         value = self.add(
             (shape, formula, combiner, depths),
             shape,
@@ -329,6 +338,41 @@ class Graph(ArrayBuilder):
         if value.is_constant and (is_small or is_urgent) and not isinstance(formula, Const):
             return self.folded(value, self._numbers(shape))
         return value
+
+    def _empty(self, shape: Shape, dtype: DType) -> Value:
+        if any(extent.terms for extent in shape):
+            return self.add((shape, dtype), shape, dtype, formula=const(0, dtype))
+        return self.constant(np.empty(self._numbers(shape), dtype))
+
+    def _size_arithmetic(
+        self, shape: Shape, formula: Expr, combiner: str | None, depths: Shape, inputs: Sequence[Value]
+    ) -> list[Expr] | None:
+        """Computes the elements of a small value that depends on sizes, and on no other input."""
+        if not (formula.variables & self.sizes.hints.keys() or any(x.symbolic_elements for x in inputs)):
+            return None
+        if any(n.terms for n in shape + depths) or math.prod(n.offset for n in shape + depths) > MAX_TERMS:
+            return None
+        if is_storage_only(formula.dtype) or not all(
+            x.symbolic_elements or (x.array is not None and x.is_constant) for x in inputs
+        ):
+            return None
+
+        def read(name: str, at: Sequence[int]) -> Expr:
+            source = self.values[name]
+            if source.symbolic_elements:
+                return source.symbolic_elements[raveled(as_shape(at), source.shape).offset]
+            return const(np.asarray(source.array)[tuple(at)], source.dtype)
+
+        return folded_elements(formula, self._numbers(shape), combiner, self._numbers(depths), read, self.sizes)
+
+    def of_sizes(self, extents: Extents, elements: Sequence[Expr]) -> Value:
+        """Adds a small value whose elements, in row-major order, are expressions of the sizes."""
+        shape = as_shape(extents)
+        dtype = elements[0].dtype if elements else INT64
+        if None not in (numbers := list(map(constant_value, elements))):
+            return self.constant(np.array(numbers, dtype).reshape(self._numbers(shape)))
+        formula = chosen_by(_variables("i", shape), shape, elements)
+        return self.add((shape, formula), shape, dtype, formula=formula, symbolic_elements=elements)
 
     def stored(self, x: LazyArray) -> LazyArray:
         """Keeps a value from being inlined."""
@@ -411,8 +455,8 @@ class Graph(ArrayBuilder):
         return found
 
     def is_discrete(self, value: Value) -> bool:
-        """Returns whether a value depends on no input but a few integers, whose values are likely to recur."""
-        inputs = (each for each in self.behind([value]) if not each.is_constant and not self.inputs_of(each))
+        """Returns whether a value depends on no input but sizes and a few integers, whose values are likely to recur."""
+        inputs = (x for x in self.behind([value]) if not x.is_constant and x.formula is None and not x.routine)
         return all(x.array is not None and x.array.size <= _MAX_DISCRETE and not is_float(x.dtype) for x in inputs)
 
     # Evaluating values while compiling

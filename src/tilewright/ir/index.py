@@ -4,6 +4,7 @@ Indices are mathematical integers; whoever builds one makes sure that it fits 64
 """
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from typing import Any, Literal, Self, cast
@@ -232,11 +233,13 @@ def linear(terms: Iterable[tuple[Atom, int]], offset: int) -> Index:
     return Index(tuple([(atom, factors[atom]) for atom in sorted(factors, key=_rank) if factors[atom]]), offset)
 
 
+def _factors(atom: Atom) -> list[Atom]:
+    is_product = isinstance(atom, Compound) and atom.form == "*"
+    return [factor.terms[0][0] for factor in cast(Compound, atom).indices] if is_product else [atom]
+
+
 def _product(*atoms: Atom) -> Atom:
-    factors: list[Atom] = []
-    for atom in atoms:
-        nested = isinstance(atom, Compound) and atom.form == "*"
-        factors += [factor.terms[0][0] for factor in cast(Compound, atom).indices] if nested else [atom]
+    factors = [factor for atom in atoms for factor in _factors(atom)]
     return Compound("*", tuple(of_atom(factor) for factor in sorted(factors, key=_rank)))
 
 
@@ -293,6 +296,22 @@ def product(values: Iterable[Index]) -> Index:
 def ceil_div(value: Index, divisor: int) -> Index:
     """Divides an index by a positive number, rounding up."""
     return (value + (divisor - 1)) // divisor
+
+
+def exact_quotient(value: Index, divisor: Index) -> Index | None:
+    """Divides an index by a product of atoms and a number, if each of its terms has that as a factor."""
+    if value == divisor:
+        return ONE
+    if len(divisor.terms) != 1 or divisor.offset or value.offset:
+        return None
+    ((common, scale),) = divisor.terms
+    total = ZERO
+    for atom, factor in value.terms:
+        own, needed = Counter(_factors(atom)), Counter(_factors(common))
+        if factor % scale or not needed <= own:
+            return None
+        total += product(map(of_atom, (own - needed).elements())) * (factor // scale)
+    return total
 
 
 def compound(form: Form, *operands: Any) -> Index:

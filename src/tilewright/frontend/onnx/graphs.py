@@ -12,25 +12,33 @@ from tilewright.ir.tensor import Tensor
 
 
 def add_model(
-    graph: Graph, source: OnnxModel, feeds: Mapping[str, Array | Tensor], names: Sequence[str]
+    graph: Graph,
+    source: OnnxModel,
+    feeds: Mapping[str, Array | Tensor],
+    names: Sequence[str],
+    open_sizes: Mapping[tuple[str, int], str],
 ) -> tuple[dict[str, Value], list[Value]]:
-    """Adds a model's nodes to a graph. Returns the value of each feed, and those with the `names`."""
+    """Adds a model's nodes to the graph that is being built. Returns the value of each feed, and those with `names`.
+
+    `open_sizes` names the symbolic size of some axes of the inputs.
+    """
     proto = source.proto
     inputs = {}
-    with graph.building():
-        for name, feed in feeds.items():
-            graph.label = name
-            inputs[name] = graph.add(None, feed.shape, feed.dtype, array=None if isinstance(feed, Tensor) else feed)
-        functions = {(own.domain, own.name, own.overload): own for own in proto.functions}
-        scope = NodeConverter({**source.weights, **inputs}, opsets_of(proto), functions)
-        scope.run(needed_nodes(proto.graph.node, names))
-        for name in names:
-            require(scope.values.get(name) is not None, f"no node gives the output {name}")
-        outputs = []
-        for name, result in zip(names, scope.results(names), strict=True):
-            if isinstance(result, TensorSequence):
-                raise Error(f"the output {name} is a sequence, but a model's inputs and outputs must be tensors")
-            outputs.append(as_value(result))
+    for name, feed in feeds.items():
+        graph.label = name
+        axes = ((open_sizes.get((name, axis)), extent) for axis, extent in enumerate(feed.shape))
+        shape = [graph.sizes.new(size, extent) if size else extent for size, extent in axes]
+        inputs[name] = graph.add(None, shape, feed.dtype, array=None if isinstance(feed, Tensor) else feed)
+    functions = {(own.domain, own.name, own.overload): own for own in proto.functions}
+    scope = NodeConverter({**source.weights, **inputs}, opsets_of(proto), functions)
+    scope.run(needed_nodes(proto.graph.node, names))
+    for name in names:
+        require(scope.values.get(name) is not None, f"no node gives the output {name}")
+    outputs = []
+    for name, result in zip(names, scope.results(names), strict=True):
+        if isinstance(result, TensorSequence):
+            raise Error(f"the output {name} is a sequence, but a model's inputs and outputs must be tensors")
+        outputs.append(as_value(result))
     for declared in (declared for declared in source.outputs if declared.name in names and declared.dtype is not None):
         dtype = outputs[names.index(declared.name)].dtype
         require(

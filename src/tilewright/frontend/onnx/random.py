@@ -37,7 +37,7 @@ class RunKeys:
         return np.array([int.from_bytes(os.urandom(_WORD.itemsize)), next(self._runs)], _WORD)
 
 
-class Streams:
+class RandomStreams:
     """Gives each random node of a graph its own stream. A node of a loop or a function gets one each time."""
 
     def __init__(self, graph: Graph) -> None:
@@ -74,7 +74,7 @@ class Streams:
         return compute((), state)
 
 
-_streams: ContextVar[Streams] = ContextVar("random_streams")
+_streams: ContextVar[RandomStreams] = ContextVar("random_streams")
 
 
 def _state(seed: float | None) -> LazyArray:

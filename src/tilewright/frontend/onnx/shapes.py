@@ -1,6 +1,5 @@
 """ONNX's operators that make, measure and rearrange tensors."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -8,12 +7,14 @@ import numpy as np
 from tilewright.arrays import indexing, movement
 from tilewright.arrays.elementwise import clip
 from tilewright.arrays.lazy import LazyArray, constant
-from tilewright.arrays.shapes import as_shape, axes_of, axis_of, broadcast_shape, fixed
+from tilewright.arrays.shapes import axes_of, axis_of, broadcast_shape, decide, fixed
 from tilewright.errors import require
-from tilewright.frontend.onnx.registry import Ints, converts, element_type, numbers, one_of, single
+from tilewright.frontend.onnx.registry import Ints, converts, element_type, extent, extents, numbers, one_of, single
+from tilewright.graph.values import current_graph
 from tilewright.ir.arguments import Array
-from tilewright.ir.dtypes import FLOAT32, INT64, is_float
-from tilewright.ir.index import ZERO, ceil_div, greatest, index, least, product
+from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT64, is_float
+from tilewright.ir.expr import at_least, less
+from tilewright.ir.index import ZERO, Index, ceil_div, index, product
 from tilewright.ir.program import MAX_SIZE
 
 
@@ -27,17 +28,20 @@ def _make_constant(**attribute: Any) -> LazyArray:
 
 @converts("ConstantOfShape")
 def _constant_of_shape(shape: LazyArray, *, value: Array | None = None) -> LazyArray:
-    return movement.broadcast_to(constant(np.float32(0) if value is None else value.reshape(())), numbers(shape))
+    return movement.broadcast_to(constant(np.float32(0) if value is None else value.reshape(())), extents(shape))
 
 
 @converts("Range")
 def _arange(start: LazyArray, limit: LazyArray, delta: LazyArray, *, stash_type: int = 1) -> LazyArray:
-    first, stop, step = map(single, (start, limit, delta))
+    step = single(delta)
     require(step, "its step is zero")
-    count = math.ceil((stop - first) / step) if is_float(start.dtype) else len(range(first, stop, step))
-    return (movement.arange(0, 1, max(count, 0), start.widened().dtype).apply("mul", step).apply("add", first)).astype(
-        start.dtype
-    )
+    if not is_float(start.dtype):
+        first = extent(start)
+        return movement.arange(first, step, movement.step_count(first, extent(limit), step), start.dtype)
+    span = movement.reshape(limit, ()).astype(FLOAT64) - movement.reshape(start, ()).astype(FLOAT64)
+    count = movement.step_count(ZERO, extent((span / step).apply("ceil").astype(INT64)), 1)
+    steps = movement.arange(0, 1, count, start.widened().dtype) * step
+    return (steps + movement.reshape(start, ()).widened()).astype(start.dtype)
 
 
 @converts("EyeLike")
@@ -48,20 +52,26 @@ def _eye_like(x: LazyArray, *, dtype: int | None = None, k: int = 0) -> LazyArra
 
 @converts("Shape")
 def _shape_of(x: LazyArray, *, start: int = 0, end: int | None = None) -> LazyArray:
-    return constant([fixed(extent) for extent in x.shape[start:end]], INT64)
+    return current_graph().of_sizes([len(x.shape[start:end])], x.shape[start:end])
 
 
 @converts("Size")
 def _size_of(x: LazyArray) -> LazyArray:
-    return constant(fixed(x.size), INT64)
+    return current_graph().of_sizes([], [x.size])
 
 
 @converts("Reshape")
 def _reshape(x: LazyArray, shape: LazyArray, *, allowzero: int = 0) -> LazyArray:
-    extents = as_shape(n if n or allowzero else x.shape[axis] for axis, n in enumerate(numbers(shape)))
-    if ZERO in extents:  # any extent could be inferred
-        extents = tuple(ZERO if extent == movement.INFERRED else extent for extent in extents)
-    return movement.reshape(x, extents)
+    def meant(axis: int, given: Index) -> Index:
+        """Returns what an entry stands for: 0 may copy the input's extent, and -1 is inferred."""
+        if given in x.shape[axis : axis + 1] or decide(at_least(given, 0 if allowzero else 1)):
+            return given
+        return x.shape[axis] if fixed(given) == 0 else index(fixed(given))
+
+    new = [meant(axis, given) for axis, given in enumerate(extents(shape))]
+    if ZERO in new:  # any extent could be inferred
+        new = [ZERO if own == movement.INFERRED else own for own in new]
+    return movement.reshape(x, new)
 
 
 @converts("Flatten")
@@ -88,13 +98,13 @@ def _transpose(x: LazyArray, *, perm: Ints = None) -> LazyArray:
 
 @converts("Expand")
 def _expand(x: LazyArray, shape: LazyArray) -> LazyArray:
-    return movement.broadcast_to(x, broadcast_shape(x.shape, as_shape(numbers(shape))))
+    return movement.broadcast_to(x, broadcast_shape(x.shape, tuple(extents(shape))))
 
 
 @converts("Tile")
 def _tile(x: LazyArray, repeats: LazyArray) -> LazyArray:
     require(repeats.size == index(x.rank), f"it needs a count for each of {x.rank} axes")
-    return movement.tile(x, numbers(repeats))
+    return movement.tile(x, extents(repeats))
 
 
 @converts("Concat")
@@ -112,10 +122,11 @@ def _split(
     split: Ints = None,
     num_outputs: int = 0,
 ) -> list[LazyArray]:
-    extent = x.shape[axis := axis_of(axis, x.rank)]
-    size = ceil_div(extent, outputs)
-    even = [least(greatest(extent - size * n, 0), size) for n in range(outputs)]
-    return movement.split(x, axis, numbers(given, numbers(split, even)))
+    length = x.shape[axis := axis_of(axis, x.rank)]
+    if lengths := extents(given, numbers(split)):
+        return movement.split(x, axis, lengths)
+    size = ceil_div(length, outputs)
+    return [movement.sliced(x, axis, movement.slice_of(length, size * n, size * (n + 1))) for n in range(outputs)]
 
 
 @converts("Slice")
@@ -124,9 +135,10 @@ def slice_axes(
 ) -> LazyArray:
     """Converts `Slice`."""
     own = axes_of(numbers(axes, range(fixed(starts.size))), x.rank)
-    for axis, start, end, step in zip(own, numbers(starts), numbers(ends), numbers(steps, [1] * len(own)), strict=True):
+    for axis, start, end, step in zip(own, extents(starts), extents(ends), numbers(steps, [1] * len(own)), strict=True):
         # Unlike in Python, a start before the first element still takes that one when going backward.
-        first = greatest(start, -x.shape[axis]) if start < 0 and step < 0 else start
+        is_before = step < 0 and decide(less(start, -x.shape[axis]))
+        first = -x.shape[axis] if is_before else start
         x = movement.sliced(x, axis, movement.slice_of(x.shape[axis], first, end, step))
     return x
 
@@ -142,14 +154,14 @@ def pad(
 ) -> LazyArray:
     """Converts `Pad`."""
     own = axes_of(numbers(axes, range(x.rank)), x.rank)
-    amounts = numbers(pads)
+    amounts = extents(pads)
     require(len(amounts) == 2 * len(own), f"it has {len(amounts)} pads for {len(own)} axes")
     widths = dict(zip(own, zip(amounts[: len(own)], amounts[len(own) :], strict=True), strict=True))
     if one_of("mode", mode, "constant", "edge", "reflect", "wrap") == "constant":
         return movement.pad(x, widths, 0 if filling is None else filling)
-    cropped = movement.pad(x, {axis: (min(a, 0), min(b, 0)) for axis, (a, b) in widths.items()})
-    added = {axis: (max(a, 0), max(b, 0)) for axis, (a, b) in widths.items() if max(a, b) > 0}
-    return movement.extend(cropped, added, mode)
+    added = {axis: [n if decide(at_least(n, 0)) else ZERO for n in pair] for axis, pair in widths.items()}
+    cropped = movement.pad(x, {axis: (a - added[axis][0], b - added[axis][1]) for axis, (a, b) in widths.items()})
+    return movement.extend(cropped, {axis: (a, b) for axis, (a, b) in added.items() if {a, b} != {ZERO}}, mode)
 
 
 @converts("DepthToSpace")
@@ -210,7 +222,7 @@ def _tensor_scatter(
 
 @converts("OneHot")
 def _one_hot(indices: LazyArray, depth: LazyArray, values: LazyArray, *, axis: int = -1) -> LazyArray:
-    return indexing.one_hot(indices, axis_of(axis, indices.rank + 1), int(single(depth)), values[0], values[1])
+    return indexing.one_hot(indices, axis_of(axis, indices.rank + 1), extent(depth.astype(INT64)), values[0], values[1])
 
 
 @converts("ReverseSequence")

@@ -1,0 +1,78 @@
+"""Decides which dimensions of a model's inputs are left symbolic, and which values their kernels are scheduled for."""
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from tilewright.driver.feeds import Feeds
+from tilewright.frontend.onnx.reading import DeclaredTensor
+
+InputAxis = tuple[str, int]
+
+_USUAL_AXES = 2
+"""So many leading axes hold the batch and the length. They are opened with the others, even if they have not changed."""
+_REMEMBERED_CALLS = 16
+_TYPICAL_BATCH = 2
+_TYPICAL_LENGTH = 128
+
+
+@dataclass(frozen=True)
+class OpenSizes:
+    """Holds the symbolic sizes of one variant of a model."""
+
+    names: Mapping[InputAxis, str] = field(default_factory=dict)
+    typical: Mapping[str, int] = field(default_factory=dict)
+    """The value of each that kernels are scheduled for. It hardly depends on the call, whose own may be unusual."""
+
+
+def dynamic_axes(inputs: Sequence[DeclaredTensor], feeds: Feeds) -> dict[InputAxis, int]:
+    """Returns the extent of each axis of some checked feeds that the model does not fix."""
+    return {
+        (own.name, axis): extent
+        for own in inputs
+        if own.name in feeds
+        for axis, extent in enumerate(feeds[own.name].shape)
+        if own.shape is None or type(own.shape[axis]) is not int
+    }
+
+
+def single_rows(extents: Mapping[InputAxis, int]) -> list[InputAxis]:
+    """Returns the dynamic axes of the inputs that hold a single row, such as one token or one image."""
+    several = {name for (name, _), extent in extents.items() if extent != 1}
+    return [axis for axis in extents if axis[0] not in several]
+
+
+class ShapeHistory:
+    """Remembers the dynamic axes of the calls for which a model had to be compiled."""
+
+    def __init__(self) -> None:
+        self._calls: list[Mapping[InputAxis, int]] = []
+
+    def add(self, extents: Mapping[InputAxis, int]) -> None:
+        """Notes a call."""
+        self._calls = [*self._calls, extents][-_REMEMBERED_CALLS:]
+
+    def changing(self, extents: Mapping[InputAxis, int]) -> list[InputAxis]:
+        """Returns the axes to open for a call. There are none until one has changed."""
+        changed = {axis for axis, extent in extents.items() if any(c.get(axis, extent) != extent for c in self._calls)}
+        return [axis for axis in extents if changed and (axis in changed or axis[1] < _USUAL_AXES)]
+
+    def opened(self, feeds: Feeds, axes: Collection[InputAxis]) -> OpenSizes:
+        """Gives some axes their sizes. Those of different inputs share one if they have been equal in all calls.
+
+        An empty axis stays fixed, since operators treat it specially.
+        """
+        sizes: dict[object, str] = {}
+        names = {}
+        typical: dict[str, int] = {}
+        repeats = Counter[object]()
+        for name, axis in axes:
+            shape = feeds[name].shape
+            if shape[axis]:
+                values = shape[axis], *(call.get((name, axis)) for call in self._calls)
+                repeats[name, values] += 1
+                size = names[name, axis] = sizes.setdefault((values, repeats[name, values]), f"n{len(sizes)}")
+                is_batch = not axis and (len(shape) > _USUAL_AXES or (name, 1) in axes)
+                usual = _TYPICAL_BATCH if is_batch else max(_TYPICAL_LENGTH, 1 << (shape[axis] - 1).bit_length())
+                typical[size] = min(usual, typical.get(size, usual))
+        return OpenSizes(names, typical)
