@@ -10,7 +10,7 @@ from tilewright.frontend.onnx.reading import DeclaredTensor
 InputAxis = tuple[str, int]
 
 _USUAL_AXES = 2
-"""So many leading axes hold the batch and the length. They are opened with the others, even if they have not changed."""
+"""So many leading axes hold the batch and the length. They are opened with any other, changed or not."""
 _REMEMBERED_CALLS = 16
 _TYPICAL_BATCH = 2
 _TYPICAL_LENGTH = 128

@@ -10,7 +10,7 @@ from tilewright.graph.algebra import fold_scales, hoist_nan_masks, hoist_scales
 from tilewright.graph.branches import stored_for_branches
 from tilewright.graph.epilogues import find_epilogues
 from tilewright.graph.fusion import KernelNests, cut_kernels
-from tilewright.graph.loop_merging import with_merged_loops
+from tilewright.graph.loop_merging import with_merged_loops, with_merged_sizes
 from tilewright.graph.masks import inline_masks
 from tilewright.graph.programs import BoundProgram, call_of, conversion
 from tilewright.graph.shared_factors import join_products
@@ -87,6 +87,7 @@ def plan_steps(
 
     for group, offer in zip(groups, taken, strict=True):
         call = call_of(graph, group, offer.orders)
+        call = call if isinstance(group, Routine) else with_merged_sizes(call)
         operands = tuple((value, offer.orders.get(value, plain(value)[1])) for value in call.values)
         results = group.outputs if isinstance(group, Routine) else call.values[-1:]
         guard = results[0].guard

@@ -455,7 +455,7 @@ class Graph(ArrayBuilder):
         return found
 
     def is_discrete(self, value: Value) -> bool:
-        """Returns whether a value depends on no input but sizes and a few integers, whose values are likely to recur."""
+        """Returns whether a value depends on no input but sizes and a few integers, which are likely to recur."""
         inputs = (x for x in self.behind([value]) if not x.is_constant and x.formula is None and not x.routine)
         return all(x.array is not None and x.array.size <= _MAX_DISCRETE and not is_float(x.dtype) for x in inputs)
 
