@@ -264,7 +264,7 @@ OPERATORS = {
     "scatter": (["n m", "int n 3", "n 3"], lambda *x: indexing.scatter_along_axis(*x, 1, "add"), scattered),
     "resize": (
         ["n 3"],
-        lambda x: resample.interpolate(x, 1, np.float32([0, 1.5])),
+        lambda x: resample.interpolate(x, 1, constant(np.float32([0, 1.5]))),
         lambda x: x @ np.float32([[1, 0], [0, 0.5], [0, 0.5]]),
     ),
     "grid_sample": (

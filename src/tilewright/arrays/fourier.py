@@ -13,6 +13,7 @@ from tilewright.arrays.movement import move_axes, pad, reshape, slice_of, sliced
 from tilewright.arrays.shapes import Indices, expect, fixed
 from tilewright.arrays.terms import Term
 from tilewright.ir.arguments import Array
+from tilewright.ir.index import product
 
 _MAX_UNSPLIT = 512
 """The greatest length that is one product even if it has factors."""
@@ -77,20 +78,22 @@ def _rotations(rows: int, columns: int, length: int, sign: int) -> Array:
 
 def _transformed(x: LazyArray, length: int, sign: int, bins: int, parts: int) -> LazyArray:
     """Returns the first bins and parts of the unscaled transform of the last axis but one, which may lack a tail."""
-    *batch, count, given = x.fixed_shape
+    batch = x.shape[:-2]
+    count, given = map(fixed, x.shape[-2:])
     radix = max(n for n in range(1, math.isqrt(length) + 1) if length % n == 0)
     if length > _MAX_UNSPLIT and radix > 1:
         return _in_two_steps(pad(x, {x.rank - 2: (0, length - count)}), radix, sign, bins, parts)
     table = _rotations(count, bins, length, sign)[:, :given, :, :parts].reshape(count * given, bins * parts)
-    rows = reshape(x, [math.prod(batch), count * given])
+    rows = reshape(x, [product(batch), count * given])
     return reshape(matmul(rows, constant(table, x.dtype)), [*batch, bins, parts])
 
 
 def _in_two_steps(x: LazyArray, radix: int, sign: int, bins: int, parts: int) -> LazyArray:
     """Transforms by Cooley and Tukey's method: the columns of the signal as a matrix of `radix` rows, then its rows."""
-    *batch, length, given = x.fixed_shape
+    batch = x.shape[:-2]
+    length, given = map(fixed, x.shape[-2:])
     width = length // radix
-    matrix = reshape(x, [math.prod(batch), radix, width, given])
+    matrix = reshape(x, [product(batch), radix, width, given])
     stored = current_builder().stored
     columns = stored(_transformed(stored(swap_axes(matrix, 1, 2)), radix, sign, radix, 2))
     twiddles = constant(_rotations(radix, width, length, sign), x.dtype)
@@ -101,7 +104,5 @@ def _in_two_steps(x: LazyArray, radix: int, sign: int, bins: int, parts: int) ->
         return real + imaginary
 
     kept = math.ceil(bins / radix)
-    rows = stored(
-        _transformed(stored(compute([math.prod(batch), radix, width, 2], twiddled)), width, sign, kept, parts)
-    )
+    rows = stored(_transformed(stored(compute([product(batch), radix, width, 2], twiddled)), width, sign, kept, parts))
     return _first(reshape(swap_axes(rows, 1, 2), [*batch, kept * radix, parts]), bins)

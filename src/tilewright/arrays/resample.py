@@ -1,4 +1,4 @@
-"""Resampling: the values between the elements of an image. A table of positions fixes the extent of its axis."""
+"""Resampling: the values between the elements of an image."""
 
 import math
 from functools import reduce
@@ -6,58 +6,64 @@ from typing import cast
 
 import numpy as np
 
-from tilewright.arrays.elementwise import clip
-from tilewright.arrays.lazy import LazyArray, constant, reduced
-from tilewright.arrays.movement import along, pick, repeat, stack
+from tilewright.arrays.elementwise import clip, relu, truth
+from tilewright.arrays.lazy import LazyArray, current_builder, reduced
+from tilewright.arrays.movement import along, arange, pick, repeat, stack, unsqueeze
+from tilewright.arrays.reduce import reduce_axes
 from tilewright.arrays.shapes import Indices, check_sizes, expect, fixed, replaced, same_extent, shape_text
-from tilewright.arrays.terms import Number, Term, number, where
-from tilewright.ir.arguments import Array
+from tilewright.arrays.terms import A, Number, Term, number, where
 from tilewright.ir.dtypes import BOOL, INT64
 from tilewright.ir.expr import at_least, conjunction
 from tilewright.ir.index import Index, index
 
 
-def take_nearest(x: LazyArray, axis: int, positions: Array) -> LazyArray:
-    """Takes the elements at a table of positions inside an axis. Plain repetition needs no table."""
-    extent = fixed(x.shape[axis])
-    factor = len(positions) // max(extent, 1)
-    if factor and np.array_equal(positions, np.arange(extent).repeat(factor)):
+def take_nearest(x: LazyArray, axis: int, positions: LazyArray) -> LazyArray:
+    """Takes the elements at a table of whole positions, which are clamped. Plain repetition needs no table."""
+    table = clip(positions.astype(INT64), 0, x.shape[axis] - 1)
+    if factor := repetitions(table, x.shape[axis]):
         return repeat(x, axis, factor)
-    table = constant(positions, INT64)
-    shape = replaced(x.shape, axis, index(len(positions)))
-    return x.view(shape, lambda at: replaced(at, axis, table[at[axis]].as_index()))
+    current_builder().stored(table)
+    return x.view(replaced(x.shape, axis, table.size), lambda at: replaced(at, axis, table[at[axis]].as_index()))
 
 
-def interpolate(x: LazyArray, axis: int, origins: Array) -> LazyArray:
+def repetitions(positions: LazyArray, extent: Index) -> int:
+    """Returns how often a constant table names each position of an axis in turn, or 0 if it does something else."""
+    if not extent.constant or (known := positions.constant_elements()) is None:
+        return 0
+    factor = len(known) // extent.constant
+    return factor if np.array_equal(known, np.arange(extent.constant).repeat(factor)) else 0
+
+
+def interpolate(x: LazyArray, axis: int, origins: LazyArray) -> LazyArray:
     """Interpolates linearly along an axis, at a table of fractional positions that are not negative."""
-    last = fixed(x.shape[axis]) - 1
-    below = np.minimum(origins.astype(INT64), last)
-    weights = along(constant(np.clip(origins - below, 0, 1), x.dtype), axis, x.rank)
-    return take_nearest(x, axis, below) * (1 - weights) + take_nearest(x, axis, np.minimum(below + 1, last)) * weights
+    below = clip(origins.astype(INT64), None, x.shape[axis] - 1)
+    weights = along(clip(origins - below.astype(origins.dtype), 0, 1).astype(x.dtype), axis, x.rank)
+    return take_nearest(x, axis, below) * (1 - weights) + take_nearest(x, axis, below + 1) * weights
 
 
 def filter_along(
-    x: LazyArray, axis: int, origins: Array, cubic: float | None, stretch: float | None, excludes_outside: bool
+    x: LazyArray, axis: int, origins: LazyArray, cubic: float | None, stretch: float | None, excludes_outside: bool
 ) -> LazyArray:
     """Resamples an axis at a table of fractional positions, by a linear filter or one with a `cubic` coefficient.
 
     A `stretch` widens the filter against aliasing. Taps outside the axis take its ends, unless they are excluded.
     """
-    extent = fixed(x.shape[axis])
+    extent = x.shape[axis]
     width = stretch or 1
     radius = math.ceil((1 if cubic is None else 2) * width)
-    positions = np.floor(origins)[:, None] + np.arange(1 - radius, radius + 1)
-    gaps = abs(positions - origins[:, None]) / width
+    origins = unsqueeze(origins, [1])
+    positions = origins.apply("floor") + arange(1 - radius, 1, 2 * radius, origins.dtype)
+    gaps = abs(positions - origins) / width
     if cubic is None:
-        weights = np.maximum(1 - gaps, 0)
+        weights = relu(1 - gaps)
     else:
-        near = ((cubic + 2) * gaps - cubic - 3) * gaps * gaps + 1
-        weights = np.select([gaps <= 1, gaps < 2], [near, cubic * (((gaps - 5) * gaps + 8) * gaps - 4)])
+        weights = where(gaps <= 1, _cubic(gaps, True, cubic), where(gaps < 2, _cubic(gaps, False, cubic), 0))
     if excludes_outside:
-        weights *= (positions >= 0) & (positions < extent)
-    totals = weights.sum(1, keepdims=True)
-    table = constant(positions.clip(0, extent - 1), INT64)
-    factors = constant(weights / np.where(totals, totals, 1), x.dtype)
+        weights = where((positions >= 0) & (positions < extent), weights, 0)
+    totals = reduce_axes(weights, "add", [1])
+    stored = current_builder().stored
+    table = stored(clip(positions.astype(INT64), 0, extent - 1))
+    factors = stored((weights / where(truth(totals), totals, 1)).astype(x.dtype))
 
     def term(at: Indices, tap: Indices) -> Term:
         element, factor = x[replaced(at, axis, table[at[axis], *tap].as_index())], factors[at[axis], *tap]
@@ -65,11 +71,10 @@ def filter_along(
             element = where(factor.apply("ne", 0), element, 0)
         return element * factor
 
-    return reduced(replaced(x.shape, axis, index(len(positions))), "add", positions.shape[1:], term)
+    return reduced(replaced(x.shape, axis, origins.size), "add", table.shape[1:], term)
 
 
-def _cubic(distance: Term, near: bool) -> Term:
-    a = -0.75
+def _cubic(distance: A, near: bool, a: float = -0.75) -> A:
     if near:
         return ((a + 2) * distance - (a + 3)) * distance * distance + 1
     return ((a * distance - 5 * a) * distance + 8 * a) * distance - 4 * a

@@ -54,7 +54,7 @@ def _with_one_size(program: Program, outer: str, inner: str) -> Program | None:
     rest = program
     for old in tuple(program.buffers.values()):
         if (axis := next((n for n, pair in enumerate(pairwise(old.shape)) if pair == extents), None)) is not None:
-            if any(own.indices[axis : axis + 2] not in pairs for own in accesses(program.body, only={old.name})):
+            if any(own.buffer == old and own.indices[axis : axis + 2] not in pairs for own in accesses(program.body)):
                 return None
             program = _without_axes(program, old, [axis])
             rest = _without_axes(rest, old, [axis, axis + 1])

@@ -1,58 +1,90 @@
-"""ONNX's Resize and GridSample. Resize's positions and weights follow from the shapes, so they are tables."""
+"""ONNX's Resize and GridSample. Resize's positions and weights are tables, which for fixed shapes are constants."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from tilewright.arrays.elementwise import saturated
-from tilewright.arrays.lazy import LazyArray, constant
-from tilewright.arrays.movement import along
+from tilewright.arrays.lazy import LazyArray, compute
+from tilewright.arrays.movement import along, full, repeat
 from tilewright.arrays.reduce import as_float
-from tilewright.arrays.resample import filter_along, sample, take_nearest
-from tilewright.arrays.shapes import axes_of, fixed
-from tilewright.arrays.terms import where
+from tilewright.arrays.resample import filter_along, repetitions, sample, take_nearest
+from tilewright.arrays.shapes import Indices, axes_of, check_sizes, decide, fixed
+from tilewright.arrays.terms import Term, number, where
 from tilewright.errors import require
-from tilewright.frontend.onnx.registry import converts, numbers, one_of
-from tilewright.ir.arguments import Array
-from tilewright.ir.dtypes import FLOAT32, FLOAT64, DType, is_float
-from tilewright.ir.index import ZERO
+from tilewright.frontend.onnx.registry import converts, extent, extents, numbers, one_of
+from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT64, DType, is_float
+from tilewright.ir.expr import at_least, conjunction, constant_value, equal
+from tilewright.ir.index import ZERO, Index, exact_quotient, greatest, index
 
-_TIE = np.float32(1e-6)
+_SHORT = index(3)
+_TIE = 1e-6
 """ONNX Runtime takes a position this near to the middle of two pixels for a tie."""
 
 
-def _origins(rule: str, extent: int, count: int, scale: float, region: Sequence[float], dtype: DType) -> Array:
+def _origins(rule: str, length: Index, count: Index, scale: Term, region: Sequence[float], dtype: DType) -> LazyArray:
     """Returns where in the input each result lies.
 
     Which pixel is the nearest depends on how these are rounded, so in float32 each step rounds as in ONNX Runtime.
     """
-    n = np.arange(count, dtype=dtype)
-    factor, last, start, end = np.array([scale, extent - 1, *region], dtype)
-    centered = (n + 0.5) / factor - 0.5
-    offset = extent / 2 * (1 - count / (factor * extent))
-    spread = n * (end - start) * last / max(count - 1, 1)
-    rules = {
-        "half_pixel": centered,
-        "half_pixel_symmetric": offset + (n.astype(FLOAT64) + 0.5) / factor - 0.5,
-        "pytorch_half_pixel": centered * (count > 1),
-        "align_corners": spread,
-        "asymmetric": n / factor,
-        "tf_half_pixel_for_nn": (n + 0.5) / factor,
-        "tf_crop_and_resize": start * last + spread if count > 1 else n + (start + end) / 2 * last,
-    }
-    return np.asarray(rules[one_of("coordinate_transformation_mode", rule, *rules)], dtype)
+    factor = scale.astype(dtype)
+    start, end = (number(corner, dtype) for corner in region)
+    last = number(length - 1, dtype)
+    has_several = Term(at_least(count, 2))
+
+    def origin(at: Indices) -> Term:
+        n = number(at[0], dtype)
+        centered = (n + 0.5) / factor - 0.5
+        offset = number(length, dtype) / 2 * (1 - number(count, dtype) / (factor * length))
+        spread = n * (end - start) * last / greatest(count - 1, 1)
+        rules = {
+            "half_pixel": centered,
+            "half_pixel_symmetric": offset.astype(FLOAT64) + (n.astype(FLOAT64) + 0.5) / factor.astype(FLOAT64) - 0.5,
+            "pytorch_half_pixel": where(has_several, centered, 0),
+            "align_corners": spread,
+            "asymmetric": n / factor,
+            "tf_half_pixel_for_nn": (n + 0.5) / factor,
+            "tf_crop_and_resize": where(has_several, start * last + spread, (start + end) / 2 * last),
+        }
+        return rules[one_of("coordinate_transformation_mode", rule, *rules)].astype(dtype)
+
+    return compute([count], origin)
 
 
-def _nearest(origins: Array, rounding: str) -> Array:
-    below = np.floor(origins)
+def _nearest(origins: LazyArray, rounding: str) -> LazyArray:
+    below = origins.apply("floor")
     beyond_middle = origins - below - 0.5
     roundings = {
-        "round_prefer_floor": below + (beyond_middle > _TIE),
-        "round_prefer_ceil": below + (beyond_middle >= -_TIE),
+        "round_prefer_floor": where(beyond_middle > _TIE, below + 1, below),
+        "round_prefer_ceil": where(beyond_middle >= -_TIE, below + 1, below),
         "floor": below,
-        "ceil": np.ceil(origins),
+        "ceil": origins.apply("ceil"),
     }
-    return np.asarray(roundings[one_of("nearest_mode", rounding, *roundings)])
+    return roundings[one_of("nearest_mode", rounding, *roundings)]
+
+
+def _ratio(count: Index, length: Index) -> Term:
+    """Returns the scale from one length to another, which is a number if one is a multiple of the other."""
+    whole = exact_quotient(count, length) if length.terms else None
+    if whole is not None and not whole.terms:
+        return number(whole, FLOAT64)
+    if count.terms or length.terms:
+        return number(count, FLOAT64) / length
+    return number(count.offset / length.offset, FLOAT64)
+
+
+def _resized_nearest(
+    x: LazyArray, axis: int, count: Index, scale: Term, rule: str, region: Sequence[float], rounding: str
+) -> LazyArray:
+    """Picks the nearest pixels. Positions for a power of two are exact, so a short axis shows what any other does."""
+    length = x.shape[axis]
+    factor = constant_value(scale.expr)
+    rounding = rounding or ("ceil" if factor and factor < 1 else "floor")
+    if length.terms and factor in (2, 4, 8, 16, 32) and rule not in ("align_corners", "tf_crop_and_resize"):
+        positions = _nearest(_origins(rule, _SHORT, _SHORT * int(factor), scale, region, FLOAT32), rounding)
+        if repetitions(positions, _SHORT):
+            return repeat(x, axis, int(factor))
+    return take_nearest(x, axis, _nearest(_origins(rule, length, count, scale, region, FLOAT32), rounding))
 
 
 @converts("Resize")
@@ -75,39 +107,38 @@ def resize(
     """Converts `Resize`. An empty `nearest_mode` rounds as before opset 11."""
     own = axes_of(numbers(axes, range(x.rank)), x.rank)
     rule = coordinate_transformation_mode
-    factors, counts = numbers(scales), numbers(sizes)
+    factors, counts = numbers(scales), extents(sizes)
     is_complete = len(factors) + len(counts) == len(own) and ZERO not in x.shape
     require(is_complete, "it needs a scale or a size for each axis of an image")
-    if factors and not rule.startswith("tf_"):  # an axis with the scale 1 needs no table, and may stay symbolic
-        own = [axis for axis, factor in zip(own, factors, strict=True) if factor != 1]
-        factors = [factor for factor in factors if factor != 1]
-    extents = [fixed(x.shape[axis]) for axis in own]
-    if counts:
-        factors = [count / extent for count, extent in zip(counts, extents, strict=True)]
-        if one_of("its policy", keep_aspect_ratio_policy, "stretch", "not_larger", "not_smaller") != "stretch":
-            factors = [(min if keep_aspect_ratio_policy == "not_larger" else max)(factors)] * len(own)
-            counts = [int(float(np.float32(factors[0]) * np.float32(extent)) + 0.5) for extent in extents]
-    counts = counts or [int(np.float32(factor) * np.float32(n)) for factor, n in zip(factors, extents, strict=True)]
+    lengths = [x.shape[axis] for axis in own]
+    check_sizes(conjunction(at_least(n, 1) for n in lengths), "its image is empty")
+    if counts and one_of("its policy", keep_aspect_ratio_policy, "stretch", "not_larger", "not_smaller") != "stretch":
+        given = [fixed(count) / fixed(length) for count, length in zip(counts, lengths, strict=True)]
+        factors = [(min if keep_aspect_ratio_policy == "not_larger" else max)(given)] * len(own)
+        counts = [index(int(float(np.float32(factors[0]) * np.float32(fixed(n))) + 0.5)) for n in lengths]
+    counts = counts or [
+        n if factor == 1 else extent((full((), n, FLOAT32) * factor).astype(INT64))
+        for factor, n in zip(factors, lengths, strict=True)
+    ]
     crops, is_nearest = rule == "tf_crop_and_resize", one_of("mode", mode, "nearest", "linear", "cubic") == "nearest"
-    if counts == extents and not crops:
+    if not crops and decide(conjunction(map(equal, counts, lengths))):
         return x  # as in ONNX Runtime and PyTorch, even if the scales are not quite 1
+    ratios = [number(factor, FLOAT64) for factor in factors] or list(map(_ratio, counts, lengths))
     corners = (numbers(roi) if crops else []) or [0] * len(own) + [1] * len(own)
     result = x if is_nearest else as_float(x)
     masks = []
-    for axis, extent, count, scale, *region in zip(
-        own, extents, counts, factors, corners, corners[len(own) :], strict=False
+    for axis, length, count, scale, *region in zip(
+        own, lengths, counts, ratios, corners, corners[len(own) :], strict=False
     ):
-        origins = _origins(rule, extent, count, scale, region, FLOAT32)
-        if crops:
-            masks.append(along(constant((origins < 0) | (origins > extent - 1)), axis, x.rank))
-        if is_nearest:
-            if scale != 1 or crops:
-                rounding = nearest_mode or ("ceil" if scale < 1 else "floor")
-                result = take_nearest(result, axis, _nearest(origins, rounding).clip(0, extent - 1))
+        if constant_value(scale.expr) == 1 and not crops and (is_nearest or not rule.startswith("tf_")):
             continue
-        origins = _origins(rule, extent, count, scale, region, FLOAT64)
-        if not np.array_equal(origins, np.arange(extent)):
-            stretch = max(1 / scale, 1) if antialias else None
+        if crops:
+            origins = _origins(rule, length, count, scale, region, FLOAT32)
+            masks.append(along((origins < 0) | (origins > length - 1), axis, x.rank))
+        if is_nearest:
+            result = _resized_nearest(result, axis, count, scale, rule, region, nearest_mode)
+        elif repetitions(origins := _origins(rule, length, count, scale, region, FLOAT64), length) != 1:
+            stretch = max(1 / (constant_value(scale.expr) or fixed(count) / fixed(length)), 1) if antialias else None
             cubic = cubic_coeff_a if mode == "cubic" else None
             result = filter_along(result, axis, origins, cubic, stretch, bool(exclude_outside))
     for outside in masks:

@@ -5,12 +5,14 @@ import numpy as np
 from tilewright.arrays.fourier import dft
 from tilewright.arrays.lazy import LazyArray, constant
 from tilewright.arrays.movement import reshape
-from tilewright.arrays.shapes import axis_of, fixed
+from tilewright.arrays.shapes import axis_of, check_sizes, fixed, same_extent
 from tilewright.errors import require
 from tilewright.frontend.onnx.registry import converts, converts_old, element_type, single
 from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import is_float
-from tilewright.ir.index import ONE
+from tilewright.ir.expr import conjunction, in_range
+from tilewright.ir.expr_printer import index_text
+from tilewright.ir.index import ONE, index
 
 _MAX_MEL_WEIGHTS = 1 << 24
 
@@ -55,12 +57,14 @@ def _stft(
         signal = reshape(signal, [*signal.shape, 1])
     require(signal.rank == 3, "its signal needs the axes batch, time and parts")
     require(window is None or window.rank == 1, "its window must be a vector")
-    batch, samples, parts = signal.fixed_shape
-    default = samples if window is None else fixed(window.size)
-    length = default if frame_length is None else single(frame_length)
+    batch, samples, parts = signal.shape
+    default = samples if window is None else window.size
+    length = fixed(default) if frame_length is None else single(frame_length)
     step = single(frame_step)
-    require(window is None or length == default, f"its window has {default} elements, but a frame has {length}")
-    require(1 <= length <= samples, f"a frame has {length} samples, but it must have from 1 to {samples}")
+    if window is not None:
+        same_extent(default, index(length), f"its window has {index_text(default)} elements, but a frame has {length}")
+    problem = f"a frame has {length} samples, but it must have from 1 to {index_text(samples)}"
+    check_sizes(conjunction(in_range(index(length), 1, samples + 1)), problem)
     require(step > 0, f"its step is {step}, but it must be positive")
     shape = [batch, (samples - length) // step + 1, length, parts]
     frames = signal.widened().view(shape, lambda at: [at[0], at[1] * step + at[2], at[3]])

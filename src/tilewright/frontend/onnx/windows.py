@@ -13,7 +13,7 @@ from tilewright.arrays.shapes import Shape, decide
 from tilewright.arrays.transposed import convolve_transposed
 from tilewright.arrays.window import Window, average_pool, pool, pooled_positions
 from tilewright.errors import require
-from tilewright.frontend.onnx.registry import Ints, converts, numbers, one_of
+from tilewright.frontend.onnx.registry import Ints, converts, extents, numbers, one_of
 from tilewright.ir.expr import at_least
 from tilewright.ir.index import Index, greatest
 
@@ -25,7 +25,7 @@ _DISPUTED = (
 
 
 def windows_for(
-    extents: Shape | None,
+    image: Shape | None,
     *,
     kernel_shape: Sequence[int],
     strides: Ints = None,
@@ -34,16 +34,16 @@ def windows_for(
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
 ) -> list[Window]:
-    """Converts the attributes of a window. Without the input's `extents`, padding that depends on them is left out."""
+    """Converts the attributes of a window. Without the `image`'s extents, padding that depends on them is left out."""
     rank = len(kernel_shape)
     is_given = one_of("auto_pad", auto_pad, *_AUTOMATIC) == "NOTSET"
     amounts = numbers(pads if is_given else None, [0] * 2 * rank)
     columns = kernel_shape, numbers(strides, [1] * rank), numbers(dilations, [1] * rank), amounts[:rank], amounts[rank:]
     require(all(len(column) == rank for column in columns), f"its strides, dilations and pads must suit {rank} axes")
     found = [Window(*row, rounds_up=bool(ceil_mode) and is_given) for row in zip(*columns, strict=True)]
-    if extents is None or not auto_pad.startswith("SAME"):
+    if image is None or not auto_pad.startswith("SAME"):
         return found
-    totals = (greatest((n - 1) // w.stride * w.stride + w.reach - n, 0) for w, n in zip(found, extents, strict=True))
+    totals = (greatest((n - 1) // w.stride * w.stride + w.reach - n, 0) for w, n in zip(found, image, strict=True))
     return [_padded(window, total, auto_pad == "SAME_UPPER") for window, total in zip(found, totals, strict=True)]
 
 
@@ -113,5 +113,5 @@ def _max_unpool(
     x: LazyArray, positions: LazyArray, output_shape: LazyArray | None = None, **geometry: Any
 ) -> LazyArray:
     rows = zip(x.shape[2:], windows_for(None, **geometry), strict=True)
-    shape = numbers(output_shape, [*x.shape[:2], *((n - 1) * w.stride + w.taps - w.before - w.after for n, w in rows)])
+    shape = extents(output_shape, [*x.shape[:2], *((n - 1) * w.stride + w.taps - w.before - w.after for n, w in rows)])
     return scatter_flat(full(shape, 0, x.dtype), positions, x, None, len(shape))
