@@ -147,7 +147,9 @@ class ModelVariants:
             self._history.add(extents)
             if not axes and not single and not any(call.kernel.job.tuned.winners for call in variant.network.calls):
                 self._provisional[variant] = {
-                    name: np.array(on_host(feed)) if name in variant.shape_inputs else Tensor(feed.shape, feed.dtype)
+                    name: np.array(on_host(np.asanyarray(feed)))
+                    if name in variant.shape_inputs
+                    else Tensor(feed.shape, feed.dtype)
                     for name, feed in feeds.items()
                 }
             return variant, variant.sizes_for(feeds) or ()

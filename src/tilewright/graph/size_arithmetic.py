@@ -126,7 +126,7 @@ class _Folder:
         self._sizes = sizes
         self._read = read
 
-    def folded(self, node: Any) -> Any:
+    def folded(self, node: Any) -> Expr:
         if isinstance(node, Select) and isinstance(test := self.folded(node.condition), Const):
             return self.folded(node.then if test.value else node.otherwise)
         node = fold(node.map(self.folded))

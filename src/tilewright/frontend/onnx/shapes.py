@@ -40,7 +40,7 @@ def _arange(start: LazyArray, limit: LazyArray, delta: LazyArray, *, stash_type:
         return movement.arange(first, step, movement.step_count(first, extent(limit), step), start.dtype)
     span = movement.reshape(limit, ()).astype(FLOAT64) - movement.reshape(start, ()).astype(FLOAT64)
     count = movement.step_count(ZERO, extent((span / step).apply("ceil").astype(INT64)), 1)
-    steps = movement.arange(0, 1, count, start.widened().dtype) * step
+    steps = movement.arange(0, 1, count, start.widened().dtype).apply("mul", step)
     return (steps + movement.reshape(start, ()).widened()).astype(start.dtype)
 
 
