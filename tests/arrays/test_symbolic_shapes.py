@@ -28,7 +28,7 @@ from tilewright.graph.stages import stages_of
 from tilewright.graph.values import Graph
 from tilewright.ir.conditions import holds_at
 from tilewright.ir.dtypes import FLOAT32, INT32, INT64
-from tilewright.ir.index import ONE, evaluate
+from tilewright.ir.index import ONE, evaluate, index
 from tilewright.ir.interpreter import interpret
 from tilewright.runtime.interface import Interface, signature_of
 from tilewright.targets.cpu import PORTABLE
@@ -330,8 +330,7 @@ def test_a_size_that_is_broadcast_becomes_one():
 
 def test_an_operator_that_needs_a_number_fixes_only_that_size():
     model = SymbolicModel(lambda x: x * (1 / fixed(x.shape[1])), ["n m"])
-    assert model.admits({"n": 9, "m": 4})
-    assert not model.admits({"n": 5, "m": 5})
+    assert model.inputs[0].shape == (index("n"), index(4))
 
 
 def test_reading_beyond_an_operand_is_ruled_out():

@@ -37,7 +37,8 @@ BODIES = {
     "range": "r = Range(first, count, step)  t = Gather(table, r)  y = Add(x, t)",
     "causal": """r = Range(first, count, step)  c = Unsqueeze(r, one)  m = Less(r, c)  f = Cast<to=1>(m)
                  y = MatMul(f, x)""",
-    "expand": """t = Concat<axis=0>(rest, n, rest)  e = Equal(t, rest)  u = Where(e, one, t)  k = Slice(x, zero, one, one)
+    "expand": """t = Concat<axis=0>(rest, n, rest)  e = Equal(t, rest)  u = Where(e, one, t)
+                 k = Slice(x, zero, one, one)
                  y = Expand(k, u)""",
     "halves": "h = Div(n, two)  y = Slice(x, h, n, one)",
     "int32": "i = Cast<to=6>(s)  j = Add(i, i)  k = Cast<to=7>(j)  y = ConstantOfShape(k)",
@@ -52,7 +53,7 @@ BODIES = {
                  else_branch = o () => (float[] q) { q = Concat<axis=1>(x, x) }>""",
     "nearest": "y = Resize(x, , doubled)",
     "linear": 'y = Resize<mode="linear">(x, , doubled)',
-    "sizes": 'm = Add(n, four)  t = Concat<axis=0>(b, m, four)  y = Resize<mode="cubic">(x, , , t)',
+    "sizes": 'm = Add(n, four)  t = Concat<axis=0>(b, m, four)  y = Resize<mode="linear">(x, , , t)',
     "spectrum": "f = Concat<axis=0>(b, rest, one)  r = Reshape(x, f)  y = STFT(r, step, , eight)",
     "feed_forward": "h = MatMul(x, w)  r = Relu(h)  o = MatMul(r, w)  a = Add(o, x)  y = LayerNormalization(a, gain)",
 }

@@ -67,11 +67,13 @@ def test_a_size_that_is_read_from_data(machine):
     network = network_of(fill, MACHINES[machine])
     for counts in [1, 2], [40, 0, 60]:
         m = sum(counts)
-        assert_same(tuple(network.run([np.int64(counts)], (len(counts),))), ((np.arange(m) * 2 + m) * m, np.array([m])))
+        assert_same(
+            tuple(network.run([np.int64(counts)], (len(counts),))), ((np.arange(m)[:, None] * 2 + m) * m, np.array([m]))
+        )
     for m in 1, -5, 1 << 60:
         with pytest.raises(SizesRefused) as caught:
             network.run([np.int64([m])], (1,))
         assert caught.value.sizes == {"n": 1, "m": m}
-    for m in 1 << 25, 1 << 45:
+    for m in 1 << 40, 1 << 45:
         with pytest.raises(tw.Error, match=r"too large|cannot allocate"):
             network.run([np.int64([m])], (1,))

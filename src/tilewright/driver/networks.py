@@ -23,8 +23,10 @@ from tilewright.graph.programs import BoundProgram
 from tilewright.graph.values import Graph, Value
 from tilewright.ir.accesses import accesses
 from tilewright.ir.arguments import Array
+from tilewright.ir.index import Index
 from tilewright.ir.node import node_count
 from tilewright.ir.program import Program
+from tilewright.ir.substitute import substitute
 from tilewright.normalize.blocks import normalize
 from tilewright.records.tasks import Task
 from tilewright.runtime._native import is_met
@@ -136,8 +138,11 @@ def _identity(call: BoundProgram) -> KernelIdentity:
 
 
 def _instances(program: Program) -> int:
+    def typical(extent: Index) -> int:
+        return substitute(extent, program.hinted).constant or 1
+
     stores = (access for access in accesses(program.body) if access.write)
-    return sum(math.prod(axis.extent.constant or 1 for axis in store.context.axes) for store in stores)
+    return sum(math.prod(typical(axis.extent) for axis in store.context.axes) for store in stores)
 
 
 def _survey_layouts(machine: Machine, progress: bool | None, calls: Sequence[BoundProgram]) -> list[list[Offer[str]]]:

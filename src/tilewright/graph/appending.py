@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from tilewright.arrays.lazy import ArrayAssignment, compute
 from tilewright.arrays.shapes import Indices, replaced
 from tilewright.arrays.terms import Term
-from tilewright.graph.values import Graph, Value, loop_ranges
+from tilewright.graph.values import Graph, Value
 from tilewright.ir.bounds import simplify
 from tilewright.ir.expr import Load, at_least
 from tilewright.ir.index import Index, index
-from tilewright.ir.substitute import substitute
 
 
 @dataclass(frozen=True)

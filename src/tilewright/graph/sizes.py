@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from tilewright.analysis.proofs import counterexample
+from tilewright.analysis.proofs import counterexample, range_conditions
 from tilewright.arrays.shapes import shape_text
 from tilewright.errors import Error
 from tilewright.ir.accesses import Context, loads
@@ -21,6 +22,7 @@ from tilewright.ir.expr import (
     conjuncts,
     equal,
     in_range,
+    is_affine,
     less,
 )
 from tilewright.ir.index import ONE, ZERO, Expr, Index, evaluate, has_data, index
@@ -142,7 +144,10 @@ class GraphSizes:
         return substitute(node, values)
 
     def check_loads(self, formula: Expr, loops: dict[str, Index]) -> None:
-        """Makes sure that a formula reads inside its operands, whatever an operator forgets to ask of them."""
+        """Makes sure that a formula reads inside its operands, whatever an operator forgets to ask of them.
+
+        An index that multiplies or divides by a size, as a reshape's does, can be checked only at the hints.
+        """
         axes = [Axis(name, ZERO, extent) for name, extent in loops.items()]
         own = ranges_of(axes)
         ranges = {**self.ranges, **own}
@@ -155,15 +160,16 @@ class GraphSizes:
                 problem = f"an operand of shape {shape_text(read.buffer.shape)} is too small"
                 low, high = (symbolic_bound(value, own, self.ranges, upper) for upper in (False, True))
                 enough = None if low is None or high is None else conjunction([at_least(low, 0), less(high, extent)])
-                if enough is not None and holds_at(enough, self.hints):
+                if is_affine(value) and enough is not None and holds_at(enough, self.hints):
                     self.check(enough, "range", problem)
-                else:
-                    self._check_at_hints(claim, axes, given, problem)
+                    continue
+                self._check_at_hints(claim, axes, read.context.conditions, problem)
+                if is_affine(value):
+                    self.specialized(conjunction([claim, *read.context.conditions, *range_conditions(own)]))
 
     def _check_at_hints(self, claim: Expr, axes: list[Axis], given: tuple[Expr, ...], problem: str) -> None:
-        ranges = ranges_of(map(self.specialized, axes))
-        conditions = [self.specialized(condition) for condition in given if condition not in self.requirements]
-        if counterexample(self.specialized(claim), ranges, conditions) is not None:
+        hinted = partial(substitute, values={name: index(hint) for name, hint in self.hints.items()})
+        if counterexample(hinted(claim), ranges_of(map(hinted, axes)), map(hinted, given)) is not None:
             raise Error(problem)
 
     def declared_in(self, program: Program) -> Program:

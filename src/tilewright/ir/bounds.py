@@ -20,6 +20,7 @@ from tilewright.ir.index import (
     has_data,
     in_quotients,
     index,
+    long_division,
     of_atom,
 )
 from tilewright.ir.memoization import memoized, remembered
@@ -341,11 +342,23 @@ def _reduce(atom: Atom, ranges: Ranges) -> Index | None:
                     high = (value - low) // unit
                     by = divisor // unit
                     return simplify(high // by, ranges) if form == "//" else simplify(high % by, ranges) * unit + low
-        case Compound("%", (Index() as value, Index() as modulus)):
+        case Compound("//" | "%" as form, (Index() as value, Index() as modulus)):
+            whole, low = long_division(value, modulus)
+            if whole != ZERO and _is_digit(low, modulus, ranges):
+                return whole if form == "//" else low
+            if form == "//":
+                return None
             for rest in value, value + modulus, value - modulus:
                 if interval(rest, ranges)[0] >= 0 and interval(modulus - rest, ranges)[0] > 0:
                     return rest
     return None
+
+
+def _is_digit(value: Index, radix: Index, ranges: Ranges) -> bool:
+    """Tells whether an index is sure to lie from zero up to a symbolic radix."""
+    over = {name: ends for name, ends in ranges.items() if name in value.variables - radix.variables}
+    top = symbolic_bound(value, over, ranges, upper=True)
+    return top is not None and interval(value, ranges)[0] >= 0 and interval(radix - top, ranges)[0] > 0
 
 
 @memoized

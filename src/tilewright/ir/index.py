@@ -298,20 +298,25 @@ def ceil_div(value: Index, divisor: int) -> Index:
     return (value + (divisor - 1)) // divisor
 
 
+def long_division(value: Index, divisor: Index) -> tuple[Index, Index]:
+    """Divides by a symbolic index as by a polynomial. The rest has no multiple of the divisor's leading term."""
+    leading, scale = max(divisor.terms, key=lambda term: (len(_factors(term[0])), _rank(term[0])))
+    needed = Counter(_factors(leading))
+    whole = ZERO
+    for _ in value.terms:
+        for atom, factor in (value - whole * divisor).terms:
+            if factor % scale == 0 and needed <= (own := Counter(_factors(atom))):
+                whole += product(map(of_atom, (own - needed).elements())) * (factor // scale)
+                break
+    return whole, value - whole * divisor
+
+
 def exact_quotient(value: Index, divisor: Index) -> Index | None:
-    """Divides an index by a product of atoms and a number, if each of its terms has that as a factor."""
-    if value == divisor:
-        return ONE
-    if len(divisor.terms) != 1 or divisor.offset or value.offset:
+    """Divides by a symbolic index, if that leaves no rest."""
+    if not divisor.terms:
         return None
-    ((common, scale),) = divisor.terms
-    total = ZERO
-    for atom, factor in value.terms:
-        own, needed = Counter(_factors(atom)), Counter(_factors(common))
-        if factor % scale or not needed <= own:
-            return None
-        total += product(map(of_atom, (own - needed).elements())) * (factor // scale)
-    return total
+    whole, rest = long_division(value, divisor)
+    return whole if rest == ZERO else None
 
 
 def compound(form: Form, *operands: Any) -> Index:

@@ -56,7 +56,7 @@ static bool map_region(tw_region *region, int64_t bytes, PyObject *kernel) {
   return true;
 }
 
-static void unmap_region(tw_region *region) {
+void tw_unmap_region(tw_region *region) {
   if (region->address) munmap(region->address, region->bytes);
   *region = (tw_region){NULL, 0};
 }
@@ -71,14 +71,14 @@ static tw_region region_of(PyObject *owner) {
 
 static void free_region(PyObject *owner) {
   tw_region region = region_of(owner);
-  unmap_region(&region);
+  tw_unmap_region(&region);
 }
 
 /* Returns an array of the first `bytes` of a region, which it takes over. */
 static PyObject *array_in(tw_region region, npy_intp bytes, const char *kind) {
   PyObject *owner = PyCapsule_New(region.address, kind, free_region);
   if (!owner) {
-    unmap_region(&region);
+    tw_unmap_region(&region);
     return NULL;
   }
   PyCapsule_SetContext(owner, (void *)region.bytes);
@@ -133,7 +133,7 @@ bool tw_borrow_workspace(tw_region *region, int64_t bytes, PyObject *kernel) {
   if (idle_count) {
     *region = idle[--idle_count];
     if (region->bytes >= (size_t)bytes) return true;
-    unmap_region(region);
+    tw_unmap_region(region);
   }
   return map_region(region, workspace_size(bytes), kernel);
 }
@@ -142,9 +142,9 @@ void tw_return_workspace(tw_region *region) {
   if (region->address && idle_count < MAX_IDLE)
     idle[idle_count++] = *region;
   else
-    unmap_region(region);
+    tw_unmap_region(region);
 }
 
 void tw_drop_idle_workspaces(void) {
-  while (idle_count) unmap_region(&idle[--idle_count]);
+  while (idle_count) tw_unmap_region(&idle[--idle_count]);
 }

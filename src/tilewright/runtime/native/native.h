@@ -35,6 +35,7 @@ typedef struct {
 /* These two raise, naming the `kernel`, if there is no such memory. The first returns an array of zeros. */
 PyObject *tw_new_bytes(int64_t bytes, PyObject *kernel);
 bool tw_borrow_workspace(tw_region *region, int64_t bytes, PyObject *kernel);
+void tw_unmap_region(tw_region *region);
 void tw_return_workspace(tw_region *region);
 void tw_drop_idle_workspaces(void);
 
