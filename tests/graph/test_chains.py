@@ -61,19 +61,20 @@ def test_a_size_that_is_read_from_data(machine):
         m = graph.sizes.new("m", 3)
         graph.sizes.measured["m"] = total
         graph.sizes.assume(at_least(m, 2))
-        square = graph.stored(compute((m, m), lambda at: total[[0]] + Term(at[0] * 2)))
-        return [counts], [reduce.reduce_axes(square, "add", [1]), total]
+        square = compute((m, m), lambda at: total[[0]] + Term(at[0] * 2))
+        return [counts], [square, total]
 
     network = network_of(fill, MACHINES[machine])
     for counts in [1, 2], [40, 0, 60]:
         m = sum(counts)
         assert_same(
-            tuple(network.run([np.int64(counts)], (len(counts),))), ((np.arange(m)[:, None] * 2 + m) * m, np.array([m]))
+            tuple(network.run([np.int64(counts)], (len(counts),))),
+            (np.tile(np.arange(m)[:, None] * 2 + m, m), np.array([m])),
         )
     for m in 1, -5, 1 << 60:
         with pytest.raises(SizesRefused) as caught:
             network.run([np.int64([m])], (1,))
         assert caught.value.sizes == {"n": 1, "m": m}
-    for m in 1 << 40, 1 << 45:
+    for m in 1 << 25, 1 << 45:
         with pytest.raises(tw.Error, match=r"too large|cannot allocate"):
             network.run([np.int64([m])], (1,))

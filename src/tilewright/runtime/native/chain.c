@@ -57,7 +57,7 @@ static bool reserve(run *run, tw_region *block, int64_t bytes) {
   if (bytes < 0 || bytes > INT64_MAX / 2) return too_large(run);
   if (block->address && block->bytes >= (size_t)bytes) return true;
   hold_gil(run);
-  tw_unmap_region(block);
+  tw_return_workspace(block);
   int64_t step = (INT64_C(1) << (63 - __builtin_clzll((uint64_t)bytes | 64))) / 4;
   return tw_borrow_workspace(block, (bytes | (step - 1)) + 1, run->chain->name);
 }
