@@ -13,38 +13,30 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from tilewright.api.kernel import Kernel
+from tilewright.api.streams import Stream
 from tilewright.driver.export import export_network
 from tilewright.driver.lock import collecting_seldom, compiler_lock
 from tilewright.driver.machine import Machine, Simulate
+from tilewright.driver.model_variant import ModelVariant, Request
 from tilewright.driver.parallel import start_workers
 from tilewright.errors import Error
 from tilewright.ir.arguments import Array
 from tilewright.ir.float_mode import FloatMode
 from tilewright.reports.model import ModelReport
-from tilewright.runtime.cuda.device_arrays import DeviceArray, as_given
 from tilewright.targets.accelerator import Accelerator
 
 if TYPE_CHECKING:
-    from tilewright.driver.networks import Network
-    from tilewright.driver.onnx_models import ModelVariant, ModelVariants
-    from tilewright.frontend.onnx.reading import DeclaredTensor
+    from tilewright.driver.onnx_models import ModelVariants
+    from tilewright.frontend.onnx.declarations import DeclaredTensor
 
 _BYTES_PER_OPERATOR = 100_000
 """Guesses the number of a model's operators from the size of its file, before that is read."""
 
 
-def _run(
-    network: "Network", inputs: Sequence[Array], sizes: tuple[int, ...], seconds: Array | None = None
-) -> list[Array]:
-    """Runs a network on checked feeds. If one is on a GPU, the outputs are like it."""
-    like = next((each.owner for each in inputs if isinstance(each, DeviceArray)), None)
-    return network.run(list(map(as_given, inputs)), sizes, seconds, like)
-
-
 class CompiledModel:
     """Runs a model for some of its outputs and for inputs of certain shapes. `Model.compile` returns one."""
 
-    def __init__(self, model: "ModelVariants", variant: "ModelVariant") -> None:
+    def __init__(self, model: "ModelVariants", variant: ModelVariant) -> None:
         self._model = model
         self._variant = variant
         self._network = variant.network
@@ -61,7 +53,7 @@ class CompiledModel:
 
     def __call__(self, feeds: Mapping[str, Any]) -> list[Array]:
         """Returns the outputs for inputs like those that the model was compiled for."""
-        return _run(self._network, *self._inputs(feeds))
+        return self._variant.run(*self._inputs(feeds))
 
     def profile(self, feeds: Mapping[str, Any], runs: int = 10) -> ModelReport:
         """Returns the report with the median time of each kernel."""
@@ -70,23 +62,23 @@ class CompiledModel:
         inputs = self._inputs(feeds)
         seconds = np.zeros((runs + 1, len(self._network.calls)))
         for row in seconds:
-            _run(self._network, *inputs, row)
+            self._variant.run(*inputs, row)
         return replace(self.report, seconds=np.median(seconds[1:], axis=0).tolist())
 
     def export(self, folder: str | os.PathLike[str], *, cpu: str | None = None, name: str | None = None) -> list[Path]:
         """Writes the model as C, as `Kernel.export` does. The function takes the inputs and then the outputs."""
         variant = self._variant
         with compiler_lock():
-            return export_network(self._network, variant.output_names, variant.shape_inputs, folder, cpu, name)
+            return export_network(self._network, variant.request.outputs, variant.shape_inputs, folder, cpu, name)
 
     def __repr__(self) -> str:
         return f"<compiled model {self._network.name} of {len(self._network.calls)} kernels>"
 
-    def _inputs(self, feeds: Mapping[str, Any]) -> tuple[list[Array], tuple[int, ...]]:
+    def _inputs(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Array], tuple[int, ...]]:
         arrays = self._model.check_feeds(feeds, runs=True)
         if (sizes := self._variant.sizes_for(arrays)) is None:
             raise Error(f"{self._network.name} is compiled for other inputs than these. Its run method takes any.")
-        return self._variant.arguments(arrays), sizes
+        return arrays, sizes
 
 
 class Model:
@@ -109,8 +101,12 @@ class Model:
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Array]:
         """Returns the outputs with these names, or all of them. Several threads may call it at once."""
         arrays = self._model.check_feeds(feeds, runs=True)
-        variant, sizes = self._model.serving(output_names, arrays)
-        return _run(variant.network, variant.arguments(arrays), sizes)
+        variant, sizes = self._model.serving(Request(self._model.check_outputs(output_names)), arrays)
+        return variant.run(arrays, sizes)
+
+    def stream(self, carry: Mapping[str, str], initial: Mapping[str, Any]) -> Stream:
+        """Starts a series of runs in which outputs feed inputs, as `carry` maps them, from their `initial` values."""
+        return Stream(self._model, carry, initial)
 
     def compile(
         self, feeds: Mapping[str, Any], output_names: Sequence[str] | None = None, *, dynamic: bool = False
@@ -119,7 +115,8 @@ class Model:
 
         A `tw.Tensor` may stand for an input whose elements no shape depends on.
         """
-        variant = self._model.specialize(output_names, self._model.check_feeds(feeds, runs=False), dynamic)
+        arrays = self._model.check_feeds(feeds, runs=False)
+        variant = self._model.specialize(Request(self._model.check_outputs(output_names)), arrays, dynamic)
         return self._compiled.setdefault(variant, CompiledModel(self._model, variant))
 
     def __reduce__(self) -> tuple[Any, ...]:

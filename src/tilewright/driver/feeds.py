@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.errors import Error
-from tilewright.frontend.onnx.reading import DeclaredTensor
+from tilewright.frontend.onnx.declarations import DeclaredTensor
 from tilewright.ir.arguments import Array
 from tilewright.ir.tensor import Tensor
 from tilewright.runtime.cuda.device_arrays import DeviceArray, dense_on_device

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tilewright.driver.feeds import Feeds
-from tilewright.frontend.onnx.reading import DeclaredTensor
+from tilewright.frontend.onnx.declarations import DeclaredTensor
 
 InputAxis = tuple[str, int]
 

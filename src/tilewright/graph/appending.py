@@ -4,7 +4,7 @@ The input becomes the first part of a buffer with room to spare. A routine write
 output becomes a longer part of the same buffer.
 """
 
-from dataclasses import dataclass
+from collections.abc import Mapping
 
 from tilewright.arrays.lazy import ArrayAssignment, compute
 from tilewright.arrays.shapes import Indices, replaced
@@ -13,20 +13,24 @@ from tilewright.graph.values import Graph, Value
 from tilewright.ir.bounds import simplify
 from tilewright.ir.expr import Load, at_least
 from tilewright.ir.index import Index, index
+from tilewright.runtime.growth import Growth
 
 
-@dataclass(frozen=True)
-class Growth:
-    """Describes how a carried input grows in one run."""
+def growths_of(graph: Graph, inputs: Mapping[str, Value], carried: Mapping[str, Value]) -> dict[str, Growth]:
+    """Finds the inputs that their `carried` values only extend, and declares a size for the room that each has left."""
+    found = {}
+    spares: dict[Index, str] = {}
+    for name, present in carried.items():
+        axis = _growing_axis(graph, inputs[name], present)
+        if axis is not None and list(carried.values()).count(present) == 1:
+            length = present.shape[axis]
+            found[name] = Growth(axis, length, spares.setdefault(length, f"spare{len(spares)}"))
+    for length, spare in spares.items():
+        graph.sizes.new(spare, graph.sizes.hint(length))
+    return found
 
-    axis: int
-    length: Index
-    """The extent of that axis afterwards."""
-    spare: str
-    """The size that says how much more room the buffer has."""
 
-
-def growing_axis(graph: Graph, past: Value, present: Value) -> int | None:
+def _growing_axis(graph: Graph, past: Value, present: Value) -> int | None:
     """Returns the axis along which an output extends an input, if it has that input as its first part."""
     if present.formula is None or present.combiner or present.guard or past in graph.shape_inputs:
         return None

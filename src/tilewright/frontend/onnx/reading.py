@@ -14,6 +14,7 @@ from google.protobuf.message import DecodeError
 from onnx import checker, external_data_helper, helper, numpy_helper
 
 from tilewright.errors import Error, require
+from tilewright.frontend.onnx.declarations import DeclaredTensor
 from tilewright.frontend.onnx.nodes import (
     OLDEST_OPSET,
     Functions,
@@ -26,21 +27,11 @@ from tilewright.frontend.onnx.nodes import (
 from tilewright.frontend.onnx.registry import element_type
 from tilewright.frontend.onnx.wire_format import split_field
 from tilewright.ir.arguments import Array
-from tilewright.ir.dtypes import DType
 
 _LISTED = 3
 
 _Initializer = tuple[onnx.TensorProto, memoryview | None]
 """A tensor, and its raw data if that has been taken out of it."""
-
-
-@dataclass(frozen=True)
-class DeclaredTensor:
-    """Describes an input or an output. An extent is a number, a symbol's name, or None if it may be anything."""
-
-    name: str
-    dtype: DType | None
-    shape: tuple[int | str | None, ...] | None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,82 @@
+"""Defines one compiled form of a model, and finds out whether it runs on some inputs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from tilewright.driver.feeds import Feeds
+from tilewright.driver.open_sizes import InputAxis
+from tilewright.ir.arguments import Array
+from tilewright.ir.index import Index, evaluate
+from tilewright.runtime.cuda.device_arrays import DeviceArray, as_given, on_host
+from tilewright.runtime.growth import Growth, capacity_for
+
+if TYPE_CHECKING:
+    from tilewright.driver.networks import Network
+    from tilewright.frontend.onnx.random import RunKeys
+
+
+class Request(NamedTuple):
+    """Says what a run computes."""
+
+    outputs: tuple[str, ...]
+    carry: tuple[tuple[str, str], ...] = ()
+    """In a stream, the outputs that feed the next run, each with its input."""
+
+
+@dataclass(frozen=True, eq=False)
+class ModelVariant:
+    """Pairs a network with the request and the inputs that it is compiled for."""
+
+    network: "Network"
+    request: Request
+    input_kinds: tuple[object, ...]
+    extents: Mapping[InputAxis, Index]
+    """The extent of each axis of the inputs, in their order."""
+    shape_inputs: Mapping[str, bytes]
+    """The contents of the inputs whose elements are compiled in, since shapes depend on them."""
+    keys: "RunKeys | None"
+    """The source of the network's last input, if it draws random numbers."""
+    carried: Sequence[str]
+    """The inputs whose next values follow the requested outputs. One that a run leaves as it is has none."""
+    growths: Mapping[str, Growth]
+    """Those of them that are appended to in place. The network takes and gives their whole buffers."""
+
+    @cached_property
+    def is_fixed(self) -> bool:
+        """Says whether it takes inputs of just one shape."""
+        return not any(extent.terms for extent in self.extents.values())
+
+    def sizes_for(self, feeds: Feeds) -> tuple[int, ...] | None:
+        """Returns the network's sizes for some checked inputs, or None if it cannot run on them."""
+        if input_kinds(feeds) != self.input_kinds:
+            return None
+        given = [extent for array in feeds.values() for extent in array.shape]
+        found = dict(zip(self.extents.values(), given, strict=True))
+        values = {own.name: n for own, n in found.items() if own.name}
+        if list(map(found.get, self.extents.values())) != given:
+            return None
+        if any(evaluate(own, values) != n for own, n in found.items()):
+            return None
+        for name, content in self.shape_inputs.items():
+            if not isinstance(array := feeds[name], np.ndarray) or on_host(array).tobytes() != content:
+                return None
+        for spare, growth in {growth.spare: growth for growth in self.growths.values()}.items():
+            length = evaluate(growth.length, values)
+            values[spare] = capacity_for(length) - length
+        sizes = tuple(values[name] for name in self.network.size_names)
+        return sizes if self.network.accepts(sizes) else None
+
+    def run(self, feeds: Mapping[str, Array], sizes: tuple[int, ...], seconds: Array | None = None) -> list[Any]:
+        """Runs the network on checked feeds. If one is on a GPU, the outputs are like it."""
+        like = next((each.owner for each in feeds.values() if isinstance(each, DeviceArray)), None)
+        inputs = list(map(as_given, feeds.values()))
+        return self.network.run([*inputs, self.keys.new()] if self.keys else inputs, sizes, seconds, like)
+
+
+def input_kinds(feeds: Feeds) -> tuple[object, ...]:
+    """Returns the name, the rank and the type of each feed."""
+    return tuple([(name, len(array.shape), array.dtype) for name, array in feeds.items()])
