@@ -60,7 +60,7 @@ def test_a_failed_run_leaves_the_state(attention):
     stream, carry, state = start(model, 3)
     state = follow(proto, stream, carry, state, [step(2)])
     for n in 2, 100:
-        with pytest.raises(tw.BoundsError):
+        with pytest.raises(IndexError):
             stream.run(["y"], step(n, pick=999))
     follow(proto, stream, carry, state, [step(2)])
 
