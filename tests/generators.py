@@ -272,7 +272,7 @@ class StepDrawer:
         s.vectorize(choose([self.loop, *self.around[-1:] * 2]))
 
     def step_parallel(self, s, choose):
-        s.parallel(self.loop)
+        s.parallel(self.loop, grain=1 + len(s.trace) % 3)
 
     def step_prefetch(self, s, choose):
         s.prefetch(self.loop, self.read, 2)

@@ -27,7 +27,11 @@ def loop_header(node: ast.For, scope: Scope) -> Loop:
         advice = f"A loop runs over {', '.join(_LOOP_KINDS)} or tw.grid."
         raise ParseError(call, f"cannot loop over {ast.unparse(call)}", advice)
     kind = _LOOP_KINDS.get(function, "serial")
-    given = positional(call)
+    options = keywords(call, ["grain"] if kind == "parallel" else [])
+    grain = literal(options["grain"], scope, int) if options else 1
+    if grain < 1:
+        raise ParseError(call, f"the grain of a parallel loop must be positive, but it is {grain}")
+    given = call.args
     thread = None
     if kind == "thread":
         if len(given) < 2:
@@ -39,7 +43,7 @@ def loop_header(node: ast.For, scope: Scope) -> Loop:
     for name, bounds in zip(_names(node.target, len(spaces), node, scope), spaces, strict=True):
         axes.append(Axis(name, *_bounds(bounds, call, scope)))
         scope = scope.with_variables([name])
-    return Loop(tuple(axes), (), kind, thread)
+    return Loop(tuple(axes), (), kind, thread, grain=grain)
 
 
 def _bounds_by_axis(given: list[ast.expr], scope: Scope) -> list[list[ast.expr]]:

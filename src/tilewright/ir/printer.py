@@ -207,7 +207,8 @@ def _space(loop: Loop) -> str:
         if loop.kind == "serial":
             return space
     thread = f"{quoted(loop.thread)}, " if loop.thread is not None and loop.kind == "thread" else ""
-    return f"{LOOPS[loop.kind]}({thread}{space})"
+    grain = f", grain={loop.grain}" if loop.kind == "parallel" and loop.grain > 1 else ""
+    return f"{LOOPS[loop.kind]}({thread}{space}{grain})"
 
 
 def _conditions(conditions: tuple[Expr, ...]) -> str:

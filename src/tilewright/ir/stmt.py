@@ -69,6 +69,8 @@ class Loop(Stmt):
     temporaries: tuple[Buffer, ...] = ()
     prefetches: tuple[tuple[str, int], ...] = ()
     """Hints: what vectors in the body read of an argument is fetched this many iterations ahead."""
+    grain: int = field(default=1, kw_only=True)
+    """A hint for a parallel loop: a task takes up to so many values of the first variable, for one of each other."""
     part: str | None = field(default=None, kw_only=True)
     """For reports: which part of a peeled or separated loop this is."""
 

@@ -25,8 +25,11 @@ from tilewright.lower.gpu.producers import with_producers
 from tilewright.lower.gpu.reductions import with_shuffles
 from tilewright.lower.gpu.registers import with_registers
 from tilewright.lower.gpu.scans import with_warp_scans
+from tilewright.lower.grains import group_iterations
 from tilewright.lower.multiply_add import mark_fused_products
 from tilewright.lower.partial_tiles import separate_partial_tiles
+from tilewright.lower.prefetching import prefetch_operands
+from tilewright.lower.smaller_tiles import use_smaller_tiles
 from tilewright.lower.storage import physical, plan_storage
 from tilewright.lower.sum_forms import expose_sums, forward_sums
 from tilewright.lower.tighten import tighten
@@ -84,6 +87,9 @@ def after_each_pass(program: Program, target: Target) -> dict[str, Program]:
     run(align_copies)  # Asynchronous copies get the widest accesses that are aligned.
     run(forward_sums)  # A sum that passes through a temporary updates its target directly.
     run(compensate_sums, target)  # Long sums keep their low bits.
+    if target.has_vector_arithmetic:
+        run(prefetch_operands)  # Instructions ask early for what they will read.
+        run(use_smaller_tiles)  # A partial register tile runs on a smaller instruction.
     run(separate_partial_tiles, target)  # Full register tiles get code without guards.
     if isinstance(target, Gpu):
         run(separate_edge_tiles)  # So do a GPU's, and those that no mask cuts.
@@ -92,6 +98,7 @@ def after_each_pass(program: Program, target: Target) -> dict[str, Program]:
     run(unroll)  # Unrolled loops are expanded, and indices are simplified.
     if target.has_vector_arithmetic:
         run(vectorize, target)  # Vector loops become the nodes of `vectorize/nodes.py`.
+        run(group_iterations, target.threads)  # A parallel loop with a grain gets its tasks.
     return after
 
 

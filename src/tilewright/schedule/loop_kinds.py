@@ -9,13 +9,18 @@ from tilewright.schedule.handles import find_buffer, find_loop, integer, refusal
 from tilewright.schedule.steps import ScheduleState, primitive
 
 
-def _marked(program: Program, loop: str, kind: LoopKind, thread: str | None = None) -> tuple[Program, None]:
+def _marked(
+    program: Program, loop: str, kind: LoopKind, thread: str | None = None, grain: int = 1
+) -> tuple[Program, None]:
     site = find_loop(program, loop)
-    return site.replaced(replace(site.node, kind=kind, thread=thread)), None
+    return site.replaced(replace(site.node, kind=kind, thread=thread, grain=grain)), None
 
 
-def parallel(program: Program, loop: str) -> tuple[Program, None]:
+def parallel(program: Program, loop: str, grain: int = 1) -> tuple[Program, None]:
     """Shares a loop's iterations among the threads. Inside another parallel loop, it runs serially.
+
+    With a `grain`, a task takes up to so many values of the loop's first variable, for one value of each other one.
+    These runs are made equally long at run time. A loop that comes to one task starts no threads.
 
     Before:
         for i in range(8):
@@ -25,7 +30,7 @@ def parallel(program: Program, loop: str) -> tuple[Program, None]:
         for i in tw.parallel(8):
             Y[i] = X[i]  # Y
     """
-    return _marked(program, loop, "parallel")
+    return _marked(program, loop, "parallel", grain=integer(grain, "the grain of a parallel loop", 1))
 
 
 def vectorize(program: Program, loop: str) -> tuple[Program, None]:

@@ -4,35 +4,27 @@ import math
 from collections.abc import Callable, Collection, Sequence
 
 from tilewright.analysis.matching import FlatNest
-from tilewright.auto import cost
-from tilewright.auto.context import Declined, LoopRole, Planner
+from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.declared import DeclaredTensorizer
 from tilewright.auto.contraction.derived import derived_families
 from tilewright.auto.contraction.direct import DirectPlan, direct_cycles
 from tilewright.auto.contraction.driver import find_mappings, open_blocks, tensorize
-from tilewright.auto.contraction.hooks import Staging, Tensorizer, TiledNest, TilePlan
+from tilewright.auto.contraction.hooks import Tensorizer, TilePlan
 from tilewright.auto.contraction.mappings import LoopMapping, MappedOperand
 from tilewright.auto.contraction.steps import (
-    current_value,
-    fuse_loops,
     loop_around,
-    loops_in_branch,
-    run_on,
-    split_group,
 )
 from tilewright.auto.cpu.movement import schedule_copy
-from tilewright.auto.cpu.register_tiles import TiledLoop, TileInput, is_reused, streams
-from tilewright.auto.cpu.tiling import Tiling, best_tilings, unrolling
-from tilewright.auto.fusion.epilogues import fuse_epilogues
+from tilewright.auto.cpu.register_tiles import is_reused
+from tilewright.auto.cpu.tile_plans import plan_for
+from tilewright.auto.cpu.tiling import best_tilings
 from tilewright.ir.expr import Load
 from tilewright.ir.index import of_atom
 from tilewright.ir.node import find
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Block, read_by, written_by
-from tilewright.ir.substitute import with_leading_axes
+from tilewright.ir.stmt import Block
 from tilewright.schedule.caching import padded_reads
-from tilewright.schedule.handles import IndexMap
 from tilewright.targets.intrinsics.catalog import reduction_families
 from tilewright.targets.intrinsics.families import Family
 
@@ -42,9 +34,6 @@ _LONG_REDUCTION = 16
 """A copy with a border is made consecutive along a reducing loop that has this many steps."""
 _MAX_GROWTH = 8
 """A border may make a large input so many times larger. Otherwise packing adds the zeros, as for a band matrix."""
-_TASKS_PER_THREAD = 4
-_MAX_REPEATS = 1.4
-"""How often the average element of a copy with a border may be made, so that each task can make its own part."""
 
 SizeFilter = Callable[[Collection[int]], bool]
 """Says, from the extents of its loops, whether a size of register tile may be used."""
@@ -125,7 +114,7 @@ class RegisterTiles(Tensorizer):
         return borders
 
     def plans(self, block: str, mappings: Sequence[LoopMapping]) -> Sequence[TilePlan | DirectPlan]:
-        return [_CpuPlan(self.planner, tiling) for tiling in best_tilings(self.planner, block, mappings, self.threads)]
+        return [plan_for(self.planner, tiling) for tiling in best_tilings(self.planner, block, mappings, self.threads)]
 
 
 class _DeclaredIntrinsics(DeclaredTensorizer, RegisterTiles):
@@ -158,180 +147,3 @@ def _reducing_axis(planner: Planner, block: Block, load: Load) -> int:
         if any(value.coefficient(name) == 1 and value.part([name]) == value.part(moving) for name in steps):
             return axis
     return -1
-
-
-class _CpuPlan(TilePlan):
-    """A register tile with its cache blocks."""
-
-    def __init__(self, planner: Planner, tiling: Tiling) -> None:
-        super().__init__(planner, tiling.tile.mapping, tiling.label, tiling.blocking.cycles)
-        self.tile = tiling.tile
-        self.blocking = tiling.blocking
-        self.settings = tiling.settings
-        self.row_tiles: list[str] = []
-        """The loop over the rows of tiles in a task, if there is one."""
-
-    def split(self, nest: TiledNest) -> None:
-        tile, blocking = self.tile, self.blocking
-        nest.outer += nest.tasks
-        batch = {run: self._split_run(nest, run)[1] for run in tile.batch}
-        column_blocks, column_tiles = self._split_run(nest, tile.columns, blocking.column_tiles)
-        row_blocks, self.row_tiles = self._split_run(nest, tile.rows, blocking.row_tiles)
-        nest.passes = [loop for run, loops in batch.items() if tile.overlaps(run) for loop in loops]
-        for position, run in enumerate(tile.steps):
-            passes, steps = self._split_run(nest, run, blocking.depth if position == blocking.cut else None)
-            nest.passes += passes
-            (nest.passes if position < blocking.cut else nest.steps).extend(steps)
-        free = [loop for run, loops in batch.items() if not tile.overlaps(run) for loop in loops]
-        blocks = row_blocks + column_blocks if "task order" in self.settings else column_blocks + row_blocks
-        nest.tasks = free + blocks
-        nest.tiles = column_tiles + self.row_tiles if "tile order" in self.settings else self.row_tiles + column_tiles
-        nest.points = {name: nest.points[name] for name in self.mapping.groups if name in nest.points}
-        if free:
-            self._share_batch(nest, len(free) - 1)
-
-    def _split_run(self, nest: TiledNest, run: TiledLoop, per_block: int | None = None) -> tuple[list[str], list[str]]:
-        """Returns the loop over blocks of tiles, unless there is just one, and the loop over the tiles in a block."""
-        if not run.group:
-            return [], []
-        is_symbolic = any(axis.extent.terms for axis in run.group)
-        sizes = [per_block] if per_block and (is_symbolic or per_block < run.count(self.planner)) else []
-        if not run.axis:
-            *blocks, tiles = split_group(self.planner, nest.block, run.group, *sizes)
-        else:
-            *blocks, tiles, nest.points[run.axis] = split_group(self.planner, nest.block, run.group, *sizes, run.size)
-        return blocks, [tiles]
-
-    def _share_batch(self, nest: TiledNest, position: int) -> None:
-        """Gives a task several neighbours in the batch if there are tasks to spare, since they often share inputs."""
-        planner = self.planner
-        counts = [planner.length(name) for name in nest.tasks]
-        wanted = planner.pick(nest.block, "tasks per thread", _TASKS_PER_THREAD, (1, 2, 8, 16))
-        share = min(math.prod(counts) // (wanted * planner.target.threads), counts[position])
-        if share > 1:
-            nest.tasks[position], own = planner.schedule.split(nest.tasks[position], share)
-            nest.passes.insert(0, own)
-
-    def before_staging(self, nest: TiledNest) -> None:
-        """Has each task make its own part of a copy with a border, if the whole copy would be far from the task."""
-        planner, target = self.planner, self.planner.target
-        for border in nest.borders:
-            buffer = planner.program.buffers[border]
-            size = planner.bytes(buffer)
-            repeats = _MAX_REPEATS
-            pays = size > cost.room(target, 1)
-            handover = cost.handover_cycles(target, size)
-            if not pays and self.blocking.parallel and cost.is_noticeable(handover, self.cycles):
-                pays = True
-                repeats += handover / cost.copy_cycles(target, size)
-            if nest.tasks and planner.agrees(border, "in each task", pays):
-                with planner.attempt():
-                    planner.schedule.compute_at(border, nest.tasks[-1])
-                    if planner.extent(*planner.block(border).axes) * buffer.dtype.itemsize > repeats * size:
-                        raise Declined("too much would be copied again")
-
-    def staging(self, nest: TiledNest, operand: MappedOperand) -> Staging:
-        if operand.written:
-            at = nest.innermost(nest.tiles)
-        else:
-            at = self._packing_loop(nest, next(each for each in self.tile.feeds if each.use == operand))
-        is_partial = operand.written and self.tile.is_long_sum
-        return Staging(at, self._axes(nest, operand, at), operand.operand.memory, is_partial)
-
-    def _packing_loop(self, nest: TiledNest, feed: TileInput) -> str | None:
-        """Returns the loop in each iteration of which an input is packed."""
-        planner = self.planner
-
-        def is_constant_in(loops: Sequence[str]) -> bool:
-            return not loops or read_by(feed.use.value).isdisjoint(written_by(planner.loop(loops[0]).node))
-
-        if feed.frozen:
-            return None
-        strips = [name for name in nest.outer if planner.has_role(LoopRole.STRIPS, name)]
-        if strips and feed.wide and not feed.tall and is_constant_in(strips[-1:]):
-            around = nest.outer[: nest.outer.index(strips[-1])]
-            count = planner.length(*around)
-            return None if is_constant_in(around) and count < _TASKS_PER_THREAD * planner.target.threads else around[-1]
-        if feed.once and feed.packed and is_constant_in(nest.tasks):
-            return nest.outer[-1] if nest.outer else None
-        if feed.wide:
-            return nest.innermost(nest.tiles if feed.tall else ())
-        return nest.innermost([name for name in nest.tiles[:1] if name in self.row_tiles])
-
-    def _axes(self, nest: TiledNest, use: MappedOperand, at: str | None) -> list[str]:
-        """Orders a copy's axes. The instruction's come last, unless they are free and the steps are consecutive."""
-        site = self.planner.block(nest.block)
-        value = current_value(self.planner, nest.block, self.mapping, use)
-        used = site.inside.resolve(value).variables
-        names = loops_in_branch(self.planner, nest.block)
-        inside = site.loops[(names.index(at) + 1 if at else 0) - len(names) :]
-        moving = [axis.name for loop in inside for axis in loop.axes if axis.name in used and axis.extent.constant != 1]
-        last = [nest.points[name] for name in use.axes if name in nest.points]
-        if use.written:
-            return [name for name in last if name in moving]
-        free = sum(name in nest.points for name in use.axes[: len(use.axes) - use.operand.contiguous])
-        if free and streams(self.planner, self.tile, use):
-            last[free:free] = nest.steps
-        return [*(name for name in moving if name not in last), *(name for name in last if name in moving)]
-
-    def in_place(self) -> Sequence[MappedOperand]:
-        return [feed.use for feed in self.tile.feeds if not feed.packed]
-
-    def unpadded(self) -> Sequence[str]:
-        """Leaves the columns partial if vectors are read in place, since these cannot go beyond the last one."""
-        is_cut = any(feed.wide and not feed.packed for feed in self.tile.feeds)
-        return [str(self.tile.columns.axis)] if is_cut else []
-
-    def fuse_epilogue(self, nest: TiledNest) -> None:
-        places = {"each tile": nest.innermost(nest.tiles), "each block": nest.innermost(), "afterwards": None}
-        fuse_epilogues(self.planner, nest.store, places, nest.depth)
-
-    def compute(self, nest: TiledNest) -> None:
-        s, tile = self.planner.schedule, self.tile
-        for use, name in nest.copies.items():
-            if use.operand.layout:
-                rank, own = len(self.planner.program.buffers[name].shape), len(use.axes)
-                stored = with_leading_axes(rank - own, use.operand.layout, own).indices
-                s.transform_layout(name, IndexMap.of_coordinates(rank, stored))
-        has_partial_tiles = bool(self.unpadded()) and tile.columns.is_ragged
-        if tile.columns.group and (has_partial_tiles or not tile.member.make):
-            for name, loop in nest.points.items():
-                (s.vectorize if name == tile.columns.axis else s.unroll)(loop)
-        if tile.member.make:
-            points = list(nest.points.values())
-            if not points:
-                nest.steps[-1], *points = s.split(nest.steps[-1], 1)
-            run_on(self.planner, points[0], tile.member.make())
-        extents = [self.planner.loop(name).node.axes[0].extent.constant for name in nest.steps]
-        whole, factor = unrolling(extents, math.prod(run.size for run in tile.steps), self.settings)
-        for name in s.split(nest.steps[-1], factor)[1:] if factor > 1 else nest.steps[len(nest.steps) - whole :]:
-            s.unroll(name)
-
-    def schedule_copies(self, nest: TiledNest) -> None:
-        for name in *nest.borders, *nest.copies.values(), nest.store:
-            schedule_copy(self.planner, name)
-
-    def parallelize(self, nest: TiledNest) -> None:
-        if self.blocking.parallel and nest.tasks:
-            self.planner.schedule.parallel(fuse_loops(self.planner, nest.tasks))
-            return
-        # This estimate is finer than that of the rule for threads, which may still share a long reduction.
-        is_short = not cost.threads_pay(self.planner.target, self.blocking.cycles)
-        if is_short or self.settings.get("threads") == "serial":
-            self.planner.assign(LoopRole.SERIAL, *[*nest.tasks, *nest.passes, *nest.tiles][:1])
-
-    def describe(self) -> tuple[str, str]:
-        tile = self.tile
-        code = tile.member.make().name if tile.member.make else "its own loops"
-        inputs = ", and ".join(map(_describe_input, tile.feeds))
-        return f"{tile.rows.size} x {tile.columns.size} register tiles of {code}", f"{inputs}."
-
-
-def _describe_input(feed: TileInput) -> str:
-    names = list(dict.fromkeys(load.buffer.name for load in feed.use.loads))
-    arrays = names[0] if len(names) == 1 else f"the factor made of {', '.join(names)}"
-    if not feed.packed:
-        return f"{arrays} is read in place"
-    if feed.frozen:
-        return f"{arrays} is packed once, since it is frozen"
-    return f"{arrays} is packed once" if feed.once else f"{arrays} is packed in blocks that fit the caches"

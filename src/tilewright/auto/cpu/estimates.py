@@ -15,12 +15,15 @@ from tilewright.auto.choices import Features
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import is_dense
 from tilewright.auto.cpu.register_tiles import RegisterTile, TileInput, streams
+from tilewright.auto.cpu.streaming import panel_depth, row_grain, streams_weights
 from tilewright.targets.base import LINE_BYTES
 
 _MAX_LONG_DEPTH = 2048
 """The most terms in one pass of a long sum, whose accuracy depends on it."""
 _SHORTER_PASS_GAIN = 0.99
 """Shorter passes have to take at most this part of the time, since they also need more code."""
+_OPEN_COLUMNS_RISK = 1.3
+"""Along an axis that may turn out to be short, whole vectors waste more than single rows do."""
 _MIN_DEPTH = 64
 """A pass with fewer terms never repays loading and storing the results again."""
 
@@ -38,6 +41,8 @@ class Blocking:
     """How many iterations of that loop are in one pass."""
     parallel: bool
     cycles: float
+    streams: bool = False
+    """Whether a task takes one panel of frozen weights for one pass, and up to `row_tiles`, as `streaming.py` says."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +88,10 @@ class TileEstimate:
         self.instances = planner.extent(*(axis for loop in tile.runs for axis in loop.group))
         self.threads = 1 if tile.overlaps(tile.columns) else threads
         self.splits_rows = self.threads > 1 and not tile.overlaps(tile.rows)
+        self.streams = streams_weights(planner, tile, threads)
+        self.has_open_rows = tile.rows.is_open
+        self.risk = _OPEN_COLUMNS_RISK if tile.columns.is_open else 1
+        """How much longer than at the hinted sizes it is taken to run, when tiles are compared."""
         result = tile.mapping.target.value
         self.is_scattered = not is_dense(planner, result, tile.columns.group)
         self.result_bytes = self.row_count * self.column_count * self.rows * self.columns * result.dtype.itemsize
@@ -206,23 +215,28 @@ class TileEstimate:
         return max(traffic.copy_cycles, read_bytes / self.source.bytes_per_cycle + writing)
 
     @cached_property
-    def least_cycles(self) -> float:
-        """Returns a lower bound on the time under any blocking."""
+    def least_rank(self) -> float:
+        """Returns a lower bound on the time under any blocking, times the `risk`."""
         packing = sum(
             self._copy_cycles(each, each.distinct_bytes, 0) / (self.batch if each.once else 1)
             for each in self.inputs
             if each.packed and not each.frozen
         )
-        return self.batch * (self._tile_cycles(self.call_cycles, 1) + packing) / self.threads
+        return self.risk * self.batch * (self._tile_cycles(self.call_cycles, 1) + packing) / self.threads
 
-    def blocking(self, row_tiles: int, column_tiles: int, cut: int, depth: int) -> Blocking:
+    def blocking(self, row_tiles: int, column_tiles: int, cut: int, depth: int, streams: bool = False) -> Blocking:
         """Estimates one blocking, on one thread or on all of them, whichever is faster."""
         passes = self._passes(cut, depth)
         across, down = math.ceil(self.column_count / column_tiles), math.ceil(self.row_count / row_tiles)
-        waiting, streaming = self._movement(passes, across, down)
+        # Tasks that stream weights follow each other along the rows, whose strips thus stay in the cache.
+        waiting, streaming = self._movement(passes, math.ceil(self.threads / down) if streams else across, down)
         tiles = self._tile_cycles(self._step_cycles(self.inside(cut, depth), row_tiles, column_tiles), passes)
         each = cost.overlapped(tiles, streaming, self.source) + waiting + across * down * self.target.core.task_cycles
         serial = self.batch * each
+        if streams:
+            forks = (passes - 1) * self.target.core.fork_cycles
+            shared = cost.parallel_cycles(self.target, serial, self.batch * across * down) + forks
+            return Blocking(row_tiles, column_tiles, cut, depth, True, shared, streams)
         shared = math.inf
         if self.threads > 1:
             # Threads that work on the same rows of results take the lines at their borders from each other.
@@ -230,10 +244,16 @@ class TileEstimate:
             sharing = cost.handover_cycles(self.target, LINE_BYTES * borders * self.row_count * self.rows * passes)
             task = (serial + self.batch * sharing) * row_tiles * column_tiles / (self.row_count * self.column_count)
             shared = cost.parallel_cycles(self.target, task * across * down, self.free_batch * across * down)
+            if self.has_open_rows and self.free_batch * across % self.threads:
+                shared += task / self.free_batch / 2  # at other sizes, the tasks do not come out even
         return Blocking(row_tiles, column_tiles, cut, depth, shared < serial, min(serial, shared))
 
     def best(self) -> Blocking | None:
         """Returns the fastest blocking whose panels fit the second-level cache. Passes get shorter while that helps."""
+        if self.streams:
+            cut, depth = panel_depth(self.target, self.steps, self.panel, self.most_terms / self.terms)
+            grain = row_grain(self.row_count, self.batch * self.column_count, self.threads)
+            return self.blocking(grain, 1, cut, depth, streams=True)
         best, failures = None, 0
         heights = _block_sizes(self.row_count, 1, self.threads if self.splits_rows else 1)
         for cut, depth in self.depths(_MIN_DEPTH):

@@ -25,6 +25,11 @@ class TiledLoop:
         return -(-max(planner.extent(*self.group), 1) // self.size)
 
     @property
+    def is_open(self) -> bool:
+        """Says whether the number of tiles depends on a symbolic size."""
+        return any(axis.extent.terms for axis in self.group)
+
+    @property
     def is_ragged(self) -> bool:
         """Says whether the last tile may be partial."""
         extents = [axis.extent.constant for axis in self.group]

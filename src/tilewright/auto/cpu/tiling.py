@@ -11,6 +11,7 @@ from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import LoopMapping
 from tilewright.auto.cpu.estimates import Blocking, InputTraffic, TileEstimate
 from tilewright.auto.cpu.register_tiles import RegisterTile, TileInput, tile_of, with_wide_inputs_in_place
+from tilewright.auto.cpu.streaming import with_common_panels
 from tilewright.targets.intrinsics.families import Member
 
 _MEMBERS = 4
@@ -48,6 +49,11 @@ class Tiling:
     """What the tuner has decided."""
 
     @property
+    def rank(self) -> float:
+        """Returns the number by which tilings are compared."""
+        return self.blocking.cycles * self.estimate.risk
+
+    @property
     def label(self) -> str:
         return self.tile.mapping.label(self.tile.member)
 
@@ -57,13 +63,15 @@ def best_tilings(planner: Planner, block: str, mappings: Sequence[LoopMapping], 
     wanted = planner.decisions.get(f"{block}.tile")
     named = [(m, [size]) for m in mappings if wanted for size in m.members if m.label(size) == wanted]
     ranked = _ranked(planner, block, named[:1], threads, 1)
-    ranked = ranked or _ranked(planner, block, _sizes(planner, mappings, _MEMBERS), threads, _RUNNERS_UP)
+    everything = [(mapping, mapping.members) for mapping in mappings]
+    usual = with_common_panels(planner, mappings, threads)
+    ranked = ranked or _ranked(planner, block, _sizes(planner, usual, _MEMBERS), threads, _RUNNERS_UP)
     if not ranked:
         return []
     best = ranked[0]
     offered = [ranked[0]]
     if planner.explores:
-        offered += _ranked(planner, block, _sizes(planner, mappings, _SEARCH_BREADTH), threads, 3 * _SEARCH_BREADTH)
+        offered += _ranked(planner, block, _sizes(planner, everything, _SEARCH_BREADTH), threads, 3 * _SEARCH_BREADTH)
     limit = _HOPELESS * best.blocking.cycles
     tiles = {each.label: (each.estimate, each.blocking) for each in reversed(offered) if each.blocking.cycles <= limit}
     estimate = best.estimate
@@ -83,20 +91,20 @@ def best_tilings(planner: Planner, block: str, mappings: Sequence[LoopMapping], 
 _Sizes = Sequence[tuple[LoopMapping, Sequence[Member]]]
 
 
-def _sizes(planner: Planner, mappings: Sequence[LoopMapping], count: int) -> _Sizes:
+def _sizes(planner: Planner, options: _Sizes, count: int) -> _Sizes:
     """Lists, for each mapping, the sizes of its instruction whose calls take the least time.
 
     Two more may need less traffic: the best whose rows cannot evict each other from the first cache, wherever they lie,
     and the best that takes all rows at once.
     """
     found = []
-    for mapping in mappings:
+    for mapping, allowed in options:
         extents = [(name, max(planner.extent(*group), 1)) for name, group in mapping.groups.items()]
 
         def cycles(member: Member, extents: Sequence[tuple[str, int]] = extents) -> float:
             return math.prod([math.ceil(n / member.extents[name]) for name, n in extents]) * member.cycles
 
-        members = sorted(mapping.members, key=cycles)
+        members = sorted(allowed, key=cycles)
         chosen = members[:count]
         for name in mapping.target.axes[-2:-1]:
             heights = [(member.extents[str(name)], member) for member in members]
@@ -119,11 +127,11 @@ def _ranked(planner: Planner, block: str, sizes: _Sizes, threads: int, least: in
     found: dict[str, Tiling] = {}
 
     def might_count(estimate: TileEstimate) -> bool:
-        return len(found) < least or all(estimate.least_cycles < each.blocking.cycles for each in found.values())
+        return len(found) < least or all(estimate.least_rank < each.rank for each in found.values())
 
     # A mapping's first size stands for its others, which are looked at only if that one has a chance.
     leaders = [(list(variants(mapping, members[0])), mapping, members[1:]) for mapping, members in sizes]
-    for first, mapping, others in sorted(leaders, key=lambda leader: leader[0][-1][1].least_cycles):
+    for first, mapping, others in sorted(leaders, key=lambda leader: leader[0][-1][1].least_rank):
         if not any(might_count(estimate) for _, estimate in first):
             break
         for tile, estimate in chain(first, *(variants(mapping, member) for member in others)):
@@ -131,7 +139,7 @@ def _ranked(planner: Planner, block: str, sizes: _Sizes, threads: int, least: in
                 candidate = Tiling(tile, estimate, blocking)
                 if blocking.cycles <= found.get(candidate.label, candidate).blocking.cycles:
                     found[candidate.label] = candidate
-    return sorted(found.values(), key=lambda candidate: candidate.blocking.cycles)
+    return sorted(found.values(), key=lambda candidate: candidate.rank)
 
 
 def _handling(feed: TileInput | InputTraffic, values: Decisions) -> dict[str, Any]:
@@ -160,6 +168,8 @@ def _decided(estimate: TileEstimate, blocking: Blocking, values: Decisions) -> B
     def misfit(depth: tuple[int, int]) -> float:
         return abs(math.log(estimate.inside(*depth) * estimate.terms / int(values["depth"])))
 
+    if blocking.streams and values.keys() <= {"tile", "unroll", "unrolled steps"}:
+        return blocking
     row_tiles, column_tiles, cut, depth = blocking.row_tiles, blocking.column_tiles, blocking.cut, blocking.depth
     if "height" in values and estimate.splits_rows:
         row_tiles = tiles("height", estimate.row_count, estimate.rows)

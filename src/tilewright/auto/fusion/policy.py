@@ -227,8 +227,13 @@ class FusionPolicy:
                 options.sort(key=lambda chain: (len(chain.group.contractions), -len(chain.members)))
             for chain in reversed(options):
                 overlapped = [other for other in found if not set(other.members).isdisjoint(chain.members)]
-                if all(_contains(chain, other) for other in overlapped):
-                    found = [chain, *(other for other in found if other not in overlapped)]
+                cut = [other for other in overlapped if not _contains(chain, other)]
+                if all(_outranks(chain, other) for other in cut):
+                    end = max((other.members[-1] + 1 for other in cut), default=0)
+                    taken = {n for other in found if other not in cut for n in other.members}
+                    rest = [None if n <= chain.members[-1] or n in taken else nests[n] for n in range(end)]
+                    others = (other for other in found if other not in overlapped)
+                    found = [chain, *self.chains(rest, users, constants), *others]
                     break
         return found
 
@@ -392,10 +397,12 @@ class FusionPolicy:
 
     def _used_bytes(self, group: NestGroup, buffer: Buffer) -> int:
         """Returns how much of a buffer a group uses in one iteration of the loops around it, such as for one head."""
-        lengths = {name: self._length(loop) for loop in group.loops for name in loop.names}
-        lengths |= {axis.name: self.number(axis.extent) for each in group.computations for axis in each.axes}
-        elements = (at for each in group.computations for at in (each.target, *each.loads) if at.buffer == buffer)
-        count = sum(math.prod(lengths.get(name, 1) for name in element.variables) for element in elements)
+        shared = {name: self._length(loop) for loop in group.loops for name in loop.names}
+        count = 0
+        for each in group.computations:  # those of a graph use the same names for different loops
+            lengths = shared | {axis.name: self.number(axis.extent) for axis in each.axes}
+            elements = (element for element in (each.target, *each.loads) if element.buffer == buffer)
+            count += sum(math.prod(lengths.get(name, 1) for name in element.variables) for element in elements)
         return min(count * buffer.dtype.itemsize, self._bytes(buffer))
 
 
@@ -405,6 +412,11 @@ def _has_batch(group: NestGroup) -> bool:
 
 def _contains(chain: Chain, other: Chain) -> bool:
     return set(other.members) <= set(chain.members) and len(chain.group.loops) == len(other.group.loops)
+
+
+def _outranks(chain: Chain, other: Chain) -> bool:
+    """Says whether a chain should take the first nest of a later one, as attention does from the layers after it."""
+    return chain.members[-1] == other.members[0] and len(chain.group.loops) > len(other.group.loops)
 
 
 def _longest_tile(limit: int) -> int:

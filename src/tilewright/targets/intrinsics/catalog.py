@@ -55,6 +55,17 @@ def builtin_intrinsic(name: str) -> Intrinsic | None:
     return gpu_intrinsic(name) or chip_intrinsic(name)
 
 
+def smaller_tile(intrinsic: Intrinsic, axis: int, extent: int) -> Intrinsic | None:
+    """Returns a built-in register tile with fewer rows (axis 0) or columns (axis 1), if its family has that size."""
+    outer = _OUTER.fullmatch(intrinsic.name)
+    found = outer or _PRODUCT.fullmatch(intrinsic.name)
+    if not found or builtin_intrinsic(intrinsic.name) != intrinsic:
+        return None
+    start, end = found.span((3 if outer else 2) + axis)
+    number = extent // int(outer[5]) if outer and axis else extent
+    return builtin_intrinsic(f"{intrinsic.name[:start]}{number}{intrinsic.name[end:]}")
+
+
 def lacking(target: Target, intrinsic: Intrinsic) -> str | None:
     """Returns the reason why a target cannot run an instruction, or None if it can."""
     if isinstance(target, Accelerator):

@@ -1,0 +1,90 @@
+"""Decides when and how a product streams its frozen weights from far away, one panel at a time.
+
+The panels depend on the weights alone. So kernels for one row, for many and for an open number pack the same bytes.
+"""
+
+import math
+from collections.abc import Sequence
+
+from tilewright.auto import cost
+from tilewright.auto.context import Planner
+from tilewright.auto.contraction.mappings import LoopMapping
+from tilewright.auto.cpu.register_tiles import RegisterTile, tile_of
+from tilewright.targets.base import Target
+from tilewright.targets.intrinsics.families import Member
+
+_MANY_ROWS = 400
+"""Beside the work of more rows, fetching the weights takes no noticeable time."""
+_OPEN_MARGIN = 8
+"""An open number of rows may well be this many times less than its hint."""
+_MAX_GRAIN = 16
+"""So many tiles of rows hide the fetching of a panel, and their strips stay in the second-level cache."""
+
+
+def streams_weights(planner: Planner, tile: RegisterTile, threads: int) -> bool:
+    """Says whether a tile's wide input is frozen and large, and its tasks need no copies of their own."""
+    wide = [feed for feed in tile.feeds if feed.wide]
+    if len(wide) != 1 or not wide[0].frozen or wide[0].tall or threads < planner.target.threads:
+        return False
+    if not tile.member.make or tile.mapping.overlapping or any(feed.packed and not feed.once for feed in tile.feeds):
+        return False
+    use = wide[0].use
+    moving = [axis for axis in tile.mapping.axes if axis.name in use.value.variables]
+    others = [axis for axis in tile.mapping.axes if axis not in moving]
+    is_large = planner.extent(*moving) * use.access.dtype.itemsize > cost.room(planner.target, 1) // 2
+    # The tasks of a convolution over many pixels gain more by making their own parts of the copy with a border.
+    is_tall = planner.extent(*others) > _MANY_ROWS * (_OPEN_MARGIN if any(a.extent.terms for a in others) else 1)
+    return is_large and not (is_tall and len(tile.steps) > 1)
+
+
+def with_common_panels(
+    planner: Planner, mappings: Sequence[LoopMapping], threads: int
+) -> list[tuple[LoopMapping, list[Member]]]:
+    """Lists mappings with their sizes. One that streams weights keeps a single width, and displaces its likes."""
+    usable = [mapping for mapping in mappings if mapping.members]
+    streaming = [m for m in usable if streams_weights(planner, tile_of(planner, m, m.members[0]), threads)]
+    found = []
+    for mapping in usable:
+        if mapping in streaming:
+            width, columns = _panel_width(planner, mapping), str(mapping.target.axes[-1])
+            found.append((mapping, [each for each in mapping.members if each.extents[columns] == width]))
+        elif all((mapping.rows, mapping.columns) != (other.rows, other.columns) for other in streaming):
+            found.append((mapping, mapping.members))
+    return found
+
+
+def _panel_width(planner: Planner, mapping: LoopMapping) -> int:
+    """Returns the width of the tiles that are best for very many rows, if two threads share the panels."""
+    target = planner.target
+    rows, columns = map(str, mapping.target.axes[-2:])
+    batch = planner.extent(*mapping.batch)
+    lanes = min(member.extents[columns] for member in mapping.family.members)
+    vectors = math.ceil(planner.extent(*mapping.columns) / lanes)
+
+    def cycles(member: Member) -> float:
+        height, width = member.extents[rows], member.extents[columns]
+        terms = math.prod(member.extents.values()) // (height * width)
+        size = width * terms * mapping.input_along(columns).access.dtype.itemsize
+        call = cost.overlapped(member.cycles, size / target.levels[1].bytes_per_cycle, target.levels[1])
+        panels = math.ceil(vectors * lanes / width) if batch > 1 else vectors * lanes / width  # the last may be narrow
+        half = math.ceil(batch * panels) // 2
+        return max(half, batch * panels - half) * call / (height * terms)
+
+    return min(mapping.family.members, key=cycles).extents[columns]
+
+
+def panel_depth(target: Target, steps: Sequence[int], step_bytes: int, most_steps: float) -> tuple[int, int]:
+    """Returns the `cut` and the `depth` of even passes in which a panel and the next fit the second-level cache."""
+    most = max(int(min(cost.room(target, 1) * 3 // 4 // step_bytes, most_steps)), 1)
+    cut = next(n for n in range(len(steps)) if math.prod(steps[n + 1 :]) <= most)
+    parts = math.ceil(steps[cut] / (most // math.prod(steps[cut + 1 :])))
+    parts = next((n for n in range(parts, 2 * parts) if steps[cut] % n == 0), parts)
+    return cut, math.ceil(steps[cut] / parts)
+
+
+def row_grain(row_tiles: int, panels: int, threads: int) -> int:
+    """Returns how many tiles of rows a task may take: as many as leave two tasks for each thread."""
+    size = _MAX_GRAIN
+    while size > 1 and math.ceil(row_tiles / size) * panels < 2 * threads:
+        size //= 2
+    return size

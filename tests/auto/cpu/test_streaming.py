@@ -1,0 +1,42 @@
+"""Products with large frozen weights, for one row, for many and for an open number of them."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+
+from oracle import floats, integers
+
+
+def dense(x, w, b):
+    return np.maximum(x @ w + b, 0)
+
+
+def heads(x, w, b):
+    return np.einsum("hik,hkj->hij", x, w) + b
+
+
+def small_integers(*shape):
+    return integers(np.int32, *shape, low=-3, high=3).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("function", "batch", "depth", "width"), [(dense, (), 400, 200), (dense, (), 4099, 70), (heads, (3,), 200, 130)]
+)
+def test_one_kernel_serves_every_number_of_rows(function, batch, depth, width):
+    w, b = small_integers(*batch, depth, width), small_integers(width)
+    kernel = tw.jit(function, dynamic=True).freeze(w=w, b=b).compile(floats(*batch, 100, depth))
+    assert "grain=" in str(kernel.program)
+    assert "__builtin_prefetch" in kernel.source
+    for rows in *range(2, 20), 129, 300:
+        x = small_integers(*batch, rows, depth)
+        assert np.array_equal(kernel(x), function(x, w, b))
+
+
+def test_weights_are_packed_once_and_alike_for_any_rows():
+    w, b = floats(576, 600), floats(600)
+    cases = (False, 1), (False, 61), (True, 128)
+    layers = [(tw.jit(dense, dynamic=dynamic).freeze(w=w, b=b), rows) for dynamic, rows in cases]
+    kernels = [layer.compile(floats(rows, 576)) for layer, rows in layers]
+    assert len({kernel.program.buffers["w_packed"].shape for kernel in kernels}) == 1
+    assert all("int tw_pack(" in kernel.source for kernel in kernels)
