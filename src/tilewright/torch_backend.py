@@ -16,9 +16,9 @@ from tilewright.driver.parallel import start_workers
 from tilewright.driver.torch_runs import CompiledRun, run_eagerly
 from tilewright.errors import Error, require
 from tilewright.frontend.torch.decompositions import eager_definitions
-from tilewright.frontend.torch.nodes import problems_of, runs_of
-from tilewright.frontend.torch.storage import relax_views
-from tilewright.frontend.torch.tracing import is_number
+from tilewright.frontend.torch.nodes import NodeRun, problems_of, runs_of
+from tilewright.frontend.torch.storage import readers_of_storage, relax_views
+from tilewright.frontend.torch.symbols import find_symbols, is_number
 from tilewright.frontend.torch.writes import keep_layouts, writes_and_reads_storage, written_inputs
 from tilewright.ir.float_mode import FloatMode
 from tilewright.runtime.tensors import overlaps_another, overlaps_itself
@@ -96,16 +96,19 @@ def _compile(mode: FloatMode, tf32: bool | None, module: GraphModule, _: Sequenc
     outputs = graph.output_node().args[0]
     results = [each for each in outputs[metadata.num_mutated_inp_runtime_indices :] if isinstance(each, Node)]
     relax_views(graph)
-    problems = problems_of(graph, results)
+    sources = find_symbols(graph)
+    problems = problems_of(graph, results, sources)
     _report(problems)
     parameters = graph.find_nodes(op="placeholder")
     attributes = {
         node: torch.fx.graph_module._get_attr(module, str(node.target)) for node in graph.find_nodes(op="get_attr")
     }
     static = {parameters[n] for n in metadata.static_input_indices} | attributes.keys()
+    mutated = (parameters[n] for n in metadata.mutated_inp_runtime_indices)
+    updated = dict(zip(outputs, mutated, strict=False))
     steps = [
-        CompiledRun(run, static, mode, tf32) if run.device else partial(run_eagerly, run)
-        for run in runs_of(graph, problems)
+        CompiledRun(run, static, _own_updates(run, updated), mode, tf32) if run.device else partial(run_eagerly, run)
+        for run in runs_of(graph, problems, sources)
     ]
 
     def call(args: list[Any]) -> Any:
@@ -116,6 +119,12 @@ def _compile(mode: FloatMode, tf32: bool | None, module: GraphModule, _: Sequenc
 
     call._boxed_call = True  # type: ignore[attr-defined]
     return call
+
+
+def _own_updates(run: NodeRun, updated: Mapping[Node, Node]) -> dict[Node, Node]:
+    """Returns those new contents of inputs that a run computes, if nothing outside it reads the old ones."""
+    nodes = set(run.nodes)
+    return {new: old for new in run.outputs if (old := updated.get(new)) and readers_of_storage(old) <= nodes}
 
 
 def _report(problems: Mapping[Node, str]) -> None:

@@ -25,6 +25,11 @@ class OpenSizes:
     """The value of each that kernels are scheduled for. It hardly depends on the call, whose own may be unusual."""
 
 
+def typical_extent(extent: int, is_batch: bool) -> int:
+    """Returns the value that kernels are scheduled for, given that of one call."""
+    return _TYPICAL_BATCH if is_batch else max(_TYPICAL_LENGTH, 1 << (extent - 1).bit_length())
+
+
 def dynamic_axes(inputs: Sequence[DeclaredTensor], feeds: Feeds) -> dict[InputAxis, int]:
     """Returns the extent of each axis of some checked feeds that the model does not fix."""
     return {
@@ -73,6 +78,6 @@ class ShapeHistory:
                 repeats[name, values] += 1
                 size = names[name, axis] = sizes.setdefault((values, repeats[name, values]), f"n{len(sizes)}")
                 is_batch = not axis and (len(shape) > _USUAL_AXES or (name, 1) in axes)
-                usual = _TYPICAL_BATCH if is_batch else max(_TYPICAL_LENGTH, 1 << (shape[axis] - 1).bit_length())
+                usual = typical_extent(shape[axis], is_batch)
                 typical[size] = min(usual, typical.get(size, usual))
         return OpenSizes(names, typical)

@@ -89,7 +89,7 @@ def as_arrays(values: Sequence[Any]) -> tuple[Sequence[Any], Callable[[Any], Any
     return arrays, wrap
 
 
-def _addresses(tensor: Any) -> range:
+def addresses_of(tensor: Any) -> range:
     """Returns the addresses from the first byte of a tensor's elements to the last."""
     count = tensor.numel()
     if not count or tensor.layout != sys.modules["torch"].strided or tensor.is_nested:
@@ -116,7 +116,7 @@ def overlaps_another(values: Sequence[Any], positions: Collection[int]) -> bool:
     """Says whether a tensor at one of some positions may share memory with any other among the values."""
     if not positions:
         return False
-    spans = [_addresses(value) if isinstance(value, sys.modules["torch"].Tensor) else range(0) for value in values]
+    spans = [addresses_of(value) if isinstance(value, sys.modules["torch"].Tensor) else range(0) for value in values]
     reach = chosen_reach = 0
     for start, stop, is_chosen in sorted((s.start, s.stop, n in positions) for n, s in enumerate(spans) if s):
         if start < (reach if is_chosen else chosen_reach):

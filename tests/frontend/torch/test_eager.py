@@ -10,7 +10,7 @@ from oracle import define
 
 torch = pytest.importorskip("torch")
 torch_programs = pytest.importorskip("torch_programs")
-checksum = pytest.importorskip("tilewright.driver.checksums").checksum
+Checksums = pytest.importorskip("tilewright.driver.checksums").Checksums
 F = torch.nn.functional
 
 
@@ -228,8 +228,10 @@ def test_modes_and_options():
 
 def test_the_checksum_sees_signs_and_swaps():
     weights = torch.randn(200, 4)
-    versions = [weights.numpy(), weights.flip(0).numpy(), weights.flip(1).numpy()]
-    for row in range(200):
-        versions.append(weights.numpy().copy())
-        versions[-1][row] *= -1
-    assert len(set(map(checksum, versions))) == len(versions)
+    checksums = Checksums([weights], [0])
+    assert checksums.hold([weights.clone()])
+    assert not checksums.hold([weights.flip(0)]) and not checksums.hold([weights.flip(1)])
+    for row in weights:
+        row *= -1
+        assert not checksums.hold([weights])
+        row *= -1

@@ -13,6 +13,7 @@ from tilewright.arrays.terms import operator_for, where
 from tilewright.errors import require
 from tilewright.frontend.torch.registry import (
     CONVERTERS,
+    OpenNumber,
     converts,
     element_type,
     raises_outside,
@@ -40,8 +41,9 @@ def _rounding(name: str, x: LazyArray) -> LazyArray:
 
 def _comparison(name: str, x: LazyArray, y: Any) -> LazyArray:
     def stand_in(operand: Any) -> Any:
-        is_value = isinstance(operand, LazyArray)
-        return torch.empty([1] if operand.rank else [], dtype=torch_type(operand.dtype)) if is_value else operand
+        if isinstance(operand, LazyArray):
+            return torch.empty([1] if operand.rank else [], dtype=torch_type(operand.dtype))
+        return operand.example if isinstance(operand, OpenNumber) else operand
 
     dtype = element_type(torch.result_type(stand_in(x), stand_in(y)))
     return typed(x, dtype).apply(name, typed(y, dtype))

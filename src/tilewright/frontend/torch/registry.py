@@ -1,14 +1,16 @@
 """The table of ATen operators. A converter takes the operator's own arguments, with values for its tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from tilewright.arrays.lazy import LazyArray, constant
+from tilewright.arrays.lazy import ArrayAssignment, LazyArray, constant
+from tilewright.arrays.movement import reshape
 from tilewright.arrays.reduce import reduce_axes
+from tilewright.arrays.shapes import Shape
 from tilewright.errors import require
 from tilewright.ir.dtypes import (
     FLOAT32,
@@ -34,13 +36,37 @@ CONVERTERS: dict[str, Converter] = {}
 
 
 @dataclass(frozen=True)
+class OpenNumber:
+    """Stands for a number of Python that may change between calls."""
+
+    value: LazyArray
+    example: float
+
+
+class Update(NamedTuple):
+    """Describes an array as another one after some assignments."""
+
+    original: LazyArray
+    parts: Sequence[ArrayAssignment]
+
+
+@dataclass
+class Effects:
+    """Holds what the converters so far have noted beside their results."""
+
+    failed: LazyArray | None = None
+    """A bool that is true if eager mode raises."""
+    updates: dict[LazyArray, Update] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Conversion:
     """Holds what a converter knows beside its arguments."""
 
     result_type: DType
     """What PyTorch says of the operator's first result, which settles its rules of promotion."""
-    errors: list[LazyArray]
-    """The graph's conditions under which eager mode raises."""
+    result_shape: Shape
+    effects: Effects
 
 
 conversion: ContextVar[Conversion] = ContextVar("conversion")
@@ -81,6 +107,11 @@ def result_type() -> DType:
     return conversion.get().result_type
 
 
+def result_shape() -> Shape:
+    """Returns the shape of that result."""
+    return conversion.get().result_shape
+
+
 def math_type() -> DType:
     """Returns the type that the result is computed in."""
     return FLOAT32 if is_storage_only(result_type()) else result_type()
@@ -89,6 +120,7 @@ def math_type() -> DType:
 def typed(operand: Any, dtype: DType | None = None) -> LazyArray:
     """Casts a value or a number as PyTorch does, by default to the result's type."""
     dtype = result_type() if dtype is None else dtype
+    operand = operand.value if isinstance(operand, OpenNumber) else operand
     value = operand if isinstance(operand, LazyArray) else constant(operand)
     if is_float(value.dtype) and is_integer(dtype) and dtype.itemsize < INT32.itemsize:
         value = value.astype(INT64 if value.dtype == FLOAT64 else INT32)  # so that it wraps
@@ -117,4 +149,6 @@ def raises_outside(integers: LazyArray, start: Index | int, stop: Index | int) -
     if (known := found.constant_elements()) is not None:
         require(not known.any(), "its constant operands are out of range")
     else:
-        conversion.get().errors.append(found)
+        effects = conversion.get().effects
+        found = reshape(found, [])
+        effects.failed = found if effects.failed in (None, found) else effects.failed | found

@@ -8,26 +8,34 @@ import torch
 
 from tilewright.arrays import indexing, movement
 from tilewright.arrays.lazy import LazyArray, constant
-from tilewright.arrays.shapes import axis_of
+from tilewright.arrays.shapes import Extents, axis_of, decide, fixed
 from tilewright.errors import require
-from tilewright.frontend.torch.registry import CONVERTERS, converts, raises_outside, result_type, torch_type, typed
+from tilewright.frontend.torch.registry import (
+    CONVERTERS,
+    converts,
+    raises_outside,
+    result_shape,
+    result_type,
+    torch_type,
+    typed,
+)
 from tilewright.ir.dtypes import INT64, is_integer
-from tilewright.ir.index import ONE, ZERO
+from tilewright.ir.expr import conjunction, in_range
+from tilewright.ir.index import ZERO, Expr, Index, index
 from tilewright.runtime.tensors import array_of
 
 _EXACT_FLOATS = 1 << 24
 """float32 holds each integer below this."""
 
 
-def _filled(shape: Sequence[int], number: Any) -> LazyArray:
+def _filled(shape: Extents, number: Any) -> LazyArray:
     return movement.broadcast_to(typed(number), shape)
 
 
 CONVERTERS.update(
     {
-        "view.default": movement.reshape,
-        "_unsafe_view": movement.reshape,
-        "reshape": movement.reshape,
+        **dict.fromkeys(("view.default", "_unsafe_view", "reshape"), lambda x, _: movement.reshape(x, result_shape())),
+        "expand": lambda x, *_, **__: movement.broadcast_to(x, result_shape()),
         "permute": movement.transpose,
         "flip": movement.flip,
         "unsqueeze": lambda x, dim: movement.unsqueeze(x, [dim]),
@@ -40,7 +48,7 @@ CONVERTERS.update(
         "empty_like": lambda x, **_: _filled(x.shape, 0),
         "empty.memory_format": lambda size, **_: _filled(size, 0),
         "embedding": lambda weight, indices, *_: _index_select(weight, 0, indices),
-        "index_select": lambda x, dim, index: _index_select(x, dim, movement.reshape(index, [-1])),
+        "index_select": lambda x, dim, index: _index_select(x, dim, movement.reshape(index, [index.size])),
     }
 )
 
@@ -58,13 +66,6 @@ def _gather(x: LazyArray, dim: int, index: LazyArray, sparse_grad: bool = False)
     return indexing.take_along_axis(x, index, axis)
 
 
-@converts("expand")
-def _expand(x: LazyArray, size: Sequence[int], implicit: bool = False) -> LazyArray:
-    return movement.broadcast_to(
-        x, [x.shape[n - len(size)] if extent == -1 else extent for n, extent in enumerate(size)]
-    )
-
-
 @converts("squeeze")
 def _squeeze(x: LazyArray, dims: Any = None) -> LazyArray:
     axes = range(x.rank) if dims is None or not x.rank else [dims] if isinstance(dims, int) else dims
@@ -72,12 +73,14 @@ def _squeeze(x: LazyArray, dims: Any = None) -> LazyArray:
 
 
 @converts("select")
-def _select(x: LazyArray, dim: int, index: int) -> LazyArray:
-    return movement.pick(x, axis_of(dim, x.rank), movement.from_front(index, x.shape[dim]))
+def _select(x: LazyArray, dim: int, position: Index | int) -> LazyArray:
+    return movement.pick(x, axis_of(dim, x.rank), movement.from_front(position, x.shape[dim]))
 
 
 @converts("slice")
-def _slice(x: LazyArray, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> LazyArray:
+def _slice(
+    x: LazyArray, dim: int = 0, start: Index | None = None, end: Index | None = None, step: int = 1
+) -> LazyArray:
     return movement.sliced(x, axis_of(dim, x.rank), movement.slice_of(x.shape[dim], start, end, step))
 
 
@@ -87,30 +90,16 @@ def _concatenate(parts: Sequence[LazyArray], dim: int = 0) -> LazyArray:
 
 
 @converts("constant_pad_nd")
-def _pad(x: LazyArray, pad: Sequence[int], value: float = 0) -> LazyArray:
+def _pad(x: LazyArray, pad: Extents, value: Any = 0) -> LazyArray:
     widths = {x.rank - 1 - n: pair for n, pair in enumerate(zip(pad[::2], pad[1::2], strict=True))}
     return movement.pad(x, widths, typed(value))
-
-
-@converts("slice_scatter")
-def _slice_scatter(
-    x: LazyArray, source: LazyArray, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
-) -> LazyArray:
-    axis = axis_of(dim, x.rank)
-    return movement.with_slice(x, axis, movement.slice_of(x.shape[axis], start, end, step), typed(source))
-
-
-@converts("select_scatter")
-def _select_scatter(x: LazyArray, source: LazyArray, dim: int, index: int) -> LazyArray:
-    axis = axis_of(dim, x.rank)
-    part = movement.Slice(movement.from_front(index, x.shape[axis]), ONE, ONE)
-    return movement.with_slice(x, axis, part, movement.unsqueeze(typed(source), [axis]))
 
 
 def _evaluated(function: Any, *args: Any, **_: Any) -> LazyArray:
     """Lets PyTorch compute a constant, since its roundings depend on the type and on the width of the vectors."""
     require(not any(isinstance(each, LazyArray) for each in args), "its ends are tensors")
-    return constant(array_of(function(*args, dtype=torch_type(result_type()), device="cpu")))
+    numbers = (fixed(each) if isinstance(each, Index) else each for each in args)
+    return constant(array_of(function(*numbers, dtype=torch_type(result_type()), device="cpu")))
 
 
 CONVERTERS.update({name: partial(_evaluated, getattr(torch, name)) for name in ("linspace", "logspace")})
@@ -118,11 +107,16 @@ CONVERTERS.update({name: partial(_evaluated, getattr(torch, name)) for name in (
 
 @converts("arange")
 def _arange(*numbers: Any, **_: Any) -> LazyArray:
+    start, stop, step = [(0, *numbers, 1), (*numbers, 1), numbers][len(numbers) - 1]
+    is_whole = all(type(each) in (int, Index) for each in numbers)
     is_exact = is_integer(result_type()) or result_type().itemsize >= 4
-    if not is_exact or not all(type(each) is int and abs(each) < _EXACT_FLOATS for each in numbers):
-        return _evaluated(torch.arange, *numbers)
-    places = range(*numbers)
-    return movement.arange(places.start, places.step, len(places), INT64)
+    if is_whole and is_exact and decide(conjunction(_exact_in_float32(start) + _exact_in_float32(stop))):
+        return movement.arange(start, step, result_shape()[0], INT64)
+    return _evaluated(torch.arange, *numbers)
+
+
+def _exact_in_float32(number: Index | int) -> list[Expr]:
+    return list(in_range(index(number), 1 - _EXACT_FLOATS, _EXACT_FLOATS))
 
 
 @converts("index.Tensor", "_unsafe_index")

@@ -29,11 +29,6 @@ def is_view(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and (node.target.is_view or _name(node) in _UNDECLARED_VIEWS)
 
 
-def reads_layout(node: Node) -> bool:
-    """Returns whether a node's result is a fact about how a tensor is stored."""
-    return _name(node) in ("sym_stride", "sym_storage_offset", "sym_is_contiguous")
-
-
 def only_restrides(node: Node) -> bool:
     """Returns whether a node is an `as_strided` that changes only the strides of axes with one element.
 
@@ -51,6 +46,11 @@ def relax_views(graph: torch.fx.Graph) -> None:
     for node in graph.nodes:
         if node.target in (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default):
             node.target = torch.ops.aten.reshape.default
+
+
+def readers_of_storage(node: Node) -> set[Node]:
+    """Returns the nodes that read a tensor or any view of it."""
+    return set(node.users).union(*(readers_of_storage(user) for user in node.users if is_view(user)))
 
 
 def _is_whole_storage(node: Node) -> bool:

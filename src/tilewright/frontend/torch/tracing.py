@@ -1,137 +1,149 @@
 """Turns calls of ATen operators into values of a graph."""
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import Node
-from torch.fx.node import map_arg
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.fx.node import map_aggregate, map_arg
 
 from tilewright.arrays.lazy import LazyArray, constant
-from tilewright.errors import Error, require
-from tilewright.frontend.torch import elementwise, reductions, resampling, shapes  # noqa: F401 (they register)
-from tilewright.frontend.torch.decompositions import decompositions
-from tilewright.frontend.torch.registry import (
-    Conversion,
-    Converter,
-    conversion,
-    converter_of,
-    element_type,
-    torch_type,
-)
+from tilewright.arrays.shapes import Shape, expected, same_shape
+from tilewright.errors import require
+from tilewright.frontend.torch import elementwise, reductions, resampling, shapes, updates  # noqa: F401 (they register)
+from tilewright.frontend.torch.definitions import Definition
+from tilewright.frontend.torch.registry import Conversion, Effects, conversion, converter_of, element_type
 from tilewright.frontend.torch.storage import only_restrides
+from tilewright.frontend.torch.symbols import Symbolic, Symbols, is_number
 from tilewright.graph.values import current_graph
 from tilewright.runtime.tensors import array_of
 
-_BAD_ARGUMENTS = (AssertionError, IndexError, RuntimeError, TypeError, ValueError)
-"""What PyTorch's rules for shapes and types raise."""
+Results = list[LazyArray | None]
+"""The values of an operator's results, as far as its converter makes them."""
+
+# The names of the parameters whose symbolic arguments stay open. Any other is compiled in.
+_EXTENTS = {
+    *("size", "shape", "normalized_shape", "output_size", "split_sizes", "repeats", "pad"),
+    *("start", "end", "index", "N", "C", "HxW"),
+}
+"""A converter gets indices for these."""
+_OPERANDS = {"self", "other"}
+"""It gets an `OpenNumber` for these."""
+_CHECKED_OPERANDS = {"value", "fill_value", "s", "min", "max"}
+"""So it does for these, which eager mode refuses unless they fit the result's type."""
 
 
-class UnknownOperatorError(Error):
-    """Reports an operator that has neither a converter nor a decomposition."""
+class Tracer:
+    """Adds the values of nodes to the current graph. They have the shapes and types of Dynamo's examples."""
 
+    def __init__(self, symbols: Symbols) -> None:
+        self.values: dict[Node, Any] = {}
+        """The value of each node with a tensor, and the `Results` of each with several."""
+        self.effects = Effects()
+        self._symbols = symbols
 
-class Tracer(TorchDispatchMode):  # type: ignore[misc]
-    """Runs nodes on fake tensors, and builds the current graph alongside.
-
-    Each fake tensor stands for one value, and settles its shape and type. Their strides and their device have no
-    meaning.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.errors: list[LazyArray] = []
-        """If one of these is true, eager mode raises."""
-        self._fake_mode = FakeTensorMode(allow_fallback_kernels=False)
-        self._values: dict[torch.Tensor, LazyArray] = {}
-
-    def fake_input(self, value: LazyArray) -> torch.Tensor:
-        """Makes the fake tensor that stands for a value."""
-        with self._fake_mode:
-            fake = torch.empty(value.fixed_shape, dtype=torch_type(value.dtype), device="cpu")
-        self._values[fake] = value
-        return fake
-
-    def value_of(self, fake: torch.Tensor) -> LazyArray:
-        """Returns the value that a fake tensor stands for."""
-        require(fake in self._values, "another of its results is used")
-        return self._values[fake]
-
-    def run(self, node: Node, known: Mapping[Node, Any]) -> Any:
-        """Computes the fake result of a node, from those of its inputs."""
-        args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
-        if only_restrides(node):
-            return args[0]
-        if kwargs.get("device") is not None:
-            kwargs = {**kwargs, "device": torch.device("cpu")}
+    def add(self, node: Node) -> None:
+        """Converts a node, whose inputs have their values. Arithmetic on numbers needs none."""
+        if is_number(node):
+            return
         current_graph().label = node.name
-        try:
-            with enable_python_dispatcher():
-                if isinstance(node.target, torch._ops.OpOverload) and not is_number(node):
-                    return self._call(node.target, args, kwargs)
-                return node.target(*args, **kwargs)
-        except Error:
-            raise
-        except _BAD_ARGUMENTS as error:
-            raise Error(str(error).partition("\n")[0]) from None
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Receives the calls that a decomposition makes."""
-        if func is torch.ops.prim.device.default:
-            return func(*args)
-        if func is torch.ops.aten.lift_fresh.default and not isinstance(literal := args[0], FakeTensor):
-            return self.fake_input(constant(array_of(literal)))
-        return self._call(func, args, kwargs or {})
-
-    def _call(self, target: Any, args: Any, kwargs: Any) -> Any:
-        converter = converter_of(target)
-        decomposition = decompositions().get(target)
-        if converter is None and decomposition is None:
-            with self:
-                result = target.decompose(*args, **kwargs)
-            if result is NotImplemented:
-                raise UnknownOperatorError(f"there is no converter for {target}")
-            return result
-        with self._fake_mode:
-            result = target(*args, **kwargs)
-        fakes = tree_leaves(result)
-        require(all(is_strided(fake) for fake in fakes if isinstance(fake, torch.Tensor)), "it is not strided")
-        if converter is None:
-            with self:
-                parts = decompositions()[target](*args, **kwargs)
-            require(parts is not NotImplemented, "its definition does not take these operands")
-            values = [self._values.get(part) for part in tree_leaves(parts)]
+        args, kwargs = map_arg((node.args, node.kwargs), self._operand)
+        example = node.meta["val"]
+        examples = [example] if isinstance(example, torch.Tensor) else example
+        if node.target is operator.getitem:
+            found = args[0][args[1] :]
+        elif only_restrides(node):
+            found = [args[0]]
+        elif definition := node.meta.get("definition"):
+            found = self._fitted(self._replay(definition, map(self._operand, node.all_input_nodes)), examples)
         else:
-            current_graph().operator = target.overloadpacket.__name__.strip("_")
-            values = self._convert(converter, fakes[0].dtype, args, kwargs)
-        for fake, value in zip(fakes, values, strict=False):
-            if value is not None and value.fixed_shape == fake.shape:
-                self._values[fake] = value.astype(element_type(fake.dtype))
-        require(fakes[0] in self._values, "its shape is unusual")
-        return result
+            found = self._convert(node.target, args, kwargs, examples)
+        self.values[node] = _present(found[0] if found else None) if isinstance(example, torch.Tensor) else found
 
-    def _convert(self, converter: Converter, dtype: torch.dtype, args: Any, kwargs: Any) -> list[LazyArray | None]:
-        args, kwargs = tree_map_only(torch.Tensor, self.value_of, (args, kwargs))
-        token = conversion.set(Conversion(element_type(dtype), self.errors))
+    def _operand(self, node: Node) -> Any:
+        return self.values[node] if node in self.values else node.meta["val"]
+
+    def _replay(self, definition: Definition, operands: Iterable[Any]) -> Results:
+        values = {id(fake): value for fake, value in zip(definition.inputs, operands, strict=True)}
+
+        def value_of(given: Any) -> LazyArray | None:
+            is_literal = isinstance(given, torch.Tensor) and not isinstance(given, FakeTensor)
+            return constant(array_of(given)) if is_literal else values.get(id(given))
+
+        def operand(given: Any) -> Any:
+            return _present(value_of(given)) if isinstance(given, torch.Tensor) else given
+
+        for call in definition.calls:
+            if call.target is None:
+                found = self._fitted(map(value_of, call.args), call.results)
+            else:
+                args, kwargs = map_aggregate((call.args, call.kwargs), operand)
+                found = self._convert(call.target, args, kwargs, call.results)
+            values.update(zip(map(id, call.results), found, strict=False))
+        return list(map(value_of, definition.results))
+
+    def _convert(self, target: torch._ops.OpOverload, args: Any, kwargs: Any, examples: Sequence[Any]) -> Results:
+        first = examples[0]
+        require(all(is_strided(each) for each in examples if isinstance(each, torch.Tensor)), "it is not strided")
+        current_graph().operator = target.overloadpacket.__name__.strip("_")
+        parameters = zip(target._schema.arguments, args, strict=False)
+        args = [self._argument(parameter.name, given, first.dtype) for parameter, given in parameters]
+        kwargs = {name: self._argument(name, given, first.dtype) for name, given in kwargs.items()}
+        converter = converter_of(target)
+        assert converter
+        token = conversion.set(Conversion(element_type(first.dtype), self._symbols.shape(first), self.effects))
         try:
             found = converter(*args, **kwargs)
         finally:
             conversion.reset(token)
-        return [found] if isinstance(found, LazyArray) else list(found)
+        return self._fitted([found] if isinstance(found, LazyArray) else found, examples)
+
+    def _argument(self, name: str, given: Any, dtype: torch.dtype) -> Any:
+        if isinstance(given, list | tuple):
+            return [self._argument(name, each, dtype) for each in given]
+        if not isinstance(given, Symbolic):
+            return given
+        if name in _EXTENTS and isinstance(given, torch.SymInt):
+            return self._symbols.index(given)
+        if name in _OPERANDS or (name in _CHECKED_OPERANDS and self._fits(given, dtype)):
+            return self._symbols.operand(given)
+        return self._symbols.fixed(given)
+
+    def _fits(self, given: Any, dtype: torch.dtype) -> bool:
+        if dtype == torch.bool or isinstance(given, torch.SymBool):
+            return True
+        limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+        return self._symbols.is_between(given, limits.min, limits.max)
+
+    def _fitted(self, values: Iterable[LazyArray | None], examples: Sequence[Any]) -> Results:
+        """Gives results the types and the shapes of their examples. One with another shape is dropped."""
+        found: Results = []
+        for value, example in zip(values, examples, strict=False):
+            if value is not None and (value := _with_shape(value, self._symbols.shape(example))) is not None:
+                value = value.astype(element_type(example.dtype))
+            found.append(value)
+        require(found[0] is not None, "its shape is unusual")
+        return found
+
+
+def _with_shape(value: LazyArray, shape: Shape) -> LazyArray | None:
+    """Writes a value's extents as Dynamo does, whose guards may have made them simpler."""
+    if value.shape == shape:
+        return value
+    if list(map(expected, value.shape)) != list(map(expected, shape)):
+        return None
+    same_shape(value.shape, shape, "a result must have the shape that PyTorch gives it")
+    return value.view(shape, lambda at: at)
+
+
+def _present(value: LazyArray | None) -> LazyArray:
+    require(value is not None, "another of its results is used")
+    assert value is not None
+    return value
 
 
 def is_strided(tensor: torch.Tensor) -> bool:
     """Returns whether a tensor is of the only kind that kernels take."""
     return tensor.layout == torch.strided and not tensor.is_nested
-
-
-def is_number(node: Node) -> bool:
-    """Returns whether a node is arithmetic on sizes."""
-    is_python = not isinstance(node.target, torch._ops.OperatorBase) or "sym_" in str(node.target)
-    kinds = torch.SymInt | torch.SymFloat | torch.SymBool | int | float
-    return is_python and node.target is not operator.getitem and isinstance(node.meta.get("val"), kinds)

@@ -2,7 +2,7 @@
 
    The variables start with the sizes, and the addresses of the inputs, the results and the blocks of memory. */
 
-#include "native.h"
+#include "gpu.h"
 
 #include <string.h>
 #include <time.h>
@@ -141,9 +141,12 @@ static bool read_arguments(const chain *self, PyObject *inputs, PyObject *sizes,
   if (PyTuple_Size(inputs) != self->input_count || PyTuple_Size(sizes) != self->size_count)
     return PyErr_Format(PyExc_TypeError, "expected %d arrays and %d sizes", self->input_count, self->size_count);
   for (int n = 0; n < self->input_count; n++) {
-    PyObject *array = PyTuple_GetItem(inputs, n);
-    if (!PyArray_Check(array)) return PyErr_Format(PyExc_TypeError, "input %d is not an array", n);
-    variables[self->size_count + n] = (intptr_t)PyArray_DATA((PyArrayObject *)array);
+    tw_argument argument;
+    PyObject *keeper = tw_locate(PyTuple_GetItem(inputs, n), &(tw_stream){0}, &argument);
+    if (!keeper) return false;
+    Py_DECREF(keeper);
+    if (argument.owner) return PyErr_Format(PyExc_TypeError, "input %d is on a GPU", n);
+    variables[self->size_count + n] = (intptr_t)argument.address;
   }
   return tw_read_sizes(sizes, variables);
 }

@@ -27,7 +27,7 @@ typedef struct {
   int (*current_stream)(int32_t device, int32_t ordinal, uint64_t *stream);
 } exchange_api;
 
-enum { CUDA = 2, CUDA_MANAGED = 13, READ_ONLY = 1 };
+enum { HOST = 1, CUDA = 2, CUDA_MANAGED = 13, READ_ONLY = 1 };
 
 /* The fields of a `Producer`. */
 enum { EXCHANGE_API, LOCATE, CHECK, EMPTY, MARK_CHANGED };
@@ -138,14 +138,14 @@ PyObject *tw_device_view(PyObject *value, tw_stream *stream) {
 PyObject *tw_locate(PyObject *value, tw_stream *stream, tw_argument *argument) {
   *argument = (tw_argument){PyArray_Check(value) ? PyArray_DATA((PyArrayObject *)value) : NULL, NULL};
   if (PyArray_Check(value) || value == Py_None) return Py_NewRef(value);
-  tensor found;
+  tensor found = {0};
   bool is_writable;
   PyObject *keeper = describe(value, stream, &found, &is_writable);
-  if (keeper == Py_None) {
+  if (keeper == Py_None && found.device != HOST) {
     Py_DECREF(keeper);
     return PyErr_Format(tw_error, "expected an array on a GPU, but got one of type %R", (PyObject *)Py_TYPE(value));
   }
-  if (keeper) *argument = (tw_argument){(void *)(TW_AT(found.data) + found.offset), value};
+  if (keeper) *argument = (tw_argument){(void *)(TW_AT(found.data) + found.offset), keeper == Py_None ? NULL : value};
   return keeper;
 }
 
