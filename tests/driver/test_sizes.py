@@ -201,6 +201,35 @@ def test_floats_in_tuples_that_keep_changing_share_a_kernel(opened_early):
         assert_same(compiled(*args), along(*args))
 
 
+def cropped(x, box, scale=(1.0,)):
+    (top, left), shift = box
+    return x[top:, left:] * scale[0] + shift * top
+
+
+def test_integers_in_tuples_that_keep_changing_share_a_kernel(opened_early, monkeypatch):
+    compiled = tw.jit(cropped)
+    x = np.arange(900, dtype=np.float32).reshape(30, 30)
+    for n in range(2, 12):
+        args = x, ((n, n + 1), -n), (n / 2,)
+        assert_same(compiled(*args), cropped(*args))
+    assert len(cache.entry_sizes()) == 2
+    for box in ((-3, 40), 5), ((2, 3), 0.5), ((2, 3), 1 << 70):
+        assert_same(compiled(x, box, (0.5,)), cropped(x, box, (0.5,)))
+    monkeypatch.setattr(type(compiled), "_call_slowly", None)
+    assert_same(compiled(*args), cropped(*args))
+
+
+def test_an_axis_in_a_tuple_stays_compiled_in(opened_early):
+    def total(x, options):
+        return x.sum(options[0]) * options[1]
+
+    compiled = tw.jit(total)
+    x = np.arange(12.0).reshape(3, 4)
+    for n in range(10):
+        assert_same(compiled(x, (n % 2, n / 3)), total(x, (n % 2, n / 3)))
+    assert len(cache.entry_sizes()) == 3
+
+
 def rotated(u, v, w, first, steps):
     total = 0
     for t in range(first, steps):

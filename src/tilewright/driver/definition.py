@@ -15,6 +15,7 @@ from tilewright.ir.arguments import Array
 from tilewright.ir.conditions import holds_at
 from tilewright.ir.expr import FALSE, conjunction
 from tilewright.ir.float_mode import DEFAULT_MODE, FloatMode
+from tilewright.runtime.tuples import numbers_in
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Definition:
                         return replace(general, assumption=FALSE)
             raise
         chosen = known
-        for symbolic, speculates in self._attempts(dimensions(arguments), wanted):
+        for symbolic, speculates in self._attempts(arguments, wanted):
             with suppress(Error):  # some code works only for known sizes
                 opened = self._translate(arguments, symbolic, speculates)
                 if holds_at(opened.condition, opened.program.hints) and agree(opened.program, known.program):
@@ -74,15 +75,18 @@ class Definition:
         return chosen
 
     def _attempts(
-        self, sizes: Mapping[Dimension, int], wanted: frozenset[Dimension]
+        self, arguments: Mapping[str, Any], wanted: frozenset[Dimension]
     ) -> Iterator[tuple[frozenset[Dimension], bool]]:
         """Yields the dimensions to leave open, and whether to speculate on them, the most general way first."""
+        sizes = dimensions(arguments)
         own = frozenset(sizes) if self.dynamic else wanted.intersection(sizes)
         long = frozenset(dimension for dimension in own if abs(sizes[dimension]) > 1)
-        for floats in dict.fromkeys((wanted.difference(sizes), frozenset())):
-            if self.dynamic:
-                yield own | floats, False
-            for symbolic in dict.fromkeys((own | floats, long | floats)):
+        numbers = wanted.difference(sizes)
+        integers = {(name, at) for name, value in arguments.items() for at, n in numbers_in(value) if type(n) is int}
+        for items in dict.fromkeys((numbers, numbers - integers, frozenset())):
+            if self.dynamic and items.isdisjoint(integers):
+                yield own | items, False
+            for symbolic in dict.fromkeys((own | items, long | items)):
                 if symbolic:
                     yield symbolic, True
 

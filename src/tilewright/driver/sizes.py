@@ -15,7 +15,7 @@ from tilewright.ir.node import find
 from tilewright.ir.program import MAX_SIZE, ArrayParameter, FixedParameter, Program, ScalarParameter
 from tilewright.ir.stmt import Fail, If, Origin, Store, statements
 from tilewright.ir.tensor import Tensor
-from tilewright.runtime.tuples import Path, floats_in
+from tilewright.runtime.tuples import Path, numbers_in
 
 MAX_STATIC_VALUES = 4
 """A size is compiled in for this many different values. The next one makes it dynamic."""
@@ -23,7 +23,7 @@ _LEAST_HINT = 256
 _COMPARING = ("max", "min", "lt", "le", "gt", "ge", "eq", "ne")
 
 Dimension = tuple[str, int | Path | None]
-"""An axis of an array parameter, its stride (as `~axis`), a float in a tuple, or an integer parameter (with None)."""
+"""An axis of an array parameter, its stride (as `~axis`), a tuple's number, or an integer parameter (with None)."""
 
 
 def dimensions(arguments: Mapping[str, Any]) -> dict[Dimension, int]:
@@ -40,9 +40,9 @@ def dimensions(arguments: Mapping[str, Any]) -> dict[Dimension, int]:
     return found
 
 
-def tuple_floats(arguments: Mapping[str, Any]) -> dict[Dimension, int]:
-    """Returns a hash of each float inside the tuples among a call's arguments."""
-    return {(name, path): hash(item) for name, value in arguments.items() for path, item in floats_in(value)}
+def tuple_numbers(arguments: Mapping[str, Any]) -> dict[Dimension, int]:
+    """Returns a hash of each number inside the tuples among a call's arguments."""
+    return {(name, path): hash(item) for name, value in arguments.items() for path, item in numbers_in(value)}
 
 
 def agree(opened: Program, known: Program) -> bool:

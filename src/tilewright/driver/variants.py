@@ -13,7 +13,7 @@ from tilewright.driver.definition import Definition
 from tilewright.driver.jobs import automatic_job
 from tilewright.driver.lock import compiler_lock
 from tilewright.driver.pipeline import LoadedKernel, compile_kernel
-from tilewright.driver.sizes import Dimension, SizeHistory, dimensions, expecting_growth, tuple_floats
+from tilewright.driver.sizes import Dimension, SizeHistory, dimensions, expecting_growth, tuple_numbers
 from tilewright.errors import Error
 from tilewright.frontend.translate import Translation
 from tilewright.ir.arguments import Array, dense_strides, same_view
@@ -92,8 +92,8 @@ class KernelVariants:
         self.loaded: tuple[KernelVariant, ...] = ()
         """The newest comes first."""
         self._history = SizeHistory()
-        self._float_history = SizeHistory()
-        """Is kept apart, since a call that passes floats in a tuple is slower, and changing sizes do not need that."""
+        self._tuple_history = SizeHistory()
+        """Is kept apart, since a tuple often holds a window's shape or an axis, which are better compiled in."""
 
     def by_preference(self) -> list[KernelVariant]:
         """Returns the variants with the fewest symbolic sizes first, since those are the fastest."""
@@ -114,9 +114,9 @@ class KernelVariants:
         definition = self.definition
         sizes = dimensions(arguments)
         history = self._history.including(sizes)
-        float_history = self._float_history.including(floats := tuple_floats(arguments))
+        tuple_history = self._tuple_history.including(numbers := tuple_numbers(arguments))
         if not definition.machine.is_accelerator:
-            dynamic |= float_history.dynamic_dimensions.intersection(floats)
+            dynamic |= tuple_history.dynamic_dimensions.intersection(numbers)
             dynamic |= history.dynamic_dimensions.intersection(sizes)
         translation = definition.translate_call(arguments, dynamic, runs)
         if same := self._with_same_program(translation.program, with_stand_ins(arguments)):
@@ -127,7 +127,7 @@ class KernelVariants:
             job = automatic_job(program, definition.machine, definition.frozen, definition.options)
             kernel = compile_kernel(job, interface, definition.frozen)
             variant = KernelVariant(kernel, translation.condition, ExampleCall(_geometries(arguments), dynamic))
-        self._history, self._float_history = history, float_history
+        self._history, self._tuple_history = history, tuple_history
         self.loaded = (variant, *(each for each in self.loaded if each is not same))[:MAX_KERNELS]
         return variant
 

@@ -11,7 +11,7 @@ from tilewright.runtime._native import Dispatcher, Launcher
 from tilewright.runtime.captures import Guard, Magnitude, Place
 from tilewright.runtime.cuda.device_arrays import as_device_array
 from tilewright.runtime.tensors import array_of, as_arrays, is_tensor, mark_changed
-from tilewright.runtime.tuples import Path, floats_in, with_items
+from tilewright.runtime.tuples import Path, blanked, numbers_in
 
 
 @dataclass(frozen=True)
@@ -25,22 +25,22 @@ class Interface:
     magnitudes: Mapping[str, Magnitude] = field(default_factory=dict)
     """The program's integer parameters that are derived from an argument."""
     tuple_items: Mapping[str, Mapping[Path, str]] = field(default_factory=dict)
-    """For some tuples, the parameters that take floats out of them. The tuple's own parameter has None there."""
+    """For some tuples, the parameters that take numbers out of them. The tuple's own parameter is `blanked` there."""
 
     def values(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the value of each of the program's parameters."""
         values = {**arguments, **{name: place.get() for name, place in self.places.items()}}
+        for name, parameters in self.tuple_items.items():
+            numbers = dict(numbers_in(arguments[name]))
+            if numbers.keys() >= parameters.keys():
+                values[name] = blanked(arguments[name], parameters)
+            values |= {parameter: numbers.get(path) for path, parameter in parameters.items()}
         for name, source in self.magnitudes.items():
-            given = arguments[source.parameter]
+            given = values[source.parameter]
             if type(given) is not source.type or int(given) * source.sign < 0:
                 expected = f"an {source.type.__name__} of {'at most' if source.sign < 0 else 'at least'} 0"
                 raise Error(f"argument {source.parameter} must be {expected} for this kernel, but it is {given!r}")
             values[name] = abs(int(given))
-        for name, parameters in self.tuple_items.items():
-            floats = dict(floats_in(arguments[name]))
-            if floats.keys() >= parameters.keys():
-                values[name] = with_items(arguments[name], dict.fromkeys(parameters))
-            values |= {parameter: floats.get(path) for path, parameter in parameters.items()}
         return values
 
 

@@ -15,6 +15,7 @@ from tilewright.runtime._native import HostProgram, Launcher, Library
 from tilewright.runtime.captures import Magnitude, Place
 from tilewright.runtime.formulas import formula, packed
 from tilewright.runtime.interface import Interface
+from tilewright.runtime.tuples import Path
 
 NONE = -1
 
@@ -49,6 +50,8 @@ class LauncherCheck(NamedTuple):
     written: bool = False
     geometry: bytes = b""
     """Formulas for an array's rank, and then for each axis's extent and stride in bytes; or an integer's bounds."""
+    path: Path = ()
+    """Where the value lies inside the argument, if that is a tuple. An earlier check has made sure of its form."""
 
 
 class SizeSource(NamedTuple):
@@ -77,7 +80,7 @@ def make_launcher(
 ) -> Launcher | None:
     """Returns a program's launcher. Without one, as if it returns a scalar parameter, all calls go through Python."""
     scalars = [parameter.buffer for parameter in program.parameters if isinstance(parameter, ScalarParameter)]
-    if interface.tuple_items or any(buffer in scalars for result in program.results for buffer in result.buffers):
+    if any(buffer in scalars for result in program.results for buffer in result.buffers):
         return None
     checks = [_check(program, parameter, written, interface) for parameter in program.parameters]
     checks += [LauncherCheck(CheckKind.GUARD, *_at(guard.place), guard.value) for guard in interface.guards]
@@ -116,7 +119,15 @@ def _at(place: Place) -> tuple[int, object, str]:
 def _check(program: Program, parameter: Parameter, written: frozenset[str], interface: Interface) -> LauncherCheck:
     place = interface.places.get(parameter.name)
     given = interface.magnitudes.get(parameter.name, Magnitude(parameter.name, int, 1))
-    source = _at(place) if place else (list(interface.signature.parameters).index(given.parameter), None, "")
+    items = {item: (name, path) for name, own in interface.tuple_items.items() for path, item in own.items()}
+    argument, path = items.get(given.parameter, (given.parameter, ()))
+    source = _at(place) if place else (list(interface.signature.parameters).index(argument), None, "")
+    return _check_at(source, program, parameter, written, given)._replace(path=path)
+
+
+def _check_at(
+    source: tuple[int, object, str], program: Program, parameter: Parameter, written: frozenset[str], given: Magnitude
+) -> LauncherCheck:
     match parameter:
         case ArrayParameter(name, buffer):
             kind = CheckKind.ARRAY if name == buffer.name else CheckKind.REPEATED_ARRAY

@@ -1,6 +1,6 @@
-"""Finds and replaces the floats inside an argument that is a tuple, so that they can be passed at run time."""
+"""Finds and replaces the numbers inside an argument that is a tuple, so that they can be passed at run time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,12 +9,17 @@ Path = tuple[int, ...]
 """The position of an item in nested tuples."""
 
 
-def floats_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, float | np.floating]]:
-    """Yields the floats in plain and named tuples, at any depth."""
+def numbers_in(value: Any, path: Path = ()) -> Iterator[tuple[Path, float | np.floating]]:
+    """Yields the floats and Python's integers in plain and named tuples, at any depth."""
     for position, item in enumerate(value if type(value) is tuple or is_named(value) else ()):
-        if type(item) is float or isinstance(item, np.floating):
+        if type(item) in (int, float) or isinstance(item, np.floating):
             yield (*path, position), item
-        yield from floats_in(item, (*path, position))
+        yield from numbers_in(item, (*path, position))
+
+
+def blanked(value: Any, paths: Iterable[Path]) -> Any:
+    """Returns a tuple with `...` in place of some items. In a kernel's own tuple, that stands for any number."""
+    return with_items(value, dict.fromkeys(paths, ...))
 
 
 def with_items(value: Any, items: Mapping[Path, Any], path: Path = ()) -> Any:

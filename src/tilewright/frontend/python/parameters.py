@@ -28,10 +28,10 @@ from tilewright.ir.program import (
 )
 from tilewright.ir.tensor import Tensor
 from tilewright.runtime.captures import Guard, Magnitude, Place, code_guards
-from tilewright.runtime.tuples import Path, floats_in, with_items
+from tilewright.runtime.tuples import Path, blanked, numbers_in, with_items
 
 Dynamic = bool | Collection[tuple[str, int | Path | None]]
-"""Which axes of which arrays, strides (as `~axis`), integers (with None) and floats in tuples are left symbolic."""
+"""Which axes of which arrays, strides (as `~axis`), integers (with None) and tuples' numbers are left symbolic."""
 
 _LIBRARIES = ("math", "numpy", "itertools", "ml_dtypes")
 _IMMUTABLE = (type(None), str, int, float, np.generic, np.dtype, type, FunctionType, np.ufunc, type(abs))
@@ -80,15 +80,23 @@ class Parameters:
         return Scalar(Load(buffer, ()), kind.python)
 
     def _constant(self, name: str, value: Any, default: object) -> Value:
-        """Compiles a value in, but for the symbolic floats in a tuple, which get parameters of their own."""
+        """Compiles a value in, but for the symbolic numbers in a tuple, which get parameters of their own."""
         self.watch(value)
         wanted = () if isinstance(self.dynamic, bool) else self.dynamic
-        floats = {path: item for path, item in floats_in(value) if (name, path) in wanted}
-        self.declared.append(FixedParameter(name, with_items(value, dict.fromkeys(floats)), default=default))
-        if floats:
-            self.tuple_items[name] = {path: self.builder.name("_".join(map(str, (name, *path)))) for path in floats}
-        names = self.tuple_items.get(name, {})
-        return with_items(value, {path: self.argument(names[path], floats[path], REQUIRED) for path in floats})
+        numbers = {path: item for path, item in numbers_in(value) if (name, path) in wanted}
+        self.declared.append(FixedParameter(name, blanked(value, numbers), default=default))
+        names = {path: self.builder.name("_".join(map(str, (name, *path)))) for path in numbers}
+        if names:
+            self.tuple_items[name] = names
+        return with_items(value, {path: self._tuple_item(names[path], item) for path, item in numbers.items()})
+
+    def _tuple_item(self, name: str, item: float | np.floating) -> Value:
+        """Declares a number of a tuple. An integer is a size, whose arithmetic is guarded against overflow."""
+        if not isinstance(item, int):
+            return self.argument(name, item, REQUIRED)
+        if abs(item) > MAX_SIZE:
+            raise Refusal(f"{name} is too large to be a size", "Pass it as an argument of its own.")
+        return Scalar(self._integer(name, item), True) if item >= 0 else self._magnitude(name, item)
 
     def _check_bounds(self, buffer: Buffer, low: int, high: int) -> None:
         """Requires an integer to fit the narrow types that it is combined with, which are several times faster."""

@@ -14,7 +14,7 @@ enum { AS_ARRAY, AS_NUMPY_SCALAR, AS_PYTHON_SCALAR, AS_FLAG, AS_CONSTANT };
 
 typedef struct {
   int kind, position, slot, written;
-  PyObject *owner, *name, *expected;
+  PyObject *owner, *name, *expected, *path;
   const int64_t *geometry;
 } check;
 
@@ -52,7 +52,13 @@ typedef struct {
 /* Values */
 
 static PyObject *fetch(const check *check, PyObject *const *arguments, Py_ssize_t count) {
-  if (check->position >= 0) return check->position < count ? Py_NewRef(arguments[check->position]) : NULL;
+  if (check->position >= count) return NULL;
+  if (check->position >= 0) {
+    PyObject *value = arguments[check->position];
+    for (Py_ssize_t n = 0; n < Py_SIZE(check->path); n++)
+      value = PyTuple_GetItem(value, PyLong_AsSsize_t(PyTuple_GetItem(check->path, n)));
+    return Py_NewRef(value);
+  }
   if (PyDict_CheckExact(check->owner)) {
     PyObject *value = PyDict_GetItemWithError(check->owner, check->name);
     return Py_NewRef(value ? value : Py_None);
@@ -85,16 +91,19 @@ static bool unbox(PyObject *value, int64_t *bits) {
   return true;
 }
 
-/* Numbers are compared by their bits, which keeps -0.0 apart from 0.0 and NaN equal to itself. */
+/* Numbers are compared by their bits, which keeps -0.0 apart from 0.0 and NaN equal to itself.
+   Inside a tuple, `...` matches anything. */
 static bool is_same(PyObject *value, PyObject *expected) {
   if (value == expected) return true;
   if (Py_TYPE(value) != Py_TYPE(expected)) return false;
   if (PyUnicode_CheckExact(value)) return PyUnicode_Compare(value, expected) == 0;
-  if (PyTuple_CheckExact(value)) {
+  if (PyTuple_Check(value)) {
     Py_ssize_t length = PyTuple_Size(value);
     if (length != PyTuple_Size(expected)) return false;
-    while (length--)
-      if (!is_same(PyTuple_GetItem(value, length), PyTuple_GetItem(expected, length))) return false;
+    while (length--) {
+      PyObject *item = PyTuple_GetItem(expected, length);
+      if (item != Py_Ellipsis && !is_same(PyTuple_GetItem(value, length), item)) return false;
+    }
     return true;
   }
   int64_t bits, expected_bits;
@@ -310,8 +319,8 @@ PyObject *tw_launcher_try(PyObject *object, PyObject *const *arguments, Py_ssize
 static bool read_check(PyObject *tuple, void *target) {
   check *c = target;
   Py_ssize_t length;
-  return PyArg_ParseTuple(tuple, "iiOUOipy#", &c->kind, &c->position, &c->owner, &c->name, &c->expected, &c->slot,
-                          &c->written, &c->geometry, &length);
+  return PyArg_ParseTuple(tuple, "iiOUOipy#O!", &c->kind, &c->position, &c->owner, &c->name, &c->expected, &c->slot,
+                          &c->written, &c->geometry, &length, &PyTuple_Type, &c->path);
 }
 
 static bool read_size_source(PyObject *tuple, void *target) {
