@@ -160,7 +160,7 @@ def test_a_file_that_is_cut_anywhere(dense, tmp_path):
         ("y = Shape (x)", "declared as float32, but it is int64"),
         ("z = Neg (x)", "no node gives the output y"),
         ("y = Neg (z)\nz = Neg (y)", "needs z"),
-        ("a = NonZero (x)\nb = NonZero (x)\n[mine] y = Det (x)", "Det: mine\n  NonZero: a, b"),
+        ("a = Multinomial (x)\nb = Multinomial (x)\n[mine] y = Det (x)", "Det: mine\n  Multinomial: a, b"),
     ],
 )
 def test_an_inconsistent_or_unsupported_model(nodes, words):

@@ -53,7 +53,7 @@ class CompiledModel:
 
     def __call__(self, feeds: Mapping[str, Any]) -> list[Array]:
         """Returns the outputs for inputs like those that the model was compiled for."""
-        return self._variant.run(*self._inputs(feeds))
+        return self._variant.run(*self._inputs(feeds), None)
 
     def profile(self, feeds: Mapping[str, Any], runs: int = 10) -> ModelReport:
         """Returns the report with the median time of each kernel."""
@@ -62,7 +62,7 @@ class CompiledModel:
         inputs = self._inputs(feeds)
         seconds = np.zeros((runs + 1, len(self._network.calls)))
         for row in seconds:
-            self._variant.run(*inputs, row)
+            self._variant.run(*inputs, None, row)
         return replace(self.report, seconds=np.median(seconds[1:], axis=0).tolist())
 
     def export(self, folder: str | os.PathLike[str], *, cpu: str | None = None, name: str | None = None) -> list[Path]:
@@ -101,8 +101,7 @@ class Model:
     def run(self, output_names: Sequence[str] | None, feeds: Mapping[str, Any]) -> list[Array]:
         """Returns the outputs with these names, or all of them. Several threads may call it at once."""
         arrays = self._model.check_feeds(feeds, runs=True)
-        variant, sizes = self._model.serving(Request(self._model.check_outputs(output_names)), arrays)
-        return variant.run(arrays, sizes)
+        return self._model.serve(Request(self._model.check_outputs(output_names)), arrays, ModelVariant.run)
 
     def stream(self, carry: Mapping[str, str], initial: Mapping[str, Any]) -> Stream:
         """Starts a series of runs in which outputs feed inputs, as `carry` maps them, from their `initial` values."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewright.driver.model_variant import Request
+from tilewright.driver.model_variant import Attempts, ModelVariant, Request
 from tilewright.errors import Error, require
 from tilewright.ir.arguments import Array
 from tilewright.ir.index import evaluate
@@ -52,21 +52,25 @@ class Stream:
         request = Request(self._model.check_outputs(output_names), self._carry)
         with self._lock:
             arrays = self._model.check_feeds(feeds, runs=True, carried=self._state)
-            variant, sizes = self._model.serving(request, arrays)
-            values = dict(zip(variant.network.size_names, sizes, strict=True))
-            lengths = {own: evaluate(own.length, values) for own in set(variant.growths.values())}
-            arrays |= {
-                name: np.ascontiguousarray(arrays[name]) for name in self._buffers.keys() - variant.growths.keys()
-            }
-            for name, growth in variant.growths.items():
-                arrays[name] = with_room(arrays[name], self._buffers.get(name), growth.axis, lengths[growth])
-            results = variant.run(arrays, sizes)
-            new = zip(variant.carried, results[len(request.outputs) :], strict=True)
-            state = self._model.check_some_feeds({name: x for name, x in new if name not in variant.growths}, runs=True)
-            state |= {name: first_part(arrays[name], own.axis, lengths[own]) for name, own in variant.growths.items()}
-            self._state = {name: state.get(name, arrays[name]) for name in self._state}
-            self._buffers = {name: arrays[name] for name in variant.growths}
-            return results[: len(request.outputs)]
+            return self._model.serve(request, arrays, self._advance)
+
+    def _advance(
+        self, variant: ModelVariant, arrays: dict[str, Array], sizes: tuple[int, ...], attempts: Attempts
+    ) -> list[Array]:
+        values = dict(zip(variant.network.size_names, sizes, strict=True))
+        lengths = {own: evaluate(own.length, values) for own in set(variant.growths.values())}
+        arrays = arrays | {
+            name: np.ascontiguousarray(arrays[name]) for name in self._buffers.keys() - variant.growths.keys()
+        }
+        for name, growth in variant.growths.items():
+            arrays[name] = with_room(arrays[name], self._buffers.get(name), growth.axis, lengths[growth])
+        results = variant.run(arrays, sizes, attempts)
+        new = zip(variant.carried, results[len(variant.request.outputs) :], strict=True)
+        state = self._model.check_some_feeds({name: x for name, x in new if name not in variant.growths}, runs=True)
+        state |= {name: first_part(arrays[name], own.axis, lengths[own]) for name, own in variant.growths.items()}
+        self._state = {name: state.get(name, arrays[name]) for name in self._state}
+        self._buffers = {name: arrays[name] for name in variant.growths}
+        return results[: len(variant.request.outputs)]
 
     def __repr__(self) -> str:
         return f"<stream of {self._model.source.name} that carries {', '.join(self._state) or 'nothing'}>"

@@ -169,6 +169,10 @@ class ArrayBuilder(ABC):
         """Makes the outputs of a kernel in Python, which takes the inputs and then the outputs."""
         raise self.sizes.refusal("this operator is a kernel of its own, which only a model can call", Error)
 
+    def measured(self, x: LazyArray) -> Index:
+        """Makes an extent of the only element of an array of integers."""
+        raise self.sizes.refusal("the shape of this result depends on data, which only an ONNX model's can", Error)
+
 
 _current: ContextVar[ArrayBuilder] = ContextVar("array_builder")
 
@@ -210,6 +214,11 @@ def reduced(
 def constant(elements: Any, dtype: DType | None = None) -> LazyArray:
     """Defines an array by its elements, which must never change."""
     return current_builder().constant(np.asarray(elements, dtype))
+
+
+def measured(x: LazyArray) -> Index:
+    """Turns the only element of an array of integers into an extent, which is known once a run has computed it."""
+    return current_builder().measured(x)
 
 
 def looped(

@@ -4,12 +4,13 @@ A reduction keeps its axes, with one element each.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+
+import numpy as np
 
 from tilewright.arrays.lazy import ArrayAssignment, LazyArray, current_builder, looped, reduced
 from tilewright.arrays.movement import reshape
 from tilewright.arrays.shapes import Indices, Shape, axes_of, check_sizes, expected, raveled, replaced, simplified
-from tilewright.arrays.sorting import is_before, merged_in_parallel, sorts_in_parallel
+from tilewright.arrays.sorting import is_after, is_before, make_heap, merged_in_parallel, pop_heap, sorts_in_parallel
 from tilewright.arrays.terms import Term, operator_for, where
 from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import FLOAT64, INT64, is_float, limits
@@ -19,7 +20,7 @@ from tilewright.ir.reductions import starting_value
 
 NO_EXTREME = "there is no maximum or minimum of no elements"
 _SHORT_ROW = 128
-"""Even on a GPU, one thread selects the largest of this many elements."""
+"""Up to this many elements are sorted by insertion, which on a GPU takes one thread."""
 
 Combiner = str | Callable[[Term, Term], Term]
 """One of the IR's operators, or a function of the result so far and the next element."""
@@ -128,9 +129,7 @@ def top_positions(x: LazyArray, axis: int, count: Index | int, largest: bool) ->
     count = index(count)
     check_sizes(conjunction(in_range(count, 0, x.shape[axis] + 1)), f"its axis {axis} has too few elements")
     keys = reshape(x.widened(), [product(x.shape[:axis]), x.shape[axis], product(x.shape[axis + 1 :])])
-
-    def precedes(a: Any, b: Any) -> Any:
-        return is_before(b, a) if largest else is_before(a, b)
+    precedes = is_after if largest else is_before
 
     def select_top(X: Array, ranks: Array) -> None:
         """Keeps the best so far sorted, and inserts each further element."""
@@ -145,10 +144,21 @@ def top_positions(x: LazyArray, axis: int, count: Index | int, largest: bool) ->
                     if place < ranks.shape[1]:
                         ranks[i, place, j] = n
 
+    def pop_top(X: Array, ranks: Array) -> None:
+        length = X.shape[1]
+        for i, j in np.ndindex(X.shape[0], X.shape[2]):
+            heap, places = X[i, :, j].copy(), np.arange(length)
+            make_heap(heap, places, length, precedes)
+            for n in range(ranks.shape[1]):
+                ranks[i, n, j] = pop_heap(heap, places, length - n, precedes)
+
     def sort_top(X: Array, ranks: Array) -> None:
         order = merged_in_parallel(X.transpose(0, 2, 1), precedes, ranks.shape[1])[1]
         ranks[...] = order.transpose(0, 2, 1)
 
-    is_long = sorts_in_parallel() and expected(x.shape[axis]) > _SHORT_ROW
-    (ranks,) = looped(sort_top if is_long else select_top, [keys], (replaced(keys.shape, 1, count), INT64))
+    if sorts_in_parallel():
+        kernel = sort_top if expected(x.shape[axis]) > _SHORT_ROW else select_top
+    else:
+        kernel = pop_top if count.terms or count.offset > _SHORT_ROW else select_top
+    (ranks,) = looped(kernel, [keys], (replaced(keys.shape, 1, count), INT64))
     return reshape(ranks, replaced(x.shape, axis, count))

@@ -1,4 +1,4 @@
-"""Sorts on a GPU, by a kernel in Python that the front ends inline. Each pass of it is one parallel loop."""
+"""Sorting, as functions in Python that kernels inline."""
 
 import math
 from collections.abc import Callable
@@ -21,10 +21,67 @@ def is_before(a: Any, b: Any) -> Any:
     return (a < b) | ((b != b) & (a == a))
 
 
+def is_after(a: Any, b: Any) -> Any:
+    """Compares in the opposite order, where NaN comes first."""
+    return is_before(b, a)
+
+
+def merge_sort(keys: Any, order: Any) -> None:
+    """Sorts stably, in place. `order`, unless it is None, is permuted like the keys."""
+    count, width = len(keys), 1
+    merged, sources = np.empty_like(keys), np.zeros(count, np.int64)
+    while width < count:
+        for low in range(0, count, 2 * width):
+            middle, high = min(low + width, count), min(low + 2 * width, count)
+            left, right = low, middle
+            for place in range(low, high):
+                is_left = right >= high or (left < middle and not is_before(keys[right], keys[left]))
+                source = left if is_left else right
+                merged[place] = keys[source]
+                if order is not None:
+                    sources[place] = order[source]
+                left, right = (left + 1, right) if is_left else (left, right + 1)
+        keys[:] = merged
+        if order is not None:
+            order[:] = sources
+        width *= 2
+
+
+def make_heap(keys: Array, places: Array, count: int, precedes: Callable[[Any, Any], Any]) -> None:
+    """Arranges the first `count` keys and their places for `pop_heap`, in linear time."""
+    for root in range(count // 2 - 1, -1, -1):
+        _sift_down(keys, places, root, count, precedes)
+
+
+def pop_heap(keys: Array, places: Array, count: int, precedes: Callable[[Any, Any], Any]) -> Any:
+    """Removes the first key in order from a heap of `count`, and returns its place. The earlier place wins a tie."""
+    first = places[0]
+    keys[0], places[0] = keys[count - 1], places[count - 1]
+    _sift_down(keys, places, 0, count - 1, precedes)
+    return first
+
+
+def _sift_down(keys: Array, places: Array, root: int, count: int, precedes: Callable[[Any, Any], Any]) -> None:
+    def wins(a: Any, a_place: Any, b: Any, b_place: Any) -> Any:
+        return precedes(a, b) | ((a_place < b_place) & ~precedes(b, a))
+
+    key, place = keys[root], places[root]
+    hole = root
+    while 2 * hole + 1 < count:
+        left = 2 * hole + 1
+        right = min(left + 1, count - 1)
+        child = left + int(wins(keys[right], places[right], keys[left], places[left]))
+        if wins(key, place, keys[child], places[child]):
+            break
+        keys[hole], places[hole] = keys[child], places[child]
+        hole = child
+    keys[hole], places[hole] = key, place
+
+
 def merged_in_parallel(rows: Array, precedes: Callable[[Any, Any], Any], wanted: int) -> tuple[Array, Array]:
     """Sorts along the last axis, stably. Returns the first `wanted` keys of each row, and their positions.
 
-    It is a merge sort in which each element of a pass finds by bisection which key belongs there.
+    It is a merge sort for GPUs, in which each element of a pass finds by bisection which key belongs there.
     """
     count = rows.shape[-1]
     keys, order = np.empty((2, *rows.shape), rows.dtype), np.empty((2, *rows.shape), np.int64)

@@ -1,7 +1,7 @@
 """Defines one compiled form of a model, and finds out whether it runs on some inputs."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -27,6 +27,23 @@ class Request(NamedTuple):
     """In a stream, the outputs that feed the next run, each with its input."""
 
 
+@dataclass
+class Attempts:
+    """Keeps track of one run. A variant may refuse it midway, for a size that depends on data."""
+
+    keys: "RunKeys"
+    refused: list["ModelVariant"] = field(default_factory=list)
+    compiled: list["ModelVariant"] = field(default_factory=list)
+    """The variants that have been compiled for this very run."""
+    found: dict[str, int] = field(default_factory=dict)
+    """The sizes that those have measured. They differ from their hints only where a rounding has decided them."""
+
+    @cached_property
+    def key(self) -> Array:
+        """Returns the key of the run's random numbers, which is the same for all variants."""
+        return self.keys.new()
+
+
 @dataclass(frozen=True, eq=False)
 class ModelVariant:
     """Pairs a network with the request and the inputs that it is compiled for."""
@@ -44,11 +61,13 @@ class ModelVariant:
     """The inputs whose next values follow the requested outputs. One that a run leaves as it is has none."""
     growths: Mapping[str, Growth]
     """Those of them that are appended to in place. The network takes and gives their whole buffers."""
+    measures: bool
+    """Whether it has sizes that depend on data."""
 
     @cached_property
     def is_fixed(self) -> bool:
-        """Says whether it takes inputs of just one shape."""
-        return not any(extent.terms for extent in self.extents.values())
+        """Says whether it takes inputs of just one shape, and no size is left to their elements."""
+        return not any(extent.terms for extent in self.extents.values()) and not self.measures
 
     def sizes_for(self, feeds: Feeds) -> tuple[int, ...] | None:
         """Returns the network's sizes for some checked inputs, or None if it cannot run on them."""
@@ -61,20 +80,32 @@ class ModelVariant:
             return None
         if any(evaluate(own, values) != n for own, n in found.items()):
             return None
-        for name, content in self.shape_inputs.items():
-            if not isinstance(array := feeds[name], np.ndarray) or on_host(array).tobytes() != content:
-                return None
+        if self.shape_inputs and self.changed_inputs(feeds):
+            return None
         for spare, growth in {growth.spare: growth for growth in self.growths.values()}.items():
             length = evaluate(growth.length, values)
             values[spare] = capacity_for(length) - length
         sizes = tuple(values[name] for name in self.network.size_names)
         return sizes if self.network.accepts(sizes) else None
 
-    def run(self, feeds: Mapping[str, Array], sizes: tuple[int, ...], seconds: Array | None = None) -> list[Any]:
+    def changed_inputs(self, feeds: Feeds) -> list[str]:
+        """Returns the inputs that are compiled in with other elements than those of some feeds."""
+        given = ((name, feeds.get(name), content) for name, content in self.shape_inputs.items())
+        return [name for name, x, own in given if not isinstance(x, np.ndarray) or on_host(x).tobytes() != own]
+
+    def run(
+        self,
+        feeds: Mapping[str, Array],
+        sizes: tuple[int, ...],
+        attempts: Attempts | None,
+        seconds: Array | None = None,
+    ) -> list[Any]:
         """Runs the network on checked feeds. If one is on a GPU, the outputs are like it."""
         like = next((each.owner for each in feeds.values() if isinstance(each, DeviceArray)), None)
         inputs = list(map(as_given, feeds.values()))
-        return self.network.run([*inputs, self.keys.new()] if self.keys else inputs, sizes, seconds, like)
+        if self.keys:
+            inputs.append(attempts.key if attempts else self.keys.new())
+        return self.network.run(inputs, sizes, seconds, like)
 
 
 def input_kinds(feeds: Feeds) -> tuple[object, ...]:

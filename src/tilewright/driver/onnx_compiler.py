@@ -1,23 +1,30 @@
 """Compiles one variant of an ONNX model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
+from tilewright.auto.options import Options
 from tilewright.driver.feeds import Feeds, contradiction
-from tilewright.driver.machine import Machine
-from tilewright.driver.model_variant import ModelVariant, Request, input_kinds
+from tilewright.driver.jobs import automatic_job
+from tilewright.driver.machine import HOST, Machine
+from tilewright.driver.model_variant import Attempts, ModelVariant, Request, input_kinds
 from tilewright.driver.networks import Network
 from tilewright.driver.open_sizes import OpenSizes
+from tilewright.driver.pipeline import compile_kernel
 from tilewright.errors import Error
 from tilewright.frontend.onnx.graphs import add_model
-from tilewright.frontend.onnx.random import RandomStreams, RunKeys
+from tilewright.frontend.onnx.random import KEY_LABEL, RandomStreams, RunKeys
 from tilewright.frontend.onnx.reading import OnnxModel
 from tilewright.frontend.translate import translate_routine
 from tilewright.graph.appending import append_in_place, growths_of
+from tilewright.graph.measuring import MeasuringGraph
 from tilewright.graph.values import Graph, Value
 from tilewright.ir.float_mode import FloatMode
+from tilewright.ir.program import Program, Size
 from tilewright.runtime.cuda.device_arrays import on_host
+from tilewright.runtime.interface import Interface, signature_of
 
 
 @dataclass(frozen=True)
@@ -31,11 +38,11 @@ class OnnxCompiler:
     progress: bool | None
     keys: RunKeys = field(default_factory=RunKeys)
 
-    def compile(self, request: Request, feeds: Feeds, sizes: OpenSizes) -> ModelVariant:
+    def compile(self, request: Request, feeds: Feeds, sizes: OpenSizes, attempts: Attempts) -> ModelVariant:
         """Compiles the model for checked feeds, and for others that differ in the open sizes."""
         feeds = {name: on_host(feed) if isinstance(feed, np.ndarray) else feed for name, feed in feeds.items()}
         names = [*request.outputs, *(output for output, _ in request.carry)]
-        graph, inputs, outputs, key = self._graph(names, feeds, sizes)
+        graph, inputs, outputs, key = self._graph(names, feeds, sizes, attempts)
         extents = {(name, axis): extent for name, value in inputs.items() for axis, extent in enumerate(value.shape)}
         shape_inputs = {
             name: np.asarray(feeds[name]).tobytes() for name, x in inputs.items() if x in graph.shape_inputs
@@ -53,17 +60,21 @@ class OnnxCompiler:
         results = [*outputs[:count], *carried.values()]
         network = Network(self.source.name, graph, given, results, self.machine, self.across, self.progress)
         keys = self.keys if key else None
-        return ModelVariant(network, request, input_kinds(feeds), extents, shape_inputs, keys, list(carried), growths)
+        kinds = input_kinds(feeds)
+        measures = bool(graph.sizes.measured)
+        return ModelVariant(network, request, kinds, extents, shape_inputs, keys, list(carried), growths, measures)
 
     def _graph(
-        self, names: list[str], feeds: Feeds, sizes: OpenSizes
+        self, names: list[str], feeds: Feeds, sizes: OpenSizes, attempts: Attempts
     ) -> tuple[Graph, dict[str, Value], list[Value], Value | None]:
         """Returns the graph of some outputs, with its inputs, those outputs, and the key of its random numbers."""
         source = self.source
-        graph = Graph(self.machine.resolve(()), self.mode, translate_routine)
+        target = self.machine.resolve(())
+        changing = {*sizes.inputs, KEY_LABEL}
+        graph = MeasuringGraph(target, self.mode, translate_routine, _run_on_host, changing, attempts.found)
 
         def fill() -> tuple[dict[str, Value], list[Value], Value | None]:
-            streams = RandomStreams(graph)
+            streams = RandomStreams(graph, lambda: attempts.key)
             with streams.drawing():
                 return *add_model(graph, source, feeds, names, sizes.names), streams.key
 
@@ -71,7 +82,15 @@ class OnnxCompiler:
             return graph, *graph.build(fill)
         except Error as error:
             if sizes.names:  # the error, if it remains, then speaks of numbers
-                return self._graph(names, feeds, OpenSizes())
+                return self._graph(names, feeds, OpenSizes(), attempts)
             if found := contradiction(source.inputs, feeds):
                 raise Error(f"the inputs of {source.name} contradict each other: {found}. {error}") from None
             raise
+
+
+def _run_on_host(program: Program, *arguments: Any) -> None:
+    """Compiles loops as they are written, and runs them. The hints are left out of the cache's key."""
+    program = replace(program, sizes=tuple(Size(name, 2) for name in program.hints))
+    signature = signature_of(program)
+    kernel = compile_kernel(automatic_job(program, HOST, (), Options(as_written=True)), Interface(signature), {})
+    kernel.run(kernel.bind(signature.bind(*arguments).arguments))

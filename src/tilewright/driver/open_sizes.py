@@ -23,6 +23,8 @@ class OpenSizes:
     names: Mapping[InputAxis, str] = field(default_factory=dict)
     typical: Mapping[str, int] = field(default_factory=dict)
     """The value of each that kernels are scheduled for. It hardly depends on the call, whose own may be unusual."""
+    inputs: Collection[str] = ()
+    """The inputs whose elements are not compiled in for the sake of a shape."""
 
 
 def typical_extent(extent: int, is_batch: bool) -> int:

@@ -19,6 +19,10 @@ from tilewright.ir.stmt import Store
 Branch = Callable[[], list[LazyArray]]
 
 
+class NeedsOutcome(Exception):
+    """Says that a size depends on data inside a branch, which must then be known to be taken."""
+
+
 @dataclass(frozen=True)
 class _BranchResult:
     """Holds what a branch gives, or why it cannot be compiled."""
@@ -35,7 +39,11 @@ def branched(condition: Value, then: Branch, otherwise: Branch) -> list[LazyArra
     require(condition.dtype == BOOL and not condition.axes, "its condition must be one bool")
     graph = current_graph()
     count = len(graph.checks)
-    first, second = _attempt(condition, True, then), _attempt(condition, False, otherwise)
+    try:
+        first, second = _attempt(condition, True, then), _attempt(condition, False, otherwise)
+    except NeedsOutcome:
+        del graph.checks[count:]
+        return None
     if first.error and second.error:
         raise first.error
     if first.error or second.error:

@@ -130,7 +130,8 @@ def _sharing_launches(steps: Sequence[PlannedCall]) -> list[PlannedCall]:
     latest: dict[Hashable, int] = {}
     first_uses: dict[Stored, int] = {}
     for step in steps:
-        if step.guard:  # nothing moves past a branch, and what that converts may have to be converted again
+        # Nothing moves past a size that is measured, or past a branch: what that converts may be converted again.
+        if step.guard or (last := step.call.values[-1]) in last.sizes.measured.values():
             groups.append([step])
             latest.clear()
             continue

@@ -1,6 +1,6 @@
 """The symbolic sizes of a graph, and the conditions on them under which the graph is valid."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -31,6 +31,9 @@ from tilewright.ir.program import MAX_SIZE, Program, Requirement, Size, SizePara
 from tilewright.ir.stmt import Axis
 from tilewright.ir.substitute import substitute
 
+_TYPICAL_MEASURED = 128
+_OTHER_SIZES = "this graph is compiled for other sizes"
+
 
 class SizesTied(Exception):
     """Starts building a graph again, because one of its sizes has turned out to follow from others."""
@@ -60,6 +63,16 @@ class GraphSizes:
         self.hints[name] = hint
         return index(name)
 
+    def measure(self, name: str, hint: int, scalar: Any) -> Index:
+        """Declares a size that a run reads from a value. One that has been tied to others is only checked."""
+        self.hints[name] = hint
+        self.measured[name] = scalar
+        tied = self._tied.get(name)
+        if tied is None or not tied.variables <= self.hints.keys() or self.hint(tied) != hint:
+            return index(name)
+        self._require(equal(index(name), tied), "range", _OTHER_SIZES)
+        return tied
+
     @property
     def given(self) -> tuple[str, ...]:
         """The sizes that a run is given."""
@@ -82,9 +95,28 @@ class GraphSizes:
         """Takes those of some values as typical that meet the requirements. The graph must be complete."""
         wanted = {name: value for name, value in typical.items() if name in self.hints}
         for values in wanted, *({name: value} for name, value in wanted.items()):
-            sizes = self.hints | self.typical | values
-            if all(holds_at(claim, sizes) for claim in self.requirements):
-                self.typical |= values
+            self.typical = self._completed(self.typical | values) or self.typical
+        self.typical = self._completed(self.typical) or self.typical
+
+    def _completed(self, typical: Mapping[str, int]) -> dict[str, int] | None:
+        """Adds a value for each measured size to some of the given ones. Returns None if a requirement fails then.
+
+        That is a power of two where possible, so that other data lead to the same kernels.
+        """
+        sizes = {name: typical.get(name, self.hints[name]) for name in self.given}
+
+        def meets(claims: Iterable[Expr], more: dict[str, int]) -> bool:
+            known = sizes | more
+            return all(holds_at(claim, known) for claim in claims if claim.variables <= known.keys())
+
+        for name in self.measured:
+            claims = [claim for claim in self.requirements if name in claim.variables]
+            top = max(self.hints[name] - 1, _TYPICAL_MEASURED - 1).bit_length()
+            tied = self._tied.get(name, index(name))
+            exact = evaluate(tied, sizes) if tied.variables <= sizes.keys() else self.hints[name]
+            candidates = (1 << bits for bits in range(top, -1, -1))
+            sizes[name] = next((value for value in candidates if meets(claims, {name: value})), exact)
+        return sizes if meets(self.requirements, {}) else None
 
     def counterexample(self, claim: Expr) -> dict[str, int] | None:
         """Returns sizes that meet the requirements and may break a claim, or None if there are none."""
@@ -104,18 +136,24 @@ class GraphSizes:
             if not self.proves(part):
                 if isinstance(part, Constraint) and part.equality:
                     self.tie(part.index, ZERO)
-                self.requirements[part] = Requirement(part, self.failure(kind, problem))
+                self._require(part, kind, problem)
+
+    def _require(self, claim: Expr, kind: FailureKind, problem: str) -> None:
+        self.requirements[claim] = Requirement(claim, self.failure(kind, problem))
 
     def assume(self, condition: Expr) -> None:
         """Requires a condition that holds at the hints."""
-        self.check(condition, "range", "this graph is compiled for other sizes")
+        self.check(condition, "range", _OTHER_SIZES)
 
     def tie(self, first: Index, second: Index) -> None:
         """Restarts with fewer sizes, if that makes two extents the same that are equal at the hints."""
         gap = first - second
         if not gap.terms or self.hint(gap):
             return
-        free = [name for name in self.hints if gap.coefficient(name) in (1, -1)]
+        names = [name for name in self.hints if name in gap.variables]
+        if names[-1] in self.measured:  # the others are known before it
+            names = names[-1:]
+        free = [name for name in names if gap.coefficient(name) in (1, -1)]
         if free:
             values = {free[-1]: index(free[-1]) - gap * (gap.coefficient(free[-1]) or 0)}
         elif second == ONE:  # only an extent that is written as 1 can be broadcast
@@ -123,7 +161,8 @@ class GraphSizes:
         else:
             return
         self._tied = {name: substitute(value, values) for name, value in self._tied.items()} | values
-        self.hints = {name: hint for name, hint in self.hints.items() if name not in values}
+        self.hints = {name: self.hints[name] for name in self.given if name not in values}
+        self.measured = {}
         self.requirements = {}
         raise SizesTied
 
@@ -135,13 +174,17 @@ class GraphSizes:
         """Returns the exception that rejects a model."""
         return kind(problem)
 
+    def at_hints(self, node: N) -> N:
+        """Replaces the sizes in an expression by their hints."""
+        return substitute(node, {name: index(self.hints[name]) for name in node.variables & self.hints.keys()})
+
     def specialized(self, node: N) -> N:
         """Replaces the sizes in an expression by their hints, and requires these values."""
         if not self.hints:
             return node
-        values = {name: index(self.hints[name]) for name in sorted(node.variables & self.hints.keys())}
-        self.assume(conjunction(equal(index(name), value) for name, value in values.items()))
-        return substitute(node, values)
+        names = sorted(node.variables & self.hints.keys())
+        self.assume(conjunction(equal(index(name), self.hints[name]) for name in names))
+        return self.at_hints(node)
 
     def check_loads(self, formula: Expr, loops: dict[str, Index]) -> None:
         """Makes sure that a formula reads inside its operands, whatever an operator forgets to ask of them.

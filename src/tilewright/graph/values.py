@@ -1,7 +1,7 @@
 """A model as a graph of values. Each is an input, a constant, a formula for its elements, or the result of loops."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -10,13 +10,13 @@ import numpy as np
 
 from tilewright.analysis.contractions import Contraction, find_contraction
 from tilewright.arrays.lazy import ArrayAssignment, ArrayBuilder, IndexFunction, LazyArray, compute, current_builder
-from tilewright.arrays.shapes import Extents, Indices, Shape, as_shape, broadcast_shape, raveled, shape_text
+from tilewright.arrays.shapes import Extents, Indices, Shape, as_shape, broadcast_shape, fixed, raveled, shape_text
 from tilewright.arrays.terms import Term
 from tilewright.errors import Error, require
 from tilewright.graph.assignments import assignments_program
 from tilewright.graph.folding import evaluated
 from tilewright.graph.precision import always_rounding, has_excess_precision, with_wide_loads, without_narrowing
-from tilewright.graph.size_arithmetic import MAX_TERMS, chosen_by, folded_elements
+from tilewright.graph.size_arithmetic import MAX_TERMS, as_extent, chosen_by, folded_elements
 from tilewright.graph.sizes import GraphSizes, SizesTied
 from tilewright.ir.arguments import Array
 from tilewright.ir.bounds import Ranges, simplify
@@ -39,6 +39,9 @@ T = TypeVar("T")
 Translator = Callable[[Callable[..., None], Sequence[Tensor], Sequence[Sequence[int]]], Program]
 """A front end for kernels in Python. It takes one, its arguments, and the symbolic axes of each argument."""
 
+Runner = Callable[..., Any]
+"""Runs a program on the arguments that follow it."""
+
 Guard = tuple[tuple["Value", bool], ...]
 """The branches around something, from the outermost. Each is a condition, and the truth for which it is taken."""
 
@@ -48,11 +51,12 @@ Readers = dict["Value", list["Value | None"]]
 _FOLDED_AT_ONCE = 1 << 12
 _MAX_FOLDED_TERMS = 1 << 24
 """A longer reduction of constants is left to a kernel."""
-_MAX_COMPILED_IN = 1 << 12
+MAX_COMPILED_IN = 1 << 12
 """The most elements of an input whose values a shape may depend on."""
 _MAX_DISCRETE = 8
 """The most elements of an input that is taken for a setting, and not for data."""
 _MAX_ELEMENTS = 1 << 40
+_DEPENDS = "a shape or a branch depends on the elements of the input"
 _MAX_PASSED = 8
 """How many rearrangements a pointwise operator moves ahead of. Each one has to be made again."""
 
@@ -140,6 +144,11 @@ class Value(LazyArray):
         if self.formula is None or not self.combiner:
             return None
         return find_contraction(self.formula, list(self.axes), list(self.steps))
+
+    @property
+    def is_input(self) -> bool:
+        """Whether a run is given its elements."""
+        return not self.is_constant and self.formula is None and not self.routine
 
     @property
     def is_number(self) -> bool:
@@ -258,6 +267,7 @@ class Graph(ArrayBuilder):
         self.label = ""
         self.operator = "copy"
         self._known: dict[object, Value] = {}
+        self._routines: dict[object, Routine] = {}
 
     def build(self, fill: Callable[[], T]) -> T:
         """Calls a function that declares sizes and adds values, and again whenever two sizes turn out to be one."""
@@ -409,9 +419,11 @@ class Graph(ArrayBuilder):
         kinds = [*((x.shape, x.dtype) for x in inputs), *outputs]
         stand_ins = [Tensor(tuple(map(self.sizes.hint, shape)), dtype) for shape, dtype in kinds]
         symbolic = [[axis for axis, extent in enumerate(shape) if extent.terms] for shape, _ in kinds]
-        routine = Routine(self._translate(function, stand_ins, symbolic), list(map(as_value, inputs)), [])
-        routine.outputs += (self.add(None, shape, dtype, routine=routine) for shape, dtype in outputs)
-        return routine.outputs
+        program = self._translate(function, stand_ins, symbolic)
+        if (key := (program, *inputs, *outputs, self.guard)) not in self._routines:
+            routine = self._routines[key] = Routine(program, list(map(as_value, inputs)), [])
+            routine.outputs += (self.add(None, shape, dtype, routine=routine) for shape, dtype in outputs)
+        return self._routines[key].outputs
 
     # Dependences
 
@@ -425,13 +437,13 @@ class Graph(ArrayBuilder):
             return value.routine.inputs
         return () if value.formula is None else self.read_by(value.formula)
 
-    def behind(self, roots: Sequence[Value]) -> list[Value]:
-        """Returns some values and all that they are computed from, in order."""
+    def behind(self, roots: Sequence[Value], ends: Container[str] = ()) -> list[Value]:
+        """Returns some values and all that they are computed from, in order. It stops at those named in `ends`."""
         inputs: dict[Value, Sequence[Value]] = {}
         pending = list(roots)
         while pending:
             if (value := pending.pop()) not in inputs:
-                inputs[value] = self.inputs_of(value)
+                inputs[value] = () if value.name in ends else self.inputs_of(value)
                 pending += inputs[value]
         # Values keep the order in which they were made, unless a pass has given an old one a new input.
         found: dict[Value, None] = {}
@@ -456,7 +468,7 @@ class Graph(ArrayBuilder):
 
     def is_discrete(self, value: Value) -> bool:
         """Returns whether a value depends on no input but sizes and a few integers, which are likely to recur."""
-        inputs = (x for x in self.behind([value]) if not x.is_constant and x.formula is None and not x.routine)
+        inputs = (x for x in self.behind([value]) if x.is_input)
         return all(x.array is not None and x.array.size <= _MAX_DISCRETE and not is_float(x.dtype) for x in inputs)
 
     # Evaluating values while compiling
@@ -468,20 +480,45 @@ class Graph(ArrayBuilder):
         """
         arrays: dict[str, Array] = {}
         needed = self.behind([value])
-        self._compile_in([x for x in needed if not x.is_constant and x.formula is None and not x.routine])
+        self._compile_in([x for x in needed if x.is_input])
         for each in needed:
-            shape = self._numbers(each.shape)
-            if any(own.name in arrays and bool(arrays[own.name]) != wanted for own, wanted in each.guard):
-                arrays[each.name] = np.zeros(shape, each.dtype)
-            elif each.routine:
-                arrays |= self._results(each.routine, arrays)
-            elif each.formula is not None:
-                formula = self._reading_unrounded(self.sizes.specialized(each.formula))
-                formula = without_narrowing(cast_to(FLOAT32, formula) if each.is_unrounded else formula)
-                arrays[each.name] = evaluated(formula, shape, each.combiner, self._numbers(each.depths), arrays)
-            else:
-                arrays[each.name] = np.asarray(each.array)
+            if each.name not in arrays:
+                arrays |= self.evaluate(each, arrays, self.sizes.specialized, interpret)
         return _converted(arrays[value.name], value.dtype if dtype is None else dtype)
+
+    def extents(self, value: Value) -> list[Index]:
+        """Returns the elements of an integer value. Those made of sizes stay symbolic, and others are compiled in."""
+        found = [as_extent(element, self.sizes) for element in value.symbolic_elements or ()]
+        return list(filter(None, found) if found and all(found) else as_shape(self.elements(value).ravel()))
+
+    def numbers(self, value: Value) -> Array:
+        """Returns the elements of a value, which the graph then requires of every run."""
+        if value.symbolic_elements and not is_float(value.dtype):
+            return np.array(list(map(fixed, self.extents(value))))
+        return self.elements(value)
+
+    def evaluate(
+        self, value: Value, arrays: Mapping[str, Array], without_sizes: Callable[[Any], Any], run: Runner
+    ) -> dict[str, Array]:
+        """Computes a value from the arrays of its operands, and with it the other outputs of its routine."""
+
+        def numbers(shape: Shape) -> tuple[int, ...]:
+            return tuple((without_sizes(extent) if extent.terms else extent).offset for extent in shape)
+
+        if any(own.name in arrays and bool(arrays[own.name]) != wanted for own, wanted in value.guard):
+            return {value.name: np.zeros(numbers(value.shape), value.dtype)}
+        if routine := value.routine:
+            inputs = [np.array(_converted(arrays[x.name], x.dtype), order="C") for x in routine.inputs]
+            outputs = {x.name: np.zeros(numbers(x.shape), x.dtype) for x in routine.outputs}
+            given = routine.program.parameters[len(inputs) + len(outputs) :]
+            run(routine.program, *inputs, *outputs.values(), *numbers(tuple(index(own.name) for own in given)))
+            return outputs
+        if value.formula is None:
+            require(value.array is not None, f"{_DEPENDS} {value.label}, so that must be an array")
+            return {value.name: np.asarray(value.array)}
+        formula = self._reading_unrounded(without_sizes(value.formula))
+        formula = without_narrowing(cast_to(FLOAT32, formula) if value.is_unrounded else formula)
+        return {value.name: evaluated(formula, numbers(value.shape), value.combiner, numbers(value.depths), arrays)}
 
     def folded(self, value: Value, shape: tuple[int, ...]) -> Value:
         """Adds a constant with the elements of a value, which stay unrounded if they are."""
@@ -492,14 +529,6 @@ class Graph(ArrayBuilder):
         key = (shape, value.dtype, "unrounded", array.tobytes())
         return self.add(key, shape, value.dtype, array=array, is_constant=True, is_unrounded=True)
 
-    def _results(self, routine: Routine, arrays: Mapping[str, Array]) -> dict[str, Array]:
-        inputs = [np.array(_converted(arrays[x.name], x.dtype), order="C") for x in routine.inputs]
-        outputs = {x.name: np.empty(self._numbers(x.shape), x.dtype) for x in routine.outputs}
-        given = routine.program.parameters[len(inputs) + len(outputs) :]
-        sizes = self._numbers(tuple(index(own.name) for own in given))
-        interpret(routine.program, *inputs, *outputs.values(), *sizes)
-        return outputs
-
     def _numbers(self, shape: Shape) -> tuple[int, ...]:
         return tuple((self.sizes.specialized(extent) if extent.terms else extent).offset for extent in shape)
 
@@ -509,12 +538,9 @@ class Graph(ArrayBuilder):
         return with_wide_loads(formula, names) if names else formula
 
     def _compile_in(self, inputs: Sequence[Value]) -> None:
-        problem = "a shape or a branch depends on the elements of the input"
         for each in inputs:
-            require(each.element_count <= _MAX_COMPILED_IN, f"{problem} {each.label}, which has too many to compile in")
+            require(each.element_count <= MAX_COMPILED_IN, f"{_DEPENDS} {each.label}, which has too many to compile in")
         self.shape_inputs.update(inputs)
-        for each in inputs:
-            require(each.array is not None, f"{problem} {each.label}, so that must be an array")
 
 
 def _converted(array: Array, dtype: DType) -> Array:

@@ -107,10 +107,21 @@ def test_a_random_condition_is_decided_in_each_run():
     assert 70 < sum(model.run(None, {})[0][0] >= 1 for _ in range(200)) < 130
 
 
-def test_a_random_shape_is_refused():
-    with pytest.raises(tw.Error, match=r"the node y: a shape.* depends on random numbers"):
+def test_a_random_shape():
+    text = """g () => (float[] y, float[1] size) {
+        size = RandomUniform <shape = [1], high = 9.0, seed = 1.0> ()
+        shape = Cast <to = 7> (size)
+        y = ConstantOfShape (shape)
+    }"""
+    model = tw.load_onnx(model_of(text))
+    runs = [model.run(None, {}) for _ in range(12)]
+    assert all(len(y) == int(size[0]) for y, size in runs)
+    assert len({len(y) for y, _ in runs}) > 3
+
+
+def test_a_random_step_is_refused():
+    with pytest.raises(tw.Error, match=r"the node y: it would need random numbers"):
         run("""g () => (float[] y) {
-            size = RandomUniform <shape = [1], high = 9.0> ()
-            shape = Cast <to = 7> (size)
-            y = ConstantOfShape (shape)
+            step = RandomUniform <low = 1.0, high = 2.0, shape = [1]> ()
+            y = Range (step, step, step)
         }""")

@@ -30,10 +30,10 @@ from tilewright.arrays.shapes import Indices, decide, fixed, replaced, same_exte
 from tilewright.arrays.terms import Term, number, where
 from tilewright.errors import Error, require
 from tilewright.frontend.onnx.contrib import rows_at
-from tilewright.frontend.onnx.registry import Ints, converts_contrib, one_of, single
+from tilewright.frontend.onnx.registry import Ints, converts_contrib, extent, one_of
 from tilewright.ir.dtypes import FLOAT32, INT64
 from tilewright.ir.expr import at_least, equal
-from tilewright.ir.index import ONE, ZERO, Index, index
+from tilewright.ir.index import ONE, ZERO, Index
 
 _LOWEST = float(np.finfo(FLOAT32).min)
 
@@ -309,7 +309,7 @@ def _group_query_attention(
     batch, _, length, _ = q.shape
     same_extent(k.shape[2], length, "keys of another length than the queries are not supported")
 
-    total = index(single(total_sequence_length))
+    total = extent(total_sequence_length)
     require(decide(at_least(total, length)), "total_sequence_length is less than the length of the query")
     past_length = ZERO if past_key is None else past_key.shape[2]
     capacity = past_length if decide(at_least(past_length, total)) else total

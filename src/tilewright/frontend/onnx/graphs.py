@@ -3,16 +3,17 @@
 from collections.abc import Mapping, Sequence
 
 from tilewright.errors import Error, require
-from tilewright.frontend.onnx.nodes import NodeConverter, needed_nodes, opsets_of
+from tilewright.frontend.onnx.nodes import NodeConverter, names_read, needed_nodes, opsets_of
 from tilewright.frontend.onnx.reading import OnnxModel
 from tilewright.frontend.onnx.registry import TensorSequence
-from tilewright.graph.values import Graph, Value, as_value
+from tilewright.graph.measuring import MeasuringGraph
+from tilewright.graph.values import Value, as_value
 from tilewright.ir.arguments import Array
 from tilewright.ir.tensor import Tensor
 
 
 def add_model(
-    graph: Graph,
+    graph: MeasuringGraph,
     source: OnnxModel,
     feeds: Mapping[str, Array | Tensor],
     names: Sequence[str],
@@ -31,7 +32,12 @@ def add_model(
         inputs[name] = graph.add(None, shape, feed.dtype, array=None if isinstance(feed, Tensor) else feed)
     functions = {(own.domain, own.name, own.overload): own for own in proto.functions}
     scope = NodeConverter({**source.weights, **inputs}, opsets_of(proto), functions)
-    scope.run(needed_nodes(proto.graph.node, names))
+    nodes = needed_nodes(proto.graph.node, names)
+    last_reads = {name: position for position, node in enumerate(nodes) for name in names_read(node)}
+    graph.samples.watch(scope.values, lambda name: last_reads.get(name, -1) >= graph.position)
+    for position, node in enumerate(nodes):
+        graph.start_node(position)
+        scope.run([node])
     for name in names:
         require(scope.values.get(name) is not None, f"no node gives the output {name}")
     outputs = []

@@ -33,7 +33,7 @@ from tilewright.ir.expr_printer import index_text
 
 _MODULES = """
     contrib contrib_attention elementwise old_opsets quantized random recurrent reductions
-    resampling shapes signals windows
+    resampling selection shapes signals windows
 """
 for _module in _MODULES.split():
     import_module(f"{__package__}.{_module}")
@@ -96,10 +96,11 @@ def dense(sparse: onnx.SparseTensorProto) -> Array:
     return array
 
 
-def _reads(node: onnx.NodeProto) -> set[str]:
+def names_read(node: onnx.NodeProto) -> set[str]:
+    """Returns the names of the values that a node or its subgraphs read."""
     bodies = [attribute.g for attribute in node.attribute if attribute.HasField("g")]
     results = (info.name for body in bodies for info in body.output)
-    return set(node.input).union(results, *(_reads(inner) for body in bodies for inner in body.node))
+    return set(node.input).union(results, *(names_read(inner) for body in bodies for inner in body.node))
 
 
 def needed_nodes(nodes: Sequence[onnx.NodeProto], names: Sequence[str]) -> list[onnx.NodeProto]:
@@ -108,7 +109,7 @@ def needed_nodes(nodes: Sequence[onnx.NodeProto], names: Sequence[str]) -> list[
     found = []
     for node in reversed(nodes):
         if wanted.intersection(filter(None, node.output)):
-            wanted |= _reads(node)
+            wanted |= names_read(node)
             found.append(node)
     return found[::-1]
 

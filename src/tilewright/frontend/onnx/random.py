@@ -1,7 +1,7 @@
 """ONNX's random operators, and the hidden input that gives them new numbers in each run."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import count
@@ -18,6 +18,8 @@ from tilewright.frontend.onnx.registry import converts, element_type
 from tilewright.graph.values import Graph, Value
 from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import DType, is_float
+
+KEY_LABEL = "random_key"
 
 _WORD = np.dtype(np.uint64)
 
@@ -38,9 +40,13 @@ class RunKeys:
 
 
 class RandomStreams:
-    """Gives each random node of a graph its own stream. A node of a loop or a function gets one each time."""
+    """Gives each random node of a graph its own stream. A node of a loop or a function gets one each time.
 
-    def __init__(self, graph: Graph) -> None:
+    `key` returns that of the run which is being compiled.
+    """
+
+    def __init__(self, graph: Graph, key: Callable[[], Array]) -> None:
+        self._draw = key
         self.key: Value | None = None
         """The input that takes a run's key, once a node needs it."""
         self._graph = graph
@@ -54,14 +60,14 @@ class RandomStreams:
             yield
         finally:
             _streams.reset(token)
-            problem = "a shape, an axis or the length of a loop depends on random numbers"
+            problem = "it would need random numbers to be known when compiling"
             require(self.key not in self._graph.shape_inputs, f"cannot compile the node {self._graph.label}: {problem}")
 
     def new_state(self, seed: float | None) -> LazyArray:
         """Returns the state of another stream."""
         if self.key is None:
-            self.key = self._graph.add(None, [2], _WORD)
-            self.key.label = "random_key"
+            self.key = self._graph.add(None, [2], _WORD, array=self._draw())
+            self.key.label = KEY_LABEL
             self.key.guard = ()
         key = self.key
 

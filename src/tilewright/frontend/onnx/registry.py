@@ -11,9 +11,8 @@ from typing import Any, TypeVar
 from onnx import TensorProto
 
 from tilewright.arrays.lazy import LazyArray
-from tilewright.arrays.shapes import as_shape, fixed, shape_text
+from tilewright.arrays.shapes import as_shape, shape_text
 from tilewright.errors import require
-from tilewright.graph.size_arithmetic import as_extent
 from tilewright.graph.values import as_value, current_graph
 from tilewright.ir.dtypes import TYPE_NAMES, DType, dtype_named, is_float
 from tilewright.ir.index import ONE, Index
@@ -74,22 +73,16 @@ def converts_contrib(name: str, domain: str = "com.microsoft") -> Callable[[F], 
 def numbers(value: LazyArray | Sequence[Any] | None, default: Any = ()) -> list[Any]:
     """Returns the numbers of an input, which are then compiled in, or of the attribute that it has replaced."""
     if isinstance(value, LazyArray):
-        if not is_float(value.dtype) and (symbolic := _symbolic_extents(value)):
-            return list(map(fixed, symbolic))
-        array = current_graph().elements(as_value(value)).ravel()
+        array = current_graph().numbers(as_value(value)).ravel()
         return list((array.astype(float) if is_float(array.dtype) else array).tolist())
     return list(default if value is None else value)
 
 
 def extents(value: LazyArray | Sequence[Any] | None, default: Any = ()) -> list[Index]:
-    """Returns the integers of an input, or of the attribute that it has replaced. Those made of sizes stay symbolic."""
-    symbolic = _symbolic_extents(value) if isinstance(value, LazyArray) else None
-    return symbolic or list(as_shape(numbers(value, default)))
-
-
-def _symbolic_extents(value: LazyArray) -> list[Index] | None:
-    found = [as_extent(element, current_graph().sizes) for element in as_value(value).symbolic_elements or ()]
-    return None if None in found else list(filter(None, found))
+    """Returns the integers of an input, or of the attribute that it has replaced, as expressions of sizes."""
+    if isinstance(value, LazyArray):
+        return current_graph().extents(as_value(value))
+    return list(as_shape(numbers(value, default)))
 
 
 def extent(value: LazyArray) -> Index:
