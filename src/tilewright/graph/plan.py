@@ -13,6 +13,7 @@ from tilewright.graph.fusion import KernelNests, cut_kernels
 from tilewright.graph.loop_merging import with_merged_loops, with_merged_sizes
 from tilewright.graph.masks import inline_masks
 from tilewright.graph.programs import BoundProgram, call_of, conversion
+from tilewright.graph.reading_order import reading_orders
 from tilewright.graph.shared_factors import join_products
 from tilewright.graph.siblings import MAX_ARRAYS, sibling_key, side_by_side
 from tilewright.graph.stages import policy_for, stages_of
@@ -61,13 +62,18 @@ def plan_steps(
     """
     stored = [*outputs, *stored_for_branches(graph, outputs)]
     groups = _kernels(graph, stored)
-    calls = [call_of(graph, group, {}) for group in groups]
+    first = reading_orders(graph, groups, stored) if across and not isinstance(target, Gpu) else {}
+    calls = [call_of(graph, group, first) for group in groups]
+
+    def reordered(value: Value, order: Order) -> Stored:
+        return value, tuple(first[value][axis] for axis in order) if value in first else order
+
     found = iter(survey([call for call, group in zip(calls, groups, strict=True) if not isinstance(group, Routine)]))
     offers: list[list[Offer[Value]]] = []
     for call, group in zip(calls, groups, strict=True):
         named = [] if isinstance(group, Routine) else next(found)
-        own = [Offer(each.cycles, {call.named[name]: order for name, order in each.orders.items()}) for each in named]
-        offers.append(own or [Offer(0, dict(plain(value) for value in call.values if not value.is_constant))])
+        own = [Offer(each.cycles, dict(reordered(call.named[n], o) for n, o in each.orders.items())) for each in named]
+        offers.append(own or [Offer(0, dict(reordered(*plain(v)) for v in call.values if not v.is_constant))])
     values = {value for call in calls for value in call.values if not value.is_constant}
     is_given = {value: value in outputs or (value.formula is None and not value.routine) for value in values}
     fixed = dict(plain(value) for value in values if is_given[value] or not across)

@@ -87,7 +87,9 @@ class RegisterTiles(Tensorizer):
         return found
 
     def accepts(self, mapping: LoopMapping) -> bool:
-        """Accepts a mapping that uses each vector that it loads more than once."""
+        """Accepts a mapping that uses each vector that it loads more than once, and divides by no symbolic size."""
+        if any(axis.extent.terms for group in mapping.groups.values() for axis in group[1:]):
+            return False
         columns = {axis.name for axis in mapping.columns if axis.extent.constant != 1}
         wide = [use for use in mapping.inputs if use.value.variables & columns]
         if not mapping.is_plain or not wide or any(_is_gathered(mapping, use, columns) for use in wide):

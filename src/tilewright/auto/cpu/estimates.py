@@ -252,7 +252,8 @@ class TileEstimate:
         """Returns the fastest blocking whose panels fit the second-level cache. Passes get shorter while that helps."""
         if self.streams:
             cut, depth = panel_depth(self.target, self.steps, self.panel, self.most_terms / self.terms)
-            grain = row_grain(self.row_count, self.batch * self.column_count, self.threads)
+            sharers = next(each.sharers for each in self.inputs if each.wide)
+            grain = row_grain(self.row_count * sharers, self.batch // sharers * self.column_count, self.threads)
             return self.blocking(grain, 1, cut, depth, streams=True)
         best, failures = None, 0
         heights = _block_sizes(self.row_count, 1, self.threads if self.splits_rows else 1)

@@ -207,9 +207,10 @@ class _StreamingPlan(_CpuPlan):
     def split(self, nest: TiledNest) -> None:
         tile, blocking = self.tile, self.blocking
         nest.outer += nest.tasks
-        self.row_tiles = self._split_run(nest, tile.rows)[1]
-        others = [loop for run in (*tile.batch, tile.columns) for loop in self._split_run(nest, run)[1]]
-        nest.tasks = self.row_tiles + others
+        weights = next(feed.use for feed in tile.feeds if feed.wide)
+        tiles = {run: self._split_run(nest, run)[1] for run in (*tile.batch, tile.rows, tile.columns)}
+        self.row_tiles = [loop for run, loops in tiles.items() if not run.moves(weights) for loop in loops]
+        nest.tasks = self.row_tiles + [loop for run, loops in tiles.items() if run.moves(weights) for loop in loops]
         for position, run in enumerate(tile.steps):
             passes, steps = self._split_run(nest, run, blocking.depth if position == blocking.cut else None)
             nest.outer += passes
@@ -222,7 +223,10 @@ class _StreamingPlan(_CpuPlan):
     def parallelize(self, nest: TiledNest) -> None:
         planner, s = self.planner, self.planner.schedule
         weights = next(nest.copies[feed.use] for feed in self.tile.feeds if feed.wide)
-        is_reused = bool(self.row_tiles) and (self.tile.rows.is_open or planner.length(*self.row_tiles) > 1)
+        is_reused = any(planner.loop(name).node.axes[0].extent.constant != 1 for name in self.row_tiles)
+        if len(self.row_tiles) > 1:
+            s.shift(s.fuse(*self.row_tiles), 0)  # a grain counts one variable
+            del nest.tasks[1 : len(self.row_tiles)]
         tasks = fuse_loops(planner, nest.tasks)
         s.parallel(tasks, self.blocking.row_tiles if is_reused else 1)
         if planner.program.buffers[weights] not in planner.program.temporaries:
