@@ -113,7 +113,7 @@ def test_a_cache_that_cannot_be_written_is_still_read(monkeypatch):
 def test_clearing_the_cache_keeps_the_records(start):
     finish(start("tw.tune(product, np.ones((30, 30)), np.ones((30, 30)), trials=2)"))
     kept = database.everything()
-    assert "0 kernels, 0 bytes of at most 512.0 MiB" in CliRunner().invoke(app, ["cache", "--clear"]).output
+    assert "0 kernels, 0 bytes of at most 4.0 GiB" in CliRunner().invoke(app, ["cache", "--clear"]).output
     assert database.everything() == kept != []
 
 

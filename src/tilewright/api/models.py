@@ -2,71 +2,78 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from tilewright.api.kernel import Kernel
 from tilewright.api.streams import Stream
-from tilewright.driver.export import export_network
-from tilewright.driver.lock import collecting_seldom, compiler_lock
+from tilewright.driver.lock import compiler_lock
 from tilewright.driver.machine import Machine, Simulate
 from tilewright.driver.model_variant import ModelVariant, Request
-from tilewright.driver.parallel import start_workers
+from tilewright.driver.onnx_models import ModelVariants
 from tilewright.errors import Error
+from tilewright.frontend.onnx.declarations import DeclaredTensor
 from tilewright.ir.arguments import Array
 from tilewright.ir.float_mode import FloatMode
-from tilewright.reports.model import ModelReport
 from tilewright.targets.accelerator import Accelerator
 
 if TYPE_CHECKING:
-    from tilewright.driver.onnx_models import ModelVariants
-    from tilewright.frontend.onnx.declarations import DeclaredTensor
+    from tilewright.api.kernel import Kernel
+    from tilewright.driver.networks import Network
+    from tilewright.reports.model import ModelReport
 
-_BYTES_PER_OPERATOR = 100_000
-"""Guesses the number of a model's operators from the size of its file, before that is read."""
+# ruff: noqa: PLC0415 (a model from the cache runs without the compiler, which reports and exports need)
 
 
 class CompiledModel:
     """Runs a model for some of its outputs and for inputs of certain shapes. `Model.compile` returns one."""
 
-    def __init__(self, model: "ModelVariants", variant: ModelVariant) -> None:
+    def __init__(self, model: ModelVariants, variant: ModelVariant) -> None:
         self._model = model
         self._variant = variant
-        self._network = variant.network
 
     @property
-    def report(self) -> ModelReport:
+    def _network(self) -> "Network":
+        """Returns the network with its graph, which from now on is also the one that runs."""
+        self._variant = self._model.with_graph(self._variant)
+        return cast("Network", self._variant.network)
+
+    @property
+    def report(self) -> "ModelReport":
         """Returns what the compiler did to the model."""
+        from tilewright.reports.model import ModelReport
+
         return ModelReport(self._network.name, self._network.calls, self._network.program.arena_bytes)
 
     @cached_property
-    def kernels(self) -> list[Kernel]:
+    def kernels(self) -> list["Kernel"]:
         """Returns the kernels that a run calls, in order."""
+        from tilewright.api.kernel import Kernel
+
         return [Kernel(call.kernel) for call in self._network.calls]
 
     def __call__(self, feeds: Mapping[str, Any]) -> list[Array]:
         """Returns the outputs for inputs like those that the model was compiled for."""
         return self._variant.run(*self._inputs(feeds), None)
 
-    def profile(self, feeds: Mapping[str, Any], runs: int = 10) -> ModelReport:
+    def profile(self, feeds: Mapping[str, Any], runs: int = 10) -> "ModelReport":
         """Returns the report with the median time of each kernel."""
         if type(runs) is not int or runs < 1:
             raise Error(f"runs must be a positive integer, but it is {runs!r}")
-        inputs = self._inputs(feeds)
         seconds = np.zeros((runs + 1, len(self._network.calls)))
+        inputs = self._inputs(feeds)
         for row in seconds:
             self._variant.run(*inputs, None, row)
         return replace(self.report, seconds=np.median(seconds[1:], axis=0).tolist())
 
     def export(self, folder: str | os.PathLike[str], *, cpu: str | None = None, name: str | None = None) -> list[Path]:
         """Writes the model as C, as `Kernel.export` does. The function takes the inputs and then the outputs."""
+        from tilewright.driver.export import export_network
+
         variant = self._variant
         with compiler_lock():
             return export_network(self._network, variant.request.outputs, variant.shape_inputs, folder, cpu, name)
@@ -77,24 +84,24 @@ class CompiledModel:
     def _inputs(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Array], tuple[int, ...]]:
         arrays = self._model.check_feeds(feeds, runs=True)
         if (sizes := self._variant.sizes_for(arrays)) is None:
-            raise Error(f"{self._network.name} is compiled for other inputs than these. Its run method takes any.")
+            raise Error(f"{self._model.source.name} is compiled for other inputs than these. Its run method takes any.")
         return arrays, sizes
 
 
 class Model:
     """Runs an ONNX model, and compiles it as the shapes of its inputs require. `tw.load_onnx` returns one."""
 
-    def __init__(self, model: "ModelVariants") -> None:
+    def __init__(self, model: ModelVariants) -> None:
         self._model = model
         self._compiled: WeakValueDictionary[ModelVariant, CompiledModel] = WeakValueDictionary()
 
     @property
-    def inputs(self) -> list["DeclaredTensor"]:
+    def inputs(self) -> list[DeclaredTensor]:
         """Returns the inputs that a run must be given, each with its `name`, `dtype` and `shape`."""
         return self._model.required_inputs
 
     @property
-    def outputs(self) -> list["DeclaredTensor"]:
+    def outputs(self) -> list[DeclaredTensor]:
         """Returns the outputs, each with its `name`, `dtype` and `shape`."""
         return list(self._model.source.outputs)
 
@@ -150,17 +157,4 @@ def load_onnx(
     mode = FloatMode(strict, fastmath)
     if layouts not in ("graph", "operator"):
         raise Error(f"layouts must be 'graph' or 'operator', but it is {layouts!r}")
-    content = None
-    if isinstance(model, str | os.PathLike) and os.path.isfile(model):
-        # Importing onnx takes about as long as reading a large model, so both happen at once.
-        reader = ThreadPoolExecutor(1)
-        content = reader.submit(Path(model).read_bytes)
-        reader.shutdown(wait=False)
-        size = os.path.getsize(model)
-        start_workers((os.path.basename(model), size, machine, mode), size // _BYTES_PER_OPERATOR)
-    try:
-        with collecting_seldom():
-            models = import_module("tilewright.driver.onnx_models")
-    except ModuleNotFoundError as error:
-        raise Error(f'models need the package {error.name}. Install it with the extra "onnx" of tilewright.') from None
-    return Model(models.ModelVariants(model, content, machine, mode, layouts == "graph", progress))
+    return Model(ModelVariants(model, machine, mode, layouts == "graph", progress))

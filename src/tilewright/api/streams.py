@@ -2,25 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from threading import Lock
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from tilewright.driver.model_variant import Attempts, ModelVariant, Request
+from tilewright.driver.onnx_models import ModelVariants
 from tilewright.errors import Error, require
 from tilewright.ir.arguments import Array
 from tilewright.ir.index import evaluate
 from tilewright.runtime.cuda.device_arrays import DeviceArray, as_given, copy_on_same_device
 from tilewright.runtime.growth import first_part, with_room
 
-if TYPE_CHECKING:
-    from tilewright.driver.onnx_models import ModelVariants
-
 
 class Stream:
     """Runs a model again and again, and carries its state. Streams share nothing but the compiled model."""
 
-    def __init__(self, model: "ModelVariants", carry: Mapping[str, str], initial: Mapping[str, Any]) -> None:
+    def __init__(self, model: ModelVariants, carry: Mapping[str, str], initial: Mapping[str, Any]) -> None:
         require(isinstance(carry, Mapping), "carry must be a dict from the names of outputs to those of inputs")
         model.check_outputs(list(carry))
         given = model.check_some_feeds(initial, runs=True)

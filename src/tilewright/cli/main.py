@@ -236,10 +236,11 @@ def records(
 
 @app.command()
 def cache(clear: Annotated[bool, typer.Option("--clear", help="Remove them. Tuning records stay.")] = False) -> None:
-    """Show where compiled kernels are kept, and how much room they take."""
+    """Show where compiled kernels and weights are kept, and how much room they take."""
     with _reporting():
         if clear:
             kernel_cache.clear()
         sizes = kernel_cache.entry_sizes()
-        most = byte_count(kernel_cache.limit())
-        typer.echo(f"{kernel_cache.folder()}: {len(sizes)} kernels, {byte_count(sum(sizes))} of at most {most}")
+        weights = sum(kernel_cache.entry_sizes(kernel_cache.WEIGHTS_SUFFIX))
+        used = f"{byte_count(sum(sizes) + weights)} of at most {byte_count(kernel_cache.limit())}"
+        typer.echo(f"{kernel_cache.folder()}: {len(sizes)} kernels, {used}, with {byte_count(weights)} of weights")

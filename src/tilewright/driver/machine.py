@@ -7,7 +7,6 @@ from typing import Literal
 from tilewright.errors import Error
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.runtime.cuda.device import present_gpu
-from tilewright.runtime.pallas import require_device
 from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.base import Target
 from tilewright.targets.chips import CHIPS, chip
@@ -84,6 +83,8 @@ class Machine:
         if self.is_accelerator:
             described = self.target if isinstance(self.target, Accelerator) else chip(self.target)
             if not self.simulate:
+                from tilewright.runtime.pallas import require_device  # noqa: PLC0415 (it loads the compiler)
+
                 require_device(described)
             return replace(described, simulated=bool(self.simulate))
         if self.is_gpu:

@@ -1,22 +1,36 @@
 """Defines one compiled form of a model, and finds out whether it runs on some inputs."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, NamedTuple
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright.driver.feeds import Feeds
-from tilewright.driver.open_sizes import InputAxis
+from tilewright.driver.open_sizes import InputAxis, OpenSizes
+from tilewright.driver.runners import Runner
 from tilewright.ir.arguments import Array
 from tilewright.ir.index import Index, evaluate
 from tilewright.runtime.cuda.device_arrays import DeviceArray, as_given, on_host
 from tilewright.runtime.growth import Growth, capacity_for
 
-if TYPE_CHECKING:
-    from tilewright.driver.networks import Network
-    from tilewright.frontend.onnx.random import RunKeys
+
+class RunKeys:
+    """Makes the key of each run of a model: a random word, and the run's number for the nodes that have a seed."""
+
+    def __init__(self) -> None:
+        self._runs = count()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Makes a copy count from the start, like a model that is loaded again."""
+        return RunKeys, ()
+
+    def new(self) -> Array:
+        """Returns the next key. Several threads may call it at once."""
+        return np.array([int.from_bytes(os.urandom(8)), next(self._runs)], np.uint64)
 
 
 class Request(NamedTuple):
@@ -31,7 +45,7 @@ class Request(NamedTuple):
 class Attempts:
     """Keeps track of one run. A variant may refuse it midway, for a size that depends on data."""
 
-    keys: "RunKeys"
+    keys: RunKeys
     refused: list["ModelVariant"] = field(default_factory=list)
     compiled: list["ModelVariant"] = field(default_factory=list)
     """The variants that have been compiled for this very run."""
@@ -48,14 +62,14 @@ class Attempts:
 class ModelVariant:
     """Pairs a network with the request and the inputs that it is compiled for."""
 
-    network: "Network"
+    network: Runner
     request: Request
     input_kinds: tuple[object, ...]
     extents: Mapping[InputAxis, Index]
     """The extent of each axis of the inputs, in their order."""
     shape_inputs: Mapping[str, bytes]
     """The contents of the inputs whose elements are compiled in, since shapes depend on them."""
-    keys: "RunKeys | None"
+    keys: RunKeys | None
     """The source of the network's last input, if it draws random numbers."""
     carried: Sequence[str]
     """The inputs whose next values follow the requested outputs. One that a run leaves as it is has none."""
@@ -63,6 +77,14 @@ class ModelVariant:
     """Those of them that are appended to in place. The network takes and gives their whole buffers."""
     measures: bool
     """Whether it has sizes that depend on data."""
+    example: Feeds
+    """Stands for the inputs that it was compiled for. With the next two, that is enough to compile it again."""
+    open_sizes: OpenSizes
+    found: dict[str, int]
+    """The sizes that the data of those inputs gave."""
+    is_tuned: bool
+    name: bytes = field(default_factory=lambda: os.urandom(16))
+    """Tells it apart from all others, also in the cache."""
 
     @cached_property
     def is_fixed(self) -> bool:

@@ -5,18 +5,16 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
-
-import numpy as np
 
 from tilewright.auto.offers import Offer, offers_of
 from tilewright.auto.options import DEFAULTS, Options
-from tilewright.codegen.c.module import Module
 from tilewright.driver.backends import Binary, backend_for
-from tilewright.driver.jobs import CompileJob, automatic_job
+from tilewright.driver.constants import ConstantLoader
+from tilewright.driver.jobs import automatic_job
 from tilewright.driver.machine import Machine
 from tilewright.driver.parallel import WorkItem, run_all
 from tilewright.driver.pipeline import LoadedKernel, run_pipeline
+from tilewright.driver.runners import Runner
 from tilewright.graph.chains import chain_of, given_slack
 from tilewright.graph.plan import PlannedCall, plan_steps
 from tilewright.graph.programs import BoundProgram
@@ -29,10 +27,8 @@ from tilewright.ir.program import Program
 from tilewright.ir.substitute import substitute
 from tilewright.normalize.blocks import normalize
 from tilewright.records.tasks import Task
-from tilewright.runtime._native import is_met
-from tilewright.runtime.cuda.device_arrays import copy_on_same_device
 from tilewright.runtime.formulas import formula, packed
-from tilewright.runtime.interface import Interface, signature_of
+from tilewright.runtime.weights import WeightStore
 from tilewright.targets.base import Target
 from tilewright.targets.gpu import Gpu
 
@@ -42,6 +38,7 @@ KernelIdentity = tuple[Program, frozenset[str]]
 _MIN_SCHEDULED_INSTANCES = 1 << 11
 """Scheduling a kernel with fewer instances takes far longer than it could ever save."""
 _MIN_TUNED_SHARE = 0.005
+_COMMON_STORE = WeightStore()
 
 
 @dataclass(frozen=True)
@@ -59,12 +56,13 @@ class KernelCall:
         return self.step.call.label
 
 
-class Network:
+class Network(Runner):
     """Compiles the outputs of a graph, and runs them on the arrays of its inputs.
 
     With `across`, layouts are chosen for the whole graph, and otherwise each kernel converts from and to plain ones.
     The `flags` are bools that are true for bad data, whereupon a run raises a `BoundsError`. The kernels of some
-    operators may have `own_machines`, with other options.
+    operators may have `own_machines`, with other options. Networks with one `store` share equal weights, so a graph's
+    constants must never change.
     """
 
     def __init__(
@@ -78,49 +76,33 @@ class Network:
         progress: bool | None,
         flags: Sequence[Value] = (),
         own_machines: Mapping[str, Machine] | None = None,
+        store: WeightStore = _COMMON_STORE,
     ) -> None:
-        self.name = name
         self.graph = graph
         self.inputs = inputs
         self.outputs = outputs
-        self.size_names = graph.sizes.given
         wanted = dict.fromkeys((*flags, *outputs, *graph.sizes.measured.values()))
         computed = [value for value in wanted if not value.is_constant and value not in inputs]
         target = machine.resolve(())
         steps = plan_steps(graph, computed, target, partial(_survey_layouts, machine, progress), across)
-        self.calls = _compile_steps(graph, steps, machine, own_machines or {}, progress)
+        loader = ConstantLoader(graph, store)
+        self.calls = _compile_steps(loader, steps, machine, own_machines or {}, progress)
         results = [value for value in computed if value in outputs and not value.overwrites]
         self.program = chain_of(name, graph, steps, inputs, results, flags)
         libraries = [call.kernel.library for call in self.calls]
         constants = [list(map(call.constants.get, call.step.call.named)) for call in self.calls]
-        self._chain = backend_for(target).chain(self.program, libraries, constants)
-        self._slack = packed([formula(given_slack(graph), {name: n for n, name in enumerate(self.size_names)})])
         places = {value: n for n, value in enumerate((*results, *inputs))}
-        self.sources = [graph.elements(v) if v.is_constant else places[v.overwrites or v] for v in outputs]
-        """For each output, its elements, or its position among the chain's results followed by the inputs."""
-        self.is_written_in_place = [v in computed and v not in outputs[:n] for n, v in enumerate(outputs)]
-        """For each output, whether a kernel writes it. The others are copies of a constant, an input or an output."""
-        self._returns_results = list(outputs) == results
-
-    def accepts(self, sizes: tuple[int, ...]) -> bool:
-        """Says whether the graph's requirements hold for these values of the `size_names`."""
-        return len(sizes) == len(self.size_names) and is_met(self._slack, sizes)
-
-    def run(
-        self, inputs: Sequence[Any], sizes: tuple[int, ...] = (), seconds: Array | None = None, like: Any = None
-    ) -> list[Any]:
-        """Returns the outputs for dense inputs of the right types, whose shapes agree with the sizes.
-
-        Each call's time is added to `seconds`. If `like` is an array on a GPU, the outputs are there too, and belong to
-        its library. Raises `SizesRefused` if a size, given or read from data, breaks a requirement.
-        """
-        results = self._chain.run(inputs, sizes, seconds, like)
-        if self._returns_results:
-            return results
-        arrays = [*results, *inputs]
-        found = (arrays[source] if isinstance(source, int) else source for source in self.sources)
-        pairs = zip(found, self.is_written_in_place, strict=True)
-        return [each if is_own else copy_on_same_device(like, each) for each, is_own in pairs]
+        size_names = graph.sizes.given
+        super().__init__(
+            size_names,
+            packed([formula(given_slack(graph), {name: n for n, name in enumerate(size_names)})]),
+            name,
+            backend_for(target).chain(self.program, libraries, constants),
+            sources=[graph.elements(v) if v.is_constant else places[v.overwrites or v] for v in outputs],
+            is_written_in_place=[v in computed and v not in outputs[:n] for n, v in enumerate(outputs)],
+            returns_results=list(outputs) == results,
+            weight_bytes=loader.sizes,
+        )
 
     def tuning_tasks(self) -> Iterator[tuple[Task, int]]:
         """Yields the kernels that do nearly all the work, each with the number of its calls in a run."""
@@ -167,7 +149,7 @@ def _offers(kernels: Sequence[tuple[Program, Target, Sequence[str]]]) -> list[li
 
 
 def _compile_steps(
-    graph: Graph,
+    constants: ConstantLoader,
     steps: Sequence[PlannedCall],
     machine: Machine,
     own_machines: Mapping[str, Machine],
@@ -188,23 +170,8 @@ def _compile_steps(
     def load(kernel: KernelIdentity, binary: Binary) -> None:
         job = items[kernel].input
         job.plan = None  # those of all kernels would take much memory
-        calls.update({number: _load(graph, steps[number], job, binary) for number in sharing[kernel]})
+        for number in sharing[kernel]:
+            calls[number] = KernelCall(steps[number], *constants.load(steps[number], job, binary))
 
     run_all(run_pipeline, items, load, "compiling kernels", progress)
     return [calls[number] for number in range(len(steps))]
-
-
-def _load(graph: Graph, step: PlannedCall, job: CompileJob, binary: Binary) -> KernelCall:
-    """Loads a kernel with the constants of one step, which it packs."""
-    frozen = {name: _constant(graph, step, name) for name in job.frozen}
-    kernel = LoadedKernel(job, binary, Interface(signature_of(job.program)), frozen)
-    reads = binary.module.reads if isinstance(binary.module, Module) else frozenset()
-    return KernelCall(step, kernel, {name: array for name, array in frozen.items() if name in reads})
-
-
-def _constant(graph: Graph, step: PlannedCall, parameter: str) -> Array:
-    """Returns a constant in its layout, and in the type and the shape of its buffer."""
-    buffer = step.call.program.buffers[parameter]
-    value, order = dict(zip(step.call.named, step.operands, strict=True))[parameter]
-    elements = graph.elements(value, buffer.dtype).squeeze().transpose(order)
-    return np.require(elements, requirements=["C", "A"]).reshape([extent.offset for extent in buffer.shape])

@@ -1,6 +1,6 @@
-"""Compiles one variant of an ONNX model."""
+"""Compiles one variant of an ONNX model. Importing this module loads `onnx` and the whole compiler."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -9,22 +9,24 @@ from tilewright.auto.options import Options
 from tilewright.driver.feeds import Feeds, contradiction
 from tilewright.driver.jobs import automatic_job
 from tilewright.driver.machine import HOST, Machine
-from tilewright.driver.model_variant import Attempts, ModelVariant, Request, input_kinds
+from tilewright.driver.model_variant import Attempts, ModelVariant, Request, RunKeys, input_kinds
 from tilewright.driver.networks import Network
 from tilewright.driver.open_sizes import OpenSizes
 from tilewright.driver.pipeline import compile_kernel
 from tilewright.errors import Error
+from tilewright.frontend.onnx.declarations import OnnxModel
 from tilewright.frontend.onnx.graphs import add_model
-from tilewright.frontend.onnx.random import KEY_LABEL, RandomStreams, RunKeys
-from tilewright.frontend.onnx.reading import OnnxModel
+from tilewright.frontend.onnx.random import KEY_LABEL, RandomStreams
 from tilewright.frontend.translate import translate_routine
 from tilewright.graph.appending import append_in_place, growths_of
 from tilewright.graph.measuring import MeasuringGraph
-from tilewright.graph.values import Graph, Value
+from tilewright.graph.values import Value
 from tilewright.ir.float_mode import FloatMode
 from tilewright.ir.program import Program, Size
+from tilewright.ir.tensor import Tensor
 from tilewright.runtime.cuda.device_arrays import on_host
 from tilewright.runtime.interface import Interface, signature_of
+from tilewright.runtime.weights import WeightStore
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,8 @@ class OnnxCompiler:
     mode: FloatMode
     across: bool
     progress: bool | None
-    keys: RunKeys = field(default_factory=RunKeys)
+    store: WeightStore
+    keys: RunKeys
 
     def compile(self, request: Request, feeds: Feeds, sizes: OpenSizes, attempts: Attempts) -> ModelVariant:
         """Compiles the model for checked feeds, and for others that differ in the open sizes."""
@@ -58,15 +61,29 @@ class OnnxCompiler:
         graph.sizes.expect(sizes.typical)
         given = [*inputs.values(), *([key] if key else [])]
         results = [*outputs[:count], *carried.values()]
-        network = Network(self.source.name, graph, given, results, self.machine, self.across, self.progress)
-        keys = self.keys if key else None
-        kinds = input_kinds(feeds)
-        measures = bool(graph.sizes.measured)
-        return ModelVariant(network, request, kinds, extents, shape_inputs, keys, list(carried), growths, measures)
+        settings = self.machine, self.across, self.progress
+        network = Network(self.source.name, graph, given, results, *settings, store=self.store)
+        return ModelVariant(
+            network,
+            request,
+            input_kinds(feeds),
+            extents,
+            shape_inputs,
+            self.keys if key else None,
+            list(carried),
+            growths,
+            measures=bool(graph.sizes.measured),
+            example={
+                name: np.array(x) if name in shape_inputs else Tensor(x.shape, x.dtype) for name, x in feeds.items()
+            },
+            open_sizes=sizes,
+            found=graph.found,
+            is_tuned=any(call.kernel.job.tuned.winners for call in network.calls),
+        )
 
     def _graph(
         self, names: list[str], feeds: Feeds, sizes: OpenSizes, attempts: Attempts
-    ) -> tuple[Graph, dict[str, Value], list[Value], Value | None]:
+    ) -> tuple[MeasuringGraph, dict[str, Value], list[Value], Value | None]:
         """Returns the graph of some outputs, with its inputs, those outputs, and the key of its random numbers."""
         source = self.source
         target = self.machine.resolve(())

@@ -1,34 +1,35 @@
-"""Keeps the variants of an ONNX model, and decides when to compile another. Importing this module loads `onnx`."""
+"""Keeps the variants of an ONNX model, and decides when to load or compile another."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import replace
-from typing import Any
-
-import numpy as np
+from typing import TYPE_CHECKING, Any
 
 from tilewright.driver.feeds import Feeds, checked_feed
 from tilewright.driver.lock import compiler_lock
 from tilewright.driver.machine import Machine
-from tilewright.driver.model_variant import Attempts, ModelVariant, Request
-from tilewright.driver.onnx_compiler import OnnxCompiler
+from tilewright.driver.model_variant import Attempts, ModelVariant, Request, RunKeys
+from tilewright.driver.onnx_sources import ModelSource, import_with_onnx
 from tilewright.driver.open_sizes import InputAxis, OpenSizes, ShapeHistory, dynamic_axes, single_rows
+from tilewright.driver.runners import Runner
+from tilewright.driver.saved_variants import SavedVariants
 from tilewright.errors import Error, require
-from tilewright.frontend.onnx.random import RunKeys
-from tilewright.frontend.onnx.reading import read_model
+from tilewright.frontend.onnx.declarations import OnnxModel
 from tilewright.ir.arguments import Array
 from tilewright.ir.float_mode import FloatMode
-from tilewright.ir.tensor import Tensor
-from tilewright.runtime.cuda.device_arrays import as_device_array, on_host
+from tilewright.runtime.cuda.device_arrays import as_device_array
 from tilewright.runtime.instructions import SizesRefused
 
-Run = Callable[[ModelVariant, dict[str, Array], tuple[int, ...], Attempts], list[Array]]
+if TYPE_CHECKING:
+    from tilewright.driver.onnx_compiler import OnnxCompiler
+
+Sizes = tuple[int, ...]
+Run = Callable[[ModelVariant, dict[str, Array], Sizes, Attempts], list[Array]]
 
 _MAX_COMPILES = 8
 """The most variants that one run compiles."""
 _MAX_KEPT = 32
 _KEPT_BYTES = 2 << 30
-"""Each network has packed weights of its own. Older ones come back from the disk cache."""
+"""The most weights that older variants keep beside those of the newest two. Others come back from the cache."""
 _MIN_STREAMED_BYTES = 1 << 20
 """With smaller weights, kernels for many rows serve a single one well enough."""
 
@@ -36,39 +37,40 @@ _MIN_STREAMED_BYTES = 1 << 20
 class ModelVariants:
     """Reads a model, and keeps the networks that have been compiled from it."""
 
-    def __init__(
-        self,
-        given: Any,
-        content: Future[bytes] | None,
-        machine: Machine,
-        mode: FloatMode,
-        across: bool,
-        progress: bool | None,
-    ) -> None:
-        self.source = source = read_model(given, content)
+    def __init__(self, given: Any, machine: Machine, mode: FloatMode, across: bool, progress: bool | None) -> None:
+        self._origin = ModelSource(given)
+        source = self.source
         self.variants: tuple[ModelVariant, ...] = ()
         """Those with fewer sizes come first, and then the newer ones."""
         self.required_inputs = [declared for declared in source.inputs if declared.name not in source.weights]
         """The inputs that have no default among the weights."""
         self._inputs = {own.name: (f"the input {own.name!r} of {source.name}", own) for own in source.inputs}
         self._machine = machine
-        self._compiler = OnnxCompiler(source, machine, mode, across, progress)
+        self._mode = mode
+        self._across = across
+        self._progress = progress
+        self._keys = RunKeys()
         self._history = ShapeHistory()
         self._changing_inputs: set[str] = set()
         """The inputs that were compiled in, and have changed since."""
-        self._provisional: dict[ModelVariant, Feeds] = {}
-        """The variants that runs have compiled for fixed shapes, with such inputs. An open one takes their place."""
+        self._provisional: set[ModelVariant] = set()
+        """The variants that runs have asked for with fixed shapes. An open one takes their place."""
         self._weight_bytes = sum(array.nbytes for array in source.weights.values())
 
     def __getstate__(self) -> dict[str, Any]:
         """Leaves the networks behind. Where the model arrives, they are compiled again or found in the cache."""
-        return vars(self) | {"variants": (), "_provisional": {}}
+        return vars(self) | {"variants": (), "_provisional": set()}
+
+    @property
+    def source(self) -> OnnxModel:
+        """Returns the model, for its names and declarations."""
+        return self._origin.model
 
     def forget(self) -> None:
         """Drops what is compiled, so that the next run looks at the tuning records again."""
         with compiler_lock():
             self.variants = ()
-            self._provisional = {}
+            self._provisional = set()
             self._history = ShapeHistory()
             self._changing_inputs = set()
 
@@ -109,9 +111,9 @@ class ModelVariants:
 
     def serve(self, request: Request, feeds: dict[str, Array], run: Run) -> list[Array]:
         """Runs a variant on some checked feeds, and another one as long as sizes that depend on data are refused."""
-        attempts = Attempts(self._compiler.keys)
+        attempts = Attempts(self._keys)
         while True:
-            variant, sizes = self._find(request, feeds, attempts) or self._compile_for(request, feeds, attempts)
+            variant, sizes = self._find(request, feeds, attempts) or self._variant_for(request, feeds, attempts)
             try:
                 return run(variant, feeds, sizes, attempts)
             except SizesRefused as refusal:
@@ -121,67 +123,100 @@ class ModelVariants:
                     require(len(attempts.compiled) < _MAX_COMPILES, f"cannot run {self.source.name}: {problem}")
                     attempts.found |= refusal.sizes
 
-    def _compile_for(self, request: Request, feeds: Feeds, attempts: Attempts) -> tuple[ModelVariant, tuple[int, ...]]:
-        """Returns a new variant and its sizes. It opens those that have changed, or in a stream all of them."""
+    def _variant_for(self, request: Request, feeds: Feeds, attempts: Attempts) -> tuple[ModelVariant, Sizes]:
+        """Returns a variant from the cache, or else a new one, with its sizes.
+
+        A new one opens the sizes that have changed, or in a stream all of them.
+        """
         with compiler_lock():
             if found := self._find(request, feeds, attempts):
                 return found
+            saved = self._saved()
             extents = dynamic_axes(self.source.inputs, feeds)
             single = self._single_rows(feeds)
-            changing = extents if request.carry else self._history.changing(extents)
-            self._changing_inputs |= {name for each in self.variants for name in each.changed_inputs(feeds)}
-            axes = [axis for axis in changing if axis not in single]
-            variant = self._add(request, feeds, axes, self._changing_inputs, attempts)
-            attempts.compiled.append(variant)
+            if not (variant := saved.load(lambda each: self._sizes(each, request, feeds, attempts) is not None)):
+                earlier = saved.settling(request)
+                for each in earlier:
+                    self._history.add(dynamic_axes(self.source.inputs, each.example))
+                self._changing_inputs.update(*(each.changed_inputs(feeds) for each in (*self.variants, *earlier)))
+                changing = extents if request.carry else self._history.changing(extents)
+                sizes = self._opened(feeds, [axis for axis in changing if axis not in single], self._changing_inputs)
+                variant = saved.add(self._compiler().compile(request, feeds, sizes, attempts))
+                attempts.compiled.append(variant)
+            self._keep(variant, attempts)
             self._history.add(extents)
-            is_tuned = any(call.kernel.job.tuned.winners for call in variant.network.calls)
-            if not changing and not single and not is_tuned:
-                self._provisional[variant] = _stand_ins(feeds, variant.shape_inputs)
+            if not variant.open_sizes.names and not single and not variant.is_tuned:
+                self._provisional.add(variant)
             return variant, variant.sizes_for(feeds) or ()
 
     def specialize(self, request: Request, feeds: Feeds, is_dynamic: bool) -> ModelVariant:
         """Returns the variant for just the shapes of some checked feeds, or the one that leaves all others open."""
         attempts = Attempts(RunKeys())
+
+        def is_wanted(each: ModelVariant) -> bool:
+            is_alike = each.open_sizes == sizes and not each.measures if is_dynamic else each.is_fixed
+            return is_alike and each.request == request and each.sizes_for(feeds) is not None
+
         with compiler_lock():
-            if is_dynamic:
-                return self._add(request, feeds, list(dynamic_axes(self.source.inputs, feeds)), list(feeds), attempts)
-            fixed = (each for each in self.variants if each.request == request and each.is_fixed)
-            fitting = (each for each in fixed if each.sizes_for(feeds) is not None)
-            variant = next(fitting, None) or self._add(request, feeds, [], [], attempts)
-            self._provisional.pop(variant, None)
+            sizes = self._opened(feeds, dynamic_axes(self.source.inputs, feeds), feeds) if is_dynamic else OpenSizes()
+            if not (variant := next(filter(is_wanted, self.variants), None)):
+                saved = self._saved()
+                variant = saved.load(is_wanted) or saved.add(self._compiler().compile(request, feeds, sizes, attempts))
+                self._keep(variant, attempts)
+            self._provisional.discard(variant)
             return variant
+
+    def with_graph(self, variant: ModelVariant) -> ModelVariant:
+        """Returns a variant whose network has its graph and kernels. One from the cache is compiled again for that."""
+        if type(variant.network) is not Runner:
+            return variant
+        with compiler_lock():
+            attempts = Attempts(RunKeys(), found=variant.found)
+            return self._compiler().compile(variant.request, variant.example, variant.open_sizes, attempts)
 
     def _single_rows(self, feeds: Feeds) -> list[InputAxis]:
         """Returns the axes that a variant should fix at 1, since its weights are then streamed and not reused."""
         return single_rows(dynamic_axes(self.source.inputs, feeds)) if self._weight_bytes >= _MIN_STREAMED_BYTES else []
 
-    def _find(self, request: Request, feeds: Feeds, attempts: Attempts) -> tuple[ModelVariant, tuple[int, ...]] | None:
-        for variant in (each for each in self.variants if each.request == request and each not in attempts.refused):
-            sizes = variant.sizes_for(feeds)
-            if sizes is None or (1 in sizes and any(variant.extents[n].terms for n in self._single_rows(feeds))):
-                continue
-            return variant, sizes
+    def _sizes(self, variant: ModelVariant, request: Request, feeds: Feeds, attempts: Attempts) -> Sizes | None:
+        """Returns a variant's sizes for a run, or None if it should not serve that."""
+        if variant.request != request or any(each.name == variant.name for each in attempts.refused):
+            return None
+        sizes = variant.sizes_for(feeds)
+        if sizes and 1 in sizes and any(variant.extents[n].terms for n in self._single_rows(feeds)):
+            return None
+        return sizes
+
+    def _find(self, request: Request, feeds: Feeds, attempts: Attempts) -> tuple[ModelVariant, Sizes] | None:
+        for variant in self.variants:
+            if (sizes := self._sizes(variant, request, feeds, attempts)) is not None:
+                return variant, sizes
         return None
 
-    def _add(
-        self, request: Request, feeds: Feeds, axes: Collection[InputAxis], inputs: Collection[str], attempts: Attempts
-    ) -> ModelVariant:
-        """Compiles a variant with some open axes and inputs, unless it is for an accelerator."""
+    def _opened(self, feeds: Feeds, axes: Collection[InputAxis], inputs: Collection[str]) -> OpenSizes:
+        """Opens some axes and inputs, unless the model is for an accelerator."""
         has_sizes = self._machine.is_cpu or self._machine.is_gpu
-        sizes = replace(self._history.opened(feeds, axes), inputs=inputs) if has_sizes else OpenSizes()
-        variant = self._compiler.compile(request, feeds, sizes, attempts)
-        rivals = (each for each in self._provisional if each.request == request and each not in attempts.refused)
-        covered = [each for each in rivals if variant.sizes_for(self._provisional[each]) is not None]
-        kept = [each for each in self.variants if each not in covered]
-        newest = (variant, *kept)[: min(_MAX_KEPT, _KEPT_BYTES // (self._weight_bytes + 1) + 2)]
-        self.variants = tuple(sorted(newest, key=lambda each: len(each.network.size_names)))
-        self._provisional = {each: own for each, own in self._provisional.items() if each in newest}
-        return variant
+        return replace(self._history.opened(feeds, axes), inputs=frozenset(inputs)) if has_sizes else OpenSizes()
+
+    def _saved(self) -> SavedVariants:
+        settings = self.source.digest, self.source.name, self._mode, self._across
+        return SavedVariants(self._origin.store, self._keys, self._machine, settings)
+
+    def _compiler(self) -> "OnnxCompiler":
+        kind: type[OnnxCompiler] = import_with_onnx("driver.onnx_compiler").OnnxCompiler
+        options = self._machine, self._mode, self._across, self._progress
+        return kind(self._origin.checked(), *options, self._origin.store, self._keys)
+
+    def _keep(self, variant: ModelVariant, attempts: Attempts) -> None:
+        """Adds a variant. It drops the provisional ones that it covers, and those for which there is no room."""
+        rivals = (each for each in self._provisional if each not in attempts.refused)
+        covered = [each for each in rivals if self._sizes(variant, each.request, each.example, attempts) is not None]
+        kept = [variant, *(each for each in self.variants if each not in covered)][:_MAX_KEPT]
+        while _weight_bytes(kept) - _weight_bytes(kept[:2]) > _KEPT_BYTES:
+            kept.pop()
+        self.variants = tuple(sorted(kept, key=lambda each: len(each.network.size_names)))
+        self._provisional.intersection_update(kept)
 
 
-def _stand_ins(feeds: Feeds, needed: Collection[str]) -> Feeds:
-    """Describes some feeds, and copies only those whose elements are `needed`."""
-    return {
-        name: np.array(on_host(np.asanyarray(feed))) if name in needed else Tensor(feed.shape, feed.dtype)
-        for name, feed in feeds.items()
-    }
+def _weight_bytes(variants: Sequence[ModelVariant]) -> int:
+    return sum({digest: size for each in variants for digest, size in each.network.weight_bytes.items()}.values())

@@ -91,7 +91,9 @@ def schedule(job: CompileJob, task: Task) -> Plan:
 class LoadedKernel(Executable):
     """Loads the binary of a job, and keeps the job for the kernel's report and for export."""
 
-    def __init__(self, job: CompileJob, binary: Binary, interface: Interface, frozen: Mapping[str, Array]) -> None:
+    def __init__(
+        self, job: CompileJob, binary: Binary, interface: Interface, frozen: Mapping[str, Array] | None
+    ) -> None:
         super().__init__(job.program, interface, load(binary, job.program.name, job.target), frozen)
         self.job = job
         self.source = binary.module.source

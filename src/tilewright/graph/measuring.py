@@ -46,7 +46,7 @@ class MeasuringGraph(Graph):
         super().__init__(target, mode, translate)
         self.samples = Samples(self, run)
         self._changing = changing
-        self._found = dict(found)
+        self.found = dict(found)
 
     def _clear(self) -> None:
         super()._clear()
@@ -169,9 +169,9 @@ class MeasuringGraph(Graph):
             return index(int(self.elements(scalar)))
         if self.guard:
             raise NeedsOutcome
-        if name not in self._found:
-            self._found[name] = int(self.samples.of(scalar))
-        hint = self._found[name]
+        if name not in self.found:
+            self.found[name] = int(self.samples.of(scalar))
+        hint = self.found[name]
         if abs(hint) > MAX_SIZE:  # such as the end of a slice that has none
             self._pinned(self._measure(term.apply("eq", number(hint, INT64)).astype(INT64)))
             return index(hint)

@@ -7,7 +7,7 @@ import sqlite3
 import tempfile
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -138,6 +138,14 @@ def winners(name: str, hardware: str, program: str) -> list[Record]:
     """Returns the records that are confirmed to beat the default, the fastest first."""
     clauses = "WHERE name = ? AND hardware = ? AND program = ? AND confirmed > 1 ORDER BY confirmed DESC, id"
     return _select(clauses, name, hardware, program)
+
+
+def winning_traces() -> list[tuple[object, ...]]:
+    """Returns all that decides which schedules are used, or nothing if the records cannot be read."""
+    query = "SELECT name, hardware, program, trace FROM trials WHERE confirmed > 1 ORDER BY confirmed DESC, id"
+    with suppress(Error), _opened(writing=False) as database:
+        return database.execute(query).fetchall() if database else []
+    return []
 
 
 def similar(name: str, hardware: str, program: str, family: str, limit: int) -> list[Record]:

@@ -1,4 +1,4 @@
-"""Keeps compiled kernels on disk. Each entry is one checksummed file, replaced atomically, so no lock is needed."""
+"""Keeps compiled code and weights on disk. Each file is checksummed and replaced atomically, so no lock is needed."""
 
 import hashlib
 import logging
@@ -8,10 +8,10 @@ import pickle
 import stat
 import tempfile
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import platformdirs
 
@@ -21,10 +21,12 @@ from tilewright.polyhedra.losses import lost_answers
 T = TypeVar("T")
 
 SUFFIX = ".kernel"
+WEIGHTS_SUFFIX = ".weights"
+"""Such a file is named by the digest of its content. `weights.py` maps it."""
 UNFINISHED_SUFFIX = ".partial"
 CHECKSUM_BYTES = hashlib.sha256().digest_size
 
-_DEFAULT_MIB = 512
+_DEFAULT_MIB = 4096
 _CHECKS = 32
 """A process looks at the cache's size on its first write, and then this often while it writes as much as the limit."""
 _ABANDONED_SECONDS = 3600
@@ -64,16 +66,17 @@ def make_and_store(inputs: Sequence[tuple[object, ...]], make: Callable[[], list
     results = make()
     if lost_answers() == lost:
         for own, result in zip(inputs, results, strict=True):
-            write(_digest(own), pickle.dumps(result))
+            write(entry_key(own), pickle.dumps(result))
     return results
 
 
 def lookup(inputs: tuple[object, ...]) -> Any:
     """Returns what is kept under some inputs, or None. An entry is the user's own, and holds native code anyway."""
-    return pickle.loads(content) if (content := read(_digest(inputs))) else None
+    return pickle.loads(content) if (content := read(entry_key(inputs))) else None
 
 
-def _digest(inputs: tuple[object, ...]) -> str:
+def entry_key(inputs: tuple[object, ...]) -> str:
+    """Returns the key of what this version of the source makes from some inputs."""
     return hashlib.sha256(ascii((inputs, FINGERPRINT)).encode()).hexdigest()
 
 
@@ -86,29 +89,41 @@ def folder() -> Path:
 def read(key: str) -> bytes | None:
     """Returns what is stored under the key, unless it is damaged or someone else could have written it."""
     try:
-        with (folder() / f"{key}{SUFFIX}").open("rb") as file:
-            status = os.fstat(file.fileno())
-            stored = file.read()
-            with suppress(OSError):
-                os.utime(file.fileno())
+        with opened(key + SUFFIX) as file:
+            checksum, content = file.read(CHECKSUM_BYTES), file.read()
     except OSError:
         return None
-    private = status.st_uid == os.geteuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
-    checksum, content = stored[:CHECKSUM_BYTES], stored[CHECKSUM_BYTES:]
-    return content if private and checksum == _checksum(key, content) else None
+    return content if checksum == _checksum(key, content) else None
 
 
 def write(key: str, content: bytes) -> None:
     """Stores `content` if it can: a kernel runs just as well without its entry."""
-    global _unchecked
-    most = limit()
     try:
-        _replace(make_folder() / f"{key}{SUFFIX}", _checksum(key, content) + content)
-        if (_unchecked := _unchecked + len(content)) > most // _CHECKS:
-            _unchecked = 0
-            _trim(most)
+        publish(key + SUFFIX, _checksum(key, content) + content)
     except OSError as error:
         logger.info("a kernel is not cached in %s: %s", folder(), error)
+
+
+@contextmanager
+def opened(name: str) -> Iterator[BinaryIO]:
+    """Opens a file of the cache and marks it as used. Raises an `OSError` if someone else could have written it."""
+    with (folder() / name).open("rb") as file:
+        status = os.fstat(file.fileno())
+        if status.st_uid != os.geteuid() or status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise PermissionError(f"{file.name} is not this user's alone")
+        with suppress(OSError):
+            os.utime(file.fileno())
+        yield file
+
+
+def publish(name: str, content: bytes | memoryview) -> None:
+    """Puts a file into the cache, and makes room for it. No file is ever changed in place, since it may be mapped."""
+    global _unchecked
+    most = limit()
+    _replace(make_folder() / name, content)
+    if (_unchecked := _unchecked + len(content)) > most // _CHECKS:
+        _unchecked = 0
+        _trim()
 
 
 def make_folder() -> Path:
@@ -127,35 +142,40 @@ def limit() -> int:
     return int(setting) << 20
 
 
-def _files(suffix: str) -> dict[Path, os.stat_result]:
-    """Lists the files with a suffix, while other processes may be removing some."""
+def room() -> int:
+    """Returns the bytes that trimming leaves. The rest of the limit is for what is written before the next trim."""
+    return limit() - limit() // _CHECKS
+
+
+def _files(*suffixes: str) -> dict[Path, os.stat_result]:
+    """Lists the files with some suffixes, while other processes may be removing some."""
     found = {}
-    for path in folder().glob(f"*{suffix}"):
+    for path in (path for suffix in suffixes for path in folder().glob(f"*{suffix}")):
         with suppress(FileNotFoundError):
             found[path] = path.stat()
     return found
 
 
-def entry_sizes() -> list[int]:
-    """Returns the bytes of each entry."""
-    return [status.st_size for status in _files(SUFFIX).values()]
+def entry_sizes(suffix: str = SUFFIX) -> list[int]:
+    """Returns the bytes of each entry, or of each file of weights."""
+    return [status.st_size for status in _files(suffix).values()]
 
 
-def _trim(most: int) -> None:
-    """Removes the entries that have gone unused the longest, and what killed processes have left unfinished."""
+def _trim() -> None:
+    """Removes the files that have gone unused the longest, and what killed processes have left unfinished."""
     for path, status in _files(UNFINISHED_SUFFIX).items():
         if status.st_mtime < time.time() - _ABANDONED_SECONDS:
             path.unlink(missing_ok=True)
-    room = most - most // _CHECKS
-    for path, status in sorted(_files(SUFFIX).items(), key=lambda entry: -entry[1].st_mtime_ns):
-        if (room := room - status.st_size) < 0:
+    left = room()
+    for path, status in sorted(_files(SUFFIX, WEIGHTS_SUFFIX).items(), key=lambda entry: -entry[1].st_mtime_ns):
+        if (left := left - status.st_size) < 0:
             path.unlink(missing_ok=True)
 
 
 def clear() -> None:
-    """Removes the entries and nothing else. Kernels that are loaded keep running."""
+    """Removes the entries and nothing else. Kernels and models that are loaded keep running."""
     try:
-        for suffix in SUFFIX, UNFINISHED_SUFFIX:
+        for suffix in SUFFIX, WEIGHTS_SUFFIX, UNFINISHED_SUFFIX:
             for path in folder().glob(f"*{suffix}"):
                 path.unlink(missing_ok=True)
     except OSError as error:
@@ -166,7 +186,7 @@ def _checksum(key: str, content: bytes) -> bytes:
     return hashlib.sha256(key.encode() + content).digest()
 
 
-def _replace(path: Path, content: bytes) -> None:
+def _replace(path: Path, content: bytes | memoryview) -> None:
     descriptor, unfinished = tempfile.mkstemp(UNFINISHED_SUFFIX, dir=path.parent)
     try:
         with open(descriptor, "wb") as file:

@@ -51,6 +51,7 @@ class NativeChain:
 
     def __init__(self, program: ChainProgram, libraries: Sequence[Library], constants: Constants) -> None:
         self._program = program
+        self._libraries = libraries
         self._constants = constants
         everything = list(walk(program.body))
         self._blocks = list(dict.fromkeys(each.name for each in everything if isinstance(each, Reserve)))
@@ -67,6 +68,10 @@ class NativeChain:
         counts = len(program.sizes), len(program.inputs), len(self._blocks), len(names)
         self._chain = Chain(program.name, tuple(libraries), dtypes, code, *counts)
         self._words.clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickles what it is made from, since the code holds the addresses of the constants."""
+        return NativeChain, (self._program, self._libraries, self._constants)
 
     def run(self, inputs: Sequence[Any], sizes: tuple[int, ...], seconds: Array | None, like: Any, /) -> list[Any]:
         """Runs the kernels, as `KernelChain.run` describes."""

@@ -34,15 +34,21 @@ class Executable:
     """Checks and runs the calls of a loaded kernel.
 
     Its `launcher` takes the usual calls. `bind` and `run` take any, and say what is wrong with the bad ones.
+    Without `frozen`, the caller sees to the packing.
     """
 
-    def __init__(self, program: Program, interface: Interface, library: Loaded, frozen: Mapping[str, Array]):
+    def __init__(self, program: Program, interface: Interface, library: Loaded, frozen: Mapping[str, Array] | None):
         self.program = program
         self.interface = interface
         self.library = library
         self.written = written_by(program)
         self._hints = tuple(size.hint for size in program.sizes)
-        library.pack(tuple(frozen.get(buffer.name) for buffer in program.arguments), self._hints)
+        if frozen is not None:
+            self.pack(frozen)
+
+    def pack(self, frozen: Mapping[str, Array]) -> None:
+        """Gives the kernel its frozen arrays. Comes before any call."""
+        self.library.pack(tuple(frozen.get(buffer.name) for buffer in self.program.arguments), self._hints)
 
     def launcher(self, condition: Expr = TRUE) -> Launcher | None:
         """Returns what takes the usual calls whose sizes meet a condition, without entering Python."""

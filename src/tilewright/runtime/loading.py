@@ -8,11 +8,14 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from tilewright.errors import Error
-from tilewright.ir.arguments import Array
+from tilewright.ir.arguments import Array, address
 from tilewright.ir.expr import Failure
 from tilewright.runtime import cache
 from tilewright.runtime._native import Library, open_shared_object
+from tilewright.targets.base import LINE_BYTES
 
 if TYPE_CHECKING:
     from tilewright.codegen.c.module import Module
@@ -55,8 +58,16 @@ class NativeKernel(Library):
         kernel._code = code
         kernel._settings = settings
         if packed is not None:
-            kernel.packed = packed
+            kernel.use_packed(packed)
         return kernel
+
+    def use_packed(self, packed: Array) -> None:
+        """Takes the bytes that `pack` would compute. They are copied if they are not aligned as kernels expect."""
+        self.packed = packed
+        if address(packed) % LINE_BYTES:
+            room = np.empty(len(packed) + LINE_BYTES, np.uint8)
+            self.packed = room[-address(room) % LINE_BYTES :][: len(packed)]
+            self.packed[:] = packed
 
     def __reduce__(self) -> tuple[Any, ...]:
         return NativeKernel, (self._code.image, self._settings, getattr(self, "packed", None))

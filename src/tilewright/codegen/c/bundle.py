@@ -165,7 +165,7 @@ class Bundle:
         lines = [
             f"TW_PACK({self.modules[own.module][0]}, tw_packs[{n}], {_sizes(own.hints)}, {_pointers(own.constants)});"
             for n, own in enumerate(self.steps)
-            if own.module.packs
+            if own.module.packing
         ]
         return "\n".join([*lines, "return 0;"])
 

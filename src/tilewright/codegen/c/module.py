@@ -9,8 +9,10 @@ then take a pointer to those bytes after the program's own arguments.
 """
 
 import math
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from hashlib import sha256
 from itertools import chain
 
 from tilewright.codegen.c.elementary import scalar_forms
@@ -26,7 +28,7 @@ from tilewright.ir.index import ZERO, greatest, least
 from tilewright.ir.intrinsic import PLACEHOLDER, Intrinsic
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Body, Fail, If, touched_by
+from tilewright.ir.stmt import Axis, Body, Fail, If, touched_by
 from tilewright.lower.flatten import IntrinsicCall, written_in
 from tilewright.lower.outlining import outline
 from tilewright.lower.pipeline import lower
@@ -47,6 +49,15 @@ _FLAGS = ("-std=gnu11", "-O2", "-w", "-fwrapv", "-fno-math-errno", "-fno-strict-
 
 
 @dataclass(frozen=True)
+class Packing:
+    """Identifies what `tw_pack` computes. Kernels with one digest pack equal sources into equal bytes."""
+
+    digest: str
+    sources: tuple[str, ...]
+    """The frozen arrays that it reads, in the order of their first use."""
+
+
+@dataclass(frozen=True)
 class Module:
     """Holds the C of a kernel, and what it takes to compile and run it."""
 
@@ -57,7 +68,7 @@ class Module:
     """The flags that have to follow the source."""
     reads: frozenset[str] = frozenset()
     """The arrays that a call still needs once the packing is done."""
-    packs: bool = False
+    packing: Packing | None = None
     can_regroup: bool = False
     """Whether its functions may move to other translation units, which an intrinsic's own definitions rule out."""
 
@@ -86,13 +97,27 @@ def emit(program: Program, target: Cpu, frozen: Collection[str] = ()) -> Module:
     printer.ranges = size_ranges(program)
     checks = tuple(If(negation(required.condition), (Fail(required.failure),)) for required in program.requirements)
     flat = replace(flat, body=checks + rest.body)
-    source = _ModuleWriter(printer, outline(flat, variables), packing).text(intrinsics)
+    writer = _ModuleWriter(printer, outline(flat, variables), packing)
+    source = writer.text(intrinsics)
     contraction = f"-ffp-contract={'fast' if program.fastmath else 'off'}"
-    flags = chain(_FLAGS, [contraction], target.flags, *sorted({intrinsic.flags for intrinsic in intrinsics}))
+    flags = tuple(chain(_FLAGS, [contraction], target.flags, *sorted({intrinsic.flags for intrinsic in intrinsics})))
     link = chain(*dict.fromkeys(intrinsic.link for intrinsic in intrinsics))
     reads = touched_by(*flat.body)
     can_regroup = not any(intrinsic.headers or intrinsic.definitions for intrinsic in intrinsics)
-    return Module(source, tuple(flags), tuple(printer.failures), tuple(link), reads, bool(packing), can_regroup)
+    identity = _identify(packing, writer.packed, frozen, flags) if packing else None
+    return Module(source, flags, tuple(printer.failures), tuple(link), reads, identity, can_regroup)
+
+
+def _identify(packing: Body, packed: Arena, frozen: Collection[str], flags: Sequence[str]) -> Packing:
+    """Digests the statements that pack, with their loops and buffers numbered, since kernels name those differently."""
+    names = touched_by(*packing).union(axis.name for node in packing for axis in find(Axis, node))
+    numbers: dict[str, int] = {}
+
+    def numbered(word: re.Match[str]) -> str:
+        return f"#{numbers.setdefault(word[1], len(numbers))}" if word[1] in names else word[0]
+
+    text = re.sub(r"'(\w+)'", numbered, repr((packing, packed, flags)))
+    return Packing(sha256(text.encode()).hexdigest(), tuple(name for name in numbers if name in frozen))
 
 
 class _ModuleWriter:

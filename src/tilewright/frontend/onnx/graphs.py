@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
+import onnx
+
 from tilewright.errors import Error, require
+from tilewright.frontend.onnx.declarations import OnnxModel
 from tilewright.frontend.onnx.nodes import NodeConverter, names_read, needed_nodes, opsets_of
-from tilewright.frontend.onnx.reading import OnnxModel
 from tilewright.frontend.onnx.registry import TensorSequence
 from tilewright.graph.measuring import MeasuringGraph
 from tilewright.graph.values import Value, as_value
@@ -23,7 +25,7 @@ def add_model(
 
     `open_sizes` names the symbolic size of some axes of the inputs.
     """
-    proto = source.proto
+    proto = onnx.ModelProto.FromString(source.structure)
     inputs = {}
     for name, feed in feeds.items():
         graph.label = name

@@ -1,11 +1,9 @@
 """ONNX's random operators, and the hidden input that gives them new numbers in each run."""
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import count
-from typing import Any
 
 import numpy as np
 
@@ -22,21 +20,6 @@ from tilewright.ir.dtypes import DType, is_float
 KEY_LABEL = "random_key"
 
 _WORD = np.dtype(np.uint64)
-
-
-class RunKeys:
-    """Makes the key of each run of a model: a random word, and the run's number for the nodes that have a seed."""
-
-    def __init__(self) -> None:
-        self._runs = count()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Makes a copy count from the start, like a model that is loaded again."""
-        return RunKeys, ()
-
-    def new(self) -> Array:
-        """Returns the next key. Several threads may call it at once."""
-        return np.array([int.from_bytes(os.urandom(_WORD.itemsize)), next(self._runs)], _WORD)
 
 
 class RandomStreams:

@@ -1,12 +1,11 @@
 """Reads a model, and refuses one that is damaged or that uses what is not supported."""
 
-import os
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from copy import copy
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
@@ -14,7 +13,7 @@ from google.protobuf.message import DecodeError
 from onnx import checker, external_data_helper, helper, numpy_helper
 
 from tilewright.errors import Error, require
-from tilewright.frontend.onnx.declarations import DeclaredTensor
+from tilewright.frontend.onnx.declarations import DeclaredTensor, ExternalData, OnnxModel, external_file
 from tilewright.frontend.onnx.nodes import (
     OLDEST_OPSET,
     Functions,
@@ -27,6 +26,8 @@ from tilewright.frontend.onnx.nodes import (
 from tilewright.frontend.onnx.registry import element_type
 from tilewright.frontend.onnx.wire_format import split_field
 from tilewright.ir.arguments import Array
+from tilewright.runtime.digests import digest_of
+from tilewright.runtime.weights import MIN_FILE_BYTES, WeightStore, array_digest, fits_cache
 
 _LISTED = 3
 
@@ -34,51 +35,39 @@ _Initializer = tuple[onnx.TensorProto, memoryview | None]
 """A tensor, and its raw data if that has been taken out of it."""
 
 
-@dataclass(frozen=True)
-class OnnxModel:
-    """Holds a model that has been read and checked, with its weights as arrays."""
+def read_model(given: object, file: Path | None, store: WeightStore) -> OnnxModel:
+    """Reads a model from bytes or a `ModelProto`, which is left as it is. Its weights go to the store one by one.
 
-    name: str
-    proto: onnx.ModelProto
-    """The model without its weights."""
-    weights: Mapping[str, Array]
-    inputs: tuple[DeclaredTensor, ...]
-    """The inputs, of which one that is also among the weights need not be given."""
-    outputs: tuple[DeclaredTensor, ...]
-
-
-def read_model(given: Any, content: Future[bytes] | None = None) -> OnnxModel:
-    """Reads a model from a path, the bytes of a file, or a `ModelProto`, which is left as it is.
-
-    `content` is that of the path, if another thread is already reading it.
+    External data lie beside `file`.
     """
-    name, file = (os.fspath(given), Path(given)) if isinstance(given, str | os.PathLike) else ("the model", None)
-    try:
-        whole, initializers = _parsed(given, content)
-        require(whole.HasField("graph") and whole.opset_import, "it has no graph or no opset, so it may be cut short")
-        weights = {tensor.name: _array(tensor, file, raw) for tensor, raw in initializers}
-        weights |= {sparse.values.name: dense(sparse) for sparse in whole.graph.sparse_initializer}
-        proto = onnx.ModelProto(ir_version=whole.ir_version, opset_import=whole.opset_import, functions=whole.functions)
-        graph = whole.graph
-        proto.graph.CopyFrom(onnx.GraphProto(name=graph.name, node=graph.node, input=graph.input, output=graph.output))
-        for tensor in _tensors([*proto.graph.node, *(node for own in proto.functions for node in own.node)]):
-            if external_data_helper.uses_external_data(tensor):
-                tensor.CopyFrom(numpy_helper.from_array(_array(tensor, file), tensor.name))
-        inputs, outputs = (tuple(map(_declared, side)) for side in (graph.input, graph.output))
-        _check_nodes(proto)
-    except Error as error:
-        raise Error(f"cannot load {name}: {error}") from None
-    return OnnxModel(Path(name).stem if file else graph.name or "model", proto, weights, inputs, outputs)
+    whole, initializers = _parsed(given)
+    require(whole.HasField("graph") and whole.opset_import, "it has no graph or no opset, so it may be cut short")
+    graph = whole.graph
+    proto = onnx.ModelProto(ir_version=whole.ir_version, opset_import=whole.opset_import, functions=whole.functions)
+    proto.graph.CopyFrom(onnx.GraphProto(name=graph.name, node=graph.node, input=graph.input, output=graph.output))
+    initializers += ((tensor, None) for tensor in _hoisted(proto.graph))
+    is_cached = fits_cache(sum(_byte_count(tensor) for tensor, _ in initializers))
+    reader = _TensorReader(file)
+    weights = {tensor.name: store.spilled(reader.array(tensor, raw), is_cached) for tensor, raw in initializers}
+    weights |= {sparse.values.name: store.spilled(dense(sparse), is_cached) for sparse in graph.sparse_initializer}
+    for tensor in _tensors([*proto.graph.node, *(node for own in proto.functions for node in own.node)]):
+        if external_data_helper.uses_external_data(tensor):
+            tensor.CopyFrom(numpy_helper.from_array(reader.array(tensor), tensor.name))
+    inputs, outputs = (tuple(map(_declared, side)) for side in (graph.input, graph.output))
+    _check_nodes(proto)
+    structure = proto.SerializeToString(deterministic=True)
+    contents = [(name, x.dtype, x.shape, x.dtype.hasobject or array_digest(x)) for name, x in weights.items()]
+    digest = digest_of(ascii((digest_of(structure), contents)).encode())
+    return OnnxModel(graph.name or "model", structure, weights, inputs, outputs, digest, reader.external)
 
 
-def _parsed(given: Any, content: Future[bytes] | None) -> tuple[onnx.ModelProto, list[_Initializer]]:
+def _parsed(given: object) -> tuple[onnx.ModelProto, list[_Initializer]]:
     """Returns a model and its initializers. Those of a serialized model stay where they are, which saves two copies."""
     if isinstance(given, onnx.ModelProto):
         return given, [(tensor, None) for tensor in given.graph.initializer]
-    require(isinstance(given, str | os.PathLike | bytes), f"expected a path, bytes or a ModelProto, not {type(given)}")
+    if not isinstance(given, bytes):
+        raise Error(f"expected a path, bytes or a ModelProto, not {type(given)}")
     try:
-        if not isinstance(given, bytes):
-            given = content.result() if content else Path(given).read_bytes()
         rest, graphs = split_field(memoryview(given), onnx.ModelProto.GRAPH_FIELD_NUMBER)
         model = onnx.ModelProto.FromString(rest)
         initializers = []
@@ -89,53 +78,76 @@ def _parsed(given: Any, content: Future[bytes] | None) -> tuple[onnx.ModelProto,
                 rest, raw = split_field(tensor, onnx.TensorProto.RAW_DATA_FIELD_NUMBER)
                 initializers.append((onnx.TensorProto.FromString(rest), raw[-1] if raw else None))
         return model, initializers
-    except OSError as error:
-        raise Error(error.strerror) from None
     except DecodeError as error:
         raise Error(f"it is truncated, damaged or no ONNX file ({error})") from None
 
 
-def _array(tensor: onnx.TensorProto, file: Path | None, raw: memoryview | None = None) -> Array:
-    """Returns the elements of a tensor, whose `raw` data may lie outside it. They need not be aligned."""
-    try:
-        if external_data_helper.uses_external_data(tensor):
-            raw = memoryview(_external_bytes(tensor, file))
-        if raw is not None:
-            dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
-            if dtype.isbuiltin == 1:  # The types that NumPy lacks may have several elements in a byte.
-                return np.frombuffer(raw, dtype).reshape(tuple(tensor.dims))
-            tensor = onnx.TensorProto(
-                name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(raw)
-            )
-        array = np.require(numpy_helper.to_array(tensor), requirements="C")
-    except (checker.ValidationError, OSError, RuntimeError, ValueError, TypeError, KeyError) as error:
-        raise Error(f"cannot read the tensor {tensor.name} of shape {tuple(tensor.dims)}: {error}") from None
-    return array.reshape(tuple(tensor.dims))
+def _byte_count(tensor: onnx.TensorProto) -> int:
+    with suppress(KeyError):
+        return math.prod(tensor.dims) * int(helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize)
+    return 0
 
 
-def _external_bytes(tensor: onnx.TensorProto, file: Path | None) -> bytes:
-    """Reads a tensor that is stored beside the model's `file`.
+def _hoisted(graph: onnx.GraphProto) -> list[onnx.TensorProto]:
+    """Takes the large tensors out of `Constant` nodes and subgraphs. Returns them as weights that those now read."""
+    tensors: list[onnx.TensorProto] = []
 
-    A model must not get at other files of the user's. So a symbolic link may lead only to the model's folder, to where
-    the model itself really is, or into the `blobs` of a model hub's cache.
-    """
-    info = external_data_helper.ExternalDataInfo(tensor)
-    subject = f"the tensor {tensor.name} is in {info.location}"
-    location = Path(os.path.normpath(info.location))
-    if file is None:
-        raise Error(f"{subject}, so the model must be given by its path")
-    require(not location.anchor and ".." not in location.parts, f"{subject}, which is outside the model's folder")
-    real = (file.parent / location).resolve(strict=True)
-    is_near = real.is_relative_to(file.parent.resolve()) or real.is_relative_to(file.resolve().parent)
-    is_cached = "blobs" in real.parent.parts[-2:]
-    require(is_near or is_cached, f"{subject}, which is a link to {real}, outside the model's folder")
-    require(real.is_file(), f"{subject}, which is not a file")
-    start = info.offset or 0
-    length = real.stat().st_size - start if info.length is None else info.length
-    require(start <= start + length <= real.stat().st_size, f"{subject}, which is too short")
-    with real.open("rb") as stream:
-        stream.seek(start)
-        return stream.read(length)
+    def reading(tensor: onnx.TensorProto, outputs: Sequence[str], name: str) -> onnx.NodeProto:
+        tensors.append(copy(tensor))
+        tensors[-1].name = f"{outputs[0]} (hoisted {len(tensors)})"
+        return helper.make_node("Identity", [tensors[-1].name], outputs, name)
+
+    for node in _all_nodes(graph.node):
+        is_plain = (node.op_type, node.domain, len(node.input), len(node.output)) == ("Constant", "", 0, 1)
+        if is_plain and len(node.attribute) == 1 and _byte_count(node.attribute[0].t) >= MIN_FILE_BYTES:
+            node.CopyFrom(reading(node.attribute[0].t, node.output, node.name))
+    for inner in list(_graphs(graph.node)):
+        inputs = {info.name for info in inner.input}
+        for number, tensor in reversed(list(enumerate(inner.initializer))):
+            if _byte_count(tensor) >= MIN_FILE_BYTES and tensor.name not in inputs:
+                inner.node.insert(0, reading(tensor, [tensor.name], ""))
+                del inner.initializer[number]
+    return tensors
+
+
+class _TensorReader:
+    """Reads the elements of tensors, and notes those that come from beside the model's `file`."""
+
+    def __init__(self, file: Path | None) -> None:
+        self._file = file
+        self.external: list[ExternalData] = []
+
+    def array(self, tensor: onnx.TensorProto, raw: memoryview | None = None) -> Array:
+        """Returns the elements of a tensor, whose `raw` data may lie outside it. They need not be aligned."""
+        try:
+            if external_data_helper.uses_external_data(tensor):
+                raw = memoryview(self._external_bytes(tensor))
+            if raw is not None:
+                dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+                if dtype.isbuiltin == 1:  # The types that NumPy lacks may have several elements in a byte.
+                    return np.frombuffer(raw, dtype).reshape(tuple(tensor.dims))
+                tensor = onnx.TensorProto(
+                    name=tensor.name, dims=tensor.dims, data_type=tensor.data_type, raw_data=bytes(raw)
+                )
+            array = np.require(numpy_helper.to_array(tensor), requirements="C")
+        except (checker.ValidationError, OSError, RuntimeError, ValueError, TypeError, KeyError) as error:
+            raise Error(f"cannot read the tensor {tensor.name} of shape {tuple(tensor.dims)}: {error}") from None
+        return array.reshape(tuple(tensor.dims))
+
+    def _external_bytes(self, tensor: onnx.TensorProto) -> bytes:
+        info = external_data_helper.ExternalDataInfo(tensor)
+        subject = f"the tensor {tensor.name} is in {info.location}"
+        if self._file is None:
+            raise Error(f"{subject}, so the model must be given by its path")
+        real = external_file(self._file, info.location, subject)
+        start = info.offset or 0
+        length = real.stat().st_size - start if info.length is None else info.length
+        require(start <= start + length <= real.stat().st_size, f"{subject}, which is too short")
+        with real.open("rb") as stream:
+            stream.seek(start)
+            content = stream.read(length)
+        self.external.append(ExternalData(info.location, start, info.length, digest_of(content)))
+        return content
 
 
 def _graphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.GraphProto]:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -19,6 +20,19 @@ from tilewright.runtime.cuda.commands import Commands, ModuleEncoder, Place, Sym
 from tilewright.runtime.cuda.copies import staging
 from tilewright.runtime.cuda.device import Context, Device, DeviceMemory
 from tilewright.runtime.formulas import formula
+from tilewright.runtime.weights import array_digest, is_stored, page_out
+
+_copies: WeakValueDictionary[tuple[Context, str], DeviceMemory] = WeakValueDictionary()
+
+
+def _sent(context: Context, array: Array) -> DeviceMemory:
+    """Returns a GPU's copy of a frozen array. One that networks share on the host has only one there too."""
+    if not is_stored(array):
+        return DeviceMemory(context, array.nbytes, array)
+    key = context, array_digest(array)
+    memory = _copies[key] = _copies.get(key) or DeviceMemory(context, array.nbytes, array)
+    page_out(array)
+    return memory
 
 
 class _Residents:
@@ -42,7 +56,7 @@ class _Residents:
     def _packed(self, context: Context, kernels: Mapping[str, int]) -> dict[str, DeviceMemory]:
         """Sends the frozen arrays, and runs the kernels that need nothing else. Returns what calls still read."""
         module = self._module
-        memories = {name: DeviceMemory(context, array.nbytes, array) for name, array in self.frozen.items()}
+        memories = {name: _sent(context, array) for name, array in self.frozen.items()}
         if not module.packing:
             return memories
         used = arrays_in(module.packing)
