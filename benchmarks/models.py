@@ -1,4 +1,4 @@
-"""Published networks, beside ONNX Runtime. They are exported from the Transformers library, which downloads them."""
+"""Published networks, beside ONNX Runtime and OpenVINO. They are downloaded and exported through Transformers."""
 
 import multiprocessing
 import os
@@ -72,7 +72,7 @@ def _export(name, feeds, path):
         draft.replace(path)
 
 
-def _elsewhere(function, *args):
+def elsewhere(function, *args):
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         return pool.apply(function, args)
 
@@ -80,21 +80,39 @@ def _elsewhere(function, *args):
 def onnx_file(name, feeds):
     FOLDER.mkdir(parents=True, exist_ok=True)
     if not (path := FOLDER / f"{name}.onnx").exists():
-        _elsewhere(_export, name, feeds, path)
+        elsewhere(_export, name, feeds, path)
     return path
 
 
-def tilewright(name, feeds, **options):
-    model = tw.load_onnx(onnx_file(name, feeds), progress=False, **options)
-    return lambda: model.run(None, feeds)[0]
+def tilewright(path, **options):
+    """Like its peers, it returns a function from feeds to the outputs."""
+    return partial(tw.load_onnx(path, progress=False, **options).run, None)
 
 
-def onnxruntime(name, feeds):
+def session_of(path):
     runtime = import_module("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = thread_count()
-    session = runtime.InferenceSession(onnx_file(name, feeds), options)
-    return lambda: session.run(None, feeds)[0]
+    return runtime.InferenceSession(path, options)
+
+
+def onnxruntime(path):
+    return partial(session_of(path).run, None)
+
+
+def openvino(path, precision="f32"):
+    options = {
+        "INFERENCE_NUM_THREADS": thread_count(),
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_PRECISION_HINT": precision,
+    }
+    compiled = import_module("openvino").Core().compile_model(path, "CPU", options)
+    return partial(compiled.create_infer_request().infer, share_inputs=True, share_outputs=True)
+
+
+def in_runtime(load, name, feeds, **options):
+    run = load(onnx_file(name, feeds), **options)
+    return lambda: run(feeds)[0]
 
 
 def in_torch(backend, name, feeds):
@@ -121,8 +139,9 @@ class Network:
         return self.name, NETWORKS[self.name][1](generator)
 
 
+PEERS = {"onnxruntime": partial(in_runtime, onnxruntime), "openvino": partial(in_runtime, openvino)}
 SUITES = {
-    "models": {name: Network(name, tilewright, {"onnxruntime": onnxruntime}, 0.9) for name in NETWORKS},
+    "models": {name: Network(name, partial(in_runtime, tilewright), PEERS, 0.9) for name in NETWORKS},
     "torch": {
         name: Network(
             name,
@@ -133,7 +152,12 @@ SUITES = {
         for name in ("resnet-50", "bert-base")
     },
     "layouts": {
-        name: Network(name, tilewright, {"by operator": partial(tilewright, layouts="operator")}, 1)
+        name: Network(
+            name,
+            partial(in_runtime, tilewright),
+            {"by operator": partial(in_runtime, tilewright, layouts="operator")},
+            1,
+        )
         for name in ("resnet-50", "mobilenet-v2")
     },
 }
@@ -142,7 +166,7 @@ SUITES = {
 def _first_run(contender, home, *args):
     os.environ["TILEWRIGHT_HOME"] = home
     start = time.perf_counter()
-    contender(*args)()
+    in_runtime(contender, *args)()
     return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
@@ -151,7 +175,7 @@ def measure_loading():
     args = "resnet-50", picture(np.random.default_rng(0))
     onnx_file(*args)
     with tempfile.TemporaryDirectory() as home:
-        cold, cached, peer = (_elsewhere(_first_run, who, home, *args) for who in (tilewright, tilewright, onnxruntime))
+        cold, cached, peer = (elsewhere(_first_run, who, home, *args) for who in (tilewright, tilewright, onnxruntime))
     yield "first run of ResNet-50, s", cold[0], 60
     yield "the same from the cache, in a new process, s", cached[0], 3
     yield "its peak memory over ONNX Runtime's", max(cold[1], cached[1]) / peer[1], 1.5

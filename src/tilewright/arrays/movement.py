@@ -17,6 +17,7 @@ from tilewright.arrays.shapes import (
     check_sizes,
     decide,
     expect,
+    is_one,
     quotient,
     raveled,
     replaced,
@@ -128,7 +129,7 @@ def squeeze(x: L, axes: Sequence[int]) -> L:
 
 def unit_axes(x: LazyArray, axes: Sequence[int]) -> list[int]:
     """Returns those of some axes that have one element."""
-    return [axis for axis in axes if decide(equal(x.shape[axis], 1))]
+    return [axis for axis in axes if is_one(x.shape[axis])]
 
 
 def along(x: L, axis: int, rank: int) -> L:

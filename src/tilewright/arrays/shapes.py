@@ -95,6 +95,11 @@ def decide(condition: Expr) -> bool:
     return holds
 
 
+def is_one(extent: Index) -> bool:
+    """Decides whether an extent is 1."""
+    return decide(equal(extent, 1))
+
+
 def simplified(extent: Index) -> Index:
     """Simplifies an extent with what is known of the sizes."""
     return simplify(extent, size_context.get().ranges)

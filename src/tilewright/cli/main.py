@@ -199,6 +199,7 @@ def export(
     freeze: Annotated[list[str] | None, typer.Option(help="A parameter to build in, given as a .npy file.")] = None,
     cpu: Annotated[str | None, typer.Option(help=f"By default this one, or else: {', '.join(CPUS)}.")] = None,
     name: Annotated[str | None, typer.Option(help="Of the C function, if not the kernel's or the model's.")] = None,
+    dynamic: Annotated[bool, typer.Option("--dynamic", help="Leave a model's dynamic dimensions open.")] = False,
     strict: Strict = False,
     fastmath: FastMath = False,
 ) -> None:
@@ -207,7 +208,7 @@ def export(
         options: dict[str, Any] = {"strict": strict, "fastmath": fastmath}
         if file.suffix == ".onnx":
             model = load_onnx(file, **options)
-            compiled: CompiledModel | Kernel = model.compile(read_feeds(model, inputs or ()))
+            compiled: CompiledModel | Kernel = model.compile(read_feeds(model, inputs or ()), dynamic=dynamic)
         else:
             compiled = compile_call(file, call, freeze or (), needs_weights=True, **options)[0]
         typer.echo("\n".join(map(str, compiled.export(output, cpu=cpu, name=name))))

@@ -9,7 +9,15 @@ from tilewright.driver.lock import compiler_lock
 from tilewright.driver.machine import Machine
 from tilewright.driver.model_variant import Attempts, ModelVariant, Request, RunKeys
 from tilewright.driver.onnx_sources import ModelSource, import_with_onnx
-from tilewright.driver.open_sizes import InputAxis, OpenSizes, ShapeHistory, dynamic_axes, single_rows
+from tilewright.driver.open_sizes import (
+    InputAxis,
+    OpenSizes,
+    ShapeHistory,
+    declared_names,
+    dynamic_axes,
+    opened,
+    single_rows,
+)
 from tilewright.driver.runners import Runner
 from tilewright.driver.saved_variants import SavedVariants
 from tilewright.errors import Error, require
@@ -140,7 +148,8 @@ class ModelVariants:
                     self._history.add(dynamic_axes(self.source.inputs, each.example))
                 self._changing_inputs.update(*(each.changed_inputs(feeds) for each in (*self.variants, *earlier)))
                 changing = extents if request.carry else self._history.changing(extents)
-                sizes = self._opened(feeds, [axis for axis in changing if axis not in single], self._changing_inputs)
+                sizes = opened(feeds, [axis for axis in changing if axis not in single], self._history.values)
+                sizes = self._for_target(sizes, self._changing_inputs)
                 variant = saved.add(self._compiler().compile(request, feeds, sizes, attempts))
                 attempts.compiled.append(variant)
             self._keep(variant, attempts)
@@ -152,13 +161,16 @@ class ModelVariants:
     def specialize(self, request: Request, feeds: Feeds, is_dynamic: bool) -> ModelVariant:
         """Returns the variant for just the shapes of some checked feeds, or the one that leaves all others open."""
         attempts = Attempts(RunKeys())
+        inputs = self.source.inputs
+        sizes = OpenSizes()
+        if is_dynamic:
+            sizes = self._for_target(opened(feeds, dynamic_axes(inputs, feeds), declared_names(inputs)), feeds)
 
         def is_wanted(each: ModelVariant) -> bool:
             is_alike = each.open_sizes == sizes and not each.measures if is_dynamic else each.is_fixed
             return is_alike and each.request == request and each.sizes_for(feeds) is not None
 
         with compiler_lock():
-            sizes = self._opened(feeds, dynamic_axes(self.source.inputs, feeds), feeds) if is_dynamic else OpenSizes()
             if not (variant := next(filter(is_wanted, self.variants), None)):
                 saved = self._saved()
                 variant = saved.load(is_wanted) or saved.add(self._compiler().compile(request, feeds, sizes, attempts))
@@ -193,10 +205,10 @@ class ModelVariants:
                 return variant, sizes
         return None
 
-    def _opened(self, feeds: Feeds, axes: Collection[InputAxis], inputs: Collection[str]) -> OpenSizes:
-        """Opens some axes and inputs, unless the model is for an accelerator."""
+    def _for_target(self, sizes: OpenSizes, inputs: Collection[str]) -> OpenSizes:
+        """Opens some inputs too, or nothing at all if the model is for an accelerator."""
         has_sizes = self._machine.is_cpu or self._machine.is_gpu
-        return replace(self._history.opened(feeds, axes), inputs=frozenset(inputs)) if has_sizes else OpenSizes()
+        return replace(sizes, inputs=frozenset(inputs)) if has_sizes else OpenSizes()
 
     def _saved(self) -> SavedVariants:
         settings = self.source.digest, self.source.name, self._mode, self._across

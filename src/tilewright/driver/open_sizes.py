@@ -1,7 +1,7 @@
 """Decides which dimensions of a model's inputs are left symbolic, and which values their kernels are scheduled for."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from tilewright.driver.feeds import Feeds
@@ -64,22 +64,31 @@ class ShapeHistory:
         changed = {axis for axis, extent in extents.items() if any(c.get(axis, extent) != extent for c in self._calls)}
         return [axis for axis in extents if changed and (axis in changed or axis[1] < _USUAL_AXES)]
 
-    def opened(self, feeds: Feeds, axes: Collection[InputAxis]) -> OpenSizes:
-        """Gives some axes their sizes. Those of different inputs share one if they have been equal in all calls.
+    def values(self, axis: InputAxis) -> tuple[int | None, ...]:
+        """Returns the extent that an axis has had in each call."""
+        return tuple(call.get(axis) for call in self._calls)
 
-        An empty axis stays fixed, since operators treat it specially.
-        """
-        sizes: dict[object, str] = {}
-        names = {}
-        typical: dict[str, int] = {}
-        repeats = Counter[object]()
-        for name, axis in axes:
-            shape = feeds[name].shape
-            if shape[axis]:
-                values = shape[axis], *(call.get((name, axis)) for call in self._calls)
-                repeats[name, values] += 1
-                size = names[name, axis] = sizes.setdefault((values, repeats[name, values]), f"n{len(sizes)}")
-                is_batch = not axis and (len(shape) > _USUAL_AXES or (name, 1) in axes)
-                usual = typical_extent(shape[axis], is_batch)
-                typical[size] = min(usual, typical.get(size, usual))
-        return OpenSizes(names, typical)
+
+def declared_names(inputs: Sequence[DeclaredTensor]) -> Callable[[InputAxis], Hashable]:
+    """Returns a function that gives the model's own name for a dynamic axis, if it has one."""
+    return {(own.name, axis): name for own in inputs for axis, name in enumerate(own.shape or ())}.get
+
+
+def opened(feeds: Feeds, axes: Collection[InputAxis], evidence: Callable[[InputAxis], Hashable]) -> OpenSizes:
+    """Gives some axes their sizes. Those of different inputs share one if their extents and their `evidence` agree.
+
+    An empty axis stays fixed, since operators treat it specially.
+    """
+    sizes: dict[object, str] = {}
+    names = {}
+    typical: dict[str, int] = {}
+    repeats = Counter[object]()
+    for name, axis in axes:
+        shape = feeds[name].shape
+        if shape[axis]:
+            kind = shape[axis], evidence((name, axis))
+            repeats[name, kind] += 1
+            size = names[name, axis] = sizes.setdefault((kind, repeats[name, kind]), f"n{len(sizes)}")
+            usual = typical_extent(shape[axis], not axis and (len(shape) > _USUAL_AXES or (name, 1) in axes))
+            typical[size] = min(usual, typical.get(size, usual))
+    return OpenSizes(names, typical)

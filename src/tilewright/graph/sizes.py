@@ -154,7 +154,8 @@ class GraphSizes:
         if names[-1] in self.measured:  # the others are known before it
             names = names[-1:]
         free = [name for name in names if gap.coefficient(name) in (1, -1)]
-        if free:
+        free.sort(key=lambda name: [gap.coefficient(other) for other in names].count(gap.coefficient(name)) == 1)
+        if free:  # the last is best a total, whose value has no subtraction
             values = {free[-1]: index(free[-1]) - gap * (gap.coefficient(free[-1]) or 0)}
         elif second == ONE:  # only an extent that is written as 1 can be broadcast
             values = {name: index(self.hints[name]) for name in gap.variables}

@@ -9,9 +9,15 @@ from typing import Any
 
 from tilewright.driver.networks import KernelCall
 from tilewright.driver.pipeline import LoadedKernel
+from tilewright.ir.expr_printer import index_text
+from tilewright.ir.index import Index
 from tilewright.ir.program import Program
 from tilewright.reports.kernel import Report, byte_count, kernel_report
 from tilewright.reports.pages import Section, as_text, for_notebook
+
+
+def _extent(extent: Index) -> int | str:
+    return index_text(extent) if extent.terms else extent.offset
 
 
 @dataclass(frozen=True, repr=False)
@@ -65,7 +71,7 @@ class ModelReport:
     def _rows(self) -> list[dict[str, Any]]:
         programs = (call.kernel.program for call in self.calls)
         return [
-            {"node": call.label, "kernel": program.name, "shape": [n.offset for n in program.arguments[-1].shape]}
+            {"node": call.label, "kernel": program.name, "shape": list(map(_extent, program.arguments[-1].shape))}
             | ({"seconds": self.seconds[n]} if self.seconds else {})
             for n, (call, program) in enumerate(zip(self.calls, programs, strict=True))
         ]

@@ -26,7 +26,7 @@ from tilewright.arrays.movement import (
     unsqueeze,
 )
 from tilewright.arrays.normalization import affine, attention
-from tilewright.arrays.shapes import Indices, decide, fixed, replaced, same_extent, same_shape, shape_text
+from tilewright.arrays.shapes import Indices, decide, fixed, is_one, replaced, same_extent, same_shape, shape_text
 from tilewright.arrays.terms import Term, number, where
 from tilewright.errors import Error, require
 from tilewright.frontend.onnx.contrib import rows_at
@@ -93,7 +93,7 @@ def _masked_attention(
     is_causal = one_of("unidirectional", unidirectional, 0, 1) == 1
     if is_causal:
         same_extent(past_length + queries, keys, "unidirectional attention needs as many new keys as queries")
-    if is_causal and (added is not None or bias is not None or past_length != ZERO):
+    if is_causal and (added is not None or bias is not None or decide(at_least(past_length, 1))):
         # The future gets a finite number, which shows in a row whose other keys are all masked as strongly.
         added = full([1, 1], 0, FLOAT32) if added is None else added
         added = triangle(broadcast_to(added, [*added.shape[:-2], queries, keys]), past_length, False, _LOWEST)
@@ -234,7 +234,7 @@ def _rotary_embedding(
     batch, _, length, features = heads.shape
     turned = rotary_embedding_dim or fixed(features)
     require(turned == width, f"it rotates {turned} features, so cos_cache must have half as many columns")
-    if position_ids.rank < 2 and position_ids.size == ONE:
+    if position_ids.rank < 2 and is_one(position_ids.size):
         position_ids = along(arange(0, 1, length, position_ids.dtype), 1, 2) + position_ids
     else:
         same_shape(position_ids.shape, (batch, length), "position_ids must have an element for each token")
@@ -315,7 +315,10 @@ def _group_query_attention(
     capacity = past_length if decide(at_least(past_length, total)) else total
     last = _checked_counts(reshape(seqlens_k, [batch]).astype(INT64), total - 1)
     is_prompt = decide(equal(total, length))
-    require(is_prompt or past_length != ZERO, "total_sequence_length exceeds the length of the query, without a past")
+    require(
+        is_prompt or decide(at_least(past_length, 1)),
+        "total_sequence_length exceeds the length of the query, without a past",
+    )
     starts = full([batch], 0, INT64) if is_prompt else _checked_counts(last + 1 - length, past_length)
     positions = along(starts, 0, 2) + arange(0, 1, length, INT64)
     if one_of("do_rotary", do_rotary, 0, 1):

@@ -8,13 +8,12 @@ from tilewright.arrays.contract import Widening, matmul
 from tilewright.arrays.elementwise import saturated
 from tilewright.arrays.lazy import LazyArray, constant
 from tilewright.arrays.movement import along, reshape
-from tilewright.arrays.shapes import axis_of, replaced
+from tilewright.arrays.shapes import axis_of, is_one, replaced
 from tilewright.arrays.window import convolve
 from tilewright.errors import require
 from tilewright.frontend.onnx.registry import converts, element_type
 from tilewright.frontend.onnx.windows import windows_for
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT32, is_float, is_integer
-from tilewright.ir.index import ONE
 
 
 def _spread(parameter: LazyArray, x: LazyArray, axis: int, block_size: int) -> LazyArray:
@@ -22,7 +21,7 @@ def _spread(parameter: LazyArray, x: LazyArray, axis: int, block_size: int) -> L
     if block_size:
         axis = axis_of(axis, x.rank)
         return parameter.view(x.shape, lambda at: replaced(at, axis, at[axis] // block_size))
-    return reshape(parameter, ()) if parameter.size == ONE else along(parameter, axis_of(axis, x.rank), x.rank)
+    return reshape(parameter, ()) if is_one(parameter.size) else along(parameter, axis_of(axis, x.rank), x.rank)
 
 
 @converts("QuantizeLinear")
@@ -69,7 +68,7 @@ def _centering(zero: LazyArray | None) -> Widening:
 def _by_rows(parameter: LazyArray | None) -> LazyArray | None:
     if parameter is None or parameter.rank > 1:
         return parameter
-    return reshape(parameter, () if parameter.size == ONE else (-1, 1))
+    return reshape(parameter, () if is_one(parameter.size) else (-1, 1))
 
 
 def _requantized(total: LazyArray, scale: LazyArray, zero: LazyArray) -> LazyArray:

@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 from onnx import TensorProto
 
 from tilewright.arrays.lazy import LazyArray
-from tilewright.arrays.shapes import as_shape, shape_text
+from tilewright.arrays.shapes import as_shape, is_one, shape_text
 from tilewright.errors import require
 from tilewright.graph.values import as_value, current_graph
 from tilewright.ir.dtypes import TYPE_NAMES, DType, dtype_named, is_float
-from tilewright.ir.index import ONE, Index
+from tilewright.ir.index import Index
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -91,7 +91,7 @@ def extent(value: LazyArray) -> Index:
 
 
 def _one_number(value: LazyArray) -> LazyArray:
-    require(value.size == ONE, f"an input of shape {shape_text(value.shape)} should be one number")
+    require(is_one(value.size), f"an input of shape {shape_text(value.shape)} should be one number")
     return value
 
 

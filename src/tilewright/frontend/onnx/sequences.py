@@ -6,13 +6,12 @@ import onnx
 
 from tilewright.arrays import indexing, movement
 from tilewright.arrays.lazy import LazyArray, constant
-from tilewright.arrays.shapes import axis_of, fixed
+from tilewright.arrays.shapes import axis_of, fixed, is_one
 from tilewright.errors import Error, require
 from tilewright.frontend.onnx.control import MAX_ITERATIONS, Subgraph
 from tilewright.frontend.onnx.registry import Operand, TensorSequence, converts, element_type, numbers, one_of, single
 from tilewright.graph.values import as_value, current_graph
 from tilewright.ir.dtypes import INT64, DType
-from tilewright.ir.index import ONE
 
 MAX_PARTS = 10_000
 """The most tensors that `SplitToSequence` makes. Each one is a value of the graph."""
@@ -93,7 +92,7 @@ def _at(sequence: TensorSequence, position: LazyArray) -> LazyArray:
     """Converts `SequenceAt`. A position that comes from data is read in each run, if the tensors have one shape."""
     tensors = sequence.tensors
     require(tensors, "its sequence is empty")
-    is_data = position.size == ONE and not current_graph().is_discrete(as_value(position))
+    is_data = is_one(position.size) and not current_graph().is_discrete(as_value(position))
     if is_data and all(x.shape == tensors[0].shape for x in tensors):
         _check_integers("position", position)
         return indexing.take(movement.stack(tensors, 0), movement.reshape(position, ()), 0)

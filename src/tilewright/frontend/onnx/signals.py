@@ -5,14 +5,14 @@ import numpy as np
 from tilewright.arrays.fourier import dft
 from tilewright.arrays.lazy import LazyArray, constant
 from tilewright.arrays.movement import reshape
-from tilewright.arrays.shapes import axis_of, check_sizes, fixed, same_extent
+from tilewright.arrays.shapes import axis_of, check_sizes, fixed, is_one, same_extent
 from tilewright.errors import require
 from tilewright.frontend.onnx.registry import converts, converts_old, element_type, single
 from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import conjunction, in_range
 from tilewright.ir.expr_printer import index_text
-from tilewright.ir.index import ONE, index
+from tilewright.ir.index import index
 
 _MAX_MEL_WEIGHTS = 1 << 24
 
@@ -22,9 +22,9 @@ def _spectrum(x: LazyArray, given: LazyArray | None, axis: int, inverse: bool, o
     axis = axis_of(axis, x.rank)
     require(axis < x.rank - 1, "the last axis holds the real and imaginary parts, and cannot be transformed")
     if onesided and inverse:
-        require(x.shape[-1] != ONE, "a one-sided inverse transform needs a complex spectrum")
+        require(not is_one(x.shape[-1]), "a one-sided inverse transform needs a complex spectrum")
     elif onesided:
-        require(x.shape[-1] == ONE, "a one-sided transform needs a real signal")
+        require(is_one(x.shape[-1]), "a one-sided transform needs a real signal")
     count = fixed(x.shape[axis])
     default = 2 * (count - 1) if inverse and onesided else count
     return dft(x, axis, default if given is None else single(given), inverse, onesided)
