@@ -140,3 +140,27 @@ def test_an_exported_model_takes_the_key_of_its_random_numbers(tmp_path):
     for key in np.uint64([[7, 0], [8, 1]]):
         assert library.noisy(at(x), at(key), at(y)) == 0
         assert_same(y, model.run(None, {"x": x})[0])
+
+
+def test_open_sizes_and_an_output_whose_shape_depends_on_data(tmp_path):
+    text = """g (float[n, 4] x) => (float[n, 4] y, int64[2, ?] places, int64[2, ?] again) {
+        count = Shape <end = 1> (x)
+        rows = Slice (table, zero, count)
+        y = Add (x, rows)
+        positive = Relu (y)
+        places = NonZero (positive)
+        again = Identity (places)
+    }"""
+    model = model_of(text, table=(20, 4), zero=[0])
+    files = tw.load_onnx(model).compile({"x": floats(5, 4)}, dynamic=True).export(tmp_path, name="find")
+    assert all(words in files[0].read_text() for words in ("x: float32[n0, 4]", "n0 <= 20", "int64[2, any]"))
+    function = loaded(files).find
+    for n, status in (3, 0), (20, 0), (1, 0), (21, -2):
+        x, y, pointers, shapes = floats(n, 4), floats(n, 4), np.ones(2, np.intp), np.zeros((2, 2), np.int64)
+        arguments = x, y, pointers, shapes, pointers[1:], shapes[1]
+        assert function(*map(at, arguments), ctypes.c_int64(n)) == status
+        if status:
+            assert not pointers.any()
+            continue
+        arrays = (ctypes.cast(int(pointer), ctypes.POINTER(ctypes.c_int64)) for pointer in pointers)
+        assert_same((y, *map(np.ctypeslib.as_array, arrays, shapes)), tuple(expected(model, {"x": x})))

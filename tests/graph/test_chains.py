@@ -53,7 +53,7 @@ def test_sizes_that_are_given(machine):
         network.run([floats(51, 6)], (51,))
 
 
-@pytest.mark.parametrize("machine", ["cpu"])
+@pytest.mark.parametrize("machine", MACHINES)
 def test_a_size_that_is_read_from_data(machine):
     def fill(graph):
         counts = graph.add(None, (graph.sizes.new("n", 2),), INT64)
@@ -75,6 +75,6 @@ def test_a_size_that_is_read_from_data(machine):
         with pytest.raises(SizesRefused) as caught:
             network.run([np.int64([m])], (1,))
         assert caught.value.sizes == {"n": 1, "m": m}
-    for m in 1 << 25, 1 << 45:
+    for m in [1 << 45] if machine == "gpu" else [1 << 25, 1 << 45]:
         with pytest.raises(tw.Error, match=r"too large|cannot allocate"):
             network.run([np.int64([m])], (1,))

@@ -2,7 +2,7 @@
 
 import ctypes
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import compress
@@ -23,7 +23,7 @@ from tilewright.graph.values import Value
 from tilewright.ir.arguments import Array, address, argument_strides
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import DType
-from tilewright.ir.expr_printer import index_text
+from tilewright.ir.expr_printer import expr_text, index_text
 from tilewright.ir.index import product
 from tilewright.ir.program import MAX_SIZE, ArrayParameter, FixedParameter, ScalarParameter, SizeParameter
 from tilewright.targets.cpu import Cpu, cpu_named
@@ -87,10 +87,18 @@ def export_network(
     bundle, target = _new_bundle(names.new(Path(network.name).stem) if name is None else name, cpu)
     size_names = [names[size] for size in program.sizes]
     inputs = [_add_array(bundle, names, value.label, value.buffer, False) for value in network.inputs]
-    pairs = zip(output_names, network.outputs, strict=True)
-    outputs = [_add_array(bundle, names, label, value.buffer, is_written=True) for label, value in pairs]
+    outputs = []
+    shapes = {}
+    for label, value in zip(output_names, network.outputs, strict=True):
+        if all(extent.variables.issubset(program.sizes) for extent in value.shape):
+            outputs.append(_add_array(bundle, names, label, value.buffer, is_written=True))
+        else:
+            pointer, shapes[pointer] = _add_allocated_array(bundle, names, label, value.buffer, program.sizes)
+            outputs.append(pointer)
     sizes = [bundle.add_formal("int64_t ", own, "a size") for own in size_names]
     bundle.checks += (f"0 <= {size} && {size} <= {MAX_SIZE}" for size in sizes)
+    claims = (claim for claim in network.graph.sizes.requirements if claim.variables.issubset(program.sizes))
+    bundle.remarks += (f"It requires {expr_text(claim)}." for claim in claims)
     for value, formal in zip(network.inputs, inputs, strict=True):
         if (content := shape_inputs.get(value.label)) is not None:
             bundle.checks.append(f"!memcmp({formal}, {bundle.add_weights(content)}, {len(content)})")
@@ -101,9 +109,13 @@ def export_network(
     bundle.body += translator.statements(program.body)
     for formal, value, source in zip(outputs, network.outputs, network.sources, strict=True):
         start = arrays[source] if isinstance(source, int) else bundle.add_weights(source.tobytes())
+        length = translator.text(product(value.shape) * value.dtype.itemsize)
+        if formal in shapes:
+            bundle.body += (f"{shapes[formal]}[{n}] = {translator.text(x)};" for n, x in enumerate(value.shape))
+            if start != formal:
+                bundle.body.append(f"TW_ALLOCATE({formal}, {length});")
         if start != formal:
-            length = translator.text(product(value.shape) * value.dtype.itemsize)
-            bundle.body.append(f"memcpy({formal}, {start}, {length});")
+            bundle.body.append(f"tw_copy((intptr_t){formal}, (intptr_t)({start}), {length});")
     return _save(bundle, folder)
 
 
@@ -163,6 +175,19 @@ def _add_array(bundle: Bundle, names: Identifiers, name: str, buffer: Buffer, is
         remarks.append(f"for {name}")
     qualifier = "" if is_written else "const "
     return bundle.add_formal(f"{qualifier}{c_type(buffer.dtype)} *", own, ", ".join(remarks))
+
+
+def _add_allocated_array(
+    bundle: Bundle, names: Identifiers, name: str, buffer: Buffer, sizes: Collection[str]
+) -> tuple[str, str]:
+    """Adds parameters that receive a new array and its shape. Returns the C for the array's pointer, and the second."""
+    shape = ", ".join(index_text(extent) if extent.variables.issubset(sizes) else "any" for extent in buffer.shape)
+    own = names.new(name)
+    remark = f"receives a new {buffer.dtype}[{shape}] for {name}, which the caller frees, or NULL if the call fails"
+    pointer = "*" + bundle.add_formal(f"{c_type(buffer.dtype)} **", own, remark)
+    bundle.allocated.append(pointer)
+    remark = f"int64[{len(buffer.shape)}], receives the shape of {own}"
+    return pointer, bundle.add_formal("int64_t *", names.new(f"{own}_shape"), remark)
 
 
 def _add_strided_weights(bundle: Bundle, array: Array) -> str:

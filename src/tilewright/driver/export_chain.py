@@ -5,20 +5,23 @@ from functools import reduce
 
 from tilewright.codegen.c.bundle import WRONG_ARGUMENT, Bundle, ModuleCall
 from tilewright.codegen.c.names import Identifiers, c_type
-from tilewright.errors import Error
 from tilewright.ir.index import Atom, Index
-from tilewright.runtime.instructions import Allocate, Assign, Instructions, Invoke, Read, Require, Reserve, When
+from tilewright.runtime.instructions import Allocate, Assign, Copy, Instructions, Invoke, Read, Require, Reserve, When
 
 _FUNCTIONS = {"*": "tw_times", "//": "tw_quotient", "%": "tw_remainder", "min": "tw_least", "max": "tw_greatest"}
 
 
 class ChainTranslator:
-    """Adds a chain to a bundle. `formals` has the parameter for each of the chain's sizes, inputs and results."""
+    """Writes a chain's instructions in C, and adds what they need to a bundle.
+
+    `formals` has the C for each of the chain's sizes, inputs and results.
+    """
 
     def __init__(self, bundle: Bundle, calls: Sequence[ModuleCall], formals: Mapping[str, str]) -> None:
         self._bundle = bundle
         self._calls = calls
         self._texts = {name: f"(intptr_t){formal}" for name, formal in formals.items()}
+        self._late = {name: formal for name, formal in formals.items() if formal in bundle.allocated}
         self._names = Identifiers()
 
     def statements(self, body: Instructions) -> Iterator[str]:
@@ -31,10 +34,15 @@ class ChainTranslator:
                 case Read(name, source, dtype):
                     element = f"*(const {c_type(dtype)} *)({self.text(source)})"
                     yield f"{self._variable(name)} = {element}{' != 0' if dtype.kind == 'b' else ''};"
-                case Reserve(name, size):
-                    yield f"TW_RESERVE({self._variable(name)}, {bundle.add_block()}, {self.text(size)});"
-                case Allocate(name) if name not in self._texts:
-                    raise Error("a model cannot be exported if the shape of an output depends on data")
+                case Reserve(name, size, alternates):
+                    block = bundle.add_blocks(2 if alternates else 1)
+                    if alternates:
+                        yield f"tw_alternate(tw_blocks + {block});"
+                    yield f"TW_RESERVE({self._variable(name)}, {block}, {self.text(size)});"
+                case Allocate(name) if name in self._late:
+                    yield f"TW_ALLOCATE({self._late[name]}, {self.text(instruction.bytes)});"
+                case Copy(target, source, size):
+                    yield f"tw_copy({', '.join(map(self.text, (target, source, size)))});"
                 case Require(slack, failure):
                     status = bundle.add_failure(failure.message) if failure else WRONG_ARGUMENT
                     yield f"if ({self.text(slack)} < 0) TW_STOP({status});"
@@ -43,8 +51,8 @@ class ChainTranslator:
                     pairs = zip(call.constants, addresses, strict=True)
                     arguments = [known if own is None else self.text(own) for known, own in pairs]
                     yield bundle.add_call(call, list(map(self.text, sizes)), arguments)
-                case When(slack, inner):
-                    yield f"if ({self.text(slack)} >= 0) {{"
+                case When(slack, inner, repeats):
+                    yield f"{'while' if repeats else 'if'} ({self.text(slack)} >= 0) {{"
                     yield from (f"  {line}" for line in self.statements(inner))
                     yield "}"
 

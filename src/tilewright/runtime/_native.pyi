@@ -62,7 +62,7 @@ class HostProgram:
         /,
     ) -> Self: ...
     def run(self, arrays: tuple[Any, ...], sizes: tuple[int, ...], seconds: Array | None = None, /) -> None:
-        """Runs on NumPy's arrays or on arrays on a GPU. `seconds` receives the time of each step."""
+        """Runs on NumPy's arrays or on arrays on a GPU. The time of each step is added to `seconds`."""
 
 @disjoint_base
 class Library:

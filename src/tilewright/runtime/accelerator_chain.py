@@ -1,4 +1,7 @@
-"""Runs a chain in Python, for the kernels of an accelerator. What passes between them lies on the host."""
+"""Runs a chain in Python, for the kernels of an accelerator. What passes between them lies on the host.
+
+Those kernels take no sizes, so their chains have no loops.
+"""
 
 import ctypes
 import math

@@ -13,6 +13,7 @@ from tilewright.runtime.instructions import (
     Allocate,
     Assign,
     ChainProgram,
+    Copy,
     Instructions,
     Invoke,
     Read,
@@ -44,6 +45,7 @@ class _Code(IntEnum):
     REQUIRE = 5
     INVOKE = 6
     JUMP = 7
+    COPY = 8
 
 
 class NativeChain:
@@ -89,10 +91,12 @@ class NativeChain:
                     words += _Code.ASSIGN, self._numbers[name], *self._formula(value)
                 case Read(name, source, dtype):
                     words += _Code.READ, self._numbers[name], *self._formula(source), dtype.itemsize
-                case Reserve(name, size):
-                    words += _Code.RESERVE, self._blocks.index(name), *self._formula(size)
+                case Reserve(name, size, alternates):
+                    words += _Code.RESERVE, self._blocks.index(name), *self._formula(size), alternates
                 case Allocate(name, shape):
                     words += _Code.ALLOCATE, self._program.results.index(name), *self._counted(shape)
+                case Copy(target, source, size):
+                    words += _Code.COPY, 0, *self._formula(size), *self._formula(target), *self._formula(source)
                 case Require(slack):
                     words += _Code.REQUIRE, len(self._checks), *self._formula(slack)
                     self._checks.append(instruction)
@@ -100,11 +104,13 @@ class NativeChain:
                     words += _Code.INVOKE, kernel, *self._counted(sizes), len(addresses)
                     for own, array in zip(addresses, self._constants[kernel], strict=True):
                         words += constant(0 if array is None else address(array)) if own is None else self._formula(own)
-                case When(slack, inner):
-                    target = len(words) + 1
+                case When(slack, inner, repeats):
+                    start = len(words)
                     words += _Code.JUMP, 0, *self._formula(slack)
                     self._encode(inner)
-                    words[target] = len(words)
+                    if repeats:
+                        words += _Code.JUMP, start, *constant(-1)
+                    words[start + 1] = len(words)
 
     def _formula(self, value: Index) -> Formula:
         return formula(value, self._numbers)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from tilewright.errors import Error
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Failure
-from tilewright.ir.index import Index
+from tilewright.ir.index import Index, product
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,8 @@ class Reserve:
 
     name: str
     bytes: Index
+    alternates: bool = False
+    """Whether two blocks take turns, so that each lasts until the time after the next."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +47,20 @@ class Allocate:
     name: str
     shape: tuple[Index, ...]
     dtype: DType
+
+    @property
+    def bytes(self) -> Index:
+        """Returns the array's size."""
+        return product(self.shape) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Copy:
+    """Copies some bytes from one address to another."""
+
+    target: Index
+    source: Index
+    bytes: Index
 
 
 @dataclass(frozen=True)
@@ -75,9 +91,11 @@ class When:
 
     slack: Index
     body: "Instructions"
+    repeats: bool = False
+    """Whether it does so again and again, until the number is negative."""
 
 
-Instruction = Assign | Read | Reserve | Allocate | Require | Invoke | When
+Instruction = Assign | Read | Reserve | Allocate | Copy | Require | Invoke | When
 Instructions = Sequence[Instruction]
 
 

@@ -84,6 +84,10 @@ class SimulatedDriver:
         """Copies to the host."""
         self._gpu.copy("device->host", target, source, StridedCopy(0, size))
 
+    def cuMemcpyDtoDAsync_v2(self, target: int, source: int, size: int, stream: int) -> None:
+        """Copies within the device."""
+        self._gpu.copy("device->device", target, source, StridedCopy(0, size))
+
     def cuMemcpy2DAsync_v2(self, request: int, stream: int) -> None:
         """Copies rows that have one pitch on both sides."""
         words = _items(ctypes.c_uint64, request, 16)

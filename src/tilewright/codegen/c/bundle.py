@@ -47,6 +47,10 @@ class Bundle:
     formals: list[Formal] = field(default_factory=list)
     checks: list[str] = field(default_factory=list)
     """Conditions that the arguments must meet."""
+    remarks: list[str] = field(default_factory=list)
+    """More lines for the header."""
+    allocated: list[str] = field(default_factory=list)
+    """The caller's pointers to the results that the function allocates."""
     variables: list[str] = field(default_factory=list)
     body: list[str] = field(default_factory=list)
     """The function's lines, which may use its formals, its int64 variables, and the macros of `exported.h`."""
@@ -75,10 +79,10 @@ class Bundle:
         self.messages.append(message)
         return len(self.messages)
 
-    def add_block(self) -> int:
-        """Adds a block of memory, and returns its number."""
-        self.block_count += 1
-        return self.block_count - 1
+    def add_blocks(self, count: int) -> int:
+        """Adds some blocks of memory, and returns the number of the first."""
+        self.block_count += count
+        return self.block_count - count
 
     def add_call(self, call: ModuleCall, sizes: Sequence[str], arguments: Sequence[str]) -> str:
         """Adds a call, and returns the statement that makes it."""
@@ -113,6 +117,7 @@ class Bundle:
             f"  {command}",
             "",
             *(f"{formal.name}: {formal.comment}" for formal in self.formals),
+            *self.remarks,
             "",
             "An array that is written must not overlap another. The function may be called from several threads.",
             f"It uses all processors, or TILEWRIGHT_THREADS of them. It returns 0, or a status for {name}_error.",
@@ -171,6 +176,7 @@ class Bundle:
 
     def _call(self) -> str:
         lines = [
+            *(f"{pointer} = NULL;" for pointer in self.allocated),
             *(f"if (!({check})) return {WRONG_ARGUMENT};" for check in self.checks),
             "int tw_status = tw_start(tw_prepare);",
             "if (tw_status) return tw_status;",
@@ -181,6 +187,7 @@ class Bundle:
             "tw_done:",
             "tw_pause_jobs();",
             "for (int n = 0; n < TW_BLOCK_COUNT; n++) tw_give_back(n, tw_blocks[n]);",
+            *(f"if (tw_status) free({pointer}), {pointer} = NULL;" for pointer in self.allocated),
             "return tw_status;",
         ]
         return "\n".join(lines)

@@ -57,7 +57,11 @@ class Command(IntEnum):
     """Clears the status at an address."""
     CLOCK = 5
     """Starts or stops the clock of a step, in a call that is timed."""
-    LAUNCH = 6
+    ALLOCATE = 6
+    """Sets a variable to the address of so many bytes, which last until the call ends."""
+    COPY = 7
+    """Copies from an address to that in a variable. A second formula gives the bytes."""
+    LAUNCH = 8
 
 
 class Use(IntEnum):

@@ -12,11 +12,12 @@ enum {
   STOP,
   ASSIGN,   /* variable, value */
   READ,     /* variable, address, the bytes there */
-  RESERVE,  /* block, bytes */
+  RESERVE,  /* block, bytes, whether it alternates */
   ALLOCATE, /* result, the rank, extents */
   REQUIRE,  /* check, slack */
   INVOKE,   /* kernel, the number of sizes, sizes, the number of arguments, addresses */
   JUMP,     /* position, a value that is negative if the jump is taken */
+  COPY,     /* nothing, bytes, target, source */
 };
 
 typedef struct {
@@ -30,7 +31,7 @@ typedef struct {
   const chain *chain;
   tw_formulas formulas;
   int64_t *variables;
-  tw_region *blocks; /* the kernels' workspace comes after the chain's own */
+  tw_region workspace, (*blocks)[2]; /* the second of a pair is the one whose turn has ended */
   double *seconds;
   PyObject *results, *exception_of;
   PyThreadState *released; /* set while the run is without the GIL */
@@ -60,6 +61,17 @@ static bool reserve(run *run, tw_region *block, int64_t bytes) {
   tw_return_workspace(block);
   int64_t step = (INT64_C(1) << (63 - __builtin_clzll((uint64_t)bytes | 64))) / 4;
   return tw_borrow_workspace(block, (bytes | (step - 1)) + 1, run->chain->name);
+}
+
+static void alternate(tw_region *pair) {
+  tw_region first = pair[0];
+  pair[0] = pair[1];
+  pair[1] = first;
+}
+
+static void copy(tw_formulas *formulas, int64_t bytes) {
+  void *target = (void *)(intptr_t)tw_evaluate(formulas), *source = (void *)(intptr_t)tw_evaluate(formulas);
+  if (bytes) memcpy(target, source, (size_t)bytes);
 }
 
 static bool allocate(run *run, int64_t result) {
@@ -92,11 +104,10 @@ static bool invoke(run *run, int64_t kernel) {
   for (int64_t n = 0; n < count; n++) arguments[n] = (void *)(intptr_t)tw_evaluate(formulas);
   if (formulas->overflowed) return too_large(run);
   PyObject *library = run->chain->libraries[kernel];
-  tw_region *workspace = &run->blocks[run->chain->block_count];
-  if (!reserve(run, workspace, tw_library_workspace_bytes(library, sizes))) return false;
+  if (!reserve(run, &run->workspace, tw_library_workspace_bytes(library, sizes))) return false;
   if (!run->released) run->released = tw_begin_call();
   double start = run->seconds ? tw_now() : 0;
-  int status = tw_library_enter(library, arguments, count, sizes, workspace->address);
+  int status = tw_library_enter(library, arguments, count, sizes, run->workspace.address);
   if (run->seconds) run->seconds[kernel] += tw_now() - start;
   if (!status) return true;
   hold_gil(run);
@@ -124,8 +135,12 @@ static bool execute(run *run) {
       run->variables[number] = *formulas->next++ == 1 ? *(uint8_t *)(intptr_t)value != 0 : *(int64_t *)(intptr_t)value;
       break;
     case RESERVE:
-      if (!reserve(run, &run->blocks[number], value)) return false;
-      addresses[number] = (intptr_t)run->blocks[number].address;
+      if (*formulas->next++) alternate(run->blocks[number]);
+      if (!reserve(run, run->blocks[number], value)) return false;
+      addresses[number] = (intptr_t)run->blocks[number]->address;
+      break;
+    case COPY:
+      copy(formulas, value);
       break;
     case REQUIRE:
       if (value < 0) return refuse(run, number);
@@ -155,17 +170,17 @@ static PyObject *chain_run(chain *self, PyObject *args) {
   PyObject *inputs, *sizes, *times, *exception_of;
   if (!PyArg_ParseTuple(args, "O!O!OO", &PyTuple_Type, &inputs, &PyTuple_Type, &sizes, &times, &exception_of)) return NULL;
   int64_t variables[self->variable_count + 1];
-  tw_region blocks[self->block_count + 1];
+  tw_region blocks[self->block_count + 1][2];
   memset(variables, 0, sizeof variables);
   memset(blocks, 0, sizeof blocks);
   double *seconds = PyArray_Check(times) ? PyArray_DATA((PyArrayObject *)times) : NULL;
-  run run = {self, {self->code, variables}, variables, blocks, seconds, PyList_New(self->result_count), exception_of};
+  run run = {self, {self->code, variables}, variables, {0}, blocks, seconds, PyList_New(self->result_count), exception_of};
   /* The blocks go back in the opposite order, so that the next run finds each for the same purpose. */
   bool succeeded = run.results && read_arguments(self, inputs, sizes, variables) &&
-                   reserve(&run, &blocks[self->block_count], 0) && execute(&run);
+                   reserve(&run, &run.workspace, 0) && execute(&run);
   hold_gil(&run);
-  for (int n = self->block_count - 1; n >= 0; n--) tw_return_workspace(&blocks[n]);
-  tw_return_workspace(&blocks[self->block_count]);
+  for (int n = 2 * self->block_count - 1; n >= 0; n--) tw_return_workspace(&blocks[n / 2][n % 2]);
+  tw_return_workspace(&run.workspace);
   if (!succeeded) Py_CLEAR(run.results);
   return run.results;
 }

@@ -132,13 +132,16 @@ static void keep_first_error(PyObject **error) {
     PyErr_Fetch(&error[0], &error[1], &error[2]);
 }
 
-bool tw_close_queue(tw_queue *queue, const tw_allocation *allocations, int count, bool waits) {
+bool tw_close_queue(tw_queue *queue, const tw_allocation *allocations, int count, const uint64_t *others,
+                    size_t other_count, bool waits) {
   PyObject *error[3] = {0};
   uint64_t popped;
   keep_first_error(error);
   for (int n = 0; n < count && queue->context->is_simulated; n++)
     if (*allocations[n].address && !TW_CALL(queue, cuMemFreeAsync, *allocations[n].address, queue->stream))
       keep_first_error(error);
+  for (size_t n = 0; n < other_count; n++)
+    if (!TW_CALL(queue, cuMemFreeAsync, others[n], queue->stream)) keep_first_error(error);
   if (!return_block(queue)) keep_first_error(error);
   if (waits && !tw_wait(queue)) keep_first_error(error);
   if (queue->is_pushed && !TW_CALL(queue, cuCtxPopCurrent_v2, TW_AT(&popped))) keep_first_error(error);

@@ -1,6 +1,7 @@
 /* What an exported function needs besides the pool: its weights, their packing, memory for each call, and arithmetic. */
 
 #include <stdlib.h>
+#include <string.h>
 
 /* Named only to the linker, the function cannot collide with anything in this file. */
 #define TW_TEXT(x) #x
@@ -42,6 +43,9 @@ extern const char tw_weights[] __asm__(TW_WEIGHTS_SYMBOL) __attribute__((visibil
 #define TW_RESERVE(variable, block, bytes) \
   if (!(variable = (intptr_t)tw_reserve(tw_blocks, block, bytes))) TW_STOP(-1)
 
+#define TW_ALLOCATE(result, bytes) \
+  if (!(result = tw_allocate(bytes))) TW_STOP(-1)
+
 #define TW_RUN(module, first_failure, sizes, ...)                                                \
   if (!tw_reserve(tw_blocks, 0, tw_workspace_##module(sizes, tw_threads.threads))) TW_STOP(-1);  \
   if ((tw_status = tw_kernel_##module((void *[]){__VA_ARGS__}, sizes, tw_blocks[0], &tw_threads))) \
@@ -73,6 +77,16 @@ static inline char *tw_reserve(char **blocks, int n, int64_t bytes) {
   char *memory = tw_allocate(bytes + TW_ALIGNMENT);
   if (memory) *(int64_t *)memory = bytes;
   return blocks[n] = memory ? memory + TW_ALIGNMENT : NULL;
+}
+
+static inline void tw_alternate(char **pair) {
+  char *first = pair[0];
+  pair[0] = pair[1];
+  pair[1] = first;
+}
+
+static inline void tw_copy(intptr_t target, intptr_t source, int64_t bytes) {
+  if (bytes) memcpy((void *)target, (const void *)source, (size_t)bytes);
 }
 
 static void tw_give_back(int n, char *block) {

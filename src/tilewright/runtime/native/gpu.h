@@ -94,8 +94,10 @@ bool tw_acquire_gil(tw_queue *queue, bool succeeded);
 
 bool tw_open_queue(tw_queue *queue, tw_context *context, uint64_t stream);
 bool tw_allocate(tw_queue *queue, const tw_allocation *allocations, int count);
-/* Frees the memory once the stream's work is done, and waits for that if asked to. It keeps an earlier exception. */
-bool tw_close_queue(tw_queue *queue, const tw_allocation *allocations, int count, bool waits);
+/* Frees that memory and some `others` once the stream's work is done, and waits for that if asked to. It keeps an
+   earlier exception. */
+bool tw_close_queue(tw_queue *queue, const tw_allocation *allocations, int count, const uint64_t *others,
+                    size_t other_count, bool waits);
 bool tw_copy(tw_queue *queue, tw_direction direction, uint64_t target, uint64_t source, const tw_strided_copy *copy);
 bool tw_wait(tw_queue *queue);
 /* Encodes the tensor map whose formulas come next. */

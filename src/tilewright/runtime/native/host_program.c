@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { STOP, SET, JUMP, ASK, CLEAR, CLOCK, LAUNCH };
+enum { STOP, SET, JUMP, ASK, CLEAR, CLOCK, ALLOCATE, COPY, LAUNCH };
 enum { UNUSED, BY_VALUE, READ, WRITTEN };
 
 /* The GPU starts on a long loop's first launches while the host prepares the next. */
@@ -42,6 +42,8 @@ typedef struct {
   double *seconds;
   tw_queue queue;
   tw_batch batch;
+  uint64_t *allocated; /* by commands */
+  size_t allocated_count;
 } call;
 
 /* Commands */
@@ -94,10 +96,25 @@ static bool clear(call *call, uint64_t address) {
   return submit(call) && tw_copy(&call->queue, TW_TO_DEVICE, address, TW_AT(&zero), &(tw_strided_copy){0, sizeof zero, 1});
 }
 
+static bool allocate(call *call, int64_t variable, int64_t bytes) {
+  tw_queue *queue = &call->queue;
+  uint64_t *list = PyMem_Realloc(call->allocated, (call->allocated_count + 1) * sizeof *list);
+  if (!list) return PyErr_NoMemory();
+  call->allocated = list;
+  if (!TW_CALL(queue, cuMemAllocFromPoolAsync, TW_AT(&call->variables[variable]), bytes, queue->context->pool, queue->stream))
+    return false;
+  list[call->allocated_count++] = call->variables[variable];
+  return true;
+}
+
+static bool copy(call *call, uint64_t target, uint64_t source, int64_t bytes) {
+  return !bytes || (submit(call) && tw_copy(&call->queue, TW_ON_DEVICE, target, source, &(tw_strided_copy){0, bytes, 1}));
+}
+
 static bool read_clock(call *call, int64_t step, bool is_start) {
   if (!call->seconds) return true;
   if (!submit(call) || !tw_wait(&call->queue)) return false;
-  call->seconds[step] = is_start ? tw_now() : tw_now() - call->seconds[step];
+  call->seconds[step] += is_start ? -tw_now() : tw_now();
   return true;
 }
 
@@ -112,6 +129,7 @@ static bool run_commands(call *call) {
       continue;
     }
     int64_t target = *formulas.next++, value = tw_evaluate(&formulas);
+    if (formulas.overflowed) return PyErr_Format(tw_error, "the sizes of this call are too large for any memory");
     switch (command) {
     case SET:
       call->variables[target] = value;
@@ -126,6 +144,12 @@ static bool run_commands(call *call) {
       break;
     case CLEAR:
       succeeded = clear(call, value);
+      break;
+    case ALLOCATE:
+      succeeded = allocate(call, target, value);
+      break;
+    case COPY:
+      succeeded = copy(call, call->variables[target], value, tw_evaluate(&formulas));
       break;
     default:
       succeeded = read_clock(call, target, value);
@@ -203,7 +227,7 @@ static bool run_on(call *call, tw_context *context, const tw_stream *stream) {
   }
   /* Nothing tells when the user's graph is gone, and it needs the kernels and the frozen arrays. */
   if (call->queue.is_captured && !program->is_immortal) program->is_immortal = Py_NewRef((PyObject *)program);
-  return tw_close_queue(&call->queue, allocations, count, waits);
+  return tw_close_queue(&call->queue, allocations, count, call->allocated, call->allocated_count, waits);
 }
 
 /* Returns a GPU's context and the first value of each variable there, as a borrowed pair. */
@@ -232,6 +256,7 @@ bool tw_host_program_run(PyObject *object, const tw_argument *arguments, const i
   bool succeeded = run_on(&call, PyCapsule_GetPointer(PyTuple_GetItem(loaded, 0), NULL), stream);
   for (int n = 0; n < program->parameter_count; n++) Py_XDECREF(call.stagings[n]);
   free(call.batch.words);
+  PyMem_Free(call.allocated);
   PyMem_Free(variables);
   return succeeded;
 }
