@@ -99,6 +99,33 @@ def test_other_kinds_of_state(body):
     follow(proto, stream, carry, state, [{"x": floats(n)} for n in (3, 2, 0, 4, 1)])
 
 
+@pytest.mark.parametrize("padding", [0, 2])
+def test_grouped_query_attention_appends_unless_rows_are_padded(padding):
+    text = """g (float[b, n, 32] q, float[b, n, 16] k, float[b, 1, p, 16] keys, float[b, 1, p, 16] values,
+                 int32[b] last, int32 total) => (float[] y, float[] new_keys, float[] new_values) {
+        y, new_keys, new_values = com.microsoft.GroupQueryAttention<num_heads=2, kv_num_heads=1>(
+            q, k, k, keys, values, last, total) }"""
+    proto = model_of(text, imports=', "com.microsoft" : 1')
+    carry, state = (
+        {"new_keys": "keys", "new_values": "values"},
+        {"keys": floats(2, 1, 3, 16), "values": floats(2, 1, 3, 16)},
+    )
+    model = tw.load_onnx(proto)
+    stream = model.stream(carry, state)
+    steps = (
+        {
+            "q": floats(2, 1, 32),
+            "k": floats(2, 1, 16),
+            "last": np.int32([n, n - padding]),
+            "total": np.array(n + 1, np.int32),
+        }
+        for n in range(3, 12)
+    )
+    follow(proto, stream, carry, state, steps)
+    assert len(model._model.variants) <= 2
+    assert bool(stream._buffers) == (not padding)
+
+
 def test_on_a_gpu():
     proto = model_of(ATTENTION, w=(8, 8))
     follow(proto, *start(tw.load_onnx(proto, target="cuda", simulate=True), 2), map(step, [3, 2]))

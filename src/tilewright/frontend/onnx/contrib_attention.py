@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright.arrays.contract import matmul
 from tilewright.arrays.indexing import checked_index, overwritten
-from tilewright.arrays.lazy import LazyArray, compute
+from tilewright.arrays.lazy import LazyArray, compute, measured
 from tilewright.arrays.movement import (
     along,
     arange,
@@ -26,6 +26,7 @@ from tilewright.arrays.movement import (
     unsqueeze,
 )
 from tilewright.arrays.normalization import affine, attention
+from tilewright.arrays.reduce import reduce_axes
 from tilewright.arrays.shapes import Indices, decide, fixed, is_one, replaced, same_extent, same_shape, shape_text
 from tilewright.arrays.terms import Term, number, where
 from tilewright.errors import Error, require
@@ -252,6 +253,12 @@ def _checked_counts(counts: LazyArray, most: Index) -> LazyArray:
     return compute(counts.shape, element)
 
 
+def _all_equal(counts: LazyArray, value: Index) -> bool:
+    """Decides whether no row is padded. A run for which the answer differs takes another variant of the model."""
+    others = reduce_axes(counts.apply("ne", value).astype(INT64), "add", [0])
+    return not decide(at_least(measured(others), 1))
+
+
 def _updated_cache(past: LazyArray | None, new: LazyArray, starts: LazyArray, capacity: Index) -> LazyArray:
     """Writes new keys or values after the first `starts` of each row's past ones, and zeros after them."""
     if past is None:
@@ -319,7 +326,11 @@ def _group_query_attention(
         is_prompt or decide(at_least(past_length, 1)),
         "total_sequence_length exceeds the length of the query, without a past",
     )
-    starts = full([batch], 0, INT64) if is_prompt else _checked_counts(last + 1 - length, past_length)
+    appends = bool(total.terms) and decide(equal(total, past_length + length)) and _all_equal(last, total - 1)
+    if appends:
+        starts, last = full([batch], past_length, INT64), full([batch], total - 1, INT64)
+    else:
+        starts = full([batch], 0, INT64) if is_prompt else _checked_counts(last + 1 - length, past_length)
     positions = along(starts, 0, 2) + arange(0, 1, length, INT64)
     if one_of("do_rotary", do_rotary, 0, 1):
         if cos_cache is None or sin_cache is None:
@@ -330,7 +341,11 @@ def _group_query_attention(
         if is_prompt and position_ids is not None:  # All rows count on from the very first position.
             angles = positions + pick(pick(position_ids, 0, 0), 0, 0).astype(INT64)
         q, k = (_rotated(x, angles, cos_cache, sin_cache, interleaved) for x in (q, k))
-    k, v = _updated_cache(past_key, k, starts, capacity), _updated_cache(past_value, v, starts, capacity)
+    pairs = (past_key, k), (past_value, v)
+    k, v = (
+        concatenate([past, new], 2) if appends and past is not None else _updated_cache(past, new, starts, capacity)
+        for past, new in pairs
+    )
 
     rows, columns = unsqueeze(positions, [1, 3]), arange(0, 1, total, INT64)
     is_seen = (columns <= rows) & (columns <= along(last, 0, 4))
