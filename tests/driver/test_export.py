@@ -153,7 +153,7 @@ def test_open_sizes_and_an_output_whose_shape_depends_on_data(tmp_path):
     }"""
     model = model_of(text, table=(20, 4), zero=[0])
     files = tw.load_onnx(model).compile({"x": floats(5, 4)}, dynamic=True).export(tmp_path, name="find")
-    assert all(words in files[0].read_text() for words in ("x: float32[n0, 4]", "n0 <= 20", "int64[2, any]"))
+    assert all(words in files[0].read_text() for words in ("x: float32[n0, 4]", "n0 < 21", "int64[2, any]"))
     function = loaded(files).find
     for n, status in (3, 0), (20, 0), (1, 0), (21, -2):
         x, y, pointers, shapes = floats(n, 4), floats(n, 4), np.ones(2, np.intp), np.zeros((2, 2), np.int64)
