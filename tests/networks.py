@@ -7,16 +7,20 @@ import math
 import random
 import sys
 import traceback
+from contextlib import suppress
 
 import numpy as np
 import onnx
 import onnxruntime
+from onnxruntime.capi import onnxruntime_pybind11_state as ort_errors
 
 import tilewright as tw
 
 from oracle import assert_same, floats
 
 onnxruntime.set_default_logger_severity(4)
+
+_REFUSALS = ort_errors.Fail, ort_errors.InvalidArgument, ort_errors.RuntimeException
 
 
 def model_of(text, opset=21, imports="", **weights):
@@ -258,6 +262,23 @@ def check_network(seed, **options):
     except Exception as error:
         error.add_note("\n".join([f"seed {seed}", *writer.lines, str(writer.shapes)]))
         raise
+
+
+def check_open_network(seed, **options):
+    """One variant with open sizes, at each of some shapes that ONNX Runtime takes."""
+    writer = NetworkWriter(seed)
+    proto, shape = writer.model(), writer.shapes["x"]
+    axes = writer.choose([(0,), (0, 2), (0, 2, 3), (2,), (2, 3)])
+    for axis in axes:
+        proto.graph.input[0].type.tensor_type.shape.dim[axis].dim_param = f"d{axis}"
+    model = tw.load_onnx(proto, **options)
+    model.compile({"x": floats(*shape)}, dynamic=True)
+    for _ in range(6):
+        others = [writer.choose([7, 12, 13, 30, 67] if axis else [1, 2, 5]) for axis in range(4)]
+        feeds = {"x": floats(*(others[axis] if axis in axes else shape[axis] for axis in range(4)))}
+        with suppress(*_REFUSALS):
+            wanted = expected(proto, feeds)
+            assert_same(tuple(model.run(None, feeds)), tuple(wanted))
 
 
 def check_seeds(check):

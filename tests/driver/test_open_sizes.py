@@ -5,7 +5,7 @@ import pytest
 
 import tilewright as tw
 
-from networks import expected, model_of
+from networks import check_open_network, expected, model_of
 from oracle import assert_same, floats
 
 
@@ -119,3 +119,8 @@ def test_one_row_has_kernels_of_its_own():
     proto = model_of("g (float[n, 512] x) => (float[] y) { y = MatMul(x, w) }", w=(512, 512))
     model = check_settles(proto, lambda n: {"x": floats(n, 512)}, sizes=(3, 5, 1, 9, 1), settled=3)
     assert [variant.is_fixed for variant in variants_of(model)] == [True, False]
+
+
+@pytest.mark.parametrize("seed", [1, 5, 9, 13, 19, 23, 26, 33])
+def test_random_networks(seed):
+    check_open_network(seed)
