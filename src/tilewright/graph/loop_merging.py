@@ -5,6 +5,7 @@ A convolution of 1 x 1 on channels last, or a product over a batch of sequences,
 
 from collections.abc import Callable, Collection
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise, permutations
 from typing import Any
 
@@ -14,7 +15,7 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load
 from tilewright.ir.index import ZERO, Index, index
 from tilewright.ir.node import find, rewrite
-from tilewright.ir.program import ArrayParameter, Program, Size
+from tilewright.ir.program import ArrayParameter, Program, Size, SizeParameter
 from tilewright.ir.stmt import Axis, Loop, Store
 from tilewright.ir.substitute import replace_accesses, replace_declaration, substitute
 
@@ -39,6 +40,25 @@ def with_merged_sizes(call: BoundProgram) -> BoundProgram:
             own = values | {inner: values[outer] * values[inner]}
             return with_merged_sizes(replace(call, program=program, own_sizes=own))
     return call
+
+
+def with_plain_names(call: BoundProgram, measured: Collection[str]) -> BoundProgram:
+    """Numbers a call's `measured` sizes from 0, so that calls which differ only in these share a kernel."""
+    program = call.program
+    names = {old: f"measured{n}" for n, old in enumerate(name for name in program.hints if name in measured)}
+    if not names:
+        return call
+    renamed = partial(substitute, values={old: index(new) for old, new in names.items()})
+    for old in tuple(program.buffers.values()):
+        program = _with_buffer(program, replace(old, shape=tuple(map(renamed, old.shape))), lambda at: at)
+    program = replace(
+        program,
+        parameters=tuple(SizeParameter(names[own.name]) if own.name in names else own for own in program.parameters),
+        body=tuple(map(renamed, program.body)),
+        sizes=tuple(Size(names.get(name, name), hint) for name, hint in program.hints.items()),
+        requirements=tuple(replace(each, condition=renamed(each.condition)) for each in program.requirements),
+    )
+    return replace(call, program=program, own_sizes=dict(zip(program.hints, call.sizes, strict=True)))
 
 
 def _with_one_size(program: Program, outer: str, inner: str) -> Program | None:

@@ -11,12 +11,13 @@ from tilewright.arrays.terms import Term, number
 from tilewright.graph.branches import NeedsOutcome
 from tilewright.graph.samples import Samples
 from tilewright.graph.size_arithmetic import MAX_TERMS, as_extent, folded_elements
+from tilewright.graph.sizes import measured_name
 from tilewright.graph.values import MAX_COMPILED_IN, Graph, Runner, Translator, Value
 from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import BOOL, INT64, is_float, is_integer
 from tilewright.ir.expr import Load, at_least, cast_to, const, constant_value, distinct_loads
 from tilewright.ir.float_mode import FloatMode
-from tilewright.ir.index import Expr, Index, index
+from tilewright.ir.index import Atom, Expr, Index, index, of_atom
 from tilewright.ir.program import MAX_SIZE
 from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.base import Target
@@ -57,7 +58,7 @@ class MeasuringGraph(Graph):
     def start_node(self, position: int) -> None:
         """Names the next sizes after a node's position, so that they keep their names when the graph is built again."""
         self.position = position
-        self._names = (f"m{position}_{n}" for n in count())
+        self._names = (measured_name(position, n) for n in count())
 
     def measured(self, x: LazyArray) -> Index:
         """Returns the only element of an integer value as a size, or as a negated one."""
@@ -68,7 +69,26 @@ class MeasuringGraph(Graph):
         if value.is_constant or is_float(value.dtype) or value.element_count > MAX_TERMS:
             return super().extents(value)
         elements = (self._element(value, at, _MAX_DEPTH) for at in np.ndindex(value.fixed_shape))
-        return [as_extent(each, self.sizes) or self._measure(Term(each).astype(INT64)) for each in elements]
+        return list(map(self._extent, elements))
+
+    def _extent(self, element: Expr) -> Index:
+        """Converts an element to an index.
+
+        A minimum or a maximum of a measured size becomes a size too. Each would double the cases for the solver.
+        """
+        extent = as_extent(element, self.sizes)
+        if extent is None:
+            return self._measure(Term(element).astype(INT64))
+
+        def plain(atom: Atom) -> Index | None:
+            if isinstance(atom, str) or atom.form not in ("min", "max") or not self.sizes.are_measured(of_atom(atom)):
+                return None
+            size = self._measure(Term(of_atom(atom)))
+            for bound in atom.indices:
+                self.sizes.assume(at_least(bound, size) if atom.form == "min" else at_least(size, bound))
+            return size
+
+        return extent.replace_atoms(plain)
 
     def numbers(self, value: Value) -> Array:
         """Returns the elements of a value, which the graph then requires of every run.

@@ -10,7 +10,7 @@ from tilewright.graph.algebra import fold_scales, hoist_nan_masks, hoist_scales
 from tilewright.graph.branches import stored_for_branches
 from tilewright.graph.epilogues import find_epilogues
 from tilewright.graph.fusion import KernelNests, cut_kernels
-from tilewright.graph.loop_merging import with_merged_loops, with_merged_sizes
+from tilewright.graph.loop_merging import with_merged_loops, with_merged_sizes, with_plain_names
 from tilewright.graph.masks import inline_masks
 from tilewright.graph.programs import BoundProgram, call_of, conversion
 from tilewright.graph.reading_order import reading_orders
@@ -63,7 +63,7 @@ def plan_steps(
     stored = [*outputs, *stored_for_branches(graph, outputs)]
     groups = _kernels(graph, stored)
     first = reading_orders(graph, groups, stored) if across and not isinstance(target, Gpu) else {}
-    calls = [call_of(graph, group, first) for group in groups]
+    calls = [with_plain_names(call_of(graph, group, first), graph.sizes.measured) for group in groups]
 
     def reordered(value: Value, order: Order) -> Stored:
         return value, tuple(first[value][axis] for axis in order) if value in first else order
@@ -104,6 +104,7 @@ def plan_steps(
         for value, order in operands[-len(results) :]:
             present[value, order] = guard
             provide(value, order, layouts.get(value, order), guard)
+    steps = [replace(step, call=with_plain_names(step.call, graph.sizes.measured)) for step in steps]
     return _sharing_launches(list(map(_with_merged_loops, steps))) if isinstance(target, Gpu) else steps
 
 

@@ -10,7 +10,9 @@ from tilewright.ir.interpreter import interpret
 from tilewright.ir.program import Program
 
 _SMALL = 1 << 10
-"""An array of up to so many elements is never dropped, and loops over no more are interpreted."""
+"""An array of up to so many elements is never dropped."""
+_MAX_INTERPRETED = 128
+"""Loops over more elements take longer to interpret than to compile."""
 
 
 class Samples:
@@ -60,5 +62,5 @@ class Samples:
                 del self._arrays[name]
 
     def _run_routine(self, program: Program, *arguments: Any) -> None:
-        is_small = sum(each.size for each in arguments[: len(program.inputs)]) <= _SMALL
+        is_small = sum(each.size for each in arguments[: len(program.inputs)]) <= _MAX_INTERPRETED
         (interpret if is_small else self._run)(program, *arguments)

@@ -1,14 +1,14 @@
 """The symbolic sizes of a graph, and the conditions on them under which the graph is valid."""
 
-from collections.abc import Iterable, Mapping
+import math
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from tilewright.analysis.proofs import counterexample, range_conditions
 from tilewright.arrays.shapes import shape_text
 from tilewright.errors import Error
-from tilewright.ir.accesses import Context, loads
 from tilewright.ir.bounds import Ranges, ranges_of, symbolic_bound
 from tilewright.ir.conditions import holds_at
 from tilewright.ir.expr import (
@@ -17,6 +17,8 @@ from tilewright.ir.expr import (
     Constraint,
     Failure,
     FailureKind,
+    Load,
+    Select,
     at_least,
     conjunction,
     conjuncts,
@@ -24,15 +26,22 @@ from tilewright.ir.expr import (
     in_range,
     is_affine,
     less,
+    negation,
 )
 from tilewright.ir.index import ONE, ZERO, Expr, Index, evaluate, has_data, index
-from tilewright.ir.node import N
+from tilewright.ir.node import N, Node
 from tilewright.ir.program import MAX_SIZE, Program, Requirement, Size, SizeParameter
-from tilewright.ir.stmt import Axis
+from tilewright.ir.stmt import Axis, read_by, variables_of
 from tilewright.ir.substitute import substitute
 
+_MEASURED = re.compile(r"\bm\d+_\d+\b")
 _TYPICAL_MEASURED = 128
 _OTHER_SIZES = "this graph is compiled for other sizes"
+
+
+def measured_name(position: int, number: int) -> str:
+    """Names a size that depends on data, after the position of the node that needs it."""
+    return f"m{position}_{number}"
 
 
 class SizesTied(Exception):
@@ -72,6 +81,10 @@ class GraphSizes:
             return index(name)
         self._require(equal(index(name), tied), "range", _OTHER_SIZES)
         return tied
+
+    def are_measured(self, extent: Index) -> bool:
+        """Returns whether an extent depends on data."""
+        return not extent.variables.isdisjoint(self.measured)
 
     @property
     def given(self) -> tuple[str, ...]:
@@ -118,11 +131,23 @@ class GraphSizes:
             sizes[name] = next((value for value in candidates if meets(claims, {name: value})), exact)
         return sizes if meets(self.requirements, {}) else None
 
-    def counterexample(self, claim: Expr) -> dict[str, int] | None:
-        """Returns sizes that meet the requirements and may break a claim, or None if there are none."""
+    def counterexample(
+        self, claim: Expr, loops: Ranges | None = None, given: Sequence[Expr] = ()
+    ) -> dict[str, int] | None:
+        """Returns sizes that meet the requirements and may break a claim, or None if there are none.
+
+        The claim may be made inside some loops and conditions. The solver sees only the sizes that bear on it.
+        """
         if isinstance(claim, Const):
             return None if claim.value else {}
-        return counterexample(claim, self.ranges, self.requirements)
+        ends = (end for pair in (loops or {}).values() for end in pair)
+        names = set(variables_of((claim, *given, *ends)))
+        related: dict[Expr, None] = {}
+        while more := [each for each in self.requirements if each not in related and each.variables & names]:
+            related |= dict.fromkeys(more)
+            names |= variables_of(more)
+        ranges = {name: bounds for name, bounds in self.ranges.items() if name in names}
+        return counterexample(claim, {**ranges, **(loops or {})}, (*given, *related))
 
     def proves(self, claim: Expr) -> bool:
         """Returns whether a claim follows from the requirements."""
@@ -132,7 +157,7 @@ class GraphSizes:
         """Requires a claim of every run, and raises now if it fails at the hints."""
         for part in conjuncts(claim):
             if not holds_at(part, self.hints):
-                raise self.failure(kind, problem).exception()
+                raise Failure(kind, _MEASURED.sub(lambda name: str(self.hints.get(name[0])), problem)).exception()
             if not self.proves(part):
                 if isinstance(part, Constraint) and part.equality:
                     self.tie(part.index, ZERO)
@@ -150,6 +175,7 @@ class GraphSizes:
         gap = first - second
         if not gap.terms or self.hint(gap):
             return
+        gap //= math.gcd(*(factor for _, factor in gap.terms))
         names = [name for name in self.hints if name in gap.variables]
         if names[-1] in self.measured:  # the others are known before it
             names = names[-1:]
@@ -168,8 +194,8 @@ class GraphSizes:
         raise SizesTied
 
     def failure(self, kind: FailureKind, problem: str) -> Failure:
-        """Returns an error for a kernel to report."""
-        return Failure(kind, problem)
+        """Returns an error for a kernel to report. It leaves out the names of measured sizes, which say nothing."""
+        return Failure(kind, _MEASURED.sub("?", problem))
 
     def refusal(self, problem: str, kind: type[Error]) -> Exception:
         """Returns the exception that rejects a model."""
@@ -194,25 +220,23 @@ class GraphSizes:
         """
         axes = [Axis(name, ZERO, extent) for name, extent in loops.items()]
         own = ranges_of(axes)
-        ranges = {**self.ranges, **own}
-        for read in loads(Context().counting(axes), formula):
-            given = (*read.context.conditions, *self.requirements)
-            for value, extent in zip(read.indices, read.buffer.shape, strict=True):
+        for load, conditions in _conditional_loads(formula, ()):
+            for value, extent in zip(load.indices, load.buffer.shape, strict=True):
                 claim = conjunction(in_range(value, 0, extent))
-                if claim == TRUE or has_data(value) or counterexample(claim, ranges, given) is None:
+                if claim == TRUE or has_data(value) or self.counterexample(claim, own, conditions) is None:
                     continue
-                problem = f"an operand of shape {shape_text(read.buffer.shape)} is too small"
+                problem = f"an operand of shape {shape_text(load.buffer.shape)} is too small"
                 low, high = (symbolic_bound(value, own, self.ranges, upper) for upper in (False, True))
                 enough = None if low is None or high is None else conjunction([at_least(low, 0), less(high, extent)])
                 if is_affine(value) and enough is not None and holds_at(enough, self.hints):
                     self.check(enough, "range", problem)
                     continue
-                self._check_at_hints(claim, axes, read.context.conditions, problem)
+                self._check_at_hints(claim, axes, conditions, problem)
                 if is_affine(value):
-                    self.specialized(conjunction([claim, *read.context.conditions, *range_conditions(own)]))
+                    self.specialized(conjunction([claim, *conditions, *range_conditions(own)]))
 
     def _check_at_hints(self, claim: Expr, axes: list[Axis], given: tuple[Expr, ...], problem: str) -> None:
-        hinted = partial(substitute, values={name: index(hint) for name, hint in self.hints.items()})
+        hinted = self.at_hints
         if counterexample(hinted(claim), ranges_of(map(hinted, axes)), map(hinted, given)) is not None:
             raise Error(problem)
 
@@ -228,3 +252,22 @@ class GraphSizes:
             sizes=tuple(Size(name, self.typical_value(index(name))) for name in names),
             requirements=tuple(each for claim, each in self.requirements.items() if claim.variables <= used),
         )
+
+
+def _conditional_loads(node: Node, conditions: tuple[Expr, ...]) -> Iterator[tuple[Load, tuple[Expr, ...]]]:
+    """Yields each load with the conditions on indices around it. Unlike in `loads`, these may multiply sizes."""
+
+    def under(condition: Expr) -> tuple[Expr, ...]:
+        return *conditions, *(part for part in conjuncts(condition) if not read_by(part))
+
+    if not read_by(node):
+        return
+    if isinstance(node, Select):
+        yield from _conditional_loads(node.condition, conditions)
+        yield from _conditional_loads(node.then, under(node.condition))
+        yield from _conditional_loads(node.otherwise, under(negation(node.condition)))
+        return
+    if isinstance(node, Load):
+        yield node, conditions
+    for child in node.children():
+        yield from _conditional_loads(child, conditions)

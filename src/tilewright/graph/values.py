@@ -363,7 +363,8 @@ class Graph(ArrayBuilder):
         if any(n.terms for n in shape + depths) or math.prod(n.offset for n in shape + depths) > MAX_TERMS:
             return None
         if is_storage_only(formula.dtype) or not all(
-            x.symbolic_elements or (x.array is not None and x.is_constant) for x in inputs
+            x.symbolic_elements or (x.is_constant and (x.array is not None or x.element_count <= MAX_TERMS))
+            for x in inputs
         ):
             return None
 
@@ -371,7 +372,7 @@ class Graph(ArrayBuilder):
             source = self.values[name]
             if source.symbolic_elements:
                 return source.symbolic_elements[raveled(as_shape(at), source.shape).offset]
-            return const(np.asarray(source.array)[tuple(at)], source.dtype)
+            return const(self.elements(source)[tuple(at)], source.dtype)
 
         return folded_elements(formula, self._numbers(shape), combiner, self._numbers(depths), read, self.sizes)
 

@@ -22,7 +22,7 @@ from tilewright.arrays.reduce import (
 from tilewright.arrays.shapes import axis_of
 from tilewright.arrays.terms import where
 from tilewright.errors import require
-from tilewright.frontend.onnx.registry import CONVERTERS, converts, element_type, numbers, one_of, single
+from tilewright.frontend.onnx.registry import CONVERTERS, converts, element_type, extent, numbers, one_of, single
 from tilewright.ir.dtypes import FLOAT64, is_float
 from tilewright.ir.index import ZERO
 
@@ -107,7 +107,7 @@ def _global_lp_pool(x: LazyArray, *, p: int = 2) -> LazyArray:
 @converts("TopK")
 def top_k(x: LazyArray, count: LazyArray, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[LazyArray]:
     """Converts `TopK`."""
-    positions = top_positions(x, axis := axis_of(axis, x.rank), single(count), bool(largest))
+    positions = top_positions(x, axis := axis_of(axis, x.rank), extent(count), bool(largest))
     return [take_along_axis(x, positions, axis), positions]
 
 

@@ -14,7 +14,7 @@ from tilewright.graph.values import current_graph
 from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT64, is_float
 from tilewright.ir.expr import at_least, less
-from tilewright.ir.index import ZERO, Index, ceil_div, index, product
+from tilewright.ir.index import ZERO, Index, ceil_div, index, least, product
 from tilewright.ir.program import MAX_SIZE
 
 
@@ -139,8 +139,16 @@ def slice_axes(
         # Unlike in Python, a start before the first element still takes that one when going backward.
         is_before = step < 0 and decide(less(start, -x.shape[axis]))
         first = -x.shape[axis] if is_before else start
-        x = movement.sliced(x, axis, movement.slice_of(x.shape[axis], first, end, step))
+        stop = _capped(end, x.shape[axis]) if step > 0 else end
+        x = movement.sliced(x, axis, movement.slice_of(x.shape[axis], first, stop, step))
     return x
+
+
+def _capped(stop: Index, length: Index) -> Index:
+    """Clamps a stop as in `boxes[:100]`, where data decide the length, and one graph should serve on both sides."""
+    graph = current_graph()
+    is_cap = stop.constant and 0 < stop.offset <= MAX_SIZE and graph.sizes.are_measured(length)
+    return extent(graph.of_sizes([], [least(stop, length)])) if is_cap else stop
 
 
 @converts("Pad")
