@@ -46,11 +46,13 @@ APPROXIMATE = """
 WRITES = """
 {a}.copy_({b}) | {a}.zero_() | {a}[0] = 5 | {a}[..., 1:] = {b}[..., :1] | {a}.fill_(2) | {a}.neg_() | {a}.clamp_(max=1)
 {a}.masked_fill_({b} > 0, 3) | {a}[..., places] = 1 | {a}.mul_(2) | {a}.t_() | {a}.unsqueeze_(0)
-{a}.diagonal().fill_(4)
+{a}.diagonal().fill_(4) | {a}.index_copy_(-1, places, {b}[..., :3].clone()) | {a}[1:, 2] = 3 | {a}[{b} > 0] = 4
 """
 ROUNDED_WRITES = "{a} += {b} | {a} *= {b}"
 BREAK = "torch._dynamo.graph_break()"
 PARAMETERS = ["x", "y", "z"]
+SHAPE = 4, 6
+OTHER_SHAPES = (3, 5), (2, 7), (5, 4)
 
 
 def templates(text):
@@ -72,16 +74,17 @@ def draw_storage(rng, dtype):
     return elements.to(dtype)
 
 
-def draw_arguments(seed, call):
-    """Each call has the same types and strides, but other elements, offsets and sharing. Also returns the storages."""
+def draw_arguments(seed, call, shape=SHAPE):
+    """Each call has the same types and layouts, but other elements, offsets and sharing. Also returns the storages."""
     fixed, rng = random.Random(seed), random.Random(f"{seed} {call}")
     dtypes = fixed.choices([getattr(torch, name) for name in fixed.choices(TYPES, k=2)], k=len(PARAMETERS))
+    rows, columns = shape
     storages, tensors = [], []
     for dtype in dtypes:
         alike = [storage for storage in storages if storage.dtype == dtype]
         storages.append(rng.choice(alike) if alike and rng.random() < 0.3 else draw_storage(rng, dtype))
-        strides = fixed.choice([(6, 1), (6, 1), (6, 1), (1, 4), (12, 2), (8, 1), (0, 1), (1, 1)])
-        tensors.append(storages[-1].as_strided((4, 6), strides, rng.choice([0, 0, 3, 48])))
+        strides = fixed.choice([(columns, 1)] * 3 + [(1, rows), (2 * columns, 2), (8, 1), (0, 1), (1, 1)])
+        tensors.append(storages[-1].as_strided(shape, strides, rng.choice([0, 0, 3, 48])))
     places = [0, 2, 1]
     if call and rng.random() < 0.3:
         places[2] = rng.choice([-1, -9, 9])
@@ -153,8 +156,8 @@ def layouts(tensors):
     ]
 
 
-def outcome(function, seed, call):
-    arguments, storages = draw_arguments(seed, call)
+def outcome(function, seed, call, shape):
+    arguments, storages = draw_arguments(seed, call, shape)
     try:
         exact, approximate = function(*arguments)
     except (RuntimeError, IndexError) as error:
@@ -177,15 +180,20 @@ def compare(found, expected):
 
 
 def check(seed, calls=3):
+    """Every second program is compiled with symbolic sizes, and also runs on those other shapes that suit it."""
     source = draw_source(seed)
     function = define(source, torch=torch, F=F)
     torch.compiler.reset()
-    compiled = torch.compile(function, backend="tilewright", dynamic=seed % 4 == 0)
-    for call in range(calls):
+    is_dynamic = seed % 2 == 0
+    compiled = torch.compile(function, backend="tilewright", dynamic=is_dynamic)
+    for call, shape in enumerate([SHAPE] * calls + [*OTHER_SHAPES] * is_dynamic):
+        expected = outcome(function, seed, call, shape)
+        if shape != SHAPE and isinstance(expected, Exception):
+            continue
         try:
-            compare(outcome(compiled, seed, call), outcome(function, seed, call))
+            compare(outcome(compiled, seed, call, shape), expected)
         except Exception as error:
-            inputs = layouts(draw_arguments(seed, call)[0])
+            inputs = layouts(draw_arguments(seed, call, shape)[0])
             raise AssertionError(f"seed {seed}, call {call}, on {inputs}\n{source}{error}") from error
 
 

@@ -4,6 +4,7 @@ from collections.abc import Collection, Hashable, Sequence
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch._C._dynamo.guards import TensorGuards
 from torch._prims_common import is_non_overlapping_and_dense_or_false
@@ -92,6 +93,7 @@ class ResultLayout:
             expected = torch.empty_like(expected)  # without gaps that nobody can see, as in a sliced input's update
         self.order = memory_order(expected)
         """The order in which the network stores the axes."""
+        self._tensor_of = tensor_of if expected.dtype == torch.bfloat16 else torch.from_numpy
         self._axes = inverse(self.order)
         plain = torch.empty([expected.shape[n] for n in self.order], device="meta").permute(self._axes).stride()
         self._odd_strides = {axis: stride for axis, stride in enumerate(expected.stride()) if stride != plain[axis]}
@@ -100,10 +102,10 @@ class ResultLayout:
 
     def tensor(self, array: Any) -> torch.Tensor:
         """Wraps a result, which is no view. An empty tensor can be resized, as `out=` does."""
-        if isinstance(array, torch.Tensor):
+        if not isinstance(array, np.ndarray):
             tensor = array
         elif array.size:
-            tensor = tensor_of(array)
+            tensor = self._tensor_of(array)
         else:
             tensor = torch.empty(array.shape, dtype=torch_type(array.dtype), device="cpu")
         if self.is_plain:

@@ -10,6 +10,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from torch._decomp.decompositions import upsample_compute_output_size
 
 _VIEWS = "split t transpose unbind unsafe_split unsafe_split_with_sizes"
 _COPIES = """
@@ -53,6 +54,12 @@ def _of_floats(rule: Callable[..., Any], x: torch.Tensor, *args: Any, **kwargs: 
     return rule(x, *args, **kwargs) if x.is_floating_point() else NotImplemented
 
 
+def _with_output_size(operator: Any, x: torch.Tensor, size: Any, *options: Any) -> Any:
+    """Defines the overload `vec` of an interpolation. The one that eager mode runs takes no symbolic sizes."""
+    *settings, factors = options
+    return operator(x, upsample_compute_output_size(x.shape, size, factors), *settings, *factors or ())
+
+
 @contextmanager
 def eager_definitions() -> Iterator[None]:
     """Makes tracing record some operators as eager mode runs them, by hiding their definitions in Python."""
@@ -62,6 +69,8 @@ def eager_definitions() -> Iterator[None]:
     hidden = {op: {key: op.py_kernels.pop(key) for key in keys if key in op.py_kernels} for op in operators}
     try:
         for op in operators:
+            if op._overloadname == "vec":
+                op.py_kernels.update(dict.fromkeys(hidden[op], partial(_with_output_size, op.overloadpacket.default)))
             op._dispatch_cache.clear()
         yield
     finally:

@@ -15,7 +15,7 @@ from tilewright.arrays.shapes import Extents, as_shape, decide, fixed
 from tilewright.errors import require
 from tilewright.frontend.torch.registry import CONVERTERS, converts, torch_type
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, DType, is_float
-from tilewright.ir.expr import equal
+from tilewright.ir.expr import at_least, equal
 from tilewright.ir.index import Index, greatest
 
 _AMBIGUOUS = "eager mode picks its pixels by their type and layout at this scale"
@@ -33,19 +33,26 @@ def _nearest_positions(operator: Any, length: int, count: int, scale: float | No
     return operator(row[None, None], [count], scale)[0, 0].long().numpy()
 
 
+def _step(length: Index, count: Index, scale: float | None, dtype: DType) -> LazyArray:
+    """Returns the distance between new pixels, in old ones."""
+    return full((), 1 / scale, dtype) if scale else full((), length, dtype) / count
+
+
 def _nearest(operator: Any, x: LazyArray, sizes: Extents, *scales: float | None) -> LazyArray:
-    for axis, wanted, scale in _axes(x, sizes, scales):
-        if wanted == x.shape[axis] * 2 and scale in (None, 2):
-            x = repeat(x, axis, 2)
+    for axis, count, scale in _axes(x, sizes, scales):
+        length = x.shape[axis]
+        if factor := next((n for n in (1, 2) if count == length * n and scale in (None, n)), None):
+            x = repeat(x, axis, factor)
             continue
-        length, count = fixed(x.shape[axis]), fixed(wanted)
-        require(length <= 1 << 24, "float32 cannot number its pixels")
+        require(decide(at_least(1 << 24, greatest(length, count))), "float32 cannot number its pixels")
         # Only some of PyTorch's kernels ignore the scale if the length stays or doubles, or compute in float64.
-        require(not scale or count not in (length, 2 * length) or scale * length == count, _AMBIGUOUS)
-        positions = _nearest_positions(operator, length, count, scale, FLOAT32)
-        if x.dtype == FLOAT64:
-            require(np.array_equal(positions, _nearest_positions(operator, length, count, scale, FLOAT64)), _AMBIGUOUS)
-        x = take_nearest(x, axis, constant(positions))
+        require(not scale or not any(decide(equal(count, length * n)) for n in (1, 2) if n != scale), _AMBIGUOUS)
+        if operator is torch.ops.aten.upsample_nearest1d and x.dtype != FLOAT64:  # all its kernels round alike
+            x = take_nearest(x, axis, arange(0, 1, count, FLOAT32) * _step(length, count, scale, FLOAT32))
+            continue
+        picked = partial(_nearest_positions, operator, fixed(length), fixed(count), scale)
+        require(x.dtype != FLOAT64 or np.array_equal(picked(FLOAT32), picked(FLOAT64)), _AMBIGUOUS)
+        x = take_nearest(x, axis, constant(picked(FLOAT32)))
     return x
 
 
@@ -65,7 +72,6 @@ def _linear(x: LazyArray, sizes: Extents, align_corners: bool, *scales: float | 
         if align_corners:
             places *= full((), length - 1, x.dtype) / greatest(count - 1, 1)
         else:
-            step = full((), 1 / scale, x.dtype) if scale else full((), length, x.dtype) / count
-            places = relu(step * (places + 0.5) - 0.5)
+            places = relu(_step(length, count, scale, x.dtype) * (places + 0.5) - 0.5)
         x = interpolate(x, axis, places)
     return x

@@ -26,7 +26,7 @@ Results = list[LazyArray | None]
 # The names of the parameters whose symbolic arguments stay open. Any other is compiled in.
 _EXTENTS = {
     *("size", "shape", "normalized_shape", "output_size", "split_sizes", "repeats", "pad"),
-    *("start", "end", "index", "N", "C", "HxW"),
+    *("start", "end", "index", "padding_idx", "N", "C", "HxW"),
 }
 """A converter gets indices for these."""
 _OPERANDS = {"self", "other"}
