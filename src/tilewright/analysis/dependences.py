@@ -29,7 +29,7 @@ _MANY = 8
 
 
 def determined_variables(
-    values: Iterable[Index], ranges: Ranges, known: Iterable[str], free: Collection[str]
+    values: Iterable[Index], ranges: Ranges, known: Iterable[Atom], free: Collection[str]
 ) -> set[str]:
     """Returns the `free` variables that two points must share if they give equal values and share the `known` ones.
 
@@ -191,29 +191,30 @@ def _shared_variables(
     """Finds the loop variables that two accesses to one element must share, given that they share the `known` ones."""
     one, other = Context(axes=axes, sizes=sizes), Context(axes=other_axes, sizes=sizes)
     common = set(one.names).intersection(other.names)
-    shared = set(known)
+    shared: set[Atom] = set(known)
     for first, second in zip(indices, other_indices, strict=True):
         if first != second and not has_data(first) and not has_data(second):
             shared.update(_leading_digits(first, one, second, other, shared))
     same = [first for first, second in zip(indices, other_indices, strict=True) if first == second]
-    return frozenset(shared | determined_variables(same, one.ranges, shared, common))
+    return frozenset(known).union(determined_variables(same, one.ranges, shared, common))
 
 
-def _leading_digits(first: Index, one: Context, second: Index, other: Context, shared: Collection[str]) -> list[str]:
-    """Finds the variables that two different subscripts must agree in, as `i` for `8 * i + j` and `8 * i + k`."""
+def _leading_digits(first: Index, one: Context, second: Index, other: Context, shared: Collection[Atom]) -> list[Atom]:
+    """Finds the atoms that two different subscripts must agree in, as `i` for `8 * i + j` and `8 * i + k`."""
     alike = sorted((term for term in first.terms if term in second.terms), key=lambda term: -abs(term[1]))
     settled = tuple(term for term in alike if term[0] in shared or term[0] in one.sizes)
     rest = [value - linear(settled, 0) for value in (first, second)]
     found = []
-    for name, factor in alike:
-        if (name, factor) in settled or name not in one.names or name not in other.names:
+    common = set(one.names).intersection(other.names).union(one.sizes)
+    for atom, factor in alike:
+        if (atom, factor) in settled or not atom_variables(atom) <= common:
             continue
-        rest = [value - of_atom(name) * factor for value in rest]
+        rest = [value - of_atom(atom) * factor for value in rest]
         (low, high), (other_low, other_high) = interval(rest[0], one.ranges), interval(rest[1], other.ranges)
-        # The remaining terms cannot make up one step of this variable.
+        # The remaining terms cannot make up one step of this atom.
         if not max(high - other_low, other_high - low) < abs(factor):
             break
-        found.append(str(name))
+        found.append(atom)
     return found
 
 
