@@ -272,9 +272,9 @@ class CompiledRun:
         for node in self._run.nodes:
             tracer.add(node)
             if updated.get(node) in fed:
-                tracer.values[node] = in_place(tracer.values[node], fed[updated[node]], tracer.effects)
+                tracer.values[node] = in_place(tracer.values[node], fed[updated[node]], tracer.notes)
         outputs = {node: transpose(as_value(tracer.values[node]), layout.order) for node, layout in results.items()}
-        failed = tracer.effects.failed
+        failed = tracer.notes.failed
         return _Traced(fed, outputs, as_value(failed) if failed else None, symbols)
 
 

@@ -17,7 +17,16 @@ from tilewright.arrays.shapes import axis_of, decide
 from tilewright.arrays.transposed import convolve_transposed
 from tilewright.arrays.window import Window
 from tilewright.errors import require
-from tilewright.frontend.torch.registry import CONVERTERS, converts, result_type, typed, unrounded, wide
+from tilewright.frontend.torch.registry import (
+    CONVERTERS,
+    converts,
+    notes,
+    reshaped,
+    result_type,
+    typed,
+    unrounded,
+    wide,
+)
 from tilewright.ir.dtypes import FLOAT32, FLOAT64
 from tilewright.ir.expr import equal
 
@@ -62,8 +71,6 @@ CONVERTERS.update(
         "argmin": lambda *args, **options: _position("minimum", *args, **options)[1],
         "_softmax": lambda x, dim, _: normalization.softmax(x, _axes(x, dim)),
         "_log_softmax": lambda x, dim, _: normalization.log_softmax(x, _axes(x, dim)),
-        "mm.default": matmul,
-        "bmm.default": matmul,
     }
 )
 
@@ -109,10 +116,31 @@ def _deviation(*args: Any, **options: Any) -> tuple[LazyArray, LazyArray]:
     return variance.apply("sqrt"), middle
 
 
+def _unmerged(x: LazyArray, kept: int) -> LazyArray:
+    """Undoes the reshape that has merged symbolic axes into the first one, and has kept so many others.
+
+    Tracing does that to the operands of a product, which could then not be fused with its neighbours.
+    """
+    source = notes().reshaped.get(x, x)
+    return source if x.shape[0].terms and source.rank > x.rank and source.shape[-kept:] == x.shape[-kept:] else x
+
+
+@converts("mm.default")
+def _product(a: LazyArray, b: LazyArray) -> LazyArray:
+    return reshaped(matmul(_unmerged(a, 1), b))
+
+
+@converts("bmm.default")
+def _batched_product(a: LazyArray, b: LazyArray) -> LazyArray:
+    first, second = _unmerged(a, 2), _unmerged(b, 2)
+    return reshaped(matmul(first, second)) if first.shape[:-2] == second.shape[:-2] else matmul(a, b)
+
+
 @converts("addmm.default")
 def _add_product(bias: LazyArray, a: LazyArray, b: LazyArray, *, beta: float = 1, alpha: float = 1) -> LazyArray:
-    total = matmul(a, b) if alpha == 1 else matmul(a, b) * alpha
-    return total + (wide(bias) if beta == 1 else wide(bias) * beta) if beta else total
+    product = matmul(_unmerged(a, 1) if bias.rank < 2 else a, b)
+    total = product if alpha == 1 else product * alpha
+    return reshaped(total + (wide(bias) if beta == 1 else wide(bias) * beta) if beta else total)
 
 
 @converts("native_layer_norm")

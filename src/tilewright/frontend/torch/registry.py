@@ -51,12 +51,14 @@ class Update(NamedTuple):
 
 
 @dataclass
-class Effects:
+class Notes:
     """Holds what the converters so far have noted beside their results."""
 
     failed: LazyArray | None = None
     """A bool that is true if eager mode raises."""
     updates: dict[LazyArray, Update] = field(default_factory=dict)
+    reshaped: dict[LazyArray, LazyArray] = field(default_factory=dict)
+    """The operand of each reshape."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ class Conversion:
     result_type: DType
     """What PyTorch says of the operator's first result, which settles its rules of promotion."""
     result_shape: Shape
-    effects: Effects
+    notes: Notes
 
 
 conversion: ContextVar[Conversion] = ContextVar("conversion")
@@ -112,6 +114,20 @@ def result_shape() -> Shape:
     return conversion.get().result_shape
 
 
+def notes() -> Notes:
+    """Returns the notes on the graph that is being built."""
+    return conversion.get().notes
+
+
+def reshaped(x: LazyArray) -> LazyArray:
+    """Gives a value the shape of the result. Undoing a reshape gives its operand again."""
+    if (earlier := notes().reshaped.get(x, x)).shape == result_shape():
+        return earlier
+    result = reshape(x, result_shape())
+    notes().reshaped[result] = x
+    return result
+
+
 def math_type() -> DType:
     """Returns the type that the result is computed in."""
     return FLOAT32 if is_storage_only(result_type()) else result_type()
@@ -149,6 +165,6 @@ def raises_outside(integers: LazyArray, start: Index | int, stop: Index | int) -
     if (known := found.constant_elements()) is not None:
         require(not known.any(), "its constant operands are out of range")
     else:
-        effects = conversion.get().effects
         found = reshape(found, [])
-        effects.failed = found if effects.failed in (None, found) else effects.failed | found
+        failed = notes().failed
+        notes().failed = found if failed is None or failed is found else failed | found

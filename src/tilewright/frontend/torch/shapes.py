@@ -14,6 +14,7 @@ from tilewright.frontend.torch.registry import (
     CONVERTERS,
     converts,
     raises_outside,
+    reshaped,
     result_shape,
     result_type,
     torch_type,
@@ -34,7 +35,7 @@ def _filled(shape: Extents, number: Any) -> LazyArray:
 
 CONVERTERS.update(
     {
-        **dict.fromkeys(("view.default", "_unsafe_view", "reshape"), lambda x, _: movement.reshape(x, result_shape())),
+        **dict.fromkeys(("view.default", "_unsafe_view", "reshape"), lambda x, _: reshaped(x)),
         "expand": lambda x, *_, **__: movement.broadcast_to(x, result_shape()),
         "permute": movement.transpose,
         "flip": movement.flip,

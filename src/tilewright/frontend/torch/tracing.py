@@ -14,7 +14,7 @@ from tilewright.arrays.shapes import Shape, expected, same_shape
 from tilewright.errors import require
 from tilewright.frontend.torch import elementwise, reductions, resampling, shapes, updates  # noqa: F401 (they register)
 from tilewright.frontend.torch.definitions import Definition
-from tilewright.frontend.torch.registry import Conversion, Effects, conversion, converter_of, element_type
+from tilewright.frontend.torch.registry import Conversion, Notes, conversion, converter_of, element_type
 from tilewright.frontend.torch.storage import only_restrides
 from tilewright.frontend.torch.symbols import Symbolic, Symbols, is_number
 from tilewright.graph.values import current_graph
@@ -41,7 +41,7 @@ class Tracer:
     def __init__(self, symbols: Symbols) -> None:
         self.values: dict[Node, Any] = {}
         """The value of each node with a tensor, and the `Results` of each with several."""
-        self.effects = Effects()
+        self.notes = Notes()
         self._symbols = symbols
 
     def add(self, node: Node) -> None:
@@ -93,7 +93,7 @@ class Tracer:
         kwargs = {name: self._argument(name, given, first.dtype) for name, given in kwargs.items()}
         converter = converter_of(target)
         assert converter
-        token = conversion.set(Conversion(element_type(first.dtype), self._symbols.shape(first), self.effects))
+        token = conversion.set(Conversion(element_type(first.dtype), self._symbols.shape(first), self.notes))
         try:
             found = converter(*args, **kwargs)
         finally:

@@ -9,19 +9,19 @@ from tilewright.arrays.lazy import ArrayAssignment, LazyArray, current_builder
 from tilewright.arrays.shapes import Indices, axis_of, broadcast_shape, replaced
 from tilewright.arrays.terms import Term, where
 from tilewright.errors import require
-from tilewright.frontend.torch.registry import Effects, Update, conversion, converts, raises_outside, typed
+from tilewright.frontend.torch.registry import Notes, Update, converts, notes, raises_outside, typed
 from tilewright.graph.values import Value, current_graph
 from tilewright.ir.dtypes import BOOL, INT64
 from tilewright.ir.index import ONE, Index
 
 
-def in_place(value: LazyArray, original: Value, effects: Effects) -> LazyArray:
+def in_place(value: LazyArray, original: Value, noted: Notes) -> LazyArray:
     """Makes a value again by assignments to the memory of another, if it is an update of that one.
 
     Nothing changes if eager mode would have raised by now.
     """
-    update = effects.updates.get(value)
-    failed = effects.failed
+    update = noted.updates.get(value)
+    failed = noted.failed
     if update is None or update.original is not original:
         return value
 
@@ -38,7 +38,7 @@ def in_place(value: LazyArray, original: Value, effects: Effects) -> LazyArray:
 
 
 def _noted(result: LazyArray, x: LazyArray, parts: Sequence[ArrayAssignment]) -> LazyArray:
-    updates = conversion.get().effects.updates
+    updates = notes().updates
     earlier = updates.get(x, Update(x, []))
     updates[result] = Update(earlier.original, [*earlier.parts, *parts])
     return result
@@ -46,7 +46,7 @@ def _noted(result: LazyArray, x: LazyArray, parts: Sequence[ArrayAssignment]) ->
 
 def _assignments(view: LazyArray, source: LazyArray, place: Callable[[Indices], Indices]) -> list[ArrayAssignment]:
     """Returns what makes a view equal to `source`, which may be an update of it. `place` maps its indices."""
-    update = conversion.get().effects.updates.get(source)
+    update = notes().updates.get(source)
     parts = update.parts if update and update.original is view else [_whole(source)]
 
     def target(part: ArrayAssignment, at: Indices) -> Indices:
