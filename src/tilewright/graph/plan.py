@@ -91,8 +91,9 @@ def plan_steps(
             steps.append(PlannedCall(call, ((value, source), (value, wanted)), guard))
             present[value, wanted] = guard
 
-    for group, offer in zip(groups, taken, strict=True):
-        call = call_of(graph, group, offer.orders)
+    for group, surveyed, offer in zip(groups, calls, taken, strict=True):
+        is_unchanged = all(offer.orders.get(v, plain(v)[1]) == first.get(v, plain(v)[1]) for v in surveyed.values)
+        call = surveyed if is_unchanged else call_of(graph, group, offer.orders)
         call = call if isinstance(group, Routine) else with_merged_sizes(call)
         operands = tuple((value, offer.orders.get(value, plain(value)[1])) for value in call.values)
         results = group.outputs if isinstance(group, Routine) else call.values[-1:]

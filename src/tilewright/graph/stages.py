@@ -47,7 +47,8 @@ class Stage:
     @property
     def contraction(self) -> Contraction | None:
         """Returns the roles of its loops, if it reduces and uses the elements of an operand several times."""
-        return find_contraction(self.formula, list(self.value.axes), list(self.value.steps))
+        value = self.value
+        return find_contraction(self.formula, list(value.axes), list(value.steps)) if value.combiner else None
 
 
 def picks(formula: Expr) -> list[Load]:

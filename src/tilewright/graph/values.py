@@ -267,6 +267,7 @@ class Graph(ArrayBuilder):
         self.label = ""
         self.operator = "copy"
         self._known: dict[object, Value] = {}
+        self._checked_shapes: set[Shape] = set()
         self._routines: dict[object, Routine] = {}
 
     def build(self, fill: Callable[[], T]) -> T:
@@ -292,11 +293,14 @@ class Graph(ArrayBuilder):
         return value
 
     def _check_shape(self, shape: Shape) -> None:
+        if shape in self._checked_shapes:
+            return
         if any(extent.terms or extent.offset < 0 for extent in shape):
             problem = f"its result would have the shape {shape_text(shape)}"
             self.sizes.check(conjunction(at_least(extent, 0) for extent in shape), "range", problem)
         if math.prod(max(self.sizes.hint(extent), 1) for extent in shape) > _MAX_ELEMENTS:
             raise Error(f"the shape {shape_text(shape)} is too large")
+        self._checked_shapes.add(shape)
 
     # What operators call
 

@@ -261,12 +261,10 @@ class FusionPolicy:
             if len(group.loops) < least_loops or any(each.has_window for each in nest.computations):
                 return
             hidden = {buffer for buffer in group.written if buffer in users and users[buffer] <= set(members)}
+            if constants is not None and not group.written - hidden <= nest.written:
+                continue
             chain = self._chain(members, group, hidden)
-            if constants is None:
-                is_wanted = self.strips(chain) is not None
-            else:
-                is_wanted = group.written - hidden <= nest.written and self._could_pay(chain, constants)
-            if is_wanted:
+            if self.strips(chain) is not None if constants is None else self._could_pay(chain, constants):
                 least_loops = len(group.loops)
                 yield chain
 

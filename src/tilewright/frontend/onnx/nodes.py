@@ -27,7 +27,7 @@ from tilewright.frontend.onnx.registry import (
     TensorSequence,
 )
 from tilewright.frontend.onnx.sequences import check_operands
-from tilewright.graph.values import current_graph
+from tilewright.graph.values import Value, current_graph
 from tilewright.ir.arguments import Array
 from tilewright.ir.expr_printer import index_text
 
@@ -114,6 +114,10 @@ def needed_nodes(nodes: Sequence[onnx.NodeProto], names: Sequence[str]) -> list[
     return found[::-1]
 
 
+def _is_known(x: Operand | None) -> bool:
+    return x is None or (isinstance(x, Value) and (x.is_constant or bool(x.symbolic_elements)))
+
+
 def _function(text: bytes) -> onnx.FunctionProto:
     return cast(onnx.FunctionProto, onnx.FunctionProto.FromString(text))
 
@@ -169,6 +173,8 @@ class NodeConverter:
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     """Inside an ONNX function, the attributes of the node that calls it."""
     depth: int = 0
+    folded: dict[object, Sequence[Operand | None]] = field(default_factory=dict)
+    """The results of the model's own nodes that gave constants or sizes. Each layer repeats most of those."""
 
     def value(self, name: str) -> Operand | None:
         """Looks up a value. The empty name stands for an input that is left out."""
@@ -193,7 +199,8 @@ class NodeConverter:
                 graph.operator = re.sub(r"[^a-z0-9]", "", node.op_type.lower()) or "node"
             try:
                 require(self.depth < _MAX_DEPTH, "its functions or subgraphs are nested too deeply")
-                results = self._node(node, [self.value(name) for name in node.input])
+                convert = self._node if self.depth else self._node_once
+                results = convert(node, [self.value(name) for name in node.input])
                 require(
                     not any(node.output[len(results) :]), f"it has {len(node.output)} outputs, and not {len(results)}"
                 )
@@ -204,6 +211,14 @@ class NodeConverter:
                 given = ", ".join(_type_text(x) for x in known if x is not None)
                 raise Error(f"cannot compile the node {node_label(node)}, {node.op_type}({given}): {error}") from error
             self.values.update(zip(node.output, results, strict=False))
+
+    def _node_once(self, node: onnx.NodeProto, inputs: list[Operand | None]) -> Sequence[Operand | None]:
+        attributes = (attribute.SerializeToString() for attribute in node.attribute)
+        key = node.domain, node.op_type, node.overload, *map(bool, node.output), *attributes, tuple(map(id, inputs))
+        results = self.folded.get(key) or self._node(node, inputs)
+        if all(map(_is_known, (*inputs, *results))) and not any(each.HasField("g") for each in node.attribute):
+            self.folded[key] = results
+        return results
 
     def _node(self, node: onnx.NodeProto, inputs: list[Operand | None]) -> Sequence[Operand | None]:
         given = ((a.name, self.attributes.get(a.ref_attr_name) if a.ref_attr_name else a) for a in node.attribute)
