@@ -5,7 +5,7 @@ import os
 import pickle
 import shutil
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
@@ -16,7 +16,7 @@ from tilewright.ir.arguments import Array, address
 from tilewright.ir.dtypes import DType
 from tilewright.runtime import cache
 from tilewright.runtime._native import drop_pages, map_file
-from tilewright.runtime.digests import digest_of
+from tilewright.runtime.digests import digest_of, map_in_threads
 
 MIN_FILE_BYTES = 1 << 15
 """A smaller array is not worth a file of its own."""
@@ -27,11 +27,13 @@ _SPARE_BYTES = 256 << 20
 class _Block:
     """Holds bytes that never change. It is the base of all arrays that view them, which keep it alive."""
 
-    def __init__(self, content: Array, digest: str) -> None:
+    def __init__(self, content: Array, digest: str, is_in_cache: bool = False) -> None:
         self.content = content
         self.digest = digest
         self.recipes: set[str] = set()
         """The names of the computations that are known to give it."""
+        self.is_in_cache = is_in_cache
+        """Whether it has come from its file or gone there, so that saving it again need not read that."""
         self.__array_interface__ = content.__array_interface__ | {"data": (address(content), True)}
 
     def view(self, dtype: DType, shape: tuple[int, ...]) -> Array:
@@ -88,14 +90,17 @@ class WeightStore:
 
     def __init__(self) -> None:
         self._blocks: WeakValueDictionary[str, _Block] = WeakValueDictionary()
-        """By their digests, and by their recipes."""
+        """Those that are known to be intact, by their digests and by their recipes."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return WeightStore, ()
 
     def computed(self, recipe: str, make: Callable[[], Array]) -> Array:
         """Returns the bytes of the array that `make` gives, and calls it only if the `recipe` is new."""
-        block = self._blocks.get(recipe) or self._held(_as_block(make()), [recipe])
+        if not (block := self._blocks.get(recipe)):
+            block = _as_block(make())
+            block.recipes.add(recipe)
+            block = self._held(block)
         return np.asarray(block)
 
     def spilled(self, array: Array, is_cached: bool) -> Array:
@@ -126,26 +131,34 @@ class WeightStore:
         """
         if not (content := cache.read(cache.entry_key(key))):
             return None
-        unpickler = _Unpickler(content, self._held)
-        with suppress(OSError):
+        unpickler = _Unpickler(content, self._blocks)
+        try:
             value = unpickler.load()
-            if not checks or self.are_intact(unpickler.arrays):
-                return value
-        return None
+        except OSError:
+            return None
+        return value if not checks or self._check(unpickler.mapped.values()) else None
 
     def are_intact(self, arrays: Iterable[Array]) -> bool:
-        """Checks those of some arrays that it has returned. If one is damaged, none is ever handed out again."""
-        if all(block.is_intact() for block in set(filter(None, map(_block_under, arrays)))):
-            return True
-        self._blocks.clear()
-        return False
+        """Checks those of some arrays that it has returned."""
+        return self._check(set(filter(None, map(_block_under, arrays))))
 
-    def _held(self, block: _Block, recipes: Iterable[str] = ()) -> _Block:
+    def _check(self, blocks: Collection[_Block]) -> bool:
+        """Holds the intact ones of some blocks, and forgets the others. Says whether all are intact."""
+        verdicts = map_in_threads(_Block.is_intact, list(blocks), sum(block.content.nbytes for block in blocks))
+        for block, is_intact in zip(blocks, verdicts, strict=True):
+            if is_intact:
+                self._held(block)
+            else:
+                for name in block.digest, *block.recipes:
+                    self._blocks.pop(name, None)
+        return all(verdicts)
+
+    def _held(self, block: _Block) -> _Block:
         """Returns the one block with this content."""
-        block = self._blocks.setdefault(block.digest, block)
-        block.recipes.update(recipes)
-        self._blocks.update(dict.fromkeys(block.recipes, block))
-        return block
+        held = self._blocks.setdefault(block.digest, block)
+        held.recipes |= block.recipes
+        self._blocks.update(dict.fromkeys(held.recipes, held))
+        return held
 
 
 class _Pickler(pickle.Pickler):
@@ -164,17 +177,19 @@ class _Pickler(pickle.Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    """Maps the arrays that a `_Pickler` has referred to, and collects them. `held` swaps a block for an equal one."""
+    """Maps the arrays that a `_Pickler` has referred to, unless their blocks are `held` already."""
 
-    def __init__(self, content: bytes, held: Callable[[_Block, Iterable[str]], _Block]) -> None:
+    def __init__(self, content: bytes, held: Mapping[str, _Block]) -> None:
         super().__init__(io.BytesIO(content))
-        self.arrays: list[Array] = []
+        self.mapped: dict[str, _Block] = {}
         self._held = held
 
     def persistent_load(self, reference: Any) -> Array:
         digest, recipes, size, dtype, shape = reference
-        self.arrays.append(self._held(_mapped(digest, size), recipes).view(dtype, shape))
-        return self.arrays[-1]
+        if not (block := self._held.get(digest) or self.mapped.get(digest)):
+            block = self.mapped[digest] = _mapped(digest, size)
+        block.recipes.update(recipes)
+        return block.view(dtype, shape)
 
 
 def _mapped(digest: str, size: int) -> _Block:
@@ -182,19 +197,22 @@ def _mapped(digest: str, size: int) -> _Block:
     with cache.opened(digest + cache.WEIGHTS_SUFFIX) as file:
         if os.fstat(file.fileno()).st_size != size:
             raise OSError(f"{file.name} has another size")
-        return _Block(map_file(file.fileno(), size), digest)
+        return _Block(map_file(file.fileno(), size), digest, is_in_cache=True)
 
 
 def _cached(block: _Block) -> _Block | None:
     """Returns a block as it is mapped from the cache, to which it is first written unless it is there."""
     size = block.content.nbytes
     with suppress(OSError):
-        if (found := _mapped(block.digest, size)).is_intact():
+        found = _mapped(block.digest, size)
+        if block.is_in_cache or found.is_intact():
+            block.is_in_cache = True
             return found
     with suppress(OSError):
         _require_room(cache.make_folder(), size)
         cache.publish(block.digest + cache.WEIGHTS_SUFFIX, block.content.data)
         drop_pages(block.content)
+        block.is_in_cache = True
         return _mapped(block.digest, size)
     return None
 
