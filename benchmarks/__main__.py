@@ -8,7 +8,7 @@ from collections import defaultdict
 from functools import partial
 from importlib import import_module
 
-from benchmarks import accelerators, first_calls, latency, models, polybench, tuning
+from benchmarks import accelerators, first_calls, latency, polybench, startup, tuning
 from benchmarks.cases import SUITES
 from benchmarks.race import OURS, race
 
@@ -59,7 +59,7 @@ def run_limits(title, measure, _):
 def main():
     if sys.argv[1:] and sys.argv[1] in COMMANDS:
         return import_module(COMMANDS[sys.argv[1]]).main(sys.argv[2:])
-    usual = [*SUITES, "polybench", "latency", "first-calls", "loading", "accelerators", "tuning"]
+    usual = [*SUITES, "polybench", "latency", "first-calls", "loading", "callers", "accelerators", "tuning"]
     known = [*usual, "tvm"]
     epilog = f"For CUDA there are the commands {', '.join(COMMANDS)}, each with a --help of its own."
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__, epilog=epilog)
@@ -80,7 +80,8 @@ def main():
         "polybench": polybench.run_suite,
         "latency": partial(run_limits, "latency, s", latency.measure),
         "first-calls": partial(first_calls.run_suite, against=options.against, turns=options.turns),
-        "loading": partial(run_limits, "loading", models.measure_loading),
+        "loading": partial(run_limits, "loading", startup.measure_loading),
+        "callers": partial(run_limits, "several threads calling MiniLM", startup.measure_callers),
         "accelerators": partial(run_limits, "simulated cycles over the busiest pipe's", accelerators.measure),
         "tuning": tuning.run_suite,
         "tvm": tuning.run_beside_tvm,

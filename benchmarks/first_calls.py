@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-import tilewright as tw
 from benchmarks import arrays, kernels, models
+from tilewright import jit, load_onnx
 
 TURNS = 3
 ROOT = Path(__file__).parents[1]
@@ -56,7 +56,7 @@ def operand(shape, dtype):
 
 def function_call(function, *shapes, dtype=np.float64):
     args = [operand(shape, dtype) for shape in shapes]
-    return lambda: tw.jit(function)(*args)
+    return lambda: jit(function)(*args)
 
 
 def long_program():
@@ -71,7 +71,7 @@ def onnx_call(name):
     """Returns the loading and the first run of a model."""
     feeds = models.NETWORKS[name][1](generator)
     path = models.onnx_file(name, feeds)
-    return lambda: tw.load_onnx(path).run(None, feeds)
+    return lambda: load_onnx(path).run(None, feeds)
 
 
 def torch_call(name):

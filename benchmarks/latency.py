@@ -9,8 +9,8 @@ import timeit
 
 import numpy as np
 
-import tilewright as tw
 from benchmarks import kernels
+from tilewright import jit
 from tilewright.targets.host import thread_count
 
 _SPACED_CALLS = 500
@@ -20,7 +20,7 @@ def _first_call(home):
     os.environ["TILEWRIGHT_HOME"] = home
     a, b, c = (np.ones((512, 512), np.float32) for _ in range(3))
     start = time.perf_counter()
-    tw.jit(kernels.matmul)(a, b, c)
+    jit(kernels.matmul)(a, b, c)
     return time.perf_counter() - start
 
 
@@ -32,7 +32,7 @@ def _in_new_process(function, *args):
 def _cpu_time_of_spaced_calls(threads):
     """For each of many small parallel calls that come 2 ms apart."""
     os.environ["TILEWRIGHT_THREADS"] = str(threads)
-    matmul, (a, b, c) = tw.jit(kernels.matmul), (np.ones((128, 128), np.float32) for _ in range(3))
+    matmul, (a, b, c) = jit(kernels.matmul), (np.ones((128, 128), np.float32) for _ in range(3))
     matmul(a, b, c)
     time.sleep(0.5)  # NumPy's own threads spin for a while after they start
     start = time.process_time()
@@ -49,7 +49,7 @@ def measure():
         with tempfile.TemporaryDirectory() as home:
             cold.append(_in_new_process(_first_call, home))
             cached.append(_in_new_process(_first_call, home))
-    names = {"f": tw.jit(kernels.matmul), **{name: np.ones((1, 1), np.float32) for name in "abc"}}
+    names = {"f": jit(kernels.matmul), **{name: np.ones((1, 1), np.float32) for name in "abc"}}
     call = min(timeit.repeat("f(a, b, c)", globals=names, number=100_000, repeat=5)) / 100_000
     yield "first call of a 512 x 512 matmul", statistics.median(cold), 1.5
     yield "the same from the cache, in a new process", statistics.median(cached), 0.1

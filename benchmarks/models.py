@@ -1,10 +1,7 @@
 """Published networks, beside ONNX Runtime and OpenVINO. They are downloaded and exported through Transformers."""
 
 import multiprocessing
-import os
-import resource
 import tempfile
-import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -161,21 +158,3 @@ SUITES = {
         for name in ("resnet-50", "mobilenet-v2")
     },
 }
-
-
-def _first_run(contender, home, *args):
-    os.environ["TILEWRIGHT_HOME"] = home
-    start = time.perf_counter()
-    in_runtime(contender, *args)()
-    return time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-
-
-def measure_loading():
-    """(what, figure, the most that it should be)."""
-    args = "resnet-50", picture(np.random.default_rng(0))
-    onnx_file(*args)
-    with tempfile.TemporaryDirectory() as home:
-        cold, cached, peer = (elsewhere(_first_run, who, home, *args) for who in (tilewright, tilewright, onnxruntime))
-    yield "first run of ResNet-50, s", cold[0], 60
-    yield "the same from the cache, in a new process, s", cached[0], 3
-    yield "its peak memory over ONNX Runtime's", max(cold[1], cached[1]) / peer[1], 1.5
