@@ -81,7 +81,7 @@ class Network(Runner):
         self.graph = graph
         self.inputs = inputs
         self.outputs = outputs
-        wanted = dict.fromkeys((*flags, *outputs, *graph.sizes.measured.values()))
+        wanted = dict.fromkeys((*flags, *outputs, *(x for x in graph.sizes.measured.values() if x is not None)))
         computed = [value for value in wanted if not value.is_constant and value not in inputs]
         target = machine.resolve(())
         steps = plan_steps(graph, computed, target, partial(_survey_layouts, machine, progress), across)

@@ -19,7 +19,7 @@ from tilewright.frontend.onnx.graphs import add_model
 from tilewright.frontend.onnx.random import KEY_LABEL, RandomStreams
 from tilewright.frontend.translate import translate_routine
 from tilewright.graph.appending import append_in_place, growths_of
-from tilewright.graph.measuring import MeasuringGraph
+from tilewright.graph.loop_hints import LoopingGraph
 from tilewright.graph.values import Value
 from tilewright.ir.float_mode import FloatMode
 from tilewright.ir.program import Program, Size
@@ -72,7 +72,7 @@ class OnnxCompiler:
             self.keys if key else None,
             list(carried),
             growths,
-            measures=bool(graph.sizes.measured),
+            measures=bool(graph.sizes.measured.keys() - graph.sizes.varying),
             example={
                 name: np.array(x) if name in shape_inputs else Tensor(x.shape, x.dtype) for name, x in feeds.items()
             },
@@ -83,12 +83,12 @@ class OnnxCompiler:
 
     def _graph(
         self, names: list[str], feeds: Feeds, sizes: OpenSizes, attempts: Attempts
-    ) -> tuple[MeasuringGraph, dict[str, Value], list[Value], Value | None]:
+    ) -> tuple[LoopingGraph, dict[str, Value], list[Value], Value | None]:
         """Returns the graph of some outputs, with its inputs, those outputs, and the key of its random numbers."""
         source = self.source
         target = self.machine.resolve(())
         changing = {*sizes.inputs, KEY_LABEL}
-        graph = MeasuringGraph(target, self.mode, translate_routine, _run_on_host, changing, attempts.found)
+        graph = LoopingGraph(target, self.mode, translate_routine, _run_on_host, changing, attempts.found)
 
         def fill() -> tuple[dict[str, Value], list[Value], Value | None]:
             streams = RandomStreams(graph, lambda: attempts.key)

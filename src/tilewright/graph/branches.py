@@ -20,7 +20,7 @@ Branch = Callable[[], list[LazyArray]]
 
 
 class NeedsOutcome(Exception):
-    """Says that a size depends on data inside a branch, which must then be known to be taken."""
+    """Says that a branch can be compiled only once it is known to be taken, as when it has a size from data."""
 
 
 @dataclass(frozen=True)
@@ -38,18 +38,18 @@ def branched(condition: Value, then: Branch, otherwise: Branch) -> list[LazyArra
     """
     require(condition.dtype == BOOL and not condition.axes, "its condition must be one bool")
     graph = current_graph()
-    count = len(graph.checks)
+    undo = graph.checkpoint()
     try:
         first, second = _attempt(condition, True, then), _attempt(condition, False, otherwise)
     except NeedsOutcome:
-        del graph.checks[count:]
+        undo()
         return None
     if first.error and second.error:
         raise first.error
     if first.error or second.error:
         return first.results or second.results
     if [value.shape for value in first.results] != [value.shape for value in second.results]:
-        del graph.checks[count:]
+        undo()
         return None
     return [_merged(condition, *pair) for pair in zip(first.results, second.results, strict=True)]
 
@@ -57,14 +57,17 @@ def branched(condition: Value, then: Branch, otherwise: Branch) -> list[LazyArra
 def _attempt(condition: Value, wanted: bool, branch: Branch) -> _BranchResult:
     graph = current_graph()
     outer = graph.guard
-    count = len(graph.checks)
+    undo = graph.checkpoint()
     graph.guard = (*outer, (condition, wanted))
     try:
         return _BranchResult(branch())
     except Error as error:
         if any(value.array is None for value in graph.shape_inputs):
             raise  # a stand-in is at fault, and a run would get an array
-        graph.checks[count:] = [_failing(error)]
+        undo()
+        if graph.sizes.hints:
+            raise NeedsOutcome from error  # it might work for other sizes
+        graph.checks.append(_failing(error))
         return _BranchResult([], error)
     finally:
         graph.guard = outer
@@ -91,7 +94,7 @@ def stored_for_branches(graph: Graph, outputs: Sequence[Value]) -> list[Value]:
     kept = list(graph.checks)
     while True:
         live = graph.behind([*outputs, *kept])
-        conditions = dict.fromkeys(condition for value in live for condition, _ in value.guard)
+        conditions = dict.fromkeys(condition for value in live for condition, _ in value.guard if not condition.loop)
         kept += conditions
         if conditions.keys() <= set(live):
             break

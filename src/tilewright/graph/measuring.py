@@ -1,6 +1,6 @@
 """Sizes that depend on data. A kernel computes each as a scalar, which a run reads before it goes on."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import count
 
 import numpy as np
@@ -8,11 +8,12 @@ import numpy as np
 from tilewright.arrays.lazy import LazyArray
 from tilewright.arrays.shapes import as_shape, raveled
 from tilewright.arrays.terms import Term, number
+from tilewright.errors import require
 from tilewright.graph.branches import NeedsOutcome
 from tilewright.graph.samples import Samples
 from tilewright.graph.size_arithmetic import MAX_TERMS, as_extent, folded_elements
 from tilewright.graph.sizes import measured_name
-from tilewright.graph.values import MAX_COMPILED_IN, Graph, Runner, Translator, Value
+from tilewright.graph.values import MAX_COMPILED_IN, Graph, Runner, Translator, Value, is_in_branch
 from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import BOOL, INT64, is_float, is_integer
 from tilewright.ir.expr import Load, at_least, cast_to, const, constant_value, distinct_loads
@@ -59,6 +60,20 @@ class MeasuringGraph(Graph):
         """Names the next sizes after a node's position, so that they keep their names when the graph is built again."""
         self.position = position
         self._names = (measured_name(position, n) for n in count())
+
+    def new_name(self) -> str:
+        """Returns the name of another size."""
+        return next(self._names)
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Also forgets what has been measured since."""
+        undo_rest, measured, elements = super().checkpoint(), dict(self._measured), dict(self._elements)
+
+        def undo() -> None:
+            undo_rest()
+            self._measured, self._elements = dict(measured), dict(elements)
+
+        return undo
 
     def measured(self, x: LazyArray) -> Index:
         """Returns the only element of an integer value as a size, or as a negated one."""
@@ -110,10 +125,16 @@ class MeasuringGraph(Graph):
 
     def _pinned(self, extent: Index) -> int:
         """Requires an extent's hint by two bounds, since an equation would start building again."""
+        require(not self._is_inner(extent), "it may differ from one iteration to the next")
         hint = self.sizes.hint(extent)
         self.sizes.assume(at_least(extent, hint))
         self.sizes.assume(at_least(hint, extent))
         return hint
+
+    def _is_inner(self, extent: Index) -> bool:
+        """Returns whether an extent is found anew in each iteration of a loop."""
+        scalars = (self.sizes.measured.get(name) for name in extent.variables)
+        return any(scalar.guard for scalar in scalars if scalar is not None)
 
     # Following integer arithmetic, so that `k` and `k + 1` are expressions of one size
 
@@ -142,7 +163,7 @@ class MeasuringGraph(Graph):
         if any(not x.is_constant for place in places for x in self.read_by(place)):
             return False
         return all(
-            not x.guard
+            not is_in_branch(x.guard)
             and not x.size.terms
             and (is_integer(x.dtype) or (x.dtype == BOOL and self._is_arithmetic(x, depth - 1)))
             for x in self.inputs_of(value)
@@ -168,7 +189,7 @@ class MeasuringGraph(Graph):
             work += 0 if value.is_constant else value.instances
             is_symbolic = value.size.terms or (value.formula and value.formula.variables & self.sizes.hints.keys())
             is_changing = value.label in self._changing or value.element_count > MAX_COMPILED_IN
-            if is_symbolic or work > _MAX_SETTING_WORK or (value.is_input and is_changing):
+            if is_symbolic or value.loop or work > _MAX_SETTING_WORK or (value.is_input and is_changing):
                 return False
             pending += (x for x in self.inputs_of(value) if x not in seen)
             seen.update(self.inputs_of(value))
@@ -178,7 +199,7 @@ class MeasuringGraph(Graph):
         return self.add(None, (), INT64, formula=term.expr)
 
     def _measure(self, term: Term) -> Index:
-        name = next(self._names)
+        name = self.new_name()
         if term.expr not in self._measured:
             self._measured[term.expr] = self._new_size(name, term)
         return self._measured[term.expr]
@@ -187,7 +208,7 @@ class MeasuringGraph(Graph):
         scalar = self._scalar(term)
         if constant_value(term.expr) is not None or isinstance(self.target, Accelerator):
             return index(int(self.elements(scalar)))
-        if self.guard:
+        if is_in_branch(self.guard):
             raise NeedsOutcome
         if name not in self.found:
             self.found[name] = int(self.samples.of(scalar))

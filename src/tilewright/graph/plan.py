@@ -11,6 +11,7 @@ from tilewright.graph.branches import stored_for_branches
 from tilewright.graph.epilogues import find_epilogues
 from tilewright.graph.fusion import KernelNests, cut_kernels
 from tilewright.graph.loop_merging import with_merged_loops, with_merged_sizes, with_plain_names
+from tilewright.graph.loops import invariant_values
 from tilewright.graph.masks import inline_masks
 from tilewright.graph.programs import BoundProgram, call_of, conversion
 from tilewright.graph.reading_order import reading_orders
@@ -60,7 +61,8 @@ def plan_steps(
 
     Without `across`, each kernel converts from and to plain layouts.
     """
-    stored = [*outputs, *stored_for_branches(graph, outputs)]
+    whole = [*outputs, *(value for loop in graph.loops for value in (*loop.beginnings, *loop.ends))]
+    stored = [*whole, *invariant_values(graph), *stored_for_branches(graph, whole)]
     groups = _kernels(graph, stored)
     first = reading_orders(graph, groups, stored) if across and not isinstance(target, Gpu) else {}
     calls = [with_plain_names(call_of(graph, group, first), graph.sizes.measured) for group in groups]
@@ -75,13 +77,13 @@ def plan_steps(
         own = [Offer(each.cycles, dict(reordered(call.named[n], o) for n, o in each.orders.items())) for each in named]
         offers.append(own or [Offer(0, dict(reordered(*plain(v)) for v in call.values if not v.is_constant))])
     values = {value for call in calls for value in call.values if not value.is_constant}
-    is_given = {value: value in outputs or (value.formula is None and not value.routine) for value in values}
-    fixed = dict(plain(value) for value in values if is_given[value] or not across)
+    given = {value for value in values if value.formula is None and not value.routine}
+    fixed = dict(map(plain, given | values.intersection(whole) if across else values))
     conversions = {value: conversion_cycles(target, value.element_count, value.dtype.itemsize) for value in values}
     conversions |= {value: 0 for call in calls for value in call.values if value.is_constant}
     layouts, taken = choose_layouts(offers, fixed, conversions)
     steps: list[PlannedCall] = []
-    present = {plain(value): value.guard for value in values if is_given[value] and value not in outputs}
+    present = {plain(value): value.guard for value in given}
 
     def provide(value: Value, source: Order, wanted: Order, guard: Guard) -> None:
         """Adds a conversion, unless the value is already there in that layout whenever the guard holds."""

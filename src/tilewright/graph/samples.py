@@ -20,7 +20,7 @@ class Samples:
 
     def __init__(self, graph: Graph, run: Runner) -> None:
         self._graph = graph
-        self._run = run
+        self.run = run
         self._arrays: dict[str, Array] = {}
         self._scope: Mapping[str, object] = {}
         self._is_wanted: Callable[[str], bool] = bool
@@ -47,7 +47,7 @@ class Samples:
         self._drop(name for name in list(arrays) if not uses[name])
         for each in pending:
             if each.name not in arrays:
-                arrays |= graph.evaluate(each, arrays, graph.sizes.at_hints, self._run_routine)
+                arrays |= graph.evaluate(each, arrays, graph.sizes.at_hints, self.run_routine)
             sources = [source.name for source in graph.inputs_of(each)]
             uses.subtract(sources)
             self._drop(name for name in sources if not uses[name])
@@ -61,6 +61,7 @@ class Samples:
             if name in self._arrays and self._arrays[name].size > _SMALL:
                 del self._arrays[name]
 
-    def _run_routine(self, program: Program, *arguments: Any) -> None:
+    def run_routine(self, program: Program, *arguments: Any) -> None:
+        """Runs a routine, which is compiled unless its arrays are small."""
         is_small = sum(each.size for each in arguments[: len(program.inputs)]) <= _MAX_INTERPRETED
-        (interpret if is_small else self._run)(program, *arguments)
+        (interpret if is_small else self.run)(program, *arguments)

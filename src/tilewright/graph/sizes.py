@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -34,7 +34,7 @@ from tilewright.ir.program import MAX_SIZE, Program, Requirement, Size, SizePara
 from tilewright.ir.stmt import Axis, read_by, variables_of
 from tilewright.ir.substitute import substitute
 
-_MEASURED = re.compile(r"\bm\d+_\d+\b")
+_MEASURED = re.compile(r"\bm\d+(?:_\d+)+\b")
 _TYPICAL_MEASURED = 128
 _OTHER_SIZES = "this graph is compiled for other sizes"
 
@@ -61,7 +61,14 @@ class GraphSizes:
         """The values that kernels are scheduled for, where they are not the hints. `expect` sets them."""
         self.requirements: dict[Expr, Requirement] = {}
         self.measured: dict[str, Any] = {}
-        """The sizes that a run reads from data, each with the value that holds it, an int64 scalar."""
+        """The sizes that a run reads from data, each with the value that holds it, an int64 scalar.
+
+        Those that a loop sets have None.
+        """
+        self.varying: set[str] = set()
+        """Those of them that a loop sets for each iteration."""
+        self.ended: set[str] = set()
+        """The sizes of the loops that are complete. What is required of them says nothing outside those."""
         self._tied: dict[str, Index] = {}
         """The sizes that have been eliminated, each in terms of the others."""
 
@@ -85,6 +92,22 @@ class GraphSizes:
     def are_measured(self, extent: Index) -> bool:
         """Returns whether an extent depends on data."""
         return not extent.variables.isdisjoint(self.measured)
+
+    def vary(self, name: str, hint: int) -> Index:
+        """Declares a size that a loop sets for each iteration. The hint is its value in the first."""
+        self.hints[name] = hint
+        self.measured[name] = None
+        self.varying.add(name)
+        return index(name)
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Returns a function that takes back all later sizes and requirements."""
+        saved = dict(self.hints), dict(self.measured), dict(self.requirements)
+
+        def undo() -> None:
+            self.hints, self.measured, self.requirements = (dict(saved[0]), dict(saved[1]), dict(saved[2]))
+
+        return undo
 
     @property
     def given(self) -> tuple[str, ...]:
@@ -142,8 +165,9 @@ class GraphSizes:
             return None if claim.value else {}
         ends = (end for pair in (loops or {}).values() for end in pair)
         names = set(variables_of((claim, *given, *ends)))
+        in_force = [each for each in self.requirements if each.variables.isdisjoint(self.ended)]
         related: dict[Expr, None] = {}
-        while more := [each for each in self.requirements if each not in related and each.variables & names]:
+        while more := [each for each in in_force if each not in related and each.variables & names]:
             related |= dict.fromkeys(more)
             names |= variables_of(more)
         ranges = {name: bounds for name, bounds in self.ranges.items() if name in names}
@@ -177,6 +201,8 @@ class GraphSizes:
             return
         gap //= math.gcd(*(factor for _, factor in gap.terms))
         names = [name for name in self.hints if name in gap.variables]
+        if names[-1] in self.varying:
+            return
         if names[-1] in self.measured:  # the others are known before it
             names = names[-1:]
         free = [name for name in names if gap.coefficient(name) in (1, -1)]
@@ -190,6 +216,8 @@ class GraphSizes:
         self._tied = {name: substitute(value, values) for name, value in self._tied.items()} | values
         self.hints = {name: self.hints[name] for name in self.given if name not in values}
         self.measured = {}
+        self.varying = set()
+        self.ended = set()
         self.requirements = {}
         raise SizesTied
 

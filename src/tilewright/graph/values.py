@@ -43,7 +43,10 @@ Runner = Callable[..., Any]
 """Runs a program on the arguments that follow it."""
 
 Guard = tuple[tuple["Value", bool], ...]
-"""The branches around something, from the outermost. Each is a condition, and the truth for which it is taken."""
+"""The branches and loops around something, from the outermost.
+
+A branch is a condition, and the truth for which it is taken. A loop has its marker for a condition.
+"""
 
 Readers = dict["Value", list["Value | None"]]
 """For each value in order, those that are computed from it directly. None stands for the user of an output."""
@@ -75,6 +78,8 @@ class Value(LazyArray):
     combiner: str | None = None
     depths: Shape = ()
     routine: "Routine | None" = None
+    loop: "GraphLoop | None" = field(default=None, repr=False)
+    """The loop that it marks, is carried into an iteration of, or is a result of. No kernel writes such a value."""
     array: Array | None = field(default=None, repr=False)
     """A constant's elements, or an input's in the call that is being compiled."""
     is_constant: bool = False
@@ -148,7 +153,14 @@ class Value(LazyArray):
     @property
     def is_input(self) -> bool:
         """Whether a run is given its elements."""
-        return not self.is_constant and self.formula is None and not self.routine
+        return not self.is_constant and self.formula is None and not self.routine and not self.loop
+
+    @property
+    def variables(self) -> frozenset[str]:
+        """The sizes that it depends on directly, and the variables of its loops."""
+        program = self.routine.program.hints if self.routine else ()
+        parts = (*self.shape, *self.depths, *([] if self.formula is None else [self.formula]))
+        return frozenset(program).union(*(part.variables for part in parts))
 
     @property
     def is_number(self) -> bool:
@@ -213,6 +225,53 @@ class Routine:
         return {name: extents.get(name, index(name)) for name in self.program.hints}
 
 
+@dataclass(eq=False, repr=False)
+class GraphLoop:
+    """A part of a graph that runs repeatedly, while its `counter` is below the `limit` and its conditions hold."""
+
+    marker: Value
+    counter: str
+    limit: Index | None
+    starts: Value | None
+    continues: Value | None = None
+    initials: dict[Value, Value] = field(default_factory=dict)
+    """For each value that is carried into an iteration, what it is in the first."""
+    followings: dict[Value, Value] = field(default_factory=dict)
+    """For each of those, what it is in the next."""
+    rows: list[Value] = field(default_factory=list)
+    results: list[Value] = field(default_factory=list)
+    """What it carries in the end, and then each of its rows, stacked for all iterations."""
+    recurrences: dict[str, tuple[Index, Index]] = field(default_factory=dict)
+    """The sizes of carried values that change, each with its first value and its next one."""
+    inner_sizes: set[str] = field(default_factory=set)
+    """Those, the counter, and all other sizes that its body declares."""
+    final_sizes: dict[str, str] = field(default_factory=dict)
+    """The sizes of its results, each with the inner size whose last value it is."""
+    body: list[Value] = field(default_factory=list)
+    sources: list[Value] = field(default_factory=list)
+    """The values from outside that it reads."""
+
+    @property
+    def guard(self) -> Guard:
+        """The guard of its body."""
+        return (*self.marker.guard, (self.marker, True))
+
+    @property
+    def is_counted(self) -> bool:
+        """Whether only its limit ends it."""
+        return self.starts is None and self.continues is None
+
+    @property
+    def beginnings(self) -> list[Value]:
+        """The values that a run reads as it enters the loop."""
+        return [x for x in (self.starts, *self.initials.values()) if x is not None]
+
+    @property
+    def ends(self) -> list[Value]:
+        """The values that a run reads after each iteration."""
+        return [x for x in (self.continues, *self.followings.values(), *self.rows) if x is not None]
+
+
 def as_value(array: LazyArray) -> Value:
     """Narrows the type of an array that a graph has built."""
     assert isinstance(array, Value)
@@ -222,6 +281,11 @@ def as_value(array: LazyArray) -> Value:
 def is_within(inner: Guard, outer: Guard) -> bool:
     """Returns whether each run that meets the first guard meets the second."""
     return inner[: len(outer)] == outer
+
+
+def is_in_branch(guard: Guard) -> bool:
+    """Returns whether a guard has a branch, and not only loops."""
+    return any(not condition.loop for condition, _ in guard)
 
 
 def _loops(stem: str, shape: Shape) -> dict[str, Index]:
@@ -262,6 +326,8 @@ class Graph(ArrayBuilder):
         """The inputs whose elements have been compiled in."""
         self.checks: list[Value] = []
         """The values that are computed only to raise the error of a branch."""
+        self.loops: list[GraphLoop] = []
+        """Its native loops, each after those inside it."""
         self.guard: Guard = ()
         """The guard of the values that are being made."""
         self.label = ""
@@ -276,6 +342,16 @@ class Graph(ArrayBuilder):
             with suppress(SizesTied), self.building():
                 return fill()
             self._clear()
+
+    def checkpoint(self) -> Callable[[], None]:
+        """Returns a function that takes back all later checks, loops and sizes. The later values must be dropped."""
+        checks, loops, undo_sizes = len(self.checks), len(self.loops), self.sizes.checkpoint()
+
+        def undo() -> None:
+            del self.checks[checks:], self.loops[loops:]
+            undo_sizes()
+
+        return undo
 
     def add(self, key: object, extents: Extents, dtype: DType, **facts: Any) -> Value:
         """Adds a value, which without `facts` is an input. One with the same key, unless that is None, is reused."""
@@ -440,6 +516,8 @@ class Graph(ArrayBuilder):
         """Returns the values that one is computed from directly."""
         if value.routine:
             return value.routine.inputs
+        if loop := value.loop:
+            return [loop.initials[value]] if value in loop.initials else loop.sources
         return () if value.formula is None else self.read_by(value.formula)
 
     def behind(self, roots: Sequence[Value], ends: Container[str] = ()) -> list[Value]:
@@ -473,7 +551,10 @@ class Graph(ArrayBuilder):
 
     def is_discrete(self, value: Value) -> bool:
         """Returns whether a value depends on no input but sizes and a few integers, which are likely to recur."""
-        inputs = (x for x in self.behind([value]) if x.is_input)
+        found = self.behind([value])
+        if any(x.loop or (x.guard and x.variables & self.sizes.varying) for x in found):
+            return False
+        inputs = (x for x in found if x.is_input)
         return all(x.array is not None and x.array.size <= _MAX_DISCRETE and not is_float(x.dtype) for x in inputs)
 
     # Evaluating values while compiling
@@ -485,6 +566,7 @@ class Graph(ArrayBuilder):
         """
         arrays: dict[str, Array] = {}
         needed = self.behind([value])
+        require(not any(x.loop and x in x.loop.initials for x in needed), "it differs from one iteration to the next")
         self._compile_in([x for x in needed if x.is_input])
         for each in needed:
             if each.name not in arrays:
@@ -510,7 +592,7 @@ class Graph(ArrayBuilder):
         def numbers(shape: Shape) -> tuple[int, ...]:
             return tuple((without_sizes(extent) if extent.terms else extent).offset for extent in shape)
 
-        if any(own.name in arrays and bool(arrays[own.name]) != wanted for own, wanted in value.guard):
+        if self.is_skipped(value, arrays):
             return {value.name: np.zeros(numbers(value.shape), value.dtype)}
         if routine := value.routine:
             inputs = [np.array(_converted(arrays[x.name], x.dtype), order="C") for x in routine.inputs]
@@ -518,12 +600,18 @@ class Graph(ArrayBuilder):
             given = routine.program.parameters[len(inputs) + len(outputs) :]
             run(routine.program, *inputs, *outputs.values(), *numbers(tuple(index(own.name) for own in given)))
             return outputs
+        if value.loop and value in value.loop.initials:  # the hints are those of the first iteration
+            return {value.name: arrays[value.loop.initials[value].name]}
         if value.formula is None:
             require(value.array is not None, f"{_DEPENDS} {value.label}, so that must be an array")
             return {value.name: np.asarray(value.array)}
         formula = self._reading_unrounded(without_sizes(value.formula))
         formula = without_narrowing(cast_to(FLOAT32, formula) if value.is_unrounded else formula)
         return {value.name: evaluated(formula, numbers(value.shape), value.combiner, numbers(value.depths), arrays)}
+
+    def is_skipped(self, value: Value, arrays: Mapping[str, Array]) -> bool:
+        """Returns whether a value is in a branch that some conditions rule out."""
+        return any(own.name in arrays and bool(arrays[own.name]) != wanted for own, wanted in value.guard)
 
     def folded(self, value: Value, shape: tuple[int, ...]) -> Value:
         """Adds a constant with the elements of a value, which stay unrounded if they are."""

@@ -7,7 +7,7 @@ later result is computed in the call's own memory, and copied to a new array at 
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from functools import lru_cache, partial
-from itertools import accumulate, takewhile
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -46,7 +46,7 @@ class GpuChain:
     """Runs the kernels of a model on a GPU, where the arena is. Its inputs and results may be there or on the host."""
 
     def __init__(self, program: ChainProgram, kernels: Sequence[CudaLibrary], constants: Constants) -> None:
-        head = list(takewhile(lambda each: isinstance(each, Assign | Require | Reserve | Allocate), program.body))
+        head = program.body[: program.head_length]
         self._results = program.results
         self._start = lru_cache(64)(partial(_run_head, program.sizes, head))
         self._program = _HostEncoder(program, kernels, head).finish() if kernels else None

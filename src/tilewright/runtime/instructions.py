@@ -117,6 +117,8 @@ class ChainProgram:
     sizes: Sequence[str]
     """The sizes that a run is given."""
     body: Instructions
+    head_length: int
+    """How many of its first instructions only check the given sizes, compute offsets from them, and allocate."""
     results: Sequence[str]
     arena_bytes: int
     """The memory that it reserves at typical sizes."""

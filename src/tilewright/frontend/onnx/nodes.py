@@ -32,7 +32,7 @@ from tilewright.ir.arguments import Array
 from tilewright.ir.expr_printer import index_text
 
 _MODULES = """
-    contrib contrib_attention elementwise old_opsets quantized random recurrent reductions
+    contrib contrib_attention elementwise loops old_opsets quantized random recurrent reductions
     resampling selection shapes signals windows
 """
 for _module in _MODULES.split():

@@ -9,7 +9,7 @@ from tilewright.arrays.elementwise import clip
 from tilewright.arrays.lazy import LazyArray, constant
 from tilewright.arrays.movement import Slice, full, pad, pick, reshape, sliced, stack
 from tilewright.arrays.shapes import fixed
-from tilewright.frontend.onnx import control, reductions, resampling, shapes
+from tilewright.frontend.onnx import control, loops, reductions, resampling, shapes
 from tilewright.frontend.onnx.registry import converts_old, numbers, one_of
 from tilewright.ir.dtypes import FLOAT32, INT64
 from tilewright.ir.index import ONE, ZERO, index
@@ -87,7 +87,7 @@ def _scan_a_batch(
     for n, length in zip(range(batch), numbers(lengths, [longest] * batch), strict=True):
         own = [pick(x, 0, n) for x in inputs]
         own[states:] = (sliced(x, 0, Slice(ZERO, ONE, index(length))) for x in own[states:])
-        row = control.scan(*own, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
+        row = loops.scan(*own, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
         row[states:] = (pad(y, {0: (0, longest - length)}) for y in row[states:])
         rows.append(row)
     return [stack(column, 0) for column in zip(*rows, strict=True)]

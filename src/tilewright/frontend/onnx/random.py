@@ -16,6 +16,7 @@ from tilewright.frontend.onnx.registry import converts, element_type
 from tilewright.graph.values import Graph, Value
 from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import DType, is_float
+from tilewright.ir.index import index
 
 KEY_LABEL = "random_key"
 
@@ -56,9 +57,13 @@ class RandomStreams:
 
         def state(_: Indices) -> Term:
             if seed is None:
-                return random_word(key[0], next(self._numbers))
-            bits = number(int(np.float64(seed).view(_WORD)), _WORD)
-            return random_word(random_word(bits, next(self._numbers) + 1), key[1])
+                word = random_word(key[0], next(self._numbers))
+            else:
+                bits = number(int(np.float64(seed).view(_WORD)), _WORD)
+                word = random_word(random_word(bits, next(self._numbers) + 1), key[1])
+            for loop in (condition.loop for condition, _ in self._graph.guard if condition.loop):
+                word = random_word(word, Term(index(loop.counter)).astype(_WORD))
+            return word
 
         return compute((), state)
 

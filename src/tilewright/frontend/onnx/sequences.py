@@ -8,8 +8,9 @@ from tilewright.arrays import indexing, movement
 from tilewright.arrays.lazy import LazyArray, constant
 from tilewright.arrays.shapes import axis_of, fixed, is_one
 from tilewright.errors import Error, require
-from tilewright.frontend.onnx.control import MAX_ITERATIONS, Subgraph
+from tilewright.frontend.onnx.control import Subgraph
 from tilewright.frontend.onnx.registry import Operand, TensorSequence, converts, element_type, numbers, one_of, single
+from tilewright.graph.loops import MAX_UNROLLED
 from tilewright.graph.values import as_value, current_graph
 from tilewright.ir.dtypes import INT64, DType
 
@@ -148,7 +149,7 @@ def _concat(sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> LazyAr
 def _map(sequence: TensorSequence, *others: Operand, body: Subgraph) -> list[TensorSequence]:
     """Converts `SequenceMap`, by building its body once for each position. Each one gets the whole of a tensor."""
     count = len(sequence.tensors)
-    require(count <= MAX_ITERATIONS, f"it has more than {MAX_ITERATIONS} iterations, all of which are unrolled")
+    require(count <= MAX_UNROLLED, f"it has more than {MAX_UNROLLED} iterations, all of which are unrolled")
     columns = [x.tensors if isinstance(x, TensorSequence) else (x,) * count for x in (sequence, *others)]
     for column in columns:
         require(len(column) == count, f"its sequences differ in length: {count} and {len(column)}")
