@@ -68,10 +68,10 @@ def _prime_factors(number: int) -> list[int]:
 def _rotations(rows: int, columns: int, length: int, sign: int) -> Array:
     """Tabulates `exp(sign * 2πi * row * column / length)` as real matrices, by row, given part, column and new part.
 
-    Whole quarter turns are split off in integers, so that the roots on the axes are exact.
+    The roots on the axes keep their rounding errors, so that terms hardly ever cancel to exactly 0 + 0i. Exporters
+    write a bin's angle as the arc tangent of a quotient, which would then be NaN.
     """
-    quarters, rest = np.divmod(4 * np.arange(length), length)
-    roots = np.exp(0.5j * np.pi * rest / length) * np.array([1, 1j, -1, -1j])[quarters]
+    roots = np.exp(2j * np.pi * np.arange(length) / length)
     powers = roots[sign * np.outer(np.arange(rows), np.arange(columns)) % length]
     return np.stack([powers, 1j * powers], 1).view(np.float64).reshape(rows, 2, columns, 2)
 
