@@ -3,9 +3,7 @@
 from collections.abc import Callable, Collection, Set
 from dataclasses import replace
 
-from tilewright.ir.conditions import holds_at
-from tilewright.ir.expr import can_fail, is_affine
-from tilewright.ir.index import Expr
+from tilewright.ir.expr import can_fail
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Body, If, Stmt, read_by, temporaries_of
 from tilewright.lower.flatten import written_in
@@ -22,7 +20,7 @@ def split_packing(
     """
     if not frozen:
         return (), program
-    order = _in_order(program, reads, writes)
+    order = _in_order(program.body, reads, writes)
     chosen = [node for node in order if not node.variables and not can_fail(node) and not isinstance(node, If)]
     temporaries = {buffer.name for buffer in program.temporaries if not any(n.variables for n in buffer.shape)}
     while True:
@@ -40,26 +38,16 @@ def split_packing(
         chosen = kept
 
 
-def _holds_at_hints(condition: Expr, program: Program) -> bool:
-    return is_affine(condition) and bool(condition.variables) and holds_at(condition, program.hints)
-
-
 def _without(body: Body, gone: Body) -> Body:
     kept = (node for node in body if not any(node is other for other in gone))
     return tuple(replace(node, then=_without(node.then, gone)) if isinstance(node, If) else node for node in kept)
 
 
-def _in_order(program: Program, reads: Buffers, writes: Buffers) -> list[Stmt]:
-    """Lists the statements of a program. Those of a branch count too, if nothing outside it sees what they write.
-
-    So do those that only some sizes need, since a statement that uses no size can run for any.
-    """
-    body = program.body
+def _in_order(body: Body, reads: Buffers, writes: Buffers) -> list[Stmt]:
+    """Lists the statements of a body. Those of a branch count too, if nothing outside it sees what they write."""
     order: list[Stmt] = []
     for node in body:
-        if isinstance(node, If) and not node.otherwise and _holds_at_hints(node.condition, program):
-            order += node.then
-        elif isinstance(node, If) and not node.condition.variables:
+        if isinstance(node, If) and not node.condition.variables:
             others = node.condition, *node.otherwise, *(other for other in body if other is not node)
             outside = reads(*others) | writes(*others)
             order.append(replace(node, then=()))

@@ -211,7 +211,7 @@ def _extend_packing(filler: Site[Block], padded: Block, names: set[str], filling
     kept = [c for c in block.domain if c.variables.isdisjoint(names) and holds(c, ranges, padded.domain)]
     inside = conjunction(condition for condition in block.domain if condition not in kept)
     value = select(inside, store.value, filling)
-    own = {*block.bindings, *site.context.sizes}
+    own = {*block.bindings, *(site.context.sizes if filler.path[0].node.variables else ())}
     over = {name: ranges[name] for name in names}
     necessary = conjuncts(*padded.domain, *(project_out(condition, over, ranges) for condition in block.domain))
     for condition in (c for c in necessary if c not in kept and c.variables <= own):

@@ -10,7 +10,7 @@ from tilewright.analysis.messages import conflict_text
 from tilewright.analysis.proofs import holds, range_conditions
 from tilewright.ir.bounds import Ranges, fits_type, ranges_of, simplify, size_ranges, symbolic_bound
 from tilewright.ir.buffer import GLOBAL, Buffer
-from tilewright.ir.conditions import project_out, unproven
+from tilewright.ir.conditions import holds_at, project_out, unproven
 from tilewright.ir.dtypes import DTYPES, DType
 from tilewright.ir.expr import (
     Cast,
@@ -38,7 +38,7 @@ from tilewright.ir.node import Node, find, rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import is_free_sum, term_of
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Block, Iterator, Stmt, Store, read_by, temporaries_of, variables_of
+from tilewright.ir.stmt import Axis, Block, Iterator, Stmt, Store, read_by, temporaries_of, variables_of, written_by
 from tilewright.ir.substitute import replace_expr, substitute
 from tilewright.polyhedra.sets import project
 from tilewright.schedule.edits import bind_to_loops, decompose_inits
@@ -206,6 +206,7 @@ def staged(
         raise refusal(action, site, "The operand is read only under a condition. Try a factor, or s.cache_padded.")
     given = [c for c in block.domain if c.variables.isdisjoint(reducing)]
     stage = _stage(site, [axis for axis in inner if axis.name not in reducing], operand, positions, given, action)
+    stage = stage if region.axes else _for_all_sizes(site.program, stage)
     buffer = Buffer(
         names.value(f"{stem}_{'tile' if is_target else 'packed'}"),
         operand.dtype if dtype is None else dtype,
@@ -246,6 +247,19 @@ def staged(
     program = around.replaced(*before, around.node, *after, declaring=(buffer,))
     _check_copies(program, [find(Block, node)[0].name for node in (*before, *after)], changed, len(region.path), action)
     return program, buffer.name
+
+
+def _for_all_sizes(program: Program, stage: _StagedOperand) -> _StagedOperand:
+    """Drops the test for empty sizes from a copy that is otherwise the same for all, so that it can be made once."""
+    sizes = program.hints.keys()
+    own = tuple(condition for condition in stage.conditions if not condition.variables <= sizes)
+    sources = {load.buffer for load in find(Load, stage.operand)}
+    extents = (extent for buffer in sources for extent in buffer.shape)
+    if not sizes or not variables_of((stage.operand, *stage.axes, *own, *extents)).isdisjoint(sizes):
+        return stage
+    is_constant = sources <= set(program.inputs) and read_by(stage.operand).isdisjoint(written_by(program))
+    is_needed = all(holds_at(condition, program.hints) for condition in stage.conditions if condition not in own)
+    return replace(stage, conditions=own) if is_constant and is_needed else stage
 
 
 def _plus(value: Expr, term: Expr) -> Expr:

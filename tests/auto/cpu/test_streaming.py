@@ -12,6 +12,10 @@ def dense(x, w, b):
     return np.maximum(x @ w + b, 0)
 
 
+def linear(x, w, b):
+    return x @ w.T + b
+
+
 def heads(x, w, b):
     return np.einsum("hik,hkj->hij", x, w) + b
 
@@ -40,3 +44,12 @@ def test_weights_are_packed_once_and_alike_for_any_rows():
     kernels = [layer.compile(floats(rows, 576)) for layer, rows in layers]
     assert len({kernel.program.buffers["w_packed"].shape for kernel in kernels}) == 1
     assert all("int tw_pack(" in kernel.source for kernel in kernels)
+
+
+@pytest.mark.parametrize("shape", [(1000, 200), (40, 50)])
+def test_transposed_weights_with_partial_panels_are_packed_once(shape):
+    w, b = small_integers(*shape), small_integers(shape[0])
+    kernel = tw.jit(linear, dynamic=True).freeze(w=w, b=b).compile(floats(2, shape[1]))
+    assert "int tw_pack(" in kernel.source
+    x = small_integers(21, shape[1])
+    assert np.array_equal(kernel(x), linear(x, w, b))

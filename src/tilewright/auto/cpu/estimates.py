@@ -16,6 +16,7 @@ from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import is_dense
 from tilewright.auto.cpu.register_tiles import RegisterTile, TileInput, streams
 from tilewright.auto.cpu.streaming import panel_depth, row_grain, streams_weights
+from tilewright.ir.expr import Load
 from tilewright.targets.base import LINE_BYTES
 
 _MAX_LONG_DEPTH = 2048
@@ -24,6 +25,8 @@ _SHORTER_PASS_GAIN = 0.99
 """Shorter passes have to take at most this part of the time, since they also need more code."""
 _OPEN_COLUMNS_RISK = 1.3
 """Along an axis that may turn out to be short, whole vectors waste more than single rows do."""
+_OPEN_FUSION_RISK = 1.05
+"""Rows that an open loop shares with others need more code, and their epilogue may not fuse."""
 _MIN_DEPTH = 64
 """A pass with fewer terms never repays loading and storing the results again."""
 
@@ -90,7 +93,8 @@ class TileEstimate:
         self.splits_rows = self.threads > 1 and not tile.overlaps(tile.rows)
         self.streams = streams_weights(planner, tile, threads)
         self.has_open_rows = tile.rows.is_open
-        self.risk = _OPEN_COLUMNS_RISK if tile.columns.is_open else 1
+        divides = tile.rows.is_open and len(tile.rows.group) > 1 and not self.streams
+        self.risk = (_OPEN_COLUMNS_RISK if tile.columns.is_open else 1) * (_OPEN_FUSION_RISK if divides else 1)
         """How much longer than at the hinted sizes it is taken to run, when tiles are compared."""
         result = tile.mapping.target.value
         self.is_scattered = not is_dense(planner, result, tile.columns.group)
@@ -119,7 +123,8 @@ class TileEstimate:
         if self.terms > 1:
             lanes = lanes if not own.wide and streams(planner, tile, use) else 1
         elif own.wide:
-            lanes = lanes if is_dense(planner, use.value, tile.columns.group) else 1
+            is_transposed = isinstance(use.value, Load) and streams(planner, tile, use) and self.steps[-1] >= lanes
+            lanes = lanes if is_dense(planner, use.value, tile.columns.group) else lanes // 4 if is_transposed else 1
         else:
             lanes = min(lanes, self.rows) if own.tall and is_dense(planner, use.value, tile.rows.group) else 1
         step, row = (
@@ -141,7 +146,7 @@ class TileEstimate:
             sharers=sharers,
             step_bytes=step,
             row_bytes=row,
-            copy_cycles=elements / lanes / self.target.core.store_ports,
+            copy_cycles=elements / max(lanes, 1) / self.target.core.store_ports,
         )
 
     def inside(self, cut: int, depth: int) -> int:

@@ -8,8 +8,10 @@ from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import Group, LoopMapping, MappedOperand, fits, is_dense
 from tilewright.ir.index import product
 from tilewright.ir.reductions import LONG_TILE_SUM
-from tilewright.ir.stmt import Axis, read_by
+from tilewright.ir.stmt import Axis, read_by, variables_of
 from tilewright.targets.intrinsics.families import Member
+
+_OPEN_LENGTH = 48
 
 
 @dataclass(frozen=True)
@@ -19,10 +21,12 @@ class TiledLoop:
     group: Group
     axis: str | None = None
     size: int = 1
+    least: int = 1
+    """How long they are taken to be at least."""
 
     def count(self, planner: Planner) -> int:
         """Returns how many tiles lie along the loops."""
-        return -(-max(planner.extent(*self.group), 1) // self.size)
+        return -(-max(planner.extent(*self.group), self.least) // self.size)
 
     @property
     def is_open(self) -> bool:
@@ -95,9 +99,22 @@ def is_reused(planner: Planner, mapping: LoopMapping, use: MappedOperand) -> boo
     return _is_frozen(planner, use) or planner.extent(*idle) > 1 or planner.extent(*axes) >= 2 * _size(planner, use)
 
 
+def least_length(mapping: LoopMapping, axis: str) -> int:
+    """Returns the least extent to plan for along a loop of the instruction.
+
+    Beside an input of a fixed shape, such as weights, an open axis of the results is a batch, and may well grow.
+    """
+    is_open = axis in mapping.target.axes and any(each.extent.terms for each in mapping.groups[axis])
+    shapes = (load.buffer.shape for use in mapping.inputs for load in use.loads)
+    return _OPEN_LENGTH if is_open and not all(map(variables_of, shapes)) else 1
+
+
 def tile_of(planner: Planner, mapping: LoopMapping, member: Member) -> RegisterTile:
     """Builds the tile for one size of a mapping's instruction, with the usual handling of each input."""
-    along = {name: TiledLoop(group, name, member.extents[name]) for name, group in mapping.groups.items()}
+    along = {
+        name: TiledLoop(group, name, member.extents[name], least_length(mapping, name))
+        for name, group in mapping.groups.items()
+    }
     *others, rows, columns = TiledLoop(()), TiledLoop(()), *(along[str(name)] for name in mapping.target.axes)
     by_last = {run.group[-1]: run for run in along.values() if run.group}
     fused = [axis for run in by_last.values() for axis in run.group[:-1]]

@@ -17,6 +17,8 @@ _MANY_ROWS = 400
 """Beside the work of more rows, fetching the weights takes no noticeable time."""
 _OPEN_MARGIN = 8
 """An open number of rows may well be this many times less than its hint."""
+_MAX_ROWS = 8
+"""The addresses of so many rows stay in registers, and their lines in the first-level cache."""
 _MAX_GRAIN = 16
 """So many tiles of rows hide the fetching of a panel, and their strips stay in the second-level cache."""
 
@@ -46,31 +48,33 @@ def with_common_panels(
     found = []
     for mapping in usable:
         if mapping in streaming:
-            width, columns = _panel_width(planner, mapping), str(mapping.target.axes[-1])
-            found.append((mapping, [each for each in mapping.members if each.extents[columns] == width]))
+            best, columns = _best_for_many_rows(planner, mapping), str(mapping.target.axes[-1])
+            alike = [each for each in mapping.members if each.extents[columns] == best.extents[columns]]
+            found.append((mapping, [best] if any(axis.extent.terms for axis in mapping.rows) else alike))
         elif all((mapping.rows, mapping.columns) != (other.rows, other.columns) for other in streaming):
             found.append((mapping, mapping.members))
     return found
 
 
-def _panel_width(planner: Planner, mapping: LoopMapping) -> int:
-    """Returns the width of the tiles that are best for very many rows, if two threads share the panels."""
+def _best_for_many_rows(planner: Planner, mapping: LoopMapping) -> Member:
+    """Returns the size of tile that is best for very many rows, if two threads share the panels."""
     target = planner.target
     rows, columns = map(str, mapping.target.axes[-2:])
-    batch = planner.extent(*mapping.batch)
+    weights = mapping.input_along(columns)
+    batch = planner.extent(*(axis for axis in mapping.batch if axis.name in weights.value.variables))
     lanes = min(member.extents[columns] for member in mapping.family.members)
     vectors = math.ceil(planner.extent(*mapping.columns) / lanes)
 
     def cycles(member: Member) -> float:
         height, width = member.extents[rows], member.extents[columns]
         terms = math.prod(member.extents.values()) // (height * width)
-        size = width * terms * mapping.input_along(columns).access.dtype.itemsize
+        size = width * terms * weights.access.dtype.itemsize
         call = cost.overlapped(member.cycles, size / target.levels[1].bytes_per_cycle, target.levels[1])
         panels = math.ceil(vectors * lanes / width) if batch > 1 else vectors * lanes / width  # the last may be narrow
         half = math.ceil(batch * panels) // 2
         return max(half, batch * panels - half) * call / (height * terms)
 
-    return min(mapping.family.members, key=cycles).extents[columns]
+    return min(mapping.family.members, key=lambda member: (member.extents[rows] > _MAX_ROWS, cycles(member)))
 
 
 def panel_depth(target: Target, steps: Sequence[int], step_bytes: int, most_steps: float) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from tilewright.auto.choices import Choice, Decisions, Features, Value, sizes_up
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import LoopMapping
 from tilewright.auto.cpu.estimates import Blocking, InputTraffic, TileEstimate
-from tilewright.auto.cpu.register_tiles import RegisterTile, TileInput, tile_of, with_wide_inputs_in_place
+from tilewright.auto.cpu.register_tiles import RegisterTile, TileInput, least_length, tile_of, with_wide_inputs_in_place
 from tilewright.auto.cpu.streaming import with_common_panels
 from tilewright.targets.intrinsics.families import Member
 
@@ -99,7 +99,7 @@ def _sizes(planner: Planner, options: _Sizes, count: int) -> _Sizes:
     """
     found = []
     for mapping, allowed in options:
-        extents = [(name, max(planner.extent(*group), 1)) for name, group in mapping.groups.items()]
+        extents = [(n, max(planner.extent(*group), least_length(mapping, n))) for n, group in mapping.groups.items()]
 
         def cycles(member: Member, extents: Sequence[tuple[str, int]] = extents) -> float:
             return math.prod([math.ceil(n / member.extents[name]) for name, n in extents]) * member.cycles
