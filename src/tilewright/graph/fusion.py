@@ -7,7 +7,7 @@ from itertools import accumulate
 
 from tilewright.auto.fusion.nests import Computation, NestGroup, describe
 from tilewright.auto.fusion.policy import MAX_NESTS, SHORT_ROW, Fusion, FusionPolicy
-from tilewright.graph.stages import Stage, picks, policy_for
+from tilewright.graph.stages import Stage, picks, policy_for, splitting_factor
 from tilewright.graph.values import Graph, Routine, Value
 from tilewright.ir.expr import Load
 from tilewright.ir.index import ZERO, Index
@@ -24,6 +24,8 @@ class StageNest:
     group: NestGroup
     batch_axes: Collection[str] = ()
     """The axes of the result that go around the strips of a chain, and must stay alike in all its nests."""
+    split: tuple[str, int] | None = None
+    """The axis along a chain's rows, and a factor by which all its nests split that, as into groups of heads."""
 
     @property
     def root(self) -> Stage:
@@ -90,7 +92,8 @@ def _kernels(
             used = [value for stage in each.stages for value in (stage.value, *graph.read_by(stage.formula))]
         for value in used:
             users[value].add(position)
-    chains = policy_for(graph).chains(
+    policy = policy_for(graph)
+    chains = policy.chains(
         [each.group if isinstance(each, StageNest) else None for each in found],
         {value.buffer: own for value, own in users.items()},
         {value.buffer for value in users if value.is_constant},
@@ -100,12 +103,24 @@ def _kernels(
     }
     for chain in chains:
         nests = [each for position in chain.members if isinstance(each := found[position], StageNest)]
-        for nest, count in zip(nests, accumulate(len(nest.stages) for nest in nests), strict=True):
-            nest.batch_axes = [loop.names[count - 1] for loop in chain.group.loops if loop is not chain.rows]
+        roots = [count - 1 for count in accumulate(len(nest.stages) for nest in nests)]
+        factors = (_factor(nest, chain.rows.names[root]) for nest, root in zip(nests, roots, strict=True))
+        factor = max(factors) if policy.has_open_rows(chain) else 0
+        for nest, root in zip(nests, roots, strict=True):
+            nest.batch_axes = [loop.names[root] for loop in chain.group.loops if loop is not chain.rows]
+            nest.split = (chain.rows.names[root], factor) if factor else None
         for position in chain.members[:-1]:
             del kernels[position]
         kernels[chain.members[-1]] = nests
     return list(kernels.values())
+
+
+def _factor(nest: StageNest, axis: str) -> int:
+    """Returns the factor by which splitting an axis of a nest's result would remove a quotient, or else zero."""
+    position = nest.axes_of(nest.root).index(axis)
+    loops = ({nest.axes_of(stage)[position]: nest.extents[position]} for stage in nest.stages)
+    splits = (splitting_factor(own, stage.formula) for own, stage in zip(loops, nest.stages, strict=True))
+    return next((split[1] for split in splits if split), 0)
 
 
 def _nests(graph: Graph, stages: Sequence[Stage | Routine], outputs: Sequence[Value]) -> list[StageNest | Routine]:

@@ -161,7 +161,8 @@ class _ProgramWriter:
         for stage in own.stages:
             body += self._stage(stage, {own.axes_of(stage)[position]: name for position, name in shared.items()})
         loops = {name: own.extents[position] for position, name in shared.items()} or {self._name("i"): ONE}
-        return self._loops(loops, body, private, [shared[axes.index(name)] for name in own.batch_axes])
+        split = own.split and (shared[axes.index(own.split[0])], own.split[1])
+        return self._loops(loops, body, private, [shared[axes.index(name)] for name in own.batch_axes], split)
 
     def _stage(self, stage: Stage, shared: Mapping[str, str]) -> Body:
         value = stage.value
@@ -180,11 +181,17 @@ class _ProgramWriter:
         return self._loops({new: value.axes[old] for old, new in own.items()}, body)
 
     def _loops(
-        self, loops: dict[str, Index], body: Body, temporaries: tuple[Buffer, ...] = (), whole: Sequence[str] = ()
+        self,
+        loops: dict[str, Index],
+        body: Body,
+        temporaries: tuple[Buffer, ...] = (),
+        whole: Sequence[str] = (),
+        split: tuple[str, int] | None = None,
     ) -> Body:
-        """Puts loops around a body. All but the `whole` ones are split where that removes quotients and remainders."""
-        while split := splitting_factor({name: n for name, n in loops.items() if name not in whole}, *body):
+        """Puts loops around a body. After a given `split`, all but the `whole` ones are split to remove quotients."""
+        while split := split or splitting_factor({name: n for name, n in loops.items() if name not in whole}, *body):
             name, factor = split
+            split = None
             low = self._name(name[0])
             parts = {name: loops[name] // factor, low: index(factor)}
             loops = {

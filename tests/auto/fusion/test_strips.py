@@ -150,3 +150,28 @@ def test_few_heads_share_the_threads_with_their_strips():
     assert any(
         loop.kind == "parallel" and loop.names[0] == "head" and len(loop.axes) == 2 for loop in find(Loop, scheduled)
     )
+
+
+@pytest.mark.parametrize("group", [1, 3])
+def test_one_query_on_an_open_number_of_keys_forks_once(group):
+    model = tw.load_onnx(
+        model_of(f"""g (float[{3 * group}, 1, 32] q, float[3, 1, n, 32] k) => (float[{3 * group}, 1, 32] y) {{
+            repeats = Constant <value = int64[4] {{1, {group}, 1, 1}}> ()
+            shape = Constant <value = int64[3] {{{3 * group}, -1, 32}}> ()
+            wide = Expand (k, repeats)
+            keys = Reshape (wide, shape)
+            columns = Transpose <perm = [0, 2, 1]> (keys)
+            scores = MatMul (q, columns)
+            weights = Softmax (scores)
+            y = MatMul (weights, keys)
+        }}""")
+    )
+    q = floats(3 * group, 1, 32)
+    compiled = model.compile({"q": q, "k": floats(3, 1, 1000, 32)}, dynamic=True)
+    assert [kernel.source.count("->parallel_for") for kernel in compiled.kernels] == [1]
+    for count in 1, 17, 1500:
+        k = floats(3, 1, count, 32)
+        keys = k[:, 0].repeat(group, 0)
+        weights = np.exp(q @ keys.swapaxes(1, 2))
+        expected = weights / weights.sum(-1, keepdims=True) @ keys
+        np.testing.assert_allclose(compiled({"q": q, "k": k})[0], expected, atol=1e-4)

@@ -16,6 +16,8 @@ from tilewright.ir.stmt import Block, Loop, Stmt
 
 _MAX_ELEMENTWISE = 8
 """More nests than this over the same elements have so many dependences that the scheduler takes seconds."""
+_MAX_SHARED = 1.1
+"""Rows share little if their footprints add up to at most so many times that of all together."""
 _MAX_RING = 8
 """A modulus up to this picks one of a few arrays, as in `grids[t % 2]`."""
 _MIN_VECTOR_LOOP = 16
@@ -118,13 +120,18 @@ def _sweeps_in_cache(planner: Planner, site: Site[Loop]) -> bool:
 
 
 def _is_row_wise(planner: Planner, site: Site[Loop]) -> bool:
-    """Whether a nest makes several dense passes over each of its independent rows, while the row stays in the cache."""
+    """Whether a nest makes several passes over each of its independent rows, while the row stays in the cache.
+
+    The passes must be dense, unless the rows share so little data that no other order of them could gain.
+    """
     loops, body = perfect_nest(site.node)
     passes = [planner.loop(node.name) for node in body if isinstance(node, Loop)]
     if len(passes) < 2:
         return False
-    if any(len(each.below(Loop)) > 1 or strided_accesses(planner, each, each.node.name) for each in passes):
-        return False
     rows = [loop.name for loop in loops]
-    fits = planner.footprint(site).bytes(dict.fromkeys(rows, 1)) <= planner.target.caches[1]
-    return fits and not carried_dependence(site.accesses, len(site.context.axes), rows)
+    footprint = planner.footprint(site)
+    row_bytes = footprint.bytes(dict.fromkeys(rows, 1))
+    is_dense = not any(len(each.below(Loop)) > 1 or strided_accesses(planner, each, each.node.name) for each in passes)
+    shares_little = row_bytes * planner.length(*rows) <= _MAX_SHARED * footprint.bytes({})
+    fits = row_bytes <= planner.target.caches[1]
+    return (is_dense or shares_little) and fits and not carried_dependence(site.accesses, len(site.context.axes), rows)

@@ -117,10 +117,12 @@ def _sizes(planner: Planner, options: _Sizes, count: int) -> _Sizes:
 
 def _ranked(planner: Planner, block: str, sizes: _Sizes, threads: int, least: int) -> list[Tiling]:
     """Finds the best blocking of at least some tiles, and of all that might beat those. The fastest comes first."""
-    may_skip_copies = not planner.counts_tiles(*planner.schedule.loops(block))  # or else several tiles may share one
+    around = (loop for loop in planner.block(block).loops if planner.counts_tiles(loop.name))
+    tiles = {axis.name for loop in around for axis in loop.axes if axis.extent.constant != 1}
 
     def variants(mapping: LoopMapping, member: Member) -> Iterator[tuple[RegisterTile, TileEstimate]]:
         packed = tile_of(planner, mapping, member)
+        may_skip_copies = all(tiles <= feed.use.value.variables for feed in packed.feeds if feed.wide)  # none is shared
         for tile in filter(None, (packed, with_wide_inputs_in_place(packed) if may_skip_copies else None)):
             yield tile, TileEstimate(planner, tile, threads)
 

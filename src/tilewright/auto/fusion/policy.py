@@ -320,8 +320,13 @@ class FusionPolicy:
             is_hidden = again <= max(cost.room(self.target, 1), _MIN_REUSE * strips.height * width)
         else:
             is_hidden = again <= _MIN_REUSE * _GPU_HEIGHTS[-1] * width
-        is_large = whole > self.target.caches[0] or not is_cpu
+        is_large = whole > self.target.caches[0] or not is_cpu or self.has_open_rows(chain)
         return strips if is_large and (is_largest or _has_batch(group)) and is_hidden else None
+
+    def has_open_rows(self, chain: Chain) -> bool:
+        """Says whether a CPU's chain runs along rows of a symbolic length, which may outgrow any cache."""
+        axes = (axis for each, key in chain.keys.items() for axis in each.axes if axis.name == key)
+        return isinstance(self.target, Cpu) and any(axis.extent.terms for axis in axes)
 
     def _strips_on_cpu(self, width: int, keys: int) -> Strips:
         """Sizes a strip so that it leaves most of the second level cache to the products' operands, if it can.

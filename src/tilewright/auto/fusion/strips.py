@@ -124,7 +124,8 @@ def _fuse(
             with planner.attempt(f"Keeping only a strip of {buffer.name}"):
                 s.privatize(buffer.name, outer[-1])
     planner.assign(LoopRole.TILES, *outer)
-    planner.assign(LoopRole.STRIPS, outer[-1])
+    if planner.loop(outer[-1]).node.axes[0].extent.constant != 1:
+        planner.assign(LoopRole.STRIPS, outer[-1])
     passed = chain.inner[0].name
     if strips.key_tile:
         keys = list(dict.fromkeys(chain.keys.values()))
