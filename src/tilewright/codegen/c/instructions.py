@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from tilewright.codegen.c.names import c_type, short_name
 from tilewright.codegen.c.prelude import INLINE, Prelude
-from tilewright.ir.dtypes import DTYPES, FLOAT32, INT32, INT64, DType, is_float
+from tilewright.ir.dtypes import DTYPES, FLOAT32, INT32, INT64, DType, is_bfloat16, is_float
 
 _ROUNDING = {"rint": 8, "floor": 9, "ceil": 10, "trunc": 11}
 _ARM_FUNCTIONS = {"sqrt": "fsqrt", "rint": "frintn", "floor": "frintm", "ceil": "frintp", "trunc": "frintz"}
@@ -111,6 +111,18 @@ class Instructions:
             widen = self.function("widen", source, f"{self.type(INT32)} (V x)", lambda: body)
             return self.convert(f"{widen}({value})", INT32, target)
         return f"__builtin_convertvector({value}, {self.type(target)})"
+
+    def widen_floats(self, value: str, source: DType) -> str | None:
+        """Converts floats of 16 bits to float32, unless that has to be done lane by lane."""
+        if is_bfloat16(source):
+            return f"({self.type(FLOAT32)})({self.convert(value, DTYPES['uint16'], DTYPES['uint32'])} << 16)"
+        if not self._is_x86(FLOAT32):
+            return None
+        register = "v" if self.lanes == 16 else "x"
+        body = (
+            f'{self.type(FLOAT32)} wide;\n  __asm__("vcvtph2ps %1, %0" : "={register}"(wide) : "m"(x));\n  return wide;'
+        )
+        return f"{self.function('widen', source, f'{self.type(FLOAT32)} (V x)', lambda: body)}({value})"
 
     # Masks
 

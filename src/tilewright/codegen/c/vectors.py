@@ -8,7 +8,7 @@ from tilewright.codegen.c.instructions import Instructions, mask_type
 from tilewright.codegen.c.names import Identifiers, short_name
 from tilewright.codegen.c.prelude import Prelude
 from tilewright.codegen.c.scalar import COMPARISONS, INFIX, WRAPPING, ScalarPrinter, bare
-from tilewright.ir.dtypes import BOOL, DTYPES, INT32, INT64, DType, is_float, is_storage_only
+from tilewright.ir.dtypes import BOOL, DTYPES, FLOAT32, INT32, INT64, DType, is_float, is_storage_only
 from tilewright.ir.expr import Cast, Load, Op, constant_value
 from tilewright.ir.index import ONE, Expr
 from tilewright.ir.operators import OPERATORS
@@ -237,6 +237,8 @@ class _Operations:
                 return self.instructions.convert(text, source, target)
             if target.itemsize < 4:
                 return self.cast(INT32, target, self.cast(source, INT32, text))
+        elif target == FLOAT32 and (wide := self.instructions.widen_floats(text, source)):
+            return f"({wide})"
         scalar = partial(self.scalar.cast, source=source, target=target)
         return self._lane_by_lane(f"{short_name(target)}_from", source, target, scalar, text)
 
