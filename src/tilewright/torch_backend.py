@@ -19,9 +19,10 @@ from tilewright.frontend.torch.decompositions import eager_definitions
 from tilewright.frontend.torch.nodes import NodeRun, problems_of, runs_of
 from tilewright.frontend.torch.storage import readers_of_storage, relax_views
 from tilewright.frontend.torch.symbols import find_symbols, is_number
+from tilewright.frontend.torch.tracing import is_strided
 from tilewright.frontend.torch.writes import keep_layouts, writes_and_reads_storage, written_inputs
 from tilewright.ir.float_mode import FloatMode
-from tilewright.runtime.tensors import overlaps_another, overlaps_itself
+from tilewright.runtime.tensors import are_apart, overlaps_another, overlaps_itself
 
 logger = logging.getLogger("tilewright.fallback")
 
@@ -54,10 +55,15 @@ def backend(
         compiled = cast(Compiled, compiler(module, examples))
     if not written:
         return compiled
+    tensors = [n for n, each in enumerate(examples) if isinstance(each, torch.Tensor)]
+    are_plain = all(
+        type(examples[n]) in (torch.Tensor, torch.nn.Parameter) and is_strided(examples[n]) for n in tensors
+    )
 
     def call(*args: Any) -> Any:
         """Runs the compiled graph, unless its inputs overlap now, which Dynamo does not check."""
-        return (module.forward if _overlap(args, written) else compiled)(*args)
+        is_safe = (are_plain and are_apart([args[n] for n in tensors])) or not _overlap(args, written)
+        return (compiled if is_safe else module.forward)(*args)
 
     return call
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import multiprocessing
+import operator
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import suppress
@@ -125,6 +126,16 @@ def overlaps_another(values: Sequence[Any], positions: Collection[int]) -> bool:
         if is_chosen:
             chosen_reach = max(chosen_reach, stop)
     return False
+
+
+def are_apart(tensors: Sequence[Any]) -> bool:
+    """Says quickly whether hundreds of plain strided tensors are all contiguous, and no two share memory."""
+    kind = sys.modules["torch"].Tensor
+    if not all(map(kind.is_contiguous, tensors)):
+        return False
+    starts = list(map(kind.data_ptr, tensors))
+    stops = map(operator.add, starts, map(operator.attrgetter("nbytes"), tensors))
+    return all(map(operator.le, sorted(stops), sorted(starts)[1:]))
 
 
 def mark_changed(values: Iterable[Any]) -> None:

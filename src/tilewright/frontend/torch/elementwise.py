@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tilewright.arrays import elementwise as ops
-from tilewright.arrays.lazy import LazyArray
+from tilewright.arrays.lazy import LazyArray, constant
 from tilewright.arrays.movement import broadcast_to, full
 from tilewright.arrays.terms import operator_for, where
 from tilewright.errors import require
@@ -16,6 +16,7 @@ from tilewright.frontend.torch.registry import (
     OpenNumber,
     converts,
     element_type,
+    math_type,
     raises_outside,
     result_type,
     torch_type,
@@ -133,7 +134,8 @@ def _power(x: Any, y: Any) -> LazyArray:
         if result_type() == FLOAT16:  # for which eager mode has no such shortcut
             root = where(wide(x).apply("eq", -math.inf), math.inf, abs(root))
         return root if y > 0 else 1 / root
-    return ops.power(wide(x), wide(y))
+    is_multiplied = not isinstance(y, LazyArray) and y in (2, 3)
+    return ops.power(wide(x), constant(y, math_type()) if is_multiplied else wide(y))
 
 
 @converts("clamp")
