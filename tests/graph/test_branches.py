@@ -85,3 +85,25 @@ def test_the_body_of_a_loop_without_iterations_does_not_fail():
         }>
     }"""
     assert tw.load_onnx(model_of(text)).run(None, {"x": floats(0, 4), "count": np.array(0)})[0].shape == (0, 4)
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "cuda", "simulate": True}])
+def test_one_variant_serves_branches_that_differ_in_shape(options):
+    feeds = {"scores": np.ones(5000, "f"), "x": floats(2, 8)}
+    compiled = tw.load_onnx(choice("a = Transpose (x)"), **options).compile(feeds)
+    assert_same(compiled(feeds)[0], feeds["x"].T)
+    assert_same(compiled(feeds | {"scores": -feeds["scores"]})[0], -feeds["x"])
+
+
+def test_a_branch_that_cannot_be_compiled_for_some_sizes_runs_for_others():
+    text = """g (float[5000] scores, float[n, 8] x) => (float[?, 8] y) {
+        score = ReduceMax <keepdims = 0> (scores)
+        wanted = Greater (score, zero)
+        y = If (wanted) <then_branch = t () => (a) { a = Add (x, three) }, else_branch = e () => (b) { b = Neg (x) }>
+    }"""
+    model = tw.load_onnx(model_of(text, zero=np.float32(0), three=np.ones((3, 8), "f")))
+    for n, score in (2, -1), (5, -1), (3, 1), (7, -1):
+        x = floats(n, 8)
+        assert_same(model.run(None, {"scores": np.full(5000, score, "f"), "x": x})[0], x + 1 if score > 0 else -x)
+    with pytest.raises(tw.Error, match="broadcast"):
+        model.run(None, {"scores": np.ones(5000, "f"), "x": floats(4, 8)})

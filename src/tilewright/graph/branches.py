@@ -6,13 +6,15 @@ A value that is made in a branch has a guard, and a run skips each kernel whose 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from tilewright.arrays.lazy import LazyArray, compute
-from tilewright.arrays.terms import where
+from tilewright.arrays.lazy import LazyArray, compute, measured
+from tilewright.arrays.movement import pad
+from tilewright.arrays.terms import Term, where
 from tilewright.errors import Error, require
 from tilewright.graph.values import Graph, Routine, Value, current_graph, is_within
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import BOOL, INT32
 from tilewright.ir.expr import FALSE, Failure, const
+from tilewright.ir.index import Index
 from tilewright.ir.program import ArrayParameter, Program, Requirement
 from tilewright.ir.stmt import Store
 
@@ -32,7 +34,7 @@ class _BranchResult:
 
 
 def branched(condition: Value, then: Branch, otherwise: Branch) -> list[LazyArray] | None:
-    """Returns the results of the branch that a run takes, or None if their shapes depend on which that is.
+    """Returns the results of the branch that a run takes, or None if their ranks depend on which that is.
 
     A branch that cannot be compiled for these inputs is an error only in a run that takes it.
     """
@@ -48,7 +50,7 @@ def branched(condition: Value, then: Branch, otherwise: Branch) -> list[LazyArra
         raise first.error
     if first.error or second.error:
         return first.results or second.results
-    if [value.shape for value in first.results] != [value.shape for value in second.results]:
+    if [value.rank for value in first.results] != [value.rank for value in second.results]:
         undo()
         return None
     return [_merged(condition, *pair) for pair in zip(first.results, second.results, strict=True)]
@@ -86,7 +88,18 @@ def _failing(error: Error) -> Value:
 
 
 def _merged(condition: Value, first: LazyArray, second: LazyArray) -> LazyArray:
-    return compute(first.shape, lambda at: where(condition[[0] * condition.rank], first[at], second[at]))
+    """Chooses one of two values. Where their extents differ, that of the result is measured."""
+    test = condition[[0] * condition.rank]
+
+    def chosen(one: Index, other: Index) -> Index:
+        return one if one == other else measured(compute((), lambda _: where(test, Term(one), Term(other))))
+
+    shape = list(map(chosen, first.shape, second.shape))
+    first, second = (
+        pad(x, widths) if (widths := {n: (0, m - x.shape[n]) for n, m in enumerate(shape) if m != x.shape[n]}) else x
+        for x in (first, second)
+    )
+    return compute(shape, lambda at: where(test, first[at], second[at]))
 
 
 def stored_for_branches(graph: Graph, outputs: Sequence[Value]) -> list[Value]:

@@ -146,3 +146,32 @@ def test_a_loop_whose_last_iteration_differs_is_unrolled():
         }>
     }"""
     agrees(text, [{"x": floats(11)}], loops=0, six=6, two=[2])
+
+
+@pytest.mark.parametrize("joining", ["axis = 1, new_axis = 1", "axis = -1"])
+def test_a_list_that_is_only_appended_to(joining):
+    text = f"""g (float[n, 2, 3] x) => (float[] y, float[2, 3] newest) {{
+        steps = SplitToSequence <keepdims = 0> (x)  count = SequenceLength (steps)
+        start = SequenceAt (steps, none)  begun = SequenceConstruct (start)
+        list, last = Loop (count, yes, begun, start) <body = step (int64 i, bool g, seq(float[]) old, h)
+            => (on, new, next) {{
+            on = Identity (g)  now = SequenceAt (steps, i)  sum = Add (h, now)  next = Sin (sum)
+            new = SequenceInsert (old, next)
+        }}>
+        y = ConcatFromSequence <{joining}> (list)  newest = SequenceAt (list, count)
+    }}"""
+    agrees(text, [{"x": floats(n, 2, 3)} for n in (6, 9, 2, 1500)], none=0)
+
+
+def test_a_value_that_grows_in_some_iterations():
+    text = """g (float[n] x) => (float[?] kept) {
+        kept = Scan <num_scan_inputs = 1, body = step (float[?] old, float now) => (new) {
+            wanted = Greater (now, zero)
+            own = Unsqueeze (now, first)
+            new = If (wanted) <then_branch = t () => (a) { a = Concat <axis = 0> (old, own) },
+                               else_branch = e () => (b) { b = Identity (old) }>
+        }> (nothing, x)
+    }"""
+    model = tw.load_onnx(model_of(text, nothing=floats(0), **NUMBERS)).compile({"x": floats(9)}, dynamic=True)
+    for x in floats(2000), -np.ones(3, "f"):
+        assert_same(model({"x": x})[0], x[x > 0])

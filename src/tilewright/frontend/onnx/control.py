@@ -34,14 +34,14 @@ def tensor(result: Operand) -> LazyArray:
 
 @converts("If")
 def _branch(condition: LazyArray, *, then_branch: Subgraph, else_branch: Subgraph) -> list[Operand]:
-    """Converts `If`. The condition is compiled in if it is a setting, or if the branches differ in shape or length."""
+    """Converts `If`. The condition is compiled in if it is a setting, or if the branches differ in rank or length."""
     test = as_value(condition)
     results = None if current_graph().is_discrete(test) else _merged_branches(test, then_branch, else_branch)
     return results or (then_branch if single(condition) else else_branch).build()
 
 
 def _merged_branches(test: Value, then: Subgraph, otherwise: Subgraph) -> list[Operand] | None:
-    """Returns the results of the branch that a run takes, or None if their shapes or lengths depend on which that is.
+    """Returns the results of the branch that a run takes, or None if their ranks or lengths depend on which that is.
 
     Sequences leave a branch as their tensors, and are put together again outside it.
     """
@@ -58,9 +58,7 @@ def _merged_branches(test: Value, then: Subgraph, otherwise: Subgraph) -> list[O
         return None
     rest = iter(merged)
     return [
-        replace(each, tensors=tuple(islice(rest, len(each.tensors))))
-        if isinstance(each, TensorSequence)
-        else next(rest)
+        replace(each, parts=tuple(islice(rest, len(each.tensors)))) if isinstance(each, TensorSequence) else next(rest)
         for each in built[0]
     ]
 

@@ -1,6 +1,7 @@
 """ONNX's Loop and Scan. They run natively where one body serves all iterations, and are otherwise unrolled."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import count as counting
 
 from tilewright.arrays.lazy import LazyArray, constant
@@ -8,7 +9,16 @@ from tilewright.arrays.movement import concatenate, flip, full, move_axes, pick,
 from tilewright.arrays.shapes import as_shape, axis_of, decide, fixed, same_extent
 from tilewright.errors import Error, require
 from tilewright.frontend.onnx.control import Subgraph, tensor
-from tilewright.frontend.onnx.registry import Operand, converts, element_type, extent, numbers, single
+from tilewright.frontend.onnx.registry import (
+    Operand,
+    Stacked,
+    TensorSequence,
+    converts,
+    element_type,
+    extent,
+    numbers,
+    single,
+)
 from tilewright.graph.loops import MAX_UNROLLED, Iteration, native_loop
 from tilewright.graph.values import current_graph
 from tilewright.ir.expr import less
@@ -79,8 +89,8 @@ def _repeated(
         if limit is not None and number > 1:
             limit = index(fixed(limit))
         is_left = limit is None or current_graph().sizes.hint(limit) > number
-        if is_left and number <= 1 and (rest := _natively(step, number, limit, goes, state)) is not None:
-            state, rows = rest[: len(state)], rest[len(state) :]
+        if is_left and number <= 1 and (rest := _natively(step, number, limit, goes, state)):
+            state, rows = rest
             parts.append(rows)
             break
         if (limit is not None and not decide(less(number, limit))) or (goes is not None and not single(goes)):
@@ -95,17 +105,43 @@ def _repeated(
 
 def _natively(
     step: Step, first: int, limit: Index | None, goes: LazyArray | None, state: Sequence[Operand]
-) -> list[LazyArray] | None:
-    """Builds the iterations from the `first` on as a native loop, if they carry no sequence."""
+) -> tuple[list[Operand], list[LazyArray]] | None:
+    """Builds the iterations from the `first` on as a native loop. Returns its last state and its stacked rows.
+
+    The body may append one tensor to each sequence that it carries, which the loop collects like a row.
+    """
+    sequences = {n: x for n, x in enumerate(state) if isinstance(x, TensorSequence)}
+    earlier = {n: Stacked(None) for n in sequences}
+    appended: list[int] = []
 
     def iteration(number: Index, carried: Sequence[LazyArray]) -> Iteration:
-        continues, following, rows = step(number + first, carried)
-        return Iteration(continues, list(map(tensor, following)), rows)
+        tensors = iter(carried)
+        given = [replace(sequences[n], parts=(earlier[n],)) if n in sequences else next(tensors) for n in range(count)]
+        continues, following, rows = step(number + first, given)
+        added = {n: _appended(following[n], earlier[n]) for n in sequences}
+        appended[:] = (n for n in sequences if added[n])
+        rest = [tensor(x) for n, x in enumerate(following) if n not in sequences]
+        return Iteration(continues, rest, [*(added[n][0] for n in appended), *rows])
 
+    count = len(state)
     tensors = [x for x in state if isinstance(x, LazyArray)]
-    if len(tensors) < len(state):
+    if (found := native_loop(iteration, None if limit is None else limit - first, goes, tensors)) is None:
         return None
-    return native_loop(iteration, None if limit is None else limit - first, goes, tensors)
+    results = iter(found)
+    last: list[Operand] = [sequences[n] if n in sequences else next(results) for n in range(count)]
+    for n, rows in zip(appended, results, strict=False):
+        last[n] = TensorSequence((*sequences[n].parts, Stacked(rows)), rows.dtype)
+    return last, list(results)
+
+
+def _appended(result: Operand, earlier: Stacked) -> list[LazyArray]:
+    """Returns the tensor that a body has appended to a sequence, if any. It must have done nothing else to that."""
+    match result:
+        case TensorSequence((first,)) if first is earlier:
+            return []
+        case TensorSequence((first, LazyArray() as x)) if first is earlier:
+            return [x]
+    raise Error("it does more to a sequence than append a tensor")
 
 
 def _no_rows(step: Step, state: Sequence[Operand], body: Subgraph, first_row: int) -> list[LazyArray]:

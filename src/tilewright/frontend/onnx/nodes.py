@@ -129,7 +129,7 @@ def _type_proto(x: LazyArray) -> bytes:
 
 def _type_text(x: Operand | Array) -> str:
     if isinstance(x, TensorSequence):
-        return f"sequence of {len(x.tensors)}"
+        return f"sequence of {index_text(x.length)}"
     return f"{x.dtype}[{', '.join(map(index_text, as_shape(x.shape)))}]"
 
 
@@ -173,6 +173,8 @@ class NodeConverter:
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
     """Inside an ONNX function, the attributes of the node that calls it."""
     depth: int = 0
+    is_repeated: bool = False
+    """Whether the nodes are a native loop's, whose kernels are named after them and not after the loop."""
     folded: dict[object, Sequence[Operand | None]] = field(default_factory=dict)
     """The results of the model's own nodes that gave constants or sizes. Each layer repeats most of those."""
 
@@ -194,7 +196,7 @@ class NodeConverter:
         """Converts nodes in order. An error names the model's node at which it occurs."""
         graph = current_graph()
         for node in nodes:
-            if not self.depth:
+            if not self.depth or self.is_repeated:
                 graph.label = node_label(node)
                 graph.operator = re.sub(r"[^a-z0-9]", "", node.op_type.lower()) or "node"
             try:
@@ -276,9 +278,15 @@ class NodeConverter:
         own: dict[str, Any] = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
         require(len(inputs) <= len(graph.input), f"its body takes {len(graph.input)} inputs, and not {len(inputs)}")
         own |= {info.name: value for info, value in zip(graph.input, inputs, strict=False)}
-        inner = replace(self, values=ChainMap(own, self.values), depth=self.depth + 1)
+        builder = current_graph()
+        is_repeated = any(condition.loop for condition, _ in builder.guard)
+        inner = replace(self, values=ChainMap(own, self.values), depth=self.depth + 1, is_repeated=is_repeated)
         names = [info.name for info in graph.output]
-        inner.run(needed_nodes(graph.node, names))
+        outer = builder.label, builder.operator
+        try:
+            inner.run(needed_nodes(graph.node, names))
+        finally:
+            builder.label, builder.operator = outer
         return inner.results(names)
 
     def _attribute(self, attribute: AttributeProto) -> Any:

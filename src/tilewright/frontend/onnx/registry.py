@@ -11,22 +11,65 @@ from typing import Any, TypeVar
 from onnx import TensorProto
 
 from tilewright.arrays.lazy import LazyArray
-from tilewright.arrays.shapes import as_shape, is_one, shape_text
-from tilewright.errors import require
+from tilewright.arrays.movement import pick
+from tilewright.arrays.shapes import as_shape, fixed, is_one, shape_text
+from tilewright.errors import Error, require
 from tilewright.graph.values import as_value, current_graph
 from tilewright.ir.dtypes import TYPE_NAMES, DType, dtype_named, is_float
-from tilewright.ir.index import Index
+from tilewright.ir.index import ONE, ZERO, Index
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+MAX_PARTS = 10_000
+
+
+@dataclass(frozen=True, eq=False)
+class Stacked:
+    """Stands for any number of tensors in a sequence, which are the rows of one array.
+
+    In the body of a native loop, what the sequence holds from earlier iterations has no array.
+    """
+
+    array: LazyArray | None
+
+    @property
+    def rows(self) -> LazyArray:
+        """Returns the array, if there is one."""
+        if self.array is None:
+            raise Error("it reads a sequence that its loop carries")
+        return self.array
 
 
 @dataclass(frozen=True, eq=False)
 class TensorSequence:
     """Stands for one of ONNX's sequences while a model is converted. Its tensors may differ in shape."""
 
-    tensors: tuple[LazyArray, ...]
+    parts: tuple[LazyArray | Stacked, ...]
     dtype: DType | None
     """The type of its tensors, which an empty one may leave open."""
+
+    @property
+    def length(self) -> Index:
+        """Returns the number of its tensors."""
+        return sum((part.rows.shape[0] if isinstance(part, Stacked) else ONE for part in self.parts), ZERO)
+
+    @property
+    def tensors(self) -> tuple[LazyArray, ...]:
+        """Returns each tensor by itself, which compiles their number in."""
+        found: list[LazyArray] = []
+        for part in self.parts:
+            if isinstance(part, Stacked):
+                count = check_count(fixed(part.rows.shape[0]))
+                found += (pick(part.rows, 0, n) for n in range(count))
+            else:
+                found.append(part)
+        return tuple(found)
+
+
+def check_count(parts: int) -> int:
+    """Refuses to make too many tensors, since each one is a value of the graph. Returns their number."""
+    require(parts <= MAX_PARTS, f"it makes {parts} tensors, but at most {MAX_PARTS} can be compiled")
+    return parts
 
 
 Operand = LazyArray | TensorSequence

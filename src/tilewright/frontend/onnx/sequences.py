@@ -5,17 +5,25 @@ from collections.abc import Sequence
 import onnx
 
 from tilewright.arrays import indexing, movement
-from tilewright.arrays.lazy import LazyArray, constant
+from tilewright.arrays.lazy import LazyArray
 from tilewright.arrays.shapes import axis_of, fixed, is_one
 from tilewright.errors import Error, require
 from tilewright.frontend.onnx.control import Subgraph
-from tilewright.frontend.onnx.registry import Operand, TensorSequence, converts, element_type, numbers, one_of, single
+from tilewright.frontend.onnx.registry import (
+    Operand,
+    Stacked,
+    TensorSequence,
+    check_count,
+    converts,
+    element_type,
+    numbers,
+    one_of,
+    single,
+)
 from tilewright.graph.loops import MAX_UNROLLED
 from tilewright.graph.values import as_value, current_graph
-from tilewright.ir.dtypes import INT64, DType
-
-MAX_PARTS = 10_000
-"""The most tensors that `SplitToSequence` makes. Each one is a value of the graph."""
+from tilewright.ir.dtypes import DType
+from tilewright.ir.index import ZERO
 
 _SEQUENCE_FIRST = {
     "ConcatFromSequence",
@@ -75,8 +83,10 @@ def _construct(*tensors: LazyArray) -> TensorSequence:
 
 @converts("SequenceInsert")
 def _insert(sequence: TensorSequence, x: LazyArray, position: LazyArray | None = None) -> TensorSequence:
+    if position is None:
+        return TensorSequence((*sequence.parts, x), _sequence_of([x], sequence.dtype).dtype)
     tensors = list(sequence.tensors)
-    tensors.insert(len(tensors) if position is None else _position(position, len(tensors), len(tensors)), x)
+    tensors.insert(_position(position, len(tensors), len(tensors)), x)
     return _sequence_of(tensors, sequence.dtype)
 
 
@@ -91,18 +101,19 @@ def _erase(sequence: TensorSequence, position: LazyArray | None = None) -> Tenso
 @converts("SequenceAt")
 def _at(sequence: TensorSequence, position: LazyArray) -> LazyArray:
     """Converts `SequenceAt`. A position that comes from data is read in each run, if the tensors have one shape."""
-    tensors = sequence.tensors
-    require(tensors, "its sequence is empty")
-    is_data = is_one(position.size) and not current_graph().is_discrete(as_value(position))
-    if is_data and all(x.shape == tensors[0].shape for x in tensors):
+    require(sequence.length != ZERO, "its sequence is empty")
+    is_open = sequence.length.terms or not current_graph().is_discrete(as_value(position))
+    shapes = {part.rows.shape[1:] if isinstance(part, Stacked) else part.shape for part in sequence.parts}
+    if is_open and is_one(position.size) and len(shapes) == 1:
         _check_integers("position", position)
-        return indexing.take(movement.stack(tensors, 0), movement.reshape(position, ()), 0)
+        return indexing.take(_concat(sequence, axis=0, new_axis=1), movement.reshape(position, ()), 0)
+    tensors = sequence.tensors
     return tensors[_position(position, len(tensors), len(tensors) - 1)]
 
 
 @converts("SequenceLength")
 def _length(sequence: TensorSequence) -> LazyArray:
-    return constant(len(sequence.tensors), INT64)
+    return current_graph().of_sizes((), [sequence.length])
 
 
 @converts("SplitToSequence")
@@ -113,10 +124,9 @@ def _split(x: LazyArray, split: LazyArray | None = None, *, axis: int = 0, keepd
     removing the axis.
     """
     axis = axis_of(axis, x.rank)
-    lengths = _part_lengths(fixed(x.shape[axis]), split)
-    if not keepdims and (split is None or (split.rank == 0 and single(split) == 1)):
-        return _sequence_of([movement.pick(x, axis, n) for n in range(len(lengths))], x.dtype)
-    return _sequence_of(movement.split(x, axis, lengths), x.dtype)
+    if not keepdims and (split is None or (split.rank == 0 and split.dtype.kind == "i" and single(split) == 1)):
+        return TensorSequence((Stacked(movement.move_axes(x, [axis], [0])),), x.dtype)
+    return _sequence_of(movement.split(x, axis, _part_lengths(fixed(x.shape[axis]), split)), x.dtype)
 
 
 def _part_lengths(extent: int, split: LazyArray | None) -> list[int]:
@@ -125,24 +135,31 @@ def _part_lengths(extent: int, split: LazyArray | None) -> list[int]:
         _check_integers("split", split)
         require(split.rank <= 1, f"its split must be a scalar or a vector, but it has {split.rank} axes")
     if split is not None and split.rank == 1:
-        _check_count(fixed(split.size))
+        check_count(fixed(split.size))
         return numbers(split)
     size = 1 if split is None else single(split)
     require(size > 0, f"its split is {size}, but a scalar one must be positive")
     starts = range(0, extent, size)
-    _check_count(len(starts))
+    check_count(len(starts))
     return [min(size, extent - start) for start in starts]
-
-
-def _check_count(parts: int) -> None:
-    require(parts <= MAX_PARTS, f"it makes {parts} tensors, but at most {MAX_PARTS} can be compiled")
 
 
 @converts("ConcatFromSequence")
 def _concat(sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> LazyArray:
-    require(sequence.tensors, "its sequence is empty, so the result has no shape")
-    join = movement.stack if one_of("new_axis", new_axis, 0, 1) else movement.concatenate
-    return join(sequence.tensors, axis)
+    require(sequence.length != ZERO, "its sequence is empty, so the result has no shape")
+    stacks = one_of("new_axis", new_axis, 0, 1)
+
+    def joined(part: LazyArray | Stacked) -> LazyArray:
+        if not isinstance(part, Stacked):
+            return movement.unsqueeze(part, [axis]) if stacks else part
+        own = axis_of(axis, part.rows.rank - (not stacks))
+        moved = movement.move_axes(part.rows, [0], [own])
+        if stacks:
+            return moved
+        count, extent, *rest = moved.shape[own:]
+        return movement.reshape(moved, (*moved.shape[:own], count * extent, *rest))
+
+    return movement.concatenate(list(map(joined, sequence.parts)), axis)
 
 
 @converts("SequenceMap")
