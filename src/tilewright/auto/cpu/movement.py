@@ -7,11 +7,12 @@ from tilewright.auto import cost
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.direct import direct_cycles, run_directly
 from tilewright.auto.contraction.mappings import family_of, fits, is_copy, is_dense, mappings, workload
-from tilewright.auto.contraction.steps import fuse_loops
+from tilewright.auto.contraction.steps import fuse_loops, order_loops
 from tilewright.ir.buffer import REGISTER
 from tilewright.ir.expr import Load
 from tilewright.ir.nests import axes_of
 from tilewright.ir.node import find
+from tilewright.ir.stmt import variables_of
 from tilewright.ir.substitute import bound_store
 from tilewright.targets.base import LINE_BYTES, PAGE_BYTES
 from tilewright.targets.intrinsics.catalog import copy_intrinsics
@@ -43,6 +44,7 @@ def schedule_copy(planner: Planner, block: str) -> None:
     if ordered != others and all(planner.stride(load, last) <= 1 for load in sources):
         s.reorder(*ordered)
         others = ordered
+    is_outermost = len(site.loops) == len(loops)
     with planner.attempt() as outcome:
         others = _use_instruction(planner, block, [*others, last])
     if outcome.refusal:
@@ -50,8 +52,9 @@ def schedule_copy(planner: Planner, block: str) -> None:
         s.vectorize(last)
         for load in dict.fromkeys(sources):
             _prefetch(planner, load, [*others, last])
+    elif not is_outermost:
+        _read_ahead(planner, block, others)
     size = planner.extent(*axes_of(loops)) * store.buffer.dtype.itemsize
-    is_outermost = len(site.loops) == len(loops)
     if others and is_outermost and cost.threads_pay(planner.target, cost.copy_cycles(planner.target, size)):
         s.parallel(fuse_loops(planner, _enough_for_threads(planner, others)))
 
@@ -79,6 +82,18 @@ def _use_instruction(planner: Planner, block: str, loops: Sequence[str]) -> list
                             raise Declined("its operands would need copies of their own")
                         return outer
     raise Declined("no copy instruction fits")
+
+
+def _read_ahead(planner: Planner, block: str, loops: Sequence[str]) -> None:
+    """Has a transposing copy of a large argument finish its rows before it starts others, and prefetch the next."""
+    value = bound_store(planner.block(block).node).value
+    source = find(Load, value)[0].buffer
+    is_large = planner.bytes(source) > cost.room(planner.target, 1) // 2 or variables_of(source.shape)
+    if source in planner.program.arguments and is_large and len(loops) > 1:
+        rows, along = planner.by_stride(value, loops[-2:])
+        with planner.attempt():
+            order_loops(planner, block, [rows, along])
+            planner.schedule.prefetch(rows, source.name)
 
 
 def _lengthened(planner: Planner, block: str, sources: Sequence[Load], loops: Sequence[str]) -> list[str]:
