@@ -110,8 +110,8 @@ def _compile(mode: FloatMode, tf32: bool | None, module: GraphModule, _: Sequenc
         node: torch.fx.graph_module._get_attr(module, str(node.target)) for node in graph.find_nodes(op="get_attr")
     }
     static = {parameters[n] for n in metadata.static_input_indices} | attributes.keys()
-    mutated = (parameters[n] for n in metadata.mutated_inp_runtime_indices)
-    updated = dict(zip(outputs, mutated, strict=False))
+    mutations = zip(outputs, metadata.mutated_inp_runtime_indices, strict=False)
+    updated = {new: parameters[n] for new, n in mutations if not metadata.input_info[n].mutates_metadata}
     steps = [
         CompiledRun(run, static, _own_updates(run, updated), mode, tf32) if run.device else partial(run_eagerly, run)
         for run in runs_of(graph, problems, sources)

@@ -36,6 +36,18 @@ def test_bad_data_are_found_by_the_simulated_gpu(monkeypatch):
         compiled(table, torch.tensor([5, 0, 2]))
 
 
+def test_sizes_numbers_and_a_cache_on_the_simulated_gpu(monkeypatch):
+    def step(cache, at, new, count):
+        return cache.index_copy_(0, at, new + count).softmax(0).T * 2
+
+    monkeypatch.setattr("tilewright.driver.torch_runs._machine", lambda _: Machine("cuda", simulate=True))
+    compiled, caches = torch.compile(step, backend=backend, dynamic=True), [torch.zeros(9, 8), torch.zeros(9, 8)]
+    for rows in 3, 5:
+        args = torch.randperm(9)[:rows], torch.randn(rows, 8), -rows
+        agrees(lambda *args: compiled(caches[0], *args), lambda *args: step(caches[1], *args), *args)
+        torch.testing.assert_close(*caches)
+
+
 @needs_gpu
 @pytest.mark.parametrize(
     "options, rounded", [({}, [True, False]), ({"tf32": True}, [True] * 2), ({"strict": True}, [False] * 2)]

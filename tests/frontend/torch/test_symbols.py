@@ -8,15 +8,15 @@ from oracle import define
 
 torch = pytest.importorskip("torch")
 torch_programs = pytest.importorskip("torch_programs")
-torch_runs = pytest.importorskip("tilewright.driver.torch_runs")
+torch_networks = pytest.importorskip("tilewright.driver.torch_networks")
 F = torch.nn.functional
 
 
 @pytest.fixture(autouse=True)
 def networks(monkeypatch, caplog):
     """Collects the networks that a test compiles. Nothing may be left to PyTorch."""
-    found, make = [], torch_runs.Network
-    monkeypatch.setattr(torch_runs, "Network", lambda *a, **k: found.append(make(*a, **k)) or found[-1])
+    found, make = [], torch_networks.Network
+    monkeypatch.setattr(torch_networks, "Network", lambda *a, **k: found.append(make(*a, **k)) or found[-1])
     torch.manual_seed(0)
     torch.compiler.reset()
     with torch.no_grad():
@@ -61,6 +61,12 @@ def test_one_network_for_all_shapes(line, networks):
 
 def test_empty_axes_and_those_of_one_element():
     agrees(kernel("x[1:].T * 2, x[2:].sum(0)"), of_shapes((5, 3), (2, 3), (3, 4), (1, 4), (0, 4), (7, 1)))
+
+
+def test_strides_that_change_by_themselves(networks):
+    calls = [lambda n=n: [torch.randn(3, n)[:, :4]] for n in (5, 6, 9, 20)]
+    agrees(kernel("x * 2"), calls, dynamic=None)
+    assert len(networks) == 2
 
 
 def test_sizes_that_were_equal_by_chance(networks):

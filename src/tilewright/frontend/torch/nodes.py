@@ -38,10 +38,10 @@ class NodeRun:
     symbols: Sources
     """The symbols that its kernels depend on."""
 
-    @property
-    def inputs(self) -> list[Node]:
-        """The earlier nodes that it reads."""
-        return _inputs(self.nodes)
+    @cached_property
+    def tensors(self) -> list[Node]:
+        """The earlier nodes that it reads, except for numbers."""
+        return [node for node in _inputs(self.nodes) if not is_number(node)]
 
     @cached_property
     def last_uses(self) -> dict[Node, list[Node]]:

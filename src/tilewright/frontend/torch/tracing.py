@@ -42,7 +42,7 @@ class Tracer:
         self.values: dict[Node, Any] = {}
         """The value of each node with a tensor, and the `Results` of each with several."""
         self.notes = Notes()
-        self._symbols = symbols
+        self.symbols = symbols
 
     def add(self, node: Node) -> None:
         """Converts a node, whose inputs have their values. Arithmetic on numbers needs none."""
@@ -93,7 +93,7 @@ class Tracer:
         kwargs = {name: self._argument(name, given, first.dtype) for name, given in kwargs.items()}
         converter = converter_of(target)
         assert converter
-        token = conversion.set(Conversion(element_type(first.dtype), self._symbols.shape(first), self.notes))
+        token = conversion.set(Conversion(element_type(first.dtype), self.symbols.shape(first), self.notes))
         try:
             found = converter(*args, **kwargs)
         finally:
@@ -106,22 +106,22 @@ class Tracer:
         if not isinstance(given, Symbolic):
             return given
         if name in _EXTENTS and isinstance(given, torch.SymInt):
-            return self._symbols.index(given)
+            return self.symbols.index(given)
         if name in _OPERANDS or (name in _CHECKED_OPERANDS and self._fits(given, dtype)):
-            return self._symbols.operand(given)
-        return self._symbols.fixed(given)
+            return self.symbols.operand(given)
+        return self.symbols.fixed(given)
 
     def _fits(self, given: Any, dtype: torch.dtype) -> bool:
         if dtype == torch.bool or isinstance(given, torch.SymBool):
             return True
         limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
-        return self._symbols.is_between(given, limits.min, limits.max)
+        return self.symbols.is_between(given, limits.min, limits.max)
 
     def _fitted(self, values: Iterable[LazyArray | None], examples: Sequence[Any]) -> Results:
         """Gives results the types and the shapes of their examples. One with another shape is dropped."""
         found: Results = []
         for value, example in zip(values, examples, strict=False):
-            if value is not None and (value := _with_shape(value, self._symbols.shape(example))) is not None:
+            if value is not None and (value := _with_shape(value, self.symbols.shape(example))) is not None:
                 value = value.astype(element_type(example.dtype))
             found.append(value)
         require(found[0] is not None, "its shape is unusual")
