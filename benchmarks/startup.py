@@ -6,6 +6,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -81,7 +82,8 @@ def _calls_a_second(run, callers):
 def measure_callers():
     """(what, figure, the most that it should be)."""
     feeds = models.sentence(np.random.default_rng(0))
-    ours, peer = (load("minilm", feeds) for load in (models.tilewright, models.onnxruntime))
+    path = models.onnx_file("minilm", feeds)
+    ours, peer = (partial(load(path), feeds) for load in (models.tilewright, models.onnxruntime))
     ours()
     (alone,) = _calls_a_second(ours, 1)
     for callers in 2, 4, 8:

@@ -6,6 +6,8 @@ import onnx
 import tilewright as tw
 from tilewright.driver.constants import ConstantLoader
 from tilewright.ir.arguments import address
+from tilewright.runtime.cuda.library import _sent
+from tilewright.runtime.weights import WeightStore
 
 from networks import expected, model_of
 from oracle import assert_same, floats
@@ -46,3 +48,11 @@ def test_weights_in_constant_nodes_and_subgraphs_are_stored_like_the_others():
         feeds = {"x": floats(4), "c": np.array(c)}
         assert_same(model.run(None, feeds)[0], expected(proto, feeds)[0])
     assert proto.SerializeToString() == before
+
+
+def test_a_gpu_has_one_copy_of_a_shared_constant():
+    model = tw.load_onnx(model_of("g (float[n] x) => (float[n] y) { y = Neg (x) }"), target="cuda", simulate=True)
+    context, _ = model.compile({"x": floats(4)})._network.calls[0].kernel.library.device.load(None)
+    store, weights = WeightStore(), floats(8)
+    first, second = (_sent(context, store.computed(recipe, weights.copy)) for recipe in "ab")
+    assert first is second is not _sent(context, weights)

@@ -119,7 +119,7 @@ def test_equal_kernels_are_compiled_once_and_share_room(home):
     text = f"g (float[32, 64] x0) => (float[32, 64] x6) {{ {layers} }}"
     compiled = agrees(model_of(text, **{f"w{n}": (64, 64) for n in range(6)}))
     assert len({kernel.source for kernel in compiled.kernels}) == 1
-    assert len(list(home.glob("kernels/*"))) == 2, "its offers and its code"
+    assert len(list(home.glob("kernels/*"))) == 4, "its offers and its code, and the model's runner and index"
     assert compiled.report.arena_bytes == 2 * 32 * 64 * 4
 
 

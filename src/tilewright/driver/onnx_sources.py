@@ -40,7 +40,7 @@ class ModelSource:
         self._file = Path(given).absolute() if isinstance(given, str | os.PathLike) else None
         model = self._cached(given) or self._read(given)
         self.model = replace(model, name=self._file.stem) if self._file else model
-        """Its weights must not be read, since they may be damaged."""
+        """Only `checked` vouches for its weights."""
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"model": self.checked()}

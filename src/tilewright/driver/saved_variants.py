@@ -16,6 +16,7 @@ from tilewright.targets.host import processor_name
 _MAX_LISTED = 32
 """An index lists this many variants for fixed shapes, and as many with open sizes."""
 _MAX_FIXED = 3
+"""Once processes have compiled for this many fixed shapes, the next opens the sizes that differ."""
 
 
 class SavedVariants:
@@ -30,6 +31,7 @@ class SavedVariants:
         self._store = store
         self._lost = lost_answers()
         self._key = None
+        """That of the index. Only a CPU's kernels load without the compiler."""
         if machine.is_cpu:
             hardware = machine.resolve(()), processor_name(), find_compiler()
             self._key = "variants", machine, settings, hardware, winning_traces()
@@ -42,13 +44,14 @@ class SavedVariants:
         return None
 
     def add(self, variant: ModelVariant) -> ModelVariant:
-        """Saves a variant that has just been compiled, if the cache has room for it, and returns it."""
+        """Saves a variant that has just been compiled, if the cache has room for it, and returns it.
+
+        One for which isl has lost an answer is not saved, since another compile would do better.
+        """
         network = variant.network
-        if (
-            self._key
-            and lost_answers() == self._lost
-            and self._store.save(("runner", variant.name), network.stripped())
-        ):
+        if not self._key or lost_answers() != self._lost:
+            return variant
+        if self._store.save(("runner", variant.name), network.stripped()):
             listed = [replace(variant, network=cast(Any, SizeDomain(network.size_names, network.slack)))]
             listed += self._listed()
             kinds = ([each for each in listed if each.is_fixed == is_fixed] for is_fixed in (False, True))

@@ -48,7 +48,7 @@ def _fingerprint(package: Path) -> str:
 
 
 FINGERPRINT = _fingerprint(Path(__file__).parents[1])
-"""Taken at import, so that it describes the code that runs even if the files change later."""
+"""Taken once, so that it still describes the loaded code if the files change later."""
 
 
 def cached(inputs: tuple[object, ...], make: Callable[[], T]) -> T:
