@@ -155,14 +155,17 @@ class _ChainWriter:
         carried = {current: self._new_name("carried") for current in loop.initials}
         stacks = {stack: self._new_name("rows") for stack in loop.results[len(carried) :] if not loop.is_counted}
         yield Assign(loop.counter, ZERO)
-        yield Assign(goes, ONE) if loop.starts is None else self._read(goes, loop.starts)
+        slacks = [] if loop.limit is None else [loop.limit - counter - 1]
+        if not loop.is_counted:
+            yield Assign(goes, ONE) if loop.starts is None else self._read(goes, loop.starts)
+            slacks.append(index(goes) - 1)
         yield from (Assign(name, self._address(loop.initials[current])) for current, name in carried.items())
         yield from (Assign(name, first) for name, (first, _) in loop.recurrences.items())
         yield from (Assign(own, ZERO) for name in stacks.values() for own in (name, f"{name} room"))
         self._addresses |= {plain(current): index(name) for current, name in carried.items()}
         outer = dict(self._known)
         self._open.append(loop)
-        body = [*self._learn([loop.counter, *loop.recurrences]), *steps]
+        body = [*self._learn([loop.counter, *loop.recurrences], slacks), *steps]
         self._open.pop()
         self._known = outer
         for row, stack in zip(loop.rows, loop.results[len(carried) :], strict=True):
@@ -176,7 +179,6 @@ class _ChainWriter:
         body += (Assign(f"next {name}", then) for name, (_, then) in loop.recurrences.items())
         body += (Assign(name, index(f"next {name}")) for name in loop.recurrences)
         body.append(Assign(loop.counter, counter + 1))
-        slacks = [index(goes) - 1] if loop.limit is None else [index(goes) - 1, loop.limit - counter - 1]
         yield When(least(*slacks), body, repeats=True)
         yield from (Assign(name, index(own)) for name, own in loop.final_sizes.items())
         yield from self._learn(list(loop.final_sizes))
@@ -207,11 +209,12 @@ class _ChainWriter:
             yield Require(_range_slack(size), sizes=(*self._known, size))
             yield from self._learn([size])
 
-    def _learn(self, sizes: Sequence[str]) -> Iterator[Instruction]:
+    def _learn(self, sizes: Sequence[str], checked: Collection[Index] = ()) -> Iterator[Instruction]:
         """Checks what is required of some sizes that have just been set, and allocates what depends on them."""
         self._known |= dict.fromkeys(sizes)
         claims = (claim for claim in self._graph.sizes.requirements if not claim.variables.isdisjoint(sizes))
-        if slacks := [slack(claim) for claim in claims if claim.variables.issubset(self._known)]:
+        due = (slack(claim) for claim in claims if claim.variables.issubset(self._known))
+        if slacks := [each for each in due if each not in checked]:
             yield Require(least(*slacks), sizes=tuple(self._known))
         yield from self._allocations()
 

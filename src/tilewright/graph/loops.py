@@ -151,12 +151,14 @@ class _Trial:
         return _Hypothesis(unchanged, classes=classes)
 
     def is_better_unrolled(self) -> bool:
-        """Says whether the loop is short, or can be computed while compiling."""
+        """Says whether a loop of fixed length is short, can be computed while compiling, or fuses into one kernel."""
         loop = self._loop
-        if loop.limit is None or loop.limit.terms or loop.starts is not None or loop.continues is not None:
+        if loop.limit is None or loop.limit.terms or not loop.is_counted:
             return False
         is_constant = all(x.is_constant for x in (*self._state, *loop.sources) if x not in loop.initials.values())
-        return loop.limit.offset <= (MAX_UNROLLED if is_constant else _SHORT)
+        is_pointwise = all(x.formula is not None and not x.combiner for x in loop.body if x not in loop.initials)
+        fuses = is_pointwise and not loop.rows and loop.inner_sizes == {loop.counter}
+        return loop.limit.offset <= (MAX_UNROLLED if is_constant or fuses else _SHORT)
 
     def finish(self) -> list[LazyArray]:
         """Adds the loop to the graph, and returns its results."""
