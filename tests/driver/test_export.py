@@ -164,3 +164,17 @@ def test_open_sizes_and_an_output_whose_shape_depends_on_data(tmp_path):
             continue
         arrays = (ctypes.cast(int(pointer), ctypes.POINTER(ctypes.c_int64)) for pointer in pointers)
         assert_same((y, *map(np.ctypeslib.as_array, arrays, shapes)), tuple(expected(model, {"x": x})))
+
+
+def test_an_exported_loop(tmp_path):
+    text = """g (float x) => (float[?] rows) {
+        last, rows = Loop ("", yes, x) <body = step (int64 i, bool goes, float left) => (again, next, row) {
+            next = Sub (left, one)  again = Greater (next, one)  row = Identity (left)
+        }>
+    }"""
+    compiled = tw.load_onnx(model_of(text, one=np.float32(1), yes=True)).compile({"x": np.array(3, "f")})
+    function = loaded(compiled.export(tmp_path, name="countdown")).countdown
+    for n in 2, 1000:
+        x, rows, shape = np.array(n, "f"), ctypes.POINTER(ctypes.c_float)(), np.zeros(1, np.int64)
+        assert function(at(x), ctypes.byref(rows), at(shape)) == 0
+        assert_same(np.ctypeslib.as_array(rows, shape), np.arange(n, 1, -1, dtype="f"))

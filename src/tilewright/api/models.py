@@ -19,6 +19,7 @@ from tilewright.errors import Error
 from tilewright.frontend.onnx.declarations import DeclaredTensor
 from tilewright.ir.arguments import Array
 from tilewright.ir.float_mode import FloatMode
+from tilewright.runtime.instructions import SizesRefused
 from tilewright.targets.accelerator import Accelerator
 
 if TYPE_CHECKING:
@@ -57,8 +58,12 @@ class CompiledModel:
         return [Kernel(call.kernel) for call in self._network.calls]
 
     def __call__(self, feeds: Mapping[str, Any]) -> list[Array]:
-        """Returns the outputs for inputs like those that the model was compiled for."""
-        return self._variant.run(*self._inputs(feeds), None)
+        """Returns the outputs for inputs like those compiled for. Sizes from their data may need another variant."""
+        arrays, sizes = self._inputs(feeds)
+        try:
+            return self._variant.run(arrays, sizes, None)
+        except SizesRefused:
+            return self._model.serve(self._variant.request, arrays, ModelVariant.run)
 
     def profile(self, feeds: Mapping[str, Any], runs: int = 10) -> "ModelReport":
         """Returns the report with the median time of each kernel."""

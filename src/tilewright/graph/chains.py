@@ -14,7 +14,7 @@ from tilewright.graph.plan import PlannedCall, Stored, plain
 from tilewright.graph.values import Graph, GraphLoop, Value
 from tilewright.ir.conditions import slack
 from tilewright.ir.expr import Failure
-from tilewright.ir.index import ONE, ZERO, Index, evaluate, index, least, product
+from tilewright.ir.index import ONE, ZERO, Index, evaluate, greatest, index, least, product
 from tilewright.ir.program import MAX_SIZE
 from tilewright.runtime.instructions import (
     Allocate,
@@ -60,7 +60,7 @@ def given_slack(graph: Graph) -> Index:
 
 
 def _range_slack(name: str) -> Index:
-    return least(index(name), MAX_SIZE - index(name))
+    return least(index(name), MAX_SIZE - greatest(index(name), 0))  # no int64 makes this overflow
 
 
 def _bytes(value: Value) -> Index:

@@ -60,7 +60,7 @@ class LoopingGraph(MeasuringGraph):
     def inside_loop(self) -> Iterator[str]:
         """Yields the name of a loop's counter. The sizes that are measured meanwhile are known only in that loop."""
         counter = self.new_name()
-        require(counter not in self.found, "a run has been refused in one of its iterations")
+        require(counter not in self.found, "its iterations need different kernels")
         outer = self._names, dict(self._measured), dict(self._elements)
         self._names = (f"{counter}_{n}" for n in count())
         try:

@@ -56,13 +56,13 @@ class _Hypothesis:
 def native_loop(
     body: Body, limit: Index | None, starts: LazyArray | None, state: Sequence[LazyArray]
 ) -> list[LazyArray] | None:
-    """Returns what a loop carries in the end, followed by its stacked rows. Returns None if it is to be unrolled.
+    """Returns what a loop carries in the end, followed by its stacked rows, or None if it is better unrolled.
 
-    The `limit` must be positive at the hints. Whatever is wrong with the body is left for unrolling to report.
+    The `limit` must be positive at the hints. An `Error` says why one body cannot serve all iterations.
     """
     graph = current_graph()
-    if not isinstance(graph, LoopingGraph) or isinstance(graph.target, Accelerator):
-        return None
+    assert isinstance(graph, LoopingGraph)
+    require(not isinstance(graph.target, Accelerator), "an accelerator's kernels take no sizes")
     undo = graph.checkpoint()
     hypothesis = _Hypothesis()
     try:
@@ -70,15 +70,14 @@ def native_loop(
             with graph.inside_loop() as counter:
                 trial = _Trial(graph, counter, hypothesis, limit, starts, list(map(as_value, state)))
                 trial.build(body)
-            if (hypothesis := trial.revised()) == trial.hypothesis:
-                break
+            if (hypothesis := trial.revised()) == trial.hypothesis and not trial.is_better_unrolled():
+                return trial.finish()
             undo()
-        if not trial.is_better_unrolled():
-            return trial.finish()
+            if hypothesis == trial.hypothesis:
+                return None
     except Error:
-        pass
-    undo()
-    return None
+        undo()
+        raise
 
 
 class _Trial:

@@ -125,7 +125,7 @@ class MeasuringGraph(Graph):
 
     def _pinned(self, extent: Index) -> int:
         """Requires an extent's hint by two bounds, since an equation would start building again."""
-        require(not self._is_inner(extent), "it may differ from one iteration to the next")
+        require(not self._is_inner(extent), "it needs a number that may differ between iterations")
         hint = self.sizes.hint(extent)
         self.sizes.assume(at_least(extent, hint))
         self.sizes.assume(at_least(hint, extent))

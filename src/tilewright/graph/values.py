@@ -566,7 +566,8 @@ class Graph(ArrayBuilder):
         """
         arrays: dict[str, Array] = {}
         needed = self.behind([value])
-        require(not any(x.loop and x in x.loop.initials for x in needed), "it differs from one iteration to the next")
+        is_carried = any(x.loop and x in x.loop.initials for x in needed)
+        require(not is_carried, "it needs a value that differs between iterations")
         self._compile_in([x for x in needed if x.is_input])
         for each in needed:
             if each.name not in arrays:

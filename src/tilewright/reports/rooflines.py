@@ -102,7 +102,8 @@ def model_page(report: ModelReport) -> str:
     times: Sequence[float | None] = report.seconds or [None] * len(report.calls)
     runs = list(zip(report.calls, report.reports, times, strict=True))
     levels = LEVELS[1], GPU_LEVEL
-    marks = [mark for call, own, seconds in runs for mark in _marks(own, call.label, seconds, levels)]
+    once = (run for run in runs if not any(condition.loop for condition, _ in run[0].step.guard))
+    marks = [mark for call, own, seconds in once for mark in _marks(own, call.label, seconds, levels)]
     sections = report._sections()
     figures = []
     if marks:

@@ -133,7 +133,7 @@ class SizesRefused(Error):
         """The sizes that the run was given, and those that it had read by then."""
 
     def __str__(self) -> str:
-        return f"the model is compiled for other sizes than {self.sizes}"
+        return f"the model is compiled for other sizes than these inputs lead to, which are {self.sizes}"
 
 
 def walk(body: Instructions) -> Iterator[Instruction]:

@@ -8,6 +8,7 @@ from tilewright.runtime.instructions import When, walk
 
 from networks import expected, model_of
 from oracle import assert_same, floats
+from random_loops import check_loops
 
 GPU = {"target": "cuda", "simulate": True}
 NUMBERS = {"one": np.float32(1), "zero": np.float32(0), "first": [0], "second": [1], "unit": 1, "yes": True}
@@ -175,3 +176,25 @@ def test_a_value_that_grows_in_some_iterations():
     model = tw.load_onnx(model_of(text, nothing=floats(0), **NUMBERS)).compile({"x": floats(9)}, dynamic=True)
     for x in floats(2000), -np.ones(3, "f"):
         assert_same(model({"x": x})[0], x[x > 0])
+
+
+def test_a_loop_without_an_end_is_refused():
+    text = COUNTDOWN.replace("Greater (next, zero)", "Identity (goes)").replace('"", starts', '"", yes')
+    with pytest.raises(tw.Error, match="never ends"):
+        tw.load_onnx(model_of(text.replace("Sub (left, one)", "Identity (left)"), **NUMBERS)).compile({"x": floats()})
+
+
+def test_a_compiled_model_runs_a_loop_that_turns_out_to_need_other_kernels():
+    text = """g (float[11] x, int64[11] jumps) => (int64[1] end, float[?] sums) {
+        end, sums = Loop (six, yes, first) <body = step (int64 i, bool g, int64[1] at) => (on, next, float sum) {
+            on = Identity (g)  jump = Gather (jumps, at)  next = Add (at, jump)
+            part = Slice (x, at, next)  sum = ReduceSum <keepdims = 0> (part)
+        }>
+    }"""
+    proto, feeds = model_of(text, six=6, **NUMBERS), {"x": floats(11), "jumps": np.full(11, 2)}
+    assert_same(tuple(tw.load_onnx(proto).compile(feeds)(feeds)), tuple(expected(proto, feeds)))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_loops(seed):
+    check_loops(seed)

@@ -85,17 +85,21 @@ def _repeated(
     The first iteration often differs from the others in its shapes, so the loop may also be native from the second.
     """
     parts: list[Sequence[LazyArray]] = []
+    obstacle = ""
     for number in counting():
         if limit is not None and number > 1:
             limit = index(fixed(limit))
-        is_left = limit is None or current_graph().sizes.hint(limit) > number
-        if is_left and number <= 1 and (rest := _natively(step, number, limit, goes, state)):
-            state, rows = rest
-            parts.append(rows)
-            break
+        if number <= 1 and (limit is None or current_graph().sizes.hint(limit) > number):
+            try:
+                if rest := _natively(step, number, limit, goes, state):
+                    state, rows = rest
+                    parts.append(rows)
+                    break
+            except Error as error:  # if the body itself is wrong, unrolling reports that
+                obstacle = str(error)
         if (limit is not None and not decide(less(number, limit))) or (goes is not None and not single(goes)):
             break
-        require(number < MAX_UNROLLED, f"it has to be unrolled, but has more than {MAX_UNROLLED} iterations")
+        require(number < MAX_UNROLLED, f"it has more than {MAX_UNROLLED} iterations, and is unrolled: {obstacle}")
         goes, state, row = step(index(number), state)
         parts.append([unsqueeze(x, [0]) for x in row])
     if not parts and len(body.outputs) > first_row:
