@@ -93,6 +93,8 @@ class TileEstimate:
         self.splits_rows = self.threads > 1 and not tile.overlaps(tile.rows)
         self.streams = streams_weights(planner, tile, threads)
         self.has_open_rows = tile.rows.is_open
+        self.fixed_batch = math.prod(n.count(planner) for n in tile.batch if not tile.overlaps(n) and not n.is_open)
+        self.is_open = tile.rows.is_open or any(loop.is_open for loop in tile.batch)
         divides = tile.rows.is_open and len(tile.rows.group) > 1 and not self.streams
         self.risk = (_OPEN_COLUMNS_RISK if tile.columns.is_open else 1) * (_OPEN_FUSION_RISK if divides else 1)
         """How much longer than at the hinted sizes it is taken to run, when tiles are compared."""
@@ -249,7 +251,7 @@ class TileEstimate:
             sharing = cost.handover_cycles(self.target, LINE_BYTES * borders * self.row_count * self.rows * passes)
             task = (serial + self.batch * sharing) * row_tiles * column_tiles / (self.row_count * self.column_count)
             shared = cost.parallel_cycles(self.target, task * across * down, self.free_batch * across * down)
-            if self.has_open_rows and self.free_batch * across % self.threads:
+            if self.is_open and self.fixed_batch * across * (1 if self.has_open_rows else down) % self.threads:
                 shared += task / self.free_batch / 2  # at other sizes, the tasks do not come out even
         return Blocking(row_tiles, column_tiles, cut, depth, shared < serial, min(serial, shared))
 

@@ -102,11 +102,15 @@ def is_reused(planner: Planner, mapping: LoopMapping, use: MappedOperand) -> boo
 def least_length(mapping: LoopMapping, axis: str) -> int:
     """Returns the least extent to plan for along a loop of the instruction.
 
-    Beside an input of a fixed shape, such as weights, an open axis of the results is a batch, and may well grow.
+    An open loop that alone reuses an input of a fixed shape, such as weights, is a batch, and may well grow.
     """
-    is_open = axis in mapping.target.axes and any(each.extent.terms for each in mapping.groups[axis])
-    shapes = (load.buffer.shape for use in mapping.inputs for load in use.loads)
-    return _OPEN_LENGTH if is_open and not all(map(variables_of, shapes)) else 1
+    spatial = (*mapping.batch, *(each for name in mapping.target.axes for each in mapping.groups[str(name)]))
+    for use in mapping.inputs:
+        idle = tuple(each for each in spatial if each.name not in use.value.variables)
+        is_fixed = not variables_of(extent for load in use.loads for extent in load.buffer.shape)
+        if is_fixed and len(idle) == 1 and idle[0].extent.terms and idle == mapping.groups[axis]:
+            return _OPEN_LENGTH
+    return 1
 
 
 def tile_of(planner: Planner, mapping: LoopMapping, member: Member) -> RegisterTile:

@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from tilewright.auto import cost
 from tilewright.auto.context import LoopRole, Planner
 from tilewright.ir.nests import axes_of, perfect_nest
+from tilewright.ir.node import contains, find
 from tilewright.ir.sites import Site, top_sites
-from tilewright.ir.stmt import Loop, Stmt, variables_of
+from tilewright.ir.stmt import Axis, Loop, Stmt, While, variables_of
 from tilewright.targets.base import LINE_BYTES, PAGE_BYTES
 
 _DOUBTFUL_FORKS = 0.25, 64
 """The tuner decides about a loop whose work lies between that of so many forks."""
+_SERIAL_FORKS = 2
+"""An open loop stays on one thread while its work is less than that of so many forks."""
 _MIN_VECTOR_TASK = PAGE_BYTES // 4
 """A task of a vector loop has at least so many iterations, which is a page of 32-bit numbers."""
 
@@ -81,6 +84,18 @@ def _share_reductions(planner: Planner, site: Site[Loop]) -> bool:
     return not outcome.refusal
 
 
+def _parallel(planner: Planner, name: str) -> None:
+    """Makes a loop parallel. An open one gets a grain that keeps it on one thread while it cannot repay a fork."""
+    loop = planner.loop(name).node
+    is_regular = not any(axis.variables for axis in find(Axis, *loop.body)) and not contains(While, loop)
+    each = max(sum(cost.work(planner, node) for node in loop.body), 1)
+    grain = int(_SERIAL_FORKS * planner.target.core.fork_cycles / each)
+    if is_regular and len(loop.axes) == 1 and loop.axes[0].extent.terms and grain > 1:
+        planner.schedule.parallel(name, grain)
+    else:
+        planner.schedule.parallel(name)
+
+
 def _share(planner: Planner, loops: Sequence[Loop]) -> None:
     """Makes the first loop of a perfect nest parallel, fused with as many others as it takes to get enough tasks."""
     s = planner.schedule
@@ -88,9 +103,10 @@ def _share(planner: Planner, loops: Sequence[Loop]) -> None:
     wanted = cost.wanted_tasks(planner.target)
     if loops[0].kind == "vector":
         size = max(planner.extent(*loops[0].axes) // wanted, _MIN_VECTOR_TASK)
-        s.parallel(s.split(name, 1 << (size.bit_length() - 1))[0])
+        tasks = s.split(name, 1 << (size.bit_length() - 1))[0]
+        _parallel(planner, tasks)
         return
-    s.parallel(name)
+    _parallel(planner, name)
     for count, loop in enumerate(loops[1:], 1):
         # The loops inside a tile stay apart, since the bounds of a fused loop cannot be tightened.
         is_inside_tile = planner.counts_tiles(name, loops[count - 1].name) and not planner.counts_tiles(loop.name)
