@@ -154,7 +154,8 @@ class _Trial:
         loop = self._loop
         if loop.limit is None or loop.limit.terms or not loop.is_counted:
             return False
-        is_constant = all(x.is_constant for x in (*self._state, *loop.sources) if x not in loop.initials.values())
+        others = (x for x in loop.sources if x not in loop.initials.values())  # those may be copies of constants
+        is_constant = all(x.is_constant for x in (*self._state, *others))
         is_pointwise = all(x.formula is not None and not x.combiner for x in loop.body if x not in loop.initials)
         fuses = is_pointwise and not loop.rows and loop.inner_sizes == {loop.counter}
         return loop.limit.offset <= (MAX_UNROLLED if is_constant or fuses else _SHORT)

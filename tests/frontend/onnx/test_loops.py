@@ -178,6 +178,17 @@ def test_a_value_that_grows_in_some_iterations():
         assert_same(model({"x": x})[0], x[x > 0])
 
 
+@pytest.mark.parametrize("start, node, loops", [("x", "MatMul", 1), ("x", "Mul", 0), ("w", "MatMul", 0)])
+def test_a_fixed_loop_is_unrolled_if_it_fuses_or_is_constant(start, node, loops):
+    text = f"""g (float[3, 3] x) => (float[3, 3] y) {{
+        last = Loop (six, yes, {start}) <body = step (int64 i, bool g, float[3, 3] v) => (on, next) {{
+            on = Identity (g)  next = {node} (v, w)
+        }}>
+        y = Add (x, last)
+    }}"""
+    agrees(text, [{"x": floats(3, 3)}], loops, six=6, w=(3, 3))
+
+
 def test_a_loop_without_an_end_is_refused():
     text = COUNTDOWN.replace("Greater (next, zero)", "Identity (goes)").replace('"", starts', '"", yes')
     with pytest.raises(tw.Error, match="never ends"):
