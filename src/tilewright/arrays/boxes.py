@@ -18,6 +18,9 @@ from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import at_least, conjunction
 from tilewright.ir.index import ONE, Index, index
 
+_AT_ONCE = 32
+"""A box is compared with so many others without a branch, which lets vectors do it."""
+
 
 def box_edges(boxes: LazyArray, is_centered: bool) -> LazyArray:
     """Converts two opposite corners, or a centre and a size, to the two lower edges and the two upper ones."""
@@ -43,7 +46,7 @@ def unsuppressed(
     def suppress(E: Array, S: Array, limit: Array, ratio: Array, floor: Array, chosen: Array, count: Array) -> None:
         images, classes, boxes = S.shape
         heap, places = np.empty(boxes, S.dtype), np.empty(boxes, np.int64)
-        kept = np.empty((4, boxes), E.dtype)
+        kept = np.zeros((boxes // _AT_ONCE + 1, 4, _AT_ONCE), E.dtype)
         total = 0
         for image, kind in np.ndindex(images, classes):
             waiting = 0
@@ -56,8 +59,13 @@ def unsuppressed(
             while waiting > 0 and taken < limit[0]:
                 best = pop_heap(heap, places, waiting, is_after)
                 waiting -= 1
-                if _overlaps(E[image, best], kept, taken, ratio[0]) == 0:
-                    kept[:, taken] = E[image, best]
+                passed = 0
+                while passed < taken and not _overlaps(
+                    E[image, best], kept[passed // _AT_ONCE], taken - passed, ratio[0]
+                ):
+                    passed += _AT_ONCE
+                if passed >= taken:
+                    kept[taken // _AT_ONCE, :, taken % _AT_ONCE] = E[image, best]
                     chosen[total + taken] = (image * classes + kind) * boxes + best
                     taken += 1
             total += taken
@@ -73,11 +81,11 @@ def _overlaps(box: Array, others: Array, count: int, ratio: float) -> np.int32:
     top, left, bottom, right = box[0], box[1], box[2], box[3]
     area = (bottom - top) * (right - left)
     found = np.int32(0)
-    for n in range(count):
+    for n in range(_AT_ONCE):
         height = min(bottom, others[2, n]) - max(top, others[0, n])
         width = min(right, others[3, n]) - max(left, others[1, n])
         union = area + (others[2, n] - others[0, n]) * (others[3, n] - others[1, n]) - height * width
-        found += np.int32((height > 0) & (width > 0) & (height * width / union > ratio))
+        found += np.int32((n < count) & (height > 0) & (width > 0) & (height * width / union > ratio))
     return found
 
 

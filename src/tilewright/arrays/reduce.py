@@ -10,7 +10,15 @@ import numpy as np
 from tilewright.arrays.lazy import ArrayAssignment, LazyArray, current_builder, looped, reduced
 from tilewright.arrays.movement import reshape
 from tilewright.arrays.shapes import Indices, Shape, axes_of, check_sizes, expected, raveled, replaced, simplified
-from tilewright.arrays.sorting import is_after, is_before, make_heap, merged_in_parallel, pop_heap, sorts_in_parallel
+from tilewright.arrays.sorting import (
+    is_after,
+    is_before,
+    make_heap,
+    merged_in_parallel,
+    pop_heap,
+    sift_down,
+    sorts_in_parallel,
+)
 from tilewright.arrays.terms import Term, operator_for, where
 from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import FLOAT64, INT64, is_float, limits
@@ -129,7 +137,7 @@ def top_positions(x: LazyArray, axis: int, count: Index | int, largest: bool) ->
     count = index(count)
     check_sizes(conjunction(in_range(count, 0, x.shape[axis] + 1)), f"its axis {axis} has too few elements")
     keys = reshape(x.widened(), [product(x.shape[:axis]), x.shape[axis], product(x.shape[axis + 1 :])])
-    precedes = is_after if largest else is_before
+    precedes, follows = (is_after, is_before) if largest else (is_before, is_after)
 
     def select_top(X: Array, ranks: Array) -> None:
         """Keeps the best so far sorted, and inserts each further element."""
@@ -144,13 +152,20 @@ def top_positions(x: LazyArray, axis: int, count: Index | int, largest: bool) ->
                     if place < ranks.shape[1]:
                         ranks[i, place, j] = n
 
-    def pop_top(X: Array, ranks: Array) -> None:
-        length = X.shape[1]
+    def heap_top(X: Array, ranks: Array) -> None:
+        """Keeps the best so far in a heap with the worst on top. Places are negated, so the later of a tie is worse."""
+        wanted = ranks.shape[1]
+        heap, places = np.empty(wanted, X.dtype), np.empty(wanted, np.int64)
         for i, j in np.ndindex(X.shape[0], X.shape[2]):
-            heap, places = X[i, :, j].copy(), np.arange(length)
-            make_heap(heap, places, length, precedes)
-            for n in range(ranks.shape[1]):
-                ranks[i, n, j] = pop_heap(heap, places, length - n, precedes)
+            for n in range(wanted):
+                heap[n], places[n] = X[i, n, j], -n
+            make_heap(heap, places, wanted, follows)
+            for n in range(wanted, X.shape[1]):
+                if wanted and precedes(X[i, n, j], heap[0]):
+                    heap[0], places[0] = X[i, n, j], -n
+                    sift_down(heap, places, 0, wanted, follows)
+            for left in range(wanted, 0, -1):
+                ranks[i, left - 1, j] = -pop_heap(heap, places, left, follows)
 
     def sort_top(X: Array, ranks: Array) -> None:
         order = merged_in_parallel(X.transpose(0, 2, 1), precedes, ranks.shape[1])[1]
@@ -159,6 +174,6 @@ def top_positions(x: LazyArray, axis: int, count: Index | int, largest: bool) ->
     if sorts_in_parallel():
         kernel = sort_top if expected(x.shape[axis]) > _SHORT_ROW else select_top
     else:
-        kernel = pop_top if count.terms or count.offset > _SHORT_ROW else select_top
+        kernel = heap_top if count.terms or count.offset > _SHORT_ROW else select_top
     (ranks,) = looped(kernel, [keys], (replaced(keys.shape, 1, count), INT64))
     return reshape(ranks, replaced(x.shape, axis, count))

@@ -5,17 +5,15 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.arrays.elementwise import truth
-from tilewright.arrays.indexing import scatter_flat, take
-from tilewright.arrays.lazy import LazyArray, compute, constant, looped, measured, reduced
-from tilewright.arrays.movement import Slice, arange, concatenate, full, move_axes, reshape, sliced, stack
-from tilewright.arrays.reduce import scan
-from tilewright.arrays.shapes import Indices, Shape, replaced, simplified, unraveled
-from tilewright.arrays.sorting import merge_sort
-from tilewright.arrays.terms import Term, where
+from tilewright.arrays.indexing import take
+from tilewright.arrays.lazy import LazyArray, compute, constant, looped, measured
+from tilewright.arrays.movement import Slice, full, move_axes, reshape, sliced, stack
+from tilewright.arrays.shapes import Shape, replaced, simplified, unraveled
+from tilewright.arrays.sorting import is_before
+from tilewright.arrays.terms import Term
 from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import INT64
-from tilewright.ir.expr import equal
-from tilewright.ir.index import ONE, ZERO, Index, greatest, least, product
+from tilewright.ir.index import ONE, ZERO, Index, least, product
 
 
 def leading(x: LazyArray, count: Index) -> LazyArray:
@@ -30,13 +28,14 @@ def true_positions(mask: LazyArray) -> LazyArray:
 
     def compact(M: Array, positions: Array, count: Array) -> None:
         """Writes each position, and moves on only from those that count. So it needs no branch."""
-        found = 0
-        for n in range(len(M)):
-            positions[found] = n
-            found += int(M[n])
+        found = seen = np.int64(0)
+        for at in np.ndindex(M.shape):
+            positions[found] = seen
+            found += M[at]
+            seen += 1
         count[0] = found
 
-    positions, count = looped(compact, [reshape(truth(mask), [mask.size])], ((mask.size,), INT64), ((ONE,), INT64))
+    positions, count = looped(compact, [truth(mask)], ((mask.size,), INT64), ((ONE,), INT64))
     return leading(positions, measured(count))
 
 
@@ -74,37 +73,56 @@ def distinct(x: LazyArray, axis: int, is_sorted: bool) -> Distinct:
     """Finds the distinct parts along an axis, sorted or in the order of their first occurrence. NaN equals NaN."""
     length = x.shape[axis]
     rows = reshape(move_axes(x.widened(), [axis], [0]), [length, product(replaced(x.shape, axis))])
-    order = _sorting_order(rows)
-    ordered = take(rows, order, 0)
 
-    def differs(at: Indices, column: Indices) -> Term:
-        own, previous = ordered[*at, *column], ordered[greatest(at[0] - 1, 0), *column]
-        return own.apply("ne", previous) & (own.apply("eq", own) | previous.apply("eq", previous))
+    def group(X: Array, firsts: Array, inverse: Array, counts: Array, total: Array) -> None:
+        earlier = np.arange(len(X))
+        total[0] = _sort_distinct(X, firsts, earlier)
+        for number in range(total[0]):
+            inverse[firsts[number]], counts[number] = number, 0
+        seen = 0
+        for n in range(len(X)):
+            if earlier[n] != n:
+                inverse[n] = inverse[earlier[n]]
+            elif not is_sorted:
+                inverse[n], firsts[seen] = seen, n
+                seen += 1
+            counts[inverse[n]] += 1
 
-    changes = reduced([length], "bitor", rows.shape[1:], differs)
-    is_start = compute([length], lambda at: where(Term(equal(at[0], 0)), True, changes[at]))
-    starts = true_positions(is_start)
-    stops = sliced(concatenate([starts, full([1], length, INT64)], 0), 0, Slice(ONE, ONE, starts.size))
-    groups = scan(is_start.astype(INT64), "add", 0) - 1
-    found = Distinct(take(order, starts, 0), _placed(groups, order), stops - starts)
-    if is_sorted:
-        return found
-    seen = _sorting_order(reshape(found.firsts, [starts.size, 1]))
-    numbers = _placed(arange(0, 1, starts.size, INT64), seen)
-    return Distinct(take(found.firsts, seen, 0), take(numbers, found.inverse, 0), take(found.counts, seen, 0))
-
-
-def _sorting_order(rows: LazyArray) -> LazyArray:
-    """Returns the permutation that sorts the rows of a matrix stably, with the first column counting most."""
-
-    def sort_rows(X: Array, order: Array) -> None:
-        order[:] = np.arange(len(order))
-        for column in range(X.shape[1] - 1, -1, -1):
-            merge_sort(X[order, column], order)
-
-    return looped(sort_rows, [rows], (rows.shape[:1], INT64))[0]
+    firsts, inverse, counts, total = looped(group, [rows], *[((length,), INT64)] * 3, ((ONE,), INT64))
+    count = measured(total)
+    return Distinct(leading(firsts, count), inverse, leading(counts, count))
 
 
-def _placed(x: LazyArray, permutation: LazyArray) -> LazyArray:
-    """Moves each element of a vector to its own position."""
-    return scatter_flat(x, permutation, x, None, 1)
+def _sort_distinct(rows: Array, order: Array, earlier: Array) -> int:
+    """Puts the first of each set of equal rows in `order`, and counts them. Each other gets an `earlier` equal one.
+
+    It is a merge sort whose runs shrink as equal rows meet, so it is quick if few are distinct.
+    """
+    count, width = len(rows), 1
+    order[:] = np.arange(count)
+    lengths, merged = np.ones(count, np.int64), np.empty(count, np.int64)
+    while width < count:
+        for low in range(0, count - width, 2 * width):
+            left, right, place = low, low + width, 0
+            middle, high = left + lengths[left], right + lengths[right]
+            while left < middle or right < high:
+                sign = -1 if right == high else 1 if left == middle else _compare(rows[order[left]], rows[order[right]])
+                if sign == 0:
+                    earlier[order[right]] = order[left]
+                merged[place] = order[left if sign <= 0 else right]
+                left, right, place = left + int(sign <= 0), right + int(sign >= 0), place + 1
+            for n in range(place):
+                order[low + n] = merged[n]
+            lengths[low] = place
+        width *= 2
+    return int(lengths[0]) if count else 0
+
+
+def _compare(first: Array, second: Array) -> int:
+    """Returns -1, 0 or 1, as a row comes before another, equals it, or comes after it."""
+    sign = 0
+    for n in range(len(first)):
+        sign = int(is_before(second[n], first[n])) - int(is_before(first[n], second[n]))
+        if sign:
+            break
+    return sign

@@ -26,42 +26,23 @@ def is_after(a: Any, b: Any) -> Any:
     return is_before(b, a)
 
 
-def merge_sort(keys: Any, order: Any) -> None:
-    """Sorts stably, in place. `order`, unless it is None, is permuted like the keys."""
-    count, width = len(keys), 1
-    merged, sources = np.empty_like(keys), np.zeros(count, np.int64)
-    while width < count:
-        for low in range(0, count, 2 * width):
-            middle, high = min(low + width, count), min(low + 2 * width, count)
-            left, right = low, middle
-            for place in range(low, high):
-                is_left = right >= high or (left < middle and not is_before(keys[right], keys[left]))
-                source = left if is_left else right
-                merged[place] = keys[source]
-                if order is not None:
-                    sources[place] = order[source]
-                left, right = (left + 1, right) if is_left else (left, right + 1)
-        keys[:] = merged
-        if order is not None:
-            order[:] = sources
-        width *= 2
-
-
 def make_heap(keys: Array, places: Array, count: int, precedes: Callable[[Any, Any], Any]) -> None:
     """Arranges the first `count` keys and their places for `pop_heap`, in linear time."""
     for root in range(count // 2 - 1, -1, -1):
-        _sift_down(keys, places, root, count, precedes)
+        sift_down(keys, places, root, count, precedes)
 
 
 def pop_heap(keys: Array, places: Array, count: int, precedes: Callable[[Any, Any], Any]) -> Any:
     """Removes the first key in order from a heap of `count`, and returns its place. The earlier place wins a tie."""
     first = places[0]
     keys[0], places[0] = keys[count - 1], places[count - 1]
-    _sift_down(keys, places, 0, count - 1, precedes)
+    sift_down(keys, places, 0, count - 1, precedes)
     return first
 
 
-def _sift_down(keys: Array, places: Array, root: int, count: int, precedes: Callable[[Any, Any], Any]) -> None:
+def sift_down(keys: Array, places: Array, root: int, count: int, precedes: Callable[[Any, Any], Any]) -> None:
+    """Moves the key at `root` down to where it belongs in a heap."""
+
     def wins(a: Any, a_place: Any, b: Any, b_place: Any) -> Any:
         return precedes(a, b) | ((a_place < b_place) & ~precedes(b, a))
 

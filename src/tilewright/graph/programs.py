@@ -101,6 +101,17 @@ def _kept_wide(graph: Graph, stages: Sequence[Stage]) -> set[Value]:
     return (inner | {value for value in operands if value.is_constant and value.is_unrounded}) - factors
 
 
+def _has_open_tiles(nest: StageNest, position: int) -> bool:
+    """Returns whether a shared loop has a symbolic length, and the contractions in it would be tiled without a split.
+
+    Their tiles could not span both parts, so a quotient in an epilogue is then the lesser cost.
+    """
+    extent = nest.extents[position]
+    products = [stage for stage in nest.stages if stage.contraction and stage.contraction.is_two_sided]
+    splits = (splitting_factor({nest.axes_of(stage)[position]: extent}, stage.formula) for stage in products)
+    return bool(extent.terms and products) and not any(splits)
+
+
 def conversion(value: Value, source: Order, target: Order) -> Program:
     """Writes the program that copies a value from one order of its axes to another."""
     extents = list(value.axes.values())
@@ -162,7 +173,9 @@ class _ProgramWriter:
             body += self._stage(stage, {own.axes_of(stage)[position]: name for position, name in shared.items()})
         loops = {name: own.extents[position] for position, name in shared.items()} or {self._name("i"): ONE}
         split = own.split and (shared[axes.index(own.split[0])], own.split[1])
-        return self._loops(loops, body, private, [shared[axes.index(name)] for name in own.batch_axes], split)
+        whole = [shared[axes.index(name)] for name in own.batch_axes]
+        whole += [name for position, name in shared.items() if _has_open_tiles(own, position)]
+        return self._loops(loops, body, private, whole, split)
 
     def _stage(self, stage: Stage, shared: Mapping[str, str]) -> Body:
         value = stage.value

@@ -4,13 +4,34 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.arrays.sorting import is_before, merge_sort, merged_in_parallel, sorts_in_parallel
+from tilewright.arrays.sorting import is_before, merged_in_parallel, sorts_in_parallel
 from tilewright.frontend.python.registry import INLINED_FUNCTIONS, INLINED_METHODS, handles
 
 _SHORT = 16
 """Up to this length, sorting compares fixed pairs and so needs no branches."""
 
 handles(sorts_in_parallel)(lambda _: sorts_in_parallel())
+
+
+def _merge_sort(keys: Any, order: Any) -> None:
+    """Sorts stably, in place. `order`, unless it is None, is permuted like the keys."""
+    count, width = len(keys), 1
+    merged, sources = np.empty_like(keys), np.zeros(count, np.int64)
+    while width < count:
+        for low in range(0, count, 2 * width):
+            middle, high = min(low + width, count), min(low + 2 * width, count)
+            left, right = low, middle
+            for place in range(low, high):
+                is_left = right >= high or (left < middle and not is_before(keys[right], keys[left]))
+                source = left if is_left else right
+                merged[place] = keys[source]
+                if order is not None:
+                    sources[place] = order[source]
+                left, right = (left + 1, right) if is_left else (left, right + 1)
+        keys[:] = merged
+        if order is not None:
+            order[:] = sources
+        width *= 2
 
 
 def _exchange_sort(keys: Any) -> None:
@@ -41,7 +62,7 @@ def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any
             if rows.shape[-1] <= _SHORT:
                 _exchange_sort(rows[row])
             else:
-                merge_sort(rows[row], None)
+                _merge_sort(rows[row], None)
     return rows if axis is None else np.moveaxis(rows, -1, axis)
 
 
@@ -58,7 +79,7 @@ def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> 
     else:
         order = np.broadcast_to(np.arange(rows.shape[-1]), rows.shape).copy()
         for row in np.ndindex(rows.shape[:-1]):
-            merge_sort(rows[row], order[row])
+            _merge_sort(rows[row], order[row])
     return order if axis is None else np.moveaxis(order, -1, axis)
 
 
