@@ -31,7 +31,7 @@ def true_positions(mask: LazyArray) -> LazyArray:
         found = seen = np.int64(0)
         for at in np.ndindex(M.shape):
             positions[found] = seen
-            found += M[at]
+            found += int(M[at])
             seen += 1
         count[0] = found
 

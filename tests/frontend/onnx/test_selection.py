@@ -16,7 +16,8 @@ def follows(model, calls, **options):
         assert_same(tuple(loaded.run(None, feeds)), tuple(expected(model, feeds)))
 
 
-def test_nonzero_and_compress():
+@pytest.mark.parametrize("options", [{}, {"target": "cuda", "simulate": True}], ids=["cpu", "cuda"])
+def test_nonzero_and_compress(options):
     text = """g (float[a, b] x, bool[c] keep) => (int64[2, m] at, float[a, k] columns, float[l] flat) {
         at = NonZero (x)
         columns = Compress <axis = -1> (x, keep)
@@ -25,7 +26,7 @@ def test_nonzero_and_compress():
     shapes = [(3, 5, 5), (4, 9, 6), (1, 7, 1), (2, 3, 3)]
     calls = [{"x": np.maximum(floats(a, b), 0), "keep": floats(c) > 0} for a, b, c in shapes]
     calls += [{"x": np.full((2, 3), fill, np.float32), "keep": np.full(3, bool(fill))} for fill in (0, np.nan)]
-    follows(model_of(text), calls)
+    follows(model_of(text), calls, **options)
 
 
 @pytest.mark.parametrize("attributes", ["sorted = 1", "sorted = 0, axis = 1"])
