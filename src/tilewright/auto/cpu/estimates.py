@@ -15,8 +15,9 @@ from tilewright.auto.choices import Features
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import is_dense
 from tilewright.auto.cpu.register_tiles import RegisterTile, TileInput, streams
-from tilewright.auto.cpu.streaming import panel_depth, row_grain, streams_weights
+from tilewright.auto.cpu.streaming import MAX_OPEN_ROWS, panel_depth, row_grain, streams_weights
 from tilewright.ir.expr import Load
+from tilewright.ir.stmt import variables_of
 from tilewright.targets.base import LINE_BYTES
 
 _MAX_LONG_DEPTH = 2048
@@ -25,8 +26,8 @@ _SHORTER_PASS_GAIN = 0.99
 """Shorter passes have to take at most this part of the time, since they also need more code."""
 _OPEN_COLUMNS_RISK = 1.3
 """Along an axis that may turn out to be short, whole vectors waste more than single rows do."""
-_OPEN_FUSION_RISK = 1.05
-"""Rows that an open loop shares with others need more code, and their epilogue may not fuse."""
+_OPEN_ROWS_RISK = 1.08
+"""Open rows cost more in a tall tile, whose addresses spill, or if they are fused with other loops."""
 _MIN_DEPTH = 64
 """A pass with fewer terms never repays loading and storing the results again."""
 
@@ -95,8 +96,10 @@ class TileEstimate:
         self.has_open_rows = tile.rows.is_open
         self.fixed_batch = math.prod(n.count(planner) for n in tile.batch if not tile.overlaps(n) and not n.is_open)
         self.is_open = tile.rows.is_open or any(loop.is_open for loop in tile.batch)
-        divides = tile.rows.is_open and len(tile.rows.group) > 1 and not self.streams
-        self.risk = (_OPEN_COLUMNS_RISK if tile.columns.is_open else 1) * (_OPEN_FUSION_RISK if divides else 1)
+        limits = (each for each in tile.mapping.workload.conditions if each.variables & planner.program.hints.keys())
+        is_cut = tile.rows.is_open or not variables_of(limits).isdisjoint(axis.name for axis in tile.rows.group)
+        is_involved = is_cut and (self.rows > MAX_OPEN_ROWS or len(tile.rows.group) > 1) and not self.streams
+        self.risk = (_OPEN_COLUMNS_RISK if tile.columns.is_open else 1) * (_OPEN_ROWS_RISK if is_involved else 1)
         """How much longer than at the hinted sizes it is taken to run, when tiles are compared."""
         result = tile.mapping.target.value
         self.is_scattered = not is_dense(planner, result, tile.columns.group)

@@ -17,8 +17,8 @@ _MANY_ROWS = 400
 """Beside the work of more rows, fetching the weights takes no noticeable time."""
 _OPEN_MARGIN = 8
 """An open number of rows may well be this many times less than its hint."""
-_MAX_ROWS = 8
-"""The addresses of so many rows stay in registers, and their lines in the first-level cache."""
+MAX_OPEN_ROWS = 8
+"""The addresses of so many rows stay in registers, even if each is clamped to the last row."""
 _MAX_GRAIN = 16
 """So many tiles of rows hide the fetching of a panel, and their strips stay in the second-level cache."""
 
@@ -74,7 +74,7 @@ def _best_for_many_rows(planner: Planner, mapping: LoopMapping) -> Member:
         half = math.ceil(batch * panels) // 2
         return max(half, batch * panels - half) * call / (height * terms)
 
-    return min(mapping.family.members, key=lambda member: (member.extents[rows] > _MAX_ROWS, cycles(member)))
+    return min(mapping.family.members, key=lambda member: (member.extents[rows] > MAX_OPEN_ROWS, cycles(member)))
 
 
 def panel_depth(target: Target, steps: Sequence[int], step_bytes: int, most_steps: float) -> tuple[int, int]:

@@ -343,7 +343,8 @@ class Instructions:
             return f"mask[{n}] ? p[{offset.format(n)}] : 0" if mask else f"p[{offset.format(n)}]"
 
         def body() -> str:
-            return f"return {self.of(dtype, lane)};"
+            empty = f"if (!{self.any(dtype, 'mask')}) return {self.splat(dtype, '0')};\n  " if mask else ""
+            return f"{empty}return {self.of(dtype, lane)};"
 
         if mask is None:
             return f"{self.function(stem, dtype, f'V (const T *p, {parameter})', body)}({', '.join(operands)})"
