@@ -37,6 +37,18 @@ def test_one_kernel_serves_every_number_of_rows(function, batch, depth, width):
         assert np.array_equal(kernel(x), function(x, w, b))
 
 
+@pytest.mark.parametrize("depth", [1024, 1023])
+def test_bytes_for_every_number_of_rows(depth):
+    def product(x, w):
+        return x.astype(np.int32) @ w.astype(np.int32)
+
+    w = integers(np.int8, depth, 300)
+    kernel = tw.jit(product, dynamic=True).freeze(w=w).compile(integers(np.uint8, 100, depth))
+    for rows in 2, 3, 7, 9, 140:
+        x = integers(np.uint8, rows, depth)
+        assert np.array_equal(kernel(x), product(x, w))
+
+
 def test_weights_are_packed_once_and_alike_for_any_rows():
     w, b = floats(576, 600), floats(600)
     cases = (False, 1), (False, 61), (True, 128)

@@ -13,10 +13,10 @@ from tilewright.auto.cpu.register_tiles import RegisterTile, tile_of
 from tilewright.targets.base import Target
 from tilewright.targets.intrinsics.families import Member
 
-_MANY_ROWS = 400
-"""Beside the work of more rows, fetching the weights takes no noticeable time."""
+_MANY_PIXELS = 128
+"""For more pixels, a convolution's tasks gain more by making their own parts of the copy with a border."""
 _OPEN_MARGIN = 8
-"""An open number of rows may well be this many times less than its hint."""
+"""An open number of them may well be this many times less than its hint."""
 MAX_OPEN_ROWS = 8
 """The addresses of so many rows stay in registers, even if each is clamped to the last row."""
 _MAX_GRAIN = 16
@@ -28,15 +28,17 @@ def streams_weights(planner: Planner, tile: RegisterTile, threads: int) -> bool:
     wide = [feed for feed in tile.feeds if feed.wide]
     if len(wide) != 1 or not wide[0].frozen or wide[0].tall or threads < planner.target.threads:
         return False
-    if not tile.member.make or tile.mapping.overlapping or any(feed.packed and not feed.once for feed in tile.feeds):
+    is_plain = tile.member.make and tile.rows.axis and not tile.mapping.overlapping
+    if not is_plain or any(feed.packed and not feed.once for feed in tile.feeds):
         return False
     use = wide[0].use
     moving = [axis for axis in tile.mapping.axes if axis.name in use.value.variables]
     others = [axis for axis in tile.mapping.axes if axis not in moving]
     is_large = planner.extent(*moving) * use.access.dtype.itemsize > cost.room(planner.target, 1) // 2
-    # The tasks of a convolution over many pixels gain more by making their own parts of the copy with a border.
-    is_tall = planner.extent(*others) > _MANY_ROWS * (_OPEN_MARGIN if any(a.extent.terms for a in others) else 1)
-    return is_large and not (is_tall and len(tile.steps) > 1)
+    is_tall = planner.extent(*others) > _MANY_PIXELS * (_OPEN_MARGIN if any(a.extent.terms for a in others) else 1)
+    subscripts = (at.variables for each in tile.mapping.inputs for load in each.loads for at in load.indices)
+    steps, pixels = ({axis.name for axis in axes} for axes in (tile.mapping.reducing, others))
+    return is_large and not (is_tall and any(names & steps and names & pixels for names in subscripts))
 
 
 def with_common_panels(
