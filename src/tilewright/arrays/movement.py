@@ -57,6 +57,8 @@ INFERRED = index(-1)
 
 _MAX_PARTS = 32
 """The most parts that one formula chooses from. More are joined in groups first."""
+_MAX_OPEN_PARTS = 8
+"""More parts of symbolic length are copied together once, since a reader's vectors would load from each of them."""
 
 
 # New arrays
@@ -370,7 +372,9 @@ def concatenate(parts: Sequence[LazyArray], axis: int) -> LazyArray:
         one, other = (tuple(ONE if n == axis else extent for n, extent in enumerate(x.shape)) for x in (first, part))
         same_shape(one, other, "the arrays to join must agree in all other axes")
     if not builder.stores_parts:
-        return _chosen_among([part for part in parts if part.shape[axis] != ZERO] or [first], axis)
+        joined = _chosen_among([part for part in parts if part.shape[axis] != ZERO] or [first], axis)
+        is_ragged = sum(bool(part.shape[axis].terms) for part in parts) > _MAX_OPEN_PARTS
+        return builder.stored(joined) if is_ragged else joined
 
     def placing(part: LazyArray, start: Index) -> ArrayAssignment:
         return ArrayAssignment(part.shape, lambda at: replaced(at, axis, at[axis] + start), part.broadcast)
