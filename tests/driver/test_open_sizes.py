@@ -124,3 +124,14 @@ def test_one_row_has_kernels_of_its_own():
 @pytest.mark.parametrize("seed", [1, 5, 9, 13, 19, 23, 26, 33])
 def test_random_networks(seed):
     check_open_network(seed)
+
+
+def test_layers_see_their_own_height_and_width():
+    text = """g (float[b, 4, h, w] x) => (float[] y) {
+        half = Conv<strides=[2, 2], pads=[1, 1, 1, 1]>(x, wide)
+        quarter = Conv<strides=[2, 2], pads=[1, 1, 1, 1]>(half, wide)
+        y = Conv<pads=[1, 1, 1, 1]>(quarter, wide) }"""
+    proto = model_of(text, wide=(4, 4, 3, 3))
+    model = check_settles(proto, lambda n: {"x": floats(n % 2 + 1, 4, n, 40 - n)})
+    last = model.compile({"x": floats(2, 4, 9, 9)}, dynamic=True).kernels[-1].program
+    assert all(not extent.compounds for buffer in last.arguments for extent in buffer.shape)

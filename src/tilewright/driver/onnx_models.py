@@ -188,7 +188,7 @@ class ModelVariants:
 
     def _single_rows(self, feeds: Feeds) -> list[InputAxis]:
         """Returns the axes that a variant should fix at 1, since its weights are then streamed and not reused."""
-        return single_rows(dynamic_axes(self.source.inputs, feeds)) if self._weight_bytes >= _MIN_STREAMED_BYTES else []
+        return single_rows(self.source.inputs, feeds) if self._weight_bytes >= _MIN_STREAMED_BYTES else []
 
     def _sizes(self, variant: ModelVariant, request: Request, feeds: Feeds, attempts: Attempts) -> Sizes | None:
         """Returns a variant's sizes for a run, or None if it should not serve that."""
@@ -220,10 +220,11 @@ class ModelVariants:
         return kind(self._origin.checked(), *options, self._origin.store, self._keys)
 
     def _keep(self, variant: ModelVariant, attempts: Attempts) -> None:
-        """Adds a variant. It drops the provisional ones that it covers, and those for which there is no room."""
+        """Adds a variant. It drops the provisional ones that it covers, and fixed ones first if room is short."""
         rivals = (each for each in self._provisional if each not in attempts.refused)
         covered = [each for each in rivals if self._sizes(variant, each.request, each.example, attempts) is not None]
-        kept = [variant, *(each for each in self.variants if each not in covered)][:_MAX_KEPT]
+        older = sorted((each for each in self.variants if each not in covered), key=lambda each: each.is_fixed)
+        kept = [variant, *older][:_MAX_KEPT]
         while _weight_bytes(kept) - _weight_bytes(kept[:2]) > _KEPT_BYTES:
             kept.pop()
         self.variants = tuple(sorted(kept, key=lambda each: len(each.network.size_names)))

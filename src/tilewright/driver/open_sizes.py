@@ -43,10 +43,15 @@ def dynamic_axes(inputs: Sequence[DeclaredTensor], feeds: Feeds) -> dict[InputAx
     }
 
 
-def single_rows(extents: Mapping[InputAxis, int]) -> list[InputAxis]:
-    """Returns the dynamic axes of the inputs that hold a single row, such as one token or one image."""
+def single_rows(inputs: Sequence[DeclaredTensor], feeds: Feeds) -> list[InputAxis]:
+    """Returns the dynamic axes of the inputs that hold a single row, such as one token or one image.
+
+    A vector beside other inputs does not count, since it tends to hold a length for each sequence of a batch.
+    """
+    extents = dynamic_axes(inputs, feeds)
     several = {name for (name, _), extent in extents.items() if extent != 1}
-    return [axis for axis in extents if axis[0] not in several]
+    has_matrices = any(len(feeds[name].shape) > 1 for name, _ in extents)
+    return [(name, n) for name, n in extents if name not in several and len(feeds[name].shape) > has_matrices]
 
 
 class ShapeHistory:

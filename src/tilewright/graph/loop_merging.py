@@ -3,20 +3,18 @@
 A convolution of 1 x 1 on channels last, or a product over a batch of sequences, then is a product of two matrices.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from itertools import pairwise, permutations
+from itertools import pairwise
 from typing import Any
 
-from tilewright.graph.programs import BoundProgram
 from tilewright.ir.accesses import accesses
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load
 from tilewright.ir.index import ZERO, Index, index
 from tilewright.ir.node import find, rewrite
-from tilewright.ir.program import ArrayParameter, Program, Size, SizeParameter
-from tilewright.ir.stmt import Axis, Loop, Store
+from tilewright.ir.program import ArrayParameter, Program
+from tilewright.ir.stmt import Axis, Loop
 from tilewright.ir.substitute import replace_accesses, replace_declaration, substitute
 
 
@@ -32,76 +30,7 @@ def with_merged_loops(program: Program) -> Program:
     return program
 
 
-def with_merged_sizes(call: BoundProgram) -> BoundProgram:
-    """Returns a call with one size for each two, such as a batch and a length, that always occur side by side."""
-    values = dict(zip(call.program.hints, call.sizes, strict=True))
-    for outer, inner in permutations(values, 2):
-        if program := _with_one_size(call.program, outer, inner):
-            own = values | {inner: values[outer] * values[inner]}
-            return with_merged_sizes(replace(call, program=program, own_sizes=own))
-    return call
-
-
-def with_plain_names(call: BoundProgram, measured: Collection[str]) -> BoundProgram:
-    """Numbers a call's `measured` sizes from 0, so that calls which differ only in these share a kernel."""
-    program = call.program
-    names = {old: f"measured{n}" for n, old in enumerate(name for name in program.hints if name in measured)}
-    if not names:
-        return call
-    renamed = partial(substitute, values={old: index(new) for old, new in names.items()})
-    for old in tuple(program.buffers.values()):
-        program = _with_buffer(program, replace(old, shape=tuple(map(renamed, old.shape))), lambda at: at)
-    program = replace(
-        program,
-        parameters=tuple(SizeParameter(names[own.name]) if own.name in names else own for own in program.parameters),
-        body=tuple(map(renamed, program.body)),
-        sizes=tuple(Size(names.get(name, name), hint) for name, hint in program.hints.items()),
-        requirements=tuple(replace(each, condition=renamed(each.condition)) for each in program.requirements),
-    )
-    return replace(call, program=program, own_sizes=dict(zip(program.hints, call.sizes, strict=True)))
-
-
-def _with_one_size(program: Program, outer: str, inner: str) -> Program | None:
-    """Makes `inner` stand for the product of two sizes, if all loops and axes over them are pairs that can merge."""
-    extents = index(outer), index(inner)
-    pairs = [
-        (index(loop.name), index(child.name))
-        for loop in find(Loop, program)
-        if len(loop.body) == 1 and isinstance(child := loop.body[0], Loop) and not loop.temporaries
-        if (loop.axes[0].stop, child.axes[0].stop) == extents
-    ]
-    merging = {outer, inner}.union(*(value.variables for pair in pairs for value in pair))
-    rest = program
-    for old in tuple(program.buffers.values()):
-        if (axis := next((n for n, pair in enumerate(pairwise(old.shape)) if pair == extents), None)) is not None:
-            if any(own.buffer == old and own.indices[axis : axis + 2] not in pairs for own in accesses(program.body)):
-                return None
-            program = _without_axes(program, old, [axis])
-            rest = _without_axes(rest, old, [axis, axis + 1])
-    others = [loop.axes[0] for loop in find(Loop, rest) if loop.name not in merging]
-    shapes = [extent for buffer in rest.buffers.values() for extent in buffer.shape]
-    if not pairs or any(node.variables & merging for node in (*find(Store, rest), *others, *shapes)):
-        return None
-    outermost = {first.name for first, _ in pairs}
-    program = rewrite(program, lambda node: node.body[0] if isinstance(node, Loop) and node.name in outermost else node)
-    hints = program.hints | {inner: program.hints[outer] * program.hints[inner]}
-    return replace(
-        program,
-        parameters=tuple(each for each in program.parameters if each.name != outer),
-        sizes=tuple(Size(name, hint) for name, hint in hints.items() if name != outer),
-        requirements=tuple(each for each in program.requirements if merging.isdisjoint(each.variables)),
-    )
-
-
-def _without_axes(program: Program, old: Buffer, axes: Collection[int]) -> Program:
-    def kept(values: tuple[Index, ...]) -> tuple[Index, ...]:
-        return tuple(value for axis, value in enumerate(values) if axis not in axes)
-
-    new = replace(old, shape=kept(old.shape))
-    return _with_buffer(program, new, kept)
-
-
-def _with_buffer(program: Program, new: Buffer, indices: Callable[[tuple[Index, ...]], tuple[Index, ...]]) -> Program:
+def with_buffer(program: Program, new: Buffer, indices: Callable[[tuple[Index, ...]], tuple[Index, ...]]) -> Program:
     """Replaces the parameter or the temporary of the same name, and the indices of its elements."""
     parameters = tuple(ArrayParameter(new.name, new) if own.name == new.name else own for own in program.parameters)
     program = replace_accesses(program, new.name, lambda at: Load(new, indices(at)))
@@ -141,4 +70,4 @@ def _with_merged_axes(program: Program, old: Buffer, axis: int) -> Program:
     """Makes one axis of a parameter out of one and the next."""
     length = old.shape[axis + 1]
     new = Buffer(old.name, old.dtype, (*old.shape[:axis], old.shape[axis] * length, *old.shape[axis + 2 :]))
-    return _with_buffer(program, new, lambda at: (*at[:axis], at[axis] * length + at[axis + 1], *at[axis + 2 :]))
+    return with_buffer(program, new, lambda at: (*at[:axis], at[axis] * length + at[axis + 1], *at[axis + 2 :]))

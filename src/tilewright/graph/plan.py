@@ -10,10 +10,11 @@ from tilewright.graph.algebra import fold_scales, hoist_nan_masks, hoist_scales
 from tilewright.graph.branches import stored_for_branches
 from tilewright.graph.epilogues import find_epilogues
 from tilewright.graph.fusion import KernelNests, cut_kernels
-from tilewright.graph.loop_merging import with_merged_loops, with_merged_sizes, with_plain_names
+from tilewright.graph.kernel_sizes import with_merged_sizes, with_plain_extents, with_plain_names
+from tilewright.graph.loop_merging import with_merged_loops
 from tilewright.graph.loops import invariant_values
 from tilewright.graph.masks import inline_masks
-from tilewright.graph.programs import BoundProgram, call_of, conversion
+from tilewright.graph.programs import BoundProgram, Orders, call_of, conversion
 from tilewright.graph.reading_order import reading_orders
 from tilewright.graph.shared_factors import join_products
 from tilewright.graph.siblings import MAX_ARRAYS, sibling_key, side_by_side
@@ -65,7 +66,7 @@ def plan_steps(
     stored = [*whole, *invariant_values(graph), *stored_for_branches(graph, whole)]
     groups = _kernels(graph, stored)
     first = reading_orders(graph, groups, stored) if across and not isinstance(target, Gpu) else {}
-    calls = [with_plain_names(call_of(graph, group, first), graph.sizes.measured) for group in groups]
+    calls = [_call(graph, group, first) for group in groups]
 
     def reordered(value: Value, order: Order) -> Stored:
         return value, tuple(first[value][axis] for axis in order) if value in first else order
@@ -95,7 +96,7 @@ def plan_steps(
 
     for group, surveyed, offer in zip(groups, calls, taken, strict=True):
         is_unchanged = all(offer.orders.get(v, plain(v)[1]) == first.get(v, plain(v)[1]) for v in surveyed.values)
-        call = surveyed if is_unchanged else call_of(graph, group, offer.orders)
+        call = surveyed if is_unchanged else _call(graph, group, offer.orders)
         call = call if isinstance(group, Routine) else with_merged_sizes(call)
         operands = tuple((value, offer.orders.get(value, plain(value)[1])) for value in call.values)
         results = group.outputs if isinstance(group, Routine) else call.values[-1:]
@@ -107,8 +108,13 @@ def plan_steps(
         for value, order in operands[-len(results) :]:
             present[value, order] = guard
             provide(value, order, layouts.get(value, order), guard)
-    steps = [replace(step, call=with_plain_names(step.call, graph.sizes.measured)) for step in steps]
+    steps = [replace(step, call=with_plain_names(step.call)) for step in steps]
     return _sharing_launches(list(map(_with_merged_loops, steps))) if isinstance(target, Gpu) else steps
+
+
+def _call(graph: Graph, group: KernelNests | Routine, orders: Orders) -> BoundProgram:
+    call = call_of(graph, group, orders)
+    return call if isinstance(group, Routine) else with_plain_names(with_plain_extents(call))
 
 
 def _kernels(graph: Graph, outputs: Sequence[Value]) -> list[KernelNests | Routine]:
