@@ -83,11 +83,11 @@ def test_on_a_device(options):
     variants_after(proto, with_positives(3, 5, 2), simulate=True, **options)
 
 
-def test_a_branch_with_a_shape_from_data_is_compiled_for_each_outcome():
+def test_a_branch_with_a_shape_from_data_is_compiled_once():
     body = f"""m = ReduceMax<keepdims=0>(x)  c = Greater(m, level)
         y = If(c) <then_branch = some () => (float[] p) {{ {SELECTED} }},
                    else_branch = none () => (float[] z) {{ z = Neg(x) }}>"""
-    assert len(variants_after(graph("float[5000] x", body), with_positives(3, 0, 9, 0, 1, length=5000))) == 2
+    assert len(variants_after(graph("float[5000] x", body), with_positives(3, 0, 9, 0, 1, length=5000))) == 1
 
 
 def test_a_count_of_one_is_broadcast():

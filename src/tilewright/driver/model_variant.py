@@ -17,6 +17,8 @@ from tilewright.ir.index import Index, evaluate
 from tilewright.runtime.cuda.device_arrays import DeviceArray, as_given, on_host
 from tilewright.runtime.growth import Growth, capacity_for
 
+_STABLE_COMPILES = 3
+
 
 class RunKeys:
     """Makes the key of each run of a model: a random word, and the run's number for the nodes that have a seed."""
@@ -51,6 +53,11 @@ class Attempts:
     """The variants that have been compiled for this very run."""
     found: dict[str, int] = field(default_factory=dict)
     """The sizes that those have measured. They differ from their hints only where a rounding has decided them."""
+
+    @property
+    def is_unstable(self) -> bool:
+        """Says whether variants keep refusing each other's sizes, since they fuse, and so round, differently."""
+        return len(self.compiled) >= _STABLE_COMPILES
 
     @cached_property
     def key(self) -> Array:

@@ -61,7 +61,10 @@ class OnnxCompiler:
         graph.sizes.expect(sizes.typical)
         given = [*inputs.values(), *([key] if key else [])]
         results = [*outputs[:count], *carried.values()]
-        settings = self.machine, self.across, self.progress
+        if attempts.is_unstable:  # the kernels before a size then do not depend on what follows it
+            for value in graph.behind([x for x in graph.sizes.measured.values() if x is not None]):
+                value.is_stored = True
+        settings = self.machine, self.across and not attempts.is_unstable, self.progress
         network = Network(self.source.name, graph, given, results, *settings, store=self.store)
         return ModelVariant(
             network,

@@ -150,8 +150,12 @@ class ModelVariants:
                 changing = extents if request.carry else self._history.changing(extents)
                 sizes = opened(feeds, [axis for axis in changing if axis not in single], self._history.values)
                 sizes = self._for_target(sizes, self._changing_inputs)
-                variant = saved.add(self._compiler().compile(request, feeds, sizes, attempts))
+                variant = self._compiler().compile(request, feeds, sizes, attempts)
+                is_slow = attempts.is_unstable
                 attempts.compiled.append(variant)
+                if is_slow:  # it serves only this run
+                    return variant, variant.sizes_for(feeds) or ()
+                saved.add(variant)
             self._keep(variant, attempts)
             self._history.add(extents)
             if not variant.open_sizes.names and not single and not variant.is_tuned:

@@ -7,13 +7,13 @@ import numpy as np
 
 from tilewright.arrays.lazy import LazyArray
 from tilewright.arrays.shapes import as_shape, raveled
-from tilewright.arrays.terms import Term, number
+from tilewright.arrays.terms import Term, number, where
 from tilewright.errors import require
 from tilewright.graph.branches import NeedsOutcome
 from tilewright.graph.samples import Samples
 from tilewright.graph.size_arithmetic import MAX_TERMS, as_extent, folded_elements
 from tilewright.graph.sizes import measured_name
-from tilewright.graph.values import MAX_COMPILED_IN, Graph, Runner, Translator, Value, is_in_branch
+from tilewright.graph.values import MAX_COMPILED_IN, Graph, Guard, Runner, Translator, Value, is_in_branch
 from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import BOOL, INT64, is_float, is_integer
 from tilewright.ir.expr import Load, at_least, cast_to, const, constant_value, distinct_loads
@@ -53,8 +53,9 @@ class MeasuringGraph(Graph):
     def _clear(self) -> None:
         super()._clear()
         self.start_node(0)
-        self._measured: dict[Expr, Index] = {}
-        self._elements: dict[tuple[Value, tuple[int, ...]], Expr] = {}
+        self._measured: dict[tuple[Guard, Expr], Index] = {}
+        """Each size, by the guard under which it holds its value."""
+        self._elements: dict[tuple[Guard, Value, tuple[int, ...]], Expr] = {}
 
     def start_node(self, position: int) -> None:
         """Names the next sizes after a node's position, so that they keep their names when the graph is built again."""
@@ -144,7 +145,7 @@ class MeasuringGraph(Graph):
             return value.symbolic_elements[raveled(as_shape(at), value.shape).offset]
         if value.is_constant:
             return const(self.elements(value)[tuple(at)], value.dtype)
-        if (key := (value, tuple(at))) not in self._elements:
+        if (key := (self.guard, value, tuple(at))) not in self._elements:
             folded = None
             if self._is_arithmetic(value, depth):
 
@@ -200,14 +201,17 @@ class MeasuringGraph(Graph):
 
     def _measure(self, term: Term) -> Index:
         name = self.new_name()
-        if term.expr not in self._measured:
-            self._measured[term.expr] = self._new_size(name, term)
-        return self._measured[term.expr]
+        keys = [(self.guard[:depth], term.expr) for depth in range(len(self.guard) + 1)]
+        if not any(key in self._measured for key in keys):
+            self._measured[keys[-1]] = self._new_size(name, term)
+        return next(self._measured[key] for key in keys if key in self._measured)
 
     def _new_size(self, name: str, term: Term) -> Index:
         scalar = self._scalar(term)
         if constant_value(term.expr) is not None or isinstance(self.target, Accelerator):
             return index(int(self.elements(scalar)))
+        if self.guard and not self.guard[-1][0].loop:
+            return self._size_in_branch(name, term)
         if is_in_branch(self.guard):
             raise NeedsOutcome
         if name not in self.found:
@@ -217,3 +221,14 @@ class MeasuringGraph(Graph):
             self._pinned(self._measure(term.apply("eq", number(hint, INT64)).astype(INT64)))
             return index(hint)
         return -self._measure(-term) if hint < 0 else self.sizes.measure(name, hint, scalar)
+
+    def _size_in_branch(self, name: str, term: Term) -> Index:
+        """Measures a size outside the innermost branch, as zero if that is not taken."""
+        guard = self.guard
+        condition, wanted = guard[-1]
+        inner = self._scalar(term)[()]
+        self.guard = guard[:-1]
+        try:
+            return self._new_size(name, where(condition[[0] * condition.rank].apply("eq", wanted), inner, 0))
+        finally:
+            self.guard = guard

@@ -191,4 +191,17 @@ def stages_of(graph: Graph, outputs: Sequence[Value], epilogues: Epilogues) -> l
         elif not value.is_constant:
             found[stage := Stage(value, value.formula, [value], may_repeat=not is_wanted)] = None
             note(stage, value.formula)
-    return list(reversed(found))
+    return _without_unread(graph, list(found), outputs)[::-1]
+
+
+def _without_unread(
+    graph: Graph, backward: Sequence[Stage | Routine], outputs: Sequence[Value]
+) -> list[Stage | Routine]:
+    """Drops the stages whose readers have been simplified since, until they no longer read them."""
+    needed = set(outputs)
+    kept: list[Stage | Routine] = []
+    for each in backward:
+        if isinstance(each, Routine) or each.value in needed:
+            kept.append(each)
+            needed.update(each.inputs if isinstance(each, Routine) else graph.read_by(each.formula))
+    return kept

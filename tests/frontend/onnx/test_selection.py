@@ -73,3 +73,38 @@ def test_the_top_of_any_count(largest):
         top, at = TopK <largest = {largest}> (x, k)
     }}"""
     follows(model_of(text), [{"x": floats(2, 300).round(1), "k": np.array([k])} for k in (200, 300, 1, 0, 17)])
+
+
+def test_a_selection_whose_mask_simplifies_away():
+    text = """g (float[a, b] x) => (float[] y) {
+        wide = Tile(x, twice)  sums = ReduceSum<keepdims=0>(wide, first)  kept = Greater(sums, zero)
+        places = NonZero(kept)  flat = Squeeze(places, first)  picked = Gather<axis=1>(wide, flat)
+        y = CumSum(picked, one) }"""
+    proto = model_of(text, twice=[1, 2], first=[0], zero=np.float32(0), one=1)
+    feeds = {"x": np.ones((4, 1), np.float32)}
+    assert_same(tuple(tw.load_onnx(proto).run(None, feeds)), tuple(expected(proto, feeds)))
+
+
+def test_a_count_that_a_rounding_decides():
+    text = """g (float[a, b] x) => (float[] y) {
+        s = Softmax<axis=0>(x)  t = ReduceSum<keepdims=0>(s, first)  c = Greater(t, one)
+        v = Compress<axis=1>(s, c)  r = Reshape(v, row)  y = Slice(r, second, end, second) }"""
+    model = tw.load_onnx(model_of(text, first=[0], second=[1], end=[1 << 62], row=[1, -1], one=np.float32(1)))
+    for seed in range(30):
+        (y,) = model.run(None, {"x": np.random.default_rng(seed).standard_normal((3, 4), np.float32)})
+        assert y.shape[1] in (0, 2, 5, 8, 11)
+
+
+def test_a_size_that_is_measured_in_a_branch_holds_only_there():
+    text = """g (float[n] x) => (float[] y, float[] z) {
+        positive = Greater(x, zero)  ones = Cast<to=7>(positive)  count = ReduceSum(ones)
+        total = ReduceSum<keepdims=0>(x)  is_taken = Greater(total, zero)
+        y = If(is_taken) <then_branch = a () => (float[] p) { p = Slice(x, first, count) },
+                          else_branch = b () => (float[] q) { is_kept = Not(positive)  q = Compress(x, is_kept) }>
+        z = Slice(x, first, count) }"""
+    proto = model_of(text, zero=np.float32(0), first=[0])
+    model = tw.load_onnx(proto)
+    for seed in range(20):
+        feeds = {"x": np.random.default_rng(seed).standard_normal(seed + 5, np.float32)}
+        assert_same(tuple(model.run(None, feeds)), tuple(expected(proto, feeds)))
+    assert len(model._model.variants) <= 2
