@@ -8,11 +8,11 @@ Polynomials are Taylor series, except for the tables below: those are fits at Ch
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
-from tilewright.codegen.c.instructions import Instructions, mask_type
+from tilewright.codegen.c.instructions import TABLE_LENGTH, Instructions, mask_type
 from tilewright.codegen.c.names import c_type, short_name
 from tilewright.codegen.c.prelude import INLINE, OUT_OF_LINE, Prelude
 from tilewright.codegen.c.scalar import constant
@@ -71,6 +71,8 @@ ERFC_SERIES = {
 """erfc(x) * exp(x**2) * (x + 2) in terms of (x - 2) / (x + 2), up to where erfc(x) rounds to 0."""
 # fmt: on
 
+_ERF_STEP = 17 / 64
+"""Sixteen pieces of this width reach to where erf rounds to 1 in float32."""
 _LOG_2 = Fraction("0.69314718055994530941723212145817656807550013436025525")
 _HALF_PI = Fraction("1.57079632679489661923132169163975144209858469968755291")
 _LARGEST_ANGLE = 2.0**20
@@ -135,8 +137,8 @@ class _Steps:
         flips = f"({self.bits})({sign}) & {self.pattern(-0.0):#x}u"
         return self.let("signed", f"({self.floats})(({self.bits}){x} ^ ({flips}))")
 
-    def polynomial(self, x: str, coefficients: Sequence[float]) -> str:
-        total = self.all(coefficients[-1])
+    def polynomial(self, x: str, coefficients: Sequence[str | float]) -> str:
+        total = last if isinstance(last := coefficients[-1], str) else self.all(last)
         for coefficient in coefficients[-2::-1]:
             total = self.let("p", self.fma(total, x, coefficient))
         return total
@@ -196,8 +198,29 @@ def _tanh(s: _Steps, x: str) -> str:
     return s.flipped(s.let("tanh", f"{grown} / ({grown} + 2)"), x)
 
 
+@cache
+def _erf_pieces() -> list[list[float]]:
+    """Fits `erf(c + t) - t` by a polynomial for each multiple `c` of `_ERF_STEP`. Returns a table for each power.
+
+    Leaving `t` out keeps the error small near zero. Each coefficient makes up for the rounding of those before it.
+    """
+    rows = np.zeros((TABLE_LENGTH, 6))
+    for number, row in enumerate(rows):
+        offsets = np.polynomial.chebyshev.chebpts1(64) * _ERF_STEP / 2
+        offsets = offsets if number else abs(offsets)
+        values = np.array([math.erf(number * _ERF_STEP + offset) for offset in offsets])
+        terms = np.vander(offsets, len(row), increasing=True) / values[:, None]
+        for power in range(0 if number else 1, len(row)):
+            row[power] = np.float32(np.linalg.lstsq(terms[:, power:], 1 - terms[:, 1] - terms @ row)[0][0])
+    return list(rows.T.tolist())
+
+
 def _erf(s: _Steps, x: str) -> str:
     size = s.bounded("min", s.magnitude(x), 4 if s.dtype == FLOAT32 else 6)
+    if s.dtype == FLOAT32 and s.vectors.has_lookups:
+        offset, piece = s.reduced(size, [_ERF_STEP])
+        start, *rest = (s.vectors.lookup(f"erf_table{n}", table, piece) for n, table in enumerate(_erf_pieces()))
+        return s.flipped(s.let("erf", f"{start} + {s.fma(offset, s.polynomial(offset, rest), offset)}"), x)
     near = s.let("near", s.fma(size, s.polynomial(s.let("square", f"{size} * {size}"), _ERF_NEAR[s.dtype]), size))
     q, count = _exponential(s, s.polynomial(s.let("beyond", f"{size} - 1"), _ERF_FAR[s.dtype]), 1)
     scale = _power_of_two(s, count)

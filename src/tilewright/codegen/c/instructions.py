@@ -6,10 +6,11 @@ instructions are inline assembly, or those built-in functions that gcc and clang
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from tilewright.codegen.c.names import c_type, short_name
 from tilewright.codegen.c.prelude import INLINE, Prelude
+from tilewright.codegen.c.scalar import constant
 from tilewright.ir.dtypes import DTYPES, FLOAT32, INT32, INT64, DType, is_bfloat16, is_float
 
 _ROUNDING = {"rint": 8, "floor": 9, "ceil": 10, "trunc": 11}
@@ -25,6 +26,10 @@ _OPTIONAL = "static inline"
 def mask_type(itemsize: int) -> DType:
     """Returns the type of the lanes of a mask for elements of some size."""
     return DTYPES[f"int{8 * itemsize}"]
+
+
+TABLE_LENGTH = 16
+"""So many floats of a table fit a register of AVX-512."""
 
 
 class Instructions:
@@ -100,6 +105,27 @@ class Instructions:
             return f"return {self.of(dtype, lambda lane: f'x[{self.lanes - 1 - lane}]')};"
 
         return f"{self.function('reverse', dtype, 'V (V x)', body)}({value})"
+
+    @property
+    def has_lookups(self) -> bool:
+        """Says whether one instruction picks from a table. It holds for all widths, so that they compute alike."""
+        return "avx512" in self._target.features
+
+    def lookup(self, name: str, table: Sequence[float], positions: str) -> str:
+        """Picks from a table of float32, by the last four bits of each lane."""
+
+        def body() -> str:
+            numbers = ", ".join(constant(number, FLOAT32) for number in table)
+            start = f"static const float table[] __attribute__((aligned(64))) = {{{numbers}}};\n  "
+            if not self._is_avx512(FLOAT32):
+                return f"{start}return {self.of(FLOAT32, lambda lane: f'table[at[{lane}] & {TABLE_LENGTH - 1}]')};"
+            operands = f'"=v"(found) : "v"(at), "m"(*(const float (*)[{TABLE_LENGTH}])table)'
+            return (
+                f'{start}{self.type(FLOAT32)} found;\n  __asm__("vpermps %2, %g1, %g0" : {operands});\n  return found;'
+            )
+
+        helper = self.function(name, FLOAT32, "V (M at)", body)
+        return f"{helper}(({self.type(mask_type(4))}){positions})"
 
     def convert(self, value: str, source: DType, target: DType) -> str:
         """Converts each lane as C's cast would."""
