@@ -10,7 +10,8 @@ import tilewright as tw
 from benchmarks import kernels
 from tilewright.runtime.compiler import find_compiler
 
-from oracle import check, floats, integers, same
+from networks import expected, model_of
+from oracle import assert_same, check, floats, integers, same
 
 
 def unit(A, B, C):
@@ -277,3 +278,16 @@ def ragged(X):
 def test_a_bad_declaration_names_its_fault(declare, complaint):
     with pytest.raises(tw.Error, match=complaint):
         declare()
+
+
+LAYERS = """g (float[b, 3, 12, 12] x) => (float[] y) {
+    c = Conv(x, filters)  r = Relu(c)  f = Flatten(r)  y = MatMul(f, w) }"""
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_in_a_whole_model(dynamic):
+    proto, feeds = model_of(LAYERS, filters=(8, 3, 3, 3), w=(800, 10)), {"x": floats(4, 3, 12, 12)}
+    compiled = tw.load_onnx(proto, intrinsics=[matrix_unit()]).compile(feeds, dynamic=dynamic)
+    assert_same(tuple(compiled(feeds)), tuple(expected(proto, feeds)))
+    assert sum("unit" in kernel.report.intrinsics for kernel in compiled.kernels) == 2
+    assert "unit" not in tw.load_onnx(proto).compile(feeds, dynamic=dynamic).report.intrinsics

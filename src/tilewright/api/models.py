@@ -19,6 +19,7 @@ from tilewright.errors import Error
 from tilewright.frontend.onnx.declarations import DeclaredTensor
 from tilewright.ir.arguments import Array
 from tilewright.ir.float_mode import FloatMode
+from tilewright.ir.intrinsic import Intrinsic
 from tilewright.runtime.instructions import SizesRefused
 from tilewright.targets.accelerator import Accelerator
 
@@ -73,7 +74,8 @@ class CompiledModel:
         inputs = self._inputs(feeds)
         for row in seconds:
             self._variant.run(*inputs, None, row)
-        return replace(self.report, seconds=np.median(seconds[1:], axis=0).tolist())
+        sizes = dict(zip(self._network.size_names, inputs[1], strict=True))
+        return replace(self.report, seconds=np.median(seconds[1:], axis=0).tolist(), sizes=sizes)
 
     def export(self, folder: str | os.PathLike[str], *, cpu: str | None = None, name: str | None = None) -> list[Path]:
         """Writes the model as C, as `Kernel.export` does. The function takes the inputs and then the outputs."""
@@ -146,6 +148,7 @@ def load_onnx(
     *,
     target: str | Accelerator = "cpu",
     simulate: Simulate = False,
+    intrinsics: Sequence[Intrinsic] = (),
     tf32: bool = False,
     strict: bool = False,
     fastmath: bool = False,
@@ -158,7 +161,7 @@ def load_onnx(
     With `layouts="operator"`, each kernel converts from and to the model's own layouts. The progress bar is shown by
     default only in a terminal or a notebook.
     """
-    machine = Machine(target, simulate, (), tf32)
+    machine = Machine(target, simulate, cast(tuple[Intrinsic, ...], intrinsics), tf32)
     mode = FloatMode(strict, fastmath)
     if layouts not in ("graph", "operator"):
         raise Error(f"layouts must be 'graph' or 'operator', but it is {layouts!r}")

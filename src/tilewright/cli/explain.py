@@ -18,7 +18,8 @@ from tilewright.ir.node import walk
 from tilewright.ir.stmt import While
 from tilewright.ir.tensor import Tensor
 from tilewright.reports.gpu_roofs import gpu_seconds
-from tilewright.reports.rooflines import best_time, kernel_page, model_page
+from tilewright.reports.peaks import best_time
+from tilewright.reports.rooflines import kernel_page, model_page
 
 
 def explain_function(

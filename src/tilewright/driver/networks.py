@@ -164,7 +164,9 @@ def _compile_steps(
         own = own_machines.get(steps[first].call.operator, machine)
         is_tiny = machine.is_cpu and _instances(program) < _MIN_SCHEDULED_INSTANCES
         job = automatic_job(program, own, frozen, Options(as_written=True) if is_tiny else DEFAULTS)
-        items[program, frozen] = WorkItem(job.key, job, 0 if is_tiny else node_count(program))
+        items[program, frozen] = WorkItem(
+            job.key if job.is_cacheable else None, job, 0 if is_tiny else node_count(program)
+        )
     calls = {}
 
     def load(kernel: KernelIdentity, binary: Binary) -> None:

@@ -36,9 +36,9 @@ _workers = WorkerPool("tilewright.driver.networks")
 
 @dataclass(frozen=True)
 class WorkItem:
-    """Holds the input of a result that the disk cache keeps under `key`. It must pickle."""
+    """Holds the input of a result that the disk cache keeps under `key`, unless that is None. It must pickle."""
 
-    key: tuple[object, ...]
+    key: tuple[object, ...] | None
     input: Any
     cost: int
     """Estimates how long it takes beside the others. It is 0 for one that is not worth a worker."""
@@ -63,7 +63,7 @@ def run_all(
     progress: bool | None,
 ) -> None:
     """Passes each item's name and result to `receive`, as soon as there is one. `function` computes a batch of them."""
-    found = {name: lookup(item.key) for name, item in items.items()}
+    found: dict[K, Any] = {name: lookup(item.key) if item.key else None for name, item in items.items()}
     costs = {name: items[name].cost for name, result in found.items() if result is None}
     costly = sum(map(bool, costs.values()))
     workers = _worker_count(costly)

@@ -32,7 +32,7 @@ class SavedVariants:
         self._lost = lost_answers()
         self._key = None
         """That of the index. Only a CPU's kernels load without the compiler."""
-        if machine.is_cpu:
+        if machine.is_cpu and not any(each.uses_files for each in machine.intrinsics):
             hardware = machine.resolve(()), processor_name(), find_compiler()
             self._key = "variants", machine, settings, hardware, winning_traces()
 

@@ -1,19 +1,22 @@
 """A model's report, which lists its kernels."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from textwrap import indent
 from typing import Any
 
+from tilewright.driver.lock import compiler_lock
 from tilewright.driver.networks import KernelCall
 from tilewright.driver.pipeline import LoadedKernel
 from tilewright.ir.expr_printer import index_text
-from tilewright.ir.index import Index
-from tilewright.ir.program import Program
+from tilewright.ir.index import Index, evaluate
+from tilewright.ir.program import Program, Size
 from tilewright.reports.kernel import Report, byte_count, kernel_report
 from tilewright.reports.pages import Section, as_text, for_notebook
+from tilewright.reports.peaks import arithmetic_type, peak_rate
+from tilewright.reports.volumes import sum_operations
 
 
 def _extent(extent: Index) -> int | str:
@@ -29,6 +32,8 @@ class ModelReport:
     arena_bytes: int
     seconds: Sequence[float] | None = None
     """The time of each kernel call, if this is a profile."""
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """The open sizes of the run that was timed."""
 
     @property
     def layout_conversions(self) -> int:
@@ -72,9 +77,25 @@ class ModelReport:
         programs = (call.kernel.program for call in self.calls)
         return [
             {"node": call.label, "kernel": program.name, "shape": list(map(_extent, program.arguments[-1].shape))}
-            | ({"seconds": self.seconds[n]} if self.seconds else {})
+            | (self._speed(call, self.seconds[n]) if self.seconds else {})
             for n, (call, program) in enumerate(zip(self.calls, programs, strict=True))
         ]
+
+    def _speed(self, call: KernelCall, seconds: float) -> dict[str, Any]:
+        """Returns a call's time, its type, and on a CPU its share of that type's peak, if its work is known."""
+        kernel = self._distinct[call.kernel.program]
+        with compiler_lock():
+            dtype = arithmetic_type(kernel.plan.program)
+        sizes = call.step.call.sizes
+        is_repeated = any(condition.loop for condition, _ in call.step.guard)
+        is_known = not is_repeated and all(size.variables <= self.sizes.keys() for size in sizes)
+        share = None
+        if seconds and is_known and kernel.job.machine.is_cpu:
+            own = (
+                Size(name, evaluate(size, self.sizes)) for name, size in zip(kernel.program.hints, sizes, strict=True)
+            )
+            share = sum_operations(replace(kernel.program, sizes=tuple(own))) / seconds / peak_rate(dtype) or None
+        return {"seconds": seconds, "type": dtype.name, "share_of_peak": share}
 
     def to_dict(self) -> dict[str, Any]:
         """Returns the facts, ready for JSON."""
@@ -99,8 +120,10 @@ class ModelReport:
         ]
         if self.seconds:
             facts.append(f"time\t{sum(self.seconds) * 1e3:.3f} ms")
-        lines = [f"{'ms' if self.seconds else '':>8}  {'kernel':32}{'result, as stored':20}node"]
+        heading = f"{'ms':>8}  {'type':9}{'of peak':>7}" if self.seconds else ""
+        lines = [f"{heading:8}  {'kernel':32}{'result, as stored':20}node"]
         for row in self._rows():
-            time = f"{row['seconds'] * 1e3:.3f}" if self.seconds else ""
-            lines.append(f"{time:>8}  {row['kernel']:31} {' x '.join(map(str, row['shape'])):19} {row['node']}")
+            share = f"{row['share_of_peak']:.0%}" if row.get("share_of_peak") else ""
+            speed = f"{row['seconds'] * 1e3:8.3f}  {row['type']:9}{share:>7}" if self.seconds else ""
+            lines.append(f"{speed:8}  {row['kernel']:31} {' x '.join(map(str, row['shape'])):19} {row['node']}")
         return [Section(f"Model {self.name}", "table", facts), Section("Kernels", "listing", lines)]

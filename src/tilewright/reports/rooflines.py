@@ -1,7 +1,6 @@
 """Reports as web pages, with roofline plots whose peaks are measured on this machine."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -15,28 +14,12 @@ from tilewright.reports.gpu_roofs import gpu_roofs
 from tilewright.reports.kernel import Report
 from tilewright.reports.model import ModelReport
 from tilewright.reports.pages import Section, page, roofline_figure, tile_figures
+from tilewright.reports.peaks import arithmetic_type, best_time, peak_rate
 from tilewright.reports.tiles import tile_levels
-from tilewright.reports.volumes import GPU_LEVEL, LEVELS, is_double
+from tilewright.reports.volumes import GPU_LEVEL, LEVELS
 from tilewright.targets.host import host_target
 
-_SECONDS = 0.3
 _MAX_STREAM_BYTES = 512 << 20
-
-
-def best_time(run: Callable[[], object], prepare: Callable[[], object] = object) -> float:
-    """Returns the shortest time of repeated runs, each after an untimed call of `prepare`."""
-    times: list[float] = []
-    deadline = time.perf_counter() + _SECONDS
-    while len(times) < 2 or time.perf_counter() < deadline:
-        prepare()
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    return min(times)
-
-
-def _product(a: Any, b: Any, c: Any) -> None:
-    c[:] = a @ b
 
 
 def _stream(x: Any) -> None:
@@ -44,13 +27,8 @@ def _stream(x: Any) -> None:
 
 
 @cache
-def _cpu_roofs(is_wide: bool) -> PeakRates:
+def _bandwidths() -> dict[str, float]:
     target = host_target()
-    dtype = np.float64 if is_wide else np.float32
-    a, b, c = (
-        np.ones(shape, dtype) for shape in ((384 * target.threads, 256), (256, 256), (384 * target.threads, 256))
-    )
-    product = compile_function(Definition(_product, frozen={"b": b}), a=a, c=c)
     second = target.caches[1] * target.threads
     sizes = (
         second // 2,
@@ -62,13 +40,14 @@ def _cpu_roofs(is_wide: bool) -> PeakRates:
         x = np.ones(size // 4, np.float32)
         kernel = compile_function(Definition(_stream), x=x)
         bandwidths[level] = size / best_time(lambda: kernel(x))  # noqa: B023
-    return PeakRates(2 * a.size * len(b) / best_time(lambda: product(a, c)), bandwidths)
+    return bandwidths
 
 
 def _roofs(*reports: Report) -> PeakRates:
     if module := reports[0]._cuda:
         return gpu_roofs(module.gpu, *(report._plan.program for report in reports))
-    return _cpu_roofs(all(is_double(report._original) for report in reports))
+    types = {arithmetic_type(report._plan.program) for report in reports}
+    return PeakRates(max(map(peak_rate, types)), _bandwidths())
 
 
 def _marks(report: Report, label: str, seconds: float | None, levels: Sequence[str]) -> list[RooflinePoint]:

@@ -6,12 +6,14 @@ from functools import cached_property
 
 from tilewright.ir.accesses import Context, accesses, contexts, inner_contexts, program_context
 from tilewright.ir.dtypes import is_float
-from tilewright.ir.expr import Op, is_affine
+from tilewright.ir.expr import Op, distinct_loads, is_affine
 from tilewright.ir.footprint import numeric_boxes
 from tilewright.ir.index import evaluate
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
+from tilewright.ir.reductions import reduction_of
 from tilewright.ir.stmt import If, Loop, Stmt, Store
+from tilewright.reports.counting import instance_count
 from tilewright.reports.samples import sample
 from tilewright.targets.base import LINE_BYTES
 
@@ -25,6 +27,15 @@ def operation_count(program: Program) -> int:
     found = contexts(program.body, program_context(program))
     stores = [(len(find(Op, node.value)), context) for node, context in found if isinstance(node, Store)]
     return round(sum(n * sample(context, program.hints, _SAMPLES).instances for n, context in stores if n))
+
+
+def sum_operations(program: Program) -> int:
+    """Counts two operations for each term that a program adds to a sum of products."""
+    total = 0
+    for node, context in contexts(program.body, program_context(program)):
+        if isinstance(node, Store) and (reduction := reduction_of(node)) and len(distinct_loads(reduction.term)) > 1:
+            total += 2 * instance_count(context, program.hints)
+    return total
 
 
 def is_double(program: Program) -> bool:

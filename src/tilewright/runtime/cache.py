@@ -57,8 +57,8 @@ def cached(inputs: tuple[object, ...], make: Callable[[], T]) -> T:
     return make_and_store([inputs], lambda: [make()])[0] if result is None else result
 
 
-def make_and_store(inputs: Sequence[tuple[object, ...]], make: Callable[[], list[T]]) -> list[T]:
-    """Returns the results of `make`, and keeps each under its inputs.
+def make_and_store(inputs: Sequence[tuple[object, ...] | None], make: Callable[[], list[T]]) -> list[T]:
+    """Returns the results of `make`, and keeps each under its inputs, unless those are None.
 
     Results that lack one of isl's answers by accident are not kept, since another run would do better.
     """
@@ -66,7 +66,8 @@ def make_and_store(inputs: Sequence[tuple[object, ...]], make: Callable[[], list
     results = make()
     if lost_answers() == lost:
         for own, result in zip(inputs, results, strict=True):
-            write(entry_key(own), pickle.dumps(result))
+            if own:
+                write(entry_key(own), pickle.dumps(result))
     return results
 
 
