@@ -17,12 +17,13 @@ from tilewright.targets.host import thread_count
 FOLDER = platformdirs.user_cache_path("tilewright-benchmarks")
 
 
-def picture(generator):
-    return {"pixel_values": generator.standard_normal((1, 3, 224, 224), np.float32)}
+def picture(generator, batch=1):
+    return {"pixel_values": generator.standard_normal((batch, 3, 224, 224), np.float32)}
 
 
-def sentence(generator):
-    return {"input_ids": generator.integers(1000, 20000, (1, 128)), "attention_mask": np.ones((1, 128), np.int64)}
+def sentence(generator, batch=1):
+    ids = generator.integers(1000, 20000, (batch, 128))
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids)}
 
 
 def published(kind, name):
@@ -44,6 +45,10 @@ NETWORKS = {
     "minilm": (published("AutoModel", "sentence-transformers/all-MiniLM-L6-v2"), sentence),
     "bert-base": (published("AutoModel", "google-bert/bert-base-uncased"), sentence),
     "vit-base": (published("AutoModelForImageClassification", "google/vit-base-patch16-224"), picture),
+}
+NETWORKS |= {
+    f"{name}-batch-8": (NETWORKS[name][0], partial(NETWORKS[name][1], batch=8))
+    for name in ("resnet-50", "mobilenet-v2", "minilm")
 }
 
 
@@ -138,7 +143,7 @@ class Network:
 
 PEERS = {"onnxruntime": partial(in_runtime, onnxruntime), "openvino": partial(in_runtime, openvino)}
 SUITES = {
-    "models": {name: Network(name, partial(in_runtime, tilewright), PEERS, 0.9) for name in NETWORKS},
+    "models": {name: Network(name, partial(in_runtime, tilewright), PEERS, 1.05) for name in NETWORKS},
     "torch": {
         name: Network(
             name,

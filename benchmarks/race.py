@@ -63,13 +63,17 @@ def _contender(*identity):
         process.join()
 
 
+def check_close(ours, theirs):
+    for other in theirs:
+        tolerance = {np.float32: 1e-4, np.float64: 1e-10}.get(other.dtype.type, 0) * np.abs(other).max()
+        np.testing.assert_allclose(ours.reshape(other.shape), other, rtol=0, atol=tolerance)
+
+
 def race(suite, name):
     """The median seconds of a call, by contender. Raises if the results differ."""
     with ExitStack() as stack:
         names = [OURS, *SUITES[suite][name].peers]
         results, turns = zip(*(stack.enter_context(_contender(suite, name, who)) for who in names), strict=True)
-        for other in results[1:]:
-            tolerance = {np.float32: 1e-4, np.float64: 1e-10}.get(other.dtype.type, 0) * np.abs(other).max()
-            np.testing.assert_allclose(results[0].reshape(other.shape), other, rtol=0, atol=tolerance)
+        (getattr(SUITES[suite][name], "check", None) or check_close)(results[0], results[1:])
         times = [[turn() for turn in turns] for _ in range(TURNS)]
     return dict(zip(names, np.median(times, axis=0), strict=True))

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import tilewright as tw
-from benchmarks import models
+from benchmarks import models, precision
 
 PROMPT = np.arange(1000, 1200)
 REPLY = np.arange(2000, 2048)
@@ -24,6 +24,7 @@ class Service:
     ours: Callable
     peers: dict[str, Callable]
     target: float
+    check: Callable | None = None
     restore = False
     compared = staticmethod(np.asarray)
 
@@ -57,6 +58,15 @@ def decoder(prompt_length, _):
     if not (path := models.FOLDER / "smollm2-decoder.onnx").exists():
         models.elsewhere(_export_decoder, path)
     return path, [np.resize(PROMPT, (1, prompt_length)), *REPLY.reshape(-1, 1, 1)]
+
+
+def four_bit_decoder(generator):
+    path, steps = decoder(len(PROMPT), generator)
+    return precision.converted(precision.four_bits, path, None), steps
+
+
+def check_four_bits(ours, theirs):
+    precision.check_errors(ours, theirs, decode_in_onnxruntime(*decoder(len(PROMPT), None))())
 
 
 def decode_in_a_stream(path, steps):
@@ -112,6 +122,9 @@ SUITES = {
             )
             for length in (200, 1000)
         },
+        "decode-smollm2-4-bits": Service(
+            four_bit_decoder, decode_in_a_stream, {"onnxruntime": decode_in_onnxruntime}, 2, check_four_bits
+        ),
         "generate-distilgpt2": _generating("distilbert/distilgpt2"),
         "generate-smollm2": _generating("HuggingFaceTB/SmolLM2-135M-Instruct"),
     }
