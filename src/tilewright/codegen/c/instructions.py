@@ -13,6 +13,7 @@ from tilewright.codegen.c.prelude import INLINE, Prelude
 from tilewright.codegen.c.scalar import constant
 from tilewright.ir.dtypes import DTYPES, FLOAT32, INT32, INT64, DType, is_bfloat16, is_float
 
+_INT8 = DTYPES["int8"]
 _ROUNDING = {"rint": 8, "floor": 9, "ceil": 10, "trunc": 11}
 _ARM_FUNCTIONS = {"sqrt": "fsqrt", "rint": "frintn", "floor": "frintm", "ceil": "frintp", "trunc": "frintz"}
 _MOVES = {1: ("dquqi", "char"), 2: ("dquhi", "short"), 4: ("ups", "float"), 8: ("upd", "double")}
@@ -81,14 +82,15 @@ class Instructions:
 
         return self.prelude.define(name, definition)
 
-    def _is_x86(self, dtype: DType) -> bool:
+    def is_x86(self, dtype: DType) -> bool:
         """Tells whether these vectors fill an x86 register."""
         return "avx2" in self._target.features and 16 <= self.lanes * dtype.itemsize <= self._target.vector_bytes
 
     def _is_avx512(self, dtype: DType) -> bool:
-        return "avx512" in self._target.features and self._is_x86(dtype)
+        return "avx512" in self._target.features and self.is_x86(dtype)
 
-    def _is_neon(self, dtype: DType) -> bool:
+    def is_neon(self, dtype: DType) -> bool:
+        """Tells whether these vectors fill an Arm register."""
         return "neon" in self._target.features and self.lanes * dtype.itemsize == 16
 
     # Moving lanes
@@ -131,18 +133,61 @@ class Instructions:
         """Converts each lane as C's cast would."""
         if source == target:
             return value
-        if source.itemsize < 4 <= target.itemsize and self._is_x86(INT32):
-            code = f"vpmov{'s' if source.kind == 'i' else 'z'}x{'b' if source.itemsize == 1 else 'w'}d"
-            body = f'{self.type(INT32)} wide;\n  __asm__("{code} %1, %0" : "=v"(wide) : "m"(x));\n  return wide;'
-            widen = self.function("widen", source, f"{self.type(INT32)} (V x)", lambda: body)
-            return self.convert(f"{widen}({value})", INT32, target)
+        is_native = self.is_x86(INT32) or self.is_neon(INT32)
+        if source.itemsize < 4 <= target.itemsize and is_native:
+            return self.convert(self._widened(value, source, INT32), INT32, target)
+        if source.itemsize < target.itemsize == 2 and self.is_x86(target):
+            return self._widened(value, source, target)
+        if target.itemsize < source.itemsize == 4 and not is_float(source) and is_native:
+            return self._truncated(value, source, target)
         return f"__builtin_convertvector({value}, {self.type(target)})"
+
+    def _widened(self, value: str, source: DType, target: DType) -> str:
+        """Extends integers to fill a register. Fewer than 16 bytes are passed as a float, which any compiler can do."""
+
+        def body() -> str:
+            holder = {4: "float", 8: "double"}.get(self.lanes * source.itemsize, self.type(source))
+            if self.is_x86(target):
+                letters = "".join("bwd"[dtype.itemsize // 2] for dtype in (source, target))
+                code = f'"vpmov{"s" if source.kind == "i" else "z"}x{letters} %1, %0" : "=v"(wide) : "vm"(x.held)'
+            else:
+                name = "sxtl" if source.kind == "i" else "uxtl"
+                steps = f"%0.8h, %1.8b\\n\\t{name} %0.4s, %0.4h" if source.itemsize == 1 else "%0.4s, %1.4h"
+                code = f'"{name} {steps}" : "=w"(wide) : "w"(x.held)'
+            union = f"union {{ {self.type(source)} lanes; {holder} held; }} x = {{narrow}};"
+            return f"{union}\n  {self.type(target)} wide;\n  __asm__({code});\n  return wide;"
+
+        stem = f"{short_name(target)}_from"
+        return f"{self.function(stem, source, f'{self.type(target)} (V narrow)', body)}({value})"
+
+    def _truncated(self, value: str, source: DType, target: DType) -> str:
+        """Keeps the low bytes of 32-bit integers. Without AVX-512, a compiler would move them one by one."""
+
+        def body() -> str:
+            if self._is_avx512(source):
+                return f"return __builtin_convertvector(x, {self.type(target)});"
+            size = target.itemsize
+            if self.is_neon(source):
+                second = "\\n\\txtn %0.8b, %0.8h" if size == 1 else ""
+                steps = [f'__asm__("xtn %0.4h, %0.4s{second}" : "+w"(x));']
+            else:
+                picks = Instructions(self.prelude, 4 * self.lanes).of(
+                    _INT8, lambda n: str(n // size % 4 * 4 + n % size)
+                )
+                steps = [f'__asm__("vpshufb %1, %0, %0" : "+x"(x) : "x"(({picks})));']
+            if self.lanes == 8:
+                order = self.of(INT32, lambda n: str(n // size % 2 * 4 + n % size))
+                steps.append(f'__asm__("vpermd %0, %1, %0" : "+x"(x) : "x"(({order})));')
+            result = f"return (union {{ {self.type(source)} whole; {self.type(target)} first; }}){{x}}.first;"
+            return "\n  ".join([*steps, result])
+
+        return f"{self.function(f'{short_name(target)}_from', source, f'{self.type(target)} (V x)', body)}({value})"
 
     def widen_floats(self, value: str, source: DType) -> str | None:
         """Converts floats of 16 bits to float32, unless that has to be done lane by lane."""
         if is_bfloat16(source):
             return f"({self.type(FLOAT32)})({self.convert(value, DTYPES['uint16'], DTYPES['uint32'])} << 16)"
-        if not self._is_x86(FLOAT32):
+        if not self.is_x86(FLOAT32):
             return None
         register = "v" if self.lanes == 16 else "x"
         body = (
@@ -176,7 +221,7 @@ class Instructions:
         def body() -> str:
             if self._is_avx512(dtype):
                 return f"return {self._bits(dtype, 'mask')} != 0;"
-            if self._is_x86(dtype):
+            if self.is_x86(dtype):
                 return 'int signs;\n  __asm__("vpmovmskb %1, %0" : "=r"(signs) : "x"(mask));\n  return signs != 0;'
             return f"return ({' | '.join(f'mask[{lane}]' for lane in range(self.lanes))}) != 0;"
 
@@ -199,7 +244,7 @@ class Instructions:
         """Computes Python's `max` or `min`, which x86 has with its operands swapped."""
 
         def body() -> str:
-            if not self._is_x86(dtype) or (dtype.itemsize == 8 and not is_float(dtype)):
+            if not self.is_x86(dtype) or (dtype.itemsize == 8 and not is_float(dtype)):
                 mask = f"({self.type(mask_type(dtype.itemsize))})(b {'>' if name == 'max' else '<'} a)"
                 return f"return {self.select(dtype, mask, 'b', 'a')};"
             if is_float(dtype):
@@ -214,13 +259,13 @@ class Instructions:
         """Returns a helper for a square root or a rounding, if the processor has an instruction for it."""
         if name not in _ARM_FUNCTIONS:
             return None
-        if self._is_x86(dtype):
+        if self.is_x86(dtype):
             is_wide = self.lanes * dtype.itemsize == 64
             stem = "vsqrt" if name == "sqrt" else "vrndscale" if is_wide else "vround"
             immediate = f"${_ROUNDING[name]}, " if name in _ROUNDING else ""
             register = "v" if is_wide else "x"
             code = f'"{stem}{_packed(dtype)} {immediate}%1, %0" : "={register}"(x) : "{register}"(x)'
-        elif self._is_neon(dtype):
+        elif self.is_neon(dtype):
             shape = "4s" if dtype == FLOAT32 else "2d"
             code = f'"{_ARM_FUNCTIONS[name]} %0.{shape}, %1.{shape}" : "=w"(x) : "w"(x)'
         else:
@@ -235,11 +280,11 @@ class Instructions:
             if not fused or not is_float(dtype) or not self._target.has_fma:
                 return plain
             sign = "-" if combiner == "sub" else ""
-            if self._is_x86(dtype):
+            if self.is_x86(dtype):
                 stem = f"__builtin_ia32_vf{'n' if combiner == 'sub' else ''}madd{_packed(dtype)}"
                 calls = {16: f"{stem}(a, b, c)", 32: f"{stem}256(a, b, c)", 64: f"{stem}512_mask(a, b, c, -1, 4)"}
                 call = calls[self.lanes * dtype.itemsize]
-            elif self._is_neon(dtype):
+            elif self.is_neon(dtype):
                 call = f"__builtin_aarch64_fma{'v4sf' if dtype == FLOAT32 else 'v2df'}({sign}a, b, c)"
             else:
                 scalar = "__builtin_fmaf" if dtype == FLOAT32 else "__builtin_fma"
@@ -278,7 +323,7 @@ class Instructions:
             if self._is_avx512(dtype):
                 zeros = f"({self._builtin_type(kind, size)}){{0}}"
                 call = f"__builtin_ia32_load{suffix}{8 * size}_mask((void *)p, {zeros}, {self._bits(dtype, 'mask')})"
-            elif self._is_x86(dtype) and dtype.itemsize >= 4:
+            elif self.is_x86(dtype) and dtype.itemsize >= 4:
                 call = f"{self._avx_move('load', dtype)})"
             else:
                 return f"return {self.of(dtype, lambda lane: f'mask[{lane}] ? p[{lane}] : 0')};"
@@ -295,7 +340,7 @@ class Instructions:
             if self._is_avx512(dtype):
                 lanes = f"({self._builtin_type(kind, size)})x"
                 return f"__builtin_ia32_store{suffix}{8 * size}_mask((void *)p, {lanes}, {self._bits(dtype, 'mask')});"
-            if self._is_x86(dtype) and dtype.itemsize >= 4:
+            if self.is_x86(dtype) and dtype.itemsize >= 4:
                 return f"{self._avx_move('store', dtype)}, ({self._builtin_type(kind, size)})x);"
             return self._lane_stores("lane", is_masked=True)
 

@@ -7,6 +7,7 @@ from tilewright.codegen.c.elementary import FUNCTIONS, elementary
 from tilewright.codegen.c.instructions import Instructions, mask_type
 from tilewright.codegen.c.names import Identifiers, short_name
 from tilewright.codegen.c.prelude import Prelude
+from tilewright.codegen.c.saturation import Saturation, saturation_of
 from tilewright.codegen.c.scalar import COMPARISONS, INFIX, WRAPPING, ScalarPrinter, bare
 from tilewright.ir.dtypes import BOOL, DTYPES, FLOAT32, INT32, INT64, DType, is_float, is_storage_only
 from tilewright.ir.expr import Cast, Load, Op, constant_value
@@ -48,6 +49,10 @@ class VectorPrinter(ScalarPrinter):
     def statement(self, node: Assign | VectorStore | Scatter) -> list[str]:
         """Returns the lines for a statement that sets a vector."""
         self._lines = lines = []
+        saturation = saturation_of(node.value, self._operations(node.value).instructions)
+        if saturation and isinstance(node, VectorStore) and node.stride == ONE and not node.mask:
+            lines += self._saturated_stores(node.target, saturation)
+            return lines
         values = self._registers(node.value)
         if isinstance(node, Assign):
             kind = self._operations(node.value).type(node.value.dtype) + " " if isinstance(node, Define) else ""
@@ -105,6 +110,8 @@ class VectorPrinter(ScalarPrinter):
                 return self._each(partial(operations.select, vector.dtype), mask, then, otherwise)
             case VectorLoad() | Gather():
                 return self._loads(vector)
+            case Cast() if saturation := saturation_of(vector, instructions):
+                return [saturation.spelled(instructions, [text]) for text in self._registers(saturation.value)]
             case Cast(target, value):
                 return self._each(partial(operations.cast, value.dtype, target), value)
             case Op():
@@ -164,6 +171,19 @@ class VectorPrinter(ScalarPrinter):
             else:
                 text = instructions.strided_load(dtype, self.pointer(first), bare(self.index(load.stride)), mask)
             texts.append(operations.loaded(dtype, text))
+        return texts
+
+    def _saturated_stores(self, first: Load, saturation: Saturation) -> list[str]:
+        """Stores the bytes of up to four registers at once."""
+        instructions = self._operations(saturation.value).instructions
+        registers = self._registers(saturation.value)
+        texts = []
+        while registers:
+            count = next(n for n in (4, 2, 1) if n <= len(registers))
+            lanes = count * instructions.lanes
+            texts.append(f"{bare(self.vector(first, lanes))} = {saturation.spelled(instructions, registers[:count])};")
+            first = displaced(first, ONE * lanes)
+            del registers[:count]
         return texts
 
     def _stores(self, store: VectorStore | Scatter, values: Sequence[str]) -> list[str]:
