@@ -11,7 +11,7 @@ from tilewright.api.models import Model, load_onnx
 from tilewright.errors import Error
 from tilewright.runtime.cuda.device import present_gpu
 
-_OPTIONS = "simulate", "tf32", "strict", "fastmath", "layouts", "progress"
+_OPTIONS = "simulate", "tf32", "strict", "fastmath", "precision", "layouts", "progress"
 
 
 class Prepared(base.BackendRep):

@@ -77,7 +77,8 @@ def _read_options(options: Mapping[str, Any]) -> tuple[FloatMode, bool | None]:
             raise Error(f"{problem} Did you mean {close[0]!r}?" if close else problem)
     tf32 = options.get("tf32")
     require(isinstance(tf32, bool | None), f"tf32 must be True or False, but it is {tf32!r}")
-    return FloatMode(options.get("strict", False), options.get("fastmath", False)), tf32
+    strict = options.get("strict", False)
+    return FloatMode(strict, options.get("fastmath", False), flushes=not strict), tf32  # eager mode flushes too
 
 
 def _overlap(args: Sequence[Any], written: Collection[int]) -> bool:

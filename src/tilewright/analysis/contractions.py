@@ -43,7 +43,7 @@ def find_contraction(term: Expr, spatial: Sequence[str], reducing: Sequence[str]
     `spatial` are the loops that index the result, in the order of its axes.
     """
     operands = tuple(load for load in distinct_loads(term) if not load.variables.isdisjoint(reducing))
-    indexed = {name: [_indexes(name, load) for load in operands] for name in (*spatial, *reducing)}
+    indexed = {name: [indexes(name, load) for load in operands] for name in (*spatial, *reducing)}
     is_reused = len(operands) > 1 and not all(map(all, indexed.values()))
     if not is_reused and not any(_slides(load, spatial, reducing) for load in operands):
         return None
@@ -105,8 +105,8 @@ def masked_term(store: Store, strict: bool) -> tuple[tuple[Expr, ...], Expr]:
     return conjuncts(*masks), term
 
 
-def _indexes(loop: str, load: Load) -> bool:
-    """Whether a load changes with each step of a loop. In `X[co // 4]` it does not."""
+def indexes(loop: str, load: Load) -> bool:
+    """Says whether a load changes with each step of a loop. In `X[co // 4]` it does not."""
     atoms = (atom for value in load.indices for atom, _ in value.terms if loop in atom_variables(atom))
     return any(isinstance(atom, str) or atom.form != "//" for atom in atoms)
 

@@ -49,7 +49,8 @@ class CompiledModel:
         """Returns what the compiler did to the model."""
         from tilewright.reports.model import ModelReport
 
-        return ModelReport(self._network.name, self._network.calls, self._network.program.arena_bytes)
+        network = self._network
+        return ModelReport(network.name, network.calls, network.program.arena_bytes, network.graph)
 
     @cached_property
     def kernels(self) -> list["Kernel"]:
@@ -152,17 +153,19 @@ def load_onnx(
     tf32: bool = False,
     strict: bool = False,
     fastmath: bool = False,
+    precision: str = "float32",
     layouts: str = "graph",
     progress: bool | None = None,
 ) -> Model:
     """Reads an ONNX model from a path, bytes or a `ModelProto`. It is compiled when it is first run.
 
     `strict=True` rewrites no arithmetic, and `fastmath=True` allows rewrites that can lose accuracy or overflow.
+    With `precision="bfloat16"`, products and convolutions round their factors, if the target has instructions for that.
     With `layouts="operator"`, each kernel converts from and to the model's own layouts. The progress bar is shown by
     default only in a terminal or a notebook.
     """
     machine = Machine(target, simulate, cast(tuple[Intrinsic, ...], intrinsics), tf32)
-    mode = FloatMode(strict, fastmath)
+    mode = FloatMode(strict, fastmath, precision, flushes=precision == "bfloat16")
     if layouts not in ("graph", "operator"):
         raise Error(f"layouts must be 'graph' or 'operator', but it is {layouts!r}")
     return Model(ModelVariants(model, machine, mode, layouts == "graph", progress))

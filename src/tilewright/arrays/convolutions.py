@@ -18,7 +18,7 @@ _MIN_OUTPUTS = 16
 def fastest_convolution(x: LazyArray, w: LazyArray, windows: Sequence[Window], groups: int) -> LazyArray:
     """Convolves as `convolve` does, in a faster way where there is one that the builder's mode allows."""
     builder = current_builder()
-    if groups == 1 and isinstance(builder.target, Cpu):
+    if groups == 1 and isinstance(builder.target, Cpu) and not builder.rounds_factors:
         return convolve_in_tiles(x, w, windows)
     if groups == 1 and isinstance(builder.target, Gpu) and not builder.mode.strict and _is_thin(x, w, windows):
         return _with_packed_rows(x, w, windows)

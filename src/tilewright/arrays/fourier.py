@@ -85,7 +85,7 @@ def _transformed(x: LazyArray, length: int, sign: int, bins: int, parts: int) ->
         return _in_two_steps(pad(x, {x.rank - 2: (0, length - count)}), radix, sign, bins, parts)
     table = _rotations(count, bins, length, sign)[:, :given, :, :parts].reshape(count * given, bins * parts)
     rows = reshape(x, [product(batch), count * given])
-    return reshape(matmul(rows, constant(table, x.dtype)), [*batch, bins, parts])
+    return reshape(current_builder().precise(matmul(rows, constant(table, x.dtype))), [*batch, bins, parts])
 
 
 def _in_two_steps(x: LazyArray, radix: int, sign: int, bins: int, parts: int) -> LazyArray:

@@ -31,6 +31,7 @@ from tilewright.ir.float_mode import DEFAULT_MODE, FloatMode
 from tilewright.ir.index import ONE, ZERO, Expr, Index, product
 from tilewright.ir.operators import OPERATORS
 from tilewright.targets.base import Target
+from tilewright.targets.intrinsics.catalog import multiplies
 
 IndexFunction = Callable[[Indices], Sequence[Index]]
 
@@ -119,6 +120,11 @@ class ArrayBuilder(ABC):
     decides_clamps = False
     """Whether a slice's ends are clamped as at the expected sizes. Otherwise its length is a minimum or a maximum."""
 
+    @property
+    def rounds_factors(self) -> bool:
+        """Whether float32 products get bfloat16 factors: the user asks for that, and the target has such products."""
+        return self.mode.precision == "bfloat16" and multiplies(self.target, "bfloat16")
+
     @contextmanager
     def building(self) -> Iterator[None]:
         """Makes it the builder of the operators that are called inside."""
@@ -154,6 +160,10 @@ class ArrayBuilder(ABC):
 
     def stored(self, x: LazyArray) -> LazyArray:
         """Asks for an array to exist in memory, even if its readers could compute its elements."""
+        return x
+
+    def precise(self, x: LazyArray) -> LazyArray:
+        """Marks a product that is a step of another operator, so that `precision` does not apply to it."""
         return x
 
     def note_nans(self, x: LazyArray, witness: LazyArray) -> None:  # noqa: B027 (a builder may ignore it)

@@ -47,6 +47,11 @@ def _reporting() -> Iterator[None]:
         raise typer.Exit(1) from None
 
 
+def _refuse_precision(precision: str) -> None:
+    if precision != "float32":
+        raise Error("--precision is for a model. A function's products have the types of its arrays.")
+
+
 def _print_version(wanted: bool) -> None:
     if wanted:
         typer.echo(f"tilewright {version('tilewright')}")
@@ -55,6 +60,7 @@ def _print_version(wanted: bool) -> None:
 
 Strict = Annotated[bool, typer.Option("--strict", help="Keep the order and the rounding of floating-point operations.")]
 FastMath = Annotated[bool, typer.Option("--fastmath", help="Fuse products anywhere, and rewrite more of a model.")]
+_Precision = Annotated[str, typer.Option(help="Of the factors in a float32 model's products: float32 or bfloat16.")]
 
 
 @app.callback()
@@ -120,14 +126,16 @@ def tune(
     sketches: Annotated[bool, typer.Option("--sketches", help="List the sketches instead of tuning.")] = False,
     strict: Strict = False,
     fastmath: FastMath = False,
+    precision: _Precision = "float32",
 ) -> None:
     """Search for faster schedules, which later calls of the functions then use."""
     with _reporting():
         options: Any = {"seconds": seconds, "trials": trials, "seed": seed, "cluster": cluster, "plot": plot}
         if file.suffix == ".onnx":
-            model = load_onnx(file, strict=strict, fastmath=fastmath)
+            model = load_onnx(file, strict=strict, fastmath=fastmath, precision=precision)
             tuning.tune(model, read_feeds(model, inputs or ()), progress=True, **options)
             return
+        _refuse_precision(precision)
         if strict or fastmath:
             raise Error("--strict and --fastmath are for a model. Give a function these options in its tw.jit.")
         if not calls:
@@ -150,10 +158,11 @@ def run(
     simulate: _Simulate = False,
     strict: Strict = False,
     fastmath: FastMath = False,
+    precision: _Precision = "float32",
 ) -> None:
     """Compile a model, run it, and time it."""
     with _reporting():
-        model = load_onnx(file, target=target, simulate=simulate, strict=strict, fastmath=fastmath)
+        model = load_onnx(file, target=target, simulate=simulate, strict=strict, fastmath=fastmath, precision=precision)
         compiled = model.compile(feeds := read_feeds(model, inputs or ()))
         results = compiled(feeds)
         for declared, array in zip(model.outputs, results, strict=True):
@@ -178,6 +187,7 @@ def explain(
     hopper: Annotated[bool, typer.Option("--hopper", help="Compile for a simulated H100.")] = False,
     strict: Strict = False,
     fastmath: FastMath = False,
+    precision: _Precision = "float32",
 ) -> None:
     """Show how a function is compiled and why, or a model's kernels with their times."""
     with _reporting():
@@ -185,8 +195,9 @@ def explain(
         if hopper:
             options |= {"target": "cuda", "simulate": "sm_90"}
         if file.suffix == ".onnx":
-            typer.echo(explain_model(file, inputs or (), kernel, html, brief, **options))
+            typer.echo(explain_model(file, inputs or (), kernel, html, brief, precision=precision, **options))
         else:
+            _refuse_precision(precision)
             typer.echo(explain_function(file, call, freeze or (), html, brief, **options))
 
 
@@ -202,14 +213,16 @@ def export(
     dynamic: Annotated[bool, typer.Option("--dynamic", help="Leave a model's dynamic dimensions open.")] = False,
     strict: Strict = False,
     fastmath: FastMath = False,
+    precision: _Precision = "float32",
 ) -> None:
     """Write a kernel or a model as C that runs without Python."""
     with _reporting():
         options: dict[str, Any] = {"strict": strict, "fastmath": fastmath}
         if file.suffix == ".onnx":
-            model = load_onnx(file, **options)
+            model = load_onnx(file, precision=precision, **options)
             compiled: CompiledModel | Kernel = model.compile(read_feeds(model, inputs or ()), dynamic=dynamic)
         else:
+            _refuse_precision(precision)
             compiled = compile_call(file, call, freeze or (), needs_weights=True, **options)[0]
         typer.echo("\n".join(map(str, compiled.export(output, cpu=cpu, name=name))))
 

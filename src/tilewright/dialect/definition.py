@@ -98,6 +98,9 @@ class _FunctionParser:
             case ast.Expr(ast.Call() as call) if scope.called(call) == "tw.fastmath":
                 arguments(call, [])
                 self.program = replace(program, fastmath=not program.strict)
+            case ast.Expr(ast.Call() as call) if scope.called(call) == "tw.flush_bfloat16":
+                arguments(call, [])
+                self.program = replace(program, flushes=True)
             case _:
                 self.program = replace(program, body=program.body + self.parser.body([node], scope))
 

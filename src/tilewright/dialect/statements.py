@@ -31,6 +31,7 @@ _ALLOWED_WHERE = {
             "tw.require",
             "tw.strict",
             "tw.fastmath",
+            "tw.flush_bfloat16",
         ),
         "directly in the function",
     ),

@@ -19,8 +19,10 @@ from tilewright.graph.reading_order import reading_orders
 from tilewright.graph.shared_factors import join_products
 from tilewright.graph.siblings import MAX_ARRAYS, sibling_key, side_by_side
 from tilewright.graph.stages import policy_for, stages_of
+from tilewright.graph.storage_types import round_factors, widen_results
 from tilewright.graph.values import Graph, Guard, Routine, Value, is_within
 from tilewright.targets.base import Target
+from tilewright.targets.cpu import Cpu
 from tilewright.targets.gpu import Gpu
 
 Stored = tuple[Value, Order]
@@ -123,11 +125,16 @@ def _kernels(graph: Graph, outputs: Sequence[Value]) -> list[KernelNests | Routi
     with graph.building():
         if graph.mode.fastmath:
             fold_scales(graph, outputs)
+        if isinstance(graph.target, Cpu):
+            widen_results(graph, outputs)
         if isinstance(graph.target, Gpu):
             inline_masks(graph, outputs, policy_for(graph))
             if not graph.mode.strict:
                 hoist_nan_masks(graph, outputs)
                 hoist_scales(graph, outputs)
+        if graph.rounds_factors:
+            round_factors(graph, outputs)
+        if isinstance(graph.target, Gpu):
             join_products(graph, outputs)
             epilogues = find_epilogues(graph, outputs)
     ends = [values[-1] for values in epilogues.values()]

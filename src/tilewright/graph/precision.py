@@ -17,7 +17,12 @@ from tilewright.ir.node import rewrite
 
 def without_narrowing(formula: Expr) -> Expr:
     """Drops the casts to 16 bits whose results are only converted again. A `Rounding` becomes a plain cast."""
-    return rewrite(rewrite(formula, _skip_narrowing), _plain)
+    return rewrite(skip_narrowing(formula), _plain)
+
+
+def skip_narrowing(formula: Expr) -> Expr:
+    """Drops the same casts, and leaves each `Rounding` as it is."""
+    return rewrite(formula, _skip_narrowing)
 
 
 def always_rounding(formula: Expr) -> Expr:

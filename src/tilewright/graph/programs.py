@@ -12,7 +12,7 @@ from tilewright.graph.precision import without_narrowing
 from tilewright.graph.stages import Stage, splitting_factor
 from tilewright.graph.values import Graph, Routine, Value, loop_ranges
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.dtypes import FLOAT32, is_storage_only
+from tilewright.ir.dtypes import FLOAT32, is_bfloat16, is_storage_only
 from tilewright.ir.expr import Load, Op, Select, can_fail, cast_to, const
 from tilewright.ir.index import ONE, ZERO, Index, index
 from tilewright.ir.nests import nest
@@ -70,7 +70,7 @@ def call_of(graph: Graph, group: KernelNests | Routine, orders: Orders) -> Bound
     body = tuple(statement for nest in group for statement in writer.nest(nest))
     buffers = {**writer.inputs, result: output}
     parameters = tuple(ArrayParameter(buffer.name, buffer) for buffer in buffers.values())
-    program = Program(_kernel_name(stages), parameters, body, temporaries)
+    program = Program(_kernel_name(stages), parameters, body, temporaries, flushes=_flushes(graph, stages))
     main = max((stage.value for stage in stages), key=lambda value: value.instances)
     values = tuple(value.aliased or value for value in buffers)
     return BoundProgram(graph.mode.applied_to(graph.sizes.declared_in(program)), values, main.label, main.operator)
@@ -88,6 +88,13 @@ def _kernel_name(stages: Sequence[Stage]) -> str:
     computed = (value for value in sources if value.combiner or (value.formula and not is_view(value.formula)))
     operators = list(dict.fromkeys(value.operator for value in computed))
     return "_".join(operators[:_MAX_NAMED]) or "copy"
+
+
+def _flushes(graph: Graph, stages: Sequence[Stage]) -> bool:
+    """Says whether a kernel has a product with bfloat16 factors or results, and may take subnormal ones for zero."""
+    products = [stage for stage in stages if stage.contraction]
+    values = [stages[-1].value, *(value for stage in products for value in graph.read_by(stage.formula))]
+    return graph.mode.flushes and bool(products) and any(is_bfloat16(value.dtype) for value in values)
 
 
 def _kept_wide(graph: Graph, stages: Sequence[Stage]) -> set[Value]:

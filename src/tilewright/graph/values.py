@@ -88,6 +88,8 @@ class Value(LazyArray):
     """Whether its type has 16 bits, but its elements are computed, and held in `array`, in float32."""
     is_stored: bool = False
     """Whether it must not be inlined into its readers."""
+    is_precise: bool = False
+    """Whether it is a product whose factors keep their type, whatever the precision."""
     nan_witness: "Value | None" = None
     """A smaller value that is NaN exactly where this one is."""
     aliased: "Value | None" = None
@@ -468,6 +470,11 @@ class Graph(ArrayBuilder):
     def stored(self, x: LazyArray) -> LazyArray:
         """Keeps a value from being inlined."""
         as_value(x).is_stored = True
+        return x
+
+    def precise(self, x: LazyArray) -> LazyArray:
+        """Keeps the factors of a product from being rounded."""
+        as_value(x).is_precise = True
         return x
 
     def note_nans(self, x: LazyArray, witness: LazyArray) -> None:

@@ -46,6 +46,7 @@ def program_text(program: Program) -> str:
     lines = [
         *(["tw.strict()"] if program.strict else []),
         *(["tw.fastmath()"] if program.fastmath else []),
+        *(["tw.flush_bfloat16()"] if program.flushes else []),
         *(f"{identifier(size.name)} = tw.size({size.hint})" for size in program.sizes),
         *filter(None, map(_parameter, program.parameters)),
         *(f"tw.require({expr_text(r.condition)}, {failure_text(r.failure)})" for r in program.requirements),

@@ -120,6 +120,8 @@ class Program(Node):
     """Whether floating-point operations must keep their order and their roundings."""
     fastmath: bool = False
     """Whether any product may fuse into the addition that takes it, and not only a term of a sum over a loop."""
+    flushes: bool = False
+    """Whether products of bfloat16 numbers, and roundings to bfloat16, may take subnormal numbers for zero."""
     origin: Origin | None = field(default=None, kw_only=True)
     reserved: tuple[Container[str], Container[str]] = field(default=((), ()), kw_only=True, repr=False)
     """For a section of a longer program, the names that the other sections give to values and to blocks."""

@@ -10,6 +10,7 @@ from typing import Any
 from tilewright.driver.lock import compiler_lock
 from tilewright.driver.networks import KernelCall
 from tilewright.driver.pipeline import LoadedKernel
+from tilewright.graph.values import Graph
 from tilewright.ir.expr_printer import index_text
 from tilewright.ir.index import Index, evaluate
 from tilewright.ir.program import Program, Size
@@ -30,6 +31,7 @@ class ModelReport:
     name: str
     calls: Sequence[KernelCall]
     arena_bytes: int
+    graph: Graph
     seconds: Sequence[float] | None = None
     """The time of each kernel call, if this is a profile."""
     sizes: Mapping[str, int] = field(default_factory=dict)
@@ -118,6 +120,10 @@ class ModelReport:
             f"layout conversions\t{self.layout_conversions}" + (f", of {converted}" if converted else ""),
             f"workspace\t{byte_count(self.workspace_bytes)}",
         ]
+        if self.graph.rounds_factors:
+            facts.append("precision\tproducts take bfloat16 factors where that is faster, and sum in float32")
+        elif self.graph.mode.precision == "bfloat16":
+            facts.append("precision\tproducts stay float32, since this target has no bfloat16 instructions")
         if self.seconds:
             facts.append(f"time\t{sum(self.seconds) * 1e3:.3f} ms")
         heading = f"{'ms':>8}  {'type':9}{'of peak':>7}" if self.seconds else ""

@@ -137,7 +137,7 @@ def _run_directly(planner: Planner, blocks: Sequence[str], loops: Sequence[str],
 
 def _run_in_tiles(planner: Planner, block: str, loops: Sequence[str], borders: Sequence[str], plan: TilePlan) -> None:
     s, mapping = planner.schedule, plan.mapping
-    if mapping.family.sample.flushes:
+    if mapping.family.sample.flushes and not planner.program.flushes:
         guard_subnormals(planner, block, loops, mapping)
     known = set(s.blocks())
     mapped = {axis.name for axis in mapping.axes}

@@ -187,13 +187,34 @@ class Instructions:
         """Converts floats of 16 bits to float32, unless that has to be done lane by lane."""
         if is_bfloat16(source):
             return f"({self.type(FLOAT32)})({self.convert(value, DTYPES['uint16'], DTYPES['uint32'])} << 16)"
-        if not self.is_x86(FLOAT32):
+        if self.is_x86(FLOAT32):
+            code = f'"vcvtph2ps %1, %0" : "={"v" if self.lanes == 16 else "x"}"(wide) : "m"(x)'
+        elif self.is_neon(FLOAT32):
+            code = '"fcvtl %0.4s, %1.4h" : "=w"(wide) : "w"(x)'
+        else:
             return None
-        register = "v" if self.lanes == 16 else "x"
-        body = (
-            f'{self.type(FLOAT32)} wide;\n  __asm__("vcvtph2ps %1, %0" : "={register}"(wide) : "m"(x));\n  return wide;'
-        )
+        body = f"{self.type(FLOAT32)} wide;\n  __asm__({code});\n  return wide;"
         return f"{self.function('widen', source, f'{self.type(FLOAT32)} (V x)', lambda: body)}({value})"
+
+    def narrow_floats(self, value: str, target: DType) -> str | None:
+        """Rounds float32 to floats of 16 bits, unless that has to be done lane by lane."""
+        is_x86 = self.is_x86(FLOAT32) and self.is_x86(target)
+        register = "v" if self.lanes == 16 else "x"
+        if not is_bfloat16(target):
+            if not is_x86 and not self.is_neon(FLOAT32):
+                return None
+            x86 = f'"vcvtps2ph $0, %1, %0" : "={register}"(y) : "{register}"(x)'
+            code = x86 if is_x86 else '"fcvtn %0.4h, %1.4s" : "=w"(y) : "w"(x)'
+            body = f"{self.type(target)} y;\n  __asm__({code});\n  return y;"
+        elif is_x86 and self.prelude.flushes and "avx512_bf16" in self._target.features:
+            body = f'{self.type(target)} y;\n  __asm__("vcvtneps2bf16 %1, %0" : "=v"(y) : "v"(x));\n  return y;'
+        else:
+            words = DTYPES["uint32"]
+            is_nan = f"({self.type(INT32)})(x != x)"
+            rounded = self.select(words, is_nan, "bits | 0x400000", "bits + 0x7fff + (bits >> 16 & 1)")
+            result = self.convert(f"{rounded} >> 16", words, target)
+            body = f"const {self.type(words)} bits = ({self.type(words)})x;\n  return {result};"
+        return f"{self.function('narrow', target, f'V ({self.type(FLOAT32)} x)', lambda: body)}({value})"
 
     # Masks
 

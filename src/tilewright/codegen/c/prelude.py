@@ -93,8 +93,10 @@ class Prelude:
     qualifiers = INLINE
     helpers: Mapping[str, str] = HELPERS
 
-    def __init__(self, target: Target) -> None:
+    def __init__(self, target: Target, flushes: bool = False) -> None:
         self.target = target
+        self.flushes = flushes
+        """Whether a rounding to bfloat16 may take subnormal numbers for zero."""
         self._definitions: dict[str, str] = {}
         self.calls = Counter[str]()
         """The number of calls of each math function so far."""

@@ -259,6 +259,8 @@ class _Operations:
                 return self.cast(INT32, target, self.cast(source, INT32, text))
         elif target == FLOAT32 and (wide := self.instructions.widen_floats(text, source)):
             return f"({wide})"
+        elif source == FLOAT32 and (narrow := self.instructions.narrow_floats(text, target)):
+            return narrow
         scalar = partial(self.scalar.cast, source=source, target=target)
         return self._lane_by_lane(f"{short_name(target)}_from", source, target, scalar, text)
 

@@ -36,6 +36,16 @@ def _families(target: Target, combiner: str, dtype: DType, integers: bool, float
     return found
 
 
+def multiplies(target: Target | None, type_name: str) -> bool:
+    """Says whether a target has an instruction that sums the products of a 16-bit type of floats."""
+    if isinstance(target, Gpu):
+        return type_name == "float16" or target.capability >= 80
+    if isinstance(target, Accelerator):
+        return any(each.meaning.inputs[0].dtype.name == type_name for each in target.intrinsics)
+    rows = (row for row in PRODUCTS.values() if row.first == type_name)
+    return target is not None and any(row.feature in target.features for row in rows)
+
+
 def copy_intrinsics(target: Target, dtype: DType) -> list[Intrinsic]:
     """Lists the instructions that copy a type in another order."""
     return [transposing_copy(dtype, target.lanes(dtype))] if dtype in TILE_TYPES else []

@@ -1,0 +1,105 @@
+"""Chooses the types in which floats pass between kernels, to suit the target's instructions for products.
+
+Factors are narrowed to bfloat16 if the user asks for that. A 16-bit type that no instruction takes is widened.
+"""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from functools import cache
+
+from tilewright.analysis.contractions import indexes
+from tilewright.arrays.lazy import compute
+from tilewright.arrays.terms import Rounding, Term
+from tilewright.auto.fusion.policy import is_view
+from tilewright.graph.precision import has_excess_precision, skip_narrowing, with_wide_loads
+from tilewright.graph.values import Graph, Guard, Value, as_value
+from tilewright.ir.dtypes import FLOAT32, dtype_named, is_storage_only
+from tilewright.ir.expr import Load, Op, Select, cast_to
+from tilewright.ir.index import Expr
+from tilewright.targets.intrinsics.catalog import multiplies
+
+_MIN_DEPTH = 8
+"""Instructions take neighbouring terms together, so some loop of the reduction must be this long."""
+_MIN_USES = 8
+"""Rounding a factor in each run pays if so many results use each of its elements."""
+
+
+def round_factors(graph: Graph, outputs: Sequence[Value]) -> None:
+    """Gives bfloat16 factors to the float32 products that gain by them. Other readers of a factor see no change."""
+    bfloat16 = dtype_named("bfloat16")
+    readers = graph.readers(outputs)
+    products = dict.fromkeys(filter(lambda value: _gains(graph, value), readers))
+    only_factors: set[Value] = set()
+    for value in reversed(readers):
+        if all(each in products or (each in only_factors and _is_view(each)) for each in readers[value]):
+            only_factors.add(value)
+
+    def rounded_view(view: Expr) -> Expr:
+        match view:
+            case Select(condition, then, otherwise):
+                return Select(condition, rounded_view(then), rounded_view(otherwise))
+            case Load(buffer, indices):
+                return rounded(graph.values[buffer.name], graph.guard).element(indices)
+        return cast_to(bfloat16, view)
+
+    @cache
+    def rounded(value: Value, _: Guard) -> Value:
+        """Rounds the sources of a view instead of the view, so that the kernels which compute them can do it."""
+        if value.formula is not None and _is_view(value) and not value.is_constant:
+            sources = graph.read_by(value.formula)
+            if only_factors.issuperset(sources) or [each.size for each in sources] == [value.size]:
+                formula = rounded_view(value.formula)
+                graph.label, graph.operator = value.label, value.operator
+                return graph.define(value.shape, formula)
+        graph.label, graph.operator = value.label, "cast"
+        return as_value(compute(value.shape, lambda at: Term(Rounding(bfloat16, value.element(at)))))
+
+    for value in products:
+        assert isinstance(value.formula, Op)
+        graph.guard = value.guard
+        value.formula = Op("mul", tuple(cast_to(FLOAT32, rounded_view(each)) for each in value.formula.operands))
+    graph.guard = ()
+
+
+def _is_view(value: Value) -> bool:
+    return value.formula is not None and is_view(value.formula) and not value.combiner and not value.is_stored
+
+
+def _gains(graph: Graph, value: Value) -> bool:
+    """Says whether a value sums float32 products that would be faster in bfloat16, unlike a depthwise convolution."""
+    if value.dtype != FLOAT32 or value.combiner != "add" or value.is_constant or value.is_precise:
+        return False
+    product = value.contraction
+    if not product or len(product.operands) != 2 or max(map(value.hint, value.depths)) < _MIN_DEPTH:
+        return False
+
+    def pays(factor: Load) -> bool:
+        uses = math.prod(value.hint(extent) for name, extent in value.axes.items() if not indexes(name, factor))
+        return graph.values[factor.buffer.name].is_constant or uses >= _MIN_USES
+
+    match value.formula:
+        case Op("mul", factors) if all(map(is_view, factors)):
+            return all(map(pays, product.operands))
+    return False
+
+
+def widen_results(graph: Graph, whole: Collection[Value]) -> None:
+    """Keeps 16-bit results in float32 if the target has no products of their type, except those that must be `whole`.
+
+    Factors are then read in place, and nothing is rounded on the way from one kernel to the next.
+    """
+    live = graph.behind(list(whole))
+    kept = {*whole, *(source for value in live if value.routine for source in value.routine.inputs)}
+    wide: set[str] = set()
+    for value in live:
+        if value.formula is None or value.is_constant:
+            continue
+        if wide.intersection(source.name for source in graph.read_by(value.formula)):
+            value.formula = skip_narrowing(with_wide_loads(value.formula, wide))
+        is_free = is_storage_only(value.dtype) and value not in kept and not multiplies(graph.target, value.dtype.name)
+        if is_free and has_excess_precision(value.formula):
+            value.formula = skip_narrowing(cast_to(FLOAT32, value.formula))
+            value.buffer = replace(value.buffer, dtype=FLOAT32)
+            value.is_unrounded = False
+            wide.add(value.name)
