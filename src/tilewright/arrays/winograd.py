@@ -28,7 +28,7 @@ _TERMS_PER_BYTE = 4
 _TERMS_PER_ELEMENT = 16
 """And while it stores an element between two steps and loads it again."""
 _CACHE_BYTES = 16 << 20
-"""More elements than fit here take twice as long."""
+"""If those of one image exceed this, they take twice as long."""
 _TRANSFORM_TERMS = {2: (4, 3), 4: (72, 32)}
 """By the side of a tile, what a point costs in each transform. The large tile's run at half a product's rate."""
 _MIN_GAIN = 1.3
@@ -65,7 +65,7 @@ def _tile_side(x: LazyArray, w: LazyArray, windows: Sequence[Window]) -> int | N
             return 9 * inputs * outputs * max(batch * math.prod(counts), 4 * _TERMS_PER_BYTE) / _MIN_GAIN
         tiles, points = batch * math.prod(-(-count // side) for count in counts), (side + 2) ** 2
         into, back = _TRANSFORM_TERMS[side]
-        is_cached = tiles * points * (inputs + outputs) * x.dtype.itemsize <= _CACHE_BYTES
+        is_cached = tiles * points * (inputs + outputs) * x.dtype.itemsize <= batch * _CACHE_BYTES
         passing = _TERMS_PER_ELEMENT if is_cached else 2 * _TERMS_PER_ELEMENT
         transforms = inputs * (into + passing) + outputs * (back + passing)
         return points * (inputs * outputs * (tiles + 4 * _TERMS_PER_BYTE) + tiles * transforms)
@@ -76,7 +76,7 @@ def _tile_side(x: LazyArray, w: LazyArray, windows: Sequence[Window]) -> int | N
 
 
 def _products(points: LazyArray, wide: LazyArray, g: Array) -> LazyArray:
-    """Sums `U * V` over the inputs. `points` is `V`, with the axes (point, batch, row, column, input)."""
+    """Sums `U * V` over the inputs. `points` is `V`, with the axes (batch, point, row, column, input)."""
     factors = constant(g, FLOAT64)
     patch = len(g)
     outputs, inputs, _, _ = wide.shape
@@ -90,7 +90,7 @@ def _products(points: LazyArray, wide: LazyArray, g: Array) -> LazyArray:
         lambda at, k: factors[at[0] % patch, *k] * rows[at[0] // patch, *k, *at[1:]],
     ).astype(points.dtype)
     return reduced(
-        [*points.shape[:4], outputs], "add", [inputs], lambda at, k: points[*at[:4], *k] * weights[at[0], *k, at[4]]
+        [*points.shape[:4], outputs], "add", [inputs], lambda at, k: points[*at[:4], *k] * weights[at[1], *k, at[4]]
     )
 
 
@@ -110,17 +110,17 @@ def _in_small_tiles(image: LazyArray, w: LazyArray, grid: Sequence[Index], norms
         return tile * 2 + greatest(least(point, term * 2 + 1), term * 2)
 
     def to_points(at: Indices, k: Indices) -> Term:
-        point, n, y, z, channel = at
+        n, point, y, z, channel = at
         sign = spread[point // 4, k[0]] * spread[point % 4, k[1]]
         return sign * image[n, channel, pixel(y, point // 4, k[0]), pixel(z, point % 4, k[1])]
 
-    points = reduced([16, *grid, w.shape[1]], "add", [2, 2], to_points)
+    points = reduced([grid[0], 16, *grid[1:], w.shape[1]], "add", [2, 2], to_points)
     sums = _products(points, w.astype(FLOAT64) / along(constant(scales), 0, 4), g)
 
     def to_results(at: Indices, k: Indices) -> Term:
         n, channel, y, z = at
         point = (y % 2 + k[0]) * 4 + z % 2 + k[1]
-        return gathered[y % 2, k[0]] * gathered[z % 2, k[1]] * sums[point, n, y // 2, z // 2, channel]
+        return gathered[y % 2, k[0]] * gathered[z % 2, k[1]] * sums[n, point, y // 2, z // 2, channel]
 
     whole = reduced([grid[0], w.shape[0], grid[1] * 2, grid[2] * 2], "add", [3, 3], to_results)
     return whole * along(constant(scales * 4, FLOAT32), 1, 4)
@@ -137,13 +137,14 @@ def _in_large_tiles(image: LazyArray, w: LazyArray, grid: Sequence[Index]) -> La
     spread, gathered = constant(np.kron(b, b), FLOAT32), constant(np.kron(a, a), FLOAT32)
 
     def to_points(at: Indices, k: Indices) -> Term:
-        point, n, y, z, channel = at
+        n, point, y, z, channel = at
         return spread[point, k[0] * 6 + k[1]] * image[n, channel, y * 4 + k[0], z * 4 + k[1]]
 
-    sums = _products(reduced([36, *grid, w.shape[1]], "add", [6, 6], to_points), w.astype(FLOAT64), evaluation(3))
+    points = reduced([grid[0], 36, *grid[1:], w.shape[1]], "add", [6, 6], to_points)
+    sums = _products(points, w.astype(FLOAT64), evaluation(3))
 
     def to_results(at: Indices, k: Indices) -> Term:
         n, channel, y, z = at
-        return gathered[y % 4 * 4 + z % 4, *k] * sums[*k, n, y // 4, z // 4, channel]
+        return gathered[y % 4 * 4 + z % 4, *k] * sums[n, *k, y // 4, z // 4, channel]
 
     return reduced([grid[0], w.shape[0], grid[1] * 4, grid[2] * 4], "add", [36], to_results)

@@ -137,6 +137,18 @@ def streaming_cycles(target: Target, size: float) -> float:
     return size / target.levels[-1].bytes_per_cycle / target.workers
 
 
+def parts_cycles(target: Target, parts: int, moving: float, repeated: float, all_repeated: float) -> float:
+    """Estimates what a kernel loses to forks and far memory, if it runs once for each of some parts of a batch.
+
+    The `moving` bytes are divided among the parts, and stay near as far as the caches hold a part. The
+    `repeated` ones are prefetched for each part, from the level that holds those of all kernels.
+    """
+    rooms = room(target, 1) * target.workers, room(target, -2)
+    spilling = sum(streaming_cycles(target, max(moving - parts * size, 0)) for size in rooms) / len(rooms)
+    fetching = _MAX_EXPOSED * transfer_cycles(target, repeated, all_repeated) / target.workers
+    return parts * (target.core.fork_cycles + fetching) + spilling
+
+
 def conversion_cycles(target: Target, count: int, itemsize: int) -> float:
     """Estimates the time to copy an array into another order of its axes, which moves its elements one by one.
 

@@ -141,12 +141,17 @@ class _ChainWriter:
 
     def _step(self, number: int) -> Iterator[Instruction]:
         step = self._steps[number]
-        addresses = (None if stored[0].is_constant else self._addresses[stored] for stored in step.operands)
-        call = Invoke(number, step.call.sizes, tuple(addresses))
+        call = Invoke(number, step.call.sizes, tuple(map(self._argument, step.call.values, step.operands)))
         yield When(-index(self._open[-1].counter), [call]) if number in self._liveness.invariant else call
         for value, order in dict.fromkeys(step.operands):
             if self._liveness.first_uses.get((value, order)) == number and not value.is_input:
                 yield from self._inspect(value)
+
+    def _argument(self, value: Value, stored: Stored) -> Index | None:
+        """Returns the address at which a kernel finds a value, unless that is a constant."""
+        if stored[0] is value.whole:
+            return self._addresses[stored] + index(self._open[-1].counter) * _bytes(value)
+        return None if value.is_constant else self._addresses[stored]
 
     def _loop(self, loop: GraphLoop, steps: Iterator[Instruction]) -> Iterator[Instruction]:
         """Yields a loop. A carried value is never copied: its address moves between two blocks that take turns."""

@@ -29,6 +29,7 @@ class Liveness:
             invariant = self._invariant_steps(loop, span)
             self.invariant.update(invariant)
             throughout = [*map(plain, (*loop.beginnings, *loop.results)), *(x for n in invariant for x in uses[n])]
+            throughout += (stored for number in span for stored in steps[number].wholes)
             uses[span[0]] = [*uses[span[0]], *throughout]
             uses[span[-1]] = [*uses[span[-1]], *throughout, *map(plain, loop.ends)]
         self.lives = lives = lifetimes(uses)
@@ -49,7 +50,8 @@ class Liveness:
             step = self._steps[number]
             is_carried = any(value.loop and is_within(value.guard, loop.guard) for value, _ in step.operands)
             has_sizes = any(size.variables & loop.inner_sizes for size in step.call.sizes)
-            if step.guard == loop.guard and not is_carried and not has_sizes and changing.isdisjoint(step.operands):
+            moves = is_carried or has_sizes or step.wholes or not changing.isdisjoint(step.operands)
+            if step.guard == loop.guard and not moves:
                 found.append(number)
             else:
                 fresh = (stored for stored in step.operands if self.first_uses.get(stored) == number)

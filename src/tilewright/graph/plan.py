@@ -1,12 +1,14 @@
 """Runs the passes over a graph in order, from its outputs to a list of kernel calls."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import starmap
 
 from tilewright.auto.cost import conversion_cycles
 from tilewright.auto.layouts import choose_layouts
 from tilewright.auto.offers import Offer, Order
 from tilewright.graph.algebra import fold_scales, hoist_nan_masks, hoist_scales
+from tilewright.graph.batches import tile_over_batch
 from tilewright.graph.branches import stored_for_branches
 from tilewright.graph.epilogues import find_epilogues
 from tilewright.graph.fusion import KernelNests, cut_kernels
@@ -21,6 +23,7 @@ from tilewright.graph.siblings import MAX_ARRAYS, sibling_key, side_by_side
 from tilewright.graph.stages import policy_for, stages_of
 from tilewright.graph.storage_types import round_factors, widen_results
 from tilewright.graph.values import Graph, Guard, Routine, Value, is_within
+from tilewright.ir.index import ONE, Index
 from tilewright.targets.base import Target
 from tilewright.targets.cpu import Cpu
 from tilewright.targets.gpu import Gpu
@@ -47,6 +50,17 @@ class PlannedCall:
         return values[::2] == values[1::2]
 
     @property
+    def wholes(self) -> list[Stored]:
+        """Returns the operands of which it uses only the current part of the batch."""
+        return [own for value, own in zip(self.call.values, self.operands, strict=True) if own[0] is value.whole]
+
+    @property
+    def repeats(self) -> Index | None:
+        """Returns for how many parts of a batch it runs. In a loop of the model's own, the count is not known."""
+        loops = [marker.loop for marker, _ in self.guard if marker.loop]
+        return ONE if not loops else loops[0].limit if loops[0].tiles_batch else None
+
+    @property
     def is_routine(self) -> bool:
         """Says whether its loops are an operator's own, and not written from formulas."""
         return bool(self.call.values[-1].routine) and not self.is_conversion
@@ -66,7 +80,9 @@ def plan_steps(
     """
     whole = [*outputs, *(value for loop in graph.loops for value in (*loop.beginnings, *loop.ends))]
     stored = [*whole, *invariant_values(graph), *stored_for_branches(graph, whole)]
-    groups = _kernels(graph, stored)
+    groups = tile_over_batch(graph, _kernels(graph, stored), stored)
+    parts = {value: value.whole for value in graph.values.values() if value.whole}
+    stored += (*parts, *parts.values())
     first = reading_orders(graph, groups, stored) if across and not isinstance(target, Gpu) else {}
     calls = [_call(graph, group, first) for group in groups]
 
@@ -79,21 +95,22 @@ def plan_steps(
         named = [] if isinstance(group, Routine) else next(found)
         own = [Offer(each.cycles, dict(reordered(call.named[n], o) for n, o in each.orders.items())) for each in named]
         offers.append(own or [Offer(0, dict(reordered(*plain(v)) for v in call.values if not v.is_constant))])
-    values = {value for call in calls for value in call.values if not value.is_constant}
+    values = {value.whole or value for call in calls for value in call.values if not value.is_constant}
     given = {value for value in values if value.formula is None and not value.routine}
     fixed = dict(map(plain, given | values.intersection(whole) if across else values))
-    conversions = {value: conversion_cycles(target, value.element_count, value.dtype.itemsize) for value in values}
-    conversions |= {value: 0 for call in calls for value in call.values if value.is_constant}
-    layouts, taken = choose_layouts(offers, fixed, conversions)
+    layouts, taken = _layouts(target, calls, offers, fixed)
     steps: list[PlannedCall] = []
     present = {plain(value): value.guard for value in given}
+
+    def placed(value: Value, order: Order) -> Stored:
+        return _in_whole(value, order) if order == layouts.get(value) else (value, order)
 
     def provide(value: Value, source: Order, wanted: Order, guard: Guard) -> None:
         """Adds a conversion, unless the value is already there in that layout whenever the guard holds."""
         guard = guard if is_within(guard, value.guard) else value.guard
-        if (value, wanted) not in present or not is_within(guard, present[value, wanted]):
+        if source != wanted and ((value, wanted) not in present or not is_within(guard, present[value, wanted])):
             call = BoundProgram(conversion(value, source, wanted), (value, value), value.label)
-            steps.append(PlannedCall(call, ((value, source), (value, wanted)), guard))
+            steps.append(PlannedCall(call, (placed(value, source), placed(value, wanted)), guard))
             present[value, wanted] = guard
 
     for group, surveyed, offer in zip(groups, calls, taken, strict=True):
@@ -106,12 +123,41 @@ def plan_steps(
         for value, order in operands:
             if value not in results and not value.is_constant:
                 provide(value, layouts.get(value, order), order, guard)
-        steps.append(PlannedCall(call, operands, guard))
+        steps.append(PlannedCall(call, tuple(starmap(placed, operands)), guard))
         for value, order in operands[-len(results) :]:
             present[value, order] = guard
             provide(value, order, layouts.get(value, order), guard)
     steps = [replace(step, call=with_plain_names(step.call)) for step in steps]
     return _sharing_launches(list(map(_with_merged_loops, steps))) if isinstance(target, Gpu) else steps
+
+
+def _layouts(
+    target: Target, calls: Sequence[BoundProgram], offers: Sequence[list[Offer[Value]]], fixed: Mapping[Value, Order]
+) -> tuple[dict[Value, Order], list[Offer[Value]]]:
+    """Chooses each value's layout and each call's offer. A part lies in its whole, which keeps the batch outermost."""
+    parts = {value: value.whole for call in calls for value in call.values if value.whole}
+    wholes = set(parts.values())
+    conversions: dict[Value, float] = {}
+    choices = []
+    for call, own in zip(calls, offers, strict=True):
+        repeats = call.values[-1].part_count
+        for value in call.values:
+            cycles = conversion_cycles(target, value.element_count, value.dtype.itemsize) * value.part_count
+            conversions[value.whole or value] = 0 if value.is_constant else cycles
+        lifted = ((Offer(each.cycles * repeats, dict(starmap(_in_whole, each.orders.items()))), each) for each in own)
+        choices.append([pair for pair in lifted if not any(o[0] for v, o in pair[0].orders.items() if v in wholes)])
+    layouts, taken = choose_layouts([[offer for offer, _ in own] for own in choices], fixed, conversions)
+    for part, whole in parts.items():
+        dropped = len(whole.axes) - len(part.axes)
+        layouts[part] = tuple(axis - dropped for axis in layouts[whole][dropped:])
+    return layouts, [next(b for a, b in own if a is offer) for own, offer in zip(choices, taken, strict=True)]
+
+
+def _in_whole(value: Value, order: Order) -> Stored:
+    """Returns the value in whose memory one lies, and the layout of that."""
+    if value.whole is None:
+        return value, order
+    return value.whole, order if len(order) == len(value.whole.axes) else (0, *(axis + 1 for axis in order))
 
 
 def _call(graph: Graph, group: KernelNests | Routine, orders: Orders) -> BoundProgram:

@@ -96,6 +96,8 @@ class Value(LazyArray):
     """The value that it is another name for, once the graph is cut into stages."""
     overwrites: "Value | None" = None
     """The input in whose memory it is written. It must be a routine's output, and the last to use that input."""
+    whole: "Value | None" = None
+    """The value in whose memory it lies, as the part along the first axis that a loop over the batch has reached."""
     guard: Guard = ()
     symbolic_elements: Sequence[Expr] | None = field(default=None, repr=False)
     """If it is small and depends on sizes alone, its elements in row-major order."""
@@ -146,6 +148,12 @@ class Value(LazyArray):
         return self.element_count * self.dtype.itemsize
 
     @property
+    def part_count(self) -> int:
+        """How many parts a typical batch has, if it is in a loop over those, and otherwise 1."""
+        limits = (loop.limit for marker, _ in self.guard if (loop := marker.loop) and loop.tiles_batch)
+        return math.prod(max(self.hint(limit), 1) for limit in limits if limit)
+
+    @property
     def contraction(self) -> Contraction | None:
         """The roles of its loops, if it reduces and uses the elements of an operand several times."""
         if self.formula is None or not self.combiner:
@@ -155,7 +163,7 @@ class Value(LazyArray):
     @property
     def is_input(self) -> bool:
         """Whether a run is given its elements."""
-        return not self.is_constant and self.formula is None and not self.routine and not self.loop
+        return not self.is_constant and self.formula is None and not (self.routine or self.loop or self.whole)
 
     @property
     def variables(self) -> frozenset[str]:
@@ -252,6 +260,8 @@ class GraphLoop:
     body: list[Value] = field(default_factory=list)
     sources: list[Value] = field(default_factory=list)
     """The values from outside that it reads."""
+    tiles_batch: bool = False
+    """Whether it is not the model's own, and takes one part of a batch in each iteration."""
 
     @property
     def guard(self) -> Guard:

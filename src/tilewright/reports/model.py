@@ -89,14 +89,15 @@ class ModelReport:
         with compiler_lock():
             dtype = arithmetic_type(kernel.plan.program)
         sizes = call.step.call.sizes
-        is_repeated = any(condition.loop for condition, _ in call.step.guard)
-        is_known = not is_repeated and all(size.variables <= self.sizes.keys() for size in sizes)
+        repeats = call.step.repeats
+        is_known = repeats is not None and all(size.variables <= self.sizes.keys() for size in (repeats, *sizes))
         share = None
-        if seconds and is_known and kernel.job.machine.is_cpu:
+        if seconds and repeats and is_known and kernel.job.machine.is_cpu:
             own = (
                 Size(name, evaluate(size, self.sizes)) for name, size in zip(kernel.program.hints, sizes, strict=True)
             )
-            share = sum_operations(replace(kernel.program, sizes=tuple(own))) / seconds / peak_rate(dtype) or None
+            count = sum_operations(replace(kernel.program, sizes=tuple(own))) * evaluate(repeats, self.sizes)
+            share = count / seconds / peak_rate(dtype) or None
         return {"seconds": seconds, "type": dtype.name, "share_of_peak": share}
 
     def to_dict(self) -> dict[str, Any]:

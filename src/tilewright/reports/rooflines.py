@@ -81,8 +81,10 @@ def model_page(report: ModelReport) -> str:
     times: Sequence[float | None] = report.seconds or [None] * len(report.calls)
     runs = list(zip(report.calls, report.reports, times, strict=True))
     levels = LEVELS[1], GPU_LEVEL
-    once = (run for run in runs if not any(condition.loop for condition, _ in run[0].step.guard))
-    marks = [mark for call, own, seconds in once for mark in _marks(own, call.label, seconds, levels)]
+    marks = []
+    for call, own, seconds in runs:
+        if call.step.repeats is not None:
+            marks += _marks(own, call.label, seconds and seconds / call.step.call.values[-1].part_count, levels)
     sections = report._sections()
     figures = []
     if marks:
