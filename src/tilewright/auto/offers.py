@@ -8,6 +8,7 @@ from tilewright.analysis.contractions import block_contraction
 from tilewright.auto import cost
 from tilewright.auto.context import Planner
 from tilewright.auto.cpu.contractions import tensorized_cycles
+from tilewright.auto.cpu.partial_sums import outer_sum
 from tilewright.auto.cpu.points import point_cycles
 from tilewright.auto.gpu.layout_costs import gpu_cycles
 from tilewright.auto.options import DEFAULTS
@@ -49,7 +50,7 @@ def offers_of(program: Program, target: Target, frozen: Collection[str], movable
     plain = {name: tuple(range(len(program.buffers[name].shape))) for name in movable}
     main = max(_stores(program), key=lambda site: planner.extent(*site.axes), default=None)
     options = [plain]
-    if main and (isinstance(target, Gpu) or planner.extent(*main.axes) >= _MIN_INSTANCES):
+    if main and (isinstance(target, Gpu) or _has_choice(planner, main)):
         options += (plain | orders for orders in _wanted_orders(planner, main, movable))
         if isinstance(target, Gpu):
             options = [orders | own for orders in options for own in _orders_of_factors(planner, main, plain)]
@@ -61,6 +62,11 @@ def offers_of(program: Program, target: Target, frozen: Collection[str], movable
         Offer(cycles * (1 if orders == plain else _DOUBT), orders)
         for cycles, orders in zip(costs, options, strict=True)
     ]
+
+
+def _has_choice(planner: Planner, main: Site[Block]) -> bool:
+    """Says whether other layouts might pay on a CPU. Partial sums stay in registers only if rows are read in place."""
+    return planner.extent(*main.axes) >= _MIN_INSTANCES and not outer_sum(planner, bound_store(main.node))
 
 
 def _permuted(program: Program, orders: Mapping[str, Order]) -> Program:

@@ -10,6 +10,7 @@ from typing import Any
 from tilewright.analysis.contractions import Contraction, find_contraction
 from tilewright.auto.fusion.policy import FusionPolicy, is_view
 from tilewright.graph.epilogues import Epilogues, align_with_epilogue
+from tilewright.graph.narrow import stays_narrow
 from tilewright.graph.values import Graph, Routine, Value, loop_ranges
 from tilewright.ir.accesses import Context, loads
 from tilewright.ir.bounds import simplify
@@ -125,7 +126,10 @@ def _should_inline(graph: Graph, value: Value, readers: Mapping[Stage, Expr]) ->
         return False  # the checks could get lost
     policy = policy_for(graph)
     if not policy.is_free(value.formula):
-        if value.is_constant or _ends_rows(graph, value, readers):
+        if value.is_constant:
+            is_regular = all(_is_regular(readers[s], s.value.axes | s.value.steps) for s in readers if s.contraction)
+            return is_regular and all(stays_narrow(graph, value, s.formula, s.contraction) for s in readers)
+        if _ends_rows(graph, value, readers):
             return False
         is_plain = not picks(value.formula) and not any(stage.contraction for stage in readers)
         if is_plain and policy.saves_a_launch(value.formula, sum(stage.value.instances for stage, _ in uses)):

@@ -129,7 +129,8 @@ def _following(consumer: Site[Block], producer: Site[Block], site: Site[Loop], r
         free = position.variables.intersection(block.bindings).difference(bindings)
         if len(free) == 1 and position.coefficient(name := min(free)) == 1:
             is_ordered = site.program.strict or (block.store and block.store.is_ordered)
-            if kinds.get(name) == "reduce" and (block.init or is_ordered):
+            keeps_order = list(kinds.values()).count("reduce") == 1 and _counts_up(site, element, position)
+            if kinds.get(name) == "reduce" and (block.init or is_ordered) and not keeps_order:
                 advice = f'Try s.decompose_reduction("{block.name}").' if block.init else "Their order must be kept."
                 raise refusal(action, consumer, f"It reduces over the elements of {store.buffer.name}. {advice}")
             bindings[name] = substitute(element, clones) - substitute(position - index(name), bindings)
@@ -153,6 +154,11 @@ def _following(consumer: Site[Block], producer: Site[Block], site: Site[Loop], r
     iterators = tuple(replace(iterator, binding=bindings[iterator.name]) for iterator in block.iterators)
     ranges = {**site.inside.ranges, **ranges_of(axes)}
     return nest(axes, replace(block, iterators=iterators, predicate=unproven(conditions, ranges)))[0]
+
+
+def _counts_up(site: Site[Loop], element: Index, position: Index) -> bool:
+    """Tells whether a serial loop writes the elements along a plain subscript one after another."""
+    return bool(position.name) and site.node.kind == "serial" and site.node.names == (element.name,)
 
 
 def _digits(position: Index, element: Index, ranges: Ranges, axes: Sequence[Axis]) -> dict[str, Index]:

@@ -9,7 +9,11 @@ from collections.abc import Sequence
 from tilewright.auto import cost
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import LoopMapping
+from tilewright.auto.cpu.partial_sums import outer_sum
 from tilewright.auto.cpu.register_tiles import RegisterTile, tile_of
+from tilewright.ir.dtypes import FLOAT32
+from tilewright.ir.expr import Cast, Op
+from tilewright.ir.node import find
 from tilewright.targets.base import Target
 from tilewright.targets.intrinsics.families import Member
 
@@ -21,6 +25,8 @@ MAX_OPEN_ROWS = 8
 """The addresses of so many rows stay in registers, even if each is clamped to the last row."""
 _MAX_GRAIN = 16
 """So many tiles of rows hide the fetching of a panel, and their strips stay in the second-level cache."""
+_MAX_DECODING = 256
+"""Up to this product of rows and decoding instructions, the bytes that are saved repay the decoding."""
 
 
 def streams_weights(planner: Planner, tile: RegisterTile, threads: int) -> bool:
@@ -35,10 +41,27 @@ def streams_weights(planner: Planner, tile: RegisterTile, threads: int) -> bool:
     moving = [axis for axis in tile.mapping.axes if axis.name in use.value.variables]
     others = [axis for axis in tile.mapping.axes if axis not in moving]
     is_large = planner.extent(*moving) * use.access.dtype.itemsize > cost.room(planner.target, 1) // 2
+    is_large = is_large or bool(outer_sum(planner, tile.mapping.workload.stores[0]))
     is_tall = planner.extent(*others) > _MANY_PIXELS * (_OPEN_MARGIN if any(a.extent.terms for a in others) else 1)
     subscripts = (at.variables for each in tile.mapping.inputs for load in each.loads for at in load.indices)
     steps, pixels = ({axis.name for axis in axes} for axes in (tile.mapping.reducing, others))
     return is_large and not (is_tall and any(names & steps and names & pixels for names in subscripts))
+
+
+def decodes_in_registers(planner: Planner, tile: RegisterTile) -> bool:
+    """Says whether streamed weights should stay in the narrow arrays that they are computed from.
+
+    Each tile of rows decodes them again. That pays for a few rows, and an open number of them shares those rows' pack.
+    """
+    use = next(feed.use for feed in tile.feeds if feed.wide)
+    arrays = {load.buffer for load in use.loads}
+    if use.access.dtype != FLOAT32 or len(arrays) < len(set(use.loads)) or any(b.dtype.itemsize > 4 for b in arrays):
+        return False
+    if not any(load.dtype.itemsize < FLOAT32.itemsize for load in use.loads):
+        return False
+    rows = [axis for axis in tile.mapping.axes if axis.name not in use.value.variables]
+    instructions = len(find(Op, use.value)) + len(find(Cast, use.value))
+    return any(axis.extent.terms for axis in rows) or planner.extent(*rows) * instructions <= _MAX_DECODING
 
 
 def with_common_panels(
@@ -47,6 +70,8 @@ def with_common_panels(
     """Lists mappings with their sizes. One that streams weights keeps a single width, and displaces its likes."""
     usable = [mapping for mapping in mappings if mapping.members]
     streaming = [m for m in usable if streams_weights(planner, tile_of(planner, m, m.members[0]), threads)]
+    if streaming and outer_sum(planner, streaming[0].workload.stores[0]):
+        usable = streaming  # no other plan avoids storing all partial sums
     found = []
     for mapping in usable:
         if mapping in streaming:

@@ -13,11 +13,15 @@ from tilewright.auto.contraction.steps import (
     loops_in_branch,
     run_on,
     split_group,
+    stage_input,
 )
 from tilewright.auto.cpu.movement import schedule_copy
+from tilewright.auto.cpu.partial_sums import OuterSum, outer_sum, sum_in_tiles
 from tilewright.auto.cpu.register_tiles import TiledLoop, TileInput, streams
+from tilewright.auto.cpu.streaming import decodes_in_registers
 from tilewright.auto.cpu.tiling import Tiling, unrolling
 from tilewright.auto.fusion.epilogues import fuse_epilogues
+from tilewright.ir.buffer import REGISTER
 from tilewright.ir.stmt import read_by, written_by
 from tilewright.ir.substitute import with_leading_axes
 from tilewright.schedule.handles import IndexMap
@@ -27,11 +31,18 @@ _MAX_REPEATS = 1.4
 """How often the average element of a copy with a border may be made, so that each task can make its own part."""
 _NEAR_BYTES = 3072
 """How far ahead of its reads a tile asks for streamed weights."""
+_FEW_ROWS = 2
+_UNROLLED_BLOCK = 32
+"""A tile of those few rows has so little to do in a step that up to so many terms of a partial sum are unrolled."""
 
 
 def plan_for(planner: Planner, tiling: Tiling) -> TilePlan:
     """Returns the plan that carries a tiling out."""
-    return (_StreamingPlan if tiling.blocking.streams else _CpuPlan)(planner, tiling)
+    if not tiling.blocking.streams:
+        return _CpuPlan(planner, tiling)
+    if outer := outer_sum(planner, tiling.tile.mapping.workload.stores[0]):
+        return _PartialSumPlan(planner, tiling, outer)
+    return (_DecodingPlan if decodes_in_registers(planner, tiling.tile) else _StreamingPlan)(planner, tiling)
 
 
 class _CpuPlan(TilePlan):
@@ -222,20 +233,88 @@ class _StreamingPlan(_CpuPlan):
 
     def parallelize(self, nest: TiledNest) -> None:
         planner, s = self.planner, self.planner.schedule
-        weights = next(nest.copies[feed.use] for feed in self.tile.feeds if feed.wide)
         is_reused = any(planner.loop(name).node.axes[0].extent.constant != 1 for name in self.row_tiles)
         if len(self.row_tiles) > 1:
             s.shift(s.fuse(*self.row_tiles), 0)  # a grain counts one variable
             del nest.tasks[1 : len(self.row_tiles)]
         tasks = fuse_loops(planner, nest.tasks)
         s.parallel(tasks, self.blocking.row_tiles if is_reused else 1)
+        weights, call_bytes = self._streamed(nest)
         if planner.program.buffers[weights] not in planner.program.temporaries:
             return
         if is_reused and self.blocking.row_tiles > 1:
             s.prefetch(tasks, weights)
-        if steps := [name for name in nest.steps if planner.loop(name).node.kind == "serial"]:
-            step_bytes = self.estimate.panel * planner.length(*nest.steps[len(steps) :])
-            s.prefetch(steps[-1], weights, -(-_NEAR_BYTES // step_bytes))
+        loops = [*nest.tiles, *nest.steps]
+        if steps := [name for name in loops if planner.loop(name).node.kind == "serial"]:
+            step_bytes = call_bytes * planner.length(*loops[len(steps) :])
+            s.prefetch(steps[-1], weights, math.ceil(_NEAR_BYTES / step_bytes))
+
+    @property
+    def _weights(self) -> MappedOperand:
+        return next(feed.use for feed in self.tile.feeds if feed.wide)
+
+    def _streamed(self, nest: TiledNest) -> tuple[str, float]:
+        """Returns the pack of the weights, and how many of its bytes one call of the instruction takes."""
+        return nest.copies[self._weights], self.estimate.panel
+
+
+class _DecodingPlan(_StreamingPlan):
+    """Packs the narrow arrays that the weights are made of, and decodes one row of a panel at each step."""
+
+    def before_staging(self, nest: TiledNest) -> None:
+        arrays = dict.fromkeys(load.buffer for load in self._weights.loads)
+        self.packs = [self.planner.schedule.reindex(nest.block, buffer.name) for buffer in arrays]
+
+    def in_place(self) -> Sequence[MappedOperand]:
+        return [*super().in_place(), self._weights]
+
+    def compute(self, nest: TiledNest) -> None:
+        """Adds the decoding only now that the packs are padded, so that it needs no guard."""
+        if self._weights not in nest.copies:
+            columns = [nest.points[str(self.tile.columns.axis)]]
+            row = stage_input(self.planner, nest.block, self.mapping, self._weights, nest.steps[-1], columns, REGISTER)
+            nest.copies[self._weights] = row
+        super().compute(nest)
+
+    def schedule_copies(self, nest: TiledNest) -> None:
+        super().schedule_copies(nest)
+        for name in self.packs:
+            schedule_copy(self.planner, name)
+
+    def _streamed(self, nest: TiledNest) -> tuple[str, float]:
+        sizes = {name: self.planner.bytes(self.planner.program.buffers[name]) for name in self.packs}
+        largest = max(sizes, key=sizes.__getitem__)
+        return largest, sizes[largest] / (self.estimate.calls * self.estimate.column_count)
+
+
+class _PartialSumPlan(_StreamingPlan):
+    """Tasks that go through all the partial sums of a tile, and add each to the outer sum."""
+
+    def __init__(self, planner: Planner, tiling: Tiling, outer: OuterSum) -> None:
+        super().__init__(planner, tiling)
+        self.outer = outer
+        self.copies: Sequence[str] = ()
+        if self.tile.rows.size <= _FEW_ROWS:
+            self.settings = {"unroll": _UNROLLED_BLOCK, **self.settings}
+
+    def split(self, nest: TiledNest) -> None:
+        super().split(nest)
+        if self.outer.loop not in nest.tasks:
+            raise Declined("the loop of its partial sums runs along the instruction.")
+        nest.tasks.remove(self.outer.loop)
+        nest.tiles = [self.outer.loop]
+
+    def fuse_epilogue(self, nest: TiledNest) -> None:
+        planner = self.planner
+        vectors = self.tile.rows.size * self.tile.columns.size // planner.target.lanes(self.mapping.target.value.dtype)
+        in_registers = 2 * vectors <= planner.target.registers // 2
+        *self.copies, nest.store = sum_in_tiles(planner, self.outer, nest.store, nest.tasks[-1], in_registers)
+        fuse_epilogues(planner, nest.store, {"each tile": nest.tasks[-1], "afterwards": None}, nest.depth)
+
+    def schedule_copies(self, nest: TiledNest) -> None:
+        super().schedule_copies(nest)
+        for name in self.copies:
+            schedule_copy(self.planner, name)
 
 
 def _describe_input(feed: TileInput) -> str:

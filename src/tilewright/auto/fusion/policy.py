@@ -149,6 +149,10 @@ class FusionPolicy:
         """
         joined = producer.joined(consumer)
         is_whole = len(joined.loops) == len(producer.loops) == len(consumer.loops)
+        product, total = producer.computations[-1], consumer.computations[0]
+        is_pair = producer.contractions == [product] and consumer.contractions == [total]
+        if is_pair and len(joined.loops) == len(consumer.loops) and self._sums_in_tiles(total, product.target.buffer):
+            return Fusion.ROWS, joined
         if joined.count > MAX_NESTS or consumer.contractions or (consumer.loops and not joined.loops):
             return Fusion.NONE, joined
         if producer.contractions:
@@ -159,6 +163,12 @@ class FusionPolicy:
         if reduces and loses_loops and not any(each.combiner for each in producer.computations):
             return Fusion.NONE, joined  # a mask for all heads would take their loop from the others
         return Fusion.ELEMENTWISE if is_whole and not reduces else Fusion.ROWS, joined
+
+    def _sums_in_tiles(self, total: Computation, results: Buffer) -> bool:
+        """Decides whether a CPU's tiles can scale a product's integer results, and add each to a sum of floats."""
+        reads = [load for load in total.reduced_loads if load.buffer == results]
+        kinds = results.dtype.kind, total.value.dtype.kind
+        return isinstance(self.target, Cpu) and kinds == ("i", "f") and len(total.reducing) == len(reads) == 1
 
     def gives_up_loops(self, terms: int, results: int) -> bool:
         """Decides whether a nest with some `results` may share fewer loops, to take in a value that reduces `terms`.
@@ -305,7 +315,7 @@ class FusionPolicy:
         reused = group.reused(chain.rows)
         reduced = {load.buffer for each in group.computations for load in each.reduced_loads}
         widest = next((buffer for buffer in chain.inner if buffer in reduced), None)
-        if not reused or widest is None:
+        if not reused or widest is None or any(self._sums_in_tiles(each, widest) for each in group.computations):
             return None
         width = self._row_bytes(group, widest)
         is_cpu = isinstance(self.target, Cpu)

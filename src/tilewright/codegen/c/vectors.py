@@ -314,6 +314,14 @@ class _Operations:
         def against_infinity(comparison: str) -> str:
             return apply(comparison, dtype, apply("abs", dtype, "a"), splat(dtype, "__builtin_inf()"))
 
+        def shifted() -> str:
+            """Shifts by any amount. One that is negative, or no less than the width, leaves zero or the sign."""
+            last = 8 * dtype.itemsize - 1
+            is_short = as_bits(f"(({self.type(_unsigned(dtype))})b <= {last})")
+            beyond = f"(a >> {last})" if name == "rshift" and dtype.kind == "i" else splat(dtype, "0")
+            amount = f"({self.type(dtype if name == 'rshift' else _unsigned(dtype))})(b & {last})"
+            return self.instructions.select(dtype, is_short, self.shift(name, dtype, amount, "a"), beyond)
+
         formulas: dict[str, Callable[[], str]]
         if is_float(dtype):
             formulas = {
@@ -333,6 +341,8 @@ class _Operations:
         else:
             formulas = {
                 "abs": lambda: apply("max", dtype, "a", apply("neg", dtype, "a")) if dtype.kind == "i" else "a",
+                "lshift": shifted,
+                "rshift": shifted,
                 "wrap": lambda: apply("add", dtype, "a", f"(b & {as_bits('(a < 0)')})"),
             }
         return formulas.get(name)

@@ -5,16 +5,15 @@ from collections.abc import Sequence
 from tilewright.arrays.contract import matmul
 from tilewright.arrays.elementwise import clip, gelu, leaky_relu
 from tilewright.arrays.indexing import take
-from tilewright.arrays.lazy import LazyArray, compute
-from tilewright.arrays.movement import arange, full, move_axes, reshape, squeeze, swap_axes
+from tilewright.arrays.lazy import LazyArray
+from tilewright.arrays.movement import arange, full, move_axes, squeeze, swap_axes
 from tilewright.arrays.normalization import affine, rms_normalized, standardized
 from tilewright.arrays.reduce import reduce_axes
-from tilewright.arrays.shapes import Indices, axis_of
-from tilewright.arrays.terms import Term, number, where
+from tilewright.arrays.shapes import axis_of
+from tilewright.arrays.terms import where
 from tilewright.errors import Error, require
 from tilewright.frontend.onnx.registry import CONVERTERS, Ints, converts_contrib, element_type, one_of
-from tilewright.ir.dtypes import INT32, INT64, is_float
-from tilewright.ir.index import Index
+from tilewright.ir.dtypes import INT32, INT64
 
 
 def rows_at(table: LazyArray, positions: LazyArray) -> LazyArray:
@@ -121,47 +120,6 @@ def _fused_conv(
     given = {name: value for name, value in geometry.items() if value is not None}
     result = affine(_standard("Conv", x, w, bias, auto_pad=auto_pad, group=group, **given), None, residual)
     return _activated(result, activation, activation_params) if activation else result
-
-
-@converts_contrib("MatMulNBits")
-def _matmul_n_bits(
-    a: LazyArray,
-    b: LazyArray,
-    scales: LazyArray,
-    zero_points: LazyArray | None = None,
-    g_idx: LazyArray | None = None,
-    bias: LazyArray | None = None,
-    *,
-    K: int,
-    N: int,
-    block_size: int,
-    bits: int = 4,
-    accuracy_level: int = 0,
-) -> LazyArray:
-    """Converts `MatMulNBits` by expanding its weights. `accuracy_level` only permits less accuracy, and is ignored."""
-    require(g_idx is None, "its input g_idx is not supported")
-    per_byte = 8 // one_of("bits", bits, 4, 8)
-    blocks = -(-K // block_size)
-    codes, steps = reshape(b, [N, blocks * block_size // per_byte]), reshape(scales, [N, blocks])
-    wide = a.widened().dtype
-    zeros = None
-    if zero_points is not None:
-        zeros = reshape(zero_points, [N, blocks if is_float(zero_points.dtype) else -(-blocks // per_byte)])
-
-    def unpacked(x: LazyArray, row: Index, position: Index) -> Term:
-        shift = number(position % per_byte * bits, INT32)
-        byte = x[row, position // per_byte].astype(INT32)
-        return byte.apply("rshift", shift).apply("bitand", 2**bits - 1).astype(wide)
-
-    def weight(at: Indices) -> Term:
-        depth, column = at
-        block = depth // block_size
-        zero = number(2 ** (bits - 1), wide)
-        if zeros is not None:
-            zero = zeros[column, block].astype(wide) if is_float(zeros.dtype) else unpacked(zeros, column, block)
-        return ((unpacked(codes, column, depth) - zero) * steps[column, block].astype(wide)).astype(a.dtype)
-
-    return affine(matmul(a, compute([K, N], weight)), None, bias).astype(a.dtype)
 
 
 @converts_contrib("SimplifiedLayerNormalization", domain="")

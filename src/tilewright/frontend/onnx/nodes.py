@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 from onnx import AttributeProto, defs, helper, numpy_helper
 
-from tilewright.arrays.lazy import LazyArray, constant
+from tilewright.arrays.lazy import LazyArray
 from tilewright.arrays.shapes import as_shape
 from tilewright.errors import Error, require
 from tilewright.frontend.onnx.control import Subgraph
@@ -27,12 +27,13 @@ from tilewright.frontend.onnx.registry import (
     TensorSequence,
 )
 from tilewright.frontend.onnx.sequences import check_operands
+from tilewright.graph.narrow import weights_of
 from tilewright.graph.values import Value, current_graph
 from tilewright.ir.arguments import Array
 from tilewright.ir.expr_printer import index_text
 
 _MODULES = """
-    contrib contrib_attention elementwise loops old_opsets quantized random recurrent reductions
+    contrib contrib_attention elementwise loops narrow_weights old_opsets quantized random recurrent reductions
     resampling selection shapes signals windows
 """
 for _module in _MODULES.split():
@@ -184,7 +185,7 @@ class NodeConverter:
             return None
         require(name in self.values, f"it needs {name}, which no earlier node, input or weight gives")
         if isinstance(found := self.values[name], np.ndarray):
-            found = self.values[name] = constant(found)
+            found = self.values[name] = weights_of(found)
         return found
 
     def results(self, names: Iterable[str]) -> list[Operand]:

@@ -12,6 +12,7 @@ from tilewright.targets.gpu import Gpu
 from tilewright.targets.intrinsics.dot_products import PRODUCTS, product_family, product_tile, shapes
 from tilewright.targets.intrinsics.families import Family
 from tilewright.targets.intrinsics.matrix_units import chip_intrinsic
+from tilewright.targets.intrinsics.nibble_products import NIBBLE_PRODUCTS, nibble_families, nibble_shapes, nibble_tile
 from tilewright.targets.intrinsics.register_tiles import TILE_TYPES, register_tile, register_tiles, transposing_copy
 from tilewright.targets.intrinsics.tensor_cores import gpu_intrinsic
 
@@ -33,7 +34,7 @@ def _families(target: Target, combiner: str, dtype: DType, integers: bool, float
         is_offered = row.feature in target.features and target.vector_bytes in row.vector_bytes
         if is_offered and combiner == "add" and (floats if row.first == "bfloat16" else integers):
             found.append(product_family(target, stem))
-    return found
+    return found + nibble_families(target) if integers and combiner == "add" else found
 
 
 def multiplies(target: Target | None, type_name: str) -> bool:
@@ -62,6 +63,10 @@ def builtin_intrinsic(name: str) -> Intrinsic | None:
         rows, columns, depth, bits = map(int, found.groups()[1:])
         if bits // 8 in row.vector_bytes and (rows, columns, depth) in dict(shapes(row, bits // 8)):
             return product_tile(found[1], rows, columns, depth, bits // 8)
+    if found and (nibbles := NIBBLE_PRODUCTS.get(found[1])):
+        rows, columns, depth, bits = map(int, found.groups()[1:])
+        if bits // 8 in nibbles.vector_bytes and (rows, columns, depth) in dict(nibble_shapes(nibbles, bits // 8)):
+            return nibble_tile(found[1], bits // 8, rows, columns, depth)
     return gpu_intrinsic(name) or chip_intrinsic(name)
 
 
