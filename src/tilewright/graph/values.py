@@ -94,6 +94,8 @@ class Value(LazyArray):
     """A smaller value that is NaN exactly where this one is."""
     aliased: "Value | None" = None
     """The value that it is another name for, once the graph is cut into stages."""
+    folded_from: "Value | None" = field(default=None, repr=False)
+    """For a small constant, a value whose formula gave its elements."""
     overwrites: "Value | None" = None
     """The input in whose memory it is written. It must be a routine's output, and the last to use that input."""
     whole: "Value | None" = None
@@ -438,7 +440,9 @@ class Graph(ArrayBuilder):
         is_small = terms <= _FOLDED_AT_ONCE and all(each.array is not None for each in inputs)
         is_urgent = bool(self.guard) and can_fail(formula)  # the error would be the branch's
         if value.is_constant and (is_small or is_urgent) and not isinstance(formula, Const):
-            return self.folded(value, self._numbers(shape))
+            folded = self.folded(value, self._numbers(shape))
+            folded.folded_from = folded.folded_from or value
+            return folded
         return value
 
     def _empty(self, shape: Shape, dtype: DType) -> Value:

@@ -5,15 +5,18 @@ from typing import Any
 import numpy as np
 
 from tilewright.arrays.contract import Widening, matmul
-from tilewright.arrays.elementwise import saturated
-from tilewright.arrays.lazy import LazyArray, constant
+from tilewright.arrays.lazy import LazyArray, constant, current_builder
 from tilewright.arrays.movement import along, reshape
 from tilewright.arrays.shapes import axis_of, is_one, replaced
+from tilewright.arrays.terms import Term
 from tilewright.arrays.window import convolve
 from tilewright.errors import require
 from tilewright.frontend.onnx.registry import converts, element_type
 from tilewright.frontend.onnx.windows import windows_for
-from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT32, is_float, is_integer
+from tilewright.graph.quantized.forms import Quantized
+from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT32, DType, is_float, is_integer
+from tilewright.ir.expr import cast_to
+from tilewright.ir.index import ZERO
 
 
 def _spread(parameter: LazyArray, x: LazyArray, axis: int, block_size: int) -> LazyArray:
@@ -39,9 +42,15 @@ def _quantize(
     dtype = zero.dtype if zero is not None else element_type(output_dtype) if output_dtype else np.dtype(np.uint8)
     require(is_integer(dtype) and dtype.itemsize <= 2, f"it does not give {dtype}")
     own = element_type(precision) if precision else scale.dtype if is_float(scale.dtype) else FLOAT64
-    steps = (x.cast(own).widened() / _spread(scale, x, axis, block_size).cast(own).widened()).cast(own)
-    steps = steps.widened().apply("rint")
-    return saturated(steps if zero is None else steps + _spread(zero, x, axis, block_size).astype(steps.dtype), dtype)
+
+    def element(number: Term, step: Term, zero: Term | None) -> Term:
+        return _rounded((number.cast(own).widened() / step.cast(own).widened()).cast(own).widened(), zero, dtype)
+
+    return x.lift(element, x, _spread(scale, x, axis, block_size), zero and _spread(zero, x, axis, block_size))
+
+
+def _rounded(steps: Term, zero: Term | None, dtype: DType) -> Term:
+    return Term(Quantized(steps.expr, cast_to(steps.dtype, ZERO if zero is None else zero.expr), dtype).formula)
 
 
 @converts("DequantizeLinear")
@@ -55,8 +64,12 @@ def _dequantize(
     output_dtype: int = 0,
 ) -> LazyArray:
     dtype = element_type(output_dtype) if output_dtype else scale.dtype
-    steps = x if zero is None else x.astype(INT32) - _spread(zero, x, axis, block_size).astype(INT32)
-    return (steps.astype(FLOAT32) * _spread(scale, x, axis, block_size).astype(FLOAT32)).astype(dtype)
+
+    def element(raw: Term, step: Term, zero: Term | None) -> Term:
+        steps = raw if zero is None else raw.astype(INT32) - zero.astype(INT32)
+        return (steps.astype(FLOAT32) * step.astype(FLOAT32)).astype(dtype)
+
+    return x.lift(element, x, _spread(scale, x, axis, block_size), zero and _spread(zero, x, axis, block_size))
 
 
 def _centering(zero: LazyArray | None) -> Widening:
@@ -72,8 +85,13 @@ def _by_rows(parameter: LazyArray | None) -> LazyArray | None:
 
 
 def _requantized(total: LazyArray, scale: LazyArray, zero: LazyArray) -> LazyArray:
-    steps = (total.astype(FLOAT64) * scale.astype(FLOAT64)).apply("rint")
-    return saturated(steps + reshape(zero, ()).astype(FLOAT64), zero.dtype)
+    """Scales a sum in float32, as ONNX Runtime does, or in a strict model in float64, as ONNX's reference does."""
+    own = FLOAT64 if current_builder().mode.strict else FLOAT32
+
+    def element(steps: Term, step: Term, zero: Term) -> Term:
+        return _rounded(steps.astype(own) * step.astype(own), zero, zero.dtype)
+
+    return total.lift(element, total, scale, reshape(zero, ()))
 
 
 @converts("MatMulInteger")

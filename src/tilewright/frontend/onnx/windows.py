@@ -11,11 +11,14 @@ from tilewright.arrays.movement import full
 from tilewright.arrays.normalization import affine
 from tilewright.arrays.shapes import Shape, decide
 from tilewright.arrays.transposed import convolve_transposed
-from tilewright.arrays.window import Window, average_pool, pool, pooled_positions
+from tilewright.arrays.window import Window, average_pool, convolve, pool, pooled_positions
 from tilewright.errors import require
 from tilewright.frontend.onnx.registry import Ints, converts, extents, numbers, one_of
+from tilewright.graph.quantized.forms import is_dequantized
+from tilewright.graph.values import as_value, current_graph
 from tilewright.ir.expr import at_least
 from tilewright.ir.index import Index, greatest
+from tilewright.targets.cpu import Cpu
 
 _AUTOMATIC = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 _DISPUTED = (
@@ -55,7 +58,10 @@ def _padded(window: Window, total: Index, more_after: bool) -> Window:
 @converts("Conv")
 def _conv(x: LazyArray, w: LazyArray, bias: LazyArray | None = None, *, group: int = 1, **geometry: Any) -> LazyArray:
     windows = windows_for(x.shape[2:], **{"kernel_shape": w.fixed_shape[2:], **geometry})
-    return affine(fastest_convolution(x, w, windows, group), None, bias, 1).astype(x.dtype)
+    graph = current_graph()
+    is_integer = isinstance(graph.target, Cpu) and all(is_dequantized(graph, as_value(each)) for each in (w, x))
+    total = (convolve if is_integer else fastest_convolution)(x, w, windows, group)
+    return affine(total, None, bias, 1).astype(x.dtype)
 
 
 @converts("ConvTranspose")
