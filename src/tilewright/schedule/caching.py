@@ -7,14 +7,17 @@ from tilewright.analysis.dependences import any_conflict
 from tilewright.analysis.messages import conflict_text
 from tilewright.analysis.uninitialized import uncovered_instance
 from tilewright.ir.accesses import Access, accesses
-from tilewright.ir.bounds import ranges_of, simplify, size_ranges, symbolic_bound
+from tilewright.ir.bounds import fits_type, ranges_of, simplify, size_ranges, symbolic_bound
 from tilewright.ir.buffer import GLOBAL, LOCAL, Buffer
 from tilewright.ir.conditions import project_out, unproven
+from tilewright.ir.dtypes import DTYPES
 from tilewright.ir.expr import (
+    Cast,
     Constraint,
     Load,
     Select,
     at_least,
+    cast_to,
     conjunction,
     conjuncts,
     in_range,
@@ -249,11 +252,19 @@ def padded_reads(store: Store) -> list[tuple[Select, Load, Expr, tuple[Expr, ...
 
 
 def cache_padded(
-    program: Program, block: str, buffer: str, memory: str = GLOBAL, at: str | None = None, last: int = -1
+    program: Program,
+    block: str,
+    buffer: str,
+    memory: str = GLOBAL,
+    at: str | None = None,
+    last: int = -1,
+    spare: int = 0,
+    dtype: str | None = None,
 ) -> tuple[Program, str]:
     """Makes a block read a copy of a buffer that includes the constant border which the block reads around it.
 
-    The buffer's axis `last` becomes the last one of the copy.
+    The buffer's axis `last` becomes the last one of the copy, and gets `spare` more elements for `pad` to read.
+    Integers are kept as `dtype`, if that holds all their values.
 
     Before:
         for i in range(8):
@@ -281,6 +292,11 @@ def cache_padded(
     choice, load, filling, conditions = candidates[0]
     if not -len(load.indices) <= integer(last, "an axis") < len(load.indices):
         raise refusal(action, site, f"{buffer} has no axis {last}.")
+    if integer(spare, "a number of elements") < 0:
+        raise refusal(action, site, "The number of spare elements cannot be negative.")
+    kept = source.dtype if dtype is None else DTYPES.get(str(dtype))
+    if kept is None or (kept != source.dtype and not fits_type(choice, kept)):
+        raise refusal(action, site, f"{dtype!r} is not an integer type that holds every value of {buffer}.")
     order = sorted(range(len(load.indices)), key=lambda axis: axis == last % len(load.indices))
     over, sizes = ranges_of(node.iterators), size_ranges(program)
     whole = [[symbolic_bound(load.indices[axis], over, sizes, upper) for upper in (False, True)] for axis in order]
@@ -288,7 +304,8 @@ def cache_padded(
         raise refusal(action, site, f"There is no box around what it reads of {buffer}.")
     lows = [low or ZERO for low, _ in whole]
     shape = tuple((high or ZERO) - low + 1 for low, (_, high) in zip(lows, whole, strict=True))
-    cache = Buffer(names.value(f"{buffer}_padded"), source.dtype, shape, checked_memory(memory))
+    shape = (*shape[:-1], shape[-1] + spare)
+    cache = Buffer(names.value(f"{buffer}_padded"), kept, shape, checked_memory(memory))
     tests = [on_coordinate(condition, load, program) for condition in conditions]
     if None in tests:
         raise refusal(action, site, f"Its condition must compare the indices of {buffer} with constants.")
@@ -298,14 +315,16 @@ def cache_padded(
         inside = [at_least(position[axis] * sign + rest, 0) for axis, sign, rest in filter(None, tests)]
         inside += in_shape(position, source.shape)
         ranges = sizes | {str(value.name): (ZERO, n - 1) for value, n in zip(at, shape, strict=True)}
-        return Store(cache, at, select(conjunction(unproven(inside, ranges)), Load(source, tuple(position)), filling))
+        sides = (cast_to(cache.dtype, side) for side in (Load(source, tuple(position)), filling))
+        return Store(cache, at, select(conjunction(unproven(inside, ranges)), *sides))
 
-    reading = replace_expr(
-        node, choice, Load(cache, tuple(load.indices[axis] - low for axis, low in zip(order, lows, strict=True)))
-    )
-    site = find_block(site.replaced(reading), block)
+    cached = Load(cache, tuple(load.indices[axis] - low for axis, low in zip(order, lows, strict=True)))
+    for cast in (cast for cast in find(Cast, node) if cast.value == choice):
+        node = replace_expr(node, cast, cast_to(cast.dtype, cached))
+    site = find_block(site.replaced(replace_expr(node, choice, cast_to(source.dtype, cached))), block)
     region = region_of(site, at, action)
-    spans = footprint([access for access in site.accesses if access.buffer == cache], region.context.ranges)
+    *spans, end = footprint([access for access in site.accesses if access.buffer == cache], region.context.ranges)
+    spans.append(replace(end, high=end.high + spare, extent=end.extent + spare))
     copy = _box_copy(region, spans, names, cache.name, store, shape)
     program = _finished(region.replaced(copy, region.node, declaring=(cache,)), source, site, action)
     return program, find(Block, copy)[0].name

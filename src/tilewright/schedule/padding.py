@@ -13,11 +13,12 @@ from tilewright.analysis.proofs import holds, stays_inside
 from tilewright.ir.accesses import Access, accesses, loads, program_context
 from tilewright.ir.bounds import ranges_of, simplify
 from tilewright.ir.conditions import project_out, unproven, variable_bounds
-from tilewright.ir.dtypes import is_float, limits
+from tilewright.ir.dtypes import is_float, is_integer, limits
 from tilewright.ir.evaluator import value_at
 from tilewright.ir.expr import (
     Constraint,
     Load,
+    Op,
     Select,
     can_fail,
     conjunction,
@@ -37,7 +38,7 @@ from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Axis, Block, Store, read_by, variables_of, written_by
 from tilewright.ir.substitute import replace_expr, substitute
 from tilewright.schedule.edits import bind_to_loops, common_path, decompose_inits
-from tilewright.schedule.handles import find_block, find_loop, refusal, require_movable
+from tilewright.schedule.handles import find_block, find_loop, refusal, require_initialized, require_movable
 from tilewright.schedule.steps import ScheduleState, primitive
 
 
@@ -46,7 +47,8 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
 
     Spare results go to spare elements of a target that `reindex` has staged. Spare terms of a reduction come from
     staged operands that are filled so that the term is the reduction's identity: zero for a sum of products, and
-    infinity for a minimum. An operand that is not staged repeats its nearest element.
+    infinity for a minimum. An operand that is not staged repeats its nearest element. In a sum of products of integers,
+    one factor needs no staging if its array has room for the spare terms, since the other's zeros cancel what it reads.
 
     Before:
         for i in range(6):
@@ -83,6 +85,7 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
     clamps, nonempty = _clamps(axes, dropped, site)
     domain = unproven([*(c for c in node.domain if c not in dropped), *nonempty], site.context.ranges)
     fillers = {load: _packing_block(site, load) for load in distinct_loads(store.value)}
+    clamps = {name: clamp for name, clamp in clamps.items() if name not in variables_of(terms)}
     fillings = _neutral_operands(site, store, fillers, terms, action) if terms else {}
     value = store.value
     for load, filler in fillers.items():
@@ -104,6 +107,10 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
             program = _extend_packing(find_block(program, filler.node.name), padded, names, filling, site)
     site = find_block(program, block)
     _check_reads(site, dropped, [load.buffer.name for load, filler in fillers.items() if filler], names, action)
+    for load in (load for load, filler in fillers.items() if terms and not filler and load != store.target):
+        if not stays_inside(substitute(load, clamps), site.inside):
+            raise refusal(action, site, f"Spare terms might read outside {load.buffer.name}.", _advice(site, load))
+        require_initialized(program, [load.buffer.name], site, action, _advice(site, load))
     spare = [condition for condition in dropped if condition not in terms]
     if not stays_inside(store.target, site.inside) or (spare and store.buffer in program.arguments):
         raise refusal(action, site, "Spare results need somewhere to go.", _advice(site, store.target))
@@ -170,7 +177,12 @@ def _neutral_operands(
     if reduction is None:
         advice = _advice(site, store.target)
         raise refusal(action, site, "It is not a reduction, so spare instances would overwrite its results.", advice)
-    operands = distinct_loads(reduction.term)
+    term = reduction.term
+    if reduction.family == "add" and is_integer(term.dtype) and isinstance(term, Op) and term.name == "mul":
+        staged = [factor for factor in term.operands if all(map(fillers.get, distinct_loads(factor)))]
+        is_one_sided = len(staged) == 1 and read_by(staged[0]) and store.target not in distinct_loads(term)
+        term = staged[0] if is_one_sided else term
+    operands = distinct_loads(term)
     for load in operands:
         filler = fillers[load]
         known = filler.node.domain if filler and load != store.target else None
@@ -182,7 +194,7 @@ def _neutral_operands(
     for values in product(*(_candidates(load) for load in operands)):
         filling = dict(zip(operands, values, strict=True))
         with np.errstate(all="ignore"):
-            if _is_identity(_evaluated(reduction.term, filling), reduction):
+            if _is_identity(_evaluated(term, filling), reduction):
                 return filling
     raise refusal(action, site, "No constant operands make its term the reduction's identity.")
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 from tilewright.analysis.matching import FlatNest
 from tilewright.auto.context import Declined, Planner
@@ -18,12 +19,14 @@ from tilewright.auto.cpu.movement import schedule_copy
 from tilewright.auto.cpu.register_tiles import is_reused
 from tilewright.auto.cpu.tile_plans import plan_for
 from tilewright.auto.cpu.tiling import best_tilings
+from tilewright.ir.bounds import fits_type
+from tilewright.ir.dtypes import is_integer
 from tilewright.ir.expr import Load
 from tilewright.ir.index import of_atom
 from tilewright.ir.node import find
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Block
+from tilewright.ir.stmt import Block, read_by
 from tilewright.schedule.caching import padded_reads
 from tilewright.targets.intrinsics.catalog import reduction_families
 from tilewright.targets.intrinsics.families import Family
@@ -108,12 +111,28 @@ class RegisterTiles(Tensorizer):
         for _, load, _, _ in padded_reads(node.store):
             at = loop_around(planner, block, len(loops))
             last = _reducing_axis(planner, node, load)
+            options = self._for_dot_products(block, loops, load, last) if is_integer(load.dtype) else {}
             with planner.attempt():
-                border = planner.schedule.cache_padded(block, load.buffer.name, at=at, last=last)
+                border = planner.schedule.cache_padded(block, load.buffer.name, at=at, last=last, **options)
                 if planner.bytes(planner.program.buffers[border]) > _MAX_GROWTH * planner.bytes(load.buffer) > room:
                     raise Declined("the border would be most of the copy")
                 borders.append(border)
         return borders
+
+    def _for_dot_products(self, block: str, loops: Sequence[str], load: Load, last: int) -> dict[str, Any]:
+        """Returns the type and the spare room with which an instruction can read a copy with a border in place."""
+        planner = self.planner
+        uses = (
+            (use.access.dtype, mapping.members[0].extents[str(use.axes[-1])])
+            for mapping in find_mappings(planner, block, loops, self)
+            for use in mapping.inputs
+            if use.operand.contiguous == 1 < len(use.axes) and read_by(use.value) == {load.buffer.name}
+        )
+        dtype, terms = min(uses, key=lambda use: use[0].itemsize, default=(load.dtype, 1))
+        steps = (it for it in planner.block(block).node.iterators if it.kind == "reduce")
+        lengths = [it.extent.constant for it in steps if load.indices[last].coefficient(it.name) == 1]
+        spare = max((-length % terms for length in lengths if length and length > 1), default=0)
+        return {"spare": spare, "dtype": dtype.name if fits_type(load, dtype) else None}
 
     def plans(self, block: str, mappings: Sequence[LoopMapping]) -> Sequence[TilePlan | DirectPlan]:
         return [plan_for(self.planner, tiling) for tiling in best_tilings(self.planner, block, mappings, self.threads)]

@@ -18,6 +18,7 @@ from tilewright.auto.cpu.register_tiles import RegisterTile, TileInput, streams
 from tilewright.auto.cpu.streaming import MAX_OPEN_ROWS, panel_depth, row_grain, streams_weights
 from tilewright.ir.expr import Load
 from tilewright.ir.stmt import variables_of
+from tilewright.lower.vectorize.widening import WORD_BYTES
 from tilewright.targets.base import LINE_BYTES
 
 _MAX_LONG_DEPTH = 2048
@@ -124,9 +125,9 @@ class TileEstimate:
         use, itemsize = own.use, own.use.access.dtype.itemsize
         per_call = self.terms * (self.rows if own.tall else 1) * (self.columns if own.wide else 1)
         elements = per_call * self.calls * (self.row_count if own.tall else 1) * (self.column_count if own.wide else 1)
-        lanes = self.target.lanes(use.access.dtype)
+        lanes: float = self.target.lanes(use.access.dtype)
         if self.terms > 1:
-            lanes = lanes if not own.wide and streams(planner, tile, use) else 1
+            lanes = _grouped_lanes(planner, tile, own)
         elif own.wide:
             is_transposed = isinstance(use.value, Load) and streams(planner, tile, use) and self.steps[-1] >= lanes
             lanes = lanes if is_dense(planner, use.value, tile.columns.group) else lanes // 4 if is_transposed else 1
@@ -151,7 +152,7 @@ class TileEstimate:
             sharers=sharers,
             step_bytes=step,
             row_bytes=row,
-            copy_cycles=elements / max(lanes, 1) / self.target.core.store_ports,
+            copy_cycles=elements / (lanes or 1) / self.target.core.store_ports,
         )
 
     def inside(self, cut: int, depth: int) -> int:
@@ -329,6 +330,19 @@ class TileEstimate:
             "tasks": tasks / self.threads,
             "imbalance": math.ceil(tasks / self.threads) * self.threads / tasks,
         }
+
+
+def _grouped_lanes(planner: Planner, tile: RegisterTile, own: TileInput) -> float:
+    """Estimates how many elements are packed in the time of one store, if a call takes several terms of each result."""
+    terms = next(loop for loop in tile.steps if loop.size > 1)
+    is_consecutive = is_dense(planner, own.use.value, terms.group)
+    if is_consecutive and terms is tile.steps[-1] and not own.wide:
+        return min(planner.target.lanes(own.use.access.dtype), planner.extent(*terms.group))
+    if own.wide and is_dense(planner, own.use.value, tile.columns.group):  # rows are interleaved
+        return planner.target.vector_bytes / WORD_BYTES
+    if is_consecutive and not terms.is_ragged:
+        return WORD_BYTES / own.use.access.dtype.itemsize
+    return 1 / (planner.target.core.division_cycles if len(terms.group) > 1 else 2)
 
 
 def _block_sizes(count: int, least_blocks: int, threads: int) -> list[int]:

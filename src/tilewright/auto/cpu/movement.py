@@ -14,6 +14,7 @@ from tilewright.ir.nests import axes_of
 from tilewright.ir.node import find
 from tilewright.ir.stmt import variables_of
 from tilewright.ir.substitute import bound_store
+from tilewright.lower.vectorize.widening import WORD_BYTES
 from tilewright.targets.base import LINE_BYTES, PAGE_BYTES
 from tilewright.targets.intrinsics.catalog import copy_intrinsics
 
@@ -116,7 +117,9 @@ def _lengthened(planner: Planner, block: str, sources: Sequence[Load], loops: Se
         return [*others, inner, last]
     if planner.extent(*group[:-1]) <= extent:
         return list(loops)
-    s.reorder(last, others[-1])
+    fills_words = extent * target.dtype.itemsize == WORD_BYTES and is_dense(planner, target, group)
+    if target.buffer.layout or not fills_words:  # otherwise a vector's lanes each store a word
+        s.reorder(last, others[-1])
     s.unroll(last)
     return [*others[:-1], others[-1]]
 

@@ -1,11 +1,16 @@
 """Describes how the loops of a mapped reduction are tiled, and how each input reaches the instruction."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from tilewright.analysis.proofs import holds
 from tilewright.auto import cost
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import Group, LoopMapping, MappedOperand, fits, is_dense
+from tilewright.ir.bounds import ranges_of, size_ranges
+from tilewright.ir.dtypes import is_integer
+from tilewright.ir.expr import in_shape
 from tilewright.ir.index import product
 from tilewright.ir.reductions import LONG_TILE_SUM
 from tilewright.ir.stmt import Axis, read_by, variables_of
@@ -131,7 +136,8 @@ def tile_of(planner: Planner, mapping: LoopMapping, member: Member) -> RegisterT
         tall = rows.moves(use)
         frozen = _is_frozen(planner, use)
         # Spare terms need a neutral value, and repeating the last row breaks the spacing of rows.
-        packed = not fits(planner, use, mapping, member) or any(run.is_ragged for run in steps)
+        packed = not fits(planner, use, mapping, member)
+        packed |= any(run.is_ragged and (wide or not _has_room(planner, mapping, use, run)) for run in steps)
         spaced = use.axes if use.operand.strided else use.axes[len(use.axes) - use.operand.contiguous :]
         packed |= any(run.is_ragged and run.axis in spaced for run in (*batch, rows))
         can_stay = not packed
@@ -157,6 +163,21 @@ def with_wide_inputs_in_place(tile: RegisterTile) -> RegisterTile | None:
     return replace(tile, feeds=tuple(replace(each, packed=False) if each in optional else each for each in tile.feeds))
 
 
+def _has_room(planner: Planner, mapping: LoopMapping, use: MappedOperand, step: TiledLoop) -> bool:
+    """Says whether spare terms can read an input of integers in place. Reads outside it stand for a future border."""
+    last = step.group[-1]
+    rounded = replace(last, stop=last.start + step.count(planner) * step.size)
+
+    def is_inside(axes: Sequence[Axis]) -> bool:
+        ranges = size_ranges(planner.program) | ranges_of(axes)
+        bounds = (c for load in use.loads for c in in_shape(load.indices, load.buffer.shape))
+        return all(holds(bound, ranges) for bound in bounds if bound.variables <= ranges.keys())
+
+    if not is_integer(use.value.dtype) or len(step.group) > 1 or step.is_open or mapping.workload.conditions:
+        return False
+    return is_inside([*mapping.workload.axes, rounded]) or not is_inside(mapping.workload.axes)
+
+
 def _stays_near(planner: Planner, use: MappedOperand, reducing: tuple[Axis, ...]) -> bool:
     """Says whether the steps of the reduction stay on a cache line of a load, or at least in the first cache."""
     step = planner.stride(use.loads[0], reducing[-1].name) * use.value.dtype.itemsize
@@ -164,5 +185,5 @@ def _stays_near(planner: Planner, use: MappedOperand, reducing: tuple[Axis, ...]
 
 
 def streams(planner: Planner, tile: RegisterTile, use: MappedOperand) -> bool:
-    """Says whether an input is consecutive in memory along the last step."""
-    return is_dense(planner, use.value, tile.steps[-1].group[-1:])
+    """Says whether an input is consecutive in memory along the last step, which may be several fused loops."""
+    return is_dense(planner, use.value, tile.steps[-1].group)

@@ -26,6 +26,7 @@ from tilewright.lower.vectorize.nodes import (
     FromLanes,
     Gather,
     HorizontalReduction,
+    InterleavedStore,
     Lane,
     Misalignment,
     Ramp,
@@ -49,6 +50,9 @@ class VectorPrinter(ScalarPrinter):
     def statement(self, node: Assign | VectorStore | Scatter) -> list[str]:
         """Returns the lines for a statement that sets a vector."""
         self._lines = lines = []
+        if isinstance(node, InterleavedStore):
+            lines += self._interleaved_stores(node)
+            return lines
         saturation = saturation_of(node.value, self._operations(node.value).instructions)
         if saturation and isinstance(node, VectorStore) and node.stride == ONE and not node.mask:
             lines += self._saturated_stores(node.target, saturation)
@@ -171,6 +175,27 @@ class VectorPrinter(ScalarPrinter):
             else:
                 text = instructions.strided_load(dtype, self.pointer(first), bare(self.index(load.stride)), mask)
             texts.append(operations.loaded(dtype, text))
+        return texts
+
+    def _interleaved_stores(self, store: InterleavedStore) -> list[str]:
+        """Widens the bits of each vector, and shifts them to their place in a word."""
+        operations = self._operations(store.value)
+        instructions = operations.instructions
+        bits, word = _unsigned(store.buffer.dtype), _unsigned(INT32)
+
+        def joined(*texts: str) -> str:
+            words = (instructions.convert(f"({instructions.type(bits)}){text}", bits, word) for text in texts)
+            return " | ".join(f"{text} << {8 * bits.itemsize * place}" for place, text in enumerate(words))
+
+        values = self._each(joined, store.value, *store.others)
+        masks = self._each(partial(operations.mask_for, word), store.mask) if store.mask else [None] * len(values)
+        texts = []
+        for number, (mask, value) in enumerate(zip(masks, values, strict=True)):
+            first = self.pointer(displaced(store.target, store.stride * (number * instructions.lanes)))
+            if mask:
+                texts.append(f"{instructions.masked_store(word, f'(uint32_t *){first}', mask, value)};")
+            else:
+                texts.append(f"{bare(instructions.at(word, first))} = {value};")
         return texts
 
     def _saturated_stores(self, first: Load, saturation: Saturation) -> list[str]:

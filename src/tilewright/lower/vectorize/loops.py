@@ -33,7 +33,7 @@ from tilewright.lower.vectorize.nodes import (
 )
 from tilewright.lower.vectorize.obstacles import has_varying_data, is_shared, loop_obstacle, private_scalars
 from tilewright.lower.vectorize.steady import steady_part, with_linear_guards
-from tilewright.lower.vectorize.widening import Surroundings, Widening, element_sizes
+from tilewright.lower.vectorize.widening import WORD_BYTES, Surroundings, Widening, element_sizes, interleaved_stores
 from tilewright.targets.base import Target
 
 CHAINS = 4
@@ -146,6 +146,8 @@ class _VectorLoop:
         self.stores = [store for store in find(Store, loop) if store.buffer.name not in self.private]
         self.uses_tile = not touched_by(loop).isdisjoint(around.tiles)
         self.lane_bytes = max(element_sizes(loop, loop.name, self.private, self.inside.ranges), default=4)
+        if loop.body and interleaved_stores(loop.body, loop.name):
+            self.lane_bytes = max(self.lane_bytes, WORD_BYTES)
         self.lanes = self._lane_count()
         self.steady = steady_part(loop, around.ranges)
         self.is_all_steady = (self.steady.start, self.steady.stop) == (self.axis.start, self.axis.stop)

@@ -202,6 +202,13 @@ class VectorStore(Store):
 
 
 @immutable
+class InterleavedStore(VectorStore):
+    """Also stores the lanes of `others` behind those of `value`, so that the elements of each lane fill 32 bits."""
+
+    others: tuple[Expr, ...] = ()
+
+
+@immutable
 class Scatter(Store):
     """Stores the lanes of a mask to the elements that a `Gather` would load. Of two at one offset, the later wins."""
 

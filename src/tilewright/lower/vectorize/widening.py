@@ -30,6 +30,7 @@ from tilewright.lower.vectorize.nodes import (
     FirstLanes,
     FromLanes,
     Gather,
+    InterleavedStore,
     Lane,
     Prefetch,
     Ramp,
@@ -45,6 +46,8 @@ from tilewright.targets.base import LINE_BYTES, Target
 
 COMPUTED_IN_FLOAT64 = ("sin", "cos", "pow")
 """The functions whose float32 form needs vectors of float64."""
+
+WORD_BYTES = 4
 
 _INDEX_OPERATORS = {"//": "floordiv", "%": "mod", "*": "mul", "min": "min", "max": "max"}
 
@@ -95,6 +98,20 @@ def element_sizes(node: Node, name: str, private: frozenset[str], ranges: Ranges
         yield from element_sizes(child, name, private, ranges)
 
 
+def interleaved_stores(body: Body, name: str) -> list[Store]:
+    """Returns the first statements of a body, if they fill one word with narrow elements in each step of a loop."""
+    first = body[0]
+    if not isinstance(first, Store) or first.buffer.dtype.itemsize >= WORD_BYTES or first.buffer.dtype == BOOL:
+        return []
+    count = WORD_BYTES // first.buffer.dtype.itemsize
+    stores = [node for node in body[:count] if isinstance(node, Store) and node.buffer == first.buffer]
+    start = offset_of(first.target)
+    if [offset_of(store.target) - start for store in stores] != [*map(index, range(count))]:
+        return []
+    is_plain = not read_by(start) and not can_fail(*stores) and first.buffer.name not in read_by(*stores)
+    return stores if is_plain and start.coefficient(name) == count else []
+
+
 def _is_gathered(node: Node, name: str, private: frozenset[str]) -> bool:
     return isinstance(node, Index) and has_varying_data(node, name, private)
 
@@ -135,8 +152,13 @@ class Widening:
     def _add_body(self, body: Body, temporaries: Sequence[Buffer] = ()) -> None:
         for buffer in temporaries:
             self.private[buffer.name] = self._defined(buffer.name, broadcast(const(0, buffer.dtype), self.shape))
-        for node in body:
-            self._add_statement(node)
+        while body:
+            stores = interleaved_stores(body, self.name) if self.shape.lane_bytes >= WORD_BYTES else []
+            if stores:
+                self._add_interleaved_stores(stores)
+            else:
+                self._add_statement(body[0])
+            body = body[len(stores) or 1 :]
 
     def _add_statement(self, node: Stmt) -> None:
         self.checked.clear()
@@ -186,6 +208,14 @@ class Widening:
             value = self._blend(mask, value, VectorLoad(target.buffer, indices, self.shape, stride, None))
             mask = None
         self.output.append(VectorStore(target.buffer, indices, value, stride=stride, mask=mask))
+
+    def _add_interleaved_stores(self, stores: Sequence[Store]) -> None:
+        value, *others = (self._value(store.value) for store in stores)
+        buffer, indices = stores[0].buffer, self._first_indices(stores[0].target)
+        stride = index(len(stores))
+        self.output.append(
+            InterleavedStore(buffer, indices, value, stride=stride, mask=self.mask, others=tuple(others))
+        )
 
     def _add_lane_stores(self, store: Store) -> None:
         """Computes the values in vectors, and stores or accumulates them in the order of the iterations."""
