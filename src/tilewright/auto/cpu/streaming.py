@@ -14,6 +14,7 @@ from tilewright.auto.cpu.register_tiles import RegisterTile, tile_of
 from tilewright.ir.dtypes import FLOAT32
 from tilewright.ir.expr import Cast, Op
 from tilewright.ir.node import find
+from tilewright.lower.vectorize.widening import WORD_BYTES
 from tilewright.targets.base import Target
 from tilewright.targets.intrinsics.families import Member
 
@@ -40,9 +41,12 @@ def streams_weights(planner: Planner, tile: RegisterTile, threads: int) -> bool:
     use = wide[0].use
     moving = [axis for axis in tile.mapping.axes if axis.name in use.value.variables]
     others = [axis for axis in tile.mapping.axes if axis not in moving]
-    is_large = planner.extent(*moving) * use.access.dtype.itemsize > cost.room(planner.target, 1) // 2
+    per_word = max(WORD_BYTES // use.access.dtype.itemsize, 1)  # narrow elements are multiplied so much faster
+    is_large = planner.extent(*moving) * use.access.dtype.itemsize * per_word > cost.room(planner.target, 1) // 2
     is_large = is_large or bool(outer_sum(planner, tile.mapping.workload.stores[0]))
-    is_tall = planner.extent(*others) > _MANY_PIXELS * (_OPEN_MARGIN if any(a.extent.terms for a in others) else 1)
+    is_tall = planner.extent(*others) > _MANY_PIXELS * per_word * (
+        _OPEN_MARGIN if any(a.extent.terms for a in others) else 1
+    )
     subscripts = (at.variables for each in tile.mapping.inputs for load in each.loads for at in load.indices)
     steps, pixels = ({axis.name for axis in axes} for axes in (tile.mapping.reducing, others))
     return is_large and not (is_tall and any(names & steps and names & pixels for names in subscripts))
