@@ -14,10 +14,11 @@ from tilewright.auto.gpu.layout_costs import gpu_cycles
 from tilewright.auto.options import DEFAULTS
 from tilewright.ir.accesses import Access, accesses, program_context
 from tilewright.ir.expr import Select, is_affine
+from tilewright.ir.nests import axes_of, nest, perfect_nest
 from tilewright.ir.node import rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites
-from tilewright.ir.stmt import Block, touched_by
+from tilewright.ir.stmt import Block, Stmt, Store, touched_by
 from tilewright.ir.substitute import bound_store, transposed
 from tilewright.schedule.schedule import Schedule
 from tilewright.targets.base import Target
@@ -73,7 +74,23 @@ def _permuted(program: Program, orders: Mapping[str, Order]) -> Program:
     """Transposes arrays, just for estimates: borders are taken to exist, and parameters keep their old shapes."""
     for name, order in orders.items():
         program = transposed(program, name, order)
+    results = [buffer.name for buffer in program.arguments if buffer.name in orders]
+    program = replace(program, body=tuple(_in_order_of_result(node, results) for node in program.body))
     return rewrite(program, lambda n: n.then if isinstance(n, Select) and is_affine(n.condition) else n)
+
+
+def _in_order_of_result(root: Stmt, results: Collection[str]) -> Stmt:
+    """Orders a nest's outer loops as the axes of its result are, as a model's kernel will have them.
+
+    A variable that is declared in these loops gets its layout from their order.
+    """
+    match perfect_nest(root):
+        case [*outer, last], [*_, Block(store=Store() as store) as block] if store.buffer.name in results:
+            if last.temporaries and not any(loop.temporaries for loop in outer):
+                places = {name: n for n, at in enumerate(bound_store(block).indices) for name in at.variables}
+                *axes, inner = sorted(axes_of([*outer, last]), key=lambda axis: places.get(axis.name, -1))
+                return nest(axes, replace(last, axes=(inner,)))[0]
+    return root
 
 
 def _cycles(planner: Planner) -> float:

@@ -319,7 +319,8 @@ def fits(planner: Planner, use: MappedOperand, mapping: LoopMapping, member: Mem
         names = [name for name in mapping.groups if name in position.variables and member.extents[name] > 1]
         for group in (mapping.groups[name] for name in names):
             if distance < operand.contiguous:
-                if not is_dense(planner, load, group, step) or not (is_argument or (step == 1 and len(group) == 1)):
+                keeps_strides = is_argument or (len(group) == 1 and (step == 1 or is_copy(mapping.family.sample)))
+                if not is_dense(planner, load, group, step) or not keeps_strides:
                     return False
             elif operand.strided and len(group) > 1:
                 return False

@@ -335,13 +335,15 @@ class TileEstimate:
 def _grouped_lanes(planner: Planner, tile: RegisterTile, own: TileInput) -> float:
     """Estimates how many elements are packed in the time of one store, if a call takes several terms of each result."""
     terms = next(loop for loop in tile.steps if loop.size > 1)
+    itemsize = own.use.access.dtype.itemsize
     is_consecutive = is_dense(planner, own.use.value, terms.group)
     if is_consecutive and terms is tile.steps[-1] and not own.wide:
         return min(planner.target.lanes(own.use.access.dtype), planner.extent(*terms.group))
     if own.wide and is_dense(planner, own.use.value, tile.columns.group):  # rows are interleaved
         return planner.target.vector_bytes / WORD_BYTES
     if is_consecutive and not terms.is_ragged:
-        return WORD_BYTES / own.use.access.dtype.itemsize
+        is_transposed = own.wide and isinstance(own.use.value, Load) and terms.size * itemsize == WORD_BYTES
+        return (planner.target.vector_bytes / 4 if is_transposed else WORD_BYTES) / itemsize
     return 1 / (planner.target.core.division_cycles if len(terms.group) > 1 else 2)
 
 

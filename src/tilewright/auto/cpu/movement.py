@@ -42,7 +42,9 @@ def schedule_copy(planner: Planner, block: str) -> None:
         return
     # Reading in the source's order keeps its prefetching going; the destination is small or written just once.
     ordered = planner.by_stride(store.value, others)
-    if ordered != others and all(planner.stride(load, last) <= 1 for load in sources):
+    itemsize = store.buffer.dtype.itemsize
+    is_word = itemsize < WORD_BYTES == planner.length(last) * itemsize
+    if ordered != others and (is_word or all(planner.stride(load, last) <= 1 for load in sources)):
         s.reorder(*ordered)
         others = ordered
     is_outermost = len(site.loops) == len(loops)
@@ -54,8 +56,8 @@ def schedule_copy(planner: Planner, block: str) -> None:
         for load in dict.fromkeys(sources):
             _prefetch(planner, load, [*others, last])
     elif not is_outermost:
-        _read_ahead(planner, block, others)
-    size = planner.extent(*axes_of(loops)) * store.buffer.dtype.itemsize
+        _read_ahead(planner, block, others[:-1] if is_word else others)  # the last counts a single word
+    size = planner.extent(*axes_of(loops)) * itemsize
     if others and is_outermost and cost.threads_pay(planner.target, cost.copy_cycles(planner.target, size)):
         s.parallel(fuse_loops(planner, _enough_for_threads(planner, others)))
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.analysis.bands import band_at, is_recurrence
+from tilewright.analysis.contractions import block_contraction
 from tilewright.analysis.dependences import carried_dependence
 from tilewright.auto import cost
 from tilewright.auto.affine.plans import STRATEGIES, AffineRegion, affine_regions, plan_region
@@ -49,6 +50,8 @@ def _reason_to_keep(planner: Planner, region: AffineRegion) -> str | None:
     roots = region.roots(planner)
     if len(roots) == 1 and _is_row_wise(planner, planner.loop(region.first)):
         return "they already work on a row at a time"
+    if len(roots) == 1 and _sums_in_a_variable(planner, planner.loop(region.first)):
+        return "they are one product with an epilogue, whose loops can be reordered as they are"
     if len(roots) == 1 and _sweeps_in_cache(planner, planner.loop(region.first)):
         return "their sweeps are parallel and stay in the cache"
     if len(roots) > _MAX_ELEMENTWISE and are_aligned(planner, roots):
@@ -58,6 +61,15 @@ def _reason_to_keep(planner: Planner, region: AffineRegion) -> str | None:
     if _vectorizes_as_written(planner, region, roots):
         return "their work vectorizes as it is, and what it reuses stays in the cache"
     return None
+
+
+def _sums_in_a_variable(planner: Planner, site: Site[Loop]) -> bool:
+    """Whether a nest only sums a product of a matrix and a vector in a variable, and then stores that."""
+    match perfect_nest(site.node):
+        case [*_, Loop(temporaries=[total])], [Block(), Loop(body=[Block(name=name)]), Block()] if not total.shape:
+            product = block_contraction(planner.block(name))
+            return product is not None and not product.is_two_sided and not product.batch
+    return False
 
 
 def _wraps(planner: Planner, value: Index) -> bool:

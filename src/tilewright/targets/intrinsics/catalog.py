@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from functools import lru_cache
 
-from tilewright.ir.dtypes import DTYPES, INT32, DType
+from tilewright.ir.dtypes import DTYPES, INT32, DType, dtype_named
 from tilewright.ir.intrinsic import MULTIPLY_ADD, Intrinsic
 from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.base import Target
@@ -13,7 +13,13 @@ from tilewright.targets.intrinsics.dot_products import PRODUCTS, product_family,
 from tilewright.targets.intrinsics.families import Family
 from tilewright.targets.intrinsics.matrix_units import chip_intrinsic
 from tilewright.targets.intrinsics.nibble_products import NIBBLE_PRODUCTS, nibble_families, nibble_shapes, nibble_tile
-from tilewright.targets.intrinsics.register_tiles import TILE_TYPES, register_tile, register_tiles, transposing_copy
+from tilewright.targets.intrinsics.register_tiles import (
+    GROUPED_TYPES,
+    TILE_TYPES,
+    register_tile,
+    register_tiles,
+    transposing_copy,
+)
 from tilewright.targets.intrinsics.tensor_cores import gpu_intrinsic
 
 _TRANSPOSE = re.compile(r"transpose_([a-z]+\d+)_(2|4|8|16)")
@@ -49,14 +55,16 @@ def multiplies(target: Target | None, type_name: str) -> bool:
 
 def copy_intrinsics(target: Target, dtype: DType) -> list[Intrinsic]:
     """Lists the instructions that copy a type in another order."""
+    if dtype.name in GROUPED_TYPES:
+        return [transposing_copy(dtype, target.lanes(INT32))]
     return [transposing_copy(dtype, target.lanes(dtype))] if dtype in TILE_TYPES else []
 
 
 def builtin_intrinsic(name: str) -> Intrinsic | None:
     """Returns the intrinsic that a program or a trace names, if it is a built-in one."""
     types = [dtype.name for dtype in TILE_TYPES]
-    if (found := _TRANSPOSE.fullmatch(name)) and found[1] in types:
-        return transposing_copy(DTYPES[found[1]], int(found[2]))
+    if (found := _TRANSPOSE.fullmatch(name)) and found[1] in (*types, *GROUPED_TYPES):
+        return transposing_copy(dtype_named(found[1]), int(found[2]))
     if (found := _OUTER.fullmatch(name)) and found[2] in types:
         return register_tile(found[1], DTYPES[found[2]], int(found[3]), int(found[4]), int(found[5]))
     if (found := _PRODUCT.fullmatch(name)) and (row := PRODUCTS.get(found[1])):

@@ -5,7 +5,7 @@ multiplies two rows by two columns. AMX multiplies whole matrices in registers o
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import product
 
@@ -119,8 +119,10 @@ def shapes(
             yield (16 * tall, 16 * wide, 16 * row.group * steps), 200 + 32 * tall * wide + work
         return
     is_split = "%[t]" in row.assembly
+    if row.first == "bfloat16":  # it adds its two products one after the other
+        core = replace(core, latency=1.5 * core.latency)
     for tall, wide in tile_shapes(registers, 1 + is_split):
-        cycles = tile_cycles(core, tall, wide, 2 if is_split else 1.5 if row.first == "bfloat16" else 1)
+        cycles = tile_cycles(core, tall, wide, 2 if is_split else 1)
         if row.form == "dot":
             yield (tall, wide * vector_bytes // 4, row.group), cycles
         elif wide % 2 == 0:

@@ -15,6 +15,9 @@ from tilewright.targets.intrinsics.families import Family, Member, meaning, tile
 
 TILE_TYPES = tuple(DTYPES[name] for name in ("float32", "float64", "int32", "int64", "uint32", "uint64"))
 
+GROUPED_TYPES = ("int8", "uint8", "int16", "bfloat16")
+"""The types that dot products take in groups of 32 bits."""
+
 _X86_MACROS = {32: "__AVX__", 64: "__AVX512F__"}
 """What the compiler defines if it has registers of so many bytes."""
 
@@ -75,18 +78,30 @@ def register_tile(combiner: str, dtype: DType, rows: int, vectors: int, lanes: i
 
 @cache
 def transposing_copy(dtype: DType, lanes: int) -> Intrinsic:
-    """Builds `Y[i, j] = X[j, i]` on a square of vectors, which swaps ever smaller blocks between pairs of rows."""
+    """Builds `Y[i, j] = X[j, i]` on a square of vectors, which swaps ever smaller blocks between pairs of rows.
+
+    Narrow elements move in groups of 32 bits, as dot products take them: `Y[i, j, k] = X[j, i, k]`.
+    """
     name = f"transpose_{dtype.name}_{lanes}"
-    loops = meaning(name, {"i": lanes, "j": lanes}, {"X": (dtype, "ji"), "Y": (dtype, "ij")}, lambda x, _: x)
+    lane_bytes = max(dtype.itemsize, 4)
+    group = {"k": 4 // dtype.itemsize} if dtype.itemsize < 4 else {}
+    arrays = {"X": (dtype, "".join(["ji", *group])), "Y": (dtype, "".join(["ij", *group]))}
+    loops = meaning(name, {"i": lanes, "j": lanes, **group}, arrays, lambda x, _: x)
+
+    def vector(array: str, row: int) -> str:
+        return f"*(tw_stored *)&${{{array}[{row}, 0, 0]}}" if group else f"${{{array}[{row}, 0]}}"
+
     rows = [f"tw_{lanes}_{row}" for row in range(lanes)]
-    picks_type = f"typedef int{8 * dtype.itemsize}_t tw_picks __attribute__((vector_size({lanes * dtype.itemsize})));"
-    code = [_SHUFFLE, picks_type, *(f"const __auto_type {rows[row]} = ${{X[{row}, 0]}};" for row in range(lanes))]
+    code = [_SHUFFLE, f"typedef int{8 * lane_bytes}_t tw_picks __attribute__((vector_size({lanes * lane_bytes})));"]
+    if group:
+        code.append("typedef tw_picks tw_stored __attribute__((aligned(1), may_alias));")
+    code += [f"const __auto_type {rows[row]} = {vector('X', row)};" for row in range(lanes)]
     for size in (lanes >> shift for shift in range(1, lanes.bit_length())):
         old = rows
         rows = [f"tw_{size}_{row}" for row in range(lanes)]
         for row in range(lanes):
             picks = ", ".join(str(lane & ~size | row & size | (lanes if lane & size else 0)) for lane in range(lanes))
             code.append(f"const __auto_type {rows[row]} = tw_shuffle({old[row & ~size]}, {old[row | size]}, {picks});")
-    code += [f"${{Y[{row}, 0]}} = {rows[row]};" for row in range(lanes)]
-    operands = Operand("X", 1, lanes=lanes), Operand("Y", 1, lanes=lanes)
+    code += [f"{vector('Y', row)} = {rows[row]};" for row in range(lanes)]
+    operands = tuple(Operand(array, 2) if group else Operand(array, 1, lanes=lanes) for array in arrays)
     return Intrinsic(name, loops, operands, "\n".join(code), 2 * lanes)
