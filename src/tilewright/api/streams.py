@@ -27,6 +27,9 @@ class Stream:
             require(any(own.name == name for own in model.source.inputs), f"carry names {name!r}, which is no input")
             require(carried.count(name) == 1, f"carry feeds the input {name!r} from several outputs")
             require(name in given, f"initial lacks the input {name!r}")
+        small = (own for own in (*model.source.inputs, *model.source.outputs) if own.is_small)
+        if own := next((own for own in small if own.name in carry or own.name in carried), None):
+            raise Error(f"a stream cannot carry {own.name!r}, which is of type {own.dtype}")
         if others := [name for name in given if name not in carried]:
             raise Error(f"initial gives the input {others[0]!r}, which no output is carried to")
         self._model = model

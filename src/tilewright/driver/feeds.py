@@ -27,7 +27,10 @@ def checked_feed(subject: str, declared: DeclaredTensor, value: Any, runs: bool)
         raise Error(f"{subject} must have the shape ({extents}), but it has {value.shape}: {difference}")
     if isinstance(value, DeviceArray):
         return dense_on_device(subject, value)
-    return value if isinstance(value, Tensor) else np.require(np.asarray(value), requirements=["C", "A"])
+    if isinstance(value, Tensor):
+        return value
+    dense = np.require(np.asarray(value), requirements=["C", "A"])
+    return dense.view(np.uint8) if declared.is_small else dense
 
 
 def _difference(shape: Sequence[int], declared: Sequence[int | str | None]) -> str | None:

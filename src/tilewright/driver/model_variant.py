@@ -13,6 +13,7 @@ from tilewright.driver.feeds import Feeds
 from tilewright.driver.open_sizes import InputAxis, OpenSizes
 from tilewright.driver.runners import Runner
 from tilewright.ir.arguments import Array
+from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Index, evaluate
 from tilewright.runtime.cuda.device_arrays import DeviceArray, as_given, on_host
 from tilewright.runtime.growth import Growth, capacity_for
@@ -90,6 +91,8 @@ class ModelVariant:
     found: dict[str, int]
     """The sizes that the data of those inputs gave."""
     is_tuned: bool
+    small_outputs: Mapping[int, DType]
+    """The types of the outputs of which the network gives the codes, by their positions."""
     name: bytes = field(default_factory=lambda: os.urandom(16))
     """Tells it apart from all others, also in the cache."""
 
@@ -134,7 +137,10 @@ class ModelVariant:
         inputs = list(map(as_given, feeds.values()))
         if self.keys:
             inputs.append(attempts.key if attempts else self.keys.new())
-        return self.network.run(inputs, sizes, seconds, like)
+        results = self.network.run(inputs, sizes, seconds, like)
+        for position, dtype in self.small_outputs.items():
+            results[position] = results[position].view(dtype)
+        return results
 
 
 def input_kinds(feeds: Feeds) -> tuple[object, ...]:

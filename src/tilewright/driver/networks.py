@@ -37,6 +37,8 @@ KernelIdentity = tuple[Program, frozenset[str]]
 
 _MIN_SCHEDULED_INSTANCES = 1 << 11
 """Scheduling a kernel with fewer instances takes far longer than it could ever save."""
+_MAX_COUNTED_CALLS = 8
+"""The instances of up to so many calls of one kernel count together."""
 _MIN_TUNED_SHARE = 0.005
 _COMMON_STORE = WeightStore()
 
@@ -162,7 +164,8 @@ def _compile_steps(
     items = {}
     for (program, frozen), (first, *_) in sharing.items():
         own = own_machines.get(steps[first].call.operator, machine)
-        is_tiny = machine.is_cpu and _instances(program) < _MIN_SCHEDULED_INSTANCES
+        calls_counted = min(len(sharing[program, frozen]), _MAX_COUNTED_CALLS)
+        is_tiny = machine.is_cpu and _instances(program) * calls_counted < _MIN_SCHEDULED_INSTANCES
         job = automatic_job(program, own, frozen, Options(as_written=True) if is_tiny else DEFAULTS)
         items[program, frozen] = WorkItem(
             job.key if job.is_cacheable else None, job, 0 if is_tiny else node_count(program)

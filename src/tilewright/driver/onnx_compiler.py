@@ -66,6 +66,7 @@ class OnnxCompiler:
                 value.is_stored = True
         settings = self.machine, self.across and not attempts.is_unstable, self.progress
         network = Network(self.source.name, graph, given, results, *settings, store=self.store)
+        small = {own.name: np.dtype(own.dtype) for own in self.source.outputs if own.is_small}
         return ModelVariant(
             network,
             request,
@@ -82,6 +83,7 @@ class OnnxCompiler:
             open_sizes=sizes,
             found=graph.found,
             is_tuned=any(call.kernel.job.tuned.winners for call in network.calls),
+            small_outputs={n: small[name] for n, name in enumerate(request.outputs) if name in small},
         )
 
     def _graph(

@@ -18,7 +18,7 @@ from tilewright.targets.cpu import Cpu
 
 _MIN_ELEMENTS = 1 << 15
 """A smaller constant stays in a cache in any type."""
-_DECODING = frozenset(["add", "sub", "mul", "bitand", "bitor", "bitxor", "lshift", "rshift"])
+_DECODING = frozenset(["add", "sub", "mul", "max", "bitand", "bitor", "bitxor", "lshift", "rshift"])
 _MAX_SHARE = 3 / 4
 """The arrays that a constant is decoded from may have at most this part of its bytes."""
 

@@ -32,7 +32,7 @@ def product(depth, width, bits=4, block=32, level=4, has_zeros=False):
 def rounded(x, block):
     padded = np.pad(x, [(0, 0), (0, 0), (0, -x.shape[-1] % block)])
     blocks = padded.reshape(*x.shape[:2], padded.shape[-1] // block, block)
-    units = np.abs(blocks).max(-1, keepdims=True) / np.float32(127)
+    units = np.abs(blocks).max(-1, keepdims=True) * np.float32(1 / 127)
     return (np.rint(blocks / np.where(units > 0, units, 1)) * units).reshape(padded.shape)[..., : x.shape[-1]]
 
 

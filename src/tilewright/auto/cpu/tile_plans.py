@@ -31,6 +31,8 @@ _MAX_REPEATS = 1.4
 """How often the average element of a copy with a border may be made, so that each task can make its own part."""
 _NEAR_BYTES = 3072
 """How far ahead of its reads a tile asks for streamed weights."""
+_SCALES_AHEAD = 8
+"""So many partial sums ahead, it asks for their scales."""
 _FEW_ROWS = 2
 _UNROLLED_BLOCK = 32
 """A tile of those few rows has so little to do in a step that up to so many terms of a partial sum are unrolled."""
@@ -315,6 +317,8 @@ class _PartialSumPlan(_StreamingPlan):
         super().schedule_copies(nest)
         for name in self.copies:
             schedule_copy(self.planner, name)
+        for name in self.copies[:-1]:  # the packs of the scales
+            self.planner.succeeds(self.planner.schedule.prefetch, self.outer.loop, name, _SCALES_AHEAD)
 
 
 def _describe_input(feed: TileInput) -> str:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tilewright.errors import Error, require
 from tilewright.ir.arguments import Array
-from tilewright.ir.dtypes import DType
+from tilewright.ir.dtypes import DType, is_supported
 from tilewright.runtime.digests import file_digest
 
 
@@ -18,6 +18,11 @@ class DeclaredTensor:
     name: str
     dtype: DType | None
     shape: tuple[int | str | None, ...] | None
+
+    @property
+    def is_small(self) -> bool:
+        """Says whether its type is an 8-bit float or has fewer bits. Kernels then get each element's code as uint8."""
+        return self.dtype is not None and not is_supported(self.dtype)
 
 
 @dataclass(frozen=True)

@@ -82,7 +82,7 @@ def _is_inf(x: LazyArray, *, detect_negative: int = 1, detect_positive: int = 1)
 
 @converts("Cast")
 def _cast(x: LazyArray, *, to: int, saturate: int = 1, round_mode: str = "up") -> LazyArray:
-    """Converts `Cast`. The last two attributes concern only types of 8 bits that are not supported."""
+    """Converts `Cast`. The last two attributes concern only 8-bit floats."""
     return x.cast(element_type(to))
 
 

@@ -8,6 +8,7 @@ from tilewright.errors import Error, require
 from tilewright.frontend.onnx.declarations import OnnxModel
 from tilewright.frontend.onnx.nodes import NodeConverter, names_read, needed_nodes, opsets_of
 from tilewright.frontend.onnx.registry import TensorSequence
+from tilewright.frontend.onnx.small_types import SmallTensor, decoded, encoded
 from tilewright.graph.measuring import MeasuringGraph
 from tilewright.graph.values import Value, as_value
 from tilewright.ir.arguments import Array
@@ -32,8 +33,10 @@ def add_model(
         axes = ((open_sizes.get((name, axis)), extent) for axis, extent in enumerate(feed.shape))
         shape = [graph.sizes.new(size, extent) if size else extent for size, extent in axes]
         inputs[name] = graph.add(None, shape, feed.dtype, array=None if isinstance(feed, Tensor) else feed)
+    small = {own.name: own.dtype for own in source.inputs if own.name in inputs and own.is_small}
+    given = inputs | {name: decoded(inputs[name], dtype) for name, dtype in small.items() if dtype is not None}
     functions = {(own.domain, own.name, own.overload): own for own in proto.functions}
-    scope = NodeConverter({**source.weights, **inputs}, opsets_of(proto), functions)
+    scope = NodeConverter({**source.weights, **given}, opsets_of(proto), functions)
     nodes = needed_nodes(proto.graph.node, names)
     last_reads = {name: position for position, node in enumerate(nodes) for name in names_read(node)}
     graph.samples.watch(scope.values, lambda name: last_reads.get(name, -1) >= graph.position)
@@ -42,14 +45,13 @@ def add_model(
         scope.run([node])
     for name in names:
         require(scope.values.get(name) is not None, f"no node gives the output {name}")
+    declared = {own.name: own.dtype for own in source.outputs}
     outputs = []
     for name, result in zip(names, scope.results(names), strict=True):
         if isinstance(result, TensorSequence):
             raise Error(f"the output {name} is a sequence, but a model's inputs and outputs must be tensors")
-        outputs.append(as_value(result))
-    for declared in (declared for declared in source.outputs if declared.name in names and declared.dtype is not None):
-        dtype = outputs[names.index(declared.name)].dtype
-        require(
-            dtype == declared.dtype, f"the output {declared.name} is declared as {declared.dtype}, but it is {dtype}"
-        )
+        if declared[name] is not None or isinstance(result, SmallTensor):
+            problem = f"the output {name} is declared as {declared[name]}, but it is {result.dtype}"
+            require(result.dtype == declared[name], problem)
+        outputs.append(as_value(encoded(result) if isinstance(result, SmallTensor) else result))
     return inputs, outputs

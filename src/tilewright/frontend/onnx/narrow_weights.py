@@ -2,16 +2,19 @@
 
 from tilewright.arrays.contract import matmul
 from tilewright.arrays.elementwise import saturated
+from tilewright.arrays.indexing import take
 from tilewright.arrays.lazy import LazyArray, compute, current_builder, reduced
-from tilewright.arrays.movement import reshape
+from tilewright.arrays.movement import full, reshape
 from tilewright.arrays.normalization import affine
-from tilewright.arrays.shapes import Indices, replaced, same_extent, shape_text
+from tilewright.arrays.shapes import Indices, axis_of, replaced, same_extent, shape_text
 from tilewright.arrays.terms import Term, inside, number, where
 from tilewright.errors import require
+from tilewright.frontend.onnx.quantized import dequantize
 from tilewright.frontend.onnx.registry import converts_contrib, one_of
+from tilewright.frontend.onnx.small_conversions import dequantize_small, packed, unpacked
 from tilewright.graph.narrow import halved_if_exact
 from tilewright.ir.dtypes import DTYPES, FLOAT32, INT32, is_float
-from tilewright.ir.index import Index, index
+from tilewright.ir.index import Index, ceil_div, index
 from tilewright.targets.cpu import Cpu
 
 _INT8, _UINT8 = DTYPES["int8"], DTYPES["uint8"]
@@ -22,13 +25,45 @@ _LARGEST_EXACT_BLOCK = 512
 """Up to this size, the sum of a block's integer products is exact in float32."""
 
 
-def unpacked(packed: LazyArray, at: Indices, axis: int, bits: int) -> Term:
-    """Reads an unsigned number, as int32, from bytes that each hold several along an axis, the first one lowest."""
-    per_byte = 8 // bits
-    byte = packed[replaced(at, axis, at[axis] // per_byte)].astype(INT32)
-    if per_byte == 1:
-        return byte
-    return byte.apply("rshift", number(at[axis] % per_byte * bits, INT32)).apply("bitand", 2**bits - 1)
+def _check_block_size(size: int) -> None:
+    is_power = size >= _LEAST_BLOCK and size.bit_count() == 1
+    require(is_power, f"block_size is {size}, but it must be a power of two from {_LEAST_BLOCK} on")
+
+
+def _spread_bits(x: LazyArray, extent: Index, bits: int) -> LazyArray:
+    """Gives a byte to each of the first numbers that are packed along the last axis."""
+    return compute([*x.shape[:-1], extent], lambda at: unpacked(x, at, x.rank - 1, bits).astype(_UINT8))
+
+
+@converts_contrib("GatherBlockQuantized")
+def _gather_block_quantized(
+    data: LazyArray,
+    indices: LazyArray,
+    scales: LazyArray,
+    zero_points: LazyArray | None = None,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> LazyArray:
+    _check_block_size(block_size)
+    axis = axis_of(quantize_axis, data.rank)
+    is_packed = data.dtype == _UINT8
+    per_byte = 8 // one_of("bits", bits, 2, 4, 8) if is_packed else 1
+    require(not is_packed or axis == data.rank - 1, "quantize_axis must be the last one for data of type uint8")
+    blocks = replaced(data.shape, axis, ceil_div(data.shape[axis] * per_byte, block_size))
+    require(scales.shape == blocks, f"its scales must have the shape {shape_text(blocks)}")
+    if zero_points is not None:
+        wanted = replaced(blocks, axis, ceil_div(blocks[axis], per_byte))
+        require(zero_points.shape == wanted, f"its zero points must have the shape {shape_text(wanted)}")
+    if is_packed:
+        data = _spread_bits(data, data.shape[-1] * per_byte, bits)
+        zero_points = zero_points and _spread_bits(zero_points, blocks[-1], bits)
+        zero_points = zero_points or full(blocks, 2 ** (bits - 1), _UINT8)
+    convert = dequantize if is_packed else dequantize_small
+    table = convert(data, scales, zero_points, axis=axis, block_size=block_size)
+    return take(table, indices, axis_of(gather_axis, data.rank))
 
 
 @converts_contrib("MatMulNBits")
@@ -48,8 +83,7 @@ def _matmul_n_bits(
 ) -> LazyArray:
     require(g_idx is None, "its input g_idx is not supported")
     per_byte = 8 // one_of("bits", bits, 2, 4, 8)
-    is_power = block_size >= _LEAST_BLOCK and block_size.bit_count() == 1
-    require(is_power, f"block_size is {block_size}, but it must be a power of two from {_LEAST_BLOCK} on")
+    _check_block_size(block_size)
     require(a.rank and b.dtype == _UINT8, "it needs a first factor with an axis, and a second of type uint8")
     same_extent(a.shape[-1], index(K), f"K is {K}, but its first factor has the shape {shape_text(a.shape)}")
     blocks = -(-K // block_size)
@@ -61,7 +95,7 @@ def _matmul_n_bits(
         zeros = reshape(zero_points, [N, blocks])
     else:
         pairs = reshape(zero_points, [N, -(-blocks // per_byte)])
-        zeros = current_builder().stored(compute([N, blocks], lambda at: unpacked(pairs, at, 1, bits).astype(_UINT8)))
+        zeros = current_builder().stored(_spread_bits(pairs, index(blocks), bits))
 
     def weight(at: Indices) -> Term:
         depth, column = at
@@ -81,17 +115,10 @@ def _matmul_n_bits(
 
 def _integer_product(x: LazyArray, codes: LazyArray, steps: LazyArray, zeros: LazyArray | None, bits: int) -> LazyArray:
     """Rounds each block of `x` to 8 bits, multiplies blocks as integers, and adds up their scaled sums."""
+    if bits == 2:  # no instruction takes these
+        codes = packed(_spread_bits(codes, codes.shape[-1] * 4, bits), 2, 4)
     columns, blocks, depth = codes.shape
     rows = x.shape[:-1]
-    if bits == 2:  # no instruction takes these
-        twos = codes
-        depth *= 2
-
-        def two_nibbles(at: Indices) -> Term:
-            low, high = (unpacked(twos, (*at[:2], 2 * at[2] + n), 2, bits) for n in range(2))
-            return (high * 16 + low).astype(_UINT8)
-
-        codes = current_builder().stored(compute([columns, blocks, depth], two_nibbles))
     per_byte = 1 if bits == 8 else 2
     rounded, units = _rounded_blocks(x, blocks, per_byte, depth)
     sums = reduced(units.shape, "add", [per_byte, depth], lambda at, step: rounded[*at, *step].astype(INT32))
@@ -123,7 +150,7 @@ def _rounded_blocks(x: LazyArray, blocks: Index, phases: int, depth: Index) -> t
         return where(inside((position, 0, x.shape[-1])), x[*at[:-1], position], 0)
 
     shape = [*x.shape[:-1], blocks]
-    units = reduced(shape, "maximum", [size], lambda at, step: abs(element(at, step[0]))) / 127
+    units = reduced(shape, "maximum", [size], lambda at, step: abs(element(at, step[0])) * (1 / 127))
 
     def rounded(at: Indices) -> Term:
         *block, phase, step = at

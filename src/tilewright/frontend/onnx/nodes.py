@@ -27,7 +27,8 @@ from tilewright.frontend.onnx.registry import (
     TensorSequence,
 )
 from tilewright.frontend.onnx.sequences import check_operands
-from tilewright.graph.narrow import weights_of
+from tilewright.frontend.onnx.small_conversions import for_small_types
+from tilewright.frontend.onnx.small_types import SmallTensor, tensor_of
 from tilewright.graph.values import Value, current_graph
 from tilewright.ir.arguments import Array
 from tilewright.ir.expr_printer import index_text
@@ -185,7 +186,7 @@ class NodeConverter:
             return None
         require(name in self.values, f"it needs {name}, which no earlier node, input or weight gives")
         if isinstance(found := self.values[name], np.ndarray):
-            found = self.values[name] = weights_of(found)
+            found = self.values[name] = tensor_of(found)
         return found
 
     def results(self, names: Iterable[str]) -> list[Operand]:
@@ -231,6 +232,7 @@ class NodeConverter:
         check_operands(node, inputs)
         if converter := contrib_converter(node, self.opsets):
             keywords = {name: self._attribute(attribute) for name, attribute in attributes.items()}
+            converter = for_small_types(node.op_type, converter, inputs, keywords)
             return _convert_contrib(converter, node, inputs, keywords)
         require(is_supported_node(node, self.opsets, {}), "this operator is not supported")
         schema = schema_of(node, self.opsets)
@@ -240,7 +242,7 @@ class NodeConverter:
         facts = {"opset": self.opsets[""], "outputs": len(node.output)}
         keywords = {name: self._attribute(attribute) for name, attribute in attributes.items()}
         keywords |= {name: fact for name, fact in facts.items() if name in _keywords(converter)}
-        result = converter(*inputs, **keywords)
+        result = for_small_types(node.op_type, converter, inputs, keywords)(*inputs, **keywords)
         return [result] if isinstance(result, Operand) else result
 
     def _definition(
@@ -288,7 +290,9 @@ class NodeConverter:
             inner.run(needed_nodes(graph.node, names))
         finally:
             builder.label, builder.operator = outer
-        return inner.results(names)
+        results = inner.results(names)
+        require(not any(isinstance(x, SmallTensor) for x in results), "its body gives a type that is only for storage")
+        return results
 
     def _attribute(self, attribute: AttributeProto) -> Any:
         value = helper.get_attribute_value(attribute)

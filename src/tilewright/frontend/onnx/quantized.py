@@ -19,7 +19,7 @@ from tilewright.ir.expr import cast_to
 from tilewright.ir.index import ZERO
 
 
-def _spread(parameter: LazyArray, x: LazyArray, axis: int, block_size: int) -> LazyArray:
+def spread(parameter: LazyArray, x: LazyArray, axis: int, block_size: int) -> LazyArray:
     """Broadcasts a scale or a zero point that is for a whole tensor, for each index of an axis, or for blocks."""
     if block_size:
         axis = axis_of(axis, x.rank)
@@ -28,7 +28,7 @@ def _spread(parameter: LazyArray, x: LazyArray, axis: int, block_size: int) -> L
 
 
 @converts("QuantizeLinear")
-def _quantize(
+def quantize(
     x: LazyArray,
     scale: LazyArray,
     zero: LazyArray | None = None,
@@ -39,6 +39,7 @@ def _quantize(
     precision: int = 0,
     saturate: int = 1,
 ) -> LazyArray:
+    """Converts `QuantizeLinear` to an integer type of 8 or 16 bits."""
     dtype = zero.dtype if zero is not None else element_type(output_dtype) if output_dtype else np.dtype(np.uint8)
     require(is_integer(dtype) and dtype.itemsize <= 2, f"it does not give {dtype}")
     own = element_type(precision) if precision else scale.dtype if is_float(scale.dtype) else FLOAT64
@@ -46,7 +47,7 @@ def _quantize(
     def element(number: Term, step: Term, zero: Term | None) -> Term:
         return _rounded((number.cast(own).widened() / step.cast(own).widened()).cast(own).widened(), zero, dtype)
 
-    return x.lift(element, x, _spread(scale, x, axis, block_size), zero and _spread(zero, x, axis, block_size))
+    return x.lift(element, x, spread(scale, x, axis, block_size), zero and spread(zero, x, axis, block_size))
 
 
 def _rounded(steps: Term, zero: Term | None, dtype: DType) -> Term:
@@ -54,7 +55,7 @@ def _rounded(steps: Term, zero: Term | None, dtype: DType) -> Term:
 
 
 @converts("DequantizeLinear")
-def _dequantize(
+def dequantize(
     x: LazyArray,
     scale: LazyArray,
     zero: LazyArray | None = None,
@@ -63,13 +64,14 @@ def _dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> LazyArray:
+    """Converts `DequantizeLinear`."""
     dtype = element_type(output_dtype) if output_dtype else scale.dtype
 
     def element(raw: Term, step: Term, zero: Term | None) -> Term:
         steps = raw if zero is None else raw.astype(INT32) - zero.astype(INT32)
         return (steps.astype(FLOAT32) * step.astype(FLOAT32)).astype(dtype)
 
-    return x.lift(element, x, _spread(scale, x, axis, block_size), zero and _spread(zero, x, axis, block_size))
+    return x.lift(element, x, spread(scale, x, axis, block_size), zero and spread(zero, x, axis, block_size))
 
 
 def _centering(zero: LazyArray | None) -> Widening:

@@ -23,7 +23,7 @@ from tilewright.frontend.onnx.nodes import (
     node_label,
     opsets_of,
 )
-from tilewright.frontend.onnx.registry import element_type
+from tilewright.frontend.onnx.small_types import stored_type
 from tilewright.frontend.onnx.wire_format import split_field
 from tilewright.ir.arguments import Array
 from tilewright.runtime.digests import digest_of
@@ -173,7 +173,7 @@ def _declared(info: onnx.ValueInfoProto) -> DeclaredTensor:
         f"{info.name} is a {str(kind).removesuffix('_type')}, but a model's inputs and outputs must be tensors",
     )
     try:
-        dtype = element_type(tensor.elem_type) if tensor.elem_type else None
+        dtype = stored_type(tensor.elem_type) if tensor.elem_type else None
     except Error as error:
         raise Error(f"{info.name}: {error}") from None
     extents = (

@@ -10,6 +10,7 @@ from tilewright.arrays.lazy import LazyArray, constant
 from tilewright.arrays.shapes import axes_of, axis_of, broadcast_shape, decide, fixed
 from tilewright.errors import require
 from tilewright.frontend.onnx.registry import Ints, converts, element_type, extent, extents, numbers, one_of, single
+from tilewright.frontend.onnx.small_types import tensor_of
 from tilewright.graph.values import current_graph
 from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT64, is_float
@@ -23,7 +24,7 @@ def _make_constant(**attribute: Any) -> LazyArray:
     require(len(attribute) == 1, "it needs exactly one attribute")
     ((name, value),) = attribute.items()
     kind = one_of("its attribute", name.removesuffix("s"), "value", "value_int", "value_float", "sparse_value")
-    return constant(value, {"value_int": INT64, "value_float": FLOAT32}.get(kind))
+    return tensor_of(np.asarray(value, {"value_int": INT64, "value_float": FLOAT32}.get(kind)))
 
 
 @converts("ConstantOfShape")
