@@ -10,14 +10,18 @@ from tilewright.targets.cpu import NEON
 from emulation import on_arm, scheduled_for
 
 
+def quantized(x):
+    return np.int8(min(np.fmax(np.rint(x) + np.float32(-7), np.float32(-128)), np.float32(127)))
+
+
 def conversions(X, N, U, S, R, B, H, W):
     for i in range(len(X)):
         U[i] = np.uint8(min(np.fmax(np.rint(X[i]), np.float32(0)), np.float32(255)))
-        S[i] = np.int8(min(np.fmax(np.rint(X[i]) + np.float32(-7), np.float32(-128)), np.float32(127)))
+        S[i] = quantized(X[i])
         R[i] = np.uint8(min(np.fmax(np.rint(X[i]) + np.float32(9), np.float32(9)), np.float32(200)))
         B[i] = np.int8(N[i])
         H[i] = np.int16(N[i])
-        W[i] = np.int32(B[i]) + np.int32(H[i]) * np.int32(U[i])
+        W[i] = np.int32(B[i]) + np.int32(quantized(X[i])) + np.int32(H[i]) * np.int32(U[i])
 
 
 @pytest.mark.parametrize(("isa", "length"), [("avx512", 117), ("avx2", 61), ("neon", 31)])
@@ -37,6 +41,7 @@ def test_rounding_saturates_and_casts_wrap(isa, length, monkeypatch):
             pytest.skip(str(error))
         run = tw.jit(conversions).compile(x, n, *got)
         assert "vpackuswb" in run.source
+        assert "tw_rounded" in run.source
     run(x, n, *got)
     conversions(x, n, *wanted)
     np.testing.assert_equal(got, wanted)

@@ -10,29 +10,47 @@ from tilewright.codegen.c.instructions import Instructions
 from tilewright.ir.dtypes import DTYPES, FLOAT32, INT32, DType, is_integer, limits
 from tilewright.ir.expr import Cast, Op, const, constant_value
 from tilewright.ir.index import Expr
-from tilewright.lower.vectorize.nodes import Broadcast, broadcast
+from tilewright.lower.vectorize.nodes import Broadcast, broadcast, shape_of
 
 _INT16 = DTYPES["int16"]
 
 
 @dataclass(frozen=True)
 class Saturation:
-    """Stands for `rint(value) + zero`, as the nearest number of an 8-bit type. NaN becomes the least."""
+    """Stands for `rint(value) + zero` as an 8-bit integer from `low` to `high`. NaN becomes `low`."""
 
     dtype: DType
     value: Expr
-    """A vector of float32, none of which is too large for an int16."""
     zero: int
+    low: int
+    high: int
 
-    def spelled(self, instructions: Instructions, registers: Sequence[str]) -> str:
-        """Converts one, two or four registers of `value` into one vector."""
+    def clamped(self, instructions: Instructions, is_packed: bool) -> Expr:
+        """Returns the floats to convert. If x86 packs them, it makes NaN and all that is too small the least number."""
+        shape = shape_of(self.value)
+        assert shape
+        low, high = (broadcast(const(limit - self.zero, FLOAT32), shape) for limit in (self.low, self.high))
+        is_implied = is_packed and instructions.is_x86(FLOAT32) and self.low == limits(self.dtype)[0]
+        return Op("min", (self.value if is_implied else Op("max", (low, self.value)), high))
+
+    def as_words(self, instructions: Instructions, register: str) -> str:
+        """Converts a clamped register to int32, for a reader that would only widen the bytes again."""
+        words = instructions.type(INT32)
+        body = f"{words} w0;\n  {_rounding(instructions, 0)}\n  return w0;"
+        return (
+            f"({instructions.function('rounded', FLOAT32, f'{words} (V x0)', lambda: body)}({register}) + {self.zero})"
+        )
+
+    def packed(self, instructions: Instructions, registers: Sequence[str]) -> str:
+        """Converts one, two or four clamped registers into one vector of bytes."""
         count = len(registers)
         result = Instructions(instructions.prelude, count * instructions.lanes).type(self.dtype)
         words = instructions.type(INT32)
 
         def body() -> str:
             steps = _x86_steps if instructions.is_x86(FLOAT32) else _arm_steps
-            lines = [f"{words} {', '.join(f'w{n}' for n in range(count))};", *steps(instructions, self, count)]
+            lines = [f"{words} {', '.join(f'w{n}' for n in range(count))};"]
+            lines += [*(_rounding(instructions, n) for n in range(count)), *steps(instructions, self, count)]
             lines.append(f"return (union {{ {words} whole; {result} first; }}){{w0}}.first;")
             return "\n  ".join(lines)
 
@@ -58,15 +76,18 @@ def saturation_of(vector: Expr, instructions: Instructions) -> Saturation | None
         return None
     if not is_integer(dtype) or dtype.itemsize > 1 or not limits(dtype)[0] <= low <= high <= limits(dtype)[1]:
         return None
-    value = whole.operands[0]
-    if low > limits(dtype)[0] or instructions.is_neon(FLOAT32):  # Arm would convert NaN to zero
-        value = Op("max", (broadcast(const(low - zero, FLOAT32), top.shape), value))
-    return Saturation(dtype, Op("min", (value, broadcast(const(high - zero, FLOAT32), top.shape))), zero)
+    return Saturation(dtype, whole.operands[0], zero, low, high)
 
 
 def _small_integer(vector: Expr) -> int | None:
     number = constant_value(vector.value) if isinstance(vector, Broadcast) else None
     return int(number) if number is not None and abs(number) < 1 << 10 and number == int(number) else None
+
+
+def _rounding(instructions: Instructions, number: int) -> str:
+    if instructions.is_x86(FLOAT32):
+        return f'__asm__("vcvtps2dq %1, %0" : "=v"(w{number}) : "v"(x{number}));'
+    return f'__asm__("fcvtns %0.4s, %1.4s" : "=w"(w{number}) : "w"(x{number}));'
 
 
 def _x86_steps(instructions: Instructions, saturation: Saturation, count: int) -> list[str]:
@@ -77,8 +98,7 @@ def _x86_steps(instructions: Instructions, saturation: Saturation, count: int) -
         return f'__asm__("{code} %2, %1, %0" : "=v"(w{target}) : "v"({first}), "v"({second}));'
 
     halves = range(0, count, 2)
-    lines = [f'__asm__("vcvtps2dq %1, %0" : "=v"(w{n}) : "v"(x{n}));' for n in range(count)]
-    lines += [step("vpackssdw", n, f"w{n}", f"w{min(n + 1, count - 1)}") for n in halves]
+    lines = [step("vpackssdw", n, f"w{n}", f"w{min(n + 1, count - 1)}") for n in halves]
     if saturation.zero:
         zeros = Instructions(instructions.prelude, 2 * lanes).splat(_INT16, "zero")
         lines += [step("vpaddsw", n, f"w{n}", zeros) for n in halves]
@@ -101,7 +121,7 @@ def _arm_steps(instructions: Instructions, saturation: Saturation, count: int) -
         ]
 
     halves = range(0, count, 2)
-    lines = [f'__asm__("fcvtns %0.4s, %1.4s" : "=w"(w{n}) : "w"(x{n}));' for n in range(count)]
+    lines = []
     for n in halves:
         lines += narrowed("sqxtn", ("4h", "8h", "4s"), range(n, count)[:2])
         if saturation.zero:

@@ -115,7 +115,11 @@ class VectorPrinter(ScalarPrinter):
             case VectorLoad() | Gather():
                 return self._loads(vector)
             case Cast() if saturation := saturation_of(vector, instructions):
-                return [saturation.spelled(instructions, [text]) for text in self._registers(saturation.value)]
+                texts = self._registers(saturation.clamped(instructions, is_packed=True))
+                return [saturation.packed(instructions, [text]) for text in texts]
+            case Cast(target, value) if target.itemsize == 4 and (saturation := saturation_of(value, instructions)):
+                texts = self._registers(saturation.clamped(instructions, is_packed=False))
+                return [operations.cast(INT32, target, saturation.as_words(instructions, text)) for text in texts]
             case Cast(target, value):
                 return self._each(partial(operations.cast, value.dtype, target), value)
             case Op():
@@ -201,12 +205,12 @@ class VectorPrinter(ScalarPrinter):
     def _saturated_stores(self, first: Load, saturation: Saturation) -> list[str]:
         """Stores the bytes of up to four registers at once."""
         instructions = self._operations(saturation.value).instructions
-        registers = self._registers(saturation.value)
+        registers = self._registers(saturation.clamped(instructions, is_packed=True))
         texts = []
         while registers:
             count = next(n for n in (4, 2, 1) if n <= len(registers))
             lanes = count * instructions.lanes
-            texts.append(f"{bare(self.vector(first, lanes))} = {saturation.spelled(instructions, registers[:count])};")
+            texts.append(f"{bare(self.vector(first, lanes))} = {saturation.packed(instructions, registers[:count])};")
             first = displaced(first, ONE * lanes)
             del registers[:count]
         return texts
