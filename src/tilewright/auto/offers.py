@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import Generic, TypeVar
 
 from tilewright.analysis.contractions import block_contraction
@@ -114,7 +115,10 @@ def _stores(program: Program) -> list[Site[Block]]:
 
 
 def _wanted_orders(planner: Planner, main: Site[Block], movable: Collection[str]) -> Iterator[dict[str, Order]]:
-    """Yields orders for each loop that might be vectorized. An array without it ends in its longest reducing axis."""
+    """Yields orders for each loop that might be vectorized.
+
+    An array without it ends in its longest reducing axis. If that is short, as an image's colours are, it may stay.
+    """
     found = accesses(planner.program.body, program_context(planner.program))
     linked = _linked_axes(planner, found)
     written = bound_store(main.node).target.variables
@@ -125,11 +129,12 @@ def _wanted_orders(planner: Planner, main: Site[Block], movable: Collection[str]
         lanes = list({_role(main, axis.name): axis for axis in lanes}.values())
     if isinstance(planner.target, Gpu):  # whose threads may also share a reduction
         lanes += steps[:1]
-    for axis in lanes:
+    long_steps = [axis for axis in steps if planner.extent(axis) >= _MIN_EXTENT]
+    for axis, ends in product(lanes, (steps, long_steps)):
         orders = {}
         for name in movable:
             axes = range(len(planner.program.buffers[name].shape))
-            own = (n for loop in (axis, *steps) for n in axes if (name, n) in linked[loop.name])
+            own = (n for loop in (axis, *ends) for n in axes if (name, n) in linked[loop.name])
             if (last := next(own, None)) is not None:
                 orders[name] = (*(n for n in axes if n != last), last)
         yield orders
