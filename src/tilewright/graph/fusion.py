@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
+from tilewright.arrays.terms import Rounding
 from tilewright.auto.fusion.nests import Computation, NestGroup, describe
 from tilewright.auto.fusion.policy import MAX_NESTS, SHORT_ROW, Fusion, FusionPolicy
 from tilewright.graph.stages import Stage, picks, policy_for, splitting_factor
@@ -26,6 +27,8 @@ class StageNest:
     """The axes of the result that go around the strips of a chain, and must stay alike in all its nests."""
     split: tuple[str, int] | None = None
     """The axis along a chain's rows, and a factor by which all its nests split that, as into groups of heads."""
+    is_result: bool = False
+    """Whether its value is seen outside its kernel, although another nest follows."""
 
     @property
     def root(self) -> Stage:
@@ -43,7 +46,29 @@ class StageNest:
 
 
 KernelNests = list[StageNest]
-"""The nests of one kernel. Again only the last value is seen outside."""
+"""The nests of one kernel. Usually only the last value is seen outside."""
+
+
+def results_of(kernel: KernelNests) -> list[Value]:
+    """Returns the values that a kernel stores for others."""
+    return [nest.root.value for nest in kernel if nest.is_result or nest is kernel[-1]]
+
+
+def with_rounded_copies(graph: Graph, kernels: Sequence[KernelNests | Routine]) -> list[KernelNests | Routine]:
+    """Has the kernel that computes a value also store its rounded copy, if that would be a kernel of its own."""
+    writers = {each[-1].root.value: each for each in kernels if not isinstance(each, Routine)}
+    kept: list[KernelNests | Routine] = []
+    for kernel in kernels:
+        match kernel:
+            case [StageNest([Stage(copy, Rounding(_, Load(buffer, indices)))]) as nest] if indices == copy.own:
+                source = graph.values[buffer.name]
+                if (source.shape, source.guard) == (copy.shape, copy.guard) and (writer := writers.get(source)):
+                    writer[-1].is_result = True
+                    writer.append(nest)
+                    del writers[copy]
+                    continue
+        kept.append(kernel)
+    return kept
 
 
 def cut_kernels(

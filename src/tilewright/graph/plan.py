@@ -11,7 +11,7 @@ from tilewright.graph.algebra import fold_scales, hoist_nan_masks, hoist_scales
 from tilewright.graph.batches import tile_over_batch
 from tilewright.graph.branches import stored_for_branches
 from tilewright.graph.epilogues import find_epilogues
-from tilewright.graph.fusion import KernelNests, cut_kernels
+from tilewright.graph.fusion import KernelNests, cut_kernels, results_of, with_rounded_copies
 from tilewright.graph.kernel_sizes import with_merged_sizes, with_plain_extents, with_plain_names
 from tilewright.graph.loop_merging import with_merged_loops
 from tilewright.graph.loops import invariant_values
@@ -85,6 +85,7 @@ def plan_steps(
     parts = {value: value.whole for value in graph.values.values() if value.whole}
     stored += (*parts, *parts.values())
     first = reading_orders(graph, groups, stored) if across and not isinstance(target, Gpu) else {}
+    groups = with_rounded_copies(graph, groups) if isinstance(target, Cpu) else groups
     calls = [_call(graph, group, first) for group in groups]
 
     def reordered(value: Value, order: Order) -> Stored:
@@ -119,7 +120,7 @@ def plan_steps(
         call = surveyed if is_unchanged else _call(graph, group, offer.orders)
         call = call if isinstance(group, Routine) else with_merged_sizes(call)
         operands = tuple((value, offer.orders.get(value, plain(value)[1])) for value in call.values)
-        results = group.outputs if isinstance(group, Routine) else call.values[-1:]
+        results = group.outputs if isinstance(group, Routine) else results_of(group)
         guard = results[0].guard
         for value, order in operands:
             if value not in results and not value.is_constant:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.auto.fusion.policy import is_view
 from tilewright.auto.offers import Order
-from tilewright.graph.fusion import KernelNests, StageNest
+from tilewright.graph.fusion import KernelNests, StageNest, results_of
 from tilewright.graph.precision import without_narrowing
 from tilewright.graph.stages import Stage, splitting_factor
 from tilewright.graph.values import Graph, Routine, Value, loop_ranges
@@ -63,12 +63,12 @@ def call_of(graph: Graph, group: KernelNests | Routine, orders: Orders) -> Bound
     if isinstance(group, Routine):
         return _routine_call(graph, group)
     stages = [stage for nest in group for stage in nest.stages]
-    writer = _ProgramWriter(graph, orders, _kept_wide(graph, stages))
-    result = stages[-1].value
-    temporaries = tuple(writer.declare(nest.root.value, "T") for nest in group[:-1])
-    output = writer.declare(result, "Y")
+    results = results_of(group)
+    writer = _ProgramWriter(graph, orders, _kept_wide(graph, stages).difference(results))
+    temporaries = tuple(writer.declare(nest.root.value, "T") for nest in group if nest.root.value not in results)
+    outputs = {value: writer.declare(value, "Y") for value in results}
     body = tuple(statement for nest in group for statement in writer.nest(nest))
-    buffers = {**writer.inputs, result: output}
+    buffers = writer.inputs | outputs
     parameters = tuple(ArrayParameter(buffer.name, buffer) for buffer in buffers.values())
     program = Program(_kernel_name(stages), parameters, body, temporaries, flushes=_flushes(graph, stages))
     main = max((stage.value for stage in stages), key=lambda value: value.instances)
@@ -100,10 +100,10 @@ def _flushes(graph: Graph, stages: Sequence[Stage]) -> bool:
 def _kept_wide(graph: Graph, stages: Sequence[Stage]) -> set[Value]:
     """Returns the 16-bit values that a kernel holds in float32.
 
-    They are those that stay inside it and the unrounded constants, except for the factors that a matrix unit may want.
+    They are those that it computes and the unrounded constants, except for the factors that a matrix unit may want.
     """
     factors = {value for stage in stages if stage.contraction for value in graph.read_by(stage.formula)}
-    inner = {stage.value for stage in stages[:-1] if is_storage_only(stage.value.dtype)}
+    inner = {stage.value for stage in stages if is_storage_only(stage.value.dtype)}
     operands = {value for stage in stages for value in graph.read_by(stage.formula)}
     return (inner | {value for value in operands if value.is_constant and value.is_unrounded}) - factors
 

@@ -10,13 +10,15 @@ from functools import cache
 
 from tilewright.analysis.contractions import indexes
 from tilewright.arrays.lazy import compute
+from tilewright.arrays.movement import pad
 from tilewright.arrays.terms import Rounding, Term
 from tilewright.auto.fusion.policy import is_view
 from tilewright.graph.precision import has_excess_precision, skip_narrowing, with_wide_loads
 from tilewright.graph.values import Graph, Guard, Value, as_value
 from tilewright.ir.dtypes import FLOAT32, dtype_named, is_storage_only
 from tilewright.ir.expr import Load, Op, Select, cast_to
-from tilewright.ir.index import Expr
+from tilewright.ir.index import Expr, index
+from tilewright.ir.substitute import replace_expr
 from tilewright.targets.intrinsics.catalog import multiplies
 
 _MIN_DEPTH = 8
@@ -48,7 +50,7 @@ def round_factors(graph: Graph, outputs: Sequence[Value]) -> None:
         """Rounds the sources of a view instead of the view, so that the kernels which compute them can do it."""
         if value.formula is not None and _is_view(value) and not value.is_constant:
             sources = graph.read_by(value.formula)
-            if only_factors.issuperset(sources) or [each.size for each in sources] == [value.size]:
+            if only_factors.issuperset([value, *sources]) or [each.size for each in sources] == [value.size]:
                 formula = rounded_view(value.formula)
                 graph.label, graph.operator = value.label, value.operator
                 return graph.define(value.shape, formula)
@@ -56,10 +58,39 @@ def round_factors(graph: Graph, outputs: Sequence[Value]) -> None:
         return as_value(compute(value.shape, lambda at: Term(Rounding(bfloat16, value.element(at)))))
 
     for value in products:
-        assert isinstance(value.formula, Op)
         graph.guard = value.guard
+        _pad_short_loop(graph, value)
+        assert isinstance(value.formula, Op)
         value.formula = Op("mul", tuple(cast_to(FLOAT32, rounded_view(each)) for each in value.formula.operands))
     graph.guard = ()
+
+
+def _short_loop(value: Value) -> str | None:
+    """Returns a loop of a reduction that has no long one, such as over an image's colours, that can be padded."""
+    assert value.contraction
+    operands = value.contraction.operands
+    for name, extent in value.steps.items():
+        places = [
+            [pair for pair in zip(x.indices, x.buffer.shape, strict=True) if name in pair[0].variables]
+            for x in operands
+        ]
+        if extent.constant and places == [[(index(name), extent)]] * len(operands):
+            return name
+    return None
+
+
+def _pad_short_loop(graph: Graph, value: Value) -> None:
+    """Gives both factors a zero along a short loop of an odd length, so that all its pairs can be read in place."""
+    name = _short_loop(value)
+    if not name or value.steps[name].offset % 2 == 0 or max(map(value.hint, value.depths)) >= _MIN_DEPTH:
+        return
+    assert value.contraction and value.formula is not None
+    for load in value.contraction.operands:
+        source = graph.values[load.buffer.name]
+        graph.label, graph.operator = source.label, "pad"
+        padded = as_value(pad(source, {load.indices.index(index(name)): (0, 1)}))
+        value.formula = replace_expr(value.formula, load, Load(padded.buffer, load.indices))
+    value.depths = tuple(extent + (f"k{n}" == name) for n, extent in enumerate(value.depths))
 
 
 def _is_view(value: Value) -> bool:
@@ -71,7 +102,10 @@ def _gains(graph: Graph, value: Value) -> bool:
     if value.dtype != FLOAT32 or value.combiner != "add" or value.is_constant or value.is_precise:
         return False
     product = value.contraction
-    if not product or len(product.operands) != 2 or max(map(value.hint, value.depths)) < _MIN_DEPTH:
+    if not product or len(product.operands) != 2:
+        return False
+    depths = list(map(value.hint, value.depths))
+    if (math.prod(depths) if _short_loop(value) else max(depths)) < _MIN_DEPTH:
         return False
 
     def pays(factor: Load) -> bool:
