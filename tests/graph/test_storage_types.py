@@ -107,3 +107,19 @@ def test_float16_is_not_rounded_between_the_kernels_of_a_cpu():
     x, u, v = integers(16, 64, top=900), integers(64, 48, top=40), integers(48, 16, top=2) / 1024
     model = tw.load_onnx(model_of(text, u=u.astype(np.float16), v=v.astype(np.float16)))
     assert_same(model.run(None, {"x": x.astype(np.float16)})[0], (x @ u @ v).astype(np.float16), exact=True)
+
+
+def test_a_residual_stream_is_rounded_by_the_kernels_that_compute_it():
+    text = """g (float[1, 3, 13, 13] x) => (float[1, 16, 13, 13] y) {
+        h = Conv <pads = [2, 2, 2, 2]> (x, v)
+        c = Conv (h, w)
+        y = Add (c, h)
+    }"""
+    x, v, w = integers(1, 3, 13, 13, top=300), integers(16, 3, 5, 5), integers(16, 16, 1, 1)
+    x[0, 2, 0, 0] = np.inf  # the channel that is added must not meet it
+    compiled = tw.load_onnx(model_of(text, v=v, w=w), precision="bfloat16").compile({"x": x})
+    windows = sliding_window_view(np.pad(rounded(x[0]), [(0, 0), (2, 2), (2, 2)]), (5, 5), (1, 2))
+    with np.errstate(invalid="ignore"):
+        h = np.einsum("cyxrs,ocrs->oyx", windows, v)
+        assert_same(compiled({"x": x})[0][0], np.einsum("cyx,oc->oyx", rounded(h), w[:, :, 0, 0]) + h, exact=True)
+    assert sum(kernel.program.name == "cast" for kernel in compiled.kernels) == ROUNDS  # that of the input

@@ -8,7 +8,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import cache
 
-from tilewright.analysis.contractions import indexes
+from tilewright.analysis.contractions import Contraction, indexes
 from tilewright.arrays.lazy import compute
 from tilewright.arrays.movement import pad
 from tilewright.arrays.terms import Rounding, Term
@@ -17,12 +17,14 @@ from tilewright.graph.precision import has_excess_precision, skip_narrowing, wit
 from tilewright.graph.values import Graph, Guard, Value, as_value
 from tilewright.ir.dtypes import FLOAT32, dtype_named, is_storage_only
 from tilewright.ir.expr import Load, Op, Select, cast_to
-from tilewright.ir.index import Expr, index
+from tilewright.ir.index import ONE, Expr, index
 from tilewright.ir.substitute import replace_expr
 from tilewright.targets.intrinsics.catalog import multiplies
 
 _MIN_DEPTH = 8
-"""Instructions take neighbouring terms together, so some loop of the reduction must be this long."""
+"""Instructions take neighbouring terms together, so some loop of the reduction should be this long."""
+_MIN_SHORT_TERMS = 48
+"""Without such a loop, a sum needs so many terms to repay the padding of its factors."""
 _MIN_USES = 8
 """Rounding a factor in each run pays if so many results use each of its elements."""
 
@@ -59,38 +61,11 @@ def round_factors(graph: Graph, outputs: Sequence[Value]) -> None:
 
     for value in products:
         graph.guard = value.guard
-        _pad_short_loop(graph, value)
+        if not _has_long_loop(value):
+            _pad_to_pairs(graph, value)
         assert isinstance(value.formula, Op)
         value.formula = Op("mul", tuple(cast_to(FLOAT32, rounded_view(each)) for each in value.formula.operands))
     graph.guard = ()
-
-
-def _short_loop(value: Value) -> str | None:
-    """Returns a loop of a reduction that has no long one, such as over an image's colours, that can be padded."""
-    assert value.contraction
-    operands = value.contraction.operands
-    for name, extent in value.steps.items():
-        places = [
-            [pair for pair in zip(x.indices, x.buffer.shape, strict=True) if name in pair[0].variables]
-            for x in operands
-        ]
-        if extent.constant and places == [[(index(name), extent)]] * len(operands):
-            return name
-    return None
-
-
-def _pad_short_loop(graph: Graph, value: Value) -> None:
-    """Gives both factors a zero along a short loop of an odd length, so that all its pairs can be read in place."""
-    name = _short_loop(value)
-    if not name or value.steps[name].offset % 2 == 0 or max(map(value.hint, value.depths)) >= _MIN_DEPTH:
-        return
-    assert value.contraction and value.formula is not None
-    for load in value.contraction.operands:
-        source = graph.values[load.buffer.name]
-        graph.label, graph.operator = source.label, "pad"
-        padded = as_value(pad(source, {load.indices.index(index(name)): (0, 1)}))
-        value.formula = replace_expr(value.formula, load, Load(padded.buffer, load.indices))
-    value.depths = tuple(extent + (f"k{n}" == name) for n, extent in enumerate(value.depths))
 
 
 def _is_view(value: Value) -> bool:
@@ -99,23 +74,48 @@ def _is_view(value: Value) -> bool:
 
 def _gains(graph: Graph, value: Value) -> bool:
     """Says whether a value sums float32 products that would be faster in bfloat16, unlike a depthwise convolution."""
-    if value.dtype != FLOAT32 or value.combiner != "add" or value.is_constant or value.is_precise:
-        return False
-    product = value.contraction
-    if not product or len(product.operands) != 2:
-        return False
-    depths = list(map(value.hint, value.depths))
-    if (math.prod(depths) if _short_loop(value) else max(depths)) < _MIN_DEPTH:
-        return False
 
     def pays(factor: Load) -> bool:
         uses = math.prod(value.hint(extent) for name, extent in value.axes.items() if not indexes(name, factor))
         return graph.values[factor.buffer.name].is_constant or uses >= _MIN_USES
 
-    match value.formula:
-        case Op("mul", factors) if all(map(is_view, factors)):
-            return all(map(pays, product.operands))
+    if value.dtype != FLOAT32 or value.combiner != "add" or value.is_constant or value.is_precise:
+        return False
+    match value.formula, value.contraction:
+        case Op("mul", factors), Contraction([first, second]) if all(map(is_view, factors)):
+            terms = math.prod(map(value.hint, value.depths))
+            has_pairs = _has_long_loop(value) or (terms >= _MIN_SHORT_TERMS and bool(_whole_loops(value)))
+            return has_pairs and pays(first) and pays(second)
     return False
+
+
+def _has_long_loop(product: Value) -> bool:
+    return max(map(product.hint, product.depths)) >= _MIN_DEPTH
+
+
+def _whole_loops(product: Value) -> list[str]:
+    """Lists the reducing loops that run through one whole axis of each factor, as the one over channels does."""
+    assert product.contraction
+
+    def is_whole(name: str, factor: Load) -> bool:
+        axes = zip(factor.indices, factor.buffer.shape, strict=True)
+        return [(at, extent) for at, extent in axes if name in at.variables] == [(index(name), product.steps[name])]
+
+    return [name for name in product.steps if all(is_whole(name, each) for each in product.contraction.operands)]
+
+
+def _pad_to_pairs(graph: Graph, product: Value) -> None:
+    """Gives both factors a zero along a short loop of an odd length, so that all its pairs can be read in place."""
+    assert product.contraction and product.formula is not None
+    name = _whole_loops(product)[0]
+    if product.steps[name] % 2 != ONE:
+        return
+    for load in product.contraction.operands:
+        source = graph.values[load.buffer.name]
+        graph.label, graph.operator = source.label, "pad"
+        padded = as_value(pad(source, {load.indices.index(index(name)): (0, 1)}))
+        product.formula = replace_expr(product.formula, load, Load(padded.buffer, load.indices))
+    product.depths = tuple(extent + int(f"k{n}" == name) for n, extent in enumerate(product.depths))
 
 
 def widen_results(graph: Graph, whole: Collection[Value]) -> None:
