@@ -2,27 +2,11 @@
 
 import numpy as np
 import pytest
-from onnx import helper
 
 import tilewright as tw
 
-from networks import agrees
+from networks import agrees, one_node
 from oracle import floats, integers
-
-
-def one_node(operator, *inputs, outputs="y", domain="com.microsoft", version=1, **attributes):
-    """Returns a model and its feeds. An input is an array, a shape or None, and "_" leaves an output out."""
-    names = ["" if x is None else f"x{n}" for n, x in enumerate(inputs)]
-    feeds = {name: floats(*x) if isinstance(x, tuple) else x for name, x in zip(names, inputs, strict=True) if name}
-    given = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
-        for name, x in feeds.items()
-    ]
-    results = [name.strip("_") for name in outputs.split()]
-    node = helper.make_node(operator, names, results, domain=domain, **attributes)
-    graph = helper.make_graph([node], "g", given, [helper.make_empty_tensor_value_info(n) for n in results if n])
-    opsets = [helper.make_opsetid("", 21), helper.make_opsetid("com.microsoft", version)]
-    return helper.make_model(graph, opset_imports=opsets, ir_version=10), feeds
 
 
 def check(*node, **attributes):

@@ -61,7 +61,7 @@ def _fused_matmul(
     return (result if alpha == 1 else result * alpha).astype(a.dtype)
 
 
-def _standard(operator: str, *inputs: LazyArray | None, **attributes: object) -> LazyArray:
+def standard_operator(operator: str, *inputs: LazyArray | None, **attributes: object) -> LazyArray:
     """Applies one of ONNX's own operators that has one output."""
     result = CONVERTERS[operator](*inputs, **attributes)
     assert isinstance(result, LazyArray)
@@ -71,7 +71,7 @@ def _standard(operator: str, *inputs: LazyArray | None, **attributes: object) ->
 def _activated(x: LazyArray, activation: str, parameters: Sequence[float]) -> LazyArray:
     match activation, parameters:
         case "Relu" | "Tanh" | "Sigmoid", _:
-            return _standard(activation, x)
+            return standard_operator(activation, x)
         case "LeakyRelu", [alpha, *_]:
             return leaky_relu(x.widened(), alpha).astype(x.dtype)
         case "HardSigmoid", [alpha, beta]:
@@ -95,7 +95,7 @@ def _fused_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> LazyArray:
-    result = _standard("Gemm", a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    result = standard_operator("Gemm", a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
     parameters = [] if activation_alpha is None else [activation_alpha, activation_beta]
     return _activated(result, activation, [each for each in parameters if each is not None])
 
@@ -118,7 +118,7 @@ def _fused_conv(
 ) -> LazyArray:
     geometry = {"dilations": dilations, "kernel_shape": kernel_shape, "pads": pads, "strides": strides}
     given = {name: value for name, value in geometry.items() if value is not None}
-    result = affine(_standard("Conv", x, w, bias, auto_pad=auto_pad, group=group, **given), None, residual)
+    result = affine(standard_operator("Conv", x, w, bias, auto_pad=auto_pad, group=group, **given), None, residual)
     return _activated(result, activation, activation_params) if activation else result
 
 
@@ -155,7 +155,7 @@ def _skip_simplified_layer_normalization(
 
 
 @converts_contrib("EmbedLayerNormalization")
-def _embed_layer_normalization(
+def embed_layer_normalization(
     input_ids: LazyArray,
     segment_ids: LazyArray | None = None,
     word_embedding: LazyArray | None = None,

@@ -103,7 +103,7 @@ def _masked_attention(
 
 
 @converts_contrib("Attention")
-def _attention(
+def fused_attention(
     x: LazyArray,
     weights: LazyArray,
     bias: LazyArray | None = None,
@@ -120,6 +120,7 @@ def _attention(
     rotary_embedding_dim: int = 0,
     past_present_share_buffer: int = 0,
 ) -> list[LazyArray | None]:
+    """Converts `Attention`, which also projects its input to queries, keys and values."""
     one_of("do_rotary", do_rotary, 0)
     one_of("past_present_share_buffer", past_present_share_buffer, 0)
     widths = qkv_hidden_sizes or [fixed(weights.shape[1]) // 3] * 3

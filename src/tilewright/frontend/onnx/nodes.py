@@ -34,8 +34,8 @@ from tilewright.ir.arguments import Array
 from tilewright.ir.expr_printer import index_text
 
 _MODULES = """
-    contrib contrib_attention elementwise loops narrow_weights old_opsets quantized random recurrent reductions
-    resampling selection shapes signals windows
+    contrib contrib_attention contrib_quantized elementwise loops narrow_weights old_opsets quantized random recurrent
+    reductions resampling selection shapes signals windows
 """
 for _module in _MODULES.split():
     import_module(f"{__package__}.{_module}")
@@ -146,6 +146,9 @@ def _convert_contrib(
     """Converts a node that ONNX's checker does not know, and refuses whatever the converter's signature lacks."""
     parameters = inspect.signature(converter).parameters.values()
     slots = [each for each in parameters if each.kind != each.KEYWORD_ONLY]
+    if slots[-1].kind == slots[-1].VAR_POSITIONAL:
+        optional = slots.pop().replace(kind=inspect.Parameter.POSITIONAL_ONLY, default=None)
+        slots += [optional] * (len(inputs) - len(slots))
     options = {each.name: each for each in parameters if each.kind == each.KEYWORD_ONLY}
     facts = {"outputs": sum(map(bool, node.output))} if options.pop("outputs", None) else {}
     for name in attributes:

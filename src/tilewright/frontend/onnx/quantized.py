@@ -5,16 +5,18 @@ from typing import Any
 import numpy as np
 
 from tilewright.arrays.contract import Widening, matmul
+from tilewright.arrays.elementwise import relu
 from tilewright.arrays.lazy import LazyArray, constant, current_builder
-from tilewright.arrays.movement import along, reshape
+from tilewright.arrays.movement import along, pick, reshape, stack
+from tilewright.arrays.reduce import reduce_axes
 from tilewright.arrays.shapes import axis_of, is_one, replaced
-from tilewright.arrays.terms import Term
+from tilewright.arrays.terms import Term, where
 from tilewright.arrays.window import convolve
 from tilewright.errors import require
 from tilewright.frontend.onnx.registry import converts, element_type
 from tilewright.frontend.onnx.windows import windows_for
 from tilewright.graph.quantized.forms import Quantized
-from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT32, DType, is_float, is_integer
+from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT32, DType, is_float, is_integer, limits
 from tilewright.ir.expr import cast_to
 from tilewright.ir.index import ZERO
 
@@ -51,7 +53,8 @@ def quantize(
 
 
 def _rounded(steps: Term, zero: Term | None, dtype: DType) -> Term:
-    return Term(Quantized(steps.expr, cast_to(steps.dtype, ZERO if zero is None else zero.expr), dtype).formula)
+    offset = cast_to(steps.dtype, ZERO if zero is None else zero.expr)
+    return Term(Quantized(steps.expr, offset, dtype, *limits(dtype)).formula)
 
 
 @converts("DequantizeLinear")
@@ -74,6 +77,21 @@ def dequantize(
     return x.lift(element, x, spread(scale, x, axis, block_size), zero and spread(zero, x, axis, block_size))
 
 
+@converts("DynamicQuantizeLinear")
+def quantize_dynamically(x: LazyArray) -> list[LazyArray]:
+    """Converts `DynamicQuantizeLinear`. As in ONNX Runtime, an input of zeros gets the scale 1.
+
+    Both ends of the range are first found for each row, so that one parallel pass finds them together.
+    """
+    kept = max(min(x.rank - 1, 2), 0)
+    low, high = (reduce_axes(x, combiner, range(kept, x.rank)) for combiner in ("minimum", "maximum"))
+    ends = relu(reduce_axes(current_builder().stored(stack([-low, high], x.rank)), "maximum", range(x.rank)))
+    below, above = (pick(reshape(ends, [2]), 0, n) for n in range(2))
+    scale = where((above + below).apply("eq", 0), 1, (above + below) / 255)
+    zero = quantize(below, scale)
+    return [quantize(x, scale, zero), scale, zero]
+
+
 def _centering(zero: LazyArray | None) -> Widening:
     if zero is None or ((known := zero.constant_elements()) is not None and not known.any()):
         return lambda term, _: term.astype(INT32)
@@ -86,7 +104,7 @@ def _by_rows(parameter: LazyArray | None) -> LazyArray | None:
     return reshape(parameter, () if is_one(parameter.size) else (-1, 1))
 
 
-def _requantized(total: LazyArray, scale: LazyArray, zero: LazyArray) -> LazyArray:
+def requantized(total: LazyArray, scale: LazyArray, zero: LazyArray) -> LazyArray:
     """Scales a sum in float32, as ONNX Runtime does, or in a strict model in float64, as ONNX's reference does."""
     own = FLOAT64 if current_builder().mode.strict else FLOAT32
 
@@ -97,9 +115,10 @@ def _requantized(total: LazyArray, scale: LazyArray, zero: LazyArray) -> LazyArr
 
 
 @converts("MatMulInteger")
-def _matmul_integer(
+def matmul_integer(
     a: LazyArray, b: LazyArray, a_zero: LazyArray | None = None, b_zero: LazyArray | None = None
 ) -> LazyArray:
+    """Converts `MatMulInteger`, whose zero points may be for each row of `a` and each column of `b`."""
     return matmul(a, b, _centering(_by_rows(a_zero)), _centering(b_zero))
 
 
@@ -116,7 +135,7 @@ def _qlinear_matmul(
 ) -> LazyArray:
     rows = _by_rows(a_scale)
     assert rows is not None
-    return _requantized(_matmul_integer(a, b, a_zero, b_zero), rows * b_scale / reshape(scale, ()), zero)
+    return requantized(matmul_integer(a, b, a_zero, b_zero), rows * b_scale / reshape(scale, ()), zero)
 
 
 @converts("ConvInteger")
@@ -150,4 +169,4 @@ def _qlinear_conv(
 ) -> LazyArray:
     total = _conv_integer(x, w, x_zero, w_zero, **attributes)
     total = total if bias is None else total + along(bias, 1, total.rank)
-    return _requantized(total, reshape(x_scale, ()) * along(w_scale, 1, total.rank) / reshape(scale, ()), zero)
+    return requantized(total, reshape(x_scale, ()) * along(w_scale, 1, total.rank) / reshape(scale, ()), zero)

@@ -23,7 +23,9 @@ from tilewright.arrays.shapes import axis_of
 from tilewright.arrays.terms import where
 from tilewright.errors import require
 from tilewright.frontend.onnx.registry import CONVERTERS, converts, element_type, extent, numbers, one_of, single
+from tilewright.graph.values import as_value, current_graph
 from tilewright.ir.dtypes import FLOAT64, is_float
+from tilewright.ir.expr import Load
 from tilewright.ir.index import ZERO
 
 Reducer = Callable[[LazyArray, Sequence[int]], LazyArray]
@@ -72,7 +74,24 @@ def _position(
 def _normalize(function: Reducer, x: LazyArray, /, *, opset: int, axis: int | None = None) -> LazyArray:
     """Converts `Softmax` or one of its kin. Before opset 13, it runs over all axes from one on."""
     first = axis_of((1 if opset < 13 else -1) if axis is None else axis, x.rank)
-    return x if ZERO in x.shape else function(x, range(first, x.rank if opset < 13 else first + 1))
+    if ZERO in x.shape:
+        return x
+    if (x.rank, first) == (2, 1) and (source := _unflattened(x)):
+        return reshape(function(source, [source.rank - 1]), x.shape)
+    return function(x, range(first, x.rank if opset < 13 else first + 1))
+
+
+def _unflattened(x: LazyArray) -> LazyArray | None:
+    """Returns the array whose rows a matrix lists, so that their axes can be shared with the operators around.
+
+    ONNX's converter to opset 13 flattens the operand of each softmax in that way.
+    """
+    graph, matrix = current_graph(), as_value(x)
+    if not isinstance(matrix.formula, Load) or matrix.combiner:
+        return None
+    (source, *_) = graph.read_by(matrix.formula)
+    has_rows = source.rank > 2 and (source.size, source.shape[-1]) == (x.size, x.shape[-1])
+    return source if has_rows and reshape(source, x.shape) is x else None
 
 
 def _cumulate(combiner: str, x: LazyArray, axis: LazyArray, /, *, exclusive: int = 0, reverse: int = 0) -> LazyArray:

@@ -1,17 +1,30 @@
 """Recognizes the formulas that turn 8-bit integers into floats, and floats into 8-bit integers."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
-from tilewright.arrays.elementwise import saturated
+from tilewright.arrays.shapes import Shape
 from tilewright.arrays.terms import Term
+from tilewright.graph.folding import evaluated
 from tilewright.graph.values import Graph, Value
 from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import FLOAT32, INT32, DType, is_integer, limits
-from tilewright.ir.expr import Cast, Const, Load, Op, Select, can_fail, cast_to, const, is_affine, select
+from tilewright.ir.expr import (
+    Cast,
+    Const,
+    Load,
+    Op,
+    Select,
+    can_fail,
+    cast_to,
+    const,
+    constant_value,
+    is_affine,
+    select,
+)
 from tilewright.ir.index import ONE, Expr, has_data
 from tilewright.ir.substitute import substitute
 
@@ -71,35 +84,42 @@ class Dequantized:
 
 @dataclass(frozen=True)
 class Quantized:
-    """The byte that is nearest to `rint(steps) + zero`. Both are floats, and `zero` is a whole number."""
+    """The integer from `low` to `high` that is nearest to `rint(steps) + zero`. These two are floats."""
 
     steps: Expr
     zero: Expr
     dtype: DType
-
-    @property
-    def whole(self) -> Term:
-        """The number before it saturates."""
-        rounded = Term(self.steps).apply("rint")
-        return rounded if self.zero == const(0, self.zero.dtype) else rounded + Term(self.zero)
+    low: int
+    high: int
 
     @property
     def formula(self) -> Expr:
-        """The expression that computes it."""
-        return saturated(self.whole, self.dtype).expr
+        """The expression that computes it. A NaN becomes the least."""
+        whole = Term(self.steps).apply("rint")
+        whole = whole if constant_value(self.zero) == 0 else whole + Term(self.zero)
+        return whole.apply("fmax", self.low).apply("min", self.high).astype(self.dtype).expr
+
+    def flipped(self) -> "Quantized":
+        """Returns the same with its sign bit flipped. Its zero point must be a constant."""
+        assert isinstance(self.zero, Const)
+        shift = 128 if self.dtype.kind == "i" else -128
+        zero = const(self.zero.value + shift, self.zero.dtype)
+        return Quantized(self.steps, zero, other_sign(self.dtype), self.low + shift, self.high + shift)
+
+    def byte_for(self, steps: Expr) -> int:
+        """Computes it for other steps, which like its zero point must be constant."""
+        return int(evaluated(replace(self, steps=steps).formula, (), None, (), {}))
 
 
 def as_quantized(value: Value) -> Quantized | None:
     """Returns the parts of a value's formula, if it rounds a float and saturates to a byte."""
-    match value.formula:
+    match None if value.combiner else value.formula:
         case Cast(dtype, Op("min", (Op("fmax", (whole, Const(low))), Const(high)))) if is_byte(dtype):
-            match whole if (low, high) == limits(dtype) and not value.combiner else None:
+            match whole:
                 case Op("rint", (steps,)):
-                    return Quantized(steps, const(0, steps.dtype), dtype)
-                case Op("add", (Op("rint", (steps,)), Const(number) as zero)) if number % 1 == 0:
-                    return Quantized(steps, zero, dtype)
-                case Op("add", (Op("rint", (steps,)), Cast(_, byte) as zero)) if is_byte(byte.dtype):
-                    return Quantized(steps, zero, dtype)
+                    return Quantized(steps, const(0, steps.dtype), dtype, int(low), int(high))
+                case Op("add", (Op("rint", (steps,)), zero)):
+                    return Quantized(steps, zero, dtype, int(low), int(high))
     return None
 
 
@@ -128,14 +148,13 @@ class Forms:
         axes = {name for name, extent in self.owner.axes.items() if not extent.terms}
         return element.variables <= axes and all(value.is_constant for value in self.graph.read_by(element))
 
-    def table(self, element: Term) -> Value:
-        """Adds a value for an expression, with only those of the owner's axes that it varies along."""
-        shape = tuple(n if f"i{axis}" in element.expr.variables else ONE for axis, n in enumerate(self.owner.shape))
-        return self.graph.define(shape, element.expr)
+    def shape_of(self, element: Term) -> Shape:
+        """Returns the owner's shape with only the axes that an expression varies along."""
+        return tuple(n if f"i{axis}" in element.expr.variables else ONE for axis, n in enumerate(self.owner.shape))
 
     def numbers(self, element: Term) -> Array:
-        """Computes a fixed expression, in the shape of its `table`."""
-        return self.graph.elements(self.table(element))
+        """Computes a fixed expression."""
+        return self.graph.elements(self.graph.define(self.shape_of(element), element.expr))
 
     def folded(self, element: Term) -> Term:
         """Replaces an expression by a load of a constant, if it is fixed."""
@@ -144,7 +163,7 @@ class Forms:
         numbers = self.numbers(element)
         if numbers.size and np.all(numbers == numbers.flat[0]):
             return Term(const(numbers.flat[0], element.dtype))
-        return self.table(element).broadcast(self.owner.own)
+        return self.graph.define(self.shape_of(element), element.expr).broadcast(self.owner.own)
 
     def is_moderate(self, scale: Expr) -> bool:
         """Tells whether a scale is fixed, and so far from the ends of float32's range that a few can be combined."""

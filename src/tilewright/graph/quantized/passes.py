@@ -9,7 +9,7 @@ from tilewright.graph.quantized.forms import Forms, as_quantized, is_byte, rewri
 from tilewright.graph.quantized.requantizing import combine_constants, quantize_early
 from tilewright.graph.quantized.sums import sum_bytes
 from tilewright.graph.values import Graph, Readers, Value
-from tilewright.ir.dtypes import FLOAT32, INT32, is_storage_only
+from tilewright.ir.dtypes import FLOAT32, is_storage_only
 from tilewright.ir.expr import Cast, Load, can_fail, cast_to, const, distinct_loads
 from tilewright.ir.node import rewrite
 from tilewright.ir.substitute import replace_expr
@@ -23,8 +23,12 @@ def keep_integer(graph: Graph, outputs: Sequence[Value]) -> Epilogues:
         readers = graph.readers(outputs)
         for forms in rewritable(graph, readers):
             step(forms, readers)
-    epilogues = find_epilogues(graph, outputs).items()
-    return {total: values for total, values in epilogues if total.dtype == INT32 and is_byte(values[-1].dtype)}
+    found = find_epilogues(graph, outputs).items()
+    return {total: values for total, values in found if _reads_bytes(graph, total) and is_byte(values[-1].dtype)}
+
+
+def _reads_bytes(graph: Graph, value: Value) -> bool:
+    return any(is_byte(source.dtype) and not source.is_constant for source in graph.inputs_of(value))
 
 
 def _spell_out_numbers(forms: Forms, _: Readers) -> None:

@@ -8,10 +8,9 @@ import numpy as np
 
 from tilewright.arrays.terms import Term, number
 from tilewright.auto.fusion.policy import is_view
-from tilewright.graph.folding import evaluated
-from tilewright.graph.quantized.forms import MAX_DEPTH, Forms, as_quantized
+from tilewright.graph.quantized.forms import MAX_DEPTH, Forms, as_quantized, is_byte
 from tilewright.graph.values import Readers, Value
-from tilewright.ir.dtypes import FLOAT32, INT32, limits
+from tilewright.ir.dtypes import FLOAT32, INT32
 from tilewright.ir.expr import Cast, Const, Load, Op, Select, cast_to, const, select
 from tilewright.ir.index import Expr
 
@@ -49,7 +48,7 @@ def quantize_early(forms: Forms, readers: Readers) -> None:
 
     def moved(element: Expr, depth: int) -> Expr:
         if isinstance(element, Const):
-            return const(evaluated(quantized(element), (), None, (), {}), form.dtype)
+            return const(form.byte_for(Op("div", (element, scale))), form.dtype)
         if isinstance(element, Select):
             return select(element.condition, moved(element.then, depth), moved(element.otherwise, depth))
         assert isinstance(element, Load)
@@ -73,7 +72,7 @@ def combine_constants(forms: Forms, readers: Readers) -> None:
     owner, form = forms.owner, as_quantized(forms.owner)
     match form and form.steps:
         case Op("div", (operand, scale)) if form and scale.dtype == FLOAT32 and forms.is_moderate(scale):
-            low, high = limits(form.dtype)
+            low, high = form.low, form.high
         case _:
             return
 
@@ -89,6 +88,8 @@ def combine_constants(forms: Forms, readers: Readers) -> None:
         if (byte := forms.dequantized(element)) and all(map(forms.is_moderate, byte.scales)):
             return [(byte.centered.astype(FLOAT32), reduce(mul, map(Term, byte.scales), number(1, FLOAT32)))]
         match inlined(element) if depth else None:
+            case (Load() as total) | Op("add", (total, _)) as found if _is_byte_sum(forms, total, found):
+                return [(Term(found), number(1, FLOAT32))]
             case Cast(_, whole) as found if whole.dtype == INT32:
                 return [(Term(found), number(1, FLOAT32))]
             case Op("add" | "sub" as name, (first, second)):
@@ -99,13 +100,12 @@ def combine_constants(forms: Forms, readers: Readers) -> None:
                     return [(whole, factor.apply(name, Term(second))) for whole, factor in left]
         return None
 
-    bounds: list[tuple[str, int]] = []
     while isinstance(scale, Const) and scale.value > 0 and isinstance(form.zero, Const):
         match inlined(operand):
             case Op("max" | "min" as name, (inner, Const(limit) as bound)) if not np.isnan(limit):
+                end = replace(form, low=low, high=high).byte_for(Op("div", (bound, scale)))
+                low, high = (end, high) if name == "max" else (low, end)
                 operand = inner
-                byte = evaluated(replace(form, steps=Op("div", (bound, scale))).formula, (), None, (), {})
-                bounds.append((name, int(byte)))
             case _:
                 break
     if not (found := terms(operand, MAX_DEPTH)):
@@ -116,7 +116,12 @@ def combine_constants(forms: Forms, readers: Readers) -> None:
     if not is_moderate or not np.isfinite(forms.numbers(offset)).all():
         return
     parts = [whole * factor for whole, factor in products] + ([] if offset.expr == const(0, FLOAT32) else [offset])
-    for kind, end in reversed(bounds):
-        low, high = (max(low, end), max(high, end)) if kind == "max" else (min(low, end), min(high, end))
-    whole = replace(form, steps=reduce(add, parts).expr).whole
-    owner.formula = whole.apply("fmax", low).apply("min", high).astype(form.dtype).expr
+    owner.formula = replace(form, steps=reduce(add, parts).expr, low=low, high=high).formula
+
+
+def _is_byte_sum(forms: Forms, total: Expr, element: Expr) -> bool:
+    """Tells whether an element is a sum of bytes in float32, perhaps with a fixed offset."""
+    value = forms.source(total)
+    if not value or value.combiner != "add" or not all(is_byte(x.dtype) for x in forms.graph.inputs_of(value)):
+        return False
+    return element == total or (isinstance(element, Op) and forms.is_fixed(element.operands[1]))

@@ -16,14 +16,19 @@ import numpy as np
 from tilewright.arrays.shapes import decide
 from tilewright.arrays.terms import Term, number, where
 from tilewright.auto.fusion.policy import is_view
-from tilewright.graph.quantized.forms import Dequantized, Forms, Quantized, as_quantized, flipped, other_sign, unflipped
+from tilewright.graph.quantized.forms import Dequantized, Forms, as_quantized, flipped, unflipped
 from tilewright.graph.values import Readers, Value
-from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT32, limits
+from tilewright.ir.bounds import simplify
+from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT32, DType, limits
 from tilewright.ir.expr import Const, Load, Op, Select, at_least, can_fail, const, select
-from tilewright.ir.index import ONE, Expr, product
+from tilewright.ir.index import ZERO, Expr, Index, product
+from tilewright.ir.node import find
+from tilewright.ir.substitute import substitute
 from tilewright.targets.intrinsics.dot_products import PRODUCTS
 
 _MAX_SUM = limits(INT32)[1]
+_MAX_FLOAT_SUM = 1 << 24
+"""Up to here, float32 holds every integer."""
 _BIAS_TOLERANCE = 2.0**-22
 """A bias that is this near to a whole multiple of the scale was rounded from one."""
 
@@ -33,25 +38,36 @@ def sum_bytes(forms: Forms, readers: Readers) -> None:
     value = forms.owner
     if value.combiner != "add" or not (factors := _factors(forms)):
         return
-    room = _MAX_SUM if value.dtype == INT32 else _room(forms, factors)
-    if room < 0:
+    largest = _largest_sum(forms, factors)
+    if largest > _MAX_SUM and value.dtype != INT32:
         return
-    total, offset = _expanded(forms, _for_target(forms, factors))
+    is_depthwise = len(factors) == 2 and _is_depthwise(value)
+    total, offset = (
+        _centered_products(forms, factors) if is_depthwise else _expanded(forms, _for_target(forms, factors))
+    )
     if total.expr == Load(value.buffer, value.own):
         return
     scales = _scales(forms, [scale for factor in factors for scale in factor.scales])
-    if found := _whole_bias(forms, readers[value], scales, room):
+    if found := _whole_bias(forms, readers[value], scales, _MAX_SUM - largest):
         value, bias = found
         offset += bias
-    offset = forms.folded(offset)
-    total = total if offset.expr == const(0, INT32) else total + offset
-    value.formula = reduce(mul, scales, total.astype(value.dtype)).expr
+    total = _with_offset(forms, total, forms.folded(offset), value.dtype)
+    value.formula = reduce(mul, scales, total).expr
     value.combiner = None
     value.depths = ()
 
 
+def _with_offset(forms: Forms, total: Term, offset: Term, dtype: DType) -> Term:
+    """Adds a fixed integer to a sum, and converts the result. It is rounded once at most."""
+    if offset.expr == const(0, INT32):
+        return total.astype(dtype)
+    if total.dtype == dtype == FLOAT32 and np.all(abs(forms.numbers(offset).astype(FLOAT64)) <= _MAX_FLOAT_SUM):
+        return total + forms.folded(offset.astype(FLOAT32))
+    return (total.astype(INT32) + offset).astype(dtype)
+
+
 def _factors(forms: Forms) -> list[Dequantized]:
-    """Returns the one or two factors of a sum's term, or none if they do not have the form."""
+    """Returns the one or two factors of a sum's term, a constant last, or none if they do not have the form."""
     value = forms.owner
     assert value.formula is not None
     match value.formula:
@@ -63,11 +79,16 @@ def _factors(forms: Forms) -> list[Dequantized]:
     factors = [form for form in found if form and is_view(form.raw) and forms.graph.read_by(form.raw)]
     parameters = [each for form in factors for each in (form.zero, *form.scales)]
     is_uniform = all(each.variables.isdisjoint(value.steps) for each in parameters)
+    factors.sort(key=lambda form: _is_constant(forms, form))
     return factors if len(factors) == len(found) and is_uniform and not can_fail(value.formula) else []
 
 
-def _room(forms: Forms, factors: Sequence[Dequantized]) -> int:
-    """Returns how far a sum must stay from the ends of int32. A run with too many terms takes another variant."""
+def _is_constant(forms: Forms, factor: Dequantized) -> bool:
+    return all(value.is_constant for value in forms.graph.read_by(factor.raw))
+
+
+def _largest_sum(forms: Forms, factors: Sequence[Dequantized]) -> float:
+    """Bounds the size of a sum without its scales. A run with too many terms for int32 takes another variant."""
 
     def largest(factor: Dequantized) -> int:
         low, high = limits(factor.raw.dtype)
@@ -76,9 +97,9 @@ def _room(forms: Forms, factors: Sequence[Dequantized]) -> int:
 
     term, count = math.prod(map(largest, factors)), product(forms.owner.depths)
     if not count.terms:
-        return _MAX_SUM - term * count.offset
-    is_given = count.variables <= set(forms.graph.sizes.given)
-    return 0 if is_given and decide(at_least(_MAX_SUM // term, count)) else -1
+        return term * count.offset
+    matters = forms.owner.dtype != INT32 and count.variables <= set(forms.graph.sizes.given)
+    return _MAX_SUM if matters and decide(at_least(_MAX_SUM // term, count)) else math.inf
 
 
 def _for_target(forms: Forms, factors: list[Dequantized]) -> list[Dequantized]:
@@ -89,12 +110,10 @@ def _for_target(forms: Forms, factors: list[Dequantized]) -> list[Dequantized]:
     pairs = [{row.first, row.second} for row in offered]
     if len(factors) < 2 or not pairs or {factor.raw.dtype.name for factor in factors} in pairs:
         return factors
-    if _is_depthwise(forms.owner):
-        return factors
 
     def cost(factor: Dequantized) -> tuple[bool, bool]:
         """A new zero point needs the other factor's sums, which are free only if that is a constant."""
-        is_constant = all(value.is_constant for value in forms.graph.read_by(factor.raw))
+        is_constant = _is_constant(forms, factor)
         return is_constant and not factor.has_zero, not is_constant
 
     chosen = min(reversed(factors), key=cost)
@@ -115,9 +134,7 @@ def _flipped_early(forms: Forms, byte: Expr) -> Expr:
     elif is_view(value.formula) and value.combiner in (None, "max"):
         other = graph.reduce(value.shape, _flipped_early(forms, value.formula), "max", value.depths, ())
     elif (form := as_quantized(value)) and isinstance(form.zero, Const):
-        dtype = other_sign(form.dtype)
-        zero = const(form.zero.value + limits(dtype)[0] - limits(form.dtype)[0], form.zero.dtype)
-        other = graph.define(value.shape, Quantized(form.steps, zero, dtype).formula)
+        other = graph.define(value.shape, form.flipped().formula)
         value.formula = flipped(Load(other.buffer, other.own))
     else:
         other = graph.define(value.shape, unflipped(value.formula) or flipped(Load(value.buffer, value.own)))
@@ -129,37 +146,56 @@ def _is_depthwise(value: Value) -> bool:
     return bool(value.contraction and value.contraction.batch and not value.contraction.is_two_sided)
 
 
-def _expanded(forms: Forms, factors: Sequence[Dequantized]) -> tuple[Term, Term]:
-    """Returns two parts of the sum without its scales: one that a run computes, and one that is fixed."""
-    owner = forms.owner
+def _summed(forms: Forms, term: Term) -> Term:
+    """Adds up a term over the owner's steps, once for all the results that have the same sum, as in a group."""
+    owner, formula = forms.owner, term.expr
+    shape, at = list(forms.shape_of(term)), list(owner.own)
+    quotients = (atom.indices for value in find(Index, formula) for atom in value.compounds if atom.form == "//")
+    for variable, size in dict.fromkeys(quotients):
+        if variable in at and (name := variable.name) and not size.terms and shape[at.index(variable)] % size == ZERO:
+            axis = at.index(variable)
+            if simplify(substitute(formula, {name: variable // size * size}), owner.ranges) == formula:
+                formula = substitute(formula, {name: variable * size})
+                shape[axis], at[axis] = shape[axis] // size, variable // size
+    return forms.graph.reduce(tuple(shape), formula, "add", owner.depths, ()).broadcast(at)
 
-    def summed(term: Term) -> Term:
-        shape = tuple(n if f"i{axis}" in term.expr.variables else ONE for axis, n in enumerate(owner.shape))
-        return forms.graph.reduce(shape, term.expr, "add", owner.depths, ()).broadcast(owner.own)
 
-    raws = [Term(factor.raw).astype(INT32) for factor in factors]
-    zeros = [Term(factor.zero).astype(INT32) for factor in factors]
-    count = number(product(owner.depths), INT32)
-    if len(factors) == 1:
-        total, parts = summed(raws[0]), [zeros[0] * count] if factors[0].has_zero else []
-    else:
-        first, second = (1, 0) if forms.graph.read_by(factors[0].raw)[0].is_constant else (0, 1)
-        if is_centered := _is_depthwise(owner):
-            raws[second] = factors[second].centered  # the sums of the first would cost as much as the products
-        total, parts = summed(raws[0] * raws[1]), []
-        if factors[second].has_zero and not is_centered:
-            parts.append(zeros[second] * summed(raws[first]))
-        if factors[first].has_zero:
-            sums = summed(raws[second])
-            is_shifted = factors[second].has_zero and not is_centered
-            parts.append(zeros[first] * forms.folded(sums - zeros[second] * count if is_shifted else sums))
+def _less(forms: Forms, total: Term, parts: Sequence[Term]) -> tuple[Term, Term]:
+    """Subtracts from a sum the parts that a run computes. Returns that, and what the fixed parts add to it."""
     offset = number(0, INT32)
     for part in parts:
         if forms.is_fixed(part.expr):
             offset -= part
         else:
-            total -= part
+            total = total.astype(INT32) - part
     return total, offset
+
+
+def _expanded(forms: Forms, factors: Sequence[Dequantized]) -> tuple[Term, Term]:
+    """Returns the sum without its scales, as the sum of the raw bytes with its corrections, and a fixed offset."""
+    raws = [Term(factor.raw).astype(INT32) for factor in factors]
+    zeros = [Term(factor.zero).astype(INT32) for factor in factors]
+    count = number(product(forms.owner.depths), INT32)
+    if len(factors) == 1:
+        return _less(forms, _summed(forms, raws[0]), [zeros[0] * count])
+    parts = [zeros[1] * _summed(forms, raws[0])] if factors[1].has_zero else []
+    if factors[0].has_zero:
+        sums = _summed(forms, raws[1])
+        parts.append(zeros[0] * forms.folded(sums - zeros[1] * count if factors[1].has_zero else sums))
+    return _less(forms, _summed(forms, raws[0] * raws[1]), parts)
+
+
+def _centered_products(forms: Forms, factors: Sequence[Dequantized]) -> tuple[Term, Term]:
+    """Does the same for a depthwise sum, in which the second factor keeps its zero point.
+
+    No dot product suits it, so it takes float32's multiply-add if that is exact.
+    """
+    first, second = factors
+    is_exact = _largest_sum(forms, [replace(first, zero=const(0, first.zero.dtype)), second]) <= _MAX_FLOAT_SUM
+    dtype = FLOAT32 if is_exact else INT32
+    total = _summed(forms, Term(first.raw).astype(dtype) * second.centered.astype(dtype))
+    parts = [Term(first.zero).astype(INT32) * _summed(forms, second.centered)] if first.has_zero else []
+    return _less(forms, total, parts)
 
 
 def _scales(forms: Forms, scales: Sequence[Expr]) -> list[Term]:
@@ -176,7 +212,7 @@ def _scales(forms: Forms, scales: Sequence[Expr]) -> list[Term]:
 
 
 def _whole_bias(
-    forms: Forms, readers: Sequence[Value | None], scales: Sequence[Term], room: int
+    forms: Forms, readers: Sequence[Value | None], scales: Sequence[Term], room: float
 ) -> tuple[Value, Term] | None:
     """Finds the only reader of a sum, if that adds a constant which is a whole number of the sum's steps."""
     value, (reader, *others) = forms.owner, readers
