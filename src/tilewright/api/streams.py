@@ -12,7 +12,7 @@ from tilewright.errors import Error, require
 from tilewright.ir.arguments import Array
 from tilewright.ir.index import evaluate
 from tilewright.runtime.cuda.device_arrays import DeviceArray, as_given, copy_on_same_device
-from tilewright.runtime.growth import first_part, with_room
+from tilewright.runtime.growth import Growth, capacity_for, first_part, with_room
 
 
 class Stream:
@@ -37,6 +37,8 @@ class Stream:
         self._state = model.check_some_feeds({name: _copy(array) for name, array in given.items()}, runs=True)
         self._buffers: dict[str, Array] = {}
         """The memory of the inputs that are appended to. The state of such an input is a view of its first part."""
+        self._growths: Mapping[str, Growth] = {}
+        """How those grew in the last run."""
         self._lock = Lock()
 
     @property
@@ -59,18 +61,25 @@ class Stream:
         self, variant: ModelVariant, arrays: dict[str, Array], sizes: tuple[int, ...], attempts: Attempts
     ) -> list[Array]:
         values = dict(zip(variant.network.size_names, sizes, strict=True))
-        lengths = {own: evaluate(own.length, values) for own in set(variant.growths.values())}
-        arrays = arrays | {
-            name: np.ascontiguousarray(arrays[name]) for name in self._buffers.keys() - variant.growths.keys()
-        }
-        for name, growth in variant.growths.items():
-            arrays[name] = with_room(arrays[name], self._buffers.get(name), growth.axis, lengths[growth])
-        results = variant.run(arrays, sizes, attempts)
+        dense = {name: np.ascontiguousarray(arrays[name]) for name in self._buffers.keys() - variant.growths.keys()}
+        kept = self._buffers
+        if variant.growths is not self._growths:
+            alike = variant.growths.keys() & kept.keys()
+            kept = {name: kept[name] for name in alike if variant.growths[name].axis == self._growths[name].axis}
+        buffers: dict[str, Array] = {}
+        grown: dict[str, Array] = {}
+        for growth, names in variant.growing.items():
+            length = evaluate(growth.length, values)
+            axis, capacity, part = growth.axis, capacity_for(length), first_part(growth.axis, length)
+            for name in names:
+                if (buffer := kept.get(name)) is None or buffer.shape[axis] != capacity:
+                    buffer = with_room(arrays[name], axis, capacity)
+                buffers[name], grown[name] = buffer, buffer[part]
+        results = variant.run(arrays | dense | buffers, sizes, attempts)
         new = zip(variant.carried, results[len(variant.request.outputs) :], strict=True)
-        state = self._model.check_some_feeds({name: x for name, x in new if name not in variant.growths}, runs=True)
-        state |= {name: first_part(arrays[name], own.axis, lengths[own]) for name, own in variant.growths.items()}
-        self._state = {name: state.get(name, arrays[name]) for name in self._state}
-        self._buffers = {name: arrays[name] for name in variant.growths}
+        state = self._model.check_some_feeds({name: x for name, x in new if name not in grown}, runs=True)
+        self._state = self._state | dense | state | grown
+        self._buffers, self._growths = buffers, variant.growths
         return results[: len(variant.request.outputs)]
 
     def __repr__(self) -> str:

@@ -101,6 +101,11 @@ class ModelVariant:
         """Says whether it takes inputs of just one shape, and no size is left to their elements."""
         return not any(extent.terms for extent in self.extents.values()) and not self.measures
 
+    @cached_property
+    def growing(self) -> dict[Growth, list[str]]:
+        """Returns the inputs that grow in each way. A decoder has dozens, which all grow alike."""
+        return {own: [name for name in self.growths if self.growths[name] == own] for own in set(self.growths.values())}
+
     def sizes_for(self, feeds: Feeds) -> tuple[int, ...] | None:
         """Returns the network's sizes for some checked inputs, or None if it cannot run on them."""
         if input_kinds(feeds) != self.input_kinds:
@@ -114,9 +119,9 @@ class ModelVariant:
             return None
         if self.shape_inputs and self.changed_inputs(feeds):
             return None
-        for spare, growth in {growth.spare: growth for growth in self.growths.values()}.items():
+        for growth in self.growing:
             length = evaluate(growth.length, values)
-            values[spare] = capacity_for(length) - length
+            values[growth.spare] = capacity_for(length) - length
         sizes = tuple(values[name] for name in self.network.size_names)
         return sizes if self.network.accepts(sizes) else None
 
@@ -133,8 +138,10 @@ class ModelVariant:
         seconds: Array | None = None,
     ) -> list[Any]:
         """Runs the network on checked feeds. If one is on a GPU, the outputs are like it."""
-        like = next((each.owner for each in feeds.values() if isinstance(each, DeviceArray)), None)
-        inputs = list(map(as_given, feeds.values()))
+        inputs, like = list(feeds.values()), None
+        if DeviceArray in map(type, inputs):
+            like = next(each.owner for each in inputs if isinstance(each, DeviceArray))
+            inputs = list(map(as_given, inputs))
         if self.keys:
             inputs.append(attempts.key if attempts else self.keys.new())
         results = self.network.run(inputs, sizes, seconds, like)

@@ -26,15 +26,13 @@ def capacity_for(length: int) -> int:
     return max(_LEAST_CAPACITY, 1 << length.bit_length())
 
 
-def first_part(buffer: Array, axis: int, length: int) -> Array:
-    """Returns a view of the start of one axis."""
-    return buffer[(slice(None),) * axis + (slice(length),)]
+def first_part(axis: int, length: int) -> tuple[slice, ...]:
+    """Returns the subscript for the start of one axis."""
+    return (slice(None),) * axis + (slice(length),)
 
 
-def with_room(array: Array, buffer: Array | None, axis: int, length: int) -> Array:
-    """Returns a buffer for a new length that starts with an array. That is the array's own `buffer` if it suits."""
-    shape = (*array.shape[:axis], capacity_for(length), *array.shape[axis + 1 :])
-    if buffer is None or buffer.shape != shape:
-        buffer = np.zeros(shape, array.dtype)
-        first_part(buffer, axis, array.shape[axis])[...] = array
+def with_room(array: Array, axis: int, capacity: int) -> Array:
+    """Returns a new buffer that starts with an array."""
+    buffer = np.zeros((*array.shape[:axis], capacity, *array.shape[axis + 1 :]), array.dtype)
+    buffer[first_part(axis, array.shape[axis])] = array
     return buffer

@@ -30,7 +30,7 @@ _TASKS_PER_THREAD = 4
 _MAX_REPEATS = 1.4
 """How often the average element of a copy with a border may be made, so that each task can make its own part."""
 _NEAR_BYTES = 3072
-"""How far ahead of its reads a tile asks for streamed weights."""
+"""How far ahead of its reads a tile asks for streamed weights. One of few rows reads faster, and asks twice as far."""
 _SCALES_AHEAD = 8
 """So many partial sums ahead, it asks for their scales."""
 _FEW_ROWS = 2
@@ -249,7 +249,8 @@ class _StreamingPlan(_CpuPlan):
         loops = [*nest.tiles, *nest.steps]
         if steps := [name for name in loops if planner.loop(name).node.kind == "serial"]:
             step_bytes = call_bytes * planner.length(*loops[len(steps) :])
-            s.prefetch(steps[-1], weights, math.ceil(_NEAR_BYTES / step_bytes))
+            ahead = _NEAR_BYTES * (2 if self.tile.rows.size <= _FEW_ROWS else 1)
+            s.prefetch(steps[-1], weights, math.ceil(ahead / step_bytes))
 
     @property
     def _weights(self) -> MappedOperand:

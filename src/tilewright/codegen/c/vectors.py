@@ -390,11 +390,17 @@ class _Operations:
         total = reduce(partial(self.apply, combiner, dtype), registers)
         lanes = self.instructions.lanes
 
+        def turned(distance: int) -> str:
+            return self.instructions.of(dtype, lambda lane: f"x[{lane ^ distance}]")
+
         def body() -> str:
             if lanes * dtype.itemsize > NARROWEST_VECTOR:
                 half = _Operations(self.scalar, lanes // 2, self.mask)
                 union = f"union {{ {self.type(dtype)} whole; {half.type(dtype)} half[2]; }} both = {{x}};"
                 return f"{union}\n  return {half.reduction(combiner, dtype, ['both.half[0]', 'both.half[1]'])};"
+            if combiner in ("maximum", "minimum"):  # on scalars, their test for NaN is a branch
+                steps = (self.apply(combiner, dtype, "x", turned(lanes >> n)) for n in range(1, lanes.bit_length()))
+                return "".join(f"x = {step};\n  " for step in steps) + "return x[0];"
             values = [f"x[{lane}]" for lane in range(lanes)]
             while middle := len(values) // 2:
                 values = list(map(partial(self.scalar.operation, combiner, dtype), values, values[middle:]))
