@@ -15,7 +15,9 @@ from tilewright.arrays.window import Window, pool
 from tilewright.ir.dtypes import is_storage_only
 from tilewright.ir.expr import at_least, conjunction
 from tilewright.ir.index import ONE, ZERO, Index, greatest, index, product
+from tilewright.targets.cpu import Cpu
 from tilewright.targets.gpu import Gpu
+from tilewright.targets.intrinsics.catalog import multiplies
 
 
 def _shifted(x: LazyArray, axes: Sequence[int]) -> LazyArray:
@@ -59,7 +61,7 @@ def attention(
     """Computes scaled dot-product attention on the axes (batch, head, position, feature).
 
     Several heads of `q` may share one of `k` and `v`. The `mask` is added to the scores, and a row that is masked
-    altogether gives zeros. A GPU rounds the weights to the type of `v`, as fused kernels do, for its Tensor Cores.
+    altogether gives zeros. The weights are rounded to the type of `v`, as in fused kernels, if instructions take that.
     """
 
     def for_each_head(x: LazyArray) -> LazyArray:
@@ -76,9 +78,13 @@ def attention(
     weights = (scores - top).apply("exp")
     total = reduce_axes(weights, "add", [-1])
     inverse = where(total.apply("eq", 0), total, 1 / total)
-    if isinstance(current_builder().target, Gpu) and is_storage_only(v.dtype) and q.shape[-2] != ONE:
+    target = current_builder().target
+    has_products = isinstance(target, Cpu | Gpu) and is_storage_only(v.dtype) and multiplies(target, v.dtype.name)
+    if not has_products or q.shape[-2] == ONE:
+        return matmul(weights * inverse, v)
+    if isinstance(target, Gpu):
         return matmul(weights.astype(v.dtype), v) * inverse
-    return matmul(weights * inverse, v.widened())
+    return matmul((weights * inverse).astype(v.dtype), v)
 
 
 def centered(x: LazyArray, axes: Sequence[int]) -> tuple[LazyArray, LazyArray]:

@@ -136,4 +136,7 @@ def _may_change(node: Node) -> bool:
 
 
 def _prepares(node: Node) -> bool:
+    """Says whether a node is such an operator, or only converts a weight for some, as autocast does."""
+    if str(node.target).startswith("aten._to_copy."):
+        return any(map(_prepares, node.users))
     return str(node.target).startswith(tuple(f"aten.{name}." for name in _PREPARING))

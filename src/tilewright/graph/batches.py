@@ -134,6 +134,8 @@ def _in_loop(
     loads = (load for stage in stages for load in stage.loads if not _reads_item(load))
     if any(graph.values[load.buffer.name] in written for load in loads):  # an item needs the results of others
         return list(run)
+    if all(written.isdisjoint(_operands(graph, kernel) - {kernel[-1].root.value}) for kernel in run):
+        return list(run)  # nothing passes from one kernel to another
     parts: dict[Value, Value] = {}
     for value in sorted(batched, key=lambda value: int(value.name[1:])):
         whole = value if value in shared or value not in written else None

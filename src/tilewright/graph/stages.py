@@ -15,13 +15,14 @@ from tilewright.graph.values import Graph, Routine, Value, loop_ranges
 from tilewright.ir.accesses import Context, loads
 from tilewright.ir.bounds import simplify
 from tilewright.ir.conditions import variable_bounds
-from tilewright.ir.expr import Constraint, Load, can_fail, distinct_loads
+from tilewright.ir.dtypes import FLOAT32, is_storage_only
+from tilewright.ir.expr import Cast, Constraint, Load, can_fail, distinct_loads
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
 from tilewright.ir.inlining_limits import grows_too_much
 from tilewright.ir.node import Node, find, node_count
 from tilewright.ir.stmt import read_by
 from tilewright.ir.substitute import fold, substitute
-from tilewright.targets.cpu import PORTABLE
+from tilewright.targets.cpu import PORTABLE, Cpu
 from tilewright.targets.gpu import Gpu
 
 _MAX_NODES = 400
@@ -132,6 +133,8 @@ def _should_inline(graph: Graph, value: Value, readers: Mapping[Stage, Expr]) ->
         if _ends_rows(graph, value, readers):
             return False
         is_plain = not picks(value.formula) and not any(stage.contraction for stage in readers)
+        if is_plain and isinstance(graph.target, Cpu) and _converts_as_it_loads(graph, value.formula):
+            return True
         if is_plain and policy.saves_a_launch(value.formula, sum(stage.value.instances for stage, _ in uses)):
             return True
     elif contractions := [stage for stage in readers if stage.contraction]:
@@ -140,6 +143,16 @@ def _should_inline(graph: Graph, value: Value, readers: Mapping[Stage, Expr]) ->
             return False
     evaluations = sum(_evaluations(policy, stage, value) for stage, _ in uses[:1]) / max(value.element_count, 1)
     return policy.inlines(value.formula, evaluations, len(uses), between_kernels=True)
+
+
+def _converts_as_it_loads(graph: Graph, formula: Expr) -> bool:
+    """Returns whether a formula only widens a 16-bit float, or rounds an input to one, as for a bias."""
+    match formula:
+        case Cast(dtype, Load(buffer)) if dtype == FLOAT32:
+            return is_storage_only(buffer.dtype)
+        case Cast(dtype, Load(buffer)):
+            return is_storage_only(dtype) and buffer.dtype == FLOAT32 and graph.values[buffer.name].is_input
+    return False
 
 
 def _evaluations(policy: FusionPolicy, stage: Stage, value: Value) -> int:

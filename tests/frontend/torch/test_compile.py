@@ -188,3 +188,13 @@ def test_misaligned_weights_that_keep_changing():
             weights = torch.randn(3, 2, 3, 3)
             mapped.numpy()[:] = weights.flatten().numpy()
             torch.testing.assert_close(fast(x), torch.nn.functional.conv2d(x, weights))
+
+
+@pytest.mark.parametrize("rows", [1, 5, 37])
+def test_bfloat16_products_read_either_layout_of_weights(rows):
+    def layers(x, u, bias, v):
+        with torch.autocast("cpu"):
+            return F.linear(x, u, bias).float(), x.bfloat16() @ v
+
+    x, u, bias, v = (torch.randint(-2, 2, shape).float() for shape in [(rows, 70), (100, 70), (100,), (70, 50)])
+    agrees(compiled(layers, fullgraph=True), layers, x, u, bias, v.bfloat16())

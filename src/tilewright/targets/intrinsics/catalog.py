@@ -46,7 +46,7 @@ def _families(target: Target, combiner: str, dtype: DType, integers: bool, float
 def multiplies(target: Target | None, type_name: str) -> bool:
     """Says whether a target has an instruction that sums the products of a 16-bit type of floats."""
     if isinstance(target, Gpu):
-        return type_name == "float16" or target.capability >= 80
+        return type_name == "float16" or (type_name == "bfloat16" and target.capability >= 80)
     if isinstance(target, Accelerator):
         return any(each.meaning.inputs[0].dtype.name == type_name for each in target.intrinsics)
     rows = (row for row in PRODUCTS.values() if row.first == type_name)
