@@ -17,7 +17,7 @@ from tilewright.auto.contraction.mappings import is_dense
 from tilewright.auto.cpu.register_tiles import RegisterTile, TileInput, streams
 from tilewright.auto.cpu.streaming import MAX_OPEN_ROWS, panel_depth, row_grain, streams_weights
 from tilewright.ir.expr import Load
-from tilewright.ir.stmt import variables_of
+from tilewright.ir.stmt import variables_of, written_by
 from tilewright.lower.vectorize.widening import WORD_BYTES
 from tilewright.targets.base import LINE_BYTES
 
@@ -105,6 +105,9 @@ class TileEstimate:
         result = tile.mapping.target.value
         self.is_scattered = not is_dense(planner, result, tile.columns.group)
         self.result_bytes = self.row_count * self.column_count * self.rows * self.columns * result.dtype.itemsize
+        outputs = (b for b in planner.program.arguments if b.name in written_by(planner.program))
+        self.ends_in_bytes = all(buffer.dtype.itemsize == 1 for buffer in outputs)
+        """Whether an epilogue narrows the results so far that a row of a tile is only a part of a cache line."""
         core = self.target.core
         count = self.rows * self.columns
         finding_row = core.division_cycles if len(tile.rows.group) > 1 else 0  # in loops that are fused
@@ -193,7 +196,7 @@ class TileEstimate:
         target, far = self.target, self.source.bytes_per_cycle
         near = cost.room(target, 1)
         stays = self.result_bytes / (across * down) <= near / 2
-        waiting = 0.0
+        waiting = self.row_count * self.rows * (across - 1) * LINE_BYTES / far if self.ends_in_bytes else 0.0
         streaming = self.result_bytes * (1 if stays else 2 * passes - 1) / far
         for each in self.inputs:
             readers = (1 if each.tall else down) * (1 if each.wide else across)
@@ -339,7 +342,9 @@ def _grouped_lanes(planner: Planner, tile: RegisterTile, own: TileInput) -> floa
     is_consecutive = is_dense(planner, own.use.value, terms.group)
     if is_consecutive and terms is tile.steps[-1] and not own.wide:
         return min(planner.target.lanes(own.use.access.dtype), planner.extent(*terms.group))
-    if own.wide and is_dense(planner, own.use.value, tile.columns.group):  # rows are interleaved
+    is_window = any(len(at.variables) > 1 for load in own.use.loads for at in load.indices)
+    is_broken = len(terms.group) > 1 or (is_window and len(tile.columns.group) > 1)  # as by a border between rows
+    if own.wide and not is_broken and is_dense(planner, own.use.value, tile.columns.group):  # rows are interleaved
         return planner.target.vector_bytes / WORD_BYTES
     if is_consecutive and not terms.is_ragged:
         is_transposed = own.wide and isinstance(own.use.value, Load) and terms.size * itemsize == WORD_BYTES

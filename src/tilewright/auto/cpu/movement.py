@@ -44,7 +44,10 @@ def schedule_copy(planner: Planner, block: str) -> None:
     ordered = planner.by_stride(store.value, others)
     itemsize = store.buffer.dtype.itemsize
     is_word = itemsize < WORD_BYTES == planner.length(last) * itemsize
-    if ordered != others and (is_word or all(planner.stride(load, last) <= 1 for load in sources)):
+    is_consecutive = all(planner.stride(load, last) <= 1 for load in sources)
+    if is_word and not is_consecutive:  # the words are written side by side
+        ordered = planner.by_stride(store.value, others[:-1]) + others[-1:]
+    if ordered != others and (is_word or is_consecutive):
         s.reorder(*ordered)
         others = ordered
     is_outermost = len(site.loops) == len(loops)

@@ -17,6 +17,8 @@ from tilewright.ir.stmt import Axis, read_by, variables_of
 from tilewright.targets.intrinsics.families import Member
 
 _OPEN_LENGTH = 48
+_MIN_READS = 1.5
+"""How often a window has to read the average element. With 3 x 3 taps and a stride of 2, that is about twice."""
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,8 @@ def is_reused(planner: Planner, mapping: LoopMapping, use: MappedOperand) -> boo
     """Says whether tiling can save loads of an input, or the input can be packed for free."""
     axes = mapping.axes
     idle = [axis for axis in axes if axis.name not in use.value.variables]
-    return _is_frozen(planner, use) or planner.extent(*idle) > 1 or planner.extent(*axes) >= 2 * _size(planner, use)
+    slides = planner.extent(*axes) >= _MIN_READS * _size(planner, use)
+    return _is_frozen(planner, use) or planner.extent(*idle) > 1 or slides
 
 
 def least_length(mapping: LoopMapping, axis: str) -> int:
@@ -161,6 +164,14 @@ def with_wide_inputs_in_place(tile: RegisterTile) -> RegisterTile | None:
     if not optional or tile.columns.is_ragged:
         return None
     return replace(tile, feeds=tuple(replace(each, packed=False) if each in optional else each for each in tile.feeds))
+
+
+def with_narrow_inputs_in_strips(tile: RegisterTile) -> RegisterTile | None:
+    """Returns the tile with copies for each strip in place of whole ones, if a dot product needs any."""
+    whole = [each for each in tile.feeds if not each.wide and each.packed and each.once and not each.frozen]
+    if not whole or all(loop.size == 1 for loop in tile.steps):
+        return None
+    return replace(tile, feeds=tuple(replace(each, once=False) if each in whole else each for each in tile.feeds))
 
 
 def _has_room(planner: Planner, mapping: LoopMapping, use: MappedOperand, step: TiledLoop) -> bool:

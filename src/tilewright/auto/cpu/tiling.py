@@ -10,7 +10,14 @@ from tilewright.auto.choices import Choice, Decisions, Features, Value, sizes_up
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import LoopMapping
 from tilewright.auto.cpu.estimates import Blocking, InputTraffic, TileEstimate
-from tilewright.auto.cpu.register_tiles import RegisterTile, TileInput, least_length, tile_of, with_wide_inputs_in_place
+from tilewright.auto.cpu.register_tiles import (
+    RegisterTile,
+    TileInput,
+    least_length,
+    tile_of,
+    with_narrow_inputs_in_strips,
+    with_wide_inputs_in_place,
+)
 from tilewright.auto.cpu.streaming import with_common_panels
 from tilewright.targets.intrinsics.families import Member
 
@@ -123,7 +130,8 @@ def _ranked(planner: Planner, block: str, sizes: _Sizes, threads: int, least: in
     def variants(mapping: LoopMapping, member: Member) -> Iterator[tuple[RegisterTile, TileEstimate]]:
         packed = tile_of(planner, mapping, member)
         may_skip_copies = all(tiles <= feed.use.value.variables for feed in packed.feeds if feed.wide)  # none is shared
-        for tile in filter(None, (packed, with_wide_inputs_in_place(packed) if may_skip_copies else None)):
+        in_place = with_wide_inputs_in_place(packed) if may_skip_copies else None
+        for tile in filter(None, (with_narrow_inputs_in_strips(packed), packed, in_place)):
             yield tile, TileEstimate(planner, tile, threads)
 
     found: dict[str, Tiling] = {}

@@ -17,6 +17,8 @@ from tilewright.targets.base import Core, Target
 from tilewright.targets.intrinsics.families import Family, Member, meaning, tile_cycles, tile_shapes
 
 _ANY_CORE = Core()
+_SPLIT_COST = 1.25
+"""What a multiplication and a separate addition cost together. Additions also run on ports that cannot multiply."""
 _ARM = "-march=armv8.2-a+dotprod"
 _FLAGS = {"asimddp": (_ARM,), "i8mm": (f"{_ARM}+i8mm+bf16",), "bf16": (f"{_ARM}+i8mm+bf16",)}
 """The flags that an assembler needs for each of Arm's features. x86 needs none."""
@@ -122,7 +124,7 @@ def shapes(
     if row.first == "bfloat16":  # it adds its two products one after the other
         core = replace(core, latency=1.5 * core.latency)
     for tall, wide in tile_shapes(registers, 1 + is_split):
-        cycles = tile_cycles(core, tall, wide, 2 if is_split else 1)
+        cycles = tile_cycles(core, tall, wide, _SPLIT_COST if is_split else 1)
         if row.form == "dot":
             yield (tall, wide * vector_bytes // 4, row.group), cycles
         elif wide % 2 == 0:
