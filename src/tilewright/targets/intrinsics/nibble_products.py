@@ -21,8 +21,8 @@ _ANY_CORE = Core()
 _INT8, _UINT8 = DTYPES["int8"], DTYPES["uint8"]
 _DEPTH = 4
 """So many bytes of B go into each lane."""
-_UNPACKING = 3
-"""The instructions that unpack one vector of B."""
+_UNPACKING = 0.5
+"""How many products unpacking a vector of B is worth. Its three instructions mostly run on other ports."""
 
 
 @dataclass(frozen=True)
@@ -52,23 +52,22 @@ _AVX2 = (
     "vpaddd %[t], %[c], %[c]",
 )
 NIBBLE_PRODUCTS = {
-    "vpmaddubsw_nibbles": NibbleProduct("avx2", (32, 64), _AVX2),
     "avx512_vnni_nibbles": NibbleProduct("avx512_vnni", (64,), _VNNI),
     "avx_vnni_nibbles": NibbleProduct("avx_vnni", (32,), tuple(f"%{{vex%}} {line}" for line in _VNNI), "x"),
+    "vpmaddubsw_nibbles": NibbleProduct("avx2", (32, 64), _AVX2),
     "sdot_nibbles": NibbleProduct("asimddp", (16,), _SDOT, "w", ("-march=armv8.2-a+dotprod",)),
 }
 
 
 def nibble_families(target: Target) -> list[Family]:
-    """Returns the tiles of all sizes, for each of these instructions that a target has."""
-    families = []
+    """Returns the tiles of all sizes for the best of these instructions that a target has, if it has any."""
     for stem, row in NIBBLE_PRODUCTS.items():
         if row.feature in target.features and target.vector_bytes in row.vector_bytes:
             make = partial(nibble_tile, stem, target.vector_bytes)
             shapes = nibble_shapes(row, target.vector_bytes, target.registers, target.core)
             members = [Member(dict(zip("ijk", at, strict=True)), cycles, partial(make, *at)) for at, cycles in shapes]
-            families.append(Family(make(2, target.vector_bytes // 4, _DEPTH), members))
-    return families
+            return [Family(make(2, target.vector_bytes // 4, _DEPTH), members)]
+    return []
 
 
 def nibble_shapes(
@@ -78,7 +77,7 @@ def nibble_shapes(
     spare = 4 if row.is_split else 3
     for tall, wide in tile_shapes(registers, spare):
         if (tall + 2) * wide + spare <= registers:
-            operations = (3 if row.is_split else 2) + _UNPACKING / 2 / tall
+            operations = (3 if row.is_split else 2) + _UNPACKING / tall
             yield (tall, wide * vector_bytes // 4, _DEPTH), tile_cycles(core, tall, wide, operations, 2 * tall + wide)
 
 
