@@ -1,7 +1,11 @@
 """Constants that are decoded from narrower ones stay narrow where that pays."""
 
+import subprocess
+import sys
+
 import ml_dtypes
 import numpy as np
+import onnx
 import pytest
 
 import tilewright as tw
@@ -21,10 +25,10 @@ def product(rows, weights, **arrays):
     return model_of(f"{header} {{ {weights} y = MatMul (x, w) }}", **arrays)
 
 
-@pytest.mark.parametrize(("rows", "size"), [(1, 2), (19, 2), (300, 4)])
-def test_float16_weights_are_folded_only_for_many_rows(rows, size):
+@pytest.mark.parametrize("rows", [1, 19, 301])
+def test_float16_weights(rows):
     model = product(rows, "w = Cast <to = 1> (half)", half=floats(DEPTH, WIDTH, dtype=np.float16))
-    assert bytes_for_each_weight(agrees(model)) == size
+    assert bytes_for_each_weight(agrees(model)) == 2
 
 
 @pytest.mark.parametrize(("options", "shape"), [("axis = 1", (WIDTH,)), ("axis = 0, block_size = 64", (8, WIDTH))])
@@ -52,3 +56,14 @@ def test_a_gather_decodes_only_the_rows_that_it_picks():
     assert bytes_for_each_weight(compiled) == 1
     with pytest.raises(tw.Error, match="range"):
         compiled({"ids": np.array([0, 1, 2, 3, DEPTH])})
+
+
+def test_a_halved_model_starts_from_the_cache_without_ml_dtypes(tmp_path):
+    text = f"g (int64[2] ids) => (float[2, {WIDTH}] y) {{ y = Gather (table, ids) }}"
+    table = integers(np.int8, DEPTH, WIDTH).astype(np.float32)
+    onnx.save(model_of(text, table=table), path := tmp_path / "table.onnx")
+    assert bytes_for_each_weight(tw.load_onnx(path).compile({"ids": np.array([3, 1])})) == 2
+    script = f"""import sys, numpy, tilewright
+(y,) = tilewright.load_onnx({str(path)!r}).run(None, {{"ids": numpy.array([3, 1])}})
+print(y[0, 0], "ml_dtypes" in sys.modules)"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == [str(table[3, 0]), "False"]

@@ -1,8 +1,10 @@
 """Decides which constants stay narrow: those that only decode smaller ones, for a product or a gather to read.
 
 Their formulas are inlined, and so reach the scheduler. That packs the narrow elements of the weights that it streams.
-Otherwise it packs the decoded ones, which is the same as folding them.
+Of smaller ones it packs the decoded elements, which is the same as folding them.
 """
+
+from typing import Any
 
 import numpy as np
 
@@ -10,10 +12,11 @@ from tilewright.analysis.contractions import Contraction
 from tilewright.arrays.lazy import LazyArray, constant
 from tilewright.graph.values import Graph, Value, as_value, current_graph
 from tilewright.ir.arguments import Array
+from tilewright.ir.bounds import fits_type
 from tilewright.ir.dtypes import FLOAT32, dtype_named, is_float
-from tilewright.ir.expr import Load, Op, distinct_loads
+from tilewright.ir.expr import Cast, Load, Op, cast_to, distinct_loads
 from tilewright.ir.index import Expr, has_data
-from tilewright.ir.node import find
+from tilewright.ir.node import find, rewrite
 from tilewright.targets.cpu import Cpu
 
 _MIN_ELEMENTS = 1 << 15
@@ -31,6 +34,18 @@ def stays_narrow(graph: Graph, value: Value, formula: Expr, product: Contraction
     if not product or not is_float(formula.dtype):
         return all(map(_is_picked, loads))
     return all(load.variables.isdisjoint(product.batch) for load in loads)
+
+
+def without_detours(formula: Expr) -> Expr:
+    """Drops the casts by which a decoded integer goes to a narrower type that holds it, only to be widened again."""
+
+    def visit(node: Any) -> Any:
+        match node:
+            case Cast(wide, Cast(narrow, number)) if wide.itemsize >= number.dtype.itemsize > narrow.itemsize:
+                return cast_to(wide, number) if fits_type(number, narrow) else node
+        return node
+
+    return rewrite(formula, visit)
 
 
 def halved_if_exact(x: LazyArray) -> LazyArray:

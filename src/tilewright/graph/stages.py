@@ -10,7 +10,7 @@ from typing import Any
 from tilewright.analysis.contractions import Contraction, find_contraction
 from tilewright.auto.fusion.policy import FusionPolicy, is_view
 from tilewright.graph.epilogues import Epilogues, align_with_epilogue
-from tilewright.graph.narrow import stays_narrow
+from tilewright.graph.narrow import stays_narrow, without_detours
 from tilewright.graph.values import Graph, Routine, Value, loop_ranges
 from tilewright.ir.accesses import Context, loads
 from tilewright.ir.bounds import simplify
@@ -96,7 +96,8 @@ def _inlined(stage: Stage, value: Value) -> Expr:
         node = node.map(visit)
         return element(node.indices) if isinstance(node, Load) and node.buffer == value.buffer else fold(node)
 
-    return simplify(visit(stage.formula), stage.value.ranges)  # type: ignore[no-any-return]
+    formula: Expr = simplify(visit(stage.formula), stage.value.ranges)
+    return without_detours(formula) if value.is_constant else formula
 
 
 def _is_too_large(value: Value, readers: Mapping[Stage, Expr]) -> bool:

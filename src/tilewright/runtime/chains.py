@@ -72,8 +72,12 @@ class NativeChain:
         self._words.clear()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickles what it is made from, since the code holds the addresses of the constants."""
-        return NativeChain, (self._program, self._libraries, self._constants)
+        """Pickles what it is made from, since the code holds the addresses of the constants.
+
+        Those go as bytes, so that loading them needs no package for their types.
+        """
+        constants = [[x if x is None else x.reshape(-1).view("uint8") for x in own] for own in self._constants]
+        return NativeChain, (self._program, self._libraries, constants)
 
     def run(self, inputs: Sequence[Any], sizes: tuple[int, ...], seconds: Array | None, like: Any, /) -> list[Any]:
         """Runs the kernels, as `KernelChain.run` describes."""

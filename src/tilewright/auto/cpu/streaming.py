@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tilewright.auto import cost
 from tilewright.auto.context import Planner
-from tilewright.auto.contraction.mappings import LoopMapping
+from tilewright.auto.contraction.mappings import LoopMapping, MappedOperand
 from tilewright.auto.cpu.partial_sums import outer_sum
 from tilewright.auto.cpu.register_tiles import RegisterTile, tile_of
 from tilewright.ir.dtypes import FLOAT32
@@ -26,8 +26,8 @@ MAX_OPEN_ROWS = 8
 """The addresses of so many rows stay in registers, even if each is clamped to the last row."""
 _MAX_GRAIN = 16
 """So many tiles of rows hide the fetching of a panel, and their strips stay in the second-level cache."""
-_MAX_DECODING = 256
-"""Up to this product of rows and decoding instructions, the bytes that are saved repay the decoding."""
+_MAX_REPEATED_DECODING = 16
+"""Repeating so many instructions for each vector of weights takes no longer than storing it and loading it again."""
 
 
 def streams_weights(planner: Planner, tile: RegisterTile, threads: int) -> bool:
@@ -52,20 +52,17 @@ def streams_weights(planner: Planner, tile: RegisterTile, threads: int) -> bool:
     return is_large and not (is_tall and any(names & steps and names & pixels for names in subscripts))
 
 
-def decodes_in_registers(planner: Planner, tile: RegisterTile) -> bool:
-    """Says whether streamed weights should stay in the narrow arrays that they are computed from.
+def is_decoded(weights: MappedOperand) -> bool:
+    """Says whether streamed weights are floats that are computed from narrower arrays, which can be packed instead."""
+    loads = set(weights.loads)
+    sizes = [buffer.dtype.itemsize for buffer in {load.buffer for load in loads}]
+    return weights.access.dtype == FLOAT32 and len(sizes) == len(loads) and min(sizes) < FLOAT32.itemsize
 
-    Each tile of rows decodes them again. That pays for a few rows, and an open number of them shares those rows' pack.
-    """
-    use = next(feed.use for feed in tile.feeds if feed.wide)
-    arrays = {load.buffer for load in use.loads}
-    if use.access.dtype != FLOAT32 or len(arrays) < len(set(use.loads)) or any(b.dtype.itemsize > 4 for b in arrays):
-        return False
-    if not any(load.dtype.itemsize < FLOAT32.itemsize for load in use.loads):
-        return False
-    rows = [axis for axis in tile.mapping.axes if axis.name not in use.value.variables]
-    instructions = len(find(Op, use.value)) + len(find(Cast, use.value))
-    return any(axis.extent.terms for axis in rows) or planner.extent(*rows) * instructions <= _MAX_DECODING
+
+def decodes_panels(weights: MappedOperand, row_tiles: int) -> bool:
+    """Says whether some tiles of rows should share a decoded panel. Otherwise each decodes in its registers."""
+    instructions = len(find(Op, weights.value)) + len(find(Cast, weights.value))
+    return (row_tiles - 1) * (instructions - 0.5) > _MAX_REPEATED_DECODING  # the first hides on an idle port in part
 
 
 def with_common_panels(

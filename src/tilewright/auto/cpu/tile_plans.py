@@ -18,10 +18,10 @@ from tilewright.auto.contraction.steps import (
 from tilewright.auto.cpu.movement import schedule_copy
 from tilewright.auto.cpu.partial_sums import OuterSum, outer_sum, sum_in_tiles
 from tilewright.auto.cpu.register_tiles import TiledLoop, TileInput, streams
-from tilewright.auto.cpu.streaming import decodes_in_registers
+from tilewright.auto.cpu.streaming import decodes_panels, is_decoded
 from tilewright.auto.cpu.tiling import Tiling, unrolling
 from tilewright.auto.fusion.epilogues import fuse_epilogues
-from tilewright.ir.buffer import REGISTER
+from tilewright.ir.buffer import GLOBAL, REGISTER
 from tilewright.ir.stmt import read_by, written_by
 from tilewright.ir.substitute import with_leading_axes
 from tilewright.schedule.handles import IndexMap
@@ -44,7 +44,13 @@ def plan_for(planner: Planner, tiling: Tiling) -> TilePlan:
         return _CpuPlan(planner, tiling)
     if outer := outer_sum(planner, tiling.tile.mapping.workload.stores[0]):
         return _PartialSumPlan(planner, tiling, outer)
-    return (_DecodingPlan if decodes_in_registers(planner, tiling.tile) else _StreamingPlan)(planner, tiling)
+    if not is_decoded(weights := _weights_of(tiling)):
+        return _StreamingPlan(planner, tiling)
+    return (_DecodedPanelPlan if decodes_panels(weights, tiling.estimate.row_count) else _DecodingPlan)(planner, tiling)
+
+
+def _weights_of(tiling: Tiling) -> MappedOperand:
+    return next(feed.use for feed in tiling.tile.feeds if feed.wide)
 
 
 class _CpuPlan(TilePlan):
@@ -217,10 +223,14 @@ class _CpuPlan(TilePlan):
 class _StreamingPlan(_CpuPlan):
     """Tasks that each take a panel of frozen weights for some tiles of rows, and meanwhile fetch the next panel."""
 
+    def __init__(self, planner: Planner, tiling: Tiling) -> None:
+        super().__init__(planner, tiling)
+        self.weights = _weights_of(tiling)
+
     def split(self, nest: TiledNest) -> None:
         tile, blocking = self.tile, self.blocking
         nest.outer += nest.tasks
-        weights = next(feed.use for feed in tile.feeds if feed.wide)
+        weights = self.weights
         tiles = {run: self._split_run(nest, run)[1] for run in (*tile.batch, tile.rows, tile.columns)}
         self.row_tiles = [loop for run, loops in tiles.items() if not run.moves(weights) for loop in loops]
         nest.tasks = self.row_tiles + [loop for run, loops in tiles.items() if run.moves(weights) for loop in loops]
@@ -252,32 +262,32 @@ class _StreamingPlan(_CpuPlan):
             ahead = _NEAR_BYTES * (2 if self.tile.rows.size <= _FEW_ROWS else 1)
             s.prefetch(steps[-1], weights, math.ceil(ahead / step_bytes))
 
-    @property
-    def _weights(self) -> MappedOperand:
-        return next(feed.use for feed in self.tile.feeds if feed.wide)
-
     def _streamed(self, nest: TiledNest) -> tuple[str, float]:
         """Returns the pack of the weights, and how many of its bytes one call of the instruction takes."""
-        return nest.copies[self._weights], self.estimate.panel
+        return nest.copies[self.weights], self.estimate.panel
 
 
 class _DecodingPlan(_StreamingPlan):
     """Packs the narrow arrays that the weights are made of, and decodes one row of a panel at each step."""
 
     def before_staging(self, nest: TiledNest) -> None:
-        arrays = dict.fromkeys(load.buffer for load in self._weights.loads)
+        arrays = dict.fromkeys(load.buffer for load in self.weights.loads)
         self.packs = [self.planner.schedule.reindex(nest.block, buffer.name) for buffer in arrays]
 
     def in_place(self) -> Sequence[MappedOperand]:
-        return [*super().in_place(), self._weights]
+        return [*super().in_place(), self.weights]
 
     def compute(self, nest: TiledNest) -> None:
         """Adds the decoding only now that the packs are padded, so that it needs no guard."""
-        if self._weights not in nest.copies:
-            columns = [nest.points[str(self.tile.columns.axis)]]
-            row = stage_input(self.planner, nest.block, self.mapping, self._weights, nest.steps[-1], columns, REGISTER)
-            nest.copies[self._weights] = row
+        if self.weights not in nest.copies:
+            at, memory = self._decoding_place(nest)
+            axes = self._axes(nest, self.weights, at)
+            copy = stage_input(self.planner, nest.block, self.mapping, self.weights, at, axes, memory)
+            nest.copies[self.weights] = copy
         super().compute(nest)
+
+    def _decoding_place(self, nest: TiledNest) -> tuple[str, str]:
+        return nest.steps[-1], REGISTER
 
     def schedule_copies(self, nest: TiledNest) -> None:
         super().schedule_copies(nest)
@@ -288,6 +298,21 @@ class _DecodingPlan(_StreamingPlan):
         sizes = {name: self.planner.bytes(self.planner.program.buffers[name]) for name in self.packs}
         largest = max(sizes, key=sizes.__getitem__)
         return largest, sizes[largest] / (self.estimate.calls * self.estimate.column_count)
+
+
+class _DecodedPanelPlan(_DecodingPlan):
+    """Has the same packs, but each task decodes its panel into the cache, for all its tiles of rows."""
+
+    def split(self, nest: TiledNest) -> None:
+        super().split(nest)
+        rows = self.row_tiles[-1]
+        nest.tasks[nest.tasks.index(rows)], *nest.tiles = self.planner.schedule.split(rows, self.blocking.row_tiles)
+
+    def _decoding_place(self, nest: TiledNest) -> tuple[str, str]:
+        return nest.tasks[-1], GLOBAL
+
+    def parallelize(self, nest: TiledNest) -> None:
+        self.planner.schedule.parallel(fuse_loops(self.planner, nest.tasks))
 
 
 class _PartialSumPlan(_StreamingPlan):
