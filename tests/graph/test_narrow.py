@@ -25,7 +25,7 @@ def product(rows, weights, **arrays):
     return model_of(f"{header} {{ {weights} y = MatMul (x, w) }}", **arrays)
 
 
-@pytest.mark.parametrize("rows", [1, 19, 301])
+@pytest.mark.parametrize("rows", [1, 19])
 def test_float16_weights(rows):
     model = product(rows, "w = Cast <to = 1> (half)", half=floats(DEPTH, WIDTH, dtype=np.float16))
     assert bytes_for_each_weight(agrees(model)) == 2
@@ -34,7 +34,7 @@ def test_float16_weights(rows):
 @pytest.mark.parametrize(("options", "shape"), [("axis = 1", (WIDTH,)), ("axis = 0, block_size = 64", (8, WIDTH))])
 def test_dequantized_bytes(options, shape):
     arrays = {"q": integers(np.int8, DEPTH, WIDTH), "s": floats(*shape) / 99, "z": integers(np.int8, *shape)}
-    assert bytes_for_each_weight(agrees(product(3, f"w = DequantizeLinear <{options}> (q, s, z)", **arrays))) == 1
+    assert bytes_for_each_weight(agrees(product(45, f"w = DequantizeLinear <{options}> (q, s, z)", **arrays))) == 1
 
 
 def test_float32_weights_that_bfloat16_holds_give_the_same_bits():

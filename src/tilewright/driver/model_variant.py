@@ -12,6 +12,7 @@ import numpy as np
 from tilewright.driver.feeds import Feeds
 from tilewright.driver.open_sizes import InputAxis, OpenSizes
 from tilewright.driver.runners import Runner
+from tilewright.errors import require
 from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import Index, evaluate
@@ -142,6 +143,7 @@ class ModelVariant:
         if DeviceArray in map(type, inputs):
             like = next(each.owner for each in inputs if isinstance(each, DeviceArray))
             inputs = list(map(as_given, inputs))
+            require(not self.small_outputs, "an output of 8-bit floats or of fewer bits needs inputs on the host")
         if self.keys:
             inputs.append(attempts.key if attempts else self.keys.new())
         results = self.network.run(inputs, sizes, seconds, like)

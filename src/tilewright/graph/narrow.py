@@ -14,7 +14,7 @@ from tilewright.graph.values import Graph, Value, as_value, current_graph
 from tilewright.ir.arguments import Array
 from tilewright.ir.bounds import fits_type
 from tilewright.ir.dtypes import FLOAT32, dtype_named, is_float
-from tilewright.ir.expr import Cast, Load, Op, cast_to, distinct_loads
+from tilewright.ir.expr import Cast, Const, Load, Op, cast_to, const, distinct_loads
 from tilewright.ir.index import Expr, has_data
 from tilewright.ir.node import find, rewrite
 from tilewright.targets.cpu import Cpu
@@ -42,10 +42,18 @@ def without_detours(formula: Expr) -> Expr:
     def visit(node: Any) -> Any:
         match node:
             case Cast(wide, Cast(narrow, number)) if wide.itemsize >= number.dtype.itemsize > narrow.itemsize:
-                return cast_to(wide, number) if fits_type(number, narrow) else node
+                return cast_to(wide, number) if fits_type(rewrite(number, _mask_as_clamp), narrow) else node
         return node
 
     return rewrite(formula, visit)
+
+
+def _mask_as_clamp(node: Any) -> Any:
+    """Replaces a mask by something with the same bounds, which `fits_type` can tell."""
+    match node:
+        case Op("bitand", (number, Const(top) as mask)) if top >= 0:
+            return Op("min", (Op("max", (number, const(0, mask.dtype))), mask))
+    return node
 
 
 def halved_if_exact(x: LazyArray) -> LazyArray:

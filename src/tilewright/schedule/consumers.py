@@ -129,8 +129,8 @@ def _following(consumer: Site[Block], producer: Site[Block], site: Site[Loop], r
         free = position.variables.intersection(block.bindings).difference(bindings)
         if len(free) == 1 and position.coefficient(name := min(free)) == 1:
             is_ordered = site.program.strict or (block.store and block.store.is_ordered)
-            keeps_order = list(kinds.values()).count("reduce") == 1 and _counts_up(site, element, position)
-            if kinds.get(name) == "reduce" and (block.init or is_ordered) and not keeps_order:
+            keeps_order = list(kinds.values()).count("reduce") == 1 and _counts_up(site.node, element, written)
+            if kinds.get(name) == "reduce" and (block.init or is_ordered) and not (position.name and keeps_order):
                 advice = f'Try s.decompose_reduction("{block.name}").' if block.init else "Their order must be kept."
                 raise refusal(action, consumer, f"It reduces over the elements of {store.buffer.name}. {advice}")
             bindings[name] = substitute(element, clones) - substitute(position - index(name), bindings)
@@ -156,9 +156,10 @@ def _following(consumer: Site[Block], producer: Site[Block], site: Site[Loop], r
     return nest(axes, replace(block, iterators=iterators, predicate=unproven(conditions, ranges)))[0]
 
 
-def _counts_up(site: Site[Loop], element: Index, position: Index) -> bool:
-    """Tells whether a serial loop writes the elements along a plain subscript one after another."""
-    return bool(position.name) and site.node.kind == "serial" and site.node.names == (element.name,)
+def _counts_up(loop: Loop, subscript: Index, subscripts: Sequence[Index]) -> bool:
+    """Tells whether a loop is serial, is one subscript of an element, and leaves the others as they are."""
+    moving = [each for each in subscripts if loop.name in each.variables]
+    return loop.kind == "serial" and loop.names == (subscript.name,) and moving == [subscript]
 
 
 def _digits(position: Index, element: Index, ranges: Ranges, axes: Sequence[Axis]) -> dict[str, Index]:
