@@ -123,3 +123,26 @@ def test_a_residual_stream_is_rounded_by_the_kernels_that_compute_it():
         h = np.einsum("cyxrs,ocrs->oyx", windows, v)
         assert_same(compiled({"x": x})[0][0], np.einsum("cyx,oc->oyx", rounded(h), w[:, :, 0, 0]) + h, exact=True)
     assert sum(kernel.program.name == "cast" for kernel in compiled.kernels) == ROUNDS  # that of the input
+
+
+@pytest.mark.parametrize("batch", [1, 6])
+def test_residuals_overwrite_only_what_is_needed_no_more(batch):
+    block = "a{n} = Conv <pads = [1, 1, 1, 1]> (h{n}, v)  h{m} = Add (a{n}, h{n})"
+    text = f"""g (float[{batch}, 16, 96, 96] x) => (float[{batch}, 16, 48, 48] y, float[{batch}, 16, 96, 96] h2) {{
+        h0 = Conv (x, w)
+        {"  ".join(block.format(n=n, m=n + 1) for n in range(5))}
+        top = MaxPool <kernel_shape = [2, 2], strides = [2, 2]> (h5)
+        y = Conv (top, w)
+    }}"""
+    x, w, v = integers(batch, 16, 96, 96, top=900), np.eye(16, dtype=np.float32), np.zeros((16, 16, 3, 3), np.float32)
+    v[:, :, 1, 1] = w[::-1]
+    compiled = tw.load_onnx(model_of(text, v=v, w=w[..., None, None]), precision="bfloat16").compile({"x": x})
+    h = [rounded(x)]
+    for _ in range(5):
+        h.append(rounded(h[-1])[:, ::-1] + h[-1])
+    top = h[5].reshape(batch, 16, 48, 2, 48, 2).max((3, 5))
+    if ROUNDS:  # Winograd's algorithm would round
+        assert_same(tuple(compiled({"x": x})), (rounded(top), h[2]), exact=True)
+        assert any(
+            [b.name for b in kernel.program.arguments] == ["X0", "W0", "Y0", "Y1"] for kernel in compiled.kernels[2:]
+        )

@@ -16,6 +16,7 @@ from tilewright.driver.parallel import WorkItem, run_all
 from tilewright.driver.pipeline import LoadedKernel, run_pipeline
 from tilewright.driver.runners import Runner
 from tilewright.graph.chains import chain_of, given_slack
+from tilewright.graph.in_place import with_results_in_place
 from tilewright.graph.plan import PlannedCall, plan_steps
 from tilewright.graph.programs import BoundProgram
 from tilewright.graph.values import Graph, Value
@@ -87,6 +88,7 @@ class Network(Runner):
         computed = [value for value in wanted if not value.is_constant and value not in inputs]
         target = machine.resolve(())
         steps = plan_steps(graph, computed, target, partial(_survey_layouts, machine, progress), across)
+        steps = with_results_in_place(graph, steps, computed)
         loader = ConstantLoader(graph, store)
         self.calls = _compile_steps(loader, steps, machine, own_machines or {}, progress)
         results = [value for value in computed if value in outputs and not value.overwrites]

@@ -15,7 +15,7 @@ from itertools import groupby
 from typing import Any
 
 from tilewright.auto import cost
-from tilewright.graph.fusion import KernelNests, cut_kernels
+from tilewright.graph.fusion import KernelNests, cut_kernels, rounded_by
 from tilewright.graph.stages import Stage
 from tilewright.graph.values import Graph, GraphLoop, Routine, Value
 from tilewright.ir.dtypes import BOOL
@@ -134,7 +134,8 @@ def _in_loop(
     loads = (load for stage in stages for load in stage.loads if not _reads_item(load))
     if any(graph.values[load.buffer.name] in written for load in loads):  # an item needs the results of others
         return list(run)
-    if all(written.isdisjoint(_operands(graph, kernel) - {kernel[-1].root.value}) for kernel in run):
+    readers = (kernel for kernel in run if not rounded_by(graph, kernel))  # such a copy joins its source's kernel
+    if all(written.isdisjoint(_operands(graph, kernel) - {kernel[-1].root.value}) for kernel in readers):
         return list(run)  # nothing passes from one kernel to another
     parts: dict[Value, Value] = {}
     for value in sorted(batched, key=lambda value: int(value.name[1:])):

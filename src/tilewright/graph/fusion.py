@@ -59,16 +59,22 @@ def with_rounded_copies(graph: Graph, kernels: Sequence[KernelNests | Routine]) 
     writers = {each[-1].root.value: each for each in kernels if not isinstance(each, Routine)}
     kept: list[KernelNests | Routine] = []
     for kernel in kernels:
-        match kernel:
-            case [StageNest([Stage(copy, Rounding(_, Load(buffer, indices)))]) as nest] if indices == copy.own:
-                source = graph.values[buffer.name]
-                if (source.shape, source.guard) == (copy.shape, copy.guard) and (writer := writers.get(source)):
-                    writer[-1].is_result = True
-                    writer.append(nest)
-                    del writers[copy]
-                    continue
-        kept.append(kernel)
+        if isinstance(kernel, list) and (source := rounded_by(graph, kernel)) and (writer := writers.get(source)):
+            writer[-1].is_result = True
+            writer += kernel
+            del writers[kernel[-1].root.value]
+        else:
+            kept.append(kernel)
     return kept
+
+
+def rounded_by(graph: Graph, kernel: KernelNests) -> Value | None:
+    """Returns the value of which a kernel only makes a rounded copy, if there is one."""
+    match kernel:
+        case [StageNest([Stage(copy, Rounding(_, Load(buffer, indices)))])] if indices == copy.own:
+            source = graph.values[buffer.name]
+            return source if (source.shape, source.guard) == (copy.shape, copy.guard) else None
+    return None
 
 
 def cut_kernels(

@@ -18,6 +18,7 @@ from tilewright.graph.values import Graph, Guard, Value, as_value
 from tilewright.ir.dtypes import FLOAT32, dtype_named, is_storage_only
 from tilewright.ir.expr import Load, Op, Select, cast_to
 from tilewright.ir.index import ONE, Expr, index
+from tilewright.ir.reductions import MAXIMA
 from tilewright.ir.substitute import replace_expr
 from tilewright.targets.intrinsics.catalog import multiplies
 
@@ -36,7 +37,7 @@ def round_factors(graph: Graph, outputs: Sequence[Value]) -> None:
     products = dict.fromkeys(filter(lambda value: _gains(graph, value), readers))
     only_factors: set[Value] = set()
     for value in reversed(readers):
-        if all(each in products or (each in only_factors and _is_view(each)) for each in readers[value]):
+        if all(each in products or (each in only_factors and _selects(each)) for each in readers[value]):
             only_factors.add(value)
 
     def rounded_view(view: Expr) -> Expr:
@@ -49,13 +50,15 @@ def round_factors(graph: Graph, outputs: Sequence[Value]) -> None:
 
     @cache
     def rounded(value: Value, _: Guard) -> Value:
-        """Rounds the sources of a view instead of the view, so that the kernels which compute them can do it."""
-        if value.formula is not None and _is_view(value) and not value.is_constant:
+        """Rounds the sources of a selection, so that the kernels which compute them store fewer bytes."""
+        if value.formula is not None and _selects(value) and not value.is_constant:
             sources = graph.read_by(value.formula)
             if only_factors.issuperset([value, *sources]) or [each.size for each in sources] == [value.size]:
                 formula = rounded_view(value.formula)
                 graph.label, graph.operator = value.label, value.operator
-                return graph.define(value.shape, formula)
+                if not value.combiner:
+                    return graph.define(value.shape, formula)
+                value = graph.reduce(value.shape, cast_to(FLOAT32, formula), value.combiner, value.depths, ())
         graph.label, graph.operator = value.label, "cast"
         return as_value(compute(value.shape, lambda at: Term(Rounding(bfloat16, value.element(at)))))
 
@@ -68,8 +71,10 @@ def round_factors(graph: Graph, outputs: Sequence[Value]) -> None:
     graph.guard = ()
 
 
-def _is_view(value: Value) -> bool:
-    return value.formula is not None and is_view(value.formula) and not value.combiner and not value.is_stored
+def _selects(value: Value) -> bool:
+    """Says whether a value picks elements of others, by place or as a maximum, so that they may be rounded first."""
+    is_picked = not value.combiner or value.combiner in MAXIMA
+    return value.formula is not None and is_view(value.formula) and is_picked and not value.is_stored
 
 
 def _gains(graph: Graph, value: Value) -> bool:
