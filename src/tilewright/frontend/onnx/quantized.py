@@ -85,8 +85,8 @@ def quantize_dynamically(x: LazyArray) -> list[LazyArray]:
     """
     kept = max(min(x.rank - 1, 2), 0)
     low, high = (reduce_axes(x, combiner, range(kept, x.rank)) for combiner in ("minimum", "maximum"))
-    ends = relu(reduce_axes(current_builder().stored(stack([-low, high], x.rank)), "maximum", range(x.rank)))
-    below, above = (pick(reshape(ends, [2]), 0, n) for n in range(2))
+    ends = current_builder().stored(stack([-low, high], x.rank))
+    below, above = (reshape(relu(reduce_axes(pick(ends, x.rank, n), "maximum", range(x.rank))), ()) for n in range(2))
     scale = where((above + below).apply("eq", 0), 1, (above + below) / 255)
     zero = quantize(below, scale)
     return [quantize(x, scale, zero), scale, zero]
