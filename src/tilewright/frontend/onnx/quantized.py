@@ -1,5 +1,6 @@
 """ONNX's quantized operators. Sums are exact in 32 bits, and ties round to even."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import numpy as np
 from tilewright.arrays.contract import Widening, matmul
 from tilewright.arrays.elementwise import relu
 from tilewright.arrays.lazy import LazyArray, constant, current_builder
-from tilewright.arrays.movement import along, pick, reshape, stack
+from tilewright.arrays.movement import along, pad, pick, reshape, stack
 from tilewright.arrays.reduce import reduce_axes
 from tilewright.arrays.shapes import axis_of, is_one, replaced
 from tilewright.arrays.terms import Term, where
@@ -150,6 +151,9 @@ def _conv_integer(
 ) -> LazyArray:
     windows = windows_for(x.shape[2:], **{"kernel_shape": w.fixed_shape[2:], **geometry})
     border = constant(0, x.dtype) if x_zero is None else reshape(x_zero, ())
+    if border.constant_elements() is None:  # a kernel's own copy with a border needs a number for it
+        x = pad(x, {axis: (window.before, window.after) for axis, window in enumerate(windows, 2)}, border)
+        windows = [replace(window, before=0, after=0) for window in windows]
     weights = _centering(None if w_zero is None else along(w_zero, 0, w.rank))
     return convolve(x, w, windows, group, _centering(border), weights, border[()])
 

@@ -47,10 +47,10 @@ def _spell_out_numbers(forms: Forms, _: Readers) -> None:
 
 
 def _dequantize_in_place(forms: Forms, _: Readers) -> None:
-    """Makes a value read bytes instead of the floats that they stand for. A product of floats needs those stored."""
+    """Makes a value read bytes instead of the floats that they stand for. A contraction needs those stored."""
     value = forms.owner
     assert value.formula is not None
-    if value.contraction and value.contraction.is_two_sided:
+    if value.contraction:
         return
     for load in distinct_loads(value.formula):
         form = None if forms.graph.values[load.buffer.name].is_constant else forms.dequantized(load)

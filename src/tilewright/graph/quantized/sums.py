@@ -13,6 +13,7 @@ from operator import mul
 
 import numpy as np
 
+from tilewright.arrays.reduce import reduce_elements
 from tilewright.arrays.shapes import decide
 from tilewright.arrays.terms import Term, number, where
 from tilewright.auto.fusion.policy import is_view
@@ -21,9 +22,9 @@ from tilewright.graph.values import Readers, Value
 from tilewright.ir.bounds import simplify
 from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT32, DType, limits
 from tilewright.ir.expr import Const, Load, Op, Select, at_least, can_fail, const, select
-from tilewright.ir.index import ZERO, Expr, Index, product
+from tilewright.ir.index import ONE, ZERO, Expr, Index, product
 from tilewright.ir.node import find
-from tilewright.ir.substitute import substitute
+from tilewright.ir.substitute import replace_expr, substitute
 from tilewright.targets.intrinsics.dot_products import PRODUCTS
 
 _MAX_SUM = limits(INT32)[1]
@@ -146,8 +147,8 @@ def _is_depthwise(value: Value) -> bool:
     return bool(value.contraction and value.contraction.batch and not value.contraction.is_two_sided)
 
 
-def _summed(forms: Forms, term: Term) -> Term:
-    """Adds up a term over the owner's steps, once for all the results that have the same sum, as in a group."""
+def _summed(forms: Forms, term: Term, done: str = "") -> Term:
+    """Adds up a term over the owner's steps, but for one that is `done`. Results with equal sums share them."""
     owner, formula = forms.owner, term.expr
     shape, at = list(forms.shape_of(term)), list(owner.own)
     quotients = (atom.indices for value in find(Index, formula) for atom in value.compounds if atom.form == "//")
@@ -157,7 +158,25 @@ def _summed(forms: Forms, term: Term) -> Term:
             if simplify(substitute(formula, {name: variable // size * size}), owner.ranges) == formula:
                 formula = substitute(formula, {name: variable * size})
                 shape[axis], at[axis] = shape[axis] // size, variable // size
-    return forms.graph.reduce(tuple(shape), formula, "add", owner.depths, ()).broadcast(at)
+    depths = tuple(ONE if f"k{n}" == done else extent for n, extent in enumerate(owner.depths))
+    return forms.graph.reduce(tuple(shape), formula, "add", depths, ()).broadcast(at)
+
+
+def _row_sums(forms: Forms, raw: Expr) -> Term:
+    """Adds up one factor. A window is added up along its channels first, since its taps share those sums."""
+    graph, steps = forms.graph, forms.owner.steps
+    load = raw.then if isinstance(raw, Select) and not raw.otherwise.variables else raw
+    if isinstance(load, Load) and len(steps) > 1 and not (source := graph.values[load.buffer.name]).is_constant:
+        for axis, step in enumerate(load.indices):
+            others = (*load.indices[:axis], ZERO, *load.indices[axis + 1 :])
+            rest = replace_expr(raw, load, Load(load.buffer, others))
+            if steps.get(step.name or "") == source.shape[axis] and step.name not in rest.variables:
+                sums = reduce_elements(source.shape, "add", [axis], lambda at: source[at].astype(INT32))[others]
+                if isinstance(raw, Select):
+                    filling = Term(raw.otherwise).astype(INT32) * source.shape[axis]
+                    sums = where(Term(raw.condition), sums, forms.folded(filling))
+                return _summed(forms, sums, str(step.name))
+    return _summed(forms, Term(raw).astype(INT32))
 
 
 def _less(forms: Forms, total: Term, parts: Sequence[Term]) -> tuple[Term, Term]:
@@ -178,7 +197,7 @@ def _expanded(forms: Forms, factors: Sequence[Dequantized]) -> tuple[Term, Term]
     count = number(product(forms.owner.depths), INT32)
     if len(factors) == 1:
         return _less(forms, _summed(forms, raws[0]), [zeros[0] * count])
-    parts = [zeros[1] * _summed(forms, raws[0])] if factors[1].has_zero else []
+    parts = [zeros[1] * _row_sums(forms, factors[0].raw)] if factors[1].has_zero else []
     if factors[0].has_zero:
         sums = _summed(forms, raws[1])
         parts.append(zeros[0] * forms.folded(sums - zeros[1] * count if factors[1].has_zero else sums))
