@@ -1,7 +1,7 @@
 """Decides which constants stay narrow: those that only decode smaller ones, for a product or a gather to read.
 
 Their formulas are inlined, and so reach the scheduler. That packs the narrow elements of the weights that it streams.
-Of smaller ones it packs the decoded elements, which is the same as folding them.
+Of smaller weights it packs the decoded elements, which is the same as folding them.
 """
 
 from typing import Any
@@ -22,6 +22,8 @@ from tilewright.targets.cpu import Cpu
 _MIN_ELEMENTS = 1 << 15
 """A smaller constant stays in a cache in any type."""
 _DECODING = frozenset(["add", "sub", "mul", "max", "bitand", "bitor", "bitxor", "lshift", "rshift"])
+_MAX_DEPTH = 10
+"""How many operators may lie between a constant and the narrow arrays."""
 _MAX_SHARE = 3 / 4
 """The arrays that a constant is decoded from may have at most this part of its bytes."""
 
@@ -79,11 +81,16 @@ def _is_picked(load: Load) -> bool:
     return any(map(has_data, load.indices))
 
 
-def _least_bytes(graph: Graph, value: Value) -> int:
+def _least_bytes(graph: Graph, value: Value, depth: int = _MAX_DEPTH) -> int:
     """Returns the size of a constant, or of those that a few instructions can make it of, if that is less."""
     if value.formula is None or value.combiner or value.is_stored or value.element_count < _MIN_ELEMENTS:
         return value.nbytes
     loads = find(Load, value.formula)
-    if not loads or any(map(_is_picked, loads)) or any(op.name not in _DECODING for op in find(Op, value.formula)):
+    if (
+        not depth
+        or not loads
+        or any(map(_is_picked, loads))
+        or any(op.name not in _DECODING for op in find(Op, value.formula))
+    ):
         return value.nbytes
-    return min(value.nbytes, sum(_least_bytes(graph, source) for source in graph.read_by(value.formula)))
+    return min(value.nbytes, sum(_least_bytes(graph, x, depth - 1) for x in graph.read_by(value.formula)))
