@@ -10,6 +10,7 @@ from tilewright.arrays.window import Window, convolve, result_extents
 from tilewright.arrays.winograd import convolve_in_tiles
 from tilewright.targets.cpu import Cpu
 from tilewright.targets.gpu import ACCESS_BYTES, SECTOR_BYTES, Gpu
+from tilewright.targets.intrinsics.catalog import multiplies
 
 _MIN_OUTPUTS = 16
 """With fewer output channels, packing the image costs more than it saves."""
@@ -19,6 +20,8 @@ def fastest_convolution(x: LazyArray, w: LazyArray, windows: Sequence[Window], g
     """Convolves as `convolve` does, in a faster way where there is one that the builder's mode allows."""
     builder = current_builder()
     if groups == 1 and isinstance(builder.target, Cpu) and not builder.rounds_factors:
+        if not builder.mode.strict and not multiplies(builder.target, x.dtype.name):
+            x, w = x.widened(), w.widened()  # a type of 16 bits that no instruction takes runs as float32 does
         return convolve_in_tiles(x, w, windows)
     if groups == 1 and isinstance(builder.target, Gpu) and not builder.mode.strict and _is_thin(x, w, windows):
         return _with_packed_rows(x, w, windows)
