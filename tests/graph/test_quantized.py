@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tilewright.graph.quantized import sums
+from tilewright.graph.quantized import signs
 
 from networks import agrees, expected, model_of
 from oracle import assert_same, floats, integers
@@ -122,7 +122,7 @@ def test_factors_get_the_signs_that_the_instructions_take(name, types, monkeypat
         wf = DequantizeLinear (w, s)
         y = MatMul (xf, wf)
     }"""
-    monkeypatch.setattr(sums, "PRODUCTS", {name: replace(sums.PRODUCTS[name], feature=tw.host_target().features[0])})
+    monkeypatch.setattr(signs, "PRODUCTS", {name: replace(signs.PRODUCTS[name], feature=tw.host_target().features[0])})
     for zero in U8(100), I8(-3):
         compiled = agrees(model_of(text, s=F32(1 / 64), z=zero, w=integers(I8, 4, 5)), exact=True)
         _, product = compiled.kernels
@@ -167,3 +167,27 @@ def test_a_quantized_product_in_a_branch():
     model = model_of(text, s=F32(1 / 64), z=I8(3), w=integers(I8, 4, 5), other=(3, 5))
     for test in 0, 1:
         assert has_integer_product(agrees(model, {"test": F32([test]), "x": floats(3, 4)}, exact=True))
+
+
+def test_bytes_may_be_wanted_with_both_signs():
+    text = """g (float[4, 4] x) => (float[4, 4] y) {
+        q = QuantizeLinear (x, s, z)
+        xf = DequantizeLinear (q, s, z)
+        wf = DequantizeLinear (w, s)
+        first = MatMul (xf, wf)
+        second = MatMul (xf, xf)
+        y = Add (first, second)
+    }"""
+    agrees(model_of(text, s=F32(1 / 64), z=I8(3), w=integers(I8, 4, 4)), exact=True)
+
+
+def test_a_product_of_two_bytes_needs_no_division():
+    text = """g (uint8[2, 9] a, uint8[2, 1] b) => (uint8[2, 9] y) {
+        af = DequantizeLinear (a, s, z)
+        bf = DequantizeLinear (b, s)
+        p = Mul (af, bf)
+        r = Mul (s, p)
+        y = QuantizeLinear (r, s, z)
+    }"""
+    feeds = {"a": integers(U8, 2, 9), "b": integers(U8, 2, 1)}
+    assert " / " not in text_of(agrees(model_of(text, s=F32(1 / 16), z=U8(120)), feeds, exact=True))

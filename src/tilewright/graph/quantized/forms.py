@@ -143,10 +143,14 @@ class Forms:
         is_near = value.is_constant or value.guard == self.owner.guard
         return value if is_near and value.formula is not None and not value.overwrites else None
 
+    def is_constant(self, element: Expr) -> bool:
+        """Tells whether an expression reads only constants."""
+        return all(value.is_constant for value in self.graph.read_by(element))
+
     def is_fixed(self, element: Expr) -> bool:
         """Tells whether an expression could be a load of a constant."""
         axes = {name for name, extent in self.owner.axes.items() if not extent.terms}
-        return element.variables <= axes and all(value.is_constant for value in self.graph.read_by(element))
+        return element.variables <= axes and self.is_constant(element)
 
     def shape_of(self, element: Term) -> Shape:
         """Returns the owner's shape with only the axes that an expression varies along."""

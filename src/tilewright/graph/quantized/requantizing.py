@@ -95,9 +95,11 @@ def combine_constants(forms: Forms, readers: Readers) -> None:
             case Op("add" | "sub" as name, (first, second)):
                 if (left := terms(first, depth - 1)) and (right := terms(second, depth - 1)):
                     return left + [(whole, factor if name == "add" else -factor) for whole, factor in right]
-            case Op("mul" | "div" as name, (first, second)):
-                if forms.is_moderate(second) and (left := terms(first, depth - 1)):
-                    return [(whole, factor.apply(name, Term(second))) for whole, factor in left]
+            case Op("div", (first, second)) if forms.is_moderate(second) and (left := terms(first, depth - 1)):
+                return [(whole, factor / Term(second)) for whole, factor in left]
+            case Op("mul", (first, second)):
+                if (left := terms(first, depth - 1)) and (right := terms(second, depth - 1)):
+                    return _product(left, right) or _product(right, left)
         return None
 
     while isinstance(scale, Const) and scale.value > 0 and isinstance(form.zero, Const):
@@ -113,10 +115,20 @@ def combine_constants(forms: Forms, readers: Readers) -> None:
     products = [(whole, forms.folded(factor / Term(scale))) for whole, factor in found if whole is not None]
     offset = forms.folded(sum((factor for whole, factor in found if whole is None), number(0, FLOAT32)) / Term(scale))
     is_moderate = all(forms.is_moderate(factor.expr) for _, factor in products)
-    if not is_moderate or not np.isfinite(forms.numbers(offset)).all():
+    if not products or not is_moderate or not np.isfinite(forms.numbers(offset)).all():
         return
     parts = [whole * factor for whole, factor in products] + ([] if offset.expr == const(0, FLOAT32) else [offset])
     owner.formula = replace(form, steps=reduce(add, parts).expr, low=low, high=high).formula
+
+
+def _product(left: _Terms, right: _Terms) -> _Terms | None:
+    """Multiplies a sum by a constant, or one integer by another."""
+    match left, right:
+        case _, [(None, constant)]:
+            return [(whole, factor * constant) for whole, factor in left]
+        case [(Term() as first, one)], [(Term() as second, other)] if {type(first.expr), type(second.expr)} == {Cast}:
+            return [(first * second, one * other)]
+    return None
 
 
 def _is_byte_sum(forms: Forms, total: Expr, element: Expr) -> bool:
