@@ -6,6 +6,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import tilewright as tw
 from tilewright.arrays.convolutions import fastest_convolution
+from tilewright.arrays.shapes import as_shape
 from tilewright.arrays.window import Window
 from tilewright.graph.values import Graph
 from tilewright.ir.float_mode import FloatMode
@@ -32,7 +33,7 @@ def points_in_a_tile(w, side=22, **options):
     with graph.building():
         x = graph.add(None, (1, w.shape[1], side - 1, side), w.dtype)
         fastest_convolution(x, graph.constant(w), [Window(3, before=1, after=1)] * 2, 1)
-    return max((value.fixed_shape[0] for value in graph.values.values() if value.rank == 5), default=0)
+    return max((value.fixed_shape[1] ** 2 for value in graph.values.values() if value.rank == 6), default=0)
 
 
 def test_small_tiles_are_exact_and_spread_no_pixel():
@@ -67,7 +68,7 @@ def test_who_gets_tiles():
 def test_large_tiles_with_fastmath():
     text = "g (float[1, 192, 34, 34] x) => (float[1, 192, 32, 32] y) { y = Conv (x, w) }"
     compiled = agrees(model_of(text, w=(192, 192, 3, 3)), fastmath=True)
-    assert any(36 in (n.constant for n in kernel.program.arguments[-1].shape) for kernel in compiled.kernels)
+    assert any(b.shape[:2] == as_shape([6, 6]) for kernel in compiled.kernels for b in kernel.program.arguments)
 
 
 def test_scales_are_folded_only_with_fastmath():

@@ -7,18 +7,21 @@ tiles of 4 x 4, the pixels outside a window only cancel up to rounding, so those
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from tilewright.arrays.lazy import LazyArray, constant, current_builder, reduced
-from tilewright.arrays.movement import along, pad
-from tilewright.arrays.shapes import Indices, as_shape, expected
-from tilewright.arrays.terms import Term
+from tilewright.arrays.movement import along
+from tilewright.arrays.shapes import Extents, Indices, as_shape, expected
+from tilewright.arrays.terms import Term, inside, where
 from tilewright.arrays.window import Window, convolve, result_extents
 from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import FLOAT32, FLOAT64
 from tilewright.ir.index import Index, ceil_div, greatest, least
+
+_Image = Callable[[Index, Index, Index, Index], Term]
+"""Reads a pixel of the input with its border."""
 
 _POINTS = (0, 1, -1, 2, -0.5)
 """A large tile evaluates the filter here and at infinity. Mixing 2 and 1/2 keeps rounding errors small."""
@@ -29,9 +32,11 @@ _TERMS_PER_ELEMENT = 16
 """And while it stores an element between two steps and loads it again."""
 _CACHE_BYTES = 16 << 20
 """If those of one image exceed this, they take twice as long."""
+_STRIP_WEIGHT_BYTES = 1 << 20
+"""With no more weights than this, an image of a fixed size is taken in strips, which stay in the cache."""
 _TRANSFORM_TERMS = {2: (4, 3), 4: (72, 32)}
 """By the side of a tile, what a point costs in each transform. The large tile's run at half a product's rate."""
-_MIN_GAIN = 1.3
+_MIN_GAIN = 1.15
 
 _MAX_NORM = 2.0**16
 """The limit on the norm of an output's weights. Scaling larger ones down would let small products underflow."""
@@ -47,10 +52,13 @@ def convolve_in_tiles(x: LazyArray, w: LazyArray, windows: Sequence[Window]) -> 
         return convolve(x, w, windows, 1)
     counts = result_extents(x, windows)
     grid = [x.shape[0], *(ceil_div(count, side) for count in counts)]
-    rows = zip(windows, grid[1:], x.shape[2:], strict=True)
-    image = pad(x, dict(enumerate(((n.before, tiles * side + 2 - n.before - extent) for n, tiles, extent in rows), 2)))
-    whole = _in_small_tiles(image, w, grid, norms) if side == 2 else _in_large_tiles(image, w, grid)
-    return whole.view([*whole.shape[:2], *counts], tuple)
+
+    def image(n: Index, channel: Index, y: Index, z: Index) -> Term:
+        y, z = y - windows[0].before, z - windows[1].before
+        return where(inside((y, 0, x.shape[2]), (z, 0, x.shape[3])), x[n, channel, y, z], 0)
+
+    shape = [x.shape[0], w.shape[0], *counts]
+    return _in_small_tiles(image, w, grid, shape, norms) if side == 2 else _in_large_tiles(image, w, grid, shape)
 
 
 def _tile_side(x: LazyArray, w: LazyArray, windows: Sequence[Window]) -> int | None:
@@ -60,23 +68,31 @@ def _tile_side(x: LazyArray, w: LazyArray, windows: Sequence[Window]) -> int | N
         return None
     batch, outputs, inputs, *counts = map(expected, [x.shape[0], *w.shape[:2], *result_extents(x, windows)])
 
+    is_fixed = not any(extent.terms for extent in x.shape[1:])
+
     def cost(side: int | None) -> float:
         if side is None:
-            return 9 * inputs * outputs * max(batch * math.prod(counts), 4 * _TERMS_PER_BYTE) / _MIN_GAIN
+            return 9 * inputs * outputs * _weight_terms(batch * math.prod(counts)) / _MIN_GAIN
         tiles, points = batch * math.prod(-(-count // side) for count in counts), (side + 2) ** 2
         into, back = _TRANSFORM_TERMS[side]
         is_cached = tiles * points * (inputs + outputs) * x.dtype.itemsize <= batch * _CACHE_BYTES
+        is_cached |= is_fixed and points * inputs * outputs * x.dtype.itemsize <= _STRIP_WEIGHT_BYTES
         passing = _TERMS_PER_ELEMENT if is_cached else 2 * _TERMS_PER_ELEMENT
         transforms = inputs * (into + passing) + outputs * (back + passing)
-        return points * (inputs * outputs * (tiles + 4 * _TERMS_PER_BYTE) + tiles * transforms)
+        return points * (inputs * outputs * _weight_terms(tiles) + tiles * transforms)
 
     mode = current_builder().mode
     sides = () if mode.strict else (2, 4) if mode.fastmath else (2,)
     return min([None, *sides], key=cost)
 
 
+def _weight_terms(uses: int) -> float:
+    """Estimates the multiply-adds in whose time a weight is fetched and used. The two mostly overlap."""
+    return math.hypot(uses, FLOAT32.itemsize * _TERMS_PER_BYTE)
+
+
 def _products(points: LazyArray, wide: LazyArray, g: Array) -> LazyArray:
-    """Sums `U * V` over the inputs. `points` is `V`, with the axes (batch, point, row, column, input)."""
+    """Sums `U * V` over the inputs. `points` is `V`, with the axes (batch, point, point, row, column, input)."""
     factors = constant(g, FLOAT64)
     patch = len(g)
     outputs, inputs, _, _ = wide.shape
@@ -84,17 +100,14 @@ def _products(points: LazyArray, wide: LazyArray, g: Array) -> LazyArray:
         [patch, 3, inputs, outputs], "add", [3], lambda at, k: factors[at[0], *k] * wide[at[3], at[2], *k, at[1]]
     )
     weights = reduced(
-        [patch**2, inputs, outputs],
-        "add",
-        [3],
-        lambda at, k: factors[at[0] % patch, *k] * rows[at[0] // patch, *k, *at[1:]],
+        [patch, patch, inputs, outputs], "add", [3], lambda at, k: factors[at[1], *k] * rows[at[0], *k, *at[2:]]
     ).astype(points.dtype)
     return reduced(
-        [*points.shape[:4], outputs], "add", [inputs], lambda at, k: points[*at[:4], *k] * weights[at[1], *k, at[4]]
+        [*points.shape[:5], outputs], "add", [inputs], lambda at, k: points[*at[:5], *k] * weights[*at[1:3], *k, at[5]]
     )
 
 
-def _in_small_tiles(image: LazyArray, w: LazyArray, grid: Sequence[Index], norms: Array) -> LazyArray:
+def _in_small_tiles(image: _Image, w: LazyArray, grid: Extents, shape: Extents, norms: Array) -> LazyArray:
     """Convolves in tiles of 2 x 2. `norms` has the sum of each output's absolute weights.
 
     Along one axis the points are d0 - d2, d1 + d2, d1 - d2 and d1 - d3. The results are m0 + m1 + m2 and m1 - m2 - m3.
@@ -110,23 +123,21 @@ def _in_small_tiles(image: LazyArray, w: LazyArray, grid: Sequence[Index], norms
         return tile * 2 + greatest(least(point, term * 2 + 1), term * 2)
 
     def to_points(at: Indices, k: Indices) -> Term:
-        n, point, y, z, channel = at
-        sign = spread[point // 4, k[0]] * spread[point % 4, k[1]]
-        return sign * image[n, channel, pixel(y, point // 4, k[0]), pixel(z, point % 4, k[1])]
+        n, p, q, y, z, channel = at
+        return spread[p, k[0]] * spread[q, k[1]] * image(n, channel, pixel(y, p, k[0]), pixel(z, q, k[1]))
 
-    points = reduced([grid[0], 16, *grid[1:], w.shape[1]], "add", [2, 2], to_points)
+    points = reduced([grid[0], 4, 4, *grid[1:], w.shape[1]], "add", [2, 2], to_points)
     sums = _products(points, w.astype(FLOAT64) / along(constant(scales), 0, 4), g)
 
     def to_results(at: Indices, k: Indices) -> Term:
         n, channel, y, z = at
-        point = (y % 2 + k[0]) * 4 + z % 2 + k[1]
-        return gathered[y % 2, k[0]] * gathered[z % 2, k[1]] * sums[n, point, y // 2, z // 2, channel]
+        point = y % 2 + k[0], z % 2 + k[1]
+        return gathered[y % 2, k[0]] * gathered[z % 2, k[1]] * sums[n, *point, y // 2, z // 2, channel]
 
-    whole = reduced([grid[0], w.shape[0], grid[1] * 2, grid[2] * 2], "add", [3, 3], to_results)
-    return whole * along(constant(scales * 4, FLOAT32), 1, 4)
+    return reduced(shape, "add", [3, 3], to_results) * along(constant(scales * 4, FLOAT32), 1, 4)
 
 
-def _in_large_tiles(image: LazyArray, w: LazyArray, grid: Sequence[Index]) -> LazyArray:
+def _in_large_tiles(image: _Image, w: LazyArray, grid: Extents, shape: Extents) -> LazyArray:
     """Convolves in tiles of 4 x 4. The matrices evaluate and interpolate polynomials, for both axes at once."""
 
     def evaluation(terms: int) -> Array:
@@ -137,14 +148,14 @@ def _in_large_tiles(image: LazyArray, w: LazyArray, grid: Sequence[Index]) -> La
     spread, gathered = constant(np.kron(b, b), FLOAT32), constant(np.kron(a, a), FLOAT32)
 
     def to_points(at: Indices, k: Indices) -> Term:
-        n, point, y, z, channel = at
-        return spread[point, k[0] * 6 + k[1]] * image[n, channel, y * 4 + k[0], z * 4 + k[1]]
+        n, p, q, y, z, channel = at
+        return spread[p * 6 + q, k[0] * 6 + k[1]] * image(n, channel, y * 4 + k[0], z * 4 + k[1])
 
-    points = reduced([grid[0], 36, *grid[1:], w.shape[1]], "add", [6, 6], to_points)
+    points = reduced([grid[0], 6, 6, *grid[1:], w.shape[1]], "add", [6, 6], to_points)
     sums = _products(points, w.astype(FLOAT64), evaluation(3))
 
     def to_results(at: Indices, k: Indices) -> Term:
         n, channel, y, z = at
-        return gathered[y % 4 * 4 + z % 4, *k] * sums[n, *k, y // 4, z // 4, channel]
+        return gathered[y % 4 * 4 + z % 4, k[0] * 6 + k[1]] * sums[n, *k, y // 4, z // 4, channel]
 
-    return reduced([grid[0], w.shape[0], grid[1] * 4, grid[2] * 4], "add", [36], to_results)
+    return reduced(shape, "add", [6, 6], to_results)

@@ -15,7 +15,7 @@ from itertools import groupby
 from typing import Any
 
 from tilewright.auto import cost
-from tilewright.graph.fusion import KernelNests, cut_kernels, rounded_by
+from tilewright.graph.fusion import KernelNests, cut_kernels, results_of, rounded_by
 from tilewright.graph.stages import Stage
 from tilewright.graph.values import Graph, GraphLoop, Routine, Value
 from tilewright.ir.dtypes import BOOL
@@ -38,7 +38,7 @@ def tile_over_batch(graph: Graph, kernels: Sequence[Kernel], outputs: Collection
     """Puts the runs of kernels that gain by it into loops over parts of their batch."""
     users = defaultdict(set, {value: {-1} for value in outputs})
     for position, kernel in enumerate(kernels):
-        for value in _operands(graph, kernel):
+        for value in operands_of(graph, kernel):
             users[value].add(position)
     weight_bytes = sum(value.nbytes for value in users if value.is_constant)
     found: list[Kernel] = []
@@ -51,7 +51,7 @@ def tile_over_batch(graph: Graph, kernels: Sequence[Kernel], outputs: Collection
         for size, pairs in groupby(zip(sizes, run, strict=True), lambda pair: pair[0]):
             own = [kernel for _, kernel in pairs]
             inside = {position for position, kernel in enumerate(kernels) if kernel in own}
-            shared = {value for kernel in own for value in _operands(graph, kernel) if users[value] - inside}
+            shared = {value for kernel in own for value in operands_of(graph, kernel) if users[value] - inside}
             found += _in_loop(graph, own, batch, size, shared) if size else own
     return found
 
@@ -60,12 +60,12 @@ def _stages(kernel: KernelNests) -> Iterator[Stage]:
     return (stage for nest in kernel for stage in nest.stages)
 
 
-def _operands(graph: Graph, kernel: Kernel) -> set[Value]:
+def operands_of(graph: Graph, kernel: Kernel) -> set[Value]:
     """Returns the values that a kernel reads or writes in memory."""
     if isinstance(kernel, Routine):
         return {*kernel.inputs, *kernel.outputs}
     read = {value for stage in _stages(kernel) for value in graph.read_by(stage.formula)}
-    return read.difference(stage.value for stage in _stages(kernel)) | {kernel[-1].root.value}
+    return read.difference(stage.value for stage in _stages(kernel)).union(results_of(kernel))
 
 
 def _reads_item(node: Node) -> bool:
@@ -115,7 +115,7 @@ def _overhead(graph: Graph, kernel: KernelNests, batch: Index, size: int, weight
     """Estimates the time that a kernel loses to forks and far memory, if it takes `size` items at a time."""
     assert graph.target
     count = max(graph.sizes.typical_value(batch), 1)
-    operands = _operands(graph, kernel)
+    operands = operands_of(graph, kernel)
     batched = operands & _batched(graph, list(_stages(kernel)))
     moving = sum(value.nbytes / (_OPEN_MARGIN if any(n.terms for n in value.shape[1:]) else 1) for value in batched)
     repeated = sum(value.nbytes for value in operands - batched)
@@ -135,7 +135,7 @@ def _in_loop(
     if any(graph.values[load.buffer.name] in written for load in loads):  # an item needs the results of others
         return list(run)
     readers = (kernel for kernel in run if not rounded_by(graph, kernel))  # such a copy joins its source's kernel
-    if all(written.isdisjoint(_operands(graph, kernel) - {kernel[-1].root.value}) for kernel in readers):
+    if all(written.isdisjoint(operands_of(graph, kernel) - {kernel[-1].root.value}) for kernel in readers):
         return list(run)  # nothing passes from one kernel to another
     parts: dict[Value, Value] = {}
     for value in sorted(batched, key=lambda value: int(value.name[1:])):

@@ -13,6 +13,7 @@ from tilewright.graph.branches import stored_for_branches
 from tilewright.graph.epilogues import find_epilogues
 from tilewright.graph.fusion import KernelNests, cut_kernels, results_of, with_rounded_copies
 from tilewright.graph.kernel_sizes import with_merged_sizes, with_plain_extents, with_plain_names
+from tilewright.graph.layers import join_layers
 from tilewright.graph.loop_merging import with_merged_loops
 from tilewright.graph.loops import invariant_values
 from tilewright.graph.masks import inline_masks
@@ -115,11 +116,16 @@ def plan_steps(
             steps.append(PlannedCall(call, (placed(value, source), placed(value, wanted)), guard))
             present[value, wanted] = guard
 
-    for group, surveyed, offer in zip(groups, calls, taken, strict=True):
-        is_unchanged = all(offer.orders.get(v, plain(v)[1]) == first.get(v, plain(v)[1]) for v in surveyed.values)
-        call = surveyed if is_unchanged else _call(graph, group, offer.orders)
+    surveyed = dict(zip(map(id, groups), calls, strict=True))
+    laid_out = [(group, offer.orders) for group, offer in zip(groups, taken, strict=True)]
+    for group, orders in join_layers(graph, laid_out, stored) if across else laid_out:
+        known = surveyed.get(id(group))
+        if known and all(orders.get(v, plain(v)[1]) == first.get(v, plain(v)[1]) for v in known.values):
+            call = known
+        else:
+            call = _call(graph, group, orders)
         call = call if isinstance(group, Routine) else with_merged_sizes(call)
-        operands = tuple((value, offer.orders.get(value, plain(value)[1])) for value in call.values)
+        operands = tuple((value, orders.get(value, plain(value)[1])) for value in call.values)
         results = group.outputs if isinstance(group, Routine) else results_of(group)
         guard = results[0].guard
         for value, order in operands:

@@ -323,3 +323,11 @@ def is_affine(root: Node) -> bool:
         case _:
             return False
     return all(map(is_affine, root.children()))
+
+
+def guarded_load(value: Expr) -> Load | None:
+    """Returns the load in `X[i] if 0 <= i < n else 0`, or in any such choice by indices between it and a constant."""
+    match value:
+        case Select(condition, Load(_, indices) as load, Const()) if is_affine(condition):
+            return load if all(map(is_affine, indices)) else None
+    return None

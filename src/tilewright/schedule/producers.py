@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 from tilewright.analysis.dependences import any_conflict
@@ -17,7 +17,7 @@ from tilewright.ir.footprint import footprint, span
 from tilewright.ir.index import ZERO, Expr, Index, index
 from tilewright.ir.names import Names
 from tilewright.ir.nests import nest
-from tilewright.ir.node import rewrite
+from tilewright.ir.node import find, rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import (
@@ -33,7 +33,14 @@ from tilewright.ir.stmt import (
     touched_by,
     written_by,
 )
-from tilewright.ir.substitute import bound_conditions, replace_declaration, replace_expr, replace_loads, substitute
+from tilewright.ir.substitute import (
+    bound_conditions,
+    replace_accesses,
+    replace_declaration,
+    replace_expr,
+    replace_loads,
+    substitute,
+)
 from tilewright.schedule.edits import bound_to_loops, common_path, move_declaration
 from tilewright.schedule.handles import find_block, find_loop, refusal, require_initialized, require_movable
 from tilewright.schedule.steps import ScheduleState, primitive
@@ -144,8 +151,35 @@ def _check_values(producer: _Producer, action: str) -> None:
         raise refusal(action, site, f"{conflict_text(conflict)}, so the block would see another value later.")
 
 
+def _apart_from_update(program: Program, name: str) -> tuple[Program, str, Buffer] | None:
+    """Gives the first values of a temporary an array of their own, if a block then updates each in place.
+
+    Also returns the block that writes them, and that array.
+    """
+    site = find_block(program, name)
+    store = site.node.store
+    if not store or site.node.init or store.buffer not in program.temporaries:
+        return None
+    target = store.buffer
+    others = sites(program, Block, lambda block: block is not site.node and target.name in written_by(block))
+    if {load for load in find(Load, store) if load.buffer == target} != {store.target} or len(others) != 1:
+        return None
+    if others[0].path[0].position >= site.path[0].position:
+        return None
+    first = replace(target, name=Names(program).value(target.name))
+    program = replace(program, temporaries=(*program.temporaries, first))
+    writer = find_block(program, others[0].node.name)
+    program = writer.replaced(replace_accesses(writer.node, target.name, partial(Load, first)))
+    update = replace(store, value=replace_expr(store.value, store.target, Load(first, store.indices)))
+    program = find_block(program, name).replaced(replace(site.node, body=(update,)))
+    require_initialized(program, {target.name}, site, f"move block {name}")
+    return program, writer.node.name, first
+
+
 def compute_locations(program: Program, block: str) -> list[str]:
     """Lists the loops that a block could be computed at, outermost first."""
+    if apart := _apart_from_update(program, block):
+        program = apart[0]
     producer = _producer(program, block, f"move block {block}")
     target = producer.store.buffer.name
     found = []
@@ -164,7 +198,8 @@ def compute_at(program: Program, block: str, loop: str) -> tuple[Program, None]:
     """Computes, in each iteration of a consumer's loop, just the part of a temporary that the iteration reads.
 
     The temporary is then declared in that loop, and takes only the room of that part. Where the parts of two
-    iterations overlap, both compute the overlap.
+    iterations overlap, both compute the overlap. A block that updates each element of an earlier nest's results in
+    place, as an epilogue does, takes that nest along.
 
     Before:
         T = np.empty(9, np.float32)
@@ -184,6 +219,12 @@ def compute_at(program: Program, block: str, loop: str) -> tuple[Program, None]:
     action = f"compute block {block} at loop {loop}"
     if loop == ROOT:
         return program, None
+    if apart := _apart_from_update(program, block):
+        program, earlier, initial = apart
+        program, _ = compute_at(compute_at(program, block, loop)[0], earlier, loop)
+        (final,) = written_by(find_block(program, block).node)
+        program = replace_accesses(program, initial.name, partial(Load, program.buffers[final]))
+        return replace_declaration(program, initial.name), None
     site = find_loop(program, loop)
     producer = _producer(program, block, action)
     places = compute_locations(program, block)

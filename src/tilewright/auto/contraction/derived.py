@@ -11,7 +11,7 @@ from tilewright.auto.context import Planner
 from tilewright.auto.cost import instruction_count
 from tilewright.ir.buffer import REGISTER
 from tilewright.ir.dtypes import is_float
-from tilewright.ir.expr import Const, Load, Op, Select
+from tilewright.ir.expr import Const, Load, Op, Select, guarded_load
 from tilewright.ir.index import Expr
 from tilewright.ir.intrinsic import MULTIPLY_ADD, Intrinsic, Operand
 from tilewright.ir.node import find, walk
@@ -50,10 +50,11 @@ def _readings(nest: FlatNest) -> Iterator[tuple[Reduction, dict[Expr, str]]]:
         operands = dict(_operands(reduction.term, row, column))
         key = tuple(operands.items())
         if row != column and key not in seen and (row or len(spatial) == 1):
-            seen.add(key)
-            # Packing a choice that changes both ways would compute and store every term.
-            is_opaque = any(isinstance(value, Select) and axes == "ij" for value, axes in key)
+            # Packing a choice that changes both ways would store every term, unless it only guards whole vectors.
+            choices = (value for value, axes in key if isinstance(value, Select) and axes == "ij")
+            is_opaque = any(column in each.condition.variables or not guarded_load(each) for each in choices)
             if not is_opaque and all(read_by(value) and value.dtype == reduction.term.dtype for value in operands):
+                seen.add(key)
                 yield reduction, operands
 
 
@@ -91,7 +92,10 @@ def _family(planner: Planner, reduction: Reduction, operands: dict[Expr, str]) -
         return None
     operations = instruction_count(target, loops) - (is_fused and is_float(dtype))
     members = []
-    for rows, vectors in tile_shapes(target.registers, len(kinds) - 1 + (operations > 1) + ("ij" in kinds)):
+    spare = len(kinds) - 1 + (operations > 1) + ("ij" in kinds)
+    if any(map(guarded_load, operands)):  # the C compiler keeps such vectors for the next taps of a window
+        spare += target.registers // 4
+    for rows, vectors in tile_shapes(target.registers, spare):
         loads = sum((rows if "i" in kind else 1) * (vectors if "j" in kind else 1) for kind in kinds)
         cycles = tile_cycles(target.core, rows, vectors, operations, loads)
         members.append(Member({"i": rows, "j": vectors * lanes}, cycles, None))

@@ -11,17 +11,17 @@ from tilewright.auto.contraction.derived import derived_families
 from tilewright.auto.contraction.direct import DirectPlan, direct_cycles
 from tilewright.auto.contraction.driver import find_mappings, open_blocks, tensorize
 from tilewright.auto.contraction.hooks import Tensorizer, TilePlan
-from tilewright.auto.contraction.mappings import LoopMapping, MappedOperand
+from tilewright.auto.contraction.mappings import LoopMapping, MappedOperand, fits
 from tilewright.auto.contraction.steps import (
     loop_around,
 )
 from tilewright.auto.cpu.movement import schedule_copy
-from tilewright.auto.cpu.register_tiles import is_reused
+from tilewright.auto.cpu.register_tiles import is_reused, scatter_conflicts
 from tilewright.auto.cpu.tile_plans import plan_for
 from tilewright.auto.cpu.tiling import best_tilings
 from tilewright.ir.bounds import fits_type
 from tilewright.ir.dtypes import is_integer
-from tilewright.ir.expr import Load
+from tilewright.ir.expr import Load, Select, guarded_load
 from tilewright.ir.index import of_atom
 from tilewright.ir.node import find
 from tilewright.ir.reductions import reduction_of
@@ -108,7 +108,9 @@ class RegisterTiles(Tensorizer):
         assert node.store
         borders = []
         room = planner.target.caches[0]
-        for _, load, _, _ in padded_reads(node.store):
+        for choice, load, _, _ in padded_reads(node.store):
+            if self._reads_in_place(block, loops, choice):
+                continue
             at = loop_around(planner, block, len(loops))
             last = _reducing_axis(planner, node, load)
             options = self._for_dot_products(block, loops, load, last) if is_integer(load.dtype) else {}
@@ -133,6 +135,26 @@ class RegisterTiles(Tensorizer):
         lengths = [it.extent.constant for it in steps if load.indices[last].coefficient(it.name) == 1]
         spare = max((-length % terms for length in lengths if length and length > 1), default=0)
         return {"spare": spare, "dtype": dtype.name if fits_type(load, dtype) else None}
+
+    def _reads_in_place(self, block: str, loops: Sequence[str], choice: Select) -> bool:
+        """Says whether tiles should test for an input's border, since they use its vectors too seldom for a copy.
+
+        That is so where each vector serves only its own window, as in a depthwise convolution or a pooling.
+        """
+        planner = self.planner
+        if choice.variables & planner.program.hints.keys() or guarded_load(choice) is None:
+            return False
+        source = read_by(choice)
+        return any(
+            isinstance(use.value, Select)
+            and read_by(use.value) == source
+            and len(use.axes) > 1
+            and planner.extent(*mapping.columns) >= planner.target.lanes(choice.dtype)
+            and fits(planner, use, mapping, member)
+            for mapping in find_mappings(planner, block, loops, self)
+            for use in mapping.inputs
+            for member in mapping.members[:1]
+        )
 
     def plans(self, block: str, mappings: Sequence[LoopMapping]) -> Sequence[TilePlan | DirectPlan]:
         return [plan_for(self.planner, tiling) for tiling in best_tilings(self.planner, block, mappings, self.threads)]
@@ -161,7 +183,14 @@ def _is_gathered(mapping: LoopMapping, use: MappedOperand, columns: set[str]) ->
 
 
 def _reducing_axis(planner: Planner, block: Block, load: Load) -> int:
-    """Returns the last axis of a load that a long reducing loop has to itself, or else just its last axis."""
+    """Returns the last axis of a load that a long reducing loop has to itself, or else just its last axis.
+
+    With the former, vectors run along a loop that the load lacks, so its results must be cheap to scatter.
+    """
+    assert block.store
+    result = block.store.target
+    if any(scatter_conflicts(planner, result, name) for name in result.variables - load.variables):
+        return -1
     moving = [it.name for it in block.iterators if it.extent.constant != 1]
     steps = [it.name for it in block.iterators if it.kind == "reduce" and planner.number(it.extent) >= _LONG_REDUCTION]
     for axis, value in reversed(list(enumerate(load.indices))):

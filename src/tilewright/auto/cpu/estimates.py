@@ -14,7 +14,7 @@ from tilewright.auto import cost
 from tilewright.auto.choices import Features
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import is_dense
-from tilewright.auto.cpu.register_tiles import RegisterTile, TileInput, streams
+from tilewright.auto.cpu.register_tiles import RegisterTile, TileInput, scatter_conflicts, streams
 from tilewright.auto.cpu.streaming import MAX_OPEN_ROWS, panel_depth, row_grain, streams_weights
 from tilewright.ir.expr import Load
 from tilewright.ir.stmt import variables_of, written_by
@@ -115,6 +115,8 @@ class TileEstimate:
         """The time to load the results of a tile, or to store them."""
         if self.is_scattered:
             self.load_cycles = count * (cost.element_cycles(self.target, is_write=True) + finding_row / 2)
+            if tile.columns.group and scatter_conflicts(planner, result, tile.columns.group[-1].name):
+                self.load_cycles += count * self.target.levels[1].latency
         self.entry_cycles = core.branch_cycles
         if any(each.tall and each.wide for each in tile.feeds):
             self.entry_cycles += self.rows * finding_row

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 
 from tilewright.analysis.proofs import holds
 from tilewright.auto import cost
-from tilewright.auto.context import Planner
+from tilewright.auto.context import LoopRole, Planner
 from tilewright.auto.contraction.mappings import Group, LoopMapping, MappedOperand, fits, is_dense
 from tilewright.ir.bounds import ranges_of, size_ranges
 from tilewright.ir.dtypes import is_integer
-from tilewright.ir.expr import in_shape
-from tilewright.ir.index import product
+from tilewright.ir.expr import Load, Select, in_shape
+from tilewright.ir.index import Expr, product
+from tilewright.ir.node import find
 from tilewright.ir.reductions import LONG_TILE_SUM
 from tilewright.ir.stmt import Axis, read_by, variables_of
 from tilewright.targets.intrinsics.families import Member
@@ -103,8 +104,17 @@ def is_reused(planner: Planner, mapping: LoopMapping, use: MappedOperand) -> boo
     """Says whether tiling can save loads of an input, or the input can be packed for free."""
     axes = mapping.axes
     idle = [axis for axis in axes if axis.name not in use.value.variables]
-    slides = planner.extent(*axes) >= _MIN_READS * _size(planner, use)
-    return _is_frozen(planner, use) or planner.extent(*idle) > 1 or slides
+    if (
+        _is_frozen(planner, use)
+        or planner.extent(*idle) > 1
+        or planner.extent(*axes) >= _MIN_READS * _size(planner, use)
+    ):
+        return True
+    # A strip reads only some rows of an array, so its windows are looked for in the subscripts.
+    results = mapping.target.value.variables
+    steps = {axis.name for axis in mapping.reducing if axis.extent.constant != 1}
+    is_in_strip = planner.has_role(LoopRole.STRIPS, *use.value.variables)
+    return is_in_strip and any(at.variables & results and at.variables & steps for at in use.loads[0].indices)
 
 
 def least_length(mapping: LoopMapping, axis: str) -> int:
@@ -143,6 +153,8 @@ def tile_of(planner: Planner, mapping: LoopMapping, member: Member) -> RegisterT
         packed |= any(run.is_ragged and (wide or not _has_room(planner, mapping, use, run)) for run in steps)
         spaced = use.axes if use.operand.strided else use.axes[len(use.axes) - use.operand.contiguous :]
         packed |= any(run.is_ragged and run.axis in spaced for run in (*batch, rows))
+        is_temporary = read_by(use.value).isdisjoint(buffer.name for buffer in planner.program.inputs)
+        packed |= is_temporary and isinstance(use.value, Select) and (rows.is_ragged or columns.is_ragged)
         can_stay = not packed
         if wide:
             packed |= frozen or (bool(rows.group) and not tall)
@@ -198,3 +210,9 @@ def _stays_near(planner: Planner, use: MappedOperand, reducing: tuple[Axis, ...]
 def streams(planner: Planner, tile: RegisterTile, use: MappedOperand) -> bool:
     """Says whether an input is consecutive in memory along the last step, which may be several fused loops."""
     return is_dense(planner, use.value, tile.steps[-1].group)
+
+
+def scatter_conflicts(planner: Planner, result: Expr, loop: str) -> bool:
+    """Says whether the lanes of a vector of results along a loop would evict each other from the first cache."""
+    step = (planner.offset(find(Load, result)[0]).coefficient(loop) or 0) * result.dtype.itemsize
+    return cost.runs_conflict(planner.target.levels[0], planner.target.lanes(result.dtype), step)

@@ -3,6 +3,7 @@
 A function's nests and a model's formulas are described alike, so that one policy can answer for both.
 """
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -10,11 +11,11 @@ from tilewright.analysis.contractions import Contraction, block_contraction
 from tilewright.ir.bounds import simplify
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load, distinct_loads
-from tilewright.ir.index import Expr, Index, has_data, index
+from tilewright.ir.index import Expr, Index, has_data, index, of_atom
 from tilewright.ir.nests import axes_of, has_data_bounds, perfect_nest
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Block, Stmt, jumps_out
+from tilewright.ir.stmt import Axis, Block, Stmt, jumps_out, variables_of
 from tilewright.ir.substitute import bound_store, substitute
 
 Subscript = tuple[int, Index]
@@ -55,7 +56,10 @@ class Computation:
         """Returns whether it reads windows that overlap. Those of `X[64 * h + d]` do not."""
         spatial = [axis for axis in self.axes if axis not in self.reducing]
         for value in (value for load in self.reduced_loads for value in load.indices):
-            span = sum(axis.extent.offset * abs(value.coefficient(axis.name) or 0) for axis in self.reducing)
+            span: float = sum(axis.extent.offset * abs(value.coefficient(axis.name) or 0) for axis in self.reducing)
+            clamped = variables_of(of_atom(atom) for atom in value.compounds if atom.form in ("min", "max"))
+            if any(axis.name in clamped for axis in self.reducing):
+                span = math.inf
             if any(axis.name in value.variables and abs(value.coefficient(axis.name) or 0) < span for axis in spatial):
                 return True
         return False

@@ -43,6 +43,8 @@ _MIN_ROW = 16
 """A shorter row is better reduced with vectors across the rows."""
 _MIN_REUSE = 8
 """A strip may read operands again that are this many times larger than itself, since its products hide that time."""
+_WEIGHT_ROOMS = 2.5
+"""The weights of layers that run in strips may be this many times what stays in the second-level cache."""
 _CPU_HEIGHTS = (96, 72, 48)
 _CPU_STEP = 12
 """Register tiles of many heights divide this number of rows."""
@@ -213,6 +215,36 @@ class FusionPolicy:
     def overlap_pays(self, produced: Collection[Buffer]) -> bool:
         """Decides whether each tile of a consumer should compute what it needs of some buffers, overlap included."""
         return sum(map(self._bytes, produced)) > cost.room(self.target, 1)
+
+    # Layers
+
+    def spills(self, buffer: Buffer) -> bool:
+        """Says whether a value leaves the cores' own caches between the nest that writes it and the next."""
+        return self._bytes(buffer) > cost.room(self.target, 1) * self.target.workers
+
+    def overlapped_height(self, passed: Collection[Buffer], rows: int, weight_bytes: int) -> int:
+        """Returns how many of some rows of results a strip of layers should have, or zero if it should have all.
+
+        Its parts of the `passed` values should stay in the second-level cache, and each strip reads all weights again.
+        """
+        target = self.target
+        room = cost.room(target, 1)
+        if not all(map(self.spills, passed)) or weight_bytes > _WEIGHT_ROOMS * room or rows < 2 * target.workers:
+            return 0
+        fitting = max(rows * max(room, weight_bytes) / sum(map(self._bytes, passed)), 1)
+
+        def rank(height: int) -> tuple[int, float]:
+            """Prefers strips that the cores share evenly."""
+            return math.ceil(math.ceil(rows / height) / target.workers) * height, abs(math.log(height / fitting))
+
+        return min(range(math.ceil(fitting / 2), math.ceil(fitting * 1.4) + 1), key=rank)
+
+    def recomputing_pays(self, buffer: Buffer, terms: int, repeats: float) -> bool:
+        """Decides whether computing a value of some terms `repeats` times beats sending it to a far cache."""
+        target = self.target
+        again = (repeats - 1) * terms / target.lanes(buffer.dtype) / target.core.arithmetic_ports
+        size = self._bytes(buffer)
+        return repeats <= MAX_RECOMPUTATION and again < cost.transfer_cycles(target, 2 * size, size)
 
     # Strips
 

@@ -71,7 +71,7 @@ def _fuse_into(planner: Planner, site: Site[Loop]) -> None:
     while candidates := [name for name in fusible(planner, outer[-1]) if name not in refused]:
         with planner.attempt() as outcome:
             s.compute_at(candidates[0], planner.pick(candidates[0], "place", outer[-1], outer))
-            if not given and _repeats(planner, candidates[0]) > MAX_RECOMPUTATION:
+            if not given and repeats_of(planner, candidates[0]) > MAX_RECOMPUTATION:
                 raise Declined("too much would be computed again")
             fused.append(candidates[0])
         if outcome.refusal:
@@ -83,7 +83,7 @@ def _fuse_into(planner: Planner, site: Site[Loop]) -> None:
     planner.note(f"Each tile of {shape} computes what it needs of {', '.join(reversed(fused))}, overlap included.")
 
 
-def _repeats(planner: Planner, block: str) -> float:
+def repeats_of(planner: Planner, block: str) -> float:
     """Estimates how often the average instance of a block runs, if all its tiles were full."""
     site = planner.block(block)
     instances = math.prod(max(planner.number(iterator.extent), 1) for iterator in site.node.iterators)

@@ -10,7 +10,7 @@ from tilewright.codegen.c.prelude import Prelude
 from tilewright.codegen.c.saturation import Saturation, saturation_of
 from tilewright.codegen.c.scalar import COMPARISONS, INFIX, WRAPPING, ScalarPrinter, bare
 from tilewright.ir.dtypes import BOOL, DTYPES, FLOAT32, INT32, INT64, DType, is_float, is_storage_only
-from tilewright.ir.expr import Cast, Load, Op, constant_value
+from tilewright.ir.expr import Cast, Load, Op, Select, constant_value
 from tilewright.ir.index import ONE, Expr
 from tilewright.ir.operators import OPERATORS
 from tilewright.lower.multiply_add import FusedProduct
@@ -112,6 +112,8 @@ class VectorPrinter(ScalarPrinter):
                 return [instructions.of(dtype, texts[n:].__getitem__) for n in firsts]
             case Blend(_, _, mask, then, otherwise):
                 return self._each(partial(operations.select, vector.dtype), mask, then, otherwise)
+            case Select(condition, then, otherwise):
+                return self._each(partial("({} ? {} : {})".format, self.value(condition)), then, otherwise)
             case VectorLoad() | Gather():
                 return self._loads(vector)
             case Cast() if saturation := saturation_of(vector, instructions):

@@ -6,7 +6,7 @@ bools. All operands of a vector expression are always evaluated.
 
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import BOOL, INT64, DType
-from tilewright.ir.expr import Cast, Load, Op
+from tilewright.ir.expr import Cast, Load, Op, Select
 from tilewright.ir.index import ONE, ZERO, Expr, Index
 from tilewright.ir.interning import Interned, immutable
 from tilewright.ir.memoization import remembered
@@ -119,6 +119,8 @@ def shape_of(expr: Expr) -> VectorShape | None:
         return expr.shape
     if isinstance(expr, Op):
         return shape_of(expr.operands[0])
+    if isinstance(expr, Select):
+        return shape_of(expr.then)
     return shape_of(expr.value) if isinstance(expr, Cast) else None
 
 

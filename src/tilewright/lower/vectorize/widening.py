@@ -12,7 +12,19 @@ from tilewright.ir.bounds import Ranges, interval, ranges_of, simplify
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.conditions import variable_bounds
 from tilewright.ir.dtypes import BOOL, FLOAT32, INT32, INT64
-from tilewright.ir.expr import Cast, Constraint, Junction, Load, Op, Select, Within, at_least, can_fail, const
+from tilewright.ir.expr import (
+    Cast,
+    Constraint,
+    Junction,
+    Load,
+    Op,
+    Select,
+    Within,
+    at_least,
+    can_fail,
+    const,
+    guarded_load,
+)
 from tilewright.ir.index import ONE, ZERO, Compound, Expr, Index, data_index, index, of_atom
 from tilewright.ir.names import Names
 from tilewright.ir.nests import has_data_bounds
@@ -266,6 +278,8 @@ class Widening:
                 return narrow if dtype == INT32 else Cast(dtype, narrow)
             case Cast() | Op():
                 return expr.map(self._value)
+            case Select(condition, then, otherwise) if guarded_load(expr) and not self._varies(condition):
+                return Select(condition, self._value(then), self._value(otherwise))
             case Select(condition, then, otherwise):
                 chosen = self._named("mask", self._value(condition))
                 return self._blend(chosen, self._lazily(chosen, then), self._lazily(_inverse(chosen), otherwise))
