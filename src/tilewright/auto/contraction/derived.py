@@ -11,7 +11,7 @@ from tilewright.auto.context import Planner
 from tilewright.auto.cost import instruction_count
 from tilewright.ir.buffer import REGISTER
 from tilewright.ir.dtypes import is_float
-from tilewright.ir.expr import Const, Load, Op, Select, guarded_load
+from tilewright.ir.expr import Cast, Const, Load, Op, Select, guarded_load
 from tilewright.ir.index import Expr
 from tilewright.ir.intrinsic import MULTIPLY_ADD, Intrinsic, Operand
 from tilewright.ir.node import find, walk
@@ -95,6 +95,8 @@ def _family(planner: Planner, reduction: Reduction, operands: dict[Expr, str]) -
     spare = len(kinds) - 1 + (operations > 1) + ("ij" in kinds)
     if any(map(guarded_load, operands)):  # the C compiler keeps such vectors for the next taps of a window
         spare += target.registers // 4
+    elif any(isinstance(value, Cast) and axes == "ij" for value, axes in operands.items()):  # and all that it converts
+        spare += target.registers // 2 - 2
     for rows, vectors in tile_shapes(target.registers, spare):
         loads = sum((rows if "i" in kind else 1) * (vectors if "j" in kind else 1) for kind in kinds)
         cycles = tile_cycles(target.core, rows, vectors, operations, loads)

@@ -24,7 +24,8 @@ from tilewright.analysis.matching import (
 from tilewright.auto.context import Planner
 from tilewright.ir.bounds import ranges_of
 from tilewright.ir.buffer import GLOBAL, Buffer
-from tilewright.ir.expr import Constraint, Load, Select, can_fail, guarded_load
+from tilewright.ir.dtypes import is_integer
+from tilewright.ir.expr import Cast, Constraint, Load, Select, can_fail, guarded_load
 from tilewright.ir.index import Expr, Index, index
 from tilewright.ir.intrinsic import Intrinsic, Operand
 from tilewright.ir.node import find
@@ -309,10 +310,12 @@ def is_dense(planner: Planner, value: Expr, group: Group, step: int = 1) -> bool
 def fits(planner: Planner, use: MappedOperand, mapping: LoopMapping, member: Member) -> bool:
     """Says whether a full tile of an operand can be expected to serve where it lies."""
     load, operand = use.value, use.operand
-    if isinstance(load, Select) and not member.make and len(use.axes) > 1:  # its own loops can test for a border
-        is_uniform = load.condition.variables.isdisjoint(axis.name for axis in mapping.columns)
-        load = (is_uniform and guarded_load(load)) or load
-    if not isinstance(load, Load) or load.dtype != use.access.dtype or operand.layout or load.buffer.layout:
+    if not member.make and len(use.axes) > 1:  # its own loops can test for a border, or convert what they load
+        if isinstance(load, Select) and load.condition.variables.isdisjoint(axis.name for axis in mapping.columns):
+            load = guarded_load(load) or load
+        elif isinstance(load, Cast) and is_integer(load.value.dtype):
+            load = load.value
+    if not isinstance(load, Load) or use.value.dtype != use.access.dtype or operand.layout or load.buffer.layout:
         return False
     if operand.memory not in (GLOBAL, load.buffer.memory):
         return False
