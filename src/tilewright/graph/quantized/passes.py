@@ -5,6 +5,7 @@ from typing import Any
 
 from tilewright.arrays.terms import Term
 from tilewright.graph.epilogues import Epilogues, find_epilogues
+from tilewright.graph.quantized.convolutions import tile_convolutions
 from tilewright.graph.quantized.forms import Forms, as_quantized, is_byte, rewritable
 from tilewright.graph.quantized.requantizing import combine_constants, quantize_early
 from tilewright.graph.quantized.sums import sum_bytes
@@ -19,7 +20,14 @@ def keep_integer(graph: Graph, outputs: Sequence[Value]) -> Epilogues:
     """Makes sums take bytes, and the values between them bytes. Returns the epilogues of the sums that end in bytes."""
     if not any(is_byte(value.dtype) for value in graph.values.values()):
         return {}
-    for step in _spell_out_numbers, quantize_early, sum_bytes, combine_constants, _dequantize_in_place:
+    for step in (
+        _spell_out_numbers,
+        quantize_early,
+        sum_bytes,
+        tile_convolutions,
+        combine_constants,
+        _dequantize_in_place,
+    ):
         readers = graph.readers(outputs)
         for forms in rewritable(graph, readers):
             step(forms, readers)
