@@ -126,7 +126,9 @@ def _wanted_orders(planner: Planner, main: Site[Block], movable: Collection[str]
     steps = sorted((axis for axis in main.axes if axis.name not in written), key=lambda axis: -planner.extent(axis))
     lanes = [axis for axis in main.axes if axis.name in written and planner.extent(axis) >= _MIN_EXTENT]
     if steps:
-        lanes = list({_role(main, axis.name): axis for axis in lanes}.values())
+        alike = {_role(main, axis.name): axis for axis in lanes}
+        densest = planner.by_stride(bound_store(main.node).value, (axis.name for axis in lanes))[-1:]
+        lanes = [axis for axis in lanes if axis in alike.values() or axis.name in densest]
     if isinstance(planner.target, Gpu):  # whose threads may also share a reduction
         lanes += steps[:1]
     long_steps = [axis for axis in steps if planner.extent(axis) >= _MIN_EXTENT]
