@@ -9,10 +9,12 @@ Bytes take the small tiles in 16-bit integers, which is exact.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
+from operator import add
 
 import numpy as np
 
-from tilewright.arrays.lazy import LazyArray, constant, current_builder, reduced
+from tilewright.arrays.lazy import LazyArray, compute, constant, current_builder, reduced
 from tilewright.arrays.movement import along
 from tilewright.arrays.shapes import Extents, Indices, as_shape, expected
 from tilewright.arrays.terms import Term, inside, where
@@ -147,7 +149,12 @@ def _in_small_tiles(image: _Image, w: LazyArray, shape: Extents, scale: np.gener
         n, p, q, y, z, channel = at
         return spread[p, k[0]] * spread[q, k[1]] * image(n, channel, pixel(y, p, k[0]), pixel(z, q, k[1]))
 
-    points = reduced([grid[0], 4, 4, *grid[1:], w.shape[1]], "add", [2, 2], to_points)
+    extents = [grid[0], 4, 4, *grid[1:], w.shape[1]]
+    if scale.dtype == _INT16:  # which no register tile sums
+        steps = [as_shape(step) for step in np.ndindex(2, 2)]
+        points = current_builder().stored(compute(extents, lambda at: reduce(add, (to_points(at, k) for k in steps))))
+    else:
+        points = reduced(extents, "add", [2, 2], to_points)
     sums = _products(points, w, g)
     gathered = constant([[1, 1, 1], [1, -1, -1]], sums.dtype)
 

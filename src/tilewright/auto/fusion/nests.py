@@ -34,6 +34,8 @@ class Computation:
     axes: Sequence[Axis]
     combiner: str | None = None
     contraction: Contraction | None = None
+    private_axes: Sequence[Axis] = ()
+    """The nest's loops around `axes`, in each iteration of which the target is declared."""
 
     @property
     def loads(self) -> list[Load]:
@@ -54,7 +56,7 @@ class Computation:
     @property
     def has_window(self) -> bool:
         """Returns whether it reads windows that overlap. Those of `X[64 * h + d]` do not."""
-        spatial = [axis for axis in self.axes if axis not in self.reducing]
+        spatial = [axis for axis in (*self.private_axes, *self.axes) if axis not in self.reducing]
         for value in (value for load in self.reduced_loads for value in load.indices):
             span: float = sum(axis.extent.offset * abs(value.coefficient(axis.name) or 0) for axis in self.reducing)
             clamped = variables_of(of_atom(atom) for atom in value.compounds if atom.form in ("min", "max"))
@@ -221,7 +223,8 @@ def describe_site(site: Site[Stmt], scratch: Collection[str] = (), finds_contrac
             if contraction and not contraction.is_two_sided:  # such as the maximum of scores plus a shared mask
                 contraction = None
             if reduction and any(axis.name not in store.target.variables for axis in own):
-                computations.append(Computation(store.target, reduction.term, own, reduction.combiner, contraction))
+                total = Computation(store.target, reduction.term, own, reduction.combiner, contraction)
+                computations.append(replace(total, private_axes=context.axes[depth:private]))
             else:
                 computations.append(Computation(store.target, store.value, own))
     group = describe([axis for axis in axes_of(loops) if axis.extent.constant != 1], computations, reads, writes)
