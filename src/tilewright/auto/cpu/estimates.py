@@ -345,8 +345,8 @@ def _grouped_lanes(planner: Planner, tile: RegisterTile, own: TileInput) -> floa
     if is_consecutive and terms is tile.steps[-1] and not own.wide:
         return min(planner.target.lanes(own.use.access.dtype), planner.extent(*terms.group))
     is_window = any(len(at.variables) > 1 for load in own.use.loads for at in load.indices)
-    is_broken = len(terms.group) > 1 or (is_window and len(tile.columns.group) > 1)  # as by a border between rows
-    if own.wide and not is_broken and is_dense(planner, own.use.value, tile.columns.group):  # rows are interleaved
+    is_plain = len(terms.group) == 1 and not is_window  # a copy with a border has its channels last
+    if own.wide and is_plain and is_dense(planner, own.use.value, tile.columns.group):  # rows are interleaved
         return planner.target.vector_bytes / WORD_BYTES
     if is_consecutive and not terms.is_ragged:
         is_transposed = own.wide and isinstance(own.use.value, Load) and terms.size * itemsize == WORD_BYTES

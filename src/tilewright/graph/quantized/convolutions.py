@@ -12,7 +12,7 @@ from tilewright.targets.intrinsics.dot_products import PRODUCTS
 
 
 def tile_convolutions(forms: Forms, _: Readers) -> None:
-    """Rewrites a sum over channels and 3 x 3 taps in Winograd's tiles, if the target multiplies only 16-bit integers."""
+    """Rewrites a sum over channels and 3 x 3 taps in Winograd's tiles, if the target has only 16-bit products."""
     graph, value = forms.graph, forms.owner
     match value.formula:
         case Op("mul", (Cast(_, pixel), Cast(_, weight))) if is_byte(pixel.dtype) and is_byte(weight.dtype):
@@ -23,6 +23,8 @@ def tile_convolutions(forms: Forms, _: Readers) -> None:
     if factors != {"int16"} or (value.combiner, value.dtype, value.rank) != ("add", INT32, 4):
         return
     if value.depths[1:] != (index(3), index(3)) or not weight.variables <= {"i1", "k0", "k1", "k2"}:
+        return
+    if any(extent.terms for extent in value.shape[1:]):  # the products could not take all rows of tiles at once
         return
 
     def at(n: Index, channel: Index, y: Index, z: Index) -> Term:
