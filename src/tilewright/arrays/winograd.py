@@ -149,7 +149,7 @@ def _in_small_tiles(image: _Image, w: LazyArray, shape: Extents, scale: np.gener
         n, p, q, y, z, channel = at
         return spread[p, k[0]] * spread[q, k[1]] * image(n, channel, pixel(y, p, k[0]), pixel(z, q, k[1]))
 
-    extents = [grid[0], 4, 4, *grid[1:], w.shape[1]]
+    extents: Extents = [grid[0], 4, 4, *grid[1:], w.shape[1]]
     if scale.dtype == _INT16:  # which no register tile sums
         steps = [as_shape(step) for step in np.ndindex(2, 2)]
         points = current_builder().stored(compute(extents, lambda at: reduce(add, (to_points(at, k) for k in steps))))
