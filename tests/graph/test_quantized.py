@@ -191,3 +191,14 @@ def test_a_product_of_two_bytes_needs_no_division():
     }"""
     feeds = {"a": integers(U8, 2, 9), "b": integers(U8, 2, 1)}
     assert " / " not in text_of(agrees(model_of(text, s=F32(1 / 16), z=U8(120)), feeds, exact=True))
+
+
+def test_a_depthwise_convolution_converts_its_bytes_in_registers():
+    text = """g (uint8[1, 8, 8, 32] x) => (uint8[1, 8, 8, 32] y) {
+        t = Transpose <perm = [0, 3, 1, 2]> (x)
+        c = QLinearConv <group = 32, pads = [1, 1, 1, 1]> (t, s, z, w, ws, wz, s, z)
+        y = Transpose <perm = [0, 2, 3, 1]> (c)
+    }"""
+    model = model_of(text, s=F32(0.5), z=U8(9), w=integers(I8, 32, 1, 3, 3), ws=F32(1 / 256), wz=I8(0))
+    compiled = agrees(model, {"x": integers(U8, 1, 8, 8, 32)}, exact=True)
+    assert "X0_padded is read in place" in " ".join(note for kernel in compiled.kernels for note in kernel.report.notes)

@@ -231,6 +231,8 @@ class FusionPolicy:
         room = cost.room(target, 1)
         if not all(map(self.spills, passed)) or weight_bytes > _WEIGHT_ROOMS * room or rows < 2 * target.workers:
             return 0
+        if any(buffer.dtype.itemsize == 1 for buffer in passed):  # sending bytes costs less than the strips' edges
+            return 0
         fitting = max(rows * max(room, weight_bytes) / sum(map(self._bytes, passed)), 1)
 
         def rank(height: int) -> tuple[int, float]:
