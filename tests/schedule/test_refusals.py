@@ -133,6 +133,27 @@ def test_a_refused_compute_at_lists_the_legal_loops():
     verify()
 
 
+UPDATED = """
+def updated(X, Y):
+    T = np.empty(9, np.float32)
+    for i in range(9):
+        T[i] = X[i] * X[i]
+    for j in range({}):
+        T[j] = T[j] + 1
+    for a in range(8):
+        Y[a] = T[a] + T[a + 1]
+"""
+
+
+def test_an_update_in_place_moves_only_if_it_covers_what_is_read():
+    s, verify = scheduled(UPDATED.format(9), (9,), (9,))
+    s.compute_at("T_1", "a")
+    assert len(s.program.body) == 1
+    verify()
+    s, _ = scheduled(UPDATED.format(5), (9,), (9,))
+    assert refusal(s, "compute_at", "T_1", "a")
+
+
 def test_a_producer_does_not_move_past_a_write_of_its_input():
     s, _ = scheduled(PIPELINE.format("X[b + 1]"), (9,), (9,))
     assert re.search(r"X\[\d\] is read at .* and written at", refusal(s, "compute_at", "T", "a"))
