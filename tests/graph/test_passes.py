@@ -60,7 +60,8 @@ def test_a_wide_convolution_saves_multiplications(batch, side, pads):
     node = f"y = Conv <pads = {pads}> (x, f, bias)"
     text = f"g (float[{batch}, 128, {side}, {side}] x) => (float[n, c, h, w] y) {{ {node} }}"
     compiled = agrees(model_of(text, f=(128, 128, 3, 3), bias=(128,)))
-    assert len([name for name in names(compiled) if name != "convert"]) >= 3, "two transforms and the products"
+    shapes = ([n.constant for n in buffer.shape] for kernel in compiled.kernels for buffer in kernel.program.inputs)
+    assert [4, 4, 128, 128] in shapes, "the weights are transformed"
 
 
 def test_a_transformer_layer_in_old_operators():

@@ -167,12 +167,24 @@ def _nests(graph: Graph, stages: Sequence[Stage | Routine], outputs: Sequence[Va
                 homes[value].add(None)
             continue
         nest, *others = homes[stage.value]
-        if nest is None or others or not _join(policy, stage, nest, terms[stage.value]):
+        if (
+            nest is None
+            or others
+            or _is_small_epilogue(graph, stage, nest)
+            or not _join(policy, stage, nest, terms[stage.value])
+        ):
             nest = StageNest([stage], _described(stage))
             found.append(nest)
         for value in graph.read_by(stage.formula):
             homes[value].add(nest)
     return found[::-1]
+
+
+def _is_small_epilogue(graph: Graph, stage: Stage, nest: StageNest) -> bool:
+    """Returns whether a stage finishes a product, and has fewer loops than a nest, as a gate for each channel has."""
+    value = stage.value
+    follows = any(each.contraction and each.shape == value.shape for each in graph.read_by(stage.formula))
+    return follows and not value.combiner and len(value.axes) < len(nest.group.loops)
 
 
 def _reduced_terms(graph: Graph, stages: Sequence[Stage | Routine]) -> Counter[Value]:

@@ -58,6 +58,8 @@ def _pays(graph: Graph, nests: KernelNests, orders: Mapping[Value, Order]) -> bo
     *passed, result = (nest.root.value for nest in nests)
     if result not in orders or not result.axes or any(n.terms for stage in stages for n in stage.value.shape):
         return False
+    if any(splitting_factor(stage.value.axes, stage.formula) for stage in nests[0].stages):
+        return False  # only a nest with one loop for each axis can be computed in parts
     name, extent = list(result.axes.items())[orders[result][0]]
     weights = sum(value.nbytes for value in operands_of(graph, nests) if value.is_constant)
     _, step = splitting_factor({name: extent}, *(stage.formula for stage in nests[-1].stages)) or (name, 1)
