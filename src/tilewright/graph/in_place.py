@@ -12,35 +12,44 @@ from tilewright.graph.values import Graph, Value
 from tilewright.ir.expr import Load
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Store, read_by
+from tilewright.ir.stmt import Store, read_by, written_by
 from tilewright.ir.substitute import replace_loads
+from tilewright.targets.cpu import Cpu
 
 
 def with_results_in_place(graph: Graph, steps: Sequence[PlannedCall], outputs: Collection[Value]) -> list[PlannedCall]:
-    """Gives the first result of each kernel that has two the memory of an operand, where one is free."""
+    """Gives a result that has a rounded copy the memory of an operand, where one is free."""
+    if not isinstance(graph.target, Cpu):  # a GPU's kernels with several results are several kernels side by side
+        return list(steps)
     kept = {*outputs, *(value for loop in graph.loops for value in (*loop.beginnings, *loop.ends))}
     kept.update(value for step in steps for value, _ in step.wholes)
     lives = lifetimes([step.operands for step in steps])
     fresh: set[Stored] = set()  # what a loop over the batch computes again for each part
     homes: dict[Stored, Stored] = {}
+
+    def is_free(operand: Stored, number: int) -> bool:
+        """Says whether a step is the last to use an operand, which is computed anew before each run of the step."""
+        value, guard = operand[0], steps[number].guard
+        is_private = value.formula is not None and not value.is_constant and value not in kept
+        is_renewed = value.guard == guard and (not guard or operand in fresh)
+        return is_private and is_renewed and lives[operand].stop == number + 1
+
     found = []
     for number, step in enumerate(steps):
         if step.wholes or not fresh.isdisjoint(step.operands):
             fresh.update(own for own in step.operands if own[0].guard and lives[own].start == number)
-        named = dict(zip(step.call.named, step.operands, strict=True))
-        if "Y1" in named and not step.is_routine and named["Y0"][0] not in kept:
-            for name, operand in named.items():
-                value, order = operand
-                is_free = value.formula is not None and not value.is_constant and value not in kept
-                is_last = lives[operand].stop == number + 1 and value.guard == step.guard
-                is_due = is_free and is_last and (not step.guard or operand in fresh) and order == named["Y0"][1]
-                if is_due and (program := _updating(step.call.program, name, "Y0")):
-                    homes[named["Y0"]] = homes.get(operand, operand)
-                    values = tuple(each for own, each in step.call.named.items() if own != name)
-                    operands = tuple(each for own, each in named.items() if own != name)
-                    step = PlannedCall(replace(step.call, program=program, values=values), operands, step.guard)
+        call = step.call
+        named = dict(zip(call.named, step.operands, strict=True))
+        written = written_by(*call.program.body)
+        result, *copies = [name for name in named if name in written] or [""]
+        if copies and not step.is_routine and named[result][0] not in kept:
+            for name in (name for name, own in named.items() if own[1] == named[result][1] and is_free(own, number)):
+                if program := _updating(call.program, name, result):
+                    old = named.pop(name)
+                    homes[named[result]] = homes.get(old, old)
+                    call = replace(call, program=program, values=tuple(call.named[own] for own in named))
                     break
-        found.append(replace(step, operands=tuple(homes.get(own, own) for own in step.operands)))
+        found.append(replace(step, call=call, operands=tuple(homes.get(own, own) for own in named.values())))
     return found
 
 
