@@ -151,10 +151,11 @@ class FusionPolicy:
         """
         joined = producer.joined(consumer)
         is_whole = len(joined.loops) == len(producer.loops) == len(consumer.loops)
-        product, total = producer.computations[-1], consumer.computations[0]
-        is_pair = producer.contractions == [product] and consumer.contractions == [total]
-        if is_pair and len(joined.loops) == len(consumer.loops) and self._sums_in_tiles(total, product.target.buffer):
-            return Fusion.ROWS, joined
+        for product, total in zip(producer.computations[-1:], consumer.computations[:1], strict=False):
+            is_pair = producer.contractions == [product] and consumer.contractions == [total]
+            has_all_loops = len(joined.loops) == len(consumer.loops)
+            if is_pair and has_all_loops and self._sums_in_tiles(total, product.target.buffer):
+                return Fusion.ROWS, joined
         if joined.count > MAX_NESTS or consumer.contractions or (consumer.loops and not joined.loops):
             return Fusion.NONE, joined
         if producer.contractions:
