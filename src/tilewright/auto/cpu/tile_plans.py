@@ -29,6 +29,8 @@ from tilewright.schedule.handles import IndexMap
 _TASKS_PER_THREAD = 4
 _MAX_REPEATS = 1.4
 """How often the average element of a copy with a border may be made, so that each task can make its own part."""
+_SLIDING_TAPS = 4
+"""If more taps are unrolled, the C compiler keeps what neighbouring rows share in registers, and spills the tile."""
 _NEAR_BYTES = 3072
 """How far ahead of its reads a tile asks for streamed weights. One of few rows reads faster, and asks twice as far."""
 _SCALES_AHEAD = 8
@@ -196,9 +198,18 @@ class _CpuPlan(TilePlan):
                 nest.steps[-1], *points = s.split(nest.steps[-1], 1)
             run_on(self.planner, points[0], tile.member.make())
         extents = [self.planner.loop(name).node.axes[0].extent.constant for name in nest.steps]
-        whole, factor = unrolling(extents, math.prod(run.size for run in tile.steps), self.settings)
+        settings = {"unroll": _SLIDING_TAPS, **self.settings} if self._slides() else self.settings
+        whole, factor = unrolling(extents, math.prod(run.size for run in tile.steps), settings)
         for name in s.split(nest.steps[-1], factor)[1:] if factor > 1 else nest.steps[len(nest.steps) - whole :]:
             s.unroll(name)
+
+    def _slides(self) -> bool:
+        """Says whether the last step is a long window, along which a tile's rows broadcast the same elements."""
+        tile = self.tile
+        taps, rows = tile.steps[-1], {axis.name for axis in tile.rows.group}
+        indices = (at for feed in tile.feeds if not feed.wide for load in feed.use.loads for at in load.indices)
+        is_window = any(at.variables & rows and taps.group[-1].name in at.variables for at in indices)
+        return is_window and taps.size == 1 and taps.count(self.planner) > _SLIDING_TAPS
 
     def schedule_copies(self, nest: TiledNest) -> None:
         for name in *nest.borders, *nest.copies.values(), nest.store:
