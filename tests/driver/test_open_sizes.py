@@ -135,3 +135,10 @@ def test_layers_see_their_own_height_and_width():
     model = check_settles(proto, lambda n: {"x": floats(n % 2 + 1, 4, n, 40 - n)})
     last = model.compile({"x": floats(2, 4, 9, 9)}, dynamic=True).kernels[-1].program
     assert all(not extent.compounds for buffer in last.arguments for extent in buffer.shape)
+
+
+def test_a_reflection_between_convolutions():
+    text = """g (float[b, 24, h, w] x) => (float[] y) {
+        a = Conv<pads=[1, 1, 1, 1]>(x, wide)  p = Pad<mode="reflect">(a, widths)  y = Conv(p, wide) }"""
+    proto = model_of(text, wide=(24, 24, 3, 3), widths=[0, 0, 1, 2, 0, 0, 2, 1])
+    check_settles(proto, lambda n: {"x": floats(1, 24, n, 5)}, sizes=(3, 5, 8), strict=True)

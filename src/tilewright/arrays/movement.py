@@ -459,6 +459,10 @@ def _reflected(value: Index, period: Index, top: Index) -> Index:
     return ZERO if is_empty else least(value % period, top - value % period)
 
 
+def _mirrored_once(value: Index, extent: Index) -> Index:
+    return least(greatest(value, -value), extent * 2 - 2 - value)
+
+
 BORDERS: dict[str, Callable[[Index, Index], Index]] = {
     "edge": lambda value, n: least(greatest(value, 0), n - 1),
     "wrap": wrapped,
@@ -472,7 +476,11 @@ def extend(x: L, widths: Widths, mode: str) -> L:
     """Surrounds an array with its own elements, in one of the modes of `BORDERS`."""
     check_sizes(conjunction(at_least(x.shape[n], 1) for n in widths), f"{x.label} is empty, so it cannot be extended")
 
+    is_mirror = mode == "reflect" and current_builder().decides_clamps
+    is_narrow = is_mirror and decide(conjunction(less(width, x.shape[n]) for n in widths for width in widths[n]))
+    border = _mirrored_once if is_narrow else BORDERS[mode]
+
     def source(at: Indices) -> list[Index]:
-        return [BORDERS[mode](v, x.shape[n]) if n in widths else v for n, v in enumerate(_unpadded(at, widths))]
+        return [border(v, x.shape[n]) if n in widths else v for n, v in enumerate(_unpadded(at, widths))]
 
     return x.view(_padded_shape(x, widths), source)

@@ -323,9 +323,9 @@ def compound(form: Form, *operands: Any) -> Index:
     """Builds the canonical index for a compound atom with these operands."""
     match form:
         case "//" | "%":
-            # A symbolic divisor that turns out to be zero belongs to a loop that never runs.
+            # A symbolic divisor that turns out not to be positive belongs to a loop that never runs.
             dividend, divisor = cast(tuple[Index, Index], operands)
-            divisor = ONE if divisor == ZERO else divisor
+            divisor = divisor if divisor.terms or divisor.offset > 0 else ONE
             return dividend // divisor if form == "//" else dividend % divisor
         case "*":
             return product(operands)

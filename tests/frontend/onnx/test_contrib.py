@@ -5,8 +5,8 @@ import pytest
 
 import tilewright as tw
 
-from networks import agrees, one_node
-from oracle import floats, integers
+from networks import agrees, expected, model_of, one_node
+from oracle import assert_same, floats, integers
 
 
 def check(*node, **attributes):
@@ -168,3 +168,19 @@ def test_forms_of_attention_that_are_refused():
     for message, (model, feeds) in wrong.items():
         with pytest.raises(tw.Error, match=message):
             tw.load_onnx(model).run(None, feeds)
+
+
+def test_an_lstm_with_quantized_weights():
+    text = """g (float[5, 2, 6] x) => (float[] y) {
+        y = com.microsoft.DynamicQuantizeLSTM<hidden_size=4>(x, w, r, , , , , , scale, zero, scale, zero) }"""
+    w, r = (np.random.default_rng(n).integers(-60, 60, (1, n, 16), np.int8) for n in (6, 4))
+    scale, zero = np.float32([0.01]), np.int8([3])
+    quantized = model_of(text, imports=', "com.microsoft" : 1', w=w, r=r, scale=scale, zero=zero)
+    plain = "g (float[5, 2, 6] x) => (float[] y) { y = LSTM<hidden_size=4>(x, w, r) }"
+    w, r = (((each - zero) * scale).swapaxes(1, 2) for each in (w, r))
+    feeds = {"x": floats(5, 2, 6)}
+    assert_same(tw.load_onnx(quantized).run(None, feeds)[0], expected(model_of(plain, w=w, r=r), feeds)[0])
+
+
+def test_nodes_out_of_order_as_the_float16_converter_leaves_them():
+    agrees(model_of("g (float[3] x) => (float[3] y) { y = Add(b, a)  b = Neg(a)  a = Exp(x) }"))

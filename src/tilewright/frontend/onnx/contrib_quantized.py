@@ -4,21 +4,23 @@ Most are an ordinary operator between `DequantizeLinear` and `QuantizeLinear`, a
 integers.
 """
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import add, mul
 
 from tilewright.arrays.elementwise import leaky_relu
 from tilewright.arrays.lazy import LazyArray, constant
-from tilewright.arrays.movement import concatenate, move_axes, swap_axes
+from tilewright.arrays.movement import concatenate, move_axes, reshape, swap_axes
 from tilewright.arrays.normalization import affine, softmax
 from tilewright.arrays.reduce import mean
 from tilewright.arrays.shapes import axis_of
 from tilewright.arrays.terms import where
-from tilewright.errors import require
+from tilewright.errors import Error, require
 from tilewright.frontend.onnx.contrib import embed_layer_normalization, standard_operator
 from tilewright.frontend.onnx.contrib_attention import fused_attention
 from tilewright.frontend.onnx.quantized import dequantize, matmul_integer, quantize, quantize_dynamically, requantized
+from tilewright.frontend.onnx.recurrent import recurrent_layer
 from tilewright.frontend.onnx.registry import Ints, converts_contrib
 from tilewright.ir.dtypes import FLOAT32
 
@@ -247,3 +249,39 @@ def _embed_layer_normalization(
     word, position, segment, gamma, beta = (x and dequantize(x, _given(s, "for a scale"), z) for x, s, z in parts)
     tables = word, position, segment, gamma, beta
     return embed_layer_normalization(input_ids, segment_ids, *tables, inputs[5], epsilon=epsilon)[:2]
+
+
+@converts_contrib("DynamicQuantizeLSTM")
+def _lstm(
+    x: LazyArray,
+    w: LazyArray,
+    r: LazyArray,
+    bias: Optional = None,
+    lengths: Optional = None,
+    state: Optional = None,
+    cell: Optional = None,
+    peepholes: Optional = None,
+    w_scale: Optional = None,
+    w_zero: Optional = None,
+    r_scale: Optional = None,
+    r_zero: Optional = None,
+    *,
+    hidden_size: int = 0,
+    direction: str = "forward",
+    activations: Sequence[str] | None = None,
+    clip: float = math.inf,
+    input_forget: int = 0,
+) -> list[LazyArray]:
+    """Converts an LSTM with weights of 8 bits. Unlike in ONNX Runtime, its inputs and states are not rounded too."""
+
+    def weights(raw: LazyArray, scale: Optional, zero: Optional) -> LazyArray:
+        if scale is None or zero is None:
+            raise Error("it needs a scale and a zero point for each of its weights")
+        shape = raw.shape[0], 1, -1
+        centered = raw.astype(FLOAT32) - reshape(zero, shape).astype(FLOAT32)
+        return swap_axes(centered * reshape(scale, shape), 1, 2)
+
+    operands = x, weights(w, w_scale, w_zero), weights(r, r_scale, r_zero), bias, lengths, state, cell, peepholes
+    return recurrent_layer(
+        "LSTM", *operands, direction=direction, activations=activations, clip=clip, input_forget=input_forget
+    )

@@ -105,7 +105,8 @@ def _matmul_n_bits(
         return ((code - zero) * steps[column, block].astype(wide)).astype(a.dtype)
 
     builder = current_builder()
-    may_round = accuracy_level == _INT8_LEVEL and not builder.mode.strict and wide == FLOAT32
+    is_whole = zeros is None or not is_float(zeros.dtype)
+    may_round = accuracy_level == _INT8_LEVEL and not builder.mode.strict and wide == FLOAT32 and is_whole
     if may_round and isinstance(builder.target, Cpu) and block_size <= _LARGEST_EXACT_BLOCK:
         result = _integer_product(a.widened(), codes, steps, zeros, bits)
     else:

@@ -105,11 +105,26 @@ def names_read(node: onnx.NodeProto) -> set[str]:
     return set(node.input).union(results, *(names_read(inner) for body in bodies for inner in body.node))
 
 
+def _sorted(nodes: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """Moves each node ahead of its first reader. ONNX asks for that order, but not all of its tools keep it."""
+    makers = {name: number for number, node in enumerate(nodes) for name in node.output if name}
+    order: dict[int, None] = {}
+    seen = set()
+    pending = list(reversed(range(len(nodes))))
+    while pending:
+        if (number := pending[-1]) in seen:
+            order[pending.pop()] = None
+        else:
+            seen.add(number)
+            pending += (makers[name] for name in nodes[number].input if name in makers and makers[name] not in seen)
+    return [nodes[number] for number in order]
+
+
 def needed_nodes(nodes: Sequence[onnx.NodeProto], names: Sequence[str]) -> list[onnx.NodeProto]:
     """Returns the nodes that some named values depend on, in order."""
     wanted = set(names)
     found = []
-    for node in reversed(nodes):
+    for node in reversed(_sorted(nodes)):
         if wanted.intersection(filter(None, node.output)):
             wanted |= names_read(node)
             found.append(node)

@@ -16,7 +16,7 @@ _USUAL = {"RNN": ["Tanh"], "GRU": ["Sigmoid", "Tanh"], "LSTM": ["Sigmoid", "Tanh
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 
 
-def _layer(
+def recurrent_layer(
     kind: str,
     x: LazyArray,
     w: LazyArray,
@@ -77,4 +77,4 @@ def _layer(
     return [move_axes(states, [2], [0]), *(swap_axes(each, 0, 1) for each in last)] if layout else [states, *last]
 
 
-CONVERTERS.update({kind: partial(_layer, kind) for kind in _GATES})
+CONVERTERS.update({kind: partial(recurrent_layer, kind) for kind in _GATES})
