@@ -11,7 +11,7 @@ from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import LoopMapping, MappedOperand
 from tilewright.auto.cpu.partial_sums import outer_sum
 from tilewright.auto.cpu.register_tiles import RegisterTile, tile_of
-from tilewright.ir.dtypes import FLOAT32
+from tilewright.ir.dtypes import FLOAT16, FLOAT32
 from tilewright.ir.expr import Cast, Op
 from tilewright.ir.node import find
 from tilewright.lower.vectorize.widening import WORD_BYTES
@@ -24,6 +24,8 @@ _OPEN_MARGIN = 8
 """An open number of them may well be this many times less than its hint."""
 MAX_OPEN_ROWS = 8
 """The addresses of so many rows stay in registers, even if each is clamped to the last row."""
+_MANY_ROWS = 64
+"""From so many rows on, widening float16 weights in each run takes longer than fetching them in float32."""
 _MAX_GRAIN = 16
 """So many tiles of rows hide the fetching of a panel, and their strips stay in the second-level cache."""
 _MAX_REPEATED_DECODING = 16
@@ -57,6 +59,12 @@ def is_decoded(weights: MappedOperand) -> bool:
     loads = set(weights.loads)
     sizes = [buffer.dtype.itemsize for buffer in {load.buffer for load in loads}]
     return weights.access.dtype == FLOAT32 and len(sizes) == len(loads) and min(sizes) < FLOAT32.itemsize
+
+
+def widens_once(planner: Planner, tile: RegisterTile, weights: MappedOperand) -> bool:
+    """Says whether float16 weights are packed in float32, since a fixed and large number of rows hides their bytes."""
+    is_many = not tile.rows.is_open and planner.extent(*tile.rows.group) >= _MANY_ROWS
+    return is_many and all(load.dtype == FLOAT16 for load in weights.loads)
 
 
 def decodes_panels(weights: MappedOperand, row_tiles: int) -> bool:

@@ -18,7 +18,7 @@ from tilewright.auto.contraction.steps import (
 from tilewright.auto.cpu.movement import schedule_copy
 from tilewright.auto.cpu.partial_sums import OuterSum, outer_sum, sum_in_tiles
 from tilewright.auto.cpu.register_tiles import TiledLoop, TileInput, streams
-from tilewright.auto.cpu.streaming import decodes_panels, is_decoded
+from tilewright.auto.cpu.streaming import decodes_panels, is_decoded, widens_once
 from tilewright.auto.cpu.tiling import Tiling, unrolling
 from tilewright.auto.fusion.epilogues import fuse_epilogues
 from tilewright.ir.buffer import GLOBAL, REGISTER
@@ -46,7 +46,7 @@ def plan_for(planner: Planner, tiling: Tiling) -> TilePlan:
         return _CpuPlan(planner, tiling)
     if outer := outer_sum(planner, tiling.tile.mapping.workload.stores[0]):
         return _PartialSumPlan(planner, tiling, outer)
-    if not is_decoded(weights := _weights_of(tiling)):
+    if not is_decoded(weights := _weights_of(tiling)) or widens_once(planner, tiling.tile, weights):
         return _StreamingPlan(planner, tiling)
     return (_DecodedPanelPlan if decodes_panels(weights, tiling.estimate.row_count) else _DecodingPlan)(planner, tiling)
 
