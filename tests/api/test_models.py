@@ -159,7 +159,7 @@ def test_a_file_that_is_cut_anywhere(dense, tmp_path):
         ("y = Softmax <axis = 2> (x)", "no axis 2 among 2"),
         ("y = Shape (x)", "declared as float32, but it is int64"),
         ("z = Neg (x)", "no node gives the output y"),
-        ("y = Neg (z)\nz = Neg (y)", "needs z"),
+        ("y = Neg (z)\nz = Neg (y)", "needs y"),
         ("a = Multinomial (x)\nb = Multinomial (x)\n[mine] y = Det (x)", "Det: mine\n  Multinomial: a, b"),
     ],
 )
