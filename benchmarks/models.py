@@ -95,6 +95,7 @@ def session_of(path):
     runtime = import_module("onnxruntime")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = thread_count()
+    options.log_severity_level = 3
     return runtime.InferenceSession(path, options)
 
 

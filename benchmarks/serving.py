@@ -40,7 +40,8 @@ def sentences(generator):
 
 def serve(load, path, requests):
     run = load(path)
-    return lambda: np.concatenate([run(feeds)[0][:, 0] for feeds in requests])
+    # OpenVINO writes each run's output into the same memory.
+    return lambda: np.concatenate([run(feeds)[0][:, 0].copy() for feeds in requests])
 
 
 def _example():
