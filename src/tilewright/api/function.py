@@ -4,7 +4,7 @@ import functools
 import inspect
 import operator
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -22,6 +22,8 @@ from tilewright.driver.machine import HOST, Machine, Simulate
 from tilewright.driver.pipeline import LoadedKernel
 from tilewright.driver.variants import ExampleCall, KernelVariant, KernelVariants, with_stand_ins
 from tilewright.errors import Error
+from tilewright.frontend.python.numba_names import is_numbas, undecorated
+from tilewright.frontend.python.signatures import Signature, is_signature, parse_signatures, signatures_of
 from tilewright.frontend.python.source_lookup import remember_text
 from tilewright.ir.arguments import Array
 from tilewright.ir.float_mode import DEFAULT_MODE, FloatMode
@@ -68,6 +70,15 @@ class Function(Dispatcher):
     @property
     def __tilewright_function__(self) -> Callable[..., Any]:
         """Returns what a kernel inlines for a call of this function."""
+        return self.__wrapped__
+
+    @property
+    def __tilewright_signatures__(self) -> tuple[Signature, ...]:
+        return self._definition.signatures
+
+    @property
+    def py_func(self) -> Callable[..., Any]:
+        """Returns the plain function, under the name that Numba gives it."""
         return self.__wrapped__
 
     def compile(self, /, *args: Any, **kwargs: Any) -> Kernel:
@@ -201,13 +212,32 @@ def define(
         options = known.options if options == DEFAULTS else options
         machine = known.machine if machine == HOST else machine
         mode = known.mode if mode == DEFAULT_MODE else mode
-        return Definition(known.function, dynamic or known.dynamic, mode, options, machine, known.frozen)
+        return replace(known, dynamic=dynamic or known.dynamic, mode=mode, options=options, machine=machine)
+    if is_numbas(function, "Dispatcher"):
+        return Definition(undecorated(function), dynamic, mode, options, machine, signatures=signatures_of(function))
     if not inspect.isfunction(function):
         raise Error(f"expected a function defined with def, but got {function!r}")
     return Definition(function, dynamic, mode, options, machine)
 
 
-class JitOptions(TypedDict, total=False):
+class NumbaOptions(TypedDict, total=False):
+    """Lists the keywords of Numba's decorators that `tw.jit` accepts. They have no effect."""
+
+    nopython: bool
+    parallel: bool | Mapping[str, bool]
+    cache: bool
+    nogil: bool
+    boundscheck: bool | None
+    error_model: str
+    inline: Any
+    forceinline: bool
+    locals: Mapping[str, Any]
+    debug: bool
+    looplift: bool
+    no_rewrites: bool
+
+
+class JitOptions(NumbaOptions, total=False):
     """Gives the types of the keywords of `tw.jit`."""
 
     target: str | Accelerator
@@ -215,7 +245,7 @@ class JitOptions(TypedDict, total=False):
     tf32: bool
     dynamic: bool
     strict: bool
-    fastmath: bool
+    fastmath: bool | Set[str]
     intrinsics: Sequence[Intrinsic]
     fusion: str
     tiles: str | Tiles
@@ -224,9 +254,9 @@ class JitOptions(TypedDict, total=False):
 @overload
 def jit(function: Callable[..., Any], /, **options: Unpack[JitOptions]) -> Function: ...
 @overload
-def jit(**options: Unpack[JitOptions]) -> Callable[[Callable[..., Any]], Function]: ...
+def jit(signature: object = None, /, **options: Unpack[JitOptions]) -> Callable[[Callable[..., Any]], Function]: ...
 def jit(
-    function: Callable[..., Any] | None = None,
+    function: Any = None,
     /,
     *,
     target: str | Accelerator = "cpu",
@@ -234,10 +264,11 @@ def jit(
     tf32: bool = False,
     dynamic: bool = False,
     strict: bool = False,
-    fastmath: bool = False,
+    fastmath: bool | Set[str] = False,
     intrinsics: Sequence[Intrinsic] = (),
     fusion: str = "auto",
     tiles: str | Tiles = "auto",
+    **ignored: Unpack[NumbaOptions],
 ) -> Function | Callable[[Callable[..., Any]], Function]:
     """Compiles a function of plain loops over NumPy arrays when it is called. Also a decorator.
 
@@ -248,7 +279,15 @@ def jit(
 
     `target` is "cpu", "cuda", "davinci", "tpu" or a `tw.Target`, and `simulate` runs a device's code on the host.
     `tf32` lets Tensor Cores round the factors of float32 products to 11 bits.
+
+    It also takes what Numba's decorators do: signatures in place of the function, `fastmath` as a set of flags, and
+    the keywords of `NumbaOptions`.
     """
+    if unknown := sorted(ignored.keys() - NumbaOptions.__annotations__.keys()):
+        raise TypeError(f"jit() got an unexpected keyword argument {unknown[0]!r}")
+    if isinstance(fastmath, Set):
+        fastmath = not fastmath.isdisjoint({"contract", "fast"})
+    signatures = parse_signatures(function) if is_signature(function) else ()
     machine = Machine(target, simulate, cast(tuple[Intrinsic, ...], intrinsics), tf32)
     mode = FloatMode(strict, fastmath)
     options = Options(fusion, tiles if isinstance(tiles, Tiles) else Tiles(tiles))
@@ -256,9 +295,10 @@ def jit(
         raise Error("a device chooses its own tiles, and its fusion is 'auto' or 'none'. Try tw.Schedule.")
 
     def decorate(function: Callable[..., Any]) -> Function:
-        return Function(define(function, dynamic, mode, options, machine))
+        definition = define(function, dynamic, mode, options, machine)
+        return Function(replace(definition, signatures=signatures or definition.signatures))
 
-    return decorate if function is None else decorate(function)
+    return decorate if function is None or is_signature(function) else decorate(function)
 
 
 def _snapshot(subject: str, array: Any) -> Array:

@@ -10,6 +10,7 @@ from tilewright.auto.options import DEFAULTS, Options
 from tilewright.driver.machine import HOST, Machine
 from tilewright.driver.sizes import Dimension, agree, dimensions, index_checks, is_allocatable, is_reliable, same_sides
 from tilewright.errors import Error
+from tilewright.frontend.python.signatures import Signature
 from tilewright.frontend.translate import Translation, translate
 from tilewright.ir.arguments import Array
 from tilewright.ir.conditions import holds_at
@@ -28,6 +29,8 @@ class Definition:
     options: Options = DEFAULTS
     machine: Machine = HOST
     frozen: dict[str, Array] = field(default_factory=dict)
+    signatures: tuple[Signature, ...] = ()
+    """The types that the decorator declares, in Numba's notation."""
 
     @property
     def name(self) -> str:
@@ -105,5 +108,6 @@ class Definition:
             strict=self.mode.strict,
             speculates=speculates,
             target=gpu,
+            signatures=self.signatures,
         )
         return replace(translation, program=self.mode.applied_to(translation.program))

@@ -11,9 +11,10 @@ from tilewright.frontend.numpy import creation, elementwise, inlined, products, 
 from tilewright.frontend.python.array_builder import ViewBuilder
 from tilewright.frontend.python.builder import Builder, Findings, Restart
 from tilewright.frontend.python.dead_stores import without_unused
-from tilewright.frontend.python.frame import Frame
+from tilewright.frontend.python.frame import run_function
 from tilewright.frontend.python.parameters import Dynamic, Parameters
 from tilewright.frontend.python.results import result_of
+from tilewright.frontend.python.signatures import Signature
 from tilewright.frontend.python.size_overflow import safe_sizes
 from tilewright.frontend.python.source import Refusal, source_of
 from tilewright.ir.expr import conjunction
@@ -58,6 +59,7 @@ def translate(
     strict: bool = False,
     speculates: bool = False,
     target: Target | None = None,
+    signatures: Sequence[Signature] = (),
 ) -> Translation:
     """Translates a function for some arguments.
 
@@ -73,7 +75,7 @@ def translate(
         builder = Builder(findings, origin, strict, speculates)
         try:
             with ViewBuilder(builder, target).building():
-                translation = _attempt(function, args, kwargs, Parameters(builder, dynamic))
+                translation = _attempt(function, args, kwargs, Parameters(builder, dynamic), signatures)
         except Restart:
             continue
         except Refusal as refusal:
@@ -90,7 +92,13 @@ def translate_routine(
     return translate(function, args, {}, dynamic=dynamic).program
 
 
-def _attempt(function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, Any], given: Parameters) -> Translation:
+def _attempt(
+    function: FunctionType,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    given: Parameters,
+    signatures: Sequence[Signature],
+) -> Translation:
     builder = given.builder
     signature = inspect.signature(function, follow_wrapped=False)
     if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()):
@@ -103,7 +111,7 @@ def _attempt(function: FunctionType, args: Sequence[Any], kwargs: Mapping[str, A
         name: given.argument(name, call.arguments[name], REQUIRED if formal.default is formal.empty else formal.default)
         for name, formal in signature.parameters.items()
     }
-    returned = Frame(function, bindings, given, ("kernel",)).run()
+    returned = run_function(function, bindings, given, ("kernel",), signatures)
     values = returned if type(returned) is tuple else () if returned is None else (returned,)
     builder.restart_if_outdated()
     results = tuple(result_of(builder, value) for value in values)

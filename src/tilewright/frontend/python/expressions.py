@@ -28,8 +28,10 @@ from tilewright.frontend.python.mixed_types import (
     storage_for,
     to_storage,
 )
+from tilewright.frontend.python.numba_names import THREAD_COUNT, counts_threads, is_numbas
 from tilewright.frontend.python.parameters import Parameters
 from tilewright.frontend.python.registry import FUNCTIONS, INLINED_METHODS
+from tilewright.frontend.python.signatures import Signature, signatures_of
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Closure,
@@ -47,6 +49,7 @@ from tilewright.frontend.python.values import (
     scalar,
 )
 from tilewright.frontend.python.variables import Bindings, Variables, same_value, snapshot
+from tilewright.frontend.python.vectorized import call_vectorized
 from tilewright.frontend.python.views import subscript
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Const, Load, conjunction, const, disjunction, is_affine, negation
@@ -68,7 +71,14 @@ class EnclosingFrame(Protocol):
     variables: Variables
 
     def lookup(self, name: str) -> Value: ...
-    def call(self, node: ast.AST, function: FunctionType, args: Sequence[Value], kw: Mapping[str, Value]) -> Value: ...
+    def call(
+        self,
+        node: ast.AST,
+        function: FunctionType,
+        args: Sequence[Value],
+        kw: Mapping[str, Value],
+        signatures: Sequence[Signature] = (),
+    ) -> Value: ...
     def closure(self, node: ast.Lambda) -> Closure: ...
     def reduce_generator(self, call: ast.AST, function: object, terms: Comprehension, given: Bindings) -> Value: ...
     def item(self, target: ast.expr, value: Value, label: Hashable, compute: Thunk) -> Value: ...
@@ -334,6 +344,8 @@ class ExpressionTranslator:
     def _call(self, node: ast.Call) -> Value:
         caller, builder = self.caller, self.builder
         function = self.value(node.func)
+        if counts_threads(function):
+            return caller.parameters.capture(Place(THREAD_COUNT, "value"), "Numba's number of threads")
         is_fold = any(function is own for own in FOLDS) and len(node.args) == 1 and not node.keywords
         if is_fold and isinstance(terms := node.args[0], ast.GeneratorExp | ast.ListComp):
             return caller.reduce_generator(node, function, terms, {})
@@ -356,10 +368,12 @@ class ExpressionTranslator:
             helper = cast(FunctionType, in_turn)
         if isinstance(function, Closure):
             return function.run(caller, node, args, keywords)
+        if helper and is_numbas(function, "DUFunc"):
+            operands = lists.as_operand(builder, (*args, *keywords.values()))
+            return call_vectorized(builder, function, operands, lambda each: caller.call(node, helper, each, {}))
         if helper:
-            return caller.call(
-                node, helper, [function.owner, *args] if isinstance(function, Method) else args, keywords
-            )
+            args = [function.owner, *args] if isinstance(function, Method) else args
+            return caller.call(node, helper, args, keywords, signatures_of(function))
         assert handler
         if getattr(function, "__module__", None) not in ("builtins", "itertools"):
             args = lists.as_operand(builder, tuple(args))

@@ -20,6 +20,7 @@ from tilewright.frontend.python.expressions import ExpressionTranslator
 from tilewright.frontend.python.iterations import iteration
 from tilewright.frontend.python.liveness import carried_variables, names_in, own_names
 from tilewright.frontend.python.parameters import Parameters
+from tilewright.frontend.python.signatures import Signature, call_as_declared
 from tilewright.frontend.python.source import FunctionSource, Refusal, source_of
 from tilewright.frontend.python.values import Closure, Iteration, Value, cases_of, is_mixed, is_number, type_of
 from tilewright.frontend.python.variables import Bindings, VariableHome, Variables, same_value, snapshot
@@ -135,10 +136,17 @@ class Frame:
             raise Refusal(f"the name {name} is not defined")
         return value if name in self.function.__globals__ else getattr(builtins, name)
 
-    def call(self, node: ast.AST, function: FunctionType, args: Sequence[Value], kw: Mapping[str, Value]) -> Value:
+    def call(
+        self,
+        node: ast.AST,
+        function: FunctionType,
+        args: Sequence[Value],
+        kw: Mapping[str, Value],
+        signatures: Sequence[Signature] = (),
+    ) -> Value:
         """Inlines a call of a helper function, and returns its result."""
         bindings = self._bind_arguments(function.__name__, inspect.signature(function, follow_wrapped=False), args, kw)
-        return Frame(function, bindings, self.parameters, (*self.path, node)).run()
+        return run_function(function, bindings, self.parameters, (*self.path, node), signatures)
 
     def _bind_arguments(
         self, name: str, signature: inspect.Signature, args: Sequence[Value], kw: Mapping[str, Value]
@@ -473,6 +481,19 @@ class Frame:
         builder.may_have_left = outer or bool(self._return.name)
         self._loops.pop()
         return [*skipping.paths, *([self.variables.bindings] if reached else [])]
+
+
+def run_function(
+    function: FunctionType,
+    bindings: Bindings,
+    parameters: Parameters,
+    path: tuple[Hashable, ...],
+    signatures: Sequence[Signature],
+) -> Value:
+    """Translates a call whose arguments are bound, and returns its result."""
+    return call_as_declared(
+        parameters.builder, signatures, bindings, lambda given: Frame(function, given, parameters, path).run()
+    )
 
 
 _ADVICE: dict[type[ast.stmt], str] = {

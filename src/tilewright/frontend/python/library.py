@@ -18,6 +18,7 @@ from tilewright.frontend.python.arrays import as_array, in_memory, typed_array, 
 from tilewright.frontend.python.broadcasting import operator
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import fold_call
+from tilewright.frontend.python.numba_names import undecorated
 from tilewright.frontend.python.registry import (
     ATTRIBUTES,
     FUNCTIONS,
@@ -63,7 +64,7 @@ def helper_of(function: Value) -> FunctionType | None:
     if isinstance(function, Method):
         return cast(FunctionType | None, INLINED_METHODS.get(function.name))
     helper = next((ours for theirs, ours in INLINED_FUNCTIONS.items() if theirs is function), None)
-    helper = helper or getattr(function, "__tilewright_function__", function)
+    helper = helper or getattr(function, "__tilewright_function__", undecorated(function))
     is_plain = isinstance(helper, FunctionType) and (helper.__module__ or "").partition(".")[0] != "numpy"
     return cast(FunctionType, helper) if is_plain and not handler_of(function) else None
 

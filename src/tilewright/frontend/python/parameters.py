@@ -9,6 +9,7 @@ import numpy as np
 from tilewright.frontend.python.arrays import type_advice
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.library import helper_of
+from tilewright.frontend.python.numba_names import counterpart
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Scalar, Value, View, is_number, scalar
 from tilewright.ir.arguments import Array, dense_strides, same_view
@@ -58,7 +59,7 @@ class Parameters:
             if not _is_constant(value):
                 advice = "Pass NumPy arrays and numbers, or None, strings, dtypes, functions and tuples of these."
                 raise Refusal(f"argument {name} is of type {type(value).__name__}, which is not supported", advice)
-            return self._constant(name, value, default)
+            return counterpart(self._constant(name, value, default))
         if name in self.builder.findings.indexing:
             if not self._is_dynamic(name, None, self.dynamic):
                 self.declared.append(FixedParameter(name, value, default=default))
@@ -145,7 +146,7 @@ class Parameters:
         if not (isinstance(place.owner, ModuleType) and place.owner.__name__ in _LIBRARIES):
             self.guards.setdefault(place.key, Guard(place, value, label))
             self.watch(value)
-        return value
+        return counterpart(value)
 
     def _array(self, name: str, array: Array | Tensor, default: object, dynamic: Dynamic) -> View:
         if not is_supported(array.dtype):
@@ -194,4 +195,4 @@ class Parameters:
 def _is_constant(value: object) -> bool:
     if isinstance(value, tuple):
         return all(map(_is_constant, value))
-    return value is not REQUIRED and isinstance(value, _IMMUTABLE)
+    return isinstance(counterpart(value), _IMMUTABLE) or helper_of(value) is not None
