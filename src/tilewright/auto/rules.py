@@ -14,6 +14,7 @@ from tilewright.auto.context import Planner
 from tilewright.auto.contraction.unused import explain_unused
 from tilewright.auto.cpu.bands import tile_bands
 from tilewright.auto.cpu.blocked import prepare_matrix_updates
+from tilewright.auto.cpu.checks import drop_proven_checks
 from tilewright.auto.cpu.contractions import tensorize_blocks
 from tilewright.auto.cpu.layers import fuse_layers
 from tilewright.auto.cpu.points import choose_inner_loops
@@ -49,6 +50,7 @@ Rule = Callable[[Planner], None]
 
 RULES: dict[type[Target], tuple[Rule, ...]] = {
     Cpu: (
+        drop_proven_checks,  # Removes the checks for overflow that cannot fail, as of a count.
         inline_producers,  # Removes a temporary that costs less to compute again than to store.
         fuse_layers,  # Runs convolutions that pass large values on a strip of rows at a time.
         lay_out_temporaries,  # Orders the axes of each temporary to suit the nests that use it.

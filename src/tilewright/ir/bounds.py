@@ -2,13 +2,13 @@
 
 import math
 import operator
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
 from tilewright.ir.buffer import Buffer, coordinate
 from tilewright.ir.dtypes import INT64, DType, is_float, is_integer, limits
-from tilewright.ir.expr import FALSE, TRUE, Cast, Const, Constraint, Load, Op, Select, Within
+from tilewright.ir.expr import FALSE, TRUE, Cast, Const, Constraint, Exact, Load, Op, Select, Within
 from tilewright.ir.index import (
     ZERO,
     Atom,
@@ -180,11 +180,6 @@ def value_interval(value: Expr, ranges: Ranges) -> Interval:
             return max(own[0], value_interval(low, ranges)[0]), min(own[1], value_interval(high, ranges)[1])
         case Op("wrap", (Within(), length)) if value.dtype == INT64:
             return 0, value_interval(length, ranges)[1] - 1
-        case Op("add" | "sub" | "mul" as name, (first, second)) if is_integer(value.dtype):
-            sides = value_interval(first, ranges), value_interval(second, ranges)
-            room = limits(value.dtype)
-            corners = [getattr(operator, name)(a, b) for a in sides[0] for b in sides[1]]
-            return (min(corners), max(corners)) if all(room[0] <= n <= room[1] for n in corners) else room
         case Op("max" | "min" as name, operands):
             lows, highs = zip(*(value_interval(operand, ranges) for operand in operands), strict=True)
             return (max(lows), max(highs)) if name == "max" else (min(lows), min(highs))
@@ -195,7 +190,29 @@ def value_interval(value: Expr, ranges: Ranges) -> Interval:
             own = value_interval(inner, ranges)
             room = limits(dtype)
             return own if room[0] <= own[0] and own[1] <= room[1] else room
+        case Op(name, operands) | Exact(name, operands) if is_integer(value.dtype):
+            own = exact_interval(name, operands, ranges)
+            room = limits(value.dtype)
+            if isinstance(value, Exact):
+                return max(own[0], room[0]), min(own[1], room[1])
+            return own if room[0] <= own[0] and own[1] <= room[1] else room
     return limits(value.dtype)
+
+
+def exact_interval(name: str, operands: Sequence[Expr], ranges: Ranges) -> Interval:
+    """Returns numbers that bound the result of an operator on integers, before it wraps around."""
+    if name not in ("add", "sub", "mul", "floordiv", "mod", "bitand"):
+        return -math.inf, math.inf
+    first, second = (value_interval(operand, ranges) for operand in operands)
+    if name == "bitand":
+        tops = [high for low, high in (first, second) if low >= 0]
+        return (0, min(tops)) if tops else (-math.inf, math.inf)
+    if name == "mod" and second[0] > 0:
+        return 0, second[1] - 1
+    if not all(map(math.isfinite, (*first, *second))) or (name in ("floordiv", "mod") and second[0] <= 0):
+        return -math.inf, math.inf
+    corners = [getattr(operator, name)(a, b) for a in first for b in second]
+    return min(corners), max(corners)
 
 
 def fits_type(value: Expr, dtype: DType) -> bool:
@@ -301,6 +318,12 @@ def _simplified(value: Expr, relevant: _RangeList) -> Node:
             return FALSE
         if low >= 0 and (high == 0 or not condition.equality):
             return TRUE
+    match condition:
+        case Within(Index() as inner, Index() as first, Index() as last) if not has_data(inner):
+            if interval(inner - first, ranges)[0] >= 0 and interval(last - inner, ranges)[0] >= 0:
+                return inner
+        case Op("wrap", (Index() as inner, Index())) if not has_data(inner) and interval(inner, ranges)[0] >= 0:
+            return inner
     return condition
 
 

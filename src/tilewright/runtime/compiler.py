@@ -79,7 +79,9 @@ class Compiler:
             _is_gcc[self] = b"Free Software Foundation" in log.read_bytes()
         if not _is_gcc[self]:
             return []
-        options = ["-fno-predictive-commoning", _GCSE_LIMIT, _ALLOCATE_BY_LOOP]
+        options = [_GCSE_LIMIT, _ALLOCATE_BY_LOOP]
+        if "-O3" not in flags:  # Scalar recurrences need it, to keep an element in a register until the next step.
+            options.append("-fno-predictive-commoning")
         if "-mavx2" in flags:
             options += ["-mno-avx256-split-unaligned-load", "-mno-avx256-split-unaligned-store"]
         return options

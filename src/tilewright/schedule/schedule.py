@@ -13,6 +13,7 @@ from tilewright.ir.sites import sites
 from tilewright.ir.stmt import Block, read_by, written_by
 from tilewright.schedule.affine import AffineSteps
 from tilewright.schedule.caching import CachingSteps
+from tilewright.schedule.checks import CheckSteps
 from tilewright.schedule.consumers import ConsumerSteps
 from tilewright.schedule.cooperation import CooperationSteps
 from tilewright.schedule.fixed_point import FixedPointSteps
@@ -56,6 +57,7 @@ class Schedule(
     PaddingSteps,
     MaskSteps,
     VersionSteps,
+    CheckSteps,
     PipeliningSteps,
     CooperationSteps,
     StorageSteps,

@@ -26,9 +26,9 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Failure, negation
 from tilewright.ir.index import ZERO, greatest, least
 from tilewright.ir.intrinsic import PLACEHOLDER, Intrinsic
-from tilewright.ir.node import find
+from tilewright.ir.node import Node, find, node_count
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Axis, Body, Fail, If, touched_by
+from tilewright.ir.stmt import Axis, Body, Fail, If, Loop, While, bodies, touched_by
 from tilewright.lower.flatten import IntrinsicCall, written_in
 from tilewright.lower.outlining import outline
 from tilewright.lower.pipeline import lower
@@ -45,7 +45,8 @@ struct tw_pool {
 """
 _MAX_THREAD_GAP = 128 << 10
 """The most bytes that are left free between the memories of two threads."""
-_FLAGS = ("-std=gnu11", "-O2", "-w", "-fwrapv", "-fno-math-errno", "-fno-strict-aliasing")
+_MAX_NODES_AT_O3 = 4000
+_FLAGS = ("-std=gnu11", "-w", "-fwrapv", "-fno-math-errno", "-fno-strict-aliasing")
 
 
 @dataclass(frozen=True)
@@ -100,12 +101,27 @@ def emit(program: Program, target: Cpu, frozen: Collection[str] = ()) -> Module:
     writer = _ModuleWriter(printer, outline(flat, variables), packing)
     source = writer.text(intrinsics)
     contraction = f"-ffp-contract={'fast' if program.fastmath else 'off'}"
-    flags = tuple(chain(_FLAGS, [contraction], target.flags, *sorted({intrinsic.flags for intrinsic in intrinsics})))
+    level = "-O3" if not intrinsics and _is_left_to_compiler(program) else "-O2"
+    flags = (*_FLAGS, level, contraction, *target.flags, *chain(*sorted({each.flags for each in intrinsics})))
     link = chain(*dict.fromkeys(intrinsic.link for intrinsic in intrinsics))
     reads = touched_by(*flat.body)
     can_regroup = not any(intrinsic.headers or intrinsic.definitions for intrinsic in intrinsics)
     identity = _identify(packing, writer.packed, frozen, flags) if packing else None
     return Module(source, flags, tuple(printer.failures), tuple(link), reads, identity, can_regroup)
+
+
+def _is_left_to_compiler(program: Program) -> bool:
+    """Tells whether a short program has a scalar innermost loop, which the C compiler may unswitch or vectorize."""
+
+    def has_scalar_loop(node: Node) -> bool:
+        if isinstance(node, Loop) and node.kind == "vector":
+            return False
+        inside = [child for body in bodies(node) for child in body]
+        if isinstance(node, Loop | While) and not find(Loop, *inside):
+            return True
+        return any(map(has_scalar_loop, inside))
+
+    return node_count(program) <= _MAX_NODES_AT_O3 and has_scalar_loop(program)
 
 
 def _identify(packing: Body, packed: Arena, frozen: Collection[str], flags: Sequence[str]) -> Packing:

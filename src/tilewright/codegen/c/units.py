@@ -21,8 +21,9 @@ def symbol_prefix(position: int) -> str:
 
 def merged(modules: Sequence[Module]) -> Module | None:
     """Joins several modules for one run of the compiler, whose fixed cost is a quarter of a layer's, if they agree."""
-    first = modules[0]
-    if len(modules) < 2 or not all(m.can_regroup and (m.flags, m.link) == (first.flags, first.link) for m in modules):
+    first = min(modules, key=lambda module: "-O3" in module.flags)
+    commands = {(frozenset(module.flags) - {"-O2", "-O3"}, module.link) for module in modules}
+    if len(modules) < 2 or len(commands) > 1 or not all(module.can_regroup for module in modules):
         return None
     sources = (re.sub(r"\btw_", symbol_prefix(position), module.source) for position, module in enumerate(modules))
     return Module("\n".join(sources), first.flags, (), first.link)

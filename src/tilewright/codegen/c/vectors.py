@@ -10,8 +10,8 @@ from tilewright.codegen.c.prelude import Prelude
 from tilewright.codegen.c.saturation import Saturation, saturation_of
 from tilewright.codegen.c.scalar import COMPARISONS, INFIX, WRAPPING, ScalarPrinter, bare
 from tilewright.ir.dtypes import BOOL, DTYPES, FLOAT32, INT32, INT64, DType, is_float, is_storage_only
-from tilewright.ir.expr import Cast, Load, Op, Select, constant_value
-from tilewright.ir.index import ONE, Expr
+from tilewright.ir.expr import Cast, Load, Op, Select, Within, constant_value
+from tilewright.ir.index import ONE, Expr, Index
 from tilewright.ir.operators import OPERATORS
 from tilewright.lower.multiply_add import FusedProduct
 from tilewright.lower.storage import displaced
@@ -85,6 +85,14 @@ class VectorPrinter(ScalarPrinter):
                 return self._operations(vector).reduction(combiner, expr.dtype, self._registers(vector))
             case Misalignment(element, lanes):
                 return f"(int64_t)((uintptr_t){self.pointer(element)} / {element.dtype.itemsize} % {lanes})"
+            case Op("wrap", (Within(inner, low, high, failure), Index() as n)) if (low, high) == (-n, n - 1):
+                # One test finds both kinds of rare indices, and adds nothing to the latency of the usual kind.
+                is_outside = f"(uint64_t)tw_x >= (uint64_t){self.index(n)}"
+                rare = f"{{ tw_x += (uint64_t){self.index(n)}; if ({is_outside}) {self.stop(failure)} }}"
+                start = f"int64_t tw_x = {bare(self.value(inner))};"
+                return f"({{ {start} if (__builtin_expect({is_outside}, 0)) {rare} tw_x; }})"
+            case Op("mod" | "floordiv" as name, (dividend, Index((), by))) if by > 0 and by.bit_count() == 1:
+                return f"({self.operand(dividend)} {f'& {by - 1}' if name == 'mod' else f'>> {by.bit_length() - 1}'})"
         return super().value(expr)
 
     def _operations(self, vector: Expr) -> "_Operations":

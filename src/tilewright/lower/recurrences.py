@@ -1,0 +1,87 @@
+"""Keeps the element that a scalar loop has just stored in a variable, if the next iteration reads it.
+
+Reading it back from memory would lengthen each step of the recurrence. A C compiler cannot tell that this is safe once
+the strides are symbolic.
+
+    for j in range(1, n):                    previous = D[i, 0]
+        D[i, j] = f(D[i, j - 1])             for j in range(1, n):
+                                                 current = f(previous)
+                                                 D[i, j] = current
+                                                 previous = current
+"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tilewright.ir.expr import Junction, Load, Select, less
+from tilewright.ir.index import has_data, index
+from tilewright.ir.names import Names
+from tilewright.ir.nests import has_data_bounds
+from tilewright.ir.node import Node, splice
+from tilewright.ir.program import Program
+from tilewright.ir.stmt import Block, Body, If, Loop, Stmt, Store, map_bodies, statements
+from tilewright.ir.substitute import replace_expr, substitute
+from tilewright.lower.carries import assign, new_scalar
+
+
+def carry_in_variables(program: Program) -> Program:
+    """Rewrites each serial innermost loop of a flat program that is not inside a vector loop."""
+    names = Names(program)
+
+    def visit(node: Stmt) -> Stmt:
+        if isinstance(node, Loop) and node.kind == "vector":
+            return node
+        if isinstance(node, Loop) and _is_plain(node):
+            return _carried(node, names)
+        return map_bodies(node, lambda body: splice(body, visit))
+
+    return map_bodies(program, lambda body: splice(body, visit))
+
+
+def _is_plain(loop: Loop) -> bool:
+    is_innermost = all(isinstance(node, Store | If) for node in statements(*loop.body))
+    return is_innermost and loop.kind == "serial" and len(loop.axes) == 1 and not has_data_bounds(loop)
+
+
+def _carried(loop: Loop, names: Names) -> Stmt:
+    (axis,) = loop.axes
+    written = [node.buffer for node in statements(loop) if isinstance(node, Store)]
+    # Only a load that every iteration makes is known to lie inside its array in the first one.
+    certain = {load for node in loop.body if isinstance(node, Store) for load in _certain_loads(node)}
+    body = loop.body
+    first: list[Store] = []
+    last: list[Store] = []
+    for store in loop.body:
+        if not isinstance(store, Store) or written.count(store.buffer) > 1 or any(map(has_data, store.indices)):
+            continue
+        earlier = substitute(store.target, {axis.name: index(axis.name) - 1})
+        moves = any(value.coefficient(axis.name) for value in store.indices)
+        if moves and earlier in certain and store.buffer not in loop.temporaries:
+            previous, current = (new_scalar(names, stem, earlier.dtype) for stem in ("previous", "current"))
+            body = tuple(
+                replace_expr(new, earlier, previous) for node in body for new in _through(current, store, node)
+            )
+            first.append(assign(previous, substitute(earlier, {axis.name: axis.start})))
+            last.append(assign(previous, current))
+    if not first:
+        return loop
+    loop = replace(loop, body=(*body, *last))
+    variables = tuple(load.buffer for step in last for load in (step.target, step.value) if isinstance(load, Load))
+    return Block(
+        names.block("recurrence"), (), (If(less(axis.start, axis.stop), (*first, loop)),), temporaries=variables
+    )
+
+
+def _through(variable: Load, store: Store, node: Stmt) -> Body:
+    """Makes a statement pass its value through a variable, if it has the target of `store`."""
+    if isinstance(node, Store) and node.target == store.target:
+        return assign(variable, node.value), replace(node, value=variable)
+    return (node,)
+
+
+def _certain_loads(node: Node) -> Iterator[Load]:
+    """Yields the loads that no select or lazy condition may skip."""
+    if isinstance(node, Load):
+        yield node
+    for child in node.children()[: 1 if isinstance(node, Select | Junction) else None]:
+        yield from _certain_loads(child)
