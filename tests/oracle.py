@@ -11,6 +11,7 @@ import numpy as np
 
 import tilewright as tw
 from tilewright.ir.dtypes import is_float
+from tilewright.ir.interleaved import as_stored
 
 generator = np.random.default_rng(0)
 _files = itertools.count()
@@ -18,6 +19,10 @@ _files = itertools.count()
 
 def floats(*shape, dtype=np.float32):
     return generator.standard_normal(shape).astype(dtype)
+
+
+def complexes(*shape, dtype=np.complex128):
+    return (floats(*shape, dtype=np.float64) + 1j * floats(*shape, dtype=np.float64)).astype(dtype)
 
 
 def integers(dtype, *shape, low=None, high=None):
@@ -42,11 +47,12 @@ def assert_same(got, expected, exact=False):
         for mine, theirs in zip(got, expected, strict=True):
             assert_same(mine, theirs, exact)
         return
-    if not isinstance(expected, np.ndarray | np.generic | int | float):
+    if not isinstance(expected, np.ndarray | np.generic | int | float | complex):
         assert got == expected
         return
     got, expected = np.asarray(got), np.asarray(expected)
     assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    got, expected = as_stored(got), as_stored(expected)
     if not is_float(expected.dtype):
         np.testing.assert_array_equal(got, expected)
         return

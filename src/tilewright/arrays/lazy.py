@@ -26,7 +26,7 @@ from tilewright.arrays.shapes import (
 from tilewright.arrays.terms import Arithmetic, Term, operator_for
 from tilewright.errors import Error
 from tilewright.ir.arguments import Array
-from tilewright.ir.dtypes import DType
+from tilewright.ir.dtypes import DType, part_type
 from tilewright.ir.float_mode import DEFAULT_MODE, FloatMode
 from tilewright.ir.index import ONE, ZERO, Expr, Index, product
 from tilewright.ir.operators import OPERATORS
@@ -217,7 +217,7 @@ def reduced(
     element = term(*builder.variables(shape, loops))
     formula = element.widened().expr
     combiner = operator_for(combiner, formula.dtype)
-    expect(formula.dtype.kind in OPERATORS[combiner].kinds, f"it does not take {element.dtype}")
+    expect(part_type(formula.dtype).kind in OPERATORS[combiner].kinds, f"it does not take {element.dtype}")
     return builder.reduce(shape, formula, combiner, loops, unit_axes).astype(element.dtype)
 
 

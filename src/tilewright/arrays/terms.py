@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from tilewright.errors import require
-from tilewright.ir.dtypes import BOOL, FLOAT32, INT64, DType, is_float, is_storage_only
+from tilewright.ir.dtypes import BOOL, FLOAT32, INT64, DType, is_float, is_storage_only, part_type
 from tilewright.ir.expr import Cast, Const, Op, cast_to, conjunction, const, in_range, select
 from tilewright.ir.index import Expr, Index, data_index
 from tilewright.ir.interning import immutable
@@ -164,7 +164,7 @@ def _operation(name: str, *operands: Term | Number) -> Term:
     dtype = values[0].dtype
     operator = OPERATORS[name]
     wide = FLOAT32 if is_storage_only(dtype) else dtype
-    require(wide.kind in operator.kinds, f"it does not take {dtype}")
+    require(part_type(wide).kind in operator.kinds, f"it does not take {dtype}")
     if not operator.predicate:
         values = [each.expr if isinstance(each, Term) else number(each, wide).expr for each in operands]
     result = Op(name, tuple(cast_to(wide, value) for value in values))

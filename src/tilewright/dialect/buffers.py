@@ -10,11 +10,12 @@ from tilewright.dialect.scope import Scope
 from tilewright.dialect.syntax import ParseError, arguments, items
 from tilewright.ir.buffer import GLOBAL, AxisRole, Buffer, Layout, coordinate
 from tilewright.ir.declared_regions import DeclaredRegion
-from tilewright.ir.index import ZERO, Index, has_data, index
+from tilewright.ir.dtypes import FLOAT32, FLOAT64
+from tilewright.ir.index import ONE, ZERO, Index, has_data, index
 from tilewright.ir.spelling import name_of
 from tilewright.ir.substitute import substitute
 
-STORAGE_OPTIONS = ("memory", "layout", "strides", "alignment", "swizzle", "stages")
+STORAGE_OPTIONS = ("memory", "layout", "strides", "alignment", "swizzle", "stages", "complex")
 _LANES: dict[str, AxisRole] = {"tw.vector": "vector", "tw.warp": "warp"}
 
 
@@ -34,8 +35,14 @@ def with_storage(buffer: Buffer, given: Mapping[str, ast.expr], scope: Scope) ->
     strides = _indices(given["strides"], scope) if "strides" in given else None
     if strides is not None and len(strides) != rank:
         raise ParseError(given["strides"], f"{buffer.name} needs {rank} strides, one for each stored axis")
+    is_complex = "complex" in given and literal(given["complex"], scope, bool)
+    has_pairs = buffer.shape[-1:] == (index(2),) and buffer.dtype in (FLOAT32, FLOAT64) and not layout
+    are_adjacent = not strides or (strides[-1] == ONE and all(stride % 2 == ZERO for stride in strides[:-1]))
+    if is_complex and not (has_pairs and are_adjacent):
+        raise ParseError(given["complex"], f"to be complex, {buffer.name} needs a last axis of two adjacent floats")
     return replace(
         buffer,
+        is_complex=is_complex,
         memory=literal(given["memory"], scope, str) if "memory" in given else GLOBAL,
         layout=layout,
         strides=strides,

@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import numpy as np
 
@@ -12,10 +13,12 @@ from tilewright.dialect.literals import dtype_of, failure_of, literal, python_va
 from tilewright.dialect.scope import Scope
 from tilewright.dialect.statements import StatementParser
 from tilewright.dialect.syntax import ParseError, arguments, items, new_name
+from tilewright.ir.arguments import PYTHON_TYPES
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.dtypes import BOOL
+from tilewright.ir.dtypes import BOOL, COMPLEX64, COMPLEX128
 from tilewright.ir.expr import Failure
 from tilewright.ir.index import Expr
+from tilewright.ir.interleaved import as_passed, interleaved
 from tilewright.ir.program import (
     MAX_SIZE,
     REQUIRED,
@@ -177,9 +180,11 @@ class _FunctionParser:
 
 def _scalar(name: str, call: ast.Call, scope: Scope) -> ScalarParameter:
     given = arguments(call, ["type"], STORAGE_OPTIONS)
-    buffer = with_storage(Buffer(name, dtype_of(given["type"], scope), ()), given, scope)
     kind = python_value(given["type"], scope)
-    return ScalarParameter(name, buffer, any(kind is python for python in (bool, int, float)))
+    is_pair = kind is complex or (isinstance(kind, str) and kind in (COMPLEX64.name, COMPLEX128.name))
+    dtype = np.dtype(cast(str, kind)) if is_pair else dtype_of(given["type"], scope)
+    buffer = interleaved(with_storage(Buffer(name, dtype, ()), given, scope))
+    return ScalarParameter(name, buffer, any(kind is python for python in PYTHON_TYPES.values()))
 
 
 def _requirement(call: ast.Call, scope: Scope) -> Requirement:
@@ -197,9 +202,9 @@ def _result(node: ast.expr, scope: Scope) -> Result:
         case ast.Name():
             return Result(scope.buffer(node), "array")
         case ast.Subscript(_, ast.Tuple([])):
-            return Result(element_of(node, scope).buffer, "numpy")
+            return Result(_single(node.value, scope), "numpy")
         case ast.Call(ast.Attribute(ast.Name() as owner, "item"), [], []):
-            return Result(element_of(owner, scope).buffer, "python")
+            return Result(_single(owner, scope), "python")
         case ast.IfExp(ast.Subscript(_, ast.Tuple([])) as test, then, otherwise):
             flag = element_of(test, scope).buffer
             rest = _result(otherwise, scope)
@@ -207,6 +212,12 @@ def _result(node: ast.expr, scope: Scope) -> Result:
                 return replace(rest, alternatives=((flag, _alternative(then, scope)), *rest.alternatives))
     advice = "Return a buffer Y. If it has no axes, Y[()] returns a NumPy scalar and Y.item() a Python number."
     raise ParseError(node, f"{ast.unparse(node)} cannot be returned", advice)
+
+
+def _single(node: ast.expr, scope: Scope) -> Buffer:
+    if as_passed(buffer := scope.buffer(node)).shape:
+        raise ParseError(node, f"{buffer.name} has axes, so it cannot be returned as a number")
+    return buffer
 
 
 def _alternative(node: ast.expr, scope: Scope) -> Result | Expr:

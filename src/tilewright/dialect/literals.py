@@ -1,6 +1,7 @@
 """Evaluating the constants in a block program: numbers, strings, types and tuples of them."""
 
 import ast
+import builtins
 import math
 from collections.abc import Sequence
 from typing import TypeVar
@@ -67,8 +68,8 @@ def python_value(node: ast.expr, scope: Scope) -> object:
             return value
         case ast.Name(name) if scope.is_constant(node):
             return scope.constants[name_of(name)]
-        case ast.Name("bool" | "int" | "float" as name):
-            return {"bool": bool, "int": int, "float": float}[name]
+        case ast.Name("bool" | "int" | "float" | "complex" as name):
+            return getattr(builtins, name)
         case ast.Attribute(owner, "dtype") if scope.is_buffer(owner):
             return scope.buffer(owner).dtype
         case ast.Attribute() if spelled in TYPES or spelled in NUMBERS:

@@ -7,6 +7,7 @@ from types import FunctionType
 from typing import Any
 
 from tilewright.errors import Error
+from tilewright.frontend.complex.splitting import without_complex
 from tilewright.frontend.numpy import creation, elementwise, inlined, products, reductions, shapes  # noqa: F401 (they register)
 from tilewright.frontend.python.array_builder import ViewBuilder
 from tilewright.frontend.python.builder import Builder, Findings, Restart
@@ -128,7 +129,7 @@ def _attempt(
         results,
         isinstance(returned, tuple),
     )
-    program = without_unused(program, builder.optional, builder.flags)
+    program = without_complex(without_unused(program, builder.optional, builder.flags))
     captured = tuple(place for place, _ in given.captured.values())
     return Translation(
         program,

@@ -11,6 +11,7 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import INT64, limits
 from tilewright.ir.expr import Load, constant_value
 from tilewright.ir.index import ONE, ZERO, Expr, Index, ceil_div, evaluate
+from tilewright.ir.interleaved import as_passed
 from tilewright.ir.program import (
     MAX_SIZE,
     REQUIRED,
@@ -24,7 +25,7 @@ from tilewright.ir.program import (
 
 Array = NDArray[Any]
 
-PYTHON_TYPES: dict[str, type] = {"bool": bool, "int64": int, "float64": float}
+PYTHON_TYPES: dict[str, type] = {"bool": bool, "int64": int, "float64": float, "complex128": complex}
 
 
 def dense_strides(shape: Sequence[Index], alignment: Sequence[tuple[int, int, int]] = ()) -> tuple[Index, ...]:
@@ -70,12 +71,12 @@ def same_constant(first: object, second: object) -> bool:
         return first is second
     if isinstance(first, tuple) and isinstance(second, tuple):
         return len(first) == len(second) and all(map(same_constant, first, second))
-    return isinstance(first, int | float | str | np.generic | np.dtype) and repr(first) == repr(second)
+    return isinstance(first, int | float | complex | str | np.generic | np.dtype) and repr(first) == repr(second)
 
 
 def scalar_type(parameter: ScalarParameter) -> type:
     """Returns the Python or NumPy class that a scalar argument must have."""
-    dtype = parameter.buffer.dtype
+    dtype = as_passed(parameter.buffer).dtype
     return PYTHON_TYPES[dtype.name] if parameter.python else dtype.type
 
 
@@ -109,6 +110,7 @@ def bind(program: Program, values: Sequence[Any]) -> tuple[dict[str, Array], dic
                     raise refuse(name, f"an int from 0 to {MAX_SIZE}", repr(value))
                 sizes[name] = value
             case ScalarParameter(name, buffer):
+                buffer = as_passed(buffer)
                 expected = scalar_type(parameter)
                 numpy_twin = isinstance(value, np.generic) and not parameter.python and value.dtype == buffer.dtype
                 if type(value) is not expected and not numpy_twin:
@@ -119,6 +121,7 @@ def bind(program: Program, values: Sequence[Any]) -> tuple[dict[str, Array], dic
                     raise refuse(name, f"from {bounds[0]} to {bounds[1]}, as this kernel is compiled for", repr(value))
                 arrays[name] = np.array(value, buffer.dtype)
             case ArrayParameter(name, buffer):
+                buffer = as_passed(buffer)
                 if not isinstance(value, np.ndarray):
                     raise refuse(name, "a NumPy array", f"of type {type(value).__name__}")
                 if (value.dtype, value.ndim) != (buffer.dtype, len(buffer.shape)):
@@ -131,7 +134,7 @@ def bind(program: Program, values: Sequence[Any]) -> tuple[dict[str, Array], dic
                 for symbol, number in zip(symbols, (*value.shape, *steps), strict=False):
                     if symbol.name:
                         sizes.setdefault(symbol.name, number)
-    for buffer in program.inputs:
+    for buffer in map(as_passed, program.inputs):
         array = arrays[buffer.name]
         shape = tuple(evaluate(extent, sizes) for extent in buffer.shape)
         if array.shape != shape:

@@ -52,3 +52,5 @@ class Buffer(Interned):
     """If not zero, the bytes of a row. A GPU reorders each row's 16-byte runs by an exclusive or with its number."""
     stages: int = 0
     """If not zero, a GPU has room for so many of its private copies, and warps of their own fill these ahead of use."""
+    is_complex: bool = False
+    """Whether callers see its last axis, of two elements, as the parts of complex numbers. See `interleaved.py`."""

@@ -14,6 +14,8 @@ INT64: DType = np.dtype(np.int64)
 FLOAT16: DType = np.dtype(np.float16)
 FLOAT32: DType = np.dtype(np.float32)
 FLOAT64: DType = np.dtype(np.float64)
+COMPLEX64: DType = np.dtype(np.complex64)
+COMPLEX128: DType = np.dtype(np.complex128)
 
 _INTEGERS = [np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64)]
 DTYPES: dict[str, DType] = {dtype.name: dtype for dtype in (BOOL, *_INTEGERS, FLOAT16, FLOAT32, FLOAT64)}
@@ -56,6 +58,21 @@ def is_float(dtype: DType) -> bool:
 def is_integer(dtype: DType) -> bool:
     """Tells whether a type is a signed or unsigned integer, which bool is not."""
     return dtype.kind in "iu"
+
+
+def is_complex(dtype: DType) -> bool:
+    """Tells whether a type is one of the complex ones that callers and the Python front end have, but no program."""
+    return dtype.kind == "c" and dtype in (COMPLEX64, COMPLEX128)
+
+
+def part_type(dtype: DType) -> DType:
+    """Returns the type of the two parts of a complex type, and any other type as it is."""
+    return np.finfo(dtype).dtype if is_complex(dtype) else dtype
+
+
+def complex_type(dtype: DType) -> DType:
+    """Returns the complex type whose parts have the type, or the precision, of a given one."""
+    return np.promote_types(dtype, COMPLEX64)
 
 
 def largest_float(dtype: DType) -> float:

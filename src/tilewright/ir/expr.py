@@ -56,7 +56,7 @@ class Const(Expr):
 
     def identity(self) -> tuple[object, ...]:
         """Keeps -0.0 apart from 0.0 and True apart from 1. A NaN equals any other of its sign."""
-        return repr(self.value), math.copysign(1, self.value), self.type
+        return repr(self.value), math.copysign(1, self.value.real), self.type
 
 
 @immutable
@@ -200,7 +200,7 @@ def cast_to(dtype: DType, value: Expr) -> Expr:
     if value.dtype == dtype:
         return value
     if (number := constant_value(value)) is not None:
-        return const(value.dtype.type(number), dtype)
+        return const(value.dtype.type(number).real if is_float(dtype) else value.dtype.type(number), dtype)
     return Cast(dtype, value)
 
 

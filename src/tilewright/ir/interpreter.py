@@ -12,6 +12,7 @@ from tilewright.ir.evaluator import Evaluator, Points
 from tilewright.ir.expr import Load, Op
 from tilewright.ir.index import Index, evaluate
 from tilewright.ir.inits import separate_inits
+from tilewright.ir.interleaved import as_passed, as_stored
 from tilewright.ir.names import Names
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.program import Program
@@ -26,12 +27,17 @@ def interpret(program: Program, *args: Any, traffic: Counter[str] | None = None)
     `traffic` counts the bytes that copy blocks read, by `source->destination` memory.
     """
     arrays, sizes = bind(program, with_defaults(program, args, {}))
-    machine = Interpreter(arrays, sizes, Counter() if traffic is None else traffic)
+    results = program.arguments[len(program.inputs) :]
+    arrays |= {buffer.name: allocate(as_passed(buffer), sizes) for buffer in results}
+    machine = Interpreter(
+        {name: as_stored(array) for name, array in arrays.items()}, sizes, Counter() if traffic is None else traffic
+    )
     with np.errstate(all="ignore"):
         for requirement in program.requirements:
             if not machine.value(requirement.condition, sizes):
                 raise requirement.failure.exception()
-        machine.declare((*program.arguments[len(program.inputs) :], *program.temporaries))
+        machine.written.update({buffer.name: set() for buffer in results})
+        machine.declare(program.temporaries)
         machine.run(separate_inits(program, Names(program)).body, sizes)
     return return_value(program, arrays)
 

@@ -22,6 +22,7 @@ from tilewright.ir.expr_printer import (
 )
 from tilewright.ir.footprint import Region, signature
 from tilewright.ir.index import ZERO, Expr, Index
+from tilewright.ir.interleaved import as_passed
 from tilewright.ir.program import (
     ArrayParameter,
     FixedParameter,
@@ -94,8 +95,8 @@ def _parameter(parameter: Parameter) -> str | None:
         case ArrayParameter(_, buffer):
             return _declaration("tw.array", buffer)
         case ScalarParameter(name, buffer, python):
-            kind = scalar_type(parameter).__name__ if python else quoted(buffer.dtype.name)
-            return f"{identifier(name)} = tw.scalar({', '.join([kind, *_storage(buffer)])})"
+            kind = scalar_type(parameter).__name__ if python else quoted(as_passed(buffer).dtype.name)
+            return f"{identifier(name)} = tw.scalar({', '.join([kind, *_storage(as_passed(buffer))])})"
         case FixedParameter(name, value):
             return f"{identifier(name)} = tw.fixed({python_text(value)})"
     return None
@@ -136,6 +137,8 @@ def _storage(buffer: Buffer) -> list[str]:
         options.append(f"swizzle={buffer.swizzle}")
     if buffer.stages:
         options.append(f"stages={buffer.stages}")
+    if buffer.is_complex:
+        options.append("complex=True")
     return options
 
 

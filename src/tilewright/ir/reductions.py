@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.dtypes import is_float, limits
+from tilewright.ir.dtypes import is_float, limits, part_type
 from tilewright.ir.expr import Load, Op, Select, const
 from tilewright.ir.index import Expr, has_data
 from tilewright.ir.memoization import remembered
@@ -37,7 +37,7 @@ class Reduction:
     def identity(self) -> Expr:
         """The term that leaves the target as it is, whatever it holds."""
         dtype = self.term.dtype
-        low, high = (-math.inf, math.inf) if is_float(dtype) else limits(dtype)
+        low, high = (-math.inf, math.inf) if is_float(part_type(dtype)) else limits(dtype)
         values = {"add": -0.0, "mul": 1, "bitand": -1, "max": low, "maximum": low, "min": high, "minimum": high}
         return const((values | {"fmax": math.nan, "fmin": math.nan}).get(self.combiner, 0), dtype)
 

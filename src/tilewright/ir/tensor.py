@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from tilewright.errors import Error
-from tilewright.ir.dtypes import TYPE_NAMES, DType, is_supported
+from tilewright.ir.dtypes import TYPE_NAMES, DType, is_supported, part_type
 
 
 @dataclass(frozen=True, init=False)
@@ -26,7 +26,7 @@ class Tensor:
             raise Error(f"tw.Tensor takes a shape and a dtype: {error}") from None
         if min(extents, default=0) < 0:
             raise Error(f"the shape {extents} has a negative extent")
-        if not is_supported(element):
+        if not is_supported(part_type(element)):
             raise Error(f"{element} is not supported; the types are {', '.join(TYPE_NAMES)}")
         object.__setattr__(self, "shape", extents)
         object.__setattr__(self, "dtype", element)

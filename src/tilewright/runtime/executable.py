@@ -7,6 +7,7 @@ from tilewright.errors import Error
 from tilewright.ir.arguments import Array, bind, return_value
 from tilewright.ir.expr import TRUE
 from tilewright.ir.index import Expr
+from tilewright.ir.interleaved import as_passed, as_stored
 from tilewright.ir.program import MAX_SIZE, Program
 from tilewright.ir.stmt import written_by
 from tilewright.runtime._native import Dispatcher, HostProgram, Launcher, Library
@@ -48,7 +49,8 @@ class Executable:
 
     def pack(self, frozen: Mapping[str, Array]) -> None:
         """Gives the kernel its frozen arrays. Comes before any call."""
-        self.library.pack(tuple(frozen.get(buffer.name) for buffer in self.program.arguments), self._hints)
+        stored = {name: as_stored(array) for name, array in frozen.items()}
+        self.library.pack(tuple(stored.get(buffer.name) for buffer in self.program.arguments), self._hints)
 
     def launcher(self, condition: Expr = TRUE) -> Launcher | None:
         """Returns what takes the usual calls whose sizes meet a condition, without entering Python."""
@@ -82,10 +84,11 @@ class Executable:
         arrays = {name: as_given(array) for name, array in call.arrays.items()}
         for buffer in program.arguments[len(program.inputs) :]:
             is_array = any(buffer in result.arrays for result in program.results)
-            shape = geometry(buffer, call.sizes)[0]
-            arrays[buffer.name] = empty_on_same_device(owner if is_array else None, shape, buffer.dtype)
+            shape = geometry(passed := as_passed(buffer), call.sizes)[0]
+            arrays[buffer.name] = empty_on_same_device(owner if is_array else None, shape, passed.dtype)
         sizes = tuple(call.sizes[size.name] for size in program.sizes)
-        self.library.run(tuple(arrays[buffer.name] for buffer in program.arguments), sizes)
+        stored = (as_stored(arrays[own.name]) if own.is_complex else arrays[own.name] for own in program.arguments)
+        self.library.run(tuple(stored), sizes)
         return return_value(program, arrays)
 
 

@@ -10,6 +10,7 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.conditions import slack
 from tilewright.ir.expr import Junction, constant_value
 from tilewright.ir.index import Atom, Expr, Index, index
+from tilewright.ir.interleaved import as_passed
 from tilewright.ir.program import ArrayParameter, FixedParameter, Parameter, Program, Result, ScalarParameter
 from tilewright.runtime._native import HostProgram, Launcher, Library
 from tilewright.runtime.captures import Magnitude, Place
@@ -103,7 +104,8 @@ def size_sources(program: Program) -> dict[str, SizeSource]:
     sources: dict[str, SizeSource] = {}
     for number, parameter in enumerate(program.parameters):
         if isinstance(parameter, ArrayParameter):
-            for is_stride, symbols in (False, parameter.buffer.shape), (True, parameter.buffer.strides or ()):
+            passed = as_passed(parameter.buffer)
+            for is_stride, symbols in (False, passed.shape), (True, passed.strides or ()):
                 for axis, symbol in enumerate(symbols):
                     if symbol.name:
                         sources.setdefault(symbol.name, SizeSource(number, axis, is_stride))
@@ -132,8 +134,8 @@ def _check_at(
         case ArrayParameter(name, buffer):
             kind = CheckKind.ARRAY if name == buffer.name else CheckKind.REPEATED_ARRAY
             slot = program.arguments.index(buffer)
-            geometry = _encode(_geometry(buffer), program)
-            return LauncherCheck(kind, *source, buffer.dtype, slot, buffer.name in written, geometry)
+            geometry = _encode(_geometry(passed := as_passed(buffer)), program)
+            return LauncherCheck(kind, *source, passed.dtype, slot, buffer.name in written, geometry)
         case ScalarParameter(_, buffer, bounds=tuple(bounds)):
             limits = _encode(map(index, bounds), program)
             return LauncherCheck(
@@ -158,9 +160,10 @@ def _result_slots(program: Program, result: Result) -> Iterator[ResultSlot]:
 
 def _result_slot(program: Program, buffer: Buffer, form: str) -> ResultSlot:
     holders = (n for n, p in enumerate(program.parameters) if isinstance(p, ArrayParameter) and p.buffer == buffer)
-    shape = _encode((index(len(buffer.shape)), *buffer.shape), program)
+    passed = as_passed(buffer)
+    shape = _encode((index(len(passed.shape)), *passed.shape), program)
     return ResultSlot(
-        RESULT_FORMS.index(form), program.arguments.index(buffer), next(holders, NONE), buffer.dtype, shape
+        RESULT_FORMS.index(form), program.arguments.index(buffer), next(holders, NONE), passed.dtype, shape
     )
 
 

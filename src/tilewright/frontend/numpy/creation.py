@@ -104,7 +104,7 @@ def _item(builder: Builder, a: Value, /) -> Value:
     view = as_array(builder, a)
     if any(extent != ONE for extent in view.shape):
         raise Refusal(f"item() needs an array of one element, but {view.label} may have more")
-    dtype = np.dtype({"b": bool, "i": int, "u": int}.get(view.dtype.kind, float))
+    dtype = np.dtype({"b": bool, "i": int, "u": int, "c": complex}.get(view.dtype.kind, float))
     return Scalar(convert(builder, Scalar(view.element([ZERO] * view.rank), dtype == INT64), dtype), True)
 
 

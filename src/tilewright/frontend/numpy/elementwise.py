@@ -7,6 +7,7 @@ import numpy as np
 
 from tilewright.arrays import elementwise
 from tilewright.arrays.terms import Term
+from tilewright.frontend.complex.expressions import complex_operation
 from tilewright.frontend.numpy.arguments import into
 from tilewright.frontend.python.arithmetic import UFUNCS, extremum, ufunc, ufunc_types
 from tilewright.frontend.python.broadcasting import lifted, on_elements
@@ -15,8 +16,18 @@ from tilewright.frontend.python.conversions import convert, fold_call, truth
 from tilewright.frontend.python.registry import FUNCTIONS, handles
 from tilewright.frontend.python.rounding import round_as_numpy, rounding_scale
 from tilewright.frontend.python.source import Refusal
-from tilewright.frontend.python.values import Scalar, Type, Value, common_type, is_known, number, scalar, type_of
-from tilewright.ir.dtypes import INT64, DType, is_float, is_integer, limits
+from tilewright.frontend.python.values import (
+    Scalar,
+    Type,
+    Value,
+    common_type,
+    has_complex,
+    is_known,
+    number,
+    scalar,
+    type_of,
+)
+from tilewright.ir.dtypes import INT64, DType, complex_type, is_float, is_integer, limits
 from tilewright.ir.expr import Op, select
 from tilewright.ir.operators import OPERATORS
 
@@ -24,15 +35,22 @@ from tilewright.ir.operators import OPERATORS
 def _register(function: object, element: Callable[..., Value], arity: int) -> None:
     """Registers a ufunc by a function that takes the builder and numbers."""
 
+    name = getattr(function, "__name__", "")
+
     def handler(builder: Builder, /, *operands: Value, out: Value = None) -> Value:
         if len(operands) == arity + 1 and out is None:
             *given, out = operands
             operands = tuple(given)
         if len(operands) != arity:
             raise Refusal(f"this function takes {arity} operands, but got {len(operands)}")
-        return into(builder, out, lifted(builder, partial(element, builder), *operands))
+        own = partial(_on_complex, name) if name in ("reciprocal", "sign") and has_complex(operands) else element
+        return into(builder, out, lifted(builder, partial(own, builder), *operands))
 
     FUNCTIONS[function] = handler
+
+
+def _on_complex(name: str, builder: Builder, value: Value) -> Value:
+    return number(complex_operation(name, convert(builder, value, complex_type(type_of(value).dtype))), False)
 
 
 def _by_name(name: str, builder: Builder, *operands: Value) -> Value:
@@ -72,7 +90,13 @@ for _name, _function in UFUNCS.items():
 for _name, _function in ("bitand", np.logical_and), ("bitor", np.logical_or), ("bitxor", np.logical_xor):
     _register(_function, partial(_logical, _name), 2)
 _register(np.square, lambda builder, x: ufunc(builder, "mul", x, x), 1)
-_register(np.positive, lambda builder, x: ufunc(builder, "mul", x, 1), 1)
+_register(
+    np.positive,
+    lambda builder, x: (
+        ufunc(builder, "neg", ufunc(builder, "neg", x)) if has_complex(x) else ufunc(builder, "mul", x, 1)
+    ),
+    1,
+)
 _register(np.fabs, lambda builder, x: ufunc(builder, "abs", _as_float(builder, x)), 1)
 _register(np.deg2rad, lambda builder, x: ufunc(builder, "mul", _as_float(builder, x), np.pi / 180), 1)
 _register(np.rad2deg, lambda builder, x: ufunc(builder, "mul", _as_float(builder, x), 180 / np.pi), 1)

@@ -11,6 +11,7 @@ from tilewright.arrays.subscripts import equation_of
 from tilewright.arrays.terms import Term
 from tilewright.errors import Error
 from tilewright.frontend.numpy.arguments import axes_argument, finished, into, known_integer
+from tilewright.frontend.numpy.complex_numbers import conjugated
 from tilewright.frontend.numpy.reductions import total
 from tilewright.frontend.numpy.shapes import diagonal, flattened
 from tilewright.frontend.python.arrays import as_array
@@ -57,7 +58,7 @@ def _inner(builder: Builder, a: Value, b: Value, /) -> Value:
 
 @handles(np.vdot)
 def _vdot(builder: Builder, a: Value, b: Value, /) -> Value:
-    return _over(flattened(builder, a), flattened(builder, b), [0], [0])
+    return _over(conjugated(builder, flattened(builder, a)), flattened(builder, b), [0], [0])
 
 
 @handles(np.outer)

@@ -12,6 +12,7 @@ from tilewright.arrays.movement import squeeze
 from tilewright.arrays.reduce import NO_EXTREME, count_along, extreme_and_position, reduce_axes, scan
 from tilewright.arrays.terms import operator_for
 from tilewright.frontend.numpy.arguments import axes_argument, axis_argument, finished, into, known_flag
+from tilewright.frontend.numpy.complex_numbers import squared_size
 from tilewright.frontend.numpy.creation import as_type
 from tilewright.frontend.numpy.shapes import along_axis
 from tilewright.frontend.python.arithmetic import UFUNCS, extremum, operate
@@ -32,8 +33,8 @@ from tilewright.frontend.python.conversions import convert, is_narrow_product, n
 from tilewright.frontend.python.mixed_types import conditional_value
 from tilewright.frontend.python.registry import UFUNC_METHODS, handles
 from tilewright.frontend.python.source import Refusal
-from tilewright.frontend.python.values import Scalar, Value, View, as_view, is_known, number, scalar
-from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType, is_float, is_storage_only
+from tilewright.frontend.python.values import Scalar, Value, View, as_view, has_complex, is_known, number, scalar
+from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, DType, is_float, is_storage_only, part_type
 from tilewright.ir.expr import Load, Select, at_least, conjunction
 from tilewright.ir.index import Expr
 from tilewright.ir.reductions import Reduction
@@ -188,7 +189,7 @@ def _variance(
     view = _selection(builder, a, axis)
     view = view if isinstance(view.value, Load) else in_memory(builder, view)
     gaps = operator(builder, "sub", view, _averaged(builder, view, axis, dtype, view.mask is None, 0))
-    squares = _selection(builder, operator(builder, "mul", gaps, gaps), axis)
+    squares = _selection(builder, squared_size(builder, gaps), axis)
     return into(builder, out, _averaged(builder, squares, axis, dtype, keepdims, ddof))
 
 
@@ -208,12 +209,12 @@ def _deviation(
 @handles(np.linalg.norm)
 def _norm(builder: Builder, x: Value, ord: Value = None, axis: Value = None, keepdims: Value = False) -> Value:
     view = as_array(builder, x)
-    sizes = operator(builder, "abs", view if is_float(view.dtype) else as_type(builder, view, FLOAT64))
+    view = view if is_float(part_type(view.dtype)) else as_type(builder, view, FLOAT64)
+    sizes = operator(builder, "abs", view)
     count = len(axes_argument(builder, axis, view.rank))
     if is_known(ord) and (ord is None or (ord, count) in ((2, 1), ("fro", 2))):
-        return operator(
-            builder, "sqrt", total(builder, operator(builder, "mul", sizes, sizes), axis, keepdims=keepdims)
-        )
+        squares = squared_size(builder, view if has_complex(view) else sizes)
+        return operator(builder, "sqrt", total(builder, squares, axis, keepdims=keepdims))
     if is_known(ord) and count == 1 and ord in (1, np.inf):
         return _reduced(builder, "add" if ord == 1 else "maximum", sizes, axis, as_dtype(sizes), keepdims)
     raise Refusal("np.linalg.norm is supported for the Euclidean norm, and for the orders 1 and inf of vectors")
@@ -247,8 +248,8 @@ _REDUCING = {
 }
 
 
-def _name_of(function: np.ufunc) -> str:
-    if function not in _REDUCING:
+def _name_of(function: np.ufunc, a: Value) -> str:
+    if function not in ((np.add, np.multiply) if has_complex(a) else _REDUCING):
         raise Refusal(f"np.{function.__name__} cannot reduce in a kernel", "Write it as a loop.")
     return _REDUCING[function]
 
@@ -257,13 +258,13 @@ def _reduce(
     builder: Builder, function: np.ufunc, a: Value, axis: Value = 0, dtype: Value = None, keepdims: Value = False
 ) -> Value:
     return _reduced(
-        builder, _name_of(function), a, axis, _type_of(builder, a, dtype, partial(function.reduce, axis=0)), keepdims
+        builder, _name_of(function, a), a, axis, _type_of(builder, a, dtype, partial(function.reduce, axis=0)), keepdims
     )
 
 
 def _accumulate(builder: Builder, function: np.ufunc, a: Value, axis: Value = 0) -> Value:
     if function is not np.logaddexp:
-        return _running(_name_of(function), builder, a, axis)
+        return _running(_name_of(function, a), builder, a, axis)
     view, along = along_axis(builder, a, axis)
     if view.dtype not in (FLOAT32, FLOAT64):
         raise Refusal("np.logaddexp.accumulate takes float32 or float64", "Convert its operand with astype.")

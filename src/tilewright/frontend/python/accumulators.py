@@ -20,6 +20,7 @@ from tilewright.frontend.python.values import (
     Value,
     View,
     cases_of,
+    has_complex,
     is_known,
     is_mixed,
     is_narrow,
@@ -27,7 +28,7 @@ from tilewright.frontend.python.values import (
     type_of,
 )
 from tilewright.ir.bounds import Interval
-from tilewright.ir.dtypes import INT64, DType, is_float, is_integer, limits
+from tilewright.ir.dtypes import INT64, DType, is_complex, is_float, is_integer, limits, part_type
 from tilewright.ir.expr import TRUE, Cast, Load, Op, Select, Within, conjunction, constant_value, disjunction
 from tilewright.ir.index import Expr
 from tilewright.ir.node import find
@@ -39,7 +40,7 @@ _SHORT = 16
 def start_of(builder: Builder, value: Value) -> Interval | None:
     """Returns the bounds of a number that is a Python integer on every path, and None for any other value."""
     types = [type_of(case.value) for case in cases_of(value)] if is_number(value) else []
-    if not types or any(is_float(own.dtype) or not own.python for own in types):
+    if not types or any(own.dtype.kind not in "bi" or not own.python for own in types):
         return None
     values = [case.value for case in cases_of(value)]
     bounds = [bound for each in values for bound in ((each,) if is_known(each) else builder.interval(each.expr))]
@@ -135,9 +136,11 @@ def add_mixed_term(builder: Builder, key: Hashable, name: str, total: Value, ter
     has_one_type = {type_of(each) for each in values if not type_of(each).python} == {storage}
     if not all(map(is_known, constants)) or not any(constants) or not has_one_type or storage.dtype.itemsize < 4:
         return None
+    if any(map(has_complex, values)) and not is_complex(storage.dtype):
+        return None
     stored = operate(builder, name, Scalar(to_storage(builder, total, storage.dtype), False), without_cases(term))
-    if is_float(storage.dtype):
-        is_moderate = all(abs(each) < _MODERATE or not math.isfinite(each) for each in filter(is_known, values))
+    if is_float(part_type(storage.dtype)):
+        is_moderate = all(abs(each) < _MODERATE or not math.isfinite(abs(each)) for each in filter(is_known, values))
         return stored if is_moderate and not builder.strict else None
     if not _fits(builder, builder.totals.get(key), total, constants, storage.dtype):
         return None

@@ -9,6 +9,8 @@ import numpy as np
 
 from tilewright.arrays.terms import operator_for
 from tilewright.dialect.python_operators import INDEX_COMPARISONS, PYTHON_FUNCTIONS
+from tilewright.frontend.complex.elementary import FORMULAS
+from tilewright.frontend.complex.expressions import complex_operation
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import convert, fold_call, is_narrow_product, narrow_product_refusal, truth
 from tilewright.frontend.python.exactness import Exactness
@@ -21,6 +23,7 @@ from tilewright.frontend.python.values import (
     Type,
     Value,
     cases_of,
+    has_complex,
     is_known,
     is_mixed,
     is_number,
@@ -31,11 +34,13 @@ from tilewright.frontend.python.values import (
 from tilewright.ir.arguments import PYTHON_TYPES
 from tilewright.ir.dtypes import (
     BOOL,
+    COMPLEX128,
     DTYPES,
     FLOAT32,
     FLOAT64,
     INT64,
     DType,
+    is_complex,
     is_float,
     is_integer,
     is_storage_only,
@@ -69,6 +74,8 @@ UFUNCS: dict[str, np.ufunc] = {
 
 
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+_COMPLEX_AND_FLOAT = [Type(COMPLEX128, True), Type(FLOAT64, False)]
+"""Python's complex takes NumPy's float64 for the Python float that it is derived from."""
 _MAX_POWER = 4
 _INDEX_LIMIT = 1 << 61
 """Indices stay below this, so that sums and differences of a few of them fit 64 bits."""
@@ -87,6 +94,8 @@ def operate(builder: Builder, name: str, *operands: Value, checks_products: bool
         return _fold(name, operands)
     if (result := _on_indices(builder, name, operands)) is not None:
         return number(result, all(scalar(operand).python for operand in operands))
+    if [type_of(each) for each in operands if is_number(each)] == _COMPLEX_AND_FLOAT:
+        operands = operands[0], Scalar(scalar(operands[1]).expr, True)
     if any(map(_has_numpy_type, operands)):
         return ufunc(builder, name, *operands, checks_products=checks_products)
     return number(_on_python_numbers(builder, name, [scalar(operand) for operand in operands]))
@@ -173,6 +182,11 @@ def _on_indices(builder: Builder, name: str, operands: Sequence[Value]) -> Expr 
 
 def _on_python_numbers(builder: Builder, name: str, operands: Sequence[Scalar]) -> Expr:
     dtypes = {operand.dtype for operand in operands}
+    if COMPLEX128 in dtypes:
+        if name in _MIRRORED:
+            raise Refusal("Python's complex numbers have no order", "Compare their .real, or abs(...).")
+        own = f"python_{name}" if name in ("div", "pow") else name
+        return _complex_operation(own, [cast_to(COMPLEX128, operand.expr) for operand in operands])
     exponent = operands[-1].expr
     if name in INDEX_COMPARISONS and dtypes == {INT64, FLOAT64}:
         whole, real = operands if operands[0].dtype == INT64 else operands[::-1]
@@ -282,6 +296,8 @@ def _compare_integers(builder: Builder, name: str, first: Value, second: Value) 
 def _operation(builder: Builder, name: str, values: Sequence[Expr]) -> Expr:
     """Builds the IR for an operator on values that all have one type."""
     dtype = values[0].dtype
+    if is_complex(dtype):
+        return _complex_operation(name, values)
     if is_storage_only(dtype):
         result = _operation(builder, name, [cast_to(FLOAT32, value) for value in values])
         return result if result.dtype == BOOL else cast_to(dtype, result)
@@ -298,6 +314,12 @@ def _operation(builder: Builder, name: str, values: Sequence[Expr]) -> Expr:
     if dtype.kind not in OPERATORS[name].kinds:
         raise Refusal(f"the operator {name} is not supported for {dtype}")
     return Op(name, tuple(values))
+
+
+def _complex_operation(name: str, values: Sequence[Expr]) -> Expr:
+    if name not in FORMULAS:
+        raise Refusal(f"{name} is not supported for complex numbers", "Apply it to .real and .imag, or to abs(...).")
+    return complex_operation(name, *values)
 
 
 def _small_power(base: Expr, exponent: Expr) -> Expr | None:
@@ -323,6 +345,8 @@ def _small_power(base: Expr, exponent: Expr) -> Expr | None:
 
 def extremum(builder: Builder, name: str, first: Value, second: Value) -> Value:
     """Applies Python's `max` or `min`, which returns one of its operands with that operand's own type."""
+    if has_complex((first, second)):
+        raise Refusal(f"{name} is not supported for complex numbers", "Compare their .real, or abs(...).")
     if is_mixed(first) or is_mixed(second):
         return by_cases(builder, partial(extremum, builder, name), first, second)
     if is_known(first) and is_known(second):

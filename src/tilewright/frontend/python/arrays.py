@@ -14,7 +14,6 @@ from tilewright.frontend.python.conversions import as_index, convert, convert_fo
 from tilewright.frontend.python.mixed_types import promotion, snapshot_cases, to_storage, type_conditions
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
-    COMPLEX_ADVICE,
     Iteration,
     Scalar,
     Value,
@@ -29,7 +28,7 @@ from tilewright.frontend.python.values import (
 )
 from tilewright.ir.arguments import argument_strides
 from tilewright.ir.bounds import simplify, symbolic_bound
-from tilewright.ir.dtypes import TYPE_NAMES, DType, is_float, is_supported
+from tilewright.ir.dtypes import TYPE_NAMES, DType, is_float, is_supported, part_type
 from tilewright.ir.expr import (
     FALSE,
     TRUE,
@@ -45,23 +44,19 @@ from tilewright.ir.expr import (
 )
 from tilewright.ir.index import ONE, ZERO, Expr, Index, data_index, greatest, has_data, index
 from tilewright.ir.inlining_limits import is_oversized
+from tilewright.ir.interleaved import as_passed
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Axis, Loop
+
+TYPE_ADVICE = f"The types are {', '.join(TYPE_NAMES)}, complex64 and complex128, in the machine's byte order."
 
 
 def element_type(value: Value) -> DType:
     """Converts a `dtype` argument."""
     dtype: DType | None = fold_call(np.dtype, value) if is_known(value) else None
-    if dtype is None or not is_supported(dtype):
-        raise Refusal(f"{describe(value)} is not a supported type", type_advice(dtype))
+    if dtype is None or not is_supported(part_type(dtype)):
+        raise Refusal(f"{describe(value)} is not a supported type", TYPE_ADVICE)
     return dtype
-
-
-def type_advice(dtype: DType | None) -> str:
-    """Returns advice for a type that kernels do not support."""
-    if dtype is not None and dtype.kind == "c":
-        return COMPLEX_ADVICE
-    return f"The types are {', '.join(TYPE_NAMES)}, in the machine's byte order."
 
 
 def as_array(builder: Builder, value: Value) -> View:
@@ -339,8 +334,10 @@ def _overwrites_its_source(builder: Builder, target: View, formula: Expr) -> boo
     earlier = tuple(index(f"m{axis}'") for axis in range(target.rank))
     written = cast(Load, target.element(earlier)).indices
     with builder.nested(builder.context.counting([*box(now, target.shape), *box(earlier, target.shape)])):
-        for load in dict.fromkeys(load for load in find(Load, formula) if load.buffer == target.buffer):
-            gaps = (a - b for a, b in zip(written, load.indices, strict=True))
+        for load in dict.fromkeys(load for load in find(Load, formula) if load.buffer.name == target.buffer.name):
+            if load.buffer != target.buffer and as_passed(load.buffer) != as_passed(target.buffer):
+                return True
+            gaps = (a - b for a, b in zip(written, load.indices, strict=False))
             meets = conjunction([precedes(earlier, now), *(equal(gap, 0) for gap in gaps if not has_data(gap))])
             if not builder.proves(negation(meets)):
                 return True

@@ -89,6 +89,9 @@ class Assignments:
             case ast.Subscript(owner, key):
                 value, *place = self.evaluator.values([owner, key], [value])
                 self._store(place[0], place[1], value)
+            case ast.Attribute(_, "real" | "imag"):
+                value, part = self.evaluator.values([target], [value])
+                self._store(part, ..., value)
             case _:
                 raise Refusal(f"cannot assign to {ast.unparse(target)} in a kernel")
 
@@ -172,6 +175,8 @@ class Assignments:
                     )
                 else:
                     self._store(owner_value, key_value, new)
+            case ast.Attribute(_, "real" | "imag"):
+                self.update(ast.AugAssign(ast.Subscript(node.target, ast.Constant(...)), node.op, node.value))
             case _:
                 raise Refusal(f"cannot assign to {ast.unparse(node.target)} in a kernel")
 

@@ -12,7 +12,7 @@ from tilewright.frontend.python.conversions import convert
 from tilewright.frontend.python.mixed_types import array_of, by_cases, typed_element
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Scalar, Value, View, is_known, positions, scalar
-from tilewright.ir.dtypes import is_float, is_storage_only
+from tilewright.ir.dtypes import is_float, is_storage_only, part_type
 from tilewright.ir.index import ONE
 from tilewright.ir.inlining_limits import is_oversized
 
@@ -70,7 +70,7 @@ def _power(builder: Builder, base: Value, exponent: Value) -> Value:
     result = ufunc(builder, "pow", base, exponent)
     if is_known(result):
         return result
-    if not is_known(exponent) or not is_float(result.dtype) or is_storage_only(result.dtype):
+    if not is_known(exponent) or not is_float(part_type(result.dtype)) or is_storage_only(result.dtype):
         return result
     base = Scalar(convert(builder, base, result.dtype), False)
     if exponent in (0.5, -1):

@@ -129,6 +129,8 @@ class Builder:
         """The temporaries that are declared inside a loop."""
         self.arrays: set[str] = set()
         """The temporaries that hold arrays."""
+        self.aliases: set[Buffer] = set()
+        """The buffers that show the memory of another in a second type, as `z.real` does. They have its name."""
         self.lists: dict[str, Hashable] = {}
         """The temporaries that hold lists, each with its key in `Findings.contents`."""
         self.certain_types: dict[str, set[DType]] = {}

@@ -15,7 +15,6 @@ from tilewright.frontend.python.builder import Builder, Restart
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import ListLiteral, Scalar, Type, Value, View, describe
 from tilewright.frontend.python.variables import Bindings, same_value
-from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import has_data
 from tilewright.ir.stmt import variables_of
@@ -23,11 +22,11 @@ from tilewright.ir.stmt import variables_of
 _ADVICE = "Assign into it, as in x[:] = ..., or index one array with a variable, as in grids[t % 2]."
 
 
-def _buffers(value: Value) -> Iterator[Buffer]:
+def _buffers(value: Value) -> Iterator[str]:
     if isinstance(value, tuple):
         yield from (buffer for item in value for buffer in _buffers(item))
     elif isinstance(value, View):
-        yield value.buffer
+        yield value.buffer.name
 
 
 def _is_numbers(value: Value) -> bool:
@@ -107,9 +106,9 @@ class CarriedArrays:
                 problem = f"the variable {name} holds different arrays, one of which has another name and is changed"
                 builder.seal([value.buffer, home.buffer], Refusal(problem, _ADVICE), self.since)
             builder.unordered.add(home.buffer.name)
-        homes = [home.buffer for home in self.homes.values()]
+        homes = [home.buffer.name for home in self.homes.values()]
         # An array that lies in a home could be overwritten. The first is copied before the rest, which are saved.
-        in_homes = [name for name, value in moved.items() if value.buffer in homes]
+        in_homes = [name for name, value in moved.items() if value.buffer.name in homes]
         for name in in_homes[1:]:
             if lists.is_list(builder, moved[name]):
                 moved[name] = lists.copy(builder, (self.key, name, "copy"), moved[name])
@@ -128,7 +127,9 @@ class CarriedArrays:
         if buffer.name not in builder.arrays or buffer.name in self.inherited or buffer.name in builder.sealed:
             return True
         return any(
-            buffer in _buffers(value) for other, value in bindings.items() if other != name and other not in self.dead
+            buffer.name in _buffers(value)
+            for other, value in bindings.items()
+            if other != name and other not in self.dead
         )
 
     def check(self, before: Bindings, paths: Sequence[Bindings], exits: Sequence[Bindings]) -> None:

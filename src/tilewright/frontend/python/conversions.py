@@ -12,7 +12,9 @@ from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Scalar,
     Value,
+    cases_of,
     describe,
+    has_complex,
     is_known,
     is_mixed,
     is_narrow,
@@ -24,6 +26,7 @@ from tilewright.ir.dtypes import (
     FLOAT32,
     INT64,
     DType,
+    is_complex,
     is_float,
     is_integer,
     is_storage_only,
@@ -46,6 +49,7 @@ def fold_call(function: Callable[..., Value], *args: Value) -> Value:
 
 def convert(builder: Builder, value: Value, dtype: DType) -> Expr:
     """Converts an operand to a type, as `dtype(value)` does. A Python number must fit, and a NumPy one wraps around."""
+    _check_real(value, dtype)
     if is_known(value) and is_number(value):
         return const(fold_call(dtype.type, value), dtype)
     if is_mixed(value):
@@ -55,6 +59,7 @@ def convert(builder: Builder, value: Value, dtype: DType) -> Expr:
 
 def convert_for_store(builder: Builder, value: Value, dtype: DType) -> Expr:
     """Converts a number as `array[i] = value` does. NumPy checks the range of whatever goes into a signed type."""
+    _check_real(value, dtype)
     if is_known(value) and is_number(value):
         cell = np.zeros(1, dtype)
         fold_call(cell.__setitem__, 0, value)
@@ -65,6 +70,11 @@ def convert_for_store(builder: Builder, value: Value, dtype: DType) -> Expr:
     if is_mixed(value):
         return convert_by_cases(builder, lambda each: convert_for_store(builder, each, dtype), value)
     return _converted(builder, source, dtype, source.python or dtype.kind == "i")
+
+
+def _check_real(value: Value, dtype: DType) -> None:
+    if dtype != BOOL and not is_complex(dtype) and any(has_complex(case.value) for case in cases_of(value)):
+        raise Refusal(f"a complex number would lose its imaginary part as {dtype}", "Take .real, or abs(...).")
 
 
 def _converted(builder: Builder, value: Scalar, dtype: DType, checked: bool) -> Expr:

@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.values import Scalar, Value
-from tilewright.ir.dtypes import FLOAT64, INT64, DType, is_bfloat16, is_float, limits
+from tilewright.ir.dtypes import COMPLEX128, FLOAT64, INT64, DType, is_bfloat16, is_complex, is_float, limits, part_type
 from tilewright.ir.expr import Cast, Exact, Op, Select, Within, const, constant_value
 from tilewright.ir.index import Expr, Index, data_index
 
@@ -21,11 +21,12 @@ COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 def nearest(value: Any, dtype: DType) -> Any:
     """Converts a constant to a NumPy scalar. Beyond the range of an integer type, it saturates."""
     value = value.item() if isinstance(value, np.generic) else value
-    if not is_float(dtype):
+    value = value if is_complex(dtype) else value.real
+    if not is_float(part_type(dtype)):
         low, high = limits(dtype)
         return dtype.type(0 if value != value else int(min(max(value, low), high)))
     with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
-        return dtype.type(float(value))
+        return dtype.type(value if is_complex(dtype) else float(value))
 
 
 def exact_integers(dtype: DType) -> tuple[int, int]:
@@ -38,6 +39,8 @@ def exact_integers(dtype: DType) -> tuple[int, int]:
 
 def _canonical(value: Any) -> Expr:
     """Returns a constant in a type that depends only on its value, so that equal numbers compare equal."""
+    if isinstance(value, complex):
+        return _canonical(value.real) if repr(value.imag) == "0.0" else const(value, COMPLEX128)
     is_whole = math.isfinite(value) and value == int(value) and (value or math.copysign(1, value) > 0)
     if is_whole and limits(INT64)[0] <= value < 1 << 64:
         return const(int(value), INT64 if value <= limits(INT64)[1] else np.dtype(np.uint64))
@@ -83,6 +86,9 @@ class Exactness:
             return self._holds(dtype, value.expr)
         given = value.item() if isinstance(value, np.generic) else value
         found = nearest(value, dtype).item()
+        if isinstance(given, complex) or is_complex(dtype):
+            own = part_type(dtype)
+            return self.holds(own, given.real) and (self.holds(own, given.imag) if own != dtype else not given.imag)
         if given != given:
             return is_float(dtype)
         return bool(given == found) and math.copysign(1, given) == math.copysign(1, found)
@@ -98,6 +104,10 @@ class Exactness:
             return True
         if isinstance(expr, Within) and self._lies_within(expr.value, expr.low, expr.high):
             return self._holds(dtype, expr.value)
+        if is_complex(expr.dtype):
+            return is_complex(dtype) and dtype.itemsize > expr.dtype.itemsize
+        if is_complex(dtype):
+            return self._holds(part_type(dtype), expr)
         if _scaled_zero(expr):
             return is_float(dtype)
         if is_float(expr.dtype):
@@ -138,12 +148,12 @@ class Exactness:
         return expr
 
     def _cannot_wrap(self, op: Expr) -> bool:
-        return not is_float(op.dtype) and self.builder.interval(op) != limits(op.dtype)
+        return not is_float(part_type(op.dtype)) and self.builder.interval(op) != limits(op.dtype)
 
     def _lies_within(self, value: Expr, low: Expr, high: Expr) -> bool:
         while isinstance(value, Cast) and self._holds(value.dtype, value.value):
             value = value.value
-        if is_float(value.dtype):
+        if is_float(part_type(value.dtype)):
             return False
         least, greatest = self.builder.interval(value)
         return self.builder.interval(low)[1] <= least and greatest <= self.builder.interval(high)[0]

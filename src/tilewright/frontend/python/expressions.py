@@ -14,6 +14,7 @@ from tilewright.frontend.python import library, lists
 from tilewright.frontend.python.arithmetic import logical_not, operate
 from tilewright.frontend.python.broadcasting import bounded, operator
 from tilewright.frontend.python.builder import Builder, OpenBody
+from tilewright.frontend.python.complex_calls import check_complex_call
 from tilewright.frontend.python.comprehensions import FOLDS, Comprehension, comprehension_loop
 from tilewright.frontend.python.conversions import as_index, fold_call, truth
 from tilewright.frontend.python.demanded_bits import kept_bits
@@ -41,6 +42,7 @@ from tilewright.frontend.python.values import (
     Value,
     View,
     describe,
+    has_complex,
     is_known,
     is_mixed,
     is_number,
@@ -123,7 +125,9 @@ class ExpressionTranslator:
             case ast.UnaryOp(ast.Not(), operand):
                 return logical_not(number(self.condition(operand)))
             case ast.UnaryOp(ast.UAdd(), operand):
-                return self.operate(ast.Mult(), self.value(operand), 1)
+                if has_complex(value := self.value(operand)):  # a product would turn an infinity into NaN
+                    return self.operate(ast.USub(), self.operate(ast.USub(), value))
+                return self.operate(ast.Mult(), value, 1)
             case ast.UnaryOp(op, operand):
                 return self.operate(op, self.value(operand))
             case ast.Compare():
@@ -215,6 +219,8 @@ class ExpressionTranslator:
             return Method(owner, name)
         if isinstance(owner, View) and name in INLINED_METHODS:
             return Method(owner, name)
+        if is_number(owner) and name in ("real", "imag", "conjugate"):
+            return library.attribute(self.builder, owner, name)
         if is_mixed(owner):
             owner = as_one_type(owner, label.rpartition(".")[0])
         if isinstance(owner, View | np.ufunc) or (isinstance(owner, Scalar) and not owner.python):
@@ -359,6 +365,7 @@ class ExpressionTranslator:
         handler = library.handler_of(function)
         args = values[: len(values) - len(names)]
         keywords = dict(zip(names, values[len(args) :], strict=True))
+        check_complex_call(function, values)
         if is_fold and not (function is sum and self._is_array(args[0])):
             return caller.reduce_generator(node, function, _each_item(node), {_ITEMS: args[0]})
         if function is list or (isinstance(function, Method) and lists.is_list(builder, function.owner)):

@@ -190,7 +190,7 @@ _TABLE: dict[Value, Handler] = {
     math.log: _log,
     math.radians: partial(_scaled, math.pi / 180),
     math.degrees: partial(_scaled, 180 / math.pi),
-    **{kind: partial(_conversion, DTYPES[name], True) for name, kind in PYTHON_TYPES.items()},
+    **{kind: partial(_conversion, DTYPES[name], True) for name, kind in PYTHON_TYPES.items() if name in DTYPES},
     **{
         function: partial(_of_constants, function)
         for function in (np.dtype, np.result_type, np.finfo, np.iinfo, math.gcd, math.comb)

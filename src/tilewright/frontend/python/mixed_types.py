@@ -35,7 +35,18 @@ from tilewright.frontend.python.values import (
     scalar,
     type_of,
 )
-from tilewright.ir.dtypes import FLOAT32, FLOAT64, INT64, DType, is_float, is_integer, is_storage_only, limits
+from tilewright.ir.dtypes import (
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    DType,
+    is_complex,
+    is_float,
+    is_integer,
+    is_storage_only,
+    limits,
+    part_type,
+)
 from tilewright.ir.expr import (
     FALSE,
     TRUE,
@@ -82,7 +93,7 @@ def storage_for(builder: Builder, values: Sequence[Value]) -> Type:
 
 def widened(builder: Builder, storage: Type, value: Value) -> Type:
     """Widens an integer storage type until it also holds the integer `value`, if any type does."""
-    if not is_integer(storage.dtype) or is_float(type_of(value).dtype):
+    if not is_integer(storage.dtype) or is_float(part_type(type_of(value).dtype)):
         return storage
     if not is_known(value) and value.python and not Exactness(builder).holds(storage.dtype, value):
         builder.narrow(value.expr, storage.dtype)
@@ -105,6 +116,8 @@ def to_storage(builder: Builder, value: Value, dtype: DType) -> Expr:
     expr, python = scalar(value).expr, scalar(value).python
     if python and (expr.dtype, dtype) == (FLOAT64, FLOAT32):
         return in_float32(builder, expr)
+    if is_complex(expr.dtype) and not is_complex(dtype):
+        expr = cast_to(part_type(expr.dtype), expr)
     if is_storage_only(expr.dtype) and dtype != expr.dtype:
         expr = cast_to(FLOAT32, expr)
     if python and is_integer(expr.dtype) and is_float(dtype) and max(map(abs, builder.interval(expr))) > 1 << 53:
@@ -114,7 +127,10 @@ def to_storage(builder: Builder, value: Value, dtype: DType) -> Expr:
 
 def from_storage(stored: Scalar, own: Type) -> Scalar:
     """Converts a stored number back to the type of a case that the storage type holds exactly."""
-    return Scalar(cast_to(own.dtype, stored.expr), own.python)
+    expr = stored.expr
+    if is_complex(expr.dtype) and not is_float(part_type(own.dtype)):
+        expr = cast_to(part_type(expr.dtype), expr)
+    return Scalar(cast_to(own.dtype, expr), own.python)
 
 
 def one_of(builder: Builder, stored: Scalar, outcomes: Iterable[Outcome]) -> Value:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.frontend.python.arrays import type_advice
+from tilewright.frontend.python.arrays import TYPE_ADVICE
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.library import helper_of
 from tilewright.frontend.python.numba_names import counterpart
@@ -14,7 +14,7 @@ from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Scalar, Value, View, is_number, scalar
 from tilewright.ir.arguments import Array, dense_strides, same_view
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.dtypes import is_integer, is_supported
+from tilewright.ir.dtypes import is_integer, is_supported, part_type
 from tilewright.ir.expr import Load, Op, conjunction
 from tilewright.ir.index import Index, index
 from tilewright.ir.program import (
@@ -34,8 +34,8 @@ from tilewright.runtime.tuples import Path, blanked, numbers_in, with_items
 Dynamic = bool | Collection[tuple[str, int | Path | None]]
 """Which axes of which arrays, strides (as `~axis`), integers (with None) and tuples' numbers are left symbolic."""
 
-_LIBRARIES = ("math", "numpy", "itertools", "ml_dtypes")
-_IMMUTABLE = (type(None), str, int, float, np.generic, np.dtype, type, FunctionType, np.ufunc, type(abs))
+_LIBRARIES = ("math", "cmath", "numpy", "itertools", "ml_dtypes")
+_IMMUTABLE = (type(None), str, int, float, complex, np.generic, np.dtype, type, FunctionType, np.ufunc, type(abs))
 
 
 class Parameters:
@@ -149,10 +149,8 @@ class Parameters:
         return counterpart(value)
 
     def _array(self, name: str, array: Array | Tensor, default: object, dynamic: Dynamic) -> View:
-        if not is_supported(array.dtype):
-            raise Refusal(
-                f"the array {name} has the type {array.dtype}, which is not supported", type_advice(array.dtype)
-            )
+        if not is_supported(part_type(array.dtype)):
+            raise Refusal(f"the array {name} has the type {array.dtype}, which is not supported", TYPE_ADVICE)
         twins = (buffer for other, buffer in self._arrays if isinstance(array, np.ndarray) and same_view(array, other))
         if (buffer := next(twins, None)) is None:
             shape = tuple(

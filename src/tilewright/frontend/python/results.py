@@ -14,12 +14,13 @@ from tilewright.frontend.python.values import (
     View,
     cases_of,
     describe,
+    has_complex,
     is_known,
     is_number,
     scalar,
     type_of,
 )
-from tilewright.ir.dtypes import DType, is_float
+from tilewright.ir.dtypes import DType, is_complex, is_float
 from tilewright.ir.expr import TRUE
 from tilewright.ir.index import Expr, has_data
 from tilewright.ir.program import Result
@@ -37,7 +38,7 @@ def result_of(builder: Builder, value: Value) -> Result:
     if value.buffer.name in builder.in_loops:
         advice = "Assign it to a variable, and return that after the loop."
         raise Refusal(f"{value.label} is made inside a loop, and cannot be returned from there", advice)
-    if untyped(value) != View.of(value.buffer, value.label):
+    if untyped(value) != View.of(value.buffer, value.label) or value.buffer in builder.aliases:
         if value.buffer.name not in builder.arrays:
             raise Refusal(f"this view of {value.label} cannot be returned", "Return the whole array, or a copy.")
         sizes = {size.name for size in builder.sizes}
@@ -73,12 +74,14 @@ def _number(builder: Builder, value: Value) -> Result:
 
 def _is_returned_as(dtype: DType, case: Case) -> bool:
     own = type_of(case.value)
-    is_alike = own.dtype == dtype or (own.python and is_float(own.dtype) == is_float(dtype))
+    is_alike = own.dtype == dtype or (
+        own.python and is_float(own.dtype) == is_float(dtype) and is_complex(own.dtype) == is_complex(dtype)
+    )
     return case.is_exact and (is_known(case.value) or is_alike)
 
 
 def _other(builder: Builder, case: Case) -> Result | Expr:
-    is_constant = is_known(case.value) and type_of(case.value).python
+    is_constant = is_known(case.value) and type_of(case.value).python and not has_complex(case.value)
     return scalar(case.value).expr if is_constant else _plain(builder, case.value, case.condition)
 
 

@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+from tilewright.frontend.complex.expressions import complex_operation
 from tilewright.frontend.python.arithmetic import math_function, operate, to_type, ufunc
 from tilewright.frontend.python.arrays import fixed_index, steady
 from tilewright.frontend.python.builder import Builder
@@ -11,8 +12,8 @@ from tilewright.frontend.python.extended_precision import product_error
 from tilewright.frontend.python.mixed_types import by_cases, conditional_value
 from tilewright.frontend.python.registry import handles
 from tilewright.frontend.python.source import Refusal
-from tilewright.frontend.python.values import Scalar, Value, is_known, number, scalar, type_of
-from tilewright.ir.dtypes import BOOL, INT64, is_float
+from tilewright.frontend.python.values import Scalar, Value, has_complex, is_known, number, scalar, type_of
+from tilewright.ir.dtypes import BOOL, INT64, is_complex, is_float
 from tilewright.ir.expr import conjunction
 
 _MAX_DIGITS = 22
@@ -33,6 +34,8 @@ def to_integer(name: str, builder: Builder, value: Value, /) -> Value:
 
 @handles(round)
 def _round(builder: Builder, /, number: Value, ndigits: Value = None) -> Value:
+    if has_complex(number):
+        raise Refusal("round takes no complex number", "Use np.round.")
     if ndigits is None:
         return to_integer("rint", builder, number)
     if is_known(number) and is_known(ndigits):
@@ -69,6 +72,10 @@ def round_as_numpy(builder: Builder, digits: Value, scale: Value, value: Value) 
         raise Refusal("np.round is not supported for bool", "Convert it to a float first.")
     value = Scalar(scalar(value).expr, False)
     rint = partial(ufunc, builder, "rint")
+    if is_complex(dtype):
+        parts = (number(complex_operation(name, value.expr), False) for name in ("real", "imag"))
+        rounded = (scalar(round_as_numpy(builder, digits, scale, part)).expr for part in parts)
+        return number(complex_operation("complex", *rounded), False)
     if is_known(digits) and digits == 0:
         return rint(value) if is_float(dtype) else value
     to_tens = to_type(builder, do("mul", rint(do("div", value, scale)), scale), dtype, False)

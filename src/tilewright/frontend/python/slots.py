@@ -25,7 +25,7 @@ from tilewright.frontend.python.values import (
     scalar,
     type_of,
 )
-from tilewright.ir.dtypes import is_float, is_integer, is_storage_only
+from tilewright.ir.dtypes import is_float, is_integer, is_storage_only, part_type
 from tilewright.ir.expr import Load, Op, can_fail, conjunction, conjuncts, const, disjunction, select
 from tilewright.ir.index import Expr
 from tilewright.ir.stmt import read_by
@@ -145,7 +145,7 @@ class Slot:
 
     def _companion(self, variant: Variant, is_flag: bool) -> Load:
         role = f"is_{variant.type}" if is_flag else f"as_{variant.type}"
-        width = 1 if self.place.indices else self.place.dtype.itemsize
+        width = 1 if self.place.indices else part_type(self.place.dtype).itemsize
         dtype = np.dtype(f"int{8 * width}") if is_flag else variant.type.dtype
         return Load(self.builder.companion(self.place.buffer, variant, role, dtype), self.place.indices)
 

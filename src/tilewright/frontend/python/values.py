@@ -16,21 +16,19 @@ from tilewright.frontend.python.source import Refusal
 from tilewright.ir.arguments import PYTHON_TYPES
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import (
-    BOOL,
-    FLOAT64,
     INT64,
     DType,
+    is_complex,
     is_integer,
     is_supported,
     limits,
+    part_type,
 )
 from tilewright.ir.expr import TRUE, Load, const, constant_value, is_affine
 from tilewright.ir.index import Expr, Index, has_data, index
 from tilewright.ir.substitute import substitute
 
 Value = Any
-
-COMPLEX_ADVICE = "Compute with real and imaginary parts. A caller can pass z.real and z.imag, which are views."
 
 
 @dataclass(frozen=True)
@@ -39,7 +37,7 @@ class Type:
 
     dtype: DType
     python: bool
-    """Whether it is Python's bool, int or float, which gives way to a NumPy type."""
+    """Whether it is Python's bool, int, float or complex, which gives way to a NumPy type."""
 
     def __str__(self) -> str:
         return PYTHON_TYPES[self.dtype.name].__name__ if self.python else self.dtype.name
@@ -219,8 +217,15 @@ class Method:
 def is_number(value: Value) -> bool:
     """Returns whether a value is a single number of a supported type."""
     if isinstance(value, np.generic):
-        return is_supported(value.dtype)
-    return isinstance(value, Scalar | int | float)
+        return is_supported(part_type(value.dtype))
+    return isinstance(value, Scalar | int | float | complex)
+
+
+def has_complex(value: Value) -> bool:
+    """Returns whether a number, an array or some item of a tuple may be complex."""
+    if isinstance(value, tuple):
+        return any(map(has_complex, value))
+    return is_complex(value.dtype) if isinstance(value, Scalar | View | np.generic) else isinstance(value, complex)
 
 
 def is_known(value: Value) -> bool:
@@ -236,8 +241,6 @@ def scalar(value: Value) -> Scalar:
     """Converts any number to an expression, and refuses other values."""
     if isinstance(value, Scalar):
         return value
-    if isinstance(value, complex | np.complexfloating):
-        raise Refusal("complex numbers are not supported", COMPLEX_ADVICE)
     if not is_number(value):
         advice = (
             "Use any(), all(), a function of NumPy, or a loop over its elements." if isinstance(value, View) else ""
@@ -249,7 +252,8 @@ def scalar(value: Value) -> Scalar:
         raise Refusal(
             f"the integer {value} does not fit 64 bits", "Give it a type, as in np.uint64(...) or float(...)."
         )
-    return Scalar(const(value, BOOL if isinstance(value, bool) else INT64 if isinstance(value, int) else FLOAT64), True)
+    name = next(name for name, kind in PYTHON_TYPES.items() if isinstance(value, kind))
+    return Scalar(const(value, np.dtype(name)), True)
 
 
 def type_of(value: Value) -> Type:

@@ -44,7 +44,7 @@ typedef struct {
 typedef struct {
   PyObject **values, **given;
   int fetched;
-  int64_t *sizes, *scalars;
+  int64_t *sizes, (*scalars)[2];
   void **pointers;
   tw_stream stream;
 } frame;
@@ -67,9 +67,9 @@ static PyObject *fetch(const check *check, PyObject *const *arguments, Py_ssize_
   return PyObject_GetAttr(check->owner, check->name);
 }
 
-/* Stores a Python or NumPy number of up to eight bytes as C holds it. */
+/* Stores a Python or NumPy number of up to sixteen bytes as C holds it. */
 static bool unbox(PyObject *value, int64_t *bits) {
-  *bits = 0;
+  bits[0] = bits[1] = 0;
   if (PyFloat_CheckExact(value)) {
     double number = PyFloat_AsDouble(value);
     memcpy(bits, &number, sizeof number);
@@ -77,11 +77,14 @@ static bool unbox(PyObject *value, int64_t *bits) {
     int overflow;
     *bits = PyLong_AsLongLongAndOverflow(value, &overflow);
     return !overflow;
+  } else if (PyComplex_CheckExact(value)) {
+    double parts[] = {PyComplex_RealAsDouble(value), PyComplex_ImagAsDouble(value)};
+    memcpy(bits, parts, sizeof parts);
   } else if (PyBool_Check(value)) {
     memset(bits, value == Py_True, 1);
   } else if (PyArray_IsScalar(value, Generic)) {
     PyArray_Descr *dtype = PyArray_DescrFromScalar(value);
-    bool fits = dtype && !PyDataType_ISFLEXIBLE(dtype) && !PyDataType_ISDATETIME(dtype) && PyDataType_ELSIZE(dtype) <= 8;
+    bool fits = dtype && !PyDataType_ISFLEXIBLE(dtype) && !PyDataType_ISDATETIME(dtype) && PyDataType_ELSIZE(dtype) <= 16;
     Py_XDECREF((PyObject *)dtype);
     if (fits) PyArray_ScalarAsCtype(value, bits);
     return fits;
@@ -106,8 +109,8 @@ static bool is_same(PyObject *value, PyObject *expected) {
     }
     return true;
   }
-  int64_t bits, expected_bits;
-  return unbox(value, &bits) && unbox(expected, &expected_bits) && bits == expected_bits;
+  int64_t bits[2], expected_bits[2];
+  return unbox(value, bits) && unbox(expected, expected_bits) && !memcmp(bits, expected_bits, sizeof bits);
 }
 
 static bool is_usable_array(PyObject *value, const check *check) {
@@ -158,13 +161,13 @@ static bool admit_values(launcher *self, frame *frame, PyObject *const *argument
       frame->given[n] = frame->values[n];
       if (!(frame->values[n] = tw_device_view(frame->given[n], &frame->stream))) return false;
     }
-    if (!admit(&self->checks[n], frame->values[n], frame, &frame->scalars[n])) return false;
+    if (!admit(&self->checks[n], frame->values[n], frame, frame->scalars[n])) return false;
   }
   return true;
 }
 
 static int64_t read_size(const size_source *source, const frame *frame) {
-  if (source->axis < 0) return frame->scalars[source->check];
+  if (source->axis < 0) return *frame->scalars[source->check];
   PyArrayObject *array = (PyArrayObject *)frame->values[source->check];
   if (source->axis >= PyArray_NDIM(array)) return -1;
   if (!source->is_stride) return PyArray_DIM(array, source->axis);
@@ -300,7 +303,7 @@ static PyObject *run(launcher *self, frame *frame) {
 PyObject *tw_launcher_try(PyObject *object, PyObject *const *arguments, Py_ssize_t count) {
   launcher *self = (launcher *)object;
   PyObject *values[self->check_count + 1], *given[self->check_count + 1], *value = NULL;
-  int64_t sizes[self->size_count + 1], scalars[self->check_count + 1];
+  int64_t sizes[self->size_count + 1], scalars[self->check_count + 1][2];
   void *pointers[self->slot_count + 1];
   frame frame = {values, given, 0, sizes, scalars, pointers};
   if (match(self, &frame, arguments, count))
