@@ -129,7 +129,7 @@ def _attempt(
         results,
         isinstance(returned, tuple),
     )
-    program = without_complex(without_unused(program, builder.optional, builder.flags))
+    program = without_complex(without_unused(program, builder.optional, builder.flags), builder.strict)
     captured = tuple(place for place, _ in given.captured.values())
     return Translation(
         program,

@@ -9,8 +9,9 @@ from textwrap import dedent
 import numpy as np
 
 from tilewright.driver.machine import Machine
-from tilewright.ir.arguments import PYTHON_TYPES
+from tilewright.ir.arguments import scalar_type
 from tilewright.ir.index import evaluate
+from tilewright.ir.interleaved import as_passed
 from tilewright.ir.program import ArrayParameter, FixedParameter, Parameter, Program, ScalarParameter
 from tilewright.runtime.tuples import Path, with_items
 from tilewright.schedule.trace import Trace
@@ -61,10 +62,11 @@ def _example(program: Program, parameter: Parameter) -> str:
     match parameter:
         case ArrayParameter(name, buffer):
             is_shared = sum(getattr(other, "buffer", None) == buffer for other in program.parameters) > 1
+            buffer = as_passed(buffer)
             shape = tuple(evaluate(extent, program.hints) for extent in buffer.shape)
             return buffer.name if buffer.strides or is_shared else f'tw.Tensor({shape}, "{buffer.dtype}")'
         case ScalarParameter(name, buffer, python):
-            return repr(PYTHON_TYPES[buffer.dtype.name](1)) if python else f"np.{buffer.dtype}(1)"
+            return repr(scalar_type(parameter)(1)) if python else f"np.{as_passed(buffer).dtype}(1)"
         case FixedParameter(name, value):
             if isinstance(value, np.dtype) or getattr(np, getattr(value, "__name__", ""), None) is value is not None:
                 return f"np.{getattr(value, '__name__', repr(value))}"

@@ -6,7 +6,7 @@ from tilewright.frontend.complex.elementary import FORMULAS
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import DType, complex_type, part_type
 from tilewright.ir.expr import Const, Op, const
-from tilewright.ir.index import Expr
+from tilewright.ir.index import Expr, Index
 from tilewright.ir.interning import immutable
 from tilewright.ir.operators import OPERATORS
 
@@ -23,6 +23,18 @@ class ComplexOp(Expr):
     @property
     def dtype(self) -> DType:
         return (part_type if self.name in _REAL_VALUED else complex_type)(self.operands[0].dtype)
+
+
+@immutable
+class Part(Expr):
+    """The real part of a small expression if an index is 0, and else the imaginary one. It stays one expression."""
+
+    value: Expr
+    which: Index
+
+    @property
+    def dtype(self) -> DType:
+        return part_type(self.value.dtype)
 
 
 def complex_operation(name: str, *operands: Expr) -> Expr:

@@ -12,7 +12,8 @@ import numpy as np
 from tilewright.arrays.terms import Term, number
 from tilewright.frontend.complex.arithmetic import Pair, either
 from tilewright.frontend.complex.elementary import FORMULAS
-from tilewright.frontend.complex.expressions import ComplexOp
+from tilewright.frontend.complex.expressions import ComplexOp, Part
+from tilewright.frontend.complex.products import with_real_products
 from tilewright.frontend.complex.storage import PartStorage, aliased_elements
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import BOOL, is_complex, part_type
@@ -27,6 +28,7 @@ from tilewright.ir.expr import (
     cast_to,
     conjunction,
     const,
+    equal,
     is_affine,
     negation,
     select,
@@ -44,13 +46,16 @@ from tilewright.ir.substitute import fold
 from tilewright.normalize.scalars import without_scalars
 
 
-def without_complex(program: Program) -> Program:
+def without_complex(program: Program, strict: bool) -> Program:
     """Returns an equal program on real numbers. Its arguments and results are interleaved where they were complex."""
     if not any(is_complex(buffer.dtype) for buffer in program.buffers.values()) and not _has_complex(program):
         return program
     if all(len(load.indices) > 1 for load in aliased_elements(program)):  # else a scalar has a second type
         program = without_scalars(program)
-    splitter = _Splitter(program)
+    names = Names(program)
+    if not strict:
+        program = with_real_products(program, names)
+    splitter = _Splitter(program, names)
     body = splice(program.body, splitter.statement)
     parameters = (
         replace(each, buffer=interleaved(each.buffer)) if isinstance(each, ArrayParameter | ScalarParameter) else each
@@ -81,15 +86,16 @@ def _has_complex(node: Node) -> bool:
 class _Splitter:
     """Rewrites statements one by one, and puts the terms that a formula repeats into variables before them."""
 
-    def __init__(self, program: Program) -> None:
-        self._names = Names(program)
-        self.storage = PartStorage(program, self._names, ())
+    def __init__(self, program: Program, names: Names) -> None:
+        self._names = names
+        self.storage = PartStorage(program, names)
         self.variables: list[Buffer] = []
         """The new variables of the loop that is being rewritten."""
         self._definitions: list[Store] = []
         """The stores that the current statement needs before it."""
         self._guard: Expr = TRUE
         """The condition under which the current statement evaluates the current expression."""
+        self._shares = True
         self._known: dict[tuple[Expr, Expr], Load] = {}
 
     def statement(self, node: Stmt) -> Body:
@@ -139,6 +145,11 @@ class _Splitter:
                 return (~pair.is_zero).expr if dtype == BOOL else cast_to(dtype, pair.real.expr)
             case Op(name, operands) | ComplexOp(name, operands) if is_complex(operands[0].dtype):
                 return self._applied(name, operands).expr
+            case Part(value, which):
+                self._shares = False
+                pair = self._pair(value)
+                self._shares = True
+                return select(equal(which, 0), pair.real.expr, pair.imag.expr)
             case Select(condition, then, otherwise):
                 return select(*self._sides(condition, then, otherwise))
             case Junction(word, (first, *others)):
@@ -209,7 +220,7 @@ class _Splitter:
         @cache
         def shared(expr: Expr) -> Expr:
             new = expr if expr in leaves else expr.map(shared)
-            return self._kept(new) if uses[expr] > 1 and not _is_plain(new) else new
+            return self._kept(new) if self._shares and uses[expr] > 1 and not _is_plain(new) else new
 
         terms = [Term(shared(root)) for root in roots]
         return Pair(*terms) if isinstance(result, Pair) else terms[0]

@@ -1,6 +1,6 @@
 """Decides where the two parts of each complex buffer are stored."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import is_complex, part_type
@@ -22,14 +22,14 @@ def aliased_elements(program: Program) -> list[Load]:
 class PartStorage:
     """Maps the elements of complex buffers, and of aliases in another type, to those of real buffers.
 
-    An argument is interleaved, as in NumPy. A temporary becomes two buffers, whose vectors need no permutes, unless it
-    is one of the `indexed`, or an alias gets at its parts by a computed index.
+    An argument is interleaved, as in NumPy. A temporary becomes two buffers, whose vectors need no permutes, unless an
+    alias gets at its parts by a computed index.
     """
 
-    def __init__(self, program: Program, names: Names, indexed: Collection[str]) -> None:
+    def __init__(self, program: Program, names: Names) -> None:
         self._declared = program.buffers
         together = {each.buffer.name for each in aliased_elements(program) if each.indices[-1].terms}
-        together.update(indexed, (buffer.name for buffer in program.arguments))
+        together.update(buffer.name for buffer in program.arguments)
         self._planes = {
             name: [Buffer(names.value(f"{name}_{part}"), part_type(own.dtype), own.shape) for part in ("real", "imag")]
             for name, own in program.buffers.items()
