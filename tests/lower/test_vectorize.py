@@ -131,14 +131,15 @@ def test_a_scatter_must_be_the_only_use_of_its_array(body):
 
 
 def test_the_report_says_why_the_pass_leaves_a_loop_scalar():
-    def halve(X):
+    def spread(X):
         for i in range(len(X)):
-            while X[i] > 1:
-                X[i] /= 2
+            scratch = np.zeros(5000)
+            scratch[int(X[i] > 0)] = 1
+            X[i] = scratch[1]
 
-    _, kernel = vectorized(halve, floats(20))
-    assert "Loop i stays scalar, since it contains a while loop." in kernel.report.notes
-    check(kernel, halve, floats(20) * 100)
+    _, kernel = vectorized(spread, floats(20))
+    assert any("stays scalar, since each iteration has a large array" in note for note in kernel.report.notes)
+    check(kernel, spread, floats(20))
 
 
 @pytest.mark.parametrize(

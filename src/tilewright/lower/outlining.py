@@ -12,7 +12,7 @@ from tilewright.ir.program import Program
 from tilewright.ir.stmt import Body, Loop, Stmt, bodies, jumps_out, map_bodies
 from tilewright.lower.flatten import is_task
 from tilewright.lower.variables import needed_by_address
-from tilewright.lower.vectorize.nodes import Define, SteppedLoop, VectorVariable
+from tilewright.lower.vectorize.nodes import Define, Replayed, SteppedLoop, VectorVariable
 
 _LARGE = 1000
 """A program of fewer nodes than this is compiled as a whole."""
@@ -35,7 +35,7 @@ def outline(program: Program, variables: Collection[str]) -> Program:
 
 
 def _divided(node: N, variables: Collection[str], is_in_task: bool, depth: int) -> N:
-    if node_count(node) < 2 * _SMALLEST_FUNCTION:
+    if node_count(node) < 2 * _SMALLEST_FUNCTION or isinstance(node, Replayed):
         return node
     is_in_task = is_in_task or (isinstance(node, Loop) and is_task(node))
     depth += isinstance(node, Loop)

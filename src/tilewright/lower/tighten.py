@@ -12,7 +12,7 @@ from tilewright.ir.index import Expr, Index, greatest, index, least
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import contains, find
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, Store, map_bodies, read_by
+from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, Store, While, map_bodies, read_by
 from tilewright.lower.flatten import Synchronization, when
 from tilewright.targets.gpu import THREAD_LEVEL
 
@@ -143,8 +143,9 @@ def _limits(conditions: Iterable[Expr], name: str) -> list[Expr]:
 def _keeps_its_shape(loop: Loop) -> bool:
     extent = loop.axes[0].extent.constant
     if loop.kind == "vector" and extent is not None:
+        is_nest = contains(While, loop) or any(inner.kind == "serial" for inner in find(Loop, *loop.body))
         buffers = (*(load.buffer for load in find(Load, loop)), *(store.buffer for store in find(Store, loop)))
-        return extent <= _SHORT or any(buffer.memory == REGISTER for buffer in buffers)
+        return (extent <= _SHORT and not is_nest) or any(buffer.memory == REGISTER for buffer in buffers)
     return loop.kind == "unrolled" or len(loop.axes) > 1 or loop.thread not in (None, "blockIdx.x")
 
 

@@ -1,13 +1,13 @@
 """Uses liveness to remove dead stores to scalars, and to give loops private copies of those that they do not carry."""
 
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from dataclasses import replace
 
 from tilewright.ir.expr import Load, can_fail
 from tilewright.ir.names import Names
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Body, If, Loop, Stmt, Store, read_by
+from tilewright.ir.stmt import Block, Body, If, Leave, Loop, Stmt, Store, read_by
 from tilewright.ir.substitute import replace_accesses
 
 
@@ -17,7 +17,7 @@ def with_private_scalars(program: Program, needed: Set[str]) -> Program:
     The last values of the `needed` ones are read after it.
     """
     names = Names(program)
-    live = needed | _exposed(program.body, frozenset())
+    live = needed | live_before(program.body, frozenset())
 
     def rewritten(body: Body, live: Set[str]) -> Body:
         result: list[Stmt] = []
@@ -27,10 +27,10 @@ def with_private_scalars(program: Program, needed: Set[str]) -> Program:
             if isinstance(node, If):
                 node = replace(node, then=rewritten(node.then, live), otherwise=rewritten(node.otherwise, live))
             elif isinstance(node, Loop):
-                carried = _exposed((node,), live)
+                carried = live_before((node,), live)
                 node = private(replace(node, body=rewritten(node.body, carried)), carried)
             result.insert(0, node)
-            live = _exposed((node,), live)
+            live = live_before((node,), live)
         return tuple(result)
 
     def private(loop: Loop, carried: Set[str]) -> Loop:
@@ -45,13 +45,26 @@ def with_private_scalars(program: Program, needed: Set[str]) -> Program:
     return replace(program, body=rewritten(program.body, live))
 
 
-def _exposed(body: Body, live: Set[str]) -> Set[str]:
-    """Returns the buffers that are live before some statements, given those that are live after them."""
+def live_before(body: Body, live: Set[str], exits: Mapping[str, Set[str]] | None = None) -> Set[str]:
+    """Returns the buffers that are live before some statements without a `while`, given those live after them.
+
+    `exits` has those that are live at the end of each block around them.
+    """
+    exits = exits or {}
     for node in reversed(body):
-        if isinstance(node, Store):
-            live = (live if node.indices else live - {node.buffer.name}) | read_by(node)
-        elif isinstance(node, If):
-            live = read_by(node.condition) | _exposed(node.then, live) | _exposed(node.otherwise, live)
-        elif isinstance(node, Loop):
-            live = live | read_by(*node.axes) | _exposed(node.body, frozenset())
+        match node:
+            case Store():
+                live = (live if node.indices else live - {node.buffer.name}) | read_by(node)
+            case If(condition, then, otherwise):
+                live = read_by(condition) | live_before(then, live, exits) | live_before(otherwise, live, exits)
+            case Loop():
+                live = live | read_by(*node.axes) | (live_before(node.body, frozenset(), exits) - _declared(node))
+            case Block():
+                live = live_before(node.body, live, {**exits, node.name: live}) - _declared(node)
+            case Leave(block):
+                live = exits[block]
     return live
+
+
+def _declared(node: Loop | Block) -> set[str]:
+    return {buffer.name for buffer in node.temporaries}

@@ -37,7 +37,8 @@ def vectorize(program: Program, loop: str) -> tuple[Program, None]:
     """Runs a loop's iterations in the lanes of vectors. The extent may be anything, and the loop may reduce.
 
     Indices may be data. The lanes of such a store write in the order of the iterations, so it may repeat an element if
-    the loop uses that array nowhere else. If the loop has no vector code, as with a `while` in it, the report says so.
+    the loop uses that array nowhere else. Inner loops, branches and jumps run under masks. If the loop has no vector
+    code, the report says why.
 
     Before:
         for i in range(8):

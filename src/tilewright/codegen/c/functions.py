@@ -24,7 +24,16 @@ from tilewright.lower.flatten import IntrinsicCall, is_task, written_in
 from tilewright.lower.multiply_add import FusedProduct
 from tilewright.lower.outlining import Outlined
 from tilewright.lower.storage import element_count
-from tilewright.lower.vectorize.nodes import Assign, Let, LikelyIf, Prefetch, Scatter, SteppedLoop, VectorStore
+from tilewright.lower.vectorize.nodes import (
+    Assign,
+    Let,
+    LikelyIf,
+    Prefetch,
+    Replayed,
+    Scatter,
+    SteppedLoop,
+    VectorStore,
+)
 
 ALIGNMENT = 64
 _STACK_BYTES = {LOCAL: 32 << 10, REGISTER: 32 << 10}
@@ -129,6 +138,8 @@ class FunctionWriter(StatementWriter):
                 writer.line(f"{printer.element(node.target)} {INFIX[name]}= {bare(printer.value(term))};")
             case If(condition, [Fail(failure)], []):
                 writer.line(f"if (__builtin_expect({bare(printer.value(condition))}, 0)) {printer.stop(failure)}")
+            case Replayed():
+                self._replayed(node)
             case Loop() if is_task(node) and not self.is_in_task:
                 self._parallel(node)
             case Outlined():
@@ -155,6 +166,16 @@ class FunctionWriter(StatementWriter):
                 self._call(call)
             case _:
                 super()._scope(body, temporaries)
+
+    def _replayed(self, node: Replayed) -> None:
+        writer, printer = self.writer, self.printer
+        printer.replay = label = writer.names.new("replay")
+        with writer.braces(f"if ({self._condition(node)})"):
+            self._scope(node.then)
+        printer.replay = None
+        with writer.braces("else"):
+            writer.line(f"{label}:;")
+            self._scope(node.otherwise)
 
     def _stepped(self, loop: SteppedLoop) -> None:
         heading = self._heading(loop.axis.name, loop.start, loop.stop, loop.step)

@@ -389,10 +389,10 @@ class Instructions:
         """Loads evenly spaced elements."""
         return self._scattered_load("load_strided", dtype, "int64_t stride", "{} * stride", (pointer, stride), mask)
 
-    def gather(self, dtype: DType, pointer: str, offsets: str, mask: str | None) -> str:
-        """Loads the elements at some offsets. With a mask, even a slow instruction beats a branch for each lane."""
-        if not self._has_gathers(dtype) or (mask is None and not self._target.core.has_fast_gathers):
-            return self._scattered_load("gather", dtype, "O offsets", "offsets[{}]", (pointer, offsets), mask)
+    def gather(self, dtype: DType, pointer: str, offsets: str) -> str:
+        """Loads the elements at some offsets."""
+        if not self._has_gathers(dtype) or not self._target.core.has_fast_gathers:
+            return self._scattered_load("gather", dtype, "O offsets", "offsets[{}]", (pointer, offsets), None)
 
         def body() -> str:
             suffix, vector, offsets, bits = self._gather_operands(dtype)
@@ -400,7 +400,7 @@ class Instructions:
             return f"return ({self.type(dtype)}){call};"
 
         helper = self.function("gather_masked", dtype, "V (const T *p, O offsets, M mask)", body)
-        return f"{helper}({pointer}, {offsets}, {mask or self.splat(mask_type(dtype.itemsize), '-1')})"
+        return f"{helper}({pointer}, {offsets}, {self.splat(mask_type(dtype.itemsize), '-1')})"
 
     def strided_store(self, dtype: DType, pointer: str, stride: str, mask: str | None, value: str) -> str:
         """Stores to evenly spaced elements."""

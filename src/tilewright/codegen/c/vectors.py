@@ -10,7 +10,7 @@ from tilewright.codegen.c.prelude import Prelude
 from tilewright.codegen.c.saturation import Saturation, saturation_of
 from tilewright.codegen.c.scalar import COMPARISONS, INFIX, WRAPPING, ScalarPrinter, bare
 from tilewright.ir.dtypes import BOOL, DTYPES, FLOAT32, INT32, INT64, DType, is_float, is_storage_only
-from tilewright.ir.expr import Cast, Load, Op, Select, Within, constant_value
+from tilewright.ir.expr import Cast, Failure, Load, Op, Select, Within, constant_value
 from tilewright.ir.index import ONE, Expr, Index
 from tilewright.ir.operators import OPERATORS
 from tilewright.lower.multiply_add import FusedProduct
@@ -46,6 +46,11 @@ class VectorPrinter(ScalarPrinter):
         super().__init__(prelude, names, variables)
         self._lines: list[str] = []
         """The statements that have to precede the one that is being printed."""
+        self.replay: str | None = None
+        """The label that a failure jumps to, if it does not end the kernel."""
+
+    def stop(self, failure: Failure) -> str:
+        return f"goto {self.replay};" if self.replay else super().stop(failure)
 
     def statement(self, node: Assign | VectorStore | Scatter) -> list[str]:
         """Returns the lines for a statement that sets a vector."""
@@ -162,7 +167,7 @@ class VectorPrinter(ScalarPrinter):
                 return results
         return self._each(partial(operations.apply, op.name, dtype), *op.operands)
 
-    def _masks(self, access: VectorLoad | Gather | VectorStore | Scatter, count: int) -> Sequence[str | None]:
+    def _masks(self, access: VectorLoad | VectorStore | Scatter, count: int) -> Sequence[str | None]:
         if access.mask is None:
             return [None] * count
         return self._each(partial(self._operations(access.mask).mask_for, access.buffer.dtype), access.mask)
@@ -173,12 +178,11 @@ class VectorPrinter(ScalarPrinter):
         lanes = load.shape.lanes
         instructions = operations.instructions
         element = Load(load.buffer, load.indices)
-        masks = self._masks(load, load.shape.count)
         if isinstance(load, Gather):
             gather = partial(instructions.gather, dtype, self.pointer(element))
-            return [operations.loaded(dtype, text) for text in map(gather, self._registers(load.offsets), masks)]
+            return [operations.loaded(dtype, text) for text in self._each(gather, load.offsets)]
         texts = []
-        for number, mask in enumerate(masks):
+        for number, mask in enumerate(self._masks(load, load.shape.count)):
             first = displaced(element, load.stride * (number * lanes))
             if load.stride == ONE:
                 text = instructions.masked_load(dtype, self.pointer(first), mask) if mask else self.vector(first, lanes)

@@ -5,35 +5,61 @@ from functools import partial
 
 from tilewright.ir.bounds import interval, simplify, size_ranges
 from tilewright.ir.buffer import REGISTER
-from tilewright.ir.expr import FALSE, TRUE, Load, Op, at_least, equal, is_affine, less
-from tilewright.ir.index import ONE, ZERO, Index, ceil_div, data_index, greatest, has_data, index, least
+from tilewright.ir.expr import FALSE, TRUE, Load, Op, at_least, conjunction, equal, is_affine, less
+from tilewright.ir.index import ONE, ZERO, Expr, Index, ceil_div, data_index, greatest, has_data, index, least
 from tilewright.ir.memoization import lazy_property
 from tilewright.ir.names import Names
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import contains, find, node_count, splice
-from tilewright.ir.operators import OPERATORS
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import reduction_of
-from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, While, map_bodies, read_by, touched_by
+from tilewright.ir.stmt import (
+    Axis,
+    Block,
+    Body,
+    If,
+    Leave,
+    Loop,
+    Stmt,
+    Store,
+    While,
+    map_bodies,
+    read_by,
+    temporaries_of,
+    touched_by,
+)
 from tilewright.ir.substitute import substitute
 from tilewright.lower.flatten import is_task, when
+from tilewright.lower.storage import element_count
 from tilewright.lower.tighten import tightened
 from tilewright.lower.unroll import simplified
+from tilewright.lower.vectorize.divergence import divergence_of
+from tilewright.lower.vectorize.lockstep import in_lockstep
 from tilewright.lower.vectorize.nodes import (
     Define,
     HorizontalReduction,
     Let,
     LikelyIf,
     Misalignment,
+    Replayed,
     SteppedLoop,
     VectorShape,
     VectorStore,
     VectorVariable,
     broadcast,
 )
-from tilewright.lower.vectorize.obstacles import has_varying_data, is_shared, loop_obstacle, private_scalars
+from tilewright.lower.vectorize.obstacles import (
+    MAX_LANE_ARRAY,
+    has_varying_data,
+    is_shared,
+    loop_obstacle,
+    private_scalars,
+)
+from tilewright.lower.vectorize.replay import is_replayed
+from tilewright.lower.vectorize.rows import with_staged_rows
 from tilewright.lower.vectorize.steady import steady_part, with_linear_guards
-from tilewright.lower.vectorize.widening import WORD_BYTES, Surroundings, Widening, element_sizes, interleaved_stores
+from tilewright.lower.vectorize.values import Surroundings
+from tilewright.lower.vectorize.widening import WORD_BYTES, Widening, calls_math, element_sizes, interleaved_stores
 from tilewright.targets.base import Target
 
 CHAINS = 4
@@ -53,25 +79,12 @@ _LIGHT_OPERATORS = frozenset(
 )
 _MAX_LIGHT = 16
 """Up to this many light operations are cheaper in a scalar loop than with a slow mask."""
-_SHORT_FLOAT_OPERATORS = frozenset(
-    {"div", "sqrt", "floor", "ceil", "trunc", "rint", "maximum", "minimum", "fmax", "fmin", "copysign"}
-)
 
 
 def vectorize(program: Program, target: Target) -> Program:
     """Turns the vector loops of a flat program into vector IR. One that keeps the kind `vector` runs as scalar code."""
     around = Surroundings(target, Names(program), size_ranges(program), _tiles(program))
     return replace(program, body=_body(program.body, around))
-
-
-def _calls_math(node: Stmt) -> bool:
-    """Tells whether a statement has a float function, such as `exp`, that takes a long chain of instructions."""
-    for op in find(Op, node):
-        operator = OPERATORS[op.name]
-        is_function = operator.kinds == "f" or (op.name == "pow" and op.dtype.kind == "f")
-        if is_function and not operator.predicate and op.name not in _SHORT_FLOAT_OPERATORS:
-            return True
-    return False
 
 
 def _tiles(owner: Program | Loop | Block) -> frozenset[str]:
@@ -130,14 +143,15 @@ def _vector_code(loop: Loop, around: Surroundings) -> Body:
             name = around.names.value(f"{axis.name}_{field}")
             known = replace(axis, start=index(name)) if field == "start" else replace(axis, stop=index(name))
             return (Let(name, bound, _vector_code(replace(loop, axes=(known,)), around)),)
-    return _VectorLoop(with_linear_guards(loop), around).statements()
+    return _VectorLoop(loop, around).statements()
 
 
 class _VectorLoop:
     """Builds the statements that replace one vector loop."""
 
     def __init__(self, loop: Loop, around: Surroundings) -> None:
-        self.loop = loop
+        self.original = with_linear_guards(loop)
+        self.loop = loop = in_lockstep(self.original, around.ranges, around.names)
         (self.axis,) = loop.axes
         self.around = around
         self.inside = around.inside(loop.axes)
@@ -145,15 +159,18 @@ class _VectorLoop:
         self.private = private_scalars(loop)
         self.stores = [store for store in find(Store, loop) if store.buffer.name not in self.private]
         self.uses_tile = not touched_by(loop).isdisjoint(around.tiles)
-        self.lane_bytes = max(element_sizes(loop, loop.name, self.private, self.inside.ranges), default=4)
+        self.varying = divergence_of(loop.body, loop.temporaries, loop.name).varying
+        self.lane_bytes = max(element_sizes(loop, loop.name, self.varying, self.inside.ranges), default=4)
         if loop.body and interleaved_stores(loop.body, loop.name):
             self.lane_bytes = max(self.lane_bytes, WORD_BYTES)
         self.lanes = self._lane_count()
         self.steady = steady_part(loop, around.ranges)
         self.is_all_steady = (self.steady.start, self.steady.stop) == (self.axis.start, self.axis.stop)
         self.shared = {store.target: store for store in self.stores if is_shared(store, loop.name, self.private)}
-        self.is_long = _calls_math(loop) or any(contains(Loop, node) for node in loop.body)
-        self.chains = CHAINS if self.shared or self.is_long else 1
+        self.is_nest = any(contains(Loop, node) for node in loop.body)
+        self.is_long = self.is_nest or calls_math(loop)
+        self.needs: list[Expr] = []
+        """The conditions on the sizes without which the scalar loop has to run."""
         self.totals: dict[Load, VectorVariable] = {}
 
     def statements(self) -> Body:
@@ -170,15 +187,26 @@ class _VectorLoop:
             before.append(Define(total, broadcast(reduction.identity, shape)))
             combined = Op(reduction.family, (target, HorizontalReduction(reduction.family, total)))
             after.append(Store(target.buffer, target.indices, combined))
-        return (*before, *self._vectors(min(self.chains, shape.count)), *after)
+        vectors = (*before, *self._vectors(min(self.chains, shape.count)), *after)
+        is_possible = simplify(conjunction(self.needs), self.around.ranges)
+        if self.uses_tile or not is_replayed(self.original):
+            return (
+                vectors
+                if is_possible == TRUE
+                else when(is_possible, vectors, self._scalar(self.axis.start, self.axis.stop))
+            )
+        replayed = Replayed(is_possible, vectors, self._scalar(self.axis.start, self.axis.stop))
+        return (Block(self.around.names.block(self.axis.name), (), (replayed,)),)
 
     def _vectors(self, chains: int) -> Body:
         """Chooses among the forms of a loop."""
         axis, steady = self.axis, self.steady
         count = ceil_div(axis.extent, self.lanes).constant
-        is_short = count is not None and count <= (CHAINS if _calls_math(self.loop) else _MAX_UNROLLED)
+        is_short = count is not None and count <= (CHAINS if calls_math(self.loop) else _MAX_UNROLLED)
         if is_short and (count == 1 or self.uses_tile):
             return self._unrolled()
+        if self.is_nest and not self.uses_tile:
+            return self._counted(chains)
         if self.around.is_rare and not self.around.target.has_mask_registers:
             return self._counted(1)
         if self.around.is_rare and count and count <= 2 * CHAINS and not self.is_long and not self.shared:
@@ -202,6 +230,16 @@ class _VectorLoop:
 
     # Choices
 
+    @lazy_property
+    def chains(self) -> int:
+        """Returns how many vectors run side by side. Their variables should fit the registers."""
+        if not self.is_nest:
+            return CHAINS if self.shared or self.is_long else 1
+        # More lanes wait longer for the slowest, and prefetching follows only so many rows.
+        is_staged = self._staged(self.steady.body) != self.steady.body
+        is_crowded = CHAINS * len(self.varying) > self.around.target.registers
+        return CHAINS // 2 if contains(Leave, self.loop) or is_staged or is_crowded else CHAINS
+
     def _lane_count(self) -> int:
         target, extent = self.around.target, self.axis.extent.constant
         lanes = target.vector_bytes // self.lane_bytes
@@ -215,13 +253,13 @@ class _VectorLoop:
     @lazy_property
     def _has_scalar_edges(self) -> bool:
         """Tells whether the edges are cheaper as scalar code. A masked store or gather may take tens of cycles."""
-        if self.around.target.has_mask_registers or self.uses_tile:
+        if self.around.target.has_mask_registers or self.uses_tile or self.is_nest:
             return False
         operators = [op.name for op in find(Op, self.loop) if op.name != "wrap"]
         if len(operators) > _MAX_LIGHT or not _LIGHT_OPERATORS.issuperset(operators):
             return False
         is_cut = contains(If, self.loop) or (self.axis.extent % self.lanes) != ZERO
-        gathers = any(has_varying_data(value, self.loop.name, self.private) for value in find(Index, self.loop))
+        gathers = any(has_varying_data(value, self.loop.name, self.varying) for value in find(Index, self.loop))
         return is_cut and (gathers or any(store.target not in self.shared for store in self.stores))
 
     # Single vectors
@@ -231,19 +269,29 @@ class _VectorLoop:
 
     def _full(self, first: Index, count: int) -> Body:
         """Returns the statements for `count` vectors of steady iterations."""
-        widening = Widening(self.inside, self.axis.name, first, self._shape(count), self.totals)
-        return widening.widened(self.steady.body, self.loop.temporaries)
+        return self._widened(self.steady.body, first, count, None)
 
     def _masked(self, first: Index, is_whole: bool, body: Body | None = None, count: int = 1) -> Body:
         """Returns the statements for vectors of any iterations. Unless they are whole, they may pass the loop's end."""
-        widening = Widening(self.inside, self.axis.name, first, self._shape(count), self.totals)
-        stop = None if is_whole else self.axis.stop
-        return widening.widened(self.loop.body if body is None else body, self.loop.temporaries, stop)
+        return self._widened(
+            self.loop.body if body is None else body, first, count, None if is_whole else self.axis.stop
+        )
+
+    def _staged(self, body: Body) -> Body:
+        return with_staged_rows(replace(self.loop, body=body), self.around.ranges, self.around.names, self.private)
+
+    def _widened(self, body: Body, first: Index, count: int, stop: Index | None) -> Body:
+        body = self._staged(body) if self.is_nest else body
+        name, temporaries = self.axis.name, self.loop.temporaries
+        self.needs += (at_least(MAX_LANE_ARRAY, element_count(each)) for each in (*temporaries, *temporaries_of(*body)))
+        divergence = divergence_of(body, temporaries, name)
+        widening = Widening(self.inside, name, first, self._shape(count), divergence, stop, totals=self.totals)
+        return widening.statements(body, temporaries)
 
     def _scalar(self, start: Index, stop: Index) -> Body:
         name = f"{self.axis.name}'edge"
-        body = tuple(substitute(node, {self.axis.name: index(name)}) for node in self.loop.body)
-        loop = Loop((Axis(name, start, stop),), body, temporaries=self.loop.temporaries)
+        body = tuple(substitute(node, {self.axis.name: index(name)}) for node in self.original.body)
+        loop = Loop((Axis(name, start, stop),), body, temporaries=self.original.temporaries)
         return simplified(tightened((loop,), self.around.ranges), self.around.ranges)
 
     # The forms of a loop
@@ -319,7 +367,7 @@ class _VectorLoop:
         # A mask adds little to a long body, so its tail takes what the chains leave, which saves one copy of it.
         takes_rest = self.is_long and self.around.target.has_mask_registers and steady.body == self.loop.body
         is_whole = (axis.extent % lanes) == ZERO
-        counts = [chains] if chains == 1 or (takes_rest and not is_whole) else [chains, 1]
+        counts = [chains] if chains == 1 or self.is_nest or (takes_rest and not is_whole) else [chains, 1]
         head_stop = position("steady", axis.start + ceil_div(steady.start - axis.start, lanes) * lanes)
         room = greatest(steady.stop - head_stop, 0)
         loops: list[Stmt] = []

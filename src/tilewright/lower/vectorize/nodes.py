@@ -105,11 +105,10 @@ class VectorLoad(Load):
 
 @immutable
 class Gather(Load):
-    """Loads the elements that lie an int64 vector of `offsets` after the one at `indices`. The mask acts as above."""
+    """Loads the elements that lie an int64 vector of `offsets` after the one at `indices`, in all lanes."""
 
     shape: VectorShape
     offsets: Expr
-    mask: Expr | None
 
 
 @remembered
@@ -255,6 +254,11 @@ class Let(Stmt):
 
     def _find_variables(self) -> frozenset[str]:
         return variables_of(self.children()) - {self.name}
+
+
+@immutable
+class Replayed(If):
+    """Runs `otherwise` also after `then` has failed. Scalar code then finds the failure that comes first."""
 
 
 @immutable

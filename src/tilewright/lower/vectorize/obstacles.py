@@ -23,25 +23,29 @@ from tilewright.ir.stmt import (
     temporaries_of,
     written_by,
 )
+from tilewright.lower.storage import element_count
 from tilewright.targets.base import Target
+
+MAX_LANE_ARRAY = 4096
+"""The most elements of an array of which each lane has a copy."""
 
 _MAX_SCALARIZED = 32
 """The most lanes that are written out one by one, on a target without vector arithmetic."""
 
 
-def statement_obstacle(root: Stmt, varying: Collection[str]) -> str | None:
+def statement_obstacle(root: Stmt, varying: Collection[str], has_masks: bool = False) -> str | None:
     """Says why a statement has no vector code when the `varying` variables differ between lanes, or returns None.
 
-    The statement may be a block of a schedule, or flat.
+    The statement may be a block of a schedule, or flat. Only lanes that compute under masks can part ways.
     """
-    if contains(Exact, root):
+    if not has_masks and contains(Exact, root):
         return "its Python integers are checked for overflow"
     for node in statements(root):
-        if isinstance(node, While):
+        if not has_masks and isinstance(node, While):
             return "it contains a while loop"
-        if isinstance(node, Leave):
+        if not has_masks and isinstance(node, Leave):
             return "it contains a break, a continue or a return"
-        if not isinstance(node, Store | If | Loop | Block | Fail) or (isinstance(node, Loop) and node.thread):
+        if not isinstance(node, Store | If | Loop | Block | Fail | While | Leave) or getattr(node, "thread", None):
             return "it contains an intrinsic or the work of several threads"
     if has_complex_index(root) and any(has_complex_index(value.part(varying)) for value in find(Index, root)):
         return "an index has too many divisions, remainders and extrema"
@@ -50,19 +54,21 @@ def statement_obstacle(root: Stmt, varying: Collection[str]) -> str | None:
 
 def loop_obstacle(loop: Loop, target: Target) -> str | None:
     """Says why a vector loop of a flat program stays scalar, or returns None if it becomes vector code."""
-    if not target.has_vector_arithmetic and not 0 < (loop.axes[0].extent.constant or 0) <= _MAX_SCALARIZED:
+    has_masks = target.has_vector_arithmetic
+    if not has_masks and not 0 < (loop.axes[0].extent.constant or 0) <= _MAX_SCALARIZED:
         return f"its extent is not a constant of at most {_MAX_SCALARIZED}"
-    if reason := statement_obstacle(loop, loop.names):
+    if reason := statement_obstacle(loop, loop.names, has_masks):
         return reason
-    if arrays := [buffer.name for buffer in temporaries_of(loop) if buffer.shape]:
-        return f"each iteration has an array of its own, {arrays[0]}"
+    for buffer in temporaries_of(loop):
+        if buffer.shape and (not has_masks or (element_count(buffer).constant or 0) > MAX_LANE_ARRAY):
+            return f"each iteration has {'a large' if has_masks else 'an'} array of its own, {buffer.name}"
     if not read_by(*loop.axes).isdisjoint(written_by(loop)):
         return "it writes the data that its bounds come from"
     private = private_scalars(loop)
     for node in statements(*loop.body):
         if isinstance(node, Loop) and len(node.axes) > 1:
             return f"loop {node.name} inside it is a fused one"
-        if isinstance(node, Loop) and varies(node.axes[0], loop.name, private):
+        if isinstance(node, Loop) and not has_masks and varies(node.axes[0], loop.name, private):
             return f"the bounds of loop {node.name} differ between its iterations"
         if isinstance(node, Store) and is_shared(node, loop.name, private) and not _accumulates(loop, node):
             return f"its iterations write the same element of {node.buffer.name}"

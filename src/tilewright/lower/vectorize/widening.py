@@ -1,88 +1,67 @@
 """Rewrites the body of a vector loop into statements that run several of its iterations at once, one in each lane.
 
-A branch that differs between lanes becomes a mask. A scalar that is private to an iteration becomes a vector variable.
+A branch that differs between lanes becomes a mask. A jump takes lanes out of the mask until the end of its block, and
+is really made once no lane is left. Each lane has its own copy of a temporary, unless all would hold the same.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import reduce
-from typing import Any
+from typing import Self
 
-from tilewright.ir.bounds import Ranges, interval, ranges_of, simplify
-from tilewright.ir.buffer import Buffer
+from tilewright.ir.bounds import Ranges, simplify
+from tilewright.ir.buffer import LOCAL, Buffer
 from tilewright.ir.conditions import variable_bounds
-from tilewright.ir.dtypes import BOOL, FLOAT32, INT32, INT64
+from tilewright.ir.dtypes import BOOL, FLOAT32, INT32
 from tilewright.ir.expr import (
+    FALSE,
+    TRUE,
     Cast,
     Constraint,
-    Junction,
     Load,
     Op,
     Select,
-    Within,
     at_least,
     can_fail,
+    conjunction,
+    conjuncts,
     const,
-    guarded_load,
+    negation,
 )
-from tilewright.ir.index import ONE, ZERO, Compound, Expr, Index, data_index, index, of_atom
-from tilewright.ir.names import Names
-from tilewright.ir.nests import has_data_bounds
-from tilewright.ir.node import N, Node
+from tilewright.ir.index import ONE, ZERO, Expr, Index, ceil_div, greatest, index, least
+from tilewright.ir.nests import has_data_bounds, nest
+from tilewright.ir.node import Node, contains, find
+from tilewright.ir.operators import OPERATORS
 from tilewright.ir.reductions import reduction_of, update_of
-from tilewright.ir.stmt import Axis, Block, Body, Fail, If, Loop, Stmt, Store, read_by
+from tilewright.ir.stmt import Axis, Block, Body, Fail, If, Leave, Loop, Stmt, Store, jumps_out, read_by
 from tilewright.ir.substitute import substitute
+from tilewright.lower.flatten import IntrinsicCall, when
 from tilewright.lower.multiply_add import FusedProduct
-from tilewright.lower.storage import element_count, offset_of
+from tilewright.lower.storage import displaced, element_count, offset_of
+from tilewright.lower.vectorize.divergence import is_jumped_to
 from tilewright.lower.vectorize.nodes import (
     AnyLane,
     Assign,
-    Blend,
-    Define,
     FirstLanes,
-    FromLanes,
-    Gather,
     InterleavedStore,
     Lane,
-    Prefetch,
-    Ramp,
     Scatter,
     VectorLoad,
-    VectorShape,
     VectorStore,
     VectorVariable,
     broadcast,
 )
-from tilewright.lower.vectorize.obstacles import has_varying_data, varies
-from tilewright.targets.base import LINE_BYTES, Target
+from tilewright.lower.vectorize.obstacles import MAX_LANE_ARRAY, has_varying_data, varies
+from tilewright.lower.vectorize.values import VectorValues, fits_32_bits, inverse
+from tilewright.targets.intrinsics.register_tiles import transposing_copy
 
 COMPUTED_IN_FLOAT64 = ("sin", "cos", "pow")
 """The functions whose float32 form needs vectors of float64."""
 
 WORD_BYTES = 4
 
-_INDEX_OPERATORS = {"//": "floordiv", "%": "mod", "*": "mul", "min": "min", "max": "max"}
-
-
-@dataclass(frozen=True)
-class Surroundings:
-    """Holds what is known at the place where a statement stands."""
-
-    target: Target
-    names: Names
-    ranges: Ranges
-    tiles: frozenset[str] = frozenset()
-    """The arrays in register memory that no other thread sees."""
-    prefetches: Mapping[str, tuple[str, int]] = field(default_factory=dict)
-    """For each array that is prefetched, the loop and the distance in its iterations."""
-    is_repeated: bool = False
-    """Whether it is inside a loop."""
-    is_rare: bool = False
-    """Whether it is on an unlikely path, where short code counts for more than speed."""
-
-    def inside(self, axes: Sequence[Axis]) -> "Surroundings":
-        """Returns the same with the ranges of further loop variables."""
-        return replace(self, ranges={**self.ranges, **ranges_of(axes)})
+_SHORT_FLOAT_OPERATORS = frozenset(
+    {"div", "sqrt", "floor", "ceil", "trunc", "rint", "maximum", "minimum", "fmax", "fmin", "copysign"}
+)
 
 
 def element_sizes(node: Node, name: str, private: frozenset[str], ranges: Ranges) -> Iterator[int]:
@@ -96,7 +75,7 @@ def element_sizes(node: Node, name: str, private: frozenset[str], ranges: Ranges
         case Load() | Constraint():
             # Addresses and conditions on indices need no vectors, unless they come from data.
             children = [value for value in node.children() if _is_gathered(value, name, private)]
-        case Cast(_, Index() as value) if _fits_32_bits(value, ranges):
+        case Cast(_, Index() as value) if fits_32_bits(value, ranges):
             yield INT32.itemsize
             children = ()
         case Op(operator) if operator in COMPUTED_IN_FLOAT64 and node.dtype == FLOAT32:
@@ -108,6 +87,20 @@ def element_sizes(node: Node, name: str, private: frozenset[str], ranges: Ranges
         yield node.dtype.itemsize
     for child in children:
         yield from element_sizes(child, name, private, ranges)
+
+
+def _is_gathered(node: Node, name: str, private: frozenset[str]) -> bool:
+    return isinstance(node, Index) and has_varying_data(node, name, private)
+
+
+def calls_math(node: Stmt) -> bool:
+    """Tells whether a statement has a float function, such as `exp`, that takes a long chain of instructions."""
+    for op in find(Op, node):
+        operator = OPERATORS[op.name]
+        is_function = operator.kinds == "f" or (op.name == "pow" and op.dtype.kind == "f")
+        if is_function and not operator.predicate and op.name not in _SHORT_FLOAT_OPERATORS:
+            return True
+    return False
 
 
 def interleaved_stores(body: Body, name: str) -> list[Store]:
@@ -124,46 +117,55 @@ def interleaved_stores(body: Body, name: str) -> list[Store]:
     return stores if is_plain and start.coefficient(name) == count else []
 
 
-def _is_gathered(node: Node, name: str, private: frozenset[str]) -> bool:
-    return isinstance(node, Index) and has_varying_data(node, name, private)
+@dataclass(frozen=True)
+class _Scope:
+    """Stands for a block that lanes can jump out of."""
 
-
-def _fits_32_bits(value: Index, ranges: Ranges) -> bool:
-    return not read_by(value) and max(map(abs, interval(value, ranges))) < 1 << 30
+    block: str
+    label: str
+    """The block that it has become."""
+    staying: VectorVariable
+    """The lanes that are still in it, of which there is always one."""
 
 
 @dataclass(frozen=True)
-class Widening:
+class Widening(VectorValues):
     """Builds the vector statements for the iterations of the loop over `name` from `first` on."""
 
-    around: Surroundings
-    name: str
-    first: Index
-    shape: VectorShape
-    totals: Mapping[Load, VectorVariable]
+    totals: Mapping[Load, VectorVariable] = field(default_factory=dict)
     """The partial results of each element that the loop reduces into. Other updates are done lane by lane."""
-    mask: Expr | None = None
-    """The lanes that run, if not all do."""
-    may_be_idle: bool = False
-    """Whether it is possible that no lane runs."""
-    private: dict[str, VectorVariable] = field(default_factory=dict)
-    checked: dict[tuple[Within, Expr | None], Expr] = field(default_factory=dict)
-    """The values that the present statement has checked already, under each mask."""
-    output: list[Stmt] = field(default_factory=list)
+    scopes: tuple[_Scope, ...] = ()
+    """Those around the present statement, the outermost first."""
 
-    def widened(self, body: Body, temporaries: Sequence[Buffer] = (), stop: Index | None = None) -> Body:
-        """Returns the vector form of some statements. With `stop`, only the iterations before that one run."""
+    def statements(self, body: Body, temporaries: Sequence[Buffer]) -> Body:
+        """Returns the vector form of the loop's body."""
+        if self.stop is None:
+            return self._widened(body, temporaries)
+        inside = self._defined("inside", FirstLanes(self.shape, BOOL, self.stop - self.first))
+        return (*self.output, *replace(self, inside=inside, mask=inside)._widened(body, temporaries))
+
+    def _widened(self, body: Body, temporaries: Sequence[Buffer] = ()) -> Body:
         inner = replace(self, output=[])
-        if stop is not None:
-            inner = replace(inner, mask=inner._defined("inside", FirstLanes(self.shape, BOOL, stop - self.first)))
-        inner._add_body(body, temporaries)
-        return tuple(inner.output)
+        declared = [each for buffer in temporaries if (each := inner._declared(buffer))]
+        inner._add_body(body)
+        if not declared:
+            return tuple(inner.output)
+        return (Block(self.around.names.block("lanes"), (), tuple(inner.output), temporaries=tuple(declared)),)
 
-    # Statements
+    def _declared(self, buffer: Buffer) -> Buffer | None:
+        """Gives each lane its copy of a temporary. Returns what a block has to declare for that."""
+        if buffer.name not in self.divergence.varying:
+            return buffer
+        if not buffer.shape:
+            self.variables[buffer.name] = self._defined(buffer.name, broadcast(const(0, buffer.dtype), self.shape))
+            return None
+        width = index(self.shape.width)
+        shape = least(element_count(buffer), MAX_LANE_ARRAY), width
+        name = self.around.names.value(f"{buffer.name}_lanes")
+        self.arrays[buffer.name] = Buffer(name, buffer.dtype, shape, LOCAL, strides=(width, ONE))
+        return self.arrays[buffer.name]
 
-    def _add_body(self, body: Body, temporaries: Sequence[Buffer] = ()) -> None:
-        for buffer in temporaries:
-            self.private[buffer.name] = self._defined(buffer.name, broadcast(const(0, buffer.dtype), self.shape))
+    def _add_body(self, body: Body) -> None:
         while body:
             stores = interleaved_stores(body, self.name) if self.shape.lane_bytes >= WORD_BYTES else []
             if stores:
@@ -175,35 +177,137 @@ class Widening:
     def _add_statement(self, node: Stmt) -> None:
         self.checked.clear()
         match node:
-            case Store(_, _, Select(condition, then, otherwise)) if not self._varies(condition):
-                self._add_statement(If(condition, (replace(node, value=then),), (replace(node, value=otherwise),)))
+            case Loop() | Block() | Store() if self.mask and self.may_be_idle and _is_long(node):
+                skipped = Block(self.around.names.block("branch"), (), (node,)) if jumps_out(node) else node
+                self.output.append(If(AnyLane(self.mask), replace(self, may_be_idle=False)._widened((skipped,))))
             case Store():
                 self._add_store(node)
             case If(condition, then, otherwise) if self._varies(condition):
                 chosen = self._defined("mask", self._value(condition))
                 self._under(chosen)._add_body(then)
-                self._under(_inverse(chosen))._add_body(otherwise)
+                self._under(inverse(chosen))._add_body(otherwise)
             case If(condition, then, otherwise):
-                self.output.append(If(self._uniform(condition), self.widened(then), self.widened(otherwise)))
-            case Loop([axis], body):
-                inner = self if has_data_bounds(node) else replace(self, around=self.around.inside([axis]))
-                bounds = Axis(axis.name, self._uniform_index(axis.start), self._uniform_index(axis.stop))
-                self.output.append(Loop((bounds,), inner.widened(body, node.temporaries)))
+                self.output.append(If(self._uniform(condition), self._widened(then), self._widened(otherwise)))
+            case Loop():
+                self._add_loop(node)
+            case Block() if is_jumped_to(node) or (jumps_out(node) and not self._is_all_of_scope):
+                staying = self._defined("staying", self.mask or broadcast(TRUE, self.shape))
+                scope = _Scope(node.name, self.around.names.block(node.name), staying)
+                inner = replace(self, mask=staying, scopes=(*self.scopes, scope))
+                self.output.append(Block(scope.label, (), inner._widened(node.body, node.temporaries)))
             case Block():
-                self._add_body(node.body, node.temporaries)
+                self.output.extend(self._widened(node.body, node.temporaries))
+            case Leave(block):
+                self._add_jump(block)
             case Fail():
                 self._add_failure(node)
 
-    def _add_failure(self, node: Fail) -> None:
-        self.output.append(If(AnyLane(self.mask), (node,)) if self.mask else node)
+    # Control flow
+
+    @property
+    def _is_all_of_scope(self) -> bool:
+        return self.mask is self.scopes[-1].staying
+
+    def _add_jump(self, block: str) -> None:
+        assert self.mask
+        leaving = self._defined("leaving", self.mask)
+        first = max(n for n, scope in enumerate(self.scopes) if scope.block == block)
+        jump: Body = ()
+        for scope in self.scopes[first:]:
+            self.output.append(Assign(scope.staying, Op("bitand", (scope.staying, inverse(leaving)))))
+            jump = (If(negation(AnyLane(scope.staying)), (*jump, Leave(scope.label))),)
+        self.output.extend(jump)
+
+    def _add_loop(self, loop: Loop) -> None:
+        (axis,) = loop.axes
+        inner = self if has_data_bounds(loop) else self._within(axis)
+        bounds = self._narrowed(Axis(axis.name, self._uniform_index(axis.start), self._uniform_index(axis.stop)), loop)
+        plain = Loop((bounds,), inner._widened(loop.body, loop.temporaries))
+        self.output.extend(when(*self._in_squares(loop), (plain,)))
+
+    def _narrowed(self, axis: Axis, loop: Loop) -> Axis:
+        """Leaves out the iterations of an inner loop that a guard rules out for all lanes, as in a triangle."""
+        match loop.body:
+            case [If(condition, _, [])] if not read_by(condition):
+                guards = (
+                    part.index for part in conjuncts(condition) if isinstance(part, Constraint) and not part.equality
+                )
+                linear = [value for value in guards if value.coefficient(self.name) and value.coefficient(axis.name)]
+                widest = (
+                    self._at(v, self.shape.width - 1 if (v.coefficient(self.name) or 0) > 0 else 0) for v in linear
+                )
+                starts, stops = variable_bounds(widest, axis.name)
+                return Axis(axis.name, greatest(axis.start, *starts), least(axis.stop, *stops))
+        return axis
+
+    def _in_squares(self, loop: Loop) -> tuple[Expr, Body]:
+        """Transposes in registers what a loop copies between the lanes' rows and a private array.
+
+        Returns the condition under which that is possible, and its statements.
+        """
+        (axis,) = loop.axes
+        lanes = self.shape.lanes
+        match loop.body:
+            case [Store(value=Load() as source) as store] if source.dtype.itemsize >= WORD_BYTES and lanes > 1:
+                own, row = (source, store.target) if source.buffer.name in self.arrays else (store.target, source)
+            case _:
+                return FALSE, ()
+        is_copy = (
+            own.buffer.name in self.arrays and row.buffer.name not in self.arrays and not self._varies(offset_of(own))
+        )
+        is_dense = all(
+            offset_of(each).coefficient(axis.name) == 1 and not read_by(*each.indices) for each in (own, row)
+        )
+        stride = self._stride(row) if is_copy and is_dense and not has_data_bounds(loop) else None
+        is_whole = self.mask is self.inside or (
+            row is source and self._spares_no_lane(own) and self._within(axis)._may_speculate(row)
+        )
+        if stride is None or not is_whole:
+            return FALSE, ()
+        names = self.around.names
+        column, register = index(names.value("square")), index(names.value("register"))
+        start = {axis.name: least(axis.start + column * lanes, axis.stop - lanes)}
+        corners = [
+            (
+                displaced(substitute(Load(row.buffer, self._first_indices(row)), start), register * lanes * stride),
+                stride,
+            ),
+            (displaced(substitute(self._lane_row(own), start), register * lanes), index(self.shape.width)),
+        ]
+        operands = dict(zip("XY" if row is source else "YX", corners, strict=True))
+        intrinsic = transposing_copy(source.dtype, lanes)
+        vectors = (displaced(operands[name][0], operands[name][1] * at[0]) for name, at in intrinsic.placeholders if at)
+        axes = (
+            Axis(str(column.name), ZERO, ceil_div(axis.extent, lanes)),
+            Axis(str(register.name), ZERO, index(self.shape.count)),
+        )
+        is_full = at_least(self.stop, self.first + self.shape.width) if self.stop else TRUE
+        condition = conjunction([at_least(axis.extent, lanes), is_full])
+        return simplify(condition, self.around.ranges), nest(axes, IntrinsicCall(intrinsic, tuple(vectors)))
+
+    def _within(self, axis: Axis) -> Self:
+        return replace(self, around=self.around.inside([axis]))
+
+    # Stores
+
+    def _spares_no_lane(self, element: Load) -> bool:
+        """Tells whether a store to a temporary may also overwrite the copies of the idle lanes."""
+        return self.mask is self.inside or element.buffer.name not in self.divergence.masked
 
     def _add_store(self, store: Store) -> None:
-        target = store.target
+        target, name = store.target, store.buffer.name
         if (total := self.totals.get(target)) and (reduction := reduction_of(store)):
             total = replace(total, shape=self.shape)
-            self._assign(total, Op(reduction.combiner, (total, self._value(reduction.term))))
-        elif variable := self.private.get(store.buffer.name):
-            self._assign(variable, self._value(store.value))
+            self._assign(total, Op(reduction.combiner, (total, self._value(reduction.term))), self.mask)
+        elif not target.indices and name not in self.variables:
+            self.output.append(replace(store, value=self._uniform(store.value)))
+        elif isinstance(value := store.value, Select) and not self._varies(value.condition):
+            sides = ((replace(store, value=side),) for side in (value.then, value.otherwise))
+            self._add_statement(If(value.condition, *sides))
+        elif variable := self.variables.get(name):
+            self._assign(variable, self._value(store.value), None if self._spares_no_lane(target) else self.mask)
+        elif name in self.arrays:
+            self._add_private_store(target, self._value(store.value))
         elif (stride := self._stride(target)) is not None:
             self._add_strided_store(target, stride, self._value(store.value))
         elif self._is_gathered(target) and not update_of(store):
@@ -212,6 +316,17 @@ class Widening:
             self.output.append(Scatter(store.buffer, indices, value, offsets=offsets, mask=self.mask))
         else:
             self._add_lane_stores(store)
+
+    def _add_private_store(self, target: Load, value: Expr) -> None:
+        wide = self.arrays[target.buffer.name]
+        if self._varies(offset_of(target)):
+            self.output.append(Scatter(wide, (ZERO, ZERO), value, offsets=self._lane_offsets(target), mask=self.mask))
+            return
+        indices = self._lane_row(target).indices
+        mask = self.mask if self.may_be_idle and not self._may_speculate(target) else None
+        if self.mask and not mask and not self._spares_no_lane(target):
+            value = self._blend(self.mask, value, VectorLoad(wide, indices, self.shape, ONE, None))
+        self.output.append(VectorStore(wide, indices, value, mask=mask))
 
     def _add_strided_store(self, target: Load, stride: Index, value: Expr) -> None:
         indices = self._first_indices(target)
@@ -242,225 +357,10 @@ class Widening:
             own = Store(store.buffer, element.indices, Op(update.combiner, (element, value)) if update else value)
             self.output.append(If(Lane(mask, lane), (own,)) if mask else own)
 
-    def _assign(self, variable: VectorVariable, value: Expr) -> None:
-        self.output.append(Assign(variable, self._blend(self.mask, value, variable) if self.mask else value))
-
-    def _blend(self, mask: Expr, then: Expr, otherwise: Expr) -> Expr:
-        return Blend(self.shape, then.dtype, mask, then, otherwise)
-
-    def _defined(self, stem: str, value: Expr) -> VectorVariable:
-        variable = VectorVariable(self.shape, value.dtype, self.around.names.value(stem))
-        self.output.append(Define(variable, value))
-        return variable
-
-    def _named(self, stem: str, value: Expr) -> VectorVariable:
-        """Returns the value as a variable, so that one statement can use it several times."""
-        return value if isinstance(value, VectorVariable) else self._defined(stem, value)
-
-    def _under(self, mask: Expr) -> "Widening":
-        return replace(self, mask=Op("bitand", (self.mask, mask)) if self.mask else mask, may_be_idle=True)
-
-    # Values
-
-    def _varies(self, expr: Expr) -> bool:
-        return varies(expr, self.name, self.private)
-
-    def _value(self, expr: Any) -> Expr:
-        if not self._varies(expr):
-            return broadcast(self._uniform(expr), self.shape)
-        match expr:
-            case Index():
-                return self._index(expr)
-            case Load():
-                return self.private.get(expr.buffer.name) or self._load(expr)
-            case Cast(dtype, Index() as inner) if _fits_32_bits(inner, self.around.ranges):
-                narrow = self._index(inner, is_narrow=True)
-                return narrow if dtype == INT32 else Cast(dtype, narrow)
-            case Cast() | Op():
-                return expr.map(self._value)
-            case Select(condition, then, otherwise) if guarded_load(expr) and not self._varies(condition):
-                return Select(condition, self._value(then), self._value(otherwise))
-            case Select(condition, then, otherwise):
-                chosen = self._named("mask", self._value(condition))
-                return self._blend(chosen, self._lazily(chosen, then), self._lazily(_inverse(chosen), otherwise))
-            case Junction():
-                return self._junction(expr)
-            case Constraint():
-                return self._constraint(expr)
-            case Within():
-                return self._checked(expr)
-        raise TypeError(f"cannot vectorize {expr!r}")
-
-    def _junction(self, junction: Junction) -> Expr:
-        result = self._value(junction.operands[0])
-        for operand in junction.operands[1:]:
-            if not self._may_speculate(operand):
-                result = self._named("mask", result)
-            later = self._lazily(result if junction.word == "and" else _inverse(result), operand)
-            result = Op("bitand" if junction.word == "and" else "bitor", (result, later))
-        return result
-
-    def _constraint(self, constraint: Constraint) -> Expr:
-        value = constraint.index
-        if has_varying_data(value, self.name, self.private):
-            return Op("eq" if constraint.equality else "ge", (self._index(value), broadcast(ZERO, self.shape)))
-        value = self._uniform_index(value)
-        if not value.coefficient(self.name):
-            return FromLanes(self.shape, BOOL, self._each_lane(replace(constraint, index=value)))
-        if constraint.equality:
-            return Op("bitand", (self._value(at_least(value, 0)), self._value(at_least(0, value))))
-        starts, stops = variable_bounds([value], self.name)
-        before = FirstLanes(self.shape, BOOL, simplify([*starts, *stops][0] - self.first, self.around.ranges))
-        return _inverse(before) if starts else before
-
-    def _checked(self, check: Within) -> Expr:
-        """Stops the kernel if a lane that runs fails the check, before anything uses the value."""
-        if known := self.checked.get((check, self.mask)):
-            return known
-        value = self.checked[check, self.mask] = self._named("checked", self._value(check.value))
-        sides = Op("le", (self._value(check.low), value)), Op("le", (value, self._value(check.high)))
-        self._under(self._defined("outside", _inverse(Op("bitand", sides))))._add_failure(Fail(check.failure))
-        return value
-
-    def _lazily(self, mask: Expr, expr: Expr) -> Expr:
-        """Widens a value that only the lanes of a mask need."""
-        return (self if self._may_speculate(expr) else self._under(mask))._value(expr)
-
-    def _may_speculate(self, expr: Node) -> bool:
-        """Tells whether a value may be computed where the program would skip it."""
-        if can_fail(expr):
-            return False
-        if not read_by(expr):
-            return True
-        if isinstance(expr, Load) and expr.buffer.name not in self.private:
-            ranges = self.around.ranges
-            limits = zip(expr.indices, expr.buffer.shape, strict=True)
-            is_inside = all(interval(n, ranges)[0] >= 0 and interval(size - n, ranges)[0] > 0 for n, size in limits)
-            if not is_inside:
-                return False
-        return all(map(self._may_speculate, expr.children()))
-
-    def _uniform(self, expr: Expr) -> Expr:
-        """Returns a scalar that all lanes share. It loads and checks nothing unless some lane runs."""
-        if not self.mask or not self.may_be_idle or self._may_speculate(expr):
-            return expr
-        return Select(AnyLane(self.mask), expr, const(0, expr.dtype))
-
-    def _uniform_index(self, value: Index) -> Index:
-        """Does the same for the data in an index, none of which may vary."""
-        if not read_by(value):
-            return value
-        return value.map(lambda part: self._uniform_index(part) if isinstance(part, Index) else self._uniform(part))
-
-    def _index(self, value: Index, is_narrow: bool = False) -> Expr:
-        dtype = INT32 if is_narrow else INT64
-        if has_varying_data(value, self.name, self.private):
-            return self._data_index(value)
-        value = self._uniform_index(value)
-        if (step := value.coefficient(self.name)) is not None:
-            return Ramp(self.shape, dtype, self._at(value, 0), step)
-        return FromLanes(self.shape, dtype, self._each_lane(value))
-
-    def _data_index(self, value: Index) -> Expr:
-        """Computes an index with vector arithmetic."""
-        terms = []
-        for atom, factor in value.terms:
-            if isinstance(atom, Compound) and has_varying_data(of_atom(atom), self.name, self.private):
-                value -= of_atom(atom) * factor
-                term = self._compound(atom)
-                terms.append(term if factor == 1 else Op("mul", (term, broadcast(index(factor), self.shape))))
-        if value != ZERO:
-            terms.append(self._value(value))
-        return _folded("add", terms)
-
-    def _compound(self, atom: Compound) -> Expr:
-        if atom.form == "data":
-            return self._value(atom.operands[0])
-        operands = [self._value(operand) for operand in atom.operands]
-        if atom.form in ("//", "%") and atom.indices[1].terms:
-            operands[1] = Op("max", (operands[1], broadcast(ONE, self.shape)))
-        return _folded(_INDEX_OPERATORS[atom.form], operands)
-
-    def _at(self, node: N, lane: int) -> N:
-        """Returns an expression as it is in the iteration of one lane."""
-        if not lane and self.first.name == self.name:
-            return node
-        return simplify(substitute(node, {self.name: self.first + lane}), self.around.ranges)
-
-    def _each_lane(self, node: N) -> tuple[N, ...]:
-        return tuple(self._at(node, lane) for lane in range(self.shape.width))
-
-    # Accesses
-
-    def _load(self, element: Load) -> Expr:
-        if (stride := self._stride(element)) is not None:
-            first = Load(element.buffer, self._first_indices(element))
-            if not self.mask and stride == ONE:
-                self._add_prefetches(first)
-            mask = self.mask if self.mask and not self._is_in_tile(first, stride) else None
-            return VectorLoad(first.buffer, first.indices, self.shape, stride, mask)
-        if read_by(*element.indices):
-            indices, offsets = self._offsets(element)
-            return Gather(element.buffer, indices, self.shape, offsets, self.mask)
-        lanes: Sequence[Expr] = self._each_lane(element)
-        if self.mask:
-            mask = self._named("mask", self.mask)
-            lanes = [Select(Lane(mask, n), each, const(0, element.dtype)) for n, each in enumerate(lanes)]
-        return FromLanes(self.shape, element.dtype, tuple(lanes))
-
-    def _is_gathered(self, element: Load) -> bool:
-        return any(has_varying_data(value, self.name, self.private) for value in element.indices)
-
-    def _stride(self, element: Load) -> Index | None:
-        """Returns the distance in memory between the elements of two neighbouring lanes, unless it varies or is 0."""
-        if self._is_gathered(element):
-            return None
-        steps = [value.coefficient(self.name) for value in element.indices]
-        if None not in steps:
-            stride = offset_of(Load(element.buffer, tuple(index(step or 0) for step in steps)))
-        else:
-            # The quotients and remainders of a layout may add up to something linear.
-            stride = index(simplify(offset_of(element), self.around.ranges).coefficient(self.name) or 0)
-        return None if stride == ZERO else stride
-
-    def _first_indices(self, element: Load) -> tuple[Index, ...]:
-        return tuple(self._uniform_index(self._at(value, 0)) for value in element.indices)
-
-    def _offsets(self, element: Load) -> tuple[tuple[Index, ...], Expr]:
-        """Splits an address into the indices that all lanes share, and a vector of offsets from there."""
-        shared = tuple(ZERO if read_by(value) or self._varies(value) else value for value in element.indices)
-        return shared, self._value(offset_of(element) - offset_of(Load(element.buffer, shared)))
-
-    def _lane_elements(self, element: Load) -> Sequence[Load]:
-        axes: list[Sequence[Index]] = []
-        for value in element.indices:
-            if read_by(value):
-                vector = self._named("position", self._value(value))
-                axes.append([data_index(Lane(vector, lane)) for lane in range(self.shape.width)])
-            else:
-                axes.append(self._each_lane(value))
-        return [Load(element.buffer, tuple(axis[lane] for axis in axes)) for lane in range(self.shape.width)]
-
-    def _is_in_tile(self, first: Load, stride: Index) -> bool:
-        """Tells whether a whole vector lies in this thread's registers, where touching other lanes does no harm."""
-        if first.buffer.name not in self.around.tiles or stride != ONE:
-            return False
-        return offset_of(first).constant in range(element_count(first.buffer).offset - self.shape.width + 1)
-
-    def _add_prefetches(self, first: Load) -> None:
-        """Prefetches once for each cache line, as far as the position in the loop tells."""
-        if first.buffer.name not in self.around.prefetches or read_by(*first.indices):
-            return
-        name, distance = self.around.prefetches[first.buffer.name]
-        later = substitute(offset_of(first), {name: index(name) + distance})
-        for lane in range(0, self.shape.width, self.shape.lanes):
-            if (self.first.offset + lane) * first.dtype.itemsize % LINE_BYTES == 0:
-                self.output.append(Prefetch(first.buffer, later + lane))
+    def _assign(self, variable: VectorVariable, value: Expr, mask: Expr | None) -> None:
+        self.output.append(Assign(variable, self._blend(mask, value, variable) if mask else value))
 
 
-def _inverse(mask: Expr) -> Expr:
-    return mask.operands[0] if isinstance(mask, Op) and mask.name == "not" else Op("not", (mask,))
-
-
-def _folded(name: str, values: Sequence[Expr]) -> Expr:
-    return reduce(lambda total, value: Op(name, (total, value)), values)
+def _is_long(node: Stmt) -> bool:
+    """Tells whether a statement should be skipped if no lane runs it. For one with a jump, that is a must."""
+    return contains(Loop, node) or contains(Leave, node) or (isinstance(node, Store) and calls_math(node))
