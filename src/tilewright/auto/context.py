@@ -105,14 +105,22 @@ class Planner:
         """Finds a loop in the current program."""
         return find_loop(self.program, name)
 
+    def copy(self) -> "Planner":
+        """Returns a planner that goes on from here by itself."""
+        return replace(self, schedule=self.schedule.copy())
+
+    def restore(self, earlier: "Planner") -> None:
+        """Undoes all that has been done since a copy was made."""
+        vars(self.schedule).update(vars(earlier.schedule))
+        self.progress = earlier.progress
+
     @contextmanager
     def attempt(self, subject: str | None = None) -> Iterator[Attempt]:
         """Undoes all that is done inside, if a step is illegal or the rule raises `Declined`.
 
         The report then says so, given a `subject` such as "Tiling loop i".
         """
-        schedule = self.schedule.copy()
-        progress = self.progress
+        before = self.copy()
         outcome = Attempt()
         try:
             yield outcome
@@ -122,8 +130,7 @@ class Planner:
         except MalformedStep:
             raise
         except (ScheduleError, Declined) as error:
-            vars(self.schedule).update(vars(schedule))
-            self.progress = progress
+            self.restore(before)
             outcome.refusal = str(error).splitlines()[-1]
             outcome.is_illegal = isinstance(error, ScheduleError)
             if subject:

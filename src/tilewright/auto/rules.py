@@ -12,6 +12,7 @@ from tilewright.auto.affine.splitting import split_index_sets
 from tilewright.auto.choices import Choice
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.unused import explain_unused
+from tilewright.auto.cpu.as_written import unless_slower
 from tilewright.auto.cpu.bands import tile_bands
 from tilewright.auto.cpu.blocked import prepare_matrix_updates
 from tilewright.auto.cpu.checks import drop_proven_checks
@@ -59,16 +60,18 @@ RULES: dict[type[Target], tuple[Rule, ...]] = {
         peel_borders,  # Gives the ends of a loop, where indices are clamped or wrap, loops of their own.
         merge_rows,  # Fuses passes over the same rows, such as those of a softmax.
         fuse_after_tiling,  # Tiles a consumer, and computes its producers in each tile.
-        prepare_matrix_updates,  # Blocks Floyd-Warshall's pivots, and makes back substitutions tileable.
-        split_index_sets,  # Splits a loop at the one iteration that all its dependences pass through.
-        plan_regions,  # Has isl interchange, skew and fuse the remaining affine nests.
-        merge_elementwise,  # Fuses the elementwise nests that inlining cannot, such as updates in place.
-        tile_bands,  # Tiles for the caches or for wavefronts, and tensorizes the full tiles of factorizations.
-        shrink_temporaries,  # Declares each temporary in the innermost loop and memory that can hold it.
-        choose_inner_loops,  # Moves each block's best loop innermost, and vectorizes it.
-        shrink_temporaries,  # Runs again, since loops have moved.
-        separate_full_tiles,  # Gives full tiles loops of their own, if `tw.Tiles(bounds=...)` asks for that.
-        parallelize_loops,  # Runs the outermost parallel loops on threads, if they have enough work.
+        unless_slower(  # A nest that these would slow down keeps its loops as they are written.
+            prepare_matrix_updates,  # Blocks Floyd-Warshall's pivots, and makes back substitutions tileable.
+            split_index_sets,  # Splits a loop at the one iteration that all its dependences pass through.
+            plan_regions,  # Has isl interchange, skew and fuse the remaining affine nests.
+            merge_elementwise,  # Fuses the elementwise nests that inlining cannot, such as updates in place.
+            tile_bands,  # Tiles for the caches or for wavefronts, and tensorizes the full tiles of factorizations.
+            shrink_temporaries,  # Declares each temporary in the innermost loop and memory that can hold it.
+            choose_inner_loops,  # Moves each block's best loop innermost, and vectorizes it.
+            shrink_temporaries,  # Runs again, since loops have moved.
+            separate_full_tiles,  # Gives full tiles loops of their own, if `tw.Tiles(bounds=...)` asks for that.
+            parallelize_loops,  # Runs the outermost parallel loops on threads, if they have enough work.
+        ),
     ),
     Gpu: (
         inline_index_masks,  # Turns an array that only compares indices into a condition.
@@ -128,7 +131,7 @@ def default_schedule(
 def apply_rules(planner: Planner) -> Plan:
     """Applies the rules, and starts again with a limit if they expanded temporaries far beyond the program's memory."""
     original = planner.program
-    again = replace(planner, schedule=planner.schedule.copy())
+    again = planner.copy()
     plan = _make_plan(planner)
     limit = max(_SPARE_BYTES, 4 * sum(map(planner.bytes, original.buffers.values())))
     grown = (b for name, b in plan.program.buffers.items() if name in original.buffers and planner.bytes(b) > limit)

@@ -80,8 +80,8 @@ class Compiler:
         if not _is_gcc[self]:
             return []
         options = [_GCSE_LIMIT, _ALLOCATE_BY_LOOP]
-        if "-O3" not in flags:  # Scalar recurrences need it, to keep an element in a register until the next step.
-            options.append("-fno-predictive-commoning")
+        # In scalar code, two neighbouring stores that become one would stall the loads that overlap them, as in a swap.
+        options.append("-fno-tree-slp-vectorize" if "-O3" in flags else "-fno-predictive-commoning")
         if "-mavx2" in flags:
             options += ["-mno-avx256-split-unaligned-load", "-mno-avx256-split-unaligned-store"]
         return options
