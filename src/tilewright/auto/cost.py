@@ -224,9 +224,9 @@ class IterationCycles:
 
 
 def iteration_cycles(
-    planner: Planner, block: Block, elements: Mapping[Load, bool], loop: str, extent: int, is_recurrence: bool
+    planner: Planner, block: Stmt, elements: Mapping[Load, bool], loop: str, extent: int, is_recurrence: bool
 ) -> IterationCycles:
-    """Estimates a block with some loop innermost. `elements` says which of those in memory are written."""
+    """Estimates a statement with some loop innermost. `elements` says which of those in memory are written."""
     target, core = planner.target, planner.target.core
     lanes = min(target.vector_bytes // max((element.dtype.itemsize for element in elements), default=4), extent)
     # Lines at arbitrary addresses start to evict each other long before the cache is full.

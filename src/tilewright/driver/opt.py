@@ -22,6 +22,9 @@ from tilewright.normalize.blocks import normalize
 from tilewright.targets.cpu import INSTRUCTION_SETS
 from tilewright.targets.host import host_target
 
+_OPENMP_FORKS = 2
+"""A parallel region of OpenMP costs about as much as so many forks of Tilewright's own pool."""
+
 
 @compiler_lock()
 def optimize_file(
@@ -35,6 +38,7 @@ def optimize_file(
     if output.exists() and output.samefile(source):
         raise Error(f"the output would overwrite {source}. Name another file with -o.")
     target = replace(host, threads=max(host.threads, 2), features=INSTRUCTION_SETS[host.name].features)
+    target = replace(target, core=replace(host.core, fork_cycles=_OPENMP_FORKS * host.core.fork_cycles))
     try:
         scops = [read_scop(unit, region, hints, mode.strict) for region in unit.regions]
     except Error as error:

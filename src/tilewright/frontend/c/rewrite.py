@@ -22,7 +22,7 @@ from tilewright.targets.cpu import Cpu
 _IGNORED_WARNINGS = """
 pragmas unknown-warning-option unknown-pragmas pedantic unused-parameter unused-variable unused-function
 unused-but-set-variable uninitialized maybe-uninitialized array-bounds shadow conversion sign-conversion type-limits
-cast-qual cast-align missing-prototypes parentheses-equality tautological-compare
+cast-qual cast-align vla missing-prototypes parentheses-equality tautological-compare
 """
 
 _SIGNATURE = "int tw_run(void **tw_arguments, const void **tw_watched, long long *tw_given, const char *tw_text)"
@@ -58,11 +58,20 @@ _RUNNER = Template("""
 static int tw_share(struct tw_pool *tw_pool, int64_t tw_count, int (*tw_task)(void *, int64_t, int64_t, int),
                     void *tw_closure) {
 #ifdef _OPENMP
-  int64_t tw_chunks = tw_count < 32 * tw_pool->threads ? tw_count : 32 * tw_pool->threads;
-  if (tw_count > 1 && tw_pool->threads > 1) {
-#pragma omp parallel for schedule(dynamic) num_threads(tw_pool->threads)
-    for (int64_t tw_n = 0; tw_n < tw_chunks; tw_n++)
-      tw_task(tw_closure, tw_n * tw_count / tw_chunks, (tw_n + 1) * tw_count / tw_chunks, omp_get_thread_num());
+  const int tw_team = tw_pool->threads;
+  if (tw_count > 1 && tw_team > 1) {
+    /* A thread starts with its own share, which its cache holds from the last time, and then helps the others. */
+    struct { int tw_chunks; } __attribute__((aligned(128))) tw_taken[tw_team];
+    for (int tw_n = 0; tw_n < tw_team; tw_n++) tw_taken[tw_n].tw_chunks = 0;
+#pragma omp parallel num_threads(tw_team)
+    for (int tw_turn = 0; tw_turn < tw_team; tw_turn++) {
+      const int tw_own = omp_get_thread_num(), tw_owner = (tw_own + tw_turn) % tw_team;
+      for (int tw_n; (tw_n = __atomic_fetch_add(&tw_taken[tw_owner].tw_chunks, 1, __ATOMIC_RELAXED)) < 16;) {
+        const int64_t tw_chunk = 16 * tw_owner + tw_n, tw_all = 16 * tw_team;
+        const int64_t tw_first = tw_chunk * tw_count / tw_all, tw_stop = (tw_chunk + 1) * tw_count / tw_all;
+        if (tw_first < tw_stop) tw_task(tw_closure, tw_first, tw_stop, tw_own);
+      }
+    }
     return 0;
   }
 #endif
@@ -75,14 +84,19 @@ static int tw_overlap(const void *tw_a, double tw_a_bytes, const void *tw_b, dou
 }
 
 $signature {
-  for (const char *tw_known = $text; *tw_known || *tw_text; tw_text++)
-    if (*tw_text != ' ' && *tw_text != *tw_known++) return 1;
+  static const char *tw_compared;
+  if (__atomic_load_n(&tw_compared, __ATOMIC_RELAXED) != tw_text) {
+    for (const char *tw_known = $text, *tw_next = tw_text; *tw_known || *tw_next; tw_next++)
+      if (*tw_next != ' ' && *tw_next != *tw_known++) return 1;
+    __atomic_store_n(&tw_compared, tw_text, __ATOMIC_RELAXED);
+  }
 $checks
   struct tw_pool tw_pool = {tw_share, 1};
 #ifdef _OPENMP
   tw_pool.threads = omp_get_max_threads();
 #endif
   int64_t tw_bytes = tw_workspace(tw_sizes, tw_pool.threads);
+  if (!tw_bytes) return tw_kernel(tw_arguments, tw_sizes, &tw_pool, &tw_pool);
   char *tw_memory = tw_bytes < 0 ? 0 : __builtin_malloc(tw_bytes + 64);
   int tw_status = !tw_memory || tw_kernel(tw_arguments, tw_sizes, tw_memory + (-(uintptr_t)tw_memory & 63), &tw_pool);
   __builtin_free(tw_memory);
