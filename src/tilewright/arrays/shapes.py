@@ -10,8 +10,9 @@ from typing import Protocol, TypeVar
 from tilewright.errors import BoundsError, Error
 from tilewright.ir.bounds import Ranges, simplify
 from tilewright.ir.conditions import slack
-from tilewright.ir.expr import Const, Failure, FailureKind, conjunction, disjunction, equal, negation
+from tilewright.ir.expr import Const, Failure, conjunction, disjunction, equal, negation
 from tilewright.ir.expr_printer import expr_text, index_text, tuple_text
+from tilewright.ir.failures import FailureKind
 from tilewright.ir.index import ONE, ZERO, Compound, Expr, Index, index, product
 
 T = TypeVar("T")

@@ -22,6 +22,7 @@ from tilewright.ir.dtypes import (
     limits,
 )
 from tilewright.ir.expr import Failure, const, constant_value
+from tilewright.ir.failures import is_raised
 from tilewright.ir.index import Expr
 from tilewright.ir.spelling import CASTS, EXCEPTIONS, name_of
 
@@ -115,8 +116,10 @@ def dtype_of(node: ast.expr, scope: Scope) -> DType:
 
 def failure_of(node: ast.expr, scope: Scope) -> Failure:
     """Parses an exception with its message, such as `IndexError("...")`."""
-    for kind, exception in EXCEPTIONS.items():
-        if isinstance(node, ast.Call) and scope.called(node) == exception:
-            return Failure(kind, literal(arguments(node, ["message"])["message"], scope, str))
-    advice = f"Write one of {', '.join(EXCEPTIONS.values())}, with a message."
+    if isinstance(node, ast.Call):
+        name = ast.unparse(node.func)
+        kind = next((kind for kind, exception in EXCEPTIONS.items() if scope.called(node) == exception), None)
+        if kind or is_raised(name):
+            return Failure(kind or name, literal(arguments(node, ["message"])["message"], scope, str))
+    advice = f"Write {', '.join(EXCEPTIONS.values())} or another built-in exception, with a message."
     raise ParseError(node, f"a kernel cannot raise {ast.unparse(node)}", advice)

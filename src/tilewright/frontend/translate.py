@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import FunctionType
 from typing import Any
@@ -74,14 +75,14 @@ def translate(
     findings = Findings()
     while True:
         builder = Builder(findings, origin, strict, speculates)
-        try:
-            with ViewBuilder(builder, target).building():
-                translation = _attempt(function, args, kwargs, Parameters(builder, dynamic), signatures)
-        except Restart:
-            continue
-        except Refusal as refusal:
-            raise refusal.at(origin) from None
-        return replace(translation, program=replace(translation.program, origin=origin))
+        parameters = Parameters(builder, dynamic)
+        with suppress(Restart), ViewBuilder(builder, target).building():
+            try:
+                translation = _attempt(function, args, kwargs, parameters, signatures)
+            except (Refusal, Error) as error:
+                parameters.specialize(builder.tests)  # these arguments may never lead there
+                raise error.at(origin) if isinstance(error, Refusal) else error from None
+            return replace(translation, program=replace(translation.program, origin=origin))
 
 
 def translate_routine(

@@ -16,7 +16,6 @@ from tilewright.ir.expr import (
     Const,
     Constraint,
     Failure,
-    FailureKind,
     Load,
     Select,
     at_least,
@@ -28,6 +27,7 @@ from tilewright.ir.expr import (
     less,
     negation,
 )
+from tilewright.ir.failures import FailureKind
 from tilewright.ir.index import ONE, ZERO, Expr, Index, evaluate, has_data, index
 from tilewright.ir.node import N, Node
 from tilewright.ir.program import MAX_SIZE, Program, Requirement, Size, SizeParameter

@@ -12,19 +12,12 @@ import numpy as np
 from tilewright import errors
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import BOOL, INT64, DType, is_float
+from tilewright.ir.failures import FailureKind, error_of
 from tilewright.ir.index import Expr, Index, index
 from tilewright.ir.interning import Interned, immutable, intern
 from tilewright.ir.memoization import lazy_property, memoized, remembered
 from tilewright.ir.node import Node, find
 from tilewright.ir.operators import OPERATORS
-
-FailureKind = Literal["index", "range", "division", "assert"]
-FAILURES: dict[FailureKind, type[errors.Error]] = {
-    "index": errors.BoundsError,
-    "range": errors.RangeError,
-    "division": errors.DivisionError,
-    "assert": errors.KernelAssertionError,
-}
 
 
 @immutable
@@ -36,7 +29,7 @@ class Failure(Interned):
 
     def exception(self) -> errors.Error:
         """Returns the exception that the kernel's caller gets."""
-        return FAILURES[self.kind](self.message)
+        return error_of(self.kind, self.message)
 
 
 @immutable

@@ -85,7 +85,7 @@ def index_text(value: Index) -> str:
 
 def failure_text(failure: Failure) -> str:
     """Prints the exception of a failure."""
-    return f"{EXCEPTIONS[failure.kind]}({quoted(failure.message)})"
+    return f"{EXCEPTIONS.get(failure.kind, failure.kind)}({quoted(failure.message)})"
 
 
 def tuple_text(items: Sequence[str]) -> str:

@@ -5,7 +5,7 @@ import re
 import unicodedata
 
 from tilewright.ir.dtypes import TYPE_NAMES
-from tilewright.ir.expr import FailureKind
+from tilewright.ir.failures import FailureKind
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.stmt import LoopKind
 

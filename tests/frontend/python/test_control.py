@@ -210,7 +210,6 @@ REFUSED = {
     "X[0] = missing": "missing is not defined",
     "T = np.empty(3); X[0] = T[1]": r"T\[1\] is read",
     "T = np.zeros(int(X[0]))": "shape of this array depends on data",
-    "for i in range(int(X[0])): t = 1\n    X[0] = t": "may have no value",
     "import os": "Import it outside",
     "return X[1:]": "cannot be returned",
     "X[0] = table[0]": "could change",

@@ -12,7 +12,7 @@ from tilewright.frontend.python.conversions import convert_for_store
 from tilewright.frontend.python.demanded_bits import DemandedBits
 from tilewright.frontend.python.expressions import EnclosingFrame, ExpressionTranslator, is_fresh
 from tilewright.frontend.python.liveness import changed_names, names_in
-from tilewright.frontend.python.source import Refusal
+from tilewright.frontend.python.source import Raises, Refusal
 from tilewright.frontend.python.values import (
     Closure,
     ListLiteral,
@@ -38,7 +38,7 @@ class Assignments:
         self.builder = frame.builder
         self.evaluator = evaluator
         self._changed = changed_names(body)
-        self._uses = DemandedBits(body, frame.lookup)
+        self._uses = DemandedBits(body, lambda name: None if frame.variables.may_be_unset(name) else frame.lookup(name))
         self._read: Collection[str] = ()
         """The variables that the current statement reads."""
         for name, value in frame.variables.bindings.items():
@@ -82,10 +82,13 @@ class Assignments:
                 self._bind(name, value, name in self._read, target)
             case ast.Tuple(parts) | ast.List(parts):
                 items = snapshot(self.builder, "item", self.evaluator.items(value))
+                star = next((n for n, part in enumerate(parts) if isinstance(part, ast.Starred)), None)
+                if star is not None and (stop := len(items) - len(parts) + star + 1) >= star:
+                    items = (*items[:star], ListLiteral(items[star:stop]), *items[stop:])
                 if len(items) != len(parts):
-                    raise Refusal(f"{len(items)} values cannot be unpacked into {len(parts)} names")
+                    raise Raises(f"{len(items)} values cannot be unpacked into {len(parts)} names", "range")
                 for part, item in zip(parts, items, strict=True):
-                    self.assign(part, item)
+                    self.assign(part.value if isinstance(part, ast.Starred) else part, item)
             case ast.Subscript(owner, key):
                 value, *place = self.evaluator.values([owner, key], [value])
                 self._store(place[0], place[1], value)
@@ -126,6 +129,8 @@ class Assignments:
     def _place(self, owner: Value, key: Value) -> Scalar | View:
         if isinstance(owner, ListLiteral):
             raise Refusal("this list cannot be changed here", "Make it with np.array or np.zeros.")
+        if owner is None:
+            raise Raises("cannot assign to an item of None")
         if not isinstance(owner, View):
             raise Refusal(f"cannot assign to an item of {describe(owner)}")
         if lists.is_list(self.builder, owner):

@@ -2,7 +2,7 @@
 
 import ast
 import math
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -10,15 +10,16 @@ from functools import reduce
 from tilewright.analysis.messages import message
 from tilewright.analysis.proofs import counterexample, range_conditions
 from tilewright.errors import Error
-from tilewright.frontend.python.source import Refusal
+from tilewright.frontend.python.source import Raises, Refusal
 from tilewright.frontend.python.values import Type, Value, Variant, View
 from tilewright.ir.accesses import Context
 from tilewright.ir.bounds import Interval, Ranges, content_of, value_interval
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.conditions import holds_at, is_on_sizes
 from tilewright.ir.dtypes import INT64, DType, limits
-from tilewright.ir.expr import FALSE, TRUE, Failure, FailureKind, Load, equal, is_affine, less, negation
+from tilewright.ir.expr import FALSE, TRUE, Failure, Load, equal, is_affine, less, negation
 from tilewright.ir.expr_printer import expr_text
+from tilewright.ir.failures import FailureKind
 from tilewright.ir.index import ZERO, Expr, Index, evaluate, has_data, index
 from tilewright.ir.names import Namespace
 from tilewright.ir.node import find
@@ -60,7 +61,7 @@ class Findings:
     has_new_types: bool = False
     """Whether the last attempt found a new type or constant, so that the cases it found may be too general."""
     indexing: set[str] = field(default_factory=set)
-    """The integer parameters that indices or bounds depend on."""
+    """The scalar parameters that indices or bounds depend on, or that select code which is refused otherwise."""
     bounds: dict[str, tuple[int, int]] = field(default_factory=dict)
     """For each Python integer parameter that shares a variable with a narrower type, the range of that type."""
     bodies: dict[ast.AST, list[ast.stmt]] = field(default_factory=dict)
@@ -71,6 +72,12 @@ class Findings:
     """For each loop, the variables that it assigns another array, with its shape and type (a `Type` for a list)."""
     periods: dict[Hashable, int] = field(default_factory=dict)
     """For each loop that swaps arrays, after how many iterations every variable has its own array again."""
+    choices: set[Hashable] = field(default_factory=set)
+    """The branches whose arrays cannot be copied into one, so that their variables hold a `Choice`."""
+    set_inside: dict[Hashable, Value] = field(default_factory=dict)
+    """For a loop and a variable that it reads before it first assigns it, the number or the tuple that it assigns."""
+    set_late: set[Hashable] = field(default_factory=set)
+    """The loops and variables for which the first iteration may end without a value."""
 
 
 @dataclass
@@ -141,6 +148,12 @@ class Builder:
         """The name of the buffer of each of the user's own stores so far, in order."""
         self.sealed: dict[str, Refusal] = {}
         """The buffers that were copied where NumPy would share memory, each with the error for a later store to it."""
+        self.copying_branches: dict[Refusal, Hashable] = {}
+        """For such an error, the branch that made the copy, if one did."""
+        self.maybe_unset: set[str] = set()
+        """The variables that were read where they might have no value."""
+        self.tests: list[Expr] = []
+        """The conditions of the user's branches so far."""
         self.integers: set[str] = set()
         """The sizes that are parameters of their own."""
         self.sizes: list[Size] = []
@@ -212,6 +225,15 @@ class Builder:
             self.in_loops.add(buffer.name)
         return buffer
 
+    def move_declaration(self, name: str, scope: OpenBody) -> None:
+        """Declares a temporary of an open loop in the loop of an outer scope instead."""
+        if (old := self._declarations.get(name, scope.temporaries)) is not scope.temporaries:
+            old.remove(buffer := next(each for each in old if each.name == name))
+            scope.temporaries.append(buffer)
+            self._declarations[name] = scope.temporaries
+            if scope.temporaries is self.outermost.temporaries:
+                self.in_loops.discard(name)
+
     def keep(self, stem: str, value: Expr) -> Load:
         """Evaluates an expression here, into a temporary that nothing else writes."""
         self.store(target := Load(self.allocate(stem, value.dtype), ()), value)
@@ -279,6 +301,10 @@ class Builder:
             fail = Fail(self.failure(kind, problem), origin=self.origin)
             self.emit(fail if claim == FALSE else If(negation(claim), (fail,)))
 
+    def fail(self, error: Raises) -> None:
+        """Emits an error that CPython raises at this point, which some calls may not reach."""
+        self.emit(Fail(self.failure(error.failure, error.problem)))
+
     def parameters_in(self, value: Expr) -> frozenset[str]:
         """Returns the integer parameters that a value is computed from."""
         return frozenset().union(*(self.sources.get(load.buffer.name, ()) for load in find(Load, value)))
@@ -305,7 +331,11 @@ class Builder:
 
     def specialize(self, value: Expr) -> None:
         """Restarts with the integer parameters that `value` depends on as constants or sizes, if any is not yet."""
-        if new := self.parameters_in(value) - self.findings.indexing:
+        self.compile_in(self.parameters_in(value))
+
+    def compile_in(self, parameters: Set[str]) -> None:
+        """Restarts with some scalar parameters as constants or sizes, if any is not yet."""
+        if new := parameters - self.findings.indexing:
             self.findings.indexing |= new
             self.findings.has_new_types = True
             self.findings.arrays.clear()

@@ -12,9 +12,10 @@ from tilewright.arrays.shapes import Shape, same_shape
 from tilewright.frontend.python import lists
 from tilewright.frontend.python.arrays import allocated, assign, check_type, copy_of
 from tilewright.frontend.python.builder import Builder, Restart
+from tilewright.frontend.python.choices import parts_of
 from tilewright.frontend.python.source import Refusal
-from tilewright.frontend.python.values import ListLiteral, Scalar, Type, Value, View, describe
-from tilewright.frontend.python.variables import Bindings, same_value
+from tilewright.frontend.python.values import ListLiteral, Type, Value, View, describe
+from tilewright.frontend.python.variables import Bindings, is_numbers, same_value
 from tilewright.ir.dtypes import DType
 from tilewright.ir.index import has_data
 from tilewright.ir.stmt import variables_of
@@ -23,14 +24,7 @@ _ADVICE = "Assign into it, as in x[:] = ..., or index one array with a variable,
 
 
 def _buffers(value: Value) -> Iterator[str]:
-    if isinstance(value, tuple):
-        yield from (buffer for item in value for buffer in _buffers(item))
-    elif isinstance(value, View):
-        yield value.buffer.name
-
-
-def _is_numbers(value: Value) -> bool:
-    return all(map(_is_numbers, value)) if isinstance(value, tuple) else isinstance(value, Scalar)
+    return (part.buffer.name for part in parts_of(value) if isinstance(part, View))
 
 
 def _is_plain(value: Value) -> bool:
@@ -139,7 +133,7 @@ class CarriedArrays:
             for name in sorted(self.carried)
             for path in (*paths, *exits)
             if name in path and name not in self.homes
-            if not (same_value(before[name], path[name]) if name in before else _is_numbers(path[name]))
+            if not (same_value(before[name], path[name]) if name in before else is_numbers(path[name]))
         }
         if not changed:
             return

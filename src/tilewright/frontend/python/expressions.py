@@ -2,24 +2,28 @@
 
 import ast
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType
 from typing import Protocol, cast
 
 import numpy as np
 
+from tilewright.arrays.indexing import checked_index
+from tilewright.arrays.terms import Term
 from tilewright.dialect.python_operators import OPERATOR_NAMES
-from tilewright.errors import BoundsError
 from tilewright.frontend.python import library, lists
 from tilewright.frontend.python.arithmetic import logical_not, operate
 from tilewright.frontend.python.broadcasting import bounded, operator
 from tilewright.frontend.python.builder import Builder, OpenBody
+from tilewright.frontend.python.choices import Undecided, first_of, lasting, parts_of, resolved
 from tilewright.frontend.python.complex_calls import check_complex_call
 from tilewright.frontend.python.comprehensions import FOLDS, Comprehension, comprehension_loop
 from tilewright.frontend.python.conversions import as_index, fold_call, truth
 from tilewright.frontend.python.demanded_bits import kept_bits
 from tilewright.frontend.python.item_by_item import ITEM_BY_ITEM
 from tilewright.frontend.python.iterations import iteration
+from tilewright.frontend.python.messages import formatted
 from tilewright.frontend.python.mixed_types import (
     Outcome,
     as_one_type,
@@ -33,8 +37,9 @@ from tilewright.frontend.python.numba_names import THREAD_COUNT, counts_threads,
 from tilewright.frontend.python.parameters import Parameters
 from tilewright.frontend.python.registry import FUNCTIONS, INLINED_METHODS
 from tilewright.frontend.python.signatures import Signature, signatures_of
-from tilewright.frontend.python.source import Refusal
+from tilewright.frontend.python.source import Raises, Refusal
 from tilewright.frontend.python.values import (
+    Choice,
     Closure,
     ListLiteral,
     Method,
@@ -54,8 +59,8 @@ from tilewright.frontend.python.variables import Bindings, Variables, same_value
 from tilewright.frontend.python.vectorized import call_vectorized
 from tilewright.frontend.python.views import subscript
 from tilewright.ir.dtypes import BOOL
-from tilewright.ir.expr import Const, Load, conjunction, const, disjunction, is_affine, negation
-from tilewright.ir.index import Expr
+from tilewright.ir.expr import Const, Load, Op, conjunction, const, disjunction, equal, negation
+from tilewright.ir.index import Expr, Index, has_data, index
 from tilewright.ir.node import find
 from tilewright.ir.stmt import If, Store
 from tilewright.runtime.captures import Place
@@ -86,15 +91,40 @@ class EnclosingFrame(Protocol):
     def item(self, target: ast.expr, value: Value, label: Hashable, compute: Thunk) -> Value: ...
 
 
+@dataclass
+class CurrentStatement:
+    """Keeps the values of a statement's expressions, so that it can go on from there with each side of a choice."""
+
+    scope: OpenBody
+    path: tuple[Hashable, ...]
+    given: Mapping[ast.expr, Value] = field(default_factory=dict)
+    """The values from before it was interrupted."""
+    found: dict[ast.expr, Value] = field(default_factory=dict)
+
+
 class ExpressionTranslator:
     """Evaluates the expressions of one frame to symbolic values, and emits any statements that they need."""
 
     def __init__(self, caller: EnclosingFrame) -> None:
         self.caller = caller
         self.builder = caller.builder
+        self.statement = CurrentStatement(self.builder.scope, caller.path)
 
     def value(self, node: ast.expr) -> Value:
-        """Evaluates an expression."""
+        """Evaluates an expression. One that is a choice interrupts the statement."""
+        statement = self.statement
+        value = statement.given[node] if node in statement.given else self._evaluate(node)
+        is_unconditional = self.builder.scope is statement.scope and self.caller.path == statement.path
+        if isinstance(value := resolved(self.builder, value, ()), Choice):
+            if is_unconditional:
+                raise Undecided(node, value)
+            problem = f"{ast.unparse(node)} is {describe(value)}, depending on the path taken"
+            raise Refusal(problem, "Assign it to a variable in a statement of its own.")
+        if is_unconditional and not isinstance(node, ast.Name):
+            statement.found[node] = value
+        return value
+
+    def _evaluate(self, node: ast.expr) -> Value:
         match node:
             case ast.Constant(value):
                 return value
@@ -135,9 +165,14 @@ class ExpressionTranslator:
             case ast.BoolOp(op, operands):
                 return self._short_circuit(isinstance(op, ast.And), [self._thunk(operand) for operand in operands])
             case ast.IfExp(test, then, otherwise):
-                return self._conditional(self.condition(test), self._thunk(then), self._thunk(otherwise))
+                return self._conditional(self.condition(test), self._side(then), self._side(otherwise))
             case ast.Call():
                 return self._call(node)
+            case ast.JoinedStr():
+                return formatted(node, self.value)
+            case ast.NamedExpr(ast.Name(name), inner) if self.builder.scope is self.statement.scope:
+                self.caller.variables.assign(name, self.value(inner))
+                return self.caller.variables.read(name)
         raise Refusal(f"{ast.unparse(node)} is not supported in a kernel", "Write it with loops, numbers and arrays.")
 
     def condition(self, node: ast.expr) -> Expr:
@@ -174,6 +209,8 @@ class ExpressionTranslator:
         """Unpacks a tuple, a list, or an array of known length."""
         if isinstance(value, View) and value.shape and (length := value.shape[0].constant) is not None:
             return tuple(self._item(value, n) for n in range(length))
+        if value is None:
+            raise Raises("cannot unpack None")
         if not isinstance(value, tuple):
             raise Refusal(f"cannot unpack {describe(value)}")
         return value
@@ -194,6 +231,8 @@ class ExpressionTranslator:
 
     def operate(self, op: ast.AST, *operands: Value) -> Value:
         """Applies an operator to numbers, arrays or tuples."""
+        if any(each is None for each in operands) and not isinstance(op, ast.Eq | ast.NotEq):
+            raise Raises("an operand is None")
         if any(lists.is_list(self.builder, each) for each in operands):
             if not any(map(self._is_array, operands)):
                 raise Refusal("this operator is not supported for a list", "Convert the list with np.array.")
@@ -212,7 +251,12 @@ class ExpressionTranslator:
     def _thunk(self, node: ast.expr) -> Thunk:
         return lambda: self.value(node)
 
+    def _side(self, node: ast.expr) -> Thunk:
+        return lambda: resolved(self.builder, self._evaluate(node), ())
+
     def _attribute(self, owner: Value, name: str, label: str) -> Value:
+        if owner is None:
+            raise Raises(f"None has no attribute {name}", "AttributeError")
         if lists.is_list(self.builder, owner):
             if name != "copy":
                 raise Refusal(f"the method {name} of lists is not supported in a kernel", lists.ADVICE)
@@ -242,15 +286,25 @@ class ExpressionTranslator:
     def _item(self, owner: Value, key: Value) -> Value:
         if isinstance(owner, View):
             return subscript(self.builder, owner, key)
+        if owner is None:
+            raise Raises("cannot index None")
         if not isinstance(owner, tuple):
             raise Refusal(f"cannot index {describe(owner)}")
         if isinstance(key, slice):
-            return like(owner, fold_call(owner.__getitem__, key))
+            items = fold_call(owner.__getitem__, key)
+            return ListLiteral(items) if isinstance(owner, ListLiteral) else items
         position = as_index(self.builder, key)
         if position.constant is not None:
             if not -len(owner) <= position.offset < len(owner):
-                raise Refusal(f"index {position.offset} is out of range for {len(owner)} items", kind=BoundsError)
+                raise Raises(f"index {position.offset} is out of range for {len(owner)} items", "index")
             return owner[position.offset]
+        if not all(map(is_number, parts_of(owner))):
+            place = checked_index(Term(position), index(len(owner)), "an index is out of range for a tuple")
+            kept = place if not has_data(place) else self.builder.keep("position", place)
+            tests = [
+                equal(kept, n) if isinstance(kept, Index) else Op("eq", (kept, index(n))) for n in range(len(owner))
+            ]
+            return first_of(tests, owner)
         if owner and all(isinstance(row, tuple) and len(row) == len(owner[0]) for row in owner):
             return like(owner[0], (self._item(column, key) for column in zip(*owner, strict=True)))
         return lists.item_at(self.builder, owner or [None], key)
@@ -312,17 +366,32 @@ class ExpressionTranslator:
         if isinstance(condition, Const):
             return then() if condition.value else otherwise()
         builder = self.builder
+        builder.tests.append(condition)
         sides: list[tuple[Value, OpenBody]] = []
         for given, thunk in (condition, then), (negation(condition), otherwise):
             with builder.nested(builder.context.given(given)) as scope:
-                sides.append((thunk(), scope))
+                try:
+                    sides.append((thunk(), scope))
+                except Raises as error:
+                    builder.fail(error)
+                    sides.append((error, scope))
         (first, _), (second, _) = sides
-        if not any(scope.body for _, scope in sides):
+        if not any(scope.body for _, scope in sides) and _are_alike(first, second):
             return self._select(condition, first, second)
+        if not (is_number(first) and is_number(second)):
+            taken = lasting(builder, condition)
+            if any(scope.body for _, scope in sides):
+                builder.emit(If(condition, *(tuple(scope.body) for _, scope in sides)))
+            if isinstance(first, Raises) and isinstance(second, Raises):
+                raise second
+            if isinstance(first, Raises) or isinstance(second, Raises):
+                return second if isinstance(first, Raises) else first
+            self.caller.parameters.specialize([condition])
+            return Choice(taken, first, second)
         storage = storage_for(builder, [first, second])
         result = Load(builder.allocate("chosen", storage.dtype), ())
         stored = Scalar(result, storage.python)
-        taken = condition if is_affine(condition) else builder.keep_optional(condition)
+        taken = lasting(builder, condition)
         outcomes = []
         for given, (value, scope) in zip((taken, negation(taken)), sides, strict=True):
             with builder.nested(builder.context) as ending:
@@ -337,7 +406,7 @@ class ExpressionTranslator:
     def _select(self, condition: Expr, first: Value, second: Value) -> Value:
         if isinstance(first, tuple) and isinstance(second, tuple) and len(first) == len(second):
             return like(first, (self._select(condition, a, b) for a, b in zip(first, second, strict=True)))
-        if not is_number(first) and same_value(first, second):
+        if not is_number(first):
             return first
         then, otherwise = scalar(first), scalar(second)
         if then.dtype == otherwise.dtype == BOOL and condition in (then.expr, otherwise.expr):
@@ -397,6 +466,13 @@ class ExpressionTranslator:
         return comprehension_loop(
             self.builder, (self.caller.path, node), iteration(self.builder, items), lambda x: x, True
         )
+
+
+def _are_alike(first: Value, second: Value) -> bool:
+    """Tells whether two values differ only in their numbers."""
+    if isinstance(first, tuple) and type(first) is type(second) and len(first) == len(second):
+        return all(map(_are_alike, first, second))
+    return (is_number(first) and is_number(second)) or same_value(first, second)
 
 
 _ITEMS = "items'"

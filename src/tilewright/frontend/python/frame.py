@@ -4,40 +4,55 @@ import ast
 import builtins
 import inspect
 import math
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cache, cached_property, partial
 from types import FunctionType
 
 from tilewright.frontend.python.arithmetic import extremum
 from tilewright.frontend.python.assignments import Assignments, check_no_closure
-from tilewright.frontend.python.builder import Builder
+from tilewright.frontend.python.builder import Builder, Restart
 from tilewright.frontend.python.carried_arrays import CarriedArrays
+from tilewright.frontend.python.choices import (
+    CallSite,
+    Undecided,
+    first_of,
+    lasting,
+    may_be_alike,
+    parts_of,
+)
 from tilewright.frontend.python.comprehensions import TOTAL, Comprehension, reduction_statements
 from tilewright.frontend.python.demanded_bits import shifted_out
-from tilewright.frontend.python.expressions import ExpressionTranslator
+from tilewright.frontend.python.expressions import CurrentStatement, ExpressionTranslator
 from tilewright.frontend.python.iterations import iteration
 from tilewright.frontend.python.liveness import carried_variables, names_in, own_names
+from tilewright.frontend.python.messages import message_of, raised
 from tilewright.frontend.python.parameters import Parameters
 from tilewright.frontend.python.signatures import Signature, call_as_declared
-from tilewright.frontend.python.source import FunctionSource, Refusal, source_of
-from tilewright.frontend.python.values import Closure, Iteration, Value, cases_of, is_mixed, is_number, type_of
-from tilewright.frontend.python.variables import Bindings, VariableHome, Variables, same_value, snapshot
-from tilewright.ir.dtypes import is_integer
-from tilewright.ir.expr import FALSE, TRUE, Const, FailureKind, at_least, disjunction, is_affine, less, negation
-from tilewright.ir.index import ONE, ZERO, Index, index
+from tilewright.frontend.python.source import FunctionSource, Raises, Refusal, source_of
+from tilewright.frontend.python.values import (
+    Choice,
+    Closure,
+    Iteration,
+    Value,
+    View,
+    cases_of,
+    describe,
+    is_mixed,
+    is_number,
+    type_of,
+)
+from tilewright.frontend.python.variables import Bindings, Branch, VariableHome, Variables, same_value, snapshot
+from tilewright.ir.dtypes import INT64, is_integer
+from tilewright.ir.expr import FALSE, TRUE, Const, Load, Op, at_least, disjunction, is_affine, less, negation
+from tilewright.ir.index import ONE, ZERO, Expr, Index, index
 from tilewright.ir.stmt import Axis, Block, Body, If, Leave, Loop, Origin, Stmt, While
 from tilewright.runtime.captures import Place
 
 _MAX_CALL_DEPTH = 24
-_RAISED: dict[type, FailureKind] = {
-    IndexError: "index",
-    ValueError: "range",
-    OverflowError: "range",
-    ZeroDivisionError: "division",
-    AssertionError: "assert",
-}
+_MAX_VERSIONED = 2
+"""A loop that reads up to this many choices is translated for each combination, so that it tests none inside."""
 
 
 @dataclass
@@ -97,6 +112,9 @@ class Frame:
         self._carried = carried_variables(self.source.body)
         self._loops: list[tuple[JumpTarget, JumpTarget]] = []
         self._inherited = frozenset(self.builder.arrays)
+        self._call_site = CallSite(
+            self.builder, self.builder.scope, self.builder.context, self._inherited | self.builder.scalars
+        )
         self._return = JumpTarget(self._name.strip("<>"))
         self._results: list[Value] = []
         self._home = VariableHome(self.builder, self.builder.scope, "result", (path, "return"))
@@ -107,15 +125,28 @@ class Frame:
         outer = builder.origin, builder.may_have_left
         with builder.nested(builder.context) as scope:
             if self._body(self.source.body):
-                self._results.append(None)
+                self._return_value(None, True)
         builder.scope.body += self._return.around(scope.body)
-        results = self._home.joined(self._results) if len(self._results) > 1 else self._results
-        if not all(same_value(results[0], other) for other in results):
-            builder.restart_if_outdated()
-            problem = f"{self._name} returns different arrays or kinds of value on different paths"
-            raise Refusal(problem).at(self._origin(self.source.line))
         builder.origin, builder.may_have_left = outer
-        return results[0] if results else None
+        return self._joined_results()
+
+    def _joined_results(self) -> Value:
+        """Merges the values of all `return` statements. Those that differ in more than their numbers make a choice."""
+        groups: dict[int, list[int]] = {}
+        for n, result in enumerate(self._results):
+            groups.setdefault(next((m for m in groups if same_value(self._results[m], result)), n), []).append(n)
+        if len(self._results) < 2:
+            return next(iter(self._results), None)
+        values = [self._home.joined([self._results[n] for n in group])[0] for group in groups.values()]
+        tests = [disjunction(Op("eq", (self._exit, index(n))) for n in group) for group in groups.values()]
+        return first_of(tests, values)
+
+    @cached_property
+    def _exit(self) -> Load:
+        """The variable that holds the number of the `return` that was taken."""
+        buffer = self.builder.allocate("exit_number", INT64, scope=self._home.scope)
+        self.builder.optional.add(buffer.name)
+        return Load(buffer, ())
 
     # What expressions need
 
@@ -197,18 +228,21 @@ class Frame:
         """Computes one item of a comprehension, with `value` assigned to the comprehension's `target`."""
         outer = self.path
         self.path = (*outer[:-1], (outer[-1], label))
-        with self._scope({}):
-            self._assignments.assign(target, value)
-            result = snapshot(self.builder, "item", compute())
-        self.path = outer
-        return result
+        try:
+            with self._scope({}):
+                self._assignments.assign(target, value)
+                return snapshot(self.builder, "item", compute())
+        finally:
+            self.path = outer
 
     @contextmanager
     def _scope(self, given: Bindings) -> Iterator[None]:
         outer, origin = self.variables, self.builder.origin
         self.variables = Variables(self.builder, outer.bindings | given)
-        yield
-        self.variables, self.builder.origin = outer, origin
+        try:
+            yield
+        finally:
+            self.variables, self.builder.origin = outer, origin
 
     def _origin(self, line: int) -> Origin:
         """Returns the origin of a line.
@@ -221,16 +255,78 @@ class Frame:
     # Statements
 
     def _body(self, nodes: Sequence[ast.stmt]) -> bool:
-        for node in nodes:
-            origin = self.builder.origin = self._origin(node.lineno)
-            try:
-                self.builder.count_statement()
-                if not self._statement(node):
-                    return False
-            except Refusal as refusal:
-                self.builder.restart_if_outdated()
-                raise refusal.at(origin) from None
-        return True
+        return all(map(self._guarded, nodes))
+
+    def _guarded(self, node: ast.stmt, given: Mapping[ast.expr, Value] = {}) -> bool:
+        """Translates a statement, and gives its errors its line. Some of its expressions may be `given`."""
+        builder = self.builder
+        origin = builder.origin = self._origin(node.lineno)
+        outer = self.evaluator.statement
+        self.evaluator.statement = CurrentStatement(builder.scope, self.path, given)
+        try:
+            builder.count_statement()
+            return self._by_choices(node)
+        except Refusal as refusal:
+            if isinstance(refusal, Raises) and (builder.scope.branch_depth or builder.may_have_left):
+                builder.origin = origin
+                builder.fail(refusal)
+                return False
+            builder.restart_if_outdated()
+            if refusal in builder.copying_branches:
+                self._make_choices(builder.copying_branches[refusal])
+            raise refusal.at(origin) from None
+        finally:
+            self.evaluator.statement = outer
+
+    def _by_choices(self, node: ast.stmt) -> bool:
+        """Translates a statement once for each side of the choices that it meets."""
+        statement = self.evaluator.statement
+        stores = len(self.builder.updated)
+        if choice := self._choice_in(node):
+            return self._split(node, choice.condition, [statement.given] * 2)
+        try:
+            return self._statement(node)
+        except Undecided as stop:
+            is_whole = isinstance(node, ast.Assign | ast.Return | ast.Expr) and stop.node is node.value
+            if len(self.builder.updated) > stores and not is_whole:
+                problem = f"{ast.unparse(stop.node)} changes arrays, and is {describe(stop.choice)}"
+                raise Refusal(problem, "Assign it to a variable in a statement of its own.") from None
+            known = {**statement.given, **statement.found}
+            sides = [known | {stop.node: side} for side in (stop.choice.then, stop.choice.otherwise)]
+            return self._split(node, stop.choice.condition, sides)
+
+    def _choice_in(self, node: ast.stmt) -> Choice | None:
+        """Returns a choice among the variables that a statement needs decided before it starts."""
+        if not any(isinstance(value, Choice) for value in self.variables.bindings.values()):
+            return None
+
+        def choices(names: Iterable[str]) -> list[Choice]:
+            return [value for value in map(self.variables.peek, sorted(names)) if isinstance(value, Choice)]
+
+        match node:
+            case ast.If(test):
+                found = choices(names_in(test, ast.Load))
+            case ast.For(iter=header) | ast.While(test=header):
+                read = choices(names_in(node, ast.Load) - names_in(node, ast.Store))
+                found = choices(names_in(header, ast.Load) | self._carried[node])
+                found += read if len({each.condition for each in read}) <= _MAX_VERSIONED else []
+            case ast.AugAssign():
+                found = choices(names_in(node, ast.Load) | names_in(node, ast.Store))
+            case _:
+                found = choices(names_in(node, ast.Load))
+        return next(iter(found), None)
+
+    def _split(self, node: ast.stmt, condition: Expr, sides: Sequence[Mapping[ast.expr, Value]]) -> bool:
+        outer = self.path
+
+        def run(n: int, given: Expr) -> bool:
+            self.path = (*outer[:-1], (outer[-1], node, n))
+            self.variables.assume(given, self._carried[node])
+            is_reached = self._guarded(node, sides[n])
+            self.path = outer
+            return is_reached
+
+        return self._branch(node, condition, run, lambda: condition)
 
     def _statement(self, node: ast.stmt) -> bool:
         match node:
@@ -242,9 +338,9 @@ class Frame:
                 self._assignments.update(node)
             case ast.If():
                 return self._if(node)
-            case ast.For(orelse=[]):
+            case ast.For():
                 return self._for(node)
-            case ast.While(orelse=[]):
+            case ast.While():
                 return self._while(node)
             case ast.Break() | ast.Continue():
                 after_loop, after_iteration = self._loops[-1]
@@ -252,13 +348,14 @@ class Frame:
             case ast.Return(value):
                 return self._return_value(self.evaluator.value(value) if value else None, node is self.source.body[-1])
             case ast.Assert(test, message):
-                self.builder.check(self.evaluator.condition(test), "assert", _message(message, "this assertion fails"))
-            case ast.Raise(ast.Call(kind, arguments)) if self.evaluator.value(kind) in _RAISED:
-                message_node = arguments[0] if arguments else None
-                self.builder.check(
-                    FALSE, _RAISED[self.evaluator.value(kind)], _message(message_node, "an error is raised")
-                )
+                claim = self.evaluator.condition(test)
+                self.builder.check(claim, "assert", message_of(message, self._text, "this assertion fails"))
+            case ast.Raise():
+                self.builder.check(FALSE, *raised(node, self._text))
                 return False
+            case ast.Delete(targets) if all(isinstance(target, ast.Name) for target in targets):
+                for name in names_in(node, ast.Del):
+                    self.variables.delete(name)
             case ast.Expr(value):
                 snapshot(self.builder, "unused", self.evaluator.value(value))
             case ast.FunctionDef(name):
@@ -268,6 +365,11 @@ class Frame:
             case _:
                 raise Refusal("this statement is not supported in a kernel", _ADVICE.get(type(node), ""))
         return True
+
+    def _text(self, node: ast.expr) -> Value:
+        """Evaluates part of an error, and drops the statements that this takes."""
+        with self.builder.nested(replace(self.builder.context, certain=False)):
+            return self.evaluator.value(node)
 
     def _leave(self, exit: JumpTarget) -> bool:
         if exit.carrier:
@@ -280,42 +382,83 @@ class Frame:
 
     def _return_value(self, value: Value, last: bool) -> bool:
         check_no_closure(value)
-        certain = self.builder.scope.branch_depth == self._home.scope.branch_depth and not self._loops
-        if not self._results and (last or certain):
-            self._results.append(snapshot(self.builder, "result", value))
+        builder = self.builder
+        certain = builder.scope.branch_depth == self._home.scope.branch_depth and not self._loops
+        if not self._results and certain:
+            self._results.append(snapshot(builder, "result", value))
             return False
-        self._results.append(self._home.put(value))
-        return not last and self._leave(self._return)
+        arrays = any(isinstance(part, View) for part in parts_of(value))
+        value = self._home.put(snapshot(builder, "result", value) if arrays else value)
+        builder.store(self._exit, index(len(self._results)))
+        self._results.append(self._call_site.receive(value))
+        return not (last and certain) and self._leave(self._return)
 
     def _if(self, node: ast.If) -> bool:
-        builder, variables = self.builder, self.variables
         if self._try_as_extremum(node):
             return True
         condition = self.evaluator.condition(node.test)
-        origin = builder.origin
         if isinstance(condition, Const):
             return self._body(node.body if condition.value else node.orelse)
+        self.builder.tests.append(condition)
+
+        @cache
+        def kept() -> Expr:
+            self.parameters.specialize([condition])
+            return lasting(self.builder, condition)
+
+        return self._branch(node, condition, lambda n, _: self._body(node.orelse if n else node.body), kept)
+
+    def _branch(
+        self, node: ast.stmt, condition: Expr, run: Callable[[int, Expr], bool], kept: Callable[[], Expr]
+    ) -> bool:
+        """Emits a branch. `run` translates a side, given its number and its condition."""
+        builder, variables = self.builder, self.variables
+        origin = builder.origin
+        sides = condition, negation(condition)
         with variables.pinning(self._carried[node], (self.path, node)):
             before = variables.bindings
-            paths, bodies = [], []
+            reached, bodies = {}, []
             carrier = self._carrier(node)
-            for given, nodes in (condition, node.body), (negation(condition), node.orelse):
+            for n, given in enumerate(sides):
                 variables.bindings = dict(before)
                 with builder.nested(builder.context.given(given), branch=True) as scope:
-                    if self._body(nodes):
-                        paths.append((given, variables.bindings))
+                    if run(n, given):
+                        reached[given] = variables.bindings
                 bodies.append(scope.body)
             builder.origin = origin
-            if len(paths) == 2 and carrier.join([bindings for _, bindings in paths]):
-                for (given, bindings), body in zip(paths, bodies, strict=True):
+            paths = list(reached.values())
+            if len(paths) == 2 and carrier.key not in builder.findings.choices:
+                self._copy_to_homes(carrier, reached, bodies)
+            variables.join(paths, Branch(condition, self._carried[node], kept) if len(paths) == 2 else None)
+            if any(map(variables.may_be_unset, self._carried[node])) and len(paths) == 2:
+                self.parameters.specialize([condition])
+        builder.emit(If(condition, *map(tuple, bodies), origin=origin))
+        if len(paths) == 1:
+            builder.context = builder.context.given(*reached)
+        return bool(paths)
+
+    def _copy_to_homes(self, carrier: CarriedArrays, paths: Mapping[Expr, Bindings], bodies: list[list[Stmt]]) -> None:
+        """Ends both sides of a branch with the copies that give each variable one array. Restarts if they cannot."""
+        builder = self.builder
+        sealed = set(builder.sealed.values())
+        for name in sorted(carrier.carried):
+            arrays: list[Value] = [path.get(name) for path in paths.values()]
+            if all(isinstance(each, View) for each in arrays) and not may_be_alike(builder, *arrays):
+                self._make_choices(carrier.key)
+        try:
+            if carrier.join(list(paths.values())):
+                for (given, bindings), body in zip(paths.items(), bodies, strict=True):
                     with builder.nested(builder.context.given(given), branch=True) as scope:
                         carrier.copy_to_homes(bindings)
                     body += scope.body
-            variables.join([bindings for _, bindings in paths])
-        builder.emit(If(condition, *map(tuple, bodies), origin=origin))
-        if len(paths) == 1:
-            builder.context = builder.context.given(paths[0][0])
-        return bool(paths)
+        except Refusal:
+            builder.restart_if_outdated()
+            self._make_choices(carrier.key)
+        builder.copying_branches |= dict.fromkeys(set(builder.sealed.values()) - sealed, carrier.key)
+
+    def _make_choices(self, branch: Hashable) -> None:
+        self.builder.findings.choices.add(branch)
+        raise Restart
 
     def _try_as_extremum(self, node: ast.If) -> bool:
         """Translates `if x > best: best = x` as `best = max(best, x)`, if `best` has several types.
@@ -413,11 +556,15 @@ class Frame:
     ) -> list[Bindings]:
         """Emits a loop for each range of `over` that has no variable in `counters` yet, with `run` as the body."""
         builder = self.builder
+        assert leaving.carrier
         if len(counters) == len(over.bounds):
             key = self.path, node
-            self.variables.start_iteration(key, self._carried[node])
+            is_later = less(over.bounds[0][0], counters[0]) if len(counters) == 1 else FALSE
+            is_later = is_later if is_affine(is_later) else FALSE
+            self.variables.start_iteration(key, self._carried[node], leaving.carrier.homes, is_later)
+            start_values = dict(self.variables.bindings)
             paths = run(over.item(*counters))
-            self.variables.end_iteration(key, self._carried[node], paths)
+            self.variables.end_iteration(key, self._carried[node], start_values, paths)
             return paths
         start, stop = over.bounds[len(counters)]
         before = dict(self.variables.bindings)
@@ -431,7 +578,6 @@ class Frame:
             paths = self._emit_loops(node, over, leaving, (*counters, index(axis.name)), run)
             builder.trip_counts.pop()
         builder.emit(Loop((axis,), tuple(scope.body), temporaries=tuple(scope.temporaries), origin=origin))
-        assert leaving.carrier
         leaving.carrier.check(before, paths, leaving.paths)
         return paths if builder.proves(less(start, stop)) else [*paths, before]
 
@@ -441,7 +587,7 @@ class Frame:
         with variables.pinning(self._carried[node], (self.path, node)):
             leaving.carrier = carrier = self._carrier(node)
             carrier.enter(variables.bindings, can_unroll=False)
-            variables.start_iteration(carrier.key, self._carried[node])
+            variables.start_iteration(carrier.key, self._carried[node], carrier.homes, FALSE)
             before = dict(variables.bindings)
             origin = builder.origin
             with builder.nested(replace(builder.context, certain=False), branch=True) as scope:
@@ -455,7 +601,7 @@ class Frame:
                 paths = self._iteration(node, leaving)
                 builder.trip_counts.pop()
             builder.scope.body += leaving.around([While(condition, tuple(scope.body), origin=origin)])
-            variables.end_iteration(carrier.key, self._carried[node], paths)
+            variables.end_iteration(carrier.key, self._carried[node], before, paths)
             carrier.check(before, paths, leaving.paths)
             paths = [*leaving.paths, *([] if condition == TRUE else [before, *paths])]
             variables.join(paths)
@@ -497,18 +643,12 @@ def run_function(
 
 
 _ADVICE: dict[type[ast.stmt], str] = {
-    ast.For: "Replace the loop's else with a flag.",
-    ast.While: "Replace the loop's else with a flag.",
     ast.Import: "Import it outside the kernel.",
     ast.ImportFrom: "Import it outside the kernel.",
     ast.Global: "Return the value, or store it in an array.",
     ast.Nonlocal: "Return the value, or store it in an array.",
-    ast.Raise: "A kernel can raise ValueError(...), IndexError, OverflowError, ZeroDivisionError or AssertionError.",
+    ast.Try: "Test for the error with if, or catch it outside the kernel.",
 }
-
-
-def _message(node: ast.expr | None, default: str) -> str:
-    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else default
 
 
 def _can_stop(nodes: Sequence[ast.stmt], counts_break: bool = True) -> bool:

@@ -50,7 +50,7 @@ def changed_names(body: Sequence[ast.stmt]) -> Names:
 
 
 def carried_variables(body: Sequence[ast.stmt]) -> dict[ast.stmt, Names]:
-    """Returns the variables that each loop or `if` assigns, and that a later iteration or statement may read."""
+    """Returns the variables that each statement assigns, and that a later iteration or statement may read."""
     liveness = _Liveness(body)
     liveness.before(body, NONE, (NONE, NONE), True)
     return liveness.carried
@@ -79,15 +79,15 @@ class _Liveness:
     def before(self, nodes: Sequence[ast.stmt], live: Names, exits: tuple[Names, Names], records: bool) -> Names:
         """Returns the variables that are live before some statements, given those that are `live` after them.
 
-        `exits` has the variables that are live after a `break` and after a `continue`. With `records`, the results for
-        loops and branches are stored in `carried`.
+        `exits` has the variables that are live after a `break` and after a `continue`. With `records`, the results are
+        stored in `carried`.
         """
         for node in reversed(nodes):
             written = names_in(node, ast.Store)
+            if records:
+                self.carried[node] = live & written
             match node:
                 case ast.If(test, then, otherwise):
-                    if records:
-                        self.carried[node] = live & written
                     live = self._read(test).union(
                         *(self.before(side, live, exits, records) for side in (then, otherwise))
                     )

@@ -1,6 +1,6 @@
 """Turning a function's arguments and captured values into a program's parameters and guards."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -15,8 +15,8 @@ from tilewright.frontend.python.values import Scalar, Value, View, is_number, sc
 from tilewright.ir.arguments import Array, dense_strides, same_view
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import is_integer, is_supported, part_type
-from tilewright.ir.expr import Load, Op, conjunction
-from tilewright.ir.index import Index, index
+from tilewright.ir.expr import Junction, Load, Op, conjunction
+from tilewright.ir.index import Expr, Index, index
 from tilewright.ir.program import (
     MAX_SIZE,
     REQUIRED,
@@ -27,6 +27,7 @@ from tilewright.ir.program import (
     Size,
     SizeParameter,
 )
+from tilewright.ir.stmt import read_by
 from tilewright.ir.tensor import Tensor
 from tilewright.runtime.captures import Guard, Magnitude, Place, code_guards
 from tilewright.runtime.tuples import Path, blanked, numbers_in, with_items
@@ -119,6 +120,20 @@ class Parameters:
         self.magnitudes[size] = Magnitude(name, type(value), sign)
         return Scalar(self._integer(size, abs(int(value))) * sign, type(value) is int)
 
+    def specialize(self, tests: Iterable[Expr]) -> None:
+        """Restarts with the arguments compiled in that select these branches, if any is not yet.
+
+        Those are the flags that the conditions read, and the integers in those of their parts that read no data.
+        """
+        builder = self.builder
+        passed = {each.name: each.buffer.dtype for each in self.declared if isinstance(each, ScalarParameter)}
+        found: set[str] = set()
+        for part in {part for test in tests for part in _atoms(test)}:
+            inputs = _inputs(builder, part)
+            kinds = "biu" if inputs <= passed.keys() else "b"
+            found |= {name for name in inputs & passed.keys() if passed[name].kind in kinds}
+        builder.compile_in(found)
+
     def watch(self, value: object) -> None:
         """Makes each call check that no function in a constant has been given other code or defaults."""
         if isinstance(value, tuple):
@@ -188,6 +203,24 @@ class Parameters:
     @staticmethod
     def _is_dynamic(name: str, axis: int | None, dynamic: Dynamic) -> bool:
         return dynamic if isinstance(dynamic, bool) else (name, axis) in dynamic
+
+
+def _atoms(condition: Expr) -> Iterator[Expr]:
+    if isinstance(condition, Junction):
+        for operand in condition.operands:
+            yield from _atoms(operand)
+    else:
+        yield condition
+
+
+def _inputs(builder: Builder, value: Expr) -> set[str]:
+    """Returns the buffers that a value is computed from, looking through the variables."""
+    seen: set[str] = set()
+    pending = set(read_by(value))
+    while pending:
+        seen.add(name := pending.pop())
+        pending |= read_by(*builder.definitions.get(name, ())) - seen
+    return seen - builder.definitions.keys()
 
 
 def _is_constant(value: object) -> bool:

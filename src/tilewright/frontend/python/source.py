@@ -7,7 +7,9 @@ from types import FunctionType
 
 from tilewright.analysis.messages import message
 from tilewright.errors import Error
+from tilewright.frontend.python.rewrites import expanded
 from tilewright.frontend.python.source_lookup import Definition, Lines, definition_of
+from tilewright.ir.failures import FailureKind, error_of
 from tilewright.ir.stmt import Origin
 from tilewright.limits import MAX_STATEMENTS, TOO_DEEP, TOO_LONG, too_deep
 
@@ -24,6 +26,14 @@ class Refusal(Exception):
     def at(self, origin: Origin) -> Error:
         """Returns the error for the user, which quotes the given line."""
         return self.kind(message(self.problem, origin, self.advice))
+
+
+class Raises(Refusal):
+    """Says that CPython raises here. It is a refusal if every call gets here, and otherwise an error at run time."""
+
+    def __init__(self, problem: str, failure: FailureKind = "TypeError") -> None:
+        super().__init__(problem, kind=type(error_of(failure, problem)))
+        self.failure = failure
 
 
 @dataclass(frozen=True)
@@ -55,4 +65,4 @@ def _checked(file: str, lines: Lines, node: Definition) -> FunctionSource:
         return FunctionSource(file, lines, node.lineno, [ast.copy_location(ast.Return(node.body), node)])
     if sum(isinstance(each, ast.stmt) for each in ast.walk(node)) > MAX_STATEMENTS:
         raise Error(f"{TOO_LONG}: {node.name} ({file}:{node.lineno}). Use loops, or split it into several kernels.")
-    return FunctionSource(file, lines, node.lineno, node.body)
+    return FunctionSource(file, lines, node.lineno, expanded(node.body))

@@ -167,6 +167,12 @@ class View(LazyArray):
         """Returns the view whose element at `positions` is this one's at `at`."""
         return replace(self, shape=tuple(shape), value=self.element(at))
 
+    def with_parts(self, change: Callable[[Any], Any]) -> "View":
+        """Returns the view in which each extent, formula and condition is changed."""
+        types = tuple((change(condition), dtype) for condition, dtype in self.types)
+        mask = self.mask and change(self.mask)
+        return replace(self, shape=tuple(map(change, self.shape)), value=change(self.value), mask=mask, types=types)
+
 
 def as_view(array: LazyArray) -> View:
     """Narrows the type of an array that an operator has built inside a kernel."""
@@ -194,8 +200,8 @@ class ListLiteral(tuple[Value, ...]):
 
 
 def like(model: tuple[Value, ...], items: Iterable[Value]) -> tuple[Value, ...]:
-    """Makes a tuple or a written list of some items, whichever the model is."""
-    return ListLiteral(items) if isinstance(model, ListLiteral) else tuple(items)
+    """Makes a tuple, a named tuple or a written list of some items, whichever the model is."""
+    return tuple.__new__(type(model), items)
 
 
 @dataclass(frozen=True, eq=False)
@@ -212,6 +218,15 @@ class Method:
 
     owner: Value
     name: str
+
+
+@dataclass(frozen=True, eq=False)
+class Choice:
+    """Holds a value that is one of two, which are not both numbers. No later store changes the condition."""
+
+    condition: Expr
+    then: Value
+    otherwise: Value
 
 
 def is_number(value: Value) -> bool:
@@ -234,7 +249,7 @@ def is_known(value: Value) -> bool:
         return all(map(is_known, value))
     if isinstance(value, slice):
         return is_known((value.start, value.stop, value.step))
-    return not isinstance(value, Scalar | View | Iteration | Method | Closure)
+    return not isinstance(value, Scalar | View | Iteration | Method | Closure | Choice)
 
 
 def scalar(value: Value) -> Scalar:
@@ -297,6 +312,8 @@ def describe(value: Value) -> str:
             return f"a value of type {' or '.join(types)} that is known only at run time"
         case Iteration() | Method():
             return "an iterator" if isinstance(value, Iteration) else f"the method {value.name}"
+        case Choice():
+            return f"{describe(value.then)} or {describe(value.otherwise)}"
         case Closure() | ListLiteral():
             return "a list" if isinstance(value, ListLiteral) else f"the function {value.name}"
     return repr(value) if is_known(value) else "a tuple"

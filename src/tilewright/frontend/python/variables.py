@@ -4,24 +4,39 @@ Each assignment gets a temporary of its own, unless its value is pure. Inside a 
 a variable to later code, the variable is *pinned* instead: all its assignments go to one temporary, its home.
 """
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 
 from tilewright.frontend.python.arrays import in_memory
 from tilewright.frontend.python.builder import Builder, OpenBody
+from tilewright.frontend.python.choices import resolved
+from tilewright.frontend.python.definite_assignment import MaybeUnset, PathFacts, check_set, on_all_paths, unbound
 from tilewright.frontend.python.mixed_types import snapshot_cases
 from tilewright.frontend.python.single_precision import float32_version
 from tilewright.frontend.python.slots import Slot, record_types
 from tilewright.frontend.python.source import Refusal
-from tilewright.frontend.python.values import Iteration, Method, Scalar, Type, Value, View, is_known, is_number, like
-from tilewright.ir.dtypes import FLOAT64
-from tilewright.ir.expr import Load, Op
+from tilewright.frontend.python.values import (
+    Choice,
+    Iteration,
+    Method,
+    Scalar,
+    Type,
+    Value,
+    View,
+    is_known,
+    is_number,
+    like,
+)
+from tilewright.ir.dtypes import BOOL, FLOAT64
+from tilewright.ir.expr import FALSE, TRUE, Load, Op, const, disjunction
 from tilewright.ir.index import Expr
-from tilewright.ir.stmt import variables_of
+from tilewright.ir.stmt import Store, variables_of
 
 Bindings = dict[str, Value]
+_FACTS = "facts'"
+"""The key of the `PathFacts` among the bindings."""
 
 
 @dataclass(frozen=True)
@@ -43,22 +58,50 @@ class VariableHome:
     slot: Slot | None = None
     items: dict[int, "VariableHome"] = field(default_factory=dict)
     """The homes of a tuple's items."""
+    is_set: Load | None = None
+    """For a variable that may have no value when it is pinned, the flag that says whether it has one now."""
+    blanked: Load | None = None
+    start: int = 0
+    """How many statements its scope had when the variable was pinned."""
+
+    def blank(self, model: Value) -> Value:
+        """Gives the slots for the numbers in `model` defined contents from the start, and returns those contents."""
+        if isinstance(model, tuple):
+            return like(model, (self._item(n).blank(item) for n, item in enumerate(model)))
+        contents = self.builder.findings.contents.get(self.key)
+        if contents is None or not is_number(model):
+            return model
+        place = self._slot(contents.storage).place
+        if self.blanked is not place:
+            self.blanked = place
+            self.scope.body.insert(
+                self.start, Store(place.buffer, (), const(0, place.dtype), origin=self.builder.origin)
+            )
+        return Scalar(place, contents.storage.python)
+
+    def _item(self, n: int) -> "VariableHome":
+        return self.items.setdefault(
+            n, VariableHome(self.builder, self.scope, self.stem, (self.key, n), start=self.start)
+        )
+
+    def _slot(self, storage: Type) -> Slot:
+        if self.slot is None or self.slot.place.dtype != storage.dtype:
+            place = Load(self.builder.allocate(self.stem, storage.dtype, scope=self.scope), ())
+            self.slot = Slot(self.builder, self.key, place)
+        return self.slot
 
     def put(self, value: Value) -> Value:
         """Stores the numbers in a value, and returns the value with those numbers read back from the home."""
         if isinstance(value, tuple):
-            homes = (VariableHome(self.builder, self.scope, self.stem, (self.key, n)) for n in range(len(value)))
-            return like(value, (self.items.setdefault(n, home).put(value[n]) for n, home in enumerate(homes)))
+            return like(value, (self._item(n).put(item) for n, item in enumerate(value)))
         if not is_number(value):
             return value
         builder = self.builder
-        storage = record_types(builder, self.key, value)
-        if self.slot is None or self.slot.place.dtype != storage.dtype:
-            self.slot = Slot(builder, self.key, Load(builder.allocate(self.stem, storage.dtype, scope=self.scope), ()))
-        self.slot.write(value)
+        slot = self._slot(record_types(builder, self.key, value))
+        slot.write(value)
         if builder.scope is self.scope and not builder.is_outdated:
-            builder.flags.update(self.slot.flags)
-        return self.slot.read(self.slot.variants_of(value))
+            builder.flags.update(slot.flags)
+        return slot.read(slot.variants_of(value))
 
     def revised(self, values: Sequence[Value], revise: Callable[[Slot, Sequence[Value]], Value]) -> list[Value]:
         """Takes the variable's value on each of several paths, and replaces each number in them.
@@ -108,6 +151,17 @@ def snapshot(builder: Builder, stem: str, value: Value) -> Value:
     return snapshot_cases(builder, value, kept) if value.cases else kept
 
 
+@dataclass(frozen=True)
+class Branch:
+    """Describes the branch whose two sides are joined."""
+
+    condition: Expr
+    live: Collection[str]
+    """The variables that it assigns, and that are read afterwards."""
+    kept: Callable[[], Expr]
+    """Returns the condition in a form that later stores cannot change."""
+
+
 class Variables:
     """Holds the values of one frame's local variables at the current point."""
 
@@ -116,18 +170,54 @@ class Variables:
         self.bindings = bindings
         self._homes: dict[str, VariableHome] = {}
 
+    @property
+    def _facts(self) -> PathFacts:
+        return _facts_of(self.bindings)
+
+    def peek(self, name: str) -> Value:
+        """Returns what a variable holds on this path if it has a value, without checking that it has."""
+        return resolved(self.builder, self.bindings.get(name), self._facts.conditions)
+
+    def may_be_unset(self, name: str) -> bool:
+        """Tells whether a variable has a value on only some of the paths that lead here."""
+        return name in self._facts.unset
+
     def read(self, name: str) -> Value:
-        """Returns a variable's value, and refuses one that may not have any."""
-        value = self.bindings.get(name, UnusableVariable("has no value yet", ""))
-        if isinstance(value, UnusableVariable):
+        """Returns a variable's value, and checks that it has one."""
+        if name not in self.bindings or self.may_be_unset(name):
+            self.builder.maybe_unset.add(name)
+            if name not in self.bindings:
+                raise unbound(name)
+            check_set(self.builder, name, self._facts.unset[name])
+        if isinstance(value := self.peek(name), UnusableVariable):
             raise Refusal(f"the variable {name} {value.problem}", value.advice)
         return value
 
     def assign(self, name: str, value: Value) -> None:
         """Assigns a variable, in its home if it is pinned."""
-        if name not in self._homes or _is_compound(value):
+        home = self._homes.get(name)
+        if not home or _is_compound(value):
             value = snapshot(self.builder, name, value)
-        self.bindings[name] = self._homes[name].put(value) if name in self._homes else value
+        was_set = name in self.bindings and not self.may_be_unset(name)
+        self.bindings[name] = home.put(value) if home else value
+        if not was_set:
+            self._note(name, None)
+            if home and home.is_set:
+                self.builder.store(home.is_set, TRUE)
+
+    def delete(self, name: str) -> None:
+        """Translates `del name`."""
+        self.bindings[name] = UnusableVariable("has been deleted", "")
+
+    def assume(self, condition: Expr, assigned: Collection[str]) -> None:
+        """Takes one side of the choices on a condition. The `assigned` variables stop being choices."""
+        self.bindings[_FACTS] = replace(self._facts, conditions=self._facts.conditions | {condition})
+        for name in sorted(assigned):
+            if isinstance(self.bindings.get(name), Choice):
+                self.bindings[name] = self._homes[name].put(self.peek(name))
+
+    def _note(self, name: str, state: MaybeUnset | None) -> None:
+        self.bindings[_FACTS] = self._facts.with_variable(name, state)
 
     def is_pinned(self, name: str) -> bool:
         """Tells whether all assignments to a variable currently go to one temporary."""
@@ -136,51 +226,102 @@ class Variables:
     @contextmanager
     def pinning(self, names: Iterable[str], key: Hashable) -> Iterator[None]:
         """Pins some variables while a loop or a branch is translated."""
+        builder = self.builder
         new = sorted(set(names).difference(self._homes))
         for name in new:
-            self._homes[name] = VariableHome(self.builder, self.builder.scope, name, (key, name))
+            home = self._homes[name] = VariableHome(
+                builder, builder.scope, name, (key, name), start=len(builder.scope.body)
+            )
+            state = self._facts.unset.get(name)
             if name in self.bindings:
-                self.bindings[name] = self._homes[name].put(self.bindings[name])
-        yield
-        for name in new:
-            del self._homes[name]
+                self.bindings[name] = home.put(self.bindings[name])
+            if state or name not in self.bindings:
+                home.is_set = Load(builder.allocate(f"has_{name}", BOOL), ())
+                builder.optional.add(home.is_set.buffer.name)
+                builder.store(home.is_set, state.flag if state else FALSE)
+                self._note(name, state and replace(state, flag=home.is_set))
+        try:
+            yield
+        finally:
+            for name in new:
+                del self._homes[name]
 
-    def join(self, paths: Sequence[Bindings]) -> None:
+    def join(self, paths: Sequence[Bindings], branch: Branch | None = None) -> None:
         """Sets the variables to their merged values at the point where these paths meet."""
-        names = {name for path in paths for name in path}
-        self.bindings = {name: self._joined(name, paths) for name in names}
+        facts = [_facts_of(path) for path in paths]
+        conditions = frozenset.intersection(*(each.conditions for each in facts)) if paths else frozenset()
+        self.bindings = {_FACTS: PathFacts(conditions)}
+        for name in sorted({name for path in paths for name in path} - {_FACTS}):
+            values = [path[name] for path in paths if name in path]
+            state = next((each.unset[name] for each in facts if name in each.unset), None)
+            if len(values) < len(paths):
+                home = self._homes.get(name)
+                if not home or not home.is_set:  # nothing reads it
+                    continue
+                if not state:
+                    home.blank(values[0])
+                state = MaybeUnset(home.is_set)
+            if state:
+                claims = [each.certainly_set(name, path) for each, path in zip(facts, paths, strict=True)]
+                certainly = on_all_paths(self.builder, claims, branch.condition if branch else None)
+                self._note(name, replace(state, certainly=certainly))
+            self.bindings[name] = self._joined(name, values, branch)
 
-    def _joined(self, name: str, paths: Sequence[Bindings]) -> Value:
-        if not all(name in path for path in paths):
-            return UnusableVariable("may have no value here", "Give it one before the loop or the if statement.")
-        values = [path[name] for path in paths]
+    def _joined(self, name: str, values: Sequence[Value], branch: Branch | None) -> Value:
         first, *others = self._homes[name].joined(values) if name in self._homes else values
         if all(same_value(first, other) for other in others):
             return first
-        unusable = (value for value in (first, *others) if isinstance(value, UnusableVariable))
+        if unusable := [value for value in (first, *others) if isinstance(value, UnusableVariable)]:
+            return unusable[0]
+        if branch and name in branch.live:
+            return Choice(branch.kept(), first, *others)
         advice = "Give the arrays one shape and type, or index one array with a variable."
-        return next(unusable, UnusableVariable("holds different arrays or objects depending on the path taken", advice))
+        return UnusableVariable("holds different arrays or objects depending on the path taken", advice)
 
-    # The cases of the variables that a loop carries
+    # The variables that a loop carries
 
-    def start_iteration(self, loop: Hashable, names: Iterable[str]) -> None:
-        """Gives each variable the cases that it has before a loop, and those that an iteration can leave it with."""
+    def start_iteration(
+        self, loop: Hashable, names: Collection[str], arrays: Mapping[str, Value], is_later: Expr
+    ) -> None:
+        """Gives each variable the cases that it has before a loop, and those that an iteration can leave it with.
+
+        One that only the loop assigns gets its home, among the `arrays` or its own. It is taken to have a value
+        wherever the iteration `is_later` than the first, until `end_iteration` finds otherwise.
+        """
+        findings = self.builder.findings
 
         def revise(slot: Slot, numbers: Sequence[Value]) -> Value:
             return slot.read(slot.variants_of(*numbers) | slot.repeated(loop))
 
-        for name in self.bindings.keys() & names:
-            (self.bindings[name],) = self._homes[name].revised([self.bindings[name]], revise)
+        for name in sorted(names):
+            home = self._homes[name]
+            if name not in self.bindings and home.is_set and (name in arrays or (loop, name) in findings.set_inside):
+                self.bindings[name] = arrays.get(name) or home.blank(findings.set_inside[loop, name])
+                self._note(name, MaybeUnset(home.is_set))
+            if (state := self._facts.unset.get(name)) and (loop, name) not in findings.set_late:
+                self._note(name, replace(state, certainly=disjunction([state.certainly, is_later])))
+            if name in self.bindings:
+                (self.bindings[name],) = home.revised([self.bindings[name]], revise)
 
-    def end_iteration(self, loop: Hashable, names: Iterable[str], paths: Sequence[Bindings]) -> None:
-        """Records the cases that an iteration leaves each variable with. A new one makes this attempt outdated."""
+    def end_iteration(self, loop: Hashable, names: Collection[str], start: Bindings, paths: Sequence[Bindings]) -> None:
+        """Records what an iteration leaves in each variable. Anything that its `start` lacked outdates this attempt."""
+        builder, findings = self.builder, self.builder.findings
 
         def note(slot: Slot, numbers: Sequence[Value]) -> None:
-            self.builder.is_outdated |= not slot.variants_of(*numbers) <= slot.repeated(loop)
+            builder.is_outdated |= not slot.variants_of(*numbers) <= slot.repeated(loop)
             slot.repeated(loop).update(slot.variants_of(*numbers))
 
-        for name, path in product(names, paths):
+        for name, path in product(sorted(names), paths):
             self._homes[name].revised([path.get(name)], note)
+            if name not in builder.maybe_unset:
+                continue
+            if name not in start and is_numbers(path.get(name)) and (loop, name) not in findings.set_inside:
+                findings.set_inside[loop, name] = path[name]
+                builder.is_outdated = True
+            is_guessed = name in _facts_of(start).unset and (loop, name) not in findings.set_late
+            if is_guessed and builder.counterexample(_facts_of(path).certainly_set(name, path)) is not None:
+                findings.set_late.add((loop, name))
+                builder.is_outdated = True
 
     def end_loop(self, loop: Hashable, names: Iterable[str], before: Bindings, is_skipped: Expr) -> None:
         """Simplifies the conditions of cases after a loop without `break`.
@@ -196,6 +337,15 @@ class Variables:
 
         for name in (self.bindings.keys() & before.keys()).intersection(names):
             self.bindings[name], _ = self._homes[name].revised([self.bindings[name], before[name]], revise)
+
+
+def _facts_of(bindings: Bindings) -> PathFacts:
+    return bindings.get(_FACTS) or PathFacts()
+
+
+def is_numbers(value: Value) -> bool:
+    """Tells whether a pinned variable's value is a number, or a tuple of nothing else."""
+    return all(map(is_numbers, value)) if isinstance(value, tuple) else isinstance(value, Scalar)
 
 
 def _is_compound(value: Value) -> bool:

@@ -1,0 +1,129 @@
+"""Variables and results that are different things, or nothing, on different paths."""
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+
+from oracle import check, define
+
+BODIES = {
+    "set on the first pass": """
+        total = 0.0
+        for i in range(len(x)):
+            if i == 0:
+                first = x[i]
+            else:
+                total += x[i] - first
+        return total
+    """,
+    "set by data, and read in later iterations": """
+        total = 0.0
+        for v in x:
+            if v < -1:
+                total += last[0] * last[1]
+            if v > 0:
+                last = v, 2
+        return total, last[0]
+    """,
+    "an array that a loop makes first": """
+        for i in range(len(x)):
+            if x[i] < 0:
+                x[i] = row[0]
+            row = x * i
+        return row
+    """,
+    "the else of loops": """
+        for i, v in enumerate(x):
+            n = 0
+            while n < 3:
+                n += 1
+                if v * n > 2:
+                    break
+            else:
+                continue
+            break
+        else:
+            return -1
+        return i * n
+    """,
+    "arrays keep their other names": """
+        y = np.ones(len(x))
+        target = x if x[0] > 0 else y
+        for i in range(len(x)):
+            target[i] += i
+        if x[1] > 0:
+            part = x[:2]
+        else:
+            part = y[1:]
+        part *= 2
+        return y.sum(), len(part)
+    """,
+    "a helper returns an array or None": """
+        def after_positive(a):
+            for i in range(len(a)):
+                if a[i] > 0:
+                    return a[i:]
+        rest = after_positive(x)
+        if rest is None:
+            return 0.5
+        rest[0] = 9
+        return after_positive(-x * x + 80).sum() + len(rest)
+    """,
+    "None is used": """
+        scale = None if x[0] > 0 else x[1]
+        return scale * 2
+    """,
+    "ranges and tuples of arrays": """
+        steps = range(1, 3) if x[0] > 0 else range(len(x) - 1, -1, -1)
+        pair, total = (x, np.arange(9)), 0.0
+        for i in steps:
+            total = total / 2 + pair[i % 2][i]
+        return total
+    """,
+    "any exception": """
+        if (least := x.min()) < -1:
+            raise RuntimeError(f"{least} is too small")
+        first, *rest = x[0], x[1], x[2]
+        del least
+        return first + rest[1]
+    """,
+}
+INPUTS = [1.0, -2, 3, 0.5], [-2.0, 1, -3, 0.25], [-0.5, -0.25, -0.5, -0.5], [0.5, 0.25, 0.1, 0.2]
+
+
+@pytest.mark.parametrize("name", BODIES)
+def test_each_path_does_what_cpython_does(name):
+    function = define("def kernel(x):" + BODIES[name])
+    jitted = tw.jit(function, dynamic=len(name) % 2 == 0)
+    for values in INPUTS:
+        try:
+            function(np.array(values))
+        except Exception as error:
+            with pytest.raises(type(error)):
+                jitted(np.array(values))
+        else:
+            check(jitted, function, np.array(values))
+    program = tw.program(function, np.array(INPUTS[0]))
+    assert str(tw.parse(str(program))) == str(program)
+
+
+def test_a_variable_that_provably_has_a_value_is_not_checked():
+    function = define("def kernel(x):" + BODIES["set on the first pass"])
+    assert "UnboundLocalError" not in str(tw.program(function, np.zeros(9), dynamic=True))
+
+
+def test_flags_and_modes_are_compiled_in_where_they_select_other_code():
+    def kernel(x, keep=False, mode=0):
+        kept = np.zeros(len(x)) if keep else None
+        if mode == 1:
+            open("a file")  # noqa: SIM115
+        for i in range(len(x)):
+            if keep:
+                kept[i] = x[i]
+        return kept.sum() if keep else x.max()
+
+    assert "if" not in str(tw.program(kernel, np.ones(3)))
+    check(tw.jit(kernel), kernel, np.ones(3), True)
+    with pytest.raises(tw.Error, match="call of open"):
+        tw.jit(kernel)(np.ones(3), mode=1)
