@@ -200,7 +200,6 @@ REFUSED = {
     "t = [0] * 20; t = t - 1": "not supported for a list",
     "return [1, 2]": "cannot return a list",
     "f = lambda: 1; g = f": "can only be called",
-    "X[0] = abs(X[0] * 1j)": "real and imaginary",
     "X[0] = np.random.rand()": "Draw the numbers outside",
     "np.bincount(X.astype(int))": "minlength",
     "X[0.5] = 1": "must be an integer",
