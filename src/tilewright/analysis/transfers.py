@@ -47,7 +47,8 @@ class Transfer:
 
 def by_value(program: Program) -> frozenset[str]:
     """Returns the scalar arguments that are passed with each launch."""
-    return frozenset(p.buffer.name for p in program.parameters if isinstance(p, ScalarParameter)) - written_by(program)
+    buffers = (each.buffer for each in program.parameters if isinstance(each, ScalarParameter))
+    return frozenset(buffer.name for buffer in buffers if not buffer.shape) - written_by(program)
 
 
 def transfers(program: Program) -> list[Transfer]:

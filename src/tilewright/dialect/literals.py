@@ -31,7 +31,8 @@ Number = int | float
 
 TYPES = {spelled: name for name, spelled in CASTS.items()} | {"np.bool_": "bool"}
 NUMBERS = {f"{module}.{name}": getattr(math, name) for module in ("np", "math") for name in ("inf", "nan", "pi", "e")}
-
+_COMPLEX = {"np.complex64": np.complex64, "np.complex128": np.complex128}
+"""The types that only a fixed parameter can have."""
 
 _MAX_BITS = 4096
 """Integers are folded only up to this length, so that no text can keep the parser busy."""
@@ -75,6 +76,14 @@ def python_value(node: ast.expr, scope: Scope) -> object:
             return scope.buffer(owner).dtype
         case ast.Attribute() if spelled in TYPES or spelled in NUMBERS:
             return dtype_named(TYPES[spelled]).type if spelled in TYPES else NUMBERS[spelled]
+        case ast.Attribute() if spelled in _COMPLEX:
+            return _COMPLEX[spelled]
+        case ast.Call(ast.Name("complex"), [real, imag], []):
+            return complex(_number(real, scope), _number(imag, scope))
+        case ast.Call(_, [given], []) if scope.called(node) in _COMPLEX:
+            return _COMPLEX[scope.called(node)](literal(given, scope, complex))
+        case ast.Call(_, [ast.Constant("complex64" | "complex128" as name)]) if scope.called(node) == "np.dtype":
+            return np.dtype(name)
         case ast.Tuple(elements):
             return tuple(python_value(element, scope) for element in elements)
         case ast.UnaryOp(ast.USub(), operand):

@@ -54,6 +54,8 @@ def export_kernel(kernel: LoadedKernel, folder: str | PathLike[str], cpu: str | 
                 if own != buffer.name:
                     bundle.checks.append(f"{formal} == {pointers[buffer.name]}")
                 pointers.setdefault(buffer.name, formal)
+            case ScalarParameter(own, buffer) if buffer.is_complex:
+                pointers[own] = _add_array(bundle, names, own, buffer, is_written=False)
             case ScalarParameter(own, buffer):
                 pointers[own] = "&" + bundle.add_formal(f"{c_type(buffer.dtype)} ", names[own], str(buffer.dtype))
             case SizeParameter(own):

@@ -98,6 +98,12 @@ def python_text(value: object) -> str:
     match value:
         case np.generic() if value.dtype.name in TYPE_NAMES:
             return f"{CASTS[value.dtype.name]}({value_text(const(value, value.dtype))})"
+        case np.complexfloating():
+            return f"np.{value.dtype}({python_text(complex(value))})"
+        case complex():
+            return f"complex({python_text(value.real)}, {python_text(value.imag)})"
+        case type() if issubclass(value, np.complexfloating):
+            return f"np.{value.__name__}"
         case np.dtype():
             return f"np.dtype({quoted(value.name)})"
         case type() if issubclass(value, np.generic) and np.dtype(value).name in TYPE_NAMES:

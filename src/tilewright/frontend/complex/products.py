@@ -5,7 +5,6 @@ is a formula for the 2 x 2 matrix that multiplies by an element of `B`. So `A` a
 memory, and only the packing of `B` knows about complex numbers.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.analysis.contractions import store_contraction
@@ -68,7 +67,7 @@ def _starts(node: Stmt | None, step: Stmt) -> bool:
     return is_constant and isinstance(node, Store) and isinstance(step, Store) and node.target == step.target
 
 
-def _factors(store: Store, context: Context) -> Sequence[Expr] | None:
+def _factors(store: Store, context: Context) -> tuple[Expr, Expr] | None:
     """Returns the factor along the rows and that along the columns, if a store is a step of a matrix product."""
     reduction = reduction_of(store) if is_complex(store.buffer.dtype) and not can_fail(store) else None
     if not reduction or reduction.family != "add" or not isinstance(term := reduction.term, Op) or term.name != "mul":

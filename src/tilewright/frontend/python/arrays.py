@@ -9,6 +9,7 @@ import numpy as np
 from tilewright.analysis.dependences import precedes
 from tilewright.arrays.movement import broadcast_to
 from tilewright.arrays.shapes import Shape, same_shape, unclamped
+from tilewright.frontend.complex.expressions import ComplexOp
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import as_index, convert, convert_for_store, fold_call
 from tilewright.frontend.python.mixed_types import promotion, snapshot_cases, to_storage, type_conditions
@@ -247,6 +248,7 @@ def note_order(builder: Builder, result: View, *operands: View) -> None:
 def is_plain(view: View) -> bool:
     """Returns whether reading an element again costs no more than a load."""
     value = view.value.value if isinstance(view.value, Cast) else view.value
+    value = value.operands[0] if isinstance(value, ComplexOp) and value.name == "conjugate" else value
     return not value.variables or (isinstance(value, Load) and not any(n.compounds for n in value.indices))
 
 
