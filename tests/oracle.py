@@ -6,12 +6,14 @@ import linecache
 import math
 import textwrap
 import warnings
+from functools import partial
 
 import numpy as np
 
 import tilewright as tw
 from tilewright.ir.dtypes import is_float
 from tilewright.ir.interleaved import as_stored
+from tilewright.ir.interpreter import interpret
 
 generator = np.random.default_rng(0)
 _files = itertools.count()
@@ -81,3 +83,11 @@ def same(function, *args, exact=False, **options):
     kernel = tw.jit(function, **options).compile(*args)
     check(kernel, function, *args, exact=exact)
     return kernel
+
+
+def interpreted(function, *args, exact=False, **options):
+    """Checks the function's program in the reference interpreter, after printing it and reading it back."""
+    program = tw.program(function, *args, **options)
+    parsed = tw.parse(str(program))
+    assert str(parsed) == str(program)
+    check(partial(interpret, parsed), function, *args, exact=exact)

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tilewright.analysis.dependences import Conflict, Pair, precedes
 from tilewright.ir.accesses import Context, accesses_of, by_buffer
+from tilewright.ir.calls import HostCall
 from tilewright.ir.node import contains, splice
 from tilewright.ir.stmt import (
     Block,
@@ -42,10 +43,10 @@ def sliced(loop: Loop, replacement: Replacement) -> Loop:
             return tuple(new)
         if isinstance(node, Store):
             return node if node.buffer.name in needed else ()
-        if isinstance(node, Leave | Fail):
+        if isinstance(node, Leave | Fail | HostCall):
             return node
         node = pruned(node)
-        acts = any(contains(kind, inner) for body in bodies(node) for inner in body for kind in (Store, Fail))
+        acts = any(contains(kind, inner) for body in bodies(node) for inner in body for kind in (Store, Fail, HostCall))
         return node if acts or jumps_out(node) else ()
 
     while not (wanted := private & read_by(result := pruned(loop))) <= needed:

@@ -11,12 +11,15 @@ from tilewright.analysis.uninitialized import unwritten_read
 from tilewright.errors import Error
 from tilewright.ir.bounds import coordinate_ranges, size_ranges
 from tilewright.ir.buffer import GLOBAL, SHARED, Buffer
+from tilewright.ir.callees import callee_problem, is_concurrent
+from tilewright.ir.calls import HostCall
 from tilewright.ir.declared_regions import Declared
 from tilewright.ir.expr import at_least, conjunction, equal
 from tilewright.ir.expr_printer import index_text
 from tilewright.ir.index import Index, has_data, index, product
 from tilewright.ir.inits import from_anchor, reducing_variables
 from tilewright.ir.nests import axes_of, has_data_bounds
+from tilewright.ir.node import find
 from tilewright.ir.program import Program, ScalarParameter
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site, sites
@@ -27,6 +30,8 @@ from tilewright.polyhedra.sets import solve
 THREAD_AXES = (*(f"{level}.{axis}" for level in ("blockIdx", "threadIdx") for axis in "xyz"), "core")
 MAX_UNROLLED = 4096
 """How many copies of a statement unrolling may make."""
+_MAX_RANK = 64
+"""NumPy's arrays have no more axes."""
 
 
 def validate(program: Program, declared: Declared | None = None) -> None:
@@ -42,6 +47,9 @@ def validate(program: Program, declared: Declared | None = None) -> None:
         if signature := (declared or {}).get(block.node.name):
             check_claim(program, block.node, signature.reads, write=False)
             check_claim(program, block.node, signature.writes, write=True)
+    for call in find(HostCall, program):
+        if problem := call_problem(call):
+            raise Error(message(f"cannot call {call.function}, since {problem}", call.origin))
     check_bounds(program)
     for loop in sites(program, Loop):
         if problem := loop_problem(loop):
@@ -86,6 +94,15 @@ def _layout_problem(program: Program, buffer: Buffer) -> str | None:
         return None
     first, second = ([point.get(name + mark, 0) for name in box] for mark in ("", "'"))
     return f"has a layout that stores {buffer.name}{first} and {buffer.name}{second} in one place"
+
+
+def call_problem(call: HostCall) -> str | None:
+    """Says why a call cannot be made, if it cannot."""
+    if not all(operand.is_strided and len(operand.shape) <= _MAX_RANK for operand in call.operands):
+        return "each of its arrays must be a part of a buffer that strides describe"
+    if call.generator and [(each.role, each.shape) for each in call.operands[:1]] != [("update", ())]:
+        return "its first operand must update a variable, which keeps the draws in order"
+    return callee_problem(call.callee)
 
 
 def _kind_problem(block: Block) -> str | None:
@@ -146,6 +163,8 @@ def loop_problem(site: Site[Loop]) -> str | None:
         return None
     if jumps_out(loop):
         return "An iteration can break out of it."
+    if serial := [call.function for call in find(HostCall, loop) if not is_concurrent(call.callee)]:
+        return f"It calls {serial[0]}, which runs on one thread only."
     if conflict := concurrency_conflict(loop, site.context, site.program.strict):
         problem = f"{conflict_text(conflict)}, which would run at the same time."
         if conflict.first.accumulates and conflict.second.accumulates and not site.program.strict:

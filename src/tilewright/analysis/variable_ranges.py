@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 from tilewright.ir.accesses import Context, contexts, program_context
 from tilewright.ir.bounds import Interval, Ranges, content_of, interval, value_interval
+from tilewright.ir.calls import HostCall
 from tilewright.ir.dtypes import INT64, limits
 from tilewright.ir.expr import Exact, Op, Select
 from tilewright.ir.index import ZERO, Expr, Index, data_index, index
+from tilewright.ir.node import find
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Store
+from tilewright.ir.stmt import Store, written_by
 
 _MAX_STEPS = 1 << 56
 """No statement runs more often than this, for which CPython would need decades."""
@@ -24,6 +26,8 @@ def variable_ranges(program: Program) -> Ranges:
         is_variable = isinstance(node, Store) and not node.indices and node.buffer not in program.arguments
         if isinstance(node, Store) and is_variable and node.buffer.dtype == INT64:
             stores.setdefault(content_of(node.buffer.name), []).append((node, context))
+    for name in written_by(*find(HostCall, program)):
+        stores.pop(content_of(name), None)
     known: dict[str, tuple[Index, Index]] = {}
     least, most = limits(INT64)
     for _ in range(_ROUNDS):

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tilewright.auto.context import Planner
+from tilewright.ir.callees import Route, route_of
+from tilewright.ir.calls import HostCall
 from tilewright.ir.expr import Constraint, Load, Op
 from tilewright.ir.memoization import remembered
 from tilewright.ir.node import Node, find
@@ -181,6 +183,14 @@ _SIMPLE_OPERATIONS = frozenset(
     "add sub mul neg abs max min maximum minimum fmax fmin lt le gt ge eq ne not bitand bitor bitxor".split()  # noqa: SIM905
 )
 _RESTRUCTURING_CYCLES = 500_000
+_CALL_CYCLES = {
+    Route.PYTHON: (5000, 1.2),
+    Route.SORT: (100, 1.1),
+    Route.ARGSORT: (150, 1.25),
+    Route.LAPACK: (600, 1.3),
+    Route.DRAW: (10, 1),
+}
+"""The cycles that a call takes to start, and the power of its largest operand's size with which its time grows."""
 _PINNED_SHARE = 1 / 64
 """How often a block is taken to run if an equation fixes one of its loops."""
 _VECTOR_GAIN = 4
@@ -266,6 +276,10 @@ def is_worth_restructuring(planner: Planner, *nodes: Stmt) -> bool:
 def _work(planner: Planner, node: Stmt) -> float:
     if isinstance(node, Store):
         return 1 + arithmetic_cycles(planner.target, node)
+    if isinstance(node, HostCall):
+        elements = max((math.prod(map(planner.number, operand.shape)) for operand in node.operands), default=1)
+        start, exponent = _CALL_CYCLES[route_of(node.callee)]
+        return float(start + 4 * max(elements, 0) ** exponent)
     if isinstance(node, Block) and node.intrinsic:
         return node.intrinsic.cycles
     inside = sum(work(planner, child) for body in bodies(node) for child in body)

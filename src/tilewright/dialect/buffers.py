@@ -22,7 +22,7 @@ _LANES: dict[str, AxisRole] = {"tw.vector": "vector", "tw.warp": "warp"}
 def buffer_of(name: str, call: ast.Call, scope: Scope) -> Buffer:
     """Parses the buffer that `tw.array`, `tw.alloc` or `tw.result` declares."""
     given = arguments(call, ["shape", "dtype"], STORAGE_OPTIONS)
-    shape = _indices(given["shape"], scope)
+    shape = indices_of(given["shape"], scope)
     if any(extent.constant is not None and extent.constant < 0 for extent in shape):
         raise ParseError(given["shape"], f"the shape of {name} has a negative extent")
     return with_storage(Buffer(name, dtype_of(given["dtype"], scope), shape), given, scope)
@@ -32,7 +32,7 @@ def with_storage(buffer: Buffer, given: Mapping[str, ast.expr], scope: Scope) ->
     """Applies those of the `STORAGE_OPTIONS` options that are given to a buffer."""
     layout = _layout(given["layout"], len(buffer.shape), scope) if "layout" in given else None
     rank = len(layout.indices if layout else buffer.shape)
-    strides = _indices(given["strides"], scope) if "strides" in given else None
+    strides = indices_of(given["strides"], scope) if "strides" in given else None
     if strides is not None and len(strides) != rank:
         raise ParseError(given["strides"], f"{buffer.name} needs {rank} strides, one for each stored axis")
     is_complex = "complex" in given and literal(given["complex"], scope, bool)
@@ -52,7 +52,8 @@ def with_storage(buffer: Buffer, given: Mapping[str, ast.expr], scope: Scope) ->
     )
 
 
-def _indices(node: ast.expr, scope: Scope) -> tuple[Index, ...]:
+def indices_of(node: ast.expr, scope: Scope) -> tuple[Index, ...]:
+    """Parses a shape, or any other tuple of indices."""
     if isinstance(node, ast.Attribute) and node.attr == "shape":
         return scope.buffer(node.value).shape
     if scope.is_constant(node) and isinstance(numbers := python_value(node, scope), tuple):

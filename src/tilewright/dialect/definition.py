@@ -13,7 +13,7 @@ from tilewright.dialect.literals import dtype_of, failure_of, literal, python_va
 from tilewright.dialect.scope import Scope
 from tilewright.dialect.statements import StatementParser
 from tilewright.dialect.syntax import ParseError, arguments, items, new_name
-from tilewright.ir.arguments import PYTHON_TYPES
+from tilewright.ir.arguments import GENERATOR_MODULES, PYTHON_TYPES
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import BOOL, COMPLEX64, COMPLEX128
 from tilewright.ir.expr import Failure
@@ -24,6 +24,7 @@ from tilewright.ir.program import (
     REQUIRED,
     ArrayParameter,
     FixedParameter,
+    GeneratorParameter,
     Parameter,
     Program,
     Requirement,
@@ -37,7 +38,7 @@ from tilewright.ir.spelling import name_of
 DEFAULT_HINT = 256
 """What a size without a hint is expected to be."""
 
-_PARAMETERS = ("tw.array", "tw.scalar", "tw.fixed", "tw.same")
+_PARAMETERS = ("tw.array", "tw.scalar", "tw.fixed", "tw.same", "tw.generator")
 
 
 def program_of(
@@ -140,6 +141,11 @@ class _FunctionParser:
             self.scope = replace(self.scope, constants={**self.scope.constants, name: value})
             return
         self.parser.declare(node, self.scope)
+        if function == "tw.generator":
+            if (kind := literal(arguments(call, ["kind"])["kind"], self.scope, str)) not in GENERATOR_MODULES:
+                raise ParseError(call, f"the kind of a generator is one of {', '.join(GENERATOR_MODULES)}")
+            self.parameters[name] = GeneratorParameter(name, kind)
+            return
         parameter: ArrayParameter | ScalarParameter
         if function == "tw.scalar":
             parameter = _scalar(name, call, self.scope)

@@ -44,6 +44,12 @@ def value_as(node: ast.expr, scope: Scope, dtype: DType) -> Expr:
     return coerced(_operand(node, scope), dtype)
 
 
+def value_of(node: ast.expr, scope: Scope) -> Expr:
+    """Parses a value of any type. A bare literal is a bool, an int64 or a float64."""
+    operand = _operand(node, scope)
+    return coerced(operand, type_of(operand.value))
+
+
 def index_of(node: ast.expr, scope: Scope) -> Index:
     """Parses an integer as an index. One that is not made of variables and sizes becomes a data-dependent index."""
     operand = _operand(node, scope)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from tilewright.dialect.buffers import buffer_of, region_of
+from tilewright.dialect.calls import call_of
 from tilewright.dialect.expressions import condition_of, conditions_of, element_of, value_as
 from tilewright.dialect.headers import IntrinsicLookup, block_header, loop_header
 from tilewright.dialect.literals import failure_of, literal
@@ -26,6 +27,7 @@ _ALLOWED_WHERE = {
             "tw.scalar",
             "tw.fixed",
             "tw.same",
+            "tw.generator",
             "tw.size",
             "tw.result",
             "tw.require",
@@ -115,6 +117,8 @@ class StatementParser:
                 return While(condition_of(test, scope), self.body(body, scope))
             case ast.Expr(ast.Call() as call) if scope.called(call) == "tw.leave":
                 return _leave(call, scope)
+            case ast.Expr(ast.Call() as call) if scope.called(call) == "tw.call":
+                return call_of(call, scope)
             case ast.Raise(ast.expr() as exception, None):
                 return Fail(failure_of(exception, scope))
             case ast.Assert(test, message):

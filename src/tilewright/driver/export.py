@@ -16,6 +16,7 @@ from tilewright.codegen.c.bundle import MARK, Bundle, ModuleCall
 from tilewright.codegen.c.module import Module, emit
 from tilewright.codegen.c.names import Identifiers, c_type
 from tilewright.driver.export_chain import ChainTranslator
+from tilewright.driver.generated_calls import without_calls
 from tilewright.driver.networks import Network
 from tilewright.driver.pipeline import LoadedKernel
 from tilewright.errors import Error
@@ -147,10 +148,10 @@ def _module_for(kernel: LoadedKernel, other: Cpu | None) -> Module:
     target = other or job.target
     target = replace(target, features=tuple(word for word in target.features if not word.startswith("amx")))
     if job.is_scheduled or target == job.target:
-        return emit(kernel.plan.program, target, job.frozen)
+        return emit(without_calls(kernel.plan.program, "exported C"), target, job.frozen)
     usable = tuple(each for each in job.machine.intrinsics if each.features and not lacking(target, each))
     plan = default_schedule(job.normalize().program, replace(target, intrinsics=usable), job.frozen, job.options)
-    return emit(plan.program, target, job.frozen)
+    return emit(without_calls(plan.program, "exported C"), target, job.frozen)
 
 
 def _formal_names() -> Identifiers:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tilewright.auto.options import DEFAULTS, Options
 from tilewright.auto.rules import Plan
 from tilewright.driver.backends import backend_for
+from tilewright.driver.generated_calls import without_calls
 from tilewright.driver.machine import Machine
 from tilewright.errors import Error
 from tilewright.ir.intrinsic import Intrinsic
@@ -52,10 +53,11 @@ class CompileJob:
 
     def normalize(self) -> Task:
         """Returns the block program that the rules or the tuner schedule, with the intrinsics that they may use."""
+        given = self.program if self.machine.is_cpu else without_calls(self.program, f"a kernel for {self.target.name}")
         if self.is_scheduled:
-            return Task(self.program, self.target, self.frozen, self.options)
+            return Task(given, self.target, self.frozen, self.options)
         usable = [each for each in self.machine.intrinsics if self.machine.simulate or not lacking(self.target, each)]
-        program = with_ordered_products(normalize(self.program))
+        program = with_ordered_products(normalize(given))
         return Task(program, replace(self.target, intrinsics=tuple(usable)), self.frozen, self.options)
 
 

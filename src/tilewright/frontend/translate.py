@@ -9,7 +9,17 @@ from typing import Any
 
 from tilewright.errors import Error
 from tilewright.frontend.complex.splitting import without_complex
-from tilewright.frontend.numpy import creation, elementwise, inlined, products, reductions, shapes  # noqa: F401 (they register)
+from tilewright.frontend.numpy import (  # noqa: F401 (they register)  # noqa: F401
+    creation,
+    elementwise,
+    fourier,
+    inlined,
+    linalg,
+    products,
+    quantiles,
+    reductions,
+    shapes,
+)
 from tilewright.frontend.python.array_builder import ViewBuilder
 from tilewright.frontend.python.builder import Builder, Findings, Restart
 from tilewright.frontend.python.dead_stores import without_unused

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.ir.bounds import Ranges, ranges_of
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.calls import HostCall, Operand
 from tilewright.ir.expr import Constraint, Junction, Load, Select, at_least, conjuncts, is_affine, negation
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
 from tilewright.ir.inits import from_anchor, init_block, reducing_variables
@@ -280,7 +281,22 @@ def own_accesses(node: Stmt, context: Context, only: Set[str] | None = None) -> 
             return loads(context.at(-1), condition, only=only)
         case While(condition):
             return loads(_repeating(context).at(-1), condition, only=only)
+        case HostCall(_, operands):
+            return [access for operand in operands for access in _operand_accesses(operand, context, only)]
     return []
+
+
+def _operand_accesses(operand: Operand, context: Context, only: Set[str] | None) -> list[Access]:
+    """Lists the accesses to an operand of a call, which reads all that it reads before it writes anything."""
+    axes = [Axis(name, ZERO, extent) for name, extent in zip(operand.subscripts, operand.shape, strict=True)]
+    element = operand.element
+    target = element if operand.role != "read" and isinstance(element, Load) else None
+    read = target.indices if target and operand.role == "write" else (element,)
+    found = loads(context.at(-1), *operand.shape, only=only) + loads(context.at(0).counting(axes), *read, only=only)
+    if target and (only is None or target.buffer.name in only):
+        indices = tuple(map(context.resolve, target.indices))
+        found.append(Access(target.buffer, indices, True, context.at(1).counting(axes)))
+    return found
 
 
 def loads(context: Context, *roots: Node, only: Set[str] | None = None) -> list[Access]:

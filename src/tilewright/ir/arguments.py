@@ -17,6 +17,7 @@ from tilewright.ir.program import (
     REQUIRED,
     ArrayParameter,
     FixedParameter,
+    GeneratorParameter,
     Program,
     Result,
     ScalarParameter,
@@ -26,6 +27,7 @@ from tilewright.ir.program import (
 Array = NDArray[Any]
 
 PYTHON_TYPES: dict[str, type] = {"bool": bool, "int64": int, "float64": float, "complex128": complex}
+GENERATOR_MODULES = {"Generator": "numpy.random._generator", "RandomState": "numpy.random.mtrand", "Random": "random"}
 
 
 def dense_strides(shape: Sequence[Index], alignment: Sequence[tuple[int, int, int]] = ()) -> tuple[Index, ...]:
@@ -74,6 +76,12 @@ def same_constant(first: object, second: object) -> bool:
     return isinstance(first, int | float | complex | str | np.generic | np.dtype) and repr(first) == repr(second)
 
 
+def generator_kind(value: object) -> str | None:
+    """Returns the name of the class of a generator of random numbers, or None for any other value."""
+    kind = type(value)
+    return kind.__name__ if GENERATOR_MODULES.get(kind.__name__) == kind.__module__ else None
+
+
 def scalar_type(parameter: ScalarParameter) -> type:
     """Returns the Python or NumPy class that a scalar argument must have."""
     dtype = as_passed(parameter.buffer).dtype
@@ -105,6 +113,8 @@ def bind(program: Program, values: Sequence[Any]) -> tuple[dict[str, Array], dic
         match parameter:
             case FixedParameter(name, fixed) if not same_constant(value, fixed):
                 raise refuse(name, f"{fixed!r}, which this kernel is compiled for", repr(value))
+            case GeneratorParameter(name, kind) if generator_kind(value) != kind:
+                raise refuse(name, f"a {kind}", f"of type {type(value).__name__}")
             case SizeParameter(name):
                 if type(value) is not int or not 0 <= value <= MAX_SIZE:
                     raise refuse(name, f"an int from 0 to {MAX_SIZE}", repr(value))

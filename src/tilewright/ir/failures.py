@@ -4,6 +4,8 @@ import builtins
 from functools import cache
 from typing import Any
 
+from numpy.linalg import LinAlgError
+
 from tilewright import errors
 
 FailureKind = str
@@ -28,6 +30,10 @@ def kind_of(exception: type[Exception]) -> FailureKind:
     kind = f"{exception.__module__}.{exception.__name__}".removeprefix("builtins.")
     _raised[kind] = exception
     return kind
+
+
+LINEAR_ALGEBRA = kind_of(LinAlgError)
+"""The kind with which NumPy's loops for LAPACK fail."""
 
 
 def is_raised(name: str) -> bool:

@@ -1,13 +1,15 @@
 """The reference interpreter: slow, literal, and strict about what compiled code takes on trust."""
 
 from collections import Counter
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from tilewright.errors import Error
 from tilewright.ir.arguments import Array, allocate, bind, return_value, with_defaults
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.callees import in_python
+from tilewright.ir.calls import HostCall, Operand
 from tilewright.ir.evaluator import Evaluator, Points
 from tilewright.ir.expr import Load, Op
 from tilewright.ir.index import Index, evaluate
@@ -26,12 +28,14 @@ def interpret(program: Program, *args: Any, traffic: Counter[str] | None = None)
 
     `traffic` counts the bytes that copy blocks read, by `source->destination` memory.
     """
-    arrays, sizes = bind(program, with_defaults(program, args, {}))
+    values = with_defaults(program, args, {})
+    arrays, sizes = bind(program, values)
     results = program.arguments[len(program.inputs) :]
     arrays |= {buffer.name: allocate(as_passed(buffer), sizes) for buffer in results}
     machine = Interpreter(
         {name: as_stored(array) for name, array in arrays.items()}, sizes, Counter() if traffic is None else traffic
     )
+    machine.generators = {p.name: value for p, value in zip(program.parameters, values, strict=True)}
     with np.errstate(all="ignore"):
         for requirement in program.requirements:
             if not machine.value(requirement.condition, sizes):
@@ -52,6 +56,7 @@ class Interpreter(Evaluator):
         self.arrays = arrays
         self.sizes = sizes
         self.written: dict[str, set[tuple[int, ...]]] = {}
+        self.generators: dict[str | None, Any] = {}
 
     def declare(self, buffers: tuple[Buffer, ...]) -> None:
         """Gives each of some buffers a fresh array, of which nothing is written yet."""
@@ -69,12 +74,11 @@ class Interpreter(Evaluator):
     def step(self, statement: Stmt, values: Values) -> str | None:
         """Runs one statement, as `run` does."""
         match statement:
-            case Store(buffer, indices, value):
+            case Store(buffer, _, value):
                 assert value.dtype == buffer.dtype, f"{value.dtype} is stored into {buffer.name}"
-                result = self.value(value, values)
-                position = self._position(buffer, indices, values)
-                self.arrays[buffer.name][position] = result
-                self.written.get(buffer.name, set()).add(position)
+                self._store(statement.target, self.value(value, values), values)
+            case HostCall():
+                self._call(statement, values)
             case Loop(axes):
                 return self.iterate(statement, axes, values)
             case Block():
@@ -90,6 +94,31 @@ class Interpreter(Evaluator):
             case Fail(failure):
                 raise failure.exception()
         return None
+
+    def _store(self, target: Load, value: Any, values: Values) -> None:
+        position = self._position(target.buffer, target.indices, values)
+        self.arrays[target.buffer.name][position] = value
+        self.written.get(target.buffer.name, set()).add(position)
+
+    def _call(self, call: HostCall, values: Values) -> None:
+        """Runs a call's meaning on copies of its operands."""
+
+        def points(operand: Operand, shape: tuple[int, ...]) -> list[tuple[tuple[int, ...], Values]]:
+            return [(at, values | dict(zip(operand.subscripts, at, strict=True))) for at in np.ndindex(shape)]
+
+        copies, given = [], []
+        for operand, formal in zip(call.passed, call.callee.formals, strict=True):
+            copy = np.zeros([max(self.number(extent, values), 0) for extent in operand.shape], operand.element.dtype)
+            for at, point in points(operand, copy.shape) if operand.role != "write" else ():
+                copy[at] = self.value(operand.element, point)
+            copies.append(copy)
+            array = copy.view(formal.dtype)[..., 0] if operand.is_complex else copy
+            given.append(array if array.ndim or operand.role != "read" else array.item())
+        if made := in_python(call.callee)(self.generators.get(call.generator), *given):
+            self.generators[call.generator] = made
+        for operand, copy in zip(call.passed, copies, strict=True):
+            for at, point in points(operand, copy.shape) if operand.role != "read" else ():
+                self._store(cast(Load, operand.element), copy[at], point)
 
     def iterate(self, loop: Loop, axes: tuple[Axis, ...], values: Values) -> str | None:
         """Runs a loop's body for all values of the axes that have none yet."""

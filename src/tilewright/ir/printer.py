@@ -9,6 +9,7 @@ from itertools import takewhile
 from tilewright.ir.arguments import scalar_type
 from tilewright.ir.bounds import Ranges, size_ranges
 from tilewright.ir.buffer import GLOBAL, Buffer, Layout, coordinate
+from tilewright.ir.calls import HostCall, Operand
 from tilewright.ir.expr import Junction, Op, constant_value
 from tilewright.ir.expr_printer import (
     INFIX,
@@ -21,11 +22,13 @@ from tilewright.ir.expr_printer import (
     value_text,
 )
 from tilewright.ir.footprint import Region, signature
-from tilewright.ir.index import ZERO, Expr, Index
+from tilewright.ir.index import ZERO, Expr, Index, index
 from tilewright.ir.interleaved import as_passed
+from tilewright.ir.names import Namespace
 from tilewright.ir.program import (
     ArrayParameter,
     FixedParameter,
+    GeneratorParameter,
     Parameter,
     Program,
     Result,
@@ -33,7 +36,8 @@ from tilewright.ir.program import (
     dialect_text,
 )
 from tilewright.ir.spelling import LOOPS, identifier, quoted
-from tilewright.ir.stmt import Axis, Block, Body, Fail, If, Iterator, Leave, Loop, Stmt, Store, While
+from tilewright.ir.stmt import Axis, Block, Body, Fail, If, Iterator, Leave, Loop, Stmt, Store, While, read_by
+from tilewright.ir.substitute import substitute
 
 _INDENT = "    "
 _WIDTH = 100
@@ -99,6 +103,8 @@ def _parameter(parameter: Parameter) -> str | None:
             return f"{identifier(name)} = tw.scalar({', '.join([kind, *_storage(as_passed(buffer))])})"
         case FixedParameter(name, value):
             return f"{identifier(name)} = tw.fixed({python_text(value)})"
+        case GeneratorParameter(name, kind):
+            return f"{identifier(name)} = tw.generator({quoted(kind)})"
     return None
 
 
@@ -176,8 +182,28 @@ def _statement(statement: Stmt, sizes: Ranges) -> list[str]:
             return [f"tw.leave({quoted(block)})"]
         case Fail(failure):
             return [f"raise {failure_text(failure)}"]
+        case HostCall():
+            return ["tw.call(", *_indented([f"{argument}," for argument in _call_arguments(statement)]), ")"]
     inside = _body(getattr(statement, "body", ()), sizes)
     return [f"{node_text(statement)}:", *_indented(inside)] if inside else [node_text(statement)]
+
+
+def _call_arguments(call: HostCall) -> list[str]:
+    options = [*call.options, *([("generator", call.generator)] if call.generator else [])]
+    keywords = (f"{keyword}={python_text(value)}" for keyword, value in options)
+    return [quoted(call.function), *map(_operand, call.operands), *keywords, f"error={failure_text(call.failure)}"]
+
+
+def _operand(operand: Operand) -> str:
+    free = Namespace(operand.variables | read_by(operand))
+    names = {subscript: free.new("e") for subscript in operand.subscripts}
+    element = expr_text(substitute(operand.element, {old: index(new) for old, new in names.items()}))
+    arguments = [f"lambda {', '.join(names.values())}: {element}", _indices(operand.shape)] if names else [element]
+    if operand.keyword:
+        arguments.append(f"keyword={quoted(operand.keyword)}")
+    if operand.is_complex:
+        arguments.append("complex=True")
+    return f"tw.{operand.role}({', '.join(arguments)})"
 
 
 def _otherwise(body: Body, sizes: Ranges) -> list[str]:

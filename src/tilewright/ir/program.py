@@ -62,6 +62,14 @@ class SizeParameter(Parameter):
 
 
 @immutable
+class GeneratorParameter(Parameter):
+    """A generator of random numbers, which calls refer to by its name."""
+
+    kind: str
+    """The name of its class."""
+
+
+@immutable
 class Size(Immutable):
     """A symbolic size, from 0 to `MAX_SIZE`. A call takes it from a shape, a stride or a `SizeParameter`."""
 
@@ -137,6 +145,11 @@ class Program(Node):
     def arguments(self) -> tuple[Buffer, ...]:
         """The buffers that the caller provides, in the order of the calling convention."""
         return tuple(dict.fromkeys((*self.inputs, *(buffer for result in self.results for buffer in result.buffers))))
+
+    @lazy_property
+    def generators(self) -> tuple[str, ...]:
+        """The names of the parameters that are generators of random numbers."""
+        return tuple(p.name for p in self.parameters if isinstance(p, GeneratorParameter))
 
     @lazy_property
     def buffers(self) -> Mapping[str, Buffer]:

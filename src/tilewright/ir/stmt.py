@@ -6,6 +6,7 @@ from dataclasses import field, replace
 from typing import Any, Literal, cast
 
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.calls import HostCall
 from tilewright.ir.expr import Failure, Load, in_range
 from tilewright.ir.index import Expr, Index, index
 from tilewright.ir.interning import Interned, immutable
@@ -255,6 +256,8 @@ def jumps_out(*roots: Stmt) -> bool:
 def _written(node: Node) -> frozenset[str]:
     if isinstance(node, Store):
         return frozenset([node.buffer.name])
+    if isinstance(node, HostCall):
+        return frozenset([target.buffer.name for target in node.targets])
     inner = [_written(child) for body in bodies(node) for child in body]
     return union([_written(node.init), *inner] if isinstance(node, Block) and node.init else inner)
 

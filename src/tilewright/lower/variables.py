@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 
 from tilewright.ir.buffer import REGISTER, Buffer
+from tilewright.ir.calls import Operand
 from tilewright.ir.expr import Load
 from tilewright.ir.index import ONE
 from tilewright.ir.node import find
@@ -48,6 +49,9 @@ def _addressed(program: Program, held: dict[str, int]) -> Iterator[str]:
             name, lanes = element.buffer.name, call.intrinsic.operand(operand).lanes
             if name in held and (position is None or (lanes > 1 and not _fills(element, lanes, 1, held[name]))):
                 yield name
+    for passed in find(Operand, program):
+        if not passed.is_uniform and isinstance(passed.element, Load):
+            yield passed.element.buffer.name
     for loop in find(Loop, program):
         if is_task(loop):
             yield from needed_by_address(loop, held)

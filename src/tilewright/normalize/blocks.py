@@ -6,6 +6,7 @@ from tilewright.analysis.kinds import with_kinds
 from tilewright.analysis.uninitialized import unwritten_read
 from tilewright.errors import Error
 from tilewright.ir.bounds import ranges_of, size_ranges
+from tilewright.ir.calls import HostCall
 from tilewright.ir.conditions import convex_parts, unproven
 from tilewright.ir.expr import conjunction, conjuncts, in_range, is_affine, negation
 from tilewright.ir.index import ZERO, Compound, Expr, Index, index, of_atom
@@ -63,6 +64,7 @@ class _Blocks:
             block = replace(node, body=self.opaque(node.body, axes, domain))
         else:
             stem = node.buffer.name if isinstance(node, Store) else type(node).__name__.lower() + "_block"
+            stem = node.function.rpartition(".")[2] if isinstance(node, HostCall) else stem
             block = Block(self.names.block(stem), (), self.opaque((node,), axes, domain), origin=node.origin)
         return (with_kinds(replace(block, iterators=own_iterators(axes), domain=domain)),)
 

@@ -11,6 +11,9 @@ from tilewright.codegen.cuda.module import CudaModule
 from tilewright.driver.jobs import intrinsics_in
 from tilewright.driver.lock import compiler_lock
 from tilewright.driver.pipeline import LoadedKernel
+from tilewright.ir.callees import Route, route_of
+from tilewright.ir.calls import HostCall
+from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.lower.pipeline import scalar_loop_notes
 from tilewright.reports.dependences import dependence_lines
@@ -68,7 +71,8 @@ class Report:
     def notes(self) -> tuple[str, ...]:
         """The scheduler's decisions and their reasons."""
         with compiler_lock():
-            return (*self._plan.notes, *scalar_loop_notes(self._plan.program, self._target))
+            program = self._plan.program
+            return (*_call_notes(program), *self._plan.notes, *scalar_loop_notes(program, self._target))
 
     @property
     def alternatives(self) -> tuple[str, ...]:
@@ -161,6 +165,15 @@ class Report:
             Section("Traffic", "table", traffic),
             Section("Generated code", "listing", self.code.splitlines()),
         ]
+
+
+def _call_notes(program: Program) -> list[str]:
+    """Names each function that a program calls out to."""
+    notes = []
+    for call in find(HostCall, program):
+        how = "through Python" if route_of(call.callee) == Route.PYTHON else "in C"
+        notes.append(f"{f'Line {call.origin.line}' if call.origin else 'It'} calls out to {call.function}, {how}.")
+    return list(dict.fromkeys(notes))
 
 
 def kernel_report(kernel: LoadedKernel) -> Report:

@@ -12,7 +12,14 @@ from tilewright.driver.machine import Machine
 from tilewright.ir.arguments import scalar_type
 from tilewright.ir.index import evaluate
 from tilewright.ir.interleaved import as_passed
-from tilewright.ir.program import ArrayParameter, FixedParameter, Parameter, Program, ScalarParameter
+from tilewright.ir.program import (
+    ArrayParameter,
+    FixedParameter,
+    GeneratorParameter,
+    Parameter,
+    Program,
+    ScalarParameter,
+)
 from tilewright.runtime.tuples import Path, with_items
 from tilewright.schedule.trace import Trace
 
@@ -67,6 +74,8 @@ def _example(program: Program, parameter: Parameter) -> str:
             return buffer.name if buffer.strides or is_shared else f'tw.Tensor({shape}, "{buffer.dtype}")'
         case ScalarParameter(name, buffer, python):
             return repr(scalar_type(parameter)(1)) if python else f"np.{as_passed(buffer).dtype}(1)"
+        case GeneratorParameter(name):
+            return name
         case FixedParameter(name, value):
             if isinstance(value, np.dtype) or getattr(np, getattr(value, "__name__", ""), None) is value is not None:
                 return f"np.{getattr(value, '__name__', repr(value))}"

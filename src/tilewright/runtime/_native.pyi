@@ -8,6 +8,7 @@ from typing_extensions import disjoint_base
 from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Failure
+from tilewright.runtime.callees import Callees
 from tilewright.runtime.launcher import LauncherCheck, ResultSlot, SizeSource
 
 def borrow_threads(address: int, /) -> None:
@@ -30,6 +31,9 @@ def drop_pages(array: Array, /) -> None:
 
 def open_shared_object(path: bytes, /) -> object:
     """Loads a shared library, and returns a handle that unloads it when it is dropped."""
+
+def own_distribution(name: str, /) -> int:
+    """Returns the address of one of the distributions in `generators.c`, or 0 if there is none of this name."""
 
 def use_producers(
     producer_of: Callable[[type], Any], dtype_of: Callable[[int, int, int], Any], exported: Callable[..., Any], /
@@ -72,13 +76,21 @@ class Library:
     """The bytes that `pack` has filled. Equal ones may be put in their place before any run."""
 
     def __new__(
-        cls, handle: object, prefix: str, name: str, failures: tuple[Failure, ...], threads: int, can_unwind: bool, /
+        cls,
+        handle: object,
+        prefix: str,
+        name: str,
+        failures: tuple[Failure, ...],
+        threads: int,
+        can_unwind: bool,
+        callees: Callees,
+        /,
     ) -> Self: ...
     def workspace_bytes(self, sizes: tuple[int, ...], /) -> int: ...
     def pack(self, arrays: tuple[Array | None, ...], sizes: tuple[int, ...], /) -> None:
         """Computes `packed` from the frozen arrays, if the kernel packs any. Comes before any run."""
 
-    def run(self, arrays: tuple[Array, ...], sizes: tuple[int, ...], /) -> None: ...
+    def run(self, arrays: tuple[Array, ...], sizes: tuple[int, ...], /, *generators: object) -> None: ...
 
 @final
 class Chain:

@@ -88,7 +88,8 @@ class Executable:
             arrays[buffer.name] = empty_on_same_device(owner if is_array else None, shape, passed.dtype)
         sizes = tuple(call.sizes[size.name] for size in program.sizes)
         stored = (as_stored(arrays[own.name]) if own.is_complex else arrays[own.name] for own in program.arguments)
-        self.library.run(tuple(stored), sizes)
+        generators = [call.values[name] for name in program.generators]
+        self.library.run(tuple(stored), sizes, *generators)
         return return_value(program, arrays)
 
 

@@ -3,15 +3,24 @@
 import sys
 from collections.abc import Iterable, Iterator
 from enum import IntEnum
+from importlib import import_module
 from typing import NamedTuple
 
-from tilewright.ir.arguments import argument_strides, scalar_type
+from tilewright.ir.arguments import GENERATOR_MODULES, argument_strides, scalar_type
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.conditions import slack
 from tilewright.ir.expr import Junction, constant_value
 from tilewright.ir.index import Atom, Expr, Index, index
 from tilewright.ir.interleaved import as_passed
-from tilewright.ir.program import ArrayParameter, FixedParameter, Parameter, Program, Result, ScalarParameter
+from tilewright.ir.program import (
+    ArrayParameter,
+    FixedParameter,
+    GeneratorParameter,
+    Parameter,
+    Program,
+    Result,
+    ScalarParameter,
+)
 from tilewright.runtime._native import HostProgram, Launcher, Library
 from tilewright.runtime.captures import Magnitude, Place
 from tilewright.runtime.formulas import formula, packed
@@ -32,6 +41,7 @@ class CheckKind(IntEnum):
     FIXED = 5
     GUARD = 6
     BOUNDED_INTEGER = 7
+    GENERATOR = 8
 
 
 RESULT_FORMS = ("array", "numpy", "python", "flag", "constant")
@@ -109,7 +119,7 @@ def size_sources(program: Program) -> dict[str, SizeSource]:
                 for axis, symbol in enumerate(symbols):
                     if symbol.name:
                         sources.setdefault(symbol.name, SizeSource(number, axis, is_stride))
-        elif not isinstance(parameter, ScalarParameter | FixedParameter):
+        elif not isinstance(parameter, ScalarParameter | FixedParameter | GeneratorParameter):
             sources[parameter.name] = SizeSource(number)
     return sources
 
@@ -145,6 +155,9 @@ def _check_at(
             return LauncherCheck(CheckKind.SCALAR, *source, scalar_type(parameter), program.arguments.index(buffer))
         case FixedParameter(_, value):
             return LauncherCheck(CheckKind.FIXED, *source, value)
+        case GeneratorParameter(name, kind):
+            expected = getattr(import_module(GENERATOR_MODULES[kind]), kind)
+            return LauncherCheck(CheckKind.GENERATOR, *source, expected)
     return LauncherCheck(CheckKind.INTEGER_SIZE if given.sign > 0 else CheckKind.NEGATED_SIZE, *source, given.type)
 
 

@@ -12,9 +12,11 @@ import numpy as np
 
 from tilewright.errors import Error
 from tilewright.ir.arguments import Array, address
+from tilewright.ir.calls import Callee
 from tilewright.ir.expr import Failure
 from tilewright.runtime import cache
 from tilewright.runtime._native import Library, open_shared_object
+from tilewright.runtime.callees import describe
 from tilewright.targets.base import LINE_BYTES
 
 if TYPE_CHECKING:
@@ -42,6 +44,8 @@ class _Settings(NamedTuple):
     failures: tuple[Failure, ...]
     threads: int
     can_unwind: bool
+    callees: tuple[Callee, ...]
+    generators: tuple[str, ...]
 
 
 class NativeKernel(Library):
@@ -54,7 +58,7 @@ class NativeKernel(Library):
         if not (code := _opened.get(image)):
             handle = load_image(image, settings.name, lambda path: open_shared_object(os.fsencode(path)))
             code = _opened[image] = _SharedObject(image, handle)
-        kernel = super().__new__(cls, code.handle, *settings)
+        kernel = super().__new__(cls, code.handle, *settings[:5], describe(settings.callees, settings.generators))
         kernel._code = code
         kernel._settings = settings
         if packed is not None:
@@ -79,7 +83,8 @@ def load_library(module: "Module", image: bytes, prefix: str, name: str, threads
     Ctrl-C may abandon the kernel at any instruction, unless it calls another library, whose locks it could be holding.
     """
     can_unwind = not module.link and not _LIBRARY_HEADER.search(module.source)
-    return NativeKernel(image, _Settings(prefix, name, module.failures, threads, can_unwind))
+    settings = _Settings(prefix, name, module.failures, threads, can_unwind, module.callees, module.generators)
+    return NativeKernel(image, settings)
 
 
 def load_image(image: bytes, name: str, opener: Callable[[str], T]) -> T:

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 from tilewright.analysis.kinds import with_kinds
 from tilewright.analysis.operands import intrinsic_problem
-from tilewright.analysis.validate import init_problem, loop_problem
+from tilewright.analysis.validate import call_problem, init_problem, loop_problem
+from tilewright.ir.calls import HostCall
 from tilewright.ir.inits import reducing_variables
 from tilewright.ir.memoization import remembered
 from tilewright.ir.node import N, Node, find
@@ -51,6 +52,9 @@ def take_step(program: Program, step: Callable[[Program], tuple[Program, R]]) ->
             raise refusal(f"change block {block.name}", site, f"Afterwards it {problem}.")
         if problem := intrinsic_problem(site):
             raise refusal(f"change the tensorized block {block.name}", site, problem)
+    for site in [site for site in new if isinstance(site.node, HostCall)]:
+        if problem := call_problem(site.node):
+            raise refusal(f"change the call of {site.node.function}", site, f"Afterwards it fails, since {problem}.")
     for site in [site for site in new if isinstance(site.node, Loop)]:
         if problem := loop_problem(site):
             raise refusal(_KINDS[site.node.kind].format(site.node.name), site, problem)

@@ -11,13 +11,14 @@ from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import Access
 from tilewright.ir.bounds import coordinate_ranges, size_ranges, symbolic_bound
 from tilewright.ir.buffer import GLOBAL, LOCAL, REGISTER, SHARED, Buffer, Layout, addresses, coordinate
+from tilewright.ir.calls import HostCall
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Cast, Load, equal, less
 from tilewright.ir.index import has_data, index
 from tilewright.ir.node import find, rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.sites import accesses_to, sites
-from tilewright.ir.stmt import Block, Loop, Store, touched_by
+from tilewright.ir.stmt import Block, Loop, Store, touched_by, written_by
 from tilewright.ir.substitute import (
     redeclare,
     replace_accesses,
@@ -216,7 +217,8 @@ def source_type(program: Program, buffer: str) -> DType | None:
     """Returns the type from which all values that are stored into a buffer are converted, if there is one."""
     values = [store.value for store in find(Store, program) if store.buffer.name == buffer]
     types = {value.value.dtype if isinstance(value, Cast) else None for value in values}
-    return types.pop() if len(types) == 1 else None
+    is_result = buffer in written_by(*find(HostCall, program))
+    return types.pop() if len(types) == 1 and not is_result else None
 
 
 def privatize(program: Program, buffer: str, loop: str) -> tuple[Program, None]:

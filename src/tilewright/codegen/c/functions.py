@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
+from tilewright.codegen.c.calls import write_call
 from tilewright.codegen.c.instructions import Instructions
 from tilewright.codegen.c.names import Identifiers, c_type
 from tilewright.codegen.c.prelude import OUT_OF_LINE
@@ -14,6 +15,7 @@ from tilewright.codegen.c.vectors import VectorPrinter
 from tilewright.codegen.c.writer import Writer
 from tilewright.ir.bounds import interval, ranges_of, simplify
 from tilewright.ir.buffer import LOCAL, REGISTER, Buffer
+from tilewright.ir.calls import Callee, HostCall
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Load, Op, can_fail
 from tilewright.ir.index import ONE, ZERO, Index, ceil_div, greatest, has_data, index, product
@@ -61,6 +63,8 @@ class Definitions:
         self.all: list[str] = []
         self.task_arenas: list[Arena] = []
         """The memory that each task needs for one thread."""
+        self.callees: dict[Callee, int] = {}
+        """The number by which the host knows each function that is called."""
         self._names = names
         self._by_text: dict[str, str] = {}
 
@@ -142,6 +146,8 @@ class FunctionWriter(StatementWriter):
                 self._replayed(node)
             case Loop() if is_task(node) and not self.is_in_task:
                 self._parallel(node)
+            case HostCall():
+                write_call(writer, node, self.definitions.callees)
             case Outlined():
                 self._outlined(node)
             case SteppedLoop(runs_once=True) | IntrinsicCall():
@@ -249,6 +255,8 @@ class FunctionWriter(StatementWriter):
         words = set(re.findall(r"\w+", text))
         variables = (names[name] for name in (*self.writer.ranges, *sorted(node.variables)))
         fields = {name: f"int64_t {name}" for name in variables if name in words}
+        if "tw_pool" in words:
+            fields["tw_pool"] = "struct tw_pool *tw_pool"
         own = {buffer.name for buffer in temporaries_of(node)}.difference(allocated)
         written = written_in(node)
         accesses: list[Load | Store | Prefetch] = [*find(Load, node), *find(Store, node), *find(Prefetch, node)]

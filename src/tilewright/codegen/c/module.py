@@ -23,6 +23,7 @@ from tilewright.codegen.c.vectors import VectorPrinter
 from tilewright.codegen.c.writer import Writer
 from tilewright.ir.bounds import size_ranges
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.calls import Callee
 from tilewright.ir.expr import Failure, negation
 from tilewright.ir.index import ZERO, greatest, least
 from tilewright.ir.intrinsic import PLACEHOLDER, Intrinsic
@@ -41,6 +42,9 @@ _HEADER = """#include <stdint.h>
 struct tw_pool {
   int (*parallel_for)(struct tw_pool *, int64_t count, int (*task)(void *, int64_t, int64_t, int), void *closure);
   int threads;
+  void (*while_waiting)(void);
+  int (*call)(struct tw_pool *, int callee, const int64_t *operands);
+  const struct { void *function, *generator; } *draws;
 };
 """
 _MAX_THREAD_GAP = 128 << 10
@@ -72,6 +76,9 @@ class Module:
     packing: Packing | None = None
     can_regroup: bool = False
     """Whether its functions may move to other translation units, which an intrinsic's own definitions rule out."""
+    callees: tuple[Callee, ...] = ()
+    generators: tuple[str, ...] = ()
+    """The parameters that are generators of random numbers."""
 
     def pragmas(self, *gcc_options: str) -> str:
         """Fixes which products fuse, where the user's own command line compiles the source."""
@@ -107,7 +114,8 @@ def emit(program: Program, target: Cpu, frozen: Collection[str] = ()) -> Module:
     reads = touched_by(*flat.body)
     can_regroup = not any(intrinsic.headers or intrinsic.definitions for intrinsic in intrinsics)
     identity = _identify(packing, writer.packed, frozen, flags) if packing else None
-    return Module(source, flags, tuple(printer.failures), tuple(link), reads, identity, can_regroup)
+    host = tuple(writer.definitions.callees), program.generators
+    return Module(source, flags, tuple(printer.failures), tuple(link), reads, identity, can_regroup, *host)
 
 
 def _is_left_to_compiler(program: Program) -> bool:

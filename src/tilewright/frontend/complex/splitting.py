@@ -16,6 +16,7 @@ from tilewright.frontend.complex.expressions import ComplexOp, Part
 from tilewright.frontend.complex.products import with_real_products
 from tilewright.frontend.complex.storage import PartStorage, aliased_elements
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.calls import Operand, subscripts
 from tilewright.ir.dtypes import BOOL, is_complex, part_type
 from tilewright.ir.expr import (
     TRUE,
@@ -33,7 +34,7 @@ from tilewright.ir.expr import (
     negation,
     select,
 )
-from tilewright.ir.index import ONE, ZERO, Expr
+from tilewright.ir.index import ONE, ZERO, Expr, index
 from tilewright.ir.interleaved import interleaved
 from tilewright.ir.memoization import remembered
 from tilewright.ir.names import Names
@@ -137,6 +138,10 @@ class _Splitter:
         if not _has_complex(node):
             return node
         match node:
+            case Operand(_, shape, Load(buffer, indices)) if is_complex(buffer.dtype):
+                part = index(subscripts(len(shape) + 1)[-1])
+                element = self.storage.part(buffer.name, list(map(self._real, indices)), part)
+                return replace(node, shape=(*map(self._real, shape), index(2)), element=element, is_complex=True)
             case Load(buffer, indices) if buffer.is_complex:
                 *at, part = map(self._real, indices)
                 return self.storage.part(buffer.name, at, part)

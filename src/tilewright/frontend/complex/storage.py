@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.calls import Operand
 from tilewright.ir.dtypes import is_complex, part_type
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Index
@@ -10,7 +11,7 @@ from tilewright.ir.interleaved import interleaved
 from tilewright.ir.names import Names
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Store, statements
+from tilewright.ir.stmt import Store, read_by, statements
 
 
 def aliased_elements(program: Program) -> list[Load]:
@@ -23,13 +24,14 @@ class PartStorage:
     """Maps the elements of complex buffers, and of aliases in another type, to those of real buffers.
 
     An argument is interleaved, as in NumPy. A temporary becomes two buffers, whose vectors need no permutes, unless an
-    alias gets at its parts by a computed index.
+    alias gets at its parts by a computed index, or a call takes it.
     """
 
     def __init__(self, program: Program, names: Names) -> None:
         self._declared = program.buffers
         together = {each.buffer.name for each in aliased_elements(program) if each.indices[-1].terms}
         together.update(buffer.name for buffer in program.arguments)
+        together.update(read_by(*(each for each in find(Operand, program) if is_complex(each.element.dtype))))
         self._planes = {
             name: [Buffer(names.value(f"{name}_{part}"), part_type(own.dtype), own.shape) for part in ("real", "imag")]
             for name, own in program.buffers.items()

@@ -4,92 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.arrays.sorting import is_before, merged_in_parallel, sorts_in_parallel
-from tilewright.frontend.python.registry import INLINED_FUNCTIONS, INLINED_METHODS, handles
-
-_SHORT = 16
-"""Up to this length, sorting compares fixed pairs and so needs no branches."""
-
-handles(sorts_in_parallel)(lambda _: sorts_in_parallel())
-
-
-def _merge_sort(keys: Any, order: Any) -> None:
-    """Sorts stably, in place. `order`, unless it is None, is permuted like the keys."""
-    count, width = len(keys), 1
-    merged, sources = np.empty_like(keys), np.zeros(count, np.int64)
-    while width < count:
-        for low in range(0, count, 2 * width):
-            middle, high = min(low + width, count), min(low + 2 * width, count)
-            left, right = low, middle
-            for place in range(low, high):
-                is_left = right >= high or (left < middle and not is_before(keys[right], keys[left]))
-                source = left if is_left else right
-                merged[place] = keys[source]
-                if order is not None:
-                    sources[place] = order[source]
-                left, right = (left + 1, right) if is_left else (left, right + 1)
-        keys[:] = merged
-        if order is not None:
-            order[:] = sources
-        width *= 2
-
-
-def _exchange_sort(keys: Any) -> None:
-    for done in range(len(keys) - 1):
-        for place in range(len(keys) - 1 - done):
-            a, b = keys[place], keys[place + 1]
-            keys[place], keys[place + 1] = (b, a) if is_before(b, a) else (a, b)
-
-
-def _of_one_type(result: Any) -> Any:
-    """Makes an array writable, even if its float type depends on the path taken."""
-    return result.astype(result.dtype, copy=False)
-
-
-def _rows(a: Any, axis: Any) -> Any:
-    if axis is None:
-        return _of_one_type(np.asarray(a).flatten())
-    return _of_one_type(np.moveaxis(a, axis, -1).copy())
-
-
-def sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    """Stands in for `np.sort`."""
-    rows = _rows(a, axis)
-    if sorts_in_parallel() and rows.shape[-1] > _SHORT:
-        rows[...] = merged_in_parallel(rows, is_before, rows.shape[-1])[0]
-    else:
-        for row in np.ndindex(rows.shape[:-1]):
-            if rows.shape[-1] <= _SHORT:
-                _exchange_sort(rows[row])
-            else:
-                _merge_sort(rows[row], None)
-    return rows if axis is None else np.moveaxis(rows, -1, axis)
-
-
-def sort_in_place(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> None:
-    """Stands in for `a.sort()`."""
-    a[...] = sort(a, axis)
-
-
-def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
-    """Stands in for `np.argsort`."""
-    rows = _rows(a, axis)
-    if sorts_in_parallel():
-        order = merged_in_parallel(rows, is_before, rows.shape[-1])[1].copy()
-    else:
-        order = np.broadcast_to(np.arange(rows.shape[-1]), rows.shape).copy()
-        for row in np.ndindex(rows.shape[:-1]):
-            _merge_sort(rows[row], order[row])
-    return order if axis is None else np.moveaxis(order, -1, axis)
-
-
-def median(a: Any, axis: Any = None) -> Any:
-    """Stands in for `np.median`."""
-    rows = sort(_rows(a, axis))
-    count = rows.shape[-1]
-    middle = np.mean(rows[..., (count - 1) // 2 : count // 2 + 1], axis=-1)
-    last = rows[..., -1]
-    return np.where(last != last, last.astype(middle.dtype), middle)
+from tilewright.arrays.sorting import is_before
+from tilewright.frontend.python.registry import INLINED_FUNCTIONS, INLINED_METHODS
 
 
 def searchsorted(a: Any, v: Any, side: Any = "left") -> Any:
@@ -147,7 +63,5 @@ def convolve(a: Any, v: Any, mode: Any = "full") -> Any:
     return result
 
 
-INLINED_FUNCTIONS.update(
-    {getattr(np, ours.__name__): ours for ours in (sort, argsort, median, searchsorted, bincount, cross, convolve)}
-)
-INLINED_METHODS.update(sort=sort_in_place, argsort=argsort, searchsorted=searchsorted)
+INLINED_FUNCTIONS.update({getattr(np, ours.__name__): ours for ours in (searchsorted, bincount, cross, convolve)})
+INLINED_METHODS.update(searchsorted=searchsorted)

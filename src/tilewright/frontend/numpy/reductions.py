@@ -14,6 +14,7 @@ from tilewright.arrays.terms import operator_for
 from tilewright.frontend.numpy.arguments import axes_argument, axis_argument, finished, into, known_flag
 from tilewright.frontend.numpy.complex_numbers import squared_size
 from tilewright.frontend.numpy.creation import as_type
+from tilewright.frontend.numpy.linalg import matrix_norm, vector_norm
 from tilewright.frontend.numpy.shapes import along_axis
 from tilewright.frontend.python.arithmetic import UFUNCS, extremum, operate
 from tilewright.frontend.python.arrays import (
@@ -212,12 +213,20 @@ def _norm(builder: Builder, x: Value, ord: Value = None, axis: Value = None, kee
     view = view if is_float(part_type(view.dtype)) else as_type(builder, view, FLOAT64)
     sizes = operator(builder, "abs", view)
     count = len(axes_argument(builder, axis, view.rank))
+    if not is_known(ord):
+        builder.specialize(scalar(ord).expr)
     if is_known(ord) and (ord is None or (ord, count) in ((2, 1), ("fro", 2))):
         squares = squared_size(builder, view if has_complex(view) else sizes)
         return operator(builder, "sqrt", total(builder, squares, axis, keepdims=keepdims))
-    if is_known(ord) and count == 1 and ord in (1, np.inf):
+    if count == 1 and is_known(ord) and ord in (1, np.inf):
         return _reduced(builder, "add" if ord == 1 else "maximum", sizes, axis, as_dtype(sizes), keepdims)
-    raise Refusal("np.linalg.norm is supported for the Euclidean norm, and for the orders 1 and inf of vectors")
+    if count == 1:
+        return partial(vector_norm, sizes, ord, axis, keepdims)
+    if count != 2 or not is_known(ord) or ord not in (1, -1, 2, -2, np.inf, -np.inf, "nuc"):
+        raise Refusal(
+            "a norm is of vectors, or of matrices with the order 1, 2 or inf, their negatives, 'fro' or 'nuc'"
+        )
+    return partial(matrix_norm, view, ord, tuple(axes_argument(builder, axis, view.rank)), keepdims)
 
 
 def _position(name: str, builder: Builder, a: Value, axis: Value = None, *, keepdims: Value = False) -> Value:

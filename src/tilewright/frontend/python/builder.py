@@ -173,6 +173,8 @@ class Builder:
         """The greatest number of iterations of each of the user's loops around this point."""
         self.singles: dict[Expr, Expr] = {}
         """For a variable that holds a Python float, one with its value computed in float32, dropped if unused."""
+        self.draw_order: Buffer | None = None
+        """The variable that keeps the draws of random numbers in order, once there is one."""
         self.sources: dict[str, frozenset[str]] = {}
         """For each scalar that is assigned only once, the integer parameters that it is computed from."""
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence, Set
 from dataclasses import replace
 from typing import Any
 
+from tilewright.ir.calls import HostCall
 from tilewright.ir.expr import Op, can_fail, const, constant_value, less, negation, select
 from tilewright.ir.index import Expr
 from tilewright.ir.node import splice
@@ -39,7 +40,7 @@ def without_unused(program: Program, optional: Set[str], flags: Set[str]) -> Pro
         match node:
             case Store(buffer) if buffer.name in optional:
                 sources.setdefault(buffer.name, set()).update(read_by(node))
-            case Store():
+            case Store() | HostCall():
                 pending += read_by(node)
             case If(condition) | While(condition):
                 pending += read_by(condition)

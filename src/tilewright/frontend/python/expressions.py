@@ -454,7 +454,9 @@ class ExpressionTranslator:
         if getattr(function, "__module__", None) not in ("builtins", "itertools"):
             args = lists.as_operand(builder, tuple(args))
             keywords = {name: lists.as_operand(builder, value) for name, value in keywords.items()}
-        return library.call(builder, handler, args, keywords)
+        if isinstance(result := library.call(builder, handler, args, keywords), partial):
+            return caller.call(node, cast(FunctionType, result.func), result.args, result.keywords)
+        return result
 
     def _listed(self, node: ast.Call, items: Value = (), *others: Value) -> Value:
         if others:

@@ -6,7 +6,10 @@ from typing import TypeVar
 from tilewright.frontend.python.values import Value
 
 Handler = Callable[..., Value]
-"""Translates a call. It takes the builder, and then the function's own arguments."""
+"""Translates a call. It takes the builder, and then the function's own arguments.
+
+It may return a `partial` of a kernel of ours, which is then inlined in the call's place.
+"""
 
 H = TypeVar("H", bound=Handler)
 
@@ -28,3 +31,9 @@ def handles(*functions: object) -> Callable[[H], H]:
         return handler
 
     return register
+
+
+def for_kernels(handler: Handler) -> Handler:
+    """Makes a handler a function that our own kernels can call, without the builder."""
+    FUNCTIONS[handler] = handler
+    return handler

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from tilewright.ir.calls import HostCall
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Exact
 from tilewright.ir.index import Expr, Index, of_atom
@@ -43,6 +44,8 @@ def statement_obstacle(root: Stmt, varying: Collection[str], has_masks: bool = F
     for node in statements(root):
         if not has_masks and isinstance(node, While):
             return "it contains a while loop"
+        if isinstance(node, HostCall):
+            return f"it calls {node.function}"
         if not has_masks and isinstance(node, Leave):
             return "it contains a break, a continue or a return"
         if not isinstance(node, Store | If | Loop | Block | Fail | While | Leave) or getattr(node, "thread", None):

@@ -3,7 +3,8 @@
    Kernels do not poll. A watchdog thread sends the main thread a signal of our own whenever one call has lasted a
    whole tick. Generated code allocates nothing and holds no lock, so when the signal finds the thread there, our
    handler may call into Python, and may jump out of the kernel. Workers are sent the same signal, and jump out of
-   their chunks. The pool's own code is never left that way: there, the handlers run at the next `must_stop`.
+   their chunks. The pool's own code and the functions that a kernel calls out to are never left that way: there, the
+   handlers run at the next `must_stop`.
 
    Nothing here replaces the application's handlers, and a call makes no system call for it. */
 
@@ -26,6 +27,9 @@ static struct runner {
   _Alignas(128) pthread_t id;
   sigjmp_buf *_Atomic exit; /* set only while the thread is in code that it may jump out of */
 } runners[TW_MAX_THREADS];
+
+/* A worker's entry there, while it runs a chunk. */
+static _Thread_local struct runner *worker;
 
 /* The main thread's outermost call. One that a Python handler makes meanwhile runs to its end. */
 static struct {
@@ -158,10 +162,14 @@ static int run_chunk(void *data, int64_t first, int64_t stop, int thread) {
   if (thread ? atomic_load_explicit(&call.is_stopped, RELAXED) : must_stop()) return TW_INTERRUPTED;
   sigjmp_buf exit;
   enlist(&runners[thread]);
-  if (sigsetjmp(exit, 0)) return TW_INTERRUPTED;
-  if (own->can_unwind) set_exit(&runners[thread], &exit);
-  int status = own->task(own->closure, first, stop, thread);
-  set_exit(&runners[thread], NULL);
+  worker = &runners[thread];
+  int status = TW_INTERRUPTED;
+  if (!sigsetjmp(exit, 0)) {
+    if (own->can_unwind) set_exit(&runners[thread], &exit);
+    status = own->task(own->closure, first, stop, thread);
+    set_exit(&runners[thread], NULL);
+  }
+  worker = NULL;
   return status;
 }
 
@@ -193,18 +201,35 @@ PyThreadState *tw_begin_call(void) {
   return state;
 }
 
-int tw_run_kernel(tw_entry_point entry, void **arguments, const int64_t *sizes, void *workspace, int threads,
+int tw_run_kernel(tw_entry_point entry, void **arguments, const int64_t *sizes, void *workspace, tw_pool *pool,
                   bool can_unwind) {
-  if (!is_main_thread() || call.depth != 1)
-    return entry(arguments, sizes, workspace, &(tw_pool){tw_parallel_for, threads, NULL});
+  pool->parallel_for = tw_parallel_for;
+  if (!is_main_thread() || call.depth != 1) return entry(arguments, sizes, workspace, pool);
+  pool->parallel_for = parallel_for;
+  pool->while_waiting = while_waiting;
   sigjmp_buf exit;
   if (must_stop()) return TW_INTERRUPTED;
   if (sigsetjmp(exit, 0)) return TW_INTERRUPTED;
   call.kernel_exit = &exit;
   if (can_unwind) set_exit(runners, &exit);
-  int status = entry(arguments, sizes, workspace, &(tw_pool){parallel_for, threads, while_waiting});
+  int status = entry(arguments, sizes, workspace, pool);
   set_exit(runners, NULL);
   return status;
+}
+
+tw_guard tw_hold_interrupts(void) {
+  struct runner *runner = is_main_thread() ? runners : worker;
+  sigjmp_buf *exit = runner ? atomic_load_explicit(&runner->exit, RELAXED) : NULL;
+  if (exit) set_exit(runner, NULL);
+  return exit;
+}
+
+/* A loop that spends its time between the two would miss most signals, so this looks for them. */
+bool tw_allow_interrupts(tw_guard guard) {
+  if (!guard) return true;
+  if (is_main_thread() ? must_stop() : atomic_load_explicit(&call.is_stopped, RELAXED)) return false;
+  set_exit(is_main_thread() ? runners : worker, guard);
+  return true;
 }
 
 void tw_end_call(PyThreadState *state) {

@@ -7,7 +7,7 @@
 
 #include <string.h>
 
-enum { ARRAY, REPEATED_ARRAY, SCALAR, INTEGER_SIZE, NEGATED_SIZE, FIXED, GUARD, BOUNDED_INTEGER };
+enum { ARRAY, REPEATED_ARRAY, SCALAR, INTEGER_SIZE, NEGATED_SIZE, FIXED, GUARD, BOUNDED_INTEGER, GENERATOR };
 enum { AS_ARRAY, AS_NUMPY_SCALAR, AS_PYTHON_SCALAR, AS_FLAG, AS_CONSTANT };
 
 #define MAX_SIZE (INT64_C(1) << 47)
@@ -142,6 +142,8 @@ static bool admit(const check *check, PyObject *value, frame *frame, int64_t *sc
   }
   case INTEGER_SIZE:
     return (PyObject *)Py_TYPE(value) == check->expected && unbox(value, scalar);
+  case GENERATOR:
+    return (PyObject *)Py_TYPE(value) == check->expected;
   case NEGATED_SIZE:
     return (PyObject *)Py_TYPE(value) == check->expected && unbox(value, scalar) &&
            !__builtin_sub_overflow(0, *scalar, scalar);
@@ -267,7 +269,10 @@ static PyObject *present_all(launcher *self, const frame *frame, PyObject **allo
 static bool run_on_cpu(launcher *self, frame *frame, PyObject **allocated) {
   for (int slot = 0; slot < self->slot_count; slot++)
     if (allocated[slot]) frame->pointers[slot] = PyArray_DATA((PyArrayObject *)allocated[slot]);
-  return tw_library_run(self->library, frame->pointers, self->slot_count, frame->sizes);
+  PyObject *generators[self->check_count + 1], **next = generators;
+  for (int n = 0; n < self->check_count; n++)
+    if (self->checks[n].kind == GENERATOR) *next++ = frame->values[n];
+  return tw_library_run(self->library, frame->pointers, self->slot_count, frame->sizes, generators);
 }
 
 static bool run_on_gpu(launcher *self, frame *frame, PyObject **allocated) {

@@ -1,6 +1,6 @@
 /* Library: a loaded kernel, with its packed arrays. It trusts its arguments. */
 
-#include "native.h"
+#include "calls.h"
 
 #include <dlfcn.h>
 #include <fenv.h>
@@ -15,6 +15,7 @@ typedef struct {
   int threads, can_unwind;
   PyObject *handle, *name, *failures;
   PyObject *packed; /* an array, if the kernel packs */
+  tw_callees callees;
 } library;
 
 static void *packed_address(const library *self) {
@@ -37,40 +38,55 @@ static inline bool has_unusual_floats(void) {
 }
 
 /* The caller computes as the workers do, or results would depend on which thread took which chunk. */
-static int enter(const library *self, tw_entry_point entry, void **arguments, const int64_t *sizes, void *workspace) {
+static int enter(const library *self, tw_entry_point entry, void **arguments, const int64_t *sizes, void *workspace,
+                 tw_host *host) {
+  tw_pool pool = {.threads = self->threads};
+  tw_draw draws[self->callees.count + 1];
+  tw_offer_calls(&pool, host, draws);
   fenv_t own;
   bool is_unusual = has_unusual_floats();
   if (is_unusual) {
     fegetenv(&own);
     fesetenv(FE_DFL_ENV);
   }
-  int status = tw_run_kernel(entry, arguments, sizes, workspace, self->threads, self->can_unwind);
+  int status = tw_run_kernel(entry, arguments, sizes, workspace, &pool, self->can_unwind);
   if (is_unusual) fesetenv(&own);
   return status;
 }
 
 void tw_library_raise(PyObject *self, int status) {
-  if (status == TW_INTERRUPTED) return;
+  if (status == TW_OUT_OF_MEMORY) PyErr_NoMemory();
+  if (status == TW_WRONG_SHAPES)
+    PyErr_Format(tw_error, "%U calls a function with arrays whose shapes do not agree", ((library *)self)->name);
+  if (status < 0) return;
   PyObject *failure = PyTuple_GetItem(((library *)self)->failures, status - 1);
   PyObject *exception = failure ? PyObject_CallMethod(failure, "exception", NULL) : NULL;
   if (exception) PyErr_SetObject((PyObject *)Py_TYPE(exception), exception);
   Py_XDECREF(exception);
 }
 
-static bool call(library *self, tw_entry_point entry, void **arguments, Py_ssize_t count, const int64_t *sizes) {
+static bool call(library *self, tw_entry_point entry, void **arguments, Py_ssize_t count, const int64_t *sizes,
+                 PyObject *const *generators) {
   tw_region workspace;
   if (!tw_borrow_workspace(&workspace, self->workspace_bytes(sizes, self->threads), self->name)) return false;
   arguments[count] = packed_address(self);
-  PyThreadState *state = tw_begin_call();
-  int status = enter(self, entry, arguments, sizes, workspace.address);
-  tw_end_call(state);
+  tw_generator opened[self->callees.passed + self->callees.made + 1];
+  tw_host host = {entry == self->pack ? &(tw_callees){0} : &self->callees, opened};
+  int status = TW_INTERRUPTED;
+  if (tw_open_generators(&host, generators)) {
+    PyThreadState *state = tw_begin_call();
+    status = enter(self, entry, arguments, sizes, workspace.address, &host);
+    tw_end_call(state);
+  }
+  tw_close_generators(&host);
   tw_return_workspace(&workspace);
   if (status) tw_library_raise((PyObject *)self, status);
   return !status;
 }
 
-bool tw_library_run(PyObject *self, void **arguments, Py_ssize_t count, const int64_t *sizes) {
-  return call((library *)self, ((library *)self)->kernel, arguments, count, sizes);
+bool tw_library_run(PyObject *self, void **arguments, Py_ssize_t count, const int64_t *sizes,
+                    PyObject *const *generators) {
+  return call((library *)self, ((library *)self)->kernel, arguments, count, sizes, generators);
 }
 
 int64_t tw_library_workspace_bytes(PyObject *object, const int64_t *sizes) {
@@ -81,12 +97,16 @@ int64_t tw_library_workspace_bytes(PyObject *object, const int64_t *sizes) {
 int tw_library_enter(PyObject *object, void **arguments, Py_ssize_t count, const int64_t *sizes, void *workspace) {
   library *self = (library *)object;
   arguments[count] = packed_address(self);
-  return enter(self, self->kernel, arguments, sizes, workspace);
+  return enter(self, self->kernel, arguments, sizes, workspace, &(tw_host){&self->callees});
 }
 
 static PyObject *call_on_arrays(library *self, PyObject *args, bool packing) {
-  PyObject *arrays, *numbers;
-  if (!PyArg_ParseTuple(args, "O!O!", &PyTuple_Type, &arrays, &PyTuple_Type, &numbers)) return NULL;
+  int passed = packing ? 0 : self->callees.passed;
+  PyObject *given[2 + passed];
+  if (PyTuple_Size(args) != 2 + passed) return PyErr_Format(tw_error, "%U needs its generators", self->name);
+  for (int n = 0; n < 2 + passed; n++) given[n] = PyTuple_GetItem(args, n);
+  PyObject *arrays = given[0], *numbers = given[1];
+  if (!PyTuple_Check(arrays) || !PyTuple_Check(numbers)) return PyErr_Format(PyExc_TypeError, "expected two tuples");
   Py_ssize_t count = PyTuple_Size(arrays);
   void *arguments[count + 1];
   int64_t sizes[PyTuple_Size(numbers) + 1];
@@ -99,7 +119,7 @@ static PyObject *call_on_arrays(library *self, PyObject *args, bool packing) {
     Py_CLEAR(self->packed);
     if (!(self->packed = tw_new_bytes(self->packed_bytes(sizes), self->name))) return NULL;
   }
-  return call(self, packing ? self->pack : self->kernel, arguments, count, sizes) ? Py_NewRef(Py_None) : NULL;
+  return call(self, packing ? self->pack : self->kernel, arguments, count, sizes, given + 2) ? Py_NewRef(Py_None) : NULL;
 }
 
 static PyObject *library_run(library *self, PyObject *args) { return call_on_arrays(self, args, false); }
@@ -142,10 +162,11 @@ PyObject *tw_open_shared_object(PyObject *Py_UNUSED(module), PyObject *path) {
 }
 
 static PyObject *library_new(PyTypeObject *type, PyObject *args, PyObject *Py_UNUSED(keywords)) {
-  PyObject *handle, *name, *failures;
+  PyObject *handle, *name, *failures, *callees;
   const char *prefix;
   int threads, can_unwind;
-  if (!PyArg_ParseTuple(args, "OsUO!ip", &handle, &prefix, &name, &PyTuple_Type, &failures, &threads, &can_unwind))
+  if (!PyArg_ParseTuple(args, "OsUO!ipO", &handle, &prefix, &name, &PyTuple_Type, &failures, &threads, &can_unwind,
+                        &callees))
     return NULL;
   library *self = (library *)PyType_GenericAlloc(type, 0);
   if (!self) return NULL;
@@ -154,7 +175,7 @@ static PyObject *library_new(PyTypeObject *type, PyObject *args, PyObject *Py_UN
   self->failures = Py_NewRef(failures);
   self->threads = threads;
   self->can_unwind = can_unwind;
-  if (!find_entry_points(self, prefix)) Py_CLEAR(self);
+  if (!find_entry_points(self, prefix) || !tw_read_callees(callees, &self->callees)) Py_CLEAR(self);
   return (PyObject *)self;
 }
 
@@ -165,6 +186,7 @@ static void library_dealloc(library *self) {
   tw_drop_idle_workspaces();
   Py_XDECREF(self->name);
   Py_XDECREF(self->failures);
+  tw_free_callees(&self->callees);
   tw_free_object((PyObject *)self);
 }
 

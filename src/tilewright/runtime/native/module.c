@@ -1,6 +1,7 @@
 /* The extension module. Its Python interface is described in _native.pyi. */
 
 #define TW_IMPORTS_NUMPY
+#include "calls.h"
 #include "gpu.h"
 
 PyObject *tw_error;
@@ -41,6 +42,7 @@ static PyMethodDef functions[] = {
     {"borrow_threads", borrow_threads, METH_O, NULL},
     {"cpu_quota", cpu_quota, METH_O, NULL},
     {"open_shared_object", tw_open_shared_object, METH_O, NULL},
+    {"own_distribution", tw_own_distribution, METH_O, NULL},
     {"is_met", tw_is_met, METH_VARARGS, NULL},
     {"usable_cpus", usable_cpus, METH_NOARGS, NULL},
     {0},

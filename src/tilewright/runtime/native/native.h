@@ -45,8 +45,8 @@ extern PyMethodDef tw_memory_functions[];
 
 typedef int (*tw_entry_point)(void **arguments, const int64_t *sizes, void *workspace, tw_pool *pool);
 
-/* The status of a kernel that was stopped because a signal handler has raised. The exception is set. */
-enum { TW_INTERRUPTED = -1 };
+/* The statuses with which the host stops a kernel. With the first, Python code has raised and the exception is set. */
+enum { TW_INTERRUPTED = -1, TW_OUT_OF_MEMORY = -2, TW_WRONG_SHAPES = -3 };
 
 bool tw_prepare_interrupts(void);
 
@@ -55,8 +55,14 @@ PyThreadState *tw_begin_call(void);
 void tw_end_call(PyThreadState *state);
 
 /* Needs no GIL. Unless the kernel `can_unwind` at any instruction, it stops only between the chunks of its loops. */
-int tw_run_kernel(tw_entry_point entry, void **arguments, const int64_t *sizes, void *workspace, int threads,
+int tw_run_kernel(tw_entry_point entry, void **arguments, const int64_t *sizes, void *workspace, tw_pool *pool,
                   bool can_unwind);
+
+/* Between these two, no signal makes the thread jump out of its kernel, so it may take locks. They need no GIL. The
+   second returns false if the kernel has to stop. */
+typedef void *tw_guard;
+tw_guard tw_hold_interrupts(void);
+bool tw_allow_interrupts(tw_guard guard);
 
 /* library.c */
 
@@ -65,7 +71,8 @@ extern PyType_Spec tw_library_spec;
 PyObject *tw_open_shared_object(PyObject *module, PyObject *path);
 
 /* Runs the kernel on `count` arguments, without the GIL; `arguments` has room for one more. False if it raised. */
-bool tw_library_run(PyObject *library, void **arguments, Py_ssize_t count, const int64_t *sizes);
+bool tw_library_run(PyObject *library, void **arguments, Py_ssize_t count, const int64_t *sizes,
+                    PyObject *const *generators);
 
 /* The same in steps, of which the first two need no GIL. The second follows `tw_begin_call`, and returns the status. */
 int64_t tw_library_workspace_bytes(PyObject *library, const int64_t *sizes);

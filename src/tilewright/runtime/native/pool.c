@@ -18,7 +18,7 @@
 
 enum {
   CHUNKS_PER_THREAD = 32,
-  STACK_BYTES = 4 << 20,
+  STACK_BYTES = 8 << 20, /* LAPACK may expect as much as a main thread has */
   LINE_BYTES = 128,
   ALWAYS_SPIN_NANOSECONDS = 5000,
   YIELD_AFTER_NANOSECONDS = 20000,

@@ -9,10 +9,19 @@ enum { TW_MAX_THREADS = 512 };
 
 typedef int (*tw_task)(void *closure, int64_t first, int64_t stop, int thread);
 
+/* A distribution of random numbers, and the generator that a kernel passes to it. */
+typedef struct {
+  void *function, *generator;
+} tw_draw;
+
+/* All that a kernel gets from its host. */
 typedef struct tw_pool {
   int (*parallel_for)(struct tw_pool *, int64_t count, tw_task task, void *closure);
   int threads;
   void (*while_waiting)(void); /* if set, the caller runs it now and then while it waits for the workers */
+  int (*call)(struct tw_pool *, int callee, const int64_t *operands); /* returns 0, 1 if that fails, or a status */
+  const tw_draw *draws;                                               /* by the numbers of the callees */
+  struct tw_host *host;
 } tw_pool;
 
 /* Covers [0, count) with calls of `task` on disjoint ranges. Tasks that run at the same time get different

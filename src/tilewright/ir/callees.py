@@ -1,0 +1,217 @@
+"""Lists the functions that a program may call out to, how a kernel enters each, and what each means in Python.
+
+A program names a function only by its key here, so no saved program can reach any other.
+"""
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+from enum import IntEnum
+from functools import cache, partial
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+from numpy.linalg import _umath_linalg
+
+from tilewright.ir.arguments import generator_kind
+from tilewright.ir.calls import Callee
+
+
+class Route(IntEnum):
+    """Says how a kernel enters a function. The extension has the same numbers. Only the first takes the GIL."""
+
+    PYTHON = 0
+    SORT = 1
+    ARGSORT = 2
+    LAPACK = 3
+    DRAW = 4
+
+
+_SORTING: dict[str, Callable[..., Any]] = {
+    "sort": np.ndarray.sort,
+    "argsort": np.ndarray.argsort,
+    "partition": np.ndarray.partition,
+    "argpartition": np.ndarray.argpartition,
+    "lexsort": lambda *keys, axis=-1: np.lexsort(keys, axis),
+}
+_SORTING_ROUTES = {("sort", "update"): Route.SORT, ("argsort", "read", "write"): Route.ARGSORT}
+_FOURIER = tuple(f"fft.{name}" for name in ("fft", "ifft", "rfft", "irfft"))
+
+_NO_EIGENVALUES = "Eigenvalues did not converge"
+_NO_QR = "Incorrect argument found while performing QR factorization"
+LAPACK: dict[str, tuple[str, int]] = {
+    **dict.fromkeys(("solve", "solve1", "inv"), ("Singular matrix", 0)),
+    **dict.fromkeys(("det", "slogdet"), ("", 0)),
+    **dict.fromkeys(("cholesky_lo", "cholesky_up"), ("Matrix is not positive definite", 0)),
+    **dict.fromkeys(("eig", "eigvals", "eigh_lo", "eigh_up", "eigvalsh_lo", "eigvalsh_up"), (_NO_EIGENVALUES, 0)),
+    **dict.fromkeys(("svd", "svd_s", "svd_f"), ("SVD did not converge", 2)),
+    **dict.fromkeys(("qr_r_raw", "qr_reduced"), (_NO_QR, 2)),
+    "qr_complete": (_NO_QR, 1),
+    "lstsq": ("SVD did not converge in Linear Least Squares", 3),
+}
+"""The ufuncs behind `np.linalg`, each with its error, if it has one. The number, unless it is 0, says which of its
+core dimensions must be the lesser of the first two."""
+
+DRAWS = {
+    **dict.fromkeys(("random_standard_uniform_f", "random_standard_normal_f", "random_standard_exponential_f"), "f"),
+    **{f"random_standard_{name}": "d" for name in ("uniform", "normal", "exponential", "cauchy")},
+    **{f"random_{name}": "dd" for name in ("standard_gamma", "standard_t", "exponential", "chisquare", "rayleigh")},
+    **{f"random_{name}": "dd" for name in ("pareto", "weibull", "power")},
+    **{f"random_{name}": "ddd" for name in ("normal", "uniform", "gamma", "beta", "f", "lognormal", "wald")},
+    **{f"random_{name}": "ddd" for name in ("laplace", "gumbel", "logistic", "vonmises")},
+    **{f"random_{name}": "dq" for name in ("poisson", "geometric", "zipf", "logseries")},
+    "random_triangular": "dddd",
+    "random_binomial": "dqPq",
+    "random_interval": "qq",
+    "random_bounded_uint64": "qqq?q",
+    **dict.fromkeys(("legacy_gauss", "legacy_exponential", "python_gauss"), "d"),
+}
+"""The C functions that draw one number, each with the types of its parameters after the generator, and then of its
+result. `P` is scratch memory. NumPy exports the first ones, and has the last three only as methods."""
+
+_IN_BOTH = """beta binomial chisquare choice dirichlet exponential f gamma geometric gumbel hypergeometric laplace
+    logistic lognormal logseries multinomial multivariate_normal negative_binomial noncentral_chisquare noncentral_f
+    normal pareto permutation poisson power random rayleigh shuffle standard_cauchy standard_exponential standard_gamma
+    standard_normal standard_t triangular uniform vonmises wald weibull zipf"""
+METHODS = {
+    "Generator": (*_IN_BOTH.split(), "integers", "permuted"),
+    "RandomState": (*_IN_BOTH.split(), "randint", "seed"),
+    "Random": (
+        "seed",
+        "betavariate",
+        "gammavariate",
+        "triangular",
+        "vonmisesvariate",
+        "paretovariate",
+        "weibullvariate",
+    ),
+}
+"""The kinds of generators, NumPy's and Python's, each with the methods that may be called through Python."""
+MAKERS = {"default_rng": "numpy.random", "RandomState": "numpy.random", "Random": "random"}
+"""The functions that make a generator, each with its module."""
+
+SCRATCH_BYTES = 256
+
+
+def callee_problem(callee: Callee) -> str | None:
+    """Says why a call cannot be made, if it cannot."""
+    function = callee.function
+    owner, _, name = function.rpartition(".")
+    is_random = function in DRAWS or function in MAKERS or name in METHODS.get(owner, ())
+    if not (is_random or function in _SORTING or function in _FOURIER or (owner == "linalg" and name in LAPACK)):
+        return "it is not one of the functions that a kernel can call"
+    if is_random != bool(callee.generator):
+        return "it needs a generator" if is_random else "it takes no generator"
+    if function in DRAWS:
+        *given, result = (np.dtype(code) for code in DRAWS[function] if code != "P")
+        expected = (*(("read", dtype, 0, "") for dtype in given), ("write", result, 0, ""))
+    elif owner == "linalg":
+        ufunc = ufunc_of(callee)
+        if not _loops(callee):
+            return f"its operands must have one of the types {', '.join(ufunc.types)}"
+        roles = ["update" if name == "qr_r_raw" else "read"] * ufunc.nin + ["write"] * ufunc.nout
+        ranks = (part.count(",") + bool(part) for part in ufunc.signature[1:-1].replace("->", ",").split("),("))
+        expected = tuple((r, own.dtype, n, "") for r, own, n in zip(roles, callee.formals, ranks, strict=True))
+    else:
+        return None
+    wanted = ", ".join(f"{role} {rank}-D {dtype}" for role, dtype, rank, _ in expected)
+    return None if callee.formals == expected and not callee.options else f"it must {wanted}"
+
+
+def route_of(callee: Callee) -> Route:
+    """Returns the quickest way into a function."""
+    if callee.function in DRAWS:
+        return Route.DRAW
+    if callee.function.startswith("linalg."):
+        return Route.LAPACK
+    route = _SORTING_ROUTES.get((callee.function, *(each.role for each in callee.formals)))
+    if route is None or callee.options not in ((), (("kind", "stable"),)):
+        return Route.PYTHON
+    keys, *order = callee.formals
+    is_plain = keys.dtype.kind in "biufc" and all(each.dtype == np.intp for each in order)
+    return route if is_plain and all(each.rank == 1 for each in callee.formals) else Route.PYTHON
+
+
+def is_concurrent(callee: Callee) -> bool:
+    """Tells whether several threads may make a call at once."""
+    return route_of(callee) not in (Route.PYTHON, Route.DRAW)
+
+
+def ufunc_of(callee: Callee) -> Any:
+    """Returns the ufunc of a call that goes to LAPACK."""
+    return getattr(_umath_linalg, callee.function.removeprefix("linalg."))
+
+
+def _loops(callee: Callee) -> list[int]:
+    types = "".join(each.dtype.char for each in callee.formals)
+    return [n for n, own in enumerate(ufunc_of(callee).types) if own.replace("->", "") == types]
+
+
+def loop_of(callee: Callee) -> int:
+    """Returns which of that ufunc's loops takes the operands' types."""
+    return _loops(callee)[0]
+
+
+@cache
+def numpy_distribution(name: str) -> Any:
+    """Returns one of the `DRAWS` that NumPy exports, as a function of `ctypes`."""
+    *given, result = (ctypes.c_void_p if code == "P" else np.ctypeslib.as_ctypes_type(code) for code in DRAWS[name])
+    library = ctypes.CDLL(import_module("numpy.random._generator").__file__)
+    return ctypes.CFUNCTYPE(result, ctypes.c_void_p, *given)((name, library))
+
+
+def in_python(callee: Callee) -> Callable[..., Any]:
+    """Returns the meaning of a call: a function of its generator, or None, and of its operands.
+
+    An operand that is read and has no axes is a Python number. Only a call that makes a generator returns anything.
+    """
+    function = _function(callee)
+    formals = list(enumerate(callee.formals))
+    positional = [n for n, each in formals if each.role != "write" and not each.keyword]
+    named = [(each.keyword, n) for n, each in formals if each.keyword]
+    results = [n for n, each in formals if each.role == "write" and not each.keyword]
+
+    def run(generator: Any, *operands: Any) -> Any:
+        keywords = dict(callee.options)
+        for keyword, n in named:
+            keywords[keyword] = operands[n]
+        value = function(generator, *[operands[n] for n in positional], **keywords)
+        for n, part in zip(results, value if len(results) > 1 else (value,), strict=False):
+            operands[n][...] = part
+        return value if callee.function in MAKERS else None
+
+    return run
+
+
+def _function(callee: Callee) -> Callable[..., Any]:
+    """Returns the function that a call names, with a generator as a further, first parameter."""
+    owner, _, name = callee.function.rpartition(".")
+    if name in DRAWS:
+        return partial(_draw, name)
+    if owner in METHODS:
+        return lambda generator, *args, **keywords: getattr(generator, name)(*args, **keywords)
+    if owner == "linalg":
+        return lambda _, *args: _lapack(callee, args)
+    plain = _SORTING.get(callee.function) or getattr(import_module(MAKERS.get(name, "numpy.fft")), name)
+    return lambda _, *args, **keywords: plain(*args, **keywords)
+
+
+def _lapack(callee: Callee, args: Sequence[Any]) -> Any:
+    ufunc = ufunc_of(callee)
+    try:
+        with np.errstate(all="ignore", invalid="raise" if LAPACK[ufunc.__name__][0] else "ignore"):
+            return ufunc(*args, signature=ufunc.types[loop_of(callee)])
+    except FloatingPointError:
+        raise callee.failure.exception() from None
+
+
+def _draw(name: str, generator: Any, *args: Any) -> Any:
+    if name == "legacy_exponential":
+        return -math.log(1.0 - generator.random())
+    if name in ("legacy_gauss", "python_gauss"):
+        return generator.standard_normal() if name == "legacy_gauss" else generator.gauss(0.0, 1.0)
+    if generator_kind(generator) == "Random":  # a kernel takes only floats and whole words from it
+        return generator.random() if name == "random_standard_uniform" else generator.getrandbits(32)
+    scratch = [ctypes.create_string_buffer(SCRATCH_BYTES)] if "P" in DRAWS[name] else []
+    return numpy_distribution(name)(generator._bit_generator.ctypes.bit_generator, *args, *scratch)
