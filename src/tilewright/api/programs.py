@@ -37,7 +37,7 @@ def program(
     definition = define(function, dynamic, FloatMode(strict, fastmath))
     arguments = name_arguments(definition.name, definition.signature, args, kwargs)
     with compiler_lock():
-        return normalize(definition.translate(arguments).program)
+        return normalize(definition.translate(arguments).whole_program())
 
 
 def parse(text: str, intrinsics: Iterable[Intrinsic] = ()) -> Program:

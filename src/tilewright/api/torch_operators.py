@@ -25,7 +25,7 @@ def torch_operator(name: str, function: Callable[..., Any], /, *examples: Any) -
     torch = import_module("torch")
     own = function if isinstance(function, Function) else jit(function)
     arguments = own._name_arguments(examples, {})
-    program = own._definition.translate(arguments).program
+    program = own._definition.translate(arguments).whole_program()
     written = written_by(program)
     arrays = {p.name for p in program.parameters if isinstance(p, ArrayParameter)}
     if any(result.buffer in program.inputs for result in program.results):

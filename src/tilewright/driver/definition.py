@@ -67,7 +67,8 @@ class Definition:
         for symbolic, speculates in self._attempts(arguments, wanted):
             with suppress(Error):  # some code works only for known sizes
                 opened = self._translate(arguments, symbolic, speculates)
-                if holds_at(opened.condition, opened.program.hints) and agree(opened.program, known.program):
+                is_alike = opened.result_form == known.result_form and agree(opened.program, known.program)
+                if is_alike and holds_at(opened.condition, opened.program.hints):
                     if is_reliable(opened.program, known.program):
                         assumption = conjunction([opened.assumption, same_sides(opened.program)])
                         chosen = replace(opened, assumption=assumption)

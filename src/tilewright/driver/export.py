@@ -27,6 +27,7 @@ from tilewright.ir.dtypes import DType
 from tilewright.ir.expr_printer import expr_text, index_text
 from tilewright.ir.index import product
 from tilewright.ir.program import MAX_SIZE, ArrayParameter, FixedParameter, ScalarParameter, SizeParameter
+from tilewright.runtime.interface import check_plain_calls
 from tilewright.targets.cpu import Cpu, cpu_named
 from tilewright.targets.host import processor_name
 from tilewright.targets.intrinsics.catalog import lacking
@@ -37,6 +38,7 @@ _NOT_IN_HEADERS = "class new delete this template namespace operator private pub
 def export_kernel(kernel: LoadedKernel, folder: str | PathLike[str], cpu: str | None, name: str | None) -> list[Path]:
     """Writes a kernel as a C function with the same parameters, followed by its results. Returns the files."""
     program = kernel.program
+    check_plain_calls(program.name, (), kernel.interface.result_form)
     bundle, target = _new_bundle(program.name if name is None else name, cpu)
     module = _module_for(kernel, target)
     names = _formal_names()

@@ -15,7 +15,7 @@ from tilewright.ir.node import find
 from tilewright.ir.program import MAX_SIZE, ArrayParameter, FixedParameter, Program, ScalarParameter
 from tilewright.ir.stmt import Fail, If, Origin, Store, statements
 from tilewright.ir.tensor import Tensor
-from tilewright.runtime.tuples import Path, numbers_in
+from tilewright.runtime.tuples import Path, flattened, holds_arrays, numbers_in
 
 MAX_STATIC_VALUES = 4
 """A size is compiled in for this many different values. The next one makes it dynamic."""
@@ -29,7 +29,8 @@ Dimension = tuple[str, int | Path | None]
 def dimensions(arguments: Mapping[str, Any]) -> dict[Dimension, int]:
     """Returns the size of each dimension of a call's arguments."""
     found: dict[Dimension, int] = {}
-    for name, value in arguments.items():
+    passed = {name: value for name, value in arguments.items() if holds_arrays(value) or not isinstance(value, tuple)}
+    for name, value in flattened(passed).items():
         if isinstance(value, np.ndarray | Tensor):
             found.update({(name, axis): extent for axis, extent in enumerate(value.shape)})
         if isinstance(value, np.ndarray) and not value.flags.forc:

@@ -20,13 +20,13 @@ from tilewright.ir.arguments import Array, dense_strides, same_view
 from tilewright.ir.conditions import slack
 from tilewright.ir.expr import disjunction
 from tilewright.ir.index import Expr, Index, evaluate, index
-from tilewright.ir.program import Program
 from tilewright.ir.stmt import written_by
 from tilewright.ir.tensor import Tensor
 from tilewright.runtime._native import Launcher
 from tilewright.runtime.captures import Place
 from tilewright.runtime.executable import CallableKernel, CheckedCall
 from tilewright.runtime.interface import Interface
+from tilewright.runtime.tuples import flattened, with_labelled
 
 MAX_KERNELS = 64
 """A function keeps this many kernels loaded. An older one comes back from the disk cache."""
@@ -51,9 +51,11 @@ class ExampleCall:
 
     def stand_ins(self) -> dict[str, Any]:
         """Returns the arguments, with arrays that have the recorded geometry and aliasing but no elements."""
-        recorded = {name: value for name, value in self.arguments.items() if isinstance(value, _ArrayGeometry)}
+        recorded = {
+            name: value for name, value in flattened(self.arguments).items() if isinstance(value, _ArrayGeometry)
+        }
         arrays = {name: _stand_in(each.tensor, each.strides) for name, each in recorded.items()}
-        return {**self.arguments, **{name: arrays[each.first_alias] for name, each in recorded.items()}}
+        return with_labelled(self.arguments, {name: arrays[each.first_alias] for name, each in recorded.items()})
 
 
 @dataclass(frozen=True)
@@ -119,7 +121,7 @@ class KernelVariants:
             dynamic |= tuple_history.dynamic_dimensions.intersection(numbers)
             dynamic |= history.dynamic_dimensions.intersection(sizes)
         translation = definition.translate_call(arguments, dynamic, runs)
-        if same := self._with_same_program(translation.program, with_stand_ins(arguments)):
+        if same := self._with_same_program(translation, with_stand_ins(arguments)):
             variant = replace(same, condition=disjunction([same.condition, translation.condition]))
         else:
             interface = _interface(definition, translation)
@@ -131,12 +133,13 @@ class KernelVariants:
         self.loaded = (variant, *(each for each in self.loaded if each is not same))[:MAX_KERNELS]
         return variant
 
-    def _with_same_program(self, program: Program, values: Mapping[str, Any]) -> KernelVariant | None:
+    def _with_same_program(self, translation: Translation, values: Mapping[str, Any]) -> KernelVariant | None:
         """Returns a variant that takes the arguments, and whose program differs from this one only in its hints."""
+        program = translation.program
         for variant in self.loaded:
             own = variant.kernel.program
             is_same = own.hints.keys() == program.hints.keys() and own == replace(program, sizes=own.sizes)
-            if is_same and variant.try_bind(values):
+            if is_same and variant.kernel.interface.result_form == translation.result_form and variant.try_bind(values):
                 return variant
         return None
 
@@ -149,7 +152,8 @@ def compile_function(definition: Definition, /, **arguments: Any) -> Callable[..
 
 def with_stand_ins(arguments: Mapping[str, Any]) -> dict[str, Any]:
     """Replaces each `tw.Tensor` by an array of its geometry, whose elements must not be touched."""
-    return {name: _stand_in(value) if isinstance(value, Tensor) else value for name, value in arguments.items()}
+    tensors = {name: value for name, value in flattened(arguments).items() if isinstance(value, Tensor)}
+    return with_labelled(arguments, {name: _stand_in(tensor) for name, tensor in tensors.items()})
 
 
 def _stand_in(tensor: Tensor, strides: Sequence[int] | None = None) -> Array:
@@ -159,12 +163,12 @@ def _stand_in(tensor: Tensor, strides: Sequence[int] | None = None) -> Array:
 
 
 def _geometries(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    recorded = dict(arguments)
-    arrays = {name: value for name, value in arguments.items() if isinstance(value, np.ndarray)}
+    recorded = {}
+    arrays = {name: value for name, value in flattened(arguments).items() if isinstance(value, np.ndarray)}
     for name, array in arrays.items():
         first_alias = next((other for other in arrays if same_view(array, arrays[other])), name)
         recorded[name] = _ArrayGeometry(Tensor(array.shape, array.dtype), array.strides, first_alias)
-    return recorded
+    return with_labelled(arguments, recorded)
 
 
 def _interface(definition: Definition, translation: Translation) -> Interface:
@@ -174,4 +178,11 @@ def _interface(definition: Definition, translation: Translation) -> Interface:
     hidden = program.parameters[len(program.parameters) - len(translation.captured) :]
     places = {parameter.name: place for parameter, place in zip(hidden, translation.captured, strict=True)}
     places |= {name: Place(definition.frozen, name) for name in definition.frozen}
-    return Interface(definition.signature, places, translation.guards, translation.magnitudes, translation.tuple_items)
+    return Interface(
+        definition.signature,
+        places,
+        translation.guards,
+        translation.magnitudes,
+        translation.tuple_items,
+        translation.result_form,
+    )

@@ -25,7 +25,7 @@ from tilewright.frontend.python.builder import Builder, Findings, Restart
 from tilewright.frontend.python.dead_stores import without_unused
 from tilewright.frontend.python.frame import run_function
 from tilewright.frontend.python.parameters import Dynamic, Parameters
-from tilewright.frontend.python.results import result_of
+from tilewright.frontend.python.returned_values import results_of
 from tilewright.frontend.python.signatures import Signature
 from tilewright.frontend.python.size_overflow import safe_sizes
 from tilewright.frontend.python.source import Refusal, source_of
@@ -34,6 +34,8 @@ from tilewright.ir.index import Expr
 from tilewright.ir.program import REQUIRED, Program
 from tilewright.ir.tensor import Tensor
 from tilewright.runtime.captures import Guard, Magnitude, Place
+from tilewright.runtime.interface import check_plain_calls
+from tilewright.runtime.result_forms import ResultForm
 from tilewright.runtime.tuples import Path
 from tilewright.targets.base import Target
 
@@ -48,8 +50,14 @@ class Translation:
     """Where the program's last parameters, which the function does not have, are found."""
     magnitudes: Mapping[str, Magnitude]
     tuple_items: Mapping[str, Mapping[Path, str]]
+    result_form: ResultForm | None
     assumption: Expr
     """The sizes for which it is known to agree with a translation for known sizes, if it does so at the hints."""
+
+    def whole_program(self) -> Program:
+        """Returns the program for use without `tw.jit`, and refuses one that does not say all about its calls."""
+        check_plain_calls(self.program.name, self.tuple_items, self.result_form)
+        return self.program
 
     @property
     def requirement(self) -> Expr:
@@ -113,8 +121,8 @@ def _attempt(
 ) -> Translation:
     builder = given.builder
     signature = inspect.signature(function, follow_wrapped=False)
-    if any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in signature.parameters.values()):
-        raise Refusal("a kernel cannot take *args or **kwargs", "Name each parameter, and compile the innermost def.")
+    if any(p.kind == p.VAR_KEYWORD for p in signature.parameters.values()):
+        raise Refusal("a kernel cannot take **kwargs", "Name each parameter, and compile the innermost def.")
     call = signature.bind(*args, **kwargs)
     call.apply_defaults()
     given.watch(function)
@@ -124,9 +132,8 @@ def _attempt(
         for name, formal in signature.parameters.items()
     }
     returned = run_function(function, bindings, given, ("kernel",), signatures)
-    values = returned if type(returned) is tuple else () if returned is None else (returned,)
     builder.restart_if_outdated()
-    results = tuple(result_of(builder, value) for value in values)
+    results, form = results_of(builder, returned)
     returned_buffers = {buffer for result in results for buffer in result.buffers}
     if builder.sizes:
         builder.assume(safe_sizes(builder))
@@ -138,7 +145,7 @@ def _attempt(
         tuple(builder.sizes),
         tuple(builder.requirements.values()),
         results,
-        isinstance(returned, tuple),
+        form is not None or isinstance(returned, tuple),
     )
     program = without_complex(without_unused(program, builder.optional, builder.flags), builder.strict)
     captured = tuple(place for place, _ in given.captured.values())
@@ -148,5 +155,6 @@ def _attempt(
         captured,
         given.magnitudes,
         given.tuple_items,
+        form,
         conjunction(builder.assumptions),
     )

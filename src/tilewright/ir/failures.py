@@ -17,7 +17,7 @@ _OWN: dict[FailureKind, type[errors.Error]] = {
     "division": errors.DivisionError,
     "assert": errors.KernelAssertionError,
 }
-_raised: dict[FailureKind, type[Exception]] = {
+_raised: dict[FailureKind, Any] = {
     name: kind for name, kind in vars(builtins).items() if isinstance(kind, type) and issubclass(kind, Exception)
 }
 

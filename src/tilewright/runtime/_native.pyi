@@ -131,6 +131,7 @@ class Launcher:
         results: tuple[ResultSlot, ...],
         returns_tuple: bool,
         condition: bytes,
+        result_form: Callable[[Any], Any] | None,
         /,
     ) -> Self: ...
 

@@ -90,7 +90,8 @@ class Executable:
         stored = (as_stored(arrays[own.name]) if own.is_complex else arrays[own.name] for own in program.arguments)
         generators = [call.values[name] for name in program.generators]
         self.library.run(tuple(stored), sizes, *generators)
-        return return_value(program, arrays)
+        value = return_value(program, arrays)
+        return self.interface.result_form(value) if self.interface.result_form else value
 
 
 class CallableKernel(Dispatcher):

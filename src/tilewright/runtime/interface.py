@@ -10,8 +10,9 @@ from tilewright.ir.program import REQUIRED, Program
 from tilewright.runtime._native import Dispatcher, Launcher
 from tilewright.runtime.captures import Guard, Magnitude, Place
 from tilewright.runtime.cuda.device_arrays import as_device_array
+from tilewright.runtime.result_forms import ResultForm
 from tilewright.runtime.tensors import array_of, as_arrays, is_tensor, mark_changed
-from tilewright.runtime.tuples import Path, blanked, numbers_in
+from tilewright.runtime.tuples import Path, blanked, items_in
 
 
 @dataclass(frozen=True)
@@ -25,16 +26,18 @@ class Interface:
     magnitudes: Mapping[str, Magnitude] = field(default_factory=dict)
     """The program's integer parameters that are derived from an argument."""
     tuple_items: Mapping[str, Mapping[Path, str]] = field(default_factory=dict)
-    """For some tuples, the parameters that take numbers out of them. The tuple's own parameter is `blanked` there."""
+    """For some tuples, the parameters that take items out of them. The tuple's own parameter is `blanked` there."""
+    result_form: ResultForm | None = None
+    """Makes what a call returns of the tuple of the program's results."""
 
     def values(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the value of each of the program's parameters."""
         values = {**arguments, **{name: place.get() for name, place in self.places.items()}}
         for name, parameters in self.tuple_items.items():
-            numbers = dict(numbers_in(arguments[name]))
-            if numbers.keys() >= parameters.keys():
+            items = dict(items_in(arguments[name]))
+            if items.keys() >= parameters.keys():
                 values[name] = blanked(arguments[name], parameters)
-            values |= {parameter: numbers.get(path) for path, parameter in parameters.items()}
+            values |= {parameter: items.get(path) for path, parameter in parameters.items()}
         for name, source in self.magnitudes.items():
             given = values[source.parameter]
             if type(given) is not source.type or int(given) * source.sign < 0:
@@ -42,6 +45,15 @@ class Interface:
                 raise Error(f"argument {source.parameter} must be {expected} for this kernel, but it is {given!r}")
             values[name] = abs(int(given))
         return values
+
+
+def check_plain_calls(name: str, tuple_items: Collection[str], result_form: ResultForm | None) -> None:
+    """Refuses a function whose arguments or results need Python to take them apart or to put them together."""
+    if tuple_items:
+        raise Error(f"only tw.jit can take the tuple {min(tuple_items)} of {name} apart. Pass its items one by one.")
+    if result_form:
+        advice = "Return the same arrays and numbers on every path, in one flat tuple."
+        raise Error(f"only tw.jit can put the result of {name} together. {advice}")
 
 
 def signature_of(program: Program) -> Signature:

@@ -106,6 +106,7 @@ def make_launcher(
         results,
         program.returns_tuple,
         _choice(condition, program),
+        interface.result_form,
     )
 
 

@@ -198,7 +198,6 @@ REFUSED = {
     "t = [0] * 20; X[0] = t[0, 0]": "one integer or a slice",
     "t = [x for x in X if x > 0]": "no if",
     "t = [0] * 20; t = t - 1": "not supported for a list",
-    "return [1, 2]": "cannot return a list",
     "f = lambda: 1; g = f": "can only be called",
     "X[0] = np.random.rand()": "Draw the numbers outside",
     "np.bincount(X.astype(int))": "minlength",

@@ -8,6 +8,24 @@ import tilewright as tw
 from oracle import define, floats, integers, same
 
 BODIES = {
+    "flat and enumerated": """
+        A = X.T
+        A.flat[K[0] % 3] += 1
+        head, total = A.flat[:2], 0.0
+        A.flat[-1] = A.flat[0] = 5
+        for (i, j), v in np.ndenumerate(A):
+            total += v * i - j
+        for v, w in np.nditer((X, X[0])):
+            total += v.item() * w
+        return head, total, sum(v * n for n, v in enumerate(A.flat))
+    """,
+    "questions about types and members": """
+        v = max(X[0, 0], 0)
+        kinds = isinstance(v, int), isinstance(X, np.ndarray), type(K[0]) is K.dtype.type, np.isscalar(v)
+        members = K[1] in K, 7 not in range(len(K)), K[0] in {1, 2}, "a" in "Ab".lower(), v == "v"
+        order = (K[0], 1) < (K[0], 2), (len(K) > K[0] + 0.5) is True, np.issubdtype(K.dtype, np.integer)
+        return kinds, members, order, (0,) * X.ndim + tuple(X[0, :2]), X[slice(1, None)].sum()
+    """,
     "a list by rows": """
         before = list(range(len(K) + 1))
         for i, a in enumerate(K[::-1], 1):

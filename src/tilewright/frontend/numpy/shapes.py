@@ -247,6 +247,15 @@ def flattened(builder: Builder, a: Value, /) -> View:
     return _copied(movement.reshape(view, [view.size]))
 
 
+def _flat(builder: Builder, a: Value) -> View:
+    """Translates `a.flat`, as a vector that shares the elements whatever their strides."""
+    view = in_memory(builder, as_array(builder, a))
+    return movement.reshape(view, [view.size])
+
+
+ATTRIBUTES["flat"] = _flat
+
+
 @handles(np.ravel, "ravel")
 def _ravel(builder: Builder, a: Value) -> View:
     """Translates `np.ravel`, which shares only consecutive elements."""

@@ -7,11 +7,13 @@ from typing import cast
 from tilewright.dialect.python_operators import OPERATOR_NAMES
 from tilewright.frontend.python import arrays, lists
 from tilewright.frontend.python.accumulators import add_mixed_term, check_narrow_total, note_start
+from tilewright.frontend.python.choices import parts_of
 from tilewright.frontend.python.comprehensions import TOTAL
 from tilewright.frontend.python.conversions import convert_for_store
 from tilewright.frontend.python.demanded_bits import DemandedBits
 from tilewright.frontend.python.expressions import EnclosingFrame, ExpressionTranslator, is_fresh
 from tilewright.frontend.python.liveness import changed_names, names_in
+from tilewright.frontend.python.registry import METHODS
 from tilewright.frontend.python.source import Raises, Refusal
 from tilewright.frontend.python.values import (
     Closure,
@@ -25,7 +27,7 @@ from tilewright.frontend.python.values import (
     is_number,
     type_of,
 )
-from tilewright.frontend.python.variables import snapshot
+from tilewright.frontend.python.variables import same_value, snapshot
 from tilewright.frontend.python.views import subscript
 from tilewright.ir.expr import Load
 
@@ -92,11 +94,23 @@ class Assignments:
             case ast.Subscript(owner, key):
                 value, *place = self.evaluator.values([owner, key], [value])
                 self._store(place[0], place[1], value)
+            case ast.Attribute(ast.Name(name), "shape"):
+                self._reshape(name, value)
             case ast.Attribute(_, "real" | "imag"):
                 value, part = self.evaluator.values([target], [value])
                 self._store(part, ..., value)
             case _:
                 raise Refusal(f"cannot assign to {ast.unparse(target)} in a kernel")
+
+    def _reshape(self, name: str, shape: Value) -> None:
+        """Translates `name.shape = shape`, for an array that nothing else refers to."""
+        variables = self.frame.variables
+        array = self.frame.lookup(name)
+        others = (part for other, value in variables.bindings.items() if other != name for part in parts_of(value))
+        is_new = isinstance(array, View) and array.buffer.name in self.builder.arrays and len(self.frame.path) == 1
+        if not is_new or self.builder.scope.branch_depth or any(same_value(part, array) for part in others):
+            raise Refusal(f"cannot assign to {name}.shape here", f"Write {name} = {name}.reshape(...).")
+        variables.assign(name, METHODS["reshape"](self.builder, array, shape))
 
     def _is_carried(self, name: str) -> bool:
         variables = self.frame.variables

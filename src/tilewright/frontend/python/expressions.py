@@ -2,7 +2,7 @@
 
 import ast
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from types import FunctionType
 from typing import Protocol, cast
@@ -14,6 +14,7 @@ from tilewright.arrays.terms import Term
 from tilewright.dialect.python_operators import OPERATOR_NAMES
 from tilewright.frontend.python import library, lists
 from tilewright.frontend.python.arithmetic import logical_not, operate
+from tilewright.frontend.python.arrays import fixed_index
 from tilewright.frontend.python.broadcasting import bounded, operator
 from tilewright.frontend.python.builder import Builder, OpenBody
 from tilewright.frontend.python.choices import Undecided, first_of, lasting, parts_of, resolved
@@ -21,7 +22,8 @@ from tilewright.frontend.python.complex_calls import check_complex_call
 from tilewright.frontend.python.comprehensions import FOLDS, Comprehension, comprehension_loop
 from tilewright.frontend.python.conversions import as_index, fold_call, truth
 from tilewright.frontend.python.demanded_bits import kept_bits
-from tilewright.frontend.python.item_by_item import ITEM_BY_ITEM
+from tilewright.frontend.python.inspection import is_identical
+from tilewright.frontend.python.item_by_item import ITEM_BY_ITEM, contains
 from tilewright.frontend.python.iterations import iteration
 from tilewright.frontend.python.messages import formatted
 from tilewright.frontend.python.mixed_types import (
@@ -41,6 +43,7 @@ from tilewright.frontend.python.source import Raises, Refusal
 from tilewright.frontend.python.values import (
     Choice,
     Closure,
+    Iteration,
     ListLiteral,
     Method,
     Scalar,
@@ -140,6 +143,9 @@ class ExpressionTranslator:
                 return self.caller.closure(node)
             case ast.Attribute(owner, name):
                 return self._attribute(self.value(owner), name, ast.unparse(node))
+            case ast.Subscript(ast.Attribute(_, "flat") as owner, key):  # a slice of it is a copy
+                part = self._subscript(node, *self.values([owner, key]))
+                return replace(part, is_stored=False) if isinstance(part, View) else part
             case ast.Subscript(owner, key):
                 return self._subscript(node, *self.values([owner, key]))
             case ast.Slice(start, stop, step):
@@ -243,6 +249,10 @@ class ExpressionTranslator:
             raise Refusal("this operator is not supported in a kernel", "Write it as loops.")
         if isinstance(op, ast.Add) and all(isinstance(operand, tuple) for operand in operands):
             return operands[0] + operands[1]
+        if isinstance(op, ast.Mult) and (items := next((each for each in operands if type(each) is tuple), None)):
+            other = operands[operands[0] is items]
+            if not isinstance(other, View):
+                return fold_call(items.__mul__, fixed_index(self.builder, other, "a count").constant)
         if any(isinstance(operand, View) for operand in operands):
             return operator(self.builder, OPERATOR_NAMES[type(op)], *operands)
         numbers = (bounded(self.builder, operand) for operand in operands)
@@ -273,7 +283,7 @@ class ExpressionTranslator:
             return getattr(owner, name)
         if not is_known(owner) or not hasattr(owner, name):
             raise Refusal(f"{describe(owner)} has no attribute {name} that a kernel can use")
-        if isinstance(owner, np.dtype | np.generic | np.finfo | np.iinfo | tuple):
+        if isinstance(owner, np.dtype | np.generic | np.finfo | np.iinfo | tuple | str | slice):
             return getattr(owner, name)
         return self.caller.parameters.capture(Place(owner, name), label)
 
@@ -329,11 +339,17 @@ class ExpressionTranslator:
         return comprehension_loop(self.builder, (caller.path, node), iteration(self.builder, over), item, as_list)
 
     def _comparisons(self, node: ast.Compare) -> Value:
+        match node:
+            case ast.Compare(left, [ast.In() | ast.NotIn() as op], [ast.Set(items)]):
+                return self._compare(op, *self.values([left, ast.Tuple(items)]))
         operands = self.values([node.left, node.comparators[0]])
 
         def link(n: int) -> Value:
             if n:
                 operands[n:] = self.values([node.comparators[n]], operands[n : n + 1])
+            if isinstance(op := node.ops[n], ast.In | ast.NotIn) and isinstance(operands[n + 1], View | Iteration):
+                found = self.caller.call(node, cast(FunctionType, contains), operands[n : n + 2], {})
+                return found if isinstance(op, ast.In) else logical_not(found)
             return self._compare(node.ops[n], operands[n], operands[n + 1])
 
         return self._short_circuit(True, [partial(link, n) for n in range(len(node.ops))])
@@ -342,6 +358,18 @@ class ExpressionTranslator:
         match op:
             case ast.Is() | ast.IsNot() if left is None or right is None:
                 return (left is right) == isinstance(op, ast.Is)
+            case ast.Is() | ast.IsNot():
+                same = is_identical(self.builder, left, right)
+                return same if isinstance(op, ast.Is) else logical_not(same)
+            case ast.In() | ast.NotIn() if isinstance(right, str):
+                return fold_call(right.__contains__, left) == isinstance(op, ast.In)
+            case ast.Eq() | ast.NotEq() if _are_unlike(left, right) or _are_unlike(right, left):
+                return isinstance(op, ast.NotEq)
+            case ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE() if isinstance(left, tuple) and isinstance(right, tuple):
+                if not (left and right):
+                    return self._compare(op, len(left), len(right))
+                sides = partial(self._compare, op, left[1:], right[1:]), partial(self._compare, op, left[0], right[0])
+                return self._conditional(truth(self._compare(ast.Eq(), left[0], right[0])), *sides)
             case ast.In() | ast.NotIn() if isinstance(right, tuple):
                 found = number(disjunction(truth(self._compare(ast.Eq(), left, item)) for item in right))
                 return found if isinstance(op, ast.In) else logical_not(found)
@@ -426,7 +454,7 @@ class ExpressionTranslator:
             return caller.reduce_generator(node, function, terms, {})
         handler = library.handler_of(function)
         helper = library.helper_of(function)
-        if not (handler or helper or is_fold or function is list or isinstance(function, Closure)):
+        if not (handler or helper or is_fold or function is list or function is tuple or isinstance(function, Closure)):
             raise Refusal(f"cannot compile a call of {ast.unparse(node.func)}", library.advice_on(function))
         names = [keyword.arg or "**" for keyword in node.keywords]
         reads_only = bool(handler) or function is list
@@ -437,6 +465,8 @@ class ExpressionTranslator:
         check_complex_call(function, values)
         if is_fold and not (function is sum and self._is_array(args[0])):
             return caller.reduce_generator(node, function, _each_item(node), {_ITEMS: args[0]})
+        if function is tuple:
+            return tuple(self.items(*args))
         if function is list or (isinstance(function, Method) and lists.is_list(builder, function.owner)):
             return self._listed(node, *([function.owner] if isinstance(function, Method) else args))
         in_turn = next((ours for theirs, ours in ITEM_BY_ITEM.items() if theirs is function), None)
@@ -451,7 +481,7 @@ class ExpressionTranslator:
             args = [function.owner, *args] if isinstance(function, Method) else args
             return caller.call(node, helper, args, keywords, signatures_of(function))
         assert handler
-        if getattr(function, "__module__", None) not in ("builtins", "itertools"):
+        if getattr(function, "__module__", None) not in ("builtins", "itertools") and not hasattr(function, "_fields"):
             args = lists.as_operand(builder, tuple(args))
             keywords = {name: lists.as_operand(builder, value) for name, value in keywords.items()}
         if isinstance(result := library.call(builder, handler, args, keywords), partial):
@@ -468,6 +498,11 @@ class ExpressionTranslator:
         return comprehension_loop(
             self.builder, (self.caller.path, node), iteration(self.builder, items), lambda x: x, True
         )
+
+
+def _are_unlike(first: Value, second: Value) -> bool:
+    """Tells whether a number meets None or a string, which it never equals."""
+    return isinstance(first, Scalar) and isinstance(second, str | None)
 
 
 def _are_alike(first: Value, second: Value) -> bool:

@@ -1,7 +1,9 @@
-"""Python's `max`, `min` and `sum` as kernels, which are inlined for a list whose items have several types."""
+"""Python's `max`, `min` and `sum` as kernels, which are inlined for a list whose items have several types, and `in`."""
 
 from collections.abc import Callable
 from typing import Any
+
+import numpy as np
 
 
 def _first_extreme(items: Any, function: Any) -> Any:
@@ -18,6 +20,13 @@ def _sum_in_turn(items: Any, start: Any) -> Any:
     for item in items:
         total = total + item
     return total
+
+
+def contains(wanted: Any, items: Any) -> bool:
+    """Stands in for `wanted in items`."""
+    if isinstance(items, np.ndarray):
+        return bool((items == wanted).any())
+    return any(item == wanted for item in items)
 
 
 ITEM_BY_ITEM: dict[object, Callable[..., Any]] = {

@@ -1,14 +1,18 @@
 """The iterables that a `for` can run over: ranges, arrays, `zip`, `enumerate` and the like."""
 
+from tilewright.arrays.movement import broadcast_to
+from tilewright.arrays.shapes import broadcast_shape
 from tilewright.frontend.python.arithmetic import operate
-from tilewright.frontend.python.arrays import fixed_index, in_memory, typed_array
+from tilewright.frontend.python.arrays import fixed_index, in_memory, is_row_major, typed_array
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import truth
-from tilewright.frontend.python.source import Refusal
-from tilewright.frontend.python.values import Iteration, Value, View, describe, number, scalar
-from tilewright.frontend.python.views import subscript
-from tilewright.ir.expr import Op
-from tilewright.ir.index import ONE, ZERO, Index, data_index, has_data, least
+from tilewright.frontend.python.lists import item_at
+from tilewright.frontend.python.source import Raises, Refusal
+from tilewright.frontend.python.values import Iteration, Value, View, as_view, describe, is_number, number, scalar
+from tilewright.frontend.python.views import element_of, subscript
+from tilewright.ir.arguments import element_offset
+from tilewright.ir.expr import Load, Op, at_least, conjunction
+from tilewright.ir.index import ONE, ZERO, Index, data_index, has_data, index, least
 
 
 def iteration(builder: Builder, value: Value) -> Iteration:
@@ -24,6 +28,10 @@ def iteration(builder: Builder, value: Value) -> Iteration:
             return subscript(builder, array, number(position))
 
         return Iteration(((ZERO, array.shape[0]),), item)
+    if isinstance(value, tuple) and all(map(is_number, value)):
+        return Iteration(((ZERO, index(len(value))),), lambda n: item_at(builder, value or [0], number(n)))
+    if value is None:
+        raise Raises("cannot loop over None")
     advice = "Loop over a range, an array or a tuple, or over enumerate, zip, reversed or np.ndindex of these."
     raise Refusal(f"cannot loop over {describe(value)}", advice)
 
@@ -113,3 +121,31 @@ def over_ndindex(builder: Builder, *shape: Value) -> Iteration:
     """Translates `np.ndindex`, as nested loops."""
     extents = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
     return over_product(builder, *(over_range(builder, extent) for extent in extents))
+
+
+def over_ndenumerate(builder: Builder, arr: Value) -> Iteration:
+    """Translates `np.ndenumerate`, as nested loops."""
+    array = in_memory(builder, typed_array(builder, arr))
+    places = over_ndindex(builder, tuple(map(number, array.shape)))
+    return Iteration(places.bounds, lambda *at: (key := places.item(*at), subscript(builder, array, key)))
+
+
+def over_nditer(builder: Builder, op: Value) -> Iteration:
+    """Translates `np.nditer` for reading, which follows the order of memory."""
+    arrays = [in_memory(builder, typed_array(builder, each)) for each in (op if isinstance(op, tuple) else [op])]
+    shape = broadcast_shape(*(array.shape for array in arrays))
+    if not all(is_row_major(builder, array) and not _runs_backwards(array) for array in arrays):
+        raise Refusal("np.nditer is supported for arrays in row-major order", "Loop over a.flat, or np.ndindex.")
+    builder.check(conjunction(at_least(n, 1) for n in shape), "range", "np.nditer takes no empty array")
+    arrays = [as_view(broadcast_to(array, shape)) for array in arrays]
+
+    def item(*at: Index) -> Value:
+        numbers = tuple(element_of(builder, array, at) for array in arrays)
+        return numbers if len(numbers) > 1 else numbers[0]
+
+    return Iteration(tuple((ZERO, extent) for extent in shape), item)
+
+
+def _runs_backwards(array: View) -> bool:
+    assert isinstance(array.value, Load)
+    return any(factor < 0 for _, factor in element_offset(array.value).terms)

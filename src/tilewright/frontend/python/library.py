@@ -4,7 +4,7 @@ import inspect
 import itertools
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 from types import FunctionType
 from typing import cast
@@ -18,6 +18,7 @@ from tilewright.frontend.python.arrays import as_array, in_memory, typed_array, 
 from tilewright.frontend.python.broadcasting import operator
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import fold_call
+from tilewright.frontend.python.inspection import of_constants
 from tilewright.frontend.python.numba_names import undecorated
 from tilewright.frontend.python.registry import (
     ATTRIBUTES,
@@ -35,7 +36,6 @@ from tilewright.frontend.python.values import (
     Value,
     View,
     common_type,
-    is_known,
     is_narrow,
     number,
     scalar,
@@ -44,6 +44,7 @@ from tilewright.ir.arguments import PYTHON_TYPES
 from tilewright.ir.dtypes import DTYPES, FLOAT64, TYPE_NAMES
 from tilewright.ir.index import ZERO
 from tilewright.ir.operators import OPERATORS
+from tilewright.runtime.tuples import is_named
 
 
 def handler_of(function: Value) -> Handler | None:
@@ -55,6 +56,10 @@ def handler_of(function: Value) -> Handler | None:
         return lambda builder, *args, **keywords: call(builder, handler, (function.owner, *args), keywords)
     if isinstance(function, type) and issubclass(function, np.generic) and function.__name__ in TYPE_NAMES:
         return partial(_conversion, np.dtype(function), False)
+    if isinstance(function, type) and issubclass(function, tuple) and is_named(tuple.__new__(function)):
+        return partial(_named_tuple, function)
+    if isinstance(getattr(function, "__self__", None), str):
+        return partial(of_constants, function)
     function = getattr(function, "__tilewright_as__", function)
     return next((handler for known, handler in FUNCTIONS.items() if known is function), None)
 
@@ -95,6 +100,10 @@ def call(builder: Builder, handler: Handler, args: Sequence[Value], keywords: Ma
     except TypeError as error:
         raise Refusal(f"this call is not supported: {error}") from None
     return handler(builder, *args, **keywords)
+
+
+def _named_tuple(kind: Value, _: Builder, /, *items: Value, **named: Value) -> Value:
+    return fold_call(partial(kind, **named), *items)
 
 
 def _length(builder: Builder, value: Value, /) -> Value:
@@ -174,12 +183,6 @@ def _conversion(dtype: Value, python: bool, builder: Builder, value: Value = 0, 
     return to_type(builder, value, dtype, python)
 
 
-def _of_constants(function: Callable[..., Value], _: Builder, /, *args: Value) -> Value:
-    if not all(map(is_known, args)):
-        raise Refusal(f"the arguments of {function.__name__} must be known when the kernel is compiled")
-    return fold_call(function, *args)
-
-
 _MATH = {name.replace("arc", "a"): name for name in OPERATORS if hasattr(math, name.replace("arc", "a"))}
 _ROUNDING = {math.floor: "floor", math.ceil: "ceil", math.trunc: "trunc"}
 
@@ -192,7 +195,7 @@ _TABLE: dict[Value, Handler] = {
     math.degrees: partial(_scaled, 180 / math.pi),
     **{kind: partial(_conversion, DTYPES[name], True) for name, kind in PYTHON_TYPES.items() if name in DTYPES},
     **{
-        function: partial(_of_constants, function)
+        function: partial(of_constants, function)
         for function in (np.dtype, np.result_type, np.finfo, np.iinfo, math.gcd, math.comb)
     },
     len: _length,
@@ -208,5 +211,8 @@ _TABLE: dict[Value, Handler] = {
     zip: iterations.over_zip,
     itertools.product: iterations.over_product,
     np.ndindex: iterations.over_ndindex,
+    np.ndenumerate: iterations.over_ndenumerate,
+    np.nditer: iterations.over_nditer,
+    slice: lambda _, /, *parts: fold_call(slice, *parts),
 }
 FUNCTIONS.update(_TABLE)

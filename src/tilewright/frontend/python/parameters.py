@@ -1,6 +1,8 @@
 """Turning a function's arguments and captured values into a program's parameters and guards."""
 
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from enum import Enum
+from functools import partial
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -30,13 +32,13 @@ from tilewright.ir.program import (
 from tilewright.ir.stmt import read_by
 from tilewright.ir.tensor import Tensor
 from tilewright.runtime.captures import Guard, Magnitude, Place, code_guards
-from tilewright.runtime.tuples import Path, blanked, numbers_in, with_items
+from tilewright.runtime.tuples import Path, blanked, holds_arrays, item_label, items_in, numbers_in, with_items
 
 Dynamic = bool | Collection[tuple[str, int | Path | None]]
 """Which axes of which arrays, strides (as `~axis`), integers (with None) and tuples' numbers are left symbolic."""
 
 _LIBRARIES = ("math", "cmath", "numpy", "itertools", "ml_dtypes")
-_IMMUTABLE = (type(None), str, int, float, complex, np.generic, np.dtype, type, FunctionType, np.ufunc, type(abs))
+_IMMUTABLE = (type(None), str, int, float, complex, np.generic, np.dtype, type, FunctionType, np.ufunc, type(abs), Enum)
 
 
 class Parameters:
@@ -50,13 +52,18 @@ class Parameters:
         self.captured: dict[tuple[int, str], tuple[Place, View]] = {}
         self.magnitudes: dict[str, Magnitude] = {}
         self.tuple_items: dict[str, dict[Path, str]] = {}
+        self._labels: dict[str, str] = {}
+        """For the parameters that are items of tuples, the names that `dynamic` knows them by."""
+        self._captured_tuples: dict[tuple[int, str], dict[str, Any]] = {}
         self._arrays: list[tuple[Array, Buffer]] = []
 
     def argument(self, name: str, value: Any, default: object) -> Value:
         """Declares the parameter for an argument, and returns the value that the function sees."""
         if isinstance(value, np.ndarray | Tensor):
             return self._array(name, value, default, self.dynamic)
-        if not is_number(value):
+        if holds_arrays(value):
+            return self._tuple(name, value, default, dict(items_in(value)), partial(self.argument, default=REQUIRED))
+        if not is_number(value) or isinstance(value, Enum):
             if not _is_constant(value):
                 advice = "Pass NumPy arrays and numbers, or None, strings, dtypes, functions and tuples of these."
                 raise Refusal(f"argument {name} is of type {type(value).__name__}, which is not supported", advice)
@@ -86,11 +93,18 @@ class Parameters:
         self.watch(value)
         wanted = () if isinstance(self.dynamic, bool) else self.dynamic
         numbers = {path: item for path, item in numbers_in(value) if (name, path) in wanted}
-        self.declared.append(FixedParameter(name, blanked(value, numbers), default=default))
-        names = {path: self.builder.name("_".join(map(str, (name, *path)))) for path in numbers}
+        return self._tuple(name, value, default, numbers, self._tuple_item)
+
+    def _tuple(
+        self, name: str, value: Any, default: object, items: Mapping[Path, Any], declare: Callable[[str, Any], Value]
+    ) -> Value:
+        """Compiles a value in but for some `items`, each of which gets a parameter of its own."""
+        self.declared.append(FixedParameter(name, blanked(value, items), default=default))
+        names = {path: self.builder.name("_".join(map(str, (name, *path)))) for path in items}
+        self._labels |= {own: item_label(name, path) for path, own in names.items()}
         if names:
             self.tuple_items[name] = names
-        return with_items(value, {path: self._tuple_item(names[path], item) for path, item in numbers.items()})
+        return with_items(value, {path: declare(names[path], item) for path, item in items.items()})
 
     def _tuple_item(self, name: str, item: float | np.floating) -> Value:
         """Declares a number of a tuple. An integer is a size, whose arithmetic is guarded against overflow."""
@@ -154,6 +168,12 @@ class Parameters:
                 name = self.builder.name(label.rpartition(".")[2])
                 self.captured[place.key] = place, self._array(name, value, value, False)
             return self.captured[place.key][1]
+        if holds_arrays(value):
+            self.guards.setdefault(place.key, Guard(place, value, label))
+            items = self._captured_tuples.setdefault(place.key, {str(path): item for path, item in items_in(value)})
+            return with_items(
+                value, {path: self.capture(Place(items, str(path)), label) for path, _ in items_in(value)}
+            )
         if isinstance(value, list | dict | set) or (isinstance(value, tuple) and not _is_constant(value)):
             raise Refusal(
                 f"{label} could change without the kernel noticing", "Make it a tuple of numbers, or an array."
@@ -200,9 +220,8 @@ class Parameters:
         self.builder.sizes.append(Size(name, hint))
         return index(name)
 
-    @staticmethod
-    def _is_dynamic(name: str, axis: int | None, dynamic: Dynamic) -> bool:
-        return dynamic if isinstance(dynamic, bool) else (name, axis) in dynamic
+    def _is_dynamic(self, name: str, axis: int | None, dynamic: Dynamic) -> bool:
+        return dynamic if isinstance(dynamic, bool) else (self._labels.get(name, name), axis) in dynamic
 
 
 def _atoms(condition: Expr) -> Iterator[Expr]:

@@ -30,7 +30,7 @@ typedef struct {
 
 typedef struct {
   PyObject_HEAD
-  PyObject *description, *library;
+  PyObject *description, *library, *result_form; /* the last is None, or is called on the results */
   check *checks;
   size_source *sizes;
   result *results;
@@ -302,7 +302,8 @@ static PyObject *run(launcher *self, frame *frame) {
   if (ready && (self->is_on_gpu ? run_on_gpu : run_on_cpu)(self, frame, allocated))
     value = present_all(self, frame, allocated);
   for (int slot = 0; slot < self->slot_count; slot++) Py_XDECREF(allocated[slot]);
-  return value;
+  if (!value || self->result_form == Py_None) return value;
+  return PyObject_CallFunction(self->result_form, "(N)", value);
 }
 
 PyObject *tw_launcher_try(PyObject *object, PyObject *const *arguments, Py_ssize_t count) {
@@ -362,8 +363,9 @@ static PyObject *launcher_new(PyTypeObject *type, PyObject *args, PyObject *Py_U
   Py_ssize_t length;
   self->is_on_gpu = PyTuple_Size(args) && Py_IS_TYPE(PyTuple_GetItem(args, 0), tw_host_program_type);
   PyTypeObject *runner = self->is_on_gpu ? tw_host_program_type : tw_library_type;
-  if (!PyArg_ParseTuple(args, "O!iO!O!O!py#", runner, &self->library, &self->slot_count, &PyTuple_Type, &checks,
-                        &PyTuple_Type, &sizes, &PyTuple_Type, &results, &self->returns_tuple, &self->condition, &length) ||
+  if (!PyArg_ParseTuple(args, "O!iO!O!O!py#O", runner, &self->library, &self->slot_count, &PyTuple_Type, &checks,
+                        &PyTuple_Type, &sizes, &PyTuple_Type, &results, &self->returns_tuple, &self->condition, &length,
+                        &self->result_form) ||
       !(self->checks = read_all(checks, sizeof(check), read_check, &self->check_count)) ||
       !(self->sizes = read_all(sizes, sizeof(size_source), read_size_source, &self->size_count)) ||
       !(self->results = read_all(results, sizeof(result), read_result, &self->result_count)))
