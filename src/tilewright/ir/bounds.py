@@ -209,7 +209,7 @@ def exact_interval(name: str, operands: Sequence[Expr], ranges: Ranges) -> Inter
         return (0, min(tops)) if tops else (-math.inf, math.inf)
     if name == "mod" and second[0] > 0:
         return 0, second[1] - 1
-    if not all(map(math.isfinite, (*first, *second))) or (name in ("floordiv", "mod") and second[0] <= 0):
+    if not all(map(math.isfinite, (*first, *second))) or (name in ("floordiv", "mod") and min(second) <= 0):
         return -math.inf, math.inf
     corners = [getattr(operator, name)(a, b) for a in first for b in second]
     return min(corners), max(corners)

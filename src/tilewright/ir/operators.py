@@ -7,6 +7,7 @@ import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,16 @@ def _power(base: Any, exponent: Any) -> Any:
 def _through_float(function: Callable[[float], float]) -> Callable[[Any], Any]:
     on_each = np.frompyfunc(function, 1, 1)
     return lambda value: np.asarray(on_each(value), np.float64).astype(value.dtype)[()]
+
+
+def _gamma(is_logarithm: bool, x: float) -> float:
+    """Gives what C's functions do where Python's raise an exception."""
+    try:
+        return math.lgamma(x) if is_logarithm else math.gamma(x)
+    except (ValueError, OverflowError) as error:
+        if is_logarithm:
+            return math.inf
+        return math.nan if x and isinstance(error, ValueError) else math.copysign(math.inf, x)
 
 
 _FLOAT_FUNCTIONS = (
@@ -74,8 +85,15 @@ OPERATORS: dict[str, Operator] = {
     **{name: Operator(2, "f", getattr(np, name)) for name in ("arctan2", "hypot", "copysign", "fmod")},
     "erf": Operator(1, "f", _through_float(math.erf)),
     "erfc": Operator(1, "f", _through_float(math.erfc)),
+    "gamma": Operator(1, "f", _through_float(partial(_gamma, False))),
+    "lgamma": Operator(1, "f", _through_float(partial(_gamma, True))),
     "sigmoid": Operator(1, "f", _through_float(lambda x: math.exp(min(x, 0)) / (1 + math.exp(-abs(x))))),
 }
+
+
+def library_name(name: str) -> str:
+    """Returns the name that the C library has for an operator on float64."""
+    return {"abs": "fabs", "gamma": "tgamma"}.get(name) or name.replace("arc", "a")
 
 
 def reducing_ufunc(name: str) -> Any:

@@ -21,7 +21,7 @@ from tilewright.ir.expr import Load, Op, can_fail
 from tilewright.ir.index import ONE, ZERO, Index, ceil_div, greatest, has_data, index, product
 from tilewright.ir.intrinsic import MULTIPLY_ADD, PLACEHOLDER
 from tilewright.ir.node import find
-from tilewright.ir.stmt import Body, Fail, If, Loop, Stmt, Store, temporaries_of
+from tilewright.ir.stmt import Body, Fail, If, Loop, Stmt, Store, While, temporaries_of
 from tilewright.lower.flatten import IntrinsicCall, is_task, written_in
 from tilewright.lower.multiply_add import FusedProduct
 from tilewright.lower.outlining import Outlined
@@ -154,7 +154,11 @@ class FunctionWriter(StatementWriter):
                 with writer.braces():
                     self._scope((node,))
             case SteppedLoop():
-                self._stepped(node)
+                with printer.divisors.prepared_for(node, writer):
+                    self._stepped(node)
+            case Loop() | While():
+                with printer.divisors.prepared_for(node, writer):
+                    super()._statement(node)
             case Let():
                 self._let(node)
             case Prefetch(buffer, offset):
@@ -270,7 +274,8 @@ class FunctionWriter(StatementWriter):
 
     def _task_body(self, loop: Loop, extents: Sequence[Index]) -> str:
         writer, printer = self.writer, self.printer
-        with writer.braces("for (int64_t tw_n = tw_first; tw_n < tw_stop; tw_n++)"):
+        heading = "for (int64_t tw_n = tw_first; tw_n < tw_stop; tw_n++)"
+        with printer.divisors.prepared_for(loop, writer), writer.braces(heading):
             for position, axis in enumerate(loop.axes):
                 inner = product(extents[position + 1 :])
                 number = "tw_n" if inner == ONE else f"tw_n / {printer.index(inner)}"

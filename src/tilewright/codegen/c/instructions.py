@@ -16,6 +16,11 @@ from tilewright.ir.dtypes import DTYPES, FLOAT32, INT32, INT64, DType, is_bfloat
 _INT8 = DTYPES["int8"]
 _ROUNDING = {"rint": 8, "floor": 9, "ceil": 10, "trunc": 11}
 _ARM_FUNCTIONS = {"sqrt": "fsqrt", "rint": "frintn", "floor": "frintm", "ceil": "frintp", "trunc": "frintz"}
+_EXPONENT_INSTRUCTIONS = {
+    "scale": "vscalef{} %2, %1, %0",  # x * 2**n, for a float n
+    "exponent": "vgetexp{} %1, %0",  # floor(log2(abs(x)))
+    "mantissa": "vgetmant{} $15, %1, %0",  # x scaled to between 3/4 and 3/2, or NaN if it is negative
+}
 _MOVES = {1: ("dquqi", "char"), 2: ("dquhi", "short"), 4: ("ups", "float"), 8: ("upd", "double")}
 """For each size of element, the suffix of AVX-512's masked moves, and the type that they take."""
 _MAX_WRITTEN_OUT = 16
@@ -314,12 +319,30 @@ class Instructions:
 
         return self.function(f"{'fused' if fused else 'multiply'}_{combiner}", dtype, "V (V a, V b, V c)", body)
 
-    def scaling(self, dtype: DType) -> str | None:
-        """Returns a helper for `x * 2**n` with a float n, if that is one instruction."""
+    def high_product(self) -> str:
+        """Returns a helper for the high halves of the products of a uint64 and a vector of them."""
+        wide = DTYPES["uint64"]
+
+        def body() -> str:
+            if not self.is_x86(wide):
+                scalar = self.prelude.helper("tw_high_product")
+                return f"return {self.of(wide, lambda lane: f'{scalar}(a, b[{lane}])')};"
+            code = '__asm__("vpmuludq %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));\n  return a;'
+            times = self.function("times_low_halves", wide, "V (V a, V b)", lambda: code)
+            return f"""const {self.type(wide)} low = {self.splat(wide, "a")}, high = low >> 32,
+    first = {times}(low, b >> 32) + ({times}(low, b) >> 32), second = {times}(high, b) + (first & 0xffffffff);
+  return {times}(high, b >> 32) + (first >> 32) + (second >> 32);"""
+
+        return self.function("high_product", wide, "V (T a, V b)", body)
+
+    def exponent_instruction(self, name: str, dtype: DType) -> str | None:
+        """Returns a helper for one of the `_EXPONENT_INSTRUCTIONS`, if the processor has them."""
         if not self._is_avx512(dtype):
             return None
-        body = f'__asm__("vscalef{_packed(dtype)} %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));\n  return x;'
-        return self.function("scale", dtype, "V (V x, V n)", lambda: body)
+        operands = "xn"[: 1 + (name == "scale")]
+        inputs = ", ".join(f'"v"({x})' for x in operands)
+        body = f'__asm__("{_EXPONENT_INSTRUCTIONS[name].format(_packed(dtype))}" : "=v"(x) : {inputs});\n  return x;'
+        return self.function(name, dtype, f"V ({', '.join(f'V {x}' for x in operands)})", lambda: body)
 
     def lane_by_lane(self, stem: str, dtype: DType, result: DType, arity: int, scalar: Callable[..., str]) -> str:
         """Returns a helper that applies scalar code to each lane of its operands."""

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 from itertools import chain
 
-from tilewright.codegen.c.elementary import scalar_forms
+from tilewright.codegen.c.elementary.definitions import scalar_forms
 from tilewright.codegen.c.functions import Arena, Definitions, FunctionWriter, pointer_parameter
 from tilewright.codegen.c.names import Identifiers
 from tilewright.codegen.c.prelude import Prelude

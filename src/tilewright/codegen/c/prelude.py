@@ -16,6 +16,7 @@ HELPERS = {
     "tw_max": "int64_t tw_max(int64_t a, int64_t b) { return a > b ? a : b; }",
     "tw_floor_div": "int64_t tw_floor_div(int64_t a, int64_t b) { return a / b - (a % b < 0); }",
     "tw_floor_mod": "int64_t tw_floor_mod(int64_t a, int64_t b) { return a % b + (a % b < 0 ? b : 0); }",
+    "tw_high_product": "uint64_t tw_high_product(uint64_t a, uint64_t b) { return (unsigned __int128)a * b >> 64; }",
     "tw_bits": "uint32_t tw_bits(float x) { union { float f; uint32_t u; } v = {x}; return v.u; }",
     "tw_float": "float tw_float(uint32_t x) { union { uint32_t u; float f; } v = {x}; return v.f; }",
     "tw_to_u64": "uint64_t tw_to_u64(double x) { return x < 0 ? (uint64_t)(int64_t)x : (uint64_t)x; }",

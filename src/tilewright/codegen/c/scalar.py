@@ -21,6 +21,7 @@ from tilewright.ir.dtypes import (
 )
 from tilewright.ir.expr import Cast, Const, Constraint, Exact, Failure, Junction, Load, Op, Select, Within
 from tilewright.ir.index import Atom, Expr, Index, greatest
+from tilewright.ir.operators import library_name
 from tilewright.lower.multiply_add import FusedProduct
 from tilewright.lower.storage import offset_of
 
@@ -195,8 +196,12 @@ class ScalarPrinter:
             return f"{function}({arguments})"
         if name in _CLASSIFIERS:
             return f"(__builtin_{name}({arguments}) != 0)"
-        function = "fabs" if name == "abs" else name.replace("arc", "a")
-        return f"__builtin_{function}{'f' if dtype == FLOAT32 else ''}({arguments})"
+        return f"{library_function(name, dtype)}({arguments})"
+
+
+def library_function(name: str, dtype: DType) -> str:
+    """Returns the C library's function for an operator on floats."""
+    return f"__builtin_{library_name(name)}{'f' if dtype == FLOAT32 else ''}"
 
 
 def constant(number: bool | int | float, dtype: DType) -> str:

@@ -3,15 +3,16 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial, reduce
 
-from tilewright.codegen.c.elementary import FUNCTIONS, elementary
+from tilewright.codegen.c.division import DIVISIONS, Divisors
+from tilewright.codegen.c.elementary.definitions import FUNCTIONS, elementary
 from tilewright.codegen.c.instructions import Instructions, mask_type
 from tilewright.codegen.c.names import Identifiers, short_name
 from tilewright.codegen.c.prelude import Prelude
 from tilewright.codegen.c.saturation import Saturation, saturation_of
 from tilewright.codegen.c.scalar import COMPARISONS, INFIX, WRAPPING, ScalarPrinter, bare
-from tilewright.ir.dtypes import BOOL, DTYPES, FLOAT32, INT32, INT64, DType, is_float, is_storage_only
+from tilewright.ir.dtypes import BOOL, DTYPES, FLOAT32, INT32, INT64, DType, is_float, is_integer, is_storage_only
 from tilewright.ir.expr import Cast, Failure, Load, Op, Select, Within, constant_value
-from tilewright.ir.index import ONE, Expr, Index
+from tilewright.ir.index import ONE, Atom, Expr, Index
 from tilewright.ir.operators import OPERATORS
 from tilewright.lower.multiply_add import FusedProduct
 from tilewright.lower.storage import displaced
@@ -46,6 +47,7 @@ class VectorPrinter(ScalarPrinter):
         super().__init__(prelude, names, variables)
         self._lines: list[str] = []
         """The statements that have to precede the one that is being printed."""
+        self.divisors = Divisors(self)
         self.replay: str | None = None
         """The label that a failure jumps to, if it does not end the kernel."""
 
@@ -98,7 +100,14 @@ class VectorPrinter(ScalarPrinter):
                 return f"({{ {start} if (__builtin_expect({is_outside}, 0)) {rare} tw_x; }})"
             case Op("mod" | "floordiv" as name, (dividend, Index((), by))) if by > 0 and by.bit_count() == 1:
                 return f"({self.operand(dividend)} {f'& {by - 1}' if name == 'mod' else f'>> {by.bit_length() - 1}'})"
+            case Op(name, operands) if name in DIVISIONS and (call := self.divisors.of_numbers(name, *operands)):
+                return call
         return super().value(expr)
+
+    def _atom(self, atom: Atom) -> str:
+        if not isinstance(atom, str) and atom.form in ("//", "%") and (text := self.divisors.of_index(atom)):
+            return text
+        return super()._atom(atom)
 
     def _operations(self, vector: Expr) -> "_Operations":
         shape = _shape(vector)
@@ -157,6 +166,9 @@ class VectorPrinter(ScalarPrinter):
             case Op("lshift" | "rshift" as name, (value, Broadcast(value=amount))):
                 if constant_value(amount) in range(8 * dtype.itemsize):
                     return self._each(partial(operations.shift, name, dtype, str(constant_value(amount))), value)
+            case Op(name, (dividend, divisor)) if name in DIVISIONS and is_integer(dtype):
+                divide = partial(self.divisors.of_vectors, operations.instructions, name, divisor)
+                return self._each(divide, dividend, divisor)
             case Op(name, operands) if name in FUNCTIONS and is_float(dtype):
                 # One call takes all the registers, so that it can interleave their steps.
                 arguments = self._each(lambda *texts: ", ".join(map(bare, texts)), *operands)

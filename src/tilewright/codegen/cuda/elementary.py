@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tilewright.codegen.c.elementary import ERFC_SERIES
+from tilewright.codegen.c.elementary.coefficients import ERFC_SERIES
 from tilewright.codegen.c.scalar import constant
 from tilewright.ir.dtypes import FLOAT16, FLOAT32
 from tilewright.ir.expr import Cast, Const, Op, cast_to, constant_value

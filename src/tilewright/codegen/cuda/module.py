@@ -19,7 +19,7 @@ from tilewright.ir.expr import Constraint, Failure, conjuncts
 from tilewright.ir.index import ZERO, Expr, Index, has_data, index
 from tilewright.ir.intrinsic import LANE
 from tilewright.ir.node import find
-from tilewright.ir.operators import OPERATORS
+from tilewright.ir.operators import OPERATORS, library_name
 from tilewright.ir.program import FixedParameter, Program
 from tilewright.ir.stmt import Body, If, Loop, Stmt, map_bodies
 from tilewright.lower.flatten import IntrinsicCall
@@ -39,8 +39,8 @@ typename using virtual xor xor_eq threadIdx blockIdx blockDim gridDim warpSize u
 atomicAdd atomicAnd atomicCAS atomicMax atomicMin atomicOr atomicXor
 """
 MATH_FUNCTIONS = tuple(
-    name.replace("arc", "a") + suffix
-    for name in (*(name for name, operator in OPERATORS.items() if operator.kinds == "f"), "fabs", "pow", "fma")
+    library_name(name) + suffix
+    for name in (*(name for name, operator in OPERATORS.items() if operator.kinds == "f"), "abs", "pow", "fma")
     if name not in ("div", "maximum", "minimum", "sigmoid")
     for suffix in (("",) if name in ("isnan", "isinf", "isfinite", "signbit") else ("", "f"))
 )

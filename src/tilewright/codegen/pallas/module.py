@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from textwrap import indent
 from typing import cast
 
-from tilewright.codegen.c.elementary import ERFC_SERIES
+from tilewright.codegen.c.elementary.coefficients import ERFC_SERIES
 from tilewright.codegen.pallas.values import BoxPrinter, numbers, operation, reshaped, stored_type, type_text
 from tilewright.ir.buffer import GLOBAL, Buffer
 from tilewright.ir.dtypes import FLOAT32, is_float

@@ -22,13 +22,13 @@ from tilewright.ir.expr import (
     select,
 )
 from tilewright.ir.index import Expr, Index, data_index, greatest, has_data, index, least
-from tilewright.ir.operators import OPERATORS
+from tilewright.ir.operators import OPERATORS, library_name
 
 _NAMES = {"+": "add", "-": "sub", "*": "mul", "/": "div", "%": "mod", "&": "bitand", "|": "bitor", "^": "bitxor"}
 _SHIFTS = {"<<": "lshift", ">>": "rshift"}
 _COMPARISONS = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
 _FUNCTIONS = {
-    name.replace("arc", "a"): name
+    library_name(name): name
     for name, operator in OPERATORS.items()
     if operator.kinds == "f" and not operator.predicate and name not in ("div", "maximum", "minimum", "sigmoid")
 } | {"pow": "pow", "fabs": "abs"}

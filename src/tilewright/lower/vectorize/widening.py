@@ -11,7 +11,7 @@ from typing import Self
 from tilewright.ir.bounds import Ranges, simplify
 from tilewright.ir.buffer import LOCAL, Buffer
 from tilewright.ir.conditions import variable_bounds
-from tilewright.ir.dtypes import BOOL, FLOAT32, INT32
+from tilewright.ir.dtypes import BOOL, INT32, is_integer
 from tilewright.ir.expr import (
     FALSE,
     TRUE,
@@ -25,6 +25,7 @@ from tilewright.ir.expr import (
     conjunction,
     conjuncts,
     const,
+    constant_value,
     negation,
 )
 from tilewright.ir.index import ONE, ZERO, Expr, Index, ceil_div, greatest, index, least
@@ -54,9 +55,6 @@ from tilewright.lower.vectorize.obstacles import MAX_LANE_ARRAY, has_varying_dat
 from tilewright.lower.vectorize.values import VectorValues, fits_32_bits, inverse
 from tilewright.targets.intrinsics.register_tiles import transposing_copy
 
-COMPUTED_IN_FLOAT64 = ("sin", "cos", "pow")
-"""The functions whose float32 form needs vectors of float64."""
-
 WORD_BYTES = 4
 
 _SHORT_FLOAT_OPERATORS = frozenset(
@@ -78,8 +76,8 @@ def element_sizes(node: Node, name: str, private: frozenset[str], ranges: Ranges
         case Cast(_, Index() as value) if fits_32_bits(value, ranges):
             yield INT32.itemsize
             children = ()
-        case Op(operator) if operator in COMPUTED_IN_FLOAT64 and node.dtype == FLOAT32:
-            yield 8
+        case Op("floordiv" | "mod", (_, divisor)) if is_integer(node.dtype) and (constant_value(divisor) or 0) <= 0:
+            yield 8 if node.dtype.itemsize >= 4 else 4  # it is computed in floats
             children = node.children()
         case _:
             children = node.children()
