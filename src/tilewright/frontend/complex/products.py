@@ -98,8 +98,11 @@ def _may_meet(load: Load, target: Load, context: Context) -> bool:
 
 def _part(value: Expr, part: Index) -> Expr:
     """Returns the real part of a number for the index 0, and the imaginary one for 1."""
-    if isinstance(value, Load):
-        return Load(interleaved(value.buffer), (*value.indices, part))
+    match value:
+        case Load(buffer, indices):
+            return Load(interleaved(buffer), (*indices, part))
+        case ComplexOp("conjugate", (Load() as load,)):
+            return Select(equal(part, 0), _part(load, part), Op("neg", (_part(load, part),)))
     return Part(value, part)
 
 

@@ -127,7 +127,7 @@ def _on_cases(builder: Builder, name: str, operands: Sequence[Value]) -> Value:
 
 def _fold(name: str, operands: Sequence[Value]) -> Value:
     function = PYTHON_FUNCTIONS[name]
-    if not all(type(operand) in (bool, int, float) for operand in operands):
+    if not all(type(operand) in (bool, int, float, complex) for operand in operands):
         return fold_call(function, *operands)
     if name in ("pow", "lshift") and all(isinstance(n, int) for n in operands) and operands[1] > 1 << 12:
         raise Refusal("this integer does not fit 64 bits")
@@ -137,9 +137,10 @@ def _fold(name: str, operands: Sequence[Value]) -> Value:
         result = None
     except (TypeError, ValueError):
         return fold_call(function, *operands)
-    if isinstance(result, int | float):
+    kind = complex if has_complex(tuple(operands)) else float
+    if isinstance(result, int | float | kind):
         return result
-    return fold_call(UFUNCS[name], *(map(float, operands) if name == "pow" else operands)).item()
+    return fold_call(UFUNCS[name], *(map(kind, operands) if name == "pow" else operands)).item()
 
 
 def _on_indices(builder: Builder, name: str, operands: Sequence[Value]) -> Expr | None:
@@ -271,7 +272,13 @@ def ufunc(builder: Builder, name: str, *operands: Value, checks_products: bool =
 def _beyond_type(name: str, first: Value, second: Value) -> bool | None:
     """Decides the comparison of an integer with a constant outside its type, such as `inf`. Otherwise returns None."""
     own, constant = (second, first) if is_known(first) else (first, second)
-    if not is_known(constant) or is_known(own) or not is_integer(own.dtype) or can_fail(own.expr):
+    if (
+        not is_known(constant)
+        or has_complex(constant)
+        or is_known(own)
+        or not is_integer(own.dtype)
+        or can_fail(own.expr)
+    ):
         return None
     low, high = limits(own.dtype)
     if not (float(constant) < float(low) or float(constant) > float(high)):
