@@ -15,6 +15,7 @@ from tilewright.ir.expr import FALSE, conjunction, disjunction, equal, less, neg
 from tilewright.ir.index import Atom, Compound, Expr, Index, atom_variables, evaluate, has_data, index, linear, of_atom
 from tilewright.ir.memoization import lazy_property, memoized
 from tilewright.ir.node import N
+from tilewright.ir.pieces import may_be_equal
 from tilewright.ir.reductions import keeps_order
 from tilewright.ir.stmt import Axis, variables_of
 from tilewright.ir.substitute import substitute
@@ -143,7 +144,7 @@ class Pair:
         first = self.first
         second = self.second
         subscripts = zip(first.indices, self.primed_time(second.indices), strict=True) if self.same_element else ()
-        same = [equal(a, b) for a, b in subscripts if not has_data(a) and not has_data(b)]
+        same = [may_be_equal(a, b) for a, b in subscripts]
         theirs = _primed(second.context.constraints, self._primed_names)
         return *same, *dict.fromkeys((*first.context.constraints, *theirs))
 

@@ -13,11 +13,11 @@ from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import Access
 from tilewright.ir.arguments import argument_strides
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.expr import Load
+from tilewright.ir.expr import Load, Op, Within
 from tilewright.ir.footprint import NumericFootprint
 from tilewright.ir.index import ZERO, Expr, Index, evaluate, has_data
 from tilewright.ir.names import defined_names
-from tilewright.ir.node import Node, find
+from tilewright.ir.node import Node, find, rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Loop, Stmt, read_by, written_by
@@ -32,6 +32,14 @@ V = TypeVar("V", int, str)
 UNKNOWN_EXTENT = 16
 """The trip count that is assumed for a loop whose bounds depend on data."""
 _LOSERS = 4
+
+
+def _unchecked(node: Node) -> Node:
+    """Drops the check of a subscript, which moves through memory as it would without one."""
+    match node:
+        case Op("wrap", (inner, _)) | Within(inner):
+            return inner
+    return node
 
 
 class Declined(Exception):
@@ -266,6 +274,7 @@ class Planner:
         if load not in self._offsets:
             strides = (self.number(stride) for stride in argument_strides(load.buffer))
             offset = sum((value * stride for value, stride in zip(load.indices, strides, strict=True)), ZERO)
+            offset = rewrite(offset, _unchecked)
             self._offsets[load] = substitute(offset, self.program.hinted)
         return self._offsets[load]
 

@@ -7,6 +7,7 @@ from tilewright.auto.accelerator.chains import place_chains
 from tilewright.auto.accelerator.contractions import normalize_contractions
 from tilewright.auto.accelerator.nests import place_nests
 from tilewright.auto.affine.borders import peel_borders
+from tilewright.auto.affine.folding import fold_stencils
 from tilewright.auto.affine.full_tiles import separate_full_tiles
 from tilewright.auto.affine.splitting import split_index_sets
 from tilewright.auto.choices import Choice
@@ -61,6 +62,7 @@ RULES: dict[type[Target], tuple[Rule, ...]] = {
         merge_rows,  # Fuses passes over the same rows, such as those of a softmax.
         fuse_after_tiling,  # Tiles a consumer, and computes its producers in each tile.
         unless_slower(  # A nest that these would slow down keeps its loops as they are written.
+            fold_stencils,  # Tiles stencils over time whose rows wrap around.
             prepare_matrix_updates,  # Blocks Floyd-Warshall's pivots, and makes back substitutions tileable.
             split_index_sets,  # Splits a loop at the one iteration that all its dependences pass through.
             plan_regions,  # Has isl interchange, skew and fuse the remaining affine nests.

@@ -5,9 +5,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from tilewright.ir.expr import at_least, equal, less, negation
-from tilewright.ir.index import Expr, Index
-
 BINARY: dict[type[ast.AST], str] = {
     ast.Add: "add",
     ast.Sub: "sub",
@@ -43,13 +40,3 @@ PYTHON_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "max": max,
 }
 """The function that computes each operator on Python's numbers."""
-
-INDEX_COMPARISONS: dict[str, Callable[[Index, Index], Expr]] = {
-    "lt": less,
-    "le": lambda left, right: at_least(right, left),
-    "gt": lambda left, right: less(right, left),
-    "ge": at_least,
-    "eq": equal,
-    "ne": lambda left, right: negation(equal(left, right)),
-}
-"""The function that builds each comparison of two indices as an affine condition."""

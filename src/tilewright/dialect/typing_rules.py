@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from tilewright.dialect.literals import Number, fold_constants, typed_constant
-from tilewright.dialect.python_operators import INDEX_COMPARISONS, PYTHON_FUNCTIONS
+from tilewright.dialect.python_operators import PYTHON_FUNCTIONS
 from tilewright.dialect.syntax import ParseError
+from tilewright.ir.conditions import INDEX_COMPARISONS
 from tilewright.ir.dtypes import (
     BOOL,
     FLOAT32,

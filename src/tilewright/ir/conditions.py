@@ -26,13 +26,15 @@ from tilewright.ir.expr import (
 from tilewright.ir.index import Compound, Expr, Index, ceil_div, evaluate, greatest, has_data, index, least, of_atom
 from tilewright.ir.node import Node
 
-_COMPARISONS: dict[str, Callable[[Index, Index], Expr]] = {
+INDEX_COMPARISONS: dict[str, Callable[[Index, Index], Expr]] = {
     "lt": less,
+    "le": lambda left, right: at_least(right, left),
+    "gt": lambda left, right: less(right, left),
     "ge": at_least,
     "eq": equal,
-    "gt": lambda left, right: less(right, left),
-    "le": lambda left, right: at_least(right, left),
+    "ne": lambda left, right: negation(equal(left, right)),
 }
+"""The function that builds each comparison of two indices as an affine condition."""
 
 
 def unproven(conditions: Iterable[Expr], ranges: Ranges) -> tuple[Expr, ...]:
@@ -43,8 +45,8 @@ def unproven(conditions: Iterable[Expr], ranges: Ranges) -> tuple[Expr, ...]:
 def on_indices(node: Any) -> Any:
     """Rewrites a comparison of indices as a constraint, and logic on constraints as a junction."""
     match node:
-        case Op(name, (Index() as left, Index() as right)) if name in _COMPARISONS and is_affine(left - right):
-            return _COMPARISONS[name](left, right)
+        case Op(name, (Index() as left, Index() as right)) if name in INDEX_COMPARISONS and is_affine(left - right):
+            return INDEX_COMPARISONS[name](left, right)
         case Op("bitand" | "bitor" | "not" as name, parts) if node.dtype == BOOL and all(map(is_affine, parts)):
             return negation(parts[0]) if len(parts) == 1 else (conjunction if name == "bitand" else disjunction)(parts)
         case Select(condition, then, otherwise) if {then, otherwise} == {TRUE, FALSE}:

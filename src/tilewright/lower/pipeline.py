@@ -29,7 +29,7 @@ from tilewright.lower.grains import group_iterations
 from tilewright.lower.multiply_add import mark_fused_products
 from tilewright.lower.partial_tiles import separate_partial_tiles
 from tilewright.lower.prefetching import prefetch_operands
-from tilewright.lower.recurrences import carry_in_variables
+from tilewright.lower.recurrences import shorten_recurrences
 from tilewright.lower.smaller_tiles import use_smaller_tiles
 from tilewright.lower.storage import physical, plan_storage
 from tilewright.lower.sum_forms import expose_sums, forward_sums
@@ -98,7 +98,7 @@ def after_each_pass(program: Program, target: Target) -> dict[str, Program]:
         run(write_out_lanes, target)  # Vector loops become scalar statements, early loads and wide moves.
     run(unroll)  # Unrolled loops are expanded, and indices are simplified.
     if target.has_vector_arithmetic:
-        run(carry_in_variables)  # A scalar recurrence keeps its last element in a variable.
+        run(shorten_recurrences)  # A scalar recurrence keeps its last element in a variable.
         run(vectorize, target)  # Vector loops become the nodes of `vectorize/nodes.py`.
         run(group_iterations, target.threads)  # A parallel loop with a grain gets its tasks.
     return after

@@ -1,6 +1,6 @@
-"""Keeps the element that a scalar loop has just stored in a variable, if the next iteration reads it.
+"""Shortens the chain of operations for which each iteration of a scalar loop waits.
 
-Reading it back from memory would lengthen each step of the recurrence. A C compiler cannot tell that this is safe once
+Above all, an element that the next iteration reads stays in a variable. A C compiler cannot tell that this is safe once
 the strides are symbolic.
 
     for j in range(1, n):                    previous = D[i, 0]
@@ -12,19 +12,22 @@ the strides are symbolic.
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
-from tilewright.ir.expr import Junction, Load, Select, less
+from tilewright.ir.dtypes import is_integer
+from tilewright.ir.expr import Junction, Load, Op, Select, can_fail, less
 from tilewright.ir.index import has_data, index
 from tilewright.ir.names import Names
 from tilewright.ir.nests import has_data_bounds
-from tilewright.ir.node import Node, splice
+from tilewright.ir.node import Node, rewrite, splice
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Block, Body, If, Loop, Stmt, Store, map_bodies, statements
+from tilewright.ir.stmt import Block, Body, If, Loop, Stmt, Store, map_bodies, read_by, statements
 from tilewright.ir.substitute import replace_expr, substitute
 from tilewright.lower.carries import assign, new_scalar
+from tilewright.lower.multiply_add import FusedProduct
 
 
-def carry_in_variables(program: Program) -> Program:
+def shorten_recurrences(program: Program) -> Program:
     """Rewrites each serial innermost loop of a flat program that is not inside a vector loop."""
     names = Names(program)
 
@@ -32,7 +35,7 @@ def carry_in_variables(program: Program) -> Program:
         if isinstance(node, Loop) and node.kind == "vector":
             return node
         if isinstance(node, Loop) and _is_plain(node):
-            return _carried(node, names)
+            return _carried(replace(node, body=tuple(_unfused(each, node) for each in node.body)), names)
         return map_bodies(node, lambda body: splice(body, visit))
 
     return map_bodies(program, lambda body: splice(body, visit))
@@ -41,6 +44,14 @@ def carry_in_variables(program: Program) -> Program:
 def _is_plain(loop: Loop) -> bool:
     is_innermost = all(isinstance(node, Store | If) for node in statements(*loop.body))
     return is_innermost and loop.kind == "serial" and len(loop.axes) == 1 and not has_data_bounds(loop)
+
+
+def _unfused(node: Stmt, loop: Loop) -> Stmt:
+    """Rounds the product that a loop adds to one total, since an addition is ready sooner than a multiply-add."""
+    match node:
+        case Store(_, _, Op(name, (total, FusedProduct(_, factors)))) if loop.name not in total.variables:
+            return replace(node, value=Op(name, (total, Op("mul", factors))))
+    return node
 
 
 def _carried(loop: Loop, names: Names) -> Stmt:
@@ -61,6 +72,7 @@ def _carried(loop: Loop, names: Names) -> Stmt:
             body = tuple(
                 replace_expr(new, earlier, previous) for node in body for new in _through(current, store, node)
             )
+            body = tuple(rewrite(node, partial(_taken_last, previous)) for node in body)
             first.append(assign(previous, substitute(earlier, {axis.name: axis.start})))
             last.append(assign(previous, current))
     if not first:
@@ -77,6 +89,16 @@ def _through(variable: Load, store: Store, node: Stmt) -> Body:
     if isinstance(node, Store) and node.target == store.target:
         return assign(variable, node.value), replace(node, value=variable)
     return (node,)
+
+
+def _taken_last(variable: Load, node: Node) -> Node:
+    """Regroups a minimum or maximum of three integers, so that one comparison alone waits for a variable."""
+    match node:
+        case Op("min" | "max" as name, (Op(inner, (a, b)), c)) if inner == name and is_integer(c.dtype):
+            if not can_fail(node):
+                a, b, c = sorted((a, b, c), key=lambda operand: variable.buffer.name in read_by(operand))
+                return Op(name, (Op(name, (a, b)), c))
+    return node
 
 
 def _certain_loads(node: Node) -> Iterator[Load]:

@@ -19,6 +19,7 @@ from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, jumps_o
 from tilewright.ir.substitute import substitute
 from tilewright.normalize.branches import with_selects, without_constant_tests, without_jumps
 from tilewright.normalize.scalars import without_scalars
+from tilewright.normalize.subscripts import with_corrected_subscripts
 from tilewright.normalize.unroll_short import without_short_loops
 
 
@@ -30,6 +31,7 @@ def normalize(flat: Program) -> Program:
     arrays = {name for name, buffer in program.buffers.items() if buffer.shape}
     if problem := unwritten_read(program, arrays):
         raise Error(f"{problem}\nWrite it first, or make the array with np.zeros.")
+    program = with_corrected_subscripts(program)
     program = without_short_loops(without_scalars(replace(program, body=with_selects(program.body))))
     program = without_scalars(replace(program, body=with_selects(program.body)))
     return replace(program, body=_Blocks(program).body(program.body, (), ()))

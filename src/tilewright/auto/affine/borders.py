@@ -5,11 +5,15 @@ from collections.abc import Iterator
 from tilewright.auto.context import Planner
 from tilewright.auto.cost import work
 from tilewright.ir.bounds import Ranges, symbolic_bound
-from tilewright.ir.index import Compound, Index, ceil_div, has_data, index, of_atom
+from tilewright.ir.expr import Constraint, Select
+from tilewright.ir.index import Compound, Index, ceil_div, index, of_atom
+from tilewright.ir.node import contains, find
 from tilewright.ir.sites import Site, sites
-from tilewright.ir.stmt import Loop
+from tilewright.ir.stmt import Loop, read_by
 
 _MIN_INTERIOR = 12
+_MAX_RING = 8
+"""A modulus up to this picks one of a few arrays, as in `grids[t % 2]`."""
 
 
 def peel_borders(planner: Planner) -> None:
@@ -28,6 +32,14 @@ def peel_borders(planner: Planner) -> None:
             planner.note(f"The ends of loop {name} are peeled, so that no index inside is clamped or wraps.")
 
 
+def is_clamped_or_wraps(planner: Planner, value: Index) -> bool:
+    """Says whether a subscript treats the ends of its axis apart, by a minimum, a remainder or a condition."""
+    if contains(Select, value) and not read_by(value):
+        return True
+    moduli = (planner.number(atom.indices[1]) for atom in value.compounds if atom.form == "%")
+    return any(atom.form in ("min", "max") for atom in value.compounds) or max(moduli, default=0) > _MAX_RING
+
+
 def _interior(planner: Planner, site: Site[Loop]) -> tuple[Index, Index] | None:
     """Finds the range of a loop in which the last subscripts are linear in it, if that is most of it but not all."""
     axis, *fused = site.node.axes
@@ -36,7 +48,7 @@ def _interior(planner: Planner, site: Site[Loop]) -> tuple[Index, Index] | None:
     starts, stops = [axis.start], [axis.stop]
     middle = (axis.start + axis.stop) // 2
     for access in site.accesses:
-        if not access.indices or has_data(access.indices[-1]):
+        if not access.indices or read_by(access.indices[-1]):
             continue
         ranges = access.context.ranges
         inner = {name: ranges[name] for name in access.context.names[len(site.context.axes) + 1 :]}
@@ -58,6 +70,10 @@ def _interior(planner: Planner, site: Site[Loop]) -> tuple[Index, Index] | None:
 def _slacks(planner: Planner, value: Index, name: str, typical: Ranges) -> Iterator[Index]:
     """Yields indices that stay non-negative while `value` is as linear in a variable as it is at `typical` values."""
     for atom in (atom for atom in value.compounds if name in of_atom(atom).variables):
+        if atom.form == "data":
+            tests = (test for test in find(Constraint, *atom.operands) if name in test.variables)
+            yield from (slack for test in tests if (slack := _same_outcome(planner, test, typical)))
+            continue
         moving = [operand for operand in atom.indices if name in operand.variables]
         yield from _slacks(planner, moving[0], name, typical)
         own = _unclamped(moving[0], name)
@@ -68,6 +84,15 @@ def _slacks(planner: Planner, value: Index, name: str, typical: Ranges) -> Itera
             modulus = atom.indices[1]
             rest = own - modulus * (planner.number(there) // max(planner.number(modulus), 1))
             yield from (rest, modulus - 1 - rest)
+
+
+def _same_outcome(planner: Planner, test: Constraint, typical: Ranges) -> Index | None:
+    """Returns an index that is not negative while a test comes out as it does at `typical` values."""
+    if (there := symbolic_bound(test.index, typical, {}, False)) is None:
+        return None
+    if planner.number(there) < 0:
+        return -test.index - 1
+    return test.index - 1 if test.equality else test.index
 
 
 def _unclamped(value: Index, name: str) -> Index:

@@ -129,10 +129,11 @@ def _reason_to_tile(planner: Planner, site: Site[Loop], band: Band, wants_thread
     if not _has_inner_loops(band) and _is_always_strided(planner, site, band) and footprint.bytes({}) > capacity:
         return "some access is strided whichever loop is innermost"
     is_long = cost.work(planner, site.node) > _FORKS_FOR_WAVEFRONTS * planner.target.core.fork_cycles
-    if wants_threads and is_long and not any(band.coincident):
+    is_shared = wants_threads and is_long
+    if (is_shared or not _has_inner_loops(band)) and not any(band.coincident):
         strict = planner.program.strict
         if carried_dependence(site.accesses, len(site.context.axes), names, lambda pair: pair.commutes(strict)):
-            return "only wavefronts of tiles are parallel"
+            return "only wavefronts of tiles are parallel" if is_shared else "only iterations on a diagonal overlap"
     return None
 
 

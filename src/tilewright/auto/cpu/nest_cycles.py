@@ -13,9 +13,9 @@ from tilewright.ir.evaluator import value_at
 from tilewright.ir.expr import conjunction, is_affine
 from tilewright.ir.index import has_data
 from tilewright.ir.nests import has_data_bounds
-from tilewright.ir.node import contains
+from tilewright.ir.node import contains, find
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Block, Loop, Stmt, While, jumps_out
+from tilewright.ir.stmt import Block, Loop, Stmt, Store, While, jumps_out
 from tilewright.ir.substitute import bound_conditions
 from tilewright.lower.vectorize.obstacles import statement_obstacle
 
@@ -23,6 +23,8 @@ _SAMPLES = np.random.default_rng(0).random((32, 1024))
 """Fixed points in a unit cube, at which a block's domain is tried."""
 _IN_TILE = 0
 """Stands for the level of a tile's data. Its rule has sized it for the cache, which its loops' boxes may not show."""
+_STALL_BRANCHES = 2.5
+"""A vector load waits for a scalar store into it, and its reduction for that, as long as so many mispredictions."""
 _UNROLLED = 16
 """A C compiler writes out a scalar loop of at most this constant extent."""
 
@@ -121,20 +123,31 @@ def _innermost_cycles(planner: Planner, site: Site[Loop], lanes: Loop | None, wa
     depth = len(site.context.axes)
     elements = {a.element: a.write for a in site.accesses if len(a.private_axes) <= depth}
     length = _run_length(planner, site, along)
-    each = cost.iteration_cycles(planner, loop, elements, along.name, length, waits)
+    each = cost.iteration_cycles(planner, loop, elements, along.name, length, False)
     if lanes:
         steps = math.ceil(length / each.lanes)
         # Lanes are combined at the end, and what a partial vector stores reaches a load only through the cache.
         reduces = any(is_written and along.name not in e.variables for e, is_written in elements.items())
         ending = core.latency * math.log2(each.lanes) * reduces + core.branch_cycles * (length <= _UNROLLED // 2)
+        if reduces and lanes is loop and _reads_last_result(site):
+            ending += _STALL_BRANCHES * core.branch_cycles
         cycles = each.vector * steps * each.lanes / length + each.overhead + ending / length
     else:
         is_unrolled = 0 < (loop.axes[0].extent.constant or 0) <= _UNROLLED
-        cycles = each.scalar + (0 if is_unrolled else each.overhead)
-        if is_unrolled:  # Neighbouring runs then overlap, which hides their latencies.
-            cycles = min(cycles, cost.arithmetic_cycles(planner.target, loop) + len(elements) / core.load_ports)
+        cycles = each.scalar
+        if waits or length <= 2 * _UNROLLED:  # Other work then hides the latency of a total.
+            cycles = cost.arithmetic_cycles(planner.target, loop) + len(elements) / core.load_ports
+        if waits and not is_unrolled:  # The chain may pass through each store to an array.
+            cycles = max(cycles, core.latency * (1 + sum(bool(store.indices) for store in find(Store, loop))))
+        cycles += 0 if is_unrolled else each.overhead
     repeats = UNKNOWN_EXTENT if contains(While, loop) else 1
     return (cycles + each.misses) * repeats * planner.extent(*loop.axes) * _share(planner, site)
+
+
+def _reads_last_result(site: Site[Loop]) -> bool:
+    """Says whether a loop runs along a row that the loop around it extends, as in a triangular solve."""
+    moving = {(a.buffer, a.indices[:-1]) for a in site.accesses if site.node.name in a.element.variables}
+    return any((a.buffer, a.indices[:-1]) in moving for a in (site.parent or site).accesses if a.write)
 
 
 def _run_length(planner: Planner, site: Site[Loop], loop: Loop) -> int:
@@ -144,8 +157,9 @@ def _run_length(planner: Planner, site: Site[Loop], loop: Loop) -> int:
     moving = (each for block in blocks for each in block.iterators if loop.name in each.binding.variables)
     extent = min(extent, max((planner.number(each.extent) for each in moving), default=extent))
     conditions = (c for block in blocks for c in bound_conditions(block) if loop.name in c.variables)
+    share = _share(planner, site)
     is_cut = any(len(c.variables - planner.program.hints.keys()) > 1 for c in conditions)
-    return max(extent // 2 if is_cut and _share(planner, site) < 0.6 else extent, 1)
+    return max(int(extent * min(share**0.5, 0.5)) if is_cut and 0.1 < share < 0.6 else extent, 1)
 
 
 def _share(planner: Planner, site: Site[Stmt]) -> float:

@@ -6,11 +6,11 @@ from tilewright.analysis.bands import band_at, is_recurrence
 from tilewright.analysis.contractions import block_contraction
 from tilewright.analysis.dependences import carried_dependence
 from tilewright.auto import cost
+from tilewright.auto.affine.borders import is_clamped_or_wraps
 from tilewright.auto.affine.plans import STRATEGIES, AffineRegion, affine_regions, plan_region
 from tilewright.auto.affine.tile_sizes import strided_accesses
 from tilewright.auto.context import Planner
 from tilewright.auto.fusion.merging import are_aligned
-from tilewright.ir.index import Index
 from tilewright.ir.nests import perfect_nest
 from tilewright.ir.sites import Site, top_sites
 from tilewright.ir.stmt import Block, Loop, Stmt
@@ -19,8 +19,6 @@ _MAX_ELEMENTWISE = 8
 """More nests than this over the same elements have so many dependences that the scheduler takes seconds."""
 _MAX_SHARED = 1.1
 """Rows share little if their footprints add up to at most so many times that of all together."""
-_MAX_RING = 8
-"""A modulus up to this picks one of a few arrays, as in `grids[t % 2]`."""
 _MIN_VECTOR_LOOP = 16
 
 
@@ -56,7 +54,8 @@ def _reason_to_keep(planner: Planner, region: AffineRegion) -> str | None:
         return "their sweeps are parallel and stay in the cache"
     if len(roots) > _MAX_ELEMENTWISE and are_aligned(planner, roots):
         return "they are elementwise, and can be merged as they are"
-    if any(_wraps(planner, value) for root in roots for access in root.accesses for value in access.indices):
+    subscripts = (value for root in roots for access in root.accesses for value in access.indices)
+    if any(is_clamped_or_wraps(planner, value) for value in subscripts):
         return "an index is clamped or wraps around, which the scheduler cannot skew across"
     if _vectorizes_as_written(planner, region, roots):
         return "their work vectorizes as it is, and what it reuses stays in the cache"
@@ -70,13 +69,6 @@ def _sums_in_a_variable(planner: Planner, site: Site[Loop]) -> bool:
             product = block_contraction(planner.block(name))
             return product is not None and not product.is_two_sided and not product.batch
     return False
-
-
-def _wraps(planner: Planner, value: Index) -> bool:
-    return any(
-        atom.form in ("min", "max") or (atom.form == "%" and planner.number(atom.indices[1]) > _MAX_RING)
-        for atom in value.compounds
-    )
 
 
 def _stays_in_cache(planner: Planner, site: Site[Loop]) -> bool:

@@ -5,9 +5,9 @@ import re
 from contextlib import suppress
 from dataclasses import dataclass
 
-from tilewright.dialect.python_operators import INDEX_COMPARISONS
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.source import Refusal
+from tilewright.ir.conditions import INDEX_COMPARISONS
 from tilewright.ir.dtypes import BOOL, DTYPES, FLOAT32, FLOAT64, INT32, INT64, DType, is_float, is_integer, limits
 from tilewright.ir.expr import (
     Constraint,
@@ -17,6 +17,7 @@ from tilewright.ir.expr import (
     conjunction,
     const,
     equal,
+    is_affine,
     less,
     negation,
     select,
@@ -147,6 +148,8 @@ def _on_indices(builder: Builder, symbol: str, a: Index, b: Index) -> Index | No
                 return a // b if symbol == "/" else a % b
             quotient = greatest(a, 0) // b - greatest(-a, 0) // b
             return quotient if symbol == "/" else a - quotient * b
+        case "%" if builder.is_on_sizes(less(0, b)) and builder.proves(conjunction([at_least(a, 0), less(0, b)])):
+            return a % b
     return None
 
 
@@ -173,6 +176,8 @@ def conditional(builder: Builder, condition: Expr, then: CValue, otherwise: CVal
         for pick, gap in (greatest, then.index - otherwise.index), (least, otherwise.index - then.index):
             if condition.index in (gap, gap - 1):
                 return CValue(pick(then.index, otherwise.index), dtype)
+    if then.index is not None and otherwise.index is not None and is_affine(condition):
+        return CValue(select(condition, then.index, otherwise.index), dtype)  # A cast would hide a subscript's cases.
     a, b = then.exact, otherwise.exact
     # With floats, only the strict comparisons agree with `max` and `min` on NaN and on zeros.
     orders = ("lt", "gt") if is_float(dtype) else ("lt", "gt", "le", "ge")

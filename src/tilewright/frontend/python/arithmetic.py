@@ -8,7 +8,7 @@ from functools import partial, reduce
 import numpy as np
 
 from tilewright.arrays.terms import operator_for
-from tilewright.dialect.python_operators import INDEX_COMPARISONS, PYTHON_FUNCTIONS
+from tilewright.dialect.python_operators import PYTHON_FUNCTIONS
 from tilewright.frontend.complex.elementary import FORMULAS
 from tilewright.frontend.complex.expressions import complex_operation
 from tilewright.frontend.python.builder import Builder
@@ -32,6 +32,7 @@ from tilewright.frontend.python.values import (
     type_of,
 )
 from tilewright.ir.arguments import PYTHON_TYPES
+from tilewright.ir.conditions import INDEX_COMPARISONS
 from tilewright.ir.dtypes import (
     BOOL,
     COMPLEX128,
