@@ -45,8 +45,8 @@ def unproven(conditions: Iterable[Expr], ranges: Ranges) -> tuple[Expr, ...]:
 def on_indices(node: Any) -> Any:
     """Rewrites a comparison of indices as a constraint, and logic on constraints as a junction."""
     match node:
-        case Op(name, (Index() as left, Index() as right)) if name in INDEX_COMPARISONS and is_affine(left - right):
-            return INDEX_COMPARISONS[name](left, right)
+        case Op(name, (Index() as left, Index() as right)) if name in INDEX_COMPARISONS.keys() - {"ne"}:
+            return INDEX_COMPARISONS[name](left, right) if is_affine(left - right) else node
         case Op("bitand" | "bitor" | "not" as name, parts) if node.dtype == BOOL and all(map(is_affine, parts)):
             return negation(parts[0]) if len(parts) == 1 else (conjunction if name == "bitand" else disjunction)(parts)
         case Select(condition, then, otherwise) if {then, otherwise} == {TRUE, FALSE}:
