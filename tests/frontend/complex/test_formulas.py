@@ -92,7 +92,7 @@ def test_powers(kind):
 
 def test_cmath():
     calls = "sqrt exp log log10 sin cos tan sinh cosh tanh asin acos atan asinh acosh atanh phase isnan isinf isfinite"
-    results = ", ".join(f"cmath.{name}(z)" for name in calls.split())
+    results = ", ".join(f"cmath.{name}(z)" for name in calls.split()) + ", cmath.isclose(z, z + 1e-12)"
     source = f"def f(z): return {results}, cmath.log(z, 2), *cmath.polar(z), cmath.rect(2, z.real), cmath.sqrt(-4)"
     function = define(source, cmath=cmath)
     got, expected = interpreted(function, 0.3 - 2j), function(0.3 - 2j)

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from tilewright.frontend.python.broadcasting import lifted, operator
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import convert
 from tilewright.frontend.python.mixed_types import by_cases
-from tilewright.frontend.python.registry import ATTRIBUTES, FUNCTIONS, handles
+from tilewright.frontend.python.registry import ATTRIBUTES, FUNCTIONS, INLINED_FUNCTIONS, handles
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Value,
@@ -175,6 +176,19 @@ for _name in "sin", "cos", "tan", "sinh", "cosh", "tanh":
 handles(cmath.phase)(_unary("angle"))
 handles(cmath.polar)(lambda builder, z, /: (_in_python("abs", builder, z), _in_python("angle", builder, z)))
 handles(cmath.rect)(lambda builder, size, angle, /: _in_python("rect", builder, size, angle, dtype=FLOAT64))
+
+
+def isclose(a: Any, b: Any, *, rel_tol: Any = 1e-9, abs_tol: Any = 0.0) -> Any:
+    """Stands in for `cmath.isclose`."""
+    if rel_tol < 0 or abs_tol < 0:
+        raise ValueError("tolerances must be non-negative")
+    a, b = complex(a), complex(b)
+    gap = abs(a - b)
+    is_near = gap <= float(rel_tol) * abs(a) or gap <= float(rel_tol) * abs(b) or gap <= float(abs_tol)
+    return a == b or (is_near and not cmath.isinf(a) and not cmath.isinf(b))
+
+
+INLINED_FUNCTIONS[cmath.isclose] = isclose
 
 
 @handles(cmath.log)

@@ -17,7 +17,7 @@ _NAMES = {
         arctanh equal not_equal less less_equal greater greater_equal isnan isinf isfinite logical_and logical_or
         logical_xor logical_not where""",
     "types": """real imag conj conjugate angle iscomplex isreal iscomplexobj isrealobj complex64 complex128 bool astype
-        view item shape ndim size result_type""",
+        view item shape ndim size result_type isscalar ndenumerate nditer""",
     "views": """transpose swapaxes moveaxis reshape ravel squeeze expand_dims atleast_1d atleast_2d split flip flipud
         fliplr rot90 diagonal broadcast_to sliding_window_view""",
     "copies": """copy flatten concatenate append stack hstack vstack column_stack pad roll tile repeat triu tril diag
