@@ -21,6 +21,10 @@ class DivisionError(Error, ZeroDivisionError):
     """Signals the division of a Python integer by zero."""
 
 
+class AllocationError(Error, MemoryError, ValueError):
+    """Signals an array that is too large for the memory. NumPy raises either base class for that."""
+
+
 class KernelAssertionError(Error, AssertionError):
     """Signals that an `assert` in a kernel failed."""
 

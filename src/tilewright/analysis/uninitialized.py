@@ -27,8 +27,10 @@ _MAX_GUESSES = 16
 def unwritten_read(program: Program, names: Collection[str]) -> str | None:
     """Describes a read of one of these buffers that certainly comes before any write, at the hinted sizes.
 
-    The program's inputs are left out, since its caller has written them.
+    The program's inputs are left out, since its caller has written them. Hints say nothing of measured sizes.
     """
+    if program.measured:
+        return None
     names = set(names).difference(buffer.name for buffer in program.inputs)
     users = top_sites(program, lambda node: not touched_by(node).isdisjoint(names))
     for name, group in by_buffer(a for site in users for a in site.accesses).items():

@@ -9,6 +9,7 @@ from tilewright.analysis.operands import intrinsic_problem
 from tilewright.analysis.proofs import holds, range_conditions
 from tilewright.analysis.uninitialized import unwritten_read
 from tilewright.errors import Error
+from tilewright.ir.accesses import contexts, program_context
 from tilewright.ir.bounds import coordinate_ranges, size_ranges
 from tilewright.ir.buffer import GLOBAL, SHARED, Buffer
 from tilewright.ir.callees import callee_problem, is_concurrent
@@ -23,7 +24,17 @@ from tilewright.ir.node import find
 from tilewright.ir.program import Program, ScalarParameter
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site, sites
-from tilewright.ir.stmt import Block, Loop, jumps_out, read_by, statements, temporaries_of, variables_of, written_by
+from tilewright.ir.stmt import (
+    Block,
+    Loop,
+    Measure,
+    jumps_out,
+    read_by,
+    statements,
+    temporaries_of,
+    variables_of,
+    written_by,
+)
 from tilewright.ir.substitute import substitute
 from tilewright.polyhedra.sets import solve
 
@@ -51,6 +62,9 @@ def validate(program: Program, declared: Declared | None = None) -> None:
         if problem := call_problem(call):
             raise Error(message(f"cannot call {call.function}, since {problem}", call.origin))
     check_bounds(program)
+    for node, context in contexts(program.body, program_context(program)) if program.measured else ():
+        if isinstance(node, Measure) and not holds(at_least(node.value, 0), context.ranges, context.conditions):
+            raise Error(message(f"the size {node.size} may be negative", node.origin, "Check it with tw.within(...)."))
     for loop in sites(program, Loop):
         if problem := loop_problem(loop):
             raise Error(message(f"loop {loop.node.name} cannot be {loop.node.kind}", loop.node.origin, problem))

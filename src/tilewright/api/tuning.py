@@ -9,7 +9,7 @@ from typing import Any, TypedDict, Unpack
 from tilewright.api.function import Function, jit
 from tilewright.api.models import Model
 from tilewright.driver.lock import compiler_lock
-from tilewright.errors import Error
+from tilewright.errors import Error, require
 from tilewright.ir.arguments import allocate
 from tilewright.ir.tensor import Tensor
 from tilewright.runtime.cuda.device_arrays import DeviceArray
@@ -114,6 +114,7 @@ def _workloads(function: Function | Model, args: Sequence[Any], count: float) ->
             yield Workload(task, inputs_for(task.program, arrays, {}, list(arrays)), count * calls)
         return
     task, call = function._task(args)
+    require(not task.program.measured, f"cannot tune {task.program.name}, which has sizes that depend on data")
     named = function._name_arguments(tuple(args), {})
     blank = [name for name, value in named.items() if isinstance(value, Tensor | DeviceArray)]
     yield Workload(task, inputs_for(task.program, call.arrays, call.sizes, blank), count)

@@ -19,6 +19,7 @@ from tilewright.auto.cpu.blocked import prepare_matrix_updates
 from tilewright.auto.cpu.checks import drop_proven_checks
 from tilewright.auto.cpu.contractions import tensorize_blocks
 from tilewright.auto.cpu.layers import fuse_layers
+from tilewright.auto.cpu.outline import schedule_outline
 from tilewright.auto.cpu.points import choose_inner_loops
 from tilewright.auto.cpu.regions import plan_regions
 from tilewright.auto.cpu.threads import parallelize_loops
@@ -150,10 +151,17 @@ def _apply_each(planner: Planner) -> None:
             raise RuntimeError(f"the scheduling rule {rule.__name__} has a bug: {error}") from error
 
 
-def _make_plan(planner: Planner) -> Plan:
-    original = planner.program
+def _schedule(planner: Planner) -> None:
     if not planner.options.as_written:
         in_sections(planner, _apply_each)
+
+
+def _make_plan(planner: Planner) -> Plan:
+    original = planner.program
+    if original.measured:
+        schedule_outline(planner, _schedule)
+    else:
+        _schedule(planner)
     if not isinstance(planner.target, Accelerator):
         for reason in explain_unused(planner, original):
             planner.note(reason)

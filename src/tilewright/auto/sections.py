@@ -4,9 +4,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from tilewright.auto.context import Planner
+from tilewright.ir.buffer import Buffer
 from tilewright.ir.names import defined_names, taken_names
-from tilewright.ir.program import ArrayParameter, Program, ScalarParameter
-from tilewright.ir.sections import sections, shared_buffers
+from tilewright.ir.program import Program
+from tilewright.ir.sections import section_program, sections, shared_buffers
 from tilewright.ir.stmt import Body, Stmt, touched_by
 from tilewright.schedule.schedule import Schedule
 from tilewright.schedule.trace import Step
@@ -24,7 +25,7 @@ def in_sections(planner: Planner, rules: Callable[[Planner], None]) -> None:
         rules(planner)
         return
     shared = shared_buffers(bodies)
-    parts = [_section(whole, body, shared) for body in bodies]
+    parts = [section_program(whole, body, _private(whole, body, shared)) for body in bodies]
     # What no section declares for itself keeps its name throughout.
     private = touched_by(whole) - shared
     rest = replace(whole, body=(), temporaries=tuple(b for b in whole.temporaries if b.name not in private))
@@ -32,7 +33,7 @@ def in_sections(planner: Planner, rules: Callable[[Planner], None]) -> None:
     steps: list[Step] = []
     for number, part in enumerate(parts):
         others = [*names[:number], *names[number + 1 :]]
-        values, blocks = (frozenset[str]().union(*kind) for kind in zip(*others, strict=True))
+        values, blocks = (frozenset[str]().union(*kind) for kind in zip(whole.reserved, *others, strict=True))
         own = planner.for_schedule(Schedule(replace(part, reserved=(values, blocks))))
         rules(own)
         planner.include(own)
@@ -48,17 +49,6 @@ def _block_count(node: Stmt) -> int:
     return len(defined_names(node)[1])
 
 
-def _section(whole: Program, body: Body, shared: set[str]) -> Program:
-    """Makes a program of one section. Shared temporaries become parameters, whose storage no primitive changes."""
-    used = touched_by(*body)
-    temporaries = [buffer for buffer in whole.temporaries if buffer.name in used]
-    given = (
-        p for p in whole.parameters if not isinstance(p, ArrayParameter | ScalarParameter) or p.buffer.name in used
-    )
-    return replace(
-        whole,
-        parameters=(*given, *(ArrayParameter(buffer.name, buffer) for buffer in temporaries if buffer.name in shared)),
-        body=body,
-        temporaries=tuple(buffer for buffer in temporaries if buffer.name not in shared),
-        results=tuple(result for result in whole.results if any(each.name in used for each in result.buffers)),
-    )
+def _private(whole: Program, body: Body, shared: set[str]) -> list[Buffer]:
+    own = touched_by(*body) - shared
+    return [buffer for buffer in whole.temporaries if buffer.name in own]

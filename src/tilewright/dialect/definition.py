@@ -13,9 +13,10 @@ from tilewright.dialect.literals import dtype_of, failure_of, literal, python_va
 from tilewright.dialect.scope import Scope
 from tilewright.dialect.statements import StatementParser
 from tilewright.dialect.syntax import ParseError, arguments, items, new_name
+from tilewright.errors import Error
 from tilewright.ir.arguments import GENERATOR_MODULES, PYTHON_TYPES
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.dtypes import BOOL, COMPLEX64, COMPLEX128
+from tilewright.ir.dtypes import BOOL, COMPLEX64, COMPLEX128, INT64
 from tilewright.ir.expr import Failure
 from tilewright.ir.index import Expr
 from tilewright.ir.interleaved import as_passed, interleaved
@@ -38,6 +39,7 @@ from tilewright.ir.spelling import name_of
 DEFAULT_HINT = 256
 """What a size without a hint is expected to be."""
 
+_MAX_GEOMETRY = 2 + 2 * 64
 _PARAMETERS = ("tw.array", "tw.scalar", "tw.fixed", "tw.same", "tw.generator")
 
 
@@ -92,6 +94,11 @@ class _FunctionParser:
                 self._add_parameter(node, call)
             case ast.Assign(_, ast.Call() as call) if scope.called(call) == "tw.size":
                 self._add_size(node, call)
+            case ast.Assign([name], ast.Call() as call) if scope.called(call) == "tw.measured":
+                arguments(call, [])
+                scope.require_free(new_name(name), node)
+                self.scope = replace(scope, sizes=scope.sizes | {new_name(name)})
+                self.parser.measured[new_name(name)] = node
             case ast.Assign(_, ast.Call() as call) if scope.called(call) in ("tw.result", "tw.alloc"):
                 self._add_buffer(node, call)
             case ast.Expr(ast.Call() as call) if scope.called(call) == "tw.require":
@@ -180,6 +187,12 @@ class _FunctionParser:
                 raise ParseError(formal, f"the parameter {name} is not declared", advice)
         for name, node in self.unreturned.items():
             raise ParseError(node, f"the result {name} is never returned", "Return it, or declare it with tw.alloc.")
+        for name in self.parser.measured.keys() - self.program.measured.keys():
+            raise ParseError(self.parser.measured[name], f"the size {name} is never measured", "Use tw.measure.")
+        for result in self.program.results:
+            for own in result, *(other for _, other in result.alternatives):
+                if isinstance(own, Result) and not own.geometry and self.program.has_measured_shape(own.buffer):
+                    raise Error(f"the result {own.buffer.name} has a measured shape, so it is returned by tw.view")
         parameters = (replace(self.parameters[name], default=defaults.get(name, REQUIRED)) for name in self.formals)
         return replace(self.program, parameters=tuple(parameters))
 
@@ -211,6 +224,11 @@ def _result(node: ast.expr, scope: Scope) -> Result:
             return Result(_single(node.value, scope), "numpy")
         case ast.Call(ast.Attribute(ast.Name() as owner, "item"), [], []):
             return Result(_single(owner, scope), "python")
+        case ast.Call(_, [array, integers], []) if scope.called(node) == "tw.view":
+            geometry = scope.buffer(integers)
+            count = geometry.shape[0].constant or 1 if len(geometry.shape) == 1 else 1
+            if geometry.dtype == INT64 and count % 2 == 0 and count <= _MAX_GEOMETRY:
+                return Result(scope.buffer(array), "array", geometry=geometry)
         case ast.IfExp(ast.Subscript(_, ast.Tuple([])) as test, then, otherwise):
             flag = element_of(test, scope).buffer
             rest = _result(otherwise, scope)
@@ -227,7 +245,7 @@ def _single(node: ast.expr, scope: Scope) -> Buffer:
 
 
 def _alternative(node: ast.expr, scope: Scope) -> Result | Expr:
-    if isinstance(node, ast.Name | ast.Subscript) or (isinstance(node, ast.Call) and not node.args):
+    if isinstance(node, ast.Name | ast.Subscript) or (isinstance(node, ast.Call) and len(node.args) != 1):
         return _result(node, scope)
     value = python_value(node, scope)
     if not isinstance(value, int | float) or isinstance(value, np.generic):

@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from tilewright.dialect.buffers import buffer_of, region_of
 from tilewright.dialect.calls import call_of
-from tilewright.dialect.expressions import condition_of, conditions_of, element_of, value_as
+from tilewright.dialect.expressions import condition_of, conditions_of, element_of, index_of, value_as
 from tilewright.dialect.headers import IntrinsicLookup, block_header, loop_header
 from tilewright.dialect.literals import failure_of, literal
 from tilewright.dialect.scope import Scope
@@ -15,7 +15,9 @@ from tilewright.dialect.syntax import Located, ParseError, SourceText, arguments
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.declared_regions import Claim, DeclaredSignature
 from tilewright.ir.expr import Failure, negation
-from tilewright.ir.stmt import Block, Body, Fail, If, Leave, Loop, Stmt, Store, While
+from tilewright.ir.measures import size_variable
+from tilewright.ir.program import MAX_SIZE
+from tilewright.ir.stmt import Block, Body, Fail, If, Leave, Loop, Measure, Stmt, Store, While
 
 _ALLOWED_WHERE = {
     "tw.prefetch": "at the start of a loop",
@@ -29,6 +31,7 @@ _ALLOWED_WHERE = {
             "tw.same",
             "tw.generator",
             "tw.size",
+            "tw.measured",
             "tw.result",
             "tw.require",
             "tw.strict",
@@ -53,6 +56,8 @@ class StatementParser:
     """The line that declares each size, buffer and loop."""
     blocks: dict[str, int] = field(default_factory=dict)
     """The line that declares each block."""
+    measured: dict[str, ast.stmt] = field(default_factory=dict)
+    """The declarations of the sizes that depend on data."""
 
     def reserve(self, name: str, node: Located, taken: dict[str, int]) -> None:
         """Records a name in `taken`, and refuses one that is there already."""
@@ -119,6 +124,8 @@ class StatementParser:
                 return _leave(call, scope)
             case ast.Expr(ast.Call() as call) if scope.called(call) == "tw.call":
                 return call_of(call, scope)
+            case ast.Expr(ast.Call() as call) if scope.called(call) == "tw.measure":
+                return self._measure(call, scope)
             case ast.Raise(ast.expr() as exception, None):
                 return Fail(failure_of(exception, scope))
             case ast.Assert(test, message):
@@ -131,6 +138,17 @@ class StatementParser:
                 )
                 raise ParseError(node, "the block dialect cannot jump like this", advice)
         raise ParseError(node, "this is not a statement of the block dialect")
+
+    def _measure(self, call: ast.Call, scope: Scope) -> Measure:
+        given = arguments(call, ["size", "value"], ["hint"])
+        variable = scope.buffer(given["size"])
+        if variable.name not in self.measured or variable != size_variable(variable.name) or scope.hidden:
+            advice = (
+                'Declare it with tw.measured() and tw.alloc((), "int64"), and measure outside blocks with iterators.'
+            )
+            raise ParseError(call, f"{variable.name} cannot be measured here", advice)
+        hint = literal(given["hint"], scope, int) if "hint" in given else 0
+        return Measure(variable.name, index_of(given["value"], scope), hint=min(max(hint, 0), MAX_SIZE))
 
     def _loop(self, node: ast.For, scope: Scope) -> Loop:
         loop = loop_header(node, scope)

@@ -40,6 +40,9 @@ def export_kernel(kernel: LoadedKernel, folder: str | PathLike[str], cpu: str | 
     program = kernel.program
     check_plain_calls(program.name, (), kernel.interface.result_form)
     bundle, target = _new_bundle(program.name if name is None else name, cpu)
+    if program.measured or any(result.geometry for result in program.results):
+        advice = "Allocate the largest shape that is needed, and return the whole array with its length."
+        raise Error(f"cannot export {program.name}, which returns a view or has sizes that depend on data. {advice}")
     module = _module_for(kernel, target)
     names = _formal_names()
     captured = kernel.interface.places

@@ -87,7 +87,7 @@ def same_sides(program: Program) -> Expr:
             match pair:
                 case Cast(_, Index() as size), Const(float(bound)) if abs(bound) <= MAX_SIZE:
                     sides = less(size, math.ceil(bound)), less(math.floor(bound), size)
-                    own = (side for side in sides if is_on_sizes(side, program.hints))
+                    own = (side for side in sides if is_on_sizes(side, program.given))
                     conditions += [side if holds_at(side, program.hints) else negation(side) for side in own]
     return conjunction(conditions)
 
@@ -109,7 +109,7 @@ def _late_checks(program: Program) -> set[Origin | None]:
         fail.origin
         for branch in statements(program)
         if isinstance(branch, If) and find(Constraint, branch.condition)
-        if not is_on_sizes(branch.condition, program.hints)
+        if not is_on_sizes(branch.condition, program.given)
         for fail in branch.then
         if isinstance(fail, Fail) and fail.failure.kind == "range"
     }
@@ -121,14 +121,15 @@ def _result_kinds(program: Program) -> list[object]:
     arrays += [result.buffer for result in program.results]
     kinds: list[object] = [program.returns_tuple]
     for result in program.results:
-        shape = [max(evaluate(extent, program.hints), 0) for extent in result.buffer.shape]
+        extents = result.geometry.shape if result.geometry else result.buffer.shape
+        shape = [max(evaluate(extent, program.hints), 0) for extent in extents]
         kinds.append((result.form, result.buffer.dtype, shape, arrays.index(result.buffer)))
     return kinds
 
 
 def expecting_growth(program: Program) -> Program:
     """Scales tiny hints up, since sizes that keep changing may grow, and tiny ones get neither tiles nor threads."""
-    factor = -(-_LEAST_HINT // max([1, *program.hints.values()]))
+    factor = -(-_LEAST_HINT // max([1, *program.given.values()]))
     return replace(program, sizes=tuple(replace(size, hint=size.hint * factor) for size in program.sizes))
 
 

@@ -31,7 +31,9 @@ from tilewright.frontend.python.size_overflow import safe_sizes
 from tilewright.frontend.python.source import Refusal, source_of
 from tilewright.ir.expr import conjunction
 from tilewright.ir.index import Expr
+from tilewright.ir.node import find
 from tilewright.ir.program import REQUIRED, Program
+from tilewright.ir.stmt import Measure, Origin
 from tilewright.ir.tensor import Tensor
 from tilewright.runtime.captures import Guard, Magnitude, Place
 from tilewright.runtime.interface import check_plain_calls
@@ -98,9 +100,23 @@ def translate(
             try:
                 translation = _attempt(function, args, kwargs, parameters, signatures)
             except (Refusal, Error) as error:
+                if builder.holds_selections and not findings.compacts:
+                    findings.compacts = True
+                    continue
                 parameters.specialize(builder.tests)  # these arguments may never lead there
                 raise error.at(origin) if isinstance(error, Refusal) else error from None
+            if target:
+                _check_fixed_sizes(translation.program, origin)
             return replace(translation, program=replace(translation.program, origin=origin))
+
+
+def _check_fixed_sizes(program: Program, origin: Origin) -> None:
+    """Refuses what only a CPU supports."""
+    for measure in find(Measure, program):
+        advice = "Allocate the largest shape that is needed, and use a part of it or np.where."
+        raise Refusal("on a GPU, a size cannot depend on data", advice).at(measure.origin or origin)
+    if any(result.geometry for result in program.results):
+        raise Refusal("on a GPU, a kernel cannot return a view", "Return whole arrays, and lengths.").at(origin)
 
 
 def translate_routine(

@@ -9,14 +9,30 @@ from dataclasses import dataclass, replace
 from tilewright.ir.bounds import Ranges, ranges_of
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import HostCall, Operand
-from tilewright.ir.expr import Constraint, Junction, Load, Select, at_least, conjuncts, is_affine, negation
-from tilewright.ir.index import ZERO, Expr, Index, has_data, index
+from tilewright.ir.dtypes import INT64
+from tilewright.ir.expr import Constraint, Junction, Load, Select, at_least, conjuncts, equal, is_affine, negation
+from tilewright.ir.index import ZERO, Compound, Expr, Index, has_data, index
 from tilewright.ir.inits import from_anchor, init_block, reducing_variables
 from tilewright.ir.memoization import memoized, remembered
-from tilewright.ir.node import N, Node
+from tilewright.ir.node import N, Node, contains
 from tilewright.ir.program import MAX_SIZE, Program
 from tilewright.ir.reductions import reduction_of
-from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Origin, Stmt, Store, While, bounds_of, jump_targets, read_by
+from tilewright.ir.stmt import (
+    Axis,
+    Block,
+    Body,
+    If,
+    Loop,
+    Measure,
+    Origin,
+    Stmt,
+    Store,
+    While,
+    bounds_of,
+    jump_targets,
+    measured_by,
+    read_by,
+)
 from tilewright.ir.stmt import Iterator as BlockIterator
 from tilewright.ir.substitute import substitute
 
@@ -91,7 +107,16 @@ class Context:
         if not buffers:
             return self
         names = frozenset([buffer.name for buffer in buffers])
-        return self._with(private=(*self.private, (names, len(self.axes))))
+        inner = self._with(private=(*self.private, (names, len(self.axes))))
+        if self.axes and not names.isdisjoint(self.sizes):  # Each iteration measures these anew.
+            own = tuple(Axis(name, ZERO, index(MAX_SIZE + 1)) for name in self.sizes if name in names)
+            sizes = tuple(name for name in self.sizes if name not in names)
+            return inner._with(axes=self.axes + own, sizes=sizes, certain=False)
+        return inner
+
+    def forgetting(self, sizes: Set[str]) -> "Context":
+        """Returns the context without what is known of some sizes, which are measured again."""
+        return self._with(conditions=tuple(each for each in self.conditions if each.variables.isdisjoint(sizes)))
 
     def private_depth(self, buffer: str) -> int | None:
         """Counts the axes around a temporary's declaration. It is None unless an enclosing statement declares it."""
@@ -220,6 +245,23 @@ def contexts(
     for position, node in enumerate(body):
         if enters(node):
             yield from contexts_of(node, context.at(position), enters)
+        if contains(Measure, node):
+            context = context.forgetting(measured_by(node)).given(*_facts(node))
+
+
+def _facts(node: Stmt) -> list[Expr]:
+    """Returns what a measurement shows of its size: its affine value or limit, or that it has grown."""
+    if not isinstance(node, Measure):
+        return []
+    if node.size in node.value.variables:
+        added = (node.value - index(node.size)).constant
+        return [at_least(index(node.size), added)] if added else []
+    if is_affine(node.value):
+        return [equal(index(node.size), node.value)]
+    match node.value:
+        case Index([(Compound("min") as atom, 1)], 0):
+            return [at_least(limit, index(node.size)) for limit in atom.indices if is_affine(limit)]
+    return []
 
 
 def contexts_of(node: Stmt, context: Context, enters: Callable[[Stmt], bool] = bool) -> Iterator[tuple[Stmt, Context]]:
@@ -235,6 +277,8 @@ def contexts_of(node: Stmt, context: Context, enters: Callable[[Stmt], bool] = b
 
 def inner_contexts(node: Stmt, context: Context) -> list[tuple[Body, Context]]:
     """Returns each list of statements directly inside a statement, with its context."""
+    if isinstance(node, Loop | While) and contains(Measure, node):
+        context = context.forgetting(measured_by(node))
     match node:
         case Loop() | Block():
             return [(node.body, context.inside(node))]
@@ -277,6 +321,8 @@ def own_accesses(node: Stmt, context: Context, only: Set[str] | None = None) -> 
             return [*own, *read, Access(buffer, target, True, context, family, node.is_ordered)]
         case Loop(axes) if any(has_data(axis.start) or has_data(axis.stop) for axis in axes):
             return loads(context.at(-1), *axes, only=only)
+        case Measure(size, value):
+            return [*loads(context, value, only=only), *_stored(Buffer(size, INT64, ()), context, only)]
         case If(condition):
             return loads(context.at(-1), condition, only=only)
         case While(condition):
@@ -297,6 +343,10 @@ def _operand_accesses(operand: Operand, context: Context, only: Set[str] | None)
         indices = tuple(map(context.resolve, target.indices))
         found.append(Access(target.buffer, indices, True, context.at(1).counting(axes)))
     return found
+
+
+def _stored(scalar: Buffer, context: Context, only: Set[str] | None) -> list[Access]:
+    return [Access(scalar, (), True, context)] if only is None or scalar.name in only else []
 
 
 def loads(context: Context, *roots: Node, only: Set[str] | None = None) -> list[Access]:

@@ -1,14 +1,16 @@
 """Binds Python arguments to a program's parameters, and turns its results into Python values."""
 
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from tilewright.errors import Error
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.dtypes import INT64, limits
+from tilewright.ir.dtypes import INT64, DType, limits
 from tilewright.ir.expr import Load, constant_value
 from tilewright.ir.index import ONE, ZERO, Expr, Index, ceil_div, evaluate
 from tilewright.ir.interleaved import as_passed
@@ -172,5 +174,21 @@ def _result_value(result: Result | Expr, arrays: Mapping[str, Array]) -> Any:
     for flag, other in result.alternatives:
         if arrays[flag.name].item():
             return _result_value(other, arrays)
+    if result.geometry:
+        return _view(arrays.get(result.buffer.name), as_passed(result.buffer).dtype, arrays[result.geometry.name])
     array = arrays[result.buffer.name]
     return array if result.form == "array" else array[()] if result.form == "numpy" else array.item()
+
+
+def _view(holder: Array | None, dtype: DType, geometry: Array) -> Array:
+    """Returns the view that a `Result` describes. If the holder lacks its elements, nothing has written them."""
+    is_writable, offset, *rest = geometry.tolist()
+    shape, strides = tuple(rest[: len(rest) // 2]), tuple(rest[len(rest) // 2 :])
+    if holder is not None and all(shape):
+        data = address(holder) + offset, not (is_writable and holder.flags.writeable)
+        interface = {"data": data, "shape": shape, "strides": strides, "typestr": f"|V{dtype.itemsize}", "version": 3}
+        view = np.asarray(SimpleNamespace(__array_interface__=interface, holder=holder)).view(dtype)
+        (low, high), (start, stop) = byte_bounds(view), byte_bounds(holder)
+        if start <= low and high <= stop:
+            return view
+    return np.empty(shape, dtype)

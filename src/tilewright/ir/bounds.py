@@ -49,7 +49,7 @@ def ranges_of(axes: Iterable[Axis | Iterator]) -> dict[str, tuple[Index, Index]]
 
 def size_ranges(program: Program) -> dict[str, tuple[Index, Index]]:
     """Returns the range of each of a program's symbolic sizes."""
-    return {size.name: (ZERO, index(MAX_SIZE)) for size in program.sizes}
+    return dict.fromkeys(program.hints, (ZERO, index(MAX_SIZE)))
 
 
 def coordinate_ranges(buffer: Buffer) -> dict[str, tuple[Index, Index]]:

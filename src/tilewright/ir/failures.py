@@ -16,6 +16,7 @@ _OWN: dict[FailureKind, type[errors.Error]] = {
     "range": errors.RangeError,
     "division": errors.DivisionError,
     "assert": errors.KernelAssertionError,
+    "memory": errors.AllocationError,
 }
 _raised: dict[FailureKind, Any] = {
     name: kind for name, kind in vars(builtins).items() if isinstance(kind, type) and issubclass(kind, Exception)

@@ -18,7 +18,7 @@ from tilewright.ir.interleaved import as_passed, as_stored
 from tilewright.ir.names import Names
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Axis, Block, Body, Fail, If, Leave, Loop, Stmt, Store, While
+from tilewright.ir.stmt import Axis, Block, Body, Fail, If, Leave, Loop, Measure, Stmt, Store, While, variables_of
 
 Values = dict[str, int]
 
@@ -30,6 +30,7 @@ def interpret(program: Program, *args: Any, traffic: Counter[str] | None = None)
     """
     values = with_defaults(program, args, {})
     arrays, sizes = bind(program, values)
+    sizes |= dict.fromkeys(program.measured, 0)
     results = program.arguments[len(program.inputs) :]
     arrays |= {buffer.name: allocate(as_passed(buffer), sizes) for buffer in results}
     machine = Interpreter(
@@ -41,9 +42,11 @@ def interpret(program: Program, *args: Any, traffic: Counter[str] | None = None)
             if not machine.value(requirement.condition, sizes):
                 raise requirement.failure.exception()
         machine.written.update({buffer.name: set() for buffer in results})
+        machine.declared.update({buffer.name: buffer for buffer in results})
         machine.declare(program.temporaries)
         machine.run(separate_inits(program, Names(program)).body, sizes)
-    return return_value(program, arrays)
+    moved = {buffer.name: machine.arrays[buffer.name] for buffer in results if program.has_measured_shape(buffer)}
+    return return_value(program, arrays | moved)
 
 
 class Interpreter(Evaluator):
@@ -56,6 +59,8 @@ class Interpreter(Evaluator):
         self.arrays = arrays
         self.sizes = sizes
         self.written: dict[str, set[tuple[int, ...]]] = {}
+        self.declared: dict[str, Buffer] = {}
+        self.measured: Values = {}
         self.generators: dict[str | None, Any] = {}
 
     def declare(self, buffers: tuple[Buffer, ...]) -> None:
@@ -63,6 +68,16 @@ class Interpreter(Evaluator):
         for buffer in buffers:
             self.arrays[buffer.name] = allocate(buffer, self.sizes)
             self.written[buffer.name] = set()
+            self.declared[buffer.name] = buffer
+
+    def measure(self, size: str, value: int) -> None:
+        """Gives a size its value. The arrays whose shapes use it keep the memory that both shapes have."""
+        self.sizes[size] = self.measured[size] = value
+        for name, buffer in self.declared.items():
+            if size in variables_of(buffer.shape):
+                old, new = self.arrays[name], allocate(buffer, self.sizes)
+                new.flat[: min(old.size, new.size)] = old.flat[: new.size]
+                self.arrays[name] = new
 
     def run(self, body: Body, values: Values) -> str | None:
         """Runs statements, and returns the name of the block that control is leaving, if it is leaving one."""
@@ -73,7 +88,10 @@ class Interpreter(Evaluator):
 
     def step(self, statement: Stmt, values: Values) -> str | None:
         """Runs one statement, as `run` does."""
+        values = values | self.measured if self.measured else values
         match statement:
+            case Measure(size, value):
+                self.measure(size, self.number(value, values))
             case Store(buffer, _, value):
                 assert value.dtype == buffer.dtype, f"{value.dtype} is stored into {buffer.name}"
                 self._store(statement.target, self.value(value, values), values)
@@ -86,7 +104,7 @@ class Interpreter(Evaluator):
             case If(condition, then, otherwise):
                 return self.run(then if self.value(condition, values) else otherwise, values)
             case While(condition, body):
-                while self.value(condition, values):
+                while self.value(condition, values | self.measured):
                     if leaving := self.run(body, values):
                         return leaving
             case Leave(block):

@@ -36,7 +36,7 @@ from tilewright.ir.program import (
     dialect_text,
 )
 from tilewright.ir.spelling import LOOPS, identifier, quoted
-from tilewright.ir.stmt import Axis, Block, Body, Fail, If, Iterator, Leave, Loop, Stmt, Store, While, read_by
+from tilewright.ir.stmt import Axis, Block, Body, Fail, If, Iterator, Leave, Loop, Measure, Stmt, Store, While, read_by
 from tilewright.ir.substitute import substitute
 
 _INDENT = "    "
@@ -53,6 +53,7 @@ def program_text(program: Program) -> str:
         *(["tw.fastmath()"] if program.fastmath else []),
         *(["tw.flush_bfloat16()"] if program.flushes else []),
         *(f"{identifier(size.name)} = tw.size({size.hint})" for size in program.sizes),
+        *(f"{identifier(name)} = tw.measured()" for name in program.measured),
         *filter(None, map(_parameter, program.parameters)),
         *(f"tw.require({expr_text(r.condition)}, {failure_text(r.failure)})" for r in program.requirements),
         *(_declaration("tw.result", buffer) for buffer in fresh_results),
@@ -112,6 +113,8 @@ def _result(result: Result | Expr) -> str:
     if not isinstance(result, Result):
         return python_text(constant_value(result))
     others = "".join(f"{_result(other)} if {identifier(flag.name)}[()] else " for flag, other in result.alternatives)
+    if result.geometry:
+        return f"{others}tw.view({identifier(result.buffer.name)}, {identifier(result.geometry.name)})"
     return others + identifier(result.buffer.name) + {"array": "", "numpy": "[()]", "python": ".item()"}[result.form]
 
 
@@ -178,6 +181,8 @@ def _statement(statement: Stmt, sizes: Ranges) -> list[str]:
             return [f"if {expr_text(condition)}:", *_indented(_body(then, sizes)), *_otherwise(otherwise, sizes)]
         case While(condition, body):
             return [f"while {expr_text(condition)}:", *_indented(_body(body, sizes))]
+        case Measure(size, value):
+            return [f"tw.measure({identifier(size)}, {index_text(value)}, {statement.hint})"]
         case Leave(block):
             return [f"tw.leave({quoted(block)})"]
         case Fail(failure):

@@ -1,6 +1,6 @@
 """Defines a whole program: its parameters, sizes, body and results."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import field
 from functools import singledispatch
 from typing import Literal
@@ -10,8 +10,8 @@ from tilewright.ir.expr import Failure
 from tilewright.ir.index import Expr, Index, index
 from tilewright.ir.interning import Immutable, immutable
 from tilewright.ir.memoization import lazy_property
-from tilewright.ir.node import Node
-from tilewright.ir.stmt_base import Body, Origin, temporaries_of
+from tilewright.ir.node import Node, find
+from tilewright.ir.stmt_base import Body, Measure, Origin, temporaries_of
 
 MAX_SIZE = 1 << 47
 """No symbolic size exceeds this, which lets sums of sizes be proven to fit 64 bits."""
@@ -89,20 +89,23 @@ class Requirement(Node):
 class Result(Immutable):
     """A returned array, or the NumPy or Python scalar in a buffer without axes.
 
-    The caller allocates its buffer, dense and uninitialized, unless that is a parameter's.
+    The caller allocates its buffer, dense and uninitialized, unless that is a parameter's or has a measured shape.
     """
 
     buffer: Buffer
     form: Literal["array", "numpy", "python"]
     alternatives: tuple[tuple[Buffer, "Result | Expr"], ...] = ()
     """Other values, each after its flag. The first whose flag is true is returned instead, a constant as Python's."""
+    geometry: Buffer | None = None
+    """If a view of the buffer is returned, the kernel stores its integers here: whether it is writable, its offset,
+    its extents and its strides. Offsets and strides are in bytes."""
 
     @property
     def buffers(self) -> tuple[Buffer, ...]:
-        """All the buffers that the caller allocates for it, with the flags of its alternatives."""
-        buffers = [self.buffer]
+        """All the buffers that it is made from, with the flags of its alternatives."""
+        buffers = [self.buffer, *filter(None, [self.geometry])]
         for flag, other in self.alternatives:
-            buffers += (flag, other.buffer) if isinstance(other, Result) else (flag,)
+            buffers += (flag, *other.buffers) if isinstance(other, Result) else (flag,)
         return tuple(buffers)
 
     @property
@@ -131,7 +134,7 @@ class Program(Node):
     flushes: bool = False
     """Whether products of bfloat16 numbers, and roundings to bfloat16, may take subnormal numbers for zero."""
     origin: Origin | None = field(default=None, kw_only=True)
-    reserved: tuple[Container[str], Container[str]] = field(default=((), ()), kw_only=True, repr=False)
+    reserved: tuple[Collection[str], Collection[str]] = field(default=((), ()), kw_only=True, repr=False)
     """For a section of a longer program, the names that the other sections give to values and to blocks."""
 
     @lazy_property
@@ -157,9 +160,23 @@ class Program(Node):
         return {buffer.name: buffer for buffer in (*self.arguments, *self.temporaries, *temporaries_of(self))}
 
     @lazy_property
-    def hints(self) -> dict[str, int]:
-        """The value that each size had in the call that the program was made for. Callers must not change it."""
+    def measured(self) -> Mapping[str, int]:
+        """The greatest hint of each size that the program measures."""
+        return dict(sorted((measure.size, measure.hint) for measure in find(Measure, self)))
+
+    def has_measured_shape(self, buffer: Buffer) -> bool:
+        """Tells whether the room that a buffer takes is known only while the kernel runs."""
+        return any(not extent.variables.isdisjoint(self.measured) for extent in buffer.shape)
+
+    @lazy_property
+    def given(self) -> Mapping[str, int]:
+        """The value that each of the caller's sizes had in the call that the program was made for."""
         return {size.name: size.hint for size in self.sizes}
+
+    @lazy_property
+    def hints(self) -> dict[str, int]:
+        """The expected value of each size, given or measured. Callers must not change it."""
+        return {**self.given, **self.measured}
 
     @lazy_property
     def hinted(self) -> dict[str, Index]:

@@ -3,9 +3,12 @@
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import accumulate
 
-from tilewright.ir.stmt import Body, Stmt, touched_by
+from tilewright.ir.buffer import Buffer
+from tilewright.ir.program import ArrayParameter, Program, ScalarParameter
+from tilewright.ir.stmt import Body, Stmt, temporaries_of, touched_by
 
 
 def sections(body: Body, limit: int, length: Callable[[Stmt], int], cost: Callable[[str], float]) -> list[Body]:
@@ -48,3 +51,23 @@ def shared_buffers(parts: Sequence[Body]) -> set[str]:
     """Returns the names of the buffers that more than one part uses."""
     users = Counter(name for part in parts for name in touched_by(*part))
     return {name for name, count in users.items() if count > 1}
+
+
+def section_program(whole: Program, body: Body, private: Sequence[Buffer]) -> Program:
+    """Makes a program of one section.
+
+    The temporaries from outside it that are not `private` become parameters, whose storage no primitive changes.
+    """
+    used = touched_by(*body)
+    given = (
+        p for p in whole.parameters if not isinstance(p, ArrayParameter | ScalarParameter) or p.buffer.name in used
+    )
+    declared = {*whole.arguments, *private, *temporaries_of(*body)}
+    shared = (buffer for name, buffer in whole.buffers.items() if name in used and buffer not in declared)
+    return replace(
+        whole,
+        parameters=(*given, *(ArrayParameter(buffer.name, buffer) for buffer in shared)),
+        body=body,
+        temporaries=tuple(private),
+        results=tuple(result for result in whole.results if any(each.name in used for each in result.buffers)),
+    )

@@ -17,9 +17,9 @@ from tilewright.ir.accesses import (
 )
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.memoization import lazy_property, remembered
-from tilewright.ir.node import Node
+from tilewright.ir.node import Node, contains
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, bodies, touched_by, with_body
+from tilewright.ir.stmt import Axis, Block, Body, Loop, Measure, Stmt, bodies, touched_by, with_body
 
 S = TypeVar("S", bound=Stmt, covariant=True)
 T = TypeVar("T", bound=Stmt)
@@ -53,10 +53,14 @@ class Site(Generic[S]):
 
     @lazy_property
     def scope(self) -> tuple["Site[Stmt]", ...]:
-        """The part of `path` inside the nearest enclosing block that has iterators."""
+        """The part of `path` inside the nearest enclosing block that has iterators, or statement that measures."""
         outer = self.parent
-        closed = outer is None or (isinstance(outer.node, Block) and bool(outer.node.iterators))
+        closed = outer is None or (isinstance(outer.node, Block) and bool(outer.node.iterators)) or outer._is_outline
         return (self,) if closed or outer is None else (*outer.scope, self)
+
+    @property
+    def _is_outline(self) -> bool:
+        return contains(Measure, self.node)
 
     @property
     def loops(self) -> list[Loop]:
@@ -79,6 +83,8 @@ class Site(Generic[S]):
 
     @lazy_property
     def _inner_contexts(self) -> list[Context]:
+        if self._is_outline:
+            return [program_context(self.program)] * len(bodies(self.node))
         if isinstance(self.node, Block) and self.node.iterators:
             return [block_context(self.node, program_context(self.program))]
         return [context for _, context in inner_contexts(self.node, self.context)]

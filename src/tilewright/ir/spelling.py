@@ -48,6 +48,7 @@ EXCEPTIONS: dict[FailureKind, str] = {
     "index": "IndexError",
     "range": "OverflowError",
     "division": "ZeroDivisionError",
+    "memory": "MemoryError",
     "assert": "AssertionError",
 }
 

@@ -14,8 +14,10 @@ from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.memoization import lazy_property, remembered
 from tilewright.ir.node import N, Node, union
 from tilewright.ir.stmt_base import Body as Body
+from tilewright.ir.stmt_base import Measure as Measure
 from tilewright.ir.stmt_base import Origin as Origin
 from tilewright.ir.stmt_base import Stmt as Stmt
+from tilewright.ir.stmt_base import measured_by as measured_by
 from tilewright.ir.stmt_base import temporaries_of as temporaries_of
 
 
@@ -258,6 +260,8 @@ def _written(node: Node) -> frozenset[str]:
         return frozenset([node.buffer.name])
     if isinstance(node, HostCall):
         return frozenset([target.buffer.name for target in node.targets])
+    if isinstance(node, Measure):
+        return frozenset([node.size])
     inner = [_written(child) for body in bodies(node) for child in body]
     return union([_written(node.init), *inner] if isinstance(node, Block) and node.init else inner)
 

@@ -6,9 +6,10 @@ A block may name an intrinsic, whose meaning is a program. So `program.py` build
 from dataclasses import field
 
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.index import Index
 from tilewright.ir.interning import Interned, immutable
 from tilewright.ir.memoization import remembered
-from tilewright.ir.node import Node
+from tilewright.ir.node import Node, find
 
 
 @immutable
@@ -31,6 +32,22 @@ class Stmt(Node):
 
 
 Body = tuple[Stmt, ...]
+
+
+@immutable
+class Measure(Stmt):
+    """Gives a size that depends on data its value, which is not negative. `measures.py` describes such sizes."""
+
+    size: str
+    value: Index
+    hint: int = field(default=0, kw_only=True)
+    """The value that schedules expect."""
+
+
+@remembered
+def measured_by(root: Node) -> frozenset[str]:
+    """Returns the names of the sizes that are measured at or under a node."""
+    return frozenset(measure.size for measure in find(Measure, root))
 
 
 @remembered

@@ -38,7 +38,7 @@ from tilewright.ir.index import (
 )
 from tilewright.ir.names import Names
 from tilewright.ir.nests import has_data_bounds
-from tilewright.ir.node import splice
+from tilewright.ir.node import splice, union
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import LONG_TILE_SUM, is_free_sum
 from tilewright.ir.stmt import (
@@ -54,9 +54,11 @@ from tilewright.ir.stmt import (
     While,
     jump_targets,
     map_bodies,
+    measured_by,
     read_by,
     statements,
     temporaries_of,
+    variables_of,
 )
 from tilewright.ir.substitute import substitute
 from tilewright.lower.carries import Carry, Sum, assign, new_scalar
@@ -104,10 +106,11 @@ class _Compensation:
         `vector` is the vector loop that they are in.
         """
         sums: dict[Stmt, Sum] = {}
+        measured = union([measured_by(node) for node in body])
 
         def visit(node: Stmt) -> Stmt:
             node, found = self.statement(node, ranges, vector)
-            for each in found:
+            for each in _whatever(found, measured) if measured else found:
                 known = sums.get(each.nest)
                 sums[each.nest] = replace(each, terms=each.terms + known.terms) if known else each
             return node
@@ -282,6 +285,19 @@ def _is_innermost(loop: Loop) -> bool:
 
 def _once(sums: Iterable[Sum]) -> list[Sum]:
     return [replace(each, terms=ONE) for each in sums]
+
+
+def _whatever(sums: Iterable[Sum], sizes: frozenset[str]) -> list[Sum]:
+    """Returns the sums as seen from where some sizes are still to be measured, if their elements are known there."""
+    found = []
+    for each in sums:
+        if not variables_of((each.target, *each.target.buffer.shape, *(axis for axis, _ in each.box))) & sizes:
+            if each.nest.variables & sizes:
+                if each.box:
+                    continue
+                each = replace(each, nest=assign(each.target, each.target), is_exact=False)
+            found.append(replace(each, terms=_MANY) if each.terms.variables & sizes else each)
+    return found
 
 
 def _under(condition: Expr, sums: Iterable[Sum]) -> list[Sum]:

@@ -9,8 +9,9 @@ from tilewright.ir.interning import immutable
 from tilewright.ir.memoization import remembered
 from tilewright.ir.node import N, contains, find, node_count
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Body, Loop, Stmt, bodies, jumps_out, map_bodies
+from tilewright.ir.stmt import Body, Loop, Measure, Stmt, bodies, jumps_out, map_bodies
 from tilewright.lower.flatten import is_task
+from tilewright.lower.heap import Reserve
 from tilewright.lower.variables import needed_by_address
 from tilewright.lower.vectorize.nodes import Define, Replayed, SteppedLoop, VectorVariable
 
@@ -80,6 +81,8 @@ def _inline_size(node: Stmt) -> int:
 def _can_move(node: Stmt, variables: Collection[str], is_in_task: bool) -> bool:
     """Tells whether a loop nest can run in another function, which gets a copy of each scalar that it reads."""
     if not (contains(Loop, node) or contains(SteppedLoop, node)) or jumps_out(node):
+        return False
+    if contains(Measure, node) or contains(Reserve, node):
         return False
     defined = {each.variable.name for each in find(Define, node)}
     if any(each.name not in defined for each in find(VectorVariable, node)):

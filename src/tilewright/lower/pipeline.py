@@ -26,6 +26,7 @@ from tilewright.lower.gpu.reductions import with_shuffles
 from tilewright.lower.gpu.registers import with_registers
 from tilewright.lower.gpu.scans import with_warp_scans
 from tilewright.lower.grains import group_iterations
+from tilewright.lower.heap import reserve_memory
 from tilewright.lower.multiply_add import mark_fused_products
 from tilewright.lower.partial_tiles import separate_partial_tiles
 from tilewright.lower.prefetching import prefetch_operands
@@ -101,6 +102,7 @@ def after_each_pass(program: Program, target: Target) -> dict[str, Program]:
         run(shorten_recurrences)  # A scalar recurrence keeps its last element in a variable.
         run(vectorize, target)  # Vector loops become the nodes of `vectorize/nodes.py`.
         run(group_iterations, target.threads)  # A parallel loop with a grain gets its tasks.
+        run(reserve_memory)  # Buffers whose shapes depend on data get room before they are used.
     return after
 
 

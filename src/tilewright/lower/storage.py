@@ -13,9 +13,9 @@ from tilewright.ir.buffer import Buffer, coordinate
 from tilewright.ir.expr import Load, can_fail, conjunction, in_range
 from tilewright.ir.footprint import outer_ranges, span
 from tilewright.ir.index import ONE, ZERO, Index, greatest, has_data
-from tilewright.ir.node import rewrite
+from tilewright.ir.node import contains, find, rewrite
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Block, Loop, Store
+from tilewright.ir.stmt import Block, Loop, Measure, Store
 from tilewright.ir.substitute import substitute
 
 
@@ -66,6 +66,8 @@ def plan_storage(program: Program) -> dict[str, Storage]:
     """Chooses the storage of each buffer of a block program."""
     found = by_buffer(accesses(program.body, program_context(program)))
     plans = {}
+    # A window cannot follow a size that changes while the temporary lives.
+    whole = {buffer for loop in find(Loop, program) if contains(Measure, loop) for buffer in loop.temporaries}
     for name, buffer in program.buffers.items():
         if buffer in program.arguments:
             plans[name] = Storage(
@@ -73,9 +75,10 @@ def plan_storage(program: Program) -> dict[str, Storage]:
             )
             continue
         lengths = enumerate(stored_shape(program, buffer))
-        windows = [_window(found.get(name, []), axis, length) for axis, length in lengths]
+        own = found.get(name, [])
+        windows = [(ZERO, length) if buffer in whole else _window(own, axis, length) for axis, length in lengths]
         shape = tuple(simplify(greatest(extent, 0), size_ranges(program)) for _, extent in windows)
-        if all(extent == ONE for extent in shape) and not any(can_fail(*a.indices) for a in found.get(name, ())):
+        if all(extent == ONE for extent in shape) and not any(can_fail(*a.indices) for a in own):
             shape = ()
             windows = []
         stored = Buffer(name, buffer.dtype, shape, buffer.memory, strides=dense_strides(shape, buffer.alignment))

@@ -12,7 +12,7 @@ from tilewright.ir.index import Expr, Index, greatest, index, least
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import contains, find
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, Store, While, map_bodies, read_by
+from tilewright.ir.stmt import Axis, Body, If, Loop, Measure, Stmt, Store, While, map_bodies, read_by
 from tilewright.lower.flatten import Synchronization, when
 from tilewright.targets.gpu import THREAD_LEVEL
 
@@ -91,6 +91,9 @@ def _inequalities(conditions: Iterable[Expr]) -> list[Index]:
 
 
 def _statement(node: Stmt, ranges: Ranges, fixed: frozenset[str]) -> _Guarded:
+    if contains(Measure, node):  # A guard on either side of it may mean something else.
+        inside = ranges_of(node.axes) if isinstance(node, Loop) and not has_data_bounds(node) else {}
+        return _Guarded((map_bodies(node, lambda body: _body(body, {**ranges, **inside}, fixed).statements),))
     if isinstance(node, If) and not node.otherwise and not read_by(node.condition):
         inner = _body(node.then, ranges, fixed)
         own = [simplify(convex_parts(condition), ranges) for condition in conjuncts(node.condition)]

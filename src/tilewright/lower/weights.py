@@ -18,7 +18,7 @@ def split_packing(
 
     `reads` and `writes` return the buffers that some statements use, in all ways that the target has.
     """
-    if not frozen:
+    if not frozen or program.measured:
         return (), program
     order = _in_order(program.body, reads, writes)
     chosen = [node for node in order if not node.variables and not can_fail(node) and not isinstance(node, If)]

@@ -11,6 +11,7 @@ from tilewright.ir.conditions import convex_parts, unproven
 from tilewright.ir.expr import conjunction, conjuncts, in_range, is_affine, negation
 from tilewright.ir.index import ZERO, Compound, Expr, Index, index, of_atom
 from tilewright.ir.inits import with_init
+from tilewright.ir.measures import map_sections
 from tilewright.ir.names import Names
 from tilewright.ir.nests import bounding_axis, has_data_bounds, own_iterators
 from tilewright.ir.node import splice
@@ -18,6 +19,7 @@ from tilewright.ir.program import MAX_SIZE, Program
 from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, jumps_out, map_bodies
 from tilewright.ir.substitute import substitute
 from tilewright.normalize.branches import with_selects, without_constant_tests, without_jumps
+from tilewright.normalize.outline import with_measured_counters
 from tilewright.normalize.scalars import without_scalars
 from tilewright.normalize.subscripts import with_corrected_subscripts
 from tilewright.normalize.unroll_short import without_short_loops
@@ -25,11 +27,17 @@ from tilewright.normalize.unroll_short import without_short_loops
 
 def normalize(flat: Program) -> Program:
     """Makes each store a block inside box-shaped loops. What depends on data becomes an opaque block."""
+    if flat.measured:
+        return map_sections(with_measured_counters(flat), lambda section, _: _normalize(section, is_whole=False))
+    return _normalize(flat, is_whole=True)
+
+
+def _normalize(flat: Program, is_whole: bool) -> Program:
     program = without_scalars(
         replace(flat, body=with_selects(without_constant_tests(without_jumps(flat.body), size_ranges(flat))))
     )
     arrays = {name for name, buffer in program.buffers.items() if buffer.shape}
-    if problem := unwritten_read(program, arrays):
+    if is_whole and (problem := unwritten_read(program, arrays)):
         raise Error(f"{problem}\nWrite it first, or make the array with np.zeros.")
     program = with_corrected_subscripts(program)
     program = without_short_loops(without_scalars(replace(program, body=with_selects(program.body))))

@@ -9,11 +9,12 @@ from tilewright.ir.expr import Cast, Const, Load, Op, Select, can_fail, is_affin
 from tilewright.ir.index import Expr, Index, has_data
 from tilewright.ir.inlining_limits import has_complex_index
 from tilewright.ir.memoization import remembered
-from tilewright.ir.node import N, Node, find, height, node_count
+from tilewright.ir.node import N, Node, contains, find, height, node_count
 from tilewright.ir.sections import sections, shared_buffers
 from tilewright.ir.stmt import (
     Body,
     Loop,
+    Measure,
     Stmt,
     Store,
     While,
@@ -104,7 +105,7 @@ def _apply(rule: Any, body: Body, buffer: Buffer) -> Body | None:
 
         changed = map_bodies(run[0], inside)
         return None if None in outcomes or buffer.name in touched_by(changed) else (*before, changed, *after)
-    new: Body | None = rule(run, buffer)
+    new: Body | None = None if any(contains(Measure, node) for node in run) else rule(run, buffer)
     return None if new is None else before + new + after
 
 

@@ -90,7 +90,8 @@ class Library:
     def pack(self, arrays: tuple[Array | None, ...], sizes: tuple[int, ...], /) -> None:
         """Computes `packed` from the frozen arrays, if the kernel packs any. Comes before any run."""
 
-    def run(self, arrays: tuple[Array, ...], sizes: tuple[int, ...], /, *generators: object) -> None: ...
+    def run(self, arrays: tuple[Array, ...], sizes: tuple[int, ...], /, *generators: object) -> tuple[Any, ...] | None:
+        """Runs the kernel. If it uses the heap, it returns the arrays with its results' bytes in place of None."""
 
 @final
 class Chain:

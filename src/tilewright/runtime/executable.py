@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from tilewright.errors import Error
 from tilewright.ir.arguments import Array, bind, return_value
+from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import TRUE
 from tilewright.ir.index import Expr
 from tilewright.ir.interleaved import as_passed, as_stored
@@ -82,14 +83,17 @@ class Executable:
         check_memory(program, self.written, call.values)
         owner = next((array.owner for array in call.arrays.values() if isinstance(array, DeviceArray)), None)
         arrays = {name: as_given(array) for name, array in call.arrays.items()}
-        for buffer in program.arguments[len(program.inputs) :]:
+        on_heap = [buffer for buffer in program.arguments if program.has_measured_shape(buffer)]
+        for buffer in (buffer for buffer in program.arguments[len(program.inputs) :] if buffer not in on_heap):
             is_array = any(buffer in result.arrays for result in program.results)
             shape = geometry(passed := as_passed(buffer), call.sizes)[0]
             arrays[buffer.name] = empty_on_same_device(owner if is_array else None, shape, passed.dtype)
         sizes = tuple(call.sizes[size.name] for size in program.sizes)
-        stored = (as_stored(arrays[own.name]) if own.is_complex else arrays[own.name] for own in program.arguments)
+        stored: dict[Buffer, Any] = {own: arrays.get(own.name) for own in program.arguments}
+        stored |= {own: as_stored(array) for own, array in stored.items() if own.is_complex and array is not None}
         generators = [call.values[name] for name in program.generators]
-        self.library.run(tuple(stored), sizes, *generators)
+        if after := self.library.run(tuple(stored.values()), sizes, *generators):
+            arrays |= {own.name: array for own, array in zip(stored, after, strict=True) if own in on_heap}
         value = return_value(program, arrays)
         return self.interface.result_form(value) if self.interface.result_form else value
 

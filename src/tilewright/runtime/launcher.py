@@ -82,8 +82,11 @@ class ResultSlot(NamedTuple):
     """The parameter that holds it, if one does; otherwise it is allocated."""
     content: object
     """Its dtype, or the constant itself."""
-    shape: bytes
-    """Formulas for its rank and its extents."""
+    shape: bytes | None
+    """Formulas for its rank and its extents, or None if the kernel allocates it."""
+    geometry: int = NONE
+    """For a view, the slot in which the kernel describes it."""
+    geometry_length: int = 0
 
 
 def make_launcher(
@@ -164,21 +167,24 @@ def _check_at(
 
 def _result_slots(program: Program, result: Result) -> Iterator[ResultSlot]:
     for flag, other in result.alternatives:
-        yield _result_slot(program, flag, "flag")
+        yield _result_slot(program, Result(flag, "array"))._replace(form=RESULT_FORMS.index("flag"))
         if isinstance(other, Result):
-            yield _result_slot(program, other.buffer, other.form)
+            yield _result_slot(program, other)
         else:
             yield ResultSlot(RESULT_FORMS.index("constant"), NONE, NONE, constant_value(other), b"")
-    yield _result_slot(program, result.buffer, result.form)
+    yield _result_slot(program, result)
 
 
-def _result_slot(program: Program, buffer: Buffer, form: str) -> ResultSlot:
+def _result_slot(program: Program, result: Result) -> ResultSlot:
+    buffer = result.buffer
     holders = (n for n, p in enumerate(program.parameters) if isinstance(p, ArrayParameter) and p.buffer == buffer)
     passed = as_passed(buffer)
-    shape = _encode((index(len(passed.shape)), *passed.shape), program)
-    return ResultSlot(
-        RESULT_FORMS.index(form), program.arguments.index(buffer), next(holders, NONE), passed.dtype, shape
-    )
+    shape = None if program.has_measured_shape(buffer) else _encode((index(len(passed.shape)), *passed.shape), program)
+    form = RESULT_FORMS.index(result.form)
+    slot = ResultSlot(form, program.arguments.index(buffer), next(holders, NONE), passed.dtype, shape)
+    if not (own := result.geometry):
+        return slot
+    return slot._replace(geometry=program.arguments.index(own), geometry_length=own.shape[0].offset)
 
 
 def _geometry(buffer: Buffer) -> Iterator[Index]:

@@ -6,6 +6,7 @@ import random
 from collections.abc import Callable, Mapping
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from tilewright.errors import ScheduleError
 from tilewright.ir.program import Program
 from tilewright.schedule.handles import MalformedStep
 from tilewright.schedule.invariants import take_step
@@ -36,6 +37,9 @@ def primitive(
     """Makes a method of a function that returns the changed program and a result for the user."""
 
     def take(state: ScheduleState, step: Step, args: Any, kwargs: Any) -> R:
+        if state._program.measured and step.name != "parallel":
+            problem = f"{state._program.name} has sizes that depend on data, so its loops can only be made parallel"
+            raise ScheduleError(f"{problem}. Schedule a part with fixed sizes as a function of its own.")
         state._program, result = take_step(state._program, lambda program: function(program, *args, **kwargs))
         state._trace = Trace((*state._trace.steps, step))
         return result

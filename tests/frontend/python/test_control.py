@@ -207,9 +207,7 @@ REFUSED = {
     "X[0] = X.tobytes()": "attribute tobytes",
     "X[0] = missing": "missing is not defined",
     "T = np.empty(3); X[0] = T[1]": r"T\[1\] is read",
-    "T = np.zeros(int(X[0]))": "shape of this array depends on data",
     "import os": "Import it outside",
-    "return X[1:]": "cannot be returned",
     "X[0] = table[0]": "could change",
 }
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tilewright.codegen.c.calls import write_call
+from tilewright.codegen.c.heap import BLOCKS_PARAMETER, Heap
 from tilewright.codegen.c.instructions import Instructions
 from tilewright.codegen.c.names import Identifiers, c_type
 from tilewright.codegen.c.prelude import OUT_OF_LINE
@@ -21,8 +22,9 @@ from tilewright.ir.expr import Load, Op, can_fail
 from tilewright.ir.index import ONE, ZERO, Index, ceil_div, greatest, has_data, index, product
 from tilewright.ir.intrinsic import MULTIPLY_ADD, PLACEHOLDER
 from tilewright.ir.node import find
-from tilewright.ir.stmt import Body, Fail, If, Loop, Stmt, Store, While, temporaries_of
+from tilewright.ir.stmt import Body, Fail, If, Loop, Measure, Stmt, Store, While, temporaries_of
 from tilewright.lower.flatten import IntrinsicCall, is_task, written_in
+from tilewright.lower.heap import Reserve
 from tilewright.lower.multiply_add import FusedProduct
 from tilewright.lower.outlining import Outlined
 from tilewright.lower.storage import element_count
@@ -65,6 +67,7 @@ class Definitions:
         """The memory that each task needs for one thread."""
         self.callees: dict[Callee, int] = {}
         """The number by which the host knows each function that is called."""
+        self.heap = Heap()
         self._names = names
         self._by_text: dict[str, str] = {}
 
@@ -114,7 +117,11 @@ class FunctionWriter(StatementWriter):
 
     def _declare(self, buffer: Buffer) -> None:
         writer, printer, count = self.writer, self.printer, element_count(buffer).constant
-        if lanes := printer.variables.get(buffer.name):
+        if buffer.name in self.definitions.heap.numbers:
+            self.definitions.heap.declare(writer, buffer)
+        elif buffer.name in printer.ranges:  # a measured size
+            writer.line(f"int64_t {writer.names[buffer.name]} = 0;")
+        elif lanes := printer.variables.get(buffer.name):
             kind = Instructions(printer.prelude, lanes).type(buffer.dtype) if lanes > 1 else c_type(buffer.dtype)
             names = (printer.variable(buffer, number) for number in range((count or 0) // lanes))
             writer.line(f"{kind} {', '.join(names)};")
@@ -148,6 +155,10 @@ class FunctionWriter(StatementWriter):
                 self._parallel(node)
             case HostCall():
                 write_call(writer, node, self.definitions.callees)
+            case Measure(size, value):
+                writer.line(f"{writer.names[size]} = {writer.text(value)};")
+            case Reserve():
+                self.definitions.heap.reserve(writer, node)
             case Outlined():
                 self._outlined(node)
             case SteppedLoop(runs_once=True) | IntrinsicCall():
@@ -236,9 +247,10 @@ class FunctionWriter(StatementWriter):
         private = [pointer_parameter(buffer, writer.names[buffer.name], True) for buffer in task.arena.offsets]
         parameters = [*fields.values(), *private, "int64_t tw_first", "int64_t tw_stop"]
         function = self.definitions.function(f"{self.stem}_{loop.name}_loop", parameters, body)
-        stem = self.definitions.define(
-            f"{self.stem}_{loop.name}_task", partial(_closure_text, function, fields, offsets)
-        )
+        heap = self.definitions.heap
+        heap.is_used_by_tasks |= "tw_blocks" in fields
+        closure = partial(_closure_text, function, fields, offsets, heap.row)
+        stem = self.definitions.define(f"{self.stem}_{loop.name}_task", closure)
         self.definitions.task_arenas.append(task.arena)
         with writer.braces():
             values = ", ".join([*fields, "tw_threads", "tw_thread_bytes"])
@@ -257,11 +269,13 @@ class FunctionWriter(StatementWriter):
         """Declares, by identifier, what a statement's text uses from outside. The `allocated` buffers count too."""
         names = self.writer.names
         words = set(re.findall(r"\w+", text))
-        variables = (names[name] for name in (*self.writer.ranges, *sorted(node.variables)))
+        own = {buffer.name for buffer in temporaries_of(node)}.difference(allocated)
+        variables = (names[name] for name in (*self.writer.ranges, *sorted(node.variables)) if name not in own)
         fields = {name: f"int64_t {name}" for name in variables if name in words}
         if "tw_pool" in words:
             fields["tw_pool"] = "struct tw_pool *tw_pool"
-        own = {buffer.name for buffer in temporaries_of(node)}.difference(allocated)
+        if "tw_blocks" in words:
+            fields["tw_blocks"] = BLOCKS_PARAMETER
         written = written_in(node)
         accesses: list[Load | Store | Prefetch] = [*find(Load, node), *find(Store, node), *find(Prefetch, node)]
         for buffer in dict.fromkeys(access.buffer for access in accesses if access.buffer.name not in own):
@@ -287,10 +301,12 @@ class FunctionWriter(StatementWriter):
         return self.text(())
 
 
-def _closure_text(function: str, fields: Mapping[str, str], offsets: Sequence[str], stem: str) -> str:
+def _closure_text(function: str, fields: Mapping[str, str], offsets: Sequence[str], row: int, stem: str) -> str:
     """Returns the closure of a task, and the function that the pool calls. `offsets` are in a thread's own memory."""
     members = "".join(f"  {field.replace('restrict ', '')};\n" for field in fields.values())
     locals_ = "".join(f"  {field.replace('restrict ', '')} = tw_c->{name};\n" for name, field in fields.items())
+    if "tw_blocks" in fields:
+        locals_ += f"  tw_blocks += tw_thread * {row};\n"
     own = [f"(void *)(tw_c->tw_threads + tw_thread * tw_c->tw_thread_bytes + {offset})" for offset in offsets]
     return f"""struct {stem}_closure {{
 {members}  char *tw_threads;

@@ -3,9 +3,12 @@
     int64_t tw_workspace(const int64_t *sizes, int threads);
     int tw_kernel(void **arguments, const int64_t *sizes, void *workspace, struct tw_pool *pool);
 
-A kernel allocates nothing. It returns 0, or the number of its failure. What it computes from frozen arrays
+A kernel returns 0, or the number of its failure. What it computes from frozen arrays
 alone is split off into `tw_pack`, which has the same signature and fills `tw_packed(sizes)` bytes. Both
 then take a pointer to those bytes after the program's own arguments.
+
+A kernel allocates nothing, unless its sizes depend on data. It then takes `tw_block_count(threads)` blocks of the heap
+as one more argument.
 """
 
 import math
@@ -17,6 +20,7 @@ from itertools import chain
 
 from tilewright.codegen.c.elementary.definitions import scalar_forms
 from tilewright.codegen.c.functions import Arena, Definitions, FunctionWriter, pointer_parameter
+from tilewright.codegen.c.heap import BLOCK_TYPE, BLOCKS_PARAMETER, Heap
 from tilewright.codegen.c.names import Identifiers
 from tilewright.codegen.c.prelude import Prelude
 from tilewright.codegen.c.vectors import VectorPrinter
@@ -31,6 +35,7 @@ from tilewright.ir.node import Node, find, node_count
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Axis, Body, Fail, If, Loop, While, bodies, touched_by
 from tilewright.lower.flatten import IntrinsicCall, written_in
+from tilewright.lower.heap import heap_blocks
 from tilewright.lower.outlining import outline
 from tilewright.lower.pipeline import lower
 from tilewright.lower.variables import held_in_variables
@@ -158,11 +163,13 @@ class _ModuleWriter:
             if buffer.name in written:
                 self.packed.add(buffer)
         self.definitions = Definitions(printer.names)
+        self.heap = self.definitions.heap = Heap({buffer.name: n for buffer, n in heap_blocks(program).items()})
         self.shared: list[Arena] = []
 
     def text(self, intrinsics: Sequence[Intrinsic]) -> str:
         program = self.program
         temporaries = [buffer for buffer in program.temporaries if buffer not in self.packed.offsets]
+        temporaries += [buffer for buffer in program.arguments if buffer.name in self.heap.numbers]
         functions = [self._function("tw_kernel", program.name, program.body, temporaries)]
         if self.packing:
             functions.append(self._function("tw_pack", f"{program.name}_pack", self.packing, ()))
@@ -172,11 +179,15 @@ class _ModuleWriter:
                 f"int64_t tw_packed(const int64_t *tw_sizes) {{ return {self.writer.text(self.packed.size)}; }}\n"
             )
         entries.append(self._workspace())
+        header = _HEADER
+        if self.heap.numbers:
+            header += f"\n{BLOCK_TYPE}"
+            entries.append(self.heap.count_function())
         headers = [f"#include {name}" for name in dict.fromkeys(h for each in intrinsics for h in each.headers)]
         foreign = [*headers, *dict.fromkeys(f"{each.definitions}\n" for each in intrinsics if each.definitions)]
         if headers or any("#" in text for text in foreign):
             foreign += [f"#undef {name}" for name in self.writer.names.given]
-        return "\n".join([_HEADER, *foreign, self.printer.prelude.text + "\n", *self.definitions.all, *entries])
+        return "\n".join([header, *foreign, self.printer.prelude.text + "\n", *self.definitions.all, *entries])
 
     def _function(self, entry: str, stem: str, body: Body, temporaries: Sequence[Buffer]) -> tuple[str, str, list[str]]:
         """Defines the function behind an entry point. Returns its name and what the entry point passes to it."""
@@ -188,18 +199,22 @@ class _ModuleWriter:
         places = {buffer: f"tw_arguments[{n}]" for n, buffer in enumerate(program.arguments)}
         for base, arena in (packed, self.packed), ("(char *)tw_memory", function.arena):
             places |= {buffer: f"(void *)({base} + {writer.text(offset)})" for buffer, offset in arena.offsets.items()}
-        used = touched_by(*body)
+        used = touched_by(*body).difference(self.heap.numbers)
         written = written_in(*body)
         places = {buffer: place for buffer, place in places.items() if buffer.name in used}
         parameters = [pointer_parameter(buffer, writer.names[buffer.name], buffer.name in written) for buffer in places]
-        parameters += [f"int64_t {writer.names[name]}" for name in program.hints]
+        parameters += [f"int64_t {writer.names[name]}" for name in program.given]
+        arguments = [*places.values(), *(writer.names[size] for size in program.given)]
+        if self.heap.numbers:
+            parameters.append(BLOCKS_PARAMETER)
+            arguments.append(f"tw_arguments[{len(program.arguments) + 1}]")
         parameters += ["struct tw_pool *tw_pool", "char *tw_threads", "int64_t tw_thread_bytes"]
         name = self.definitions.function(f"{stem}_body", parameters, body_text)
-        return entry, name, [*places.values(), *(writer.names[size] for size in program.hints)]
+        return entry, name, arguments
 
     def _sizes(self) -> str:
         return "".join(
-            f"  const int64_t {self.writer.names[s]} = tw_sizes[{n}];\n" for n, s in enumerate(self.program.hints)
+            f"  const int64_t {self.writer.names[s]} = tw_sizes[{n}];\n" for n, s in enumerate(self.program.given)
         )
 
     def _bytes(self) -> list[str]:

@@ -80,7 +80,11 @@ class ScalarPrinter:
 
     def stop(self, failure: Failure) -> str:
         """Returns the statement that ends the kernel with a failure."""
-        return f"return {self.failures.setdefault(failure, len(self.failures) + 1)};"
+        return f"return {self.status(failure)};"
+
+    def status(self, failure: Failure) -> int:
+        """Returns the number by which the kernel reports a failure."""
+        return self.failures.setdefault(failure, len(self.failures) + 1)
 
     def value(self, expr: Expr) -> str:
         """Spells any scalar expression."""

@@ -9,6 +9,7 @@ from tilewright.arrays import elementwise
 from tilewright.arrays.terms import Term
 from tilewright.frontend.complex.expressions import complex_operation
 from tilewright.frontend.numpy.arguments import into
+from tilewright.frontend.numpy.selections import nonzero
 from tilewright.frontend.python.arithmetic import UFUNCS, extremum, ufunc, ufunc_types
 from tilewright.frontend.python.broadcasting import lifted, on_elements
 from tilewright.frontend.python.builder import Builder
@@ -112,13 +113,18 @@ def _round(builder: Builder, a: Value, decimals: Value = 0, out: Value = None) -
 
 
 @handles(np.where)
-def _where(builder: Builder, condition: Value, then: Value, otherwise: Value, /) -> Value:
+def _where(builder: Builder, condition: Value, /, *sides: Value) -> Value:
+    if not sides:
+        return nonzero(builder, condition)
+    if len(sides) != 2:
+        raise Refusal("np.where takes a condition alone, or with two values")
+
     def element(test: Value, *sides: Value) -> Value:
         holds = truth(test)
         dtype = common_type(sides).dtype
         return number(select(holds, *(convert(builder, side, dtype) for side in sides)), False)
 
-    return lifted(builder, element, condition, then, otherwise)
+    return lifted(builder, element, condition, *sides)
 
 
 @handles(np.clip, "clip")

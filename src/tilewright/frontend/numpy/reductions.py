@@ -44,7 +44,7 @@ _EXTREMES = "maximum", "minimum", "fmax", "fmin"
 
 
 def _selection(builder: Builder, a: Value, axis: Value) -> View:
-    """Converts the operand of a reduction. What a mask selects can be reduced only as a whole."""
+    """Converts the operand of a reduction. What a mask selects is reduced in place, if it is reduced as a whole."""
     return a if isinstance(a, View) and a.mask is not None and axis is None else as_array(builder, a)
 
 
@@ -62,14 +62,12 @@ def _result(builder: Builder, array: LazyArray, operand: View, axes: Sequence[in
 
 
 def _reduced(builder: Builder, name: str, a: Value, axis: Value, dtype: DType, keepdims: Value = False) -> Value:
-    view = _selection(builder, a, axis)
+    view = _selection(builder, a, axis) if keepdims is False else as_array(builder, a)
     axes = sorted(axes_argument(builder, axis, view.rank))
     terms = _terms(builder, name, view, dtype)
     if name in _EXTREMES:
         builder.check(_is_filled(builder, view, axes), "range", NO_EXTREME)
     if view.mask is not None:
-        if keepdims is not False:
-            raise Refusal("keepdims is not supported for what a mask selects")
         identity = Reduction(operator_for(name, dtype), terms.value).identity
         terms = replace(terms, value=Select(view.mask, terms.value, identity))
     return _result(builder, reduce_axes(terms, name, axes), view, axes, keepdims)

@@ -12,6 +12,7 @@ from tilewright.arrays.lazy import LazyArray
 from tilewright.arrays.movement import BORDERS, INFERRED, unsqueeze
 from tilewright.arrays.shapes import Shape, broadcast_shape, replaced, shape_text
 from tilewright.frontend.numpy.arguments import axes_argument, axis_argument, known_integer
+from tilewright.frontend.numpy.selections import repeat
 from tilewright.frontend.python.arrays import (
     as_array,
     check_type,
@@ -366,9 +367,9 @@ def _tile(builder: Builder, a: Value, /, reps: Value) -> View:
 
 
 @handles(np.repeat, "repeat")
-def _repeat(builder: Builder, a: Value, repeats: Value, axis: Value = None) -> View:
+def _repeat(builder: Builder, a: Value, repeats: Value, axis: Value = None) -> Value:
     if isinstance(repeats, tuple | View):
-        raise Refusal("np.repeat is supported for one number of repeats")
+        return partial(repeat, a, repeats, axis)
     return _copied(movement.repeat(*along_axis(builder, a, axis), shape_of(builder, repeats)[0]))
 
 

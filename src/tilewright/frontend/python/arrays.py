@@ -8,10 +8,11 @@ import numpy as np
 
 from tilewright.analysis.dependences import precedes
 from tilewright.arrays.movement import broadcast_to
-from tilewright.arrays.shapes import Shape, same_shape, unclamped
+from tilewright.arrays.shapes import Shape, raveled, same_shape, unclamped
 from tilewright.frontend.complex.expressions import ComplexOp
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import as_index, convert, convert_for_store, fold_call
+from tilewright.frontend.python.measuring import hint_for, measure, new_size, resize, room_for
 from tilewright.frontend.python.mixed_types import promotion, snapshot_cases, to_storage, type_conditions
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
@@ -28,7 +29,7 @@ from tilewright.frontend.python.values import (
     scalar,
 )
 from tilewright.ir.arguments import argument_strides
-from tilewright.ir.bounds import simplify, symbolic_bound
+from tilewright.ir.bounds import simplify
 from tilewright.ir.dtypes import TYPE_NAMES, DType, is_float, is_supported, part_type
 from tilewright.ir.expr import (
     FALSE,
@@ -36,6 +37,7 @@ from tilewright.ir.expr import (
     Cast,
     Load,
     Select,
+    Within,
     at_least,
     conjunction,
     const,
@@ -47,7 +49,7 @@ from tilewright.ir.index import ONE, ZERO, Expr, Index, data_index, greatest, ha
 from tilewright.ir.inlining_limits import is_oversized
 from tilewright.ir.interleaved import as_passed
 from tilewright.ir.node import find
-from tilewright.ir.stmt import Axis, Loop
+from tilewright.ir.stmt import Axis, If, Loop, read_by
 
 TYPE_ADVICE = f"The types are {', '.join(TYPE_NAMES)}, complex64 and complex128, in the machine's byte order."
 
@@ -94,10 +96,7 @@ def typed_array(builder: Builder, value: Value) -> View:
     if not isinstance(value, View):
         raise Refusal(f"expected an array, but got {describe(value)}")
     if value.mask is not None:
-        advice = (
-            "It can be computed with elementwise, reduced, or assigned under the same mask. Otherwise use np.where."
-        )
-        raise Refusal(f"the length of this selection from {value.label} depends on data", advice)
+        return selected(builder, value)
     return in_memory(builder, value) if is_oversized(value.value) else value
 
 
@@ -136,16 +135,24 @@ def table(builder: Builder, items: Sequence[Value], dtype: DType | None = None) 
 def fixed_index(builder: Builder, value: Value, role: str) -> Index:
     """Converts a value to an index that later stores cannot change."""
     given = as_index(builder, value, role)
+    given = builder.scope.measured.get(given, given)
     return data_index(builder.keep("bound", given)) if has_data(given) else given
 
 
 def shape_of(builder: Builder, given: Value) -> Shape:
     """Converts an integer, or a tuple of them, to the shape of a new array."""
-    shape = tuple(fixed_index(builder, n, "an extent") for n in (given if isinstance(given, tuple) else (given,)))
-    for extent in shape:
-        builder.check(at_least(extent, 0), "range", "the shape of a new array has a negative extent")
+    return tuple(_extent(builder, n) for n in (given if isinstance(given, tuple) else (given,)))
+
+
+def _extent(builder: Builder, value: Value) -> Index:
+    extent = fixed_index(builder, value, "an extent")
+    builder.check(at_least(extent, 0), "range", "the shape of a new array has a negative extent")
+    if room_for(builder, extent) is None:
+        extent = measure(builder, extent)
+        if read_by(given := as_index(builder, value)) <= builder.sources.keys():
+            builder.scope.measured[given] = extent
     # A negative constant gets here in a branch that may not be taken, and nothing after its check runs.
-    return tuple(extent if extent.terms or extent.offset >= 0 else ZERO for extent in shape)
+    return extent if extent.terms or extent.offset >= 0 else ZERO
 
 
 def box(at: Sequence[Index], shape: Sequence[Index]) -> list[Axis]:
@@ -178,21 +185,18 @@ def origins(builder: Builder, shape: Shape, at: Sequence[Index], *formulas: Expr
 
 
 def allocated(builder: Builder, shape: Shape, dtype: DType, stem: str | None = None, starts: Shape = ()) -> View:
-    """Allocates an array. A shape that changes in a loop gets the room for its largest, counted from `starts`."""
-    starts = starts or (ZERO,) * len(shape)
-    sizes = {size.name: builder.ranges[size.name] for size in builder.sizes}
-    loops = {name: bounds for name, bounds in builder.ranges.items() if name not in sizes}
-    room = []
-    for extent in (
-        start + unclamped(extent) if start.terms else extent for start, extent in zip(starts, shape, strict=True)
-    ):
-        most = symbolic_bound(extent, loops, sizes, True)
-        if most is None or has_data(most):
-            advice = "Allocate the largest shape that is needed, and use a part of it."
-            raise Refusal("the shape of this array depends on data, and has no known limit", advice)
-        room.append(extent if most == extent else simplify(greatest(most, 0), sizes))
-    whole = View.of(builder.allocate(stem or builder.naming, dtype, tuple(room)))
-    return whole.mapped(shape, [start + own for start, own in zip(starts, positions(len(shape)), strict=True)])
+    """Allocates an array. A shape that changes in a loop gets the room for its largest, counted from `starts`.
+
+    An extent without such a limit is measured.
+    """
+    axes = []
+    for start, extent in zip(starts or (ZERO,) * len(shape), shape, strict=True):
+        if (room := room_for(builder, start + unclamped(extent) if start.terms else extent)) is None:
+            start = ZERO
+            room = extent = measure(builder, extent)
+        axes.append((start, extent, room))
+    whole = View.of(builder.allocate(stem or builder.naming, dtype, tuple(room for *_, room in axes)))
+    return whole.mapped([n for _, n, _ in axes], [start + position(axis) for axis, (start, *_) in enumerate(axes)])
 
 
 def for_each(
@@ -265,15 +269,67 @@ def in_memory(builder: Builder, view: View, stem: str | None = None) -> View:
     """Stores a view that is still a formula, so that later stores to its operands do not change it."""
     if view.is_stored:
         return view
+    if view.mask is not None and builder.findings.compacts:
+        return in_memory(builder, selected(builder, view, stem), stem)
     result = copy_of(builder, view, stem)
     note_order(builder, result, view)
     if (mask := view.mask) is None:
         return result
+    builder.holds_selections = True
     if not isinstance(mask, Load):
         mask = copy_of(builder, View("mask", view.shape, mask), "mask").value
     problem = f"a mask is changed while the selection {result.label} from it may be in use"
     builder.seal([cast(Load, mask).buffer], Refusal(problem, "Select with a copy of the mask."))
-    return replace(result, mask=mask)
+    return replace(result, mask=mask, mask_rank=view.mask_rank)
+
+
+def selected(builder: Builder, view: View, stem: str | None = None) -> View:
+    """Makes an array of what a mask selects. Rows are left to be gathered where they are used."""
+    if view.mask_rank < view.rank:
+        return replace(_by_places(builder, view), is_stored=False)
+    return replace(_appended(builder, view, [view.value], stem)[0], types=view.types)
+
+
+def true_places(builder: Builder, shape: Shape, mask: Expr, is_flat: bool = False) -> list[View]:
+    """Returns the positions at which a mask holds: an array for each axis, or one in row-major order."""
+    view = View("the mask", shape, mask, mask=mask, mask_rank=len(shape))
+    at = positions(len(shape))
+    return _appended(builder, view, [raveled(at, shape)] if is_flat else at, "places")
+
+
+def _by_places(builder: Builder, view: View) -> View:
+    """Returns the same elements as a view with a mask, through arrays of their positions."""
+    _check_unstored(view)
+    assert view.mask is not None
+    places = true_places(builder, view.shape[: view.mask_rank], view.mask)
+    failure = builder.failure("index", f"a position lies outside {view.label}")
+    at = [data_index(Within(each.value, ZERO, n - 1, failure)) for each, n in zip(places, view.shape, strict=False)]
+    rest = view.shape[view.mask_rank :]
+    return replace(view, mask=None, mask_rank=0).mapped((*places[0].shape, *rest), [*at, *positions(1 + len(rest))[1:]])
+
+
+def _appended(builder: Builder, view: View, formulas: Sequence[Expr], stem: str | None) -> list[View]:
+    """Appends the value of each formula to an array of its own, wherever the mask of a view holds."""
+    _check_unstored(view)
+    count = new_size(builder, "count", hint_for(builder, view.size))
+    resize(builder, count, ZERO)
+    arrays = [allocated(builder, (count,), formula.dtype, stem) for formula in formulas]
+
+    def append(at: Shape) -> None:
+        with builder.nested(builder.context) as taken:
+            resize(builder, count, count + 1)
+            for array, formula in zip(arrays, formulas, strict=True):
+                builder.store(cast(Load, array.element([count - 1])), simplify(placed(formula, at), builder.ranges))
+        builder.emit(If(simplify(placed(cast(Expr, view.mask), at), builder.ranges), tuple(taken.body)))
+
+    for_each(builder, view.shape, (ZERO,) * view.rank, "i", append)
+    return arrays
+
+
+def _check_unstored(view: View) -> None:
+    """Refuses a selection that a variable holds with its gaps. The translation then starts again without any such."""
+    if view.is_stored:
+        raise Refusal(f"the length of the selection {view.label} depends on data")
 
 
 def check_writable(builder: Builder, view: View) -> None:
@@ -307,11 +363,10 @@ def assign(builder: Builder, target: View, value: Value) -> None:
         formula = convert_for_store(builder, value, target.dtype)
         formula = formula if is_known(value) else builder.keep("filling", formula)
     else:
-        is_masked_alike = isinstance(value, View) and value.mask is not None and value.mask == target.mask
+        is_masked_alike = isinstance(value, View) and value.mask is not None and value.selects_like(target)
         source = value if isinstance(value, View) and is_masked_alike else typed_array(builder, value)
         if target.mask is not None and not is_masked_alike and any(extent != ONE for extent in source.shape):
-            advice = "Select both sides with the same mask, or use np.where."
-            raise Refusal(f"the number of elements that a mask selects from {target.label} depends on data", advice)
+            target = _by_places(builder, target)
         formula = converted(builder, broadcast_to(source, target.shape), target.dtype).value
     if target.mask is not None:
         formula = Select(target.mask, formula, target.value)

@@ -10,7 +10,6 @@ from tilewright.frontend.python.arrays import copy_of, in_memory, is_plain, stea
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import convert
 from tilewright.frontend.python.mixed_types import array_of, by_cases, typed_element
-from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Scalar, Value, View, is_known, positions, scalar
 from tilewright.ir.dtypes import is_float, is_storage_only, part_type
 from tilewright.ir.index import ONE
@@ -33,10 +32,9 @@ def lifted(builder: Builder, function: Callable[..., Value], *operands: Value) -
     )
     if not (views := [each for each in operands if isinstance(each, View)]):
         return by_cases(builder, function, *operands)
-    masks = {view.mask for view in views if view.shape}
-    if len(masks) > 1:
-        advice = "Select all operands with one mask that has a name, or use np.where."
-        raise Refusal("the lengths of these operands depend on data in different ways", advice)
+    model = max(views, key=lambda view: view.rank)
+    if not all(view.selects_like(model) for view in views if view.shape):
+        return lifted(builder, function, *(typed_array(builder, x) if isinstance(x, View) else x for x in operands))
     shape = broadcast_shape(*(view.shape for view in views))
     elements = []
     for each in operands:
@@ -50,7 +48,7 @@ def lifted(builder: Builder, function: Callable[..., Value], *operands: Value) -
     result = by_cases(builder, function, *elements)
     if not shape:
         return by_cases(builder, lambda each: Scalar(scalar(each).expr, False), result)
-    return replace(array_of(builder, shape, result), mask=next(iter(masks), None))
+    return replace(array_of(builder, shape, result), mask=model.mask, mask_rank=model.mask_rank)
 
 
 def operator(builder: Builder, name: str, *operands: Value) -> Value:

@@ -24,7 +24,7 @@ from tilewright.ir.index import ZERO, Expr, Index, evaluate, has_data, index
 from tilewright.ir.names import Namespace
 from tilewright.ir.node import find
 from tilewright.ir.program import MAX_SIZE, Requirement, Size
-from tilewright.ir.stmt import Fail, If, Origin, Stmt, Store
+from tilewright.ir.stmt import Fail, If, Origin, Stmt, Store, variables_of
 from tilewright.ir.substitute import substitute
 from tilewright.limits import MAX_LOOP_DEPTH, MAX_STATEMENTS, TOO_LONG
 from tilewright.polyhedra.sets import project
@@ -78,6 +78,8 @@ class Findings:
     """For a loop and a variable that it reads before it first assigns it, the number or the tuple that it assigns."""
     set_late: set[Hashable] = field(default_factory=set)
     """The loops and variables for which the first iteration may end without a value."""
+    compacts: bool = False
+    """Whether a variable that holds what a mask selects needs it as an array of its own."""
 
 
 @dataclass
@@ -98,6 +100,8 @@ class OpenBody:
     temporaries: list[Buffer] = field(default_factory=list)
     branch_depth: int = 0
     """The number of loops and branches around it."""
+    measured: dict[Index, Index] = field(default_factory=dict)
+    """The size that each unchanging value has been measured as, on every path to this point."""
 
 
 class Builder:
@@ -157,6 +161,12 @@ class Builder:
         self.integers: set[str] = set()
         """The sizes that are parameters of their own."""
         self.sizes: list[Size] = []
+        self.measured: dict[str, int] = {}
+        """The hint of each size that depends on data."""
+        self.limits: list[Expr] = []
+        """What is known of the measured sizes."""
+        self.holds_selections = False
+        """Whether what a mask selects has been stored in place, with gaps."""
         self.requirements: dict[Expr, Requirement] = {}
         self.assumptions: list[Expr] = []
         """Without speculation: the conditions on the sizes under which each question is answered as at the hints."""
@@ -181,7 +191,7 @@ class Builder:
     @property
     def ranges(self) -> Ranges:
         """Returns the range of each size and each enclosing loop."""
-        return {**self._size_ranges, **self.context.ranges}
+        return {**self._size_ranges, **dict.fromkeys(self.measured, (ZERO, index(MAX_SIZE))), **self.context.ranges}
 
     @property
     def _size_ranges(self) -> Ranges:
@@ -348,7 +358,7 @@ class Builder:
         """Collects the statements of an inner body."""
         outer = self.scope, self.context
         temporaries = [] if own_temporaries else self.scope.temporaries
-        self.scope = OpenBody([], temporaries, self.scope.branch_depth + branch)
+        self.scope = OpenBody([], temporaries, self.scope.branch_depth + branch, dict(self.scope.measured))
         self.context = context
         try:
             yield self.scope
@@ -361,7 +371,7 @@ class Builder:
 
     def counterexample(self, claim: Expr) -> dict[str, int] | None:
         """Returns values of the loops and sizes for which a claim may be false here, or None if it is proven."""
-        given = (*self.context.conditions, *self.requirements)
+        given = (*self.context.conditions, *self.requirements, *self.limits)
         return None if claim == TRUE else counterexample(claim, self.ranges, given)
 
     def proves(self, claim: Expr) -> bool:
@@ -416,9 +426,12 @@ class Builder:
         """Tells whether a claim that cannot be proven for all sizes may be relied on, because it holds at the hints."""
         if self.is_on_sizes(claim):
             return self._outcome(claim) and self.speculates
-        if not (self.speculates and self.sizes and is_affine(claim)):
+        if not (self.speculates and self.sizes and is_affine(claim)) or self._depends_on_measures(claim):
             return False
         return self._outcome(negation(self._sizes_that_break(claim)))
+
+    def _depends_on_measures(self, claim: Expr) -> bool:
+        return not variables_of((claim, *self.context.constraints)).isdisjoint(self.measured)
 
     def _sizes_that_break(self, claim: Expr) -> Expr:
         limits = range_conditions(self._size_ranges)
@@ -440,7 +453,7 @@ class Builder:
         """
         if (example := self.counterexample(claim)) is None:
             return True
-        if self.may_have_left or not self.context.certain or not is_affine(claim):
+        if self.may_have_left or not self.context.certain or not is_affine(claim) or self._depends_on_measures(claim):
             return self._speculates_on(claim)
         bad = self._sizes_that_break(claim) if self.sizes else TRUE
         if bad == TRUE:

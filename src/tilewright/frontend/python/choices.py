@@ -85,7 +85,8 @@ class CallSite:
         if not isinstance(value, View) or not isinstance(load := value.value, Load):
             return value
         parts = [load, *value.shape, *filter(None, [value.mask]), *(condition for condition, _ in value.types)]
-        for name in sorted(read_by(*parts).difference(self.temporaries)):
+        sizes = variables_of([*parts, *load.buffer.shape]).intersection(builder.measured)
+        for name in sorted((read_by(*parts) | sizes).difference(self.temporaries)):
             builder.move_declaration(name, self.scope)
         last = {}
         for name in sorted(variables_of(parts).intersection(loops)):

@@ -16,6 +16,7 @@ from tilewright.ir.stmt import (
     Body,
     If,
     Loop,
+    Measure,
     Stmt,
     Store,
     While,
@@ -40,7 +41,7 @@ def without_unused(program: Program, optional: Set[str], flags: Set[str]) -> Pro
         match node:
             case Store(buffer) if buffer.name in optional:
                 sources.setdefault(buffer.name, set()).update(read_by(node))
-            case Store() | HostCall():
+            case Store() | HostCall() | Measure():
                 pending += read_by(node)
             case If(condition) | While(condition):
                 pending += read_by(condition)

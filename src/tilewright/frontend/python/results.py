@@ -1,7 +1,9 @@
 """Turning the values that a function returns into the results of its program."""
 
 from dataclasses import replace
+from typing import cast
 
+from tilewright.arrays.movement import ranges_within
 from tilewright.frontend.python.arrays import copy_of, typed_array, untyped
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.lists import is_list
@@ -17,13 +19,17 @@ from tilewright.frontend.python.values import (
     has_complex,
     is_known,
     is_number,
+    positions,
     scalar,
     type_of,
 )
-from tilewright.ir.dtypes import DType, is_complex, is_float
-from tilewright.ir.expr import TRUE
-from tilewright.ir.index import Expr, has_data
+from tilewright.ir.arguments import element_offset
+from tilewright.ir.bounds import simplest
+from tilewright.ir.dtypes import INT64, DType, is_complex, is_float
+from tilewright.ir.expr import TRUE, Load, at_least, conjunction, select
+from tilewright.ir.index import ONE, ZERO, Expr, Index, has_data, index
 from tilewright.ir.program import Result
+from tilewright.ir.stmt import variables_of
 
 
 def result_of(builder: Builder, value: Value) -> Result:
@@ -38,26 +44,61 @@ def result_of(builder: Builder, value: Value) -> Result:
     if value.buffer.name in builder.in_loops:
         advice = "Assign it to a variable, and return that after the loop."
         raise Refusal(f"{value.label} is made inside a loop, and cannot be returned from there", advice)
-    if untyped(value) != View.of(value.buffer, value.label) or value.buffer in builder.aliases:
-        if value.buffer.name not in builder.arrays:
-            raise Refusal(f"this view of {value.label} cannot be returned", "Return the whole array, or a copy.")
-        sizes = {size.name for size in builder.sizes}
-        if not all(extent.variables <= sizes and not has_data(extent) for extent in value.shape):
-            raise Refusal(
-                f"the shape of {value.label} depends on data, so it cannot be returned", "Return its length too."
-            )
+    if not _is_whole(builder, value) and not _needs_geometry(builder, value):
         value = copy_of(builder, value, "result")
     others = ((condition, dtype) for condition, dtype in value.types if dtype != value.dtype)
     alternatives = tuple(
         (builder.keep("is_result", test).buffer, _array_as(builder, value, own)) for test, own in others
     )
-    return Result(value.buffer, "array", alternatives)
+    return replace(_array(builder, value), alternatives=alternatives)
+
+
+def _is_whole(builder: Builder, view: View) -> bool:
+    return untyped(view) == View.of(view.buffer, view.label) and view.buffer not in builder.aliases
+
+
+def _has_known_shape(builder: Builder, view: View) -> bool:
+    sizes = {size.name for size in builder.sizes}
+    return all(extent.variables <= sizes and not has_data(extent) for extent in view.shape)
+
+
+def _needs_geometry(builder: Builder, view: View) -> bool:
+    """Tells whether a part of a buffer is returned as a view. A temporary's is copied, if its shape is known."""
+    is_own = view.buffer.name in builder.arrays
+    offset = simplest(element_offset(cast(Load, view.value)), ranges_within(positions(view.rank), view.shape))
+    is_uneven = view.buffer.name in builder.sealed and any(
+        atom.form != "*" and not atom.variables.isdisjoint(variables_of(positions(view.rank)))
+        for atom in offset.compounds
+    )
+    if not is_uneven and view.buffer not in builder.aliases:
+        return not (is_own and _has_known_shape(builder, view))
+    if is_own:
+        return False
+    raise Refusal(f"this view of {view.label} cannot be returned", "Return a copy of it.")
+
+
+def _array(builder: Builder, view: View) -> Result:
+    """Returns the result for a stored array. Unless it is a whole one that the caller knows, it gets a geometry."""
+    if _is_whole(builder, view) and _has_known_shape(builder, view):
+        return Result(view.buffer, "array")
+    geometry = builder.allocate("geometry", INT64, (index(2 + 2 * view.rank),))
+    is_filled = conjunction(at_least(extent, 1) for extent in view.shape)
+
+    def offset(axis: int | None) -> Index:
+        element = view.element([ONE if own == axis else ZERO for own in range(view.rank)])
+        return element_offset(cast(Load, element)) * view.dtype.itemsize
+
+    places = [offset(None), *(offset(axis) - offset(None) for axis in range(view.rank))]
+    first, *strides = (select(is_filled, place, ZERO) if place.compounds else place for place in places)
+    for number, value in enumerate([index(int(view.is_writable)), first, *view.shape, *strides]):
+        builder.store(Load(geometry, (index(number),)), value)
+    return Result(view.buffer, "array", geometry=geometry)
 
 
 def _array_as(builder: Builder, view: View, dtype: DType) -> Result:
     """Returns a copy of an array in one of the narrower types that it may have."""
     element = to_storage(builder, Scalar(view.value, False), dtype)
-    return Result(copy_of(builder, View(view.label, view.shape, element), "result").buffer, "array")
+    return _array(builder, copy_of(builder, View(view.label, view.shape, element), "result"))
 
 
 def _number(builder: Builder, value: Value) -> Result:

@@ -138,6 +138,8 @@ class View(LazyArray):
     """If given, the view stands for just the elements at which this holds, as `x[x > 0]` does."""
     types: tuple[tuple[Expr, DType], ...] = ()
     """The types with their conditions, if they depend on the path taken. `value` then has one that holds all."""
+    mask_rank: int = 0
+    """How many of the first axes the mask has."""
 
     @classmethod
     def of(cls, buffer: Buffer, label: str | None = None) -> "View":
@@ -154,6 +156,12 @@ class View(LazyArray):
         """The buffer that a stored view is part of."""
         assert isinstance(self.value, Load)
         return self.value.buffer
+
+    def selects_like(self, other: "View") -> bool:
+        """Tells whether two views have one mask, or none, so that their elements pair up where they lie."""
+        return self.mask == other.mask and (
+            self.mask is None or (self.mask_rank, self.rank) == (other.mask_rank, other.rank)
+        )
 
     def element(self, at: Sequence[Index]) -> Expr:
         """Returns its formula for other indices."""

@@ -15,6 +15,7 @@ from tilewright.frontend.python.arrays import (
     box,
     copy_of,
     fixed_index,
+    true_places,
     typed_array,
 )
 from tilewright.frontend.python.builder import Builder
@@ -34,8 +35,11 @@ def subscript(builder: Builder, view: View, key: Value) -> Scalar | View:
     """Translates `view[key]`. It shares the view's elements unless an array is among the indices."""
     keys = list(key) if isinstance(key, tuple) and not isinstance(key, ListLiteral) else [key]
     view = typed_array(builder, view)
-    if len(keys) == 1 and isinstance(keys[0], View) and keys[0].dtype == BOOL:
+    keys = [typed_array(builder, key) if isinstance(key, View | tuple) else key for key in keys]
+    if len(keys) == 1 and _is_mask(keys[0]):
         return _masked(view, as_array(builder, keys[0]))
+    if any(map(_is_mask, keys)):
+        keys = _without_masks(builder, view, keys)
     used = sum(key is not None and key is not Ellipsis for key in keys)
     if used > view.rank or sum(key is Ellipsis for key in keys) > 1:
         raise Refusal(f"{view.label} has {view.rank} axes, but it is given {used} indices", kind=BoundsError)
@@ -65,19 +69,40 @@ def element_of(builder: Builder, view: View, at: Sequence[Index]) -> Scalar:
 def _index_array(builder: Builder, key: Value, view: View) -> Value:
     array = typed_array(builder, key)
     if not is_integer(array.dtype):
-        advice = "A mask must be the only index." if array.dtype == BOOL else "Convert it with astype."
-        raise Refusal(f"an array of indices must hold integers, but {array.label} is {array.dtype}", advice)
+        problem = f"an array of indices must hold integers, but {array.label} is {array.dtype}"
+        raise Refusal(problem, "Convert it with astype.")
     if not array.shape:
         return Scalar(array.value, False)
     return copy_of(builder, array) if read_by(array.value) & read_by(view.value) else array
 
 
-def _masked(view: View, mask: View) -> View:
-    if mask.rank > view.rank:
-        raise Refusal(f"the mask {mask.label} has more axes than {view.label}", kind=BoundsError)
-    for first, second in zip(mask.shape, view.shape, strict=False):
+def _is_mask(key: Value) -> bool:
+    return isinstance(key, View) and key.dtype == BOOL and key.rank > 0
+
+
+def _check_mask(view: View, mask: View, axis: int) -> None:
+    if axis < 0 or axis + mask.rank > view.rank:
+        raise Refusal(f"the mask {mask.label} has more axes than are left of {view.label}", kind=BoundsError)
+    for first, second in zip(mask.shape, view.shape[axis:], strict=False):
         same_extent(first, second, f"the mask {mask.label} does not have the shape of {view.label}", "index")
-    return replace(view, is_stored=False, mask=mask.value)
+
+
+def _masked(view: View, mask: View) -> View:
+    _check_mask(view, mask, 0)
+    return replace(view, is_stored=False, mask=mask.value, mask_rank=mask.rank)
+
+
+def _without_masks(builder: Builder, view: View, keys: Sequence[Value]) -> list[Value]:
+    """Replaces each mask among some indices by the positions at which it holds, as NumPy does."""
+    ranks = [key.rank if _is_mask(key) else int(key is not None and key is not Ellipsis) for key in keys]
+    result: list[Value] = []
+    axis = 0
+    for key, rank in zip(keys, ranks, strict=True):
+        if _is_mask(key):
+            _check_mask(view, key, axis)
+        result += true_places(builder, key.shape, key.value) if _is_mask(key) else [key]
+        axis += view.rank - sum(ranks) if key is Ellipsis else rank
+    return result
 
 
 def _resolved(builder: Builder, key: Value, picked: Shape, view: View, axis: int) -> Slice | Pick:

@@ -25,7 +25,9 @@ typedef struct {
 typedef struct {
   int form, slot, check;
   PyObject *content;
-  const int64_t *shape;
+  const int64_t *shape; /* NULL for a result on the heap */
+  int geometry;         /* the slot that describes a view, or negative */
+  npy_intp geometry_length;
 } result;
 
 typedef struct {
@@ -233,6 +235,7 @@ static PyObject *present(const result *result, const frame *frame, PyObject **al
   if (result->form == AS_CONSTANT) return Py_NewRef(result->content);
   if (result->check >= 0 && frame->given[result->check]) return Py_NewRef(frame->given[result->check]);
   PyObject *holder = result->check >= 0 ? frame->values[result->check] : allocated[result->slot];
+  if (result->geometry >= 0) return tw_view(holder, result->content, (PyArrayObject *)allocated[result->geometry]);
   PyArrayObject *array = (PyArrayObject *)holder;
   if (result->form == AS_ARRAY || !PyArray_Check(holder)) return Py_NewRef(holder);
   return result->form == AS_NUMPY_SCALAR ? PyArray_ToScalar(PyArray_DATA(array), array)
@@ -296,11 +299,18 @@ static PyObject *run(launcher *self, frame *frame) {
   bool ready = true;
   for (int n = 0; ready && n < self->result_count; n++) {
     const result *result = &self->results[n];
-    if (result->form != AS_CONSTANT && result->check < 0 && !allocated[result->slot])
+    if (!result->shape)
+      frame->pointers[result->slot] = NULL;
+    else if (result->form != AS_CONSTANT && result->check < 0 && !allocated[result->slot])
       ready = (allocated[result->slot] = allocate(result, frame));
+    if (ready && result->geometry >= 0 && !allocated[result->geometry])
+      ready = (allocated[result->geometry] = PyArray_SimpleNew(1, &result->geometry_length, NPY_INT64));
   }
-  if (ready && (self->is_on_gpu ? run_on_gpu : run_on_cpu)(self, frame, allocated))
+  if (ready && (self->is_on_gpu ? run_on_gpu : run_on_cpu)(self, frame, allocated)) {
+    for (const result *result = self->results; result < self->results + self->result_count; result++)
+      if (!result->shape) allocated[result->slot] = frame->pointers[result->slot];
     value = present_all(self, frame, allocated);
+  }
   for (int slot = 0; slot < self->slot_count; slot++) Py_XDECREF(allocated[slot]);
   if (!value || self->result_form == Py_None) return value;
   return PyObject_CallFunction(self->result_form, "(N)", value);
@@ -310,7 +320,7 @@ PyObject *tw_launcher_try(PyObject *object, PyObject *const *arguments, Py_ssize
   launcher *self = (launcher *)object;
   PyObject *values[self->check_count + 1], *given[self->check_count + 1], *value = NULL;
   int64_t sizes[self->size_count + 1], scalars[self->check_count + 1][2];
-  void *pointers[self->slot_count + 1];
+  void *pointers[self->slot_count + 2];
   frame frame = {values, given, 0, sizes, scalars, pointers};
   if (match(self, &frame, arguments, count))
     value = run(self, &frame);
@@ -340,7 +350,8 @@ static bool read_size_source(PyObject *tuple, void *target) {
 static bool read_result(PyObject *tuple, void *target) {
   result *r = target;
   Py_ssize_t length;
-  return PyArg_ParseTuple(tuple, "iiiOy#", &r->form, &r->slot, &r->check, &r->content, &r->shape, &length);
+  return PyArg_ParseTuple(tuple, "iiiOz#in", &r->form, &r->slot, &r->check, &r->content, &r->shape, &length,
+                          &r->geometry, &r->geometry_length);
 }
 
 static void *read_all(PyObject *tuples, size_t item_bytes, bool (*read)(PyObject *, void *), int *count) {

@@ -12,6 +12,7 @@ typedef struct {
   tw_entry_point kernel, pack;
   int64_t (*workspace_bytes)(const int64_t *sizes, int threads);
   int64_t (*packed_bytes)(const int64_t *sizes);
+  int64_t (*block_count)(int threads); /* only if the kernel uses the heap */
   int threads, can_unwind;
   PyObject *handle, *name, *failures;
   PyObject *packed; /* an array, if the kernel packs */
@@ -72,14 +73,17 @@ static bool call(library *self, tw_entry_point entry, void **arguments, Py_ssize
   arguments[count] = packed_address(self);
   tw_generator opened[self->callees.passed + self->callees.made + 1];
   tw_host host = {entry == self->pack ? &(tw_callees){0} : &self->callees, opened};
+  int64_t block_count = self->block_count ? self->block_count(self->threads) : 0;
+  tw_heap_block *blocks = arguments[count + 1] = block_count ? tw_open_heap(block_count) : NULL;
   int status = TW_INTERRUPTED;
-  if (tw_open_generators(&host, generators)) {
+  if (tw_open_generators(&host, generators) && (blocks || !block_count || PyErr_NoMemory())) {
     PyThreadState *state = tw_begin_call();
     status = enter(self, entry, arguments, sizes, workspace.address, &host);
     tw_end_call(state);
   }
   tw_close_generators(&host);
   tw_return_workspace(&workspace);
+  if (blocks && !tw_close_heap(blocks, block_count, arguments, status ? 0 : count)) status = TW_INTERRUPTED;
   if (status) tw_library_raise((PyObject *)self, status);
   return !status;
 }
@@ -108,7 +112,7 @@ static PyObject *call_on_arrays(library *self, PyObject *args, bool packing) {
   PyObject *arrays = given[0], *numbers = given[1];
   if (!PyTuple_Check(arrays) || !PyTuple_Check(numbers)) return PyErr_Format(PyExc_TypeError, "expected two tuples");
   Py_ssize_t count = PyTuple_Size(arrays);
-  void *arguments[count + 1];
+  void *arguments[count + 2];
   int64_t sizes[PyTuple_Size(numbers) + 1];
   if (!tw_read_sizes(numbers, sizes)) return NULL;
   for (Py_ssize_t n = 0; n < count; n++) {
@@ -119,7 +123,15 @@ static PyObject *call_on_arrays(library *self, PyObject *args, bool packing) {
     Py_CLEAR(self->packed);
     if (!(self->packed = tw_new_bytes(self->packed_bytes(sizes), self->name))) return NULL;
   }
-  return call(self, packing ? self->pack : self->kernel, arguments, count, sizes, given + 2) ? Py_NewRef(Py_None) : NULL;
+  if (!call(self, packing ? self->pack : self->kernel, arguments, count, sizes, given + 2)) return NULL;
+  if (!self->block_count) return Py_NewRef(Py_None);
+  PyObject *after = PyTuple_New(count);
+  for (Py_ssize_t n = 0; n < count; n++) {
+    PyObject *array = PyTuple_GetItem(arrays, n);
+    array = arguments[n] && !PyArray_Check(array) ? arguments[n] : Py_NewRef(array);
+    if (after) PyTuple_SetItem(after, n, array);
+  }
+  return after;
 }
 
 static PyObject *library_run(library *self, PyObject *args) { return call_on_arrays(self, args, false); }
@@ -143,6 +155,7 @@ static void *find_symbol(library *self, const char *prefix, const char *name) {
 
 static bool find_entry_points(library *self, const char *prefix) {
   self->pack = (tw_entry_point)find_symbol(self, prefix, "pack");
+  self->block_count = (int64_t(*)(int))find_symbol(self, prefix, "block_count");
   self->packed_bytes = (int64_t(*)(const int64_t *))find_symbol(self, prefix, "packed");
   if ((self->kernel = (tw_entry_point)find_symbol(self, prefix, "kernel")) &&
       (self->workspace_bytes = (int64_t(*)(const int64_t *, int))find_symbol(self, prefix, "workspace")))

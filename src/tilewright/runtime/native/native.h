@@ -64,13 +64,30 @@ typedef void *tw_guard;
 tw_guard tw_hold_interrupts(void);
 bool tw_allow_interrupts(tw_guard guard);
 
+/* heap.c */
+
+/* Kernels see the first three members. The count of bytes is a double, so that no product of extents overflows. */
+typedef struct tw_heap_block {
+  char *address;
+  double bytes;
+  int (*grow)(struct tw_heap_block *, double bytes, int failure);
+  char *allocation;
+} tw_heap_block;
+
+tw_heap_block *tw_open_heap(int64_t count);
+/* Frees the blocks, except that each one in use among the first `kept` becomes an array of bytes in `arguments`. */
+bool tw_close_heap(tw_heap_block *blocks, int64_t count, void **arguments, Py_ssize_t kept);
+/* Returns the view that a `Result` describes. If the holder lacks its elements, nothing has written them. */
+PyObject *tw_view(PyObject *holder, PyObject *dtype, PyArrayObject *geometry);
+
 /* library.c */
 
 extern PyType_Spec tw_library_spec;
 
 PyObject *tw_open_shared_object(PyObject *module, PyObject *path);
 
-/* Runs the kernel on `count` arguments, without the GIL; `arguments` has room for one more. False if it raised. */
+/* Runs the kernel on `count` arguments, without the GIL; `arguments` has room for two more. False if it raised.
+   A result on the heap is passed as NULL, and is replaced by a new reference to its bytes if it has any. */
 bool tw_library_run(PyObject *library, void **arguments, Py_ssize_t count, const int64_t *sizes,
                     PyObject *const *generators);
 
