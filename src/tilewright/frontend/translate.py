@@ -15,10 +15,12 @@ from tilewright.frontend.numpy import (  # noqa: F401 (they register)  # noqa: F
     fourier,
     inlined,
     linalg,
+    printing,
     products,
     quantiles,
     reductions,
     shapes,
+    strides,
 )
 from tilewright.frontend.python.array_builder import ViewBuilder
 from tilewright.frontend.python.builder import Builder, Findings, Restart

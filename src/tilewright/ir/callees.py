@@ -98,6 +98,8 @@ def callee_problem(callee: Callee) -> str | None:
     """Says why a call cannot be made, if it cannot."""
     function = callee.function
     owner, _, name = function.rpartition(".")
+    if function == "print" and not callee.generator:
+        return None
     is_random = function in DRAWS or function in MAKERS or name in METHODS.get(owner, ())
     if not (is_random or function in _SORTING or function in _FOURIER or (owner == "linalg" and name in LAPACK)):
         return "it is not one of the functions that a kernel can call"
@@ -187,6 +189,8 @@ def in_python(callee: Callee) -> Callable[..., Any]:
 def _function(callee: Callee) -> Callable[..., Any]:
     """Returns the function that a call names, with a generator as a further, first parameter."""
     owner, _, name = callee.function.rpartition(".")
+    if name == "print":
+        return _print
     if name in DRAWS:
         return partial(_draw, name)
     if owner in METHODS:
@@ -195,6 +199,21 @@ def _function(callee: Callee) -> Callable[..., Any]:
         return lambda _, *args: _lapack(callee, args)
     plain = _SORTING.get(callee.function) or getattr(import_module(MAKERS.get(name, "numpy.fft")), name)
     return lambda _, *args, **keywords: plain(*args, **keywords)
+
+
+def formatted(value: object, form: str) -> str:
+    """Returns the text of an f-string's field, whose `form` is a conversion such as `!r`, a format, or both."""
+    conversion, _, spec = form.partition(":")
+    return format({"!s": str, "!r": repr, "!a": ascii}[conversion](value) if conversion else value, spec)
+
+
+def _print(
+    _: object, __: object, *values: Any, texts: Sequence[str], forms: Sequence[str], types: Sequence[str]
+) -> None:
+    """Prints values between some texts. One that has a type is NumPy's number of that type."""
+    typed = (np.dtype(name).type(value) if name else value for value, name in zip(values, types, strict=True))
+    fields = map(formatted, typed, forms)
+    print(texts[0], *(field + text for field, text in zip(fields, texts[1:], strict=True)), sep="", end="")
 
 
 def _lapack(callee: Callee, args: Sequence[Any]) -> Any:

@@ -187,7 +187,6 @@ def test_assertions_hold_at_compile_time_and_at_run_time():
 
 
 REFUSED = {
-    "print(X[0])": "cannot compile a call of print",
     "X[0] = {1: 2}[1]": "is not supported",
     "t = []; t.append(1)": "at its full length",
     "t = [0] * 20; t += [1]": "cannot grow",

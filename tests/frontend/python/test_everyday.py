@@ -8,6 +8,17 @@ import tilewright as tw
 from oracle import define, floats, integers, same
 
 BODIES = {
+    "strides": """
+        column = X[:, 1]
+        windows = np.lib.stride_tricks.as_strided(column, (len(X) - 2, 3), column.strides * 2)
+        return windows.sum(1), X.T.strides, X.nbytes, X.T.flags.f_contiguous, column.flags.c_contiguous
+    """,
+    "ranges, keys and single elements": """
+        steps = range(1, len(K), 3)
+        a, b = X[K[0] : K[0] + 2, 0]
+        best = max(steps, key=lambda i: X[i, 0]), min((K[0], 1), (K[1], 0)), max(steps[::-2])
+        return best, len(steps), steps[K[1] - 4], (a, b)[len(K) > 3], 1 if K[:1] > 2 else float(np.array(2.5))
+    """,
     "flat and enumerated": """
         A = X.T
         A.flat[K[0] % 3] += 1

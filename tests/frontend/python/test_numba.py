@@ -53,3 +53,18 @@ def test_numbas_keywords_and_signatures():
         tw.jit("f8(")
     with pytest.raises(TypeError, match="paralel"):
         tw.jit(paralel=True)
+
+
+def test_print_shows_what_cpython_shows(capsys):
+    def kernel(x, verbose):
+        for i, v in enumerate(x):
+            if verbose and v > 0:
+                print(i, v, f"{v:.2f} of {len(x)}", (i, "a"), x[:2], sep="; ")
+
+    x = np.array([0.1, -1, 2.5], np.float32)
+    kernel(x, True)
+    expected = capsys.readouterr().out
+    tw.jit(kernel)(x, True)
+    assert capsys.readouterr().out == expected
+    program = str(tw.program(kernel, x, True))
+    assert str(tw.parse(program)) == program

@@ -54,7 +54,7 @@ def emit_call(
     """Emits a call. Each operand comes with its role, and with its keyword if it has one."""
     options = tuple((name, value) for name, value in keywords.items() if is_known(value) and value is not None)
     given = [*given, *(("read", value, name) for name, value in keywords.items() if not is_known(value))]
-    operands = [Operand("update", (), _draw_order(builder))] if generator else []
+    operands = [Operand("update", (), ordering_variable(builder))] if generator else []
     copies = []
     for role, value, keyword in given:
         if is_number(value):
@@ -82,8 +82,8 @@ def _operand(builder: Builder, role: Role, view: View, keyword: str) -> Operand:
     return Operand(role, view.shape, simplify(element, builder.ranges), keyword)
 
 
-def _draw_order(builder: Builder) -> Load:
-    """Returns the variable that all calls of generators update, since any two generators may be the same one."""
+def ordering_variable(builder: Builder) -> Load:
+    """Returns the variable that keeps `print` and the calls of generators in order. Any two may be the same one."""
     if builder.draw_order is None:
         builder.draw_order = builder.allocate("draws", BOOL, scope=builder.outermost)
         builder.outermost.body.insert(0, Store(builder.draw_order, (), FALSE, origin=builder.origin))

@@ -400,6 +400,12 @@ def math_function(builder: Builder, name: str, *operands: Value) -> Value:
     return number(_operation(builder, name, values))
 
 
+def as_integer(builder: Builder, value: Value) -> Value:
+    """Converts Python's bool to the integer that it counts as in a range or a tuple's index."""
+    is_bool = is_number(value) and type_of(value) == Type(BOOL, True)
+    return to_type(builder, value, INT64, True) if is_bool else value
+
+
 def to_type(builder: Builder, value: Value, dtype: DType, python: bool) -> Value:
     """Applies an explicit conversion, such as `int(value)` or `np.float32(value)`."""
     if is_mixed(value):

@@ -13,7 +13,7 @@ from tilewright.frontend.complex.expressions import ComplexOp
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import as_index, convert, convert_for_store, fold_call
 from tilewright.frontend.python.measuring import hint_for, measure, new_size, resize, room_for
-from tilewright.frontend.python.mixed_types import promotion, snapshot_cases, to_storage, type_conditions
+from tilewright.frontend.python.mixed_types import promotion, snapshot_cases, to_storage, type_conditions, typed_element
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Iteration,
@@ -98,6 +98,14 @@ def typed_array(builder: Builder, value: Value) -> View:
     if value.mask is not None:
         return selected(builder, value)
     return in_memory(builder, value) if is_oversized(value.value) else value
+
+
+def only_element(builder: Builder, view: View) -> Scalar:
+    """Returns the element of an array that stands where a number is needed."""
+    view = typed_array(builder, view)
+    problem = f"{view.label} must have one element here. Use any(), all() or an index"
+    builder.check(conjunction(equal(extent, 1) for extent in view.shape), "range", problem)
+    return typed_element(view, view.element([ZERO] * view.rank))
 
 
 def steady(builder: Builder, value: Value) -> Value:

@@ -83,8 +83,10 @@ class Assignments:
                 check_no_closure(value)
                 self._bind(name, value, name in self._read, target)
             case ast.Tuple(parts) | ast.List(parts):
-                items = snapshot(self.builder, "item", self.evaluator.items(value))
                 star = next((n for n, part in enumerate(parts) if isinstance(part, ast.Starred)), None)
+                items = snapshot(
+                    self.builder, "item", self.evaluator.items(value, len(parts) if star is None else None)
+                )
                 if star is not None and (stop := len(items) - len(parts) + star + 1) >= star:
                     items = (*items[:star], ListLiteral(items[star:stop]), *items[stop:])
                 if len(items) != len(parts):

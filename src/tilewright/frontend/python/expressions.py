@@ -13,8 +13,8 @@ from tilewright.arrays.indexing import checked_index
 from tilewright.arrays.terms import Term
 from tilewright.dialect.python_operators import OPERATOR_NAMES
 from tilewright.frontend.python import library, lists
-from tilewright.frontend.python.arithmetic import logical_not, operate
-from tilewright.frontend.python.arrays import fixed_index
+from tilewright.frontend.python.arithmetic import as_integer, logical_not, operate
+from tilewright.frontend.python.arrays import fixed_index, only_element
 from tilewright.frontend.python.broadcasting import bounded, operator
 from tilewright.frontend.python.builder import Builder, OpenBody
 from tilewright.frontend.python.choices import Undecided, first_of, lasting, parts_of, resolved
@@ -24,8 +24,8 @@ from tilewright.frontend.python.conversions import as_index, fold_call, truth
 from tilewright.frontend.python.demanded_bits import kept_bits
 from tilewright.frontend.python.inspection import is_identical
 from tilewright.frontend.python.item_by_item import ITEM_BY_ITEM, contains
-from tilewright.frontend.python.iterations import iteration
-from tilewright.frontend.python.messages import formatted
+from tilewright.frontend.python.iterations import iteration, range_part
+from tilewright.frontend.python.messages import f_string
 from tilewright.frontend.python.mixed_types import (
     Outcome,
     as_one_type,
@@ -175,7 +175,7 @@ class ExpressionTranslator:
             case ast.Call():
                 return self._call(node)
             case ast.JoinedStr():
-                return formatted(node, self.value)
+                return f_string(self.builder, node, self.value)
             case ast.NamedExpr(ast.Name(name), inner) if self.builder.scope is self.statement.scope:
                 self.caller.variables.assign(name, self.value(inner))
                 return self.caller.variables.read(name)
@@ -186,7 +186,12 @@ class ExpressionTranslator:
         if isinstance(node, ast.BoolOp):
             tests = [lambda operand=operand: number(self.condition(operand)) for operand in node.values]
             return truth(self._short_circuit(isinstance(node.op, ast.And), tests))
-        return self.builder.decided(truth(self.value(node)))
+        value = self.value(node)
+        if self._is_array(value):
+            value = only_element(self.builder, value)
+        elif isinstance(value, View | tuple) or (isinstance(value, Iteration) and value.reusable):
+            value = FUNCTIONS[len](self.builder, value)
+        return self.builder.decided(truth(value))
 
     def values(self, nodes: Sequence[ast.expr], earlier: Sequence[Value] = (), reads_only: bool = False) -> list[Value]:
         """Evaluates expressions from left to right, and returns their values after the `earlier` ones.
@@ -211,10 +216,14 @@ class ExpressionTranslator:
             values += self.items(value) if isinstance(node, ast.Starred) else [value]
         return values
 
-    def items(self, value: Value) -> tuple[Value, ...]:
-        """Unpacks a tuple, a list, or an array of known length."""
-        if isinstance(value, View) and value.shape and (length := value.shape[0].constant) is not None:
-            return tuple(self._item(value, n) for n in range(length))
+    def items(self, value: Value, count: int | None = None) -> tuple[Value, ...]:
+        """Unpacks a tuple, or a range, a list or an array whose length is known or must be `count`."""
+        if (isinstance(value, View) and value.shape) or (isinstance(value, Iteration) and value.reusable):
+            length = as_index(self.builder, FUNCTIONS[len](self.builder, value))
+            if length.constant is None and count is not None:
+                self.builder.check(equal(length, count), "range", f"this cannot be unpacked into {count} names")
+            if (count := count if length.constant is None else length.constant) is not None:
+                return tuple(self._item(value, n) for n in range(count))
         if value is None:
             raise Raises("cannot unpack None")
         if not isinstance(value, tuple):
@@ -296,6 +305,8 @@ class ExpressionTranslator:
     def _item(self, owner: Value, key: Value) -> Value:
         if isinstance(owner, View):
             return subscript(self.builder, owner, key)
+        if isinstance(owner, Iteration) and owner.reusable:
+            return range_part(self.builder, owner, key)
         if owner is None:
             raise Raises("cannot index None")
         if not isinstance(owner, tuple):
@@ -303,6 +314,7 @@ class ExpressionTranslator:
         if isinstance(key, slice):
             items = fold_call(owner.__getitem__, key)
             return ListLiteral(items) if isinstance(owner, ListLiteral) else items
+        key = as_integer(self.builder, key)
         position = as_index(self.builder, key)
         if position.constant is not None:
             if not -len(owner) <= position.offset < len(owner):

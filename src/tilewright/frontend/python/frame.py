@@ -360,6 +360,8 @@ class Frame:
                 snapshot(self.builder, "unused", self.evaluator.value(value))
             case ast.FunctionDef(name):
                 self.variables.assign(name, self.closure(node))
+            case ast.Global(names) if all(names_in(each, ast.Store).isdisjoint(names) for each in self.source.body):
+                pass
             case ast.Pass() | ast.AnnAssign():
                 pass
             case _:

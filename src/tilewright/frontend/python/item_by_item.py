@@ -15,6 +15,19 @@ def _first_extreme(items: Any, function: Any) -> Any:
     return best
 
 
+def extreme_by_key(items: Any, key: Any, is_max: bool) -> Any:
+    """Stands in for `max` and `min` with a key, of tuples, or of a range."""
+    if len(items) == 0:
+        raise ValueError("there is no maximum or minimum of no elements")
+    best = items[0]
+    score = best if key is None else key(best)
+    for item in items[1:]:
+        own = item if key is None else key(item)
+        if own > score if is_max else own < score:
+            best, score = item, own
+    return best
+
+
 def _sum_in_turn(items: Any, start: Any) -> Any:
     total = start
     for item in items:

@@ -2,7 +2,7 @@
 
 from tilewright.arrays.movement import broadcast_to
 from tilewright.arrays.shapes import broadcast_shape
-from tilewright.frontend.python.arithmetic import operate
+from tilewright.frontend.python.arithmetic import as_integer, operate
 from tilewright.frontend.python.arrays import fixed_index, in_memory, is_row_major, typed_array
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import truth
@@ -37,7 +37,7 @@ def iteration(builder: Builder, value: Value) -> Iteration:
 
 
 def _bound(builder: Builder, value: Value) -> Index:
-    return fixed_index(builder, value, "a loop's bound")
+    return fixed_index(builder, as_integer(builder, value), "a loop's bound")
 
 
 def over_range(builder: Builder, *args: Value) -> Iteration:
@@ -64,6 +64,14 @@ def _over_strides(builder: Builder, start: Index, stop: Index, stride: Index) ->
         steps = operate(builder, "floordiv", distance, number(stride))
     count = data_index(builder.keep("count", scalar(operate(builder, "neg", steps)).expr))
     return Iteration(((ZERO, count),), lambda n: number(start + data_index(Op("mul", (n, stride)))), reusable=True)
+
+
+def range_part(builder: Builder, over: Iteration, key: Value) -> Value:
+    """Translates an index or a slice of a range."""
+    part = subscript(builder, typed_array(builder, over), key)
+    if not isinstance(part, View):
+        return number(part.expr)
+    return Iteration(((ZERO, part.shape[0]),), lambda n: number(part.element([n])), reusable=True)
 
 
 def _single(builder: Builder, value: Value) -> tuple[Index, Index, Iteration]:

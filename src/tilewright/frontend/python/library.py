@@ -14,11 +14,12 @@ import numpy as np
 from tilewright.frontend.python import iterations, rounding
 from tilewright.frontend.python.accumulators import checked_bounds, start_of, term_bounds
 from tilewright.frontend.python.arithmetic import extremum, math_function, operate, to_type
-from tilewright.frontend.python.arrays import as_array, in_memory, typed_array, untyped
+from tilewright.frontend.python.arrays import as_array, in_memory, only_element, typed_array, untyped
 from tilewright.frontend.python.broadcasting import operator
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import fold_call
 from tilewright.frontend.python.inspection import of_constants
+from tilewright.frontend.python.item_by_item import extreme_by_key
 from tilewright.frontend.python.numba_names import undecorated
 from tilewright.frontend.python.registry import (
     ATTRIBUTES,
@@ -31,6 +32,7 @@ from tilewright.frontend.python.registry import (
 )
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
+    Iteration,
     Method,
     Scalar,
     Value,
@@ -41,7 +43,7 @@ from tilewright.frontend.python.values import (
     scalar,
 )
 from tilewright.ir.arguments import PYTHON_TYPES
-from tilewright.ir.dtypes import DTYPES, FLOAT64, TYPE_NAMES
+from tilewright.ir.dtypes import BOOL, DTYPES, FLOAT64, TYPE_NAMES
 from tilewright.ir.index import ZERO
 from tilewright.ir.operators import OPERATORS
 from tilewright.runtime.tuples import is_named
@@ -78,8 +80,6 @@ def advice_on(function: Value) -> str:
     """Returns advice for a call of a function that kernels do not support."""
     if isinstance(getattr(function, "__self__", None), np.random.RandomState | np.random.Generator | random.Random):
         return "Draw the numbers outside the kernel, and pass them in an array."
-    if function is print:
-        return "Return the values, or call the plain function, which is the jitted one's __wrapped__."
     return "Kernels can call their own helpers, and the functions of Python, math and NumPy that the manual lists."
 
 
@@ -107,13 +107,16 @@ def _named_tuple(kind: Value, _: Builder, /, *items: Value, **named: Value) -> V
 
 
 def _length(builder: Builder, value: Value, /) -> Value:
-    if isinstance(value, View) and value.shape:
+    if (isinstance(value, Iteration) and value.reusable) or (isinstance(value, View) and value.shape):
         return number(typed_array(builder, value).shape[0])
-    return fold_call(len, value)
+    return len(value) if isinstance(value, tuple) else fold_call(len, value)
 
 
-def _extremum(name: str, builder: Builder, first: Value, /, *others: Value) -> Value:
+def _extremum(name: str, builder: Builder, first: Value, /, *others: Value, key: Value = None) -> Value:
     values = (first, *others) if others else first
+    are_tuples = isinstance(values, tuple) and any(isinstance(each, tuple) for each in values)
+    if key or are_tuples or isinstance(values, Iteration):
+        return partial(extreme_by_key, values, key, name == "max")
     if isinstance(values, View) and values.rank == 1:
         kind = builder.list_type(values)
         return Scalar(scalar(_first_extreme(builder, name, values)).expr, bool(kind and kind.python))
@@ -180,6 +183,8 @@ def _math(name: str, builder: Builder, /, *operands: Value) -> Value:
 def _conversion(dtype: Value, python: bool, builder: Builder, value: Value = 0, /) -> Value:
     if isinstance(value, View | tuple) and not python:
         return METHODS["astype"](builder, value, dtype)
+    if isinstance(value, View) and (dtype == BOOL or not value.shape):
+        value = only_element(builder, value)
     return to_type(builder, value, dtype, python)
 
 

@@ -1,38 +1,31 @@
-"""The `raise` statement, and the texts that kernels put together for their exceptions."""
+"""The `raise` statement, and the texts that kernels put together."""
 
 import ast
 from collections.abc import Callable
-from dataclasses import dataclass
 
+from tilewright.frontend.python.builder import Builder
+from tilewright.frontend.python.conversions import fold_call
 from tilewright.frontend.python.source import Refusal
-from tilewright.frontend.python.values import Value, describe, is_known
+from tilewright.frontend.python.values import Field, Template, Value, describe, is_known
+from tilewright.frontend.python.variables import snapshot
+from tilewright.ir.callees import formatted
 from tilewright.ir.failures import kind_of
 
 
-@dataclass(frozen=True)
-class Template:
-    """Stands for a text that depends on values of the running kernel. Only an exception can take it, as written."""
-
-    text: str
-
-
-def formatted(node: ast.JoinedStr, evaluate: Callable[[ast.expr], Value]) -> str | Template:
+def f_string(builder: Builder, node: ast.JoinedStr, evaluate: Callable[[ast.expr], Value]) -> str | Template:
     """Evaluates an f-string."""
-    texts = []
-    is_complete = True
-    for part in node.values:
-        match part:
-            case ast.FormattedValue(inner, conversion, spec):
-                value, form = evaluate(inner), evaluate(spec) if spec else ""
-                if is_known(value) and not isinstance(value, Template) and isinstance(form, str):
-                    mark = f"!{chr(conversion)}" if conversion > 0 else ""
-                    texts.append(f"{{0{mark}:{form}}}".format(value))
-                else:
-                    texts.append(f"{{{ast.unparse(inner)}}}")
-                    is_complete = False
-            case _:
-                texts.append(evaluate(part))
-    return "".join(texts) if is_complete else Template("".join(texts))
+
+    def part(node: ast.expr) -> Value:
+        if not isinstance(node, ast.FormattedValue):
+            return evaluate(node)
+        value = snapshot(builder, "field", evaluate(node.value))
+        if not isinstance(spec := evaluate(node.format_spec) if node.format_spec else "", str):
+            raise Refusal("a format must be known when the kernel is compiled")
+        form = f"!{chr(node.conversion)}:{spec}" if node.conversion > 0 else f":{spec}"
+        return fold_call(formatted, value, form) if is_known(value) else Field(value, form, ast.unparse(node.value))
+
+    parts = tuple(map(part, node.values))
+    return "".join(parts) if all(isinstance(each, str) for each in parts) else Template(parts)
 
 
 def message_of(node: ast.expr | None, evaluate: Callable[[ast.expr], Value], default: str) -> str:
@@ -43,7 +36,9 @@ def message_of(node: ast.expr | None, evaluate: Callable[[ast.expr], Value], def
         value = evaluate(node)
     except Refusal:
         value = None
-    return value if isinstance(value, str) else value.text if isinstance(value, Template) else ast.unparse(node)
+    if isinstance(value, Template):
+        return "".join(part if isinstance(part, str) else f"{{{part.source}}}" for part in value.parts)
+    return value if isinstance(value, str) else ast.unparse(node)
 
 
 def raised(node: ast.Raise, evaluate: Callable[[ast.expr], Value]) -> tuple[str, str]:

@@ -4,7 +4,6 @@ from collections.abc import Collection
 
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.choices import resolved
-from tilewright.frontend.python.messages import Template
 from tilewright.frontend.python.results import result_of
 from tilewright.frontend.python.values import Choice, ListLiteral, Value, is_known, is_number, number
 from tilewright.ir.expr import negation
@@ -33,7 +32,7 @@ def results_of(builder: Builder, value: Value) -> tuple[tuple[Result, ...], Resu
             if any(bodies):
                 builder.emit(If(value.condition, *bodies))
             return Either(condition, *forms)
-        if is_known(value) and not is_number(value) and not isinstance(value, Template | int):
+        if is_known(value) and not is_number(value):
             return Constant(value)
         results.append(result_of(builder, value))
         return Returned(len(results) - 1)

@@ -237,6 +237,23 @@ class Choice:
     otherwise: Value
 
 
+@dataclass(frozen=True)
+class Field:
+    """Holds a value that is put into a text."""
+
+    value: Value
+    form: str
+    """What follows the value in an f-string's braces, such as `!r` or `:.3f`."""
+    source: str = ""
+
+
+@dataclass(frozen=True)
+class Template:
+    """Holds an f-string with values of the running kernel. It can be printed, or be an exception's message."""
+
+    parts: tuple[str | Field, ...]
+
+
 def is_number(value: Value) -> bool:
     """Returns whether a value is a single number of a supported type."""
     if isinstance(value, np.generic):
@@ -257,7 +274,7 @@ def is_known(value: Value) -> bool:
         return all(map(is_known, value))
     if isinstance(value, slice):
         return is_known((value.start, value.stop, value.step))
-    return not isinstance(value, Scalar | View | Iteration | Method | Closure | Choice)
+    return not isinstance(value, Scalar | View | Iteration | Method | Closure | Choice | Template)
 
 
 def scalar(value: Value) -> Scalar:
@@ -320,6 +337,8 @@ def describe(value: Value) -> str:
             return f"a value of type {' or '.join(types)} that is known only at run time"
         case Iteration() | Method():
             return "an iterator" if isinstance(value, Iteration) else f"the method {value.name}"
+        case Template():
+            return "a text that is known only at run time"
         case Choice():
             return f"{describe(value.then)} or {describe(value.otherwise)}"
         case Closure() | ListLiteral():
