@@ -13,6 +13,7 @@ from tilewright.auto import cost
 from tilewright.auto.rules import default_schedule
 from tilewright.codegen.c.module import emit
 from tilewright.runtime.compiler import find_compiler
+from tilewright.schedule.handles import find_loop
 from tilewright.targets.chips import chip
 from tilewright.targets.cpu import CPUS
 from tilewright.targets.gpu import SIMULATED
@@ -101,7 +102,8 @@ def test_every_kind_of_target_answers_the_model(target):
 def test_a_scan_does_not_interleave_rows_that_share_cache_sets():
     program = tw.program(define("def f(x): return x.cumsum(2)"), tw.Tensor((16, 256, 256)))
     scheduled = tw.Schedule(default_schedule(program, CPUS["znver5"]).program)
-    assert scheduled.loops(scheduled.blocks()[-1])[-1].startswith("t1"), "neighbouring rows, not those of the batch"
+    *_, rows, _ = scheduled.loops(scheduled.blocks()[-1])
+    assert find_loop(scheduled.program, rows).node.kind == "vector", "neighbouring rows, not those of the batch"
 
 
 def test_a_product_that_is_too_short_for_threads_stays_on_one():

@@ -2,6 +2,7 @@
 
 import random
 
+import divergent
 import numpy as np
 import pytest
 
@@ -70,6 +71,13 @@ def test_random_loops(seed):
     _, kernel = vectorized(function, *args)
     assert not [note for note in kernel.report.notes if "stays scalar" in note]
     check(kernel, function, *args, exact=True)
+
+
+@pytest.mark.parametrize(
+    "each_instruction_set, seed", [(TARGETS[n % 3], n) for n in range(6)], indirect=["each_instruction_set"]
+)
+def test_random_loops_whose_lanes_part_ways(each_instruction_set, seed):
+    divergent.compare(seed)
 
 
 @pytest.mark.parametrize("seed", range(4))

@@ -9,13 +9,13 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tilewright.auto.context import Planner
+from tilewright.auto.context import UNKNOWN_EXTENT, Planner
 from tilewright.ir.callees import Route, route_of
 from tilewright.ir.calls import HostCall
 from tilewright.ir.expr import Constraint, Load, Op
 from tilewright.ir.memoization import remembered
 from tilewright.ir.node import Node, find
-from tilewright.ir.stmt import Block, Loop, Stmt, Store, bodies
+from tilewright.ir.stmt import Block, Loop, Stmt, Store, While, bodies
 from tilewright.lower.vectorize.obstacles import has_varying_data
 from tilewright.targets.base import LINE_BYTES, PAGE_BYTES, MemoryLevel, Target
 from tilewright.targets.gpu import Gpu
@@ -288,4 +288,4 @@ def _work(planner: Planner, node: Stmt) -> float:
         return inside * _PINNED_SHARE if any(not each.index.compounds for each in equations) else inside
     if isinstance(node, Loop):
         return inside * planner.extent(*node.axes) / (_VECTOR_GAIN if node.kind == "vector" else 1)
-    return inside
+    return inside * UNKNOWN_EXTENT if isinstance(node, While) else inside

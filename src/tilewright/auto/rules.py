@@ -18,6 +18,7 @@ from tilewright.auto.cpu.bands import tile_bands
 from tilewright.auto.cpu.blocked import prepare_matrix_updates
 from tilewright.auto.cpu.checks import drop_proven_checks
 from tilewright.auto.cpu.contractions import tensorize_blocks
+from tilewright.auto.cpu.irregular import vectorize_irregular_loops
 from tilewright.auto.cpu.layers import fuse_layers
 from tilewright.auto.cpu.outline import schedule_outline
 from tilewright.auto.cpu.points import choose_inner_loops
@@ -58,6 +59,7 @@ RULES: dict[type[Target], tuple[Rule, ...]] = {
         fuse_layers,  # Runs convolutions that pass large values on a strip of rows at a time.
         lay_out_temporaries,  # Orders the axes of each temporary to suit the nests that use it.
         fuse_strips,  # Runs a chain of reductions, such as attention, on a strip of rows at a time.
+        vectorize_irregular_loops,  # Runs iterations that hold a while, a jump or a recurrence in lanes.
         tensorize_blocks,  # Runs contractions on intrinsics or in register tiles, with packing and epilogues.
         peel_borders,  # Gives the ends of a loop, where indices are clamped or wrap, loops of their own.
         merge_rows,  # Fuses passes over the same rows, such as those of a softmax.

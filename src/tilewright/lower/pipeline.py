@@ -12,6 +12,7 @@ from tilewright.ir.names import Names
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Loop
+from tilewright.lower.branch_free import without_cheap_branches
 from tilewright.lower.compensation import compensate_sums
 from tilewright.lower.flatten import flatten, without_missing_intrinsics
 from tilewright.lower.gpu.atomics import with_atomics, without_atomics
@@ -33,7 +34,7 @@ from tilewright.lower.prefetching import prefetch_operands
 from tilewright.lower.recurrences import shorten_recurrences
 from tilewright.lower.smaller_tiles import use_smaller_tiles
 from tilewright.lower.storage import physical, plan_storage
-from tilewright.lower.sum_forms import expose_sums, forward_sums
+from tilewright.lower.sum_forms import expose_sums, forward_sums, sum_each_lane
 from tilewright.lower.tighten import tighten
 from tilewright.lower.unroll import unroll
 from tilewright.lower.vectorize.lanes import write_out_lanes
@@ -88,6 +89,7 @@ def after_each_pass(program: Program, target: Target) -> dict[str, Program]:
     run(tighten)  # Guards become loop bounds.
     run(align_copies)  # Asynchronous copies get the widest accesses that are aligned.
     run(forward_sums)  # A sum that passes through a temporary updates its target directly.
+    run(sum_each_lane)  # A lane that adds many terms to a total gets a sum of its own.
     run(compensate_sums, target)  # Long sums keep their low bits.
     if target.has_vector_arithmetic:
         run(prefetch_operands)  # Instructions ask early for what they will read.
@@ -100,6 +102,7 @@ def after_each_pass(program: Program, target: Target) -> dict[str, Program]:
     run(unroll)  # Unrolled loops are expanded, and indices are simplified.
     if target.has_vector_arithmetic:
         run(shorten_recurrences)  # A scalar recurrence keeps its last element in a variable.
+        run(without_cheap_branches)  # A scalar loop selects where a branch would be hard to predict.
         run(vectorize, target)  # Vector loops become the nodes of `vectorize/nodes.py`.
         run(group_iterations, target.threads)  # A parallel loop with a grain gets its tasks.
         run(reserve_memory)  # Buffers whose shapes depend on data get room before they are used.

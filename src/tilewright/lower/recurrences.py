@@ -58,7 +58,7 @@ def _carried(loop: Loop, names: Names) -> Stmt:
     (axis,) = loop.axes
     written = [node.buffer for node in statements(loop) if isinstance(node, Store)]
     # Only a load that every iteration makes is known to lie inside its array in the first one.
-    certain = {load for node in loop.body if isinstance(node, Store) for load in _certain_loads(node)}
+    certain = {load for node in loop.body if isinstance(node, Store) for load in certain_loads(node)}
     body = loop.body
     first: list[Store] = []
     last: list[Store] = []
@@ -101,9 +101,9 @@ def _taken_last(variable: Load, node: Node) -> Node:
     return node
 
 
-def _certain_loads(node: Node) -> Iterator[Load]:
+def certain_loads(node: Node) -> Iterator[Load]:
     """Yields the loads that no select or lazy condition may skip."""
     if isinstance(node, Load):
         yield node
     for child in node.children()[: 1 if isinstance(node, Select | Junction) else None]:
-        yield from _certain_loads(child)
+        yield from certain_loads(child)

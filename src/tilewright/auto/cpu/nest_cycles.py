@@ -63,7 +63,7 @@ class _NestEstimate:
         """Estimates a statement whose data comes from some `level` of memory, inside the vector loop `lanes` if any."""
         planner, node = self.planner, site.node
         if not contains(Loop, node):
-            return _share(planner, site) * cost.work(planner, node) * (UNKNOWN_EXTENT if contains(While, node) else 1)
+            return _share(planner, site) * cost.work(planner, node)
         if not isinstance(node, Loop):
             inside = sum(self.cycles(child, level, may_fork, lanes) for child in site.children())
             return inside * (UNKNOWN_EXTENT if isinstance(node, While) else 1)

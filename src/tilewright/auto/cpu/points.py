@@ -261,7 +261,8 @@ def _move_inward(planner: Planner, block: str, choice: _Innermost, alone: bool) 
         raise Declined("other loops lie beside the block")
     if inner:
         s.reorder(*inner, name)
-    if choice.vector:
+    # What its neighbours would cost under masks has not been estimated.
+    if choice.vector and not statement_obstacle(planner.loop(name).node, ()):
         s.vectorize(name)
         planner.note(f"Loop {name} is vectorized.")
         _jam(planner, block)

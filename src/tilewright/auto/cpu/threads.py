@@ -3,8 +3,9 @@
 import math
 from collections.abc import Sequence
 
+from tilewright.analysis.updates import totals_of
 from tilewright.auto import cost
-from tilewright.auto.context import LoopRole, Planner
+from tilewright.auto.context import Declined, LoopRole, Planner
 from tilewright.ir.nests import axes_of, perfect_nest
 from tilewright.ir.node import contains, find
 from tilewright.ir.sites import Site, top_sites
@@ -15,6 +16,8 @@ _DOUBTFUL_FORKS = 0.25, 64
 """The tuner decides about a loop whose work lies between that of so many forks."""
 _SERIAL_FORKS = 2
 """An open loop stays on one thread while its work is less than that of so many forks."""
+_UNEVEN_TASKS = 4
+"""Iterations whose work may differ get this many times the usual number of tasks."""
 _MIN_VECTOR_TASK = PAGE_BYTES // 4
 """A task of a vector loop has at least so many iterations, which is a page of 32-bit numbers."""
 
@@ -40,6 +43,8 @@ def _visit(planner: Planner, site: Site[Stmt]) -> None:
             planner.note(f"Loop {node.name} is parallel.")
             return
         if extent >= 2 * target.threads and not has_threads and _share_reductions(planner, planner.loop(node.name)):
+            return
+        if has_tasks and not has_threads and planner.succeeds(_share_totals, planner, node.name):
             return
     if not isinstance(node, Loop) or node.kind == "serial":
         for child in site.children():
@@ -82,6 +87,23 @@ def _share_reductions(planner: Planner, site: Site[Loop]) -> bool:
             s.parallel(tasks)
         planner.note(f"The reduction over {node.name} is parallel, with a partial result for each task.")
     return not outcome.refusal
+
+
+def _share_totals(planner: Planner, name: str) -> None:
+    """Gives each task its own part of the scalars that a loop accumulates, in whatever statements it does so."""
+    loop = planner.loop(name).node
+    totals = totals_of(loop, planner.program.strict)
+    if not totals or any(total.is_running for total in totals):
+        raise Declined("it has no totals, or reads them")
+    if (
+        size := planner.extent(*loop.axes) // (_UNEVEN_TASKS * cost.wanted_tasks(planner.target))
+    ) > 1 or loop.kind == "vector":
+        name, _ = planner.schedule.split(
+            name, max(size // _MIN_VECTOR_TASK, 1) * _MIN_VECTOR_TASK if loop.kind == "vector" else size
+        )
+    planner.schedule.factor_scan(name)
+    _parallel(planner, name)
+    planner.note(f"Loop {loop.name} is parallel, with a part of its totals for each task.")
 
 
 def _parallel(planner: Planner, name: str) -> None:

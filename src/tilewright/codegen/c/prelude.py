@@ -124,6 +124,18 @@ class Prelude:
 
         return self.define(name, definition)
 
+    def choice(self, dtype: DType) -> str:
+        """Returns a function that selects without a jump on x86, whose compilers would often make one."""
+        name = f"tw_choose_{short_name(dtype)}"
+        if c_type(dtype) in ("float", "double"):
+            mask = "union { int64_t bits; double held; } mask = {-(int64_t)is_first};"
+            body = f'{mask}\n  __asm__("vblendvps %2, %1, %0, %0" : "+x"(b) : "x"(a), "x"(mask.held));\n  return b;'
+        else:
+            code = '"test %k2, %k2\\n\\tcmovne %1, %0" : "+r"(x) : "r"((int64_t)a), "r"(is_first) : "cc"'
+            body = f"int64_t x = b;\n  __asm__({code});\n  return x;"
+        text = f"{self.qualifiers} T {name}(int is_first, T a, T b) {{\n  {body}\n}}"
+        return self.define(name, lambda: re.sub(r"\bT\b", c_type(dtype), text))
+
     def function(self, operator: str, dtype: DType) -> str | None:
         """Returns the function for an operator, if C does not have that or defines it differently."""
         integer = _INTEGER | (_SIGNED if dtype.kind == "i" else _UNSIGNED)

@@ -14,6 +14,7 @@ from tilewright.ir.dtypes import BOOL, DTYPES, FLOAT32, INT32, INT64, DType, is_
 from tilewright.ir.expr import Cast, Failure, Load, Op, Select, Within, constant_value
 from tilewright.ir.index import ONE, Atom, Expr, Index
 from tilewright.ir.operators import OPERATORS
+from tilewright.lower.branch_free import BranchFree
 from tilewright.lower.multiply_add import FusedProduct
 from tilewright.lower.storage import displaced
 from tilewright.lower.vectorize.loops import NARROWEST_VECTOR
@@ -90,6 +91,8 @@ class VectorPrinter(ScalarPrinter):
                 return operations.instructions.any(operations.mask, " | ".join(self._registers(mask)))
             case HorizontalReduction(combiner, vector):
                 return self._operations(vector).reduction(combiner, expr.dtype, self._registers(vector))
+            case BranchFree(condition, then, otherwise) if "avx2" in self.prelude.target.features:
+                return _call(self.prelude.choice(expr.dtype), *map(self.value, (condition, then, otherwise)))
             case Misalignment(element, lanes):
                 return f"(int64_t)((uintptr_t){self.pointer(element)} / {element.dtype.itemsize} % {lanes})"
             case Op("wrap", (Within(inner, low, high, failure), Index() as n)) if (low, high) == (-n, n - 1):

@@ -17,12 +17,13 @@ from typing import Any
 
 from tilewright.ir.bounds import Ranges, interval, ranges_of
 from tilewright.ir.buffer import LOCAL, Buffer
-from tilewright.ir.expr import Junction, Load, Select
+from tilewright.ir.expr import Load
 from tilewright.ir.index import ONE, ZERO, Index, ceil_div, greatest, has_data, index, least
 from tilewright.ir.names import Names
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import N, Node, find
-from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, jumps_out, map_bodies, written_by
+from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, header, jumps_out, map_bodies, written_by
+from tilewright.lower.recurrences import certain_loads
 from tilewright.lower.storage import offset_of
 from tilewright.lower.vectorize.lockstep import ENDLESS
 from tilewright.lower.vectorize.obstacles import MAX_LANE_ARRAY
@@ -108,31 +109,34 @@ class _Staging:
         (axis,) = loop.axes
         strips = Axis(self.names.value(f"{axis.name}_strip"), ZERO, ceil_div(axis.extent, _STRIP))
         start = axis.start + index(strips.name) * _STRIP
-        stop = least(start + _STRIP, axis.stop)
+        strip = Axis(axis.name, start, least(start + _STRIP, axis.stop))
         moved: dict[Load, Load] = {}
         loads: list[Stmt] = []
         stores: list[Stmt] = []
         for row, elements in rows.items():
+            written = {store.target for store in find(Store, loop) if store.buffer == row.buffer}
             for group in _neighbours(row, elements, loop):
-                written = {store.target for store in find(Store, loop) if store.buffer == row.buffer}
                 if written and not _may_write_back(loop, group, written):
                     continue
-                columns = [element.indices[row.axis] for element in group]
-                low, high = _span(columns[0], axis.name, start, stop)
-                spread = (columns[-1] - columns[0]).offset
-                copy = self._new_array(row, index(_STRIP + spread))
-                corner = low if columns[0].coefficient(axis.name) == 1 else high - _STRIP
-                moved |= {each: Load(copy, (at - corner,)) for each, at in zip(group, columns, strict=True)}
-                if not written or _reads(loop, group) or not written <= _stored(loop.body):
-                    loads.append(self._copy(row, copy, corner, greatest(low, 0), least(high + spread, row.length)))
+                spans = [_span(element.indices[row.axis], strip) for element in group]
+                low, high = spans[0][0], spans[-1][1]
+                length = _STRIP + spans[-1][0] - low
+                is_forward = group[0].indices[row.axis].coefficient(axis.name) == 1
+                copy, corner = self._new_array(row, length), low if is_forward else high - length
+                moved |= {each: Load(copy, (each.indices[row.axis] - corner,)) for each in group}
                 for element in written:
-                    own = _span(element.indices[row.axis], axis.name, start, stop)
-                    stores.append(self._copy(row, copy, corner, *own, is_back=True))
+                    first, stop = spans[group.index(element)]
+                    stores.append(self._copy(row, copy, corner, first, stop, is_back=True))
+                    # A recurrence needs only the elements before the strip, since it writes the others first.
+                    is_ahead = element is group[-1 if is_forward else 0]
+                    if is_ahead and element in _stored(loop.body) and element not in find(Load, loop):
+                        low, high = (low, first) if is_forward else (stop, high)
+                if low != high:
+                    loads.append(self._copy(row, copy, corner, greatest(low, 0), least(high, row.length)))
         if not moved:
             return loop
-        inner = replace(_moved(loop, moved), axes=(Axis(axis.name, start, stop),))
         copies = tuple(dict.fromkeys(element.buffer for element in moved.values()))
-        return Loop((strips,), (*loads, inner, *stores), temporaries=copies)
+        return Loop((strips,), (*loads, replace(_moved(loop, moved), axes=(strip,)), *stores), temporaries=copies)
 
     def _new_array(self, row: _Row, length: Index) -> Buffer:
         return Buffer(self.names.value(f"{row.buffer.name}_row"), row.buffer.dtype, (length,), LOCAL, strides=(ONE,))
@@ -148,10 +152,6 @@ class _Staging:
 
 def _elements(root: Node) -> list[Load]:
     return list(dict.fromkeys((*find(Load, root), *(store.target for store in find(Store, root)))))
-
-
-def _reads(loop: Loop, group: Sequence[Load]) -> bool:
-    return not set(find(Load, loop)).isdisjoint(group)
 
 
 def _is_reused(row: _Row, elements: Sequence[Load], loop: Loop) -> bool:
@@ -176,16 +176,19 @@ def _neighbours(row: _Row, elements: Sequence[Load], loop: Loop) -> Iterator[lis
     yield from groups.values()
 
 
-def _span(column: Index, name: str, start: Index, stop: Index) -> tuple[Index, Index]:
-    """Returns the first column and the one after the last, while a variable runs from `start` up to `stop`."""
-    rest = column - column.part([name])
-    return (rest + start, rest + stop) if column.coefficient(name) == 1 else (rest + 1 - stop, rest + 1 - start)
+def _span(column: Index, axis: Axis) -> tuple[Index, Index]:
+    """Returns the first column that a loop visits, and the one after the last."""
+    rest = column - column.part([axis.name])
+    if column.coefficient(axis.name) == 1:
+        return rest + axis.start, rest + axis.stop
+    return rest + 1 - axis.stop, rest + 1 - axis.start
 
 
 def _may_write_back(loop: Loop, group: Sequence[Load], written: set[Load]) -> bool:
     """Tells whether a group is all that a loop uses of an array, and each iteration owns the element that it writes."""
     is_all = all(element in group for element in _elements(loop) if element.buffer == group[0].buffer)
-    certain = _stored(loop.body).union(*(_surely_read(node) for node in loop.body))
+    heads = (header(node) for node in loop.body if isinstance(node, Store | If))
+    certain = _stored(loop.body).union(*map(certain_loads, heads))
     return is_all and len(written) == 1 and written <= certain and not any(map(jumps_out, loop.body))
 
 
@@ -193,15 +196,6 @@ def _stored(body: Body) -> set[Load]:
     """Returns the elements that some statements without jumps write on every path."""
     branches = (_stored(node.then) & _stored(node.otherwise) for node in body if isinstance(node, If))
     return {node.target for node in body if isinstance(node, Store)}.union(*branches)
-
-
-def _surely_read(node: Node) -> set[Load]:
-    if isinstance(node, Load):
-        return {node}
-    if isinstance(node, Loop | Block):
-        return set()
-    children = node.children()[: 1 if isinstance(node, If | Select | Junction) else None]
-    return set[Load]().union(*map(_surely_read, children))
 
 
 def _moved(root: N, places: dict[Load, Load]) -> N:

@@ -91,14 +91,16 @@ def _is_gathered(node: Node, name: str, private: frozenset[str]) -> bool:
     return isinstance(node, Index) and has_varying_data(node, name, private)
 
 
+def is_math_function(op: Op) -> bool:
+    """Tells whether an operator is a float function, such as `exp`, that takes a long chain of instructions."""
+    operator = OPERATORS[op.name]
+    is_function = operator.kinds == "f" or (op.name in ("pow", "mod", "floordiv") and op.dtype.kind == "f")
+    return is_function and not operator.predicate and op.name not in _SHORT_FLOAT_OPERATORS
+
+
 def calls_math(node: Stmt) -> bool:
-    """Tells whether a statement has a float function, such as `exp`, that takes a long chain of instructions."""
-    for op in find(Op, node):
-        operator = OPERATORS[op.name]
-        is_function = operator.kinds == "f" or (op.name == "pow" and op.dtype.kind == "f")
-        if is_function and not operator.predicate and op.name not in _SHORT_FLOAT_OPERATORS:
-            return True
-    return False
+    """Tells whether a statement has such a function."""
+    return any(map(is_math_function, find(Op, node)))
 
 
 def interleaved_stores(body: Body, name: str) -> list[Store]:

@@ -1,0 +1,148 @@
+"""Replaces the cheap branches of a CPU's scalar loops by selects without a jump (if-conversion), where data decides.
+
+A C compiler takes such a branch to be predictable, and one that is not costs as much as a dozen instructions.
+
+    if X[i] > 0:              run = choose(X[i] > 0, run + 1, 0)
+        run += 1
+    else:
+        run = 0
+"""
+
+from collections.abc import Sequence, Set
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+from tilewright.ir.dtypes import BOOL, is_float
+from tilewright.ir.expr import Junction, Load, Op, Select, can_fail, select
+from tilewright.ir.index import Expr
+from tilewright.ir.interning import immutable
+from tilewright.ir.names import Names
+from tilewright.ir.node import find, rewrite
+from tilewright.ir.program import Program
+from tilewright.ir.stmt import Block, Body, If, Loop, Stmt, Store, While, map_bodies, read_by, statements
+from tilewright.lower.carries import assign, new_scalar
+from tilewright.lower.recurrences import certain_loads
+
+_CHEAP = frozenset("add sub mul neg abs max min lt le gt ge eq ne not isnan bitand bitor bitxor".split())  # noqa: SIM905
+_MAX_OPERATIONS = 8
+"""Computing more than these for nothing would cost more than a branch that is sometimes predicted."""
+
+_Values = dict[Load, Expr]
+
+
+@immutable
+class BranchFree(Select):
+    """Marks a select that evaluates both sides, and picks one without a jump."""
+
+
+def without_cheap_branches(program: Program) -> Program:
+    """Converts the branches in the serial innermost loops of a flat program that are not inside a vector loop."""
+    names = Names(program)
+
+    def visit(node: Stmt) -> Stmt:
+        if isinstance(node, Loop) and node.kind == "vector":
+            return node
+        if isinstance(node, Loop | While) and not any(
+            isinstance(each, Loop | While) for each in statements(*node.body)
+        ):
+            return replace(node, body=_Conversion(node, names).body(node.body))
+        return map_bodies(node, lambda body: tuple(map(visit, body)))
+
+    return map_bodies(program, lambda body: tuple(map(visit, body)))
+
+
+class _Conversion:
+    """Converts the branches of one loop."""
+
+    def __init__(self, loop: Loop | While, names: Names) -> None:
+        self.names = names
+        self.stores = [store for store in find(Store, loop) if not store.indices]
+
+    def body(self, body: Body) -> Body:
+        return tuple(self._converted(node) or map_bodies(node, self.body) for node in body)
+
+    def _converted(self, node: Stmt) -> Stmt | None:
+        if isinstance(node, Store) and type(choice := node.value) is Select:
+            condition, sides = choice.condition, [{node.target: choice.then}, {node.target: choice.otherwise}]
+        elif isinstance(node, If) and _sets_only_variables(node):
+            condition, sides = node.condition, [_outcome(node.then, {}), _outcome(node.otherwise, {})]
+        else:
+            return None
+        first, *later = condition.operands if isinstance(condition, Junction) else (condition,)
+        is_cheap = _is_cheap([*later, *sides[0].values(), *sides[1].values()], {*certain_loads(first)})
+        if not read_by(condition) or not is_cheap or not self._is_erratic(condition, sides) or can_fail(*sides[0]):
+            return None
+        taken = new_scalar(self.names, "taken", BOOL)
+        values = _merged(taken, *sides)
+        new = {target: new_scalar(self.names, f"{target.buffer.name}_new", target.dtype) for target in values}
+        steps = [
+            assign(
+                taken,
+                _joined(condition.word, [first, *map(_eager, later)]) if isinstance(condition, Junction) else condition,
+            )
+        ]
+        steps += (assign(new[target], _eager(value)) for target, value in values.items())
+        steps += (assign(target, value) for target, value in new.items())
+        return Block(
+            self.names.block("select"), (), tuple(steps), temporaries=(taken.buffer, *(n.buffer for n in new.values()))
+        )
+
+    def _is_erratic(self, condition: Expr, sides: Sequence[_Values]) -> bool:
+        """Tells whether a branch is better off without a prediction.
+
+        A prediction lets the loop run ahead of a condition on what the branch itself sets. That pays for a record such
+        as a running minimum, which is rarely broken, but not for the two-way choice of a search.
+        """
+        sources = read_by(condition)
+        while more := read_by(*(store for store in self.stores if store.buffer.name in sources)) - sources:
+            sources |= more
+        targets = [target for side in sides for target in side]
+        is_fed_back = any(target.buffer.name in sources for target in targets)
+        return not is_fed_back or (all(sides) and not any(is_float(target.dtype) for target in targets))
+
+
+def _sets_only_variables(branch: If) -> bool:
+    inside = list(statements(branch))
+    is_plain = all(isinstance(node, If) or (isinstance(node, Store) and not node.indices) for node in inside)
+    return is_plain and len(inside) <= _MAX_OPERATIONS and not can_fail(*branch.then, *branch.otherwise)
+
+
+def _outcome(body: Body, before: _Values) -> _Values:
+    """Returns what the variables hold after some statements, in terms of what they held at first."""
+    values = dict(before)
+
+    def present(value: Expr) -> Expr:
+        return rewrite(value, lambda node: values.get(node, node))
+
+    for node in body:
+        if isinstance(node, Store):
+            values[node.target] = present(node.value)
+        elif isinstance(node, If):
+            values = _merged(present(node.condition), _outcome(node.then, values), _outcome(node.otherwise, values))
+    return values
+
+
+def _merged(condition: Expr, then: _Values, otherwise: _Values) -> _Values:
+    return {each: select(condition, then.get(each, each), otherwise.get(each, each)) for each in then | otherwise}
+
+
+def _is_cheap(values: Sequence[Expr], loaded: Set[Load]) -> bool:
+    """Tells whether some values take few instructions, and may be computed wherever some elements are `loaded`."""
+    if can_fail(*values) or any(load.indices and load not in loaded for load in find(Load, *values)):
+        return False
+    operations = set(find(Op, *values)).difference(find(Op, *loaded))
+    return len(operations) <= _MAX_OPERATIONS and all(op.name in _CHEAP for op in operations)
+
+
+def _eager(value: Expr) -> Expr:
+    def visit(node: Any) -> Any:
+        if isinstance(node, Select):
+            return BranchFree(node.condition, node.then, node.otherwise)
+        return _joined(node.word, node.operands) if isinstance(node, Junction) else node
+
+    return rewrite(value, visit)
+
+
+def _joined(word: str, conditions: Sequence[Expr]) -> Expr:
+    return reduce(lambda first, second: Op(f"bit{word}", (first, second)), conditions)
