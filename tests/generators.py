@@ -421,6 +421,12 @@ class StepDrawer:
     def step_narrow_search(self, s, choose):
         s.narrow_search(self.loop)
 
+    def step_stop_early(self, s, choose):
+        s.stop_early(self.loop)
+
+    def step_look_ahead(self, s, choose):
+        s.look_ahead(choose(self.loops), choose([2, 3]), choose([0, 1]))
+
     def step_cache_updates(self, s, choose):
         s.cache_updates(self.loop, min(written_by(self.block.node)), "local", choose([None, None, [5], [4, 9]]))
 

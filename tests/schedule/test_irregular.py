@@ -17,6 +17,8 @@ from oracle import assert_same, reference
 def steps(s, loop, buffer):
     yield lambda: s.expose_reductions(loop)
     yield lambda: s.narrow_search(loop)
+    yield lambda: s.stop_early(loop)
+    yield lambda: s.look_ahead(loop, 4)
     yield lambda: s.carry_in_scalar(loop)
     yield lambda: s.factor_scan(s.split(loop, 7)[0])
     yield lambda: s.gather_last_writes(loop, buffer)

@@ -9,6 +9,7 @@ from tilewright.ir.accesses import Access, Context, accesses, accesses_of, block
 from tilewright.ir.expr import Load, disjunction, less
 from tilewright.ir.index import ZERO, has_data, index
 from tilewright.ir.memoization import memoized, remembered
+from tilewright.ir.nests import unrolled_variables
 from tilewright.ir.node import find
 from tilewright.ir.reductions import update_of
 from tilewright.ir.stmt import Block, Iterator, IteratorKind, Loop, Store, read_by, statements, variables_of
@@ -97,9 +98,14 @@ def _ignored(write: Access, names: Sequence[str]) -> list[str]:
     return list(successor) if successor and solve(dict.fromkeys((*here, *there))) is not None else []
 
 
-def _accumulates_outside(access: Access, context: Context) -> bool:
-    """Tells whether an access accumulates into the same element throughout a loop with this context."""
-    uniform = all(value.variables.issubset((*context.names, *context.sizes)) for value in access.indices)
+def _accumulates_outside(access: Access, context: Context, unrolled: Sequence[str] = ()) -> bool:
+    """Tells whether an access accumulates into the same element throughout a loop with this context.
+
+    Each iteration of the `unrolled` loops inside may have an element of its own, if it runs throughout or never.
+    """
+    own = variables_of(access.indices).intersection(unrolled)
+    guards = (condition for condition in access.context.conditions if condition.variables & own)
+    uniform = variables_of((*access.indices, *guards)).issubset((*context.names, *context.sizes, *own))
     return bool(access.accumulates) and uniform and len(access.private_axes) <= len(context.axes)
 
 
@@ -167,8 +173,10 @@ def _concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflic
         if not conflict or not is_thread or any(block.intrinsic for block in find(Block, loop)):
             return conflict
 
+    unrolled = unrolled_variables(loop) if loop.kind == "vector" else ()
+
     def is_in_lanes(access: Access) -> bool:
-        return _accumulates_outside(access, context)
+        return _accumulates_outside(access, context, unrolled)
 
     scattered = _scattered(loop, found, depth) if loop.kind == "vector" else ()
 

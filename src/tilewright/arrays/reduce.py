@@ -100,6 +100,19 @@ def extreme_and_position(
     return extreme, reduce_elements(x.shape, "max" if last else "min", axes, position)
 
 
+def first_position(mask: LazyArray, axes: Sequence[int]) -> LazyArray:
+    """Finds the first position in row-major order at which a mask is true, or else zero."""
+    axes = sorted(axes_of(axes, mask.rank))
+    check_sizes(conjunction(at_least(mask.shape[axis], 1) for axis in axes), NO_EXTREME)
+    none = limits(INT64)[1]
+
+    def position(at: Indices) -> Term:
+        return where(mask[at], Term(raveled([at[axis] for axis in axes], [mask.shape[axis] for axis in axes])), none)
+
+    first = reduce_elements(mask.shape, "min", axes, position)
+    return where(first.apply("eq", none), 0, first)
+
+
 def scan(x: LazyArray, combiner: Combiner, axis: int, exclusive: bool = False, backward: bool = False) -> LazyArray:
     """Combines each element with all before it along an axis, in order and in the operand's type.
 

@@ -12,6 +12,7 @@ from tilewright.auto.options import Options
 from tilewright.errors import ScheduleError
 from tilewright.ir.accesses import Access
 from tilewright.ir.arguments import argument_strides
+from tilewright.ir.bounds import simplify
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load, Op, Within
 from tilewright.ir.footprint import NumericFootprint
@@ -275,7 +276,7 @@ class Planner:
             strides = (self.number(stride) for stride in argument_strides(load.buffer))
             offset = sum((value * stride for value, stride in zip(load.indices, strides, strict=True)), ZERO)
             offset = rewrite(offset, _unchecked)
-            self._offsets[load] = substitute(offset, self.program.hinted)
+            self._offsets[load] = simplify(substitute(offset, self.program.hinted), {})
         return self._offsets[load]
 
     def stride(self, load: Load, name: str) -> int:

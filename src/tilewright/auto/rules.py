@@ -18,15 +18,19 @@ from tilewright.auto.cpu.bands import tile_bands
 from tilewright.auto.cpu.blocked import prepare_matrix_updates
 from tilewright.auto.cpu.checks import drop_proven_checks
 from tilewright.auto.cpu.contractions import tensorize_blocks
+from tilewright.auto.cpu.histograms import schedule_histograms
 from tilewright.auto.cpu.irregular import vectorize_irregular_loops
 from tilewright.auto.cpu.layers import fuse_layers
 from tilewright.auto.cpu.outline import schedule_outline
 from tilewright.auto.cpu.points import choose_inner_loops
 from tilewright.auto.cpu.regions import plan_regions
+from tilewright.auto.cpu.searches import speed_up_searches
+from tilewright.auto.cpu.strides import follow_strides
 from tilewright.auto.cpu.threads import parallelize_loops
 from tilewright.auto.fusion.inlining import inline_cheap_producers, inline_costly_producers, inline_producers
 from tilewright.auto.fusion.masks import inline_index_masks
 from tilewright.auto.fusion.merging import merge_elementwise, merge_rows, merge_siblings
+from tilewright.auto.fusion.passes import share_passes
 from tilewright.auto.fusion.producers import fuse_after_tiling
 from tilewright.auto.fusion.strips import fuse_strips
 from tilewright.auto.fusion.temporaries import narrow_temporaries, room_for, shrink_temporaries
@@ -56,6 +60,8 @@ RULES: dict[type[Target], tuple[Rule, ...]] = {
     Cpu: (
         drop_proven_checks,  # Removes the checks for overflow that cannot fail, as of a count.
         inline_producers,  # Removes a temporary that costs less to compute again than to store.
+        speed_up_searches,  # Stops `any`, `argmax` and the like at their first hit, and tests in vectors.
+        schedule_histograms,  # Gives threads their own bins, and computes the indices in vectors.
         fuse_layers,  # Runs convolutions that pass large values on a strip of rows at a time.
         lay_out_temporaries,  # Orders the axes of each temporary to suit the nests that use it.
         fuse_strips,  # Runs a chain of reductions, such as attention, on a strip of rows at a time.
@@ -63,6 +69,7 @@ RULES: dict[type[Target], tuple[Rule, ...]] = {
         tensorize_blocks,  # Runs contractions on intrinsics or in register tiles, with packing and epilogues.
         peel_borders,  # Gives the ends of a loop, where indices are clamped or wrap, loops of their own.
         merge_rows,  # Fuses passes over the same rows, such as those of a softmax.
+        share_passes,  # Makes one pass over a large array that several nests reduce.
         fuse_after_tiling,  # Tiles a consumer, and computes its producers in each tile.
         unless_slower(  # A nest that these would slow down keeps its loops as they are written.
             fold_stencils,  # Tiles stencils over time whose rows wrap around.
@@ -70,6 +77,7 @@ RULES: dict[type[Target], tuple[Rule, ...]] = {
             split_index_sets,  # Splits a loop at the one iteration that all its dependences pass through.
             plan_regions,  # Has isl interchange, skew and fuse the remaining affine nests.
             merge_elementwise,  # Fuses the elementwise nests that inlining cannot, such as updates in place.
+            follow_strides,  # Orders loops as their arrays lie in memory, and joins short rows.
             tile_bands,  # Tiles for the caches or for wavefronts, and tensorizes the full tiles of factorizations.
             shrink_temporaries,  # Declares each temporary in the innermost loop and memory that can hold it.
             choose_inner_loops,  # Moves each block's best loop innermost, and vectorizes it.

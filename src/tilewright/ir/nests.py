@@ -11,6 +11,7 @@ from tilewright.ir.conditions import unproven
 from tilewright.ir.expr import Load, conjunction, conjuncts
 from tilewright.ir.index import ONE, Expr, Index, has_data, index
 from tilewright.ir.names import Names
+from tilewright.ir.node import find
 from tilewright.ir.stmt import Axis, Block, Body, If, Iterator, Leave, Loop, Origin, Stmt, Store, bounds_of, jumps_out
 from tilewright.ir.substitute import substitute
 
@@ -35,6 +36,11 @@ def perfect_nest(root: Stmt) -> tuple[list[Loop], Body]:
 def axes_of(loops: Iterable[Loop]) -> list[Axis]:
     """Lists the axes of some loops."""
     return [axis for loop in loops for axis in loop.axes]
+
+
+def unrolled_variables(root: Stmt) -> list[str]:
+    """Lists the variables of the unrolled loops at or under a statement."""
+    return [name for loop in find(Loop, root) if loop.kind == "unrolled" for name in loop.names]
 
 
 def unflattened(axes: Sequence[Axis], position: Index) -> dict[str, Index]:

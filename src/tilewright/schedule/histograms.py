@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tilewright.analysis.updates import atomic_buffers, stores_to
+from tilewright.analysis.updates import is_observed, outputs_of, stores_to
 from tilewright.ir.accesses import Access
 from tilewright.ir.buffer import SHARED, Buffer
 from tilewright.ir.dtypes import INT32, DType, is_float, limits
@@ -12,7 +12,7 @@ from tilewright.ir.index import Index, has_data, index, least
 from tilewright.ir.names import Names
 from tilewright.ir.nests import nest, own_iterators
 from tilewright.ir.program import Program
-from tilewright.ir.reductions import Reduction, update_of
+from tilewright.ir.reductions import Reduction, keeps_order, update_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, Body, If, Loop, Store
 from tilewright.schedule.handles import find_buffer, integer, movable_loop, refusal
@@ -57,8 +57,13 @@ def cache_updates(
     site = bound_deeply(movable_loop(program, loop, action))
     stores = stores_to(site.node, buffer)
     updates = [update for store in stores if (update := update_of(store))]
-    if buffer not in atomic_buffers(site.node, program.strict) or not updates:
-        raise refusal(action, site, f"It must only update {buffer}, in one way whose order makes no difference.")
+    families = {update.family for update in updates}
+    is_ordered = any(keeps_order(store, program.strict) for store in stores) or (
+        is_float(array.dtype) and "mul" in families
+    )
+    is_updated = buffer in outputs_of(site.node) and len(updates) == len(stores) and not is_observed(site.node, buffer)
+    if not is_updated or len(families) != 1 or is_ordered:
+        raise refusal(action, site, f"It must only update {buffer}, in one way that allows any order.")
     axes = [*site.axes, *site.node.axes]
     steady = steady_indices(stores, {*(axis.name for axis in axes), *program.hints})
     room = {n: extent for n, extent in enumerate(array.shape) if n not in steady}

@@ -18,10 +18,10 @@ from tilewright.ir.names import Names
 from tilewright.ir.nests import axes_of, guarded, perfect_nest
 from tilewright.ir.program import Program
 from tilewright.ir.sections import shared_buffers
-from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, are_independent, jumps_out
+from tilewright.ir.sites import Site, named
+from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, are_independent, jumps_out
 from tilewright.schedule.edits import distribute, hoist_declaration, make_perfect_nest, make_rectangular, substituted
-from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal
+from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal, require_movable
 from tilewright.schedule.loop_ranges import find_linear_loop, shift, skew, split
 from tilewright.schedule.steps import ScheduleState, primitive
 
@@ -195,7 +195,7 @@ def fission(program: Program, loop: str, around: str | None = None) -> tuple[Pro
 
 
 def move_before(program: Program, loop: str, other: str) -> tuple[Program, None]:
-    """Moves a loop in front of an earlier one beside it, past statements that it shares no written buffer with.
+    """Moves a loop or a block before an earlier one beside it, past statements that it shares no written buffer with.
 
     Before:
         for i in range(8):
@@ -209,17 +209,22 @@ def move_before(program: Program, loop: str, other: str) -> tuple[Program, None]
         for i in range(8):
             Y[i] = X[i]  # Y
     """
-    action = f"move loop {loop} before loop {other}"
-    site = movable_loop(program, loop, action)
-    first = find_loop(program, other)
+    action = f"move {loop} before {other}"
+    site, first = _loop_or_block(program, loop), _loop_or_block(program, other)
+    require_movable(site, action)
     passed = site.siblings[first.position : site.position]
     if not passed or passed[0] is not first.node:
-        raise refusal(action, site, f"Loop {other} must come before it, in the same body.")
+        raise refusal(action, site, f"{other} must come before it, in the same body.")
     if jumps_out(*passed) or (can_fail(site.node) and can_fail(*passed)):
         raise refusal(action, site, "A statement between them may jump past it, or fail first.")
     if not are_independent([site.node], passed):
         raise refusal(action, site, "It uses a buffer that the statements between them write, or the reverse.")
     return first.replaced(site.node, *passed, count=len(passed) + 1), None
+
+
+def _loop_or_block(program: Program, name: str) -> Site[Stmt]:
+    block = named(program, Block, name)
+    return block if block and not named(program, Loop, name) else find_loop(program, name)
 
 
 def add_unit_loop(program: Program, first: str, last: str, in_branch: bool = False) -> tuple[Program, str]:

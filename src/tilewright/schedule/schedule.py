@@ -16,6 +16,7 @@ from tilewright.schedule.caching import CachingSteps
 from tilewright.schedule.checks import CheckSteps
 from tilewright.schedule.consumers import ConsumerSteps
 from tilewright.schedule.cooperation import CooperationSteps
+from tilewright.schedule.early_exits import EarlyExitSteps
 from tilewright.schedule.fixed_point import FixedPointSteps
 from tilewright.schedule.full_tiles import FullTileSteps
 from tilewright.schedule.handles import find_block, find_buffer
@@ -66,6 +67,7 @@ class Schedule(
     ReductionFormSteps,
     ScanSteps,
     SearchSteps,
+    EarlyExitSteps,
     HistogramSteps,
     ScatterSteps,
     FixedPointSteps,

@@ -8,7 +8,7 @@ from tilewright.ir.bounds import interval, size_ranges
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import FLOAT32, is_float, is_storage_only
 from tilewright.ir.expr import TRUE, Load, Op, Select, at_least, cast_to, conjunction, const, equal, less
-from tilewright.ir.index import ZERO, Expr, index
+from tilewright.ir.index import ZERO, Expr, Index, index
 from tilewright.ir.names import Names
 from tilewright.ir.nests import guarded, has_data_bounds, nest, own_iterators, renamed_copy
 from tilewright.ir.node import Node, find, rewrite
@@ -20,6 +20,7 @@ from tilewright.schedule.handles import (
     find_buffer,
     integer,
     movable_loop,
+    parse_indices,
     refusal,
     region_of,
     require_initialized,
@@ -117,11 +118,16 @@ def two_versions(
 
 
 def specialize(
-    program: Program, loop: str, multiples: Mapping[str, int] | None = None, limits: Mapping[str, int] | None = None
+    program: Program,
+    loop: str,
+    multiples: Mapping[str, int] | None = None,
+    limits: Mapping[str, int] | None = None,
+    margins: Sequence[str | Index] = (),
 ) -> tuple[Program, str]:
     """Runs a loop only if some symbolic sizes are multiples of numbers, and if some are at most their limits.
 
     Otherwise a copy runs, which is returned. The limits give constant extents to the loops that they bound.
+    `margins` are further formulas of the sizes, none of which may be negative.
 
     Before:
         for i in range(len(Y)):
@@ -158,6 +164,7 @@ def specialize(
 
     tests = [equal(index(size) % factor, 0) for size, factor in factors.items()]
     tests += [at_least(top, index(size)) for size, top in tops.items()]
+    tests += [at_least(margin, 0) for margin in parse_indices(program, margins, ())[1]]
     if (condition := conjunction(tests)) == TRUE:
         return program, site.node.name
     other = renamed_copy((site.node,), Names(program), "any")

@@ -17,6 +17,7 @@ from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Loop, variables_of
 from tilewright.ir.substitute import bound_store, substitute
+from tilewright.lower.vectorize.loops import CHAINS
 from tilewright.lower.vectorize.obstacles import statement_obstacle
 from tilewright.polyhedra.sets import minimum
 from tilewright.targets.base import PAGE_BYTES
@@ -33,6 +34,8 @@ _DOMINANT = 4
 """A statement is left as it is if its neighbours do this many times its work."""
 _LONG_JAM = 64
 """A loop is jammed twice as far if that leaves it half this many iterations, and it reads just one stream."""
+_LIGHT_TERM = 4
+"""A reduction whose step takes at most so many operations waits for memory."""
 _LONG_BODY = 64
 _MAX_TRIES = 8
 """How many blocks are tried in a loop with a longer body than that, where each try checks all of them."""
@@ -273,16 +276,18 @@ def _jam(planner: Planner, block: str) -> None:
     """Unrolls the next loop out into a vector loop, where that keeps what it accumulates in registers."""
     site = planner.block(block)
     loops, count = site.loops, planner.options.tiles.unroll
-    if len(loops) < 2 or len(loops[-2].body) > 1 or planner.counts_tiles(loops[-2].name) or loops[-2].kind != "serial":
+    if len(loops) < 2 or planner.counts_tiles(loops[-2].name) or loops[-2].kind != "serial":
+        return
+    if len(loops[-2].body) > 1 and _rows_at_once(planner, site) == 1:
         return
     outer, vector = loops[-2].name, loops[-1].name
     if count is None:
         count = planner.pick(block, "jam", _jam_factor(planner, site), (1, 2, 4, 8))
     if count > 1:
-        with planner.attempt():
+        with planner.attempt(f"Unrolling loop {outer} into loop {vector}"):
             _, jammed = planner.schedule.split(outer, count)
-            planner.schedule.reorder(vector, jammed)
             planner.schedule.unroll(jammed)
+            planner.schedule.reorder(vector, jammed)
             planner.note(f"{count} iterations of loop {outer} are unrolled into loop {vector}.")
 
 
@@ -293,7 +298,7 @@ def _jam_factor(planner: Planner, site: Site[Block]) -> int:
     both = {outer.name, vector.name}
     found = planner.loop(vector.name).accesses
     if any(variables_of(access.indices) & both != {vector.name} for access in found if access.write):
-        return 1
+        return _rows_at_once(planner, site)
     limits = [c for c in site.inside.conditions if outer.name in c.variables]
     if any(vector.name in c.variables or (isinstance(c, Constraint) and c.equality) for c in limits):
         return 1
@@ -305,7 +310,25 @@ def _jam_factor(planner: Planner, site: Site[Block]) -> int:
         stride = planner.stride(stream, outer.name) * stream.dtype.itemsize
         if not cost.runs_conflict(target.levels[0], 2 * factor + 1, stride):
             return 2 * factor
-    return factor if extent >= 2 * factor else 1
+    is_strip = extent == factor and len(site.loops) > 2 and planner.counts_tiles(site.loops[-3].name)
+    return factor if extent >= 2 * factor or is_strip else 1
+
+
+def _rows_at_once(planner: Planner, site: Site[Block]) -> int:
+    """Returns how many long rows to reduce side by side. Several streams arrive from far memory faster than one."""
+    *_, outer, vector = site.loops
+    target, block = planner.target, site.node
+    count = target.registers // (2 * CHAINS)
+    if not block.store or block.domain or len(vector.body) > 1 or len(find(Loop, outer)) > 2:
+        return 1
+    if bound_store(block).target.variables & {outer.name, vector.name} != {outer.name}:
+        return 1
+    row_bytes = planner.footprint(planner.loop(vector.name)).bytes({})
+    is_far = planner.footprint(planner.loop(site.loops[0].name)).bytes({}) > target.caches[1] * target.workers
+    has_tasks = planner.extent(*site.axes[:-1]) >= count * cost.wanted_tasks(target)
+    is_light = cost.instruction_count(target, block) <= _LIGHT_TERM
+    is_long = row_bytes >= PAGE_BYTES and planner.extent(*outer.axes) >= count
+    return count if is_light and is_far and has_tasks and is_long else 1
 
 
 def _inner_wavefront(planner: Planner, block: str, outer: str, inner: str) -> None:

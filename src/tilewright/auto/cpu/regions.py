@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from tilewright.analysis.bands import band_at, is_recurrence
-from tilewright.analysis.contractions import block_contraction
 from tilewright.analysis.dependences import carried_dependence
 from tilewright.auto import cost
 from tilewright.auto.affine.borders import is_clamped_or_wraps
@@ -11,9 +10,11 @@ from tilewright.auto.affine.plans import STRATEGIES, AffineRegion, affine_region
 from tilewright.auto.affine.tile_sizes import strided_accesses
 from tilewright.auto.context import Planner
 from tilewright.auto.fusion.merging import are_aligned
+from tilewright.ir.expr import distinct_loads
 from tilewright.ir.nests import perfect_nest
+from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site, top_sites
-from tilewright.ir.stmt import Block, Loop, Stmt
+from tilewright.ir.stmt import Block, Loop, Stmt, read_by, variables_of
 
 _MAX_ELEMENTWISE = 8
 """More nests than this over the same elements have so many dependences that the scheduler takes seconds."""
@@ -48,8 +49,8 @@ def _reason_to_keep(planner: Planner, region: AffineRegion) -> str | None:
     roots = region.roots(planner)
     if len(roots) == 1 and _is_row_wise(planner, planner.loop(region.first)):
         return "they already work on a row at a time"
-    if len(roots) == 1 and _sums_in_a_variable(planner, planner.loop(region.first)):
-        return "they are one product with an epilogue, whose loops can be reordered as they are"
+    if _reduces_streams(planner, region, roots):
+        return "they reduce arrays whose elements they use only once"
     if len(roots) == 1 and _sweeps_in_cache(planner, planner.loop(region.first)):
         return "their sweeps are parallel and stay in the cache"
     if len(roots) > _MAX_ELEMENTWISE and are_aligned(planner, roots):
@@ -62,13 +63,21 @@ def _reason_to_keep(planner: Planner, region: AffineRegion) -> str | None:
     return None
 
 
-def _sums_in_a_variable(planner: Planner, site: Site[Loop]) -> bool:
-    """Whether a nest only sums a product of a matrix and a vector in a variable, and then stores that."""
-    match perfect_nest(site.node):
-        case [*_, Loop(temporaries=[total])], [Block(), Loop(body=[Block(name=name)]), Block()] if not total.shape:
-            product = block_contraction(planner.block(name))
-            return product is not None and not product.is_two_sided and not product.batch
-    return False
+def _reduces_streams(planner: Planner, region: AffineRegion, roots: Sequence[Site[Stmt]]) -> bool:
+    """Whether nearly all the work is in reductions that use each element of an operand once, as `A @ x` does."""
+    depth = len(roots[0].axes)
+    streaming = (site for site in region.blocks(planner) if _reduces_a_stream(site.node))
+    work = sum(cost.work(planner, site.node) * planner.extent(*site.axes[depth:]) for site in streaming)
+    return work > 0.9 * sum(cost.work(planner, root.node) for root in roots)
+
+
+def _reduces_a_stream(block: Block) -> bool:
+    if not block.store or block.domain or not (reduction := reduction_of(block.store)):
+        return False
+    loads = distinct_loads(reduction.term)
+    moving = variables_of([block.store.target, *loads]).intersection(block.bindings)
+    is_reduced = not moving <= block.store.target.variables and block.store.buffer.name not in read_by(*loads)
+    return is_reduced and any(moving <= {value.name for value in load.indices} for load in loads)
 
 
 def _stays_in_cache(planner: Planner, site: Site[Loop]) -> bool:

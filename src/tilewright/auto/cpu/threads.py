@@ -64,12 +64,13 @@ def _threads_pay(planner: Planner, node: Stmt) -> bool:
 
 
 def _share_reductions(planner: Planner, site: Site[Loop]) -> bool:
-    """Gives each task a partial result, if all that a nest does is to reduce into a few elements."""
+    """Gives each task a partial result, if the iterations of a loop meet only to reduce into a few elements."""
     s = planner.schedule
     node = site.node
     depth = len(site.axes)
     writes = [a for a in site.accesses if a.write and not a.context.init and len(a.private_axes) <= depth]
-    if not writes or not all(write.accumulates and node.name not in variables_of(write.indices) for write in writes):
+    writes = [write for write in writes if node.name not in variables_of(write.indices)]
+    if not writes or not all(write.accumulates for write in writes):
         return False
     result_bytes = 0
     for write in writes:

@@ -54,6 +54,12 @@ class Computation:
         return [load for load in self.loads if load.variables & names]
 
     @property
+    def streams(self) -> list[Load]:
+        """Returns the elements that change along all of its loops."""
+        names = {axis.name for axis in self.axes if axis.extent.constant != 1}
+        return [load for load in self.loads if names <= load.variables]
+
+    @property
     def has_window(self) -> bool:
         """Returns whether it reads windows that overlap. Those of `X[64 * h + d]` do not."""
         spatial = [axis for axis in (*self.private_axes, *self.axes) if axis not in self.reducing]

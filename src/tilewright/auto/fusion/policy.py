@@ -206,16 +206,29 @@ class FusionPolicy:
         if isinstance(self.target, Accelerator):
             return True
         reductions = [each for each in group.computations if each.reducing]
-        return bool(reductions) if isinstance(self.target, Gpu) else any(map(self._reduces_a_row, reductions))
-
-    def _reduces_a_row(self, reduction: Computation) -> bool:
-        last = reduction.axes[-1]
-        steps = (consecutive_subscript(load).coefficient(last.name) for load in reduction.loads if load.indices)
-        return last in reduction.reducing and self.number(last.extent) >= _MIN_ROW and any(n in (1, -1) for n in steps)
+        if isinstance(self.target, Gpu):
+            return bool(reductions)
+        long = [each for each in reductions if self.number(each.axes[-1].extent) >= _MIN_ROW]
+        rows = [name for loop in group.loops if self._length(loop) >= _MIN_ROW for name in loop.names]
+        along = any(each.axes[-1] in each.reducing and _is_dense(each.loads, each.axes[-1].name) for each in long)
+        across = any(_is_dense(each.streams, name) for each in long for name in rows)
+        return along and not across
 
     def overlap_pays(self, produced: Collection[Buffer]) -> bool:
         """Decides whether each tile of a consumer should compute what it needs of some buffers, overlap included."""
         return sum(map(self._bytes, produced)) > cost.room(self.target, 1)
+
+    def pass_height(self, row_bytes: int, rows: int, cycles: float) -> int:
+        """Returns how many rows of an array some nests should take at a time, or zero if each should take all.
+
+        The threads then share the rows, so a reduction across these needs partial results.
+        """
+        target = self.target
+        least = cost.jam_factor(target)
+        height = max(1 << (cost.room(target, 0) // row_bytes).bit_length() >> 1, least)
+        is_shared = target.workers == 1 or cost.partial_results_pay(target, cycles / target.lanes("float64"), row_bytes)
+        fits = height * row_bytes <= target.caches[1] and height * cost.wanted_tasks(target) <= rows
+        return height if is_shared and fits else 0
 
     # Layers
 
@@ -452,6 +465,10 @@ class FusionPolicy:
             elements = (element for element in (each.target, *each.loads) if element.buffer == buffer)
             count += sum(math.prod(lengths.get(name, 1) for name in element.variables) for element in elements)
         return min(count * buffer.dtype.itemsize, self._bytes(buffer))
+
+
+def _is_dense(loads: Sequence[Load], loop: str) -> bool:
+    return any(consecutive_subscript(load).coefficient(loop) in (1, -1) for load in loads if load.indices)
 
 
 def _has_batch(group: NestGroup) -> bool:

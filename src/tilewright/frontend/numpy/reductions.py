@@ -9,7 +9,7 @@ import numpy as np
 from tilewright.arrays.elementwise import log_add_exp
 from tilewright.arrays.lazy import LazyArray
 from tilewright.arrays.movement import squeeze
-from tilewright.arrays.reduce import NO_EXTREME, count_along, extreme_and_position, reduce_axes, scan
+from tilewright.arrays.reduce import NO_EXTREME, count_along, extreme_and_position, first_position, reduce_axes, scan
 from tilewright.arrays.terms import operator_for
 from tilewright.frontend.numpy.arguments import axes_argument, axis_argument, finished, into, known_flag
 from tilewright.frontend.numpy.complex_numbers import squared_size
@@ -230,8 +230,10 @@ def _norm(builder: Builder, x: Value, ord: Value = None, axis: Value = None, kee
 def _position(name: str, builder: Builder, a: Value, axis: Value = None, *, keepdims: Value = False) -> Value:
     """Translates `np.argmax` or `np.argmin`."""
     given = untyped(typed_array(builder, a))
+    axes = range(given.rank) if axis is None else [axis_argument(builder, axis, given.rank)]
+    if given.dtype == BOOL:
+        return _result(builder, first_position(given if name == "maximum" else ~given, axes), given, axes, keepdims)
     view = given if isinstance(given.value, Load) else in_memory(builder, given)
-    axes = range(view.rank) if axis is None else [axis_argument(builder, axis, view.rank)]
     return _result(builder, extreme_and_position(view, name, axes)[1], view, axes, keepdims)
 
 

@@ -3,9 +3,23 @@
 from dataclasses import replace
 from functools import partial
 
+from tilewright.ir.accesses import Context, contexts
 from tilewright.ir.bounds import interval, simplify, size_ranges
 from tilewright.ir.buffer import REGISTER
-from tilewright.ir.expr import FALSE, TRUE, Load, Op, at_least, conjunction, equal, is_affine, less
+from tilewright.ir.dtypes import BOOL
+from tilewright.ir.expr import (
+    FALSE,
+    TRUE,
+    Load,
+    Op,
+    at_least,
+    conjunction,
+    disjunction,
+    equal,
+    is_affine,
+    less,
+    negation,
+)
 from tilewright.ir.index import ONE, ZERO, Expr, Index, ceil_div, data_index, greatest, has_data, index, least
 from tilewright.ir.memoization import lazy_property
 from tilewright.ir.names import Names
@@ -36,6 +50,7 @@ from tilewright.lower.unroll import simplified
 from tilewright.lower.vectorize.divergence import divergence_of
 from tilewright.lower.vectorize.lockstep import in_lockstep
 from tilewright.lower.vectorize.nodes import (
+    AnyLane,
     Define,
     HorizontalReduction,
     Let,
@@ -85,6 +100,12 @@ def vectorize(program: Program, target: Target) -> Program:
     """Turns the vector loops of a flat program into vector IR. One that keeps the kind `vector` runs as scalar code."""
     around = Surroundings(target, Names(program), size_ranges(program), _tiles(program))
     return replace(program, body=_body(program.body, around))
+
+
+def _across_lanes(family: str, total: VectorVariable) -> Expr:
+    if total.dtype != BOOL:
+        return HorizontalReduction(family, total)
+    return AnyLane(total) if family in ("max", "bitor") else negation(AnyLane(negation(total)))
 
 
 def _tiles(owner: Program | Loop | Block) -> frozenset[str]:
@@ -185,8 +206,8 @@ class _VectorLoop:
             total = VectorVariable(shape, target.dtype, self.around.names.value(f"{target.buffer.name}_lanes"))
             self.totals[target] = total
             before.append(Define(total, broadcast(reduction.identity, shape)))
-            combined = Op(reduction.family, (target, HorizontalReduction(reduction.family, total)))
-            after.append(Store(target.buffer, target.indices, combined))
+            combined = Op(reduction.family, (target, _across_lanes(reduction.family, total)))
+            after += when(self._guard_of(target), (Store(target.buffer, target.indices, combined),))
         vectors = (*before, *self._vectors(min(self.chains, shape.count)), *after)
         is_possible = simplify(conjunction(self.needs), self.around.ranges)
         if self.uses_tile or not is_replayed(self.original):
@@ -197,6 +218,13 @@ class _VectorLoop:
             )
         replayed = Replayed(is_possible, vectors, self._scalar(self.axis.start, self.axis.stop))
         return (Block(self.around.names.block(self.axis.name), (), (replayed,)),)
+
+    def _guard_of(self, target: Load) -> Expr:
+        """Returns the condition on the outer loops under which the loop stores to an element at all."""
+        found = contexts(self.loop.body, Context())
+        stores = (context for node, context in found if isinstance(node, Store) and node.target == target)
+        outer = self.around.ranges.keys()
+        return disjunction(conjunction(c for c in each.conditions if c.variables <= outer) for each in stores)
 
     def _vectors(self, chains: int) -> Body:
         """Chooses among the forms of a loop."""

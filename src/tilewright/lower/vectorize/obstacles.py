@@ -7,6 +7,7 @@ from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Exact
 from tilewright.ir.index import Expr, Index, of_atom
 from tilewright.ir.inlining_limits import has_complex_index
+from tilewright.ir.nests import unrolled_variables
 from tilewright.ir.node import contains, find
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.stmt import (
@@ -109,8 +110,8 @@ def is_shared(store: Store, name: str, private: Collection[str]) -> bool:
 def _accumulates(loop: Loop, store: Store) -> bool:
     """Tells whether the loop only reduces into the target of a store, so that each lane can have a partial result."""
     reduction = reduction_of(store)
-    inner = {axis.name for axis in find(Axis, loop)}
-    if not reduction or store.target.variables & inner or store.buffer.dtype == BOOL:
+    inner = {axis.name for axis in find(Axis, loop)}.difference(unrolled_variables(loop))
+    if not reduction or store.target.variables & inner or (store.buffer.dtype, reduction.family) == (BOOL, "bitxor"):
         return False
     others = [reduction_of(other) for other in find(Store, loop) if other.target == store.target]
     return all(other and other.family == reduction.family for other in others)
