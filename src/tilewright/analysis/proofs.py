@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from tilewright.ir.accesses import Context
 from tilewright.ir.bounds import Ranges, simplify
-from tilewright.ir.expr import TRUE, Junction, Load, at_least, conjunction, conjuncts, in_shape, negation
+from tilewright.ir.conditions import convex_parts
+from tilewright.ir.expr import TRUE, Junction, Load, at_least, conjunction, conjuncts, in_shape, is_affine, negation
 from tilewright.ir.index import Expr, index
 from tilewright.ir.program import MAX_SIZE
 from tilewright.ir.stmt import variables_of
@@ -18,7 +19,7 @@ def range_conditions(ranges: Ranges) -> tuple[Expr, ...]:
     """
     lower = (at_least(index(name), low) for name, (low, _) in ranges.items())
     upper = (at_least(high, index(name)) for name, (_, high) in ranges.items() if high.constant != MAX_SIZE)
-    return conjuncts(*lower, *upper)
+    return conjuncts(*(bound if is_affine(bound) else convex_parts(bound) for bound in (*lower, *upper)))
 
 
 def counterexample(claim: Expr, ranges: Ranges, given: Iterable[Expr] = ()) -> dict[str, int] | None:
