@@ -7,6 +7,7 @@ from tilewright.codegen.c.division import DIVISIONS, Divisors
 from tilewright.codegen.c.elementary.definitions import FUNCTIONS, elementary
 from tilewright.codegen.c.instructions import Instructions, mask_type
 from tilewright.codegen.c.names import Identifiers, short_name
+from tilewright.codegen.c.pairs import load_part, part_of_pair, store_pairs
 from tilewright.codegen.c.prelude import Prelude
 from tilewright.codegen.c.saturation import Saturation, saturation_of
 from tilewright.codegen.c.scalar import COMPARISONS, INFIX, WRAPPING, ScalarPrinter, bare
@@ -59,7 +60,7 @@ class VectorPrinter(ScalarPrinter):
         """Returns the lines for a statement that sets a vector."""
         self._lines = lines = []
         if isinstance(node, InterleavedStore):
-            lines += self._interleaved_stores(node)
+            lines += self._interleaved_stores(node) if node.buffer.dtype.itemsize < 4 else self._paired_stores(node)
             return lines
         saturation = saturation_of(node.value, self._operations(node.value).instructions)
         if saturation and isinstance(node, VectorStore) and node.stride == ONE and not node.mask:
@@ -203,6 +204,8 @@ class VectorPrinter(ScalarPrinter):
                 text = instructions.masked_load(dtype, self.pointer(first), mask) if mask else self.vector(first, lanes)
             elif load.stride == -ONE and not mask:
                 text = instructions.reverse(dtype, self.vector(displaced(first, ONE - lanes), lanes))
+            elif load.stride == ONE * 2 and (part := part_of_pair(load)) is not None:
+                text = load_part(instructions, dtype, self.pointer(displaced(first, -ONE * part)), part, mask)
             elif load.stride == ONE * 2 and not mask and lanes > 1:
                 text = instructions.even_load(dtype, self.pointer(first))
             else:
@@ -230,6 +233,13 @@ class VectorPrinter(ScalarPrinter):
             else:
                 texts.append(f"{bare(instructions.at(word, first))} = {value};")
         return texts
+
+    def _paired_stores(self, store: InterleavedStore) -> list[str]:
+        instructions, dtype = self._operations(store.value).instructions, store.buffer.dtype
+        pairs = self._each("{}, {}".format, store.value, *store.others)
+        places = (displaced(store.target, store.stride * (n * instructions.lanes)) for n in range(len(pairs)))
+        calls = zip(map(self.pointer, places), self._masks(store, len(pairs)), pairs, strict=True)
+        return [f"{store_pairs(instructions, dtype, *call)};" for call in calls]
 
     def _saturated_stores(self, first: Load, saturation: Saturation) -> list[str]:
         """Stores the bytes of up to four registers at once."""

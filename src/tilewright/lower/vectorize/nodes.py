@@ -204,7 +204,7 @@ class VectorStore(Store):
 
 @immutable
 class InterleavedStore(VectorStore):
-    """Also stores the lanes of `others` behind those of `value`, so that the elements of each lane fill 32 bits."""
+    """Also stores the lanes of `others` behind those of `value`, so that each lane fills a pair or 32 bits."""
 
     others: tuple[Expr, ...] = ()
 

@@ -104,16 +104,18 @@ def calls_math(node: Stmt) -> bool:
 
 
 def interleaved_stores(body: Body, name: str) -> list[Store]:
-    """Returns the first statements of a body, if they fill one word with narrow elements in each step of a loop."""
+    """Returns the first statements of a body, if they fill a pair, or a word with narrow elements, in each step."""
     first = body[0]
-    if not isinstance(first, Store) or first.buffer.dtype.itemsize >= WORD_BYTES or first.buffer.dtype == BOOL:
+    if not isinstance(first, Store) or first.buffer.dtype == BOOL:
         return []
-    count = WORD_BYTES // first.buffer.dtype.itemsize
+    count = max(WORD_BYTES // first.buffer.dtype.itemsize, 2)
     stores = [node for node in body[:count] if isinstance(node, Store) and node.buffer == first.buffer]
     start = offset_of(first.target)
     if [offset_of(store.target) - start for store in stores] != [*map(index, range(count))]:
         return []
-    is_plain = not read_by(start) and not can_fail(*stores) and first.buffer.name not in read_by(*stores)
+    later = (load for load in find(Load, *stores[1:]) if load.buffer.name == first.buffer.name)
+    reads_earlier = any((offset_of(load) - start) % count != index(count - 1) for load in later)
+    is_plain = not read_by(start) and not can_fail(*stores) and not reads_earlier
     return stores if is_plain and start.coefficient(name) == count else []
 
 
