@@ -20,6 +20,7 @@ from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, jumps_o
 from tilewright.ir.substitute import substitute
 from tilewright.normalize.branches import with_selects, without_constant_tests, without_jumps
 from tilewright.normalize.outline import with_measured_counters
+from tilewright.normalize.pairs import with_paired_stores
 from tilewright.normalize.scalars import without_scalars
 from tilewright.normalize.subscripts import with_corrected_subscripts
 from tilewright.normalize.unroll_short import without_short_loops
@@ -54,7 +55,7 @@ class _Blocks:
 
     def body(self, body: Body, axes: tuple[Axis, ...], domain: tuple[Expr, ...]) -> Body:
         result: list[Stmt] = []
-        for node in body:
+        for node in with_paired_stores(body, self.names):
             for new in self.statement(node, axes, domain):
                 if result and (folded := with_init(result[-1], new)):
                     result[-1] = _with_kinds_in_nest(folded)

@@ -20,6 +20,10 @@ def aliased_elements(program: Program) -> list[Load]:
     return [each for each in (*find(Load, *program.body), *targets) if each.buffer.is_complex]
 
 
+def _is_array_total(store: Store) -> bool:
+    return bool(store.indices) and store.is_array_sum
+
+
 class PartStorage:
     """Maps the elements of complex buffers, and of aliases in another type, to those of real buffers.
 
@@ -30,6 +34,8 @@ class PartStorage:
     def __init__(self, program: Program, names: Names) -> None:
         self._declared = program.buffers
         together = {each.buffer.name for each in aliased_elements(program) if each.indices[-1].terms}
+        sums = (node for node in statements(program) if isinstance(node, Store) and _is_array_total(node))
+        together.update(store.buffer.name for store in sums)
         together.update(buffer.name for buffer in program.arguments)
         together.update(read_by(*(each for each in find(Operand, program) if is_complex(each.element.dtype))))
         self._planes = {
