@@ -80,6 +80,16 @@ PROGRAMS = {
             items[i] += z[i]
         return z, np.array(items), (1j, 2.0)[len(v) % 2]
     """,
+    "sizes that depend on data": """
+        kept = v[x > 0] * 2
+        out = np.zeros(int(abs(v[0]) * 3) + 2, np.complex64)
+        out[1:] = kept.sum()
+        return kept, out, out[1:], A.T[1:], np.nonzero(c * (x > 0))[0], (A @ B)[A[:, 0].real > 0]
+    """,
+    "calls": """
+        spectrum = np.fft.fft(x * v)
+        return np.fft.ifft(spectrum * spectrum.conj()).real, np.linalg.solve(A @ B, A) * 2
+    """,
     "guarded elements": """
         for i in range(len(v)):
             c[i] = 1 / (v[i + 2] * v[i]) if i + 2 < len(v) and abs(v[i + 2] / 2) > 0.2 else 0
@@ -128,6 +138,36 @@ def scaled(a, b, alpha, beta):
 
 
 weights = complexes(3)
+
+
+@pytest.mark.parametrize("name", ["views of the parts", "sizes that depend on data", "calls"])
+def test_compiled(name):
+    function = function_of(PROGRAMS[name])
+    compiled = tw.jit(function)
+    for _ in range(2):
+        check(compiled, function, *operands(5))
+
+
+def in_loops(a, b):
+    c = np.empty((len(a), len(b)), a.dtype)
+    for i in range(len(a)):
+        for j in range(len(b)):
+            total = 0.0
+            for k in range(a.shape[1]):
+                total += a[i, k] * b[j, k].conjugate()
+            c[i, j] = total
+    return c
+
+
+@pytest.mark.parametrize("function", [in_loops, lambda a, b: a @ b.T])
+def test_a_matrix_product_is_one_real_product(function):
+    kernel = same(function, complexes(13, 20), complexes(19, 20))
+    assert str(kernel.report).count("register tiles of") == 1
+
+
+def test_pairs_move_in_whole_vectors():
+    kernel = same(lambda a, b: a * b, complexes(101, dtype=np.complex64), complexes(101))
+    assert "store_pairs" in kernel.source and "strided" not in kernel.source
 
 
 def test_arguments_and_results():

@@ -51,7 +51,8 @@ def without_complex(program: Program, strict: bool) -> Program:
     """Returns an equal program on real numbers. Its arguments and results are interleaved where they were complex."""
     if not any(is_complex(buffer.dtype) for buffer in program.buffers.values()) and not _has_complex(program):
         return program
-    if all(len(load.indices) > 1 for load in aliased_elements(program)):  # else a scalar has a second type
+    has_aliased_scalar = any(len(load.indices) == 1 for load in aliased_elements(program))
+    if not has_aliased_scalar and not program.measured:  # so that a product's factors and total are array elements
         program = without_scalars(program)
     names = Names(program)
     if not strict:

@@ -23,6 +23,7 @@ _NAMES = {
     "copies": """copy flatten concatenate append stack hstack vstack column_stack pad roll tile repeat triu tril diag
         take take_along_axis array asarray ascontiguousarray meshgrid linspace full empty_like zeros_like ones_like
         full_like fill fill_diagonal copyto""",
+    "selections": "nonzero flatnonzero argwhere compress extract delete trim_zeros",
     "reductions": "sum prod mean var std norm any all count_nonzero cumsum cumprod diff reduce accumulate",
     "products": "matmul dot vdot inner outer tensordot trace einsum cross convolve",
     "calls": """solve inv cholesky det slogdet eigvalsh eigh eigvals eig svdvals svd qr lstsq pinv matrix_rank cond
