@@ -57,6 +57,7 @@ PROGRAMS = {
         part = own.imag
         own[1:] += 1j
         own.view(float)[::3] = 5
+        A.reshape(-1).view(float)[13] = 7
         x.view(complex)[:] *= x[:3]
         return part, own
     """,

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.arrays.movement import ranges_within
 from tilewright.frontend.complex.expressions import complex_operation, in_pairs
 from tilewright.frontend.numpy.arguments import into, known_flag
 from tilewright.frontend.python.arithmetic import operate, to_type
@@ -32,6 +33,7 @@ from tilewright.frontend.python.values import (
     type_of,
 )
 from tilewright.ir.arguments import argument_strides, element_offset
+from tilewright.ir.bounds import simplest
 from tilewright.ir.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, complex_type, is_complex, part_type
 from tilewright.ir.expr import Load, const, equal
 from tilewright.ir.index import ONE, index
@@ -116,7 +118,8 @@ def _view(builder: Builder, a: Value, /, dtype: Value) -> View:
         raise Refusal("view changes only between a complex type and the type of its parts", "Use astype.")
     load = view.value
     assert isinstance(load, Load)
-    last, step = position(view.rank - 1), element_offset(load).coefficient(str(position(view.rank - 1).name))
+    last = position(view.rank - 1)
+    step = simplest(element_offset(load), ranges_within(positions(view.rank), view.shape)).coefficient(str(last.name))
     is_dense = view.shape and (step == 1 or view.shape[-1] == ONE) and load.buffer.name not in builder.unordered
     if not is_dense or not load.indices or load.buffer in builder.aliases:
         raise Refusal(f"the last axis of {view.label} must be contiguous to view it as {wanted}", "View a copy.")
