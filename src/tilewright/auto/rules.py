@@ -18,6 +18,7 @@ from tilewright.auto.cpu.bands import tile_bands
 from tilewright.auto.cpu.blocked import prepare_matrix_updates
 from tilewright.auto.cpu.checks import drop_proven_checks
 from tilewright.auto.cpu.contractions import tensorize_blocks
+from tilewright.auto.cpu.delays import recompute_delayed_values
 from tilewright.auto.cpu.histograms import schedule_histograms
 from tilewright.auto.cpu.irregular import vectorize_irregular_loops
 from tilewright.auto.cpu.layers import fuse_layers
@@ -59,6 +60,7 @@ Rule = Callable[[Planner], None]
 RULES: dict[type[Target], tuple[Rule, ...]] = {
     Cpu: (
         drop_proven_checks,  # Removes the checks for overflow that cannot fail, as of a count.
+        recompute_delayed_values,  # Reads X[i - 1] again where only a variable that held it links the iterations.
         inline_producers,  # Removes a temporary that costs less to compute again than to store.
         speed_up_searches,  # Stops `any`, `argmax` and the like at their first hit, and tests in vectors.
         schedule_histograms,  # Gives threads their own bins, and computes the indices in vectors.

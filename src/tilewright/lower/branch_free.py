@@ -13,8 +13,10 @@ from dataclasses import replace
 from functools import reduce
 from typing import Any
 
-from tilewright.ir.dtypes import BOOL, is_float
-from tilewright.ir.expr import Junction, Load, Op, Select, can_fail, select
+from tilewright.analysis.proofs import stays_inside
+from tilewright.ir.accesses import Context, program_context
+from tilewright.ir.dtypes import BOOL, is_float, is_integer
+from tilewright.ir.expr import Cast, Junction, Load, Op, Select, can_fail, is_affine, select
 from tilewright.ir.index import Expr
 from tilewright.ir.interning import immutable
 from tilewright.ir.names import Names
@@ -36,26 +38,34 @@ class BranchFree(Select):
     """Marks a select that evaluates both sides, and picks one without a jump."""
 
 
+@immutable
+class RareIf(If):
+    """Marks a branch that is seldom taken, and that has to stay a jump so that the loop can run ahead."""
+
+
 def without_cheap_branches(program: Program) -> Program:
     """Converts the branches in the serial innermost loops of a flat program that are not inside a vector loop."""
     names = Names(program)
 
-    def visit(node: Stmt) -> Stmt:
+    def visit(node: Stmt, context: Context) -> Stmt:
         if isinstance(node, Loop) and node.kind == "vector":
             return node
+        if isinstance(node, Loop):
+            context = context.counting(node.axes)
         if isinstance(node, Loop | While) and not any(
             isinstance(each, Loop | While) for each in statements(*node.body)
         ):
-            return replace(node, body=_Conversion(node, names).body(node.body))
-        return map_bodies(node, lambda body: tuple(map(visit, body)))
+            return replace(node, body=_Conversion(node, names, context).body(node.body))
+        return map_bodies(node, lambda body: tuple(visit(child, context) for child in body))
 
-    return map_bodies(program, lambda body: tuple(map(visit, body)))
+    return map_bodies(program, lambda body: tuple(visit(child, program_context(program)) for child in body))
 
 
 class _Conversion:
     """Converts the branches of one loop."""
 
-    def __init__(self, loop: Loop | While, names: Names) -> None:
+    def __init__(self, loop: Loop | While, names: Names, context: Context) -> None:
+        self.context = context
         self.names = names
         self.stores = [store for store in find(Store, loop) if not store.indices]
 
@@ -70,8 +80,11 @@ class _Conversion:
         else:
             return None
         first, *later = condition.operands if isinstance(condition, Junction) else (condition,)
-        is_cheap = _is_cheap([*later, *sides[0].values(), *sides[1].values()], {*certain_loads(first)})
-        if not read_by(condition) or not is_cheap or not self._is_erratic(condition, sides) or can_fail(*sides[0]):
+        if not read_by(condition) or can_fail(*sides[0]):
+            return None
+        if not self._is_erratic(condition, sides):
+            return RareIf(condition, node.then) if isinstance(node, If) and not node.otherwise else None
+        if not _is_cheap([*later, *sides[0].values(), *sides[1].values()], {*certain_loads(first)}, self.context):
             return None
         taken = new_scalar(self.names, "taken", BOOL)
         values = _merged(taken, *sides)
@@ -127,18 +140,27 @@ def _merged(condition: Expr, then: _Values, otherwise: _Values) -> _Values:
     return {each: select(condition, then.get(each, each), otherwise.get(each, each)) for each in then | otherwise}
 
 
-def _is_cheap(values: Sequence[Expr], loaded: Set[Load]) -> bool:
+def _is_cheap(values: Sequence[Expr], loaded: Set[Load], context: Context) -> bool:
     """Tells whether some values take few instructions, and may be computed wherever some elements are `loaded`."""
-    if can_fail(*values) or any(load.indices and load not in loaded for load in find(Load, *values)):
-        return False
+    others = {load for load in find(Load, *values) if load.indices and load not in loaded}
     operations = set(find(Op, *values)).difference(find(Op, *loaded))
-    return len(operations) <= _MAX_OPERATIONS and all(op.name in _CHEAP for op in operations)
+    if can_fail(*values) or len(operations) + len(others) > _MAX_OPERATIONS:
+        return False
+    are_safe = (all(map(is_affine, load.indices)) and stays_inside(load, context) for load in others)
+    return all(op.name in _CHEAP for op in operations) and all(are_safe)
 
 
 def _eager(value: Expr) -> Expr:
     def visit(node: Any) -> Any:
-        if isinstance(node, Select):
-            return BranchFree(node.condition, node.then, node.otherwise)
+        match node:
+            case Select(test, then, otherwise) if node.dtype == BOOL:
+                return _joined("or", [_joined("and", [test, then]), _joined("and", [Op("not", (test,)), otherwise])])
+            case Select(test, Op("add", (total, step)), same) if total == same and is_integer(node.dtype):
+                return Op("add", (total, Op("mul", (Cast(node.dtype, test), step))))
+            case Select(test, same, Op("add", (total, _)) as added) if total == same and is_integer(node.dtype):
+                return visit(Select(Op("not", (test,)), added, same))
+            case Select(test, then, otherwise):
+                return BranchFree(test, then, otherwise)
         return _joined(node.word, node.operands) if isinstance(node, Junction) else node
 
     return rewrite(value, visit)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from tilewright.analysis.dependences import carried_dependence, pairs, violation
+from tilewright.analysis.dependences import carried_dependence, determined_variables, pairs, violation
 from tilewright.analysis.messages import reversal_text
 from tilewright.analysis.proofs import holds
 from tilewright.analysis.uninitialized import uncovered_instance
@@ -23,7 +23,7 @@ from tilewright.ir.names import Names
 from tilewright.ir.nests import bounding_axis, guarded, own_iterators, unflattened
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites
-from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, map_bodies, temporaries_of, touched_by
+from tilewright.ir.stmt import Axis, Block, Body, Loop, Stmt, map_bodies, temporaries_of, touched_by, variables_of
 from tilewright.ir.substitute import (
     bound_conditions,
     replace_accesses,
@@ -172,8 +172,12 @@ def hoist_declaration(program: Program, loop: str, name: str, action: str) -> Pr
     Iterations that use different elements anyway need no further axis.
     """
     site = find_loop(make_rectangular(program, loop, action), loop)
-    places = [access.indices for access in site.uses({name})]
-    apart = {values[0].name for values in zip(*places, strict=True) if len(set(values)) == 1}
+    uses = site.uses({name})
+    common = [values[0] for values in zip(*(access.indices for access in uses), strict=True) if len(set(values)) == 1]
+    apart = {value.name for value in common}
+    for context in (access.context for access in uses[:1]):
+        inner = context.names[len(site.context.axes) :]
+        apart.update(determined_variables(common, context.ranges, (), inner) & variables_of(common))
     node, wide = expand_temporary(
         site, program.buffers[name], [a for a in site.node.axes if a.name not in apart], action
     )

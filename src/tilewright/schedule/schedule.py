@@ -16,6 +16,7 @@ from tilewright.schedule.caching import CachingSteps
 from tilewright.schedule.checks import CheckSteps
 from tilewright.schedule.consumers import ConsumerSteps
 from tilewright.schedule.cooperation import CooperationSteps
+from tilewright.schedule.delays import DelaySteps
 from tilewright.schedule.early_exits import EarlyExitSteps
 from tilewright.schedule.fixed_point import FixedPointSteps
 from tilewright.schedule.full_tiles import FullTileSteps
@@ -59,6 +60,7 @@ class Schedule(
     MaskSteps,
     VersionSteps,
     CheckSteps,
+    DelaySteps,
     PipeliningSteps,
     CooperationSteps,
     StorageSteps,

@@ -28,7 +28,7 @@ def test_only_the_losing_nest_stays_as_written():
     (note,) = [note for note in kernel.report.notes if "as written" in note]
     assert "from t on" in note
     assert "best = tw.alloc((), " in str(kernel.program)
-    assert any("column" in note and "vectorized" in note for note in kernel.report.notes)
+    assert " in tw.vectorized(64)" in str(kernel.program)
 
 
 def test_options_overrule_the_estimate():

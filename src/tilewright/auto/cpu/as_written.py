@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from tilewright.auto.context import Planner
 from tilewright.auto.cpu.nest_cycles import scheduled_cycles, vectors_pay, written_cycles
+from tilewright.auto.fusion.merging import merge_elementwise
 from tilewright.auto.fusion.temporaries import room_for
 from tilewright.ir.node import contains, find
 from tilewright.ir.sites import Site, top_sites
@@ -32,8 +33,7 @@ def unless_slower(*rules: Callable[[Planner], None]) -> Callable[[Planner], None
             return
         choices = planner.progress.choices
         planner.restore(written)
-        for before, ratio in losers:
-            _keep(planner, before, ratio)
+        _keep(planner, losers)
         for rule in rules:
             rule(planner)
         planner.progress = replace(planner.progress, choices=choices)  # The tuner may still try the other forms.
@@ -78,15 +78,23 @@ def _has_own_estimate(node: Stmt) -> bool:
     return any(block.intrinsic for block in find(Block, node)) or any(loop.kind == "serial" for loop in inner)
 
 
-def _keep(planner: Planner, nests: _Nests, ratio: float) -> None:
-    """Keeps the later rules from moving the loops of some nests, and vectorizes the innermost ones where that pays."""
-    loops = find(Loop, *(site.node for site in nests))
-    planner.finish(*(block.name for site in nests for block in find(Block, site.node)))
-    estimate = f"restructured, they would take an estimated {ratio:.2f} times as long"
-    planner.note(f"The loops from {loops[0].name} on stay as written: {estimate}.")
-    for loop in loops:
-        is_innermost = not find(Loop, *loop.body)
-        if is_innermost and vectors_pay(planner, planner.loop(loop.name)):
+def _keep(planner: Planner, losers: Sequence[tuple[_Nests, float]]) -> None:
+    """Keeps the later rules from moving the loops of some nests, and vectorizes the innermost ones where that pays.
+
+    Their elementwise passes are still merged, which a sum such as `total = total + row` needs to be compensated.
+    """
+    kept = {block.name for nests, _ in losers for site in nests for block in find(Block, site.node)}
+    for nests, ratio in losers:
+        first = find(Loop, *(site.node for site in nests))[0].name
+        estimate = f"restructured, they would take an estimated {ratio:.2f} times as long"
+        planner.note(f"The loops from {first} on stay as written: {estimate}.")
+    finished = planner.progress.finished
+    planner.finish(*{block.name for block in find(Block, planner.program)} - kept)
+    merge_elementwise(planner)
+    planner.progress = replace(planner.progress, finished=finished | kept)
+    for loop in find(Loop, planner.program):
+        is_kept = not find(Loop, *loop.body) and any(block.name in kept for block in find(Block, loop))
+        if is_kept and vectors_pay(planner, planner.loop(loop.name)):
             with planner.attempt():
                 planner.schedule.vectorize(loop.name)
                 planner.note(f"Loop {loop.name} is vectorized.")

@@ -13,9 +13,9 @@ from tilewright.ir.evaluator import value_at
 from tilewright.ir.expr import conjunction, is_affine
 from tilewright.ir.index import has_data
 from tilewright.ir.nests import has_data_bounds
-from tilewright.ir.node import contains, find
+from tilewright.ir.node import contains
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Block, Loop, Stmt, Store, While, jumps_out
+from tilewright.ir.stmt import Block, Loop, Stmt, While, jumps_out
 from tilewright.ir.substitute import bound_conditions
 from tilewright.lower.vectorize.obstacles import statement_obstacle
 
@@ -43,7 +43,7 @@ def vectors_pay(planner: Planner, site: Site[Loop]) -> bool:
     """Says whether an innermost loop, with all that it holds, would be faster in vectors."""
     if has_data_bounds(site.node) or statement_obstacle(site.node, site.node.names):
         return False
-    scalar, vector = (_innermost_cycles(planner, site, lanes, False) for lanes in (None, site.node))
+    scalar, vector = (_innermost_cycles(planner, site, lanes, False, False) for lanes in (None, site.node))
     return vector < scalar and not is_recurrence(site.accesses, site.node.name, planner.program.strict)
 
 
@@ -98,7 +98,7 @@ class _NestEstimate:
             lanes = loop
         if is_innermost:
             waits = not lanes and is_recurrence(site.accesses, loop.name, planner.program.strict)
-            return _innermost_cycles(planner, site, lanes, waits)
+            return _innermost_cycles(planner, site, lanes, waits, level == _IN_TILE)
         inside = sum(self.cycles(child, level, may_fork, lanes) for child in site.children())
         return planner.extent(*loop.axes) * inside
 
@@ -116,7 +116,7 @@ def _level(planner: Planner, size: int) -> int:
     return 1 + sum(size > capacity for capacity in planner.target.caches[1:])
 
 
-def _innermost_cycles(planner: Planner, site: Site[Loop], lanes: Loop | None, waits: bool) -> float:
+def _innermost_cycles(planner: Planner, site: Site[Loop], lanes: Loop | None, waits: bool, is_in_tile: bool) -> float:
     """Estimates an innermost loop. It is scalar, unless `lanes` is a vector loop around it or the loop itself."""
     loop, core = site.node, planner.target.core
     along = lanes or loop
@@ -138,10 +138,13 @@ def _innermost_cycles(planner: Planner, site: Site[Loop], lanes: Loop | None, wa
         if waits or length <= 2 * _UNROLLED:  # Other work then hides the latency of a total.
             cycles = cost.arithmetic_cycles(planner.target, loop) + len(elements) / core.load_ports
         if waits and not is_unrolled:  # The chain may pass through each store to an array.
-            cycles = max(cycles, core.latency * (1 + sum(bool(store.indices) for store in find(Store, loop))))
+            cycles = max(
+                cycles,
+                core.latency * (1 + sum(is_written for element, is_written in elements.items() if element.indices)),
+            )
         cycles += 0 if is_unrolled else each.overhead
     repeats = UNKNOWN_EXTENT if contains(While, loop) else 1
-    return (cycles + each.misses) * repeats * planner.extent(*loop.axes) * _share(planner, site)
+    return (cycles + (0 if is_in_tile else each.misses)) * repeats * planner.extent(*loop.axes) * _share(planner, site)
 
 
 def _reads_last_result(site: Site[Loop]) -> bool:

@@ -163,8 +163,9 @@ def _shape(planner: Planner, block: str) -> None:
                 return
             verdicts[choice.loop] = outcome.refusal
     _note_scalar(planner, block, present, verdicts[present.loop])
-    if present.waits and len(loops) > 1 and any(planner.counts_tiles(loop.name) for loop in site.loops):
-        _inner_wavefront(planner, block, loops[-2].name, loops[-1].name)
+    is_in_tile = len(loops) > 1 and any(planner.counts_tiles(loop.name) for loop in site.loops)
+    if is_in_tile and is_recurrence(planner.loop(present.loop).accesses, present.loop, planner.program.strict):
+        _inner_wavefront(planner, loops[-2].name, loops[-1].name)
 
 
 def _note_scalar(planner: Planner, block: str, choice: _Innermost, verdict: float | str = 0) -> None:
@@ -331,14 +332,14 @@ def _rows_at_once(planner: Planner, site: Site[Block]) -> int:
     return count if is_light and is_far and has_tasks and is_long else 1
 
 
-def _inner_wavefront(planner: Planner, block: str, outer: str, inner: str) -> None:
+def _inner_wavefront(planner: Planner, outer: str, inner: str) -> None:
     """Runs a tile by diagonals, whose iterations do not wait for each other."""
     s = planner.schedule
     for factor in 1, 2, 3:
         with planner.attempt() as outcome:
             s.skew(inner, by=outer, factor=factor)
             s.reorder(inner, outer)
-            if is_recurrence(planner.block(block).accesses, outer, planner.program.strict):
+            if is_recurrence(planner.loop(outer).accesses, outer, planner.program.strict):
                 raise Declined("the diagonal still waits")
         if not outcome.refusal:
             planner.finish(*(site.node.name for site in planner.loop(outer).below(Block)))

@@ -23,6 +23,7 @@ from tilewright.ir.index import ONE, ZERO, Index, ceil_div, greatest, has_data, 
 from tilewright.ir.intrinsic import MULTIPLY_ADD, PLACEHOLDER
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Body, Fail, If, Loop, Measure, Stmt, Store, While, temporaries_of
+from tilewright.lower.branch_free import RareIf
 from tilewright.lower.flatten import IntrinsicCall, is_task, written_in
 from tilewright.lower.heap import Reserve
 from tilewright.lower.multiply_add import FusedProduct
@@ -151,6 +152,10 @@ class FunctionWriter(StatementWriter):
                 writer.line(f"if (__builtin_expect({bare(printer.value(condition))}, 0)) {printer.stop(failure)}")
             case Replayed():
                 self._replayed(node)
+            case RareIf(condition, then):
+                with writer.braces(f"if (__builtin_expect({bare(printer.value(condition))}, 0))"):
+                    writer.line('__asm__ volatile("");')  # which keeps the branch from becoming a select
+                    self._body(then)
             case Loop() if is_task(node) and not self.is_in_task:
                 self._parallel(node)
             case HostCall():
