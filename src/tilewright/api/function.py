@@ -163,6 +163,8 @@ class Function(Dispatcher):
     def _task(self, args: Sequence[Any]) -> tuple[Task, CheckedCall]:
         """Returns what the tuner needs of a call. Compiling it first refuses whatever a call would."""
         variant, call = self._specialize(self._name_arguments(tuple(args), {}))
+        if variant.kernel.program.generators:
+            raise Error(f"cannot tune {self._definition.name}, which draws random numbers. Pass them in an array.")
         with compiler_lock():
             return variant.kernel.job.normalize(), call
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.errors import Error
 from tilewright.frontend.complex.splitting import without_complex
-from tilewright.frontend.numpy import (  # noqa: F401 (they register)  # noqa: F401
+from tilewright.frontend.numpy import (  # noqa: F401 (they register)
     creation,
     elementwise,
     fourier,
@@ -18,6 +18,7 @@ from tilewright.frontend.numpy import (  # noqa: F401 (they register)  # noqa: F
     printing,
     products,
     quantiles,
+    random,
     reductions,
     shapes,
     strides,

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 from numpy.linalg import _umath_linalg
 
-from tilewright.ir.arguments import generator_kind
 from tilewright.ir.calls import Callee
 
 
@@ -66,14 +65,27 @@ DRAWS = {
     "random_interval": "qq",
     "random_bounded_uint64": "qqq?q",
     **dict.fromkeys(("legacy_gauss", "legacy_exponential", "python_gauss"), "d"),
+    "legacy_gamma": "dd",
+    **dict.fromkeys(("python_bits", "python_below"), "qq"),
 }
 """The C functions that draw one number, each with the types of its parameters after the generator, and then of its
-result. `P` is scratch memory. NumPy exports the first ones, and has the last three only as methods."""
+result. `P` is scratch memory. NumPy exports those that start with `random`, and `generators.c` has the others."""
+
+_MEANINGS: dict[str, Callable[..., Any]] = {
+    "random_standard_uniform": lambda own: own.random(),
+    "legacy_gauss": lambda own: own.standard_normal(),
+    "legacy_exponential": lambda own: -math.log(1.0 - own.random()),
+    "legacy_gamma": lambda own, shape: own.standard_gamma(shape),
+    "python_gauss": lambda own: own.gauss(0.0, 1.0),
+    "python_bits": lambda own, count: own.getrandbits(count),
+    "python_below": lambda own, count: own.randrange(count),
+}
+"""What the draws mean that are not NumPy's C functions on a bit generator."""
 
 _IN_BOTH = """beta binomial chisquare choice dirichlet exponential f gamma geometric gumbel hypergeometric laplace
     logistic lognormal logseries multinomial multivariate_normal negative_binomial noncentral_chisquare noncentral_f
-    normal pareto permutation poisson power random rayleigh shuffle standard_cauchy standard_exponential standard_gamma
-    standard_normal standard_t triangular uniform vonmises wald weibull zipf"""
+    normal pareto poisson power rayleigh standard_cauchy standard_gamma standard_t triangular uniform vonmises wald
+    weibull zipf"""
 METHODS = {
     "Generator": (*_IN_BOTH.split(), "integers", "permuted"),
     "RandomState": (*_IN_BOTH.split(), "randint", "seed"),
@@ -226,11 +238,7 @@ def _lapack(callee: Callee, args: Sequence[Any]) -> Any:
 
 
 def _draw(name: str, generator: Any, *args: Any) -> Any:
-    if name == "legacy_exponential":
-        return -math.log(1.0 - generator.random())
-    if name in ("legacy_gauss", "python_gauss"):
-        return generator.standard_normal() if name == "legacy_gauss" else generator.gauss(0.0, 1.0)
-    if generator_kind(generator) == "Random":  # a kernel takes only floats and whole words from it
-        return generator.random() if name == "random_standard_uniform" else generator.getrandbits(32)
+    if name in _MEANINGS:
+        return _MEANINGS[name](generator, *args)
     scratch = [ctypes.create_string_buffer(SCRATCH_BYTES)] if "P" in DRAWS[name] else []
     return numpy_distribution(name)(generator._bit_generator.ctypes.bit_generator, *args, *scratch)

@@ -22,6 +22,7 @@ from tilewright.frontend.python.complex_calls import check_complex_call
 from tilewright.frontend.python.comprehensions import FOLDS, Comprehension, comprehension_loop
 from tilewright.frontend.python.conversions import as_index, fold_call, truth
 from tilewright.frontend.python.demanded_bits import kept_bits
+from tilewright.frontend.python.generators import method_of
 from tilewright.frontend.python.inspection import is_identical
 from tilewright.frontend.python.item_by_item import ITEM_BY_ITEM, contains
 from tilewright.frontend.python.iterations import iteration, range_part
@@ -46,6 +47,7 @@ from tilewright.frontend.python.values import (
     Iteration,
     ListLiteral,
     Method,
+    RandomGenerator,
     Scalar,
     Value,
     View,
@@ -280,6 +282,8 @@ class ExpressionTranslator:
             if name != "copy":
                 raise Refusal(f"the method {name} of lists is not supported in a kernel", lists.ADVICE)
             return Method(owner, name)
+        if isinstance(owner, RandomGenerator):
+            return method_of(owner, name)
         if isinstance(owner, View) and name in INLINED_METHODS:
             return Method(owner, name)
         if is_number(owner) and name in ("real", "imag", "conjugate"):

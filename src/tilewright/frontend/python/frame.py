@@ -159,6 +159,9 @@ class Frame:
             return variables.read(name)
         if self._inner:
             return self._inner.outside(name)
+        if (self.function.__module__ or "").startswith("tilewright."):  # what our own kernels capture never changes
+            cells = dict(zip(code.co_freevars, self.function.__closure__ or (), strict=True))
+            return cells[name].cell_contents if name in cells else (vars(builtins) | self.function.__globals__)[name]
         if name in code.co_freevars and self.function.__closure__:
             cell = self.function.__closure__[code.co_freevars.index(name)]
             return self.parameters.capture(Place(cell, "cell_contents"), name)

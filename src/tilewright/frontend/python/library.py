@@ -3,7 +3,6 @@
 import inspect
 import itertools
 import math
-import random
 from collections.abc import Mapping, Sequence
 from functools import partial, reduce
 from types import FunctionType
@@ -24,6 +23,7 @@ from tilewright.frontend.python.numba_names import undecorated
 from tilewright.frontend.python.registry import (
     ATTRIBUTES,
     FUNCTIONS,
+    GENERATOR_METHODS,
     INLINED_FUNCTIONS,
     INLINED_METHODS,
     METHODS,
@@ -34,6 +34,7 @@ from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Iteration,
     Method,
+    RandomGenerator,
     Scalar,
     Value,
     View,
@@ -54,7 +55,9 @@ def handler_of(function: Value) -> Handler | None:
     if isinstance(function, Method):
         if function.name in INLINED_METHODS:
             return None
-        handler = (UFUNC_METHODS if isinstance(function.owner, np.ufunc) else METHODS)[function.name]
+        known = UFUNC_METHODS if isinstance(function.owner, np.ufunc) else METHODS
+        known = GENERATOR_METHODS[function.owner.kind] if isinstance(function.owner, RandomGenerator) else known
+        handler = known[function.name]
         return lambda builder, *args, **keywords: call(builder, handler, (function.owner, *args), keywords)
     if isinstance(function, type) and issubclass(function, np.generic) and function.__name__ in TYPE_NAMES:
         return partial(_conversion, np.dtype(function), False)
@@ -78,8 +81,8 @@ def helper_of(function: Value) -> FunctionType | None:
 
 def advice_on(function: Value) -> str:
     """Returns advice for a call of a function that kernels do not support."""
-    if isinstance(getattr(function, "__self__", None), np.random.RandomState | np.random.Generator | random.Random):
-        return "Draw the numbers outside the kernel, and pass them in an array."
+    if (getattr(function, "__module__", None) or "").startswith("numpy.random"):
+        return "Make a generator with np.random.default_rng(seed), or pass one as an argument."
     return "Kernels can call their own helpers, and the functions of Python, math and NumPy that the manual lists."
 
 

@@ -10,11 +10,12 @@ import numpy as np
 
 from tilewright.frontend.python.arrays import TYPE_ADVICE
 from tilewright.frontend.python.builder import Builder
+from tilewright.frontend.python.generators import bound_method, maker, method_of
 from tilewright.frontend.python.library import helper_of
 from tilewright.frontend.python.numba_names import counterpart
 from tilewright.frontend.python.source import Refusal
-from tilewright.frontend.python.values import Scalar, Value, View, is_number, scalar
-from tilewright.ir.arguments import Array, dense_strides, same_view
+from tilewright.frontend.python.values import RandomGenerator, Scalar, Value, View, is_number, scalar
+from tilewright.ir.arguments import Array, dense_strides, generator_kind, same_view
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import is_integer, is_supported, part_type
 from tilewright.ir.expr import Junction, Load, Op, conjunction
@@ -24,6 +25,7 @@ from tilewright.ir.program import (
     REQUIRED,
     ArrayParameter,
     FixedParameter,
+    GeneratorParameter,
     Parameter,
     ScalarParameter,
     Size,
@@ -49,18 +51,23 @@ class Parameters:
         self.dynamic = dynamic
         self.declared: list[Parameter] = []
         self.guards: dict[tuple[int, str], Guard] = {}
-        self.captured: dict[tuple[int, str], tuple[Place, View]] = {}
+        self.captured: dict[tuple[int, str], tuple[Place, Value]] = {}
         self.magnitudes: dict[str, Magnitude] = {}
         self.tuple_items: dict[str, dict[Path, str]] = {}
         self._labels: dict[str, str] = {}
         """For the parameters that are items of tuples, the names that `dynamic` knows them by."""
         self._captured_tuples: dict[tuple[int, str], dict[str, Any]] = {}
+        self._holders: dict[int, Value] = {}
+        """For each generator that is reached through its bound methods, one of those."""
         self._arrays: list[tuple[Array, Buffer]] = []
 
     def argument(self, name: str, value: Any, default: object) -> Value:
         """Declares the parameter for an argument, and returns the value that the function sees."""
         if isinstance(value, np.ndarray | Tensor):
             return self._array(name, value, default, self.dynamic)
+        if kind_name := generator_kind(value):
+            self.declared.append(GeneratorParameter(name, kind_name, default=default))
+            return RandomGenerator(name, kind_name)
         if holds_arrays(value):
             return self._tuple(name, value, default, dict(items_in(value)), partial(self.argument, default=REQUIRED))
         if not is_number(value) or isinstance(value, Enum):
@@ -161,7 +168,7 @@ class Parameters:
                     self.watch(guard.value)
 
     def capture(self, place: Place, label: str) -> Value:
-        """Returns a captured value. An array becomes a hidden argument, and anything else gets a guard."""
+        """Returns a captured value. An array or a generator becomes a hidden argument, and all else gets a guard."""
         value = place.get()
         if isinstance(value, np.ndarray):
             if place.key not in self.captured:
@@ -174,6 +181,8 @@ class Parameters:
             return with_items(
                 value, {path: self.capture(Place(items, str(path)), label) for path, _ in items_in(value)}
             )
+        if generator_kind(value):
+            return self._generator(place, label.rpartition(".")[2])
         if isinstance(value, list | dict | set) or (isinstance(value, tuple) and not _is_constant(value)):
             raise Refusal(
                 f"{label} could change without the kernel noticing", "Make it a tuple of numbers, or an array."
@@ -181,7 +190,15 @@ class Parameters:
         if not (isinstance(place.owner, ModuleType) and place.owner.__name__ in _LIBRARIES):
             self.guards.setdefault(place.key, Guard(place, value, label))
             self.watch(value)
-        return counterpart(value)
+        if bound := bound_method(value):
+            holder = self._holders.setdefault(id(bound[0].__self__), bound[0])
+            return method_of(self._generator(Place(holder, "__self__"), "generator"), bound[1])
+        return maker(value) or counterpart(value)
+
+    def _generator(self, place: Place, stem: str) -> Value:
+        if place.key not in self.captured:
+            self.captured[place.key] = place, self.argument(self.builder.name(stem), place.get(), place.get())
+        return self.captured[place.key][1]
 
     def _array(self, name: str, array: Array | Tensor, default: object, dynamic: Dynamic) -> View:
         if not is_supported(part_type(array.dtype)):

@@ -17,6 +17,8 @@ FUNCTIONS: dict[object, Handler] = {}
 METHODS: dict[str, Handler] = {}
 ATTRIBUTES: dict[str, Handler] = {}
 UFUNC_METHODS: dict[str, Handler] = {}
+GENERATOR_METHODS: dict[str, dict[str, Handler]] = {}
+"""By the kind of the generator of random numbers."""
 INLINED_FUNCTIONS: dict[object, Handler] = {}
 """For a library function, a kernel of ours that is inlined in its place. That takes no builder."""
 INLINED_METHODS: dict[str, Handler] = {}

@@ -220,9 +220,20 @@ class Closure:
     run: Callable[..., Value]
 
 
+@dataclass(frozen=True, eq=False)
+class RandomGenerator:
+    """Stands for a generator of random numbers, which is a parameter or is made by the kernel."""
+
+    name: str
+    kind: str
+
+    def __repr__(self) -> str:
+        return f"a {self.kind}"
+
+
 @dataclass(frozen=True)
 class Method:
-    """Holds a method together with the array, list or ufunc that it is called on."""
+    """Holds a method together with the array, list, generator or ufunc that it is called on."""
 
     owner: Value
     name: str

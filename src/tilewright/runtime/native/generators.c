@@ -53,12 +53,50 @@ static double python_gauss(tw_generator *own) {
 
 static double legacy_exponential(tw_generator *own) { return -log(1 - next_double(own)); }
 
+/* The method of Marsaglia and Tsang, or a rejection for small shapes, as in `RandomState`. */
+static double legacy_gamma(tw_generator *own, double shape) {
+  if (shape == 0 || shape == 1) return shape ? legacy_exponential(own) : 0;
+  while (shape < 1) {
+    double uniform = next_double(own), limit = legacy_exponential(own);
+    double tail = uniform <= 1 - shape ? 0 : -log((1 - uniform) / shape);
+    double x = pow(uniform <= 1 - shape ? uniform : 1 - shape + shape * tail, 1 / shape);
+    if (x <= limit + tail) return x;
+  }
+  for (double d = shape - 1. / 3, c = 1 / sqrt(9 * d);;) {
+    double x = legacy_gauss(own), root = 1 + c * x, cube = root * root * root;
+    if (root <= 0) continue;
+    double uniform = next_double(own);
+    if (uniform < 1 - 0.0331 * (x * x) * (x * x) || log(uniform) < 0.5 * x * x + d * (1 - cube + log(cube)))
+      return d * cube;
+  }
+}
+
+/* As `random.getrandbits`, for up to 63 bits. */
+static int64_t python_bits(tw_generator *own, int64_t count) {
+  if (count <= 0) return 0;
+  uint64_t low = own->bits.next_uint32(own->bits.state);
+  if (count <= 32) return (int64_t)(low >> (32 - count));
+  return (int64_t)(low | (uint64_t)own->bits.next_uint32(own->bits.state) >> ((64 - count) & 31) << 32);
+}
+
+/* As `random.randrange`. */
+static int64_t python_below(tw_generator *own, int64_t count) {
+  int64_t drawn = 0;
+  while (count > 0 && (drawn = python_bits(own, 64 - __builtin_clzll((uint64_t)count))) >= count) {
+  }
+  return drawn;
+}
+
 PyObject *tw_own_distribution(PyObject *Py_UNUSED(module), PyObject *name) {
-  void *function = NULL;
-  if (!PyUnicode_CompareWithASCIIString(name, "legacy_gauss")) function = legacy_gauss;
-  if (!PyUnicode_CompareWithASCIIString(name, "python_gauss")) function = python_gauss;
-  if (!PyUnicode_CompareWithASCIIString(name, "legacy_exponential")) function = legacy_exponential;
-  return PyLong_FromVoidPtr(function);
+#define OFFER(function) \
+  if (!PyUnicode_CompareWithASCIIString(name, #function)) return PyLong_FromVoidPtr(function)
+  OFFER(legacy_gauss);
+  OFFER(legacy_exponential);
+  OFFER(legacy_gamma);
+  OFFER(python_gauss);
+  OFFER(python_bits);
+  OFFER(python_below);
+  return PyLong_FromLong(0);
 }
 
 /* Python's generator */
