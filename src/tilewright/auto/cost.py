@@ -188,7 +188,7 @@ _CALL_CYCLES = {
     Route.PYTHON: (5000, 1.2),
     Route.SORT: (100, 1.1),
     Route.ARGSORT: (150, 1.25),
-    Route.LAPACK: (600, 1.3),
+    Route.UFUNC: (600, 1.3),
     Route.DRAW: (10, 1),
 }
 """The cycles that a call takes to start, and the power of its largest operand's size with which its time grows."""

@@ -9,10 +9,9 @@ from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import cache, partial
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.linalg import _umath_linalg
 
 from tilewright.ir.calls import Callee
 
@@ -23,7 +22,7 @@ class Route(IntEnum):
     PYTHON = 0
     SORT = 1
     ARGSORT = 2
-    LAPACK = 3
+    UFUNC = 3
     DRAW = 4
 
 
@@ -35,44 +34,58 @@ _SORTING: dict[str, Callable[..., Any]] = {
     "lexsort": lambda *keys, axis=-1: np.lexsort(keys, axis),
 }
 _SORTING_ROUTES = {("sort", "update"): Route.SORT, ("argsort", "read", "write"): Route.ARGSORT}
-_FOURIER = tuple(f"fft.{name}" for name in ("fft", "ifft", "rfft", "irfft"))
 
-_NO_EIGENVALUES = "Eigenvalues did not converge"
+
+class Ufunc(NamedTuple):
+    """Describes one of NumPy's generalized ufuncs, whose inner loop a kernel calls on one item or on a row of them."""
+
+    problem: str = ""
+    """The text of its `LinAlgError`, if it can fail."""
+    lesser: int = 0
+    """Unless it is 0, which of its core dimensions must be the lesser of the first two."""
+    filled: int = 0
+    """Unless it is 0, which of them must not be empty."""
+
+
 _NO_QR = "Incorrect argument found while performing QR factorization"
-LAPACK: dict[str, tuple[str, int]] = {
-    **dict.fromkeys(("solve", "solve1", "inv"), ("Singular matrix", 0)),
-    **dict.fromkeys(("det", "slogdet"), ("", 0)),
-    **dict.fromkeys(("cholesky_lo", "cholesky_up"), ("Matrix is not positive definite", 0)),
-    **dict.fromkeys(("eig", "eigvals", "eigh_lo", "eigh_up", "eigvalsh_lo", "eigvalsh_up"), (_NO_EIGENVALUES, 0)),
-    **dict.fromkeys(("svd", "svd_s", "svd_f"), ("SVD did not converge", 2)),
-    **dict.fromkeys(("qr_r_raw", "qr_reduced"), (_NO_QR, 2)),
-    "qr_complete": (_NO_QR, 1),
-    "lstsq": ("SVD did not converge in Linear Least Squares", 3),
+_UFUNC_MODULES = {"linalg": "numpy.linalg._umath_linalg", "fft": "numpy.fft._pocketfft_umath"}
+UFUNCS = {
+    f"{module}.{name}": ufunc
+    for module, names, ufunc in (
+        ("linalg", "solve solve1 inv", Ufunc("Singular matrix")),
+        ("linalg", "det slogdet", Ufunc()),
+        ("linalg", "cholesky_lo cholesky_up", Ufunc("Matrix is not positive definite")),
+        ("linalg", "eig eigvals eigh_lo eigh_up eigvalsh_lo eigvalsh_up", Ufunc("Eigenvalues did not converge")),
+        ("linalg", "svd svd_s svd_f", Ufunc("SVD did not converge", lesser=2)),
+        ("linalg", "qr_r_raw qr_reduced", Ufunc(_NO_QR, lesser=2)),
+        ("linalg", "qr_complete", Ufunc(_NO_QR, lesser=1)),
+        ("linalg", "lstsq", Ufunc("SVD did not converge in Linear Least Squares", lesser=3)),
+        ("fft", "fft ifft rfft_n_even rfft_n_odd irfft", Ufunc(filled=1)),
+    )
+    for name in names.split()
 }
-"""The ufuncs behind `np.linalg`, each with its error, if it has one. The number, unless it is 0, says which of its
-core dimensions must be the lesser of the first two."""
 
 DRAWS = {
     **dict.fromkeys(("random_standard_uniform_f", "random_standard_normal_f", "random_standard_exponential_f"), "f"),
     **{f"random_standard_{name}": "d" for name in ("uniform", "normal", "exponential", "cauchy")},
     **{f"random_{name}": "dd" for name in ("standard_gamma", "standard_t", "exponential", "chisquare", "rayleigh")},
     **{f"random_{name}": "dd" for name in ("pareto", "weibull", "power")},
-    **{f"random_{name}": "ddd" for name in ("normal", "uniform", "gamma", "beta", "f", "lognormal", "wald")},
+    **{f"random_{name}": "ddd" for name in ("uniform", "gamma", "beta", "f", "lognormal", "wald")},
     **{f"random_{name}": "ddd" for name in ("laplace", "gumbel", "logistic", "vonmises")},
     **{f"random_{name}": "dq" for name in ("poisson", "geometric", "zipf", "logseries")},
     "random_triangular": "dddd",
     "random_binomial": "dqPq",
-    "random_interval": "qq",
     "random_bounded_uint64": "qqq?q",
     **dict.fromkeys(("legacy_gauss", "legacy_exponential", "python_gauss"), "d"),
     "legacy_gamma": "dd",
-    **dict.fromkeys(("python_bits", "python_below"), "qq"),
+    **dict.fromkeys(("masked_interval", "python_bits", "python_below"), "qq"),
 }
 """The C functions that draw one number, each with the types of its parameters after the generator, and then of its
 result. `P` is scratch memory. NumPy exports those that start with `random`, and `generators.c` has the others."""
 
 _MEANINGS: dict[str, Callable[..., Any]] = {
     "random_standard_uniform": lambda own: own.random(),
+    "masked_interval": lambda own, most: np.random.RandomState(own._bit_generator).randint(most + 1),
     "legacy_gauss": lambda own: own.standard_normal(),
     "legacy_exponential": lambda own: -math.log(1.0 - own.random()),
     "legacy_gamma": lambda own, shape: own.standard_gamma(shape),
@@ -113,19 +126,21 @@ def callee_problem(callee: Callee) -> str | None:
     if function == "print" and not callee.generator:
         return None
     is_random = function in DRAWS or function in MAKERS or name in METHODS.get(owner, ())
-    if not (is_random or function in _SORTING or function in _FOURIER or (owner == "linalg" and name in LAPACK)):
+    if not (is_random or function in _SORTING or function in UFUNCS):
         return "it is not one of the functions that a kernel can call"
     if is_random != bool(callee.generator):
         return "it needs a generator" if is_random else "it takes no generator"
     if function in DRAWS:
         *given, result = (np.dtype(code) for code in DRAWS[function] if code != "P")
         expected = (*(("read", dtype, 0, "") for dtype in given), ("write", result, 0, ""))
-    elif owner == "linalg":
+    elif function in UFUNCS:
         ufunc = ufunc_of(callee)
         if not _loops(callee):
             return f"its operands must have one of the types {', '.join(ufunc.types)}"
         roles = ["update" if name == "qr_r_raw" else "read"] * ufunc.nin + ["write"] * ufunc.nout
-        ranks = (part.count(",") + bool(part) for part in ufunc.signature[1:-1].replace("->", ",").split("),("))
+        ranks = [part.count(",") + bool(part) for part in ufunc.signature[1:-1].replace("->", ",").split("),(")]
+        if callee.formals[0].rank > ranks[0]:  # a row of items, which may share the numbers that they read
+            ranks = [rank + (rank > 0 or role != "read") for rank, role in zip(ranks, roles, strict=True)]
         expected = tuple((r, own.dtype, n, "") for r, own, n in zip(roles, callee.formals, ranks, strict=True))
     else:
         return None
@@ -137,8 +152,8 @@ def route_of(callee: Callee) -> Route:
     """Returns the quickest way into a function."""
     if callee.function in DRAWS:
         return Route.DRAW
-    if callee.function.startswith("linalg."):
-        return Route.LAPACK
+    if callee.function in UFUNCS:
+        return Route.UFUNC
     route = _SORTING_ROUTES.get((callee.function, *(each.role for each in callee.formals)))
     if route is None or callee.options not in ((), (("kind", "stable"),)):
         return Route.PYTHON
@@ -153,8 +168,9 @@ def is_concurrent(callee: Callee) -> bool:
 
 
 def ufunc_of(callee: Callee) -> Any:
-    """Returns the ufunc of a call that goes to LAPACK."""
-    return getattr(_umath_linalg, callee.function.removeprefix("linalg."))
+    """Returns the ufunc that a call names."""
+    module, _, name = callee.function.partition(".")
+    return getattr(import_module(_UFUNC_MODULES[module]), name)
 
 
 def _loops(callee: Callee) -> list[int]:
@@ -180,19 +196,21 @@ def in_python(callee: Callee) -> Callable[..., Any]:
 
     An operand that is read and has no axes is a Python number. Only a call that makes a generator returns anything.
     """
+    if callee.function in UFUNCS:
+        return partial(_run_ufunc, callee)
     function = _function(callee)
     formals = list(enumerate(callee.formals))
     positional = [n for n, each in formals if each.role != "write" and not each.keyword]
-    named = [(each.keyword, n) for n, each in formals if each.keyword]
-    results = [n for n, each in formals if each.role == "write" and not each.keyword]
+    named = [(each.keyword, n) for n, each in formals if each.role != "write" and each.keyword]
+    results = [n for n, each in formals if each.role == "write"]
 
     def run(generator: Any, *operands: Any) -> Any:
         keywords = dict(callee.options)
         for keyword, n in named:
             keywords[keyword] = operands[n]
         value = function(generator, *[operands[n] for n in positional], **keywords)
-        for n, part in zip(results, value if len(results) > 1 else (value,), strict=False):
-            operands[n][...] = part
+        for n in results:
+            operands[n][...] = value
         return value if callee.function in MAKERS else None
 
     return run
@@ -207,9 +225,7 @@ def _function(callee: Callee) -> Callable[..., Any]:
         return partial(_draw, name)
     if owner in METHODS:
         return lambda generator, *args, **keywords: getattr(generator, name)(*args, **keywords)
-    if owner == "linalg":
-        return lambda _, *args: _lapack(callee, args)
-    plain = _SORTING.get(callee.function) or getattr(import_module(MAKERS.get(name, "numpy.fft")), name)
+    plain = _SORTING.get(name) or getattr(import_module(MAKERS[name]), name)
     return lambda _, *args, **keywords: plain(*args, **keywords)
 
 
@@ -228,11 +244,11 @@ def _print(
     print(texts[0], *(field + text for field, text in zip(fields, texts[1:], strict=True)), sep="", end="")
 
 
-def _lapack(callee: Callee, args: Sequence[Any]) -> Any:
+def _run_ufunc(callee: Callee, _: None, *operands: Any) -> None:
     ufunc = ufunc_of(callee)
     try:
-        with np.errstate(all="ignore", invalid="raise" if LAPACK[ufunc.__name__][0] else "ignore"):
-            return ufunc(*args, signature=ufunc.types[loop_of(callee)])
+        with np.errstate(all="ignore", invalid="raise" if UFUNCS[callee.function].problem else "ignore"):
+            ufunc(*operands, signature=ufunc.types[loop_of(callee)])
     except FloatingPointError:
         raise callee.failure.exception() from None
 

@@ -32,8 +32,8 @@ def drop_pages(array: Array, /) -> None:
 def open_shared_object(path: bytes, /) -> object:
     """Loads a shared library, and returns a handle that unloads it when it is dropped."""
 
-def own_distribution(name: str, /) -> int:
-    """Returns the address of one of the distributions in `generators.c`, or 0 if there is none of this name."""
+def distribution(name: str, numpys: int, /) -> int:
+    """Returns the address of the function that draws for a name, given that of NumPy's, if it has one."""
 
 def use_producers(
     producer_of: Callable[[type], Any], dtype_of: Callable[[int, int, int], Any], exported: Callable[..., Any], /

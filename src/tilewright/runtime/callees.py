@@ -10,9 +10,19 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from tilewright.ir.callees import LAPACK, MAKERS, Route, in_python, loop_of, numpy_distribution, route_of, ufunc_of
+from tilewright.ir.callees import (
+    MAKERS,
+    UFUNCS,
+    Route,
+    Ufunc,
+    in_python,
+    loop_of,
+    numpy_distribution,
+    route_of,
+    ufunc_of,
+)
 from tilewright.ir.calls import Callee
-from tilewright.runtime._native import own_distribution
+from tilewright.runtime._native import distribution
 
 NONE = -1
 
@@ -24,10 +34,9 @@ class CalleeEntry(NamedTuple):
     target: object
     """A Python function, a ufunc, or the address of a C function."""
     variant: int
-    """Whether a sort is stable, which loop of a ufunc runs, or whether a Python function makes the generator."""
-    lesser: int
-    """As in `LAPACK`."""
-    can_fail: bool
+    """Whether a sort is stable, which loop of a ufunc runs, whether a Python function makes the generator, or whether
+    a draw is the bit generator's own next float."""
+    ufunc: Ufunc
     generator: int
     formals: tuple[tuple[np.dtype[Any], int, bool], ...]
     """The type and the rank of each operand, and whether it is written."""
@@ -55,34 +64,33 @@ def describe(callees: Sequence[Callee], passed: Sequence[str]) -> Callees:
 def _entry(callee: Callee, generator: int) -> CalleeEntry:
     route = route_of(callee)
     formals = tuple((each.dtype, each.rank, each.role != "read") for each in callee.formals)
-    entry = CalleeEntry(route, None, 0, 0, False, generator, formals, callee.failure.message)
+    entry = CalleeEntry(route, None, 0, Ufunc(), generator, formals, callee.failure.message)
     match route:
         case Route.PYTHON:
             return entry._replace(target=in_python(callee), variant=callee.function in MAKERS)
-        case Route.LAPACK:
-            ufunc = ufunc_of(callee)
-            problem, lesser = LAPACK[ufunc.__name__]
-            return entry._replace(target=ufunc, variant=loop_of(callee), lesser=lesser, can_fail=bool(problem))
+        case Route.UFUNC:
+            return entry._replace(target=ufunc_of(callee), variant=loop_of(callee), ufunc=UFUNCS[callee.function])
         case Route.DRAW:
-            own = own_distribution(callee.function)
-            return entry._replace(target=own or ctypes.cast(numpy_distribution(callee.function), ctypes.c_void_p).value)
+            name = callee.function
+            theirs = ctypes.cast(numpy_distribution(name), ctypes.c_void_p).value if name.startswith("random") else 0
+            return entry._replace(target=distribution(name, theirs or 0), variant=name == "random_standard_uniform")
     return entry._replace(variant=bool(callee.options))
 
 
-def _state_of(generator: Any) -> tuple[Any, Any, int, int]:
-    """Finds the state of a generator: its capsule and lock, and the addresses of its spare normal number and twister.
+def _state_of(generator: Any) -> tuple[Any, Any, int, int, Any]:
+    """Finds the state of a generator: capsule, lock, the addresses of its spare and its twister, and bit generator.
 
-    Only Python's generator has the last. It lends that to a bit generator of NumPy's, which has the same algorithm.
+    Only Python's generator has a twister. It lends that to a bit generator of NumPy's, which has the same algorithm.
     None stands for a generator that is still to be made.
     """
     if type(generator) is np.random.RandomState:
         bits = generator._bit_generator
-        return bits.capsule, bits.lock, id(generator) + _spare_offset(), 0
+        return bits.capsule, bits.lock, id(generator) + _spare_offset(), 0, bits
     if type(generator) is random.Random:
         bits, spare = _borrowers.get(generator) or _borrowers.setdefault(generator, _borrower())
-        return bits.capsule, bits.lock, ctypes.addressof(spare), id(generator) + _twister_offset()
+        return bits.capsule, bits.lock, ctypes.addressof(spare), id(generator) + _twister_offset(), bits
     bits = _unused_bits() if generator is None else generator.bit_generator
-    return bits.capsule, bits.lock, 0, 0
+    return bits.capsule, bits.lock, 0, 0, bits
 
 
 _borrowers: WeakKeyDictionary[random.Random, tuple[Any, Any]] = WeakKeyDictionary()

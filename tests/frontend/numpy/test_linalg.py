@@ -55,6 +55,14 @@ def test_meaning(function, args):
     interpreted(function, *args)
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_transforms_of_many_rows_have_the_bits_of_numpy(dtype):
+    def transforms(x):
+        return fft.rfft(x), fft.rfft(x, 7, 0, "ortho"), fft.ifft(fft.fft(x)), fft.irfft(x, 5, norm="forward")
+
+    same(transforms, floats(70, 12, dtype=dtype), exact=True)
+
+
 def test_code_around_calls_with_open_sizes():
     def filtered(x, gain):
         return fft.irfft(fft.rfft(x * 2) * gain, x.shape[1]) + 1

@@ -70,6 +70,10 @@ def test_long_rows_are_only_partitioned():
     assert '"sort"' not in str(kernel.program)
 
 
+def test_threads_share_a_long_sort():
+    same(lambda x: np.sort(x), with_gaps(40_001), exact=True)
+
+
 def test_a_median_filter_runs_in_vectors():
     def filtered(image, out):
         for i in range(out.shape[0]):

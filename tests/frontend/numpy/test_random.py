@@ -55,6 +55,14 @@ def test_every_method_gives_the_same_stream(make):
         check_stream(kernel, function, *args)
 
 
+def test_normal_numbers_from_the_wedges_and_the_tail():
+    def noise(g):
+        return g.standard_normal(200_000)
+
+    for bits in np.random.PCG64(4), np.random.MT19937(4):
+        check_stream(tw.jit(noise), noise, np.random.Generator(bits))
+
+
 def test_draws_keep_their_order_and_none_is_dropped():
     def walk(first, second, out):
         for j in range(out.shape[1]):

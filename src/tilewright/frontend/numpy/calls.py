@@ -8,7 +8,7 @@ from tilewright.frontend.python.registry import for_kernels
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Value, View, is_known, is_number, placed, scalar
 from tilewright.ir.bounds import simplify
-from tilewright.ir.callees import LAPACK
+from tilewright.ir.callees import UFUNCS
 from tilewright.ir.calls import HostCall, Operand, Role, subscripts
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import FALSE, Load
@@ -30,17 +30,15 @@ def call_out(
     *read: Value,
     updates: Value = None,
     writes: Value = (),
-    out: Value = None,
     **named: Value,
 ) -> None:
     """Calls one of the functions in `ir/callees.py`, which gets the array that it `updates` first.
 
-    Its results go into the new arrays that it `writes`, unless it takes one as `out`.
+    Its results go into the new arrays that it `writes`.
     """
     operands: list[tuple[Role, Value, str]] = [] if updates is None else [("update", updates, "")]
     operands += (("read", each, "") for each in read)
     operands += (("write", each, "") for each in writes)
-    operands += [] if out is None else [("write", out, "out")]
     emit_call(builder, function, operands, named)
 
 
@@ -68,8 +66,8 @@ def emit_call(
             operand = _operand(builder, role, copy := copy_of(builder, view), keyword)
             copies += [] if role == "read" else [(view, copy)]
         operands.append(operand)
-    if function.startswith("linalg."):
-        failure = builder.failure(LINEAR_ALGEBRA, LAPACK[function.removeprefix("linalg.")][0])
+    if function in UFUNCS:
+        failure = builder.failure(LINEAR_ALGEBRA, UFUNCS[function].problem)
     else:
         failure = builder.failure("range", f"{function} is called here")
     builder.emit(HostCall(function, tuple(operands), failure, options, generator))

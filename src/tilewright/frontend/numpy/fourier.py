@@ -8,24 +8,49 @@ from tilewright.frontend.numpy.calls import call_out, refuse
 from tilewright.frontend.python.registry import INLINED_FUNCTIONS
 
 _AXES = tuple(range(-64, 0))
+_ROWS = 32
+"""One call transforms so many rows, which share its table of roots and its vectors. Threads share the calls."""
 
 
 def _transformed(function: str, a: Any, n: Any, axis: Any, norm: Any, out: Any = None) -> Any:
+    """Transforms along one axis. As in NumPy, that is in single precision only if the factor has that precision too."""
     given = np.asarray(a)
     if function == "fft.rfft" and given.dtype.kind == "c":
         refuse("this transform takes real numbers", "Use np.fft.fft, or pass .real.")
+    if norm not in (None, "backward", "ortho", "forward"):
+        raise ValueError('the norm of a transform must be "backward", "ortho" or "forward"')
     length = np.moveaxis(given, axis, -1).shape[-1]
     points = n if n is not None else 2 * (length - 1) if function == "fft.irfft" else length
     if points < 1:
         raise ValueError("Invalid number of FFT data points specified.")
+    real = np.result_type(given.real.dtype, 1.0)
+    is_scaled = norm == "ortho" or (norm == "forward") == (function in ("fft.fft", "fft.rfft"))
+    factor = 1 / (np.sqrt(real.type(points)) if norm == "ortho" else real.type(points)) if is_scaled else 1
+    is_single = is_scaled and given.dtype == (np.float32 if function == "fft.rfft" else np.complex64)
+    parts, pairs = (np.float32, np.complex64) if is_single else (np.float64, np.complex128)
     own = axis % given.ndim
     shape = *given.shape[:own], points // 2 + 1 if function == "fft.rfft" else points, *given.shape[own + 1 :]
-    dtype = np.result_type(given.real.dtype, 1.0) if function == "fft.irfft" else np.result_type(given.dtype, 1j)
-    result = np.empty(shape, dtype)
-    call_out(function, given, n=n, axis=axis, norm=norm, out=result)
-    if out is not None:
-        np.copyto(out, result)
-    return result if out is None else out
+    result = np.empty(shape, parts if function == "fft.irfft" else pairs)
+    sources = np.moveaxis(np.asarray(given, parts if function == "fft.rfft" else pairs), axis, -1)
+    if function != "fft.rfft":
+        _by_rows(function, sources, parts(factor), np.moveaxis(result, axis, -1))
+    elif points % 2:
+        _by_rows("fft.rfft_n_odd", sources, parts(factor), np.moveaxis(result, axis, -1))
+    else:
+        _by_rows("fft.rfft_n_even", sources, parts(factor), np.moveaxis(result, axis, -1))
+    if out is None:
+        return result.astype(real if function == "fft.irfft" else np.result_type(given.dtype, 1j), copy=False)
+    np.copyto(out, result)
+    return out
+
+
+def _by_rows(function: str, sources: Any, factor: Any, targets: Any) -> None:
+    if sources.ndim == 1:
+        call_out(function, sources, factor, writes=(targets,))
+        return
+    for at in np.ndindex(sources.shape[:-2]):
+        for first in range(0, sources.shape[-2], _ROWS):
+            call_out(function, sources[at][first : first + _ROWS], factor, writes=(targets[at][first : first + _ROWS],))
 
 
 def _along_one_axis(function: str) -> Any:

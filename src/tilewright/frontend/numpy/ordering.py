@@ -11,14 +11,17 @@ from tilewright.frontend.python.arrays import as_array
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import as_index
 from tilewright.frontend.python.registry import INLINED_FUNCTIONS, INLINED_METHODS, for_kernels, handles
-from tilewright.frontend.python.values import Scalar, Value, number
+from tilewright.frontend.python.values import Scalar, Value, View, number
 from tilewright.ir.bounds import simplify
 from tilewright.ir.dtypes import FLOAT32, DType, is_storage_only
 from tilewright.ir.expr import Op, Select, cast_to, const
 from tilewright.ir.index import Expr, index
+from tilewright.targets.host import host_target
 
 _SHORT = 16
 """In a loop, a network sorts so many numbers at most. It takes long to compile, but its iterations share vectors."""
+_LONG = 1 << 15
+"""Threads pay for a sort of so many numbers."""
 
 handles(sorts_in_parallel)(lambda _: sorts_in_parallel())
 
@@ -35,6 +38,14 @@ def suits_network(builder: Builder, a: Value, most: int = _SHORT) -> bool:
     view = as_array(builder, a)
     pays = bool(builder.context.axes) or sorts_in_parallel()
     return pays and bool(_is_short(builder, number(view.size), view.dtype, most))
+
+
+@for_kernels
+def _suits_halves(builder: Builder, row: View) -> bool:
+    """Tells whether two threads should each sort a half. That takes a quick partition, as NumPy has with AVX2."""
+    target = host_target()
+    is_quick = "avx2" in target.features and row.dtype.kind in "iuf" and row.dtype.itemsize >= 4
+    return is_quick and target.threads > 1 and not builder.context.axes and (builder.hint(row.size) or 0) >= _LONG
 
 
 @for_kernels
@@ -100,6 +111,13 @@ def sort_in_place(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = Non
         if not is_stable and suits_network(row):
             for place, key in enumerate(sorted_items(row)):
                 row[place] = key
+        elif not is_stable and _suits_halves(row) and len(row) >= _LONG:
+            call_out("partition", len(row) // 2, updates=row)
+            for half in range(2):
+                if half:
+                    call_out("sort", updates=row[len(row) // 2 :])
+                else:
+                    call_out("sort", updates=row[: len(row) // 2])
         else:
             call_out("sort", updates=row, kind=own if is_stable else None)
 

@@ -122,6 +122,7 @@ _IN_BOTH: dict[str, Any] = {
     "binomial": lambda own, p: _draw(own, "random_binomial", p[1], p[0]),
     **{name: _by(f"random_{name}") for name in ("laplace", "gumbel", "logistic", "triangular", "poisson")},
 }
+_NEW: dict[str, Any] = {"normal": lambda own, p: float(p[0]) + float(p[1]) * _draw(own, "random_standard_normal")}
 _LEGACY: dict[str, Any] = {
     "normal": lambda own, p: float(p[0]) + float(p[1]) * _draw(own, "legacy_gauss"),
     "lognormal": lambda own, p: math.exp(float(p[0]) + float(p[1]) * _draw(own, "legacy_gauss")),
@@ -150,7 +151,7 @@ def _distribution(method: str, _: Builder, own: RandomGenerator, /, *args: Value
     values = {"size": None} | {name: float(default) for name, _, default in formals if default} | given | keywords
     if len(args) > len(names) or given.keys() & keywords.keys() or values.keys() != set(names):
         raise Refusal(f"in a kernel, {method} takes {', '.join(names)}")
-    draw = _IN_BOTH.get(method, is_valid and _by(f"random_{method}"))
+    draw = (_IN_BOTH | _NEW).get(method, is_valid and _by(f"random_{method}"))
     if own.kind == "RandomState":
         draw, is_valid = (_IN_BOTH | _LEGACY).get(method), _LEGACY_TESTS.get(method, is_valid)
     parameters = tuple(values[name] for name in names[:-1])
@@ -196,14 +197,14 @@ def _below(own: Any, count: Any) -> Any:
     """Draws an integer from 0 to below a count, each kind of generator in its way."""
     if _kind(own) == "Generator":
         return _draw(own, "random_bounded_uint64", 0, count - 1, 0, False)
-    return _draw(own, "python_below", count) if _kind(own) == "Random" else _draw(own, "random_interval", count - 1)
+    return _draw(own, "python_below", count) if _kind(own) == "Random" else _draw(own, "masked_interval", count - 1)
 
 
 def _integers(method: str, own: Any, low: Any, high: Any, size: Any, dtype: Any, endpoint: Any) -> Any:
     bounds = (0, low) if high is None else (low, high)
     result = np.empty(_common_shape(bounds) if size is None else size, dtype)
     if len(_common_shape(bounds)) or result.dtype not in (np.int32, np.uint32, np.int64):
-        is_plain = False
+        is_plain: Any = False
     else:
         first = np.int64(int(bounds[0]))
         count = np.int64(int(bounds[1])) - first + np.int64(bool(endpoint))
@@ -234,7 +235,7 @@ def shuffle(own: Any, x: Any, axis: Any = 0) -> None:
     """Stands in for the `shuffle` of any generator."""
     items = x if axis == 0 else np.swapaxes(x, 0, axis)
     for last in range(len(items) - 1, 0, -1):
-        other = _draw(own, "python_below", last + 1) if _kind(own) == "Random" else _draw(own, "random_interval", last)
+        other = _draw(own, "python_below", last + 1) if _kind(own) == "Random" else _draw(own, "masked_interval", last)
         if np.ndim(items) == 1:
             items[last], items[other] = items[other], items[last]
         elif _kind(own) == "Random":

@@ -1,4 +1,4 @@
-/* Makes the calls of a running kernel: to NumPy's sorts and LAPACK loops in C, and to anything else through Python.
+/* Makes the calls of a running kernel: to NumPy's sorts and ufuncs' loops in C, and to anything else through Python.
 
    The structures mirror the tuples in runtime/callees.py, and borrow from them. An operand arrives as its address, its
    extents and its strides in bytes. */
@@ -10,7 +10,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { PYTHON, SORT, ARGSORT, LAPACK, DRAW };
+enum { PYTHON, SORT, ARGSORT, UFUNC, DRAW };
 enum { FAILED = 1, MOST_DIMENSIONS = 4, MOST_STEPS = 24 };
 
 typedef struct {
@@ -19,7 +19,7 @@ typedef struct {
 } formal;
 
 struct tw_callee {
-  int route, variant, lesser, can_fail, generator, count;
+  int route, variant, can_fail, lesser, filled, generator, count;
   PyObject *target, *note;
   void *function;
   formal *formals;
@@ -71,28 +71,43 @@ static int sort(const tw_callee *callee, const int64_t *words) {
   return status ? TW_OUT_OF_MEMORY : 0;
 }
 
-/* Linear algebra */
+/* Linear algebra and Fourier transforms */
 
-/* Runs the inner loop of a generalized ufunc once. Such a loop reports a failure as an invalid operation. */
+/* Runs the inner loop of a generalized ufunc, over a first axis that operands have besides their core ones. LAPACK's
+   loops report a failure as an invalid operation. */
 static int run_ufunc(const tw_callee *callee, const int64_t *words) {
   const PyUFuncObject *ufunc = (PyUFuncObject *)callee->target;
   char *data[callee->count];
-  npy_intp extents[1 + MOST_DIMENSIONS] = {1, -1, -1, -1, -1}, steps[MOST_STEPS] = {0}, *core = extents + 1;
+  npy_intp extents[1 + MOST_DIMENSIONS] = {-1, -1, -1, -1, -1}, steps[MOST_STEPS] = {0}, *core = extents + 1;
   for (int n = 0, position = 0; n < callee->count; n++) {
     operand own;
     next_operand(&words, callee->formals[n].rank, &own);
     data[n] = own.data;
-    for (int axis = 0; axis < callee->formals[n].rank; axis++, position++) {
-      npy_intp *extent = &core[ufunc->core_dim_ixs[position]];
+    for (int axis = 0; axis < callee->formals[n].rank; axis++) {
+      bool is_core = axis >= callee->formals[n].rank - ufunc->core_num_dims[n];
+      npy_intp *extent = is_core ? &core[ufunc->core_dim_ixs[position]] : extents;
       if (*extent >= 0 && *extent != own.shape[axis]) return TW_WRONG_SHAPES;
       *extent = own.shape[axis];
-      steps[callee->count + position] = own.strides[axis];
+      steps[is_core ? callee->count + position++ : n] = own.strides[axis];
     }
   }
+  if (!(extents[0] = extents[0] < 0 ? 1 : extents[0])) return 0;
+  if (callee->filled && !core[callee->filled]) return TW_WRONG_SHAPES;
   if (callee->lesser && core[callee->lesser] != (core[0] < core[1] ? core[0] : core[1])) return TW_WRONG_SHAPES;
   if (fetestexcept(FE_INVALID)) feclearexcept(FE_INVALID);
   ufunc->functions[callee->variant](data, extents, steps, ufunc->data ? ufunc->data[callee->variant] : NULL);
   return callee->can_fail && fetestexcept(FE_INVALID) ? FAILED : 0;
+}
+
+/* Random numbers */
+
+static void point_draws(const tw_host *host) {
+  for (int n = 0; n < host->callees->count; n++) {
+    const tw_callee *callee = &host->callees->all[n];
+    if (callee->route != DRAW) continue;
+    tw_generator *own = &host->generators[callee->generator];
+    host->draws[n] = callee->variant ? (tw_draw){own->bits.next_double, own->bits.state} : (tw_draw){callee->function, own};
+  }
 }
 
 /* Python */
@@ -134,6 +149,7 @@ static bool call_python(tw_host *host, const tw_callee *callee, const int64_t *w
   PyObject *value = item ? PyObject_Call(callee->target, args, NULL) : NULL;
   bool is_done = value && (!callee->variant || tw_set_generator(host, callee->generator, value)) &&
                  (!is_random || tw_acquire_generators(host));
+  if (is_done && callee->variant) point_draws(host);
   if (!is_done) detach_exception(callee->note);
   Py_XDECREF(value);
   Py_XDECREF(args);
@@ -151,7 +167,7 @@ static int call(tw_pool *pool, int number, const int64_t *words) {
     PyGILState_Release(state);
     if (status) return status;
   } else {
-    status = callee->route == LAPACK ? run_ufunc(callee, words) : sort(callee, words);
+    status = callee->route == UFUNC ? run_ufunc(callee, words) : sort(callee, words);
   }
   return tw_allow_interrupts(guard) ? status : TW_INTERRUPTED;
 }
@@ -160,8 +176,8 @@ static int call(tw_pool *pool, int number, const int64_t *words) {
 
 static bool read_callee(PyObject *tuple, tw_callee *own) {
   PyObject *formals;
-  if (!PyArg_ParseTuple(tuple, "iOiipiO!U", &own->route, &own->target, &own->variant, &own->lesser, &own->can_fail,
-                        &own->generator, &PyTuple_Type, &formals, &own->note))
+  if (!PyArg_ParseTuple(tuple, "iOi(pii)iO!U", &own->route, &own->target, &own->variant, &own->can_fail, &own->lesser,
+                        &own->filled, &own->generator, &PyTuple_Type, &formals, &own->note))
     return false;
   own->count = (int)PyTuple_Size(formals);
   if (!(own->formals = PyMem_Calloc((size_t)own->count, sizeof(formal)))) return PyErr_NoMemory();
@@ -199,9 +215,6 @@ void tw_free_callees(tw_callees *callees) {
 void tw_offer_calls(tw_pool *pool, tw_host *host, tw_draw *draws) {
   pool->call = call;
   pool->host = host;
-  pool->draws = draws;
-  for (int n = 0; n < host->callees->count; n++) {
-    const tw_callee *callee = &host->callees->all[n];
-    if (callee->route == DRAW) draws[n] = (tw_draw){callee->function, &host->generators[callee->generator]};
-  }
+  pool->draws = host->draws = draws;
+  point_draws(host);
 }

@@ -26,13 +26,14 @@ typedef struct {
   bitgen_t bits;
   tw_spare *spare, own_spare;
   struct tw_twister *twister; /* the state of Python's generator, which `bits` borrows */
-  PyObject *owner, *lock;
+  PyObject *owner, *state;    /* the second is what `state_of` has returned */
 } tw_generator;
 
 /* One call of a kernel. */
 typedef struct tw_host {
   const tw_callees *callees;
   tw_generator *generators;
+  tw_draw *draws;
   PyObject *held; /* the last lock that has been taken */
   bool is_acquired;
 } tw_host;
@@ -55,6 +56,8 @@ bool tw_set_generator(tw_host *host, int number, PyObject *owner);
 bool tw_acquire_generators(tw_host *host);
 void tw_release_generators(tw_host *host);
 
-PyObject *tw_own_distribution(PyObject *module, PyObject *name);
+/* distributions.c */
+
+PyObject *tw_distribution(PyObject *module, PyObject *args);
 
 #endif

@@ -42,7 +42,7 @@ static PyMethodDef functions[] = {
     {"borrow_threads", borrow_threads, METH_O, NULL},
     {"cpu_quota", cpu_quota, METH_O, NULL},
     {"open_shared_object", tw_open_shared_object, METH_O, NULL},
-    {"own_distribution", tw_own_distribution, METH_O, NULL},
+    {"distribution", tw_distribution, METH_VARARGS, NULL},
     {"is_met", tw_is_met, METH_VARARGS, NULL},
     {"usable_cpus", usable_cpus, METH_NOARGS, NULL},
     {0},
