@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tilewright.analysis.slices import flow_into, sliced
 from tilewright.ir.accesses import Context
 from tilewright.ir.buffer import Buffer
+from tilewright.ir.calls import HostCall
 from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import Load, Op, constant_value
 from tilewright.ir.index import Expr
@@ -26,9 +27,10 @@ def is_observed(loop: Loop, name: str) -> bool:
 
 
 def outputs_of(loop: Loop) -> list[str]:
-    """Returns the buffers that a loop writes and does not declare, except those of inits and of intrinsics."""
+    """Returns the buffers that a loop writes and does not declare, except those of inits, intrinsics and calls."""
     excluded = {buffer.name for buffer in temporaries_of(loop)}
     excluded |= written_by(*(block for block in find(Block, loop) if block.init or block.intrinsic))
+    excluded |= written_by(*find(HostCall, loop))
     return sorted(written_by(loop) - excluded)
 
 

@@ -63,6 +63,8 @@ def live_before(body: Body, live: Set[str], exits: Mapping[str, Set[str]] | None
                 live = live_before(node.body, live, {**exits, node.name: live}) - _declared(node)
             case Leave(block):
                 live = exits[block]
+            case _:
+                live = live | read_by(node)
     return live
 
 

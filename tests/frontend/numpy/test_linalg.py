@@ -77,7 +77,7 @@ def test_many_small_systems_run_on_threads_and_raise():
         for i in range(len(a)):
             b[i] = la.solve(a[i], b[i] * 2)
 
-    a, b = floats(500, 3, 3, dtype=np.float64), floats(500, 3, dtype=np.float64)
+    a, b = floats(500, 8, 8, dtype=np.float64), floats(500, 8, dtype=np.float64)
     kernel = same(each, a, b, exact=True)
     assert kernel.report.threads == 1 or "tw.parallel" in str(kernel.program)
     a[400] = 0

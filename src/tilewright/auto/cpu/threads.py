@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from tilewright.analysis.updates import totals_of
 from tilewright.auto import cost
 from tilewright.auto.context import Declined, LoopRole, Planner
+from tilewright.ir.calls import HostCall
 from tilewright.ir.nests import axes_of, perfect_nest
 from tilewright.ir.node import contains, find
 from tilewright.ir.sites import Site, top_sites
@@ -18,6 +19,8 @@ _SERIAL_FORKS = 2
 """An open loop stays on one thread while its work is less than that of so many forks."""
 _UNEVEN_TASKS = 4
 """Iterations whose work may differ get this many times the usual number of tasks."""
+_TINY_MATRIX = 36
+"""The elements of a matrix that takes no longer to factorize than a contended lock takes."""
 _MIN_VECTOR_TASK = PAGE_BYTES // 4
 """A task of a vector loop has at least so many iterations, which is a page of 32-bit numbers."""
 
@@ -56,11 +59,20 @@ def _threads_pay(planner: Planner, node: Stmt) -> bool:
     pays = cost.threads_pay(planner.target, work)
     if not isinstance(node, Loop):
         return pays
+    pays = pays and not _waits_for_lapack(planner, node)
     pays = pays or (planner.options.tiles.is_demanded and planner.counts_tiles(node.name))
     least, most = _DOUBTFUL_FORKS
     if least < work / planner.target.core.fork_cycles < most and not planner.runs_once(node):
         return planner.agrees(node.name, "parallel", pays)
     return pays
+
+
+def _waits_for_lapack(planner: Planner, loop: Loop) -> bool:
+    """Tells whether a loop does little but factorize tiny matrices, for each of which OpenBLAS takes a global lock."""
+    calls = (call for call in find(HostCall, loop) if call.function.startswith("linalg."))
+    tiny = [call for call in calls if math.prod(map(planner.number, call.operands[0].shape)) <= _TINY_MATRIX]
+    iteration = sum(cost.work(planner, node) for node in perfect_nest(loop)[1])
+    return 2 * sum(cost.work(planner, call) for call in tiny) > iteration
 
 
 def _share_reductions(planner: Planner, site: Site[Loop]) -> bool:
