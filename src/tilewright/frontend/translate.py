@@ -13,6 +13,7 @@ from tilewright.frontend.numpy import (  # noqa: F401 (they register)
     creation,
     elementwise,
     fourier,
+    grids,
     inlined,
     linalg,
     printing,

@@ -311,6 +311,8 @@ class ExpressionTranslator:
             return subscript(self.builder, owner, key)
         if isinstance(owner, Iteration) and owner.reusable:
             return range_part(self.builder, owner, key)
+        if owner is np.mgrid or owner is np.ogrid:
+            return FUNCTIONS[owner](self.builder, key)
         if owner is None:
             raise Raises("cannot index None")
         if not isinstance(owner, tuple):
