@@ -4,7 +4,7 @@ import ctypes
 import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, reduce
 from itertools import compress
 from os import PathLike
 from pathlib import Path
@@ -17,16 +17,27 @@ from tilewright.codegen.c.module import Module, emit
 from tilewright.codegen.c.names import Identifiers, c_type
 from tilewright.driver.export_chain import ChainTranslator
 from tilewright.driver.generated_calls import without_calls
+from tilewright.driver.jobs import CompileJob
 from tilewright.driver.networks import Network
 from tilewright.driver.pipeline import LoadedKernel
 from tilewright.errors import Error
 from tilewright.graph.values import Value
-from tilewright.ir.arguments import Array, address, argument_strides
+from tilewright.ir.arguments import Array, address, argument_strides, dense_strides
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import DType
 from tilewright.ir.expr_printer import expr_text, index_text
-from tilewright.ir.index import product
-from tilewright.ir.program import MAX_SIZE, ArrayParameter, FixedParameter, ScalarParameter, SizeParameter
+from tilewright.ir.index import Expr, product
+from tilewright.ir.program import (
+    MAX_SIZE,
+    ArrayParameter,
+    FixedParameter,
+    Program,
+    Result,
+    ScalarParameter,
+    SizeParameter,
+)
+from tilewright.ir.stmt import Store
+from tilewright.ir.substitute import transposed
 from tilewright.runtime.interface import check_plain_calls
 from tilewright.targets.cpu import Cpu, cpu_named
 from tilewright.targets.host import processor_name
@@ -37,13 +48,16 @@ _NOT_IN_HEADERS = "class new delete this template namespace operator private pub
 
 def export_kernel(kernel: LoadedKernel, folder: str | PathLike[str], cpu: str | None, name: str | None) -> list[Path]:
     """Writes a kernel as a C function with the same parameters, followed by its results. Returns the files."""
-    program = kernel.program
+    job = kernel.job
+    if not job.is_scheduled:
+        job = replace(job, program=reduce(_with_row_major_result, job.program.results, job.program))
+    program = job.program
     check_plain_calls(program.name, (), kernel.interface.result_form)
     bundle, target = _new_bundle(program.name if name is None else name, cpu)
     if program.measured or any(result.geometry for result in program.results):
         advice = "Allocate the largest shape that is needed, and return the whole array with its length."
         raise Error(f"cannot export {program.name}, which returns a view or has sizes that depend on data. {advice}")
-    module = _module_for(kernel, target)
+    module = _module_for(kernel, job, target)
     names = _formal_names()
     captured = kernel.interface.places
     pointers: dict[str, str] = {}
@@ -138,21 +152,40 @@ def _module_calls(bundle: Bundle, network: Network, target: Cpu | None) -> list[
     for call in network.calls:
         program = call.kernel.program
         if (key := (program, call.kernel.job.frozen)) not in modules:
-            modules[key] = _module_for(call.kernel, target)
+            modules[key] = _module_for(call.kernel, call.kernel.job, target)
         named = call.step.call.named.items()
         known = [weights(value, program.buffers[name].dtype) if value.is_constant else "0" for name, value in named]
         calls.append(ModuleCall(modules[key], known, list(program.hints.values())))
     return calls
 
 
-def _module_for(kernel: LoadedKernel, other: Cpu | None) -> Module:
+def _with_row_major_result(program: Program, result: Result) -> Program:
+    """Returns a program in which a result that is a transposed view of a whole array is row-major instead."""
+    buffer = result.buffer
+    is_alone = buffer not in program.inputs and sum(buffer in other.buffers for other in program.results) == 1
+    if not result.geometry or not is_alone or result.alternatives:
+        return program
+    stores = [node for node in program.body if isinstance(node, Store) and node.buffer == result.geometry]
+    numbers = [store.value for store in stores[2:]]
+    wanted = list(zip(numbers, numbers[len(numbers) // 2 :], strict=False))
+    steps = (step * buffer.dtype.itemsize for step in dense_strides(buffer.shape))
+    axes: list[tuple[Expr, Expr]] = list(zip(buffer.shape, steps, strict=True))
+    if len(set(wanted)) != len(axes) - buffer.is_complex or not set(wanted) <= set(axes):
+        return program
+    order = list(dict.fromkeys([*map(axes.index, wanted), *range(len(axes))]))
+    dense = Result(replace(buffer, shape=tuple(buffer.shape[axis] for axis in order)), "array")
+    results = tuple(dense if other is result else other for other in program.results)
+    body = tuple(node for node in transposed(program, buffer.name, order).body if node not in stores)
+    return replace(program, body=body, results=results)
+
+
+def _module_for(kernel: LoadedKernel, job: CompileJob, other: Cpu | None) -> Module:
     """Generates a kernel's C for a processor. AMX is left out, since it needs the operating system's permission."""
-    job = kernel.job
     if not isinstance(job.target, Cpu):
         raise Error(f"only a kernel for a CPU can be exported, but {job.program.name} is for {job.target.name}")
     target = other or job.target
     target = replace(target, features=tuple(word for word in target.features if not word.startswith("amx")))
-    if job.is_scheduled or target == job.target:
+    if job.is_scheduled or (target == job.target and job.program is kernel.job.program):
         return emit(without_calls(kernel.plan.program, "exported C"), target, job.frozen)
     usable = tuple(each for each in job.machine.intrinsics if each.features and not lacking(target, each))
     plan = default_schedule(job.normalize().program, replace(target, intrinsics=usable), job.frozen, job.options)

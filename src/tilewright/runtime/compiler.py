@@ -28,6 +28,9 @@ _GCSE_LIMIT = "--param=max-gcse-memory=1024"
 _ALLOCATE_BY_LOOP = "-fira-region=all"
 """Without this, values that an innermost loop never uses can keep their registers while its own are spilled."""
 
+_NO_MASKED_LOADS = "-fno-tree-loop-if-convert"
+"""Where gcc 12 vectorizes neighbouring conditional loads by itself, it may give them the wrong masks."""
+
 _is_gcc: dict["Compiler", bool] = {}
 
 
@@ -79,7 +82,7 @@ class Compiler:
             _is_gcc[self] = b"Free Software Foundation" in log.read_bytes()
         if not _is_gcc[self]:
             return []
-        options = [_GCSE_LIMIT, _ALLOCATE_BY_LOOP]
+        options = [_GCSE_LIMIT, _ALLOCATE_BY_LOOP, _NO_MASKED_LOADS]
         # In scalar code, two neighbouring stores that become one would stall the loads that overlap them, as in a swap.
         options.append("-fno-tree-slp-vectorize" if "-O3" in flags else "-fno-predictive-commoning")
         if "-mavx2" in flags:

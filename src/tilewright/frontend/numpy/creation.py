@@ -6,9 +6,10 @@ from functools import partial
 import numpy as np
 
 from tilewright.arrays import movement
-from tilewright.arrays.shapes import broadcast_shape
+from tilewright.arrays.shapes import Shape, broadcast_shape
 from tilewright.frontend.numpy.arguments import known_flag, known_integer
 from tilewright.frontend.numpy.shapes import at_least_rank, diagonal, flattened, triangle
+from tilewright.frontend.numpy.strides import in_order, order_argument
 from tilewright.frontend.python.arithmetic import extremum, operate
 from tilewright.frontend.python.arrays import (
     allocated,
@@ -27,6 +28,7 @@ from tilewright.frontend.python.arrays import (
 from tilewright.frontend.python.broadcasting import lifted, operator
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import as_index, convert, fold_call
+from tilewright.frontend.python.orders import Order, from_order
 from tilewright.frontend.python.registry import handles
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Scalar, Value, View, common_type, is_known, number, position, scalar
@@ -36,18 +38,29 @@ from tilewright.ir.expr import at_least, conjunction, const, equal, select
 from tilewright.ir.index import ONE, ZERO
 
 
-def _new(filling: Value, builder: Builder, shape: Value, dtype: Value = None) -> View:
-    result = allocated(builder, shape_of(builder, shape), element_type(dtype))
+def _filled(filling: Value, builder: Builder, shape: Shape, dtype: Value, order: Order) -> View:
+    result = allocated(builder, tuple(shape[axis] for axis in order), element_type(dtype))
+    result = from_order(result, order)
     if filling is not None:
         assign(builder, result, filling)
     return result
 
 
-def _new_like(filling: Value, builder: Builder, model: Value, /, dtype: Value = None, *, shape: Value = None) -> View:
+def _new(filling: Value, builder: Builder, shape: Value, dtype: Value = None, order: Value = None) -> View:
+    model = View("the array", shape_of(builder, shape), ZERO)
+    return _filled(filling, builder, model.shape, dtype, order_argument(builder, order, model, "CF"))
+
+
+def _new_like(
+    filling: Value, builder: Builder, model: Value, /, dtype: Value = None, order: Value = None, *, shape: Value = None
+) -> View:
     view = as_array(builder, model)
-    extents = tuple(map(number, view.shape)) if shape is None else shape
-    result = _new(filling, builder, extents, view.dtype if dtype is None else dtype)
-    note_order(builder, result, view)
+    extents = shape_of(builder, tuple(map(number, view.shape)) if shape is None else shape)
+    like = view if view.rank == len(extents) else View(view.label, extents, ZERO)
+    own = order_argument(builder, order, like, "KCFA")
+    result = _filled(filling, builder, extents, view.dtype if dtype is None else dtype, own)
+    if order not in ("C", "F"):
+        note_order(builder, result, view)
     return result
 
 
@@ -62,16 +75,16 @@ handles(np.ndarray)(partial(_new, None))
 
 
 @handles(np.full)
-def _full(builder: Builder, shape: Value, fill_value: Value, dtype: Value = None) -> View:
+def _full(builder: Builder, shape: Value, fill_value: Value, dtype: Value = None, order: Value = None) -> View:
     if dtype is not None:
-        return _new(fill_value, builder, shape, dtype)
+        return _new(fill_value, builder, shape, dtype, order)
     model = typed_array(builder, fill_value)
-    return replace(_new(fill_value, builder, shape, model.dtype), types=model.types)
+    return replace(_new(fill_value, builder, shape, model.dtype, order), types=model.types)
 
 
 @handles(np.full_like)
-def _full_like(builder: Builder, model: Value, /, fill_value: Value, dtype: Value = None) -> View:
-    return _new_like(fill_value, builder, model, dtype)
+def _full_like(builder: Builder, model: Value, /, fill_value: Value, dtype: Value = None, order: Value = None) -> View:
+    return _new_like(fill_value, builder, model, dtype, order)
 
 
 @handles("fill")
@@ -93,10 +106,15 @@ def _fill_diagonal(builder: Builder, a: Value, val: Value) -> None:
 
 
 @handles("copy")
-def _copy(builder: Builder, a: Value, /) -> Value:
+def _copy(builder: Builder, a: Value, /, order: Value = None) -> Value:
     if isinstance(a, Scalar):
         return a
-    return replace(a, is_stored=False) if a.mask is not None else copy_of(builder, a)
+    if a.mask is not None:
+        return replace(a, is_stored=False)
+    result = copy_of(builder, a, order=order_argument(builder, order, a))
+    if order == "K":
+        note_order(builder, result, a)
+    return result
 
 
 @handles("item")
@@ -109,37 +127,41 @@ def _item(builder: Builder, a: Value, /) -> Value:
 
 
 @handles("astype")
-def as_type(builder: Builder, a: Value, /, dtype: Value, *, copy: Value = True) -> Value:
+def as_type(builder: Builder, a: Value, /, dtype: Value, order: Value = None, *, copy: Value = True) -> Value:
     """Translates `a.astype(dtype)`."""
     view = table(builder, a) if isinstance(a, tuple) else a
     own = element_type(dtype)
-    if as_dtype(view) == own and not known_flag(copy, "copy") and not (isinstance(view, View) and view.types):
-        return view
-    return lifted(builder, lambda x: Scalar(convert(builder, Scalar(scalar(x).expr, False), own), False), view)
+    result: Value = view
+    if as_dtype(view) != own or known_flag(copy, "copy") or (isinstance(view, View) and view.types):
+        result = lifted(builder, lambda x: Scalar(convert(builder, Scalar(scalar(x).expr, False), own), False), view)
+    return _arranged(builder, result, view, order) if isinstance(result, View) and result.mask is None else result
 
 
-def _array(copies: bool, builder: Builder, given: Value, /, dtype: Value = None) -> View:
+def _array(copies: bool, builder: Builder, given: Value, /, dtype: Value = None, *, order: Value = None) -> View:
     if isinstance(given, tuple):
-        return table(builder, given, None if dtype is None else element_type(dtype))
+        view = table(builder, given, None if dtype is None else element_type(dtype))
+        return _arranged(builder, view, view, order)
     view = typed_array(builder, given)
-    if view.types and dtype is None:
+    if view.types and dtype is None and order is None:
         return copy_of(builder, view) if copies else view
-    return as_array(builder, as_type(builder, view, view.dtype if dtype is None else dtype, copy=copies))
+    return as_array(builder, as_type(builder, view, view.dtype if dtype is None else dtype, order, copy=copies))
 
 
-handles(np.array, np.copy)(partial(_array, True))
-handles(np.asarray)(partial(_array, False))
+def _arranged(builder: Builder, view: View, model: View, order: Value) -> View:
+    """Gives an array that is made from a `model` the order in memory that the user asks for."""
+    own = order_argument(builder, order, model, "KCFA")
+    return view if order in (None, "K") or (order == "A" and view.is_stored) else in_order(builder, view, own)
 
 
-@handles(np.ascontiguousarray)
-def _contiguous(builder: Builder, a: Value, dtype: Value = None) -> View:
-    view = at_least_rank(1, builder, _array(False, builder, a, dtype))
-    if not view.is_stored:
-        return view
-    if view != View.of(view.buffer, view.label) or view.buffer.strides or view.buffer.name in builder.unordered:
-        problem = f"{view.label} is changed after np.ascontiguousarray, which may or may not have copied it"
-        builder.seal([view.buffer], Refusal(problem, "Use copy()."))
-    return view
+def _contiguous(order: str, builder: Builder, a: Value, dtype: Value = None) -> View:
+    return at_least_rank(1, builder, _array(False, builder, a, dtype, order=order))
+
+
+handles(np.array)(partial(_array, True))
+handles(np.copy)(lambda builder, a, order=None: _array(True, builder, a, order=order))
+handles(np.asarray)(lambda builder, a, dtype=None, order=None: _array(False, builder, a, dtype, order=order))
+handles(np.ascontiguousarray)(partial(_contiguous, "C"))
+handles(np.asfortranarray)(partial(_contiguous, "F"))
 
 
 @handles(np.arange)

@@ -13,6 +13,7 @@ from tilewright.arrays.movement import BORDERS, INFERRED, unsqueeze
 from tilewright.arrays.shapes import Shape, broadcast_shape, replaced, shape_text
 from tilewright.frontend.numpy.arguments import axes_argument, axis_argument, known_integer
 from tilewright.frontend.numpy.selections import repeat
+from tilewright.frontend.numpy.strides import reading_order
 from tilewright.frontend.python.arrays import (
     as_array,
     check_type,
@@ -27,6 +28,7 @@ from tilewright.frontend.python.arrays import (
 from tilewright.frontend.python.broadcasting import operator
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import as_index, convert_for_store, fold_call
+from tilewright.frontend.python.orders import offset_in
 from tilewright.frontend.python.registry import ATTRIBUTES, FUNCTIONS, handles
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
@@ -70,7 +72,7 @@ FUNCTIONS.update({np.shape: ATTRIBUTES["shape"], np.ndim: ATTRIBUTES["ndim"], np
 
 def _copied(array: LazyArray) -> View:
     """Marks a rearrangement as a new array, which shares no elements with its operand."""
-    return replace(as_view(array), is_stored=False)
+    return replace(as_view(array), is_stored=False, offset=offset_in(range(array.rank)))
 
 
 def _items(given: Value) -> tuple[Value, ...]:
@@ -229,22 +231,25 @@ def _element_at(buffer: Buffer, offset: Index) -> Load:
 
 
 @handles(np.reshape)
-def _reshape(builder: Builder, a: Value, /, shape: Value) -> View:
+def _reshape(builder: Builder, a: Value, /, shape: Value, order: Value = None) -> View:
     view = as_array(builder, a)
+    if list(reading_order(builder, order, view, "CFA")) != list(range(view.rank)) or order in ("F", "f"):
+        return _transpose(builder, _reshape(builder, _transpose(builder, view), _items(shape)[::-1]))
     is_inferred = [as_index(builder, n, "an extent") == INFERRED for n in _items(shape)]
     known = iter(shape_of(builder, tuple(n for n, skip in zip(_items(shape), is_inferred, strict=True) if not skip)))
     return _reshaped(builder, view, tuple(INFERRED if skip else next(known) for skip in is_inferred))
 
 
 @handles("reshape")
-def _reshape_method(builder: Builder, a: Value, /, *shape: Value) -> View:
-    return _reshape(builder, a, shape[0] if len(shape) == 1 else shape)
+def _reshape_method(builder: Builder, a: Value, /, *shape: Value, order: Value = None) -> View:
+    return _reshape(builder, a, shape[0] if len(shape) == 1 else shape, order)
 
 
 @handles("flatten")
-def flattened(builder: Builder, a: Value, /) -> View:
+def flattened(builder: Builder, a: Value, /, order: Value = None) -> View:
     """Translates `a.flatten()`, which is always a new array."""
     view = as_array(builder, a)
+    view = movement.transpose(view, reading_order(builder, order, view, "CFAK"))
     return _copied(movement.reshape(view, [view.size]))
 
 
@@ -258,9 +263,10 @@ ATTRIBUTES["flat"] = _flat
 
 
 @handles(np.ravel, "ravel")
-def _ravel(builder: Builder, a: Value) -> View:
+def _ravel(builder: Builder, a: Value, order: Value = None) -> View:
     """Translates `np.ravel`, which shares only consecutive elements."""
     view = typed_array(builder, a)
+    view = movement.transpose(view, reading_order(builder, order, view, "CFAK"))
     result = _reshaped(builder, view, (view.size,))
     if not result.is_stored or not isinstance(load := result.value, Load) or load.buffer.name in builder.sealed:
         return result

@@ -1,4 +1,4 @@
-"""What a kernel can ask about an array's memory, and `as_strided`."""
+"""What a kernel can ask about an array's memory, the `order` arguments of NumPy's functions, and `as_strided`."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -6,14 +6,15 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.arrays import movement
-from tilewright.frontend.python.arrays import as_array, in_memory, shape_of
+from tilewright.frontend.python.arrays import as_array, copy_of, in_memory, shape_of
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import as_index
+from tilewright.frontend.python.orders import Order, memory_order
 from tilewright.frontend.python.registry import ATTRIBUTES, handles
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Value, View, number, positions
 from tilewright.ir.arguments import dense_strides, element_offset
-from tilewright.ir.expr import Load, at_least, conjunction, disjunction, equal, less
+from tilewright.ir.expr import FALSE, Load, at_least, conjunction, disjunction, equal, less, negation
 from tilewright.ir.index import ONE, ZERO, Expr, Index, has_data, in_quotients
 from tilewright.ir.substitute import substitute
 
@@ -29,19 +30,66 @@ class Flags(NamedTuple):
 def _steps(builder: Builder, a: Value) -> tuple[View, list[Index]]:
     """Returns an array in memory, and its strides in elements."""
     view = in_memory(builder, as_array(builder, a))
-    assert isinstance(view.value, Load)
     if view.buffer.name in builder.unordered or any(n.variables - builder.ranges.keys() for n in view.shape):
         raise Refusal(f"the strides that NumPy gives {view.label} are not known", "Take a copy with a.copy().")
+    return view, _strides_of(view)
+
+
+def _strides_of(view: View) -> list[Index]:
+    assert isinstance(view.value, Load)
     names = [str(each.name) for each in positions(view.rank)]
     offset = in_quotients(element_offset(view.value))
     origin = dict.fromkeys(names, ZERO)
-    return view, [substitute(offset, origin | {name: ONE}) - substitute(offset, origin) for name in names]
+    return [substitute(offset, origin | {name: ONE}) - substitute(offset, origin) for name in names]
 
 
 def _is_dense(shape: tuple[Index, ...], steps: list[Index]) -> Expr:
     triples = zip(shape, steps, dense_strides(shape), strict=True)
     agree = conjunction(disjunction([equal(extent, 1), equal(own, dense)]) for extent, own, dense in triples)
     return disjunction([agree, *(less(extent, 1) for extent in shape)])
+
+
+def order_argument(builder: Builder, order: Value, model: View, allowed: str = "CFAK") -> Order:
+    """Converts an `order` argument for an array that is made like a `model`. None stands for the first allowed."""
+    letter = allowed[0] if order is None else order.upper() if isinstance(order, str) else "?"
+    if len(letter) != 1 or letter not in allowed:
+        raise Refusal(f"the order must be one of {', '.join(map(repr, allowed))}")
+    if letter == "K" or model.rank < 2:
+        return memory_order(builder, model)
+    rows = range(model.rank)
+    if letter == "A":
+        view, steps = _steps(builder, model)
+        by_columns = [_is_dense(view.shape[::-1], steps[::-1]), negation(_is_dense(view.shape, steps))]
+        letter = "F" if _decided(builder, conjunction(by_columns), view) else "C"
+    return rows if letter == "C" else rows[::-1]
+
+
+def reading_order(builder: Builder, order: Value, view: View, allowed: str) -> Order:
+    """Converts an `order` argument that decides where the elements go, so that 'K' must be exactly NumPy's."""
+    if order in ("K", "k") and "K" in allowed and view.rank > 1:
+        _, steps = _steps(builder, view)
+        _decided(builder, FALSE if all(step.constant for step in steps) else None, view)
+    return order_argument(builder, order, view, allowed)
+
+
+def _decided(builder: Builder, condition: Expr | None, view: View) -> bool:
+    if condition is None or not (builder.proves(condition) or builder.proves(negation(condition))):
+        raise Refusal(f"the order of {view.label} in memory is not known", "Write order='C' or order='F'.")
+    return builder.proves(condition)
+
+
+def in_order(builder: Builder, view: View, order: Order) -> View:
+    """Returns an array itself if it is contiguous in some order, and otherwise such a copy."""
+    if not view.is_stored:
+        return copy_of(builder, view, order=order) if list(order) != sorted(order) else replace(view, offset=None)
+    ordered = movement.transpose(view, order)
+    is_dense = _is_dense(ordered.shape, _strides_of(ordered))
+    is_same = builder.proves(is_dense)
+    result = view if is_same else copy_of(builder, view, order=order)
+    if view.buffer.name in builder.unordered or not (is_same or builder.proves(negation(is_dense))):
+        problem = f"{view.label} is changed after it was made contiguous, which may or may not have copied it"
+        builder.seal([view.buffer, result.buffer], Refusal(problem, "Use copy()."))
+    return result
 
 
 def _flags(builder: Builder, a: Value) -> Flags:

@@ -7,13 +7,14 @@ from typing import Literal, cast
 import numpy as np
 
 from tilewright.analysis.dependences import precedes
-from tilewright.arrays.movement import broadcast_to
+from tilewright.arrays.movement import broadcast_to, transpose
 from tilewright.arrays.shapes import Shape, raveled, same_shape, unclamped
 from tilewright.frontend.complex.expressions import ComplexOp
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import as_index, convert, convert_for_store, fold_call
 from tilewright.frontend.python.measuring import hint_for, measure, new_size, resize, room_for
 from tilewright.frontend.python.mixed_types import promotion, snapshot_cases, to_storage, type_conditions, typed_element
+from tilewright.frontend.python.orders import Order, from_order, memory_order
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Iteration,
@@ -264,8 +265,10 @@ def is_plain(view: View) -> bool:
     return not value.variables or (isinstance(value, Load) and not any(n.compounds for n in value.indices))
 
 
-def copy_of(builder: Builder, view: View, stem: str | None = None) -> View:
-    """Stores a view in a new array."""
+def copy_of(builder: Builder, view: View, stem: str | None = None, order: Order = ()) -> View:
+    """Stores a view in a new array, which is row-major unless an `order` is given."""
+    if list(order) != sorted(order) and view.mask is None:
+        return from_order(copy_of(builder, transpose(view, order), stem), order)
     result = allocated(
         builder, view.shape, view.dtype, stem, origins(builder, view.shape, positions(view.rank), view.value)
     )
@@ -279,7 +282,7 @@ def in_memory(builder: Builder, view: View, stem: str | None = None) -> View:
         return view
     if view.mask is not None and builder.findings.compacts:
         return in_memory(builder, selected(builder, view, stem), stem)
-    result = copy_of(builder, view, stem)
+    result = copy_of(builder, view, stem, memory_order(builder, view))
     note_order(builder, result, view)
     if (mask := view.mask) is None:
         return result
@@ -379,7 +382,8 @@ def assign(builder: Builder, target: View, value: Value) -> None:
     if target.mask is not None:
         formula = Select(target.mask, formula, target.value)
     if _overwrites_its_source(builder, target, formula):
-        formula = copy_of(builder, View(target.label, target.shape, formula), f"{target.buffer.name}_new").value
+        new = View(target.label, target.shape, formula)
+        formula = copy_of(builder, new, f"{target.buffer.name}_new", memory_order(builder, target)).value
     fill(builder, target, formula)
 
 

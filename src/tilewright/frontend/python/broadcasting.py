@@ -10,6 +10,7 @@ from tilewright.frontend.python.arrays import copy_of, in_memory, is_plain, stea
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import convert
 from tilewright.frontend.python.mixed_types import array_of, by_cases, typed_element
+from tilewright.frontend.python.orders import memory_order, offset_in
 from tilewright.frontend.python.values import Scalar, Value, View, is_known, positions, scalar
 from tilewright.ir.dtypes import is_float, is_storage_only, part_type
 from tilewright.ir.index import ONE
@@ -48,7 +49,8 @@ def lifted(builder: Builder, function: Callable[..., Value], *operands: Value) -
     result = by_cases(builder, function, *elements)
     if not shape:
         return by_cases(builder, lambda each: Scalar(scalar(each).expr, False), result)
-    return replace(array_of(builder, shape, result), mask=model.mask, mask_rank=model.mask_rank)
+    offset = offset_in(memory_order(builder, *views)) if len(shape) > 1 and model.mask is None else None
+    return replace(array_of(builder, shape, result), mask=model.mask, mask_rank=model.mask_rank, offset=offset)
 
 
 def operator(builder: Builder, name: str, *operands: Value) -> Value:

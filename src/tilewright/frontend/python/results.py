@@ -3,11 +3,13 @@
 from dataclasses import replace
 from typing import cast
 
-from tilewright.arrays.movement import ranges_within
+from tilewright.arrays.lazy import current_builder
+from tilewright.arrays.movement import ranges_within, transpose
 from tilewright.frontend.python.arrays import copy_of, typed_array, untyped
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.lists import is_list
 from tilewright.frontend.python.mixed_types import guarded, to_storage, without_cases
+from tilewright.frontend.python.orders import memory_order
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Case,
@@ -63,8 +65,13 @@ def _has_known_shape(builder: Builder, view: View) -> bool:
 
 
 def _needs_geometry(builder: Builder, view: View) -> bool:
-    """Tells whether a part of a buffer is returned as a view. A temporary's is copied, if its shape is known."""
+    """Tells whether a part of a buffer is returned as a view. A temporary's is copied, if its shape is known.
+
+    On a CPU, all of a temporary is returned as it lies, in whatever order its axes are.
+    """
     is_own = view.buffer.name in builder.arrays
+    if is_own and not current_builder().target and _is_whole(builder, transpose(view, memory_order(builder, view))):
+        return True
     offset = simplest(element_offset(cast(Load, view.value)), ranges_within(positions(view.rank), view.shape))
     is_uneven = view.buffer.name in builder.sealed and any(
         atom.form != "*" and not atom.variables.isdisjoint(variables_of(positions(view.rank)))

@@ -6,7 +6,7 @@ A value that is known now is the Python object itself. The classes here stand fo
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -140,6 +140,8 @@ class View(LazyArray):
     """The types with their conditions, if they depend on the path taken. `value` then has one that holds all."""
     mask_rank: int = 0
     """How many of the first axes the mask has."""
+    offset: Index | None = field(default=None, compare=False)
+    """Until it is stored, a formula that orders its elements as NumPy's memory would. None stands for row-major."""
 
     @classmethod
     def of(cls, buffer: Buffer, label: str | None = None) -> "View":
@@ -173,7 +175,8 @@ class View(LazyArray):
 
     def mapped(self, shape: Sequence[Index], at: Sequence[Index]) -> "View":
         """Returns the view whose element at `positions` is this one's at `at`."""
-        return replace(self, shape=tuple(shape), value=self.element(at))
+        offset = None if self.offset is None else cast(Index, placed(self.offset, at))
+        return replace(self, shape=tuple(shape), value=self.element(at), offset=offset)
 
     def with_parts(self, change: Callable[[Any], Any]) -> "View":
         """Returns the view in which each extent, formula and condition is changed."""
