@@ -231,22 +231,37 @@ static PyObject *allocate(const result *result, const frame *frame) {
   return PyArray_Empty(rank, shape, (PyArray_Descr *)Py_NewRef(result->content), 0);
 }
 
+static const void *data_of(const result *result, const frame *frame, PyObject **allocated) {
+  PyArrayObject *array = (PyArrayObject *)allocated[result->slot];
+  return array ? PyArray_DATA(array) : frame->pointers[result->slot];
+}
+
+static PyObject *number_at(const void *data, const result *result) {
+  PyArray_Descr *dtype = (PyArray_Descr *)result->content;
+  if (result->form == AS_NUMPY_SCALAR) return PyArray_Scalar((void *)data, dtype, NULL);
+  if (dtype->type_num == NPY_INT64) return PyLong_FromLongLong(*(const int64_t *)data);
+  if (dtype->type_num == NPY_FLOAT64) return PyFloat_FromDouble(*(const double *)data);
+  if (dtype->type_num == NPY_BOOL) return PyBool_FromLong(*(const uint8_t *)data);
+  PyObject *scalar = PyArray_Scalar((void *)data, dtype, NULL);
+  PyObject *number = scalar ? PyObject_CallMethod(scalar, "item", NULL) : NULL;
+  Py_XDECREF(scalar);
+  return number;
+}
+
 static PyObject *present(const result *result, const frame *frame, PyObject **allocated) {
   if (result->form == AS_CONSTANT) return Py_NewRef(result->content);
   if (result->check >= 0 && frame->given[result->check]) return Py_NewRef(frame->given[result->check]);
   PyObject *holder = result->check >= 0 ? frame->values[result->check] : allocated[result->slot];
   if (result->geometry >= 0) return tw_view(holder, result->content, (PyArrayObject *)allocated[result->geometry]);
-  PyArrayObject *array = (PyArrayObject *)holder;
-  if (result->form == AS_ARRAY || !PyArray_Check(holder)) return Py_NewRef(holder);
-  return result->form == AS_NUMPY_SCALAR ? PyArray_ToScalar(PyArray_DATA(array), array)
-                                         : PyArray_GETITEM(array, PyArray_DATA(array));
+  if (result->form == AS_ARRAY || (holder && !PyArray_Check(holder))) return Py_NewRef(holder);
+  return number_at(data_of(result, frame, allocated), result);
 }
 
 /* Moves past the alternatives for one returned value, each after its flag, and past the result that ends them. */
-static const result *next_chosen(const result **next, PyObject **allocated) {
+static const result *next_chosen(const result **next, const frame *frame, PyObject **allocated) {
   const result *chosen = NULL;
   for (; (*next)->form == AS_FLAG; *next += 2)
-    if (!chosen && *(const bool *)PyArray_DATA((PyArrayObject *)allocated[(*next)->slot])) chosen = *next + 1;
+    if (!chosen && *(const bool *)data_of(*next, frame, allocated)) chosen = *next + 1;
   const result *last = (*next)++;
   return chosen ? chosen : last;
 }
@@ -259,7 +274,7 @@ static PyObject *present_all(launcher *self, const frame *frame, PyObject **allo
   if (self->returns_tuple && !tuple) return NULL;
   const result *next = self->results;
   for (int n = 0; n < count; n++) {
-    PyObject *value = present(next_chosen(&next, allocated), frame, allocated);
+    PyObject *value = present(next_chosen(&next, frame, allocated), frame, allocated);
     if (!tuple) return value;
     if (!value || PyTuple_SetItem(tuple, n, value)) {
       Py_DECREF(tuple);
@@ -296,13 +311,18 @@ static bool run_on_gpu(launcher *self, frame *frame, PyObject **allocated) {
 static PyObject *run(launcher *self, frame *frame) {
   PyObject *allocated[self->slot_count + 1], *value = NULL;
   memset(allocated, 0, sizeof allocated);
+  _Alignas(16) char numbers[self->slot_count + 1][16]; /* an array for each would take longer than a short kernel */
   bool ready = true;
   for (int n = 0; ready && n < self->result_count; n++) {
     const result *result = &self->results[n];
     if (!result->shape)
       frame->pointers[result->slot] = NULL;
-    else if (result->form != AS_CONSTANT && result->check < 0 && !allocated[result->slot])
-      ready = (allocated[result->slot] = allocate(result, frame));
+    else if (result->form != AS_CONSTANT && result->check < 0 && !allocated[result->slot]) {
+      if (result->form == AS_ARRAY || self->is_on_gpu)
+        ready = (allocated[result->slot] = allocate(result, frame));
+      else
+        frame->pointers[result->slot] = numbers[result->slot];
+    }
     if (ready && result->geometry >= 0 && !allocated[result->geometry])
       ready = (allocated[result->geometry] = PyArray_SimpleNew(1, &result->geometry_length, NPY_INT64));
   }
