@@ -20,7 +20,7 @@ from tilewright.ir.nests import perfect_nest
 from tilewright.ir.node import find, walk
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import reduction_of
-from tilewright.ir.stmt import Axis, Body, Loop, Stmt, Store, map_bodies
+from tilewright.ir.stmt import Axis, Body, Loop, Stmt, Store, map_bodies, read_by
 
 _CHEAP = ("add", "sub", "mul", "neg", "conjugate", "complex", "real", "imag")
 _MAX_OPERATORS = 3
@@ -48,12 +48,12 @@ def with_real_products(program: Program, names: Names) -> Program:
         for before, node in zip((None, *body), body, strict=False):
             inner = perfect_nest(node)[1] if isinstance(node, Loop) else (node,)
             is_product = len(inner) == 1 and inner[0] in products
-            start = before if is_product and _starts(before, inner[0]) else None
-            if start or (is_product and isinstance(node, Store)):
+            starts = _inits(before, node) if is_product else []
+            if starts or (is_product and isinstance(node, Store)):
                 columns = loop("part", node)
                 column = index(columns.name)
-                first = [_part_stored(start, column, _part(start.value, column))] if isinstance(start, Store) else []
-                result[len(result) - len(first) :] = [replace(columns, body=(*first, step(node, column)))]
+                inits = [_part_stored(start, column, _part(start.value, column)) for start in starts]
+                result[len(result) - len(inits) :] = [replace(columns, body=(*inits, step(node, column)))]
             else:
                 result.append(map_bodies(node, visit))
         return tuple(result)
@@ -61,10 +61,12 @@ def with_real_products(program: Program, names: Names) -> Program:
     return map_bodies(program, visit) if products else program
 
 
-def _starts(node: Stmt | None, step: Stmt) -> bool:
-    """Tells whether a statement sets the target of a product to a constant, and so can become its init."""
-    is_constant = isinstance(node, Store) and isinstance(node.value, Const)
-    return is_constant and isinstance(node, Store) and isinstance(step, Store) and node.target == step.target
+def _inits(before: Stmt | None, nest: Stmt) -> list[Store]:
+    """Lists the statement before the nest of a product, if it sets the target to a constant that no bound reads."""
+    if not isinstance(before, Store) or not isinstance(before.value, Const):
+        return []
+    is_init = before.target == find(Store, nest)[0].target and before.buffer.name not in read_by(*find(Axis, nest))
+    return [before] if is_init else []
 
 
 def _factors(store: Store, context: Context) -> tuple[Expr, Expr] | None:

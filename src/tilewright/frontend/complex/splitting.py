@@ -98,7 +98,9 @@ class _Splitter:
         self._guard: Expr = TRUE
         """The condition under which the current statement evaluates the current expression."""
         self._shares = True
+        """Whether repeated terms get variables."""
         self._known: dict[tuple[Expr, Expr], Load] = {}
+        """The variable that the current statement has for a guard and a value."""
 
     def statement(self, node: Stmt) -> Body:
         """Rewrites a statement and those inside it."""

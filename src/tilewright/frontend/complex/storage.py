@@ -11,31 +11,26 @@ from tilewright.ir.interleaved import interleaved
 from tilewright.ir.names import Names
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Store, read_by, statements
+from tilewright.ir.stmt import Store, read_by
 
 
 def aliased_elements(program: Program) -> list[Load]:
     """Lists the accesses that take a part of a complex buffer's element as a real number."""
-    targets = (node.target for node in statements(program) if isinstance(node, Store))
+    targets = (store.target for store in find(Store, program))
     return [each for each in (*find(Load, *program.body), *targets) if each.buffer.is_complex]
-
-
-def _is_array_total(store: Store) -> bool:
-    return bool(store.indices) and store.is_array_sum
 
 
 class PartStorage:
     """Maps the elements of complex buffers, and of aliases in another type, to those of real buffers.
 
     An argument is interleaved, as in NumPy. A temporary becomes two buffers, whose vectors need no permutes, unless an
-    alias gets at its parts by a computed index, or a call takes it.
+    alias gets at its parts by a computed index, a call takes it, or it holds sums, whose parts should share a pass.
     """
 
     def __init__(self, program: Program, names: Names) -> None:
         self._declared = program.buffers
         together = {each.buffer.name for each in aliased_elements(program) if each.indices[-1].terms}
-        sums = (node for node in statements(program) if isinstance(node, Store) and _is_array_total(node))
-        together.update(store.buffer.name for store in sums)
+        together.update(store.buffer.name for store in find(Store, program) if store.is_array_sum and store.indices)
         together.update(buffer.name for buffer in program.arguments)
         together.update(read_by(*(each for each in find(Operand, program) if is_complex(each.element.dtype))))
         self._planes = {
