@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tilewright.analysis.dependences import Conflict, Pair, carried_dependence, pairs, pairs_across
+from tilewright.analysis.segments import written_segments
 from tilewright.analysis.updates import Total, atomic_buffers, scanned_totals
 from tilewright.ir.accesses import Access, Context, accesses, accesses_of, block_context, by_buffer
 from tilewright.ir.expr import Load, disjunction, less
@@ -139,6 +140,7 @@ def concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflict
 
     The lanes of a vector loop, and the threads of a block, may all accumulate into one element. Their parts are
     combined at the loop's end. The lanes of a scatter may meet too, since they store in the order of the iterations.
+    Threads may write different segments of an array, since lowering tests that these are apart.
     On a GPU, atomic updates may meet, and the lanes of a warp may keep running totals.
     """
     # Without what changes whenever a neighbour does, the answer can be remembered.
@@ -162,6 +164,9 @@ def _concurrency_conflict(loop: Loop, context: Context, strict: bool) -> Conflic
     found = accesses_of(loop, context)
     depth = len(context.axes)
 
+    if loop.kind == "parallel" and (segments := written_segments(loop, context)):
+        found = [access for access in found if access.buffer.name not in segments]
+        found += (segment.as_element for own in segments.values() for segment in own)
     if loop.kind != "vector":
         conflict = carried_dependence(found, depth, loop.names)
         if conflict and loop.thread:

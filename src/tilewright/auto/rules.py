@@ -19,11 +19,13 @@ from tilewright.auto.cpu.blocked import prepare_matrix_updates
 from tilewright.auto.cpu.checks import drop_proven_checks
 from tilewright.auto.cpu.contractions import tensorize_blocks
 from tilewright.auto.cpu.delays import recompute_delayed_values
+from tilewright.auto.cpu.extremes import narrow_long_searches
 from tilewright.auto.cpu.histograms import schedule_histograms
 from tilewright.auto.cpu.irregular import vectorize_irregular_loops
 from tilewright.auto.cpu.layers import fuse_layers
 from tilewright.auto.cpu.outline import schedule_outline
 from tilewright.auto.cpu.points import choose_inner_loops
+from tilewright.auto.cpu.recurrences import split_recurrences
 from tilewright.auto.cpu.regions import plan_regions
 from tilewright.auto.cpu.searches import speed_up_searches
 from tilewright.auto.cpu.strides import follow_strides
@@ -68,6 +70,8 @@ RULES: dict[type[Target], tuple[Rule, ...]] = {
         lay_out_temporaries,  # Orders the axes of each temporary to suit the nests that use it.
         fuse_strips,  # Runs a chain of reductions, such as attention, on a strip of rows at a time.
         vectorize_irregular_loops,  # Runs iterations that hold a while, a jump or a recurrence in lanes.
+        narrow_long_searches,  # Finds a running minimum and its position by two reductions.
+        split_recurrences,  # Runs the math functions beside a recurrence in vectors, a strip at a time.
         tensorize_blocks,  # Runs contractions on intrinsics or in register tiles, with packing and epilogues.
         peel_borders,  # Gives the ends of a loop, where indices are clamped or wrap, loops of their own.
         merge_rows,  # Fuses passes over the same rows, such as those of a softmax.

@@ -8,6 +8,7 @@ A C compiler takes such a branch to be predictable, and one that is not costs as
         run = 0
 """
 
+import math
 from collections.abc import Sequence, Set
 from dataclasses import replace
 from functools import reduce
@@ -15,18 +16,23 @@ from typing import Any
 
 from tilewright.analysis.proofs import stays_inside
 from tilewright.ir.accesses import Context, program_context
+from tilewright.ir.bounds import interval
 from tilewright.ir.dtypes import BOOL, is_float, is_integer
 from tilewright.ir.expr import Cast, Junction, Load, Op, Select, can_fail, is_affine, select
-from tilewright.ir.index import Expr
+from tilewright.ir.index import ZERO, Expr, has_data, index
 from tilewright.ir.interning import immutable
 from tilewright.ir.names import Names
 from tilewright.ir.node import find, rewrite
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Block, Body, If, Loop, Stmt, Store, While, map_bodies, read_by, statements
+from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, While, map_bodies, read_by, statements
 from tilewright.lower.carries import assign, new_scalar
 from tilewright.lower.recurrences import certain_loads
 
 _CHEAP = frozenset("add sub mul neg abs max min lt le gt ge eq ne not isnan bitand bitor bitxor".split())  # noqa: SIM905
+_REMEMBERED = 4096
+"""A processor learns so many outcomes of a branch, if calls repeat them."""
+_STEPS = Axis("step'", ZERO, index(16))
+"""Stands for a loop that data ends."""
 _MAX_OPERATIONS = 8
 """Computing more than these for nothing would cost more than a branch that is sometimes predicted."""
 
@@ -50,15 +56,19 @@ def without_cheap_branches(program: Program) -> Program:
     def visit(node: Stmt, context: Context) -> Stmt:
         if isinstance(node, Loop) and node.kind == "vector":
             return node
-        if isinstance(node, Loop):
-            context = context.counting(node.axes)
-        if isinstance(node, Loop | While) and not any(
-            isinstance(each, Loop | While) for each in statements(*node.body)
-        ):
-            return replace(node, body=_Conversion(node, names, context).body(node.body))
+        if isinstance(node, Loop | While):
+            context = context.counting(node.axes if isinstance(node, Loop) else [_STEPS])
+            if not any(isinstance(each, Loop | While) for each in statements(*node.body)):
+                is_long = _most_iterations(context) > _REMEMBERED
+                return replace(node, body=_Conversion(node, names, context).body(node.body)) if is_long else node
         return map_bodies(node, lambda body: tuple(visit(child, context) for child in body))
 
     return map_bodies(program, lambda body: tuple(visit(child, program_context(program)) for child in body))
+
+
+def _most_iterations(context: Context) -> float:
+    extents = (_STEPS.extent if has_data(axis.extent) else axis.extent for axis in context.axes)
+    return math.prod(max(interval(extent, context.ranges)[1], 1) for extent in extents)
 
 
 class _Conversion:
@@ -89,12 +99,8 @@ class _Conversion:
         taken = new_scalar(self.names, "taken", BOOL)
         values = _merged(taken, *sides)
         new = {target: new_scalar(self.names, f"{target.buffer.name}_new", target.dtype) for target in values}
-        steps = [
-            assign(
-                taken,
-                _joined(condition.word, [first, *map(_eager, later)]) if isinstance(condition, Junction) else condition,
-            )
-        ]
+        test = _joined(condition.word, [first, *map(_eager, later)]) if isinstance(condition, Junction) else condition
+        steps = [assign(taken, test)]
         steps += (assign(new[target], _eager(value)) for target, value in values.items())
         steps += (assign(target, value) for target, value in new.items())
         return Block(

@@ -28,6 +28,7 @@ from tilewright.lower.gpu.registers import with_registers
 from tilewright.lower.gpu.scans import with_warp_scans
 from tilewright.lower.grains import group_iterations
 from tilewright.lower.heap import reserve_memory
+from tilewright.lower.inspection import inspect_segments
 from tilewright.lower.multiply_add import mark_fused_products
 from tilewright.lower.partial_tiles import separate_partial_tiles
 from tilewright.lower.prefetching import prefetch_operands
@@ -78,6 +79,7 @@ def after_each_pass(program: Program, target: Target) -> dict[str, Program]:
         run(in_each_kernel(synchronized))  # Barriers and waits order the accesses of threads.
     else:
         run(without_atomics)  # A bound loop whose iterations meet on an element runs in order.
+        run(inspect_segments)  # So does a parallel one whose segments turn out to overlap.
     storage = plan_storage(program)
     if isinstance(target, Gpu):
         run(with_bulk_copies, storage)  # The blocks that the copy engine runs get their tensor maps.

@@ -37,6 +37,8 @@ _MARGIN = 1.25
 """Lanes are taken only if the loop is estimated to take this many times as long without, since data decides much."""
 _MAX_NODES = 2000
 """A larger loop would take the C compiler seconds."""
+_LONG_STRIP = 64
+"""A task gets up to so many vectors, over which it learns whether they pay, if each thread has as many tasks."""
 _TASK_SWITCHES = 16
 """A task does the work of at least so many times what it costs to take one."""
 
@@ -144,9 +146,14 @@ def _run_in_lanes(planner: Planner, lanes: _Lanes) -> None:
     _privatize(planner, name)
     loop = planner.loop(name).node
     work, extent = cost.work(planner, loop), planner.extent(*loop.axes)
-    vectors = _TASK_SWITCHES * planner.target.core.task_cycles * lanes.gain * extent / lanes.width / max(work, 1)
+    repaying = _TASK_SWITCHES * planner.target.core.task_cycles * lanes.gain * extent / max(work, 1)
+    length = max(repaying, min(extent / (_LONG_STRIP * planner.target.workers), _LONG_STRIP * lanes.width))
     is_nest = any(isinstance(node, Loop | While) for node in statements(*loop.body)) and not has_data_bounds(loop)
-    if is_nest and cost.threads_pay(planner.target, work) and extent > (strip := math.ceil(vectors) * lanes.width):
+    if (
+        is_nest
+        and cost.threads_pay(planner.target, work)
+        and extent > (strip := math.ceil(length / lanes.width) * lanes.width)
+    ):
         _, name = planner.schedule.split(name, strip)
     planner.schedule.vectorize(name)
     planner.finish(*(block.name for block in find(Block, planner.loop(name).node)))

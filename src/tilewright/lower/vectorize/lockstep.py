@@ -34,13 +34,18 @@ ENDLESS = index(1 << 62)
 def in_lockstep(loop: Loop, ranges: Ranges, names: Names) -> Loop:
     """Rewrites the `while` loops in a vector loop, and the loops whose bounds differ between its lanes."""
 
-    def counted(node: Any) -> Any:
-        if not isinstance(node, While):
-            return node
-        return _until(negation(node.condition), names.value("step"), node.body, names)
+    def simpler(node: Any) -> Any:
+        match node:
+            case If(condition, [*_, Leave()] as then, otherwise) if otherwise:
+                return If(condition, then), *otherwise  # No lane waits for the other side.
+            case If(condition, then, [*_, Leave()] as otherwise):
+                return If(negation(condition), otherwise), *then
+            case While(condition, body):
+                return _until(negation(condition), names.value("step"), body, names)
+        return node
 
-    if contains(While, loop):
-        loop = rewrite(loop, counted)
+    if contains(While, loop) or contains(Leave, loop):
+        loop = rewrite(loop, simpler)
     while inner := _first_uneven(loop):
         loop = _replaced(loop, inner, _evened(inner, loop, ranges, names))
     return loop

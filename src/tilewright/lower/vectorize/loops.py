@@ -37,6 +37,7 @@ from tilewright.ir.stmt import (
     Stmt,
     Store,
     While,
+    jumps_out,
     map_bodies,
     read_by,
     temporaries_of,
@@ -69,7 +70,9 @@ from tilewright.lower.vectorize.obstacles import (
     is_shared,
     loop_obstacle,
     private_scalars,
+    varies,
 )
+from tilewright.lower.vectorize.occupancy import Occupancy
 from tilewright.lower.vectorize.replay import is_replayed
 from tilewright.lower.vectorize.rows import with_staged_rows
 from tilewright.lower.vectorize.steady import steady_part, with_linear_guards
@@ -87,6 +90,8 @@ _MAX_UNROLLED = 16
 """A loop of more vectors than this is never written out."""
 _UNROLLED_NODES = 400
 """Unless it works on a register tile, a loop is written out only if that takes at most this many nodes."""
+_FEWEST_LANES = 3
+"""Fewer iterations than these, each with loops of its own, run faster as scalar code."""
 _SMALL_BODY = 32
 """A body of at most this many nodes is written once for each edge."""
 _LIGHT_OPERATORS = frozenset(
@@ -231,10 +236,11 @@ class _VectorLoop:
         axis, steady = self.axis, self.steady
         count = ceil_div(axis.extent, self.lanes).constant
         is_short = count is not None and count <= (CHAINS if calls_math(self.loop) else _MAX_UNROLLED)
+        if self.is_nest and not self.uses_tile:
+            self.needs += [at_least(axis.extent, _FEWEST_LANES)] if axis.extent.terms else []
+            return self._counted(chains)
         if is_short and (count == 1 or self.uses_tile):
             return self._unrolled()
-        if self.is_nest and not self.uses_tile:
-            return self._counted(chains)
         if self.around.is_rare and not self.around.target.has_mask_registers:
             return self._counted(1)
         if self.around.is_rare and count and count <= 2 * CHAINS and not self.is_long and not self.shared:
@@ -267,6 +273,13 @@ class _VectorLoop:
         is_staged = self._staged(self.steady.body) != self.steady.body
         is_crowded = CHAINS * len(self.varying) > self.around.target.registers
         return CHAINS // 2 if contains(Leave, self.loop) or is_staged or is_crowded else CHAINS
+
+    @lazy_property
+    def _may_idle_in_loops(self) -> bool:
+        """Tells whether data decides how many lanes take part in some inner loop."""
+        branches = (node for node in find(If, self.loop) if contains(Loop, node) or jumps_out(node))
+        is_divergent = any(read_by(n.condition) and varies(n.condition, self.axis.name, self.varying) for n in branches)
+        return self.is_nest and is_divergent and self.lane_bytes >= WORD_BYTES and not self.uses_tile
 
     def _lane_count(self) -> int:
         target, extent = self.around.target, self.axis.extent.constant
@@ -308,12 +321,16 @@ class _VectorLoop:
     def _staged(self, body: Body) -> Body:
         return with_staged_rows(replace(self.loop, body=body), self.around.ranges, self.around.names, self.private)
 
-    def _widened(self, body: Body, first: Index, count: int, stop: Index | None) -> Body:
+    def _widened(
+        self, body: Body, first: Index, count: int, stop: Index | None, occupancy: Occupancy | None = None
+    ) -> Body:
         body = self._staged(body) if self.is_nest else body
         name, temporaries = self.axis.name, self.loop.temporaries
         self.needs += (at_least(MAX_LANE_ARRAY, element_count(each)) for each in (*temporaries, *temporaries_of(*body)))
         divergence = divergence_of(body, temporaries, name)
-        widening = Widening(self.inside, name, first, self._shape(count), divergence, stop, totals=self.totals)
+        widening = Widening(
+            self.inside, name, first, self._shape(count), divergence, stop, totals=self.totals, occupancy=occupancy
+        )
         return widening.statements(body, temporaries)
 
     def _scalar(self, start: Index, stop: Index) -> Body:
@@ -405,12 +422,21 @@ class _VectorLoop:
                 "tail" if count == counts[-1] else "rest", head_stop + room // (count * lanes) * count * lanes
             )
             if stop != first:
-                loops.append(SteppedLoop(axis, first, stop, count * lanes, self._full(index(axis.name), count)))
+                loops.append(self._steady_loop(first, stop, count))
             first = stop
         body = self._with_edges(tuple(loops), least(head_stop, axis.stop), first, counts[-1] == 1)
         for name, value in reversed(positions.items()):
             body = (Let(name, value, body),)
         return body
+
+    def _steady_loop(self, start: Index, stop: Index, count: int) -> Stmt:
+        first, shape = index(self.axis.name), self._shape(count)
+        if not self._may_idle_in_loops:
+            return SteppedLoop(self.axis, start, stop, shape.width, self._full(first, count))
+        occupancy = Occupancy.for_shape(shape, self.around.names)
+        vector = self._widened(self.steady.body, first, count, None, occupancy)
+        body = occupancy.either(vector, self._scalar(first, first + shape.width))
+        return occupancy.around((SteppedLoop(self.axis, start, stop, shape.width, body),), self.around.names)
 
     def _with_edges(self, steady: Body, head_stop: Index, tail_start: Index, is_short: bool) -> Body:
         """Puts the head and the tail around the steady loops. These two share one copy of a large body."""

@@ -13,7 +13,6 @@ from tilewright.ir.buffer import LOCAL, Buffer
 from tilewright.ir.conditions import variable_bounds
 from tilewright.ir.dtypes import BOOL, INT32, is_integer
 from tilewright.ir.expr import (
-    FALSE,
     TRUE,
     Cast,
     Constraint,
@@ -22,22 +21,20 @@ from tilewright.ir.expr import (
     Select,
     at_least,
     can_fail,
-    conjunction,
     conjuncts,
     const,
     constant_value,
     negation,
 )
-from tilewright.ir.index import ONE, ZERO, Expr, Index, ceil_div, greatest, index, least
-from tilewright.ir.nests import has_data_bounds, nest
+from tilewright.ir.index import ONE, ZERO, Expr, Index, greatest, index, least
+from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import Node, contains, find
 from tilewright.ir.operators import OPERATORS
 from tilewright.ir.reductions import reduction_of, update_of
 from tilewright.ir.stmt import Axis, Block, Body, Fail, If, Leave, Loop, Stmt, Store, jumps_out, read_by
-from tilewright.ir.substitute import substitute
-from tilewright.lower.flatten import IntrinsicCall, when
+from tilewright.lower.flatten import when
 from tilewright.lower.multiply_add import FusedProduct
-from tilewright.lower.storage import displaced, element_count, offset_of
+from tilewright.lower.storage import element_count, offset_of
 from tilewright.lower.vectorize.divergence import is_jumped_to
 from tilewright.lower.vectorize.nodes import (
     AnyLane,
@@ -52,8 +49,9 @@ from tilewright.lower.vectorize.nodes import (
     broadcast,
 )
 from tilewright.lower.vectorize.obstacles import MAX_LANE_ARRAY, has_varying_data, varies
+from tilewright.lower.vectorize.occupancy import Occupancy
+from tilewright.lower.vectorize.squares import RowCopy
 from tilewright.lower.vectorize.values import VectorValues, fits_32_bits, inverse
-from tilewright.targets.intrinsics.register_tiles import transposing_copy
 
 WORD_BYTES = 4
 
@@ -136,6 +134,7 @@ class Widening(VectorValues):
 
     totals: Mapping[Load, VectorVariable] = field(default_factory=dict)
     """The partial results of each element that the loop reduces into. Other updates are done lane by lane."""
+    occupancy: Occupancy | None = None
     scopes: tuple[_Scope, ...] = ()
     """Those around the present statement, the outermost first."""
 
@@ -224,68 +223,51 @@ class Widening(VectorValues):
         (axis,) = loop.axes
         inner = self if has_data_bounds(loop) else self._within(axis)
         bounds = self._narrowed(Axis(axis.name, self._uniform_index(axis.start), self._uniform_index(axis.stop)), loop)
-        plain = Loop((bounds,), inner._widened(loop.body, loop.temporaries))
-        self.output.extend(when(*self._in_squares(loop), (plain,)))
+        body = inner._widened(loop.body, loop.temporaries)
+        if squares := self._in_squares(loop):
+            is_long = simplify(at_least(axis.extent, self.shape.lanes), self.around.ranges)
+            self.output.extend(when(is_long, squares, (Loop((bounds,), body),)))
+            return
+        if self.occupancy and not find(Loop, *loop.body):
+            body = (*self.occupancy.step(self.mask or broadcast(TRUE, self.shape)), *body)
+        self.output.append(Loop((bounds,), body))
 
     def _narrowed(self, axis: Axis, loop: Loop) -> Axis:
         """Leaves out the iterations of an inner loop that a guard rules out for all lanes, as in a triangle."""
+        widest = []
         match loop.body:
             case [If(condition, _, [])] if not read_by(condition):
-                guards = (
-                    part.index for part in conjuncts(condition) if isinstance(part, Constraint) and not part.equality
-                )
-                linear = [value for value in guards if value.coefficient(self.name) and value.coefficient(axis.name)]
-                widest = (
-                    self._at(v, self.shape.width - 1 if (v.coefficient(self.name) or 0) > 0 else 0) for v in linear
-                )
-                starts, stops = variable_bounds(widest, axis.name)
-                return Axis(axis.name, greatest(axis.start, *starts), least(axis.stop, *stops))
-        return axis
+                for guard in conjuncts(condition):
+                    if isinstance(guard, Constraint) and (step := guard.index.coefficient(self.name)):
+                        widest += (
+                            [] if guard.equality else [self._at(guard.index, self.shape.width - 1 if step > 0 else 0)]
+                        )
+        starts, stops = variable_bounds((value for value in widest if value.coefficient(axis.name)), axis.name)
+        return Axis(axis.name, greatest(axis.start, *starts), least(axis.stop, *stops))
 
-    def _in_squares(self, loop: Loop) -> tuple[Expr, Body]:
-        """Transposes in registers what a loop copies between the lanes' rows and a private array.
-
-        Returns the condition under which that is possible, and its statements.
-        """
+    def _in_squares(self, loop: Loop) -> Body:
+        """Returns a faster form of a long loop, if it only copies between the lanes' rows and a private array."""
         (axis,) = loop.axes
-        lanes = self.shape.lanes
         match loop.body:
-            case [Store(value=Load() as source) as store] if source.dtype.itemsize >= WORD_BYTES and lanes > 1:
-                own, row = (source, store.target) if source.buffer.name in self.arrays else (store.target, source)
+            case [Store(value=Load() as source) as store] if (
+                source.dtype.itemsize >= WORD_BYTES and self.shape.lanes > 1
+            ):
+                is_load = store.buffer.name in self.arrays
+                own, row = (store.target, source) if is_load else (source, store.target)
             case _:
-                return FALSE, ()
-        is_copy = (
-            own.buffer.name in self.arrays and row.buffer.name not in self.arrays and not self._varies(offset_of(own))
-        )
-        is_dense = all(
-            offset_of(each).coefficient(axis.name) == 1 and not read_by(*each.indices) for each in (own, row)
-        )
-        stride = self._stride(row) if is_copy and is_dense and not has_data_bounds(loop) else None
-        is_whole = self.mask is self.inside or (
-            row is source and self._spares_no_lane(own) and self._within(axis)._may_speculate(row)
-        )
-        if stride is None or not is_whole:
-            return FALSE, ()
-        names = self.around.names
-        column, register = index(names.value("square")), index(names.value("register"))
-        start = {axis.name: least(axis.start + column * lanes, axis.stop - lanes)}
-        corners = [
-            (
-                displaced(substitute(Load(row.buffer, self._first_indices(row)), start), register * lanes * stride),
-                stride,
-            ),
-            (displaced(substitute(self._lane_row(own), start), register * lanes), index(self.shape.width)),
-        ]
-        operands = dict(zip("XY" if row is source else "YX", corners, strict=True))
-        intrinsic = transposing_copy(source.dtype, lanes)
-        vectors = (displaced(operands[name][0], operands[name][1] * at[0]) for name, at in intrinsic.placeholders if at)
-        axes = (
-            Axis(str(column.name), ZERO, ceil_div(axis.extent, lanes)),
-            Axis(str(register.name), ZERO, index(self.shape.count)),
-        )
-        is_full = at_least(self.stop, self.first + self.shape.width) if self.stop else TRUE
-        condition = conjunction([at_least(axis.extent, lanes), is_full])
-        return simplify(condition, self.around.ranges), nest(axes, IntrinsicCall(intrinsic, tuple(vectors)))
+                return ()
+        if own.buffer.name not in self.arrays or row.buffer.name in self.arrays or self._varies(offset_of(own)):
+            return ()
+        if read_by(axis, *own.indices, *row.indices) or any(
+            offset_of(each).coefficient(axis.name) != 1 for each in (own, row)
+        ):
+            return ()
+        may_overrun = is_load and self._spares_no_lane(own) and self._within(axis)._may_speculate(row)
+        if not (stride := self._stride(row)) or not (self.mask is self.inside or may_overrun):
+            return ()
+        first = Load(row.buffer, self._first_indices(row))
+        copy = RowCopy(axis, first, stride, self._lane_row(own), self.shape, self.stop and self.stop - self.first)
+        return copy.statements(is_load, self.around.names)
 
     def _within(self, axis: Axis) -> Self:
         return replace(self, around=self.around.inside([axis]))
