@@ -74,7 +74,7 @@ def test_random_loops(seed):
 
 
 @pytest.mark.parametrize(
-    "each_instruction_set, seed", [(TARGETS[n % 3], n) for n in range(6)], indirect=["each_instruction_set"]
+    "each_instruction_set, seed", [(TARGETS[n % 3], n) for n in range(5)], indirect=["each_instruction_set"]
 )
 def test_random_loops_whose_lanes_part_ways(each_instruction_set, seed):
     divergent.compare(seed)

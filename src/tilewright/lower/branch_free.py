@@ -24,6 +24,7 @@ from tilewright.ir.interning import immutable
 from tilewright.ir.names import Names
 from tilewright.ir.node import find, rewrite
 from tilewright.ir.program import Program
+from tilewright.ir.reductions import Reduction
 from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, While, map_bodies, read_by, statements
 from tilewright.lower.carries import assign, new_scalar
 from tilewright.lower.recurrences import certain_loads
@@ -165,6 +166,8 @@ def _eager(value: Expr) -> Expr:
                 return Op("add", (total, Op("mul", (Cast(node.dtype, test), step))))
             case Select(test, same, Op("add", (total, _)) as added) if total == same and is_integer(node.dtype):
                 return visit(Select(Op("not", (test,)), added, same))
+            case Select(test, Op("add" | "max" | "min" as name, (total, term)), same) if total == same:
+                return Op(name, (total, BranchFree(test, term, Reduction(name, term).identity)))  # a shorter chain
             case Select(test, then, otherwise):
                 return BranchFree(test, then, otherwise)
         return _joined(node.word, node.operands) if isinstance(node, Junction) else node

@@ -22,7 +22,7 @@ def parallel(program: Program, loop: str, grain: int = 1) -> tuple[Program, None
     With a `grain`, a task takes up to so many values of the loop's first variable, for one value of each other one.
     These runs are made equally long at run time. A loop that comes to one task starts no threads.
 
-    Iterations may write the segments `A[P[i] : P[i + 1]]` of an array. The loop then runs serially unless `P` is sorted.
+    Iterations may write the segments `A[P[i] : P[i + 1]]` of an array. Unless `P` is sorted, they run in turn.
 
     Before:
         for i in range(8):
