@@ -251,7 +251,8 @@ def _move_inward(planner: Planner, block: str, choice: _Innermost, alone: bool) 
     if inner:
         strip = _strip_length(planner, site, choice)
         strip = planner.pick(block, "strip", strip, filter(None, (strip // 4, strip // 2, strip * 2, strip * 4)))
-        if planner.length(name) >= 2 * strip and not planner.counts_tiles(*loops):
+        least = 2 if site.node.store else 1.5  # several stores get no partial results, so their threads need strips
+        if planner.length(name) >= least * strip and not planner.counts_tiles(*loops):
             strips, name = s.split(name, strip)
             planner.assign(LoopRole.TILES, strips)
     if alone and inner and planner.options.fusion == "maximal":
