@@ -68,6 +68,17 @@ def log_add_exp(x: A, y: A) -> A:
     return maximum(x, y) + gap.apply("exp").apply("log1p")
 
 
+def log_add_exp2(x: A, y: A) -> A:
+    """Computes `log2(2**x + 2**y)` without overflow."""
+    gap = where(x.apply("eq", y), 0, -(x - y).apply("abs"))
+    return maximum(x, y) + gap.apply("exp2").apply("log1p") * math.log2(math.e)
+
+
+def heaviside(x: A, at_zero: A) -> A:
+    """Gives 0 for a negative number, 1 for a positive one, and NaN for NaN."""
+    return where(x > 0, 1, where(x < 0, 0, where(x.apply("eq", 0), at_zero, x)))
+
+
 def relu(x: A) -> A:
     """Replaces negative numbers by zero."""
     return clip(x, 0, None)

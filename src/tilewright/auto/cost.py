@@ -181,7 +181,7 @@ def partial_results_pay(target: Target, cycles: float, size: float) -> bool:
 
 _SIMPLE_OPERATIONS = frozenset(
     """add sub mul neg abs max min maximum minimum fmax fmin lt le gt ge eq ne
-    not bitand bitor bitxor invert lshift rshift wrap isnan isinf isfinite floor ceil""".split()  # noqa: SIM905
+    not bitand bitor bitxor invert lshift rshift wrap reinterpret isnan isinf isfinite floor ceil""".split()  # noqa: SIM905
 )
 _RESTRUCTURING_CYCLES = 500_000
 _CALL_CYCLES = {

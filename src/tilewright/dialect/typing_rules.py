@@ -118,7 +118,7 @@ def operation(name: str, operands: Sequence[ParsedOperand], node: ast.expr) -> O
     if name in ("maximum", "minimum") and not is_float(dtype):
         name = name[:3]
     kinds = OPERATORS[name].kinds
-    if is_storage_only(dtype) or dtype.kind not in kinds:
+    if is_storage_only(dtype) or dtype.kind not in kinds or (name == "reinterpret" and dtype.itemsize < 4):
         culprit = next((operand for operand in operands if isinstance(operand.value, Expr)), operands[0])
         needs_float = kinds == "f" or ("f" in kinds and is_storage_only(dtype))
         better = FLOAT32 if needs_float else BOOL if kinds == "b" else INT64

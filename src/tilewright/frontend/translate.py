@@ -10,18 +10,25 @@ from typing import Any
 from tilewright.errors import Error
 from tilewright.frontend.complex.splitting import without_complex
 from tilewright.frontend.numpy import (  # noqa: F401 (they register)
+    binning,
     creation,
     elementwise,
     fourier,
     grids,
+    indices,
     inlined,
     linalg,
+    math_module,
+    numerics,
     printing,
     products,
     quantiles,
     random,
+    rearrangements,
     reductions,
+    scatters,
     shapes,
+    statistics,
     strides,
 )
 from tilewright.frontend.python.array_builder import ViewBuilder

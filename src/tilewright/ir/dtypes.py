@@ -55,6 +55,11 @@ def is_float(dtype: DType) -> bool:
     return dtype.kind == "f" or is_bfloat16(dtype)
 
 
+def reinterpreted(dtype: DType) -> DType:
+    """Returns the signed integer type with the width of a float type, or the other way round."""
+    return np.dtype(f"{'i' if is_float(dtype) else 'f'}{dtype.itemsize}")
+
+
 def is_integer(dtype: DType) -> bool:
     """Tells whether a type is a signed or unsigned integer, which bool is not."""
     return dtype.kind in "iu"

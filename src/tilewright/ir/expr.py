@@ -11,7 +11,7 @@ import numpy as np
 
 from tilewright import errors
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.dtypes import BOOL, INT64, DType, is_float
+from tilewright.ir.dtypes import BOOL, INT64, DType, is_float, reinterpreted
 from tilewright.ir.failures import FailureKind, error_of
 from tilewright.ir.index import Expr, Index, index
 from tilewright.ir.interning import Interned, immutable, intern
@@ -85,6 +85,8 @@ class Op(Expr):
 
     @lazy_property
     def dtype(self) -> DType:
+        if self.name == "reinterpret":
+            return reinterpreted(self.operands[0].dtype)
         return BOOL if OPERATORS[self.name].predicate else self.operands[0].dtype
 
 

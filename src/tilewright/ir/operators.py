@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.ir.dtypes import reinterpreted
+
 
 @dataclass(frozen=True)
 class Operator:
@@ -76,6 +78,8 @@ OPERATORS: dict[str, Operator] = {
     "invert": Operator(1, "iu", np.invert),
     "lshift": Operator(2, "iu", np.left_shift),
     "rshift": Operator(2, "iu", np.right_shift),
+    # The bits of a float as a signed integer of 32 or 64 bits, or the other way round.
+    "reinterpret": Operator(1, "if", lambda value: value.view(reinterpreted(value.dtype))),
     # A Python index and its axis's length, to the position that it names.
     "wrap": Operator(2, "i", lambda value, length: _where(value < 0, value + length, value)),
     **{name: Operator(2, "biuf", getattr(operator, name), True) for name in ("lt", "le", "gt", "ge", "eq", "ne")},

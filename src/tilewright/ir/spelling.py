@@ -30,7 +30,7 @@ _NUMPY_NAMES = {
     "ne": "not_equal",
     "not": "logical_not",
 }
-_NOT_IN_NUMPY = ("max", "min", "wrap", "erf", "erfc", "gamma", "lgamma", "sigmoid")
+_NOT_IN_NUMPY = ("max", "min", "wrap", "reinterpret", "erf", "erfc", "gamma", "lgamma", "sigmoid")
 
 FUNCTIONS = {
     name: f"tw.{name}" if name in _NOT_IN_NUMPY else f"np.{_NUMPY_NAMES.get(name, name)}" for name in OPERATORS

@@ -19,6 +19,8 @@ HELPERS = {
     "tw_high_product": "uint64_t tw_high_product(uint64_t a, uint64_t b) { return (unsigned __int128)a * b >> 64; }",
     "tw_bits": "uint32_t tw_bits(float x) { union { float f; uint32_t u; } v = {x}; return v.u; }",
     "tw_float": "float tw_float(uint32_t x) { union { uint32_t u; float f; } v = {x}; return v.f; }",
+    "tw_double_bits": "uint64_t tw_double_bits(double x) { union { double f; uint64_t u; } v = {x}; return v.u; }",
+    "tw_double": "double tw_double(uint64_t x) { union { uint64_t u; double f; } v = {x}; return v.f; }",
     "tw_to_u64": "uint64_t tw_to_u64(double x) { return x < 0 ? (uint64_t)(int64_t)x : (uint64_t)x; }",
     "tw_from_bf16": "float tw_from_bf16(uint16_t x) { return tw_float((uint32_t)x << 16); }",
     "tw_to_bf16": """uint16_t tw_to_bf16(float x) {

@@ -18,6 +18,7 @@ from tilewright.ir.dtypes import (
     is_float,
     is_integer,
     is_storage_only,
+    reinterpreted,
 )
 from tilewright.ir.expr import Cast, Const, Constraint, Exact, Failure, Junction, Load, Op, Select, Within
 from tilewright.ir.index import Atom, Expr, Index, greatest
@@ -30,6 +31,7 @@ COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "
 WRAPPING = {"add": "+", "sub": "-", "mul": "*", "neg": "-"}
 """On integers these are done without a sign, which C lets wrap."""
 _PREFIX = {"neg": "-", "invert": "~", "not": "!"}
+_REINTERPRETING = {"float32": "tw_bits", "int32": "tw_float", "float64": "tw_double_bits", "int64": "tw_double"}
 _CLASSIFIERS = ("isnan", "isinf", "isfinite", "signbit")
 
 
@@ -194,6 +196,8 @@ class ScalarPrinter:
         if name in _PREFIX:
             return f"{narrowing}({_PREFIX[name]}{operands[0]})"
         arguments = ", ".join(map(bare, operands))
+        if name == "reinterpret":
+            return f"({c_type(reinterpreted(dtype))}){self.prelude.helper(_REINTERPRETING[dtype.name])}({arguments})"
         if define := self.own_functions.get((name, dtype)):
             return f"{define()}({arguments})"
         if function := self.prelude.function(name, dtype):

@@ -11,7 +11,18 @@ from tilewright.codegen.c.pairs import load_part, part_of_pair, store_pairs
 from tilewright.codegen.c.prelude import Prelude
 from tilewright.codegen.c.saturation import Saturation, saturation_of
 from tilewright.codegen.c.scalar import COMPARISONS, INFIX, WRAPPING, ScalarPrinter, bare
-from tilewright.ir.dtypes import BOOL, DTYPES, FLOAT32, INT32, INT64, DType, is_float, is_integer, is_storage_only
+from tilewright.ir.dtypes import (
+    BOOL,
+    DTYPES,
+    FLOAT32,
+    INT32,
+    INT64,
+    DType,
+    is_float,
+    is_integer,
+    is_storage_only,
+    reinterpreted,
+)
 from tilewright.ir.expr import Cast, Failure, Load, Op, Select, Within, constant_value
 from tilewright.ir.index import ONE, Atom, Expr, Index
 from tilewright.ir.operators import OPERATORS
@@ -354,6 +365,8 @@ class _Operations:
             return self.instructions.convert(f"({self.type(own)})({first} {COMPARISONS[name]} {last})", own, self.mask)
         if name in ("neg", "invert", "not"):
             return f"({'-' if name == 'neg' else '~'}{first})"
+        if name == "reinterpret":
+            return f"(({self.type(reinterpreted(dtype))}){first})"
         if name in ("max", "min"):
             return self.instructions.extremum(name, dtype, bare(first), bare(last))
         if helper := self.instructions.float_instruction(name, dtype):

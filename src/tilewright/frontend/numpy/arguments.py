@@ -4,6 +4,7 @@ from tilewright.arrays.shapes import axes_of, axis_of
 from tilewright.frontend.python.arrays import update
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import as_index
+from tilewright.frontend.python.registry import for_kernels
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Scalar, Value, View, describe, is_known
 
@@ -35,6 +36,12 @@ def known_flag(value: Value, role: str) -> bool:
     if not is_known(value):
         raise Refusal(f"{role} must be known when the kernel is compiled", "Write True or False.")
     return bool(value)
+
+
+@for_kernels
+def numbered(_: Builder, items: tuple[Value, ...]) -> tuple[int, ...]:
+    """Returns the positions in a tuple. A loop over them is unrolled, which one over a range is not."""
+    return tuple(range(len(items)))
 
 
 def axis_argument(builder: Builder, axis: Value, rank: int) -> int:

@@ -13,7 +13,7 @@ from tilewright.arrays.movement import ranges_within
 from tilewright.frontend.complex.expressions import complex_operation, in_pairs
 from tilewright.frontend.numpy.arguments import into, known_flag
 from tilewright.frontend.python.arithmetic import operate, to_type
-from tilewright.frontend.python.arrays import as_array, element_type, in_memory
+from tilewright.frontend.python.arrays import as_array, in_memory
 from tilewright.frontend.python.broadcasting import lifted, operator
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import convert
@@ -34,7 +34,7 @@ from tilewright.frontend.python.values import (
 )
 from tilewright.ir.arguments import argument_strides, element_offset
 from tilewright.ir.bounds import simplest
-from tilewright.ir.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, complex_type, is_complex, part_type
+from tilewright.ir.dtypes import BOOL, COMPLEX128, FLOAT32, FLOAT64, DType, complex_type, is_complex, part_type
 from tilewright.ir.expr import Load, const, equal
 from tilewright.ir.index import ONE, index
 from tilewright.ir.interleaved import interleaved
@@ -108,14 +108,10 @@ handles(np.iscomplex)(lambda builder, x: operator(builder, "ne", _part("imag", b
 handles(np.isreal)(lambda builder, x: operator(builder, "eq", _part("imag", builder, x), 0))
 
 
-@handles("view")
-def _view(builder: Builder, a: Value, /, dtype: Value) -> View:
-    """Translates `a.view(dtype)` between a complex type and that of its parts."""
-    view, wanted = in_memory(builder, as_array(builder, a)), element_type(dtype)
-    if wanted == view.dtype:
-        return view
+def complex_view(builder: Builder, view: View, wanted: DType) -> View:
+    """Translates `view` of a stored array between a complex type and that of its parts."""
     if part_type(wanted) != part_type(view.dtype) or part_type(wanted) not in (FLOAT32, FLOAT64):
-        raise Refusal("view changes only between a complex type and the type of its parts", "Use astype.")
+        raise Refusal("view changes between equally wide types, or a complex type and its parts'", "Use astype.")
     load = view.value
     assert isinstance(load, Load)
     last = position(view.rank - 1)

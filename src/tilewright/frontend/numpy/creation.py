@@ -6,8 +6,11 @@ from functools import partial
 import numpy as np
 
 from tilewright.arrays import movement
+from tilewright.arrays.float_bits import viewed
 from tilewright.arrays.shapes import Shape, broadcast_shape
+from tilewright.arrays.terms import Term
 from tilewright.frontend.numpy.arguments import known_flag, known_integer
+from tilewright.frontend.numpy.complex_numbers import complex_view
 from tilewright.frontend.numpy.shapes import at_least_rank, diagonal, flattened, triangle
 from tilewright.frontend.numpy.strides import in_order, order_argument
 from tilewright.frontend.python.arithmetic import extremum, operate
@@ -18,6 +21,7 @@ from tilewright.frontend.python.arrays import (
     assign,
     copy_of,
     element_type,
+    in_memory,
     note_order,
     shape_of,
     steady,
@@ -32,8 +36,8 @@ from tilewright.frontend.python.orders import Order, from_order
 from tilewright.frontend.python.registry import handles
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Scalar, Value, View, common_type, is_known, number, position, scalar
-from tilewright.frontend.python.views import constant_step
-from tilewright.ir.dtypes import BOOL, INT64, is_integer
+from tilewright.frontend.python.views import constant_step, subscript
+from tilewright.ir.dtypes import BOOL, INT64, is_complex, is_integer
 from tilewright.ir.expr import at_least, conjunction, const, equal, select
 from tilewright.ir.index import ONE, ZERO
 
@@ -118,8 +122,11 @@ def _copy(builder: Builder, a: Value, /, order: Value = None) -> Value:
 
 
 @handles("item")
-def _item(builder: Builder, a: Value, /) -> Value:
+def _item(builder: Builder, a: Value, /, *at: Value) -> Value:
     view = as_array(builder, a)
+    if at:
+        key = at[0] if len(at) == 1 else at
+        view = as_array(builder, subscript(builder, view if isinstance(key, tuple) else flattened(builder, view), key))
     if any(extent != ONE for extent in view.shape):
         raise Refusal(f"item() needs an array of one element, but {view.label} may have more")
     dtype = np.dtype({"b": bool, "i": int, "u": int, "c": complex}.get(view.dtype.kind, float))
@@ -135,6 +142,25 @@ def as_type(builder: Builder, a: Value, /, dtype: Value, order: Value = None, *,
     if as_dtype(view) != own or known_flag(copy, "copy") or (isinstance(view, View) and view.types):
         result = lifted(builder, lambda x: Scalar(convert(builder, Scalar(scalar(x).expr, False), own), False), view)
     return _arranged(builder, result, view, order) if isinstance(result, View) and result.mask is None else result
+
+
+@handles("view")
+def _view(builder: Builder, a: Value, /, dtype: Value = None) -> Value:
+    """Translates `a.view(dtype)`. In another real type the elements are a copy, so neither may change afterwards."""
+    view = as_array(builder, a)
+    wanted = view.dtype if dtype is None else element_type(dtype)
+    if wanted == view.dtype:
+        return a
+    if wanted.itemsize != view.dtype.itemsize or is_complex(wanted) or is_complex(view.dtype):
+        return complex_view(builder, in_memory(builder, view), wanted)
+    bits = replace(view, value=viewed(Term(view.value), wanted).expr, is_stored=False)
+    if not isinstance(a, View):
+        return Scalar(bits.value, False)
+    result = in_memory(builder, bits)
+    if view.is_stored:
+        problem = f"{view.label} or its view as {wanted} is changed while both may be in use"
+        builder.seal([view.buffer, result.buffer], Refusal(problem, "Take the view of a copy, or of single elements."))
+    return result
 
 
 def _array(copies: bool, builder: Builder, given: Value, /, dtype: Value = None, *, order: Value = None) -> View:

@@ -5,13 +5,13 @@ from functools import partial
 
 import numpy as np
 
-from tilewright.arrays import elementwise
+from tilewright.arrays import elementwise, float_bits
 from tilewright.arrays.terms import Term
 from tilewright.frontend.complex.expressions import complex_operation
 from tilewright.frontend.numpy.arguments import into
 from tilewright.frontend.numpy.selections import nonzero
 from tilewright.frontend.python.arithmetic import UFUNCS, extremum, ufunc, ufunc_types
-from tilewright.frontend.python.broadcasting import lifted, on_elements
+from tilewright.frontend.python.broadcasting import lifted, on_elements, operator
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import convert, fold_call, truth
 from tilewright.frontend.python.registry import FUNCTIONS, handles
@@ -80,6 +80,13 @@ def _as_float(builder: Builder, value: Value) -> Value:
     return Scalar(convert(builder, value, dtype), False)
 
 
+def _in_two_parts(split: Callable[[Term], tuple[Term, Term]], builder: Builder, x: Value, /) -> Value:
+    def part(which: int, value: Value) -> Value:
+        return number(split(Term(scalar(_as_float(builder, value)).expr))[which].expr, False)
+
+    return tuple(lifted(builder, partial(part, which), x) for which in (0, 1))
+
+
 def _reciprocal(builder: Builder, value: Value) -> Value:
     if not is_float(scalar(value).dtype):
         raise Refusal("np.reciprocal is supported only for floats", "Convert its operand with astype.")
@@ -105,6 +112,34 @@ FUNCTIONS[np.radians], FUNCTIONS[np.degrees] = FUNCTIONS[np.deg2rad], FUNCTIONS[
 _register(np.reciprocal, _reciprocal, 1)
 _by_formula(np.sign, elementwise.sign)
 _by_formula(np.logaddexp, elementwise.log_add_exp)
+_by_formula(np.logaddexp2, elementwise.log_add_exp2)
+_by_formula(np.heaviside, elementwise.heaviside)
+_by_formula(np.float_power, lambda x, y: x.apply("pow", y))
+_by_formula(np.ldexp, float_bits.ldexp)
+_by_formula(np.nextafter, float_bits.next_after)
+_by_formula(np.spacing, float_bits.spacing)
+_by_formula(np.bitwise_count, float_bits.bit_count)
+_register(np.isposinf, lambda builder, x: ufunc(builder, "eq", x, np.inf), 1)
+_register(np.isneginf, lambda builder, x: ufunc(builder, "eq", x, -np.inf), 1)
+handles(np.divmod)(lambda builder, a, b, /: tuple(operator(builder, name, a, b) for name in ("floordiv", "mod")))
+handles(np.frexp)(partial(_in_two_parts, float_bits.frexp))
+handles(np.modf)(partial(_in_two_parts, float_bits.modf))
+
+
+@handles(np.select)
+def _select(builder: Builder, condlist: Value, choicelist: Value, default: Value = 0) -> Value:
+    if not isinstance(condlist, tuple) or not isinstance(choicelist, tuple) or not 0 < len(condlist) == len(choicelist):
+        raise Refusal("np.select takes a list of conditions, and as long a list of choices")
+
+    def element(*operands: Value) -> Value:
+        tests, sides = operands[: len(condlist)], operands[len(condlist) :]
+        dtype = common_type(sides).dtype
+        *choices, result = (convert(builder, side, dtype) for side in sides)
+        for test, choice in zip(tests[::-1], choices[::-1], strict=True):
+            result = select(truth(test), choice, result)
+        return number(result, False)
+
+    return lifted(builder, element, *condlist, *choicelist, default)
 
 
 @handles(np.round, np.around, "round")

@@ -5,11 +5,11 @@ from typing import Any
 import numpy as np
 
 from tilewright.arrays.sorting import is_before
-from tilewright.frontend.python.registry import INLINED_FUNCTIONS, INLINED_METHODS
+from tilewright.frontend.python.registry import inlined_for
 
 
-def searchsorted(a: Any, v: Any, side: Any = "left") -> Any:
-    """Stands in for `np.searchsorted`."""
+@inlined_for(np.searchsorted, "searchsorted")
+def _searchsorted(a: Any, v: Any, side: Any = "left") -> Any:
     assert side in ("left", "right"), "the side of np.searchsorted must be 'left' or 'right'"
     keys, values = np.asarray(a), np.ravel(v)
     places = np.empty(len(values), np.int64)
@@ -25,8 +25,8 @@ def searchsorted(a: Any, v: Any, side: Any = "left") -> Any:
     return places.reshape(np.shape(v)) if np.ndim(v) else places[0]
 
 
-def bincount(x: Any, /, weights: Any = None, *, minlength: Any) -> Any:
-    """Stands in for `np.bincount`."""
+@inlined_for(np.bincount)
+def _bincount(x: Any, /, weights: Any = None, *, minlength: Any) -> Any:
     counts = np.zeros(minlength, np.int64 if weights is None else np.float64)
     if weights is not None and len(weights) != len(x):
         raise ValueError("the weights of np.bincount must be as many as its numbers")
@@ -37,8 +37,8 @@ def bincount(x: Any, /, weights: Any = None, *, minlength: Any) -> Any:
     return counts
 
 
-def cross(a: Any, b: Any) -> Any:
-    """Stands in for `np.cross`."""
+@inlined_for(np.cross)
+def _cross(a: Any, b: Any) -> Any:
     first, second = np.asarray(a), np.asarray(b)
     if first.shape[-1] != 3 or second.shape[-1] != 3:
         raise ValueError("np.cross takes vectors of three elements")
@@ -46,14 +46,24 @@ def cross(a: Any, b: Any) -> Any:
     return np.stack(parts, axis=-1)
 
 
-def convolve(a: Any, v: Any, mode: Any = "full") -> Any:
-    """Stands in for `np.convolve`."""
-    assert mode in ("full", "same", "valid"), "the mode of np.convolve must be 'full', 'same' or 'valid'"
+@inlined_for(np.convolve)
+def _convolve(a: Any, v: Any, mode: Any = "full") -> Any:
+    return _convolution(a, v, mode, 0)
+
+
+@inlined_for(np.correlate)
+def _correlate(a: Any, v: Any, mode: Any = "valid") -> Any:
+    return _convolution(a, np.flip(v), mode, min(max(len(v) - len(a), 0), 1))
+
+
+def _convolution(a: Any, v: Any, mode: Any, lag: Any) -> Any:
+    """Convolves two vectors. With a `lag` of 1, the mode 'same' takes the later of two middles."""
+    assert mode in ("full", "same", "valid"), "the mode of a convolution must be 'full', 'same' or 'valid'"
     signal, taps = np.asarray(a), np.asarray(v)
     longer, shorter = max(len(signal), len(taps)), min(len(signal), len(taps))
     if shorter == 0:
-        raise ValueError("np.convolve takes no empty vector")
-    skipped = 0 if mode == "full" else (shorter - 1) // 2 if mode == "same" else shorter - 1
+        raise ValueError("a convolution takes no empty vector")
+    skipped = 0 if mode == "full" else (shorter - 1 + lag) // 2 if mode == "same" else shorter - 1
     count = longer + shorter - 1 if mode == "full" else longer if mode == "same" else longer - shorter + 1
     result = np.zeros(count, np.result_type(signal.dtype, taps.dtype))
     for n in range(count):
@@ -61,7 +71,3 @@ def convolve(a: Any, v: Any, mode: Any = "full") -> Any:
             if 0 <= n + skipped - tap < len(signal):
                 result[n] += result.dtype.type(signal[n + skipped - tap]) * result.dtype.type(taps[tap])
     return result
-
-
-INLINED_FUNCTIONS.update({getattr(np, ours.__name__): ours for ours in (searchsorted, bincount, cross, convolve)})
-INLINED_METHODS.update(searchsorted=searchsorted)

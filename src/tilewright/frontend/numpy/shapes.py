@@ -47,7 +47,7 @@ from tilewright.ir.arguments import argument_strides, element_offset
 from tilewright.ir.bounds import simplify
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load
-from tilewright.ir.index import ONE, ZERO, Index, in_quotients
+from tilewright.ir.index import ONE, ZERO, Index, in_quotients, least
 from tilewright.ir.inlining_limits import has_complex_index
 
 _MAX_FUSED_DIFFERENCES = 4
@@ -165,6 +165,18 @@ def _broadcast_to(builder: Builder, array: Value, shape: Value) -> View:
     return replace(movement.broadcast_to(view, wanted), is_writable=False)
 
 
+@handles(np.broadcast_arrays)
+def _broadcast_arrays(builder: Builder, /, *arrays: Value) -> tuple[View, ...]:
+    views = [as_array(builder, each) for each in arrays]
+    shape = broadcast_shape(*(view.shape for view in views))
+    return tuple(x if x.shape == shape else replace(movement.broadcast_to(x, shape), is_writable=False) for x in views)
+
+
+@handles(np.broadcast_shapes)
+def _broadcast_shapes(builder: Builder, /, *shapes: Value) -> Value:
+    return tuple(map(number, broadcast_shape(*(shape_of(builder, each) for each in shapes))))
+
+
 @handles(np.diagonal, "diagonal")
 def diagonal(builder: Builder, a: Value, offset: Value = 0, axis1: Value = 0, axis2: Value = 1) -> View:
     """Translates `np.diagonal`, whose result is read-only."""
@@ -191,6 +203,18 @@ def _split(builder: Builder, ary: Value, indices_or_sections: Value, axis: Value
     if count < 1:
         raise Refusal("np.split needs at least one part")
     return ListLiteral(movement.split(view, own, [view.shape[own] // count] * count))
+
+
+@handles(np.array_split)
+def _split_unevenly(builder: Builder, ary: Value, indices_or_sections: Value, axis: Value = 0) -> ListLiteral:
+    if isinstance(indices_or_sections, tuple):
+        return _split(builder, ary, indices_or_sections, axis)
+    view = as_array(builder, ary)
+    extent = view.shape[axis_argument(builder, axis, view.rank)]
+    if (count := known_integer(builder, indices_or_sections, "the number of parts")) < 1:
+        raise Refusal("np.array_split needs at least one part")
+    cuts = (extent // count * n + least(extent % count, n) for n in range(1, count))
+    return _split(builder, view, tuple(map(number, cuts)), axis)
 
 
 # Reshaping, which gives a view or a copy, depending on the strides
@@ -397,9 +421,16 @@ def _take_along_axis(builder: Builder, arr: Value, indices: Value, axis: Value =
 
 
 @handles(np.diff)
-def _diff(builder: Builder, a: Value, n: Value = 1, axis: Value = -1) -> Value:
+def _diff(
+    builder: Builder, a: Value, n: Value = 1, axis: Value = -1, prepend: Value = None, append: Value = None
+) -> Value:
     view = as_array(builder, a)
-    outer = (slice(None),) * axis_argument(builder, axis, view.rank)
+    own = axis_argument(builder, axis, view.rank)
+    outer = (slice(None),) * own
+    parts = [as_array(builder, each) for each in (prepend, view, append) if each is not None]
+    if len(parts) > 1 and n != 0:
+        edge = replaced(view.shape, own, ONE)
+        view = _concatenate(builder, tuple(x if x.rank else movement.broadcast_to(x, edge) for x in parts), own)
     for order in range(known_integer(builder, n, "the order of a difference")):
         if order >= _MAX_FUSED_DIFFERENCES:
             view = in_memory(builder, view)

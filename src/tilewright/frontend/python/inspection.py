@@ -10,8 +10,8 @@ from tilewright.frontend.python import lists
 from tilewright.frontend.python.arithmetic import logical_not
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import fold_call, truth
-from tilewright.frontend.python.mixed_types import type_conditions
-from tilewright.frontend.python.registry import FUNCTIONS, handles
+from tilewright.frontend.python.mixed_types import as_one_type, type_conditions
+from tilewright.frontend.python.registry import ATTRIBUTES, FUNCTIONS, handles
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Iteration,
@@ -21,6 +21,7 @@ from tilewright.frontend.python.values import (
     cases_of,
     describe,
     is_known,
+    is_mixed,
     is_number,
     number,
     type_of,
@@ -84,6 +85,18 @@ def of_constants(function: Callable[..., Value], _: Builder, /, *args: Value) ->
     if not all(map(is_known, args)):
         raise Refusal(f"the arguments of {function.__name__} must be known when the kernel is compiled")
     return fold_call(function, *args)
+
+
+@handles(np.result_type)
+def _result_type(builder: Builder, /, *operands: Value) -> Value:
+    def sample(operand: Value) -> Value:
+        operand = as_one_type(operand, "an operand of np.result_type") if is_mixed(operand) else operand
+        if not isinstance(operand, View | Scalar):
+            return operand
+        is_python = isinstance(operand, Scalar) and operand.python
+        return PYTHON_TYPES[operand.dtype.name](0) if is_python else ATTRIBUTES["dtype"](builder, operand)
+
+    return of_constants(np.result_type, builder, *map(sample, operands))
 
 
 _TESTS: list[Value] = [isinstance, hasattr, np.isscalar]

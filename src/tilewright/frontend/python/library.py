@@ -175,6 +175,10 @@ def _log(builder: Builder, value: Value, base: Value = None, /) -> Value:
     return natural if base is None else operate(builder, "div", natural, math_function(builder, "log", base))
 
 
+def _hypot(builder: Builder, first: Value, /, *others: Value) -> Value:
+    return reduce(partial(math_function, builder, "hypot"), others or (0.0,), first)
+
+
 def _scaled(factor: float, builder: Builder, value: Value, /) -> Value:
     return operate(builder, "mul", to_type(builder, value, FLOAT64, True), factor)
 
@@ -199,20 +203,18 @@ _TABLE: dict[Value, Handler] = {
     **{function: partial(rounding.to_integer, name) for function, name in _ROUNDING.items()},
     math.fabs: partial(_math, "abs"),
     math.log: _log,
+    math.hypot: _hypot,
     math.radians: partial(_scaled, math.pi / 180),
     math.degrees: partial(_scaled, 180 / math.pi),
     **{kind: partial(_conversion, DTYPES[name], True) for name, kind in PYTHON_TYPES.items() if name in DTYPES},
-    **{
-        function: partial(of_constants, function)
-        for function in (np.dtype, np.result_type, np.finfo, np.iinfo, math.gcd, math.comb)
-    },
+    **{function: partial(of_constants, function) for function in (np.dtype, np.finfo, np.iinfo)},
     len: _length,
     max: partial(_extremum, "max"),
     min: partial(_extremum, "min"),
     sum: _sum,
     abs: lambda builder, value, /: _on_arrays_or_numbers("abs", builder, value),
     pow: lambda builder, base, exp: _on_arrays_or_numbers("pow", builder, base, exp),
-    divmod: lambda builder, a, b, /: (operate(builder, "floordiv", a, b), operate(builder, "mod", a, b)),
+    divmod: lambda builder, a, b, /: tuple(_on_arrays_or_numbers(name, builder, a, b) for name in ("floordiv", "mod")),
     range: iterations.over_range,
     reversed: iterations.over_reversed,
     enumerate: iterations.over_enumerate,

@@ -224,7 +224,8 @@ def stored_as(builder: Builder, items: View, dtype: DType) -> View:
 def as_operand(builder: Builder, value: Value) -> Value:
     """Converts a list to the array that NumPy makes of it as an operand. Other values stay as they are."""
     if isinstance(value, tuple):
-        return tuple(as_operand(builder, item) for item in value) if type(value) in (tuple, ListLiteral) else value
+        is_plain = type(value) in (tuple, ListLiteral)
+        return type(value)(as_operand(builder, item) for item in value) if is_plain else value
     if not is_list(builder, value):
         return value
     if not has_several_types(builder, value):

@@ -35,6 +35,18 @@ def handles(*functions: object) -> Callable[[H], H]:
     return register
 
 
+def inlined_for(*functions: object) -> Callable[[H], H]:
+    """Registers a kernel of ours that is inlined in place of some functions. A string names a method of arrays."""
+
+    def register(kernel: H) -> H:
+        INLINED_FUNCTIONS.update({function: kernel for function in functions if not isinstance(function, str)})
+        INLINED_METHODS.update({name: kernel for name in functions if isinstance(name, str)})
+        kernel.__name__ = getattr(functions[0], "__name__", kernel.__name__)  # which messages give
+        return kernel
+
+    return register
+
+
 def for_kernels(handler: Handler) -> Handler:
     """Makes a handler a function that our own kernels can call, without the builder."""
     FUNCTIONS[handler] = handler

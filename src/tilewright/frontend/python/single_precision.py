@@ -56,7 +56,7 @@ def narrowed(value: Expr) -> Expr | None:
             return _complement(name, _exact(Op("neg", (x,))))
         case Op("sub", (Const(1.0), Op(name, (x,)))) if name in _SATURATING:
             return _complement(name, _exact(x))
-        case Op(name, operands) if name != "floordiv":
+        case Op(name, operands) if name not in ("floordiv", "reinterpret"):
             convert = narrowed if name in _UNCHANGED or _is_harmless(value) else _exact
             parts = tuple(map(convert, operands))
             return None if None in parts else Op(name, cast(tuple[Expr, ...], parts))
