@@ -251,6 +251,9 @@ def iteration_cycles(
         if any(has_varying_data(value, loop, ()) for value in element.indices):
             scalar += 1 / core.load_ports
             vector += 3 * element_cycles(target, is_written)  # its offset has to leave a vector first
+        elif step == 2 and element.buffer.shape[-1].constant == 2:  # pairs move in whole vectors, with a permute
+            scalar += 1 / core.load_ports
+            vector += 2 / core.load_ports / lanes
         elif step:
             scalar += 1 / core.load_ports
             vector += element_cycles(target, is_written) if step > 1 else 1 / core.load_ports / lanes
