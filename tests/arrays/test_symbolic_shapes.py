@@ -15,6 +15,7 @@ from tilewright.arrays.convolutions import fastest_convolution
 from tilewright.arrays.elementwise import log_add_exp, sign
 from tilewright.arrays.lazy import constant
 from tilewright.arrays.shapes import fixed
+from tilewright.arrays.top import top_positions
 from tilewright.arrays.transposed import convolve_transposed
 from tilewright.arrays.window import Window
 from tilewright.auto.options import DEFAULTS
@@ -210,7 +211,7 @@ OPERATORS = {
         lambda x: reduce.scan(x, "mul", 1, True, True),
         lambda x: x[:, ::-1].cumprod(1)[:, ::-1] / x,
     ),
-    "top_k": (["n m"], lambda x: reduce.top_positions(x, 0, 2, False), lambda x: x.argsort(0)[:2]),
+    "top_k": (["n m"], lambda x: top_positions(x, 0, 2, False), lambda x: x.argsort(0)[:2]),
     "matmul": (["2 n m", "m n"], contract.matmul, np.matmul),
     "einsum": (
         ["n m", "m 3", "n"],

@@ -1,34 +1,19 @@
-"""Reductions over axes, scans along one, and selecting the largest elements.
+"""Reductions over axes, and scans along one.
 
 A reduction keeps its axes, with one element each.
 """
 
 from collections.abc import Callable, Sequence
 
-import numpy as np
-
-from tilewright.arrays.lazy import ArrayAssignment, LazyArray, current_builder, looped, reduced
-from tilewright.arrays.movement import reshape
-from tilewright.arrays.shapes import Indices, Shape, axes_of, check_sizes, expected, raveled, replaced, simplified
-from tilewright.arrays.sorting import (
-    is_after,
-    is_before,
-    make_heap,
-    merged_in_parallel,
-    pop_heap,
-    sift_down,
-    sorts_in_parallel,
-)
+from tilewright.arrays.lazy import ArrayAssignment, LazyArray, current_builder, reduced
+from tilewright.arrays.shapes import Indices, Shape, axes_of, check_sizes, raveled, replaced, simplified
 from tilewright.arrays.terms import Term, operator_for, where
-from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import FLOAT64, INT64, is_float, limits
-from tilewright.ir.expr import at_least, conjunction, in_range
-from tilewright.ir.index import ONE, Index, greatest, index, least, product
+from tilewright.ir.expr import at_least, conjunction
+from tilewright.ir.index import ONE, Index, greatest, least, product
 from tilewright.ir.reductions import starting_value
 
 NO_EXTREME = "there is no maximum or minimum of no elements"
-_SHORT_ROW = 128
-"""Up to this many elements are sorted by insertion, which on a GPU takes one thread."""
 
 Combiner = str | Callable[[Term, Term], Term]
 """One of the IR's operators, or a function of the result so far and the next element."""
@@ -143,50 +128,3 @@ def scan(x: LazyArray, combiner: Combiner, axis: int, exclusive: bool = False, b
         ]
 
     return current_builder().assemble(x.shape, x.dtype, parts)
-
-
-def top_positions(x: LazyArray, axis: int, count: Index | int, largest: bool) -> LazyArray:
-    """Finds the positions of the largest or smallest elements along an axis, in order. The earlier of a tie wins."""
-    count = index(count)
-    check_sizes(conjunction(in_range(count, 0, x.shape[axis] + 1)), f"its axis {axis} has too few elements")
-    keys = reshape(x.widened(), [product(x.shape[:axis]), x.shape[axis], product(x.shape[axis + 1 :])])
-    precedes, follows = (is_after, is_before) if largest else (is_before, is_after)
-
-    def select_top(X: Array, ranks: Array) -> None:
-        """Keeps the best so far sorted, and inserts each further element."""
-        for i in range(X.shape[0]):
-            for j in range(X.shape[2]):
-                for n in range(X.shape[1]):
-                    place = min(n, ranks.shape[1])
-                    while place > 0 and precedes(X[i, n, j], X[i, ranks[i, place - 1, j], j]):
-                        if place < ranks.shape[1]:
-                            ranks[i, place, j] = ranks[i, place - 1, j]
-                        place -= 1
-                    if place < ranks.shape[1]:
-                        ranks[i, place, j] = n
-
-    def heap_top(X: Array, ranks: Array) -> None:
-        """Keeps the best so far in a heap with the worst on top. Places are negated, so the later of a tie is worse."""
-        wanted = ranks.shape[1]
-        heap, places = np.empty(wanted, X.dtype), np.empty(wanted, np.int64)
-        for i, j in np.ndindex(X.shape[0], X.shape[2]):
-            for n in range(wanted):
-                heap[n], places[n] = X[i, n, j], -n
-            make_heap(heap, places, wanted, follows)
-            for n in range(wanted, X.shape[1]):
-                if wanted and precedes(X[i, n, j], heap[0]):
-                    heap[0], places[0] = X[i, n, j], -n
-                    sift_down(heap, places, 0, wanted, follows)
-            for left in range(wanted, 0, -1):
-                ranks[i, left - 1, j] = -pop_heap(heap, places, left, follows)
-
-    def sort_top(X: Array, ranks: Array) -> None:
-        order = merged_in_parallel(X.transpose(0, 2, 1), precedes, ranks.shape[1])[1]
-        ranks[...] = order.transpose(0, 2, 1)
-
-    if sorts_in_parallel():
-        kernel = sort_top if expected(x.shape[axis]) > _SHORT_ROW else select_top
-    else:
-        kernel = heap_top if count.terms or count.offset > _SHORT_ROW else select_top
-    (ranks,) = looped(kernel, [keys], (replaced(keys.shape, 1, count), INT64))
-    return reshape(ranks, replaced(x.shape, axis, count))

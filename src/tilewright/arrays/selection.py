@@ -1,6 +1,7 @@
 """Operators that keep some elements of an array, so that the data decide the length of the result."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from tilewright.arrays.indexing import take
 from tilewright.arrays.lazy import LazyArray, compute, constant, looped, measured
 from tilewright.arrays.movement import Slice, full, move_axes, reshape, sliced, stack
 from tilewright.arrays.shapes import Shape, replaced, simplified, unraveled
-from tilewright.arrays.sorting import is_before
+from tilewright.arrays.sorting import arrange, is_before
 from tilewright.arrays.terms import Term
 from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import INT64
@@ -74,18 +75,26 @@ def distinct(x: LazyArray, axis: int, is_sorted: bool) -> Distinct:
     length = x.shape[axis]
     rows = reshape(move_axes(x.widened(), [axis], [0]), [length, product(replaced(x.shape, axis))])
 
+    is_scalar = rows.shape[1] == ONE
+
     def group(X: Array, firsts: Array, inverse: Array, counts: Array, total: Array) -> None:
-        earlier = np.arange(len(X))
-        total[0] = _sort_distinct(X, firsts, earlier)
-        for number in range(total[0]):
-            inverse[firsts[number]], counts[number] = number, 0
-        seen = 0
+        """Numbers the rows, each of which stands for itself if it is a single element, and is else its position."""
+
+        def precedes(a: Any, b: Any) -> Any:
+            return is_before(a, b) if is_scalar else np.bool_(_compare(X[a], X[b]) < 0)
+
+        total[0] = _number_distinct(X[:, 0] if is_scalar else np.arange(len(X)), inverse, precedes)
+        counts[:] = 0
+        for n in range(len(X) - 1, -1, -1):
+            firsts[inverse[n]] = n
+        if not is_sorted:
+            numbers, seen = np.full(len(X), -1), 0
+            for n in range(len(X)):
+                if numbers[inverse[n]] < 0:
+                    numbers[inverse[n]], firsts[seen] = seen, n
+                    seen += 1
+                inverse[n] = numbers[inverse[n]]
         for n in range(len(X)):
-            if earlier[n] != n:
-                inverse[n] = inverse[earlier[n]]
-            elif not is_sorted:
-                inverse[n], firsts[seen] = seen, n
-                seen += 1
             counts[inverse[n]] += 1
 
     firsts, inverse, counts, total = looped(group, [rows], *[((length,), INT64)] * 3, ((ONE,), INT64))
@@ -93,29 +102,23 @@ def distinct(x: LazyArray, axis: int, is_sorted: bool) -> Distinct:
     return Distinct(leading(firsts, count), inverse, leading(counts, count))
 
 
-def _sort_distinct(rows: Array, order: Array, earlier: Array) -> int:
-    """Puts the first of each set of equal rows in `order`, and counts them. Each other gets an `earlier` equal one.
-
-    It is a merge sort whose runs shrink as equal rows meet, so it is quick if few are distinct.
-    """
-    count, width = len(rows), 1
-    order[:] = np.arange(count)
-    lengths, merged = np.ones(count, np.int64), np.empty(count, np.int64)
-    while width < count:
-        for low in range(0, count - width, 2 * width):
-            left, right, place = low, low + width, 0
-            middle, high = left + lengths[left], right + lengths[right]
-            while left < middle or right < high:
-                sign = -1 if right == high else 1 if left == middle else _compare(rows[order[left]], rows[order[right]])
-                if sign == 0:
-                    earlier[order[right]] = order[left]
-                merged[place] = order[left if sign <= 0 else right]
-                left, right, place = left + int(sign <= 0), right + int(sign >= 0), place + 1
-            for n in range(place):
-                order[low + n] = merged[n]
-            lengths[low] = place
-        width *= 2
-    return int(lengths[0]) if count else 0
+def _number_distinct(keys: Array, numbers: Array, precedes: Callable[[Any, Any], Any]) -> Any:
+    """Gives each key the number of distinct ones that come before it, and returns how many are distinct."""
+    ordered = keys.copy()
+    arrange(ordered, None, len(keys), 0, len(keys), precedes)
+    count = np.int64(min(len(keys), 1))
+    for n in range(1, len(keys)):
+        key = ordered[n]
+        is_new = precedes(ordered[count - 1], key)
+        ordered[count] = key
+        count += np.int64(is_new)
+    for n in range(len(keys)):
+        low, width = np.int64(0), count
+        while width > 1:
+            low += (width >> 1) * np.int64(~precedes(keys[n], ordered[low + (width >> 1)]))
+            width -= width >> 1
+        numbers[n] = low
+    return count
 
 
 def _compare(first: Array, second: Array) -> int:

@@ -73,6 +73,12 @@ def test_the_top_of_any_count(largest):
         top, at = TopK <largest = {largest}> (x, k)
     }}"""
     follows(model_of(text), [{"x": floats(2, 300).round(1), "k": np.array([k])} for k in (200, 300, 1, 0, 17)])
+    loaded = tw.load_onnx(model_of(text))
+    for count in 3, 8, 9, 37, 38:
+        x = floats(2, 300).round()
+        x[1, floats(300) > count / 20] = np.nan
+        order = 299 - np.argsort(x[:, ::-1], stable=True)[:, ::-1] if largest else np.argsort(x, stable=True)
+        assert_same(loaded.run(None, {"x": x, "k": np.array([count])})[1], order[:, :count])
 
 
 def test_a_selection_whose_mask_simplifies_away():

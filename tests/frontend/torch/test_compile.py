@@ -89,6 +89,14 @@ def test_other_shapes_and_layouts():
     agrees(run, model, torch.randn(4, 3, 10, 5)[:, :, ::2])
 
 
+def test_sorts_compile_where_ties_cannot_show(caplog):
+    def ranked(x):
+        return x.topk(3, 0)[0] + 1, *x.sort(descending=True, stable=True)
+
+    agrees(compiled(ranked), ranked, torch.randn(5, 7).round())
+    assert not fallbacks(caplog)
+
+
 def test_what_we_lack_runs_in_pytorch_with_one_line(caplog):
     def ranked(x):
         values, places = (x * 2).sort()

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy.linalg import LinAlgError
+from numpy.linalg._linalg import EighResult, EigResult, QRResult, SlogdetResult, SVDResult
 
 from tilewright.frontend.numpy.calls import call_out, refuse
 from tilewright.frontend.python.arrays import as_array
@@ -95,7 +96,7 @@ def det(a: Any) -> Any:
 def slogdet(a: Any) -> Any:
     """Stands in for `np.linalg.slogdet`."""
     sign, logarithm = _results("linalg.slogdet", _squares(a), ((), _result_type(a)), ((), _real_type(a)))
-    return _unwrapped(sign), _unwrapped(logarithm)
+    return SlogdetResult(_unwrapped(sign), _unwrapped(logarithm))
 
 
 def _is_lower(triangle: Any) -> Any:
@@ -116,8 +117,7 @@ def eigh(a: Any, UPLO: Any = "L") -> Any:
     matrices = _squares(a)
     function = "linalg.eigh_lo" if _is_lower(UPLO) else "linalg.eigh_up"
     kinds = (matrices.shape[-1:], _real_type(a)), (matrices.shape[-2:], _result_type(a))
-    values, vectors = _results(function, matrices, *kinds)
-    return values, vectors
+    return EighResult(*_results(function, matrices, *kinds))
 
 
 def _eigen(function: str, a: Any, *ranks: int) -> Any:
@@ -141,8 +141,7 @@ def eigvals(a: Any) -> Any:
 
 def eig(a: Any) -> Any:
     """Stands in for `np.linalg.eig`."""
-    values, vectors = _eigen("linalg.eig", a, 1, 2)
-    return values, vectors
+    return EigResult(*_eigen("linalg.eig", a, 1, 2))
 
 
 def svdvals(x: Any, /) -> Any:
@@ -159,8 +158,7 @@ def svd(a: Any, full_matrices: Any = True, compute_uv: Any = True) -> Any:
     m, n = matrices.shape[-2:]
     kinds = ((m, m if full_matrices else min(m, n)), dtype), ((n if full_matrices else min(m, n), n), dtype)
     function = "linalg.svd_f" if full_matrices else "linalg.svd_s"
-    u, s, vh = _results(function, matrices, kinds[0], ((min(m, n),), _real_type(a)), kinds[1])
-    return u, s, vh
+    return SVDResult(*_results(function, matrices, kinds[0], ((min(m, n),), _real_type(a)), kinds[1]))
 
 
 def qr(a: Any, mode: Any = "reduced") -> Any:
@@ -180,7 +178,7 @@ def qr(a: Any, mode: Any = "reduced") -> Any:
         elif mode != "r":
             call_out("linalg.qr_reduced", packed[at], scales, writes=(q[at],))
     r = np.triu(packed[..., :width, :]).astype(dtype, copy=False)
-    return r if mode == "r" else (q.astype(dtype, copy=False), r)
+    return r if mode == "r" else QRResult(q.astype(dtype, copy=False), r)
 
 
 def lstsq(a: Any, b: Any, rcond: Any = None) -> Any:

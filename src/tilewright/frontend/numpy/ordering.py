@@ -98,13 +98,20 @@ def writable_copy(a: Any, axis: Any) -> Any:
     return result.astype(result.dtype, copy=False)
 
 
+def _merged(rows: Any) -> Any:
+    """Returns the sorted rows and their order, on a GPU."""
+    if rows.dtype.kind == "c":
+        refuse("a GPU cannot sort complex numbers", "Sort by .real, by .imag or by abs(...).")
+    return merged_in_parallel(rows, is_before, rows.shape[-1])
+
+
 def sort_in_place(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> None:
     """Stands in for `a.sort()`. Only floats can show whether it is stable, by the signs of their zeros."""
     rows = np.moveaxis(a, axis, -1)
     own = _kind(kind, stable)
     is_stable = own == "stable" and rows.dtype.kind not in ("b", "i", "u")
     if sorts_in_parallel() and (is_stable or not _is_short(rows.shape[-1], rows.dtype)):
-        rows[...] = merged_in_parallel(rows, is_before, rows.shape[-1])[0]
+        rows[...] = _merged(rows)[0]
         return
     for at in np.ndindex(rows.shape[:-1]):
         row = rows[at]
@@ -142,7 +149,7 @@ def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> 
     rows, result = _rows(a, axis), _positions(a, axis)
     order = _rows(result, axis)
     if sorts_in_parallel():
-        order[...] = merged_in_parallel(rows, is_before, rows.shape[-1])[1]
+        order[...] = _merged(rows)[1]
     else:
         for at in np.ndindex(rows.shape[:-1]):
             call_out("argsort", rows[at], writes=(order[at],), kind=_kind(kind, stable))

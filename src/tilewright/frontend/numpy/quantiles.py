@@ -104,7 +104,7 @@ def _finished(result: Any, shape: Any) -> Any:
 
 
 def _median(function: Any, skips_nan: bool) -> Any:
-    def median(a: Any, axis: Any = None, *, keepdims: Any = False) -> Any:
+    def median(a: Any, axis: Any = None, *, overwrite_input: Any = False, keepdims: Any = False) -> Any:
         groups, kept, whole = _grouped(a, axis)
         dtype = _result_type(function, groups)
         wide = np.result_type(dtype, np.float32).type
@@ -139,7 +139,9 @@ def _interpolated(keys: Any, share: Any, is_weak: bool, count: Any, method: str,
 
 
 def _quantile(function: Any, is_percent: bool, skips_nan: bool) -> Any:
-    def quantile(a: Any, q: Any, axis: Any = None, *, method: Any = "linear", keepdims: Any = False) -> Any:
+    def quantile(
+        a: Any, q: Any, axis: Any = None, *, overwrite_input: Any = False, method: Any = "linear", keepdims: Any = False
+    ) -> Any:
         if method not in _METHODS:
             refuse("the method of a quantile must be linear, lower, higher, nearest or midpoint")
         groups, kept, whole = _grouped(a, axis)

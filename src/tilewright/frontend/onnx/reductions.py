@@ -17,10 +17,10 @@ from tilewright.arrays.reduce import (
     norm,
     reduce_axes,
     scan,
-    top_positions,
 )
 from tilewright.arrays.shapes import axis_of
 from tilewright.arrays.terms import where
+from tilewright.arrays.top import top_positions
 from tilewright.errors import require
 from tilewright.frontend.onnx.registry import CONVERTERS, converts, element_type, extent, numbers, one_of, single
 from tilewright.graph.values import as_value, current_graph

@@ -27,7 +27,8 @@ _NAMES = {
     "reductions": "sum prod mean var std norm any all count_nonzero cumsum cumprod diff reduce accumulate",
     "products": "matmul dot vdot inner outer tensordot trace einsum cross convolve",
     "calls": """solve inv cholesky det slogdet eigvalsh eigh eigvals eig svdvals svd qr lstsq pinv matrix_rank cond
-        matrix_power multi_dot fft ifft irfft hfft fft2 ifft2 irfft2 fftn ifftn irfftn fftshift ifftshift""",
+        matrix_power multi_dot fft ifft irfft hfft fft2 ifft2 irfft2 fftn ifftn irfftn fftshift ifftshift sort argsort
+        partition argpartition lexsort""",
 }
 _TAKE_COMPLEX = frozenset(name for names in _NAMES.values() for name in names.split())
 

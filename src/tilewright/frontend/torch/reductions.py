@@ -9,16 +9,19 @@ from tilewright.arrays import normalization, window
 from tilewright.arrays.contract import matmul
 from tilewright.arrays.convolutions import fastest_convolution
 from tilewright.arrays.elementwise import log_add_exp, truth
+from tilewright.arrays.indexing import take_along_axis
 from tilewright.arrays.lazy import LazyArray
 from tilewright.arrays.movement import reshape, squeeze, unsqueeze
 from tilewright.arrays.normalization import affine, moments, standardized
 from tilewright.arrays.reduce import Combiner, count_along, extreme_and_position, mean, norm, reduce_axes, scan
 from tilewright.arrays.shapes import axis_of, decide
+from tilewright.arrays.top import top_positions
 from tilewright.arrays.transposed import convolve_transposed
 from tilewright.arrays.window import Window
 from tilewright.errors import require
 from tilewright.frontend.torch.registry import (
     CONVERTERS,
+    conversion,
     converts,
     notes,
     reshaped,
@@ -27,8 +30,9 @@ from tilewright.frontend.torch.registry import (
     unrounded,
     wide,
 )
-from tilewright.ir.dtypes import FLOAT32, FLOAT64
+from tilewright.ir.dtypes import FLOAT32, FLOAT64, is_float
 from tilewright.ir.expr import equal
+from tilewright.ir.index import ONE, Index, index
 
 
 def _axes(x: LazyArray, dims: Any) -> list[int]:
@@ -73,6 +77,24 @@ CONVERTERS.update(
         "_log_softmax": lambda x, dim, _: normalization.log_softmax(x, _axes(x, dim)),
     }
 )
+
+
+def _ordered(x: LazyArray, dim: int, count: Index, largest: bool, is_stable: bool) -> list[LazyArray | None]:
+    """Returns the first values in order, and their positions only if the order of ties is defined."""
+    require(conversion.get().is_on_cpu and x.rank and is_float(x.dtype), "PyTorch is quicker on integers and on a GPU")
+    places = top_positions(x, axis_of(dim, x.rank), count, largest)
+    return [take_along_axis(x, places, axis_of(dim, x.rank)), places if is_stable else None]
+
+
+@converts("sort.default", "sort.stable")
+def _sort(x: LazyArray, dim: int = -1, descending: bool = False, stable: bool | None = None) -> list[LazyArray | None]:
+    return _ordered(x, dim, x.shape[dim] if x.rank else ONE, descending, bool(stable))
+
+
+@converts("topk.default")
+def _top(x: LazyArray, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> list[LazyArray | None]:
+    require(sorted, "its results are in an order of PyTorch's own")
+    return _ordered(x, dim, index(k), largest, False)
 
 
 def _cumulate(combiner: Combiner, x: LazyArray, dim: int, dtype: Any = None) -> LazyArray:

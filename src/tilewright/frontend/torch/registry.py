@@ -69,6 +69,7 @@ class Conversion:
     """What PyTorch says of the operator's first result, which settles its rules of promotion."""
     result_shape: Shape
     notes: Notes
+    is_on_cpu: bool
 
 
 conversion: ContextVar[Conversion] = ContextVar("conversion")

@@ -93,7 +93,8 @@ class Tracer:
         kwargs = {name: self._argument(name, given, first.dtype) for name, given in kwargs.items()}
         converter = converter_of(target)
         assert converter
-        token = conversion.set(Conversion(element_type(first.dtype), self.symbols.shape(first), self.notes))
+        is_on_cpu = first.device.type == "cpu"
+        token = conversion.set(Conversion(element_type(first.dtype), self.symbols.shape(first), self.notes, is_on_cpu))
         try:
             found = converter(*args, **kwargs)
         finally:
