@@ -96,6 +96,27 @@ stops(kernel, 0.3)
 time.sleep(0.3)
 assert thread.is_alive()
 """,
+    "calls": """
+def shuffled(rng, X):
+    while X[0, 0] < 2:
+        X[0].partition(rng.integers(9))
+        X[...] = np.sort(-np.sort(X))
+
+kernel, small, rng, X = tw.jit(shuffled), tw.jit(orbit), np.random.default_rng(0), np.random.rand(64, 999)
+assert "parallel_for(" in kernel.compile(rng, X).source
+small(0.0)
+
+def reenter(*_):
+    assert small(0.0) == 0
+    raise KeyboardInterrupt
+
+signal.signal(signal.SIGINT, reenter)
+for _ in range(3):
+    stops(kernel, rng, X)
+other = threading.Thread(target=rng.random)  # which waits if the lock is still held
+other.start()
+other.join()
+""",
     "simulator": """
 kernel = tw.jit(orbits, target="cuda", simulate=True)
 kernel(np.zeros(64))

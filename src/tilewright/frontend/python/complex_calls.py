@@ -35,6 +35,8 @@ _TAKE_COMPLEX = frozenset(name for names in _NAMES.values() for name in names.sp
 
 def check_complex_call(function: Value, arguments: Sequence[Value]) -> None:
     """Refuses to pass complex numbers to a method or a function of NumPy that is not known to be right for them."""
+    if isinstance(function, type) and issubclass(function, tuple):
+        return
     if isinstance(function, Method):
         name, arguments = function.name, (function.owner, *arguments)
     elif isinstance(function, np.ufunc) or (getattr(function, "__module__", None) or "").partition(".")[0] == "numpy":
