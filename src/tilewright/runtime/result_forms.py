@@ -1,8 +1,11 @@
 """Builds what a function returns from its program's results, where that is more than one of them or a flat tuple."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+from tilewright.ir.arguments import Array
 
 
 @dataclass(frozen=True)
@@ -49,4 +52,42 @@ class Either:
         return (self.then if self.condition(results) else self.otherwise)(results)
 
 
-ResultForm = Returned | Constant | Group | Either
+@dataclass(frozen=True)
+class Applied:
+    """Stands for what a function makes of other forms."""
+
+    function: Callable[..., Any]
+    parts: tuple["ResultForm", ...]
+
+    def __call__(self, results: Sequence[Any]) -> Any:
+        return self.function(*[part(results) for part in self.parts])
+
+
+ResultForm = Returned | Constant | Group | Either | Applied
+
+
+def python_list(numbers: Array) -> Any:
+    """Makes a list of Python's numbers, or nested lists of them."""
+    return numbers.tolist()
+
+
+def numpy_list(numbers: Array) -> list[Any]:
+    """Makes a list of NumPy's numbers, or nested lists of them."""
+    return list(numbers if numbers.ndim == 1 else map(numpy_list, numbers))
+
+
+def tuple_list(kind: type[tuple[Any, ...]], *columns: list[Any]) -> list[Any]:
+    """Makes a list of tuples or named tuples from the lists of their items."""
+    rows = zip(*columns, strict=True)
+    return list(rows) if kind is tuple else [kind(*row) for row in rows]
+
+
+def array_list(pool: Array, spans: Array) -> list[Array]:
+    """Makes a list of arrays, each from its start in a pool and its shape."""
+    return [pool[start : start + math.prod(shape)].reshape(shape) for start, *shape in spans.tolist()]
+
+
+def nested_list(pool: list[Any], runs: Array, numbers: Array) -> list[list[Any]]:
+    """Makes a list of lists, each of which is a run of a pool."""
+    inner = [pool[start : start + length] for start, length, _ in runs.tolist()]
+    return [inner[number] for number in numbers.tolist()]

@@ -108,7 +108,6 @@ REFUSED = {
     "A.diagonal()[0] = 1": "read-only",
     "return (np.int8(N) * np.int8(N)).sum()": "would wrap around",
     "x = v\n    for _ in range(3):\n        x[0] = 0\n        x = x + 1": "has another name and is changed",
-    "x = v\n    for _ in range(3):\n        x = x[1:] + 1\n    return x": "must have one shape",
     "x = A.T * 2\n    y = x.reshape(-1)\n    x[0] = 0\n    return y": "may or may not have copied",
 }
 

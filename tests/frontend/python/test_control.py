@@ -188,14 +188,8 @@ def test_assertions_hold_at_compile_time_and_at_run_time():
 
 REFUSED = {
     "X[0] = {1: 2}[1]": "is not supported",
-    "t = []; t.append(1)": "at its full length",
-    "t = [0] * 20; t += [1]": "cannot grow",
-    "t = [[0] * 3] * 2; t[0][0] = 1": "cannot be changed",
-    "r = [0] * 20; t = [r for _ in range(3)]": "would be shared",
-    "t = [[0] * 20 for _ in range(3)]; t[0] = t[1]": "cannot be replaced",
-    "t = [[0] * i for i in range(3)]": "one shape",
+    "t = [[0] * 3] * 2; t[0][0] = 1": "has another name",
     "t = [0] * 20; X[0] = t[0, 0]": "one integer or a slice",
-    "t = [x for x in X if x > 0]": "no if",
     "t = [0] * 20; t = t - 1": "not supported for a list",
     "f = lambda: 1; g = f": "can only be called",
     "X[0] = np.random.rand()": "Draw the numbers outside",

@@ -10,6 +10,7 @@ from tilewright.frontend.numpy.calls import call_out, refuse
 from tilewright.frontend.python.arrays import as_array
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import as_index
+from tilewright.frontend.python.list_methods import holds_tuples
 from tilewright.frontend.python.registry import INLINED_FUNCTIONS, INLINED_METHODS, for_kernels, handles
 from tilewright.frontend.python.values import Scalar, Value, View, number
 from tilewright.ir.bounds import simplify
@@ -190,13 +191,22 @@ def lexsort(keys: Any, axis: Any = -1) -> Any:
 def sorted_list(items: Any, /, *, key: Any = None, reverse: Any = False) -> Any:
     """Stands in for `sorted`. Where Python puts a NaN depends on its algorithm, so that is an error."""
     given = list(items)
-    keys = np.array(given if key is None else [key(item) for item in given])
+    return [given[place] for place in _order_of(given if key is None else [key(item) for item in given], reverse)]
+
+
+def _order_of(items: Any, reverse: Any) -> Any:
+    """Returns the positions of some numbers or tuples in the order in which `sorted` puts them."""
+    if holds_tuples(items):
+        if len(items[0]) == 1:
+            return _order_of([item[0] for item in items], reverse)
+        by_rest = _order_of([item[1:] for item in items], reverse)
+        return by_rest[_order_of([items[place][0] for place in by_rest], reverse)]
+    keys = np.array(items)
     if keys.ndim != 1:
-        refuse("sorted compares only numbers in a kernel", "Use np.lexsort.")
+        refuse("sorted compares only numbers and tuples in a kernel", "Use np.lexsort.")
     if np.any(keys != keys):
         raise ValueError("in a kernel, sorted takes no NaN. Use np.sort, which puts it last.")
-    order = len(keys) - 1 - argsort(keys[::-1], stable=True)[::-1] if reverse else argsort(keys, stable=True)
-    return [given[place] for place in order]
+    return len(keys) - 1 - argsort(keys[::-1], stable=True)[::-1] if reverse else argsort(keys, stable=True)
 
 
 INLINED_FUNCTIONS.update(

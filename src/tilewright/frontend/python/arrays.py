@@ -17,6 +17,7 @@ from tilewright.frontend.python.mixed_types import promotion, snapshot_cases, to
 from tilewright.frontend.python.orders import Order, from_order, memory_order
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
+    GrowingList,
     Iteration,
     Scalar,
     Value,
@@ -82,6 +83,8 @@ def _cast_advice(view: View) -> str:
 
 def typed_array(builder: Builder, value: Value) -> View:
     """Converts as `as_array` does, for a caller that keeps the array's `types`, or needs only its values."""
+    if isinstance(value, GrowingList):
+        return value.as_array()
     if isinstance(value, tuple):
         return table(builder, value)
     if isinstance(value, Iteration) and value.reusable:  # a range
@@ -370,7 +373,7 @@ def as_dtype(value: Value) -> DType:
 
 def assign(builder: Builder, target: View, value: Value) -> None:
     """Stores a number or an array in a view. All of it is read before anything is written."""
-    if not isinstance(value, View | tuple):
+    if not isinstance(value, View | tuple | GrowingList):
         formula = convert_for_store(builder, value, target.dtype)
         formula = formula if is_known(value) else builder.keep("filling", formula)
     else:

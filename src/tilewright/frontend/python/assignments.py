@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import cast
 
 from tilewright.dialect.python_operators import OPERATOR_NAMES
-from tilewright.frontend.python import arrays, lists
+from tilewright.frontend.python import arrays, growing, lists
 from tilewright.frontend.python.accumulators import add_mixed_term, check_narrow_total, note_start
 from tilewright.frontend.python.choices import parts_of
 from tilewright.frontend.python.comprehensions import TOTAL
@@ -17,6 +17,7 @@ from tilewright.frontend.python.registry import METHODS
 from tilewright.frontend.python.source import Raises, Refusal
 from tilewright.frontend.python.values import (
     Closure,
+    GrowingList,
     ListLiteral,
     Scalar,
     Value,
@@ -73,7 +74,9 @@ class Assignments:
                 return tuple(self._changeable([p], n, v) for p, n, v in zip(parts, nodes, value, strict=True))
         is_changed = any(isinstance(target, ast.Name) and target.id in self._changed for target in targets)
         if is_changed and isinstance(value, ListLiteral) and is_fresh(node, len(lists.shape_of(value))):
-            return lists.copy(self.builder, (self.frame.path, node, "changed"), value)
+            with growing.growing_if_refused(self.builder, value.site):
+                copy = lists.copy(self.builder, (self.frame.path, node, "changed"), value)
+            return growing.made_at(self.builder, value.site, copy)
         return value
 
     def assign(self, target: ast.expr, value: Value) -> None:
@@ -143,8 +146,8 @@ class Assignments:
         variables.assign(name, value)
 
     def _place(self, owner: Value, key: Value) -> Scalar | View:
-        if isinstance(owner, ListLiteral):
-            raise Refusal("this list cannot be changed here", "Make it with np.array or np.zeros.")
+        if isinstance(owner, ListLiteral | GrowingList):
+            return growing.as_growing(self.builder, owner).item(key)  # type: ignore[no-any-return]
         if owner is None:
             raise Raises("cannot assign to an item of None")
         if not isinstance(owner, View):
@@ -156,8 +159,12 @@ class Assignments:
         return subscript(self.builder, owner, key)
 
     def _store(self, owner: Value, key: Value, value: Value) -> None:
+        if isinstance(owner, ListLiteral | GrowingList):
+            growing.as_growing(self.builder, owner).set_item(key, value)
+            return
         if self.builder.list_type(owner):
-            lists.store(self.builder, owner, key, value)
+            with growing.growing_if_refused(self.builder, growing.site_of(self.builder, owner)):
+                lists.store(self.builder, owner, key, value)
             return
         if isinstance(place := self._place(owner, key), View):
             is_mixed = lists.has_several_types(self.builder, value)
@@ -176,8 +183,9 @@ class Assignments:
         match node.target:
             case ast.Name(name):
                 old, term = evaluator.values([node.value], [self.frame.lookup(name)])
-                self._check_updated(old)
-                if isinstance(old, View):
+                if growing.is_any_list(self.builder, old):
+                    self._extend(old, node.op, term)
+                elif isinstance(old, View):
                     arrays.update(self.builder, old, evaluator.operate(node.op, old, term), casting="same_kind")
                 else:
                     self._bind(name, self._operation(name, node.op, old, term), True, node.target)
@@ -185,7 +193,9 @@ class Assignments:
                 owner_value, key_value = evaluator.values([owner, key])
                 place = self._place(owner_value, key_value)
                 old, key_value, term = evaluator.values([node.value], [place, key_value])
-                self._check_updated(place)
+                if growing.is_any_list(self.builder, place):
+                    self._extend(place, node.op, term)
+                    return
                 new = evaluator.operate(node.op, old, term)
                 if isinstance(place, View):
                     arrays.update(
@@ -201,9 +211,10 @@ class Assignments:
             case _:
                 raise Refusal(f"cannot assign to {ast.unparse(node.target)} in a kernel")
 
-    def _check_updated(self, value: Value) -> None:
-        if lists.is_list(self.builder, value):
-            raise Refusal("a list cannot grow in a kernel", lists.ADVICE)
+    def _extend(self, items: Value, op: ast.operator, more: Value) -> None:
+        if not isinstance(op, ast.Add) or (isinstance(more, View) and not lists.is_list(self.builder, more)):
+            raise Refusal("a list can be updated only by += with another list", "Use extend, or an array.")
+        growing.as_growing(self.builder, items).extend(more)
 
 
 def check_no_closure(value: Value) -> None:

@@ -2,7 +2,7 @@
 
 import ast
 import math
-from collections.abc import Hashable, Iterable, Iterator, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Set
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -68,7 +68,7 @@ class Findings:
     """The statements that a lambda, or a call such as `sum(term for ...)`, stands for."""
     sizes: dict[str, Index] = field(default_factory=dict)
     """The symbolic sizes that broadcasting requires to equal others, each in terms of those others."""
-    arrays: dict[Hashable, dict[str, tuple[tuple[Index, ...], DType | Type]]] = field(default_factory=dict)
+    arrays: dict[Hashable, dict[str, tuple[tuple[Index | None, ...], DType | Type]]] = field(default_factory=dict)
     """For each loop, the variables that it assigns another array, with its shape and type (a `Type` for a list)."""
     periods: dict[Hashable, int] = field(default_factory=dict)
     """For each loop that swaps arrays, after how many iterations every variable has its own array again."""
@@ -78,6 +78,14 @@ class Findings:
     """For a loop and a variable that it reads before it first assigns it, the number or the tuple that it assigns."""
     set_late: set[Hashable] = field(default_factory=set)
     """The loops and variables for which the first iteration may end without a value."""
+    varying: dict[Hashable, set[int]] = field(default_factory=dict)
+    """For a loop and a variable, the axes along which its arrays have different extents."""
+    growing: set[Hashable] = field(default_factory=set)
+    """The places at which a `GrowingList` is made."""
+    items: dict[Hashable, Value] = field(default_factory=dict)
+    """For such a list, a model of its items."""
+    changing: set[Hashable] = field(default_factory=set)
+    """The lists whose length changes during a loop over them."""
     compacts: bool = False
     """Whether a variable that holds what a mask selects needs it as an array of its own."""
 
@@ -134,7 +142,7 @@ class Builder:
         """The temporaries that tell the cases of a number apart. They are removed if nothing reads them."""
         self.flags: set[str] = set()
         """The optional temporaries that hold 1 if a variable has a certain case, set before its loop or branch."""
-        self._companions: dict[Hashable, Buffer] = {}
+        self._companions: dict[tuple[Buffer, Hashable, str], Buffer] = {}
         self._declarations: dict[str, list[Buffer]] = {}
         self.in_loops: set[str] = set()
         """The temporaries that are declared inside a loop."""
@@ -144,6 +152,20 @@ class Builder:
         """The buffers that show the memory of another in a second type, as `z.real` does. They have its name."""
         self.lists: dict[str, Hashable] = {}
         """The temporaries that hold lists, each with its key in `Findings.contents`."""
+        self.sites: dict[str, Hashable] = {}
+        """Where the list in each such temporary is made."""
+        self.iterated: dict[str, str] = {}
+        """For a size that bounds a loop over a growing list, the name of that list."""
+        self.is_visible: Callable[[Hashable], bool] = bool
+        """Tells whether a variable may refer to a temporary, or a written list's site, after the current statement."""
+        self.loops: list[tuple[int, frozenset[str]]] = []
+        """For each of the user's loops around this point, the length of `updated` and the arrays at its start."""
+        self.from_lists: set[str] = set()
+        """The arrays that take their type from a growing list, and so are float64 vectors in NumPy if that is empty."""
+        self.pools: set[str] = set()
+        """The temporaries that hold the arrays and lists inside lists."""
+        self.copied: set[Hashable] = set()
+        """The arrays and lists that have been copied into a list."""
         self.certain_types: dict[str, set[DType]] = {}
         """For a list that nothing can change, the types that some item certainly has."""
         self.unordered: set[str] = set()
@@ -245,6 +267,8 @@ class Builder:
             self._declarations[name] = scope.temporaries
             if scope.temporaries is self.outermost.temporaries:
                 self.in_loops.discard(name)
+            for companion in [each for (owner, *_), each in self._companions.items() if owner == buffer]:
+                self.move_declaration(companion.name, scope)
 
     def keep(self, stem: str, value: Expr) -> Load:
         """Evaluates an expression here, into a temporary that nothing else writes."""
@@ -264,7 +288,8 @@ class Builder:
         """Returns an optional temporary with the shape and the scope of `buffer`, one for each key and role."""
         if (buffer, key, role) not in self._companions:
             new = self._companions[buffer, key, role] = Buffer(self.name(f"{buffer.name}_{role}"), dtype, buffer.shape)
-            self._declarations[buffer.name].append(new)
+            self._declarations[new.name] = self._declarations[buffer.name]
+            self._declarations[new.name].append(new)
             self.optional.add(new.name)
         return self._companions[buffer, key, role]
 
@@ -303,6 +328,7 @@ class Builder:
         ]
         if free and self.hint(gap) == 0:
             values = {free[-1]: index(free[-1]) - gap * (gap.coefficient(free[-1]) or 0)}
+            self.findings.items.clear()
             self.findings.sizes = {name: substitute(n, values) for name, n in self.findings.sizes.items()} | values
             self.findings.arrays.clear()
             raise Restart

@@ -5,13 +5,23 @@ branch on its condition. So nothing is copied, and each array keeps its shape, i
 """
 
 import ast
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.frontend.python.arrays import box
 from tilewright.frontend.python.builder import Builder, OpenBody
 from tilewright.frontend.python.source import Refusal
-from tilewright.frontend.python.values import Choice, Iteration, Method, Value, View, like, positions
+from tilewright.frontend.python.values import (
+    Choice,
+    GrowingList,
+    Iteration,
+    ListLiteral,
+    Method,
+    Value,
+    View,
+    like,
+    positions,
+)
 from tilewright.ir.accesses import Context
 from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import Load, Within, conjunction, in_range, is_affine, negation
@@ -64,6 +74,17 @@ def parts_of(value: Value) -> Iterator[Value]:
         yield value
 
 
+def memory_of(value: Value) -> Iterator[Hashable]:
+    """Yields the names of the arrays and lists that a value refers to. A written list has its site for a name."""
+    if isinstance(value, tuple | Choice):
+        if isinstance(value, ListLiteral):
+            yield value.site
+        for part in value if isinstance(value, tuple) else (value.then, value.otherwise):
+            yield from memory_of(part)
+    elif isinstance(value, View | GrowingList):
+        yield value.buffer.name if isinstance(value, View) else value.name
+
+
 @dataclass(frozen=True)
 class CallSite:
     """Describes the place of a call, where the result of each `return` must be usable."""
@@ -82,6 +103,9 @@ class CallSite:
             return like(value, map(self.receive, value))
         if isinstance(value, Iteration | Method) and loops:
             raise Refusal("only numbers and arrays can be returned from inside a loop", "Return it after the loop.")
+        if isinstance(value, GrowingList):
+            for name in sorted(set(value.temporaries).difference(self.temporaries)):
+                builder.move_declaration(name, self.scope)
         if not isinstance(value, View) or not isinstance(load := value.value, Load):
             return value
         parts = [load, *value.shape, *filter(None, [value.mask]), *(condition for condition, _ in value.types)]

@@ -25,21 +25,23 @@ FOLDS = {sum: 0, any: False, all: True}
 
 
 def reduction_statements(function: object, node: Comprehension) -> list[ast.stmt]:
-    """Rewrites `sum`, `any` or `all` of a generator as statements that leave the result in `TOTAL`.
+    """Rewrites `list`, `sum`, `any` or `all` of a generator as statements that leave the result in `TOTAL`.
 
     As in Python, no term is evaluated once the result is decided.
     """
     total, target = ast.Name(TOTAL, ast.Load()), ast.Name(TOTAL, ast.Store())
     nest: ast.stmt = ast.AugAssign(target, ast.Add(), node.elt)
-    if function is not sum:
+    if function is list:
+        nest = ast.Expr(ast.Call(ast.Attribute(total, "append", ast.Load()), [node.elt], []))
+    elif function is not sum:
         truth = ast.UnaryOp(ast.Not(), ast.UnaryOp(ast.Not(), node.elt))
         nest = ast.Assign([target], ast.BoolOp(ast.Or() if function is any else ast.And(), [total, truth]), lineno=0)
     for clause in reversed(node.generators):
         for test in reversed(clause.ifs):
             nest = ast.If(test, [nest], [])
         nest = ast.For(clause.target, clause.iter, [nest], [])
-    start = next(value for own, value in FOLDS.items() if own is function)
-    body = [ast.Assign([target], ast.Constant(start), lineno=0), nest]
+    starts = (ast.Constant(value) for own, value in FOLDS.items() if own is function)
+    body = [ast.Assign([target], next(starts, ast.List([], ast.Load())), lineno=0), nest]
     for statement in (inner for outer in body for inner in ast.walk(outer) if isinstance(inner, ast.stmt)):
         ast.copy_location(statement, node)
     return body
@@ -56,6 +58,7 @@ def comprehension_loop(
         raise Refusal("a product of ranges can only be looped over directly")
     start, stop = over.bounds[0]
     stem = builder.naming
+    known = set(builder.ranges)
     axis = Axis(builder.name("n"), start, stop)
     is_argument = not as_list
     context = builder.context.counting([axis])
@@ -69,7 +72,7 @@ def comprehension_loop(
         value = value if as_list else as_array(builder, value)
     count = stop - start if builder.interval(stop - start)[0] >= 0 else greatest(stop - start, ZERO)
     shape = count, *lists.shape_of(value)
-    if not variables_of(shape[1:]) <= builder.ranges.keys() or any(map(has_data, shape[1:])):
+    if not variables_of(shape[1:]) <= known or any(map(has_data, shape[1:])):
         raise Refusal("the items of a comprehension must have one shape")
     if as_list:
         result = lists.new(builder, key, shape, lists.type_of(builder, value), stem)

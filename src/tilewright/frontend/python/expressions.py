@@ -12,9 +12,9 @@ import numpy as np
 from tilewright.arrays.indexing import checked_index
 from tilewright.arrays.terms import Term
 from tilewright.dialect.python_operators import OPERATOR_NAMES
-from tilewright.frontend.python import library, lists
+from tilewright.frontend.python import growing, library, list_methods, lists
 from tilewright.frontend.python.arithmetic import as_integer, logical_not, operate
-from tilewright.frontend.python.arrays import fixed_index, only_element
+from tilewright.frontend.python.arrays import fixed_index, in_memory, only_element
 from tilewright.frontend.python.broadcasting import bounded, operator
 from tilewright.frontend.python.builder import Builder, OpenBody
 from tilewright.frontend.python.choices import Undecided, first_of, lasting, parts_of, resolved
@@ -44,6 +44,7 @@ from tilewright.frontend.python.source import Raises, Refusal
 from tilewright.frontend.python.values import (
     Choice,
     Closure,
+    GrowingList,
     Iteration,
     ListLiteral,
     Method,
@@ -114,11 +115,13 @@ class ExpressionTranslator:
         self.caller = caller
         self.builder = caller.builder
         self.statement = CurrentStatement(self.builder.scope, caller.path)
+        self._as_lists: set[ast.expr] = set()
+        """The arguments that are used up at once, so that a list can stand in for a generator."""
 
     def value(self, node: ast.expr) -> Value:
         """Evaluates an expression. One that is a choice interrupts the statement."""
         statement = self.statement
-        value = statement.given[node] if node in statement.given else self._evaluate(node)
+        value = statement.given[node] if node in statement.given else self._made(node)
         is_unconditional = self.builder.scope is statement.scope and self.caller.path == statement.path
         if isinstance(value := resolved(self.builder, value, ()), Choice):
             if is_unconditional:
@@ -128,6 +131,10 @@ class ExpressionTranslator:
         if is_unconditional and not isinstance(node, ast.Name):
             statement.found[node] = value
         return value
+
+    def _made(self, node: ast.expr) -> Value:
+        value = self._evaluate(node)
+        return value if isinstance(node, ast.Name) else growing.made_at(self.builder, (self.caller.path, node), value)
 
     def _evaluate(self, node: ast.expr) -> Value:
         match node:
@@ -139,7 +146,7 @@ class ExpressionTranslator:
                 return tuple(self.values(items))
             case ast.List(items):
                 return ListLiteral(self.values(items))
-            case ast.ListComp():
+            case ast.ListComp() | ast.GeneratorExp() if isinstance(node, ast.ListComp) or node in self._as_lists:
                 return self._comprehension(node, True)
             case ast.Lambda():
                 return self.caller.closure(node)
@@ -191,7 +198,7 @@ class ExpressionTranslator:
         value = self.value(node)
         if self._is_array(value):
             value = only_element(self.builder, value)
-        elif isinstance(value, View | tuple) or (isinstance(value, Iteration) and value.reusable):
+        elif isinstance(value, View | tuple | GrowingList) or (isinstance(value, Iteration) and value.reusable):
             value = FUNCTIONS[len](self.builder, value)
         return self.builder.decided(truth(value))
 
@@ -220,7 +227,8 @@ class ExpressionTranslator:
 
     def items(self, value: Value, count: int | None = None) -> tuple[Value, ...]:
         """Unpacks a tuple, or a range, a list or an array whose length is known or must be `count`."""
-        if (isinstance(value, View) and value.shape) or (isinstance(value, Iteration) and value.reusable):
+        is_sized = isinstance(value, GrowingList) or (isinstance(value, View) and value.shape)
+        if is_sized or (isinstance(value, Iteration) and value.reusable):
             length = as_index(self.builder, FUNCTIONS[len](self.builder, value))
             if length.constant is None and count is not None:
                 self.builder.check(equal(length, count), "range", f"this cannot be unpacked into {count} names")
@@ -235,13 +243,19 @@ class ExpressionTranslator:
     def _binary(self, node: ast.expr, op: ast.operator, first: Value, second: Value) -> Value:
         builder = self.builder
         key = self.caller.path, node
-        items, other = (first, second) if lists.is_list(builder, first) else (second, first)
-        if lists.is_list(builder, items) and not self._is_array(other):
+        items, other = (first, second) if growing.is_any_list(builder, first) else (second, first)
+        if not growing.is_any_list(builder, items) or self._is_array(other) or not isinstance(op, ast.Add | ast.Mult):
+            return self.operate(op, first, second)
+        if isinstance(op, ast.Add) and not growing.is_any_list(builder, other):
+            raise Refusal("only a list can be added to a list", "For arithmetic on its items, use np.array.")
+        if key in builder.findings.growing or any(isinstance(each, GrowingList) for each in (first, second)):
+            if isinstance(op, ast.Add):
+                return growing.new_list(builder, key, first, second)
+            return self.caller.call(node, cast(FunctionType, list_methods.repeated), [items, other], {})
+        with growing.growing_if_refused(builder, key):
             if isinstance(op, ast.Add):
                 return lists.joined(builder, key, first, second)
-            if isinstance(op, ast.Mult):
-                return lists.repeated(builder, key, items, other)
-        return self.operate(op, first, second)
+            return lists.repeated(builder, key, items, other)
 
     def _is_array(self, value: Value) -> bool:
         return isinstance(value, View) and not lists.is_list(self.builder, value)
@@ -250,7 +264,7 @@ class ExpressionTranslator:
         """Applies an operator to numbers, arrays or tuples."""
         if any(each is None for each in operands) and not isinstance(op, ast.Eq | ast.NotEq):
             raise Raises("an operand is None")
-        if any(lists.is_list(self.builder, each) for each in operands):
+        if any(growing.is_any_list(self.builder, each) for each in operands):
             if not any(map(self._is_array, operands)):
                 raise Refusal("this operator is not supported for a list", "Convert the list with np.array.")
             operands = lists.as_operand(self.builder, operands)
@@ -273,15 +287,13 @@ class ExpressionTranslator:
         return lambda: self.value(node)
 
     def _side(self, node: ast.expr) -> Thunk:
-        return lambda: resolved(self.builder, self._evaluate(node), ())
+        return lambda: resolved(self.builder, self._made(node), ())
 
     def _attribute(self, owner: Value, name: str, label: str) -> Value:
         if owner is None:
             raise Raises(f"None has no attribute {name}", "AttributeError")
-        if lists.is_list(self.builder, owner):
-            if name != "copy":
-                raise Refusal(f"the method {name} of lists is not supported in a kernel", lists.ADVICE)
-            return Method(owner, name)
+        if growing.is_any_list(self.builder, owner):
+            return self._list_method(owner, name)
         if isinstance(owner, RandomGenerator):
             return method_of(owner, name)
         if isinstance(owner, View) and name in INLINED_METHODS:
@@ -300,13 +312,33 @@ class ExpressionTranslator:
             return getattr(owner, name)
         return self.caller.parameters.capture(Place(owner, name), label)
 
+    def _list_method(self, owner: Value, name: str) -> Closure:
+        if name in ("append", "extend"):
+            method = getattr(growing.as_growing(self.builder, owner), name)
+
+            def only_one(_: Builder, value: Value, /) -> None:
+                method(value)
+
+            return Closure(name, lambda _, __, args, named: library.call(self.builder, only_one, args, named))
+        if name == "copy":
+            return Closure(name, lambda _, node, args, __: self._listed(node, owner, *args))
+        if name in list_methods.CHANGING_METHODS:
+            growing.as_growing(self.builder, owner)
+        if not (kernel := (list_methods.READING_METHODS | list_methods.CHANGING_METHODS).get(name)):
+            raise Raises(f"a list has no attribute {name}", "AttributeError")
+        return Closure(name, lambda caller, node, args, keywords: caller.call(node, kernel, [owner, *args], keywords))
+
     def _subscript(self, node: ast.expr, owner: Value, key: Value) -> Value:
+        if isinstance(owner, growing.StoredList) and isinstance(key, slice):
+            return growing.new_list(self.builder, (self.caller.path, node), owner.sliced(key))
         if not self.builder.list_type(owner):
             return self._item(owner, key)
         part = lists.part(self.builder, owner, key)
-        return lists.shallow_copy(self.builder, (self.caller.path, node), part) if isinstance(key, slice) else part
+        return self._listed(node, part) if isinstance(key, slice) else part
 
     def _item(self, owner: Value, key: Value) -> Value:
+        if isinstance(owner, growing.StoredList):
+            return owner.item(as_integer(self.builder, key))
         if isinstance(owner, View):
             return subscript(self.builder, owner, key)
         if isinstance(owner, Iteration) and owner.reusable:
@@ -339,9 +371,13 @@ class ExpressionTranslator:
 
     def _comprehension(self, node: Comprehension, as_list: bool) -> Value:
         """Evaluates a comprehension. Without `as_list`, it is an argument of a function that only reads it."""
-        if len(node.generators) > 1 or node.generators[0].ifs:
-            advice = "Only sum, any and all take one with several clauses. Otherwise write loops."
-            raise Refusal("a comprehension can have only one for, and no if", advice)
+        site = self.caller.path, node
+        if len(node.generators) > 1 or node.generators[0].ifs or site in self.builder.findings.growing:
+            return self.caller.reduce_generator(node, list, node, {})
+        with growing.growing_if_refused(self.builder, site):
+            return self._fixed_comprehension(node, as_list)
+
+    def _fixed_comprehension(self, node: Comprehension, as_list: bool) -> Value:
         caller = self.caller
         clause = node.generators[0]
 
@@ -365,10 +401,17 @@ class ExpressionTranslator:
         def link(n: int) -> Value:
             if n:
                 operands[n:] = self.values([node.comparators[n]], operands[n : n + 1])
-            if isinstance(op := node.ops[n], ast.In | ast.NotIn) and isinstance(operands[n + 1], View | Iteration):
+            if isinstance(op := node.ops[n], ast.In | ast.NotIn) and isinstance(
+                operands[n + 1], View | Iteration | GrowingList
+            ):
                 found = self.caller.call(node, cast(FunctionType, contains), operands[n : n + 2], {})
                 return found if isinstance(op, ast.In) else logical_not(found)
-            return self._compare(node.ops[n], operands[n], operands[n + 1])
+            pair = operands[n : n + 2]
+            are_lists = all(growing.is_any_list(self.builder, each) for each in pair)
+            if isinstance(op, ast.Eq | ast.NotEq) and are_lists and not all(isinstance(each, tuple) for each in pair):
+                same = self.caller.call(node, cast(FunctionType, list_methods.are_equal), pair, {})
+                return same if isinstance(op, ast.Eq) else logical_not(same)
+            return self._compare(op, *pair)
 
         return self._short_circuit(True, [partial(link, n) for n in range(len(node.ops))])
 
@@ -475,7 +518,9 @@ class ExpressionTranslator:
         if not (handler or helper or is_fold or function is list or function is tuple or isinstance(function, Closure)):
             raise Refusal(f"cannot compile a call of {ast.unparse(node.func)}", library.advice_on(function))
         names = [keyword.arg or "**" for keyword in node.keywords]
-        reads_only = bool(handler) or function is list
+        reads_only = bool(handler)
+        if function is list or function is sorted or (isinstance(function, Closure) and function.name == "extend"):
+            self._as_lists.update(node.args[:1])
         function, *values = self.values([*node.args, *(each.value for each in node.keywords)], [function], reads_only)
         handler = library.handler_of(function)
         args = values[: len(values) - len(names)]
@@ -485,8 +530,14 @@ class ExpressionTranslator:
             return caller.reduce_generator(node, function, _each_item(node), {_ITEMS: args[0]})
         if function is tuple:
             return tuple(self.items(*args))
-        if function is list or (isinstance(function, Method) and lists.is_list(builder, function.owner)):
-            return self._listed(node, *([function.owner] if isinstance(function, Method) else args))
+        if function is list:
+            return self._listed(node, *args)
+        if args and isinstance(args[0], GrowingList):
+            if (function is np.array or function is np.asarray) and len(values) == 1:
+                builder.from_lists.add((array := in_memory(builder, args[0].as_array())).buffer.name)
+                return array
+            own = (ours for theirs, ours in list_methods.OF_GROWING_LISTS.items() if theirs is function)
+            helper = cast(FunctionType | None, next(own, helper))
         in_turn = next((ours for theirs, ours in ITEM_BY_ITEM.items() if theirs is function), None)
         if in_turn and args and lists.has_several_types(builder, args[0]):
             helper = cast(FunctionType, in_turn)
@@ -499,23 +550,27 @@ class ExpressionTranslator:
             args = [function.owner, *args] if isinstance(function, Method) else args
             return caller.call(node, helper, args, keywords, signatures_of(function))
         assert handler
-        if getattr(function, "__module__", None) not in ("builtins", "itertools") and not hasattr(function, "_fields"):
+        is_numpys = getattr(function, "__module__", None) not in ("builtins", "itertools")
+        if is_numpys and not hasattr(function, "_fields") and not hasattr(function, "takes_lists"):
             args = lists.as_operand(builder, tuple(args))
             keywords = {name: lists.as_operand(builder, value) for name, value in keywords.items()}
         if isinstance(result := library.call(builder, handler, args, keywords), partial):
             return caller.call(node, cast(FunctionType, result.func), result.args, result.keywords)
         return result
 
-    def _listed(self, node: ast.Call, items: Value = (), *others: Value) -> Value:
+    def _listed(self, node: ast.expr, items: Value = (), *others: Value) -> Value:
         if others:
             raise Refusal("list takes one argument")
         if isinstance(items, tuple):
             return ListLiteral(items)
-        if lists.is_list(self.builder, items):
-            return lists.shallow_copy(self.builder, (self.caller.path, node), items)
-        return comprehension_loop(
-            self.builder, (self.caller.path, node), iteration(self.builder, items), lambda x: x, True
-        )
+        builder = self.builder
+        site = self.caller.path, node
+        if isinstance(items, GrowingList) or site in builder.findings.growing:
+            return growing.new_list(builder, site, items)
+        with growing.growing_if_refused(builder, site):
+            if lists.is_list(builder, items):
+                return lists.shallow_copy(builder, site, items)
+            return comprehension_loop(builder, site, iteration(builder, items), lambda x: x, True)
 
 
 def _are_unlike(first: Value, second: Value) -> bool:

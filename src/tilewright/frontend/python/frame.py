@@ -20,13 +20,14 @@ from tilewright.frontend.python.choices import (
     first_of,
     lasting,
     may_be_alike,
+    memory_of,
     parts_of,
 )
 from tilewright.frontend.python.comprehensions import TOTAL, Comprehension, reduction_statements
 from tilewright.frontend.python.demanded_bits import shifted_out
 from tilewright.frontend.python.expressions import CurrentStatement, ExpressionTranslator
 from tilewright.frontend.python.iterations import iteration
-from tilewright.frontend.python.liveness import carried_variables, names_in, own_names
+from tilewright.frontend.python.liveness import carried_variables, live_variables, names_in, own_names
 from tilewright.frontend.python.messages import message_of, raised
 from tilewright.frontend.python.parameters import Parameters
 from tilewright.frontend.python.signatures import Signature, call_as_declared
@@ -34,6 +35,7 @@ from tilewright.frontend.python.source import FunctionSource, Raises, Refusal, s
 from tilewright.frontend.python.values import (
     Choice,
     Closure,
+    GrowingList,
     Iteration,
     Value,
     View,
@@ -128,6 +130,8 @@ class Frame:
                 self._return_value(None, True)
         builder.scope.body += self._return.around(scope.body)
         builder.origin, builder.may_have_left = outer
+        if not self._results and builder.scope.branch_depth:
+            raise Raises(f"{self._name} does not return")
         return self._joined_results()
 
     def _joined_results(self) -> Value:
@@ -264,8 +268,9 @@ class Frame:
         """Translates a statement, and gives its errors its line. Some of its expressions may be `given`."""
         builder = self.builder
         origin = builder.origin = self._origin(node.lineno)
-        outer = self.evaluator.statement
+        outer = self.evaluator.statement, builder.is_visible
         self.evaluator.statement = CurrentStatement(builder.scope, self.path, given)
+        builder.is_visible = partial(self._is_visible, node)
         try:
             builder.count_statement()
             return self._by_choices(node)
@@ -279,7 +284,21 @@ class Frame:
                 self._make_choices(builder.copying_branches[refusal])
             raise refusal.at(origin) from None
         finally:
-            self.evaluator.statement = outer
+            self.evaluator.statement, builder.is_visible = outer
+
+    def _is_visible(self, node: ast.stmt, memory: Hashable) -> bool:
+        """Tells whether a variable may refer to an array or a list after a statement. See `memory_of`."""
+        if isinstance(memory, tuple):
+            is_own = memory[0][: len(self.path)] == self.path
+        else:
+            is_own = memory in self.builder.arrays and memory not in self._inherited
+        bindings = self.variables.bindings
+        live = bindings.keys() & self._live.get(node, bindings)
+        return not is_own or any(memory in memory_of(bindings[name]) for name in live)
+
+    @cached_property
+    def _live(self) -> Mapping[ast.stmt, Iterable[str]]:
+        return live_variables(self.source.body)
 
     def _by_choices(self, node: ast.stmt) -> bool:
         """Translates a statement once for each side of the choices that it meets."""
@@ -385,6 +404,11 @@ class Frame:
         self.builder.may_have_left = True
         return False
 
+    def _leave_if(self, condition: Expr, exit: JumpTarget) -> None:
+        with self.builder.nested(self.builder.context) as stop:
+            self._leave(exit)
+        self.builder.emit(If(condition, tuple(stop.body)))
+
     def _return_value(self, value: Value, last: bool) -> bool:
         check_no_closure(value)
         builder = self.builder
@@ -448,7 +472,8 @@ class Frame:
         sealed = set(builder.sealed.values())
         for name in sorted(carrier.carried):
             arrays: list[Value] = [path.get(name) for path in paths.values()]
-            if all(isinstance(each, View) for each in arrays) and not may_be_alike(builder, *arrays):
+            is_unlike = all(isinstance(each, View) for each in arrays) and not may_be_alike(builder, *arrays)
+            if is_unlike or (carrier.key, name) in builder.findings.growing:
                 self._make_choices(carrier.key)
         try:
             if carrier.join(list(paths.values())):
@@ -497,7 +522,7 @@ class Frame:
                 if isinstance(over, tuple):
                     paths = self._unrolled(node, snapshot(builder, "item", over), leaving)
                 else:
-                    over = iteration(builder, over)
+                    over = over.iteration(True) if isinstance(over, GrowingList) else iteration(builder, over)
                     paths = self._loop_over(node, over, leaving, zeros)
             builder.scope.body += leaving.around(scope.body)
             variables.join([*paths, *leaving.paths])
@@ -568,6 +593,9 @@ class Frame:
             is_later = is_later if is_affine(is_later) else FALSE
             self.variables.start_iteration(key, self._carried[node], leaving.carrier.homes, is_later)
             start_values = dict(self.variables.bindings)
+            if over.ends:
+                self._leave_if(over.ends(*counters), leaving)
+            leaving.carrier.start_iteration(self.variables.bindings)
             paths = run(over.item(*counters))
             self.variables.end_iteration(key, self._carried[node], start_values, paths)
             return paths
@@ -598,10 +626,9 @@ class Frame:
             with builder.nested(replace(builder.context, certain=False), branch=True) as scope:
                 condition = self.evaluator.condition(node.test)
                 if scope.body:  # the test takes statements of its own, so it moves into the body
-                    with builder.nested(builder.context) as stop:
-                        self._leave(leaving)
-                    builder.emit(If(negation(condition), tuple(stop.body)))
+                    self._leave_if(negation(condition), leaving)
                     condition = TRUE
+                carrier.start_iteration(variables.bindings)
                 builder.trip_counts.append(self._max_trip_count(node))
                 paths = self._iteration(node, leaving)
                 builder.trip_counts.pop()
@@ -622,6 +649,7 @@ class Frame:
         builder = self.builder
         skipping = JumpTarget("step", carrier=leaving.carrier)
         self._loops.append((leaving, skipping))
+        builder.loops.append((len(builder.updated), frozenset(builder.arrays)))
         outer = builder.may_have_left
         builder.may_have_left |= _can_stop(node.body)
         with builder.nested(builder.context) as scope:
@@ -631,6 +659,7 @@ class Frame:
         builder.scope.body += skipping.around(scope.body)
         builder.may_have_left = outer or bool(self._return.name)
         self._loops.pop()
+        builder.loops.pop()
         return [*skipping.paths, *([self.variables.bindings] if reached else [])]
 
 

@@ -14,6 +14,7 @@ from tilewright.frontend.python.mixed_types import as_one_type, type_conditions
 from tilewright.frontend.python.registry import ATTRIBUTES, FUNCTIONS, handles
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
+    GrowingList,
     Iteration,
     Scalar,
     Value,
@@ -33,7 +34,7 @@ from tilewright.ir.index import Expr
 
 def _examples(builder: Builder, value: Value) -> list[tuple[Expr, object]]:
     """Returns an object of each class that a value may have, with the condition under which it has that."""
-    if lists.is_list(builder, value):
+    if lists.is_list(builder, value) or isinstance(value, GrowingList):
         return [(TRUE, [])]
     if isinstance(value, Scalar):
         types = [(case.condition, type_of(case.value)) for case in cases_of(value)]

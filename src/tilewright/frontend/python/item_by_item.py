@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 
-def _first_extreme(items: Any, function: Any) -> Any:
+def first_extreme(items: Any, function: Any) -> Any:
+    """Stands in for `max` or `min` of numbers, whichever `function` is."""
     if len(items) == 0:
         raise ValueError("there is no maximum or minimum of no elements")
     best = items[0]
@@ -43,7 +44,7 @@ def contains(wanted: Any, items: Any) -> bool:
 
 
 ITEM_BY_ITEM: dict[object, Callable[..., Any]] = {
-    max: lambda items: _first_extreme(items, max),
-    min: lambda items: _first_extreme(items, min),
+    max: lambda items: first_extreme(items, max),
+    min: lambda items: first_extreme(items, min),
     sum: _sum_in_turn,
 }

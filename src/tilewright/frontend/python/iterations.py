@@ -8,7 +8,17 @@ from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import truth
 from tilewright.frontend.python.lists import item_at
 from tilewright.frontend.python.source import Raises, Refusal
-from tilewright.frontend.python.values import Iteration, Value, View, as_view, describe, is_number, number, scalar
+from tilewright.frontend.python.values import (
+    GrowingList,
+    Iteration,
+    Value,
+    View,
+    as_view,
+    describe,
+    is_number,
+    number,
+    scalar,
+)
 from tilewright.frontend.python.views import element_of, subscript
 from tilewright.ir.arguments import element_offset
 from tilewright.ir.expr import Load, Op, at_least, conjunction
@@ -19,6 +29,8 @@ def iteration(builder: Builder, value: Value) -> Iteration:
     """Returns the loop bounds and the items for iterating over a value."""
     if isinstance(value, Iteration):
         return value
+    if isinstance(value, GrowingList):
+        return value.iteration()
     if isinstance(value, range):
         return over_range(builder, value.start, value.stop, value.step)
     if isinstance(value, View) and value.shape:

@@ -32,6 +32,7 @@ from tilewright.frontend.python.registry import (
 )
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
+    GrowingList,
     Iteration,
     Method,
     RandomGenerator,
@@ -110,6 +111,8 @@ def _named_tuple(kind: Value, _: Builder, /, *items: Value, **named: Value) -> V
 
 
 def _length(builder: Builder, value: Value, /) -> Value:
+    if isinstance(value, GrowingList):
+        return value.length()
     if (isinstance(value, Iteration) and value.reusable) or (isinstance(value, View) and value.shape):
         return number(typed_array(builder, value).shape[0])
     return len(value) if isinstance(value, tuple) else fold_call(len, value)

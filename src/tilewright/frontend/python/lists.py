@@ -1,4 +1,4 @@
-"""Python lists of numbers, which have a fixed length in a kernel.
+"""Lists of numbers whose length never changes. `growing.py` has the others.
 
 A list literal that is never changed is a `ListLiteral`, a tuple of separate values. Any other list is a view of a
 buffer that is registered in `Builder.lists`. Its items are a `Slot`, so they may have several types.
@@ -25,6 +25,7 @@ from tilewright.frontend.python.mixed_types import Outcome, one_of, promotion, s
 from tilewright.frontend.python.slots import Slot, record_types
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
+    GrowingList,
     ListLiteral,
     Scalar,
     Type,
@@ -50,8 +51,6 @@ from tilewright.ir.stmt import read_by
 _SHORT = 8
 """A list that `*` makes stays a tuple of separate values up to this length."""
 
-ADVICE = "Make it at its full length, as in [0] * n or np.zeros(n), and assign to its items."
-
 
 def is_list(builder: Builder, value: Value) -> bool:
     """Tells whether a value is a list of either kind."""
@@ -70,7 +69,7 @@ def type_of(builder: Builder, *values: Value) -> Type:
         for value in values
     ]
     if not kinds:
-        raise Refusal("a list cannot grow in a kernel", ADVICE)
+        raise Refusal("this list has no items, which would show their type")
     return Type.join(kinds[0], type_of(builder, *values[1:])) if len(set(kinds)) > 1 else kinds[0]
 
 
@@ -227,7 +226,7 @@ def as_operand(builder: Builder, value: Value) -> Value:
         is_plain = type(value) in (tuple, ListLiteral)
         return type(value)(as_operand(builder, item) for item in value) if is_plain else value
     if not is_list(builder, value):
-        return value
+        return value.as_array() if isinstance(value, GrowingList) else value
     if not has_several_types(builder, value):
         return replace(value, is_stored=False)
     item = element_of(builder, value, positions(value.rank))

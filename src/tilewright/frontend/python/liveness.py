@@ -56,11 +56,19 @@ def carried_variables(body: Sequence[ast.stmt]) -> dict[ast.stmt, Names]:
     return liveness.carried
 
 
+def live_variables(body: Sequence[ast.stmt]) -> dict[ast.stmt, Names]:
+    """Returns the variables that may be read after each statement, or inside it if it has a body."""
+    liveness = _Liveness(body)
+    liveness.before(body, NONE, (NONE, NONE), True)
+    return liveness.live
+
+
 class _Liveness:
     """Propagates the live variables backwards through a function's body."""
 
     def __init__(self, body: Sequence[ast.stmt]) -> None:
         self.carried: dict[ast.stmt, Names] = {}
+        self.live: dict[ast.stmt, Names] = {}
         self._closures: dict[str, Names] = {}
         """The variables that each inner function reads. A use of the function counts as a read of these."""
         for node in (node for statement in body for node in ast.walk(statement)):
@@ -86,6 +94,7 @@ class _Liveness:
             written = names_in(node, ast.Store)
             if records:
                 self.carried[node] = live & written
+                self.live[node] = live if isinstance(node, ast.Expr | ast.Assign) else live | self._read(node)
             match node:
                 case ast.If(test, then, otherwise):
                     live = self._read(test).union(

@@ -51,3 +51,9 @@ def for_kernels(handler: Handler) -> Handler:
     """Makes a handler a function that our own kernels can call, without the builder."""
     FUNCTIONS[handler] = handler
     return handler
+
+
+def for_lists(handler: Handler) -> Handler:
+    """Does what `for_kernels` does, for a handler that gets lists as they are and not as arrays."""
+    handler.takes_lists = True  # type: ignore[attr-defined]
+    return for_kernels(handler)

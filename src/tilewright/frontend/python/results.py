@@ -7,7 +7,6 @@ from tilewright.arrays.lazy import current_builder
 from tilewright.arrays.movement import ranges_within, transpose
 from tilewright.frontend.python.arrays import copy_of, typed_array, untyped
 from tilewright.frontend.python.builder import Builder
-from tilewright.frontend.python.lists import is_list
 from tilewright.frontend.python.mixed_types import guarded, to_storage, without_cases
 from tilewright.frontend.python.orders import memory_order
 from tilewright.frontend.python.source import Refusal
@@ -27,19 +26,20 @@ from tilewright.frontend.python.values import (
 )
 from tilewright.ir.arguments import element_offset
 from tilewright.ir.bounds import simplest
-from tilewright.ir.dtypes import INT64, DType, is_complex, is_float
-from tilewright.ir.expr import TRUE, Load, at_least, conjunction, select
+from tilewright.ir.dtypes import FLOAT64, INT64, DType, is_complex, is_float
+from tilewright.ir.expr import TRUE, Load, at_least, conjunction, equal, select
 from tilewright.ir.index import ONE, ZERO, Expr, Index, has_data, index
 from tilewright.ir.program import Result
-from tilewright.ir.stmt import variables_of
+from tilewright.ir.stmt import Store, variables_of
+
+_EMPTY = FLOAT64, 1
+"""The type and the number of axes of `np.array([])`."""
 
 
 def result_of(builder: Builder, value: Value) -> Result:
     """Returns the program's result for one returned number or array."""
     if is_number(value):
         return _number(builder, value)
-    if is_list(builder, value):
-        raise Refusal("a kernel cannot return a list", "Return np.array(...) of it, or a tuple.")
     if not isinstance(value, View):
         raise Refusal(f"a kernel returns arrays and numbers, but this one returns {describe(value)}")
     value = typed_array(builder, value)
@@ -52,6 +52,9 @@ def result_of(builder: Builder, value: Value) -> Result:
     alternatives = tuple(
         (builder.keep("is_result", test).buffer, _array_as(builder, value, own)) for test, own in others
     )
+    if value.buffer.name in builder.from_lists and _is_whole(builder, value) and (value.dtype, value.rank) != _EMPTY:
+        nothing = Result(builder.allocate("nothing", FLOAT64, (ZERO,)), "array")
+        alternatives = ((builder.keep("is_empty", equal(value.shape[0], 0)).buffer, nothing), *alternatives)
     return replace(_array(builder, value), alternatives=alternatives)
 
 
@@ -99,6 +102,8 @@ def _array(builder: Builder, view: View) -> Result:
     first, *strides = (select(is_filled, place, ZERO) if place.compounds else place for place in places)
     for number, value in enumerate([index(int(view.is_writable)), first, *view.shape, *strides]):
         builder.store(Load(geometry, (index(number),)), value)
+        if builder.scope is not builder.outermost:  # The caller builds the results of all paths.
+            builder.outermost.body.append(Store(geometry, (index(number),), ZERO, origin=builder.origin))
     return Result(view.buffer, "array", geometry=geometry)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from tilewright.frontend.python import growing
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.choices import resolved
 from tilewright.frontend.python.results import result_of
@@ -32,8 +33,15 @@ def results_of(builder: Builder, value: Value) -> tuple[tuple[Result, ...], Resu
             if any(bodies):
                 builder.emit(If(value.condition, *bodies))
             return Either(condition, *forms)
+        if isinstance(value, growing.StoredList):
+            return value.returned(("returned", value.key), returned)
+        if builder.list_type(value):
+            return growing.returned_numbers(builder, value, returned)
         if is_known(value) and not is_number(value):
             return Constant(value)
+        return returned(value)
+
+    def returned(value: Value) -> ResultForm:
         results.append(result_of(builder, value))
         return Returned(len(results) - 1)
 

@@ -3,7 +3,8 @@
 A value that is known now is the Python object itself. The classes here stand for the others.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any, cast
@@ -204,15 +205,43 @@ class Iteration:
     item: Callable[..., Value]
     reusable: bool = False
     """Whether iterating leaves it as it was, like a range."""
+    ends: Callable[[Index], Expr] | None = None
+    """Gives the condition under which the loop ends before an iteration, whatever its bounds."""
 
 
 class ListLiteral(tuple[Value, ...]):
     """Holds a list that is written out, and that nothing changes."""
 
+    site: Hashable = None
+    """Where it is made."""
+
+
+class GrowingList(ABC):
+    """Stands for a list whose length may change. `growing.py` implements it."""
+
+    name: str
+    """The temporary that counts as stored to when the list changes."""
+    temporaries: Collection[str] = ()
+
+    @abstractmethod
+    def length(self) -> Value:
+        """Translates `len`."""
+
+    @abstractmethod
+    def iteration(self, may_change: bool = False) -> Iteration:
+        """Returns the loop over its items. If it `may_change`, the loop's body is allowed to change its length."""
+
+    @abstractmethod
+    def as_array(self) -> View:
+        """Returns the array that NumPy makes of it."""
+
 
 def like(model: tuple[Value, ...], items: Iterable[Value]) -> tuple[Value, ...]:
     """Makes a tuple, a named tuple or a written list of some items, whichever the model is."""
-    return tuple.__new__(type(model), items)
+    result = tuple.__new__(type(model), items)
+    if isinstance(model, ListLiteral) and isinstance(result, ListLiteral):
+        result.site = model.site
+    return result
 
 
 @dataclass(frozen=True, eq=False)
@@ -288,7 +317,7 @@ def is_known(value: Value) -> bool:
         return all(map(is_known, value))
     if isinstance(value, slice):
         return is_known((value.start, value.stop, value.step))
-    return not isinstance(value, Scalar | View | Iteration | Method | Closure | Choice | Template)
+    return not isinstance(value, Scalar | View | Iteration | Method | Closure | Choice | GrowingList | Template)
 
 
 def scalar(value: Value) -> Scalar:
@@ -351,6 +380,8 @@ def describe(value: Value) -> str:
             return f"a value of type {' or '.join(types)} that is known only at run time"
         case Iteration() | Method():
             return "an iterator" if isinstance(value, Iteration) else f"the method {value.name}"
+        case GrowingList():
+            return "a list"
         case Template():
             return "a text that is known only at run time"
         case Choice():

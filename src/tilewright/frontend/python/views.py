@@ -23,7 +23,16 @@ from tilewright.frontend.python.conversions import as_index
 from tilewright.frontend.python.mixed_types import typed_element
 from tilewright.frontend.python.slots import Slot
 from tilewright.frontend.python.source import Refusal
-from tilewright.frontend.python.values import Iteration, ListLiteral, Scalar, Value, View, placed, positions
+from tilewright.frontend.python.values import (
+    GrowingList,
+    Iteration,
+    ListLiteral,
+    Scalar,
+    Value,
+    View,
+    placed,
+    positions,
+)
 from tilewright.ir.dtypes import BOOL, is_integer
 from tilewright.ir.expr import Load, Op, Select, Within, at_least, conjunction, disjunction, in_range, less
 from tilewright.ir.expr_printer import expr_text
@@ -35,7 +44,7 @@ def subscript(builder: Builder, view: View, key: Value) -> Scalar | View:
     """Translates `view[key]`. It shares the view's elements unless an array is among the indices."""
     keys = list(key) if isinstance(key, tuple) and not isinstance(key, ListLiteral) else [key]
     view = typed_array(builder, view)
-    keys = [typed_array(builder, key) if isinstance(key, View | tuple) else key for key in keys]
+    keys = [typed_array(builder, key) if isinstance(key, View | tuple | GrowingList) else key for key in keys]
     if len(keys) == 1 and _is_mask(keys[0]):
         return _masked(view, as_array(builder, keys[0]))
     if any(map(_is_mask, keys)):
@@ -108,7 +117,7 @@ def _without_masks(builder: Builder, view: View, keys: Sequence[Value]) -> list[
 def _resolved(builder: Builder, key: Value, picked: Shape, view: View, axis: int) -> Slice | Pick:
     """Evaluates and checks the key of one axis. An array is broadcast to the shape `picked`."""
     if isinstance(key, slice):
-        return _slice(builder, key, view.shape[axis])
+        return slice_of(builder, key, view.shape[axis])
     if not isinstance(key, View):
         place = _checked(builder, as_index(builder, key), view, axis, False)
         return lambda _: place
@@ -140,7 +149,7 @@ def _checked(builder: Builder, value: Index, view: View, axis: int, used_now: bo
     return checked_index(Term(value), length, problem)
 
 
-def _slice(builder: Builder, key: slice, length: Index) -> Slice:
+def slice_of(builder: Builder, key: slice, length: Index) -> Slice:
     """Evaluates a slice, whose bounds and step may be known only at run time."""
     stride = ONE if key.step is None else fixed_index(builder, key.step, "a step")
     if not (step := stride.constant or 0):
