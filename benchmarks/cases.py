@@ -14,7 +14,7 @@ import numpy as np
 
 import tilewright as tw
 from benchmarks import arrays as array_programs
-from benchmarks import kernels, models, peers, precision, serving
+from benchmarks import everyday, kernels, models, peers, precision, serving
 
 
 @dataclass(frozen=True)
@@ -286,6 +286,7 @@ SUITES = {
     },
     "tutorial": {"matmul-by-hand": spelling(kernels.matmul, compile=tutorial_schedule)},
     "arrays": array_programs.CASES,
+    "everyday": everyday.CASES,
     **models.SUITES,
     **precision.SUITES,
     **serving.SUITES,
