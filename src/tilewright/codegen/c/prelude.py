@@ -62,8 +62,8 @@ HELPERS = {
 _ANY = {"max": "return b > a ? b : a;", "min": "return b < a ? b : a;"}
 _FLOAT = {
     "sigmoid": "T small = __builtin_exp$(-__builtin_fabs$(a));\n  return (a < 0 ? small : 1) / (1 + small);",
-    "maximum": "return a >= b || a != a ? a : b;",
-    "minimum": "return a <= b || a != a ? a : b;",
+    "maximum": "return b != b ? b : b > a ? b : a;",
+    "minimum": "return b != b ? b : b < a ? b : a;",
     "mod": """T rest = __builtin_fmod$(a, b);
   return !b ? rest : !rest ? __builtin_copysign$(0, b) : (b < 0) != (rest < 0) ? rest + b : rest;""",
     "floordiv": """if (!b) return a / b;
