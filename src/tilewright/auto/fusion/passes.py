@@ -11,6 +11,7 @@ from tilewright.auto.fusion.nests import describe_site
 from tilewright.auto.fusion.policy import MAX_NESTS, FusionPolicy
 from tilewright.ir.expr import is_affine
 from tilewright.ir.nests import perfect_nest
+from tilewright.ir.node import find
 from tilewright.ir.sites import Site, named, top_sites
 from tilewright.ir.stmt import Axis, Block, Loop, Stmt, are_independent
 
@@ -98,6 +99,9 @@ def _join(planner: Planner, group: Sequence[_Sweep], strips: str | None, sweep: 
     own = _in_strips(planner, sweep, height)
     _bring_together(planner, strips, own)
     planner.schedule.merge(strips, own)
+    *_, last, new = planner.loop(strips).node.body
+    if isinstance(last, Loop) and isinstance(new, Loop) and not find(Loop, *last.body, *new.body):
+        planner.succeeds(planner.schedule.merge, last.name, new.name)  # Its arithmetic then hides behind the loads.
     planner.assign(LoopRole.TILES, strips)
     arrays = ", ".join(sorted({name for each in group for name, _ in each.steps & sweep.steps}))
     planner.note(f"The nests {group[0].root} and {sweep.root} make one pass over {arrays}, in strips of {height}.")

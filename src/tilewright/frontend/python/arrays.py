@@ -44,7 +44,9 @@ from tilewright.ir.expr import (
     conjunction,
     const,
     disjunction,
+    distinct_loads,
     equal,
+    in_shape,
     negation,
 )
 from tilewright.ir.index import ONE, ZERO, Expr, Index, data_index, greatest, has_data, index
@@ -52,6 +54,7 @@ from tilewright.ir.inlining_limits import is_oversized
 from tilewright.ir.interleaved import as_passed
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Axis, If, Loop, read_by
+from tilewright.ir.substitute import replace_expr
 
 TYPE_ADVICE = f"The types are {', '.join(TYPE_NAMES)}, complex64 and complex128, in the machine's byte order."
 
@@ -384,9 +387,15 @@ def assign(builder: Builder, target: View, value: Value) -> None:
         formula = converted(builder, broadcast_to(source, target.shape), target.dtype).value
     if target.mask is not None:
         formula = Select(target.mask, formula, target.value)
-    if _overwrites_its_source(builder, target, formula):
+    overwritten = _overwritten_loads(builder, target, formula)
+    parts = [_broadcast_part(builder, target, load) for load in overwritten]
+    if None in parts:
         new = View(target.label, target.shape, formula)
         formula = copy_of(builder, new, f"{target.buffer.name}_new", memory_order(builder, target)).value
+    else:
+        for load, part in zip(overwritten, filter(None, parts), strict=True):
+            saved = copy_of(builder, part, f"{target.buffer.name}_old")
+            formula = replace_expr(formula, load, broadcast_to(saved, target.shape).value)
     fill(builder, target, formula)
 
 
@@ -400,17 +409,30 @@ def converted(builder: Builder, view: View, dtype: DType) -> View:
     return View(view.label, view.shape, convert(builder, Scalar(view.value, False), dtype))
 
 
-def _overwrites_its_source(builder: Builder, target: View, formula: Expr) -> bool:
-    """Returns whether storing element by element could change what is read for a later element."""
+def _overwritten_loads(builder: Builder, target: View, formula: Expr) -> list[Load]:
+    """Lists what storing element by element could change before it is read for a later element."""
     now = positions(target.rank)
     earlier = tuple(index(f"m{axis}'") for axis in range(target.rank))
     written = cast(Load, target.element(earlier)).indices
+
+    def is_overwritten(load: Load) -> bool:
+        if load.buffer != target.buffer and as_passed(load.buffer) != as_passed(target.buffer):
+            return True
+        gaps = (a - b for a, b in zip(written, load.indices, strict=False))
+        meets = conjunction([precedes(earlier, now), *(equal(gap, 0) for gap in gaps if not has_data(gap))])
+        return not builder.proves(negation(meets))
+
     with builder.nested(builder.context.counting([*box(now, target.shape), *box(earlier, target.shape)])):
-        for load in dict.fromkeys(load for load in find(Load, formula) if load.buffer.name == target.buffer.name):
-            if load.buffer != target.buffer and as_passed(load.buffer) != as_passed(target.buffer):
-                return True
-            gaps = (a - b for a, b in zip(written, load.indices, strict=False))
-            meets = conjunction([precedes(earlier, now), *(equal(gap, 0) for gap in gaps if not has_data(gap))])
-            if not builder.proves(negation(meets)):
-                return True
-    return False
+        loads = (load for load in distinct_loads(formula) if load.buffer.name == target.buffer.name)
+        return list(filter(is_overwritten, loads))
+
+
+def _broadcast_part(builder: Builder, target: View, load: Load) -> View | None:
+    """Returns what a load reads, if that has fewer axes than the target and so is cheaper to save, as a row is."""
+    at = positions(target.rank)
+    shape = tuple(n if own.name in load.variables else ONE for own, n in zip(at, target.shape, strict=True))
+    if shape == target.shape or any(map(has_data, load.indices)):
+        return None
+    with builder.nested(builder.context.counting(box(at, shape))):
+        is_inside = builder.proves(conjunction(in_shape(load.indices, load.buffer.shape)))
+    return View(target.label, shape, load) if is_inside else None
