@@ -145,7 +145,7 @@ def _block_small_tiles(
     tiles, points = [parts[0] for parts in splits if len(parts) > 1], [parts[-1] for parts in splits]
     s.reorder(*tiles, step, *points)
     planner.assign(LoopRole.TILES, *(loop.name for loop in planner.loop(step).loops[-len(tiles) - 1 :]))
-    most = 3 * _SMALL_ROWS * lanes // 2
+    most = 3 * _SMALL_ROWS * lanes // 2 if sizes[1 - row] else math.inf
     for rest in _split_off(planner, origins, step, points, None, lambda extents: math.prod(extents) <= most):
         if not sizes[row]:  # Each of the last steps visits all rows, which must stay in the first-level cache.
             step, *points = s.loops(rest)[-3:]

@@ -11,6 +11,7 @@ from tilewright.auto.contraction.steps import (
     current_value,
     fuse_loops,
     loops_in_branch,
+    order_loops,
     run_on,
     split_group,
     stage_input,
@@ -22,8 +23,8 @@ from tilewright.auto.cpu.streaming import decodes_panels, is_decoded, widens_onc
 from tilewright.auto.cpu.tiling import Tiling, unrolling
 from tilewright.auto.fusion.epilogues import fuse_epilogues
 from tilewright.ir.buffer import GLOBAL, REGISTER
-from tilewright.ir.stmt import read_by, written_by
-from tilewright.ir.substitute import with_leading_axes
+from tilewright.ir.stmt import read_by, variables_of, written_by
+from tilewright.ir.substitute import bound_conditions, with_leading_axes
 from tilewright.schedule.handles import IndexMap
 
 _TASKS_PER_THREAD = 4
@@ -188,12 +189,17 @@ class _CpuPlan(TilePlan):
                 rank, own = len(self.planner.program.buffers[name].shape), len(use.axes)
                 stored = with_leading_axes(rank - own, use.operand.layout, own).indices
                 s.transform_layout(name, IndexMap.of_coordinates(rank, stored))
-        has_partial_tiles = bool(self.unpadded()) and tile.columns.is_ragged
+        across = {nest.points[name] for name in self.unpadded()}
+        cuts = [c for c in bound_conditions(self.planner.block(nest.block).node) if c.variables & across]
+        has_partial_tiles = bool(across) and (tile.columns.is_ragged or bool(cuts))
+        points = list(nest.points.values())
+        if cuts and tile.member.make and variables_of(cuts).intersection(points) == across:
+            points.sort(key=lambda loop: loop not in across)  # All rows of a partial tile share each test and mask.
+            order_loops(self.planner, nest.block, points)
         if tile.columns.group and (has_partial_tiles or not tile.member.make):
             for name, loop in nest.points.items():
                 (s.vectorize if name == tile.columns.axis else s.unroll)(loop)
         if tile.member.make:
-            points = list(nest.points.values())
             if not points:
                 nest.steps[-1], *points = s.split(nest.steps[-1], 1)
             run_on(self.planner, points[0], tile.member.make())

@@ -19,6 +19,7 @@ from tilewright.auto.cpu.register_tiles import (
     with_wide_inputs_in_place,
 )
 from tilewright.auto.cpu.streaming import with_common_panels
+from tilewright.ir.stmt import read_by, written_by
 from tilewright.targets.intrinsics.families import Member
 
 _MEMBERS = 4
@@ -130,6 +131,7 @@ def _ranked(planner: Planner, block: str, sizes: _Sizes, threads: int, least: in
     def variants(mapping: LoopMapping, member: Member) -> Iterator[tuple[RegisterTile, TileEstimate]]:
         packed = tile_of(planner, mapping, member)
         may_skip_copies = all(tiles <= feed.use.value.variables for feed in packed.feeds if feed.wide)  # none is shared
+        may_skip_copies = may_skip_copies or _reads_own_panel(planner, block, mapping, packed)
         in_place = with_wide_inputs_in_place(packed) if may_skip_copies else None
         for tile in filter(None, (with_narrow_inputs_in_strips(packed), packed, in_place)):
             yield tile, TileEstimate(planner, tile, threads)
@@ -150,6 +152,17 @@ def _ranked(planner: Planner, block: str, sizes: _Sizes, threads: int, least: in
                 if blocking.cycles <= found.get(candidate.label, candidate).blocking.cycles:
                     found[candidate.label] = candidate
     return sorted(found.values(), key=lambda candidate: candidate.rank)
+
+
+def _reads_own_panel(planner: Planner, block: str, mapping: LoopMapping, tile: RegisterTile) -> bool:
+    """Says whether just the wide inputs are earlier results, which the cache still holds, as in a triangular solve.
+
+    No other tile could share their copy.
+    """
+    updated = written_by(planner.block(block).node)
+    size = planner.extent(*mapping.reducing, *mapping.columns) * mapping.target.value.dtype.itemsize
+    is_own = all(feed.wide == bool(read_by(feed.use.value) & updated) for feed in tile.feeds)
+    return is_own and size <= planner.target.caches[1] * 2 // 3
 
 
 def _handling(feed: TileInput | InputTraffic, values: Decisions) -> dict[str, Any]:
