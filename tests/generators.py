@@ -316,6 +316,12 @@ class StepDrawer:
     def step_speculate(self, s, choose):
         s.speculate(self.name, self.at)
 
+    def step_drop_checks(self, s, choose):
+        s.drop_checks()
+
+    def step_recompute_previous(self, s, choose):
+        s.recompute_previous(self.name)
+
     def step_version(self, s, choose):
         s.version(self.name, [self.read], choose(["finite", "normal"]), self.at)
 

@@ -19,6 +19,7 @@ from tilewright.ir.program import MAX_SIZE, Program
 from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, jumps_out, map_bodies
 from tilewright.ir.substitute import substitute
 from tilewright.normalize.branches import with_selects, without_constant_tests, without_jumps
+from tilewright.normalize.counted_loops import with_counted_loops
 from tilewright.normalize.outline import with_measured_counters
 from tilewright.normalize.pairs import with_paired_stores
 from tilewright.normalize.scalars import without_scalars
@@ -40,7 +41,7 @@ def _normalize(flat: Program, is_whole: bool) -> Program:
     arrays = {name for name, buffer in program.buffers.items() if buffer.shape}
     if is_whole and (problem := unwritten_read(program, arrays)):
         raise Error(f"{problem}\nWrite it first, or make the array with np.zeros.")
-    program = with_corrected_subscripts(program)
+    program = with_corrected_subscripts(with_counted_loops(program))
     program = without_short_loops(without_scalars(replace(program, body=with_selects(program.body))))
     program = without_scalars(replace(program, body=with_selects(program.body)))
     return replace(program, body=_Blocks(program).body(program.body, (), ()))

@@ -75,7 +75,7 @@ def _outcome(body: Body, variable: Load, value: Expr, ranges: Ranges) -> Expr | 
     """Returns the affine cases of a variable after statements that store nothing else, given its value before."""
 
     def evaluated(expr: Expr) -> Expr:
-        return rewrite(expr, lambda node: value if node == variable else _as_index(node, ranges))
+        return rewrite(expr, lambda node: value if node == variable else as_index(node, ranges))
 
     match body:
         case []:
@@ -92,7 +92,7 @@ def _outcome(body: Body, variable: Load, value: Expr, ranges: Ranges) -> Expr | 
     return None
 
 
-def _as_index(node: Any, ranges: Ranges) -> Any:
+def as_index(node: Any, ranges: Ranges) -> Any:
     """Rewrites an operation on indices as an index or a constraint, unless it may overflow or fail."""
     match node:
         case Op(name, operands) | Exact(name, operands) if all(isinstance(each, Index) for each in operands):

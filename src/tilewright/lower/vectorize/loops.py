@@ -86,6 +86,8 @@ CHAINS = 4
 NARROWEST_VECTOR = 16
 """The bytes of the smallest vector register."""
 
+_MIN_ALIGNED = 16
+"""A loop of fewer vectors is not aligned, which would take one more."""
 _MAX_UNROLLED = 16
 """A loop of more vectors than this is never written out."""
 _UNROLLED_NODES = 400
@@ -387,6 +389,7 @@ class _VectorLoop:
             return ()
         name = self.around.names.value(f"{axis.name}_aligned")
         misalignment = data_index(Misalignment(substitute(dense[0], {axis.name: axis.start}), lanes))
+        misalignment = least(misalignment, greatest(axis.extent - _MIN_ALIGNED * lanes, 0))
         last = axis.stop - lanes
         aligned = Let(name, axis.start + lanes - misalignment, (SteppedLoop(axis, index(name), last, lanes, body),))
         vectors = self._once(axis.start, body), aligned, self._once(last, body)
