@@ -32,6 +32,7 @@ np.pad(A, 1), np.pad(N, ((0, 2), (1, 0)), constant_values=7), np.pad(v, (9, 3), 
 np.pad(v, 8, "wrap"), np.pad(v, 8, mode="symmetric"), np.roll(A, 2), np.roll(A, (1, -2), (0, 1))
 np.tile(v, (2, 2)), np.repeat(A, 2, 0), np.triu(A, 1), np.tril(N), np.diag(v, -1), np.diag(A) * 1
 np.zeros(3) + 1, np.ones_like(N), np.full(A.shape, v), np.eye(3, 4, 1), np.identity(len(v), A.dtype)
+np.mgrid[: len(v), 5:1:-2], np.mgrid[0 : v[0] : 4j, 1:2:0.3], np.mgrid[1:2:3j], np.ogrid[:2, :3, 0:1:1j][1] * 1
 np.arange(len(v)), np.arange(9, 2, -2), np.arange(0, 1, 0.3), np.linspace(0, v[0], 5), np.linspace(1, 2, len(v), False)
 np.array([[1, 2.5], [v[0], 3]]), np.asarray(N, float), np.array([v, v]), np.meshgrid(v, A[:, 0])[1], v + (1,)
 v[N % 3], A[N[0] % 2], A[:, [2, -1]], T[N[0] % 2, :, N[1] % 3], T[1, :, [0, 1]], np.take(A, N % 2, 1)
@@ -163,3 +164,13 @@ def test_products_of_floats_keep_their_order(target):
         return x.prod(), x.prod(axis=1), x.reshape(-1, 3).prod(axis=0)
 
     same(products, np.tile(np.float32([2.0**100, 2.0**-100]), (300, 300)), exact=True, target=target, simulate=True)
+
+
+def test_a_loop_with_extents_that_double_is_unrolled():
+    def haar(x, levels):
+        for level in range(levels):
+            width = 1 << level
+            pairs = x.reshape(-1, 2, width)
+            pairs[:] = pairs[:, ::-1] - pairs * np.arange(width)
+
+    assert "<<" not in str(same(haar, floats(16), 3).program)

@@ -16,6 +16,7 @@ from tilewright.frontend.python.measuring import hint_for, measure, new_size, re
 from tilewright.frontend.python.mixed_types import promotion, snapshot_cases, to_storage, type_conditions, typed_element
 from tilewright.frontend.python.orders import Order, from_order, memory_order
 from tilewright.frontend.python.source import Refusal
+from tilewright.frontend.python.unrolling import unroll_for
 from tilewright.frontend.python.values import (
     GrowingList,
     Iteration,
@@ -161,6 +162,7 @@ def shape_of(builder: Builder, given: Value) -> Shape:
 
 def _extent(builder: Builder, value: Value) -> Index:
     extent = fixed_index(builder, value, "an extent")
+    unroll_for(builder, extent)
     builder.check(at_least(extent, 0), "range", "the shape of a new array has a negative extent")
     if room_for(builder, extent) is None:
         extent = measure(builder, extent)

@@ -72,6 +72,8 @@ class Findings:
     """For each loop, the variables that it assigns another array, with its shape and type (a `Type` for a list)."""
     periods: dict[Hashable, int] = field(default_factory=dict)
     """For each loop that swaps arrays, after how many iterations every variable has its own array again."""
+    unrolled: set[Hashable] = field(default_factory=set)
+    """The short loops that are unrolled, so that the shapes in them are constants."""
     choices: set[Hashable] = field(default_factory=set)
     """The branches whose arrays cannot be copied into one, so that their variables hold a `Choice`."""
     set_inside: dict[Hashable, Value] = field(default_factory=dict)
@@ -201,6 +203,8 @@ class Builder:
         self.totals: dict[Hashable, AccumulatorBounds] = {}
         self.used_bits = math.inf
         """How many low bits of the result are used, for the call of `sum` that is being translated."""
+        self.loop_keys: dict[str, Hashable] = {}
+        """For the variable of each of the user's plain loops, the key under which `Findings` has that loop."""
         self.trip_counts: list[float] = []
         """The greatest number of iterations of each of the user's loops around this point."""
         self.singles: dict[Expr, Expr] = {}

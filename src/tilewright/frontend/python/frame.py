@@ -32,6 +32,7 @@ from tilewright.frontend.python.messages import message_of, raised
 from tilewright.frontend.python.parameters import Parameters
 from tilewright.frontend.python.signatures import Signature, call_as_declared
 from tilewright.frontend.python.source import FunctionSource, Raises, Refusal, source_of
+from tilewright.frontend.python.unrolling import items_of
 from tilewright.frontend.python.values import (
     Choice,
     Closure,
@@ -514,6 +515,8 @@ class Frame:
     def _for(self, node: ast.For) -> bool:
         builder, variables = self.builder, self.variables
         over = self.evaluator.value(node.iter)
+        if (self.path, node) in builder.findings.unrolled:
+            over = items_of(iteration(builder, over))
         leaving = JumpTarget("loop")
         zeros = [name for name, value in variables.bindings.items() if type(value) in (int, float) and not value]
         with variables.pinning(self._carried[node], (self.path, node)):
@@ -606,6 +609,8 @@ class Frame:
             return [before]
         stems = sorted(names_in(node.target, ast.Store), key=ast.unparse(node.target).index) or ["n"]
         axis = Axis(builder.name(stems[min(len(counters), len(stems) - 1)]), start, stop)
+        if len(over.bounds) == 1 and (self.path, node) not in builder.findings.periods:
+            builder.loop_keys[axis.name] = self.path, node
         with builder.nested(builder.context.counting([axis]), own_temporaries=True, branch=True) as scope:
             builder.trip_counts.append(builder.interval(stop - start)[1])
             paths = self._emit_loops(node, over, leaving, (*counters, index(axis.name)), run)
