@@ -10,6 +10,8 @@ from tilewright.frontend.python.registry import inlined_for
 
 _FEW = 48
 """A number is compared with each of up to so many others, which beats a search."""
+_RUN = 256
+"""So many numbers share a search for the points that they lie among, which are few if the numbers are in order."""
 _TABLE_GROWTH = 8
 """A table of integers may be this many times as long as the arrays that it is made for."""
 
@@ -21,6 +23,16 @@ def _last_at_most(keys: Any, value: Any) -> Any:
         half = count // 2
         place = place + half if keys[place + half] <= value else place
         count -= half
+    return place
+
+
+def _interval_of(edges: Any, value: Any) -> Any:
+    """Finds a number between the first and the last of some edges. If they are evenly spaced, a guess does that."""
+    count = len(edges) - 1
+    start, stop = np.float64(edges[0]), np.float64(edges[count])
+    place: Any = max(min(np.int64((value - start) * (count / (stop - start))), count - 1), 0)
+    if not edges[place] <= value < edges[place + 1]:
+        place = _last_at_most(edges[:count], value)
     return place
 
 
@@ -53,15 +65,6 @@ def _edges(values: Any, bins: Any, limits: Any, dtype: Any) -> Any:
     return edges
 
 
-def _bin_of(value: Any, edges: Any, is_even: bool) -> Any:
-    """Finds the bin of a number inside the edges. For even bins, rounding can put the first guess off by one."""
-    last = len(edges) - 2
-    if not is_even:
-        return _last_at_most(edges[:-1], value)
-    guess: Any = min(max(np.int64((value - edges[0]) / (edges[-1] - edges[0]) * (last + 1)), 0), last)
-    return min(max(guess - (value < edges[guess]) + (value >= edges[guess + 1]), 0), last)
-
-
 def _weights(given: Any, shape: Any) -> Any:
     if given is not None and np.shape(given) != shape:
         raise ValueError("weights should have the same shape as a.")
@@ -82,7 +85,7 @@ def _histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, w
     totals = np.zeros(len(edges) - 1, np.int64 if terms is None else np.float64)
     for n, value in enumerate(values):
         if len(totals) and edges[0] <= value <= edges[-1]:
-            totals[_bin_of(value, edges, not np.ndim(bins))] += 1 if terms is None else terms[n]
+            totals[_interval_of(edges, value)] += 1 if terms is None else terms[n]
     counts = totals if terms is None else totals.astype(terms.dtype, copy=False)
     return (counts / np.diff(edges).astype(np.float64) / counts.sum() if density else counts), edges
 
@@ -100,8 +103,7 @@ def _histogram2d(x: Any, y: Any, bins: Any = 10, range: Any = None, density: Any
     counts = np.zeros((len(rows) - 1, len(columns) - 1))
     for n in builtins.range(len(x)):
         if counts.size and rows[0] <= x[n] <= rows[-1] and columns[0] <= y[n] <= columns[-1]:
-            row, column = _bin_of(x[n], rows, not np.ndim(across)), _bin_of(y[n], columns, not np.ndim(down))
-            counts[row, column] += 1 if terms is None else terms[n]
+            counts[_interval_of(rows, x[n]), _interval_of(columns, y[n])] += 1 if terms is None else terms[n]
     return (counts / np.diff(rows)[:, None] / np.diff(columns) / counts.sum() if density else counts), rows, columns
 
 
@@ -117,14 +119,11 @@ def _digitize(x: Any, bins: Any, right: Any = False) -> Any:
 
 
 def _interpolated(x: Any, xp: Any, fp: Any, left: Any, right: Any) -> Any:
-    """Interpolates at one number. Among evenly spaced points, the first guess is the right one."""
     last = len(xp) - 1
     start, stop = np.float64(xp[0]), np.float64(xp[last])
     result = left if x < start else right if x > stop else np.float64(fp[last]) if x == stop or not last else x
     if start <= x < stop:
-        j: Any = max(min(np.int64((x - start) * (last / (stop - start))), last - 1), 0)
-        if not xp[j] <= x < xp[j + 1]:
-            j = _last_at_most(xp[:-1], x)
+        j = _interval_of(xp, x)
         x0, x1, y0, y1 = np.float64(xp[j]), np.float64(xp[j + 1]), np.float64(fp[j]), np.float64(fp[j + 1])
         slope = (y1 - y0) / (x1 - x0)
         forward, backward = slope * (x - x0) + y0, slope * (x - x1) + y1
@@ -149,10 +148,14 @@ def _interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, perio
     before, after = np.float64(values[0] if left is None else left), np.float64(values[-1] if right is None else right)
     if not np.ndim(x):
         return _interpolated(np.float64(x), points, values, before, after)
-    places, result = np.asarray(x), np.empty(np.shape(x))
-    for at in np.ndindex(places.shape):
-        result[at] = _interpolated(np.float64(places[at]), points, values, before, after)
-    return result
+    places, result = np.ravel(x), np.empty(np.size(x))
+    for start in range(0, len(places), _RUN):
+        run = places[start : start + _RUN]
+        first = max(_last_at_most(points, np.nanmin(run)) - 1, 0)
+        stop = min(_last_at_most(points, np.nanmax(run)) + 2, len(points))
+        for n, place in enumerate(run):
+            result[start + n] = _interpolated(np.float64(place), points[first:stop], values[first:stop], before, after)
+    return result.reshape(np.shape(x))
 
 
 @inlined_for(np.isin)

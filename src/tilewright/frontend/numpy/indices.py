@@ -55,14 +55,26 @@ def _ravel_multi_index(multi_index: Any, dims: Any) -> Any:
     return sum([np.asarray(multi_index[n], np.int64) * _inner_size(dims, n) for n in numbered(dims)])
 
 
+def _runs(starts: Any, stops: Any) -> Any:
+    """Lists the rows and the columns of the elements that lie from a start up to a stop in each row."""
+    count = (stops - starts).sum()
+    rows, columns, done = np.empty(count, np.int64), np.empty(count, np.int64), 0
+    for row, start in enumerate(starts):
+        end = done + stops[row] - start
+        rows[done:end] = row
+        columns[done:end] = np.arange(start, stops[row])
+        done = end
+    return rows, columns
+
+
 @inlined_for(np.tril_indices)
 def _tril_indices(n: Any, k: Any = 0, m: Any = None) -> Any:
-    return np.nonzero(np.tri(n, m, k, np.bool_))
+    return _runs(np.zeros(n, np.int64), np.clip(np.arange(n) + (k + 1), 0, n if m is None else m))
 
 
 @inlined_for(np.triu_indices)
 def _triu_indices(n: Any, k: Any = 0, m: Any = None) -> Any:
-    return np.nonzero(~np.tri(n, m, k - 1, np.bool_))
+    return _runs(np.clip(np.arange(n) + k, 0, n if m is None else m), np.full(n, n if m is None else m, np.int64))
 
 
 @inlined_for(np.tril_indices_from)

@@ -32,7 +32,7 @@ def _allclose(a: Any, b: Any, rtol: Any = 1e-05, atol: Any = 1e-08, equal_nan: A
 @inlined_for(np.array_equal)
 def _array_equal(a1: Any, a2: Any, equal_nan: Any = False) -> Any:
     x, y = np.asarray(a1), np.asarray(a2)
-    return x.shape == y.shape and bool(np.all((x == y) | (np.isnan(x) & np.isnan(y) & bool(equal_nan))))
+    return x.shape == y.shape and bool(np.all((x == y) | ((x != x) & (y != y)) if equal_nan else x == y))
 
 
 @inlined_for(np.nan_to_num)

@@ -34,9 +34,9 @@ for _axis, _function in enumerate((np.vsplit, np.hsplit, np.dsplit)):
 def _resize(a: Any, new_shape: Any) -> Any:
     values = np.ravel(a)
     result = np.zeros(math.prod(new_shape) if np.ndim(new_shape) else new_shape, values.dtype)
-    if len(values):
-        for n in range(len(result)):
-            result[n] = values[n % len(values)]
+    for copy in range(-(-len(result) // len(values)) if len(values) else 0):
+        part = result[copy * len(values) : (copy + 1) * len(values)]
+        part[:] = values[: len(part)]
     return result.reshape(new_shape)
 
 
