@@ -4,14 +4,18 @@ A segment is `A[P[n] : P[n + 1]]`. Different ones share no element if the table 
 """
 
 from collections import Counter
+from collections.abc import Mapping
+from copy import copy
 from dataclasses import dataclass, replace
+from typing import Self
 
+from tilewright.analysis.proofs import holds
 from tilewright.ir.accesses import Access, Context, accesses_of, by_buffer, contexts_of
-from tilewright.ir.bounds import interval
+from tilewright.ir.bounds import fits_type, interval
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.dtypes import INT64
-from tilewright.ir.expr import Cast, Load, Op, Within, is_affine
-from tilewright.ir.index import Compound, Expr, Index
+from tilewright.ir.dtypes import INT64, is_integer
+from tilewright.ir.expr import Cast, Exact, Load, Op, Select, Within, at_least, conjunction, in_range, is_affine
+from tilewright.ir.index import Compound, Expr, Index, data_index, has_data, index
 from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Loop, Store, written_by
@@ -62,29 +66,65 @@ def _set_once(loop: Loop, context: Context) -> dict[Expr, Expr]:
     }
 
 
-def _segment(access: Access, variables: dict[Expr, Expr]) -> Segment | None:
-    axes = {axis.name: axis for axis in access.context.axes}
+def _segment(access: Access, variables: Mapping[Expr, Expr]) -> Segment | None:
+    """Proves that an index lies between two neighbouring entries of a table, neither of which is negative."""
     for position, value in enumerate(access.indices):
-        counter = _plain(value, {})
-        if not isinstance(counter, Index) or not (axis := axes.get(counter.name or "")):
+        entries = _Entries(variables, access.context)
+        place = entries.affine(_unchecked(value))
+        axes = [axis for axis in access.context.axes if place is not None and axis.name in place.variables]
+        bounds = [(index(axis.name), entries.affine(axis.start), entries.affine(axis.stop)) for axis in axes]
+        if place is None or len(entries.names) != 2:
             continue
-        match _plain(axis.start, variables), _plain(axis.stop, variables):
-            case Load(table, [first]), Load(other, [second]) if table == other:
-                number, following = _plain(first, {}), _plain(second, {})
-                if not isinstance(number, Index) or not is_affine(number) or following != number + 1:
-                    continue
-                if interval(number, access.context.ranges)[0] >= 0:
-                    return Segment(table, number, position, access)
+        (first, start), (second, stop) = sorted(entries.names.items(), key=lambda entry: entry[0].indices[0].offset)
+        given = [at_least(start, 0), at_least(stop, 0)]
+        given += (
+            c for at, low, high in bounds if low is not None and high is not None for c in in_range(at, low, high)
+        )
+        is_next = second == Load(first.buffer, (first.indices[0] + 1,))
+        if is_next and all(map(is_affine, given)) and holds(conjunction(in_range(place, start, stop)), {}, given):
+            return Segment(first.buffer, first.indices[0], position, access)
     return None
 
 
-def _plain(value: Expr, variables: dict[Expr, Expr]) -> Expr:
-    """Looks through variables, conversions and checks, none of which changes an integer that is not negative."""
+class _Entries:
+    """Gives names to the entries of tables that some indices read, and takes these not to be negative."""
+
+    def __init__(self, variables: Mapping[Expr, Expr], context: Context) -> None:
+        self.variables = dict(variables)
+        self.context = context
+        self.names: dict[Load, Index] = {}
+
+    def affine(self, value: Expr) -> Index | None:
+        """Returns an integer in terms of loop variables and entries, or None if it depends on other data."""
+        match value:
+            case Index():
+                changed = value.map(lambda part: self.affine(part) or part)
+                return None if has_data(changed) else changed
+            case Load(table, [at]) if is_integer(table.dtype) and fits_type(value, INT64):
+                number = _unchecked(at)
+                if is_affine(number) and interval(number, self.context.ranges)[0] >= 0:
+                    return self.names.setdefault(Load(table, (number,)), index(f"entry{len(self.names)}'"))
+            case Load() if value in self.variables:
+                return self._without(value).affine(self.variables[value])
+            case Cast(dtype, inner) if dtype == INT64 and is_integer(inner.dtype):
+                return self.affine(inner)
+            case Op("add" | "sub" as name, operands) | Exact("add" | "sub" as name, operands):
+                first, second = map(self.affine, operands)
+                if value.dtype == INT64 and first is not None and second is not None:
+                    return first + second if name == "add" else first - second
+            case Select(Op("lt", (tested, Index((), 0))), _, otherwise) if self.affine(tested) in self.names.values():
+                return self.affine(otherwise)
+        return None
+
+    def _without(self, variable: Load) -> Self:
+        inner = copy(self)
+        inner.variables = {other: value for other, value in self.variables.items() if other != variable}
+        return inner
+
+
+def _unchecked(value: Index) -> Index:
+    """Takes the check off an index. That changes nothing if the index is not negative."""
     match value:
-        case Index([(Compound("data", [inner]), 1)], 0) | Op("wrap", (Within(inner), _)):
-            return _plain(inner, variables)
-        case Cast(dtype, inner) if dtype == INT64 and inner.dtype.kind in "iu" and inner.dtype.itemsize < 8:
-            return _plain(inner, variables)
-    if value in variables:
-        return _plain(variables[value], {name: each for name, each in variables.items() if name != value})
+        case Index([(Compound("data", [Op("wrap", (Within(inner), _))]), 1)], 0):
+            return data_index(inner)
     return value

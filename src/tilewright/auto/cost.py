@@ -12,10 +12,13 @@ from dataclasses import dataclass
 from tilewright.auto.context import UNKNOWN_EXTENT, Planner
 from tilewright.ir.callees import Route, route_of
 from tilewright.ir.calls import HostCall
-from tilewright.ir.expr import Constraint, Load, Op
+from tilewright.ir.expr import Constraint, Load, Op, conjuncts
+from tilewright.ir.index import Index
 from tilewright.ir.memoization import remembered
-from tilewright.ir.node import Node, find
-from tilewright.ir.stmt import Block, Loop, Stmt, Store, While, bodies
+from tilewright.ir.nests import has_data_bounds
+from tilewright.ir.node import Node, contains, find
+from tilewright.ir.sites import named
+from tilewright.ir.stmt import Block, If, Loop, Stmt, Store, While, bodies, read_by
 from tilewright.lower.vectorize.obstacles import has_varying_data
 from tilewright.targets.base import LINE_BYTES, PAGE_BYTES, MemoryLevel, Target
 from tilewright.targets.gpu import Gpu
@@ -194,6 +197,10 @@ _CALL_CYCLES = {
 """The cycles that a call takes to start, and the power of its largest operand's size with which its time grows."""
 _PINNED_SHARE = 1 / 64
 """How often a block is taken to run if an equation fixes one of its loops."""
+_BRANCH_SHARE = 1 / 4
+"""How often a branch is taken to lead to a `while` loop in it."""
+_PART_OF_LIMIT = 32
+"""A `while` loop is taken to stop this many times sooner than its limit says."""
 _VECTOR_GAIN = 4
 """How much faster a vector loop typically runs, since memory bounds it before its lanes do."""
 _MISSES_IN_FLIGHT = 4
@@ -291,5 +298,23 @@ def _work(planner: Planner, node: Stmt) -> float:
         equations = (c for c in (*node.domain, *node.predicate) if isinstance(c, Constraint) and c.equality)
         return inside * _PINNED_SHARE if any(not each.index.compounds for each in equations) else inside
     if isinstance(node, Loop):
-        return inside * planner.extent(*node.axes) / (_VECTOR_GAIN if node.kind == "vector" else 1)
-    return inside * UNKNOWN_EXTENT if isinstance(node, While) else inside
+        return inside * length(planner, node) / (_VECTOR_GAIN if node.kind == "vector" else 1)
+    if isinstance(node, If) and contains(While, node):
+        return inside * _BRANCH_SHARE
+    return inside * length(planner, node) if isinstance(node, While) else inside
+
+
+def length(planner: Planner, loop: Loop | While) -> int:
+    """Estimates the iterations of a loop. Where data decides them, a large limit or array hints that they are many."""
+    if isinstance(loop, While):
+        tests = (part for part in conjuncts(loop.condition) if isinstance(part, Op) and part.name in ("lt", "le"))
+        limits = [planner.number(test.operands[1]) for test in tests if isinstance(test.operands[1], Index)]
+        return max(min(limits, default=0) // _PART_OF_LIMIT, UNKNOWN_EXTENT)
+    if not has_data_bounds(loop) or not (site := named(planner.program, Loop, loop.name)):
+        return planner.extent(*loop.axes)
+    # The runs of such a loop usually share an array among them, as the rows of a sparse matrix do.
+    sides = (side for load in find(Load, loop) for side in zip(load.indices, load.buffer.shape, strict=True))
+    lengths = (
+        planner.number(size) for at, size in sides if loop.name in at.variables and read_by(at) <= read_by(*loop.axes)
+    )
+    return max(min(lengths, default=0) // max(planner.extent(*site.axes), 1), UNKNOWN_EXTENT)

@@ -40,6 +40,7 @@ from tilewright.lower.tighten import tighten
 from tilewright.lower.unroll import unroll
 from tilewright.lower.vectorize.lanes import write_out_lanes
 from tilewright.lower.vectorize.loops import vectorize
+from tilewright.lower.vectorize.narrowing import narrow_variables
 from tilewright.lower.vectorize.obstacles import loop_obstacle
 from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.base import Target
@@ -105,6 +106,7 @@ def after_each_pass(program: Program, target: Target) -> dict[str, Program]:
     if target.has_vector_arithmetic:
         run(shorten_recurrences)  # A scalar recurrence keeps its last element in a variable.
         run(without_cheap_branches)  # A scalar loop selects where a branch would be hard to predict.
+        run(narrow_variables)  # Small Python integers take narrow lanes.
         run(vectorize, target)  # Vector loops become the nodes of `vectorize/nodes.py`.
         run(group_iterations, target.threads)  # A parallel loop with a grain gets its tasks.
         run(reserve_memory)  # Buffers whose shapes depend on data get room before they are used.

@@ -3,6 +3,7 @@
 Blocks do not show the masks, gathers and transpositions that decide whether irregular code gains from vectors.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -13,9 +14,10 @@ from tilewright.ir.dtypes import is_float
 from tilewright.ir.evaluator import value_at
 from tilewright.ir.expr import Cast, Constraint, Exact, Load, Op, Select, Within, constant_value, is_affine
 from tilewright.ir.index import ONE, Expr, Index, evaluate, index
+from tilewright.ir.nests import has_data_bounds
 from tilewright.ir.node import Node, contains, find, walk
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Axis, Body, Fail, If, Loop, Stmt, Store, While, bodies, jumps_out, read_by, statements
+from tilewright.ir.stmt import Body, Fail, If, Loop, Stmt, Store, While, bodies, jumps_out, read_by, statements
 from tilewright.ir.substitute import substitute
 from tilewright.lower.branch_free import BranchFree
 from tilewright.lower.flatten import IntrinsicCall
@@ -55,9 +57,17 @@ _SLOW_MASK_CYCLES = 8
 def code_cycles(planner: Planner, lowered: Program) -> float:
     """Estimates the time of some of a planner's loops once lowered, on one core and with their data in the caches."""
     bounds: dict[str, int] = {}
-    for axis in find(Axis, planner.program):
-        bounds |= dict.fromkeys(read_by(axis.stop), UNKNOWN_EXTENT) | dict.fromkeys(read_by(axis.start), 0)
+    for loop in filter(has_data_bounds, find(Loop, planner.program)):
+        names = read_by(*loop.axes)
+        point = defaultdict(int, planner.program.hints)
+        for name in names:  # A variable that lengthens the loop holds its length, and any other zero.
+            least, more = (_value(loop.axes[0].extent, point, dict.fromkeys(names, 0) | {name: n}) for n in (0, 1))
+            bounds[name] = cost.length(planner, loop) if more > least else 0
     return _Estimate(planner.target, lowered.hints, bounds).body(lowered.body)
+
+
+def _value(value: Index, point: Mapping[str, int], variables: Mapping[str, int]) -> int:
+    return evaluate(value, point, lambda data: max((variables[name] for name in read_by(data)), default=0))
 
 
 @dataclass(frozen=True)
@@ -100,7 +110,7 @@ class _Estimate:
     def number(self, value: Index) -> int | None:
         if value == ENDLESS or not (value.variables <= self.point.keys() and read_by(value) <= self.bounds.keys()):
             return None
-        return evaluate(value, self.point, lambda data: max((self.bounds[name] for name in read_by(data)), default=0))
+        return _value(value, self.point, self.bounds)
 
     def loop(self, node: Loop | SteppedLoop, name: str, start: Index, stop: Index, step: int) -> float:
         first, last = self.number(start), self.number(stop)

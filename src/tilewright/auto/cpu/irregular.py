@@ -32,6 +32,7 @@ from tilewright.ir.stmt import (
 from tilewright.lower.pipeline import lower
 from tilewright.lower.vectorize.nodes import SteppedLoop
 from tilewright.lower.vectorize.obstacles import statement_obstacle
+from tilewright.targets.base import LINE_BYTES
 
 _MARGIN = 1.25
 """Lanes are taken only if the loop is estimated to take this many times as long without, since data decides much."""
@@ -110,8 +111,9 @@ def _is_candidate(planner: Planner, site: Site[Loop]) -> bool:
 def _goes_down_columns(planner: Planner, site: Site[Loop], lanes: Loop) -> bool:
     """Tells whether a loop crosses the rows of large arrays, which stream faster if the two loops change places."""
     large = (a.element for a in site.accesses if planner.bytes(a.buffer) > planner.target.caches[1])
-    steps = {planner.stride(element, lanes.name) for element in large if planner.stride(element, site.node.name)}
-    return steps - {0} == {1}
+    own = (element for element in large if planner.stride(element, lanes.name))
+    steps = {planner.stride(element, site.node.name) * element.dtype.itemsize for element in own} - {0}
+    return min(steps, default=0) >= LINE_BYTES
 
 
 def _privatize(planner: Planner, name: str) -> None:

@@ -108,12 +108,11 @@ def _share_totals(planner: Planner, name: str) -> None:
     totals = totals_of(loop, planner.program.strict)
     if not totals or any(total.is_running for total in totals):
         raise Declined("it has no totals, or reads them")
-    if (
-        size := planner.extent(*loop.axes) // (_UNEVEN_TASKS * cost.wanted_tasks(planner.target))
-    ) > 1 or loop.kind == "vector":
-        name, _ = planner.schedule.split(
-            name, max(size // _MIN_VECTOR_TASK, 1) * _MIN_VECTOR_TASK if loop.kind == "vector" else size
-        )
+    size = planner.extent(*loop.axes) // (_UNEVEN_TASKS * cost.wanted_tasks(planner.target))
+    if loop.kind == "vector":
+        size = max(size // _MIN_VECTOR_TASK, 1) * _MIN_VECTOR_TASK
+    if size > 1:
+        name, _ = planner.schedule.split(name, size)
     planner.schedule.factor_scan(name)
     _parallel(planner, name)
     planner.note(f"Loop {loop.name} is parallel, with a part of its totals for each task.")

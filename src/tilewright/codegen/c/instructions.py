@@ -139,6 +139,9 @@ class Instructions:
         if source == target:
             return value
         is_native = self.is_x86(INT32) or self.is_neon(INT32)
+        is_to_64_bits = source.itemsize < target.itemsize == 8 and not is_float(source) and not is_float(target)
+        if is_to_64_bits and self.is_x86(target) and self.lanes > 2:
+            return self._widened(value, source, target)
         if source.itemsize < 4 <= target.itemsize and is_native:
             return self.convert(self._widened(value, source, INT32), INT32, target)
         if source.itemsize < target.itemsize == 2 and self.is_x86(target):
@@ -153,7 +156,7 @@ class Instructions:
         def body() -> str:
             holder = {4: "float", 8: "double"}.get(self.lanes * source.itemsize, self.type(source))
             if self.is_x86(target):
-                letters = "".join("bwd"[dtype.itemsize // 2] for dtype in (source, target))
+                letters = "".join("bwdq"[dtype.itemsize.bit_length() - 1] for dtype in (source, target))
                 code = f'"vpmov{"s" if source.kind == "i" else "z"}x{letters} %1, %0" : "=v"(wide) : "vm"(x.held)'
             else:
                 name = "sxtl" if source.kind == "i" else "uxtl"

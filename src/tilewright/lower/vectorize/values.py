@@ -288,13 +288,15 @@ class VectorValues:
     def _data_index(self, value: Index) -> Expr:
         """Computes an index with vector arithmetic."""
         terms = []
+        rest = []
         for atom, factor in value.terms:
             if isinstance(atom, Compound) and self._has_varying_data(of_atom(atom)):
-                value -= of_atom(atom) * factor
                 term = self._compound(atom)
                 terms.append(term if factor == 1 else Op("mul", (term, broadcast(index(factor), self.shape))))
-        if value != ZERO:
-            terms.append(self._value(value))
+            else:
+                rest.append((atom, factor))
+        if rest or value.offset:
+            terms.append(self._value(Index(tuple(rest), value.offset)))
         return _folded("add", terms)
 
     def _compound(self, atom: Compound) -> Expr:
