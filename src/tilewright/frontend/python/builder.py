@@ -74,6 +74,8 @@ class Findings:
     """For each loop that swaps arrays, after how many iterations every variable has its own array again."""
     unrolled: set[Hashable] = field(default_factory=set)
     """The short loops that are unrolled, so that the shapes in them are constants."""
+    recursions: dict[ast.stmt, list[ast.stmt]] = field(default_factory=dict)
+    """For the first statement of a function whose recursion depends on data, the loop that replaces its body."""
     choices: set[Hashable] = field(default_factory=set)
     """The branches whose arrays cannot be copied into one, so that their variables hold a `Choice`."""
     set_inside: dict[Hashable, Value] = field(default_factory=dict)
@@ -178,6 +180,8 @@ class Builder:
         """The buffers that were copied where NumPy would share memory, each with the error for a later store to it."""
         self.copying_branches: dict[Refusal, Hashable] = {}
         """For such an error, the branch that made the copy, if one did."""
+        self.calls: list[tuple[ast.stmt, Hashable]] = []
+        """The calls around this point, as each function's first statement and what is known of its arguments."""
         self.maybe_unset: set[str] = set()
         """The variables that were read where they might have no value."""
         self.tests: list[Expr] = []

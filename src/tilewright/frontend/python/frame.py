@@ -30,6 +30,7 @@ from tilewright.frontend.python.iterations import iteration
 from tilewright.frontend.python.liveness import carried_variables, live_variables, names_in, own_names
 from tilewright.frontend.python.messages import message_of, raised
 from tilewright.frontend.python.parameters import Parameters
+from tilewright.frontend.python.recursion import as_loop, calls_itself, known_part
 from tilewright.frontend.python.signatures import Signature, call_as_declared
 from tilewright.frontend.python.source import FunctionSource, Raises, Refusal, source_of
 from tilewright.frontend.python.unrolling import items_of
@@ -80,6 +81,7 @@ class InnerFunction:
 
     name: str
     source: FunctionSource
+    signature: inspect.Signature
     own: frozenset[str]
     """Its local variables."""
     outside: Callable[[str], Value]
@@ -109,6 +111,8 @@ class Frame:
         self._inner = inner
         self.source = inner.source if inner else source_of(function)
         self._name = inner.name if inner else function.__name__
+        self._call = self.source.body[0], known_part(tuple(bindings.values()))
+        self.source = replace(self.source, body=self._without_recursion())
         self.variables = Variables(self.builder, bindings)
         self.evaluator = ExpressionTranslator(self)
         self._assignments = Assignments(self, self.evaluator, self.source.body)
@@ -122,13 +126,25 @@ class Frame:
         self._results: list[Value] = []
         self._home = VariableHome(self.builder, self.builder.scope, "result", (path, "return"))
 
+    def _without_recursion(self) -> list[ast.stmt]:
+        """Returns the function's body, or the loop for it. Restarts on finding that inlining it would not end."""
+        body, loops = self.source.body, self.builder.findings.recursions
+        is_endless = self._call in self.builder.calls or len(self.path) >= _MAX_CALL_DEPTH
+        if is_endless and body[0] not in loops and calls_itself(self._name, *body):
+            own = self._inner.signature if self._inner else inspect.signature(self.function, follow_wrapped=False)
+            loops[body[0]] = as_loop(self._name, own, body)
+            raise Restart
+        return loops.get(body[0], body)
+
     def run(self) -> Value:
         """Translates the function's body, and returns its result."""
         builder = self.builder
         outer = builder.origin, builder.may_have_left
+        builder.calls.append(self._call)
         with builder.nested(builder.context) as scope:
             if self._body(self.source.body):
                 self._return_value(None, True)
+        builder.calls.pop()
         builder.scope.body += self._return.around(scope.body)
         builder.origin, builder.may_have_left = outer
         if not self._results and builder.scope.branch_depth:
@@ -191,7 +207,7 @@ class Frame:
         self, name: str, signature: inspect.Signature, args: Sequence[Value], kw: Mapping[str, Value]
     ) -> Bindings:
         if len(self.path) > _MAX_CALL_DEPTH:
-            raise Refusal(f"{name} calls itself too deeply to be inlined", "Write it as a loop.")
+            raise Refusal(f"{name} is called too deeply to be inlined", "A function may call itself only directly.")
         try:
             bound = signature.bind(*args, **kw)
         except TypeError as error:
@@ -216,7 +232,7 @@ class Frame:
             node.body if isinstance(node, ast.FunctionDef) else [ast.copy_location(ast.Return(node.body), node)]
         )
         source = replace(self.source, line=node.lineno, body=self.builder.findings.bodies.setdefault(node, body))
-        inner = InnerFunction(name, source, own_names(node), partial(self.lookup, variables=self.variables))
+        inner = InnerFunction(name, source, signature, own_names(node), partial(self.lookup, variables=self.variables))
 
         def run(caller: Frame, call: ast.AST, args: Sequence[Value], kw: Mapping[str, Value]) -> Value:
             bindings = caller._bind_arguments(name, signature, args, kw)

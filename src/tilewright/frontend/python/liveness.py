@@ -63,6 +63,11 @@ def live_variables(body: Sequence[ast.stmt]) -> dict[ast.stmt, Names]:
     return liveness.live
 
 
+def live_before(body: Sequence[ast.stmt], live: Names) -> Names:
+    """Returns the variables that are live before some statements, given those that are `live` after them."""
+    return _Liveness(body).before(body, live, (NONE, NONE), False)
+
+
 class _Liveness:
     """Propagates the live variables backwards through a function's body."""
 
