@@ -70,6 +70,21 @@ BODIES = {
         rest[0] = 9
         return after_positive(-x * x + 80).sum() + len(rest)
     """,
+    "None until a loop finds something": """
+        best = place = None
+        for repeat in range(2):
+            for i, v in enumerate(x):
+                earlier = best
+                if best is None or v > best:
+                    best = v
+                if earlier is not None and v < -1:
+                    place, best = (repeat, i), None
+        while x[0] < 2:
+            x[0] += 1
+            if x[0] == 2:
+                place = None
+        return -1.0 if best is None else best, -1 if place is None else place[1]
+    """,
     "None is used": """
         scale = None if x[0] > 0 else x[1]
         return scale * 2

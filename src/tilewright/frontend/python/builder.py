@@ -80,6 +80,8 @@ class Findings:
     """The branches whose arrays cannot be copied into one, so that their variables hold a `Choice`."""
     set_inside: dict[Hashable, Value] = field(default_factory=dict)
     """For a loop and a variable that it reads before it first assigns it, the number or the tuple that it assigns."""
+    optional: dict[Hashable, Value] = field(default_factory=dict)
+    """For the home of a variable that a loop changes to or from None, a number or a tuple that it holds otherwise."""
     set_late: set[Hashable] = field(default_factory=set)
     """The loops and variables for which the first iteration may end without a value."""
     varying: dict[Hashable, set[int]] = field(default_factory=dict)

@@ -365,7 +365,9 @@ class Frame:
             self.path = outer
             return is_reached
 
-        return self._branch(node, condition, run, lambda: condition)
+        is_changing = self.variables.is_changing(condition)
+        kept = cache(lambda: lasting(self.builder, condition) if is_changing else condition)
+        return self._branch(node, condition, run, kept)
 
     def _statement(self, node: ast.stmt) -> bool:
         match node:
@@ -632,8 +634,14 @@ class Frame:
             paths = self._emit_loops(node, over, leaving, (*counters, index(axis.name)), run)
             builder.trip_counts.pop()
         builder.emit(Loop((axis,), tuple(scope.body), temporaries=tuple(scope.temporaries), origin=origin))
-        leaving.carrier.check(before, paths, leaving.paths)
+        self._check_carried(node, leaving, before, paths)
         return paths if builder.proves(less(start, stop)) else [*paths, before]
+
+    def _check_carried(self, node: ast.stmt, leaving: JumpTarget, before: Bindings, paths: Sequence[Bindings]) -> None:
+        """Restarts if a loop has changed what a variable holds in a way that it was not prepared for."""
+        assert leaving.carrier
+        optional = self.variables.optional(self._carried[node], [before, *paths, *leaving.paths])
+        replace(leaving.carrier, carried=self._carried[node] - optional).check(before, paths, leaving.paths)
 
     def _while(self, node: ast.While) -> bool:
         builder, variables = self.builder, self.variables
@@ -655,7 +663,7 @@ class Frame:
                 builder.trip_counts.pop()
             builder.scope.body += leaving.around([While(condition, tuple(scope.body), origin=origin)])
             variables.end_iteration(carrier.key, self._carried[node], before, paths)
-            carrier.check(before, paths, leaving.paths)
+            self._check_carried(node, leaving, before, paths)
             paths = [*leaving.paths, *([] if condition == TRUE else [before, *paths])]
             variables.join(paths)
         return bool(paths)

@@ -1,6 +1,6 @@
 """Rewrites a function that calls itself as one loop with a stack of its own.
 
-The statements that hold a recursive call or a jump are cut into basic blocks, and a variable says which block runs next.
+The statements that hold a recursive call or a jump are cut into basic blocks, and a variable says which runs next.
 A call pushes the variables that are live after it, assigns the parameters and goes to the first block. A `return` goes
 to the block after the latest call, which pops them again.
 """
@@ -51,7 +51,7 @@ def as_loop(name: str, signature: inspect.Signature, body: Sequence[ast.stmt]) -
 
 
 def _syntax(text: str, place: ast.AST, **parts: ast.expr | str) -> list[ast.stmt]:
-    """Parses statements for the line of `place`. Each of the `parts` replaces a name, by an expression or a variable."""
+    """Parses statements for the line of `place`. The `parts` replace names, by expressions or variables."""
 
     class Filler(ast.NodeTransformer):
         def visit_Name(self, node: ast.Name) -> ast.expr:

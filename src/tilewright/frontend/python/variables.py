@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from itertools import product
 
 from tilewright.frontend.python.arrays import in_memory
-from tilewright.frontend.python.builder import Builder, OpenBody
+from tilewright.frontend.python.builder import Builder, OpenBody, Restart
 from tilewright.frontend.python.choices import resolved
 from tilewright.frontend.python.definite_assignment import MaybeUnset, PathFacts, check_set, on_all_paths, unbound
 from tilewright.frontend.python.mixed_types import snapshot_cases
@@ -30,9 +30,10 @@ from tilewright.frontend.python.values import (
     like,
 )
 from tilewright.ir.dtypes import BOOL, FLOAT64
-from tilewright.ir.expr import FALSE, TRUE, Load, Op, const, disjunction
+from tilewright.ir.expr import FALSE, TRUE, Load, Op, const, disjunction, negation
 from tilewright.ir.index import Expr
 from tilewright.ir.stmt import Store, variables_of
+from tilewright.runtime.tuples import items_in
 
 Bindings = dict[str, Value]
 _FACTS = "facts'"
@@ -60,6 +61,8 @@ class VariableHome:
     """The homes of a tuple's items."""
     is_set: Load | None = None
     """For a variable that may have no value when it is pinned, the flag that says whether it has one now."""
+    is_none: Load | None = None
+    """For a variable that a loop changes to or from None, the flag that says whether it is None now."""
     blanked: Load | None = None
     start: int = 0
     """How many statements its scope had when the variable was pinned."""
@@ -79,6 +82,12 @@ class VariableHome:
             )
         return Scalar(place, contents.storage.python)
 
+    def holds(self, value: Value) -> bool:
+        """Tells whether a value consists of the numbers in this home."""
+        if isinstance(value, tuple):
+            return all(self._item(n).holds(item) for n, item in enumerate(value))
+        return isinstance(value, Scalar) and self.slot is not None and value.expr == self.slot.place
+
     def _item(self, n: int) -> "VariableHome":
         return self.items.setdefault(
             n, VariableHome(self.builder, self.scope, self.stem, (self.key, n), start=self.start)
@@ -92,6 +101,8 @@ class VariableHome:
 
     def put(self, value: Value) -> Value:
         """Stores the numbers in a value, and returns the value with those numbers read back from the home."""
+        if self.is_none and not isinstance(value, Choice):
+            self.builder.store(self.is_none, const(value is None, BOOL))
         if isinstance(value, tuple):
             return like(value, (self._item(n).put(item) for n, item in enumerate(value)))
         if not is_number(value):
@@ -200,6 +211,8 @@ class Variables:
             value = snapshot(self.builder, name, value)
         was_set = name in self.bindings and not self.may_be_unset(name)
         self.bindings[name] = home.put(value) if home else value
+        if home and home.is_none:
+            self._forget(home.is_none)
         if not was_set:
             self._note(name, None)
             if home and home.is_set:
@@ -215,6 +228,13 @@ class Variables:
         for name in sorted(assigned):
             if isinstance(self.bindings.get(name), Choice):
                 self.bindings[name] = self._homes[name].put(self.peek(name))
+
+    def _forget(self, flag: Expr) -> None:
+        self.bindings[_FACTS] = replace(self._facts, conditions=self._facts.conditions - {flag, negation(flag)})
+
+    def is_changing(self, condition: Expr) -> bool:
+        """Tells whether the condition of a choice is a flag that an assignment may change."""
+        return any(home.is_none == condition for home in self._homes.values())
 
     def _note(self, name: str, state: MaybeUnset | None) -> None:
         self.bindings[_FACTS] = self._facts.with_variable(name, state)
@@ -233,6 +253,9 @@ class Variables:
                 builder, builder.scope, name, (key, name), start=len(builder.scope.body)
             )
             state = self._facts.unset.get(name)
+            if home.key in builder.findings.optional:
+                home.is_none = Load(builder.allocate(f"{name}_is_none", BOOL), ())
+                builder.store(home.is_none, TRUE)
             if name in self.bindings:
                 self.bindings[name] = home.put(self.bindings[name])
             if state or name not in self.bindings:
@@ -268,7 +291,10 @@ class Variables:
             self.bindings[name] = self._joined(name, values, branch)
 
     def _joined(self, name: str, values: Sequence[Value], branch: Branch | None) -> Value:
-        first, *others = self._homes[name].joined(values) if name in self._homes else values
+        home = self._homes.get(name)
+        if home and home.is_none and (numbers := _beside_none(values)) and all(map(home.holds, numbers)):
+            return Choice(home.is_none, None, home.joined(numbers)[0])
+        first, *others = home.joined(values) if home else values
         if all(same_value(first, other) for other in others):
             return first
         if unusable := [value for value in (first, *others) if isinstance(value, UnusableVariable)]:
@@ -300,7 +326,11 @@ class Variables:
                 self._note(name, MaybeUnset(home.is_set))
             if (state := self._facts.unset.get(name)) and (loop, name) not in findings.set_late:
                 self._note(name, replace(state, certainly=disjunction([state.certainly, is_later])))
-            if name in self.bindings:
+            if name in self.bindings and home.is_none:
+                value = home.blank(findings.optional[home.key]) if self.bindings[name] is None else self.bindings[name]
+                self.bindings[name] = Choice(home.is_none, None, *home.revised([value], revise))
+                self._forget(home.is_none)
+            elif name in self.bindings:
                 (self.bindings[name],) = home.revised([self.bindings[name]], revise)
 
     def end_iteration(self, loop: Hashable, names: Collection[str], start: Bindings, paths: Sequence[Bindings]) -> None:
@@ -312,7 +342,8 @@ class Variables:
             slot.repeated(loop).update(slot.variants_of(*numbers))
 
         for name, path in product(sorted(names), paths):
-            self._homes[name].revised([path.get(name)], note)
+            for value in _sides([path.get(name)]):
+                self._homes[name].revised([value], note)
             if name not in builder.maybe_unset:
                 continue
             if name not in start and is_numbers(path.get(name)) and (loop, name) not in findings.set_inside:
@@ -322,6 +353,18 @@ class Variables:
             if is_guessed and builder.counterexample(_facts_of(path).certainly_set(name, path)) is not None:
                 findings.set_late.add((loop, name))
                 builder.is_outdated = True
+
+    def optional(self, names: Collection[str], paths: Sequence[Bindings]) -> set[str]:
+        """Returns the variables that are None on some of a loop's paths, and numbers on the others.
+
+        Restarts if one has no flag for that yet.
+        """
+        sides = {name: _beside_none([path[name] for path in paths if name in path]) for name in names}
+        found = {name: numbers for name, numbers in sides.items() if numbers}
+        if new := {home.key: found[name][0] for name in found if not (home := self._homes[name]).is_none}:
+            self.builder.findings.optional |= new
+            raise Restart
+        return set(found)
 
     def end_loop(self, loop: Hashable, names: Iterable[str], before: Bindings, is_skipped: Expr) -> None:
         """Simplifies the conditions of cases after a loop without `break`.
@@ -346,6 +389,20 @@ def _facts_of(bindings: Bindings) -> PathFacts:
 def is_numbers(value: Value) -> bool:
     """Tells whether a pinned variable's value is a number, or a tuple of nothing else."""
     return all(map(is_numbers, value)) if isinstance(value, tuple) else isinstance(value, Scalar)
+
+
+def _sides(values: Sequence[Value]) -> list[Value]:
+    return [
+        side for own in values for side in (_sides([own.then, own.otherwise]) if isinstance(own, Choice) else [own])
+    ]
+
+
+def _beside_none(values: Sequence[Value]) -> list[Value]:
+    """Returns the other sides of some values, if one side is None and the others are numbers or tuples of one form."""
+    sides = _sides(values)
+    others = [side for side in sides if side is not None]
+    forms = {tuple(path for path, _ in items_in(side)) for side in others}
+    return others if len(others) < len(sides) and len(forms) == 1 and all(map(is_numbers, others)) else []
 
 
 def _is_compound(value: Value) -> bool:
