@@ -44,7 +44,11 @@ def define(source, **names):
 
 
 def assert_same(got, expected, exact=False):
-    if isinstance(expected, tuple):
+    if isinstance(expected, dict):
+        got, expected = list(got.items()), list(expected.items())
+    if isinstance(expected, list):
+        assert isinstance(got, list)
+    if isinstance(expected, tuple | list):
         assert len(got) == len(expected)
         for mine, theirs in zip(got, expected, strict=True):
             assert_same(mine, theirs, exact)

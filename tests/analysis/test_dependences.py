@@ -9,6 +9,7 @@ from tilewright.analysis.dependences import Pair, carried_dependence, pairs
 from tilewright.ir.accesses import accesses, program_context
 from tilewright.ir.expr import TRUE, conjunction, equal, negation
 from tilewright.ir.index import evaluate, index
+from tilewright.ir.stmt import read_by
 from tilewright.ir.substitute import substitute
 from tilewright.reports.counting import instance_count
 
@@ -32,7 +33,8 @@ def test_variables_that_agree_by_their_subscripts_agree_for_the_solver(seed, mon
     monkeypatch.setattr("tilewright.analysis.dependences._shared_variables", lambda *given: frozenset(given[-1]))
     for pair, shared in claims:
         exact = Pair(pair.first, pair.second, 0)
-        for name in shared - exact.shared:
+        unknown = {axis.name for axis in pair.first.context.axes if read_by(axis)}  # to the solver, but not to bounds
+        for name in shared - exact.shared - unknown:
             assert exact.conflict(negation(equal(index(name), exact.primed(index(name))))) is None
 
 

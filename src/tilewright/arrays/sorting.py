@@ -14,8 +14,8 @@ _FEW = 12
 """So many keys are sorted by insertion."""
 
 
-def sorts_in_parallel() -> bool:
-    """Tells whether the target has threads enough to repay the further comparisons of `merged_in_parallel`."""
+def is_for_gpu() -> bool:
+    """Tells whether the target is a GPU, whose threads repay the further comparisons of `merged_in_parallel`."""
     return isinstance(current_builder().target, Gpu)
 
 

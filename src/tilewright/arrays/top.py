@@ -8,7 +8,7 @@ import numpy as np
 from tilewright.arrays.lazy import LazyArray, looped
 from tilewright.arrays.movement import move_axes, reshape
 from tilewright.arrays.shapes import check_sizes, expected, replaced
-from tilewright.arrays.sorting import arrange, is_after, is_before, merged_in_parallel, sorts_in_parallel
+from tilewright.arrays.sorting import arrange, is_after, is_before, is_for_gpu, merged_in_parallel
 from tilewright.ir.arguments import Array
 from tilewright.ir.dtypes import INT64
 from tilewright.ir.expr import conjunction, in_range
@@ -46,7 +46,7 @@ def top_positions(x: LazyArray, axis: int, count: Index | int, largest: bool) ->
         ranks[...] = merged_in_parallel(X, precedes, ranks.shape[1])[1]
 
     on_gpu = sort_top if expected(x.shape[axis]) > _SHORT_ROW else insert_top
-    (ranks,) = looped(on_gpu if sorts_in_parallel() else select_top, [keys], ((keys.shape[0], count), INT64))
+    (ranks,) = looped(on_gpu if is_for_gpu() else select_top, [keys], ((keys.shape[0], count), INT64))
     return move_axes(reshape(ranks, [*others, count]), [x.rank - 1], [axis])
 
 

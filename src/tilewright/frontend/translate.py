@@ -35,6 +35,7 @@ from tilewright.frontend.python.array_builder import ViewBuilder
 from tilewright.frontend.python.builder import Builder, Findings, Restart
 from tilewright.frontend.python.dead_stores import without_unused
 from tilewright.frontend.python.frame import run_function
+from tilewright.frontend.python.given_lists import unpacked
 from tilewright.frontend.python.parameters import Dynamic, Parameters
 from tilewright.frontend.python.returned_values import results_of
 from tilewright.frontend.python.signatures import Signature
@@ -158,6 +159,7 @@ def _attempt(
         name: given.argument(name, call.arguments[name], REQUIRED if formal.default is formal.empty else formal.default)
         for name, formal in signature.parameters.items()
     }
+    bindings = {name: unpacked(builder, name, value) for name, value in bindings.items()}
     returned = run_function(function, bindings, given, ("kernel",), signatures)
     builder.restart_if_outdated()
     results, form = results_of(builder, returned)

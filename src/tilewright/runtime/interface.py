@@ -10,6 +10,7 @@ from tilewright.ir.program import REQUIRED, Program
 from tilewright.runtime._native import Dispatcher, Launcher
 from tilewright.runtime.captures import Guard, Magnitude, Place
 from tilewright.runtime.cuda.device_arrays import as_device_array
+from tilewright.runtime.list_arguments import with_packed_lists
 from tilewright.runtime.result_forms import ResultForm
 from tilewright.runtime.tensors import array_of, as_arrays, is_tensor, mark_changed
 from tilewright.runtime.tuples import Path, blanked, items_in
@@ -86,7 +87,7 @@ def name_arguments(
         bound.arguments.update({key: array_of(v.detach()) for key, v in bound.arguments.items() if is_tensor(v)})
     if on_gpu:
         return {key: as_device_array(f"argument {key} of {name}", value) for key, value in bound.arguments.items()}
-    return bound.arguments
+    return {key: with_packed_lists(f"argument {key} of {name}", value) for key, value in bound.arguments.items()}
 
 
 def call_on_tensors(

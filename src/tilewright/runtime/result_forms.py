@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 from typing import Any
 
 from tilewright.ir.arguments import Array
@@ -91,3 +92,9 @@ def nested_list(pool: list[Any], runs: Array, numbers: Array) -> list[list[Any]]
     """Makes a list of lists, each of which is a run of a pool."""
     inner = [pool[start : start + length] for start, length, _ in runs.tolist()]
     return [inner[number] for number in numbers.tolist()]
+
+
+def hash_table(removed: int, codes: list[int], keys: list[Any], values: list[Any] | None = None) -> Any:
+    """Makes a dictionary, or without values a set, of the entries that have not been removed."""
+    kept = compress(keys if values is None else zip(keys, values, strict=True), (code != removed for code in codes))
+    return set(kept) if values is None else dict(kept)

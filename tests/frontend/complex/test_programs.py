@@ -177,7 +177,7 @@ def test_arguments_and_results():
         a, b = complexes(rows, 10)[::-1, ::2], complexes(4, rows, dtype=np.complex64).T
         check(compiled, scaled, a, b, 2 - 1j, np.complex64(3j))
         got = compiled(a, b, 1j, np.complex64(1))
-        assert got[0] is a and got[1].flags.owndata
+        assert got[0] is a and got[1].flags.f_contiguous
         assert list(map(type, got[2:])) == [np.complex128, complex]
     frozen = tw.jit(scaled).freeze(b=b)
     assert_same(frozen(a.copy(), 1j, 2), scaled(a.copy(), b, 1j, 2))

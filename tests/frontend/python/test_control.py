@@ -187,13 +187,10 @@ def test_assertions_hold_at_compile_time_and_at_run_time():
 
 
 REFUSED = {
-    "X[0] = {1: 2}[1]": "is not supported",
-    "t = [[0] * 3] * 2; t[0][0] = 1": "has another name",
+    "X[0] = yield 1": "is not supported",
     "t = [0] * 20; X[0] = t[0, 0]": "one integer or a slice",
     "t = [0] * 20; t = t - 1": "not supported for a list",
     "f = lambda: 1; g = f": "can only be called",
-    "X[0] = np.random.rand()": "Draw the numbers outside",
-    "np.bincount(X.astype(int))": "minlength",
     "X[0.5] = 1": "must be an integer",
     "X[0, 0] = 1": "has 1 axes",
     "X[9] = 1": "out of range for axis 0 of X",

@@ -155,8 +155,8 @@ def test_small_powers_keep_the_special_cases_of_pow(power, dtype):
 
 def test_an_error_inside_one_of_our_functions_names_the_users_line():
     function = define("def kernel(K):\n    return np.bincount(K, minlength=3)")
-    with pytest.raises(ValueError, match=r"below its minlength.*\n.*np\.bincount\(K"):
-        tw.jit(function)(np.array([1, 5]))
+    with pytest.raises(ValueError, match=r"no negative numbers.*\n.*np\.bincount\(K"):
+        tw.jit(function)(np.array([1, -5]))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])

@@ -63,7 +63,9 @@ def compare(seed):
             with pytest.raises(tw.Error):
                 interpret(program, *ours)
         else:
-            assert_same((*ours, (translation.result_form or (lambda own: own))(interpret(program, *ours))), (*theirs, expected))
+            assert_same(
+                (*ours, (translation.result_form or (lambda own: own))(interpret(program, *ours))), (*theirs, expected)
+            )
     return True
 
 

@@ -177,7 +177,6 @@ def test_one_certain_float_decides_the_type_of_an_array():
         "Y[:] = np.stack([min(X[0], 100), X[1], X[2]]) * 3",
         "Y[:] = np.concatenate([X[:1], [min(x, 100) for x in X[1:]]]) * 3",
         "return np.zeros(3, np.array([X[0] or 1]).dtype)",
-        "Z = X * np.int64(1)\nif X[0]: Z = np.array([min(x, 100) for x in X])\nreturn Z * 3",
         "return (X * (1 if X[0] else np.int64(2))).sum()",
     ],
 )

@@ -8,6 +8,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from tilewright.analysis.bands import is_recurrence
+from tilewright.analysis.contractions import contractions_under
 from tilewright.auto import cost
 from tilewright.auto.context import Planner
 from tilewright.auto.cpu.code_cycles import code_cycles
@@ -21,6 +22,7 @@ from tilewright.ir.stmt import (
     If,
     Loop,
     Stmt,
+    Store,
     While,
     jumps_out,
     map_bodies,
@@ -103,6 +105,8 @@ def _is_candidate(planner: Planner, site: Site[Loop]) -> bool:
         return False
     if statement_obstacle(loop, loop.names) or any(map(has_data_bounds, find(Loop, loop))):
         return True
+    if len(contractions_under(site)) == len(find(Store, loop)):  # Register tiles take masks, and beat lanes.
+        return False
     inner = site.below(Loop)[1:]
     slow = [each for each in inner if contains(If, each.node) or is_recurrence(each.accesses, each.node.name, False)]
     return not all(_goes_down_columns(planner, each, loop) for each in slow)

@@ -41,6 +41,7 @@ _MAX_TRIES = 8
 """How many blocks are tried in a loop with a longer body than that, where each try checks all of them."""
 _MAX_NEIGHBOURS = 8
 """How many of the blocks beside it each block is compared with."""
+_TOO_SHORT = "too few of its iterations run in a row"
 
 
 @dataclass(frozen=True)
@@ -124,7 +125,7 @@ def _as_innermost(planner: Planner, site: Site[Block], loop: Loop) -> _Innermost
         if waits:
             why_scalar = "an iteration may depend on an earlier one"
         elif cycles.lanes >= extent and extent != planner.extent(*loop.axes):
-            why_scalar = "too few of its iterations run in a row"
+            why_scalar = _TOO_SHORT
         elif cycles.vector >= cycles.scalar:
             why_scalar = "vectors are estimated to be no faster"
     total = (cycles.scalar if why_scalar else cycles.vector) + cycles.misses + cycles.overhead
@@ -164,7 +165,9 @@ def _shape(planner: Planner, block: str) -> None:
             verdicts[choice.loop] = outcome.refusal
     _note_scalar(planner, block, present, verdicts[present.loop])
     is_in_tile = len(loops) > 1 and any(planner.counts_tiles(loop.name) for loop in site.loops)
-    if is_in_tile and is_recurrence(planner.loop(present.loop).accesses, present.loop, planner.program.strict):
+    if not is_in_tile or present.why_scalar == _TOO_SHORT:
+        return
+    if is_recurrence(planner.loop(present.loop).accesses, present.loop, planner.program.strict):
         _inner_wavefront(planner, loops[-2].name, loops[-1].name)
 
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.arrays.sorting import is_before
+from tilewright.arrays.sorting import is_before, is_for_gpu
 from tilewright.frontend.python.registry import inlined_for
 
 
@@ -26,13 +26,18 @@ def _searchsorted(a: Any, v: Any, side: Any = "left") -> Any:
 
 
 @inlined_for(np.bincount)
-def _bincount(x: Any, /, weights: Any = None, *, minlength: Any) -> Any:
-    counts = np.zeros(minlength, np.int64 if weights is None else np.float64)
-    if weights is not None and len(weights) != len(x):
+def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
+    values = np.asarray(x)
+    if weights is not None and len(weights) != len(values):
         raise ValueError("the weights of np.bincount must be as many as its numbers")
-    for number, value in enumerate(np.asarray(x)):
-        if value < 0 or value >= minlength:
-            raise ValueError("in a kernel, np.bincount takes only numbers from 0 to below its minlength")
+    if minlength < 0:
+        raise ValueError("the minlength of np.bincount must not be negative")
+    is_bounded = is_for_gpu() or (values.itemsize == 1 and minlength > 255)
+    length = minlength if is_bounded or not len(values) else max(minlength, int(values.max()) + 1)
+    counts = np.zeros(length, np.int64 if weights is None else np.float64)
+    for number, value in enumerate(values):
+        if value < 0 or value >= length:
+            raise ValueError("np.bincount takes no negative numbers, and on a GPU none from its minlength on")
         counts[int(value) if value.dtype == np.bool_ else value] += 1 if weights is None else weights[number]
     return counts
 
@@ -71,3 +76,8 @@ def _convolution(a: Any, v: Any, mode: Any, lag: Any) -> Any:
             if 0 <= n + skipped - tap < len(signal):
                 result[n] += result.dtype.type(signal[n + skipped - tap]) * result.dtype.type(taps[tap])
     return result
+
+
+@inlined_for("tolist")
+def _tolist(a: Any) -> Any:
+    return [_tolist(row) for row in a] if np.ndim(a) else a.item()

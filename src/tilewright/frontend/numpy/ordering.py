@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.arrays.sorting import is_before, merged_in_parallel, sorts_in_parallel
+from tilewright.arrays.sorting import is_before, is_for_gpu, merged_in_parallel
 from tilewright.frontend.numpy.calls import call_out, refuse
 from tilewright.frontend.python.arrays import as_array
 from tilewright.frontend.python.builder import Builder
@@ -24,7 +24,7 @@ _SHORT = 16
 _LONG = 1 << 15
 """Threads pay for a sort of so many numbers."""
 
-handles(sorts_in_parallel)(lambda _: sorts_in_parallel())
+handles(is_for_gpu)(lambda _: is_for_gpu())
 
 
 @for_kernels
@@ -37,7 +37,7 @@ def _is_short(builder: Builder, length: Value, dtype: DType, most: int = _SHORT)
 def suits_network(builder: Builder, a: Value, most: int = _SHORT) -> bool:
     """Tells whether a kernel should sort an array by `sorted_items`."""
     view = as_array(builder, a)
-    pays = bool(builder.context.axes) or sorts_in_parallel()
+    pays = bool(builder.context.axes) or is_for_gpu()
     return pays and bool(_is_short(builder, number(view.size), view.dtype, most))
 
 
@@ -111,7 +111,7 @@ def sort_in_place(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = Non
     rows = np.moveaxis(a, axis, -1)
     own = _kind(kind, stable)
     is_stable = own == "stable" and rows.dtype.kind not in ("b", "i", "u")
-    if sorts_in_parallel() and (is_stable or not _is_short(rows.shape[-1], rows.dtype)):
+    if is_for_gpu() and (is_stable or not _is_short(rows.shape[-1], rows.dtype)):
         rows[...] = _merged(rows)[0]
         return
     for at in np.ndindex(rows.shape[:-1]):
@@ -149,7 +149,7 @@ def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> 
     """Stands in for `np.argsort`."""
     rows, result = _rows(a, axis), _positions(a, axis)
     order = _rows(result, axis)
-    if sorts_in_parallel():
+    if is_for_gpu():
         order[...] = _merged(rows)[1]
     else:
         for at in np.ndindex(rows.shape[:-1]):
@@ -159,7 +159,7 @@ def argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> 
 
 def partition_in_place(a: Any, kth: Any, axis: Any = -1) -> None:
     """Stands in for `a.partition(kth)`."""
-    if sorts_in_parallel():
+    if is_for_gpu():
         sort_in_place(a, axis)
     else:
         call_out("partition", kth, updates=np.moveaxis(a, axis, -1))
@@ -174,7 +174,7 @@ def partition(a: Any, kth: Any, axis: Any = -1) -> Any:
 
 def argpartition(a: Any, kth: Any, axis: Any = -1) -> Any:
     """Stands in for `np.argpartition`."""
-    if sorts_in_parallel():
+    if is_for_gpu():
         return argsort(a, axis)
     result = _positions(a, axis)
     call_out("argpartition", _rows(a, axis), kth, writes=(_rows(result, axis),))

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.arrays.movement import move_axes
-from tilewright.arrays.sorting import sorts_in_parallel
+from tilewright.arrays.sorting import is_for_gpu
 from tilewright.frontend.numpy.arguments import axes_argument
 from tilewright.frontend.numpy.calls import refuse
 from tilewright.frontend.numpy.ordering import (
@@ -62,7 +62,7 @@ def _result_type(builder: Builder, function: Any, a: Value, *q: Value, **options
 
 def _parts(groups: Any, kept: Any) -> Any:
     """Prepares the numbers for `_ordered`. A GPU sorts all long rows at once."""
-    if not sorts_in_parallel() or groups.size <= _SHORT * np.empty(kept).size:
+    if not is_for_gpu() or groups.size <= _SHORT * np.empty(kept).size:
         return groups, False
     rows = writable_copy(groups, None).reshape((*kept, -1))
     sort_in_place(rows)

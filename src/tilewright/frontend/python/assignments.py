@@ -5,7 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import cast
 
 from tilewright.dialect.python_operators import OPERATOR_NAMES
-from tilewright.frontend.python import arrays, growing, lists
+from tilewright.frontend.python import arrays, containers, growing, lists, table_methods
 from tilewright.frontend.python.accumulators import add_mixed_term, check_narrow_total, note_start
 from tilewright.frontend.python.choices import parts_of
 from tilewright.frontend.python.comprehensions import TOTAL
@@ -15,6 +15,7 @@ from tilewright.frontend.python.expressions import EnclosingFrame, ExpressionTra
 from tilewright.frontend.python.liveness import changed_names, names_in
 from tilewright.frontend.python.registry import METHODS
 from tilewright.frontend.python.source import Raises, Refusal
+from tilewright.frontend.python.tables import HashTable
 from tilewright.frontend.python.values import (
     Closure,
     GrowingList,
@@ -97,8 +98,12 @@ class Assignments:
                 for part, item in zip(parts, items, strict=True):
                     self.assign(part.value if isinstance(part, ast.Starred) else part, item)
             case ast.Subscript(owner, key):
-                value, *place = self.evaluator.values([owner, key], [value])
-                self._store(place[0], place[1], value)
+                value, whole, at = self.evaluator.values([owner, key], [value])
+                if isinstance(whole, HashTable):
+                    table = containers.dictionary(whole)
+                    containers.inlined(self.frame, target, table_methods.set_item, table, at, value)
+                else:
+                    self._store(whole, at, value)
             case ast.Attribute(ast.Name(name), "shape"):
                 self._reshape(name, value)
             case ast.Attribute(_, "real" | "imag"):
@@ -163,6 +168,7 @@ class Assignments:
             growing.as_growing(self.builder, owner).set_item(key, value)
             return
         if self.builder.list_type(owner):
+            lists.check_total(self.builder, owner, key, value)
             with growing.growing_if_refused(self.builder, growing.site_of(self.builder, owner)):
                 lists.store(self.builder, owner, key, value)
             return
@@ -185,14 +191,20 @@ class Assignments:
                 old, term = evaluator.values([node.value], [self.frame.lookup(name)])
                 if growing.is_any_list(self.builder, old):
                     self._extend(old, node.op, term)
+                elif isinstance(old, HashTable):
+                    containers.operation(self.frame, node, node.op, old, term, in_place=True)
                 elif isinstance(old, View):
                     arrays.update(self.builder, old, evaluator.operate(node.op, old, term), casting="same_kind")
                 else:
                     self._bind(name, self._operation(name, node.op, old, term), True, node.target)
             case ast.Subscript(owner, key):
-                owner_value, key_value = evaluator.values([owner, key])
+                whole, at = evaluator.values([owner, key])
+                owner_value, key_value = containers.entry(self.frame, node, whole, at)
                 place = self._place(owner_value, key_value)
-                old, key_value, term = evaluator.values([node.value], [place, key_value])
+                stores = len(self.builder.updated)
+                old, key_value, at, term = evaluator.values([node.value], [place, key_value, at])
+                if len(self.builder.updated) > stores:  # which may have moved a dictionary's entries
+                    owner_value, key_value = containers.entry(self.frame, node, whole, at)
                 if growing.is_any_list(self.builder, place):
                     self._extend(place, node.op, term)
                     return

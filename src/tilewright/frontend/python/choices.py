@@ -13,7 +13,7 @@ from tilewright.frontend.python.builder import Builder, OpenBody
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
     Choice,
-    GrowingList,
+    Container,
     Iteration,
     ListLiteral,
     Method,
@@ -81,7 +81,7 @@ def memory_of(value: Value) -> Iterator[Hashable]:
             yield value.site
         for part in value if isinstance(value, tuple) else (value.then, value.otherwise):
             yield from memory_of(part)
-    elif isinstance(value, View | GrowingList):
+    elif isinstance(value, View | Container):
         yield value.buffer.name if isinstance(value, View) else value.name
 
 
@@ -103,7 +103,7 @@ class CallSite:
             return like(value, map(self.receive, value))
         if isinstance(value, Iteration | Method) and loops:
             raise Refusal("only numbers and arrays can be returned from inside a loop", "Return it after the loop.")
-        if isinstance(value, GrowingList):
+        if isinstance(value, Container):
             for name in sorted(set(value.temporaries).difference(self.temporaries)):
                 builder.move_declaration(name, self.scope)
         if not isinstance(value, View) or not isinstance(load := value.value, Load):

@@ -16,7 +16,7 @@ from tilewright.ir.index import ZERO, greatest, has_data, index
 from tilewright.ir.stmt import Axis, Loop, variables_of
 from tilewright.ir.substitute import substitute
 
-Comprehension = ast.GeneratorExp | ast.ListComp
+Comprehension = ast.GeneratorExp | ast.ListComp | ast.SetComp | ast.DictComp
 
 TOTAL = "total'"
 """The variable in which `sum`, `any` or `all` of a generator accumulates."""
@@ -25,23 +25,29 @@ FOLDS = {sum: 0, any: False, all: True}
 
 
 def reduction_statements(function: object, node: Comprehension) -> list[ast.stmt]:
-    """Rewrites `list`, `sum`, `any` or `all` of a generator as statements that leave the result in `TOTAL`.
+    """Rewrites a comprehension, or `sum`, `any` or `all` of one, as statements that leave the result in `TOTAL`.
 
     As in Python, no term is evaluated once the result is decided.
     """
     total, target = ast.Name(TOTAL, ast.Load()), ast.Name(TOTAL, ast.Store())
-    nest: ast.stmt = ast.AugAssign(target, ast.Add(), node.elt)
-    if function is list:
-        nest = ast.Expr(ast.Call(ast.Attribute(total, "append", ast.Load()), [node.elt], []))
-    elif function is not sum:
+    nest: ast.stmt
+    if isinstance(node, ast.DictComp):
+        nest = ast.Assign([ast.Subscript(total, node.key, ast.Store())], node.value, lineno=0)
+    elif function is list or function is set:
+        method = ast.Attribute(total, "append" if function is list else "add", ast.Load())
+        nest = ast.Expr(ast.Call(method, [node.elt], []))
+    elif function is sum:
+        nest = ast.AugAssign(target, ast.Add(), node.elt)
+    else:
         truth = ast.UnaryOp(ast.Not(), ast.UnaryOp(ast.Not(), node.elt))
         nest = ast.Assign([target], ast.BoolOp(ast.Or() if function is any else ast.And(), [total, truth]), lineno=0)
     for clause in reversed(node.generators):
         for test in reversed(clause.ifs):
             nest = ast.If(test, [nest], [])
         nest = ast.For(clause.target, clause.iter, [nest], [])
-    starts = (ast.Constant(value) for own, value in FOLDS.items() if own is function)
-    body = [ast.Assign([target], next(starts, ast.List([], ast.Load())), lineno=0), nest]
+    starts: dict[object, ast.expr] = {list: ast.List([], ast.Load()), set: ast.Set([]), dict: ast.Dict([], [])}
+    starts |= {fold: ast.Constant(value) for fold, value in FOLDS.items()}
+    body: list[ast.stmt] = [ast.Assign([target], starts[function], lineno=0), nest]
     for statement in (inner for outer in body for inner in ast.walk(outer) if isinstance(inner, ast.stmt)):
         ast.copy_location(statement, node)
     return body

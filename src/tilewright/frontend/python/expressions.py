@@ -12,11 +12,11 @@ import numpy as np
 from tilewright.arrays.indexing import checked_index
 from tilewright.arrays.terms import Term
 from tilewright.dialect.python_operators import OPERATOR_NAMES
-from tilewright.frontend.python import growing, library, list_methods, lists
+from tilewright.frontend.python import containers, growing, library, list_methods, lists
 from tilewright.frontend.python.arithmetic import as_integer, logical_not, operate
 from tilewright.frontend.python.arrays import fixed_index, in_memory, only_element
 from tilewright.frontend.python.broadcasting import bounded, operator
-from tilewright.frontend.python.builder import Builder, OpenBody
+from tilewright.frontend.python.builder import OpenBody
 from tilewright.frontend.python.choices import Undecided, first_of, lasting, parts_of, resolved
 from tilewright.frontend.python.complex_calls import check_complex_call
 from tilewright.frontend.python.comprehensions import FOLDS, Comprehension, comprehension_loop
@@ -24,7 +24,7 @@ from tilewright.frontend.python.conversions import as_index, fold_call, truth
 from tilewright.frontend.python.demanded_bits import kept_bits
 from tilewright.frontend.python.generators import method_of
 from tilewright.frontend.python.inspection import is_identical
-from tilewright.frontend.python.item_by_item import ITEM_BY_ITEM, contains
+from tilewright.frontend.python.item_by_item import ITEM_BY_ITEM
 from tilewright.frontend.python.iterations import iteration, range_part
 from tilewright.frontend.python.messages import f_string
 from tilewright.frontend.python.mixed_types import (
@@ -39,11 +39,13 @@ from tilewright.frontend.python.mixed_types import (
 from tilewright.frontend.python.numba_names import THREAD_COUNT, counts_threads, is_numbas
 from tilewright.frontend.python.parameters import Parameters
 from tilewright.frontend.python.registry import FUNCTIONS, INLINED_METHODS
-from tilewright.frontend.python.signatures import Signature, signatures_of
+from tilewright.frontend.python.signatures import signatures_of
 from tilewright.frontend.python.source import Raises, Refusal
+from tilewright.frontend.python.tables import HashTable
 from tilewright.frontend.python.values import (
     Choice,
     Closure,
+    Container,
     GrowingList,
     Iteration,
     ListLiteral,
@@ -75,23 +77,13 @@ from tilewright.runtime.tuples import is_named
 Thunk = Callable[[], Value]
 
 
-class EnclosingFrame(Protocol):
+class EnclosingFrame(containers.Caller, Protocol):
     """Declares what expressions and assignments need of the `Frame` that runs them."""
 
-    builder: Builder
     parameters: Parameters
-    path: tuple[Hashable, ...]
     variables: Variables
 
     def lookup(self, name: str) -> Value: ...
-    def call(
-        self,
-        node: ast.AST,
-        function: FunctionType,
-        args: Sequence[Value],
-        kw: Mapping[str, Value],
-        signatures: Sequence[Signature] = (),
-    ) -> Value: ...
     def closure(self, node: ast.Lambda) -> Closure: ...
     def reduce_generator(self, call: ast.AST, function: object, terms: Comprehension, given: Bindings) -> Value: ...
     def item(self, target: ast.expr, value: Value, label: Hashable, compute: Thunk) -> Value: ...
@@ -148,6 +140,13 @@ class ExpressionTranslator:
                 return ListLiteral(self.values(items))
             case ast.ListComp() | ast.GeneratorExp() if isinstance(node, ast.ListComp) or node in self._as_lists:
                 return self._comprehension(node, True)
+            case ast.Set(items):
+                return containers.table_of(self.caller, node, set, tuple(self.values(items)))
+            case ast.Dict(keys, values) if all(keys):
+                pairs = [ast.Tuple([cast(ast.expr, key), value]) for key, value in zip(keys, values, strict=True)]
+                return containers.table_of(self.caller, node, dict, tuple(self.values(pairs)))
+            case ast.SetComp() | ast.DictComp():
+                return self.caller.reduce_generator(node, set if isinstance(node, ast.SetComp) else dict, node, {})
             case ast.Lambda():
                 return self.caller.closure(node)
             case ast.Attribute(owner, name):
@@ -198,7 +197,7 @@ class ExpressionTranslator:
         value = self.value(node)
         if self._is_array(value):
             value = only_element(self.builder, value)
-        elif isinstance(value, View | tuple | GrowingList) or (isinstance(value, Iteration) and value.reusable):
+        elif isinstance(value, View | tuple | Container) or (isinstance(value, Iteration) and value.reusable):
             value = FUNCTIONS[len](self.builder, value)
         return self.builder.decided(truth(value))
 
@@ -243,6 +242,8 @@ class ExpressionTranslator:
     def _binary(self, node: ast.expr, op: ast.operator, first: Value, second: Value) -> Value:
         builder = self.builder
         key = self.caller.path, node
+        if isinstance(first, HashTable) or isinstance(second, HashTable):
+            return containers.operation(self.caller, node, op, first, second)
         items, other = (first, second) if growing.is_any_list(builder, first) else (second, first)
         if not growing.is_any_list(builder, items) or self._is_array(other) or not isinstance(op, ast.Add | ast.Mult):
             return self.operate(op, first, second)
@@ -251,7 +252,7 @@ class ExpressionTranslator:
         if key in builder.findings.growing or any(isinstance(each, GrowingList) for each in (first, second)):
             if isinstance(op, ast.Add):
                 return growing.new_list(builder, key, first, second)
-            return self.caller.call(node, cast(FunctionType, list_methods.repeated), [items, other], {})
+            return containers.inlined(self.caller, node, list_methods.repeated, items, other)
         with growing.growing_if_refused(builder, key):
             if isinstance(op, ast.Add):
                 return lists.joined(builder, key, first, second)
@@ -292,8 +293,8 @@ class ExpressionTranslator:
     def _attribute(self, owner: Value, name: str, label: str) -> Value:
         if owner is None:
             raise Raises(f"None has no attribute {name}", "AttributeError")
-        if growing.is_any_list(self.builder, owner):
-            return self._list_method(owner, name)
+        if growing.is_any_list(self.builder, owner) or isinstance(owner, HashTable):
+            return containers.method(self.caller, owner, name)
         if isinstance(owner, RandomGenerator):
             return method_of(owner, name)
         if isinstance(owner, View) and name in INLINED_METHODS:
@@ -312,29 +313,14 @@ class ExpressionTranslator:
             return getattr(owner, name)
         return self.caller.parameters.capture(Place(owner, name), label)
 
-    def _list_method(self, owner: Value, name: str) -> Closure:
-        if name in ("append", "extend"):
-            method = getattr(growing.as_growing(self.builder, owner), name)
-
-            def only_one(_: Builder, value: Value, /) -> None:
-                method(value)
-
-            return Closure(name, lambda _, __, args, named: library.call(self.builder, only_one, args, named))
-        if name == "copy":
-            return Closure(name, lambda _, node, args, __: self._listed(node, owner, *args))
-        if name in list_methods.CHANGING_METHODS:
-            growing.as_growing(self.builder, owner)
-        if not (kernel := (list_methods.READING_METHODS | list_methods.CHANGING_METHODS).get(name)):
-            raise Raises(f"a list has no attribute {name}", "AttributeError")
-        return Closure(name, lambda caller, node, args, keywords: caller.call(node, kernel, [owner, *args], keywords))
-
     def _subscript(self, node: ast.expr, owner: Value, key: Value) -> Value:
+        owner, key = containers.entry(self.caller, node, owner, key)
         if isinstance(owner, growing.StoredList) and isinstance(key, slice):
             return growing.new_list(self.builder, (self.caller.path, node), owner.sliced(key))
         if not self.builder.list_type(owner):
             return self._item(owner, key)
         part = lists.part(self.builder, owner, key)
-        return self._listed(node, part) if isinstance(key, slice) else part
+        return containers.listed(self.caller, node, part) if isinstance(key, slice) else part
 
     def _item(self, owner: Value, key: Value) -> Value:
         if isinstance(owner, growing.StoredList):
@@ -345,6 +331,8 @@ class ExpressionTranslator:
             return range_part(self.builder, owner, key)
         if owner is np.mgrid or owner is np.ogrid:
             return FUNCTIONS[owner](self.builder, key)
+        if isinstance(owner, type) and issubclass(owner, np.generic):  # Numba's name for a type of arrays
+            return np.ndarray
         if owner is None:
             raise Raises("cannot index None")
         if not isinstance(owner, tuple):
@@ -369,7 +357,7 @@ class ExpressionTranslator:
             return like(owner[0], (self._item(column, key) for column in zip(*owner, strict=True)))
         return lists.item_at(self.builder, owner or [None], key)
 
-    def _comprehension(self, node: Comprehension, as_list: bool) -> Value:
+    def _comprehension(self, node: ast.GeneratorExp | ast.ListComp, as_list: bool) -> Value:
         """Evaluates a comprehension. Without `as_list`, it is an argument of a function that only reads it."""
         site = self.caller.path, node
         if len(node.generators) > 1 or node.generators[0].ifs or site in self.builder.findings.growing:
@@ -377,7 +365,7 @@ class ExpressionTranslator:
         with growing.growing_if_refused(self.builder, site):
             return self._fixed_comprehension(node, as_list)
 
-    def _fixed_comprehension(self, node: Comprehension, as_list: bool) -> Value:
+    def _fixed_comprehension(self, node: ast.GeneratorExp | ast.ListComp, as_list: bool) -> Value:
         caller = self.caller
         clause = node.generators[0]
 
@@ -388,7 +376,7 @@ class ExpressionTranslator:
                 raise Refusal("the rows of this list would be shared", "Make each anew, as in [0] * n.")
             return result
 
-        if isinstance(over := self.value(clause.iter), tuple):
+        if isinstance(over := containers.iterable(caller, clause, self.value(clause.iter)), tuple):
             return ListLiteral(item(value, n) for n, value in enumerate(snapshot(self.builder, "item", over)))
         return comprehension_loop(self.builder, (caller.path, node), iteration(self.builder, over), item, as_list)
 
@@ -401,16 +389,14 @@ class ExpressionTranslator:
         def link(n: int) -> Value:
             if n:
                 operands[n:] = self.values([node.comparators[n]], operands[n : n + 1])
-            if isinstance(op := node.ops[n], ast.In | ast.NotIn) and isinstance(
-                operands[n + 1], View | Iteration | GrowingList
-            ):
-                found = self.caller.call(node, cast(FunctionType, contains), operands[n : n + 2], {})
+            op, pair = node.ops[n], operands[n : n + 2]
+            if isinstance(op, ast.In | ast.NotIn) and isinstance(pair[1], View | Iteration | Container):
+                found = containers.membership(self.caller, node, *pair)
                 return found if isinstance(op, ast.In) else logical_not(found)
-            pair = operands[n : n + 2]
             are_lists = all(growing.is_any_list(self.builder, each) for each in pair)
-            if isinstance(op, ast.Eq | ast.NotEq) and are_lists and not all(isinstance(each, tuple) for each in pair):
-                same = self.caller.call(node, cast(FunctionType, list_methods.are_equal), pair, {})
-                return same if isinstance(op, ast.Eq) else logical_not(same)
+            has_table = any(isinstance(each, HashTable) for each in pair) and not isinstance(op, ast.Is | ast.IsNot)
+            if has_table or (are_lists and not all(isinstance(each, tuple) for each in pair)):
+                return containers.operation(self.caller, node, op, *pair)
             return self._compare(op, *pair)
 
         return self._short_circuit(True, [partial(link, n) for n in range(len(node.ops))])
@@ -515,11 +501,12 @@ class ExpressionTranslator:
             return caller.reduce_generator(node, function, terms, {})
         handler = library.handler_of(function)
         helper = library.helper_of(function)
-        if not (handler or helper or is_fold or function is list or function is tuple or isinstance(function, Closure)):
+        collects = any(function is kind for kind in (list, tuple, set, dict))
+        if not (handler or helper or is_fold or collects or isinstance(function, Closure)):
             raise Refusal(f"cannot compile a call of {ast.unparse(node.func)}", library.advice_on(function))
         names = [keyword.arg or "**" for keyword in node.keywords]
         reads_only = bool(handler)
-        if function is list or function is sorted or (isinstance(function, Closure) and function.name == "extend"):
+        if collects or function is sorted or (isinstance(function, Closure) and function.name in ("extend", "update")):
             self._as_lists.update(node.args[:1])
         function, *values = self.values([*node.args, *(each.value for each in node.keywords)], [function], reads_only)
         handler = library.handler_of(function)
@@ -528,10 +515,18 @@ class ExpressionTranslator:
         check_complex_call(function, values)
         if is_fold and not (function is sum and self._is_array(args[0])):
             return caller.reduce_generator(node, function, _each_item(node), {_ITEMS: args[0]})
+        if collects and keywords:
+            raise Refusal(f"{function.__name__} takes no keywords in a kernel", "For named values, use a named tuple.")
+        if function is set or function is dict:
+            return containers.table_of(caller, node, function, *args)
+        if any(function is own for own in (enumerate, zip, reversed)):
+            args = [containers.iterable(caller, node, each) for each in args]
+        elif args and isinstance(args[0], HashTable) and any(function is own for own in (sorted, max, min, sum)):
+            args[0] = containers.listed(caller, node, args[0])
         if function is tuple:
             return tuple(self.items(*args))
         if function is list:
-            return self._listed(node, *args)
+            return containers.listed(self.caller, node, *args)
         if args and isinstance(args[0], GrowingList):
             if (function is np.array or function is np.asarray) and len(values) == 1:
                 builder.from_lists.add((array := in_memory(builder, args[0].as_array())).buffer.name)
@@ -557,20 +552,6 @@ class ExpressionTranslator:
         if isinstance(result := library.call(builder, handler, args, keywords), partial):
             return caller.call(node, cast(FunctionType, result.func), result.args, result.keywords)
         return result
-
-    def _listed(self, node: ast.expr, items: Value = (), *others: Value) -> Value:
-        if others:
-            raise Refusal("list takes one argument")
-        if isinstance(items, tuple):
-            return ListLiteral(items)
-        builder = self.builder
-        site = self.caller.path, node
-        if isinstance(items, GrowingList) or site in builder.findings.growing:
-            return growing.new_list(builder, site, items)
-        with growing.growing_if_refused(builder, site):
-            if lists.is_list(builder, items):
-                return lists.shallow_copy(builder, site, items)
-            return comprehension_loop(builder, site, iteration(builder, items), lambda x: x, True)
 
 
 def _are_unlike(first: Value, second: Value) -> bool:

@@ -9,7 +9,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
 from types import FunctionType
+from typing import cast
 
+from tilewright.frontend.python import containers
 from tilewright.frontend.python.arithmetic import extremum
 from tilewright.frontend.python.assignments import Assignments, check_no_closure
 from tilewright.frontend.python.builder import Builder, Restart
@@ -241,8 +243,10 @@ class Frame:
         return Closure(name, run)
 
     def reduce_generator(self, call: ast.AST, function: object, terms: Comprehension, given: Bindings) -> Value:
-        """Translates `sum`, `any` or `all` of a generator as a loop. The terms can also see the `given` variables."""
+        """Translates a comprehension or its `sum`, `any` or `all` as a loop. It can also see the `given` variables."""
         body = self.builder.findings.bodies.setdefault(call, reduction_statements(function, terms))
+        if function is list:
+            self.builder.findings.growing.add((self.path, cast(ast.Assign, body[0]).value))
         self._carried |= carried_variables([*body, ast.Return(ast.Name(TOTAL, ast.Load()))])
         with self._scope(given):
             self._body(body)
@@ -273,8 +277,11 @@ class Frame:
 
         Lines of our own NumPy replacements count as the user's line that calls them.
         """
-        is_ours = (self.function.__module__ or "").startswith("tilewright.frontend.")
-        return self.builder.origin if is_ours else self.source.origin(line)
+        return self.builder.origin if self._is_ours else self.source.origin(line)
+
+    @property
+    def _is_ours(self) -> bool:
+        return (self.function.__module__ or "").startswith("tilewright.frontend.")
 
     # Statements
 
@@ -287,7 +294,8 @@ class Frame:
         origin = builder.origin = self._origin(node.lineno)
         outer = self.evaluator.statement, builder.is_visible
         self.evaluator.statement = CurrentStatement(builder.scope, self.path, given)
-        builder.is_visible = partial(self._is_visible, node)
+        if not self._is_ours:  # Our kernels keep no name for what they put into a list.
+            builder.is_visible = partial(self._is_visible, node)
         try:
             builder.count_statement()
             return self._by_choices(node)
@@ -394,9 +402,12 @@ class Frame:
             case ast.Raise():
                 self.builder.check(FALSE, *raised(node, self._text))
                 return False
-            case ast.Delete(targets) if all(isinstance(target, ast.Name) for target in targets):
-                for name in names_in(node, ast.Del):
-                    self.variables.delete(name)
+            case ast.Delete(targets) if all(isinstance(target, ast.Name | ast.Subscript) for target in targets):
+                for each in targets:
+                    if isinstance(each, ast.Subscript):
+                        containers.delete(self, each, *self.evaluator.values([each.value, each.slice]))
+                    else:
+                        self.variables.delete(ast.unparse(each))
             case ast.Expr(value):
                 snapshot(self.builder, "unused", self.evaluator.value(value))
             case ast.FunctionDef(name):
@@ -532,7 +543,7 @@ class Frame:
 
     def _for(self, node: ast.For) -> bool:
         builder, variables = self.builder, self.variables
-        over = self.evaluator.value(node.iter)
+        over = containers.iterable(self, node, self.evaluator.value(node.iter))
         if (self.path, node) in builder.findings.unrolled:
             over = items_of(iteration(builder, over))
         leaving = JumpTarget("loop")

@@ -19,6 +19,7 @@ from tilewright.frontend.python.builder import Builder, Restart
 from tilewright.frontend.python.choices import memory_of
 from tilewright.frontend.python.iterations import iteration
 from tilewright.frontend.python.measuring import hint_for, measure, new_size, resize
+from tilewright.frontend.python.signatures import as_declared
 from tilewright.frontend.python.source import Raises, Refusal
 from tilewright.frontend.python.values import (
     GrowingList,
@@ -124,6 +125,8 @@ class StoredList(GrowingList):
         self.key = key
         self.name = name
         self.column = column
+        self.declared: Value = None
+        """The type to which its items are converted, if it is one of Numba's typed lists."""
 
     @property
     @abstractmethod
@@ -159,9 +162,18 @@ class StoredList(GrowingList):
 
     def write(self, place: Index, value: Value) -> None:
         """Stores an item at a place in the column."""
-        if _learn(self.builder, self.key, value):
-            raise Restart
+        value = self.as_item(value)
+        if _learn(self.builder, self.key, value) or not self.column:
+            self._outdate()
         cast(_Column, self.column).write(place, value)
+
+    def _outdate(self) -> None:
+        """Handles a column that does not suit the list's items."""
+        raise Restart
+
+    def as_item(self, value: Value) -> Value:
+        """Converts a value to the declared type."""
+        return as_declared(self.builder, value, self.declared)
 
     def _checked(self, key: Value) -> Index:
         position = fixed_index(self.builder, key, "a list's index")
@@ -257,7 +269,7 @@ class StoredList(GrowingList):
         """Returns the form in which the kernel's caller gets it."""
         if not isinstance(self, _OwnList):
             return new_list(self.builder, key, self).returned(key, returner)
-        return self.column.returned(returner) if self.column else Group(list, ())
+        return cast(_OwnColumn, self.column).returned(returner) if self.column else Group(list, ())
 
 
 class _OwnList(StoredList):
@@ -279,6 +291,10 @@ class _OwnList(StoredList):
     def set_size(self, size: Index) -> None:
         resize(self.builder, self._size, size)
 
+    def _outdate(self) -> None:
+        self.builder.is_outdated = True
+        self.column = _column(self.builder, self.key, self._size)
+
 
 class _InnerList(StoredList):
     """Holds a list that is an item of another. Its items are a run of a pool, and move to the end when that is full."""
@@ -288,7 +304,7 @@ class _InnerList(StoredList):
         self.owner = owner
         self.number = number
         self.temporaries = {*owner.pool.temporaries, self.name, owner.runs.buffer.name, *read_by(number)}
-        row = _inside(owner.builder, number, owner.count)
+        row = inside(owner.builder, number, owner.count)
         self._start, self._size, self._room = (cast(Load, owner.runs.element([row, index(n)])) for n in range(3))
 
     @property
@@ -296,7 +312,7 @@ class _InnerList(StoredList):
         return data_index(self._size)
 
     def place(self, position: Index) -> Index:
-        return _inside(self.builder, data_index(self._start) + position, self.owner.pool.size)
+        return inside(self.builder, data_index(self._start) + position, self.owner.pool.size)
 
     def set_size(self, size: Index) -> None:
         builder, pool = self.builder, self.owner.pool
@@ -307,7 +323,7 @@ class _InnerList(StoredList):
 
             def move(at: tuple[Index, ...]) -> None:
                 if pool.column:
-                    pool.write(_inside(builder, start + at[0], pool.size), pool.column.read(self.place(at[0])))
+                    pool.write(inside(builder, start + at[0], pool.size), pool.column.read(self.place(at[0])))
 
             for_each(builder, (data_index(builder.keep("length", self._size)),), (ZERO,), "n", move)
             builder.store(self._start, start)
@@ -324,7 +340,7 @@ def _counter(builder: Builder, stem: str) -> Index:
     return size
 
 
-def _inside(builder: Builder, place: Index, size: Index) -> Index:
+def inside(builder: Builder, place: Index, size: Index) -> Index:
     """Returns a place that is known to be valid, in a form that shows it."""
     return data_index(Within(place, ZERO, size - 1, builder.failure("index", _OUT_OF_RANGE)))
 
@@ -335,6 +351,9 @@ def _inside(builder: Builder, place: Index, size: Index) -> Index:
 class _Column(Protocol):
     def read(self, place: Index) -> Value: ...
     def write(self, place: Index, value: Value) -> None: ...
+
+
+class _OwnColumn(_Column, Protocol):
     def returned(self, returner: Returner) -> ResultForm: ...
 
 
@@ -372,12 +391,12 @@ def _model(builder: Builder, value: Value, old: Value) -> Value:
     raise Refusal(f"this list cannot {'also ' if old else ''}hold {describe(value)}", advice)
 
 
-def _column(builder: Builder, key: Hashable, size: Index, model: Value = None) -> _Column | None:
+def _column(builder: Builder, key: Hashable, size: Index, model: Value = None) -> _OwnColumn | None:
     match model := model or builder.findings.items.get(key):
         case Type():
             return _Numbers(builder, lists.new(builder, (key, "items"), (size,), model))
         case tuple():
-            parts = (cast(_Column, _column(builder, (key, n), size, own)) for n, own in enumerate(model))
+            parts = (cast(_OwnColumn, _column(builder, (key, n), size, own)) for n, own in enumerate(model))
             return _Tuples(model, tuple(parts))
         case _ArrayModel():
             return _Arrays(builder, size, model)
@@ -410,7 +429,7 @@ def returned_numbers(builder: Builder, items: View, returner: Returner) -> Resul
 @dataclass
 class _Tuples:
     model: tuple[Value, ...]
-    parts: tuple[_Column, ...]
+    parts: tuple[_OwnColumn, ...]
 
     def read(self, place: Index) -> Value:
         return like(self.model, (part.read(place) for part in self.parts))
@@ -438,7 +457,7 @@ class _Arrays:
 
     def _at(self, start: Index, shape: tuple[Index, ...]) -> View:
         place = start + raveled(positions(len(shape)), shape)
-        return replace(self.pool.mapped(shape, [_inside(self.builder, place, self.pool.size)]), label="this item")
+        return replace(self.pool.mapped(shape, [inside(self.builder, place, self.pool.size)]), label="this item")
 
     def read(self, place: Index) -> Value:
         builder = self.builder

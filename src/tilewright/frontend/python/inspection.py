@@ -13,6 +13,7 @@ from tilewright.frontend.python.conversions import fold_call, truth
 from tilewright.frontend.python.mixed_types import as_one_type, type_conditions
 from tilewright.frontend.python.registry import ATTRIBUTES, FUNCTIONS, handles
 from tilewright.frontend.python.source import Refusal
+from tilewright.frontend.python.tables import HashTable
 from tilewright.frontend.python.values import (
     GrowingList,
     Iteration,
@@ -36,6 +37,8 @@ def _examples(builder: Builder, value: Value) -> list[tuple[Expr, object]]:
     """Returns an object of each class that a value may have, with the condition under which it has that."""
     if lists.is_list(builder, value) or isinstance(value, GrowingList):
         return [(TRUE, [])]
+    if isinstance(value, HashTable):
+        return [(TRUE, getattr({}, value.view)() if value.view else value.kind())]
     if isinstance(value, Scalar):
         types = [(case.condition, type_of(case.value)) for case in cases_of(value)]
         return [(test, (PYTHON_TYPES[own.dtype.name] if own.python else own.dtype.type)(0)) for test, own in types]

@@ -32,7 +32,7 @@ from tilewright.frontend.python.registry import (
 )
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import (
-    GrowingList,
+    Container,
     Iteration,
     Method,
     RandomGenerator,
@@ -111,7 +111,7 @@ def _named_tuple(kind: Value, _: Builder, /, *items: Value, **named: Value) -> V
 
 
 def _length(builder: Builder, value: Value, /) -> Value:
-    if isinstance(value, GrowingList):
+    if isinstance(value, Container):
         return value.length()
     if (isinstance(value, Iteration) and value.reusable) or (isinstance(value, View) and value.shape):
         return number(typed_array(builder, value).shape[0])

@@ -7,27 +7,32 @@ from typing import Any
 import numpy as np
 
 from tilewright.frontend.python.builder import Builder
+from tilewright.frontend.python.conversions import as_index
 from tilewright.frontend.python.growing import StoredList, as_growing
 from tilewright.frontend.python.item_by_item import extreme_by_key, first_extreme
 from tilewright.frontend.python.registry import INLINED_FUNCTIONS, for_lists
 from tilewright.frontend.python.values import Value
 from tilewright.ir.expr import Within
 from tilewright.ir.index import ZERO, data_index
+from tilewright.ir.program import MAX_SIZE
 
 
 @for_lists
-def _drop_last(builder: Builder, items: Value, count: int | None = 1) -> None:
-    """Removes the last items of a list, or all of them."""
-    own = as_growing(builder, items)
+def set_length(builder: Builder, items: Value, length: Value) -> None:
+    """Drops a list's last items, or adds some that have no value yet."""
+    size = as_index(builder, length)
     failure = builder.failure("index", "the list is empty")
-    own.resize(data_index(Within(own.size - count, ZERO, own.size, failure)) if count else ZERO)
+    as_growing(builder, items).resize(
+        size if size == ZERO else data_index(Within(size, ZERO, ZERO + MAX_SIZE, failure))
+    )
 
 
 @for_lists
 def holds_tuples(builder: Builder, items: Value) -> bool:
     """Tells whether the items of a list are tuples."""
     if isinstance(items, StoredList):
-        return isinstance(builder.findings.items.get(items.key), tuple)
+        with builder.nested(builder.context, branch=True):
+            return bool(items.column) and isinstance(items.item(0), tuple)
     return isinstance(items, tuple) and any(isinstance(item, tuple) for item in items)
 
 
@@ -37,7 +42,7 @@ def pop(items: Any, index: Any = -1, /) -> Any:
     if index != -1:
         for place in range(index + len(items) if index < 0 else index, len(items) - 1):
             items[place] = items[place + 1]
-    _drop_last(items)
+    set_length(items, len(items) - 1)
     return item
 
 
@@ -78,7 +83,7 @@ def reverse(items: Any, /) -> None:
 
 def clear(items: Any, /) -> None:
     """Stands in for `list.clear`."""
-    _drop_last(items, None)
+    set_length(items, 0)
 
 
 def sort(items: Any, /, *, key: Any = None, reverse: Any = False) -> None:

@@ -160,6 +160,12 @@ def part(builder: Builder, owner: View, key: Value) -> Scalar | View:
     return subscript(builder, owner, key)
 
 
+def check_total(builder: Builder, owner: View, key: Value, value: Value) -> None:
+    """Refuses `owner[key] = value` if it adds to an item that could wrap around."""
+    place = part(builder, owner, key)
+    check_narrow_total(builder, builder.lists[owner.buffer.name], f"an item of {owner.label}", place, value)
+
+
 def store(builder: Builder, owner: View, key: Value, value: Value) -> None:
     """Translates `owner[key] = value` for a list in a buffer."""
     builder.update(owner.buffer)
@@ -167,7 +173,6 @@ def store(builder: Builder, owner: View, key: Value, value: Value) -> None:
     if owner.rank > 1:
         raise Refusal("a row of a list cannot be replaced in a kernel", "Assign to its items, or use an array.")
     if isinstance(place, Scalar):
-        check_narrow_total(builder, builder.lists[owner.buffer.name], f"an item of {owner.label}", place, value)
         put(builder, replace(owner, shape=(), value=place.expr), (), value)
     else:
         put(builder, place, (), value)

@@ -13,8 +13,9 @@ def names_in(node: ast.AST, context: type) -> Names:
     """Returns the variables that a piece of syntax reads (`context` is `ast.Load`) or assigns (`ast.Store`)."""
     if isinstance(node, ast.Name):
         return frozenset({node.id}) if isinstance(node.ctx, context) else NONE
-    if isinstance(node, ast.GeneratorExp | ast.ListComp):  # its variables are its own
-        names = names_in(node.elt, context)
+    if isinstance(node, ast.GeneratorExp | ast.ListComp | ast.SetComp | ast.DictComp):  # its variables are its own
+        parts = (node.key, node.value) if isinstance(node, ast.DictComp) else (node.elt,)
+        names = NONE.union(*(names_in(part, context) for part in parts))
         for clause in reversed(node.generators):
             names = names.union(*(names_in(test, context) for test in clause.ifs)) - names_in(clause.target, ast.Store)
             names |= names_in(clause.iter, context)

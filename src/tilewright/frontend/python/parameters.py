@@ -72,7 +72,7 @@ class Parameters:
             return self._tuple(name, value, default, dict(items_in(value)), partial(self.argument, default=REQUIRED))
         if not is_number(value) or isinstance(value, Enum):
             if not _is_constant(value):
-                advice = "Pass NumPy arrays and numbers, or None, strings, dtypes, functions and tuples of these."
+                advice = "Pass NumPy arrays, numbers, lists, None, strings, dtypes, functions, or tuples of these."
                 raise Refusal(f"argument {name} is of type {type(value).__name__}, which is not supported", advice)
             return counterpart(self._constant(name, value, default))
         if name in self.builder.findings.indexing:

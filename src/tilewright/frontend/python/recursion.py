@@ -6,12 +6,13 @@ to the block after the latest call, which pops them again.
 """
 
 import ast
+import builtins
 import copy
 import inspect
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from tilewright.frontend.python.liveness import live_before, names_in
 from tilewright.frontend.python.source import Refusal
@@ -57,7 +58,7 @@ def _syntax(text: str, place: ast.AST, **parts: ast.expr | str) -> list[ast.stmt
         def visit_Name(self, node: ast.Name) -> ast.expr:
             part = {"NEXT": _NEXT, "CALLERS": _CALLERS, "RESULT": _RESULT, **parts}.get(node.id)
             if part is None:  # a built-in, which the function may have hidden
-                part = ast.Constant({"len": len, "RecursionError": RecursionError}[node.id])
+                part = ast.Constant(getattr(builtins, node.id))
             return ast.copy_location(ast.Name(part, node.ctx), place) if isinstance(part, str) else part
 
     tree = ast.parse(text)
@@ -221,7 +222,7 @@ class _Rewriter:
             isinstance(node, ast.Compare) and len(node.ops) > 1
         ):
             raise Refusal(f"{self.name} cannot call itself in {ast.unparse(node)}", _ADVICE)
-        node = self._with_operands(node)
+        node = cast(ast.expr, self._with_operands(node))
         if not (self.current and isinstance(node, ast.Call) and self._is_call(node)):
             return node
         self.current.call = ast.copy_location(node, self.place)
@@ -238,7 +239,7 @@ class _Rewriter:
                 return list(map(evaluated, part))
             if isinstance(part, ast.keyword | ast.Slice | ast.Starred):
                 return self._with_operands(part)
-            if not isinstance(part, ast.expr) or (part is getattr(node, "func", None) and not self._recurs(part)):
+            if not isinstance(part, ast.expr) or (vars(node).get("func") is part and not self._recurs(part)):
                 return part
             is_early = any(map(self._recurs, operands[operands.index(part) + 1 :]))
             part = self._hoisted(part)

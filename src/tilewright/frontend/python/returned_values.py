@@ -6,6 +6,7 @@ from tilewright.frontend.python import growing
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.choices import resolved
 from tilewright.frontend.python.results import result_of
+from tilewright.frontend.python.tables import HashTable
 from tilewright.frontend.python.values import Choice, ListLiteral, Value, is_known, is_number, number
 from tilewright.ir.expr import negation
 from tilewright.ir.index import Expr
@@ -35,6 +36,8 @@ def results_of(builder: Builder, value: Value) -> tuple[tuple[Result, ...], Resu
             return Either(condition, *forms)
         if isinstance(value, growing.StoredList):
             return value.returned(("returned", value.key), returned)
+        if isinstance(value, HashTable):
+            return value.returned(returned)
         if builder.list_type(value):
             return growing.returned_numbers(builder, value, returned)
         if is_known(value) and not is_number(value):

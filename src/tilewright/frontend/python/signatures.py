@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from tilewright.errors import Error
 from tilewright.frontend.python.arithmetic import to_type
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.numba_names import is_numbas
-from tilewright.frontend.python.values import Value, View, cases_of, is_number, type_of
+from tilewright.frontend.python.values import Value, View, cases_of, is_number, like, type_of
 from tilewright.frontend.python.variables import Bindings, snapshot
 from tilewright.ir.dtypes import BOOL, DTYPES, FLOAT64, INT64, DType, is_float, is_integer, is_supported
 
@@ -99,6 +100,14 @@ def _loss(value: Value, dtype: DType | None) -> int:
     if dtype is None or not is_number(value):
         return 0
     return sum(not np.can_cast(type_of(value).dtype, dtype, rule) for rule in ("no", "safe", "same_kind"))
+
+
+def as_declared(builder: Builder, value: Value, kind: Value) -> Value:
+    """Converts a number to a NumPy type, or a tuple to a tuple of types. Any other `kind` leaves a value alone."""
+    if isinstance(kind, tuple) and isinstance(value, tuple) and len(kind) == len(value):
+        return like(value, map(partial(as_declared, builder), value, kind))
+    is_number_type = isinstance(kind, type) and issubclass(kind, np.generic) and is_supported(np.dtype(kind))
+    return _converted(builder, value, np.dtype(kind) if is_number_type else None)
 
 
 def _converted(builder: Builder, value: Value, dtype: DType | None) -> Value:

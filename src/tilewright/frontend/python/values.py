@@ -216,16 +216,25 @@ class ListLiteral(tuple[Value, ...]):
     """Where it is made."""
 
 
-class GrowingList(ABC):
-    """Stands for a list whose length may change. `growing.py` implements it."""
+class Container(ABC):
+    """Stands for a list, a dictionary or a set whose length may change."""
 
     name: str
-    """The temporary that counts as stored to when the list changes."""
-    temporaries: Collection[str] = ()
+    """The temporary that counts as stored to when it changes."""
+    temporaries: Collection[str]
 
     @abstractmethod
     def length(self) -> Value:
         """Translates `len`."""
+
+
+class GrowingList(Container):
+    """Stands for a list whose length may change. `growing.py` implements it."""
+
+    temporaries: Collection[str] = ()
+
+    def __str__(self) -> str:
+        return "a list"
 
     @abstractmethod
     def iteration(self, may_change: bool = False) -> Iteration:
@@ -317,7 +326,7 @@ def is_known(value: Value) -> bool:
         return all(map(is_known, value))
     if isinstance(value, slice):
         return is_known((value.start, value.stop, value.step))
-    return not isinstance(value, Scalar | View | Iteration | Method | Closure | Choice | GrowingList | Template)
+    return not isinstance(value, Scalar | View | Iteration | Method | Closure | Choice | Container | Template)
 
 
 def scalar(value: Value) -> Scalar:
@@ -380,8 +389,8 @@ def describe(value: Value) -> str:
             return f"a value of type {' or '.join(types)} that is known only at run time"
         case Iteration() | Method():
             return "an iterator" if isinstance(value, Iteration) else f"the method {value.name}"
-        case GrowingList():
-            return "a list"
+        case Container():
+            return str(value)
         case Template():
             return "a text that is known only at run time"
         case Choice():
