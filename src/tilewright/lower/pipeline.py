@@ -14,6 +14,7 @@ from tilewright.ir.program import Program
 from tilewright.ir.stmt import Loop
 from tilewright.lower.branch_free import without_cheap_branches
 from tilewright.lower.compensation import compensate_sums
+from tilewright.lower.filters import filter_in_vectors
 from tilewright.lower.flatten import flatten, without_missing_intrinsics
 from tilewright.lower.gpu.atomics import with_atomics, without_atomics
 from tilewright.lower.gpu.barriers import synchronized
@@ -106,6 +107,7 @@ def after_each_pass(program: Program, target: Target) -> dict[str, Program]:
     if target.has_vector_arithmetic:
         run(shorten_recurrences)  # A scalar recurrence keeps its last element in a variable.
         run(without_cheap_branches)  # A scalar loop selects where a branch would be hard to predict.
+        run(filter_in_vectors, target)  # Vectors test the condition of a branch that a scalar loop keeps.
         run(narrow_variables)  # Small Python integers take narrow lanes.
         run(vectorize, target)  # Vector loops become the nodes of `vectorize/nodes.py`.
         run(group_iterations, target.threads)  # A parallel loop with a grain gets its tasks.

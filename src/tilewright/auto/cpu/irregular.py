@@ -22,7 +22,6 @@ from tilewright.ir.stmt import (
     If,
     Loop,
     Stmt,
-    Store,
     While,
     jumps_out,
     map_bodies,
@@ -105,11 +104,14 @@ def _is_candidate(planner: Planner, site: Site[Loop]) -> bool:
         return False
     if statement_obstacle(loop, loop.names) or any(map(has_data_bounds, find(Loop, loop))):
         return True
-    if len(contractions_under(site)) == len(find(Store, loop)):  # Register tiles take masks, and beat lanes.
-        return False
     inner = site.below(Loop)[1:]
-    slow = [each for each in inner if contains(If, each.node) or is_recurrence(each.accesses, each.node.name, False)]
+    slow = [each for each in inner if _branches(each) or is_recurrence(each.accesses, each.node.name, False)]
     return not all(_goes_down_columns(planner, each, loop) for each in slow)
+
+
+def _branches(site: Site[Loop]) -> bool:
+    """Tells whether a loop holds a branch, other than a mask on a contraction, which register tiles take."""
+    return any(not contractions_under(branch) for branch in site.below(If))
 
 
 def _goes_down_columns(planner: Planner, site: Site[Loop], lanes: Loop) -> bool:

@@ -24,6 +24,7 @@ from tilewright.ir.intrinsic import MULTIPLY_ADD, PLACEHOLDER
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Body, Fail, If, Loop, Measure, Stmt, Store, While, temporaries_of
 from tilewright.lower.branch_free import RareIf
+from tilewright.lower.filters import STRIP, Compress
 from tilewright.lower.flatten import IntrinsicCall, is_task, written_in
 from tilewright.lower.heap import Reserve
 from tilewright.lower.multiply_add import FusedProduct
@@ -146,6 +147,10 @@ class FunctionWriter(StatementWriter):
         match node:
             case Assign() | VectorStore() | Scatter():
                 writer.line("\n".join(printer.statement(node)))
+            case Compress(buffer, _, Load() as source, bits=bits):
+                whole = Instructions(printer.prelude, printer.prelude.target.vector_bytes // buffer.dtype.itemsize)
+                operands = printer.pointer(node.target), printer.pointer(source), printer.value(bits)
+                writer.line(f"{whole.compress(buffer.dtype, STRIP)}({', '.join(operands)});")
             case Store(_, _, Op(name, (_, term))) if _is_compound_assignment(node):
                 writer.line(f"{printer.element(node.target)} {INFIX[name]}= {bare(printer.value(term))};")
             case If(condition, [Fail(failure)], []):

@@ -113,6 +113,24 @@ class Instructions:
 
         return f"{self.function('reverse', dtype, 'V (V x)', body)}({value})"
 
+    def compress(self, dtype: DType, count: int) -> str:
+        """Returns the helper that copies those of some elements whose bits are set, and writes no others."""
+
+        def body() -> str:
+            if not self._is_avx512(dtype) or dtype.itemsize < 4:
+                heading = "for (int n = 0, end = 64 - __builtin_clzll(bits); n < end; n++)"
+                return f"{heading} {{ *to = from[n]; to += bits >> n & 1; }}"
+            letter, width = "dq"[dtype.itemsize // 8], 8 * dtype.itemsize
+            return f"""for (int n = 0; n < {count}; n += {self.lanes}) {{
+    uint16_t mask = bits >> n & {(1 << self.lanes) - 1}, kept = __builtin_popcount(mask);
+    {self.type(dtype)} x = {self.at(dtype, "(from + n)")};
+    __asm__("vpcompress{letter} %0, %0%{{%1%}}" : "+v"(x) : "Yk"(mask));
+    __asm__("vmovdqu{width} %1, %0%{{%2%}}" : "+m"{self.at(dtype, "to")} : "v"(x), "Yk"((uint16_t)((1 << kept) - 1)));
+    to += kept;
+  }}"""
+
+        return self.function("compress", dtype, "void (T *to, const T *from, uint64_t bits)", body)
+
     @property
     def has_lookups(self) -> bool:
         """Says whether one instruction picks from a table. It holds for all widths, so that they compute alike."""

@@ -27,6 +27,7 @@ from tilewright.ir.expr import Cast, Failure, Load, Op, Select, Within, constant
 from tilewright.ir.index import ONE, Atom, Expr, Index
 from tilewright.ir.operators import OPERATORS
 from tilewright.lower.branch_free import BranchFree
+from tilewright.lower.filters import BitCount
 from tilewright.lower.multiply_add import FusedProduct
 from tilewright.lower.storage import displaced
 from tilewright.lower.vectorize.loops import NARROWEST_VECTOR
@@ -105,6 +106,8 @@ class VectorPrinter(ScalarPrinter):
                 return self._operations(vector).reduction(combiner, expr.dtype, self._registers(vector))
             case BranchFree(condition, then, otherwise) if "avx2" in self.prelude.target.features:
                 return _call(self.prelude.choice(expr.dtype), *map(self.value, (condition, then, otherwise)))
+            case BitCount(bits, counts_ones):
+                return f"(int64_t)__builtin_{'popcount' if counts_ones else 'ctz'}ll({self.value(bits)})"
             case Misalignment(element, lanes):
                 return f"(int64_t)((uintptr_t){self.pointer(element)} / {element.dtype.itemsize} % {lanes})"
             case Op("wrap", (Within(inner, low, high, failure), Index() as n)) if (low, high) == (-n, n - 1):

@@ -120,12 +120,10 @@ def sort_in_place(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = Non
             for place, key in enumerate(sorted_items(row)):
                 row[place] = key
         elif not is_stable and _suits_halves(row) and len(row) >= _LONG:
-            call_out("partition", len(row) // 2, updates=row)
-            for half in range(2):
-                if half:
-                    call_out("sort", updates=row[len(row) // 2 :])
-                else:
-                    call_out("sort", updates=row[: len(row) // 2])
+            half = len(row) // 2
+            call_out("partition", half, updates=row)
+            for n in range(2):  # The middle element of an odd number is in its place.
+                call_out("sort", updates=row[n * (len(row) - half) :][:half])
         else:
             call_out("sort", updates=row, kind=own if is_stable else None)
 

@@ -8,11 +8,12 @@ import numpy as np
 
 from tilewright.analysis.dependences import precedes
 from tilewright.arrays.movement import broadcast_to, transpose
+from tilewright.arrays.reduce import reduce_axes
 from tilewright.arrays.shapes import Shape, raveled, same_shape, unclamped
 from tilewright.frontend.complex.expressions import ComplexOp
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import as_index, convert, convert_for_store, fold_call
-from tilewright.frontend.python.measuring import hint_for, measure, new_size, resize, room_for
+from tilewright.frontend.python.measuring import measure, room_for
 from tilewright.frontend.python.mixed_types import promotion, snapshot_cases, to_storage, type_conditions, typed_element
 from tilewright.frontend.python.orders import Order, from_order, memory_order
 from tilewright.frontend.python.source import Refusal
@@ -23,6 +24,7 @@ from tilewright.frontend.python.values import (
     Scalar,
     Value,
     View,
+    as_view,
     describe,
     is_known,
     is_number,
@@ -33,12 +35,13 @@ from tilewright.frontend.python.values import (
 )
 from tilewright.ir.arguments import argument_strides
 from tilewright.ir.bounds import simplify
-from tilewright.ir.dtypes import TYPE_NAMES, DType, is_float, is_supported, part_type
+from tilewright.ir.dtypes import INT64, TYPE_NAMES, DType, is_float, is_supported, part_type
 from tilewright.ir.expr import (
     FALSE,
     TRUE,
     Cast,
     Load,
+    Op,
     Select,
     Within,
     at_least,
@@ -50,7 +53,7 @@ from tilewright.ir.expr import (
     in_shape,
     negation,
 )
-from tilewright.ir.index import ONE, ZERO, Expr, Index, data_index, greatest, has_data, index
+from tilewright.ir.index import ONE, ZERO, Expr, Index, data_index, greatest, has_data, index, least
 from tilewright.ir.inlining_limits import is_oversized
 from tilewright.ir.interleaved import as_passed
 from tilewright.ir.node import find
@@ -328,18 +331,22 @@ def _by_places(builder: Builder, view: View) -> View:
 
 
 def _appended(builder: Builder, view: View, formulas: Sequence[Expr], stem: str | None) -> list[View]:
-    """Appends the value of each formula to an array of its own, wherever the mask of a view holds."""
+    """Lists the values that each formula has where the mask of a view holds. A first pass counts those places."""
     _check_unstored(view)
-    count = new_size(builder, "count", hint_for(builder, view.size))
-    resize(builder, count, ZERO)
+    mask = View("the mask", view.shape, cast(Expr, view.mask))
+    mask = mask if is_plain(mask) else copy_of(builder, mask, "mask")
+    total = as_view(reduce_axes(converted(builder, mask, INT64), "add", range(view.rank)))
+    count = measure(builder, least(data_index(total.value), view.size), "count")
     arrays = [allocated(builder, (count,), formula.dtype, stem) for formula in formulas]
+    builder.store(done := Load(builder.allocate("done", INT64), ()), ZERO)
+    place = data_index(Within(done, ZERO, count - 1, builder.failure("index", "the mask has changed")))
 
     def append(at: Shape) -> None:
         with builder.nested(builder.context) as taken:
-            resize(builder, count, count + 1)
             for array, formula in zip(arrays, formulas, strict=True):
-                builder.store(cast(Load, array.element([count - 1])), simplify(placed(formula, at), builder.ranges))
-        builder.emit(If(simplify(placed(cast(Expr, view.mask), at), builder.ranges), tuple(taken.body)))
+                builder.store(cast(Load, array.element([place])), simplify(placed(formula, at), builder.ranges))
+            builder.store(done, Op("add", (done, ONE)))
+        builder.emit(If(simplify(mask.element(at), builder.ranges), tuple(taken.body)))
 
     for_each(builder, view.shape, (ZERO,) * view.rank, "i", append)
     return arrays
