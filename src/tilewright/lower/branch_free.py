@@ -95,7 +95,7 @@ class _Conversion:
             return None
         if not self._is_erratic(condition, sides):
             return RareIf(condition, node.then) if isinstance(node, If) and not node.otherwise else None
-        if not is_cheap([*later, *sides[0].values(), *sides[1].values()], {*certain_loads(first)}, self.context):
+        if not _is_cheap([*later, *sides[0].values(), *sides[1].values()], {*certain_loads(first)}, self.context):
             return None
         taken = new_scalar(self.names, "taken", BOOL)
         values = _merged(taken, *sides)
@@ -147,7 +147,7 @@ def _merged(condition: Expr, then: _Values, otherwise: _Values) -> _Values:
     return {each: select(condition, then.get(each, each), otherwise.get(each, each)) for each in then | otherwise}
 
 
-def is_cheap(values: Sequence[Expr], loaded: Set[Load], context: Context) -> bool:
+def _is_cheap(values: Sequence[Expr], loaded: Set[Load], context: Context) -> bool:
     """Tells whether some values take few instructions, and may be computed wherever some elements are `loaded`."""
     others = {load for load in find(Load, *values) if load.indices and load not in loaded}
     operations = set(find(Op, *values)).difference(find(Op, *loaded))

@@ -7,7 +7,8 @@ other loop runs as written for a while after a strip in which nearly all iterati
 
 from dataclasses import dataclass, replace
 
-from tilewright.ir.accesses import Context, program_context
+from tilewright.analysis.proofs import stays_inside
+from tilewright.ir.accesses import Context, contexts, program_context
 from tilewright.ir.bounds import interval
 from tilewright.ir.buffer import LOCAL, Buffer
 from tilewright.ir.dtypes import BOOL, DTYPES, INT64, DType
@@ -23,6 +24,7 @@ from tilewright.ir.expr import (
     conjunction,
     const,
     disjunction,
+    is_affine,
     less,
 )
 from tilewright.ir.index import ONE, ZERO, Compound, Expr, Index, data_index, has_data, index, least
@@ -47,7 +49,6 @@ from tilewright.ir.stmt import (
     written_by,
 )
 from tilewright.ir.substitute import replace_loads, substitute
-from tilewright.lower.branch_free import is_cheap
 from tilewright.lower.carries import assign, new_scalar
 from tilewright.lower.storage import offset_of
 from tilewright.lower.vectorize.obstacles import statement_obstacle
@@ -85,17 +86,21 @@ class Compress(Store):
 def filter_in_vectors(program: Program, target: Target) -> Program:
     """Converts the long serial innermost loops of a flat program that hold just such a branch."""
     names = Names(program)
+    places = contexts(program.body, program_context(program), _may_hold_filter)
 
-    def visit(node: Stmt, context: Context) -> Stmt:
-        if not contains(Loop, node) or (isinstance(node, Loop) and node.kind == "vector"):
+    def visit(node: Stmt) -> Stmt:
+        if not _may_hold_filter(node):
             return node
-        if isinstance(node, Loop):
-            context = context.counting(node.axes)
-            if found := _filter_of(node, context):
-                return found.by_strips(names, target)
-        return map_bodies(node, lambda body: tuple(visit(child, context) for child in body))
+        _, context = next(places)
+        if isinstance(node, Loop) and (found := _filter_of(node, context)):
+            return found.by_strips(names, target)
+        return map_bodies(node, lambda body: tuple(map(visit, body)))
 
-    return map_bodies(program, lambda body: tuple(visit(node, program_context(program)) for node in body))
+    return replace(program, body=tuple(map(visit, program.body)))
+
+
+def _may_hold_filter(node: Stmt) -> bool:
+    return contains(Loop, node) and contains(If, node) and not (isinstance(node, Loop) and node.kind == "vector")
 
 
 def _filter_of(loop: Loop, context: Context) -> "_Filter | None":
@@ -119,7 +124,7 @@ def _filter_of(loop: Loop, context: Context) -> "_Filter | None":
     offsets = [offset_of(load) for load in find(Load, test) if loop.name in load.variables]
     is_dense = all(not has_data(each) and each.coefficient(loop.name) in (1, -1) for each in offsets)
     is_possible = offsets and is_dense and not statement_obstacle(If(test, ()), loop.names)
-    return _Filter(loop, test, branch.then, context) if is_possible else None
+    return _Filter(loop, test, branch.then, context.inside(loop)) if is_possible else None
 
 
 def _with_value(branch: If, assignment: Store) -> If:
@@ -189,8 +194,11 @@ class _Filter:
                 return None
         values = [store.value for store in stores]
         is_plain = (counter, step) == (last.target, ONE) and len(written_by(*stores)) == len(self.body) - 1
-        is_free = read_by(*values).isdisjoint(written_by(self.loop)) and is_cheap(values, set(), self.context)
-        return last.target if is_plain and is_free else None
+        is_free = read_by(*values).isdisjoint(written_by(self.loop)) and not can_fail(*values)
+        are_inside = (
+            all(map(is_affine, each.indices)) and stays_inside(each, self.context) for each in find(Load, *values)
+        )
+        return last.target if is_plain and is_free and all(are_inside) else None
 
 
 def _lists_at(store: Store, counter: Load) -> bool:

@@ -6,11 +6,12 @@ from collections.abc import Sequence
 from tilewright.analysis.updates import totals_of
 from tilewright.auto import cost
 from tilewright.auto.context import Declined, LoopRole, Planner
+from tilewright.auto.cpu.nest_cycles import scheduled_cycles
 from tilewright.ir.calls import HostCall
 from tilewright.ir.nests import axes_of, perfect_nest
 from tilewright.ir.node import contains, find
 from tilewright.ir.sites import Site, top_sites
-from tilewright.ir.stmt import Axis, Loop, Stmt, While, variables_of
+from tilewright.ir.stmt import Axis, Block, Loop, Stmt, While, variables_of
 from tilewright.targets.base import LINE_BYTES, PAGE_BYTES
 
 _DOUBTFUL_FORKS = 0.25, 64
@@ -36,7 +37,7 @@ def _visit(planner: Planner, site: Site[Stmt]) -> None:
     node, target = site.node, planner.target
     if isinstance(node, Loop) and (node.kind == "parallel" or planner.has_role(LoopRole.SERIAL, node.name)):
         return
-    if not _threads_pay(planner, node):
+    if not _threads_pay(planner, site):
         return
     if isinstance(node, Loop) and node.kind in ("serial", "vector"):
         has_threads = any(inner.node.kind == "parallel" for inner in site.below(Loop))
@@ -54,17 +55,26 @@ def _visit(planner: Planner, site: Site[Stmt]) -> None:
             _visit(planner, child)
 
 
-def _threads_pay(planner: Planner, node: Stmt) -> bool:
+def _threads_pay(planner: Planner, site: Site[Stmt]) -> bool:
+    node = site.node
     work = cost.work(planner, node)
     pays = cost.threads_pay(planner.target, work)
     if not isinstance(node, Loop):
         return pays
+    if pays and site.loops and _is_plain_vector_code(node):  # A repeated pass may well find its data in the cache.
+        pays = cost.threads_pay(planner.target, scheduled_cycles(planner, site))
     pays = pays and not _waits_for_lapack(planner, node)
     pays = pays or (planner.options.tiles.is_demanded and planner.counts_tiles(node.name))
     least, most = _DOUBTFUL_FORKS
     if least < work / planner.target.core.fork_cycles < most and not planner.runs_once(node):
         return planner.agrees(node.name, "parallel", pays)
     return pays
+
+
+def _is_plain_vector_code(loop: Loop) -> bool:
+    innermost = [each for each in find(Loop, loop) if not find(Loop, *each.body)]
+    is_plain = not contains(While, loop) and not any(block.intrinsic for block in find(Block, loop))
+    return is_plain and all(each.kind == "vector" for each in innermost)
 
 
 def _waits_for_lapack(planner: Planner, loop: Loop) -> bool:

@@ -26,7 +26,7 @@ def safe_sizes(builder: Builder) -> Expr:
     hints = {size.name: size.hint for size in builder.sizes}
     checks = dict.fromkeys(node for node in walk(*builder.scope.body) if isinstance(node, Exact | Within))
     known = _SizeIntervals(builder, {name: (hint, hint) for name, hint in hints.items()})
-    if not (own := [check for check in checks if known.of(check) is not None]):
+    if not (own := [check for check in checks if known.is_on_sizes(check)]):
         return TRUE
     used = {name: hint for name, hint in hints.items() if name in known.sizes_in(own)}
     for box in _candidate_bounds(used):
@@ -51,6 +51,10 @@ class _SizeIntervals:
         self._builder = builder
         self._ranges: Ranges = {name: (index(low), index(high)) for name, (low, high) in box.items()}
         self._known: dict[Expr, Interval | None] = {}
+
+    def is_on_sizes(self, check: Exact | Within) -> bool:
+        parts = (check, check.low, check.high) if isinstance(check, Within) else (check,)
+        return all(self.of(part) is not None for part in parts)
 
     def is_safe(self, check: Exact | Within) -> bool:
         room = limits(INT64)
