@@ -27,3 +27,14 @@ def test_results_at_each_length(function):
     for length in 20, 2, 1, 0:
         check(kernel, function, floats(length), floats(length))
     assert ("previous" in kernel.compile(floats(20), floats(20)).source) == (function is eliminate)
+
+
+def test_a_lanes_total_is_held_in_a_variable():
+    def kernel(A, totals):
+        for p in range(len(totals)):
+            for s in range(len(A)):
+                totals[p] = totals[p] * 0.5 + A[s, p]
+            while totals[p] > 1:
+                totals[p] /= 2
+
+    assert "totals_held" in same(kernel, floats(9, 45), floats(45), exact=True).source

@@ -162,3 +162,14 @@ def test_the_report_says_why_the_rules_leave_a_loop_scalar(body, reason):
 def test_stores_under_a_uniform_condition_are_aligned():
     kernel = same(define("def f(X): return np.pad(X, ((2, 2), (0, 0)))"), floats(20, 497), exact=True)
     assert "_aligned" in kernel.source
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_neighbours_along_a_long_row(dtype):
+    def smooth(A, B):
+        for i, j in np.ndindex(len(A), A.shape[1] - 12):
+            B[i, j] = A[i, j] - A[i, j + 2] * A[i, j + 3] + A[i, j + 4] * A[i, j + 12]
+
+    kernel = same(smooth, floats(3, 300, dtype=dtype), floats(3, 300, dtype=dtype), exact=True, dynamic=True)
+    for width in 13, 20, 85, 147, 421:
+        check(kernel, smooth, floats(2, width, dtype=dtype), floats(2, width, dtype=dtype), exact=True)

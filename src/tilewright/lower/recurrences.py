@@ -13,13 +13,16 @@ the strides are symbolic.
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import starmap
+from typing import Any
 
+from tilewright.ir.buffer import REGISTER
 from tilewright.ir.dtypes import is_integer
 from tilewright.ir.expr import Junction, Load, Op, Select, can_fail, less
 from tilewright.ir.index import has_data, index
 from tilewright.ir.names import Names
 from tilewright.ir.nests import has_data_bounds
-from tilewright.ir.node import Node, rewrite, splice
+from tilewright.ir.node import Node, find, rewrite, splice
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, Body, If, Loop, Stmt, Store, map_bodies, read_by, statements
 from tilewright.ir.substitute import replace_expr, substitute
@@ -28,17 +31,42 @@ from tilewright.lower.multiply_add import FusedProduct
 
 
 def shorten_recurrences(program: Program) -> Program:
-    """Rewrites each serial innermost loop of a flat program that is not inside a vector loop."""
+    """Rewrites each serial innermost loop of a flat program."""
     names = Names(program)
 
     def visit(node: Stmt) -> Stmt:
         if isinstance(node, Loop) and node.kind == "vector":
-            return node
+            return replace(node, body=tuple(_with_totals_held(each, node.name, names) for each in node.body))
         if isinstance(node, Loop) and _is_plain(node):
             return _carried(replace(node, body=tuple(_unfused(each, node) for each in node.body)), names)
         return map_bodies(node, lambda body: splice(body, visit))
 
     return map_bodies(program, lambda body: splice(body, visit))
+
+
+def _with_totals_held(node: Stmt, lanes: str, names: Names) -> Stmt:
+    """Keeps in a variable the element that each lane updates in a loop. A masked store is slow to reach a load."""
+    if not isinstance(node, Loop) or not _is_plain(node):
+        return map_bodies(node, lambda body: tuple(_with_totals_held(each, lanes, names) for each in body))
+    held = {}
+    for target in dict.fromkeys(each.target for each in node.body if isinstance(each, Store)):
+        elements = {*find(Load, node), *(store.target for store in find(Store, node))}
+        is_alone = all(each == target for each in elements if each.buffer.name == target.buffer.name)
+        is_fixed = lanes in target.variables and node.name not in target.variables and not read_by(*target.indices)
+        if is_alone and is_fixed and target.buffer.memory != REGISTER and target.buffer not in node.temporaries:
+            held[target] = new_scalar(names, f"{target.buffer.name}_held", target.dtype)
+    if not held or can_fail(node):
+        return node
+
+    def visit(part: Any) -> Any:
+        if isinstance(part, Store) and part.target in held:
+            return replace(part, buffer=held[part.target].buffer, indices=())
+        return held.get(part, part)
+
+    loop = rewrite(node, visit)
+    steps = *(assign(own, element) for element, own in held.items()), loop, *starmap(assign, held.items())
+    runs = If(less(node.axes[0].start, node.axes[0].stop), steps)
+    return Block(names.block("totals"), (), (runs,), temporaries=tuple(each.buffer for each in held.values()))
 
 
 def _is_plain(loop: Loop) -> bool:

@@ -113,6 +113,15 @@ class Instructions:
 
         return f"{self.function('reverse', dtype, 'V (V x)', body)}({value})"
 
+    def window(self, dtype: DType, start: int, low: str, high: str) -> str:
+        """Takes the lanes of two vectors of AVX-512 from one on."""
+
+        def body() -> str:
+            code = f'"valign{"dq"[dtype.itemsize // 8]} ${start}, %1, %2, %0" : "=v"(found) : "v"(low), "v"(high)'
+            return f"{self.type(dtype)} found;\n  __asm__({code});\n  return found;"
+
+        return f"{self.function(f'from_lane_{start}', dtype, 'V (V low, V high)', body)}({low}, {high})"
+
     def compress(self, dtype: DType, count: int) -> str:
         """Returns the helper that copies those of some elements whose bits are set, and writes no others."""
 

@@ -24,13 +24,14 @@ from tilewright.ir.dtypes import (
     reinterpreted,
 )
 from tilewright.ir.expr import Cast, Failure, Load, Op, Select, Within, constant_value
-from tilewright.ir.index import ONE, Atom, Expr, Index
+from tilewright.ir.index import ONE, Atom, Expr, Index, index
 from tilewright.ir.operators import OPERATORS
 from tilewright.lower.branch_free import BranchFree
 from tilewright.lower.filters import BitCount
 from tilewright.lower.multiply_add import FusedProduct
 from tilewright.lower.storage import displaced
 from tilewright.lower.vectorize.loops import NARROWEST_VECTOR
+from tilewright.lower.vectorize.neighbours import ShiftedLoad
 from tilewright.lower.vectorize.nodes import (
     AnyLane,
     Assign,
@@ -214,7 +215,11 @@ class VectorPrinter(ScalarPrinter):
         texts = []
         for number, mask in enumerate(self._masks(load, load.shape.count)):
             first = displaced(element, load.stride * (number * lanes))
-            if load.stride == ONE:
+            if isinstance(load, ShiftedLoad) and number != (load.shape.count - 1 if load.shift > 0 else 0):
+                skipped = load.shift % lanes
+                pair = (self.vector(displaced(first, index(n - skipped)), lanes) for n in (0, lanes))
+                text = instructions.window(dtype, skipped, *pair)
+            elif load.stride == ONE:
                 text = instructions.masked_load(dtype, self.pointer(first), mask) if mask else self.vector(first, lanes)
             elif load.stride == -ONE and not mask:
                 text = instructions.reverse(dtype, self.vector(displaced(first, ONE - lanes), lanes))

@@ -50,6 +50,7 @@ from tilewright.lower.tighten import tightened
 from tilewright.lower.unroll import simplified
 from tilewright.lower.vectorize.divergence import divergence_of
 from tilewright.lower.vectorize.lockstep import in_lockstep
+from tilewright.lower.vectorize.neighbours import with_shifted_loads
 from tilewright.lower.vectorize.nodes import (
     AnyLane,
     Define,
@@ -391,10 +392,21 @@ class _VectorLoop:
         misalignment = data_index(Misalignment(substitute(dense[0], {axis.name: axis.start}), lanes))
         misalignment = least(misalignment, greatest(axis.extent - _MIN_ALIGNED * lanes, 0))
         last = axis.stop - lanes
-        aligned = Let(name, axis.start + lanes - misalignment, (SteppedLoop(axis, index(name), last, lanes, body),))
+        aligned = Let(name, axis.start + lanes - misalignment, self._middle(index(name), last, body))
         vectors = self._once(axis.start, body), aligned, self._once(last, body)
         is_long = simplify(at_least(axis.extent, lanes), self.around.ranges)
         return vectors if is_long == TRUE else when(is_long, vectors, self._scalar(axis.start, axis.stop))
+
+    def _middle(self, start: Index, stop: Index, body: Body) -> Body:
+        """Returns the loops of whole vectors. A long row of a stencil takes several at once, which share loads."""
+        axis, width = self.axis, CHAINS * self.lanes
+        is_long = interval(axis.extent, self.around.ranges)[1] >= _MIN_ALIGNED * self.lanes
+        if not is_long or self.size > _UNROLLED_NODES // CHAINS or with_shifted_loads(body) == body:
+            return (SteppedLoop(axis, start, stop, self.lanes, body),)
+        name = self.around.names.value(f"{axis.name}_rest")
+        wide = SteppedLoop(axis, start, index(name), width, with_shifted_loads(self._full(index(axis.name), CHAINS)))
+        rest = SteppedLoop(axis, index(name), stop, self.lanes, body)
+        return (Let(name, start + greatest(stop - start, 0) // width * width, (wide, rest)),)
 
     def _once(self, first: Index, body: Body) -> Stmt:
         return SteppedLoop(self.axis, first, first + 1, self.lanes, body)
