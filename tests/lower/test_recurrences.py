@@ -4,7 +4,7 @@ import pytest
 
 import tilewright as tw
 
-from oracle import check, floats
+from oracle import check, floats, same
 
 
 def eliminate(A, B):

@@ -173,3 +173,15 @@ def test_neighbours_along_a_long_row(dtype):
     kernel = same(smooth, floats(3, 300, dtype=dtype), floats(3, 300, dtype=dtype), exact=True, dynamic=True)
     for width in 13, 20, 85, 147, 421:
         check(kernel, smooth, floats(2, width, dtype=dtype), floats(2, width, dtype=dtype), exact=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_short_rows_that_are_updated_in_place_take_no_masks(dynamic):
+    def lean(A):
+        for i, j in np.ndindex(len(A) - 1, A.shape[1] - 1):
+            A[i + 1, j] += A[i, j + 1]
+
+    compiled = tw.jit(lean, dynamic=dynamic)
+    assert "tw_store_" not in compiled.compile(floats(5, 32)).source
+    for width in range(1, 35, 1 if dynamic else 11):
+        check(compiled, lean, floats(5, width), exact=True)

@@ -18,7 +18,7 @@ from tilewright.analysis.proofs import stays_inside
 from tilewright.ir.accesses import Context, program_context
 from tilewright.ir.bounds import interval
 from tilewright.ir.dtypes import BOOL, is_float, is_integer
-from tilewright.ir.expr import Cast, Junction, Load, Op, Select, can_fail, is_affine, select
+from tilewright.ir.expr import Cast, Junction, Load, Op, Select, can_fail, conjunction, is_affine, select
 from tilewright.ir.index import ZERO, Expr, has_data, index
 from tilewright.ir.interning import immutable
 from tilewright.ir.names import Names
@@ -84,6 +84,9 @@ class _Conversion:
         return tuple(self._converted(node) or map_bodies(node, self.body) for node in body)
 
     def _converted(self, node: Stmt) -> Stmt | None:
+        match node:
+            case If(outer, [If(inner, then, [])], []):
+                return self._converted(If(conjunction([outer, inner]), then))
         if isinstance(node, Store) and type(choice := node.value) is Select:
             condition, sides = choice.condition, [{node.target: choice.then}, {node.target: choice.otherwise}]
         elif isinstance(node, If) and _sets_only_variables(node):
@@ -93,14 +96,15 @@ class _Conversion:
         first, *later = condition.operands if isinstance(condition, Junction) else (condition,)
         if not read_by(condition) or can_fail(*sides[0]):
             return None
+        test = _joined(condition.word, [first, *map(_eager, later)]) if isinstance(condition, Junction) else condition
         if not self._is_erratic(condition, sides):
-            return RareIf(condition, node.then) if isinstance(node, If) and not node.otherwise else None
+            test = test if _is_cheap(later, {*certain_loads(first)}, self.context) else condition
+            return RareIf(test, node.then) if isinstance(node, If) and not node.otherwise else None
         if not _is_cheap([*later, *sides[0].values(), *sides[1].values()], {*certain_loads(first)}, self.context):
             return None
         taken = new_scalar(self.names, "taken", BOOL)
         values = _merged(taken, *sides)
         new = {target: new_scalar(self.names, f"{target.buffer.name}_new", target.dtype) for target in values}
-        test = _joined(condition.word, [first, *map(_eager, later)]) if isinstance(condition, Junction) else condition
         steps = [assign(taken, test)]
         steps += (assign(new[target], _eager(value)) for target, value in values.items())
         steps += (assign(target, value) for target, value in new.items())

@@ -142,3 +142,20 @@ def test_flags_and_modes_are_compiled_in_where_they_select_other_code():
     check(tw.jit(kernel), kernel, np.ones(3), True)
     with pytest.raises(tw.Error, match="call of open"):
         tw.jit(kernel)(np.ones(3), mode=1)
+
+
+def test_a_short_loop_that_cannot_carry_a_variable_is_unrolled():
+    def kernel(x):
+        found = None
+        for fills in range(2):
+            count = 0
+            with np.errstate(invalid="ignore"):
+                for v in x[x > 0]:
+                    if fills:
+                        found[count] = v
+                    count += 1
+            if not fills:
+                found = np.zeros(count)
+        return found
+
+    same(kernel, floats(9))

@@ -31,6 +31,7 @@ from tilewright.ir.stmt import (
     written_by,
 )
 from tilewright.lower.pipeline import lower
+from tilewright.lower.vectorize.loops import FEWEST_LANES
 from tilewright.lower.vectorize.nodes import SteppedLoop
 from tilewright.lower.vectorize.obstacles import statement_obstacle
 from tilewright.targets.base import LINE_BYTES
@@ -100,7 +101,7 @@ def _is_candidate(planner: Planner, site: Site[Loop]) -> bool:
     loop = site.node
     if loop.kind != "serial" or len(loop.axes) > 1 or jumps_out(loop):
         return False
-    if planner.extent(*loop.axes) < 2 or node_count(loop) > _MAX_NODES or not planner.is_open(site):
+    if planner.extent(*loop.axes) < FEWEST_LANES or node_count(loop) > _MAX_NODES or not planner.is_open(site):
         return False
     if statement_obstacle(loop, loop.names) or any(map(has_data_bounds, find(Loop, loop))):
         return True

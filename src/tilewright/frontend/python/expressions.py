@@ -14,7 +14,7 @@ from tilewright.arrays.terms import Term
 from tilewright.dialect.python_operators import OPERATOR_NAMES
 from tilewright.frontend.python import containers, growing, library, list_methods, lists
 from tilewright.frontend.python.arithmetic import as_integer, logical_not, operate
-from tilewright.frontend.python.arrays import fixed_index, in_memory, only_element
+from tilewright.frontend.python.arrays import element_type, fixed_index, in_memory, only_element
 from tilewright.frontend.python.broadcasting import bounded, operator
 from tilewright.frontend.python.builder import OpenBody
 from tilewright.frontend.python.choices import Undecided, first_of, lasting, parts_of, resolved
@@ -528,9 +528,12 @@ class ExpressionTranslator:
         if function is list:
             return containers.listed(self.caller, node, *args)
         if args and isinstance(args[0], GrowingList):
-            if (function is np.array or function is np.asarray) and len(values) == 1:
+            is_conversion = function is np.array or function is np.asarray
+            if is_conversion and len(values) == 1:
                 builder.from_lists.add((array := in_memory(builder, args[0].as_array())).buffer.name)
                 return array
+            if is_conversion and (dtype := args[1] if args[1:] else keywords.get("dtype")):
+                args[0] = args[0].as_array(element_type(dtype))
             own = (ours for theirs, ours in list_methods.OF_GROWING_LISTS.items() if theirs is function)
             helper = cast(FunctionType | None, next(own, helper))
         in_turn = next((ours for theirs, ours in ITEM_BY_ITEM.items() if theirs is function), None)

@@ -35,7 +35,7 @@ from tilewright.frontend.python.parameters import Parameters
 from tilewright.frontend.python.recursion import as_loop, calls_itself, known_part
 from tilewright.frontend.python.signatures import Signature, call_as_declared
 from tilewright.frontend.python.source import FunctionSource, Raises, Refusal, source_of
-from tilewright.frontend.python.unrolling import items_of
+from tilewright.frontend.python.unrolling import items_of, unrolled_if_refused
 from tilewright.frontend.python.values import (
     Choice,
     Closure,
@@ -555,7 +555,8 @@ class Frame:
                     paths = self._unrolled(node, snapshot(builder, "item", over), leaving)
                 else:
                     over = over.iteration(True) if isinstance(over, GrowingList) else iteration(builder, over)
-                    paths = self._loop_over(node, over, leaving, zeros)
+                    with unrolled_if_refused(builder, (self.path, node), over):
+                        paths = self._loop_over(node, over, leaving, zeros)
             builder.scope.body += leaving.around(scope.body)
             variables.join([*paths, *leaving.paths])
             if isinstance(over, Iteration) and not leaving.paths:

@@ -237,13 +237,16 @@ class StoredList(GrowingList):
         builder.iterated[str(count.name)] = self.name
         return Iteration(((ZERO, count),), lambda n: column.read(self.place(n)))
 
-    def as_array(self) -> View:
+    def as_array(self, dtype: DType | None = None) -> View:
         builder = self.builder
         if not (column := self.column):
             return table(builder, ())
         count = measure(builder, self.size, "length")
         if isinstance(column, _Numbers):
-            return cast(View, lists.as_operand(builder, column.view.mapped([count], [self.place(positions(1)[0])])))
+            items = column.view.mapped([count], [self.place(positions(1)[0])])
+            if dtype is not None and lists.has_several_types(builder, items):
+                return lists.stored_as(builder, items, dtype)
+            return cast(View, lists.as_operand(builder, items))
         known = set(builder.ranges)
         with builder.nested(builder.context, branch=True) as scope:
             first = as_array(builder, column.read(self.place(ZERO)))

@@ -6,11 +6,13 @@ from collections.abc import Sequence
 
 
 def expanded(body: Sequence[ast.stmt]) -> list[ast.stmt]:
-    """Returns statements without a loop's `else`, and without `:=` in the test of a `while`."""
+    """Returns statements without a loop's `else`, `:=` in the test of a `while`, or a `with` that has no effect."""
     return [new for node in body for new in _expanded(node)]
 
 
 def _expanded(node: ast.stmt) -> list[ast.stmt]:
+    if isinstance(node, ast.With) and all(_has_no_effect(item.context_expr) for item in node.items):
+        return expanded(node.body)
     if not isinstance(node, ast.If | ast.For | ast.While | ast.FunctionDef):
         return [node]
     node = copy.copy(node)
@@ -24,6 +26,13 @@ def _expanded(node: ast.stmt) -> list[ast.stmt]:
     if isinstance(node, ast.While) and any(isinstance(each, ast.NamedExpr) for each in ast.walk(node.test)):
         _move_test(node)
     return statements
+
+
+def _has_no_effect(manager: ast.expr) -> bool:
+    """Recognizes Numba's `objmode`, and an `np.errstate` that only silences warnings, which a kernel never gives."""
+    name = ast.unparse(getattr(manager, "func", manager)).rpartition(".")[2]
+    settings = {ast.unparse(keyword.value) for keyword in getattr(manager, "keywords", ())}
+    return name == "objmode" or (name == "errstate" and settings == {"'ignore'"})
 
 
 def _move_test(loop: ast.While) -> None:

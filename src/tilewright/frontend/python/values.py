@@ -241,8 +241,8 @@ class GrowingList(Container):
         """Returns the loop over its items. If it `may_change`, the loop's body is allowed to change its length."""
 
     @abstractmethod
-    def as_array(self) -> View:
-        """Returns the array that NumPy makes of it."""
+    def as_array(self, dtype: DType | None = None) -> View:
+        """Returns the array that NumPy makes of it. Numbers of several types are each converted to a given `dtype`."""
 
 
 def like(model: tuple[Value, ...], items: Iterable[Value]) -> tuple[Value, ...]:

@@ -93,10 +93,11 @@ _MAX_UNROLLED = 16
 """A loop of more vectors than this is never written out."""
 _UNROLLED_NODES = 400
 """Unless it works on a register tile, a loop is written out only if that takes at most this many nodes."""
-_FEWEST_LANES = 3
+FEWEST_LANES = 3
 """Fewer iterations than these, each with loops of its own, run faster as scalar code."""
 _SMALL_BODY = 32
 """A body of at most this many nodes is written once for each edge."""
+_HALVED_NODES = 64
 _LIGHT_OPERATORS = frozenset(
     {"add", "sub", "mul", "div", "neg", "abs", "max", "min", "lt", "le", "gt", "ge", "eq", "ne"}
 )
@@ -240,8 +241,10 @@ class _VectorLoop:
         count = ceil_div(axis.extent, self.lanes).constant
         is_short = count is not None and count <= (CHAINS if calls_math(self.loop) else _MAX_UNROLLED)
         if self.is_nest and not self.uses_tile:
-            self.needs += [at_least(axis.extent, _FEWEST_LANES)] if axis.extent.terms else []
+            self.needs += [at_least(axis.extent, FEWEST_LANES)] if axis.extent.terms else []
             return self._counted(chains)
+        if count == 1 and self.axis.extent != index(self.lanes) and self.is_all_steady and self._would_stall:
+            return self._in_halves(axis.start)
         if is_short and (count == 1 or self.uses_tile):
             return self._unrolled()
         if self.around.is_rare and not self.around.target.has_mask_registers:
@@ -256,6 +259,8 @@ class _VectorLoop:
         is_small = count * self.size <= _UNROLLED_NODES
         if count > self.chains and not (is_short and is_small and self.around.is_repeated):
             return self._counted(chains)
+        if self.axis.extent % self.lanes != ZERO and self._would_stall:
+            return self._counted(1)
         if count == 2 or not ((steady.start - axis.start).terms or (steady.stop - axis.start).terms):
             return self._unrolled()
         is_full = steady.covers(axis.start, axis.start + count * self.lanes, self.around.ranges)
@@ -305,6 +310,15 @@ class _VectorLoop:
         is_cut = contains(If, self.loop) or (self.axis.extent % self.lanes) != ZERO
         gathers = any(has_varying_data(value, self.loop.name, self.varying) for value in find(Index, self.loop))
         return is_cut and (gathers or any(store.target not in self.shared for store in self.stores))
+
+    @lazy_property
+    def _would_stall(self) -> bool:
+        """Tells whether a light loop may soon load what a masked store of its own has covered, which has to wait."""
+        is_light = self.size <= _HALVED_NODES and not self.is_long and not self.shared and not self.uses_tile
+        is_short = interval(self.axis.extent, self.around.ranges)[0] < _MIN_ALIGNED * self.lanes
+        is_in_place = not read_by(self.loop).isdisjoint(store.buffer.name for store in self.stores)
+        is_plain = self.lane_bytes >= WORD_BYTES and not contains(If, self.loop) and not is_replayed(self.original)
+        return self.around.is_repeated and is_light and is_short and is_in_place and is_plain
 
     # Single vectors
 
@@ -460,6 +474,8 @@ class _VectorLoop:
         if self.steady.start == axis.start:
             if has_tail == FALSE:
                 return steady
+            if is_short and self.is_all_steady and self._would_stall:
+                return (*steady, *self._in_halves(tail_start))
             if is_short and self.is_all_steady and not self._has_scalar_edges:
                 return (*steady, *when(has_tail, self._edge(tail_start, tail_start + 1)))
             return (*steady, *self._edge(tail_start, axis.stop))
@@ -471,6 +487,18 @@ class _VectorLoop:
         side = index(name)
         edge = self._edge(axis.start + side * (tail_start - axis.start), head_stop + side * (axis.stop - head_stop))
         return (Loop((Axis(name, ZERO, index(2)),), (*when(equal(side, 1), steady), *edge)),)
+
+    def _in_halves(self, start: Index) -> Body:
+        """Returns the iterations of a partial vector as whole narrower ones, and the last few as scalar code."""
+        stop, width = self.axis.stop, self.lanes // 2
+        pieces: list[Stmt] = []
+        while width * self.lane_bytes >= NARROWEST_VECTOR:
+            first = simplify(start + (stop - start) // (2 * width) * (2 * width), self.around.ranges)
+            piece = replace(self.original, axes=(replace(self.axis, start=first, stop=first + width),))
+            is_there = simplify(at_least(stop - first, width), self.around.ranges)
+            pieces += when(is_there, _vector_code(piece, self.around)) if is_there != FALSE else ()
+            width //= 2
+        return (*pieces, *self._scalar(start + (stop - start) // (2 * width) * (2 * width), stop))
 
     def _edge(self, start: Index, stop: Index) -> Body:
         if self._has_scalar_edges:
