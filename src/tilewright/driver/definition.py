@@ -100,7 +100,7 @@ class Definition:
         whole = inspect.signature(self.function, follow_wrapped=False)
         given = {**arguments, **self.frozen}
         call = inspect.BoundArguments(whole, {name: given[name] for name in whole.parameters})
-        gpu = self.machine.resolve(()) if self.machine.is_gpu else None
+        device = None if self.machine.is_cpu else self.machine.resolve(())
         translation = translate(
             self.function,
             call.args,
@@ -108,7 +108,7 @@ class Definition:
             dynamic=symbolic,
             strict=self.mode.strict,
             speculates=speculates,
-            target=gpu,
+            target=device,
             signatures=self.signatures,
         )
         return replace(translation, program=self.mode.applied_to(translation.program))

@@ -126,9 +126,9 @@ def _check_fixed_sizes(program: Program, origin: Origin) -> None:
     """Refuses what only a CPU supports."""
     for measure in find(Measure, program):
         advice = "Allocate the largest shape that is needed, and use a part of it or np.where."
-        raise Refusal("on a GPU, a size cannot depend on data", advice).at(measure.origin or origin)
+        raise Refusal("only on a CPU can a size depend on data", advice).at(measure.origin or origin)
     if any(result.geometry for result in program.results):
-        raise Refusal("on a GPU, a kernel cannot return a view", "Return whole arrays, and lengths.").at(origin)
+        raise Refusal("only on a CPU can a kernel return a view", "Return whole arrays, and lengths.").at(origin)
 
 
 def translate_routine(

@@ -1,5 +1,6 @@
 """The functions of NumPy and `math` that are written as kernels or formulas, against the originals."""
 
+import bisect
 import math
 from functools import partial
 
@@ -43,6 +44,7 @@ np.corrcoef(m), np.corrcoef(x, y), np.corrcoef(x)
 np.trapezoid(y), np.trapezoid(m, dx=0.5, axis=0), np.trapezoid(k, up), np.trapezoid(m, m), np.trapezoid(none)
 np.gradient(y), *np.gradient(m, 0.5, 2.0), np.gradient(k, up), np.gradient(m, axis=1, edge_order=2)
 np.gradient(x[:1])
+np.polyfit(up, x, 2), np.polyfit(k[:3] + [0, 9, 20], m, 1)
 np.unwrap(x * 5), np.unwrap(m * 9, axis=0, period=4), np.unwrap(y * 5, 4.0)
 np.correlate(x, y[:4]), np.correlate(x, y[:4], "same"), np.correlate(x[:4], y, "same"), np.correlate(k[:3], k, "full")
 np.polyval(x, y), np.polyval([1, 2, 3], k), np.polyval(y, 0.5), np.vander(x, 3), np.vander(small[:4], increasing=True)
@@ -57,6 +59,10 @@ np.add.reduceat(x, [0, 9])
 math.lgamma(x[0]), math.gamma(x[1]), math.hypot(x[0], x[1], y[2]), math.dist(x, y), math.dist((x[0], 1e200), (0, 0))
 """
 EXACT = """
+np.rollaxis(m[None], 2, 1), np.choose(k % 2, (x, 0.5)), np.fix(x), np.astype(x, int), np.polyder(k), np.isfortran(m.T)
+np.packbits(k), np.packbits(m > 0, 0, "little"), np.unpackbits(small.view(np.uint8)), np.fromiter((v for v in k), float)
+np.apply_along_axis(lambda row, n: row[::-1] * n, 0, m, 2), np.apply_along_axis(lambda row: row.max(), 1, m)
+bisect.bisect(up, up[3]), bisect.bisect_left(up, up[3]), bisect.bisect(up, 9.0, 2, 5)
 *np.histogram(tenths), *np.histogram(y, 7), *np.histogram(small, 5), *np.histogram(none, 2), *np.histogram(k * 0, 3)
 *np.histogram(odd, 4, (-2.5, 3.5)), *np.histogram(y, 3, (0.1, 0.7))
 *np.histogram(odd, [-3, 0, 0, 1, 3.5]), *np.histogram(m, up)
@@ -108,7 +114,7 @@ np.put_along_axis(m, np.argmax(m, 1, keepdims=True), 0, 1)
 
 def function_of(text):
     names = [name for name in ARRAYS if name in compile(f"[{text}]", "", "eval").co_names]
-    function = define(f"def f({', '.join(names)}):\n {'' if text in UPDATES else 'return '}{text},")
+    function = define(f"def f({', '.join(names)}):\n {'' if text in UPDATES else 'return '}{text},", bisect=bisect)
     return function, [ARRAYS[name].copy() for name in names]
 
 

@@ -80,7 +80,7 @@ def test_a_repeated_row_is_shared():
     def kernel(x):
         rows = [[0.0] * 3] * 2
         rows[0][1] = x[0]
-        return rows
+        return rows, x[None].tolist()
 
     same(kernel, floats(1, dtype=float))
 

@@ -5,7 +5,7 @@ import pytest
 
 import tilewright as tw
 
-from oracle import check, define
+from oracle import check, define, floats, same
 
 BODIES = {
     "set on the first pass": """

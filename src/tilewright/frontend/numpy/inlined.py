@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.arrays.sorting import is_before, is_for_gpu
+from tilewright.arrays.sorting import is_before
 from tilewright.frontend.python.registry import inlined_for
 
 
@@ -32,12 +32,11 @@ def _bincount(x: Any, /, weights: Any = None, minlength: Any = 0) -> Any:
         raise ValueError("the weights of np.bincount must be as many as its numbers")
     if minlength < 0:
         raise ValueError("the minlength of np.bincount must not be negative")
-    is_bounded = is_for_gpu() or (values.itemsize == 1 and minlength > 255)
-    length = minlength if is_bounded or not len(values) else max(minlength, int(values.max()) + 1)
+    length = minlength if minlength or not len(values) else max(int(values.max()) + 1, 0)
     counts = np.zeros(length, np.int64 if weights is None else np.float64)
     for number, value in enumerate(values):
         if value < 0 or value >= length:
-            raise ValueError("np.bincount takes no negative numbers, and on a GPU none from its minlength on")
+            raise ValueError("np.bincount takes no negative numbers, and in a kernel none from a given minlength on")
         counts[int(value) if value.dtype == np.bool_ else value] += 1 if weights is None else weights[number]
     return counts
 

@@ -127,6 +127,18 @@ def _unwrap(p: Any, discont: Any = None, axis: Any = -1, *, period: Any = 2 * np
 # Polynomials and products
 
 
+@inlined_for(np.polyder)
+def _polyder(p: Any) -> Any:
+    return np.asarray(p)[:-1] * np.arange(len(p) - 1, 0, -1)
+
+
+@inlined_for(np.polyfit)
+def _polyfit(x: Any, y: Any, deg: Any) -> Any:
+    powers = np.vander(np.asarray(x) + 0.0, deg + 1)
+    norms = np.sqrt((powers * powers).sum(0))  # Columns of one length keep the problem well conditioned.
+    return (np.linalg.lstsq(powers / norms, np.asarray(y) + 0.0, len(x) * np.finfo(powers.dtype).eps)[0].T / norms).T
+
+
 @inlined_for(np.polyval)
 def _polyval(p: Any, x: Any) -> Any:
     coefficients, places = np.asarray(p), np.asarray(x)

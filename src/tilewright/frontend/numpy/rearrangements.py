@@ -57,3 +57,74 @@ def _insert(arr: Any, obj: Any, values: Any, axis: Any = None) -> Any:
 @inlined_for(np.diagflat)
 def _diagflat(v: Any, k: Any = 0) -> Any:
     return np.diag(np.ravel(v), k)
+
+
+@inlined_for(np.rollaxis)
+def _rollaxis(a: Any, axis: Any, start: Any = 0) -> Any:
+    source, before = axis % a.ndim, start + a.ndim if start < 0 else start
+    return np.moveaxis(a, source, before - (source < before))
+
+
+@inlined_for(np.apply_along_axis)
+def _apply_along_axis(func1d: Any, axis: Any, arr: Any, *args: Any) -> Any:
+    rows = np.moveaxis(arr, axis, -1)
+    results = np.array([func1d(row, *args) for row in rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1])])
+    if results.ndim > 2:
+        refuse("the function of np.apply_along_axis must return a number or a vector", "Write a loop.")
+    results = results.reshape(rows.shape[:-1] + results.shape[1:])
+    return np.moveaxis(results, -1, axis) if results.ndim == rows.ndim else results
+
+
+@inlined_for(np.choose, "choose")
+def _choose(a: Any, choices: Any) -> Any:
+    picks, *options = np.broadcast_arrays(a, *choices)
+    if np.any((picks < 0) | (picks >= len(options))):
+        raise ValueError("invalid entry in choice array")
+    return np.take_along_axis(np.stack(options), picks[None], 0)[0]
+
+
+@inlined_for(np.place)
+def _place(arr: Any, mask: Any, vals: Any) -> None:
+    places = np.flatnonzero(mask)
+    np.put(arr, places, np.ravel(vals)[np.arange(len(places)) % np.size(vals)])
+
+
+@inlined_for(np.fromiter)
+def _fromiter(items: Any, /, dtype: Any, count: Any = -1) -> Any:
+    values = np.array([item for item in items], dtype)  # noqa: C416 (it takes any iterable)
+    if count > len(values):
+        raise ValueError("the iterator of np.fromiter is too short")
+    return values if count < 0 else values[:count].copy()
+
+
+@inlined_for(np.packbits)
+def _packbits(a: Any, /, axis: Any = None, bitorder: Any = "big") -> Any:
+    rows = np.ravel(a) if axis is None else np.moveaxis(a, axis, -1)
+    count = (rows.shape[-1] + 7) // 8
+    bits = np.zeros((*rows.shape[:-1], 8 * count), np.uint8)
+    bits[..., : rows.shape[-1]] = rows != 0
+    packed = (bits.reshape((*rows.shape[:-1], count, 8)) << _bit_places(bitorder)).sum(-1, np.uint8)
+    return packed if axis is None else np.moveaxis(packed, -1, axis)
+
+
+@inlined_for(np.unpackbits)
+def _unpackbits(a: Any, /, axis: Any = None, *, bitorder: Any = "big") -> Any:
+    rows = np.ravel(a) if axis is None else np.moveaxis(a, axis, -1)
+    bits = (rows[..., None] >> _bit_places(bitorder) & 1).reshape((*rows.shape[:-1], 8 * rows.shape[-1]))
+    return bits if axis is None else np.moveaxis(bits, -1, axis)
+
+
+def _bit_places(order: Any) -> Any:
+    assert order in ("big", "little"), "the bitorder must be 'big' or 'little'"
+    return np.arange(8, dtype=np.uint8)[:: -1 if order == "big" else 1]
+
+
+_SYNONYMS: dict[Any, Any] = {
+    np.asanyarray: lambda a, dtype=None: np.asarray(a, dtype),
+    np.astype: lambda x, dtype, /, *, copy=True: x.astype(dtype, copy=copy),
+    np.fix: lambda x: np.trunc(x),
+    np.isfortran: lambda a: a.flags.f_contiguous and not a.flags.c_contiguous,
+    np.matrix_transpose: lambda x, /: x.mT,
+}
+for _function, _kernel in _SYNONYMS.items():
+    inlined_for(_function)(_kernel)

@@ -506,7 +506,12 @@ class ExpressionTranslator:
             raise Refusal(f"cannot compile a call of {ast.unparse(node.func)}", library.advice_on(function))
         names = [keyword.arg or "**" for keyword in node.keywords]
         reads_only = bool(handler)
-        if collects or function is sorted or (isinstance(function, Closure) and function.name in ("extend", "update")):
+        if (
+            collects
+            or function is sorted
+            or function is np.fromiter
+            or (isinstance(function, Closure) and function.name in ("extend", "update"))
+        ):
             self._as_lists.update(node.args[:1])
         function, *values = self.values([*node.args, *(each.value for each in node.keywords)], [function], reads_only)
         handler = library.handler_of(function)

@@ -1,5 +1,6 @@
-"""The methods of lists and the functions of `heapq`, as kernels that are inlined like a user's helpers."""
+"""The methods of lists and the functions of `heapq` and `bisect`, as kernels that are inlined like a user's helpers."""
 
+import bisect
 import heapq
 from collections.abc import Callable
 from typing import Any
@@ -197,6 +198,27 @@ def heapify(heap: Any, /) -> None:
     for top in range(len(heap) // 2 - 1, -1, -1):
         _sink(heap, heap[top], top)
 
+
+# Sorted lists
+
+
+def _bisection(is_right: bool) -> Callable[..., int]:
+    def search(a: Any, x: Any, lo: int = 0, hi: Any = None) -> int:
+        low, high = lo, len(a) if hi is None else hi
+        while low < high:
+            middle = (low + high) // 2
+            if not x < a[middle] if is_right else a[middle] < x:
+                low = middle + 1
+            else:
+                high = middle
+        return low
+
+    return search
+
+
+INLINED_FUNCTIONS[bisect.bisect_left] = _bisection(False)
+INLINED_FUNCTIONS[bisect.bisect_right] = _bisection(True)
+INLINED_FUNCTIONS[bisect.insort] = lambda a, x: a.insert(bisect.bisect(a, x), x)
 
 READING_METHODS: dict[str, Callable[..., Any]] = {"index": index, "count": count}
 CHANGING_METHODS: dict[str, Callable[..., Any]] = {

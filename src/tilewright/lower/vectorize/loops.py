@@ -491,14 +491,15 @@ class _VectorLoop:
     def _in_halves(self, start: Index) -> Body:
         """Returns the iterations of a partial vector as whole narrower ones, and the last few as scalar code."""
         stop, width = self.axis.stop, self.lanes // 2
+        rest = greatest(stop - start, 0)
         pieces: list[Stmt] = []
         while width * self.lane_bytes >= NARROWEST_VECTOR:
-            first = simplify(start + (stop - start) // (2 * width) * (2 * width), self.around.ranges)
+            first = simplify(start + rest // (2 * width) * (2 * width), self.around.ranges)
             piece = replace(self.original, axes=(replace(self.axis, start=first, stop=first + width),))
             is_there = simplify(at_least(stop - first, width), self.around.ranges)
             pieces += when(is_there, _vector_code(piece, self.around)) if is_there != FALSE else ()
             width //= 2
-        return (*pieces, *self._scalar(start + (stop - start) // (2 * width) * (2 * width), stop))
+        return (*pieces, *self._scalar(start + rest // (2 * width) * (2 * width), stop))
 
     def _edge(self, start: Index, stop: Index) -> Body:
         if self._has_scalar_edges:
