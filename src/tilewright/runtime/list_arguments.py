@@ -15,7 +15,7 @@ class Numbers(NamedTuple):
 
     numbers: Any
     module: str
-    """The module of their class, which tells Python's from NumPy's."""
+    """The module of their class, which tells Python's from NumPy's. An empty list has none."""
 
 
 class Tuples(NamedTuple):
@@ -53,7 +53,7 @@ def _packed(subject: str, items: Sequence[Any]) -> PackedList:
     kinds = set(map(type, items))
     if not items or (len(kinds) == 1 and isinstance(items[0], float | int | complex | np.number | np.bool_)):
         numbers = np.array(items, np.int64 if not items or type(items[0]) is int else None)
-        return Numbers(numbers, type(items[0] if items else 0).__module__)
+        return Numbers(numbers, type(items[0]).__module__ if items else "")
     if all(issubclass(kind, MutableSequence) for kind in kinds):
         return Lists(_packed(subject, list(chain(*items))), np.cumsum([0, *map(len, items)]))
     if len(kinds) == 1 and isinstance(items[0], tuple) and len(set(map(len, items))) == 1 and items[0]:

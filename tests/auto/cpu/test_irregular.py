@@ -201,3 +201,13 @@ def test_cheap_branches_become_selects():
         return longest, last, total
 
     same(streaks, floats(5000, dtype=np.float64), exact=True, strict=True)
+
+
+def test_steps_that_differ_between_lanes():
+    def sieve(n):
+        is_prime = np.ones(n + 1, np.bool_)
+        for i in range(2, n):
+            is_prime[i * i :: i] = False
+        return is_prime
+
+    same(sieve, 300, dynamic=True)

@@ -136,3 +136,8 @@ def root(parents, node):
 def test_recursion_that_depends_on_data():
     same(quicksort, floats(200), 0, 200)
     same(root, np.maximum(np.arange(30) - 2, 0), 27)
+    same(fibonacci, 12)
+
+
+def fibonacci(n):
+    return n if n < 2 else fibonacci(n - 1) + fibonacci(n - 2)

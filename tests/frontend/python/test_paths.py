@@ -159,3 +159,21 @@ def test_a_short_loop_that_cannot_carry_a_variable_is_unrolled():
         return found
 
     same(kernel, floats(9))
+
+
+@pytest.mark.parametrize("loop", ["while True", "while steps < limit[0]", "for _ in range(limit[0])"])
+def test_a_loop_that_swaps_an_argument_may_end_anywhere(loop):
+    function = define(f"""
+        def relax(u, limit):
+            v, steps = u.copy(), 0
+            {loop}:
+                v[1:-1] = 0.5 * (u[2:] + u[:-2])
+                u, v, steps = v, u, steps + 1
+                if steps == limit[1]:
+                    break
+            v[0] = steps
+            return u, v * 2
+    """)
+    compiled = tw.jit(function)
+    for limit in (0, 1), (1, 9), (2, 9), (9, 3), (9, 4), (5, 6):
+        check(compiled, function, floats(9), np.array(limit), exact=True)

@@ -1,5 +1,7 @@
 """Dictionaries and sets behave as CPython's, also in the order of their items."""
 
+import heapq
+
 import numba
 import numpy as np
 import pytest
@@ -90,3 +92,23 @@ def test_errors():
         compiled(np.arange(3), 1)
     with pytest.raises(tw.Error, match="Use a named tuple"):
         tw.jit(lambda x: {"mean": x.mean()})(floats(3))
+
+
+def test_empty_inputs():
+    def kernel(x):
+        heap = []
+        for v in set(x):
+            heapq.heappush(heap, v)
+        return [heapq.heappop(heap) for _ in range(len(heap))], sorted(dict(zip(x, x, strict=True)))
+
+    same(kernel, floats(0))
+
+
+def test_following_keys_until_one_is_missing():
+    def kernel(x):
+        following, key, steps = dict(enumerate(x)), 0, 0
+        while key is not None:
+            key, steps = following.get(key), steps + 1
+        return steps, sorted([(v % 2, n) for n, v in enumerate(x)]), heapq.nsmallest(2, x)
+
+    same(kernel, np.array([2, 7, 1]))

@@ -195,6 +195,8 @@ def sorted_list(items: Any, /, *, key: Any = None, reverse: Any = False) -> Any:
 def _order_of(items: Any, reverse: Any) -> Any:
     """Returns the positions of some numbers or tuples in the order in which `sorted` puts them."""
     if holds_tuples(items):
+        if len(items) == 0:
+            return np.zeros(0, np.int64)
         if len(items[0]) == 1:
             return _order_of([item[0] for item in items], reverse)
         by_rest = _order_of([item[1:] for item in items], reverse)

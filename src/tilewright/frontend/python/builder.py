@@ -72,6 +72,8 @@ class Findings:
     """For each loop, the variables that it assigns another array, with its shape and type (a `Type` for a list)."""
     periods: dict[Hashable, int] = field(default_factory=dict)
     """For each loop that swaps arrays, after how many iterations every variable has its own array again."""
+    ends_anywhere: set[Hashable] = field(default_factory=set)
+    """Those of them that may end after any iteration, so that their variables then hold a `Choice`."""
     unrolled: set[Hashable] = field(default_factory=set)
     """The short loops that are unrolled, so that the shapes in them are constants."""
     recursions: dict[ast.stmt, list[ast.stmt]] = field(default_factory=dict)

@@ -57,6 +57,8 @@ class CarriedArrays:
     since: int | None = None
     """The length of `Builder.updated` at the start of the loop."""
     can_unroll: bool = False
+    is_single: bool = True
+    """Whether it is one loop, and not a nest."""
 
     def enter(self, bindings: Bindings, can_unroll: bool, zeros: Collection[str] = ()) -> None:
         """Creates the homes before a loop, and copies the arrays into them.
@@ -210,7 +212,7 @@ class CarriedArrays:
         changed = {
             name: path[name]
             for name in sorted(self.carried)
-            for path in (*paths, *exits)
+            for path in (paths if self.key in self.builder.findings.ends_anywhere else (*paths, *exits))
             if name in path and name not in self.homes
             if not (same_value(before[name], path[name]) if name in before else is_numbers(path[name]))
         }
@@ -219,10 +221,8 @@ class CarriedArrays:
         builder = self.builder
         builder.restart_if_outdated()
         findings = builder.findings
-        can_unroll = self.can_unroll and len(paths) == 1 and not exits and self.key not in findings.periods
-        if can_unroll and (period := _period({name: before.get(name) for name in changed}, changed)):
-            findings.periods[self.key] = period
-            raise Restart
+        if len(paths) == 1 and self.key not in findings.periods:
+            self._unroll_swaps({name: before.get(name) for name in changed}, before, paths[0], bool(exits))
         known = {*builder.context.names, *(size.name for size in builder.sizes)}
         for name, value in changed.items():
             while isinstance(value, Choice):
@@ -236,6 +236,16 @@ class CarriedArrays:
                 raise Refusal(f"the loop changes what the variable {name} holds", advice)
             findings.arrays.setdefault(self.key, {})[name] = shape, builder.list_type(value) or value.dtype
         raise Restart
+
+    def _unroll_swaps(self, changed: Bindings, before: Bindings, after: Bindings, has_exits: bool) -> None:
+        """Restarts with a loop unrolled, if it only swaps arrays, and its count is known or copies would not do."""
+        findings = self.builder.findings
+        if period := _period(changed, {name: after.get(name) for name in changed}):
+            is_counted = self.can_unroll and not has_exits
+            if is_counted or (self.is_single and any(self._is_shared(name, before) for name in changed)):
+                findings.periods[self.key] = period
+                findings.ends_anywhere.update(() if is_counted else [self.key])
+                raise Restart
 
 
 def _period(before: Bindings, after: Bindings) -> int | None:

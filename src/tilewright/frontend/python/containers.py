@@ -15,7 +15,7 @@ from tilewright.frontend.python.iterations import iteration
 from tilewright.frontend.python.signatures import Signature
 from tilewright.frontend.python.source import Raises, Refusal
 from tilewright.frontend.python.tables import HashTable, new_table
-from tilewright.frontend.python.values import Closure, Container, ListLiteral, Value, describe
+from tilewright.frontend.python.values import Closure, Container, Iteration, ListLiteral, Value, describe
 
 
 class Caller(Protocol):
@@ -58,7 +58,7 @@ def table_of(caller: Caller, node: ast.AST, kind: type, *items: Value) -> HashTa
     """Translates `dict(items)` or `set(items)`."""
     table = new_table(caller.builder, (caller.path, node), kind)
     if items:
-        inlined(caller, node, table_methods.METHODS[kind]["update"], table, *items)
+        method(caller, table, "update").run(caller, node, items, {})
     return table
 
 
@@ -102,7 +102,14 @@ def method(caller: Caller, owner: Value, name: str) -> Closure:
         kernel = (list_methods.READING_METHODS | list_methods.CHANGING_METHODS).get(name)
     if not kernel:
         raise Refusal(f"{describe(owner)} has no attribute {name} that a kernel can use")
-    return Closure(name, lambda caller, node, args, keywords: caller.call(node, kernel, [owner, *args], keywords))
+
+    def call(caller: Caller, node: ast.AST, args: Sequence[Value], keywords: Mapping[str, Value]) -> Value:
+        kept = (
+            listed(caller, node, each) if isinstance(each, Iteration) and not each.reusable else each for each in args
+        )
+        return caller.call(node, cast(FunctionType, kernel), [owner, *kept], keywords)
+
+    return Closure(name, call)
 
 
 def delete(caller: Caller, node: ast.AST, owner: Value, key: Value) -> None:

@@ -362,7 +362,7 @@ class ExpressionTranslator:
         site = self.caller.path, node
         if len(node.generators) > 1 or node.generators[0].ifs or site in self.builder.findings.growing:
             return self.caller.reduce_generator(node, list, node, {})
-        with growing.growing_if_refused(self.builder, site):
+        with growing.growing_if_refused(self.builder, site, in_loop=True):
             return self._fixed_comprehension(node, as_list)
 
     def _fixed_comprehension(self, node: ast.GeneratorExp | ast.ListComp, as_list: bool) -> Value:

@@ -4,7 +4,7 @@ import ast
 import builtins
 import inspect
 import math
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial
@@ -49,10 +49,10 @@ from tilewright.frontend.python.values import (
     is_number,
     type_of,
 )
-from tilewright.frontend.python.variables import Bindings, Branch, VariableHome, Variables, same_value, snapshot
+from tilewright.frontend.python.variables import Bindings, Fork, VariableHome, Variables, same_value, snapshot
 from tilewright.ir.dtypes import INT64, is_integer
 from tilewright.ir.expr import FALSE, TRUE, Const, Load, Op, at_least, disjunction, is_affine, less, negation
-from tilewright.ir.index import ONE, ZERO, Expr, Index, index
+from tilewright.ir.index import ONE, ZERO, Expr, Index, ceil_div, index
 from tilewright.ir.stmt import Axis, Block, Body, If, Leave, Loop, Origin, Stmt, While
 from tilewright.runtime.captures import Place
 
@@ -71,6 +71,14 @@ class JumpTarget:
     paths: list[Bindings] = field(default_factory=list)
     """The variables at each jump."""
     carrier: CarriedArrays | None = None
+    number: Load | None = None
+    """The variable that says which jump was taken, if any."""
+
+    def fork(self, live: Collection[str]) -> Fork | None:
+        """Tells apart the paths of its jumps, and any that come after them."""
+        if (number := self.number) is None:
+            return None
+        return Fork(live, lambda: [Op("eq", (number, index(n))) for n in range(len(self.paths) + 1)])
 
     def around(self, body: Sequence[Stmt]) -> Body:
         """Wraps statements in the block, if anything jumps to its end."""
@@ -428,6 +436,8 @@ class Frame:
     def _leave(self, exit: JumpTarget) -> bool:
         if exit.carrier:
             exit.carrier.copy_to_homes(self.variables.bindings)
+        if exit.number:
+            self.builder.store(exit.number, index(len(exit.paths)))
         exit.name = exit.name or self.builder.name(exit.stem)
         exit.paths.append(dict(self.variables.bindings))
         self.builder.emit(Leave(exit.name))
@@ -488,7 +498,9 @@ class Frame:
             paths = list(reached.values())
             if len(paths) == 2 and carrier.key not in builder.findings.choices:
                 self._copy_to_homes(carrier, reached, bodies)
-            variables.join(paths, Branch(condition, self._carried[node], kept) if len(paths) == 2 else None)
+            variables.join(
+                paths, Fork(self._carried[node], lambda: [kept(), TRUE], condition) if len(paths) == 2 else None
+            )
             if any(map(variables.may_be_unset, self._carried[node])) and len(paths) == 2:
                 self.parameters.specialize([condition])
         builder.emit(If(condition, *map(tuple, bodies), origin=origin))
@@ -546,7 +558,7 @@ class Frame:
         over = containers.iterable(self, node, self.evaluator.value(node.iter))
         if (self.path, node) in builder.findings.unrolled:
             over = items_of(iteration(builder, over))
-        leaving = JumpTarget("loop")
+        leaving = self._loop_exit(node)
         zeros = [name for name, value in variables.bindings.items() if type(value) in (int, float) and not value]
         with variables.pinning(self._carried[node], (self.path, node)):
             before = dict(variables.bindings)
@@ -558,7 +570,7 @@ class Frame:
                     with unrolled_if_refused(builder, (self.path, node), over):
                         paths = self._loop_over(node, over, leaving, zeros)
             builder.scope.body += leaving.around(scope.body)
-            variables.join([*paths, *leaving.paths])
+            variables.join([*leaving.paths, *paths], leaving.fork(self._carried[node]))
             if isinstance(over, Iteration) and not leaving.paths:
                 is_skipped = disjunction(at_least(*bounds) for bounds in over.bounds)
                 if is_affine(is_skipped) and len(paths) > 1 and (self.path, node) not in builder.findings.periods:
@@ -566,11 +578,19 @@ class Frame:
         return bool(paths or leaving.paths)
 
     def _unrolled(self, node: ast.For, items: Sequence[Value], leaving: JumpTarget) -> list[Bindings]:
+        return self._in_turn(node, len(items), lambda n: self._run_with_item(node, leaving, items[n]), is_unrolled=True)
+
+    def _in_turn(
+        self, node: ast.stmt, count: int, run: Callable[[int], list[Bindings]], is_unrolled: bool = False
+    ) -> list[Bindings]:
+        """Translates some copies of a loop's body, each given its number."""
+        if count == 1 and not is_unrolled:
+            return run(0)
         outer = self.path
-        for position, item in enumerate(items):
+        for position in range(count):
             self.path = (*outer[:-1], (outer[-1], node, position))
             self.builder.origin = self._origin(node.lineno)
-            paths = self._run_with_item(node, leaving, item)
+            paths = run(position)
             self.path = outer
             if not paths:
                 return []
@@ -595,19 +615,29 @@ class Frame:
         count = stop - start
         is_counted = not others and self.builder.can_know(count)
         is_entered = not others and self.builder.proves(less(start, stop))
+        carrier.is_single = not others and not over.ends
         carrier.enter(self.variables.bindings, is_counted, zeros if is_entered else ())
-        if not is_counted or not (period := self.builder.findings.periods.get(carrier.key)):
+        if not (period := self.builder.findings.periods.get(carrier.key)) or not (is_counted or leaving.number):
             return self._emit_loops(node, over, leaving, (), partial(self._run_with_item, node, leaving))
+
+        def step(first: Index, n: int) -> list[Bindings]:
+            if n:
+                self._leave_if(at_least(first + n, count), leaving)
+            return self._run_with_item(node, leaving, over.item(start + first + n))
+
+        if leaving.number:
+            rounds = Iteration(((ZERO, ceil_div(count, period)),), lambda n: n * period)
+            return self._emit_loops(node, rounds, leaving, (), lambda n: self._in_turn(node, period, partial(step, n)))
 
         def run(first: Index, length: int) -> list[Bindings]:
             return self._unrolled(node, [over.item(start + first + n) for n in range(length)], leaving)
 
-        rounds, rest = self.builder.divide(count, period)
-        whole = Iteration(((ZERO, rounds),), lambda n: n)
+        periods, rest = self.builder.divide(count, period)
+        whole = Iteration(((ZERO, periods),), lambda n: n)
         if not (paths := self._emit_loops(node, whole, leaving, (), lambda n: run(n * period, period))):
             return []
         self.variables.join(paths)
-        return run(rounds * period, rest)
+        return run(periods * period, rest)
 
     def _emit_loops(
         self,
@@ -657,7 +687,7 @@ class Frame:
 
     def _while(self, node: ast.While) -> bool:
         builder, variables = self.builder, self.variables
-        leaving = JumpTarget("loop")
+        leaving = self._loop_exit(node)
         with variables.pinning(self._carried[node], (self.path, node)):
             leaving.carrier = carrier = self._carrier(node)
             carrier.enter(variables.bindings, can_unroll=False)
@@ -666,19 +696,34 @@ class Frame:
             origin = builder.origin
             with builder.nested(replace(builder.context, certain=False), branch=True) as scope:
                 condition = self.evaluator.condition(node.test)
-                if scope.body:  # the test takes statements of its own, so it moves into the body
+                if scope.body or leaving.number:  # The test takes statements of its own, so it moves into the body.
                     self._leave_if(negation(condition), leaving)
                     condition = TRUE
                 carrier.start_iteration(variables.bindings)
                 builder.trip_counts.append(self._max_trip_count(node))
-                paths = self._iteration(node, leaving)
+                paths = self._in_turn(
+                    node, builder.findings.periods.get(carrier.key, 1), partial(self._pass, node, leaving)
+                )
                 builder.trip_counts.pop()
             builder.scope.body += leaving.around([While(condition, tuple(scope.body), origin=origin)])
             variables.end_iteration(carrier.key, self._carried[node], before, paths)
             self._check_carried(node, leaving, before, paths)
             paths = [*leaving.paths, *([] if condition == TRUE else [before, *paths])]
-            variables.join(paths)
+            variables.join(paths, leaving.fork(self._carried[node]))
         return bool(paths)
+
+    def _pass(self, node: ast.While, leaving: JumpTarget, position: int) -> list[Bindings]:
+        """Translates one of the copies of a loop's body, of which all but the first start with the test."""
+        if position:
+            self._leave_if(negation(self.evaluator.condition(node.test)), leaving)
+        return self._iteration(node, leaving)
+
+    def _loop_exit(self, node: ast.stmt) -> JumpTarget:
+        """Returns the end of a loop. If it swaps arrays, later code needs to know which way it was left."""
+        if (self.path, node) not in self.builder.findings.ends_anywhere:
+            return JumpTarget("loop")
+        self.builder.store(number := Load(self.builder.allocate("exit_number", INT64), ()), -ONE)
+        return JumpTarget("loop", number=number)
 
     def _max_trip_count(self, node: ast.While) -> float:
         value = self.variables.bindings.get(shifted_out(node) or "")

@@ -67,7 +67,8 @@ class _GivenList(StoredList):
     """Holds a run of a column's items."""
 
     def __init__(self, column: _GivenColumn, start: Index, size: Index) -> None:
-        super().__init__(column.builder, column, column.name, column)
+        is_empty = isinstance(column.packed, Numbers) and not column.packed.module
+        super().__init__(column.builder, column, column.name, None if is_empty else column)
         self._start, self._size, self._refusal = start, size, column.refusal
 
     @property

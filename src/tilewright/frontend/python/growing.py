@@ -95,12 +95,12 @@ def as_growing(builder: Builder, value: Value) -> "StoredList":
 
 
 @contextmanager
-def growing_if_refused(builder: Builder, site: Hashable) -> Iterator[None]:
-    """Tries to make a fixed list. A growing one can hold more kinds of items."""
+def growing_if_refused(builder: Builder, site: Hashable, in_loop: bool = False) -> Iterator[None]:
+    """Tries to make a fixed list. A growing one can hold more kinds of items, and `in_loop` they may raise errors."""
     try:
         yield
     except Refusal as refusal:
-        if isinstance(refusal, Raises):
+        if isinstance(refusal, Raises) and not in_loop:
             raise
         builder.restart_if_outdated()
         make_growing(builder, site)

@@ -220,6 +220,9 @@ INLINED_FUNCTIONS[bisect.bisect_left] = _bisection(False)
 INLINED_FUNCTIONS[bisect.bisect_right] = _bisection(True)
 INLINED_FUNCTIONS[bisect.insort] = lambda a, x: a.insert(bisect.bisect(a, x), x)
 
+INLINED_FUNCTIONS[heapq.nsmallest] = lambda n, iterable, key=None: sorted(iterable, key=key)[: max(n, 0)]
+INLINED_FUNCTIONS[heapq.nlargest] = lambda n, iterable, key=None: sorted(iterable, key=key, reverse=True)[: max(n, 0)]
+
 READING_METHODS: dict[str, Callable[..., Any]] = {"index": index, "count": count}
 CHANGING_METHODS: dict[str, Callable[..., Any]] = {
     each.__name__: each for each in (pop, insert, remove, reverse, clear, sort)

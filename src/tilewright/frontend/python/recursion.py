@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
 
+from tilewright.frontend.python.growing import StoredList
 from tilewright.frontend.python.liveness import live_before, names_in
 from tilewright.frontend.python.source import Refusal
 from tilewright.frontend.python.values import Scalar, Value, View, is_known
@@ -38,6 +39,8 @@ def known_part(value: Value) -> Hashable:
         return tuple(map(known_part, value))
     if isinstance(value, View):
         return tuple(extent.constant for extent in value.shape)
+    if isinstance(value, StoredList):
+        return repr(value.builder.findings.items.get(value.key))
     if isinstance(value, Scalar):
         return value.expr if value.pure else None
     return repr(value) if is_known(value) else None
@@ -174,7 +177,8 @@ class _Rewriter:
                     self._start(block)
                     self.statements(side)
                     self._go(after)
-                self._start(after)
+                if any(after in block.successors for block in self.blocks):
+                    self._start(after)
             case ast.While(test, body):
                 self._loop(test, body)
             case ast.For():

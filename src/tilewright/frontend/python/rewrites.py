@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 
 def expanded(body: Sequence[ast.stmt]) -> list[ast.stmt]:
-    """Returns statements without a loop's `else`, `:=` in the test of a `while`, or a `with` that has no effect."""
+    """Removes a loop's `else`, `:=` and `is` from the test of a `while`, and a `with` that has no effect."""
     return [new for node in body for new in _expanded(node)]
 
 
@@ -23,7 +23,9 @@ def _expanded(node: ast.stmt) -> list[ast.stmt]:
     if isinstance(node, ast.If):
         return [node]
     statements: list[ast.stmt] = _without_else(node) if node.orelse else [node]
-    if isinstance(node, ast.While) and any(isinstance(each, ast.NamedExpr) for each in ast.walk(node.test)):
+    if isinstance(node, ast.While) and any(
+        isinstance(each, ast.NamedExpr | ast.Is | ast.IsNot) for each in ast.walk(node.test)
+    ):
         _move_test(node)
     return statements
 

@@ -66,7 +66,7 @@ class HashTable(Container):
     def entries(self, order: StoredList) -> Iteration:
         """Returns the loop over the entries that have these numbers."""
         builder, storage = order.builder, self.storage
-        numbers = order.iteration()
+        numbers = (order if storage.keys.column else storage.keys).iteration()
         sizes = self.length, storage.codes.length
         before = [size().expr for size in sizes]
 
@@ -78,7 +78,7 @@ class HashTable(Container):
                 return storage.keys.item(entry), storage.values.item(entry)
             return (storage.values if self.view == "values" else storage.keys).item(entry)
 
-        return Iteration(numbers.bounds, item)
+        return Iteration(numbers.bounds, item) if storage.keys.column else numbers
 
     def returned(self, returner: Returner) -> ResultForm:
         """Returns the form in which the kernel's caller gets it."""

@@ -163,14 +163,15 @@ def snapshot(builder: Builder, stem: str, value: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class Branch:
-    """Describes the branch whose two sides are joined."""
+class Fork:
+    """Describes the branch whose two sides are joined, or the loop whose exits are."""
 
-    condition: Expr
     live: Collection[str]
     """The variables that it assigns, and that are read afterwards."""
-    kept: Callable[[], Expr]
-    """Returns the condition in a form that later stores cannot change."""
+    tests: Callable[[], Sequence[Expr]]
+    """Returns the condition of each path, in a form that later stores cannot change. The last is for all others."""
+    condition: Expr | None = None
+    """That of a branch."""
 
 
 class Variables:
@@ -269,7 +270,7 @@ class Variables:
             for name in new:
                 del self._homes[name]
 
-    def join(self, paths: Sequence[Bindings], branch: Branch | None = None) -> None:
+    def join(self, paths: Sequence[Bindings], branch: Fork | None = None) -> None:
         """Sets the variables to their merged values at the point where these paths meet."""
         facts = [_facts_of(path) for path in paths]
         conditions = frozenset.intersection(*(each.conditions for each in facts)) if paths else frozenset()
@@ -288,9 +289,9 @@ class Variables:
                 claims = [each.certainly_set(name, path) for each, path in zip(facts, paths, strict=True)]
                 certainly = on_all_paths(self.builder, claims, branch.condition if branch else None)
                 self._note(name, replace(state, certainly=certainly))
-            self.bindings[name] = self._joined(name, values, branch)
+            self.bindings[name] = self._joined(name, values, branch if len(values) == len(paths) else None)
 
-    def _joined(self, name: str, values: Sequence[Value], branch: Branch | None) -> Value:
+    def _joined(self, name: str, values: Sequence[Value], branch: Fork | None) -> Value:
         home = self._homes.get(name)
         if home and home.is_none and (numbers := _beside_none(values)) and all(map(home.holds, numbers)):
             return Choice(home.is_none, None, home.joined(numbers)[0])
@@ -300,7 +301,9 @@ class Variables:
         if unusable := [value for value in (first, *others) if isinstance(value, UnusableVariable)]:
             return unusable[0]
         if branch and name in branch.live:
-            return Choice(branch.kept(), first, *others)
+            tests, sides = branch.tests(), [first, *others]
+            if all(same_value(side, sides[-1]) for side in sides[len(tests) - 1 :]):
+                return _any_of(tests, sides[: len(tests)])
         advice = "Give the arrays one shape and type, or index one array with a variable."
         return UnusableVariable("holds different arrays or objects depending on the path taken", advice)
 
@@ -380,6 +383,16 @@ class Variables:
 
         for name in (self.bindings.keys() & before.keys()).intersection(names):
             self.bindings[name], _ = self._homes[name].revised([self.bindings[name], before[name]], revise)
+
+
+def _any_of(tests: Sequence[Expr], values: Sequence[Value]) -> Value:
+    """Returns the choice of the value whose test holds, with one side for all that are the same."""
+    rest = [(test, value) for test, value in zip(tests, values, strict=False) if not same_value(value, values[-1])]
+    if not rest:
+        return values[-1]
+    same = [test for test, value in rest if same_value(value, rest[0][1])]
+    others = [pair for pair in rest if not same_value(pair[1], rest[0][1])]
+    return Choice(disjunction(same), rest[0][1], _any_of(*zip(*others, (TRUE, values[-1]), strict=True)))
 
 
 def _facts_of(bindings: Bindings) -> PathFacts:

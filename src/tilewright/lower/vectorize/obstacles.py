@@ -91,8 +91,6 @@ def varies(node: Expr | Axis, name: str, private: Collection[str]) -> bool:
 
 def has_varying_data(value: Index, name: str, private: Collection[str]) -> bool:
     """Tells whether an index depends on contents of memory that differ between the iterations of a loop."""
-    if not read_by(value):
-        return False
     for atom in value.compounds:
         if atom.form == "data":
             if varies(of_atom(atom), name, private):
