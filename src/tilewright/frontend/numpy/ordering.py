@@ -10,7 +10,7 @@ from tilewright.frontend.numpy.calls import call_out, refuse
 from tilewright.frontend.python.arrays import as_array
 from tilewright.frontend.python.builder import Builder
 from tilewright.frontend.python.conversions import as_index
-from tilewright.frontend.python.list_methods import holds_tuples
+from tilewright.frontend.python.list_methods import tuple_length
 from tilewright.frontend.python.registry import INLINED_FUNCTIONS, INLINED_METHODS, for_kernels, handles
 from tilewright.frontend.python.values import Scalar, Value, View, number
 from tilewright.ir.bounds import simplify
@@ -194,10 +194,8 @@ def sorted_list(items: Any, /, *, key: Any = None, reverse: Any = False) -> Any:
 
 def _order_of(items: Any, reverse: Any) -> Any:
     """Returns the positions of some numbers or tuples in the order in which `sorted` puts them."""
-    if holds_tuples(items):
-        if len(items) == 0:
-            return np.zeros(0, np.int64)
-        if len(items[0]) == 1:
+    if tuple_length(items):
+        if tuple_length(items) == 1:
             return _order_of([item[0] for item in items], reverse)
         by_rest = _order_of([item[1:] for item in items], reverse)
         return by_rest[_order_of([items[place][0] for place in by_rest], reverse)]

@@ -29,12 +29,12 @@ def set_length(builder: Builder, items: Value, length: Value) -> None:
 
 
 @for_lists
-def holds_tuples(builder: Builder, items: Value) -> bool:
-    """Tells whether the items of a list are tuples."""
+def tuple_length(builder: Builder, items: Value) -> int:
+    """Returns how long the items of a list are if they are tuples, and otherwise 0."""
     if isinstance(items, StoredList):
         with builder.nested(builder.context, branch=True):
-            return bool(items.column) and isinstance(items.item(0), tuple)
-    return isinstance(items, tuple) and any(isinstance(item, tuple) for item in items)
+            items = (items.item(0),) if items.column else ()
+    return max((len(item) for item in items if isinstance(item, tuple)), default=0) if isinstance(items, tuple) else 0
 
 
 def pop(items: Any, index: Any = -1, /) -> Any:
@@ -134,11 +134,11 @@ def _stack(items: Any, axis: Any = 0) -> Any:
 
 
 def _max(items: Any, /, *, key: Any = None) -> Any:
-    return extreme_by_key(items, key, True) if key or holds_tuples(items) else first_extreme(items, max)
+    return extreme_by_key(items, key, True) if key or tuple_length(items) else first_extreme(items, max)
 
 
 def _min(items: Any, /, *, key: Any = None) -> Any:
-    return extreme_by_key(items, key, False) if key or holds_tuples(items) else first_extreme(items, min)
+    return extreme_by_key(items, key, False) if key or tuple_length(items) else first_extreme(items, min)
 
 
 # Binary heaps, whose items lie in the same order as CPython's
