@@ -27,7 +27,7 @@ def draw(suites, file):
     for row, cases in enumerate(suites.values()):
         colors = ["#c0392b" if ratio < 1 else "#1f6fb2" for ratio in cases.values()]
         axes.scatter(cases.values(), [row] * len(cases), c=colors, alpha=0.65, linewidths=0, zorder=3)
-    ticks = [0.5, 1, 2, 4, 10, 30, 100, 300]
+    ticks = [0.5, 1, 2, 4, 10, 30, 100, 300, 1000]
     axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.set_yticks(range(len(suites)), list(suites))
     axes.minorticks_off()

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import product
+from typing import cast
 
 import numpy as np
 
@@ -98,7 +99,7 @@ def pad(program: Program, block: str, *loops: str) -> tuple[Program, None]:
                 raise refusal(
                     action, site, f"{load.buffer.name} is computed inside the loops, but not for spare instances."
                 )
-            value = replace_expr(value, load, simplify(substitute(load, clamps), site.context.ranges))
+            value = replace_expr(value, load, simplify(_repeating(load, clamps, site), site.context.ranges))
     padded = replace(node, body=(replace(store, value=value),), domain=domain)
     program = site.replaced(padded)
     for load, filler in fillers.items():
@@ -138,6 +139,19 @@ def _clamps(axes: Sequence[Axis], dropped: Sequence[Expr], site: Site[Block]) ->
         clamps[axis.name] = least(greatest(index(axis.name), *starts), *(stop - 1 for stop in stops))
         nonempty += [less(start, stop) for start in starts for stop in stops]
     return clamps, nonempty
+
+
+def _repeating(load: Load, clamps: Mapping[str, Index], site: Site[Block]) -> Load:
+    """Clamps a load. A triangle's side would tie a row's factor to the columns, so an argument's edge replaces that."""
+    clamped = substitute(load, clamps)
+    across = (clamped.variables - load.variables) & variables_of(cast(Store, site.node.store).indices)
+    if not across or load.buffer not in site.program.inputs:
+        return clamped
+    sides = zip(load.indices, load.buffer.shape, strict=True)
+    at = (
+        least(greatest(value, 0), extent - 1) if value.variables & clamps.keys() else value for value, extent in sides
+    )
+    return Load(load.buffer, tuple(at))
 
 
 def _packing_block(site: Site[Block], load: Load) -> Site[Block] | None:

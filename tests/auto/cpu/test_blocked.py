@@ -7,7 +7,7 @@ import tilewright as tw
 from benchmarks import kernels
 from tilewright.auto.cpu import blocked
 
-from oracle import assert_same, floats, generator
+from oracle import assert_same, floats, generator, same
 
 
 def back_substitution(U, B):
@@ -74,3 +74,18 @@ def test_open_sizes_add_little_code():
     for n in 1, 9, 97, 400:
         kernel(factor := a[:n, :n].copy())
         assert_same(np.tril(factor), np.linalg.cholesky(a[:n, :n]))
+
+
+def test_both_triangles_of_a_row_wise_lu_reach_register_tiles():
+    def by_rows(A):
+        for i in range(len(A)):
+            for j in range(i):
+                for k in range(j):
+                    A[i, j] -= A[i, k] * A[k, j]
+                A[i, j] /= A[j, j]
+            for j in range(i, len(A)):
+                for k in range(i):
+                    A[i, j] -= A[i, k] * A[k, j]
+
+    kernel = same(by_rows, floats(203, 203, dtype=np.float64) + 203 * np.eye(203), dynamic=True)
+    assert "The instruction computes" not in " ".join(kernel.report.notes)
