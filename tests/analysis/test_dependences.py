@@ -5,13 +5,13 @@ import itertools
 import pytest
 
 import tilewright as tw
+from tilewright.analysis.counting import instance_count
 from tilewright.analysis.dependences import Pair, carried_dependence, pairs
 from tilewright.ir.accesses import accesses, program_context
 from tilewright.ir.expr import TRUE, conjunction, equal, negation
 from tilewright.ir.index import evaluate, index
 from tilewright.ir.stmt import read_by
 from tilewright.ir.substitute import substitute
-from tilewright.reports.counting import instance_count
 
 from generators import StepDrawer, random_program
 

@@ -25,7 +25,7 @@ def program():
     """Double-buffered, with several tiles for each core."""
     tensors = tw.Tensor((64, 128), np.float16), tw.Tensor((128, 32), np.float16), tw.Tensor((64, 32))
     scheduled = tw.jit(accelerators.matmul, target=SMALL, simulate=True).compile(*tensors).program
-    return emit_pipes(scheduled, SMALL).program
+    return emit_pipes(scheduled, SMALL, scheduled).program
 
 
 def run(program, target=SMALL):

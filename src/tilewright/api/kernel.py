@@ -48,7 +48,7 @@ class Kernel(CallableKernel):
         return self._report
 
     @property
-    def counts(self) -> dict[str, int]:
+    def counts(self) -> dict[str, float]:
         """Returns what the simulator of a device has counted in the latest call."""
         library = self._executable.library
         simulator = library.device if isinstance(library, CudaLibrary) else library

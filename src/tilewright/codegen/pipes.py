@@ -20,6 +20,7 @@ from tilewright.lower.accelerator.boxes import box_bounds
 from tilewright.lower.accelerator.nodes import Allocation, CoreTasks, Flag, Instruction, ScalarCode
 from tilewright.lower.accelerator.pipeline import lower_for_accelerator
 from tilewright.lower.accelerator.three_address import SCRATCH
+from tilewright.lower.accelerator.useful_work import MatrixWork, useful_work
 from tilewright.targets.accelerator import Accelerator
 
 
@@ -29,6 +30,7 @@ class PipesModule:
 
     program: Program
     target: Accelerator
+    work: tuple[MatrixWork, ...] = ()
 
     @property
     def source(self) -> str:
@@ -41,9 +43,9 @@ class PipesModule:
         return text
 
 
-def emit_pipes(program: Program, target: Accelerator) -> PipesModule:
-    """Lowers a scheduled program for an accelerator."""
-    return PipesModule(lower_for_accelerator(program, target), target)
+def emit_pipes(program: Program, target: Accelerator, original: Program) -> PipesModule:
+    """Lowers a scheduled program for an accelerator. Its useful work is counted in `original`, its unscheduled form."""
+    return PipesModule(lower_for_accelerator(program, target), target, useful_work(program, original))
 
 
 def _declared(buffer: Buffer) -> str:

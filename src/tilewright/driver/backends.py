@@ -136,7 +136,7 @@ PALLAS = TargetBackend(
 )
 PIPES = replace(
     PALLAS,
-    generate=lambda program, chip, *_: emit_pipes(program, chip),
+    generate=lambda program, chip, original, _: emit_pipes(program, chip, original),
     load=lambda binary, *_: SimulatedAccelerator(binary.module),
     time=_simulated_seconds,
 )

@@ -29,6 +29,7 @@ from tilewright.runtime.executable import Executable
 from tilewright.runtime.interface import Interface
 from tilewright.schedule.trace import Trace
 from tilewright.simulate.declared_code import is_emulated, with_meanings
+from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.base import Target
 from tilewright.targets.gpu import Gpu
 from tilewright.targets.host import usable_cores
@@ -53,7 +54,8 @@ def run_pipeline(jobs: Sequence[CompileJob]) -> list[Binary]:
     for job in jobs:
         task = job.normalize()
         job.plan = schedule(job, task)
-        modules.append(backend.generate(job.plan.program, job.target, job.program, job.frozen))
+        original = task.program if isinstance(job.target, Accelerator) else job.program
+        modules.append(backend.generate(job.plan.program, job.target, original, job.frozen))
     if _is_simulated_gpu(jobs[0].target):
         return [_simulated(job, module) for job, module in zip(jobs, modules, strict=True)]
     return backend.build(*modules)

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.analysis.counting import box_and_conditions
 from tilewright.ir.accesses import Context
 from tilewright.ir.conditions import variable_bounds
 from tilewright.ir.evaluator import value_at
 from tilewright.ir.expr import Constraint
 from tilewright.ir.index import Index
 from tilewright.ir.program import MAX_SIZE
-from tilewright.reports.counting import box_and_conditions
 
 
 @dataclass(frozen=True)

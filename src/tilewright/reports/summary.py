@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 
+from tilewright.analysis.counting import instance_count
 from tilewright.ir.accesses import accesses, program_context
 from tilewright.ir.expr import is_affine
 from tilewright.ir.node import rewrite
@@ -12,7 +13,6 @@ from tilewright.ir.program import Program
 from tilewright.ir.stmt import Block, If
 from tilewright.lower.accelerator.instructions import InstructionSelector
 from tilewright.lower.gpu.launches import with_kernels
-from tilewright.reports.counting import instance_count
 from tilewright.reports.schedule_tree import schedule_tree
 from tilewright.runtime.cuda.copies import moved_bytes
 from tilewright.runtime.cuda.library import CudaLibrary

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 
+from tilewright.analysis.counting import instance_count
 from tilewright.ir.accesses import Context, accesses, contexts, inner_contexts, program_context
 from tilewright.ir.dtypes import is_float
 from tilewright.ir.expr import Op, distinct_loads, is_affine
@@ -13,7 +14,6 @@ from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.stmt import If, Loop, Stmt, Store
-from tilewright.reports.counting import instance_count
 from tilewright.reports.samples import sample
 from tilewright.targets.base import LINE_BYTES
 

@@ -91,6 +91,15 @@ def test_skipped_taps_stay_skipped_for_an_infinite_weight():
     check(kernel, skipping, *args)
 
 
+def test_the_share_of_the_peak_leaves_out_padding():
+    summed = simulated(dense_layer, halves(37, 20), halves(20, 21), floats(21), halves(37, 21)).counts
+    plain = simulated(accelerators.matmul, halves(37, 20), halves(20, 21), floats(37, 21)).counts
+    for counts in summed, plain:
+        assert counts["multiply-adds"] == 37 * 20 * 21
+        assert counts["share of peak"] == pytest.approx(37 * 20 * 21 / (16**3 * 32 * counts["cycles"]))
+    assert simulated(kernels.matmul, floats(4, 4), floats(4, 4), floats(4, 4)).counts["share of peak"] == 0
+
+
 def test_integers_are_exact():
     args = integers(np.uint8, 9, 70), integers(np.int8, 70, 18), integers(np.int32, 9, 18)
     assert simulated(kernels.widening_matmul, *args).report.intrinsics == ("mmad_uint8_int8",)

@@ -6,9 +6,9 @@ from itertools import pairwise
 from tilewright.ir.expr import Load
 from tilewright.ir.index import Index
 from tilewright.ir.node import find
-from tilewright.ir.stmt import Loop
 from tilewright.lower.accelerator.boxes import copy_needs, flat_offset
 from tilewright.lower.accelerator.nodes import CoreTasks, Instruction
+from tilewright.lower.accelerator.useful_work import points_of
 from tilewright.simulate.pipes.execution import Execution
 from tilewright.simulate.pipes.memory import AcceleratorFault
 from tilewright.targets.accelerator import Accelerator, Link, VectorUnit
@@ -75,8 +75,7 @@ def cycles(done: Execution, target: Accelerator) -> int:
     if isinstance(place, VectorUnit):
         return math.ceil(_moved(done, loads, size, target.memory(place.memory).row_bytes) / place.bytes_per_cycle)
     if intrinsic := next((each for each in place.intrinsics if each.name == node.name), None):
-        once = math.prod(axis.extent.offset for loop in find(Loop, intrinsic.meaning) for axis in loop.axes)
-        return math.ceil(math.ceil(done.points / once) * intrinsic.cycles)
+        return math.ceil(math.ceil(done.points / points_of(intrinsic)) * intrinsic.cycles)
     return 1
 
 

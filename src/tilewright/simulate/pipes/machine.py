@@ -42,7 +42,8 @@ class SimulatedAccelerator(AcceleratorKernel):
 
     def __init__(self, module: PipesModule) -> None:
         super().__init__(module.program, module.target)
-        self.counts: dict[str, int] = {}
+        self._work = module.work
+        self.counts: dict[str, float] = {}
         self.events: list[TimelineEvent] = []
 
     def compute(self, arrays: Mapping[str, Array]) -> None:
@@ -68,7 +69,15 @@ class SimulatedAccelerator(AcceleratorKernel):
         for event in call.events:
             busy[event.core, event.pipe] += event.cycles
         loads = {f"{pipe} busy": max(n for (_, own), n in busy.items() if own == pipe) for _, pipe in busy}
-        self.counts = {"cycles": call.time, **loads, **+call.moved}
+        ran = {event.name for event in call.events}
+        work = [each for each in self._work if each.intrinsic in ran]
+        self.counts = {
+            "cycles": call.time,
+            "multiply-adds": sum(each.multiply_adds for each in work),
+            "share of peak": sum(each.cycles for each in work) / max(call.time * self.target.cores, 1),
+            **loads,
+            **+call.moved,
+        }
         self.events = call.events
 
     def seconds(self) -> float:
