@@ -1,7 +1,7 @@
 """The decisions that rules leave open. A rule's own answer stands wherever nothing else is decided."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 Value = int | str
 
@@ -24,6 +24,8 @@ class Choice:
 
     Values with the same features have the same outcome.
     """
+    defaults: Decisions = field(default_factory=dict)
+    """The rule's own value for each knob, near which the search looks first."""
 
     @property
     def options(self) -> dict[str, tuple[Value, ...]]:

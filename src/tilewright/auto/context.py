@@ -236,7 +236,8 @@ class Planner:
     def pick(self, name: str, knob: str, default: V, options: Iterable[V], structural: bool = False) -> V:
         """Offers one knob to the tuner, and returns its decision or else the rule's `default`."""
         others = tuple(option for option in options if option != default)
-        return cast(V, self.choose(Choice(name, {knob: others}, structural)).get(knob, default))
+        choice = Choice(name, {knob: others}, structural, defaults={knob: default})
+        return cast(V, self.choose(choice).get(knob, default))
 
     def agrees(self, name: str, knob: str, default: bool, structural: bool = False) -> bool:
         """Offers a yes-or-no question to the tuner, and returns its decision or else the rule's `default`."""

@@ -66,7 +66,7 @@ def tile_sizes(
             break
         sizes = min(options, key=cycles)
     knobs = {name: sizes_up_to(extent, 2) for name, extent in extents.items() if extent > 1}
-    values = planner.choose(Choice(f"tiles of {loops[0]}", knobs))
+    values = planner.choose(Choice(f"tiles of {loops[0]}", knobs, defaults=sizes))
     return {name: min(int(values.get(name, size)), extents[name]) for name, size in sizes.items()}
 
 

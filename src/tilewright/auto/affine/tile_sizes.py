@@ -47,7 +47,7 @@ def chosen_sizes(planner: Planner, site: Site[Loop], loops: Sequence[Loop], size
     own = dict(zip(extents, sizes, strict=True))
     features = _TileFeatures(planner.footprint(site), own, extents, planner.target.caches, planner.target.threads)
     knobs = {name: sizes_up_to(extent, 2) for name, extent in extents.items()}
-    values = planner.choose(Choice(f"tiles of {site.node.name}", knobs, describe=features))
+    values = planner.choose(Choice(f"tiles of {site.node.name}", knobs, describe=features, defaults=own))
     return [int(values.get(name, size)) for name, size in own.items()]
 
 
