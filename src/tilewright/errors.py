@@ -25,6 +25,10 @@ class AllocationError(Error, MemoryError, ValueError):
     """Signals an array that is too large for the memory. NumPy raises either base class for that."""
 
 
+class CapacityError(Error):
+    """Signals that no tiles of a kernel fit an accelerator's memories."""
+
+
 class KernelAssertionError(Error, AssertionError):
     """Signals that an `assert` in a kernel failed."""
 

@@ -15,7 +15,7 @@ from tilewright.driver.lock import compiler_lock
 from tilewright.driver.machine import Machine, Simulate
 from tilewright.driver.model_variant import ModelVariant, Request
 from tilewright.driver.onnx_models import ModelVariants
-from tilewright.errors import Error
+from tilewright.errors import Error, require
 from tilewright.frontend.onnx.declarations import DeclaredTensor
 from tilewright.ir.arguments import Array
 from tilewright.ir.float_mode import FloatMode
@@ -68,9 +68,11 @@ class CompiledModel:
             return self._model.serve(self._variant.request, arrays, ModelVariant.run)
 
     def profile(self, feeds: Mapping[str, Any], runs: int = 10) -> "ModelReport":
-        """Returns the report with the median time of each kernel."""
+        """Returns the report with the median time of each kernel, or with its counts on an accelerator's simulator."""
         if type(runs) is not int or runs < 1:
             raise Error(f"runs must be a positive integer, but it is {runs!r}")
+        if isinstance(target := self._network.graph.target, Accelerator) and target.simulated:
+            return replace(self.report, counts=self._counts(feeds, target))
         seconds = np.zeros((runs + 1, len(self._network.calls)))
         inputs = self._inputs(feeds)
         for row in seconds:
@@ -88,6 +90,16 @@ class CompiledModel:
 
     def __repr__(self) -> str:
         return f"<compiled model {self._network.name} of {len(self._network.calls)} kernels>"
+
+    def _counts(self, feeds: Mapping[str, Any], target: Accelerator) -> list[dict[str, float]]:
+        """Runs once on the simulator. A kernel on the host, or in a branch that is not taken, has no counts."""
+        require(
+            target.language == "pipes", f"{target.name} has no profile in Pallas's interpreter, which counts nothing"
+        )
+        seconds = np.zeros(len(self._network.calls))
+        self._variant.run(*self._inputs(feeds), None, seconds)
+        calls = zip(self._network.calls, self.kernels, seconds, strict=True)
+        return [kernel.counts if has_run and not call.refusal else {} for call, kernel, has_run in calls]
 
     def _inputs(self, feeds: Mapping[str, Any]) -> tuple[dict[str, Array], tuple[int, ...]]:
         arrays = self._model.check_feeds(feeds, runs=True)

@@ -10,11 +10,12 @@ from tilewright.auto.offers import Offer, offers_of
 from tilewright.auto.options import DEFAULTS, Options
 from tilewright.driver.backends import Binary, backend_for
 from tilewright.driver.constants import ConstantLoader
-from tilewright.driver.jobs import automatic_job
-from tilewright.driver.machine import Machine
+from tilewright.driver.jobs import CompileJob, automatic_job
+from tilewright.driver.machine import HOST, Machine
 from tilewright.driver.parallel import WorkItem, run_all
 from tilewright.driver.pipeline import LoadedKernel, run_pipeline
 from tilewright.driver.runners import Runner
+from tilewright.errors import CapacityError, Error
 from tilewright.graph.chains import chain_of, given_slack
 from tilewright.graph.in_place import with_results_in_place
 from tilewright.graph.plan import PlannedCall, plan_steps
@@ -52,6 +53,8 @@ class KernelCall:
     kernel: LoadedKernel
     constants: dict[str, Array]
     """The constant arguments that the kernel reads in place, and not from a packed copy."""
+    refusal: str | None
+    """Why the kernel runs on the host, if the network is for an accelerator."""
 
     @property
     def label(self) -> str:
@@ -110,7 +113,7 @@ class Network(Runner):
 
     def tuning_tasks(self) -> Iterator[tuple[Task, int]]:
         """Yields the kernels that do nearly all the work, each with the number of its calls in a run."""
-        scheduled = [call for call in self.calls if not call.kernel.job.options.as_written]
+        scheduled = [call for call in self.calls if not call.kernel.job.options.as_written and not call.refusal]
         jobs = {_identity(call.step.call): call.kernel.job for call in scheduled}
         counts = Counter(_identity(call.step.call) for call in scheduled)
         work = {key: counts[key] * _instances(job.program) for key, job in jobs.items()}
@@ -159,26 +162,51 @@ def _compile_steps(
     own_machines: Mapping[str, Machine],
     progress: bool | None,
 ) -> list[KernelCall]:
-    """Compiles each different kernel once, and loads it for its steps while the others are still being compiled."""
+    """Compiles each different kernel once, and loads it for its steps while the others are still being compiled.
+
+    Those that an accelerator refuses are then compiled for the host.
+    """
     sharing = defaultdict(list)
     for number, step in enumerate(steps):
         sharing[_identity(step.call)].append(number)
-    items = {}
-    for (program, frozen), (first, *_) in sharing.items():
-        own = own_machines.get(steps[first].call.operator, machine)
-        calls_counted = min(len(sharing[program, frozen]), _MAX_COUNTED_CALLS)
-        is_tiny = machine.is_cpu and _instances(program) * calls_counted < _MIN_SCHEDULED_INSTANCES
-        job = automatic_job(program, own, frozen, Options(as_written=True) if is_tiny else DEFAULTS)
-        items[program, frozen] = WorkItem(
-            job.key if job.is_cacheable else None, job, 0 if is_tiny else node_count(program)
-        )
+    jobs: dict[KernelIdentity, CompileJob] = {}
+    refusals: dict[KernelIdentity, str] = {}
     calls = {}
 
-    def load(kernel: KernelIdentity, binary: Binary) -> None:
-        job = items[kernel].input
+    def work_item(kernel: KernelIdentity, machine: Machine) -> WorkItem:
+        program, frozen = kernel
+        own = own_machines.get(steps[sharing[kernel][0]].call.operator, machine)
+        calls_counted = min(len(sharing[kernel]), _MAX_COUNTED_CALLS)
+        is_tiny = machine.is_cpu and _instances(program) * calls_counted < _MIN_SCHEDULED_INSTANCES
+        job = jobs[kernel] = automatic_job(program, own, frozen, Options(as_written=True) if is_tiny else DEFAULTS)
+        key = ("or its refusal", *job.key) if machine.is_accelerator else job.key
+        return WorkItem(key if job.is_cacheable else None, job, 0 if is_tiny else node_count(program))
+
+    def load(kernel: KernelIdentity, result: Binary | str) -> None:
+        if isinstance(result, str):
+            refusals[kernel] = result
+            return
+        job = jobs[kernel]
         job.plan = None  # those of all kernels would take much memory
         for number in sharing[kernel]:
-            calls[number] = KernelCall(steps[number], *constants.load(steps[number], job, binary))
+            calls[number] = KernelCall(steps[number], *constants.load(steps[number], job, result), refusals.get(kernel))
 
+    items = {kernel: work_item(kernel, machine) for kernel in sharing}
+    if machine.is_accelerator:
+        run_all(_binaries_or_refusals, items, load, "compiling for the chip", progress)
+        items = {kernel: work_item(kernel, HOST) for kernel in refusals}
     run_all(run_pipeline, items, load, "compiling kernels", progress)
     return [calls[number] for number in range(len(steps))]
+
+
+def _binaries_or_refusals(jobs: Sequence[CompileJob]) -> list[Binary | str]:
+    """Compiles kernels for an accelerator, and says instead why it cannot run one. Too little memory stays an error."""
+    found: list[Binary | str] = []
+    for job in jobs:
+        try:
+            found += run_pipeline([job])
+        except CapacityError:
+            raise
+        except Error as error:
+            found.append(str(error).splitlines()[0].removeprefix(f"cannot compile {job.program.name}: "))
+    return found

@@ -9,6 +9,7 @@ from tilewright.arrays.terms import Rounding
 from tilewright.auto.fusion.nests import Computation, NestGroup, describe
 from tilewright.auto.fusion.policy import MAX_NESTS, SHORT_ROW, Fusion, FusionPolicy
 from tilewright.graph.stages import Stage, picks, policy_for, splitting_factor
+from tilewright.graph.units import lacks_unit
 from tilewright.graph.values import Graph, Routine, Value
 from tilewright.ir.expr import Load
 from tilewright.ir.index import ZERO, Index
@@ -125,7 +126,7 @@ def _kernels(
             users[value].add(position)
     policy = policy_for(graph)
     chains = policy.chains(
-        [each.group if isinstance(each, StageNest) else None for each in found],
+        [each.group if isinstance(each, StageNest) and not _lacks_unit(graph, each.root) else None for each in found],
         {value.buffer: own for value, own in users.items()},
         {value.buffer for value in users if value.is_constant},
     )
@@ -171,6 +172,7 @@ def _nests(graph: Graph, stages: Sequence[Stage | Routine], outputs: Sequence[Va
             nest is None
             or others
             or _is_small_epilogue(graph, stage, nest)
+            or _lacks_unit(graph, stage) != _lacks_unit(graph, nest.root)
             or not _join(policy, stage, nest, terms[stage.value])
         ):
             nest = StageNest([stage], _described(stage))
@@ -178,6 +180,10 @@ def _nests(graph: Graph, stages: Sequence[Stage | Routine], outputs: Sequence[Va
         for value in graph.read_by(stage.formula):
             homes[value].add(nest)
     return found[::-1]
+
+
+def _lacks_unit(graph: Graph, stage: Stage) -> bool:
+    return lacks_unit(graph, stage.value, stage.formula)
 
 
 def _is_small_epilogue(graph: Graph, stage: Stage, nest: StageNest) -> bool:

@@ -11,6 +11,7 @@ from tilewright.analysis.contractions import Contraction, find_contraction
 from tilewright.auto.fusion.policy import FusionPolicy, is_view
 from tilewright.graph.epilogues import Epilogues, align_with_epilogue
 from tilewright.graph.narrow import stays_narrow, without_detours
+from tilewright.graph.units import lacks_unit
 from tilewright.graph.values import Graph, Routine, Value, loop_ranges
 from tilewright.ir.accesses import Context, loads
 from tilewright.ir.bounds import simplify
@@ -120,6 +121,14 @@ def _ends_rows(graph: Graph, value: Value, readers: Mapping[Stage, Expr]) -> boo
     return is_reduced and any(each.formula and each.element_count > value.element_count for each in sources)
 
 
+def _takes_work_off_units(graph: Graph, value: Value, readers: Mapping[Stage, Expr]) -> bool:
+    """Returns whether an accelerator's units could compute a value or a reader of it, but not the two together."""
+    assert value.formula is not None
+    spoiled = (stage for stage, formula in readers.items() if lacks_unit(graph, stage.value, formula))
+    parts = (part for stage in spoiled for part in ((value, value.formula), (stage.value, stage.formula)))
+    return not all(lacks_unit(graph, *part) for part in parts)
+
+
 def _should_inline(graph: Graph, value: Value, readers: Mapping[Stage, Expr]) -> bool:
     """Asks the policy about a value that can be inlined. `readers` has the formulas afterwards."""
     assert value.formula is not None
@@ -131,7 +140,7 @@ def _should_inline(graph: Graph, value: Value, readers: Mapping[Stage, Expr]) ->
         if value.is_constant:
             is_regular = all(_is_regular(readers[s], s.value.axes | s.value.steps) for s in readers if s.contraction)
             return is_regular and all(stays_narrow(graph, value, s.formula, s.contraction) for s in readers)
-        if _ends_rows(graph, value, readers):
+        if _ends_rows(graph, value, readers) or _takes_work_off_units(graph, value, readers):
             return False
         is_plain = not picks(value.formula) and not any(stage.contraction for stage in readers)
         if is_plain and isinstance(graph.target, Cpu) and _converts_as_it_loads(graph, value.formula):

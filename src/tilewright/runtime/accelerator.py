@@ -14,7 +14,8 @@ class AcceleratorKernel:
     def __init__(self, program: Program, target: Accelerator) -> None:
         self.program = program
         self.target = target
-        self._frozen: Sequence[Array | None] = ()
+        self.frozen: Sequence[Array | None] = ()
+        """For each argument, its array in the chip's layout if it is frozen."""
 
     def compute(self, arrays: Mapping[str, Array]) -> None:
         """Updates the arrays that the program writes."""
@@ -22,7 +23,7 @@ class AcceleratorKernel:
 
     def pack(self, frozen: Sequence[Array | None], sizes: Sequence[int]) -> None:
         """Keeps the frozen arrays for all later runs."""
-        self._frozen = frozen
+        self.frozen = frozen
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:
         """Returns the room that the temporaries take in the main memory."""
@@ -34,5 +35,5 @@ class AcceleratorKernel:
         for requirement in self.program.requirements:
             if not value_at(requirement.condition, {}):
                 raise requirement.failure.exception()
-        given = zip(self.program.arguments, arrays, self._frozen, strict=True)
+        given = zip(self.program.arguments, arrays, self.frozen, strict=True)
         self.compute({buffer.name: array if own is None else own for buffer, array, own in given})
