@@ -1,7 +1,7 @@
 """Prints a listing of an accelerator's instructions."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 from textwrap import indent
 
 from tilewright.ir.bounds import Ranges, ranges_of, simplify
@@ -18,6 +18,7 @@ from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, Store
 from tilewright.ir.substitute import substitute
 from tilewright.lower.accelerator.boxes import box_bounds
 from tilewright.lower.accelerator.nodes import Allocation, CoreTasks, Flag, Instruction, ScalarCode
+from tilewright.lower.accelerator.packing import Tilings, pack_frozen
 from tilewright.lower.accelerator.pipeline import lower_for_accelerator
 from tilewright.lower.accelerator.three_address import SCRATCH
 from tilewright.lower.accelerator.useful_work import MatrixWork, useful_work
@@ -31,6 +32,7 @@ class PipesModule:
     program: Program
     target: Accelerator
     work: tuple[MatrixWork, ...] = ()
+    tilings: Tilings = field(default_factory=dict)
 
     @property
     def source(self) -> str:
@@ -43,9 +45,10 @@ class PipesModule:
         return text
 
 
-def emit_pipes(program: Program, target: Accelerator, original: Program) -> PipesModule:
+def emit_pipes(program: Program, target: Accelerator, original: Program, frozen: Collection[str] = ()) -> PipesModule:
     """Lowers a scheduled program for an accelerator. Its useful work is counted in `original`, its unscheduled form."""
-    return PipesModule(lower_for_accelerator(program, target), target, useful_work(program, original))
+    lowered, tilings = pack_frozen(lower_for_accelerator(program, target), frozen)
+    return PipesModule(lowered, target, useful_work(program, original), tilings)
 
 
 def _declared(buffer: Buffer) -> str:

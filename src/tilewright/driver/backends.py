@@ -130,13 +130,13 @@ SIMULATED_CUDA = replace(
     load=lambda binary, *_: CudaLibrary(binary.module, SimulatedDevice(binary.image, _kernels(binary.module))),
 )
 PALLAS = TargetBackend(
-    generate=lambda program, chip, *_: emit_pallas(program, chip),
+    generate=lambda program, chip, _, frozen: emit_pallas(program, chip, frozen),
     load=lambda binary, *_: PallasKernel(binary.module),
     chain=AcceleratorChain,
 )
 PIPES = replace(
     PALLAS,
-    generate=lambda program, chip, original, _: emit_pipes(program, chip, original),
+    generate=emit_pipes,
     load=lambda binary, *_: SimulatedAccelerator(binary.module),
     time=_simulated_seconds,
 )

@@ -14,8 +14,10 @@ from tilewright.driver.pipeline import LoadedKernel
 from tilewright.graph.plan import PlannedCall
 from tilewright.graph.values import Graph, Value
 from tilewright.ir.arguments import Array
+from tilewright.ir.buffer import Buffer
 from tilewright.ir.expr import Load
 from tilewright.ir.node import rewrite
+from tilewright.runtime.accelerator import AcceleratorKernel
 from tilewright.runtime.interface import Interface, signature_of
 from tilewright.runtime.loading import NativeKernel
 from tilewright.runtime.weights import WeightStore, array_digest, page_out
@@ -36,12 +38,16 @@ class ConstantLoader:
 
     def load(self, step: PlannedCall, job: CompileJob, binary: Binary) -> tuple[LoadedKernel, dict[str, Array]]:
         """Loads the kernel of a step. Also returns the constants that it reads in place, and not from a packed copy."""
-        interface = Interface(signature_of(job.program))
-        module = binary.module
-        if not isinstance(module, Module):
-            return LoadedKernel(job, binary, interface, {name: self._shared(step, name) for name in job.frozen}), {}
-        kernel = LoadedKernel(job, binary, interface, None)
+        kernel = LoadedKernel(job, binary, Interface(signature_of(job.program)), None)
         library = kernel.library
+        module = binary.module
+        if isinstance(library, AcceleratorKernel):
+            arguments = library.program.arguments
+            library.frozen = [self._tiled(step, library, own) if own.name in job.frozen else None for own in arguments]
+            return kernel, {}
+        if not isinstance(module, Module):
+            kernel.pack({name: self._shared(step, name) for name in job.frozen})
+            return kernel, {}
         in_place = {name: self._shared(step, name) for name in job.frozen if name in module.reads}
         if packing := module.packing:
             assert isinstance(library, NativeKernel)
@@ -65,9 +71,15 @@ class ConstantLoader:
 
     def _shared(self, step: PlannedCall, parameter: str) -> Array:
         """Returns what `_laid_out` does, from the store."""
-        buffer = step.call.program.buffers[parameter]
         content = self._computed(self._operand_recipe(step, parameter), lambda: self._laid_out(step, parameter))
-        return np.require(content.view(buffer.dtype), requirements="A").reshape([n.offset for n in buffer.shape])
+        return _as_array(content, step.call.program.buffers[parameter])
+
+    def _tiled(self, step: PlannedCall, kernel: AcceleratorKernel, buffer: Buffer) -> Array:
+        """Returns a constant as an accelerator's kernel reads it, from the store."""
+        if not (tiling := kernel.tilings.get(buffer.name)):
+            return self._shared(step, buffer.name)
+        recipe = _digest(tiling, self._operand_recipe(step, buffer.name))
+        return _as_array(self._computed(recipe, lambda: tiling.pack(self._laid_out(step, buffer.name))), buffer)
 
     def _laid_out(self, step: PlannedCall, parameter: str) -> Array:
         """Returns a constant in its layout, and in the type of its buffer."""
@@ -95,6 +107,10 @@ class ConstantLoader:
             return _digest(facts, rewrite(value.formula, by_recipe), value.combiner, value.depths)
         assert value.array is not None
         return _digest(facts, value.array.dtype, array_digest(value.array))
+
+
+def _as_array(content: Array, buffer: Buffer) -> Array:
+    return np.require(content.view(buffer.dtype), requirements="A").reshape([n.offset for n in buffer.shape])
 
 
 def _digest(*facts: object) -> str:

@@ -5,15 +5,17 @@ from collections.abc import Mapping, Sequence
 from tilewright.ir.arguments import Array
 from tilewright.ir.evaluator import value_at
 from tilewright.ir.program import Program
+from tilewright.lower.accelerator.packing import Tilings
 from tilewright.targets.accelerator import Accelerator
 
 
 class AcceleratorKernel:
     """Runs a lowered program on an accelerator or its simulator. A subclass says how to compute."""
 
-    def __init__(self, program: Program, target: Accelerator) -> None:
+    def __init__(self, program: Program, target: Accelerator, tilings: Tilings) -> None:
         self.program = program
         self.target = target
+        self.tilings = tilings
         self.frozen: Sequence[Array | None] = ()
         """For each argument, its array in the chip's layout if it is frozen."""
 
@@ -22,8 +24,9 @@ class AcceleratorKernel:
         raise NotImplementedError
 
     def pack(self, frozen: Sequence[Array | None], sizes: Sequence[int]) -> None:
-        """Keeps the frozen arrays for all later runs."""
-        self.frozen = frozen
+        """Packs the frozen arrays, and keeps them for all later runs."""
+        pairs = zip((self.tilings.get(buffer.name) for buffer in self.program.arguments), frozen, strict=True)
+        self.frozen = [array if tiling is None or array is None else tiling.pack(array) for tiling, array in pairs]
 
     def workspace_bytes(self, sizes: Sequence[int]) -> int:
         """Returns the room that the temporaries take in the main memory."""

@@ -47,7 +47,7 @@ class PallasKernel(AcceleratorKernel):
     """Runs generated Pallas code through JAX."""
 
     def __init__(self, module: PallasModule) -> None:
-        super().__init__(module.program, module.target)
+        super().__init__(module.program, module.target, module.tilings)
         self.module = module
         tpu = _jax("jax.experimental.pallas.tpu")
         scope: dict[str, Any] = {}

@@ -1,6 +1,6 @@
 """Prints a whole program as one Pallas kernel. Its arrays stay in HBM, and its copies are DMAs."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from textwrap import indent
 from typing import cast
@@ -19,6 +19,7 @@ from tilewright.ir.substitute import substitute
 from tilewright.lower.accelerator.boxes import box_bounds
 from tilewright.lower.accelerator.instructions import scalars_of
 from tilewright.lower.accelerator.nodes import CoreTasks, Instruction
+from tilewright.lower.accelerator.packing import Tilings, pack_frozen
 from tilewright.lower.accelerator.pipeline import lower_for_accelerator
 from tilewright.targets.accelerator import Accelerator, Link, MatrixUnit
 
@@ -52,11 +53,12 @@ class PallasModule:
     uniforms: tuple[Expr, ...]
     inputs: tuple[Buffer, ...]
     outputs: tuple[Buffer, ...]
+    tilings: Tilings
 
 
-def emit_pallas(scheduled: Program, target: Accelerator) -> PallasModule:
+def emit_pallas(scheduled: Program, target: Accelerator, frozen: Collection[str] = ()) -> PallasModule:
     """Lowers a scheduled program and prints it for a TPU."""
-    program = lower_for_accelerator(scheduled, target)
+    program, tilings = pack_frozen(lower_for_accelerator(scheduled, target), frozen)
     values = BoxPrinter(scalars := scalars_of(program))
     written = written_by(program)
     used = touched_by(program)
@@ -83,7 +85,7 @@ def emit_pallas(scheduled: Program, target: Accelerator) -> PallasModule:
     parts = _nested(f"def kernel({', '.join(formals)}):", body), _nested("def call(*arrays, interpret=False):", call)
     helpers = [_ERFC] if any(op.name == "erfc" for op in find(Op, program)) else []
     source = "\n\n\n".join([_IMPORTS.strip(), *helpers, *("\n".join(lines) for lines in parts)]) + "\n"
-    return PallasModule(program, target, source, tuple(values.uniforms), tuple(inputs), tuple(outputs))
+    return PallasModule(program, target, source, tuple(values.uniforms), tuple(inputs), tuple(outputs), tilings)
 
 
 def _typed(buffer: Buffer) -> str:

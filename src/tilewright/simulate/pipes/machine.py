@@ -41,7 +41,7 @@ class SimulatedAccelerator(AcceleratorKernel):
     """Runs a compiled program on the simulator. `counts` and `events` describe the latest call."""
 
     def __init__(self, module: PipesModule) -> None:
-        super().__init__(module.program, module.target)
+        super().__init__(module.program, module.target, module.tilings)
         self._work = module.work
         self.counts: dict[str, float] = {}
         self.events: list[TimelineEvent] = []
