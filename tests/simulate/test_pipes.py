@@ -40,7 +40,7 @@ def changed(program, old, new=()):
 
 def test_every_flag_is_missed(program):
     run(program)
-    assert sum(room.copies == 2 for room in find(CoreTasks, program)[0].rooms) >= 5
+    assert sum(room.copies > 1 for room in find(CoreTasks, program)[0].rooms) >= 5
     flags = find(Flag, program)
     assert len(flags) > 30
     for flag in flags:

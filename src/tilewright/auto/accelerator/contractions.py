@@ -6,7 +6,8 @@ from dataclasses import replace
 
 from tilewright.analysis.matching import FlatNest
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of
-from tilewright.auto.accelerator.product_tiles import RESULT_STRIPS, ProductTile, best_tile
+from tilewright.auto.accelerator.product_cycles import Epilogue, Reuse, result_strips, sliding_passes
+from tilewright.auto.accelerator.product_tiles import ProductTile, ranked_tiles
 from tilewright.auto.accelerator.routes import route
 from tilewright.auto.accelerator.tiles import bind_to_cores, share_among_cores
 from tilewright.auto.context import Declined, Planner
@@ -15,7 +16,7 @@ from tilewright.auto.contraction.hooks import Staging, Tensorizer, TiledNest, Ti
 from tilewright.auto.contraction.mappings import Group, LoopMapping, MappedOperand, family_of
 from tilewright.auto.contraction.normalization import normalize
 from tilewright.auto.contraction.steps import run_on, split_group
-from tilewright.ir.expr import constant_value
+from tilewright.ir.expr import Load, constant_value
 from tilewright.ir.node import find
 from tilewright.ir.reductions import keeps_order
 from tilewright.ir.stmt import If, written_by
@@ -24,8 +25,6 @@ from tilewright.targets.intrinsics.families import Family
 
 _MAX_WASTE = 512
 """A product that fills less than this part of the unit is left to the vector unit."""
-_MAPPINGS = 3
-"""How many of the best mappings the tuner may choose from."""
 
 
 def normalize_contractions(planner: Planner) -> None:
@@ -56,9 +55,41 @@ def matrix_mappings(planner: Planner, block: str, loops: Sequence[str]) -> list[
     return list(find_mappings(planner, block, loops, _MatrixUnits(planner, Allowance(1, 1))))
 
 
-def map_product(planner: Planner, block: str, loops: Sequence[str], allowance: Allowance) -> bool:
-    """Runs a block's innermost loops on a matrix unit. Returns whether one can take them."""
-    return tensorize(planner, block, loops, [_MatrixUnits(planner, allowance)])
+def map_product(
+    planner: Planner, block: str, loops: Sequence[str], allowance: Allowance, tile: ProductTile | None = None
+) -> bool:
+    """Runs a block's innermost loops on a matrix unit. Returns whether one can take them.
+
+    Their results may be just one `tile`, which was chosen for the loops around them.
+    """
+    return tensorize(planner, block, loops, [_MatrixUnits(planner, allowance, tile)])
+
+
+def is_consecutive(planner: Planner, load: Load, group: Group) -> bool:
+    """Says whether an element moves by equal steps along some loops, if they are fused."""
+    steps = [flat_offset(load, ()).coefficient(axis.name) for axis in group]
+    last = steps[-1]
+    return last is not None and all(step == last * planner.extent(*group[n + 1 :]) for n, step in enumerate(steps))
+
+
+def split_into_strips(
+    planner: Planner, loops: Sequence[str], multiple: int, point_bytes: float, allowance: Allowance
+) -> None:
+    """Splits the rows of a tile of results, so that strips fit the vector unit's memory and their copies overlap."""
+    target = accelerator_of(planner)
+    rows, *others = loops
+    room = target.memory(target.vector.memory).capacity * allowance.share
+    fitting = max(room // max(planner.length(*others) * point_bytes, 1), 1)
+    wanted = math.ceil(planner.length(rows) / result_strips(target, planner.length(*loops)) / multiple) * multiple
+    strip = int(min(wanted, fitting // multiple * multiple or fitting))
+    if strip < planner.length(rows):
+        planner.schedule.split(rows, strip)
+
+
+def _roles(mapping: LoopMapping) -> list[object]:
+    """Returns what stays the same about a mapping when the loops of its results are tiled."""
+    steps = [group for name, group in mapping.groups.items() if name not in mapping.target.axes]
+    return [mapping.family.sample, steps, [use.loads[0].buffer.name for use in mapping.inputs]]
 
 
 class _MatrixUnits(Tensorizer):
@@ -67,9 +98,10 @@ class _MatrixUnits(Tensorizer):
     where = "on a matrix unit"
     is_normalized = True
 
-    def __init__(self, planner: Planner, allowance: Allowance) -> None:
+    def __init__(self, planner: Planner, allowance: Allowance, tile: ProductTile | None = None) -> None:
         super().__init__(planner)
         self.allowance = allowance
+        self.tile = tile
 
     def families(self, nest: FlatNest) -> Sequence[Family]:
         if keeps_order(nest.stores[0], self.planner.program.strict):
@@ -90,35 +122,31 @@ class _MatrixUnits(Tensorizer):
         if not fused or not source:
             return not fused
         if use.written:
-            return all(self._is_consecutive(use, group) for group in fused)
+            return all(is_consecutive(self.planner, use.loads[0], group) for group in fused)
         links = accelerator_of(self.planner).route(source.buffer.memory, use.operand.memory)
         return bool(links and links[-1].copy(frozenset(["windows"])))
-
-    def _is_consecutive(self, use: MappedOperand, group: Group) -> bool:
-        steps = [flat_offset(use.loads[0], ()).coefficient(axis.name) or 0 for axis in group]
-        return all(step == steps[-1] * self.planner.extent(*group[n + 1 :]) for n, step in enumerate(steps))
 
     def plans(self, block: str, mappings: Sequence[LoopMapping]) -> Sequence[TilePlan]:
         planner, init = self.planner, self.planner.block(block).node.init
         # A matrix unit starts from a constant. The vector unit adds its sums to anything else.
         is_summed = not init or constant_value(init.value) is None
-        tiles = ((mapping, best_tile(planner, mapping, self.allowance, is_summed)) for mapping in mappings)
-        found = sorted((pair for pair in tiles if pair[1].cycles < math.inf), key=lambda pair: pair[1].cycles)
-        if found:
-            mapping, tile = found.pop(planner.pick(block, "mapping", 0, range(len(found[:_MAPPINGS])), structural=True))
-            sizes = {name: planner.pick(block, f"tile {name}", n, tile.options[name]) for name, n in tile.sizes.items()}
-            found.insert(0, (mapping, replace(tile, sizes=sizes)))
-        return [_AcceleratorPlan(planner, mapping, tile, self.allowance, is_summed) for mapping, tile in found]
+        if self.tile:
+            tiles = [replace(self.tile, mapping=own) for own in mappings if _roles(own) == _roles(self.tile.mapping)]
+        else:
+            results = mappings[0].target.loads
+            epilogue = Epilogue(1, results, results) if is_summed else Epilogue()
+            tiles = ranked_tiles(planner, block, mappings, self.allowance, epilogue)
+        return [_AcceleratorPlan(planner, tile, self.allowance, is_summed) for tile in tiles]
 
 
 class _AcceleratorPlan(TilePlan):
     """A tile whose operands are in the matrix unit's memories."""
 
-    def __init__(
-        self, planner: Planner, mapping: LoopMapping, tile: ProductTile, allowance: Allowance, is_summed: bool
-    ) -> None:
+    def __init__(self, planner: Planner, tile: ProductTile, allowance: Allowance, is_summed: bool) -> None:
+        mapping = tile.mapping
         super().__init__(planner, mapping, mapping.label(mapping.members[0]), tile.cycles)
         self.sizes = tile.sizes
+        self.reuse = tile.reuse
         self.member = mapping.members[0]
         self.allowance = allowance
         self.is_summed = is_summed
@@ -129,10 +157,12 @@ class _AcceleratorPlan(TilePlan):
     def split(self, nest: TiledNest) -> None:
         mapping = self.mapping
         nest.tasks += [axis.name for axis in mapping.batch]
-        nest.steps = [axis.name for axis in mapping.passes]
+        sliding = sliding_passes(mapping)
+        nest.steps = [axis.name for axis in mapping.passes if axis not in sliding]
         for name, group in mapping.groups.items():
             count, nest.points[name] = split_group(self.planner, nest.block, group, self.sizes[name])
             (nest.tasks if name in mapping.target.axes else nest.steps).append(count)
+        nest.steps += [axis.name for axis in sliding]
 
     def before_staging(self, nest: TiledNest) -> None:
         s = self.planner.schedule
@@ -154,10 +184,10 @@ class _AcceleratorPlan(TilePlan):
         run_on(self.planner, own[0], self.mapping.family.sample)
 
     def schedule_copies(self, nest: TiledNest) -> None:
-        planner, s, inputs = self.planner, self.planner.schedule, self.mapping.inputs
-        calls = math.prod(self.sizes[name] / extent for name, extent in self.member.extents.items())
-        for use in inputs:
-            route(planner, nest.copies[use], len(use.axes), self.allowance, calls * self.member.cycles / len(inputs))
+        planner, s = self.planner, self.planner.schedule
+        levels = {Reuse.STEP: 0, Reuse.WINDOW: len(sliding_passes(self.mapping)), Reuse.TILE: len(nest.steps)}
+        for use, reuse in zip(self.mapping.inputs, self.reuse, strict=True):
+            route(planner, nest.copies[use], len(use.axes), self.allowance, levels.get(reuse))
         if self.sum_block:
             (sums,) = written_by(planner.block(nest.store).node)
             s.set_scope(sums, accelerator_of(planner).vector.memory)
@@ -173,13 +203,9 @@ class _AcceleratorPlan(TilePlan):
         source = store and padded_source(store.value)
         assert store and source
         if len(target.route(source.buffer.memory, store.buffer.memory)) > 1:
-            rows, *others = planner.schedule.loops(block)[-len(axes) :]
-            room = target.memory(target.vector.memory).capacity * self.allowance.share / 2
-            fitting = room // (planner.length(*others) * source.dtype.itemsize)
-            unit = self.member.extents[str(axes[0])]
-            strip = max(int(min(fitting, planner.length(rows) // RESULT_STRIPS)) // unit, 1) * unit
-            if strip < planner.length(rows):
-                planner.schedule.split(rows, strip)
+            loops = planner.schedule.loops(block)[-len(axes) :]
+            rows = target.memory(source.buffer.memory).rows
+            split_into_strips(planner, loops, rows, 2 * source.dtype.itemsize, self.allowance)
         route(planner, block, len(axes), replace(self.allowance, share=0))
 
     def parallelize(self, nest: TiledNest) -> None:

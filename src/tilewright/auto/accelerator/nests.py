@@ -9,8 +9,9 @@ from itertools import takewhile
 
 from tilewright.analysis.bands import band_at
 from tilewright.auto.accelerator.contractions import map_product, matrix_mappings
+from tilewright.auto.accelerator.epilogues import place_with_epilogue
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes, streaming_blocks
-from tilewright.auto.accelerator.routes import route_new
+from tilewright.auto.accelerator.residents import keep_shared
 from tilewright.auto.accelerator.tiles import Sizes, bind_to_cores, share_among_cores, split_into_tiles, tile_sizes
 from tilewright.auto.accelerator.vectors import map_vectors
 from tilewright.auto.context import Declined, Planner
@@ -18,7 +19,6 @@ from tilewright.auto.contraction.isolation import isolate
 from tilewright.auto.fusion.producers import fusible
 from tilewright.errors import Error
 from tilewright.ir.accesses import by_buffer
-from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.nests import movable_nest
 from tilewright.ir.sites import Site, top_sites
 from tilewright.ir.stmt import Block, If, Loop, Stmt, temporaries_of, touched_by, written_by
@@ -101,9 +101,10 @@ def _place(planner: Planner, site: Site[Stmt], allowance: Allowance) -> None:
     if len(blocks) == 1 and not producers and len(isolate(planner, blocks, [n.name for n in loops])) == len(loops):
         place_blocks(planner, blocks, depth, allowance)
     elif parallel:
-        _place_group(planner, parallel, allowance)
+        if producers or not planner.succeeds(place_with_epilogue, planner, parallel, allowance):
+            _place_group(planner, parallel, allowance)
     elif _fits_whole(planner, site, allowance) or not loops:
-        _keep_shared(planner, blocks, depth, replace(allowance, cores=1), everything=True)
+        keep_shared(planner, blocks, depth, replace(allowance, cores=1), everything=True)
         place_blocks(planner, blocks, depth, replace(allowance, cores=1))
     elif len(blocks) > 1 and _can_distribute(planner, site.node.name):
         place_blocks(planner, blocks, depth, allowance)
@@ -169,48 +170,9 @@ def _place_group(planner: Planner, loops: Sequence[str], allowance: Allowance) -
             isolate(planner, [name], s.loops(name)[depth + 1 :])
     blocks = _blocks(planner.loop(last))
     planner.finish(*blocks)
-    left = _keep_shared(planner, blocks, depth + 1, allowance)
+    left = keep_shared(planner, blocks, depth + 1, allowance)
     place_blocks(planner, blocks, depth + 1, replace(allowance, share=left / max(streaming_blocks(planner, blocks), 1)))
     bind_to_cores(planner, cores)
-
-
-def _keep_shared(
-    planner: Planner, blocks: Sequence[str], depth: int, allowance: Allowance, everything: bool = False
-) -> float:
-    """Keeps what several blocks use in the vector unit's memory, the smallest first. Returns the share that is left."""
-    s = planner.schedule
-    target = accelerator_of(planner)
-    scalars = scalars_of(planner.program)
-    memory = target.memory(target.vector.memory)
-    around = planner.block(blocks[0]).loops[:depth]
-    at = around[-1].name if around else None
-    axes = sum(len(loop.axes) for loop in around)
-    groups = by_buffer([access for name in blocks for access in planner.block(name).accesses])
-    users = {name: [b for b in blocks if name in touched_by(planner.block(b).node)] for name in groups}
-    wanted = [n for n, own in groups.items() if (everything or len(users[n]) > 1) and own[0].buffer not in scalars]
-    sizes = {n: box_bytes(planner, groups[n], max(axes, len(groups[n][0].private_axes)), memory.name) for n in wanted}
-    free = memory.capacity * allowance.share
-    reserve = 0 if everything else free / 4
-    for name in sorted(wanted, key=sizes.__getitem__):
-        if free - sizes[name] < reserve or planner.program.buffers[name].memory != GLOBAL:
-            continue
-        is_inside = len(groups[name][0].private_axes) >= max(axes, 1)
-        with planner.attempt() as outcome:
-            if not is_inside:
-                if not at:
-                    raise Declined("no loop lies around all its users.")
-                s.privatize(name, at)
-            s.set_scope(name, memory.name)
-        if outcome.refusal:
-            with planner.attempt() as outcome:
-                known = s.blocks()
-                s.cache(name, memory.name, users[name][0], users[name][-1], at=at)
-                route_new(planner, known, allowance)
-        else:
-            planner.note(f"{name} stays in {memory.name}.")
-        if not outcome.refusal:
-            free -= sizes[name]
-    return free / memory.capacity
 
 
 def place_blocks(planner: Planner, blocks: Sequence[str], depth: int, allowance: Allowance) -> None:

@@ -6,22 +6,23 @@ from dataclasses import replace
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes
 from tilewright.auto.context import Planner
 from tilewright.errors import ScheduleError
-from tilewright.ir.buffer import Buffer
+from tilewright.ir.buffer import GLOBAL, Buffer
 from tilewright.ir.inits import from_anchor
 from tilewright.ir.nests import axes_of
 from tilewright.ir.stmt import Block, read_by, temporaries_of, written_by
 from tilewright.ir.substitute import bound_conditions, bound_store
-from tilewright.lower.accelerator.boxes import copy_needs, padded_source
+from tilewright.lower.accelerator.boxes import copy_needs, flat_offset, padded_source, rectangle
 from tilewright.lower.accelerator.instructions import operands_of, scalars_of, vector_problem
+from tilewright.schedule.reindexing import occurrences
 
 _SLACK = 1.15
 """A copy stays in an inner loop, where it is small and overlaps with the work, for this much more traffic."""
 
 
-def route(planner: Planner, block: str, rank: int, allowance: Allowance, spare_cycles: float = 0) -> None:
+def route(planner: Planner, block: str, rank: int, allowance: Allowance, levels: int | None = None) -> None:
     """Adds the copies that a block needs, whose innermost `rank` loops are one tile.
 
-    Its links have `spare_cycles` for each tile, in which traffic costs nothing.
+    A copy into a memory on the way lies outside at most so many `levels` of the other loops.
     """
     target = accelerator_of(planner)
     site = planner.block(block)
@@ -33,15 +34,14 @@ def route(planner: Planner, block: str, rank: int, allowance: Allowance, spare_c
         axes = axes_of(site.loops[len(site.loops) - rank :])
         if links[-1].copy(copy_needs(bound_store(site.node), axes, bound_conditions(site.node)) or frozenset()):
             if len(links) > 1:
-                spare = spare_cycles * min(link.bytes_per_cycle for link in links[:-1])
-                _stage(planner, block, source.buffer, target.scope(links[-1].source), rank, allowance, spare)
+                _stage(planner, block, source.buffer, target.scope(links[-1].source), rank, allowance, levels)
             return
     scalars = scalars_of(planner.program)
     if problem := vector_problem(site.node, target.vector, scalars):
         raise ScheduleError(f"the {target.vector.name} unit cannot run {block}, since {problem}.")
     for buffer in operands_of(site.node, scalars):
-        if buffer.memory != target.vector.memory:
-            _stage(planner, block, buffer, target.vector.memory, rank, allowance, 0)
+        if buffer.memory != target.vector.memory and not _stage_by_loops(planner, block, buffer, rank, allowance):
+            _stage(planner, block, buffer, target.vector.memory, rank, allowance, None)
 
 
 def route_new(planner: Planner, known: Sequence[str], allowance: Allowance) -> None:
@@ -50,8 +50,29 @@ def route_new(planner: Planner, known: Sequence[str], allowance: Allowance) -> N
         route(planner, name, len(planner.block(name).private_loops), replace(allowance, share=0))
 
 
+def _stage_by_loops(planner: Planner, block: str, buffer: Buffer, rank: int, allowance: Allowance) -> bool:
+    """Gives an operand a copy in the shape of the tile, if fused loops keep it from being a box. Links may refuse."""
+    s, target, site = planner.schedule, accelerator_of(planner), planner.block(block)
+    outer, axes = site.loops[: len(site.loops) - rank], axes_of(site.loops[len(site.loops) - rank :])
+    names = [axis.name for axis in axes]
+    uses = occurrences(bound_store(site.node), buffer)
+    if len(uses) != 1 or buffer.memory != GLOBAL or rectangle(load := uses[0], names) is not None:
+        return False
+    routes = target.route(GLOBAL, target.vector.memory), target.route(target.vector.memory, GLOBAL)
+    if not all(links[-1].copy(frozenset(["strides"])) for links in routes):
+        return False
+    is_fused = any(atom.variables.intersection(names) for value in load.indices for atom in value.compounds)
+    if not is_fused or any(flat_offset(load, site.axes).coefficient(name) is None for name in names):
+        return False
+    with planner.attempt() as outcome:
+        known = s.blocks()
+        s.reindex(block, buffer.name, at=outer[-1].name if outer else None, memory=target.vector.memory)
+        route_new(planner, known, allowance)
+    return not outcome.refusal
+
+
 def _stage(
-    planner: Planner, block: str, buffer: Buffer, memory: str, rank: int, allowance: Allowance, spare: float
+    planner: Planner, block: str, buffer: Buffer, memory: str, rank: int, allowance: Allowance, levels: int | None
 ) -> None:
     s = planner.schedule
     site = planner.block(block)
@@ -63,18 +84,18 @@ def _stage(
     for source, destination in directions:
         if not target.route(source, destination):
             raise ScheduleError(f"no links lead from {target.named(source)} to {target.named(destination)}.")
-    depth = _depth(planner, site.node, buffer, memory, rank, allowance, spare)
+    depth = _depth(planner, site.node, buffer, memory, rank, allowance, levels)
     known = s.blocks()
     at = site.loops[depth - 1].name if depth else None
     if is_written:
-        s.cache(buffer.name, memory, block, at=at)
+        s.cache(buffer.name, memory, block, at=at, clipped=True)
     else:
         s.cache_read(block, buffer.name, memory, at=at)
     route_new(planner, known, allowance)
 
 
 def _depth(
-    planner: Planner, block: Block, buffer: Buffer, memory: str, rank: int, allowance: Allowance, spare: float
+    planner: Planner, block: Block, buffer: Buffer, memory: str, rank: int, allowance: Allowance, levels: int | None
 ) -> int:
     """Chooses how many loops lie around the copy of an operand."""
     site = planner.block(block.name)
@@ -94,9 +115,9 @@ def _depth(
     for depth in depths:
         size = box_bytes(planner, found, len(axes_of(loops[:depth])), memory)
         copies = min(planner.extent(*axes_of(loops[allowance.floor : depth])), 2)
-        if depth == deepest or size * copies <= room:
+        if depth == deepest or size * copies <= room * (1 if memory == accelerator_of(planner).vector.memory else 2):
             traffic[depth] = size / planner.extent(*axes_of(loops[depth:deepest]))
-    enough = max(_SLACK * min(traffic.values()), spare)
+    enough = _SLACK * min(size for depth, size in traffic.items() if levels is None or depth >= deepest - levels)
     best = next(depth for depth, size in traffic.items() if size <= enough)
     return deepest - planner.pick(
         block.name, f"levels of {buffer.name}", deepest - best, [deepest - n for n in traffic]

@@ -9,19 +9,28 @@ from tilewright.auto.accelerator.routes import route
 from tilewright.auto.accelerator.tiles import Sizes, bind_to_cores, share_among_cores, split_into_tiles, tile_sizes
 from tilewright.auto.context import Planner
 from tilewright.ir.expr import Cast, Load, Op, Select
-from tilewright.ir.node import find, walk
+from tilewright.ir.node import Node, find, walk
 from tilewright.ir.reductions import keeps_order, reduction_of
 from tilewright.ir.stmt import Store
 from tilewright.ir.substitute import bound_store
 from tilewright.lower.accelerator.boxes import rectangle
 
 
-def _scratch_bytes(store: Store, sizes: Sizes) -> int:
+def _operations(value: Node) -> list[Node]:
+    return [node for node in walk(value) if isinstance(node, Op | Cast | Select)]
+
+
+def operations_in(value: Node) -> int:
+    """Counts the vector instructions that a value takes."""
+    return len(_operations(value))
+
+
+def scratch_bytes(store: Store, sizes: Sizes) -> int:
     """Estimates the room for the intermediate values of a tile."""
     root = store.value
     if (reduction := reduction_of(store)) and isinstance(reduction.term, Op) and reduction.term.name == "mul":
         root = reduction.term
-    inner = [node for child in root.children() for node in walk(child) if isinstance(node, Op | Cast | Select)]
+    inner = [node for child in root.children() for node in _operations(child)]
     counts = [math.prod(size for name, size in sizes.items() if name in node.variables) for node in inner]
     return 4 * max(counts, default=0) * min(len(counts), 3)
 
@@ -43,7 +52,7 @@ def map_vectors(planner: Planner, block: str, loops: Sequence[str], allowance: A
     def needed(sizes: Sizes) -> float:
         if target.language != "pipes":  # another compiler finds room for the intermediate values
             return streamed.bytes(sizes)
-        return streamed.bytes(sizes) + _scratch_bytes(store, {name: sizes[name] for name in box}) / 2
+        return streamed.bytes(sizes) + scratch_bytes(store, {name: sizes[name] for name in box}) / 2
 
     sizes = tile_sizes(planner, loops, parallel, needed, allowance)
     tiles, points = split_into_tiles(planner, sizes)

@@ -20,6 +20,9 @@ from tilewright.lower.accelerator.nodes import Allocation, CoreTasks, ScalarCode
 from tilewright.lower.accelerator.three_address import SCRATCH
 from tilewright.targets.accelerator import Accelerator
 
+MAX_COPIES = 4
+"""A small buffer gets this many copies, so that enough transfers are under way to hide a link's latency."""
+
 
 @dataclass
 class BufferPlan:
@@ -32,18 +35,20 @@ class BufferPlan:
     """The loops around its declaration that lie inside the task."""
     is_shared: bool = False
     """Whether several pipes use it."""
+    in_flight: int = 0
+    """The most bytes that a link which reaches it has under way, which is its rate times its latency."""
     copies: int = 1
 
 
-def double_buffer_index(loops: Sequence[Axis], ranges: Ranges) -> Index | None:
-    """Returns an index that alternates between 0 and 1 over nested loops, or None if they have only one iteration."""
+def ring_index(loops: Sequence[Axis], ranges: Ranges, copies: int) -> Index | None:
+    """Returns an index that goes round some copies over nested loops, or None if they have only one iteration."""
     total = ZERO
     count = 1
     for axis in loops:
         extent = max(int(min(interval(axis.extent, ranges)[1], MAX_SIZE)), 1)
         total = total * extent + index(axis.name) - axis.start
         count *= extent
-    return simplify(total % 2, ranges) if count > 1 else None
+    return simplify(total % copies, ranges) if count > 1 else None
 
 
 def _stored_range(found: Sequence[Access], axis: int, outer: Ranges, overhangs: bool) -> tuple[Index, int]:
@@ -75,8 +80,11 @@ def _buffer_plans(
         outer = outer_ranges(first)
         sides = [_stored_range(accesses, axis, outer, target.language == "pallas") for axis in range(len(buffer.shape))]
         loops = first.private_axes[len(context.axes) :]
-        is_shared = len({pipe for pipe, _ in mine}) > 1
-        yield BufferPlan(buffer, [low for low, _ in sides], [extent for _, extent in sides], loops, is_shared)
+        pipes = {pipe for pipe, _ in mine}
+        links = (n for n in target.links if n.pipe in pipes and target.named(buffer.memory) in (n.source, n.target))
+        in_flight = max((link.bytes_per_cycle * link.latency for link in links), default=0)
+        lows, extents = [low for low, _ in sides], [extent for _, extent in sides]
+        yield BufferPlan(buffer, lows, extents, loops, len(pipes) > 1, in_flight)
     scratch = [store.buffer for store in find(Store, tasks) if store.buffer.name.startswith(SCRATCH)]
     for buffer in {b.name: b for b in sorted(scratch, key=lambda b: math.prod(n.offset for n in b.shape))}.values():
         yield BufferPlan(buffer, (), [math.prod(extent.offset for extent in buffer.shape)])
@@ -98,11 +106,14 @@ def plan_buffers(
             parts = ", ".join(f"{place.buffer.name} takes {size}" for place, size in zip(here, sizes, strict=True))
             origin = next((node.origin for node in statements(*tasks.body) if node.origin), None)
             raise Error(message(f"the buffers overflow {memory.name}", origin, f"Of {memory.capacity} bytes, {parts}."))
-        for place, size in sorted(zip(here, sizes, strict=True), key=lambda pair: (-len(pair[0].loops), pair[1])):
-            repeats = any(axis.extent.constant != 1 for axis in place.loops)
-            if place.is_shared and repeats and size <= free:
-                place.copies = 2
-                free -= size
+        order = sorted(zip(here, sizes, strict=True), key=lambda pair: (-len(pair[0].loops), pair[1]))
+        for copies in (2, MAX_COPIES) if target.language == "pipes" else (2,):
+            for place, size in order:
+                repeats = math.prod(axis.extent.constant or MAX_SIZE for axis in place.loops)
+                is_wanted = place.is_shared and repeats > place.copies and (copies == 2 or size < 2 * place.in_flight)
+                if is_wanted and (more := size * (copies - place.copies)) <= free:
+                    place.copies = copies
+                    free -= more
     return {place.buffer.name: place for place in places}
 
 
@@ -118,7 +129,7 @@ def allocate_buffers(
         new = Buffer(name, old.dtype, tuple(map(index, (place.copies, *place.extents))), old.memory)
         rooms.append(Allocation(new, ends.get(old.memory, 0), size * place.copies))
         ends[old.memory] = rooms[-1].address + rooms[-1].size
-        slot = (place.copies > 1 and double_buffer_index(place.loops, ranges)) or ZERO
+        slot = ring_index(place.loops, ranges, place.copies) or ZERO
 
         def moved(
             at: tuple[Index, ...], new: Buffer = new, slot: Index = slot, lows: Sequence[Index] = place.lows

@@ -15,8 +15,10 @@ from tilewright.analysis.dependences import Pair, precedes
 from tilewright.ir.accesses import Access, Context
 from tilewright.ir.index import ZERO, Index, index
 from tilewright.ir.stmt import Body, If, Loop, Stmt
-from tilewright.lower.accelerator.allocation import BufferPlan, double_buffer_index
+from tilewright.lower.accelerator.allocation import MAX_COPIES, BufferPlan, ring_index
 from tilewright.lower.accelerator.nodes import Flag, PipeBarrier, pipe_accesses
+
+Pipes = frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,12 @@ class _PipeDependence:
 class _FlagInserter:
     """Inserts the flags of one task, and counts those that each pair of pipes has taken."""
 
-    def __init__(self, places: Mapping[str, BufferPlan], depth: int, limit: int) -> None:
+    def __init__(self, places: Mapping[str, BufferPlan], depth: int, limit: int, reach: Mapping[Pipes, int]) -> None:
         self.places, self.depth, self.limit = places, depth, limit
+        self.reach = reach
+        """How many iterations apart the pairs of pipes may be that have too few flags for all copies."""
+        self.short: set[Pipes] = set()
+        """The pairs that have run out of flags."""
         self.taken: Counter[tuple[str, str]] = Counter()
         self.initial: list[Flag] = []
         """The backward flags, which are set before the task starts."""
@@ -58,7 +64,7 @@ class _FlagInserter:
         if not pair.conflict():
             return None
         later = pair.primed_time(time)
-        return 1 if pair.conflict(precedes(time, later)) or pair.conflict(precedes(later, time)) else 2
+        return 1 if pair.conflict(precedes(time, later)) or pair.conflict(precedes(later, time)) else MAX_COPIES
 
     def dependences(self, body: Body, context: Context, own: Sequence[str]) -> Iterator[_PipeDependence]:
         found = [list(pipe_accesses(node, context)) for node in body]
@@ -66,19 +72,20 @@ class _FlagInserter:
             nearest: dict[tuple[str, str], int] = {}
             for (pipe, one), (other, two) in ((a, b) for a in found[first] for b in found[last] if a[0] != b[0]):
                 if nearest.get((pipe, other)) != 1 and (distance := self.distance(one, two, context, own)):
-                    nearest[pipe, other] = distance
+                    reach = self.reach.get(frozenset((pipe, other)), MAX_COPIES)
+                    nearest[pipe, other] = min(distance, nearest.get((pipe, other), reach))
             yield from (_PipeDependence(pipes, first, last, distance) for pipes, distance in nearest.items())
 
     def take(self, source: str, target: str, count: int, slot: Index) -> Flag | None:
         if (first := self.taken[source, target]) + count > self.limit:
+            self.short.add(frozenset((source, target)))
             return None
         self.taken[source, target] += count
-        return Flag("set", source, target, (slot if count > 1 else ZERO) + first)
+        return Flag("set", source, target, slot + first)
 
     def body(self, body: Body, context: Context, own: Sequence[str] = ()) -> Body:
         dependences = list(self.dependences(body, context, own))
         inner = [self.statement(node, context) for node in body]
-        slot = double_buffer_index(context.axes[self.depth :], context.ranges)
         before, after = defaultdict[int, list[Stmt]](list), defaultdict[int, list[Stmt]](list)
 
         def connect(flag: Flag | None, setter: int, waiter: int) -> None:
@@ -88,10 +95,11 @@ class _FlagInserter:
 
         for dependence in dependences:
             others = [other for other in dependences if other is not dependence]
-            count = dependence.distance if slot else 1
+            slot = ring_index(context.axes[self.depth :], context.ranges, dependence.distance)
+            count = 1 if slot is None else dependence.distance
             if not any(other.covers_forward(dependence) for other in others):
                 connect(self.take(*dependence.pipes, count, slot or ZERO), dependence.first, dependence.last)
-            if slot and not any(other.covers_backward(dependence) for other in others):
+            if slot is not None and not any(other.covers_backward(dependence) for other in others):
                 pipes = dependence.pipes[::-1]
                 first = self.taken[pipes]
                 flag = self.take(*pipes, count, slot)
@@ -107,7 +115,15 @@ class _FlagInserter:
 
 
 def with_flags(body: Body, places: Mapping[str, BufferPlan], context: Context, limit: int) -> Body:
-    """Inserts flags into a task's body. If a pair of pipes needs more than `limit`, barriers are used instead."""
-    flags = _FlagInserter(places, len(context.axes), limit)
-    body = flags.body(body, context)
-    return (*flags.initial, *body, *(replace(flag, word="wait") for flag in flags.initial))
+    """Inserts flags into a task's body.
+
+    A pair of pipes that needs more than `limit` runs fewer iterations apart, and at last gets barriers instead.
+    """
+    reach: dict[Pipes, int] = {}
+    while True:
+        flags = _FlagInserter(places, len(context.axes), limit, reach)
+        flagged = flags.body(body, context)
+        if not (nearer := {pair: n // 2 for pair in flags.short if (n := reach.get(pair, MAX_COPIES)) > 1}):
+            break
+        reach |= nearer
+    return (*flags.initial, *flagged, *(replace(flag, word="wait") for flag in flags.initial))

@@ -73,7 +73,7 @@ class PipeBarrier(Stmt):
 class Allocation(Immutable):
     """Gives a task's buffer its address and size in a memory.
 
-    The buffer's first axis counts its copies, of which there are two for double buffering.
+    The buffer's first axis counts its copies, which the iterations of its loops use in turn.
     """
 
     buffer: Buffer

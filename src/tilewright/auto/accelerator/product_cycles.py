@@ -1,0 +1,287 @@
+"""Estimates the cycles of a tiled product on one core's pipes. NumPy arrays hold all the sizes of a tile at once.
+
+The work passes through three stages: the fetches from a far memory, the steps of the matrix unit with the copies that
+feed it, and all that happens to the results. Each pipe needs its busy time, and the time that the other stages take
+before its first instruction and after its last. The slowest pipe decides.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of
+from tilewright.auto.context import Planner
+from tilewright.auto.contraction.mappings import Group, LoopMapping, MappedOperand
+from tilewright.ir.buffer import GLOBAL
+from tilewright.ir.expr import Load
+from tilewright.lower.accelerator.allocation import MAX_COPIES
+from tilewright.targets.accelerator import Accelerator, Link, Memory
+
+_STEP_CYCLES = 2
+"""What each step is taken to cost beside its work, so that the largest of equally good tiles wins."""
+
+Grid = Any
+"""A number for each size of a tile."""
+
+
+class Reuse(IntEnum):
+    """Says how long an input's copy in a memory on its way to the matrix unit lasts."""
+
+    STEP = 0
+    WINDOW = 1
+    """For the steps that slide a window over it."""
+    TILE = 2
+    TASK = 3
+    """For all of a core's tiles that read it."""
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """Says what the vector unit does with each result, and which elements it reads and writes in the main memory."""
+
+    operations: int = 0
+    reads: Sequence[Load] = ()
+    writes: Sequence[Load] = ()
+
+
+def sliding_passes(mapping: LoopMapping) -> Group:
+    """Returns the reducing loops outside the instruction that share a subscript with a loop of the results."""
+    spatial = {axis.name for axis in mapping.axes if axis not in mapping.reducing}
+    subscripts = (value.variables for use in mapping.inputs for value in use.loads[0].indices)
+    sliding = set[str]().union(*(names for names in subscripts if names & spatial))
+    return tuple(axis for axis in mapping.passes if axis.name in sliding)
+
+
+def result_strips(target: Accelerator, points: Grid) -> Grid:
+    """Returns in how many strips some results leave, so that the pipes on their way overlap.
+
+    Each has a copy of their buffer, and is large enough for all these together to cover the last link's latency.
+    """
+    link = target.route(target.vector.memory, GLOBAL)[-1]
+    return np.clip(np.floor(4 * points * MAX_COPIES / max(link.bytes_per_cycle * link.latency, 1)), 1, MAX_COPIES)
+
+
+def _largest(values: Any) -> Grid:
+    return reduce(np.maximum, values, 0)
+
+
+def _rounded(count: Grid, multiple: int) -> Grid:
+    return np.ceil(count / multiple) * multiple
+
+
+def _transfer_cycles(link: Link, size: Grid, run: Grid) -> Grid:
+    """Returns the time of `size` bytes that lie in consecutive runs of `run` bytes."""
+    return np.ceil(size / run * _rounded(run, link.burst) / link.bytes_per_cycle)
+
+
+def _room(memory: Memory, shape: Sequence[Grid], itemsize: int) -> Grid:
+    *outer, rows, columns = 1, 1, *shape
+    height, width = memory.tile(itemsize)
+    return _rounded(math.prod(outer) * _rounded(rows, height) * _rounded(columns, width) * itemsize, memory.alignment)
+
+
+def _core_splits(loops: int, cores: int) -> Iterator[tuple[int, ...]]:
+    """Yields the ways to share some loops among all cores, those that give more to the outer loops first."""
+    if loops == 1:
+        yield (cores,)
+        return
+    for first in sorted({cores // n for n in range(1, cores + 1)}, reverse=True):
+        yield from ((first, *rest) for rest in _core_splits(loops - 1, cores // first))
+
+
+class TileEstimate:
+    """Adds up the work of each pipe and the room in each memory, for a mapping with tiles of some `sizes`."""
+
+    def __init__(self, planner: Planner, mapping: LoopMapping, sizes: Mapping[str, Grid], allowance: Allowance) -> None:
+        self.planner = planner
+        self.target = accelerator_of(planner)
+        self.mapping = mapping
+        self.sizes = sizes
+        self.share = allowance.share
+        member = mapping.members[0]
+        counts = {name: np.ceil(planner.extent(*group) / sizes[name]) for name, group in mapping.groups.items()}
+        spatial = {name: count for name, count in counts.items() if name in mapping.target.axes}
+        self.turns = self._turns({"": planner.extent(*mapping.batch), **spatial}, allowance.cores)
+        """How many tiles a core has along the batch, whose name is empty, and along each loop of the results."""
+        self.tiles = math.prod(self.turns.values())
+        self.steps = planner.extent(*mapping.passes) * math.prod(counts[n] for n in counts if n not in spatial)
+        self.step_cycles = math.prod(sizes[name] / member.extents[name] for name in sizes) * member.cycles
+        self.fetching = defaultdict[str, Grid](int)
+        self.stepping = defaultdict[str, Grid](int)
+        self.finishing = defaultdict[str, Grid](int)
+        """For each stage, how long each pipe or ring of buffers is busy with one tile."""
+        self.room = defaultdict[str, Grid](int)
+
+    @staticmethod
+    def _turns(counts: Mapping[str, Grid], cores: int) -> dict[str, Grid]:
+        grids = np.stack(np.broadcast_arrays(*counts.values()), -1)
+        turns = np.ceil(grids[..., None, :] / np.array([*_core_splits(len(counts), cores)]))
+        best = np.take_along_axis(turns, turns.prod(-1).argmin(-1)[..., None, None], -2)
+        return {name: best[..., 0, n] for n, name in enumerate(counts)}
+
+    def cycles(self, reuse: Sequence[Grid], epilogue: Epilogue) -> Grid:
+        """Returns the time of the product, or infinity where its tiles do not fit."""
+        unit = self.target.matrix_unit(self.mapping.family.sample)
+        assert unit
+        self.stepping[unit.pipe] += self.steps * self.step_cycles
+        fetch = feed = fetch_latency = feed_latency = 0
+        last_fetch = math.inf
+        for use, level in zip(self.mapping.inputs, reuse, strict=True):
+            links = self.target.route(use.loads[0].buffer.memory, use.operand.memory)
+            far = links[:-1]
+            time = self._feed(use, links)
+            feed = feed + time
+            feed_latency = max(feed_latency, sum(link.latency for link in links[-1:]))
+            fetch_latency = max(fetch_latency, sum(link.latency for link in far))
+            for link in far:
+                first, steps = self._fetch(use, link, level, time + 2 * feed_latency)
+                fetch = fetch + first
+                last_fetch = np.minimum(last_fetch, steps)
+        step = feed + feed_latency + self.step_cycles + unit.latency
+        # With two copies of its buffers, only two steps can be under way.
+        self.stepping["buffers"] = self.steps * step / 2
+        drain = self._finish(epilogue)
+        one_tile = _largest(self.stepping.values())
+        fill = fetch + fetch_latency + step - one_tile / self.steps
+        after_fetch = fetch_latency + step + (np.minimum(last_fetch, self.steps) - 1) * one_tile / self.steps
+        first_tile = np.maximum(fill + one_tile, _largest(self.fetching.values()) + after_fetch)
+        stages = self.fetching, self.stepping, self.finishing
+        times = []
+        for pipe in {pipe: None for stage in stages for pipe in stage}:
+            busy = self.tiles * sum(stage.get(pipe, 0) for stage in stages)
+            last = drain - self.finishing.get(pipe, 0)
+            if pipe in self.fetching:
+                times.append(busy + after_fetch + last)
+            else:
+                times.append(busy + (fill if pipe in self.stepping else first_tile) + last)
+        total = _largest(times) + self.tiles * (self.steps + MAX_COPIES) * _STEP_CYCLES
+        total = total * (1 + sum(map(self._is_transposed, self.mapping.inputs)) / 100)
+        for memory, taken in self.room.items():
+            total = np.where(taken <= self.target.memory(memory).capacity * self.share, total, math.inf)
+        return total
+
+    def _is_transposed(self, use: MappedOperand) -> bool:
+        return self.planner.stride(use.loads[0], self.mapping.groups[str(use.axes[-1])][-1].name) != 1
+
+    def _tile_room(self, use: MappedOperand, memory: str) -> Grid:
+        shape = [self.sizes[str(name)] for name in use.axes]
+        return _room(self.target.memory(memory), shape, use.access.dtype.itemsize)
+
+    def _feed(self, use: MappedOperand, links: Sequence[Link]) -> Grid:
+        """Counts the copy that gives a step an input, and returns its time."""
+        own, vector = use.operand.memory, self.target.vector.memory
+        self.room[own] = self.room[own] + self._tile_room(use, own)
+        if len(links) < 2:  # the vector unit may have to rearrange it
+            self.room[vector] = self.room[vector] + (1 + (own != vector)) * self._tile_room(use, vector)
+        if not links:
+            return 0
+        link = links[-1]
+        size = math.prod(self.sizes[str(name)] for name in use.axes) * use.access.dtype.itemsize
+        time = _transfer_cycles(link, size, self._box(use.loads[0], ())[1])
+        self.stepping[link.pipe] = self.stepping[link.pipe] + self.steps * time
+        return time
+
+    def _box(self, load: Load, whole: Group) -> tuple[list[Grid], Grid]:
+        """Returns the box that an access covers in a step and in some `whole` loops, and its consecutive bytes."""
+        counts: dict[str, Grid] = {}
+        for name, group in self.mapping.groups.items():
+            size = self.sizes[name]
+            wraps: Grid = False
+            for n, axis in enumerate(group):
+                row = self.planner.extent(*group[n + 1 :])
+                is_aligned = (size % row == 0) | (row % size == 0)
+                count = np.where(is_aligned, np.ceil(size / row), np.ceil((size - 1) / row) + 1)
+                counts[axis.name] = np.where(wraps, self.planner.extent(axis), count)
+                wraps = counts[axis.name] > 1
+        counts |= {axis.name: self.planner.extent(axis) for axis in whole}
+        shape: list[Grid] = []
+        run: Grid = load.dtype.itemsize
+        is_dense: Grid = True
+        for value, side in zip(load.indices[::-1], map(self.planner.number, load.buffer.shape[::-1]), strict=True):
+            steps = ((value.coefficient(name), counts[name]) for name in value.variables.intersection(counts))
+            span = np.minimum(1 + sum(side if step is None else abs(step) * (n - 1) for step, n in steps), side)
+            run = run * np.where(is_dense, span, 1)
+            is_dense = is_dense & (span == side)
+            shape.insert(0, span)
+        return shape, run
+
+    def _fetch(self, use: MappedOperand, link: Link, level: Grid, feeding: Grid) -> tuple[Grid, Grid]:
+        """Counts an input's copies into a memory on its way. Returns the time of one, and the steps that it serves.
+
+        It takes `feeding` cycles more until a step has its part.
+        """
+        load, memory = use.loads[0], self.target.memory(link.target)
+        sliding = sliding_passes(self.mapping)
+        boxes = [self._box(load, whole) for whole in ((), sliding, self.mapping.reducing)]
+        times = [_transfer_cycles(link, math.prod(shape) * load.dtype.itemsize, run) for shape, run in boxes]
+        rooms = [_room(memory, shape, load.dtype.itemsize) for shape, _ in boxes]
+        held, uses = self._kept(use)
+        time = np.choose(level, [*times, times[-1] * held])
+        room = np.choose(level, [*rooms, rooms[-1] * held])
+        steps = np.choose(level, [1, self.planner.extent(*sliding), self.steps, self.steps * held * uses])
+        count = self.steps / steps
+        is_repeated = count * self.tiles > 1
+        self.room[memory.name] = self.room[memory.name] + room * np.where(is_repeated, 1, 0.5)
+        self.fetching[link.pipe] = self.fetching[link.pipe] + count * time
+        # A copy of the buffer is filled again only when its last use is over.
+        copies = np.where(room * MAX_COPIES <= memory.capacity * self.share, MAX_COPIES, 2)
+        cycle = time + link.latency + feeding + steps * self.step_cycles
+        self.fetching[f"buffers of {use.operand.name} in {memory.name}"] = is_repeated * count * cycle / copies
+        return time, steps
+
+    def _kept(self, use: MappedOperand) -> tuple[Grid, Grid]:
+        """Returns how many tiles' inputs a core must hold to fetch each once, and how often it then uses them."""
+        in_batch = any(axis.name in use.value.variables for axis in self.mapping.batch)
+        held: Grid = 1
+        uses: Grid = 1
+        for name, turns in self.turns.items():
+            if name in use.axes or (not name and in_batch):
+                held = held * np.where(uses > 1, turns, 1)
+            else:
+                uses = uses * turns
+        return held, uses
+
+    def _finish(self, epilogue: Epilogue) -> Grid:
+        """Counts all that happens to the results, and returns how long that takes for the last tile."""
+        target, results = self.target, self.mapping.target
+        own, vector = results.operand.memory, target.vector
+        self.room[own] = self.room[own] + self._tile_room(results, own)
+        points = math.prod(self.sizes[str(name)] for name in results.axes)
+        size = points * results.access.dtype.itemsize
+        if epilogue.operations:
+            self.room[vector.memory] = self.room[vector.memory] + 2 * self._tile_room(results, vector.memory)
+            self.finishing[vector.pipe] = epilogue.operations * size / vector.bytes_per_cycle
+            links = target.route(own, vector.memory)
+            for link in links:
+                self.finishing[link.pipe] = self.finishing[link.pipe] + size / link.bytes_per_cycle
+            latency = sum(link.latency for link in links) + vector.latency
+            latency += max((self._move(load, vector.memory, GLOBAL) for load in epilogue.writes), default=0)
+        else:
+            latency = self._move(results.loads[0], own, results.loads[0].buffer.memory)
+        slowest = _largest(self.finishing.values())
+        strips = result_strips(target, points)
+        drain = slowest + (sum(self.finishing.values()) - slowest) / strips + latency
+        self.finishing["buffers of results"] = drain / MAX_COPIES
+        for load in epilogue.reads:
+            self._move(load, GLOBAL, vector.memory)
+        return drain
+
+    def _move(self, load: Load, source: str, destination: str) -> int:
+        """Counts the copies of one element for each result, and returns their latency."""
+        groups = {str(name): self.mapping.groups[str(name)] for name in self.mapping.target.axes}
+        sides = [self.sizes[name] for name, group in groups.items() if group[-1].name in load.variables]
+        inner = next((group[-1].name for group in reversed(groups.values()) if group[-1].name in load.variables), "")
+        is_consecutive = self.planner.stride(load, inner) == 1
+        size = math.prod(sides) * load.dtype.itemsize
+        links = self.target.route(source, destination)
+        for link in links:
+            run = (sides[-1] if is_consecutive else 1) * load.dtype.itemsize
+            stage = self.fetching if source == GLOBAL else self.finishing
+            stage[link.pipe] = stage[link.pipe] + _transfer_cycles(link, size, run)
+        return sum(link.latency for link in links)
