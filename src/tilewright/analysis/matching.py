@@ -7,33 +7,21 @@ from itertools import permutations
 from typing import Any
 
 from tilewright.analysis.dependences import any_conflict, carried_dependence, determined_variables
-from tilewright.ir.accesses import accesses, block_context
-from tilewright.ir.bounds import Ranges, fits_type, ranges_of, simplify
-from tilewright.ir.expr import Cast, Load, Op, Select, conjuncts, is_affine
+from tilewright.analysis.flat_nests import FlatNest as FlatNest
+from tilewright.analysis.flat_nests import composed_nest, formula, single_nest
+from tilewright.analysis.unification import Pairs, Unifier
+from tilewright.ir.accesses import Access, accesses, block_context
+from tilewright.ir.bounds import Ranges, ranges_of, simplify
+from tilewright.ir.expr import Constraint, Fold, Load, Select, at_least, can_fail, cast_to, conjuncts, is_affine
 from tilewright.ir.expr_printer import expr_text
-from tilewright.ir.index import ZERO, Expr, Index, has_data, index
+from tilewright.ir.index import ONE, ZERO, Expr, Index, has_data, index, least
 from tilewright.ir.intrinsic import Intrinsic
-from tilewright.ir.nests import axes_of, perfect_nest
-from tilewright.ir.node import Node, find, rewrite
-from tilewright.ir.reductions import commutes, keeps_order
-from tilewright.ir.stmt import Axis, Block, Body, Store, variables_of
+from tilewright.ir.node import find, rewrite
+from tilewright.ir.reductions import keeps_order, reduction_of
+from tilewright.ir.stmt import Axis, Block, Store, read_by, variables_of, written_by
 from tilewright.ir.substitute import substitute
 
-Pairs = list[tuple[Load, Expr]]
-"""Accesses of a meaning, each with what the workload has in its place."""
-
-
-@dataclass(frozen=True)
-class FlatNest:
-    """A perfect nest, with the stores of its blocks in terms of its loops."""
-
-    axes: tuple[Axis, ...]
-    """The loops, without those of extent 1."""
-    stores: tuple[Store, ...]
-    inits: tuple[Store | None, ...]
-    conditions: tuple[Expr, ...]
-    assumed: tuple[Expr, ...] = ()
-    """The conditions under which `stores` describe the nest."""
+_KEEPS_ORDER = "The instruction may reorder a floating-point reduction, which strict=True forbids."
 
 
 @dataclass(frozen=True)
@@ -47,6 +35,12 @@ class Match:
     """For each operand, the workload's element in terms of the nest's loops."""
     positions: Mapping[str, tuple[Index, ...]]
     """For each operand, the coordinates of that access in terms of the nest's loops."""
+    values: Mapping[str, Expr]
+    """The value of each scalar and of each extent that a call gives."""
+    cut: Mapping[str, tuple[Axis, int]]
+    """For each such extent, the nest's loop and the maximum."""
+    is_composed: bool = False
+    """Whether `nest` is a formula for several nests."""
 
 
 @dataclass(frozen=True)
@@ -56,47 +50,78 @@ class Mismatch:
     reason: str
 
 
-def flat_nest(body: Body) -> FlatNest | None:
-    """Describes a body as a `FlatNest`, or returns None unless it is one perfect nest around stores."""
-    loops, inner = perfect_nest(body[0]) if len(body) == 1 else ([], body)
-    units = {axis.name: axis.start for axis in axes_of(loops) if axis.extent.constant == 1}
-    stores: list[Store] = []
-    inits: list[Store | None] = []
-    guards: set[tuple[Expr, ...]] = set()
-    for node in inner:
-        block = node if isinstance(node, Block) else Block("", (), (node,))
-        if not block.store or block.temporaries or any(loop.temporaries for loop in loops):
-            return None
-        values = {name: substitute(binding, units) for name, binding in block.bindings.items()} or units
-        stores.append(substitute(block.store, values))
-        inits.append(block.init and substitute(block.init, values))
-        guards.add(
-            conjuncts(*(substitute(c, units) for c in block.predicate), *(substitute(c, values) for c in block.domain))
-        )
-    axes = tuple(axis for axis in axes_of(loops) if axis.name not in units)
-    return FlatNest(axes, tuple(stores), tuple(inits), guards.pop()) if len(guards) == 1 else None
-
-
 @lru_cache(maxsize=256)
-def match(block: Block, intrinsic: Intrinsic, strict: bool) -> Match | Mismatch:
-    """Matches a block with an intrinsic. Loops, and the operands of commutative operators, may be in any order."""
-    meaning, nest = flat_nest(intrinsic.meaning.body), flat_nest(block.body)
-    if meaning is None or nest is None:
-        return Mismatch(f"{'The block' if meaning else 'Its meaning'} is not one perfect nest of loops around stores.")
-    if not any(isinstance(store.value, Select) for store in meaning.stores):
-        nest = inside_borders(nest)
-    extents = [sorted(expr_text(axis.extent) for axis in side.axes) for side in (meaning, nest)]
-    if extents[0] != extents[1] or any(axis.variables & set(ranges_of(nest.axes)) for axis in nest.axes):
-        wanted, got = (" x ".join(side) or "1" for side in extents)
-        return Mismatch(f"The instruction's loops have the extents {wanted}, and the block's {got}.")
+def match(block: Block, intrinsic: Intrinsic, strict: bool, fastmath: bool = False) -> Match | Mismatch:
+    """Matches a block with an intrinsic, whatever the order of its loops and however its nests divide the work."""
+    unifier = Unifier(intrinsic.scalars, True, fastmath and not strict)
+    meaning, nest = single_nest(intrinsic.meaning), single_nest(block)
+    found: Match | Mismatch | None = None
+    if meaning and nest:
+        if not any(isinstance(store.value, Select) for store in meaning.stores):
+            nest = inside_borders(nest)
+        found = _match_nests(meaning, nest, intrinsic, unifier)
+        if isinstance(found, Match):
+            return _hazard(block, found, strict) or _with_extents(found, may_skip=not any(nest.inits))
+        if not intrinsic.scalars:
+            return found
+    meaning, nest = composed_nest(intrinsic.meaning), composed_nest(block)
+    if not meaning or not nest:
+        return found or Mismatch("The block is not a series of rectangular nests that each finish their results.")
+    if isinstance(found := _match_nests(meaning, nest, intrinsic, unifier), Mismatch):
+        return found
+    found = replace(found, is_composed=True)
+    return _composed_hazard(block, found, strict) or _with_extents(found, may_skip=False)
+
+
+def _match_nests(meaning: FlatNest, nest: FlatNest, intrinsic: Intrinsic, unifier: Unifier) -> Match | Mismatch:
+    def takes(wanted: Axis, axis: Axis) -> bool:
+        if intrinsic.extent_of(wanted.name):
+            return bool(axis.extent.terms) or axis.extent.offset <= wanted.extent.offset
+        return wanted.extent == axis.extent
+
+    missing = min(len(meaning.axes) - len(nest.axes), len(intrinsic.extents))
+    axes = (*nest.axes, *(Axis(f"'absent{n}", ZERO, ONE) for n in range(missing)))
+
+    def orders() -> Iterator[Sequence[Axis]]:
+        if len(meaning.axes) == len(axes) and variables_of(nest.axes).isdisjoint(ranges_of(nest.axes)):
+            yield from (order for order in permutations(axes) if all(map(takes, meaning.axes, order)))
+
+    if next(orders(), None) is None:
+        wanted = sorted(("up to " if intrinsic.extent_of(a.name) else "") + expr_text(a.extent) for a in meaning.axes)
+        got = sorted(expr_text(axis.extent) for axis in nest.axes)
+        first, second = (" x ".join(side) or "1" for side in (wanted, got))
+        return Mismatch(f"The instruction's loops have the extents {first}, and the block's {second}.")
     if len(meaning.stores) != len(nest.stores):
         return Mismatch(f"The instruction has {len(meaning.stores)} statements, and the block {len(nest.stores)}.")
-    for order in permutations(nest.axes):
-        if all(a.extent == b.extent for a, b in zip(meaning.axes, order, strict=True)):
-            for pairs in readings(meaning, nest):
-                if found := _operands(pairs, meaning, nest, order):
-                    return _hazard(block, found, strict) or found
+    for order in orders():
+        for pairs in unifier.readings(meaning, nest):
+            if found := _operands(pairs, meaning, nest, order, intrinsic):
+                return found
     return Mismatch(f"The instruction computes {formula(meaning)}, and the block {formula(nest)}.")
+
+
+def _with_extents(found: Match, may_skip: bool) -> Match:
+    """Takes the conditions that only cut a loop short into its extent, if calls give that.
+
+    `may_skip` says whether an empty loop leaves the block nothing to do.
+    """
+    nest, values = found.nest, dict(found.values)
+    inner = ranges_of(nest.axes)
+    for name, (axis, most) in found.cut.items():
+        ends = {
+            condition: condition.index + index(axis.name) + 1
+            for condition in nest.conditions
+            if isinstance(condition, Constraint) and not condition.equality
+            if condition.index.coefficient(axis.name) == -1 and condition.variables & inner.keys() == {axis.name}
+        }
+        values[name] = extent = least(axis.stop, *ends.values()) - axis.start
+        filled = conjuncts(*(at_least(end - axis.start, 1) for end in (axis.stop, *ends.values())))
+        conditions = (*(c for c in nest.conditions if c not in ends), *(filled if may_skip else ()))
+        fits = [at_least(most, extent)] if axis.extent.terms else []
+        nest = replace(
+            nest, conditions=conditions, assumed=conjuncts(*nest.assumed, *fits, *(() if may_skip else filled))
+        )
+    return replace(found, nest=nest, values=values)
 
 
 def without_divisions(store: Store, ranges: Ranges) -> Store:
@@ -112,20 +137,6 @@ def without_divisions(store: Store, ranges: Ranges) -> Store:
     return rewrite(store, visit) if any(value.compounds for value in find(Index, store)) else store
 
 
-def has_gather(*roots: Node) -> bool:
-    """Says whether the subscript of some access depends on data."""
-    found: list[Load | Store] = [*find(Load, *roots), *find(Store, *roots)]
-    return any(has_data(value) for access in found for value in access.indices)
-
-
-def formula(nest: FlatNest) -> str:
-    """Prints a nest's statements and types, for a message."""
-    types = dict.fromkeys(load.dtype.name for store in nest.stores for load in (store.target, *find(Load, store)))
-    inits = [f"starting from {expr_text(init.value)}" for init in nest.inits if init]
-    statements = "; ".join(f"{expr_text(store.target)} = {expr_text(store.value)}" for store in nest.stores)
-    return " ".join([statements, "in", " and ".join(types), *inits])
-
-
 def inside_borders(nest: FlatNest) -> FlatNest:
     """Views a padded copy as a plain one, assuming that its whole tile lies inside the source."""
     match nest.stores:
@@ -135,66 +146,32 @@ def inside_borders(nest: FlatNest) -> FlatNest:
     return nest
 
 
-def readings(meaning: FlatNest, nest: FlatNest) -> Iterator[Pairs]:
-    """Yields each way to unify the nest's statements with the meaning's.
-
-    An operand may stand for a whole expression, which a copy could compute. If the meaning widens an integer operand,
-    that expression has the wider type, and all its values fit the operand's.
-    """
-
-    def parts(stores: Sequence[tuple[Store, Store | None]]) -> list[Expr]:
-        return [part for store, init in stores for part in (store.target, store.value, *([init.value] if init else []))]
-
-    wanted = list(zip(meaning.stores, meaning.inits, strict=True))
-    for order in permutations(zip(nest.stores, nest.inits, strict=True)):
-        if all((a[1] is None) == (b[1] is None) for a, b in zip(wanted, order, strict=True)):
-            yield from _unify_all(parts(wanted), parts(order))
-
-
-def _unify_all(patterns: Sequence[Expr], values: Sequence[Expr]) -> Iterator[Pairs]:
-    if not patterns:
-        yield []
-        return
-    for first in _unify(patterns[0], values[0]):
-        for rest in _unify_all(patterns[1:], values[1:]):
-            yield first + rest
-
-
-def _unify(pattern: Expr, value: Expr) -> Iterator[Pairs]:
-    if pattern.dtype != value.dtype:
-        return
-    match pattern, value:
-        case Load() as wanted, _:
-            yield [(wanted, value)]
-        case Cast(_, Load() as wanted), Cast(_, inner) if wanted.dtype == inner.dtype:
-            yield [(wanted, inner)]
-        case Cast(_, Load() as wanted), _:
-            if fits_type(value, wanted.dtype):
-                yield [(wanted, value)]
-        case Op(name, wanted_operands) as op, Op(other, operands) if name == other:
-            yield from _unify_all(wanted_operands, operands)
-            if commutes(op):
-                yield from _unify_all(wanted_operands, operands[::-1])
-        case (Cast(), Cast()) | (Select(), Select()):
-            yield from _unify_all(
-                *([child for child in side.children() if isinstance(child, Expr)] for side in (pattern, value))
-            )
-        case _ if pattern == value and not pattern.variables:
-            yield []
-
-
-def _operands(pairs: Pairs, meaning: FlatNest, nest: FlatNest, order: Sequence[Axis]) -> Match | None:
+def _operands(
+    pairs: Pairs, meaning: FlatNest, nest: FlatNest, order: Sequence[Axis], intrinsic: Intrinsic
+) -> Match | None:
     """Solves for each operand's elements, given which of the nest's axes stands for each of the meaning's."""
-    in_loops = {a.name: index(b.name) - b.start + a.start for a, b in zip(meaning.axes, order, strict=True)}
+    partners = dict(zip(meaning.axes, order, strict=True))
+    in_loops = {a.name: index(b.name) - b.start + a.start if b in nest.axes else a.start for a, b in partners.items()}
     starts = {axis.name: axis.start for axis in nest.axes}
     ranges = ranges_of(nest.axes)
     elements: dict[str, Load] = {}
     own: dict[str, Load] = {}
     places: dict[str, tuple[Index, ...]] = {}
+    scalars: dict[str, Expr] = {}
     for wanted, got in pairs:
+        if isinstance(wanted, Fold):
+            folded = variables_of(substitute(wanted, in_loops).axes).intersection(ranges)
+            if not isinstance(got, Fold) or folded != variables_of(got.axes):
+                return None
+            continue
+        name = wanted.buffer.name
+        if name in intrinsic.scalars:
+            value = cast_to(wanted.dtype, got)
+            if not is_uniform(got, nest) or scalars.setdefault(name, value) != value:
+                return None
+            continue
         if not isinstance(got, Load) or got.dtype != wanted.dtype:
             return None
-        name = wanted.buffer.name
         positions = [substitute(value, in_loops) for value in wanted.indices]
         if name not in elements:
             along = [_widest(position, nest.axes) for position in positions]
@@ -208,7 +185,14 @@ def _operands(pairs: Pairs, meaning: FlatNest, nest: FlatNest, order: Sequence[A
         there = substitute(elements[name], coordinates_at(positions))
         if any(map(has_data, got.indices)) or simplify(there, ranges) != simplify(got, ranges):
             return None
-    return Match(nest, elements, own, places)
+    cut = {given.name: (b, given.most) for a, b in partners.items() if (given := intrinsic.extent_of(a.name))}
+    return Match(nest, elements, own, places, scalars, cut)
+
+
+def is_uniform(value: Expr, nest: FlatNest) -> bool:
+    """Tells whether a value is the same throughout a nest, so that it can be computed before."""
+    is_changed = not read_by(value).isdisjoint(written_by(*nest.stores))
+    return value.variables.isdisjoint(ranges_of(nest.axes)) and not is_changed and not can_fail(value)
 
 
 def _widest(position: Index, axes: Sequence[Axis]) -> str | None:
@@ -225,21 +209,38 @@ def _hazard(block: Block, found: Match, strict: bool) -> Mismatch | None:
     for store in nest.stores:
         used = variables_of(store.indices).intersection(names)
         if keeps_order(store, strict) and len(used) < len(names):
-            return Mismatch("The instruction may reorder a floating-point reduction, which strict=True forbids.")
+            return Mismatch(_KEEPS_ORDER)
         if not determined_variables(store.indices, ranges, (), names).issuperset(used):
             return Mismatch(f"Different results of the instruction may be one element of {store.buffer.name}.")
     inside = accesses(block.body, context)
     updates = [access for access in inside if not (access.context.init and access.write)]
     if conflict := carried_dependence(updates, len(context.axes), names, lambda pair: pair.commutes(False)):
         return Mismatch(f"The block's iterations depend on each other through {conflict.first.buffer.name}.")
-    written = [access for access in inside if access.write]
-    for store in nest.stores:
-        if sum(load.buffer == store.buffer for load in found.accesses.values()) > 1:
-            mine = [access for access in written if access.buffer == store.buffer]
-            others = [a for a in inside if a.buffer == store.buffer and not a.write and not a.accumulates]
-            if len(mine) > 1 or any_conflict(mine, others, len(context.axes)):
-                return Mismatch(f"Two operands of the instruction may share an element of {store.buffer.name}.")
+    return _shared_element(inside, found, len(context.axes))
+
+
+def _shared_element(inside: Sequence[Access], found: Match, depth: int) -> Mismatch | None:
+    for buffer in (store.buffer for store in found.nest.stores):
+        if sum(load.buffer == buffer for load in found.accesses.values()) > 1:
+            mine = [access for access in inside if access.write and access.buffer == buffer]
+            others = [a for a in inside if a.buffer == buffer and not a.write and not a.accumulates]
+            if len(mine) > 1 or any_conflict(mine, others, depth):
+                return Mismatch(f"Two operands of the instruction may share an element of {buffer.name}.")
     return None
+
+
+def _composed_hazard(block: Block, found: Match, strict: bool) -> Mismatch | None:
+    """Returns why the match of a formula is unsafe, or None. Composing has checked the order of the iterations."""
+    context = block_context(block)
+    if find(Fold, *found.nest.stores) and any(reduction_of(s) and keeps_order(s, strict) for s in find(Store, block)):
+        return Mismatch(_KEEPS_ORDER)
+    names = [axis.name for axis in found.nest.axes]
+    ranges = {**context.ranges, **ranges_of(found.nest.axes)}
+    for store in found.nest.stores:
+        used = variables_of(store.indices).intersection(names)
+        if not determined_variables(store.indices, ranges, (), used).issuperset(used):
+            return Mismatch(f"Different results of the instruction may be one element of {store.buffer.name}.")
+    return _shared_element(accesses(block.body, context), found, len(context.axes))
 
 
 def coordinate_name(axis: int) -> str:

@@ -16,7 +16,7 @@ def intrinsic_problem(site: Site[Block]) -> str | None:
     """Returns why a block cannot run on the intrinsic that it names, or None if it can."""
     if (intrinsic := site.node.intrinsic) is None:
         return None
-    found = match(site.node, intrinsic, site.program.strict)
+    found = match(site.node, intrinsic, site.program.strict, site.program.fastmath)
     if isinstance(found, Mismatch):
         return found.reason
     for operand in intrinsic.operands:
@@ -34,6 +34,8 @@ def suits(site: Site[Block], element: Load, operand: Operand, intrinsic: Intrins
     if operand.swizzle != buffer.swizzle and (operand.swizzle or _takes_rows_in_order(operand, intrinsic)):
         return False
     dense = [axis for axis in range(len(shape) - operand.contiguous, len(shape)) if shape[axis].constant != 1]
+    # An axis whose extent calls give may have no loop in the block.
+    dense = [n for n in dense if coordinate_name(n) in element.variables or not intrinsic.extent_along(operand.name, n)]
     box = {coordinate_name(axis): (ZERO, extent - 1) for axis, extent in enumerate(shape)}
     indices = substitute(element, site.node.bindings).indices
     if operand.layout:

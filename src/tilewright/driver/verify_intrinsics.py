@@ -2,25 +2,28 @@
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
+from tilewright.analysis.flat_nests import single_nest
 from tilewright.codegen.c.module import emit
 from tilewright.driver.backends import backend_for, load
 from tilewright.errors import Error
 from tilewright.ir.arguments import Array, argument_strides
 from tilewright.ir.buffer import GLOBAL, Buffer
 from tilewright.ir.dtypes import FLOAT32, is_bfloat16, is_float, limits
-from tilewright.ir.expr import Load
-from tilewright.ir.index import ONE
-from tilewright.ir.intrinsic import Intrinsic
-from tilewright.ir.node import find
+from tilewright.ir.expr import Load, less
+from tilewright.ir.index import ONE, index
+from tilewright.ir.intrinsic import Extent, Intrinsic
+from tilewright.ir.nests import guarded
+from tilewright.ir.node import find, rewrite
 from tilewright.ir.program import ArrayParameter, Program
-from tilewright.ir.stmt import Block, Loop, temporaries_of
+from tilewright.ir.stmt import Block, Loop, temporaries_of, written_by
 from tilewright.ir.substitute import replace_accesses
 from tilewright.normalize.blocks import normalize
 from tilewright.runtime.cache import cached
@@ -38,6 +41,8 @@ from tilewright.targets.intrinsics.hopper import is_bulk_copy
 MARGIN = 65
 """Elements around each operand. They show a stray store, and being odd in number, a load that assumes alignment."""
 
+_MAX_LENGTH = 4096
+"""No greater extent is tried, since the rounding of a longer sum could exceed the tolerance."""
 _TOLERANCES = {2: 4e-3, 4: 1e-5, 8: 1e-13}
 
 
@@ -93,16 +98,25 @@ def _check_on_cpu(intrinsic: Intrinsic, cpu: Cpu) -> None:
 def _try_code(intrinsic: Intrinsic, cpu: Cpu) -> bool:
     """Runs the meaning and the code, each in a process of its own, and compares their results."""
     compiler = find_compiler()
-    plain, tensorized, calls = trial(intrinsic)
-    try:
-        expected, got = (run_standalone(compiler, emit(each, cpu), calls, MARGIN) for each in (plain, tensorized))
-    except ResourceError:  # a kernel without the instruction would be cached for good
-        raise
-    except Error as error:
-        raise _CheckFailed(str(error)) from None
-    if problem := difference(plain, expected, got):
-        raise _CheckFailed(problem)
+    for lengths in _lengths(intrinsic):
+        plain, tensorized, calls = trial(intrinsic, lengths)
+        case = f"with {', '.join(f'{extent.name}={n}' for extent, n in lengths.items())}, " if lengths else ""
+        try:
+            expected, got = (run_standalone(compiler, emit(each, cpu), calls, MARGIN) for each in (plain, tensorized))
+        except ResourceError:  # a kernel without the instruction would be cached for good
+            raise
+        except Error as error:
+            raise _CheckFailed(f"{case}{error}") from None
+        if problem := difference(plain, expected, got):
+            raise _CheckFailed(f"{case}{problem}")
     return True
+
+
+def _lengths(intrinsic: Intrinsic) -> list[dict[Extent, int]]:
+    """Lists the extents to try: the greatest, the least, and odd ones between."""
+    tops = {extent: min(extent.most, _MAX_LENGTH) for extent in intrinsic.extents}
+    between = {extent: max((top - 2 - 2 * n) | 1, 1) for n, (extent, top) in enumerate(tops.items())}
+    return [tops, dict.fromkeys(tops, 1), between] if tops else [{}]
 
 
 def _check_on_gpu(intrinsic: Intrinsic, gpu: Gpu) -> None:
@@ -166,25 +180,70 @@ def _view(buffer: Buffer, flat: Array) -> Array:
     )
 
 
-def trial(intrinsic: Intrinsic) -> tuple[Program, Program, list[list[Array]]]:
+def trial(
+    intrinsic: Intrinsic, lengths: Mapping[Extent, int] | None = None
+) -> tuple[Program, Program, list[list[Array]]]:
     """Returns the meaning, the same with the instruction in its place, and padded flat arrays for several calls."""
     plain, calls = _spaced_meaning(intrinsic)
+    ends = {loop: length for extent, length in (lengths or {}).items() for loop in extent.loops}
+
+    def cut(node: Any) -> Any:
+        if not isinstance(node, Loop) or node.name not in ends:
+            return node
+        return replace(node, body=guarded(node.body, [less(index(node.name), ends[node.name])]))
+
+    plain = rewrite(plain, cut)
     s = Schedule(plain)
-    s.tensorize(s.blockize(find(Loop, plain)[0].name), intrinsic)
+    blocks = s.blocks()
+    s.tensorize(s.blockize(s.loops(blocks[0])[0], blocks[-1]), intrinsic)
     return plain, s.program, calls
 
 
 def _spaced_meaning(intrinsic: Intrinsic, is_dense: bool = False) -> tuple[Program, list[list[Array]]]:
     """Returns the meaning on arrays with gaps, unless they are to be dense, and those arrays for several calls."""
     plain = intrinsic.meaning if find(Block, intrinsic.meaning) else normalize(intrinsic.meaning)
-    for buffer in () if is_dense else plain.inputs:
-        spaced = _spaced(buffer, intrinsic.operand(buffer.name).contiguous)
+    for operand in () if is_dense else intrinsic.operands:
+        buffer = plain.buffers[operand.name]
+        spaced = _spaced(buffer, operand.contiguous)
         plain = replace_accesses(plain, buffer.name, lambda indices, spaced=spaced: Load(spaced, indices))  # type: ignore[misc]
         others = (p if p.name != buffer.name else ArrayParameter(p.name, spaced) for p in plain.parameters)
         plain = replace(plain, parameters=tuple(others))
     generator = np.random.default_rng(0)
     kinds = "random", "random", "small", "special", "least", "greatest", "extreme"
-    return plain, [[_values(generator, buffer, kind) for buffer in plain.inputs] for kind in kinds]
+    calls = [[_values(generator, buffer, kind) for buffer in plain.inputs] for kind in kinds]
+    return plain, _with_scales(generator, intrinsic, calls)
+
+
+def _with_scales(generator: np.random.Generator, intrinsic: Intrinsic, calls: list[list[Array]]) -> list[list[Array]]:
+    """Gives the scalars of some calls likely values, and adds calls with others.
+
+    Floats that scale a sum of integers count as scalars. They are finite, and some are too small to saturate a result.
+    """
+    meaning = intrinsic.meaning
+    requantizes = not single_nest(meaning) and not any(is_float(meaning.buffers[n].dtype) for n in _results(intrinsic))
+    scales = {
+        n: buffer.dtype
+        for n, buffer in enumerate(meaning.inputs)
+        if buffer.name in intrinsic.scalars or (requantizes and is_float(buffer.dtype))
+    }
+    if not scales:
+        return calls
+    sizes = [*[None] * len(calls), 1, -1, 2**-6, 2**-9, 2**-12]
+    calls = [list(call) for call in (*calls, *[calls[0]] * (len(sizes) - len(calls)))]
+    for call, size in zip(calls, sizes, strict=True):
+        for n, dtype in scales.items():
+            count = len(call[n])
+            if size in (1, -1):
+                call[n] = np.full(count, size if is_float(dtype) else max(size, 0), dtype)
+            elif is_float(dtype):
+                call[n] = (generator.uniform(0.5, 2, count) * (size or generator.choice([-1, 1]))).astype(dtype)
+            else:
+                call[n] = generator.integers(0, 16, count).astype(dtype)
+    return calls
+
+
+def _results(intrinsic: Intrinsic) -> list[str]:
+    return [operand.name for operand in intrinsic.operands if operand.name in written_by(intrinsic.meaning)]
 
 
 def _spaced(buffer: Buffer, contiguous: int) -> Buffer:

@@ -91,6 +91,19 @@ class Op(Expr):
 
 
 @immutable
+class Fold(Expr):
+    """A reduction of `term` over some loops. No program has one: only the formula of several nests does."""
+
+    combiner: str
+    term: Expr
+    axes: tuple[Index, ...]
+
+    @property
+    def dtype(self) -> DType:
+        return self.term.dtype
+
+
+@immutable
 class Select(Expr):
     """A conditional expression, which evaluates only the side that it picks."""
 

@@ -20,6 +20,7 @@ from tilewright.ir.expr import (
     Constraint,
     Exact,
     Failure,
+    Fold,
     Junction,
     Load,
     Op,
@@ -135,6 +136,9 @@ def _phrase(expr: Expr) -> _Phrase:
             return _constraint(value, "!=")
         case Op():
             return _operation(expr)
+        case Fold(combiner, term, axes):
+            name = "sum" if combiner == "add" else combiner
+            return _call(name, f"{_typed(term).text} over {', '.join(map(index_text, axes))}")
         case Select(condition, then, otherwise):
             first, second = _operands(then, otherwise)
             return _Phrase(

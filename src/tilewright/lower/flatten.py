@@ -31,6 +31,8 @@ class IntrinsicCall(Stmt):
     elements: tuple[Load, ...]
     may_fuse: bool = False
     """Whether its products are terms of a sum over a loop, and so need not be rounded."""
+    values: tuple[Expr, ...] = ()
+    """The extents and the scalars, in the order of the intrinsic's `values`."""
 
     @property
     def arguments(self) -> tuple[Expr, ...]:
@@ -82,10 +84,8 @@ def flatten(program: Program) -> Program:
             node = replace(node, axes=node.axes[:1], body=(inner,), kind=kind, temporaries=())
         if not isinstance(node, Block):
             return map_bodies(node, body)
-        if node.intrinsic:  # matching needs the inits where they are
-            inside = _called(node, body(separate_inits(node, names).body), program.strict)
-        else:
-            inside = body(node.body)
+        # Matching needs the inits where they are.
+        inside = _called(node, body(separate_inits(node, names).body), program) if node.intrinsic else body(node.body)
         inside = tuple(substitute(child, node.bindings) for child in inside)
         if node.temporaries or any(isinstance(s, Leave) and s.block == node.name for s in statements(*inside)):
             inside = (Block(node.name, (), inside, temporaries=node.temporaries),)
@@ -101,11 +101,11 @@ def when(condition: Expr, then: Body, otherwise: Body = ()) -> Body:
     return (If(condition, then, otherwise),) if then or otherwise else ()
 
 
-def _called(block: Block, loops: Body, strict: bool) -> Body:
+def _called(block: Block, loops: Body, program: Program) -> Body:
     """Runs the instruction where its tile is full, and the block's own loops elsewhere."""
     intrinsic = block.intrinsic
     assert intrinsic
-    found = match(block, intrinsic, strict)
+    found = match(block, intrinsic, program.strict, program.fastmath)
     assert isinstance(found, Match)
     elements = []
     for name, position in intrinsic.placeholders:
@@ -120,11 +120,6 @@ def _called(block: Block, loops: Body, strict: bool) -> Body:
     if intrinsic.lanes > 1 and (partial := unproven([full], outer)):
         problem = f"Its tile is full only if {' and '.join(map(expr_text, partial))}. Try s.pad."
         raise Error(message(f"a warp cannot run a part of block {block.name}", block.origin, problem))
-    return when(
-        whole,
-        when(
-            TRUE if intrinsic.lanes > 1 else full,
-            (IntrinsicCall(intrinsic, tuple(elements), origin=block.origin),),
-            loops,
-        ),
-    )
+    values = tuple(found.values[name] for name in intrinsic.values)
+    call = IntrinsicCall(intrinsic, tuple(elements), False, values, origin=block.origin)
+    return when(whole, when(TRUE if intrinsic.lanes > 1 else full, (call,), loops))

@@ -10,7 +10,7 @@ from tilewright.ir.memoization import remembered
 from tilewright.ir.node import N, contains, find, node_count
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Body, Loop, Measure, Stmt, bodies, jumps_out, map_bodies
-from tilewright.lower.flatten import is_task
+from tilewright.lower.flatten import IntrinsicCall, is_task
 from tilewright.lower.heap import Reserve
 from tilewright.lower.variables import needed_by_address
 from tilewright.lower.vectorize.nodes import Define, Replayed, SteppedLoop, VectorVariable
@@ -83,6 +83,8 @@ def _can_move(node: Stmt, variables: Collection[str], is_in_task: bool) -> bool:
     if not (contains(Loop, node) or contains(SteppedLoop, node)) or jumps_out(node):
         return False
     if contains(Measure, node) or contains(Reserve, node):
+        return False
+    if any(call.intrinsic.setup for call in find(IntrinsicCall, node)):  # Its function knows which setup is in place.
         return False
     defined = {each.variable.name for each in find(Define, node)}
     if any(each.name not in defined for each in find(VectorVariable, node)):

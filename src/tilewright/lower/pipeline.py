@@ -34,6 +34,7 @@ from tilewright.lower.multiply_add import mark_fused_products
 from tilewright.lower.partial_tiles import separate_partial_tiles
 from tilewright.lower.prefetching import prefetch_operands
 from tilewright.lower.recurrences import shorten_recurrences
+from tilewright.lower.setups import hoist_setups
 from tilewright.lower.smaller_tiles import use_smaller_tiles
 from tilewright.lower.storage import physical, plan_storage
 from tilewright.lower.sum_forms import expose_sums, forward_sums, sum_each_lane
@@ -105,6 +106,7 @@ def after_each_pass(program: Program, target: Target) -> dict[str, Program]:
         run(write_out_lanes, target)  # Vector loops become scalar statements, early loads and wide moves.
     run(unroll)  # Unrolled loops are expanded, and indices are simplified.
     if target.has_vector_arithmetic:
+        run(hoist_setups)  # An intrinsic's configuration is set before the loops in which it stays the same.
         run(shorten_recurrences)  # A scalar recurrence keeps its last element in a variable.
         run(without_cheap_branches)  # A scalar loop selects where a branch would be hard to predict.
         run(filter_in_vectors, target)  # Vectors test the condition of a branch that a scalar loop keeps.

@@ -18,8 +18,10 @@ def split_operands(call: IntrinsicCall) -> tuple[list[Load], list[Load]]:
     """Returns the elements that an intrinsic only adds to, and its other ones."""
     stores = [store for store in statements(call.intrinsic.meaning) if isinstance(store, Store)]
     totals = {store.buffer.name for store in stores} - {store.buffer.name for store in stores if not term_of(store)}
+    totals = totals.difference(*map(other_accesses, stores))
     uses = list(zip(call.intrinsic.placeholders, call.elements, strict=True))
-    return [at for (name, _), at in uses if name in totals], [at for (name, _), at in uses if name not in totals]
+    others = [at for (name, _), at in uses if name not in totals]
+    return [at for (name, _), at in uses if name in totals], [*others, *find(Load, *call.values)]
 
 
 @remembered

@@ -17,7 +17,7 @@ from tilewright.targets.host import host_target, processor_name
 
 _LATER_FIELDS = re.compile(
     r", (?:is_ordered|is_array_sum|is_cuda|is_complex|fastmath=False, flushes)=False|, (?:swizzle|stages)=0|, grain=1\b"
-    r"|, geometry=None"
+    r"|, geometry=None|, extents=\(\), setup='', release=''"
 )
 """Matches the fields that the IR has gained since version 1 of the records, whose keys have to stay as they are."""
 _STORED_DIGESTS = {"118505ef": "7865b0b0", "577ce782": "39b6d872"}

@@ -1,6 +1,7 @@
 """Isolates a tile as a block."""
 
 from dataclasses import replace
+from typing import Any
 
 from tilewright.analysis.operands import intrinsic_problem
 from tilewright.ir.inits import from_anchor
@@ -9,13 +10,17 @@ from tilewright.ir.names import Names
 from tilewright.ir.nests import own_iterators
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Block, Loop
+from tilewright.ir.stmt import Block, Loop, touched_by
+from tilewright.ir.substitute import replace_declaration
 from tilewright.schedule.edits import blocks_in_scope, decompose_inits
-from tilewright.schedule.handles import find_block, find_loop, movable_loop
+from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal, require_movable
 
 
-def blockize(program: Program, loop: str) -> tuple[Program, str]:
+def blockize(program: Program, loop: str, last: str | None = None) -> tuple[Program, str]:
     """Wraps a loop in a new block, whose iterators are the enclosing loops, and returns the block.
+
+    With the block `last`, the statements beside the loop are wrapped too, up to the one that holds it. Temporaries that
+    only they use become the new block's own.
 
     Before:
         for i in range(8):
@@ -28,18 +33,42 @@ def blockize(program: Program, loop: str) -> tuple[Program, str]:
                     Y[4 * i_outer + i_inner] = X[4 * i_outer + i_inner]  # Y
     """
     site = movable_loop(program, loop, f"blockize loop {loop}")
-    inner = blocks_in_scope(site)
+    inner = [block for part in _parts(site, last) for block in blocks_in_scope(part)]
     outer = [b.node.name for b in inner if b.node.init and set(from_anchor(b.node, b.loops)) & set(site.loops)]
     site = find_loop(decompose_inits(program, outer), loop)
     name = Names(site.program).block(f"{inner[0].node.name if inner else loop}_block")
-    return wrapped(site, name), name
+    return wrapped(site, name, last), name
 
 
-def wrapped(site: Site[Loop], name: str) -> Program:
-    """Puts a loop into a block of this name."""
+def _parts(site: Site[Loop], last: str | None) -> list[Site[Any]]:
+    """Returns a loop and the statements after it, up to the one that holds a block."""
+    if last is None:
+        return [site]
+    action = f"blockize loop {site.node.name}"
+    path = find_block(site.program, last).path
+    end = path[len(site.path) - 1] if len(path) >= len(site.path) else None
+    if end is None or end.siblings is not site.siblings or end.position < site.position:
+        raise refusal(action, site, f"Block {last} must be in it, or in a later statement beside it.")
+    parts = [site.sibling(position) for position in range(site.position, end.position + 1)]
+    for part in parts:
+        require_movable(part, action)
+    return parts
+
+
+def wrapped(site: Site[Loop], name: str, last: str | None = None) -> Program:
+    """Puts a loop into a block of this name, perhaps with the statements up to the block `last`."""
     origin = next((inner.node.origin for inner in site.below(Block)), site.node.origin)
     branches = site.context.conditions[len(site.scope[0].context.conditions) :]
-    return site.replaced(Block(name, own_iterators(site.axes), (site.node,), branches, origin=origin))
+    body = tuple(part.node for part in _parts(site, last))
+    owner = site.parent.node if site.parent else site.program
+    elsewhere = touched_by(site.replaced(count=len(body))) if last else set()
+    declared = getattr(owner, "temporaries", ()) if last else ()
+    own = tuple(buffer for buffer in declared if buffer.name in touched_by(*body) - elsewhere)
+    program = site.program
+    for buffer in own:
+        program = replace_declaration(program, buffer.name)
+    block = Block(name, own_iterators(site.axes), body, branches, temporaries=own, origin=origin)
+    return (find_loop(program, site.node.name) if own else site).replaced(block, count=len(body))
 
 
 def run_on(program: Program, loop: str, intrinsic: Intrinsic) -> Program | None:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.analysis.dependences import Pair, any_conflict, differ
-from tilewright.analysis.matching import has_gather, without_divisions
+from tilewright.analysis.flat_nests import has_gather
+from tilewright.analysis.matching import without_divisions
 from tilewright.analysis.messages import conflict_text
 from tilewright.analysis.proofs import holds, range_conditions
 from tilewright.ir.bounds import Ranges, fits_type, ranges_of, simplify, size_ranges, symbolic_bound

@@ -18,6 +18,7 @@ from tilewright.schedule.consumers import ConsumerSteps
 from tilewright.schedule.cooperation import CooperationSteps
 from tilewright.schedule.delays import DelaySteps
 from tilewright.schedule.early_exits import EarlyExitSteps
+from tilewright.schedule.factoring import FactoringSteps
 from tilewright.schedule.fixed_point import FixedPointSteps
 from tilewright.schedule.full_tiles import FullTileSteps
 from tilewright.schedule.handles import find_block, find_buffer
@@ -57,6 +58,7 @@ class Schedule(
     CachingSteps,
     ReindexingSteps,
     PaddingSteps,
+    FactoringSteps,
     MaskSteps,
     VersionSteps,
     CheckSteps,

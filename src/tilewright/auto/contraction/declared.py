@@ -13,6 +13,7 @@ class DeclaredTensorizer(Tensorizer):
 
     where = "on a declared intrinsic"
     takes_any_blocks = True
+    factors_sums = True
 
     def families(self, nest: FlatNest) -> Sequence[Family]:
         return [family_of(intrinsic) for intrinsic in self.planner.target.intrinsics]

@@ -32,7 +32,8 @@ class DirectPlan:
 def direct_cycles(planner: Planner, mapping: LoopMapping) -> float:
     """Estimates the time of a mapping that is run directly. It is infinite if no tile is full."""
     member = mapping.members[0]
-    counts = [planner.extent(*group) // member.extents[name] for name, group in mapping.groups.items()]
+    shares = {name: planner.extent(*group) / member.extents[name] for name, group in mapping.groups.items()}
+    counts = [share if mapping.is_exact(name) else math.floor(share) for name, share in shares.items()]
     if not all(counts):
         return math.inf
     copied = [use for use in mapping.uses if not fits(planner, use, mapping, member)]
@@ -53,6 +54,8 @@ def run_directly(
     outer = [name for name in loops if all(axis.name != name for axis in mapping.inside)]
     inner: dict[str, str] = {}
     for name, group in mapping.groups.items():
+        if not group:
+            continue
         # An instruction that starts its own reduction has to run all of it.
         is_whole = any(mapping.meaning.inits) and group[-1] in mapping.reducing
         *tiles, inner[name] = split_group(planner, block, group, *([] if is_whole else [member.extents[name]]))
@@ -66,7 +69,7 @@ def run_directly(
     before = set(s.blocks())
     for use in mapping.inputs:
         if not isinstance(use.value, Load) or use.value.dtype != use.access.dtype:
-            access = substitute(use.access, {name: index(loop) for name, loop in inner.items()})
+            access = substitute(use.access, {name: index(inner.get(name, 0)) for name in mapping.groups})
             axes = [value for value in access.indices if value.terms]
             at = loop_around(planner, block, len(points))
             stage_input(planner, block, mapping, use, at, axes, use.operand.memory)

@@ -7,17 +7,22 @@ between targets is behind `Tensorizer` and `TilePlan` of `hooks.py`, which each 
 
 from collections.abc import Callable, Iterator, Sequence
 
+from tilewright.analysis.matching import Mismatch, match
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.direct import DirectPlan, run_directly
+from tilewright.auto.contraction.factoring import factor_sum
 from tilewright.auto.contraction.hooks import Tensorizer, TiledNest, TilePlan
 from tilewright.auto.contraction.isolation import convert_branch, hides_product, isolate
 from tilewright.auto.contraction.mappings import LoopMapping, MappedOperand, companions, mappings, workload
 from tilewright.auto.contraction.normalization import guard_subnormals, idealized, normalize
 from tilewright.auto.contraction.steps import current_value, loops_in_branch, order_loops, stage_input
+from tilewright.auto.fusion.epilogues import next_consumer
 from tilewright.ir.expr import Load
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import sites
 from tilewright.ir.stmt import Block
+from tilewright.schedule.blocks import blockize
+from tilewright.schedule.handles import find_block
 
 _ATTEMPTS = 3
 """How many plans are tried before a block is left to the other rules."""
@@ -37,7 +42,16 @@ def tensorize(planner: Planner, block: str, loops: Sequence[str], tensorizers: S
     """Runs a block's innermost loops, at most `loops`, on the first kind of instruction that can take them."""
 
     def on_any(block: str, loops: Sequence[str]) -> bool:
-        return any(_try_tensorizer(planner, block, loops, tensorizer) for tensorizer in tensorizers)
+        return any(_try_tensorizer(planner, block, loops, each) or factored(block, loops, each) for each in tensorizers)
+
+    def factored(block: str, loops: Sequence[str], tensorizer: Tensorizer) -> bool:
+        if not tensorizer.factors_sums or any(find_mappings(planner, block, loops, tensorizer, is_normalized=False)):
+            return False
+        with planner.attempt() as outcome:
+            own = factor_sum(planner, block, loops, tensorizer)
+            if not own or not _try_tensorizer(planner, block, own, tensorizer):
+                raise Declined("factoring does not help")
+        return not outcome.refusal
 
     return through_branch(planner, block, loops, tensorizers[-1], on_any)
 
@@ -148,10 +162,14 @@ def _run_in_tiles(planner: Planner, block: str, loops: Sequence[str], borders: S
     levels = nest.outer, nest.tasks, nest.passes, nest.tiles, nest.steps, nest.points.values()
     order_loops(planner, block, [name for level in levels for name in level])
     plan.before_staging(nest)
-    _stage_results(planner, nest, plan)
+    if not mapping.has_epilogue:
+        _stage_results(planner, nest, plan)
     _stage_inputs(planner, nest, plan, [operand for operand in mapping.inputs if operand not in plan.in_place()])
     _pad(planner, nest, plan)
-    plan.fuse_epilogue(nest)
+    if mapping.has_epilogue:
+        _take_epilogue(planner, nest, mapping)
+    else:
+        plan.fuse_epilogue(nest)
     plan.compute(nest)
     plan.schedule_copies(nest)
     plan.parallelize(nest)
@@ -185,12 +203,31 @@ def _stage_inputs(planner: Planner, nest: TiledNest, plan: TilePlan, inputs: Seq
 
 def _pad(planner: Planner, nest: TiledNest, plan: TilePlan) -> None:
     """Rounds partial tiles up to full ones. If spare instances might read outside an input, that gets a copy too."""
+    mapping = plan.mapping
+    results = mapping.target.axes if mapping.has_epilogue else ()
+    points = {name: loop for name, loop in nest.points.items() if not mapping.is_exact(name) and name not in results}
     if plan.in_place():
-        loops = [loop for name, loop in nest.points.items() if name not in plan.unpadded()]
+        loops = [loop for name, loop in points.items() if name not in plan.unpadded()]
         if planner.succeeds(planner.schedule.pad, nest.block, *loops):
             return
         _stage_inputs(planner, nest, plan, plan.in_place())
-    planner.schedule.pad(nest.block, *nest.points.values())
+    planner.schedule.pad(nest.block, *points.values())
+
+
+def _take_epilogue(planner: Planner, nest: TiledNest, mapping: LoopMapping) -> None:
+    """Moves the consumers of a reduction into its tiles, one by one, until a tile does what the instruction does."""
+    s, program = planner.schedule, planner.program
+    nest.epilogue = nest.block
+    while True:
+        tile = find_block(*blockize(planner.program, nest.steps[0], nest.epilogue)).node
+        if not isinstance(found := match(tile, mapping.family.sample, program.strict, program.fastmath), Mismatch):
+            return
+        consumer = next_consumer(planner, nest.epilogue, nest.depth)
+        if not consumer or not (loop := nest.innermost(nest.tiles)):
+            raise Declined(found.reason)
+        s.reverse_compute_at(consumer, loop)
+        planner.finish(consumer)
+        nest.epilogue = consumer
 
 
 def _summary(block: str, plan: TilePlan) -> str:

@@ -40,6 +40,8 @@ class TiledNest:
     """The temporary of each staged operand. The block that fills it has the same name."""
     store: str = ""
     """The block that takes results out of the accumulators."""
+    epilogue: str = ""
+    """The last block whose work the instruction does, if it has an epilogue. There are no accumulators then."""
 
     def innermost(self, *further: Sequence[str]) -> str | None:
         """Returns the last of the loops down to `passes`, followed by some further ones."""
@@ -116,6 +118,8 @@ class Tensorizer(ABC):
     """The name of the choice by which the tuner can turn it off."""
     takes_any_blocks = False
     """Whether its instructions may do other things than one reduction."""
+    factors_sums = False
+    """Whether a sum that it cannot take is tried without its sign and its scales."""
     strip_sizes: Sequence[int] = (128,)
     """The numbers of rows or columns into which a triangular factor may be cut. Most tiles should divide them."""
     keeps_sparse_branches = False

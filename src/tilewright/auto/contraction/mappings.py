@@ -7,36 +7,33 @@ both index the same ones. Several may, and are then fused. The others stay outsi
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import combinations, product
 
 from tilewright.analysis.dependences import determined_variables
-from tilewright.analysis.matching import (
-    FlatNest,
-    Pairs,
-    flat_nest,
-    formula,
-    has_gather,
-    inside_borders,
-    readings,
-    without_divisions,
-)
+from tilewright.analysis.flat_nests import FlatNest, formula, has_gather, with_leading_indices
+from tilewright.analysis.matching import inside_borders, is_uniform, without_divisions
+from tilewright.analysis.unification import Pairs, Unifier
 from tilewright.auto.context import Planner
+from tilewright.auto.contraction.meanings import mapped_part, meaning_of
 from tilewright.ir.bounds import ranges_of
-from tilewright.ir.buffer import GLOBAL, Buffer
+from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.dtypes import is_integer
 from tilewright.ir.expr import Cast, Constraint, Load, Select, can_fail, guarded_load
-from tilewright.ir.index import Expr, Index, index
+from tilewright.ir.index import Expr, index
 from tilewright.ir.intrinsic import Intrinsic, Operand
 from tilewright.ir.node import find
 from tilewright.ir.reductions import is_free_sum, term_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Loop, read_by, variables_of
-from tilewright.ir.substitute import bound_conditions, bound_store, replace_accesses, substitute
+from tilewright.ir.substitute import bound_conditions, bound_store, substitute
 from tilewright.targets.intrinsics.families import Family, Member
 
 _MAX_CHOSEN = 4
 """Any subset of this many loops may be fused. Of more, only the innermost ones."""
+_DEPTHS = 2048, 512, 128
+"""The limits that are tried for an extent that calls give. Caches hold no more, and longer sums lose accuracy."""
+_CALL_CYCLES = 20
 
 Group = tuple[Axis, ...]
 
@@ -143,9 +140,23 @@ class LoopMapping:
         return once and is_whole and accumulates and bool(self.reducing) and not any(self.meaning.inits)
 
     @property
+    def has_epilogue(self) -> bool:
+        """Whether the instruction also does the work of blocks after the reduction, which it then takes whole."""
+        return mapped_part(self.family.sample).has_epilogue
+
+    @property
+    def passes_scalars(self) -> bool:
+        """Whether a scalar of the instruction stands for something that the workload reads."""
+        return not read_by(*self.workload.stores) <= read_by(*(use.value for use in self.uses))
+
+    def is_exact(self, loop: str | None) -> bool:
+        """Says whether each call gives the extent of one of the instruction's loops, which then needs no padding."""
+        return bool(loop and self.family.sample.extent_of(loop))
+
+    @property
     def members(self) -> list[Member]:
         """The sizes of the instruction that need no loop which the workload lacks."""
-        empty = [name for name, group in self.groups.items() if not group]
+        empty = [name for name, group in self.groups.items() if not group and not self.is_exact(name)]
         return [member for member in self.family.members if all(member.extents[name] == 1 for name in empty)]
 
 
@@ -153,13 +164,6 @@ def family_of(intrinsic: Intrinsic) -> Family:
     """Returns the family whose only member is an intrinsic."""
     extents = {axis.name: axis.extent.offset for axis in meaning_of(intrinsic).axes}
     return Family(intrinsic, [Member(extents, intrinsic.cycles, lambda: intrinsic)])
-
-
-def meaning_of(intrinsic: Intrinsic) -> FlatNest:
-    """Returns what an intrinsic computes, as a nest."""
-    nest = flat_nest(intrinsic.meaning.body)
-    assert nest
-    return nest
 
 
 def is_copy(intrinsic: Intrinsic) -> bool:
@@ -183,10 +187,7 @@ def workload(blocks: Sequence[Site[Block]], axes: Sequence[Axis]) -> FlatNest | 
     context = blocks[0].context
     for name in dict.fromkeys(store.buffer.name for store in stores):
         if own := [axis for axis in context.axes[: context.private_depth(name) or 0] if axis in axes]:
-            buffer = blocks[0].program.buffers[name]
-            position = tuple(index(axis.name) for axis in own)
-            wide = replace(buffer, shape=(*(axis.extent for axis in own), *buffer.shape))
-            stores = [replace_accesses(store, name, partial(_behind, wide, position)) for store in stores]
+            stores = [with_leading_indices(store, name, own) for store in stores]
     conditions = [condition for site in blocks for condition in bound_conditions(site.node)]
     return FlatNest(tuple(axes), tuple(stores), (None,) * len(stores), tuple(conditions))
 
@@ -198,26 +199,29 @@ def residues(nest: FlatNest) -> dict[str, int]:
     return {a.name: n.offset for value, n in atoms for a in nest.axes if a.name in value.variables and not n.terms}
 
 
-def _behind(buffer: Buffer, position: tuple[Index, ...], indices: tuple[Index, ...]) -> Load:
-    return Load(buffer, position + indices)
-
-
 def _uses(intrinsic: Intrinsic, meaning: FlatNest, nest: FlatNest) -> Iterator[tuple[MappedOperand, ...]]:
     """Yields each way to pair the instruction's operands with the workload's. `tensorize` compares the inits."""
     targets, own = [store.target for store in meaning.stores], [store.target for store in nest.stores]
     bare = FlatNest(meaning.axes, meaning.stores, (None,) * len(targets), ())
 
-    def is_usable(pairs: Pairs) -> bool:
+    def on_arrays(pairs: Pairs) -> tuple[tuple[Load, Expr], ...]:
+        """Leaves out the scalars, or everything if one of them is not the same throughout."""
+        loads = [(access, value) for access, value in dict.fromkeys(pairs) if isinstance(access, Load)]
+        if not all(is_uniform(value, nest) for access, value in loads if access.buffer.name in intrinsic.scalars):
+            return ()
+        return tuple((access, value) for access, value in loads if access.buffer.name not in intrinsic.scalars)
+
+    def is_usable(pairs: Sequence[tuple[Load, Expr]]) -> bool:
         computed = [value for access, value in pairs if not isinstance(value, Load) or value.dtype != access.dtype]
-        if computed and (len(targets) > 1 or is_copy(intrinsic)):
+        if not pairs or (computed and (len(targets) > 1 or is_copy(intrinsic))):
             return False
         return len(dict(pairs)) == len(pairs) and all(
             read_by(value) and (access in targets or set(own).isdisjoint(find(Load, value))) for access, value in pairs
         )
 
     if len(targets) == len(own):
-        found = readings(bare, inside_borders(nest) if is_copy(intrinsic) else nest)
-        for pairs in filter(is_usable, map(list, dict.fromkeys(tuple(dict.fromkeys(pairs)) for pairs in found))):
+        found = Unifier(intrinsic.scalars).readings(bare, inside_borders(nest) if is_copy(intrinsic) else nest)
+        for pairs in filter(is_usable, dict.fromkeys(map(on_arrays, found))):
             yield tuple(MappedOperand(intrinsic.operand(a.buffer.name), a, value, a in targets) for a, value in pairs)
 
 
@@ -230,6 +234,8 @@ def _groups(family: Family, axis: Axis, uses: Sequence[MappedOperand], axes: Seq
     """Lists the groups of loops that could run along a loop of the instruction, the largest first."""
     alike = _alike(axis, uses, axes)
     long = [other for other in alike if other.extent.constant != 1]
+    if not alike and family.sample.extent_of(axis.name):
+        return [()]
     if not long:
         return [()] if any(member.extents[axis.name] == 1 for member in family.members) else [(a,) for a in alike[-1:]]
     if any(None in use.axes and axis.name in use.access.variables for use in uses) or is_copy(family.sample):
@@ -262,6 +268,7 @@ def mappings(planner: Planner, nest: FlatNest, family: Family) -> Iterator[LoopM
     # A loop over the remainders that a condition tests stays outside, since its iterations take different steps.
     divisors = residues(nest)
     remainders = [axis for axis in nest.axes if (axis.extent.constant or math.inf) <= divisors.get(axis.name, 0)]
+    takes_all_terms = mapped_part(family.sample).has_epilogue
     for uses in _uses(family.sample, meaning, nest):
         spatial = [axes[name] for name in planner.by_stride(uses[0].value, axes) if name in targets]
         reducing = [axis for axis in nest.axes if axis.name not in targets]
@@ -276,11 +283,41 @@ def mappings(planner: Planner, nest: FlatNest, family: Family) -> Iterator[LoopM
             along = targets.intersection(axis.name for axis in used)
             if len(set(used)) < len(used) or not all(_slides(use, groups) for use in uses):
                 continue
+            if takes_all_terms and not _holds_all(reducing, groups, family):
+                continue
             if determined_variables(store.indices, ranges, (), along) == along:
                 batch = tuple(axis for axis in spatial if axis not in used and axis.extent.constant != 1)
                 steps = tuple(axis for axis in reducing if axis in used or axis.extent.constant != 1)
                 overlapping = along.union(axis.name for axis in batch) - distinct
                 yield LoopMapping(family, meaning, nest, uses, groups, batch, steps, overlapping, is_free)
+
+
+def _holds_all(reducing: Sequence[Axis], groups: dict[str, Group], family: Family) -> bool:
+    """Says whether one call can run all of some loops."""
+    left = {axis for axis in reducing if axis.extent.constant != 1}
+    for name, group in groups.items():
+        if math.prod(axis.extent.constant or math.inf for axis in group) <= family.members[0].extents[name]:
+            left -= set(group)
+    return not left
+
+
+def fitted(planner: Planner, mapping: LoopMapping) -> LoopMapping:
+    """Sizes the loops whose extents calls give: as long as the workload's, or an even share of a longer reduction."""
+    (largest,) = mapping.family.members
+    intrinsic = mapping.family.sample
+    members = {}
+    for depth in _DEPTHS:
+        extents = dict(largest.extents)
+        for name in filter(mapping.is_exact, mapping.groups):
+            group, is_spatial = mapping.groups[name], name in mapping.target.axes
+            most = extents[name] if mapping.has_epilogue and not is_spatial else min(extents[name], depth)
+            if not variables_of(group):
+                length = max(planner.extent(*group), 2 if group else 1)
+                most = min(most, length) if is_spatial else -(-length // -(-length // most))
+            extents[name] = most
+        share = math.prod(extents.values()) / math.prod(largest.extents.values())
+        members[*extents.values()] = Member(extents, largest.cycles * share + _CALL_CYCLES, largest.make)
+    return replace(mapping, family=Family(intrinsic, list(members.values()))) if intrinsic.extents else mapping
 
 
 def mismatch(planner: Planner, nest: FlatNest, intrinsic: Intrinsic) -> str | None:
@@ -297,6 +334,8 @@ def mismatch(planner: Planner, nest: FlatNest, intrinsic: Intrinsic) -> str | No
                 dict.fromkeys(u.loads[0].buffer.name for u in found[0] if axis.name in u.access.variables)
             )
             return f"has no loop that indexes just {names}, to run along the instruction's {axis.name}"
+    if mapped_part(intrinsic).has_epilogue:
+        return "has a reduction that one call cannot take whole, since it is too long or its length is symbolic"
     return "has too few loops, or none that slide as the instruction's window does"
 
 

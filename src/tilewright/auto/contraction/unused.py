@@ -2,10 +2,14 @@
 
 from collections.abc import Iterator
 
-from tilewright.analysis.matching import formula
+from tilewright.analysis.flat_nests import composed_nest, formula, single_nest
 from tilewright.auto.context import Planner
-from tilewright.auto.contraction.mappings import companions, meaning_of, mismatch, workload
+from tilewright.auto.contraction.factoring import needs_fastmath
+from tilewright.auto.contraction.mappings import companions, family_of, mismatch, workload
+from tilewright.auto.contraction.meanings import meaning_of
+from tilewright.ir.expr import Fold
 from tilewright.ir.intrinsic import Intrinsic
+from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block
@@ -18,7 +22,11 @@ def explain_unused(planner: Planner, original: Program) -> Iterator[str]:
         if intrinsic not in used:
             blocks = (site for site in sites(original, Block) if site.node.store and site.loops)
             reasons = dict.fromkeys(_reason(planner, site, intrinsic) for site in blocks)
-            yield " ".join([f"{intrinsic.name} is not used. It computes {formula(meaning_of(intrinsic))}.", *reasons])
+            whole = single_nest(intrinsic.meaning) or composed_nest(intrinsic.meaning)
+            assert whole
+            if find(Fold, *meaning_of(intrinsic).stores):
+                reasons = {"Only s.tensorize places a meaning with several nests and several sums or results.": None}
+            yield " ".join([f"{intrinsic.name} is not used. It computes {formula(whole)}.", *reasons])
 
 
 def _reason(planner: Planner, site: Site[Block], intrinsic: Intrinsic) -> str:
@@ -26,5 +34,7 @@ def _reason(planner: Planner, site: Site[Block], intrinsic: Intrinsic) -> str:
     group = (companions(site) if has_several else []) or [site]
     nest = workload(group, site.axes)
     reason = mismatch(planner, nest, intrinsic) if nest else "has run-time checks or indices that depend on data"
+    if nest and reason and needs_fastmath(planner, nest, family_of(intrinsic)):
+        reason = "would match with its factors regrouped, which rounds differently and needs fastmath=True"
     origin = f" ({site.node.origin})" if site.node.origin else ""
     return f"{group[0].node.name}{origin} {reason or 'matches, but is refused or better served, as said above'}."

@@ -11,7 +11,8 @@ from tilewright.auto.contraction.derived import derived_families
 from tilewright.auto.contraction.direct import DirectPlan, direct_cycles
 from tilewright.auto.contraction.driver import find_mappings, open_blocks, tensorize
 from tilewright.auto.contraction.hooks import Tensorizer, TilePlan
-from tilewright.auto.contraction.mappings import LoopMapping, MappedOperand, fits
+from tilewright.auto.contraction.mappings import LoopMapping, MappedOperand, fits, fitted
+from tilewright.auto.contraction.meanings import mapped_part
 from tilewright.auto.contraction.steps import (
     loop_around,
 )
@@ -52,7 +53,8 @@ def tensorize_blocks(planner: Planner) -> None:
 def cpu_tensorizers(planner: Planner, threads: int, admits: SizeFilter | None = None) -> list[Tensorizer]:
     """Lists the kinds of instruction to try on a nest that may use some threads."""
     built_in = RegisterTiles(planner, threads, admits)
-    return [_DeclaredIntrinsics(planner, threads), built_in] if planner.target.intrinsics else [built_in]
+    kinds = {mapped_part(intrinsic).has_epilogue for intrinsic in planner.target.intrinsics}
+    return [*(_DeclaredIntrinsics(planner, threads, kind) for kind in sorted(kinds, reverse=True)), built_in]
 
 
 def tensorized_cycles(planner: Planner, site: Site[Block]) -> float | None:
@@ -165,11 +167,23 @@ class _DeclaredIntrinsics(DeclaredTensorizer, RegisterTiles):
 
     knob = None
 
+    def __init__(self, planner: Planner, threads: int, with_epilogue: bool) -> None:
+        super().__init__(planner, threads)
+        self.with_epilogue = with_epilogue
+
+    def accepts(self, mapping: LoopMapping) -> bool:
+        return mapping.has_epilogue == self.with_epilogue
+
     def plans(self, block: str, mappings: Sequence[LoopMapping]) -> Sequence[TilePlan | DirectPlan]:
         planner = self.planner
+        mappings = [fitted(planner, mapping) for mapping in mappings]
         plain = [mapping for mapping in mappings if mapping.is_plain]
+        # A scalar in a term keeps padding from making that term zero. In a packed factor it does not.
+        plain = [mapping for mapping in plain if not mapping.passes_scalars] or plain
+        if self.with_epilogue:
+            return super().plans(block, plain)
         reusing = [mapping for mapping in plain if any(is_reused(planner, mapping, use) for use in mapping.inputs)]
-        others = (DirectPlan(m, direct_cycles(planner, m)) for m in mappings if m not in reusing)
+        others = (DirectPlan(m, direct_cycles(planner, m)) for m in mappings if m not in reusing or m.passes_scalars)
         direct = [plan for plan in others if math.isfinite(plan.cycles)]
         plans = [*super().plans(block, reusing if direct else plain), *direct]
         return sorted(plans, key=lambda plan: plan.cycles)

@@ -31,6 +31,8 @@ class TiledLoop:
     size: int = 1
     least: int = 1
     """How long they are taken to be at least."""
+    is_exact: bool = False
+    """Whether each call gives its extent, so that a shorter tile needs no padding."""
 
     def count(self, planner: Planner) -> int:
         """Returns how many tiles lie along the loops."""
@@ -45,7 +47,8 @@ class TiledLoop:
     def is_ragged(self) -> bool:
         """Says whether the last tile may be partial."""
         extents = [axis.extent.constant for axis in self.group]
-        return self.size > 1 and (None in extents or math.prod(filter(None, extents)) % self.size > 0)
+        is_cut = None in extents or math.prod(filter(None, extents)) % self.size > 0
+        return self.size > 1 and is_cut and not self.is_exact
 
     def moves(self, use: MappedOperand) -> bool:
         """Says whether the loops index an operand."""
@@ -134,7 +137,7 @@ def least_length(mapping: LoopMapping, axis: str) -> int:
 def tile_of(planner: Planner, mapping: LoopMapping, member: Member) -> RegisterTile:
     """Builds the tile for one size of a mapping's instruction, with the usual handling of each input."""
     along = {
-        name: TiledLoop(group, name, member.extents[name], least_length(mapping, name))
+        name: TiledLoop(group, name, member.extents[name], least_length(mapping, name), mapping.is_exact(name))
         for name, group in mapping.groups.items()
     }
     *others, rows, columns = TiledLoop(()), TiledLoop(()), *(along[str(name)] for name in mapping.target.axes)

@@ -43,7 +43,7 @@ _UNROLLED_BLOCK = 32
 
 def plan_for(planner: Planner, tiling: Tiling) -> TilePlan:
     """Returns the plan that carries a tiling out."""
-    if not tiling.blocking.streams:
+    if not tiling.blocking.streams or tiling.tile.mapping.has_epilogue:
         return _CpuPlan(planner, tiling)
     if outer := outer_sum(planner, tiling.tile.mapping.workload.stores[0]):
         return _PartialSumPlan(planner, tiling, outer)
@@ -189,6 +189,9 @@ class _CpuPlan(TilePlan):
                 rank, own = len(self.planner.program.buffers[name].shape), len(use.axes)
                 stored = with_leading_axes(rank - own, use.operand.layout, own).indices
                 s.transform_layout(name, IndexMap.of_coordinates(rank, stored))
+        if nest.epilogue:
+            s.tensorize(s.blockize(nest.steps[0], nest.epilogue), self.mapping.family.sample)
+            return
         across = {nest.points[name] for name in self.unpadded()}
         cuts = [c for c in bound_conditions(self.planner.block(nest.block).node) if c.variables & across]
         has_partial_tiles = bool(across) and (tile.columns.is_ragged or bool(cuts))
@@ -218,7 +221,7 @@ class _CpuPlan(TilePlan):
         return is_window and taps.size == 1 and taps.count(self.planner) > _SLIDING_TAPS
 
     def schedule_copies(self, nest: TiledNest) -> None:
-        for name in *nest.borders, *nest.copies.values(), nest.store:
+        for name in filter(None, (*nest.borders, *nest.copies.values(), nest.store)):
             schedule_copy(self.planner, name)
 
     def parallelize(self, nest: TiledNest) -> None:

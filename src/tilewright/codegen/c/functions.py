@@ -11,6 +11,7 @@ from tilewright.codegen.c.instructions import Instructions
 from tilewright.codegen.c.names import Identifiers, c_type
 from tilewright.codegen.c.prelude import OUT_OF_LINE
 from tilewright.codegen.c.scalar import INFIX, bare
+from tilewright.codegen.c.setups import RELEASE, STATE, Setups
 from tilewright.codegen.c.statements import StatementWriter
 from tilewright.codegen.c.vectors import VectorPrinter
 from tilewright.codegen.c.writer import Writer
@@ -20,7 +21,7 @@ from tilewright.ir.calls import Callee, HostCall
 from tilewright.ir.dtypes import BOOL
 from tilewright.ir.expr import Load, Op, can_fail
 from tilewright.ir.index import ONE, ZERO, Index, ceil_div, greatest, has_data, index, product
-from tilewright.ir.intrinsic import MULTIPLY_ADD, PLACEHOLDER
+from tilewright.ir.intrinsic import MULTIPLY_ADD, PLACEHOLDER, with_values
 from tilewright.ir.node import find
 from tilewright.ir.stmt import Body, Fail, If, Loop, Measure, Stmt, Store, While, temporaries_of
 from tilewright.lower.branch_free import RareIf
@@ -29,6 +30,7 @@ from tilewright.lower.flatten import IntrinsicCall, is_task, written_in
 from tilewright.lower.heap import Reserve
 from tilewright.lower.multiply_add import FusedProduct
 from tilewright.lower.outlining import Outlined
+from tilewright.lower.setups import Setup
 from tilewright.lower.storage import element_count
 from tilewright.lower.vectorize.nodes import (
     Assign,
@@ -70,6 +72,7 @@ class Definitions:
         self.callees: dict[Callee, int] = {}
         """The number by which the host knows each function that is called."""
         self.heap = Heap()
+        self.setups = Setups()
         self._names = names
         self._by_text: dict[str, str] = {}
 
@@ -110,12 +113,19 @@ class FunctionWriter(StatementWriter):
         self.definitions = definitions
         self.is_in_task = is_in_task
         self.arena = Arena()
+        self._has_setups = False
 
     def text(self, body: Body, temporaries: Sequence[Buffer] = ()) -> str:
         """Returns the body of a function that runs some statements and returns a status."""
         self._body(body, temporaries)
         self.writer.line("return 0;")
-        return self.writer.lines
+        return f"  {STATE}\n{self.writer.lines}" if self._has_setups else self.writer.lines
+
+    def _release(self) -> None:
+        """Undoes any setup before code runs that knows nothing of it."""
+        if self.definitions.setups.definitions:
+            self._has_setups = True
+            self.writer.line(RELEASE)
 
     def _declare(self, buffer: Buffer) -> None:
         writer, printer, count = self.writer, self.printer, element_count(buffer).constant
@@ -162,8 +172,13 @@ class FunctionWriter(StatementWriter):
                     writer.line('__asm__ volatile("");')  # which keeps the branch from becoming a select
                     self._body(then)
             case Loop() if is_task(node) and not self.is_in_task:
+                self._release()
                 self._parallel(node)
+            case Setup():
+                self._has_setups = True
+                self.definitions.setups.write(node, writer)
             case HostCall():
+                self._release()
                 write_call(writer, node, self.definitions.callees)
             case Measure(size, value):
                 writer.line(f"{writer.names[size]} = {writer.text(value)};")
@@ -236,7 +251,8 @@ class FunctionWriter(StatementWriter):
                 helper = Instructions(printer.prelude, total.lanes).multiply_add(combiner, dtype, call.may_fuse)
                 code = code.replace(word, helper)
         remaining = iter(texts)
-        self.writer.line(PLACEHOLDER.sub(lambda _: next(remaining), code).strip())
+        values = dict(zip(intrinsic.values, map(printer.value, call.values), strict=True))
+        self.writer.line(with_values(PLACEHOLDER.sub(lambda _: next(remaining), code), values).strip())
 
     def _outlined(self, part: Outlined) -> None:
         function = FunctionWriter(self.printer, self.stem, self.definitions, is_in_task=True)

@@ -23,6 +23,7 @@ from tilewright.codegen.c.functions import Arena, Definitions, FunctionWriter, p
 from tilewright.codegen.c.heap import BLOCK_TYPE, BLOCKS_PARAMETER, Heap
 from tilewright.codegen.c.names import Identifiers
 from tilewright.codegen.c.prelude import Prelude
+from tilewright.codegen.c.setups import Setups
 from tilewright.codegen.c.vectors import VectorPrinter
 from tilewright.codegen.c.writer import Writer
 from tilewright.ir.bounds import size_ranges
@@ -30,7 +31,7 @@ from tilewright.ir.buffer import Buffer
 from tilewright.ir.calls import Callee
 from tilewright.ir.expr import Failure, negation
 from tilewright.ir.index import ZERO, greatest, least
-from tilewright.ir.intrinsic import PLACEHOLDER, Intrinsic
+from tilewright.ir.intrinsic import PLACEHOLDER, VALUE, Intrinsic
 from tilewright.ir.node import Node, find, node_count
 from tilewright.ir.program import Program
 from tilewright.ir.stmt import Axis, Body, Fail, If, Loop, While, bodies, touched_by
@@ -38,6 +39,7 @@ from tilewright.lower.flatten import IntrinsicCall, written_in
 from tilewright.lower.heap import heap_blocks
 from tilewright.lower.outlining import outline
 from tilewright.lower.pipeline import lower
+from tilewright.lower.setups import Setup
 from tilewright.lower.variables import held_in_variables
 from tilewright.lower.weights import split_packing
 from tilewright.targets.cpu import Cpu
@@ -101,7 +103,8 @@ def emit(program: Program, target: Cpu, frozen: Collection[str] = ()) -> Module:
     """Lowers a scheduled program and prints it as C."""
     flat = lower(program, target)
     intrinsics = list(dict.fromkeys(call.intrinsic for call in find(IntrinsicCall, flat)))
-    foreign = "\n".join(PLACEHOLDER.sub("", intrinsic.code) + intrinsic.definitions for intrinsic in intrinsics)
+    foreign = "\n".join(text for each in intrinsics for text in (each.code, each.setup, each.definitions))
+    foreign = VALUE.sub("", PLACEHOLDER.sub("", foreign))
     packing, rest = split_packing(flat, frozen)
     packed = written_in(*packing).intersection(buffer.name for buffer in flat.temporaries)
     variables = {name: lanes for name, lanes in held_in_variables(flat, target).items() if name not in packed}
@@ -164,6 +167,7 @@ class _ModuleWriter:
                 self.packed.add(buffer)
         self.definitions = Definitions(printer.names)
         self.heap = self.definitions.heap = Heap({buffer.name: n for buffer, n in heap_blocks(program).items()})
+        self.definitions.setups = Setups(find(Setup, program, *packing))
         self.shared: list[Arena] = []
 
     def text(self, intrinsics: Sequence[Intrinsic]) -> str:
@@ -185,6 +189,7 @@ class _ModuleWriter:
             entries.append(self.heap.count_function())
         headers = [f"#include {name}" for name in dict.fromkeys(h for each in intrinsics for h in each.headers)]
         foreign = [*headers, *dict.fromkeys(f"{each.definitions}\n" for each in intrinsics if each.definitions)]
+        foreign += self.definitions.setups.definitions
         if headers or any("#" in text for text in foreign):
             foreign += [f"#undef {name}" for name in self.writer.names.given]
         return "\n".join([header, *foreign, self.printer.prelude.text + "\n", *self.definitions.all, *entries])

@@ -116,7 +116,7 @@ def _products(run: Body, earlier: Sequence[Stmt]) -> Body:
         first = node.elements[0]
         adds = first.buffer not in zero or first in started
         started.add(first)
-        return _Product(node.intrinsic, node.elements, node.may_fuse, adds, origin=node.origin)
+        return _Product(node.intrinsic, node.elements, node.may_fuse, (), adds, origin=node.origin)
 
     fence = Ordering("wgmma.fence.sync.aligned", tuple(buffer for buffer in registers if buffer not in zero))
     return fence, *splice(run, visit), Ordering("wgmma.commit_group.sync.aligned"), _wait_for_products(0, results)

@@ -77,7 +77,7 @@ def _started(block: Block, sizes: Ranges) -> Body:
     is_full = conjunction(negation(project_out(negation(condition), inner, outer)) for condition in edges)
     run = coordinates_at([index(STEP)])
     elements = tuple(substitute(found.elements[name], run) for name, _ in block.intrinsic.placeholders)
-    call = AsyncCopy(block.intrinsic, elements, False, conjunction(inside), tuple(ends), origin=block.origin)
+    call = AsyncCopy(block.intrinsic, elements, False, (), conjunction(inside), tuple(ends), origin=block.origin)
     return when(conjunction(guards), when(is_full, (call,), block.body))
 
 

@@ -23,7 +23,7 @@ _ARM = "-march=armv8.2-a+dotprod"
 _FLAGS = {"asimddp": (_ARM,), "i8mm": (f"{_ARM}+i8mm+bf16",), "bf16": (f"{_ARM}+i8mm+bf16",)}
 """The flags that an assembler needs for each of Arm's features. x86 needs none."""
 
-_AMX_SETUP = """
+_AMX_DEFINITIONS = """
 static const struct { uint8_t palette, reserved[15]; uint16_t bytes[16]; uint8_t rows[16]; } tw_amx_shapes =
   {1, {0}, {64, 64, 64, 64, 64, 64, 64, 64}, {16, 16, 16, 16, 16, 16, 16, 16}};
 
@@ -154,9 +154,11 @@ def product_tile(stem: str, rows: int, columns: int, depth: int, vector_bytes: i
         "\n".join(code),
         dict(shapes(row, vector_bytes))[rows, columns, depth],
         features=(row.feature, "avx512") if vector_bytes == 64 else (row.feature,),
-        definitions=_AMX_SETUP if row.form == "amx" else "",
+        definitions=_AMX_DEFINITIONS if row.form == "amx" else "",
         flags=_FLAGS.get(row.feature, ()),
         flushes=is_float,
+        setup='__asm__ volatile("ldtilecfg %0" :: "m"(tw_amx_shapes));' if row.form == "amx" else "",
+        release='__asm__ volatile("tilerelease" ::);' if row.form == "amx" else "",
     )
 
 
@@ -200,13 +202,13 @@ def _amx(row: Product, rows: int, columns: int, depth: int, _: int) -> tuple[tup
     corners = list(product(range(rows // 16), range(columns // 16)))
     j, k = map(coordinate, range(2))
     code = ["const int64_t tw_stride = (const char *)&${A[1, 0]} - (const char *)&${A[0, 0]};"]
-    code += ['__asm__ volatile("ldtilecfg %0" :: "m"(tw_amx_shapes));', *results(load=True)]
+    code += results(load=True)
     for step in range(0, depth, 16 * row.group):
         code += [move(4 + m, f"A[{16 * m}, {step}]", "tw_stride") for m in range(rows // 16)]
         code += [move(6 + n, f"B[{16 * n}, {step}]", 64) for n in range(columns // 16)]
         code += [
             f'__asm__ volatile("{row.assembly} %%tmm{6 + n}, %%tmm{4 + m}, %%tmm{2 * m + n}" ::);' for m, n in corners
         ]
-    code += [*results(load=False), '__asm__ volatile("tilerelease" ::);']
+    code += results(load=False)
     pairs = Layout((j // 16, k // row.group, j % 16, k % row.group), addresses(4))
     return (Operand("A", 1, strided=True), Operand("B", 2, layout=pairs), Operand("C", 2)), code
