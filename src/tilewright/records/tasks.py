@@ -20,8 +20,8 @@ _LATER_FIELDS = re.compile(
     r"|, geometry=None|, extents=\(\), setup='', release=''"
 )
 """Matches the fields that the IR has gained since version 1 of the records, whose keys have to stay as they are."""
-_STORED_DIGESTS = {"118505ef": "7865b0b0", "577ce782": "39b6d872"}
-"""Maps the built-in TPUs' digests to those in version 1, whose descriptions did not list `erfc`."""
+_STORED_DIGESTS = {"12316bd7": "7865b0b0", "e6577e10": "39b6d872"}
+"""Maps the built-in TPUs' digests to those in version 1, whose descriptions listed other operations as lacking."""
 
 
 @dataclass(frozen=True)

@@ -1,16 +1,20 @@
 """Runs a Pallas kernel on a TPU, or in JAX's interpreter of one, which looks for races."""
 
+import base64
+import re
 import threading
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
+from tilewright.codegen.pallas.layout import stored_type
 from tilewright.codegen.pallas.module import PallasModule
-from tilewright.codegen.pallas.values import stored_type
+from tilewright.codegen.pallas.mosaic import broken_rules
+from tilewright.codegen.pallas.operations import word_type
 from tilewright.errors import Error
 from tilewright.ir.arguments import Array
 from tilewright.ir.interpreter import Interpreter
@@ -18,6 +22,7 @@ from tilewright.runtime.accelerator import AcceleratorKernel
 from tilewright.targets.accelerator import Accelerator
 
 _AS_WRITTEN = {
+    "xla_allow_excess_precision": False,
     "xla_backend_optimization_level": 0,
     "xla_disable_hlo_passes": "algsimp",
     "xla_cpu_experimental_ynn_fusion_type": "",
@@ -43,8 +48,31 @@ def require_device(target: Accelerator) -> None:
         raise Error("JAX finds no TPU. With simulate=True, the kernel runs in its interpreter.")
 
 
+def check_for_tpu(name: str, call: Callable[..., Any], operands: Sequence[Any], target: Accelerator) -> None:
+    """Lowers a function's kernels for a TPU with `jax.export`, and refuses them if they break a rule of its compiler.
+
+    The `operands` have the shapes and the types of the function's arguments.
+    """
+    jax, mlir = _jax(), _jax("jax.interpreters.mlir")
+    kind = target.name if target.name == "TPU v2" else "TPU v3"
+    mesh = jax.sharding.AbstractMesh((), (), abstract_device=jax.sharding.AbstractDevice(kind, 1, "tpu"))
+    try:
+        with jax.enable_x64(False), jax.sharding.use_abstract_mesh(mesh):
+            text = jax.export.export(jax.jit(call), platforms=["tpu"])(*operands).mlir_module()
+    except Exception as error:  # Pallas refuses with all kinds of them
+        raise Error(f"Pallas cannot lower {name} for a TPU: {str(error).strip().splitlines()[0]}") from error
+    context = mlir.make_ir_context()
+    context.allow_unregistered_dialects = True
+    _jax("jax.experimental.mosaic.dialects").tpu.register_dialect(context)
+    for body in re.findall(r"body\\22: \\22([\w+/=]+)", text):
+        module = mlir.ir.Module.parse(base64.b64decode(body), context)
+        for problem, op in broken_rules(module, target.memory(target.vector.memory)):
+            found = str(op).partition("\n")[0].replace("stable_mosaic.", "")
+            raise Error(f"a TPU would refuse {name}, since {problem}:\n    {found}")
+
+
 class PallasKernel(AcceleratorKernel):
-    """Runs generated Pallas code through JAX."""
+    """Runs generated Pallas code through JAX, once it has passed the checks for a TPU."""
 
     def __init__(self, module: PallasModule) -> None:
         super().__init__(module.program, module.target, module.tilings)
@@ -52,6 +80,11 @@ class PallasKernel(AcceleratorKernel):
         tpu = _jax("jax.experimental.pallas.tpu")
         scope: dict[str, Any] = {}
         exec(compile(module.source, f"<pallas {module.program.name}>", "exec"), scope)
+        types = [([1], word_type(value.dtype)) for value in module.uniforms]
+        types += [([extent.offset for extent in b.shape] or [1], stored_type(b.dtype)) for b in module.inputs]
+        self._operands = [_jax().ShapeDtypeStruct(*each) for each in types]
+        if module.outputs:
+            check_for_tpu(module.program.name, scope["call"], self._operands, module.target)
         checks = tpu.InterpretParams(detect_races=True, dma_execution_mode="eager", uninitialized_memory="nan")
         call = partial(scope["call"], interpret=module.target.simulated and checks)
         self._call = _jax().jit(call, compiler_options=_AS_WRITTEN if module.target.simulated else None)
@@ -65,7 +98,7 @@ class PallasKernel(AcceleratorKernel):
         with np.errstate(all="ignore"):
             given = [*(host.value(value, {}) for value in module.uniforms), *(arrays[b.name] for b in module.inputs)]
         with _interpreter, _jax().enable_x64(False):
-            inputs = (np.atleast_1d(array).astype(stored_type(array.dtype)) for array in given)
+            inputs = (np.atleast_1d(array).astype(own.dtype) for array, own in zip(given, self._operands, strict=True))
             results = [np.asarray(result) for result in self._call(*inputs)]
             if (
                 self.target.simulated

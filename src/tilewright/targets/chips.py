@@ -8,7 +8,7 @@ from tilewright.errors import Error
 from tilewright.targets.accelerator import Accelerator, Copy, Link, MatrixUnit, Memory, ScalarUnit, VectorUnit
 from tilewright.targets.intrinsics.matrix_units import cube_products, mxu_products
 
-_NOT_IN_PALLAS = "cbrt expm1 sinh cosh arcsin arccos arctan arcsinh arccosh arctanh"
+_NOT_IN_PALLAS = "cbrt expm1 sinh cosh arcsin arccos arctan arcsinh arccosh arctanh gamma lgamma"
 _KIB = 1 << 10
 _INTEGERS = ("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32")
 

@@ -17,9 +17,11 @@ from tilewright.auto.accelerator.vectors import map_vectors
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.isolation import isolate
 from tilewright.auto.fusion.producers import fusible
+from tilewright.codegen.pallas.module import emit_pallas
 from tilewright.errors import Error
 from tilewright.ir.accesses import by_buffer
 from tilewright.ir.nests import movable_nest
+from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, top_sites
 from tilewright.ir.stmt import Block, If, Loop, Stmt, temporaries_of, touched_by, written_by
 from tilewright.lower.accelerator.instructions import scalars_of, vector_problem
@@ -70,13 +72,22 @@ def place_to_fit(planner: Planner, place: Callable[[Allowance], None], others: s
             place(Allowance(share, target.cores))
             nests = (site.node for site in _roots(top_sites(planner.program)) if not others.issuperset(_blocks(site)))
             try:
-                lower_for_accelerator(replace(planner.program, body=tuple(nests)), target)
+                _require_fit(planner, replace(planner.program, body=tuple(nests)))
             except Error as error:
                 problem, *details = str(error).splitlines()
                 raise Declined(problem) from None
         if not outcome.refusal:
             return []
     return [str(outcome.refusal), *details]
+
+
+def _require_fit(planner: Planner, program: Program) -> None:
+    """Raises an error unless a program can be lowered. On a TPU, only the printer knows all that takes room."""
+    target = accelerator_of(planner)
+    if target.language == "pallas":
+        emit_pallas(program, target, planner.frozen)
+    else:
+        lower_for_accelerator(program, target)
 
 
 def _has_unit(planner: Planner, block: str) -> bool:

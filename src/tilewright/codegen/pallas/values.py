@@ -2,71 +2,77 @@
 
 import keyword
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 
 from tilewright.codegen.c.names import Identifiers
+from tilewright.codegen.pallas.layout import WORD, TileLayout, covering, is_multiple, stored_type
+from tilewright.codegen.pallas.operations import cast, converted, held_type, operation, selection, type_text, word_type
+from tilewright.codegen.pallas.support import FUNCTIONS
+from tilewright.ir.bounds import Ranges, simplify
 from tilewright.ir.buffer import Buffer
-from tilewright.ir.dtypes import BOOL, FLOAT32, FLOAT64, INT32, INT64, DType, is_float
+from tilewright.ir.dtypes import DType
 from tilewright.ir.expr import Cast, Const, Constraint, Junction, Load, Op, Select
 from tilewright.ir.expr_printer import tuple_text
-from tilewright.ir.index import Atom, Expr, Index
+from tilewright.ir.index import ZERO, Atom, Expr, Index, least
 from tilewright.ir.node import find
-from tilewright.ir.stmt import Axis
 from tilewright.lower.accelerator.boxes import StridedIndex, rectangle
 from tilewright.lower.accelerator.instructions import is_uniform
 
-_TAKEN = " ".join([*keyword.kwlist, "jax jnp lax pl pltpu kernel call interpret dma erfc slice float _"])
-_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "bitand": "&", "bitor": "|", "bitxor": "^"}
-_INFIX |= {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
-_FORMS = {
-    "neg": "(-{0})",
-    "not": "(~{0})",
-    "invert": "(~{0})",
-    "max": "jnp.where({1} > {0}, {1}, {0})",
-    "min": "jnp.where({1} < {0}, {1}, {0})",
-    "wrap": "jnp.where({0} < 0, {0} + {1}, {0})",
-    "erf": "lax.erf({0})",
-    "erfc": "erfc({0})",
-    "sigmoid": "lax.logistic({0})",
-    "pow": "jnp.power({0}, {1})",
-    "lshift": "jnp.left_shift({0}, {1})",
-    "rshift": "jnp.right_shift({0}, {1})",
-    "floordiv": "jnp.where({1} == 0, {0} / {1}, jnp.floor_divide({0}, {1}))",
-}
-_ON_INTEGERS = {
-    "floordiv": "jnp.where({1} == 0, 0, jnp.floor_divide({0}, {1}))",
-    "mod": "jnp.where({1} == 0, 0, {0} % {1})",
-}
+_TAKEN = " ".join([*keyword.kwlist, *FUNCTIONS, "jax jnp lax pl pltpu kernel call interpret dma slice float _"])
+_TAKEN += " zip range reversed isinstance int len"
+
+Order = Sequence[str | None]
+"""The axis of the box that each axis of a value runs along, or None where the value has one element."""
 
 
-def stored_type(dtype: DType) -> DType:
-    """Returns the type in which a TPU holds a value. It moves no bools, and has no 64-bit numbers."""
-    return {BOOL: INT32, INT64: INT32, FLOAT64: FLOAT32}.get(dtype, dtype)
+@dataclass(frozen=True)
+class _Window:
+    """Describes a slice of a buffer that a TPU can load and store, and that holds what the box touches."""
 
-
-def type_text(dtype: DType) -> str:
-    """Spells a type in JAX."""
-    return "jnp.bool_" if dtype == BOOL else f"jnp.{stored_type(dtype).name}"
+    text: str
+    cuts: Sequence[str]
+    """The arguments with which `take` and `put` pick the box's elements from it."""
+    order: Order
 
 
 class BoxPrinter:
-    """Prints expressions over a box. `uniforms` collects what the host computes from a call's numbers."""
+    """Prints expressions over a box. `uniforms` collects what the host computes from a call's numbers, by type."""
 
-    def __init__(self, scalars: frozenset[Buffer]) -> None:
+    def __init__(self, scalars: frozenset[Buffer], layout: TileLayout) -> None:
         self.names = Identifiers(_TAKEN)
-        self.scalars = scalars
-        self.uniforms: dict[Expr, str] = {}
-        self.axes: Sequence[Axis] = ()
-        """The axes of the current instruction. A value has all of them, and two at least."""
+        self.scalars, self.layout = scalars, layout
+        self.uniforms: dict[DType, list[Expr]] = {}
+        self.ranges: Ranges = {}
+        """The ranges of the loops around the current instruction."""
+        self.box: dict[str, int] = {}
+        """The extent of each axis of the current instruction. A value has all of them, and two at least."""
+        self.largest = 0
+        """The bytes of the largest value so far."""
 
-    def shape(self, names: frozenset[str] | None = None) -> list[int]:
-        """Returns the shape of a value that depends on some axes of the box, or on all."""
-        own = [axis.extent.offset if names is None or axis.name in names else 1 for axis in self.axes]
-        return [1] * (2 - len(own)) + own
+    def order(self, names: Collection[str]) -> Order:
+        """Returns the order of a value that depends on some variables."""
+        return [*[None] * (2 - len(self.box)), *(name if name in names else None for name in self.box)]
+
+    def extents(self, order: Order) -> list[int]:
+        """Returns the shape of a value."""
+        return self._noted([self.box[name] if name else 1 for name in order])
+
+    def _noted(self, shape: list[int]) -> list[int]:
+        self.largest = max(self.largest, self.layout.room(shape))
+        return shape
+
+    def shape(self, names: Collection[str]) -> list[int]:
+        """Returns the shape for an operand that depends on some variables.
+
+        A TPU cannot broadcast along sublanes and lanes at once, so one that would need that gets all the rows.
+        """
+        shape, whole = self.extents(self.order(names)), self.extents(self.order(self.box))
+        return [*shape[:-2], whole[-2], 1] if shape[-2:] == [1, 1] and whole[-1] > 1 else shape
 
     def position(self, name: str) -> int:
         """Returns the number that an axis of the box has in a value's shape."""
-        return [axis.name for axis in self.axes].index(name) + max(2 - len(self.axes), 0)
+        return self.order(self.box).index(name)
 
     def index(self, value: Index) -> str:
         """Spells an index."""
@@ -74,11 +80,15 @@ class BoxPrinter:
         parts = [*terms, str(value.offset)] if value.offset or not terms else terms
         return parts[0] if len(parts) == 1 and not value.terms[1:] and "*" not in parts[0] else f"({' + '.join(parts)})"
 
+    def multiple(self, value: Index, side: int) -> str:
+        """Spells an index that is a multiple of a number, so that Mosaic knows it."""
+        return f"pl.multiple_of({self.index(value)}, {side})" if value.terms and side > 1 else self.index(value)
+
     def _atom(self, atom: Atom) -> str:
         if isinstance(atom, str):
-            if atom not in (axis.name for axis in self.axes):
+            if atom not in self.box:
                 return self.names[atom]
-            return f"lax.broadcasted_iota(jnp.int32, {numbers(self.shape(frozenset([atom])))}, {self.position(atom)})"
+            return f"lax.broadcasted_iota(jnp.int32, {numbers(self.shape([atom]))}, {self.position(atom)})"
         first, *others = map(self.index, atom.indices)
         for other in others:
             first = (
@@ -88,66 +98,104 @@ class BoxPrinter:
             )
         return first
 
-    def sides(self, load: Load) -> list[StridedIndex]:
-        """Returns how each index of an element moves with the box."""
-        sides = rectangle(load, [axis.name for axis in self.axes])
-        assert sides is not None
-        return sides
-
-    def box(self, load: Load) -> tuple[str, list[int], list[int]]:
-        """Returns a reference to what the box touches, its shape, and the order that takes its axes to the box's."""
-        extents = {axis.name: axis.extent.offset for axis in self.axes}
-        parts = []
-        shape = []
-        for behind, side in reversed(list(enumerate(reversed(sides := self.sides(load))))):
-            size = extents[side.axis] if side.axis else 1
-            start = self.index(side.start)
-            is_kept = side.axis or behind < 2
-            parts.append(f"pl.ds({start}, {size}{f', {side.step}' if side.step > 1 else ''})" if is_kept else start)
-            shape += [size] if is_kept else []
-        places = [self.position(side.axis) for side in sides if side.axis]
-        return (
-            f"{self.names[load.buffer.name]}[{', '.join(parts)}]",
-            shape,
-            sorted(range(len(places)), key=places.__getitem__),
+    def _loadable(self, buffer: Buffer, sides: Sequence[StridedIndex]) -> list[bool]:
+        """Tells for each axis whether a load or a store can address it as it is."""
+        is_word = stored_type(buffer.dtype).itemsize == WORD
+        *outer, rows, lanes = (
+            side.step <= 1 and (not side.start.terms or is_multiple(side.start, tile))
+            for side, tile in zip(sides, self.layout.tile(buffer), strict=True)
         )
+        if is_word and self.layout.shape(buffer)[-1] == self.layout.lanes:  # its rows simply follow one another
+            return [*(True for _ in outer), True, lanes and all(side.step <= 1 for side in sides)]
+        return [*outer, is_word and rows, is_word and lanes]
 
-    def load(self, load: Load, shape: Sequence[int] | None = None) -> str:
-        """Spells the reading of an array's part of the box."""
-        text, own, order = self.box(load)
-        if order != sorted(order):
-            text = reshaped(text, own, own := [n for n in own if n > 1]) + f".transpose{numbers(order)}"
-            own = [own[n] for n in order]
-        text = reshaped(text, own, self.shape(load.variables) if shape is None else shape)
-        return f"({text} != 0)" if load.dtype == BOOL else text
+    def _window(self, load: Load) -> _Window:
+        buffer, sides = load.buffer, rectangle(load, self.box)
+        assert sides is not None
+        parts: list[str] = []
+        shape: list[int] = []
+        cuts, order = [], []
+        limits = zip(self._loadable(buffer, sides), self.layout.tile(buffer), self.layout.shape(buffer), strict=True)
+        for side, (is_loadable, tile, extent) in zip(sides, limits, strict=True):
+            if not side.axis and len(parts) < len(sides) - 2:
+                parts.append(self.index(side.start))
+                continue
+            start, step = side.start, max(side.step, 1)
+            size = length = self.box[side.axis] if side.axis else 1
+            if not is_loadable:
+                start, length = covering(start, (size - 1) * step + 1, tile, self.ranges)
+                start = ZERO if length >= extent else simplify(least(start, extent - length), self.ranges)
+                length = min(length, extent)
+                if length > size:
+                    cuts.append(f"({len(shape)}, {self.index(side.start - start)}, {size}, {step})")
+            stride = f", {step}" if is_loadable and step > 1 else ""
+            parts.append(f"pl.ds({self.multiple(start, tile if is_multiple(start, tile) else 1)}, {length}{stride})")
+            shape.append(length)
+            order.append(side.axis)
+        self._noted(shape)
+        return _Window(f"{self.names[buffer.name]}[{', '.join(parts)}]", cuts, order)
+
+    def _arranged(self, text: str, old: Order, new: Order) -> str:
+        """Puts a value's axes in another order. Only a transposition may change the last two."""
+        rank = max(len(old), len(new))
+        first, last = ([*[None] * (rank - len(own)), *own] for own in (old, new))
+        if first[-2:] != last[-2:] or list(filter(None, first)) != list(filter(None, last)):
+            spare = (n for n, name in enumerate(first) if not name and last[n])
+            moves = [first.index(name) if name else next(spare) if first[n] else n for n, name in enumerate(last)]
+            text, old = f"{self._reshaped(text, old, first)}.transpose{numbers(moves)}", last
+        return self._reshaped(text, old, new)
+
+    def _reshaped(self, text: str, old: Order, new: Order) -> str:
+        shape = self.extents(new)
+        return text if self.extents(old) == shape else f"{text}.reshape({numbers(shape)})"
+
+    def words(self, load: Load, order: Order | None = None) -> tuple[str, Order]:
+        """Spells the reading of an array's part of the box in 32 bits, in some order or else in the array's own."""
+        window = self._window(load)
+        text = converted(window.text, stored_type(load.dtype), word_type(load.dtype))
+        text = f"take({text}, {', '.join(window.cuts)})" if window.cuts else text
+        order = order or [name for name in window.order if name]
+        return self._arranged(text, window.order, order), order
+
+    def _load(self, load: Load) -> str:
+        text, order = self.words(load, self.order(load.variables))
+        shape = self.shape(load.variables)
+        text = text if shape == self.extents(order) else f"in_rows({text}, {numbers(shape)})"
+        return converted(text, word_type(load.dtype), held_type(load.dtype))
 
     def store(self, target: Load, value: str) -> str:
         """Spells the writing of a value that has the target's part of the box."""
-        text, own, order = self.box(target)
-        shape = self.shape(target.variables)
-        if order != sorted(order):
-            back = sorted(range(len(order)), key=order.__getitem__)
-            long = [n for n in shape if n > 1]
-            value = f"{reshaped(value, shape, long)}.transpose{numbers(back)}"
-            shape = [long[n] for n in back]
-        return f"{text} = {reshaped(value, shape, own)}{'.astype(jnp.int32)' if target.dtype == BOOL else ''}"
+        window, stored, word = self._window(target), stored_type(target.dtype), word_type(target.dtype)
+        text = self._arranged(
+            converted(value, held_type(target.dtype), word), self.order(target.variables), window.order
+        )
+        if window.cuts:
+            text = f"put({converted(window.text, stored, word)}, {text}, {', '.join(window.cuts)})"
+        return f"{window.text} = {converted(text, word, stored)}"
+
+    def _uniform(self, value: Expr) -> str:
+        word = word_type(value.dtype)
+        if value not in (others := self.uniforms.setdefault(word, [])):
+            others.append(value)
+        return converted(f"{self.names[f'{word} numbers']}[{others.index(value)}]", word, held_type(value.dtype))
 
     def value(self, value: Expr) -> str:
         """Spells any expression."""
         if is_uniform(value, self.scalars) and find(Load, value):
-            name = self.uniforms[value] = self.uniforms.get(value) or self.names.new("number")
-            return f"({name}[0] != 0)" if value.dtype == BOOL else f"{name}[0]"
+            return self._uniform(value)
         match value:
             case Index():
-                return f"jnp.int32({self.index(value)})"
+                return f"jnp.broadcast_to(jnp.int32({self.index(value)}), {numbers(self.shape(value.variables))})"
             case Const(number, dtype):
-                return f"{type_text(dtype)}({number if math.isfinite(number) else f'float({str(number)!r})'})"
+                return (
+                    f"{type_text(held_type(dtype))}({number if math.isfinite(number) else f'float({str(number)!r})'})"
+                )
             case Load():
-                return self.load(value)
+                return self._load(value)
             case Cast(dtype, inner):
-                return f"{self.value(inner)}.astype({type_text(dtype)})"
+                return cast(self.value(inner), inner.dtype, dtype)
             case Select(condition, then, otherwise):
-                return f"jnp.where({', '.join(map(self.value, (condition, then, otherwise)))})"
+                return selection(self.value(condition), self.value(then), self.value(otherwise), value.dtype)
             case Constraint(inner, equality):
                 left = Index(tuple(term for term in inner.terms if term[1] > 0), max(inner.offset, 0))
                 return f"({self.index(left)} {'==' if equality else '>='} {self.index(left - inner)})"
@@ -157,21 +205,6 @@ class BoxPrinter:
         return operation(value.name, value.operands[0].dtype, list(map(self.value, value.operands)))
 
 
-def operation(name: str, dtype: DType, operands: Sequence[str]) -> str:
-    """Spells an operator on operands of some type."""
-    if name in _INFIX:
-        return f"({operands[0]} {_INFIX[name]} {operands[1]})"
-    form = (_FORMS if is_float(dtype) else _FORMS | _ON_INTEGERS).get(name)
-    if form and any(len(operand) > 80 and form.count(f"{{{n}}}") > 1 for n, operand in enumerate(operands)):
-        return f"(lambda a, b: {form.format('a', 'b')})({', '.join(operands)})"
-    return form.format(*operands) if form else f"jnp.{name}({', '.join(operands)})"
-
-
 def numbers(values: Sequence[int]) -> str:
     """Spells a tuple of integers."""
     return tuple_text(list(map(str, values)))
-
-
-def reshaped(text: str, old: Sequence[int], new: Sequence[int]) -> str:
-    """Spells a reshape, unless the shapes are equal."""
-    return text if list(old) == list(new) else f"{text}.reshape({numbers(new)})"
