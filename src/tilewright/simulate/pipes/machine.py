@@ -13,12 +13,12 @@ from tilewright.ir.arguments import Array, allocate
 from tilewright.ir.index import evaluate
 from tilewright.ir.interpreter import Interpreter
 from tilewright.ir.node import find
-from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, written_by
+from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, statements, touched_by, written_by
 from tilewright.lower.accelerator.instructions import scalars_of
 from tilewright.lower.accelerator.nodes import CoreTasks, Flag, Instruction, PipeBarrier, ScalarCode
 from tilewright.runtime.accelerator import AcceleratorKernel
 from tilewright.simulate.pipes.checks import check_allocations, check_instruction, cycles
-from tilewright.simulate.pipes.execution import Execution
+from tilewright.simulate.pipes.execution import Decoded, Execution, decode
 from tilewright.simulate.pipes.memory import AcceleratorFault, LogicalTime, TrackedBuffer
 from tilewright.targets.accelerator import Accelerator, Link
 
@@ -55,13 +55,12 @@ class SimulatedAccelerator(AcceleratorKernel):
         for buffer in *program.arguments, *program.temporaries:
             data = arrays[buffer.name] if buffer.name in arrays else allocate(buffer, {})
             is_given = buffer in program.inputs
-            call.storage[buffer.name] = TrackedBuffer(
-                buffer.name, data, is_given, is_given and buffer.name not in written
-            )
+            call.storage[buffer.name] = TrackedBuffer(buffer.name, data, is_given, can_race=buffer.name in written)
         for tasks in find(CoreTasks, program):
             check_allocations(tasks, self.target)
         for instruction in find(Instruction, program):
             check_instruction(instruction, scalars, self.target)
+            call.decoded[id(instruction)] = decode(instruction)
         with np.errstate(all="ignore"):
             for node, values in call.unrolled(program.body, {}):
                 call.run(cast(CoreTasks, node), values)
@@ -125,6 +124,8 @@ class _Simulation:
         self.target = target
         self.now = LogicalTime(target.pipes)
         self.storage: dict[str, TrackedBuffer] = {}
+        self.decoded: dict[int, Decoded] = {}
+        """The instructions, by their identities."""
         self.moved: Counter[str] = Counter()
         self.events: list[TimelineEvent] = []
         self.time = 0
@@ -144,8 +145,13 @@ class _Simulation:
     def run(self, tasks: CoreTasks, values: Values) -> None:
         times = [self.time] * self.target.cores
         self.now.floor = self.now.tick
+        users = [node for node in statements(tasks) if isinstance(node, Instruction | ScalarCode)]
+        pipes = {r.buffer: {node.pipe for node in users if r.buffer.name in touched_by(node)} for r in tasks.rooms}
         for number, inner in enumerate(_points(tasks.axes, values)):
-            self.storage |= {r.buffer.name: TrackedBuffer(r.buffer.name, allocate(r.buffer, {})) for r in tasks.rooms}
+            for buffer, own in pipes.items():
+                self.storage[buffer.name] = TrackedBuffer(
+                    buffer.name, allocate(buffer, {}), is_given=False, can_race=len(own) > 1, is_private=True
+                )
             core = number % len(times)
             self.now.start = self.now.tick
             times[core] = _SimulatedCore(self, core, times[core]).run(list(self.unrolled(tasks.body, inner)))
@@ -176,7 +182,11 @@ class _SimulatedCore:
 
     def run(self, stream: Sequence[tuple[Stmt, Values]]) -> int:
         """Runs a task's instructions, and returns the time at which all pipes are done."""
-        queues = [deque(item for item in stream if getattr(item[0], "pipe", pipe) == pipe) for pipe in self.pipes]
+        by_pipe = {pipe: deque[tuple[Stmt, Values]]() for pipe in self.pipes}
+        for item in stream:
+            for name in self.pipes if isinstance(item[0], PipeBarrier) else [cast(Flag, item[0]).pipe]:
+                by_pipe[name].append(item)
+        queues = list(by_pipe.values())
         while waiting := sum(map(len, queues)):
             for pipe, queue in enumerate(queues):
                 while queue and self.step(pipe, *queue[0]):
@@ -235,11 +245,14 @@ class _SimulatedCore:
 
     def execute(self, node: Instruction, values: Values) -> None:
         call = self.call
-        if not (execution := Execution(node, values, call.storage, call.now)).is_empty:
+        decoded = call.decoded[id(node)]
+        if not (execution := Execution(node, decoded, values, call.storage, call.now)).is_empty:
             execution.run()
             if isinstance(node.place, Link):
                 call.moved[str(node.place)] += execution.loaded
-            self.spend(node.name, node.store.buffer.name, cycles(execution, call.target), node.place.latency)
+            if execution.extents not in decoded.cycles:
+                decoded.cycles[execution.extents] = cycles(execution, call.target)
+            self.spend(node.name, node.store.buffer.name, decoded.cycles[execution.extents], node.place.latency)
 
     def serial(self, node: ScalarCode, values: Values) -> None:
         call = self.call
