@@ -8,13 +8,14 @@ from typing import Generic, TypeVar
 from tilewright.analysis.contractions import block_contraction
 from tilewright.auto import cost
 from tilewright.auto.context import Planner
+from tilewright.auto.contraction.mappings import meaning_of
 from tilewright.auto.cpu.contractions import tensorized_cycles
 from tilewright.auto.cpu.partial_sums import outer_sum
 from tilewright.auto.cpu.points import point_cycles
 from tilewright.auto.gpu.layout_costs import gpu_cycles
 from tilewright.auto.options import DEFAULTS
 from tilewright.ir.accesses import Access, accesses, program_context
-from tilewright.ir.expr import Select, is_affine
+from tilewright.ir.expr import Select, distinct_loads, is_affine
 from tilewright.ir.nests import axes_of, nest, perfect_nest
 from tilewright.ir.node import rewrite
 from tilewright.ir.program import Program
@@ -22,7 +23,9 @@ from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block, Stmt, Store, touched_by
 from tilewright.ir.substitute import bound_store, transposed
 from tilewright.schedule.schedule import Schedule
+from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.base import Target
+from tilewright.targets.cpu import Cpu
 from tilewright.targets.gpu import Gpu
 
 Order = tuple[int, ...]
@@ -47,16 +50,23 @@ class Offer(Generic[K]):
 
 
 def offers_of(program: Program, target: Target, frozen: Collection[str], movable: Collection[str]) -> list[Offer[str]]:
-    """Lists a program's offers. The first keeps the `movable` arrays as they are, and the others vectorize a loop."""
+    """Lists a program's offers. The first keeps the `movable` arrays as they are, and the others vectorize a loop.
+
+    An accelerator's have no cycles yet, since only compiling each tells how its links and units fare.
+    """
     planner = Planner(Schedule(program), target, frozenset(frozen), DEFAULTS)
     plain = {name: tuple(range(len(program.buffers[name].shape))) for name in movable}
     main = max(_stores(program), key=lambda site: planner.extent(*site.axes), default=None)
     options = [plain]
-    if main and (isinstance(target, Gpu) or _has_choice(planner, main)):
+    if main and (not isinstance(target, Cpu) or _has_choice(planner, main)):
         options += (plain | orders for orders in _wanted_orders(planner, main, movable))
         if isinstance(target, Gpu):
             options = [orders | own for orders in options for own in _orders_of_factors(planner, main, plain)]
+        elif isinstance(target, Accelerator):
+            options[1:] = (orders | _orders_of_weights(planner, main, orders) for orders in options[1:])
     options = [orders for n, orders in enumerate(options) if orders not in options[:n]]
+    if isinstance(target, Accelerator):
+        return [Offer(0, orders) for orders in options]
     costs = (
         _cycles(replace(planner, schedule=Schedule(_permuted(program, orders)), _offsets={})) for orders in options
     )
@@ -156,6 +166,35 @@ def _orders_of_factors(planner: Planner, main: Site[Block], plain: Mapping[str, 
             deep = tuple(sorted(order, key=lambda axis: depth in load.indices[axis].variables))
             ways = [way | {load.buffer.name: own} for way in ways for own in dict.fromkeys([order, deep])]
     return ways
+
+
+def _orders_of_weights(planner: Planner, main: Site[Block], orders: Mapping[str, Order]) -> dict[str, Order]:
+    """Stores a product's frozen factors as matrices in the form of the matrix unit's operands, after their other axes.
+
+    A factor is the unit's right one if the result's last axis runs along it.
+    """
+    contraction = block_contraction(main)
+    if not contraction or not contraction.is_two_sided or not planner.target.intrinsics:
+        return {}
+    store = meaning_of(planner.target.intrinsics[0]).stores[0]
+    operands = (load for load in distinct_loads(store.value) if load != store.target and load.indices)
+    columns = store.indices[-1].variables
+    ends_in_depth = {
+        bool(load.variables & columns): not load.indices[-1].variables & store.target.variables for load in operands
+    }
+    linked = _linked_axes(planner, accesses(planner.program.body, program_context(planner.program)))
+    result = planner.program.arguments[-1].name
+    last = [(result, axis) for axis in orders[result][-1:]]
+    found = {}
+    for load in (load for load in contraction.operands if load.buffer.name in planner.frozen):
+        loops = sorted((axis for axis in main.axes if axis.name in load.variables), key=planner.extent)
+        deep = [axis.name for axis in loops if axis.name in contraction.reducing][-1:]
+        wide = [axis.name for axis in loops if axis.name not in (*contraction.reducing, *contraction.batch)][-1:]
+        is_right = any(place in linked[name] for name in wide for place in last)
+        ends = [*wide, *deep] if ends_in_depth.get(is_right) else [*deep, *wide]
+        ranks = [max((n for n, name in enumerate(ends) if name in at.variables), default=-1) for at in load.indices]
+        found[load.buffer.name] = tuple(sorted(range(len(ranks)), key=ranks.__getitem__))
+    return found
 
 
 def _role(site: Site[Block], name: str) -> frozenset[object]:

@@ -9,17 +9,18 @@ from functools import partial
 from tilewright.auto.offers import Offer, offers_of
 from tilewright.auto.options import DEFAULTS, Options
 from tilewright.driver.backends import Binary, backend_for
+from tilewright.driver.chip_kernels import binaries_or_errors, chip_item, estimated_cycles, refusal
 from tilewright.driver.constants import ConstantLoader
 from tilewright.driver.jobs import CompileJob, automatic_job
 from tilewright.driver.machine import HOST, Machine
 from tilewright.driver.parallel import WorkItem, run_all
 from tilewright.driver.pipeline import LoadedKernel, run_pipeline
 from tilewright.driver.runners import Runner
-from tilewright.errors import CapacityError, Error
+from tilewright.errors import Error
 from tilewright.graph.chains import chain_of, given_slack
 from tilewright.graph.in_place import with_results_in_place
 from tilewright.graph.plan import PlannedCall, plan_steps
-from tilewright.graph.programs import BoundProgram
+from tilewright.graph.programs import BoundProgram, KernelIdentity
 from tilewright.graph.values import Graph, Value
 from tilewright.ir.accesses import accesses
 from tilewright.ir.arguments import Array
@@ -32,10 +33,7 @@ from tilewright.records.tasks import Task
 from tilewright.runtime.formulas import formula, packed
 from tilewright.runtime.weights import WeightStore
 from tilewright.targets.base import Target
-from tilewright.targets.gpu import Gpu
-
-KernelIdentity = tuple[Program, frozenset[str]]
-"""What is equal for the calls that share a kernel: the program and its constant parameters."""
+from tilewright.targets.cpu import Cpu
 
 _MIN_SCHEDULED_INSTANCES = 1 << 11
 """Scheduling a kernel with fewer instances takes far longer than it could ever save."""
@@ -90,7 +88,9 @@ class Network(Runner):
         wanted = dict.fromkeys((*flags, *outputs, *(x for x in graph.sizes.measured.values() if x is not None)))
         computed = [value for value in wanted if not value.is_constant and value not in inputs]
         target = machine.resolve(())
-        steps = plan_steps(graph, computed, target, partial(_survey_layouts, machine, progress), across)
+        survey = partial(_survey_layouts, machine, progress)
+        estimate = partial(estimated_cycles, machine, progress) if machine.is_accelerator else None
+        steps = plan_steps(graph, computed, target, survey, across, estimate)
         steps = with_results_in_place(graph, steps, computed)
         loader = ConstantLoader(graph, store)
         self.calls = _compile_steps(loader, steps, machine, own_machines or {}, progress)
@@ -114,16 +114,12 @@ class Network(Runner):
     def tuning_tasks(self) -> Iterator[tuple[Task, int]]:
         """Yields the kernels that do nearly all the work, each with the number of its calls in a run."""
         scheduled = [call for call in self.calls if not call.kernel.job.options.as_written and not call.refusal]
-        jobs = {_identity(call.step.call): call.kernel.job for call in scheduled}
-        counts = Counter(_identity(call.step.call) for call in scheduled)
+        jobs = {call.step.call.identity: call.kernel.job for call in scheduled}
+        counts = Counter(call.step.call.identity for call in scheduled)
         work = {key: counts[key] * _instances(job.program) for key, job in jobs.items()}
         for key, job in jobs.items():
             if work[key] >= _MIN_TUNED_SHARE * sum(work.values()):
                 yield job.normalize(), counts[key]
-
-
-def _identity(call: BoundProgram) -> KernelIdentity:
-    return call.program, call.frozen
 
 
 def _instances(program: Program) -> int:
@@ -138,19 +134,21 @@ def _survey_layouts(machine: Machine, progress: bool | None, calls: Sequence[Bou
     """Returns the layouts that each call's kernel could use, with their estimated costs. A CPU's small one has none."""
     target = machine.resolve(())
     surveys = {}
-    for program, frozen in dict.fromkeys(map(_identity, calls)):
-        if machine.is_gpu or (machine.is_cpu and _instances(program) >= _MIN_SCHEDULED_INSTANCES):
+    for program, frozen in dict.fromkeys(call.identity for call in calls):
+        if not machine.is_cpu or _instances(program) >= _MIN_SCHEDULED_INSTANCES:
             arguments = program, target, sorted(frozen)
             surveys[program, frozen] = WorkItem(("offers", *arguments), arguments, node_count(program))
     found: dict[KernelIdentity, list[Offer[str]]] = {}
     run_all(_offers, surveys, found.__setitem__, "choosing layouts", progress)
-    return [found.get(_identity(call), []) for call in calls]
+    return [found.get(call.identity, []) for call in calls]
 
 
 def _offers(kernels: Sequence[tuple[Program, Target, Sequence[str]]]) -> list[list[Offer[str]]]:
     found = []
     for program, target, frozen in kernels:
-        movable = [buffer.name for buffer in program.arguments if isinstance(target, Gpu) or buffer.name not in frozen]
+        movable = [
+            buffer.name for buffer in program.arguments if not isinstance(target, Cpu) or buffer.name not in frozen
+        ]
         found.append(offers_of(normalize(program), target, frozen, movable))
     return found
 
@@ -168,7 +166,7 @@ def _compile_steps(
     """
     sharing = defaultdict(list)
     for number, step in enumerate(steps):
-        sharing[_identity(step.call)].append(number)
+        sharing[step.call.identity].append(number)
     jobs: dict[KernelIdentity, CompileJob] = {}
     refusals: dict[KernelIdentity, str] = {}
     calls = {}
@@ -179,34 +177,22 @@ def _compile_steps(
         calls_counted = min(len(sharing[kernel]), _MAX_COUNTED_CALLS)
         is_tiny = machine.is_cpu and _instances(program) * calls_counted < _MIN_SCHEDULED_INSTANCES
         job = jobs[kernel] = automatic_job(program, own, frozen, Options(as_written=True) if is_tiny else DEFAULTS)
-        key = ("or its refusal", *job.key) if machine.is_accelerator else job.key
-        return WorkItem(key if job.is_cacheable else None, job, 0 if is_tiny else node_count(program))
+        if machine.is_accelerator:
+            return chip_item(job)
+        return WorkItem(job.key if job.is_cacheable else None, job, 0 if is_tiny else node_count(program))
 
-    def load(kernel: KernelIdentity, result: Binary | str) -> None:
-        if isinstance(result, str):
-            refusals[kernel] = result
-            return
+    def load(kernel: KernelIdentity, result: Binary | Error) -> None:
         job = jobs[kernel]
+        if isinstance(result, Error):
+            refusals[kernel] = refusal(job, result)
+            return
         job.plan = None  # those of all kernels would take much memory
         for number in sharing[kernel]:
             calls[number] = KernelCall(steps[number], *constants.load(steps[number], job, result), refusals.get(kernel))
 
     items = {kernel: work_item(kernel, machine) for kernel in sharing}
     if machine.is_accelerator:
-        run_all(_binaries_or_refusals, items, load, "compiling for the chip", progress)
+        run_all(binaries_or_errors, items, load, "compiling for the chip", progress)
         items = {kernel: work_item(kernel, HOST) for kernel in refusals}
     run_all(run_pipeline, items, load, "compiling kernels", progress)
     return [calls[number] for number in range(len(steps))]
-
-
-def _binaries_or_refusals(jobs: Sequence[CompileJob]) -> list[Binary | str]:
-    """Compiles kernels for an accelerator, and says instead why it cannot run one. Too little memory stays an error."""
-    found: list[Binary | str] = []
-    for job in jobs:
-        try:
-            found += run_pipeline([job])
-        except CapacityError:
-            raise
-        except Error as error:
-            found.append(str(error).splitlines()[0].removeprefix(f"cannot compile {job.program.name}: "))
-    return found

@@ -36,6 +36,9 @@ Stored = tuple[Value, Order]
 Survey = Callable[[Sequence[BoundProgram]], list[list[Offer[str]]]]
 """Finds the layouts that each program offers. One that offers none gets plain ones."""
 
+Estimate = Callable[[Sequence[BoundProgram]], list[float]]
+"""Finds the cycles of some programs by compiling them."""
+
 
 @dataclass(frozen=True)
 class PlannedCall:
@@ -74,11 +77,17 @@ def plain(value: Value) -> Stored:
 
 
 def plan_steps(
-    graph: Graph, outputs: Sequence[Value], target: Target, survey: Survey, across: bool = True
+    graph: Graph,
+    outputs: Sequence[Value],
+    target: Target,
+    survey: Survey,
+    across: bool = True,
+    estimate: Estimate | None = None,
 ) -> list[PlannedCall]:
     """Lists the calls that compute some outputs, which must be values of their own.
 
-    Without `across`, each kernel converts from and to plain layouts.
+    Without `across`, each kernel converts from and to plain layouts. An `estimate` says what the offers and the
+    conversions cost.
     """
     whole = [*outputs, *(value for loop in graph.loops for value in (*loop.beginnings, *loop.ends))]
     stored = [*whole, *invariant_values(graph), *stored_for_branches(graph, whole)]
@@ -101,7 +110,12 @@ def plan_steps(
     values = {value.whole or value for call in calls for value in call.values if not value.is_constant}
     given = {value for value in values if value.formula is None and not value.routine}
     fixed = dict(map(plain, given | values.intersection(whole) if across else values))
-    layouts, taken = _layouts(target, calls, offers, fixed)
+    if estimate:
+        offers = _with_estimates(graph, groups, offers, estimate)
+        conversions = _conversion_estimates(offers, estimate)
+    else:
+        conversions = {v: conversion_cycles(target, v.element_count, v.dtype.itemsize) for c in calls for v in c.values}
+    layouts, taken = _layouts(calls, offers, fixed, conversions)
     steps: list[PlannedCall] = []
     present = {plain(value): value.guard for value in given}
 
@@ -112,7 +126,7 @@ def plan_steps(
         """Adds a conversion, unless the value is already there in that layout whenever the guard holds."""
         guard = guard if is_within(guard, value.guard) else value.guard
         if source != wanted and ((value, wanted) not in present or not is_within(guard, present[value, wanted])):
-            call = BoundProgram(conversion(value, source, wanted), (value, value), value.label)
+            call = _conversion_call(value, source, wanted)
             steps.append(PlannedCall(call, (placed(value, source), placed(value, wanted)), guard))
             present[value, wanted] = guard
 
@@ -139,8 +153,32 @@ def plan_steps(
     return _sharing_launches(list(map(_with_merged_loops, steps))) if isinstance(target, Gpu) else steps
 
 
+def _conversion_call(value: Value, source: Order, target: Order) -> BoundProgram:
+    return BoundProgram(conversion(value, source, target), (value, value), value.label)
+
+
+def _with_estimates(
+    graph: Graph, groups: Sequence[KernelNests | Routine], offers: Sequence[list[Offer[Value]]], estimate: Estimate
+) -> list[list[Offer[Value]]]:
+    """Gives each offer of a kernel that has several the cycles of the program for its layouts."""
+    choices = ((group, own) for group, own in zip(groups, offers, strict=True) if len(own) > 1)
+    cycles = iter(estimate([_call(graph, group, offer.orders) for group, own in choices for offer in own]))
+    return [[replace(offer, cycles=next(cycles)) for offer in own] if len(own) > 1 else own for own in offers]
+
+
+def _conversion_estimates(offers: Sequence[list[Offer[Value]]], estimate: Estimate) -> dict[Value, float]:
+    """Returns the cycles of converting each value, from its plain layout to one of the others that are offered."""
+    offered = (stored for own in offers for offer in own for stored in offer.orders.items())
+    others = dict(stored for stored in offered if not stored[0].is_constant and stored != plain(stored[0]))
+    calls = [_conversion_call(*plain(value), order) for value, order in others.items()]
+    return dict(zip(others, estimate(calls), strict=True))
+
+
 def _layouts(
-    target: Target, calls: Sequence[BoundProgram], offers: Sequence[list[Offer[Value]]], fixed: Mapping[Value, Order]
+    calls: Sequence[BoundProgram],
+    offers: Sequence[list[Offer[Value]]],
+    fixed: Mapping[Value, Order],
+    cycles: Mapping[Value, float],
 ) -> tuple[dict[Value, Order], list[Offer[Value]]]:
     """Chooses each value's layout and each call's offer. A part lies in its whole, which keeps the batch outermost."""
     parts = {value: value.whole for call in calls for value in call.values if value.whole}
@@ -150,8 +188,7 @@ def _layouts(
     for call, own in zip(calls, offers, strict=True):
         repeats = call.values[-1].part_count
         for value in call.values:
-            cycles = conversion_cycles(target, value.element_count, value.dtype.itemsize) * value.part_count
-            conversions[value.whole or value] = 0 if value.is_constant else cycles
+            conversions[value.whole or value] = 0 if value.is_constant else cycles.get(value, 0) * value.part_count
         lifted = ((Offer(each.cycles * repeats, dict(starmap(_in_whole, each.orders.items()))), each) for each in own)
         choices.append([pair for pair in lifted if not any(o[0] for v, o in pair[0].orders.items() if v in wholes)])
     layouts, taken = choose_layouts([[offer for offer, _ in own] for own in choices], fixed, conversions)

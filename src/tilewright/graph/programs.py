@@ -25,6 +25,8 @@ from tilewright.lower.unroll import simplified
 from tilewright.schedule.edits import substituted
 
 Orders = Mapping[Value, Order]
+KernelIdentity = tuple[Program, frozenset[str]]
+"""What is equal for the calls that share a kernel: the program and its constant parameters."""
 
 _MAX_NAMED = 4
 """How many of its operators a kernel is named after."""
@@ -51,6 +53,11 @@ class BoundProgram:
     def frozen(self) -> frozenset[str]:
         """Returns the parameters whose values are constants."""
         return frozenset(name for name, value in self.named.items() if value.is_constant)
+
+    @property
+    def identity(self) -> KernelIdentity:
+        """Returns what it has in common with the other calls of its kernel."""
+        return self.program, self.frozen
 
     @property
     def named(self) -> dict[str, Value]:
