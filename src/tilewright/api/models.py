@@ -1,7 +1,7 @@
 """Defines `tw.load_onnx`, the model that it returns, and what is compiled from that model for some inputs."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from tilewright.api.streams import Stream
+from tilewright.driver.feeds import Shapes, shapes_of
 from tilewright.driver.lock import compiler_lock
 from tilewright.driver.machine import Machine, Simulate
 from tilewright.driver.model_variant import ModelVariant, Request
@@ -108,6 +109,35 @@ class CompiledModel:
         return arrays, sizes
 
 
+class CompiledForEachShape(CompiledModel):
+    """Runs a model with a variant for each shape of its inputs. The report and the kernels are those of the first."""
+
+    def __init__(self, model: ModelVariants, first: ModelVariant, declared: Collection[Shapes] | None) -> None:
+        super().__init__(model, first)
+        self._declared = declared
+        """The shapes that it takes. Without any, it compiles for each new one as it comes."""
+
+    def __call__(self, feeds: Mapping[str, Any]) -> list[Array]:
+        return self._model.serve(self._variant.request, self._checked(feeds), ModelVariant.run)
+
+    def profile(self, feeds: Mapping[str, Any], runs: int = 10) -> "ModelReport":
+        """Returns the profile of the variant for these inputs."""
+        variant = self._model.specialize(self._variant.request, self._checked(feeds), False)
+        return CompiledModel(self._model, variant).profile(feeds, runs)
+
+    def export(self, folder: str | os.PathLike[str], *, cpu: str | None = None, name: str | None = None) -> list[Path]:
+        """Refuses, since exported code would take only one of the shapes."""
+        raise Error(f"{self._model.source.name} has other kernels for each shape. Compile and export each by itself.")
+
+    def _checked(self, feeds: Mapping[str, Any]) -> dict[str, Array]:
+        arrays = self._model.check_feeds(feeds, runs=True)
+        if self._declared is not None and (shapes := shapes_of(arrays)) not in self._declared:
+            given = ", ".join(f"{name} of the shape {shape}" for name, shape in shapes)
+            name = self._model.source.name
+            raise Error(f"the sizes that {name} is compiled for do not cover {given}. Its run method takes any.")
+        return arrays
+
+
 class Model:
     """Runs an ONNX model, and compiles it as the shapes of its inputs require. `tw.load_onnx` returns one."""
 
@@ -135,14 +165,25 @@ class Model:
         return Stream(self._model, carry, initial)
 
     def compile(
-        self, feeds: Mapping[str, Any], output_names: Sequence[str] | None = None, *, dynamic: bool = False
+        self,
+        feeds: Mapping[str, Any],
+        output_names: Sequence[str] | None = None,
+        *,
+        dynamic: bool = False,
+        sizes: Mapping[str, Collection[int]] | None = None,
     ) -> CompiledModel:
         """Compiles the model for just these shapes, or with `dynamic` for all that it allows, without running it.
 
+        With `sizes`, such as `{"batch": [1, 8]}`, it is also compiled for each combination of those values.
         A `tw.Tensor` may stand for an input whose elements no shape depends on.
         """
         arrays = self._model.check_feeds(feeds, runs=False)
-        variant = self._model.specialize(Request(self._model.check_outputs(output_names)), arrays, dynamic)
+        request = Request(self._model.check_outputs(output_names))
+        require(not dynamic or sizes is None, "pass either dynamic=True or sizes, but not both")
+        declared = None if sizes is None else self._model.specialize_all(request, arrays, sizes)
+        variant = self._model.specialize(request, arrays, dynamic)
+        if declared or (dynamic and not self._model.opens_sizes):
+            return CompiledForEachShape(self._model, variant, declared)
         return self._compiled.setdefault(variant, CompiledModel(self._model, variant))
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 from tilewright.analysis.contractions import block_contraction
 from tilewright.auto import cost
 from tilewright.auto.context import Planner
-from tilewright.auto.contraction.mappings import meaning_of
+from tilewright.auto.contraction.meanings import meaning_of
 from tilewright.auto.cpu.contractions import tensorized_cycles
 from tilewright.auto.cpu.partial_sums import outer_sum
 from tilewright.auto.cpu.points import point_cycles

@@ -12,6 +12,12 @@ from tilewright.ir.tensor import Tensor
 from tilewright.runtime.cuda.device_arrays import DeviceArray, dense_on_device
 
 Feeds = Mapping[str, Array | Tensor]
+Shapes = tuple[tuple[str, tuple[int, ...]], ...]
+
+
+def shapes_of(feeds: Feeds) -> Shapes:
+    """Returns the name and the shape of each feed."""
+    return tuple((name, tuple(feed.shape)) for name, feed in feeds.items())
 
 
 def checked_feed(subject: str, declared: DeclaredTensor, value: Any, runs: bool) -> Array | Tensor:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from tilewright.driver.feeds import Feeds, checked_feed
+from tilewright.driver.feeds import Feeds, Shapes, checked_feed, shapes_of
 from tilewright.driver.lock import compiler_lock
 from tilewright.driver.machine import Machine
 from tilewright.driver.model_variant import Attempts, ModelVariant, Request, RunKeys
@@ -13,6 +13,7 @@ from tilewright.driver.open_sizes import (
     InputAxis,
     OpenSizes,
     ShapeHistory,
+    at_sizes,
     declared_names,
     dynamic_axes,
     opened,
@@ -182,6 +183,19 @@ class ModelVariants:
             self._provisional.discard(variant)
             return variant
 
+    def specialize_all(self, request: Request, feeds: Feeds, sizes: Mapping[str, Collection[int]]) -> set[Shapes]:
+        """Compiles a variant for each combination of some sizes, and for the feeds' own. Returns their shapes."""
+        examples = {shapes_of(each): each for each in (feeds, *at_sizes(self.source.inputs, feeds, sizes))}
+        require(len(examples) <= _MAX_KEPT, f"the sizes make {len(examples)} combinations, but the most is {_MAX_KEPT}")
+        for example in examples.values():
+            self.specialize(request, example, False)
+        return set(examples)
+
+    @property
+    def opens_sizes(self) -> bool:
+        """Says whether the target's kernels take sizes. An accelerator's memories are laid out while compiling."""
+        return not self._machine.is_accelerator
+
     def with_graph(self, variant: ModelVariant) -> ModelVariant:
         """Returns a variant whose network has its graph and kernels. One from the cache is compiled again for that."""
         if type(variant.network) is not Runner:
@@ -211,8 +225,7 @@ class ModelVariants:
 
     def _for_target(self, sizes: OpenSizes, inputs: Collection[str]) -> OpenSizes:
         """Opens some inputs too, or nothing at all if the model is for an accelerator."""
-        has_sizes = self._machine.is_cpu or self._machine.is_gpu
-        return replace(sizes, inputs=frozenset(inputs)) if has_sizes else OpenSizes()
+        return replace(sizes, inputs=frozenset(inputs)) if self.opens_sizes else OpenSizes()
 
     def _saved(self) -> SavedVariants:
         settings = self.source.digest, self.source.name, self._mode, self._across

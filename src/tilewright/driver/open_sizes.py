@@ -3,9 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
 
 from tilewright.driver.feeds import Feeds
+from tilewright.errors import Error, require
 from tilewright.frontend.onnx.declarations import DeclaredTensor
+from tilewright.ir.tensor import Tensor
 
 InputAxis = tuple[str, int]
 
@@ -77,6 +81,26 @@ class ShapeHistory:
 def declared_names(inputs: Sequence[DeclaredTensor]) -> Callable[[InputAxis], Hashable]:
     """Returns a function that gives the model's own name for a dynamic axis, if it has one."""
     return {(own.name, axis): name for own in inputs for axis, name in enumerate(own.shape or ())}.get
+
+
+def at_sizes(inputs: Sequence[DeclaredTensor], feeds: Feeds, sizes: Mapping[str, Collection[int]]) -> list[Feeds]:
+    """Returns stand-ins for some checked feeds, at each combination of some values of the model's named dimensions."""
+    name_of = declared_names(inputs)
+    known = [name for name in dict.fromkeys(map(name_of, dynamic_axes(inputs, feeds))) if isinstance(name, str)]
+    require(isinstance(sizes, Mapping), f"sizes must be a dict from names to lists of values, but it is {sizes!r}")
+    for name, values in sizes.items():
+        if name not in known:
+            raise Error(f"the inputs have no dimension {name!r}. Their named ones are: {', '.join(known) or 'none'}.")
+        is_list = isinstance(values, list | tuple | range) and all(type(n) is int and n >= 0 for n in values)
+        require(is_list and values, f"the sizes of {name} must be a list of extents, but they are {values!r}")
+
+    def resized(name: str, extents: Mapping[Hashable, int]) -> Any:
+        feed = feeds[name]
+        shape = tuple(extents.get(name_of((name, axis)), extent) for axis, extent in enumerate(feed.shape))
+        return feed if shape == feed.shape else Tensor(shape, feed.dtype)
+
+    combinations = (dict[Hashable, int](zip(sizes, values, strict=True)) for values in product(*sizes.values()))
+    return [{name: resized(name, extents) for name in feeds} for extents in combinations]
 
 
 def opened(feeds: Feeds, axes: Collection[InputAxis], evidence: Callable[[InputAxis], Hashable]) -> OpenSizes:

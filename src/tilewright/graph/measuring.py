@@ -208,7 +208,7 @@ class MeasuringGraph(Graph):
 
     def _new_size(self, name: str, term: Term) -> Index:
         scalar = self._scalar(term)
-        if constant_value(term.expr) is not None or isinstance(self.target, Accelerator):
+        if constant_value(term.expr) is not None:
             return index(int(self.elements(scalar)))
         if self.guard and not self.guard[-1][0].loop:
             return self._size_in_branch(name, term)
@@ -220,7 +220,11 @@ class MeasuringGraph(Graph):
         if abs(hint) > MAX_SIZE:  # such as the end of a slice that has none
             self._pinned(self._measure(term.apply("eq", number(hint, INT64)).astype(INT64)))
             return index(hint)
-        return -self._measure(-term) if hint < 0 else self.sizes.measure(name, hint, scalar)
+        if hint < 0:
+            return -self._measure(-term)
+        size = self.sizes.measure(name, hint, scalar)
+        # An accelerator's kernels take no sizes, so each value gets a variant of the model.
+        return index(self._pinned(size)) if isinstance(self.target, Accelerator) else size
 
     def _size_in_branch(self, name: str, term: Term) -> Index:
         """Measures a size outside the innermost branch, as zero if that is not taken."""

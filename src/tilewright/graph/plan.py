@@ -24,8 +24,10 @@ from tilewright.graph.shared_factors import join_products
 from tilewright.graph.siblings import MAX_ARRAYS, sibling_key, side_by_side
 from tilewright.graph.stages import policy_for, stages_of
 from tilewright.graph.storage_types import round_factors, widen_results
+from tilewright.graph.units import separate_conversions
 from tilewright.graph.values import Graph, Guard, Routine, Value, is_within
 from tilewright.ir.index import ONE, Index
+from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.base import Target
 from tilewright.targets.cpu import Cpu
 from tilewright.targets.gpu import Gpu
@@ -218,8 +220,10 @@ def _kernels(graph: Graph, outputs: Sequence[Value]) -> list[KernelNests | Routi
             epilogues = keep_integer(graph, outputs)
         if graph.mode.fastmath:
             fold_scales(graph, outputs)
-        if isinstance(graph.target, Cpu):
+        if isinstance(graph.target, Cpu | Accelerator):
             widen_results(graph, outputs)
+        if isinstance(graph.target, Accelerator):
+            separate_conversions(graph, outputs)
         if isinstance(graph.target, Gpu):
             inline_masks(graph, outputs, policy_for(graph))
             if not graph.mode.strict:

@@ -20,6 +20,7 @@ from tilewright.ir.expr import Load, Op, Select, cast_to
 from tilewright.ir.index import ONE, Expr, index
 from tilewright.ir.reductions import MAXIMA
 from tilewright.ir.substitute import replace_expr
+from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.intrinsics.catalog import multiplies
 
 _MIN_DEPTH = 8
@@ -123,8 +124,15 @@ def _pad_to_pairs(graph: Graph, product: Value) -> None:
     product.depths = tuple(extent + int(f"k{n}" == name) for n, extent in enumerate(product.depths))
 
 
+def _takes(graph: Graph, value: Value) -> bool:
+    """Says whether the target computes in a value's 16-bit type: an accelerator's vector unit, or a CPU's products."""
+    if isinstance(graph.target, Accelerator):
+        return value.dtype.name in graph.target.vector.dtypes or multiplies(graph.target, value.dtype.name)
+    return multiplies(graph.target, value.dtype.name)
+
+
 def widen_results(graph: Graph, whole: Collection[Value]) -> None:
-    """Keeps 16-bit results in float32 if the target has no products of their type, except those that must be `whole`.
+    """Keeps 16-bit results in float32 if the target has no use for their type, except those that must be `whole`.
 
     Factors are then read in place, and nothing is rounded on the way from one kernel to the next.
     """
@@ -136,7 +144,7 @@ def widen_results(graph: Graph, whole: Collection[Value]) -> None:
             continue
         if wide.intersection(source.name for source in graph.read_by(value.formula)):
             value.formula = skip_narrowing(with_wide_loads(value.formula, wide))
-        is_free = is_storage_only(value.dtype) and value not in kept and not multiplies(graph.target, value.dtype.name)
+        is_free = is_storage_only(value.dtype) and value not in kept and not _takes(graph, value)
         if is_free and has_excess_precision(value.formula):
             value.formula = skip_narrowing(cast_to(FLOAT32, value.formula))
             value.buffer = replace(value.buffer, dtype=FLOAT32)
