@@ -41,6 +41,9 @@ Survey = Callable[[Sequence[BoundProgram]], list[list[Offer[str]]]]
 Estimate = Callable[[Sequence[BoundProgram]], list[float]]
 """Finds the cycles of some programs by compiling them."""
 
+_CONVERSION_WEIGHT = 3
+"""A conversion has to pay so many times over, since estimates leave out launches, and cores that share a memory."""
+
 
 @dataclass(frozen=True)
 class PlannedCall:
@@ -169,11 +172,11 @@ def _with_estimates(
 
 
 def _conversion_estimates(offers: Sequence[list[Offer[Value]]], estimate: Estimate) -> dict[Value, float]:
-    """Returns the cycles of converting each value, from its plain layout to one of the others that are offered."""
+    """Returns the cost of converting each value, from its plain layout to one of the others that are offered."""
     offered = (stored for own in offers for offer in own for stored in offer.orders.items())
     others = dict(stored for stored in offered if not stored[0].is_constant and stored != plain(stored[0]))
     calls = [_conversion_call(*plain(value), order) for value, order in others.items()]
-    return dict(zip(others, estimate(calls), strict=True))
+    return {value: _CONVERSION_WEIGHT * cycles for value, cycles in zip(others, estimate(calls), strict=True)}
 
 
 def _layouts(
