@@ -12,6 +12,7 @@ from tilewright.ir.expr import Fold, Load, Op, can_fail, conjuncts, constant_val
 from tilewright.ir.expr_printer import expr_text
 from tilewright.ir.index import Expr, Index, has_data, index
 from tilewright.ir.inits import separate_inits
+from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.names import Names
 from tilewright.ir.nests import axes_of, has_data_bounds, perfect_nest
 from tilewright.ir.node import Node, find, rewrite
@@ -58,6 +59,13 @@ def flat_nest(body: Body) -> FlatNest | None:
 def single_nest(owner: Block | Program) -> FlatNest | None:
     """Describes a block or a program that is one perfect nest, and has no temporaries."""
     return None if owner.temporaries else flat_nest(owner.body)
+
+
+def meaning_nest(intrinsic: Intrinsic) -> FlatNest:
+    """Describes all that an intrinsic computes."""
+    nest = single_nest(intrinsic.meaning) or composed_nest(intrinsic.meaning)
+    assert nest
+    return nest
 
 
 def has_gather(*roots: Node) -> bool:

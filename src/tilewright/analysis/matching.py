@@ -16,6 +16,7 @@ from tilewright.ir.expr import Constraint, Fold, Load, Select, at_least, can_fai
 from tilewright.ir.expr_printer import expr_text
 from tilewright.ir.index import ONE, ZERO, Expr, Index, has_data, index, least
 from tilewright.ir.intrinsic import Intrinsic
+from tilewright.ir.nests import nest as nest_of
 from tilewright.ir.node import find, rewrite
 from tilewright.ir.reductions import keeps_order, reduction_of
 from tilewright.ir.stmt import Axis, Block, Store, read_by, variables_of, written_by
@@ -37,8 +38,8 @@ class Match:
     """For each operand, the coordinates of that access in terms of the nest's loops."""
     values: Mapping[str, Expr]
     """The value of each scalar and of each extent that a call gives."""
-    cut: Mapping[str, tuple[Axis, int]]
-    """For each such extent, the nest's loop and the maximum."""
+    loops: Mapping[Axis, Axis]
+    """For each loop of the meaning, the nest's. One that the nest lacks has the extent 1."""
     is_composed: bool = False
     """Whether `nest` is a formula for several nests."""
 
@@ -61,7 +62,7 @@ def match(block: Block, intrinsic: Intrinsic, strict: bool, fastmath: bool = Fal
             nest = inside_borders(nest)
         found = _match_nests(meaning, nest, intrinsic, unifier)
         if isinstance(found, Match):
-            return _hazard(block, found, strict) or _with_extents(found, may_skip=not any(nest.inits))
+            return _hazard(block, found, strict) or _with_extents(found, intrinsic, may_skip=not any(nest.inits))
         if not intrinsic.scalars:
             return found
     meaning, nest = composed_nest(intrinsic.meaning), composed_nest(block)
@@ -70,7 +71,26 @@ def match(block: Block, intrinsic: Intrinsic, strict: bool, fastmath: bool = Fal
     if isinstance(found := _match_nests(meaning, nest, intrinsic, unifier), Mismatch):
         return found
     found = replace(found, is_composed=True)
-    return _composed_hazard(block, found, strict) or _with_extents(found, may_skip=False)
+    return _composed_hazard(block, found, strict) or _with_extents(found, intrinsic, may_skip=False)
+
+
+def match_box(axes: Sequence[Axis], store: Store, intrinsic: Intrinsic) -> Match:
+    """Matches the store of a matrix unit's instruction, whose box may take any number of calls."""
+    box = FlatNest(tuple(axes), (store,), (None,), ())
+    folded = box if find(Fold, store) else composed_nest(Block("", (), nest_of(axes, store)))
+    unifier = Unifier(intrinsic.scalars, True, True)
+    for meaning, nest in (single_nest(intrinsic.meaning), box), (composed_nest(intrinsic.meaning), folded):
+        for pairs in unifier.readings(meaning, nest) if meaning and nest else ():
+            assert meaning and nest
+            for order in permutations(_with_absent(axes, len(meaning.axes) - len(axes))):
+                if found := _operands(pairs, meaning, nest, order, intrinsic):
+                    return found
+    raise AssertionError(f"{intrinsic.name} does not compute {formula(box)}")
+
+
+def _with_absent(axes: Sequence[Axis], count: int) -> tuple[Axis, ...]:
+    """Adds loops of one iteration, for those of an instruction that a nest lacks."""
+    return (*axes, *(Axis(f"'absent{n}", ZERO, ONE) for n in range(count)))
 
 
 def _match_nests(meaning: FlatNest, nest: FlatNest, intrinsic: Intrinsic, unifier: Unifier) -> Match | Mismatch:
@@ -79,8 +99,7 @@ def _match_nests(meaning: FlatNest, nest: FlatNest, intrinsic: Intrinsic, unifie
             return bool(axis.extent.terms) or axis.extent.offset <= wanted.extent.offset
         return wanted.extent == axis.extent
 
-    missing = min(len(meaning.axes) - len(nest.axes), len(intrinsic.extents))
-    axes = (*nest.axes, *(Axis(f"'absent{n}", ZERO, ONE) for n in range(missing)))
+    axes = _with_absent(nest.axes, min(len(meaning.axes) - len(nest.axes), len(intrinsic.extents)))
 
     def orders() -> Iterator[Sequence[Axis]]:
         if len(meaning.axes) == len(axes) and variables_of(nest.axes).isdisjoint(ranges_of(nest.axes)):
@@ -100,24 +119,26 @@ def _match_nests(meaning: FlatNest, nest: FlatNest, intrinsic: Intrinsic, unifie
     return Mismatch(f"The instruction computes {formula(meaning)}, and the block {formula(nest)}.")
 
 
-def _with_extents(found: Match, may_skip: bool) -> Match:
+def _with_extents(found: Match, intrinsic: Intrinsic, may_skip: bool) -> Match:
     """Takes the conditions that only cut a loop short into its extent, if calls give that.
 
     `may_skip` says whether an empty loop leaves the block nothing to do.
     """
     nest, values = found.nest, dict(found.values)
     inner = ranges_of(nest.axes)
-    for name, (axis, most) in found.cut.items():
+    for own, axis in found.loops.items():
+        if not (given := intrinsic.extent_of(own.name)):
+            continue
         ends = {
             condition: condition.index + index(axis.name) + 1
             for condition in nest.conditions
             if isinstance(condition, Constraint) and not condition.equality
             if condition.index.coefficient(axis.name) == -1 and condition.variables & inner.keys() == {axis.name}
         }
-        values[name] = extent = least(axis.stop, *ends.values()) - axis.start
+        values[given.name] = extent = least(axis.stop, *ends.values()) - axis.start
         filled = conjuncts(*(at_least(end - axis.start, 1) for end in (axis.stop, *ends.values())))
         conditions = (*(c for c in nest.conditions if c not in ends), *(filled if may_skip else ()))
-        fits = [at_least(most, extent)] if axis.extent.terms else []
+        fits = [at_least(given.most, extent)] if axis.extent.terms else []
         nest = replace(
             nest, conditions=conditions, assumed=conjuncts(*nest.assumed, *fits, *(() if may_skip else filled))
         )
@@ -185,8 +206,7 @@ def _operands(
         there = substitute(elements[name], coordinates_at(positions))
         if any(map(has_data, got.indices)) or simplify(there, ranges) != simplify(got, ranges):
             return None
-    cut = {given.name: (b, given.most) for a, b in partners.items() if (given := intrinsic.extent_of(a.name))}
-    return Match(nest, elements, own, places, scalars, cut)
+    return Match(nest, elements, own, places, scalars, partners)
 
 
 def is_uniform(value: Expr, nest: FlatNest) -> bool:

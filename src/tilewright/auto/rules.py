@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from tilewright.auto.accelerator.chains import place_chains
 from tilewright.auto.accelerator.contractions import normalize_contractions
 from tilewright.auto.accelerator.nests import place_nests
+from tilewright.auto.accelerator.whole_products import place_whole_products
 from tilewright.auto.affine.borders import peel_borders
 from tilewright.auto.affine.folding import fold_stencils
 from tilewright.auto.affine.full_tiles import separate_full_tiles
@@ -117,6 +118,7 @@ RULES: dict[type[Target], tuple[Rule, ...]] = {
         inline_producers,  # Removes a temporary that costs less to compute again than to store.
         place_chains,  # Keeps a chain of reductions, such as attention, on the chip.
         normalize_contractions,  # Brings products into the form that a matrix unit takes, which may add nests.
+        place_whole_products,  # Gives a product and its epilogue to an instruction that does both.
         merge_rows,  # Fuses passes over the same rows, such as those of a softmax.
         place_nests,  # Tiles each nest, and gives it to the matrix and vector units or to the scalar unit.
     ),

@@ -8,34 +8,39 @@ from tilewright.analysis.matching import FlatNest
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of
 from tilewright.auto.accelerator.product_cycles import Epilogue, Reuse, result_strips, sliding_passes
 from tilewright.auto.accelerator.product_tiles import ProductTile, ranked_tiles
-from tilewright.auto.accelerator.routes import route
+from tilewright.auto.accelerator.routes import route, route_new
 from tilewright.auto.accelerator.tiles import bind_to_cores, share_among_cores
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.driver import find_mappings, open_blocks, tensorize, through_branch
+from tilewright.auto.contraction.factoring import factor_sum
 from tilewright.auto.contraction.hooks import Staging, Tensorizer, TiledNest, TilePlan
 from tilewright.auto.contraction.mappings import Group, LoopMapping, MappedOperand, family_of
+from tilewright.auto.contraction.meanings import mapped_part
 from tilewright.auto.contraction.normalization import normalize
 from tilewright.auto.contraction.steps import run_on, split_group
 from tilewright.ir.expr import Load, constant_value
+from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.node import find
 from tilewright.ir.reductions import keeps_order
 from tilewright.ir.stmt import If, written_by
 from tilewright.lower.accelerator.boxes import flat_offset, padded_source
-from tilewright.targets.intrinsics.families import Family
+from tilewright.targets.intrinsics.families import Family, Member
 
 _MAX_WASTE = 512
 """A product that fills less than this part of the unit is left to the vector unit."""
+_STEP = 8
 
 
 def normalize_contractions(planner: Planner) -> None:
     """Normalizes products before any nest is placed, since that adds nests which have to be placed too."""
-    tensorizer = _MatrixUnits(planner, Allowance(1, 1))
+    tensorizer = MatrixUnits(planner, Allowance(1, 1), with_epilogue=None)
     has_scalar_unit = bool(accelerator_of(planner).scalar)
 
     def normalizes(block: str, loops: list[str]) -> bool:
-        if not any(find_mappings(planner, block, loops, tensorizer, is_normalized=False)):
-            return False
+        is_mapped = any(find_mappings(planner, block, loops, tensorizer, is_normalized=False))
         with planner.attempt() as outcome:
+            if not is_mapped and not (loops := factor_sum(planner, block, loops, tensorizer)):
+                raise Declined("no matrix unit can take it.")
             loops = normalize(planner, block, loops, tensorizer)
             if not any(mapping.has_regular_tiles for mapping in find_mappings(planner, block, loops, tensorizer)):
                 raise Declined("no matrix unit can take it afterwards.")
@@ -52,7 +57,7 @@ def normalize_contractions(planner: Planner) -> None:
 
 def matrix_mappings(planner: Planner, block: str, loops: Sequence[str]) -> list[LoopMapping]:
     """Lists the ways in which a matrix unit could run some loops of a block."""
-    return list(find_mappings(planner, block, loops, _MatrixUnits(planner, Allowance(1, 1))))
+    return list(find_mappings(planner, block, loops, MatrixUnits(planner, Allowance(1, 1))))
 
 
 def map_product(
@@ -62,7 +67,7 @@ def map_product(
 
     Their results may be just one `tile`, which was chosen for the loops around them.
     """
-    return tensorize(planner, block, loops, [_MatrixUnits(planner, allowance, tile)])
+    return tensorize(planner, block, loops, [MatrixUnits(planner, allowance, tile)])
 
 
 def is_consecutive(planner: Planner, load: Load, group: Group) -> bool:
@@ -86,27 +91,43 @@ def split_into_strips(
         planner.schedule.split(rows, strip)
 
 
+def _family(intrinsic: Intrinsic) -> Family:
+    """Returns the unit of an instruction's tiles. That is a short step along a loop whose extent each call gives."""
+    (whole,) = family_of(intrinsic).members
+    extents = {name: min(n, _STEP) if intrinsic.extent_of(name) else n for name, n in whole.extents.items()}
+    share = math.prod(extents.values()) / math.prod(whole.extents.values())
+    return Family(intrinsic, [Member(extents, whole.cycles * share, whole.make)])
+
+
 def _roles(mapping: LoopMapping) -> list[object]:
     """Returns what stays the same about a mapping when the loops of its results are tiled."""
     steps = [group for name, group in mapping.groups.items() if name not in mapping.target.axes]
     return [mapping.family.sample, steps, [use.loads[0].buffer.name for use in mapping.inputs]]
 
 
-class _MatrixUnits(Tensorizer):
-    """The instructions of an accelerator's matrix units."""
+class MatrixUnits(Tensorizer):
+    """The instructions of an accelerator's matrix units: those `with_epilogue`, those without, or for None all."""
 
     where = "on a matrix unit"
     is_normalized = True
 
-    def __init__(self, planner: Planner, allowance: Allowance, tile: ProductTile | None = None) -> None:
+    def __init__(
+        self,
+        planner: Planner,
+        allowance: Allowance,
+        tile: ProductTile | None = None,
+        with_epilogue: bool | None = False,
+    ) -> None:
         super().__init__(planner)
+        self.with_epilogue = with_epilogue
         self.allowance = allowance
         self.tile = tile
 
     def families(self, nest: FlatNest) -> Sequence[Family]:
         if keeps_order(nest.stores[0], self.planner.program.strict):
             return []
-        return [family_of(intrinsic) for intrinsic in self.planner.target.intrinsics]
+        intrinsics = self.planner.target.intrinsics
+        return [_family(each) for each in intrinsics if self.with_epilogue in (None, mapped_part(each).has_epilogue)]
 
     def accepts(self, mapping: LoopMapping) -> bool:
         extents = {name: self.planner.extent(*group) for name, group in mapping.groups.items()}
@@ -129,7 +150,7 @@ class _MatrixUnits(Tensorizer):
     def plans(self, block: str, mappings: Sequence[LoopMapping]) -> Sequence[TilePlan]:
         planner, init = self.planner, self.planner.block(block).node.init
         # A matrix unit starts from a constant. The vector unit adds its sums to anything else.
-        is_summed = not init or constant_value(init.value) is None
+        is_summed = not self.with_epilogue and (not init or constant_value(init.value) is None)
         if self.tile:
             tiles = [replace(self.tile, mapping=own) for own in mappings if _roles(own) == _roles(self.tile.mapping)]
         else:
@@ -147,7 +168,7 @@ class _AcceleratorPlan(TilePlan):
         super().__init__(planner, mapping, mapping.label(mapping.members[0]), tile.cycles)
         self.sizes = tile.sizes
         self.reuse = tile.reuse
-        self.member = mapping.members[0]
+        self.call = family_of(mapping.family.sample).members[0].extents
         self.allowance = allowance
         self.is_summed = is_summed
         self.core_loop: str | None = None
@@ -174,14 +195,26 @@ class _AcceleratorPlan(TilePlan):
             nest.block = s.rfactor(nest.steps[0], nest.block)
 
     def staging(self, nest: TiledNest, operand: MappedOperand) -> Staging:
-        at = nest.innermost() if operand.written else nest.steps[-1]
+        at = nest.innermost() if operand.written or self.mapping.has_epilogue else nest.steps[-1]
         return Staging(at, [nest.points[str(name)] for name in operand.axes], operand.operand.memory)
 
+    def before_epilogue(self, nest: TiledNest) -> None:
+        """Splits a tile into calls, each of which takes all the steps."""
+        s, results = self.planner.schedule, [str(name) for name in self.mapping.target.axes]
+        nest.tiles, own = map(list, zip(*(s.split(nest.points[n], self.call[n]) for n in results), strict=True))
+        s.reorder(*nest.tiles, *nest.steps, *own, *(loop for n, loop in nest.points.items() if n not in results))
+
     def compute(self, nest: TiledNest) -> None:
-        s = self.planner.schedule
-        repeats, own = zip(*(s.split(loop, self.member.extents[n]) for n, loop in nest.points.items()), strict=True)
+        planner, s = self.planner, self.planner.schedule
+        if nest.epilogue:
+            call = s.blockize(nest.steps[0], nest.epilogue)
+            known = s.blocks()
+            s.tensorize(call, self.mapping.family.sample)
+            route_new(planner, known, self.allowance)
+            return
+        repeats, own = zip(*(s.split(loop, self.call[n]) for n, loop in nest.points.items()), strict=True)
         s.reorder(*repeats, *own)
-        run_on(self.planner, own[0], self.mapping.family.sample)
+        run_on(planner, own[0], self.mapping.family.sample)
 
     def schedule_copies(self, nest: TiledNest) -> None:
         planner, s = self.planner, self.planner.schedule
@@ -191,7 +224,8 @@ class _AcceleratorPlan(TilePlan):
         if self.sum_block:
             (sums,) = written_by(planner.block(nest.store).node)
             s.set_scope(sums, accelerator_of(planner).vector.memory)
-        self._send_results(nest.store)
+        if nest.store:
+            self._send_results(nest.store)
         if self.sum_block:
             rank = len(s.loops(self.sum_block)) - nest.depth - len(nest.tasks)
             route(planner, self.sum_block, rank, self.allowance)

@@ -75,6 +75,8 @@ def _sizes(planner: Planner, mapping: LoopMapping, name: str) -> list[int]:
     part = math.lcm(unit, granule(planner, planner.loop(last), last))
     count = -(-extent // part)
     whole = -(-extent // unit) * unit
+    if mapping.has_epilogue and name not in mapping.target.axes:
+        return [extent if mapping.is_exact(name) else whole]
     sizes = sorted({whole, *(part * -(-count // parts) for parts in range(2, count + 1))})[:_MAX_OPTIONS]
     if name not in mapping.target.axes:
         ends = [planner.extent(*group[n:]) for n in range(1, len(group))]

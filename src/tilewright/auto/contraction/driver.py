@@ -167,6 +167,7 @@ def _run_in_tiles(planner: Planner, block: str, loops: Sequence[str], borders: S
     _stage_inputs(planner, nest, plan, [operand for operand in mapping.inputs if operand not in plan.in_place()])
     _pad(planner, nest, plan)
     if mapping.has_epilogue:
+        plan.before_epilogue(nest)
         _take_epilogue(planner, nest, mapping)
     else:
         plan.fuse_epilogue(nest)

@@ -89,8 +89,11 @@ class TilePlan(ABC):
         """Lists the instruction's loops along which a partial tile may stay partial."""
         return ()
 
+    def before_epilogue(self, nest: TiledNest) -> None:  # noqa: B027
+        """For an instruction with an epilogue, makes each iteration of the last of `nest.tiles` one call."""
+
     def fuse_epilogue(self, nest: TiledNest) -> None:  # noqa: B027
-        """Moves the elementwise consumers of the results into the tiles."""
+        """Moves the elementwise consumers of the results into the tiles, unless the instruction has an epilogue."""
 
     @abstractmethod
     def compute(self, nest: TiledNest) -> None:

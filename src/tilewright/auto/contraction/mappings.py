@@ -295,9 +295,9 @@ def mappings(planner: Planner, nest: FlatNest, family: Family) -> Iterator[LoopM
 def _holds_all(reducing: Sequence[Axis], groups: dict[str, Group], family: Family) -> bool:
     """Says whether one call can run all of some loops."""
     left = {axis for axis in reducing if axis.extent.constant != 1}
-    for name, group in groups.items():
-        if math.prod(axis.extent.constant or math.inf for axis in group) <= family.members[0].extents[name]:
-            left -= set(group)
+    for own in meaning_of(family.sample).axes:
+        if math.prod(axis.extent.constant or math.inf for axis in groups[own.name]) <= own.extent.offset:
+            left -= set(groups[own.name])
     return not left
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tilewright.analysis.flat_nests import composed_nest, formula, single_nest
+from tilewright.analysis.flat_nests import formula, meaning_nest
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.factoring import needs_fastmath
 from tilewright.auto.contraction.mappings import companions, family_of, mismatch, workload
@@ -22,11 +22,9 @@ def explain_unused(planner: Planner, original: Program) -> Iterator[str]:
         if intrinsic not in used:
             blocks = (site for site in sites(original, Block) if site.node.store and site.loops)
             reasons = dict.fromkeys(_reason(planner, site, intrinsic) for site in blocks)
-            whole = single_nest(intrinsic.meaning) or composed_nest(intrinsic.meaning)
-            assert whole
             if find(Fold, *meaning_of(intrinsic).stores):
                 reasons = {"Only s.tensorize places a meaning with several nests and several sums or results.": None}
-            yield " ".join([f"{intrinsic.name} is not used. It computes {formula(whole)}.", *reasons])
+            yield " ".join([f"{intrinsic.name} is not used. It computes {formula(meaning_nest(intrinsic))}.", *reasons])
 
 
 def _reason(planner: Planner, site: Site[Block], intrinsic: Intrinsic) -> str:

@@ -7,19 +7,31 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.analysis.dependences import carried_dependence
+from tilewright.analysis.flat_nests import FlatNest, composed_nest, single_nest
 from tilewright.analysis.messages import message
 from tilewright.errors import Error
 from tilewright.ir.accesses import Context, accesses
 from tilewright.ir.bounds import ranges_of, simplify
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.conditions import unproven
-from tilewright.ir.expr import Load, Op, Select, can_fail, conjunction, conjuncts, constant_value, is_affine, negation
+from tilewright.ir.expr import (
+    Fold,
+    Load,
+    Op,
+    Select,
+    can_fail,
+    conjunction,
+    conjuncts,
+    constant_value,
+    is_affine,
+    negation,
+)
 from tilewright.ir.index import ZERO, Expr, Index, index
 from tilewright.ir.nests import axes_of, has_data_bounds, nest, perfect_nest
-from tilewright.ir.node import Node, find, walk
+from tilewright.ir.node import Node, contains, find, walk
 from tilewright.ir.program import Program, ScalarParameter
 from tilewright.ir.reductions import reduction_of
-from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, statements, temporaries_of
+from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, statements, temporaries_of, variables_of
 from tilewright.ir.substitute import substitute
 from tilewright.lower.accelerator.boxes import copy_needs, padded_source, rectangle
 from tilewright.lower.accelerator.nodes import Instruction, ScalarCode
@@ -140,6 +152,8 @@ class InstructionSelector:
                 raise Error(message(problem, block.origin, "Rearrange the data on the vector unit."))
             name = copy.name
         elif block.intrinsic:
+            if contains(Fold, store) and self.target.language != "pipes":
+                raise Error(message(f"a kernel for JAX only accumulates, but {block.name} does more", block.origin))
             name = block.intrinsic.name
         else:
             name = "clear" if isinstance(place, MatrixUnit) else "vector"
@@ -159,7 +173,7 @@ class InstructionSelector:
     ) -> bool:
         """Tells whether one instruction of a link or a unit can do a store for all iterations of these loops."""
         axes = [*axes_of(loops), *own]
-        if loops[0].temporaries or any(axis.variables for axis in axes):
+        if loops[0].temporaries or contains(Fold, store) or any(axis.variables for axis in axes):
             return False
         found = accesses(nest(axes, If(conjunction(conditions), (store,))), context)
         if carried_dependence(
@@ -192,14 +206,31 @@ def _flattened(block: Block) -> tuple[list[Axis], Store, tuple[Expr, ...]]:
         axes: list[Axis] = []
         store = block.store
         inner = tuple[Expr, ...]()
-    else:
-        loops, body = perfect_nest(block.body[0])
-        if len(block.body) > 1 or len(body) > 1 or not isinstance(body[0], Block) or body[0].init:
-            raise Error(message(f"a matrix unit only accumulates, but block {block.name} does more", block.origin))
-        axes, store, inner = _flattened(body[0])
+    elif (plain := single_nest(block)) and len(plain.stores) == 1 and not any(plain.inits):
+        loops, (body,) = perfect_nest(block.body[0])
+        assert isinstance(body, Block)
+        axes, store, inner = _flattened(body)
         axes = [*axes_of(loops), *axes]
+    else:
+        whole = _formula(block)
+        axes, (store,), inner = list(whole.axes), whole.stores, whole.conditions
     conditions = (*block.predicate, *(substitute(c, block.bindings) for c in (*block.domain, *inner)))
     return axes, substitute(store, block.bindings), conjuncts(*conditions)
+
+
+def _formula(block: Block) -> FlatNest:
+    """Describes a block with an init or an epilogue as one store, whose value has a `Fold`."""
+    whole = composed_nest(block)
+    folds = set(find(Fold, *whole.stores)) if whole else set()
+    if not whole or len(whole.stores) > 1 or len(folds) > 1:
+        raise Error(message(f"a matrix unit has one result and one sum, but block {block.name} has more", block.origin))
+    steps = variables_of(axis for fold in folds for axis in fold.axes)
+    ranges = {**ranges_of(block.iterators), **ranges_of(whole.axes)}
+    first = {axis.name: axis.start for axis in whole.axes if axis.name in steps}
+    if unproven([*whole.assumed, *(substitute(c, first) for c in whole.conditions if c.variables & steps)], ranges):
+        problem = f"a matrix unit runs all of block {block.name} or nothing, but its statements have other conditions"
+        raise Error(message(problem, block.origin))
+    return whole
 
 
 def _coalesced(

@@ -15,7 +15,8 @@ from tilewright.targets.accelerator import Link, MatrixUnit, VectorUnit
 class Instruction(Stmt):
     """Does one store for all points of a box that meet the conditions, on a link or a unit.
 
-    It reduces along the axes that the store's target does not depend on.
+    It reduces along the axes that the store's target does not depend on. For an intrinsic with an epilogue, the
+    value has a `Fold` along these instead.
     """
 
     name: str

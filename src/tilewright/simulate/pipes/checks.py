@@ -75,7 +75,8 @@ def cycles(done: Execution, target: Accelerator) -> int:
     if isinstance(place, VectorUnit):
         return math.ceil(_moved(done, loads, size, target.memory(place.memory).row_bytes) / place.bytes_per_cycle)
     if intrinsic := next((each for each in place.intrinsics if each.name == node.name), None):
-        return math.ceil(math.ceil(done.points / points_of(intrinsic)) * intrinsic.cycles)
+        calls = done.points / points_of(intrinsic)
+        return math.ceil((calls if intrinsic.extents else math.ceil(calls)) * intrinsic.cycles)
     return 1
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from tilewright.ir.arguments import Array
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.evaluator import Evaluator, Points, value_at
-from tilewright.ir.expr import Junction, Load, Op, Select, conjunction, constant_value, is_affine
+from tilewright.ir.expr import Fold, Junction, Load, Op, Select, conjunction, constant_value, is_affine
 from tilewright.ir.index import Expr, evaluate
 from tilewright.ir.node import find
 from tilewright.ir.operators import OPERATORS, reducing_ufunc
@@ -56,7 +56,8 @@ def decode(node: Instruction) -> Decoded:
         order = np.argsort([names.index(side.axis) for side in sides or () if side.axis]).tolist()
         operands[load] = _Operand([name in load.variables for name in names], sides, order)
     reduced = tuple(n for n, name in enumerate(names) if name not in store.target.variables)
-    return Decoded(box_bounds(node.axes, node.conditions), reduced, reduction_of(store), operands)
+    reduction = None if find(Fold, store) else reduction_of(store)
+    return Decoded(box_bounds(node.axes, node.conditions), reduced, reduction, operands)
 
 
 @dataclass
@@ -161,6 +162,12 @@ class Execution(Evaluator):
 
     def _value(self, value: Expr, mask: Array | None) -> Array:
         return self._shaped(self.value(value, self._grid, mask))
+
+    def value(self, expr: Expr, points: Points, active: Any = None) -> Any:
+        """Evaluates an expression, which for an instruction with an epilogue has the reduction inside it."""
+        if isinstance(expr, Fold):
+            return self._folded(Reduction(expr.combiner, expr.term), self._decoded.reduced, active)
+        return super().value(expr, points, active)
 
     def load(self, load: Load, points: Points, active: Any) -> Any:
         """Reads the elements of a load where `active` holds, and counts their bytes."""
