@@ -29,6 +29,10 @@ class CapacityError(Error):
     """Signals that no tiles of a kernel fit an accelerator's memories."""
 
 
+class KernelRefused(Error):
+    """Signals that a device's own tools would not accept a kernel that we have generated for it."""
+
+
 class KernelAssertionError(Error, AssertionError):
     """Signals that an `assert` in a kernel failed."""
 

@@ -40,7 +40,7 @@ def refusal(job: CompileJob, error: Error) -> str:
     """Returns why a kernel has to run on the host. That the chip's memories are too small remains an error."""
     if isinstance(error, CapacityError):
         raise error
-    return str(error).splitlines()[0].removeprefix(f"cannot compile {job.program.name}: ")
+    return str(error).splitlines()[0].removeprefix(f"cannot compile {job.program.name}: ").rstrip(":.")
 
 
 def estimated_cycles(machine: Machine, progress: bool | None, calls: Sequence[BoundProgram]) -> list[float]:

@@ -16,7 +16,7 @@ from tilewright.driver.machine import HOST, Machine
 from tilewright.driver.parallel import WorkItem, run_all
 from tilewright.driver.pipeline import LoadedKernel, run_pipeline
 from tilewright.driver.runners import Runner
-from tilewright.errors import Error
+from tilewright.errors import Error, KernelRefused
 from tilewright.graph.chains import chain_of, given_slack
 from tilewright.graph.in_place import with_results_in_place
 from tilewright.graph.plan import PlannedCall, plan_steps
@@ -187,8 +187,12 @@ def _compile_steps(
             refusals[kernel] = refusal(job, result)
             return
         job.plan = None  # those of all kernels would take much memory
-        for number in sharing[kernel]:
-            calls[number] = KernelCall(steps[number], *constants.load(steps[number], job, result), refusals.get(kernel))
+        try:
+            for number in sharing[kernel]:
+                loaded = constants.load(steps[number], job, result)
+                calls[number] = KernelCall(steps[number], *loaded, refusals.get(kernel))
+        except KernelRefused as error:
+            refusals[kernel] = refusal(job, error)
 
     items = {kernel: work_item(kernel, machine) for kernel in sharing}
     if machine.is_accelerator:

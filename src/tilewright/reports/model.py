@@ -198,4 +198,4 @@ def _described(part: HostPart) -> str:
     crossing = (
         f"It takes {byte_count(part.bytes_from_chip)} from the chip, and gives it {byte_count(part.bytes_to_chip)}."
     )
-    return f"{part.node} ({part.kernel}): {part.reason.rstrip('.')}. {crossing}"
+    return f"{part.node} ({part.kernel}): {part.reason}. {crossing}"

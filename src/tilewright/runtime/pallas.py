@@ -5,7 +5,7 @@ import re
 import threading
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from importlib import import_module
 from typing import Any
 
@@ -15,7 +15,7 @@ from tilewright.codegen.pallas.layout import stored_type
 from tilewright.codegen.pallas.module import PallasModule
 from tilewright.codegen.pallas.mosaic import broken_rules
 from tilewright.codegen.pallas.operations import word_type
-from tilewright.errors import Error
+from tilewright.errors import Error, KernelRefused
 from tilewright.ir.arguments import Array
 from tilewright.ir.interpreter import Interpreter
 from tilewright.runtime.accelerator import AcceleratorKernel
@@ -60,7 +60,7 @@ def check_for_tpu(name: str, call: Callable[..., Any], operands: Sequence[Any], 
         with jax.enable_x64(False), jax.sharding.use_abstract_mesh(mesh):
             text = jax.export.export(jax.jit(call), platforms=["tpu"])(*operands).mlir_module()
     except Exception as error:  # Pallas refuses with all kinds of them
-        raise Error(f"Pallas cannot lower {name} for a TPU: {str(error).strip().splitlines()[0]}") from error
+        raise KernelRefused(f"Pallas cannot lower {name} for a TPU: {str(error).strip().splitlines()[0]}") from error
     context = mlir.make_ir_context()
     context.allow_unregistered_dialects = True
     _jax("jax.experimental.mosaic.dialects").tpu.register_dialect(context)
@@ -68,7 +68,19 @@ def check_for_tpu(name: str, call: Callable[..., Any], operands: Sequence[Any], 
         module = mlir.ir.Module.parse(base64.b64decode(body), context)
         for problem, op in broken_rules(module, target.memory(target.vector.memory)):
             found = str(op).partition("\n")[0].replace("stable_mosaic.", "")
-            raise Error(f"a TPU would refuse {name}, since {problem}:\n    {found}")
+            raise KernelRefused(f"a TPU would refuse {name}, since {problem}:\n    {found}")
+
+
+@lru_cache(maxsize=16)
+def _checked_call(name: str, source: str, operands: tuple[Any, ...], target: Accelerator) -> Any:
+    """Checks a source for a TPU, and returns its jitted function. The equal layers of a model share that."""
+    tpu = _jax("jax.experimental.pallas.tpu")
+    scope: dict[str, Any] = {}
+    exec(compile(source, f"<pallas {name}>", "exec"), scope)
+    check_for_tpu(name, scope["call"], operands, target)
+    checks = tpu.InterpretParams(detect_races=True, dma_execution_mode="eager", uninitialized_memory="nan")
+    call = partial(scope["call"], interpret=target.simulated and checks)
+    return _jax().jit(call, compiler_options=_AS_WRITTEN if target.simulated else None)
 
 
 class PallasKernel(AcceleratorKernel):
@@ -77,17 +89,11 @@ class PallasKernel(AcceleratorKernel):
     def __init__(self, module: PallasModule) -> None:
         super().__init__(module.program, module.target, module.tilings)
         self.module = module
-        tpu = _jax("jax.experimental.pallas.tpu")
-        scope: dict[str, Any] = {}
-        exec(compile(module.source, f"<pallas {module.program.name}>", "exec"), scope)
         types = [([1], word_type(value.dtype)) for value in module.uniforms]
         types += [([extent.offset for extent in b.shape] or [1], stored_type(b.dtype)) for b in module.inputs]
-        self._operands = [_jax().ShapeDtypeStruct(*each) for each in types]
+        self._operands = tuple(_jax().ShapeDtypeStruct(*each) for each in types)
         if module.outputs:
-            check_for_tpu(module.program.name, scope["call"], self._operands, module.target)
-        checks = tpu.InterpretParams(detect_races=True, dma_execution_mode="eager", uninitialized_memory="nan")
-        call = partial(scope["call"], interpret=module.target.simulated and checks)
-        self._call = _jax().jit(call, compiler_options=_AS_WRITTEN if module.target.simulated else None)
+            self._call = _checked_call(module.program.name, module.source, self._operands, module.target)
 
     def compute(self, arrays: Mapping[str, Array]) -> None:
         """Updates the arrays that the program writes."""
