@@ -26,7 +26,11 @@ class AllocationError(Error, MemoryError, ValueError):
 
 
 class CapacityError(Error):
-    """Signals that no tiles of a kernel fit an accelerator's memories."""
+    """Signals that no tiles of a kernel fit an accelerator's memories. `memory` names the full one, if known."""
+
+    def __init__(self, text: str, memory: str | None = None) -> None:
+        super().__init__(text)
+        self.memory = memory
 
 
 class KernelRefused(Error):

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+from tilewright.auto.accelerator.fitting import place_to_fit
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes, streaming_blocks
-from tilewright.auto.accelerator.nests import place_blocks, place_to_fit
+from tilewright.auto.accelerator.nests import place_blocks
 from tilewright.auto.accelerator.tiles import bind_to_cores, share_among_cores
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.driver import open_blocks
@@ -29,7 +30,7 @@ def _place_strips(planner: Planner, loops: Sequence[str]) -> None:
     others = set(planner.schedule.blocks()).difference(counts)
     free = 1 - _keep_on_chip(planner, loops[-1])
     if refusal := place_to_fit(planner, partial(_place, planner, loops, counts, free), others):
-        raise Declined(refusal[0])
+        raise Declined(str(refusal).splitlines()[0])
     planner.finish(*set(planner.schedule.blocks()).difference(others))
 
 

@@ -83,7 +83,7 @@ def split_into_strips(
     """Splits the rows of a tile of results, so that strips fit the vector unit's memory and their copies overlap."""
     target = accelerator_of(planner)
     rows, *others = loops
-    room = target.memory(target.vector.memory).capacity * allowance.share
+    room = allowance.room(target.memory(target.vector.memory))
     fitting = max(room // max(planner.length(*others) * point_bytes, 1), 1)
     wanted = math.ceil(planner.length(rows) / result_strips(target, planner.length(*loops)) / multiple) * multiple
     strip = int(min(wanted, fitting // multiple * multiple or fitting))

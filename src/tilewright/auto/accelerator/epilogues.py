@@ -8,7 +8,7 @@ from tilewright.auto.accelerator.measures import Allowance, accelerator_of
 from tilewright.auto.accelerator.product_cycles import Epilogue
 from tilewright.auto.accelerator.product_tiles import ProductTile, ranked_tiles
 from tilewright.auto.accelerator.residents import keep_shared
-from tilewright.auto.accelerator.routes import route
+from tilewright.auto.accelerator.routes import can_reshape, route
 from tilewright.auto.accelerator.tiles import bind_to_cores, granule, share_among_cores
 from tilewright.auto.accelerator.vectors import operations_in, scratch_bytes
 from tilewright.auto.context import Declined, Planner
@@ -78,8 +78,7 @@ def _product_tile(planner: Planner, loops: Sequence[str], allowance: Allowance) 
     )
     written = [products[0].store.buffer, *(load.buffer for load in epilogue.writes)]
     is_shared = len(set(written)) < len(written) or any(load.buffer in written for load in epilogue.reads)
-    routes = target.route(GLOBAL, target.vector.memory), target.route(target.vector.memory, GLOBAL)
-    can_fuse = not is_shared and all(links[-1].copy(frozenset(["strides"])) for links in routes)
+    can_fuse = not is_shared and can_reshape(planner)
 
     def suits(mapping: LoopMapping) -> bool:
         fused = [group for name, group in mapping.groups.items() if name in mapping.target.axes and len(group) > 1]

@@ -1,13 +1,13 @@
 """Measures loops and buffers for an accelerator's rules, at the hinted sizes."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 from tilewright.auto.context import Planner
 from tilewright.ir.accesses import Access
 from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.footprint import footprint, outer_ranges
-from tilewright.targets.accelerator import Accelerator
+from tilewright.targets.accelerator import Accelerator, Memory
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,12 @@ class Allowance:
     cores: int
     floor: int = 0
     """How many of the loops around it lie outside the task. Nothing on the chip outlives their iterations."""
+    shrunk: Mapping[str, float] = field(default_factory=dict)
+    """A further factor for each memory that has overflowed."""
+
+    def room(self, memory: Memory) -> float:
+        """Returns the bytes for one copy of its buffers in a memory."""
+        return memory.capacity * self.share * self.shrunk.get(memory.name, 1)
 
 
 def accelerator_of(planner: Planner) -> Accelerator:

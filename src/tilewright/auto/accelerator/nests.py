@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -10,6 +10,7 @@ from itertools import takewhile
 from tilewright.analysis.bands import band_at
 from tilewright.auto.accelerator.contractions import map_product, matrix_mappings
 from tilewright.auto.accelerator.epilogues import place_with_epilogue
+from tilewright.auto.accelerator.fitting import outer_blocks, place_to_fit, top_nests
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes, streaming_blocks
 from tilewright.auto.accelerator.residents import keep_shared
 from tilewright.auto.accelerator.tiles import Sizes, bind_to_cores, share_among_cores, split_into_tiles, tile_sizes
@@ -17,23 +18,13 @@ from tilewright.auto.accelerator.vectors import map_vectors
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.isolation import isolate
 from tilewright.auto.fusion.producers import fusible
-from tilewright.codegen.pallas.module import emit_pallas
-from tilewright.errors import Error
+from tilewright.errors import CapacityError, Error
 from tilewright.ir.accesses import by_buffer
 from tilewright.ir.nests import movable_nest
-from tilewright.ir.program import Program
-from tilewright.ir.sites import Site, top_sites
-from tilewright.ir.stmt import Block, If, Loop, Stmt, temporaries_of, touched_by, written_by
+from tilewright.ir.node import find
+from tilewright.ir.sites import Site
+from tilewright.ir.stmt import Block, Loop, Stmt, temporaries_of, touched_by, written_by
 from tilewright.lower.accelerator.instructions import scalars_of, vector_problem
-from tilewright.lower.accelerator.pipeline import lower_for_accelerator
-
-_SHARES = (0.5, 0.3, 0.12, 0.03)
-"""The parts of each memory that a nest tries to use, in turn. Half leaves room for second copies."""
-
-
-def _roots(found: Sequence[Site[Stmt]]) -> Iterator[Site[Stmt]]:
-    for site in found:
-        yield from _roots(list(site.children())) if isinstance(site.node, If) else [site]
 
 
 def place_nests(planner: Planner) -> None:
@@ -41,64 +32,69 @@ def place_nests(planner: Planner) -> None:
 
     The last nest comes first, since it may take in its producers.
     """
-    target = accelerator_of(planner)
-    for name in [_blocks(site)[0] for site in _roots(top_sites(planner.program)) if _blocks(site)][::-1]:
-        root = next((site for site in _roots(top_sites(planner.program)) if name in _blocks(site)), None)
-        if root is None or planner.is_finished(name):
+    for name in [outer_blocks(site)[0] for site in top_nests(planner) if outer_blocks(site)][::-1]:
+        if name not in planner.schedule.blocks() or planner.is_finished(name):
             continue
-        known = set(planner.schedule.blocks()).difference(_blocks(root))
-        if refusal := place_to_fit(planner, partial(_place, planner, root), known):
-            if not target.scalar:
-                raise Error(f"cannot compile {planner.program.name}: " + "\n".join(refusal))
-            planner.note(f"{name} is left to the scalar unit: {refusal[0]}")
+        if refusal := _place_nest(planner, name):
+            if not accelerator_of(planner).scalar:
+                kind = CapacityError if isinstance(refusal, CapacityError) else Error
+                raise kind(f"cannot compile {planner.program.name}: {refusal}")
+            planner.note(f"{name} is left to the scalar unit: {str(refusal).splitlines()[0]}")
 
 
-def _blocks(site: Site[Stmt]) -> list[str]:
-    """Returns the outermost blocks at or under a statement."""
-    if isinstance(site.node, Block):
-        return [site.node.name]
-    return [name for child in site.children() for name in _blocks(child)]
+def _nest_of(planner: Planner, block: str) -> Site[Stmt]:
+    return next(site for site in top_nests(planner) if block in outer_blocks(site))
 
 
-def place_to_fit(planner: Planner, place: Callable[[Allowance], None], others: set[str]) -> list[str]:
-    """Calls `place` with ever less room, until the nests can be lowered and fit the memories.
+def _place_together(planner: Planner, block: str) -> Error | None:
+    """Places the nest around a block as a whole, or returns why it cannot be."""
+    root = _nest_of(planner, block)
+    others = set(planner.schedule.blocks()).difference(outer_blocks(root))
+    return place_to_fit(planner, partial(_place, planner, root), others)
 
-    The nests of some `others` blocks are left out of that check. If no room does, it returns the lines of the refusal.
+
+def _place_nest(planner: Planner, block: str) -> Error | None:
+    """Places the nest around a block, or returns why it cannot be.
+
+    If its blocks do not fit together, or crowd each other out of a matrix unit, each gets the memories to itself.
     """
-    target = accelerator_of(planner)
-    for share in _SHARES:
-        details: list[str] = []
-        with planner.attempt() as outcome:
-            place(Allowance(share, target.cores))
-            nests = (site.node for site in _roots(top_sites(planner.program)) if not others.issuperset(_blocks(site)))
-            try:
-                _require_fit(planner, replace(planner.program, body=tuple(nests)))
-            except Error as error:
-                problem, *details = str(error).splitlines()
-                raise Declined(problem) from None
-        if not outcome.refusal:
-            return []
-    return [str(outcome.refusal), *details]
+    root = _nest_of(planner, block)
+    blocks = outer_blocks(root)
+    apart = replace(planner.copy(), options=replace(planner.options, fusion="none"))
+    refusal = _place_together(planner, block)
+    gained = _products(planner) - _products(apart)
+    if not refusal and (len(blocks) == 1 or gained >= sum(_has_mapping(apart, name) for name in blocks)):
+        return None
+    if not isinstance(root.node, Loop) or not _can_distribute(apart, root.node.name):
+        return refusal
+    for name in [name for name in blocks if name in apart.schedule.blocks()]:
+        if failure := _place_together(apart, name):
+            return refusal and failure
+    if refusal or _products(apart) > _products(planner):
+        planner.restore(apart)
+        planner.finish(*blocks)
+        planner.note(f"The nest of {block} is split up, since its blocks do not fit the memories together.")
+    return None
 
 
-def _require_fit(planner: Planner, program: Program) -> None:
-    """Raises an error unless a program can be lowered. On a TPU, only the printer knows all that takes room."""
-    target = accelerator_of(planner)
-    if target.language == "pallas":
-        emit_pallas(program, target, planner.frozen)
-    else:
-        lower_for_accelerator(program, target)
+def _products(planner: Planner) -> int:
+    """Counts the blocks that run on a matrix unit."""
+    return sum(bool(block.intrinsic) for block in find(Block, planner.program))
+
+
+def _has_mapping(planner: Planner, block: str) -> bool:
+    return bool(matrix_mappings(planner, block, planner.schedule.loops(block)))
 
 
 def _has_unit(planner: Planner, block: str) -> bool:
     """Returns whether a matrix or vector unit can run a block."""
     site = planner.block(block)
     problem = vector_problem(site.node, accelerator_of(planner).vector, scalars_of(planner.program))
-    return not problem or bool(matrix_mappings(planner, block, [loop.name for loop in site.loops]))
+    return not problem or _has_mapping(planner, block)
 
 
 def _place(planner: Planner, site: Site[Stmt], allowance: Allowance) -> None:
-    blocks = _blocks(site)
+    blocks = outer_blocks(site)
     depth = len(site.loops)
     if not any(_has_unit(planner, name) for name in blocks):
         return
@@ -120,7 +116,7 @@ def _place(planner: Planner, site: Site[Stmt], allowance: Allowance) -> None:
     elif len(blocks) > 1 and _can_distribute(planner, site.node.name):
         place_blocks(planner, blocks, depth, allowance)
     else:
-        for first in [_blocks(child)[0] for child in site.children()]:
+        for first in [outer_blocks(child)[0] for child in site.children()]:
             child = planner.block(first).scope[len(site.scope)]
             _place(planner, child, replace(allowance, floor=depth + 1) if allowance.cores > 1 else allowance)
 
@@ -129,7 +125,7 @@ def _can_distribute(planner: Planner, loop: str) -> bool:
     """Returns whether each block under a loop can have all its loops to itself."""
     site = planner.loop(loop)
     with planner.attempt() as outcome:
-        for name in _blocks(site):
+        for name in outer_blocks(site):
             names = planner.schedule.loops(name)[len(site.loops) :] if name in planner.schedule.blocks() else []
             if names and len(isolate(planner, [name], names)) < len(names):
                 raise Declined("it is part of a recurrence")
@@ -141,14 +137,14 @@ def _fits_whole(planner: Planner, site: Site[Stmt], allowance: Allowance) -> boo
     memory = target.memory(target.vector.memory)
     groups = by_buffer(site.accesses).values()
     total = sum(box_bytes(planner, found, len(site.context.axes), memory.name) for found in groups)
-    return total <= memory.capacity * allowance.share
+    return total <= allowance.room(memory)
 
 
 def _place_group(planner: Planner, loops: Sequence[str], allowance: Allowance) -> None:
     """Tiles some parallel loops, and runs each block on a whole tile in turn."""
     s = planner.schedule
     site = planner.loop(loops[0])
-    blocks = _blocks(site)
+    blocks = outer_blocks(site)
     below = len(s.loops(blocks[0])) - len(site.loops) - len(loops)
     users = Counter(name for block in blocks for name in touched_by(planner.block(block).node))
     shared = {name for name, count in users.items() if count > 1}
@@ -175,11 +171,11 @@ def _place_group(planner: Planner, loops: Sequence[str], allowance: Allowance) -
         refused.add(names[0])
         with planner.attempt():
             s.compute_at(names[0], last)
-    blocks = _blocks(planner.loop(last))
+    blocks = outer_blocks(planner.loop(last))
     for name in blocks:
         if name in s.blocks():
             isolate(planner, [name], s.loops(name)[depth + 1 :])
-    blocks = _blocks(planner.loop(last))
+    blocks = outer_blocks(planner.loop(last))
     planner.finish(*blocks)
     left = keep_shared(planner, blocks, depth + 1, allowance)
     place_blocks(planner, blocks, depth + 1, replace(allowance, share=left / max(streaming_blocks(planner, blocks), 1)))

@@ -103,7 +103,7 @@ class TileEstimate:
         self.target = accelerator_of(planner)
         self.mapping = mapping
         self.sizes = sizes
-        self.share = allowance.share
+        self.allowance = allowance
         member = mapping.members[0]
         counts = {name: np.ceil(planner.extent(*group) / sizes[name]) for name, group in mapping.groups.items()}
         spatial = {name: count for name, count in counts.items() if name in mapping.target.axes}
@@ -163,7 +163,9 @@ class TileEstimate:
         total = _largest(times) + self.tiles * (self.steps + MAX_COPIES) * _STEP_CYCLES
         total = total * (1 + sum(map(self._is_transposed, self.mapping.inputs)) / 100)
         for memory, taken in self.room.items():
-            total = np.where(taken <= self.target.memory(memory).capacity * self.share, total, math.inf)
+            room = self.allowance.room(self.target.memory(memory))
+            # The smallest tile may do without second copies.
+            total = np.where(taken <= np.clip(np.min(taken), room, 2 * room), total, math.inf)
         return total
 
     def _is_transposed(self, use: MappedOperand) -> bool:
@@ -177,7 +179,7 @@ class TileEstimate:
         """Counts the copy that gives a step an input, and returns its time."""
         own, vector = use.operand.memory, self.target.vector.memory
         self.room[own] = self.room[own] + self._tile_room(use, own)
-        if len(links) < 2:  # the vector unit may have to rearrange it
+        if not links or not links[-1].copy(frozenset(["strides", "pads"])):  # the vector unit may have to rearrange it
             self.room[vector] = self.room[vector] + (1 + (own != vector)) * self._tile_room(use, vector)
         if not links:
             return 0
@@ -230,7 +232,7 @@ class TileEstimate:
         self.room[memory.name] = self.room[memory.name] + room * np.where(is_repeated, 1, 0.5)
         self.fetching[link.pipe] = self.fetching[link.pipe] + count * time
         # A copy of the buffer is filled again only when its last use is over.
-        copies = np.where(room * MAX_COPIES <= memory.capacity * self.share, MAX_COPIES, 2)
+        copies = np.where(room * MAX_COPIES <= self.allowance.room(memory), MAX_COPIES, 2)
         cycle = time + link.latency + feeding + steps * self.step_cycles
         self.fetching[f"buffers of {use.operand.name} in {memory.name}"] = is_repeated * count * cycle / copies
         return time, steps

@@ -26,7 +26,7 @@ def keep_shared(
     users = {name: [b for b in blocks if name in touched_by(planner.block(b).node)] for name in groups}
     wanted = [n for n, own in groups.items() if (everything or len(users[n]) > 1) and own[0].buffer not in scalars]
     sizes = {n: box_bytes(planner, groups[n], max(axes, len(groups[n][0].private_axes)), memory.name) for n in wanted}
-    free = memory.capacity * allowance.share
+    free = allowance.room(memory)
     reserve = 0 if everything else free / 4
     for name in sorted(wanted, key=sizes.__getitem__):
         if free - sizes[name] < reserve or planner.program.buffers[name].memory != GLOBAL:
@@ -47,4 +47,4 @@ def keep_shared(
             planner.note(f"{name} stays in {memory.name}.")
         if not outcome.refusal:
             free -= sizes[name]
-    return free / memory.capacity
+    return allowance.share * free / allowance.room(memory)

@@ -7,11 +7,13 @@ from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_
 from tilewright.auto.context import Planner
 from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import GLOBAL, Buffer
+from tilewright.ir.expr import Load
 from tilewright.ir.inits import from_anchor
 from tilewright.ir.nests import axes_of
+from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Block, read_by, temporaries_of, written_by
 from tilewright.ir.substitute import bound_conditions, bound_store
-from tilewright.lower.accelerator.boxes import copy_needs, flat_offset, padded_source, rectangle
+from tilewright.lower.accelerator.boxes import copy_needs, flat_offset, padded_source
 from tilewright.lower.accelerator.instructions import operands_of, scalars_of, vector_problem
 from tilewright.schedule.reindexing import occurrences
 
@@ -51,24 +53,45 @@ def route_new(planner: Planner, known: Sequence[str], allowance: Allowance) -> N
 
 
 def _stage_by_loops(planner: Planner, block: str, buffer: Buffer, rank: int, allowance: Allowance) -> bool:
-    """Gives an operand a copy in the shape of the tile, if fused loops keep it from being a box. Links may refuse."""
-    s, target, site = planner.schedule, accelerator_of(planner), planner.block(block)
-    outer, axes = site.loops[: len(site.loops) - rank], axes_of(site.loops[len(site.loops) - rank :])
-    names = [axis.name for axis in axes]
+    """Gives each access to an operand a copy in the shape of the tile, where a box around them all would not do."""
+    s, site = planner.schedule, planner.block(block)
+    outer = site.loops[: len(site.loops) - rank]
     uses = occurrences(bound_store(site.node), buffer)
-    if len(uses) != 1 or buffer.memory != GLOBAL or rectangle(load := uses[0], names) is not None:
+    if buffer.memory != GLOBAL or not uses:
         return False
-    routes = target.route(GLOBAL, target.vector.memory), target.route(target.vector.memory, GLOBAL)
-    if not all(links[-1].copy(frozenset(["strides"])) for links in routes):
-        return False
-    is_fused = any(atom.variables.intersection(names) for value in load.indices for atom in value.compounds)
-    if not is_fused or any(flat_offset(load, site.axes).coefficient(name) is None for name in names):
+    if not (_is_fused(planner, site, uses[0], rank) if len(uses) == 1 else _lie_apart(planner, site, buffer, rank)):
         return False
     with planner.attempt() as outcome:
         known = s.blocks()
-        s.reindex(block, buffer.name, at=outer[-1].name if outer else None, memory=target.vector.memory)
+        for _ in uses:
+            at = outer[-1].name if outer else None
+            s.reindex(block, buffer.name, at=at, memory=accelerator_of(planner).vector.memory)
         route_new(planner, known, allowance)
     return not outcome.refusal
+
+
+def _is_fused(planner: Planner, site: Site[Block], load: Load, rank: int) -> bool:
+    """Says whether only fused loops keep an access from being a box, and links can copy it as it lies in memory."""
+    names = [axis.name for axis in axes_of(site.loops[len(site.loops) - rank :])]
+    is_divided = any(atom.variables.intersection(names) for value in load.indices for atom in value.compounds)
+    is_even = is_divided and all(flat_offset(load, site.axes).coefficient(name) is not None for name in names)
+    return is_even and can_reshape(planner)
+
+
+def can_reshape(planner: Planner) -> bool:
+    """Says whether the links between the main memory and the vector unit can give a box another shape."""
+    target = accelerator_of(planner)
+    routes = target.route(GLOBAL, target.vector.memory), target.route(target.vector.memory, GLOBAL)
+    return all(links[-1].copy(frozenset(["strides"])) for links in routes)
+
+
+def _lie_apart(planner: Planner, site: Site[Block], buffer: Buffer, rank: int) -> bool:
+    """Says whether most of the box around a tile's reads of a buffer is unused."""
+    found = [access for access in site.accesses if access.buffer == buffer]
+    depth = len(axes_of(site.loops[: len(site.loops) - rank]))
+    memory = accelerator_of(planner).vector.memory
+    apart = sum(box_bytes(planner, [access], depth, memory) for access in found)
+    return buffer.name not in written_by(site.node) and 2 * apart < box_bytes(planner, found, depth, memory)
 
 
 def _stage(
@@ -110,7 +133,7 @@ def _depth(
             break
         depths.append(depth)
     found = [access for access in site.accesses if access.buffer == buffer]
-    room = accelerator_of(planner).memory(memory).capacity * allowance.share
+    room = allowance.room(accelerator_of(planner).memory(memory))
     traffic = {}
     for depth in depths:
         size = box_bytes(planner, found, len(axes_of(loops[:depth])), memory)

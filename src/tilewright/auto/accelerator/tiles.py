@@ -40,7 +40,7 @@ def tile_sizes(
     footprint = planner.footprint(site)
     extents = {name: max(planner.length(name), 1) for name in loops}
     granules = {name: max(granule(planner, site, name), multiple) for name in loops}
-    room = target.memory(target.vector.memory).capacity * allowance.share
+    room = allowance.room(target.memory(target.vector.memory))
     speed = min((link.bytes_per_cycle for link in target.route(GLOBAL, target.vector.memory)), default=math.inf)
     work = cost.work(planner, site.node) / math.prod(extents.values()) * 4 / target.vector.bytes_per_cycle
 
@@ -110,7 +110,7 @@ def share_among_cores(planner: Planner, tiles: Sequence[str], allowance: Allowan
     if len(shared) + len(inner) > 1:
         s.reorder(*shared, *inner)
     loop = fuse_loops(planner, shared)
-    return loop, Allowance(allowance.share, 1, len(planner.loop(loop).loops) + 1)
+    return loop, replace(allowance, cores=1, floor=len(planner.loop(loop).loops) + 1)
 
 
 def bind_to_cores(planner: Planner, loop: str | None) -> None:

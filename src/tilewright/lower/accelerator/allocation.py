@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright.analysis.messages import message
-from tilewright.errors import Error
+from tilewright.errors import CapacityError
 from tilewright.ir.accesses import Access, Context
 from tilewright.ir.bounds import Ranges, interval, simplify
 from tilewright.ir.buffer import Buffer
@@ -18,10 +18,11 @@ from tilewright.ir.stmt import Axis, Loop, Stmt, Store, statements, temporaries_
 from tilewright.ir.substitute import replace_accesses
 from tilewright.lower.accelerator.nodes import Allocation, CoreTasks, ScalarCode, pipe_accesses
 from tilewright.lower.accelerator.three_address import SCRATCH
-from tilewright.targets.accelerator import Accelerator
+from tilewright.targets.accelerator import Accelerator, Memory
 
 MAX_COPIES = 4
 """A small buffer gets this many copies, so that enough transfers are under way to hide a link's latency."""
+_NAMED_BUFFERS = 6
 
 
 @dataclass
@@ -103,9 +104,7 @@ def plan_buffers(
         here = [place for place in places if place.buffer.memory == scope]
         sizes = [memory.room(place.extents, place.buffer.dtype.itemsize) for place in here]
         if (free := memory.capacity - sum(sizes)) < 0:
-            parts = ", ".join(f"{place.buffer.name} takes {size}" for place, size in zip(here, sizes, strict=True))
-            origin = next((node.origin for node in statements(*tasks.body) if node.origin), None)
-            raise Error(message(f"the buffers overflow {memory.name}", origin, f"Of {memory.capacity} bytes, {parts}."))
+            raise _overflow(tasks, memory, {place.buffer.name: size for place, size in zip(here, sizes, strict=True)})
         order = sorted(zip(here, sizes, strict=True), key=lambda pair: (-len(pair[0].loops), pair[1]))
         for copies in (2, MAX_COPIES) if target.language == "pipes" else (2,):
             for place, size in order:
@@ -115,6 +114,16 @@ def plan_buffers(
                     place.copies = copies
                     free -= more
     return {place.buffer.name: place for place in places}
+
+
+def _overflow(tasks: CoreTasks, memory: Memory, sizes: Mapping[str, int]) -> CapacityError:
+    largest = sorted(sizes, key=lambda name: -sizes[name])
+    parts = [f"{name} takes {sizes[name]}" for name in largest[:_NAMED_BUFFERS]]
+    if others := largest[_NAMED_BUFFERS:]:
+        parts.append(f"the other {len(others)} take {sum(sizes[name] for name in others)}")
+    origin = next((node.origin for node in statements(*tasks.body) if node.origin), None)
+    details = f"Of {memory.capacity} bytes, {', '.join(parts)}."
+    return CapacityError(message(f"the buffers overflow {memory.name}", origin, details), memory.name)
 
 
 def allocate_buffers(
