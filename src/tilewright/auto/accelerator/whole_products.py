@@ -3,8 +3,8 @@
 from functools import partial
 
 from tilewright.auto.accelerator.contractions import MatrixUnits
+from tilewright.auto.accelerator.fitting import place_to_fit
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of
-from tilewright.auto.accelerator.nests import place_to_fit
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.driver import find_mappings, open_blocks, tensorize
 from tilewright.auto.contraction.meanings import mapped_part
@@ -23,4 +23,4 @@ def place_whole_products(planner: Planner) -> None:
         if any(find_mappings(planner, block, loops, MatrixUnits(planner, Allowance(1, 1), with_epilogue=True))):
             others = set(planner.schedule.blocks()) - {block}
             if refusal := place_to_fit(planner, partial(place, block, loops), others):
-                planner.note(f"{block} and its epilogue are not one instruction. {refusal[0]}")
+                planner.note(f"{block} and its epilogue are not one instruction. {str(refusal).splitlines()[0]}")
