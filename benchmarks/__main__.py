@@ -59,7 +59,7 @@ def run_limits(title, measure, _):
 def main():
     if sys.argv[1:] and sys.argv[1] in COMMANDS:
         return import_module(COMMANDS[sys.argv[1]]).main(sys.argv[2:])
-    usual = [*SUITES, "polybench", "latency", "first-calls", "loading", "callers", "accelerators", "tuning"]
+    usual = [*SUITES, "polybench", "latency", "first-calls", "loading", "callers", "accelerators", *tuning.SUITES]
     known = [*usual, "tvm"]
     epilog = f"For CUDA there are the commands {', '.join(COMMANDS)}, each with a --help of its own."
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__, epilog=epilog)
@@ -69,6 +69,7 @@ def main():
     parser.add_argument("--only", nargs="+", metavar="WORD", help="the cases whose names contain one of these")
     parser.add_argument("--against", metavar="FOLDER", help="another checkout, for first-calls to take turns with")
     parser.add_argument("--turns", type=int, default=first_calls.TURNS, help="how often first-calls runs each case")
+    parser.add_argument("--seeds", type=int, help="how many searches of each kind the tuning suites run on a case")
     options = parser.parse_args()
     if unknown := set(options.suites).difference(known):
         parser.error(f"there is no suite {min(unknown)}")
@@ -83,7 +84,7 @@ def main():
         "loading": partial(run_limits, "loading", startup.measure_loading),
         "callers": partial(run_limits, "several threads calling MiniLM", startup.measure_callers),
         "accelerators": partial(run_limits, "simulated cycles over the busiest pipe's", accelerators.measure),
-        "tuning": tuning.run_suite,
+        **{name: partial(tuning.run_suite, name, seeds=options.seeds) for name in tuning.SUITES},
         "tvm": tuning.run_beside_tvm,
     }
     met = [runners[suite](options.only) for suite in options.suites or usual]

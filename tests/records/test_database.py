@@ -97,3 +97,9 @@ def test_records_that_cannot_be_read_stop_only_tuning_and_are_kept(damage):
     with pytest.raises(tw.Error, match=r"records\.sqlite"):
         tw.tune(kernels.matmul, *ARGS, trials=2)
     assert database.path().read_bytes() == content
+
+
+def test_each_other_program_lends_about_equally_many_trials():
+    rows = [("own", "here")] * 3 + [("few", "here")] * 2 + [("many", "here")] * 9 + [("few", "there")]
+    database.add([database.Record("f", key, "", hardware, "cut", {}, {}, {}, "") for key, hardware in rows], {})
+    assert [record.program for record in database.of_other_programs("here", "own", 5)] == ["few"] * 2 + ["many"] * 3

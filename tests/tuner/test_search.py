@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,9 @@ import tilewright as tw
 from benchmarks import kernels
 from tilewright.auto.choices import Choice
 from tilewright.records.database import Record
-from tilewright.tuner.search import Search
+from tilewright.tuner.learned_model import LearnedModel, samples_of
+from tilewright.tuner.search import GuidedSearch, RandomSearch
+from tilewright.tuner.trials import Scheduled
 
 from oracle import check, floats
 
@@ -53,23 +56,56 @@ def test_a_rule_adds_a_sketch_with_its_own_decisions():
         sketch.program({"strips.draw 0": 7})
 
 
-def best_after(trials, seed, guided):
-    """Four of twelve knobs matter, and each of those has one best value."""
-    knobs, history = {f"knob {n}": tuple(range(1, 9)) for n in range(12)}, []
-    search = Search(seed, guided)
-    search.learn({}, [Choice("rule", knobs)])
-    while len(history) < trials:
-        for proposal in search.propose(6, history, []):
-            misses = (abs(proposal.decisions.get(f"rule.knob {n}", 1) - 3 - n) for n in range(4))
-            speedup = math.exp(0.7 - sum(misses) / 20)
-            history.append(
-                Record("", "", "", "", "measured", {}, proposal.decisions, proposal.features, "", 1, speedup)
-            )
-    return max(record.speedup for record in history)
+KNOBS = {f"knob {n}": tuple(range(1, 9)) for n in range(12)}
 
 
-def test_guidance_finds_in_half_the_trials_what_chance_does():
+def misses(decisions, knobs):
+    return sum(abs(decisions.get(f"rule.knob {n}", 1) - 3 - n) for n in knobs) / 20
+
+
+def scheduled(decisions):
+    """Four of twelve knobs matter, and each has one best value. The estimate overlooks one, which a feature shows."""
+    features = {"cycles": misses(decisions, range(3)), "stalls": misses(decisions, [3])}
+    return Scheduled({}, (), None, repr(sorted(decisions.items())), features)
+
+
+def searched(kind, trials, seed, others=()):
+    search, choices, history = kind(seed, 1), [Choice("rule", KNOBS)], []
+    chosen = [search.start(scheduled({}), choices, [], [])]
+    while True:
+        for each in chosen:
+            speedup = math.exp(misses({}, range(4)) - misses(each.decisions, range(4)))
+            code = each.scheduled.code
+            history.append(Record("", "", "", "", "measured", {}, each.decisions, each.features, code, 1, speedup))
+        if len(history) >= trials:
+            return history
+        search.learn(history, others)
+        for _ in range(search.rounds):
+            for decisions in search.propose(6):
+                search.add(decisions, scheduled(decisions), choices)
+        chosen = search.select(6)
+
+
+def test_guidance_finds_in_a_quarter_of_the_trials_what_chance_does():
     guided, drawn = (
-        [best_after(n, seed, is_guided) for seed in range(3)] for n, is_guided in ((60, True), (120, False))
+        [max(record.speedup for record in searched(kind, trials, seed)) for seed in range(3)]
+        for kind, trials in ((GuidedSearch, 25), (RandomSearch, 100))
     )
     assert np.mean(guided) >= np.mean(drawn)
+
+
+def test_what_the_estimate_overlooks_is_learned_from_other_programs():
+    others, own = (searched(RandomSearch, 60, seed) for seed in range(2))
+    others = [replace(r, features={n: x for n, x in r.features.items() if "knob" not in n}) for r in others]
+    features, gains = zip(*samples_of(own), strict=True)
+    before, after = (np.std(LearnedModel(known).predict(features) - gains) for known in ([], samples_of(others)))
+    assert after < before / 2
+
+
+def test_records_with_other_features_are_still_parents():
+    (_, best, *_) = searched(RandomSearch, 2, 0)
+    old = replace(best, features={"estimate": 0.5}, speedup=9)
+    search = GuidedSearch(0, 1)
+    search.start(scheduled({}), [Choice("rule", KNOBS)], [old], [])
+    search.learn([old], [old] * 9)
+    assert all(len(child.items() - old.decisions.items()) <= 3 for child in search.propose(6))

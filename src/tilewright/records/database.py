@@ -148,10 +148,17 @@ def winning_traces() -> list[tuple[object, ...]]:
     return []
 
 
-def similar(name: str, hardware: str, program: str, family: str, limit: int) -> list[Record]:
-    """Returns the latest trials of the same program at other sizes."""
-    clauses = "WHERE name = ? AND hardware = ? AND program != ? AND family = ? ORDER BY rowid DESC LIMIT ?"
-    return _select(clauses, name, hardware, program, family, limit)
+def similar_winners(name: str, hardware: str, program: str, family: str, limit: int) -> list[Record]:
+    """Returns the records that are confirmed to beat the default of the same program at other sizes, the best first."""
+    clauses = "WHERE name = ? AND hardware = ? AND program != ? AND family = ? AND confirmed > 1"
+    return _select(f"{clauses} ORDER BY confirmed DESC, rowid DESC LIMIT ?", name, hardware, program, family, limit)
+
+
+def of_other_programs(hardware: str, program: str, limit: int) -> list[Record]:
+    """Returns recent trials of the other programs on some hardware, about equally many of each."""
+    recent = "SELECT rowid AS n, program FROM trials WHERE hardware = ? AND program != ? ORDER BY rowid DESC LIMIT ?"
+    evenly = f"SELECT n FROM ({recent}) ORDER BY row_number() OVER (PARTITION BY program ORDER BY n), n DESC LIMIT ?"
+    return _select(f"WHERE rowid IN ({evenly}) ORDER BY rowid", hardware, program, 10 * limit, limit)
 
 
 def everything() -> list[Record]:

@@ -108,7 +108,9 @@ class Benchmark:
         self._outputs = sorted(written_by(program).intersection(self._arrays))
         self._default = self._load(default)
         self.seconds, self._expected = self._run(self._default)
+        start = time.perf_counter()
         self._default.run(*self._call)
+        self.wall_seconds = time.perf_counter() - start
         self._repeats = all(np.array_equal(self._arrays[n], self._expected[n], equal_nan=True) for n in self._outputs)
         """Whether a call leaves the outputs as they are, so that they need no restoring between calls."""
         self._limits = self._sensitivity(default)

@@ -4,7 +4,7 @@ import time
 import traceback
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from queue import SimpleQueue
 from typing import Protocol
 
@@ -15,7 +15,7 @@ from tilewright.runtime.cuda.driver import CudaError
 from tilewright.targets.host import usable_cores
 from tilewright.tuner import trials
 from tilewright.tuner.measure import BenchmarkInputs, Timing
-from tilewright.tuner.trials import BuildResult, Candidate
+from tilewright.tuner.trials import Candidate, Scheduled
 from tilewright.workers import Worker, WorkerLost, WorkerTimeout
 
 _MAX_WORKERS = 16
@@ -29,10 +29,14 @@ _KEPT_BINARIES = 64
 
 @dataclass(frozen=True)
 class Trial:
-    """Holds the result of one candidate. If its outcome is `refused` or `same`, nothing was run."""
+    """Holds the result of one candidate. If its outcome is `refused` or `built`, nothing was run."""
 
     timing: Timing
-    built: BuildResult | None = None
+    scheduled: Scheduled | None = None
+
+
+_Built = tuple[Trial | None, Binary | None]
+"""A candidate's trial so far, or None if the time has run out, and its binary if it is to be timed."""
 
 
 @dataclass(frozen=True)
@@ -40,14 +44,14 @@ class Batch:
     """Holds candidates for one task, with the time that they may take."""
 
     task: str
-    candidates: Sequence[Candidate]
+    candidates: Sequence[Candidate | Scheduled]
     seconds: float
     """After this long, the rest are dropped."""
-    known: frozenset[str] = frozenset()
-    """Digests of the code that needs no timing."""
     best: float = 1.0
     together: float = 0
     """If not zero, the candidates are timed against each other for this long, and none is cut short."""
+    is_timed: bool = True
+    """Otherwise the candidates are only scheduled."""
 
 
 class Runner(Protocol):
@@ -74,8 +78,10 @@ class _TaskState:
     inputs: BenchmarkInputs
     default: Binary | None = None
     build_seconds: float = _START_SECONDS
+    default_seconds: float = 1e5
     run_seconds: float = 1e5
-    binaries: dict[str, Binary] = field(default_factory=dict)
+    """How long a run of the default takes here, where the target may only be simulated."""
+    binaries: dict[str, tuple[Scheduled, Binary]] = field(default_factory=dict)
     """The binaries of the recent candidates that may be timed again, by their traces."""
 
 
@@ -106,8 +112,7 @@ class LocalRunner:
             self._workers |= {n: _TrialWorker() for n in range(self._count) if n not in self._workers}
             builder = self._builder(0, task.key)
             start = time.monotonic()
-            built = builder.call(trials.build, task.key, Candidate({}, explores=True), frozenset())
-            state.default = built.binary
+            scheduled, state.default = builder.call(trials.build, task.key, Candidate({}, explores=True), True)
             state.build_seconds = time.monotonic() - start
             self._timer(task.key)
         except Error:
@@ -115,30 +120,26 @@ class LocalRunner:
         except Exception as error:
             problem = f"cannot run the default schedule of {task.program.name}: {_failure(error).problem}"
             raise Error(f"{problem}\nA larger memory limit may help.") from None
-        return Trial(Timing("measured", state.run_seconds, 1.0), replace(built, binary=None))
+        return Trial(Timing("measured", state.default_seconds, 1.0), scheduled)
 
     def run(self, batch: Batch) -> Iterator[tuple[int, Trial]]:
-        """Builds all candidates, and then times those whose code is new. Yields each one's position and trial."""
+        """Builds all candidates, and then times them. Yields each one's position and trial."""
         end = time.monotonic() + batch.seconds
         state = self._tasks[batch.task]
         timing_seconds = min(len(batch.candidates) * (_TRIAL_SECONDS + 5 * state.run_seconds), batch.seconds / 2)
-        ready: list[tuple[int, BuildResult, Binary]] = []
-        for position, trial in enumerate(self._build_all(batch, end - timing_seconds)):
-            if trial is None:
-                continue
-            built = trial.built
-            if built is None:
+        ready: list[tuple[int, Scheduled, Binary]] = []
+        for position, (trial, binary) in enumerate(self._build_all(batch, end - timing_seconds * batch.is_timed)):
+            if trial and trial.scheduled and binary:
+                ready.append((position, trial.scheduled, binary))
+            elif trial:
                 yield position, trial
-            elif built.binary and (batch.together or all(built.code != other.code for _, other, _ in ready)):
-                ready.append((position, built, built.binary))
-            else:
-                yield position, Trial(Timing("same"), built)
         for group in [ready] if batch.together else [[entry] for entry in ready]:
             timings = self._measure(batch, [binary for *_, binary in group], end)
-            for (position, built, binary), timing in zip(group, timings, strict=False):
+            for (position, scheduled, binary), timing in zip(group, timings, strict=False):
                 if (timing.speedup or 0) > 0.95 * batch.best:
-                    state.binaries = dict([*state.binaries.items()][-_KEPT_BINARIES:]) | {repr(built.trace): binary}
-                yield position, Trial(timing, replace(built, binary=None))
+                    state.binaries = dict([*state.binaries.items()][-_KEPT_BINARIES:])
+                    state.binaries[repr(scheduled.trace)] = scheduled, binary
+                yield position, Trial(timing, scheduled)
 
     def close(self) -> None:
         """Stops the workers."""
@@ -164,16 +165,17 @@ class LocalRunner:
         worker = self._builder(0, key)
         state = self._tasks[key]
         if key not in self._workers[0].benchmarks:
-            state.run_seconds = worker.call(trials.add_benchmark, key, state.inputs, state.default)
+            seconds = worker.call(trials.add_benchmark, key, state.inputs, state.default)
+            state.default_seconds, state.run_seconds = seconds
             self._workers[0].benchmarks.add(key)
         return worker
 
-    def _build_all(self, batch: Batch, end: float) -> list[Trial | None]:
+    def _build_all(self, batch: Batch, end: float) -> list[_Built]:
         idle = SimpleQueue[int]()
         for number in self._workers:
             idle.put(number)
 
-        def build(candidate: Candidate) -> Trial | None:
+        def build(candidate: Candidate | Scheduled) -> _Built:
             number = idle.get()
             try:
                 return self._build(batch, candidate, number, end)
@@ -189,23 +191,24 @@ class LocalRunner:
                     worker.process.kill()
                 raise
 
-    def _build(self, batch: Batch, candidate: Candidate, number: int, end: float) -> Trial | None:
-        """Builds a candidate in one of the workers. Returns None if the time has run out."""
+    def _build(self, batch: Batch, candidate: Candidate | Scheduled, number: int, end: float) -> _Built:
+        """Builds a candidate in one of the workers."""
         state = self._tasks[batch.task]
-        if candidate.decisions is None and (binary := state.binaries.get(repr(candidate.start))):
-            return Trial(Timing("built"), BuildResult(candidate.start or {}, (), "", binary))
+        trace = candidate.start if isinstance(candidate, Candidate) and candidate.decisions is None else None
+        if kept := state.binaries.get(repr(trace)):
+            return Trial(Timing("built"), kept[0]), kept[1]
         if time.monotonic() >= end:
-            return None
+            return None, None
         try:
             builder = self._builder(number, batch.task)
             seconds = min(20 + 10 * state.build_seconds, end - time.monotonic())
-            built = builder.call(trials.build, batch.task, candidate, batch.known, seconds=seconds)
+            scheduled, binary = builder.call(trials.build, batch.task, candidate, batch.is_timed, seconds=seconds)
         except Exception as error:
             if isinstance(error, WorkerLost) and time.monotonic() >= end:
-                return None
+                return None, None
             is_refusal = isinstance(error, Error) and not isinstance(error, CudaError)
-            return Trial(Timing("refused", problem=str(error)) if is_refusal else _failure(error))
-        return Trial(Timing("built"), built)
+            return Trial(Timing("refused", problem=str(error)) if is_refusal else _failure(error)), None
+        return Trial(Timing("built"), scheduled), binary
 
     def _measure(self, batch: Batch, binaries: Sequence[Binary], end: float) -> list[Timing]:
         """Times candidates. Returns nothing if the time has run out."""

@@ -1,175 +1,222 @@
-"""Proposes candidates by an evolutionary search over decisions, which the learned model guides."""
+"""Decides which candidates are scheduled, and which of those are timed.
+
+Scheduling a candidate costs much less than a trial, and describing its decisions much less again. So the guided search
+narrows them down in two stages. A model of the decisions picks the offspring to schedule. A model of the scheduled
+programs picks those to time, and its predictions are what the first model learns from.
+"""
 
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import islice
+from typing import TypeVar
 
 from tilewright.auto.choices import Choice, Decisions, Features
 from tilewright.records.database import Record
-from tilewright.tuner.learned_model import FeatureExtractor, LearnedModel
-from tilewright.tuner.sketches import structural_changes
+from tilewright.tuner.learned_model import ESTIMATE, WORST, LearnedModel, gain, samples_of
+from tilewright.tuner.sketches import RULE
+from tilewright.tuner.space import Identity, Space
+from tilewright.tuner.trials import Scheduled
 
-_POPULATION = 96
-_GENERATIONS = 4
+T = TypeVar("T")
+
+_POPULATION = 64
 _PARENTS = 8
+_CROSSOVER = 0.2
+_MUTATIONS = (1, 1, 1, 2, 2, 3)
+"""How many decisions a mutation changes, each number being equally likely."""
 _EXPLORATION = 0.15
-"""The share of the candidates that the model has no say in."""
-
+"""The share of the scheduled candidates that the model of decisions has no say in."""
+_NOISE = 0.02
+"""Predicted gains that differ by about this much are taken in either order."""
 _SKETCH_SHARE = 3
 """At most one in this many candidates tries a new sketch, of which most lose."""
-
-Identity = frozenset[tuple[str, object]]
+_SKETCH_BONUS = 0.3
+"""The gain that a new sketch is granted, since estimates compare the sizes of one sketch better than two sketches."""
+_DUPLICATE_LOSS = 0.1
+"""What a candidate is taken to lose if it gives the code of an earlier one, so that idle knobs are left alone."""
+_MAX_WAITING = 256
 
 
 @dataclass(frozen=True)
 class Proposal:
-    """Holds a candidate's decisions with their features."""
+    """Holds a scheduled candidate that may get a trial."""
 
     decisions: Decisions
+    scheduled: Scheduled
     features: Features
-    is_new_sketch: bool
+    bonus: float = 0
+    """What is added to its predicted gain when the trials are chosen."""
 
 
-class _Space:
-    """Holds the options of one sketch, and the sketches that differ from it in one decision."""
+class RandomSearch:
+    """Draws candidates at random and times them all. It shows what guidance is worth."""
 
-    def __init__(self, structure: Decisions, choices: Sequence[Choice]) -> None:
-        self.structure = structure
-        self.describe = FeatureExtractor(choices)
-        self.options = {name: values for c in choices if not c.structural for name, values in c.options.items()}
-        self.structural_changes = [
-            {**structure, **change} for change in structural_changes(choices) if not change.keys() <= structure.keys()
-        ]
+    rounds = 1
+    """How many candidates it wants scheduled for each trial."""
 
-
-class Search:
-    """Proposes candidates that have not been tried. Unless `guided`, it draws them at random, for comparison."""
-
-    def __init__(self, seed: int, guided: bool = True) -> None:
+    def __init__(self, seed: int, estimate_weight: float) -> None:
         self._random = random.Random(seed)
-        self._guided = guided
-        self._spaces: dict[Identity, _Space] = {}
-        self._structural: set[str] = set()
+        self._weight = estimate_weight
+        self.space = Space(self._random)
         self._seen: set[Identity] = set()
-        self._waiting: list[Decisions] = []
+        self._codes: set[str] = set()
+        self._sketch_codes: set[str] = set()
+        self._queue: list[Decisions] = []
+        self._waiting: list[Proposal] = []
+        self._records: Sequence[Record] = ()
+        self._default: Features = {}
 
-    def _structure(self, decisions: Decisions) -> dict[str, int | str]:
-        return {name: value for name, value in decisions.items() if name in self._structural}
+    def start(
+        self, default: Scheduled, choices: Sequence[Choice], records: Sequence[Record], hints: Iterable[Decisions]
+    ) -> Proposal:
+        """Goes on from earlier trials, and returns the default. The `hints` did well on similar programs."""
+        self._default = default.features
+        self._codes = {default.code, *(record.code for record in records)}
+        self._sketch_codes = {default.code}
+        self.space.learn({}, choices)
+        self._seen = {self.space.identity(each) for each in ({}, *(record.decisions for record in records))}
+        fastest = sorted(records, key=gain, reverse=True)[:_PARENTS]
+        sketches = (self.space.structure(r.decisions) for r in fastest if not self.space.knows(r.decisions))
+        self._queue = [dict(items) for items in dict.fromkeys(tuple(sorted(each.items())) for each in sketches)]
+        return Proposal({}, default, self._features({}, default))
 
-    def _space(self, decisions: Decisions) -> _Space | None:
-        return self._spaces.get(frozenset(self._structure(decisions).items()))
+    def learn(self, records: Sequence[Record], others: Sequence[Record]) -> None:
+        """Takes note of the task's trials so far, and of those of other programs."""
+        self._records = records
 
-    def learn(self, decisions: Decisions, choices: Sequence[Choice]) -> None:
-        """Takes note of the sketch that some decisions have led to."""
-        self._structural.update(name for choice in choices if choice.structural for name in choice.options)
-        structure = self._structure(decisions)
-        self._spaces.setdefault(frozenset(structure.items()), _Space(structure, choices))
-
-    def start(self, tried: Iterable[Decisions], hints: Iterable[Decisions]) -> None:
-        """Notes what has been tried, and queues `hints`, which did well before on this or on similar programs."""
-        self._seen.update(_identity(self.describe(decisions)) for decisions in tried)
-        self._waiting = list(hints) if self._guided else []
-
-    def describe(self, decisions: Decisions) -> Features:
-        """Returns the features of some decisions."""
-        return (self._space(decisions) or self._spaces[frozenset()]).describe(decisions)
-
-    def _take(self, decisions: Decisions, chosen: list[Proposal]) -> None:
-        features = self.describe(decisions)
-        if (identity := _identity(features)) not in self._seen:
-            self._seen.add(identity)
-            chosen.append(Proposal(decisions, features, self._space(decisions) is None))
-
-    def note_duplicate(self, decisions: Decisions, original: Decisions) -> None:
-        """Drops an option that has turned out to change nothing."""
-        changed = [(name, value) for name, value in decisions.items() if original.get(name) != value]
-        if len(changed) == 1 and (space := self._space(decisions)) and changed[0][0] not in space.describe.covered:
-            name, value = changed[0]
-            space.options[name] = tuple(other for other in space.options.get(name, ()) if other != value)
-            space.options = {name: values for name, values in space.options.items() if values}
-
-    def unknown_sketches(self, records: Sequence[Record]) -> list[Decisions]:
-        """Returns the sketches of the fastest earlier trials that this search has not met."""
-        structures = (
-            self._structure(record.decisions) for record in _fastest(records) if not self._space(record.decisions)
-        )
-        return [dict(identity) for identity in dict.fromkeys(frozenset(each.items()) for each in structures)]
-
-    def propose(self, count: int, records: Sequence[Record], similar: Sequence[Record]) -> list[Proposal]:
-        """Returns `count` new candidates, or fewer if little is left to try."""
-        chosen: list[Proposal] = []
-        while self._waiting and len(chosen) < count:
-            self._take(self._waiting.pop(0), chosen)
-        parents = [record.decisions for record in _fastest(records) if self._space(record.decisions)] or [{}]
-        sketches: list[Decisions] = [
-            d for p in ({}, *parents[:1]) if (space := self._space(p)) for d in space.structural_changes
-        ]
-        limit = len(chosen) + max(count // _SKETCH_SHARE, 1)
-        for decisions in self._random.sample(sketches, len(sketches)):
-            if len(chosen) < min(limit, count):
-                self._take(decisions, chosen)
-        if self._guided:
-            wanted = count - sum(self._random.random() < _EXPLORATION for _ in range(count))
-            model = LearnedModel(records, similar, self._random.getrandbits(30))
-            outcomes: set[tuple[str, object]] = set()
-            for decisions in self._evolved([*parents, {}], model):
-                # Candidates that make the same change would teach nothing that one of them does not.
-                outcome = frozenset(
-                    (name, value) for name, value in decisions.items() if decisions.get(name) != parents[0].get(name)
-                )
-                if len(chosen) < wanted and outcome.isdisjoint(outcomes):
-                    before = len(chosen)
-                    self._take(decisions, chosen)
-                    outcomes.update(outcome if len(chosen) > before else ())
-        for _ in range(50 * count):
-            if len(chosen) < count:
-                self._take(self._mutated(self._random.choice(parents)) if self._guided else self._drawn(), chosen)
+    def propose(self, count: int) -> list[Decisions]:
+        """Returns `count` new candidates to schedule, or fewer if little is left to try."""
+        chosen = self._first(count, max(self._records, key=gain).decisions)
+        self._take((self.space.drawn() for _ in range(50 * count)), chosen, count)
         return chosen
 
+    def add(self, decisions: Decisions, scheduled: Scheduled | None, choices: Sequence[Choice]) -> None:
+        """Takes a candidate that has been scheduled, or refused. It waits for a trial if its code is new."""
+        if not scheduled:
+            return
+        is_new_sketch = not self.space.knows(decisions) and scheduled.code not in self._sketch_codes
+        if is_new_sketch:
+            self._sketch_codes.add(scheduled.code)
+            self.space.learn(decisions, choices)
+            self._seen.add(self.space.identity(decisions))
+        if scheduled.code not in self._codes:
+            self._codes.add(scheduled.code)
+            features = self._features(decisions, scheduled)
+            self._waiting.append(Proposal(decisions, scheduled, features, self._bonus(decisions, is_new_sketch)))
+
+    def select(self, count: int) -> list[Proposal]:
+        """Returns the waiting candidates that get the next trials."""
+        chosen, self._waiting = self._waiting[:count], self._waiting[count:]
+        return chosen
+
+    def _bonus(self, decisions: Decisions, is_new_sketch: bool) -> float:
+        return 0
+
+    def _features(self, decisions: Decisions, scheduled: Scheduled) -> Features:
+        """Describes a candidate by how its program differs from the default's, which means the same for any kernel."""
+        own, default = scheduled.features, self._default
+        changes = {name: own.get(name, 0) - default.get(name, 0) for name in {**own, **default}}
+        features = self.space.describe(decisions)
+        rules = features["estimate of the rules"] = features[ESTIMATE]
+        features[ESTIMATE] = (1 - self._weight) * rules - self._weight * changes.get("cycles", 0)
+        return features | {f"change in {name}": change for name, change in changes.items() if change}
+
+    def _first(self, count: int, best: Decisions) -> list[Decisions]:
+        """Returns the queued candidates, and some sketches next to the default's and the best candidate's."""
+        chosen, self._queue = self._queue[:count], self._queue[count:]
+        sketches = [*self.space.neighbours({}), *self.space.neighbours(best)]
+        self._random.shuffle(sketches)
+        self._take(sketches, chosen, min(len(chosen) + max(count // _SKETCH_SHARE, 1), count))
+        return chosen
+
+    def _take(self, candidates: Iterable[Decisions], chosen: list[Decisions], count: int) -> None:
+        """Adds new candidates to the chosen ones, until those are `count`."""
+        for decisions in candidates:
+            if len(chosen) >= count:
+                return
+            if (identity := self.space.identity(decisions)) not in self._seen:
+                self._seen.add(identity)
+                chosen.append(decisions)
+
+
+class GuidedSearch(RandomSearch):
+    """Evolves the most promising candidates, and times those that the learned model ranks first."""
+
+    rounds = 4
+
+    def __init__(self, seed: int, estimate_weight: float) -> None:
+        super().__init__(seed, estimate_weight)
+        self._hints: list[Decisions] = []
+        self._others: Sequence[Record] = ()
+        self._shared = self._model = LearnedModel()
+        self._wasted: list[tuple[Decisions, str]] = []
+        """The candidates that were refused, and those that gave known code, with its digest."""
+        self._choices: dict[Identity, Sequence[Choice]] = {}
+
+    def start(
+        self, default: Scheduled, choices: Sequence[Choice], records: Sequence[Record], hints: Iterable[Decisions]
+    ) -> Proposal:
+        proposal = super().start(default, choices, records, hints)
+        self._take(hints, self._hints, _PARENTS)
+        self._queue += self._hints
+        return proposal
+
+    def learn(self, records: Sequence[Record], others: Sequence[Record]) -> None:
+        super().learn(records, others)
+        if others != self._others:
+            self._others = others
+            self._shared = LearnedModel(samples_of(others))
+        self._model = LearnedModel(samples_of(records), self._shared)
+
+    def propose(self, count: int) -> list[Decisions]:
+        known = [(record.decisions, record.code, gain(record)) for record in self._records]
+        known += [(p.decisions, p.scheduled.code, own) for p, own in zip(self._waiting, self._gains(), strict=True)]
+        fastest = (decisions for decisions, *_ in sorted(known, key=lambda entry: -entry[2]))
+        parents = list(islice(filter(self.space.knows, fastest), _PARENTS)) or [{}]
+        gains = {code: own - _DUPLICATE_LOSS for _, code, own in known if code}
+        known += [(decisions, code, max(gains.get(code, WORST), WORST)) for decisions, code in self._wasted]
+        model = LearnedModel([(self.space.describe(decisions), own) for decisions, _, own in known])
+        chosen = self._first(count, parents[0])
+        guided = count - sum(self._random.random() < _EXPLORATION for _ in range(count))
+        self._take(self._evolved(parents, model), chosen, guided)
+        self._take((self._child(parents) for _ in range(10 * count)), chosen, count)
+        self._take((self.space.drawn() for _ in range(50 * count)), chosen, count)
+        return chosen
+
+    def add(self, decisions: Decisions, scheduled: Scheduled | None, choices: Sequence[Choice]) -> None:
+        if not scheduled or scheduled.code in self._codes:
+            self._wasted.append((decisions, scheduled.code if scheduled else ""))
+        else:
+            self._choices[frozenset(decisions.items())] = choices
+        super().add(decisions, scheduled, choices)
+
+    def select(self, count: int) -> list[Proposal]:
+        scores = [own + p.bonus for p, own in zip(self._waiting, self._gains(), strict=True)]
+        self._waiting = _ranked(self._waiting, scores)[:_MAX_WAITING]
+        return super().select(count)
+
+    def _bonus(self, decisions: Decisions, is_new_sketch: bool) -> float:
+        if decisions in self._hints or (is_new_sketch and RULE in decisions):
+            return 100
+        return _SKETCH_BONUS if is_new_sketch else 0
+
+    def _gains(self) -> list[float]:
+        return list(self._model.predict([proposal.features for proposal in self._waiting]))
+
     def _evolved(self, parents: Sequence[Decisions], model: LearnedModel) -> list[Decisions]:
-        """Returns the offspring of some generations, the most promising first."""
-        scores: dict[Identity, tuple[float, Decisions]] = {}
-        for _ in range(_GENERATIONS):
-            children = sorted((self._child(parents) for _ in range(_POPULATION)), key=len)
-            features = list(map(self.describe, children))
-            for decisions, own, score in zip(children, features, model.predict(features), strict=True):
-                scores.setdefault(_identity(own), (float(score) + self._random.gauss(0, 0.004), decisions))
-            ranked = [decisions for _, decisions in sorted(scores.values(), key=lambda entry: -entry[0])]
-            parents = [*parents[:_PARENTS], *ranked[: _POPULATION // 6]]
-        return ranked
+        """Returns offspring, the most promising first."""
+        children = {self.space.identity(child): child for child in (self._child(parents) for _ in range(_POPULATION))}
+        gains = model.predict(list(map(self.space.describe, children.values())))
+        return _ranked(list(children.values()), [own + self._random.gauss(0, _NOISE) for own in gains])
 
     def _child(self, parents: Sequence[Decisions]) -> Decisions:
-        first, second = self._random.choice(parents), self._random.choice(parents)
-        if self._random.random() < 0.2 and self._structure(first) == self._structure(second):
-            return {**first, **{name: value for name, value in second.items() if self._random.random() < 0.5}}
-        return self._mutated(first)
-
-    def _mutated(self, parent: Decisions) -> Decisions:
-        """Changes one decision, or leaves it to its rule again. A size mostly moves to a neighbouring one."""
-        space = self._space(parent)
-        child = dict(parent)
-        if space and space.options:
-            name = self._random.choice(list(space.options))
-            values = space.options[name]
-            if (old := child.pop(name, None)) is None or self._random.random() < 0.75:
-                if isinstance(old, int) and old in values and self._random.random() < 0.6:
-                    values = values[max(values.index(old) - 1, 0) : values.index(old) + 2]
-                child[name] = self._random.choice(values)
-        return child
-
-    def _drawn(self) -> Decisions:
-        space = self._random.choice(
-            [space for space in self._spaces.values() if space.options] or [self._spaces[frozenset()]]
-        )
-        drawn = {name: self._random.choice([None, *values]) for name, values in space.options.items()}
-        return {**space.structure, **{name: value for name, value in drawn.items() if value is not None}}
+        first, second = self._random.choices(parents, [1 / (n + 1) for n in range(len(parents))], k=2)
+        if self._random.random() < _CROSSOVER:
+            return self.space.crossed(first, second)
+        choices = self._choices.get(frozenset(first.items()))
+        return self.space.mutated(first, choices, self._random.choice(_MUTATIONS))
 
 
-def _identity(features: Features) -> Identity:
-    """Returns what is equal for decisions with the same effect, such as two sizes that both cover a loop."""
-    return frozenset(item for item in features.items() if item[0] != "estimate")
-
-
-def _fastest(records: Sequence[Record]) -> list[Record]:
-    timed = [record for record in records if record.speedup]
-    return sorted(timed, key=lambda record: -(record.confirmed or record.speedup or 0))[:_PARENTS]
+def _ranked(items: Sequence[T], scores: Sequence[float]) -> list[T]:
+    return [items[n] for n in sorted(range(len(items)), key=lambda n: -scores[n])]

@@ -12,10 +12,11 @@ from tilewright.targets.accelerator import Accelerator
 from tilewright.targets.base import Target
 from tilewright.targets.gpu import Gpu
 from tilewright.tuner.cluster import ClusterRunner
+from tilewright.tuner.features import estimate_weight
 from tilewright.tuner.measure import BenchmarkInputs
 from tilewright.tuner.progress import progress_bar
 from tilewright.tuner.runners import LocalRunner, Runner
-from tilewright.tuner.search import Search
+from tilewright.tuner.search import GuidedSearch, RandomSearch
 from tilewright.tuner.sketches import Rule
 from tilewright.tuner.task_scheduler import Budget, TaskTuner, spend_budget
 
@@ -55,7 +56,8 @@ def tune_workloads(
     runner: Runner = LocalRunner(memory) if cluster is None else ClusterRunner(cluster, memory)
     with closing(runner), progress_bar(tuners, budget, progress) as update:
         for workload in distinct.values():
-            search = Search(seeds.getrandbits(64), guided)
+            weight = estimate_weight(workload.task.target)
+            search = (GuidedSearch if guided else RandomSearch)(seeds.getrandbits(64), weight)
             tuners.append(TaskTuner(workload.task, workload.inputs, runner, search, rules, workload.count))
         spend_budget(tuners, runner.width, budget, update)
     return tuners

@@ -1,18 +1,20 @@
 """Tunes one task batch by batch, and shares a budget among several."""
 
 import logging
+import math
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from tilewright.auto.choices import Decisions, Features
 from tilewright.errors import ScheduleError
 from tilewright.records import database
 from tilewright.records.database import Record
 from tilewright.records.tasks import Task, hardware
 from tilewright.tuner.measure import BenchmarkInputs
 from tilewright.tuner.runners import Batch, Runner, Trial
-from tilewright.tuner.search import Proposal, Search
+from tilewright.tuner.search import RandomSearch
 from tilewright.tuner.sketches import Rule, UserRules
 from tilewright.tuner.trials import Candidate
 
@@ -22,7 +24,10 @@ _GAIN = 1.01
 """A schedule must beat the default by this much to replace it."""
 
 _FINALISTS = 4
-_MAX_SIMILAR = 400
+_MAX_SHARED = 400
+"""How many trials of other programs the model learns from."""
+_SCHEDULING_RATIO = 2
+"""Where seconds are limited, scheduling further candidates takes at most this many times as long as the trials."""
 _IDLE_BATCHES = 8
 """After this many in a row without new code, the space counts as exhausted."""
 
@@ -35,7 +40,13 @@ class TaskTuner:
     """Tunes one task, and goes on from whatever the records hold."""
 
     def __init__(
-        self, task: Task, inputs: BenchmarkInputs, runner: Runner, search: Search, rules: Sequence[Rule], weight: float
+        self,
+        task: Task,
+        inputs: BenchmarkInputs,
+        runner: Runner,
+        search: RandomSearch,
+        rules: Sequence[Rule],
+        weight: float,
     ):
         start = time.monotonic()
         self.task = task
@@ -45,23 +56,21 @@ class TaskTuner:
         self._user = UserRules(task, rules)
         self._keys = task.program.name, hardware(task.target), task.key
         self.records = database.of_program(*self._keys)
-        self._similar = database.similar(*self._keys, task.family, _MAX_SIMILAR)
         self.history: list[Record] = []
         """The trials of this session."""
         default = runner.register(task, inputs)
-        assert default.built and default.timing.seconds
+        assert default.scheduled and default.timing.seconds
         self.default_seconds = default.timing.seconds
-        self._known = {default.built.code, *(record.code for record in self.records)}
         self._retimed = {record.id for record in self.records if record.confirmed}
         self._idle = 0
+        self._scheduling_seconds = 0.0
         self.spent = 0.0
         self.setup_seconds = time.monotonic() - start
-        search.learn({}, (*self._user.choices({}), *default.built.choices))
+        hints = [record.decisions for record in database.similar_winners(*self._keys, task.family, _FINALISTS)]
+        choices = *self._user.choices({}), *default.scheduled.choices
+        proposal = search.start(default.scheduled, choices, self.records, hints)
         if not self.records:
-            self._store(Proposal({}, search.describe({}), False), default)
-        winners = sorted((r for r in self._similar if (r.confirmed or 0) > 1), key=lambda r: -(r.confirmed or 0))
-        search.start([{}, *(record.decisions for record in self.records)], [r.decisions for r in winners[:_FINALISTS]])
-        self._unknown = search.unknown_sketches(self.records)
+            self._store({}, proposal.features, default)
 
     @property
     def best_record(self) -> Record | None:
@@ -83,18 +92,17 @@ class TaskTuner:
         """Returns how long the finalists are timed for."""
         return 0.5 + 6 * (_FINALISTS + 2) * self.default_seconds
 
-    def _store(self, proposal: Proposal, trial: Trial) -> None:
-        built = trial.built
+    def _store(self, decisions: Decisions, features: Features, trial: Trial) -> None:
+        built = trial.scheduled
         timing = trial.timing
         name, machine, key = self._keys
         record = Record(
             name, key, self.task.family, machine, timing.outcome, built.trace if built else {},
-            proposal.decisions, proposal.features, built.code if built else "", timing.seconds, timing.speedup,
+            decisions, features, built.code if built else "", timing.seconds, timing.speedup,
         )  # fmt: skip
         database.add([record], {key: self.task.text})
         self.records.append(record)
         self.history.append(record)
-        self._known.add(record.code)
         if timing.outcome == "wrong":
             warnings.warn(
                 f"a schedule of {name} gives a wrong result, which is a bug in Tilewright. It will not be used.\n"
@@ -109,34 +117,41 @@ class TaskTuner:
         """Tries up to `count` candidates, within about this long."""
         start = time.monotonic()
         before = len(self.history)
-        revisited = [Proposal(each, {}, True) for each in self._unknown]
-        self._unknown = []
-        proposals = []
-        candidates = []
-        for proposal in revisited or self._search.propose(count, self.records, self._similar):
-            try:
-                candidates.append(
-                    Candidate(proposal.decisions, self._user.start(proposal.decisions), proposal.is_new_sketch)
-                )
-                proposals.append(proposal)
-            except ScheduleError as error:
-                logger.debug("a candidate is refused: %s", error)
-        batch = Batch(
-            self.task.key, candidates, seconds - (time.monotonic() - start), frozenset(self._known), self.speedup
-        )
+        self._search.learn(self.records, database.of_other_programs(*self._keys[1:], _MAX_SHARED))
+        for _ in range(self._search.rounds):
+            self._schedule(count - (len(self.history) - before), start + seconds / 2)
+            scheduling = self._scheduling_seconds + time.monotonic() - start
+            if seconds < math.inf and scheduling > _SCHEDULING_RATIO * (self.spent - self._scheduling_seconds):
+                break
+        self._scheduling_seconds = scheduling
+        chosen = self._search.select(count - (len(self.history) - before))
+        batch = Batch(self.task.key, [p.scheduled for p in chosen], start + seconds - time.monotonic(), self.speedup)
         for position, trial in self._runner.run(batch):
-            proposal = proposals[position]
-            if proposal.is_new_sketch and trial.built and (trial.timing.outcome != "same" or revisited):
-                self._search.learn(proposal.decisions, (*self._user.choices(proposal.decisions), *trial.built.choices))
-                proposal = replace(proposal, features=self._search.describe(proposal.decisions))
-            if trial.timing.outcome == "same" and trial.built:
-                original = next((r.decisions for r in self.records if r.code == trial.built.code), proposal.decisions)
-                self._search.note_duplicate(proposal.decisions, original)
-            if trial.timing.outcome not in ("same", "refused") and len(self.history) < before + count:
-                self._store(proposal, trial)
+            if trial.timing.outcome != "refused":
+                self._store(chosen[position].decisions, chosen[position].features, trial)
                 progress()
         self._idle = 0 if len(self.history) > before else self._idle + 1
         self.spent += time.monotonic() - start
+
+    def _schedule(self, count: int, end: float) -> None:
+        """Gives the search what its next candidates come to. One that crashes or hangs costs a trial."""
+        search = self._search
+        proposed: list[Decisions] = []
+        candidates = []
+        for decisions in search.propose(count):
+            try:
+                candidates.append(Candidate(decisions, self._user.start(decisions), not search.space.knows(decisions)))
+                proposed.append(decisions)
+            except ScheduleError as error:
+                logger.debug("a candidate is refused: %s", error)
+        batch = Batch(self.task.key, candidates, end - time.monotonic(), is_timed=False)
+        for position, trial in self._runner.run(batch):
+            decisions, scheduled = proposed[position], trial.scheduled
+            search.add(
+                decisions, scheduled, (*self._user.choices(decisions), *(scheduled.choices if scheduled else ()))
+            )
+            if trial.timing.outcome not in ("built", "refused"):
+                self._store(decisions, {}, trial)
 
     def unconfirmed(self, margin: float) -> list[Record]:
         """Returns the fastest trials that have been timed only once, if they seem to beat the best by a margin."""

@@ -8,11 +8,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.auto.choices import Choice, Decisions
+from tilewright.auto.choices import Choice, Decisions, Features
 from tilewright.auto.rules import Plan
-from tilewright.driver.backends import Binary, backend_for
+from tilewright.driver.backends import Binary, Generated, backend_for
 from tilewright.records.replay import replayed
 from tilewright.records.tasks import Task
+from tilewright.tuner.features import program_features
 from tilewright.tuner.measure import Benchmark, BenchmarkInputs, Timing
 from tilewright.tuner.sketches import complete
 
@@ -29,19 +30,19 @@ class Candidate:
     start: Mapping[str, Any] | None = None
     """A saved trace that comes before the rules."""
     explores: bool = False
-    """Whether the choices that the rules leave open are wanted."""
+    """Whether the choices with features are wanted too, whose options take time to list."""
 
 
 @dataclass(frozen=True)
-class BuildResult:
-    """Holds what scheduling and compiling a candidate has given."""
+class Scheduled:
+    """Holds what scheduling a candidate has given, which is enough to score it and to compile it."""
 
     trace: Mapping[str, Any]
     choices: tuple[Choice, ...]
+    module: Generated
     code: str
     """A digest of the generated code."""
-    binary: Binary | None
-    """None if the code is known already."""
+    features: Features
 
 
 def limit_memory(limit: int) -> None:
@@ -56,25 +57,35 @@ def add_task(key: str, task: Task) -> None:
     _tasks[key] = task
 
 
-def build(key: str, candidate: Candidate, known_code: frozenset[str]) -> BuildResult:
-    """Schedules a candidate, and compiles it unless its code is known."""
+def schedule(key: str, candidate: Candidate) -> Scheduled:
+    """Schedules a candidate, generates its code and computes its features."""
     task = _tasks[key]
     if candidate.decisions is None:
-        schedule = replayed(task, candidate.start or {})
-        plan = Plan(schedule.program, schedule.trace, ())
+        steps = replayed(task, candidate.start or {})
+        plan = Plan(steps.program, steps.trace, ())
     else:
         plan = complete(task, candidate.start, candidate.decisions, candidate.explores)
-    backend = backend_for(task.target)
-    module = backend.generate(plan.program, task.target, task.program, task.frozen)
+    module = backend_for(task.target).generate(plan.program, task.target, task.program, task.frozen)
     code = hashlib.sha256(module.source.encode()).hexdigest()[:16]
-    binary = None if code in known_code else backend.build(module)[0]
-    return BuildResult(json.loads(plan.trace.to_json()), plan.choices if candidate.explores else (), code, binary)
+    choices = plan.choices if candidate.explores else tuple(choice for choice in plan.choices if not choice.describe)
+    return Scheduled(
+        json.loads(plan.trace.to_json()), choices, module, code, program_features(task, plan.program, module)
+    )
 
 
-def add_benchmark(key: str, inputs: BenchmarkInputs, default: Binary) -> float:
-    """Runs the default schedule of a task, which candidates are then compared with. Returns its seconds."""
-    _benchmarks[key] = Benchmark(_tasks[key], inputs, default)
-    return _benchmarks[key].seconds
+def build(key: str, candidate: Candidate | Scheduled, compiles: bool) -> tuple[Scheduled, Binary | None]:
+    """Schedules a candidate unless that is done, and compiles it if it is to be timed."""
+    scheduled = schedule(key, candidate) if isinstance(candidate, Candidate) else candidate
+    return scheduled, backend_for(_tasks[key].target).build(scheduled.module)[0] if compiles else None
+
+
+def add_benchmark(key: str, inputs: BenchmarkInputs, default: Binary) -> tuple[float, float]:
+    """Runs the default schedule of a task, which candidates are then compared with.
+
+    Returns its seconds on the target, and those that a run takes here, which are far more on a simulator.
+    """
+    benchmark = _benchmarks[key] = Benchmark(_tasks[key], inputs, default)
+    return benchmark.seconds, benchmark.wall_seconds
 
 
 def measure(key: str, binaries: Sequence[Binary], seconds: float, best: float | None) -> list[Timing]:

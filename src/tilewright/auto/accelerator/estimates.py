@@ -1,15 +1,16 @@
-"""Estimates a lowered accelerator program from the machine's rates, as modulo scheduling bounds a loop.
+"""Estimates a lowered accelerator program from the machine's rates.
 
 Each statement gets a *reservation table*, which says from when until when it holds each pipe and buffer. A statement
-starts as soon as its table clears those before it, and a loop repeats at the interval of what it holds longest. No loop
-is unrolled, so an estimate takes the same time at any size.
+starts as soon as its table clears those before it. A loop goes on at the pace of its first few iterations, so an
+estimate takes the same time at any size.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from itertools import product
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +28,8 @@ from tilewright.targets.accelerator import Accelerator, Link, MatrixUnit
 
 _SAMPLES = np.random.default_rng(0).permuted(np.tile((np.arange(240) + 0.5) / 240, (32, 1)), axis=1)
 """Fixed points in a unit cube, which stand for the iterations of the loops around a statement."""
+_LAID_OUT = 8
+"""How many iterations it takes for a loop to settle into its pace."""
 
 
 def accelerator_features(program: Program, target: Accelerator) -> dict[str, float]:
@@ -42,38 +45,48 @@ def accelerator_features(program: Program, target: Accelerator) -> dict[str, flo
     return features
 
 
+class _Use(NamedTuple):
+    """Names a pipe's use of a buffer, or of itself if there is no buffer."""
+
+    pipe: str
+    buffer: str = ""
+    copy: int | None = None
+    """None stands for all copies."""
+
+    def waits_for(self, other: "_Use") -> bool:
+        if self.buffer != other.buffer or (self.copy != other.copy and None not in (self.copy, other.copy)):
+            return False
+        return self.pipe != other.pipe if self.buffer else self.pipe == other.pipe
+
+
 @dataclass
 class _Table:
-    """Says when a statement first and last holds each resource, in cycles from its start."""
+    """Says when each of a statement's uses starts and ends, in cycles from its own start."""
 
-    spans: dict[tuple[str, str], tuple[float, float]] = field(default_factory=dict)
-    """By a buffer and the pipe that uses it. A pipe itself has the empty name for a buffer."""
+    spans: dict[_Use, tuple[float, float]] = field(default_factory=dict)
     totals: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-    end: float = 0
 
-    def append(self, other: "_Table") -> None:
-        """Adds a later statement, which waits for its pipes and for what other pipes do with its buffers."""
-        start = 0.0
-        for (buffer, pipe), (first, _) in other.spans.items():
-            for (held, holder), (_, last) in self.spans.items():
-                if held == buffer and (holder != pipe if buffer else holder == pipe):
-                    start = max(start, last - first)
-        for key, (first, last) in other.spans.items():
-            self.spans[key] = self.spans.get(key, (start + first, 0))[0], start + last
+    @property
+    def end(self) -> float:
+        return max((last for _, last in self.spans.values()), default=0)
+
+    def append(self, other: "_Table", copies: Mapping[str, int]) -> None:
+        """Adds a later statement, which works on the given copies of some buffers."""
+        spans = {
+            use._replace(copy=copies[use.buffer]) if use.copy is None and use.buffer in copies else use: span
+            for use, span in other.spans.items()
+        }
+        pairs = product(spans.items(), self.spans.items())
+        start = max([0, *(last - first for (use, (first, _)), (held, (_, last)) in pairs if use.waits_for(held))])
+        for use, (first, last) in spans.items():
+            self.spans[use] = self.spans.get(use, (start + first, 0))[0], start + last
         for name, count in other.totals.items():
             self.totals[name] += count
-        self.end = max(self.end, start + other.end)
 
-    def repeated(self, count: float, interval: float) -> "_Table":
-        """Returns the table of some iterations, which start an interval apart."""
-        delay = max(count - 1, 0) * interval
-        spans = {key: (first, last + delay) for key, (first, last) in self.spans.items()}
-        return _Table(spans, defaultdict(float, {name: n * count for name, n in self.totals.items()}), self.end + delay)
-
-    def lifetime(self, buffer: str) -> float:
-        """Returns for how long the pipes that share a buffer hold it."""
-        spans = [span for (held, _), span in self.spans.items() if held == buffer]
-        return max(last for _, last in spans) - min(first for first, _ in spans) if len(spans) > 1 else 0
+    def extended(self, factor: float, delay: float) -> "_Table":
+        """Returns the table of `factor` times the work, which ends later by a delay."""
+        spans = {use: (first, last + delay) for use, (first, last) in self.spans.items()}
+        return _Table(spans, defaultdict(float, {name: count * factor for name, count in self.totals.items()}))
 
 
 @dataclass(frozen=True)
@@ -88,7 +101,7 @@ class _Estimate:
     def body(self, body: Body) -> _Table:
         table = _Table()
         for node in body:
-            table.append(self.statement(node))
+            table.append(self.statement(node), {})
         return table
 
     def statement(self, node: Stmt) -> _Table:
@@ -99,7 +112,7 @@ class _Estimate:
                 return self.loop(node)
             case If(condition, then, otherwise):
                 table = self.given(self.share(condition)).body(then)
-                table.append(self.given(1 - self.share(condition)).body(otherwise))
+                table.append(self.given(1 - self.share(condition)).body(otherwise), {})
                 return table
             case Instruction():
                 return self.instruction(node)
@@ -116,15 +129,21 @@ class _Estimate:
         turns = math.ceil(count / self.target.cores)
         first = self.inside(node.axes, spread=0).body(node.body)
         usual = self.inside(node.axes).body(node.body) if turns > 1 else first
-        totals = usual.repeated(turns, 0).totals | {"tasks": count, "turns": turns}
+        totals = usual.extended(turns, 0).totals | {"tasks": count, "turns": turns}
         return self.exclusive(first.end + max(turns - 1, 0) * usual.end, totals)
 
     def loop(self, node: Loop) -> _Table:
-        table = self.inside(node.axes).body(node.body)
-        filled = (store.buffer for store in find(Store, node) if store.buffer.memory != GLOBAL and store.indices)
-        waits = (table.lifetime(buffer.name) / buffer.shape[0].offset for buffer in filled)
-        pipes = (last - first for (buffer, _), (first, last) in table.spans.items() if not buffer)
-        return table.repeated(self.count(node.axes), max([*waits, *pipes], default=0))
+        count = self.count(node.axes)
+        parts = list(map(self.inside(node.axes).statement, node.body))
+        copies = {store.buffer.name: n for store in find(Store, node) if (n := _copies(store, node)) > 1}
+        table = _Table()
+        ends = []
+        for iteration in range(min(max(int(count), 1), _LAID_OUT)):
+            for part in parts:
+                table.append(part, {name: iteration % n for name, n in copies.items()})
+            ends.append(table.end)
+        interval = np.diff(ends[-_LAID_OUT // 2 - 1 :]).mean() if len(ends) > 1 else table.end
+        return table.extended(count / len(ends), max(count - len(ends), 0) * interval)
 
     def instruction(self, node: Instruction) -> _Table:
         bounds = box_bounds(node.axes, node.conditions)
@@ -151,7 +170,7 @@ class _Estimate:
 
     def exclusive(self, cycles: float, totals: dict[str, float]) -> _Table:
         """Returns the table of a statement that holds all pipes."""
-        return _Table({("", pipe): (0, cycles) for pipe in self.target.pipes}, defaultdict(float, totals), cycles)
+        return _Table({_Use(pipe): (0, cycles) for pipe in self.target.pipes}, defaultdict(float, totals))
 
     def accesses(self, body: Body) -> float:
         """Counts the loads and stores of scalar code."""
@@ -159,10 +178,10 @@ class _Estimate:
         for node in body:
             if isinstance(node, Loop):
                 total += self.count(node.axes) * self.inside(node.axes).accesses(node.body)
-            elif inner := bodies(node):
-                total += sum(map(self.accesses, inner)) * (UNKNOWN_EXTENT if isinstance(node, While) else 1)
-            else:
+            elif isinstance(node, Store):
                 total += len(find(Load, node)) + 1
+            else:
+                total += sum(map(self.accesses, bodies(node))) * (UNKNOWN_EXTENT if isinstance(node, While) else 1)
         return total
 
     def inside(self, axes: Sequence[Axis], spread: float = 1) -> "_Estimate":
@@ -189,10 +208,18 @@ class _Estimate:
         return float(np.mean(values * self.active))
 
 
+def _copies(store: Store, loop: Loop) -> int:
+    """Counts the iterations of a loop that may be under way with what a store writes."""
+    if store.buffer.memory == GLOBAL:
+        return 1 if store.target.variables.isdisjoint(loop.names) else 2
+    alternates = store.indices and not store.indices[0].variables.isdisjoint(loop.names)
+    return store.buffer.shape[0].offset if alternates else 1
+
+
 def _holding(pipe: str, elements: Iterable[Load], cycles: float, latency: float) -> _Table:
     """Returns the table of one instruction, whose buffers are not free until its latency has passed."""
-    spans = {(element.buffer.name, pipe): (0.0, cycles + latency) for element in elements}
-    return _Table(spans | {("", pipe): (0, cycles)}, defaultdict(float, {f"{pipe} busy": cycles}), cycles + latency)
+    spans = {_Use(pipe, element.buffer.name): (0.0, cycles + latency) for element in elements}
+    return _Table(spans | {_Use(pipe): (0, cycles)}, defaultdict(float, {f"{pipe} busy": cycles}))
 
 
 def _run_length(node: Instruction, loads: Sequence[Load], extents: Sequence[Any]) -> Any:

@@ -54,8 +54,11 @@ _SLOW_MASK_CYCLES = 8
 """What a masked store takes without mask registers."""
 
 
-def code_cycles(planner: Planner, lowered: Program) -> float:
-    """Estimates the time of some of a planner's loops once lowered, on one core and with their data in the caches."""
+def code_cycles(planner: Planner, lowered: Program, on_threads: bool = False) -> float:
+    """Estimates the time of some of a planner's loops once lowered, with their data in the caches.
+
+    They run on one core, unless `on_threads` says that the cores share the parallel loops.
+    """
     bounds: dict[str, int] = {}
     for loop in filter(has_data_bounds, find(Loop, planner.program)):
         names = read_by(*loop.axes)
@@ -63,7 +66,7 @@ def code_cycles(planner: Planner, lowered: Program) -> float:
         for name in names:  # A variable that lengthens the loop holds its length, and any other zero.
             least, more = (_value(loop.axes[0].extent, point, dict.fromkeys(names, 0) | {name: n}) for n in (0, 1))
             bounds[name] = cost.length(planner, loop) if more > least else 0
-    return _Estimate(planner.target, lowered.hints, bounds).body(lowered.body)
+    return _Estimate(planner.target, lowered.hints, bounds, on_threads).body(lowered.body)
 
 
 def _value(value: Index, point: Mapping[str, int], variables: Mapping[str, int]) -> int:
@@ -78,12 +81,15 @@ class _Estimate:
     point: Mapping[str, int]
     bounds: Mapping[str, int]
     """What the variables that bound loops are taken to hold."""
+    on_threads: bool
 
     def body(self, body: Body) -> float:
         return sum(map(self.statement, body))
 
     def statement(self, node: Stmt) -> float:
         match node:
+            case Loop(kind="parallel"):
+                return self.tasks(node)
             case Loop([axis]):
                 return self.loop(node, axis.name, axis.start, axis.stop, 1)
             case SteppedLoop(axis, start, stop, step):
@@ -124,6 +130,16 @@ class _Estimate:
             count /= _DIVERGENCE
         ending = self.target.core.branch_cycles if jumps_out(node) or read_by(start, stop) else 0
         return inside.repeated(node, name, count, 0) + ending if count else 0
+
+    def tasks(self, node: Loop) -> float:
+        inside, count = self, 1
+        for axis in node.axes:
+            extent = inside.number(axis.extent)
+            extent = UNKNOWN_EXTENT if extent is None else max(extent, 0)
+            inside = inside.at(axis.name, (inside.number(axis.start) or 0) + (extent - 1) // 2)
+            count *= extent
+        cycles = count * replace(inside, on_threads=False).body(node.body)
+        return cost.parallel_cycles(self.target, cycles, count) if self.on_threads and count > 1 else cycles
 
     def repeated(self, node: Loop | SteppedLoop | While, name: str, count: float, test: float) -> float:
         """Estimates a loop, whose iterations take the longer of their instructions and their wait for each other."""
