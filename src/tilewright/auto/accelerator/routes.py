@@ -26,18 +26,10 @@ def route(planner: Planner, block: str, rank: int, allowance: Allowance, levels:
 
     A copy into a memory on the way lies outside at most so many `levels` of the other loops.
     """
+    if _route_on_links(planner, block, rank, allowance, levels):
+        return
     target = accelerator_of(planner)
     site = planner.block(block)
-    store = site.node.store
-    assert store
-    source = padded_source(store.value) if site.node.copy else None
-    links = target.route(source.buffer.memory, store.buffer.memory) if source else ()
-    if source and links:
-        axes = axes_of(site.loops[len(site.loops) - rank :])
-        if links[-1].copy(copy_needs(bound_store(site.node), axes, bound_conditions(site.node)) or frozenset()):
-            if len(links) > 1:
-                _stage(planner, block, source.buffer, target.scope(links[-1].source), rank, allowance, levels)
-            return
     scalars = scalars_of(planner.program)
     if problem := vector_problem(site.node, target.vector, scalars):
         raise ScheduleError(f"the {target.vector.name} unit cannot run {block}, since {problem}.")
@@ -46,10 +38,31 @@ def route(planner: Planner, block: str, rank: int, allowance: Allowance, levels:
             _stage(planner, block, buffer, target.vector.memory, rank, allowance, None)
 
 
+def _route_on_links(planner: Planner, block: str, rank: int, allowance: Allowance, levels: int | None = None) -> bool:
+    """Stages a copy in the memories on its way. Returns False unless the block is a copy that links can make."""
+    target = accelerator_of(planner)
+    site = planner.block(block)
+    store = site.node.store
+    assert store
+    source = padded_source(store.value) if site.node.copy else None
+    if not source or not (links := target.route(source.buffer.memory, store.buffer.memory)):
+        return False
+    axes = axes_of(site.loops[len(site.loops) - rank :])
+    if not links[-1].copy(copy_needs(bound_store(site.node), axes, bound_conditions(site.node)) or frozenset()):
+        return False
+    if len(links) > 1:
+        _stage(planner, block, source.buffer, target.scope(links[-1].source), rank, allowance, levels)
+    return True
+
+
 def route_new(planner: Planner, known: Sequence[str], allowance: Allowance) -> None:
     """Routes the copies that are not among the `known` blocks."""
-    for name in [name for name in planner.schedule.blocks() if name not in known]:
-        route(planner, name, len(planner.block(name).private_loops), replace(allowance, share=0))
+    for name, rank in _new_copies(planner, known):
+        route(planner, name, rank, replace(allowance, share=0))
+
+
+def _new_copies(planner: Planner, known: Sequence[str]) -> list[tuple[str, int]]:
+    return [(name, len(planner.block(name).private_loops)) for name in planner.schedule.blocks() if name not in known]
 
 
 def _stage_by_loops(planner: Planner, block: str, buffer: Buffer, rank: int, allowance: Allowance) -> bool:
@@ -114,7 +127,9 @@ def _stage(
         s.cache(buffer.name, memory, block, at=at, clipped=True)
     else:
         s.cache_read(block, buffer.name, memory, at=at)
-    route_new(planner, known, allowance)
+    for name, own in _new_copies(planner, known):
+        if not _route_on_links(planner, name, own, replace(allowance, share=0)):
+            raise ScheduleError(f"no link can copy the part of {buffer.name} that {block} needs.")
 
 
 def _depth(
