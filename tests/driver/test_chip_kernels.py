@@ -86,6 +86,19 @@ def test_a_product_needs_no_vector_unit_for_its_types():
     assert agrees(model, feeds, exact=True, **on(chip(dtypes=["int32"]))).report.intrinsics == ("mmad_int8",)
 
 
+def test_a_recurrent_layer_stays_on_the_chip():
+    text = "g (float[3, 2, 8] x) => (float[3, 1, 2, 8] y) { y = LSTM<hidden_size=8>(x, w, r) }"
+    assert not host_kernels(agrees(model_of(text, w=(1, 32, 8), r=(1, 32, 8)), **on(chip())))
+
+
+def test_too_little_memory_is_an_error():
+    target = chip()
+    memories = [replace(each, capacity=32) if each.name == "UB" else each for each in target.memories]
+    model = model_of("g (float[4, 8] x) => (float[4, 8] y) { y = Exp(x) }")
+    with pytest.raises(tw.Error, match=r"(?s)UB.*32"):
+        agrees(model, **on(replace(target, memories=memories)))
+
+
 def test_a_shape_from_data_is_compiled_once_for_each_value():
     text = "g (float[5000] x) => (float[?] y) { c = Greater(x, zero)  p = Compress(x, c)  y = Exp(p) }"
     proto = model_of(text, zero=np.float32(0))

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.arrays.lazy import LazyArray, looped
+from tilewright.arrays.lazy import LazyArray, current_builder, looped
 from tilewright.ir.arguments import Array
+from tilewright.targets.accelerator import Accelerator
 
 Activation = Callable[[Any], Any]
 
@@ -21,11 +22,19 @@ def _sigmoid(x: Any) -> Any:
     return 1 / (1 + math.exp(-x))
 
 
+def _typed_sigmoid(x: Any) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
 def _relu(x: Any) -> Any:
     return max(x, 0)
 
 
-ACTIVATIONS: dict[str, Activation] = {"sigmoid": _sigmoid, "tanh": math.tanh, "relu": _relu}
+def known_activations() -> dict[str, Activation]:
+    """Returns the activations by name. An accelerator's keep their argument's type, where those of `math` widen it."""
+    if isinstance(current_builder().target, Accelerator):
+        return {"sigmoid": _typed_sigmoid, "tanh": np.tanh, "relu": _relu}
+    return {"sigmoid": _sigmoid, "tanh": math.tanh, "relu": _relu}
 
 
 def recur(

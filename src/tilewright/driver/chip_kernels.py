@@ -1,5 +1,6 @@
 """Compiles a network's kernels for an accelerator, which may refuse some, and estimates their cycles."""
 
+import re
 from collections.abc import Sequence
 
 from tilewright.auto.accelerator.estimates import accelerator_features
@@ -17,6 +18,8 @@ from tilewright.ir.node import node_count
 
 _REFUSED_CYCLES = 1e12
 """What a kernel is taken to cost if the chip refuses it, so that any layout with which it runs there is better."""
+_ORIGIN = re.compile(r" \(.*\.py:\d+\)$")
+"""Matches the line of an operator's own loops, which says nothing to the user of a model."""
 
 
 def chip_item(job: CompileJob) -> WorkItem:
@@ -40,7 +43,8 @@ def refusal(job: CompileJob, error: Error) -> str:
     """Returns why a kernel has to run on the host. That the chip's memories are too small remains an error."""
     if isinstance(error, CapacityError):
         raise error
-    return str(error).splitlines()[0].removeprefix(f"cannot compile {job.program.name}: ").rstrip(":.")
+    reason = str(error).splitlines()[0].removeprefix(f"cannot compile {job.program.name}: ")
+    return _ORIGIN.sub("", reason).rstrip(":.")
 
 
 def estimated_cycles(machine: Machine, progress: bool | None, calls: Sequence[BoundProgram]) -> list[float]:

@@ -7,7 +7,7 @@ from functools import partial
 from tilewright.arrays.contract import matmul
 from tilewright.arrays.lazy import LazyArray
 from tilewright.arrays.movement import concatenate, full, move_axes, pick, reshape, split, stack, swap_axes, transpose
-from tilewright.arrays.recurrent import ACTIVATIONS, recur
+from tilewright.arrays.recurrent import known_activations, recur
 from tilewright.frontend.onnx.registry import CONVERTERS, one_of
 from tilewright.ir.dtypes import INT32
 from tilewright.ir.index import Index
@@ -42,7 +42,8 @@ def recurrent_layer(
     ways = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}
     backward = ways[one_of("direction", direction, *ways)]
     names = activations or _USUAL[kind] * len(backward)
-    functions = [ACTIVATIONS[one_of("an activation", name.lower(), *ACTIVATIONS)] for name in names]
+    known = known_activations()
+    functions = [known[one_of("an activation", name.lower(), *known)] for name in names]
     if layout:
         x = swap_axes(x, 0, 1)
         state, cell = (None if each is None else swap_axes(each, 0, 1) for each in (state, cell))
