@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import reduce
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,8 @@ from tilewright.ir.expr import Load
 from tilewright.lower.accelerator.allocation import MAX_COPIES
 from tilewright.targets.accelerator import Accelerator, Link, Memory
 
+_RING = MAX_COPIES // 2
+"""The copies of a small buffer that can be in use, if it shares a pair of pipes and their flags with another."""
 _STEP_CYCLES = 2
 """What each step is taken to cost beside its work, so that the largest of equally good tiles wins."""
 
@@ -64,7 +67,7 @@ def result_strips(target: Accelerator, points: Grid) -> Grid:
     Each has a copy of their buffer, and is large enough for all these together to cover the last link's latency.
     """
     link = target.route(target.vector.memory, GLOBAL)[-1]
-    return np.clip(np.floor(4 * points * MAX_COPIES / max(link.bytes_per_cycle * link.latency, 1)), 1, MAX_COPIES)
+    return np.clip(np.floor(4 * points * _RING / max(link.bytes_per_cycle * link.latency, 1)), 1, _RING)
 
 
 def _largest(values: Any) -> Grid:
@@ -130,8 +133,8 @@ class TileEstimate:
         unit = self.target.matrix_unit(self.mapping.family.sample)
         assert unit
         self.stepping[unit.pipe] += self.steps * self.step_cycles
-        fetch = feed = fetch_latency = feed_latency = 0
-        last_fetch = math.inf
+        feed = fetch_latency = feed_latency = 0
+        fetches = []
         for use, level in zip(self.mapping.inputs, reuse, strict=True):
             links = self.target.route(use.loads[0].buffer.memory, use.operand.memory)
             far = links[:-1]
@@ -140,16 +143,20 @@ class TileEstimate:
             feed_latency = max(feed_latency, sum(link.latency for link in links[-1:]))
             fetch_latency = max(fetch_latency, sum(link.latency for link in far))
             for link in far:
-                first, steps = self._fetch(use, link, level, time + 2 * feed_latency)
-                fetch = fetch + first
-                last_fetch = np.minimum(last_fetch, steps)
+                fetches.append(self._fetch(use, link, level, time + 2 * feed_latency))
         step = feed + feed_latency + self.step_cycles + unit.latency
         # With two copies of its buffers, only two steps can be under way.
         self.stepping["buffers"] = self.steps * step / 2
         drain = self._finish(epilogue)
         one_tile = _largest(self.stepping.values())
-        fill = fetch + fetch_latency + step - one_tile / self.steps
-        after_fetch = fetch_latency + step + (np.minimum(last_fetch, self.steps) - 1) * one_tile / self.steps
+        # A long fetch holds up the short ones behind it, and the steps run out of their input.
+        for (time, served), (_, others) in permutations(fetches, 2):
+            stall = np.maximum(time + fetch_latency - (_RING - 1) * others * one_tile / self.steps, 0)
+            count = np.where(served > others, np.maximum(self.steps / served - 1 / self.tiles, 0), 0)
+            self.stepping["stalls"] = np.maximum(self.stepping["stalls"], one_tile + count * stall)
+        fill = sum(time for time, _ in fetches) + fetch_latency + step - one_tile / self.steps
+        last_fetch = reduce(np.minimum, [served for _, served in fetches], self.steps)
+        after_fetch = fetch_latency + step + (last_fetch - 1) * one_tile / self.steps
         first_tile = np.maximum(fill + one_tile, _largest(self.fetching.values()) + after_fetch)
         stages = self.fetching, self.stepping, self.finishing
         times = []
@@ -160,7 +167,7 @@ class TileEstimate:
                 times.append(busy + after_fetch + last)
             else:
                 times.append(busy + (fill if pipe in self.stepping else first_tile) + last)
-        total = _largest(times) + self.tiles * (self.steps + MAX_COPIES) * _STEP_CYCLES
+        total = _largest(times) + self.tiles * (self.steps + _RING) * _STEP_CYCLES
         total = total * (1 + sum(map(self._is_transposed, self.mapping.inputs)) / 100)
         for memory, taken in self.room.items():
             room = self.allowance.room(self.target.memory(memory))
@@ -211,7 +218,8 @@ class TileEstimate:
             run = run * np.where(is_dense, span, 1)
             is_dense = is_dense & (span == side)
             shape.insert(0, span)
-        return shape, run
+        # A frozen array is stored tile by tile.
+        return shape, math.prod(shape) * load.dtype.itemsize if load.buffer.name in self.planner.frozen else run
 
     def _fetch(self, use: MappedOperand, link: Link, level: Grid, feeding: Grid) -> tuple[Grid, Grid]:
         """Counts an input's copies into a memory on its way. Returns the time of one, and the steps that it serves.
@@ -232,7 +240,7 @@ class TileEstimate:
         self.room[memory.name] = self.room[memory.name] + room * np.where(is_repeated, 1, 0.5)
         self.fetching[link.pipe] = self.fetching[link.pipe] + count * time
         # A copy of the buffer is filled again only when its last use is over.
-        copies = np.where(room * MAX_COPIES <= self.allowance.room(memory), MAX_COPIES, 2)
+        copies = np.where(room * _RING <= self.allowance.room(memory), _RING, 2)
         cycle = time + link.latency + feeding + steps * self.step_cycles
         self.fetching[f"buffers of {use.operand.name} in {memory.name}"] = is_repeated * count * cycle / copies
         return time, steps
@@ -269,7 +277,7 @@ class TileEstimate:
         slowest = _largest(self.finishing.values())
         strips = result_strips(target, points)
         drain = slowest + (sum(self.finishing.values()) - slowest) / strips + latency
-        self.finishing["buffers of results"] = drain / MAX_COPIES
+        self.finishing["buffers of results"] = drain * strips / MAX_COPIES / 2
         for load in epilogue.reads:
             self._move(load, GLOBAL, vector.memory)
         return drain

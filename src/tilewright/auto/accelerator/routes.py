@@ -24,7 +24,7 @@ _SLACK = 1.15
 def route(planner: Planner, block: str, rank: int, allowance: Allowance, levels: int | None = None) -> None:
     """Adds the copies that a block needs, whose innermost `rank` loops are one tile.
 
-    A copy into a memory on the way lies outside at most so many `levels` of the other loops.
+    A copy into a memory on the way lies outside so many `levels` of the other loops, if that is given and fits.
     """
     if _route_on_links(planner, block, rank, allowance, levels):
         return
@@ -155,8 +155,9 @@ def _depth(
         copies = min(planner.extent(*axes_of(loops[allowance.floor : depth])), 2)
         if depth == deepest or size * copies <= room * (1 if memory == accelerator_of(planner).vector.memory else 2):
             traffic[depth] = size / planner.extent(*axes_of(loops[depth:deepest]))
-    enough = _SLACK * min(size for depth, size in traffic.items() if levels is None or depth >= deepest - levels)
-    best = next(depth for depth, size in traffic.items() if size <= enough)
+    best = next(depth for depth, size in traffic.items() if size <= _SLACK * min(traffic.values()))
+    if levels is not None:
+        best = min(depth for depth in traffic if depth >= deepest - levels)
     return deepest - planner.pick(
         block.name, f"levels of {buffer.name}", deepest - best, [deepest - n for n in traffic]
     )

@@ -2,18 +2,25 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 from tilewright.analysis.dependences import determined_variables
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of
-from tilewright.auto.accelerator.routes import route
+from tilewright.auto.accelerator.routes import route, route_new
 from tilewright.auto.accelerator.tiles import Sizes, bind_to_cores, share_among_cores, split_into_tiles, tile_sizes
-from tilewright.auto.context import Planner
-from tilewright.ir.expr import Cast, Load, Op, Select
+from tilewright.auto.context import Declined, Planner
+from tilewright.ir.accesses import Access
+from tilewright.ir.expr import Cast, Load, Op, Select, distinct_loads
+from tilewright.ir.index import Expr, Index
 from tilewright.ir.node import Node, find, walk
 from tilewright.ir.reductions import keeps_order, reduction_of
 from tilewright.ir.stmt import Store
 from tilewright.ir.substitute import bound_store
 from tilewright.lower.accelerator.boxes import rectangle
+from tilewright.schedule.reindexing import subexpressions
+
+_MIN_OVERLAP = 1.5
+"""A factor is computed ahead of a reduction if that reads its average element this often."""
 
 
 def _operations(value: Node) -> list[Node]:
@@ -48,11 +55,16 @@ def map_vectors(planner: Planner, block: str, loops: Sequence[str], allowance: A
     reducing = [name for name in loops if name not in parallel]
     repeats, box = _point_order(planner, store, loops, parallel)
     streamed = planner.footprint(planner.loop(loops[0]), lambda access: access.buffer.memory != target.vector.memory)
+    windows = _computed_windows(planner, store, loops) if target.language == "pipes" else []
+    held = [
+        (planner.footprint(planner.loop(loops[0]), partial(_reads, load)), factor, load) for factor, load in windows
+    ]
 
     def needed(sizes: Sizes) -> float:
         if target.language != "pipes":  # another compiler finds room for the intermediate values
             return streamed.bytes(sizes)
-        return streamed.bytes(sizes) + scratch_bytes(store, {name: sizes[name] for name in box}) / 2
+        computed = sum(own.bytes(sizes) * factor.dtype.itemsize / load.dtype.itemsize for own, factor, load in held)
+        return streamed.bytes(sizes) + (computed + scratch_bytes(store, {name: sizes[name] for name in box})) / 2
 
     sizes = tile_sizes(planner, loops, parallel, needed, allowance)
     tiles, points = split_into_tiles(planner, sizes)
@@ -61,12 +73,57 @@ def map_vectors(planner: Planner, block: str, loops: Sequence[str], allowance: A
     if len(everything := [*outer, *(tiles[n] for n in reducing if n in tiles), *inner]) > 1:
         s.reorder(*everything)
     cores, allowance = share_among_cores(planner, outer, allowance)
+    for _, load in windows:
+        planner.succeeds(_compute_once, planner, block, load.buffer.name, len(inner), allowance)
     route(planner, block, len(inner), allowance)
     if planner.block(block).node.init and not any(name in tiles for name in reducing):
         s.decompose_reduction(block, inner[0])
     bind_to_cores(planner, cores)
     shape = " x ".join(str(size) for name, size in sizes.items() if size > 1) or "1"
     planner.note(f"{block} runs on the {target.vector.name} unit, in tiles of {shape}.")
+
+
+def _reads(load: Load, access: Access) -> bool:
+    return access.buffer == load.buffer
+
+
+def _computed_windows(planner: Planner, store: Store, loops: Sequence[str]) -> list[tuple[Expr, Load]]:
+    """Finds the factors of a reduction that pad or convert an element which overlapping windows read, with that one."""
+    if not (reduction := reduction_of(store)):
+        return []
+    term = reduction.term
+    found = []
+    for factor in term.operands if isinstance(term, Op) and term.name == "mul" else [term]:
+        if len(loads := distinct_loads(factor)) == 1 and factor != loads[0] and loads[0].buffer != store.buffer:
+            reads = planner.length(*factor.variables.intersection(loops))
+            spans = (_span(planner, value, loops) for value in loads[0].indices)
+            if reads >= _MIN_OVERLAP * math.prod(spans):
+                found.append((factor, loads[0]))
+    return found
+
+
+def _span(planner: Planner, value: Index, loops: Sequence[str]) -> float:
+    """Counts the positions from the first to the last that a subscript takes in some loops."""
+    steps = {name: value.coefficient(name) for name in value.variables.intersection(loops)}
+    return 1 + sum(abs(step) * (planner.length(name) - 1) if step else math.inf for name, step in steps.items())
+
+
+def _compute_once(planner: Planner, block: str, buffer: str, rank: int, allowance: Allowance) -> None:
+    """Computes a factor that reads a buffer once for each element of a tile, and not for each window that covers it."""
+    s, site = planner.schedule, planner.block(block)
+    loops = s.loops(block)
+    outer, inner = loops[: len(loops) - rank], loops[len(loops) - rank :]
+    store = bound_store(site.node)
+    windows = [pair for pair in _computed_windows(planner, store, inner) if pair[1].buffer.name == buffer]
+    if not windows:
+        raise Declined("the windows of a tile hardly overlap.")
+    factor, load = windows[0]
+    path = next(path for path, value in subexpressions(store.value) if value == factor)
+    axes = [value.part(inner) for value in load.indices if value.variables.intersection(inner)]
+    known = s.blocks()
+    memory = accelerator_of(planner).vector.memory
+    s.reindex(block, buffer, at=outer[-1] if outer else None, axes=axes, memory=memory, factor=path)
+    route_new(planner, known, allowance)
 
 
 def _point_order(

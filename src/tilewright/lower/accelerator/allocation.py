@@ -20,8 +20,8 @@ from tilewright.lower.accelerator.nodes import Allocation, CoreTasks, ScalarCode
 from tilewright.lower.accelerator.three_address import SCRATCH
 from tilewright.targets.accelerator import Accelerator, Memory
 
-MAX_COPIES = 4
-"""A small buffer gets this many copies, so that enough transfers are under way to hide a link's latency."""
+MAX_COPIES = 8
+"""A small buffer gets up to this many copies, so that enough transfers are under way to hide a link's latency."""
 _NAMED_BUFFERS = 6
 
 
@@ -106,10 +106,14 @@ def plan_buffers(
         if (free := memory.capacity - sum(sizes)) < 0:
             raise _overflow(tasks, memory, {place.buffer.name: size for place, size in zip(here, sizes, strict=True)})
         order = sorted(zip(here, sizes, strict=True), key=lambda pair: (-len(pair[0].loops), pair[1]))
-        for copies in (2, MAX_COPIES) if target.language == "pipes" else (2,):
+        for copies in (2, 4, MAX_COPIES) if target.language == "pipes" else (2,):
             for place, size in order:
                 repeats = math.prod(axis.extent.constant or MAX_SIZE for axis in place.loops)
-                is_wanted = place.is_shared and repeats > place.copies and (copies == 2 or size < 2 * place.in_flight)
+                is_wanted = (
+                    place.is_shared
+                    and repeats > place.copies == copies // 2
+                    and size * (copies - 2) <= 4 * place.in_flight
+                )
                 if is_wanted and (more := size * (copies - place.copies)) <= free:
                     place.copies = copies
                     free -= more
