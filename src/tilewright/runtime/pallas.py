@@ -3,11 +3,13 @@
 import base64
 import re
 import threading
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import lru_cache, partial
 from importlib import import_module
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
@@ -22,12 +24,16 @@ from tilewright.runtime.accelerator import AcceleratorKernel
 from tilewright.targets.accelerator import Accelerator
 
 _AS_WRITTEN = {
+    "xla_cpu_use_fusion_emitters": False,
     "xla_allow_excess_precision": False,
     "xla_backend_optimization_level": 0,
     "xla_disable_hlo_passes": "algsimp",
     "xla_cpu_experimental_ynn_fusion_type": "",
 }
 """On a CPU, XLA would fuse products into additions, turn a division into a product, and lose a NaN in a maximum."""
+
+_RECENT_ACCESSES = 12
+"""How many reads and writes of a buffer the race detector keeps. Only a DMA in flight can race, and that is recent."""
 
 _interpreter = threading.Lock()
 """JAX keeps the state of its interpreter in globals."""
@@ -83,6 +89,26 @@ def _checked_call(name: str, source: str, operands: tuple[Any, ...], target: Acc
     return _jax().jit(call, compiler_options=_AS_WRITTEN if target.simulated else None)
 
 
+class _RecentAccesses(defaultdict[object, list[object]]):
+    """Forgets a buffer's old accesses. The race detector compares each with all that it keeps, in quadratic time."""
+
+    def __getitem__(self, buffer: object) -> list[object]:
+        found = super().__getitem__(buffer)
+        del found[:-_RECENT_ACCESSES]
+        return found
+
+
+@contextmanager
+def _refusing_races(name: str) -> Iterator[None]:
+    """Gives one run in Pallas's interpreter a race detector, and raises an error if that finds any."""
+    interpreter = _jax("jax._src.pallas.mosaic.interpret.interpret_pallas_call")
+    detector = interpreter.RaceDetectionState(1, reads=_RecentAccesses(list), writes=_RecentAccesses(list))
+    with _interpreter, patch.object(interpreter, "RaceDetectionState", return_value=detector):
+        yield
+    if detector.races_found:
+        raise Error(f"Pallas's interpreter has found a race in {name}")
+
+
 class PallasKernel(AcceleratorKernel):
     """Runs generated Pallas code through JAX, once it has passed the checks for a TPU."""
 
@@ -103,14 +129,9 @@ class PallasKernel(AcceleratorKernel):
             return
         with np.errstate(all="ignore"):
             given = [*(host.value(value, {}) for value in module.uniforms), *(arrays[b.name] for b in module.inputs)]
-        with _interpreter, _jax().enable_x64(False):
+        with _refusing_races(self.program.name), _jax().enable_x64(False):
             inputs = (np.atleast_1d(array).astype(own.dtype) for array, own in zip(given, self._operands, strict=True))
             results = [np.asarray(result) for result in self._call(*inputs)]
-            if (
-                self.target.simulated
-                and _jax("jax._src.pallas.mosaic.interpret.interpret_pallas_call").races.races_found
-            ):
-                raise Error(f"Pallas's interpreter has found a race in {self.program.name}")
         for buffer, result in zip(module.outputs, results, strict=True):
             if buffer.name in arrays:
                 arrays[buffer.name][...] = result.reshape(arrays[buffer.name].shape)
