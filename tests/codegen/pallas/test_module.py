@@ -110,3 +110,9 @@ def test_the_maximum_of_a_long_row_keeps_a_nan():
     x = floats(40, 400)
     x[2, 2] = np.nan
     on_tpu(largest, x)
+
+
+def test_rows_of_an_image_are_stacked_into_one_product():
+    shapes = (1, 37, 13, 8), (3, 3, 8, 16), (1, 37, 13, 16)
+    kernel = on_tpu(kernels.convolution(stride=1, padding=1), *(floats(*shape) for shape in shapes))
+    assert ".reshape(-1, 128)" in kernel.source

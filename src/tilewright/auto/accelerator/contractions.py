@@ -153,6 +153,7 @@ class MatrixUnits(Tensorizer):
         is_summed = not self.with_epilogue and (not init or constant_value(init.value) is None)
         if self.tile:
             tiles = [replace(self.tile, mapping=own) for own in mappings if _roles(own) == _roles(self.tile.mapping)]
+            tiles = [own for own in tiles if not own.stack or own.stack.loop in (a.name for a in own.mapping.batch)]
         else:
             results = mappings[0].target.loads
             epilogue = Epilogue(1, results, results) if is_summed else Epilogue()
@@ -168,6 +169,9 @@ class _AcceleratorPlan(TilePlan):
         super().__init__(planner, mapping, mapping.label(mapping.members[0]), tile.cycles)
         self.sizes = tile.sizes
         self.reuse = tile.reuse
+        self.stack = tile.stack
+        self.stacked: list[str] = []
+        """The loop over the tiles of a stack, if there is one."""
         self.call = family_of(mapping.family.sample).members[0].extents
         self.allowance = allowance
         self.is_summed = is_summed
@@ -184,11 +188,16 @@ class _AcceleratorPlan(TilePlan):
             count, nest.points[name] = split_group(self.planner, nest.block, group, self.sizes[name])
             (nest.tasks if name in mapping.target.axes else nest.steps).append(count)
         nest.steps += [axis.name for axis in sliding]
+        if stack := self.stack:
+            count, *self.stacked = self.planner.schedule.split(stack.loop, stack.size)
+            nest.tasks[nest.tasks.index(stack.loop)] = count
+            nest.steps += self.stacked  # which orders it just outside the points
 
     def before_staging(self, nest: TiledNest) -> None:
         s = self.planner.schedule
         self.core_loop, self.allowance = share_among_cores(self.planner, nest.tasks, self.allowance)
         nest.tasks = s.loops(nest.block)[nest.depth : -len(nest.steps) - len(nest.points)]
+        nest.steps = [name for name in nest.steps if name not in self.stacked]
         if self.is_summed:
             nest.steps[:1] = s.split(nest.steps[0], self.planner.length(nest.steps[0]))
             self.sum_block = nest.block
@@ -196,7 +205,11 @@ class _AcceleratorPlan(TilePlan):
 
     def staging(self, nest: TiledNest, operand: MappedOperand) -> Staging:
         at = nest.innermost() if operand.written or self.mapping.has_epilogue else nest.steps[-1]
-        return Staging(at, [nest.points[str(name)] for name in operand.axes], operand.operand.memory)
+        axes = [*self._stacked(operand), *(nest.points[str(name)] for name in operand.axes)]
+        return Staging(at, axes, operand.operand.memory)
+
+    def _stacked(self, operand: MappedOperand) -> list[str]:
+        return self.stacked if self.stack and self.stack.loop in operand.value.variables else []
 
     def before_epilogue(self, nest: TiledNest) -> None:
         """Splits a tile into calls, each of which takes all the steps."""
@@ -220,7 +233,7 @@ class _AcceleratorPlan(TilePlan):
         planner, s = self.planner, self.planner.schedule
         levels = {Reuse.STEP: 0, Reuse.WINDOW: len(sliding_passes(self.mapping)), Reuse.TILE: len(nest.steps)}
         for use, reuse in zip(self.mapping.inputs, self.reuse, strict=True):
-            route(planner, nest.copies[use], len(use.axes), self.allowance, levels.get(reuse))
+            route(planner, nest.copies[use], len(use.axes) + len(self._stacked(use)), self.allowance, levels.get(reuse))
         if self.sum_block:
             (sums,) = written_by(planner.block(nest.store).node)
             s.set_scope(sums, accelerator_of(planner).vector.memory)
@@ -240,7 +253,7 @@ class _AcceleratorPlan(TilePlan):
             loops = planner.schedule.loops(block)[-len(axes) :]
             rows = target.memory(source.buffer.memory).rows
             split_into_strips(planner, loops, rows, 2 * source.dtype.itemsize, self.allowance)
-        route(planner, block, len(axes), replace(self.allowance, share=0))
+        route(planner, block, len(axes) + len(self.stacked), replace(self.allowance, share=0))
 
     def parallelize(self, nest: TiledNest) -> None:
         bind_to_cores(self.planner, self.core_loop)
@@ -249,4 +262,5 @@ class _AcceleratorPlan(TilePlan):
         intrinsic = self.mapping.family.sample
         unit = accelerator_of(self.planner).matrix_unit(intrinsic)
         sides = " x ".join(map(str, self.sizes.values()))
+        sides += f", in stacks of {self.stack.size}" if self.stack else ""
         return f"{intrinsic.name} of the {unit and unit.name} unit", f"Its tiles have the size {sides}."

@@ -36,6 +36,10 @@ def place_with_epilogue(planner: Planner, loops: Sequence[str], allowance: Allow
             count, points[name] = split_group(planner, block, group, min(tile.sizes[name], planner.extent(*group)))
             tiles.append(count)
     inner = [points[str(name)] for name in mapping.target.axes]
+    if stack := tile.stack:
+        tiles[tiles.index(stack.loop)], stacked = s.split(stack.loop, stack.size)
+        tile = replace(tile, stack=replace(stack, loop=stacked))
+        inner.insert(0, stacked)
     order_loops(planner, block, [*tiles, *inner])
     cores, allowance = share_among_cores(planner, tiles, allowance)
     depth = s.loops(block).index(inner[0])

@@ -8,6 +8,7 @@ import numpy as np
 
 from tilewright.auto.accelerator.measures import Allowance
 from tilewright.auto.accelerator.product_cycles import Epilogue, Reuse, TileEstimate
+from tilewright.auto.accelerator.stacks import Stack, stack_for
 from tilewright.auto.accelerator.tiles import granule
 from tilewright.auto.context import Planner
 from tilewright.auto.contraction.mappings import LoopMapping
@@ -27,6 +28,7 @@ class ProductTile:
     cycles: float
     options: dict[str, list[int]]
     """The sizes that were compared."""
+    stack: Stack | None = None
 
 
 def ranked_tiles(
@@ -43,7 +45,7 @@ def ranked_tiles(
         tile = found.pop(planner.pick(block, "mapping", 0, range(len(found[:_MAPPINGS])), structural=True))
         sizes = {name: planner.pick(block, f"tile {name}", n, tile.options[name]) for name, n in tile.sizes.items()}
         found.insert(0, replace(tile, sizes=sizes))
-    return found
+    return [replace(tile, stack=stack_for(planner, tile.mapping, tile.sizes, allowance)) for tile in found]
 
 
 def _unit_cycles(planner: Planner, mapping: LoopMapping) -> float:

@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from textwrap import indent
 
-from tilewright.codegen.pallas.layout import is_multiple, round_down, stored_type
+from tilewright.codegen.pallas.layout import WORD, is_multiple, round_down, stored_type
 from tilewright.codegen.pallas.operations import converted, held_type, operation, selection, type_text, word_type
 from tilewright.codegen.pallas.staging import copied_ranges, ends_of, sides_of
 from tilewright.codegen.pallas.values import BoxPrinter, numbers
 from tilewright.ir.bounds import ranges_of, simplify
 from tilewright.ir.buffer import GLOBAL
-from tilewright.ir.dtypes import is_float
-from tilewright.ir.expr import Cast, Load, Op, conjunction, less
+from tilewright.ir.dtypes import FLOAT32, is_float
+from tilewright.ir.expr import Load, Op, conjunction, less
 from tilewright.ir.index import Expr, index
 from tilewright.ir.node import find
 from tilewright.ir.reductions import Reduction, reduction_of
@@ -112,8 +112,8 @@ class KernelWriter:
         guards = [condition for condition in node.conditions if condition not in mask]
         if (reduction := reduction_of(store)) and not target.variables.issuperset(node.names):
             inner = [condition for condition in mask if not target.variables >= condition.variables & {*node.names}]
-            is_product = isinstance(node.place, MatrixUnit) and not inner and len(node.axes) == 3
-            total = self._product(reduction.term, target) if is_product else self._reduced(reduction, target, inner)
+            is_product = isinstance(node.place, MatrixUnit) and not inner and reduction.combiner == "add"
+            total = (is_product and self._product(reduction.term, target)) or self._reduced(reduction, target, inner)
             text = operation(reduction.combiner, target.dtype, [values.value(target), total])
             mask = [condition for condition in mask if condition not in inner]
         else:
@@ -144,24 +144,32 @@ class KernelWriter:
             values.box[name] = 1
         return converted(text, word, held_type(dtype))
 
-    def _product(self, term: Expr, target: Load) -> str:
-        """Writes a matrix product. Afterwards the box has just the target's axes."""
+    def _product(self, term: Expr, target: Load) -> str | None:
+        """Writes a term as a matrix product, if it is one. Afterwards the box has just the target's axes.
+
+        The rows may have two axes, which are flattened if the inner one is made of whole tiles.
+        """
         values = self.values
-        assert isinstance(term, Op)
-        loads = [factor.value if isinstance(factor, Cast) else factor for factor in term.operands]
+        kept = [name for name in values.box if name in target.variables]
+        if not isinstance(term, Op) or term.name != "mul" or len(kept) != len(values.box) - 1 or len(kept) < 2:
+            return None
+        *rows, column = kept
         (summed,) = set(values.box) - target.variables
-        first = next(name for name in values.box if name != summed)
+        left, right = sorted(find(Load, term), key=lambda load: column in load.variables)
+        is_flat = len(rows) == 1 or values.box[rows[-1]] % values.layout.rows(WORD) == 0
+        if not is_flat or not right.variables.isdisjoint(rows) or column in left.variables:
+            return None
         factors, sums = [], []
-        for load in sorted(loads, key=lambda load: first not in load.variables):
-            assert isinstance(load, Load)
-            text, order = values.words(load)
+        for load, wanted in (left, [*rows, summed] if rows[1:] else None), (right, None):
+            text, order = values.words(load, wanted)
+            text += f".reshape(-1, {values.box[summed]})" if wanted else ""
             factors.append(converted(text, word_type(load.dtype), stored_type(load.dtype)))
-            sums.append(numbers([order.index(summed)]))
+            sums.append(numbers([order[-2:].index(summed)]))
         del values.box[summed]
-        is_wide = any(stored_type(load.dtype).name == "float32" for load in loads)
-        precision = "precision=lax.Precision.HIGHEST, " if is_wide else ""
+        precision = "precision=lax.Precision.HIGHEST, " if stored_type(left.dtype) == FLOAT32 else ""
         options = f"{precision}preferred_element_type={type_text(word_type(target.dtype))}"
-        return f"lax.dot_general({', '.join(factors)}, (({', '.join(sums)}), ((), ())), {options})"
+        text = f"lax.dot_general({', '.join(factors)}, (({', '.join(sums)}), ((), ())), {options})"
+        return f"{text}.reshape({numbers(values.shape(values.box))})" if rows[1:] else text
 
 
 def _can_start_early(node: Instruction, loop: Loop) -> bool:

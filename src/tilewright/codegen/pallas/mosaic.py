@@ -186,8 +186,10 @@ class _Checker:
     def shape_cast(self, op: Any) -> Problems:
         """Checks a reshape, as details.rst describes."""
         old, new = _shape(op.operands[0]), _shape(op.result)
-        if old[-2:] != new[-2:] and _maker(op.operands[0]) != "multi_reduction" and new[-2:] != [1, *old]:
-            yield "a reshape must keep the last two axes, or restore one that was just reduced"
+        (*_, old_rows, old_columns), (*_, rows, columns) = (1, 1, *old), (1, 1, *new)
+        keeps_rows = old_rows == rows or old_rows % self._rows == rows % self._rows == 0
+        if not (keeps_rows and old_columns == columns) and _maker(op.operands[0]) != "multi_reduction":
+            yield "a reshape must keep the tiles of the last two axes, or restore an axis that was just reduced"
 
     reshape = shape_cast
 
