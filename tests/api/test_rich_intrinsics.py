@@ -32,7 +32,7 @@ def requantize_each(A, B, scale, Y):
         total = np.int32(0)
         for k in range(len(B)):
             total += np.int32(B[k, j]) * np.int32(A[i, k])
-        Y[i, j] = np.int8(min(max(np.rint(scale * np.float32(total)), -128), 127))
+        Y[i, j] = np.int8(np.clip(np.rint(scale * np.float32(total)), -128, 127))
 
 
 def accumulate(A, B, C):
@@ -192,7 +192,7 @@ def test_a_scale_that_is_multiplied_last_goes_outside_the_sum_if_it_is_finite():
     kernel = uses(plain_unit(), scale_last, *matrices(), np.float32(3))
     with np.errstate(invalid="ignore"):
         check(kernel, scale_last, *matrices(), np.float32(np.inf))
-    assert "fastmath" in reasons(plain_unit(), scale_last, *matrices(), np.float32(3), strict=True)
+    assert "strict=True forbids" in reasons(plain_unit(), scale_last, *matrices(), np.float32(3), strict=True)
 
 
 def test_factors_of_floats_are_regrouped_only_with_fastmath():

@@ -54,7 +54,7 @@ class Mismatch:
 @lru_cache(maxsize=256)
 def match(block: Block, intrinsic: Intrinsic, strict: bool, fastmath: bool = False) -> Match | Mismatch:
     """Matches a block with an intrinsic, whatever the order of its loops and however its nests divide the work."""
-    unifier = Unifier(intrinsic.scalars, True, fastmath and not strict)
+    unifier = Unifier(intrinsic.scalars, True, fastmath and not strict, strict)
     meaning, nest = single_nest(intrinsic.meaning), single_nest(block)
     found: Match | Mismatch | None = None
     if meaning and nest:

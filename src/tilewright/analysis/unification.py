@@ -1,5 +1,6 @@
 """Finds the ways to read a workload's formulas as those of an intrinsic's meaning, as far as rounding allows."""
 
+import math
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -8,7 +9,7 @@ from itertools import combinations, permutations
 from tilewright.analysis.flat_nests import FlatNest
 from tilewright.ir.bounds import fits_type
 from tilewright.ir.dtypes import FLOAT64, is_float, is_integer
-from tilewright.ir.expr import Cast, Const, Fold, Load, Op, Select, const
+from tilewright.ir.expr import Cast, Const, Fold, Load, Op, Select, const, constant_value
 from tilewright.ir.index import Expr
 from tilewright.ir.reductions import commutes
 from tilewright.ir.stmt import Store, variables_of
@@ -19,7 +20,7 @@ Pairs = list[tuple[Load | Fold, Expr]]
 _NEUTRAL = {"mul": 1, "div": 1, "add": -0.0, "sub": 0, "lshift": 0, "rshift": 0}
 """For some operators, the second operand with which they return the first."""
 _OPPOSITE = {"add": "sub", "sub": "add"}
-_SAME_ON_INTEGERS = {"max": "maximum", "fmax": "maximum", "min": "minimum", "fmin": "minimum"}
+_EXTREMES = {"max": "maximum", "fmax": "maximum", "min": "minimum", "fmin": "minimum"}
 _MAX_FACTORS = 5
 
 
@@ -61,6 +62,7 @@ class Unifier:
     """Whether to move signs and to regroup products of integers, neither of which changes a bit."""
     fastmath: bool = False
     """Whether to regroup products of floats too, and to move their factors into or out of a sum."""
+    strict: bool = False
 
     def readings(self, meaning: FlatNest, nest: FlatNest) -> Iterator[Pairs]:
         """Yields each way to unify the nest's statements with the meaning's.
@@ -111,9 +113,9 @@ class Unifier:
                 is_exact = self._is_scalar(wanted) and wanted.dtype == FLOAT64 and is_float(value.dtype)
                 if is_exact or fits_type(value, wanted.dtype):
                     yield [(wanted, value)]
-            case Op(_, wanted_operands) as op, Op(_, operands) as other if _name(op) == _name(other):
+            case Op(_, wanted_operands) as op, Op(_, operands) as other if self._are_alike(op, other):
                 yield from self._all(wanted_operands, operands)
-                if commutes(op):
+                if commutes(op) or commutes(other):
                     yield from self._all(wanted_operands, operands[::-1])
             case Fold(combiner, wanted_term) as fold, Fold(other_combiner, term) if combiner == other_combiner:
                 yield from ([(fold, value), *pairs] for pairs in self._one(wanted_term, term))
@@ -123,6 +125,13 @@ class Unifier:
                 )
             case _ if pattern == value and not pattern.variables:
                 yield []
+
+    def _are_alike(self, first: Op, second: Op) -> bool:
+        """Tells whether two operators give the same values. Spellings of a clamp may differ in the sign of a zero."""
+        if first.name == second.name:
+            return True
+        has_zero = is_float(first.dtype) and 0 in map(constant_value, (*first.operands, *second.operands))
+        return self.rewrites and _name(first) == _name(second) and not (self.strict and has_zero)
 
     def _equivalents(self, pattern: Expr, value: Expr) -> Iterator[Expr]:
         """Yields other forms of a value that have the pattern's outermost operator."""
@@ -144,7 +153,12 @@ class Unifier:
 
 
 def _name(op: Op) -> str:
-    return _SAME_ON_INTEGERS.get(op.name, op.name) if is_integer(op.dtype) else op.name
+    """Returns the same name for the maxima, or the minima, that treat these operands alike."""
+    if is_integer(op.dtype):
+        return _EXTREMES.get(op.name, op.name)
+    limit = constant_value(op.operands[-1])
+    is_clamp = op.name in ("max", "min") and limit is not None and not math.isnan(limit)
+    return _EXTREMES[op.name] if is_clamp else op.name
 
 
 def _products(value: Expr, regroups: bool) -> Iterator[Expr]:

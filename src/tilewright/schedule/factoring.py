@@ -60,9 +60,11 @@ def factored_term(store: Store, reducing: Collection[str], program: Program) -> 
 
 
 def _can_scale(factor: Expr) -> bool:
-    """Tells whether a factor is finite, or is so if the array that it reads is."""
+    """Tells whether a factor can be applied to a whole sum. A float must be finite if the array that it reads is."""
     if is_integer(factor.dtype):
         return True
+    if factor.dtype.itemsize < 4:  # The sum of the other factors could well overflow.
+        return False
     number = constant_value(factor)
     return isinstance(factor.value if isinstance(factor, Cast) else factor, Load) or math.isfinite(number or math.inf)
 
@@ -104,7 +106,8 @@ def factor_out(
     reads = [access for access in site.accesses if not access.write and access.element != writes[0].element]
     if store.target in find(Load, term.product, *term.scales) or any_conflict(writes, reads, len(region.context.axes)):
         raise refusal(action, site, "Its terms read its own results.")
-    is_ragged = any(c.variables & reducing and c.variables & store.target.variables for c in site.node.domain)
+    outside = variables_of((store.target, *term.scales))
+    is_ragged = any(c.variables & reducing and c.variables & outside for c in site.node.domain)
     if is_ragged or variables_of(own) - program.hints.keys():
         raise refusal(action, site, "All its results must take the same steps.")
     program = site.program

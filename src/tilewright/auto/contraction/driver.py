@@ -26,6 +26,8 @@ from tilewright.schedule.handles import find_block
 
 _ATTEMPTS = 3
 """How many plans are tried before a block is left to the other rules."""
+_ATTEMPTS_WITH_EPILOGUE = 8
+"""An epilogue may tell rows from columns, which only shows once a plan is tried."""
 
 
 def open_blocks(planner: Planner, within: str | None = None) -> Iterator[tuple[str, list[str]]]:
@@ -128,7 +130,7 @@ def _schedule(planner: Planner, blocks: Sequence[str], candidates: Sequence[str]
     plans = tensorizer.plans(block, found)
     verdicts: dict[str, float | str] = {plan.label: plan.cycles for plan in plans}
     refusal = "no tile is full, or none fits the memories."
-    for plan in plans[:_ATTEMPTS]:
+    for plan in plans[: _ATTEMPTS_WITH_EPILOGUE if found[0].has_epilogue else _ATTEMPTS]:
         with planner.attempt() as outcome:
             if isinstance(plan, DirectPlan):
                 _run_directly(planner, blocks, loops, plan)
@@ -207,6 +209,8 @@ def _pad(planner: Planner, nest: TiledNest, plan: TilePlan) -> None:
     mapping = plan.mapping
     results = mapping.target.axes if mapping.has_epilogue else ()
     points = {name: loop for name, loop in nest.points.items() if not mapping.is_exact(name) and name not in results}
+    if not points:
+        return
     if plan.in_place():
         loops = [loop for name, loop in points.items() if name not in plan.unpadded()]
         if planner.succeeds(planner.schedule.pad, nest.block, *loops):

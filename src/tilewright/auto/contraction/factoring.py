@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from tilewright.analysis.flat_nests import FlatNest
 from tilewright.auto.context import Declined, Planner
@@ -45,10 +46,13 @@ def factor_sum(planner: Planner, block: str, loops: Sequence[str], tensorizer: T
     return []
 
 
-def needs_fastmath(planner: Planner, nest: FlatNest, family: Family) -> bool:
-    """Says whether only the program's rounding keeps a sum from being factored for a family of instructions."""
+def rounding_obstacle(planner: Planner, nest: FlatNest, family: Family) -> str | None:
+    """Says so if only the program's rounding keeps a sum from being factored for a family of instructions."""
 
-    def would_map(program: Program) -> bool:
-        return any(any(mappings(planner, plain, family)) for plain in _factored(nest, program).values())
+    def would_map(**options: Any) -> bool:
+        found = _factored(nest, replace(planner.program, **options)).values()
+        return any(any(mappings(planner, plain, family)) for plain in found)
 
-    return not would_map(planner.program) and would_map(replace(planner.program, strict=False, fastmath=True))
+    if planner.program.strict:
+        return "strict=True forbids that" if would_map(strict=False, fastmath=True) else None
+    return "that needs fastmath=True" if not would_map() and would_map(fastmath=True) else None

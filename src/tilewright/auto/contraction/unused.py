@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tilewright.analysis.flat_nests import formula, meaning_nest
 from tilewright.auto.context import Planner
-from tilewright.auto.contraction.factoring import needs_fastmath
+from tilewright.auto.contraction.factoring import rounding_obstacle
 from tilewright.auto.contraction.mappings import companions, family_of, mismatch, workload
 from tilewright.auto.contraction.meanings import meaning_of
 from tilewright.ir.expr import Fold
@@ -32,7 +32,7 @@ def _reason(planner: Planner, site: Site[Block], intrinsic: Intrinsic) -> str:
     group = (companions(site) if has_several else []) or [site]
     nest = workload(group, site.axes)
     reason = mismatch(planner, nest, intrinsic) if nest else "has run-time checks or indices that depend on data"
-    if nest and reason and needs_fastmath(planner, nest, family_of(intrinsic)):
-        reason = "would match with its factors regrouped, which rounds differently and needs fastmath=True"
+    if nest and reason and (obstacle := rounding_obstacle(planner, nest, family_of(intrinsic))):
+        reason = f"would match with its sum rearranged, but {obstacle}"
     origin = f" ({site.node.origin})" if site.node.origin else ""
     return f"{group[0].node.name}{origin} {reason or 'matches, but is refused or better served, as said above'}."
