@@ -412,6 +412,9 @@ class StepDrawer:
     def step_rfactor(self, s, choose):
         s.rfactor(self.loop, self.name)
 
+    def step_factor_out(self, s, choose):
+        s.factor_out(self.name, self.at, choose([False, True]))
+
     def step_interleave(self, s, choose):
         s.interleave(choose(self.loops), choose([2, 3]), choose([None, choose(self.loops)]))
 
@@ -443,7 +446,7 @@ class StepDrawer:
         s.sum_in_fixed_point(self.loop, min(written_by(self.block.node)))
 
     def step_blockize(self, s, choose):
-        s.blockize(self.loop)
+        s.blockize(self.loop, choose([None, self.name]))
 
     def step_tensorize(self, s, choose):
         *_, i, j, k = ["none"] * 3 + self.around

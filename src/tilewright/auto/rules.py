@@ -180,9 +180,8 @@ def _make_plan(planner: Planner) -> Plan:
         schedule_outline(planner, _schedule)
     else:
         _schedule(planner)
-    if not isinstance(planner.target, Accelerator):
-        for reason in explain_unused(planner, original):
-            planner.note(reason)
+    for reason in explain_unused(planner, original):
+        planner.note(reason)
     progress = planner.progress
     notes, alternatives = (tuple(dict.fromkeys(lines)) for lines in (progress.notes, progress.alternatives))
     return Plan(planner.program, planner.schedule.trace, notes, progress.choices, alternatives)

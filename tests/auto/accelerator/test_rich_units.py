@@ -106,3 +106,4 @@ def test_a_longer_sum_is_accumulated_and_requantized_apart():
     target = chip(instruction(accumulate), instruction(requantize))
     kernel = run(target, requantize, *arguments(requantize, 9, 40, 9))
     assert kernel.report.intrinsics == ("accumulate",)
+    assert "one call cannot take whole" in kernel.report.notes[-1]

@@ -13,13 +13,14 @@ from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites
 from tilewright.ir.stmt import Block
+from tilewright.targets.intrinsics.catalog import builtin_intrinsic
 
 
 def explain_unused(planner: Planner, original: Program) -> Iterator[str]:
     """Yields a note for each declared intrinsic that no block runs on, with the reason for each block."""
     used = {site.node.intrinsic for site in sites(planner.program, Block)}
     for intrinsic in planner.target.intrinsics:
-        if intrinsic not in used:
+        if intrinsic not in used and builtin_intrinsic(intrinsic.name) is None:
             blocks = (site for site in sites(original, Block) if site.node.store and site.loops)
             reasons = dict.fromkeys(_reason(planner, site, intrinsic) for site in blocks)
             if find(Fold, *meaning_of(intrinsic).stores):
@@ -34,5 +35,7 @@ def _reason(planner: Planner, site: Site[Block], intrinsic: Intrinsic) -> str:
     reason = mismatch(planner, nest, intrinsic) if nest else "has run-time checks or indices that depend on data"
     if nest and reason and (obstacle := rounding_obstacle(planner, nest, family_of(intrinsic))):
         reason = f"would match with its sum rearranged, but {obstacle}"
+    if not reason and planner.options.as_written:
+        reason = "matches, but its kernel is too small to be scheduled"
     origin = f" ({site.node.origin})" if site.node.origin else ""
     return f"{group[0].node.name}{origin} {reason or 'matches, but is refused or better served, as said above'}."
