@@ -4,15 +4,16 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.analysis.operands import intrinsic_problem
+from tilewright.ir.index import ONE, ZERO
 from tilewright.ir.inits import from_anchor
 from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.names import Names
-from tilewright.ir.nests import own_iterators
+from tilewright.ir.nests import guarded, own_iterators
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Block, Loop, touched_by
-from tilewright.ir.substitute import replace_declaration
-from tilewright.schedule.edits import blocks_in_scope, decompose_inits
+from tilewright.ir.stmt import Axis, Block, Loop, touched_by
+from tilewright.ir.substitute import bound_conditions, replace_declaration
+from tilewright.schedule.edits import bind_to_loops, blocks_in_scope, decompose_inits, substituted
 from tilewright.schedule.handles import find_block, find_loop, movable_loop, refusal, require_movable
 
 
@@ -69,6 +70,22 @@ def wrapped(site: Site[Loop], name: str, last: str | None = None) -> Program:
         program = replace_declaration(program, buffer.name)
     block = Block(name, own_iterators(site.axes), body, branches, temporaries=own, origin=origin)
     return (find_loop(program, site.node.name) if own else site).replaced(block, count=len(body))
+
+
+def unwrapped(site: Site[Block]) -> Site[Loop] | None:
+    """Replaces a block by its loop. Several statements get a loop of one iteration, as do the block's temporaries."""
+    block = site.node
+    body = guarded(substituted(block.body, block.bindings), bound_conditions(block))
+    inner = [other.node.name for other in site.below(Block)[1:]]
+    if not inner or not isinstance(body[0], Loop):
+        return None
+    loop = body[0]
+    if len(body) > 1 or block.temporaries:
+        loop = Loop((Axis(Names(site.program).value("once"), ZERO, ONE),), body, temporaries=block.temporaries)
+    program = site.replaced(loop)
+    for name in inner:
+        program = bind_to_loops(program, name).program
+    return find_loop(program, loop.name)
 
 
 def run_on(program: Program, loop: str, intrinsic: Intrinsic) -> Program | None:

@@ -12,18 +12,17 @@ from tilewright.analysis.operands import suits
 from tilewright.errors import ScheduleError
 from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.expr import Load, Op
-from tilewright.ir.index import ONE, ZERO, Index, index
+from tilewright.ir.index import Index, index
 from tilewright.ir.intrinsic import STEP, Intrinsic, Operand
 from tilewright.ir.names import Names
-from tilewright.ir.nests import guarded
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
 from tilewright.ir.reductions import reduction_of
 from tilewright.ir.sites import Site, named
-from tilewright.ir.stmt import Axis, Block, Loop, Store, read_by, written_by
-from tilewright.ir.substitute import bound_conditions, bound_store, redeclare, replace_accesses, substitute
-from tilewright.schedule.blocks import blockize, wrapped
-from tilewright.schedule.edits import bind_to_loops, substituted, without_inits
+from tilewright.ir.stmt import Block, Loop, Store, read_by, written_by
+from tilewright.ir.substitute import bound_store, redeclare, replace_accesses, substitute
+from tilewright.schedule.blocks import blockize, unwrapped, wrapped
+from tilewright.schedule.edits import bind_to_loops, without_inits
 from tilewright.schedule.factoring import factor_out
 from tilewright.schedule.handles import find_block, find_loop, refusal
 from tilewright.schedule.operands import place_operand, schedule_operands
@@ -156,25 +155,9 @@ def _matched(site: Site[Block], intrinsic: Intrinsic, action: str) -> Match:
     return found
 
 
-def _unwrapped(site: Site[Block]) -> Site[Loop] | None:
-    """Replaces a block by its loop. Several statements get a loop of one iteration, as do the block's temporaries."""
-    block = site.node
-    body = guarded(substituted(block.body, block.bindings), bound_conditions(block))
-    inner = [other.node.name for other in site.below(Block)[1:]]
-    if not inner or not isinstance(body[0], Loop):
-        return None
-    loop = body[0]
-    if len(body) > 1 or block.temporaries:
-        loop = Loop((Axis(Names(site.program).value("once"), ZERO, ONE),), body, temporaries=block.temporaries)
-    program = site.replaced(loop)
-    for name in inner:
-        program = bind_to_loops(program, name).program
-    return find_loop(program, loop.name)
-
-
 def _adapted(site: Site[Block], intrinsic: Intrinsic) -> Site[Block]:
     """Rearranges a sum that does not match as it is written, if then it does. Computed factors get a copy."""
-    if _matches(site, intrinsic) or len(site.below(Block)) != 2 or not (root := _unwrapped(site)):
+    if _matches(site, intrinsic) or len(site.below(Block)) != 2 or not (root := unwrapped(site)):
         return site
     name, loop = site.below(Block)[1].node.name, root.node.name
     at = root.loops[-1].name if root.loops else None
@@ -225,7 +208,7 @@ def _with_copy(site: Site[Block], operand: Operand, intrinsic: Intrinsic, action
     """Unwraps the block, stages an operand around its loops, and wraps these again."""
     name = site.node.name
     advice = f"Its operand {operand.name} needs a copy. Try s.reindex or s.cache before blockizing."
-    if not (root := _unwrapped(site)):
+    if not (root := unwrapped(site)):
         raise refusal(action, site, advice)
     whole = find_block(wrapped(root, name), name)
     found = _matched(whole, intrinsic, action)
