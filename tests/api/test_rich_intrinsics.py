@@ -163,6 +163,20 @@ def test_an_epilogue_in_place():
     uses(intrinsic, rectified, *matrices(5, 3, 9))
 
 
+def test_a_meaning_that_starts_with_a_variable():
+    def norm(X, Y):
+        total = np.float32(0)
+        for k in range(len(X)):
+            total += X[k] * X[k]
+        Y[0] = np.sqrt(total)
+
+    def norms(X, Y):
+        Y[:] = np.sqrt((X * X).sum(1))
+
+    code = "float t = 0; for (int k = 0; k < 8; k++) t += $X[k] * $X[k]; *$Y = __builtin_sqrtf(t);"
+    uses(tw.intrinsic(norm, floats(8), floats(1), c=code), norms, floats(5, 8), floats(5))
+
+
 def test_a_scalar_of_an_elementwise_instruction():
     def axpy(a, X, Y):
         for i in range(len(X)):

@@ -195,7 +195,7 @@ def trial(
     plain = rewrite(plain, cut)
     s = Schedule(plain)
     blocks = s.blocks()
-    s.tensorize(s.blockize(s.loops(blocks[0])[0], blocks[-1]), intrinsic)
+    s.tensorize(s.blockize(s.add_unit_loop(blocks[0], blocks[-1]), blocks[-1]), intrinsic)
     return plain, s.program, calls
 
 

@@ -71,11 +71,8 @@ def tensorize(program: Program, block: str, intrinsic: Intrinsic | str) -> tuple
         raise ScheduleError(f"{intrinsic!r} is not an intrinsic, or the name of a built-in one")
     if named(program, Loop, block) and not named(program, Block, block):
         is_plain = single_nest(instruction.meaning) and not instruction.values
-        if is_plain and (
-            instruction.lanes > 1
-            or instruction.is_cuda
-            or _matches(_isolated(program, block, instruction), instruction)
-        ):
+        is_for_gpu = instruction.lanes > 1 or instruction.is_cuda
+        if is_for_gpu or (is_plain and _matches(_isolated(program, block, instruction), instruction)):
             return _on_loop(program, block, instruction), None
         action = f"tensorize loop {block} with {instruction.name}"
         return _on_block(find_block(*_blockized(program, block, instruction)), instruction, action), None
