@@ -75,7 +75,7 @@ class Suite:
     """Speeds that differ by at most this part tie."""
 
 
-SUITES = {"tuning": Suite(ON_CPU, 32, 1, 0.02), "tuning-chips": Suite(ON_CHIPS, 48, 3, 1e-9)}
+SUITES = {"tuning": Suite(ON_CPU, 32, 1, 0.02), "tuning-chips": Suite(ON_CHIPS, 32, 3, 1e-9)}
 
 
 @contextmanager

@@ -43,7 +43,7 @@ def test_an_accelerators_estimate_is_near_the_simulated_cycles(target, function,
         scheduled, binary = trials.build("task", Candidate({name: values[len(values) // 2]}), True)
         (timing,) = trials.measure("task", [binary], 0, None)
         cycles = timing.seconds * workload.task.target.gigahertz * 1e9
-        assert 2 / 3 < math.expm1(scheduled.features["cycles"]) / cycles < 3 / 2
+        assert 0.85 < math.expm1(scheduled.features["cycles"]) / cycles < 1.15
 
 
 @pytest.mark.parametrize("decisions", [{"C.tensorize": "no"}, {"C.threads": "serial"}])

@@ -48,9 +48,14 @@ def samples_of(records: Sequence[Record]) -> list[Sample]:
 
 
 class LearnedModel:
-    """Corrects the predictions of a `base` model, or else the estimates. Without samples, it changes nothing."""
+    """Corrects the predictions of a `base` model, or else the estimates. Without samples, it changes nothing.
 
-    def __init__(self, samples: Sequence[Sample] = (), base: "LearnedModel | None" = None) -> None:
+    `least` is the gain below which the samples tell nothing apart.
+    """
+
+    def __init__(
+        self, samples: Sequence[Sample] = (), base: "LearnedModel | None" = None, least: float = WORST
+    ) -> None:
         self._base = base
         self._columns = {name: n for n, name in enumerate(sorted({name for each, _ in samples for name in each}))}
         self._trees: Any = None
@@ -58,7 +63,7 @@ class LearnedModel:
             import lightgbm  # noqa: PLC0415 (it is slow to load)
 
             features, gains = zip(*samples, strict=True)
-            errors = gains - self.predict(features)
+            errors = gains - np.maximum(self.predict(features), least)
             weights = np.exp(np.minimum(gains, 1))  # Fast candidates matter most.
             data = lightgbm.Dataset(self._table(features), errors, weight=weights, params=_PARAMETERS)
             self._trees = lightgbm.train(_PARAMETERS, data, _TREES, keep_training_booster=True)

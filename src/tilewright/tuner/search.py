@@ -8,12 +8,11 @@ programs picks those to time, and its predictions are what the first model learn
 import random
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import TypeVar
 
 from tilewright.auto.choices import Choice, Decisions, Features
 from tilewright.records.database import Record
-from tilewright.tuner.learned_model import ESTIMATE, WORST, LearnedModel, gain, samples_of
+from tilewright.tuner.learned_model import ESTIMATE, LearnedModel, gain, samples_of
 from tilewright.tuner.sketches import RULE
 from tilewright.tuner.space import Identity, Space
 from tilewright.tuner.trials import Scheduled
@@ -25,7 +24,7 @@ _PARENTS = 8
 _CROSSOVER = 0.2
 _MUTATIONS = (1, 1, 1, 2, 2, 3)
 """How many decisions a mutation changes, each number being equally likely."""
-_EXPLORATION = 0.15
+_EXPLORATION = 0.3
 """The share of the scheduled candidates that the model of decisions has no say in."""
 _NOISE = 0.02
 """Predicted gains that differ by about this much are taken in either order."""
@@ -33,8 +32,13 @@ _SKETCH_SHARE = 3
 """At most one in this many candidates tries a new sketch, of which most lose."""
 _SKETCH_BONUS = 0.3
 """The gain that a new sketch is granted, since estimates compare the sizes of one sketch better than two sketches."""
-_DUPLICATE_LOSS = 0.1
-"""What a candidate is taken to lose if it gives the code of an earlier one, so that idle knobs are left alone."""
+_FAR_BEHIND = 0.15
+"""The model of decisions takes any larger loss against the best for this one, and likewise a refusal or known code.
+
+Otherwise it would prefer idle knobs, which never lose, to those that matter.
+"""
+_ALWAYS = 100
+"""The bonus of what the user has asked for, and of what did well on similar programs."""
 _MAX_WAITING = 256
 
 
@@ -150,8 +154,8 @@ class GuidedSearch(RandomSearch):
         self._hints: list[Decisions] = []
         self._others: Sequence[Record] = ()
         self._shared = self._model = LearnedModel()
-        self._wasted: list[tuple[Decisions, str]] = []
-        """The candidates that were refused, and those that gave known code, with its digest."""
+        self._wasted: list[Decisions] = []
+        """The candidates that were refused, or gave known code."""
         self._choices: dict[Identity, Sequence[Choice]] = {}
 
     def start(
@@ -170,13 +174,13 @@ class GuidedSearch(RandomSearch):
         self._model = LearnedModel(samples_of(records), self._shared)
 
     def propose(self, count: int) -> list[Decisions]:
-        known = [(record.decisions, record.code, gain(record)) for record in self._records]
-        known += [(p.decisions, p.scheduled.code, own) for p, own in zip(self._waiting, self._gains(), strict=True)]
-        fastest = (decisions for decisions, *_ in sorted(known, key=lambda entry: -entry[2]))
-        parents = list(islice(filter(self.space.knows, fastest), _PARENTS)) or [{}]
-        gains = {code: own - _DUPLICATE_LOSS for _, code, own in known if code}
-        known += [(decisions, code, max(gains.get(code, WORST), WORST)) for decisions, code in self._wasted]
-        model = LearnedModel([(self.space.describe(decisions), own) for decisions, _, own in known])
+        known = [(record.decisions, gain(record)) for record in self._records]
+        known += zip((proposal.decisions for proposal in self._waiting), self._gains(), strict=True)
+        known.sort(key=lambda pair: -pair[1])
+        parents = [decisions for decisions, _ in known if self.space.knows(decisions)][:_PARENTS] or [{}]
+        losses = [(decisions, max(own - known[0][1], -_FAR_BEHIND)) for decisions, own in known]
+        losses += [(decisions, -_FAR_BEHIND) for decisions in self._wasted]
+        model = LearnedModel([(self.space.describe(decisions), loss) for decisions, loss in losses], least=-_FAR_BEHIND)
         chosen = self._first(count, parents[0])
         guided = count - sum(self._random.random() < _EXPLORATION for _ in range(count))
         self._take(self._evolved(parents, model), chosen, guided)
@@ -186,7 +190,7 @@ class GuidedSearch(RandomSearch):
 
     def add(self, decisions: Decisions, scheduled: Scheduled | None, choices: Sequence[Choice]) -> None:
         if not scheduled or scheduled.code in self._codes:
-            self._wasted.append((decisions, scheduled.code if scheduled else ""))
+            self._wasted.append(decisions)
         else:
             self._choices[frozenset(decisions.items())] = choices
         super().add(decisions, scheduled, choices)
@@ -198,7 +202,7 @@ class GuidedSearch(RandomSearch):
 
     def _bonus(self, decisions: Decisions, is_new_sketch: bool) -> float:
         if decisions in self._hints or (is_new_sketch and RULE in decisions):
-            return 100
+            return _ALWAYS
         return _SKETCH_BONUS if is_new_sketch else 0
 
     def _gains(self) -> list[float]:

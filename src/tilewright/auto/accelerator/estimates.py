@@ -1,18 +1,18 @@
-"""Estimates a lowered accelerator program from the machine's rates.
+"""Estimates a lowered accelerator program from the machine's rates, without running it or unrolling its loops.
 
-Each statement gets a *reservation table*, which says from when until when it holds each pipe and buffer. A statement
-starts as soon as its table clears those before it. A loop goes on at the pace of its first few iterations, so an
-estimate takes the same time at any size.
+An instruction starts when its pipe is free and the other pipes are done with its buffers. So the times at which pipes
+and buffers become free after a statement are maxima of those before it plus constants: a matrix in *max-plus* algebra.
+A loop is a power of the matrix of its mean iteration, and takes hardly longer to estimate at any size.
 """
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tilewright.auto.context import UNKNOWN_EXTENT
 from tilewright.ir.buffer import GLOBAL
@@ -21,205 +21,216 @@ from tilewright.ir.expr import Load, conjunction, is_affine
 from tilewright.ir.index import Expr, has_data
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, Store, While, bodies
+from tilewright.ir.stmt import Axis, Body, If, Loop, Stmt, Store, While, bodies, touched_by, written_by
 from tilewright.lower.accelerator.boxes import box_bounds, flat_offset
 from tilewright.lower.accelerator.nodes import CoreTasks, Instruction, PipeBarrier, ScalarCode
+from tilewright.lower.accelerator.useful_work import points_of
 from tilewright.targets.accelerator import Accelerator, Link, MatrixUnit
 
 _SAMPLES = np.random.default_rng(0).permuted(np.tile((np.arange(240) + 0.5) / 240, (32, 1)), axis=1)
 """Fixed points in a unit cube, which stand for the iterations of the loops around a statement."""
-_LAID_OUT = 8
-"""How many iterations it takes for a loop to settle into its pace."""
+
+_Delays = NDArray[np.float32]
+"""At `[i, j]`, the cycles from when resource `j` is free before some statements until `i` is free after them."""
+
+_END = 0
+"""The resource that is free when all instructions are done."""
 
 
 def accelerator_features(program: Program, target: Accelerator) -> dict[str, float]:
     """Returns the estimated `cycles`, the load of each pipe and link, and how the memories and cores are used."""
-    table = _Estimate(target, {}, np.True_).body(program.body)
-    features = {**table.totals, "cycles": table.end}
-    busiest = max(table.totals[f"{pipe} busy"] for pipe in target.pipes)
-    features["cycles per 100 of the busiest pipe"] = 100 * table.end / max(busiest, 1)
+    features = defaultdict[str, float](float, cycles=0)
+    _add_host_code(program.body, _Iterations(), target, features)
+    busiest = max(features.get(f"{pipe} busy", 0) for pipe in target.pipes)
+    features["cycles per 100 of the busiest pipe"] = 100 * features["cycles"] / max(busiest, 1)
     for room in (room for tasks in find(CoreTasks, program) for room in tasks.rooms):
         memory = f"bytes in {room.buffer.memory}"
-        features[memory] = max(features.get(memory, 0), room.address + room.size)
-        features["double buffers"] = features.get("double buffers", 0) + room.copies - 1
-    return features
-
-
-class _Use(NamedTuple):
-    """Names a pipe's use of a buffer, or of itself if there is no buffer."""
-
-    pipe: str
-    buffer: str = ""
-    copy: int | None = None
-    """None stands for all copies."""
-
-    def waits_for(self, other: "_Use") -> bool:
-        if self.buffer != other.buffer or (self.copy != other.copy and None not in (self.copy, other.copy)):
-            return False
-        return self.pipe != other.pipe if self.buffer else self.pipe == other.pipe
-
-
-@dataclass
-class _Table:
-    """Says when each of a statement's uses starts and ends, in cycles from its own start."""
-
-    spans: dict[_Use, tuple[float, float]] = field(default_factory=dict)
-    totals: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
-
-    @property
-    def end(self) -> float:
-        return max((last for _, last in self.spans.values()), default=0)
-
-    def append(self, other: "_Table", copies: Mapping[str, int]) -> None:
-        """Adds a later statement, which works on the given copies of some buffers."""
-        spans = {
-            use._replace(copy=copies[use.buffer]) if use.copy is None and use.buffer in copies else use: span
-            for use, span in other.spans.items()
-        }
-        pairs = product(spans.items(), self.spans.items())
-        start = max([0, *(last - first for (use, (first, _)), (held, (_, last)) in pairs if use.waits_for(held))])
-        for use, (first, last) in spans.items():
-            self.spans[use] = self.spans.get(use, (start + first, 0))[0], start + last
-        for name, count in other.totals.items():
-            self.totals[name] += count
-
-    def extended(self, factor: float, delay: float) -> "_Table":
-        """Returns the table of `factor` times the work, which ends later by a delay."""
-        spans = {use: (first, last + delay) for use, (first, last) in self.spans.items()}
-        return _Table(spans, defaultdict(float, {name: count * factor for name, count in self.totals.items()}))
+        features[memory] = max(features[memory], room.address + room.size)
+        features["further copies"] += room.copies - 1
+    return dict(features)
 
 
 @dataclass(frozen=True)
-class _Estimate:
-    """Estimates statements by their mean over some points of the loops around them."""
+class _Iterations:
+    """Stands for the iterations of the loops around a statement, by some points among them."""
 
-    target: Accelerator
-    points: Points
-    active: Any
+    points: Points = field(default_factory=dict)
+    active: Any = 1
     """The share of each point that meets the conditions around the statement."""
+    repeats: float = 1
+    """How many iterations there are."""
 
-    def body(self, body: Body) -> _Table:
-        table = _Table()
-        for node in body:
-            table.append(self.statement(node), {})
-        return table
-
-    def statement(self, node: Stmt) -> _Table:
-        match node:
-            case CoreTasks():
-                return self.tasks(node)
-            case Loop():
-                return self.loop(node)
-            case If(condition, then, otherwise):
-                table = self.given(self.share(condition)).body(then)
-                table.append(self.given(1 - self.share(condition)).body(otherwise), {})
-                return table
-            case Instruction():
-                return self.instruction(node)
-            case ScalarCode(pipe, body) if self.target.scalar:
-                cycles = self.mean(self.accesses(body) * self.target.scalar.cycles_per_access)
-                return _holding(pipe, [*find(Load, node), *(store.target for store in find(Store, node))], cycles, 0)
-            case PipeBarrier():
-                return self.exclusive(0, {"barriers": 1})
-        return _Table()
-
-    def tasks(self, node: CoreTasks) -> _Table:
-        """Estimates the first core, whose first task has a full tile."""
-        count = self.count(node.axes)
-        turns = math.ceil(count / self.target.cores)
-        first = self.inside(node.axes, spread=0).body(node.body)
-        usual = self.inside(node.axes).body(node.body) if turns > 1 else first
-        totals = usual.extended(turns, 0).totals | {"tasks": count, "turns": turns}
-        return self.exclusive(first.end + max(turns - 1, 0) * usual.end, totals)
-
-    def loop(self, node: Loop) -> _Table:
-        count = self.count(node.axes)
-        parts = list(map(self.inside(node.axes).statement, node.body))
-        copies = {store.buffer.name: n for store in find(Store, node) if (n := _copies(store, node)) > 1}
-        table = _Table()
-        ends = []
-        for iteration in range(min(max(int(count), 1), _LAID_OUT)):
-            for part in parts:
-                table.append(part, {name: iteration % n for name, n in copies.items()})
-            ends.append(table.end)
-        interval = np.diff(ends[-_LAID_OUT // 2 - 1 :]).mean() if len(ends) > 1 else table.end
-        return table.extended(count / len(ends), max(count - len(ends), 0) * interval)
-
-    def instruction(self, node: Instruction) -> _Table:
-        bounds = box_bounds(node.axes, node.conditions)
-        here = self.given(self.share(conjunction(bounds.guards)))
-        extents = [self.extent(axis) for axis in bounds.axes]
-        elements = math.prod(extents)
-        loads = [node.store.target, *find(Load, node.store.value)]
-        place = node.place
-        if isinstance(place, MatrixUnit):
-            intrinsic = next((each for each in place.intrinsics if each.name == node.name), None)
-            once = math.prod(self.count(loop.axes) for loop in find(Loop, intrinsic.meaning)) if intrinsic else 1
-            cycles = np.ceil(elements / once) * intrinsic.cycles if intrinsic else 1
-        else:
-            size = max(load.dtype.itemsize for load in loads)
-            run = _run_length(node, loads, extents)
-            unit = place.burst if isinstance(place, Link) else self.target.memory(place.memory).row_bytes
-            cycles = np.ceil(elements / run * np.ceil(run * size / unit) * unit / place.bytes_per_cycle)
-        runs = here.mean(elements > 0)
-        table = _holding(node.pipe, loads, here.mean(cycles), runs * place.latency)
-        table.totals["instructions"] = runs
-        if isinstance(place, Link):
-            table.totals[f"elements {place}"] = here.mean(elements)
-        return table
-
-    def exclusive(self, cycles: float, totals: dict[str, float]) -> _Table:
-        """Returns the table of a statement that holds all pipes."""
-        return _Table({_Use(pipe): (0, cycles) for pipe in self.target.pipes}, defaultdict(float, totals))
-
-    def accesses(self, body: Body) -> float:
-        """Counts the loads and stores of scalar code."""
-        total = 0.0
-        for node in body:
-            if isinstance(node, Loop):
-                total += self.count(node.axes) * self.inside(node.axes).accesses(node.body)
-            elif isinstance(node, Store):
-                total += len(find(Load, node)) + 1
-            else:
-                total += sum(map(self.accesses, bodies(node))) * (UNKNOWN_EXTENT if isinstance(node, While) else 1)
-        return total
-
-    def inside(self, axes: Sequence[Axis], spread: float = 1) -> "_Estimate":
-        """Spreads the points over the iterations of some more loops."""
+    def inside(self, axes: Sequence[Axis], spread: float = 1) -> "_Iterations":
+        """Spreads the points over some more loops, or with a `spread` of 0 puts them at their start."""
         for axis in axes:
             start = 0 if has_data(axis.start) else value_at(axis.start, self.points)
-            steps = _SAMPLES[len(self.points) % len(_SAMPLES)] * self.extent(axis) * spread
-            self = replace(self, points={**self.points, axis.name: start + steps.astype(np.int64)})
+            extent = self.extent(axis)
+            steps = _SAMPLES[len(self.points) % len(_SAMPLES)] * extent * spread
+            points = {**self.points, axis.name: start + steps.astype(np.int64)}
+            self = _Iterations(points, self.active, self.repeats * float(np.mean(extent)))
         return self
 
-    def given(self, share: Any) -> "_Estimate":
+    def given(self, condition: Expr, holds: bool = True) -> "_Iterations":
+        share = (value_at(condition, self.points) == holds) if is_affine(condition) else 0.5
         return replace(self, active=self.active * share)
-
-    def share(self, condition: Expr) -> Any:
-        return value_at(condition, self.points) * 1.0 if is_affine(condition) else 0.5
 
     def extent(self, axis: Axis) -> Any:
         return UNKNOWN_EXTENT if has_data(axis.extent) else np.maximum(value_at(axis.extent, self.points), 0)
 
-    def count(self, axes: Sequence[Axis]) -> float:
-        return math.prod(float(np.mean(self.inside(axes[:n]).extent(axis))) for n, axis in enumerate(axes))
+    def count(self, axes: Sequence[Axis]) -> int:
+        return round(replace(self, repeats=1).inside(axes).repeats)
 
     def mean(self, values: Any) -> float:
         return float(np.mean(values * self.active))
 
 
-def _copies(store: Store, loop: Loop) -> int:
-    """Counts the iterations of a loop that may be under way with what a store writes."""
-    if store.buffer.memory == GLOBAL:
-        return 1 if store.target.variables.isdisjoint(loop.names) else 2
-    alternates = store.indices and not store.indices[0].variables.isdisjoint(loop.names)
-    return store.buffer.shape[0].offset if alternates else 1
+def _add_host_code(body: Body, around: _Iterations, target: Accelerator, totals: dict[str, float]) -> None:
+    """Adds up the tasks of the first core, whose first one has a full tile."""
+    for node in body:
+        match node:
+            case Loop(axes, inner):
+                _add_host_code(inner, around.inside(axes), target, totals)
+            case If(condition, then, otherwise):
+                _add_host_code(then, around.given(condition), target, totals)
+                _add_host_code(otherwise, around.given(condition, False), target, totals)
+            case CoreTasks(axes):
+                totals["tasks"] += around.repeats * around.count(axes)
+                turns = math.ceil(around.count(axes) / target.cores)
+                task = _Task(node, target, totals)
+                for spread, count in (0, min(turns, 1)), (1, turns - 1):
+                    if count > 0:
+                        own = replace(around.inside(axes, spread), repeats=around.repeats * count)
+                        totals["cycles"] += own.repeats * float(task.delays(node.body, own)[_END].max())
 
 
-def _holding(pipe: str, elements: Iterable[Load], cycles: float, latency: float) -> _Table:
-    """Returns the table of one instruction, whose buffers are not free until its latency has passed."""
-    spans = {_Use(pipe, element.buffer.name): (0.0, cycles + latency) for element in elements}
-    return _Table(spans | {_Use(pipe): (0, cycles)}, defaultdict(float, {f"{pipe} busy": cycles}))
+class _Task:
+    """Estimates the statements of a task, and adds what they do to some totals.
+
+    Its resources are the pipes, and each pipe's use of each copy of a buffer that another pipe uses too. Instructions
+    work on the first copy, and a loop that alternates between the copies rotates them after each iteration.
+    """
+
+    def __init__(self, tasks: CoreTasks, target: Accelerator, totals: dict[str, float]) -> None:
+        self.target = target
+        self.totals = totals
+        self.pipes = {pipe: n for n, pipe in enumerate(target.pipes, _END + 1)}
+        self.size = 1 + len(self.pipes)
+        users = defaultdict[str, set[str]](set)
+        nodes: list[Instruction | ScalarCode] = [*find(Instruction, tasks), *find(ScalarCode, tasks)]
+        for node in nodes:
+            for name in touched_by(node):
+                users[name].add(node.pipe)
+        copies = {room.buffer.name: room.copies for room in tasks.rooms}
+        self.uses: dict[str, Mapping[str, range]] = {}
+        """The resources of each shared buffer's copies, for each of its pipes."""
+        for name in (name for name in written_by(tasks) if len(users[name]) > 1):
+            self.uses[name] = {pipe: self._resources(copies.get(name, 1)) for pipe in users[name]}
+
+    def _resources(self, count: int) -> range:
+        self.size += count
+        return range(self.size - count, self.size)
+
+    def delays(self, body: Body, around: _Iterations) -> _Delays:
+        """Returns the matrix of some statements."""
+        delays = np.where(np.eye(self.size), 0, -np.inf).astype(np.float32)
+        for node in body:
+            self.append(node, around, delays)
+        return delays
+
+    def append(self, node: Stmt, around: _Iterations, delays: _Delays) -> None:
+        """Extends a matrix by a statement."""
+        match node:
+            case Loop():
+                delays[:] = _repeated(self.iteration(node, around), around.count(node.axes), delays)
+            case If(condition):
+                for body, holds in zip(bodies(node), (True, False), strict=True):
+                    for child in body:
+                        self.append(child, around.given(condition, holds), delays)
+            case Instruction(_, place):
+                bounds = box_bounds(node.axes, node.conditions)
+                here = around.given(conjunction(bounds.guards))
+                extents = list(map(around.extent, bounds.axes))
+                runs = here.mean(math.prod(extents) > 0)
+                self.totals["instructions"] += around.repeats * runs
+                if isinstance(place, Link):
+                    self.totals[f"elements {place}"] += around.repeats * here.mean(math.prod(extents))
+                cycles = here.mean(_instruction_cycles(node, extents, self.target))
+                self.occupy(node, around, cycles, runs * place.latency, delays)
+            case ScalarCode(_, body) if self.target.scalar:
+                cycles = around.mean(_accesses(body, around) * self.target.scalar.cycles_per_access)
+                self.occupy(node, around, cycles, 0, delays)
+            case PipeBarrier():
+                self.totals["barriers"] += around.repeats
+                delays[list(self.pipes.values())] = delays[_END]
+
+    def occupy(
+        self, node: Instruction | ScalarCode, around: _Iterations, cycles: float, latency: float, delays: _Delays
+    ) -> None:
+        """Holds a pipe for some cycles, and the buffers until the latency has passed too."""
+        self.totals[f"{node.pipe} busy"] += around.repeats * cycles
+        buffers = [self.uses[name] for name in touched_by(node) if name in self.uses]
+        others = (copies[0] for uses in buffers for pipe, copies in uses.items() if pipe != node.pipe)
+        end = delays[[self.pipes[node.pipe], *others]].max(axis=0) + cycles
+        delays[self.pipes[node.pipe]] = end
+        for resource in _END, *(uses[node.pipe][0] for uses in buffers):
+            delays[resource] = np.maximum(delays[resource], end + latency)
+
+    def iteration(self, loop: Loop, around: _Iterations) -> _Delays:
+        inside = around.inside(loop.axes)
+        delays = self.delays(loop.body, inside)
+        for name, store in {store.buffer.name: store for store in find(Store, loop)}.items():
+            is_global = store.buffer.memory == GLOBAL
+            moving = {name for at in store.indices[: None if is_global else 1] for name in at.variables}
+            if moving.isdisjoint(loop.names):
+                continue
+            for copies in self.uses.get(name, {}).values():
+                if is_global:  # The iterations work on different elements, so none waits for the last.
+                    delays[np.arange(self.size) != copies[0], copies[0]] = -np.inf
+                elif moving <= inside.points.keys():
+                    delays[copies] = np.roll(delays[copies], -1, axis=0)
+        return delays
+
+
+def _repeated(step: _Delays, count: int, before: _Delays) -> _Delays:
+    """Extends a matrix by `count` iterations, by squaring."""
+    while count:
+        count, is_odd = divmod(count, 2)
+        if is_odd:
+            before = (step[:, :, None] + before).max(axis=1)
+        if count:
+            step = (step[:, :, None] + step).max(axis=1)
+    return before
+
+
+def _accesses(body: Body, around: _Iterations) -> float:
+    """Counts the loads and stores of scalar code."""
+    total = 0.0
+    for node in body:
+        if isinstance(node, Loop):
+            total += around.count(node.axes) * _accesses(node.body, around.inside(node.axes))
+        elif isinstance(node, Store):
+            total += len(find(Load, node)) + 1
+        else:
+            repeats = UNKNOWN_EXTENT if isinstance(node, While) else 1
+            total += repeats * sum(_accesses(inner, around) for inner in bodies(node))
+    return total
+
+
+def _instruction_cycles(node: Instruction, extents: Sequence[Any], target: Accelerator) -> Any:
+    """Returns for how long an instruction keeps its pipe busy, for boxes with some extents."""
+    place = node.place
+    elements = math.prod(extents)
+    if isinstance(place, MatrixUnit):
+        intrinsic = next((each for each in place.intrinsics if each.name == node.name), None)
+        if not intrinsic:
+            return 1
+        calls = elements / points_of(intrinsic)
+        return (calls if intrinsic.extents else np.ceil(calls)) * intrinsic.cycles
+    loads = [node.store.target, *find(Load, node.store.value)]
+    size = max(load.dtype.itemsize for load in loads)
+    run = _run_length(node, loads, extents)
+    unit = place.burst if isinstance(place, Link) else target.memory(place.memory).row_bytes
+    return np.ceil(elements / run * np.ceil(run * size / unit) * unit / place.bytes_per_cycle)
 
 
 def _run_length(node: Instruction, loads: Sequence[Load], extents: Sequence[Any]) -> Any:
