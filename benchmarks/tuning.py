@@ -61,7 +61,7 @@ ON_CHIPS = {
     "2 cores: softmax": (kernels.softmax, tensors((48, 500), (48, 500)), FEW_CORES),
     "2 cores: 1-d convolution": (kernels.convolution_1d, tensors((1, 34, 8), (3, 8, 40), (1, 32, 40)), FEW_CORES),
     "Pebble: matmul": (kernels.widening_matmul, product(72, 56, 104, np.int8, np.int32), pebble),
-    "Pebble: convolution": (convolve, tensors((8, 8, 8), (3, 3, 8, 24), (8, 8, 24), dtype=np.int8), pebble),
+    "Pebble: convolution": (convolve, tensors((8, 12, 24), (3, 3, 24, 40), (8, 12, 40), dtype=np.int8), pebble),
     "Pebble: matrix-vector": (kernels.matrix_vector, tensors((90, 130), (130,), (90,), dtype=np.int32), pebble),
 }  # fmt: skip
 
