@@ -130,6 +130,11 @@ class NumericFootprint:
         counts = {**self._counts, **counts}
         return sum(box.bytes(counts, self._least_row) for box in self._boxes)
 
+    def room(self, counts: Mapping[str, int], measure: Callable[[Sequence[int], int], int]) -> int:
+        """Adds up what `measure` gives for the extents of each box and the bytes of its elements."""
+        counts = {**self._counts, **counts}
+        return sum(measure(box.extents(counts), box.buffer.dtype.itemsize) for box in self._boxes)
+
 
 @dataclass(frozen=True)
 class Region:

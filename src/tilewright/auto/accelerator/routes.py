@@ -132,6 +132,16 @@ def _stage(
             raise ScheduleError(f"no link can copy the part of {buffer.name} that {block} needs.")
 
 
+def _unhidden_bytes(planner: Planner) -> float:
+    """Returns what starting a copy costs, as traffic. A TPU fetches only one copy ahead, so small ones are waited for.
+
+    A copy whose bytes take as long as its latency is then within the slack.
+    """
+    target = accelerator_of(planner)
+    link = target.links[0]
+    return (_SLACK - 1) * link.latency * link.bytes_per_cycle if target.language == "pallas" else 0
+
+
 def _depth(
     planner: Planner, block: Block, buffer: Buffer, memory: str, rank: int, allowance: Allowance, levels: int | None
 ) -> int:
@@ -154,7 +164,7 @@ def _depth(
         size = box_bytes(planner, found, len(axes_of(loops[:depth])), memory)
         copies = min(planner.extent(*axes_of(loops[allowance.floor : depth])), 2)
         if depth == deepest or size * copies <= room * (1 if memory == accelerator_of(planner).vector.memory else 2):
-            traffic[depth] = size / planner.extent(*axes_of(loops[depth:deepest]))
+            traffic[depth] = (size + _unhidden_bytes(planner)) / planner.extent(*axes_of(loops[depth:deepest]))
     best = next(depth for depth, size in traffic.items() if size <= _SLACK * min(traffic.values()))
     if levels is not None:
         best = min(depth for depth in traffic if depth >= deepest - levels)

@@ -61,8 +61,9 @@ def map_vectors(planner: Planner, block: str, loops: Sequence[str], allowance: A
     ]
 
     def needed(sizes: Sizes) -> float:
-        if target.language != "pipes":  # another compiler finds room for the intermediate values
-            return streamed.bytes(sizes)
+        if target.language == "pallas":  # whose intermediate values span the box, and are padded like its buffers
+            room = target.memory(target.vector.memory).room
+            return streamed.room(sizes, room) + room([sizes[name] for name in box if sizes[name] > 1], 4)
         computed = sum(own.bytes(sizes) * factor.dtype.itemsize / load.dtype.itemsize for own, factor, load in held)
         return streamed.bytes(sizes) + (computed + scratch_bytes(store, {name: sizes[name] for name in box})) / 2
 

@@ -1,10 +1,9 @@
 """Prints a whole program as one Pallas kernel. Its arrays stay in HBM, padded to whole tiles."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from tilewright.analysis.messages import message
 from tilewright.codegen.pallas.kernel import KernelWriter, nested
 from tilewright.codegen.pallas.layout import TileLayout, stored_type
 from tilewright.codegen.pallas.mosaic import SPILLED_VALUES
@@ -12,7 +11,6 @@ from tilewright.codegen.pallas.operations import type_text
 from tilewright.codegen.pallas.staging import CopyStager, ends_of
 from tilewright.codegen.pallas.support import definitions_for
 from tilewright.codegen.pallas.values import BoxPrinter, numbers
-from tilewright.errors import CapacityError
 from tilewright.ir.accesses import accesses
 from tilewright.ir.buffer import GLOBAL, Buffer
 from tilewright.ir.expr import Load
@@ -20,7 +18,8 @@ from tilewright.ir.index import ONE, ZERO, Expr
 from tilewright.ir.names import Names
 from tilewright.ir.node import Node, find, rewrite, walk
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Stmt, Store, statements, touched_by, written_by
+from tilewright.ir.stmt import Stmt, Store, touched_by, written_by
+from tilewright.lower.accelerator.allocation import overflow
 from tilewright.lower.accelerator.instructions import scalars_of
 from tilewright.lower.accelerator.nodes import CoreTasks, Instruction
 from tilewright.lower.accelerator.packing import Tilings, pack_frozen
@@ -96,13 +95,14 @@ def _task(task: Stmt, values: BoxPrinter) -> list[str]:
     buffers = [node.buffer for node in walk(task) if isinstance(node, Load | Store) and node.buffer.memory != GLOBAL]
     values.largest = 0
     body = KernelWriter(values).body(task.body)
-    layout, kinds, sizes = values.layout, {}, {"intermediate values": SPILLED_VALUES * values.largest}
+    layout, kinds, sizes = values.layout, {}, {"spilling": SPILLED_VALUES * values.largest}
     for buffer in buffers:
         kinds[buffer.name] = f"pltpu.VMEM({_typed(buffer, layout)})"
         sizes[buffer.name] = layout.room(layout.shape(buffer), stored_type(buffer.dtype).itemsize)
         if buffer in copied:
             kinds[f"{buffer.name} ready"] = f"pltpu.SemaphoreType.DMA(({buffer.shape[0].offset},))"
-    _require_room(task, sizes, layout)
+    if sum(sizes.values()) > layout.memory.capacity:
+        raise overflow(task, layout.memory, sizes)
     name = values.names.new("task")
     return [
         *nested(f"def {name}({', '.join(values.names[each] for each in kinds)}):", body),
@@ -118,16 +118,6 @@ def _in_one_copy(copied: set[Buffer], node: Node) -> Node:
     old, at = node.buffer, (ZERO, *node.indices[1:])
     new = Buffer(old.name, old.dtype, (ONE, *old.shape[1:]), old.memory)
     return Load(new, at) if isinstance(node, Load) else Store(new, at, node.value)
-
-
-def _require_room(task: CoreTasks, sizes: Mapping[str, int], layout: TileLayout) -> None:
-    memory = layout.memory
-    if sum(sizes.values()) > memory.capacity:
-        parts = ", ".join(f"{size} are for {name}" for name, size in sizes.items())
-        origin = next((node.origin for node in statements(*task.body) if node.origin), None)
-        raise CapacityError(
-            message(f"the buffers overflow {memory.name}", origin, f"Of {memory.capacity} bytes, {parts}.")
-        )
 
 
 def _call(inputs: Sequence[Buffer], outputs: Sequence[Buffer], values: BoxPrinter) -> list[str]:

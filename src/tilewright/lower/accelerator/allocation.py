@@ -104,7 +104,7 @@ def plan_buffers(
         here = [place for place in places if place.buffer.memory == scope]
         sizes = [memory.room(place.extents, place.buffer.dtype.itemsize) for place in here]
         if (free := memory.capacity - sum(sizes)) < 0:
-            raise _overflow(tasks, memory, {place.buffer.name: size for place, size in zip(here, sizes, strict=True)})
+            raise overflow(tasks, memory, {place.buffer.name: size for place, size in zip(here, sizes, strict=True)})
         order = sorted(zip(here, sizes, strict=True), key=lambda pair: (-len(pair[0].loops), pair[1]))
         for copies in (2, 4, MAX_COPIES) if target.language == "pipes" else (2,):
             for place, size in order:
@@ -120,7 +120,8 @@ def plan_buffers(
     return {place.buffer.name: place for place in places}
 
 
-def _overflow(tasks: CoreTasks, memory: Memory, sizes: Mapping[str, int]) -> CapacityError:
+def overflow(tasks: CoreTasks, memory: Memory, sizes: Mapping[str, int]) -> CapacityError:
+    """Returns the error for a task whose buffers, which have these sizes, do not fit a memory."""
     largest = sorted(sizes, key=lambda name: -sizes[name])
     parts = [f"{name} takes {sizes[name]}" for name in largest[:_NAMED_BUFFERS]]
     if others := largest[_NAMED_BUFFERS:]:
