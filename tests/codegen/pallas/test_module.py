@@ -116,3 +116,10 @@ def test_rows_of_an_image_are_stacked_into_one_product():
     shapes = (1, 37, 13, 8), (3, 3, 8, 16), (1, 37, 13, 16)
     kernel = on_tpu(kernels.convolution(stride=1, padding=1), *(floats(*shape) for shape in shapes))
     assert ".reshape(-1, 128)" in kernel.source
+
+
+def test_padding_counts_toward_each_memory():
+    doubled = tw.jit(lambda x: x + x, target="tpu", simulate=True)
+    assert "pl.loop" in doubled.compile(np.empty((100_000, 3), np.float32)).source
+    with pytest.raises(tw.Error, match="overflow HBM"):
+        doubled.compile(np.empty((3_000_000, 2, 2), np.float32))

@@ -10,7 +10,7 @@ import tilewright as tw
 
 from oracle import define, same
 
-pytest.importorskip("jax")
+pl = pytest.importorskip("jax.experimental.pallas")
 
 
 def with_small_tiles(capacity):
@@ -37,5 +37,7 @@ def check_slices(seed):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_random_slices(seed):
+def test_random_slices(seed, monkeypatch):
+    promise = pl.multiple_of  # which nothing checks, so a false one is made to go out of bounds
+    monkeypatch.setattr(pl, "multiple_of", lambda value, side: promise(value + value % side * 1000, side))
     check_slices(seed)

@@ -71,8 +71,10 @@ class KernelWriter:
             before += self._when(runs, self._transfer(first, "start"))
             inside += self._when([less(following, axis.stop)], self._transfer(later, "start"))
         for child in body:
-            is_started = isinstance(child, Instruction) and child in early
-            inside += self._transfer(child, "wait") if is_started else self._statement(child)  # type: ignore[arg-type]
+            if isinstance(child, Instruction) and child in early:
+                inside += self._transfer(child, "wait")
+            else:
+                inside += self._statement(child)
         self.values.ranges = outer
         bounds = ", ".join(map(self.values.index, (axis.start, axis.stop)))
         return [*before, *nested(f"@pl.loop({bounds})\ndef _({self.names[axis.name]}):", inside)]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from tilewright.ir.bounds import Ranges, interval, simplify
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import FLOAT32, INT32, DType, is_float
-from tilewright.ir.index import Index
+from tilewright.ir.index import Index, of_atom
 from tilewright.targets.accelerator import Memory
 
 WORD = 4
@@ -49,8 +49,12 @@ class TileLayout:
         """Returns a buffer's shape in whole tiles, of which it has at least one."""
         return [round_up(max(n.offset, 1), side) for n, side in zip(buffer.shape, self.tile(buffer), strict=True)]
 
+    def bytes(self, buffer: Buffer) -> int:
+        """Returns the room of a buffer with its padding."""
+        return self.room(self.shape(buffer), stored_type(buffer.dtype).itemsize)
+
     def room(self, shape: Sequence[int], itemsize: int = WORD) -> int:
-        """Returns the bytes that a buffer or a value takes."""
+        """Returns the bytes that an array takes in whole tiles."""
         *outer, rows, columns = shape
         return math.prod(outer) * round_up(rows, self.rows(itemsize)) * round_up(columns, self.lanes) * itemsize
 
@@ -67,7 +71,7 @@ def cases(value: Index) -> Iterator[Index]:
         yield value
         return
     for operand in extremum.indices:
-        yield from cases(value.replace_atoms({extremum: operand}.get))  # type: ignore[arg-type]
+        yield from cases(value + (operand - of_atom(extremum)) * dict(value.terms)[extremum])
 
 
 def is_multiple(value: Index, side: int) -> bool:

@@ -58,6 +58,9 @@ def emit_pallas(scheduled: Program, target: Accelerator, frozen: Collection[str]
     private = [room.buffer for own in find(CoreTasks, program) for room in own.rooms if room.buffer.memory == GLOBAL]
     inputs = [buffer for buffer in program.inputs if buffer.name in used and buffer not in scalars]
     outputs = [buffer for buffer in (*program.arguments, *program.temporaries, *private) if buffer.name in written]
+    sizes = {buffer.name: values.layout.bytes(_widened(buffer)) for buffer in (*inputs, *outputs)}
+    if sum(sizes.values()) > target.memories[0].capacity:
+        raise overflow(find(CoreTasks, program)[0], target.memories[0], sizes)
     formals = [f"{word} numbers" for word in values.uniforms]
     formals += [*(f"{b.name} old" if b in outputs else b.name for b in inputs), *(b.name for b in outputs)]
     kernel = nested(f"def kernel({', '.join(values.names[name] for name in formals)}):", body)
@@ -98,7 +101,7 @@ def _task(task: Stmt, values: BoxPrinter) -> list[str]:
     layout, kinds, sizes = values.layout, {}, {"spilling": SPILLED_VALUES * values.largest}
     for buffer in buffers:
         kinds[buffer.name] = f"pltpu.VMEM({_typed(buffer, layout)})"
-        sizes[buffer.name] = layout.room(layout.shape(buffer), stored_type(buffer.dtype).itemsize)
+        sizes[buffer.name] = layout.bytes(buffer)
         if buffer in copied:
             kinds[f"{buffer.name} ready"] = f"pltpu.SemaphoreType.DMA(({buffer.shape[0].offset},))"
     if sum(sizes.values()) > layout.memory.capacity:

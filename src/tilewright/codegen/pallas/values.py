@@ -19,8 +19,7 @@ from tilewright.ir.node import find
 from tilewright.lower.accelerator.boxes import StridedIndex, rectangle
 from tilewright.lower.accelerator.instructions import is_uniform
 
-_TAKEN = " ".join([*keyword.kwlist, *FUNCTIONS, "jax jnp lax pl pltpu kernel call interpret dma slice float _"])
-_TAKEN += " zip range reversed isinstance int len"
+_TAKEN = " ".join([*keyword.kwlist, *FUNCTIONS, "jax jnp lax pl pltpu kernel call interpret dma float _"])
 
 Order = Sequence[str | None]
 """The axis of the box that each axis of a value runs along, or None where the value has one element."""
