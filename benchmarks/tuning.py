@@ -98,8 +98,8 @@ def searched(function, args, **options):
 
 
 def timed_again(function, args, groups):
-    """The best speedup in each group. The fastest two of each are timed together, since some were only lucky."""
-    finalists = [sorted(group, key=lambda record: -(record.speedup or 0))[:2] for group in groups]
+    """The best speedup in each group. The fastest three of each are timed together, since some were only lucky."""
+    finalists = [sorted(group, key=lambda record: -(record.speedup or 0))[:3] for group in groups]
     traces = {record.code: record.trace for group in finalists for record in group}
     (workload,) = _workloads(function, args, 1)
     with closing(LocalRunner(8 << 30)) as runner:

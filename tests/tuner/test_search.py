@@ -109,3 +109,12 @@ def test_records_with_other_features_are_still_parents():
     search.start(scheduled({}), [Choice("rule", KNOBS)], [old], [])
     search.learn([old], [old] * 9)
     assert all(len(child.items() - old.decisions.items()) <= 3 for child in search.propose(6))
+
+
+@pytest.mark.parametrize("kind", [RandomSearch, GuidedSearch])
+def test_each_value_of_a_structural_knob_is_proposed(kind):
+    (default,) = searched(kind, 1, 0)
+    search = kind(0, 1)
+    search.start(scheduled({}), [Choice("rule", {"strip": (0, 16, 32)}, structural=True)], [default], [])
+    search.learn([default], [])
+    assert sorted(each["rule.strip"] for each in search.propose(9)) == [0, 16, 32]

@@ -63,7 +63,7 @@ class LearnedModel:
             import lightgbm  # noqa: PLC0415 (it is slow to load)
 
             features, gains = zip(*samples, strict=True)
-            errors = gains - np.maximum(self.predict(features), least)
+            errors = np.maximum(gains - np.maximum(self.predict(features), least), 2 * WORST)
             weights = np.exp(np.minimum(gains, 1))  # Fast candidates matter most.
             data = lightgbm.Dataset(self._table(features), errors, weight=weights, params=_PARAMETERS)
             self._trees = lightgbm.train(_PARAMETERS, data, _TREES, keep_training_booster=True)

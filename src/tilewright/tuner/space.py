@@ -54,8 +54,8 @@ class _SketchSpace:
         features = self._outcomes(decisions)
         features[ESTIMATE] = math.log(self._cycles / _cycles(features)) - _PENALTY * len(decisions)
         for name, value in ((name, value) for name, value in decisions.items() if name not in self.covered):
-            if isinstance(value, int):
-                features[name] = _octaves(value, self.knobs[name].default) if name in self.knobs else 1
+            if isinstance(value, int) and name in self.knobs:
+                features[name] = _octaves(value, self.knobs[name].default)
             else:
                 features[f"{name} = {value}"] = 1
         return features

@@ -147,9 +147,8 @@ class TaskTuner:
         batch = Batch(self.task.key, candidates, end - time.monotonic(), is_timed=False)
         for position, trial in self._runner.run(batch):
             decisions, scheduled = proposed[position], trial.scheduled
-            search.add(
-                decisions, scheduled, (*self._user.choices(decisions), *(scheduled.choices if scheduled else ()))
-            )
+            choices = *self._user.choices(decisions), *(scheduled.choices if scheduled else ())
+            search.add(decisions, scheduled, choices)
             if trial.timing.outcome not in ("built", "refused"):
                 self._store(decisions, {}, trial)
 
