@@ -16,11 +16,12 @@ from tilewright.auto.gpu.layout_costs import gpu_cycles
 from tilewright.auto.options import DEFAULTS
 from tilewright.ir.accesses import Access, accesses, program_context
 from tilewright.ir.expr import Select, distinct_loads, is_affine
+from tilewright.ir.intrinsic import Intrinsic
 from tilewright.ir.nests import axes_of, nest, perfect_nest
 from tilewright.ir.node import rewrite
 from tilewright.ir.program import Program
 from tilewright.ir.sites import Site, sites
-from tilewright.ir.stmt import Block, Stmt, Store, touched_by
+from tilewright.ir.stmt import Block, Stmt, Store, touched_by, variables_of
 from tilewright.ir.substitute import bound_store, transposed
 from tilewright.schedule.schedule import Schedule
 from tilewright.targets.accelerator import Accelerator
@@ -169,32 +170,31 @@ def _orders_of_factors(planner: Planner, main: Site[Block], plain: Mapping[str, 
 
 
 def _orders_of_weights(planner: Planner, main: Site[Block], orders: Mapping[str, Order]) -> dict[str, Order]:
-    """Stores a product's frozen factors as matrices in the form of the matrix unit's operands, after their other axes.
+    """Stores a product's frozen factors as stacks of matrices, which lie as the matrix unit's operands do.
 
-    A factor is the unit's right one if the result's last axis runs along it.
+    A factor is the unit's right one if it ends, in the given `orders`, in an axis of the result.
     """
     contraction = block_contraction(main)
     if not contraction or not contraction.is_two_sided or not planner.target.intrinsics:
         return {}
-    store = meaning_of(planner.target.intrinsics[0]).stores[0]
-    operands = (load for load in distinct_loads(store.value) if load != store.target and load.indices)
-    columns = store.indices[-1].variables
-    ends_in_depth = {
-        bool(load.variables & columns): not load.indices[-1].variables & store.target.variables for load in operands
-    }
-    linked = _linked_axes(planner, accesses(planner.program.body, program_context(planner.program)))
-    result = planner.program.arguments[-1].name
-    last = [(result, axis) for axis in orders[result][-1:]]
     found = {}
     for load in (load for load in contraction.operands if load.buffer.name in planner.frozen):
-        loops = sorted((axis for axis in main.axes if axis.name in load.variables), key=planner.extent)
-        deep = [axis.name for axis in loops if axis.name in contraction.reducing][-1:]
-        wide = [axis.name for axis in loops if axis.name not in (*contraction.reducing, *contraction.batch)][-1:]
-        is_right = any(place in linked[name] for name in wide for place in last)
-        ends = [*wide, *deep] if ends_in_depth.get(is_right) else [*deep, *wide]
+        loops = [axis.name for axis in sorted(main.axes, key=planner.extent) if axis.name in load.variables]
+        deep = [name for name in loops if name in contraction.reducing][-1:]
+        wide = [name for name in loops if name in (*contraction.rows, *contraction.columns)][-1:]
+        is_right = not load.indices[orders[load.buffer.name][-1]].variables.isdisjoint(wide)
+        ends = wide + deep if _ends_in_depth(planner.target.intrinsics[0], is_right) else deep + wide
         ranks = [max((n for n, name in enumerate(ends) if name in at.variables), default=-1) for at in load.indices]
         found[load.buffer.name] = tuple(sorted(range(len(ranks)), key=ranks.__getitem__))
     return found
+
+
+def _ends_in_depth(intrinsic: Intrinsic, is_right: bool) -> bool:
+    """Says whether the last axis of an intrinsic's right factor, or of its left one, is the one that is reduced."""
+    store = meaning_of(intrinsic).stores[0]
+    columns = variables_of(store.indices[-1:])
+    factors = (load for load in distinct_loads(store.value) if bool(load.variables & columns) == is_right)
+    return any(variables_of(load.indices[-1:]) - store.target.variables for load in factors)
 
 
 def _role(site: Site[Block], name: str) -> frozenset[object]:

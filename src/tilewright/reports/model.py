@@ -168,13 +168,13 @@ class ModelReport:
         if self.seconds:
             facts.append(f"time\t{sum(self.seconds) * 1e3:.3f} ms")
             heading = f"{'ms':>8}  {'type':9}{'of peak':>7}"
-        if self.counts:
+        if self.counts is not None:
             facts.append(f"cycles\t{self.cycles:,}, at {self.share_of_peak:.1%} of the matrix units' peak")
             heading = f"{'cycles':>11}{'of peak':>9}"
         lines = [f"{heading:8}  {'kernel':32}{'result, as stored':20}node"]
         for row in self._rows():
             shape = " x ".join(map(str, row["shape"]))
-            lines.append(f"{_measured(row):8}  {row['kernel']:31} {shape:19} {row['node']}")
+            lines.append(f"{_measured(row):{max(len(heading), 8)}}  {row['kernel']:31} {shape:19} {row['node']}")
         sections = [Section(f"Model {self.name}", "table", facts), Section("Kernels", "listing", lines)]
         if self.host_parts:
             sections.insert(1, Section("On the host", "list", list(map(_described, self.host_parts))))
@@ -185,8 +185,8 @@ def _measured(row: Mapping[str, Any]) -> str:
     """Returns the columns that a profile adds to a kernel's row."""
     if "seconds" in row:
         return f"{row['seconds'] * 1e3:8.3f}  {row['type']:9}{_percentage(row['share_of_peak']):>7}"
-    if (counts := row.get("counts")) is not None:
-        return f"{counts.get('cycles', 0):11,}{_percentage(counts.get('share of peak')):>9}"
+    if counts := row.get("counts"):
+        return f"{counts['cycles']:11,}{_percentage(counts['share of peak']):>9}"
     return ""
 
 
