@@ -13,11 +13,13 @@ from tilewright.driver.machine import Machine
 from tilewright.driver.parallel import WorkItem, run_all
 from tilewright.driver.pipeline import run_pipeline
 from tilewright.errors import CapacityError, Error
-from tilewright.graph.programs import BoundProgram, KernelIdentity
+from tilewright.graph.programs import BoundProgram, KernelIdentity, typical_instances
 from tilewright.ir.node import node_count
 
-_REFUSED_CYCLES = 1e12
-"""What a kernel is taken to cost if the chip refuses it, so that any layout with which it runs there is better."""
+_HOST_CYCLES = 1e6
+"""What each store on the host is taken to cost, so that the layouts leave as little as possible to it."""
+_OVERFLOW_CYCLES = 1e24
+"""What a kernel that does not fit is taken to cost. It is finite, since the solver multiplies costs by zero."""
 _ORIGIN = re.compile(r" \(.*\.py:\d+\)$")
 """Matches the line of an operator's own loops, which says nothing to the user of a model."""
 
@@ -52,8 +54,10 @@ def estimated_cycles(machine: Machine, progress: bool | None, calls: Sequence[Bo
     cycles: dict[KernelIdentity, float] = {}
 
     def estimate(kernel: KernelIdentity, result: Binary | Error) -> None:
-        if isinstance(result, Error):
-            cycles[kernel] = _REFUSED_CYCLES
+        if isinstance(result, CapacityError):
+            cycles[kernel] = _OVERFLOW_CYCLES
+        elif isinstance(result, Error):
+            cycles[kernel] = _HOST_CYCLES * typical_instances(kernel[0])
         else:
             module = result.module
             assert isinstance(module, PipesModule | PallasModule)

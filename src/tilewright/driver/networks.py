@@ -1,6 +1,5 @@
 """Compiles a graph into a network: its kernels, the arena between them, and one call that runs them all."""
 
-import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,14 +19,11 @@ from tilewright.errors import Error, KernelRefused
 from tilewright.graph.chains import chain_of, given_slack
 from tilewright.graph.in_place import with_results_in_place
 from tilewright.graph.plan import PlannedCall, plan_steps
-from tilewright.graph.programs import BoundProgram, KernelIdentity
+from tilewright.graph.programs import BoundProgram, KernelIdentity, typical_instances
 from tilewright.graph.values import Graph, Value
-from tilewright.ir.accesses import accesses
 from tilewright.ir.arguments import Array
-from tilewright.ir.index import Index
 from tilewright.ir.node import node_count
 from tilewright.ir.program import Program
-from tilewright.ir.substitute import substitute
 from tilewright.normalize.blocks import normalize
 from tilewright.records.tasks import Task
 from tilewright.runtime.formulas import formula, packed
@@ -116,18 +112,10 @@ class Network(Runner):
         scheduled = [call for call in self.calls if not call.kernel.job.options.as_written and not call.refusal]
         jobs = {call.step.call.identity: call.kernel.job for call in scheduled}
         counts = Counter(call.step.call.identity for call in scheduled)
-        work = {key: counts[key] * _instances(job.program) for key, job in jobs.items()}
+        work = {key: counts[key] * typical_instances(job.program) for key, job in jobs.items()}
         for key, job in jobs.items():
             if work[key] >= _MIN_TUNED_SHARE * sum(work.values()):
                 yield job.normalize(), counts[key]
-
-
-def _instances(program: Program) -> int:
-    def typical(extent: Index) -> int:
-        return substitute(extent, program.hinted).constant or 1
-
-    stores = (access for access in accesses(program.body) if access.write)
-    return sum(math.prod(typical(axis.extent) for axis in store.context.axes) for store in stores)
 
 
 def _survey_layouts(machine: Machine, progress: bool | None, calls: Sequence[BoundProgram]) -> list[list[Offer[str]]]:
@@ -135,7 +123,7 @@ def _survey_layouts(machine: Machine, progress: bool | None, calls: Sequence[Bou
     target = machine.resolve(())
     surveys = {}
     for program, frozen in dict.fromkeys(call.identity for call in calls):
-        if not machine.is_cpu or _instances(program) >= _MIN_SCHEDULED_INSTANCES:
+        if not machine.is_cpu or typical_instances(program) >= _MIN_SCHEDULED_INSTANCES:
             arguments = program, target, sorted(frozen)
             surveys[program, frozen] = WorkItem(("offers", *arguments), arguments, node_count(program))
     found: dict[KernelIdentity, list[Offer[str]]] = {}
@@ -175,7 +163,7 @@ def _compile_steps(
         program, frozen = kernel
         own = own_machines.get(steps[sharing[kernel][0]].call.operator, machine)
         calls_counted = min(len(sharing[kernel]), _MAX_COUNTED_CALLS)
-        is_tiny = machine.is_cpu and _instances(program) * calls_counted < _MIN_SCHEDULED_INSTANCES
+        is_tiny = machine.is_cpu and typical_instances(program) * calls_counted < _MIN_SCHEDULED_INSTANCES
         job = jobs[kernel] = automatic_job(program, own, frozen, Options(as_written=True) if is_tiny else DEFAULTS)
         if machine.is_accelerator:
             return chip_item(job)

@@ -1,5 +1,6 @@
 """Writes the stages of a kernel as a program of loops. Kernels that do the same to other values get equal programs."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from tilewright.graph.fusion import KernelNests, StageNest, results_of
 from tilewright.graph.precision import without_narrowing
 from tilewright.graph.stages import Stage, splitting_factor
 from tilewright.graph.values import Graph, Routine, Value, loop_ranges
+from tilewright.ir.accesses import accesses
 from tilewright.ir.buffer import Buffer
 from tilewright.ir.dtypes import FLOAT32, is_bfloat16, is_storage_only
 from tilewright.ir.expr import Load, Op, Select, can_fail, cast_to, const
@@ -63,6 +65,16 @@ class BoundProgram:
     def named(self) -> dict[str, Value]:
         """Returns the values by the names of their parameters."""
         return dict(zip((buffer.name for buffer in self.program.inputs), self.values, strict=True))
+
+
+def typical_instances(program: Program) -> int:
+    """Counts the stores that a program makes at its hinted sizes."""
+
+    def typical(extent: Index) -> int:
+        return substitute(extent, program.hinted).constant or 1
+
+    stores = (access for access in accesses(program.body) if access.write)
+    return sum(math.prod(typical(axis.extent) for axis in store.context.axes) for store in stores)
 
 
 def call_of(graph: Graph, group: KernelNests | Routine, orders: Orders) -> BoundProgram:
