@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from tilewright.auto.accelerator.chains import place_chains
 from tilewright.auto.accelerator.contractions import normalize_contractions
-from tilewright.auto.accelerator.nests import place_nests
+from tilewright.auto.accelerator.placement import place_nests
 from tilewright.auto.accelerator.whole_products import place_whole_products
 from tilewright.auto.affine.borders import peel_borders
 from tilewright.auto.affine.folding import fold_stencils

@@ -20,16 +20,17 @@ from tilewright.ir.expr import (
     conjuncts,
     const,
     constant_value,
+    equal,
     is_affine,
     negation,
     select,
 )
 from tilewright.ir.index import Expr, Index, has_data, index, of_atom, product
 from tilewright.ir.names import Names
-from tilewright.ir.nests import has_data_bounds, own_iterators
+from tilewright.ir.nests import has_data_bounds, nest, own_iterators
 from tilewright.ir.node import find
 from tilewright.ir.program import Program
-from tilewright.ir.reductions import reduction_of
+from tilewright.ir.reductions import keeps_order, reduction_of
 from tilewright.ir.sites import Site
 from tilewright.ir.stmt import Axis, Block, Body, If, Loop, Stmt, Store, jumps_out, read_by, temporaries_of, written_by
 from tilewright.ir.substitute import bound_store, substitute
@@ -280,6 +281,60 @@ def fill_skipped(
     return program, fallback
 
 
+def diagonalize(program: Program, block: str, loop: str, buffer: str) -> tuple[Program, str | None]:
+    """Makes one product with a block-diagonal matrix of the products that the iterations of a loop compute.
+
+    The factor that reads `buffer` becomes that matrix. The other factor follows a new reducing loop instead of `loop`.
+    Zero times infinity is not zero, so floats get a `version` in which that one is finite. Returns its other block.
+
+    Before:
+        for i in range(8):
+            for c in range(4):
+                Y[i, c] += X[i, c] * W[c]
+
+    After s.diagonalize("Y", "c", "W"):
+        ...
+        if unusual == 0.0:
+            for i in range(8):
+                for c in range(4):
+                    for c_across in range(4):
+                        ...Y[i, c] += X[i, c_across] * (W[c] if c == c_across else 0.0)...
+    """
+    action = f"diagonalize loop {loop} in block {block}"
+    source = find_buffer(program, buffer)
+    root = find_loop(program, loop)
+    site = bind_to_loops(program, block)
+    node, store = site.node, site.node.store
+    reduction = reduction_of(store) if store and not can_fail(node) else None
+    term = reduction.term if reduction and reduction.family == "add" else None
+    if not store or not isinstance(term, Op) or term.name != "mul" or keeps_order(store, program.strict):
+        raise refusal(action, site, "It must be a sum of products whose order is free.")
+    inside = [outer.node for outer in site.path[len(root.path) - 1 : -1]]
+    axis, *others = root.node.axes
+    is_nest = loop in (outer.name for outer in site.loops) and all(isinstance(outer, Loop) for outer in inside)
+    if not is_nest or others or any(own.variables or has_data(own.extent) for own in site.axes[len(root.axes) - 1 :]):
+        raise refusal(action, site, f"Only loops with fixed bounds may lie from {loop} to the block.")
+    position = int(source.name not in read_by(term.operands[0]))
+    matrix, other = term.operands[position], term.operands[1 - position]
+    element = _single_load(other)
+    if source.name not in read_by(matrix) or not element or not all(map(is_affine, (*element.indices, *node.domain))):
+        raise refusal(action, site, f"One factor must read {buffer}, and the other must be an element of an array.")
+    if read_by(other) & written_by(root.node) or jumps_out(root.node):
+        raise refusal(action, site, f"The loop must run to its end, and must not write {element.buffer.name}.")
+    across = replace(axis, name=Names(program).value(f"{axis.name}_across"))
+    moved = {axis.name: index(across.name)}
+    masked = _filled(matrix, equal(index(axis.name), index(across.name)), 0)
+    factors = masked, substitute(other, moved)
+    domain = dict.fromkeys((*node.domain, *(substitute(condition, moved) for condition in node.domain)))
+    iterators = (*node.iterators, *own_iterators([across]))
+    value = _with_term(store, [], Op("mul", (factors[position], factors[1 - position])))
+    wider = replace(node, iterators=iterators, body=(value,), domain=tuple(domain))
+    program, fallback = site.program, None
+    if is_float(element.dtype):
+        program, fallback = version(program, block, [element.buffer.name], "finite")
+    return find_block(program, block).replaced(*nest([across], wider)), fallback
+
+
 _SEMIRINGS = {("add", "mul"), ("min", "add"), ("max", "add"), ("minimum", "add"), ("maximum", "add")}
 """A reduction's family, and the operator of its term. The identity of the first absorbs under the second."""
 
@@ -368,3 +423,4 @@ class MaskSteps(ScheduleState):
     if_convert = primitive(if_convert)
     speculate = primitive(speculate)
     fill_skipped = primitive(fill_skipped)
+    diagonalize = primitive(diagonalize)

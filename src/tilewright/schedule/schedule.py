@@ -18,6 +18,7 @@ from tilewright.schedule.consumers import ConsumerSteps
 from tilewright.schedule.cooperation import CooperationSteps
 from tilewright.schedule.delays import DelaySteps
 from tilewright.schedule.early_exits import EarlyExitSteps
+from tilewright.schedule.elements import ElementSteps
 from tilewright.schedule.factoring import FactoringSteps
 from tilewright.schedule.fixed_point import FixedPointSteps
 from tilewright.schedule.full_tiles import FullTileSteps
@@ -56,6 +57,7 @@ class Schedule(
     ProducerSteps,
     ConsumerSteps,
     CachingSteps,
+    ElementSteps,
     ReindexingSteps,
     PaddingSteps,
     FactoringSteps,

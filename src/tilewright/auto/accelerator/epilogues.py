@@ -18,7 +18,7 @@ from tilewright.auto.contraction.steps import order_loops, split_group
 from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.expr import Load
 from tilewright.ir.node import find
-from tilewright.ir.stmt import Block, temporaries_of
+from tilewright.ir.stmt import Block, temporaries_of, written_by
 from tilewright.ir.substitute import bound_store
 from tilewright.lower.accelerator.instructions import scalars_of, vector_problem
 
@@ -26,8 +26,12 @@ from tilewright.lower.accelerator.instructions import scalars_of, vector_problem
 def place_with_epilogue(planner: Planner, loops: Sequence[str], allowance: Allowance) -> None:
     """Runs some parallel loops that hold one product in the product's tiles. Declines if they hold anything else."""
     s = planner.schedule
+    *earlier, last = planner.loop(loops[-1]).node.body
+    for name in sorted(written_by(last) & written_by(*earlier)):
+        planner.succeeds(s.hold_in_scalar, loops[-1], name)
     block, tile = _product_tile(planner, loops, allowance)
     mapping = tile.mapping
+    is_fused = any(len(mapping.groups[str(name)]) > 1 for name in mapping.target.axes)
     outside = len(planner.loop(loops[0]).loops)
     tiles = [name for name in loops if all(axis.name != name for axis in mapping.inside)]
     points = {}
@@ -55,7 +59,7 @@ def place_with_epilogue(planner: Planner, loops: Sequence[str], allowance: Allow
     if any(planner.block(name).loops[depth] in planner.block(block).loops for name in others):
         raise Declined("the product cannot be separated from its epilogue.")
     planner.finish(block, *others)
-    left = keep_shared(planner, blocks(), depth, allowance)
+    left = keep_shared(planner, blocks(), depth, allowance, copies=not is_fused)
     if not map_product(planner, block, s.loops(block)[depth:], allowance, tile):
         raise Declined("its tile does not reach the matrix unit.")
     for name in others:
@@ -80,9 +84,7 @@ def _product_tile(planner: Planner, loops: Sequence[str], allowance: Allowance) 
         [load for store in stores for load in find(Load, store.value) if load.buffer not in (*private, *scalars)],
         [store.target for store in stores if store.buffer not in private],
     )
-    written = [products[0].store.buffer, *(load.buffer for load in epilogue.writes)]
-    is_shared = len(set(written)) < len(written) or any(load.buffer in written for load in epilogue.reads)
-    can_fuse = not is_shared and can_reshape(planner)
+    can_fuse = products[0].store.buffer in private and can_reshape(planner)
 
     def suits(mapping: LoopMapping) -> bool:
         fused = [group for name, group in mapping.groups.items() if name in mapping.target.axes and len(group) > 1]

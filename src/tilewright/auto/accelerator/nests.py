@@ -1,16 +1,15 @@
-"""Places a program's nests on an accelerator, so that what passes between their blocks stays on the chip."""
+"""Places a nest on an accelerator, so that what passes between its blocks stays on the chip."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from itertools import takewhile
 
 from tilewright.analysis.bands import band_at
 from tilewright.auto.accelerator.contractions import map_product, matrix_mappings
 from tilewright.auto.accelerator.epilogues import place_with_epilogue
-from tilewright.auto.accelerator.fitting import outer_blocks, place_to_fit, top_nests
+from tilewright.auto.accelerator.fitting import outer_blocks
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes, streaming_blocks
 from tilewright.auto.accelerator.residents import keep_shared
 from tilewright.auto.accelerator.tiles import Sizes, bind_to_cores, share_among_cores, split_into_tiles, tile_sizes
@@ -18,71 +17,15 @@ from tilewright.auto.accelerator.vectors import map_vectors
 from tilewright.auto.context import Declined, Planner
 from tilewright.auto.contraction.isolation import isolate
 from tilewright.auto.fusion.producers import fusible
-from tilewright.errors import CapacityError, Error
 from tilewright.ir.accesses import by_buffer
 from tilewright.ir.nests import movable_nest
-from tilewright.ir.node import find
 from tilewright.ir.sites import Site
-from tilewright.ir.stmt import Block, Loop, Stmt, temporaries_of, touched_by, written_by
+from tilewright.ir.stmt import Loop, Stmt, temporaries_of, touched_by, written_by
 from tilewright.lower.accelerator.instructions import scalars_of, vector_problem
 
 
-def place_nests(planner: Planner) -> None:
-    """Gives each nest to the matrix and vector units, or else to the scalar unit.
-
-    The last nest comes first, since it may take in its producers.
-    """
-    for name in [outer_blocks(site)[0] for site in top_nests(planner) if outer_blocks(site)][::-1]:
-        if name not in planner.schedule.blocks() or planner.is_finished(name):
-            continue
-        if refusal := _place_nest(planner, name):
-            if not accelerator_of(planner).scalar:
-                kind = CapacityError if isinstance(refusal, CapacityError) else Error
-                raise kind(f"cannot compile {planner.program.name}: {refusal}")
-            planner.note(f"{name} is left to the scalar unit: {str(refusal).splitlines()[0]}")
-
-
-def _nest_of(planner: Planner, block: str) -> Site[Stmt]:
-    return next(site for site in top_nests(planner) if block in outer_blocks(site))
-
-
-def _place_together(planner: Planner, block: str) -> Error | None:
-    """Places the nest around a block as a whole, or returns why it cannot be."""
-    root = _nest_of(planner, block)
-    others = set(planner.schedule.blocks()).difference(outer_blocks(root))
-    return place_to_fit(planner, partial(_place, planner, root), others)
-
-
-def _place_nest(planner: Planner, block: str) -> Error | None:
-    """Places the nest around a block, or returns why it cannot be.
-
-    If its blocks do not fit together, or crowd each other out of a matrix unit, each gets the memories to itself.
-    """
-    root = _nest_of(planner, block)
-    blocks = outer_blocks(root)
-    apart = replace(planner.copy(), options=replace(planner.options, fusion="none"))
-    refusal = _place_together(planner, block)
-    gained = _products(planner) - _products(apart)
-    if not refusal and (len(blocks) == 1 or gained >= sum(_has_mapping(apart, name) for name in blocks)):
-        return None
-    if not isinstance(root.node, Loop) or not _can_distribute(apart, root.node.name):
-        return refusal
-    for name in [name for name in blocks if name in apart.schedule.blocks()]:
-        if failure := _place_together(apart, name):
-            return refusal and failure
-    if refusal or _products(apart) > _products(planner):
-        planner.restore(apart)
-        planner.finish(*blocks)
-        planner.note(f"The nest of {block} is split up, since its blocks do not fit the memories together.")
-    return None
-
-
-def _products(planner: Planner) -> int:
-    """Counts the blocks that run on a matrix unit."""
-    return sum(bool(block.intrinsic) for block in find(Block, planner.program))
-
-
-def _has_mapping(planner: Planner, block: str) -> bool:
+def has_mapping(planner: Planner, block: str) -> bool:
+    """Returns whether a matrix unit could run a block with all its loops."""
     return bool(matrix_mappings(planner, block, planner.schedule.loops(block)))
 
 
@@ -90,10 +33,11 @@ def _has_unit(planner: Planner, block: str) -> bool:
     """Returns whether a matrix or vector unit can run a block."""
     site = planner.block(block)
     problem = vector_problem(site.node, accelerator_of(planner).vector, scalars_of(planner.program))
-    return not problem or _has_mapping(planner, block)
+    return not problem or has_mapping(planner, block)
 
 
-def _place(planner: Planner, site: Site[Stmt], allowance: Allowance) -> None:
+def place_nest(planner: Planner, site: Site[Stmt], allowance: Allowance) -> None:
+    """Tiles a statement, and gives its blocks to the matrix and vector units."""
     blocks = outer_blocks(site)
     depth = len(site.loops)
     if not any(_has_unit(planner, name) for name in blocks):
@@ -113,15 +57,15 @@ def _place(planner: Planner, site: Site[Stmt], allowance: Allowance) -> None:
     elif _fits_whole(planner, site, allowance) or not loops:
         keep_shared(planner, blocks, depth, replace(allowance, cores=1), everything=True)
         place_blocks(planner, blocks, depth, replace(allowance, cores=1))
-    elif len(blocks) > 1 and _can_distribute(planner, site.node.name):
+    elif len(blocks) > 1 and can_distribute(planner, site.node.name):
         place_blocks(planner, blocks, depth, allowance)
     else:
         for first in [outer_blocks(child)[0] for child in site.children()]:
             child = planner.block(first).scope[len(site.scope)]
-            _place(planner, child, replace(allowance, floor=depth + 1) if allowance.cores > 1 else allowance)
+            place_nest(planner, child, replace(allowance, floor=depth + 1) if allowance.cores > 1 else allowance)
 
 
-def _can_distribute(planner: Planner, loop: str) -> bool:
+def can_distribute(planner: Planner, loop: str) -> bool:
     """Returns whether each block under a loop can have all its loops to itself."""
     site = planner.loop(loop)
     with planner.attempt() as outcome:

@@ -12,9 +12,17 @@ from tilewright.lower.accelerator.instructions import scalars_of
 
 
 def keep_shared(
-    planner: Planner, blocks: Sequence[str], depth: int, allowance: Allowance, everything: bool = False
+    planner: Planner,
+    blocks: Sequence[str],
+    depth: int,
+    allowance: Allowance,
+    everything: bool = False,
+    copies: bool = True,
 ) -> float:
-    """Keeps what several blocks use in the vector unit's memory, the smallest first. Returns the share that is left."""
+    """Keeps what several blocks use in the vector unit's memory, the smallest first. Returns the share that is left.
+
+    A buffer that also exists outside their loops gets a copy of the box that they use, if `copies` are wanted.
+    """
     s = planner.schedule
     target = accelerator_of(planner)
     scalars = scalars_of(planner.program)
@@ -38,12 +46,12 @@ def keep_shared(
                     raise Declined("no loop lies around all its users.")
                 s.privatize(name, at)
             s.set_scope(name, memory.name)
-        if outcome.refusal:
+        if outcome.refusal and copies:
             with planner.attempt() as outcome:
                 known = s.blocks()
                 s.cache(name, memory.name, users[name][0], users[name][-1], at=at, clipped=True)
                 route_new(planner, known, allowance)
-        else:
+        elif not outcome.refusal:
             planner.note(f"{name} stays in {memory.name}.")
         if not outcome.refusal:
             free -= sizes[name]

@@ -34,7 +34,9 @@ def route(planner: Planner, block: str, rank: int, allowance: Allowance, levels:
     if problem := vector_problem(site.node, target.vector, scalars):
         raise ScheduleError(f"the {target.vector.name} unit cannot run {block}, since {problem}.")
     for buffer in operands_of(site.node, scalars):
-        if buffer.memory != target.vector.memory and not _stage_by_loops(planner, block, buffer, rank, allowance):
+        # The copy of a target may have taken the init along, with what only that reads.
+        is_far = buffer.memory != target.vector.memory and buffer in operands_of(planner.block(block).node, scalars)
+        if is_far and not _stage_by_loops(planner, block, buffer, rank, allowance):
             _stage(planner, block, buffer, target.vector.memory, rank, allowance, None)
 
 
