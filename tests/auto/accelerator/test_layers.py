@@ -97,7 +97,7 @@ def check_random_layer(seed):
     target = replace(draw.choice(chips), cores=draw.choice([1, 3]), flag_ids=draw.choice([1, 3, 8]))
     channels = draw.choice([(1, 19, 24), (1, 32, 16), (draw.choice([16, 19, 24]), 1, 1), (6, 4, 4), (5, 1, 2)])
     window = draw.choice([1, 3]), draw.choice([1, 2])
-    run_layer(target, draw.choice([np.int8, np.float16]), draw.choice([1, 6, 9]), *channels, *window, seed)
+    return run_layer(target, draw.choice([np.int8, np.float16]), draw.choice([1, 6, 9]), *channels, *window, seed)
 
 
 @pytest.mark.parametrize("seed", range(8))

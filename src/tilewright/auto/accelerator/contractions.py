@@ -181,9 +181,11 @@ class _AcceleratorPlan(TilePlan):
 
     def split(self, nest: TiledNest) -> None:
         mapping = self.mapping
-        nest.tasks += [axis.name for axis in mapping.batch]
+        # The results stay in their accumulators during a reducing loop of one iteration too.
+        nest.steps = [name for name in nest.tasks if name not in mapping.target.value.variables]
+        nest.tasks = [name for name in nest.tasks if name not in nest.steps] + [axis.name for axis in mapping.batch]
         sliding = sliding_passes(mapping)
-        nest.steps = [axis.name for axis in mapping.passes if axis not in sliding]
+        nest.steps += [axis.name for axis in mapping.passes if axis not in sliding]
         for name, group in mapping.groups.items():
             count, nest.points[name] = split_group(self.planner, nest.block, group, self.sizes[name])
             (nest.tasks if name in mapping.target.axes else nest.steps).append(count)
