@@ -145,6 +145,20 @@ def test_all_cores_share_a_long_sum():
     assert kernel(x) == x.size and kernel.counts["cycles"] < x.nbytes / 128 / 4
 
 
+def test_the_scalar_units_of_all_cores_share_a_lookup():
+    def lookup(table, rows, found):
+        for i, j in np.ndindex(found.shape):
+            found[i, j] = table[rows[i], j]
+
+    table, rows, found = np.arange(40.0).reshape(5, 8), np.array([4, 0, 2, 2]), np.empty((4, 8))
+    kernel = tw.jit(lookup, target="davinci", simulate=True).compile(table, rows, found)
+    kernel(table, rows, found)
+    np.testing.assert_array_equal(found, table[rows])
+    assert kernel.counts["cycles"] < 8 * found.size
+    with pytest.raises(IndexError):
+        kernel(table, rows + 1, found)
+
+
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
     for seed in range(first, first + count):

@@ -18,7 +18,7 @@ from tilewright.auto.contraction.steps import order_loops, split_group
 from tilewright.ir.buffer import GLOBAL
 from tilewright.ir.expr import Load
 from tilewright.ir.node import find
-from tilewright.ir.stmt import Block, temporaries_of, written_by
+from tilewright.ir.stmt import Block, read_by, temporaries_of, written_by
 from tilewright.ir.substitute import bound_store
 from tilewright.lower.accelerator.instructions import scalars_of, vector_problem
 
@@ -59,7 +59,10 @@ def place_with_epilogue(planner: Planner, loops: Sequence[str], allowance: Allow
     if any(planner.block(name).loops[depth] in planner.block(block).loops for name in others):
         raise Declined("the product cannot be separated from its epilogue.")
     planner.finish(block, *others)
-    left = keep_shared(planner, blocks(), depth, allowance, copies=not is_fused)
+    # The product's inputs take their own way to the matrix unit, and fused rows make no box.
+    product = planner.block(block).node
+    uncopied = planner.program.buffers.keys() if is_fused else read_by(product) - written_by(product)
+    left = keep_shared(planner, blocks(), depth, allowance, uncopied=uncopied)
     if not map_product(planner, block, s.loops(block)[depth:], allowance, tile):
         raise Declined("its tile does not reach the matrix unit.")
     for name in others:

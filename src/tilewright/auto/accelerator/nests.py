@@ -41,13 +41,13 @@ def place_nest(planner: Planner, site: Site[Stmt], allowance: Allowance) -> None
     blocks = outer_blocks(site)
     depth = len(site.loops)
     if not any(_has_unit(planner, name) for name in blocks):
+        place_on_scalar_units(planner, site, allowance)
         return
     if not isinstance(site.node, Loop):
         place_blocks(planner, blocks, depth, allowance)
         return
     loops = movable_nest(site.node)
-    band = band_at(planner.loop(site.node.name))
-    parallel = [loop.name for loop, _ in takewhile(lambda pair: pair[1], zip(loops, band.coincident, strict=False))]
+    parallel = _parallel_loops(planner, site.node)
     producers = fusible(planner, parallel[-1]) if parallel and planner.options.fusion == "auto" else []
     if len(blocks) == 1 and not producers and len(isolate(planner, blocks, [n.name for n in loops])) == len(loops):
         place_blocks(planner, blocks, depth, allowance)
@@ -63,6 +63,20 @@ def place_nest(planner: Planner, site: Site[Stmt], allowance: Allowance) -> None
         for first in [outer_blocks(child)[0] for child in site.children()]:
             child = planner.block(first).scope[len(site.scope)]
             place_nest(planner, child, replace(allowance, floor=depth + 1) if allowance.cores > 1 else allowance)
+
+
+def _parallel_loops(planner: Planner, root: Loop) -> list[str]:
+    """Returns the outermost loops of a nest that carry no dependence."""
+    pairs = zip(movable_nest(root), band_at(planner.loop(root.name)).coincident, strict=False)
+    return [loop.name for loop, _ in takewhile(lambda pair: pair[1], pairs)]
+
+
+def place_on_scalar_units(planner: Planner, site: Site[Stmt], allowance: Allowance) -> None:
+    """Shares the parallel loops of a statement among the cores, each of which runs its part an element at a time."""
+    if isinstance(site.node, Loop) and accelerator_of(planner).scalar and allowance.cores > 1 and not site.loops:
+        with planner.attempt():
+            if loops := _parallel_loops(planner, site.node):
+                bind_to_cores(planner, share_among_cores(planner, loops, allowance)[0])
 
 
 def can_distribute(planner: Planner, loop: str) -> bool:

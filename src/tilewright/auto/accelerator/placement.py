@@ -7,8 +7,8 @@ from functools import partial
 from tilewright.auto.accelerator.diagonals import make_block_diagonal
 from tilewright.auto.accelerator.estimates import accelerator_features
 from tilewright.auto.accelerator.fitting import outer_blocks, place_to_fit, top_nests
-from tilewright.auto.accelerator.measures import accelerator_of
-from tilewright.auto.accelerator.nests import can_distribute, has_mapping, place_nest
+from tilewright.auto.accelerator.measures import Allowance, accelerator_of
+from tilewright.auto.accelerator.nests import can_distribute, has_mapping, place_nest, place_on_scalar_units
 from tilewright.auto.accelerator.partial_results import share_reduction
 from tilewright.auto.context import Declined, Planner
 from tilewright.errors import CapacityError, Error
@@ -34,6 +34,7 @@ def place_nests(planner: Planner) -> None:
                 kind = CapacityError if isinstance(refusal, CapacityError) else Error
                 raise kind(f"cannot compile {planner.program.name}: {refusal}")
             planner.note(f"{name} is left to the scalar unit: {str(refusal).splitlines()[0]}")
+            place_on_scalar_units(planner, _nest_of(planner, name), Allowance(0, accelerator_of(planner).cores))
 
 
 def _first_blocks(planner: Planner) -> list[str]:

@@ -1,6 +1,6 @@
 """Keeps the buffers that several blocks of a tile use in the vector unit's memory."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tilewright.auto.accelerator.measures import Allowance, accelerator_of, box_bytes
 from tilewright.auto.accelerator.routes import route_new
@@ -17,11 +17,11 @@ def keep_shared(
     depth: int,
     allowance: Allowance,
     everything: bool = False,
-    copies: bool = True,
+    uncopied: Collection[str] = (),
 ) -> float:
     """Keeps what several blocks use in the vector unit's memory, the smallest first. Returns the share that is left.
 
-    A buffer that also exists outside their loops gets a copy of the box that they use, if `copies` are wanted.
+    A buffer that also exists outside their loops gets a copy of the box that they use, unless it is `uncopied`.
     """
     s = planner.schedule
     target = accelerator_of(planner)
@@ -46,7 +46,7 @@ def keep_shared(
                     raise Declined("no loop lies around all its users.")
                 s.privatize(name, at)
             s.set_scope(name, memory.name)
-        if outcome.refusal and copies:
+        if outcome.refusal and name not in uncopied:
             with planner.attempt() as outcome:
                 known = s.blocks()
                 s.cache(name, memory.name, users[name][0], users[name][-1], at=at, clipped=True)

@@ -137,7 +137,8 @@ def allocate_buffers(
     """Gives each planned buffer an address, and rewrites its accesses to index the stored box."""
     rooms = []
     ends: dict[str, int] = {}
-    for name, place in places.items():
+    # The widest elements come first, so that each buffer is aligned to its own.
+    for name, place in sorted(places.items(), key=lambda item: -item[1].buffer.dtype.itemsize):
         old = place.buffer
         size = target.memory(old.memory).room(place.extents, old.dtype.itemsize)
         new = Buffer(name, old.dtype, tuple(map(index, (place.copies, *place.extents))), old.memory)

@@ -14,7 +14,7 @@ from tilewright.ir.names import Names
 from tilewright.ir.nests import axes_of, has_data_bounds
 from tilewright.ir.node import find, rewrite
 from tilewright.ir.program import Program
-from tilewright.ir.stmt import Body, If, Loop, Stmt, statements, touched_by
+from tilewright.ir.stmt import Body, If, Loop, Stmt, read_by, statements, touched_by
 from tilewright.ir.substitute import substitute
 from tilewright.lower.accelerator.allocation import allocate_buffers, plan_buffers
 from tilewright.lower.accelerator.flags import with_flags
@@ -73,12 +73,15 @@ class _TaskBuilder:
     def run(self, run: Body, own: Sequence[Buffer], context: Context) -> Stmt:
         if not (outer := [node for node in run if _is_for_host(node, self.target)]):
             return self.tasks(CoreTasks((), run), own, context)
-        if own:
+        is_branch = (
+            len(run) == 1 and isinstance(run[0], If) and read_by(run[0].condition).isdisjoint(b.name for b in own)
+        )
+        if own and not is_branch:
             problem = f"{own[0].name} is in one core's {own[0].memory}, so it must be declared in the loop over cores"
             raise Error(message(problem, outer[0].origin))
         match node := outer[0]:
             case If(_, then, otherwise):
-                return replace(node, then=self.body(then, (), context), otherwise=self.body(otherwise, (), context))
+                return replace(node, then=self.body(then, own, context), otherwise=self.body(otherwise, own, context))
             case Loop(axes, body, thread=str()):
                 return self.tasks(CoreTasks(axes, body), node.temporaries, context.counting(axes))
         assert isinstance(node, Loop)
