@@ -11,6 +11,7 @@ import tilewright as tw
 from benchmarks import accelerators, kernels
 from tilewright.runtime.pallas import PallasKernel
 
+from networks import agrees, model_of
 from oracle import floats, integers, same
 
 jax = pytest.importorskip("jax")
@@ -123,3 +124,10 @@ def test_padding_counts_toward_each_memory():
     assert "pl.loop" in doubled.compile(np.empty((100_000, 3), np.float32)).source
     with pytest.raises(tw.Error, match="overflow HBM"):
         doubled.compile(np.empty((3_000_000, 2, 2), np.float32))
+
+
+def test_a_network_stays_on_the_chip():
+    text = """g (float[1, 3, 9, 9] x) => (float[1, 8, 3, 3] y) {
+        c = Conv<strides=[2, 2], pads=[1, 1, 1, 1]>(x, w)  r = Relu(c)  y = Conv<group=8>(r, d) }"""
+    model = model_of(text, w=(8, 3, 3, 3), d=(8, 1, 3, 3))
+    assert not agrees(model, {"x": floats(1, 3, 9, 9)}, target="tpu", simulate=True).report.host_parts
