@@ -131,3 +131,9 @@ def test_a_network_stays_on_the_chip():
         c = Conv<strides=[2, 2], pads=[1, 1, 1, 1]>(x, w)  r = Relu(c)  y = Conv<group=8>(r, d) }"""
     model = model_of(text, w=(8, 3, 3, 3), d=(8, 1, 3, 3))
     assert not agrees(model, {"x": floats(1, 3, 9, 9)}, target="tpu", simulate=True).report.host_parts
+
+
+def test_weights_that_end_in_their_taps_fit():
+    shapes = (1, 64, 28, 28), (64, 64, 3, 3), (1, 64, 28, 28)
+    convolve = tw.jit(kernels.planar_convolution, target="tpu", simulate=True)
+    assert "pallas_call" in convolve.compile(*(floats(*shape) for shape in shapes)).source

@@ -188,6 +188,8 @@ class TileEstimate:
         self.room[own] = self.room[own] + self._tile_room(use, own)
         if not links or not links[-1].copy(frozenset(["strides", "pads"])):  # the vector unit may have to rearrange it
             self.room[vector] = self.room[vector] + (1 + (own != vector)) * self._tile_room(use, vector)
+        if links and self.target.language == "pallas":
+            self.room[vector] = self.room[vector] + self._padding_room(use)
         if not links:
             return 0
         link = links[-1]
@@ -195,6 +197,13 @@ class TileEstimate:
         time = _transfer_cycles(link, size, self._box(use.loads[0], ())[1])
         self.stepping[link.pipe] = self.stepping[link.pipe] + self.steps * time
         return time
+
+    def _padding_room(self, use: MappedOperand) -> Grid:
+        """Returns how much more than its tile an input takes while it has its array's axes, as short last ones do."""
+        load, memory = use.loads[0], self.target.memory(use.operand.memory)
+        sizes = {group[-1].name: self.sizes[name] for name, group in self.mapping.groups.items()}
+        shape = [_largest([1, *(sizes.get(name, 1) for name in value.variables)]) for value in load.indices]
+        return np.maximum(_room(memory, shape, load.dtype.itemsize) - self._tile_room(use, memory.name), 0)
 
     def _box(self, load: Load, whole: Group) -> tuple[list[Grid], Grid]:
         """Returns the box that an access covers in a step and in some `whole` loops, and its consecutive bytes."""
